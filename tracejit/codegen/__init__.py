@@ -1,0 +1,1 @@
+"""Code generators: loop IR in, object code out."""

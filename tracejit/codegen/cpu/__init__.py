@@ -1,0 +1,1 @@
+"""The CPU back end. Only `compiler` imports numba, so a warm start never loads it."""

@@ -1,0 +1,265 @@
+"""Typed SIMD values over an llvmlite builder.
+
+A `Vector` of one lane is a plain LLVM scalar and is splatted when it meets a wider one. Python numbers
+take the other operand's dtype. Nothing here sets a fast-math flag or names an instruction set: each
+operation rounds exactly once, and LLVM splits a vector that is wider than the target's registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+from numpy.typing import DTypeLike
+
+Operand: TypeAlias = "Vector | int | float"
+
+BOOL = np.dtype(bool)
+INT32 = ir.IntType(32)
+
+
+def llvm_type(dtype: np.dtype, lanes: int = 1) -> ir.Type:
+    """The type in registers, where a boolean is one bit."""
+    if dtype.kind == "f":
+        element = ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
+    else:
+        element = ir.IntType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
+    return element if lanes == 1 else ir.VectorType(element, lanes)
+
+
+def type_suffix(kind: ir.Type) -> str:
+    """How LLVM spells a type in the name of an overloaded intrinsic."""
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{kind.element.intrinsic_name}"
+    return str(kind.intrinsic_name)
+
+
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: Sequence[ir.Value]) -> ir.Value:
+    """Call an intrinsic or a C function, declaring it on first use."""
+    function = builder.module.globals.get(name)
+    if function is None:
+        function = ir.Function(builder.module, ir.FunctionType(result, [a.type for a in arguments]), name)
+    return builder.call(function, arguments)
+
+
+def constant(builder: ir.IRBuilder, number: Any, dtype: DTypeLike, lanes: int = 1) -> Vector:
+    dtype = np.dtype(dtype)
+    number = float(dtype.type(number)) if dtype.kind == "f" else int(number)
+    value = ir.Constant(llvm_type(dtype), number)
+    if lanes > 1:
+        value = ir.FormattedConstant(llvm_type(dtype, lanes), f"splat ({value})")
+    return Vector(builder, value, dtype, lanes)
+
+
+def lane_numbers(builder: ir.IRBuilder, dtype: DTypeLike, lanes: int) -> Vector:
+    """0, 1, 2, ... across the lanes."""
+    dtype = np.dtype(dtype)
+    numbers = list(range(lanes)) if lanes > 1 else 0
+    return Vector(builder, ir.Constant(llvm_type(dtype, lanes), numbers), dtype, lanes)
+
+
+def _arithmetic(floating: str, integer: str, reflected: bool = False) -> Callable[[Vector, Operand], Vector]:
+    def method(self: Vector, other: Operand) -> Vector:
+        left, right = unify(other, self) if reflected else unify(self, other)
+        emit = getattr(self.builder, floating if self.dtype.kind == "f" else integer)
+        return left.like(emit(left.value, right.value))
+
+    return method
+
+
+def _comparison(symbol: str) -> Callable[[Vector, Operand], Vector]:
+    def method(self: Vector, other: Operand) -> Vector:
+        left, right = unify(self, other)
+        if self.dtype.kind == "f":
+            emit = self.builder.fcmp_unordered if symbol == "!=" else self.builder.fcmp_ordered
+        else:
+            emit = self.builder.icmp_signed if self.dtype.kind == "i" else self.builder.icmp_unsigned
+        return left.like(emit(symbol, left.value, right.value), BOOL)
+
+    return method
+
+
+@dataclass(frozen=True, eq=False)
+class Vector:
+    builder: ir.IRBuilder
+    value: ir.Value
+    dtype: np.dtype
+    lanes: int = 1
+
+    __add__ = __radd__ = _arithmetic("fadd", "add")
+    __mul__ = __rmul__ = _arithmetic("fmul", "mul")
+    __sub__ = _arithmetic("fsub", "sub")
+    __rsub__ = _arithmetic("fsub", "sub", reflected=True)
+    __truediv__ = _arithmetic("fdiv", "")
+    __rtruediv__ = _arithmetic("fdiv", "", reflected=True)
+    __and__ = _arithmetic("", "and_")
+    __or__ = _arithmetic("", "or_")
+    __xor__ = _arithmetic("", "xor")
+    __lshift__ = _arithmetic("", "shl")
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    equal = _comparison("==")
+    not_equal = _comparison("!=")
+
+    def __rshift__(self, other: Operand) -> Vector:
+        left, right = unify(self, other)
+        emit = self.builder.ashr if self.dtype.kind == "i" else self.builder.lshr
+        return left.like(emit(left.value, right.value))
+
+    def __neg__(self) -> Vector:
+        return self.like(self.builder.fneg(self.value)) if self.dtype.kind == "f" else 0 - self
+
+    def __invert__(self) -> Vector:
+        return self ^ (1 if self.dtype.kind == "b" else -1)
+
+    def __abs__(self) -> Vector:
+        return intrinsic("fabs", self) if self.dtype.kind == "f" else select(self < 0, -self, self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Vector has no value while code is generated; use select()")
+
+    def like(self, value: ir.Value, dtype: DTypeLike | None = None) -> Vector:
+        return Vector(self.builder, value, self.dtype if dtype is None else np.dtype(dtype), self.lanes)
+
+    def constant(self, number: Any) -> Vector:
+        return constant(self.builder, number, self.dtype, self.lanes)
+
+    def splat(self, lanes: int) -> Vector:
+        if lanes == self.lanes:
+            return self
+        assert self.lanes == 1, "only a scalar can be widened"
+        single = ir.Constant(ir.VectorType(self.value.type, 1), ir.Undefined)
+        single = self.builder.insert_element(single, self.value, INT32(0))
+        value = self.builder.shuffle_vector(single, single, ir.Constant(ir.VectorType(INT32, lanes), None))
+        return Vector(self.builder, value, self.dtype, lanes)
+
+    def shuffle(self, positions: Sequence[int], other: Vector | None = None) -> Vector:
+        """The chosen lanes of this vector followed by `other`."""
+        if self.lanes == 1:
+            return self.splat(len(positions))
+        if len(positions) == 1 and other is None:
+            value = self.builder.extract_element(self.value, INT32(positions[0]))
+        else:
+            order = ir.Constant(ir.VectorType(INT32, len(positions)), list(positions))
+            value = self.builder.shuffle_vector(self.value, (self if other is None else other).value, order)
+        return Vector(self.builder, value, self.dtype, len(positions))
+
+    def view(self, dtype: DTypeLike) -> Vector:
+        """The same bits as another dtype of the same size."""
+        return self.like(self.builder.bitcast(self.value, llvm_type(np.dtype(dtype), self.lanes)), dtype)
+
+    def convert(self, dtype: DTypeLike) -> Vector:
+        """A C cast. A float that the integer type cannot hold gives poison, so callers select it away."""
+        source, target = self.dtype, np.dtype(dtype)
+        if target.kind == "b":
+            return self if source.kind == "b" else self.not_equal(0)
+        if source.kind == "f" and target.kind == "f":
+            name = "fpext" if target.itemsize > source.itemsize else "fptrunc"
+        elif source.kind == "f":
+            name = "fptosi" if target.kind == "i" else "fptoui"
+        elif target.kind == "f":
+            name = "sitofp" if source.kind == "i" else "uitofp"
+        elif target.itemsize < source.itemsize:
+            name = "trunc"
+        else:
+            name = "sext" if source.kind == "i" else "zext"
+        return self.like(getattr(self.builder, name)(self.value, llvm_type(target, self.lanes)), target)
+
+    def any(self) -> Vector:
+        """Whether any lane of a boolean vector is set."""
+        if self.lanes == 1:
+            return self
+        name = f"llvm.vector.reduce.or.{type_suffix(self.value.type)}"
+        return Vector(self.builder, call(self.builder, name, llvm_type(BOOL), [self.value]), BOOL)
+
+
+def unify(*operands: Operand) -> list[Vector]:
+    """The operands with one dtype and one lane count. At least one must be a Vector."""
+    vectors = [operand for operand in operands if isinstance(operand, Vector)]
+    widest = max(vectors, key=lambda vector: vector.lanes)
+    assert all(vector.dtype == widest.dtype for vector in vectors), [vector.dtype for vector in vectors]
+    return [o.splat(widest.lanes) if isinstance(o, Vector) else widest.constant(o) for o in operands]
+
+
+def select(condition: Vector, chosen: Operand, otherwise: Operand) -> Vector:
+    first, second = unify(chosen, otherwise)
+    lanes = max(condition.lanes, first.lanes)
+    first, second = first.splat(lanes), second.splat(lanes)
+    return first.like(condition.builder.select(condition.value, first.value, second.value))
+
+
+def intrinsic(name: str, *operands: Operand) -> Vector:
+    """`llvm.<name>`, for those whose operands and result share one type (sqrt, floor, copysign, smin)."""
+    vectors = unify(*operands)
+    kind = vectors[0].value.type
+    full_name = f"llvm.{name}.{type_suffix(kind)}"
+    return vectors[0].like(call(vectors[0].builder, full_name, kind, [vector.value for vector in vectors]))
+
+
+def fma(left: Operand, right: Operand, addend: Operand) -> Vector:
+    """left * right + addend with one rounding."""
+    return intrinsic("fma", left, right, addend)
+
+
+class Slot:
+    """A mutable Vector. It lives on the stack until LLVM promotes it to registers."""
+
+    def __init__(self, initial: Vector) -> None:
+        self._template = initial
+        builder, block = initial.builder, initial.builder.block
+        builder.position_at_start(builder.function.entry_basic_block)
+        self.pointer = builder.alloca(initial.value.type)
+        builder.position_at_end(block)
+        self.set(initial)
+
+    def get(self) -> Vector:
+        return self._template.like(self._template.builder.load(self.pointer))
+
+    def set(self, vector: Vector) -> None:
+        vector.builder.store(vector.splat(self._template.lanes).value, self.pointer)
+
+
+@contextmanager
+def loop(builder: ir.IRBuilder, start: Operand, stop: Operand, step: int = 1) -> Iterator[Vector]:
+    """`for counter in range(start, stop, step)` with an int64 counter."""
+    first = start if isinstance(start, Vector) else constant(builder, start, np.int64)
+    before = builder.block
+    body, after = builder.append_basic_block("loop"), builder.append_basic_block("after")
+    builder.cbranch((first < stop).value, body, after)
+    builder.position_at_end(body)
+    counter = first.like(builder.phi(first.value.type))
+    yield counter
+    following = counter.like(builder.add(counter.value, counter.constant(step).value, flags=["nsw"]))
+    counter.value.add_incoming(first.value, before)
+    counter.value.add_incoming(following.value, builder.block)
+    builder.cbranch((following < stop).value, body, after)
+    builder.position_at_end(after)
+
+
+def libm(name: str, *operands: Operand) -> Vector:
+    """The C library's function, one lane at a time. `name` is the float64 spelling."""
+    vectors = unify(*operands)
+    first, builder = vectors[0], vectors[0].builder
+    name += "f" if first.dtype.itemsize == 4 else ""
+    element = llvm_type(first.dtype)
+    if first.lanes == 1:
+        return first.like(call(builder, name, element, [vector.value for vector in vectors]))
+    slots = [Slot(vector) for vector in vectors]
+    with loop(builder, 0, first.lanes) as lane:
+        places = [builder.gep(builder.bitcast(s.pointer, element.as_pointer()), [lane.value]) for s in slots]
+        builder.store(call(builder, name, element, [builder.load(place) for place in places]), places[0])
+    return slots[0].get()
+
+
+def rarely(condition: Vector, repair: Callable[[], Vector], usual: Vector) -> Vector:
+    """select(condition, repair(), usual), where `repair` runs only if some lane needs it."""
+    result = Slot(usual)
+    with usual.builder.if_then(condition.any().value, likely=False):
+        result.set(select(condition, repair(), usual))
+    return result.get()
