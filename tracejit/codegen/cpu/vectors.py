@@ -46,12 +46,22 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: Sequence[
     return builder.call(function, arguments)
 
 
+class _Splat(ir.Constant):
+    """A constant vector in LLVM's short spelling: printing every lane would dominate compile time."""
+
+    def __init__(self, kind: ir.VectorType, element: ir.Constant) -> None:
+        self.type, self.constant = kind, element
+
+    def _get_reference(self) -> str:
+        return f"splat ({self.constant})"
+
+
 def constant(builder: ir.IRBuilder, number: Any, dtype: DTypeLike, lanes: int = 1) -> Vector:
     dtype = np.dtype(dtype)
     number = float(dtype.type(number)) if dtype.kind == "f" else int(number)
     value = ir.Constant(llvm_type(dtype), number)
     if lanes > 1:
-        value = ir.FormattedConstant(llvm_type(dtype, lanes), f"splat ({value})")
+        value = _Splat(llvm_type(dtype, lanes), value)
     return Vector(builder, value, dtype, lanes)
 
 
