@@ -151,9 +151,12 @@ class Vector:
 
     def shuffle(self, positions: Sequence[int], other: Vector | None = None) -> Vector:
         """The chosen lanes of this vector followed by `other`."""
-        if self.lanes == 1:
-            return self.splat(len(positions))
-        if len(positions) == 1 and other is None:
+        if other is None and list(positions) == list(range(self.lanes)):
+            return self
+        if self.lanes == 1 or len(positions) == 1:
+            assert other is None
+            if self.lanes == 1:
+                return self.splat(len(positions))
             value = self.builder.extract_element(self.value, INT32(positions[0]))
         else:
             order = ir.Constant(ir.VectorType(INT32, len(positions)), list(positions))

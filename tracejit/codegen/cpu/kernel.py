@@ -1,0 +1,114 @@
+"""One launch as a numba function `kernel(arguments, task, scratch)`, which runs one task of it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from llvmlite import ir
+
+from tracejit.codegen.cpu.access import Pointer
+from tracejit.codegen.cpu.machine import object_code
+from tracejit.codegen.cpu.nest import Nest, choose_lanes, point_cost, transposing_axis
+from tracejit.codegen.cpu.product import ProductTemplate
+from tracejit.codegen.cpu.scope import Scope, Scratch
+from tracejit.codegen.cpu.tiling import enter, tile
+from tracejit.codegen.cpu.vectors import Vector
+from tracejit.ir.graph import INT64
+from tracejit.ir.index import Variable, ceil_divide, volume
+from tracejit.ir.listing import format_launch
+from tracejit.ir.locality import contiguous_axis
+from tracejit.ir.loops import Kernel, Rewriter
+from tracejit.ir.plan import Code, Launch
+from tracejit.ir.target import Target
+
+_TASK_WORK = 1 << 16  # scalar additions: below this, waking another core costs more than it saves
+_TASKS_PER_THREAD = 8
+
+_SOURCE = '''\
+@numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, error_model="numpy")
+def {name}(arguments, task, scratch):
+    """
+{listing}
+    """
+    vector_loops({arguments}task, scratch)  # an intrinsic: the loops above, in explicit vectors
+'''
+
+
+@cache
+def _generator_digest() -> str:
+    """Any edit to the code generator changes every key, released or not."""
+    digest, package = hashlib.sha256(), Path(__file__).parents[2]
+    for path in sorted([*(package / "codegen").rglob("*.py"), *(package / "ir").rglob("*.py")]):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def describe(text: str, target: Target) -> str:
+    """All that this package contributes to the object code for `text`."""
+    return f"{text}\n{target}\n{_generator_digest()}"
+
+
+class _LoopTemplate:
+    """Every kernel that is not a product: a task is a run of the parallel axes."""
+
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        axis = contiguous_axis(kernel)
+        across = transposing_axis(kernel, axis)
+        points = volume(kernel.axes)
+        work = points * volume(kernel.inner) * point_cost(kernel)
+        tasks = min(work // _TASK_WORK, _TASKS_PER_THREAD * target.threads) if target.threads > 1 else 1
+        multiples = {variable: 16 for variable in [across] if variable}
+        if axis in kernel.axes:
+            multiples[axis] = max(16, choose_lanes(kernel, axis, target))
+        order = sorted(kernel.axes, key=lambda variable: (variable is axis, variable is across))
+        tiling = tile(order, ceil_divide(points, max(tasks, 1)), multiples)
+        tiled = kernel.rewritten(Rewriter(tiling.mapping), axes=tuple(tiling.locals))
+        if axis in kernel.axes:
+            axis = next(local for local in tiling.locals if local in tiling.mapping[axis].terms)
+        self._nest = Nest(replace(tiled, limits={**tiled.limits, **tiling.limits}), axis, target)
+        self.task_axes: list[Variable] = tiling.tiles
+
+    def emit(self, scope: Scope) -> None:
+        self._nest.emit(scope)
+
+
+class CpuKernel:
+    def __init__(self, launch: Launch, target: Target) -> None:
+        self._launch, self._target = launch, target
+        self._listing = format_launch(launch)
+        self.description = describe(self._listing, target)
+        self._name = "kernel_" + hashlib.sha256(self.description.encode()).hexdigest()[:16]
+
+    @property
+    def source(self) -> str:
+        listing = "\n".join("    " + line for line in self._listing.splitlines())
+        arguments = "".join(f"arguments[{number}], " for number in range(len(self._launch.parameters)))
+        return _SOURCE.format(name=self._name, listing=listing, arguments=arguments)
+
+    def lower(self) -> tuple[str, Code]:
+        """The LLVM module as text, and the kernel's description without its object code."""
+        from tracejit.codegen.cpu.compiler import lower_with_numba
+
+        kernel, target = self._launch.kernel, self._target
+        template = (ProductTemplate if kernel.product else _LoopTemplate)(kernel, target)
+        scratches = []
+
+        def vector_loops(builder: ir.IRBuilder, arguments: Sequence[ir.Value]) -> None:
+            *addresses, task, scratch = arguments
+            pointers = {
+                p: Pointer(builder, a, p.type.dtype) for p, a in zip(self._launch.parameters, addresses)
+            }
+            scratches.append(Scratch(builder, scratch))
+            scope = Scope(builder, target, scratches[0], pointers)
+            template.emit(enter(scope, template.task_axes, Vector(builder, task, INT64)))
+
+        text, symbol = lower_with_numba(self.source, self._name, vector_loops)
+        return text, Code(b"", symbol, volume(template.task_axes), scratches[0].size)
+
+    def compile(self) -> Code:
+        text, code = self.lower()
+        return code._replace(object_code=object_code(text, self._target))

@@ -1,0 +1,50 @@
+"""The host's description, and LLVM's code generator for any target."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from tracejit import config
+from tracejit.ir.target import Target
+
+
+@cache
+def host_target() -> Target:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    features = llvm.get_host_cpu_features().flatten()
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, config.thread_count())
+
+
+@cache
+def _machine(target: Target) -> llvm.TargetMachine:
+    if target.triple != host_target().triple:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    # The vectors are explicit, so a processor's preference for narrower ones must not split them.
+    features = target.features + ",-prefer-256-bit" * target.has("avx512f")
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.processor, features=features, opt=2, jit=True
+    )
+
+
+def _optimized(text: str, target: Target) -> llvm.ModuleRef:
+    """The emitter has already vectorised, unrolled and hoisted, so a few clean-up passes are enough."""
+    machine, module = _machine(target), llvm.parse_assembly(text)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+def object_code(text: str, target: Target) -> bytes:
+    return _machine(target).emit_object(_optimized(text, target))
+
+
+def assembly(text: str, target: Target) -> str:
+    return _machine(target).emit_assembly(_optimized(text, target))

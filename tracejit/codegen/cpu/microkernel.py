@@ -1,0 +1,92 @@
+"""The register tile that does the arithmetic of every matmul and convolution."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tracejit.codegen.cpu.access import Pointer
+from tracejit.codegen.cpu.scope import Scope
+from tracejit.codegen.cpu.vectors import Slot, Vector, constant, intrinsic, loop
+from tracejit.ir.index import ceil_divide
+from tracejit.ir.target import Target
+
+_MOST_UNROLLED = 9
+_LEAST_UNROLLED = 4
+_MOST_ROWS = 8  # each needs a general register for its pointer
+
+
+class DepthLoop(NamedTuple):
+    trips: Vector | int
+    left_step: int
+    right_step: int
+
+
+def tile_height(target: Target, dtype: np.dtype, width: int, rows: int) -> int:
+    """As many rows as leave registers for a line of the right operand, and that waste the least."""
+    vectors = width // target.lanes(dtype)
+    # NEON multiplies by a lane of another register, so it holds every left element at once.
+    most = (target.registers - vectors - 1) // (vectors + (not target.is_x86))
+    most = min(most, _MOST_ROWS)
+    return min(range(most, most // 2, -1), key=lambda height: ceil_divide(rows, height) * (height + 0.25))
+
+
+def multiply(
+    scope: Scope, rows: Sequence[Pointer], panel: Pointer, width: int, depth: Sequence[DepthLoop]
+) -> list[list[Vector]]:
+    """result[i][j] = the sum over `depth` of one element of rows[i] times the j-th vector of the panel."""
+    lanes = scope.target.lanes(panel.dtype)
+    zero = constant(scope.builder, 0, panel.dtype, lanes)
+    sums = [[Slot(zero) for _ in range(0, width, lanes)] for _ in rows]
+
+    def unrolled(left: Vector, right: Vector, steps: list[tuple[int, int]]) -> None:
+        starts, line = [row + left for row in rows], panel + right
+        totals = [[slot.get() for slot in row] for row in sums]
+        for left_step, right_step in steps:
+            weights = [(line + (right_step + column)).load(lanes) for column in range(0, width, lanes)]
+            for number, start in enumerate(starts):
+                element = (start + left_step).load().splat(lanes)
+                totals[number] = [
+                    intrinsic("fmuladd", element, w, t) for w, t in zip(weights, totals[number])
+                ]
+        for slots, row in zip(sums, totals):
+            for slot, total in zip(slots, row):
+                slot.set(total)
+
+    loops, steps = _merged(depth), [(0, 0)]
+    while loops and isinstance(trips := loops[-1].trips, int) and trips * len(steps) <= _MOST_UNROLLED:
+        steps = _repeated(steps, loops.pop(), trips)
+
+    def nest(level: int, left: Vector, right: Vector) -> None:
+        if level == len(loops):
+            unrolled(left, right, steps)
+            return
+        this, done = loops[level], 0
+        if level == len(loops) - 1 and (factor := _LEAST_UNROLLED // len(steps)) > 1:
+            done = this.trips & -factor  # type: ignore[assignment]
+            with loop(scope.builder, 0, done, factor) as k:
+                unrolled(
+                    left + k * this.left_step, right + k * this.right_step, _repeated(steps, this, factor)
+                )
+        if isinstance(this.trips, Vector) or done < this.trips:
+            with loop(scope.builder, done, this.trips) as k:
+                nest(level + 1, left + k * this.left_step, right + k * this.right_step)
+
+    nest(0, scope.number(0), scope.number(0))
+    return [[slot.get() for slot in row] for row in sums]
+
+
+def _repeated(steps: list[tuple[int, int]], outer: DepthLoop, count: int) -> list[tuple[int, int]]:
+    return [(a + k * outer.left_step, b + k * outer.right_step) for k in range(count) for a, b in steps]
+
+
+def _merged(depth: Sequence[DepthLoop]) -> list[DepthLoop]:
+    loops: list[DepthLoop] = []
+    for inner in depth:
+        trips, left_step, right_step = inner
+        if loops and isinstance(trips, int) and loops[-1][1:] == (trips * left_step, trips * right_step):
+            inner = inner._replace(trips=loops.pop().trips * trips)
+        loops.append(inner)
+    return loops

@@ -1,0 +1,158 @@
+"""The scalar functions on vectors, each with NumPy's answer at its edge cases."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from tracejit.codegen.cpu import vector_math
+from tracejit.codegen.cpu.vectors import Slot, Vector, intrinsic, libm, loop, select, unify
+from tracejit.ir.target import Target
+
+
+def _is_nan(x: Vector) -> Vector:
+    return x.not_equal(x)
+
+
+def _sign(x: Vector) -> Vector:
+    zero = x.constant(0)
+    sign = select(x > 0, 1, zero if x.dtype.kind == "u" else select(x < 0, -1, zero))
+    return select(_is_nan(x), x, sign) if x.dtype.kind == "f" else sign
+
+
+def _float_divmod(a: Vector, b: Vector) -> tuple[Vector, Vector]:
+    """Python's definition: the remainder is exact, and the quotient is made to agree with it."""
+    remainder = libm("fmod", a, b)
+    quotient = (a - remainder) / b
+    opposed = remainder.not_equal(0) & ((b < 0) ^ (remainder < 0))
+    quotient = select(opposed, quotient - 1, quotient)
+    remainder = select(
+        opposed, remainder + b, select(remainder.equal(0), intrinsic("copysign", 0, b), remainder)
+    )
+    whole = intrinsic("floor", quotient)
+    whole = select(quotient - whole > 0.5, whole + 1, whole)
+    whole = select(quotient.equal(0), intrinsic("copysign", 0, a / b), whole)
+    return select(b.equal(0), a / b, whole), remainder
+
+
+def _truncated_divmod(a: Vector, b: Vector) -> tuple[Vector, Vector]:
+    """The processor traps on a zero divisor and on the least integer over -1; NumPy gives 0 and wraps."""
+    a, b = unify(a, b)
+    signed, zero = a.dtype.kind == "i", b.equal(0)
+    safe = select(zero | b.equal(-1) if signed else zero, 1, b)
+    quotient = a.like((a.builder.sdiv if signed else a.builder.udiv)(a.value, safe.value))
+    remainder = a - quotient * safe
+    return select(zero, 0, select(b.equal(-1), -a, quotient) if signed else quotient), remainder
+
+
+def _integer_divmod(a: Vector, b: Vector) -> tuple[Vector, Vector]:
+    quotient, remainder = _truncated_divmod(a, b)
+    opposed = remainder.not_equal(0) & ((remainder < 0) ^ (b < 0))
+    return select(opposed, quotient - 1, quotient), select(opposed, remainder + b, remainder)
+
+
+def _integer_power(base: Vector, exponent: Vector) -> Vector:
+    base, exponent = unify(base, exponent)
+    result, square = Slot(base.constant(1)), Slot(base)
+    with loop(base.builder, 0, 8 * base.dtype.itemsize) as bit:
+        wanted = ((exponent >> bit.convert(base.dtype)) & 1).not_equal(0)
+        result.set(select(wanted, result.get() * square.get(), result.get()))
+        square.set(square.get() * square.get())
+    return result.get()
+
+
+def _shift(x: Vector, count: Vector, left: bool) -> Vector:
+    """LLVM leaves a shift by the whole width undefined; in NumPy every bit falls off."""
+    width = 8 * x.dtype.itemsize
+    fits = (count >= 0) & (count < width)
+    count = select(fits, count, width - 1)
+    shifted = x << count if left else x >> count
+    return shifted if x.dtype.kind == "i" and not left else select(fits, shifted, 0)
+
+
+def _logaddexp(a: Vector, b: Vector) -> Vector:
+    apart = select(a > b, a, b) + vector_math.log1p(vector_math.exp(-abs(a - b)))
+    return select(a.equal(b), a + math.log(2), apart)
+
+
+Table = dict[str, Callable[..., Vector]]
+
+_ANY_DTYPE: Table = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "negative": operator.neg,
+    "absolute": operator.abs,
+    "sign": _sign,
+    "where": select,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": Vector.equal,
+    "not_equal": Vector.not_equal,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "invert": operator.invert,
+}
+_BOOLEAN: Table = {
+    "add": operator.or_,
+    "maximum": operator.or_,
+    "multiply": operator.and_,
+    "minimum": operator.and_,
+    "absolute": lambda x: x,
+}
+_INTEGER: Table = {
+    "maximum": lambda a, b: select(a > b, a, b),
+    "minimum": lambda a, b: select(a < b, a, b),
+    "floor_divide": lambda a, b: _integer_divmod(a, b)[0],
+    "remainder": lambda a, b: _integer_divmod(a, b)[1],
+    "fmod": lambda a, b: _truncated_divmod(a, b)[1],
+    "power": _integer_power,
+    "left_shift": partial(_shift, left=True),
+    "right_shift": partial(_shift, left=False),
+}
+_FLOAT: Table = {
+    "divide": operator.truediv,
+    "scale": lambda tangent, factor: select(tangent.equal(0), 0, tangent * factor),
+    "maximum": lambda a, b: select(_is_nan(a), a, select(a > b, a, b)),
+    "minimum": lambda a, b: select(_is_nan(a), a, select(a < b, a, b)),
+    "floor_divide": lambda a, b: _float_divmod(a, b)[0],
+    "remainder": lambda a, b: _float_divmod(a, b)[1],
+    "signbit": lambda x: x.view(f"i{x.dtype.itemsize}") < 0,
+    "logaddexp": _logaddexp,
+    **{name: partial(intrinsic, name) for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
+    **{
+        name: getattr(vector_math, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p")
+    },
+    **{name: getattr(vector_math, name) for name in ("tanh", "erf", "sin", "cos", "power")},
+    **{name: partial(libm, name) for name in ("cbrt", "tan", "sinh", "cosh", "hypot", "fmod")},
+    **{
+        f"arc{name}": partial(libm, f"a{name}")
+        for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
+    },
+}
+_BY_KIND = {"b": _BOOLEAN, "i": _INTEGER, "u": _INTEGER, "f": _FLOAT}
+
+
+def apply(name: str, *operands: Vector) -> Vector:
+    return (_BY_KIND[operands[-1].dtype.kind].get(name) or _ANY_DTYPE[name])(*operands)
+
+
+def cast(x: Vector, dtype: np.dtype, target: Target) -> Vector:
+    """C leaves a float outside an integer's range undefined, so NumPy gives what the processor does."""
+    if x.dtype.kind != "f" or dtype.kind not in "iu":
+        return x.convert(dtype)
+    if not target.is_x86:
+        wide = np.dtype(f"{dtype.kind}{max(dtype.itemsize, 4)}")
+        limits = np.iinfo(wide)
+        held = select(x >= float(limits.max + 1), int(limits.max), x.convert(wide))
+        return select(_is_nan(x), 0, select(x <= float(limits.min), int(limits.min), held)).convert(dtype)
+    if dtype == np.uint64:
+        upper = cast(x - 2.0**63, np.dtype(np.int64), target) ^ -(2**63)
+        return select(x >= 2.0**63, upper, cast(x, np.dtype(np.int64), target)).convert(dtype)
+    bits = 64 if dtype in (np.uint32, np.int64) else 32
+    return select(abs(x) < 2.0 ** (bits - 1), x.convert(f"i{bits // 8}"), -(2 ** (bits - 1))).convert(dtype)

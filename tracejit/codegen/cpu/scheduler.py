@@ -1,0 +1,293 @@
+"""The native side of the thread pool: `run` walks a program's table, and `worker` helps it.
+
+Each thread has a counter of tasks left in its share. It takes from its own first, which keeps data in the
+cache that wrote it, and then from the others'. A launch ends when its tasks are done, not when every thread
+has arrived, so a sleeping or missing worker costs speed and never progress. A caller that finds the pool
+busy runs alone. `runtime/pool.py` lays out the state, and `runtime/program.py` the table.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from string import Template
+
+from tracejit.codegen.cpu.kernel import describe
+from tracejit.codegen.cpu.machine import object_code
+from tracejit.ir.plan import Code
+from tracejit.ir.target import Target
+
+_TEXT = Template("""
+; Fields that different threads write lie 128 bytes apart.
+%Share = type { i64, i64, i64, ptr, ptr, i64, [10 x i64] } ; left, end, asleep, lock, pool, thread
+%Job = type { ptr, ptr, ptr, i64 }                         ; kernel, arguments, scratch, scratch per thread
+%Line = type [16 x i64]
+%Pool = type { %Line, %Line, %Line, %Line, [0 x %Share] }  ; epoch, job, tasks done, busy, shares
+
+declare void @$pause_declaration
+declare i32 @sched_yield()
+declare i32 @PyThread_acquire_lock(ptr, i32)
+declare void @PyThread_release_lock(ptr)
+
+; numba's calling convention puts slots for a result and an exception first.
+define internal void @run_task(ptr %job, i64 %task, i64 %thread) nounwind {
+  %unused = alloca [2 x ptr]
+  %fields = load %Job, ptr %job
+  %kernel = extractvalue %Job %fields, 0
+  %arguments = extractvalue %Job %fields, 1
+  %all_scratch = extractvalue %Job %fields, 2
+  %per_thread = extractvalue %Job %fields, 3
+  %offset = mul i64 %per_thread, %thread
+  %scratch = getelementptr i8, ptr %all_scratch, i64 %offset
+  %exception = getelementptr ptr, ptr %unused, i64 1
+  call i32 %kernel(ptr %unused, ptr %exception, ptr %arguments, i64 %task, ptr %scratch)
+  ret void
+}
+
+; Spinning gives way to yielding, in case the thread being waited for needs this core.
+define internal void @relax(i64 %waited) nounwind {
+  %long = icmp ugt i64 %waited, $spins
+  br i1 %long, label %yield, label %spin
+spin:
+  call void @$pause
+  ret void
+yield:
+  call i32 @sched_yield()
+  ret void
+}
+
+define internal void @take_tasks(ptr %pool, i64 %thread) nounwind {
+entry:
+  %job = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  %done = getelementptr %Pool, ptr %pool, i64 0, i32 2
+  br label %look
+look:
+  %visited = phi i64 [0, %entry], [%visited, %claim], [%visited, %work], [%more, %move_on]
+  %turn = add i64 %thread, %visited
+  %owner = urem i64 %turn, $threads
+  %share = getelementptr %Pool, ptr %pool, i64 0, i32 4, i64 %owner
+  %left = load atomic i64, ptr %share monotonic, align 8
+  %any = icmp sgt i64 %left, 0
+  br i1 %any, label %claim, label %move_on
+claim:
+  %fewer = sub i64 %left, 1
+  %swap = cmpxchg ptr %share, i64 %left, i64 %fewer acquire monotonic
+  %won = extractvalue { i64, i1 } %swap, 1
+  br i1 %won, label %work, label %look
+work: ; The job is read only now: holding a task, we know that it cannot be replaced.
+  %end_field = getelementptr %Share, ptr %share, i64 0, i32 1
+  %end = load i64, ptr %end_field
+  %task = sub i64 %end, %left
+  call void @run_task(ptr %job, i64 %task, i64 %thread)
+  atomicrmw add ptr %done, i64 1 release
+  br label %look
+move_on:
+  %more = add i64 %visited, 1
+  %all = icmp eq i64 %more, $threads
+  br i1 %all, label %exit, label %look
+exit:
+  ret void
+}
+
+define void @worker(ptr %share) nounwind {
+entry:
+  %asleep = getelementptr %Share, ptr %share, i64 0, i32 2
+  %fields = load %Share, ptr %share
+  %lock = extractvalue %Share %fields, 3
+  %pool = extractvalue %Share %fields, 4
+  %thread = extractvalue %Share %fields, 5
+  br label %watch
+watch:
+  %seen = phi i64 [0, %entry], [%epoch, %work], [%seen, %idle], [%seen, %sleep]
+  %waited = phi i64 [0, %entry], [0, %work], [%longer, %idle], [0, %sleep]
+  %epoch = load atomic i64, ptr %pool acquire, align 8
+  %same = icmp eq i64 %epoch, %seen
+  br i1 %same, label %idle, label %work
+work:
+  call void @take_tasks(ptr %pool, i64 %thread)
+  br label %watch
+idle:
+  call void @relax(i64 %waited)
+  %longer = add i64 %waited, 1
+  %tired = icmp ugt i64 %longer, $patience
+  br i1 %tired, label %sleep, label %watch
+sleep: ; A wake-up that comes too early only loses this thread's help with one launch.
+  store atomic i64 1, ptr %asleep seq_cst, align 8
+  call i32 @PyThread_acquire_lock(ptr %lock, i32 1)
+  br label %watch
+}
+
+define internal void @run_together(ptr %pool, ptr %own_job, i64 %tasks) nounwind {
+entry:
+  %job = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  %done = getelementptr %Pool, ptr %pool, i64 0, i32 2
+  %fields = load %Job, ptr %own_job
+  store %Job %fields, ptr %job
+  store atomic i64 0, ptr %done monotonic, align 8
+  br label %deal
+deal:
+  %thread = phi i64 [0, %entry], [%next, %deal]
+  %start = phi i64 [0, %entry], [%end, %deal]
+  %next = add i64 %thread, 1
+  %scaled = mul i64 %next, %tasks
+  %rounded = add i64 %scaled, $last_thread
+  %end = udiv i64 %rounded, $threads
+  %count = sub i64 %end, %start
+  %share = getelementptr %Pool, ptr %pool, i64 0, i32 4, i64 %thread
+  %end_field = getelementptr %Share, ptr %share, i64 0, i32 1
+  store i64 %end, ptr %end_field
+  store atomic i64 %count, ptr %share release, align 8
+  %dealt = icmp eq i64 %next, $threads
+  br i1 %dealt, label %announce, label %deal
+announce:
+  atomicrmw add ptr %pool, i64 1 seq_cst
+  br label %check
+check:
+  %other = phi i64 [1, %announce], [%following, %checked]
+  %asleep = getelementptr %Pool, ptr %pool, i64 0, i32 4, i64 %other, i32 2
+  %sleeping = load atomic i64, ptr %asleep seq_cst, align 8
+  %awake = icmp eq i64 %sleeping, 0
+  br i1 %awake, label %checked, label %wake
+wake:
+  store atomic i64 0, ptr %asleep seq_cst, align 8
+  %lock_field = getelementptr %Pool, ptr %pool, i64 0, i32 4, i64 %other, i32 3
+  %lock = load ptr, ptr %lock_field
+  call void @PyThread_release_lock(ptr %lock)
+  br label %checked
+checked:
+  %following = add i64 %other, 1
+  %everyone = icmp uge i64 %following, $threads
+  br i1 %everyone, label %help, label %check
+help:
+  call void @take_tasks(ptr %pool, i64 0)
+  br label %wait
+wait:
+  %waited = phi i64 [0, %help], [%longer, %idle]
+  %finished = load atomic i64, ptr %done acquire, align 8
+  %all = icmp eq i64 %finished, %tasks
+  br i1 %all, label %exit, label %idle
+idle:
+  call void @relax(i64 %waited)
+  %longer = add i64 %waited, 1
+  br label %wait
+exit:
+  ret void
+}
+
+define internal void @launch(ptr %pool, ptr %job, i64 %tasks) nounwind {
+entry:
+  %several = icmp sgt i64 %tasks, 1
+  %worthwhile = and i1 %several, $has_workers
+  br i1 %worthwhile, label %reserve, label %alone
+reserve:
+  %busy = getelementptr %Pool, ptr %pool, i64 0, i32 3
+  %swap = cmpxchg ptr %busy, i64 0, i64 1 acquire monotonic
+  %ours = extractvalue { i64, i1 } %swap, 1
+  br i1 %ours, label %together, label %alone
+together:
+  call void @run_together(ptr %pool, ptr %job, i64 %tasks)
+  store atomic i64 0, ptr %busy release, align 8
+  ret void
+alone:
+  %task = phi i64 [0, %entry], [0, %reserve], [%next, %alone]
+  call void @run_task(ptr %job, i64 %task, i64 0)
+  %next = add i64 %task, 1
+  %again = icmp slt i64 %next, %tasks
+  br i1 %again, label %alone, label %exit
+exit:
+  ret void
+}
+
+; An argument is (position in the tuple of arrays, byte offset), or (-1, address). The caller keeps the
+; tuple alive and tuples never change, so it can be read without the GIL.
+define internal ptr @address(ptr %arrays, ptr %argument) nounwind {
+  %pair = load [2 x i64], ptr %argument
+  %position = extractvalue [2 x i64] %pair, 0
+  %offset = extractvalue [2 x i64] %pair, 1
+  %fixed = icmp slt i64 %position, 0
+  br i1 %fixed, label %absolute, label %relative
+absolute:
+  %constant = inttoptr i64 %offset to ptr
+  ret ptr %constant
+relative:
+  %items = getelementptr i8, ptr %arrays, i64 $tuple_items
+  %item = getelementptr ptr, ptr %items, i64 %position
+  %array = load ptr, ptr %item
+  %data_field = getelementptr i8, ptr %array, i64 $array_data
+  %data = load ptr, ptr %data_field
+  %moved = getelementptr i8, ptr %data, i64 %offset
+  ret ptr %moved
+}
+
+; The table: the most arguments of a launch, scratch bytes per thread, the scratch as an argument; then for
+; each launch its kernel, task count, argument count and arguments; then a null kernel.
+define void @run(ptr %pool, ptr %table, ptr %arrays) nounwind {
+entry:
+  %job = alloca %Job
+  %header = load [2 x i64], ptr %table
+  %most = extractvalue [2 x i64] %header, 0
+  %per_thread = extractvalue [2 x i64] %header, 1
+  %arguments = alloca ptr, i64 %most
+  %scratch_field = getelementptr i64, ptr %table, i64 2
+  %scratch = call ptr @address(ptr %arrays, ptr %scratch_field)
+  %with_arguments = insertvalue %Job undef, ptr %arguments, 1
+  %with_scratch = insertvalue %Job %with_arguments, ptr %scratch, 2
+  %common = insertvalue %Job %with_scratch, i64 %per_thread, 3
+  %first = getelementptr i64, ptr %table, i64 4
+  br label %step
+step:
+  %row = phi ptr [%first, %entry], [%following, %go]
+  %kernel = load ptr, ptr %row
+  %last = icmp eq ptr %kernel, null
+  br i1 %last, label %exit, label %read
+read:
+  %head = load [3 x i64], ptr %row
+  %tasks = extractvalue [3 x i64] %head, 1
+  %count = extractvalue [3 x i64] %head, 2
+  %pairs = getelementptr i64, ptr %row, i64 3
+  br label %resolve
+resolve:
+  %number = phi i64 [0, %read], [%next, %resolve]
+  %argument = getelementptr [2 x i64], ptr %pairs, i64 %number
+  %address = call ptr @address(ptr %arrays, ptr %argument)
+  %slot = getelementptr ptr, ptr %arguments, i64 %number
+  store ptr %address, ptr %slot
+  %next = add i64 %number, 1
+  %more = icmp slt i64 %next, %count
+  br i1 %more, label %resolve, label %go
+go:
+  %this = insertvalue %Job %common, ptr %kernel, 0
+  store %Job %this, ptr %job
+  call void @launch(ptr %pool, ptr %job, i64 %tasks)
+  %following = getelementptr [2 x i64], ptr %pairs, i64 %count
+  br label %step
+exit:
+  ret void
+}
+""")
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    target: Target
+
+    @property
+    def _text(self) -> str:
+        x86, threads = self.target.is_x86, self.target.threads
+        return _TEXT.substitute(
+            pause_declaration="llvm.x86.sse2.pause()" if x86 else "llvm.aarch64.hint(i32)",
+            pause="llvm.x86.sse2.pause()" if x86 else "llvm.aarch64.hint(i32 1)",
+            spins=2000,
+            patience=3000,  # some hundreds of microseconds, which spans the Python between two calls
+            threads=threads,
+            last_thread=threads - 1,
+            has_workers=int(threads > 1),
+            tuple_items=tuple.__basicsize__,
+            array_data=object.__basicsize__,  # an ndarray's first field
+        )
+
+    @property
+    def description(self) -> str:
+        return describe(self._text, self.target)
+
+    def compile(self) -> Code:
+        return Code(object_code(self._text, self.target), "run", 0, 0)

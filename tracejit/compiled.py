@@ -1,0 +1,160 @@
+"""The callable that `compile` returns, and its cache of traces."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tracejit import config, pipeline
+from tracejit.errors import FallbackWarning, Source, TraceError
+from tracejit.explain import Report, explain
+from tracejit.frontend.recording import Recording, record
+from tracejit.frontend.script import MISS
+from tracejit.frontend.trace import active_trace
+from tracejit.frontend.wrapper import Wrapper
+from tracejit.runtime.loader import Counts
+
+_MOST_TRACES = 256  # for one function; the least recently used goes first
+
+# One thread traces or compiles at a time. A fork waits for it, or the child would inherit LLVM's locks held.
+_compiling = threading.RLock()
+os.register_at_fork(
+    before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+)
+
+
+class CacheInfo(NamedTuple):
+    hits: int
+    misses: int  # signatures traced
+    compiled: int  # kernels compiled
+    loaded: int  # kernels read from disk
+
+
+class _Entry(NamedTuple):
+    call: Callable[..., Any]
+    refusal: TraceError | None
+    frozen: list[weakref.ref]
+
+
+class Compiled(Wrapper):
+    """`needs_trace` marks a function that has no meaning in plain NumPy, such as a gradient."""
+
+    def __init__(self, function: Callable[..., Any], strict: bool, needs_trace: bool = False) -> None:
+        functools.update_wrapper(self, function, updated=())
+        super().__init__(function)
+        self._strict, self.needs_trace, self._disabled = strict, needs_trace, config.disabled()
+        self._entries: tuple[_Entry, ...] = ()  # replaced whole, so that calls need no lock
+        self._integers: dict[str, int | None] = {}
+        self._warned: set[Source] = set()
+        self._counts, self._hits, self._misses = Counts(), 0, 0
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if active_trace.get() is not None or (self._disabled and not self.needs_trace):
+            return self.function(*args, **kwargs)
+        try:
+            entries = self._entries
+            for entry in entries:
+                result = entry.call(self.function, args, kwargs)
+                if result is not MISS:
+                    self._hits += 1
+                    if entry is not entries[0]:
+                        self._entries = (entry, *[other for other in self._entries if other is not entry])
+                    break
+            else:
+                entry, result = self._call_anew(entries, args, kwargs)
+            if entry.refusal is None:
+                return result
+            refusal = entry.refusal
+        except TraceError as error:  # arguments overlap, which is found before anything is written
+            refusal = error
+        return self._fall_back(refusal, args, kwargs)
+
+    def _call_anew(self, tried: tuple[_Entry, ...], args: tuple, kwargs: dict) -> tuple[_Entry, Any]:
+        known = set(map(id, tried))
+        for _ in range(4):
+            with _compiling:
+                # Another thread may have traced this very signature while we waited.
+                untried = [entry for entry in self._entries if id(entry) not in known] or [
+                    self._add(args, kwargs)
+                ]
+            tried += tuple(untried)
+            known.update(map(id, untried))
+            for entry in untried:
+                if (result := entry.call(self.function, args, kwargs)) is not MISS:
+                    return entry, result
+        with _compiling:
+            entry = self._add(args, kwargs)
+        if (result := entry.call(self.function, args, kwargs)) is MISS:
+            raise TraceError(
+                "what the function reads keeps changing while it is traced. Pass it in as an argument."
+            )
+        return entry, result
+
+    def _record(self, args: tuple, kwargs: dict, integers: dict[str, int | None]) -> Recording:
+        return record(self.function, args, kwargs, integers, rehearse=not self.needs_trace)
+
+    def _add(self, args: tuple, kwargs: dict) -> _Entry:
+        recording = self._record(args, kwargs, self._integers)
+        self._misses += 1
+        program = None
+        if boundary := recording.boundary:
+            program = (
+                pipeline.interpreted(boundary) if self._disabled else pipeline.build(boundary, self._counts)
+            )
+        entry = _Entry(recording.bind(program), recording.refusal, recording.frozen)
+        alive = [other for other in self._entries if all(array() is not None for array in other.frozen)]
+        self._entries = (entry, *alive[: _MOST_TRACES - 1])
+        return entry
+
+    def _fall_back(self, refusal: TraceError, args: tuple, kwargs: dict) -> Any:
+        if self._strict:
+            raise TraceError(*refusal.args)
+        if refusal.source not in self._warned:
+            self._warned.add(refusal.source)
+            name = getattr(self, "__qualname__", "The function")
+            message = f"{refusal} `{name}` runs in NumPy instead."
+            warnings.warn_explicit(message, FallbackWarning, refusal.source.file, refusal.source.line)
+        return self.function(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Report:
+        """What a call with these arguments would run. Nothing is run, compiled or changed."""
+        with _compiling:
+            recording = self._record(args, kwargs, dict(self._integers))
+            if recording.refusal is not None and self._strict:
+                raise recording.refusal
+            return explain(getattr(self, "__qualname__", "function"), recording)
+
+    def cache_info(self) -> CacheInfo:
+        return CacheInfo(self._hits, self._misses, self._counts.compiled, self._counts.loaded)
+
+    def __reduce__(self) -> str | tuple:
+        found: Any = sys.modules.get(self.__module__)
+        for part in getattr(self, "__qualname__", "").split("."):
+            found = getattr(found, part, None)
+        return (
+            self.__qualname__
+            if found is self
+            else (Compiled, (self.function, self._strict, self.needs_trace))
+        )
+
+    def __repr__(self) -> str:
+        return f"<compiled {getattr(self, '__qualname__', self.function)}>"
+
+
+class _Method(functools.partial):
+    """A bound method would pass `explain` through without its instance."""
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Report:
+        return self.func.explain(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.func, name)

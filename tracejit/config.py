@@ -1,0 +1,32 @@
+"""The version, and settings that come from the environment."""
+
+import os
+import sys
+from pathlib import Path
+
+VERSION = "0.1.0"
+MOST_THREADS = 256
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("TRACEJIT_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual)) / "tracejit"
+
+
+def thread_count() -> int:
+    text = os.environ.get("TRACEJIT_NUM_THREADS", "").strip()
+    if not text:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return min(cores, MOST_THREADS)
+    if not text.isdecimal() or not 1 <= int(text) <= MOST_THREADS:
+        raise ValueError(
+            f"TRACEJIT_NUM_THREADS is {text!r}. Set it to a whole number from 1 to {MOST_THREADS}, "
+            "or unset it to use every core."
+        )
+    return int(text)
+
+
+def disabled() -> bool:
+    return os.environ.get("TRACEJIT_DISABLE", "").strip().lower() not in ("", "0", "false", "no")

@@ -1,0 +1,87 @@
+"""Errors, and the user's source line that each one names."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import sysconfig
+import traceback
+from functools import lru_cache
+from types import FrameType
+from typing import NamedTuple
+
+import numpy as np
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_LIBRARIES = (_PACKAGE, os.path.dirname(np.__file__) + os.sep, "<frozen ", "<tracejit ")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+class Source(NamedTuple):
+    """A line of the user's program, and the operation that it asked for."""
+
+    file: str = "<unknown>"
+    line: int = 0
+    function: str = ""
+    operation: str = ""
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+    def describe(self) -> str:
+        text = linecache.getline(self.file, self.line).strip()
+        return f"{self} in {self.function}" + (f", `{text}`" if text else "")
+
+
+class TraceError(Exception):
+    """The function does something that cannot be compiled without changing its meaning."""
+
+    def __init__(self, message: str, source: Source | None = None) -> None:
+        super().__init__(message, source or user_source())
+        self.source: Source = self.args[1]
+
+    def __str__(self) -> str:
+        return f"{self.source.describe()}: {self.args[0]}"
+
+
+class FallbackWarning(UserWarning):
+    """A function could not be compiled and runs in NumPy instead."""
+
+
+@lru_cache(maxsize=1024)
+def is_user_file(name: str) -> bool:
+    if name.startswith(_STANDARD_LIBRARY) and "-packages" not in name:
+        return False
+    return not name.startswith(_LIBRARIES) and f"-packages{os.sep}scipy{os.sep}" not in name
+
+
+def user_source(operation: str = "") -> Source:
+    """The innermost line on the stack that is not library code."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if is_user_file(frame.f_code.co_filename):
+            return Source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, operation)
+        frame = frame.f_back
+    return Source(operation=operation)
+
+
+def error_source(error: BaseException) -> Source:
+    """The innermost line of the user's that `error` passed through."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if is_user_file(frame.f_code.co_filename):
+            return Source(frame.f_code.co_filename, line, frame.f_code.co_name)
+    return user_source()
+
+
+def locate(error: Exception) -> Exception:
+    """Name the user's line in an error that a library raised. The user's own errors stay as they are."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    if is_user_file(frame.f_code.co_filename) or hasattr(error, "tracejit_source"):
+        return error
+    source = vars(error)["tracejit_source"] = error_source(error)
+    if type(error) in (ValueError, TypeError, IndexError, OverflowError, MemoryError):
+        error.args = (f"{source.describe()}: {error}",)
+    else:
+        error.add_note(f"at {source.describe()}")
+    return error

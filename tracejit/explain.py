@@ -1,0 +1,107 @@
+"""The report of what a call compiles to."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from tracejit import pipeline
+from tracejit.codegen.cpu.kernel import CpuKernel
+from tracejit.codegen.cpu.machine import host_target
+from tracejit.errors import Source
+from tracejit.frontend.recording import Recording
+from tracejit.ir.loops import Apply, Role, walk
+from tracejit.ir.plan import Launch
+from tracejit.ir.printer import format_graph
+
+_MOST_LISTED = 60
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    kind: str  # "conv", "matmul", "reduce", "scatter", "map" or "copy"
+    operations: tuple[str, ...]  # the user's operations that it does
+    description: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Report:
+    name: str
+    kernels: tuple[KernelReport, ...]  # the launches of one call, in order
+    graph: str  # the simplified graph, as text
+    _overview: tuple[str, ...]
+    _refusals: tuple[str, ...] = ()
+
+    def summary(self) -> str:
+        return "\n".join(self._overview)
+
+    def __str__(self) -> str:
+        lines = [self.summary()]
+        lines += _shortened(
+            [f"{number:4}. {kernel.description}" for number, kernel in enumerate(self.kernels, 1)]
+        )
+        if self._refusals:
+            lines += ["Not fused:", *_shortened([f"      {refusal}" for refusal in self._refusals])]
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def _shortened(lines: list[str]) -> list[str]:
+    return (
+        lines
+        if len(lines) <= _MOST_LISTED
+        else [*lines[:_MOST_LISTED], f"      and {len(lines) - _MOST_LISTED} more"]
+    )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _named(source: Source) -> str:
+    return f"{source.operation} at {source}" if source.line else "the copy of a result"
+
+
+def _kind(launch: Launch) -> str:
+    kernel = launch.kernel
+    if kernel.product:
+        return "conv" if any(source.operation.endswith("conv") for source in kernel.sources) else "matmul"
+    if kernel.inner:
+        return "scatter" if kernel.ordered else "reduce"
+    values = walk(statement.value for statement in kernel.statements)
+    return "map" if any(isinstance(value, Apply) for value in values) else "copy"
+
+
+def _describe(launch: Launch) -> KernelReport:
+    sources, kind = [source for source in launch.kernel.sources if source.line], _kind(launch)
+    operations = tuple(dict.fromkeys(source.operation for source in sources))
+    written = {access.buffer for access in launch.kernel.writes if access.buffer.role is not Role.LOCAL}
+    results = ", ".join(str(parameter.type) for parameter in launch.parameters if parameter in written)
+    lines = ", ".join(dict.fromkeys(map(str, sources)))
+    description = f"{kind:<7} {' + '.join(operations) or 'result'} -> {results}" + f"  ({lines})" * bool(
+        lines
+    )
+    return KernelReport(kind, operations, description, CpuKernel(launch, host_target()).source)
+
+
+def explain(name: str, recording: Recording) -> Report:
+    if recording.boundary is None:
+        return Report(name, (), "", (f"{name} runs in NumPy. {recording.refusal}",))
+    boundary = pipeline.optimize(recording.boundary)
+    plan = pipeline.make_plan(boundary, host_target())
+    kernels = tuple(map(_describe, plan.launches))
+    kinds = ", ".join(
+        f"{count} {kind}" for kind, count in Counter(kernel.kind for kernel in kernels).most_common()
+    )
+    overview = [
+        f"{name}: {_counted(len(boundary.graph.nodes), 'operation')} in {_counted(len(kernels), 'kernel')}"
+        + f" ({kinds})" * bool(kinds),
+        f"Temporaries take {plan.arena_bytes:,} bytes."
+        + f" Constants are prepared once, by {_counted(len(plan.setup), 'more kernel')}." * bool(plan.setup),
+    ]
+    refusals = dict.fromkeys(
+        f"{_named(r.producer)} into {_named(r.consumer)}: {r.reason}" for r in plan.refusals
+    )
+    return Report(name, kernels, format_graph(boundary.graph), tuple(overview), tuple(refusals))

@@ -1,0 +1,435 @@
+"""Builds the world that traced code runs in: a private copy of whatever it can reach.
+
+Arguments, globals, closures and attributes are all lifted the same way. An array becomes a tracer and an input
+of the graph, before the user's code can compute with it. A float becomes a `Number`. A function or class is
+cloned, so that it too sees the copy. Each step adds to the script a guard on what was found there.
+"""
+
+from __future__ import annotations
+
+import builtins
+import enum
+import functools
+import marshal
+import re
+import sys
+import types
+import weakref
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from tracejit import tree
+from tracejit.errors import is_user_file
+from tracejit.frontend import classes
+from tracejit.frontend.holders import (
+    UNREAD,
+    DictHolder,
+    FixedHolder,
+    Globals,
+    Holder,
+    ListHolder,
+    NamespaceHolder,
+    UserModule,
+    cell_holder,
+    read_slot,
+)
+from tracejit.frontend.libraries import (
+    IMPURE_BUILTINS,
+    LibraryModule,
+    Tripwire,
+    is_library,
+    stand_in,
+    untraceable,
+)
+from tracejit.frontend.numbers import Number, is_number_type
+from tracejit.frontend.operands import from_array
+from tracejit.frontend.trace import Trace, refuse
+from tracejit.frontend.tracer import Tracer
+from tracejit.frontend.wrapper import Immutable, Wrapper
+from tracejit.ir.graph import DTYPES, ArrayType
+
+PLAIN = (type(None), bool, int, str, bytes, types.EllipsisType, np.bool_, range)
+_BY_REPRESENTATION = (complex, np.generic, Decimal, Fraction, PurePath, re.Pattern, np.finfo, np.iinfo)
+_BY_IDENTITY = (
+    Immutable,
+    np.ufunc,
+    np.errstate,
+    types.GenericAlias,
+    types.UnionType,
+    type(np.s_),
+    type(np.mgrid),
+)
+_LONG_LIST = 64  # of numbers, beyond which it is compared as a whole instead of traced one by one
+_CACHED_FUNCTION = type(functools.cache(id))
+
+
+class World:
+    """With `rehearsal`, arrays are lifted to copies instead, to run the function in NumPy without effects.
+
+    `integers` remembers the integers of earlier traces by where they were found. One that has changed is
+    traced as a `Number` from then on, so that a step counter does not cost a trace for each value.
+    """
+
+    def __init__(self, trace: Trace, integers: dict[str, int | None], rehearsal: bool = False) -> None:
+        self.trace, self.script, self._integers, self._rehearsal = trace, trace.script, integers, rehearsal
+        self.holders: list[Holder] = []
+        self.arrays: dict[str, Tracer] = {}  # by name in the script
+        self.frozen: list[weakref.ref] = []
+        self.printed: list[str] = []
+        self.origins: dict[int, str] = {}  # the script's name for the original of each copy, by the copy's id
+        self.attributes: dict[int, NamespaceHolder] = {}  # by the id of the object's copy
+        self._copies: dict[int, tuple[Any, str, Any]] = {}  # by the original's id
+        self._mutable: list[str] = []
+        self._builtins = vars(builtins) | {
+            name: untraceable(f, f"`{name}`") for name, f in IMPURE_BUILTINS.items()
+        }
+        self._builtins |= {"print": self._print, "__import__": self._import}
+
+    def require_distinct(self) -> None:
+        """What were different objects while tracing must not be one object in a later call."""
+        if len(self._mutable) == 2:
+            self.script.require(" is not ".join(self._mutable))
+        elif self._mutable[1:]:
+            self.script.require(
+                f"len({{{', '.join(f'id({name})' for name in self._mutable)}}}) == {len(self._mutable)}"
+            )
+
+    def remember(self, real: Any, name: str, copy: Any, mutable: bool = False) -> Any:
+        self._copies[id(real)], self.origins[id(copy)] = (real, name, copy), name
+        self._mutable += [name] * mutable
+        return copy
+
+    def copy_of(self, real: Any) -> Any:
+        return self._copies.get(id(real), (None, None, None))[2]
+
+    def require_type(self, name: str, real: Any) -> None:
+        self.script.require(f"type({name}) is {self.script.constant(type(real))}")
+
+    def require_same(self, name: str, real: Any) -> None:
+        self.script.require(f"{name} is {self.script.constant(real)}")
+
+    def lift(self, real: Any, expression: str, label: str) -> Any:
+        """The copy of `real`, which the script reaches by `expression`. `label` is the same in every trace."""
+        script, kind = self.script, type(real)
+        name = script.assign(expression)
+        if id(real) in self._copies:
+            _, first, copy = self._copies[id(real)]
+            script.require(f"{name} is {first}")
+            return copy
+        if (
+            is_number_type(kind)
+            and not self._rehearsal
+            and (kind is not int or self._has_changed(real, label))
+        ):
+            self.require_type(name, real)
+            return Number(real, name, self.trace)
+        if kind in PLAIN or kind is float or isinstance(real, np.dtype):
+            script.require(f"type({name}) is {script.constant(kind)} and {name} == {script.constant(real)}")
+            return real
+        if kind in (np.ndarray, np.memmap):
+            return self._array(real, name)
+        if kind in (tuple, list, dict, OrderedDict, defaultdict):
+            self.require_type(name, real)
+            return self.container(real, kind, name, label)
+        if isinstance(real, types.ModuleType):
+            self.require_same(name, real)
+            return self.remember(real, name, self._module(real, name))
+        if isinstance(real, type):
+            return classes.lift_class(self, real, name)
+        for kinds, method in _CALLABLES:
+            if isinstance(real, kinds):
+                return method(self, real, name, label)
+        return self._other(real, name, label)
+
+    def _has_changed(self, number: int, label: str) -> bool:
+        if self._integers.setdefault(label, number) != number:
+            self._integers[label] = None
+        return self._integers[label] is None
+
+    def _array(self, real: np.ndarray, name: str) -> Any:
+        script = self.script
+        if self._rehearsal:
+            copy = real.copy(order="K")
+            copy.flags.writeable = real.flags.writeable
+            return self.remember(real, name, copy)
+        if tree.is_frozen(real) and real.dtype in DTYPES:
+            # The program holds a view, and the guard a weak reference, so the trace can go when the original does.
+            self.frozen.append(weakref.ref(real))
+            script.require(f"{name} is {script.constant(self.frozen[-1])}()")
+            constant = from_array(real.view(), copy=False).read()
+            return self.remember(real, name, Tracer.holding(constant, writable=False))
+        script.require(
+            f"type({name}) is {script.constant(type(real))} and {name}.shape == {real.shape} "
+            f"and {name}.dtype == {script.constant(real.dtype)} and {name}.strides == {real.strides}"
+        )
+        if real.dtype not in DTYPES or any(stride % real.itemsize for stride in real.strides):
+            problem = f"the dtype {real.dtype}" if real.dtype not in DTYPES else "a field of a packed record"
+            message = f"{problem} cannot be compiled. Convert the array to a native integer, float32 or float64 one."
+            return self.remember(real, name, Tripwire(real, message))
+        strides = tuple(stride // real.itemsize for stride in real.strides)
+        value = self.trace.input(name, ArrayType(real.shape, real.dtype), strides)
+        self.arrays[name] = Tracer.holding(value, strides, writable=real.flags.writeable)
+        return self.remember(real, name, self.arrays[name], mutable=True)
+
+    def container(self, real: Any, kind: Any, name: str, label: str) -> Any:
+        """A tuple, list or dict, as an instance of `kind`, which may be the clone of a subclass."""
+        script = self.script
+        if isinstance(real, tuple):
+            copy = tuple.__new__(kind, self._items(list(tuple.__iter__(real)), name, label))
+            self.origins[id(copy)] = name
+            self._copies[id(copy)] = copy, name, copy  # it only keeps the id in use
+            return copy
+        base: Any = next(base for base in (OrderedDict, defaultdict, dict, list) if isinstance(real, base))
+        copy = self.remember(real, name, base.__new__(kind), mutable=True)
+        if base is list:
+            list.extend(copy, self._items(list.copy(real), name, label))
+            self.holders.append(ListHolder(name, copy, list.copy(copy)))
+            return copy
+        if base is defaultdict:
+            copy.default_factory = self.lift(real.default_factory, f"{name}.default_factory", label)
+        keys = list(base.keys(real))
+        if all(type(key) is str for key in keys):
+            script.require(f"list({name}) == {keys!r}")
+        else:
+            keys = [self._key(key, part, label) for key, part in zip(keys, script.unpack(name, len(keys)))]
+        for key, item, part in zip(keys, base.values(real), script.unpack(f"{name}.values()", len(keys))):
+            base.__setitem__(
+                copy, key, self.lift(item, part, f"{label}[{key if type(key) in PLAIN else ''}]")
+            )
+        self.holders.append(DictHolder(name, copy, dict(base.items(copy)), base))
+        return copy
+
+    def _key(self, key: Any, name: str, label: str) -> Any:
+        copy = self.lift(key, name, f"{label} key {key if type(key) in PLAIN else ''}")
+        return copy.pin() if type(copy) is Number else copy
+
+    def _items(self, items: list[Any], name: str, label: str) -> list[Any]:
+        if len(items) > _LONG_LIST and all(type(item) in (int, float, bool, str) for item in items):
+            # Version 2 has no back references, so equal lists give equal bytes; and it tells 1 from 1.0.
+            dumps, snapshot = (
+                self.script.constant(marshal.dumps),
+                self.script.constant(marshal.dumps(items, 2)),
+            )
+            self.script.require(f"{dumps}(list({name}), 2) == {snapshot}")
+            return items
+        parts = zip(items, self.script.unpack(name, len(items)))
+        return [self.lift(item, part, f"{label}[{number}]") for number, (item, part) in enumerate(parts)]
+
+    def namespace(self, real: dict[str, Any], name: str, copy: dict[str, Any], label: str) -> NamespaceHolder:
+        def lift(item: Any, expression: str, key: str) -> Any:
+            return self.lift(item, expression, f"{label}.{key}")
+
+        holder = NamespaceHolder(name, copy, real, lift, self.script.require, before=dict(copy))
+        self.holders.append(holder)
+        return holder
+
+    def _globals(self, real: dict[str, Any]) -> Globals:
+        if (copy := self.copy_of(real)) is None:
+            described = ("__name__", "__file__", "__package__", "__spec__")
+            copy = Globals({key: real[key] for key in described if key in real}, __builtins__=self._builtins)
+            name = self.script.constant(real)
+            copy.holder = self.namespace(real, name, copy, real.get("__name__", ""))
+            copy.replaces_builtins = not self._rehearsal
+            self.remember(real, name, copy)
+        return copy
+
+    def _module(self, real: types.ModuleType, name: str) -> Any:
+        if not is_library(real.__name__):
+            return UserModule(real.__name__, self._globals(vars(real)))
+        if (
+            self._rehearsal
+            and real.__name__.partition(".")[0] in ("numpy", "math")
+            and "random" not in real.__name__
+        ):
+            return _RehearsalModule(real, lambda member: self.lift(member, "None", ""))
+
+        def lift(member: Any, key: str) -> Any:
+            fixed = isinstance(member, types.ModuleType)
+            return self.lift(member, self.script.constant(member) if fixed else f"{name}.{key}", key)
+
+        return LibraryModule(real, lift)
+
+    def _import(
+        self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
+        module = __import__(name, globals, None, fromlist, level)
+        called_by_user = is_user_file(sys._getframe(1).f_code.co_filename) and not isinstance(fromlist, list)
+        return self.lift(module, self.script.constant(module), name) if called_by_user else module
+
+    def _print(
+        self,
+        *objects: Any,
+        sep: str | None = " ",
+        end: str | None = "\n",
+        file: Any = None,
+        flush: bool = False,
+    ) -> None:
+        if file is not None:
+            refuse("printing to a file cannot be compiled. Do that outside the function.")
+        self.printed.append(
+            (" " if sep is None else sep).join(map(str, objects)) + ("\n" if end is None else end)
+        )
+
+    def _function(self, real: types.FunctionType, name: str, label: str) -> Any:
+        module = real.__globals__.get("__name__", "")
+        library = is_library(module)
+        # A library's closure may be a decorator's wrapper around the user's function, so it is followed.
+        if library and (
+            real.__closure__ is None or module.startswith("tracejit") or not _wraps_user_code(real)
+        ):
+            return self._library_function(real, name, label)
+        script = self.script
+        script.require(
+            f"{name}.__code__ is {script.constant(real.__code__)} "
+            f"and {name}.__globals__ is {script.constant(real.__globals__)}"
+        )
+        originals = real.__closure__ or ()
+        fresh = [self.copy_of(cell) is None for cell in originals]
+        names = script.unpack(f"{name}.__closure__", len(originals)) if originals else []
+        cells = [
+            self.remember(cell, part, types.CellType(), mutable=True)
+            if is_fresh
+            else self.lift(cell, part, "")
+            for cell, part, is_fresh in zip(originals, names, fresh)
+        ]
+        variables = real.__globals__ if library else self._globals(real.__globals__)
+        clone = self.remember(
+            real, name, types.FunctionType(real.__code__, variables, real.__name__, None, tuple(cells))
+        )
+        clone.__qualname__, clone.__doc__ = real.__qualname__, real.__doc__
+        for cell, copy, part, key, is_fresh in zip(originals, cells, names, real.__code__.co_freevars, fresh):
+            if is_fresh:
+                if (contents := read_slot(cell, "cell_contents")) is not UNREAD:
+                    copy.cell_contents = self.lift(
+                        contents, f"{part}.cell_contents", f"{real.__qualname__}.{key}"
+                    )
+                self.holders.append(cell_holder(part, copy))
+        for key in ("__defaults__", "__kwdefaults__", "__dict__"):
+            if getattr(real, key):
+                setattr(
+                    clone, key, self.lift(getattr(real, key), f"{name}.{key}", f"{real.__qualname__}.{key}")
+                )
+        return clone
+
+    def _library_function(self, real: Any, name: str, label: str) -> Any:
+        owner = getattr(real, "__self__", None)
+        if owner is not None and not isinstance(owner, types.ModuleType | type):
+            self.script.require(f"{name}.__name__ == {real.__name__!r}")
+            copy = self.lift(owner, f"{name}.__self__", label)
+            return copy if type(copy) is Tripwire else getattr(copy, real.__name__)
+        self.script.require(f"{name} == {self.script.constant(real)}")
+        module = getattr(real, "__module__", None) or getattr(
+            owner or getattr(real, "__objclass__", None), "__module__", ""
+        )
+        copy = stand_in(real, module, real.__name__)
+        return real if self._rehearsal and type(copy) is not Tripwire else copy
+
+    def _method(self, real: types.MethodType, name: str, label: str) -> Any:
+        self.require_type(name, real)
+        owner = self.lift(real.__self__, f"{name}.__self__", label)
+        if type(owner) is Tripwire:
+            return owner
+        return types.MethodType(self.lift(real.__func__, f"{name}.__func__", label), owner)
+
+    def _partial(self, real: functools.partial, name: str, label: str) -> Any:
+        self.require_type(name, real)
+        function, args, keywords = (
+            self.lift(getattr(real, key), f"{name}.{key}", f"{label}.{key}")
+            for key in ("func", "args", "keywords")
+        )
+        return (
+            function
+            if type(function) is Tripwire
+            else self.remember(real, name, functools.partial(function, *args, **keywords))
+        )
+
+    def _wrapper(self, real: Wrapper, name: str, label: str) -> Any:
+        copy = self.remember(real, name, Wrapper(id))
+        self.require_type(name, real)
+        copy.function = self.lift(real.function, f"{name}.function", label)
+        return copy
+
+    def _cached_function(self, real: Any, name: str, label: str) -> Any:
+        """It gets a cache of its own, since the real one must never hold a tracer."""
+        self.require_same(name, real)
+        inner = Wrapper(id)
+        copy = self.remember(real, name, functools.lru_cache(**real.cache_parameters())(inner))
+        inner.function = self.lift(real.__wrapped__, f"{name}.__wrapped__", label)
+        return copy
+
+    def _other(self, real: Any, name: str, label: str) -> Any:
+        script, kind = self.script, type(real)
+        if (
+            kind is object
+            or isinstance(real, _BY_IDENTITY)
+            or (isinstance(real, enum.Enum) and classes.is_fixed(kind))
+        ):
+            self.require_same(name, real)
+            return real
+        self.require_type(name, real)
+        if isinstance(real, _BY_REPRESENTATION) and not isinstance(real, np.void):
+            script.require(f"repr({name}) == {repr(real)!r}")
+            return real
+        if kind is slice:
+            return slice(
+                *[
+                    self.lift(getattr(real, k), f"{name}.{k}", f"{label}.{k}")
+                    for k in ("start", "stop", "step")
+                ]
+            )
+        if kind is tree.FrozenDict:
+            return self.remember(real, name, tree.FrozenDict(self.lift(real._items, f"{name}._items", label)))
+        if kind in (set, frozenset) and all(type(item) in PLAIN for item in real):
+            script.require(f"{name} == {script.constant(frozenset(real))}")
+            self.holders.append(FixedHolder(name, kind(real), kind(real)))
+            return self.remember(real, name, self.holders[-1].copy)
+        if (copy := classes.lift_instance(self, real, name, label)) is not None:
+            return copy
+        if isinstance(real, np.random.Generator | np.random.RandomState):
+            return self.remember(real, name, stand_in(real, "numpy.random", ""))
+        return self.remember(real, name, untraceable(real, f"using a {kind.__module__}.{kind.__qualname__}"))
+
+
+def _wraps_user_code(function: types.FunctionType) -> bool:
+    inner = getattr(function, "__wrapped__", None)
+    return inner is not None and not is_library(getattr(inner, "__module__", None))
+
+
+class _RehearsalModule(types.ModuleType):
+    """NumPy as it is, less what would leave a mark: files and random state."""
+
+    def __init__(self, real: types.ModuleType, lift: Callable[[Any], Any]) -> None:
+        super().__init__(real.__name__)
+        self._real, self._lift = real, lift
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._real, name)
+        if isinstance(member, types.ModuleType):
+            return self._lift(member)
+        copy = stand_in(member, self.__name__, name) if callable(member) else member
+        return copy if type(copy) is Tripwire else member
+
+
+_CALLABLES: list[tuple[Any, Callable[..., Any]]] = [
+    (types.FunctionType, World._function),
+    (types.MethodType, World._method),
+    (functools.partial, World._partial),
+    (Wrapper, World._wrapper),
+    (_CACHED_FUNCTION, World._cached_function),
+    (
+        (
+            types.BuiltinFunctionType,
+            types.MethodDescriptorType,
+            types.WrapperDescriptorType,
+            type(np.sum),
+            type(np.random.default_rng),
+        ),
+        World._library_function,
+    ),
+]

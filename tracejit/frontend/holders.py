@@ -1,0 +1,180 @@
+"""The mutable places of the user's program (dicts, lists, attributes, globals, closure cells) as traced code sees them.
+
+Traced code works on a private copy of each. Afterwards the holder compares the copy with what it first held,
+and writes the difference into the call's script, so side effects happen on every call and never while tracing.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from types import CellType, ModuleType
+from typing import Any
+
+from tracejit.frontend.libraries import CALLED_BUILTINS, is_being_called
+from tracejit.frontend.trace import refuse
+
+UNREAD = object()
+
+# spell(object) is the script's expression for something that traced code holds.
+Spell = Callable[[Any], str]
+
+
+def _same(first: Iterable[Any], second: Iterable[Any]) -> bool:
+    return list(map(id, first)) == list(map(id, second))
+
+
+@dataclass(eq=False)
+class Holder:
+    name: str  # of the real one, in the script
+    copy: Any
+
+    def changes(self, spell: Spell) -> list[str]:
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class ListHolder(Holder):
+    before: list[Any]
+
+    def changes(self, spell: Spell) -> list[str]:
+        items = list.copy(self.copy)
+        return (
+            []
+            if _same(items, self.before)
+            else [f"list.__setitem__({self.name}, slice(None), {spell(items)})"]
+        )
+
+
+@dataclass(eq=False)
+class DictHolder(Holder):
+    before: dict[Any, Any]
+    base: type  # whose methods reach the items without running the user's overrides
+
+    def changes(self, spell: Spell) -> list[str]:
+        items, base = dict(self.base.items(self.copy)), spell(self.base)  # type: ignore[attr-defined]
+        reordered = not _same(items, self.before)
+        return [f"{base}.clear({self.name})"] * reordered + [
+            f"{base}.__setitem__({self.name}, {spell(key)}, {spell(item)})"
+            for key, item in items.items()
+            if reordered or item is not self.before[key]
+        ]
+
+
+@dataclass(eq=False)
+class NamespaceHolder(Holder):
+    """Globals or an object's attributes. An entry is lifted, and so guarded, only when it is first read."""
+
+    real: dict[str, Any]
+    lift: Callable[[Any, str, str], Any]  # of the object, the script's expression for it, and its name
+    require: Callable[[str], None]
+    before: dict[str, Any] = field(default_factory=dict)
+    _absent: set[str] = field(default_factory=set)
+
+    def load(self, key: str) -> None:
+        if dict.get(self.copy, key, UNREAD) is not UNREAD or self.before.get(key, UNREAD) is not UNREAD:
+            return
+        if key in self.real and (key in self.copy or key not in self.before):
+            self.before[key] = self.copy[key] = self.lift(self.real[key], f"{self.name}[{key!r}]", key)
+        elif key not in self.real and key not in self._absent:
+            self._absent.add(key)
+            self.require(f"{key!r} not in {self.name}")
+
+    def load_all(self) -> None:
+        self.require(f"list({self.name}) == {list(self.real)!r}")
+        for key in self.real:
+            self.load(key)
+
+    def changes(self, spell: Spell) -> list[str]:
+        return [f"del {self.name}[{key!r}]" for key in self.before if key not in self.copy] + [
+            f"{self.name}[{key!r}] = {spell(item)}"
+            for key, item in list(self.copy.items())
+            if item is not self.before.get(key, UNREAD) and key != "__warningregistry__"
+        ]
+
+
+@dataclass(eq=False)
+class SlotsHolder(Holder):
+    before: dict[str, Any]
+
+    def changes(self, spell: Spell) -> list[str]:
+        now = {key: read_slot(self.copy, key) for key in self.before}
+        return [
+            f"object.__delattr__({self.name}, {key!r})"
+            if item is UNREAD
+            else f"object.__setattr__({self.name}, {key!r}, {spell(item)})"
+            for key, item in now.items()
+            if item is not self.before[key]
+        ]
+
+
+def read_slot(owner: Any, key: str) -> Any:
+    try:
+        return object.__getattribute__(owner, key)
+    except (AttributeError, ValueError):  # an empty cell raises the second
+        return UNREAD
+
+
+def cell_holder(name: str, cell: CellType) -> Holder:
+    return SlotsHolder(name, cell, {"cell_contents": read_slot(cell, "cell_contents")})
+
+
+@dataclass(eq=False)
+class ClassHolder(Holder):
+    before: dict[str, Any]
+
+    def changes(self, spell: Spell) -> list[str]:
+        return [
+            f"type.__setattr__({self.name}, {key!r}, {spell(member)})"
+            for key, member in vars(self.copy).items()
+            if member is not self.before.get(key, UNREAD) and not key.startswith(("__", "_abc_"))
+        ]
+
+
+@dataclass(eq=False)
+class FixedHolder(Holder):
+    """Something that traced code may read but not change."""
+
+    before: Any
+
+    def changes(self, spell: Spell) -> list[str]:
+        if self.copy != self.before:
+            refuse(
+                f"changing a {type(self.before).__name__} cannot be compiled. Do that outside the function."
+            )
+        return []
+
+
+class Globals(dict):
+    """Python looks a global up through `__missing__` when a function's globals are a subclass of dict."""
+
+    holder: NamespaceHolder
+    replaces_builtins: bool
+
+    def __missing__(self, key: str) -> Any:
+        # Builtins are taken never to be shadowed later, which spares a guard for each `range` and `len`.
+        if key in self.holder.real or key not in self["__builtins__"]:
+            self.holder.load(key)
+        if key in self:
+            return self[key]
+        if self.replaces_builtins and key in CALLED_BUILTINS and is_being_called(sys._getframe(1)):
+            return CALLED_BUILTINS[key]
+        raise KeyError(key)
+
+
+class UserModule(ModuleType):
+    def __init__(self, name: str, variables: Globals) -> None:
+        super().__init__(name)
+        vars(self)["_variables"] = variables
+
+    def __getattr__(self, name: str) -> Any:
+        self._variables.holder.load(name)
+        if name in self._variables:
+            return self._variables[name]
+        if "__getattr__" in self._variables.holder.real:
+            return self._variables["__getattr__"](name)
+        raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._variables[name] = value

@@ -1,0 +1,209 @@
+"""What traced code gets when it reaches for a library.
+
+NumPy's dispatch never sees `np.zeros` or `np.array`, so traced code is given a stand-in for the module. NumPy
+itself is never patched, and other threads are unaffected. Anything not known to be pure is a tripwire.
+"""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import operator
+import sys
+from collections.abc import Callable
+from functools import lru_cache, partial
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from tracejit.errors import is_user_file
+from tracejit.frontend.dispatch import IMPLEMENTATIONS, call_library, dispatch
+from tracejit.frontend.numbers import Number, compute
+from tracejit.frontend.numpy_api.protocols import to_float
+from tracejit.frontend.operands import python_type
+from tracejit.frontend.trace import operation, refuse, run_operation
+
+# Pure, and indifferent to what their arguments are: these are handed tracers.
+_TRANSPARENT = frozenset(
+    "__future__ abc argparse bisect builtins collections contextlib copy dataclasses decimal enum fractions functools "
+    "heapq itertools numbers operator re reprlib string struct tracejit types typing warnings".split()
+)
+# Pure, but they need real values: calls go through `dispatch`.
+_NUMERIC = frozenset("cmath math numpy scipy statistics".split())
+_IMPURE_MODULES = (
+    "scipy.io",
+    "scipy.stats",
+    "scipy.sparse",
+    "scipy.optimize",
+    "scipy.cluster",
+    "numpy.matlib",
+)
+_IMPURE_NAMES = frozenset(
+    "DataSource breakpoint eval exec fromfile fromregex genfromtxt globals input load loadtxt memmap open open_memmap "
+    "save savetxt savez savez_compressed seterr seterrcall".split()
+)
+_SEEDED = frozenset("default_rng RandomState".split())
+_RANDOM_TYPES = frozenset("Generator BitGenerator".split())
+
+
+def is_library(module_name: str | None) -> bool:
+    """Whether a module's code is trusted to stay as it is. Any other module is the user's, and is followed."""
+    package = (module_name or "").partition(".")[0]
+    if package in ("numpy", "scipy", "tracejit"):
+        return True
+    return package in sys.stdlib_module_names and not is_user_file(
+        getattr(sys.modules.get(package), "__file__", None) or "<frozen built-in>"
+    )
+
+
+class Tripwire:
+    """Stands for something that cannot be traced. Holding it is harmless; using it is a refusal."""
+
+    def __init__(self, real: Any, message: str) -> None:
+        object.__setattr__(self, "state", (real, message))
+
+    def __getattribute__(self, name: str, *_: Any, **__: Any) -> Any:
+        refuse(object.__getattribute__(self, "state")[1])
+
+    def __instancecheck__(self, instance: Any) -> bool:
+        return isinstance(instance, object.__getattribute__(self, "state")[0])
+
+
+def _trip(self: Tripwire, *_: Any, **__: Any) -> Any:
+    Tripwire.__getattribute__(self, "")
+
+
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
+for _name in (
+    *_OPERATORS,
+    *[f"r{name}" for name in _OPERATORS],
+    *"lt le gt ge eq ne neg pos abs invert bool int float complex index hash str repr format len iter next".split(),
+    *"call getitem setitem delitem contains setattr delattr enter exit array array_ufunc array_function".split(),
+):
+    setattr(Tripwire, f"__{_name}__", _trip)
+
+
+def untraceable(real: Any, what: str) -> Tripwire:
+    advice = "Do that outside the function, and pass in plain arrays."
+    return Tripwire(real, f"{what} cannot be compiled, since a later call might find it different. {advice}")
+
+
+@lru_cache(maxsize=4096)
+def _callees(code: CodeType) -> frozenset[tuple]:
+    """The source spans of the names and attributes that `code` calls directly."""
+    instructions = [i for i in dis.get_instructions(code) if i.positions]
+    calls = {
+        (i.positions.lineno, i.positions.col_offset) for i in instructions if i.opname.startswith("CALL")
+    }  # type: ignore[union-attr]
+    longest: dict[tuple, tuple] = {}
+    for instruction in instructions:
+        span: Any = instruction.positions
+        start = span.lineno, span.col_offset
+        if instruction.opname.startswith("LOAD") and start in calls and span.col_offset is not None:
+            longest[start] = max(
+                longest.get(start, span), span, key=lambda s: (s.end_lineno, s.end_col_offset)
+            )
+    return frozenset(map(tuple, longest.values()))
+
+
+def is_being_called(frame: FrameType) -> bool:
+    """Whether the name that `frame` is looking up is called at once: `np.float32(x)`, not `dtype=np.float32`.
+
+    A type must stay itself wherever it might be compared, and can be replaced only where it is just called.
+    """
+    return _spans(frame.f_code)[frame.f_lasti // 2] in _callees(frame.f_code)
+
+
+@lru_cache(maxsize=4096)
+def _spans(code: CodeType) -> list[tuple]:
+    return list(code.co_positions())
+
+
+def _converter(kind: type) -> Callable[..., Any]:
+    return lambda *args, **kwargs: (
+        compute(kind, *args) if args and type(args[0]) is Number else kind(*args, **kwargs)
+    )
+
+
+CALLED_BUILTINS: dict[str, Callable[..., Any]] = {
+    "float": operation("float", lambda x=0.0: to_float(x)),
+    "int": _converter(int),
+    "type": lambda *args, **kwargs: python_type(*args) if len(args) == 1 else type(*args, **kwargs),
+}
+IMPURE_BUILTINS = {name: getattr(builtins, name) for name in _IMPURE_NAMES if hasattr(builtins, name)}
+
+
+class _SeededGenerator:
+    """Made from a seed inside the function, it draws the same numbers on every call."""
+
+    def __init__(self, make: Callable[..., Any], seed: Any = None) -> None:
+        if not issubclass(python_type(seed), int | np.integer):
+            refuse("random draws cannot be compiled. Draw outside the function, and pass the numbers in.")
+        self._generator = make(operator.index(seed))
+
+    @property
+    def __class__(self) -> type:  # type: ignore[override]
+        return type(self._generator)
+
+    def __getattr__(self, name: str) -> Any:
+        # The keyword keeps the call from being taken for pure arithmetic, to be repeated on each call.
+        method = getattr(self._generator, name)
+        return partial(
+            run_operation, name, call_library, name, lambda *a, once, **k: method(*a, **k), once=True
+        )
+
+
+def _error_state(**modes: Any) -> np.errstate:
+    if {"raise", "call", "log"} & set(modes.values()):
+        refuse("compiled code does not trap floating-point errors. Test the result with np.isfinite instead.")
+    return np.errstate(**modes)
+
+
+def stand_in(member: Any, module_name: str, name: str, called: bool = False) -> Any:
+    """The version of a library's function or class that traced code may use."""
+    package = module_name.partition(".")[0].lstrip("_")
+    if isinstance(member, np.ufunc) or (isinstance(member, type) and issubclass(member, BaseException)):
+        return member
+    if module_name.startswith("numpy.random") and name not in _RANDOM_TYPES:
+        if name in _SEEDED and (called or not isinstance(member, type)):
+            return partial(_SeededGenerator, member)
+        return Tripwire(
+            member, "random draws cannot be compiled. Draw outside the function, and pass the numbers in."
+        )
+    if (
+        name in _IMPURE_NAMES
+        or module_name.startswith(_IMPURE_MODULES)
+        or package not in _TRANSPARENT | _NUMERIC
+    ):
+        return untraceable(member, f"`{module_name}.{name}`")
+    if member is np.errstate:
+        return _error_state
+    if package in _TRANSPARENT or (isinstance(member, type) and not (called and member in IMPLEMENTATIONS)):
+        return member
+    return _dispatched(member)
+
+
+@lru_cache(maxsize=None)
+def _dispatched(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One stand-in for each function, so that `reduction is np.sum` still holds."""
+    return partial(dispatch, function)
+
+
+class LibraryModule(ModuleType):
+    """`lift(member, name)` deals with whatever is neither a function nor a class."""
+
+    def __init__(self, real: ModuleType, lift: Callable[[Any, str], Any]) -> None:
+        super().__init__(real.__name__)
+        vars(self).update(_real=real, _lift=lift)
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._real, name)
+        if callable(member):
+            called = isinstance(member, type) and is_being_called(sys._getframe(1))
+            return stand_in(member, self.__name__, name, called)
+        is_constant = self.__name__.partition(".")[0] in _NUMERIC | _TRANSPARENT
+        return member if is_constant and not isinstance(member, ModuleType) else self._lift(member, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        refuse(f"assigning to `{self.__name__}.{name}` cannot be compiled. Do that outside the function.")

@@ -1,0 +1,77 @@
+"""The stand-in for a scalar that may differ on the next call, such as a learning rate.
+
+Arithmetic on numbers is recorded in the call's script and redone there by Python, with Python's own rules.
+A comparison becomes a guard on its outcome. Only code that needs the number itself pins it to its value.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tracejit.frontend.trace import Trace, current_trace
+from tracejit.ir.graph import DTYPES, ArrayType, Value
+
+_KEEPS_TYPE = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)
+
+
+def is_number_type(kind: type) -> bool:
+    return kind in (int, float) or (issubclass(kind, np.number) and np.dtype(kind) in DTYPES)
+
+
+class Number:
+    """`numpy_api.protocols` adds the operators."""
+
+    __slots__ = ("current", "is_pinned", "name", "trace")
+
+    def __init__(self, current: Any, name: str, trace: Trace) -> None:
+        self.current, self.name, self.trace, self.is_pinned = current, name, trace, False
+
+    @property
+    def __class__(self) -> type:  # type: ignore[override]
+        return type(self.current)
+
+    def pin(self) -> Any:
+        """The value, which every call that reuses this trace must then have too."""
+        if not self.is_pinned and self.trace is current_trace():
+            self.is_pinned = True
+            # Equality alone would confuse the two zeros and never match a NaN.
+            exact = self.current != 0 and self.current == self.current
+            subject, wanted = (
+                (self.name, self.current) if exact else (f"repr({self.name})", repr(self.current))
+            )
+            self.trace.script.require(f"{subject} == {self.trace.script.constant(wanted)}")
+        return self.current
+
+    def as_input(self, dtype: np.dtype) -> Value:
+        np.array(self.current, dtype)  # an integer that does not fit raises here, at the user's line
+        script = self.trace.script
+        expression = f"{script.constant(np.array)}({self.name}, {script.constant(dtype)})"
+        return self.trace.input(expression, ArrayType((), dtype))
+
+
+def compute(function: Callable[..., Any], *args: Any) -> Any:
+    """function(*args) on numbers and immutable constants. The function must be pure."""
+    result = function(*[argument.current if type(argument) is Number else argument for argument in args])
+    numbers = [argument for argument in args if type(argument) is Number]
+    if all(number.is_pinned for number in numbers):
+        return result
+    trace = current_trace()
+    script = trace.script
+    names = ", ".join(
+        argument.name if type(argument) is Number else script.constant(argument) for argument in args
+    )
+    call = f"{script.constant(function)}({names})"
+    if type(result) in (bool, np.bool_):
+        script.require(call if result else f"not {call}")
+    elif is_number_type(type(result)):
+        result = Number(result, script.assign(call), trace)
+        if function not in _KEEPS_TYPE:
+            script.require(f"type({result.name}) is {script.constant(type(result.current))}")
+    else:
+        for number in numbers:
+            number.pin()
+    return result

@@ -1,0 +1,12 @@
+"""NumPy's functions on tracers. Importing a module registers its functions."""
+
+from tracejit.frontend.numpy_api import (  # noqa: F401
+    creation,
+    indexing,
+    joining,
+    products,
+    protocols,
+    reductions,
+    shapes,
+    ufuncs,
+)

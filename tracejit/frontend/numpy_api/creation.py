@@ -1,0 +1,139 @@
+"""Functions that make arrays. Even an array of zeros is a tracer, since traced values may be put into it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tracejit.frontend import strides
+from tracejit.frontend.dispatch import call_library, implements
+from tracejit.frontend.numpy_api.shapes import as_shape, reshape
+from tracejit.frontend.operands import as_array, assignable, is_weak, specimen, supported, traced_within
+from tracejit.frontend.trace import refuse
+from tracejit.frontend.tracer import Tracer
+from tracejit.ir import ops
+from tracejit.ir.graph import Shape
+from tracejit.ir.index import dense_strides
+
+
+def _ordered(shape: Shape, order: str | None, like: Tracer | None = None) -> Shape:
+    if order not in ("C", "F", "A", "K", None):
+        raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {order!r})")
+    fortran = dense_strides(shape[::-1])[::-1]
+    if like is not None and like.ndim == len(shape):
+        if order in ("K", None):
+            return strides.compact(shape, like.element_strides)
+        if order == "A" and strides.is_contiguous(like.shape[::-1], like.element_strides[::-1]):
+            return fortran
+    return fortran if order == "F" else dense_strides(shape)
+
+
+def _filled(shape: Any, fill: Any, dtype: Any, order: str | None, like: Tracer | None = None) -> Any:
+    shape, dtype = as_shape(shape), supported(dtype)
+    np.empty(shape, dtype)  # untouched pages cost nothing, and an impossible size fails as it does in NumPy
+    return Tracer.holding(assignable(fill, dtype, shape), _ordered(shape, order, like))
+
+
+@implements(np.full, creates=True)
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Any:
+    return _filled(
+        shape, fill_value, np.asarray(specimen(fill_value)).dtype if dtype is None else dtype, order
+    )
+
+
+@implements(np.full_like, creates=True)
+def full_like(a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Any:
+    a = as_array(a)
+    return _filled(
+        a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype, order, a
+    )
+
+
+def _uniform(fill: int) -> Callable[..., Any]:
+    return lambda shape, dtype=None, order="C", *, like=None: _filled(shape, fill, dtype, order)
+
+
+def _uniform_like(fill: int) -> Callable[..., Any]:
+    return lambda a, dtype=None, order="K", *, shape=None: full_like(a, fill, dtype, order, shape=shape)
+
+
+implements(np.zeros, np.empty, creates=True)(_uniform(0))
+implements(np.ones, creates=True)(_uniform(1))
+implements(np.ndarray, creates=True)(lambda shape, dtype=None: _filled(shape, 0, dtype, "C"))
+implements(np.zeros_like, np.empty_like, creates=True)(_uniform_like(0))
+implements(np.ones_like, creates=True)(_uniform_like(1))
+
+
+@implements(np.array)
+def array(
+    object: Any, dtype: Any = None, *, copy: bool | None = True, order: str | None = "K", ndmin: int = 0
+) -> Any:
+    a = as_array(object, dtype)
+    wanted = _ordered(a.shape, order, a)
+    in_order = order in ("K", "A", None) or all(
+        n == 1 or s == t for n, s, t in zip(a.shape, a.element_strides, wanted)
+    )
+    if copy or not in_order:
+        a = Tracer.holding(a.read(), wanted)
+    if copy is False and a is not object:
+        raise ValueError("Unable to avoid copy while creating an array as requested.")
+    return reshape(a, (1,) * (ndmin - a.ndim) + a.shape) if ndmin > a.ndim else a
+
+
+@implements(np.asarray, np.asanyarray)
+def asarray(a: Any, dtype: Any = None, order: str | None = None, *, copy: bool | None = None) -> Any:
+    return array(a, dtype, copy=copy, order=order)
+
+
+implements(np.ascontiguousarray)(lambda a, dtype=None: array(a, dtype, copy=None, order="C", ndmin=1))
+implements(np.asfortranarray)(lambda a, dtype=None: array(a, dtype, copy=None, order="F", ndmin=1))
+implements(np.copy)(lambda a, order="K": array(a, order=order))
+
+
+@implements(np.astype)
+def astype(x: Any, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True) -> Any:
+    dtype = np.empty(0, x.dtype).astype(dtype, casting=casting).dtype
+    converted = array(x, dtype, copy=True if copy else None, order=order)
+    return converted if isinstance(x, np.ndarray) else converted[()]
+
+
+def _as_scalar_type(kind: type) -> Callable[[Any], Any]:
+    def convert(x: Any) -> Any:
+        converted = as_array(x, kind)
+        return converted if converted.ndim else converted[()]
+
+    return convert
+
+
+for _code in "?bBhHiIlLqQfd":
+    implements(np.dtype(_code).type)(_as_scalar_type(np.dtype(_code).type))
+
+
+@implements(np.linspace, creates=True)
+def linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = None) -> Any:
+    num = operator.index(num)
+    if not traced_within([start, stop]):
+        return call_library("linspace", np.linspace, start, stop, num, endpoint, dtype=dtype)
+    sample = np.linspace(specimen(start), specimen(stop), num, endpoint)
+    intervals = num - bool(endpoint)
+    if intervals < 1 or np.dtype(dtype).kind != "f":
+        refuse("this form of `linspace` cannot be compiled with traced ends.")
+    start, stop = as_array(start, sample.dtype), as_array(stop, sample.dtype)
+    counts = ops.Iota(start.read().type.with_shape((num, *[1] * (sample.ndim - 1))))()
+    points = Tracer.holding(counts) * ((stop - start) / intervals) + start
+    if endpoint:
+        points[-1] = stop
+    return as_array(points, dtype)
+
+
+@implements(np.copyto)
+def copyto(dst: Any, src: Any) -> None:
+    if type(dst) is not Tracer:
+        refuse(
+            "this writes into an array that NumPy made by itself. Make it with np.zeros, np.empty or np.array."
+        )
+    np.copyto(np.empty(0, dst.dtype), specimen(src) if is_weak(src) else np.empty(0, as_array(src).dtype))
+    dst.write(assignable(src, dst.dtype, dst.shape))

@@ -1,0 +1,237 @@
+"""Subscripts. The basic part of one is a view; integer arrays then gather from it or scatter into it."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from tracejit.frontend.dispatch import implements
+from tracejit.frontend.numbers import Number
+from tracejit.frontend.numpy_api.shapes import along, flatten, reshape, sliced, transpose
+from tracejit.frontend.operands import as_array, as_result, as_value, assignable, python_type
+from tracejit.frontend.trace import current_trace, refuse
+from tracejit.frontend.tracer import Row, Tracer
+from tracejit.ir import ops
+from tracejit.ir.graph import BOOL, INT64, Value
+
+_INVALID = (
+    "only integers, slices (`:`), ellipsis (`...`), None and integer or boolean arrays are valid indices"
+)
+
+
+class _Selection(NamedTuple):
+    view: Any  # with the axes that `indices` apply to first
+    indices: list[Value]
+    place: int  # how many of the other axes come before the indices' in the result
+    is_element: bool  # NumPy gives a scalar rather than a view
+
+    def order(self) -> tuple[int, ...]:
+        """From a gather's axes to the result's."""
+        rank, others = len(self.indices[0].shape), self.view.ndim - len(self.indices)
+        return (*range(rank, rank + self.place), *range(rank), *range(rank + self.place, rank + others))
+
+
+def _is_integer(item: Any) -> bool:
+    return python_type(item) is not bool and issubclass(python_type(item), int | np.integer)
+
+
+def _parsed(item: Any) -> Any:
+    """None, Ellipsis, a slice, an integer (which may be traced) or a tracer of an array."""
+    if item is None or item is ... or type(item) is slice or _is_integer(item):
+        return item
+    if not isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):
+        raise IndexError(_INVALID)
+    array = as_array(item, INT64 if not isinstance(item, np.ndarray) and np.size(item) == 0 else None)
+    if array.dtype.kind not in "iub":
+        raise IndexError("arrays used as indices must be of integer (or boolean) type")
+    if array.dtype == BOOL and array.ndim == 0:
+        refuse("a single boolean as an index cannot be compiled. Use np.where.")
+    return array
+
+
+def _is_mask(item: Any) -> bool:
+    return type(item) is Tracer and item.dtype == BOOL
+
+
+def _axes_used(item: Any) -> int:
+    return 0 if item is None or item is ... else item.ndim if _is_mask(item) else 1
+
+
+def _expanded(a: Tracer, key: Any) -> list[Any]:
+    """The items, with the ellipsis kept as a separator and its slices written out after it."""
+    items = [_parsed(item) for item in (key if type(key) is tuple else (key,))]
+    ellipses = [position for position, item in enumerate(items) if item is ...]
+    used = sum(map(_axes_used, items))
+    if len(ellipses) > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    if used > a.ndim:
+        raise IndexError(
+            f"too many indices for array: array is {a.ndim}-dimensional, but {used} were indexed"
+        )
+    place = ellipses[0] + 1 if ellipses else len(items)
+    items[place:place] = [slice(None)] * (a.ndim - used)
+    axis = 0
+    for item in items:
+        if _is_mask(item) and item.shape != a.shape[axis : axis + item.ndim]:
+            raise IndexError(
+                f"boolean index of shape {item.shape} did not match array of shape {a.shape} at axis {axis}"
+            )
+        axis += _axes_used(item)
+    return items
+
+
+def _position(item: Any, extent: int, axis: int) -> int | Value:
+    """A checked, non-negative index."""
+    message = f"index {{}} is out of bounds for axis {axis} with size {extent}"
+    if type(item) is not Tracer:
+        if not -extent <= item < extent:
+            raise IndexError(message.format(item))
+        item = (
+            item % extent
+            if type(item) is Number and type(item.current) is int
+            else operator.index(item) % extent
+        )
+        return as_value(item, INT64) if type(item) is Number else item
+    index = as_value(item, INT64)
+    if extent == 0 and item.size:
+        raise IndexError(f"every index is out of bounds for axis {axis} with size 0")
+    current_trace().check((index < -extent) | (index >= extent), index, IndexError, message)
+    return ops.where(index < 0, index + extent, index)
+
+
+def _select(a: Tracer, items: list[Any]) -> _Selection:
+    purpose = "selecting with a boolean mask, whose result has no fixed shape,"
+    items = [
+        part
+        for item in items
+        for part in (map(as_array, np.nonzero(item.concrete(purpose))) if _is_mask(item) else [item])
+    ]
+    advanced = not all(
+        item is None or item is ... or type(item) is slice or _is_integer(item) for item in items
+    )
+    runs: list[range] = []  # for each axis of `a`
+    shape: list[int] = []  # of the view
+    chosen: dict[int, Value] = {}  # by axis of the view
+    for item in items:
+        if item is None:
+            shape.append(1)
+        elif item is not ...:
+            extent = a.shape[len(runs)]
+            position = item if type(item) is slice else _position(item, extent, len(runs))
+            if isinstance(position, int) and not advanced:
+                runs.append(range(position, position + 1))
+                continue
+            if not isinstance(position, slice):
+                chosen[len(shape)] = as_value(position, INT64) if isinstance(position, int) else position
+            runs.append(range(extent)[position if isinstance(position, slice) else slice(None)])
+            shape.append(len(runs[-1]))
+    starts, steps = (
+        [run.start if run else 0 for run in runs],
+        [run.step if len(run) > 1 else 1 for run in runs],
+    )
+    view = sliced(a, ops.Section(tuple(starts), tuple(steps), tuple(map(len, runs))))
+    view = view if view.shape == tuple(shape) else reshape(view, shape)
+    if chosen:
+        view = transpose(view, [*chosen, *[axis for axis in range(view.ndim) if axis not in chosen]])
+    if not advanced:
+        for row in chosen.values():
+            view = view.viewed(Row(row), view.shape[1:], view.element_strides[1:])
+        return _Selection(view, [], 0, all(map(_is_integer, items)))
+    try:
+        common = np.broadcast_shapes(*[index.shape for index in chosen.values()])
+    except ValueError:
+        listed = " ".join(str(index.shape) for index in chosen.values())
+        raise IndexError(
+            f"shape mismatch: indexing arrays could not be broadcast together with shapes {listed}"
+        ) from None
+    turns = [turn for turn, item in enumerate(items) if type(item) is Tracer or _is_integer(item)]
+    place = min(chosen) if turns[-1] - turns[0] == len(turns) - 1 else 0
+    return _Selection(view, [ops.broadcast(index, common) for index in chosen.values()], place, False)
+
+
+def getitem(a: Tracer, key: Any) -> Any:
+    view, indices, _, is_element = selection = _select(a, _expanded(a, key))
+    if not indices:
+        return as_result(view.read()) if is_element else view
+    gathered = as_result(ops.Gather()(view.read(), *indices))
+    return transpose(gathered, selection.order()) if gathered.ndim else gathered
+
+
+def setitem(a: Tracer, key: Any, new: Any) -> None:
+    if a.python_type is not np.ndarray:
+        raise TypeError(f"'{a.python_type.__name__}' object does not support item assignment")
+    items = _expanded(a, key)
+    if _assign_where(a, items, new):
+        return
+    view, indices, *_ = selection = _select(a, items)
+    if indices:
+        view.write(ops.Scatter(accumulate=False)(view.read(), _scattered(selection, new), *indices))
+    elif not (
+        type(new) is Tracer and new.storage is view.storage and new.views == view.views and view.writable
+    ):
+        # That case is the store that ends `a[key] += b`, after the view has been updated.
+        view.write(assignable(new, a.dtype, view.shape))
+
+
+def _scattered(selection: _Selection, new: Any) -> Value:
+    view, indices, order = selection.view, selection.indices, selection.order()
+    shape = ops.permute(indices[0].shape + view.shape[len(indices) :], order)
+    return ops.Transpose(ops.inverse(order))(assignable(new, view.dtype, shape))
+
+
+def _assign_where(a: Tracer, items: list[Any], new: Any) -> bool:
+    """`a[mask] = scalar` has a fixed shape whatever the mask holds."""
+    masks = [item for item in items if _is_mask(item)]
+    if (
+        len(masks) != 1
+        or np.ndim(new)
+        or not all(i is masks[0] or i is ... or type(i) is slice for i in items)
+    ):
+        return False
+    (mask,), keys = masks, [item for item in items if item is not ...]
+    first = next(axis for axis, item in enumerate(keys) if item is mask)
+    view = getitem(a, (*keys[:first], *[slice(None)] * mask.ndim, *keys[first + 1 :]))
+    condition = ops.reshape(mask.read(), mask.shape + (1,) * (view.ndim - first - mask.ndim))
+    view.write(
+        ops.where(ops.broadcast(condition, view.shape), assignable(new, a.dtype, view.shape), view.read())
+    )
+    return True
+
+
+def add_at(a: Any, key: Any, addend: Any) -> None:
+    """np.add.at, in which repeated indices accumulate."""
+    if (
+        type(a) is not Tracer
+        or np.result_type(a, addend if np.isscalar(addend) else as_array(addend)) != a.dtype
+    ):
+        refuse("`np.add.at` compiles only into a traced array whose dtype holds what is added.")
+    view, indices, *_ = selection = _select(a, _expanded(a, key))
+    if indices:
+        view.write(ops.Scatter(accumulate=True)(view.read(), _scattered(selection, addend), *indices))
+    else:
+        view += addend
+
+
+@implements(np.take)
+def take(a: Any, indices: Any, axis: Any = None) -> Any:
+    a = flatten(a) if axis is None else as_array(a)
+    indices = as_array(indices)
+    taken = along(
+        a, normalize_axis_index(axis or 0, a.ndim), as_array(indices, INT64) if _is_mask(indices) else indices
+    )
+    return Tracer.holding(taken.read()) if taken.ndim else taken
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
+    a, indices = flatten(arr) if axis is None else as_array(arr), as_array(indices)
+    if a.ndim != indices.ndim:
+        raise ValueError("`indices` and `arr` must have the same number of dimensions")
+    if _is_mask(indices):
+        raise IndexError("`indices` must be an integer array")
+    key: list[Any] = list(np.indices(a.shape, sparse=True))
+    key[normalize_axis_index(axis or 0, a.ndim)] = indices
+    return a[tuple(key)]

@@ -1,0 +1,163 @@
+"""Functions that build a new array from pieces or copies of others."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from tracejit.frontend import strides
+from tracejit.frontend.dispatch import implements
+from tracejit.frontend.numpy_api.shapes import along, as_shape, flatten, reshape
+from tracejit.frontend.operands import as_array, assignable, supported, traced_within
+from tracejit.frontend.trace import refuse
+from tracejit.frontend.tracer import Tracer
+from tracejit.ir import ops
+
+
+@implements(np.concatenate)
+def concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Any:
+    parts = [flatten(a) if axis is None else as_array(a) for a in arrays]
+    if not parts or any(part.ndim == 0 for part in parts):
+        raise ValueError("need at least one array to concatenate, and zero-dimensional ones cannot be")
+    axis = normalize_axis_index(axis or 0, parts[0].ndim)
+    if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
+        listed = ", ".join(str(part.shape) for part in parts)
+        raise ValueError(
+            f"the input array dimensions must match except along axis {axis}, but they are {listed}"
+        )
+    dtype = supported(
+        np.concatenate([np.empty(0, kind) for kind in {part.dtype for part in parts}], dtype=dtype).dtype
+    )
+    value = ops.concat([ops.cast(part.read(), dtype) for part in parts], axis)
+    return Tracer.holding(
+        value, strides.elementwise(value.shape, [(p.shape, p.element_strides) for p in parts])
+    )
+
+
+@implements(np.stack)
+def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Any:
+    parts = [as_array(a) for a in arrays]
+    if len({part.shape for part in parts}) > 1:
+        raise ValueError(f"all input arrays must have the same shape, not {[part.shape for part in parts]}")
+    return concatenate([np.expand_dims(part, axis) for part in parts], axis, dtype=dtype)
+
+
+@implements(np.hstack)
+def hstack(tup: Any, *, dtype: Any = None) -> Any:
+    parts = [np.atleast_1d(as_array(a)) for a in tup]
+    return concatenate(parts, int(bool(parts) and parts[0].ndim > 1), dtype=dtype)
+
+
+@implements(np.vstack)
+def vstack(tup: Any, *, dtype: Any = None) -> Any:
+    return concatenate([np.atleast_2d(as_array(a)) for a in tup], dtype=dtype)
+
+
+@implements(np.column_stack)
+def column_stack(tup: Any) -> Any:
+    return concatenate([reshape(a, (a.size, 1)) if a.ndim < 2 else a for a in map(as_array, tup)], 1)
+
+
+@implements(np.append)
+def append(arr: Any, values: Any, axis: Any = None) -> Any:
+    return concatenate([arr, values], axis)
+
+
+def _repeated(a: Tracer, outer: list[int], inner: list[int]) -> Any:
+    """Along each axis, `outer` copies of the whole with each element `inner` times."""
+    spaced = ops.reshape(a.read(), [size for extent in a.shape for size in (1, extent, 1)])
+    spread = ops.broadcast(spaced, tuple(size for sizes in zip(outer, a.shape, inner) for size in sizes))
+    if min(spread.shape, default=0) < 0:
+        raise ValueError("negative dimensions are not allowed")
+    return Tracer.holding(
+        ops.reshape(spread, [m * extent * n for m, extent, n in zip(outer, a.shape, inner)])
+    )
+
+
+@implements(np.tile)
+def tile(A: Any, reps: Any) -> Any:
+    a, counts = as_array(A), list(as_shape(reps))
+    a = reshape(a, (1,) * (len(counts) - a.ndim) + a.shape)
+    return _repeated(a, [1] * (a.ndim - len(counts)) + counts, [1] * a.ndim)
+
+
+@implements(np.repeat)
+def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
+    a = flatten(a) if axis is None else as_array(a)
+    axis, counts = normalize_axis_index(axis or 0, a.ndim), as_shape(repeats)
+    if len(counts) != 1:
+        return along(a, axis, np.repeat(np.arange(a.shape[axis]), counts))
+    return _repeated(a, [1] * a.ndim, [counts[0] if other == axis else 1 for other in range(a.ndim)])
+
+
+@implements(np.roll)
+def roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    a = as_array(a)
+    if axis is None:
+        return reshape(roll(flatten(a), shift, 0), a.shape)
+    rolled = a.read()
+    for distance, which in np.broadcast(
+        as_shape(shift), normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)
+    ):
+        extent = a.shape[which]
+        cut = extent - int(distance) % max(extent, 1)
+        pieces = [ops.Section.along(a.shape, int(which), *span) for span in ((cut, extent - cut), (0, cut))]
+        rolled = ops.concat([ops.Slice(piece)(rolled) for piece in pieces], int(which))
+    return Tracer.holding(rolled, strides.compact(a.shape, a.element_strides))
+
+
+@implements(np.diff)
+def diff(a: Any, n: int = 1, axis: int = -1) -> Any:
+    a = as_array(a)
+    axis = normalize_axis_index(axis, a.ndim)
+    if n < 0:
+        raise ValueError(f"order must be non-negative but got {n}")
+    for _ in range(n):
+        a = (np.not_equal if a.dtype == bool else np.subtract)(
+            along(a, axis, np.s_[1:]), along(a, axis, np.s_[:-1])
+        )
+    return a
+
+
+@implements(np.pad)
+def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
+    a = as_array(array)
+    widths = np.broadcast_to(np.asarray(pad_width), (a.ndim, 2))
+    if widths.dtype.kind not in "iu":
+        raise TypeError("`pad_width` must be of integral type.")
+    if (widths < 0).any():
+        raise ValueError("index can't contain negative values")
+    shape = tuple((widths.sum(axis=1) + a.shape).tolist())
+    only_fortran = not strides.is_contiguous(a.shape, a.element_strides) and strides.is_contiguous(
+        a.shape[::-1], a.element_strides[::-1]
+    )
+    layout = strides.compact(shape, a.element_strides) if only_fortran else None
+    if mode in ("edge", "reflect", "symmetric", "wrap"):
+        # Gathering, rather than copying borders, makes the derivative the true adjoint.
+        for axis in np.flatnonzero(widths.any(axis=1)).tolist():
+            a = along(a, axis, np.pad(np.arange(a.shape[axis]), widths[axis], mode))  # type: ignore[call-overload]
+        return Tracer.holding(a.read(), layout)
+    if mode != "constant":
+        refuse(
+            f"`pad` with mode={mode!r} cannot be compiled. Use constant, edge, reflect, symmetric or wrap."
+        )
+    section = ops.Section.box(widths[:, 0].tolist(), a.shape)
+    if not traced_within(constant_values) and np.ndim(constant_values) == 0 and constant_values != 0:
+        return Tracer.holding(ops.Pad(section, shape, constant_values)(a.read()), layout)
+    if type(constant_values) is int:
+        return Tracer.holding(ops.Pad(section, shape)(a.read()), layout)
+    padded, fills = a.read(), np.broadcast_to(as_array(constant_values, a.dtype), (a.ndim, 2))
+    for axis in range(a.ndim):
+        before, after = (
+            assignable(
+                fills[axis, side],
+                a.dtype,
+                ops.Section.along(padded.shape, axis, 0, operator.index(width)).counts,
+            )
+            for side, width in enumerate(widths[axis])
+        )
+        padded = ops.concat([before, padded, after], axis)
+    return Tracer.holding(padded, layout)

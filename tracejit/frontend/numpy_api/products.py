@@ -1,0 +1,84 @@
+"""Matrix products, all as one contraction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from tracejit.frontend.dispatch import implements
+from tracejit.frontend.numpy_api.shapes import as_shape, flatten
+from tracejit.frontend.operands import as_array, as_result, supported
+from tracejit.frontend.trace import refuse
+from tracejit.frontend.tracer import Tracer
+from tracejit.ir import ops
+
+
+def _contract(a: Tracer, left: Sequence[int], b: Tracer, right: Sequence[int], result: Sequence[int]) -> Any:
+    """A label of the result may have extent 1 on one side. It is dropped there, rather than broadcast."""
+    first, second = dict(zip(left, a.shape)), dict(zip(right, b.shape))
+    for label in set(left) & set(right):
+        if first[label] != second[label]:
+            if label not in result or 1 not in (first[label], second[label]):
+                raise ValueError(
+                    f"shapes {a.shape} and {b.shape} not aligned: {first[label]} (dim {list(left).index(label)}) "
+                    f"!= {second[label]} (dim {list(right).index(label)})"
+                )
+            del (first if first[label] == 1 else second)[label]
+    dtype = supported(np.result_type(a.dtype, b.dtype))
+    operands = [
+        ops.reshape(ops.cast(x.read(), dtype), [*sizes.values()]) for x, sizes in ((a, first), (b, second))
+    ]
+    return as_result(ops.Contract(tuple(first), tuple(second), tuple(result))(*operands))
+
+
+def matmul(a: Any, b: Any, out: Any = None, **rest: Any) -> Any:
+    if rest:
+        refuse(f"`matmul` with {', '.join(rest)} cannot be compiled. Leave that argument out.")
+    a, b = as_array(a), as_array(b)
+    if 0 in (a.ndim, b.ndim):
+        raise ValueError("matmul: an operand has no dimensions. Use * to multiply by a scalar.")
+    rank = max(a.ndim, b.ndim, 2) - 2
+    rows, depth, columns = [rank] * (a.ndim > 1), [rank + 1], [rank + 2] * (b.ndim > 1)
+    left = [*range(rank - max(a.ndim - 2, 0), rank), *rows, *depth]
+    right = [*range(rank - max(b.ndim - 2, 0), rank), *depth, *columns]
+    result = _contract(a, left, b, right, [*range(rank), *rows, *columns])
+    if out is None:
+        return result
+    if result.shape != np.shape(out[0]):
+        raise ValueError(
+            f"matmul: the result has shape {result.shape}, but the output has {np.shape(out[0])}"
+        )
+    np.copyto(out[0], result)
+    return out[0]
+
+
+@implements(np.tensordot)
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+    a, b = as_array(a), as_array(b)
+    mine, theirs = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
+    mine, theirs = (
+        normalize_axis_tuple(as_shape(mine), a.ndim),
+        normalize_axis_tuple(as_shape(theirs), b.ndim),
+    )
+    if len(mine) != len(theirs):
+        raise ValueError("shape-mismatch for sum")
+    right = [mine[theirs.index(axis)] if axis in theirs else a.ndim + axis for axis in range(b.ndim)]
+    kept = [label for label in (*range(a.ndim), *right) if label not in mine]
+    return as_array(_contract(a, range(a.ndim), b, right, kept))
+
+
+@implements(np.dot)
+def dot(a: Any, b: Any) -> Any:
+    a, b = as_array(a), as_array(b)
+    if 0 in (a.ndim, b.ndim):
+        return a * b
+    result = tensordot(a, b, (-1, max(b.ndim - 2, 0)))
+    return result if result.ndim else result[()]
+
+
+implements(np.inner)(lambda a, b: dot(a, np.swapaxes(as_array(b), -1, -2) if np.ndim(b) > 1 else b))
+implements(np.vdot)(lambda a, b: dot(flatten(a), flatten(b)))
+implements(np.outer)(lambda a, b: flatten(a)[:, None] * flatten(b))

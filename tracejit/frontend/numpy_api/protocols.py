@@ -1,0 +1,280 @@
+"""Gives tracers and numbers their operators, methods and NumPy's dispatch protocols."""
+
+from __future__ import annotations
+
+import math
+import operator
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tracejit.frontend.dispatch import are_scalars, attempt, call_library, dispatch
+from tracejit.frontend.numbers import Number, compute
+from tracejit.frontend.numpy_api import creation, indexing, products, reductions, shapes, ufuncs
+from tracejit.frontend.operands import as_array, as_value, assignable, is_weak, python_type
+from tracejit.frontend.trace import current_trace, operation, refuse, run_operation
+from tracejit.frontend.tracer import Tracer
+from tracejit.ir import ops
+
+_ARITHMETIC: dict[str, Any] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "pow": np.power,
+    "matmul": np.matmul,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "lshift": np.left_shift,
+    "rshift": np.right_shift,
+}
+_COMPARISONS: dict[str, Any] = {
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+}
+_UNARY: dict[str, Any] = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
+_AS_FUNCTIONS = (
+    "sum prod mean var std max min any all argmax argmin clip round dot take repeat ravel squeeze swapaxes"
+)
+
+
+def _ufunc_method(ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    if method == "__call__":
+        return (
+            products.matmul(*inputs, **kwargs)
+            if ufunc is np.matmul
+            else ufuncs.call_ufunc(ufunc, *inputs, **kwargs)
+        )
+    if method == "reduce":
+        return reductions.reduce(ufunc, *inputs, **kwargs)
+    if method == "outer":
+        left, right = map(as_array, inputs)
+        return ufuncs.call_ufunc(ufunc, left[(..., *[None] * right.ndim)], right, **kwargs)
+    if (ufunc, method) == (np.add, "at"):
+        return indexing.add_at(*inputs)
+    refuse(f"`{ufunc.__name__}.{method}` cannot be compiled. Call it outside the function.")
+
+
+def _array_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    name, real = ufunc.__name__, ufunc if method == "__call__" else getattr(ufunc, method)
+    if not kwargs and are_scalars(inputs):
+        return compute(real, *inputs)
+    return run_operation(name, attempt, name, partial(_ufunc_method, ufunc, method), real, inputs, kwargs)
+
+
+def _array_function(self: Any, function: Callable[..., Any], types: Any, args: tuple, kwargs: dict) -> Any:
+    return dispatch(function, *args, **kwargs)
+
+
+def _is_operand(x: Any) -> bool:
+    return isinstance(x, np.ndarray | np.generic | int | float | complex | list | tuple | range)
+
+
+def _python_operator(name: str, ufunc: np.ufunc, *operands: Any) -> Any:
+    if all(type(x) is not Tracer and not isinstance(x, np.ndarray) for x in operands):
+        function = getattr(operator, f"__{name}__")
+        return compute(function, *operands) if are_scalars(operands) else function(*map(_pinned, operands))
+    if (
+        name == "pow"
+        and type(operands[1]) is int
+        and operands[1] == 2
+        and isinstance(operands[0], np.ndarray)
+    ):
+        return np.square(operands[0])  # which differs from np.power for booleans
+    result = ufunc(*operands)
+    if not all(map(is_weak, operands)) or type(result) is not Tracer or result.dtype.kind != "f":
+        return result
+    # Arithmetic on Python floats gives a Python float, and Python's errors.
+    if name in ("truediv", "floordiv", "mod"):
+        divisor = as_value(operands[1], result.dtype)
+        current_trace().check(
+            ops.apply("equal", divisor, 0), divisor, ZeroDivisionError, "float division by zero"
+        )
+    return Tracer.holding(result.read(), (), float)
+
+
+def _pinned(x: Any) -> Any:
+    return x.pin() if type(x) is Number else x
+
+
+def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        if type(operands[0]) is Tracer and not all(map(_is_operand, operands)):
+            if name in ("eq", "ne"):
+                refuse(f"comparing an array with {python_type(operands[1]).__name__} cannot be compiled.")
+            return NotImplemented
+        return _python_operator(name, ufunc, *(operands[::-1] if reflected else operands))
+
+    return method
+
+
+def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
+    return lambda self, other: (
+        ufunc(self, other, out=(self,)) if self.python_type is np.ndarray else NotImplemented
+    )
+
+
+def _install(kind: type, **members: Any) -> None:
+    for name, member in members.items():
+        setattr(kind, name, member)
+
+
+for _kind in (Tracer, Number):
+    _install(_kind, __array_ufunc__=_array_ufunc, __array_function__=_array_function)
+    for _name, _ufunc in (_ARITHMETIC | _COMPARISONS | _UNARY).items():
+        setattr(_kind, f"__{_name}__", _operator(_name, _ufunc))
+    for _name, _ufunc in _ARITHMETIC.items():
+        setattr(_kind, f"__r{_name}__", _operator(_name, _ufunc, reflected=True))
+for _name, _ufunc in _ARITHMETIC.items():
+    setattr(Tracer, f"__i{_name}__", _in_place(_ufunc))
+
+
+def _concretely(purpose: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    return operation(purpose, lambda self, *args: function(self.concrete(purpose), *args))
+
+
+def _to_array(self: Tracer, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    """Read-only, and the tracer is too while it lives: a write to either would not reach the other."""
+    array = np.asarray(self.concrete("code that is not traced"), dtype)
+    if not copy:
+        array.flags.writeable = False
+        self.storage.untracked_views.append(weakref.ref(array))
+    return array
+
+
+def _length(self: Tracer) -> int:
+    if not self.shape:
+        raise TypeError("len() of unsized object")
+    return self.shape[0]
+
+
+def _iterate(self: Any) -> Iterator[Any]:
+    if not self.shape:
+        raise TypeError("iteration over a 0-d array")
+    return (self[position] for position in range(self.shape[0]))
+
+
+def _other_attribute(self: Tracer, name: str) -> Any:
+    if name.startswith("_") or not hasattr(self.python_type, name):
+        raise AttributeError(f"'{self.python_type.__name__}' object has no attribute '{name}'")
+    if not callable(getattr(self.python_type, name)) or name in ("resize", "setflags", "tofile", "dump"):
+        refuse(f"`.{name}` of a traced array cannot be compiled.")
+
+    def method(array: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(array, name)(*args, **kwargs)
+
+    return partial(run_operation, name, call_library, name, method, self)
+
+
+def _set_attribute(self: Tracer, name: str, value: Any) -> None:
+    refuse(f"assigning to `.{name}` of an array cannot be compiled. Use reshape or astype.")
+
+
+def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: dispatch(function, self, *args, **kwargs)
+
+
+def _gathered(sizes: tuple) -> Any:
+    """Methods take `2, 3` as well as `(2, 3)`."""
+    return sizes[0] if len(sizes) == 1 else sizes
+
+
+def to_float(x: Any) -> Any:
+    """`float(x)`, which stays traced."""
+    if type(x) is not Tracer or x.known or x.size != 1:
+        return compute(float, x)
+    return Tracer.holding(ops.reshape(as_value(x, np.dtype(float)), ()), (), float)
+
+
+def _item(self: Any, *position: Any) -> Any:
+    if self.dtype.kind == "f" and self.size == 1 and not position:
+        return to_float(self[(0,) * self.ndim])
+    return self.concrete("`item`").item(*position)
+
+
+def _copy(self: Tracer, order: str = "C") -> Any:
+    return creation.array(self, order=order) if self.python_type is np.ndarray else self
+
+
+_install(
+    Tracer,
+    **{name: _method(getattr(np, name)) for name in _AS_FUNCTIONS.split()},
+    __getitem__=operation("index", lambda self, key: indexing.getitem(as_array(self), key)),
+    __setitem__=operation("assign", indexing.setitem),
+    __getattr__=_other_attribute,
+    __setattr__=_set_attribute,
+    __array__=operation("asarray", _to_array),
+    __len__=_length,
+    __iter__=_iterate,
+    __contains__=lambda self, item: bool((self == item).any()),
+    __divmod__=lambda self, other: (self // other, self % other),
+    __rdivmod__=lambda self, other: (other // self, other % self),
+    __bool__=_concretely("a branch", bool),
+    __int__=_concretely("`int`", int),
+    __float__=_concretely("a conversion to a Python float", float),
+    __complex__=_concretely("`complex`", complex),
+    __index__=_concretely("a size, slice bound or list index", operator.index),
+    __round__=_concretely("`round`", round),
+    __hash__=_concretely("a dict key", hash),
+    __str__=_concretely("printing", str),
+    __format__=_concretely("printing", format),
+    __reduce_ex__=_concretely("pickling", lambda array, protocol: array.__reduce_ex__(protocol)),
+    __copy__=operation("copy", lambda self: _copy(self, "K")),
+    __deepcopy__=operation("copy", lambda self, memo: _copy(self, "K")),
+    T=property(lambda self: np.transpose(self) if self.shape else self),
+    mT=property(np.matrix_transpose),
+    real=property(lambda self: self),
+    itemsize=property(lambda self: self.dtype.itemsize),
+    nbytes=property(lambda self: self.size * self.dtype.itemsize),
+    reshape=lambda self, *shape, **options: dispatch(np.reshape, self, _gathered(shape), **options),
+    transpose=lambda self, *axes: dispatch(np.transpose, self, _gathered(axes) if axes else None),
+    astype=_method(np.astype),
+    flatten=operation("flatten", shapes.flatten),
+    copy=operation("copy", _copy),
+    conj=lambda self: self,
+    item=operation("item", _item),
+    fill=operation("fill", lambda self, value: self.write(assignable(value, self.dtype, self.shape))),
+)
+
+
+def _with_pinned(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: function(self.pin(), *args, **kwargs)
+
+
+def _number_attribute(self: Number, name: str) -> Any:
+    if name.startswith("_") or not hasattr(self.current, name):
+        raise AttributeError(f"'{type(self.current).__name__}' object has no attribute '{name}'")
+    if name in ("shape", "ndim", "size", "dtype", "itemsize"):
+        return getattr(self.current, name)
+    if hasattr(Tracer, name) and isinstance(self.current, np.generic):
+        return getattr(run_operation(name, as_array, self)[()], name)
+    return getattr(self.pin(), name)
+
+
+def _index_of_number(self: Number) -> int:
+    operator.index(self.current)  # a float is rejected, and need not be pinned for that
+    return operator.index(self.pin())
+
+
+_install(
+    Number,
+    **{f"__{f.__name__}__": _with_pinned(f) for f in (int, float, complex, hash, str, repr, format)},
+    **{f"__{f.__name__}__": (lambda *args, f=f: compute(f, *args)) for f in (bool, round, math.trunc)},
+    __getattr__=_number_attribute,
+    __index__=_index_of_number,
+    __array__=_with_pinned(lambda number, dtype=None, copy=None: np.asarray(number, dtype)),
+    __divmod__=lambda self, other: (self // other, self % other),
+    __rdivmod__=lambda self, other: (other // self, other % self),
+    __copy__=lambda self: self,
+    __deepcopy__=lambda self, memo: self,
+)

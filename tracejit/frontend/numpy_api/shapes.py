@@ -1,0 +1,162 @@
+"""Functions that give a view where NumPy gives one, and the questions about shape."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from tracejit.frontend import strides
+from tracejit.frontend.dispatch import implements
+from tracejit.frontend.operands import as_array, specimen
+from tracejit.frontend.trace import refuse
+from tracejit.frontend.tracer import Tracer
+from tracejit.ir import ops
+from tracejit.ir.graph import Shape
+
+
+def as_shape(shape: Any) -> Shape:
+    return tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),)
+
+
+def sliced(a: Tracer, section: ops.Section) -> Any:
+    return a.viewed(
+        ops.Slice(section), section.counts, tuple(map(operator.mul, a.element_strides, section.steps))
+    )
+
+
+def _is_fortran(a: Tracer, order: str) -> bool:
+    if order not in ("C", "F", "A", None):
+        refuse(f"order={order!r} cannot be compiled here. Use 'C' or 'F'.")
+    is_contiguous = strides.is_contiguous
+    transposed = is_contiguous(a.shape[::-1], a.element_strides[::-1]) and not is_contiguous(
+        a.shape, a.element_strides
+    )
+    return order == "F" or (order == "A" and transposed)
+
+
+@implements(np.reshape)
+def reshape(a: Any, shape: Any, order: str = "C") -> Any:
+    a = as_array(a)
+    shape = specimen(a).reshape(as_shape(shape)).shape
+    if _is_fortran(a, order):
+        return transpose(reshape(transpose(a), shape[::-1]))
+    if (new_strides := strides.reshaped(a.shape, a.element_strides, shape)) is None:
+        return Tracer.holding(ops.reshape(a.read(), shape))
+    return a.viewed(ops.Reshape(shape), shape, new_strides)
+
+
+def flatten(a: Any, order: str = "C") -> Any:
+    a = as_array(a)
+    return Tracer.holding(ops.reshape((transpose(a) if _is_fortran(a, order) else a).read(), (a.size,)))
+
+
+@implements(np.ravel)
+def ravel(a: Any, order: str = "C") -> Any:
+    a = as_array(a)
+    a = transpose(a) if _is_fortran(a, order) else a
+    return reshape(a, a.size) if strides.is_contiguous(a.shape, a.element_strides) else flatten(a)
+
+
+@implements(np.transpose)
+def transpose(a: Any, axes: Any = None) -> Any:
+    a = as_array(a)
+    order = tuple(reversed(range(a.ndim))) if axes is None else normalize_axis_tuple(axes, a.ndim)
+    if len(order) != a.ndim:
+        raise ValueError(f"axes {order} don't match an array of shape {a.shape}")
+    return a.viewed(ops.Transpose(order), ops.permute(a.shape, order), ops.permute(a.element_strides, order))
+
+
+def _as_transpose(function: Callable[..., np.ndarray]) -> Callable[..., Any]:
+    """NumPy works out the order of the axes, on an empty array whose extents are their numbers."""
+
+    def implementation(a: Any, *args: Any, **kwargs: Any) -> Any:
+        a = as_array(a)
+        return transpose(a, function(np.empty(range(a.ndim), bool), *args, **kwargs).shape)
+
+    return implementation
+
+
+def _as_reshape(function: Callable[..., np.ndarray]) -> Callable[..., Any]:
+    def implementation(a: Any, *args: Any, **kwargs: Any) -> Any:
+        a = as_array(a)
+        return reshape(a, function(specimen(a), *args, **kwargs).shape)
+
+    return implementation
+
+
+def _each(function: Callable[[Any], Any]) -> Callable[..., Any]:
+    return lambda *arrays: function(*arrays) if len(arrays) == 1 else tuple(map(function, arrays))
+
+
+def _asked_of_specimen(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(*map(specimen, args), **kwargs)
+
+
+_function: Any
+for _function in (np.swapaxes, np.moveaxis, np.rollaxis, np.matrix_transpose):
+    implements(_function)(_as_transpose(_function))
+for _function in (np.squeeze, np.expand_dims):
+    implements(_function)(_as_reshape(_function))
+for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
+    implements(_function)(_each(_as_reshape(_function)))
+for _function in (
+    np.shape,
+    np.ndim,
+    np.size,
+    np.result_type,
+    np.isscalar,
+    np.iterable,
+    np.iscomplexobj,
+    np.isrealobj,
+):
+    implements(_function)(_asked_of_specimen(_function))
+
+
+@implements(np.broadcast_to)
+def broadcast_to(array: Any, shape: Any) -> Any:
+    a = as_array(array)
+    shape = np.broadcast_to(specimen(a), as_shape(shape)).shape
+    a = reshape(a, (1,) * (len(shape) - a.ndim) + a.shape)
+    stretched = tuple(stride * (extent != 1) for extent, stride in zip(a.shape, a.element_strides))
+    return a.viewed(ops.Broadcast(shape), shape, stretched)
+
+
+@implements(np.flip)
+def flip(m: Any, axis: Any = None) -> Any:
+    a = as_array(m)
+    axes = range(a.ndim) if axis is None else normalize_axis_tuple(axis, a.ndim)
+    return a[tuple(slice(None, None, -1 if other in axes else 1) for other in range(a.ndim))]
+
+
+implements(np.flipud)(lambda m: flip(m, 0))
+implements(np.fliplr)(lambda m: flip(m, 1))
+
+
+def along(a: Any, axis: int, key: Any) -> Any:
+    return a[(slice(None),) * axis + (key,)]
+
+
+@implements(np.array_split)
+def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    a = as_array(ary)
+    axis = normalize_axis_index(axis, a.ndim)
+    cuts: Sequence[int] = as_shape(indices_or_sections)
+    if not np.iterable(indices_or_sections):
+        cuts = np.cumsum([len(part) for part in np.array_split(np.empty((a.shape[axis], 0)), cuts[0])])[
+            :-1
+        ].tolist()
+    return [along(a, axis, slice(start, stop)) for start, stop in zip([0, *cuts], [*cuts, None])]
+
+
+@implements(np.split)
+def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    a = as_array(ary)
+    if not np.iterable(indices_or_sections) and a.shape[axis] % indices_or_sections:
+        raise ValueError(
+            f"array split does not result in an equal division: {a.shape[axis]} by {indices_or_sections}"
+        )
+    return array_split(a, indices_or_sections, axis)

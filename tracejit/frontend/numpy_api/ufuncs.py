@@ -1,0 +1,222 @@
+"""Elementwise functions. NumPy itself chooses the dtypes; casts and broadcasts become explicit."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tracejit.frontend import strides
+from tracejit.frontend.dispatch import implements
+from tracejit.frontend.numbers import compute
+from tracejit.frontend.operands import (
+    as_array,
+    as_result,
+    as_value,
+    is_weak,
+    python_type,
+    specimen,
+    supported,
+)
+from tracejit.frontend.trace import current_trace, refuse
+from tracejit.frontend.tracer import Tracer
+from tracejit.ir import ops
+from tracejit.ir.graph import BOOL, Shape, Value
+
+
+def _is_nan(x: Value) -> Value:
+    return ops.apply("not_equal", x, x)
+
+
+def _truth(name: str) -> Callable[..., Value]:
+    return lambda *operands: ops.apply(name, *[ops.cast(operand, BOOL) for operand in operands])
+
+
+def _rounding(name: str) -> Callable[[Value], Value]:
+    return lambda x: ops.apply(name, x) if x.dtype.kind == "f" else x
+
+
+def _floats_only(name: str, function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    return lambda x: (
+        function(x) if x.dtype.kind == "f" else refuse(f"`{name}` of integers cannot be compiled.")
+    )
+
+
+def _magnitude(x: Value) -> Value:
+    return ops.apply("absolute", x if x.dtype.kind == "f" else ops.cast(x, np.dtype(float)))
+
+
+def _power(base: Value, exponent: Value) -> Value:
+    if base.dtype.kind == "i" and not (isinstance(exponent.op, ops.Full) and exponent.op.number >= 0):
+        message = "Integers to negative integer powers are not allowed, and one is {}."
+        current_trace().check(exponent < 0, exponent, ValueError, message)
+    if isinstance(exponent.op, ops.Full) and exponent.op.number == 0.5:
+        return ops.apply("sqrt", base)  # as NumPy does; the two differ at -0.0 and -inf
+    return ops.apply("power", base, exponent)
+
+
+def _ignoring_nan(name: str) -> Callable[[Value, Value], Value]:
+    return lambda a, b: ops.where(_is_nan(a), b, ops.where(_is_nan(b), a, ops.apply(name, a, b)))
+
+
+def sigmoid(x: Value) -> Value:
+    """The exponent is never positive, so neither the value nor any derivative overflows."""
+    negative = x < 0
+    small = ops.apply("exp", ops.where(negative, x, -x))
+    return ops.where(negative, small, 1) / (1 + small)
+
+
+# By ufunc name. SciPy's are here too, so that it need not be imported.
+_UFUNCS: dict[str, Callable[..., Value]] = {
+    **{name: partial(ops.apply, name) for name in ops.FUNCTIONS},
+    **{name: _rounding(name) for name in ("floor", "ceil", "trunc")},
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "positive": lambda x: x,
+    "conjugate": lambda x: x,
+    "square": lambda x: x * x,
+    "reciprocal": _floats_only("reciprocal", lambda x: 1 / x),
+    "fabs": partial(ops.apply, "absolute"),
+    "power": _power,
+    "float_power": _power,
+    "fmax": _ignoring_nan("maximum"),
+    "fmin": _ignoring_nan("minimum"),
+    "logical_and": _truth("bitwise_and"),
+    "logical_or": _truth("bitwise_or"),
+    "logical_xor": _truth("bitwise_xor"),
+    "logical_not": _truth("invert"),
+    "isnan": _is_nan,
+    "isinf": lambda x: ops.apply("equal", _magnitude(x), math.inf),
+    "isfinite": lambda x: _magnitude(x) < math.inf,
+    **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (math.pi / 180)),
+    **dict.fromkeys(("rad2deg", "degrees"), lambda x: x * (180 / math.pi)),
+    "heaviside": lambda x, middle: ops.where(
+        ops.apply("equal", x, 0), middle, (ops.apply("sign", x) + 1) * 0.5
+    ),
+    "expit": sigmoid,
+}
+_COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
+
+
+def _operand(x: Any) -> Any:
+    return x if is_weak(x) else as_array(x)
+
+
+def _layout(operands: Sequence[Any]) -> tuple[Shape, Shape]:
+    arrays = [(x.shape, x.element_strides) for x in operands if type(x) is Tracer]
+    shapes = [shape for shape, _ in arrays]
+    try:
+        shape = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " ".join(map(str, shapes))
+        raise ValueError(f"operands could not be broadcast together with shapes {listed}") from None
+    return shape, strides.elementwise(shape, arrays)
+
+
+def _fits(x: Any, dtype: np.dtype) -> bool:
+    limits = np.iinfo(dtype)
+    return python_type(x) is not int or limits.min <= x <= limits.max
+
+
+def _compare_integers(name: str, operands: Sequence[Any], dtypes: Sequence[np.dtype], shape: Shape) -> Value:
+    """NumPy compares integers by their true values, even where no dtype holds both."""
+    if not all(map(_fits, operands, dtypes)):
+        outcome = compute(
+            getattr(np, name), *[x if is_weak(x) else dtype.type(0) for x, dtype in zip(operands, dtypes)]
+        )
+        return as_value(bool(outcome), BOOL, shape)
+    values = [as_value(x, dtype, shape) for x, dtype in zip(operands, dtypes)]
+    if dtypes[0] == dtypes[1]:
+        return _UFUNCS[name](*values)
+    signed = [dtype.kind == "i" for dtype in dtypes]
+    if_negative = getattr(np, name)(*[-1 if is_signed else 0 for is_signed in signed])
+    unsigned = _UFUNCS[name](*[ops.cast(value, np.dtype(np.uint64)) for value in values])
+    return ops.where(values[signed.index(True)] < 0, bool(if_negative), unsigned)
+
+
+def call_ufunc(
+    ufunc: np.ufunc,
+    *inputs: Any,
+    out: Any = None,
+    where: Any = True,
+    dtype: Any = None,
+    casting: Any = "same_kind",
+    **rest: Any,
+) -> Any:
+    name = ufunc.__name__
+    if name not in _UFUNCS or rest:
+        refuse(
+            f"`{name}`{' with ' + ', '.join(rest) if rest else ''} cannot be compiled. Call it outside the function."
+        )
+    (out,) = out or (None,)
+    if out is not None and type(out) is not Tracer:
+        refuse(
+            "this writes into an array that NumPy made by itself. Make it with np.zeros, np.empty or np.array."
+        )
+    operands = [_operand(x) for x in inputs]
+    given = (
+        *[python_type(x) if is_weak(x) else x.dtype for x in operands],
+        None if out is None else out.dtype,
+    )
+    signature = (*[None] * len(operands), None if dtype is None else np.dtype(dtype))
+    *dtypes, _ = map(supported, ufunc.resolve_dtypes(given, signature=signature, casting=casting))
+    mask = [] if where is True else [as_array(where)]
+    shape, element_strides = _layout([*operands, *mask, out])
+    if name in _COMPARISONS and dtypes[0].kind in "iu":
+        result = _compare_integers(name, operands, dtypes, shape)
+    else:
+        result = _UFUNCS[name](*[as_value(x, wanted, shape) for x, wanted in zip(operands, dtypes)])
+    if out is None:
+        return as_result(result, element_strides)  # where a mask leaves NumPy's result undefined, any will do
+    if shape != out.shape:
+        raise ValueError(
+            f"non-broadcastable output operand with shape {out.shape} doesn't match the shape {shape}"
+        )
+    result = ops.cast(result, out.dtype)
+    out.write(ops.where(as_value(mask[0], BOOL, shape), result, out.read()) if mask else result)
+    return out
+
+
+@implements(np.where)
+def where(condition: Any, x: Any, y: Any) -> Any:
+    condition, x, y = as_array(condition), _operand(x), _operand(y)
+    dtype = supported(np.result_type(specimen(x), specimen(y)))
+    shape, element_strides = _layout([condition, x, y])
+    # Unlike a ufunc, np.where wraps a Python integer that does not fit.
+    x, y = (as_array(v) if dtype.kind in "iu" and not _fits(v, dtype) else v for v in (x, y))
+    chosen = ops.where(as_value(condition, BOOL, shape), as_value(x, dtype, shape), as_value(y, dtype, shape))
+    return Tracer.holding(chosen, element_strides)
+
+
+@implements(np.clip)
+def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    """The derivative is 1 between the bounds and at them."""
+    a, low, high = as_array(a), min if a_min is None else a_min, max if a_max is None else a_max
+    if a.dtype.kind in "iu":
+        low = None if python_type(low) is int and low <= np.iinfo(a.dtype).min else low
+        high = None if python_type(high) is int and high >= np.iinfo(a.dtype).max else high
+    bounds = [
+        (_operand(bound), beyond)
+        for bound, beyond in ((low, operator.gt), (high, operator.lt))
+        if bound is not None
+    ]
+    dtype = supported(np.result_type(a.dtype, *[specimen(bound) for bound, _ in bounds]))
+    shape, element_strides = _layout([a, *[bound for bound, _ in bounds]])
+    result = as_value(a, dtype, shape)
+    for bound, beyond in bounds:
+        limit = as_value(bound, dtype, shape)
+        result = ops.where(beyond(limit, result) | _is_nan(limit), limit, result)
+    return as_result(result, element_strides)
+
+
+@implements(np.round, np.around)
+def round_(a: Any, decimals: int = 0) -> Any:
+    a, decimals = as_array(a), operator.index(decimals)
+    if a.dtype.kind != "f":
+        return a.copy() if decimals >= 0 and a.dtype != BOOL else refuse("this rounding cannot be compiled.")
+    factor = 10.0 ** abs(decimals)
+    return np.rint(a * factor) / factor if decimals >= 0 else np.rint(a / factor) * factor

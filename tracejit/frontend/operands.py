@@ -1,0 +1,125 @@
+"""Conversions between what user code holds (tracers, numbers, arrays, lists) and graph values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tracejit.frontend import strides
+from tracejit.frontend.numbers import Number
+from tracejit.frontend.trace import current_trace, refuse
+from tracejit.frontend.tracer import Tracer
+from tracejit.ir import ops
+from tracejit.ir.graph import DTYPES, ArrayType, Shape, Value
+
+
+def supported(dtype: Any) -> np.dtype:
+    dtype = np.dtype(dtype)
+    if dtype not in DTYPES:
+        refuse(
+            f"the dtype {dtype} cannot be compiled. Use a native boolean, integer, float32 or float64 dtype."
+        )
+    return dtype
+
+
+def python_type(x: Any) -> type:
+    """The type that `x` would have outside the trace."""
+    return x.__class__ if type(x) in (Tracer, Number) else type(x)
+
+
+def is_weak(x: Any) -> bool:
+    """Python's numbers adapt to the other operand's dtype."""
+    return python_type(x) in (int, float)
+
+
+def traced_within(x: Any) -> list[Any]:
+    """The tracers and numbers in nested lists, tuples and dicts."""
+    if type(x) in (Tracer, Number):
+        return [x]
+    if isinstance(x, list | tuple | dict):
+        return [found for item in (x.values() if isinstance(x, dict) else x) for found in traced_within(item)]
+    return []
+
+
+def specimen(x: Any) -> Any:
+    """Something with the same shape and dtype and no memory, to ask NumPy what it would do."""
+    if type(x) is Tracer:
+        return np.broadcast_to(x.dtype.type(0), x.shape) if x.python_type is np.ndarray else x.python_type(0)
+    if isinstance(x, list | tuple):
+        return [specimen(item) for item in x]
+    return x.current if type(x) is Number else x
+
+
+def from_array(array: np.ndarray, copy: bool = True) -> Tracer:
+    supported(array.dtype)
+    value = ops.constant(array.copy(order="K") if copy else array)
+    return Tracer.holding(
+        value, strides.compact(array.shape, [step // array.itemsize for step in array.strides])
+    )
+
+
+def as_array(x: Any, dtype: Any = None) -> Any:
+    """np.asarray: a tracer of an ndarray."""
+    if type(x) is Tracer:
+        if dtype is None or x.dtype == dtype:
+            return x if x.python_type is np.ndarray else Tracer.holding(x.read())
+        return Tracer.holding(
+            ops.cast(x.read(), supported(dtype)), strides.compact(x.shape, x.element_strides)
+        )
+    if type(x) is Number:
+        return Tracer.holding(x.as_input(supported(np.asarray(x.current).dtype if dtype is None else dtype)))
+    if not traced_within(x):
+        if isinstance(x, np.ndarray) and type(x) is not np.ndarray:
+            refuse(
+                f"{type(x).__name__} has its own arithmetic, which cannot be compiled. Use a plain ndarray."
+            )
+        return from_array(np.asarray(x, dtype))
+    shape, found = _survey(x)
+    dtype = supported(found if dtype is None else dtype)
+    return Tracer.holding(
+        ops.concat([ops.reshape(as_array(item, dtype).read(), (1, *shape[1:])) for item in x], 0)
+    )
+
+
+def _survey(x: Any) -> tuple[Shape, np.dtype]:
+    if not isinstance(x, list | tuple) or not x:
+        sample = np.asarray(specimen(x))
+        return sample.shape, sample.dtype
+    shapes, dtypes = zip(*map(_survey, x))
+    if len(set(shapes)) > 1:
+        raise ValueError(
+            f"setting an array element with a sequence: the items have shapes {sorted(set(shapes))}"
+        )
+    return (len(x), *shapes[0]), np.result_type(*set(dtypes))
+
+
+def as_value(x: Any, dtype: np.dtype, shape: Shape | None = None) -> Value:
+    """`x` cast and then broadcast."""
+    if type(x) in (int, float, bool):
+        return ops.full(x, ArrayType(shape or (), dtype))
+    value = x.as_input(dtype) if type(x) is Number and is_weak(x) else ops.cast(as_array(x).read(), dtype)
+    return value if shape is None else ops.broadcast(value, shape)
+
+
+def as_result(value: Value, element_strides: Shape | None = None) -> Any:
+    """What a NumPy computation returns: an array, or a scalar if there are no axes."""
+    if value.shape:
+        return Tracer.holding(value, element_strides)
+    # A known scalar is immutable, so the real thing can stand in for it, as a size or a dict key too.
+    return current_trace().array(value)[()] if value.known else Tracer.holding(value, (), value.dtype.type)
+
+
+def assignable(x: Any, dtype: np.dtype, shape: Shape) -> Value:
+    """The value that `destination[...] = x` stores."""
+    if not is_weak(x):
+        x = as_array(x, dtype if isinstance(x, list | tuple) else None)
+        given = x.shape
+        while len(given) > len(shape) and given[0] == 1:
+            given = given[1:]
+        if len(given) > len(shape) or any(
+            n not in (1, wanted) for n, wanted in zip(given[::-1], shape[::-1])
+        ):
+            raise ValueError(f"could not broadcast input array from shape {x.shape} into shape {shape}")
+        return ops.broadcast(ops.reshape(ops.cast(x.read(), dtype), given), shape)
+    return as_value(x, dtype, shape)

@@ -1,0 +1,128 @@
+"""Spells what traced code returned or stored as real objects, and works out the graph's outputs."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import types
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tracejit.frontend import strides
+from tracejit.frontend.capture import PLAIN, World
+from tracejit.frontend.classes import slot_names
+from tracejit.frontend.holders import UNREAD, read_slot
+from tracejit.frontend.libraries import is_library
+from tracejit.frontend.numbers import Number
+from tracejit.frontend.trace import refuse
+from tracejit.frontend.tracer import Row, Tracer, View
+from tracejit.frontend.wrapper import Immutable, Wrapper
+from tracejit.ir.graph import Shape, Value
+
+_CONSTANTS = (float, complex, np.number, np.dtype, np.ufunc, enum.Enum, Immutable, frozenset)
+
+
+def _replay(array: np.ndarray, views: Sequence[Any]) -> np.ndarray:
+    for view in views:
+        array = view.evaluate(array)
+    return array
+
+
+class Results:
+    def __init__(self, world: World) -> None:
+        self._world, self._script = world, world.script
+        self._names = dict(world.origins)
+        self._spelled: list[Any] = []  # keeps the ids in `_names` in use
+        self._tracers: dict[str, Tracer] = {}
+        self.lines: list[str] = []  # to follow those that define the tracers' names
+
+    def spell(self, x: Any) -> str:
+        """The script's expression for the real counterpart of `x`. One object stays one object."""
+        kind, script = type(x), self._script
+        if kind is Number:
+            return x.name
+        if id(x) in self._names:
+            return self._names[id(x)]
+        if kind in PLAIN or issubclass(kind, _CONSTANTS) or self._is_library_code(x):
+            return script.constant(x)
+        self._spelled.append(x)
+        name = self._names[id(x)] = script.fresh()
+        if kind is Tracer:
+            self._tracers[name] = x
+        elif kind is np.ndarray and not x.dtype.hasobject:
+            self.lines.append(f"{name} = {script.constant(x.copy(order='K'))}.copy(order='K')")
+        elif kind is functools.partial:
+            parts = f"{self.spell(x.func)}, *{self.spell(x.args)}, **{self.spell(x.keywords)}"
+            self.lines.append(f"{name} = {script.constant(kind)}({parts})")
+        elif kind is slice:
+            self.lines.append(f"{name} = slice(*{self.spell((x.start, x.stop, x.step))})")
+        else:
+            self._build(name, x)
+        return name
+
+    @staticmethod
+    def _is_library_code(x: Any) -> bool:
+        x = x.function if issubclass(type(x), Wrapper) else x
+        return issubclass(type(x), type | types.FunctionType) and is_library(x.__module__)
+
+    def _build(self, name: str, x: Any) -> None:
+        """A container or an object that traced code made. It is created empty first, since it may hold itself."""
+        kind = type(x)
+        base: Any = next(
+            b
+            for b in (tuple, list, OrderedDict, defaultdict, dict, types.SimpleNamespace, object)
+            if issubclass(kind, b)
+        )
+        if (kind is not base or base is object) and id(kind) not in self._world.origins:
+            refuse(
+                f"a {kind.__qualname__} made in the function cannot be returned or stored. "
+                "Use arrays and numbers, in containers or in instances of a class defined outside the function."
+            )
+        real_kind, real_base = self.spell(kind), self._script.constant(base)
+        if base is tuple:
+            items = "(" + "".join(f"{self.spell(item)}, " for item in tuple.__iter__(x)) + ")"
+            self.lines.append(
+                f"{name} = {items if kind is tuple else f'tuple.__new__({real_kind}, {items})'}"
+            )
+        else:
+            self.lines.append(f"{name} = {real_base}.__new__({real_kind})")
+        if base is list:
+            self.lines.append(f"list.extend({name}, [{', '.join(map(self.spell, list.copy(x)))}])")
+        elif issubclass(base, dict):
+            store = f"{name}[{{}}] = {{}}" if kind is base else f"{real_base}.__setitem__({name}, {{}}, {{}})"
+            for key, item in base.items(x):
+                self.lines.append(store.format(self.spell(key), self.spell(item)))
+        if (attributes := read_slot(x, "__dict__")) is not UNREAD:
+            self.lines.append(f"{name}.__dict__.update({self.spell(dict(attributes))})")
+        for key in slot_names(kind) + ["default_factory"] * (base is defaultdict):
+            if (item := read_slot(x, key)) is not UNREAD:
+                self.lines.append(f"object.__setattr__({name}, {key!r}, {self.spell(item)})")
+
+    def outputs(self) -> tuple[dict[str, tuple[Value, Shape]], list[str]]:
+        """The graph's results by name, and the lines that make the tracers' counterparts from them.
+
+        Arrays that share memory in NumPy, with an argument or with each other, are rebuilt as views.
+        """
+        script, outputs, lines = self._script, {}, []
+        bases = {tracer.storage: name for name, tracer in self._world.arrays.items()}
+        users = Counter(tracer.storage for tracer in self._tracers.values())
+        for name, tracer in self._tracers.items():
+            storage = tracer.storage
+            views: Sequence[View] = tracer.views
+            if (storage in bases or users[storage] > 1) and not any(isinstance(view, Row) for view in views):
+                if storage not in bases:
+                    bases[storage] = script.fresh()
+                    outputs[bases[storage]] = storage.value, storage.strides
+                lines.append(
+                    f"{name} = {script.constant(_replay)}({bases[storage]}, {script.constant(views)})"
+                )
+            else:
+                outputs[name] = tracer.read(), strides.compact(tracer.shape, tracer.element_strides)
+            if tracer.python_type is not np.ndarray:
+                lines.append(
+                    f"{name} = float({name})" if tracer.python_type is float else f"{name} = {name}[()]"
+                )
+        return outputs, lines

@@ -1,0 +1,62 @@
+"""The strides that NumPy would have given an array, in elements.
+
+They decide whether `reshape` and `ravel` return a view, and so whether a later write is seen through both.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tracejit.ir.graph import Shape
+from tracejit.ir.index import dense_strides
+
+
+def reshaped(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
+    """The strides of a view with the new shape, or None if it takes a copy."""
+    if math.prod(shape) <= 1:
+        return dense_strides(new_shape)
+    runs: list[tuple[int, int]] = []  # (extent, stride) of the evenly spaced runs, outermost first
+    for extent, stride in zip(shape, strides):
+        if extent != 1:
+            joined = runs.pop()[0] if runs and runs[-1][1] == extent * stride else 1
+            runs.append((joined * extent, stride))
+    result, (left, stride) = [], runs.pop()
+    for extent in reversed(new_shape):
+        if left == 1 and extent != 1:
+            left, stride = runs.pop()
+        if left % extent:
+            return None
+        result.append(stride)
+        left, stride = left // extent, stride * extent
+    return tuple(reversed(result))
+
+
+def is_contiguous(shape: Shape, strides: Shape) -> bool:
+    return 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, strides, dense_strides(shape)))
+
+
+def compact(shape: Shape, strides: Sequence[int]) -> Shape:
+    """Dense strides in the same order of axes: what a copy with order="K" has."""
+    if is_contiguous(shape, tuple(strides)):
+        return dense_strides(shape)
+    return dense_strides(shape, sorted(range(len(shape)), key=lambda axis: -abs(strides[axis])))
+
+
+def elementwise(shape: Shape, operands: Sequence[tuple[Shape, Shape]]) -> Shape:
+    """A ufunc's result follows its operands' order of axes where they agree, and C's where they do not."""
+    aligned = [
+        [0] * (len(shape) - len(extents))
+        + [abs(stride) * (extent != 1) for extent, stride in zip(extents, strides)]
+        for extents, strides in operands
+    ]
+    order: list[int] = []  # innermost first
+    for axis in reversed(range(len(shape))):
+        place = len(order)
+        for position in reversed(range(len(order))):
+            votes = [s[axis] < s[order[position]] for s in aligned if s[axis] and s[order[position]]]
+            if not all(votes):
+                break
+            place = position if votes else place
+        order.insert(place, axis)
+    return dense_strides(shape, order[::-1])

@@ -1,0 +1,1 @@
+"""The two intermediate representations: the SSA graph and the loop IR."""

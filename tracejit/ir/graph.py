@@ -1,0 +1,180 @@
+"""The SSA graph: static types, multi-result nodes, nested regions and no mutation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tracejit.errors import Source
+
+Shape: TypeAlias = tuple[int, ...]
+
+BOOL = np.dtype(bool)
+INT64 = np.dtype(np.int64)
+DTYPES = frozenset(np.dtype(code) for code in "?bBhHiIqQfd")
+
+
+class ArrayType(NamedTuple):
+    shape: Shape
+    dtype: np.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def with_shape(self, shape: Sequence[int]) -> ArrayType:
+        return ArrayType(tuple(shape), self.dtype)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[..., Value]:
+    def method(*operands: Any) -> Value:
+        from tracejit.ir.ops.scalar import apply  # the ops are defined in terms of Value
+
+        return apply(name, *(operands[::-1] if reflected else operands))
+
+    return method
+
+
+class Value:
+    """A graph input (`node` is None) or one result of a node. `known` values depend on no input."""
+
+    __slots__ = ("dtype", "known", "node", "shape", "type")
+
+    def __init__(self, type: ArrayType, node: Node | None = None, known: bool = False) -> None:
+        self.type, self.node, self.known = type, node, known
+        self.shape, self.dtype = type
+
+    @property
+    def op(self) -> Op | None:
+        return self.node and self.node.op
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.node.inputs if self.node else ()
+
+    def __repr__(self) -> str:
+        return f"<{self.type} from {self.op or 'input'}>"
+
+    __add__ = __radd__ = _operator("add")
+    __mul__ = __rmul__ = _operator("multiply")
+    __sub__ = _operator("subtract")
+    __rsub__ = _operator("subtract", reflected=True)
+    __truediv__ = _operator("divide")
+    __rtruediv__ = _operator("divide", reflected=True)
+    __neg__ = _operator("negative")
+    __and__ = _operator("bitwise_and")
+    __or__ = _operator("bitwise_or")
+    __lt__ = _operator("less")
+    __le__ = _operator("less_equal")
+    __gt__ = _operator("less", reflected=True)
+    __ge__ = _operator("less_equal", reflected=True)
+
+
+class Node:
+    __slots__ = ("inputs", "op", "outputs", "source")
+
+    def __init__(self, op: Op, inputs: tuple[Value, ...], source: Source) -> None:
+        self.op, self.inputs, self.source = op, inputs, source
+        types = op.infer(*[value.type for value in inputs])
+        known = op.foldable and all(value.known for value in inputs)
+        self.outputs: tuple[Value, ...] = tuple(
+            Value(type, self, known) for type in ([types] if isinstance(types, ArrayType) else types)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in an order where each follows its operands."""
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+
+
+@dataclass
+class Builder:
+    """Collects the nodes that ops create while it is current."""
+
+    source: Source = field(default_factory=Source)
+    nodes: list[Node] = field(default_factory=list)
+
+    def add(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+        node = Node(op, inputs, self.source)
+        self.nodes.append(node)
+        return node.outputs
+
+    def finish(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
+        """The graph of the nodes that `outputs` need; dead code ends here."""
+        live, kept = set(outputs), []
+        for node in reversed(self.nodes):
+            if not live.isdisjoint(node.outputs):
+                kept.append(node)
+                live.update(node.inputs)
+        return Graph(tuple(inputs), tuple(reversed(kept)), tuple(outputs))
+
+
+_builder: ContextVar[Builder] = ContextVar("builder")
+current_builder = _builder.get
+
+
+@contextmanager
+def building(builder: Builder | None = None) -> Iterator[Builder]:
+    builder = builder or Builder()
+    token = _builder.set(builder)
+    try:
+        yield builder
+    finally:
+        _builder.reset(token)
+
+
+def inline(graph: Graph, arguments: Sequence[Value], keep_sources: bool = True) -> list[Value]:
+    """Copy `graph` into the current builder. Values from outside the graph are used as they are."""
+    builder = current_builder()
+    copies, outer_source = dict(zip(graph.inputs, arguments, strict=True)), builder.source
+    for node in graph.nodes:
+        builder.source = node.source if keep_sources else outer_source
+        copies.update(zip(node.outputs, builder.add(node.op, tuple(copies.get(v, v) for v in node.inputs))))
+    builder.source = outer_source
+    return [copies.get(value, value) for value in graph.outputs]
+
+
+class Op:
+    """A primitive. Subclasses are frozen dataclasses, so equal ops on equal operands are one value.
+
+    Every rule of an op lives in its class. A tangent or cotangent of None is a symbolic zero.
+    """
+
+    foldable: ClassVar[bool] = True
+
+    def __call__(self, *inputs: Value) -> Value:
+        (output,) = current_builder().add(self, inputs)
+        return output
+
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        return ()
+
+    def infer(self, *args: Any, **kwargs: Any) -> ArrayType | Sequence[ArrayType]:
+        """The result types for these operand types. It asserts what the op requires of them."""
+        raise NotImplementedError
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """The results in NumPy. Operands are never modified."""
+        raise NotImplementedError
+
+    def jvp(self, node: Node, tangents: Sequence[Value | None]) -> Sequence[Value | None]:
+        """The tangents of the results, linear in `tangents`, of which at least one is not None."""
+        raise NotImplementedError(f"{self} has no derivative")
+
+    def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
+        """The cotangent of operand `position`, in which this node is linear."""
+        raise NotImplementedError(f"{self} is not linear")

@@ -1,0 +1,243 @@
+"""Integer index arithmetic: affine sums over loop variables, with floor division and known ranges.
+
+Every movement of data is a rewrite of these, so what simplifies here decides what vectorises later.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    from tracejit.ir.loops import Expression
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A loop counter in range(extent)."""
+
+    extent: int
+
+
+@dataclass(frozen=True)
+class Quotient:
+    numerator: Index
+    divisor: int
+
+
+@dataclass(frozen=True)
+class Remainder:
+    numerator: Index
+    divisor: int
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """A computed int64, clamped into range(extent), so that no data can lead outside a buffer."""
+
+    value: Expression
+    extent: int
+
+
+Atom: TypeAlias = Variable | Quotient | Remainder | Lookup
+
+
+def _bounds(atom: Atom) -> tuple[int, int]:
+    if isinstance(atom, Quotient):
+        return atom.numerator.low // atom.divisor, atom.numerator.high // atom.divisor
+    return 0, (atom.divisor if isinstance(atom, Remainder) else atom.extent) - 1
+
+
+def variables_of(atom: Atom) -> frozenset[Variable]:
+    if isinstance(atom, Variable):
+        return frozenset([atom])
+    return atom.value.variables if isinstance(atom, Lookup) else atom.numerator.variables
+
+
+class Index:
+    """constant + sum(coefficient * atom), which lies in [low, high]. Immutable."""
+
+    __slots__ = ("_hash", "constant", "high", "low", "terms", "variables")
+
+    def __init__(self, constant: int = 0, terms: Mapping[Atom, int] | None = None) -> None:
+        self.constant = self.low = self.high = constant
+        self.terms: dict[Atom, int] = {atom: factor for atom, factor in (terms or {}).items() if factor}
+        self.variables: frozenset[Variable] = frozenset()
+        for atom, factor in self.terms.items():
+            low, high = _bounds(atom)
+            self.low += factor * (low if factor > 0 else high)
+            self.high += factor * (high if factor > 0 else low)
+            self.variables |= variables_of(atom)
+        self._hash = hash((constant, frozenset(self.terms.items())))
+
+    @staticmethod
+    def of(atom: Atom) -> Index:
+        low, high = _bounds(atom)
+        return Index(low) if low == high else Index(0, {atom: 1})
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Index) and self.constant == other.constant and self.terms == other.terms
+
+    def __add__(self, other: Index | int) -> Index:
+        if isinstance(other, int):
+            return Index(self.constant + other, self.terms) if other else self
+        return weighted_sum([self, other], [1, 1])
+
+    def __sub__(self, other: Index | int) -> Index:
+        return self + other * -1
+
+    def __mul__(self, factor: int) -> Index:
+        return self if factor == 1 else weighted_sum([self], [factor])
+
+    def _separate(self, divisor: int) -> tuple[Index, Index]:
+        """(whole, rest) such that self == whole * divisor + rest."""
+        whole = {atom: factor // divisor for atom, factor in self.terms.items() if factor % divisor == 0}
+        rest = {atom: factor for atom, factor in self.terms.items() if factor % divisor}
+        return Index(self.constant // divisor, whole), Index(self.constant % divisor, rest)
+
+    def _common_step(self, divisor: int) -> int:
+        """A factor of `divisor` below which the lower digits of this index cannot carry, or 1."""
+        for step in sorted({math.gcd(factor, divisor) for factor in self.terms.values()} - {1}, reverse=True):
+            if self._separate(step)[1].within(step):
+                return step
+        return 1
+
+    def __floordiv__(self, divisor: int) -> Index:
+        if divisor == 1:
+            return self
+        whole, rest = self._separate(divisor)
+        if rest.low // divisor == rest.high // divisor:
+            return whole + rest.low // divisor
+        if (step := rest._common_step(divisor)) > 1:
+            return whole + rest._separate(step)[0] // (divisor // step)
+        if isinstance(inner := rest.atom, Quotient):
+            return whole + inner.numerator // (inner.divisor * divisor)
+        return whole + Index.of(Quotient(rest, divisor))
+
+    def __mod__(self, divisor: int) -> Index:
+        rest = self._separate(divisor)[1]
+        if rest.low // divisor == rest.high // divisor:
+            return rest - rest.low // divisor * divisor
+        if (step := rest._common_step(divisor)) > 1:
+            upper, lower = rest._separate(step)
+            return upper % (divisor // step) * step + lower
+        if isinstance(inner := rest.atom, Remainder) and inner.divisor % divisor == 0:
+            return inner.numerator % divisor
+        return Index.of(Remainder(rest, divisor))
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom that this index is, if it is nothing more."""
+        if self.constant == 0 and list(self.terms.values()) == [1]:
+            return next(iter(self.terms))
+        return None
+
+    def within(self, extent: int) -> bool:
+        return self.low >= 0 and self.high < extent
+
+    def stride(self, variable: Variable) -> int | None:
+        """How far this moves when `variable` grows by one, or None if that is not constant."""
+        if variable not in self.variables:
+            return 0
+        if any(atom is not variable and variable in variables_of(atom) for atom in self.terms):
+            return None
+        return self.terms[variable]
+
+    def substitute(
+        self, mapping: Mapping[Variable, Index], rewrite: Callable[[Expression], Expression] | None = None
+    ) -> Index:
+        """Replace variables, and pass looked-up values through `rewrite`."""
+        parts = []
+        for atom in self.terms:
+            if isinstance(atom, Variable):
+                parts.append(mapping.get(atom) or Index.of(atom))
+            elif isinstance(atom, Lookup):
+                parts.append(Index.of(Lookup(rewrite(atom.value), atom.extent) if rewrite else atom))
+            else:
+                inner = atom.numerator.substitute(mapping, rewrite)
+                parts.append(inner // atom.divisor if isinstance(atom, Quotient) else inner % atom.divisor)
+        return weighted_sum(parts, self.terms.values()) + self.constant
+
+    def lookups(self) -> list[Expression]:
+        found = []
+        for atom in self.terms:
+            if not isinstance(atom, Variable):
+                found += [atom.value] if isinstance(atom, Lookup) else atom.numerator.lookups()
+        return found
+
+    def recombined(self) -> Index:
+        """Join digits that a reshape took apart: (i // n) * n + i % n is i."""
+        if not any(isinstance(atom, Remainder) for atom in self.terms):
+            return self
+        parts = [
+            atom.numerator.recombined() - atom.numerator // atom.divisor * atom.divisor
+            if isinstance(atom, Remainder)
+            else Index.of(atom)
+            for atom in self.terms
+        ]
+        joined = weighted_sum(parts, self.terms.values()) + self.constant
+        return joined if joined._divisions() < self._divisions() else self
+
+    def _divisions(self) -> int:
+        return sum(isinstance(atom, Quotient | Remainder) for atom in self.terms)
+
+
+Coordinates: TypeAlias = tuple[Index, ...]
+ZERO = Index()
+
+
+def weighted_sum(indices: Iterable[Index], weights: Iterable[int]) -> Index:
+    constant = 0
+    terms: dict[Atom, int] = {}
+    for index, weight in zip(indices, weights, strict=True):
+        constant += index.constant * weight
+        for atom, factor in index.terms.items():
+            terms[atom] = terms.get(atom, 0) + factor * weight
+    return Index(constant, terms)
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+    """Strides, in elements, with the axes laid out from outermost to innermost as in `order`."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def ravel(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
+    return weighted_sum(coordinates, dense_strides(shape)).recombined()
+
+
+def unravel(position: Index, shape: Sequence[int]) -> Coordinates:
+    """The inverse of `ravel`. The leading digit does not wrap, so a position outside stays outside."""
+    coordinates, leading = [], True
+    for extent, stride in zip(shape, dense_strides(shape)):
+        coordinates.append(
+            ZERO if extent == 1 else position // stride if leading else position // stride % extent
+        )
+        leading = leading and extent == 1
+    return tuple(coordinates)
+
+
+def fresh_axes(shape: Sequence[int]) -> tuple[tuple[Variable, ...], Coordinates]:
+    """Loop variables that cover `shape`, and the coordinates they form. Unit axes get no variable."""
+    variables = [Variable(extent) for extent in shape]
+    return tuple(v for v in variables if v.extent != 1), tuple(Index.of(v) for v in variables)
+
+
+def volume(variables: Iterable[Variable]) -> int:
+    return math.prod(variable.extent for variable in variables)
+
+
+def ceil_divide(numerator: int, divisor: int) -> int:
+    return -(-numerator // divisor)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return ceil_divide(number, multiple) * multiple

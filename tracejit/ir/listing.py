@@ -1,0 +1,104 @@
+"""Flat kernels as text. The listing holds all that code generation reads, so it is also the cache key."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tracejit.ir.index import Index, Lookup, Quotient, Variable
+from tracejit.ir.loops import TRUE, Apply, Buffer, Expression, Literal, Position, Product, Read, Within, walk
+from tracejit.ir.plan import Launch
+
+_INDENT = "    "
+
+
+def format_launch(launch: Launch) -> str:
+    return _Listing(launch).text()
+
+
+class _Listing:
+    def __init__(self, launch: Launch) -> None:
+        self._kernel = launch.kernel
+        self._buffers: dict[Buffer, str] = {b: f"p{number}" for number, b in enumerate(launch.parameters)}
+        written = {access.buffer for access in self._kernel.writes}
+        self._lines = [
+            f"{name}: {'written ' * (buffer in written)}{buffer.type.dtype}"
+            for buffer, name in self._buffers.items()
+        ]
+        self._variables: dict[Variable, str] = {}
+        self._values: dict[Expression, str] = {}
+
+    def text(self) -> str:
+        kernel = self._kernel
+        self._lines.append(f"parallel {self._ranges(kernel.axes)}:")
+        if kernel.product:
+            self._product(kernel.product)
+        for step in kernel.steps:
+            order = " in order" * kernel.ordered
+            self._lines.append(
+                _INDENT + (f"for {self._ranges(kernel.inner)}{order}:" if step.sweeps else "once:")
+            )
+            self._define([root for s in step.statements for root in (s.value, *s.target.children)])
+            for target, value, combine in step.statements:
+                result = f"{combine}.reduce({self._values[value]})" if combine else self._values[value]
+                self._lines.append(f"{_INDENT * 2}{self._spell(target)} = {result}")
+        return "\n".join(self._lines)
+
+    def _product(self, product: Product) -> None:
+        self._buffers[product.result] = "product"
+        rows = ", ".join(map(self._variable, product.rows))
+        self._lines.append(f"{_INDENT}left over {self._ranges(product.left_axes)}:")
+        self._define([product.left])
+        self._lines.append(f"{_INDENT * 2}left = {self._values[product.left]}")
+        self._lines.append(f"{_INDENT}product of rows ({rows}) over {self._ranges(product.depth)}:")
+        self._define([product.right])
+        left = ", ".join(map(self._index, product.left_index))
+        right = self._values[product.right] + " (packed)" * product.packed
+        self._lines.append(f"{_INDENT * 2}product += left[{left}] * {right}")
+
+    def _variable(self, variable: Variable) -> str:
+        return self._variables.setdefault(variable, f"i{len(self._variables)}")
+
+    def _ranges(self, variables: Iterable[Variable]) -> str:
+        limits = self._kernel.limits
+        return ", ".join(
+            f"{self._variable(v)} < "
+            + (f"min({v.extent}, {self._index(limits[v])})" if v in limits else f"{v.extent}")
+            for v in variables
+        )
+
+    def _index(self, index: Index) -> str:
+        terms = []
+        for atom, factor in index.terms.items():
+            if isinstance(atom, Variable):
+                text = self._variable(atom)
+            elif isinstance(atom, Lookup):
+                text = f"clamp({self._values[atom.value]}, {atom.extent})"
+            else:
+                text = f"(({self._index(atom.numerator)}) {'//' if isinstance(atom, Quotient) else '%'} {atom.divisor})"
+            terms.append(text if factor == 1 else f"{text}*{factor}")
+        return " + ".join(sorted(terms) + [str(index.constant)] * bool(index.constant or not terms))
+
+    def _define(self, roots: list[Expression]) -> None:
+        self._values = {}
+        for expression in walk(roots):
+            text = self._spell(expression)
+            if not isinstance(expression, Literal):
+                self._lines.append(f"{_INDENT * 2}v{len(self._lines)} = {text}")
+                text = f"v{len(self._lines) - 1}"
+            self._values[expression] = text
+
+    def _spell(self, expression: Expression) -> str:
+        match expression:
+            case Literal(number=number, dtype=dtype):
+                return f"{dtype}({number.item() if number == number else 'nan ' + expression.bits.hex()})"
+            case Position(index=index):
+                return self._index(index)
+            case Within(index=index, extent=extent):
+                return f"0 <= {self._index(index)} < {extent}"
+            case Apply(name=name, dtype=dtype, operands=operands):
+                return f"{dtype if name == 'cast' else name}({', '.join(self._values[o] for o in operands)})"
+        assert isinstance(expression, Read)
+        buffer = expression.buffer
+        name = self._buffers.setdefault(buffer, f"local{len(self._buffers)}_{buffer.type.dtype}")
+        mask = "" if expression.mask is TRUE else f" if {self._values[expression.mask]}"
+        return f"{name}[{self._index(expression.offset)}{mask}]"

@@ -1,0 +1,82 @@
+"""What a kernel's addresses say about the order of its loops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tracejit.ir.index import ZERO, Index, Variable, round_up, variables_of, volume
+from tracejit.ir.loops import Kernel, Rewriter, Role, walk
+
+_TYPICAL_LANES = 8
+_SCATTERED = 8  # the cost of an access that moves one element at a time, against a contiguous one
+
+
+def rough_stride(offset: Index, variable: Variable) -> int:
+    """How far `offset` jumps when `variable` moves it, even through a division."""
+    return sum(abs(factor) for atom, factor in offset.terms.items() if variable in variables_of(atom))
+
+
+def _offsets(kernel: Kernel) -> list[Index]:
+    return [a.offset for a in kernel.reads + kernel.writes if a.buffer.role is not Role.LOCAL]
+
+
+def in_memory_order(kernel: Kernel, variables: Sequence[Variable]) -> tuple[Variable, ...]:
+    """Outermost first, following the access that touches the most elements; on a tie, a store."""
+    offsets = sorted(reversed(_offsets(kernel)), key=lambda offset: -volume(offset.variables))
+    return tuple(sorted(variables, key=lambda variable: [-rough_stride(o, variable) for o in offsets]))
+
+
+def contiguous_axis(kernel: Kernel) -> Variable | None:
+    """The axis that is cheapest to spread over the lanes of a vector or a warp."""
+    offsets = _offsets(kernel)
+
+    def cost(variable: Variable) -> float:
+        total = 1.0
+        for offset in offsets:
+            stride = offset.stride(variable)
+            each = 1 if stride in (0, 1) else 2 if stride in (-1, 2) else _SCATTERED * (1 + (stride is None))
+            total += each * volume(offset.variables) / volume(kernel.axes + kernel.inner)
+        return total * round_up(variable.extent, _TYPICAL_LANES) / variable.extent
+
+    candidates = kernel.axes if kernel.ordered else kernel.axes + kernel.inner
+    # The lanes must agree on how long each loop is.
+    bounding = {variable for limit in kernel.limits.values() for variable in limit.variables}
+    return min(
+        (variable for variable in reversed(candidates) if variable not in bounding), key=cost, default=None
+    )
+
+
+def coalesced(kernel: Kernel) -> Kernel:
+    """Merge loops that every index walks as one. The kernel must be flat."""
+    while pair := _mergeable_pair(kernel):
+        outer, inner = pair
+        merged = Variable(outer.extent * inner.extent)
+        axes, swept = (
+            tuple(merged if v is inner else v for v in group if v is not outer)
+            for group in (kernel.axes, kernel.inner)
+        )
+        kernel = kernel.rewritten(Rewriter({outer: ZERO, inner: Index.of(merged)}), axes=axes, inner=swept)
+        if outer in kernel.limits:
+            limits = dict(kernel.limits)
+            limits[merged] = limits.pop(outer) * inner.extent
+            kernel = replace(kernel, limits=limits)
+    return kernel
+
+
+def _mergeable_pair(kernel: Kernel) -> tuple[Variable, Variable] | None:
+    roots = [root for statement in kernel.statements for root in (statement.target, statement.value)]
+    indices = [index for expression in walk(roots) for index in expression.indices]
+    indices += kernel.limits.values()
+
+    def walks_as_one(index: Index, outer: Variable, inner: Variable) -> bool:
+        stride = index.stride(inner)
+        return stride is not None and index.stride(outer) == stride * inner.extent
+
+    for group in (kernel.axes,) if kernel.ordered else (kernel.axes, kernel.inner):
+        for outer in group:
+            for inner in group:
+                mergeable = outer is not inner and inner not in kernel.limits
+                if mergeable and all(walks_as_one(index, outer, inner) for index in indices):
+                    return outer, inner
+    return None

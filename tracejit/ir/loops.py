@@ -1,0 +1,338 @@
+"""The loop IR, shared by every back end: kernels of scalar expressions over buffers.
+
+It has two stages. Until `flatten`, a buffer is addressed by logical coordinates (`Load`), so that
+layout stays a property of the buffer. After it, by an offset and a mask (`Read`).
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit.errors import Source
+from tracejit.ir.graph import BOOL, INT64, ArrayType
+from tracejit.ir.index import Coordinates, Index, Variable, weighted_sum
+
+
+class Role(Enum):
+    INPUT = "input"
+    OUTPUT = "output"
+    CONSTANT = "constant"
+    TEMPORARY = "temporary"  # in the arena, between kernels
+    LOCAL = "local"  # private to one point of a kernel's parallel axes
+
+
+@dataclass(eq=False)
+class Buffer:
+    type: ArrayType
+    role: Role = Role.TEMPORARY
+    strides: tuple[int, ...] | None = None  # in elements; None until layout assignment
+    data: np.ndarray | None = None  # of a constant that needs no kernel to compute it
+
+
+_interned: weakref.WeakValueDictionary[tuple, Any] = weakref.WeakValueDictionary()
+
+
+class _Interned(type):
+    def __call__(cls, *fields: Any) -> Any:
+        if (found := _interned.get((cls, fields))) is None:
+            found = _interned[cls, fields] = super().__call__(*fields)
+            found.variables  # noqa: B018 (cached now, bottom up, so that no later use recurses)
+        return found
+
+
+class Expression(metaclass=_Interned):
+    """A scalar. Expressions are interned: equal ones are one object, and compare by identity."""
+
+    dtype: np.dtype
+    operands: tuple[Expression, ...] = ()
+
+    @property
+    def indices(self) -> Coordinates:
+        return ()
+
+    @cached_property
+    def children(self) -> tuple[Expression, ...]:
+        return (*self.operands, *(value for index in self.indices for value in index.lookups()))
+
+    @cached_property
+    def variables(self) -> frozenset[Variable]:
+        return frozenset().union(*[o.variables for o in self.operands], *[i.variables for i in self.indices])
+
+    def rebuilt(self, operands: tuple[Expression, ...], indices: Coordinates) -> Expression:
+        return self
+
+
+@dataclass(eq=False)
+class Literal(Expression):
+    bits: bytes
+    dtype: np.dtype = field()
+
+    @property
+    def number(self) -> Any:
+        return np.frombuffer(self.bits, self.dtype)[0]
+
+
+@dataclass(eq=False)
+class Position(Expression):
+    """An index as a number."""
+
+    index: Index
+    dtype = INT64
+
+    @property
+    def indices(self) -> Coordinates:
+        return (self.index,)
+
+    def rebuilt(self, operands: tuple[Expression, ...], indices: Coordinates) -> Expression:
+        return Position(*indices)
+
+
+@dataclass(eq=False)
+class Within(Expression):
+    """0 <= index < extent"""
+
+    index: Index
+    extent: int
+    dtype = BOOL
+
+    @property
+    def indices(self) -> Coordinates:
+        return (self.index,)
+
+    def rebuilt(self, operands: tuple[Expression, ...], indices: Coordinates) -> Expression:
+        return within(indices[0], self.extent)
+
+
+@dataclass(eq=False)
+class Apply(Expression):
+    """A function of the scalar table, or "cast"."""
+
+    name: str
+    dtype: np.dtype = field()
+    operands: tuple[Expression, ...] = field()
+
+    def rebuilt(self, operands: tuple[Expression, ...], indices: Coordinates) -> Expression:
+        return Apply(self.name, self.dtype, operands)
+
+
+@dataclass(eq=False)
+class Access(Expression):
+    """An element of a buffer. Outside the buffer a read gives zero and a store does nothing.
+
+    That makes every kernel memory-safe by construction, whatever a pass does to its indices.
+    """
+
+    buffer: Buffer
+
+    def __post_init__(self) -> None:
+        self.dtype = self.buffer.type.dtype
+
+    @property
+    def offset(self) -> Index:
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class Load(Access):
+    coordinates: Coordinates
+
+    @property
+    def indices(self) -> Coordinates:
+        return self.coordinates
+
+    @cached_property
+    def offset(self) -> Index:
+        assert self.buffer.strides is not None
+        return weighted_sum(self.coordinates, self.buffer.strides).recombined()
+
+    @cached_property
+    def mask(self) -> Expression:
+        return inside(self.coordinates, self.buffer.type.shape)
+
+    def rebuilt(self, operands: tuple[Expression, ...], indices: Coordinates) -> Expression:
+        return Load(self.buffer, indices)
+
+
+@dataclass(eq=False)
+class Read(Access):
+    index: Index
+    mask: Expression
+
+    def __post_init__(self) -> None:
+        self.dtype, self.operands = self.buffer.type.dtype, (self.mask,)
+
+    @property
+    def indices(self) -> Coordinates:
+        return (self.index,)
+
+    @property
+    def offset(self) -> Index:
+        return self.index
+
+    def rebuilt(self, operands: tuple[Expression, ...], indices: Coordinates) -> Expression:
+        return Read(self.buffer, indices[0].recombined(), operands[0])
+
+
+def literal(number: Any, dtype: np.dtype) -> Literal:
+    return Literal(np.array(number, dtype).tobytes(), dtype)
+
+
+TRUE, FALSE = literal(True, BOOL), literal(False, BOOL)
+
+
+def within(index: Index, extent: int) -> Expression:
+    if index.high < 0 or index.low >= extent:
+        return FALSE
+    return TRUE if index.within(extent) else Within(index, extent)
+
+
+def every(conditions: Iterable[Expression]) -> Expression:
+    result: Expression = TRUE
+    for condition in conditions:
+        if condition is FALSE:
+            return FALSE
+        if condition is not TRUE:
+            result = condition if result is TRUE else Apply("bitwise_and", BOOL, (result, condition))
+    return result
+
+
+def inside(coordinates: Coordinates, shape: Iterable[int]) -> Expression:
+    return every(within(index, extent) for index, extent in zip(coordinates, shape, strict=True))
+
+
+def select(condition: Expression, chosen: Expression, otherwise: Expression) -> Expression:
+    if condition is FALSE:
+        return otherwise
+    is_zero = isinstance(otherwise, Literal) and not any(otherwise.bits)
+    if condition is TRUE or (is_zero and isinstance(chosen, Load) and chosen.mask is condition):
+        return chosen
+    return Apply("where", chosen.dtype, (condition, chosen, otherwise))
+
+
+def walk(roots: Iterable[Expression], skip: Container[Expression] = ()) -> Iterator[Expression]:
+    """Each distinct subexpression once, children first, without recursion."""
+    seen: set[Expression] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        expression, ready = stack.pop()
+        if ready:
+            yield expression
+        elif expression not in seen and expression not in skip:
+            seen.add(expression)
+            stack.append((expression, True))
+            stack += [(child, False) for child in reversed(expression.children)]
+
+
+def accesses(roots: Iterable[Expression]) -> list[Access]:
+    return [expression for expression in walk(roots) if isinstance(expression, Access)]
+
+
+class Rewriter:
+    """Substitutes variables, then passes each access through `on_access`."""
+
+    def __init__(
+        self,
+        mapping: Mapping[Variable, Index] | None = None,
+        on_access: Callable[[Any], Expression] | None = None,
+    ) -> None:
+        self._mapping, self._on_access = mapping or {}, on_access
+        self._done: dict[Expression, Expression] = {}
+
+    def index(self, index: Index) -> Index:
+        if index.variables.isdisjoint(self._mapping) and not index.lookups():
+            return index
+        return index.substitute(self._mapping, self)
+
+    def __call__(self, root: Expression) -> Any:
+        for old in walk([root], self._done):
+            new = old.rebuilt(tuple(self._done[o] for o in old.operands), tuple(map(self.index, old.indices)))
+            self._done[old] = self._on_access(new) if self._on_access and isinstance(new, Access) else new
+        return self._done[root]
+
+
+class Statement(NamedTuple):
+    """target = value; or, with `combine`, the reduction of value over the kernel's inner axes."""
+
+    target: Access
+    value: Expression
+    combine: str | None = None
+
+    def rewritten(self, rewrite: Rewriter) -> Statement:
+        return Statement(rewrite(self.target), rewrite(self.value), self.combine)
+
+
+class Step(NamedTuple):
+    """Statements that run together: at each point, every value is computed before any is stored."""
+
+    sweeps: bool  # whether they loop over the inner axes
+    statements: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Product:
+    """The sum over `depth` of left * right, at each point of `batch`, `rows` and `column`.
+
+    `left` is written over `left_axes` of its own, to be taken at `left_index`. The overlapping windows of
+    a convolution thus share one image, which a back end can stage once instead of copying each window.
+    The kernel's statements, its epilogue, find the sum in `result`.
+    """
+
+    batch: tuple[Variable, ...]
+    rows: tuple[Variable, ...]
+    column: Variable
+    depth: tuple[Variable, ...]
+    left_axes: tuple[Variable, ...]
+    left_index: Coordinates
+    left: Expression
+    right: Expression
+    result: Buffer
+    coordinates: Coordinates  # the kernel's axes in terms of the product's; `flatten` applies them
+    packed: bool = False  # `right` reads a buffer laid out [..., panel, *depth, column in panel]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """For each point of `axes`, in any order or at once, run the steps in turn."""
+
+    axes: tuple[Variable, ...]
+    inner: tuple[Variable, ...]
+    steps: tuple[Step, ...]
+    sources: tuple[Source, ...] = ()
+    product: Product | None = None
+    limits: Mapping[Variable, Index] = field(default_factory=dict)  # loops that may stop before their extent
+    ordered: bool = False  # stores may collide, so the inner axes must run one by one, in order
+
+    @property
+    def statements(self) -> list[Statement]:
+        return [statement for step in self.steps for statement in step.statements]
+
+    @cached_property
+    def writes(self) -> list[Access]:
+        return [statement.target for statement in self.statements]
+
+    @cached_property
+    def reads(self) -> list[Access]:
+        roots = [root for s in self.statements for root in (s.value, *s.target.children)]
+        return accesses([self.product.left, self.product.right, *roots] if self.product else roots)
+
+    def rewritten(self, rewrite: Rewriter, **changes: Any) -> Kernel:
+        steps = tuple(Step(s.sweeps, tuple(t.rewritten(rewrite) for t in s.statements)) for s in self.steps)
+        product = self.product and replace(
+            self.product, left=rewrite(self.product.left), right=rewrite(self.product.right)
+        )
+        limits = {variable: rewrite.index(limit) for variable, limit in self.limits.items()}
+        return replace(self, **{"steps": steps, "product": product, "limits": limits, **changes})
+
+
+def single(target: Access, value: Expression, axes: Iterable[Variable], **options: Any) -> Kernel:
+    """The kernel of one statement."""
+    combine, inner = options.pop("combine", None), tuple(options.pop("inner", ()))
+    statement = Statement(target, value, combine if inner else None)
+    return Kernel(tuple(axes), inner, (Step(bool(inner), (statement,)),), **options)

@@ -1,0 +1,26 @@
+"""The primitives. Everything else, batch norm and softmax included, is composed from these."""
+
+from tracejit.ir.ops.constants import Const, Full, Iota, constant, full, or_zeros
+from tracejit.ir.ops.contraction import Bilinear, Contract, Conv, Geometry
+from tracejit.ir.ops.control import Call, Independent
+from tracejit.ir.ops.indexing import Gather, Scatter
+from tracejit.ir.ops.movement import (
+    Broadcast,
+    Concat,
+    Fold,
+    Movement,
+    Pad,
+    Reshape,
+    Section,
+    Slice,
+    Transpose,
+    Update,
+    Window,
+    broadcast,
+    concat,
+    inverse,
+    permute,
+    reshape,
+)
+from tracejit.ir.ops.reduction import Reduce, identity
+from tracejit.ir.ops.scalar import FUNCTIONS, Cast, Map, apply, cast, scale, where

@@ -1,0 +1,119 @@
+"""Sums of products: matrix multiplication and convolution."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from tracejit.ir.graph import ArrayType, Node, Op, Shape, Value
+from tracejit.ir.ops.movement import Section
+from tracejit.ir.ops.scalar import Map
+
+
+class Bilinear(Op):
+    def jvp(self, node: Node, tangents: Sequence[Value | None]) -> list[Value | None]:
+        (left, right), parts = node.inputs, []
+        if tangents[0] is not None:
+            parts.append(self(tangents[0], right))
+        if tangents[1] is not None:
+            parts.append(self(left, tangents[1]))
+        return [reduce(Map("add"), parts)]
+
+
+@dataclass(frozen=True)
+class Contract(Bilinear):
+    """A two-operand einsum. Each label is in at least two of the three lists, and once in each."""
+
+    left: Shape
+    right: Shape
+    result: Shape
+
+    def extents(self, left: Shape, right: Shape) -> dict[int, int]:
+        return dict(zip(self.left + self.right, left + right, strict=True))
+
+    def infer(self, left: ArrayType, right: ArrayType) -> ArrayType:
+        extents = self.extents(left.shape, right.shape)
+        assert left.dtype == right.dtype and left.shape == tuple(extents[label] for label in self.left)
+        assert set(self.left) ^ set(self.right) <= set(self.result)
+        return left.with_shape([extents[label] for label in self.result])
+
+    def evaluate(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        return np.einsum(left, self.left, right, self.right, self.result, optimize=left.dtype.kind == "f")
+
+    def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
+        if position == 0:
+            return Contract(self.result, self.right, self.left)(cotangent, node.inputs[1])
+        return Contract(self.left, self.result, self.right)(node.inputs[0], cotangent)
+
+
+class Geometry(NamedTuple):
+    """The form sum(x[n, g, c, stride * o + dilation * k - before] * w[g, f, c, k] * y[n, g, f, o]).
+
+    All three shapes are stored, because a stride makes the input's size ambiguous.
+    """
+
+    x: Shape
+    w: Shape
+    y: Shape
+    strides: Shape
+    before: Shape
+    dilations: Shape
+    groups: int
+
+    @property
+    def reach(self) -> Shape:
+        """Per spatial axis, the extent of padded input that the windows span."""
+        axes = zip(self.y[2:], self.strides, self.w[2:], self.dilations)
+        return tuple((count - 1) * step + (size - 1) * gap + 1 for count, step, size, gap in axes)
+
+
+@dataclass(frozen=True)
+class Conv(Bilinear):
+    """The derivative of the geometry's form in `mode`, given its other two arrays in the order x, w, y.
+
+    Mode y is convolution, x is transposed convolution and w is the weight gradient. The adjoints of
+    each mode are the other two, to any order.
+    """
+
+    mode: str
+    geometry: Geometry
+
+    @property
+    def roles(self) -> str:
+        return "xwy".replace(self.mode, "")
+
+    def infer(self, left: ArrayType, right: ArrayType) -> ArrayType:
+        assert [left, right] == [left.with_shape(getattr(self.geometry, role)) for role in self.roles]
+        return left.with_shape(getattr(self.geometry, self.mode))
+
+    def evaluate(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        form, groups = self.geometry, self.geometry.groups
+        arrays = {
+            self.mode: np.zeros(getattr(form, self.mode), left.dtype),
+            **dict(zip(self.roles, (left, right))),
+        }
+        padded_shape = [max(reach, n + p) for reach, n, p in zip(form.reach, form.x[2:], form.before)]
+        interior = (slice(None), slice(None), *Section.box(form.before, form.x[2:]).slices)
+        padded = np.zeros((*form.x[:2], *padded_shape), left.dtype)
+        padded[interior] = arrays["x"]
+        x = padded.reshape(form.x[0], groups, form.w[1], *padded_shape)
+        w = arrays["w"].reshape(groups, form.w[0] // groups, *form.w[1:])
+        y = arrays["y"].reshape(form.y[0], groups, form.w[0] // groups, *form.y[2:])
+        space = "ijk"[: len(form.strides)]
+        labels = {"x": "ngc" + space, "w": "gfc", "y": "ngf" + space}
+        formula = "{},{}->{}".format(*[labels[role] for role in self.roles + self.mode])
+        for tap in np.ndindex(*form.w[2:]):
+            starts = tuple(k * gap for k, gap in zip(tap, form.dilations))
+            seen = Section(starts, form.strides, form.y[2:]).slices[:-1]
+            views = {"x": x[(..., *seen)], "w": w[(..., *tap)], "y": y}
+            views[self.mode] += np.einsum(formula, *[views[role] for role in self.roles], optimize=True)
+        return padded[interior] if self.mode == "x" else arrays[self.mode]
+
+    def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
+        values = {self.mode: cotangent, **dict(zip(self.roles, node.inputs))}
+        other = Conv(self.roles[position], self.geometry)
+        return other(*[values[role] for role in other.roles])

@@ -1,0 +1,59 @@
+"""Ops that hold regions, and the marker that differentiation starts from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tracejit.ir.graph import ArrayType, Graph, Node, Op, Value, inline
+from tracejit.ir.interpret import interpret
+from tracejit.ir.ops.constants import or_zeros
+from tracejit.ir.ops.movement import Linear
+
+
+@dataclass(frozen=True)
+class Call(Op):
+    """A function with its own derivative. It is inlined once differentiation is over.
+
+    `tangent` maps (*operands, *results, *operand tangents) to the results' tangents.
+    """
+
+    name: str
+    body: Graph = field(repr=False)
+    tangent: Graph = field(repr=False)
+
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        return self.body, self.tangent
+
+    def infer(self, *operands: ArrayType) -> list[ArrayType]:
+        assert operands == tuple(value.type for value in self.body.inputs)
+        return [value.type for value in self.body.outputs]
+
+    def evaluate(self, *operands: np.ndarray) -> list[np.ndarray]:
+        return interpret(self.body, operands)
+
+    def jvp(self, node: Node, tangents: Sequence[Value | None]) -> Sequence[Value | None]:
+        filled = [or_zeros(tangent, x) for tangent, x in zip(tangents, node.inputs)]
+        return inline(self.tangent, [*node.inputs, *node.outputs, *filled], keep_sources=False)
+
+
+@dataclass(frozen=True)
+class Independent(Linear):
+    """A copy to differentiate with respect to, apart from every other use of the same value.
+
+    It is never `known`: reading its number while tracing would silently drop a derivative.
+    """
+
+    foldable = False
+
+    def infer(self, x: ArrayType) -> ArrayType:
+        return x
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
+        return cotangent

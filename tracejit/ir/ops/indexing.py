@@ -1,0 +1,70 @@
+"""Reads and writes at computed positions.
+
+The index operands are int64 arrays of one shape, one for each leading axis. Indices are clamped into
+range, which makes these ops safe on any data; the front end is what raises IndexError.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracejit.ir.graph import INT64, ArrayType, Node, Value
+from tracejit.ir.ops.constants import Iota, full
+from tracejit.ir.ops.movement import Linear, broadcast, reshape
+from tracejit.ir.ops.scalar import apply, where
+
+
+def _clamped(indices: Sequence[np.ndarray], shape: Sequence[int]) -> tuple[np.ndarray, ...]:
+    return tuple(np.clip(index, 0, extent - 1) for index, extent in zip(indices, shape))
+
+
+@dataclass(frozen=True)
+class Gather(Linear):
+    def infer(self, x: ArrayType, *indices: ArrayType) -> ArrayType:
+        assert set(indices) == {ArrayType(indices[0].shape, INT64)} and len(indices) <= len(x.shape)
+        return x.with_shape(indices[0].shape + x.shape[len(indices) :])
+
+    def evaluate(self, x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+        return x[_clamped(indices, x.shape)]
+
+    def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
+        x, *indices = node.inputs
+        return Scatter(accumulate=True)(full(0, x.type), cotangent, *indices)
+
+
+@dataclass(frozen=True)
+class Scatter(Linear):
+    """Store or add `part` into `base`, index by index in row-major order, so the last store wins."""
+
+    accumulate: bool
+
+    def infer(self, base: ArrayType, part: ArrayType, *indices: ArrayType) -> ArrayType:
+        assert Gather().infer(base, *indices) == part
+        return base
+
+    def evaluate(self, base: np.ndarray, part: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+        updated = base.copy()
+        where = tuple(np.ravel(index) for index in _clamped(indices, base.shape))
+        part = part.reshape(where[0].shape + base.shape[len(indices) :])
+        if self.accumulate:
+            np.add.at(updated, where, part)
+        else:
+            updated[where] = part.copy()  # NumPy would walk a reversed view backwards
+        return updated
+
+    def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
+        base, part, *indices = node.inputs
+        if position == 0:
+            return cotangent if self.accumulate else self(cotangent, full(0, part.type), *indices)
+        gathered = Gather()(cotangent, *indices)
+        if self.accumulate:
+            return gathered
+        # Of the stores to one place, only the last reaches the result.
+        turn = Iota(indices[0].type)()
+        last = self(full(0, turn.type.with_shape(base.shape[: len(indices)])), turn, *indices)
+        survives = apply("equal", Gather()(last, *indices), turn)
+        survives = reshape(survives, turn.shape + (1,) * (len(base.shape) - len(indices)))
+        return where(broadcast(survives, part.shape), gathered, 0)

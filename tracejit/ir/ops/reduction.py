@@ -1,0 +1,97 @@
+"""Reductions over axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tracejit.ir.graph import INT64, ArrayType, Node, Op, Shape, Value
+from tracejit.ir.ops.constants import Iota, full, or_zeros
+from tracejit.ir.ops.movement import Pad, Section, Slice, Transpose, broadcast, reshape
+from tracejit.ir.ops.scalar import apply, cast, scale, where
+
+
+def identity(combine: str, dtype: np.dtype) -> Any:
+    """The number that `combine` leaves every other unchanged by."""
+    if combine in ("add", "multiply"):
+        return dtype.type(combine == "multiply")
+    if dtype.kind == "b":
+        return dtype.type(combine == "minimum")
+    low, high = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return dtype.type(high if combine == "minimum" else low)
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Drop `axes`, combining with add, multiply, maximum or minimum in an unspecified, fixed order."""
+
+    combine: str
+    axes: Shape
+
+    def infer(self, x: ArrayType) -> ArrayType:
+        assert list(self.axes) == sorted(set(self.axes) & set(range(len(x.shape))))
+        return x.with_shape([extent for axis, extent in enumerate(x.shape) if axis not in self.axes])
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return getattr(np, self.combine).reduce(
+            x, self.axes, x.dtype, initial=identity(self.combine, x.dtype)
+        )
+
+    def extents(self, shape: Shape) -> Shape:
+        return tuple(shape[axis] for axis in self.axes)
+
+    def spread(self, result: Value, shape: Shape) -> Value:
+        """Broadcast a result back over the operand's shape."""
+        return broadcast(reshape(result, [1 if a in self.axes else n for a, n in enumerate(shape)]), shape)
+
+    def jvp(self, node: Node, tangents: Sequence[Value | None]) -> list[Value | None]:
+        (x,), total = node.inputs, Reduce("add", self.axes)
+        tangent = or_zeros(tangents[0], x)
+        if self.combine == "add":
+            return [total(tangent)]
+        if self.combine == "multiply":
+            return [self._product_tangent(x, tangent, node.outputs[0].shape)]
+        chosen = _attains(x, self.spread(node.outputs[0], x.shape))
+        return [total(where(chosen, tangent, 0)) / total(cast(chosen, x.dtype))]
+
+    def _product_tangent(self, x: Value, tangent: Value, kept: Shape) -> Value | None:
+        """Multiply halves together by the product rule. Dividing by x would fail at zeros."""
+        count = math.prod(self.extents(x.shape))
+        if count == 0:
+            return None
+        move = Transpose((*self.axes, *[axis for axis in range(len(x.shape)) if axis not in self.axes]))
+        x, tangent = reshape(move(x), (count, *kept)), reshape(move(tangent), (count, *kept))
+        while count > 1:
+            count = (count + 1) // 2
+            present, shape = Section.along(x.shape, 0, 0, x.shape[0]), (2 * count, *kept)
+            x, tangent = Pad(present, shape, 1)(x), Pad(present, shape)(tangent)
+            first, second = (Slice(Section.along(shape, 0, start, count)) for start in (0, count))
+            tangent = scale(first(tangent), second(x)) + scale(second(tangent), first(x))
+            x = first(x) * second(x)
+        return reshape(tangent, kept)
+
+    def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
+        assert self.combine == "add"
+        return self.spread(cotangent, node.inputs[0].shape)
+
+    def positions(self, shape: Shape, dtype: np.dtype = INT64) -> Value:
+        """Each element's row-major position among those reduced with it."""
+        reduced = tuple(extent if axis in self.axes else 1 for axis, extent in enumerate(shape))
+        return broadcast(Iota(ArrayType(reduced, dtype))(), shape)
+
+    def first_position(self, x: Value, result: Value) -> Value:
+        """Where the maximum or minimum `result` first occurs in `x`, as a narrow integer."""
+        count = math.prod(self.extents(x.shape))
+        positions = self.positions(x.shape, np.dtype(np.int32) if count < 2**31 else INT64)
+        chosen = _attains(x, self.spread(result, x.shape))
+        return Reduce("minimum", self.axes)(where(chosen, positions, full(count, positions.type)))
+
+
+def _attains(x: Value, extreme: Value) -> Value:
+    """A NaN wins every comparison, so any NaN is the extreme."""
+    equal = apply("equal", x, extreme)
+    return equal | apply("not_equal", x, x) if x.dtype.kind == "f" else equal

@@ -1,0 +1,209 @@
+"""Elementwise ops: one table of scalar functions with their derivatives, and casts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from tracejit.ir.graph import BOOL, ArrayType, Node, Op, Value
+from tracejit.ir.ops.constants import full
+
+# rule(tangent, result, *operands): what one operand's tangent adds to the result's.
+TangentRule = Callable[..., Value]
+
+
+@dataclass(frozen=True)
+class ScalarFunction:
+    evaluate: Callable[..., Any]
+    rules: Sequence[TangentRule | None]  # None where the function is piecewise constant
+    cost: int  # roughly, in additions
+    predicate: bool
+
+
+FUNCTIONS: dict[str, ScalarFunction] = {}
+
+
+@dataclass(frozen=True)
+class Map(Op):
+    """A scalar function over operands of one shape and, a condition aside, one dtype."""
+
+    name: str
+
+    def infer(self, *operands: ArrayType) -> ArrayType:
+        last, function = operands[-1], FUNCTIONS[self.name]
+        first = ArrayType(last.shape, BOOL) if self.name == "where" else last
+        assert operands == (first, *[last] * (len(function.rules) - 1)), (self, operands)
+        return ArrayType(last.shape, BOOL) if function.predicate else last
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return FUNCTIONS[self.name].evaluate(*operands)
+
+    def jvp(self, node: Node, tangents: Sequence[Value | None]) -> list[Value | None]:
+        parts = [
+            rule(tangent, node.outputs[0], *node.inputs)
+            for rule, tangent in zip(FUNCTIONS[self.name].rules, tangents)
+            if rule is not None and tangent is not None
+        ]
+        return [reduce(Map("add"), parts) if parts else None]
+
+    def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
+        # The Jacobian is diagonal, so it is its own transpose.
+        rule = FUNCTIONS[self.name].rules[position]
+        assert rule is not None
+        return rule(cotangent, None, *node.inputs)
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    dtype: np.dtype
+
+    def infer(self, x: ArrayType) -> ArrayType:
+        return ArrayType(x.shape, self.dtype)
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return x.astype(self.dtype)
+
+    def jvp(self, node: Node, tangents: Sequence[Value | None]) -> list[Value | None]:
+        return [self(tangents[0]) if tangents[0] and self.dtype.kind == "f" else None]
+
+    def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
+        return cast(cotangent, node.inputs[0].dtype)
+
+
+def cast(x: Value, dtype: np.dtype) -> Value:
+    return x if x.dtype == dtype else Cast(dtype)(x)
+
+
+def apply(name: str, *operands: Value | float) -> Value:
+    """Map(name), where Python numbers take the type of the last operand that is a Value."""
+    like = [operand for operand in operands if isinstance(operand, Value)][-1]
+    return Map(name)(*[o if isinstance(o, Value) else full(o, like.type) for o in operands])
+
+
+def where(condition: Value, chosen: Value | float, otherwise: Value | float) -> Value:
+    return apply("where", condition, chosen, otherwise)
+
+
+def scale(tangent: Value, factor: Value | float) -> Value:
+    """tangent * factor, except that a zero tangent stays zero whatever the factor.
+
+    Otherwise a branch that `where` did not take would leak its NaN into the gradient.
+    """
+    return apply("scale", tangent, factor)
+
+
+def _define(
+    name: str,
+    *rules: TangentRule | None,
+    cost: int = 1,
+    predicate: bool = False,
+    evaluate: Callable[..., Any] | None = None,
+) -> None:
+    FUNCTIONS[name] = ScalarFunction(evaluate or getattr(np, name), rules, cost, predicate)
+
+
+def _by(partial: Callable[..., Value]) -> TangentRule:
+    """The rule for a partial derivative given as partial(result, *operands)."""
+    return lambda tangent, *values: scale(tangent, partial(*values))
+
+
+def _same(tangent: Value, *_: Value) -> Value:
+    return tangent
+
+
+def _share(tangent: Value, wins: Value, left: Value, right: Value) -> Value:
+    """Tied operands get half each."""
+    return where(wins, tangent, where(apply("equal", left, right), tangent * 0.5, 0))
+
+
+def _unless_zero(tested: Value, value: Value) -> Value:
+    return where(apply("equal", tested, 0), 0, value)
+
+
+def _power_by_base(y: Value, x: Value, exponent: Value) -> Value:
+    return scale(exponent, apply("power", x, exponent - 1))
+
+
+def _sqrt(x: Value) -> Value:
+    return apply("sqrt", x)
+
+
+def _erf(x: np.ndarray) -> np.ndarray:
+    return np.vectorize(math.erf, otypes=[x.dtype])(x)
+
+
+_DIVISION, _POLYNOMIAL, _LIBRARY = 4, 20, 100
+
+_define("add", _same, _same)
+_define("subtract", _same, lambda t, *_: -t)
+_define("negative", lambda t, *_: -t)
+_define("multiply", _by(lambda y, a, b: b), _by(lambda y, a, b: a))
+_define("divide", _by(lambda y, a, b: 1 / b), _by(lambda y, a, b: -y / b), cost=_DIVISION)
+_define(
+    "scale", _by(lambda y, a, b: b), _by(lambda y, a, b: a), evaluate=lambda a, b: np.where(a == 0, 0, a * b)
+)
+_define("where", None, lambda t, y, c, *_: where(c, t, 0), lambda t, y, c, *_: where(c, 0, t))
+_define("maximum", lambda t, y, a, b: _share(t, a > b, a, b), lambda t, y, a, b: _share(t, b > a, a, b))
+_define("minimum", lambda t, y, a, b: _share(t, a < b, a, b), lambda t, y, a, b: _share(t, b < a, a, b))
+_define("absolute", _by(lambda y, x: apply("sign", x)))
+_define("copysign", _by(lambda y, a, b: apply("sign", a) * apply("sign", y)), None)
+_define("sqrt", _by(lambda y, x: 0.5 / y), cost=_DIVISION)
+_define("stop_gradient", None, cost=0, evaluate=lambda x: x)
+
+_define("exp", _by(lambda y, x: y), cost=_POLYNOMIAL)
+_define("exp2", _by(lambda y, x: y * math.log(2)), cost=_POLYNOMIAL)
+_define("expm1", _by(lambda y, x: apply("exp", x)), cost=_POLYNOMIAL)
+_define("log", _by(lambda y, x: 1 / x), cost=_POLYNOMIAL)
+_define("log2", _by(lambda y, x: math.log2(math.e) / x), cost=_POLYNOMIAL)
+_define("log10", _by(lambda y, x: math.log10(math.e) / x), cost=_POLYNOMIAL)
+_define("log1p", _by(lambda y, x: 1 / (1 + x)), cost=_POLYNOMIAL)
+_define("tanh", _by(lambda y, x: 1 - y * y), cost=_POLYNOMIAL)
+_define("sin", _by(lambda y, x: apply("cos", x)), cost=_POLYNOMIAL)
+_define("cos", _by(lambda y, x: -apply("sin", x)), cost=_POLYNOMIAL)
+_define("erf", _by(lambda y, x: apply("exp", -x * x) * (2 / math.pi**0.5)), cost=_POLYNOMIAL, evaluate=_erf)
+
+_define("power", _by(_power_by_base), _by(lambda y, x, p: scale(y, apply("log", x))), cost=_LIBRARY)
+_define("cbrt", _by(lambda y, x: 1 / (3 * y * y)), cost=_LIBRARY)
+_define("tan", _by(lambda y, x: 1 + y * y), cost=_LIBRARY)
+_define("sinh", _by(lambda y, x: apply("cosh", x)), cost=_LIBRARY)
+_define("cosh", _by(lambda y, x: apply("sinh", x)), cost=_LIBRARY)
+_define("arcsin", _by(lambda y, x: 1 / _sqrt((1 - x) * (1 + x))), cost=_LIBRARY)
+_define("arccos", _by(lambda y, x: -1 / _sqrt((1 - x) * (1 + x))), cost=_LIBRARY)
+_define("arctan", _by(lambda y, x: 1 / (1 + x * x)), cost=_LIBRARY)
+_define("arcsinh", _by(lambda y, x: 1 / apply("hypot", x, 1)), cost=_LIBRARY)
+_define("arccosh", _by(lambda y, x: 1 / (_sqrt(x - 1) * _sqrt(x + 1))), cost=_LIBRARY)
+_define("arctanh", _by(lambda y, x: 1 / ((1 - x) * (1 + x))), cost=_LIBRARY)
+_define(
+    "arctan2",
+    _by(lambda y, a, b: b / (a * a + b * b)),
+    _by(lambda y, a, b: -a / (a * a + b * b)),
+    cost=_LIBRARY,
+)
+_define(
+    "hypot",
+    _by(lambda y, a, b: _unless_zero(y, a / y)),
+    _by(lambda y, a, b: _unless_zero(y, b / y)),
+    cost=_LIBRARY,
+)
+_define(
+    "logaddexp",
+    _by(lambda y, a, b: apply("exp", a - y)),
+    _by(lambda y, a, b: apply("exp", b - y)),
+    cost=2 * _POLYNOMIAL,
+)
+_define("remainder", _same, _by(lambda y, a, b: -apply("floor_divide", a, b)), cost=_LIBRARY)
+_define("fmod", _same, _by(lambda y, a, b: apply("rint", (y - a) / b)), cost=_LIBRARY)
+_define("floor_divide", None, None, cost=_LIBRARY)
+
+for _name in ("floor", "ceil", "trunc", "rint", "sign", "invert"):
+    _define(_name, None)
+for _name in ("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"):
+    _define(_name, None, None)
+for _name in ("less", "less_equal", "equal", "not_equal"):
+    _define(_name, None, None, predicate=True)
+_define("signbit", None, predicate=True)

@@ -1,0 +1,62 @@
+"""A whole program as data: which kernels run, in what order, on which memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tracejit.errors import Source
+from tracejit.ir.graph import Graph
+from tracejit.ir.loops import Buffer, Kernel
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """A graph, and how the caller's arrays meet it. Strides are in elements.
+
+    The graph's outputs are the results, then the new contents of the inputs listed in `written`.
+    """
+
+    graph: Graph
+    input_strides: tuple[tuple[int, ...], ...]
+    result_strides: tuple[tuple[int, ...], ...]
+    written: tuple[int, ...]
+
+
+class Launch(NamedTuple):
+    """A kernel written over `parameters`, each bound to a buffer at an offset in elements.
+
+    Since the offsets are arguments, the iterations of a loop over shifting slices share their code.
+    """
+
+    kernel: Kernel
+    parameters: tuple[Buffer, ...]
+    arguments: tuple[tuple[Buffer, int], ...]
+
+
+class Refusal(NamedTuple):
+    """Why a value goes through memory instead of staying in its consumer's kernel."""
+
+    producer: Source
+    consumer: Source
+    reason: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    setup: tuple[Launch, ...]  # run once, to compute constants
+    launches: tuple[Launch, ...]
+    offsets: dict[Buffer, int]  # of the temporaries, in bytes from the start of the arena
+    arena_bytes: int
+    refusals: tuple[Refusal, ...]
+
+
+class Code(NamedTuple):
+    """A compiled kernel. `symbol` runs one of its `tasks`, with `scratch_bytes` of private memory."""
+
+    object_code: bytes
+    symbol: str
+    tasks: int
+    scratch_bytes: int

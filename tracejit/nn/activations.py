@@ -1,0 +1,67 @@
+"""Activations."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tracejit.frontend.derivatives import call_with_tangent
+from tracejit.frontend.numpy_api import ufuncs
+from tracejit.frontend.operands import as_array, as_result
+from tracejit.frontend.tracer import Tracer
+from tracejit.ir import ops
+from tracejit.nn.arguments import like, operator_function
+
+
+def _inexact(x: Any) -> Any:
+    x = as_array(x)
+    return x if x.dtype.kind == "f" else x.astype(float)
+
+
+@operator_function
+def relu(x: Any) -> Any:
+    """max(x, 0), whose derivative at 0 is 0."""
+    x = as_array(x)
+    return np.where(x <= 0, 0, x)
+
+
+@operator_function
+def leaky_relu(x: Any, slope: Any = 0.01) -> Any:
+    """x if x > 0, else slope * x."""
+    x = _inexact(x)
+    return np.where(x > 0, x, x * as_array(slope, x.dtype))
+
+
+@operator_function
+def sigmoid(x: Any) -> Any:
+    """1 / (1 + exp(-x)), without overflow."""
+    x = _inexact(x)
+    return as_result(ufuncs.sigmoid(x.read()), like(x))
+
+
+def _shifted(x: Any, axis: Any) -> Any:
+    """The shift cancels, so it has no part in the derivative."""
+    return x - Tracer.holding(ops.apply("stop_gradient", as_array(x.max(axis, keepdims=True)).read()))
+
+
+@operator_function
+def softmax(x: Any, axis: Any = -1) -> Any:
+    """exp(x) / sum(exp(x)) along `axis`."""
+
+    def softmax(x: Any) -> list[Any]:
+        powers = np.exp(_shifted(x, axis))
+        return [powers * (1 / powers.sum(axis, keepdims=True))]
+
+    def tangent(x: Any, y: Any, dx: Any) -> list[Any]:
+        return [y * (dx - (y * dx).sum(axis, keepdims=True))]
+
+    x = _inexact(x)
+    return as_result(*call_with_tangent(softmax, tangent, x), like(x))
+
+
+@operator_function
+def log_softmax(x: Any, axis: Any = -1) -> Any:
+    """log(softmax(x)), which stays finite where the softmax underflows."""
+    shifted = _shifted(_inexact(x), axis)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))

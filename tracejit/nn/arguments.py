@@ -1,0 +1,93 @@
+"""What the operators share: their decorator, and the reading of their arguments."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from tracejit.compiled import Compiled
+from tracejit.frontend.strides import elementwise
+from tracejit.frontend.operands import as_array
+from tracejit.frontend.trace import operation
+from tracejit.ir.graph import Shape
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def operator_function(function: Function) -> Function:
+    """One operation of the trace that it is called in, or else a compiled function of its own."""
+    return cast(Function, Compiled(operation(function.__name__, function), strict=True, needs_trace=True))
+
+
+def floating(name: str, x: Any) -> Any:
+    array = as_array(x)
+    if array.dtype.kind != "f":
+        raise TypeError(f"{name} must be a floating-point array, not {array.dtype}. Convert it with astype.")
+    return array
+
+
+def like(x: Any, shape: Shape | None = None) -> Shape:
+    """Strides for a result whose axes are in the order of x's, so that channels-last stays channels-last."""
+    return elementwise(x.shape if shape is None else shape, [(x.shape, x.element_strides)])
+
+
+def spatial_rank(x: Any) -> int:
+    if not 3 <= x.ndim <= 5:
+        raise ValueError(
+            f"x must have shape (N, C, *spatial) with 1, 2 or 3 spatial axes, but has shape {x.shape}."
+        )
+    return x.ndim - 2
+
+
+def per_axis(name: str, option: Any, rank: int) -> Shape:
+    """A positive int for each spatial axis."""
+    values = tuple(map(operator.index, option)) if np.iterable(option) else (operator.index(option),) * rank
+    if len(values) != rank or min(values) < 1:
+        raise ValueError(
+            f"{name} must be a positive int, or one for each of the {rank} spatial axes, not {values}."
+        )
+    return values
+
+
+def paddings(padding: Any, extents: Shape, spans: Shape, strides: Shape) -> list[tuple[int, int]]:
+    """(before, after) for each spatial axis. "same" gives ceil(n / stride) outputs, with any odd cell last."""
+    if isinstance(padding, str):
+        if padding not in ("same", "valid"):
+            raise ValueError(
+                f"padding must be 'same', 'valid', an int or one entry per axis, not {padding!r}."
+            )
+        totals = [
+            max((-(-n // step) - 1) * step + span - n, 0) for n, span, step in zip(extents, spans, strides)
+        ]
+        return [(total // 2, total - total // 2) if padding == "same" else (0, 0) for total in totals]
+    entries = list(padding) if np.iterable(padding) else [padding] * len(extents)
+    if len(extents) == 1 and len(entries) == 2 and not any(map(np.iterable, entries)):
+        entries = [entries]
+    pairs: list[Any] = [
+        tuple(map(operator.index, e)) if np.iterable(e) else (operator.index(e),) * 2 for e in entries
+    ]
+    if len(pairs) != len(extents) or any(len(pair) != 2 or min(pair) < 0 for pair in pairs):
+        raise ValueError(
+            f"padding needs a non-negative int or (before, after) pair for each of the {len(extents)} spatial axes, "
+            f"but is {pairs}."
+        )
+    return pairs
+
+
+def window_counts(extents: Shape, spans: Shape, strides: Shape, pairs: list[tuple[int, int]]) -> Shape:
+    padded = tuple(extent + sum(pair) for extent, pair in zip(extents, pairs))
+    if any(map(operator.lt, padded, spans)):
+        raise ValueError(f"a window that spans {spans} does not fit the padded input {padded}. Add padding.")
+    return tuple((extent - span) // step + 1 for extent, span, step in zip(padded, spans, strides))
+
+
+def per_channel(name: str, parameter: Any, x: Any, channels: int) -> Any:
+    """A vector, shaped to broadcast along axis 1."""
+    if parameter.shape != (channels,):
+        raise ValueError(
+            f"{name} must have shape ({channels},), one value per channel, but has shape {parameter.shape}."
+        )
+    return parameter.reshape(channels, *[1] * (x.ndim - 2))

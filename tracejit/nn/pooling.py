@@ -1,0 +1,100 @@
+"""Pooling: a reduction over the windows of a padded array."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from tracejit.frontend.derivatives import call_with_tangent
+from tracejit.frontend.operands import as_array
+from tracejit.frontend.tracer import Tracer
+from tracejit.ir import ops
+from tracejit.ir.graph import Value
+from tracejit.nn.arguments import (
+    floating,
+    like,
+    operator_function,
+    paddings,
+    per_axis,
+    spatial_rank,
+    window_counts,
+)
+
+
+class _Pool:
+    def __init__(self, x: Any, size: Any, stride: Any, padding: Any, ceil_mode: bool) -> None:
+        rank, self.extents = spatial_rank(x), x.shape[2:]
+        self.sizes = per_axis("size", size, rank)
+        self.strides = self.sizes if stride is None else per_axis("stride", stride, rank)
+        self.pairs = paddings(padding, self.extents, self.sizes, self.strides)
+        if any(max(pair) >= size for pair, size in zip(self.pairs, self.sizes)):
+            raise ValueError(
+                f"padding {self.pairs} must be less than size {self.sizes}, or a window would be empty."
+            )
+        # Rounding up lets a last window overhang, but never start beyond the input.
+        self.overhung = [
+            (before, min(after + step - 1, size - 1) if ceil_mode else after)
+            for (before, after), size, step in zip(self.pairs, self.sizes, self.strides)
+        ]
+        self.counts = window_counts(self.extents, self.sizes, self.strides, self.overhung)
+        self.axes = tuple(range(2 + rank, 2 + 2 * rank))
+
+    def windows(self, x: Any, fill: Any) -> Value:
+        section = ops.Section.box((0, 0, *[before for before, _ in self.overhung]), x.shape)
+        shape = (*x.shape[:2], *[extent + sum(pair) for extent, pair in zip(self.extents, self.overhung)])
+        return ops.Window(self.sizes, self.strides)(ops.Pad(section, shape, fill)(x.read()))
+
+    def cells(self, count_padding: bool) -> np.ndarray:
+        """How many cells each window averages. An overhang never counts."""
+        per_axis_cells = []
+        for extent, size, step, (before, after), count in zip(
+            self.extents, self.sizes, self.strides, self.pairs, self.counts
+        ):
+            low, high = (-before, extent + after) if count_padding else (0, extent)
+            starts = np.arange(count) * step - before
+            per_axis_cells.append(np.minimum(starts + size, high) - np.maximum(starts, low))
+        return reduce(np.multiply.outer, per_axis_cells)
+
+
+@operator_function
+def max_pool(x: Any, size: Any, *, stride: Any = None, padding: Any = 0, ceil_mode: bool = False) -> Any:
+    """The maximum of each window. Padding never wins, and the first maximum takes the whole gradient."""
+    x = as_array(x)
+    pool = _Pool(x, size, stride, padding, ceil_mode)
+    largest, lowest = ops.Reduce("maximum", pool.axes), ops.identity("maximum", x.dtype)
+
+    def max_pool(x: Any) -> list[Any]:
+        return [Tracer.holding(largest(pool.windows(x, lowest)))]
+
+    def tangent(x: Any, y: Any, dx: Any) -> list[Any]:
+        windows = pool.windows(x, lowest)
+        first = largest.first_position(windows, y.read())
+        chosen = ops.apply(
+            "equal", largest.positions(windows.shape, first.dtype), largest.spread(first, windows.shape)
+        )
+        return [Tracer.holding(ops.Reduce("add", pool.axes)(ops.where(chosen, pool.windows(dx, 0), 0)))]
+
+    (y,) = call_with_tangent(max_pool, tangent, x)
+    return Tracer.holding(y, like(x, y.shape))
+
+
+@operator_function
+def avg_pool(
+    x: Any,
+    size: Any,
+    *,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_padding: bool = True,
+) -> Any:
+    """The mean of each window. With `count_padding`, padded cells count as zeros."""
+    x = floating("x", x)
+    pool = _Pool(x, size, stride, padding, ceil_mode)
+    total = ops.Reduce("add", pool.axes)(pool.windows(x, 0))
+    cells = pool.cells(count_padding)
+    divisor = math.prod(pool.sizes) if (cells == math.prod(pool.sizes)).all() else cells.astype(x.dtype)
+    return Tracer.holding((Tracer.holding(total) / divisor).read(), like(x, total.shape))

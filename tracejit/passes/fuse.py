@@ -1,0 +1,236 @@
+"""Merges one-statement kernels into as few kernels as is legal and worth it.
+
+There are no named patterns. A statement joins a kernel that wrote or read something it reads, when its
+loops can be matched to that kernel's, each point touches only what the same point wrote, and no cycle
+forms. Epilogues, softmax, normalisation and multi-output kernels all follow from that one rule.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+from tracejit.errors import Source
+from tracejit.ir.index import Index, Variable, ravel, volume
+from tracejit.ir.locality import contiguous_axis
+from tracejit.ir.loops import TRUE, Access, Buffer, Kernel, Load, Rewriter, Statement, Step, accesses, walk
+from tracejit.ir.plan import Refusal
+from tracejit.passes.split import has_long_rows, is_splittable
+
+_REACH = 256  # how far back a statement looks, which keeps the pass linear
+_SIBLINGS = 3
+_MOST_STATEMENTS = 24
+_MOST_EXPRESSIONS = 256
+
+
+class _Refused(Exception):
+    """Its argument is the reason, for `explain`."""
+
+
+@dataclass(eq=False)
+class _Group:
+    kernel: Kernel
+    position: int
+    needs: set[_Group] = field(default_factory=set)
+
+
+def fuse(kernels: list[Kernel]) -> tuple[list[Kernel], list[Refusal]]:
+    order: list[_Group] = []
+    writer: dict[Buffer, _Group] = {}
+    readers: dict[Buffer, list[_Group]] = defaultdict(list)  # since the buffer was last written
+    refusals = []
+    for kernel in kernels:
+        written = kernel.writes[0].buffer
+        read = list(dict.fromkeys(a.buffer for a in sorted(kernel.reads, key=lambda a: -a.buffer.type.size)))
+        producers = sorted({writer[b] for b in read if b in writer}, key=lambda group: -group.position)
+        siblings = [group for buffer in read for group in readers[buffer][: -_SIBLINGS - 1 : -1]]
+        needs = {*producers, *readers[written], *([writer[written]] if written in writer else [])}
+        reasons = []
+        for group in dict.fromkeys(producers + [group for group in siblings if not group.kernel.product]):
+            try:
+                earlier = _must_precede(group, needs, len(order))
+                group.kernel = _merged(group.kernel, kernel, is_consumer=group in producers)
+            except _Refused as refused:
+                if group in producers:
+                    reasons.append(Refusal(_last_source(group.kernel), _last_source(kernel), str(refused)))
+                continue
+            if earlier:
+                start = group.position
+                order[start:] = sorted(order[start:], key=lambda other: other not in earlier)
+                for position in range(start, len(order)):
+                    order[position].position = position
+            break
+        else:
+            order.append(group := _Group(kernel, len(order)))
+            refusals += reasons
+        group.needs |= needs - {group}
+        for buffer in read:
+            readers[buffer].append(group)
+        writer[written], readers[written] = group, []
+    return [group.kernel for group in order], refusals
+
+
+def _last_source(kernel: Kernel) -> Source:
+    return kernel.sources[-1] if kernel.sources else Source(operation="copy")
+
+
+def _must_precede(group: _Group, needs: set[_Group], count: int) -> set[_Group]:
+    """The later groups that have to move ahead of `group` if it takes on `needs`."""
+    if count - group.position > _REACH:
+        raise _Refused("they are too far apart in the program")
+    found = {other for other in needs if other.position > group.position}
+    pending = list(found)
+    while pending:
+        for other in pending.pop().needs:
+            if other is group:
+                raise _Refused("another kernel has to run between them")
+            if other.position > group.position and other not in found:
+                found.add(other)
+                pending.append(other)
+    return found
+
+
+def _merged(host: Kernel, guest: Kernel, is_consumer: bool) -> Kernel:
+    if guest.product:
+        raise _Refused("a product reads each element many times")
+    if guest.ordered or host.ordered:
+        raise _Refused("a scatter may write anywhere")
+    if guest.limits or (host.limits and not host.product):
+        raise _Refused("their loops differ")
+    mapping = _match_loops(host, guest, is_consumer)
+    parallel = frozenset().union(*[mapping[variable].variables for variable in guest.axes])
+    reduced = frozenset().union(*[mapping[variable].variables for variable in guest.inner])
+    if reduced and not host.inner and parallel | reduced == set(host.axes):
+        if host.product:
+            raise _Refused("a reduction needs more than one tile of the product")
+        host = _with_inner(host, reduced)
+    sweeps = parallel | reduced != set(host.axes)
+    if reduced:
+        agree = (parallel, reduced) == (set(host.axes), set(host.inner))
+    else:
+        agree = parallel == set(host.axes + host.inner if sweeps else host.axes)
+    if not agree:
+        raise _Refused("their loops differ")
+
+    statement = guest.statements[0].rewritten(Rewriter(mapping))
+    if any(index.atom not in host.axes + host.inner for index in mapping.values()):
+        axis = contiguous_axis(host)
+        if axis and any(a.offset.stride(axis) is None for a in accesses([statement.target, statement.value])):
+            raise _Refused("a reshape between them would scatter the innermost loop")
+    merged = replace(
+        _with_statement(host, statement, sweeps), sources=(*dict.fromkeys(host.sources + guest.sources),)
+    )
+    size = sum(1 for _ in walk(statement.value for statement in merged.statements))
+    if len(merged.statements) > _MOST_STATEMENTS or size > _MOST_EXPRESSIONS:
+        raise _Refused("the kernel is large enough already")
+    if has_long_rows(merged) and not is_splittable(merged):
+        raise _Refused("the reduction is too long to finish within one task")
+    return merged
+
+
+def _with_inner(kernel: Kernel, inner: frozenset[Variable]) -> Kernel:
+    """An elementwise kernel, rearranged so that a reduction over `inner` can ride along."""
+    return replace(
+        kernel,
+        axes=tuple(variable for variable in kernel.axes if variable not in inner),
+        inner=tuple(variable for variable in kernel.axes if variable in inner),
+        steps=tuple(Step(True, step.statements) for step in kernel.steps),
+    )
+
+
+def _position(access: Access) -> Index:
+    return ravel(access.indices, access.buffer.type.shape)
+
+
+def _same_element(first: Access, second: Access) -> bool:
+    assert isinstance(first, Load) and isinstance(second, Load)
+    unmasked = first.mask is TRUE and second.mask is TRUE
+    return first is second or (unmasked and _position(first) == _position(second))
+
+
+def _match_loops(host: Kernel, guest: Kernel, is_consumer: bool) -> dict[Variable, Index]:
+    """The guest's variables in terms of the host's, such that both reach a shared element together."""
+    variables = guest.axes + guest.inner
+    matches = [
+        _match(_position(mine), _position(theirs))
+        for theirs in host.writes + ([] if host.product else host.reads)
+        for mine in guest.reads
+        if mine.buffer is theirs.buffer
+    ]
+    mapping = max((match for match in matches if match is not None), key=len, default=None)
+    if mapping is None:
+        raise _Refused("the consumer does not read the elements one for one")
+    # What is left over can only be a sweep over the host's rows, as when a row's sum is broadcast back.
+    rest = sorted((variable for variable in variables if variable not in mapping), key=lambda v: v.extent)
+    if rest:
+        inner = sorted(host.inner, key=lambda variable: variable.extent)
+        taken = any(not index.variables.isdisjoint(inner) for index in mapping.values())
+        if taken or not is_consumer or [v.extent for v in rest] != [v.extent for v in inner]:
+            raise _Refused("the value is broadcast, so it is cheaper to compute it once")
+        mapping.update(zip(rest, map(Index.of, inner)))
+    return mapping
+
+
+def _digits(position: Index) -> list[tuple[int, Variable]]:
+    terms = [(factor, atom) for atom, factor in position.terms.items() if isinstance(atom, Variable)]
+    return sorted(terms, key=lambda term: (term[0], term[1].extent))
+
+
+def _is_dense(position: Index) -> bool:
+    """Whether it counts through a range, once each, as its variables do."""
+    digits, step = _digits(position), 1
+    for factor, variable in digits:
+        if factor != step:
+            return False
+        step *= variable.extent
+    return len(digits) == len(position.terms)
+
+
+def _match(mine: Index, theirs: Index) -> dict[Variable, Index] | None:
+    """A one-to-one substitution that turns `mine` into `theirs`."""
+    own, other = _digits(mine), _digits(theirs)
+    if [(factor, v.extent) for factor, v in own] == [(factor, v.extent) for factor, v in other]:
+        return {variable: Index.of(counterpart) for (_, variable), (_, counterpart) in zip(own, other)}
+    if _is_dense(mine) and _is_dense(theirs) and volume(mine.variables) == volume(theirs.variables):
+        counter = theirs - theirs.constant
+        return {variable: counter // factor % variable.extent for factor, variable in own}
+    return None
+
+
+def _with_statement(host: Kernel, statement: Statement, sweeps: bool) -> Kernel:
+    """Place the statement in the earliest step that its reads and its write allow."""
+    stores: dict[Buffer, list[tuple[int, Statement]]] = defaultdict(list)
+    for number, step in enumerate(host.steps):
+        for earlier in step.statements:
+            stores[earlier.target.buffer].append((number, earlier))
+    first, target = 0, statement.target
+    for read in accesses([statement.value]):
+        for number, earlier in stores.get(read.buffer, ()):
+            if not _same_element(read, earlier.target):
+                raise _Refused("the consumer reads elements that other iterations write")
+            first = max(first, number + bool(earlier.combine))
+    if host.product and any(
+        a.buffer is target.buffer for a in accesses([host.product.left, host.product.right])
+    ):
+        raise _Refused("it overwrites an operand of the product")
+    for number, step in enumerate(host.steps):
+        for access in accesses(root for s in step.statements for root in (s.target, s.value)):
+            if access.buffer is target.buffer:
+                if not _same_element(access, target):
+                    raise _Refused("it overwrites elements that other iterations use")
+                first = max(first, number + any(s.combine and s.target is access for s in step.statements))
+
+    steps = list(host.steps)
+    chosen = next((n for n in range(first, len(steps)) if steps[n].sweeps == sweeps), len(steps))
+    if chosen == len(steps):
+        steps.append(Step(sweeps, ()))
+
+    def forwarded(read: Access) -> object:
+        if read.buffer not in stores:
+            return read
+        number, earlier = stores[read.buffer][-1]
+        return earlier.value if number == chosen else earlier.target
+
+    value = Rewriter(on_access=forwarded)(statement.value)  # type: ignore[arg-type]
+    steps[chosen] = Step(sweeps, (*steps[chosen].statements, statement._replace(value=value)))
+    return replace(host, steps=tuple(steps))

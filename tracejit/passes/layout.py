@@ -1,0 +1,76 @@
+"""Gives each temporary a layout, and packs the right operand of products.
+
+A product writes its columns innermost, which for a convolution is channels-last. Every other kernel
+follows the largest buffer that it reads, so that wish spreads through maps, pools and reductions.
+Conversions happen inside the loads and stores at the program's edges.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tracejit.ir.graph import ArrayType
+from tracejit.ir.index import Index, Variable, ceil_divide, dense_strides, volume
+from tracejit.ir.locality import rough_stride
+from tracejit.ir.loops import Buffer, Kernel, Load, Rewriter, Role, accesses, single
+from tracejit.ir.target import Target
+
+_ROWS_WORTH_PACKING = 1024
+
+
+def assign_layouts(kernels: list[Kernel]) -> None:
+    for kernel in kernels:
+        (target,) = kernel.writes
+        if target.buffer.strides is None:
+            target.buffer.strides = dense_strides(target.buffer.type.shape, _axis_order(kernel))
+
+
+def _axis_order(kernel: Kernel) -> list[int]:
+    coordinates = kernel.writes[0].indices
+    order = list(range(len(coordinates)))
+    if product := kernel.product:
+        across = [
+            a for a, index in zip(kernel.axes, product.coordinates) if product.column in index.variables
+        ]
+        return sorted(order, key=lambda axis: not coordinates[axis].variables.isdisjoint(across))
+    if not kernel.reads:
+        return order
+    leader = max(kernel.reads, key=lambda read: (volume(read.variables), read.buffer.type.size)).offset
+    strides = [min((rough_stride(leader, v) for v in index.variables), default=0) for index in coordinates]
+    followers = iter(sorted((axis for axis in order if strides[axis]), key=lambda axis: -strides[axis]))
+    return [next(followers) if strides[axis] else axis for axis in order]
+
+
+def pack_operands(kernels: list[Kernel], target: Target) -> list[Kernel]:
+    """Products stage their operands tile by tile. This lays the right one out in advance where that pays:
+    once and for all if it is constant, and once a call if many tiles would each have to transpose it.
+    """
+    result = []
+    for kernel in kernels:
+        if product := kernel.product:
+            reads = accesses([product.right])
+            constant = all(read.buffer.role is Role.CONSTANT for read in reads)
+            scattered = any(read.offset.stride(product.column) not in (0, 1) for read in reads)
+            if constant or (scattered and volume(product.rows) >= _ROWS_WORTH_PACKING):
+                result += _packed(kernel, target)
+                continue
+        result.append(kernel)
+    return result
+
+
+def _packed(kernel: Kernel, target: Target) -> list[Kernel]:
+    product = kernel.product
+    assert product is not None
+    width = target.panel_width(product.right.dtype, product.column.extent)
+    batch = [variable for variable in product.batch if variable in product.right.variables]
+    panel, lane = Variable(ceil_divide(product.column.extent, width)), Variable(width)
+    axes = [*batch, panel, *product.depth, lane]
+    shape = tuple(variable.extent for variable in axes)
+    buffer = Buffer(ArrayType(shape, product.right.dtype), strides=dense_strides(shape))
+    value = Rewriter({product.column: Index.of(panel) * width + Index.of(lane)})(product.right)
+    place = Load(buffer, tuple(map(Index.of, axes)))
+    sources = tuple(source._replace(operation="pack") for source in kernel.sources[:1])
+    pack = single(place, value, [variable for variable in axes if variable.extent > 1], sources=sources)
+    column = Index.of(product.column)
+    coordinates = (*map(Index.of, batch), column // width, *map(Index.of, product.depth), column % width)
+    return [pack, replace(kernel, product=replace(product, right=Load(buffer, coordinates), packed=True))]

@@ -1,0 +1,250 @@
+"""Graph to loop IR: one kernel of one statement for each stored value, with its producers inlined."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from tracejit.errors import Source
+from tracejit.ir import ops
+from tracejit.ir.graph import ArrayType, Node, Value
+from tracejit.ir.index import ZERO, Coordinates, Index, Lookup, fresh_axes, ravel
+from tracejit.ir.loops import (
+    Apply,
+    Buffer,
+    Expression,
+    Kernel,
+    Literal,
+    Load,
+    Position,
+    Role,
+    accesses,
+    every,
+    inside,
+    literal,
+    select,
+    single,
+    within,
+)
+from tracejit.ir.plan import Boundary
+from tracejit.passes.lower_products import lower_product
+from tracejit.passes.materialize import choose_storage, is_inlinable
+
+
+class Lowered(NamedTuple):
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    kernels: list[Kernel]  # in an order that gives the program's meaning
+
+
+def lower(boundary: Boundary) -> Lowered:
+    return _Lowering(boundary).run()
+
+
+def _constant_buffer(array: np.ndarray) -> Buffer:
+    data = array if array.flags.c_contiguous or array.flags.f_contiguous else np.ascontiguousarray(array)
+    strides = tuple(stride // data.itemsize for stride in data.strides)
+    return Buffer(ArrayType(data.shape, data.dtype), Role.CONSTANT, strides, data)
+
+
+def _apart(first: Coordinates, second: Coordinates) -> bool:
+    return any(a.high < b.low or b.high < a.low for a, b in zip(first, second))
+
+
+class _Lowering:
+    def __init__(self, boundary: Boundary) -> None:
+        self._boundary = boundary
+        self._storage = choose_storage(boundary)
+        self._buffers: dict[Value, Buffer] = {
+            value: Buffer(value.type, Role.INPUT, strides)
+            for value, strides in zip(boundary.graph.inputs, boundary.input_strides, strict=True)
+        }
+        self._kernels: list[Kernel] = []
+        # Both are per kernel: the elements already built, and the lines that they came from.
+        self._elements: dict[tuple[Value, Coordinates], Expression] = {}
+        self._sources: dict[Source, None] = {}
+
+    def run(self) -> Lowered:
+        boundary, graph = self._boundary, self._boundary.graph
+        inputs = list(self._buffers.values())
+        for node in graph.nodes:
+            if node.outputs[0] in self._storage.stored:
+                self._buffers[node.outputs[0]] = self._store(node)
+            elif isinstance(node.op, ops.Const):
+                self._buffers[node.outputs[0]] = _constant_buffer(node.op.array)
+        finals = [self._buffers[value] for value in graph.outputs]
+        outputs = [self._claim(buffer, strides) for buffer, strides in zip(finals, boundary.result_strides)]
+        # New contents that still lie in another argument are saved before any argument changes.
+        pending = [
+            (
+                inputs[position],
+                self._copy(buffer, Buffer(buffer.type)) if buffer.role is Role.INPUT else buffer,
+            )
+            for position, buffer in zip(boundary.written, finals[len(outputs) :], strict=True)
+            if buffer is not inputs[position]
+        ]
+        for argument, contents in pending:
+            self._copy(contents, argument)
+        return Lowered(inputs, outputs, self._kernels)
+
+    def _claim(self, buffer: Buffer, strides: tuple[int, ...]) -> Buffer:
+        """Make `buffer` a result. No two results share memory, and none shares an argument's."""
+        if buffer.role is not Role.TEMPORARY:
+            buffer = self._copy(buffer, Buffer(buffer.type))
+        buffer.role, buffer.strides = Role.OUTPUT, strides
+        return buffer
+
+    def _copy(self, source: Buffer, target: Buffer) -> Buffer:
+        return self._fill(target, partial(Load, source))
+
+    def _emit(self, *kernels: Kernel) -> None:
+        for kernel in kernels:
+            if all(variable.extent for variable in kernel.axes):
+                self._kernels.append(replace(kernel, sources=tuple(self._sources)))
+        self._elements, self._sources = {}, {}
+
+    def _fill(self, buffer: Buffer, element: Callable[[Coordinates], Expression]) -> Buffer:
+        axes, index = fresh_axes(buffer.type.shape)
+        if buffer.type.size:
+            self._emit(single(Load(buffer, index), element(index), axes))
+        return buffer
+
+    def _store(self, node: Node) -> Buffer:
+        op, buffer = node.op, Buffer(node.outputs[0].type)
+        if is_inlinable(node):
+            return self._fill(buffer, partial(self._inlined, node))
+        if isinstance(op, ops.Update | ops.Scatter):
+            base = node.inputs[0]
+            in_place = node in self._storage.in_place
+            buffer = self._buffers[base] if in_place else self._fill(buffer, partial(self._element, base))
+        if isinstance(op, ops.Update):
+            self._assign(node, buffer, op.section, node.inputs[1])
+        elif isinstance(op, ops.Concat):
+            for section, part in zip(op.sections(buffer.type.shape), node.inputs):
+                self._assign(node, buffer, section, part)
+        elif isinstance(op, ops.Scatter):
+            self._scatter(node, op, buffer)
+        else:
+            kernels = self._reduction(node, buffer)
+            self._sources[node.source] = None
+            self._emit(*kernels)
+        return buffer
+
+    def _reduction(self, node: Node, buffer: Buffer) -> list[Kernel]:
+        op, x = node.op, node.inputs[0]
+        if isinstance(op, ops.Bilinear):
+            return lower_product(node, buffer, self._padded)
+        axes, index = fresh_axes(buffer.type.shape)
+        if isinstance(op, ops.Fold):
+            inner, taps = fresh_axes(op.overlaps)
+            combine, value = "add", self._fold_term(op, x, index, taps)
+        else:
+            assert isinstance(op, ops.Reduce)
+            inner, reduced = fresh_axes(op.extents(x.shape))
+            combine, value = op.combine, self._element(x, _interleaved(op, index, reduced))
+        return [single(Load(buffer, index), value, axes, inner=inner, combine=combine)]
+
+    def _assign(self, node: Node, buffer: Buffer, section: ops.Section, part: Value) -> None:
+        axes, index = fresh_axes(part.shape)
+        target, value = Load(buffer, section.place(index)), self._element(part, index)
+        for read in accesses([value]):
+            if read.buffer is buffer and read is not target and not _apart(read.indices, target.indices):
+                # As in `a[1:] += a[:-1]`: the right side is read whole before anything is written.
+                value = Load(self._fill(Buffer(part.type), partial(self._element, part)), index)
+                break
+        self._sources[node.source] = None
+        self._emit(single(target, value, axes))
+
+    def _scatter(self, node: Node, op: ops.Scatter, buffer: Buffer) -> None:
+        def element(value: Value, index: Coordinates) -> Expression:
+            direct = self._element(value, index)
+            if all(read.buffer is not buffer for read in accesses([direct])):
+                return direct
+            return Load(self._fill(Buffer(value.type), partial(self._element, value)), index)
+
+        _, part, *indices = node.inputs
+        inner, turn = fresh_axes(indices[0].shape)
+        axes, rest = fresh_axes(buffer.type.shape[len(indices) :])
+        target = Load(buffer, (*_lookups([element(i, turn) for i in indices], buffer.type.shape), *rest))
+        value = element(part, turn + rest)
+        if op.accumulate:
+            value = Apply("add", value.dtype, (target, value))
+        self._sources[node.source] = None
+        self._emit(single(target, value, axes, inner=inner, ordered=True))
+
+    def _element(self, value: Value, index: Coordinates) -> Expression:
+        if value in self._buffers:
+            return Load(self._buffers[value], index)
+        if (value, index) not in self._elements:
+            assert value.node is not None
+            self._elements[value, index] = self._inlined(value.node, index)
+        return self._elements[value, index]
+
+    def _padded(self, value: Value, index: Coordinates) -> Expression:
+        """Zero outside the value. The mask comes after any inlined map, since f(0) need not be 0."""
+        return select(inside(index, value.shape), self._element(value, index), literal(0, value.dtype))
+
+    def _inlined(self, node: Node, index: Coordinates) -> Expression:
+        expression = self._formula(node, index)
+        if node.inputs:
+            self._sources[node.source] = None
+        return expression
+
+    def _formula(self, node: Node, index: Coordinates) -> Expression:
+        op, operands, dtype = node.op, node.inputs, node.outputs[0].dtype
+        match op:
+            case ops.Full():
+                return Literal(op.bits, dtype)
+            case ops.Const():
+                return Load(_constant_buffer(op.array), index)
+            case ops.Iota():
+                return Apply("cast", dtype, (Position(ravel(index, op.type.shape)),))
+            case ops.Map() | ops.Cast():
+                name = op.name if isinstance(op, ops.Map) else "cast"
+                return Apply(name, dtype, tuple(self._element(operand, index) for operand in operands))
+            case ops.Movement():
+                return self._element(operands[0], op.source_index(index, operands[0].shape))
+            case ops.Pad():
+                moved = [
+                    (i - start) * (1 if step > 0 else -1) for i, start, step, _ in zip(index, *op.section)
+                ]
+                source = tuple(i // abs(step) for i, step in zip(moved, op.section.steps))
+                aligned = [within(i % abs(step), 1) for i, step in zip(moved, op.section.steps)]
+                present = every([inside(source, operands[0].shape), *aligned])
+                return select(present, self._element(operands[0], source), literal(op.fill, dtype))
+            case ops.Gather():
+                x, *indices = operands
+                rank = len(indices[0].shape)
+                found = _lookups([self._element(i, index[:rank]) for i in indices], x.shape)
+                return self._element(x, (*found, *index[rank:]))
+            case ops.Fold():
+                taps = itertools.product(*[map(Index, range(count)) for count in op.overlaps])
+                terms = [self._fold_term(op, operands[0], index, tap) for tap in taps]
+                return reduce(lambda total, term: Apply("add", dtype, (total, term)), terms)
+        assert isinstance(op, ops.Reduce) and math.prod(op.extents(operands[0].shape)) == 1
+        only = self._element(operands[0], _interleaved(op, index, (ZERO,) * len(op.axes)))
+        return (
+            Apply("add", dtype, (only, literal(0, dtype))) if op.combine == "add" else only
+        )  # sum(-0.0) is 0.0
+
+    def _fold_term(self, op: ops.Fold, windows: Value, index: Coordinates, taps: Coordinates) -> Expression:
+        """A fold is a gather: element i is entry i % stride + stride * j of window i // stride - j."""
+        axes = list(zip(index[-len(taps) :], op.window.strides, taps))
+        which = [position // step - tap for position, step, tap in axes]
+        entry = [position % step + tap * step for position, step, tap in axes]
+        return self._padded(windows, (*index[: -len(taps)], *which, *entry))
+
+
+def _lookups(values: Sequence[Expression], shape: Sequence[int]) -> list[Index]:
+    return [Index.of(Lookup(value, extent)) for value, extent in zip(values, shape)]
+
+
+def _interleaved(op: ops.Reduce, kept: Coordinates, reduced: Coordinates) -> Coordinates:
+    sources = {False: iter(kept), True: iter(reduced)}
+    return tuple(next(sources[axis in op.axes]) for axis in range(len(kept) + len(reduced)))

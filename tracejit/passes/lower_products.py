@@ -1,0 +1,181 @@
+"""Contractions and the three modes of convolution, lowered to one form: `Product`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+from tracejit.ir import ops
+from tracejit.ir.graph import Node, Value
+from tracejit.ir.index import Coordinates, Index, Variable, ceil_divide, fresh_axes, round_up, volume
+from tracejit.ir.loops import Apply, Buffer, Expression, Kernel, Load, Product, Role, single
+
+# element(value, coordinates), which is zero outside the value.
+Element = Callable[[Value, Coordinates], Expression]
+
+_ENOUGH_OUTPUTS = 1 << 16  # to keep every core busy without splitting the sum
+_SHORTEST_PART = 1024
+_MOST_PARTS = 32
+
+
+@dataclass(frozen=True)
+class _Form:
+    """result[output] = sum over depth of left[left_index] * right[right_index]"""
+
+    batch: list[Variable]
+    rows: list[Variable]
+    column: Variable
+    depth: list[Variable]
+    left: Value
+    left_index: Coordinates
+    right: Value
+    right_index: Coordinates
+    output: Coordinates
+    limits: dict[Variable, Index] = field(default_factory=dict)
+
+
+def lower_product(node: Node, buffer: Buffer, element: Element) -> list[Kernel]:
+    op = node.op
+    if isinstance(op, ops.Conv):
+        form = _convolution(op, *node.inputs)
+    else:
+        assert isinstance(op, ops.Contract)
+        form = _contraction(op, *node.inputs)
+    form = replace(form, batch=_looping(form.batch), rows=_looping(form.rows), depth=_looping(form.depth))
+    if buffer.type.dtype.kind != "f" or 1 in (volume(form.rows), form.column.extent, volume(form.depth)):
+        return [_as_reduction(form, buffer, element)]
+    parts = min(_ENOUGH_OUTPUTS * 4 // buffer.type.size, volume(form.depth) // _SHORTEST_PART, _MOST_PARTS)
+    if buffer.type.size >= _ENOUGH_OUTPUTS or parts < 2 or form.limits:
+        return [_as_product(form, buffer, element)]
+    return _in_parts(form, parts, buffer, element)
+
+
+def _looping(variables: Iterable[Variable]) -> list[Variable]:
+    return [variable for variable in variables if variable.extent > 1]
+
+
+def _at(variables: Iterable[Variable]) -> Coordinates:
+    return tuple(map(Index.of, variables))
+
+
+def _contraction(op: ops.Contract, left: Value, right: Value) -> _Form:
+    variables = {label: Variable(extent) for label, extent in op.extents(left.shape, right.shape).items()}
+    free = [label for label in op.result if (label in op.left) != (label in op.right)]
+
+    def merit(label: int) -> float:
+        """The share of vector lanes at work, with a bonus for the result's contiguous axis."""
+        extent = variables[label].extent
+        return extent / round_up(extent, 16) * (2 if label == op.result[-1] else 1)
+
+    column = max(reversed(free), key=merit, default=None)
+    left_labels, right_labels = op.left, op.right
+    if column in op.left:
+        left, right, left_labels, right_labels = right, left, op.right, op.left
+    return _Form(
+        batch=[variables[label] for label in op.result if label in right_labels and label != column],
+        rows=[variables[label] for label in op.result if label not in right_labels],
+        column=Variable(1) if column is None else variables[column],
+        depth=[variables[label] for label in left_labels if label not in op.result],
+        left=left,
+        left_index=_at(variables[label] for label in left_labels),
+        right=right,
+        right_index=_at(variables[label] for label in right_labels),
+        output=_at(variables[label] for label in op.result),
+    )
+
+
+def _convolution(op: ops.Conv, first: Value, second: Value) -> _Form:
+    form = op.geometry
+    image, group = Variable(form.x[0]), Variable(form.groups)
+    channel, feature = Variable(form.w[1]), Variable(form.w[0] // form.groups)
+    n, g, c, f = _at([image, group, channel, feature])
+    x_channel, y_channel = g * channel.extent + c, g * feature.extent + f
+    if op.mode != "x":
+        places, taps = [Variable(extent) for extent in form.y[2:]], [Variable(size) for size in form.w[2:]]
+        axes = zip(_at(places), form.strides, _at(taps), form.dilations, form.before)
+        x = (n, x_channel, *[o * stride + k * dilation - before for o, stride, k, dilation, before in axes])
+        w, y = (y_channel, c, *_at(taps)), (n, y_channel, *_at(places))
+        if op.mode == "y":
+            return _Form([group], [image, *places], feature, [channel, *taps], first, x, second, w, y)
+        return _Form([group], [channel, *taps], feature, [image, *places], first, x, second, y, w)
+
+    # Stride and dilation are coprime, so the taps k = phase + stride * j are exactly those that reach one
+    # residue class of inputs. Each phase is a dense convolution, and no inserted zero is ever multiplied.
+    phases = [Variable(stride) for stride in form.strides]
+    places = [Variable(ceil_divide(extent, stride)) for extent, stride in zip(form.x[2:], form.strides)]
+    taps = [Variable(ceil_divide(size, stride)) for size, stride in zip(form.w[2:], form.strides)]
+    x, w, y, limits = (n, x_channel), (y_channel, c), (n, y_channel), {}
+    for axis, (r, q, j) in enumerate(zip(_at(phases), _at(places), _at(taps))):
+        stride, dilation, size = form.strides[axis], form.dilations[axis], form.w[2 + axis]
+        shift = r * dilation - form.before[axis]
+        x += (q * stride + shift % stride,)
+        w += (r + j * stride,)
+        y += (q - shift // stride - j * dilation,)
+        if size % stride:
+            limits[taps[axis]] = (r * -1 + size + stride - 1) // stride
+    # A lone tap that some phase lacks must keep its loop, since the loop's limit is what skips it.
+    for tap in [tap for tap in limits if tap.extent == 1]:
+        taps[taps.index(tap)] = longer = Variable(2)
+        limits[longer] = limits.pop(tap)
+    return _Form(
+        [group, *phases], [image, *places], channel, [feature, *taps], second, y, first, w, x, limits
+    )
+
+
+def _as_reduction(form: _Form, buffer: Buffer, element: Element) -> Kernel:
+    """For products with no reuse to exploit (vectors, depthwise filters), and for integers."""
+    factors = (element(form.left, form.left_index), element(form.right, form.right_index))
+    axes = _looping([*form.batch, *form.rows, form.column])
+    term = Apply("multiply", buffer.type.dtype, factors)
+    return single(Load(buffer, form.output), term, axes, inner=form.depth, combine="add", limits=form.limits)
+
+
+def _as_product(form: _Form, buffer: Buffer, element: Element) -> Kernel:
+    left_axes, left_index, source = [], [], []
+    for index in form.left_index:
+        step = math.gcd(*index.terms.values()) or 1  # positions that are skipped are not staged
+        axis = Variable((index.high - index.low) // step + 1)
+        source.append(Index.of(axis) * step + index.low)
+        if axis.extent > 1:
+            left_axes.append(axis)
+            left_index.append((index - index.low) // step)
+    axes, index = fresh_axes(buffer.type.shape)
+    product = Product(
+        batch=tuple(form.batch),
+        rows=tuple(form.rows),
+        column=form.column,
+        depth=tuple(form.depth),
+        left_axes=tuple(left_axes),
+        left_index=tuple(left_index),
+        left=element(form.left, tuple(source)),
+        right=element(form.right, form.right_index),
+        result=Buffer(buffer.type, Role.LOCAL, (0,) * len(index)),
+        coordinates=tuple(place for place, extent in zip(form.output, buffer.type.shape) if extent != 1),
+    )
+    return single(Load(buffer, index), Load(product.result, index), axes, product=product, limits=form.limits)
+
+
+def _in_parts(form: _Form, parts: int, buffer: Buffer, element: Element) -> list[Kernel]:
+    """Split a long sum with a small result, as a weight gradient is, and add the parts in a fixed order."""
+    whole, *rest = form.depth
+    within = Variable(max(2, ceil_divide(whole.extent, parts)))
+    part = Variable(ceil_divide(whole.extent, within.extent))
+    if part.extent == 1:
+        return [_as_product(form, buffer, element)]
+    start = Index.of(part) * within.extent
+    mapping = {whole: start + Index.of(within)}
+    split = replace(
+        form,
+        batch=[part, *form.batch],
+        depth=[within, *rest],
+        left_index=tuple(index.substitute(mapping) for index in form.left_index),
+        right_index=tuple(index.substitute(mapping) for index in form.right_index),
+        output=(Index.of(part), *form.output),
+        limits={within: start * -1 + whole.extent} if whole.extent % within.extent else {},
+    )
+    partial = Buffer(buffer.type.with_shape((part.extent, *buffer.type.shape)))
+    axes, index = fresh_axes(buffer.type.shape)
+    term = Load(partial, (Index.of(part), *index))
+    total = single(Load(buffer, index), term, axes, inner=[part], combine="add")
+    return [_as_product(split, partial, element), total]

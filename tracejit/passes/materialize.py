@@ -1,0 +1,169 @@
+"""Decides which values get a buffer. Every other value is recomputed inside the kernels that use it."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from tracejit.ir import ops
+from tracejit.ir.graph import Node, Value
+from tracejit.ir.plan import Boundary
+
+_CHEAP = 12  # the most that is worth recomputing, in additions
+_TRIVIAL = 2
+_MOST_USES = 8
+_MOST_INLINED = 96  # nodes in one statement, which bounds compile time and the depth of lowering
+_MOST_UNROLLED = 9
+
+
+class Storage(NamedTuple):
+    stored: set[Value]
+    in_place: set[Node]  # updates that take over their first operand's buffer
+
+
+class _Repeat(Enum):
+    """Why one element may be asked for many times."""
+
+    NEVER = 0
+    EPILOGUE = 1  # broadcast into the epilogue of a product, where a little work is free
+    BROADCAST = 2
+    WINDOW = 3  # by a sliding window or a product
+
+
+class _Use(NamedTuple):
+    sink: Node | None  # the stored node that the value would be inlined into; None for a final copy
+    path: tuple[ops.Movement | Node, ...] = ()  # the movements between, so equal paths mean equal indices
+    repeat: _Repeat = _Repeat.NEVER
+    copies: int = 1
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """What recomputing a value from buffers would take."""
+
+    work: frozenset[Node] | None = frozenset()  # None once that is no longer cheap
+    buffers: frozenset[Value] = frozenset()
+    product: int = -1  # the position of the latest product that it follows element for element
+    barrier: int = -1  # and of the latest other kernel that it waits for
+
+    @property
+    def cost(self) -> float:
+        return math.inf if self.work is None else sum(map(_cost, self.work))
+
+    @property
+    def is_epilogue(self) -> bool:
+        return self.product > self.barrier
+
+
+def _copies(node: Node) -> int:
+    return math.prod(node.op.overlaps) if isinstance(node.op, ops.Fold) else 1
+
+
+def _cost(node: Node) -> int:
+    return ops.FUNCTIONS[node.op.name].cost if isinstance(node.op, ops.Map) else _copies(node) ** 2
+
+
+def _only_moves(node: Node) -> bool:
+    return isinstance(node.op, ops.Movement | ops.Pad | ops.Full | ops.Iota | ops.Const)
+
+
+def is_inlinable(node: Node) -> bool:
+    if isinstance(node.op, ops.Reduce):
+        return node.inputs[0].type.size == node.outputs[0].type.size
+    if isinstance(node.op, ops.Fold):
+        return _copies(node) <= _MOST_UNROLLED
+    return _only_moves(node) or isinstance(node.op, ops.Map | ops.Cast | ops.Gather)
+
+
+def _recipes(boundary: Boundary) -> dict[Value, _Recipe]:
+    recipes = {value: _Recipe(buffers=frozenset([value])) for value in boundary.graph.inputs}
+    for position, node in enumerate(boundary.graph.nodes):
+        (value,), parts = node.outputs, [recipes[operand] for operand in node.inputs]
+        product = max((part.product for part in parts), default=-1)
+        barrier = max((part.barrier for part in parts), default=-1)
+        if isinstance(node.op, ops.Bilinear):
+            recipe = _Recipe(buffers=frozenset([value]), product=position)
+        elif not is_inlinable(node):
+            recipe = _Recipe(buffers=frozenset([value]), barrier=position)
+        elif isinstance(node.op, ops.Broadcast):
+            recipe = _Recipe(barrier=max(product, barrier))  # its operand is small, or stored if costly
+        else:
+            if not isinstance(node.op, ops.Map | ops.Cast | ops.Reshape | ops.Transpose):
+                product, barrier = -1, max(product, barrier)
+            recipe = _Recipe(None, product=product, barrier=barrier)
+            if all(part.work is not None for part in parts):
+                work = frozenset([] if _only_moves(node) else [node]).union(
+                    *[part.work or () for part in parts]
+                )
+                buffers = frozenset().union(*[part.buffers for part in parts])
+                if sum(map(_cost, work)) <= _CHEAP:
+                    recipe = _Recipe(work, buffers, product, barrier)
+        recipes[value] = recipe
+    return recipes
+
+
+def _worth_storing(value: Value, recipe: _Recipe, uses: set[_Use]) -> bool:
+    repeats = {use.repeat for use in uses}
+    cheap = recipe.work is not None and len(recipe.buffers) <= 1
+    if _Repeat.WINDOW in repeats and (recipe.is_epilogue or not cheap):
+        return True
+    if value.type.size > 1 and _Repeat.BROADCAST in repeats and recipe.cost > _TRIVIAL:
+        return True
+    if value.type.size > 1 and _Repeat.EPILOGUE in repeats and recipe.work is None:
+        return True
+    return len(uses) > (_MOST_USES if cheap else 1)
+
+
+def _operand_use(node: Node, operand: Value, use: _Use, recipe: _Recipe) -> _Use:
+    op, repeat = node.op, use.repeat
+    if isinstance(op, ops.Bilinear | ops.Window):
+        repeat = _Repeat.WINDOW
+    elif isinstance(op, ops.Broadcast | ops.Gather) and node.outputs[0].type.size > operand.type.size:
+        repeat = _Repeat.EPILOGUE if repeat is _Repeat.EPILOGUE else _Repeat.BROADCAST
+    elif isinstance(op, ops.Map) and isinstance(operand.op, ops.Broadcast) and recipe.is_epilogue:
+        repeat = _Repeat.EPILOGUE
+    path = use.path
+    if not isinstance(op, ops.Map | ops.Cast):
+        path += (op if isinstance(op, ops.Movement) else node,)
+    return _Use(use.sink, path, repeat, use.copies * (_copies(node) if is_inlinable(node) else 1))
+
+
+def choose_storage(boundary: Boundary) -> Storage:
+    """One sweep from the outputs back, so that every use of a value is known before the value is met."""
+    graph, recipes = boundary.graph, _recipes(boundary)
+    positions: dict[Node | None, int] = {node: position for position, node in enumerate(graph.nodes)}
+    positions[None] = len(graph.nodes)
+    writable = {graph.inputs[position] for position in boundary.written}
+    outputs = set(graph.outputs)
+    uses: dict[Value, set[_Use]] = defaultdict(set, {value: {_Use(None)} for value in outputs})
+    inlined: Counter[Node | None] = Counter()
+    overwriter: dict[Value, Node] = {}
+    stored: set[Value] = set()
+    for node in reversed(graph.nodes):
+        (value,) = node.outputs
+        own = uses.pop(value)
+        store = not is_inlinable(node) or value in outputs
+        if node.inputs and not store:
+            store = any(inlined[use.sink] > _MOST_INLINED for use in own)
+            store = store or (not _only_moves(node) and _worth_storing(value, recipes[value], own))
+        # A reader that would be inlined past an in-place update takes its copy first, or forbids it.
+        for operand in node.inputs:
+            if operand in overwriter and not store:
+                if max(positions[use.sink] for use in own) > positions[overwriter[operand]]:
+                    store = value.type.size <= operand.type.size
+                    if not store:
+                        del overwriter[operand]
+        if isinstance(node.op, ops.Update | ops.Scatter) and (base := node.inputs[0]) not in uses:
+            if base in writable or (base.node is not None and not is_inlinable(base.node)):
+                overwriter[base] = node
+        if store:
+            stored.add(value)
+            own = {_Use(node)}
+        for use in own:
+            inlined[use.sink] += use.copies
+            for operand in node.inputs:
+                uses[operand].add(_operand_use(node, operand, use, recipes[value]))
+    return Storage(stored, set(overwriter.values()))

@@ -1,0 +1,97 @@
+"""Separates the kernels that run once, binds kernels to buffers, and packs temporaries into one arena."""
+
+from __future__ import annotations
+
+import bisect
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from tracejit.ir.index import round_up
+from tracejit.ir.loops import Buffer, Expression, Kernel, Read, Rewriter, Role
+from tracejit.ir.plan import Launch
+
+ALIGNMENT = 64
+
+
+def separate_setup(kernels: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
+    """The kernels that compute constants from constants, and the rest. It marks their results constant."""
+    writers = Counter(buffer for kernel in kernels for buffer in {access.buffer for access in kernel.writes})
+    setup, rest = [], []
+    for kernel in kernels:
+        written = {access.buffer for access in kernel.writes if access.buffer.role is not Role.LOCAL}
+        read = {access.buffer for access in kernel.reads} - written
+        fixed = all(buffer.role in (Role.CONSTANT, Role.LOCAL) for buffer in read)
+        if fixed and all(buffer.role is Role.TEMPORARY and writers[buffer] == 1 for buffer in written):
+            for buffer in written:
+                buffer.role = Role.CONSTANT
+            setup.append(kernel)
+        else:
+            rest.append(kernel)
+    return setup, rest
+
+
+def bind(kernel: Kernel) -> Launch:
+    """Make a parameter of each buffer and constant offset."""
+    parameters: dict[tuple[Buffer, int], Buffer] = {}
+
+    def bound(read: Read) -> Expression:
+        if read.buffer.role is Role.LOCAL:
+            return read
+        start = read.offset.constant
+        parameter = parameters.setdefault((read.buffer, start), Buffer(read.buffer.type, Role.INPUT))
+        return Read(parameter, read.offset - start, read.mask)
+
+    kernel = kernel.rewritten(Rewriter(on_access=bound))
+    return Launch(kernel, tuple(parameters.values()), tuple(parameters))
+
+
+def plan_arena(launches: Sequence[Launch]) -> tuple[dict[Buffer, int], int]:
+    """Each temporary's offset, and the arena's size. Memory is reused as soon as its buffer is dead."""
+    used = [
+        [buffer for buffer, _ in launch.arguments if buffer.role is Role.TEMPORARY] for launch in launches
+    ]
+    dying = defaultdict(list)
+    for buffer, last in {buffer: number for number, buffers in enumerate(used) for buffer in buffers}.items():
+        dying[last].append(buffer)
+    offsets: dict[Buffer, int] = {}
+    arena = _Arena()
+    for number, buffers in enumerate(used):
+        for buffer in buffers:
+            if buffer not in offsets:
+                offsets[buffer] = arena.take(_bytes(buffer))
+        for buffer in dying[number]:
+            arena.give_back(offsets[buffer], _bytes(buffer))
+    return offsets, arena.size
+
+
+def _bytes(buffer: Buffer) -> int:
+    return round_up(buffer.type.size * buffer.type.dtype.itemsize, ALIGNMENT)
+
+
+class _Arena:
+    """Best fit over a sorted list of gaps, which never touch one another."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._gaps: list[tuple[int, int]] = []
+
+    def take(self, size: int) -> int:
+        fitting = [gap for gap in self._gaps if gap[1] - gap[0] >= size]
+        if fitting:
+            start, stop = min(fitting, key=lambda gap: gap[1] - gap[0])
+            self._gaps.remove((start, stop))
+            if start + size < stop:
+                bisect.insort(self._gaps, (start + size, stop))
+            return start
+        start = self._gaps.pop()[0] if self._gaps and self._gaps[-1][1] == self.size else self.size
+        self.size = start + size
+        return start
+
+    def give_back(self, start: int, size: int) -> None:
+        stop, place = start + size, bisect.bisect(self._gaps, (start, start))
+        if place < len(self._gaps) and self._gaps[place][0] == stop:
+            stop = self._gaps.pop(place)[1]
+        if place and self._gaps[place - 1][1] == start:
+            place -= 1
+            start = self._gaps.pop(place)[0]
+        self._gaps.insert(place, (start, stop))

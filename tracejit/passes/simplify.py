@@ -1,0 +1,233 @@
+"""Inlining, constant folding, algebraic rewrites, common subexpressions and dead code, in one sweep.
+
+Rewrites of arithmetic are exact, NaN and signed zero included, so there is no x * 0 or x - x here.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tracejit.ir import ops
+from tracejit.ir.graph import Builder, Graph, Node, Op, Value, building, inline
+from tracejit.ir.interpret import evaluate
+
+# Larger constants are computed by kernels, once, when the program is loaded.
+_FOLDED_ELEMENTS = 4096
+
+# rule(op, *operands) gives the replacement, or None to decline.
+Rule = Callable[..., Value | None]
+_RULES: dict[type, list[Rule]] = defaultdict(list)
+
+
+def simplify(graph: Graph) -> Graph:
+    inputs = [Value(value.type) for value in graph.inputs]
+    with building(_Simplifier()) as builder:
+        return builder.finish(inputs, inline(graph, inputs))
+
+
+class _Simplifier(Builder):
+    """Simplifies each node as it is added. What a rule builds comes through here too."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: dict[tuple, tuple[Value, ...]] = {}
+
+    def add(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+        if (outputs := self._seen.get((op, inputs))) is None:
+            outputs = self._seen[op, inputs] = self._simplified(Node(op, inputs, self.source))
+        return outputs
+
+    def _simplified(self, node: Node) -> tuple[Value, ...]:
+        op, result = node.op, node.outputs[0]
+        if isinstance(op, ops.Call):
+            return tuple(inline(op.body, node.inputs))
+        if node.inputs and result.type.size == 0:
+            return (ops.full(0, result.type),)
+        for rule in _RULES[type(op)]:
+            if (replacement := rule(op, *node.inputs)) is not None:
+                return (replacement,)
+        if node.inputs and all(_is_small_constant(value) for value in node.inputs) and _is_small(result):
+            operands = [value.op.evaluate() for value in node.inputs if value.op]
+            return (ops.constant(np.array(evaluate(node, operands)[0])),)
+        self.nodes.append(node)
+        return node.outputs
+
+
+def _is_small(value: Value) -> bool:
+    return value.type.size <= _FOLDED_ELEMENTS
+
+
+def _is_small_constant(value: Value) -> bool:
+    return isinstance(value.op, ops.Const | ops.Full) and _is_small(value)
+
+
+def _number(value: Value) -> Any:
+    return value.op.number if isinstance(value.op, ops.Full) else None
+
+
+def rule(*kinds: type) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        for kind in kinds:
+            _RULES[kind].append(function)
+        return function
+
+    return register
+
+
+@rule(ops.Independent, ops.Map)
+def drop_derivative_markers(op: Op, x: Value, *_: Value) -> Value | None:
+    """Differentiation happens while tracing, so they have done their work."""
+    return x if op in (ops.Independent(), ops.Map("stop_gradient")) else None
+
+
+@rule(ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.Window)
+def move_uniform(op: Op, x: Value) -> Value | None:
+    if isinstance(x.op, ops.Full):
+        return ops.Full(x.op.bits, Node(op, (x,), x.node.source).outputs[0].type)()  # type: ignore[union-attr]
+    return None
+
+
+@rule(ops.Reshape, ops.Broadcast)
+def merge_reshapes(op: ops.Reshape | ops.Broadcast, x: Value) -> Value | None:
+    if op.shape == x.shape:
+        return x
+    return op(*x.operands) if type(x.op) is type(op) else None
+
+
+@rule(ops.Transpose)
+def merge_transposes(op: ops.Transpose, x: Value) -> Value | None:
+    if op.order == tuple(range(len(op.order))):
+        return x
+    return (
+        ops.Transpose(ops.permute(x.op.order, op.order))(*x.operands) if type(x.op) is ops.Transpose else None
+    )
+
+
+@rule(ops.Slice)
+def merge_slices(op: ops.Slice, x: Value) -> Value | None:
+    if op.section.covers(x.shape):
+        return x
+    if isinstance(x.op, ops.Update | ops.Pad) and x.op.section == op.section:
+        return x.operands[-1]
+    return ops.Slice(x.op.section.narrowed(op.section))(*x.operands) if isinstance(x.op, ops.Slice) else None
+
+
+@rule(ops.Update)
+def drop_trivial_update(op: ops.Update, base: Value, part: Value) -> Value | None:
+    if op.section.covers(base.shape):
+        return part
+    return (
+        base
+        if part.type.size == 0 or (part.op == ops.Slice(op.section) and part.operands == (base,))
+        else None
+    )
+
+
+@rule(ops.Pad)
+def drop_trivial_pad(op: ops.Pad, x: Value) -> Value | None:
+    if x.type.size == 0:
+        return ops.full(op.fill, x.type.with_shape(op.shape))
+    return x if op.section.covers(op.shape) else None
+
+
+@rule(ops.Concat)
+def drop_empty_parts(op: ops.Concat, *parts: Value) -> Value | None:
+    if len(parts) == 1:
+        return parts[0]
+    return ops.concat([part for part in parts if part.type.size], op.axis) if 0 in op.extents else None
+
+
+@rule(ops.Scatter)
+def drop_empty_scatter(op: ops.Scatter, base: Value, part: Value, *_: Value) -> Value | None:
+    return base if part.type.size == 0 else None
+
+
+@rule(ops.Reduce)
+def reduce_nothing(op: ops.Reduce, x: Value) -> Value | None:
+    return ops.full(ops.identity(op.combine, x.dtype), op.infer(x.type)) if x.type.size == 0 else None
+
+
+@rule(ops.Contract, ops.Conv)
+def contract_nothing(op: ops.Contract | ops.Conv, left: Value, right: Value) -> Value | None:
+    return ops.full(0, op.infer(left.type, right.type)) if 0 in left.shape + right.shape else None
+
+
+@rule(ops.Conv)
+def separate_common_stride(op: ops.Conv, left: Value, right: Value) -> Value | None:
+    """Where stride and dilation share a factor, only every such input is touched at all.
+
+    Taking it out leaves them coprime, which the lowering of transposed convolution relies on.
+    """
+    form = op.geometry
+    common = tuple(map(math.gcd, form.strides, form.dilations))
+    if op.mode != "x" or max(common) == 1:
+        return None
+    starts = tuple(-before % step for before, step in zip(form.before, common))
+    counts = tuple(len(range(start, extent, step)) for start, extent, step in zip(starts, form.x[2:], common))
+    dense = form._replace(
+        x=form.x[:2] + counts,
+        strides=tuple(stride // step for stride, step in zip(form.strides, common)),
+        dilations=tuple(gap // step for gap, step in zip(form.dilations, common)),
+        before=tuple((before + start) // step for before, start, step in zip(form.before, starts, common)),
+    )
+    return ops.Pad(ops.Section((0, 0, *starts), (1, 1, *common), dense.x), form.x)(
+        ops.Conv("x", dense)(left, right)
+    )
+
+
+@rule(ops.Map, ops.Cast)
+def map_before_broadcast(op: Op, *operands: Value) -> Value | None:
+    """Compute once what a broadcast would repeat."""
+    shape, spread = operands[0].shape, [value for value in operands if not isinstance(value.op, ops.Full)]
+    if not all(isinstance(value.op, ops.Broadcast) for value in spread):
+        return None
+    small = np.broadcast_shapes((1,) * len(shape), *[value.operands[0].shape for value in spread])
+    if small == shape:
+        return None
+    narrowed = [
+        ops.Full(value.op.bits, value.type.with_shape(small))()
+        if isinstance(value.op, ops.Full)
+        else ops.broadcast(value.operands[0], small)
+        for value in operands
+    ]
+    return ops.Broadcast(shape)(op(*narrowed))
+
+
+@rule(ops.Map)
+def use_known_operand(op: ops.Map, *operands: Value) -> Value | None:
+    first, last = _number(operands[0]), _number(operands[-1])
+    if op.name == "where" and first is not None:
+        return operands[1 if first else 2]
+    if op.name == "scale" and (first == 0 or first == 1):
+        return operands[int(first)]
+    if op.name == "scale" and (first is not None or (last is not None and np.isfinite(last))):
+        return operands[0] * operands[1]
+    if op.name in ("multiply", "divide", "power") and last == 1:
+        return operands[0]
+    if op.name == "multiply" and first == 1:
+        return operands[1]
+    if (
+        op.name == "divide"
+        and last is not None
+        and abs(np.frexp(last)[0]) == 0.5
+        and 1e-30 < abs(last) < 1e30
+    ):
+        return operands[0] * (1 / last)  # the reciprocal of a power of two is exact
+    return None
+
+
+@rule(ops.Map)
+def expand_small_power(op: ops.Map, base: Value, *rest: Value) -> Value | None:
+    """Up to the fourth power, products stay within the error allowed to `power`. Integers are exact."""
+    exponent = _number(rest[0]) if op.name == "power" else None
+    if exponent is None or exponent not in (range(-1, 5) if base.dtype.kind == "f" else range(65)):
+        return None
+    if exponent <= 0:
+        return 1 / base if exponent else ops.full(1, base.type)
+    half = ops.apply("power", base, int(exponent) // 2)
+    return half * half * base if exponent % 2 else half * half

@@ -1,0 +1,1 @@
+"""What runs compiled programs: the caches, the loader, memory and threads."""

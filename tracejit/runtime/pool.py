@@ -1,0 +1,56 @@
+"""The process's worker threads. They run native code only, so they never need the GIL."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Callable
+
+from tracejit.runtime.loader import LoadedCode
+from tracejit.runtime.memory import aligned_bytes
+
+# The layout of %Pool and %Share in codegen/cpu/scheduler.py, in 64-bit words.
+_LINE = 16
+_HEADER = 4 * _LINE
+_LOCK, _POOL, _THREAD = 3, 4, 5
+
+_POINTER = ctypes.c_void_p
+_allocate_lock = ctypes.PYFUNCTYPE(_POINTER)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire_lock = ctypes.PYFUNCTYPE(ctypes.c_int, _POINTER, ctypes.c_int)(
+    ("PyThread_acquire_lock", ctypes.pythonapi)
+)
+_start_thread = ctypes.PYFUNCTYPE(ctypes.c_ulong, _POINTER, _POINTER)(
+    ("PyThread_start_new_thread", ctypes.pythonapi)
+)
+_keep_forever = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+
+
+class ThreadPool:
+    def __init__(self, scheduler: LoadedCode, threads: int) -> None:
+        self.threads, self._scheduler = threads, scheduler
+        self.run = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, ctypes.py_object)(scheduler.address)
+        _keep_forever(scheduler)  # the workers outlive the interpreter
+        self._start()
+        os.register_at_fork(after_in_child=self._start)
+
+    def _start(self) -> None:
+        """A forked child has no workers, and its copy of the state may be mid-launch, so it starts anew."""
+        words = aligned_bytes(8 * (_HEADER + _LINE * self.threads), 8 * _LINE).view("i8")
+        words[:] = 0
+        _keep_forever(words)
+        self.state = _POINTER(words.ctypes.data)
+        for thread in range(1, self.threads):
+            share = words[_HEADER + _LINE * thread :]
+            share[_LOCK], share[_POOL], share[_THREAD] = _allocate_lock(), words.ctypes.data, thread
+            _acquire_lock(int(share[_LOCK]), 1)
+            # If the system refuses a thread, the others take its share.
+            _start_thread(self._scheduler.find("worker"), share.ctypes.data)
+
+
+_pool: ThreadPool | None = None
+
+
+def thread_pool(load_scheduler: Callable[[], LoadedCode], threads: int) -> ThreadPool:
+    global _pool
+    _pool = _pool or ThreadPool(load_scheduler(), threads)
+    return _pool

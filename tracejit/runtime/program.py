@@ -1,0 +1,72 @@
+"""A plan with its kernels loaded: a table that one native call walks, without the GIL."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+
+import numpy as np
+
+from tracejit.ir.loops import Buffer, Role
+from tracejit.ir.plan import Launch, Plan
+from tracejit.runtime.loader import LoadedCode
+from tracejit.runtime.memory import aligned_bytes, allocator, give_back_arena, take_arena
+from tracejit.runtime.pool import ThreadPool
+
+_ABSOLUTE = -1
+
+
+def _constants(launches: Sequence[Launch]) -> set[Buffer]:
+    return {buffer for launch in launches for buffer, _ in launch.arguments if buffer.role is Role.CONSTANT}
+
+
+class _Table:
+    """Its layout is given beside `run` in codegen/cpu/scheduler.py. The arena is the first array."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        launches: Sequence[Launch],
+        kernels: Sequence[LoadedCode],
+        constants: dict[Buffer, np.ndarray],
+        threads: int,
+    ) -> None:
+        places = {buffer: (number, 0) for number, buffer in enumerate(plan.inputs + plan.outputs, 1)}
+        places |= {buffer: (0, offset) for buffer, offset in plan.offsets.items()}
+        places |= {buffer: (_ABSOLUTE, array.ctypes.data) for buffer, array in constants.items()}
+        scratch = max((kernel.scratch_bytes for kernel in kernels), default=0)
+        words = [max((len(launch.arguments) for launch in launches), default=0), scratch, 0, plan.arena_bytes]
+        for launch, kernel in zip(launches, kernels, strict=True):
+            words += [kernel.address, kernel.tasks, len(launch.arguments)]
+            for buffer, offset in launch.arguments:
+                words += [places[buffer][0], places[buffer][1] + offset * buffer.type.dtype.itemsize]
+        self.arena_bytes = plan.arena_bytes + scratch * threads
+        table = np.array([*words, 0], np.int64)
+        self.address = ctypes.c_void_p(table.ctypes.data)
+        self._pointed_to = table, kernels, [constants[buffer] for buffer in _constants(launches)]
+
+
+class Program:
+    def __init__(self, plan: Plan, kernels: Sequence[LoadedCode], pool: ThreadPool) -> None:
+        self._pool = pool
+        self._allocators = [allocator(buffer.type, buffer.strides or ()) for buffer in plan.outputs]
+        constants = {
+            buffer: aligned_bytes(buffer.type.size * buffer.type.dtype.itemsize)
+            if buffer.data is None
+            else buffer.data
+            for buffer in _constants(plan.setup + plan.launches)
+        }
+        first = len(plan.setup)
+        self._run(_Table(plan, plan.setup, kernels[:first], constants, pool.threads), ())
+        self._table = _Table(plan, plan.launches, kernels[first:], constants, pool.threads)
+
+    def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
+        """The inputs must have the types and strides that the plan was made for."""
+        outputs = [allocate() for allocate in self._allocators]
+        self._run(self._table, (*inputs, *outputs))
+        return outputs
+
+    def _run(self, table: _Table, arrays: tuple[np.ndarray, ...]) -> None:
+        arena, pool = take_arena(table.arena_bytes), self._pool
+        pool.run(pool.state, table.address, (arena, *arrays))
+        give_back_arena(arena)

@@ -1,0 +1,93 @@
+"""Nested tuples, lists, dicts, named tuples and dataclasses, and their frozen form."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+
+class FrozenDict(Mapping):
+    def __init__(self, items: dict) -> None:
+        self._items = items
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._items[key]
+
+    def __iter__(self) -> Iterator:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __repr__(self) -> str:
+        return f"freeze({self._items!r})"
+
+    def __reduce__(self) -> tuple:
+        return freeze, (self._items,)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any, frozen: bool = False) -> Any:
+    """A tree of the same structure holding function(leaf). With `frozen`, its containers are immutable."""
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, tuple):
+            return tuple.__new__(type(node), [visit(item) for item in node])
+        if isinstance(node, list):
+            return (tuple if frozen else list)(visit(item) for item in node)
+        if isinstance(node, dict | FrozenDict):
+            items = {key: visit(item) for key, item in node.items()}
+            if frozen or isinstance(node, FrozenDict):
+                return FrozenDict(items) if frozen else items
+            rebuilt = copy.copy(node)
+            rebuilt.update(items)
+            return rebuilt
+        if dataclasses.is_dataclass(type(node)):
+            rebuilt = copy.copy(node)
+            for field in dataclasses.fields(node):
+                object.__setattr__(rebuilt, field.name, visit(getattr(node, field.name)))
+            return rebuilt
+        return function(node)
+
+    return visit(tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return found
+
+
+def with_leaves(tree: Any, replacements: list[Any]) -> Any:
+    remaining = iter(replacements)
+    return map_leaves(lambda _: next(remaining), tree)
+
+
+_frozen_arrays: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+
+
+def is_frozen(array: Any) -> bool:
+    return _frozen_arrays.get(id(array)) is array
+
+
+def _freeze_leaf(leaf: Any) -> Any:
+    if type(leaf) not in (np.ndarray, np.memmap) or is_frozen(leaf):
+        return leaf
+    if leaf.dtype.hasobject:
+        raise TypeError("freeze cannot snapshot an array of Python objects. Convert it with astype first.")
+    # Memory owned by `bytes` can never be made writeable again.
+    snapshot = np.frombuffer(leaf.tobytes(), leaf.dtype).reshape(leaf.shape)
+    _frozen_arrays[id(snapshot)] = snapshot
+    return snapshot
+
+
+def freeze(tree: Any) -> Any:
+    """An immutable snapshot of nested arrays, indexed and iterated like the original.
+
+    A compiled function treats frozen arrays as constants, so it may fold and pack them once.
+    """
+    return map_leaves(_freeze_leaf, tree, frozen=True)
