@@ -128,12 +128,11 @@ def _is_numeric(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray | np.generic | int | float)
 
 
-@dataclass(frozen=True)
 class _Leaf(Immutable):
-    """Where a gradient goes in a tree, and the form it takes there."""
+    """Where a gradient goes in a tree, and the form it takes there. As a dataclass it would be a branch."""
 
-    strides: tuple[int, ...]
-    is_array: bool
+    def __init__(self, strides: tuple[int, ...], is_array: bool) -> None:
+        self.strides, self.is_array = strides, is_array
 
 
 def _gradients(layout: Any, values: Sequence[Value]) -> Any:

@@ -1,0 +1,77 @@
+"""Comparisons with NumPy that the tests share."""
+
+import copy
+import os
+import subprocess
+import sys
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import tracejit
+from tracejit import pipeline, tree
+
+ROOT = Path(__file__).parents[1]
+
+
+def strict(function):
+    return tracejit.compile(function, strict=True)
+
+
+def normal(*shape, dtype=np.float64, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+@contextmanager
+def interpreting():
+    """Functions first called in here run their graphs, as traced, on the NumPy interpreter."""
+    with mock.patch.object(pipeline, "build", lambda boundary, counts: pipeline.interpreted(boundary)):
+        yield
+
+
+def assert_same(actual, expected, exact=False, looseness=1):
+    """Structure, types, shapes, dtypes and values. `exact` includes the sign of zero."""
+    assert tree.map_leaves(type, actual) == tree.map_leaves(type, expected)
+    for got, want in zip(tree.leaves(actual), tree.leaves(expected), strict=True):
+        if not isinstance(want, np.ndarray | np.generic | float):
+            assert got == want
+            continue
+        got, want = np.asarray(got), np.asarray(want)
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        if want.dtype.kind != "f":
+            np.testing.assert_array_equal(got, want)
+        elif exact:
+            np.testing.assert_array_equal(got, want)
+            np.testing.assert_array_equal(np.signbit(got) | np.isnan(want), np.signbit(want) | np.isnan(want))
+        else:
+            tolerance = 16 * np.finfo(want.dtype).eps * looseness
+            largest = np.abs(want[np.isfinite(want)]).max(initial=0)
+            np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance * largest)
+
+
+def in_numpy(function, *args):
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        return function(*args)
+
+
+def check(function, *args, compiled=None, reference=None, **tolerances):
+    """The result, and the arguments afterwards, are NumPy's."""
+    theirs = copy.deepcopy(args)
+    expected = in_numpy(reference or function, *theirs)
+    actual = (compiled or strict(function))(*args)
+    assert_same(actual, expected, **tolerances)
+    assert_same(args, theirs, **tolerances)
+    return actual
+
+
+def run_python(code, *arguments, **environment):
+    """The output of `code` in a process of its own, which must succeed."""
+    variables = os.environ | {"PYTHONPATH": str(ROOT)} | {key: str(value) for key, value in environment.items()}
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr
+    return result
