@@ -22,6 +22,7 @@ class _Listing:
         written = {access.buffer for access in self._kernel.writes}
         self._lines = [
             f"{name}: {'written ' * (buffer in written)}{buffer.type.dtype}"
+            + (" from {} to {}".format(*buffer.span) if buffer.span else "")
             for buffer, name in self._buffers.items()
         ]
         self._variables: dict[Variable, str] = {}

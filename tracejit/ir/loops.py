@@ -34,6 +34,7 @@ class Buffer:
     role: Role = Role.TEMPORARY
     strides: tuple[int, ...] | None = None  # in elements; None until layout assignment
     data: np.ndarray | None = None  # of a constant that needs no kernel to compute it
+    span: tuple[int, int] | None = None  # of a parameter with masked reads: its least and greatest offsets
 
 
 _interned: weakref.WeakValueDictionary[tuple, Any] = weakref.WeakValueDictionary()

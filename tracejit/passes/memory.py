@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from tracejit.ir.index import round_up
-from tracejit.ir.loops import Buffer, Expression, Kernel, Read, Rewriter, Role
+from tracejit.ir.loops import TRUE, Buffer, Expression, Kernel, Read, Rewriter, Role
 from tracejit.ir.plan import Launch
 
 ALIGNMENT = 64
@@ -39,6 +39,9 @@ def bind(kernel: Kernel) -> Launch:
             return read
         start = read.offset.constant
         parameter = parameters.setdefault((read.buffer, start), Buffer(read.buffer.type, Role.INPUT))
+        if read.mask is not TRUE:
+            reaches = [(n - 1) * step for n, step in zip(read.buffer.type.shape, read.buffer.strides or ())]
+            parameter.span = sum(min(r, 0) for r in reaches) - start, sum(max(r, 0) for r in reaches) - start
         return Read(parameter, read.offset - start, read.mask)
 
     kernel = kernel.rewritten(Rewriter(on_access=bound))

@@ -1,25 +1,17 @@
-"""Vector loads and stores. None touches an address that no active lane owns or lies between."""
+"""Vector loads and stores, none of which leaves its buffer.
+
+LLVM's masked intrinsics are avoided. They are slow or absent on most processors, and LLVM 22 both miscompiles
+and aborts on masks that are partly constant.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from llvmlite import ir
 
-from tracejit.codegen.cpu.vectors import (
-    BOOL,
-    INT32,
-    Slot,
-    Vector,
-    call,
-    constant,
-    lane_numbers,
-    llvm_type,
-    select,
-    type_suffix,
-)
+from tracejit.codegen.cpu.vectors import BOOL, INT32, Slot, Vector, constant, intrinsic, llvm_type, loop, select
 
 _WIDEST_SHUFFLED_STRIDE = 3
 
@@ -49,107 +41,85 @@ class Pointer:
     def store(self, vector: Vector) -> None:
         self.builder.store(vector.convert(self.stored).value, self._typed(vector.lanes), align=1)
 
-    def lane_addresses(self, offsets: Vector) -> ir.Value:
-        base = Vector(self.builder, self.builder.ptrtoint(self.value, ir.IntType(64)), np.dtype(np.int64))
-        addresses = offsets.convert(np.int64) * self.dtype.itemsize + base
-        return self.builder.inttoptr(addresses.value, ir.VectorType(self.value.type, offsets.lanes))
-
 
 @dataclass(frozen=True)
 class Place:
-    """Lane i is at pointer + i * stride, or at pointer + offsets[i] when there is no one stride.
+    """The elements base[offsets]. Only the first `active` of the `lanes` count.
 
-    Only the first `active` of the `lanes` count, and of those only the ones that `mask` lets through.
+    `offsets` has every lane, or else lane 0 alone and a `stride`. Where `mask` is false an offset may be
+    anything; `span` is then the least and greatest offset that is safe to read.
     """
 
-    pointer: Pointer
-    stride: int | Vector
+    base: Pointer
+    offsets: Vector
+    stride: int | None
     lanes: int
     active: int
     mask: Vector | None = None
+    span: tuple[int, int] = (0, 0)
 
     def load(self) -> Vector:
-        if self.mask is None or self.mask.lanes == 1:
-            return self._guarded(self.mask, self._load_all)
-        if isinstance(self.stride, int) and self.stride == 0:
-            return select(self.mask, self._guarded(self._enabled(self.mask).any(), self.pointer.load), 0)
-        return self._load_masked(self.mask)
+        if self.mask is None:
+            return self._load_all()
+        if self.stride is None or self.stride == 0:
+            return select(self.mask, replace(self, offsets=self._clamped(self.offsets))._load_all(), 0)
+        builder, reach = self.base.builder, self.stride * (self.active - 1)
+        result = Slot(constant(builder, 0, self.base.dtype, self.lanes))
+        if self.mask.lanes == 1:
+            with builder.if_then(self.mask.value):
+                result.set(self._load_all())
+            return result.get()
+        # A masked lane nearly always lands elsewhere in the buffer, where reading it does no harm.
+        low, high = self.span[0] - min(reach, 0), self.span[1] - max(reach, 0)
+        with builder.if_else(((self.offsets >= low) & (self.offsets <= high)).value, likely=True) as (safe, edge):
+            with safe:
+                result.set(self._load_all())
+            with edge:
+                lanes = stack_array(builder, self.base.dtype, self.lanes)
+                with loop(builder, 0, self.lanes) as lane:
+                    (lanes + lane).store((self.base + self._clamped(self.offsets + lane * self.stride)).load())
+                result.set(lanes.load(self.lanes))
+        return select(self.mask, result.get(), 0)
 
     def store(self, vector: Vector) -> None:
-        vector = vector.splat(self.lanes)
-        if self.mask is None:
-            self._store_all(vector)
-        elif self.mask.lanes == 1:
-            with vector.builder.if_then(self.mask.value):
-                self._store_all(vector)
-        else:
-            self._store_masked(vector, self.mask)
-
-    def _guarded(self, condition: Vector | None, load: Callable[[], Vector]) -> Vector:
-        if condition is None:
-            return load()
-        lanes = 1 if isinstance(self.stride, int) and self.stride == 0 else self.lanes
-        result = Slot(constant(condition.builder, 0, self.pointer.dtype, lanes))
-        with condition.builder.if_then(condition.value):
-            result.set(load())
-        return result.get()
-
-    def _load_all(self) -> Vector:
-        stride, builder = self.stride, self.pointer.builder
-        if isinstance(stride, Vector):
-            return self._load_masked(None)
-        if stride == 0 or self.lanes == 1:
-            return self.pointer.load()
-        # Spare lanes repeat the last one: harmless data, which cannot send arithmetic down a slow path.
-        owners = [min(lane, self.active - 1) for lane in range(self.lanes)]
-        if abs(stride) <= _WIDEST_SHUFFLED_STRIDE:
-            first = min(0, stride * (self.active - 1))
-            span = (self.pointer + first).load(abs(stride) * (self.active - 1) + 1)
-            return span.shuffle([owner * stride - first for owner in owners])
-        gathered = constant(builder, 0, self.pointer.dtype, self.lanes)
-        for lane in range(self.active):
-            element = (self.pointer + lane * stride).load()
-            gathered = gathered.like(builder.insert_element(gathered.value, element.value, INT32(lane)))
-        return gathered.shuffle(owners)
-
-    def _store_all(self, vector: Vector) -> None:
-        if isinstance(self.stride, Vector):
-            self._store_masked(vector, None)
+        vector, builder = vector.splat(self.lanes), vector.builder
+        if self.mask is not None and self.mask.lanes > 1:
+            for lane in range(self.active):
+                with builder.if_then(self.mask.shuffle([lane]).value):
+                    self._element(lane).store(vector.shuffle([lane]))
+        elif self.mask is not None:
+            with builder.if_then(self.mask.value):
+                replace(self, mask=None).store(vector)
         elif self.stride == 1:
-            self.pointer.store(vector.shuffle(range(self.active)))
+            self._element(0).store(vector.shuffle(range(self.active)))
         elif self.stride == -1:
-            (self.pointer + (1 - self.active)).store(vector.shuffle(range(self.active)[::-1]))
+            self._element(self.active - 1).store(vector.shuffle(range(self.active)[::-1]))
         else:
             for lane in range(self.active):
-                (self.pointer + lane * self.stride).store(vector.shuffle([lane]))
+                self._element(lane).store(vector.shuffle([lane]))
 
-    def _enabled(self, mask: Vector | None) -> Vector:
-        builder = self.pointer.builder
-        active = [lane < self.active for lane in range(self.lanes)]
-        enabled = Vector(builder, ir.Constant(llvm_type(BOOL, self.lanes), active), BOOL, self.lanes)
-        return enabled if mask is None else enabled & mask
+    def _clamped(self, offsets: Vector) -> Vector:
+        return intrinsic("smax", intrinsic("smin", offsets, self.span[1]), self.span[0])
 
-    def _masked_form(self, contiguous: str, scattered: str) -> tuple[str, ir.Value]:
-        kind = type_suffix(llvm_type(self.pointer.stored, self.lanes))
-        if isinstance(self.stride, int) and self.stride == 1:
-            return f"llvm.masked.{contiguous}.{kind}.p0", self.pointer.value
-        offsets = self.stride
-        if isinstance(offsets, int):
-            offsets = lane_numbers(self.pointer.builder, np.int64, self.lanes) * offsets
-        return f"llvm.masked.{scattered}.{kind}.v{self.lanes}p0", self.pointer.lane_addresses(offsets)
+    def _element(self, lane: int) -> Pointer:
+        if self.stride is None:
+            return self.base + self.offsets.shuffle([lane]).convert(np.int64)
+        return self.base + (self.offsets + lane * self.stride)
 
-    def _load_masked(self, mask: Vector | None) -> Vector:
-        name, where = self._masked_form("load", "gather")
-        zero = constant(self.pointer.builder, 0, self.pointer.stored, self.lanes)
-        loaded = call(
-            zero.builder, name, zero.value.type, [where, INT32(1), self._enabled(mask).value, zero.value]
-        )
-        return zero.like(loaded).convert(self.pointer.dtype)
-
-    def _store_masked(self, vector: Vector, mask: Vector | None) -> None:
-        name, where = self._masked_form("store", "scatter")
-        stored = vector.convert(self.pointer.stored).value
-        call(vector.builder, name, ir.VoidType(), [stored, where, INT32(1), self._enabled(mask).value])
+    def _load_all(self) -> Vector:
+        stride, builder = self.stride, self.base.builder
+        if stride == 0 or self.lanes == 1:
+            return self._element(0).load()
+        # Spare lanes repeat the last one: harmless data, which cannot send arithmetic down a slow path.
+        owners = [min(lane, self.active - 1) for lane in range(self.lanes)]
+        if stride is not None and abs(stride) <= _WIDEST_SHUFFLED_STRIDE:
+            lowest = 0 if stride > 0 else self.active - 1
+            run = self._element(lowest).load(abs(stride) * (self.active - 1) + 1)
+            return run.shuffle([(owner - lowest) * stride for owner in owners])
+        gathered = constant(builder, 0, self.base.dtype, self.lanes)
+        for lane in range(self.active):
+            gathered = gathered.like(builder.insert_element(gathered.value, self._element(lane).load().value, INT32(lane)))
+        return gathered.shuffle(owners)
 
 
 def stack_array(builder: ir.IRBuilder, dtype: np.dtype, count: int) -> Pointer:

@@ -167,8 +167,8 @@ class Nest:
             def shuffled() -> None:
                 for read, memory in blocks.items():
                     corner, pitch = scope.bind(across, start).place(read), read.offset.stride(axis) or 0
-                    lines = [corner.pointer + pitch * min(lane, scope.active - 1) for lane in range(size)]
-                    loaded = [Place(line, 1, size, size, corner.mask).load() for line in lines]
+                    starts = [corner.offsets + pitch * min(lane, scope.active - 1) for lane in range(size)]
+                    loaded = [replace(corner, offsets=at, stride=1, active=size).load() for at in starts]
                     for row, vector in enumerate(transposed(loaded)):
                         (memory + row * size).store(vector)
 
@@ -260,5 +260,5 @@ class Nest:
     def _row_place(self, scope: Scope, buffer: Buffer) -> Place:
         """A private row is laid out as these loops walk it, with the lanes innermost."""
         position = ravel([Index.of(variable) for variable in self._inner], [v.extent for v in self._inner])
-        pointer = scope.pointers[buffer] + scope.first(position * (1 if self._axis_is_inner else self._lanes))
-        return Place(pointer, 1, scope.lanes, scope.active)
+        offset = scope.first(position * (1 if self._axis_is_inner else self._lanes))
+        return Place(scope.pointers[buffer], offset, 1, scope.lanes, scope.active)

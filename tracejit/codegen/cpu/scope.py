@@ -114,13 +114,15 @@ class Scope:
             self.place(target).store(vector)
 
     def place(self, read: Read) -> Place:
-        pointer, offset = self.pointers[read.buffer], read.offset
+        offset, span = read.offset, read.buffer.span or (0, 0)
         mask = None if read.mask is TRUE else self.evaluate(read.mask)
         stride = offset.stride(self.axis) if self.axis else 0
-        if stride is not None:
-            return Place(pointer + self.first(offset), stride, self.lanes, self.active, mask)
-        offsets = self._across(offset, self._index_dtype(offset)).splat(self.lanes)
-        return Place(pointer, offsets, self.lanes, self.active, mask)
+        if stride is None:
+            dtype = self._index_dtype(offset) if max(map(abs, span)) < 2**31 else INT64
+            offsets = self._across(offset, dtype).splat(self.lanes)
+        else:
+            offsets = self.first(offset)
+        return Place(self.pointers[read.buffer], offsets, stride, self.lanes, self.active, mask, span)
 
     def _index_dtype(self, index: Index) -> np.dtype:
         """Narrow indices fit twice as many lanes in a register."""
