@@ -23,14 +23,9 @@ def usable_cores() -> list[int]:
 def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "--only",
-        action="append",
-        metavar="NAME",
-        help="a suite, or part of a workload's name; may be repeated",
+        "--only", action="append", metavar="NAME", help="a suite, or part of a workload's name; may be repeated"
     )
-    parser.add_argument(
-        "--threads", type=int, default=len(usable_cores()), metavar="N", help="default: %(default)s"
-    )
+    parser.add_argument("--threads", type=int, default=len(usable_cores()), metavar="N", help="default: %(default)s")
     parser.add_argument("--rounds", type=int, default=ROUNDS, metavar="N", help="default: %(default)s")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement here")
     options = parser.parse_args()

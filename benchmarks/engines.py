@@ -86,9 +86,7 @@ def prepare_torch_compile(program: Program, threads: int) -> Prepared:
     module = program.torch_module().eval().to(memory_format=torch.channels_last)
     inputs = [torch.from_numpy(value) for value in program.inputs()]
     inputs = [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs]
-    return Prepared(
-        partial(torch.compile(module, fullgraph=True, dynamic=False), *inputs), torch.Tensor.numpy
-    )
+    return Prepared(partial(torch.compile(module, fullgraph=True, dynamic=False), *inputs), torch.Tensor.numpy)
 
 
 def prepare_onnxruntime(program: Program, threads: int) -> Prepared:

@@ -128,9 +128,7 @@ class ConvBlock(Program):
         from tracejit import nn
 
         x = nn.conv(inputs[0], weights["kernel"], stride=self.stride, padding=self.padding)
-        x = nn.batch_norm(
-            x, weights["scale"], weights["bias"], weights["mean"], weights["variance"], eps=self.epsilon
-        )
+        x = nn.batch_norm(x, weights["scale"], weights["bias"], weights["mean"], weights["variance"], eps=self.epsilon)
         return nn.leaky_relu(x, self.slope)
 
     def reference(self) -> np.ndarray:
@@ -139,9 +137,7 @@ class ConvBlock(Program):
         margin = (self.padding, self.padding)
         padded = np.pad(self.inputs()[0].astype(np.float64), [(0, 0), (0, 0), margin, margin])
         windows = np.lib.stride_tricks.sliding_window_view(padded, (self.size, self.size), axis=(2, 3))
-        x = np.tensordot(
-            windows[:, :, :: self.stride, :: self.stride], weights["kernel"], ([1, 4, 5], [1, 2, 3])
-        )
+        x = np.tensordot(windows[:, :, :: self.stride, :: self.stride], weights["kernel"], ([1, 4, 5], [1, 2, 3]))
         x = (x - weights["mean"]) / np.sqrt(weights["variance"] + self.epsilon)
         x = x * weights["scale"] + weights["bias"]
         return np.where(x > 0, x, self.slope * x).transpose(0, 3, 1, 2)
@@ -153,9 +149,7 @@ class ConvBlock(Program):
     def torch_module(self) -> Any:
         import torch
 
-        conv = torch.nn.Conv2d(
-            self.channels_in, self.channels_out, self.size, self.stride, self.padding, bias=False
-        )
+        conv = torch.nn.Conv2d(self.channels_in, self.channels_out, self.size, self.stride, self.padding, bias=False)
         norm = torch.nn.BatchNorm2d(self.channels_out, eps=self.epsilon)
         tensors = {
             "kernel": conv.weight,

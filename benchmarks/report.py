@@ -26,9 +26,7 @@ def describe_machine() -> dict[str, str]:
         details = Path("/proc/cpuinfo").read_text()
         if model := re.search(r"^model name\s*: (.+)", details, re.MULTILINE):
             processor = model[1]
-        if extension := next(
-            (flag for flag in ("avx512f", "avx2", "asimd") if flag in details.split()), None
-        ):
+        if extension := next((flag for flag in ("avx512f", "avx2", "asimd") if flag in details.split()), None):
             processor += f" ({extension})"
     blas = np.show_config(mode="dicts").get("Build Dependencies", {}).get("blas", {})
     return {

@@ -12,11 +12,7 @@ class Workload(NamedTuple):
 
 
 # The engines that tracejit is compared with in each suite.
-PEERS = {
-    "inference": ("torch.compile", "onnxruntime"),
-    "matmul": ("numpy",),
-    "fusion": ("jax.jit",),
-}
+PEERS = {"inference": ("torch.compile", "onnxruntime"), "matmul": ("numpy",), "fusion": ("jax.jit",)}
 
 WORKLOADS = [
     Workload("conv3x3-128to256-52x52-n1", "inference", ConvBlock(3, 128, 256, side=52)),

@@ -109,9 +109,7 @@ def train(digits: Digits, epochs: int, seed: int) -> tuple[Arrays, Arrays]:
     print(train_step.explain(parameters, velocities, running, *sample, PEAK_RATE).summary(), flush=True)
 
     # A log file keeps every redraw, so off a terminal the bar is redrawn rarely.
-    with tqdm(
-        batches.reshape(steps, size), unit="step", mininterval=0.1 if sys.stderr.isatty() else 10
-    ) as bar:
+    with tqdm(batches.reshape(steps, size), unit="step", mininterval=0.1 if sys.stderr.isatty() else 10) as bar:
         for step, batch in enumerate(bar):
             rate = float(np.interp(step + 0.5, [0, 0.15 * steps, steps], [0, PEAK_RATE, 0]))
             x = to_input(shift_randomly(digits.images[batch], rng))

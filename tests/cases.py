@@ -179,10 +179,14 @@ CASES = [
     Case("erf", scipy.special.erf, real(37)),
     Case("expit", scipy.special.expit, real(37)),
     Case("power", np.power, positive(37), positive(37), kinds=NUMBERS),
-    Case("constant powers", lambda x: (x**2, x**3, x**4, x**7, x**0, x**0.5, x**-1.0, 2**x), positive(9), kinds=NUMBERS),
+    Case(
+        "constant powers", lambda x: (x**2, x**3, x**4, x**7, x**0, x**0.5, x**-1.0, 2**x), positive(9), kinds=NUMBERS
+    ),
     exact("python scalars", lambda x: (x * 2 + 1, 0.1 - x, 3 / x, x // 2, 7 % x, x + True), positive(9)),
     exact("numpy scalars", lambda x: (x * np.float64(0.1), np.float32(2) - x, x + np.int8(3)), real(9)),
-    moving("where", lambda x, y: (np.where(x > y, x, y), np.where(x, 1, y), np.where(x > 0, 0.5, x)), real(3, 9), real(9)),
+    moving(
+        "where", lambda x, y: (np.where(x > y, x, y), np.where(x, 1, y), np.where(x > 0, 0.5, x)), real(3, 9), real(9)
+    ),
     exact("clip", lambda x, y: (np.clip(x, 0, 1), x.clip(None, y), np.clip(x, y, 1.5)), real(3, 9), real(9)),
     exact("round", lambda x: (np.round(x), x.round(1)), real(9)),
     discrete("casts", lambda x: [x.astype(code) for code in "?bhiqfd"], real(37)),
@@ -194,7 +198,9 @@ CASES = [
     Case("sum with dtype", lambda x: x.sum(0, np.float64), real(5, 3), kinds=ALL),
     Case("prod", lambda x: (x.prod(), np.prod(x, 0), x.prod(1)), positive(3, 5), kinds=ALL),
     Case("mean", lambda x: (x.mean(), np.mean(x, (1, 2)), x.mean(0, keepdims=True)), positive(3, 5, 7), kinds=ALL),
-    Case("var", lambda x: (x.var(), np.var(x, 0, ddof=1), x.std(1, keepdims=True), np.std(x)), real(6, 9), kinds=NUMBERS),
+    Case(
+        "var", lambda x: (x.var(), np.var(x, 0, ddof=1), x.std(1, keepdims=True), np.std(x)), real(6, 9), kinds=NUMBERS
+    ),
     moving("extremes", lambda x: (x.max(), np.min(x, 0), x.max((0, 2), keepdims=True), x.min(-1)), real(3, 5, 37)),
     discrete("positions", lambda x: (x.argmax(), np.argmin(x, 0), x.argmax(-1, keepdims=True)), real(3, 5, 37)),
     discrete("truths", lambda x: ((x > 1).any(1), np.all(x), np.count_nonzero(x > 0, axis=0)), real(5, 3)),
@@ -211,35 +217,74 @@ CASES = [
     Case("matmul batches", lambda a, b, c: (a @ b, a @ c, c.T @ a.mT), real(2, 1, 5, 7), real(3, 7, 4), real(7, 6)),
     Case("matmul deep", np.matmul, unit(5, 2500), unit(2500, 7)),
     Case("matmul epilogue", lambda a, w, b: np.tanh((a @ w).reshape(3, 4, 9) + b), unit(12, 5), unit(5, 9), real(4, 1)),
-    Case("dot", lambda a, b: (np.dot(a, b), a.dot(b[0]), np.dot(a[0, 0], b), np.dot(2, a)), real(2, 3, 4), real(5, 4, 3)),
+    Case(
+        "dot", lambda a, b: (np.dot(a, b), a.dot(b[0]), np.dot(a[0, 0], b), np.dot(2, a)), real(2, 3, 4), real(5, 4, 3)
+    ),
     Case("tensordot", lambda a, b: np.tensordot(a, b, ((0, 2), (2, 1))), real(3, 5, 4), real(6, 4, 3)),
     Case("inner and outer", lambda a, b: (np.inner(a, b), np.outer(a, b), np.vdot(a, a)), real(3, 4), real(2, 4)),
     # Shapes
-    moving("reshape", lambda x: (x.reshape(4, -1), x.T.reshape(5, 12), np.reshape(x, (6, 10), order="F")), real(3, 4, 5)),
+    moving(
+        "reshape", lambda x: (x.reshape(4, -1), x.T.reshape(5, 12), np.reshape(x, (6, 10), order="F")), real(3, 4, 5)
+    ),
     moving("ravel", lambda x: (x.ravel(), x.T.flatten(), np.ravel(x[:, ::2]), x.flatten("F")), real(3, 4, 5)),
-    moving("transpose", lambda x: (x.transpose(1, 2, 0).copy(), np.moveaxis(x, 0, -1) * x.T.swapaxes(0, 1)), real(19, 9, 21)),
-    moving("unit axes", lambda x: (x.squeeze(), np.expand_dims(x, (0, -1)), np.atleast_2d(x[0, 0]), x[None]), real(3, 1, 4)),
+    moving(
+        "transpose",
+        lambda x: (x.transpose(1, 2, 0).copy(), np.moveaxis(x, 0, -1) * x.T.swapaxes(0, 1)),
+        real(19, 9, 21),
+    ),
+    moving(
+        "unit axes", lambda x: (x.squeeze(), np.expand_dims(x, (0, -1)), np.atleast_2d(x[0, 0]), x[None]), real(3, 1, 4)
+    ),
     moving("broadcast_to", lambda x: np.broadcast_to(x, (2, 3, 4)) * x, real(3, 1)),
     moving("flips", lambda x: (np.flip(x) * x, np.flipud(x) * np.fliplr(x)), real(5, 11)),
-    moving("concatenate", lambda x, y: (np.concatenate([x, y * y, x], 1), np.concatenate((x, y), None)), real(3, 2), real(3, 9)),
-    moving("stacks", lambda x, y: (np.stack([x, y], -1), np.hstack([x, y]), np.vstack([x, y]), np.column_stack([x, y])), real(5), real(5)),
+    moving(
+        "concatenate",
+        lambda x, y: (np.concatenate([x, y * y, x], 1), np.concatenate((x, y), None)),
+        real(3, 2),
+        real(3, 9),
+    ),
+    moving(
+        "stacks",
+        lambda x, y: (np.stack([x, y], -1), np.hstack([x, y]), np.vstack([x, y]), np.column_stack([x, y])),
+        real(5),
+        real(5),
+    ),
     moving("append", lambda x: np.append(x, x[0]), real(2, 3)),
-    moving("split", lambda x: [a * a for a in np.split(x, 3, 1) + np.split(x, [1, 3]) + np.array_split(x, 3)], real(4, 6)),
-    moving("tile and repeat", lambda x: (np.tile(x, (2, 1, 3)), x.repeat(2, 1), np.repeat(x, [1, 0, 2], 0)), real(3, 4)),
+    moving(
+        "split", lambda x: [a * a for a in np.split(x, 3, 1) + np.split(x, [1, 3]) + np.array_split(x, 3)], real(4, 6)
+    ),
+    moving(
+        "tile and repeat", lambda x: (np.tile(x, (2, 1, 3)), x.repeat(2, 1), np.repeat(x, [1, 0, 2], 0)), real(3, 4)
+    ),
     moving("roll", lambda x: (np.roll(x, 2), np.roll(x, (1, -5), (0, 1))), real(3, 4)),
     moving("diff", lambda x: (np.diff(x), np.diff(x, 2, 0)), real(4, 5)),
     moving("pad", lambda x: (np.pad(x, 1), np.pad(x, ((0, 2), (3, 1)), constant_values=1)), real(3, 9)),
     moving("pad with values", lambda x: np.pad(x, 1, constant_values=(x[0, 0], 1)), real(3, 4)),
-    *[moving(f"pad {mode}", partial(np.pad, pad_width=((1, 4), (2, 0)), mode=mode), real(3, 4)) for mode in ("edge", "reflect", "symmetric", "wrap")],
+    *[
+        moving(f"pad {mode}", partial(np.pad, pad_width=((1, 4), (2, 0)), mode=mode), real(3, 4))
+        for mode in ("edge", "reflect", "symmetric", "wrap")
+    ],
     # Creation
     moving("like", lambda x: (np.zeros_like(x) + x, np.ones_like(x, float) * x, np.full_like(x, x[0, 0])), real(2, 3)),
-    exact("made", lambda x: (np.full(3, x[0]) + np.arange(3), np.eye(3) * x, np.ones((2, 3)) * np.linspace(0, 1, 3) * x), real(3)),
+    exact(
+        "made",
+        lambda x: (np.full(3, x[0]) + np.arange(3), np.eye(3) * x, np.ones((2, 3)) * np.linspace(0, 1, 3) * x),
+        real(3),
+    ),
     moving("array", lambda x: (np.array([[x[0], 1], [x[2], x[1]]]), np.asarray([x, x]), np.array(x, ndmin=2)), real(3)),
     exact("linspace", lambda x: np.linspace(x[0], x[1], 7), real(2)),
     # Indexing
-    moving("slices", lambda x: [a * a for a in (x[1], x[::-1, 1::2], x[..., None, -2], x[1, 2, 3], x[5:])], real(3, 4, 19)),
+    moving(
+        "slices", lambda x: [a * a for a in (x[1], x[::-1, 1::2], x[..., None, -2], x[1, 2, 3], x[5:])], real(3, 4, 19)
+    ),
     moving("gather", lambda x, i: (x[i], x[:, i], x[i[0]], x[[0, 2]], np.take(x, i, 1)), real(3, 11), ROWS),
-    moving("gather pairs", lambda x, i, j: (x[i, j], x[i[:, None], j], x[i, :, j], x[:, 0, i], x[0, :, j]), real(3, 4, 5), ROWS, COLUMNS),
+    moving(
+        "gather pairs",
+        lambda x, i, j: (x[i, j], x[i[:, None], j], x[i, :, j], x[:, 0, i], x[0, :, j]),
+        real(3, 4, 5),
+        ROWS,
+        COLUMNS,
+    ),
     moving("take_along_axis", lambda x: np.take_along_axis(x, x.argmax(1)[:, None], 1), real(5, 7)),
     moving("known mask", lambda x: x[:, np.arange(4) != 1], real(3, 4)),
     moving("assign slice", assigned(np.s_[1:, ::-2]), real(3, 9), real(5)),
@@ -262,16 +307,46 @@ CASES = [
     layer("soft cross-entropy", lambda nn, x, t: nn.softmax_cross_entropy(x, t), real(5, 10), positive(5, 10)),
     layer("batch_norm", lambda nn, *a: nn.batch_norm(*a), real(2, 3, 4, 5), real(3), real(3), real(3), positive(3)),
     layer("batch_norm_train", lambda nn, *a: nn.batch_norm_train(*a), real(2, 3, 4, 5), real(3), real(3)),
-    layer("batch_norm_train axis 0", lambda nn, *a: nn.batch_norm_train(*a, axes=(0,)), real(6, 3, 4), real(3, 4), real(3, 4)),
+    layer(
+        "batch_norm_train axis 0",
+        lambda nn, *a: nn.batch_norm_train(*a, axes=(0,)),
+        real(6, 3, 4),
+        real(3, 4),
+        real(3, 4),
+    ),
     layer("conv", lambda nn, *a: nn.conv(*a, padding=1), real(2, 3, 6, 7), real(5, 3, 3, 3), real(5)),
     layer("conv 1-d", lambda nn, *a: nn.conv(*a, stride=3, padding="same"), real(2, 3, 20), real(4, 3, 4)),
     layer("conv 3-d", lambda nn, *a: nn.conv(*a, stride=(1, 2, 1)), real(1, 2, 4, 5, 4), real(3, 2, 2, 3, 2)),
-    layer("conv strided", lambda nn, *a: nn.conv(*a, stride=2, padding=((0, 1), (2, 1))), real(2, 3, 8, 9), real(4, 3, 3, 1)),
-    layer("conv dilated", lambda nn, *a: nn.conv(*a, stride=2, dilation=(2, 3), groups=2), real(1, 4, 9, 10), real(6, 2, 3, 2)),
-    layer("conv depthwise", lambda nn, *a: nn.conv(*a, stride=2, padding=1, groups=5), real(2, 5, 7, 6), real(5, 1, 3, 3)),
-    layer("max_pool", lambda nn, x: (nn.max_pool(x, 2), nn.max_pool(x, 3, stride=2, padding=1, ceil_mode=True)), real(2, 3, 6, 7)),
+    layer(
+        "conv strided",
+        lambda nn, *a: nn.conv(*a, stride=2, padding=((0, 1), (2, 1))),
+        real(2, 3, 8, 9),
+        real(4, 3, 3, 1),
+    ),
+    layer(
+        "conv dilated",
+        lambda nn, *a: nn.conv(*a, stride=2, dilation=(2, 3), groups=2),
+        real(1, 4, 9, 10),
+        real(6, 2, 3, 2),
+    ),
+    layer(
+        "conv depthwise", lambda nn, *a: nn.conv(*a, stride=2, padding=1, groups=5), real(2, 5, 7, 6), real(5, 1, 3, 3)
+    ),
+    layer(
+        "max_pool",
+        lambda nn, x: (nn.max_pool(x, 2), nn.max_pool(x, 3, stride=2, padding=1, ceil_mode=True)),
+        real(2, 3, 6, 7),
+    ),
     layer("max_pool wide", lambda nn, x: nn.max_pool(x, 4, stride=1), real(1, 2, 7, 9)),
-    layer("avg_pool", lambda nn, x: (nn.avg_pool(x, (2, 3)), nn.avg_pool(x, 3, stride=2, padding=1, ceil_mode=True)), real(2, 3, 6, 7)),
-    layer("avg_pool of real cells", lambda nn, x: nn.avg_pool(x, 3, stride=1, padding=1, count_padding=False), real(2, 3, 9)),
+    layer(
+        "avg_pool",
+        lambda nn, x: (nn.avg_pool(x, (2, 3)), nn.avg_pool(x, 3, stride=2, padding=1, ceil_mode=True)),
+        real(2, 3, 6, 7),
+    ),
+    layer(
+        "avg_pool of real cells",
+        lambda nn, x: nn.avg_pool(x, 3, stride=1, padding=1, count_padding=False),
+        real(2, 3, 9),
+    ),
     layer("block", block, real(3, 2, 6, 6), real(9, 2, 3, 3), real(9), real(9)),
-]  # fmt: skip
+]

@@ -90,7 +90,9 @@ def test_the_table_reaches_every_scalar_function():
 
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 0.1, 1e-40, -1e30, 1e30, np.inf, -np.inf, np.nan]
-UFUNC_CASES = [case for case in CASES if isinstance(case.function, np.ufunc) and case.name != "matmul" and " " not in case.name]
+UFUNC_CASES = [
+    case for case in CASES if isinstance(case.function, np.ufunc) and case.name != "matmul" and " " not in case.name
+]
 
 
 @pytest.mark.parametrize("case", UFUNC_CASES, ids=str)
@@ -102,7 +104,11 @@ def test_special_values(case):
         else:
             limits = np.iinfo(dtype)
             values = np.array([0, 1, 2, 7, 31, 32, 64, limits.max, limits.min, *[-1, -7] * (limits.min < 0)], dtype)
-        args = [values] if ufunc.nin == 1 else [values[:, None], np.abs(values // 2) if ufunc is np.power and dtype == "int32" else values]
+        args = (
+            [values]
+            if ufunc.nin == 1
+            else [values[:, None], np.abs(values // 2) if ufunc is np.power and dtype == "int32" else values]
+        )
         actual, expected = tracejit.compile(ufunc, strict=True)(*args), in_numpy(ufunc, *args)
         # Which zero is the greater depends on the processor, in NumPy too.
         if expected.dtype.kind != "f" or (case.exact and case.name not in ("maximum", "minimum", "fmax", "fmin")):

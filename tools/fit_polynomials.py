@@ -58,9 +58,7 @@ def solve(fit: Fit, size: int) -> tuple[list[float], float]:
 
     def errors() -> np.ndarray:
         rows = zip(points, wanted, factors)
-        return np.array(
-            [w - f * sum(c * v**i for i, c in enumerate(coefficients)) for v, w, f in rows], float
-        )
+        return np.array([w - f * sum(c * v**i for i, c in enumerate(coefficients)) for v, w, f in rows], float)
 
     for first in range(terms):
         shapes = [Chebyshev.basis(i, [low, high]) for i in range(terms - first)]

@@ -6,14 +6,4 @@ from tracejit.config import VERSION as __version__
 from tracejit.errors import FallbackWarning, TraceError
 from tracejit.tree import freeze
 
-__all__ = [
-    "FallbackWarning",
-    "TraceError",
-    "__version__",
-    "compile",
-    "freeze",
-    "grad",
-    "nn",
-    "value_and_grad",
-    "vjp",
-]
+__all__ = ["FallbackWarning", "TraceError", "__version__", "compile", "freeze", "grad", "nn", "value_and_grad", "vjp"]

@@ -26,9 +26,7 @@ Function = Callable[..., Any]
 
 
 @overload
-def compile(
-    fn: Function, *, device: str | None = ..., strict: bool = ..., precision: str = ...
-) -> Compiled: ...
+def compile(fn: Function, *, device: str | None = ..., strict: bool = ..., precision: str = ...) -> Compiled: ...
 
 
 @overload
@@ -77,17 +75,13 @@ def grad(fn: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) 
 
 def _gradient_function(fn: Function, argnums: Any, has_aux: bool, with_value: bool) -> Compiled:
     _require_callable("grad", fn)
-    argnums = (
-        tuple(map(operator.index, argnums)) if isinstance(argnums, Sequence) else operator.index(argnums)
-    )
+    argnums = tuple(map(operator.index, argnums)) if isinstance(argnums, Sequence) else operator.index(argnums)
     gradient = functools.partial(_gradient, fn, argnums, bool(has_aux), with_value)
     functools.update_wrapper(gradient, fn, updated=())
     return Compiled(gradient, strict=True, needs_trace=True)
 
 
-def _gradient(
-    fn: Function, argnums: Any, has_aux: bool, with_value: bool, /, *args: Any, **kwargs: Any
-) -> Any:
+def _gradient(fn: Function, argnums: Any, has_aux: bool, with_value: bool, /, *args: Any, **kwargs: Any) -> Any:
     positions = _positions(argnums, len(args))
     tape = _Tape([args[position] for position in positions])
     replaced = dict(zip(positions, tape.arguments))
@@ -99,9 +93,7 @@ def _gradient(
     def backward() -> list[Any]:
         scalar = as_array(value) if _is_numeric(value) else None
         if scalar is None or scalar.shape or (scalar.dtype.kind != "f" and not scalar.known):
-            found = (
-                python_type(value).__name__ if scalar is None else f"{scalar.dtype} of shape {scalar.shape}"
-            )
+            found = python_type(value).__name__ if scalar is None else f"{scalar.dtype} of shape {scalar.shape}"
             raise TypeError(
                 f"grad needs a function that returns a floating-point scalar, but it returned {found}. "
                 "Reduce the result with sum, or use vjp."
@@ -166,9 +158,7 @@ class _Tape:
                 "arrays and numbers, nested in tuples, lists, dicts, named tuples or dataclasses."
             )
         array = as_array(leaf)
-        value = ops.Independent()(
-            as_value(array, array.dtype if array.dtype.kind == "f" else np.dtype(float))
-        )
+        value = ops.Independent()(as_value(array, array.dtype if array.dtype.kind == "f" else np.dtype(float)))
         kind = np.ndarray if isinstance(leaf, np.ndarray) else float if is_weak(leaf) else value.dtype.type
         self._inputs.append(value)
         self._copies.append((leaf, Tracer.holding(value, array.element_strides, kind, array.writable)))
@@ -196,10 +186,7 @@ class _Backward(Immutable):
 
 def _pull_back(backward: _Backward, layout: Any, residuals: list[Any], cotangent: Any) -> tuple:
     def run() -> tuple:
-        seeds, given = (
-            backward.graph.inputs[len(residuals) :],
-            [x for x in tree.leaves(cotangent) if x is not None],
-        )
+        seeds, given = (backward.graph.inputs[len(residuals) :], [x for x in tree.leaves(cotangent) if x is not None])
         shapes = [as_array(leaf).shape for leaf in given]
         if shapes != [seed.shape for seed in seeds]:
             raise ValueError(

@@ -24,9 +24,7 @@ _MOST_TRACES = 256  # for one function; the least recently used goes first
 
 # One thread traces or compiles at a time. A fork waits for it, or the child would inherit LLVM's locks held.
 _compiling = threading.RLock()
-os.register_at_fork(
-    before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
-)
+os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
 
 
 class CacheInfo(NamedTuple):
@@ -80,9 +78,7 @@ class Compiled(Wrapper):
         for _ in range(4):
             with _compiling:
                 # Another thread may have traced this very signature while we waited.
-                untried = [entry for entry in self._entries if id(entry) not in known] or [
-                    self._add(args, kwargs)
-                ]
+                untried = [entry for entry in self._entries if id(entry) not in known] or [self._add(args, kwargs)]
             tried += tuple(untried)
             known.update(map(id, untried))
             for entry in untried:
@@ -91,9 +87,7 @@ class Compiled(Wrapper):
         with _compiling:
             entry = self._add(args, kwargs)
         if (result := entry.call(self.function, args, kwargs)) is MISS:
-            raise TraceError(
-                "what the function reads keeps changing while it is traced. Pass it in as an argument."
-            )
+            raise TraceError("what the function reads keeps changing while it is traced. Pass it in as an argument.")
         return entry, result
 
     def _record(self, args: tuple, kwargs: dict, integers: dict[str, int | None]) -> Recording:
@@ -104,9 +98,7 @@ class Compiled(Wrapper):
         self._misses += 1
         program = None
         if boundary := recording.boundary:
-            program = (
-                pipeline.interpreted(boundary) if self._disabled else pipeline.build(boundary, self._counts)
-            )
+            program = pipeline.interpreted(boundary) if self._disabled else pipeline.build(boundary, self._counts)
         entry = _Entry(recording.bind(program), recording.refusal, recording.frozen)
         alive = [other for other in self._entries if all(array() is not None for array in other.frozen)]
         self._entries = (entry, *alive[: _MOST_TRACES - 1])
@@ -140,11 +132,7 @@ class Compiled(Wrapper):
         found: Any = sys.modules.get(self.__module__)
         for part in getattr(self, "__qualname__", "").split("."):
             found = getattr(found, part, None)
-        return (
-            self.__qualname__
-            if found is self
-            else (Compiled, (self.function, self._strict, self.needs_trace))
-        )
+        return self.__qualname__ if found is self else (Compiled, (self.function, self._strict, self.needs_trace))
 
     def __repr__(self) -> str:
         return f"<compiled {getattr(self, '__qualname__', self.function)}>"

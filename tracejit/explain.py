@@ -38,9 +38,7 @@ class Report:
 
     def __str__(self) -> str:
         lines = [self.summary()]
-        lines += _shortened(
-            [f"{number:4}. {kernel.description}" for number, kernel in enumerate(self.kernels, 1)]
-        )
+        lines += _shortened([f"{number:4}. {kernel.description}" for number, kernel in enumerate(self.kernels, 1)])
         if self._refusals:
             lines += ["Not fused:", *_shortened([f"      {refusal}" for refusal in self._refusals])]
         return "\n".join(lines)
@@ -50,9 +48,7 @@ class Report:
 
 def _shortened(lines: list[str]) -> list[str]:
     return (
-        lines
-        if len(lines) <= _MOST_LISTED
-        else [*lines[:_MOST_LISTED], f"      and {len(lines) - _MOST_LISTED} more"]
+        lines if len(lines) <= _MOST_LISTED else [*lines[:_MOST_LISTED], f"      and {len(lines) - _MOST_LISTED} more"]
     )
 
 
@@ -80,9 +76,7 @@ def _describe(launch: Launch) -> KernelReport:
     written = {access.buffer for access in launch.kernel.writes if access.buffer.role is not Role.LOCAL}
     results = ", ".join(str(parameter.type) for parameter in launch.parameters if parameter in written)
     lines = ", ".join(dict.fromkeys(map(str, sources)))
-    description = f"{kind:<7} {' + '.join(operations) or 'result'} -> {results}" + f"  ({lines})" * bool(
-        lines
-    )
+    description = f"{kind:<7} {' + '.join(operations) or 'result'} -> {results}" + f"  ({lines})" * bool(lines)
     return KernelReport(kind, operations, description, CpuKernel(launch, host_target()).source)
 
 
@@ -92,16 +86,12 @@ def explain(name: str, recording: Recording) -> Report:
     boundary = pipeline.optimize(recording.boundary)
     plan = pipeline.make_plan(boundary, host_target())
     kernels = tuple(map(_describe, plan.launches))
-    kinds = ", ".join(
-        f"{count} {kind}" for kind, count in Counter(kernel.kind for kernel in kernels).most_common()
-    )
+    kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(kernel.kind for kernel in kernels).most_common())
     overview = [
         f"{name}: {_counted(len(boundary.graph.nodes), 'operation')} in {_counted(len(kernels), 'kernel')}"
         + f" ({kinds})" * bool(kinds),
         f"Temporaries take {plan.arena_bytes:,} bytes."
         + f" Constants are prepared once, by {_counted(len(plan.setup), 'more kernel')}." * bool(plan.setup),
     ]
-    refusals = dict.fromkeys(
-        f"{_named(r.producer)} into {_named(r.consumer)}: {r.reason}" for r in plan.refusals
-    )
+    refusals = dict.fromkeys(f"{_named(r.producer)} into {_named(r.consumer)}: {r.reason}" for r in plan.refusals)
     return Report(name, kernels, format_graph(boundary.graph), tuple(overview), tuple(refusals))

@@ -55,10 +55,7 @@ def interpreted(boundary: Boundary) -> Callable[..., list[np.ndarray]]:
 
     def run(*inputs: np.ndarray) -> list[np.ndarray]:
         values, count = interpret(boundary.graph, inputs), len(boundary.result_strides)
-        results = [
-            allocator(v.type, strides)()
-            for v, strides in zip(boundary.graph.outputs, boundary.result_strides)
-        ]
+        results = [allocator(v.type, strides)() for v, strides in zip(boundary.graph.outputs, boundary.result_strides)]
         contents = values[:count] + [value.copy() for value in values[count:]]
         for array, value in zip([*results, *[inputs[position] for position in boundary.written]], contents):
             array[...] = value

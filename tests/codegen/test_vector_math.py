@@ -109,9 +109,7 @@ def assert_accurate(name, bound, *operands):
 
 
 def same_bits(left, right):
-    return (left.view(f"u{left.itemsize}") == right.view(f"u{left.itemsize}")) | np.isnan(left) & np.isnan(
-        right
-    )
+    return (left.view(f"u{left.itemsize}") == right.view(f"u{left.itemsize}")) | np.isnan(left) & np.isnan(right)
 
 
 def any_floats(random, dtype, count):

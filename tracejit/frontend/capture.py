@@ -39,14 +39,7 @@ from tracejit.frontend.holders import (
     cell_holder,
     read_slot,
 )
-from tracejit.frontend.libraries import (
-    IMPURE_BUILTINS,
-    LibraryModule,
-    Tripwire,
-    is_library,
-    stand_in,
-    untraceable,
-)
+from tracejit.frontend.libraries import IMPURE_BUILTINS, LibraryModule, Tripwire, is_library, stand_in, untraceable
 from tracejit.frontend.numbers import Number, is_number_type
 from tracejit.frontend.operands import from_array
 from tracejit.frontend.trace import Trace, refuse
@@ -56,15 +49,7 @@ from tracejit.ir.graph import DTYPES, ArrayType
 
 PLAIN = (type(None), bool, int, str, bytes, types.EllipsisType, np.bool_, range)
 _BY_REPRESENTATION = (complex, np.generic, Decimal, Fraction, PurePath, re.Pattern, np.finfo, np.iinfo)
-_BY_IDENTITY = (
-    Immutable,
-    np.ufunc,
-    np.errstate,
-    types.GenericAlias,
-    types.UnionType,
-    type(np.s_),
-    type(np.mgrid),
-)
+_BY_IDENTITY = (Immutable, np.ufunc, np.errstate, types.GenericAlias, types.UnionType, type(np.s_), type(np.mgrid))
 _LONG_LIST = 64  # of numbers, beyond which it is compared as a whole instead of traced one by one
 _CACHED_FUNCTION = type(functools.cache(id))
 
@@ -86,9 +71,7 @@ class World:
         self.attributes: dict[int, NamespaceHolder] = {}  # by the id of the object's copy
         self._copies: dict[int, tuple[Any, str, Any]] = {}  # by the original's id
         self._mutable: list[str] = []
-        self._builtins = vars(builtins) | {
-            name: untraceable(f, f"`{name}`") for name, f in IMPURE_BUILTINS.items()
-        }
+        self._builtins = vars(builtins) | {name: untraceable(f, f"`{name}`") for name, f in IMPURE_BUILTINS.items()}
         self._builtins |= {"print": self._print, "__import__": self._import}
 
     def require_distinct(self) -> None:
@@ -122,11 +105,7 @@ class World:
             _, first, copy = self._copies[id(real)]
             script.require(f"{name} is {first}")
             return copy
-        if (
-            is_number_type(kind)
-            and not self._rehearsal
-            and (kind is not int or self._has_changed(real, label))
-        ):
+        if is_number_type(kind) and not self._rehearsal and (kind is not int or self._has_changed(real, label)):
             self.require_type(name, real)
             return Number(real, name, self.trace)
         if kind in PLAIN or kind is float or isinstance(real, np.dtype):
@@ -199,9 +178,7 @@ class World:
         else:
             keys = [self._key(key, part, label) for key, part in zip(keys, script.unpack(name, len(keys)))]
         for key, item, part in zip(keys, base.values(real), script.unpack(f"{name}.values()", len(keys))):
-            base.__setitem__(
-                copy, key, self.lift(item, part, f"{label}[{key if type(key) in PLAIN else ''}]")
-            )
+            base.__setitem__(copy, key, self.lift(item, part, f"{label}[{key if type(key) in PLAIN else ''}]"))
         self.holders.append(DictHolder(name, copy, dict(base.items(copy)), base))
         return copy
 
@@ -212,10 +189,7 @@ class World:
     def _items(self, items: list[Any], name: str, label: str) -> list[Any]:
         if len(items) > _LONG_LIST and all(type(item) in (int, float, bool, str) for item in items):
             # Version 2 has no back references, so equal lists give equal bytes; and it tells 1 from 1.0.
-            dumps, snapshot = (
-                self.script.constant(marshal.dumps),
-                self.script.constant(marshal.dumps(items, 2)),
-            )
+            dumps, snapshot = (self.script.constant(marshal.dumps), self.script.constant(marshal.dumps(items, 2)))
             self.script.require(f"{dumps}(list({name}), 2) == {snapshot}")
             return items
         parts = zip(items, self.script.unpack(name, len(items)))
@@ -242,11 +216,7 @@ class World:
     def _module(self, real: types.ModuleType, name: str) -> Any:
         if not is_library(real.__name__):
             return UserModule(real.__name__, self._globals(vars(real)))
-        if (
-            self._rehearsal
-            and real.__name__.partition(".")[0] in ("numpy", "math")
-            and "random" not in real.__name__
-        ):
+        if self._rehearsal and real.__name__.partition(".")[0] in ("numpy", "math") and "random" not in real.__name__:
             return _RehearsalModule(real, lambda member: self.lift(member, "None", ""))
 
         def lift(member: Any, key: str) -> Any:
@@ -255,34 +225,23 @@ class World:
 
         return LibraryModule(real, lift)
 
-    def _import(
-        self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
-    ) -> Any:
+    def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         module = __import__(name, globals, None, fromlist, level)
         called_by_user = is_user_file(sys._getframe(1).f_code.co_filename) and not isinstance(fromlist, list)
         return self.lift(module, self.script.constant(module), name) if called_by_user else module
 
     def _print(
-        self,
-        *objects: Any,
-        sep: str | None = " ",
-        end: str | None = "\n",
-        file: Any = None,
-        flush: bool = False,
+        self, *objects: Any, sep: str | None = " ", end: str | None = "\n", file: Any = None, flush: bool = False
     ) -> None:
         if file is not None:
             refuse("printing to a file cannot be compiled. Do that outside the function.")
-        self.printed.append(
-            (" " if sep is None else sep).join(map(str, objects)) + ("\n" if end is None else end)
-        )
+        self.printed.append((" " if sep is None else sep).join(map(str, objects)) + ("\n" if end is None else end))
 
     def _function(self, real: types.FunctionType, name: str, label: str) -> Any:
         module = real.__globals__.get("__name__", "")
         library = is_library(module)
         # A library's closure may be a decorator's wrapper around the user's function, so it is followed.
-        if library and (
-            real.__closure__ is None or module.startswith("tracejit") or not _wraps_user_code(real)
-        ):
+        if library and (real.__closure__ is None or module.startswith("tracejit") or not _wraps_user_code(real)):
             return self._library_function(real, name, label)
         script = self.script
         script.require(
@@ -293,9 +252,7 @@ class World:
         fresh = [self.copy_of(cell) is None for cell in originals]
         names = script.unpack(f"{name}.__closure__", len(originals)) if originals else []
         cells = [
-            self.remember(cell, part, types.CellType(), mutable=True)
-            if is_fresh
-            else self.lift(cell, part, "")
+            self.remember(cell, part, types.CellType(), mutable=True) if is_fresh else self.lift(cell, part, "")
             for cell, part, is_fresh in zip(originals, names, fresh)
         ]
         variables = real.__globals__ if library else self._globals(real.__globals__)
@@ -306,15 +263,11 @@ class World:
         for cell, copy, part, key, is_fresh in zip(originals, cells, names, real.__code__.co_freevars, fresh):
             if is_fresh:
                 if (contents := read_slot(cell, "cell_contents")) is not UNREAD:
-                    copy.cell_contents = self.lift(
-                        contents, f"{part}.cell_contents", f"{real.__qualname__}.{key}"
-                    )
+                    copy.cell_contents = self.lift(contents, f"{part}.cell_contents", f"{real.__qualname__}.{key}")
                 self.holders.append(cell_holder(part, copy))
         for key in ("__defaults__", "__kwdefaults__", "__dict__"):
             if getattr(real, key):
-                setattr(
-                    clone, key, self.lift(getattr(real, key), f"{name}.{key}", f"{real.__qualname__}.{key}")
-                )
+                setattr(clone, key, self.lift(getattr(real, key), f"{name}.{key}", f"{real.__qualname__}.{key}"))
         return clone
 
     def _library_function(self, real: Any, name: str, label: str) -> Any:
@@ -340,8 +293,7 @@ class World:
     def _partial(self, real: functools.partial, name: str, label: str) -> Any:
         self.require_type(name, real)
         function, args, keywords = (
-            self.lift(getattr(real, key), f"{name}.{key}", f"{label}.{key}")
-            for key in ("func", "args", "keywords")
+            self.lift(getattr(real, key), f"{name}.{key}", f"{label}.{key}") for key in ("func", "args", "keywords")
         )
         return (
             function
@@ -365,11 +317,7 @@ class World:
 
     def _other(self, real: Any, name: str, label: str) -> Any:
         script, kind = self.script, type(real)
-        if (
-            kind is object
-            or isinstance(real, _BY_IDENTITY)
-            or (isinstance(real, enum.Enum) and classes.is_fixed(kind))
-        ):
+        if kind is object or isinstance(real, _BY_IDENTITY) or (isinstance(real, enum.Enum) and classes.is_fixed(kind)):
             self.require_same(name, real)
             return real
         self.require_type(name, real)
@@ -378,10 +326,7 @@ class World:
             return real
         if kind is slice:
             return slice(
-                *[
-                    self.lift(getattr(real, k), f"{name}.{k}", f"{label}.{k}")
-                    for k in ("start", "stop", "step")
-                ]
+                *[self.lift(getattr(real, k), f"{name}.{k}", f"{label}.{k}") for k in ("start", "stop", "step")]
             )
         if kind is tree.FrozenDict:
             return self.remember(real, name, tree.FrozenDict(self.lift(real._items, f"{name}._items", label)))

@@ -25,14 +25,7 @@ _RECORDS = (types.SimpleNamespace, argparse.Namespace)
 _PLAIN_BASES = (object, type, tuple, list, dict, *_RECORDS)
 _PLAIN_BASE_MODULES = ("abc", "collections", "collections.abc", "typing")
 _AT_CREATION = ("__module__", "__qualname__", "__doc__", "__slots__", "__orig_bases__")
-_NOT_COPIED = (
-    *_AT_CREATION,
-    "__dict__",
-    "__weakref__",
-    "__init_subclass__",
-    "__abstractmethods__",
-    "_abc_impl",
-)
+_NOT_COPIED = (*_AT_CREATION, "__dict__", "__weakref__", "__init_subclass__", "__abstractmethods__", "_abc_impl")
 _SEES_EVERYTHING = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__", "__dir__")
 _ACCESSORS = {
     staticmethod: ("__func__",),
@@ -48,8 +41,7 @@ def _is_users(kind: type) -> bool:
 
 def _is_clonable(kind: type) -> bool:
     return _is_users(kind) and all(
-        _is_users(base) or base in _PLAIN_BASES or base.__module__ in _PLAIN_BASE_MODULES
-        for base in kind.__mro__
+        _is_users(base) or base in _PLAIN_BASES or base.__module__ in _PLAIN_BASE_MODULES for base in kind.__mro__
     )
 
 
@@ -110,16 +102,12 @@ def _member(world: World, member: Any, expression: str, owner: str, key: str) ->
     if isinstance(member, types.FunctionType | Wrapper | functools.partial):
         return world.lift(member, expression, label)
     is_metadata = key.startswith("__") and key.endswith("__")
-    is_field = kind.__module__ in ("collections", "_collections") and hasattr(
-        kind, "__get__"
-    )  # of a named tuple
+    is_field = kind.__module__ in ("collections", "_collections") and hasattr(kind, "__get__")  # of a named tuple
     return member if is_metadata or is_field else world.lift(member, expression, label)
 
 
 def _reads_lazily(kind: type) -> bool:
-    return not issubclass(kind, type) and all(
-        "__getattribute__" not in vars(b) for b in kind.__mro__ if _is_users(b)
-    )
+    return not issubclass(kind, type) and all("__getattribute__" not in vars(b) for b in kind.__mro__ if _is_users(b))
 
 
 def _attribute_reader(world: World) -> Any:

@@ -58,9 +58,7 @@ def are_scalars(values: Any) -> bool:
     return all(type(x) in (Number, int, float, bool) or issubclass(type(x), np.generic) for x in values)
 
 
-def attempt(
-    name: str, compiled: Callable[..., Any], function: Callable[..., Any], args: tuple, kwargs: dict
-) -> Any:
+def attempt(name: str, compiled: Callable[..., Any], function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     """Call `compiled`; or, if it refuses and every argument is known, NumPy's own `function`."""
     trace = current_trace()
     earlier = trace.refusal

@@ -40,11 +40,7 @@ class ListHolder(Holder):
 
     def changes(self, spell: Spell) -> list[str]:
         items = list.copy(self.copy)
-        return (
-            []
-            if _same(items, self.before)
-            else [f"list.__setitem__({self.name}, slice(None), {spell(items)})"]
-        )
+        return [] if _same(items, self.before) else [f"list.__setitem__({self.name}, slice(None), {spell(items)})"]
 
 
 @dataclass(eq=False)
@@ -140,9 +136,7 @@ class FixedHolder(Holder):
 
     def changes(self, spell: Spell) -> list[str]:
         if self.copy != self.before:
-            refuse(
-                f"changing a {type(self.before).__name__} cannot be compiled. Do that outside the function."
-            )
+            refuse(f"changing a {type(self.before).__name__} cannot be compiled. Do that outside the function.")
         return []
 
 

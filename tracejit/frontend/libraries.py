@@ -11,7 +11,7 @@ import dis
 import operator
 import sys
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
@@ -31,14 +31,7 @@ _TRANSPARENT = frozenset(
 )
 # Pure, but they need real values: calls go through `dispatch`.
 _NUMERIC = frozenset("cmath math numpy scipy statistics".split())
-_IMPURE_MODULES = (
-    "scipy.io",
-    "scipy.stats",
-    "scipy.sparse",
-    "scipy.optimize",
-    "scipy.cluster",
-    "numpy.matlib",
-)
+_IMPURE_MODULES = ("scipy.io", "scipy.stats", "scipy.sparse", "scipy.optimize", "scipy.cluster", "numpy.matlib")
 _IMPURE_NAMES = frozenset(
     "DataSource breakpoint eval exec fromfile fromregex genfromtxt globals input load loadtxt memmap open open_memmap "
     "save savetxt savez savez_compressed seterr seterrcall".split()
@@ -92,18 +85,14 @@ def untraceable(real: Any, what: str) -> Tripwire:
 @lru_cache(maxsize=4096)
 def _callees(code: CodeType) -> frozenset[tuple]:
     """The source spans of the names and attributes that `code` calls directly."""
-    instructions = [i for i in dis.get_instructions(code) if i.positions]
-    calls = {
-        (i.positions.lineno, i.positions.col_offset) for i in instructions if i.opname.startswith("CALL")
-    }  # type: ignore[union-attr]
+    instructions: list[Any] = [i for i in dis.get_instructions(code) if i.positions]
+    calls = {(i.positions.lineno, i.positions.col_offset) for i in instructions if i.opname.startswith("CALL")}
     longest: dict[tuple, tuple] = {}
     for instruction in instructions:
-        span: Any = instruction.positions
+        span = instruction.positions
         start = span.lineno, span.col_offset
         if instruction.opname.startswith("LOAD") and start in calls and span.col_offset is not None:
-            longest[start] = max(
-                longest.get(start, span), span, key=lambda s: (s.end_lineno, s.end_col_offset)
-            )
+            longest[start] = max(longest.get(start, span), span, key=lambda s: (s.end_lineno, s.end_col_offset))
     return frozenset(map(tuple, longest.values()))
 
 
@@ -121,9 +110,7 @@ def _spans(code: CodeType) -> list[tuple]:
 
 
 def _converter(kind: type) -> Callable[..., Any]:
-    return lambda *args, **kwargs: (
-        compute(kind, *args) if args and type(args[0]) is Number else kind(*args, **kwargs)
-    )
+    return lambda *args, **kwargs: compute(kind, *args) if args and type(args[0]) is Number else kind(*args, **kwargs)
 
 
 CALLED_BUILTINS: dict[str, Callable[..., Any]] = {
@@ -142,16 +129,14 @@ class _SeededGenerator:
             refuse("random draws cannot be compiled. Draw outside the function, and pass the numbers in.")
         self._generator = make(operator.index(seed))
 
-    @property
-    def __class__(self) -> type:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
         return type(self._generator)
 
     def __getattr__(self, name: str) -> Any:
         # The keyword keeps the call from being taken for pure arithmetic, to be repeated on each call.
         method = getattr(self._generator, name)
-        return partial(
-            run_operation, name, call_library, name, lambda *a, once, **k: method(*a, **k), once=True
-        )
+        return partial(run_operation, name, call_library, name, lambda *a, once, **k: method(*a, **k), once=True)
 
 
 def _error_state(**modes: Any) -> np.errstate:
@@ -168,14 +153,8 @@ def stand_in(member: Any, module_name: str, name: str, called: bool = False) -> 
     if module_name.startswith("numpy.random") and name not in _RANDOM_TYPES:
         if name in _SEEDED and (called or not isinstance(member, type)):
             return partial(_SeededGenerator, member)
-        return Tripwire(
-            member, "random draws cannot be compiled. Draw outside the function, and pass the numbers in."
-        )
-    if (
-        name in _IMPURE_NAMES
-        or module_name.startswith(_IMPURE_MODULES)
-        or package not in _TRANSPARENT | _NUMERIC
-    ):
+        return Tripwire(member, "random draws cannot be compiled. Draw outside the function, and pass the numbers in.")
+    if name in _IMPURE_NAMES or module_name.startswith(_IMPURE_MODULES) or package not in _TRANSPARENT | _NUMERIC:
         return untraceable(member, f"`{module_name}.{name}`")
     if member is np.errstate:
         return _error_state
@@ -184,7 +163,7 @@ def stand_in(member: Any, module_name: str, name: str, called: bool = False) -> 
     return _dispatched(member)
 
 
-@lru_cache(maxsize=None)
+@cache
 def _dispatched(function: Callable[..., Any]) -> Callable[..., Any]:
     """One stand-in for each function, so that `reduction is np.sum` still holds."""
     return partial(dispatch, function)

@@ -30,8 +30,8 @@ class Number:
     def __init__(self, current: Any, name: str, trace: Trace) -> None:
         self.current, self.name, self.trace, self.is_pinned = current, name, trace, False
 
-    @property
-    def __class__(self) -> type:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
         return type(self.current)
 
     def pin(self) -> Any:
@@ -40,9 +40,7 @@ class Number:
             self.is_pinned = True
             # Equality alone would confuse the two zeros and never match a NaN.
             exact = self.current != 0 and self.current == self.current
-            subject, wanted = (
-                (self.name, self.current) if exact else (f"repr({self.name})", repr(self.current))
-            )
+            subject, wanted = (self.name, self.current) if exact else (f"repr({self.name})", repr(self.current))
             self.trace.script.require(f"{subject} == {self.trace.script.constant(wanted)}")
         return self.current
 
@@ -61,9 +59,7 @@ def compute(function: Callable[..., Any], *args: Any) -> Any:
         return result
     trace = current_trace()
     script = trace.script
-    names = ", ".join(
-        argument.name if type(argument) is Number else script.constant(argument) for argument in args
-    )
+    names = ", ".join(argument.name if type(argument) is Number else script.constant(argument) for argument in args)
     call = f"{script.constant(function)}({names})"
     if type(result) in (bool, np.bool_):
         script.require(call if result else f"not {call}")

@@ -17,9 +17,7 @@ from tracejit.ir.graph import DTYPES, ArrayType, Shape, Value
 def supported(dtype: Any) -> np.dtype:
     dtype = np.dtype(dtype)
     if dtype not in DTYPES:
-        refuse(
-            f"the dtype {dtype} cannot be compiled. Use a native boolean, integer, float32 or float64 dtype."
-        )
+        refuse(f"the dtype {dtype} cannot be compiled. Use a native boolean, integer, float32 or float64 dtype.")
     return dtype
 
 
@@ -54,9 +52,7 @@ def specimen(x: Any) -> Any:
 def from_array(array: np.ndarray, copy: bool = True) -> Tracer:
     supported(array.dtype)
     value = ops.constant(array.copy(order="K") if copy else array)
-    return Tracer.holding(
-        value, strides.compact(array.shape, [step // array.itemsize for step in array.strides])
-    )
+    return Tracer.holding(value, strides.compact(array.shape, [step // array.itemsize for step in array.strides]))
 
 
 def as_array(x: Any, dtype: Any = None) -> Any:
@@ -64,22 +60,16 @@ def as_array(x: Any, dtype: Any = None) -> Any:
     if type(x) is Tracer:
         if dtype is None or x.dtype == dtype:
             return x if x.python_type is np.ndarray else Tracer.holding(x.read())
-        return Tracer.holding(
-            ops.cast(x.read(), supported(dtype)), strides.compact(x.shape, x.element_strides)
-        )
+        return Tracer.holding(ops.cast(x.read(), supported(dtype)), strides.compact(x.shape, x.element_strides))
     if type(x) is Number:
         return Tracer.holding(x.as_input(supported(np.asarray(x.current).dtype if dtype is None else dtype)))
     if not traced_within(x):
         if isinstance(x, np.ndarray) and type(x) is not np.ndarray:
-            refuse(
-                f"{type(x).__name__} has its own arithmetic, which cannot be compiled. Use a plain ndarray."
-            )
+            refuse(f"{type(x).__name__} has its own arithmetic, which cannot be compiled. Use a plain ndarray.")
         return from_array(np.asarray(x, dtype))
     shape, found = _survey(x)
     dtype = supported(found if dtype is None else dtype)
-    return Tracer.holding(
-        ops.concat([ops.reshape(as_array(item, dtype).read(), (1, *shape[1:])) for item in x], 0)
-    )
+    return Tracer.holding(ops.concat([ops.reshape(as_array(item, dtype).read(), (1, *shape[1:])) for item in x], 0))
 
 
 def _survey(x: Any) -> tuple[Shape, np.dtype]:
@@ -88,9 +78,7 @@ def _survey(x: Any) -> tuple[Shape, np.dtype]:
         return sample.shape, sample.dtype
     shapes, dtypes = zip(*map(_survey, x))
     if len(set(shapes)) > 1:
-        raise ValueError(
-            f"setting an array element with a sequence: the items have shapes {sorted(set(shapes))}"
-        )
+        raise ValueError(f"setting an array element with a sequence: the items have shapes {sorted(set(shapes))}")
     return (len(x), *shapes[0]), np.result_type(*set(dtypes))
 
 
@@ -117,9 +105,7 @@ def assignable(x: Any, dtype: np.dtype, shape: Shape) -> Value:
         given = x.shape
         while len(given) > len(shape) and given[0] == 1:
             given = given[1:]
-        if len(given) > len(shape) or any(
-            n not in (1, wanted) for n, wanted in zip(given[::-1], shape[::-1])
-        ):
+        if len(given) > len(shape) or any(n not in (1, wanted) for n, wanted in zip(given[::-1], shape[::-1])):
             raise ValueError(f"could not broadcast input array from shape {x.shape} into shape {shape}")
         return ops.broadcast(ops.reshape(ops.cast(x.read(), dtype), given), shape)
     return as_value(x, dtype, shape)

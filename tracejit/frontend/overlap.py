@@ -16,9 +16,7 @@ _MOST_WORK = 10_000  # for NumPy's exact test, which is exponential at worst
 def overlaps_itself(shape: Shape, strides: Shape) -> bool:
     """It may answer True for a strange layout that does not."""
     reach = 0
-    for stride, extent in sorted(
-        (abs(stride), extent) for stride, extent in zip(strides, shape) if extent > 1
-    ):
+    for stride, extent in sorted((abs(stride), extent) for stride, extent in zip(strides, shape) if extent > 1):
         if stride <= reach:
             return 0 not in shape
         reach += stride * (extent - 1)

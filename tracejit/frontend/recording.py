@@ -68,9 +68,7 @@ def record(
 def _run(world: World, function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     script = world.script
     names = script.unpack("args", len(args))
-    lifted = [
-        world.lift(item, name, f"argument {number}") for number, (item, name) in enumerate(zip(args, names))
-    ]
+    lifted = [world.lift(item, name, f"argument {number}") for number, (item, name) in enumerate(zip(args, names))]
     script.require(f"list(kwargs) == {list(kwargs)!r}" if kwargs else "not kwargs")
     keywords = {key: world.lift(item, f"kwargs[{key!r}]", f"argument {key}") for key, item in kwargs.items()}
     return world.lift(function, "function", "function")(*lifted, **keywords)
@@ -96,9 +94,7 @@ def _blame(error: Exception, function: Callable[..., Any], args: tuple, kwargs: 
     return TraceError(f"this cannot be compiled ({type(error).__name__}: {error}).", error_source(error))
 
 
-def _raise_failure(
-    errors: Sequence[tuple[type[Exception], str]], number: np.ndarray, culprit: np.ndarray
-) -> None:
+def _raise_failure(errors: Sequence[tuple[type[Exception], str]], number: np.ndarray, culprit: np.ndarray) -> None:
     kind, message = errors[int(number) - 1]
     raise kind(message.replace("{}", str(culprit)))
 
@@ -121,16 +117,12 @@ def _finish(world: World, result: Any) -> Recording:
         storage, original = tracer.storage, trace.inputs[name][0]
         if storage.written_at is not None:
             if overlaps_itself(tracer.shape, storage.strides):
-                refuse(
-                    "this writes to an array whose elements overlap. Pass a copy of it.", storage.written_at
-                )
+                refuse("this writes to an array whose elements overlap. Pass a copy of it.", storage.written_at)
             script.require(f"{name}.flags.writeable")
             trace.builder.source = sources[position] = storage.written_at
             written[name] = storage.value
             if trace.failure:
-                written[name] = ops.where(
-                    ops.broadcast(trace.failure[0] > 0, tracer.shape), original, storage.value
-                )
+                written[name] = ops.where(ops.broadcast(trace.failure[0] > 0, tracer.shape), original, storage.value)
 
     graph = trace.builder.finish([], [*(value for value, _ in outputs.values()), *written.values()])
     used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
@@ -147,15 +139,11 @@ def _finish(world: World, result: Any) -> Recording:
     arguments = ", ".join([script.assign(name) for name in inputs])
     script.end_guards()
     if written and len(world.arrays) > 1:
-        script.add(
-            f"{script.constant(require_apart)}([{', '.join(world.arrays)}], {script.constant(sources)})"
-        )
+        script.add(f"{script.constant(require_apart)}([{', '.join(world.arrays)}], {script.constant(sources)})")
     if graph.outputs:
         script.add(f"[{', '.join(outputs)}] = program({arguments})")
     if trace.failure:
-        script.add(
-            f"if failure: {script.constant(_raise_failure)}({script.constant(trace.errors)}, failure, culprit)"
-        )
+        script.add(f"if failure: {script.constant(_raise_failure)}({script.constant(trace.errors)}, failure, culprit)")
     printing = [f"{script.constant(_write)}({''.join(world.printed)!r})"] if world.printed else []
     for line in (*conversions, *results.lines, *effects, *printing):
         script.add(line)

@@ -84,9 +84,7 @@ class Results:
         real_kind, real_base = self.spell(kind), self._script.constant(base)
         if base is tuple:
             items = "(" + "".join(f"{self.spell(item)}, " for item in tuple.__iter__(x)) + ")"
-            self.lines.append(
-                f"{name} = {items if kind is tuple else f'tuple.__new__({real_kind}, {items})'}"
-            )
+            self.lines.append(f"{name} = {items if kind is tuple else f'tuple.__new__({real_kind}, {items})'}")
         else:
             self.lines.append(f"{name} = {real_base}.__new__({real_kind})")
         if base is list:
@@ -116,13 +114,9 @@ class Results:
                 if storage not in bases:
                     bases[storage] = script.fresh()
                     outputs[bases[storage]] = storage.value, storage.strides
-                lines.append(
-                    f"{name} = {script.constant(_replay)}({bases[storage]}, {script.constant(views)})"
-                )
+                lines.append(f"{name} = {script.constant(_replay)}({bases[storage]}, {script.constant(views)})")
             else:
                 outputs[name] = tracer.read(), strides.compact(tracer.shape, tracer.element_strides)
             if tracer.python_type is not np.ndarray:
-                lines.append(
-                    f"{name} = float({name})" if tracer.python_type is float else f"{name} = {name}[()]"
-                )
+                lines.append(f"{name} = float({name})" if tracer.python_type is float else f"{name} = {name}[()]")
         return outputs, lines

@@ -46,8 +46,7 @@ def compact(shape: Shape, strides: Sequence[int]) -> Shape:
 def elementwise(shape: Shape, operands: Sequence[tuple[Shape, Shape]]) -> Shape:
     """A ufunc's result follows its operands' order of axes where they agree, and C's where they do not."""
     aligned = [
-        [0] * (len(shape) - len(extents))
-        + [abs(stride) * (extent != 1) for extent, stride in zip(extents, strides)]
+        [0] * (len(shape) - len(extents)) + [abs(stride) * (extent != 1) for extent, stride in zip(extents, strides)]
         for extents, strides in operands
     ]
     order: list[int] = []  # innermost first

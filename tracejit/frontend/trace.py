@@ -52,9 +52,7 @@ class Trace:
                 self._array_bytes += sum(result.nbytes for result in results if result.base is None)
         array = self._arrays[value]
         if self._array_bytes > _REMEMBERED_BYTES:
-            self._arrays = {
-                kept: self._arrays[kept] for kept in (value, *value.operands) if kept in self._arrays
-            }
+            self._arrays = {kept: self._arrays[kept] for kept in (value, *value.operands) if kept in self._arrays}
             self._array_bytes = 0
         return array
 
@@ -74,17 +72,13 @@ class Trace:
         number = ops.where(largest(wrong), ops.full(len(self.errors), culprit.type), 0)
         if self.failure:
             failed = self.failure[0] > 0
-            number, culprit = (
-                ops.where(failed, old, new) for old, new in zip(self.failure, (number, culprit))
-            )
+            number, culprit = (ops.where(failed, old, new) for old, new in zip(self.failure, (number, culprit)))
         self.failure = number, culprit
 
 
 def current_trace() -> Trace:
     if (trace := active_trace.get()) is None:
-        raise TraceError(
-            "a traced value was used outside the call that made it. Return it from the function instead."
-        )
+        raise TraceError("a traced value was used outside the call that made it. Return it from the function instead.")
     return trace
 
 
@@ -102,9 +96,7 @@ def run_operation(name: str, function: Callable[..., Any], *args: Any, **kwargs:
     if trace.depth == 0:
         current_builder().source = user_source(name)
         if len(trace.builder.nodes) > _MOST_NODES:
-            refuse(
-                "the program is too long to compile. Decorate the body of the loop instead of the whole loop."
-            )
+            refuse("the program is too long to compile. Decorate the body of the loop instead of the whole loop.")
     trace.depth += 1
     try:
         return function(*args, **kwargs)

@@ -112,8 +112,8 @@ class Tracer:
             writable=self.writable and not isinstance(view, ops.Broadcast),
         )
 
-    @property
-    def __class__(self) -> type:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
         """So that the user's `isinstance(x, np.ndarray)` holds. Our own code must use `type(x)`."""
         return self.python_type
 
@@ -131,9 +131,7 @@ class Tracer:
 
     def _current(self) -> Value:
         if self.storage.trace is not current_trace():
-            raise TraceError(
-                "a traced value was kept from an earlier call. Pass it in as an argument instead."
-            )
+            raise TraceError("a traced value was kept from an earlier call. Pass it in as an argument instead.")
         return self.storage.value
 
     def read(self) -> Value:
@@ -150,9 +148,7 @@ class Tracer:
         if not self.writable:
             raise ValueError("assignment destination is read-only")
         if any(view() is not None for view in self.storage.untracked_views):
-            refuse(
-                "this array shares memory with one that NumPy made from it. Copy one of them before writing."
-            )
+            refuse("this array shares memory with one that NumPy made from it. Copy one of them before writing.")
         bases = [self._current()]
         for view in self.views[:-1]:
             bases.append(_look(view, bases[-1]))

@@ -55,7 +55,7 @@ class Value:
 
     @property
     def op(self) -> Op | None:
-        return self.node and self.node.op
+        return self.node.op if self.node else None
 
     @property
     def operands(self) -> tuple[Value, ...]:

@@ -218,9 +218,7 @@ def unravel(position: Index, shape: Sequence[int]) -> Coordinates:
     """The inverse of `ravel`. The leading digit does not wrap, so a position outside stays outside."""
     coordinates, leading = [], True
     for extent, stride in zip(shape, dense_strides(shape)):
-        coordinates.append(
-            ZERO if extent == 1 else position // stride if leading else position // stride % extent
-        )
+        coordinates.append(ZERO if extent == 1 else position // stride if leading else position // stride % extent)
         leading = leading and extent == 1
     return tuple(coordinates)
 

@@ -35,9 +35,7 @@ class _Listing:
             self._product(kernel.product)
         for step in kernel.steps:
             order = " in order" * kernel.ordered
-            self._lines.append(
-                _INDENT + (f"for {self._ranges(kernel.inner)}{order}:" if step.sweeps else "once:")
-            )
+            self._lines.append(_INDENT + (f"for {self._ranges(kernel.inner)}{order}:" if step.sweeps else "once:"))
             self._define([root for s in step.statements for root in (s.value, *s.target.children)])
             for target, value, combine in step.statements:
                 result = f"{combine}.reduce({self._values[value]})" if combine else self._values[value]
@@ -62,8 +60,7 @@ class _Listing:
     def _ranges(self, variables: Iterable[Variable]) -> str:
         limits = self._kernel.limits
         return ", ".join(
-            f"{self._variable(v)} < "
-            + (f"min({v.extent}, {self._index(limits[v])})" if v in limits else f"{v.extent}")
+            f"{self._variable(v)} < " + (f"min({v.extent}, {self._index(limits[v])})" if v in limits else f"{v.extent}")
             for v in variables
         )
 

@@ -42,9 +42,7 @@ def contiguous_axis(kernel: Kernel) -> Variable | None:
     candidates = kernel.axes if kernel.ordered else kernel.axes + kernel.inner
     # The lanes must agree on how long each loop is.
     bounding = {variable for limit in kernel.limits.values() for variable in limit.variables}
-    return min(
-        (variable for variable in reversed(candidates) if variable not in bounding), key=cost, default=None
-    )
+    return min((variable for variable in reversed(candidates) if variable not in bounding), key=cost, default=None)
 
 
 def coalesced(kernel: Kernel) -> Kernel:
@@ -53,8 +51,7 @@ def coalesced(kernel: Kernel) -> Kernel:
         outer, inner = pair
         merged = Variable(outer.extent * inner.extent)
         axes, swept = (
-            tuple(merged if v is inner else v for v in group if v is not outer)
-            for group in (kernel.axes, kernel.inner)
+            tuple(merged if v is inner else v for v in group if v is not outer) for group in (kernel.axes, kernel.inner)
         )
         kernel = kernel.rewritten(Rewriter({outer: ZERO, inner: Index.of(merged)}), axes=axes, inner=swept)
         if outer in kernel.limits:

@@ -239,9 +239,7 @@ class Rewriter:
     """Substitutes variables, then passes each access through `on_access`."""
 
     def __init__(
-        self,
-        mapping: Mapping[Variable, Index] | None = None,
-        on_access: Callable[[Any], Expression] | None = None,
+        self, mapping: Mapping[Variable, Index] | None = None, on_access: Callable[[Any], Expression] | None = None
     ) -> None:
         self._mapping, self._on_access = mapping or {}, on_access
         self._done: dict[Expression, Expression] = {}

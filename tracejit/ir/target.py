@@ -36,8 +36,4 @@ class Target:
         """The columns in one register tile of a product: as many as fit, unless that mostly adds padding."""
         lanes = self.lanes(dtype)
         widths = [lanes * count for count in range(self.registers // 8, 1, -1)]
-        return (
-            lanes
-            if columns <= lanes
-            else min(widths, key=lambda width: ceil_divide(columns, width) * (width + 2))
-        )
+        return lanes if columns <= lanes else min(widths, key=lambda width: ceil_divide(columns, width) * (width + 2))

@@ -57,7 +57,8 @@ def softmax(x: Any, axis: Any = -1) -> Any:
         return [y * (dx - (y * dx).sum(axis, keepdims=True))]
 
     x = _inexact(x)
-    return as_result(*call_with_tangent(softmax, tangent, x), like(x))
+    (y,) = call_with_tangent(softmax, tangent, x)
+    return as_result(y, like(x))
 
 
 @operator_function

@@ -9,8 +9,8 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from tracejit.compiled import Compiled
-from tracejit.frontend.strides import elementwise
 from tracejit.frontend.operands import as_array
+from tracejit.frontend.strides import elementwise
 from tracejit.frontend.trace import operation
 from tracejit.ir.graph import Shape
 
@@ -36,9 +36,7 @@ def like(x: Any, shape: Shape | None = None) -> Shape:
 
 def spatial_rank(x: Any) -> int:
     if not 3 <= x.ndim <= 5:
-        raise ValueError(
-            f"x must have shape (N, C, *spatial) with 1, 2 or 3 spatial axes, but has shape {x.shape}."
-        )
+        raise ValueError(f"x must have shape (N, C, *spatial) with 1, 2 or 3 spatial axes, but has shape {x.shape}.")
     return x.ndim - 2
 
 
@@ -46,9 +44,7 @@ def per_axis(name: str, option: Any, rank: int) -> Shape:
     """A positive int for each spatial axis."""
     values = tuple(map(operator.index, option)) if np.iterable(option) else (operator.index(option),) * rank
     if len(values) != rank or min(values) < 1:
-        raise ValueError(
-            f"{name} must be a positive int, or one for each of the {rank} spatial axes, not {values}."
-        )
+        raise ValueError(f"{name} must be a positive int, or one for each of the {rank} spatial axes, not {values}.")
     return values
 
 
@@ -56,19 +52,13 @@ def paddings(padding: Any, extents: Shape, spans: Shape, strides: Shape) -> list
     """(before, after) for each spatial axis. "same" gives ceil(n / stride) outputs, with any odd cell last."""
     if isinstance(padding, str):
         if padding not in ("same", "valid"):
-            raise ValueError(
-                f"padding must be 'same', 'valid', an int or one entry per axis, not {padding!r}."
-            )
-        totals = [
-            max((-(-n // step) - 1) * step + span - n, 0) for n, span, step in zip(extents, spans, strides)
-        ]
+            raise ValueError(f"padding must be 'same', 'valid', an int or one entry per axis, not {padding!r}.")
+        totals = [max((-(-n // step) - 1) * step + span - n, 0) for n, span, step in zip(extents, spans, strides)]
         return [(total // 2, total - total // 2) if padding == "same" else (0, 0) for total in totals]
     entries = list(padding) if np.iterable(padding) else [padding] * len(extents)
     if len(extents) == 1 and len(entries) == 2 and not any(map(np.iterable, entries)):
         entries = [entries]
-    pairs: list[Any] = [
-        tuple(map(operator.index, e)) if np.iterable(e) else (operator.index(e),) * 2 for e in entries
-    ]
+    pairs: list[Any] = [tuple(map(operator.index, e)) if np.iterable(e) else (operator.index(e),) * 2 for e in entries]
     if len(pairs) != len(extents) or any(len(pair) != 2 or min(pair) < 0 for pair in pairs):
         raise ValueError(
             f"padding needs a non-negative int or (before, after) pair for each of the {len(extents)} spatial axes, "

@@ -42,9 +42,7 @@ def conv(
     spans = tuple(gap * (size - 1) + 1 for gap, size in zip(dilations, w.shape[2:]))
     pairs = paddings(padding, x.shape[2:], spans, strides)
     shape = (x.shape[0], w.shape[0], *window_counts(x.shape[2:], spans, strides, pairs))
-    geometry = ops.Geometry(
-        x.shape, w.shape, shape, strides, tuple(before for before, _ in pairs), dilations, groups
-    )
+    geometry = ops.Geometry(x.shape, w.shape, shape, strides, tuple(before for before, _ in pairs), dilations, groups)
     dtype = np.result_type(x.dtype, w.dtype)
     y = Tracer.holding(ops.Conv("y", geometry)(as_value(x, dtype), as_value(w, dtype)), like(x, shape))
     if b is not None:

@@ -34,9 +34,7 @@ def softmax_cross_entropy(logits: Any, targets: Any) -> Any:
             f"but has shape {targets.shape}."
         )
     if targets.dtype.kind not in "iu":
-        raise TypeError(
-            f"targets of shape {rows} are class numbers and must be integers, not {targets.dtype}."
-        )
+        raise TypeError(f"targets of shape {rows} are class numbers and must be integers, not {targets.dtype}.")
     labels = as_value(targets, INT64)
     message = f"target {{}} is out of bounds for {classes} classes"
     current_trace().check((labels < 0) | (labels >= classes), labels, IndexError, message)

@@ -27,9 +27,7 @@ def _parameter(name: str, parameter: Any, x: Any, axes: tuple[int, ...]) -> Any:
     kept = tuple(extent for axis, extent in enumerate(x.shape) if axis not in axes)
     spread = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
     if parameter.shape not in (kept, spread):
-        raise ValueError(
-            f"{name} must have shape {kept} for x of shape {x.shape}, but has shape {parameter.shape}."
-        )
+        raise ValueError(f"{name} must have shape {kept} for x of shape {x.shape}, but has shape {parameter.shape}.")
     return parameter.reshape(spread)
 
 
@@ -43,9 +41,7 @@ def batch_norm(x: Any, scale: Any, bias: Any, mean: Any, var: Any, *, eps: Any =
     """scale * (x - mean) / sqrt(var + eps) + bias. The four arrays cover x's axes from 1 on: usually (C,)."""
     x = _with_channels(x)
     rank = np.ndim(scale)
-    covered = (
-        [axis for axis in range(rank) if np.shape(scale)[axis] != 1] if rank == x.ndim else range(1, 1 + rank)
-    )
+    covered = [axis for axis in range(rank) if np.shape(scale)[axis] != 1] if rank == x.ndim else range(1, 1 + rank)
     axes = tuple(axis for axis in range(x.ndim) if axis not in covered)
     named = {"scale": scale, "bias": bias, "mean": mean, "var": var}
     scale, bias, mean, var = (_parameter(name, parameter, x, axes) for name, parameter in named.items())
@@ -53,9 +49,7 @@ def batch_norm(x: Any, scale: Any, bias: Any, mean: Any, var: Any, *, eps: Any =
 
 
 @operator_function
-def batch_norm_train(
-    x: Any, scale: Any, bias: Any, *, eps: Any = 1e-5, axes: Any = None
-) -> tuple[Any, Any, Any]:
+def batch_norm_train(x: Any, scale: Any, bias: Any, *, eps: Any = 1e-5, axes: Any = None) -> tuple[Any, Any, Any]:
     """Normalise by the batch's own statistics over `axes` (all but 1). Returns y, mean and biased variance."""
     x = _with_channels(x) if axes is None else floating("x", x)
     axes = (0, *range(2, x.ndim)) if axes is None else tuple(sorted(normalize_axis_tuple(axes, x.ndim)))
@@ -68,9 +62,7 @@ def batch_norm_train(
         var = average(np.square(x - mean))
         return [_normalized(x, scale, bias, mean, var, eps), mean, var]
 
-    def tangent(
-        x: Any, scale: Any, bias: Any, eps: Any, y: Any, mean: Any, var: Any, *tangents: Any
-    ) -> list[Any]:
+    def tangent(x: Any, scale: Any, bias: Any, eps: Any, y: Any, mean: Any, var: Any, *tangents: Any) -> list[Any]:
         """Arranged so that its transpose is one reduction with two results, then one map."""
         dx, dscale, dbias, deps = tangents
         centred, deviation = x - mean, np.sqrt(var + eps)
@@ -79,15 +71,7 @@ def batch_norm_train(
         dfactor = dscale / deviation - (dvar + deps) * (0.5 * factor / (var + eps))
         return [dx * factor + dfactor * centred + (dbias - dmean * factor), dmean, dvar]
 
-    parameters = (
-        _parameter("scale", scale, x, axes),
-        _parameter("bias", bias, x, axes),
-        as_array(eps, x.dtype),
-    )
+    parameters = (_parameter("scale", scale, x, axes), _parameter("bias", bias, x, axes), as_array(eps, x.dtype))
     y, mean, var = call_with_tangent(batch_norm_train, tangent, x, *parameters)
     kept = [extent for axis, extent in enumerate(x.shape) if axis not in axes]
-    return (
-        Tracer.holding(y, like(x)),
-        Tracer.holding(ops.reshape(mean, kept)),
-        Tracer.holding(ops.reshape(var, kept)),
-    )
+    return (Tracer.holding(y, like(x)), Tracer.holding(ops.reshape(mean, kept)), Tracer.holding(ops.reshape(var, kept)))

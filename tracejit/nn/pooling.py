@@ -13,15 +13,7 @@ from tracejit.frontend.operands import as_array
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.graph import Value
-from tracejit.nn.arguments import (
-    floating,
-    like,
-    operator_function,
-    paddings,
-    per_axis,
-    spatial_rank,
-    window_counts,
-)
+from tracejit.nn.arguments import floating, like, operator_function, paddings, per_axis, spatial_rank, window_counts
 
 
 class _Pool:
@@ -31,9 +23,7 @@ class _Pool:
         self.strides = self.sizes if stride is None else per_axis("stride", stride, rank)
         self.pairs = paddings(padding, self.extents, self.sizes, self.strides)
         if any(max(pair) >= size for pair, size in zip(self.pairs, self.sizes)):
-            raise ValueError(
-                f"padding {self.pairs} must be less than size {self.sizes}, or a window would be empty."
-            )
+            raise ValueError(f"padding {self.pairs} must be less than size {self.sizes}, or a window would be empty.")
         # Rounding up lets a last window overhang, but never start beyond the input.
         self.overhung = [
             (before, min(after + step - 1, size - 1) if ceil_mode else after)
@@ -72,9 +62,7 @@ def max_pool(x: Any, size: Any, *, stride: Any = None, padding: Any = 0, ceil_mo
     def tangent(x: Any, y: Any, dx: Any) -> list[Any]:
         windows = pool.windows(x, lowest)
         first = largest.first_position(windows, y.read())
-        chosen = ops.apply(
-            "equal", largest.positions(windows.shape, first.dtype), largest.spread(first, windows.shape)
-        )
+        chosen = ops.apply("equal", largest.positions(windows.shape, first.dtype), largest.spread(first, windows.shape))
         return [Tracer.holding(ops.Reduce("add", pool.axes)(ops.where(chosen, pool.windows(dx, 0), 0)))]
 
     (y,) = call_with_tangent(max_pool, tangent, x)
@@ -83,13 +71,7 @@ def max_pool(x: Any, size: Any, *, stride: Any = None, padding: Any = 0, ceil_mo
 
 @operator_function
 def avg_pool(
-    x: Any,
-    size: Any,
-    *,
-    stride: Any = None,
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_padding: bool = True,
+    x: Any, size: Any, *, stride: Any = None, padding: Any = 0, ceil_mode: bool = False, count_padding: bool = True
 ) -> Any:
     """The mean of each window. With `count_padding`, padded cells count as zeros."""
     x = floating("x", x)

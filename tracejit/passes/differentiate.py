@@ -85,7 +85,5 @@ def pullback_graph(derivative: Linearization, seeds: Sequence[Value]) -> tuple[G
     with building(Builder(current_builder().source)) as builder:
         graph = builder.finish(seeds, transpose(derivative, seeds))
     own = {*seeds, *(value for node in graph.nodes for value in node.outputs)}
-    residuals = list(
-        dict.fromkeys(value for node in graph.nodes for value in node.inputs if value not in own)
-    )
+    residuals = list(dict.fromkeys(value for node in graph.nodes for value in node.inputs if value not in own))
     return Graph((*residuals, *seeds), graph.nodes, graph.outputs), residuals

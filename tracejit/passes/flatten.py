@@ -20,9 +20,7 @@ def flatten(kernels: list[Kernel]) -> list[Kernel]:
 def _without_dead_stores(kernel: Kernel, private: set[Buffer]) -> Kernel:
     read = {access.buffer for access in kernel.reads}
     steps = [
-        Step(
-            sweeps, tuple(s for s in statements if s.target.buffer in read or s.target.buffer not in private)
-        )
+        Step(sweeps, tuple(s for s in statements if s.target.buffer in read or s.target.buffer not in private))
         for sweeps, statements in kernel.steps
     ]
     return replace(kernel, steps=tuple(step for step in steps if step.statements) or kernel.steps)
@@ -43,9 +41,7 @@ def _flattened(kernel: Kernel, private: set[Buffer]) -> Kernel:
         for target, value, combine in step.statements:
             if target.buffer in private:
                 size, offset = (volume(kernel.inner), row) if step.sweeps and not combine else (1, ZERO)
-                places[target.buffer] = Read(
-                    Buffer(ArrayType((size,), value.dtype), Role.LOCAL), offset, TRUE
-                )
+                places[target.buffer] = Read(Buffer(ArrayType((size,), value.dtype), Role.LOCAL), offset, TRUE)
     if product:
         places[product.result] = Read(product.result, ZERO, TRUE)
 

@@ -117,9 +117,7 @@ def _merged(host: Kernel, guest: Kernel, is_consumer: bool) -> Kernel:
         axis = contiguous_axis(host)
         if axis and any(a.offset.stride(axis) is None for a in accesses([statement.target, statement.value])):
             raise _Refused("a reshape between them would scatter the innermost loop")
-    merged = replace(
-        _with_statement(host, statement, sweeps), sources=(*dict.fromkeys(host.sources + guest.sources),)
-    )
+    merged = replace(_with_statement(host, statement, sweeps), sources=(*dict.fromkeys(host.sources + guest.sources),))
     size = sum(1 for _ in walk(statement.value for statement in merged.statements))
     if len(merged.statements) > _MOST_STATEMENTS or size > _MOST_EXPRESSIONS:
         raise _Refused("the kernel is large enough already")
@@ -209,9 +207,7 @@ def _with_statement(host: Kernel, statement: Statement, sweeps: bool) -> Kernel:
             if not _same_element(read, earlier.target):
                 raise _Refused("the consumer reads elements that other iterations write")
             first = max(first, number + bool(earlier.combine))
-    if host.product and any(
-        a.buffer is target.buffer for a in accesses([host.product.left, host.product.right])
-    ):
+    if host.product and any(a.buffer is target.buffer for a in accesses([host.product.left, host.product.right])):
         raise _Refused("it overwrites an operand of the product")
     for number, step in enumerate(host.steps):
         for access in accesses(root for s in step.statements for root in (s.target, s.value)):

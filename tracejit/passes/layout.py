@@ -29,9 +29,7 @@ def _axis_order(kernel: Kernel) -> list[int]:
     coordinates = kernel.writes[0].indices
     order = list(range(len(coordinates)))
     if product := kernel.product:
-        across = [
-            a for a, index in zip(kernel.axes, product.coordinates) if product.column in index.variables
-        ]
+        across = [a for a, index in zip(kernel.axes, product.coordinates) if product.column in index.variables]
         return sorted(order, key=lambda axis: not coordinates[axis].variables.isdisjoint(across))
     if not kernel.reads:
         return order

@@ -82,10 +82,7 @@ class _Lowering:
         outputs = [self._claim(buffer, strides) for buffer, strides in zip(finals, boundary.result_strides)]
         # New contents that still lie in another argument are saved before any argument changes.
         pending = [
-            (
-                inputs[position],
-                self._copy(buffer, Buffer(buffer.type)) if buffer.role is Role.INPUT else buffer,
-            )
+            (inputs[position], self._copy(buffer, Buffer(buffer.type)) if buffer.role is Role.INPUT else buffer)
             for position, buffer in zip(boundary.written, finals[len(outputs) :], strict=True)
             if buffer is not inputs[position]
         ]
@@ -211,9 +208,7 @@ class _Lowering:
             case ops.Movement():
                 return self._element(operands[0], op.source_index(index, operands[0].shape))
             case ops.Pad():
-                moved = [
-                    (i - start) * (1 if step > 0 else -1) for i, start, step, _ in zip(index, *op.section)
-                ]
+                moved = [(i - start) * (1 if step > 0 else -1) for i, start, step, _ in zip(index, *op.section)]
                 source = tuple(i // abs(step) for i, step in zip(moved, op.section.steps))
                 aligned = [within(i % abs(step), 1) for i, step in zip(moved, op.section.steps)]
                 present = every([inside(source, operands[0].shape), *aligned])
@@ -229,9 +224,7 @@ class _Lowering:
                 return reduce(lambda total, term: Apply("add", dtype, (total, term)), terms)
         assert isinstance(op, ops.Reduce) and math.prod(op.extents(operands[0].shape)) == 1
         only = self._element(operands[0], _interleaved(op, index, (ZERO,) * len(op.axes)))
-        return (
-            Apply("add", dtype, (only, literal(0, dtype))) if op.combine == "add" else only
-        )  # sum(-0.0) is 0.0
+        return Apply("add", dtype, (only, literal(0, dtype))) if op.combine == "add" else only  # sum(-0.0) is 0.0
 
     def _fold_term(self, op: ops.Fold, windows: Value, index: Coordinates, taps: Coordinates) -> Expression:
         """A fold is a gather: element i is entry i % stride + stride * j of window i // stride - j."""

@@ -118,9 +118,7 @@ def _convolution(op: ops.Conv, first: Value, second: Value) -> _Form:
     for tap in [tap for tap in limits if tap.extent == 1]:
         taps[taps.index(tap)] = longer = Variable(2)
         limits[longer] = limits.pop(tap)
-    return _Form(
-        [group, *phases], [image, *places], channel, [feature, *taps], second, y, first, w, x, limits
-    )
+    return _Form([group, *phases], [image, *places], channel, [feature, *taps], second, y, first, w, x, limits)
 
 
 def _as_reduction(form: _Form, buffer: Buffer, element: Element) -> Kernel:
@@ -133,13 +131,13 @@ def _as_reduction(form: _Form, buffer: Buffer, element: Element) -> Kernel:
 
 def _as_product(form: _Form, buffer: Buffer, element: Element) -> Kernel:
     left_axes, left_index, source = [], [], []
-    for index in form.left_index:
-        step = math.gcd(*index.terms.values()) or 1  # positions that are skipped are not staged
-        axis = Variable((index.high - index.low) // step + 1)
-        source.append(Index.of(axis) * step + index.low)
+    for seen in form.left_index:
+        step = math.gcd(*seen.terms.values()) or 1  # positions that are skipped are not staged
+        axis = Variable((seen.high - seen.low) // step + 1)
+        source.append(Index.of(axis) * step + seen.low)
         if axis.extent > 1:
             left_axes.append(axis)
-            left_index.append((index - index.low) // step)
+            left_index.append((seen - seen.low) // step)
     axes, index = fresh_axes(buffer.type.shape)
     product = Product(
         batch=tuple(form.batch),

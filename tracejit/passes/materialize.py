@@ -95,9 +95,7 @@ def _recipes(boundary: Boundary) -> dict[Value, _Recipe]:
                 product, barrier = -1, max(product, barrier)
             recipe = _Recipe(None, product=product, barrier=barrier)
             if all(part.work is not None for part in parts):
-                work = frozenset([] if _only_moves(node) else [node]).union(
-                    *[part.work or () for part in parts]
-                )
+                work = frozenset([] if _only_moves(node) else [node]).union(*[part.work or () for part in parts])
                 buffers = frozenset().union(*[part.buffers for part in parts])
                 if sum(map(_cost, work)) <= _CHEAP:
                     recipe = _Recipe(work, buffers, product, barrier)
@@ -150,14 +148,15 @@ def choose_storage(boundary: Boundary) -> Storage:
             store = any(inlined[use.sink] > _MOST_INLINED for use in own)
             store = store or (not _only_moves(node) and _worth_storing(value, recipes[value], own))
         # A reader that would be inlined past an in-place update takes its copy first, or forbids it.
-        for operand in node.inputs:
-            if operand in overwriter and not store:
-                if max(positions[use.sink] for use in own) > positions[overwriter[operand]]:
-                    store = value.type.size <= operand.type.size
-                    if not store:
-                        del overwriter[operand]
-        if isinstance(node.op, ops.Update | ops.Scatter) and (base := node.inputs[0]) not in uses:
-            if base in writable or (base.node is not None and not is_inlinable(base.node)):
+        for operand in filter(overwriter.__contains__, node.inputs):
+            if not store and max(positions[use.sink] for use in own) > positions[overwriter[operand]]:
+                store = value.type.size <= operand.type.size
+                if not store:
+                    del overwriter[operand]
+        if isinstance(node.op, ops.Update | ops.Scatter):
+            base = node.inputs[0]
+            has_buffer = base in writable or (base.node is not None and not is_inlinable(base.node))
+            if has_buffer and base not in uses:
                 overwriter[base] = node
         if store:
             stored.add(value)

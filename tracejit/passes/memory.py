@@ -50,9 +50,7 @@ def bind(kernel: Kernel) -> Launch:
 
 def plan_arena(launches: Sequence[Launch]) -> tuple[dict[Buffer, int], int]:
     """Each temporary's offset, and the arena's size. Memory is reused as soon as its buffer is dead."""
-    used = [
-        [buffer for buffer, _ in launch.arguments if buffer.role is Role.TEMPORARY] for launch in launches
-    ]
+    used = [[buffer for buffer, _ in launch.arguments if buffer.role is Role.TEMPORARY] for launch in launches]
     dying = defaultdict(list)
     for buffer, last in {buffer: number for number, buffers in enumerate(used) for buffer in buffers}.items():
         dying[last].append(buffer)

@@ -103,9 +103,7 @@ def merge_reshapes(op: ops.Reshape | ops.Broadcast, x: Value) -> Value | None:
 def merge_transposes(op: ops.Transpose, x: Value) -> Value | None:
     if op.order == tuple(range(len(op.order))):
         return x
-    return (
-        ops.Transpose(ops.permute(x.op.order, op.order))(*x.operands) if type(x.op) is ops.Transpose else None
-    )
+    return ops.Transpose(ops.permute(x.op.order, op.order))(*x.operands) if type(x.op) is ops.Transpose else None
 
 
 @rule(ops.Slice)
@@ -121,11 +119,7 @@ def merge_slices(op: ops.Slice, x: Value) -> Value | None:
 def drop_trivial_update(op: ops.Update, base: Value, part: Value) -> Value | None:
     if op.section.covers(base.shape):
         return part
-    return (
-        base
-        if part.type.size == 0 or (part.op == ops.Slice(op.section) and part.operands == (base,))
-        else None
-    )
+    return base if part.type.size == 0 or (part.op == ops.Slice(op.section) and part.operands == (base,)) else None
 
 
 @rule(ops.Pad)
@@ -175,9 +169,7 @@ def separate_common_stride(op: ops.Conv, left: Value, right: Value) -> Value | N
         dilations=tuple(gap // step for gap, step in zip(form.dilations, common)),
         before=tuple((before + start) // step for before, start, step in zip(form.before, starts, common)),
     )
-    return ops.Pad(ops.Section((0, 0, *starts), (1, 1, *common), dense.x), form.x)(
-        ops.Conv("x", dense)(left, right)
-    )
+    return ops.Pad(ops.Section((0, 0, *starts), (1, 1, *common), dense.x), form.x)(ops.Conv("x", dense)(left, right))
 
 
 @rule(ops.Map, ops.Cast)
@@ -211,12 +203,7 @@ def use_known_operand(op: ops.Map, *operands: Value) -> Value | None:
         return operands[0]
     if op.name == "multiply" and first == 1:
         return operands[1]
-    if (
-        op.name == "divide"
-        and last is not None
-        and abs(np.frexp(last)[0]) == 0.5
-        and 1e-30 < abs(last) < 1e30
-    ):
+    if op.name == "divide" and last is not None and abs(np.frexp(last)[0]) == 0.5 and 1e-30 < abs(last) < 1e30:
         return operands[0] * (1 / last)  # the reciprocal of a power of two is exact
     return None
 

@@ -61,9 +61,7 @@ def _split(kernel: Kernel) -> list[Kernel]:
     partials, merges = [], []
     for statement in kernel.steps[0].statements:
         if statement.combine:
-            partial = Read(
-                Buffer(ArrayType((volume(axes),), statement.value.dtype), strides=(1,)), place, TRUE
-            )
+            partial = Read(Buffer(ArrayType((volume(axes),), statement.value.dtype), strides=(1,)), place, TRUE)
             merges.append(Statement(statement.target, partial, statement.combine))
             statement = statement._replace(target=partial)
         partials.append(statement.rewritten(rewrite))

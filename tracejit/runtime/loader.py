@@ -59,7 +59,7 @@ def _versions() -> str:
     """numba's is read from its file, because importing it would take longer than a whole warm start."""
     spec = importlib.util.find_spec("numba")
     try:
-        numba_version = Path(spec and spec.origin or "").with_name("_version.py").read_text()
+        numba_version = Path((spec and spec.origin) or "").with_name("_version.py").read_text()
     except (OSError, ValueError):
         numba_version = importlib.import_module("numba").__version__
     return f"{config.VERSION} {llvmlite.__version__} {sys.version} {numba_version}"

@@ -67,18 +67,15 @@ def _recycled(type: ArrayType, strides: tuple[int, ...], size: int) -> np.ndarra
         block = _Block(size)
     # Every view of the result keeps `lease` alive, so the block comes back only when the last is gone.
     lease = np.frombuffer(block.memory, np.uint8)
-    weakref.finalize(lease, _recycle, block).atexit = False  # type: ignore[misc]
+    weakref.finalize(lease, _recycle, block).atexit = False
     return np.ndarray(type.shape, type.dtype, lease, 0, strides)
 
 
 def allocator(type: ArrayType, strides: tuple[int, ...]) -> Callable[[], np.ndarray]:
     """Makes results with these strides, which are in elements and dense."""
-    size, byte_strides = (
-        type.size * type.dtype.itemsize,
-        tuple(step * type.dtype.itemsize for step in strides),
-    )
+    size, byte_strides = (type.size * type.dtype.itemsize, tuple(step * type.dtype.itemsize for step in strides))
     if size >= _RECYCLED_FROM:
         return partial(_recycled, type, byte_strides, size)
     if np.ndarray(type.shape, type.dtype, None, 0, byte_strides if size else None).flags.c_contiguous:
         return partial(np.empty, type.shape, type.dtype)
-    return partial(np.ndarray, type.shape, type.dtype, None, 0, byte_strides)
+    return lambda: np.ndarray(type.shape, type.dtype, None, 0, byte_strides)

@@ -51,9 +51,7 @@ class Program:
         self._pool = pool
         self._allocators = [allocator(buffer.type, buffer.strides or ()) for buffer in plan.outputs]
         constants = {
-            buffer: aligned_bytes(buffer.type.size * buffer.type.dtype.itemsize)
-            if buffer.data is None
-            else buffer.data
+            buffer: aligned_bytes(buffer.type.size * buffer.type.dtype.itemsize) if buffer.data is None else buffer.data
             for buffer in _constants(plan.setup + plan.launches)
         }
         first = len(plan.setup)

@@ -118,7 +118,9 @@ class Place:
             return run.shuffle([(owner - lowest) * stride for owner in owners])
         gathered = constant(builder, 0, self.base.dtype, self.lanes)
         for lane in range(self.active):
-            gathered = gathered.like(builder.insert_element(gathered.value, self._element(lane).load().value, INT32(lane)))
+            gathered = gathered.like(
+                builder.insert_element(gathered.value, self._element(lane).load().value, INT32(lane))
+            )
         return gathered.shuffle(owners)
 
 

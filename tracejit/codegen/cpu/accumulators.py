@@ -47,7 +47,5 @@ class Accumulator:
             result = total + (result + select(error.equal(error), error, 0))  # an infinite total has no error
         while across_lanes and result.lanes > 1:
             half = result.lanes // 2
-            result = scalars.apply(
-                self._combine, result.shuffle(range(half)), result.shuffle(range(half, 2 * half))
-            )
+            result = scalars.apply(self._combine, result.shuffle(range(half)), result.shuffle(range(half, 2 * half)))
         return result

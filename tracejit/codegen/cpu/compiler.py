@@ -9,10 +9,11 @@ import numba
 from llvmlite import ir
 from numba.core import compiler, types
 from numba.core.codegen import JITCodeLibrary
+from numba.core.types.misc import CPointer
 from numba.extending import intrinsic
 
-_BYTES = types.CPointer(types.uint8)
-_ARGUMENTS = (types.CPointer(_BYTES), types.int64, _BYTES)
+_BYTES = CPointer(types.uint8)
+_ARGUMENTS = (CPointer(_BYTES), types.int64, _BYTES)
 
 
 class _KeptModule(JITCodeLibrary):
@@ -45,9 +46,7 @@ def lower_with_numba(
     exec(compile(source, "<tracejit kernel>", "exec"), namespace)
     function = namespace[name]
     if not isinstance(function, numba.core.dispatcher.Dispatcher):
-        raise RuntimeError(
-            "tracejit needs numba's compiler. Unset NUMBA_DISABLE_JIT, or set TRACEJIT_DISABLE=1."
-        )
+        raise RuntimeError("tracejit needs numba's compiler. Unset NUMBA_DISABLE_JIT, or set TRACEJIT_DISABLE=1.")
     flags = compiler.Flags()
     function.targetdescr.options.parse_as_flags(flags, function.targetoptions)
     flags.no_compile, flags.debuginfo, flags.boundscheck = True, False, False

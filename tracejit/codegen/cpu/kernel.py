@@ -99,9 +99,7 @@ class CpuKernel:
 
         def vector_loops(builder: ir.IRBuilder, arguments: Sequence[ir.Value]) -> None:
             *addresses, task, scratch = arguments
-            pointers = {
-                p: Pointer(builder, a, p.type.dtype) for p, a in zip(self._launch.parameters, addresses)
-            }
+            pointers = {p: Pointer(builder, a, p.type.dtype) for p, a in zip(self._launch.parameters, addresses)}
             scratches.append(Scratch(builder, scratch))
             scope = Scope(builder, target, scratches[0], pointers)
             template.emit(enter(scope, template.task_axes, Vector(builder, task, INT64)))

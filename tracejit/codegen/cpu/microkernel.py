@@ -48,9 +48,7 @@ def multiply(
             weights = [(line + (right_step + column)).load(lanes) for column in range(0, width, lanes)]
             for number, start in enumerate(starts):
                 element = (start + left_step).load().splat(lanes)
-                totals[number] = [
-                    intrinsic("fmuladd", element, w, t) for w, t in zip(weights, totals[number])
-                ]
+                totals[number] = [intrinsic("fmuladd", element, w, t) for w, t in zip(weights, totals[number])]
         for slots, row in zip(sums, totals):
             for slot, total in zip(slots, row):
                 slot.set(total)
@@ -67,9 +65,7 @@ def multiply(
         if level == len(loops) - 1 and (factor := _LEAST_UNROLLED // len(steps)) > 1:
             done = this.trips & -factor  # type: ignore[assignment]
             with loop(scope.builder, 0, done, factor) as k:
-                unrolled(
-                    left + k * this.left_step, right + k * this.right_step, _repeated(steps, this, factor)
-                )
+                unrolled(left + k * this.left_step, right + k * this.right_step, _repeated(steps, this, factor))
         if isinstance(this.trips, Vector) or done < this.trips:
             with loop(scope.builder, done, this.trips) as k:
                 nest(level + 1, left + k * this.left_step, right + k * this.right_step)

@@ -37,9 +37,7 @@ def choose_lanes(kernel: Kernel, axis: Variable | None, target: Target) -> int:
         return 1
     varying = [e for e in _expressions(kernel) if axis in e.variables and not isinstance(e, Position)]
     lanes = min((target.lanes(expression.dtype) for expression in varying), default=1)
-    strides = [
-        e.offset.stride(axis) for e in varying if isinstance(e, Read) and e.buffer.role is not Role.LOCAL
-    ]
+    strides = [e.offset.stride(axis) for e in varying if isinstance(e, Read) and e.buffer.role is not Role.LOCAL]
     reductions = max(sum(bool(s.combine) for s in step.statements) for step in kernel.steps)
     cost = point_cost(kernel)
     if cost <= 400 and all(stride in (-1, 0, 1, 2) for stride in strides):
@@ -95,34 +93,23 @@ class Nest:
         return scope.count(variable, self._kernel.limits.get(variable))
 
     def _loops(
-        self,
-        scope: Scope,
-        variables: Sequence[Variable],
-        roots: list[Expression],
-        changing: set[Buffer],
-        body: Body,
+        self, scope: Scope, variables: Sequence[Variable], roots: list[Expression], changing: set[Buffer], body: Body
     ) -> None:
         if not variables:
             body(scope.nested())
             return
         scope = scope.nested()
         scope.hoist(roots, changing)
-        self._loop(
-            scope, variables[0], lambda inside: self._loops(inside, variables[1:], roots, changing, body)
-        )
+        self._loop(scope, variables[0], lambda inside: self._loops(inside, variables[1:], roots, changing, body))
 
-    def _loop(
-        self, scope: Scope, variable: Variable, body: Body, block: tuple[int, Callable] | None = None
-    ) -> None:
+    def _loop(self, scope: Scope, variable: Variable, body: Body, block: tuple[int, Callable] | None = None) -> None:
         """One loop. `block` is a number of iterations, and what to emit after each run of that many."""
         count, lanes = self._count(scope, variable), self._lanes if variable is self._axis else 1
 
         def run(start: Vector | int, stop: Vector | int, lanes: int) -> None:
             with loop(scope.builder, start, stop, lanes) as counter:
                 spread = variable is self._axis
-                body(
-                    scope.spread(variable, counter, lanes, lanes) if spread else scope.bind(variable, counter)
-                )
+                body(scope.spread(variable, counter, lanes, lanes) if spread else scope.bind(variable, counter))
 
         whole = count & -lanes
         if block and variable.extent >= lanes:
@@ -136,9 +123,7 @@ class Nest:
         rests = {variable.extent % lanes}
         if isinstance(count, Vector):
             limit = self._kernel.limits[variable]
-            rests |= (
-                {limit.constant % lanes} if not any(f % lanes for f in limit.terms.values()) else {0, 1, 2}
-            )
+            rests |= {limit.constant % lanes} if not any(f % lanes for f in limit.terms.values()) else {0, 1, 2}
         if len(rests - {0}) > 1 and lanes > 1:
             run(whole, count, 1)
         elif lanes > 1 and (rest := max(rests)):
@@ -160,9 +145,7 @@ class Nest:
             def one_by_one() -> None:
                 with loop(scope.builder, 0, rows) as row:
                     for read, memory in blocks.items():
-                        (memory + row * size).store(
-                            scope.bind(across, start + row).evaluate(read).splat(scope.lanes)
-                        )
+                        (memory + row * size).store(scope.bind(across, start + row).evaluate(read).splat(scope.lanes))
 
             def shuffled() -> None:
                 for read, memory in blocks.items():
@@ -184,9 +167,7 @@ class Nest:
                         one_by_one()
             with loop(scope.builder, 0, rows) as row:
                 inside = scope.bind(across, start + row)
-                inside.values.update(
-                    {read: (memory + row * size).load(scope.lanes) for read, memory in blocks.items()}
-                )
+                inside.values.update({read: (memory + row * size).load(scope.lanes) for read, memory in blocks.items()})
                 self._steps(inside)
 
         with loop(scope.builder, 0, count, size) as start:
@@ -212,9 +193,7 @@ class Nest:
         while level >= 0 and nested_trips * trips[level] <= BLOCK:
             level, nested_trips = level - 1, nested_trips * trips[level]
         lanes = self._lanes if self._axis_is_inner else scope.lanes
-        accumulators = {
-            s.target: Accumulator(scope, s, lanes, long=level >= 0) for s in step.statements if s.combine
-        }
+        accumulators = {s.target: Accumulator(scope, s, lanes, long=level >= 0) for s in step.statements if s.combine}
         roots = [root for s in step.statements for root in (s.value, *s.target.children)]
         changing = {statement.target.buffer for statement in step.statements} | self._rows
 
@@ -249,9 +228,7 @@ class Nest:
         for (target, _, combine), value in zip(step.statements, values):
             assert isinstance(target, Read)
             if combine:
-                accumulators[target].add(
-                    value.splat(scope.lanes), scope.active if self._axis_is_inner else scope.lanes
-                )
+                accumulators[target].add(value.splat(scope.lanes), scope.active if self._axis_is_inner else scope.lanes)
             elif target.buffer in self._rows:
                 self._row_place(scope, target.buffer).store(value)
             else:

@@ -26,19 +26,7 @@ from tracejit.codegen.cpu.vectors import INT32, Vector, intrinsic, loop, select
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, ravel, round_up, volume, weighted_sum
 from tracejit.ir.locality import coalesced, contiguous_axis, in_memory_order
-from tracejit.ir.loops import (
-    TRUE,
-    Buffer,
-    Expression,
-    Kernel,
-    Product,
-    Read,
-    Rewriter,
-    Role,
-    accesses,
-    literal,
-    single,
-)
+from tracejit.ir.loops import TRUE, Buffer, Expression, Kernel, Product, Read, Rewriter, Role, accesses, literal, single
 from tracejit.ir.target import Target
 
 _PANEL_BYTES = 18 << 10  # one block of one panel stays in the first-level cache
@@ -73,9 +61,7 @@ class _Tiles(NamedTuple):
         for index in product.left_index:
             index = index.substitute(self.mapping)
             moving = Index(0, {atom: factor for atom, factor in index.terms.items() if atom in locals})
-            boxes.append(
-                _Box(index - moving + moving.low, Variable(moving.high - moving.low + 1), moving - moving.low)
-            )
+            boxes.append(_Box(index - moving + moving.low, Variable(moving.high - moving.low + 1), moving - moving.low))
         return boxes
 
 
@@ -84,9 +70,7 @@ def _choose_tiles(product: Product, width: int, target: Target) -> _Tiles:
     dtype = product.left.dtype
     # An axis that is walked backwards stays whole: a ragged block would start before the operand does.
     backwards = {v: v.extent for v in product.depth if any(i.terms.get(v, 0) < 0 for i in product.left_index)}
-    points = max(
-        _PANEL_BYTES // (2 * target.vector_bytes), volume(product.depth[-len(backwards) :]) * bool(backwards)
-    )
+    points = max(_PANEL_BYTES // (2 * target.vector_bytes), volume(product.depth[-len(backwards) :]) * bool(backwards))
     depth = tile(product.depth, points, backwards)
     blocks, length = volume(depth.tiles), volume(product.depth)
     panels = ceil_divide(product.column.extent, width)
@@ -111,13 +95,8 @@ def _choose_tiles(product: Product, width: int, target: Target) -> _Tiles:
     sizes = [size << power for power in range(10) for size in (6, 8, 9)]
     row_tilings = {volume(t.locals): t for t in (tile(product.rows, size) for size in sizes)}
     shares = {ceil_divide(panels, parts) for parts in range(1, min(panels, 8) + 1)} | {1, 2, 4, 8, 16, 32}
-    column_tilings = [
-        tile([product.column], n * width, {product.column: width}) for n in sorted(shares) if n <= panels
-    ]
-    return min(
-        (_Tiles(rows, columns, depth) for rows in row_tilings.values() for columns in column_tilings),
-        key=time,
-    )
+    column_tilings = [tile([product.column], n * width, {product.column: width}) for n in sorted(shares) if n <= panels]
+    return min((_Tiles(rows, columns, depth) for rows in row_tilings.values() for columns in column_tilings), key=time)
 
 
 def _position(variables: list[Variable]) -> Index:
@@ -131,9 +110,7 @@ def _scratch(scope: Scope, dtype: np.dtype, count: int, role: Role = Role.TEMPOR
 
 
 def _run(scope: Scope, kernel: Kernel) -> None:
-    kernel = coalesced(
-        replace(kernel, axes=in_memory_order(kernel, [v for v in kernel.axes if v.extent > 1]))
-    )
+    kernel = coalesced(replace(kernel, axes=in_memory_order(kernel, [v for v in kernel.axes if v.extent > 1])))
     Nest(kernel, contiguous_axis(kernel), scope.target).emit(scope.nested())
 
 
@@ -153,9 +130,7 @@ class ProductTemplate:
         # A pitch that is a large power of two would put a column of sums in a single cache set.
         pitch = self._panel.extent * self._width
         pitch += scope.target.lanes(self._dtype) * (pitch * self._dtype.itemsize % 512 == 0)
-        sums = _scratch(
-            scope, self._dtype, round_up(volume(self._rows.locals), self._height) * pitch, Role.LOCAL
-        )
+        sums = _scratch(scope, self._dtype, round_up(volume(self._rows.locals), self._height) * pitch, Role.LOCAL)
         with loop(scope.builder, 0, volume(self._depth.tiles)) as block:
             inside = enter(scope, self._depth.tiles, block)
             left, right = self._stage_left(inside), self._stage_right(inside)
@@ -170,24 +145,16 @@ class ProductTemplate:
         reads = accesses([value])
         order = [box.local for box in boxes]
         if reads:
-            order = list(
-                in_memory_order(single(max(reads, key=lambda r: volume(r.variables)), value, order), order)
-            )
+            order = list(in_memory_order(single(max(reads, key=lambda r: volume(r.variables)), value, order), order))
         strides, size = {}, 1
         for variable in reversed(order):
             size += 16 * (size * self._dtype.itemsize % 2048 == 0)
             strides[variable], size = size, size * variable.extent
         buffer = _scratch(scope, self._dtype, size)
         place = Read(buffer, weighted_sum(map(Index.of, strides), strides.values()), TRUE)
-        limits = {
-            b.local: b.start * -1 + a.extent
-            for a, b in axes.items()
-            if b.start.high + b.local.extent > a.extent
-        }
+        limits = {b.local: b.start * -1 + a.extent for a, b in axes.items() if b.start.high + b.local.extent > a.extent}
         _run(scope, single(place, value, order, limits=limits))
-        return Read(
-            buffer, weighted_sum([box.inside for box in boxes], [strides[box.local] for box in boxes]), TRUE
-        )
+        return Read(buffer, weighted_sum([box.inside for box in boxes], [strides[box.local] for box in boxes]), TRUE)
 
     def _stage_right(self, scope: Scope) -> Read:
         """Where the panels start, in terms of the panel and the depth."""
@@ -201,18 +168,11 @@ class ProductTemplate:
         whole, rest = divmod(column.extent, width)
         ahead = self._columns.start(column) // width * -1 + whole
 
-        def stage(
-            value: Expression, lane: Variable, mapping: dict[Variable, Index], *loops: Variable
-        ) -> None:
+        def stage(value: Expression, lane: Variable, mapping: dict[Variable, Index], *loops: Variable) -> None:
             mapping = mapping | self._depth.mapping | {column: start.substitute(mapping) + Index.of(lane)}
             place = Read(buffer, line.substitute(mapping) + Index.of(lane), TRUE)
-            limits = self._depth.limits | {
-                variable: ahead for variable in loops if ahead.low < variable.extent
-            }
-            _run(
-                scope,
-                single(place, Rewriter(mapping)(value), [*loops, *self._depth.locals, lane], limits=limits),
-            )
+            limits = self._depth.limits | {variable: ahead for variable in loops if ahead.low < variable.extent}
+            _run(scope, single(place, Rewriter(mapping)(value), [*loops, *self._depth.locals, lane], limits=limits))
 
         if whole:
             with scope.builder.if_then((scope.first(ahead) > 0).value):
@@ -223,9 +183,7 @@ class ProductTemplate:
                 stage(self._product.right, Variable(rest), {self._panel: ahead})
         return Read(buffer, line, TRUE)
 
-    def _accumulate(
-        self, scope: Scope, left: Read, right: Read, sums: Pointer, pitch: int, block: Vector
-    ) -> None:
+    def _accumulate(self, scope: Scope, left: Read, right: Read, sums: Pointer, pitch: int, block: Vector) -> None:
         depth, builder, locals = self._depth, scope.builder, self._rows.locals
         loops = []
         for variable in self._product.depth:
@@ -262,14 +220,8 @@ class ProductTemplate:
             starts = np.add.outer(starts, np.arange(variable.extent) * offset.terms.get(variable, 0))
         kind = ir.ArrayType(INT32, math.prod(starts.shape))
         table = ir.GlobalVariable(scope.builder.module, kind, "row_starts")
-        table.initializer, table.global_constant, table.linkage = (
-            kind(starts.ravel().tolist()),
-            True,
-            "private",
-        )
-        return Pointer(
-            scope.builder, scope.builder.bitcast(table, ir.IntType(8).as_pointer()), np.dtype(np.int32)
-        )
+        table.initializer, table.global_constant, table.linkage = (kind(starts.ravel().tolist()), True, "private")
+        return Pointer(scope.builder, scope.builder.bitcast(table, ir.IntType(8).as_pointer()), np.dtype(np.int32))
 
     def _epilogue(self, scope: Scope, total: Read) -> None:
         def found(read: Read) -> Expression:

@@ -30,9 +30,7 @@ def _float_divmod(a: Vector, b: Vector) -> tuple[Vector, Vector]:
     quotient = (a - remainder) / b
     opposed = remainder.not_equal(0) & ((b < 0) ^ (remainder < 0))
     quotient = select(opposed, quotient - 1, quotient)
-    remainder = select(
-        opposed, remainder + b, select(remainder.equal(0), intrinsic("copysign", 0, b), remainder)
-    )
+    remainder = select(opposed, remainder + b, select(remainder.equal(0), intrinsic("copysign", 0, b), remainder))
     whole = intrinsic("floor", quotient)
     whole = select(quotient - whole > 0.5, whole + 1, whole)
     whole = select(quotient.equal(0), intrinsic("copysign", 0, a / b), whole)
@@ -125,15 +123,10 @@ _FLOAT: Table = {
     "signbit": lambda x: x.view(f"i{x.dtype.itemsize}") < 0,
     "logaddexp": _logaddexp,
     **{name: partial(intrinsic, name) for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
-    **{
-        name: getattr(vector_math, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p")
-    },
+    **{name: getattr(vector_math, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p")},
     **{name: getattr(vector_math, name) for name in ("tanh", "erf", "sin", "cos", "power")},
     **{name: partial(libm, name) for name in ("cbrt", "tan", "sinh", "cosh", "hypot", "fmod")},
-    **{
-        f"arc{name}": partial(libm, f"a{name}")
-        for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
-    },
+    **{f"arc{name}": partial(libm, f"a{name}") for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }
 _BY_KIND = {"b": _BOOLEAN, "i": _INTEGER, "u": _INTEGER, "f": _FLOAT}
 

@@ -151,9 +151,7 @@ class Scope:
         if isinstance(atom, Variable):
             counter = self.counters[atom]
             return (
-                counter
-                if across is None
-                else counter.convert(across) + lane_numbers(self.builder, across, self.lanes)
+                counter if across is None else counter.convert(across) + lane_numbers(self.builder, across, self.lanes)
             )
         if isinstance(atom, Lookup):
             clamped = intrinsic("smin", intrinsic("smax", self.evaluate(atom.value), 0), atom.extent - 1)

@@ -34,8 +34,7 @@ def tile(axes: Sequence[Variable], points: int, multiples: dict[Variable, int] |
         multiple = (multiples or {}).get(variable, 1)
         wanted = max(1, points // volume(tiling.locals)) if whole else 1
         size = min(
-            round_up(ceil_divide(variable.extent, ceil_divide(variable.extent, wanted)), multiple),
-            variable.extent,
+            round_up(ceil_divide(variable.extent, ceil_divide(variable.extent, wanted)), multiple), variable.extent
         )
         whole = whole and size == variable.extent
         which, local = Variable(ceil_divide(variable.extent, size)), Variable(size)

@@ -39,17 +39,13 @@ def _filled(shape: Any, fill: Any, dtype: Any, order: str | None, like: Tracer |
 
 @implements(np.full, creates=True)
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Any:
-    return _filled(
-        shape, fill_value, np.asarray(specimen(fill_value)).dtype if dtype is None else dtype, order
-    )
+    return _filled(shape, fill_value, np.asarray(specimen(fill_value)).dtype if dtype is None else dtype, order)
 
 
 @implements(np.full_like, creates=True)
 def full_like(a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Any:
     a = as_array(a)
-    return _filled(
-        a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype, order, a
-    )
+    return _filled(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype, order, a)
 
 
 def _uniform(fill: int) -> Callable[..., Any]:
@@ -68,14 +64,10 @@ implements(np.ones_like, creates=True)(_uniform_like(1))
 
 
 @implements(np.array)
-def array(
-    object: Any, dtype: Any = None, *, copy: bool | None = True, order: str | None = "K", ndmin: int = 0
-) -> Any:
+def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: str | None = "K", ndmin: int = 0) -> Any:
     a = as_array(object, dtype)
     wanted = _ordered(a.shape, order, a)
-    in_order = order in ("K", "A", None) or all(
-        n == 1 or s == t for n, s, t in zip(a.shape, a.element_strides, wanted)
-    )
+    in_order = order in ("K", "A", None) or all(n == 1 or s == t for n, s, t in zip(a.shape, a.element_strides, wanted))
     if copy or not in_order:
         a = Tracer.holding(a.read(), wanted)
     if copy is False and a is not object:
@@ -132,8 +124,6 @@ def linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dty
 @implements(np.copyto)
 def copyto(dst: Any, src: Any) -> None:
     if type(dst) is not Tracer:
-        refuse(
-            "this writes into an array that NumPy made by itself. Make it with np.zeros, np.empty or np.array."
-        )
+        refuse("this writes into an array that NumPy made by itself. Make it with np.zeros, np.empty or np.array.")
     np.copyto(np.empty(0, dst.dtype), specimen(src) if is_weak(src) else np.empty(0, as_array(src).dtype))
     dst.write(assignable(src, dst.dtype, dst.shape))

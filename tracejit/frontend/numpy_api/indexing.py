@@ -17,9 +17,7 @@ from tracejit.frontend.tracer import Row, Tracer
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, INT64, Value
 
-_INVALID = (
-    "only integers, slices (`:`), ellipsis (`...`), None and integer or boolean arrays are valid indices"
-)
+_INVALID = "only integers, slices (`:`), ellipsis (`...`), None and integer or boolean arrays are valid indices"
 
 
 class _Selection(NamedTuple):
@@ -68,9 +66,7 @@ def _expanded(a: Tracer, key: Any) -> list[Any]:
     if len(ellipses) > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
     if used > a.ndim:
-        raise IndexError(
-            f"too many indices for array: array is {a.ndim}-dimensional, but {used} were indexed"
-        )
+        raise IndexError(f"too many indices for array: array is {a.ndim}-dimensional, but {used} were indexed")
     place = ellipses[0] + 1 if ellipses else len(items)
     items[place:place] = [slice(None)] * (a.ndim - used)
     axis = 0
@@ -89,11 +85,7 @@ def _position(item: Any, extent: int, axis: int) -> int | Value:
     if type(item) is not Tracer:
         if not -extent <= item < extent:
             raise IndexError(message.format(item))
-        item = (
-            item % extent
-            if type(item) is Number and type(item.current) is int
-            else operator.index(item) % extent
-        )
+        item = (item if python_type(item) is int else operator.index(item)) % extent
         return as_value(item, INT64) if type(item) is Number else item
     index = as_value(item, INT64)
     if extent == 0 and item.size:
@@ -109,9 +101,7 @@ def _select(a: Tracer, items: list[Any]) -> _Selection:
         for item in items
         for part in (map(as_array, np.nonzero(item.concrete(purpose))) if _is_mask(item) else [item])
     ]
-    advanced = not all(
-        item is None or item is ... or type(item) is slice or _is_integer(item) for item in items
-    )
+    advanced = not all(item is None or item is ... or type(item) is slice or _is_integer(item) for item in items)
     runs: list[range] = []  # for each axis of `a`
     shape: list[int] = []  # of the view
     chosen: dict[int, Value] = {}  # by axis of the view
@@ -128,10 +118,7 @@ def _select(a: Tracer, items: list[Any]) -> _Selection:
                 chosen[len(shape)] = as_value(position, INT64) if isinstance(position, int) else position
             runs.append(range(extent)[position if isinstance(position, slice) else slice(None)])
             shape.append(len(runs[-1]))
-    starts, steps = (
-        [run.start if run else 0 for run in runs],
-        [run.step if len(run) > 1 else 1 for run in runs],
-    )
+    starts, steps = ([run.start if run else 0 for run in runs], [run.step if len(run) > 1 else 1 for run in runs])
     view = sliced(a, ops.Section(tuple(starts), tuple(steps), tuple(map(len, runs))))
     view = view if view.shape == tuple(shape) else reshape(view, shape)
     if chosen:
@@ -169,9 +156,7 @@ def setitem(a: Tracer, key: Any, new: Any) -> None:
     view, indices, *_ = selection = _select(a, items)
     if indices:
         view.write(ops.Scatter(accumulate=False)(view.read(), _scattered(selection, new), *indices))
-    elif not (
-        type(new) is Tracer and new.storage is view.storage and new.views == view.views and view.writable
-    ):
+    elif not (type(new) is Tracer and new.storage is view.storage and new.views == view.views and view.writable):
         # That case is the store that ends `a[key] += b`, after the view has been updated.
         view.write(assignable(new, a.dtype, view.shape))
 
@@ -185,28 +170,19 @@ def _scattered(selection: _Selection, new: Any) -> Value:
 def _assign_where(a: Tracer, items: list[Any], new: Any) -> bool:
     """`a[mask] = scalar` has a fixed shape whatever the mask holds."""
     masks = [item for item in items if _is_mask(item)]
-    if (
-        len(masks) != 1
-        or np.ndim(new)
-        or not all(i is masks[0] or i is ... or type(i) is slice for i in items)
-    ):
+    if len(masks) != 1 or np.ndim(new) or not all(i is masks[0] or i is ... or type(i) is slice for i in items):
         return False
     (mask,), keys = masks, [item for item in items if item is not ...]
     first = next(axis for axis, item in enumerate(keys) if item is mask)
     view = getitem(a, (*keys[:first], *[slice(None)] * mask.ndim, *keys[first + 1 :]))
     condition = ops.reshape(mask.read(), mask.shape + (1,) * (view.ndim - first - mask.ndim))
-    view.write(
-        ops.where(ops.broadcast(condition, view.shape), assignable(new, a.dtype, view.shape), view.read())
-    )
+    view.write(ops.where(ops.broadcast(condition, view.shape), assignable(new, a.dtype, view.shape), view.read()))
     return True
 
 
 def add_at(a: Any, key: Any, addend: Any) -> None:
     """np.add.at, in which repeated indices accumulate."""
-    if (
-        type(a) is not Tracer
-        or np.result_type(a, addend if np.isscalar(addend) else as_array(addend)) != a.dtype
-    ):
+    if type(a) is not Tracer or np.result_type(a, addend if np.isscalar(addend) else as_array(addend)) != a.dtype:
         refuse("`np.add.at` compiles only into a traced array whose dtype holds what is added.")
     view, indices, *_ = selection = _select(a, _expanded(a, key))
     if indices:

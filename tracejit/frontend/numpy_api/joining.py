@@ -25,16 +25,10 @@ def concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Any:
     axis = normalize_axis_index(axis or 0, parts[0].ndim)
     if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
         listed = ", ".join(str(part.shape) for part in parts)
-        raise ValueError(
-            f"the input array dimensions must match except along axis {axis}, but they are {listed}"
-        )
-    dtype = supported(
-        np.concatenate([np.empty(0, kind) for kind in {part.dtype for part in parts}], dtype=dtype).dtype
-    )
+        raise ValueError(f"the input array dimensions must match except along axis {axis}, but they are {listed}")
+    dtype = supported(np.concatenate([np.empty(0, kind) for kind in {part.dtype for part in parts}], dtype=dtype).dtype)
     value = ops.concat([ops.cast(part.read(), dtype) for part in parts], axis)
-    return Tracer.holding(
-        value, strides.elementwise(value.shape, [(p.shape, p.element_strides) for p in parts])
-    )
+    return Tracer.holding(value, strides.elementwise(value.shape, [(p.shape, p.element_strides) for p in parts]))
 
 
 @implements(np.stack)
@@ -72,9 +66,7 @@ def _repeated(a: Tracer, outer: list[int], inner: list[int]) -> Any:
     spread = ops.broadcast(spaced, tuple(size for sizes in zip(outer, a.shape, inner) for size in sizes))
     if min(spread.shape, default=0) < 0:
         raise ValueError("negative dimensions are not allowed")
-    return Tracer.holding(
-        ops.reshape(spread, [m * extent * n for m, extent, n in zip(outer, a.shape, inner)])
-    )
+    return Tracer.holding(ops.reshape(spread, [m * extent * n for m, extent, n in zip(outer, a.shape, inner)]))
 
 
 @implements(np.tile)
@@ -99,9 +91,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     if axis is None:
         return reshape(roll(flatten(a), shift, 0), a.shape)
     rolled = a.read()
-    for distance, which in np.broadcast(
-        as_shape(shift), normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)
-    ):
+    for distance, which in np.broadcast(as_shape(shift), normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)):
         extent = a.shape[which]
         cut = extent - int(distance) % max(extent, 1)
         pieces = [ops.Section.along(a.shape, int(which), *span) for span in ((cut, extent - cut), (0, cut))]
@@ -116,9 +106,7 @@ def diff(a: Any, n: int = 1, axis: int = -1) -> Any:
     if n < 0:
         raise ValueError(f"order must be non-negative but got {n}")
     for _ in range(n):
-        a = (np.not_equal if a.dtype == bool else np.subtract)(
-            along(a, axis, np.s_[1:]), along(a, axis, np.s_[:-1])
-        )
+        a = (np.not_equal if a.dtype == bool else np.subtract)(along(a, axis, np.s_[1:]), along(a, axis, np.s_[:-1]))
     return a
 
 
@@ -141,9 +129,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
             a = along(a, axis, np.pad(np.arange(a.shape[axis]), widths[axis], mode))  # type: ignore[call-overload]
         return Tracer.holding(a.read(), layout)
     if mode != "constant":
-        refuse(
-            f"`pad` with mode={mode!r} cannot be compiled. Use constant, edge, reflect, symmetric or wrap."
-        )
+        refuse(f"`pad` with mode={mode!r} cannot be compiled. Use constant, edge, reflect, symmetric or wrap.")
     section = ops.Section.box(widths[:, 0].tolist(), a.shape)
     if not traced_within(constant_values) and np.ndim(constant_values) == 0 and constant_values != 0:
         return Tracer.holding(ops.Pad(section, shape, constant_values)(a.read()), layout)
@@ -153,9 +139,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
     for axis in range(a.ndim):
         before, after = (
             assignable(
-                fills[axis, side],
-                a.dtype,
-                ops.Section.along(padded.shape, axis, 0, operator.index(width)).counts,
+                fills[axis, side], a.dtype, ops.Section.along(padded.shape, axis, 0, operator.index(width)).counts
             )
             for side, width in enumerate(widths[axis])
         )

@@ -28,9 +28,7 @@ def _contract(a: Tracer, left: Sequence[int], b: Tracer, right: Sequence[int], r
                 )
             del (first if first[label] == 1 else second)[label]
     dtype = supported(np.result_type(a.dtype, b.dtype))
-    operands = [
-        ops.reshape(ops.cast(x.read(), dtype), [*sizes.values()]) for x, sizes in ((a, first), (b, second))
-    ]
+    operands = [ops.reshape(ops.cast(x.read(), dtype), [*sizes.values()]) for x, sizes in ((a, first), (b, second))]
     return as_result(ops.Contract(tuple(first), tuple(second), tuple(result))(*operands))
 
 
@@ -48,9 +46,7 @@ def matmul(a: Any, b: Any, out: Any = None, **rest: Any) -> Any:
     if out is None:
         return result
     if result.shape != np.shape(out[0]):
-        raise ValueError(
-            f"matmul: the result has shape {result.shape}, but the output has {np.shape(out[0])}"
-        )
+        raise ValueError(f"matmul: the result has shape {result.shape}, but the output has {np.shape(out[0])}")
     np.copyto(out[0], result)
     return out[0]
 
@@ -59,10 +55,7 @@ def matmul(a: Any, b: Any, out: Any = None, **rest: Any) -> Any:
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     a, b = as_array(a), as_array(b)
     mine, theirs = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
-    mine, theirs = (
-        normalize_axis_tuple(as_shape(mine), a.ndim),
-        normalize_axis_tuple(as_shape(theirs), b.ndim),
-    )
+    mine, theirs = (normalize_axis_tuple(as_shape(mine), a.ndim), normalize_axis_tuple(as_shape(theirs), b.ndim))
     if len(mine) != len(theirs):
         raise ValueError("shape-mismatch for sum")
     right = [mine[theirs.index(axis)] if axis in theirs else a.ndim + axis for axis in range(b.ndim)]

@@ -43,18 +43,12 @@ _COMPARISONS: dict[str, Any] = {
     "ne": np.not_equal,
 }
 _UNARY: dict[str, Any] = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
-_AS_FUNCTIONS = (
-    "sum prod mean var std max min any all argmax argmin clip round dot take repeat ravel squeeze swapaxes"
-)
+_AS_FUNCTIONS = "sum prod mean var std max min any all argmax argmin clip round dot take repeat ravel squeeze swapaxes"
 
 
 def _ufunc_method(ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     if method == "__call__":
-        return (
-            products.matmul(*inputs, **kwargs)
-            if ufunc is np.matmul
-            else ufuncs.call_ufunc(ufunc, *inputs, **kwargs)
-        )
+        return products.matmul(*inputs, **kwargs) if ufunc is np.matmul else ufuncs.call_ufunc(ufunc, *inputs, **kwargs)
     if method == "reduce":
         return reductions.reduce(ufunc, *inputs, **kwargs)
     if method == "outer":
@@ -84,12 +78,7 @@ def _python_operator(name: str, ufunc: np.ufunc, *operands: Any) -> Any:
     if all(type(x) is not Tracer and not isinstance(x, np.ndarray) for x in operands):
         function = getattr(operator, f"__{name}__")
         return compute(function, *operands) if are_scalars(operands) else function(*map(_pinned, operands))
-    if (
-        name == "pow"
-        and type(operands[1]) is int
-        and operands[1] == 2
-        and isinstance(operands[0], np.ndarray)
-    ):
+    if name == "pow" and type(operands[1]) is int and operands[1] == 2 and isinstance(operands[0], np.ndarray):
         return np.square(operands[0])  # which differs from np.power for booleans
     result = ufunc(*operands)
     if not all(map(is_weak, operands)) or type(result) is not Tracer or result.dtype.kind != "f":
@@ -97,9 +86,7 @@ def _python_operator(name: str, ufunc: np.ufunc, *operands: Any) -> Any:
     # Arithmetic on Python floats gives a Python float, and Python's errors.
     if name in ("truediv", "floordiv", "mod"):
         divisor = as_value(operands[1], result.dtype)
-        current_trace().check(
-            ops.apply("equal", divisor, 0), divisor, ZeroDivisionError, "float division by zero"
-        )
+        current_trace().check(ops.apply("equal", divisor, 0), divisor, ZeroDivisionError, "float division by zero")
     return Tracer.holding(result.read(), (), float)
 
 
@@ -119,9 +106,7 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
-    return lambda self, other: (
-        ufunc(self, other, out=(self,)) if self.python_type is np.ndarray else NotImplemented
-    )
+    return lambda self, other: ufunc(self, other, out=(self,)) if self.python_type is np.ndarray else NotImplemented
 
 
 def _install(kind: type, **members: Any) -> None:

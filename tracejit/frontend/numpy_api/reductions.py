@@ -73,11 +73,7 @@ implements(np.all)(_without_dtype(np.logical_and))
 
 def _averaging_dtype(a: Tracer, dtype: Any) -> np.dtype:
     dtype = np.dtype((a.dtype if a.dtype.kind == "f" else float) if dtype is None else dtype)
-    return (
-        dtype
-        if dtype.kind == "f"
-        else refuse("an average in integers cannot be compiled. Use a float dtype.")
-    )
+    return dtype if dtype.kind == "f" else refuse("an average in integers cannot be compiled. Use a float dtype.")
 
 
 def _divided(total: Any, count: Any) -> Any:
@@ -114,11 +110,7 @@ def _position_of(combine: str) -> Callable[..., Any]:
             raise ValueError(f"attempt to get arg{combine[:3]} of an empty sequence")
         extreme = ops.Reduce(combine, axes)
         found = ops.cast(extreme.first_position(a.read(), extreme(a.read())), INT64)
-        shape = (
-            [1 if axis in axes else extent for axis, extent in enumerate(a.shape)]
-            if keepdims
-            else found.shape
-        )
+        shape = [1 if axis in axes else extent for axis, extent in enumerate(a.shape)] if keepdims else found.shape
         return as_result(ops.reshape(found, shape))
 
     return position

@@ -23,18 +23,14 @@ def as_shape(shape: Any) -> Shape:
 
 
 def sliced(a: Tracer, section: ops.Section) -> Any:
-    return a.viewed(
-        ops.Slice(section), section.counts, tuple(map(operator.mul, a.element_strides, section.steps))
-    )
+    return a.viewed(ops.Slice(section), section.counts, tuple(map(operator.mul, a.element_strides, section.steps)))
 
 
 def _is_fortran(a: Tracer, order: str) -> bool:
     if order not in ("C", "F", "A", None):
         refuse(f"order={order!r} cannot be compiled here. Use 'C' or 'F'.")
     is_contiguous = strides.is_contiguous
-    transposed = is_contiguous(a.shape[::-1], a.element_strides[::-1]) and not is_contiguous(
-        a.shape, a.element_strides
-    )
+    transposed = is_contiguous(a.shape[::-1], a.element_strides[::-1]) and not is_contiguous(a.shape, a.element_strides)
     return order == "F" or (order == "A" and transposed)
 
 
@@ -103,16 +99,7 @@ for _function in (np.squeeze, np.expand_dims):
     implements(_function)(_as_reshape(_function))
 for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
     implements(_function)(_each(_as_reshape(_function)))
-for _function in (
-    np.shape,
-    np.ndim,
-    np.size,
-    np.result_type,
-    np.isscalar,
-    np.iterable,
-    np.iscomplexobj,
-    np.isrealobj,
-):
+for _function in (np.shape, np.ndim, np.size, np.result_type, np.isscalar, np.iterable, np.iscomplexobj, np.isrealobj):
     implements(_function)(_asked_of_specimen(_function))
 
 
@@ -146,9 +133,7 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     axis = normalize_axis_index(axis, a.ndim)
     cuts: Sequence[int] = as_shape(indices_or_sections)
     if not np.iterable(indices_or_sections):
-        cuts = np.cumsum([len(part) for part in np.array_split(np.empty((a.shape[axis], 0)), cuts[0])])[
-            :-1
-        ].tolist()
+        cuts = np.cumsum([len(part) for part in np.array_split(np.empty((a.shape[axis], 0)), cuts[0])])[:-1].tolist()
     return [along(a, axis, slice(start, stop)) for start, stop in zip([0, *cuts], [*cuts, None])]
 
 
@@ -156,7 +141,5 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     a = as_array(ary)
     if not np.iterable(indices_or_sections) and a.shape[axis] % indices_or_sections:
-        raise ValueError(
-            f"array split does not result in an equal division: {a.shape[axis]} by {indices_or_sections}"
-        )
+        raise ValueError(f"array split does not result in an equal division: {a.shape[axis]} by {indices_or_sections}")
     return array_split(a, indices_or_sections, axis)

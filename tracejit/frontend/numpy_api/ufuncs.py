@@ -13,15 +13,7 @@ import numpy as np
 from tracejit.frontend import strides
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numbers import compute
-from tracejit.frontend.operands import (
-    as_array,
-    as_result,
-    as_value,
-    is_weak,
-    python_type,
-    specimen,
-    supported,
-)
+from tracejit.frontend.operands import as_array, as_result, as_value, is_weak, python_type, specimen, supported
 from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
@@ -41,9 +33,7 @@ def _rounding(name: str) -> Callable[[Value], Value]:
 
 
 def _floats_only(name: str, function: Callable[[Value], Value]) -> Callable[[Value], Value]:
-    return lambda x: (
-        function(x) if x.dtype.kind == "f" else refuse(f"`{name}` of integers cannot be compiled.")
-    )
+    return lambda x: function(x) if x.dtype.kind == "f" else refuse(f"`{name}` of integers cannot be compiled.")
 
 
 def _magnitude(x: Value) -> Value:
@@ -94,9 +84,7 @@ _UFUNCS: dict[str, Callable[..., Value]] = {
     "isfinite": lambda x: _magnitude(x) < math.inf,
     **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (math.pi / 180)),
     **dict.fromkeys(("rad2deg", "degrees"), lambda x: x * (180 / math.pi)),
-    "heaviside": lambda x, middle: ops.where(
-        ops.apply("equal", x, 0), middle, (ops.apply("sign", x) + 1) * 0.5
-    ),
+    "heaviside": lambda x, middle: ops.where(ops.apply("equal", x, 0), middle, (ops.apply("sign", x) + 1) * 0.5),
     "expit": sigmoid,
 }
 _COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
@@ -154,14 +142,9 @@ def call_ufunc(
         )
     (out,) = out or (None,)
     if out is not None and type(out) is not Tracer:
-        refuse(
-            "this writes into an array that NumPy made by itself. Make it with np.zeros, np.empty or np.array."
-        )
+        refuse("this writes into an array that NumPy made by itself. Make it with np.zeros, np.empty or np.array.")
     operands = [_operand(x) for x in inputs]
-    given = (
-        *[python_type(x) if is_weak(x) else x.dtype for x in operands],
-        None if out is None else out.dtype,
-    )
+    given = (*[python_type(x) if is_weak(x) else x.dtype for x in operands], None if out is None else out.dtype)
     signature = (*[None] * len(operands), None if dtype is None else np.dtype(dtype))
     *dtypes, _ = map(supported, ufunc.resolve_dtypes(given, signature=signature, casting=casting))
     mask = [] if where is True else [as_array(where)]
@@ -173,9 +156,7 @@ def call_ufunc(
     if out is None:
         return as_result(result, element_strides)  # where a mask leaves NumPy's result undefined, any will do
     if shape != out.shape:
-        raise ValueError(
-            f"non-broadcastable output operand with shape {out.shape} doesn't match the shape {shape}"
-        )
+        raise ValueError(f"non-broadcastable output operand with shape {out.shape} doesn't match the shape {shape}")
     result = ops.cast(result, out.dtype)
     out.write(ops.where(as_value(mask[0], BOOL, shape), result, out.read()) if mask else result)
     return out
@@ -200,9 +181,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
         low = None if python_type(low) is int and low <= np.iinfo(a.dtype).min else low
         high = None if python_type(high) is int and high >= np.iinfo(a.dtype).max else high
     bounds = [
-        (_operand(bound), beyond)
-        for bound, beyond in ((low, operator.gt), (high, operator.lt))
-        if bound is not None
+        (_operand(bound), beyond) for bound, beyond in ((low, operator.gt), (high, operator.lt)) if bound is not None
     ]
     dtype = supported(np.result_type(a.dtype, *[specimen(bound) for bound, _ in bounds]))
     shape, element_strides = _layout([a, *[bound for bound, _ in bounds]])

@@ -92,10 +92,7 @@ class Conv(Bilinear):
 
     def evaluate(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         form, groups = self.geometry, self.geometry.groups
-        arrays = {
-            self.mode: np.zeros(getattr(form, self.mode), left.dtype),
-            **dict(zip(self.roles, (left, right))),
-        }
+        arrays = {self.mode: np.zeros(getattr(form, self.mode), left.dtype), **dict(zip(self.roles, (left, right)))}
         padded_shape = [max(reach, n + p) for reach, n, p in zip(form.reach, form.x[2:], form.before)]
         interior = (slice(None), slice(None), *Section.box(form.before, form.x[2:]).slices)
         padded = np.zeros((*form.x[:2], *padded_shape), left.dtype)

@@ -57,18 +57,14 @@ class Section(NamedTuple):
 
     def narrowed(self, part: Section) -> Section:
         """The section that `part` picks out of this one."""
-        starts = tuple(
-            start + step * skipped for start, step, skipped in zip(self.starts, self.steps, part.starts)
-        )
+        starts = tuple(start + step * skipped for start, step, skipped in zip(self.starts, self.steps, part.starts))
         return Section(starts, tuple(a * b for a, b in zip(self.steps, part.steps)), part.counts)
 
     def place(self, coordinates: Coordinates) -> Coordinates:
         return tuple(index * step + start for index, start, step in zip(coordinates, self.starts, self.steps))
 
     def __repr__(self) -> str:
-        return (
-            "[" + ", ".join(f"{a}:{a + b * c}" + (f":{b}" if b != 1 else "") for a, b, c in zip(*self)) + "]"
-        )
+        return "[" + ", ".join(f"{a}:{a + b * c}" + (f":{b}" if b != 1 else "") for a, b, c in zip(*self)) + "]"
 
 
 class Linear(Op):

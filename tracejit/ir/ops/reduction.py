@@ -37,9 +37,7 @@ class Reduce(Op):
         return x.with_shape([extent for axis, extent in enumerate(x.shape) if axis not in self.axes])
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        return getattr(np, self.combine).reduce(
-            x, self.axes, x.dtype, initial=identity(self.combine, x.dtype)
-        )
+        return getattr(np, self.combine).reduce(x, self.axes, x.dtype, initial=identity(self.combine, x.dtype))
 
     def extents(self, shape: Shape) -> Shape:
         return tuple(shape[axis] for axis in self.axes)

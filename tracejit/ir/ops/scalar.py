@@ -144,9 +144,7 @@ _define("subtract", _same, lambda t, *_: -t)
 _define("negative", lambda t, *_: -t)
 _define("multiply", _by(lambda y, a, b: b), _by(lambda y, a, b: a))
 _define("divide", _by(lambda y, a, b: 1 / b), _by(lambda y, a, b: -y / b), cost=_DIVISION)
-_define(
-    "scale", _by(lambda y, a, b: b), _by(lambda y, a, b: a), evaluate=lambda a, b: np.where(a == 0, 0, a * b)
-)
+_define("scale", _by(lambda y, a, b: b), _by(lambda y, a, b: a), evaluate=lambda a, b: np.where(a == 0, 0, a * b))
 _define("where", None, lambda t, y, c, *_: where(c, t, 0), lambda t, y, c, *_: where(c, 0, t))
 _define("maximum", lambda t, y, a, b: _share(t, a > b, a, b), lambda t, y, a, b: _share(t, b > a, a, b))
 _define("minimum", lambda t, y, a, b: _share(t, a < b, a, b), lambda t, y, a, b: _share(t, b < a, a, b))
@@ -178,17 +176,9 @@ _define("arctan", _by(lambda y, x: 1 / (1 + x * x)), cost=_LIBRARY)
 _define("arcsinh", _by(lambda y, x: 1 / apply("hypot", x, 1)), cost=_LIBRARY)
 _define("arccosh", _by(lambda y, x: 1 / (_sqrt(x - 1) * _sqrt(x + 1))), cost=_LIBRARY)
 _define("arctanh", _by(lambda y, x: 1 / ((1 - x) * (1 + x))), cost=_LIBRARY)
+_define("arctan2", _by(lambda y, a, b: b / (a * a + b * b)), _by(lambda y, a, b: -a / (a * a + b * b)), cost=_LIBRARY)
 _define(
-    "arctan2",
-    _by(lambda y, a, b: b / (a * a + b * b)),
-    _by(lambda y, a, b: -a / (a * a + b * b)),
-    cost=_LIBRARY,
-)
-_define(
-    "hypot",
-    _by(lambda y, a, b: _unless_zero(y, a / y)),
-    _by(lambda y, a, b: _unless_zero(y, b / y)),
-    cost=_LIBRARY,
+    "hypot", _by(lambda y, a, b: _unless_zero(y, a / y)), _by(lambda y, a, b: _unless_zero(y, b / y)), cost=_LIBRARY
 )
 _define(
     "logaddexp",
