@@ -115,8 +115,9 @@ class Index:
             return whole + rest.low // divisor
         if (step := rest._common_step(divisor)) > 1:
             return whole + rest._separate(step)[0] // (divisor // step)
-        if isinstance(inner := rest.atom, Quotient):
-            return whole + inner.numerator // (inner.divisor * divisor)
+        for inner, factor in rest.terms.items():
+            if isinstance(inner, Quotient) and factor == 1:  # (a + n // d) // e is (a * d + n) // (d * e)
+                return whole + ((rest - Index.of(inner)) * inner.divisor + inner.numerator) // (inner.divisor * divisor)
         return whole + Index.of(Quotient(rest, divisor))
 
     def __mod__(self, divisor: int) -> Index:

@@ -189,7 +189,8 @@ class _Lowering:
 
     def _inlined(self, node: Node, index: Coordinates) -> Expression:
         expression = self._formula(node, index)
-        if node.inputs:
+        # A view is no work of its own, so it is named only when a kernel does nothing but copy it.
+        if node.inputs and (not isinstance(node.op, ops.Movement) or node.outputs[0] in self._storage.stored):
             self._sources[node.source] = None
         return expression
 

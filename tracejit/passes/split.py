@@ -16,8 +16,11 @@ _ENOUGH_ROWS = 16
 _LONG_ROW = 1 << 17
 _LONG_COLUMN = 1 << 11  # a column brings its neighbours into the cache with it
 _PART_ELEMENTS = 1 << 14
-_PART_ROWS = 64
+_SHORTEST_PART = 64
 _MOST_PARTS = 128
+# Summing down wide rows reads each as a stream of its own, and a prefetcher follows only so many.
+_WIDE = 256
+_STREAMS = 8
 
 
 def _reduces_columns(kernel: Kernel) -> bool:
@@ -41,15 +44,24 @@ def split_reductions(kernels: list[Kernel]) -> list[Kernel]:
     return [piece for kernel in kernels for piece in _split(kernel)]
 
 
-def _split(kernel: Kernel) -> list[Kernel]:
+def _part_length(kernel: Kernel) -> int:
+    """How much of the reduction one part should cover."""
     rows, length = volume(kernel.axes), volume(kernel.inner)
-    if not is_splittable(kernel) or rows * length < 4 * _PART_ELEMENTS or length <= 4 * _PART_ROWS:
-        return [kernel]
-    if rows >= _ENOUGH_ROWS and not _reduces_columns(kernel):
+    axis = contiguous_axis(kernel)
+    if rows * length < 4 * _PART_ELEMENTS or (rows >= _ENOUGH_ROWS and axis not in kernel.axes):
+        return length
+    streamed = any(volume(read.variables) == rows * length for read in kernel.reads)
+    if axis in kernel.axes and axis.extent >= _WIDE and streamed:
+        return _STREAMS if length > 4 * _STREAMS else length
+    return max(_SHORTEST_PART, _PART_ELEMENTS // rows, length // _MOST_PARTS) if length > 4 * _SHORTEST_PART else length
+
+
+def _split(kernel: Kernel) -> list[Kernel]:
+    if not is_splittable(kernel):
         return [kernel]
     whole, *rest = kernel.inner
-    share = ceil_divide(max(_PART_ROWS, _PART_ELEMENTS // rows, length // _MOST_PARTS), volume(rest))
-    within = Variable(share if rest else round_up(share, _PART_ROWS))
+    share = ceil_divide(_part_length(kernel), volume(rest))
+    within = Variable(share if rest or share < _SHORTEST_PART else round_up(share, _SHORTEST_PART))
     part = Variable(ceil_divide(whole.extent, within.extent))
     if part.extent == 1:
         return [kernel]
@@ -72,4 +84,4 @@ def _split(kernel: Kernel) -> list[Kernel]:
         kernel.sources,
         limits={within: start * -1 + whole.extent} if whole.extent % within.extent else {},
     )
-    return [first, replace(kernel, inner=(part,), steps=(Step(True, tuple(merges)), *kernel.steps[1:]))]
+    return [first, *_split(replace(kernel, inner=(part,), steps=(Step(True, tuple(merges)), *kernel.steps[1:])))]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from llvmlite import ir
 
-from tracejit.codegen.cpu.vectors import BOOL, INT32, Slot, Vector, constant, intrinsic, llvm_type, loop, select
+from tracejit.codegen.cpu.vectors import BOOL, INT32, Slot, Vector, call, constant, intrinsic, llvm_type, loop, select
 
 _WIDEST_SHUFFLED_STRIDE = 3
 
@@ -40,6 +40,10 @@ class Pointer:
 
     def store(self, vector: Vector) -> None:
         self.builder.store(vector.convert(self.stored).value, self._typed(vector.lanes), align=1)
+
+    def prefetch(self) -> None:
+        """Into the second-level cache. Any address is allowed."""
+        call(self.builder, "llvm.prefetch.p0", ir.VoidType(), [self.value, INT32(0), INT32(2), INT32(1)])
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from tracejit.codegen.cpu.vectors import Slot, Vector, constant, intrinsic, loop
 from tracejit.ir.index import ceil_divide
 from tracejit.ir.target import Target
 
-_MOST_UNROLLED = 9
+_MOST_UNROLLED = 112  # multiply-adds in one iteration; with more, LLVM's scheduler starts to spill
 _LEAST_UNROLLED = 4
 _MOST_ROWS = 8  # each needs a general register for its pointer
 
@@ -30,13 +30,13 @@ def tile_height(target: Target, dtype: np.dtype, width: int, rows: int) -> int:
     # NEON multiplies by a lane of another register, so it holds every left element at once.
     most = (target.registers - vectors - 1) // (vectors + (not target.is_x86))
     most = min(most, _MOST_ROWS)
-    return min(range(most, most // 2, -1), key=lambda height: ceil_divide(rows, height) * (height + 0.25))
+    return min(range(most, most // 2, -1), key=lambda height: ceil_divide(rows, height) * (height + 1))
 
 
 def multiply(
     scope: Scope, rows: Sequence[Pointer], panel: Pointer, width: int, depth: Sequence[DepthLoop]
-) -> list[list[Vector]]:
-    """result[i][j] = the sum over `depth` of one element of rows[i] times the j-th vector of the panel."""
+) -> list[Vector]:
+    """For each row and then each vector of the panel, the sum over `depth` of an element times that vector."""
     lanes = scope.target.lanes(panel.dtype)
     zero = constant(scope.builder, 0, panel.dtype, lanes)
     sums = [[Slot(zero) for _ in range(0, width, lanes)] for _ in rows]
@@ -53,8 +53,8 @@ def multiply(
             for slot, total in zip(slots, row):
                 slot.set(total)
 
-    loops, steps = _merged(depth), [(0, 0)]
-    while loops and isinstance(trips := loops[-1].trips, int) and trips * len(steps) <= _MOST_UNROLLED:
+    loops, steps, most_steps = _merged(depth), [(0, 0)], _MOST_UNROLLED // (len(rows) * len(sums[0]))
+    while loops and isinstance(trips := loops[-1].trips, int) and trips * len(steps) <= most_steps:
         steps = _repeated(steps, loops.pop(), trips)
 
     def nest(level: int, left: Vector, right: Vector) -> None:
@@ -71,7 +71,7 @@ def multiply(
                 nest(level + 1, left + k * this.left_step, right + k * this.right_step)
 
     nest(0, scope.number(0), scope.number(0))
-    return [[slot.get() for slot in row] for row in sums]
+    return [slot.get() for row in sums for slot in row]
 
 
 def _repeated(steps: list[tuple[int, int]], outer: DepthLoop, count: int) -> list[tuple[int, int]]:

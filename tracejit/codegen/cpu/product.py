@@ -10,7 +10,6 @@ Then the epilogue runs over the sums. Steps 1 and 2 and the epilogue are ordinar
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,7 +21,7 @@ from tracejit.codegen.cpu.microkernel import DepthLoop, multiply, tile_height
 from tracejit.codegen.cpu.nest import Nest
 from tracejit.codegen.cpu.scope import Scope
 from tracejit.codegen.cpu.tiling import Tiling, enter, tile
-from tracejit.codegen.cpu.vectors import INT32, Vector, intrinsic, loop, select
+from tracejit.codegen.cpu.vectors import INT32, Slot, Vector, intrinsic, loop
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, ravel, round_up, volume, weighted_sum
 from tracejit.ir.locality import coalesced, contiguous_axis, in_memory_order
@@ -32,6 +31,8 @@ from tracejit.ir.target import Target
 _PANEL_BYTES = 18 << 10  # one block of one panel stays in the first-level cache
 _SUMS_BYTES = 256 << 10
 _STAGED_BYTES = 384 << 10
+_CACHE_LINE = 64
+_MOST_PREFETCHES = 32
 _SHORTEST_TASK = 20_000  # cycles
 
 # Cycles per element, for choosing tiles.
@@ -162,8 +163,9 @@ class ProductTemplate:
         start = self._columns.start(column) + panel * width
         if self._product.packed:
             return Rewriter(self._depth.mapping | {column: start})(self._product.right)
-        buffer = _scratch(scope, self._dtype, volume([self._panel, *self._depth.locals]) * width)
-        line = _position([self._panel, *self._depth.locals]) * width
+        pitch = (volume(self._depth.locals) | 1) * width  # odd, so that the panels start in different cache sets
+        buffer = _scratch(scope, self._dtype, self._panel.extent * pitch)
+        line = panel * pitch + _position(self._depth.locals) * width
         # Whole panels first, then the ragged one. Its spare lanes are zeroed, lest they hold slow subnormals.
         whole, rest = divmod(column.extent, width)
         ahead = self._columns.start(column) // width * -1 + whole
@@ -198,29 +200,47 @@ class ProductTemplate:
         columns = scope.count(self._column, self._columns.limits.get(self._column))
         first_line = right.offset.substitute(dict.fromkeys(depth.locals, ZERO))
 
+        # While one panel is in use, each row tile fetches its share of the next.
+        lines = ceil_divide(volume(depth.locals) * self._width * self._dtype.itemsize, _CACHE_LINE)
+        share = ceil_divide(lines, ceil_divide(volume(locals), self._height))
+        line_elements = _CACHE_LINE // self._dtype.itemsize
+
         with loop(builder, 0, columns, self._width) as column:
             number = column.like(builder.udiv(column.value, column.constant(self._width).value))
             panel = scope.pointers[right.buffer] + scope.bind(self._panel, number).first(first_line)
+            fetched = Slot(scope.number(first_line.terms.get(self._panel, 0)))
             with loop(builder, 0, row_count, self._height) as row:
-                # Rows past the end repeat the last one, so a ragged tile needs no code of its own.
-                numbers = [intrinsic("smin", row + step, row_count - 1) for step in range(self._height)]
+                if self._panel.extent > 1 and share <= _MOST_PREFETCHES:
+                    for line in range(share):
+                        (panel + (fetched.get() + line * line_elements)).prefetch()
+                    fetched.set(fetched.get() + share * line_elements)
+                numbers = [row + step for step in range(self._height)]
+                if self._rows.limits:
+                    numbers = [intrinsic("smin", number, row_count - 1) for number in numbers]
                 rows = [scope.pointers[left.buffer] + (starts + n).load().convert(np.int64) for n in numbers]
                 corner = sums + (row * pitch + column)
-                for step, vectors in enumerate(multiply(scope, rows, panel, self._width, loops)):
-                    for position, vector in enumerate(vectors):
-                        place = corner + (step * pitch + position * vector.lanes)
-                        if depth.tiles:
-                            vector = select(block.equal(0), vector, vector + place.load(vector.lanes))
-                        place.store(vector)
+                lanes = scope.target.lanes(self._dtype)
+                places = [corner + (i * pitch + j) for i in range(self._height) for j in range(0, self._width, lanes)]
+                totals = [Slot(total) for total in multiply(scope, rows, panel, self._width, loops)]
+                if depth.tiles:
+                    with builder.if_then((block > 0).value):
+                        for total, place in zip(totals, places):
+                            total.set(total.get() + place.load(lanes))
+                for total, place in zip(totals, places):
+                    place.store(total.get())
 
     def _row_starts(self, scope: Scope, offset: Index) -> Pointer:
-        """A constant table of where each row of a tile starts in the staged operand."""
+        """A constant table of where each row of a tile starts in the staged operand.
+
+        Rows past the end repeat the last one, so a ragged register tile needs no code of its own.
+        """
         starts = np.array(offset.constant)
         for variable in self._rows.locals:
             starts = np.add.outer(starts, np.arange(variable.extent) * offset.terms.get(variable, 0))
-        kind = ir.ArrayType(INT32, math.prod(starts.shape))
+        starts = np.pad(starts.ravel(), (0, self._height), mode="edge")
+        kind = ir.ArrayType(INT32, len(starts))
         table = ir.GlobalVariable(scope.builder.module, kind, "row_starts")
-        table.initializer, table.global_constant, table.linkage = (kind(starts.ravel().tolist()), True, "private")
+        table.initializer, table.global_constant, table.linkage = (kind(starts.tolist()), True, "private")
         return Pointer(scope.builder, scope.builder.bitcast(table, ir.IntType(8).as_pointer()), np.dtype(np.int32))
 
     def _epilogue(self, scope: Scope, total: Read) -> None:

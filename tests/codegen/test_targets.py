@@ -1,0 +1,68 @@
+"""The code for other processors. What this one can run is run; the rest is assembled and read."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tracejit
+from tests.cases import CASES
+from tests.support import check, normal, strict
+from tracejit import nn, pipeline
+from tracejit.codegen.cpu.kernel import CpuKernel
+from tracejit.codegen.cpu.machine import assembly, host_target
+from tracejit.ir.target import Target
+
+X86 = "x86_64-unknown-linux-gnu"
+TARGETS = {
+    "avx2": (Target(X86, "haswell", "+avx,+avx2,+fma", 2), r"vfmadd\d+p[sd].*ymm", r"\(%r[sb]p\)"),
+    "avx512": (Target(X86, "skylake-avx512", "+avx,+avx2,+fma,+avx512f", 2), r"vfmadd\d+p[sd].*zmm", r"\(%r[sb]p\)"),
+    "neon": (Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", 2), r"fmla\s+v", r"\[(sp|x29)"),
+}
+
+
+def assembled(monkeypatch, target, function, *args):
+    plans, make_plan = [], pipeline.make_plan
+    monkeypatch.setattr(pipeline, "make_plan", lambda graph, _: plans.append(make_plan(graph, target)) or plans[-1])
+    strict(function).explain(*args)
+    return [assembly(CpuKernel(launch, target).lower()[0], target) for launch in plans[0].launches]
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("size", [1, 3])
+def test_the_register_tile_uses_whole_vectors_and_never_spills(monkeypatch, name, dtype, size):
+    target, multiply_add, stack = TARGETS[name]
+    w = tracejit.freeze(normal(128, 64, size, size, dtype=dtype))
+    (text,) = assembled(monkeypatch, target, lambda x: nn.conv(x, w), normal(1, 64, 26, 26, dtype=dtype))
+    blocks = re.findall(r"^(\.LBB\w+):((?:(?!\.LBB).*\n)*?\s+(?:j|b\.|cb)\w+\s.*\1\n)", text, re.MULTILINE)
+    hottest = max((body for _, body in blocks), key=lambda body: len(re.findall(multiply_add, body)))
+    assert len(re.findall(multiply_add, hottest)) >= 32
+    assert not re.search(stack, hottest)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_math_is_vector_code(monkeypatch, name):
+    target, multiply_add, _ = TARGETS[name]
+    (text,) = assembled(monkeypatch, target, lambda x: np.exp(x) * np.tanh(x), normal(4096, dtype=np.float32))
+    assert re.search(multiply_add, text)
+    assert not re.search(r"\b(callq?|bl|blr)\b", text)
+
+
+class Pretending(Target):
+    """Another processor's tile shapes, in instructions that this one has. LLVM splits the wider vectors."""
+
+    registers = 32
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 64])
+@pytest.mark.parametrize("name", ["block", "conv strided", "matmul transposed", "softmax", "long sums", "transpose"])
+def test_other_vector_widths_give_the_same_answers(monkeypatch, vector_bytes, name):
+    kind = type("Pretending", (Pretending,), {"vector_bytes": vector_bytes})
+    host = host_target()
+    # The kernel cache tells targets apart by their fields, so a feature is repeated to mark this one.
+    target = replace(kind(**vars(host)), features=",".join([host.features, *host.features.split(",")[:vector_bytes]]))
+    monkeypatch.setattr(pipeline, "host_target", lambda: target)
+    (case,) = [case for case in CASES if case.name == name]
+    check(case.function, *case.arguments(np.float32), reference=case.reference)

@@ -1,0 +1,56 @@
+import numpy as np
+
+import tracejit
+from tests.support import normal, strict
+from tracejit import nn, pipeline
+from tracejit.ir.loops import Role
+
+
+def plan_of(monkeypatch, function, *args):
+    plans, make_plan = [], pipeline.make_plan
+    monkeypatch.setattr(pipeline, "make_plan", lambda *args: plans.append(make_plan(*args)) or plans[-1])
+    strict(function).explain(*args)
+    return plans[0]
+
+
+def test_a_chain_needs_two_buffers_however_long(monkeypatch):
+    def chain(x, w):
+        for _ in range(12):
+            x = np.tanh(x @ w)
+        return x
+
+    assert plan_of(monkeypatch, chain, normal(64, 32), normal(32, 32)).arena_bytes == 2 * 64 * 32 * 8
+
+
+def test_live_buffers_never_overlap(monkeypatch):
+    def loss(weights, x):
+        for w in weights:
+            x = nn.max_pool(nn.relu(nn.conv(x, w, padding=1)), 2)
+        return x.sum()
+
+    weights = [normal(8, 3, 3, 3), normal(20, 8, 3, 3), normal(5, 20, 3, 3)]
+    plan = plan_of(monkeypatch, tracejit.grad(loss), weights, normal(2, 3, 16, 16))
+    uses = {b: [n for n, launch in enumerate(plan.launches) if b in dict(launch.arguments)] for b in plan.offsets}
+    sizes = {buffer: buffer.type.size * buffer.type.dtype.itemsize for buffer in plan.offsets}
+    assert plan.arena_bytes < sum(sizes.values())
+    for number in range(len(plan.launches)):
+        live = sorted((plan.offsets[b], sizes[b]) for b, used in uses.items() if used[0] <= number <= used[-1])
+        ends = [start + size for start, size in live]
+        assert all(end <= start for end, start in zip(ends, [start for start, _ in live[1:]] + [plan.arena_bytes]))
+
+
+def test_buffers_between_convolutions_are_channels_last(monkeypatch):
+    def network(x, first, second):
+        return nn.conv(nn.max_pool(nn.conv(x, first), 2), second)
+
+    plan = plan_of(monkeypatch, network, normal(2, 3, 12, 12), normal(16, 3, 3, 3), normal(4, 16, 3, 3))
+    assert [buffer.strides[1] for buffer in plan.offsets] == [1, 1]
+    assert plan.outputs[0].strides == (36, 9, 3, 1)
+
+
+def test_frozen_weights_are_packed_once(monkeypatch):
+    w = tracejit.freeze(normal(64, 32, 3, 3))
+    plan = plan_of(monkeypatch, lambda x: nn.conv(x, w), normal(1, 32, 9, 9))
+    assert (len(plan.setup), len(plan.launches)) == (1, 1)
+    assert plan.launches[0].kernel.product.packed
+    assert all(buffer.role is Role.CONSTANT for buffer, _ in plan.setup[0].arguments)
