@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 import sys
 import threading
+import types
 import warnings
 import weakref
 from collections.abc import Callable
@@ -14,12 +16,14 @@ from typing import Any, NamedTuple
 from tracejit import config, pipeline
 from tracejit.errors import FallbackWarning, Source, TraceError
 from tracejit.explain import Report, explain
+from tracejit.frontend.capture import History
 from tracejit.frontend.recording import Recording, record
 from tracejit.frontend.script import MISS
 from tracejit.frontend.trace import active_trace
 from tracejit.frontend.wrapper import Wrapper
 from tracejit.runtime.loader import Counts
 
+_MOST_ATTEMPTS = 3  # to find a trace among those that other threads add
 _MOST_TRACES = 256  # for one function; the least recently used goes first
 
 # One thread traces or compiles at a time. A fork waits for it, or the child would inherit LLVM's locks held.
@@ -48,7 +52,7 @@ class Compiled(Wrapper):
         super().__init__(function)
         self._strict, self.needs_trace, self._disabled = strict, needs_trace, config.disabled()
         self._entries: tuple[_Entry, ...] = ()  # replaced whole, so that calls need no lock
-        self._integers: dict[str, int | None] = {}
+        self._history = History()
         self._warned: set[Source] = set()
         self._counts, self._hits, self._misses = Counts(), 0, 0
 
@@ -74,27 +78,26 @@ class Compiled(Wrapper):
         return self._fall_back(refusal, args, kwargs)
 
     def _call_anew(self, tried: tuple[_Entry, ...], args: tuple, kwargs: dict) -> tuple[_Entry, Any]:
-        known = set(map(id, tried))
-        for _ in range(4):
+        for _ in range(_MOST_ATTEMPTS):
             with _compiling:
                 # Another thread may have traced this very signature while we waited.
-                untried = [entry for entry in self._entries if id(entry) not in known] or [self._add(args, kwargs)]
-            tried += tuple(untried)
-            known.update(map(id, untried))
+                untried = [entry for entry in self._entries if entry not in tried]
+                untried = untried or [self._add(args, kwargs)]
             for entry in untried:
                 if (result := entry.call(self.function, args, kwargs)) is not MISS:
                     return entry, result
+            tried += tuple(untried)
         with _compiling:
             entry = self._add(args, kwargs)
         if (result := entry.call(self.function, args, kwargs)) is MISS:
             raise TraceError("what the function reads keeps changing while it is traced. Pass it in as an argument.")
         return entry, result
 
-    def _record(self, args: tuple, kwargs: dict, integers: dict[str, int | None]) -> Recording:
-        return record(self.function, args, kwargs, integers, rehearse=not self.needs_trace)
+    def _record(self, args: tuple, kwargs: dict, history: History) -> Recording:
+        return record(self.function, args, kwargs, history, rehearse=not self.needs_trace)
 
     def _add(self, args: tuple, kwargs: dict) -> _Entry:
-        recording = self._record(args, kwargs, self._integers)
+        recording = self._record(args, kwargs, self._history)
         self._misses += 1
         program = None
         if boundary := recording.boundary:
@@ -108,10 +111,10 @@ class Compiled(Wrapper):
         if self._strict:
             raise TraceError(*refusal.args)
         if refusal.source not in self._warned:
-            self._warned.add(refusal.source)
             name = getattr(self, "__qualname__", "The function")
             message = f"{refusal} `{name}` runs in NumPy instead."
             warnings.warn_explicit(message, FallbackWarning, refusal.source.file, refusal.source.line)
+            self._warned.add(refusal.source)  # only now, since a filter may have made the warning an error
         return self.function(*args, **kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -120,7 +123,7 @@ class Compiled(Wrapper):
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """What a call with these arguments would run. Nothing is run, compiled or changed."""
         with _compiling:
-            recording = self._record(args, kwargs, dict(self._integers))
+            recording = self._record(args, kwargs, copy.deepcopy(self._history))
             if recording.refusal is not None and self._strict:
                 raise recording.refusal
             return explain(getattr(self, "__qualname__", "function"), recording)
@@ -144,5 +147,16 @@ class _Method(functools.partial):
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         return self.func.explain(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
 
+    @property
+    def __self__(self) -> Any:
+        return self.args[0]
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Method and self.func is other.func and self.__self__ is other.__self__
+
+    def __hash__(self) -> int:
+        return hash((self.func, id(self.__self__)))
+
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.func, name)
+        found = getattr(self.func, name)
+        return types.MethodType(found, self.__self__) if name == "__wrapped__" else found

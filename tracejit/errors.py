@@ -74,10 +74,14 @@ def error_source(error: BaseException) -> Source:
     return user_source()
 
 
+def is_raised_by_user(error: BaseException) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return is_user_file(frame.f_code.co_filename)
+
+
 def locate(error: Exception) -> Exception:
     """Name the user's line in an error that a library raised. The user's own errors stay as they are."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    if is_user_file(frame.f_code.co_filename) or hasattr(error, "tracejit_source"):
+    if is_raised_by_user(error) or hasattr(error, "tracejit_source"):
         return error
     source = vars(error)["tracejit_source"] = error_source(error)
     if type(error) in (ValueError, TypeError, IndexError, OverflowError, MemoryError):

@@ -8,8 +8,10 @@ cloned, so that it too sees the copy. Each step adds to the script a guard on wh
 from __future__ import annotations
 
 import builtins
+import contextvars
 import enum
 import functools
+import inspect
 import marshal
 import re
 import sys
@@ -17,15 +19,15 @@ import types
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from decimal import Decimal
 from fractions import Fraction
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
 from tracejit import tree
-from tracejit.errors import is_user_file
+from tracejit.errors import TraceError, is_user_file
 from tracejit.frontend import classes
 from tracejit.frontend.holders import (
     UNREAD,
@@ -34,7 +36,9 @@ from tracejit.frontend.holders import (
     Globals,
     Holder,
     ListHolder,
+    LogHolder,
     NamespaceHolder,
+    SealedWrapper,
     UserModule,
     cell_holder,
     read_slot,
@@ -48,21 +52,37 @@ from tracejit.frontend.wrapper import Immutable, Wrapper
 from tracejit.ir.graph import DTYPES, ArrayType
 
 PLAIN = (type(None), bool, int, str, bytes, types.EllipsisType, np.bool_, range)
-_BY_REPRESENTATION = (complex, np.generic, Decimal, Fraction, PurePath, re.Pattern, np.finfo, np.iinfo)
+_BY_REPRESENTATION = (complex, np.generic, Decimal, Fraction, re.Pattern, np.finfo, np.iinfo)
 _BY_IDENTITY = (Immutable, np.ufunc, np.errstate, types.GenericAlias, types.UnionType, type(np.s_), type(np.mgrid))
 _LONG_LIST = 64  # of numbers, beyond which it is compared as a whole instead of traced one by one
 _CACHED_FUNCTION = type(functools.cache(id))
 
 
-class World:
-    """With `rehearsal`, arrays are lifted to copies instead, to run the function in NumPy without effects.
+@dataclass
+class History:
+    """What a function's earlier traces found, by label. It lets later ones depend on less.
 
-    `integers` remembers the integers of earlier traces by where they were found. One that has changed is
-    traced as a `Number` from then on, so that a step counter does not cost a trace for each value.
+    An integer that has changed is traced as a `Number`, so a step counter does not cost a trace for each value.
+    A list whose length has changed is taken for a log, which is only appended to, until it is seen to be read.
     """
 
-    def __init__(self, trace: Trace, integers: dict[str, int | None], rehearsal: bool = False) -> None:
-        self.trace, self.script, self._integers, self._rehearsal = trace, trace.script, integers, rehearsal
+    integers: dict[str, int | None] = field(default_factory=dict)
+    read_lists: set[str] = field(default_factory=set)
+
+    def has_changed(self, number: int, label: str) -> bool:
+        if self.integers.setdefault(label, number) != number:
+            self.integers[label] = None
+        return self.integers[label] is None
+
+    def is_log(self, items: list[Any], label: str) -> bool:
+        return self.has_changed(len(items), f"length of {label}") and label not in self.read_lists
+
+
+class World:
+    """With `rehearsal`, arrays are lifted to copies instead, to run the function in NumPy without effects."""
+
+    def __init__(self, trace: Trace, history: History, rehearsal: bool = False) -> None:
+        self.trace, self.script, self._history, self._rehearsal = trace, trace.script, history, rehearsal
         self.holders: list[Holder] = []
         self.arrays: dict[str, Tracer] = {}  # by name in the script
         self.frozen: list[weakref.ref] = []
@@ -70,9 +90,15 @@ class World:
         self.origins: dict[int, str] = {}  # the script's name for the original of each copy, by the copy's id
         self.attributes: dict[int, NamespaceHolder] = {}  # by the id of the object's copy
         self._copies: dict[int, tuple[Any, str, Any]] = {}  # by the original's id
+        self._originals: dict[int, Any] = {}  # by the copy's id
         self._mutable: list[str] = []
         self._builtins = vars(builtins) | {name: untraceable(f, f"`{name}`") for name, f in IMPURE_BUILTINS.items()}
-        self._builtins |= {"print": self._print, "__import__": self._import}
+        self._builtins |= {"print": self._print, "__import__": self._import, "id": self._id}
+
+    def release(self) -> None:
+        """The copies form cycles, which would keep the user's arrays alive until the next collection."""
+        for table in (self.holders, self.attributes, self._copies, self._originals):
+            table.clear()
 
     def require_distinct(self) -> None:
         """What were different objects while tracing must not be one object in a later call."""
@@ -85,6 +111,7 @@ class World:
 
     def remember(self, real: Any, name: str, copy: Any, mutable: bool = False) -> Any:
         self._copies[id(real)], self.origins[id(copy)] = (real, name, copy), name
+        self._originals[id(copy)] = real
         self._mutable += [name] * mutable
         return copy
 
@@ -99,13 +126,20 @@ class World:
 
     def lift(self, real: Any, expression: str, label: str) -> Any:
         """The copy of `real`, which the script reaches by `expression`. `label` is the same in every trace."""
+        try:
+            return self._lift(real, self.script.assign(expression), label)
+        except (TraceError, MemoryError):
+            raise
+        except Exception as error:  # it is not the user's mistake, and must not be raised as one
+            refuse(f"using this {type(real).__qualname__} cannot be compiled ({type(error).__name__}: {error}).")
+
+    def _lift(self, real: Any, name: str, label: str) -> Any:
         script, kind = self.script, type(real)
-        name = script.assign(expression)
         if id(real) in self._copies:
             _, first, copy = self._copies[id(real)]
             script.require(f"{name} is {first}")
             return copy
-        if is_number_type(kind) and not self._rehearsal and (kind is not int or self._has_changed(real, label)):
+        if is_number_type(kind) and not self._rehearsal and (kind is not int or self._history.has_changed(real, label)):
             self.require_type(name, real)
             return Number(real, name, self.trace)
         if kind in PLAIN or kind is float or isinstance(real, np.dtype):
@@ -113,6 +147,10 @@ class World:
             return real
         if kind in (np.ndarray, np.memmap):
             return self._array(real, name)
+        if kind is list and self._history.is_log(real, label):
+            self.require_type(name, real)
+            self.holders.append(LogHolder(name, label))
+            return self.remember(real, name, self.holders[-1].copy, mutable=True)
         if kind in (tuple, list, dict, OrderedDict, defaultdict):
             self.require_type(name, real)
             return self.container(real, kind, name, label)
@@ -126,11 +164,6 @@ class World:
                 return method(self, real, name, label)
         return self._other(real, name, label)
 
-    def _has_changed(self, number: int, label: str) -> bool:
-        if self._integers.setdefault(label, number) != number:
-            self._integers[label] = None
-        return self._integers[label] is None
-
     def _array(self, real: np.ndarray, name: str) -> Any:
         script = self.script
         if self._rehearsal:
@@ -140,7 +173,7 @@ class World:
         if tree.is_frozen(real) and real.dtype in DTYPES:
             # The program holds a view, and the guard a weak reference, so the trace can go when the original does.
             self.frozen.append(weakref.ref(real))
-            script.require(f"{name} is {script.constant(self.frozen[-1])}()")
+            script.require(f"{name} is {script.constant(self.frozen[-1])}() is not None")
             constant = from_array(real.view(), copy=False).read()
             return self.remember(real, name, Tracer.holding(constant, writable=False))
         script.require(
@@ -161,8 +194,8 @@ class World:
         script = self.script
         if isinstance(real, tuple):
             copy = tuple.__new__(kind, self._items(list(tuple.__iter__(real)), name, label))
-            self.origins[id(copy)] = name
-            self._copies[id(copy)] = copy, name, copy  # it only keeps the id in use
+            # Equal tuples are often one object by chance, which is not worth a guard. So it is filed under the copy.
+            self._originals[id(self.remember(copy, name, copy))] = real
             return copy
         base: Any = next(base for base in (OrderedDict, defaultdict, dict, list) if isinstance(real, base))
         copy = self.remember(real, name, base.__new__(kind), mutable=True)
@@ -216,19 +249,38 @@ class World:
     def _module(self, real: types.ModuleType, name: str) -> Any:
         if not is_library(real.__name__):
             return UserModule(real.__name__, self._globals(vars(real)))
-        if self._rehearsal and real.__name__.partition(".")[0] in ("numpy", "math") and "random" not in real.__name__:
-            return _RehearsalModule(real, lambda member: self.lift(member, "None", ""))
 
         def lift(member: Any, key: str) -> Any:
             fixed = isinstance(member, types.ModuleType)
             return self.lift(member, self.script.constant(member) if fixed else f"{name}.{key}", key)
 
-        return LibraryModule(real, lift)
+        return LibraryModule(real, lift, self._rehearsal)
 
     def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-        module = __import__(name, globals, None, fromlist, level)
+        module = _outside_trace(__import__, name, globals, None, fromlist, level)
         called_by_user = is_user_file(sys._getframe(1).f_code.co_filename) and not isinstance(fromlist, list)
         return self.lift(module, self.script.constant(module), name) if called_by_user else module
+
+    def _original(self, copy: Any) -> tuple[Any, str]:
+        """The real object that `copy` stands for, and the script's expression for it."""
+        if id(copy) in self._originals:
+            return self._originals[id(copy)], self.origins[id(copy)]
+        if type(copy) is tuple:
+            parts = [self._original(item) for item in copy]
+            return tuple(real for real, _ in parts), f"({''.join(f'{part}, ' for _, part in parts)})"
+        real = copy.pin() if type(copy) is Number else copy
+        is_type = isinstance(real, np.dtype) or (isinstance(real, type) and is_library(real.__module__))
+        if not (is_type or type(real) in PLAIN or is_number_type(type(real)) or isinstance(real, enum.Enum)):
+            refuse("this needs a value that is made anew on each call. Make it outside the function.")
+        return real, self.script.constant(real)
+
+    def _id(self, copy: Any) -> int:
+        """State is often filed under the id of an array, so it has to be the real one's."""
+        if id(copy) not in self._originals:
+            refuse("the `id` of something made in the function cannot be compiled. Use a name or a position instead.")
+        real, name = self._original(copy)
+        self.script.require(f"id({name}) == {id(real)}")
+        return id(real)
 
     def _print(
         self, *objects: Any, sep: str | None = " ", end: str | None = "\n", file: Any = None, flush: bool = False
@@ -255,7 +307,7 @@ class World:
             self.remember(cell, part, types.CellType(), mutable=True) if is_fresh else self.lift(cell, part, "")
             for cell, part, is_fresh in zip(originals, names, fresh)
         ]
-        variables = real.__globals__ if library else self._globals(real.__globals__)
+        variables: Any = real.__globals__ if library else self._globals(real.__globals__)
         clone = self.remember(
             real, name, types.FunctionType(real.__code__, variables, real.__name__, None, tuple(cells))
         )
@@ -268,6 +320,12 @@ class World:
         for key in ("__defaults__", "__kwdefaults__", "__dict__"):
             if getattr(real, key):
                 setattr(clone, key, self.lift(getattr(real, key), f"{name}.{key}", f"{real.__qualname__}.{key}"))
+        if not vars(real):
+            script.require(f"not {name}.__dict__")
+            self.holders.append(DictHolder(f"{name}.__dict__", vars(clone), {}, dict))
+        if not library:
+            for key in _names_in_class_bodies(real.__code__):
+                variables.holder.load(key)
         return clone
 
     def _library_function(self, real: Any, name: str, label: str) -> Any:
@@ -302,17 +360,22 @@ class World:
         )
 
     def _wrapper(self, real: Wrapper, name: str, label: str) -> Any:
-        copy = self.remember(real, name, Wrapper(id))
+        copy = self.remember(real, name, SealedWrapper(real))
         self.require_type(name, real)
         copy.function = self.lift(real.function, f"{name}.function", label)
         return copy
 
     def _cached_function(self, real: Any, name: str, label: str) -> Any:
-        """It gets a cache of its own, since the real one must never hold a tracer."""
+        """What is in the cache is state like any other, so the script asks the real function for it."""
         self.require_same(name, real)
-        inner = Wrapper(id)
-        copy = self.remember(real, name, functools.lru_cache(**real.cache_parameters())(inner))
-        inner.function = self.lift(real.__wrapped__, f"{name}.__wrapped__", label)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            (values, spelled), (pairs, spelled_pairs) = self._original(args), self._original(tuple(kwargs.items()))
+            result = _outside_trace(real, *values, **dict(pairs))
+            return self.lift(result, f"{name}(*{spelled}, **dict({spelled_pairs}))", f"{label}()")
+
+        copy = self.remember(real, name, SealedWrapper(real))
+        copy.function = call
         return copy
 
     def _other(self, real: Any, name: str, label: str) -> Any:
@@ -346,19 +409,14 @@ def _wraps_user_code(function: types.FunctionType) -> bool:
     return inner is not None and not is_library(getattr(inner, "__module__", None))
 
 
-class _RehearsalModule(types.ModuleType):
-    """NumPy as it is, less what would leave a mark: files and random state."""
+def _outside_trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return contextvars.Context().run(function, *args, **kwargs)
 
-    def __init__(self, real: types.ModuleType, lift: Callable[[Any], Any]) -> None:
-        super().__init__(real.__name__)
-        self._real, self._lift = real, lift
 
-    def __getattr__(self, name: str) -> Any:
-        member = getattr(self._real, name)
-        if isinstance(member, types.ModuleType):
-            return self._lift(member)
-        copy = stand_in(member, self.__name__, name) if callable(member) else member
-        return copy if type(copy) is Tripwire else member
+def _names_in_class_bodies(code: types.CodeType) -> list[str]:
+    """Unlike a function, a class body reads its globals without going through `__missing__`."""
+    inner = [name for item in code.co_consts if type(item) is types.CodeType for name in _names_in_class_bodies(item)]
+    return inner if code.co_flags & inspect.CO_OPTIMIZED else [*code.co_names, *inner]
 
 
 _CALLABLES: list[tuple[Any, Callable[..., Any]]] = [

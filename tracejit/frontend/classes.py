@@ -1,7 +1,7 @@
 """Copies of the user's classes and objects.
 
 A class is cloned with its bases, so that its methods, `super()` included, see the traced world. No hook of the
-user's (a metaclass's `__new__`, `__init_subclass__`, `__init__`) runs for a copy.
+user's (a metaclass's `__new__`, `__init_subclass__`, `__init__`, `__del__`) runs for a copy.
 """
 
 from __future__ import annotations
@@ -10,8 +10,12 @@ import abc
 import argparse
 import enum
 import functools
+import math
+import numbers
 import types
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from tracejit.frontend.holders import UNREAD, ClassHolder, SlotsHolder, read_slot
 from tracejit.frontend.libraries import is_library, stand_in, untraceable
@@ -25,7 +29,8 @@ _RECORDS = (types.SimpleNamespace, argparse.Namespace)
 _PLAIN_BASES = (object, type, tuple, list, dict, *_RECORDS)
 _PLAIN_BASE_MODULES = ("abc", "collections", "collections.abc", "typing")
 _AT_CREATION = ("__module__", "__qualname__", "__doc__", "__slots__", "__orig_bases__")
-_NOT_COPIED = (*_AT_CREATION, "__dict__", "__weakref__", "__init_subclass__", "__abstractmethods__", "_abc_impl")
+_HOOKS = ("__init_subclass__", "__del__")
+_NOT_COPIED = (*_AT_CREATION, *_HOOKS, "__dict__", "__weakref__", "__abstractmethods__", "_abc_impl")
 _SEES_EVERYTHING = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__", "__dir__")
 _ACCESSORS = {
     staticmethod: ("__func__",),
@@ -45,17 +50,25 @@ def _is_clonable(kind: type) -> bool:
     )
 
 
-def is_fixed(kind: type) -> bool:
-    """An enumeration cannot be cloned, so its own methods must not read anything that could change."""
+def _is_constant(x: Any) -> bool:
+    if isinstance(x, tuple):
+        return all(map(_is_constant, x))
+    is_code = isinstance(x, type) and is_library(x.__module__)
+    return is_code or isinstance(x, numbers.Number | str | bytes | enum.Enum | np.dtype | np.ufunc | None)
+
+
+def is_fixed(kind: Any) -> bool:
+    """An enumeration cannot be cloned, so its values and methods must not reach anything that could change."""
+    if not all(_is_constant(member.value) for member in kind):
+        return False
     for base in filter(_is_users, kind.__mro__):
         for member in vars(base).values():
             function = getattr(member, "fget", None) or getattr(member, "__func__", member)
             if isinstance(function, types.FunctionType) and not is_library(function.__module__):
                 names = function.__code__.co_names
                 used = [function.__globals__[name] for name in names if name in function.__globals__]
-                if "random" in names or not all(
-                    x is kind or getattr(x, "__name__", "") in ("numpy", "math") for x in used
-                ):
+                used += [read_slot(cell, "cell_contents") for cell in function.__closure__ or ()]
+                if "random" in names or not all(x is base or x is kind or x is np or x is math for x in used):
                     return False
     return True
 

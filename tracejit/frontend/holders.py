@@ -7,13 +7,14 @@ and writes the difference into the call's script, so side effects happen on ever
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import CellType, ModuleType
 from typing import Any
 
-from tracejit.frontend.libraries import CALLED_BUILTINS, is_being_called
+from tracejit.frontend.libraries import CALLED_BUILTINS, Tripwire, is_being_called
 from tracejit.frontend.trace import refuse
+from tracejit.frontend.wrapper import Wrapper
 
 UNREAD = object()
 
@@ -41,6 +42,33 @@ class ListHolder(Holder):
     def changes(self, spell: Spell) -> list[str]:
         items = list.copy(self.copy)
         return [] if _same(items, self.before) else [f"list.__setitem__({self.name}, slice(None), {spell(items)})"]
+
+
+class LogHolder(Holder):
+    """A list that is presumed to be only appended to, so that its contents need no guard."""
+
+    def __init__(self, name: str, label: str) -> None:
+        super().__init__(name, _Log(self, "this list was taken for a log."))
+        self.label, self.was_read = label, False
+        self.added: list[Any] = []
+
+    def changes(self, spell: Spell) -> list[str]:
+        return [f"{self.name}.extend({spell(self.added)})"] if self.added else []
+
+
+class _Log(Tripwire):
+    def __init__(self, holder: LogHolder, message: str) -> None:
+        object.__setattr__(self, "state", (holder, message))
+
+    def __getattribute__(self, name: str, *_: Any, **__: Any) -> Any:
+        holder, message = object.__getattribute__(self, "state")
+        if name in ("append", "extend"):
+            return getattr(holder.added, name)
+        holder.was_read = True
+        refuse(message)
+
+
+Sequence.register(_Log)  # or `match` would pass over it without a look
 
 
 @dataclass(eq=False)
@@ -121,7 +149,7 @@ class ClassHolder(Holder):
     before: dict[str, Any]
 
     def changes(self, spell: Spell) -> list[str]:
-        return [
+        return [f"type.__delattr__({self.name}, {key!r})" for key in self.before if key not in vars(self.copy)] + [
             f"type.__setattr__({self.name}, {key!r}, {spell(member)})"
             for key, member in vars(self.copy).items()
             if member is not self.before.get(key, UNREAD) and not key.startswith(("__", "_abc_"))
@@ -147,14 +175,27 @@ class Globals(dict):
     replaces_builtins: bool
 
     def __missing__(self, key: str) -> Any:
-        # Builtins are taken never to be shadowed later, which spares a guard for each `range` and `len`.
-        if key in self.holder.real or key not in self["__builtins__"]:
-            self.holder.load(key)
+        self.holder.load(key)
         if key in self:
             return self[key]
         if self.replaces_builtins and key in CALLED_BUILTINS and is_being_called(sys._getframe(1)):
             return CALLED_BUILTINS[key]
         raise KeyError(key)
+
+
+class SealedWrapper(Wrapper):
+    """The copy of a compiled or cached function. It can be called, but its attributes are out of reach."""
+
+    def __init__(self, real: Any) -> None:
+        vars(self).update({key: getattr(real, key) for key in ("__name__", "__qualname__") if hasattr(real, key)})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        refuse(f"`.{name}` of a compiled or cached function cannot be compiled. Use it outside the function.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self)[name] = value if name == "function" else self.__getattr__(name)
 
 
 class UserModule(ModuleType):

@@ -10,6 +10,7 @@ import builtins
 import dis
 import operator
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from types import CodeType, FrameType, ModuleType
@@ -37,6 +38,7 @@ _IMPURE_NAMES = frozenset(
     "save savetxt savez savez_compressed seterr seterrcall".split()
 )
 _SEEDED = frozenset("default_rng RandomState".split())
+_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 _RANDOM_TYPES = frozenset("Generator BitGenerator".split())
 
 
@@ -54,17 +56,17 @@ class Tripwire:
     """Stands for something that cannot be traced. Holding it is harmless; using it is a refusal."""
 
     def __init__(self, real: Any, message: str) -> None:
-        object.__setattr__(self, "state", (real, message))
+        object.__setattr__(self, "state", (real if issubclass(type(real), type) else None, message))
 
     def __getattribute__(self, name: str, *_: Any, **__: Any) -> Any:
         refuse(object.__getattribute__(self, "state")[1])
 
     def __instancecheck__(self, instance: Any) -> bool:
-        return isinstance(instance, object.__getattribute__(self, "state")[0])
+        return isinstance(instance, object.__getattribute__(self, "state")[0] or _trip(self))
 
 
 def _trip(self: Tripwire, *_: Any, **__: Any) -> Any:
-    Tripwire.__getattribute__(self, "")
+    self.__class__  # noqa: B018
 
 
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
@@ -82,18 +84,23 @@ def untraceable(real: Any, what: str) -> Tripwire:
     return Tripwire(real, f"{what} cannot be compiled, since a later call might find it different. {advice}")
 
 
+_start, _end = operator.attrgetter("lineno", "col_offset"), operator.attrgetter("end_lineno", "end_col_offset")
+
+
 @lru_cache(maxsize=4096)
 def _callees(code: CodeType) -> frozenset[tuple]:
     """The source spans of the names and attributes that `code` calls directly."""
-    instructions: list[Any] = [i for i in dis.get_instructions(code) if i.positions]
-    calls = {(i.positions.lineno, i.positions.col_offset) for i in instructions if i.opname.startswith("CALL")}
-    longest: dict[tuple, tuple] = {}
+    instructions: list[Any] = [i for i in dis.get_instructions(code) if i.positions and None not in i.positions]
+    loads = defaultdict(list)
     for instruction in instructions:
-        span = instruction.positions
-        start = span.lineno, span.col_offset
-        if instruction.opname.startswith("LOAD") and start in calls and span.col_offset is not None:
-            longest[start] = max(longest.get(start, span), span, key=lambda s: (s.end_lineno, s.end_col_offset))
-    return frozenset(map(tuple, longest.values()))
+        if instruction.opname.startswith("LOAD"):
+            loads[_start(instruction.positions)].append(instruction.positions)
+    callees = set()
+    # A callee is the longest load that starts where its call does and ends inside it.
+    for call in (instruction.positions for instruction in instructions if instruction.opname in _CALLS):
+        if inside := [span for span in loads[_start(call)] if _end(span) < _end(call)]:
+            callees.add(tuple(max(inside, key=_end)))
+    return frozenset(callees)
 
 
 def is_being_called(frame: FrameType) -> bool:
@@ -113,10 +120,17 @@ def _converter(kind: type) -> Callable[..., Any]:
     return lambda *args, **kwargs: compute(kind, *args) if args and type(args[0]) is Number else kind(*args, **kwargs)
 
 
+def _type(*args: Any, **kwargs: Any) -> type:
+    if len(args) != 1:
+        return type(*args, **kwargs)
+    return _trip(*args) if issubclass(type(args[0]), Tripwire) else python_type(*args)
+
+
 CALLED_BUILTINS: dict[str, Callable[..., Any]] = {
     "float": operation("float", lambda x=0.0: to_float(x)),
     "int": _converter(int),
-    "type": lambda *args, **kwargs: python_type(*args) if len(args) == 1 else type(*args, **kwargs),
+    "type": _type,
+    "callable": lambda x: _trip(x) if issubclass(type(x), Tripwire) else callable(x),
 }
 IMPURE_BUILTINS = {name: getattr(builtins, name) for name in _IMPURE_NAMES if hasattr(builtins, name)}
 
@@ -169,18 +183,27 @@ def _dispatched(function: Callable[..., Any]) -> Callable[..., Any]:
     return partial(dispatch, function)
 
 
-class LibraryModule(ModuleType):
-    """`lift(member, name)` deals with whatever is neither a function nor a class."""
+def stood_in_for(x: Any) -> Any:
+    """The library's function, if `x` is its stand-in."""
+    return x.args[0] if type(x) is partial and x.func is dispatch and len(x.args) == 1 and not x.keywords else None
 
-    def __init__(self, real: ModuleType, lift: Callable[[Any, str], Any]) -> None:
+
+class LibraryModule(ModuleType):
+    """`lift(member, name)` deals with whatever is neither a function nor a class.
+
+    In a `rehearsal` it is the library as it is, less what would leave a mark, such as files and random state.
+    """
+
+    def __init__(self, real: ModuleType, lift: Callable[[Any, str], Any], rehearsal: bool) -> None:
         super().__init__(real.__name__)
-        vars(self).update(_real=real, _lift=lift)
+        vars(self).update(_real=real, _lift=lift, _rehearsal=rehearsal)
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._real, name)
         if callable(member):
             called = isinstance(member, type) and is_being_called(sys._getframe(1))
-            return stand_in(member, self.__name__, name, called)
+            copy = stand_in(member, self.__name__, name, called)
+            return member if self._rehearsal and type(copy) is not Tripwire else copy
         is_constant = self.__name__.partition(".")[0] in _NUMERIC | _TRANSPARENT
         return member if is_constant and not isinstance(member, ModuleType) else self._lift(member, name)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend.trace import Trace, current_trace
+from tracejit.frontend.trace import Trace, active_trace, current_trace
 from tracejit.ir.graph import DTYPES, ArrayType, Value
 
 _KEEPS_TYPE = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)
@@ -36,7 +36,7 @@ class Number:
 
     def pin(self) -> Any:
         """The value, which every call that reuses this trace must then have too."""
-        if not self.is_pinned and self.trace is current_trace():
+        if not self.is_pinned and self.trace is active_trace.get():
             self.is_pinned = True
             # Equality alone would confuse the two zeros and never match a NaN.
             exact = self.current != 0 and self.current == self.current
@@ -45,15 +45,26 @@ class Number:
         return self.current
 
     def as_input(self, dtype: np.dtype) -> Value:
-        np.array(self.current, dtype)  # an integer that does not fit raises here, at the user's line
+        _evaluate(np.array, self, dtype)  # an integer that does not fit raises here, at the user's line
         script = self.trace.script
         expression = f"{script.constant(np.array)}({self.name}, {script.constant(dtype)})"
         return self.trace.input(expression, ArrayType((), dtype))
 
 
+def _evaluate(function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*[argument.current if type(argument) is Number else argument for argument in args])
+    except Exception:
+        # The user may catch the error, and what follows then holds only for these values.
+        for argument in args:
+            if type(argument) is Number:
+                argument.pin()
+        raise
+
+
 def compute(function: Callable[..., Any], *args: Any) -> Any:
     """function(*args) on numbers and immutable constants. The function must be pure."""
-    result = function(*[argument.current if type(argument) is Number else argument for argument in args])
+    result = _evaluate(function, *args)
     numbers = [argument for argument in args if type(argument) is Number]
     if all(number.is_pinned for number in numbers):
         return result

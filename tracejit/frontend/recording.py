@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.errors import Source, TraceError, error_source, locate
-from tracejit.frontend.capture import World
+from tracejit.errors import Source, TraceError, error_source, is_raised_by_user, locate
+from tracejit.frontend.capture import History, World
+from tracejit.frontend.holders import LogHolder
 from tracejit.frontend.overlap import overlaps_itself, require_apart
 from tracejit.frontend.results import Results
 from tracejit.frontend.script import Script
@@ -39,14 +40,23 @@ class Recording:
         return self.script.finish(self.result)
 
 
-def record(
-    function: Callable[..., Any], args: tuple, kwargs: dict, integers: dict[str, int | None], rehearse: bool
-) -> Recording:
+def record(function: Callable[..., Any], args: tuple, kwargs: dict, history: History, rehearse: bool) -> Recording:
     """Nothing of the user's is changed. A mistake in the function raises what it would have without us.
 
     With `rehearse`, an unexpected error is checked against a run in plain NumPy, since it may be ours.
     """
-    world = World(trace := Trace(), integers)
+    while True:
+        world = World(Trace(), history)
+        recording = _attempt(world, function, args, kwargs, rehearse)
+        misjudged = {holder.label for holder in world.holders if isinstance(holder, LogHolder) and holder.was_read}
+        world.release()
+        if not misjudged:
+            return recording
+        history.read_lists |= misjudged
+
+
+def _attempt(world: World, function: Callable[..., Any], args: tuple, kwargs: dict, rehearse: bool) -> Recording:
+    trace = world.trace
     token = active_trace.set(trace)
     try:
         with building(trace.builder):
@@ -62,7 +72,9 @@ def record(
             raise locate(error) from error.__cause__
     finally:
         active_trace.reset(token)
-    return Recording(trace.script, world.frozen, refusal=trace.refusal.with_traceback(None))
+    # The refusal is kept with the trace, and its frames would keep the arguments with it.
+    trace.refusal.__traceback__ = trace.refusal.__context__ = None
+    return Recording(trace.script, world.frozen, refusal=trace.refusal)
 
 
 def _run(world: World, function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
@@ -81,14 +93,15 @@ def _blame(error: Exception, function: Callable[..., Any], args: tuple, kwargs: 
         active_trace.set(None)
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
-            _run(World(Trace(), {}, rehearsal=True), function, args, kwargs)
+            _run(World(Trace(), History(), rehearsal=True), function, args, kwargs)
 
     try:
         contextvars.copy_context().run(rehearse)
     except TraceError:
         pass
     except Exception as real:
-        if isinstance(error, type(real)):
+        # One of the user's own may carry values, which had better be real.
+        if isinstance(error, type(real)) and not is_raised_by_user(real):
             return None
         raise locate(real) from None
     return TraceError(f"this cannot be compiled ({type(error).__name__}: {error}).", error_source(error))

@@ -7,6 +7,8 @@ import functools
 import types
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Sequence
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -15,14 +17,27 @@ from tracejit.frontend import strides
 from tracejit.frontend.capture import PLAIN, World
 from tracejit.frontend.classes import slot_names
 from tracejit.frontend.holders import UNREAD, read_slot
-from tracejit.frontend.libraries import is_library
+from tracejit.frontend.libraries import is_library, stood_in_for
 from tracejit.frontend.numbers import Number
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Row, Tracer, View
 from tracejit.frontend.wrapper import Immutable, Wrapper
 from tracejit.ir.graph import Shape, Value
+from tracejit.tree import FrozenDict
 
-_CONSTANTS = (float, complex, np.number, np.dtype, np.ufunc, enum.Enum, Immutable, frozenset)
+_CONSTANTS = (
+    float,
+    complex,
+    np.number,
+    np.dtype,
+    np.ufunc,
+    enum.Enum,
+    Immutable,
+    Decimal,
+    Fraction,
+    np.finfo,
+    np.iinfo,
+)
 
 
 def _replay(array: np.ndarray, views: Sequence[Any]) -> np.ndarray:
@@ -48,6 +63,8 @@ class Results:
             return self._names[id(x)]
         if kind in PLAIN or issubclass(kind, _CONSTANTS) or self._is_library_code(x):
             return script.constant(x)
+        if (function := stood_in_for(x)) is not None:
+            return script.constant(function)
         self._spelled.append(x)
         name = self._names[id(x)] = script.fresh()
         if kind is Tracer:
@@ -57,6 +74,12 @@ class Results:
         elif kind is functools.partial:
             parts = f"{self.spell(x.func)}, *{self.spell(x.args)}, **{self.spell(x.keywords)}"
             self.lines.append(f"{name} = {script.constant(kind)}({parts})")
+        elif kind is types.MethodType:
+            self.lines.append(f"{name} = {script.constant(kind)}(*{self.spell((x.__func__, x.__self__))})")
+        elif kind in (set, frozenset):
+            self.lines.append(f"{name} = {kind.__name__}({self.spell(list(x))})")
+        elif kind is FrozenDict:
+            self.lines.append(f"{name} = {script.constant(kind)}({self.spell(dict(x))})")
         elif kind is slice:
             self.lines.append(f"{name} = slice(*{self.spell((x.start, x.stop, x.step))})")
         else:
@@ -66,6 +89,8 @@ class Results:
     @staticmethod
     def _is_library_code(x: Any) -> bool:
         x = x.function if issubclass(type(x), Wrapper) else x
+        if type(x) is types.BuiltinFunctionType:
+            return isinstance(x.__self__, types.ModuleType)
         return issubclass(type(x), type | types.FunctionType) and is_library(x.__module__)
 
     def _build(self, name: str, x: Any) -> None:
