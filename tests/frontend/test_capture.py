@@ -17,7 +17,7 @@ import typing
 
 import numpy as np
 import pytest
-from numpy import tanh, zeros
+from numpy import float32, tanh, zeros
 
 import tracejit
 from tests.support import assert_same, check, interpreting, normal, strict
@@ -161,7 +161,7 @@ def protocols_and_delegation():
             self.inner = inner
 
         def __getattr__(self, name):
-            return getattr(self.inner, name)
+            return getattr(object.__getattribute__(self, "inner"), name)
 
     layer, settings, record = Scale(), Settings(shift=1.0), types.SimpleNamespace(power=2)
     layer.factor, proxy = 2.0, Proxy(layer)
@@ -393,10 +393,25 @@ def test_attributes_that_are_not_read_cost_no_trace():
     assert model.forward.cache_info().misses == 1
 
 
+def test_questions_about_types():
+    class Kind(abc.ABC):  # noqa: B024
+        pass
+
+    @Kind.register
+    class Member:
+        pass
+
+    def function(x, rate):
+        sized = [(hasattr(item, "__len__"), isinstance(item, typing.Iterable)) for item in (x, x.sum(), rate)]
+        return sized, isinstance(Member(), Kind), isinstance(x, Kind), hasattr(x, "flags"), sys.float_info.epsilon
+
+    check(function, normal(3), 0.5)
+
+
 def test_types_stay_themselves_unless_called():
     def function(x, rest):
         kinds = float, *rest
-        named = type(x).__name__, np.float32(x).sum().dtype
+        named = type(x).__name__, np.float32(x).sum().dtype, float32(x), float32(x).dtype.type is float32
         return kinds[0] is float, x.dtype == np.float64, type(x) is np.ndarray, np.float32(x), float(x[0]), named
 
     check(function, normal(3), ())

@@ -38,6 +38,7 @@ REFUSED = {
     "environment": lambda x: x + len(os.environ.get("HOME", "")),
     "open": lambda x: open(__file__).close(),
     "path": lambda x: x + len(PATH.read_text()),
+    "warning": lambda x: warnings.warn("on every call", stacklevel=1),
     "iterator": lambda x: x + next(COUNTER),
     "type of an iterator": lambda x: type(COUNTER).__name__,
     "whether it is callable": lambda x: callable(COUNTER),
@@ -48,6 +49,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:on every call")
 @pytest.mark.parametrize("name", REFUSED)
 def test_refusals_name_the_line(name):
     function = REFUSED[name]
@@ -58,7 +60,8 @@ def test_refusals_name_the_line(name):
     with pytest.warns(tracejit.FallbackWarning, match=f"test_fallback.py:{line} ") as caught:
         for size in (3, 3, 1):
             compiled(normal(size))
-    assert [(warning.filename, warning.lineno) for warning in caught] == [(__file__, line)]
+    ours = [warning for warning in caught if warning.category is tracejit.FallbackWarning]
+    assert [(warning.filename, warning.lineno) for warning in ours] == [(__file__, line)]
 
 
 @pytest.mark.filterwarnings("ignore::tracejit.FallbackWarning")

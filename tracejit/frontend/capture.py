@@ -17,7 +17,7 @@ import re
 import sys
 import types
 import weakref
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -53,7 +53,10 @@ from tracejit.ir.graph import DTYPES, ArrayType
 
 PLAIN = (type(None), bool, int, str, bytes, types.EllipsisType, np.bool_, range)
 _BY_REPRESENTATION = (complex, np.generic, Decimal, Fraction, re.Pattern, np.finfo, np.iinfo)
-_BY_IDENTITY = (Immutable, np.ufunc, np.errstate, types.GenericAlias, types.UnionType, type(np.s_), type(np.mgrid))
+_BY_IDENTITY = (
+    *(Immutable, np.ufunc, np.errstate, types.GenericAlias, types.UnionType),
+    *map(type, (np.s_, np.mgrid, sys.float_info, sys.version_info)),
+)
 _LONG_LIST = 64  # of numbers, beyond which it is compared as a whole instead of traced one by one
 _CACHED_FUNCTION = type(functools.cache(id))
 
@@ -118,11 +121,15 @@ class World:
     def copy_of(self, real: Any) -> Any:
         return self._copies.get(id(real), (None, None, None))[2]
 
+    def original_of(self, copy: Any) -> Any:
+        return self._originals.get(id(copy), copy)
+
     def require_type(self, name: str, real: Any) -> None:
         self.script.require(f"type({name}) is {self.script.constant(type(real))}")
 
     def require_same(self, name: str, real: Any) -> None:
-        self.script.require(f"{name} is {self.script.constant(real)}")
+        if name != self.script.constant(real):
+            self.script.require(f"{name} is {self.script.constant(real)}")
 
     def lift(self, real: Any, expression: str, label: str) -> Any:
         """The copy of `real`, which the script reaches by `expression`. `label` is the same in every trace."""
@@ -151,7 +158,7 @@ class World:
             self.require_type(name, real)
             self.holders.append(LogHolder(name, label))
             return self.remember(real, name, self.holders[-1].copy, mutable=True)
-        if kind in (tuple, list, dict, OrderedDict, defaultdict):
+        if kind in (tuple, list, dict, Counter, OrderedDict, defaultdict):
             self.require_type(name, real)
             return self.container(real, kind, name, label)
         if isinstance(real, types.ModuleType):
@@ -242,7 +249,7 @@ class World:
             copy = Globals({key: real[key] for key in described if key in real}, __builtins__=self._builtins)
             name = self.script.constant(real)
             copy.holder = self.namespace(real, name, copy, real.get("__name__", ""))
-            copy.replaces_builtins = not self._rehearsal
+            copy.replaces_types, copy.types = not self._rehearsal, {}
             self.remember(real, name, copy)
         return copy
 
@@ -261,12 +268,12 @@ class World:
         called_by_user = is_user_file(sys._getframe(1).f_code.co_filename) and not isinstance(fromlist, list)
         return self.lift(module, self.script.constant(module), name) if called_by_user else module
 
-    def _original(self, copy: Any) -> tuple[Any, str]:
+    def _counterpart(self, copy: Any) -> tuple[Any, str]:
         """The real object that `copy` stands for, and the script's expression for it."""
         if id(copy) in self._originals:
             return self._originals[id(copy)], self.origins[id(copy)]
         if type(copy) is tuple:
-            parts = [self._original(item) for item in copy]
+            parts = [self._counterpart(item) for item in copy]
             return tuple(real for real, _ in parts), f"({''.join(f'{part}, ' for _, part in parts)})"
         real = copy.pin() if type(copy) is Number else copy
         is_type = isinstance(real, np.dtype) or (isinstance(real, type) and is_library(real.__module__))
@@ -278,7 +285,7 @@ class World:
         """State is often filed under the id of an array, so it has to be the real one's."""
         if id(copy) not in self._originals:
             refuse("the `id` of something made in the function cannot be compiled. Use a name or a position instead.")
-        real, name = self._original(copy)
+        real, name = self._counterpart(copy)
         self.script.require(f"id({name}) == {id(real)}")
         return id(real)
 
@@ -370,7 +377,7 @@ class World:
         self.require_same(name, real)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            (values, spelled), (pairs, spelled_pairs) = self._original(args), self._original(tuple(kwargs.items()))
+            (values, spelled), (pairs, spelled_pairs) = map(self._counterpart, (args, tuple(kwargs.items())))
             result = _outside_trace(real, *values, **dict(pairs))
             return self.lift(result, f"{name}(*{spelled}, **dict({spelled_pairs}))", f"{label}()")
 

@@ -92,6 +92,10 @@ def lift_class(world: World, real: type, name: str) -> Any:
     members["__qualname__"] = real.__qualname__
     if _reads_lazily(real):
         members["__getattribute__"] = _attribute_reader(world)
+    if isinstance(real, abc.ABCMeta):  # only the original knows what has been registered with it
+        members["__subclasshook__"] = classmethod(
+            lambda kind, other: (kind is clone and issubclass(world.original_of(other), real)) or NotImplemented
+        )
     create: Any = abc.ABCMeta.__new__ if issubclass(metaclass, abc.ABCMeta) else type.__new__
     clone = world.remember(real, name, create(metaclass, real.__name__, bases, members))
     table = world.script.constant(vars(real))
@@ -120,7 +124,12 @@ def _member(world: World, member: Any, expression: str, owner: str, key: str) ->
 
 
 def _reads_lazily(kind: type) -> bool:
-    return not issubclass(kind, type) and all("__getattribute__" not in vars(b) for b in kind.__mro__ if _is_users(b))
+    """Not if the class defines `__getattribute__` or calls `object`'s, which would go around ours."""
+    members = [item for base in filter(_is_users, kind.__mro__) for item in vars(base).items()]
+    return not issubclass(kind, type) and not any(
+        "__getattribute__" in (key, *(member.__code__.co_names if type(member) is types.FunctionType else ()))
+        for key, member in members
+    )
 
 
 def _attribute_reader(world: World) -> Any:

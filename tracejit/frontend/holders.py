@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from types import CellType, ModuleType
 from typing import Any
 
-from tracejit.frontend.libraries import CALLED_BUILTINS, Tripwire, is_being_called
+from tracejit.frontend.libraries import CALLED_BUILTINS, Tripwire, called_form, is_being_called
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.wrapper import Wrapper
 
@@ -172,13 +172,20 @@ class Globals(dict):
     """Python looks a global up through `__missing__` when a function's globals are a subclass of dict."""
 
     holder: NamespaceHolder
-    replaces_builtins: bool
+    replaces_types: bool
+    types: dict[str, type]  # such as np.float32, kept out of the dict so that every use of one comes here
 
     def __missing__(self, key: str) -> Any:
-        self.holder.load(key)
+        if key not in self.types:
+            self.holder.load(key)
         if key in self:
-            return self[key]
-        if self.replaces_builtins and key in CALLED_BUILTINS and is_being_called(sys._getframe(1)):
+            if not (self.replaces_types and called_form(self[key])):
+                return self[key]
+            self.types[key] = self.pop(key)
+            del self.holder.before[key]
+        if key in self.types:
+            return called_form(self.types[key]) if is_being_called(sys._getframe(1)) else self.types[key]
+        if self.replaces_types and key in CALLED_BUILTINS and is_being_called(sys._getframe(1)):
             return CALLED_BUILTINS[key]
         raise KeyError(key)
 

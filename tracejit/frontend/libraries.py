@@ -22,8 +22,9 @@ from tracejit.errors import is_user_file
 from tracejit.frontend.dispatch import IMPLEMENTATIONS, call_library, dispatch
 from tracejit.frontend.numbers import Number, compute
 from tracejit.frontend.numpy_api.protocols import to_float
-from tracejit.frontend.operands import python_type
+from tracejit.frontend.operands import python_type, specimen
 from tracejit.frontend.trace import operation, refuse, run_operation
+from tracejit.frontend.tracer import Tracer
 
 # Pure, and indifferent to what their arguments are: these are handed tracers.
 _TRANSPARENT = frozenset(
@@ -35,7 +36,7 @@ _NUMERIC = frozenset("cmath math numpy scipy statistics".split())
 _IMPURE_MODULES = ("scipy.io", "scipy.stats", "scipy.sparse", "scipy.optimize", "scipy.cluster", "numpy.matlib")
 _IMPURE_NAMES = frozenset(
     "DataSource breakpoint eval exec fromfile fromregex genfromtxt globals input load loadtxt memmap open open_memmap "
-    "save savetxt savez savez_compressed seterr seterrcall".split()
+    "save savetxt savez savez_compressed seterr seterrcall warn warn_explicit".split()
 )
 _SEEDED = frozenset("default_rng RandomState".split())
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
@@ -81,7 +82,7 @@ for _name in (
 
 def untraceable(real: Any, what: str) -> Tripwire:
     advice = "Do that outside the function, and pass in plain arrays."
-    return Tripwire(real, f"{what} cannot be compiled, since a later call might find it different. {advice}")
+    return Tripwire(real, f"{what} cannot be compiled, since a trace cannot follow its state or effects. {advice}")
 
 
 _start, _end = operator.attrgetter("lineno", "col_offset"), operator.attrgetter("end_lineno", "end_col_offset")
@@ -126,11 +127,22 @@ def _type(*args: Any, **kwargs: Any) -> type:
     return _trip(*args) if issubclass(type(args[0]), Tripwire) else python_type(*args)
 
 
+def _callable(x: Any) -> bool:
+    return _trip(x) if issubclass(type(x), Tripwire) else callable(x)
+
+
+def _asking_a_specimen(question: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
+    """A tracer has an array's methods, `__len__` among them, even when it stands for a scalar."""
+    return lambda x, subject: question(specimen(x) if type(x) in (Tracer, Number) else x, subject)
+
+
 CALLED_BUILTINS: dict[str, Callable[..., Any]] = {
     "float": operation("float", lambda x=0.0: to_float(x)),
     "int": _converter(int),
     "type": _type,
-    "callable": lambda x: _trip(x) if issubclass(type(x), Tripwire) else callable(x),
+    "hasattr": _asking_a_specimen(hasattr),
+    "isinstance": _asking_a_specimen(isinstance),
+    "callable": _callable,
 }
 IMPURE_BUILTINS = {name: getattr(builtins, name) for name in _IMPURE_NAMES if hasattr(builtins, name)}
 
@@ -181,6 +193,11 @@ def stand_in(member: Any, module_name: str, name: str, called: bool = False) -> 
 def _dispatched(function: Callable[..., Any]) -> Callable[..., Any]:
     """One stand-in for each function, so that `reduction is np.sum` still holds."""
     return partial(dispatch, function)
+
+
+def called_form(member: Any) -> Any:
+    """What replaces a type such as np.float32 where it is called. None for anything else."""
+    return _dispatched(member) if type(member) is type and member in IMPLEMENTATIONS else None
 
 
 def stood_in_for(x: Any) -> Any:
