@@ -44,9 +44,7 @@ def dispatch(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     has_tracer = any(type(found) is Tracer for found in traced_within([args, kwargs]))
     if implementation is None or not (has_tracer or function in _CREATORS or _mixes_numbers(args, kwargs)):
         return run_operation(name, call_library, name, function, *args, **kwargs)
-    return run_operation(
-        name, attempt, name, partial(_call_implementation, name, implementation), function, args, kwargs
-    )
+    return run_operation(name, attempt, name, partial(_call_implementation, name, function), function, args, kwargs)
 
 
 def _mixes_numbers(args: tuple, kwargs: dict) -> bool:
@@ -71,8 +69,23 @@ def attempt(name: str, compiled: Callable[..., Any], function: Callable[..., Any
     return call_library(name, function, *args, **kwargs)
 
 
-def _call_implementation(name: str, implementation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+@cache
+def _positional_names(function: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = _signature(function).parameters.values()
+    except ValueError:  # older versions of NumPy do not describe their C functions
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def _call_implementation(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    implementation = IMPLEMENTATIONS[function]
+    # An implementation's positional parameters stop short of `out`. NumPy knows the names from there on.
+    if "out" in (names := _positional_names(function)) and len(args) <= len(names):
+        place = names.index("out")
+        args, kwargs = args[:place], dict(zip(names[place:], args[place:]), **kwargs)
     out = kwargs.pop("out", None)
+    kwargs.pop("subok", None)  # no subclass of ndarray is ever traced
     try:
         _signature(implementation).bind(*args, **kwargs)
     except TypeError as error:

@@ -72,6 +72,13 @@ def as_array(x: Any, dtype: Any = None) -> Any:
     return Tracer.holding(ops.concat([ops.reshape(as_array(item, dtype).read(), (1, *shape[1:])) for item in x], 0))
 
 
+def as_mask(where: Any) -> Any:
+    """A `where=` argument."""
+    if isinstance(where, np.ndarray) and where.dtype != bool:
+        raise TypeError(f"Cannot cast array data from {where.dtype} to bool according to the rule 'safe'")
+    return as_array(where, bool)
+
+
 def _survey(x: Any) -> tuple[Shape, np.dtype]:
     if not isinstance(x, list | tuple) or not x:
         sample = np.asarray(specimen(x))
@@ -96,6 +103,23 @@ def as_result(value: Value, element_strides: Shape | None = None) -> Any:
         return Tracer.holding(value, element_strides)
     # A known scalar is immutable, so the real thing can stand in for it, as a size or a dict key too.
     return current_trace().array(value)[()] if value.known else Tracer.holding(value, (), value.dtype.type)
+
+
+def require_storable(x: Any, dtype: np.dtype) -> None:
+    """A store into a view wraps an array's elements, but rejects a scalar that a signed integer cannot hold."""
+    if type(x) is not Tracer:
+        if isinstance(x, np.generic):
+            np.empty(1, dtype)[0] = specimen(x)
+        return
+    if isinstance(x, np.ndarray) or dtype.kind not in ("iu" if is_weak(x) else "i") or np.can_cast(x.dtype, dtype):
+        return
+    value, limits, check = x.read(), np.iinfo(dtype), current_trace().check
+    if x.dtype.kind == "f":
+        check(ops.apply("not_equal", value, value), value, ValueError, "cannot convert float NaN to integer")
+        outside = (ops.apply("trunc", value) < float(limits.min)) | (value >= float(limits.max + 1))
+    else:
+        outside = (value < max(limits.min, np.iinfo(x.dtype).min)) | (value > limits.max)
+    check(outside, value, OverflowError, f"the number is out of bounds for {dtype}")
 
 
 def assignable(x: Any, dtype: np.dtype, shape: Shape) -> Value:

@@ -36,6 +36,15 @@ def is_contiguous(shape: Shape, strides: Shape) -> bool:
     return 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, strides, dense_strides(shape)))
 
 
+def is_only_fortran(shape: Shape, strides: Shape) -> bool:
+    """What makes order="A" mean "F"."""
+    return is_contiguous(shape[::-1], strides[::-1]) and not is_contiguous(shape, strides)
+
+
+def fortran(shape: Shape) -> Shape:
+    return dense_strides(shape[::-1])[::-1]
+
+
 def compact(shape: Shape, strides: Sequence[int]) -> Shape:
     """Dense strides in the same order of axes: what a copy with order="K" has."""
     if is_contiguous(shape, tuple(strides)):

@@ -26,6 +26,7 @@ class Storage:
     strides: Shape
     trace: Trace
     written_at: Source | None = None
+    uses: int = 0  # reads and writes so far
     # Weak references to arrays that NumPy would have made views of this memory, but that are copies.
     untracked_views: list[Callable[[], object]] = field(default_factory=list)
 
@@ -66,7 +67,7 @@ def _extended(views: tuple[View, ...], view: View) -> tuple[View, ...]:
 
 
 class Tracer:
-    """`python_type` is what it stands for: ndarray, a NumPy scalar type, or float (which is weakly typed)."""
+    """`python_type` is what it stands for: ndarray, a NumPy scalar type, bool, or float (which is weakly typed)."""
 
     __slots__ = ("_seen", "dtype", "element_strides", "python_type", "shape", "storage", "views", "writable")
 
@@ -132,6 +133,7 @@ class Tracer:
     def _current(self) -> Value:
         if self.storage.trace is not current_trace():
             raise TraceError("a traced value was kept from an earlier call. Pass it in as an argument instead.")
+        self.storage.uses += 1
         return self.storage.value
 
     def read(self) -> Value:

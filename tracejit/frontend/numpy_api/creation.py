@@ -11,7 +11,7 @@ import numpy as np
 from tracejit.frontend import strides
 from tracejit.frontend.dispatch import call_library, implements
 from tracejit.frontend.numpy_api.shapes import as_shape, reshape
-from tracejit.frontend.operands import as_array, assignable, is_weak, specimen, supported, traced_within
+from tracejit.frontend.operands import as_array, assignable, is_weak, python_type, specimen, supported, traced_within
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
@@ -22,19 +22,23 @@ from tracejit.ir.index import dense_strides
 def _ordered(shape: Shape, order: str | None, like: Tracer | None = None) -> Shape:
     if order not in ("C", "F", "A", "K", None):
         raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {order!r})")
-    fortran = dense_strides(shape[::-1])[::-1]
     if like is not None and like.ndim == len(shape):
         if order in ("K", None):
             return strides.compact(shape, like.element_strides)
-        if order == "A" and strides.is_contiguous(like.shape[::-1], like.element_strides[::-1]):
-            return fortran
-    return fortran if order == "F" else dense_strides(shape)
+        if order == "A" and strides.is_only_fortran(like.shape, like.element_strides):
+            order = "F"
+    return strides.fortran(shape) if order == "F" else dense_strides(shape)
+
+
+def _copied(source: Any) -> Any:
+    """Unlike an assignment, np.copyto casts a Python float as it would an array. Only an int must fit."""
+    return source if python_type(source) is int else as_array(source)
 
 
 def _filled(shape: Any, fill: Any, dtype: Any, order: str | None, like: Tracer | None = None) -> Any:
     shape, dtype = as_shape(shape), supported(dtype)
     np.empty(shape, dtype)  # untouched pages cost nothing, and an impossible size fails as it does in NumPy
-    return Tracer.holding(assignable(fill, dtype, shape), _ordered(shape, order, like))
+    return Tracer.holding(assignable(_copied(fill), dtype, shape), _ordered(shape, order, like))
 
 
 @implements(np.full, creates=True)
@@ -126,4 +130,4 @@ def copyto(dst: Any, src: Any) -> None:
     if type(dst) is not Tracer:
         refuse("this writes into an array that NumPy made by itself. Make it with np.zeros, np.empty or np.array.")
     np.copyto(np.empty(0, dst.dtype), specimen(src) if is_weak(src) else np.empty(0, as_array(src).dtype))
-    dst.write(assignable(src, dst.dtype, dst.shape))
+    dst.write(assignable(_copied(src), dst.dtype, dst.shape))

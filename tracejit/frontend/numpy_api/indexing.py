@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from tracejit.frontend import strides
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numbers import Number
 from tracejit.frontend.numpy_api.shapes import along, flatten, reshape, sliced, transpose
-from tracejit.frontend.operands import as_array, as_result, as_value, assignable, python_type
+from tracejit.frontend.operands import (
+    as_array,
+    as_result,
+    as_value,
+    assignable,
+    python_type,
+    require_storable,
+    specimen,
+)
 from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Row, Tracer
 from tracejit.ir import ops
-from tracejit.ir.graph import BOOL, INT64, Value
+from tracejit.ir.graph import BOOL, INT64, Shape, Value
 
 _INVALID = "only integers, slices (`:`), ellipsis (`...`), None and integer or boolean arrays are valid indices"
 
@@ -25,6 +35,13 @@ class _Selection(NamedTuple):
     indices: list[Value]
     place: int  # how many of the other axes come before the indices' in the result
     is_element: bool  # NumPy gives a scalar rather than a view
+    index_strides: Shape = ()  # of the index arrays, broadcast together
+
+    def strides(self) -> Shape:
+        """Of a gather. NumPy puts the indices' axes outermost, and keeps the order of the others."""
+        shape = self.view.shape[len(self.indices) :]
+        inner = strides.compact(shape, self.view.element_strides[len(self.indices) :])
+        return (*[stride * math.prod(shape) for stride in self.index_strides], *inner)
 
     def order(self) -> tuple[int, ...]:
         """From a gather's axes to the result's."""
@@ -36,13 +53,18 @@ def _is_integer(item: Any) -> bool:
     return python_type(item) is not bool and issubclass(python_type(item), int | np.integer)
 
 
+def _index_array(item: Any) -> Any:
+    array = as_array(item)
+    return array if array.size or isinstance(item, np.ndarray) else as_array(array, INT64)
+
+
 def _parsed(item: Any) -> Any:
     """None, Ellipsis, a slice, an integer (which may be traced) or a tracer of an array."""
     if item is None or item is ... or type(item) is slice or _is_integer(item):
         return item
     if not isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):
         raise IndexError(_INVALID)
-    array = as_array(item, INT64 if not isinstance(item, np.ndarray) and np.size(item) == 0 else None)
+    array = _index_array(item)
     if array.dtype.kind not in "iub":
         raise IndexError("arrays used as indices must be of integer (or boolean) type")
     if array.dtype == BOOL and array.ndim == 0:
@@ -136,15 +158,21 @@ def _select(a: Tracer, items: list[Any]) -> _Selection:
         ) from None
     turns = [turn for turn, item in enumerate(items) if type(item) is Tracer or _is_integer(item)]
     place = min(chosen) if turns[-1] - turns[0] == len(turns) - 1 else 0
-    return _Selection(view, [ops.broadcast(index, common) for index in chosen.values()], place, False)
+    arrays = [(item.shape, item.element_strides) for item in items if type(item) is Tracer]
+    # The result follows the index arrays' own order of axes only where they pick single elements.
+    layout = strides.elementwise(common, arrays if math.prod(view.shape[len(chosen) :]) == 1 else [])
+    is_element = not common and len(turns) == len(items)
+    return _Selection(view, [ops.broadcast(index, common) for index in chosen.values()], place, is_element, layout)
 
 
 def getitem(a: Tracer, key: Any) -> Any:
-    view, indices, _, is_element = selection = _select(a, _expanded(a, key))
+    view, indices, _, is_element, _ = selection = _select(a, _expanded(a, key))
     if not indices:
         return as_result(view.read()) if is_element else view
-    gathered = as_result(ops.Gather()(view.read(), *indices))
-    return transpose(gathered, selection.order()) if gathered.ndim else gathered
+    gathered = ops.Gather()(view.read(), *indices)
+    if is_element:
+        return as_result(gathered)
+    return transpose(Tracer.holding(gathered, selection.strides()), selection.order())
 
 
 def setitem(a: Tracer, key: Any, new: Any) -> None:
@@ -153,11 +181,14 @@ def setitem(a: Tracer, key: Any, new: Any) -> None:
     items = _expanded(a, key)
     if _assign_where(a, items, new):
         return
-    view, indices, *_ = selection = _select(a, items)
+    view, indices, _, is_element, _ = selection = _select(a, items)
+    if is_element and np.ndim(sample := specimen(new)):
+        np.empty(1, a.dtype)[0] = sample  # whether one element takes a sequence depends on NumPy's version
     if indices:
         view.write(ops.Scatter(accumulate=False)(view.read(), _scattered(selection, new), *indices))
     elif not (type(new) is Tracer and new.storage is view.storage and new.views == view.views and view.writable):
         # That case is the store that ends `a[key] += b`, after the view has been updated.
+        require_storable(new, a.dtype)
         view.write(assignable(new, a.dtype, view.shape))
 
 
@@ -170,7 +201,11 @@ def _scattered(selection: _Selection, new: Any) -> Value:
 def _assign_where(a: Tracer, items: list[Any], new: Any) -> bool:
     """`a[mask] = scalar` has a fixed shape whatever the mask holds."""
     masks = [item for item in items if _is_mask(item)]
-    if len(masks) != 1 or np.ndim(new) or not all(i is masks[0] or i is ... or type(i) is slice for i in items):
+    if (
+        len(masks) != 1
+        or np.ndim(specimen(new))
+        or not all(i is masks[0] or i is ... or type(i) is slice for i in items)
+    ):
         return False
     (mask,), keys = masks, [item for item in items if item is not ...]
     first = next(axis for axis, item in enumerate(keys) if item is mask)
@@ -194,7 +229,7 @@ def add_at(a: Any, key: Any, addend: Any) -> None:
 @implements(np.take)
 def take(a: Any, indices: Any, axis: Any = None) -> Any:
     a = flatten(a) if axis is None else as_array(a)
-    indices = as_array(indices)
+    indices = _index_array(indices)
     taken = along(
         a, normalize_axis_index(axis or 0, a.ndim), as_array(indices, INT64) if _is_mask(indices) else indices
     )

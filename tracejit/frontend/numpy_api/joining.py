@@ -11,14 +11,15 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from tracejit.frontend import strides
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api.shapes import along, as_shape, flatten, reshape
-from tracejit.frontend.operands import as_array, assignable, supported, traced_within
+from tracejit.frontend.operands import as_array, assignable, is_weak, specimen, supported
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 
 
 @implements(np.concatenate)
-def concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Any:
+def concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
+    arrays = list(arrays)
     parts = [flatten(a) if axis is None else as_array(a) for a in arrays]
     if not parts or any(part.ndim == 0 for part in parts):
         raise ValueError("need at least one array to concatenate, and zero-dimensional ones cannot be")
@@ -26,7 +27,8 @@ def concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Any:
     if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
         listed = ", ".join(str(part.shape) for part in parts)
         raise ValueError(f"the input array dimensions must match except along axis {axis}, but they are {listed}")
-    dtype = supported(np.concatenate([np.empty(0, kind) for kind in {part.dtype for part in parts}], dtype=dtype).dtype)
+    samples = [specimen(a) if is_weak(a) else np.empty(0, part.dtype) for a, part in zip(arrays, parts)]
+    dtype = supported(np.concatenate(samples, None, dtype=dtype, casting=casting).dtype)
     value = ops.concat([ops.cast(part.read(), dtype) for part in parts], axis)
     return Tracer.holding(value, strides.elementwise(value.shape, [(p.shape, p.element_strides) for p in parts]))
 
@@ -57,7 +59,7 @@ def column_stack(tup: Any) -> Any:
 
 @implements(np.append)
 def append(arr: Any, values: Any, axis: Any = None) -> Any:
-    return concatenate([arr, values], axis)
+    return concatenate([as_array(arr), as_array(values)], axis)
 
 
 def _repeated(a: Tracer, outer: list[int], inner: list[int]) -> Any:
@@ -73,6 +75,8 @@ def _repeated(a: Tracer, outer: list[int], inner: list[int]) -> Any:
 def tile(A: Any, reps: Any) -> Any:
     a, counts = as_array(A), list(as_shape(reps))
     a = reshape(a, (1,) * (len(counts) - a.ndim) + a.shape)
+    if all(count == 1 for count in counts):
+        return np.copy(a)
     return _repeated(a, [1] * (a.ndim - len(counts)) + counts, [1] * a.ndim)
 
 
@@ -81,7 +85,7 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     a = flatten(a) if axis is None else as_array(a)
     axis, counts = normalize_axis_index(axis or 0, a.ndim), as_shape(repeats)
     if len(counts) != 1:
-        return along(a, axis, np.repeat(np.arange(a.shape[axis]), counts))
+        return np.take(a, np.repeat(np.arange(a.shape[axis]), counts), axis)
     return _repeated(a, [1] * a.ndim, [counts[0] if other == axis else 1 for other in range(a.ndim)])
 
 
@@ -119,10 +123,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
     if (widths < 0).any():
         raise ValueError("index can't contain negative values")
     shape = tuple((widths.sum(axis=1) + a.shape).tolist())
-    only_fortran = not strides.is_contiguous(a.shape, a.element_strides) and strides.is_contiguous(
-        a.shape[::-1], a.element_strides[::-1]
-    )
-    layout = strides.compact(shape, a.element_strides) if only_fortran else None
+    layout = strides.fortran(shape) if strides.is_only_fortran(a.shape, a.element_strides) else None
     if mode in ("edge", "reflect", "symmetric", "wrap"):
         # Gathering, rather than copying borders, makes the derivative the true adjoint.
         for axis in np.flatnonzero(widths.any(axis=1)).tolist():
@@ -131,11 +132,10 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
     if mode != "constant":
         refuse(f"`pad` with mode={mode!r} cannot be compiled. Use constant, edge, reflect, symmetric or wrap.")
     section = ops.Section.box(widths[:, 0].tolist(), a.shape)
-    if not traced_within(constant_values) and np.ndim(constant_values) == 0 and constant_values != 0:
-        return Tracer.holding(ops.Pad(section, shape, constant_values)(a.read()), layout)
-    if type(constant_values) is int:
-        return Tracer.holding(ops.Pad(section, shape)(a.read()), layout)
-    padded, fills = a.read(), np.broadcast_to(as_array(constant_values, a.dtype), (a.ndim, 2))
+    if type(constant_values) in (int, float) and str(constant_values) != "-0.0":  # Pad's fill cannot tell it from 0
+        fill = np.pad(np.empty(0, a.dtype), 1, constant_values=constant_values).item(0)
+        return Tracer.holding(ops.Pad(section, shape, fill)(a.read()), layout)
+    padded, fills = a.read(), np.broadcast_to(as_array(constant_values), (a.ndim, 2))
     for axis in range(a.ndim):
         before, after = (
             assignable(

@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.errors import TraceError
 from tracejit.frontend.dispatch import are_scalars, attempt, call_library, dispatch
 from tracejit.frontend.numbers import Number, compute
 from tracejit.frontend.numpy_api import creation, indexing, products, reductions, shapes, ufuncs
-from tracejit.frontend.operands import as_array, as_value, assignable, is_weak, python_type
+from tracejit.frontend.operands import as_array, as_value, assignable, python_type, require_storable, specimen
 from tracejit.frontend.trace import current_trace, operation, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
+from tracejit.ir.graph import Value
 
 _ARITHMETIC: dict[str, Any] = {
     "add": np.add,
@@ -80,14 +82,33 @@ def _python_operator(name: str, ufunc: np.ufunc, *operands: Any) -> Any:
         return compute(function, *operands) if are_scalars(operands) else function(*map(_pinned, operands))
     if name == "pow" and type(operands[1]) is int and operands[1] == 2 and isinstance(operands[0], np.ndarray):
         return np.square(operands[0])  # which differs from np.power for booleans
-    result = ufunc(*operands)
-    if not all(map(is_weak, operands)) or type(result) is not Tracer or result.dtype.kind != "f":
-        return result
-    # Arithmetic on Python floats gives a Python float, and Python's errors.
+    if all(python_type(x) in (bool, int, float) for x in operands):
+        return run_operation(ufunc.__name__, _on_python_numbers, name, ufunc, operands)
+    return ufunc(*operands)
+
+
+def _on_python_numbers(name: str, ufunc: np.ufunc, operands: tuple) -> Any:
+    """Python's own numbers keep Python's types and errors, even when they were computed from arrays."""
+    kind = type(getattr(operator, f"__{name}__")(*[python_type(x)(1) for x in operands]))
+    if kind is int:
+        refuse("this makes a Python int from values that are not known until the call runs. Use floats or np.where.")
+    result = as_value(ufunc(*operands), np.dtype(kind))
     if name in ("truediv", "floordiv", "mod"):
         divisor = as_value(operands[1], result.dtype)
         current_trace().check(ops.apply("equal", divisor, 0), divisor, ZeroDivisionError, "float division by zero")
-    return Tracer.holding(result.read(), (), float)
+    if name == "pow":
+        _check_python_power(result, *[as_value(x, result.dtype) for x in operands])
+    return Tracer.holding(result, (), kind)
+
+
+def _check_python_power(result: Value, base: Value, exponent: Value) -> None:
+    finite = (ops.apply("absolute", base) < math.inf) & (ops.apply("absolute", exponent) < math.inf)
+    for wrong, kind, message in (
+        (ops.apply("equal", base, 0) & (exponent < 0), ZeroDivisionError, "0.0 cannot be raised to a negative power"),
+        (ops.apply("not_equal", result, result), TraceError, "this power is complex, and cannot be compiled."),
+        (ops.apply("absolute", result) >= math.inf, OverflowError, "the power is too large for a float"),
+    ):
+        current_trace().check(finite & wrong, base, kind, message)
 
 
 def _pinned(x: Any) -> Any:
@@ -99,6 +120,9 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
         if type(operands[0]) is Tracer and not all(map(_is_operand, operands)):
             if name in ("eq", "ne"):
                 refuse(f"comparing an array with {python_type(operands[1]).__name__} cannot be compiled.")
+            return NotImplemented
+        repeats = name == "mul" and isinstance(operands[1], list | tuple) and python_type(operands[0]) is not np.ndarray
+        if type(operands[0]) is Tracer and (repeats or len(operands) > 2):
             return NotImplemented
         return _python_operator(name, ufunc, *(operands[::-1] if reflected else operands))
 
@@ -176,15 +200,25 @@ def _gathered(sizes: tuple) -> Any:
 
 def to_float(x: Any) -> Any:
     """`float(x)`, which stays traced."""
-    if type(x) is not Tracer or x.known or x.size != 1:
+    if type(x) is not Tracer or x.known:
         return compute(float, x)
+    float(specimen(x))  # which arrays convert depends on NumPy's version
     return Tracer.holding(ops.reshape(as_value(x, np.dtype(float)), ()), (), float)
 
 
 def _item(self: Any, *position: Any) -> Any:
-    if self.dtype.kind == "f" and self.size == 1 and not position:
-        return to_float(self[(0,) * self.ndim])
-    return self.concrete("`item`").item(*position)
+    if self.dtype.kind != "f":
+        return self.concrete("`item`").item(*position)
+    specimen(self).item(*position)
+    key = _gathered(position) if position else 0
+    return to_float(self[key] if type(key) is tuple else shapes.flatten(self)[key])
+
+
+def _fill(self: Tracer, value: Any) -> None:
+    if self.python_type is np.ndarray:
+        np.empty(0, self.dtype).fill(specimen(value))
+        require_storable(value, self.dtype)
+        self.write(assignable(value, self.dtype, self.shape))
 
 
 def _copy(self: Tracer, order: str = "C") -> Any:
@@ -228,7 +262,7 @@ _install(
     copy=operation("copy", _copy),
     conj=lambda self: self,
     item=operation("item", _item),
-    fill=operation("fill", lambda self, value: self.write(assignable(value, self.dtype, self.shape))),
+    fill=operation("fill", _fill),
 )
 
 

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tracejit.frontend import strides
 from tracejit.frontend.dispatch import implements
-from tracejit.frontend.operands import as_array, as_result, supported
+from tracejit.frontend.operands import as_array, as_mask, as_result, assignable, specimen, supported
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
@@ -44,23 +44,36 @@ def _reduced(value: Value, a: Tracer, axes: Shape, keepdims: bool) -> Any:
     return as_result(ops.reshape(value, shape), layout)
 
 
-def reduce(ufunc: Any, a: Any, axis: Any = 0, dtype: Any = None, keepdims: bool = False, **rest: Any) -> Any:
-    if ufunc not in COMBINES or rest:
+def reduce(
+    ufunc: Any, a: Any, axis: Any = 0, dtype: Any = None, keepdims: bool = False, *, where: Any = True, **rest: Any
+) -> Any:
+    if ufunc not in COMBINES or rest.keys() - {"initial"}:
         refuse(f"this `{ufunc.__name__}.reduce` cannot be compiled. Call it outside the function.")
-    a = as_array(a)
+    a, combine, initial = as_array(a), COMBINES[ufunc], rest.get("initial")
     axes = _axes(a, axis)
-    # One element, or none, is enough for NumPy to give the dtype or reject an empty reduction.
-    sample = ufunc.reduce(np.zeros([min(extent, 1) for extent in a.shape], a.dtype), axes, dtype)
-    value = ops.Reduce(COMBINES[ufunc], axes)(ops.cast(a.read(), supported(sample.dtype)))
+    # One element, or none, is enough for NumPy to give the dtype or reject a reduction with nothing to start from.
+    small = np.zeros([min(extent, 1) for extent in a.shape], a.dtype)
+    start = dict.fromkeys(rest, specimen(initial))
+    dtype = supported(ufunc.reduce(small, axes, dtype, where=where is True, **start).dtype)
+    value = ops.cast(a.read(), dtype)
+    if where is not True:
+        value = ops.where(_included(where, a).read(), value, ops.identity(combine, dtype))
+    value = ops.Reduce(combine, axes)(value)
+    if initial is not None:
+        value = ops.apply(combine, assignable(initial, dtype, value.shape), value)
     return _reduced(value, a, axes, keepdims)
 
 
+def _included(where: Any, a: Tracer) -> Any:
+    return np.broadcast_to(as_mask(where), a.shape)
+
+
 def _with_dtype(ufunc: np.ufunc) -> Callable[..., Any]:
-    return lambda a, axis=None, dtype=None, *, keepdims=False: reduce(ufunc, a, axis, dtype, keepdims)
+    return lambda a, axis=None, dtype=None, **options: reduce(ufunc, a, axis, dtype, **options)
 
 
 def _without_dtype(ufunc: np.ufunc) -> Callable[..., Any]:
-    return lambda a, axis=None, *, keepdims=False: reduce(ufunc, a, axis, None, keepdims)
+    return lambda a, axis=None, **options: reduce(ufunc, a, axis, None, **options)
 
 
 implements(np.sum)(_with_dtype(np.add))
@@ -82,10 +95,19 @@ def _divided(total: Any, count: Any) -> Any:
         return total / count
 
 
+def _root(squares: Any) -> Any:
+    """The square root of a sum of squares. At its kink the derivative is 0, like that of `abs`."""
+    value = as_array(squares).read()
+    root = ops.where(ops.apply("equal", value, 0), 0, ops.apply("sqrt", value))
+    return as_result(root, as_array(squares).element_strides)
+
+
 @implements(np.mean)
-def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Any:
     a = as_array(a)
-    return _divided(reduce(np.add, a, axis, _averaging_dtype(a, dtype), keepdims), _count(a, axis))
+    dtype = _averaging_dtype(a, dtype)
+    count = _count(a, axis) if where is True else reduce(np.add, _included(where, a), axis, dtype, keepdims)
+    return _divided(reduce(np.add, a, axis, dtype, keepdims, where=where), count)
 
 
 @implements(np.var)
@@ -99,7 +121,7 @@ def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims:
 
 @implements(np.std)
 def std(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
-    return np.sqrt(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+    return _root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
 
 
 def _position_of(combine: str) -> Callable[..., Any]:
@@ -130,7 +152,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     x = as_array(x)
     x, rank = as_array(x, _averaging_dtype(x, None)), len(_axes(x, axis))
     if (ord is None and (axis is None or rank <= 2)) or (rank, ord) in ((1, 2), (2, "fro")):
-        return np.sqrt(reduce(np.add, x * x, axis, None, keepdims))
+        return _root(reduce(np.add, x * x, axis, None, keepdims))
     if rank != 1 or ord not in (1, math.inf):
         refuse(f"the norm of order {ord!r} over {rank} axes cannot be compiled. Write it out with sums.")
     return reduce(np.add if ord == 1 else np.maximum, abs(x), axis, None, keepdims)

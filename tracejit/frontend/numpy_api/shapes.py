@@ -29,13 +29,13 @@ def sliced(a: Tracer, section: ops.Section) -> Any:
 def _is_fortran(a: Tracer, order: str) -> bool:
     if order not in ("C", "F", "A", None):
         refuse(f"order={order!r} cannot be compiled here. Use 'C' or 'F'.")
-    is_contiguous = strides.is_contiguous
-    transposed = is_contiguous(a.shape[::-1], a.element_strides[::-1]) and not is_contiguous(a.shape, a.element_strides)
-    return order == "F" or (order == "A" and transposed)
+    return order == "F" or (order == "A" and strides.is_only_fortran(a.shape, a.element_strides))
 
 
 @implements(np.reshape)
 def reshape(a: Any, shape: Any, order: str = "C") -> Any:
+    if isinstance(a, np.generic) and not as_shape(shape):
+        return a
     a = as_array(a)
     shape = specimen(a).reshape(as_shape(shape)).shape
     if _is_fortran(a, order):
@@ -59,6 +59,8 @@ def ravel(a: Any, order: str = "C") -> Any:
 
 @implements(np.transpose)
 def transpose(a: Any, axes: Any = None) -> Any:
+    if isinstance(a, np.generic) and not axes:
+        return a
     a = as_array(a)
     order = tuple(reversed(range(a.ndim))) if axes is None else normalize_axis_tuple(axes, a.ndim)
     if len(order) != a.ndim:
@@ -70,15 +72,13 @@ def _as_transpose(function: Callable[..., np.ndarray]) -> Callable[..., Any]:
     """NumPy works out the order of the axes, on an empty array whose extents are their numbers."""
 
     def implementation(a: Any, *args: Any, **kwargs: Any) -> Any:
-        a = as_array(a)
-        return transpose(a, function(np.empty(range(a.ndim), bool), *args, **kwargs).shape)
+        return transpose(a, function(np.empty(range(np.ndim(specimen(a))), bool), *args, **kwargs).shape)
 
     return implementation
 
 
 def _as_reshape(function: Callable[..., np.ndarray]) -> Callable[..., Any]:
     def implementation(a: Any, *args: Any, **kwargs: Any) -> Any:
-        a = as_array(a)
         return reshape(a, function(specimen(a), *args, **kwargs).shape)
 
     return implementation
@@ -89,7 +89,7 @@ def _each(function: Callable[[Any], Any]) -> Callable[..., Any]:
 
 
 def _asked_of_specimen(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: function(*map(specimen, args), **kwargs)
+    return lambda *args, **kwargs: function(*map(specimen, args), **{k: specimen(v) for k, v in kwargs.items()})
 
 
 _function: Any

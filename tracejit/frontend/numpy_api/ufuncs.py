@@ -13,7 +13,7 @@ import numpy as np
 from tracejit.frontend import strides
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numbers import compute
-from tracejit.frontend.operands import as_array, as_result, as_value, is_weak, python_type, specimen, supported
+from tracejit.frontend.operands import as_array, as_mask, as_result, as_value, is_weak, python_type, specimen, supported
 from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
@@ -147,7 +147,7 @@ def call_ufunc(
     given = (*[python_type(x) if is_weak(x) else x.dtype for x in operands], None if out is None else out.dtype)
     signature = (*[None] * len(operands), None if dtype is None else np.dtype(dtype))
     *dtypes, _ = map(supported, ufunc.resolve_dtypes(given, signature=signature, casting=casting))
-    mask = [] if where is True else [as_array(where)]
+    mask = [] if where is True else [as_mask(where)]
     shape, element_strides = _layout([*operands, *mask, out])
     if name in _COMPARISONS and dtypes[0].kind in "iu":
         result = _compare_integers(name, operands, dtypes, shape)
@@ -196,6 +196,6 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
 def round_(a: Any, decimals: int = 0) -> Any:
     a, decimals = as_array(a), operator.index(decimals)
     if a.dtype.kind != "f":
-        return a.copy() if decimals >= 0 and a.dtype != BOOL else refuse("this rounding cannot be compiled.")
+        return np.positive(a) if decimals >= 0 and a.dtype != BOOL else refuse("this rounding cannot be compiled.")
     factor = 10.0 ** abs(decimals)
     return np.rint(a * factor) / factor if decimals >= 0 else np.rint(a / factor) * factor

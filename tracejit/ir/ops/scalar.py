@@ -129,6 +129,19 @@ def _power_by_base(y: Value, x: Value, exponent: Value) -> Value:
     return scale(exponent, apply("power", x, exponent - 1))
 
 
+def _over_squared_length(x: Value, y: Value) -> Value:
+    """x / (x^2 + y^2), without the squares that could overflow."""
+    length = apply("hypot", x, y)
+    return x / length / length
+
+
+def _softmax_share(x: Value, other: Value) -> Value:
+    """exp(x) / (exp(x) + exp(other)). It is not taken from logaddexp's result, which rounds the gap away."""
+    gap = other - x
+    equal_infinities = apply("equal", x, other) & apply("not_equal", gap, gap)
+    return 1 / (1 + apply("exp", where(equal_infinities, 0, gap)))
+
+
 def _sqrt(x: Value) -> Value:
     return apply("sqrt", x)
 
@@ -176,14 +189,19 @@ _define("arctan", _by(lambda y, x: 1 / (1 + x * x)), cost=_LIBRARY)
 _define("arcsinh", _by(lambda y, x: 1 / apply("hypot", x, 1)), cost=_LIBRARY)
 _define("arccosh", _by(lambda y, x: 1 / (_sqrt(x - 1) * _sqrt(x + 1))), cost=_LIBRARY)
 _define("arctanh", _by(lambda y, x: 1 / ((1 - x) * (1 + x))), cost=_LIBRARY)
-_define("arctan2", _by(lambda y, a, b: b / (a * a + b * b)), _by(lambda y, a, b: -a / (a * a + b * b)), cost=_LIBRARY)
+_define(
+    "arctan2",
+    _by(lambda y, a, b: _over_squared_length(b, a)),
+    _by(lambda y, a, b: -_over_squared_length(a, b)),
+    cost=_LIBRARY,
+)
 _define(
     "hypot", _by(lambda y, a, b: _unless_zero(y, a / y)), _by(lambda y, a, b: _unless_zero(y, b / y)), cost=_LIBRARY
 )
 _define(
     "logaddexp",
-    _by(lambda y, a, b: apply("exp", a - y)),
-    _by(lambda y, a, b: apply("exp", b - y)),
+    _by(lambda y, a, b: _softmax_share(a, b)),
+    _by(lambda y, a, b: _softmax_share(b, a)),
     cost=2 * _POLYNOMIAL,
 )
 _define("remainder", _same, _by(lambda y, a, b: -apply("floor_divide", a, b)), cost=_LIBRARY)
