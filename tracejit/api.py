@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -15,8 +15,8 @@ from tracejit.compiled import Compiled
 from tracejit.frontend import strides
 from tracejit.frontend.libraries import Tripwire
 from tracejit.frontend.operands import as_array, as_value, is_weak, python_type
-from tracejit.frontend.trace import run_operation
-from tracejit.frontend.tracer import Tracer
+from tracejit.frontend.trace import refuse, run_operation
+from tracejit.frontend.tracer import Storage, Tracer
 from tracejit.frontend.wrapper import Immutable
 from tracejit.ir import ops
 from tracejit.ir.graph import Graph, Value, current_builder, inline
@@ -145,6 +145,7 @@ class _Tape:
     def __init__(self, arguments: Sequence[Any]) -> None:
         self._copies: list[tuple[Any, Tracer]] = []
         self._inputs: list[Value] = []
+        self._borrowed: dict[Storage, tuple[Value, int]] = {}  # each original's contents and uses when first copied
         self.arguments = run_operation("grad", tree.map_leaves, self._independent, list(arguments))
         self.layout = tree.map_leaves(self._describe, self.arguments)
         self._start = len(current_builder().nodes)
@@ -161,6 +162,7 @@ class _Tape:
         value = ops.Independent()(as_value(array, array.dtype if array.dtype.kind == "f" else np.dtype(float)))
         kind = np.ndarray if isinstance(leaf, np.ndarray) else float if is_weak(leaf) else value.dtype.type
         self._inputs.append(value)
+        self._borrowed.setdefault(array.storage, (array.storage.value, array.storage.uses))
         self._copies.append((leaf, Tracer.holding(value, array.element_strides, kind, array.writable)))
         return self._copies[-1][1]
 
@@ -173,26 +175,64 @@ class _Tape:
     def close(self, outputs: Sequence[Value]) -> Linearization:
         builder = current_builder()
         recorded = type(builder)(nodes=builder.nodes[self._start :]).finish(self._inputs, outputs)
-        for original, copy in self._copies:
-            if copy.storage.written_at is not None and type(original) is Tracer:
-                original.write(ops.cast(copy.read(), original.dtype))
+        self._write_back()
         return linearize(recorded)
 
+    def _write_back(self) -> None:
+        """The copies behaved as the originals would have, unless one was written and also had another name."""
+        shared = "this writes to an array that is being differentiated and also has another name. Pass a copy of it."
+        changed = [pair for pair in self._copies if type(pair[0]) is Tracer and pair[1].storage.written_at]
+        for storage, (contents, _) in self._borrowed.items():
+            if storage.value is not contents:
+                refuse(shared, storage.written_at)
+        for original, copy in changed:
+            if original.storage.uses != self._borrowed[original.storage][1]:
+                refuse(shared, copy.storage.written_at)
+            if original.dtype != copy.dtype:
+                message = "this writes to an integer array that is being differentiated. Pass it as floats."
+                refuse(message, copy.storage.written_at)
+        for original, copy in changed:
+            original.write(copy.read())
 
-@dataclass(frozen=True, eq=False)
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Backward(Immutable):
     graph: Graph  # from (*residuals, *cotangents)
 
 
-def _pull_back(backward: _Backward, layout: Any, residuals: list[Any], cotangent: Any) -> tuple:
+def _has_cotangent(leaf: Any) -> bool:
+    """An object that might hide arrays is an error: skipping it would drop their derivatives."""
+    if leaf is None or isinstance(leaf, str):
+        return False
+    if not _is_numeric(leaf):
+        raise TypeError(f"vjp needs a result of nested arrays and numbers, but found {python_type(leaf).__name__}.")
+    return as_array(leaf).dtype.kind == "f"
+
+
+def _branches(node: Any) -> Mapping | None:
+    if dataclasses.is_dataclass(type(node)):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    return dict(enumerate(node)) if isinstance(node, tuple | list) else node if isinstance(node, Mapping) else None
+
+
+def _seeds(wanted: Any, cotangent: Any) -> list[Any]:
+    """The cotangent's parts where the tree `wanted` holds True, in that tree's order of keys."""
+    if (branches := _branches(wanted)) is None:
+        return [cotangent] if wanted else []
+    given = _branches(cotangent)
+    if given is None or set(given) != set(branches):
+        found = f"is of type {python_type(cotangent).__name__}" if given is None else f"has {list(given)}"
+        raise ValueError(f"the cotangent must match the result, with the entries {list(branches)}, but {found}.")
+    return [seed for key in branches for seed in _seeds(branches[key], given[key])]
+
+
+def _pull_back(backward: _Backward, layout: Any, wanted: Any, residuals: list[Any], cotangent: Any) -> tuple:
     def run() -> tuple:
-        seeds, given = (backward.graph.inputs[len(residuals) :], [x for x in tree.leaves(cotangent) if x is not None])
-        shapes = [as_array(leaf).shape for leaf in given]
-        if shapes != [seed.shape for seed in seeds]:
-            raise ValueError(
-                f"the cotangent must match the result, with shapes {[seed.shape for seed in seeds]}, but has {shapes}."
-            )
-        values = [as_value(x, wanted.dtype) for x, wanted in zip([*residuals, *given], backward.graph.inputs)]
+        given = _seeds(wanted, cotangent)
+        needed = [seed.shape for seed in backward.graph.inputs[len(residuals) :]]
+        if (shapes := [None if seed is None else as_array(seed).shape for seed in given]) != needed:
+            raise ValueError(f"the cotangent must match the result, with shapes {needed}, but has {shapes}.")
+        values = [as_value(x, slot.dtype) for x, slot in zip([*residuals, *given], backward.graph.inputs)]
         return tuple(_gradients(layout, inline(backward.graph, values)))
 
     return run_operation("vjp", run)
@@ -203,10 +243,11 @@ def _vjp(fn: Function, *args: Any) -> tuple[Any, Function]:
     result = fn(*tape.arguments)
 
     def backward() -> Function:
-        outputs = [as_array(leaf).read() for leaf in tree.leaves(result) if leaf is not None]
+        outputs = [as_array(leaf).read() for leaf in tree.leaves(result) if _has_cotangent(leaf)]
         graph, residuals = pullback_graph(tape.close(outputs), [Value(output.type) for output in outputs])
         saved = [Tracer.holding(residual) for residual in residuals]
-        return functools.partial(_PULL_BACK, _Backward(graph), tape.layout, saved)
+        wanted = tree.map_leaves(_has_cotangent, result)
+        return functools.partial(_PULL_BACK, _Backward(graph), tape.layout, wanted, saved)
 
     return result, run_operation("vjp", backward)
 
@@ -216,6 +257,9 @@ _VJP = Compiled(_vjp, strict=True, needs_trace=True)
 
 
 def vjp(fn: Function, *args: Any) -> tuple[Any, Function]:
-    """(fn(*args), pullback). The pullback maps a cotangent of the result to one for each argument."""
+    """(fn(*args), pullback). The pullback maps a cotangent of the result to one for each argument.
+
+    The cotangent is nested like the result. What it holds for integer and boolean results is ignored.
+    """
     _require_callable("vjp", fn)
     return _VJP(fn, *args)
