@@ -19,18 +19,22 @@ def _inexact(x: Any) -> Any:
     return x if x.dtype.kind == "f" else x.astype(float)
 
 
+def _scalar_if_0d(y: Any) -> Any:
+    return y if y.ndim else y[()]
+
+
 @operator_function
 def relu(x: Any) -> Any:
     """max(x, 0), whose derivative at 0 is 0."""
     x = as_array(x)
-    return np.where(x <= 0, 0, x)
+    return _scalar_if_0d(np.where(x <= 0, 0, x))
 
 
 @operator_function
 def leaky_relu(x: Any, slope: Any = 0.01) -> Any:
     """x if x > 0, else slope * x."""
     x = _inexact(x)
-    return np.where(x > 0, x, x * as_array(slope, x.dtype))
+    return _scalar_if_0d(np.where(x > 0, x, x * as_array(slope, x.dtype)))
 
 
 @operator_function

@@ -1,0 +1,137 @@
+"""The corners of `nn`. The table of operations covers its ordinary values and gradients."""
+
+import random
+
+import numpy as np
+import pytest
+
+from tests import references
+from tests.support import assert_same, interpreting, normal
+from tracejit import grad, nn, value_and_grad
+
+IMAGES, FILTERS = normal(2, 4, 5, 6), normal(6, 4, 3, 3)
+
+
+def slope_of(function, *point):
+    return grad(lambda x: function(x).sum())(np.array(point, float))
+
+
+def test_kinks():
+    assert slope_of(nn.relu, -1, 0, 1).tolist() == [0, 0, 1]
+    assert slope_of(nn.leaky_relu, -1, 0, 1).tolist() == [0.01, 0.01, 1]
+    assert grad(grad(grad(nn.sigmoid)))(0.0) == -0.125
+
+
+def test_activations_of_special_values():
+    x = np.array([-np.inf, -800, 0, 800, np.inf, np.nan], np.float32)
+    assert_same(nn.relu(x), np.maximum(x, 0), exact=True)
+    assert_same(nn.leaky_relu(x, 0.5), np.where(x > 0, x, x / 2), exact=True)
+    assert_same(nn.sigmoid(x), np.array([0, 0, 0.5, 1, 1, np.nan], np.float32), exact=True)
+    assert slope_of(nn.sigmoid, -800, 800).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("activation", [nn.relu, nn.leaky_relu, nn.sigmoid])
+def test_a_scalar_gives_a_scalar(activation):
+    assert type(activation(np.float32(-1))) is np.float32
+
+
+def test_masked_and_huge_logits():
+    logits = np.array([[-np.inf, 0, 1e4]])
+    assert nn.softmax(logits).tolist() == [[0, 0, 1]]
+    assert nn.log_softmax(logits).tolist() == [[-np.inf, -1e4, 0]]
+    for targets in ([1], [[0, 1, 0]]):
+        value, gradient = value_and_grad(lambda x, t: nn.softmax_cross_entropy(x, t).sum())(logits, np.array(targets))
+        assert (value, gradient.tolist()) == (1e4, [[0, -1, 1]])
+
+
+def test_cross_entropy_gradient_is_softmax_less_targets():
+    logits, targets = normal(5, 3), np.eye(3)[[0, 2, 1, 1, 0]]
+    gradient = grad(lambda x: nn.softmax_cross_entropy(x, targets).sum())(logits)
+    assert_same(gradient, references.softmax(logits) - targets)
+
+
+def test_the_first_maximum_takes_the_gradient_and_overlaps_add():
+    assert slope_of(lambda x: nn.max_pool(x.reshape(1, 1, 2, 2), 2), 0, 7, 7, 7).tolist() == [0, 1, 0, 0]
+    assert slope_of(lambda x: nn.max_pool(x[None, None], 3, stride=1), 1, 5, 5, 2, 0).tolist() == [0, 2, 1, 0, 0]
+
+
+def test_padding_never_wins_a_maximum():
+    assert nn.max_pool(np.array([[[-9, -8, -7, -6]]]), 3, padding=1).tolist() == [[[-8, -6]]]
+
+
+def test_ceil_mode_counts_padding_but_not_overhang():
+    x = np.array([[[1.0, 2, 3, 4]]])
+    assert nn.avg_pool(x, 3, stride=2, padding=1, ceil_mode=True).tolist() == [[[1, 3, 2]]]
+    assert nn.avg_pool(x, 3, stride=2, padding=1, ceil_mode=True, count_padding=False).tolist() == [[[1.5, 3, 4]]]
+    # A last window that would start in the padding is dropped.
+    assert nn.max_pool(x[..., :3], 2, padding=1, ceil_mode=True).tolist() == [[[1, 3]]]
+
+
+def test_random_geometries():
+    for seed in range(90):
+        rng = random.Random(seed)
+        sizes = [rng.randint(1, 3) for _ in range(rng.randint(1, 3))]
+        x = normal(2, 4, *[rng.randint(5, 7) for _ in sizes])
+        pairs = [(rng.randrange(size), rng.randrange(size)) for size in sizes]
+        options = {
+            "stride": [rng.randint(1, 3) for _ in sizes],
+            "padding": rng.choice(["same", "valid", pairs, [before for before, _ in pairs]]),
+        }
+        groups, ceil_mode = rng.choice([1, 2, 4]), rng.random() < 0.5
+        name, second, more = [
+            ("conv", normal(4, 4 // groups, *sizes), {"groups": groups, "dilation": rng.randint(1, 2)}),
+            ("max_pool", sizes, {"ceil_mode": ceil_mode}),
+            ("avg_pool", sizes, {"ceil_mode": ceil_mode, "count_padding": rng.random() < 0.5}),
+        ][seed % 3]
+        with interpreting():
+            actual = getattr(nn, name)(x, second, **options, **more)
+        assert_same(actual, getattr(references, name)(x, second, **options, **more))
+
+
+def test_convolution_has_the_dtype_of_x_and_gradients_their_own():
+    x, bias = IMAGES.astype(np.float32), normal(6)
+    assert nn.conv(x, FILTERS, bias).dtype == np.float32
+    gradients = grad(lambda *arrays: nn.conv(*arrays).sum(), (0, 1, 2))(x, FILTERS, bias)
+    assert [gradient.dtype for gradient in gradients] == [np.float32, np.float64, np.float64]
+
+
+def test_batch_norm_with_a_large_mean():
+    x, weights = (20_000 + normal(16, 3, 8, 8)).astype(np.float32), normal(16, 3, 8, 8, seed=1)
+    scale, bias = np.ones(3), np.zeros(3)
+    y, mean, var = nn.batch_norm_train(x, scale, bias)
+    expected = references.batch_norm_train(x.astype(float), scale, bias)
+    np.testing.assert_allclose(y, expected[0], atol=1e-2)
+    np.testing.assert_allclose(var, expected[2], rtol=1e-3)
+    np.testing.assert_allclose(nn.batch_norm(x, scale, bias, mean, var), y, atol=1e-5)
+    gradient = grad(lambda x: np.sum(nn.batch_norm_train(x, scale, bias)[0] * weights))
+    np.testing.assert_allclose(gradient(x), gradient(x.astype(float)), atol=1e-2)
+
+
+def test_batch_norm_of_one_sample_gives_the_bias():
+    y, _, var = nn.batch_norm_train(normal(1, 3), np.ones(3), np.arange(3.0))
+    assert (y.tolist(), var.tolist()) == ([[0, 1, 2]], [0, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: nn.conv(IMAGES[:, :3], FILTERS), ValueError, r"\(2, 3, 5, 6\).*\(6, 4, 3, 3\)"),
+        (lambda: nn.conv(IMAGES, FILTERS[0]), ValueError, r"\(4, 3, 3\)"),
+        (lambda: nn.conv(IMAGES, FILTERS, np.ones(4)), ValueError, r"\(6,\).*\(4,\)"),
+        (lambda: nn.conv(IMAGES, FILTERS, dilation=3), ValueError, r"\(7, 7\).*\(5, 6\)"),
+        (lambda: nn.conv(IMAGES, FILTERS, stride=0), ValueError, "stride"),
+        (lambda: nn.conv(IMAGES, FILTERS, padding=(1, 1, 1)), ValueError, "2 spatial axes"),
+        (lambda: nn.conv(IMAGES, FILTERS, padding="full"), ValueError, "'full'"),
+        (lambda: nn.conv(IMAGES.astype(int), FILTERS), TypeError, "int64"),
+        (lambda: nn.max_pool(IMAGES[0, 0], 2), ValueError, r"\(5, 6\)"),
+        (lambda: nn.max_pool(IMAGES, 2, padding=2), ValueError, "less than size"),
+        (lambda: nn.batch_norm_train(IMAGES, np.ones(5), np.ones(4)), ValueError, r"scale.*\(4,\).*\(5,\)"),
+        (lambda: nn.softmax_cross_entropy(normal(2, 3), np.array([0, 3])), IndexError, "target 3"),
+        (lambda: nn.softmax_cross_entropy(normal(2, 3), np.array([0, -1])), IndexError, "target -1"),
+        (lambda: nn.softmax_cross_entropy(normal(2, 3), np.zeros(2)), TypeError, "integers"),
+        (lambda: nn.softmax_cross_entropy(normal(2, 3), np.zeros((2, 1), int)), ValueError, r"\(2, 1\)"),
+    ],
+)
+def test_mistakes_name_the_line_and_the_shapes(call, error, message):
+    with pytest.raises(error, match=rf"test_nn\.py:\d+.*{message}"):
+        call()
