@@ -30,15 +30,15 @@ def optimize(boundary: Boundary) -> Boundary:
     return replace(boundary, graph=simplify(boundary.graph))
 
 
-def make_plan(boundary: Boundary, target: Target) -> Plan:
+def make_plan(boundary: Boundary, target: Target, precision: str = "default") -> Plan:
     """`boundary` must have been through `optimize`."""
-    inputs, outputs, kernels = lower(boundary)
+    inputs, outputs, kernels = lower(boundary, target.parallelism, precision)
     assign_layouts(kernels)
     constants, kernels = separate_setup(kernels)
-    kernels, refusals = fuse(kernels)
+    kernels, refusals = fuse(kernels, target.parallelism)
     packing, kernels = separate_setup(pack_operands(kernels, target))
     setup = tuple(map(bind, flatten(pack_operands(constants, target) + packing)))
-    launches = tuple(map(bind, split_reductions(flatten(kernels))))
+    launches = tuple(map(bind, split_reductions(flatten(kernels), target.parallelism)))
     offsets, arena_bytes = plan_arena(setup + launches)
     return Plan(tuple(inputs), tuple(outputs), setup, launches, offsets, arena_bytes, tuple(refusals))
 

@@ -12,13 +12,13 @@ from tests.support import check, normal, strict
 from tracejit import nn, pipeline
 from tracejit.codegen.cpu.kernel import CpuKernel
 from tracejit.codegen.cpu.machine import assembly, host_target
-from tracejit.ir.target import Target
+from tracejit.ir.target import CpuTarget
 
 X86 = "x86_64-unknown-linux-gnu"
 TARGETS = {
-    "avx2": (Target(X86, "haswell", "+avx,+avx2,+fma", 2), r"vfmadd\d+p[sd].*ymm", r"\(%r[sb]p\)"),
-    "avx512": (Target(X86, "skylake-avx512", "+avx,+avx2,+fma,+avx512f", 2), r"vfmadd\d+p[sd].*zmm", r"\(%r[sb]p\)"),
-    "neon": (Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", 2), r"fmla\s+v", r"\[(sp|x29)"),
+    "avx2": (CpuTarget(X86, "haswell", "+avx,+avx2,+fma", 2), r"vfmadd\d+p[sd].*ymm", r"\(%r[sb]p\)"),
+    "avx512": (CpuTarget(X86, "skylake-avx512", "+avx,+avx2,+fma,+avx512f", 2), r"vfmadd\d+p[sd].*zmm", r"\(%r[sb]p\)"),
+    "neon": (CpuTarget("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", 2), r"fmla\s+v", r"\[(sp|x29)"),
 }
 
 
@@ -50,7 +50,7 @@ def test_math_is_vector_code(monkeypatch, name):
     assert not re.search(r"\b(callq?|bl|blr)\b", text)
 
 
-class Pretending(Target):
+class Pretending(CpuTarget):
     """Another processor's tile shapes, in instructions that this one has. LLVM splits the wider vectors."""
 
     registers = 32

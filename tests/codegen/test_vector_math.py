@@ -11,7 +11,7 @@ import scipy.special
 from llvmlite import ir
 
 from tracejit.codegen.cpu import vector_math
-from tracejit.codegen.cpu.vectors import Vector, llvm_type, loop
+from tracejit.codegen.vectors import Vector, llvm_type, loop
 
 LANES = 8
 SAMPLES = 40_000

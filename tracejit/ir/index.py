@@ -240,3 +240,7 @@ def ceil_divide(numerator: int, divisor: int) -> int:
 
 def round_up(number: int, multiple: int) -> int:
     return ceil_divide(number, multiple) * multiple
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()

@@ -6,10 +6,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tracejit.ir.index import ZERO, Index, Variable, round_up, variables_of, volume
-from tracejit.ir.loops import Kernel, Rewriter, Role, walk
+from tracejit.ir.loops import Apply, Kernel, Rewriter, Role
+from tracejit.ir.ops import FUNCTIONS
 
 _TYPICAL_LANES = 8
 _SCATTERED = 8  # the cost of an access that moves one element at a time, against a contiguous one
+
+
+def point_cost(kernel: Kernel) -> int:
+    """The work of one innermost iteration, in additions."""
+    functions = [FUNCTIONS.get(e.name) if isinstance(e, Apply) else None for e in kernel.expressions]
+    return sum(function.cost if function else 1 for function in functions)
 
 
 def rough_stride(offset: Index, variable: Variable) -> int:
@@ -62,8 +69,7 @@ def coalesced(kernel: Kernel) -> Kernel:
 
 
 def _mergeable_pair(kernel: Kernel) -> tuple[Variable, Variable] | None:
-    roots = [root for statement in kernel.statements for root in (statement.target, statement.value)]
-    indices = [index for expression in walk(roots) for index in expression.indices]
+    indices = [index for expression in kernel.expressions for index in expression.indices]
     indices += kernel.limits.values()
 
     def walks_as_one(index: Index, outer: Variable, inner: Variable) -> bool:

@@ -293,6 +293,7 @@ class Product:
     right: Expression
     result: Buffer
     coordinates: Coordinates  # the kernel's axes in terms of the product's; `flatten` applies them
+    tolerant: bool  # whether the user allows it less than full precision
     packed: bool = False  # `right` reads a buffer laid out [..., panel, *depth, column in panel]
 
 
@@ -311,6 +312,11 @@ class Kernel:
     @property
     def statements(self) -> list[Statement]:
         return [statement for step in self.steps for statement in step.statements]
+
+    @cached_property
+    def expressions(self) -> list[Expression]:
+        """Of the statements, children first."""
+        return list(walk(root for statement in self.statements for root in (statement.target, statement.value)))
 
     @cached_property
     def writes(self) -> list[Access]:

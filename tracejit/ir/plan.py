@@ -54,9 +54,14 @@ class Plan:
 
 
 class Code(NamedTuple):
-    """A compiled kernel. `symbol` runs one of its `tasks`, with `scratch_bytes` of private memory."""
+    """A compiled kernel. `symbol` runs one of its `tasks`, which on a GPU are blocks of `threads`.
+
+    `scratch_bytes` is for each thread of a CPU, and for the whole grid of a GPU.
+    """
 
     object_code: bytes
     symbol: str
     tasks: int
     scratch_bytes: int
+    threads: int = 1
+    shared_bytes: int = 0

@@ -1,14 +1,28 @@
 """What the passes and the code generator know about the machine."""
 
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from tracejit.ir.index import ceil_divide
 
 
+class Parallelism(NamedTuple):
+    """How finely work must be cut to fill the machine. Results depend on these, and so never on a core count."""
+
+    rows: int  # independent reductions that are enough
+    long_row: int  # elements, beyond which fewer rows than that are split even at the cost of fusion
+    part_elements: int
+    most_parts: int
+    product_outputs: int  # enough to need no splitting of the sum
+    streams: int | None  # sequential reads that the prefetcher follows, where that matters
+
+
 @dataclass(frozen=True)
-class Target:
+class CpuTarget:
+    parallelism: ClassVar = Parallelism(16, 1 << 17, 1 << 14, 128, 1 << 16, 8)
+
     triple: str
     processor: str
     features: str
@@ -37,3 +51,20 @@ class Target:
         lanes = self.lanes(dtype)
         widths = [lanes * count for count in range(self.registers // 8, 1, -1)]
         return lanes if columns <= lanes else min(widths, key=lambda width: ceil_divide(columns, width) * (width + 2))
+
+
+@dataclass(frozen=True)
+class CudaTarget:
+    parallelism: ClassVar = Parallelism(256, 1 << 16, 1 << 13, 512, 1 << 19, None)
+
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_bytes: int  # for one block
+
+    def panel_width(self, dtype: np.dtype, columns: int) -> int:
+        return 32
+
+
+H100 = CudaTarget((9, 0), 132, 227 << 10)
+
+Target = CpuTarget | CudaTarget

@@ -15,6 +15,7 @@ from tracejit.ir.index import Index, Variable, ravel, volume
 from tracejit.ir.locality import contiguous_axis
 from tracejit.ir.loops import TRUE, Access, Buffer, Kernel, Load, Rewriter, Statement, Step, accesses, walk
 from tracejit.ir.plan import Refusal
+from tracejit.ir.target import Parallelism
 from tracejit.passes.split import has_long_rows, is_splittable
 
 _REACH = 256  # how far back a statement looks, which keeps the pass linear
@@ -34,7 +35,7 @@ class _Group:
     needs: set[_Group] = field(default_factory=set)
 
 
-def fuse(kernels: list[Kernel]) -> tuple[list[Kernel], list[Refusal]]:
+def fuse(kernels: list[Kernel], wanted: Parallelism) -> tuple[list[Kernel], list[Refusal]]:
     order: list[_Group] = []
     writer: dict[Buffer, _Group] = {}
     readers: dict[Buffer, list[_Group]] = defaultdict(list)  # since the buffer was last written
@@ -49,7 +50,7 @@ def fuse(kernels: list[Kernel]) -> tuple[list[Kernel], list[Refusal]]:
         for group in dict.fromkeys(producers + [group for group in siblings if not group.kernel.product]):
             try:
                 earlier = _must_precede(group, needs, len(order))
-                group.kernel = _merged(group.kernel, kernel, is_consumer=group in producers)
+                group.kernel = _merged(group.kernel, kernel, wanted, is_consumer=group in producers)
             except _Refused as refused:
                 if group in producers:
                     reasons.append(Refusal(_last_source(group.kernel), _last_source(kernel), str(refused)))
@@ -90,7 +91,7 @@ def _must_precede(group: _Group, needs: set[_Group], count: int) -> set[_Group]:
     return found
 
 
-def _merged(host: Kernel, guest: Kernel, is_consumer: bool) -> Kernel:
+def _merged(host: Kernel, guest: Kernel, wanted: Parallelism, is_consumer: bool) -> Kernel:
     if guest.product:
         raise _Refused("a product reads each element many times")
     if guest.ordered or host.ordered:
@@ -121,7 +122,7 @@ def _merged(host: Kernel, guest: Kernel, is_consumer: bool) -> Kernel:
     size = sum(1 for _ in walk(statement.value for statement in merged.statements))
     if len(merged.statements) > _MOST_STATEMENTS or size > _MOST_EXPRESSIONS:
         raise _Refused("the kernel is large enough already")
-    if has_long_rows(merged) and not is_splittable(merged):
+    if has_long_rows(merged, wanted) and not is_splittable(merged):
         raise _Refused("the reduction is too long to finish within one task")
     return merged
 

@@ -13,7 +13,7 @@ from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import Index, Variable, ceil_divide, dense_strides, volume
 from tracejit.ir.locality import rough_stride
 from tracejit.ir.loops import Buffer, Kernel, Load, Rewriter, Role, accesses, single
-from tracejit.ir.target import Target
+from tracejit.ir.target import CudaTarget, Target
 
 _ROWS_WORTH_PACKING = 1024
 
@@ -48,7 +48,12 @@ def pack_operands(kernels: list[Kernel], target: Target) -> list[Kernel]:
         if product := kernel.product:
             reads = accesses([product.right])
             constant = all(read.buffer.role is Role.CONSTANT for read in reads)
-            scattered = any(read.offset.stride(product.column) not in (0, 1) for read in reads)
+            # A GPU's tiles may lie either way round, so a long contiguous run of the depth serves it too.
+            runs = [v for v in product.depth if v.extent >= 16] if isinstance(target, CudaTarget) else []
+            scattered = any(
+                read.offset.stride(product.column) not in (0, 1) and 1 not in map(read.offset.stride, runs)
+                for read in reads
+            )
             if constant or (scattered and volume(product.rows) >= _ROWS_WORTH_PACKING):
                 result += _packed(kernel, target)
                 continue

@@ -33,6 +33,7 @@ from tracejit.ir.loops import (
     within,
 )
 from tracejit.ir.plan import Boundary
+from tracejit.ir.target import Parallelism
 from tracejit.passes.lower_products import lower_product
 from tracejit.passes.materialize import choose_storage, is_inlinable
 
@@ -43,8 +44,8 @@ class Lowered(NamedTuple):
     kernels: list[Kernel]  # in an order that gives the program's meaning
 
 
-def lower(boundary: Boundary) -> Lowered:
-    return _Lowering(boundary).run()
+def lower(boundary: Boundary, wanted: Parallelism, precision: str) -> Lowered:
+    return _Lowering(boundary, wanted, precision).run()
 
 
 def _constant_buffer(array: np.ndarray) -> Buffer:
@@ -58,8 +59,8 @@ def _apart(first: Coordinates, second: Coordinates) -> bool:
 
 
 class _Lowering:
-    def __init__(self, boundary: Boundary) -> None:
-        self._boundary = boundary
+    def __init__(self, boundary: Boundary, wanted: Parallelism, precision: str) -> None:
+        self._boundary, self._wanted, self._precision = boundary, wanted, precision
         self._storage = choose_storage(boundary)
         self._buffers: dict[Value, Buffer] = {
             value: Buffer(value.type, Role.INPUT, strides)
@@ -136,7 +137,7 @@ class _Lowering:
     def _reduction(self, node: Node, buffer: Buffer) -> list[Kernel]:
         op, x = node.op, node.inputs[0]
         if isinstance(op, ops.Bilinear):
-            return lower_product(node, buffer, self._padded)
+            return lower_product(node, buffer, self._padded, self._wanted, self._precision)
         axes, index = fresh_axes(buffer.type.shape)
         if isinstance(op, ops.Fold):
             inner, taps = fresh_axes(op.overlaps)

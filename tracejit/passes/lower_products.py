@@ -10,13 +10,12 @@ from tracejit.ir import ops
 from tracejit.ir.graph import Node, Value
 from tracejit.ir.index import Coordinates, Index, Variable, ceil_divide, fresh_axes, round_up, volume
 from tracejit.ir.loops import Apply, Buffer, Expression, Kernel, Load, Product, Role, single
+from tracejit.ir.target import Parallelism
 
 # element(value, coordinates), which is zero outside the value.
 Element = Callable[[Value, Coordinates], Expression]
 
-_ENOUGH_OUTPUTS = 1 << 16  # to keep every core busy without splitting the sum
 _SHORTEST_PART = 1024
-_MOST_PARTS = 32
 
 
 @dataclass(frozen=True)
@@ -33,9 +32,10 @@ class _Form:
     right_index: Coordinates
     output: Coordinates
     limits: dict[Variable, Index] = field(default_factory=dict)
+    tolerant: bool = False
 
 
-def lower_product(node: Node, buffer: Buffer, element: Element) -> list[Kernel]:
+def lower_product(node: Node, buffer: Buffer, element: Element, wanted: Parallelism, precision: str) -> list[Kernel]:
     op = node.op
     if isinstance(op, ops.Conv):
         form = _convolution(op, *node.inputs)
@@ -45,8 +45,11 @@ def lower_product(node: Node, buffer: Buffer, element: Element) -> list[Kernel]:
     form = replace(form, batch=_looping(form.batch), rows=_looping(form.rows), depth=_looping(form.depth))
     if buffer.type.dtype.kind != "f" or 1 in (volume(form.rows), form.column.extent, volume(form.depth)):
         return [_as_reduction(form, buffer, element)]
-    parts = min(_ENOUGH_OUTPUTS * 4 // buffer.type.size, volume(form.depth) // _SHORTEST_PART, _MOST_PARTS)
-    if buffer.type.size >= _ENOUGH_OUTPUTS or parts < 2 or form.limits:
+    form = replace(form, tolerant=precision == "fast" or (precision == "default" and isinstance(op, ops.Conv)))
+    # Parts cost a second kernel, which only a sum over many examples repays.
+    shortest = _SHORTEST_PART if isinstance(op, ops.Conv) else 4 * _SHORTEST_PART
+    parts = min(4 * wanted.product_outputs // buffer.type.size, volume(form.depth) // shortest, wanted.most_parts // 4)
+    if buffer.type.size >= wanted.product_outputs or parts < 2 or (isinstance(op, ops.Conv) and op.mode != "w"):
         return [_as_product(form, buffer, element)]
     return _in_parts(form, parts, buffer, element)
 
@@ -150,30 +153,34 @@ def _as_product(form: _Form, buffer: Buffer, element: Element) -> Kernel:
         right=element(form.right, form.right_index),
         result=Buffer(buffer.type, Role.LOCAL, (0,) * len(index)),
         coordinates=tuple(place for place, extent in zip(form.output, buffer.type.shape) if extent != 1),
+        tolerant=form.tolerant,
     )
     return single(Load(buffer, index), Load(product.result, index), axes, product=product, limits=form.limits)
 
 
 def _in_parts(form: _Form, parts: int, buffer: Buffer, element: Element) -> list[Kernel]:
     """Split a long sum with a small result, as a weight gradient is, and add the parts in a fixed order."""
-    whole, *rest = form.depth
+    depth, outer = list(form.depth), []
+    while len(depth) > 1 and depth[0].extent <= parts:
+        parts //= depth[0].extent
+        outer.append(depth.pop(0))
+    mapping, limits, whole = {}, {}, depth[0]
     within = Variable(max(2, ceil_divide(whole.extent, parts)))
-    part = Variable(ceil_divide(whole.extent, within.extent))
-    if part.extent == 1:
-        return [_as_product(form, buffer, element)]
-    start = Index.of(part) * within.extent
-    mapping = {whole: start + Index.of(within)}
+    if within.extent < whole.extent:
+        outer.append(Variable(ceil_divide(whole.extent, within.extent)))
+        start, depth[0] = Index.of(outer[-1]) * within.extent, within
+        mapping[whole] = start + Index.of(within)
+        limits = {within: start * -1 + whole.extent} if whole.extent % within.extent else {}
     split = replace(
         form,
-        batch=[part, *form.batch],
-        depth=[within, *rest],
+        batch=[*outer, *form.batch],
+        depth=depth,
         left_index=tuple(index.substitute(mapping) for index in form.left_index),
         right_index=tuple(index.substitute(mapping) for index in form.right_index),
-        output=(Index.of(part), *form.output),
-        limits={within: start * -1 + whole.extent} if whole.extent % within.extent else {},
+        output=(*_at(outer), *form.output),
+        limits=limits,
     )
-    partial = Buffer(buffer.type.with_shape((part.extent, *buffer.type.shape)))
+    partial = Buffer(buffer.type.with_shape((*[part.extent for part in outer], *buffer.type.shape)))
     axes, index = fresh_axes(buffer.type.shape)
-    term = Load(partial, (Index.of(part), *index))
-    total = single(Load(buffer, index), term, axes, inner=[part], combine="add")
+    total = single(Load(buffer, index), Load(partial, (*_at(outer), *index)), axes, inner=outer, combine="add")
     return [_as_product(split, partial, element), total]

@@ -11,28 +11,23 @@ from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import Index, Variable, ceil_divide, ravel, round_up, volume
 from tracejit.ir.locality import contiguous_axis
 from tracejit.ir.loops import TRUE, Buffer, Kernel, Read, Rewriter, Statement, Step
+from tracejit.ir.target import Parallelism
 
-_ENOUGH_ROWS = 16
-_LONG_ROW = 1 << 17
 _LONG_COLUMN = 1 << 11  # a column brings its neighbours into the cache with it
-_PART_ELEMENTS = 1 << 14
 _SHORTEST_PART = 64
-_MOST_PARTS = 128
-# Summing down wide rows reads each as a stream of its own, and a prefetcher follows only so many.
-_WIDE = 256
-_STREAMS = 8
+_WIDE = 256  # rows this long are each read as a stream of their own when summed down
 
 
 def _reduces_columns(kernel: Kernel) -> bool:
     return contiguous_axis(kernel) in kernel.axes
 
 
-def has_long_rows(kernel: Kernel) -> bool:
+def has_long_rows(kernel: Kernel, wanted: Parallelism) -> bool:
     """Whether sweeping the inner axes within one task would idle the other cores or overflow the cache."""
     length = volume(kernel.inner)
     if length <= _LONG_COLUMN:
         return False
-    return _reduces_columns(kernel) or (length > _LONG_ROW and volume(kernel.axes) < _ENOUGH_ROWS)
+    return _reduces_columns(kernel) or (length > wanted.long_row and volume(kernel.axes) < wanted.rows)
 
 
 def is_splittable(kernel: Kernel) -> bool:
@@ -40,27 +35,33 @@ def is_splittable(kernel: Kernel) -> bool:
     return sweeps[0] and not any(sweeps[1:]) and not kernel.ordered and not kernel.limits
 
 
-def split_reductions(kernels: list[Kernel]) -> list[Kernel]:
-    return [piece for kernel in kernels for piece in _split(kernel)]
+def split_reductions(kernels: list[Kernel], wanted: Parallelism) -> list[Kernel]:
+    return [piece for kernel in kernels for piece in _split(kernel, wanted)]
 
 
-def _part_length(kernel: Kernel) -> int:
+def _part_length(kernel: Kernel, wanted: Parallelism) -> int:
     """How much of the reduction one part should cover."""
     rows, length = volume(kernel.axes), volume(kernel.inner)
     axis = contiguous_axis(kernel)
-    if rows * length < 4 * _PART_ELEMENTS or (rows >= _ENOUGH_ROWS and axis not in kernel.axes):
+    if rows * length < 4 * wanted.part_elements or (
+        axis not in kernel.axes and (rows >= wanted.rows or length <= _LONG_COLUMN)
+    ):
         return length
     streamed = any(volume(read.variables) == rows * length for read in kernel.reads)
-    if axis in kernel.axes and axis.extent >= _WIDE and streamed:
-        return _STREAMS if length > 4 * _STREAMS else length
-    return max(_SHORTEST_PART, _PART_ELEMENTS // rows, length // _MOST_PARTS) if length > 4 * _SHORTEST_PART else length
+    if wanted.streams and axis in kernel.axes and axis.extent >= _WIDE and streamed:
+        return wanted.streams if length > 4 * wanted.streams else length
+    return (
+        max(_SHORTEST_PART, wanted.part_elements // rows, length // wanted.most_parts)
+        if length > 4 * _SHORTEST_PART
+        else length
+    )
 
 
-def _split(kernel: Kernel) -> list[Kernel]:
+def _split(kernel: Kernel, wanted: Parallelism) -> list[Kernel]:
     if not is_splittable(kernel):
         return [kernel]
     whole, *rest = kernel.inner
-    share = ceil_divide(_part_length(kernel), volume(rest))
+    share = ceil_divide(_part_length(kernel, wanted), volume(rest))
     within = Variable(share if rest or share < _SHORTEST_PART else round_up(share, _SHORTEST_PART))
     part = Variable(ceil_divide(whole.extent, within.extent))
     if part.extent == 1:
@@ -84,4 +85,7 @@ def _split(kernel: Kernel) -> list[Kernel]:
         kernel.sources,
         limits={within: start * -1 + whole.extent} if whole.extent % within.extent else {},
     )
-    return [first, *_split(replace(kernel, inner=(part,), steps=(Step(True, tuple(merges)), *kernel.steps[1:])))]
+    return [
+        first,
+        *_split(replace(kernel, inner=(part,), steps=(Step(True, tuple(merges)), *kernel.steps[1:])), wanted),
+    ]

@@ -11,39 +11,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from llvmlite import ir
 
-from tracejit.codegen.cpu.vectors import BOOL, INT32, Slot, Vector, call, constant, intrinsic, llvm_type, loop, select
+from tracejit.codegen.pointers import Pointer
+from tracejit.codegen.vectors import INT32, Slot, Vector, call, constant, intrinsic, joined, loop, select
 
 _WIDEST_SHUFFLED_STRIDE = 3
-
-
-@dataclass(frozen=True)
-class Pointer:
-    builder: ir.IRBuilder
-    value: ir.Value  # to bytes
-    dtype: np.dtype
-
-    @property
-    def stored(self) -> np.dtype:
-        return np.dtype(np.uint8) if self.dtype == BOOL else self.dtype
-
-    def __add__(self, elements: Vector | int) -> Pointer:
-        step = elements if isinstance(elements, Vector) else constant(self.builder, elements, np.int64)
-        moved = self.builder.gep(self._typed(1), [step.value])
-        return Pointer(self.builder, self.builder.bitcast(moved, self.value.type), self.dtype)
-
-    def _typed(self, lanes: int) -> ir.Value:
-        return self.builder.bitcast(self.value, llvm_type(self.stored, lanes).as_pointer())
-
-    def load(self, lanes: int = 1) -> Vector:
-        value = self.builder.load(self._typed(lanes), align=1)
-        return Vector(self.builder, value, self.stored, lanes).convert(self.dtype)
-
-    def store(self, vector: Vector) -> None:
-        self.builder.store(vector.convert(self.stored).value, self._typed(vector.lanes), align=1)
-
-    def prefetch(self) -> None:
-        """Into the second-level cache. Any address is allowed."""
-        call(self.builder, "llvm.prefetch.p0", ir.VoidType(), [self.value, INT32(0), INT32(2), INT32(1)])
 
 
 @dataclass(frozen=True)
@@ -111,7 +82,7 @@ class Place:
         return self.base + (self.offsets + lane * self.stride)
 
     def _load_all(self) -> Vector:
-        stride, builder = self.stride, self.base.builder
+        stride = self.stride
         if stride == 0 or self.lanes == 1:
             return self._element(0).load()
         # Spare lanes repeat the last one: harmless data, which cannot send arithmetic down a slow path.
@@ -120,12 +91,12 @@ class Place:
             lowest = 0 if stride > 0 else self.active - 1
             run = self._element(lowest).load(abs(stride) * (self.active - 1) + 1)
             return run.shuffle([(owner - lowest) * stride for owner in owners])
-        gathered = constant(builder, 0, self.base.dtype, self.lanes)
-        for lane in range(self.active):
-            gathered = gathered.like(
-                builder.insert_element(gathered.value, self._element(lane).load().value, INT32(lane))
-            )
-        return gathered.shuffle(owners)
+        return joined([self._element(lane).load() for lane in range(self.active)]).shuffle(owners)
+
+
+def prefetch(pointer: Pointer) -> None:
+    """Into the second-level cache. Any address is allowed."""
+    call(pointer.builder, "llvm.prefetch.p0", ir.VoidType(), [pointer.value, INT32(0), INT32(2), INT32(1)])
 
 
 def stack_array(builder: ir.IRBuilder, dtype: np.dtype, count: int) -> Pointer:

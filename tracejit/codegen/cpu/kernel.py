@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
 
 from llvmlite import ir
 
-from tracejit.codegen.cpu.access import Pointer
 from tracejit.codegen.cpu.machine import object_code
-from tracejit.codegen.cpu.nest import Nest, choose_lanes, point_cost, transposing_axis
+from tracejit.codegen.cpu.nest import Nest, choose_lanes, transposing_axis
 from tracejit.codegen.cpu.product import ProductTemplate
-from tracejit.codegen.cpu.scope import Scope, Scratch
-from tracejit.codegen.cpu.tiling import enter, tile
-from tracejit.codegen.cpu.vectors import Vector
+from tracejit.codegen.cpu.scope import CpuScope, Scratch
+from tracejit.codegen.cpu.tiling import tile
+from tracejit.codegen.keys import describe, kernel_name
+from tracejit.codegen.pointers import Pointer
+from tracejit.codegen.vectors import Vector
 from tracejit.ir.graph import INT64
 from tracejit.ir.index import Variable, ceil_divide, volume
 from tracejit.ir.listing import format_launch
-from tracejit.ir.locality import contiguous_axis
+from tracejit.ir.locality import contiguous_axis, point_cost
 from tracejit.ir.loops import Kernel, Rewriter
 from tracejit.ir.plan import Code, Launch
-from tracejit.ir.target import Target
+from tracejit.ir.target import CpuTarget
 
 _TASK_WORK = 1 << 16  # scalar additions: below this, waking another core costs more than it saves
 _TASKS_PER_THREAD = 8
@@ -38,24 +36,10 @@ def {name}(arguments, task, scratch):
 '''
 
 
-@cache
-def _generator_digest() -> str:
-    """Any edit to the code generator changes every key, released or not."""
-    digest, package = hashlib.sha256(), Path(__file__).parents[2]
-    for path in sorted([*(package / "codegen").rglob("*.py"), *(package / "ir").rglob("*.py")]):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
-def describe(text: str, target: Target) -> str:
-    """All that this package contributes to the object code for `text`."""
-    return f"{text}\n{target}\n{_generator_digest()}"
-
-
 class _LoopTemplate:
     """Every kernel that is not a product: a task is a run of the parallel axes."""
 
-    def __init__(self, kernel: Kernel, target: Target) -> None:
+    def __init__(self, kernel: Kernel, target: CpuTarget) -> None:
         axis = contiguous_axis(kernel)
         across = transposing_axis(kernel, axis)
         points = volume(kernel.axes)
@@ -72,16 +56,16 @@ class _LoopTemplate:
         self._nest = Nest(replace(tiled, limits={**tiled.limits, **tiling.limits}), axis, target)
         self.task_axes: list[Variable] = tiling.tiles
 
-    def emit(self, scope: Scope) -> None:
+    def emit(self, scope: CpuScope) -> None:
         self._nest.emit(scope)
 
 
 class CpuKernel:
-    def __init__(self, launch: Launch, target: Target) -> None:
+    def __init__(self, launch: Launch, target: CpuTarget) -> None:
         self._launch, self._target = launch, target
         self._listing = format_launch(launch)
         self.description = describe(self._listing, target)
-        self._name = "kernel_" + hashlib.sha256(self.description.encode()).hexdigest()[:16]
+        self._name = kernel_name(self.description)
 
     @property
     def source(self) -> str:
@@ -101,8 +85,8 @@ class CpuKernel:
             *addresses, task, scratch = arguments
             pointers = {p: Pointer(builder, a, p.type.dtype) for p, a in zip(self._launch.parameters, addresses)}
             scratches.append(Scratch(builder, scratch))
-            scope = Scope(builder, target, scratches[0], pointers)
-            template.emit(enter(scope, template.task_axes, Vector(builder, task, INT64)))
+            scope = CpuScope(builder=builder, pointers=pointers, target=target, scratch=scratches[0])
+            template.emit(scope.enter(template.task_axes, Vector(builder, task, INT64)))
 
         text, symbol = lower_with_numba(self.source, self._name, vector_loops)
         return text, Code(b"", symbol, volume(template.task_axes), scratches[0].size)

@@ -7,19 +7,19 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from tracejit import config
-from tracejit.ir.target import Target
+from tracejit.ir.target import CpuTarget
 
 
 @cache
-def host_target() -> Target:
+def host_target() -> CpuTarget:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     features = llvm.get_host_cpu_features().flatten()
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, config.thread_count())
+    return CpuTarget(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, config.thread_count())
 
 
 @cache
-def _machine(target: Target) -> llvm.TargetMachine:
+def _machine(target: CpuTarget) -> llvm.TargetMachine:
     if target.triple != host_target().triple:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
@@ -30,7 +30,7 @@ def _machine(target: Target) -> llvm.TargetMachine:
     )
 
 
-def _optimized(text: str, target: Target) -> llvm.ModuleRef:
+def _optimized(text: str, target: CpuTarget) -> llvm.ModuleRef:
     """The emitter has already vectorised, unrolled and hoisted, so a few clean-up passes are enough."""
     machine, module = _machine(target), llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -42,9 +42,9 @@ def _optimized(text: str, target: Target) -> llvm.ModuleRef:
     return module
 
 
-def object_code(text: str, target: Target) -> bytes:
+def object_code(text: str, target: CpuTarget) -> bytes:
     return _machine(target).emit_object(_optimized(text, target))
 
 
-def assembly(text: str, target: Target) -> str:
+def assembly(text: str, target: CpuTarget) -> str:
     return _machine(target).emit_assembly(_optimized(text, target))

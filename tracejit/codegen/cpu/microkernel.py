@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracejit.codegen.cpu.access import Pointer
-from tracejit.codegen.cpu.scope import Scope
-from tracejit.codegen.cpu.vectors import Slot, Vector, constant, intrinsic, loop
+from tracejit.codegen.cpu.scope import CpuScope
+from tracejit.codegen.pointers import Pointer
+from tracejit.codegen.vectors import Slot, Vector, constant, intrinsic, loop
 from tracejit.ir.index import ceil_divide
-from tracejit.ir.target import Target
+from tracejit.ir.target import CpuTarget
 
 _MOST_UNROLLED = 112  # multiply-adds in one iteration; with more, LLVM's scheduler starts to spill
 _LEAST_UNROLLED = 4
@@ -24,7 +24,7 @@ class DepthLoop(NamedTuple):
     right_step: int
 
 
-def tile_height(target: Target, dtype: np.dtype, width: int, rows: int) -> int:
+def tile_height(target: CpuTarget, dtype: np.dtype, width: int, rows: int) -> int:
     """As many rows as leave registers for a line of the right operand, and that waste the least."""
     vectors = width // target.lanes(dtype)
     # NEON multiplies by a lane of another register, so it holds every left element at once.
@@ -34,7 +34,7 @@ def tile_height(target: Target, dtype: np.dtype, width: int, rows: int) -> int:
 
 
 def multiply(
-    scope: Scope, rows: Sequence[Pointer], panel: Pointer, width: int, depth: Sequence[DepthLoop]
+    scope: CpuScope, rows: Sequence[Pointer], panel: Pointer, width: int, depth: Sequence[DepthLoop]
 ) -> list[Vector]:
     """For each row and then each vector of the panel, the sum over `depth` of an element times that vector."""
     lanes = scope.target.lanes(panel.dtype)

@@ -5,44 +5,30 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from tracejit.codegen.accumulators import BLOCK, Accumulator
 from tracejit.codegen.cpu.access import Place, stack_array, transposed
-from tracejit.codegen.cpu.accumulators import BLOCK, Accumulator
-from tracejit.codegen.cpu.scope import Scope
-from tracejit.codegen.cpu.vectors import Slot, Vector, constant, intrinsic, loop
-from tracejit.ir.index import Index, Variable, ceil_divide, ravel, volume
-from tracejit.ir.loops import Apply, Buffer, Expression, Kernel, Position, Read, Role, Step, walk
-from tracejit.ir.ops import FUNCTIONS
-from tracejit.ir.target import Target
+from tracejit.codegen.cpu.scope import CpuScope
+from tracejit.codegen.vectors import Slot, Vector, constant, intrinsic, loop
+from tracejit.ir.index import Index, Variable, ceil_divide, power_of_two, ravel, volume
+from tracejit.ir.locality import point_cost
+from tracejit.ir.loops import Buffer, Expression, Kernel, Position, Read, Role, Step, walk
+from tracejit.ir.target import CpuTarget
 
-Body = Callable[[Scope], None]
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
+Body = Callable[[CpuScope], None]
 
 
-def _expressions(kernel: Kernel) -> list[Expression]:
-    return list(walk(root for statement in kernel.statements for root in (statement.target, statement.value)))
-
-
-def point_cost(kernel: Kernel) -> int:
-    """The work of one innermost iteration, in additions."""
-    functions = [FUNCTIONS.get(e.name) if isinstance(e, Apply) else None for e in _expressions(kernel)]
-    return sum(function.cost if function else 1 for function in functions)
-
-
-def choose_lanes(kernel: Kernel, axis: Variable | None, target: Target) -> int:
+def choose_lanes(kernel: Kernel, axis: Variable | None, target: CpuTarget) -> int:
     """Several registers a step hide latency, until they spill or only make the code longer."""
     if axis is None:
         return 1
-    varying = [e for e in _expressions(kernel) if axis in e.variables and not isinstance(e, Position)]
+    varying = [e for e in kernel.expressions if axis in e.variables and not isinstance(e, Position)]
     lanes = min((target.lanes(expression.dtype) for expression in varying), default=1)
     strides = [e.offset.stride(axis) for e in varying if isinstance(e, Read) and e.buffer.role is not Role.LOCAL]
     reductions = max(sum(bool(s.combine) for s in step.statements) for step in kernel.steps)
     cost = point_cost(kernel)
     if cost <= 400 and all(stride in (-1, 0, 1, 2) for stride in strides):
         lanes *= 4 if cost <= 100 and reductions <= 2 else 2
-    return min(lanes, _power_of_two(axis.extent))
+    return min(lanes, power_of_two(axis.extent))
 
 
 def transposing_axis(kernel: Kernel, axis: Variable | None) -> Variable | None:
@@ -62,7 +48,7 @@ def _crosswise(kernel: Kernel, axis: Variable, other: Variable) -> list[Read]:
 
 
 class Nest:
-    def __init__(self, kernel: Kernel, axis: Variable | None, target: Target) -> None:
+    def __init__(self, kernel: Kernel, axis: Variable | None, target: CpuTarget) -> None:
         self._kernel, self._axis = kernel, axis
         self._lanes = choose_lanes(kernel, axis, target)
         self._across = transposing_axis(kernel, axis)
@@ -75,7 +61,7 @@ class Nest:
             self._crosswise = _crosswise(kernel, axis, self._across)
             self._lanes = min(8, *[target.lanes(read.dtype) for read in self._crosswise])
 
-    def emit(self, scope: Scope) -> None:
+    def emit(self, scope: CpuScope) -> None:
         kernel = self._kernel
         for step in kernel.steps:
             for target, _, combine in step.statements:
@@ -89,11 +75,11 @@ class Nest:
         else:
             self._loops(scope, outer, self._roots, self._written, self._steps)
 
-    def _count(self, scope: Scope, variable: Variable) -> Vector | int:
+    def _count(self, scope: CpuScope, variable: Variable) -> Vector | int:
         return scope.count(variable, self._kernel.limits.get(variable))
 
     def _loops(
-        self, scope: Scope, variables: Sequence[Variable], roots: list[Expression], changing: set[Buffer], body: Body
+        self, scope: CpuScope, variables: Sequence[Variable], roots: list[Expression], changing: set[Buffer], body: Body
     ) -> None:
         if not variables:
             body(scope.nested())
@@ -102,7 +88,7 @@ class Nest:
         scope.hoist(roots, changing)
         self._loop(scope, variables[0], lambda inside: self._loops(inside, variables[1:], roots, changing, body))
 
-    def _loop(self, scope: Scope, variable: Variable, body: Body, block: tuple[int, Callable] | None = None) -> None:
+    def _loop(self, scope: CpuScope, variable: Variable, body: Body, block: tuple[int, Callable] | None = None) -> None:
         """One loop. `block` is a number of iterations, and what to emit after each run of that many."""
         count, lanes = self._count(scope, variable), self._lanes if variable is self._axis else 1
 
@@ -127,11 +113,11 @@ class Nest:
         if len(rests - {0}) > 1 and lanes > 1:
             run(whole, count, 1)
         elif lanes > 1 and (rest := max(rests)):
-            width = lanes if self._across else _power_of_two(rest)
+            width = lanes if self._across else power_of_two(rest)
             with scope.builder.if_then((scope.number(whole) < count).value):
                 body(scope.spread(variable, whole, width, rest))
 
-    def _transposing_loops(self, scope: Scope) -> None:
+    def _transposing_loops(self, scope: CpuScope) -> None:
         """Walk square blocks, so that the crosswise reads are vector loads and shuffles too."""
         across, axis, size = self._across, self._axis, self._lanes
         assert across is not None and axis is not None
@@ -139,7 +125,7 @@ class Nest:
         count = self._count(scope, across)
         blocks = {read: stack_array(scope.builder, read.dtype, size * size) for read in self._crosswise}
 
-        def block(scope: Scope) -> None:
+        def block(scope: CpuScope) -> None:
             rows = intrinsic("smin", count - start, size)
 
             def one_by_one() -> None:
@@ -173,7 +159,7 @@ class Nest:
         with loop(scope.builder, 0, count, size) as start:
             self._loop(scope, axis, block)
 
-    def _steps(self, scope: Scope) -> None:
+    def _steps(self, scope: CpuScope) -> None:
         private = [access.buffer for access in self._kernel.writes if access.buffer.role is Role.LOCAL]
         slots = {
             buffer: Slot(constant(scope.builder, 0, buffer.type.dtype, scope.lanes))
@@ -187,7 +173,7 @@ class Nest:
             else:
                 self._statements(scope.nested(), step, {})
 
-    def _sweep(self, scope: Scope, step: Step) -> None:
+    def _sweep(self, scope: CpuScope, step: Step) -> None:
         trips = [ceil_divide(v.extent, self._lanes if v is self._axis else 1) for v in self._inner]
         level, nested_trips = len(trips) - 1, 1
         while level >= 0 and nested_trips * trips[level] <= BLOCK:
@@ -197,17 +183,17 @@ class Nest:
         roots = [root for s in step.statements for root in (s.value, *s.target.children)]
         changing = {statement.target.buffer for statement in step.statements} | self._rows
 
-        def loops(scope: Scope, variables: Sequence[Variable], body: Body) -> None:
+        def loops(scope: CpuScope, variables: Sequence[Variable], body: Body) -> None:
             self._loops(scope, variables, roots, changing, body)
 
-        def point(scope: Scope) -> None:
+        def point(scope: CpuScope) -> None:
             self._statements(scope, step, accumulators)
 
         def end_block() -> None:
             for accumulator in accumulators.values():
                 accumulator.end_block()
 
-        def in_blocks(scope: Scope) -> None:
+        def in_blocks(scope: CpuScope) -> None:
             scope.hoist(roots, changing)
             rest, block = self._inner[level + 1 :], (BLOCK // nested_trips, end_block)
             self._loop(scope, self._inner[level], lambda inside: loops(inside, rest, point), block)
@@ -220,7 +206,7 @@ class Nest:
             assert isinstance(target, Read)
             scope.store(target, accumulator.result(across_lanes=self._axis_is_inner))
 
-    def _statements(self, scope: Scope, step: Step, accumulators: dict) -> None:
+    def _statements(self, scope: CpuScope, step: Step, accumulators: dict) -> None:
         for read in self._kernel.reads if step.sweeps else ():
             if read.buffer in self._rows and any(read in walk([s.value]) for s in step.statements):
                 scope.values[read] = self._row_place(scope, read.buffer).load()
@@ -234,7 +220,7 @@ class Nest:
             else:
                 scope.store(target, value)
 
-    def _row_place(self, scope: Scope, buffer: Buffer) -> Place:
+    def _row_place(self, scope: CpuScope, buffer: Buffer) -> Place:
         """A private row is laid out as these loops walk it, with the lanes innermost."""
         position = ravel([Index.of(variable) for variable in self._inner], [v.extent for v in self._inner])
         offset = scope.first(position * (1 if self._axis_is_inner else self._lanes))

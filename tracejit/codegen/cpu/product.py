@@ -16,17 +16,18 @@ from typing import NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from tracejit.codegen.cpu.access import Pointer
+from tracejit.codegen.cpu.access import prefetch
 from tracejit.codegen.cpu.microkernel import DepthLoop, multiply, tile_height
 from tracejit.codegen.cpu.nest import Nest
-from tracejit.codegen.cpu.scope import Scope
-from tracejit.codegen.cpu.tiling import Tiling, enter, tile
-from tracejit.codegen.cpu.vectors import INT32, Slot, Vector, intrinsic, loop
+from tracejit.codegen.cpu.scope import CpuScope
+from tracejit.codegen.cpu.tiling import Tiling, tile
+from tracejit.codegen.pointers import Pointer
+from tracejit.codegen.vectors import INT32, Slot, Vector, intrinsic, loop
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, ravel, round_up, volume, weighted_sum
 from tracejit.ir.locality import coalesced, contiguous_axis, in_memory_order
 from tracejit.ir.loops import TRUE, Buffer, Expression, Kernel, Product, Read, Rewriter, Role, accesses, literal, single
-from tracejit.ir.target import Target
+from tracejit.ir.target import CpuTarget
 
 _PANEL_BYTES = 18 << 10  # one block of one panel stays in the first-level cache
 _SUMS_BYTES = 256 << 10
@@ -66,7 +67,7 @@ class _Tiles(NamedTuple):
         return boxes
 
 
-def _choose_tiles(product: Product, width: int, target: Target) -> _Tiles:
+def _choose_tiles(product: Product, width: int, target: CpuTarget) -> _Tiles:
     """The tiling with the least estimated time. The depth's blocks, which fix the rounding, never vary."""
     dtype = product.left.dtype
     # An axis that is walked backwards stays whole: a ragged block would start before the operand does.
@@ -104,19 +105,19 @@ def _position(variables: list[Variable]) -> Index:
     return ravel([Index.of(variable) for variable in variables], [variable.extent for variable in variables])
 
 
-def _scratch(scope: Scope, dtype: np.dtype, count: int, role: Role = Role.TEMPORARY) -> Buffer:
+def _scratch(scope: CpuScope, dtype: np.dtype, count: int, role: Role = Role.TEMPORARY) -> Buffer:
     buffer = Buffer(ArrayType((count,), dtype), role)
     scope.pointers[buffer] = scope.scratch.take(dtype, count)
     return buffer
 
 
-def _run(scope: Scope, kernel: Kernel) -> None:
+def _run(scope: CpuScope, kernel: Kernel) -> None:
     kernel = coalesced(replace(kernel, axes=in_memory_order(kernel, [v for v in kernel.axes if v.extent > 1])))
     Nest(kernel, contiguous_axis(kernel), scope.target).emit(scope.nested())
 
 
 class ProductTemplate:
-    def __init__(self, kernel: Kernel, target: Target) -> None:
+    def __init__(self, kernel: Kernel, target: CpuTarget) -> None:
         assert kernel.product is not None
         self._kernel, self._product, self._dtype = kernel, kernel.product, kernel.product.left.dtype
         self._width = target.panel_width(self._dtype, self._product.column.extent)
@@ -127,18 +128,18 @@ class ProductTemplate:
         self._panel = Variable(ceil_divide(self._column.extent, self._width))
         self.task_axes = [*self._product.batch, *self._rows.tiles, *self._columns.tiles]
 
-    def emit(self, scope: Scope) -> None:
+    def emit(self, scope: CpuScope) -> None:
         # A pitch that is a large power of two would put a column of sums in a single cache set.
         pitch = self._panel.extent * self._width
         pitch += scope.target.lanes(self._dtype) * (pitch * self._dtype.itemsize % 512 == 0)
         sums = _scratch(scope, self._dtype, round_up(volume(self._rows.locals), self._height) * pitch, Role.LOCAL)
         with loop(scope.builder, 0, volume(self._depth.tiles)) as block:
-            inside = enter(scope, self._depth.tiles, block)
+            inside = scope.enter(self._depth.tiles, block)
             left, right = self._stage_left(inside), self._stage_right(inside)
             self._accumulate(inside, left, right, scope.pointers[sums], pitch, block)
         self._epilogue(scope, Read(sums, _position(self._rows.locals) * pitch + Index.of(self._column), TRUE))
 
-    def _stage_left(self, scope: Scope) -> Read:
+    def _stage_left(self, scope: CpuScope) -> Read:
         """The staged tile keeps the source's own axis order, which makes staging a contiguous copy."""
         product, boxes = self._product, self._tiles.boxes(self._product)
         axes = dict(zip(product.left_axes, boxes))
@@ -157,7 +158,7 @@ class ProductTemplate:
         _run(scope, single(place, value, order, limits=limits))
         return Read(buffer, weighted_sum([box.inside for box in boxes], [strides[box.local] for box in boxes]), TRUE)
 
-    def _stage_right(self, scope: Scope) -> Read:
+    def _stage_right(self, scope: CpuScope) -> Read:
         """Where the panels start, in terms of the panel and the depth."""
         column, width, panel = self._product.column, self._width, Index.of(self._panel)
         start = self._columns.start(column) + panel * width
@@ -185,7 +186,7 @@ class ProductTemplate:
                 stage(self._product.right, Variable(rest), {self._panel: ahead})
         return Read(buffer, line, TRUE)
 
-    def _accumulate(self, scope: Scope, left: Read, right: Read, sums: Pointer, pitch: int, block: Vector) -> None:
+    def _accumulate(self, scope: CpuScope, left: Read, right: Read, sums: Pointer, pitch: int, block: Vector) -> None:
         depth, builder, locals = self._depth, scope.builder, self._rows.locals
         loops = []
         for variable in self._product.depth:
@@ -212,7 +213,7 @@ class ProductTemplate:
             with loop(builder, 0, row_count, self._height) as row:
                 if self._panel.extent > 1 and share <= _MOST_PREFETCHES:
                     for line in range(share):
-                        (panel + (fetched.get() + line * line_elements)).prefetch()
+                        prefetch(panel + (fetched.get() + line * line_elements))
                     fetched.set(fetched.get() + share * line_elements)
                 numbers = [row + step for step in range(self._height)]
                 if self._rows.limits:
@@ -229,7 +230,7 @@ class ProductTemplate:
                 for total, place in zip(totals, places):
                     place.store(total.get())
 
-    def _row_starts(self, scope: Scope, offset: Index) -> Pointer:
+    def _row_starts(self, scope: CpuScope, offset: Index) -> Pointer:
         """A constant table of where each row of a tile starts in the staged operand.
 
         Rows past the end repeat the last one, so a ragged register tile needs no code of its own.
@@ -243,7 +244,7 @@ class ProductTemplate:
         table.initializer, table.global_constant, table.linkage = (kind(starts.tolist()), True, "private")
         return Pointer(scope.builder, scope.builder.bitcast(table, ir.IntType(8).as_pointer()), np.dtype(np.int32))
 
-    def _epilogue(self, scope: Scope, total: Read) -> None:
+    def _epilogue(self, scope: CpuScope, total: Read) -> None:
         def found(read: Read) -> Expression:
             return total if read.buffer is self._product.result else read
 

@@ -11,10 +11,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from string import Template
 
-from tracejit.codegen.cpu.kernel import describe
 from tracejit.codegen.cpu.machine import object_code
+from tracejit.codegen.keys import describe
 from tracejit.ir.plan import Code
-from tracejit.ir.target import Target
+from tracejit.ir.target import CpuTarget
 
 _TEXT = Template("""
 ; Fields that different threads write lie 128 bytes apart.
@@ -268,7 +268,7 @@ exit:
 
 @dataclass(frozen=True)
 class Scheduler:
-    target: Target
+    target: CpuTarget
 
     @property
     def _text(self) -> str:

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tracejit.codegen.cpu.scope import Scope
-from tracejit.codegen.cpu.vectors import Vector
-from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, round_up, unravel, volume
+from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, round_up, volume
 
 
 @dataclass
@@ -44,12 +42,3 @@ def tile(axes: Sequence[Variable], points: int, multiples: dict[Variable, int] |
         if variable.extent % size:
             tiling.limits[local] = Index.of(which) * -size + variable.extent
     return tiling
-
-
-def enter(scope: Scope, variables: Sequence[Variable], number: Vector) -> Scope:
-    """Bind `variables` to the digits of `number`."""
-    counter = Variable(volume(variables))
-    scope = scope.bind(counter, number)
-    for variable, digit in zip(variables, unravel(Index.of(counter), [v.extent for v in variables])):
-        scope = scope.bind(variable, scope.first(digit))
-    return scope

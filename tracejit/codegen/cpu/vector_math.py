@@ -15,7 +15,7 @@ from fractions import Fraction
 import numpy as np
 
 from tracejit.codegen.cpu import coefficients
-from tracejit.codegen.cpu.vectors import Operand, Vector, fma, intrinsic, libm, rarely, select, unify
+from tracejit.codegen.vectors import Operand, Vector, fma, intrinsic, libm, rarely, select, unify
 
 LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
 LN10 = Fraction("2.302585092994045684017991454684364207601101488628772976033328")

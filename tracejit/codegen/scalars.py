@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 import operator
+import platform
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
-from tracejit.codegen.cpu import vector_math
-from tracejit.codegen.cpu.vectors import Slot, Vector, intrinsic, libm, loop, select, unify
-from tracejit.ir.target import Target
+from tracejit.codegen.vectors import Slot, Vector, intrinsic, libm, loop, select, unify
 
 
 def _is_nan(x: Vector) -> Vector:
@@ -72,8 +71,8 @@ def _shift(x: Vector, count: Vector, left: bool) -> Vector:
     return shifted if x.dtype.kind == "i" and not left else select(fits, shifted, 0)
 
 
-def _logaddexp(a: Vector, b: Vector) -> Vector:
-    apart = select(a > b, a, b) + vector_math.log1p(vector_math.exp(-abs(a - b)))
+def _logaddexp(elementary: Table, a: Vector, b: Vector) -> Vector:
+    apart = select(a > b, a, b) + elementary["log1p"](elementary["exp"](-abs(a - b)))
     return select(a.equal(b), a + math.log(2), apart)
 
 
@@ -121,31 +120,32 @@ _FLOAT: Table = {
     "floor_divide": lambda a, b: _float_divmod(a, b)[0],
     "remainder": lambda a, b: _float_divmod(a, b)[1],
     "signbit": lambda x: x.view(f"i{x.dtype.itemsize}") < 0,
-    "logaddexp": _logaddexp,
     **{name: partial(intrinsic, name) for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
-    **{name: getattr(vector_math, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p")},
-    **{name: getattr(vector_math, name) for name in ("tanh", "erf", "sin", "cos", "power")},
     **{name: partial(libm, name) for name in ("cbrt", "tan", "sinh", "cosh", "hypot", "fmod")},
     **{f"arc{name}": partial(libm, f"a{name}") for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }
-_BY_KIND = {"b": _BOOLEAN, "i": _INTEGER, "u": _INTEGER, "f": _FLOAT}
+# Each back end brings its own versions of these.
+ELEMENTARY = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh", "erf", "sin", "cos", "power")
 
 
-def apply(name: str, *operands: Vector) -> Vector:
-    return (_BY_KIND[operands[-1].dtype.kind].get(name) or _ANY_DTYPE[name])(*operands)
+def apply(name: str, *operands: Vector, elementary: Table | None = None) -> Vector:
+    kind = operands[-1].dtype.kind
+    if kind == "f" and elementary and name in (*ELEMENTARY, "logaddexp"):
+        return _logaddexp(elementary, *operands) if name == "logaddexp" else elementary[name](*operands)
+    return ({"b": _BOOLEAN, "f": _FLOAT}.get(kind, _INTEGER).get(name) or _ANY_DTYPE[name])(*operands)
 
 
-def cast(x: Vector, dtype: np.dtype, target: Target) -> Vector:
-    """C leaves a float outside an integer's range undefined, so NumPy gives what the processor does."""
+def cast(x: Vector, dtype: np.dtype) -> Vector:
+    """C leaves a float outside an integer's range undefined, so NumPy gives what the host's processor does."""
     if x.dtype.kind != "f" or dtype.kind not in "iu":
         return x.convert(dtype)
-    if not target.is_x86:
+    if platform.machine().lower() not in ("x86_64", "amd64"):
         wide = np.dtype(f"{dtype.kind}{max(dtype.itemsize, 4)}")
         limits = np.iinfo(wide)
         held = select(x >= float(limits.max + 1), int(limits.max), x.convert(wide))
         return select(_is_nan(x), 0, select(x <= float(limits.min), int(limits.min), held)).convert(dtype)
     if dtype == np.uint64:
-        upper = cast(x - 2.0**63, np.dtype(np.int64), target) ^ -(2**63)
-        return select(x >= 2.0**63, upper, cast(x, np.dtype(np.int64), target)).convert(dtype)
+        upper = cast(x - 2.0**63, np.dtype(np.int64)) ^ -(2**63)
+        return select(x >= 2.0**63, upper, cast(x, np.dtype(np.int64))).convert(dtype)
     bits = 64 if dtype in (np.uint32, np.int64) else 32
     return select(abs(x) < 2.0 ** (bits - 1), x.convert(f"i{bits // 8}"), -(2 ** (bits - 1))).convert(dtype)

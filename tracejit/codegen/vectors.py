@@ -3,6 +3,8 @@
 A `Vector` of one lane is a plain LLVM scalar and is splatted when it meets a wider one. Python numbers
 take the other operand's dtype. Nothing here sets a fast-math flag or names an instruction set: each
 operation rounds exactly once, and LLVM splits a vector that is wider than the target's registers.
+
+NVVM, which compiles for the GPU, reads an older LLVM with few intrinsics. `on_device` marks each difference.
 """
 
 from __future__ import annotations
@@ -20,6 +22,10 @@ Operand: TypeAlias = "Vector | int | float"
 
 BOOL = np.dtype(bool)
 INT32 = ir.IntType(32)
+
+
+def on_device(builder: ir.IRBuilder) -> bool:
+    return builder.module.triple.startswith("nvptx")
 
 
 def llvm_type(dtype: np.dtype, lanes: int = 1) -> ir.Type:
@@ -61,7 +67,8 @@ def constant(builder: ir.IRBuilder, number: Any, dtype: DTypeLike, lanes: int = 
     number = float(dtype.type(number)) if dtype.kind == "f" else int(number)
     value = ir.Constant(llvm_type(dtype), number)
     if lanes > 1:
-        value = _Splat(llvm_type(dtype, lanes), value)
+        kind = llvm_type(dtype, lanes)
+        value = ir.Constant(kind, [value] * lanes) if on_device(builder) else _Splat(kind, value)
     return Vector(builder, value, dtype, lanes)
 
 
@@ -75,6 +82,9 @@ def lane_numbers(builder: ir.IRBuilder, dtype: DTypeLike, lanes: int) -> Vector:
 def _arithmetic(floating: str, integer: str, reflected: bool = False) -> Callable[[Vector, Operand], Vector]:
     def method(self: Vector, other: Operand) -> Vector:
         left, right = unify(other, self) if reflected else unify(self, other)
+        if floating == "fmul" and self.dtype.kind == "f" and on_device(self.builder):
+            # A plain product would be fused with a following sum, and lose a rounding that NumPy has.
+            return _lane_by_lane(f"__nv_{'f' if self.dtype.itemsize == 4 else 'd'}mul_rn", [left, right])
         emit = getattr(self.builder, floating if self.dtype.kind == "f" else integer)
         return left.like(emit(left.value, right.value))
 
@@ -123,7 +133,9 @@ class Vector:
         return left.like(emit(left.value, right.value))
 
     def __neg__(self) -> Vector:
-        return self.like(self.builder.fneg(self.value)) if self.dtype.kind == "f" else 0 - self
+        if self.dtype.kind != "f":
+            return 0 - self
+        return -0.0 - self if on_device(self.builder) else self.like(self.builder.fneg(self.value))
 
     def __invert__(self) -> Vector:
         return self ^ (1 if self.dtype.kind == "b" else -1)
@@ -210,6 +222,10 @@ def select(condition: Vector, chosen: Operand, otherwise: Operand) -> Vector:
 def intrinsic(name: str, *operands: Operand) -> Vector:
     """`llvm.<name>`, for those whose operands and result share one type (sqrt, floor, copysign, smin)."""
     vectors = unify(*operands)
+    if on_device(vectors[0].builder):
+        if name in ("smin", "smax"):
+            return select(vectors[0] < vectors[1], *(vectors if name == "smin" else vectors[::-1]))
+        return libm(name, *vectors)
     kind = vectors[0].value.type
     full_name = f"llvm.{name}.{type_suffix(kind)}"
     return vectors[0].like(call(vectors[0].builder, full_name, kind, [vector.value for vector in vectors]))
@@ -240,7 +256,7 @@ class Slot:
 
 @contextmanager
 def loop(builder: ir.IRBuilder, start: Operand, stop: Operand, step: int = 1) -> Iterator[Vector]:
-    """`for counter in range(start, stop, step)` with an int64 counter."""
+    """`for counter in range(start, stop, step)` with a counter of start's dtype, or else int64."""
     first = start if isinstance(start, Vector) else constant(builder, start, np.int64)
     before = builder.block
     body, after = builder.append_basic_block("loop"), builder.append_basic_block("after")
@@ -255,14 +271,30 @@ def loop(builder: ir.IRBuilder, start: Operand, stop: Operand, step: int = 1) ->
     builder.position_at_end(after)
 
 
+def joined(elements: Sequence[Vector]) -> Vector:
+    """The vector whose lanes are these scalars."""
+    first = elements[0]
+    if len(elements) == 1:
+        return first
+    whole = constant(first.builder, 0, first.dtype, len(elements))
+    for lane, element in enumerate(elements):
+        whole = whole.like(first.builder.insert_element(whole.value, element.value, INT32(lane)))
+    return whole
+
+
+def _lane_by_lane(function: str, vectors: Sequence[Vector]) -> Vector:
+    lanes = [[vector.shuffle([lane]) for vector in vectors] for lane in range(vectors[0].lanes)]
+    return joined([a[0].like(call(a[0].builder, function, a[0].value.type, [x.value for x in a])) for a in lanes])
+
+
 def libm(name: str, *operands: Operand) -> Vector:
     """The C library's function, one lane at a time. `name` is the float64 spelling."""
     vectors = unify(*operands)
     first, builder = vectors[0], vectors[0].builder
     name += "f" if first.dtype.itemsize == 4 else ""
     element = llvm_type(first.dtype)
-    if first.lanes == 1:
-        return first.like(call(builder, name, element, [vector.value for vector in vectors]))
+    if first.lanes == 1 or on_device(builder):
+        return _lane_by_lane("__nv_" * on_device(builder) + name, vectors)
     slots = [Slot(vector) for vector in vectors]
     with loop(builder, 0, first.lanes) as lane:
         places = [builder.gep(builder.bitcast(s.pointer, element.as_pointer()), [lane.value]) for s in slots]

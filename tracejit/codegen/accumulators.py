@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from tracejit.codegen.cpu import scalars
-from tracejit.codegen.cpu.scope import Scope
-from tracejit.codegen.cpu.vectors import Slot, Vector, constant, select
+from tracejit.codegen import scalars
+from tracejit.codegen.scope import Scope
+from tracejit.codegen.vectors import Slot, Vector, constant, select
 from tracejit.ir.loops import Statement
 from tracejit.ir.ops import identity
 

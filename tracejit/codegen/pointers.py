@@ -1,0 +1,42 @@
+"""Typed addresses. A boolean is a byte in memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from llvmlite import ir
+
+from tracejit.codegen.vectors import BOOL, Vector, constant, llvm_type, on_device
+
+
+@dataclass(frozen=True)
+class Pointer:
+    builder: ir.IRBuilder
+    value: ir.Value  # to bytes
+    dtype: np.dtype
+
+    @property
+    def stored(self) -> np.dtype:
+        return np.dtype(np.uint8) if self.dtype == BOOL else self.dtype
+
+    def __add__(self, elements: Vector | int) -> Pointer:
+        step = elements if isinstance(elements, Vector) else constant(self.builder, elements, np.int64)
+        moved = self.builder.gep(self._typed(1), [step.value])
+        return Pointer(self.builder, self.builder.bitcast(moved, self.value.type), self.dtype)
+
+    def _typed(self, lanes: int) -> ir.Value:
+        return self.builder.bitcast(self.value, llvm_type(self.stored, lanes).as_pointer())
+
+    def _alignment(self, lanes: int, aligned: bool) -> int:
+        """An `aligned` vector starts at a multiple of its size. On the host, even an element may not."""
+        return self.dtype.itemsize * (lanes if aligned else 1) if on_device(self.builder) else 1
+
+    def load(self, lanes: int = 1, aligned: bool = False) -> Vector:
+        value = self.builder.load(self._typed(lanes), align=self._alignment(lanes, aligned))
+        return Vector(self.builder, value, self.stored, lanes).convert(self.dtype)
+
+    def store(self, vector: Vector, aligned: bool = False) -> None:
+        self.builder.store(
+            vector.convert(self.stored).value, self._typed(vector.lanes), align=self._alignment(vector.lanes, aligned)
+        )

@@ -1,0 +1,166 @@
+"""Evaluates loop-IR expressions at one place in a loop nest.
+
+One loop variable, `axis`, may be spread over the lanes. Whatever does not depend on it stays scalar.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Protocol, Self
+
+import numpy as np
+from llvmlite import ir
+
+from tracejit.codegen import scalars
+from tracejit.codegen.pointers import Pointer
+from tracejit.codegen.vectors import Slot, Vector, constant, intrinsic, lane_numbers
+from tracejit.ir.graph import INT64
+from tracejit.ir.index import Atom, Index, Lookup, Quotient, Variable, ceil_divide, unravel, variables_of
+from tracejit.ir.loops import Apply, Buffer, Expression, Literal, Position, Read, Within, walk
+
+_INT32 = np.dtype(np.int32)
+
+
+class Place(Protocol):
+    def load(self) -> Vector: ...
+
+    def store(self, vector: Vector) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    """A back end adds how memory is reached, and its elementary functions."""
+
+    elementary: ClassVar[scalars.Table]
+
+    builder: ir.IRBuilder
+    pointers: dict[Buffer, Pointer]
+    counters: dict[Variable, Vector] = field(default_factory=dict)  # outermost first; lane 0's for `axis`
+    values: dict[Expression, Vector] = field(default_factory=dict)
+    slots: dict[Buffer, Slot] = field(default_factory=dict)
+    axis: Variable | None = None
+    lanes: int = 1
+    active: int = 1
+    index_dtype: np.dtype = INT64
+
+    def nested(self) -> Self:
+        """A scope for code that may not run, or may run again: what it computes is forgotten outside."""
+        return replace(self, values=dict(self.values))
+
+    def bind(self, variable: Variable, counter: Vector | int) -> Self:
+        return replace(self.nested(), counters={**self.counters, variable: self.number(counter)})
+
+    def spread(self, axis: Variable, counter: Vector | int, lanes: int, active: int) -> Self:
+        return replace(self.bind(axis, counter), axis=axis if lanes > 1 else None, lanes=lanes, active=active)
+
+    def number(self, number: Vector | int) -> Vector:
+        return number if isinstance(number, Vector) else constant(self.builder, number, self.index_dtype)
+
+    def enter(self, variables: Sequence[Variable], number: Vector, units: Mapping[Variable, int] | None = None) -> Self:
+        """Bind `variables` to the digits of `number`. One that is in `units` counts in steps of that size."""
+        steps = [(units or {}).get(variable, 1) for variable in variables]
+        extents = [ceil_divide(variable.extent, step) for variable, step in zip(variables, steps)]
+        counter = Variable(math.prod(extents))
+        scope = self.bind(counter, number)
+        for variable, digit, step in zip(variables, unravel(Index.of(counter), extents), steps):
+            scope = scope.bind(variable, scope.first(digit * step))
+        return scope
+
+    def count(self, variable: Variable, *limits: Index | None) -> Vector | int:
+        """How many times a loop over `variable` runs."""
+        count: Vector | int = variable.extent
+        for limit in limits:
+            if limit is not None and limit.low < variable.extent:
+                count = intrinsic("smin", self.first(limit), count)
+        return count
+
+    def hoist(self, roots: Iterable[Expression], changing: Container[Buffer]) -> None:
+        """Evaluate now what the loops further in would not change."""
+        blocked: set[Expression] = set()
+        for expression in walk(roots, self.values):
+            volatile = isinstance(expression, Read) and expression.buffer in changing
+            if (
+                volatile
+                or not expression.variables <= self.counters.keys()
+                or blocked.intersection(expression.children)
+            ):
+                blocked.add(expression)
+            else:
+                self.values[expression] = self._emit(expression)
+
+    def evaluate(self, root: Expression) -> Vector:
+        for expression in walk([root], self.values):
+            self.values[expression] = self._emit(expression)
+        return self.values[root]
+
+    def _emit(self, expression: Expression) -> Vector:
+        match expression:
+            case Literal(number=number, dtype=dtype):
+                return constant(self.builder, number, dtype)
+            case Position(index=index):
+                return self.across(index, INT64)
+            case Within(index=index, extent=extent):
+                position = self.across(index, self.narrowest(index))
+                return position.like(position.value, f"u{position.dtype.itemsize}") < extent
+            case Apply(name="cast", operands=(Position(index=index),), dtype=dtype):
+                return self.across(index, self.narrowest(index)).convert(dtype)
+            case Apply(name="cast", operands=(operand,), dtype=dtype):
+                return scalars.cast(self.values[operand], dtype)
+            case Apply(name=name, operands=operands):
+                return scalars.apply(name, *[self.values[operand] for operand in operands], elementary=self.elementary)
+        assert isinstance(expression, Read)
+        if expression.buffer in self.slots:
+            return self.slots[expression.buffer].get()
+        return self.place(expression).load()
+
+    def store(self, target: Read, vector: Vector) -> None:
+        if target.buffer in self.slots:
+            self.slots[target.buffer].set(vector)
+        else:
+            self.place(target).store(vector)
+
+    def place(self, read: Read) -> Place:
+        raise NotImplementedError
+
+    def narrowest(self, index: Index) -> np.dtype:
+        """Narrow indices fit twice as many lanes in a register."""
+        parts = [getattr(atom, "numerator", None) for atom in index.terms]
+        narrow = max(-index.low, index.high) < 2**30
+        return _INT32 if narrow and all(self.narrowest(p) is _INT32 for p in parts if p) else INT64
+
+    def first(self, index: Index) -> Vector:
+        """The index in lane 0. Outer terms are added first, so that LLVM can hoist their sum."""
+        depth = {variable: level for level, variable in enumerate(self.counters)}
+        total = self.number(0)
+        for atom in sorted(index.terms, key=lambda a: max((depth[v] for v in variables_of(a)), default=-1)):
+            total = total + self._atom(atom, None) * index.terms[atom]
+        return total + index.constant
+
+    def across(self, index: Index, dtype: np.dtype) -> Vector:
+        """The index in every lane."""
+        varying = {atom: factor for atom, factor in index.terms.items() if self.axis in variables_of(atom)}
+        total = self.first(index - Index(0, varying)).convert(dtype)
+        for atom, factor in varying.items():
+            total = total + self._atom(atom, dtype) * factor
+        return total
+
+    def _atom(self, atom: Atom, across: np.dtype | None) -> Vector:
+        """In every lane with the dtype `across`, or else in lane 0."""
+        if isinstance(atom, Variable):
+            counter = self.counters[atom]
+            return (
+                counter if across is None else counter.convert(across) + lane_numbers(self.builder, across, self.lanes)
+            )
+        if isinstance(atom, Lookup):
+            clamped = intrinsic("smin", intrinsic("smax", self.evaluate(atom.value), 0), atom.extent - 1)
+            return clamped.convert(self.index_dtype if across is None else across)
+        # Shifted to be non-negative, floor division is the cheap unsigned kind.
+        lift = ceil_divide(max(0, -atom.numerator.low), atom.divisor)
+        lifted = atom.numerator + lift * atom.divisor
+        numerator = self.first(lifted) if across is None else self.across(lifted, across)
+        operands = numerator.value, numerator.constant(atom.divisor).value
+        if isinstance(atom, Quotient):
+            return numerator.like(self.builder.udiv(*operands)) - lift
+        return numerator.like(self.builder.urem(*operands))
