@@ -28,7 +28,7 @@ def normal(*shape, dtype=np.float64, seed=0):
 @contextmanager
 def interpreting():
     """Functions first called in here run their graphs, as traced, on the NumPy interpreter."""
-    with mock.patch.object(pipeline, "build", lambda boundary, counts: pipeline.interpreted(boundary)):
+    with mock.patch.object(pipeline, "build", lambda boundary, *_: pipeline.interpreted(boundary)):
         yield
 
 

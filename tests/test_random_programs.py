@@ -11,6 +11,7 @@ from tests.support import assert_same, check, interpreting, normal
 from tracejit import nn
 
 SEEDS = range(int(os.environ.get("TRACEJIT_TEST_SEEDS", 40)))
+STRIDED_UNIT_AXES = (222, 265, 385)  # seeds whose input has an axis of one element under a stride
 EXTENTS = [1, 2, 3, 4, 5, 7, 8, 9, 12, 16, 17, 33, 70]
 
 
@@ -126,7 +127,7 @@ def test_gradients_of_programs(seed):
         assert_same(actual, tracejit.grad(loss)(arguments(seed, [np.float64])), looseness=1e9)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sorted({*SEEDS, *STRIDED_UNIT_AXES}))
 def test_convolutions(seed):
     rng = np.random.default_rng(seed)
     rank, groups, dtype = pick(rng, [1, 2, 2, 2, 3]), pick(rng, [1, 1, 1, 2, 3]), pick(rng, ["f4", "f4", "f8"])

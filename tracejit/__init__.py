@@ -1,9 +1,21 @@
 """A tracing JIT compiler with automatic differentiation for unmodified NumPy code."""
 
 from tracejit import nn
-from tracejit.api import compile, grad, value_and_grad, vjp
+from tracejit.api import compile, grad, to_device, value_and_grad, vjp
 from tracejit.config import VERSION as __version__
-from tracejit.errors import FallbackWarning, TraceError
+from tracejit.errors import DeviceError, FallbackWarning, TraceError
 from tracejit.tree import freeze
 
-__all__ = ["FallbackWarning", "TraceError", "__version__", "compile", "freeze", "grad", "nn", "value_and_grad", "vjp"]
+__all__ = [
+    "DeviceError",
+    "FallbackWarning",
+    "TraceError",
+    "__version__",
+    "compile",
+    "freeze",
+    "grad",
+    "nn",
+    "to_device",
+    "value_and_grad",
+    "vjp",
+]

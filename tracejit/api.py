@@ -21,6 +21,7 @@ from tracejit.frontend.wrapper import Immutable
 from tracejit.ir import ops
 from tracejit.ir.graph import Graph, Value, current_builder, inline
 from tracejit.passes.differentiate import Linearization, linearize, pullback_graph, transpose
+from tracejit.runtime.cuda.arrays import as_device_array, to_gpu
 
 Function = Callable[..., Any]
 
@@ -41,18 +42,54 @@ def compile(
     """Compile a NumPy function. It is traced once for each signature, on first use.
 
     Code that cannot be compiled runs in NumPy with a FallbackWarning; with `strict` it raises TraceError.
+    `device` is "cpu", "cuda", or None for wherever the inputs live.
     `precision` is "default", "fast" or "highest": how much accuracy the compiler may trade for speed.
     """
-    if device not in (None, "cpu"):
-        raise ValueError(f"device={device!r} is not available: tracejit runs on the CPU. Use 'cpu' or None.")
+    if device is not None:
+        _require_device(device)
     if precision not in ("default", "fast", "highest"):
         raise ValueError(f"precision must be 'default', 'fast' or 'highest', not {precision!r}.")
     if fn is None:
         return functools.partial(compile, device=device, strict=strict, precision=precision)
     _require_callable("compile", fn)
     if isinstance(fn, staticmethod | classmethod):
-        return type(fn)(Compiled(fn.__func__, strict))
-    return Compiled(fn, strict, needs_trace=isinstance(fn, Compiled) and fn.needs_trace)
+        return type(fn)(Compiled(fn.__func__, strict, False, device, precision))
+    return _wrapping(fn, fn, strict, False, device, precision)
+
+
+def _wrapping(
+    inner: Any, function: Function, strict: bool, needs_trace: bool, device: str | None, precision: str
+) -> Compiled:
+    """If `inner` is compiled already, its options stand wherever none is given."""
+    if isinstance(inner, Compiled):
+        needs_trace, device = needs_trace or inner.needs_trace, device or inner.device
+        precision = inner.precision if precision == "default" else precision
+    return Compiled(function, strict, needs_trace, device, precision)
+
+
+def _require_device(device: Any) -> None:
+    if device not in ("cpu", "cuda"):
+        raise ValueError(f"device must be 'cpu' or 'cuda', not {device!r}.")
+
+
+def to_device(arrays: Any, device: str) -> Any:
+    """Nested arrays, moved to "cpu" or "cuda". Those already there, frozen ones and other leaves stay as they are."""
+    _require_device(device)
+
+    def moved(leaf: Any) -> Any:
+        if type(leaf) is Tracer:
+            refuse("`to_device` cannot be compiled. Move arrays outside the function.")
+        if device == "cpu":
+            return leaf if (view := as_device_array(leaf)) is None else np.asarray(view)
+        if not isinstance(leaf, np.ndarray) or tree.is_frozen(leaf):
+            return leaf
+        if type(leaf) not in (np.ndarray, np.memmap) or leaf.dtype.kind not in "biufc":
+            raise TypeError(
+                f"only plain arrays of numbers can go to the GPU, not {type(leaf).__name__} of {leaf.dtype}."
+            )
+        return to_gpu(leaf)
+
+    return tree.map_leaves(moved, arrays)
 
 
 def _require_callable(transform: str, fn: Any) -> None:
@@ -78,7 +115,7 @@ def _gradient_function(fn: Function, argnums: Any, has_aux: bool, with_value: bo
     argnums = tuple(map(operator.index, argnums)) if isinstance(argnums, Sequence) else operator.index(argnums)
     gradient = functools.partial(_gradient, fn, argnums, bool(has_aux), with_value)
     functools.update_wrapper(gradient, fn, updated=())
-    return Compiled(gradient, strict=True, needs_trace=True)
+    return _wrapping(fn, gradient, strict=True, needs_trace=True, device=None, precision="default")
 
 
 def _gradient(fn: Function, argnums: Any, has_aux: bool, with_value: bool, /, *args: Any, **kwargs: Any) -> Any:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-import os
 import sys
-import threading
 import types
 import warnings
 import weakref
@@ -14,21 +12,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tracejit import config, pipeline
-from tracejit.errors import FallbackWarning, Source, TraceError
+from tracejit.errors import DeviceError, FallbackWarning, Source, TraceError, user_source
 from tracejit.explain import Report, explain
 from tracejit.frontend.capture import History
 from tracejit.frontend.recording import Recording, record
 from tracejit.frontend.script import MISS
 from tracejit.frontend.trace import active_trace
 from tracejit.frontend.wrapper import Wrapper
+from tracejit.runtime.cuda.arrays import as_device_array
 from tracejit.runtime.loader import Counts
 
 _MOST_ATTEMPTS = 3  # to find a trace among those that other threads add
 _MOST_TRACES = 256  # for one function; the least recently used goes first
-
-# One thread traces or compiles at a time. A fork waits for it, or the child would inherit LLVM's locks held.
-_compiling = threading.RLock()
-os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
 
 
 class CacheInfo(NamedTuple):
@@ -47,9 +42,17 @@ class _Entry(NamedTuple):
 class Compiled(Wrapper):
     """`needs_trace` marks a function that has no meaning in plain NumPy, such as a gradient."""
 
-    def __init__(self, function: Callable[..., Any], strict: bool, needs_trace: bool = False) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        strict: bool,
+        needs_trace: bool = False,
+        device: str | None = None,
+        precision: str = "default",
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
-        super().__init__(function)
+        super().__init__(function, precision)
+        self.device = device
         self._strict, self.needs_trace, self._disabled = strict, needs_trace, config.disabled()
         self._entries: tuple[_Entry, ...] = ()  # replaced whole, so that calls need no lock
         self._history = History()
@@ -58,7 +61,7 @@ class Compiled(Wrapper):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active_trace.get() is not None or (self._disabled and not self.needs_trace):
-            return self.function(*args, **kwargs)
+            return super().__call__(*args, **kwargs)
         try:
             entries = self._entries
             for entry in entries:
@@ -79,7 +82,7 @@ class Compiled(Wrapper):
 
     def _call_anew(self, tried: tuple[_Entry, ...], args: tuple, kwargs: dict) -> tuple[_Entry, Any]:
         for _ in range(_MOST_ATTEMPTS):
-            with _compiling:
+            with pipeline.compiling:
                 # Another thread may have traced this very signature while we waited.
                 untried = [entry for entry in self._entries if entry not in tried]
                 untried = untried or [self._add(args, kwargs)]
@@ -87,21 +90,35 @@ class Compiled(Wrapper):
                 if (result := entry.call(self.function, args, kwargs)) is not MISS:
                     return entry, result
             tried += tuple(untried)
-        with _compiling:
+        with pipeline.compiling:
             entry = self._add(args, kwargs)
         if (result := entry.call(self.function, args, kwargs)) is MISS:
             raise TraceError("what the function reads keeps changing while it is traced. Pass it in as an argument.")
         return entry, result
 
     def _record(self, args: tuple, kwargs: dict, history: History) -> Recording:
-        return record(self.function, args, kwargs, history, rehearse=not self.needs_trace)
+        return record(self.function, args, kwargs, history, as_device_array, rehearse=not self.needs_trace)
+
+    def _placement(self, recording: Recording) -> pipeline.Placement:
+        if recording.has_device_arrays and (self.device == "cpu" or self._disabled):
+            raise DeviceError(
+                f"{user_source().describe()}: an input is on the GPU, and this function runs on the CPU. "
+                'Move it with tracejit.to_device(x, "cpu").'
+            )
+        precision = "highest" if recording.needs_highest else self.precision
+        device = self.device or ("cuda" if recording.has_device_arrays else "cpu")
+        return pipeline.Placement(device, precision, recording.has_device_arrays)
 
     def _add(self, args: tuple, kwargs: dict) -> _Entry:
         recording = self._record(args, kwargs, self._history)
         self._misses += 1
-        program = None
+        program, placement = None, self._placement(recording)
+        if recording.refusal is not None and recording.has_device_arrays:
+            raise recording.refusal  # NumPy cannot stand in
         if boundary := recording.boundary:
-            program = pipeline.interpreted(boundary) if self._disabled else pipeline.build(boundary, self._counts)
+            program = (
+                pipeline.interpreted(boundary) if self._disabled else pipeline.build(boundary, placement, self._counts)
+            )
         entry = _Entry(recording.bind(program), recording.refusal, recording.frozen)
         alive = [other for other in self._entries if all(array() is not None for array in other.frozen)]
         self._entries = (entry, *alive[: _MOST_TRACES - 1])
@@ -122,11 +139,11 @@ class Compiled(Wrapper):
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """What a call with these arguments would run. Nothing is run, compiled or changed."""
-        with _compiling:
+        with pipeline.compiling:
             recording = self._record(args, kwargs, copy.deepcopy(self._history))
             if recording.refusal is not None and self._strict:
                 raise recording.refusal
-            return explain(getattr(self, "__qualname__", "function"), recording)
+            return explain(getattr(self, "__qualname__", "function"), recording, self._placement(recording))
 
     def cache_info(self) -> CacheInfo:
         return CacheInfo(self._hits, self._misses, self._counts.compiled, self._counts.loaded)
@@ -135,7 +152,11 @@ class Compiled(Wrapper):
         found: Any = sys.modules.get(self.__module__)
         for part in getattr(self, "__qualname__", "").split("."):
             found = getattr(found, part, None)
-        return self.__qualname__ if found is self else (Compiled, (self.function, self._strict, self.needs_trace))
+        return (
+            self.__qualname__
+            if found is self
+            else (Compiled, (self.function, self._strict, self.needs_trace, self.device, self.precision))
+        )
 
     def __repr__(self) -> str:
         return f"<compiled {getattr(self, '__qualname__', self.function)}>"

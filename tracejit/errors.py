@@ -49,6 +49,17 @@ class FallbackWarning(UserWarning):
     """A function could not be compiled and runs in NumPy instead."""
 
 
+class DeviceError(RuntimeError):
+    """The GPU cannot be used, or a call to its driver failed."""
+
+
+def missing_cuda_extra() -> DeviceError:
+    return DeviceError(
+        "the CUDA back end needs packages that are not installed. Install tracejit with its `cuda` extra "
+        '(in a checkout: pip install ".[cuda]"), or use device="cpu".'
+    )
+
+
 @lru_cache(maxsize=1024)
 def is_user_file(name: str) -> bool:
     if name.startswith(_STANDARD_LIBRARY) and "-packages" not in name:

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from tracejit import pipeline
 from tracejit.codegen.cpu.kernel import CpuKernel
 from tracejit.codegen.cpu.machine import host_target
-from tracejit.errors import Source
+from tracejit.codegen.cuda.kernel import CudaKernel, ptx_of
+from tracejit.errors import DeviceError, Source
 from tracejit.frontend.recording import Recording
 from tracejit.ir.loops import Apply, Role, walk
 from tracejit.ir.plan import Launch
 from tracejit.ir.printer import format_graph
+from tracejit.ir.target import H100, CudaTarget, Target
+from tracejit.runtime.cuda.driver import gpu
+from tracejit.runtime.loader import Counts, fetch
 
 _MOST_LISTED = 60
 
@@ -23,6 +28,13 @@ class KernelReport:
     operations: tuple[str, ...]  # the user's operations that it does
     description: str
     source: str
+    _generated: CpuKernel | CudaKernel = field(repr=False, compare=False)
+
+    @cached_property
+    def ptx(self) -> str | None:
+        """Of a CUDA kernel, compiled when first asked for. Timing on a GPU may prefer other tiles than these."""
+        with pipeline.compiling:
+            return ptx_of(fetch(self._generated, Counts())) if isinstance(self._generated, CudaKernel) else None
 
 
 @dataclass(frozen=True)
@@ -70,22 +82,31 @@ def _kind(launch: Launch) -> str:
     return "map" if any(isinstance(value, Apply) for value in values) else "copy"
 
 
-def _describe(launch: Launch) -> KernelReport:
+def _describe(launch: Launch, target: Target) -> KernelReport:
     sources, kind = [source for source in launch.kernel.sources if source.line], _kind(launch)
     operations = tuple(dict.fromkeys(source.operation for source in sources))
     written = {access.buffer for access in launch.kernel.writes if access.buffer.role is not Role.LOCAL}
     results = ", ".join(str(parameter.type) for parameter in launch.parameters if parameter in written)
     lines = ", ".join(dict.fromkeys(map(str, sources)))
     description = f"{kind:<7} {' + '.join(operations) or 'result'} -> {results}" + f"  ({lines})" * bool(lines)
-    return KernelReport(kind, operations, description, CpuKernel(launch, host_target()).source)
+    generated = CudaKernel(launch, target) if isinstance(target, CudaTarget) else CpuKernel(launch, target)
+    return KernelReport(kind, operations, description, generated.source, generated)
 
 
-def explain(name: str, recording: Recording) -> Report:
+def _target(device: str) -> Target:
+    try:
+        return host_target() if device == "cpu" else gpu().target
+    except DeviceError:
+        return H100
+
+
+def explain(name: str, recording: Recording, placement: pipeline.Placement) -> Report:
     if recording.boundary is None:
         return Report(name, (), "", (f"{name} runs in NumPy. {recording.refusal}",))
     boundary = pipeline.optimize(recording.boundary)
-    plan = pipeline.make_plan(boundary, host_target())
-    kernels = tuple(map(_describe, plan.launches))
+    target = _target(placement.device)
+    plan = pipeline.make_plan(boundary, target, placement.precision)
+    kernels = tuple(_describe(launch, target) for launch in plan.launches)
     kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(kernel.kind for kernel in kernels).most_common())
     overview = [
         f"{name}: {_counted(len(boundary.graph.nodes), 'operation')} in {_counted(len(kernels), 'kernel')}"

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tracejit.codegen.cpu.kernel import CpuKernel
 from tracejit.codegen.cpu.machine import host_target
 from tracejit.codegen.cpu.scheduler import Scheduler
+from tracejit.codegen.cuda.kernel import tuned
 from tracejit.ir.interpret import interpret
 from tracejit.ir.plan import Boundary, Plan
 from tracejit.ir.target import Target
@@ -20,10 +25,17 @@ from tracejit.passes.lower import lower
 from tracejit.passes.memory import bind, plan_arena, separate_setup
 from tracejit.passes.simplify import simplify
 from tracejit.passes.split import split_reductions
-from tracejit.runtime.loader import Counts, load
+from tracejit.runtime.cuda.driver import gpu
+from tracejit.runtime.cuda.launch import LoadedCubin, time_kernel
+from tracejit.runtime.cuda.program import CudaProgram
+from tracejit.runtime.loader import Counts, LoadedCode, load
 from tracejit.runtime.memory import allocator
 from tracejit.runtime.pool import thread_pool
 from tracejit.runtime.program import Program
+
+# One thread traces or compiles at a time. A fork waits for it, or the child would inherit LLVM's locks held.
+compiling = threading.RLock()
+os.register_at_fork(before=compiling.acquire, after_in_parent=compiling.release, after_in_child=compiling.release)
 
 
 def optimize(boundary: Boundary) -> Boundary:
@@ -43,11 +55,29 @@ def make_plan(boundary: Boundary, target: Target, precision: str = "default") ->
     return Plan(tuple(inputs), tuple(outputs), setup, launches, offsets, arena_bytes, tuple(refusals))
 
 
-def build(boundary: Boundary, counts: Counts) -> Callable[..., list[np.ndarray]]:
+class Placement(NamedTuple):
+    """Where and how a program runs."""
+
+    device: str = "cpu"
+    precision: str = "default"
+    keeps_results: bool = False  # on the device, because some input lives there
+
+
+def build(boundary: Boundary, placement: Placement, counts: Counts) -> Callable[..., list[Any]]:
+    if placement.device == "cuda":
+        return _build_for_cuda(boundary, placement, counts)
     target = host_target()
-    plan = make_plan(optimize(boundary), target)
-    kernels = [load(CpuKernel(launch, target), counts) for launch in plan.setup + plan.launches]
-    return Program(plan, kernels, thread_pool(lambda: load(Scheduler(target), Counts()), target.threads))
+    plan = make_plan(optimize(boundary), target, placement.precision)
+    kernels = [load(CpuKernel(launch, target), counts, LoadedCode) for launch in plan.setup + plan.launches]
+    return Program(plan, kernels, thread_pool(lambda: load(Scheduler(target), Counts(), LoadedCode), target.threads))
+
+
+def _build_for_cuda(boundary: Boundary, placement: Placement, counts: Counts) -> CudaProgram:
+    target = gpu().target
+    plan = make_plan(optimize(boundary), target, placement.precision)
+    launches = plan.setup + plan.launches
+    kernels = [load(tuned(launch, target, partial(time_kernel, launch)), counts, LoadedCubin) for launch in launches]
+    return CudaProgram(plan, kernels, boundary.written, placement.keeps_results)
 
 
 def interpreted(boundary: Boundary) -> Callable[..., list[np.ndarray]]:

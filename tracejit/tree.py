@@ -75,6 +75,8 @@ def is_frozen(array: Any) -> bool:
 
 
 def _freeze_leaf(leaf: Any) -> Any:
+    if hasattr(type(leaf), "__cuda_array_interface__"):
+        raise TypeError("freeze takes NumPy arrays, and puts them on the GPU itself. Use to_device(x, 'cpu') first.")
     if type(leaf) not in (np.ndarray, np.memmap) or is_frozen(leaf):
         return leaf
     if leaf.dtype.hasobject:

@@ -24,7 +24,7 @@ TARGETS = {
 
 def assembled(monkeypatch, target, function, *args):
     plans, make_plan = [], pipeline.make_plan
-    monkeypatch.setattr(pipeline, "make_plan", lambda graph, _: plans.append(make_plan(graph, target)) or plans[-1])
+    monkeypatch.setattr(pipeline, "make_plan", lambda graph, *_: plans.append(make_plan(graph, target)) or plans[-1])
     strict(function).explain(*args)
     return [assembly(CpuKernel(launch, target).lower()[0], target) for launch in plans[0].launches]
 

@@ -17,10 +17,22 @@ from tracejit.codegen import scalars
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Slot, Vector, constant, intrinsic, lane_numbers
 from tracejit.ir.graph import INT64
-from tracejit.ir.index import Atom, Index, Lookup, Quotient, Variable, ceil_divide, unravel, variables_of
+from tracejit.ir.index import Atom, Index, Lookup, Quotient, Variable, ceil_divide, round_up, unravel, variables_of
 from tracejit.ir.loops import Apply, Buffer, Expression, Literal, Position, Read, Within, walk
 
 _INT32 = np.dtype(np.int32)
+
+
+class Scratch:
+    """A stretch of working memory, handed out as the kernel is emitted."""
+
+    def __init__(self, builder: ir.IRBuilder, start: ir.Value) -> None:
+        self._start, self.size = Pointer(builder, start, np.dtype(np.uint8)), 0
+
+    def take(self, dtype: np.dtype, count: int) -> Pointer:
+        pointer = replace(self._start + self.size, dtype=dtype)
+        self.size += round_up(count * dtype.itemsize, 64)
+        return pointer
 
 
 class Place(Protocol):

@@ -27,7 +27,7 @@ from typing import Any
 import numpy as np
 
 from tracejit import tree
-from tracejit.errors import TraceError, is_user_file
+from tracejit.errors import DeviceError, TraceError, is_user_file
 from tracejit.frontend import classes
 from tracejit.frontend.holders import (
     UNREAD,
@@ -61,6 +61,10 @@ _LONG_LIST = 64  # of numbers, beyond which it is compared as a whole instead of
 _CACHED_FUNCTION = type(functools.cache(id))
 
 
+# A view of any GPU array, with an ndarray's shape, dtype, strides, flags and base; None for anything else.
+DeviceView = Callable[[Any], Any]
+
+
 @dataclass
 class History:
     """What a function's earlier traces found, by label. It lets later ones depend on less.
@@ -84,7 +88,8 @@ class History:
 class World:
     """With `rehearsal`, arrays are lifted to copies instead, to run the function in NumPy without effects."""
 
-    def __init__(self, trace: Trace, history: History, rehearsal: bool = False) -> None:
+    def __init__(self, trace: Trace, history: History, device_view: DeviceView, rehearsal: bool = False) -> None:
+        self._device_view, self.has_device_arrays = device_view, False
         self.trace, self.script, self._history, self._rehearsal = trace, trace.script, history, rehearsal
         self.holders: list[Holder] = []
         self.arrays: dict[str, Tracer] = {}  # by name in the script
@@ -135,7 +140,7 @@ class World:
         """The copy of `real`, which the script reaches by `expression`. `label` is the same in every trace."""
         try:
             return self._lift(real, self.script.assign(expression), label)
-        except (TraceError, MemoryError):
+        except (TraceError, DeviceError, MemoryError):
             raise
         except Exception as error:  # it is not the user's mistake, and must not be raised as one
             refuse(f"using this {type(real).__qualname__} cannot be compiled ({type(error).__name__}: {error}).")
@@ -169,6 +174,8 @@ class World:
         for kinds, method in _CALLABLES:
             if isinstance(real, kinds):
                 return method(self, real, name, label)
+        if (view := self._device_view(real)) is not None:
+            return self._device_array(real, view, name)
         return self._other(real, name, label)
 
     def _array(self, real: np.ndarray, name: str) -> Any:
@@ -183,18 +190,29 @@ class World:
             script.require(f"{name} is {script.constant(self.frozen[-1])}() is not None")
             constant = from_array(real.view(), copy=False).read()
             return self.remember(real, name, Tracer.holding(constant, writable=False))
-        script.require(
-            f"type({name}) is {script.constant(type(real))} and {name}.shape == {real.shape} "
-            f"and {name}.dtype == {script.constant(real.dtype)} and {name}.strides == {real.strides}"
+        self.require_type(name, real)
+        return self.remember(real, name, self._input(real, name), mutable=True)
+
+    def _device_array(self, real: Any, view: Any, name: str) -> Any:
+        self.has_device_arrays = True
+        if self._rehearsal:
+            return self.remember(real, name, np.array(view))
+        view_name = self.script.assign(f"{self.script.constant(self._device_view)}({name})")
+        return self.remember(real, name, self._input(view, view_name), mutable=True)
+
+    def _input(self, real: Any, name: str) -> Any:
+        dtype = self.script.constant(real.dtype)
+        self.script.require(
+            f"{name}.shape == {real.shape} and {name}.dtype == {dtype} and {name}.strides == {real.strides}"
         )
         if real.dtype not in DTYPES or any(stride % real.itemsize for stride in real.strides):
             problem = f"the dtype {real.dtype}" if real.dtype not in DTYPES else "a field of a packed record"
             message = f"{problem} cannot be compiled. Convert the array to a native integer, float32 or float64 one."
-            return self.remember(real, name, Tripwire(real, message))
+            return Tripwire(real, message)
         strides = tuple(stride // real.itemsize for stride in real.strides)
         value = self.trace.input(name, ArrayType(real.shape, real.dtype), strides)
         self.arrays[name] = Tracer.holding(value, strides, writable=real.flags.writeable)
-        return self.remember(real, name, self.arrays[name], mutable=True)
+        return self.arrays[name]
 
     def container(self, real: Any, kind: Any, name: str, label: str) -> Any:
         """A tuple, list or dict, as an instance of `kind`, which may be the clone of a subclass."""
@@ -369,6 +387,7 @@ class World:
     def _wrapper(self, real: Wrapper, name: str, label: str) -> Any:
         copy = self.remember(real, name, SealedWrapper(real))
         self.require_type(name, real)
+        self.script.require(f"{name}.precision == {real.precision!r}")
         copy.function = self.lift(real.function, f"{name}.function", label)
         return copy
 

@@ -195,6 +195,7 @@ class SealedWrapper(Wrapper):
 
     def __init__(self, real: Any) -> None:
         vars(self).update({key: getattr(real, key) for key in ("__name__", "__qualname__") if hasattr(real, key)})
+        vars(self)["precision"] = getattr(real, "precision", "default")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

@@ -26,6 +26,7 @@ def overlaps_itself(shape: Shape, strides: Shape) -> bool:
 def require_apart(arrays: Sequence[np.ndarray], written: Mapping[int, Source]) -> None:
     if all(array.base is None for array in arrays):
         return  # they are distinct objects, and each owns its memory
+    arrays = [array.address_map() if hasattr(array, "address_map") else array for array in arrays]
     spans = sorted((*byte_bounds(array), number) for number, array in enumerate(arrays) if array.size)
     open_spans: list[tuple[int, int]] = []
     for start, stop, number in spans:

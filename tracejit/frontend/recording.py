@@ -8,12 +8,13 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tracejit.errors import Source, TraceError, error_source, is_raised_by_user, locate
-from tracejit.frontend.capture import History, World
+from tracejit.frontend.capture import DeviceView, History, World
 from tracejit.frontend.holders import LogHolder
 from tracejit.frontend.overlap import overlaps_itself, require_apart
 from tracejit.frontend.results import Results
@@ -33,6 +34,8 @@ class Recording:
     boundary: Boundary | None = None
     refusal: TraceError | None = None
     result: str | None = field(default=None, repr=False)
+    has_device_arrays: bool = False
+    needs_highest: bool = False
 
     def bind(self, program: Callable[..., list[np.ndarray]] | None) -> Callable[..., Any]:
         """call(function, args, kwargs), which returns MISS when a guard fails."""
@@ -40,14 +43,18 @@ class Recording:
         return self.script.finish(self.result)
 
 
-def record(function: Callable[..., Any], args: tuple, kwargs: dict, history: History, rehearse: bool) -> Recording:
+def record(
+    function: Callable[..., Any], args: tuple, kwargs: dict, history: History, device_view: DeviceView, rehearse: bool
+) -> Recording:
     """Nothing of the user's is changed. A mistake in the function raises what it would have without us.
 
     With `rehearse`, an unexpected error is checked against a run in plain NumPy, since it may be ours.
     """
     while True:
-        world = World(Trace(), history)
-        recording = _attempt(world, function, args, kwargs, rehearse)
+        world = World(Trace(), history, device_view)
+        rehearsal = partial(World, Trace(), History(), device_view, rehearsal=True) if rehearse else None
+        recording = _attempt(world, function, args, kwargs, rehearsal)
+        recording.has_device_arrays, recording.needs_highest = world.has_device_arrays, world.trace.needs_highest
         misjudged = {holder.label for holder in world.holders if isinstance(holder, LogHolder) and holder.was_read}
         world.release()
         if not misjudged:
@@ -55,7 +62,9 @@ def record(function: Callable[..., Any], args: tuple, kwargs: dict, history: His
         history.read_lists |= misjudged
 
 
-def _attempt(world: World, function: Callable[..., Any], args: tuple, kwargs: dict, rehearse: bool) -> Recording:
+def _attempt(
+    world: World, function: Callable[..., Any], args: tuple, kwargs: dict, rehearsal: Callable[[], World] | None
+) -> Recording:
     trace = world.trace
     token = active_trace.set(trace)
     try:
@@ -67,7 +76,7 @@ def _attempt(world: World, function: Callable[..., Any], args: tuple, kwargs: di
         trace.refusal = trace.refusal or refusal
     except Exception as error:
         if trace.refusal is None:
-            trace.refusal = _blame(error, function, args, kwargs) if rehearse else None
+            trace.refusal = rehearsal and _blame(error, rehearsal(), function, args, kwargs)
         if trace.refusal is None:
             raise locate(error) from error.__cause__
     finally:
@@ -86,14 +95,16 @@ def _run(world: World, function: Callable[..., Any], args: tuple, kwargs: dict) 
     return world.lift(function, "function", "function")(*lifted, **keywords)
 
 
-def _blame(error: Exception, function: Callable[..., Any], args: tuple, kwargs: dict) -> TraceError | None:
+def _blame(
+    error: Exception, rehearsal: World, function: Callable[..., Any], args: tuple, kwargs: dict
+) -> TraceError | None:
     """A refusal if NumPy has no quarrel with the function. None if it raises the same kind of error."""
 
     def rehearse() -> None:
         active_trace.set(None)
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
-            _run(World(Trace(), History(), rehearsal=True), function, args, kwargs)
+            _run(rehearsal, function, args, kwargs)
 
     try:
         contextvars.copy_context().run(rehearse)

@@ -130,18 +130,22 @@ class Results:
         Arrays that share memory in NumPy, with an argument or with each other, are rebuilt as views.
         """
         script, outputs, lines = self._script, {}, []
+        on_device = self._world.has_device_arrays  # device arrays have no views, and serve as scalars too
         bases = {tracer.storage: name for name, tracer in self._world.arrays.items()}
         users = Counter(tracer.storage for tracer in self._tracers.values())
         for name, tracer in self._tracers.items():
             storage = tracer.storage
             views: Sequence[View] = tracer.views
-            if (storage in bases or users[storage] > 1) and not any(isinstance(view, Row) for view in views):
+            replayable = not on_device and not any(isinstance(view, Row) for view in views)
+            if (storage in bases or users[storage] > 1) and replayable:
                 if storage not in bases:
                     bases[storage] = script.fresh()
                     outputs[bases[storage]] = storage.value, storage.strides
                 lines.append(f"{name} = {script.constant(_replay)}({bases[storage]}, {script.constant(views)})")
             else:
                 outputs[name] = tracer.read(), strides.compact(tracer.shape, tracer.element_strides)
-            if tracer.python_type is not np.ndarray:
-                lines.append(f"{name} = float({name})" if tracer.python_type is float else f"{name} = {name}[()]")
+            if tracer.python_type in (float, bool):
+                lines.append(f"{name} = {name}.item()")
+            elif tracer.python_type is not np.ndarray and not on_device:
+                lines.append(f"{name} = {name}[()]")
         return outputs, lines

@@ -26,6 +26,7 @@ class Trace:
         self.builder, self.script = Builder(), Script()
         self.inputs: dict[str, tuple[Value, tuple[int, ...]]] = {}  # by the script's expression for each
         self.refusal: TraceError | None = None
+        self.needs_highest = False  # some compiled function in it asked for precision="highest"
         self.depth = 0  # of operations in progress; only the outermost is the user's
         # The number of the first check that failed (from 1) and its culprit; and each check's error.
         self.failure: tuple[Value, Value] | None = None

@@ -6,14 +6,18 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from tracejit.frontend.trace import active_trace
+
 
 class Wrapper:
     """A callable that, inside a trace, is just the function that it wraps."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    def __init__(self, function: Callable[..., Any], precision: str = "default") -> None:
+        self.function, self.precision = function, precision
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.precision == "highest" and (trace := active_trace.get()) is not None:
+            trace.needs_highest = True
         return self.function(*args, **kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:

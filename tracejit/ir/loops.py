@@ -36,6 +36,12 @@ class Buffer:
     data: np.ndarray | None = None  # of a constant that needs no kernel to compute it
     span: tuple[int, int] | None = None  # of a parameter with masked reads: its least and greatest offsets
 
+    @property
+    def reach(self) -> tuple[int, int]:
+        """The least and greatest offset of an element."""
+        ends = [(extent - 1) * stride for extent, stride in zip(self.type.shape, self.strides or ())]
+        return sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)
+
 
 _interned: weakref.WeakValueDictionary[tuple, Any] = weakref.WeakValueDictionary()
 

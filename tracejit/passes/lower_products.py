@@ -111,6 +111,8 @@ def _convolution(op: ops.Conv, first: Value, second: Value) -> _Form:
     x, w, y, limits = (n, x_channel), (y_channel, c), (n, y_channel), {}
     for axis, (r, q, j) in enumerate(zip(_at(phases), _at(places), _at(taps))):
         stride, dilation, size = form.strides[axis], form.dilations[axis], form.w[2 + axis]
+        if form.x[2 + axis] == 1:  # such an axis has no coordinate by which to mask the phases that miss it
+            phases[axis], r = Variable(1), Index(form.before[axis] * pow(dilation, -1, stride) % stride)
         shift = r * dilation - form.before[axis]
         x += (q * stride + shift % stride,)
         w += (r + j * stride,)

@@ -40,8 +40,7 @@ def bind(kernel: Kernel) -> Launch:
         start = read.offset.constant
         parameter = parameters.setdefault((read.buffer, start), Buffer(read.buffer.type, Role.INPUT))
         if read.mask is not TRUE:
-            reaches = [(n - 1) * step for n, step in zip(read.buffer.type.shape, read.buffer.strides or ())]
-            parameter.span = sum(min(r, 0) for r in reaches) - start, sum(max(r, 0) for r in reaches) - start
+            parameter.span = read.buffer.reach[0] - start, read.buffer.reach[1] - start
         return Read(parameter, read.offset - start, read.mask)
 
     kernel = kernel.rewritten(Rewriter(on_access=bound))

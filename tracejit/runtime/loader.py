@@ -7,10 +7,11 @@ import importlib.util
 import sys
 import weakref
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -18,6 +19,8 @@ import llvmlite.binding as llvm
 from tracejit import config
 from tracejit.ir.plan import Code
 from tracejit.runtime import disk_cache
+
+Loaded = TypeVar("Loaded")
 
 
 class Compilable(Protocol):
@@ -50,8 +53,8 @@ class LoadedCode:
         return address
 
 
-_loaded: weakref.WeakValueDictionary[tuple[Path, str], LoadedCode] = weakref.WeakValueDictionary()
-_recent: deque[LoadedCode] = deque(maxlen=256)  # so that `grad(f)(x)` in a loop finds its kernels again
+_loaded: weakref.WeakValueDictionary[tuple[Path, str], Any] = weakref.WeakValueDictionary()
+_recent: deque[Any] = deque(maxlen=256)  # so that `grad(f)(x)` in a loop finds its kernels again
 
 
 @cache
@@ -65,16 +68,23 @@ def _versions() -> str:
     return f"{config.VERSION} {llvmlite.__version__} {sys.version} {numba_version}"
 
 
-def load(kernel: Compilable, counts: Counts) -> LoadedCode:
-    root = config.cache_directory()
-    key = hashlib.sha256((_versions() + kernel.description).encode()).hexdigest()
-    if (loaded := _loaded.get((root, key))) is None:
-        if code := disk_cache.read(root, key):
-            counts.loaded += 1
-        else:
-            code = kernel.compile()
-            disk_cache.write(root, key, code)
-            counts.compiled += 1
-        loaded = _loaded[root, key] = LoadedCode(code)
+def _key(kernel: Compilable) -> str:
+    return hashlib.sha256((_versions() + kernel.description).encode()).hexdigest()
+
+
+def fetch(kernel: Compilable, counts: Counts) -> Code:
+    root, key = config.cache_directory(), _key(kernel)
+    if code := disk_cache.read(root, key):
+        counts.loaded += 1
+    else:
+        disk_cache.write(root, key, code := kernel.compile())
+        counts.compiled += 1
+    return code
+
+
+def load(kernel: Compilable, counts: Counts, kind: Callable[[Code], Loaded]) -> Loaded:
+    place = config.cache_directory(), _key(kernel)
+    if (loaded := _loaded.get(place)) is None:
+        loaded = _loaded[place] = kind(fetch(kernel, counts))
         _recent.append(loaded)
     return loaded

@@ -10,10 +10,11 @@ from llvmlite import ir
 from tracejit.codegen.cpu.machine import object_code
 from tracejit.codegen.cpu.nest import Nest, choose_lanes, transposing_axis
 from tracejit.codegen.cpu.product import ProductTemplate
-from tracejit.codegen.cpu.scope import CpuScope, Scratch
+from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.tiling import tile
 from tracejit.codegen.keys import describe, kernel_name
 from tracejit.codegen.pointers import Pointer
+from tracejit.codegen.scope import Scratch
 from tracejit.codegen.vectors import Vector
 from tracejit.ir.graph import INT64
 from tracejit.ir.index import Variable, ceil_divide, volume

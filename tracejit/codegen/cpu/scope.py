@@ -2,33 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
-
-import numpy as np
-from llvmlite import ir
 
 from tracejit.codegen import scalars
 from tracejit.codegen.cpu import vector_math
 from tracejit.codegen.cpu.access import Place
-from tracejit.codegen.pointers import Pointer
-from tracejit.codegen.scope import Scope
+from tracejit.codegen.scope import Scope, Scratch
 from tracejit.ir.graph import INT64
-from tracejit.ir.index import round_up
 from tracejit.ir.loops import TRUE, Read
 from tracejit.ir.target import CpuTarget
-
-
-class Scratch:
-    """A thread's private memory, handed out as the kernel is emitted."""
-
-    def __init__(self, builder: ir.IRBuilder, start: ir.Value) -> None:
-        self._start, self.size = Pointer(builder, start, np.dtype(np.uint8)), 0
-
-    def take(self, dtype: np.dtype, count: int) -> Pointer:
-        pointer = replace(self._start + self.size, dtype=dtype)
-        self.size += round_up(count * dtype.itemsize, 64)
-        return pointer
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,91 @@
+"""Every GPU instruction that the kernels use by name. A move to another compiler starts and ends here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from llvmlite import ir
+
+from tracejit.codegen.pointers import Pointer
+from tracejit.codegen.vectors import INT32, Vector, call, joined, llvm_type
+
+WARP = 32
+_WORD, _FLOAT = np.dtype(np.int32), np.dtype(np.float32)
+_CONSTRAINTS = {"i32": "r", "i64": "l", "float": "f"}
+
+
+def _assembly(builder: ir.IRBuilder, text: str, results: Sequence[np.dtype], *operands: ir.Value) -> list[Vector]:
+    """One PTX statement, which stays where it is among the other memory operations."""
+    kinds = [llvm_type(dtype) for dtype in results]
+    constraints = [f"={_CONSTRAINTS[str(kind)]}" for kind in kinds] + [_CONSTRAINTS[str(o.type)] for o in operands]
+    result = ir.LiteralStructType(kinds) if len(kinds) > 1 else kinds[0] if kinds else ir.VoidType()
+    signature = ir.FunctionType(result, [operand.type for operand in operands])
+    value = builder.asm(signature, text, ",".join([*constraints, "~{memory}"]), operands, side_effect=True)
+    values = [builder.extract_value(value, n) for n in range(len(kinds))] if len(kinds) > 1 else [value]
+    return [Vector(builder, part, dtype) for part, dtype in zip(values, results)]
+
+
+def barrier(builder: ir.IRBuilder) -> None:
+    call(builder, "llvm.nvvm.barrier0", ir.VoidType(), [])
+
+
+def exchange(x: Vector, distance: int) -> Vector:
+    """What the thread whose number is this one's xor `distance` holds. The whole warp must take part."""
+    if x.lanes > 1:
+        return joined([exchange(x.shuffle([lane]), distance) for lane in range(x.lanes)])
+    if x.dtype.itemsize == 8:
+        bits = x.view(np.uint64)
+        low, high = (exchange(half.convert(np.uint32), distance).convert(np.uint64) for half in (bits, bits >> 32))
+        return (low | high << 32).view(x.dtype)
+    word = x.view(_WORD) if x.dtype == _FLOAT else x.convert(_WORD)
+    butterfly, result = INT32(3), ir.LiteralStructType([INT32, ir.IntType(1)])
+    operands = [INT32(-1), butterfly, word.value, INT32(distance), INT32(WARP - 1)]
+    word = word.like(x.builder.extract_value(call(x.builder, "llvm.nvvm.shfl.sync.i32", result, operands), 0))
+    return word.view(_FLOAT) if x.dtype == _FLOAT else word.convert(x.dtype)
+
+
+def _address(pointer: Pointer, shared: bool) -> ir.Value:
+    space, bits = (3, 32) if shared else (1, 64)
+    builder = pointer.builder
+    return builder.ptrtoint(builder.addrspacecast(pointer.value, ir.IntType(8).as_pointer(space)), ir.IntType(bits))
+
+
+def copy_async(target: Pointer, source: Pointer, count: int, present: Vector) -> None:
+    """Start copying `count` elements to shared memory. Unless `present`, nothing is read and zeros arrive."""
+    size = count * source.dtype.itemsize
+    text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
+    wanted = present.convert(_WORD) * size
+    _assembly(source.builder, text, [], _address(target, shared=True), _address(source, shared=False), wanted.value)
+
+
+def commit_copies(builder: ir.IRBuilder) -> None:
+    _assembly(builder, "cp.async.commit_group;", [])
+
+
+def wait_for_copies(builder: ir.IRBuilder, leaving: int) -> None:
+    """Wait until at most `leaving` of this thread's groups of copies are still in flight."""
+    _assembly(builder, f"cp.async.wait_group {leaving};", [])
+
+
+def load_matrices(row: Pointer) -> list[Vector]:
+    """Four matrices of 8 rows of 16 bytes. Thread t names row t % 8 of matrix t // 8.
+
+    Of each matrix it receives word t % 4 of row t // 4, which is the layout that `multiply_tf32` takes.
+    """
+    text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
+    return [word.view(row.dtype) for word in _assembly(row.builder, text, [_WORD] * 4, _address(row, shared=True))]
+
+
+def to_tf32(x: Vector) -> Vector:
+    """Rounded to nearest. The tensor core would truncate, which biases long sums."""
+    return _assembly(x.builder, "cvt.rna.tf32.f32 $0, $1;", [_WORD], x.value)[0]
+
+
+def multiply_tf32(left: Sequence[Vector], right: Sequence[Vector], sums: Sequence[Vector]) -> list[Vector]:
+    """A warp's 16 x 8 sums, plus the product of 16 x 8 and 8 x 8 fragments."""
+    text = (
+        "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+        "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+    )
+    return _assembly(sums[0].builder, text, [_FLOAT] * 4, *[part.value for part in (*left, *right, *sums)])

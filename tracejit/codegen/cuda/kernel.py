@@ -1,0 +1,150 @@
+"""One launch as a numba.cuda kernel `kernel(p0, p1, ..., scratch)` over a one-dimensional grid."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib import metadata
+
+import numpy as np
+from llvmlite import ir
+
+from tracejit.codegen.cuda.engines import Tiles
+from tracejit.codegen.cuda.product import ProductTemplate, ranked_tiles
+from tracejit.codegen.cuda.scope import ACCESS_BYTES, CudaScope
+from tracejit.codegen.cuda.teams import TeamTemplate
+from tracejit.codegen.cuda.transposes import TransposeTemplate, transposed_axes
+from tracejit.codegen.keys import describe, kernel_name
+from tracejit.codegen.pointers import Pointer
+from tracejit.codegen.scope import Scratch
+from tracejit.codegen.vectors import Vector
+from tracejit.ir.index import volume
+from tracejit.ir.listing import format_launch
+from tracejit.ir.loops import walk
+from tracejit.ir.plan import Code, Launch
+from tracejit.ir.target import CudaTarget
+
+# An image is the cubin followed by the PTX that it was assembled from. The driver reads only the first.
+_PTX_MARKER = b"\0PTX\0"
+_NARROW = 1 << 30
+_REGISTERS = 1 << 16  # of a multiprocessor
+_CANDIDATES = 3
+_WORTH_TIMING = 1 << 28  # multiply-adds
+
+_SOURCE = '''\
+def {name}({parameters}scratch):
+    """{plan}
+
+{listing}
+    """
+    shared = cuda.shared.array(0, uint8, alignment=16)
+    thread_code({parameters}scratch, shared, cuda.blockIdx.x, cuda.threadIdx.x)  # an intrinsic: the loops above
+'''
+
+
+@cache
+def _toolchain() -> str:
+    """The installed compilers' versions, without the seconds that importing them takes."""
+    found = []
+    for package in ("numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found.append(f"{package} {metadata.version(package)}")
+    return ", ".join(found)
+
+
+def ptx_of(code: Code) -> str:
+    return code.object_code.rpartition(_PTX_MARKER)[2].rstrip(b"\0").decode()
+
+
+class CudaKernel:
+    def __init__(self, launch: Launch, target: CudaTarget, tiles: Tiles | None = None) -> None:
+        self._launch, self._target, kernel = launch, target, launch.kernel
+        self._tiles = tiles or (ranked_tiles(kernel.product, target)[0] if kernel.product else None)
+        aligned = [offset * buffer.type.dtype.itemsize % ACCESS_BYTES == 0 for buffer, offset in launch.arguments]
+        self._aligned = frozenset(parameter for parameter, is_aligned in zip(launch.parameters, aligned) if is_aligned)
+        self._listing = format_launch(launch)
+        self.description = describe(f"{self._listing}\n{aligned} {self._tiles} {_toolchain()}", target)
+        self._name = kernel_name(self.description)
+
+    @cached_property
+    def _template(self) -> ProductTemplate | TransposeTemplate | TeamTemplate:
+        kernel = self._launch.kernel
+        if self._tiles:
+            return ProductTemplate(kernel, self._tiles, self._target, self._aligned)
+        axes = transposed_axes(kernel)
+        return TransposeTemplate(kernel, *axes) if axes else TeamTemplate(kernel, self._aligned)
+
+    def _index_dtype(self) -> np.dtype:
+        """A GPU has no 64-bit integer unit, so indices are 32 bits wherever they fit."""
+        kernel, product = self._launch.kernel, self._launch.kernel.product
+        expressions = [*kernel.expressions, *walk([product.left, product.right] if product else [])]
+        bounds = [abs(bound) for e in expressions for index in e.indices for bound in (index.low, index.high)]
+        bounds += [volume(kernel.axes + kernel.inner), volume(product.depth) if product else 0]
+        bounds += [abs(bound) for parameter in self._launch.parameters for bound in parameter.span or ()]
+        return np.dtype(np.int32 if max(bounds) < _NARROW else np.int64)
+
+    @property
+    def source(self) -> str:
+        plan = f"{self._template.blocks} blocks of {self._template.threads} threads. {self._tiles or ''}".strip()
+        parameters = "".join(f"p{number}, " for number in range(len(self._launch.parameters)))
+        listing = textwrap.indent(self._listing, "    ")
+        return _SOURCE.format(name=self._name, parameters=parameters, plan=plan, listing=listing)
+
+    def compile(self) -> Code:
+        from tracejit.codegen.cuda import compiler
+
+        template, parameters, dtype = self._template, self._launch.parameters, self._index_dtype()
+        scopes = []
+
+        def thread_code(builder: ir.IRBuilder, arguments: Sequence[ir.Value]) -> None:
+            *addresses, scratch, shared, block, thread = arguments
+            scope = CudaScope(
+                builder=builder,
+                pointers={p: Pointer(builder, address, p.type.dtype) for p, address in zip(parameters, addresses)},
+                index_dtype=dtype,
+                block=Vector(builder, block, np.dtype(np.int32)).convert(dtype),
+                thread=Vector(builder, thread, np.dtype(np.int32)).convert(dtype),
+                shared=Scratch(builder, shared),
+                scratch=Scratch(builder, scratch),
+                aligned=self._aligned,
+            )
+            scopes.append(scope)
+            template.emit(scope)
+
+        capability = self._target.capability
+        ptx, symbol = compiler.to_ptx(self.source, self._name, thread_code, template.threads, capability)
+        assembled = compiler.assemble(ptx, capability)
+        # A few registers too many would leave one block to a multiprocessor, and nothing to run at its barriers.
+        alone = 2 * assembled.registers * template.threads > _REGISTERS
+        if alone and 2 * scopes[0].shared.size < self._target.shared_bytes:
+            paired = re.sub(r"\.maxntid[^\n]*", r"\g<0>\n.minnctapersm 2", ptx)
+            if not (tighter := compiler.assemble(paired, capability)).spilled_bytes:
+                ptx, assembled = paired, tighter
+        image = assembled.cubin + _PTX_MARKER + ptx.encode() + b"\0"
+        return Code(image, symbol, template.blocks, scopes[0].scratch.size, template.threads, scopes[0].shared.size)
+
+
+@dataclass(frozen=True)
+class TunedKernel:
+    """The fastest of a product's best few configurations. The cache keeps the winner, and so the choice."""
+
+    candidates: list[CudaKernel]
+    time: Callable[[Code], float]
+
+    @property
+    def description(self) -> str:
+        return "\n".join(candidate.description for candidate in self.candidates)
+
+    def compile(self) -> Code:
+        return min((candidate.compile() for candidate in self.candidates), key=self.time)
+
+
+def tuned(launch: Launch, target: CudaTarget, time: Callable[[Code], float]) -> CudaKernel | TunedKernel:
+    product = launch.kernel.product
+    if product is None or volume(launch.kernel.axes + product.depth) < _WORTH_TIMING:
+        return CudaKernel(launch, target)
+    return TunedKernel([CudaKernel(launch, target, t) for t in ranked_tiles(product, target)[:_CANDIDATES]], time)

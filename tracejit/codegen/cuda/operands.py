@@ -1,0 +1,113 @@
+"""One operand of a product, seen as a matrix, and the staging of its tiles in shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tracejit.codegen.cuda.instructions import copy_async
+from tracejit.codegen.cuda.scope import CudaScope, is_wide, widest_lanes
+from tracejit.codegen.pointers import Pointer
+from tracejit.codegen.vectors import BOOL, Vector, constant, select
+from tracejit.ir.index import Index, Variable, ceil_divide, unravel, volume
+from tracejit.ir.locality import rough_stride
+from tracejit.ir.loops import TRUE, Apply, Buffer, Expression, Literal, Read, Rewriter, accesses, every, within
+
+
+def digits(variables: Sequence[Variable], position: Index, count: int | None = None) -> dict[Variable, Index]:
+    """The variables at a flat position. One past the end wraps round, so it is always safe to read there."""
+    return dict(zip(variables, unravel(position % (count or volume(variables)), [v.extent for v in variables])))
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """`value` over the flattened `free` variables (rows or columns) and the flattened `depth`."""
+
+    value: Expression
+    free: Sequence[Variable]
+    readable: int  # how many of those can be read, which for a packed operand includes its padding
+    depth: Sequence[Variable]
+    limits: Mapping[Variable, Index]
+
+
+class _Pattern(NamedTuple):
+    """How threads cover a tile: as lines of `chunk.extent` chunks, each `lane.extent` elements wide."""
+
+    deep: bool  # whether a line runs along the depth
+    line: Variable
+    chunk: Variable
+    lane: Variable
+    value: Expression
+    present: Expression
+
+
+class Operand:
+    """A tile keeps the direction in which the operand is contiguous, so that it can be copied 16 bytes at a time."""
+
+    def __init__(self, matrix: Matrix, size: int, step: int, aligned: frozenset[Buffer]) -> None:
+        self.dtype: np.dtype = matrix.value.dtype
+        self._matrix, self._size, self._step = matrix, size, step
+        self.tile = Variable(ceil_divide(volume(matrix.free), size))
+        self.block = Variable(ceil_divide(volume(matrix.depth), step))
+        lanes = widest_lanes(self.dtype)
+        for deep in (True, False):
+            pattern = self._pattern(deep, lanes)
+            reads = [read for read in accesses([pattern.value]) if isinstance(read, Read)]
+            wide = any(is_wide(read, pattern.lane, lanes, aligned) for read in reads)
+            if wide and pattern.lane not in pattern.present.variables:
+                break
+        else:
+            pattern = self._pattern(self._distance(matrix.depth) < self._distance(matrix.free), 1)
+        self._cover, self.deep = pattern, pattern.deep
+        # The padding spreads the rows that a warp reads at once over all the banks.
+        self.pitch = step + lanes if self.deep else size + 2 * lanes
+        self.elements = pattern.line.extent * self.pitch
+
+    def _distance(self, variables: Sequence[Variable]) -> float:
+        """Between neighbours along the innermost variable. A short one fills little of a memory transaction."""
+        reads = accesses([self._matrix.value])
+        stride = max((rough_stride(read.offset, variables[-1]) for read in reads), default=0)
+        return (stride or np.inf) + 1 / variables[-1].extent
+
+    def _pattern(self, deep: bool, lanes: int) -> _Pattern:
+        matrix = self._matrix
+        lines, length = (self._size, self._step) if deep else (self._step, self._size)
+        line, chunk, lane = Variable(lines), Variable(length // lanes), Variable(lanes)
+        along = Index.of(chunk) * lanes + Index.of(lane)
+        free, depth = (Index.of(line), along) if deep else (along, Index.of(line))
+        free, depth = Index.of(self.tile) * self._size + free, Index.of(self.block) * self._step + depth
+        places = digits(matrix.depth, depth)
+        value = Rewriter(places | digits(matrix.free, free, matrix.readable))(matrix.value)
+        # Rows past the end may hold anything, since their sums are never stored. Depth past the end must be zero.
+        length = volume(matrix.depth)
+        conditions = [within(depth // lanes, length // lanes) if length % lanes == 0 else within(depth, length)]
+        conditions += [within(limit - places[v] - 1, max(limit.high, 1)) for v, limit in matrix.limits.items()]
+        match value:
+            case Apply(name="where", operands=(condition, inner, Literal(bits=bits))) if not any(bits):
+                value, conditions = inner, [*conditions, condition]
+        return _Pattern(deep, line, chunk, lane, value, every(conditions))
+
+    def at(self, tile: Pointer, free: Vector, depth: Vector) -> Pointer:
+        return tile + (free * self.pitch + depth if self.deep else depth * self.pitch + free)
+
+    def stage(self, scope: CudaScope, tile: Pointer, threads: int, asynchronous: bool) -> None:
+        """A plain read is copied straight to shared memory. Anything else, a fused prologue, goes through registers."""
+        _, line, chunk, lane, value, present = self._cover
+        first_line = Variable(threads // chunk.extent)
+        scope = scope.enter([first_line, chunk], scope.thread).spread(lane, 0, lane.extent, lane.extent)
+        for skipped in range(0, line.extent, first_line.extent):
+            scope.hoist([value, present], ())
+            inside = scope.bind(line, scope.counters[first_line] + skipped)
+            target = tile + (inside.counters[line] * self.pitch + inside.counters[chunk] * lane.extent)
+            wanted = inside.evaluate(present)
+            if asynchronous and isinstance(value, Read):
+                place = inside.place(value)
+                ((offset, mask),) = place.pieces
+                mask = constant(scope.builder, True, BOOL) if mask is None else mask
+                copy_async(target, place.address(offset, mask), lane.extent, wanted & mask)
+            else:
+                loaded = inside.evaluate(value).splat(lane.extent)
+                target.store(loaded if present is TRUE else select(wanted, loaded, 0), aligned=True)

@@ -1,0 +1,105 @@
+"""A place in the code of one GPU thread. Its lanes are neighbouring elements, moved by one wide access."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar, cast
+
+import numpy as np
+
+from tracejit.codegen import scalars
+from tracejit.codegen.pointers import Pointer
+from tracejit.codegen.scope import Scope, Scratch
+from tracejit.codegen.vectors import Vector, joined, libm, select
+from tracejit.ir.index import Variable
+from tracejit.ir.loops import TRUE, Access, Buffer, Read
+
+ACCESS_BYTES = 16
+
+
+def widest_lanes(dtype: np.dtype) -> int:
+    return min(4, ACCESS_BYTES // dtype.itemsize)
+
+
+def is_wide(read: Read, axis: Variable, lanes: int, aligned: frozenset[Buffer]) -> bool:
+    """Whether `lanes` elements along `axis`, from a multiple of `lanes`, can move as one."""
+    offset, (low, high) = read.offset, read.buffer.span or (0, lanes)
+    others = [factor for atom, factor in offset.terms.items() if atom is not axis]
+    return (
+        read.buffer in aligned
+        and offset.stride(axis) == 1
+        and axis not in read.mask.variables
+        and all(number % lanes == 0 for number in (offset.constant, low, *others))
+        and high - low + 1 >= lanes
+    )
+
+
+@dataclass(frozen=True)
+class Place:
+    """One wide access, or one for each lane. A masked one is redirected to `safe`, so loads need no branch."""
+
+    base: Pointer
+    pieces: list[tuple[Vector, Vector | None]]  # the offset and the mask of each access
+    width: int
+    lanes: int
+    safe: int
+
+    def address(self, offset: Vector, mask: Vector | None) -> Pointer:
+        return self.base + (offset if mask is None else select(mask, offset, self.safe))
+
+    def load(self) -> Vector:
+        parts = []
+        for offset, mask in self.pieces:
+            part = self.address(offset, mask).load(self.width, aligned=True)
+            parts.append(part if mask is None else select(mask, part, 0))
+        return parts[0] if len(parts) == 1 else joined(parts + parts[-1:] * (self.lanes - len(parts)))
+
+    def store(self, vector: Vector) -> None:
+        vector = vector.splat(self.lanes)
+        for lane, (offset, mask) in enumerate(self.pieces):
+            part = vector if self.width > 1 else vector.shuffle([lane])
+            if mask is None:
+                (self.base + offset).store(part, aligned=True)
+            else:
+                with vector.builder.if_then(mask.value):
+                    (self.base + offset).store(part, aligned=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CudaScope(Scope):
+    elementary: ClassVar[scalars.Table] = {
+        name: partial(libm, "pow" if name == "power" else name) for name in scalars.ELEMENTARY
+    }
+
+    block: Vector
+    thread: Vector
+    shared: Scratch
+    scratch: Scratch  # in global memory, for the whole grid
+    aligned: frozenset[Buffer]  # the parameters that start at a multiple of ACCESS_BYTES
+
+    def place(self, read: Read) -> Place:
+        axis, pointer, (safe, _) = self.axis, self.pointers[read.buffer], read.buffer.span or (0, 0)
+        mask = None if read.mask is TRUE else self.evaluate(read.mask)
+        if axis is None or axis not in read.variables:
+            return Place(pointer, [(self.first(read.offset), mask)], 1, self.lanes, safe)
+        if self.active == self.lanes and is_wide(read, axis, self.lanes, self.aligned):
+            return Place(pointer, [(self.first(read.offset), mask)], self.lanes, self.lanes, safe)
+        offsets = self.across(read.offset, self.index_dtype)
+        pieces = [(offsets.shuffle([n]), None if mask is None else mask.shuffle([n])) for n in range(self.active)]
+        return Place(pointer, pieces, 1, self.lanes, safe)
+
+    def store_if(self, condition: Vector | None, stores: list[tuple[Access, Vector]]) -> None:
+        places = [(self.place(cast(Read, target)), value) for target, value in stores]
+        if condition is None:
+            for place, value in places:
+                place.store(value)
+        elif places:
+            with self.builder.if_then(condition.value):
+                for place, value in places:
+                    place.store(value)
+
+
+def both(first: Vector | None, second: Vector | None) -> Vector | None:
+    """None is a condition that always holds."""
+    return second if first is None else first if second is None else first & second

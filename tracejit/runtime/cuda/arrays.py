@@ -1,0 +1,225 @@
+"""Arrays on the GPU: ours, other libraries' seen without a copy, and copies to and from NumPy."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from tracejit.errors import DeviceError
+from tracejit.ir.graph import Shape
+from tracejit.ir.index import dense_strides
+from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
+from tracejit.runtime.cuda.memory import Allocation
+
+_DLPACK_CUDA = 2
+_DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _tensor_in(capsule: Any) -> _DLTensor:
+    return _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+
+
+class DeviceArray:
+    """An array in the GPU's memory. Compute with it in compiled functions; `np.asarray` copies it back."""
+
+    device = "cuda"
+
+    def __init__(
+        self,
+        address: int,
+        shape: Shape,
+        dtype: np.dtype,
+        strides: Shape | None,
+        owner: Any,
+        stream: int = HOME_STREAM,
+        writeable: bool = True,
+    ) -> None:
+        self.address, self.shape, self.dtype, self.itemsize = address, shape, dtype, dtype.itemsize
+        self.strides = tuple(step * dtype.itemsize for step in dense_strides(shape)) if strides is None else strides
+        self.ndim, self.size = len(shape), math.prod(shape)
+        self.base, self._owner = None if type(owner) is Allocation else owner, owner
+        self.stream, self.flags = stream, SimpleNamespace(writeable=writeable)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    def _interface(self) -> dict[str, Any]:
+        data = self.address, not self.flags.writeable
+        return {"shape": self.shape, "typestr": self.dtype.str, "data": data, "strides": self.strides, "version": 3}
+
+    def address_map(self) -> np.ndarray:
+        """An ndarray at this one's addresses, for NumPy's reasoning about them. Reading it would crash."""
+        interface = self._interface() | {"data": (self.address or 1, False)}
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self))
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        dense = self.strides == tuple(step * self.itemsize for step in dense_strides(self.shape))
+        interface = self._interface() | {"stream": self.stream, "strides": None if dense else self.strides}
+        return interface if self.size else interface | {"data": (0, False)}
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CUDA, 0
+
+    def __dlpack__(
+        self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a device array is exported only in place. Use tracejit.to_device to move it.")
+        if stream not in (None, -1, 0, self.stream):
+            with gpu().current():
+                gpu().order(self.stream, stream)
+            if type(self._owner) is Allocation:
+                self._owner.lent_to.add(stream)
+        # NumPy builds the capsule, whose deleter must be native code. Only the device is then put right.
+        capsule = self.address_map().__dlpack__()
+        _tensor_in(capsule).device_type = _DLPACK_CUDA
+        return capsule
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a device array cannot become a NumPy array without a copy.")
+        with gpu().borrowing([self.stream]) as stream:
+            array = download(self, stream)
+        return array if dtype is None else array.astype(dtype, copy=False)
+
+    def item(self) -> Any:
+        return self.__array__().item()
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __bool__(self) -> bool:
+        return bool(self.__array__())
+
+    def __len__(self) -> int:
+        return len(self.address_map())
+
+    def __format__(self, form: str) -> str:
+        return format(self.__array__(), form)
+
+    def __str__(self) -> str:
+        return str(self.__array__())
+
+    def __repr__(self) -> str:
+        return f"DeviceArray({np.array2string(self.__array__(), separator=', ', prefix=' ' * 12)}, dtype={self.dtype})"
+
+    def __reduce__(self) -> tuple:
+        return to_gpu, (self.__array__(),)
+
+
+def span_of(array: Any) -> tuple[int, int]:
+    """The bytes that an array's elements lie within, as (offset from its first element, size)."""
+    if not array.size:
+        return 0, 0
+    reaches = [(extent - 1) * stride for extent, stride in zip(array.shape, array.strides)]
+    return sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + array.itemsize
+
+
+def empty_like(array: Any) -> DeviceArray:
+    """With the same strides, and a first element as aligned as any allocation."""
+    offset, size = span_of(array)
+    lead = -offset + offset % 256
+    allocation = Allocation(lead + offset + size)
+    return DeviceArray(allocation.address + lead, array.shape, array.dtype, array.strides, allocation)
+
+
+def copy_span(target: Any, source: Any, stream: int) -> None:
+    """Between arrays of the same strides, gaps included. A copy to the host has finished when this returns."""
+    (offset, size), device = span_of(source), gpu()
+    sides = ["D" if type(array) is DeviceArray else "H" for array in (source, target)]
+    addresses = [a.address + offset if type(a) is DeviceArray else byte_bounds(a)[0] for a in (target, source)]
+    if size:
+        device.call("cuMemcpy{}to{}Async".format(*sides), *addresses, size, stream)
+    if sides[1] == "H":
+        device.call("cuStreamSynchronize", stream)
+
+
+def download(array: DeviceArray, stream: int) -> np.ndarray:
+    offset, size = span_of(array)
+    host = np.ndarray(array.shape, array.dtype, np.empty(size, np.uint8), -offset, array.strides if size else None)
+    copy_span(host, array, stream)
+    return host
+
+
+def to_gpu(array: np.ndarray) -> DeviceArray:
+    array = array.astype(array.dtype.newbyteorder("="), order="K")
+    with gpu().current():
+        copy_span(placed := empty_like(array), array, HOME_STREAM)
+    return placed
+
+
+def is_on_gpu(x: Any) -> bool:
+    kind = type(x)
+    if hasattr(kind, "__dlpack_device__"):
+        return x.__dlpack_device__()[0] == _DLPACK_CUDA
+    return hasattr(kind, "__cuda_array_interface__") or "__cuda_array_interface__" in getattr(x, "__dict__", ())
+
+
+def as_device_array(x: Any) -> DeviceArray | None:
+    """A view of any library's GPU array, or None for anything else."""
+    if type(x) is DeviceArray:
+        return x
+    if not is_on_gpu(x):
+        return None
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(x, torch.Tensor):
+        # Its interface names no stream, and refuses a tensor that requires grad.
+        view = _from_interface(x.detach().__cuda_array_interface__, x, torch.cuda.current_stream(x.device).cuda_stream)
+    elif "stream" in (interface := getattr(x, "__cuda_array_interface__", {})) or not hasattr(x, "__dlpack__"):
+        view = _from_interface(interface, x, interface.get("stream"))
+    else:
+        view = _from_capsule(x.__dlpack__(stream=HOME_STREAM), writeable=not interface.get("data", (0, False))[1])
+    if view.size:
+        with (device := gpu()).current():
+            ordinal = device.api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+            if (found := device.call("cuPointerGetAttribute", ordinal, view.address)) != 0:
+                raise DeviceError(f"an array is on GPU {found}, and tracejit uses GPU 0. Set CUDA_VISIBLE_DEVICES.")
+    return view
+
+
+def _from_interface(interface: dict[str, Any], owner: Any, stream: int | None) -> DeviceArray:
+    if interface.get("mask") is not None:
+        raise TypeError("a masked device array is not supported. Fill it first.")
+    (address, read_only), strides = interface["data"], interface.get("strides")
+    shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
+    return DeviceArray(address, shape, dtype, strides and tuple(strides), owner, stream or HOME_STREAM, not read_only)
+
+
+def _from_capsule(capsule: Any, writeable: bool) -> DeviceArray:
+    """The capsule is kept rather than consumed, so its own destructor hands the memory back."""
+    tensor = _tensor_in(capsule)
+    dtype = np.dtype(f"{_DLPACK_KINDS.get(tensor.code, 'V')}{tensor.bits // 8}")
+    strides = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.ndim]) if tensor.strides else None
+    shape = tuple(tensor.shape[: tensor.ndim])
+    return DeviceArray(tensor.data + tensor.byte_offset, shape, dtype, strides, capsule, writeable=writeable)

@@ -1,0 +1,103 @@
+"""Loaded cubins, and the CUDA graph that runs a list of them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tracejit.ir.plan import Code, Launch
+from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
+from tracejit.runtime.cuda.memory import Allocation
+
+_SHARED_WITHOUT_ASKING = 48 << 10
+_TIMED_RUNS = 5
+
+
+class LoadedCubin:
+    def __init__(self, code: Code) -> None:
+        self.code, device = code._replace(object_code=b""), gpu()
+        with device.current():
+            module = device.call("cuModuleLoadData", code.object_code)
+            weakref.finalize(self, device.release, ("cuModuleUnload", module)).atexit = False
+            self.function = device.call("cuModuleGetFunction", module, code.symbol.encode())
+            if code.shared_bytes > _SHARED_WITHOUT_ASKING:
+                limit = device.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                device.call("cuFuncSetAttribute", self.function, limit, code.shared_bytes)
+
+
+class Graph:
+    """Kernels in a chain. Argument n of the whole chain is bases[slots[n]] + offsets[n].
+
+    The graph is instantiated once. When bases move between runs, only the nodes that use them are patched.
+    """
+
+    def __init__(self, kernels: Sequence[LoadedCubin], arguments: Sequence[Sequence[tuple[int, int]]]) -> None:
+        flat = np.array([argument for row in arguments for argument in row], np.int64).reshape(-1, 2)
+        self._kernels, (self._slots, self._offsets) = kernels, flat.T
+        self._owners = np.repeat(np.arange(len(kernels)), [len(row) for row in arguments])
+        self._values = np.zeros(len(flat), np.int64)
+        self._pointers = self._values.ctypes.data + 8 * np.arange(len(flat))
+        self._parameters = [
+            self._describe(k, n) for k, n in zip(kernels, np.searchsorted(self._owners, range(len(kernels))))
+        ]
+        self._bases: list[int] = []
+        self._nodes: list[Any] = []
+
+    def _describe(self, kernel: LoadedCubin, first_argument: int) -> Any:
+        node = gpu().api.CUDA_KERNEL_NODE_PARAMS()
+        node.func, node.sharedMemBytes = kernel.function, kernel.code.shared_bytes
+        node.gridDimX, node.gridDimY, node.gridDimZ = kernel.code.tasks, 1, 1
+        node.blockDimX, node.blockDimY, node.blockDimZ = kernel.code.threads, 1, 1
+        node.kernelParams = self._pointers.ctypes.data + 8 * int(first_argument)
+        return node
+
+    def _instantiate(self) -> None:
+        device = gpu()
+        nodes: list[Any] = []
+        graph = device.call("cuGraphCreate", 0)
+        for parameters in self._parameters:
+            nodes.append(device.call("cuGraphAddKernelNode", graph, nodes[-1:] or None, len(nodes[-1:]), parameters))
+        self._executable, self._nodes = device.call("cuGraphInstantiate", graph, 0), nodes
+        ending = ("cuGraphExecDestroy", self._executable), ("cuGraphDestroy", graph)
+        weakref.finalize(self, device.release, *ending).atexit = False
+
+    def launch(self, bases: list[int], stream: int) -> None:
+        """The context must be current."""
+        if not self._kernels:
+            return
+        device = gpu()
+        if bases != self._bases:
+            values = np.array(bases, np.int64)[self._slots] + self._offsets
+            moved = np.unique(self._owners[values != self._values]) if self._bases else range(len(self._nodes))
+            self._values[:], self._bases = values, []  # unknown until every patch has gone through
+            if self._nodes:
+                for n in moved:
+                    device.call("cuGraphExecKernelNodeSetParams", self._executable, self._nodes[n], self._parameters[n])
+            else:
+                self._instantiate()
+            self._bases = bases
+        device.call("cuGraphLaunch", self._executable, stream)
+
+
+def time_kernel(launch: Launch, code: Code) -> float:
+    """Milliseconds for a few runs on stand-in buffers. Indices are clamped, so any contents are safe."""
+    device, kernel = gpu(), LoadedCubin(code)
+    buffers = list(dict.fromkeys(buffer for buffer, _ in launch.arguments))
+    with device.current():
+        memory = [Allocation(b.type.dtype.itemsize * (b.reach[1] - b.reach[0] + 4)) for b in buffers]
+        for block in memory:
+            device.call("cuMemsetD8Async", block.address, 0x3C, block.size, HOME_STREAM)  # zeros would run faster
+        bases = [m.address - b.reach[0] // 4 * 4 * b.type.dtype.itemsize for m, b in zip(memory, buffers)]
+        arguments = [(buffers.index(b), offset * b.type.dtype.itemsize) for b, offset in launch.arguments]
+        graph, events = Graph([kernel], [[*arguments, (0, 0)]]), [device.call("cuEventCreate", 0) for _ in range(2)]
+        for runs, event in zip((1, _TIMED_RUNS), events):
+            for _ in range(runs):
+                graph.launch(bases, HOME_STREAM)
+            device.call("cuEventRecord", event, HOME_STREAM)
+        device.call("cuEventSynchronize", events[1])
+        elapsed = device.call("cuEventElapsedTime", *events)
+        device.release(*[("cuEventDestroy", event) for event in events])
+    return elapsed

@@ -1,0 +1,53 @@
+"""Device memory, pooled by size, since cuMemAlloc and cuMemFree both stall the GPU."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from tracejit.ir.index import round_up
+from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
+
+_SMALLEST = 512
+_MOST_SPARE_SIZES = 128
+
+# (address, streams that were lent it) by size. Finalizers only append, which needs no lock.
+_spare: dict[int, list[tuple[int, set[int]]]] = defaultdict(list)
+
+
+def _size_class(size: int) -> int:
+    """At most an eighth is wasted."""
+    return round_up(max(size, 1), max(_SMALLEST, 1 << max(size.bit_length() - 4, 0)))
+
+
+def release_spare() -> None:
+    device = gpu()
+    with device.current():
+        device.call("cuCtxSynchronize")
+        for blocks in list(_spare.values()):
+            while blocks:
+                device.call("cuMemFree", blocks.pop()[0])
+
+
+class Allocation:
+    """It is ready for use on the home stream, and returns to the pool when dropped. The context must be current."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.address = _size_class(size), 0
+        self.lent_to: set[int] = set()
+        self._pool, device = _spare[self.size], gpu()
+        if self._pool:
+            self.address, streams = self._pool.pop()
+            for stream in streams:
+                device.order(stream, HOME_STREAM)
+            return
+        if sum(map(bool, _spare.values())) > _MOST_SPARE_SIZES:
+            release_spare()
+        try:
+            self.address = int(device.call("cuMemAlloc", self.size))
+        except MemoryError:
+            release_spare()
+            self.address = int(device.call("cuMemAlloc", self.size))
+
+    def __del__(self) -> None:
+        if self.address:
+            self._pool.append((self.address, self.lent_to))
