@@ -1,0 +1,6 @@
+"""The instruction set, a family to a module. Importing a family registers it."""
+
+from . import bits, conversion, floating, integer, selection, tensor, transfer, warp
+from .registry import decode
+
+__all__ = ["bits", "conversion", "decode", "floating", "integer", "selection", "tensor", "transfer", "warp"]
