@@ -18,7 +18,7 @@ SPECIAL_REGISTERS = {f"%{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nct
 # Compilers do read undefined registers, harmlessly. A conspicuous value exposes the reads that do harm.
 UNDEFINED = {dtype: np.full(dtype.itemsize, 0xFB, np.uint8).view(dtype) for dtype in TYPES.values()}
 UNDEFINED[TYPES["pred"]] = np.array([False])
-RELEASE_INTERVAL = 24
+RELEASE_INTERVAL = 24  # dead registers are dropped this many at a time
 
 
 @dataclass(eq=False)
@@ -226,8 +226,8 @@ class Builder:
         self.fall_into(after)
 
     def finish(self):
-        self.sizes = {space: round_up(size, 16) for space, size in self.sizes.items()}
         for slot in self.dynamic_shared:
+            self.sizes["shared"] = round_up(self.sizes["shared"], 16)
             self.initial[slot] = np.array([SHARED_START + self.sizes["shared"]], np.uint64)
         for block in self.blocks:
             written = set()

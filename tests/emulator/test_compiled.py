@@ -37,6 +37,8 @@ def test_libdevice(name, dtype):
         expected = reference(*inputs[: 1 + (name in BINARY)].astype(np.float64)).astype(dtype)
     units = 0 if name in [*EXACT, "fmod", "copysign"] else 4
     limits = np.finfo(dtype)
+    if name == "hypot":  # libdevice's error of one unit takes the largest number to infinity
+        result, expected = np.minimum(result, limits.max), np.minimum(expected, limits.max)
     np.testing.assert_allclose(result, expected, rtol=units * limits.eps, atol=units * limits.smallest_subnormal)
 
 
