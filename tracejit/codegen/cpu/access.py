@@ -12,7 +12,7 @@ import numpy as np
 from llvmlite import ir
 
 from tracejit.codegen.pointers import Pointer
-from tracejit.codegen.vectors import INT32, Slot, Vector, call, constant, intrinsic, joined, loop, select
+from tracejit.codegen.vectors import Slot, Vector, constant, intrinsic, joined, loop, select
 
 _WIDEST_SHUFFLED_STRIDE = 3
 
@@ -92,11 +92,6 @@ class Place:
             run = self._element(lowest).load(abs(stride) * (self.active - 1) + 1)
             return run.shuffle([(owner - lowest) * stride for owner in owners])
         return joined([self._element(lane).load() for lane in range(self.active)]).shuffle(owners)
-
-
-def prefetch(pointer: Pointer) -> None:
-    """Into the second-level cache. Any address is allowed."""
-    call(pointer.builder, "llvm.prefetch.p0", ir.VoidType(), [pointer.value, INT32(0), INT32(2), INT32(1)])
 
 
 def stack_array(builder: ir.IRBuilder, dtype: np.dtype, count: int) -> Pointer:

@@ -10,11 +10,10 @@ import numpy as np
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Slot, Vector, constant, intrinsic, loop
-from tracejit.ir.index import ceil_divide
+from tracejit.ir.index import ceil_divide, power_of_two
 from tracejit.ir.target import CpuTarget
 
 _MOST_UNROLLED = 112  # multiply-adds in one iteration; with more, LLVM's scheduler starts to spill
-_LEAST_UNROLLED = 4
 _MOST_ROWS = 8  # each needs a general register for its pointer
 
 
@@ -62,7 +61,7 @@ def multiply(
             unrolled(left, right, steps)
             return
         this, done = loops[level], 0
-        if level == len(loops) - 1 and (factor := _LEAST_UNROLLED // len(steps)) > 1:
+        if level == len(loops) - 1 and (factor := power_of_two(min(most_steps, 8) // len(steps) + 1) // 2) > 1:
             done = this.trips & -factor  # type: ignore[assignment]
             with loop(scope.builder, 0, done, factor) as k:
                 unrolled(left + k * this.left_step, right + k * this.right_step, _repeated(steps, this, factor))

@@ -16,9 +16,9 @@ from typing import NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from tracejit.codegen.cpu.access import prefetch
 from tracejit.codegen.cpu.microkernel import DepthLoop, multiply, tile_height
 from tracejit.codegen.cpu.nest import Nest
+from tracejit.codegen.cpu.prefetch import Prefetcher
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.tiling import Tiling, tile
 from tracejit.codegen.pointers import Pointer
@@ -26,19 +26,30 @@ from tracejit.codegen.vectors import INT32, Slot, Vector, intrinsic, loop
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, ravel, round_up, volume, weighted_sum
 from tracejit.ir.locality import coalesced, contiguous_axis, in_memory_order
-from tracejit.ir.loops import TRUE, Buffer, Expression, Kernel, Product, Read, Rewriter, Role, accesses, literal, single
+from tracejit.ir.loops import (
+    TRUE,
+    Access,
+    Buffer,
+    Expression,
+    Kernel,
+    Product,
+    Read,
+    Rewriter,
+    Role,
+    accesses,
+    literal,
+    single,
+)
 from tracejit.ir.target import CpuTarget
 
-_PANEL_BYTES = 18 << 10  # one block of one panel stays in the first-level cache
-_SUMS_BYTES = 256 << 10
-_STAGED_BYTES = 384 << 10
-_CACHE_LINE = 64
-_MOST_PREFETCHES = 32
+_PANEL_BYTES = 9 << 10  # one block of one panel stays in the first-level cache
+_SUMS_BYTES = 384 << 10  # a third of that if the depth is one block, when they are all that a tile touches
+_STAGED_BYTES = 192 << 10
 _SHORTEST_TASK = 20_000  # cycles
 
 # Cycles per element, for choosing tiles.
-_STAGING_COST = 0.4
-_STREAMING_COST = 0.25
+_STAGING_COST = 1.0
+_STREAMING_COST = 0.15
 
 
 class _Box(NamedTuple):
@@ -85,7 +96,7 @@ def _choose_tiles(product: Product, width: int, target: CpuTarget) -> _Tiles:
         task += staged * blocks * _STAGING_COST
         task += columns * length * (_STREAMING_COST if product.packed else _STREAMING_COST + _STAGING_COST)
         overflow = max(
-            rows * columns / _SUMS_BYTES,
+            rows * columns * (3 if blocks == 1 else 1) / _SUMS_BYTES,
             staged / _STAGED_BYTES,
             0 if product.packed else columns * volume(depth.locals) / _STAGED_BYTES,
         )
@@ -103,6 +114,11 @@ def _choose_tiles(product: Product, width: int, target: CpuTarget) -> _Tiles:
 
 def _position(variables: list[Variable]) -> Index:
     return ravel([Index.of(variable) for variable in variables], [variable.extent for variable in variables])
+
+
+def _largest(candidates: list[Access]) -> list[Access]:
+    """The one that covers the most elements, if there is any."""
+    return sorted(candidates, key=lambda access: -volume(access.variables))[:1]
 
 
 def _scratch(scope: CpuScope, dtype: np.dtype, count: int, role: Role = Role.TEMPORARY) -> Buffer:
@@ -144,10 +160,9 @@ class ProductTemplate:
         product, boxes = self._product, self._tiles.boxes(self._product)
         axes = dict(zip(product.left_axes, boxes))
         value = Rewriter({axis: box.start + Index.of(box.local) for axis, box in axes.items()})(product.left)
-        reads = accesses([value])
         order = [box.local for box in boxes]
-        if reads:
-            order = list(in_memory_order(single(max(reads, key=lambda r: volume(r.variables)), value, order), order))
+        for leader in _largest(accesses([value])):
+            order = list(in_memory_order(single(leader, value, order), order))
         strides, size = {}, 1
         for variable in reversed(order):
             size += 16 * (size * self._dtype.itemsize % 2048 == 0)
@@ -201,20 +216,16 @@ class ProductTemplate:
         columns = scope.count(self._column, self._columns.limits.get(self._column))
         first_line = right.offset.substitute(dict.fromkeys(depth.locals, ZERO))
 
-        # While one panel is in use, each row tile fetches its share of the next.
-        lines = ceil_divide(volume(depth.locals) * self._width * self._dtype.itemsize, _CACHE_LINE)
-        share = ceil_divide(lines, ceil_divide(volume(locals), self._height))
-        line_elements = _CACHE_LINE // self._dtype.itemsize
+        row_tiles = ceil_divide(volume(locals), self._height)
+        upcoming = self._upcoming(scope, block, row_tiles * self._panel.extent)
 
         with loop(builder, 0, columns, self._width) as column:
             number = column.like(builder.udiv(column.value, column.constant(self._width).value))
             panel = scope.pointers[right.buffer] + scope.bind(self._panel, number).first(first_line)
-            fetched = Slot(scope.number(first_line.terms.get(self._panel, 0)))
+            following = Prefetcher(scope.bind(self._panel, number + 1), right, depth.locals, row_tiles)
             with loop(builder, 0, row_count, self._height) as row:
-                if self._panel.extent > 1 and share <= _MOST_PREFETCHES:
-                    for line in range(share):
-                        prefetch(panel + (fetched.get() + line * line_elements))
-                    fetched.set(fetched.get() + share * line_elements)
+                for prefetcher in upcoming + [following] * (self._product.packed and self._panel.extent > 1):
+                    prefetcher.advance()
                 numbers = [row + step for step in range(self._height)]
                 if self._rows.limits:
                     numbers = [intrinsic("smin", number, row_count - 1) for number in numbers]
@@ -229,6 +240,22 @@ class ProductTemplate:
                             total.set(total.get() + place.load(lanes))
                 for total, place in zip(totals, places):
                     place.store(total.get())
+
+    def _upcoming(self, scope: CpuScope, block: Vector, turns: int) -> list[Prefetcher]:
+        """For what the next block stages, which may be the next task's first, and what this task stores."""
+        product, depth, tiles = self._product, self._depth, self._tiles
+        tasks, blocks = _position(self.task_axes), volume(depth.tiles)
+        ahead = scope.enter([*self.task_axes, *depth.tiles], scope.first(tasks * blocks) + block + 1)
+        boxes = tiles.boxes(product)
+        left = Rewriter({a: box.start + Index.of(box.local) for a, box in zip(product.left_axes, boxes)})(product.left)
+        right = Rewriter(tiles.mapping)(product.right)
+        regions = [(ahead, read, [box.local for box in boxes]) for read in _largest(accesses([left]))]
+        if not product.packed:
+            regions += [(ahead, read, [*depth.locals, self._column]) for read in _largest(accesses([right]))]
+        if blocks == 1:
+            stores = [Rewriter(tiles.mapping)(store) for store in self._kernel.writes]
+            regions += [(scope, store, [*self._rows.locals, self._column]) for store in _largest(stores)]
+        return [Prefetcher(*region, turns) for region in regions]
 
     def _row_starts(self, scope: CpuScope, offset: Index) -> Pointer:
         """A constant table of where each row of a tile starts in the staged operand.
