@@ -14,7 +14,8 @@ from .memory import SHARED_START
 from .operands import TYPES, Operands, Register, elements, literal
 from .parser import Scope, parse
 
-SPECIAL_REGISTERS = {f"%{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for axis in "xyz"} | {"%laneid"}
+SPECIAL_REGISTERS = {f"%{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for axis in "xyz"}
+SPECIAL_REGISTERS |= {"%laneid", "%dynamic_smem_size"}
 # Compilers do read undefined registers, harmlessly. A conspicuous value exposes the reads that do harm.
 UNDEFINED = {dtype: np.full(dtype.itemsize, 0xFB, np.uint8).view(dtype) for dtype in TYPES.values()}
 UNDEFINED[TYPES["pred"]] = np.array([False])

@@ -13,17 +13,23 @@ WARP = 32
 BATCH_THREADS = 8192
 BATCH_SHARED_BYTES = 1 << 21
 STEP_LIMIT = 200_000_000
+ZERO, ONE = np.zeros(1, np.uint32), np.ones(1, np.uint32)
+UNUSED_AXES = {
+    f"%{name}.{axis}": value
+    for name, value in [("tid", ZERO), ("ctaid", ZERO), ("ntid", ONE), ("nctaid", ONE)]
+    for axis in "yz"
+}
 
 
 class Batch:
     """Consecutive thread blocks that run together."""
 
-    def __init__(self, kernel, memory, first_block, blocks, block_size, shared_size):
+    def __init__(self, kernel, memory, first_block, blocks, block_size, dynamic_shared):
         self.memory = memory
         self.first_block = first_block
         self.block_size = block_size
         self.size = blocks * block_size
-        self.shared = SharedMemory(blocks, block_size, kernel.static_shared, shared_size)
+        self.shared = SharedMemory(blocks, block_size, kernel.static_shared, dynamic_shared)
         self.local = LocalMemory(self.size, kernel.local_size)
         self.everyone = self.active = np.ones(self.size, bool)
         self.all_threads = self.active_threads = np.arange(self.size)
@@ -74,14 +80,6 @@ def launch(kernel, memory, grid, block_size, arguments, dynamic_shared=0):
     return executed
 
 
-ZERO, ONE = np.zeros(1, np.uint32), np.ones(1, np.uint32)
-UNUSED_AXES = {
-    f"%{name}.{axis}": value
-    for name, value in [("tid", ZERO), ("ctaid", ZERO), ("ntid", ONE), ("nctaid", ONE)]
-    for axis in "yz"
-}
-
-
 def special_registers(batch, grid):
     index = batch.all_threads.astype(np.uint32)
     block = index // batch.block_size if batch.size > batch.block_size else ZERO
@@ -91,6 +89,7 @@ def special_registers(batch, grid):
         "%ntid.x": ONE * batch.block_size,
         "%nctaid.x": ONE * grid,
         "%laneid": index & (WARP - 1),
+        "%dynamic_smem_size": ONE * batch.shared.dynamic_size,
         **UNUSED_AXES,
     }
 
