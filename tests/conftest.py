@@ -2,8 +2,11 @@ import os
 
 import pytest
 
+from tests.emulator import install
+from tests.support import has_real_gpu
 from tracejit import pipeline
 from tracejit.ir.verify import verify
+from tracejit.runtime.cuda import memory, program
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -24,3 +27,36 @@ def verified_graphs(monkeypatch):
         return optimized
 
     monkeypatch.setattr(pipeline, "optimize", checked)
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    """The emulated device, or None where there is a real GPU."""
+    if has_real_gpu():
+        return None
+    device, allocate, arena_address = install(), memory.Allocation.__init__, program._arena_address
+
+    # Recycled memory would hide a kernel that reads what this call never wrote.
+    def forgetting(allocation, size):
+        allocate(allocation, size)
+        device.forget(allocation.address, allocation.size)
+
+    def fresh_arena(size):
+        device.forget(address := arena_address(size), size)
+        return address
+
+    memory.Allocation.__init__, program._arena_address = forgetting, fresh_arena
+    return device
+
+
+@pytest.fixture
+def cuda(emulator):
+    yield "cuda"
+    if emulator is not None:
+        faults, emulator.faults[:] = list(emulator.faults), []
+        assert not faults
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"

@@ -1,6 +1,7 @@
 """Comparisons with NumPy that the tests share."""
 
 import copy
+import functools
 import os
 import subprocess
 import sys
@@ -17,8 +18,11 @@ from tracejit import pipeline, tree
 ROOT = Path(__file__).parents[1]
 
 
-def strict(function):
-    return tracejit.compile(function, strict=True)
+def strict(function, device=None):
+    """On a GPU this rules out TF32, whose errors are tested apart."""
+    return tracejit.compile(
+        function, strict=True, device=device, precision="highest" if device == "cuda" else "default"
+    )
 
 
 def normal(*shape, dtype=np.float64, seed=0):
@@ -58,11 +62,11 @@ def in_numpy(function, *args):
         return function(*args)
 
 
-def check(function, *args, compiled=None, reference=None, **tolerances):
+def check(function, *args, compiled=None, reference=None, device=None, **tolerances):
     """The result, and the arguments afterwards, are NumPy's."""
     theirs = copy.deepcopy(args)
     expected = in_numpy(reference or function, *theirs)
-    actual = (compiled or strict(function))(*args)
+    actual = (compiled or strict(function, device))(*args)
     assert_same(actual, expected, **tolerances)
     assert_same(args, theirs, **tolerances)
     return actual
@@ -75,3 +79,10 @@ def run_python(code, *arguments, **environment):
     result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
     return result
+
+
+@functools.cache
+def has_real_gpu():
+    """Asked of another process, since loading the real driver here would shut the emulator out."""
+    probe = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0

@@ -5,7 +5,7 @@ import pytest
 
 import tracejit
 from tests.cases import CASES, Data
-from tests.support import assert_same, check, in_numpy, interpreting, normal
+from tests.support import assert_same, check, in_numpy, interpreting, normal, strict
 from tracejit import tree
 from tracejit.ir.ops import FUNCTIONS
 
@@ -15,18 +15,18 @@ SMOOTH = [case for case in CASES if case.smooth]
 STEP = 1e-6
 
 
-def agrees(case, dtype):
-    check(case.function, *case.arguments(dtype), reference=case.reference, exact=case.exact)
+def agrees(case, dtype, device=None):
+    check(case.function, *case.arguments(dtype), reference=case.reference, exact=case.exact, device=device)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "f" in case.kinds], ids=str)
-def test_values(case):
-    agrees(case, np.float64)
+def test_values(case, device):
+    agrees(case, np.float64, device)
 
 
 @pytest.mark.parametrize(("case", "dtype"), DTYPE_CASES, ids=str)
-def test_dtypes(case, dtype):
-    agrees(case, dtype)
+def test_dtypes(case, dtype, device):
+    agrees(case, dtype, device)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -62,9 +62,9 @@ def inner(first, second):
 
 
 @pytest.mark.parametrize("case", SMOOTH, ids=str)
-def test_gradient(case):
+def test_gradient(case, device):
     (scalar, point), (reference, _) = objective(case.function, case), objective(case.reference, case)
-    gradient = tracejit.grad(scalar)(point)
+    gradient = strict(tracejit.grad(scalar), device)(point)
     assert [(g.shape, g.dtype) for g in gradient] == [(x.shape, x.dtype) for x in point]
     for seed in (10, 20, 30):
         direction = directions(point, seed)
@@ -75,11 +75,12 @@ def test_gradient(case):
 
 
 @pytest.mark.parametrize("case", SMOOTH, ids=str)
-def test_second_gradient(case):
+def test_second_gradient(case, device):
     scalar, point = objective(case.function, case)
     first, direction = tracejit.grad(scalar), directions(point, 40)
-    curvature = tracejit.grad(lambda x: inner(first(x), direction))(point)
-    ahead, behind = (first(moved(point, direction, step)) for step in (STEP, -STEP))
+    curvature = strict(tracejit.grad(lambda x: inner(first(x), direction)), device)(point)
+    with interpreting():
+        ahead, behind = (first(moved(point, direction, step)) for step in (STEP, -STEP))
     for actual, a, b in zip(curvature, ahead, behind):
         np.testing.assert_allclose(actual, (a - b) / (2 * STEP), rtol=1e-4, atol=1e-6 * (1 + np.abs(a).max(initial=0)))
 
@@ -96,7 +97,7 @@ UFUNC_CASES = [
 
 
 @pytest.mark.parametrize("case", UFUNC_CASES, ids=str)
-def test_special_values(case):
+def test_special_values(case, device):
     ufunc = case.function
     for dtype in ["float32", "float64"] * ("f" in case.kinds) + ["int32", "uint64"] * ("i" in case.kinds):
         if dtype.startswith("float"):
@@ -109,7 +110,7 @@ def test_special_values(case):
             if ufunc.nin == 1
             else [values[:, None], np.abs(values // 2) if ufunc is np.power and dtype == "int32" else values]
         )
-        actual, expected = tracejit.compile(ufunc, strict=True)(*args), in_numpy(ufunc, *args)
+        actual, expected = strict(ufunc, device)(*args), in_numpy(ufunc, *args)
         # Which zero is the greater depends on the processor, in NumPy too.
         if expected.dtype.kind != "f" or (case.exact and case.name not in ("maximum", "minimum", "fmax", "fmin")):
             assert_same(actual, expected, exact=True)

@@ -7,7 +7,7 @@ import pytest
 
 import tracejit
 from tests import references
-from tests.support import assert_same, check, interpreting, normal
+from tests.support import assert_same, check, interpreting, normal, strict
 from tracejit import nn
 
 SEEDS = range(int(os.environ.get("TRACEJIT_TEST_SEEDS", 40)))
@@ -109,26 +109,26 @@ def arguments(seed, dtypes):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_programs(seed):
+def test_programs(seed, device):
     dtypes = [np.float32, np.float32, np.float64, np.int32, np.int8]
     ours, theirs = arguments(seed, dtypes), arguments(seed, dtypes)
-    actual = tracejit.compile(lambda *args: Program(seed).run(*args), strict=True)(*ours)
+    actual = strict(lambda *args: Program(seed).run(*args), device)(*ours)
     assert_same((actual, ours), (Program(seed).run(*theirs), theirs))
 
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
-def test_gradients_of_programs(seed):
+def test_gradients_of_programs(seed, device):
     def loss(args):
         results = Program(seed).run(*[argument.copy() for argument in args])
         return sum((result.astype(float) ** 2).sum() for result in results)
 
-    actual = tracejit.grad(loss)(arguments(seed, [np.float64]))
+    actual = strict(tracejit.grad(loss), device)(arguments(seed, [np.float64]))
     with interpreting():
         assert_same(actual, tracejit.grad(loss)(arguments(seed, [np.float64])), looseness=1e9)
 
 
 @pytest.mark.parametrize("seed", sorted({*SEEDS, *STRIDED_UNIT_AXES}))
-def test_convolutions(seed):
+def test_convolutions(seed, device):
     rng = np.random.default_rng(seed)
     rank, groups, dtype = pick(rng, [1, 2, 2, 2, 3]), pick(rng, [1, 1, 1, 2, 3]), pick(rng, ["f4", "f4", "f8"])
     sizes, stride, dilation = (
@@ -144,7 +144,7 @@ def test_convolutions(seed):
     expected = references.conv(x, w, **options)
     cotangent = strided(rng, expected.shape, dtype)
 
-    @tracejit.compile(strict=True)
+    @tracejit.compile(strict=True, device=device)
     def all_three(x, w, cotangent):
         y, pullback = tracejit.vjp(lambda x, w: nn.conv(x, w, **options), x, w)
         return y, *pullback(cotangent)
@@ -161,7 +161,7 @@ def test_convolutions(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
-def test_pools(seed):
+def test_pools(seed, device):
     rng = np.random.default_rng(seed)
     rank, name = pick(rng, [1, 2, 2, 3]), pick(rng, ["max_pool", "avg_pool"])
     size = rng.integers(1, 5, rank).tolist()
@@ -175,18 +175,18 @@ def test_pools(seed):
     def pool(x, module=nn):
         return getattr(module, name)(x, size, **options)
 
-    check(pool, x, reference=lambda x: pool(x, references))
-    actual = tracejit.grad(lambda x: (pool(x) ** 2).sum())(x)
+    check(pool, x, reference=lambda x: pool(x, references), device=device)
+    actual = strict(tracejit.grad(lambda x: (pool(x) ** 2).sum()), device)(x)
     with interpreting():
         assert_same(actual, tracejit.grad(lambda x: (pool(x) ** 2).sum())(x))
 
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
-def test_matrix_products(seed):
+def test_matrix_products(seed, device):
     rng = np.random.default_rng(seed)
     rows, depth, columns = (pick(rng, [*EXTENTS, 129, 300, 601]) for _ in range(3))
     depth *= pick(rng, [1, 1, 11])
     batch, dtype = pick(rng, [(), (), (3,), (2, 1)]), pick(rng, ["f4", "f8"])
     a, b = strided(rng, (*batch, rows, depth), dtype), strided(rng, (*batch[: rng.integers(3)], depth, columns), dtype)
     b = tracejit.freeze(b) if rng.random() < 0.3 else b
-    check(lambda a, b, c: np.maximum((a + 1) @ b, c), a, b, strided(rng, (columns,), dtype))
+    check(lambda a, b, c: np.maximum((a + 1) @ b, c), a, b, strided(rng, (columns,), dtype), device=device)

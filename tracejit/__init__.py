@@ -1,7 +1,7 @@
 """A tracing JIT compiler with automatic differentiation for unmodified NumPy code."""
 
 from tracejit import nn
-from tracejit.api import compile, grad, to_device, value_and_grad, vjp
+from tracejit.api import compile, devices, grad, to_device, value_and_grad, vjp
 from tracejit.config import VERSION as __version__
 from tracejit.errors import DeviceError, FallbackWarning, TraceError
 from tracejit.tree import freeze
@@ -12,6 +12,7 @@ __all__ = [
     "TraceError",
     "__version__",
     "compile",
+    "devices",
     "freeze",
     "grad",
     "nn",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib.util
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
@@ -12,6 +13,7 @@ import numpy as np
 
 from tracejit import tree
 from tracejit.compiled import Compiled
+from tracejit.errors import DeviceError
 from tracejit.frontend import strides
 from tracejit.frontend.libraries import Tripwire
 from tracejit.frontend.operands import as_array, as_value, is_weak, python_type
@@ -22,6 +24,7 @@ from tracejit.ir import ops
 from tracejit.ir.graph import Graph, Value, current_builder, inline
 from tracejit.passes.differentiate import Linearization, linearize, pullback_graph, transpose
 from tracejit.runtime.cuda.arrays import as_device_array, to_gpu
+from tracejit.runtime.cuda.driver import gpu
 
 Function = Callable[..., Any]
 
@@ -70,6 +73,15 @@ def _wrapping(
 def _require_device(device: Any) -> None:
     if device not in ("cpu", "cuda"):
         raise ValueError(f"device must be 'cpu' or 'cuda', not {device!r}.")
+
+
+def devices() -> tuple[str, ...]:
+    """The devices that can be used, the fastest first: ("cuda", "cpu") or ("cpu",)."""
+    try:
+        gpu()
+    except DeviceError:
+        return ("cpu",)
+    return ("cuda", "cpu") if importlib.util.find_spec("numba_cuda") else ("cpu",)
 
 
 def to_device(arrays: Any, device: str) -> Any:
