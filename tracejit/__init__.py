@@ -1,9 +1,10 @@
 """A tracing JIT compiler with automatic differentiation for unmodified NumPy code."""
 
 from tracejit import nn
-from tracejit.api import compile, devices, grad, to_device, value_and_grad, vjp
+from tracejit.api import compile, devices, to_device
 from tracejit.config import VERSION as __version__
 from tracejit.errors import DeviceError, FallbackWarning, TraceError
+from tracejit.gradients import grad, value_and_grad, vjp
 from tracejit.tree import freeze
 
 __all__ = [

@@ -22,7 +22,7 @@ from tracejit.frontend.wrapper import Wrapper
 from tracejit.runtime.cuda.arrays import as_device_array
 from tracejit.runtime.loader import Counts
 
-_MOST_ATTEMPTS = 3  # to find a trace among those that other threads add
+_MOST_ATTEMPTS = 4  # to find a trace among those that other threads add
 _MOST_TRACES = 256  # for one function; the least recently used goes first
 
 
@@ -37,6 +37,7 @@ class _Entry(NamedTuple):
     call: Callable[..., Any]
     refusal: TraceError | None
     frozen: list[weakref.ref]
+    has_device_arrays: bool  # which NumPy cannot be given
 
 
 class Compiled(Wrapper):
@@ -62,39 +63,38 @@ class Compiled(Wrapper):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if active_trace.get() is not None or (self._disabled and not self.needs_trace):
             return super().__call__(*args, **kwargs)
-        try:
-            entries = self._entries
-            for entry in entries:
-                result = entry.call(self.function, args, kwargs)
-                if result is not MISS:
-                    self._hits += 1
-                    if entry is not entries[0]:
-                        self._entries = (entry, *[other for other in self._entries if other is not entry])
-                    break
-            else:
-                entry, result = self._call_anew(entries, args, kwargs)
-            if entry.refusal is None:
+        entries = self._entries
+        for entry in entries:
+            if (result := self._attempt(entry, args, kwargs)) is not MISS:
+                self._hits += 1
+                if entry is not entries[0]:
+                    self._entries = (entry, *[other for other in self._entries if other is not entry])
                 return result
-            refusal = entry.refusal
-        except TraceError as error:  # arguments overlap, which is found before anything is written
-            refusal = error
-        return self._fall_back(refusal, args, kwargs)
+        return self._call_anew(entries, args, kwargs)
 
-    def _call_anew(self, tried: tuple[_Entry, ...], args: tuple, kwargs: dict) -> tuple[_Entry, Any]:
-        for _ in range(_MOST_ATTEMPTS):
+    def _call_anew(self, tried: tuple[_Entry, ...], args: tuple, kwargs: dict) -> Any:
+        for attempt in range(_MOST_ATTEMPTS):
             with pipeline.compiling:
                 # Another thread may have traced this very signature while we waited.
                 untried = [entry for entry in self._entries if entry not in tried]
-                untried = untried or [self._add(args, kwargs)]
+                if not untried or attempt == _MOST_ATTEMPTS - 1:
+                    untried = [self._add(args, kwargs)]
             for entry in untried:
-                if (result := entry.call(self.function, args, kwargs)) is not MISS:
-                    return entry, result
+                if (result := self._attempt(entry, args, kwargs)) is not MISS:
+                    return result
             tried += tuple(untried)
-        with pipeline.compiling:
-            entry = self._add(args, kwargs)
-        if (result := entry.call(self.function, args, kwargs)) is MISS:
-            raise TraceError("what the function reads keeps changing while it is traced. Pass it in as an argument.")
-        return entry, result
+        raise TraceError("what the function reads keeps changing while it is traced. Pass it in as an argument.")
+
+    def _attempt(self, entry: _Entry, args: tuple, kwargs: dict) -> Any:
+        try:
+            result, refusal = entry.call(self.function, args, kwargs), entry.refusal
+        except TraceError as error:  # arguments overlap, say, which is found before anything is written
+            result, refusal = None, error
+        if refusal is None or result is MISS:
+            return result
+        if self._strict or entry.has_device_arrays:
+            raise TraceError(*refusal.args)
+        return self._fall_back(refusal, args, kwargs)
 
     def _record(self, args: tuple, kwargs: dict, history: History) -> Recording:
         return record(self.function, args, kwargs, history, as_device_array, rehearse=not self.needs_trace)
@@ -113,20 +113,16 @@ class Compiled(Wrapper):
         recording = self._record(args, kwargs, self._history)
         self._misses += 1
         program, placement = None, self._placement(recording)
-        if recording.refusal is not None and recording.has_device_arrays:
-            raise recording.refusal  # NumPy cannot stand in
         if boundary := recording.boundary:
             program = (
                 pipeline.interpreted(boundary) if self._disabled else pipeline.build(boundary, placement, self._counts)
             )
-        entry = _Entry(recording.bind(program), recording.refusal, recording.frozen)
+        entry = _Entry(recording.bind(program), recording.refusal, recording.frozen, recording.has_device_arrays)
         alive = [other for other in self._entries if all(array() is not None for array in other.frozen)]
         self._entries = (entry, *alive[: _MOST_TRACES - 1])
         return entry
 
     def _fall_back(self, refusal: TraceError, args: tuple, kwargs: dict) -> Any:
-        if self._strict:
-            raise TraceError(*refusal.args)
         if refusal.source not in self._warned:
             name = getattr(self, "__qualname__", "The function")
             message = f"{refusal} `{name}` runs in NumPy instead."

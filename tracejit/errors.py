@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import linecache
 import os
 import sys
@@ -86,8 +87,13 @@ def error_source(error: BaseException) -> Source:
 
 
 def is_raised_by_user(error: BaseException) -> bool:
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    return is_user_file(frame.f_code.co_filename)
+    """By a `raise` of theirs. An operator's error starts in their frame too, but is NumPy's."""
+    step = error.__traceback__
+    while step is not None and step.tb_next is not None:
+        step = step.tb_next
+    if step is None or not is_user_file((code := step.tb_frame.f_code).co_filename):
+        return False
+    return dis.opname[code.co_code[step.tb_lasti]] in ("RAISE_VARARGS", "RERAISE")
 
 
 def locate(error: Exception) -> Exception:

@@ -87,3 +87,11 @@ def test_a_refusal_can_be_pickled():
     with pytest.raises(tracejit.TraceError) as caught:
         strict(lambda x: x + np.random.rand())(normal(2))
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "kind"), [(lambda x: x if x else -x, ValueError), (lambda x: np.sum(x, axes=0), TypeError)]
+)
+def test_a_mistake_is_not_taken_for_a_refusal(mistake, kind):
+    with pytest.raises(kind, match=r"test_errors\.py"):
+        strict(mistake)(np.ones(3))

@@ -89,3 +89,10 @@ def test_errors_are_pythons():
     for error, rate, step in ((ZeroDivisionError, 0.0, 1), (ValueError, -1.0, 1), (OverflowError, 1.0, 300)):
         with pytest.raises(error):
             compiled(x, rate, step)
+
+
+def test_comparing_a_float_with_a_marker_does_not_pin_it():
+    compiled = strict(lambda x, rate: x if rate in (None, "auto") else np.exp([x[0] * rate, rate]))
+    for rate in (0.5, 0.25):
+        np.testing.assert_allclose(compiled(np.ones(2), rate), np.exp([rate, rate]))
+    assert compiled.cache_info().misses == 1

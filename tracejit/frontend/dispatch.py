@@ -80,6 +80,8 @@ def _positional_names(function: Callable[..., Any]) -> list[str]:
 
 def _call_implementation(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     implementation = IMPLEMENTATIONS[function]
+    if kwargs and inspect.isfunction(inspect.unwrap(function)) and _positional_names(function):
+        _signature(function).bind(*args, **kwargs)  # what NumPy would reject too is a mistake, not a refusal
     # An implementation's positional parameters stop short of `out`. NumPy knows the names from there on.
     if "out" in (names := _positional_names(function)) and len(args) <= len(names):
         place = names.index("out")

@@ -22,7 +22,7 @@ from tracejit.errors import is_user_file
 from tracejit.frontend.dispatch import IMPLEMENTATIONS, call_library, dispatch
 from tracejit.frontend.numbers import Number, compute
 from tracejit.frontend.numpy_api.protocols import to_float
-from tracejit.frontend.operands import python_type, specimen
+from tracejit.frontend.operands import as_array, python_type, specimen, traced_within
 from tracejit.frontend.trace import operation, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 
@@ -171,9 +171,19 @@ def _error_state(**modes: Any) -> np.errstate:
     return np.errstate(**modes)
 
 
+def _call_ufunc(ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
+    """NumPy does not look inside a list for tracers."""
+    listed = [isinstance(x, list | tuple) and bool(traced_within(x)) for x in args]
+    return ufunc(
+        *[run_operation("array", as_array, x) if is_listed else x for x, is_listed in zip(args, listed)], **kwargs
+    )
+
+
 def stand_in(member: Any, module_name: str, name: str, called: bool = False) -> Any:
     """The version of a library's function or class that traced code may use."""
     package = module_name.partition(".")[0].lstrip("_")
+    if isinstance(member, np.ufunc) and called:
+        return partial(_call_ufunc, member)
     if isinstance(member, np.ufunc) or (isinstance(member, type) and issubclass(member, BaseException)):
         return member
     if module_name.startswith("numpy.random") and name not in _RANDOM_TYPES:
@@ -218,7 +228,7 @@ class LibraryModule(ModuleType):
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._real, name)
         if callable(member):
-            called = isinstance(member, type) and is_being_called(sys._getframe(1))
+            called = isinstance(member, type | np.ufunc) and is_being_called(sys._getframe(1))
             copy = stand_in(member, self.__name__, name, called)
             return member if self._rehearsal and type(copy) is not Tripwire else copy
         is_constant = self.__name__.partition(".")[0] in _NUMERIC | _TRANSPARENT

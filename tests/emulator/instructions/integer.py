@@ -98,3 +98,21 @@ def with_carry(operands, name, carry_in, half, carry_out, kind):
         write_carry(registers, [overflow])
 
     return step
+
+
+@instruction(r"dp(?:2a\.(lo|hi)|4a)\.(u32|s32)\.(u32|s32)")
+def dot_product(operands, half, left_kind, right_kind):
+    """Of four bytes with four bytes, or of two halves with the low or high two bytes."""
+    count, skipped = 2 if half else 4, 2 * (half == "hi")
+
+    def field(word, kind, bits, position):
+        value = word.astype(np.int64) >> bits * position & (1 << bits) - 1
+        return value - (value >> bits - 1 << bits) if kind == "s32" else value
+
+    def apply(left, right, addend):
+        terms = [
+            field(left, left_kind, 32 // count, n) * field(right, right_kind, 8, n + skipped) for n in range(count)
+        ]
+        return (sum(terms) + addend).astype(np.uint32)
+
+    return operands.compute(apply, *["b32"] * 4)

@@ -26,7 +26,8 @@ class Prefetcher:
         offset = access.offset
         self._scope, self._pointer, self._turn = scope, scope.pointers[access.buffer], Slot(scope.number(0))
         self._line = _LINE_BYTES // access.dtype.itemsize
-        run, self._others = 1, []
+        self._others: list[Variable] = []
+        run = 1
         for variable in sorted(
             (v for v in variables if v in offset.variables), key=lambda v: abs(offset.stride(v) or 0)
         ):

@@ -79,7 +79,8 @@ def _is_operand(x: Any) -> bool:
 def _python_operator(name: str, ufunc: np.ufunc, *operands: Any) -> Any:
     if all(type(x) is not Tracer and not isinstance(x, np.ndarray) for x in operands):
         function = getattr(operator, f"__{name}__")
-        return compute(function, *operands) if are_scalars(operands) else function(*map(_pinned, operands))
+        is_constant = are_scalars([x for x in operands if x is not None and type(x) is not str])
+        return compute(function, *operands) if is_constant else function(*map(_pinned, operands))
     if name == "pow" and type(operands[1]) is int and operands[1] == 2 and isinstance(operands[0], np.ndarray):
         return np.square(operands[0])  # which differs from np.power for booleans
     if all(python_type(x) in (bool, int, float) for x in operands):
@@ -238,7 +239,7 @@ _install(
     __contains__=lambda self, item: bool((self == item).any()),
     __divmod__=lambda self, other: (self // other, self % other),
     __rdivmod__=lambda self, other: (other // self, other % self),
-    __bool__=_concretely("a branch", bool),
+    __bool__=operation("branch", lambda self: bool(self.concrete("a branch") if self.size == 1 else specimen(self))),
     __int__=_concretely("`int`", int),
     __float__=_concretely("a conversion to a Python float", float),
     __complex__=_concretely("`complex`", complex),

@@ -1,0 +1,265 @@
+"""Device arrays, other libraries' arrays, streams, memory and errors."""
+
+import pickle
+import sys
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tracejit
+from tests.support import assert_same, check, has_real_gpu, normal, run_python, strict
+from tracejit import to_device
+from tracejit.runtime.cuda import memory
+from tracejit.runtime.cuda.driver import gpu
+
+without_gpu = pytest.mark.skipif(has_real_gpu(), reason="it is about the lack of a GPU, or counts the emulator's calls")
+
+
+def step(state, x, rate):
+    state["w"] -= rate * np.tanh(x @ state["w"]).sum(0)
+    return state["w"].sum()
+
+
+def test_data_stays_on_the_device(cuda):
+    host, x = {"w": normal(6, 5)}, normal(4, 6)
+    state, compiled = to_device(host, cuda), strict(step)
+    for rate in (0.1, 0.2, 0.3):
+        total = compiled(state, x, rate)
+        assert (total.device, total.shape, total.dtype) == ("cuda", (), np.float64)
+        assert float(total) == pytest.approx(step(host, x, rate))
+    assert_same(to_device(state, "cpu"), host)
+    assert compiled.cache_info().misses == 1
+
+
+@without_gpu
+def test_a_call_is_one_graph_launch_and_nothing_else(cuda, emulator):
+    compiled, x = strict(lambda x: np.tanh(x @ x).sum(0) @ x), to_device(normal(9, 9), cuda)
+    emulator.calls.clear()
+    results = [compiled(x) for _ in range(3)]
+    assert emulator.calls["cuGraphInstantiateWithFlags"] + emulator.calls["cuGraphInstantiate"] == 1
+    assert len({result.address for result in results}) == 3
+    del results
+    compiled(x)
+    emulator.calls.clear()
+    compiled(x)
+    assert {name for name in emulator.calls if not name.startswith("cuCtx")} == {"cuGraphLaunch"}
+
+
+def test_results_are_never_overwritten(cuda):
+    double = strict(lambda x: x * 2)
+    results = [double(to_device(np.full(5, n), cuda)) for n in range(4)]
+    assert [np.asarray(result)[0] for result in results] == [0, 2, 4, 6]
+
+
+def test_gradients_follow_their_inputs(cuda):
+    x = normal(7)
+    value, pullback = tracejit.vjp(np.sin, to_device(x, cuda))
+    (gradient,) = pullback(np.ones(7))
+    assert value.device == gradient.device == "cuda"
+    assert_same(np.asarray(gradient), np.cos(x))
+
+
+def test_interleaved_host_arguments_are_both_written(cuda):
+    def bump(even, odd):
+        even += 1
+        odd *= 2
+
+    x = np.arange(10.0)
+    strict(bump, cuda)(x[::2], x[::-2])
+    assert x.tolist() == [1, 2, 3, 6, 5, 10, 7, 14, 9, 18]
+
+
+def test_a_bad_index_raises_and_changes_nothing(cuda):
+    def bump(x, index):
+        x[index] += 1
+
+    x = to_device(np.zeros(5), cuda)
+    with pytest.raises(IndexError, match=r"test_runtime\.py.*index 99 "):
+        strict(bump)(x, np.array([1, 99]))
+    assert not np.asarray(x).any()
+
+
+def test_device_arrays_convert_print_and_pickle(cuda):
+    host = np.asfortranarray(normal(2, 3))
+    x = to_device(host, cuda)
+    assert_same(np.asarray(pickle.loads(pickle.dumps(x))), host, exact=True)
+    assert (len(x), str(x), f"{to_device(np.array(0.25), cuda):.1%}") == (2, str(host), "25.0%")
+    assert np.asarray(to_device(np.zeros((0, 3)), cuda)).shape == (0, 3)
+
+
+class Described:
+    """Another library's view of part of an array."""
+
+    def __init__(self, array, start=0, count=None, step=1, stream=None):
+        interface = array.__cuda_array_interface__
+        self.owner, self.__cuda_array_interface__ = array, interface | {"stream": stream}
+        if count is not None:
+            data = interface["data"][0] + start * array.itemsize, False
+            self.__cuda_array_interface__ |= {"data": data, "shape": (count,), "strides": (step * array.itemsize,)}
+
+
+class Packed:
+    """Another library's array that speaks only DLPack."""
+
+    def __init__(self, array):
+        self._array = array
+
+    def __dlpack__(self, stream=None):
+        return self._array.__dlpack__(stream=stream)
+
+    def __dlpack_device__(self):
+        return self._array.__dlpack_device__()
+
+
+def increment(x):
+    x += 1
+    return x
+
+
+@pytest.mark.parametrize("wrap", [Described, Packed])
+def test_other_libraries_arrays_are_used_in_place(cuda, wrap):
+    x = to_device(np.asfortranarray(np.arange(12.0).reshape(3, 4)), cuda)
+    foreign = wrap(x)
+    assert strict(increment)(foreign) is foreign
+    assert np.asarray(x).ravel().tolist() == list(range(1, 13))
+
+
+@pytest.mark.parametrize(("start", "count", "step"), [(1, 40, 1), (3, 8, 5), (42, 20, -2), (4, 8, 1)])
+def test_misaligned_and_strided_views(cuda, start, count, step):
+    host = np.arange(48, dtype=np.float32)
+    x = to_device(host, cuda)
+    strict(increment)(Described(x, start, count, step))
+    host[start::step][:count] += 1
+    assert_same(np.asarray(x), host, exact=True)
+
+
+def test_overlapping_device_arguments_are_refused(cuda):
+    x = to_device(np.zeros(16), cuda)
+    with pytest.raises(tracejit.TraceError, match="overlaps"):
+        tracejit.compile(lambda a, b: increment(a) + b)(Described(x, 0, 8), Described(x, 4, 8))
+    assert not np.asarray(x).any()
+
+
+def test_work_is_ordered_with_the_arrays_own_stream(cuda):
+    """The emulator faults on any access that streams leave unordered."""
+    x, other, device = to_device(np.ones(64, np.int32), cuda), to_device(np.ones(64, np.int32), cuda), gpu()
+    with device.current():
+        first, second = (int(device.call("cuStreamCreate", 1)) for _ in range(2))
+        for array, stream in ((x, first), (other, second)):
+            array.__dlpack__(stream=stream)
+            device.call("cuMemsetD8Async", array.address, 0, array.nbytes, stream)
+    result = strict(lambda a, b: increment(a) + b + 1)(Described(x, stream=first), Described(other, stream=second))
+    with device.current():
+        device.call("cuMemsetD8Async", other.address, 1, other.nbytes, second)
+    assert np.asarray(result).tolist() == [2] * 64
+
+
+def test_a_torch_tensor_runs_on_torchs_current_stream(cuda, monkeypatch):
+    class Tensor(Packed):
+        device = "cuda:0"
+
+        def detach(self):
+            interface = self._array.__cuda_array_interface__ | {"version": 2}
+            return types.SimpleNamespace(__cuda_array_interface__={k: v for k, v in interface.items() if k != "stream"})
+
+    x, device = to_device(np.ones(8), cuda), gpu()
+    with device.current():
+        stream = types.SimpleNamespace(cuda_stream=int(device.call("cuStreamCreate", 1)))
+        x.__dlpack__(stream=stream.cuda_stream)
+        device.call("cuMemsetD8Async", x.address, 0, x.nbytes, stream.cuda_stream)
+    torch = types.SimpleNamespace(Tensor=Tensor, cuda=types.SimpleNamespace(current_stream=lambda _: stream))
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    assert np.asarray(strict(lambda x: x + 2)(Tensor(x))).tolist() == [2] * 8
+
+
+@pytest.mark.skipif(not has_real_gpu(), reason="it needs a real GPU")
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_real_libraries_exchange_arrays_without_a_copy(cuda, library):
+    module = pytest.importorskip(library)
+    x = module.from_dlpack(ours := to_device(np.arange(1000.0), cuda))
+    with module.cuda.stream(module.cuda.Stream()) if library == "torch" else module.cuda.Stream(non_blocking=True):
+        module.cuda.synchronize() if library == "torch" else module.cuda.Device().synchronize()
+        x *= 2
+        total = module.from_dlpack(strict(lambda x: increment(x).sum())(x))
+        assert float(total) == 1000 * 1000
+    assert np.asarray(ours)[1] == 3
+
+
+def test_threads_share_the_device(cuda):
+    compiled = strict(lambda x: (x - x.mean()) @ x.T, cuda)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: check(compiled.function, normal(9, 30, seed=n), compiled=compiled), range(16)))
+
+
+def test_running_out_of_memory_says_so_and_changes_nothing(cuda):
+    x = to_device(np.zeros(1 << 19), cuda)
+    with pytest.raises(MemoryError, match="smaller batch"):
+        strict(lambda x: increment(x)[:, None] * x)(x)
+    assert not np.asarray(x).any()
+
+
+@without_gpu
+def test_the_pool_gives_memory_back_before_failing(cuda, emulator, monkeypatch):
+    memory.release_spare()
+    monkeypatch.setattr(emulator, "memory_limit", 256 << 20)
+    sizes = [len(to_device(np.zeros(megabytes << 20, np.uint8), cuda)) >> 20 for megabytes in (100, 120, 140)]
+    assert sizes == [100, 120, 140]
+
+
+def test_mistakes_about_devices(cuda):
+    x = to_device(np.ones(3), cuda)
+    with pytest.raises(tracejit.DeviceError, match=r"test_runtime\.py.*to_device"):
+        strict(np.sin, "cpu")(x)
+    with pytest.raises(tracejit.TraceError, match="sort"):
+        tracejit.compile(lambda x: np.sort(x))(x)
+    with pytest.raises(ValueError, match="'cpu' or 'cuda'"):
+        to_device(x, "gpu")
+    with pytest.raises(TypeError, match="freeze takes NumPy arrays"):
+        tracejit.freeze(x)
+
+
+WITHOUT = """
+import sys
+import numpy as np
+import tracejit
+
+for name in sys.argv[1:]:
+    sys.modules[name] = None
+f = tracejit.compile(np.exp, device="cuda")
+print(tracejit.devices(), len(f.explain(np.ones(3)).kernels))
+try:
+    f(np.ones(3))
+except tracejit.DeviceError as error:
+    print(error)
+"""
+
+
+@without_gpu
+@pytest.mark.parametrize(("hidden", "advice"), [([], "nvidia-smi"), (["cuda"], "`cuda` extra")])
+def test_without_a_driver_or_the_extra_the_error_says_what_to_do(hidden, advice):
+    first, message = run_python(WITHOUT, *hidden).stdout.splitlines()
+    assert first == "('cpu',) 1"
+    assert advice in message and 'device="cpu"' in message
+
+
+SECOND_PROCESS = """
+import sys
+import numpy as np
+import tracejit
+from tests.emulator import install
+from tests.support import has_real_gpu
+from tracejit import nn
+
+has_real_gpu() or install(capability=eval(sys.argv[1]))
+f = tracejit.compile(lambda x, w: nn.conv(x, w, padding=1).sum(), device="cuda", strict=True)
+assert f(np.ones((1, 8, 4, 4), "f"), np.ones((8, 8, 3, 3), "f")) == 100 * 64
+print(f.cache_info().compiled, "numba.cuda" in sys.modules)
+"""
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 6)])
+def test_a_second_process_loads_cubins_without_numba(tmp_path, capability):
+    runs = [run_python(SECOND_PROCESS, capability, TRACEJIT_CACHE_DIR=tmp_path).stdout for _ in range(2)]
+    assert runs == ["2 True\n", "0 False\n"]
