@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check
 
+# The CUDA compiler is a large download, so only machines with an NVIDIA GPU get it.
 demo: .venv/.demo
+	@if nvidia-smi >/dev/null 2>&1; then $(MAKE) --no-print-directory .venv/.cuda; fi
 	$(BIN)/python examples/train_mnist.py $(ARGS)
 
 test: .venv/.dev
@@ -16,6 +18,10 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# This uses the packages that $(PYTHON) already has, so it needs no network.
+gpu-check:
+	$(PYTHON) tools/gpu_check.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,7 @@
-"""Time tracejit beside its peers. The exit status is 1 if an engine failed or gave a wrong result."""
+"""Time tracejit beside its peers. The exit status is 1 if an engine failed or gave a wrong result.
+
+On the GPU, a peer that fails is reported and skipped, and only a failure of tracejit gives that status.
+"""
 
 import argparse
 import json
@@ -9,6 +12,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.engines import OURS
+from benchmarks.gpu import timing as gpu_timing
 from benchmarks.timing import ROUNDS, Comparison, compare
 from benchmarks.worker import EngineError, Worker
 from benchmarks.workloads import PEERS, WORKLOADS, Workload
@@ -22,26 +26,43 @@ def usable_cores() -> list[int]:
 
 def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: %(default)s")
     parser.add_argument(
         "--only", action="append", metavar="NAME", help="a suite, or part of a workload's name; may be repeated"
     )
     parser.add_argument("--threads", type=int, default=len(usable_cores()), metavar="N", help="default: %(default)s")
     parser.add_argument("--rounds", type=int, default=ROUNDS, metavar="N", help="default: %(default)s")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement here")
+    gpu = parser.add_argument_group("with --device cuda")
+    gpu.add_argument(
+        "--budget", type=float, metavar="SECONDS", help=f"skip what does not fit; default: {gpu_timing.BUDGET_SECONDS}"
+    )
+    gpu.add_argument("--dry-run", action="store_true", help="try every engine's code on the CPU, at tiny sizes")
     options = parser.parse_args()
+    if options.device == "cpu" and (options.dry_run or options.budget is not None):
+        parser.error("--budget and --dry-run need --device cuda")
+    if options.budget is not None and not 0 < options.budget < 1e6:
+        parser.error("--budget must be a positive number of seconds")
     if options.threads < 1 or options.rounds < 1:
         parser.error("--threads and --rounds must be at least 1")
     if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
         parser.error(f"--json {options.json}: give the name of a file in an existing folder")
 
+    table = WORKLOADS
+    if options.device == "cuda":
+        # This imports the demo, and so tracejit, which a run on the CPU keeps out of the parent process.
+        from benchmarks.gpu import workloads as gpu_workloads
+
+        table = gpu_workloads.TINY if options.dry_run else gpu_workloads.WORKLOADS
+    suites = list(dict.fromkeys(each.suite for each in table))
     chosen: set[str] = set()
-    for name in options.only or PEERS:
-        matches = {each.name for each in WORKLOADS if name == each.suite or name in each.name}
+    for name in options.only or suites:
+        matches = {each.name for each in table if name == each.suite or name in each.name}
         if not matches:
-            choices = ", ".join([*PEERS, *(each.name for each in WORKLOADS)])
+            choices = ", ".join([*suites, *(each.name for each in table)])
             parser.error(f"--only {name} matches nothing. Choose from: {choices}")
         chosen |= matches
-    return options, [workload for workload in WORKLOADS if workload.name in chosen]
+    return options, [workload for workload in table if workload.name in chosen]
 
 
 def run_suite(suite: str, workloads: list[Workload], workers: list[Worker], rounds: int) -> list[Comparison]:
@@ -59,6 +80,10 @@ def main() -> int:
     # Workers inherit this, so all run on the same cores, even an engine that ignores its thread setting.
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, usable_cores()[: options.threads])
+    if options.device == "cuda":
+        from benchmarks.gpu.run import run_on_gpu
+
+        return run_on_gpu(options, workloads)
     setup = report.describe_machine() | {"threads": options.threads, "rounds": options.rounds}
     for name, value in setup.items():
         print(f"{name}: {value}", flush=True)

@@ -132,10 +132,13 @@ class ConvBlock(Program):
         return nn.leaky_relu(x, self.slope)
 
     def reference(self) -> np.ndarray:
+        return self.reference_for(self.inputs()[0])
+
+    def reference_for(self, images: np.ndarray) -> np.ndarray:
         """Plain NumPy, because `apply` would check tracejit against itself."""
         weights = {name: value.astype(np.float64) for name, value in self.weights().items()}
         margin = (self.padding, self.padding)
-        padded = np.pad(self.inputs()[0].astype(np.float64), [(0, 0), (0, 0), margin, margin])
+        padded = np.pad(images.astype(np.float64), [(0, 0), (0, 0), margin, margin])
         windows = np.lib.stride_tricks.sliding_window_view(padded, (self.size, self.size), axis=(2, 3))
         x = np.tensordot(windows[:, :, :: self.stride, :: self.stride], weights["kernel"], ([1, 4, 5], [1, 2, 3]))
         x = (x - weights["mean"]) / np.sqrt(weights["variance"] + self.epsilon)

@@ -66,13 +66,19 @@ class Worker:
         self.threads = threads
         self._process: subprocess.Popen[bytes] | None = None
 
+    def command(self) -> list[str]:
+        return [sys.executable, "-m", "benchmarks.worker", self.engine, str(self.threads)]
+
+    def settings(self) -> dict[str, str]:
+        return environment(self.engine, self.threads)
+
     def request(self, method: str, *arguments: object) -> Any:
         """Run a method of `Server` in the worker."""
         if self._process is None:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "benchmarks.worker", self.engine, str(self.threads)],
+                self.command(),
                 cwd=ROOT,
-                env=os.environ | environment(self.engine, self.threads),
+                env=os.environ | self.settings(),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
             )
@@ -89,6 +95,11 @@ class Worker:
             raise EngineError(failure)
         return result
 
+    def kill(self) -> None:
+        """For another thread to call. The request in progress then fails."""
+        if process := self._process:
+            process.kill()
+
     def close(self) -> None:
         process, self._process = self._process, None
         if process is not None:
@@ -99,7 +110,7 @@ class Worker:
             process.wait()
 
 
-def serve(server: Server) -> None:
+def serve(server: object) -> None:
     # Libraries print, from native code too, so replies get a private copy of standard output.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -112,7 +123,7 @@ def serve(server: Server) -> None:
         try:
             reply = None, getattr(server, method)(*arguments)
         except Exception as error:
-            if not isinstance(error, ModuleNotFoundError):
+            if not isinstance(error, ModuleNotFoundError | EngineError):
                 traceback.print_exc()
             reply = f"{type(error).__name__}: {error}".splitlines()[0], None
         pickle.dump(reply, replies)

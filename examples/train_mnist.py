@@ -1,9 +1,10 @@
 """Train a small convolutional network on MNIST, with the whole training step as one compiled program.
 
-Usage: python examples/train_mnist.py [--data DIR] [--epochs N] [--seed N]
+Usage: python examples/train_mnist.py [--data DIR] [--device cpu|cuda] [--epochs N] [--seed N]
 """
 
 import argparse
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -94,10 +95,11 @@ def shift_randomly(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return windows[np.arange(len(images)), rows, columns]
 
 
-def train(digits: Digits, epochs: int, seed: int) -> tuple[Arrays, Arrays]:
+def train(digits: Digits, epochs: int, seed: int, device: str) -> tuple[Arrays, Arrays]:
     """Return the trained parameters and running statistics."""
     rng = np.random.default_rng(seed)
-    parameters, velocities, running = initialise(rng)
+    # A compiled function runs where its arguments live, so from here on only the batches travel.
+    parameters, velocities, running = tracejit.to_device(initialise(rng), device)
     # Only whole batches are used, so that one shape, and so one compiled program, serves every step.
     size = min(BATCH, len(digits.labels))
     count = len(digits.labels) // size
@@ -115,19 +117,32 @@ def train(digits: Digits, epochs: int, seed: int) -> tuple[Arrays, Arrays]:
             x = to_input(shift_randomly(digits.images[batch], rng))
             value = train_step(parameters, velocities, running, x, digits.labels[batch], rate)
             bar.set_postfix_str(f"epoch {step // count + 1}/{epochs}, loss {value:.3f}", refresh=False)
-    return parameters, running
+    return tracejit.to_device((parameters, running), "cpu")
 
 
-def evaluate(parameters: Arrays, running: Arrays, digits: Digits) -> float:
+def evaluate(parameters: Arrays, running: Arrays, digits: Digits, device: str) -> float:
     """Return the accuracy. Frozen weights let the compiler fold batch norm into each convolution."""
     frozen = tracejit.freeze((parameters, running))
     x = to_input(digits.images)
     batches = [x[start : start + INFERENCE_BATCH] for start in range(0, len(x), INFERENCE_BATCH)]
+    batches = tracejit.to_device(batches, device)
     print("\nInference with frozen weights runs these kernels:")
     for kernel in predict.explain(*frozen, batches[0]).kernels:
         print(f"  {kernel.description}")
-    predictions = np.concatenate([predict(*frozen, batch) for batch in batches])
+    predictions = np.concatenate([np.asarray(predict(*frozen, batch)) for batch in batches])
     return float(np.mean(predictions == digits.labels))
+
+
+def choose_device(wanted: str | None) -> str:
+    """The fastest device by default. If a GPU is there but cannot be used, say what would put that right."""
+    if "cuda" not in tracejit.devices() and (wanted == "cuda" or (not wanted and shutil.which("nvidia-smi"))):
+        try:
+            tracejit.compile(lambda x: x + 1, device="cuda")(np.zeros(1))
+        except tracejit.DeviceError as error:
+            if wanted:
+                sys.exit(f"error: {error}")
+            print(f"Not using the GPU: {error}")
+    return wanted or tracejit.devices()[0]
 
 
 def main() -> None:
@@ -135,6 +150,7 @@ def main() -> None:
     parser.add_argument(
         "--data", type=Path, default=SUBSET, metavar="DIR", help="the four idx files (default: a subset)"
     )
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU if there is one")
     parser.add_argument("--epochs", type=int, default=EPOCHS, metavar="N", help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
     options = parser.parse_args()
@@ -144,7 +160,9 @@ def main() -> None:
     start = time.perf_counter()
     training, held_out = load_or_exit(options.data)
     print(f"MNIST: {len(training.labels):,} training digits, {len(held_out.labels):,} held out")
-    accuracy = evaluate(*train(training, options.epochs, options.seed), held_out)
+    device = choose_device(options.device)
+    print(f"Device: {device}")
+    accuracy = evaluate(*train(training, options.epochs, options.seed, device), held_out, device)
     print(f"\nHeld-out accuracy: {accuracy:.2%} in {time.perf_counter() - start:.1f} s, compilation included")
 
 

@@ -16,6 +16,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 
 import mnist_data
 import mnist_recipes
+import train_mnist
+
+import tracejit
 
 ROOT = Path(__file__).resolve().parents[1]
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
@@ -136,7 +139,47 @@ def test_demo_learns_in_one_epoch():
     result = run_example("train_mnist.py", "--epochs", "1")
     assert result.returncode == 0, result.stderr
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", result.stdout)[1]) >= 92
+    assert re.search(r"^Device: (cpu|cuda)$", result.stdout, re.MULTILINE)
     assert "100/100" in result.stderr
+
+
+def demo_losses(device, precision):
+    """Every step sees the same batch, so each loss shows the update before it."""
+    digits, _ = mnist_data.load()
+    rng = np.random.default_rng(0)
+    state = train_mnist.initialise(rng)
+    # The demo starts these at zero, which would keep the convolutions out of the first loss and the first update.
+    state[0]["output"][:] = 0.05 * rng.standard_normal(state[0]["output"].shape)
+    state = tracejit.to_device(state, device)
+    step = tracejit.compile(train_mnist.train_step, strict=True, precision=precision)
+    losses = [step(*state, train_mnist.to_input(digits.images[:4]), digits.labels[:4], 0.001) for _ in range(3)]
+    assert all((getattr(value, "device", "cpu") == "cuda") == (device == "cuda") for value in losses)
+    return [float(value) for value in losses]
+
+
+@pytest.fixture(scope="module")
+def cpu_losses():
+    return demo_losses("cpu", "default")
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("highest", 2e-5), ("default", 1e-2)])
+def test_demo_steps_on_cuda_match_the_cpu(cuda, cpu_losses, precision, tolerance):
+    assert cpu_losses[-1] < 0.8 * cpu_losses[0]
+    np.testing.assert_allclose(demo_losses(cuda, precision), cpu_losses, rtol=tolerance)
+
+
+def test_demo_says_how_to_get_the_extra(monkeypatch, capsys):
+    def refuse(*args, **options):
+        raise tracejit.errors.missing_cuda_extra()
+
+    monkeypatch.setattr(tracejit, "devices", lambda: ("cpu",))
+    monkeypatch.setattr(tracejit, "compile", refuse)
+    for tool, wanted, advises in [(None, None, False), ("nvidia-smi", "cpu", False), ("nvidia-smi", None, True)]:
+        monkeypatch.setattr(train_mnist.shutil, "which", lambda _, tool=tool: tool)
+        assert train_mnist.choose_device(wanted) == "cpu"
+        assert ("pip install" in capsys.readouterr().out) == advises
+    with pytest.raises(SystemExit, match="pip install"):
+        train_mnist.choose_device("cuda")
 
 
 def descend_by_hand(layers, x, labels):

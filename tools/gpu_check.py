@@ -1,0 +1,212 @@
+"""Check the CUDA back end on a real GPU in under eight minutes: versions, tests, compute-sanitizer and the benchmark.
+
+It uses this checkout and the packages already installed, and leaves the card's settings alone. Logs go to $OUT, or
+to a temporary folder. The exit status is 1 if a stage failed or overran.
+"""
+
+import argparse
+import contextlib
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+TOTAL_SECONDS = 465
+GRACE_SECONDS = 5
+# Each process holds a CUDA context, which takes some hundreds of megabytes of the card.
+MOST_PROCESSES = 16
+
+PACKAGES = "numpy numba numba-cuda cuda-bindings torch triton jax pytest pytest-xdist".split()
+PYTEST_OPTIONS = ["-q", "--tb=short", "-p", "no:cacheprovider"]
+CUDA_TESTS = [*PYTEST_OPTIONS, "-k", "cuda", "tests", "--ignore", "tests/emulator"]
+# These use shuffles, shared memory, scatter and both kinds of product. Each gets a process under each tool.
+SANITIZED = {
+    "reductions": "test_programs and float32",
+    "scatter": "test_colliding_stores_keep_their_order",
+    "products": "test_precision_decides_where_tf32_is_used and default",
+    "gradients": "test_a_weight_gradient_is_summed_in_parts",
+}
+PROBE = """
+import sys, numpy, tracejit
+from tracejit.runtime.cuda.driver import gpu
+try:
+    total = tracejit.compile(lambda x: (x * x).sum(), device="cuda", strict=True)(numpy.arange(4.0))
+except tracejit.DeviceError as error:
+    sys.exit(str(error))
+assert total == 14, total
+print(f"{gpu().name}, capability {gpu().target.capability}, driver for CUDA {gpu().call('cuDriverGetVersion')}")
+"""
+
+
+class Outcome(NamedTuple):
+    status: str  # "passed", "skipped", "FAILED" or "TIMED OUT"
+    detail: str
+
+
+def last_line(text: str) -> str:
+    return (text.strip().splitlines() or ["no output"])[-1].strip("= ")
+
+
+def stop(processes: list[subprocess.Popen[bytes]]) -> None:
+    """An interrupt comes first, because pytest answers it by reporting the failures so far."""
+    for number in signal.SIGINT, signal.SIGKILL:
+        for process in processes:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, number)
+        wait(processes, GRACE_SECONDS)
+
+
+def wait(processes: list[subprocess.Popen[bytes]], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for process in processes:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(max(0, deadline - time.monotonic()))
+
+
+def run(commands: dict[str, list[str]], logs: Path, seconds: float) -> list[tuple[Outcome, str]]:
+    """Run the commands side by side, each with a log of its name, and return their outcomes and output."""
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        "PYTHONUNBUFFERED": "1",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+    if len(commands) > 1 or "tests" in commands:
+        environment |= dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
+    processes = []
+    try:
+        for name, command in commands.items():
+            with (logs / f"{name}.log").open("wb") as log:
+                processes.append(
+                    subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log, process_group=0)
+                )
+        wait(processes, seconds)
+        codes = [process.poll() for process in processes]
+    finally:
+        stop([process for process in processes if process.poll() is None])
+    texts = [(logs / f"{name}.log").read_text(errors="replace") for name in commands]
+    statuses = ["TIMED OUT" if code is None else "FAILED" if code else "passed" for code in codes]
+    return [(Outcome(status, last_line(text)), text) for status, text in zip(statuses, texts)]
+
+
+def combine(results: list[tuple[Outcome, str]]) -> Outcome:
+    bad = [(outcome, text) for outcome, text in results if outcome.status != "passed"]
+    if bad:
+        print("\n".join(line[:200] for line in bad[0][1].splitlines()[-20:]))
+    outcome, _ = (bad or results)[0]
+    if len(results) == 1:
+        return outcome
+    tally = f"{len(results) - len(bad)} of {len(results)} processes passed"
+    return Outcome(outcome.status, f"{tally}; {outcome.detail}" if bad else tally)
+
+
+def check_device(logs: Path, seconds: float) -> Outcome:
+    versions = [f"python {platform.python_version()}"]
+    for name in PACKAGES:
+        try:
+            versions.append(f"{name} {importlib.metadata.version(name)}")
+        except importlib.metadata.PackageNotFoundError:
+            versions.append(f"{name} absent")
+    print(", ".join(versions))
+    (logs / "versions.log").write_text("\n".join(versions) + "\n")
+    return run({"device": [sys.executable, "-c", PROBE]}, logs, seconds)[0][0]
+
+
+def check_tests(logs: Path, seconds: float) -> Outcome:
+    if not importlib.util.find_spec("pytest"):
+        return Outcome("FAILED", f"pytest is not installed for {sys.executable}, so no test was run")
+    count = min(MOST_PROCESSES, len(os.sched_getaffinity(0)))
+    if importlib.util.find_spec("xdist"):
+        commands = {"tests": [sys.executable, "-m", "pytest", *CUDA_TESTS, "-n", str(count), "--dist", "worksteal"]}
+    else:
+        commands = {f"tests-{n}": [sys.executable, __file__, "--shard", str(n), str(count)] for n in range(count)}
+    return combine(run(commands, logs, seconds))
+
+
+def run_shard(position: int, count: int) -> int:
+    import pytest
+
+    class Shard:
+        @pytest.hookimpl(trylast=True)  # after -k has made its choice
+        def pytest_collection_modifyitems(self, items: list[Any]) -> None:
+            items[:] = items[position::count]
+
+    return pytest.main(CUDA_TESTS, plugins=[Shard()])
+
+
+def check_sanitizer(logs: Path, seconds: float) -> Outcome:
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
+    if not sanitizer or not importlib.util.find_spec("pytest"):
+        return Outcome("skipped", f"{'pytest' if sanitizer else 'compute-sanitizer'} is not installed")
+    commands = {}
+    for tool in "memcheck", "racecheck":
+        prefix = [sanitizer, "--tool", tool, "--error-exitcode", "1", "--target-processes", "application-only"]
+        if tool == "memcheck":
+            # The runtime checks every call itself, and the bindings ask for entry points that a driver may lack.
+            prefix += ["--report-api-errors", "no"]
+        for name, chosen in SANITIZED.items():
+            tests = [*PYTEST_OPTIONS, "tests/cuda/test_kernels.py", "-k", chosen]
+            commands[f"{tool}-{name}"] = [*prefix, sys.executable, "-m", "pytest", *tests]
+    results = run(commands, logs, seconds)
+    if all("Device not supported" in text for _, text in results):
+        return Outcome("skipped", "compute-sanitizer does not support this device")
+    return combine(results)
+
+
+def check_benchmark(logs: Path, seconds: float) -> Outcome:
+    # The benchmark keeps to a budget of its own, so that it has time to say what it left out.
+    options = ["--device", "cuda", "--budget", f"{max(1, seconds - 15):.0f}", "--json", str(logs / "benchmark.json")]
+    ((outcome, text),) = run({"benchmark": [sys.executable, "-m", "benchmarks", *options]}, logs, seconds)
+    print("\n".join(line[:200] for line in text.splitlines()[-70:]))
+    return Outcome(outcome.status, next((line for line in text.splitlines() if "targets met" in line), outcome.detail))
+
+
+# Each stage and its limit in seconds. The benchmark gets whatever the others leave.
+STAGES: dict[str, tuple[Callable[[Path, float], Outcome], float]] = {
+    "device": (check_device, 40),
+    "tests": (check_tests, 180),
+    "sanitizer": (check_sanitizer, 60),
+    "benchmark": (check_benchmark, TOTAL_SECONDS),
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", action="append", choices=list(STAGES), help="a stage to run; may be repeated")
+    parser.add_argument("--shard", type=int, nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.shard:
+        return run_shard(*options.shard)
+
+    deadline = time.monotonic() + TOTAL_SECONDS
+    logs = Path(os.environ.get("OUT") or tempfile.mkdtemp(prefix="tracejit-gpu-check-")).resolve()
+    logs.mkdir(parents=True, exist_ok=True)
+    rows, failed = [], False
+    for name, (check, limit) in STAGES.items():
+        if name != "device" and name not in (options.only or STAGES):
+            continue
+        print(f"== {name}", flush=True)
+        start = time.monotonic()
+        outcome = check(logs, min(limit, deadline - start))
+        rows.append(f"{name:11}{outcome.status:11}{time.monotonic() - start:4.0f} s  {outcome.detail}")
+        failed |= outcome.status not in ("passed", "skipped")
+        # The tests would fall back on the emulator, and pass without having met a GPU.
+        if name == "device" and failed:
+            rows.append("tracejit cannot use a GPU here, so nothing else was run.")
+            break
+    print("", *rows, f"Logs are in {logs}", sep="\n")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
