@@ -86,7 +86,7 @@ def test_second_gradient(case, device):
 
 
 def test_the_table_reaches_every_scalar_function():
-    internal = {"scale", "stop_gradient"}  # which the gradients and softmax use
+    internal = {"scale", "stop_gradient", "scramble"}  # which the gradients, softmax and dropout use
     assert set(FUNCTIONS) - internal <= {case.name for case in CASES}
 
 

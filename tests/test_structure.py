@@ -16,6 +16,7 @@ ALLOWED = {
     "codegen": {"ir"},
     "runtime": {"ir"},
     "nn": {"ir", "frontend", "compiled"},
+    "optim": {"frontend", "nn"},
 }
 
 

@@ -1,6 +1,6 @@
 """A tracing JIT compiler with automatic differentiation for unmodified NumPy code."""
 
-from tracejit import nn
+from tracejit import nn, optim
 from tracejit.api import compile, devices, to_device
 from tracejit.config import VERSION as __version__
 from tracejit.errors import DeviceError, FallbackWarning, TraceError
@@ -17,6 +17,7 @@ __all__ = [
     "freeze",
     "grad",
     "nn",
+    "optim",
     "to_device",
     "value_and_grad",
     "vjp",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from tracejit import tree
 from tracejit.api import Function, require_callable, wrapping
 from tracejit.compiled import Compiled
 from tracejit.frontend import strides
-from tracejit.frontend.libraries import Tripwire
+from tracejit.frontend.libraries import is_tripwire
 from tracejit.frontend.operands import as_array, as_value, is_weak, python_type
 from tracejit.frontend.trace import refuse, run_operation
 from tracejit.frontend.tracer import Storage, Tracer
@@ -115,7 +115,7 @@ class _Tape:
         self._start = len(current_builder().nodes)
 
     def _independent(self, leaf: Any) -> Any:
-        if type(leaf) is not Tripwire and (leaf is None or isinstance(leaf, str | bool) or callable(leaf)):
+        if not is_tripwire(leaf) and (leaf is None or isinstance(leaf, str | bool) or callable(leaf)):
             return leaf
         if not _is_numeric(leaf) or as_array(leaf).dtype.kind == "b":
             raise TypeError(
@@ -173,17 +173,11 @@ def _has_cotangent(leaf: Any) -> bool:
     return as_array(leaf).dtype.kind == "f"
 
 
-def _branches(node: Any) -> Mapping | None:
-    if dataclasses.is_dataclass(type(node)):
-        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-    return dict(enumerate(node)) if isinstance(node, tuple | list) else node if isinstance(node, Mapping) else None
-
-
 def _seeds(wanted: Any, cotangent: Any) -> list[Any]:
     """The cotangent's parts where the tree `wanted` holds True, in that tree's order of keys."""
-    if (branches := _branches(wanted)) is None:
+    if (branches := tree.branches(wanted)) is None:
         return [cotangent] if wanted else []
-    given = _branches(cotangent)
+    given = tree.branches(cotangent)
     if given is None or set(given) != set(branches):
         found = f"is of type {python_type(cotangent).__name__}" if given is None else f"has {list(given)}"
         raise ValueError(f"the cotangent must match the result, with the entries {list(branches)}, but {found}.")

@@ -56,6 +56,13 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, frozen: bool = False) 
     return visit(tree)
 
 
+def branches(node: Any) -> Mapping | None:
+    """The children by key, position or field name. None for a leaf."""
+    if dataclasses.is_dataclass(type(node)):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    return dict(enumerate(node)) if isinstance(node, tuple | list) else node if isinstance(node, Mapping) else None
+
+
 def leaves(tree: Any) -> list[Any]:
     found: list[Any] = []
     map_leaves(found.append, tree)

@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from tracejit.codegen.vectors import Slot, Vector, intrinsic, libm, loop, select, unify
+from tracejit.ir.ops.scalar import scramble
 
 
 def _is_nan(x: Vector) -> Vector:
@@ -109,6 +110,7 @@ _INTEGER: Table = {
     "remainder": lambda a, b: _integer_divmod(a, b)[1],
     "fmod": lambda a, b: _truncated_divmod(a, b)[1],
     "power": _integer_power,
+    "scramble": scramble,
     "left_shift": partial(_shift, left=True),
     "right_shift": partial(_shift, left=False),
 }

@@ -43,9 +43,18 @@ from tracejit.frontend.holders import (
     cell_holder,
     read_slot,
 )
-from tracejit.frontend.libraries import IMPURE_BUILTINS, LibraryModule, Tripwire, is_library, stand_in, untraceable
+from tracejit.frontend.libraries import (
+    IMPURE_BUILTINS,
+    LibraryModule,
+    Tripwire,
+    is_library,
+    is_tripwire,
+    stand_in,
+    untraceable,
+)
 from tracejit.frontend.numbers import Number, is_number_type
 from tracejit.frontend.operands import from_array
+from tracejit.frontend.randomness import GENERATORS, CapturedGenerator
 from tracejit.frontend.trace import Trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.frontend.wrapper import Immutable, Wrapper
@@ -358,18 +367,18 @@ class World:
         if owner is not None and not isinstance(owner, types.ModuleType | type):
             self.script.require(f"{name}.__name__ == {real.__name__!r}")
             copy = self.lift(owner, f"{name}.__self__", label)
-            return copy if type(copy) is Tripwire else getattr(copy, real.__name__)
+            return copy if is_tripwire(copy) else getattr(copy, real.__name__)
         self.script.require(f"{name} == {self.script.constant(real)}")
         module = getattr(real, "__module__", None) or getattr(
             owner or getattr(real, "__objclass__", None), "__module__", ""
         )
         copy = stand_in(real, module, real.__name__)
-        return real if self._rehearsal and type(copy) is not Tripwire else copy
+        return real if self._rehearsal and not is_tripwire(copy) else copy
 
     def _method(self, real: types.MethodType, name: str, label: str) -> Any:
         self.require_type(name, real)
         owner = self.lift(real.__self__, f"{name}.__self__", label)
-        if type(owner) is Tripwire:
+        if is_tripwire(owner):
             return owner
         return types.MethodType(self.lift(real.__func__, f"{name}.__func__", label), owner)
 
@@ -380,7 +389,7 @@ class World:
         )
         return (
             function
-            if type(function) is Tripwire
+            if is_tripwire(function)
             else self.remember(real, name, functools.partial(function, *args, **keywords))
         )
 
@@ -425,8 +434,8 @@ class World:
             return self.remember(real, name, self.holders[-1].copy)
         if (copy := classes.lift_instance(self, real, name, label)) is not None:
             return copy
-        if isinstance(real, np.random.Generator | np.random.RandomState):
-            return self.remember(real, name, stand_in(real, "numpy.random", ""))
+        if isinstance(real, GENERATORS):
+            return self.remember(real, name, CapturedGenerator(real, name))
         return self.remember(real, name, untraceable(real, f"using a {kind.__module__}.{kind.__qualname__}"))
 
 

@@ -41,6 +41,7 @@ _IMPURE_NAMES = frozenset(
 _SEEDED = frozenset("default_rng RandomState".split())
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 _RANDOM_TYPES = frozenset("Generator BitGenerator".split())
+NO_DRAWS = "random draws cannot be compiled. Draw outside the function, and pass the numbers in."
 
 
 def is_library(module_name: str | None) -> bool:
@@ -64,6 +65,11 @@ class Tripwire:
 
     def __instancecheck__(self, instance: Any) -> bool:
         return isinstance(instance, object.__getattribute__(self, "state")[0] or _trip(self))
+
+
+def is_tripwire(x: Any) -> bool:
+    """`isinstance` would ask it for its class, and trip it."""
+    return issubclass(type(x), Tripwire)
 
 
 def _trip(self: Tripwire, *_: Any, **__: Any) -> Any:
@@ -124,11 +130,11 @@ def _converter(kind: type) -> Callable[..., Any]:
 def _type(*args: Any, **kwargs: Any) -> type:
     if len(args) != 1:
         return type(*args, **kwargs)
-    return _trip(*args) if issubclass(type(args[0]), Tripwire) else python_type(*args)
+    return _trip(*args) if is_tripwire(args[0]) else python_type(*args)
 
 
 def _callable(x: Any) -> bool:
-    return _trip(x) if issubclass(type(x), Tripwire) else callable(x)
+    return _trip(x) if is_tripwire(x) else callable(x)
 
 
 def _asking_a_specimen(question: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
@@ -152,7 +158,7 @@ class _SeededGenerator:
 
     def __init__(self, make: Callable[..., Any], seed: Any = None) -> None:
         if not issubclass(python_type(seed), int | np.integer):
-            refuse("random draws cannot be compiled. Draw outside the function, and pass the numbers in.")
+            refuse(NO_DRAWS)
         self._generator = make(operator.index(seed))
 
     @property  # type: ignore[misc]
@@ -189,7 +195,7 @@ def stand_in(member: Any, module_name: str, name: str, called: bool = False) -> 
     if module_name.startswith("numpy.random") and name not in _RANDOM_TYPES:
         if name in _SEEDED and (called or not isinstance(member, type)):
             return partial(_SeededGenerator, member)
-        return Tripwire(member, "random draws cannot be compiled. Draw outside the function, and pass the numbers in.")
+        return Tripwire(member, NO_DRAWS)
     if name in _IMPURE_NAMES or module_name.startswith(_IMPURE_MODULES) or package not in _TRANSPARENT | _NUMERIC:
         return untraceable(member, f"`{module_name}.{name}`")
     if member is np.errstate:
@@ -230,7 +236,7 @@ class LibraryModule(ModuleType):
         if callable(member):
             called = isinstance(member, type | np.ufunc) and is_being_called(sys._getframe(1))
             copy = stand_in(member, self.__name__, name, called)
-            return member if self._rehearsal and type(copy) is not Tripwire else copy
+            return member if self._rehearsal and not is_tripwire(copy) else copy
         is_constant = self.__name__.partition(".")[0] in _NUMERIC | _TRANSPARENT
         return member if is_constant and not isinstance(member, ModuleType) else self._lift(member, name)
 

@@ -164,6 +164,8 @@ def _finish(world: World, result: Any) -> Recording:
     script.end_guards()
     if written and len(world.arrays) > 1:
         script.add(f"{script.constant(require_apart)}([{', '.join(world.arrays)}], {script.constant(sources)})")
+    for name, expression in trace.draws.items():
+        script.add(f"{name} = {expression}")
     if graph.outputs:
         script.add(f"[{', '.join(outputs)}] = program({arguments})")
     if trace.failure:

@@ -25,6 +25,7 @@ class Trace:
     def __init__(self) -> None:
         self.builder, self.script = Builder(), Script()
         self.inputs: dict[str, tuple[Value, tuple[int, ...]]] = {}  # by the script's expression for each
+        self.draws: dict[str, str] = {}  # the expression for each input that takes from a generator, by name
         self.refusal: TraceError | None = None
         self.needs_highest = False  # some compiled function in it asked for precision="highest"
         self.depth = 0  # of operations in progress; only the outermost is the user's
@@ -36,6 +37,11 @@ class Trace:
 
     def input(self, expression: str, type: ArrayType, strides: tuple[int, ...] = ()) -> Value:
         return self.inputs.setdefault(expression, (Value(type), strides))[0]
+
+    def draw(self, expression: str, type: ArrayType, strides: tuple[int, ...]) -> Value:
+        """An input whose expression has an effect, so it is evaluated once, after every guard has passed."""
+        self.draws[name := self.script.fresh()] = expression
+        return self.input(name, type, strides)
 
     def array(self, value: Value) -> np.ndarray:
         """The contents of a `known` value, which the caller must not modify."""

@@ -1,21 +1,38 @@
 """Neural-network operators on arrays laid out (N, C, *spatial). Each also works outside `compile`."""
 
-from tracejit.nn.activations import leaky_relu, log_softmax, relu, sigmoid, softmax
-from tracejit.nn.convolution import conv
-from tracejit.nn.losses import softmax_cross_entropy
-from tracejit.nn.normalization import batch_norm, batch_norm_train
-from tracejit.nn.pooling import avg_pool, max_pool
+from tracejit.nn.activations import leaky_relu, log_softmax, power_law, rectified_sigmoid, relu, sigmoid, softmax
+from tracejit.nn.convolution import conv, conv_transpose
+from tracejit.nn.losses import binary_cross_entropy, cross_entropy, l1_loss, l2_loss, softmax_cross_entropy
+from tracejit.nn.noise import dropout, rrelu
+from tracejit.nn.normalization import batch_norm, batch_norm_train, spectral_norm
+from tracejit.nn.pooling import avg_pool, global_avg_pool, global_max_pool, max_pool
+from tracejit.nn.shapes import one_hot, reorg, reshape
 
 __all__ = [
     "avg_pool",
     "batch_norm",
     "batch_norm_train",
+    "binary_cross_entropy",
     "conv",
+    "conv_transpose",
+    "cross_entropy",
+    "dropout",
+    "global_avg_pool",
+    "global_max_pool",
+    "l1_loss",
+    "l2_loss",
     "leaky_relu",
     "log_softmax",
     "max_pool",
+    "one_hot",
+    "power_law",
+    "rectified_sigmoid",
     "relu",
+    "reorg",
+    "reshape",
+    "rrelu",
     "sigmoid",
     "softmax",
     "softmax_cross_entropy",
+    "spectral_norm",
 ]

@@ -9,9 +9,7 @@ import numpy as np
 from tracejit.frontend.derivatives import call_with_tangent
 from tracejit.frontend.numpy_api import ufuncs
 from tracejit.frontend.operands import as_array, as_result
-from tracejit.frontend.tracer import Tracer
-from tracejit.ir import ops
-from tracejit.nn.arguments import like, operator_function
+from tracejit.nn.arguments import constant, like, operator_function
 
 
 def _inexact(x: Any) -> Any:
@@ -44,9 +42,23 @@ def sigmoid(x: Any) -> Any:
     return as_result(ufuncs.sigmoid(x.read()), like(x))
 
 
+@operator_function
+def rectified_sigmoid(x: Any) -> Any:
+    """2 * sigmoid(x) - 1, which runs from -1 to 1."""
+    return np.tanh(_inexact(x) / 2)
+
+
+@operator_function
+def power_law(x: Any, power: Any, *, scale: Any = 1, shift: Any = 0) -> Any:
+    """(shift + scale * x) ** power. If `power` or `scale` is 0 it is a constant, whatever x holds."""
+    x = _inexact(x)
+    base = np.zeros_like(x) if power == 0 or scale == 0 else as_array(scale, x.dtype) * x
+    return (as_array(shift, x.dtype) + base) ** as_array(power, x.dtype)
+
+
 def _shifted(x: Any, axis: Any) -> Any:
     """The shift cancels, so it has no part in the derivative."""
-    return x - Tracer.holding(ops.apply("stop_gradient", as_array(x.max(axis, keepdims=True)).read()))
+    return x - constant(x.max(axis, keepdims=True))
 
 
 @operator_function

@@ -9,10 +9,12 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from tracejit.compiled import Compiled
-from tracejit.frontend.operands import as_array
+from tracejit.frontend.operands import as_array, as_value, python_type
 from tracejit.frontend.strides import elementwise
-from tracejit.frontend.trace import operation
-from tracejit.ir.graph import Shape
+from tracejit.frontend.trace import current_trace, operation
+from tracejit.frontend.tracer import Tracer
+from tracejit.ir import ops
+from tracejit.ir.graph import INT64, Shape, Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -27,6 +29,29 @@ def floating(name: str, x: Any) -> Any:
     if array.dtype.kind != "f":
         raise TypeError(f"{name} must be a floating-point array, not {array.dtype}. Convert it with astype.")
     return array
+
+
+def updatable(name: str, x: Any) -> Any:
+    """State that is changed in place. A number or a list would be changed in a copy, and the update lost."""
+    if not isinstance(x, np.ndarray):
+        raise TypeError(f"{name} is updated in place, so it must be an array, not {python_type(x).__name__}.")
+    array = floating(name, x)
+    if not array.writable:
+        raise ValueError(f"{name} is updated in place, but is read-only or frozen. Pass a copy of it.")
+    return array
+
+
+def constant(x: Any) -> Any:
+    """x, with no part in any derivative."""
+    return Tracer.holding(ops.apply("stop_gradient", as_array(x).read()))
+
+
+def class_numbers(name: str, labels: Any, classes: int) -> Value:
+    """Checked on every call. Unlike an index, a negative one is a mistake."""
+    numbers = as_value(labels, INT64)
+    message = f"{name} {{}} is out of bounds for {classes} classes"
+    current_trace().check((numbers < 0) | (numbers >= classes), numbers, IndexError, message)
+    return numbers
 
 
 def like(x: Any, shape: Shape | None = None) -> Shape:

@@ -1,4 +1,4 @@
-"""Convolution."""
+"""Convolution and its adjoint."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 from tracejit.frontend.operands import as_value
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
+from tracejit.ir.graph import Shape
 from tracejit.nn.arguments import (
     floating,
     like,
@@ -28,23 +29,73 @@ def conv(
 ) -> Any:
     """Cross-correlate x (N, C, *spatial) with w (F, C / groups, *kernel) and add b (F,). It has x's dtype."""
     x, w, groups = floating("x", x), floating("w", w), operator.index(groups)
-    rank = spatial_rank(x)
-    if w.ndim != x.ndim or 0 in w.shape[2:]:
-        raise ValueError(
-            f"w must have shape (F, C / groups, *kernel) with {rank} kernel axes, but has shape {w.shape}."
-        )
+    strides, dilations, spans = _window(x, w, "(F, C / groups, *kernel)", stride, dilation)
     if groups < 1 or w.shape[0] % groups or x.shape[1] != w.shape[1] * groups:
         raise ValueError(
             f"x of shape {x.shape} and w of shape {w.shape} do not agree with groups={groups}: x needs "
             "w.shape[1] * groups channels, and w.shape[0] must be a multiple of groups."
         )
-    strides, dilations = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
-    spans = tuple(gap * (size - 1) + 1 for gap, size in zip(dilations, w.shape[2:]))
     pairs = paddings(padding, x.shape[2:], spans, strides)
     shape = (x.shape[0], w.shape[0], *window_counts(x.shape[2:], spans, strides, pairs))
     geometry = ops.Geometry(x.shape, w.shape, shape, strides, tuple(before for before, _ in pairs), dilations, groups)
+    return _applied(ops.Conv("y", geometry), x, w, b)
+
+
+@operator_function
+def conv_transpose(
+    x: Any,
+    w: Any,
+    b: Any = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    output_size: Any = None,
+) -> Any:
+    """The adjoint of `conv`, from x (N, C, *spatial) and w (C, F / groups, *kernel), plus b (F,). It has x's dtype.
+
+    `output_size` moves the far edge, either way, by less than the stride. "same" padding gives n * stride outputs.
+    """
+    x, w, groups = floating("x", x), floating("w", w), operator.index(groups)
+    strides, dilations, spans = _window(x, w, "(C, F / groups, *kernel)", stride, dilation)
+    if groups < 1 or w.shape[0] % groups or x.shape[1] != w.shape[0]:
+        raise ValueError(
+            f"x of shape {x.shape} and w of shape {w.shape} do not agree with groups={groups}: x needs "
+            "w.shape[0] channels, and that must be a multiple of groups."
+        )
+    if 0 in x.shape[2:]:
+        raise ValueError(f"x of shape {x.shape} has empty maps, so the size of the output is undefined.")
+    enlarged = tuple(map(operator.mul, x.shape[2:], strides))
+    sizes = None if output_size is None else per_axis("output_size", output_size, len(strides))
+    pairs = paddings(padding, sizes or enlarged, spans, strides)
+    natural = tuple(n - step + span - sum(pair) for n, step, span, pair in zip(enlarged, strides, spans, pairs))
+    sizes = sizes or (enlarged if isinstance(padding, str) and padding == "same" else natural)
+    if min(sizes) < 1:
+        raise ValueError(f"x of shape {x.shape} and w of shape {w.shape} give the output size {sizes}. Pad less.")
+    if any(abs(size - usual) >= step for size, usual, step in zip(sizes, natural, strides)):
+        raise ValueError(
+            f"output_size {sizes} must differ from the natural size {natural} by less than the stride {strides}, "
+            f"for x of shape {x.shape} and w of shape {w.shape}."
+        )
+    shape = (x.shape[0], w.shape[1] * groups, *sizes)
+    geometry = ops.Geometry(shape, w.shape, x.shape, strides, tuple(before for before, _ in pairs), dilations, groups)
+    return _applied(ops.Conv("x", geometry), x, w, b)
+
+
+def _window(x: Any, w: Any, layout: str, stride: Any, dilation: Any) -> tuple[Shape, Shape, Shape]:
+    """Per spatial axis: the stride, the dilation, and how far the kernel spans."""
+    rank = spatial_rank(x)
+    if w.ndim != x.ndim or 0 in w.shape[2:]:
+        raise ValueError(f"w must have shape {layout} with {rank} kernel axes, but has shape {w.shape}.")
+    strides, dilations = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
+    return strides, dilations, tuple(gap * (size - 1) + 1 for gap, size in zip(dilations, w.shape[2:]))
+
+
+def _applied(op: ops.Conv, x: Any, w: Any, b: Any) -> Any:
     dtype = np.result_type(x.dtype, w.dtype)
-    y = Tracer.holding(ops.Conv("y", geometry)(as_value(x, dtype), as_value(w, dtype)), like(x, shape))
+    value = op(*[as_value(w if role == "w" else x, dtype) for role in op.roles])
+    y = Tracer.holding(value, like(x, value.shape))
     if b is not None:
-        y = y + per_channel("b", floating("b", b), y, w.shape[0])
+        y = y + per_channel("b", floating("b", b), y, y.shape[1])
     return y.astype(x.dtype, copy=False)

@@ -1,15 +1,16 @@
-"""Losses."""
+"""Losses. Each gives one value per row, for the caller to sum or average."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from tracejit.frontend.operands import as_array, as_result, as_value
-from tracejit.frontend.trace import current_trace
+from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.ir.graph import INT64
 from tracejit.nn.activations import log_softmax
-from tracejit.nn.arguments import floating, operator_function
+from tracejit.nn.arguments import class_numbers, floating, operator_function
 
 
 @operator_function
@@ -18,25 +19,77 @@ def softmax_cross_entropy(logits: Any, targets: Any) -> Any:
 
     `targets` has the logits' shape, or holds a class number for each row.
     """
-    logits, targets = floating("logits", logits), as_array(targets)
-    if logits.ndim == 0:
-        raise ValueError("logits must have shape (N, classes), but is a scalar.")
-    axis = min(1, logits.ndim - 1)
+    logits = floating("logits", logits)
+    axis = _class_axis("logits", logits)
+    return _surprise(log_softmax(logits, axis), as_array(targets), axis)
+
+
+@operator_function
+def cross_entropy(probabilities: Any, targets: Any) -> Any:
+    """-sum(targets * log(probabilities)) over the classes, with targets as in `softmax_cross_entropy`."""
+    probabilities = floating("probabilities", probabilities)
+    return _surprise(np.log(probabilities), as_array(targets), _class_axis("probabilities", probabilities))
+
+
+@operator_function
+def binary_cross_entropy(probabilities: Any, targets: Any) -> Any:
+    """-(t * log(p) + (1 - t) * log(1 - p)), summed over each row. A term with no weight adds nothing."""
+    p = floating("probabilities", probabilities)
+    t = _matching(p, targets)
+    terms = ops.scale(t.read(), as_array(np.log(p)).read()) + ops.scale((1 - t).read(), as_array(np.log1p(-p)).read())
+    return -_row_sums(Tracer.holding(terms))
+
+
+@operator_function
+def l1_loss(x: Any, targets: Any = None) -> Any:
+    """sum(abs(x - targets)) over each row. Without targets it is the l1 regulariser."""
+    return _row_sums(np.abs(_residuals(x, targets)))
+
+
+@operator_function
+def l2_loss(x: Any, targets: Any = None) -> Any:
+    """sum((x - targets) ** 2) / 2 over each row. Without targets it is the l2 regulariser."""
+    return _row_sums(np.square(_residuals(x, targets))) / 2
+
+
+def _matching(x: Any, targets: Any) -> Any:
+    """Broadcasting (N,) against (N, 1) would give a plausible but meaningless loss."""
+    targets = as_array(targets, x.dtype)
+    if targets.shape not in (x.shape, ()):
+        raise ValueError(f"targets must be one number or have the predictions' shape {x.shape}, not {targets.shape}.")
+    return np.broadcast_to(targets, x.shape)
+
+
+def _residuals(x: Any, targets: Any) -> Any:
+    x = floating("x", x)
+    return x if targets is None else x - _matching(x, targets)
+
+
+def _row_sums(terms: Any) -> Any:
+    return terms.sum(tuple(range(1, terms.ndim)))
+
+
+def _class_axis(name: str, x: Any) -> int:
+    if x.ndim == 0:
+        raise ValueError(f"{name} must have shape (N, classes), but is a scalar.")
+    return min(1, x.ndim - 1)
+
+
+def _surprise(logits: Any, targets: Any, axis: int) -> Any:
+    """`logits` are already the logarithms of probabilities."""
     classes, total = logits.shape[axis], ops.Reduce("add", (axis,))
     rows = logits.shape[:axis] + logits.shape[axis + 1 :]
-    logarithms = log_softmax(logits, axis).read()
+    logarithms = logits.read()
     if targets.shape == logits.shape:
         # A class with no weight adds nothing, even if its logit is -inf.
         return as_result(-total(ops.scale(as_value(targets, logits.dtype), logarithms)))
     if targets.shape != rows:
         raise ValueError(
-            f"targets must have the logits' shape {logits.shape}, or shape {rows} and hold class numbers, "
+            f"targets must have the predictions' shape {logits.shape}, or shape {rows} and hold class numbers, "
             f"but has shape {targets.shape}."
         )
     if targets.dtype.kind not in "iu":
         raise TypeError(f"targets of shape {rows} are class numbers and must be integers, not {targets.dtype}.")
-    labels = as_value(targets, INT64)
-    message = f"target {{}} is out of bounds for {classes} classes"
-    current_trace().check((labels < 0) | (labels >= classes), labels, IndexError, message)
+    labels = class_numbers("target", targets, classes)
     chosen = ops.apply("equal", total.positions(logits.shape), total.spread(labels, logits.shape))
     return as_result(-total(ops.where(chosen, logarithms, 0)))

@@ -1,7 +1,8 @@
-"""Batch normalisation."""
+"""Batch and spectral normalisation."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from tracejit.frontend.derivatives import call_with_tangent
 from tracejit.frontend.operands import as_array
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.nn.arguments import floating, like, operator_function
+from tracejit.nn.arguments import constant, floating, like, operator_function, updatable
 
 
 def _with_channels(x: Any) -> Any:
@@ -49,8 +50,13 @@ def batch_norm(x: Any, scale: Any, bias: Any, mean: Any, var: Any, *, eps: Any =
 
 
 @operator_function
-def batch_norm_train(x: Any, scale: Any, bias: Any, *, eps: Any = 1e-5, axes: Any = None) -> tuple[Any, Any, Any]:
-    """Normalise by the batch's own statistics over `axes` (all but 1). Returns y, mean and biased variance."""
+def batch_norm_train(
+    x: Any, scale: Any, bias: Any, *, eps: Any = 1e-5, axes: Any = None, running: Any = None, momentum: Any = 0.1
+) -> tuple[Any, Any, Any]:
+    """Normalise by the batch's own statistics over `axes` (all but 1). Returns y, mean and biased variance.
+
+    `running` is a pair of arrays, which move in place by `momentum` towards the mean and the unbiased variance.
+    """
     x = _with_channels(x) if axes is None else floating("x", x)
     axes = (0, *range(2, x.ndim)) if axes is None else tuple(sorted(normalize_axis_tuple(axes, x.ndim)))
 
@@ -74,4 +80,44 @@ def batch_norm_train(x: Any, scale: Any, bias: Any, *, eps: Any = 1e-5, axes: An
     parameters = (_parameter("scale", scale, x, axes), _parameter("bias", bias, x, axes), as_array(eps, x.dtype))
     y, mean, var = call_with_tangent(batch_norm_train, tangent, x, *parameters)
     kept = [extent for axis, extent in enumerate(x.shape) if axis not in axes]
-    return (Tracer.holding(y, like(x)), Tracer.holding(ops.reshape(mean, kept)), Tracer.holding(ops.reshape(var, kept)))
+    statistics = [Tracer.holding(ops.reshape(value, kept)) for value in (mean, var)]
+    if running is not None:
+        _track(running, statistics, x, axes, momentum)
+    return Tracer.holding(y, like(x)), statistics[0], statistics[1]
+
+
+def _track(running: Any, statistics: list[Any], x: Any, axes: tuple[int, ...], momentum: Any) -> None:
+    if not isinstance(running, tuple | list) or len(running) != 2:
+        raise TypeError("running must be a pair of arrays: (running mean, running variance).")
+    if not 0 <= momentum <= 1:
+        raise ValueError(f"momentum is the weight of the new batch, from 0 to 1, but is {momentum}.")
+    count = math.prod(x.shape[axis] for axis in axes)
+    factors = {"the running mean": 1, "the running variance": count / max(count - 1, 1)}
+    for (name, factor), average, value in zip(factors.items(), running, statistics):
+        _parameter(name, updatable(name, average), x, axes)
+        latest = constant(value).reshape(average.shape).astype(average.dtype)
+        average[...] = (1 - momentum) * average + momentum * factor * latest
+
+
+@operator_function
+def spectral_norm(w: Any, u: Any, *, eps: Any = 1e-12, axis: int = 0, persistent: bool = False) -> Any:
+    """w over its largest singular value, estimated by one power iteration from u, which has w.shape[axis] elements.
+
+    Gradients flow through the iteration, unless it is `persistent`: then u is advanced in place, as a constant.
+    """
+    w, start = floating("w", w), updatable("u", u) if persistent else floating("u", u)
+    rows = np.moveaxis(w, axis, 0)
+    if start.shape not in (rows.shape[:1], (1, len(rows))):
+        raise ValueError(f"u must have shape ({len(rows)},) for w of shape {w.shape}, but has shape {start.shape}.")
+    matrix = rows.reshape(len(rows), math.prod(rows.shape[1:]))
+
+    def unit(z: Any) -> Any:
+        z = z / (np.linalg.norm(z) + eps)
+        return constant(z) if persistent else z
+
+    right = unit(start.reshape(-1).astype(w.dtype) @ matrix)
+    image = matrix @ right
+    left = unit(image)
+    if persistent:
+        start[...] = left
+    return w / (left @ image)

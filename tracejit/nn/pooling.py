@@ -12,12 +12,12 @@ from tracejit.frontend.derivatives import call_with_tangent
 from tracejit.frontend.operands import as_array
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.ir.graph import Value
+from tracejit.ir.graph import Shape, Value
 from tracejit.nn.arguments import floating, like, operator_function, paddings, per_axis, spatial_rank, window_counts
 
 
 class _Pool:
-    def __init__(self, x: Any, size: Any, stride: Any, padding: Any, ceil_mode: bool) -> None:
+    def __init__(self, x: Any, size: Any, stride: Any, padding: Any, ceil_mode: bool, cover_all: bool = False) -> None:
         rank, self.extents = spatial_rank(x), x.shape[2:]
         self.sizes = per_axis("size", size, rank)
         self.strides = self.sizes if stride is None else per_axis("stride", stride, rank)
@@ -29,6 +29,8 @@ class _Pool:
             (before, min(after + step - 1, size - 1) if ceil_mode else after)
             for (before, after), size, step in zip(self.pairs, self.sizes, self.strides)
         ]
+        if cover_all:
+            self.overhung = [(before, after + step - 1) for (before, after), step in zip(self.pairs, self.strides)]
         self.counts = window_counts(self.extents, self.sizes, self.strides, self.overhung)
         self.axes = tuple(range(2 + rank, 2 + 2 * rank))
 
@@ -50,10 +52,15 @@ class _Pool:
 
 
 @operator_function
-def max_pool(x: Any, size: Any, *, stride: Any = None, padding: Any = 0, ceil_mode: bool = False) -> Any:
-    """The maximum of each window. Padding never wins, and the first maximum takes the whole gradient."""
+def max_pool(
+    x: Any, size: Any, *, stride: Any = None, padding: Any = 0, ceil_mode: bool = False, cover_all: bool = False
+) -> Any:
+    """The maximum of each window. Padding never wins, and the first maximum takes the whole gradient.
+
+    `cover_all` rounds the count up as `ceil_mode` does, but keeps a last window that starts beyond the input.
+    """
     x = as_array(x)
-    pool = _Pool(x, size, stride, padding, ceil_mode)
+    pool = _Pool(x, size, stride, padding, ceil_mode, cover_all)
     largest, lowest = ops.Reduce("maximum", pool.axes), ops.identity("maximum", x.dtype)
 
     def max_pool(x: Any) -> list[Any]:
@@ -80,3 +87,22 @@ def avg_pool(
     cells = pool.cells(count_padding)
     divisor = math.prod(pool.sizes) if (cells == math.prod(pool.sizes)).all() else cells.astype(x.dtype)
     return Tracer.holding((Tracer.holding(total) / divisor).read(), like(x, total.shape))
+
+
+@operator_function
+def global_max_pool(x: Any) -> Any:
+    """The maximum of each map, with shape (N, C, 1, ...). The first maximum takes the whole gradient."""
+    return max_pool(x, _whole_map(x))
+
+
+@operator_function
+def global_avg_pool(x: Any) -> Any:
+    """The mean of each map, with shape (N, C, 1, ...)."""
+    return avg_pool(x, _whole_map(x))
+
+
+def _whole_map(x: Any) -> Shape:
+    x = as_array(x)
+    if 0 in x.shape[-spatial_rank(x) :]:
+        raise ValueError(f"x of shape {x.shape} has empty maps, which cannot be pooled.")
+    return x.shape[2:]

@@ -150,6 +150,21 @@ def _erf(x: np.ndarray) -> np.ndarray:
     return np.vectorize(math.erf, otypes=[x.dtype])(x)
 
 
+def scramble(counter: Any, first_key: Any, second_key: Any) -> Any:
+    """A keyed permutation of uint32 whose values pass for random. It serves arrays and generated code alike.
+
+    Each round is an xorshift-multiply mixer (the constants are Chris Wellons's "lowbias32"), in which every input bit
+    flips each output bit half of the time. Users' seeded results depend on it, so it must never change.
+    """
+
+    def mixed(x: Any) -> Any:
+        x = (x ^ (x >> 16)) * 0x7FEB352D
+        x = (x ^ (x >> 15)) * 0x846CA68B
+        return x ^ (x >> 16)
+
+    return mixed(mixed(counter + first_key) ^ second_key)
+
+
 _DIVISION, _POLYNOMIAL, _LIBRARY = 4, 20, 100
 
 _define("add", _same, _same)
@@ -214,4 +229,6 @@ for _name in ("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_s
     _define(_name, None, None)
 for _name in ("less", "less_equal", "equal", "not_equal"):
     _define(_name, None, None, predicate=True)
+# Priced low enough to be recomputed: a stored mask would cost a pass over memory, and could not fuse.
+_define("scramble", None, None, None, cost=_DIVISION, evaluate=scramble)
 _define("signbit", None, predicate=True)
