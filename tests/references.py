@@ -31,6 +31,26 @@ def conv(x, w, b=None, *, stride=1, padding=0, dilation=1, groups=1):
     return (y if b is None else y + b.reshape(-1, *[1] * rank)).astype(x.dtype)
 
 
+def conv_transpose(x, w, b=None, *, stride=1, padding=0, dilation=1, groups=1, output_size=None):
+    rank = x.ndim - 2
+    strides, dilations = per_axis(stride, rank), per_axis(dilation, rank)
+    spans = [d * (k - 1) + 1 for d, k in zip(dilations, w.shape[2:])]
+    if padding == "same":
+        output_size = output_size or [n * s for n, s in zip(x.shape[2:], strides)]
+    margins = pairs(padding, output_size or x.shape[2:], spans, strides)
+    sizes = output_size or [s * (n - 1) + k - sum(p) for n, k, s, p in zip(x.shape[2:], spans, strides, margins)]
+    y = np.zeros((len(x), w.shape[1] * groups, *sizes))
+    inputs = x.astype(float).reshape(len(x), groups, -1, *x.shape[2:])
+    filters = w.astype(float).reshape(groups, -1, *w.shape[1:])
+    for place in np.ndindex(x.shape[2:]):
+        for tap in np.ndindex(w.shape[2:]):
+            target = [s * t + d * u - p[0] for t, u, s, d, p in zip(place, tap, strides, dilations, margins)]
+            if all(0 <= position < size for position, size in zip(target, sizes)):
+                terms = np.einsum("ngc,gcf->ngf", inputs[(..., *place)], filters[(..., *tap)])
+                y[(..., *target)] += terms.reshape(len(x), -1)
+    return (y if b is None else y + b.reshape(-1, *[1] * rank)).astype(x.dtype)
+
+
 def _pool(x, combine, size, stride, padding, ceil_mode):
     rank = x.ndim - 2
     sizes, strides = per_axis(size, rank), per_axis(size if stride is None else stride, rank)
@@ -92,3 +112,50 @@ def softmax_cross_entropy(logits, targets):
     if targets.shape != logits.shape:
         targets = np.eye(logits.shape[1], dtype=logits.dtype)[targets]
     return -(targets * log_softmax(logits, 1)).sum(1)
+
+
+def global_max_pool(x):
+    return x.max(tuple(range(2, x.ndim)), keepdims=True)
+
+
+def global_avg_pool(x):
+    return x.mean(tuple(range(2, x.ndim)), keepdims=True)
+
+
+def reorg(x, stride=2):
+    return np.concatenate([x[:, :, a::stride, b::stride] for a in range(stride) for b in range(stride)], axis=1)
+
+
+def rectified_sigmoid(x):
+    return 2 / (1 + np.exp(-x)) - 1
+
+
+def power_law(x, power, *, scale=1, shift=0):
+    return (shift + scale * x) ** power
+
+
+def rrelu(x, *, r):
+    return np.where(x >= 0, x, r * x)
+
+
+def cross_entropy(probabilities, targets):
+    return -(targets * np.log(probabilities)).sum(1)
+
+
+def binary_cross_entropy(probabilities, targets):
+    return -(targets * np.log(probabilities) + (1 - targets) * np.log(1 - probabilities)).sum(1)
+
+
+def l1_loss(x, targets=0):
+    return np.abs(x - targets).sum(1)
+
+
+def l2_loss(x, targets=0):
+    return ((x - targets) ** 2).sum(1) / 2
+
+
+def spectral_norm(w, u):
+    matrix = w.reshape(len(w), -1)
+    v = matrix.T @ u / (np.linalg.norm(matrix.T @ u) + 1e-12)
+    u = matrix @ v / (np.linalg.norm(matrix @ v) + 1e-12)
+    return w / (u @ matrix @ v)

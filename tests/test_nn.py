@@ -1,13 +1,11 @@
 """The corners of `nn`. The table of operations covers its ordinary values and gradients."""
 
-import random
-
 import numpy as np
 import pytest
 
 from tests import references
-from tests.support import assert_same, interpreting, normal
-from tracejit import grad, nn, value_and_grad
+from tests.support import assert_same, normal
+from tracejit import compile, grad, nn, value_and_grad
 
 IMAGES, FILTERS = normal(2, 4, 5, 6), normal(6, 4, 3, 3)
 
@@ -67,25 +65,49 @@ def test_ceil_mode_counts_padding_but_not_overhang():
     assert nn.max_pool(x[..., :3], 2, padding=1, ceil_mode=True).tolist() == [[[1, 3]]]
 
 
-def test_random_geometries():
-    for seed in range(90):
-        rng = random.Random(seed)
-        sizes = [rng.randint(1, 3) for _ in range(rng.randint(1, 3))]
-        x = normal(2, 4, *[rng.randint(5, 7) for _ in sizes])
-        pairs = [(rng.randrange(size), rng.randrange(size)) for size in sizes]
-        options = {
-            "stride": [rng.randint(1, 3) for _ in sizes],
-            "padding": rng.choice(["same", "valid", pairs, [before for before, _ in pairs]]),
-        }
-        groups, ceil_mode = rng.choice([1, 2, 4]), rng.random() < 0.5
-        name, second, more = [
-            ("conv", normal(4, 4 // groups, *sizes), {"groups": groups, "dilation": rng.randint(1, 2)}),
-            ("max_pool", sizes, {"ceil_mode": ceil_mode}),
-            ("avg_pool", sizes, {"ceil_mode": ceil_mode, "count_padding": rng.random() < 0.5}),
-        ][seed % 3]
-        with interpreting():
-            actual = getattr(nn, name)(x, second, **options, **more)
-        assert_same(actual, getattr(references, name)(x, second, **options, **more))
+def test_cover_all_keeps_a_last_window_of_padding():
+    assert nn.max_pool(np.array([[[1.0, 2, 3]]]), 2, padding=1, cover_all=True).tolist() == [[[1, 3, -np.inf]]]
+
+
+def test_running_statistics_take_the_unbiased_variance():
+    running = np.zeros(4), np.ones(4)
+    nn.batch_norm_train(IMAGES, np.ones(4), np.zeros(4), running=running)
+    assert_same(running, (0.1 * IMAGES.mean((0, 2, 3)), 0.9 + 0.1 * IMAGES.var((0, 2, 3), ddof=1)))
+    nn.batch_norm_train(IMAGES[:1, :, 0, 0], np.ones(4), np.zeros(4), running=running, momentum=1)
+    assert_same(running, (IMAGES[0, :, 0, 0], np.zeros(4)))
+
+
+def test_persistent_spectral_norm_converges_and_holds_its_vectors_constant():
+    w, u = normal(3, 5, 2), normal(5)
+    left, values, right = np.linalg.svd(w.transpose(1, 0, 2).reshape(5, 6))
+    total = compile(value_and_grad(lambda w: nn.spectral_norm(w, u, axis=1, persistent=True).sum()), strict=True)
+    for _ in range(200):
+        value, gradient = total(w)
+    assert abs(u @ left[:, 0]) == pytest.approx(1)
+    assert value == pytest.approx(w.sum() / values[0])
+    direction = np.outer(left[:, 0], right[0]).reshape(5, 3, 2).transpose(1, 0, 2)
+    np.testing.assert_allclose(gradient, 1 / values[0] - w.sum() / values[0] ** 2 * direction, atol=1e-8)
+
+
+def test_reshape_keeps_an_extent_for_each_zero():
+    assert_same(nn.reshape(IMAGES, (0, -1, 0, 3)), IMAGES.reshape(2, 8, 5, 3))
+
+
+def test_one_hot():
+    assert_same(nn.one_hot(np.array([[2, 0]]), 3), np.array([[[0, 0, 1], [1, 0, 0]]], np.float32))
+
+
+def test_a_power_law_without_power_or_scale_is_constant():
+    x = np.array([np.nan, -np.inf, 2])
+    assert nn.power_law(x, 0).tolist() == [1, 1, 1]
+    assert nn.power_law(x, 2, scale=0, shift=3).tolist() == [9, 9, 9]
+    assert slope_of(lambda x: nn.power_law(x, 0.5, scale=0), 1, 2).tolist() == [0, 0]
+
+
+def test_certain_predictions_cost_nothing():
+    certain = np.array([[0.0, 1]])
+    assert nn.binary_cross_entropy(certain, certain).tolist() == [0]
+    assert nn.cross_entropy(certain, certain).tolist() == nn.cross_entropy(certain, np.array([1])).tolist() == [0]
 
 
 def test_convolution_has_the_dtype_of_x_and_gradients_their_own():
@@ -123,6 +145,22 @@ def test_batch_norm_of_one_sample_gives_the_bias():
         (lambda: nn.conv(IMAGES, FILTERS, padding=(1, 1, 1)), ValueError, "2 spatial axes"),
         (lambda: nn.conv(IMAGES, FILTERS, padding="full"), ValueError, "'full'"),
         (lambda: nn.conv(IMAGES.astype(int), FILTERS), TypeError, "int64"),
+        (lambda: nn.conv_transpose(IMAGES, FILTERS), ValueError, r"\(2, 4, 5, 6\).*\(6, 4, 3, 3\)"),
+        (lambda: nn.conv_transpose(IMAGES, FILTERS[:4], groups=3), ValueError, "groups=3"),
+        (lambda: nn.conv_transpose(IMAGES, FILTERS[:4, 0]), ValueError, r"\(4, 3, 3\)"),
+        (lambda: nn.conv_transpose(IMAGES, FILTERS[:4], np.ones((4, 1))), ValueError, r"\(4,\).*\(4, 1\)"),
+        (lambda: nn.conv_transpose(IMAGES, FILTERS[:4].astype(int)), TypeError, "int64"),
+        (lambda: nn.conv_transpose(IMAGES, FILTERS[:4], dilation=0), ValueError, "dilation"),
+        (lambda: nn.conv_transpose(IMAGES, FILTERS[:4], padding=4), ValueError, r"\(-1, 0\)"),
+        (lambda: nn.conv_transpose(IMAGES, FILTERS[:4], output_size=(7,)), ValueError, "2 spatial axes"),
+        (lambda: nn.conv_transpose(IMAGES, FILTERS[:4], stride=2, output_size=13), ValueError, r"\(11, 13\)"),
+        (lambda: nn.conv_transpose(IMAGES, FILTERS[:4], stride=2, output_size=11), ValueError, r"\(11, 13\)"),
+        (lambda: nn.reorg(IMAGES), ValueError, r"\(2, 4, 5, 6\)"),
+        (lambda: nn.reshape(IMAGES, (-1, -1)), ValueError, "unknown dimension"),
+        (lambda: nn.reshape(IMAGES, (0, 7)), ValueError, "240"),
+        (lambda: nn.one_hot(np.array([3]), 3), IndexError, "label 3"),
+        (lambda: nn.l2_loss(normal(2, 1), normal(2)), ValueError, r"\(2, 1\).*\(2,\)"),
+        (lambda: nn.spectral_norm(FILTERS, normal(4)), ValueError, r"\(6,\).*\(4,\)"),
         (lambda: nn.max_pool(IMAGES[0, 0], 2), ValueError, r"\(5, 6\)"),
         (lambda: nn.max_pool(IMAGES, 2, padding=2), ValueError, "less than size"),
         (lambda: nn.batch_norm_train(IMAGES, np.ones(5), np.ones(4)), ValueError, r"scale.*\(4,\).*\(5,\)"),

@@ -75,7 +75,7 @@ def _named(source: Source) -> str:
 def _kind(launch: Launch) -> str:
     kernel = launch.kernel
     if kernel.product:
-        return "conv" if any(source.operation.endswith("conv") for source in kernel.sources) else "matmul"
+        return "conv" if any("conv" in source.operation for source in kernel.sources) else "matmul"
     if kernel.inner:
         return "scatter" if kernel.ordered else "reduce"
     values = walk(statement.value for statement in kernel.statements)

@@ -75,21 +75,19 @@ def _class_axis(name: str, x: Any) -> int:
     return min(1, x.ndim - 1)
 
 
-def _surprise(logits: Any, targets: Any, axis: int) -> Any:
-    """`logits` are already the logarithms of probabilities."""
-    classes, total = logits.shape[axis], ops.Reduce("add", (axis,))
-    rows = logits.shape[:axis] + logits.shape[axis + 1 :]
-    logarithms = logits.read()
-    if targets.shape == logits.shape:
+def _surprise(log_probabilities: Any, targets: Any, axis: int) -> Any:
+    logarithms, shape = log_probabilities.read(), log_probabilities.shape
+    total, rows = ops.Reduce("add", (axis,)), shape[:axis] + shape[axis + 1 :]
+    if targets.shape == shape:
         # A class with no weight adds nothing, even if its logit is -inf.
-        return as_result(-total(ops.scale(as_value(targets, logits.dtype), logarithms)))
+        return as_result(-total(ops.scale(as_value(targets, logarithms.dtype), logarithms)))
     if targets.shape != rows:
         raise ValueError(
-            f"targets must have the predictions' shape {logits.shape}, or shape {rows} and hold class numbers, "
+            f"targets must have the predictions' shape {shape}, or shape {rows} and hold class numbers, "
             f"but has shape {targets.shape}."
         )
     if targets.dtype.kind not in "iu":
         raise TypeError(f"targets of shape {rows} are class numbers and must be integers, not {targets.dtype}.")
-    labels = class_numbers("target", targets, classes)
-    chosen = ops.apply("equal", total.positions(logits.shape), total.spread(labels, logits.shape))
+    labels = class_numbers("target", targets, shape[axis])
+    chosen = ops.apply("equal", total.positions(shape), total.spread(labels, shape))
     return as_result(-total(ops.where(chosen, logarithms, 0)))

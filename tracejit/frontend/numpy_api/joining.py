@@ -114,9 +114,34 @@ def diff(a: Any, n: int = 1, axis: int = -1) -> Any:
     return a
 
 
+_STATISTICS: dict[str, Any] = {"maximum": np.max, "minimum": np.min, "mean": np.mean}
+_PAD_OPTIONS = {
+    "constant": "constant_values",
+    "linear_ramp": "end_values",
+    **dict.fromkeys(_STATISTICS, "stat_length"),
+    **dict.fromkeys(["edge", "reflect", "symmetric", "wrap", "empty"]),
+}
+
+
+def _border(a: Any, axis: int, width: int, mode: str, option: Any) -> Any:
+    """What goes before `a` along `axis`, in the modes that compute it from the contents."""
+    if mode == "linear_ramp":
+        steps = np.arange(width).reshape(-1, *[1] * (a.ndim - 1 - axis))
+        return (steps * ((along(a, axis, np.s_[:1]).astype(float) - option) / max(width, 1)) + option).astype(a.dtype)
+    statistic = _STATISTICS[mode](along(a, axis, np.s_[:option]), axis, keepdims=True)
+    rounded = np.round(statistic) if mode == "mean" and a.dtype.kind in "iu" else statistic
+    return np.repeat(rounded.astype(a.dtype), width, axis)
+
+
 @implements(np.pad)
-def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
+def pad(array: Any, pad_width: Any, mode: str = "constant", **options: Any) -> Any:
     a = as_array(array)
+    if mode not in _PAD_OPTIONS or (mode == "linear_ramp" and a.dtype.kind in "biu"):
+        refuse(f"`pad` of {a.dtype} with mode={mode!r} cannot be compiled. Pad outside the function.")
+    if options.get("reflect_type") == "even" and mode in ("reflect", "symmetric"):
+        del options["reflect_type"]
+    if unknown := set(options) - {_PAD_OPTIONS[mode]}:
+        refuse(f"`pad` with mode={mode!r} and {unknown.pop()}= cannot be compiled. Pad outside the function.")
     widths = np.broadcast_to(np.asarray(pad_width), (a.ndim, 2))
     if widths.dtype.kind not in "iu":
         raise TypeError("`pad_width` must be of integral type.")
@@ -129,8 +154,17 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
         for axis in np.flatnonzero(widths.any(axis=1)).tolist():
             a = along(a, axis, np.pad(np.arange(a.shape[axis]), widths[axis], mode))  # type: ignore[call-overload]
         return Tracer.holding(a.read(), layout)
-    if mode != "constant":
-        refuse(f"`pad` with mode={mode!r} cannot be compiled. Use constant, edge, reflect, symmetric or wrap.")
+    if mode not in ("constant", "empty"):
+        option = next(iter(options.values()), 0 if mode == "linear_ramp" else None)
+        pairs = np.broadcast_to(np.asarray(option), (a.ndim, 2))
+        for axis in np.flatnonzero(widths.any(axis=1)).tolist():
+            if a.shape[axis] == 0:
+                raise ValueError(f"can't extend empty axis {axis} using modes other than 'constant' or 'empty'")
+            before = _border(a, axis, widths[axis, 0], mode, pairs[axis, 0])
+            after = np.flip(_border(np.flip(a, axis), axis, widths[axis, 1], mode, pairs[axis, 1]), axis)
+            a = np.concatenate([before, a, after], axis)
+        return Tracer.holding(a.read(), layout)
+    constant_values = options.get("constant_values", 0)
     section = ops.Section.box(widths[:, 0].tolist(), a.shape)
     if type(constant_values) in (int, float) and str(constant_values) != "-0.0":  # Pad's fill cannot tell it from 0
         fill = np.pad(np.empty(0, a.dtype), 1, constant_values=constant_values).item(0)
