@@ -10,7 +10,8 @@ import pytest
 
 import tracejit
 from tests.support import assert_same, check, has_real_gpu, normal, run_python, strict
-from tracejit import to_device
+from tracejit import pipeline, to_device
+from tracejit.codegen.cuda.kernel import CudaKernel
 from tracejit.runtime.cuda import memory
 from tracejit.runtime.cuda.driver import gpu
 
@@ -156,6 +157,57 @@ def test_work_is_ordered_with_the_arrays_own_stream(cuda):
     assert np.asarray(result).tolist() == [2] * 64
 
 
+def test_lent_memory_is_reused_after_the_borrowers_stream_is_destroyed(cuda):
+    """CuPy destroys a stream with its Python object, and the work queued there carries on."""
+    x, device = to_device(np.ones(64), cuda), gpu()
+    address = x.address
+    with device.current():
+        x.__dlpack__(stream=(stream := int(device.call("cuStreamCreate", 1))))
+        device.call("cuMemsetD8Async", address, 0, x.nbytes, stream)
+        device.call("cuStreamDestroy", stream)
+    del x
+    reused = to_device(np.full(64, 2.0), cuda)
+    assert reused.address == address and np.asarray(reused).tolist() == [2] * 64
+
+
+def is_idle(emulator):
+    """Whether the host has waited for all the work that was queued."""
+    return all(emulator.timeline.finished.get(stream, 0) >= time for stream, time in emulator.timeline.issued.items())
+
+
+@without_gpu
+@pytest.mark.parametrize(("wrap", "waits"), [(Described, False), (Packed, True)])
+def test_a_call_waits_for_an_array_that_came_by_dlpack(cuda, emulator, wrap, waits):
+    """JAX would reuse a dropped array's memory on a stream of its own, under the running kernel."""
+    double, x = strict(lambda x: x * 2), to_device(np.ones(8), cuda)
+    for _ in range(2):
+        double(wrap(x))
+    assert is_idle(emulator) == waits
+
+
+@without_gpu
+@pytest.mark.parametrize("page_locked", [False, True])
+def test_a_call_waits_for_a_page_locked_array(cuda, emulator, monkeypatch, page_locked):
+    """Its copy is read later, by when a data loader may have put the next batch there."""
+    add, x, api = strict(np.add), to_device(np.ones(8), cuda), gpu().api
+    if page_locked:
+        monkeypatch.setattr(api, "cuPointerGetAttribute", lambda *_: (api.CUresult.CUDA_SUCCESS, 0))
+    for _ in range(2):
+        add(x, np.ones(8))
+    assert is_idle(emulator) == page_locked
+
+
+@pytest.mark.skipif(not has_real_gpu(), reason="it needs a real GPU")
+def test_a_page_locked_array_can_be_refilled_at_once(cuda):
+    torch, add = pytest.importorskip("torch"), strict(np.add)
+    x, batch = to_device(np.zeros(1 << 24, np.float32), cuda), torch.ones(1 << 24).pin_memory().numpy()
+    for number in range(3):
+        batch[-1] = number
+        result = add(x, batch)
+        batch[-1] = -1
+        assert np.asarray(result)[-1] == number
+
+
 def test_a_torch_tensor_runs_on_torchs_current_stream(cuda, monkeypatch):
     class Tensor(Packed):
         device = "cuda:0"
@@ -185,6 +237,21 @@ def test_real_libraries_exchange_arrays_without_a_copy(cuda, library):
         total = module.from_dlpack(strict(lambda x: increment(x).sum())(x))
         assert float(total) == 1000 * 1000
     assert np.asarray(ours)[1] == 3
+
+
+@without_gpu
+def test_a_kernels_time_is_that_of_its_least_disturbed_run(cuda, monkeypatch):
+    """Another process on the card delays some runs, and the cache would keep the choice made from them."""
+    api, readings, timed = gpu().api, iter([9.0, 2.0, 7.0, 8.0, 3.0]), []
+    monkeypatch.setattr(api, "cuEventElapsedTime", lambda *_: (api.CUresult.CUDA_SUCCESS, next(readings)))
+
+    def timing(launch, target, time):
+        timed.append(time((kernel := CudaKernel(launch, target)).compile()))
+        return kernel
+
+    monkeypatch.setattr(pipeline, "tuned", timing)
+    check(np.matmul, normal(9, 9), normal(9, 9, seed=1), device=cuda)
+    assert timed == [2.0]
 
 
 def test_threads_share_the_device(cuda):
@@ -218,6 +285,25 @@ def test_mistakes_about_devices(cuda):
         to_device(x, "gpu")
     with pytest.raises(TypeError, match="freeze takes NumPy arrays"):
         tracejit.freeze(x)
+
+
+@pytest.mark.parametrize(
+    ("status", "advice"),
+    [("NOT_INITIALIZED", "spawn"), ("STREAM_CAPTURE_ISOLATION", "captur"), ("ILLEGAL_ADDRESS", "compute-sanitizer")],
+)
+def test_a_drivers_error_says_what_to_do(cuda, monkeypatch, status, advice):
+    api = gpu().api
+    monkeypatch.setattr(api, "cuInit", lambda _: (getattr(api.CUresult, f"CUDA_ERROR_{status}"),))
+    with pytest.raises(tracejit.DeviceError, match=f"{status}.*{advice}"):
+        gpu().call("cuInit", 0)
+
+
+def test_a_forked_child_is_not_offered_the_gpu(cuda, monkeypatch):
+    x = to_device(np.ones(3), cuda)
+    monkeypatch.setattr(gpu(), "process", -1)
+    assert tracejit.devices() == ("cpu",)
+    with pytest.raises(tracejit.DeviceError, match="spawn"):
+        np.asarray(x)
 
 
 WITHOUT = """

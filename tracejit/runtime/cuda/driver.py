@@ -19,6 +19,16 @@ HOME_STREAM = 1  # the legacy default stream, which PyTorch and CuPy use too unl
 _OLDEST_CAPABILITY = (7, 5)
 _OLDEST_DRIVER = 13_000
 _USE_THE_CPU = 'or use device="cpu".'
+_SPAWN = 'CUDA cannot be used in a forked child. Start processes with the "spawn" method.'
+# By a part of the status's name.
+_ADVICE = {
+    "NOT_INITIALIZED": _SPAWN,
+    "STREAM_CAPTURE": "A compiled function is a CUDA graph already. Call it outside any other library's capture.",
+    **dict.fromkeys(
+        ("ILLEGAL", "MISALIGNED", "LAUNCH_FAILED", "ASSERT"),
+        "An earlier kernel, of any library, spoiled the GPU for this process. Run under compute-sanitizer to find it.",
+    ),
+}
 
 
 class Gpu:
@@ -64,14 +74,18 @@ class Gpu:
                 f"the GPU is out of memory ({name}). Use a smaller batch, free other arrays, {_USE_THE_CPU}"
             )
         if status:
-            raise DeviceError(f"the CUDA driver call {name} failed with {status.name}.")
+            advice = [text for part, text in _ADVICE.items() if part in status.name]
+            raise DeviceError(" ".join([f"the CUDA driver call {name} failed with {status.name}.", *advice]))
         return results[0] if results else None
+
+    def is_page_locked(self, address: int) -> bool:
+        """The driver knows no other host memory, and says so with an error that leaves nothing behind."""
+        ordinal = self.api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        return self.api.cuPointerGetAttribute(ordinal, address)[0] != self.api.CUresult.CUDA_ERROR_INVALID_VALUE
 
     @contextmanager
     def current(self) -> Iterator[None]:
         """One thread at a time submits work. Its own context, perhaps another GPU's, is restored afterwards."""
-        if os.getpid() != self.process:
-            raise DeviceError('CUDA cannot be used in a forked child. Start processes with the "spawn" method.')
         with self._lock:
             self.call("cuCtxPushCurrent", self._context)
             try:
@@ -116,4 +130,6 @@ def gpu() -> Gpu:
     if _gpu is None:
         with _opening:
             _gpu = _gpu or Gpu()
+    if os.getpid() != _gpu.process:
+        raise DeviceError(_SPAWN)
     return _gpu

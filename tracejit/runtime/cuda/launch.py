@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -83,7 +84,10 @@ class Graph:
 
 
 def time_kernel(launch: Launch, code: Code) -> float:
-    """Milliseconds for a few runs on stand-in buffers. Indices are clamped, so any contents are safe."""
+    """Milliseconds for the quickest of a few runs, since another process on the card may hold up any one.
+
+    The buffers are stand-ins. Indices are clamped, so any contents are safe.
+    """
     device, kernel = gpu(), LoadedCubin(code)
     buffers = list(dict.fromkeys(buffer for buffer, _ in launch.arguments))
     with device.current():
@@ -92,12 +96,12 @@ def time_kernel(launch: Launch, code: Code) -> float:
             device.call("cuMemsetD8Async", block.address, 0x3C, block.size, HOME_STREAM)  # zeros would run faster
         bases = [m.address - b.reach[0] // 4 * 4 * b.type.dtype.itemsize for m, b in zip(memory, buffers)]
         arguments = [(buffers.index(b), offset * b.type.dtype.itemsize) for b, offset in launch.arguments]
-        graph, events = Graph([kernel], [[*arguments, (0, 0)]]), [device.call("cuEventCreate", 0) for _ in range(2)]
-        for runs, event in zip((1, _TIMED_RUNS), events):
-            for _ in range(runs):
-                graph.launch(bases, HOME_STREAM)
+        graph = Graph([kernel], [[*arguments, (0, 0)]])
+        events = [device.call("cuEventCreate", 0) for _ in range(_TIMED_RUNS + 1)]
+        for event in events:  # the first run only warms up
+            graph.launch(bases, HOME_STREAM)
             device.call("cuEventRecord", event, HOME_STREAM)
-        device.call("cuEventSynchronize", events[1])
-        elapsed = device.call("cuEventElapsedTime", *events)
+        device.call("cuEventSynchronize", events[-1])
+        elapsed = min(device.call("cuEventElapsedTime", *pair) for pair in itertools.pairwise(events))
         device.release(*[("cuEventDestroy", event) for event in events])
     return elapsed

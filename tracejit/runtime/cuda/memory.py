@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from tracejit.ir.index import round_up
-from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
+from tracejit.runtime.cuda.driver import gpu
 
 _SMALLEST = 512
 _MOST_SPARE_SIZES = 128
@@ -37,8 +37,9 @@ class Allocation:
         self._pool, device = _spare[self.size], gpu()
         if self._pool:
             self.address, streams = self._pool.pop()
-            for stream in streams:
-                device.order(stream, HOME_STREAM)
+            if streams:
+                # Their owners may have destroyed them by now, and the driver can crash on a dead handle.
+                device.call("cuCtxSynchronize")
             return
         if sum(map(bool, _spare.values())) > _MOST_SPARE_SIZES:
             release_spare()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from tracejit.runtime.cuda.memory import Allocation
 
 _ALIGNMENT = 16  # which the kernels assume of every array's first element
 _ABSOLUTE, _ARENA, _FIRST_ARRAY = range(3)  # positions among a launch's base addresses
+_CAPSULE = type(vars(datetime)["datetime_CAPI"])  # which has no name before Python 3.13
 
 # Calls are ordered on the device, so one arena serves every program and thread.
 _arena: Allocation | None = None
@@ -81,7 +83,19 @@ class CudaProgram:
                 self._graph.launch(bases, stream)
                 for position in self._written:
                     _write_back(inputs[position], placed[position], stream)
+                if any(map(_must_wait_for, inputs)):
+                    device.call("cuStreamSynchronize", stream)
                 return outputs if self._keep_results else [download(array, stream) for array in outputs]
+
+
+def _must_wait_for(array: Any) -> bool:
+    """Whether its owner, once the call returns, could reuse its memory while the GPU is still at work there.
+
+    DLPack does not name the owner's stream. Only an upload from pageable memory has read its source on return.
+    """
+    if type(array) is DeviceArray:
+        return type(array.base) is _CAPSULE
+    return gpu().is_page_locked(array.ctypes.data)
 
 
 def _write_back(original: Any, copy: DeviceArray, stream: int) -> None:
