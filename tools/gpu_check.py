@@ -118,7 +118,11 @@ def check_device(logs: Path, seconds: float) -> Outcome:
             versions.append(f"{name} absent")
     print(", ".join(versions))
     (logs / "versions.log").write_text("\n".join(versions) + "\n")
-    return run({"device": [sys.executable, "-c", PROBE]}, logs, seconds)[0][0]
+    ((outcome, _),) = run({"device": [sys.executable, "-c", PROBE]}, logs, seconds)
+    if outcome.detail.startswith("ModuleNotFoundError"):
+        advice = "Choose a Python that has tracejit's packages: make gpu-check PYTHON=.venv/bin/python"
+        return Outcome(outcome.status, f"{outcome.detail} in {sys.executable}. {advice}")
+    return outcome
 
 
 def check_tests(logs: Path, seconds: float) -> Outcome:

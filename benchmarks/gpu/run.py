@@ -74,9 +74,10 @@ def measure(options: argparse.Namespace, workloads: list[Workload], workers: lis
         print(f"\nSkipped for lack of time (use --budget or --only): {', '.join(unfinished)}")
     verdicts = [verdict for each in comparisons for verdict in report.verdicts(each, bandwidth).values()]
     peer_failures = sum(bool(m.failure) for each in comparisons for e, m in each.measurements.items() if e != OURS)
+    met = f"{verdicts.count('met')} of {len(verdicts)} targets met"
     print(
         f"\n{len(workloads) - len(failed) - len(unfinished)} timed, {len(failed)} failed, {len(unfinished)} out of "
-        f"time; {verdicts.count('met')} of {len(verdicts)} targets met; {len(skipped)} peers missing, "
+        f"time; {'a dry run judges no target' if options.dry_run else met}; {len(skipped)} peers missing, "
         f"{peer_failures} peer runs failed"
     )
     return int(bool(failed) or not comparisons)

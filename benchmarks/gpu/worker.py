@@ -119,12 +119,12 @@ class GpuWorker(Worker):
         timer.start()
         try:
             return super().request(method, *arguments)
-        except EngineError:
+        except EngineError as error:
             # A fault on the device spoils every later call in the process, so the next workload gets a new one.
             self.close()
             if time.monotonic() >= self.deadline:
                 raise OutOfTime("out of time") from None
-            raise
+            raise EngineError(str(error).removeprefix("EngineError: ")) from None
         finally:
             timer.cancel()
 
