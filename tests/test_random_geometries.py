@@ -63,7 +63,7 @@ def test_values_and_gradients(seed, device):
     assert_same(y, expected.astype(np.float32))
     for position, gradient in enumerate(gradients):
         step = 1e-7 * normal(*gradient.shape, seed=2)
-        change = reference(*[array + step * (n == position) for n, array in enumerate(arrays)]) - expected
+        change = reference(*[array + step if n == position else array for n, array in enumerate(arrays)]) - expected
         assert np.vdot(gradient, step) == pytest.approx(
             np.vdot(change, cotangent), abs=1e-12 * float(np.linalg.norm(gradient))
         )
