@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -81,7 +82,17 @@ def is_frozen(array: Any) -> bool:
     return _frozen_arrays.get(id(array)) is array
 
 
+def is_sparse(leaf: Any) -> bool:
+    """Whether it is one of SciPy's sparse matrices or arrays. There can be none until SciPy has been imported."""
+    issparse = getattr(sys.modules.get("scipy.sparse"), "issparse", None)
+    return issparse is not None and issparse(leaf)
+
+
 def _freeze_leaf(leaf: Any) -> Any:
+    if is_sparse(leaf) and hasattr(leaf, "indptr"):
+        matrix = copy.copy(leaf)
+        matrix.data, matrix.indices, matrix.indptr = map(_freeze_leaf, (leaf.data, leaf.indices, leaf.indptr))
+        return matrix
     if hasattr(type(leaf), "__cuda_array_interface__"):
         raise TypeError("freeze takes NumPy arrays, and puts them on the GPU itself. Use to_device(x, 'cpu') first.")
     if type(leaf) not in (np.ndarray, np.memmap) or is_frozen(leaf):

@@ -19,6 +19,7 @@ import types
 import weakref
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, field
 from decimal import Decimal
 from fractions import Fraction
@@ -55,6 +56,7 @@ from tracejit.frontend.libraries import (
 from tracejit.frontend.numbers import Number, is_number_type
 from tracejit.frontend.operands import from_array
 from tracejit.frontend.randomness import GENERATORS, CapturedGenerator
+from tracejit.frontend.sparse import CapturedMatrix, Origin
 from tracejit.frontend.trace import Trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.frontend.wrapper import Immutable, Wrapper
@@ -434,6 +436,9 @@ class World:
             return self.remember(real, name, self.holders[-1].copy)
         if (copy := classes.lift_instance(self, real, name, label)) is not None:
             return copy
+        if tree.is_sparse(real):
+            matrix = CapturedMatrix(Origin(real, name, functools.partial(self.lift, label=label)))
+            return self.remember(real, name, deepcopy(real) if self._rehearsal else matrix, mutable=True)
         if isinstance(real, GENERATORS):
             return self.remember(real, name, CapturedGenerator(real, name))
         return self.remember(real, name, untraceable(real, f"using a {kind.__module__}.{kind.__qualname__}"))

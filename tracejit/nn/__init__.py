@@ -7,6 +7,7 @@ from tracejit.nn.noise import dropout, rrelu
 from tracejit.nn.normalization import batch_norm, batch_norm_train, spectral_norm
 from tracejit.nn.pooling import avg_pool, global_avg_pool, global_max_pool, max_pool
 from tracejit.nn.shapes import one_hot, reorg, reshape
+from tracejit.nn.sparse import sparse_conv
 
 __all__ = [
     "avg_pool",
@@ -34,5 +35,6 @@ __all__ = [
     "sigmoid",
     "softmax",
     "softmax_cross_entropy",
+    "sparse_conv",
     "spectral_norm",
 ]
