@@ -3,6 +3,7 @@
 from tracejit.nn.activations import leaky_relu, log_softmax, power_law, rectified_sigmoid, relu, sigmoid, softmax
 from tracejit.nn.convolution import conv, conv_transpose
 from tracejit.nn.losses import binary_cross_entropy, cross_entropy, l1_loss, l2_loss, softmax_cross_entropy
+from tracejit.nn.matching import border_rectification, patch_correlation, pixel_norm
 from tracejit.nn.noise import dropout, rrelu
 from tracejit.nn.normalization import batch_norm, batch_norm_train, spectral_norm
 from tracejit.nn.pooling import avg_pool, global_avg_pool, global_max_pool, max_pool
@@ -14,6 +15,7 @@ __all__ = [
     "batch_norm",
     "batch_norm_train",
     "binary_cross_entropy",
+    "border_rectification",
     "conv",
     "conv_transpose",
     "cross_entropy",
@@ -26,6 +28,8 @@ __all__ = [
     "log_softmax",
     "max_pool",
     "one_hot",
+    "patch_correlation",
+    "pixel_norm",
     "power_law",
     "rectified_sigmoid",
     "relu",
