@@ -10,10 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 
 import tracejit
 from tracejit import pipeline, tree
+from tracejit.ir.dtypes import is_float, is_half
 
 ROOT = Path(__file__).parents[1]
 
@@ -45,13 +47,17 @@ def assert_same(actual, expected, exact=False, looseness=1):
             continue
         got, want = np.asarray(got), np.asarray(want)
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
-        if want.dtype.kind != "f":
+        if not is_float(want.dtype):
             np.testing.assert_array_equal(got, want)
-        elif exact:
+            continue
+        # Sums of 16-bit floats are kept in float32, so nothing but the last few roundings is lost.
+        tolerance = (2 if is_half(want.dtype) else 16) * float(ml_dtypes.finfo(want.dtype).eps) * looseness
+        if is_half(want.dtype):
+            got, want = (in_numpy(x.astype, np.float32) for x in (got, want))
+        if exact:
             np.testing.assert_array_equal(got, want)
             np.testing.assert_array_equal(np.signbit(got) | np.isnan(want), np.signbit(want) | np.isnan(want))
         else:
-            tolerance = 16 * np.finfo(want.dtype).eps * looseness
             largest = np.abs(want[np.isfinite(want)]).max(initial=0)
             np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance * largest)
 

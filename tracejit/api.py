@@ -14,6 +14,7 @@ from tracejit.compiled import Compiled
 from tracejit.errors import DeviceError
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
+from tracejit.ir.dtypes import is_float
 from tracejit.runtime.cuda.arrays import as_device_array, to_gpu
 from tracejit.runtime.cuda.driver import gpu
 
@@ -86,7 +87,7 @@ def to_device(arrays: Any, device: str) -> Any:
             return leaf if (view := as_device_array(leaf)) is None else np.asarray(view)
         if not isinstance(leaf, np.ndarray) or tree.is_frozen(leaf):
             return leaf
-        if type(leaf) not in (np.ndarray, np.memmap) or leaf.dtype.kind not in "biufc":
+        if type(leaf) not in (np.ndarray, np.memmap) or not (leaf.dtype.kind in "biuc" or is_float(leaf.dtype)):
             raise TypeError(
                 f"only plain arrays of numbers can go to the GPU, not {type(leaf).__name__} of {leaf.dtype}."
             )

@@ -20,6 +20,7 @@ from tracejit.frontend.trace import refuse, run_operation
 from tracejit.frontend.tracer import Storage, Tracer
 from tracejit.frontend.wrapper import Immutable
 from tracejit.ir import ops
+from tracejit.ir.dtypes import is_float
 from tracejit.ir.graph import Graph, Value, current_builder, inline
 from tracejit.passes.differentiate import Linearization, linearize, pullback_graph, transpose
 
@@ -56,7 +57,7 @@ def _gradient(fn: Function, argnums: Any, has_aux: bool, with_value: bool, /, *a
 
     def backward() -> list[Any]:
         scalar = as_array(value) if _is_numeric(value) else None
-        if scalar is None or scalar.shape or (scalar.dtype.kind != "f" and not scalar.known):
+        if scalar is None or scalar.shape or (not is_float(scalar.dtype) and not scalar.known):
             found = python_type(value).__name__ if scalar is None else f"{scalar.dtype} of shape {scalar.shape}"
             raise TypeError(
                 f"grad needs a function that returns a floating-point scalar, but it returned {found}. "
@@ -123,7 +124,7 @@ class _Tape:
                 "arrays and numbers, nested in tuples, lists, dicts, named tuples or dataclasses."
             )
         array = as_array(leaf)
-        value = ops.Independent()(as_value(array, array.dtype if array.dtype.kind == "f" else np.dtype(float)))
+        value = ops.Independent()(as_value(array, array.dtype if is_float(array.dtype) else np.dtype(float)))
         kind = np.ndarray if isinstance(leaf, np.ndarray) else float if is_weak(leaf) else value.dtype.type
         self._inputs.append(value)
         self._borrowed.setdefault(array.storage, (array.storage.value, array.storage.uses))
@@ -170,7 +171,7 @@ def _has_cotangent(leaf: Any) -> bool:
         return False
     if not _is_numeric(leaf):
         raise TypeError(f"vjp needs a result of nested arrays and numbers, but found {python_type(leaf).__name__}.")
-    return as_array(leaf).dtype.kind == "f"
+    return is_float(as_array(leaf).dtype)
 
 
 def _seeds(wanted: Any, cotangent: Any) -> list[Any]:

@@ -29,8 +29,8 @@ class Pointer:
         return self.builder.bitcast(self.value, llvm_type(self.stored, lanes).as_pointer())
 
     def _alignment(self, lanes: int, aligned: bool) -> int:
-        """An `aligned` vector starts at a multiple of its size. On the host, even an element may not."""
-        return self.dtype.itemsize * (lanes if aligned else 1) if on_device(self.builder) else 1
+        """An `aligned` vector starts at a multiple of its size or of 16. On the host, even an element may not."""
+        return min(self.dtype.itemsize * (lanes if aligned else 1), 16) if on_device(self.builder) else 1
 
     def load(self, lanes: int = 1, aligned: bool = False) -> Vector:
         value = self.builder.load(self._typed(lanes), align=self._alignment(lanes, aligned))

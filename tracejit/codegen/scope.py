@@ -13,7 +13,7 @@ from typing import ClassVar, Protocol, Self
 import numpy as np
 from llvmlite import ir
 
-from tracejit.codegen import scalars
+from tracejit.codegen import halves, scalars
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Slot, Vector, constant, intrinsic, lane_numbers
 from tracejit.ir.graph import INT64
@@ -43,7 +43,7 @@ class Place(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Scope:
-    """A back end adds how memory is reached, and its elementary functions."""
+    """A back end adds how memory is reached, its elementary functions, and its conversions of 16-bit floats."""
 
     elementary: ClassVar[scalars.Table]
 
@@ -56,6 +56,10 @@ class Scope:
     lanes: int = 1
     active: int = 1
     index_dtype: np.dtype = INT64
+
+    @property
+    def conversions(self) -> halves.Conversions:
+        raise NotImplementedError
 
     def nested(self) -> Self:
         """A scope for code that may not run, or may run again: what it computes is forgotten outside."""
@@ -117,11 +121,12 @@ class Scope:
                 position = self.across(index, self.narrowest(index))
                 return position.like(position.value, f"u{position.dtype.itemsize}") < extent
             case Apply(name="cast", operands=(Position(index=index),), dtype=dtype):
-                return self.across(index, self.narrowest(index)).convert(dtype)
+                return halves.cast(self.across(index, self.narrowest(index)), dtype, self.conversions)
             case Apply(name="cast", operands=(operand,), dtype=dtype):
-                return scalars.cast(self.values[operand], dtype)
+                return halves.cast(self.values[operand], dtype, self.conversions)
             case Apply(name=name, operands=operands):
-                return scalars.apply(name, *[self.values[operand] for operand in operands], elementary=self.elementary)
+                values = [self.values[operand] for operand in operands]
+                return halves.apply(name, *values, elementary=self.elementary, conversions=self.conversions)
         assert isinstance(expression, Read)
         if expression.buffer in self.slots:
             return self.slots[expression.buffer].get()

@@ -11,12 +11,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
 from numpy.typing import DTypeLike
+
+from tracejit.ir.dtypes import is_half
 
 Operand: TypeAlias = "Vector | int | float"
 
@@ -29,8 +31,8 @@ def on_device(builder: ir.IRBuilder) -> bool:
 
 
 def llvm_type(dtype: np.dtype, lanes: int = 1) -> ir.Type:
-    """The type in registers, where a boolean is one bit."""
-    if dtype.kind == "f":
+    """The type in registers, where a boolean is one bit and a 16-bit float is an integer."""
+    if dtype.kind == "f" and not is_half(dtype):
         element = ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
     else:
         element = ir.IntType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
@@ -64,6 +66,8 @@ class _Splat(ir.Constant):
 
 def constant(builder: ir.IRBuilder, number: Any, dtype: DTypeLike, lanes: int = 1) -> Vector:
     dtype = np.dtype(dtype)
+    if is_half(dtype):
+        return replace(constant(builder, np.array(number, dtype).view(np.uint16), np.uint16, lanes), dtype=dtype)
     number = float(dtype.type(number)) if dtype.kind == "f" else int(number)
     value = ir.Constant(llvm_type(dtype), number)
     if lanes > 1:
@@ -182,8 +186,11 @@ class Vector:
     def convert(self, dtype: DTypeLike) -> Vector:
         """A C cast. A float that the integer type cannot hold gives poison, so callers select it away."""
         source, target = self.dtype, np.dtype(dtype)
+        if source == target:
+            return self
+        assert not is_half(source) and not is_half(target), "`halves` converts these"
         if target.kind == "b":
-            return self if source.kind == "b" else self.not_equal(0)
+            return self.not_equal(0)
         if source.kind == "f" and target.kind == "f":
             name = "fpext" if target.itemsize > source.itemsize else "fptrunc"
         elif source.kind == "f":

@@ -19,7 +19,7 @@ _KEEPS_TYPE = (operator.add, operator.sub, operator.mul, operator.truediv, opera
 
 
 def is_number_type(kind: type) -> bool:
-    return kind in (int, float) or (issubclass(kind, np.number) and np.dtype(kind) in DTYPES)
+    return kind in (int, float) or (issubclass(kind, np.generic) and kind is not np.bool_ and np.dtype(kind) in DTYPES)
 
 
 class Number:

@@ -11,13 +11,16 @@ from tracejit.frontend.numbers import Number
 from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
+from tracejit.ir.dtypes import is_float
 from tracejit.ir.graph import DTYPES, ArrayType, Shape, Value
 
 
 def supported(dtype: Any) -> np.dtype:
     dtype = np.dtype(dtype)
     if dtype not in DTYPES:
-        refuse(f"the dtype {dtype} cannot be compiled. Use a native boolean, integer, float32 or float64 dtype.")
+        refuse(
+            f"the dtype {dtype} cannot be compiled. Use a native boolean, integer or float dtype of at most 64 bits."
+        )
     return dtype
 
 
@@ -114,7 +117,7 @@ def require_storable(x: Any, dtype: np.dtype) -> None:
     if isinstance(x, np.ndarray) or dtype.kind not in ("iu" if is_weak(x) else "i") or np.can_cast(x.dtype, dtype):
         return
     value, limits, check = x.read(), np.iinfo(dtype), current_trace().check
-    if x.dtype.kind == "f":
+    if is_float(x.dtype):
         check(ops.apply("not_equal", value, value), value, ValueError, "cannot convert float NaN to integer")
         outside = (ops.apply("trunc", value) < float(limits.min)) | (value >= float(limits.max + 1))
     else:

@@ -22,6 +22,7 @@ from tracejit.frontend.numbers import Number
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Row, Tracer, View
 from tracejit.frontend.wrapper import Immutable, Wrapper
+from tracejit.ir.dtypes import bfloat16_type
 from tracejit.ir.graph import Shape, Value
 from tracejit.tree import FrozenDict
 
@@ -61,7 +62,7 @@ class Results:
             return x.name
         if id(x) in self._names:
             return self._names[id(x)]
-        if kind in PLAIN or issubclass(kind, _CONSTANTS) or self._is_library_code(x):
+        if kind in PLAIN or kind is bfloat16_type() or issubclass(kind, _CONSTANTS) or self._is_library_code(x):
             return script.constant(x)
         if (function := stood_in_for(x)) is not None:
             return script.constant(function)

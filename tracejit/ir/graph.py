@@ -12,12 +12,12 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import numpy as np
 
 from tracejit.errors import Source
+from tracejit.ir.dtypes import DTYPES as DTYPES
 
 Shape: TypeAlias = tuple[int, ...]
 
 BOOL = np.dtype(bool)
 INT64 = np.dtype(np.int64)
-DTYPES = frozenset(np.dtype(code) for code in "?bBhHiIqQfd")
 
 
 class ArrayType(NamedTuple):

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit.errors import Source
+from tracejit.ir.dtypes import FLOAT32, is_half
 from tracejit.ir.graph import BOOL, INT64, ArrayType
 from tracejit.ir.index import Coordinates, Index, Variable, weighted_sum
 
@@ -223,6 +224,15 @@ def select(condition: Expression, chosen: Expression, otherwise: Expression) -> 
     return Apply("where", chosen.dtype, (condition, chosen, otherwise))
 
 
+def cast(x: Expression, dtype: np.dtype) -> Expression:
+    return x if x.dtype == dtype else Apply("cast", dtype, (x,))
+
+
+def widened(x: Expression) -> Expression:
+    """A 16-bit float as float32, and anything else as it is."""
+    return cast(x, FLOAT32) if is_half(x.dtype) else x
+
+
 def walk(roots: Iterable[Expression], skip: Container[Expression] = ()) -> Iterator[Expression]:
     """Each distinct subexpression once, children first, without recursion."""
     seen: set[Expression] = set()
@@ -286,7 +296,7 @@ class Product:
 
     `left` is written over `left_axes` of its own, to be taken at `left_index`. The overlapping windows of
     a convolution thus share one image, which a back end can stage once instead of copying each window.
-    The kernel's statements, its epilogue, find the sum in `result`.
+    The kernel's statements, its epilogue, find the sum in `result`, which is float32 for 16-bit operands.
     """
 
     batch: tuple[Variable, ...]

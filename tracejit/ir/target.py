@@ -17,6 +17,7 @@ class Parallelism(NamedTuple):
     most_parts: int
     product_outputs: int  # enough to need no splitting of the sum
     streams: int | None  # sequential reads that the prefetcher follows, where that matters
+    half_operands: bool = False  # whether products take 16-bit floats as they are, rather than as float32
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class CpuTarget:
 
 @dataclass(frozen=True)
 class CudaTarget:
-    parallelism: ClassVar = Parallelism(256, 1 << 16, 1 << 13, 512, 1 << 19, None)
+    parallelism: ClassVar = Parallelism(256, 1 << 16, 1 << 13, 512, 1 << 19, None, half_operands=True)
 
     capability: tuple[int, int]
     multiprocessors: int

@@ -14,6 +14,7 @@ from tracejit.frontend.strides import elementwise
 from tracejit.frontend.trace import current_trace, operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
+from tracejit.ir.dtypes import is_float
 from tracejit.ir.graph import INT64, Shape, Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -26,7 +27,7 @@ def operator_function(function: Function) -> Function:
 
 def floating(name: str, x: Any) -> Any:
     array = as_array(x)
-    if array.dtype.kind != "f":
+    if not is_float(array.dtype):
         raise TypeError(f"{name} must be a floating-point array, not {array.dtype}. Convert it with astype.")
     return array
 

@@ -10,6 +10,7 @@ import numpy as np
 from tracejit.frontend.operands import as_value
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
+from tracejit.ir.dtypes import working_dtype
 from tracejit.ir.graph import Shape
 from tracejit.nn.arguments import (
     floating,
@@ -93,7 +94,7 @@ def _window(x: Any, w: Any, layout: str, stride: Any, dilation: Any) -> tuple[Sh
 
 
 def _applied(op: ops.Conv, x: Any, w: Any, b: Any) -> Any:
-    dtype = np.result_type(x.dtype, w.dtype)
+    dtype = x.dtype if x.dtype == w.dtype else np.result_type(working_dtype(x.dtype), working_dtype(w.dtype))
     value = op(*[as_value(w if role == "w" else x, dtype) for role in op.roles])
     y = Tracer.holding(value, like(x, value.shape))
     if b is not None:

@@ -13,6 +13,7 @@ import numpy as np
 
 from tracejit.errors import Source
 from tracejit.ir import ops
+from tracejit.ir.dtypes import is_half, working_dtype
 from tracejit.ir.graph import ArrayType, Node, Value
 from tracejit.ir.index import ZERO, Coordinates, Index, Lookup, fresh_axes, ravel
 from tracejit.ir.loops import (
@@ -25,11 +26,13 @@ from tracejit.ir.loops import (
     Position,
     Role,
     accesses,
+    cast,
     every,
     inside,
     literal,
     select,
     single,
+    widened,
     within,
 )
 from tracejit.ir.plan import Boundary
@@ -129,9 +132,15 @@ class _Lowering:
         elif isinstance(op, ops.Scatter):
             self._scatter(node, op, buffer)
         else:
-            kernels = self._reduction(node, buffer)
+            # Sums of 16-bit floats are float32. Their rounding fuses into the same kernel, like any other map.
+            sums = Buffer(ArrayType(buffer.type.shape, working_dtype(buffer.type.dtype)))
+            kernels = self._reduction(node, sums)
             self._sources[node.source] = None
             self._emit(*kernels)
+            if not is_half(buffer.type.dtype):
+                return sums
+            self._sources[node.source] = None
+            self._fill(buffer, lambda index: cast(Load(sums, index), buffer.type.dtype))
         return buffer
 
     def _reduction(self, node: Node, buffer: Buffer) -> list[Kernel]:
@@ -146,7 +155,7 @@ class _Lowering:
             assert isinstance(op, ops.Reduce)
             inner, reduced = fresh_axes(op.extents(x.shape))
             combine, value = op.combine, self._element(x, _interleaved(op, index, reduced))
-        return [single(Load(buffer, index), value, axes, inner=inner, combine=combine)]
+        return [single(Load(buffer, index), widened(value), axes, inner=inner, combine=combine)]
 
     def _assign(self, node: Node, buffer: Buffer, section: ops.Section, part: Value) -> None:
         axes, index = fresh_axes(part.shape)
@@ -223,7 +232,9 @@ class _Lowering:
             case ops.Fold():
                 taps = itertools.product(*[map(Index, range(count)) for count in op.overlaps])
                 terms = [self._fold_term(op, operands[0], index, tap) for tap in taps]
-                return reduce(lambda total, term: Apply("add", dtype, (total, term)), terms)
+                if len(terms) == 1:
+                    return terms[0]
+                return cast(reduce(lambda a, b: Apply("add", a.dtype, (a, b)), map(widened, terms)), dtype)
         assert isinstance(op, ops.Reduce) and math.prod(op.extents(operands[0].shape)) == 1
         only = self._element(operands[0], _interleaved(op, index, (ZERO,) * len(op.axes)))
         return Apply("add", dtype, (only, literal(0, dtype))) if op.combine == "add" else only  # sum(-0.0) is 0.0

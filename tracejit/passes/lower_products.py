@@ -6,10 +6,27 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from tracejit.ir import ops
+from tracejit.ir.dtypes import FLOAT32, is_float, is_half
 from tracejit.ir.graph import Node, Value
 from tracejit.ir.index import Coordinates, Index, Variable, ceil_divide, fresh_axes, round_up, volume
-from tracejit.ir.loops import Apply, Buffer, Expression, Kernel, Load, Product, Role, single
+from tracejit.ir.loops import (
+    Apply,
+    Buffer,
+    Expression,
+    Kernel,
+    Literal,
+    Load,
+    Product,
+    Role,
+    literal,
+    select,
+    single,
+    walk,
+    widened,
+)
 from tracejit.ir.target import Parallelism
 
 # element(value, coordinates), which is zero outside the value.
@@ -33,6 +50,7 @@ class _Form:
     output: Coordinates
     limits: dict[Variable, Index] = field(default_factory=dict)
     tolerant: bool = False
+    half_operands: bool = False
 
 
 def lower_product(node: Node, buffer: Buffer, element: Element, wanted: Parallelism, precision: str) -> list[Kernel]:
@@ -43,9 +61,10 @@ def lower_product(node: Node, buffer: Buffer, element: Element, wanted: Parallel
         assert isinstance(op, ops.Contract)
         form = _contraction(op, *node.inputs)
     form = replace(form, batch=_looping(form.batch), rows=_looping(form.rows), depth=_looping(form.depth))
-    if buffer.type.dtype.kind != "f" or 1 in (volume(form.rows), form.column.extent, volume(form.depth)):
+    if not is_float(buffer.type.dtype) or 1 in (volume(form.rows), form.column.extent, volume(form.depth)):
         return [_as_reduction(form, buffer, element)]
-    form = replace(form, tolerant=precision == "fast" or (precision == "default" and isinstance(op, ops.Conv)))
+    tolerant = precision == "fast" or (precision == "default" and isinstance(op, ops.Conv))
+    form = replace(form, tolerant=tolerant, half_operands=wanted.half_operands)
     # Parts cost a second kernel, which only a sum over many examples repays.
     shortest = _SHORTEST_PART if isinstance(op, ops.Conv) else 4 * _SHORTEST_PART
     parts = min(4 * wanted.product_outputs // buffer.type.size, volume(form.depth) // shortest, wanted.most_parts // 4)
@@ -128,7 +147,7 @@ def _convolution(op: ops.Conv, first: Value, second: Value) -> _Form:
 
 def _as_reduction(form: _Form, buffer: Buffer, element: Element) -> Kernel:
     """For products with no reuse to exploit (vectors, depthwise filters), and for integers."""
-    factors = (element(form.left, form.left_index), element(form.right, form.right_index))
+    factors = (widened(element(form.left, form.left_index)), widened(element(form.right, form.right_index)))
     axes = _looping([*form.batch, *form.rows, form.column])
     term = Apply("multiply", buffer.type.dtype, factors)
     return single(Load(buffer, form.output), term, axes, inner=form.depth, combine="add", limits=form.limits)
@@ -143,6 +162,8 @@ def _as_product(form: _Form, buffer: Buffer, element: Element) -> Kernel:
         if axis.extent > 1:
             left_axes.append(axis)
             left_index.append((seen - seen.low) // step)
+    operands = [widened(element(form.left, tuple(source))), widened(element(form.right, form.right_index))]
+    left, right = _in_half(operands) if form.half_operands else operands
     axes, index = fresh_axes(buffer.type.shape)
     product = Product(
         batch=tuple(form.batch),
@@ -151,13 +172,38 @@ def _as_product(form: _Form, buffer: Buffer, element: Element) -> Kernel:
         depth=tuple(form.depth),
         left_axes=tuple(left_axes),
         left_index=tuple(left_index),
-        left=element(form.left, tuple(source)),
-        right=element(form.right, form.right_index),
+        left=left,
+        right=right,
         result=Buffer(buffer.type, Role.LOCAL, (0,) * len(index)),
         coordinates=tuple(place for place, extent in zip(form.output, buffer.type.shape) if extent != 1),
         tolerant=form.tolerant,
     )
     return single(Load(buffer, index), Load(product.result, index), axes, product=product, limits=form.limits)
+
+
+def _in_half(operands: list[Expression]) -> list[Expression]:
+    """As 16-bit floats, if that is all they hold. NumPy itself widens bfloat16 before a matmul."""
+    if operands[0].dtype == FLOAT32:
+        for dtype in dict.fromkeys(e.dtype for e in walk(operands) if is_half(e.dtype)):
+            left, right = (_narrowed(operand, dtype) for operand in operands)
+            if left and right:
+                return [left, right]
+    return operands
+
+
+def _narrowed(x: Expression, dtype: np.dtype) -> Expression | None:
+    """The same numbers in `dtype`, or None if it might not hold them."""
+    match x:
+        case Apply(name="cast", operands=(operand,)) if operand.dtype == dtype:
+            return operand
+        case Apply(name="where", operands=(condition, *choices)):
+            chosen, otherwise = (_narrowed(choice, dtype) for choice in choices)
+            return select(condition, chosen, otherwise) if chosen and otherwise else None
+        case Literal(number=number):
+            with np.errstate(all="ignore"):
+                narrow = literal(number, dtype)
+            return narrow if float(narrow.number) == float(number) else None
+    return None
 
 
 def _in_parts(form: _Form, parts: int, buffer: Buffer, element: Element) -> list[Kernel]:

@@ -9,6 +9,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from tracejit.ir import ops
+from tracejit.ir.dtypes import FLOAT32, is_half
 from tracejit.ir.graph import Node, Value
 from tracejit.ir.plan import Boundary
 
@@ -67,7 +68,9 @@ def _cost(node: Node) -> int:
 
 
 def _only_moves(node: Node) -> bool:
-    return isinstance(node.op, ops.Movement | ops.Pad | ops.Full | ops.Iota | ops.Const)
+    """Widening a 16-bit float counts, so that what is stored is its operand, at half the size."""
+    widens = node.op == ops.Cast(FLOAT32) and is_half(node.inputs[0].dtype)
+    return widens or isinstance(node.op, ops.Movement | ops.Pad | ops.Full | ops.Iota | ops.Const)
 
 
 def is_inlinable(node: Node) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from tracejit.codegen import scalars
+from tracejit.codegen import halves, scalars
 from tracejit.codegen.cpu import vector_math
 from tracejit.codegen.cpu.access import Place
 from tracejit.codegen.scope import Scope, Scratch
@@ -20,6 +20,11 @@ class CpuScope(Scope):
 
     target: CpuTarget
     scratch: Scratch
+
+    @property
+    def conversions(self) -> halves.Conversions:
+        native = self.target.has("f16c") or self.target.triple.startswith(("aarch64", "arm64"))
+        return halves.NativeFloat16() if native else halves.Conversions()
 
     def place(self, read: Read) -> Place:
         offset, span = read.offset, read.buffer.span or (0, 0)

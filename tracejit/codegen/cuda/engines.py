@@ -9,6 +9,7 @@ from tracejit.codegen.cuda.operands import Operand
 from tracejit.codegen.cuda.scope import CudaScope, widest_lanes
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Slot, Vector, constant, fma, loop
+from tracejit.ir.dtypes import is_half, working_dtype
 
 
 class Tiles(NamedTuple):
@@ -37,7 +38,7 @@ class Engine:
     def __init__(self, scope: CudaScope, tiles: Tiles, left: Operand, right: Operand) -> None:
         self._scope, self._tiles, self._operands = scope, tiles, (left, right)
         self._assign()
-        zero = constant(scope.builder, 0, left.dtype)
+        zero = constant(scope.builder, 0, working_dtype(left.dtype))
         self.sums = [[Slot(zero) for _ in self.columns] for _ in self.rows]
 
     def _assign(self) -> None:
@@ -76,10 +77,13 @@ class TensorEngine(Engine):
         if operand.deep:
             row = operand.at(tile, corner + (thread & 15), (thread >> 4 & 1) * deeper + depth)
             words = instructions.load_matrices(row)
+        elif is_half(operand.dtype):
+            row = operand.at(tile, corner + (thread & 8), (thread >> 4 & 1) * deeper + (thread & 7) + depth)
+            words = instructions.load_matrices(row, transposed=True)
         else:
             places = [(corner + self._group + n, self._member + (depth + d)) for d in (0, deeper) for n in (0, 8)]
             words = [operand.at(tile, *place).load() for place in places]
-        return [instructions.to_tf32(word) for word in words]
+        return words if is_half(operand.dtype) else [instructions.to_tf32(word.view(operand.dtype)) for word in words]
 
     def multiply(self, left: Pointer, right: Pointer) -> None:
         totals = [[slot.get() for slot in row] for row in self.sums]
@@ -90,7 +94,7 @@ class TensorEngine(Engine):
                 rows = self._matrices(0, left, start, depth)
                 for number, fragment in enumerate(columns):
                     pair = slice(2 * number, 2 * number + 2)
-                    result = instructions.multiply_tf32(rows, fragment, upper[pair] + lower[pair])
+                    result = instructions.multiply(left.dtype, rows, fragment, upper[pair] + lower[pair])
                     upper[pair], lower[pair] = result[:2], result[2:]
         for slots, row in zip(self.sums, totals):
             for slot, total in zip(slots, row):

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 from llvmlite import ir
 
+from tracejit.codegen.halves import Conversions
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import INT32, Vector, call, joined, llvm_type
+from tracejit.ir.dtypes import FLOAT16, is_half
 
 WARP = 32
 _WORD, _FLOAT = np.dtype(np.int32), np.dtype(np.float32)
-_CONSTRAINTS = {"i32": "r", "i64": "l", "float": "f"}
+_CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "float": "f"}
 
 
 def _assembly(builder: ir.IRBuilder, text: str, results: Sequence[np.dtype], *operands: ir.Value) -> list[Vector]:
@@ -24,6 +26,36 @@ def _assembly(builder: ir.IRBuilder, text: str, results: Sequence[np.dtype], *op
     value = builder.asm(signature, text, ",".join([*constraints, "~{memory}"]), operands, side_effect=True)
     values = [builder.extract_value(value, n) for n in range(len(kinds))] if len(kinds) > 1 else [value]
     return [Vector(builder, part, dtype) for part, dtype in zip(values, results)]
+
+
+def _converted(x: Vector, text: str, dtype: np.dtype) -> Vector:
+    """Lane by lane. It has no effects, so the compiler may move, merge or drop it."""
+    source, result = llvm_type(x.dtype), llvm_type(dtype)
+    signature, constraints = (
+        ir.FunctionType(result, [source]),
+        f"={_CONSTRAINTS[str(result)]},{_CONSTRAINTS[str(source)]}",
+    )
+    lanes = [x.shuffle([lane]) for lane in range(x.lanes)]
+    return joined([a.like(x.builder.asm(signature, text, constraints, [a.value], False), dtype) for a in lanes])
+
+
+def _half_name(dtype: np.dtype) -> str:
+    return "f16" if dtype == FLOAT16 else "bf16"
+
+
+class DeviceConversions(Conversions):
+    """Every card converts float16. Rounding to bfloat16 came with 8.0, and widening it is only a shift."""
+
+    def __init__(self, capability: tuple[int, int]) -> None:
+        self._capability = capability
+
+    def widen(self, x: Vector) -> Vector:
+        return _converted(x, "cvt.f32.f16 $0, $1;", _FLOAT) if x.dtype == FLOAT16 else super().widen(x)
+
+    def narrow(self, x: Vector, dtype: np.dtype) -> Vector:
+        if dtype != FLOAT16 and self._capability < (8, 0):
+            return super().narrow(x, dtype)
+        return _converted(x, f"cvt.rn.{_half_name(dtype)}.f32 $0, $1;", dtype)
 
 
 def barrier(builder: ir.IRBuilder) -> None:
@@ -68,13 +100,14 @@ def wait_for_copies(builder: ir.IRBuilder, leaving: int) -> None:
     _assembly(builder, f"cp.async.wait_group {leaving};", [])
 
 
-def load_matrices(row: Pointer) -> list[Vector]:
+def load_matrices(row: Pointer, transposed: bool = False) -> list[Vector]:
     """Four matrices of 8 rows of 16 bytes. Thread t names row t % 8 of matrix t // 8.
 
-    Of each matrix it receives word t % 4 of row t // 4, which is the layout that `multiply_tf32` takes.
+    Of each matrix it receives word t % 4 of row t // 4, which is the layout that `multiply` takes.
+    Only matrices of 16-bit elements can be `transposed` on the way.
     """
-    text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
-    return [word.view(row.dtype) for word in _assembly(row.builder, text, [_WORD] * 4, _address(row, shared=True))]
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{$0, $1, $2, $3}}, [$4];"
+    return _assembly(row.builder, text, [_WORD] * 4, _address(row, shared=True))
 
 
 def to_tf32(x: Vector) -> Vector:
@@ -82,10 +115,11 @@ def to_tf32(x: Vector) -> Vector:
     return _assembly(x.builder, "cvt.rna.tf32.f32 $0, $1;", [_WORD], x.value)[0]
 
 
-def multiply_tf32(left: Sequence[Vector], right: Sequence[Vector], sums: Sequence[Vector]) -> list[Vector]:
-    """A warp's 16 x 8 sums, plus the product of 16 x 8 and 8 x 8 fragments."""
+def multiply(dtype: np.dtype, left: Sequence[Vector], right: Sequence[Vector], sums: Sequence[Vector]) -> list[Vector]:
+    """A warp's 16 x 8 float32 sums, plus the product of fragments of 16 rows and of 8 columns, 32 bytes deep."""
+    kind = _half_name(dtype) if is_half(dtype) else "tf32"
     text = (
-        "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+        f"mma.sync.aligned.m16n8k{32 // dtype.itemsize}.row.col.f32.{kind}.{kind}.f32 "
         "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
     )
     return _assembly(sums[0].builder, text, [_FLOAT] * 4, *[part.value for part in (*left, *right, *sums)])

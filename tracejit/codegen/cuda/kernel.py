@@ -111,6 +111,7 @@ class CudaKernel:
                 shared=Scratch(builder, shared),
                 scratch=Scratch(builder, scratch),
                 aligned=self._aligned,
+                capability=self._target.capability,
             )
             scopes.append(scope)
             template.emit(scope)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,12 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from tracejit.codegen.cuda.instructions import copy_async
-from tracejit.codegen.cuda.scope import CudaScope, is_wide, widest_lanes
+from tracejit.codegen.cuda.scope import CudaScope, is_wide, lane_choices, widest_lanes
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import BOOL, Vector, constant, select
+from tracejit.ir.dtypes import is_half
 from tracejit.ir.index import Index, Variable, ceil_divide, unravel, volume
 from tracejit.ir.locality import rough_stride
 from tracejit.ir.loops import TRUE, Apply, Buffer, Expression, Literal, Read, Rewriter, accesses, every, within
+
+_LEAST_COPY_BYTES = 4
 
 
 def digits(variables: Sequence[Variable], position: Index, count: int | None = None) -> dict[Variable, Index]:
@@ -52,8 +56,7 @@ class Operand:
         self._matrix, self._size, self._step = matrix, size, step
         self.tile = Variable(ceil_divide(volume(matrix.free), size))
         self.block = Variable(ceil_divide(volume(matrix.depth), step))
-        lanes = widest_lanes(self.dtype)
-        for deep in (True, False):
+        for lanes, deep in itertools.product(lane_choices(self.dtype), (True, False)):
             pattern = self._pattern(deep, lanes)
             reads = [read for read in accesses([pattern.value]) if isinstance(read, Read)]
             wide = any(is_wide(read, pattern.lane, lanes, aligned) for read in reads)
@@ -63,7 +66,8 @@ class Operand:
             pattern = self._pattern(self._distance(matrix.depth) < self._distance(matrix.free), 1)
         self._cover, self.deep = pattern, pattern.deep
         # The padding spreads the rows that a warp reads at once over all the banks.
-        self.pitch = step + lanes if self.deep else size + 2 * lanes
+        padding = widest_lanes(self.dtype) * (1 if self.deep or is_half(self.dtype) else 2)
+        self.pitch = (step if self.deep else size) + padding
         self.elements = pattern.line.extent * self.pitch
 
     def _distance(self, variables: Sequence[Variable]) -> float:
@@ -103,7 +107,7 @@ class Operand:
             inside = scope.bind(line, scope.counters[first_line] + skipped)
             target = tile + (inside.counters[line] * self.pitch + inside.counters[chunk] * lane.extent)
             wanted = inside.evaluate(present)
-            if asynchronous and isinstance(value, Read):
+            if asynchronous and isinstance(value, Read) and lane.extent * self.dtype.itemsize >= _LEAST_COPY_BYTES:
                 place = inside.place(value)
                 ((offset, mask),) = place.pieces
                 mask = constant(scope.builder, True, BOOL) if mask is None else mask

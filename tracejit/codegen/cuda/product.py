@@ -14,8 +14,9 @@ from tracejit.codegen.cuda.engines import Engine, FmaEngine, TensorEngine, Tiles
 from tracejit.codegen.cuda.operands import Matrix, Operand, digits
 from tracejit.codegen.cuda.scope import CudaScope, both
 from tracejit.codegen.vectors import Vector, intrinsic, joined, loop
+from tracejit.ir.dtypes import is_half
 from tracejit.ir.index import Index, Variable, ceil_divide, round_up, volume
-from tracejit.ir.loops import Buffer, Expression, Kernel, Product, Rewriter, accesses
+from tracejit.ir.loops import Buffer, Expression, Kernel, Product, Rewriter, accesses, widened
 from tracejit.ir.target import CudaTarget
 
 _TENSOR_TILES = [
@@ -38,8 +39,8 @@ _STAGING_COST = 40  # of an element, in multiply-adds
 
 def ranked_tiles(product: Product, target: CudaTarget) -> list[Tiles]:
     """The configurations that fit the card, the most promising first."""
-    itemsize = product.left.dtype.itemsize
-    tensor = product.tolerant and itemsize == 4 and target.capability >= (8, 0)
+    itemsize, half = product.result.type.dtype.itemsize, is_half(product.left.dtype)
+    tensor = (half or (product.tolerant and itemsize == 4)) and target.capability >= (8, 0)
 
     def fits(tiles: Tiles) -> bool:
         staged = tiles.stages * (tiles.rows + tiles.columns + 16) * (tiles.depth + 4) * itemsize
@@ -52,7 +53,9 @@ def ranked_tiles(product: Product, target: CudaTarget) -> list[Tiles]:
         waves = ceil_divide(blocks * volume(product.batch), target.multiprocessors)
         return waves * (tiles.rows * tiles.columns + _STAGING_COST * (tiles.rows + tiles.columns))
 
-    return sorted(filter(fits, _TENSOR_TILES if tensor else _FMA_TILES), key=time)
+    ranked = sorted(filter(fits, _TENSOR_TILES if tensor else _FMA_TILES), key=time)
+    # The same memory holds 16-bit operands twice as deep.
+    return [t._replace(depth=2 * t.depth) if tensor and half and volume(product.depth) > t.depth else t for t in ranked]
 
 
 def _contiguous_last(variables: Sequence[Variable], *operands: Expression) -> list[Variable]:
@@ -76,9 +79,10 @@ class ProductTemplate:
         self._depth = depth
         columns = product.column.extent
         readable = round_up(columns, target.panel_width(left.dtype, columns)) if product.packed else columns
+        left, right = (left, product.right) if tiles.tensor else (widened(left), widened(product.right))
         matrices = (
             Matrix(left, self._rows, volume(self._rows), depth, kernel.limits),
-            Matrix(product.right, [product.column], readable, depth, kernel.limits),
+            Matrix(right, [product.column], readable, depth, kernel.limits),
         )
         self._operands = [Operand(m, size, tiles.depth, aligned) for m, size in zip(matrices, tiles)]
         self._grid = [*product.batch, *[operand.tile for operand in self._operands]]

@@ -9,9 +9,11 @@ from typing import ClassVar, cast
 import numpy as np
 
 from tracejit.codegen import scalars
+from tracejit.codegen.cuda.instructions import DeviceConversions
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.scope import Scope, Scratch
 from tracejit.codegen.vectors import Vector, joined, libm, select
+from tracejit.ir.dtypes import is_half
 from tracejit.ir.index import Variable
 from tracejit.ir.loops import TRUE, Access, Buffer, Read
 
@@ -19,7 +21,12 @@ ACCESS_BYTES = 16
 
 
 def widest_lanes(dtype: np.dtype) -> int:
-    return min(4, ACCESS_BYTES // dtype.itemsize)
+    return min(8 if is_half(dtype) else 4, ACCESS_BYTES // dtype.itemsize)
+
+
+def lane_choices(dtype: np.dtype) -> list[int]:
+    """The widths of access worth trying, widest first. Fewer rows are a multiple of 8 long than of 4 or 2."""
+    return [8, 4, 2] if is_half(dtype) else [widest_lanes(dtype)]
 
 
 def is_wide(read: Read, axis: Variable, lanes: int, aligned: frozenset[Buffer]) -> bool:
@@ -77,6 +84,11 @@ class CudaScope(Scope):
     shared: Scratch
     scratch: Scratch  # in global memory, for the whole grid
     aligned: frozenset[Buffer]  # the parameters that start at a multiple of ACCESS_BYTES
+    capability: tuple[int, int]
+
+    @property
+    def conversions(self) -> DeviceConversions:
+        return DeviceConversions(self.capability)
 
     def place(self, read: Read) -> Place:
         axis, pointer, (safe, _) = self.axis, self.pointers[read.buffer], read.buffer.span or (0, 0)

@@ -15,7 +15,7 @@ from dataclasses import replace
 from tracejit.codegen import scalars
 from tracejit.codegen.accumulators import BLOCK, Accumulator
 from tracejit.codegen.cuda.instructions import WARP, barrier, exchange
-from tracejit.codegen.cuda.scope import CudaScope, both, is_wide, widest_lanes
+from tracejit.codegen.cuda.scope import CudaScope, both, is_wide, lane_choices
 from tracejit.codegen.vectors import Vector, constant, intrinsic, loop, select
 from tracejit.ir.index import Index, Lookup, Variable, ceil_divide, power_of_two, volume
 from tracejit.ir.locality import contiguous_axis, point_cost
@@ -65,14 +65,16 @@ class TeamTemplate:
     def _choose_lanes(self, axis: Variable | None, aligned: frozenset[Buffer]) -> int:
         kernel = self._kernel
         moving = [a for a in kernel.reads + kernel.writes if a.buffer.role is not Role.LOCAL and axis in a.variables]
-        lanes = min((widest_lanes(access.dtype) for access in moving), default=1)
-        if axis is None or (axis.extent % lanes and (kernel.inner or kernel.axes[1:])):
+        if axis is None or not moving:
             return 1
-        if axis in kernel.limits and any(n % lanes for n in kernel.limits[axis].terms.values()):
-            return 1
-        if axis in kernel.limits and kernel.limits[axis].constant % lanes:
-            return 1
-        return lanes if any(isinstance(a, Read) and is_wide(a, axis, lanes, aligned) for a in moving) else 1
+        multiples = [axis.extent] if kernel.inner or kernel.axes[1:] else []
+        if axis in kernel.limits:
+            multiples += [kernel.limits[axis].constant, *kernel.limits[axis].terms.values()]
+        for lanes in min(lane_choices(access.dtype) for access in moving):
+            wide = any(isinstance(access, Read) and is_wide(access, axis, lanes, aligned) for access in moving)
+            if wide and not any(number % lanes for number in multiples):
+                return lanes
+        return 1
 
     def _count(self, variables: Sequence[Variable]) -> int:
         return volume(Variable(ceil_divide(v.extent, self._units.get(v, 1))) for v in variables)

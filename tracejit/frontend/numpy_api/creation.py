@@ -15,6 +15,7 @@ from tracejit.frontend.operands import as_array, assignable, is_weak, python_typ
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
+from tracejit.ir.dtypes import is_float
 from tracejit.ir.graph import Shape
 from tracejit.ir.index import dense_strides
 
@@ -96,16 +97,18 @@ def astype(x: Any, dtype: Any, order: str = "K", casting: Any = "unsafe", *, cop
     return converted if isinstance(x, np.ndarray) else converted[()]
 
 
-def _as_scalar_type(kind: type) -> Callable[[Any], Any]:
+def trace_conversions_to(kind: type) -> None:
+    """Makes a scalar type, such as np.float32, callable on traced values."""
+
     def convert(x: Any) -> Any:
         converted = as_array(x, kind)
         return converted if converted.ndim else converted[()]
 
-    return convert
+    implements(kind)(convert)
 
 
-for _code in "?bBhHiIlLqQfd":
-    implements(np.dtype(_code).type)(_as_scalar_type(np.dtype(_code).type))
+for _code in "?bBhHiIlLqQefd":
+    trace_conversions_to(np.dtype(_code).type)
 
 
 @implements(np.linspace, creates=True)
@@ -115,7 +118,7 @@ def linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dty
         return call_library("linspace", np.linspace, start, stop, num, endpoint, dtype=dtype)
     sample = np.linspace(specimen(start), specimen(stop), num, endpoint)
     intervals = num - bool(endpoint)
-    if intervals < 1 or np.dtype(dtype).kind != "f":
+    if intervals < 1 or not is_float(np.dtype(dtype)):
         refuse("this form of `linspace` cannot be compiled with traced ends.")
     start, stop = as_array(start, sample.dtype), as_array(stop, sample.dtype)
     counts = ops.Iota(start.read().type.with_shape((num, *[1] * (sample.ndim - 1))))()

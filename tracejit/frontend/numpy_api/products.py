@@ -38,6 +38,9 @@ def matmul(a: Any, b: Any, out: Any = None, **rest: Any) -> Any:
     a, b = as_array(a), as_array(b)
     if 0 in (a.ndim, b.ndim):
         raise ValueError("matmul: an operand has no dimensions. Use * to multiply by a scalar.")
+    # Unlike `dot`, it has no loop for bfloat16, whose product is float32.
+    *_, dtype = np.matmul.resolve_dtypes((a.dtype, b.dtype, None))
+    a, b = as_array(a, dtype), as_array(b, dtype)
     rank = max(a.ndim, b.ndim, 2) - 2
     rows, depth, columns = [rank] * (a.ndim > 1), [rank + 1], [rank + 2] * (b.ndim > 1)
     left = [*range(rank - max(a.ndim - 2, 0), rank), *rows, *depth]

@@ -19,6 +19,7 @@ from tracejit.frontend.operands import as_array, as_value, assignable, python_ty
 from tracejit.frontend.trace import current_trace, operation, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
+from tracejit.ir.dtypes import is_float
 from tracejit.ir.graph import Value
 
 _ARITHMETIC: dict[str, Any] = {
@@ -208,7 +209,7 @@ def to_float(x: Any) -> Any:
 
 
 def _item(self: Any, *position: Any) -> Any:
-    if self.dtype.kind != "f":
+    if not is_float(self.dtype):
         return self.concrete("`item`").item(*position)
     specimen(self).item(*position)
     key = _gathered(position) if position else 0

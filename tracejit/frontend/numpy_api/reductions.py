@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from tracejit.frontend.operands import as_array, as_mask, as_result, assignable,
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
+from tracejit.ir.dtypes import FLOAT16, FLOAT32, is_float, is_half, working_dtype
 from tracejit.ir.graph import INT64, Shape, Value
 
 COMBINES = {
@@ -85,8 +87,22 @@ implements(np.all)(_without_dtype(np.logical_and))
 
 
 def _averaging_dtype(a: Tracer, dtype: Any) -> np.dtype:
-    dtype = np.dtype((a.dtype if a.dtype.kind == "f" else float) if dtype is None else dtype)
-    return dtype if dtype.kind == "f" else refuse("an average in integers cannot be compiled. Use a float dtype.")
+    dtype = np.dtype((a.dtype if is_float(a.dtype) else float) if dtype is None else dtype)
+    return dtype if is_float(dtype) else refuse("an average in integers cannot be compiled. Use a float dtype.")
+
+
+def _in_float32(statistic: Callable[..., Any]) -> Callable[..., Any]:
+    """A statistic of 16-bit floats is rounded once, at the end: its sums and counts would overflow float16."""
+
+    @functools.wraps(statistic)
+    def widened(a: Any, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
+        a = as_array(a)
+        wanted = _averaging_dtype(a, dtype)
+        if not is_half(wanted):
+            return statistic(a, axis, dtype, **options)
+        return statistic(as_array(as_array(a, wanted), working_dtype(wanted)), axis, **options).astype(wanted)
+
+    return widened
 
 
 def _divided(total: Any, count: Any) -> Any:
@@ -103,6 +119,7 @@ def _root(squares: Any) -> Any:
 
 
 @implements(np.mean)
+@_in_float32
 def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Any:
     a = as_array(a)
     dtype = _averaging_dtype(a, dtype)
@@ -111,6 +128,7 @@ def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False,
 
 
 @implements(np.var)
+@_in_float32
 def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
     """Two passes. E[x^2] - E[x]^2 would cancel to noise when the mean is large."""
     a = as_array(a)
@@ -120,6 +138,7 @@ def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims:
 
 
 @implements(np.std)
+@_in_float32
 def std(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
     return _root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
 
@@ -150,7 +169,10 @@ def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 @implements(np.linalg.norm)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     x = as_array(x)
-    x, rank = as_array(x, _averaging_dtype(x, None)), len(_axes(x, axis))
+    if x.dtype == FLOAT16:
+        return norm(as_array(x, FLOAT32), ord, axis, keepdims).astype(FLOAT16)
+    # NumPy takes bfloat16 for no float here, and converts it as it does an integer.
+    x, rank = as_array(x, x.dtype if x.dtype.kind == "f" else float), len(_axes(x, axis))
     if (ord is None and (axis is None or rank <= 2)) or (rank, ord) in ((1, 2), (2, "fro")):
         return _root(reduce(np.add, x * x, axis, None, keepdims))
     if rank != 1 or ord not in (1, math.inf):

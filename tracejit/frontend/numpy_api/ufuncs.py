@@ -17,6 +17,7 @@ from tracejit.frontend.operands import as_array, as_mask, as_result, as_value, i
 from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
+from tracejit.ir.dtypes import is_float
 from tracejit.ir.graph import BOOL, Shape, Value
 
 
@@ -29,15 +30,15 @@ def _truth(name: str) -> Callable[..., Value]:
 
 
 def _rounding(name: str) -> Callable[[Value], Value]:
-    return lambda x: ops.apply(name, x) if x.dtype.kind == "f" else x
+    return lambda x: ops.apply(name, x) if is_float(x.dtype) else x
 
 
 def _floats_only(name: str, function: Callable[[Value], Value]) -> Callable[[Value], Value]:
-    return lambda x: function(x) if x.dtype.kind == "f" else refuse(f"`{name}` of integers cannot be compiled.")
+    return lambda x: function(x) if is_float(x.dtype) else refuse(f"`{name}` of integers cannot be compiled.")
 
 
 def _magnitude(x: Value) -> Value:
-    return ops.apply("absolute", x if x.dtype.kind == "f" else ops.cast(x, np.dtype(float)))
+    return ops.apply("absolute", x if is_float(x.dtype) else ops.cast(x, np.dtype(float)))
 
 
 def _power(base: Value, exponent: Value) -> Value:
@@ -53,11 +54,17 @@ def _ignoring_nan(name: str) -> Callable[[Value, Value], Value]:
     return lambda a, b: ops.where(_is_nan(a), b, ops.where(_is_nan(b), a, ops.apply(name, a, b)))
 
 
+def _times(factor: float) -> Callable[[Value], Value]:
+    """The factor keeps the digits that a 16-bit float would round away."""
+    return lambda x: ops.cast(ops.widen(x) * factor, x.dtype)
+
+
 def sigmoid(x: Value) -> Value:
     """The exponent is never positive, so neither the value nor any derivative overflows."""
-    negative = x < 0
-    small = ops.apply("exp", ops.where(negative, x, -x))
-    return ops.where(negative, small, 1) / (1 + small)
+    wide = ops.widen(x)
+    negative = wide < 0
+    small = ops.apply("exp", ops.where(negative, wide, -wide))
+    return ops.cast(ops.where(negative, small, 1) / (1 + small), x.dtype)
 
 
 # By ufunc name. SciPy's are here too, so that it need not be imported.
@@ -82,8 +89,8 @@ _UFUNCS: dict[str, Callable[..., Value]] = {
     "isnan": _is_nan,
     "isinf": lambda x: ops.apply("equal", _magnitude(x), math.inf),
     "isfinite": lambda x: _magnitude(x) < math.inf,
-    **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (math.pi / 180)),
-    **dict.fromkeys(("rad2deg", "degrees"), lambda x: x * (180 / math.pi)),
+    **dict.fromkeys(("deg2rad", "radians"), _times(math.pi / 180)),
+    **dict.fromkeys(("rad2deg", "degrees"), _times(180 / math.pi)),
     "heaviside": lambda x, middle: ops.where(ops.apply("equal", x, 0), middle, (ops.apply("sign", x) + 1) * 0.5),
     "expit": sigmoid,
 }
@@ -184,6 +191,8 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
         (_operand(bound), beyond) for bound, beyond in ((low, operator.gt), (high, operator.lt)) if bound is not None
     ]
     dtype = supported(np.result_type(a.dtype, *[specimen(bound) for bound, _ in bounds]))
+    if len(bounds) == 2:
+        dtype = np.clip(*np.zeros((3, 1), dtype)).dtype  # bfloat16 has no loop of its own, and becomes float32
     shape, element_strides = _layout([a, *[bound for bound, _ in bounds]])
     result = as_value(a, dtype, shape)
     for bound, beyond in bounds:
@@ -195,7 +204,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
 @implements(np.round, np.around)
 def round_(a: Any, decimals: int = 0) -> Any:
     a, decimals = as_array(a), operator.index(decimals)
-    if a.dtype.kind != "f":
+    if not is_float(a.dtype):
         return np.positive(a) if decimals >= 0 and a.dtype != BOOL else refuse("this rounding cannot be compiled.")
     factor = 10.0 ** abs(decimals)
     return np.rint(a * factor) / factor if decimals >= 0 else np.rint(a / factor) * factor

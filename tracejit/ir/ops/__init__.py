@@ -23,4 +23,4 @@ from tracejit.ir.ops.movement import (
     reshape,
 )
 from tracejit.ir.ops.reduction import Reduce, identity
-from tracejit.ir.ops.scalar import FUNCTIONS, Cast, Map, apply, cast, scale, where
+from tracejit.ir.ops.scalar import FUNCTIONS, Cast, Map, apply, cast, scale, where, widen

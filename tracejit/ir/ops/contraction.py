@@ -9,12 +9,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tracejit.ir.dtypes import working_dtype
 from tracejit.ir.graph import ArrayType, Node, Op, Shape, Value
 from tracejit.ir.ops.movement import Section
 from tracejit.ir.ops.scalar import Map
 
 
 class Bilinear(Op):
+    def evaluate(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        wide = [operand.astype(working_dtype(operand.dtype), copy=False) for operand in (left, right)]
+        return self._sum_of_products(*wide).astype(left.dtype, copy=False)
+
+    def _sum_of_products(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
     def jvp(self, node: Node, tangents: Sequence[Value | None]) -> list[Value | None]:
         (left, right), parts = node.inputs, []
         if tangents[0] is not None:
@@ -41,7 +49,7 @@ class Contract(Bilinear):
         assert set(self.left) ^ set(self.right) <= set(self.result)
         return left.with_shape([extents[label] for label in self.result])
 
-    def evaluate(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    def _sum_of_products(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         return np.einsum(left, self.left, right, self.right, self.result, optimize=left.dtype.kind == "f")
 
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
@@ -90,7 +98,7 @@ class Conv(Bilinear):
         assert [left, right] == [left.with_shape(getattr(self.geometry, role)) for role in self.roles]
         return left.with_shape(getattr(self.geometry, self.mode))
 
-    def evaluate(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    def _sum_of_products(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         form, groups = self.geometry, self.geometry.groups
         arrays = {self.mode: np.zeros(getattr(form, self.mode), left.dtype), **dict(zip(self.roles, (left, right)))}
         padded_shape = [max(reach, n + p) for reach, n, p in zip(form.reach, form.x[2:], form.before)]

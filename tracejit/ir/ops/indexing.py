@@ -14,7 +14,7 @@ import numpy as np
 from tracejit.ir.graph import INT64, ArrayType, Node, Value
 from tracejit.ir.ops.constants import Iota, full
 from tracejit.ir.ops.movement import Linear, broadcast, reshape
-from tracejit.ir.ops.scalar import apply, where
+from tracejit.ir.ops.scalar import apply, cast, where, widen
 
 
 def _clamped(indices: Sequence[np.ndarray], shape: Sequence[int]) -> tuple[np.ndarray, ...]:
@@ -32,7 +32,8 @@ class Gather(Linear):
 
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         x, *indices = node.inputs
-        return Scatter(accumulate=True)(full(0, x.type), cotangent, *indices)
+        part = widen(cotangent) if indices[0].type.size > 1 else cotangent  # repeated indices make it a sum
+        return cast(Scatter(accumulate=True)(full(0, part.type.with_shape(x.shape)), part, *indices), x.dtype)
 
 
 @dataclass(frozen=True)

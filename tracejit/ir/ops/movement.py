@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from tracejit.ir.dtypes import is_float, working_dtype
 from tracejit.ir.graph import ArrayType, Node, Op, Shape, Value
 from tracejit.ir.index import ZERO, Coordinates, ravel, unravel
 from tracejit.ir.ops.constants import full, or_zeros
@@ -71,7 +72,7 @@ class Linear(Op):
     """Linear in its floating-point operands together, so it is its own derivative."""
 
     def jvp(self, node: Node, tangents: Sequence[Value | None]) -> list[Value | None]:
-        operands = [or_zeros(t, x) if x.dtype.kind == "f" else x for t, x in zip(tangents, node.inputs)]
+        operands = [or_zeros(t, x) if is_float(x.dtype) else x for t, x in zip(tangents, node.inputs)]
         return [self(*operands)]
 
 
@@ -278,11 +279,11 @@ class Fold(Linear):
         return windows.with_shape(self.shape)
 
     def evaluate(self, windows: np.ndarray) -> np.ndarray:
-        total, rank = np.zeros(self.shape, windows.dtype), len(self.window.sizes)
+        total, rank = np.zeros(self.shape, working_dtype(windows.dtype)), len(self.window.sizes)
         for tap in np.ndindex(*self.window.sizes):
             section = Section(tap, self.window.strides, windows.shape[-2 * rank : -rank])
             total[(..., *section.slices[:-1])] += windows[(..., *tap)]
-        return total
+        return total.astype(windows.dtype, copy=False)
 
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         return self.window(cotangent)

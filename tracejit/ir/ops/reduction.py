@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.ir.dtypes import is_float, working_dtype
 from tracejit.ir.graph import INT64, ArrayType, Node, Op, Shape, Value
 from tracejit.ir.ops.constants import Iota, full, or_zeros
 from tracejit.ir.ops.movement import Pad, Section, Slice, Transpose, broadcast, reshape
-from tracejit.ir.ops.scalar import apply, cast, scale, where
+from tracejit.ir.ops.scalar import apply, cast, scale, where, widen
 
 
 def identity(combine: str, dtype: np.dtype) -> Any:
@@ -21,7 +22,7 @@ def identity(combine: str, dtype: np.dtype) -> Any:
         return dtype.type(combine == "multiply")
     if dtype.kind == "b":
         return dtype.type(combine == "minimum")
-    low, high = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = (-np.inf, np.inf) if is_float(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return dtype.type(high if combine == "minimum" else low)
 
 
@@ -37,7 +38,11 @@ class Reduce(Op):
         return x.with_shape([extent for axis, extent in enumerate(x.shape) if axis not in self.axes])
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        return getattr(np, self.combine).reduce(x, self.axes, x.dtype, initial=identity(self.combine, x.dtype))
+        wide = x.astype(working_dtype(x.dtype), copy=False)
+        result = getattr(np, self.combine).reduce(
+            wide, self.axes, wide.dtype, initial=identity(self.combine, wide.dtype)
+        )
+        return result.astype(x.dtype, copy=False)
 
     def extents(self, shape: Shape) -> Shape:
         return tuple(shape[axis] for axis in self.axes)
@@ -52,9 +57,10 @@ class Reduce(Op):
         if self.combine == "add":
             return [total(tangent)]
         if self.combine == "multiply":
-            return [self._product_tangent(x, tangent, node.outputs[0].shape)]
+            wide = self._product_tangent(widen(x), widen(tangent), node.outputs[0].shape)
+            return [wide and cast(wide, x.dtype)]
         chosen = _attains(x, self.spread(node.outputs[0], x.shape))
-        return [total(where(chosen, tangent, 0)) / total(cast(chosen, x.dtype))]
+        return [cast(total(widen(where(chosen, tangent, 0))) / total(cast(chosen, working_dtype(x.dtype))), x.dtype)]
 
     def _product_tangent(self, x: Value, tangent: Value, kept: Shape) -> Value | None:
         """Multiply halves together by the product rule. Dividing by x would fail at zeros."""
@@ -92,4 +98,4 @@ class Reduce(Op):
 def _attains(x: Value, extreme: Value) -> Value:
     """A NaN wins every comparison, so any NaN is the extreme."""
     equal = apply("equal", x, extreme)
-    return equal | apply("not_equal", x, x) if x.dtype.kind == "f" else equal
+    return equal | apply("not_equal", x, x) if is_float(x.dtype) else equal

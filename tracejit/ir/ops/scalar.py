@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.ir.dtypes import is_float, working_dtype
 from tracejit.ir.graph import BOOL, ArrayType, Node, Op, Value
 from tracejit.ir.ops.constants import full
 
@@ -69,7 +70,7 @@ class Cast(Op):
         return x.astype(self.dtype)
 
     def jvp(self, node: Node, tangents: Sequence[Value | None]) -> list[Value | None]:
-        return [self(tangents[0]) if tangents[0] and self.dtype.kind == "f" else None]
+        return [self(tangents[0]) if tangents[0] and is_float(self.dtype) else None]
 
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         return cast(cotangent, node.inputs[0].dtype)
@@ -77,6 +78,11 @@ class Cast(Op):
 
 def cast(x: Value, dtype: np.dtype) -> Value:
     return x if x.dtype == dtype else Cast(dtype)(x)
+
+
+def widen(x: Value) -> Value:
+    """A 16-bit float as float32, and anything else as it is."""
+    return cast(x, working_dtype(x.dtype))
 
 
 def apply(name: str, *operands: Value | float) -> Value:
@@ -108,8 +114,15 @@ def _define(
 
 
 def _by(partial: Callable[..., Value]) -> TangentRule:
-    """The rule for a partial derivative given as partial(result, *operands)."""
-    return lambda tangent, *values: scale(tangent, partial(*values))
+    """The rule for a partial derivative given as partial(result, *operands).
+
+    It is rounded to 16 bits only once it is scaled: 1 / x overflows float16 long before tangent / x does.
+    """
+
+    def rule(tangent: Value, *values: Value | None) -> Value:
+        return cast(scale(widen(tangent), partial(*[value and widen(value) for value in values])), tangent.dtype)
+
+    return rule
 
 
 def _same(tangent: Value, *_: Value) -> Value:
@@ -146,8 +159,12 @@ def _sqrt(x: Value) -> Value:
     return apply("sqrt", x)
 
 
+def _scale(tangent: np.ndarray, factor: np.ndarray) -> np.ndarray:
+    return np.where(tangent == 0, tangent.dtype.type(0), tangent * factor)
+
+
 def _erf(x: np.ndarray) -> np.ndarray:
-    return np.vectorize(math.erf, otypes=[x.dtype])(x)
+    return np.vectorize(math.erf, otypes=[float])(x).astype(x.dtype)
 
 
 def scramble(counter: Any, first_key: Any, second_key: Any) -> Any:
@@ -172,7 +189,7 @@ _define("subtract", _same, lambda t, *_: -t)
 _define("negative", lambda t, *_: -t)
 _define("multiply", _by(lambda y, a, b: b), _by(lambda y, a, b: a))
 _define("divide", _by(lambda y, a, b: 1 / b), _by(lambda y, a, b: -y / b), cost=_DIVISION)
-_define("scale", _by(lambda y, a, b: b), _by(lambda y, a, b: a), evaluate=lambda a, b: np.where(a == 0, 0, a * b))
+_define("scale", _by(lambda y, a, b: b), _by(lambda y, a, b: a), evaluate=_scale)
 _define("where", None, lambda t, y, c, *_: where(c, t, 0), lambda t, y, c, *_: where(c, 0, t))
 _define("maximum", lambda t, y, a, b: _share(t, a > b, a, b), lambda t, y, a, b: _share(t, b > a, a, b))
 _define("minimum", lambda t, y, a, b: _share(t, a < b, a, b), lambda t, y, a, b: _share(t, b < a, a, b))

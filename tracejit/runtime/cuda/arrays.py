@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from tracejit.errors import DeviceError
+from tracejit.ir.dtypes import bfloat16_type, is_bfloat16
 from tracejit.ir.graph import Shape
 from tracejit.ir.index import dense_strides
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
@@ -19,6 +20,8 @@ from tracejit.runtime.cuda.memory import Allocation
 
 _DLPACK_CUDA = 2
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
+_DLPACK_BFLOAT = 4
+_BFLOAT16_TYPESTR = "<V2"  # as ml_dtypes and PyTorch spell it. Two plain bytes have no byte order: "|V2"
 
 
 class _DLTensor(ctypes.Structure):
@@ -77,7 +80,7 @@ class DeviceArray:
     def address_map(self) -> np.ndarray:
         """An ndarray at this one's addresses, for NumPy's reasoning about them. Reading it would crash."""
         interface = self._interface() | {"data": (self.address or 1, False)}
-        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self))
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self)).view(self.dtype)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -98,9 +101,11 @@ class DeviceArray:
                 gpu().order(self.stream, stream)
             if type(self._owner) is Allocation:
                 self._owner.lent_to.add(stream)
-        # NumPy builds the capsule, whose deleter must be native code. Only the device is then put right.
-        capsule = self.address_map().__dlpack__()
-        _tensor_in(capsule).device_type = _DLPACK_CUDA
+        # NumPy builds the capsule, whose deleter must be native code. What it cannot know is then put right.
+        foreign = is_bfloat16(self.dtype)
+        capsule = self.address_map().view(np.uint16 if foreign else self.dtype).__dlpack__()
+        tensor = _tensor_in(capsule)
+        tensor.device_type, tensor.code = _DLPACK_CUDA, _DLPACK_BFLOAT if foreign else tensor.code
         return capsule
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -173,7 +178,7 @@ def download(array: DeviceArray, stream: int) -> np.ndarray:
 
 
 def to_gpu(array: np.ndarray) -> DeviceArray:
-    array = array.astype(array.dtype.newbyteorder("="), order="K")
+    array = array.astype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), order="K")
     with gpu().current():
         copy_span(placed := empty_like(array), array, HOME_STREAM)
     return placed
@@ -208,11 +213,18 @@ def as_device_array(x: Any) -> DeviceArray | None:
     return view
 
 
+def _bfloat16() -> np.dtype:
+    if (kind := bfloat16_type()) is None:
+        raise DeviceError("a device array holds bfloat16, which NumPy knows only through ml_dtypes. Import that first.")
+    return np.dtype(kind)
+
+
 def _from_interface(interface: dict[str, Any], owner: Any, stream: int | None) -> DeviceArray:
     if interface.get("mask") is not None:
         raise TypeError("a masked device array is not supported. Fill it first.")
     (address, read_only), strides = interface["data"], interface.get("strides")
-    shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
+    shape, typestr = tuple(interface["shape"]), interface["typestr"]
+    dtype = _bfloat16() if typestr == _BFLOAT16_TYPESTR else np.dtype(typestr)
     return DeviceArray(address, shape, dtype, strides and tuple(strides), owner, stream or HOME_STREAM, not read_only)
 
 
@@ -220,6 +232,7 @@ def _from_capsule(capsule: Any, writeable: bool) -> DeviceArray:
     """The capsule is kept rather than consumed, so its own destructor hands the memory back."""
     tensor = _tensor_in(capsule)
     dtype = np.dtype(f"{_DLPACK_KINDS.get(tensor.code, 'V')}{tensor.bits // 8}")
+    dtype = _bfloat16() if (tensor.code, tensor.bits) == (_DLPACK_BFLOAT, 16) else dtype
     strides = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.ndim]) if tensor.strides else None
     shape = tuple(tensor.shape[: tensor.ndim])
     return DeviceArray(tensor.data + tensor.byte_offset, shape, dtype, strides, capsule, writeable=writeable)

@@ -1,0 +1,54 @@
+"""Which dtypes compile, and which of them are floats.
+
+bfloat16 belongs to ml_dtypes, which is never imported here: whoever holds such an array has loaded it already.
+To NumPy it is no float at all. Its kind is "V", `np.finfo` and `np.issubdtype` reject it, and its `str` is that of
+any two bytes. So ask `is_float`, and compare dtypes themselves.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+FLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
+_NUMPY_DTYPES = frozenset(np.dtype(code) for code in "?bBhHiIqQefd")
+
+
+def bfloat16_type() -> type | None:
+    """None unless the user has loaded ml_dtypes."""
+    return getattr(sys.modules.get("ml_dtypes"), "bfloat16", None)
+
+
+def is_bfloat16(dtype: np.dtype) -> bool:
+    return dtype.kind == "V" and dtype.type is bfloat16_type()
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or is_bfloat16(dtype)
+
+
+def is_half(dtype: np.dtype) -> bool:
+    """float16 or bfloat16. These only hold numbers: each operation works in float32 and rounds its result."""
+    return dtype.itemsize == 2 and is_float(dtype)
+
+
+def working_dtype(dtype: np.dtype) -> np.dtype:
+    """The one in which this dtype's arithmetic is done and its sums are kept."""
+    return FLOAT32 if is_half(dtype) else dtype
+
+
+def has_exact_reciprocal(number: Any) -> bool:
+    """Whether this NumPy scalar is a power of two whose reciprocal its own dtype holds."""
+    size, limit = abs(float(number)), 2.0**15 if number.dtype == FLOAT16 else 2.0**99
+    return math.frexp(size)[0] == 0.5 and 1 / limit <= size <= limit
+
+
+class _Supported:
+    def __contains__(self, dtype: np.dtype) -> bool:
+        return dtype in _NUMPY_DTYPES or (is_bfloat16(dtype) and dtype.isnative)
+
+
+DTYPES = _Supported()
