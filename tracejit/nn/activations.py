@@ -9,12 +9,13 @@ import numpy as np
 from tracejit.frontend.derivatives import call_with_tangent
 from tracejit.frontend.numpy_api import ufuncs
 from tracejit.frontend.operands import as_array, as_result
+from tracejit.ir.dtypes import is_float
 from tracejit.nn.arguments import constant, like, operator_function
 
 
 def _inexact(x: Any) -> Any:
     x = as_array(x)
-    return x if x.dtype.kind == "f" else x.astype(float)
+    return x if is_float(x.dtype) else x.astype(float)
 
 
 def _scalar_if_0d(y: Any) -> Any:

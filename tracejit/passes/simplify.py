@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tracejit.ir import ops
+from tracejit.ir.dtypes import has_exact_reciprocal, is_float
 from tracejit.ir.graph import Builder, Graph, Node, Op, Value, building, inline
 from tracejit.ir.interpret import evaluate
 
@@ -203,7 +204,7 @@ def use_known_operand(op: ops.Map, *operands: Value) -> Value | None:
         return operands[0]
     if op.name == "multiply" and first == 1:
         return operands[1]
-    if op.name == "divide" and last is not None and abs(np.frexp(last)[0]) == 0.5 and 1e-30 < abs(last) < 1e30:
+    if op.name == "divide" and last is not None and has_exact_reciprocal(last):
         return operands[0] * (1 / last)  # the reciprocal of a power of two is exact
     return None
 
@@ -212,7 +213,7 @@ def use_known_operand(op: ops.Map, *operands: Value) -> Value | None:
 def expand_small_power(op: ops.Map, base: Value, *rest: Value) -> Value | None:
     """Up to the fourth power, products stay within the error allowed to `power`. Integers are exact."""
     exponent = _number(rest[0]) if op.name == "power" else None
-    if exponent is None or exponent not in (range(-1, 5) if base.dtype.kind == "f" else range(65)):
+    if exponent is None or exponent not in (range(-1, 5) if is_float(base.dtype) else range(65)):
         return None
     if exponent <= 0:
         return 1 / base if exponent else ops.full(1, base.type)
