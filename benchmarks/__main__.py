@@ -4,18 +4,21 @@ On the GPU, a peer that fails is reported and skipped, and only a failure of tra
 """
 
 import argparse
-import json
+import importlib.util
 import os
 import sys
-from contextlib import ExitStack, closing
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.engines import OURS
+from benchmarks.engines import ENGINES
 from benchmarks.gpu import timing as gpu_timing
-from benchmarks.timing import ROUNDS, Comparison, compare
-from benchmarks.worker import EngineError, Worker
-from benchmarks.workloads import PEERS, WORKLOADS, Workload
+from benchmarks.results import Results, merge
+from benchmarks.run import EXTRAS, run_on_cpu
+from benchmarks.timing import ROUNDS, TURN_SECONDS
+from benchmarks.workloads import SMALL, WORKLOADS, Workload
+
+GPU_ROUNDS = 7
+QUICK_ROUNDS = 3
 
 
 def usable_cores() -> list[int]:
@@ -24,59 +27,119 @@ def usable_cores() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
-def parse_arguments() -> tuple[argparse.Namespace, list[Workload]]:
+def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: %(default)s")
-    parser.add_argument(
-        "--only", action="append", metavar="NAME", help="a suite, or part of a workload's name; may be repeated"
-    )
-    parser.add_argument("--threads", type=int, default=len(usable_cores()), metavar="N", help="default: %(default)s")
-    parser.add_argument("--rounds", type=int, default=ROUNDS, metavar="N", help="default: %(default)s")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement here")
-    gpu = parser.add_argument_group("with --device cuda")
-    gpu.add_argument(
-        "--budget", type=float, metavar="SECONDS", help=f"skip what does not fit; default: {gpu_timing.BUDGET_SECONDS}"
-    )
-    gpu.add_argument("--dry-run", action="store_true", help="try every engine's code on the CPU, at tiny sizes")
+    add = parser.add_argument
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="default: %(default)s")
+    add("--only", action="extend", nargs="+", metavar="NAME", help="suites, or parts of workloads' names")
+    add("--skip", action="extend", nargs="+", metavar="NAME", help="the same, to leave out")
+    add("--list", action="store_true", help="print the chosen workloads, and run nothing")
+    add("--threads", type=int, default=len(usable_cores()), metavar="N", help="default: %(default)s")
+    add("--rounds", type=int, metavar="N", help=f"turns of each engine; default: {ROUNDS}, or {GPU_ROUNDS} on the GPU")
+    add("--json", type=Path, metavar="FILE", help="also write every measurement here")
+    add = parser.add_argument_group("with --device cpu").add_argument
+    only_for = {
+        "cpu": [
+            add("--engines", nargs="+", choices=list(ENGINES), help="default: all; tracejit always runs"),
+            add("--extras", nargs="*", choices=EXTRAS, help="default: all, but growth only in a whole run"),
+            add("--quick", action="store_true", help=f"by default no peers, no extras and {QUICK_ROUNDS} rounds"),
+            add("--seconds", type=float, metavar="S", help=f"the length of a turn; default: {TURN_SECONDS}"),
+            add("--small", action="store_true", help="small sizes, which show only that everything works"),
+            add("--keep", type=Path, metavar="DIR", help="reuse compiled code and references; no cold times"),
+            add("--chart", type=Path, metavar="FILE", help="draw the ratios in this .svg or .png file"),
+            add("--merge", type=Path, nargs="+", metavar="FILE", help="run nothing, and report on these JSON files"),
+        ]
+    }
+    add = parser.add_argument_group("with --device cuda").add_argument
+    budget = f"skip what does not fit; default: {gpu_timing.BUDGET_SECONDS}"
+    only_for["cuda"] = [
+        add("--budget", type=float, metavar="SECONDS", help=budget),
+        add("--dry-run", action="store_true", help="try every engine's code on the CPU, at tiny sizes"),
+    ]
     options = parser.parse_args()
-    if options.device == "cpu" and (options.dry_run or options.budget is not None):
-        parser.error("--budget and --dry-run need --device cuda")
-    if options.budget is not None and not 0 < options.budget < 1e6:
-        parser.error("--budget must be a positive number of seconds")
-    if options.threads < 1 or options.rounds < 1:
-        parser.error("--threads and --rounds must be at least 1")
-    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
-        parser.error(f"--json {options.json}: give the name of a file in an existing folder")
+    for device, actions in only_for.items():
+        for action in actions:
+            if device != options.device and getattr(options, action.dest) is not action.default:
+                parser.error(f"{action.option_strings[0]} needs --device {device}")
+    return parser, options
 
-    table = WORKLOADS
+
+def complete(options: argparse.Namespace) -> None:
+    """Fill in the defaults that depend on other options. Raises ValueError for a mistake."""
+    if options.rounds is None:
+        options.rounds = GPU_ROUNDS if options.device == "cuda" else QUICK_ROUNDS if options.quick else ROUNDS
+    if options.seconds is None:
+        options.seconds = TURN_SECONDS
+    if options.engines is None:
+        options.engines = [] if options.quick else list(ENGINES)
+    if options.extras is None:
+        options.extras = [] if options.quick else [each for each in EXTRAS if each != "growth" or not options.only]
+    for name in "budget", "seconds":
+        if (seconds := getattr(options, name)) is not None and not 0 < seconds < 1e6:
+            raise ValueError(f"--{name} must be a positive number of seconds")
+    if options.threads < 1 or options.rounds < 1:
+        raise ValueError("--threads and --rounds must be at least 1")
+    for name in "json", "chart":
+        if (file := getattr(options, name)) and (file.is_dir() or not file.parent.is_dir()):
+            raise ValueError(f"--{name} {file}: give the name of a file in an existing folder")
+    if options.chart and options.chart.suffix not in (".svg", ".png"):
+        raise ValueError(f"--chart {options.chart}: the name must end in .svg or .png")
+    if options.chart and not importlib.util.find_spec("matplotlib"):
+        raise ValueError("--chart needs matplotlib. Install it with `pip install -e '.[bench]'`")
+    if options.keep:
+        options.keep = options.keep.resolve()  # workers start in another folder
+        if options.keep.is_file():
+            raise ValueError(f"--keep {options.keep}: give a folder, not a file")
+
+
+def choose(options: argparse.Namespace) -> list[Workload]:
+    table = SMALL if options.small else WORKLOADS
     if options.device == "cuda":
         # This imports the demo, and so tracejit, which a run on the CPU keeps out of the parent process.
         from benchmarks.gpu import workloads as gpu_workloads
 
         table = gpu_workloads.TINY if options.dry_run else gpu_workloads.WORKLOADS
     suites = list(dict.fromkeys(each.suite for each in table))
-    chosen: set[str] = set()
-    for name in options.only or suites:
-        matches = {each.name for each in table if name == each.suite or name in each.name}
-        if not matches:
-            choices = ", ".join([*suites, *(each.name for each in table)])
-            parser.error(f"--only {name} matches nothing. Choose from: {choices}")
-        chosen |= matches
-    return options, [workload for workload in table if workload.name in chosen]
+
+    def matching(option: str, names: list[str]) -> set[str]:
+        found: set[str] = set()
+        for name in names:
+            if not (matches := {each.name for each in table if name == each.suite or name in each.name}):
+                choices = ", ".join([*suites, *(each.name for each in table)])
+                raise ValueError(f"{option} {name} matches nothing. Choose from: {choices}")
+            found |= matches
+        return found
+
+    if not (chosen := matching("--only", options.only or suites) - matching("--skip", options.skip or [])):
+        raise ValueError("--skip leaves no workload")
+    return [workload for workload in table if workload.name in chosen]
 
 
-def run_suite(suite: str, workloads: list[Workload], workers: list[Worker], rounds: int) -> list[Comparison]:
-    print("\n" + report.heading(suite, [worker.engine for worker in workers]), flush=True)
-    comparisons = []
-    for workload in workloads:
-        comparisons.append(compare(workload, workers, rounds))
-        print(report.row(comparisons[-1]), flush=True)
-    print(report.footing(comparisons))
-    return comparisons
+def conclude(options: argparse.Namespace, results: Results) -> int:
+    results.save(options.json)
+    if options.chart:
+        from benchmarks.chart import draw
+
+        if not any(row.get("ratio") for row in results.workloads):
+            sys.exit("error: there is no chart to draw, because no workload was compared with a peer")
+        draw(results, options.chart)
+    return int(results.failed)
 
 
 def main() -> int:
-    options, workloads = parse_arguments()
+    parser, options = parse_arguments()
+    try:
+        complete(options)
+        workloads = choose(options)
+        merged = merge(options.merge) if options.merge else None
+    except ValueError as error:
+        parser.error(str(error))
+    if options.list:
+        print("\n".join(f"{workload.suite:12}{workload.name}" for workload in workloads))
+        return 0
+    if merged:
+        print(report.whole(merged))
+        return conclude(options, merged)
     # Workers inherit this, so all run on the same cores, even an engine that ignores its thread setting.
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, usable_cores()[: options.threads])
@@ -84,38 +147,7 @@ def main() -> int:
         from benchmarks.gpu.run import run_on_gpu
 
         return run_on_gpu(options, workloads)
-    setup = report.describe_machine() | {"threads": options.threads, "rounds": options.rounds}
-    for name, value in setup.items():
-        print(f"{name}: {value}", flush=True)
-
-    suites = list(dict.fromkeys(workload.suite for workload in workloads))
-    workers: dict[str, Worker] = {}
-    versions: dict[str, str] = {}
-    skipped: dict[str, str] = {}
-    comparisons: list[Comparison] = []
-    with ExitStack() as stack:
-        for engine in dict.fromkeys([OURS, *(peer for suite in suites for peer in PEERS[suite])]):
-            worker = stack.enter_context(closing(Worker(engine, options.threads)))
-            try:
-                versions |= worker.request("versions")
-                workers[engine] = worker
-            except EngineError as error:
-                if engine == OURS:
-                    sys.exit(f"error: tracejit cannot be imported: {error}")
-                skipped[engine] = str(error)
-                print(f"skipping {engine}: {error}. Install the peers with `pip install -e '.[bench]'`.")
-        print("versions: " + ", ".join(f"{name} {version}" for name, version in versions.items()))
-        print("\n" + report.LEGEND)
-        for suite in suites:
-            members = [workload for workload in workloads if workload.suite == suite]
-            present = [workers[engine] for engine in (OURS, *PEERS[suite]) if engine in workers]
-            comparisons += run_suite(suite, members, present, options.rounds)
-
-    if options.json:
-        results = [report.to_json(comparison) for comparison in comparisons]
-        document = setup | {"versions": versions, "skipped": skipped, "workloads": results}
-        options.json.write_text(json.dumps(document, indent=2) + "\n")
-    return int(any(each.failure for comparison in comparisons for each in comparison.measurements.values()))
+    return conclude(options, run_on_cpu(options, workloads))
 
 
 if __name__ == "__main__":

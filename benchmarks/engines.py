@@ -1,22 +1,26 @@
 """How each library runs a program, set up as its experts would. Nothing here reads a clock.
 
-tracejit gets what its users get: contiguous NumPy arrays in, a new one out, and the default allocator.
+tracejit gets what its users get: contiguous NumPy arrays in, new ones out, and the default allocator.
 Each peer gets its inputs in the container and layout that it prefers, outside the timed call.
 """
 
+import io
+import os
+import warnings
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.programs import Program
+from benchmarks.programs import JAX, NUMPY, ONNX_RUNTIME, TORCH, TORCH_COMPILE, Arrays, Program, named
 
 OURS = "tracejit"
 
 # Peers are commonly deployed with a caching allocator. These settings make glibc keep freed memory too, so
 # that a peer is not charged for page faults that such an allocator would spare it.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2 << 30)}
 _THREAD_VARIABLES = (
     "TRACEJIT_NUM_THREADS",
     "OMP_NUM_THREADS",
@@ -29,98 +33,195 @@ _THREAD_VARIABLES = (
 
 class Prepared(NamedTuple):
     call: Callable[[], Any]  # timed; returns only once the result is complete
-    to_numpy: Callable[[Any], np.ndarray] = np.asarray  # not timed
+    fetch: Callable[[Any], Arrays]  # a call's result and the present state
+    restore: Callable[[], None] = lambda: None  # brings back the initial state
+
+
+# Whatever an engine does with the weights before its first call. It counts as compiling.
+Start = Callable[[], Prepared]
 
 
 class Engine(NamedTuple):
-    prepare: Callable[[Program, int], Prepared]  # takes the program and the number of threads
+    load: Callable[[Program, int], Start]  # makes the arrays, given the program and the number of threads
     packages: tuple[str, ...]
+    use_cache: Callable[[Path], None] = lambda _: None  # forgets compiled code, except what this folder has
+    compiles: bool = True
 
 
-def environment(engine: str, threads: int) -> dict[str, str]:
+def environment(threads: int) -> dict[str, str]:
     """Settings that libraries read once, as they load, and so must be there when the worker starts."""
-    settings = dict.fromkeys(_THREAD_VARIABLES, str(threads))
-    if engine == OURS:
-        return settings
-    return settings | _KEEP_FREED_MEMORY | {"JAX_PLATFORMS": "cpu", "TORCHINDUCTOR_FREEZING": "1"}
+    return dict.fromkeys(_THREAD_VARIABLES, str(threads)) | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_ENABLE_COMPILATION_CACHE": "false",
+        "TORCHINDUCTOR_FREEZING": "1",
+    }
 
 
-def prepare_tracejit(program: Program, threads: int) -> Prepared:
+def _restorer(state: Arrays) -> Callable[[], None]:
+    initial = {name: value.copy() for name, value in state.items()}
+
+    def restore() -> None:
+        for name, value in initial.items():
+            state[name][...] = value
+
+    return restore
+
+
+def load_tracejit(program: Program, threads: int) -> Start:
     import tracejit
 
-    weights = tracejit.freeze(program.weights())
+    function, weights, state, inputs = program.in_tracejit(), program.weights(), program.state(), program.inputs()
+    restore = _restorer(state)
 
-    @tracejit.compile(strict=True)
-    def function(*inputs: np.ndarray) -> np.ndarray:
-        return program.apply(np, weights, *inputs)
-
-    def require_ordinary(result: Any) -> np.ndarray:
+    def fetch(result: Any) -> Arrays:
         # A transposed view would leave the cost of the layout change out of our time.
-        if type(result) is not np.ndarray or not result.flags.c_contiguous:
-            raise TypeError("the result is not a contiguous NumPy array")
-        return result
+        for value in named(result).values():
+            if not isinstance(value, np.ndarray | np.generic) or not value.flags.c_contiguous:
+                raise TypeError("the result is not a contiguous NumPy array")
+        return named(result) | state
 
-    return Prepared(partial(function, *program.inputs()), require_ordinary)
+    def start() -> Prepared:
+        if held := tracejit.freeze(weights) or state:
+            call = partial(tracejit.compile(function, strict=True), held, *inputs)
+        else:
+            call = partial(tracejit.compile(lambda *arrays: function(None, *arrays), strict=True), *inputs)
+        return Prepared(call, fetch, restore)
+
+    return start
 
 
-def prepare_numpy(program: Program, threads: int) -> Prepared:
-    return Prepared(partial(program.apply, np, program.weights(), *program.inputs()))
+def use_tracejit_cache(folder: Path) -> None:
+    """Code in memory is looked up by its folder too."""
+    os.environ["TRACEJIT_CACHE_DIR"] = str(folder)
 
 
-def prepare_jax(program: Program, threads: int) -> Prepared:
+def load_numpy(program: Program, threads: int) -> Start:
+    state = program.state()
+    call = partial(program.apply, np, program.weights() | state, *program.inputs())
+    return partial(Prepared, call, lambda result: named(result) | state, _restorer(state))
+
+
+def load_jax(program: Program, threads: int) -> Start:
     import jax
 
-    function = jax.jit(partial(program.apply, jax.numpy, program.weights()))
-    inputs = jax.device_put(program.inputs())
-    return Prepared(lambda: function(*inputs).block_until_ready())
+    jax.config.update("jax_enable_x64", program.dtype is np.float64)
+    images, kernels = (0, 2, 3, 1), (2, 3, 1, 0)
+
+    def place(arrays: Any, axes: tuple[int, ...]) -> Any:
+        # JAX may adopt an array's memory, and a donated state is then overwritten.
+        return jax.device_put(jax.tree.map(lambda x: (x.transpose(axes) if x.ndim == 4 else x).copy(), arrays))
+
+    def retrieve(arrays: dict[str, Any], axes: tuple[int, ...]) -> Arrays:
+        return {name: np.array(x.transpose(np.argsort(axes)) if x.ndim == 4 else x) for name, x in arrays.items()}
+
+    inputs, weights, initial = place(program.inputs(), images), place(program.weights(), kernels), program.state()
+    state = place(initial, kernels)
+
+    def updating(held: Any, *inputs: Any) -> Any:
+        return program.in_jax(jax, held, *inputs), held
+
+    step, pure = jax.jit(updating, donate_argnums=0), jax.jit(partial(program.in_jax, jax))
+
+    def call_step() -> Any:
+        nonlocal state
+        result, state = jax.block_until_ready(step(state, *inputs))
+        return result
+
+    def call_pure() -> Any:
+        result = pure(weights, *inputs)
+        # One computation makes every result, and the method is quicker than jax.block_until_ready.
+        (result[0] if type(result) is tuple else result).block_until_ready()
+        return result
+
+    def restore() -> None:
+        nonlocal state
+        state = jax.block_until_ready(place(initial, kernels))
+
+    def fetch(result: Any) -> Arrays:
+        return retrieve(named(result), images) | retrieve(state, kernels)
+
+    return partial(Prepared, call_step if initial else call_pure, fetch, restore)
 
 
-def prepare_torch_compile(program: Program, threads: int) -> Prepared:
+def forget_jax(folder: Path) -> None:
+    import jax
+
+    jax.clear_caches()
+
+
+def load_torch(program: Program, threads: int, compiled: bool = False) -> Start:
     import torch
 
     torch.set_num_threads(threads)
-    # The same as `no_grad` around every call, without the cost of entering it.
+    # The same as `no_grad` around every call, without the cost of entering it. A training step turns it back on.
     torch.set_grad_enabled(False)
-    # Earlier workloads would count towards the limit on recompiles, past which PyTorch runs eagerly.
-    torch.compiler.reset()
-    module = program.torch_module().eval().to(memory_format=torch.channels_last)
+    compile = partial(torch.compile, fullgraph=True, dynamic=False) if compiled else lambda function: function
+    function, tensors = program.torch_form(torch, compile)
     inputs = [torch.from_numpy(value) for value in program.inputs()]
     inputs = [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs]
-    return Prepared(partial(torch.compile(module, fullgraph=True, dynamic=False), *inputs), torch.Tensor.numpy)
+    state = {name: tensor.detach().numpy() for name, tensor in tensors.items()}
+
+    def fetch(result: Any) -> Arrays:
+        return {name: tensor.detach().numpy() for name, tensor in named(result).items()} | state
+
+    prepared = Prepared(partial(function, *inputs), fetch, _restorer(state))
+    return lambda: prepared
 
 
-def prepare_onnxruntime(program: Program, threads: int) -> Prepared:
+def use_inductor_cache(folder: Path) -> None:
+    import torch
+    from torch._inductor.utils import clear_caches
+
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+    # Earlier workloads would also count towards the limit on recompiles.
+    torch.compiler.reset()
+    clear_caches()
+
+
+def export_to_onnx(program: Program) -> bytes:
+    import torch
+
+    class Wrapper(torch.nn.Module):
+        def forward(self, *inputs: Any) -> Any:
+            return function(*inputs)
+
+    function = program.torch_form(torch, lambda function: function).function
+    module = function if isinstance(function, torch.nn.Module) else Wrapper()
+    inputs, file = tuple(map(torch.from_numpy, program.inputs())), io.BytesIO()
+    # The tracing exporter takes a second or two, where the newer one takes as long as torch.compile.
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        torch.onnx.export(module.eval(), inputs, file, opset_version=20, dynamo=False)
+    return file.getvalue()
+
+
+def load_onnxruntime(program: Program, threads: int) -> Start:
     import onnxruntime
-    from onnx import TensorProto, helper, numpy_helper
 
-    inputs = {f"input{position}": value for position, value in enumerate(program.inputs())}
-    graph = helper.make_graph(
-        program.onnx_nodes(),
-        "program",
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, x.shape) for name, x in inputs.items()],
-        [helper.make_tensor_value_info("output", TensorProto.FLOAT, None)],
-        [numpy_helper.from_array(value, name) for name, value in program.weights().items()],
-    )
-    # The onnx package defaults to its newest format, which the runtime often cannot read yet.
-    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+    model, inputs = export_to_onnx(program), program.inputs()
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
-    # With both ends bound, a call neither converts its inputs nor allocates its result.
-    output = onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros_like(session.run(None, inputs)[0]))
-    binding = session.io_binding()
-    for name, value in inputs.items():
-        binding.bind_cpu_input(name, value)
-    binding.bind_ortvalue_output("output", output)
-    return Prepared(partial(session.run_with_iobinding, binding), lambda _: output.numpy())
+    def start() -> Prepared:
+        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        # With both ends bound, a call neither converts its inputs nor allocates its result.
+        binding, (result,) = session.io_binding(), session.get_outputs()
+        for declared, value in zip(session.get_inputs(), inputs, strict=True):
+            binding.bind_cpu_input(declared.name, value)
+        binding.bind_output(result.name)
+        session.run_with_iobinding(binding)
+        output = onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros_like(binding.get_outputs()[0].numpy()))
+        binding.bind_ortvalue_output(result.name, output)
+        return Prepared(partial(session.run_with_iobinding, binding), lambda _: named(output.numpy().copy()))
+
+    return start
 
 
 ENGINES = {
-    OURS: Engine(prepare_tracejit, ("tracejit", "llvmlite", "numba")),
-    "numpy": Engine(prepare_numpy, ("numpy",)),
-    "jax.jit": Engine(prepare_jax, ("jax", "jaxlib")),
-    "torch.compile": Engine(prepare_torch_compile, ("torch",)),
-    "onnxruntime": Engine(prepare_onnxruntime, ("onnxruntime", "onnx")),
+    OURS: Engine(load_tracejit, ("tracejit", "llvmlite", "numba"), use_tracejit_cache),
+    NUMPY: Engine(load_numpy, ("numpy",), compiles=False),
+    TORCH: Engine(load_torch, ("torch",), compiles=False),
+    TORCH_COMPILE: Engine(partial(load_torch, compiled=True), ("torch",), use_inductor_cache),
+    JAX: Engine(load_jax, ("jax", "jaxlib"), forget_jax),
+    ONNX_RUNTIME: Engine(load_onnxruntime, ("onnxruntime", "onnx", "torch")),
 }

@@ -1,24 +1,45 @@
-"""The computations that are timed, each with its seeded inputs and a float64 reference.
+"""What a timed computation must provide, and the single operations: products, activations, a convolution block.
 
 Libraries other than NumPy are imported where they are used, so that a worker loads only its own engine.
 """
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
 
+PEERS = NUMPY, TORCH, TORCH_COMPILE, JAX, ONNX_RUNTIME = "numpy", "torch", "torch.compile", "jax.jit", "onnxruntime"
+
+
+class Reference(NamedTuple):
+    outcome: Arrays  # what `observed` makes of a call in float64
+    operation_count: int | None
+
+
+class TorchForm(NamedTuple):
+    function: Callable[..., Any]  # of the inputs
+    state: dict[str, Any]  # the tensors that it updates, under the names of the program's state
+
 
 class Program(ABC):
-    """A float32 function of `inputs`, which are passed on every call, and of fixed `weights`."""
+    """A function of `inputs`, which are passed on every call, and of either fixed `weights` or changing `state`.
+
+    Whichever it has is the `held` argument of its forms. `held[name] += ...` writes in place in NumPy and PyTorch.
+    In JAX it rebinds, and the engine returns the dictionary. The result is an array, a tuple of arrays or None.
+    """
 
     # The largest error allowed, as a share of the reference's largest magnitude.
     tolerance: ClassVar[float] = 1e-5
+    dtype: ClassVar[type] = np.float32
+    peers: ClassVar[tuple[str, ...]] = PEERS
 
     @abstractmethod
     def inputs(self) -> list[np.ndarray]: ...
@@ -26,24 +47,69 @@ class Program(ABC):
     def weights(self) -> Arrays:
         return {}
 
+    def state(self) -> Arrays:
+        """Arrays that every call updates."""
+        return {}
+
+    def stored(self, folder: Path) -> Self:
+        """The same program, reading from `folder` whatever is too costly for each engine to make."""
+        return self
+
     @abstractmethod
     def apply(self, library: ModuleType, weights: Any, *inputs: Any) -> Any:
-        """The computation as a tracejit user writes it. `library` is `numpy` or `jax.numpy`."""
+        """The computation in array notation. `library` is `numpy`, `jax.numpy` or `torch`."""
 
-    def reference(self) -> np.ndarray:
-        weights = {name: value.astype(np.float64) for name, value in self.weights().items()}
-        return self.apply(np, weights, *(value.astype(np.float64) for value in self.inputs()))
+    def in_tracejit(self) -> Callable[..., Any]:
+        """The function of `held` and the inputs that a user would compile."""
+        return partial(self.apply, np)
+
+    def in_jax(self, jax: Any, held: Any, *inputs: Any) -> Any:
+        """Images are (N, H, W, C) here, which is how JAX spells channels-last, and kernels are (H, W, C, F)."""
+        return self.apply(jax.numpy, held, *inputs)
+
+    def in_torch(self, torch: Any, held: Any, *inputs: Any) -> Any:
+        return self.apply(torch, held, *inputs)
+
+    def torch_form(self, torch: Any, compile: Callable[[Any], Any]) -> TorchForm:
+        """`compile` is torch.compile or the identity."""
+        weights, state = (
+            {name: torch.from_numpy(value) for name, value in arrays.items()}
+            for arrays in (self.weights(), self.state())
+        )
+        held = weights | state
+        return TorchForm(compile(lambda *inputs: self.in_torch(torch, held, *inputs)), state)
+
+    def observed(self, outcome: Arrays) -> Arrays:
+        """What is checked, given the `named` results and the state after one call."""
+        return outcome
+
+    def tolerance_of(self, name: str) -> float:
+        return self.tolerance
+
+    def reference(self) -> Reference:
+        weights, state = (
+            {name: to_float64(value) for name, value in arrays.items()} for arrays in (self.weights(), self.state())
+        )
+        result = self.apply(np, weights | state, *map(to_float64, self.inputs()))
+        return Reference(self.observed(named(result) | state), self.operation_count())
 
     def operation_count(self) -> int | None:
         """Floating-point operations of the textbook algorithm, where arithmetic is the bottleneck."""
         return None
 
-    def torch_module(self) -> Any:
-        raise NotImplementedError(f"{type(self).__name__} has no PyTorch form")
+    def bytes_moved(self) -> int | None:
+        """Each input read once and each output written once, where memory is the bottleneck."""
+        return None
 
-    def onnx_nodes(self) -> list[Any]:
-        """Nodes that compute "output" from "input0", "input1", ... and the weights, by name."""
-        raise NotImplementedError(f"{type(self).__name__} has no ONNX form")
+
+def named(result: Any) -> dict[str, Any]:
+    if isinstance(result, tuple | list):
+        return {f"result{position}": value for position, value in enumerate(result)}
+    return {} if result is None else {"result": result}
+
+
+def to_float64(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float64) if array.dtype.kind == "f" else array
 
 
 def normal(seed: int, *shape: int) -> np.ndarray:
@@ -72,15 +138,23 @@ class MatrixFunction(Program):
     rows: int
     columns: int
 
+    passes: ClassVar[int] = 2  # over memory of the matrix's size
+
     def inputs(self) -> list[np.ndarray]:
-        return [normal(0, self.rows, self.columns)]
+        return [normal(0, self.rows, self.columns).astype(self.dtype, copy=False)]
+
+    def bytes_moved(self) -> int:
+        return self.passes * np.dtype(self.dtype).itemsize * self.rows * self.columns
 
 
 class Gelu(MatrixFunction):
     def apply(self, library: ModuleType, weights: Any, *inputs: Any) -> Any:
         (x,) = inputs
         # np.sqrt would give a float64 scalar, which promotes the whole expression; a Python float does not.
-        return 0.5 * x * (1.0 + library.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+        return 0.5 * x * (1.0 + library.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+    def in_torch(self, torch: Any, held: Any, *inputs: Any) -> Any:
+        return torch.nn.functional.gelu(*inputs, approximate="tanh")
 
 
 class Softmax(MatrixFunction):
@@ -88,6 +162,9 @@ class Softmax(MatrixFunction):
         (x,) = inputs
         exponentials = library.exp(x - x.max(axis=-1, keepdims=True))
         return exponentials / exponentials.sum(axis=-1, keepdims=True)
+
+    def in_torch(self, torch: Any, held: Any, *inputs: Any) -> Any:
+        return torch.softmax(*inputs, -1)
 
 
 @dataclass(frozen=True)
@@ -103,6 +180,7 @@ class ConvBlock(Program):
 
     # Winograd convolution, which engines may choose, rounds several times worse than the direct sum.
     tolerance: ClassVar[float] = 1e-4
+    peers: ClassVar[tuple[str, ...]] = (TORCH, TORCH_COMPILE, JAX, ONNX_RUNTIME)
     slope: ClassVar[float] = 0.1
     epsilon: ClassVar[float] = 1e-5
 
@@ -131,8 +209,19 @@ class ConvBlock(Program):
         x = nn.batch_norm(x, weights["scale"], weights["bias"], weights["mean"], weights["variance"], eps=self.epsilon)
         return nn.leaky_relu(x, self.slope)
 
-    def reference(self) -> np.ndarray:
-        return self.reference_for(self.inputs()[0])
+    def in_jax(self, jax: Any, held: Any, *inputs: Any) -> Any:
+        steps, margins = (self.stride,) * 2, [(self.padding,) * 2] * 2
+        x = jax.lax.conv_general_dilated(
+            inputs[0], held["kernel"], steps, margins, dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+        factor = held["scale"] * jax.lax.rsqrt(held["variance"] + self.epsilon)
+        return jax.nn.leaky_relu((x - held["mean"]) * factor + held["bias"], self.slope)
+
+    def torch_form(self, torch: Any, compile: Callable[[Any], Any]) -> TorchForm:
+        return TorchForm(compile(self.torch_module().eval().to(memory_format=torch.channels_last)), {})
+
+    def reference(self) -> Reference:
+        return Reference(named(self.reference_for(self.inputs()[0])), self.operation_count())
 
     def reference_for(self, images: np.ndarray) -> np.ndarray:
         """Plain NumPy, because `apply` would check tracejit against itself."""
@@ -164,14 +253,3 @@ class ConvBlock(Program):
         for name, value in self.weights().items():
             tensors[name].data.copy_(torch.from_numpy(value))
         return torch.nn.Sequential(conv, norm, torch.nn.LeakyReLU(self.slope))
-
-    def onnx_nodes(self) -> list[Any]:
-        from onnx.helper import make_node
-
-        geometry = {"kernel_shape": [self.size] * 2, "strides": [self.stride] * 2, "pads": [self.padding] * 4}
-        norm_inputs = ["convolved", "scale", "bias", "mean", "variance"]
-        return [
-            make_node("Conv", ["input0", "kernel"], ["convolved"], **geometry),
-            make_node("BatchNormalization", norm_inputs, ["normalised"], epsilon=self.epsilon),
-            make_node("LeakyRelu", ["normalised"], ["output"], alpha=self.slope),
-        ]

@@ -6,18 +6,24 @@ import platform
 import re
 from dataclasses import asdict
 from pathlib import Path
-from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
 
-from benchmarks.engines import OURS
+from benchmarks.engines import ENGINES, OURS
+from benchmarks.programs import JAX, TORCH, TORCH_COMPILE
+from benchmarks.results import Results, Row, mean_ratio
 from benchmarks.timing import Comparison
 
 LEGEND = """\
-Times are median ms per call. Ratio is the fastest peer's time over tracejit's: above 1, tracejit is ahead.
-Spread is the widest gap between one engine's rounds, over its median. GFLOP/s (counted for the textbook
-algorithm) and error (against float64, over the largest output) are tracejit's."""
+Times are median ms per call. Ratio is the fastest peer's time over tracejit's: above 1, tracejit is ahead. A star
+marks a ratio for which some peer did not run. Spread is the wider gap between the rounds of either, over its median.
+The rest is tracejit's: its share of the FMA peak (counting the textbook algorithm) or of a copy of as many bytes, its
+speed over that of one thread, and its error against float64, over the largest value."""
+COSTS_LEGEND = """\
+Cold is seconds of compiling and the first call, with an empty cache and the compiler started. Warm is seconds from
+importing tracejit to the first result, in a new process with a full cache. Memory is the peak MB that steps add."""
+MEGABYTE = 1 << 20
 
 
 def describe_machine() -> dict[str, str]:
@@ -37,32 +43,6 @@ def describe_machine() -> dict[str, str]:
     }
 
 
-def heading(suite: str, engines: list[str]) -> str:
-    return _line(suite, [*engines, "ratio", "spread", "GFLOP/s", "error"], len(engines))
-
-
-def row(comparison: Comparison) -> str:
-    measurements, times = comparison.measurements, comparison.times
-    count = comparison.workload.program.operation_count()
-    spreads = [float(np.ptp(measurements[engine].round_seconds)) / times[engine] for engine in times]
-    cells = [f"{1e3 * times[engine]:.3f}" if engine in times else "failed" for engine in measurements]
-    cells += [
-        f"{comparison.ratio:.2f}x" if comparison.ratio else "-",
-        f"{max(spreads):.0%}" if spreads else "-",
-        f"{count / times[OURS] / 1e9:.0f}" if count and OURS in times else "-",
-        f"{measurements[OURS].error:.0e}" if OURS in times else "-",
-    ]
-    failures = [f"    {engine}: {each.failure}" for engine, each in measurements.items() if each.failure]
-    return "\n".join([_line(f"  {comparison.workload.name}", cells, len(measurements)), *failures])
-
-
-def footing(comparisons: list[Comparison]) -> str:
-    ratios = [comparison.ratio for comparison in comparisons if comparison.ratio]
-    if not ratios:
-        return "  nothing to compare"
-    return f"  geometric mean {geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x"
-
-
 def to_json(comparison: Comparison) -> dict[str, Any]:
     return {
         "name": comparison.workload.name,
@@ -77,7 +57,122 @@ def to_json(comparison: Comparison) -> dict[str, Any]:
     }
 
 
-def _line(label: str, cells: list[str], engine_count: int) -> str:
-    return label.ljust(30) + "".join(
-        cell.rjust(15 if column < engine_count else 9) for column, cell in enumerate(cells)
-    )
+def setup(run: Row) -> str:
+    lines = [
+        f"{name}: {run[name]}" for name in ("started", "processor", "system", "python", "blas", "threads", "rounds")
+    ]
+    lines.append("versions: " + ", ".join(f"{name} {version}" for name, version in run["versions"].items()))
+    lines.append(f"FMA peak: {run['peak_operations'] / 1e9:.0f} GFLOP/s")
+    if starts := run["compiler_start_seconds"]:
+        times = ", ".join(f"{engine} {seconds:.2f} s" for engine, seconds in starts.items() if engine in ENGINES)
+        lines.append(f"starting the compiler on a trivial function: {times}")
+    for engine, reason in run["skipped"].items():
+        lines.append(f"skipping {engine}: {reason}. Install the peers with `pip install -e '.[bench]'`.")
+    return "\n".join(lines)
+
+
+def heading(suite: str, engines: list[str]) -> str:
+    return _line(suite, engines, ["ratio", "spread", "share", "threads", "error"])
+
+
+def timings(row: Row, engines: list[str]) -> str:
+    times = [
+        "failed" if engine in row["failures"] else _milliseconds(_of(row, engine, "seconds")) for engine in engines
+    ]
+    spreads = [
+        np.ptp(_of(row, engine, "round_seconds")) / seconds
+        for engine in (OURS, row.get("fastest_peer", OURS))
+        if (seconds := _of(row, engine, "seconds"))
+    ]
+    figures = [
+        _cell(row.get("ratio"), "{:.2f}x*" if lacks_peers(row) else "{:.2f}x"),
+        _cell(max(spreads, default=None), "{:.0%}"),
+        _cell(row["peak_share"], "{:.0%} FMA") if "peak_share" in row else _cell(row.get("copy_share"), "{:.0%} copy"),
+        _cell(_quotient(row.get("one_thread", {}).get("seconds"), _of(row, OURS, "seconds")), "{:.2f}x"),
+        _cell(_of(row, OURS, "error"), "{:.0e}"),
+    ]
+    return "\n".join([_line(f"  {row['name']}", times, figures), *_failures(row)])
+
+
+def lacks_peers(row: Row) -> bool:
+    return bool(row.get("absent_peers") or row["failures"].keys() & ENGINES.keys())
+
+
+def closing(results: Results) -> str:
+    """What follows the timings: the costs other than a call's time, and the summary."""
+    lines = []
+    if costs := [line for row in results.workloads if (line := _costs(row))]:
+        titles = ["cold", "cold " + TORCH_COMPILE, "cold " + JAX, "warm", "memory", "memory " + TORCH]
+        lines += ["", COSTS_LEGEND, "", _line("costs", titles, [], 19), *costs]
+    lines.append("")
+    for suite, rows in results.suites.items():
+        if mean := mean_ratio(rows):
+            compared = [row for row in rows if row.get("ratio")]
+            lowest, starred = min(compared, key=lambda row: row["ratio"]), sum(map(lacks_peers, compared))
+            lines.append(
+                f"{suite}: geometric mean {mean:.2f}x over {len(compared)} of {len(rows)} rows, lowest "
+                f"{lowest['ratio']:.2f}x ({lowest['name']})" + f"; {starred} without some peer" * bool(starred)
+            )
+    shares = {
+        row["name"]: share
+        for row in results.workloads
+        if (share := _quotient(_of(row, OURS, "first_seconds"), _of(row, TORCH_COMPILE, "first_seconds")))
+    }
+    if shares:
+        worst = max(shares, key=shares.__getitem__)
+        lines.append(f"cold compile: at most {shares[worst]:.2f} of {TORCH_COMPILE}'s ({worst})")
+    for row in results.workloads:
+        if row.get("call_overhead"):
+            times = [
+                f"{name} {1e6 * each['seconds']:.2f} us" for name, each in row["engines"].items() if each["seconds"]
+            ]
+            lines.append(f"a cached call ({row['name']}): {', '.join(times)}")
+    if growth := results.growth:
+        for kind in [kind for kind in ("calls", "shapes") if kind in growth]:
+            readings = ", ".join(f"{size / MEGABYTE:.1f}" for size in growth[kind]["resident_bytes"])
+            lines.append(f"resident MB over {growth[kind]['count']:,} {kind}: {readings}")
+        lines += _failures(growth)
+    if failed := [row["name"] for row in results.workloads if row["failures"]]:
+        lines.append(f"failures in: {', '.join(failed)}")
+    return "\n".join(lines)
+
+
+def whole(results: Results) -> str:
+    """What a run prints as it goes, from saved results."""
+    parts = [*map(setup, results.runs), LEGEND]
+    for suite, rows in results.suites.items():
+        engines = [engine for engine in ENGINES if any(engine in row["engines"] for row in rows)]
+        parts.append("\n".join([heading(suite, engines), *(timings(row, engines) for row in rows)]))
+    return "\n\n".join(parts) + "\n" + closing(results)
+
+
+def _costs(row: Row) -> str | None:
+    seconds = [_of(row, engine, "first_seconds") for engine in (OURS, TORCH_COMPILE, JAX)]
+    seconds.append(row.get("warm_start", {}).get("seconds"))
+    sizes = [_quotient(row.get("peak_bytes", {}).get(engine), MEGABYTE) for engine in (OURS, TORCH)]
+    cells = [_cell(each, "{:.2f}") for each in seconds] + [_cell(each, "{:.0f}") for each in sizes]
+    return _line(f"  {row['name']}", cells, [], 19) if any([*seconds, *sizes]) else None
+
+
+def _failures(row: Row) -> list[str]:
+    return [f"    {what}: {reason}" for what, reason in row["failures"].items()]
+
+
+def _of(row: Row, engine: str, name: str) -> Any:
+    return row["engines"].get(engine, {}).get(name)
+
+
+def _quotient(above: float | None, below: float | None) -> float | None:
+    return above / below if above is not None and below else None
+
+
+def _cell(value: float | None, form: str) -> str:
+    return "-" if value is None else form.format(value)
+
+
+def _milliseconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{1e3 * seconds:.{4 if seconds < 1e-3 else 2}f}"
+
+
+def _line(label: str, times: list[str], figures: list[str], width: int = 14) -> str:
+    return label.ljust(30) + "".join([*(cell.rjust(width) for cell in times), *(cell.rjust(10) for cell in figures)])

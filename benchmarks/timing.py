@@ -1,22 +1,23 @@
 """Check the engines' results on a workload, then time them in turns."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import median
 
 import numpy as np
 
 from benchmarks.engines import OURS
+from benchmarks.programs import Arrays, Program
 from benchmarks.worker import EngineError, Worker
 from benchmarks.workloads import Workload
 
 # Many short turns spread a noisy neighbour's bursts over all the engines.
-ROUNDS = 7
-TURN_SECONDS = 0.2
-# Idle thread pools spin before they sleep, and would take cores from the next engine.
-REST_SECONDS = 0.3
+ROUNDS = 5
+TURN_SECONDS = 0.15
+# A peer that is this many times slower than another after two rounds cannot decide the ratio, and sits out the rest.
+OUTCLASSED = 2.5
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Measurement:
     round_seconds: list[float] = field(default_factory=list)  # the median call of each round
     error: float | None = None  # as a share of the reference's largest magnitude
     failure: str | None = None
+    first_seconds: float | None = None  # compiling and the first call
 
     @property
     def seconds(self) -> float | None:
@@ -55,42 +57,61 @@ class Comparison:
         return times[peer] / times[OURS] if peer and OURS in times else None
 
 
-def checked_error(result: np.ndarray, reference: np.ndarray, tolerance: float) -> float:
-    if result.shape != reference.shape or result.dtype != np.float32:
-        raise EngineError(f"wrong result: {result.dtype}{result.shape}, expected float32{reference.shape}")
+def checked_error(result: np.ndarray, reference: np.ndarray, tolerance: float, dtype: type = np.float32) -> float:
+    if result.shape != reference.shape or result.dtype != dtype:
+        expected = f"{np.dtype(dtype)}{reference.shape}"
+        raise EngineError(f"wrong result: {result.dtype}{result.shape}, expected {expected}")
     error = float(np.abs(result - reference).max() / np.abs(reference).max())
     if not error <= tolerance:  # NaN must fail too
         raise EngineError(f"wrong result: its error is {error:.1e}, and {tolerance:.0e} is allowed")
     return error
 
 
-def compare(workload: Workload, workers: list[Worker], rounds: int) -> Comparison:
-    program = workload.program
-    reference = program.reference()
-    measurements = {worker.engine: Measurement() for worker in workers}
+def largest_error(outcome: Arrays, reference: Arrays, program: Program) -> float:
+    """Raises EngineError unless every array of the reference is matched within its tolerance."""
+    errors = []
+    for name, expected in reference.items():
+        if name not in outcome:
+            raise EngineError(f"wrong result: {name} is missing")
+        try:
+            errors.append(checked_error(outcome[name], expected, program.tolerance_of(name), program.dtype))
+        except EngineError as error:
+            raise EngineError(f"{error} ({name})") from None
+    return max(errors)
 
-    def healthy() -> list[Worker]:
-        return [worker for worker in workers if not measurements[worker.engine].failure]
+
+def compare(
+    program: Program, reference: Arrays, workers: dict[str, Worker], caches: Path, rounds: int, seconds: float
+) -> dict[str, Measurement]:
+    """Each worker compiles into the folder of its label in `caches`, while the others are idle."""
+    measurements = {label: Measurement() for label in workers}
+
+    def healthy() -> list[str]:
+        return [label for label in workers if not measurements[label].failure]
+
+    def outclassed(label: str) -> bool:
+        best = {peer: min(measurements[peer].round_seconds) for peer in healthy() if workers[peer].engine != OURS}
+        return label in best and best[label] > OUTCLASSED * min(best.values())
 
     @contextmanager
-    def recording(worker: Worker) -> Iterator[Measurement]:
+    def recording(label: str) -> Iterator[Measurement]:
         try:
-            yield measurements[worker.engine]
+            yield measurements[label]
         except EngineError as error:
-            measurements[worker.engine].failure = str(error)
+            measurements[label].failure = str(error)
 
-    for worker in workers:
-        with recording(worker):
-            worker.request("prepare", program)
-            checked_error(worker.request("result"), reference, program.tolerance)
+    for label, worker in workers.items():
+        with recording(label) as measurement:
+            measurement.first_seconds, outcome = worker.request("prepare", program, caches / label)
+            largest_error(outcome, reference, program)
     for round_number in range(rounds):
         # Alternating the order keeps any engine from always following the same one.
-        for worker in healthy()[:: -1 if round_number % 2 else 1]:
-            time.sleep(REST_SECONDS)
-            with recording(worker) as measurement:
-                measurement.round_seconds.append(median(worker.request("time_calls", TURN_SECONDS)))
+        for label in healthy()[:: -1 if round_number % 2 else 1]:
+            if round_number < 2 or not outclassed(label):
+                with recording(label) as measurement:
+                    measurement.round_seconds.append(workers[label].request("time_calls", seconds))
     # Later calls reuse buffers and cached programs, so they can go wrong where the first did not.
-    for worker in healthy():
-        with recording(worker) as measurement:
-            measurement.error = checked_error(worker.request("result"), reference, program.tolerance)
-    return Comparison(workload, measurements)
+    for label in healthy():
+        with recording(label) as measurement:
+            measurement.error = largest_error(workers[label].request("finish"), reference, program)
+    return measurements

@@ -5,72 +5,160 @@ standard input and output: a method name with its arguments one way, a result or
 """
 
 import contextlib
+import gc
 import importlib
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import time
 import traceback
 from pathlib import Path
+from statistics import median
 from typing import Any
 
-import numpy as np
-
+from benchmarks import memory
 from benchmarks.engines import ENGINES, Prepared, environment
-from benchmarks.programs import Program
+from benchmarks.fusion import Tiny
+from benchmarks.programs import Arrays, Program, Reference
 
 ROOT = Path(__file__).resolve().parents[1]
-FEWEST_CALLS = 3
+# Quicker calls are timed in batches, so that reading the clock is no part of them.
+SHORTEST_SAMPLE = 1e-4
+# The second step is the first to reuse memory, and the third shows whether that settled.
+MEMORY_CALLS = 3
 
 
 class EngineError(Exception):
     """An engine raised, died or gave a wrong result."""
 
 
+def settle() -> None:
+    """Idle thread pools spin before they sleep, and would take cores from the next engine."""
+    for _ in range(50):
+        before = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - before < 0.002:
+            return
+
+
 class Server:
+    program: Program
     prepared: Prepared
 
     def __init__(self, engine: str, threads: int) -> None:
         self.engine = ENGINES[engine]
         self.threads = threads
+        self.first_cache: Path | None = None
 
     def versions(self) -> dict[str, str]:
         modules = {name: importlib.import_module(name) for name in self.engine.packages}
         return {name: str(getattr(module, "__version__", "unknown")) for name, module in modules.items()}
 
-    def prepare(self, program: Program) -> None:
-        self.prepared = self.engine.prepare(program, self.threads)
+    def start_compiler(self, cache: Path) -> float:
+        """Compile a trivial function, and return the seconds that took. No workload then pays for what is done once."""
+        seconds, _ = self.prepare(Tiny(7), cache)
+        self.first_cache = cache
+        return seconds
 
-    def result(self) -> np.ndarray:
-        return self.prepared.to_numpy(self.prepared.call())
+    def reference(self, program: Program, folder: Path) -> tuple[Program, Reference]:
+        """The program `stored` in the folder, and its reference, which is kept there too."""
+        program, file = program.stored(folder), folder / f"{program!r}.pickle"
+        if not file.exists():
+            (unfinished := folder / "unfinished.pickle").write_bytes(pickle.dumps(program.reference()))
+            unfinished.rename(file)
+            settle()
+        return program, pickle.loads(file.read_bytes())
 
-    def time_calls(self, seconds: float) -> list[float]:
-        """Call the program for about `seconds`, and return the duration of each call."""
+    def _load(self, program: Program, cache: Path) -> None:
+        # A process stores what it compiles only once, and a later process would miss that in this folder.
+        if self.first_cache and self.first_cache.is_dir() and not cache.exists():
+            shutil.copytree(self.first_cache, cache)
+        self.engine.use_cache(cache)
+        self.program, self.start = program, self.engine.load(program, self.threads)
+
+    def prepare(self, program: Program, cache: Path) -> tuple[float, Arrays]:
+        """The seconds that compiling and the first call took, and that call's outcome."""
+        self._load(program, cache)
+        start = time.perf_counter()
+        self.prepared = self.start()
+        result = self.prepared.call()
+        seconds = time.perf_counter() - start
+        settle()
+        return seconds, program.observed(self.prepared.fetch(result))
+
+    def time_calls(self, seconds: float) -> float:
+        """Call the program for about `seconds`, and return the median duration."""
         call = self.prepared.call
-        call()  # The other engines' turns left the caches cold and this engine's threads asleep.
-        durations: list[float] = []
-        deadline = time.perf_counter() + seconds
-        while len(durations) < FEWEST_CALLS or time.perf_counter() < deadline:
+
+        def sample(count: int) -> float:
             start = time.perf_counter()
+            for _ in range(count):
+                call()
+            return (time.perf_counter() - start) / count
+
+        # Otherwise a step would fit its one batch in the end, and its gradients would become subnormal.
+        self.prepared.restore()
+        durations = [sample(1)]
+        # The others' turns left the caches cold and this engine's threads asleep, which only a long call can ignore.
+        if durations[0] < seconds:
+            deadline, durations = time.perf_counter() + seconds, [sample(1)]
+            count = max(1, int(SHORTEST_SAMPLE / durations[0]))
+            while time.perf_counter() < deadline:
+                durations.append(sample(count))
+        settle()
+        return median(durations)
+
+    def finish(self) -> Arrays:
+        """The outcome of one more call on the initial state. The program's memory is then given up."""
+        self.prepared.restore()
+        outcome = self.program.observed(self.prepared.fetch(self.prepared.call()))
+        del self.prepared, self.start
+        gc.collect()
+        settle()
+        return outcome
+
+    def warm_start(self, program: Program, cache: Path) -> dict[str, Any]:
+        """For a new tracejit worker, given a cache that another has filled."""
+        if "tracejit" in sys.modules:
+            raise EngineError("tracejit was imported before the clock started")
+        start = time.perf_counter()
+        importlib.import_module("tracejit")
+        import_seconds = time.perf_counter() - start
+        seconds, outcome = self.prepare(program, cache)
+        if "numba" in sys.modules:
+            raise EngineError("it compiled code that it should have found in the cache")
+        return {"seconds": import_seconds + seconds, "import_seconds": import_seconds, "outcome": outcome}
+
+    def peak_memory(self, program: Program, cache: Path) -> int:
+        """For a new worker: the most bytes that the first calls add to a process that holds the state and inputs."""
+        self._load(program, cache)
+        before = memory.reset_peak()
+        call = self.start().call
+        for _ in range(MEMORY_CALLS):
             call()
-            durations.append(time.perf_counter() - start)
-        return durations
+        return memory.peak_bytes() - before
+
+    def memory_growth(self, cache: Path, calls: int, shapes: int) -> dict[str, Any]:
+        self.engine.use_cache(cache)
+        return memory.growth(calls, shapes)
 
 
 class Worker:
     """Starts on the first request, and again after a crash, so that a crash costs only one workload."""
 
-    def __init__(self, engine: str, threads: int) -> None:
+    def __init__(self, engine: str, threads: int, variables: dict[str, str] | None = None) -> None:
         self.engine = engine
         self.threads = threads
+        self.variables = variables or {}
         self._process: subprocess.Popen[bytes] | None = None
 
     def command(self) -> list[str]:
         return [sys.executable, "-m", "benchmarks.worker", self.engine, str(self.threads)]
 
     def settings(self) -> dict[str, str]:
-        return environment(self.engine, self.threads)
+        return environment(self.threads) | self.variables
 
     def request(self, method: str, *arguments: object) -> Any:
         """Run a method of `Server` in the worker."""

@@ -1,8 +1,12 @@
-"""The table of what is timed, and against whom."""
+"""The table of what is timed."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+from benchmarks.fusion import Adam, LayerNorm, LayerNormGradient, PairwiseDistances, Rrelu, Stencil, Tiny
+from benchmarks.networks import Inference, Training
 from benchmarks.programs import ConvBlock, Gelu, Matmul, Program, Softmax
+from benchmarks.training import Mlp
 
 
 class Workload(NamedTuple):
@@ -11,20 +15,69 @@ class Workload(NamedTuple):
     program: Program
 
 
-# The engines that tracejit is compared with in each suite.
-PEERS = {"inference": ("torch.compile", "onnxruntime"), "matmul": ("numpy",), "fusion": ("jax.jit",)}
+def _sized(suite: str, name: str, kind: Callable[..., Program], *shapes: tuple[int, ...]) -> list[Workload]:
+    return [Workload(f"{name}-{'x'.join(map(str, shape))}", suite, kind(*shape)) for shape in shapes]
+
+
+def _block(size: int, channels_in: int, channels_out: int, side: int, batch: int, stride: int = 1) -> Workload:
+    name = f"conv{size}x{size}{f's{stride}' * (stride > 1)}-{channels_in}to{channels_out}-{side}x{side}-n{batch}"
+    return Workload(name, "inference", ConvBlock(size, channels_in, channels_out, side, batch, stride))
+
+
+def _network(suite: str, model: str, side: int, batch: int) -> Workload:
+    name = f"{model.removeprefix('imagenet_')}-{side}-n{batch}"
+    if suite == "training":
+        return Workload(f"train-{name}", suite, Training(model, side, batch))
+    return Workload(name, suite, Inference(model, side, batch))
+
+
+def _mlp(batch: int) -> Workload:
+    return Workload(f"train-mlp-n{batch}", "training", Mlp(batch))
+
+
+_MATRIX_FUNCTIONS = {
+    "gelu": Gelu,
+    "softmax": Softmax,
+    "layernorm": LayerNorm,
+    "layernorm-grad": LayerNormGradient,
+    "rrelu": Rrelu,
+    "adam": Adam,
+    "stencil": Stencil,
+}
+# One that fits the second-level caches, an odd one that fits the third, and one that streams from memory.
+_MATRICES = (128, 512), (777, 1003), (4096, 4096)
+_SIDES = {"darknet19": 416, "yolov2": 416, "vgg16": 224, "imagenet_resnet50": 224, "inception_v4": 299}
 
 WORKLOADS = [
-    Workload("conv3x3-128to256-52x52-n1", "inference", ConvBlock(3, 128, 256, side=52)),
-    Workload("conv3x3-128to256-52x52-n8", "inference", ConvBlock(3, 128, 256, side=52, batch=8)),
-    Workload("conv1x1-512to256-26x26-n1", "inference", ConvBlock(1, 512, 256, side=26)),
-    Workload("conv3x3-512to1024-13x13-n1", "inference", ConvBlock(3, 512, 1024, side=13)),
-    Workload("conv3x3-3to32-208x208-n1", "inference", ConvBlock(3, 3, 32, side=208)),
-    Workload("conv3x3s2-37to50-45x45-n3", "inference", ConvBlock(3, 37, 50, side=45, batch=3, stride=2)),
-    Workload("matmul-1024x1024x1024", "matmul", Matmul(1024, 1024, 1024)),
-    Workload("matmul-701x513x1001", "matmul", Matmul(701, 513, 1001)),
-    Workload("gelu-1024x1024", "fusion", Gelu(1024, 1024)),
-    Workload("gelu-777x1003", "fusion", Gelu(777, 1003)),
-    Workload("softmax-1024x1024", "fusion", Softmax(1024, 1024)),
-    Workload("softmax-777x1003", "fusion", Softmax(777, 1003)),
+    *(each for name, kind in _MATRIX_FUNCTIONS.items() for each in _sized("fusion", name, kind, *_MATRICES)),
+    *_sized("fusion", "pairwise", PairwiseDistances, (2048, 2048, 3), (701, 1003, 37)),
+    *_sized("fusion", "tiny", Tiny, (8,)),
+    *_sized("matmul", "matmul", Matmul, (1024, 1024, 1024), (701, 513, 1001)),
+    _block(3, 128, 256, side=52, batch=1),
+    _block(3, 128, 256, side=52, batch=8),
+    _block(1, 512, 256, side=26, batch=1),
+    _block(3, 512, 1024, side=13, batch=1),
+    _block(3, 3, 32, side=208, batch=1),
+    _block(3, 37, 50, side=45, batch=3, stride=2),
+    *(_network("inference", model, side, batch) for model, side in _SIDES.items() for batch in (1, 8)),
+    _mlp(1000),
+    _mlp(77),
+    _network("training", "autoencoder", 28, 128),
+    _network("training", "darknet19", 224, 8),
+    _network("training", "imagenet_resnet50", 224, 8),
+]
+
+# Each kind of program once, to show that everything works. VGG16's dense layer fixes its side.
+_SMALL_SIDES = {"darknet19": 64, "yolov2": 64, "vgg16": 224, "imagenet_resnet50": 64, "inception_v4": 75}
+SMALL = [
+    *(each for name, kind in _MATRIX_FUNCTIONS.items() for each in _sized("fusion", name, kind, (67, 101))),
+    *_sized("fusion", "pairwise", PairwiseDistances, (19, 33, 5)),
+    *_sized("fusion", "tiny", Tiny, (8,)),
+    *_sized("matmul", "matmul", Matmul, (9, 20, 13)),
+    _block(3, 5, 7, side=9, batch=3, stride=2),
+    *(_network("inference", model, side, 1) for model, side in _SMALL_SIDES.items()),
+    _mlp(5),
+    _network("training", "autoencoder", 28, 5),
+    _network("training", "darknet19", 64, 4),
+    _network("training", "imagenet_resnet50", 64, 4),
 ]

@@ -1,26 +1,203 @@
-"""The GPU benchmark and `make gpu-check`, at sizes that the emulator can run. No figure is looked at."""
+"""The benchmarks and `make gpu-check`, at tiny sizes and without the compiled peers. No time is looked at."""
 
 import json
 import os
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
 
+from benchmarks import ceilings, memory, results, worker, workloads
+from benchmarks import report as cpu_report
+from benchmarks.__main__ import main
 from benchmarks.engines import OURS
+from benchmarks.fusion import Adam, Rrelu, Stencil, Tiny
 from benchmarks.gpu import report
 from benchmarks.gpu.timing import checked_outcome
 from benchmarks.gpu.worker import GpuWorker, OutOfTime, Server
 from benchmarks.gpu.workloads import TINY, WORKLOADS
-from benchmarks.timing import Comparison, Measurement
+from benchmarks.networks import Network
+from benchmarks.timing import Comparison, Measurement, compare, largest_error
+from benchmarks.training import Mlp
 from benchmarks.worker import EngineError
 from tests.support import ROOT, interpreting
 from tools import gpu_check
 
 # The demo's network is slow to compile, and test_examples.py runs it.
 QUICK = [workload for workload in TINY if "demo" not in workload.name]
+
+# A network's reference needs PyTorch.
+PLAIN = [workload for workload in workloads.SMALL if not isinstance(workload.program, Network)]
+linux_only = pytest.mark.skipif(not memory.STATUS.exists(), reason="resident memory is read from /proc")
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """A server points this variable at its folder, and the fixture puts it back."""
+    monkeypatch.setenv("TRACEJIT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(worker, "settle", lambda: None)
+    return tmp_path
+
+
+def without_peers(folder, *options):
+    for peer in "torch", "jax", "onnxruntime":
+        (folder / f"{peer}.py").write_text("raise ModuleNotFoundError('hidden')")
+    command = [sys.executable, "-m", "benchmarks", "--rounds", "1", "--json", folder / "out.json", *options]
+    variables = os.environ | {"PYTHONPATH": str(folder)}
+    return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("workload", PLAIN, ids=lambda workload: workload.name)
+def test_tracejit_and_numpy_agree_with_the_reference_before_and_after_timing(workload, cache):
+    program, reference = workload.program, workload.program.reference().outcome
+    for engine in {OURS, "numpy"} & {OURS, *program.peers}:
+        server = worker.Server(engine, 1)
+        largest_error(server.prepare(program, cache)[1], reference, program)
+        assert server.time_calls(1e-3) > 0
+        largest_error(server.finish(), reference, program)
+
+
+def test_a_network_is_stored_once_and_runs_from_its_file(cache):
+    (unstored,) = [workload.program for workload in workloads.SMALL if "autoencoder" in workload.name]
+    program = unstored.stored(cache)
+    written = program.file.stat().st_mtime_ns
+    assert unstored.stored(cache).file.stat().st_mtime_ns == written
+    state, inputs = program.state(), program.inputs()
+    with interpreting():
+        losses = [program.in_tracejit()(state, *inputs) for _ in range(2)]
+    assert losses[1] < losses[0]
+    assert all(not np.array_equal(state[name], value) for name, value in program.state().items())
+
+
+@pytest.mark.parametrize(
+    ("program", "name", "spoil"),
+    [
+        (Tiny(8), "result", lambda x: x * np.float32("nan")),
+        (Tiny(8), "result", lambda x: x[1:]),
+        (Stencil(9, 9), "result", lambda x: x.astype(np.float32).astype(np.float64)),
+        (Adam(9, 9), "parameters", lambda _: Adam(9, 9).state()["parameters"]),
+        (Rrelu(67, 101), "result", lambda y: np.where(y < 0, 0.23 * Rrelu(67, 101).inputs()[0], y)),
+        (Mlp(5), "velocity.weights1", lambda x: 1.1 * x),
+        (Mlp(5), "weights2", lambda _: Mlp(5).state()["weights2"]),
+    ],
+    ids=["nan", "shape", "precision", "no update", "one slope", "gradient", "no descent"],
+)
+def test_a_wrong_outcome_is_refused(program, name, spoil):
+    state, reference = program.state(), program.reference().outcome
+    outcome = {"result": program.apply(np, state, *program.inputs())} | state
+    largest_error(program.observed(outcome), reference, program)
+    with pytest.raises(EngineError, match="wrong result"):
+        largest_error(program.observed(outcome | {name: spoil(outcome[name])}), reference, program)
+
+
+class Scripted:
+    """A worker whose calls take `seconds`, and whose last result is off by `drift`."""
+
+    def __init__(self, engine, seconds, drift=0):
+        self.engine, result = engine, np.ones(1, np.float32)
+        self.replies = {"prepare": (1, {"result": result}), "time_calls": seconds, "finish": {"result": result + drift}}
+
+    def request(self, method, *_):
+        return self.replies[method]
+
+
+def test_the_ratio_is_to_the_fastest_peer_that_stayed_right(tmp_path):
+    team = [Scripted(OURS, 8), Scripted("numpy", 9), Scripted("torch", 2), Scripted("jax.jit", 1, drift=0.1)]
+    measurements = compare(Tiny(1), {"result": np.ones(1)}, {each.engine: each for each in team}, tmp_path, 4, 0)
+    comparison = Comparison(PLAIN[0], measurements)
+    assert (comparison.fastest_peer, comparison.ratio) == ("torch", 0.25)
+    assert "wrong result" in measurements["jax.jit"].failure
+    assert [len(each.round_seconds) for each in measurements.values()] == [4, 2, 4, 4]
+
+
+def test_a_warm_start_that_compiles_is_refused(tmp_path):
+    with closing(worker.Worker(OURS, 1)) as cold, pytest.raises(EngineError, match="should have found in the cache"):
+        cold.request("warm_start", Tiny(8), tmp_path)
+
+
+@linux_only
+def test_the_peak_sees_memory_that_was_freed_and_can_be_reset():
+    before = memory.reset_peak()
+    np.ones(128 << 20, np.uint8)
+    assert memory.peak_bytes() - before > 100 << 20
+    before = memory.reset_peak()
+    assert memory.peak_bytes() - before < 28 << 20
+
+
+def test_a_copy_too_small_to_time_has_no_bandwidth():
+    assert ceilings.copy_bandwidth(1 << 10, 2, 1e-3) is None
+    assert ceilings.copy_bandwidth(1 << 20, 2, 1e-3) > 0
+
+
+@linux_only
+def test_a_run_measures_everything_and_marks_missing_peers(tmp_path):
+    extras = ["--extras", "warm", "memory", "scaling", "growth"]
+    run = without_peers(tmp_path, "--small", "--only", "tiny", "mlp", "--seconds", "1e-3", "--threads", "2", *extras)
+    assert run.returncode == 0, run.stdout + run.stderr
+    saved = results.Results.read(tmp_path / "out.json")
+    assert set(saved.runs[0]["skipped"]) == {"torch", "torch.compile", "jax.jit", "onnxruntime"}
+    tiny, mlp = saved.workloads
+    for row in tiny, mlp:
+        assert row["ratio"] == row["engines"]["numpy"]["seconds"] / row["engines"][OURS]["seconds"]
+        assert row["engines"][OURS]["first_seconds"] and row["warm_start"]["seconds"]
+    assert mlp["peak_bytes"][OURS] and mlp["one_thread"]["seconds"] and mlp["peak_share"]
+    assert len(saved.growth["shapes"]["resident_bytes"]) > 1
+    assert run.stdout.count("x*") == 2
+    assert run.stdout == cpu_report.whole(saved) + "\n"
+
+
+def test_a_workload_without_a_reference_fails_and_the_run_goes_on(tmp_path):
+    run = without_peers(tmp_path, "--small", "--quick", "--only", "autoencoder", "tiny", "--seconds", "1e-3")
+    assert run.returncode == 1
+    assert [list(row["failures"]) for row in results.Results.read(tmp_path / "out.json").workloads] == [
+        [],
+        ["reference"],
+    ]
+
+
+def saved_run(file, ratios, threads=2):
+    rows = [{"name": name, "suite": "fusion", "run": file.stem, "ratio": ratio} for name, ratio in ratios.items()]
+    results.Results([{"started": file.stem, "processor": "some", "threads": threads}], rows).save(file)
+    return file
+
+
+def test_merging_keeps_each_workloads_latest_row_in_the_tables_order(tmp_path):
+    first, second = (workload.name for workload in workloads.WORKLOADS[:2])
+    old, new = saved_run(tmp_path / "old", {second: 8}), saved_run(tmp_path / "new", {first: 2})
+    merged = results.merge([saved_run(tmp_path / "oldest", {second: 1}), old, new])
+    assert [(row["name"], row["run"]) for row in merged.workloads] == [(first, "new"), (second, "old")]
+    assert [run["started"] for run in merged.runs] == ["old", "new"]
+    assert results.mean_ratio(merged.workloads) == pytest.approx(4)
+    with pytest.raises(ValueError, match="--threads 1"):
+        results.merge([old, saved_run(tmp_path / "serial", {first: 2}, threads=1)])
+
+
+def test_workloads_are_chosen_by_suite_or_by_part_of_a_name(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", "benchmarks --list --only resnet50 matmul --skip training 701 n8".split())
+    assert main() == 0
+    assert capsys.readouterr().out.split() == ["matmul", "matmul-1024x1024x1024", "inference", "resnet50-224-n1"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--only nothing", "matches nothing"),
+        ("--only gelu --skip fusion", "leaves no workload"),
+        ("--seconds 0", "positive number"),
+        ("--chart chart.gif", "end in .svg or .png"),
+        ("--merge README.md", "cannot be read"),
+        ("--dry-run", "needs --device cuda"),
+        ("--device cuda --quick", "needs --device cpu"),
+    ],
+)
+def test_a_mistaken_option_is_explained(options, message, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["benchmarks", *options.split()])
+    with pytest.raises(SystemExit):
+        main()
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("workload", QUICK, ids=lambda workload: workload.name)
@@ -65,11 +242,7 @@ def test_a_worker_that_overruns_is_ended(monkeypatch):
 
 
 def test_a_dry_run_skips_missing_peers(tmp_path):
-    for peer in "torch", "jax":
-        (tmp_path / f"{peer}.py").write_text("raise ModuleNotFoundError('hidden')")
-    options = ["--device", "cuda", "--dry-run", "--only", "adam", "--rounds", "1", "--json", tmp_path / "out.json"]
-    command, variables = [sys.executable, "-m", "benchmarks", *options], os.environ | {"PYTHONPATH": str(tmp_path)}
-    result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    result = without_peers(tmp_path, "--device", "cuda", "--dry-run", "--only", "adam")
     assert result.returncode == 0, result.stderr
     assert "1 timed, 0 failed" in result.stdout
     assert len(json.loads((tmp_path / "out.json").read_text())["skipped"]) == 4
