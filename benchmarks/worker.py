@@ -73,8 +73,8 @@ class Server:
 
     def _load(self, program: Program, cache: Path) -> None:
         # A process stores what it compiles only once, and a later process would miss that in this folder.
-        if self.first_cache and self.first_cache.is_dir() and not cache.exists():
-            shutil.copytree(self.first_cache, cache)
+        if self.first_cache and self.first_cache.is_dir():
+            shutil.copytree(self.first_cache, cache, dirs_exist_ok=True)
         self.engine.use_cache(cache)
         self.program, self.start = program, self.engine.load(program, self.threads)
 
@@ -123,11 +123,12 @@ class Server:
         """For a new tracejit worker, given a cache that another has filled."""
         if "tracejit" in sys.modules:
             raise EngineError("tracejit was imported before the clock started")
+        entries = set(cache.rglob("*"))
         start = time.perf_counter()
         importlib.import_module("tracejit")
         import_seconds = time.perf_counter() - start
         seconds, outcome = self.prepare(program, cache)
-        if "numba" in sys.modules:
+        if set(cache.rglob("*")) - entries:
             raise EngineError("it compiled code that it should have found in the cache")
         return {"seconds": import_seconds + seconds, "import_seconds": import_seconds, "outcome": outcome}
 
