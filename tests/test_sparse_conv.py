@@ -113,8 +113,16 @@ def test_a_matrix_too_large_to_be_dense():
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
 def test_bias_and_activation_fuse(target):
-    layer = strict(lambda x, m, b: nn.relu(nn.sparse_conv(x, m, b, size=3, padding=1)), target)
+    layer = strict(lambda x, m, b: nn.relu(nn.sparse_conv(x, m, b, size=3)), target)
     assert len(layer.explain(X, freeze(ragged([5, 4, 5], 36)), normal(3)).kernels) == 1
+
+
+def test_after_a_convolution_maps_are_read_in_runs_and_without_masks():
+    layers = strict(lambda x, w, m: nn.sparse_conv(nn.conv(x, w), m, size=3, padding=1))
+    source = layers.explain(normal(1, 4, 9, 40), normal(32, 4, 1, 1), ragged([5, 4, 5], 288)).kernels[-1].source
+    across = re.search(r"(i\d) < 40", source)[1]
+    (read,) = [line for line in source.splitlines() if "clamp" in line and across in line]
+    assert re.search(rf"{across}\b(?!\*)", read) and " if " not in read
 
 
 def test_the_backward_pass_has_no_scatter_and_stores_no_products():

@@ -54,16 +54,26 @@ def sparse_conv(
     dtype = np.result_type(x.dtype, np.float32, values.dtype if values.dtype.kind == "f" else np.float32)
     weights = values.reshape(-1)[: outline.entries].astype(dtype)
 
-    section = ops.Section.box((0, 0, *[before for before, _ in pairs]), x.shape)
-    padded = ops.Pad(section, (*x.shape[:2], *[extent + sum(pair) for extent, pair in zip(x.shape[2:], pairs)]))
-    windows = Tracer.holding(ops.Window(sizes, strides)(padded(as_value(x, dtype))))
+    windows = Tracer.holding(ops.Window(sizes, strides)(_whole_maps(x, pairs, dtype)))
     taps, places = range(2 + rank, 2 + 2 * rank), range(2, 2 + rank)
-    maps = windows.transpose(1, *taps, 0, *places).reshape(outline.shape[1], len(x), *counts)
+    maps = windows.transpose(0, *taps, 1, *places).reshape(outline.shape[1], len(x), *counts)
     y = Tracer.holding(_product(outline, tables, weights, maps)).swapaxes(0, 1)
     y = Tracer.holding(y.read(), like(x, y.shape))
     if b is not None:
         y = y + per_channel("b", floating("b", b), y, y.shape[1])
     return y.astype(x.dtype, copy=False)
+
+
+def _whole_maps(x: Any, pairs: list[tuple[int, int]], dtype: np.dtype) -> Value:
+    """x, padded and as (C, N, *spatial), in memory where each map is one run. Entries then read it without masks."""
+    maps = as_value(x.swapaxes(0, 1), dtype)
+    if x.read().node is None and x.element_strides[-1] == 1 and not any(map(any, pairs)):
+        return maps
+    shape = (*maps.shape[:2], *[extent + sum(pair) for extent, pair in zip(maps.shape[2:], pairs)])
+    maps = ops.Pad(ops.Section.box((0, 0, *[before for before, _ in pairs]), maps.shape), shape)(maps)
+    # A computed value may lie channels-last. A concatenation is stored, and in row-major order if it starts with zeros.
+    stored = ops.concat([ops.full(0, maps.type.with_shape((1, *shape[1:]))), maps], 0)
+    return ops.Slice(ops.Section.along(stored.shape, 0, 1, shape[0]))(stored)
 
 
 def _origin(matrix: Any) -> Origin:
