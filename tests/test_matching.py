@@ -2,6 +2,7 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -118,6 +119,17 @@ def test_patch_correlation_is_a_product(radius, target):
     report = strict(nn.patch_correlation, target).explain(normal(2, 18, 32, 48), 4, radius=radius, normalize="static")
     kinds = [kernel.kind for kernel in report.kernels]
     assert "reduce" not in kinds and len({"conv", "matmul"} & set(kinds)) == 1
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_16_bit_floats_are_rounded_only_at_the_end(dtype):
+    """The squares of these numbers overflow float16."""
+    x, table = (300 * normal(1, 4, 4, 4)).astype(dtype), normal(4, 3, 3, dtype=np.float16)
+    results = strict(lambda x: [nn.pixel_norm(x), nn.border_rectification(x, table), nn.patch_correlation(x, 2)])(x)
+    wide = x.astype(float)
+    for y, expected in zip(results, [pixel_norm(wide), border_rectification(wide, table), patch_correlation(wide, 2)]):
+        assert y.dtype == dtype
+        np.testing.assert_allclose(y.astype(float), expected, rtol=float(ml_dtypes.finfo(dtype).eps), atol=1e-6)
 
 
 def test_derivatives_of_pixel_norm(device):

@@ -5,6 +5,7 @@ import re
 import weakref
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 from scipy import sparse
@@ -61,6 +62,23 @@ def test_values(case, device):
     b = normal(matrix.shape[0], dtype=x.dtype)
     actual = strict(lambda x, matrix, b: nn.sparse_conv(x, matrix, b, **options), device)(x, matrix, b)
     assert_same(actual, reference(x, matrix, b, **options))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_16_bit_floats_are_summed_in_float32(dtype, device):
+    matrix, x = sparse.csr_array(np.ones((1, 3), np.float32)), np.array([4096, 1, -4096], dtype).reshape(1, 3, 1)
+    y, gradient = strict(
+        lambda x: (nn.sparse_conv(x, matrix), grad(lambda x: nn.sparse_conv(x, matrix).sum())(x)), device
+    )(x)
+    assert (y.dtype, y.item(), gradient.dtype, gradient.ravel().tolist()) == (dtype, 1, dtype, [1, 1, 1])
+
+
+def test_the_matrix_follows_x_to_the_gpu(cuda):
+    matrix, x = ragged([2, 3, 1], 4), tracejit.to_device(X, cuda)
+    for _ in range(2):
+        assert_same(tracejit.to_device(nn.sparse_conv(x, matrix), "cpu"), reference(X, matrix))
+        matrix.data *= 2
+        matrix.indices[:] = matrix.indices[::-1]
 
 
 def test_a_matrix_without_rows():

@@ -10,6 +10,7 @@ import numpy as np
 from tracejit.frontend.operands import as_array
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
+from tracejit.ir.dtypes import working_dtype
 from tracejit.ir.graph import Shape
 from tracejit.ir.index import ceil_divide
 from tracejit.nn.arguments import floating, like, operator_function, spatial_rank
@@ -21,7 +22,7 @@ _MOST_WASTE = 3  # the factor of extra arithmetic that a product's speed still m
 
 
 def _widened(x: Any) -> Any:
-    return x.astype(np.result_type(x.dtype, np.float32), copy=False)
+    return x.astype(working_dtype(x.dtype), copy=False)
 
 
 @operator_function
@@ -50,7 +51,7 @@ def border_rectification(x: Any, table: Any) -> Any:
         side, extent = table.shape[axis], x.shape[axis + 1]
         place = np.arange(extent)
         table = np.take(table, np.where(place < side // 2, place, np.maximum(side // 2, side - extent + place)), axis)
-    return Tracer.holding((x * table).astype(x.dtype, copy=False).read(), like(x))
+    return Tracer.holding((_widened(x) * _widened(table)).astype(x.dtype, copy=False).read(), like(x))
 
 
 @operator_function

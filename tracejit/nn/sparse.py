@@ -14,6 +14,7 @@ from tracejit.frontend.sparse import CapturedMatrix, Origin, origin_of
 from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
+from tracejit.ir.dtypes import is_float, working_dtype
 from tracejit.ir.graph import INT64, ArrayType, Shape, Value
 from tracejit.nn.arguments import (
     floating,
@@ -51,7 +52,7 @@ def sparse_conv(
     values = stored if values is None else as_array(values)
     if values.shape != stored.shape:
         raise ValueError(f"values must have the shape {stored.shape} of matrix.data, but has shape {values.shape}.")
-    dtype = np.result_type(x.dtype, np.float32, values.dtype if values.dtype.kind == "f" else np.float32)
+    dtype = np.result_type(*[working_dtype(array.dtype) for array in (x, values) if is_float(array.dtype)])
     weights = values.reshape(-1)[: outline.entries].astype(dtype)
 
     windows = Tracer.holding(ops.Window(sizes, strides)(_whole_maps(x, pairs, dtype)))
