@@ -243,7 +243,7 @@ def running_statistics(module: nn.Module) -> list[Tensor]:
 
 def twin(name: str, parameters: dict[str, np.ndarray], statistics: dict[str, np.ndarray]) -> nn.Module:
     """The named model in evaluation mode, with copies of the arrays. They are matched in the order of first use."""
-    module = TWINS[name]()
+    module = TWINS[name]().to(torch.tensor(next(iter(parameters.values()))).dtype)
     tensors = [*module.parameters(), *running_statistics(module)]
     for tensor, (key, array) in zip(tensors, (parameters | statistics).items(), strict=True):
         # PyTorch keeps per-pixel batch norm flat.
@@ -259,3 +259,39 @@ def loss(outputs: Tensor, targets: Tensor) -> Tensor:
     if targets.is_floating_point():
         return functional.mse_loss(outputs, targets, reduction="sum") / (2 * len(outputs))
     return functional.cross_entropy(outputs, targets)
+
+
+def infer(module: nn.Module, x: np.ndarray) -> np.ndarray:
+    with torch.no_grad():
+        return module.eval()(torch.tensor(x)).numpy()
+
+
+def differentiate(
+    module: nn.Module, x: np.ndarray, targets: np.ndarray, mask: Callable[[np.ndarray, float], np.ndarray]
+) -> tuple[np.ndarray, list[np.ndarray], list[np.ndarray]]:
+    """The training loss, its gradients and the new running statistics. Dropout multiplies by `mask(ones, ratio)`."""
+
+    def masked(dropout: nn.Module, inputs: tuple[Tensor], _: Tensor) -> Tensor:
+        return inputs[0] * torch.tensor(mask(torch.ones_like(inputs[0]).numpy(), dropout.p))
+
+    hooks = [layer.register_forward_hook(masked) for layer in module.modules() if isinstance(layer, nn.Dropout)]
+    value = loss(module.train()(torch.tensor(x)), torch.tensor(targets))
+    for hook in hooks:
+        hook.remove()
+    gradients = torch.autograd.grad(value, list(module.parameters()))
+    return value.detach().numpy(), [g.numpy() for g in gradients], [s.numpy() for s in running_statistics(module)]
+
+
+def optimised(parameter: np.ndarray, gradient: np.ndarray, adam: bool, rate: float, momentum: float) -> np.ndarray:
+    """The parameter after a first step of Adam, or of SGD with `momentum`."""
+    tensor = torch.tensor(parameter)
+    tensor.grad = torch.tensor(gradient, dtype=tensor.dtype)
+    (torch.optim.Adam([tensor], rate) if adam else torch.optim.SGD([tensor], rate, momentum)).step()
+    return tensor.numpy()
+
+
+def pretrained(depth: int, weights: dict[str, np.ndarray]) -> nn.Module:
+    """An ImageNet ResNet-18 or -50, loaded by PyTorch itself from a checkpoint's names."""
+    module = TWINS[f"imagenet_resnet{depth}"]()
+    module.load_state_dict({key: torch.tensor(array) for key, array in weights.items()})
+    return module.eval()

@@ -14,7 +14,7 @@ from .darknet import darknet19, yolov2
 from .densenet import dense_encoder
 from .inception import inception_v4
 from .layers import Model
-from .resnet import imagenet_resnet, resnet
+from .resnet import imagenet_resnet, tinyflow_resnet
 from .vgg import vgg16
 
 # Each with its published input size.
@@ -24,8 +24,8 @@ MODELS = {
     "dense_encoder": Model(dense_encoder, (1, 28, 28), classifier=False),
     "vgg16": Model(vgg16, (3, 224, 224), classifier=False),
     "inception_v4": Model(inception_v4, (3, 299, 299)),
-    "resnet50": Model(partial(resnet, depth=50), (3, 230, 230)),
-    "resnet152": Model(partial(resnet, depth=152), (3, 230, 230)),
+    "resnet50": Model(partial(tinyflow_resnet, depth=50), (3, 230, 230)),
+    "resnet152": Model(partial(tinyflow_resnet, depth=152), (3, 230, 230)),
     "autoencoder": Model(tied_autoencoder, (1, 28, 28), classifier=False),
     "imagenet_resnet18": Model(partial(imagenet_resnet, depth=18), (3, 224, 224)),
     "imagenet_resnet50": Model(partial(imagenet_resnet, depth=50), (3, 224, 224)),

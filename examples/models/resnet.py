@@ -21,23 +21,23 @@ def block(net: Layers, x: Array, width: int, stride: int, bottleneck: bool, name
     return nn.relu(x + y)
 
 
-def trunk(net: Layers, x: Array, depth: int, padded: bool) -> Array:
-    """Return the last stage's maps."""
-    x = net.conv(x, 64, 7, stride=2, padding=3 if padded else 0, name="conv1")
+def trunk(net: Layers, x: Array, depth: int, width: int, padded: bool) -> Array:
+    """Return the last stage's maps. `width` is the stem's number of channels, which doubles from stage to stage."""
+    x = net.conv(x, width, 7, stride=2, padding=3 if padded else 0, name="conv1")
     x = nn.max_pool(nn.relu(net.norm(x, name="bn1")), 3, stride=2, padding=1 if padded else 0)
     for stage, count in enumerate(BLOCKS[depth]):
         for index in range(count):
             stride = 2 if stage > 0 and index == 0 else 1
-            x = block(net, x, 64 * 2**stage, stride, bottleneck=depth >= 50, name=f"layer{stage + 1}.{index}")
+            x = block(net, x, width * 2**stage, stride, bottleneck=depth >= 50, name=f"layer{stage + 1}.{index}")
     return x
 
 
-def resnet(net: Layers, x: Array, depth: int, classes: int = 6) -> Array:
-    """TinyFlow's form, for 230x230 inputs: no padding in the stem, and a hidden layer in the head."""
-    features = trunk(net, x, depth, padded=False).mean(axis=(2, 3))
+def tinyflow_resnet(net: Layers, x: Array, depth: int, classes: int = 6, width: int = 64) -> Array:
+    """For 230x230 inputs: no padding in the stem, and a hidden layer in the head."""
+    features = trunk(net, x, depth, width, padded=False).mean(axis=(2, 3))
     return net.dense(net.dropout(nn.relu(net.dense(features, 50)), 0.5), classes)
 
 
-def imagenet_resnet(net: Layers, x: Array, depth: int, classes: int = 1000) -> Array:
+def imagenet_resnet(net: Layers, x: Array, depth: int, classes: int = 1000, width: int = 64) -> Array:
     """The form that pretrained weights come in, for 224x224 inputs."""
-    return net.dense(trunk(net, x, depth, padded=True).mean(axis=(2, 3)), classes, name="fc")
+    return net.dense(trunk(net, x, depth, width, padded=True).mean(axis=(2, 3)), classes, name="fc")
