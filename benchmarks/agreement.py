@@ -1,10 +1,11 @@
 """Check the example models against their PyTorch twins. The exit status is 1 if any disagrees.
 
-python -m benchmarks.agreement [MODEL ...] [--float64] [--device cuda]
+python -m benchmarks.agreement [MODEL ...] [--batch N] [--dtype float32|float64] [--device cuda]
 python -m benchmarks.agreement --photo PHOTO
 
 Deep batch-norm networks amplify rounding, by a factor that no fixed tolerance could foresee. So the truth is the
-twin in float64, and the yardstick is how far the same twin strays from it in float32.
+twin in float64, and the yardstick is how far the same twin strays from it in float32. That can be a tenth
+of a gradient, enough to hide a fault, so tracejit also runs in float64, where it must come far closer.
 """
 
 import argparse
@@ -28,12 +29,12 @@ from models.layers import Arrays
 from pictures import PictureError, read_photo
 
 # How many yardsticks an array may be from the truth. In float64 rounding is 2 ** -29 of float32's.
-ALLOWANCE = {"float32": 10, "float64": 1e-6}
+ALLOWANCE = {"float32": 4, "float64": 1e-6}
 PHOTO_TOLERANCE = 1e-3
 RATE, MOMENTUM, DROPOUT_SEED = 1e-3, 0.9, 1
 LEGEND = """\
 Errors are distances from the float64 twin, over its norm: tracejit's, and the float32 twin's.
-Worst is the largest ratio of the two for any one array, and may reach {:g}."""
+Worst is the largest ratio of the two for one array, and may reach {float32:g} in float32 and {float64:g} in float64."""
 
 Triple = tuple[str, Any, Any, Any]  # an array's name, then its value by tracejit, the float32 twin and the float64 twin
 
@@ -46,7 +47,8 @@ class Errors:
     culprit: str
 
 
-def measure(triples: Iterable[Triple]) -> Errors:
+def measure(triples: Iterable[Triple], inherited: float = 0) -> Errors:
+    """`inherited` is the twin's error in what these arrays were computed from."""
     names, rows = [], []
     for name, ours, single, truth in triples:
         names.append(name)
@@ -54,8 +56,8 @@ def measure(triples: Iterable[Triple]) -> Errors:
         rows.append([np.linalg.norm(array) for array in (np.ravel(ours) - truth, np.ravel(single) - truth, truth)])
     our_errors, twin_errors, norms = np.transpose(rows)
     overall = np.linalg.norm([our_errors, twin_errors], axis=1) / np.linalg.norm(norms)
-    # The twin can be lucky on one array, so no yardstick is shorter than its overall error, or than one rounding.
-    yardsticks = np.maximum(twin_errors, norms * max(overall[1], np.finfo(np.float32).eps))
+    # The twin can be lucky on one array, so no yardstick is shorter than its error elsewhere, or than one rounding.
+    yardsticks = np.maximum(twin_errors, norms * max(overall[1], inherited, np.finfo(np.float32).eps))
     ratios = our_errors / np.maximum(yardsticks, np.finfo(np.float64).tiny)
     return Errors(overall[0], overall[1], ratios.max(), names[ratios.argmax()])
 
@@ -77,8 +79,8 @@ def compiler(device: str) -> Any:
     return tracejit.compile(strict=True, device=device, precision="highest" if device == "cuda" else "default")
 
 
-def compare(name: str, batch: int, dtype: str, device: str) -> Iterator[tuple[str, Errors]]:
-    """Inference with frozen weights, then one training step, at the model's published input size."""
+def compare(name: str, batch: int, dtypes: list[str], device: str) -> Iterator[tuple[str, str, Errors]]:
+    """Inference with frozen weights, then one training step, at the model's published input size and in each dtype."""
     from benchmarks import twins
 
     model, adam, rng = MODELS[name], "resnet" in name, np.random.default_rng(0)
@@ -91,44 +93,55 @@ def compare(name: str, batch: int, dtype: str, device: str) -> Iterator[tuple[st
         y = twins.infer(module, x)
         return y, *twins.differentiate(module, x, targets, lambda ones, ratio: nn.dropout(ones, ratio, rng=draws))
 
-    @compiler(device)
+    twin_inferred, twin_y, twin_loss, twin_gradients, twin_statistics = zip(by_twin("float32"), by_twin("float64"))
+
     def step(parameters: Arrays, statistics: Arrays, state: Any, x: Any, targets: Any, rng: Any) -> Any:
-        loss, gradients = tracejit.value_and_grad(model.loss)(parameters, statistics, x, targets, rng)
+        def objective(parameters: Arrays) -> tuple[Any, Any]:
+            y = model.forward(parameters, statistics, x, train=True, rng=rng)
+            return model.criterion(y, targets), y
+
+        (loss, y), gradients = tracejit.value_and_grad(objective, has_aux=True)(parameters)
         if adam:
             optim.adam(parameters, gradients, state, rate=RATE)
         else:
             optim.sgd(parameters, gradients, state, rate=RATE, momentum=MOMENTUM)
-        return loss, gradients
+        return y, loss, gradients
 
-    def update(key: str) -> Triple:
+    def update(key: str, after: np.ndarray, gradient: np.ndarray) -> Triple:
         """From tracejit's gradient, as Adam's first step would blow the rounding of a tiny one up to the whole rate."""
         before = start[key].astype(np.float64)
-        theirs = [twins.optimised(array, gradients[key], adam, RATE, MOMENTUM) for array in (start[key], before)]
-        return key, parameters[key] - before, theirs[0] - before, theirs[1] - before
+        theirs = [twins.optimised(array, gradient, adam, RATE, MOMENTUM) - before for array in (start[key], before)]
+        return key, after - before, theirs[0], theirs[1]
 
-    twin_y, twin_loss, twin_gradients, twin_statistics = zip(by_twin("float32"), by_twin("float64"))
-    parameters, statistics, (x, targets) = cast(start, dtype), cast(start_statistics, dtype), cast(data, dtype).values()
-    y = compiler(device)(model.forward)(*tracejit.freeze((parameters, statistics)), x)
-    yield "inference", measure([("output", y, *twin_y)])
-    state = optim.adam_state(parameters) if adam else optim.sgd_state(parameters)
-    loss, gradients = step(parameters, statistics, state, x, targets, np.random.default_rng(DROPOUT_SEED))
-    yield "loss", measure([("loss", loss, *twin_loss)])
-    yield "statistics", measure(zip(statistics, statistics.values(), *twin_statistics, strict=True))
-    yield "gradients", measure(zip(gradients, gradients.values(), *twin_gradients, strict=True))
-    yield "Adam" if adam else "SGD", measure(map(update, parameters))
+    def by_tracejit(dtype: str) -> Iterator[tuple[str, Errors]]:
+        parameters, statistics, given = cast(start, dtype), cast(start_statistics, dtype), cast(data, dtype)
+        inferred = compiler(device)(model.forward)(*tracejit.freeze((parameters, statistics)), given["x"])
+        yield "inference", measure([("output", inferred, *twin_inferred)])
+        state = optim.adam_state(parameters) if adam else optim.sgd_state(parameters)
+        draws = np.random.default_rng(DROPOUT_SEED)
+        y, loss, gradients = compiler(device)(step)(parameters, statistics, state, **given, rng=draws)
+        yield "training", (outputs := measure([("output", y, *twin_y)]))
+        yield "loss", measure([("loss", loss, *twin_loss)], inherited=outputs.twin)
+        yield "statistics", measure(zip(statistics, statistics.values(), *twin_statistics, strict=True))
+        yield "gradients", measure(zip(gradients, gradients.values(), *twin_gradients, strict=True))
+        yield "Adam" if adam else "SGD", measure(update(key, parameters[key], gradients[key]) for key in parameters)
+
+    for dtype in dtypes:
+        yield from ((dtype, quantity, errors) for quantity, errors in by_tracejit(dtype))
 
 
-def check_models(names: list[str], batch: int, dtype: str, device: str) -> bool:
-    print(LEGEND.format(ALLOWANCE[dtype]), end="\n\n")
-    print(f"{'model':<19}{'input':<15}{'quantity':<12}{'tracejit':>9}{'twin':>9}{'worst':>9}")
+def check_models(names: list[str], batch: int, dtypes: list[str], device: str) -> bool:
+    print(LEGEND.format(**ALLOWANCE), end="\n\n")
+    print(f"{'model':<19}{'input':<13}{'dtype':<9}{'quantity':<11}{'tracejit':>9}{'twin':>9}{'worst':>9}")
     agreed = True
     for name in names:
         shape = "x".join(map(str, (batch, *MODELS[name].input_shape)))
-        for quantity, errors in compare(name, batch, dtype, device):
+        for dtype, quantity, errors in compare(name, batch, dtypes, device):
             passed = bool(errors.worst <= ALLOWANCE[dtype])
-            figures = f"{errors.ours:9.1e}{errors.twin:9.1e}{errors.worst:9.2g}"
-            print(f"{name:<19}{shape:<15}{quantity:<12}{figures}" + f"  DISAGREES in {errors.culprit}" * (not passed))
-            sys.stdout.flush()
+            line = (
+                f"{name:<19}{shape:<13}{dtype:<9}{quantity:<11}{errors.ours:9.1e}{errors.twin:9.1e}{errors.worst:9.2g}"
+            )
+            print(line + f"  DISAGREES in {errors.culprit}" * (not passed), flush=True)
             agreed &= passed
     return agreed
 
@@ -157,9 +170,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Check the example models against their PyTorch twins.")
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"default: all of {', '.join(MODELS)}")
     parser.add_argument("--batch", type=int, default=4, metavar="N", help="default: %(default)s")
-    parser.add_argument(
-        "--float64", action="store_true", help="run tracejit in float64, where no rounding hides a fault"
-    )
+    parser.add_argument("--dtype", choices=list(ALLOWANCE), help="tracejit's (default: both)")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--photo", type=Path, help="instead, compare the pretrained ResNets on this picture")
     options = parser.parse_args()
@@ -167,14 +178,14 @@ def main() -> None:
         parser.error(f"there is no model {unknown[0]!r}. Choose from {', '.join(MODELS)}")
     if options.batch < 2:
         parser.error("--batch must be at least 2, for batch norm to have something to average")
-    if options.photo and (options.models or options.float64):
-        parser.error("--photo runs both pretrained ResNets in float32, so it takes no MODEL and no --float64")
-    dtype = "float64" if options.float64 else "float32"
+    if options.photo and (options.models or options.dtype):
+        parser.error("--photo runs both pretrained ResNets in float32, so it takes no MODEL and no --dtype")
     try:
         if options.photo:
             agreed = check_photo(options.photo, options.device)
         else:
-            agreed = check_models(options.models or list(MODELS), options.batch, dtype, options.device)
+            dtypes = [options.dtype] if options.dtype else list(ALLOWANCE)
+            agreed = check_models(options.models or list(MODELS), options.batch, dtypes, options.device)
     except (PictureError, classify.ModelError, tracejit.DeviceError) as error:
         sys.exit(f"error: {error}")
     sys.exit(0 if agreed else 1)

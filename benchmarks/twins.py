@@ -268,18 +268,19 @@ def infer(module: nn.Module, x: np.ndarray) -> np.ndarray:
 
 def differentiate(
     module: nn.Module, x: np.ndarray, targets: np.ndarray, mask: Callable[[np.ndarray, float], np.ndarray]
-) -> tuple[np.ndarray, list[np.ndarray], list[np.ndarray]]:
-    """The training loss, its gradients and the new running statistics. Dropout multiplies by `mask(ones, ratio)`."""
+) -> tuple[np.ndarray, np.ndarray, list[np.ndarray], list[np.ndarray]]:
+    """The training outputs, loss, gradients and new running statistics. Dropout multiplies by `mask(ones, ratio)`."""
 
     def masked(dropout: nn.Module, inputs: tuple[Tensor], _: Tensor) -> Tensor:
         return inputs[0] * torch.tensor(mask(torch.ones_like(inputs[0]).numpy(), dropout.p))
 
     hooks = [layer.register_forward_hook(masked) for layer in module.modules() if isinstance(layer, nn.Dropout)]
-    value = loss(module.train()(torch.tensor(x)), torch.tensor(targets))
+    y = module.train()(torch.tensor(x))
+    value = loss(y, torch.tensor(targets))
     for hook in hooks:
         hook.remove()
-    gradients = torch.autograd.grad(value, list(module.parameters()))
-    return value.detach().numpy(), [g.numpy() for g in gradients], [s.numpy() for s in running_statistics(module)]
+    gradients = [gradient.numpy() for gradient in torch.autograd.grad(value, list(module.parameters()))]
+    return y.detach().numpy(), value.detach().numpy(), gradients, [s.numpy() for s in running_statistics(module)]
 
 
 def optimised(parameter: np.ndarray, gradient: np.ndarray, adam: bool, rate: float, momentum: float) -> np.ndarray:

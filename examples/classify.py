@@ -103,7 +103,7 @@ def read_labels(path: Path, count: int) -> list[str]:
         labels = json.loads(path.read_bytes())["id2label"]
         if len(labels) != count:
             raise ModelError(f"{path}: names {len(labels)} classes, but the model has {count}. Give the model's own.")
-        return [str(labels[str(number)]) for number in range(count)]
+        return [str(labels[str(number)] or f"class {number}") for number in range(count)]
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise ModelError(
             f"{path}: cannot be read as labels ({type(error).__name__}: {error}). "

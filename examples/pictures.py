@@ -30,7 +30,7 @@ def read_photo(path: Path) -> Image.Image:
         raise PictureError(f"{path}: not a picture in a known format. Save it as PNG or JPEG.") from error
     except Image.DecompressionBombError as error:
         raise PictureError(f"{path}: too large ({error}). Scale it down.") from error
-    except (OSError, SyntaxError, ValueError) as error:
+    except (OSError, RuntimeError, SyntaxError, ValueError) as error:
         if cause := getattr(error, "strerror", None):
             raise PictureError(f"{path}: cannot be read ({cause}). Check the path and its permissions.") from error
         raise PictureError(f"{path}: damaged ({error}). Copy or export it again.") from error

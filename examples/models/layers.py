@@ -132,5 +132,7 @@ class Model:
         self, parameters: Arrays, statistics: Arrays, x: Array, targets: Array, rng: np.random.Generator | None = None
     ) -> Array:
         """The mean training loss of a batch. It updates `statistics` in place."""
-        y = self.forward(parameters, statistics, x, True, rng)
+        return self.criterion(self.forward(parameters, statistics, x, True, rng), targets)
+
+    def criterion(self, y: Array, targets: Array) -> Array:
         return (nn.softmax_cross_entropy if self.classifier else nn.l2_loss)(y, targets).mean()
