@@ -115,6 +115,7 @@ class Inference(Network):
 
 
 class Training(Network, TrainingStep):
+    # Flipped activations add up over the layers: in ResNet-50, every engine in float32 is a few percent from float64.
     gradient_tolerance: ClassVar[float] = 0.2
     peers = (TORCH, TORCH_COMPILE, JAX)
 

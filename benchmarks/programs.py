@@ -36,8 +36,9 @@ class Program(ABC):
     In JAX it rebinds, and the engine returns the dictionary. The result is an array, a tuple of arrays or None.
     """
 
-    # The largest error allowed, as a share of the reference's largest magnitude.
+    # The largest error allowed, as a share of the reference's norm, which by default is its largest magnitude.
     tolerance: ClassVar[float] = 1e-5
+    norm: ClassVar[float] = np.inf
     dtype: ClassVar[type] = np.float32
     peers: ClassVar[tuple[str, ...]] = PEERS
 

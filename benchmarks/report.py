@@ -19,7 +19,7 @@ LEGEND = """\
 Times are median ms per call. Ratio is the fastest peer's time over tracejit's: above 1, tracejit is ahead. A star
 marks a ratio for which some peer did not run. Spread is the wider gap between the rounds of either, over its median.
 The rest is tracejit's: its share of the FMA peak (counting the textbook algorithm) or of a copy of as many bytes, its
-speed over that of one thread, and its error against float64, over the largest value."""
+speed over that of one thread, and its relative error against float64."""
 COSTS_LEGEND = """\
 Cold is seconds of compiling and the first call, with an empty cache and the compiler started. Warm is seconds from
 importing tracejit to the first result, in a new process with a full cache. Memory is the peak MB that steps add."""

@@ -2,6 +2,7 @@
 
 import argparse
 import hashlib
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -39,6 +40,8 @@ class Run:
         self.options, self.stack = options, stack
         self.folder = options.keep or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tracejit-bench-")))
         self.references = self.folder / f"references-{_source_digest()}"
+        for stale in set(self.folder.glob("references-" + "[0-9a-f]" * 16)) - {self.references}:
+            shutil.rmtree(stale)
         for folder in self.references, self.folder / "temporary":
             folder.mkdir(parents=True, exist_ok=True)
         self.workers: dict[str, Worker] = {}

@@ -25,7 +25,7 @@ class Measurement:
     """One engine on one workload."""
 
     round_seconds: list[float] = field(default_factory=list)  # the median call of each round
-    error: float | None = None  # as a share of the reference's largest magnitude
+    error: float | None = None  # as a share of the reference's norm
     failure: str | None = None
     first_seconds: float | None = None  # compiling and the first call
 
@@ -57,11 +57,13 @@ class Comparison:
         return times[peer] / times[OURS] if peer and OURS in times else None
 
 
-def checked_error(result: np.ndarray, reference: np.ndarray, tolerance: float, dtype: type = np.float32) -> float:
+def checked_error(
+    result: np.ndarray, reference: np.ndarray, tolerance: float, dtype: type = np.float32, norm: float = np.inf
+) -> float:
     if result.shape != reference.shape or result.dtype != dtype:
         expected = f"{np.dtype(dtype)}{reference.shape}"
         raise EngineError(f"wrong result: {result.dtype}{result.shape}, expected {expected}")
-    error = float(np.abs(result - reference).max() / np.abs(reference).max())
+    error = float(np.linalg.norm(np.ravel(result - reference), norm) / np.linalg.norm(np.ravel(reference), norm))
     if not error <= tolerance:  # NaN must fail too
         raise EngineError(f"wrong result: its error is {error:.1e}, and {tolerance:.0e} is allowed")
     return error
@@ -74,7 +76,8 @@ def largest_error(outcome: Arrays, reference: Arrays, program: Program) -> float
         if name not in outcome:
             raise EngineError(f"wrong result: {name} is missing")
         try:
-            errors.append(checked_error(outcome[name], expected, program.tolerance_of(name), program.dtype))
+            tolerance = program.tolerance_of(name)
+            errors.append(checked_error(outcome[name], expected, tolerance, program.dtype, program.norm))
         except EngineError as error:
             raise EngineError(f"{error} ({name})") from None
     return max(errors)

@@ -43,7 +43,9 @@ class TrainingStep(Program):
 
     tolerance: ClassVar[float] = 1e-4
     # An activation that rounds across zero, or a pooling window with another winner, moves a whole term of a gradient.
-    gradient_tolerance: ClassVar[float] = 0.05
+    # That is much for a few elements, and little in the Euclidean norm.
+    norm: ClassVar[float] = 2
+    gradient_tolerance: ClassVar[float] = 0.03
 
     @abstractmethod
     def arrays(self) -> tuple[Arrays, Arrays]:

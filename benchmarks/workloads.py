@@ -75,7 +75,7 @@ SMALL = [
     *_sized("fusion", "tiny", Tiny, (8,)),
     *_sized("matmul", "matmul", Matmul, (9, 20, 13)),
     _block(3, 5, 7, side=9, batch=3, stride=2),
-    *(_network("inference", model, side, 1) for model, side in _SMALL_SIDES.items()),
+    *(_network("inference", model, side, 1 if model == "vgg16" else 3) for model, side in _SMALL_SIDES.items()),
     _mlp(5),
     _network("training", "autoencoder", 28, 5),
     _network("training", "darknet19", 64, 4),
