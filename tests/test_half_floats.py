@@ -185,6 +185,11 @@ def test_moves_and_writes(device, half):
     check(moves, normal(40, 36, dtype=half), np.array([3, 3, 0, 39, 3, 7]), normal(36), device=device, exact=True)
 
 
+def test_an_infinite_scalar_cannot_be_stored_as_an_integer(half):
+    with pytest.raises(OverflowError):
+        strict(lambda counts, x: operator.setitem(counts, 0, x[0]))(np.zeros(1, np.int32), np.full(1, -np.inf, half))
+
+
 SUMS = {
     "everything": (lambda x: (x.mean(), x.var(), x.std(), x.max(), x.mean(where=x > 3)), (300, 301)),
     "rows": (lambda x: (x.sum(1), x.min(1), (x / 4).prod(1, where=np.arange(1000) < 6)), (7, 1000)),

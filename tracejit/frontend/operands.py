@@ -116,7 +116,7 @@ def require_storable(x: Any, dtype: np.dtype) -> None:
         return
     if isinstance(x, np.ndarray) or dtype.kind not in ("iu" if is_weak(x) else "i") or np.can_cast(x.dtype, dtype):
         return
-    value, limits, check = x.read(), np.iinfo(dtype), current_trace().check
+    value, limits, check = ops.widen(x.read()), np.iinfo(dtype), current_trace().check
     if is_float(x.dtype):
         check(ops.apply("not_equal", value, value), value, ValueError, "cannot convert float NaN to integer")
         outside = (ops.apply("trunc", value) < float(limits.min)) | (value >= float(limits.max + 1))
