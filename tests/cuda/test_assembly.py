@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import tracejit
 from tests.passes.test_fusion import adam, layer_norm, softmax
@@ -69,21 +70,51 @@ def kernels_for(monkeypatch, target, function, args):
     return tracejit.compile(function, device="cuda", strict=True).explain(*args).kernels
 
 
-@pytest.mark.parametrize("card", TARGETS)
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_assembled(monkeypatch, tmp_path, card, name):
+def assembled_kernels(monkeypatch, tmp_path, card, function, args):
+    """The kind and the disassembly of each, once it is seen to keep to registers and narrow arithmetic."""
     from tracejit.codegen.cuda.compiler import assemble
 
-    (function, args, wanted), listings = PROGRAMS[name], []
     for kernel in kernels_for(monkeypatch, TARGETS[card], function, args):
         assembled = assemble(kernel.ptx, TARGETS[card].capability)
-        listings.append(disassembled(assembled.cubin, tmp_path))
         assert f".target {card}" in kernel.ptx and "cuda.threadIdx" in kernel.source
         assert assembled.registers and (assembled.spilled_bytes, assembled.stack_bytes) == (0, 0), kernel.description
         assert ".f64" not in kernel.ptx
         assert not re.search(r"\b(div|rem|mul\.hi)\.[su]64", kernel.ptx)
-        assert ("HMMA" in listings[-1]) == (kernel.kind == "conv")
-    assert any(all(re.search(pattern, listing) for pattern in wanted) for listing in listings)
+        yield kernel.kind, disassembled(assembled.cubin, tmp_path)
+
+
+@pytest.mark.parametrize("card", TARGETS)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_assembled(monkeypatch, tmp_path, card, name):
+    function, args, wanted = PROGRAMS[name]
+    kernels = list(assembled_kernels(monkeypatch, tmp_path, card, function, args))
+    assert all(("HMMA" in listing) == (kind == "conv") for kind, listing in kernels)
+    assert any(all(re.search(pattern, listing) for pattern in wanted) for _, listing in kernels)
+
+
+def gradients_of_conv(x, w, cotangent):
+    return tracejit.vjp(lambda x, w: nn.conv(x, w, stride=2, padding=1), x, w)[1](cotangent)
+
+
+STAGED = [TENSOR[1], r"LDSM\.16\.MT88\.4"]
+STRIDED = [array(*IMAGES, channels_last=True), FILTERS, array(32, 256, 26, 26, channels_last=True)]
+HALF_PROGRAMS = {
+    **{name: PROGRAMS[name] for name in ("gelu", "softmax")},
+    **{name: (*PROGRAMS[name][:2], STAGED) for name in ("matmul", "conv", "conv from channels first")},
+    "gradients of conv": (gradients_of_conv, STRIDED, STAGED),
+}
+
+
+@pytest.mark.parametrize(("card", "dtype"), [("sm_80", np.float16), ("sm_90", bfloat16)])
+@pytest.mark.parametrize("name", HALF_PROGRAMS)
+def test_assembled_in_half_floats(monkeypatch, tmp_path, card, dtype, name):
+    function, args, wanted = HALF_PROGRAMS[name]
+    args = [np.empty_like(x, dtype) for x in args]
+    kernels = list(assembled_kernels(monkeypatch, tmp_path, card, function, args))
+    instruction = "HMMA.16816.F32" + ".BF16" * (dtype is bfloat16)
+    for kind, listing in kernels:
+        assert set(re.findall(r"HMMA\S+", listing)) == ({instruction} if kind in ("conv", "matmul") else set())
+    assert any(all(re.search(pattern, listing) for pattern in wanted) for _, listing in kernels)
 
 
 @pytest.mark.parametrize("name", ["softmax", "layer norm", "adam", "conv, odd"])

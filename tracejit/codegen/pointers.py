@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from llvmlite import ir
 
-from tracejit.codegen.vectors import BOOL, Vector, constant, llvm_type, on_device
+from tracejit.codegen.vectors import BOOL, Vector, constant, joined, llvm_type, on_device
+from tracejit.ir.dtypes import is_half
+
+_WORD = np.dtype(np.uint32)
 
 
 @dataclass(frozen=True)
@@ -32,11 +35,24 @@ class Pointer:
         """An `aligned` vector starts at a multiple of its size or of 16. On the host, even an element may not."""
         return min(self.dtype.itemsize * (lanes if aligned else 1), 16) if on_device(self.builder) else 1
 
+    def _moves_in_words(self, lanes: int, aligned: bool) -> bool:
+        """A GPU's widest access has four elements, so eight 16-bit floats must travel in pairs."""
+        return on_device(self.builder) and is_half(self.dtype) and aligned and lanes > 4
+
     def load(self, lanes: int = 1, aligned: bool = False) -> Vector:
+        if self._moves_in_words(lanes, aligned):
+            words = replace(self, dtype=_WORD).load(lanes // 2, aligned)
+            pairs = [words.shuffle([number]) for number in range(words.lanes)]
+            return joined([part.convert(np.uint16) for pair in pairs for part in (pair, pair >> 16)]).view(self.dtype)
         value = self.builder.load(self._typed(lanes), align=self._alignment(lanes, aligned))
         return Vector(self.builder, value, self.stored, lanes).convert(self.dtype)
 
     def store(self, vector: Vector, aligned: bool = False) -> None:
+        if self._moves_in_words(vector.lanes, aligned):
+            parts = [vector.shuffle([lane]).view(np.uint16).convert(_WORD) for lane in range(vector.lanes)]
+            words = joined([low | high << 16 for low, high in zip(parts[::2], parts[1::2])])
+            replace(self, dtype=_WORD).store(words, aligned)
+            return
         self.builder.store(
             vector.convert(self.stored).value, self._typed(vector.lanes), align=self._alignment(vector.lanes, aligned)
         )

@@ -28,15 +28,12 @@ def _assembly(builder: ir.IRBuilder, text: str, results: Sequence[np.dtype], *op
     return [Vector(builder, part, dtype) for part, dtype in zip(values, results)]
 
 
-def _converted(x: Vector, text: str, dtype: np.dtype) -> Vector:
-    """Lane by lane. It has no effects, so the compiler may move, merge or drop it."""
-    source, result = llvm_type(x.dtype), llvm_type(dtype)
-    signature, constraints = (
-        ir.FunctionType(result, [source]),
-        f"={_CONSTRAINTS[str(result)]},{_CONSTRAINTS[str(source)]}",
-    )
-    lanes = [x.shuffle([lane]) for lane in range(x.lanes)]
-    return joined([a.like(x.builder.asm(signature, text, constraints, [a.value], False), dtype) for a in lanes])
+def _computed(text: str, dtype: np.dtype, *operands: Vector) -> Vector:
+    """One PTX statement on scalars. It has no effects, so the compiler may move, merge or drop it."""
+    result, values = llvm_type(dtype), [operand.value for operand in operands]
+    constraints = [f"={_CONSTRAINTS[str(result)]}", *[_CONSTRAINTS[str(value.type)] for value in values]]
+    signature, first = ir.FunctionType(result, [value.type for value in values]), operands[0]
+    return first.like(first.builder.asm(signature, text, ",".join(constraints), values, side_effect=False), dtype)
 
 
 def _half_name(dtype: np.dtype) -> str:
@@ -44,18 +41,26 @@ def _half_name(dtype: np.dtype) -> str:
 
 
 class DeviceConversions(Conversions):
-    """Every card converts float16. Rounding to bfloat16 came with 8.0, and widening it is only a shift."""
+    """Every card converts float16. From 8.0 on, one instruction rounds two numbers to either type."""
 
     def __init__(self, capability: tuple[int, int]) -> None:
-        self._capability = capability
+        self._rounds_pairs = capability >= (8, 0)
 
     def widen(self, x: Vector) -> Vector:
-        return _converted(x, "cvt.f32.f16 $0, $1;", _FLOAT) if x.dtype == FLOAT16 else super().widen(x)
+        if x.dtype != FLOAT16:
+            return super().widen(x)
+        return joined([_computed("cvt.f32.f16 $0, $1;", _FLOAT, x.shuffle([lane])) for lane in range(x.lanes)])
 
     def narrow(self, x: Vector, dtype: np.dtype) -> Vector:
-        if dtype != FLOAT16 and self._capability < (8, 0):
+        lanes = [x.shuffle([lane]) for lane in range(x.lanes)]
+        if self._rounds_pairs:
+            text = f"cvt.rn.{_half_name(dtype)}x2.f32 $0, $1, $2;"
+            words = [_computed(text, _WORD, high, low) for low, high in zip(lanes[::2], [*lanes[1::2], lanes[-1]])]
+            parts = [part.convert(np.uint16) for word in words for part in (word, word >> 16)]
+            return joined(parts[: x.lanes]).view(dtype)
+        if dtype != FLOAT16:
             return super().narrow(x, dtype)
-        return _converted(x, f"cvt.rn.{_half_name(dtype)}.f32 $0, $1;", dtype)
+        return joined([_computed("cvt.rn.f16.f32 $0, $1;", dtype, lane) for lane in lanes])
 
 
 def barrier(builder: ir.IRBuilder) -> None:
