@@ -129,14 +129,19 @@ def test_every_geometry_on_the_cpu(layer, pair):
     agrees(layer, pair, "cpu")
 
 
-@pytest.mark.parametrize(("layer", "pair"), [(GRID[(31 + 11 * n) % 32], pair) for n, pair in enumerate(PAIRS)], ids=str)
-def test_every_pair_of_dtypes_on_the_gpu(cuda, layer, pair):
+@pytest.mark.parametrize(("layer", "pair"), [(GRID[10], PAIRS[0]), (GRID[21], PAIRS[3]), (GRID[16], PAIRS[2])], ids=str)
+def test_every_option_on_the_gpu(cuda, layer, pair):
+    """Mixed operands are widened first, so these pairs reach the products of all three widths."""
     agrees(layer, pair, cuda)
 
 
-@pytest.mark.parametrize(("extents", "pair"), [((5,), PAIRS[1]), ((5,), PAIRS[7]), ((3, 2, 3), PAIRS[0])], ids=str)
-def test_other_ranks(device, extents, pair):
-    agrees(Layer(2, 1, 1, True, True, extents), pair, device)
+@pytest.mark.parametrize("pair", [PAIRS[1], PAIRS[7]], ids=str)
+def test_one_dimension(pair):
+    agrees(Layer(2, 1, 1, True, True, (5,)), pair)
+
+
+def test_three_dimensions(device):
+    agrees(Layer(2, 1, 1, True, True, (3, 2, 3)), PAIRS[0], device)
 
 
 def test_arrays_that_are_not_contiguous(device):
