@@ -107,11 +107,10 @@ def compare(name: str, batch: int, dtypes: list[str], device: str) -> Iterator[t
             optim.sgd(parameters, gradients, state, rate=RATE, momentum=MOMENTUM)
         return y, loss, gradients
 
-    def update(key: str, after: np.ndarray, gradient: np.ndarray) -> Triple:
+    def updated(key: str, after: np.ndarray, gradient: np.ndarray) -> Triple:
         """From tracejit's gradient, as Adam's first step would blow the rounding of a tiny one up to the whole rate."""
-        before = start[key].astype(np.float64)
-        theirs = [twins.optimised(array, gradient, adam, RATE, MOMENTUM) - before for array in (start[key], before)]
-        return key, after - before, theirs[0], theirs[1]
+        single, truth = (twins.optimised(start[key].astype(d), gradient, adam, RATE, MOMENTUM) for d in ALLOWANCE)
+        return key, after, single, truth
 
     def by_tracejit(dtype: str) -> Iterator[tuple[str, Errors]]:
         parameters, statistics, given = cast(start, dtype), cast(start_statistics, dtype), cast(data, dtype)
@@ -124,7 +123,7 @@ def compare(name: str, batch: int, dtypes: list[str], device: str) -> Iterator[t
         yield "loss", measure([("loss", loss, *twin_loss)], inherited=outputs.twin)
         yield "statistics", measure(zip(statistics, statistics.values(), *twin_statistics, strict=True))
         yield "gradients", measure(zip(gradients, gradients.values(), *twin_gradients, strict=True))
-        yield "Adam" if adam else "SGD", measure(update(key, parameters[key], gradients[key]) for key in parameters)
+        yield "Adam" if adam else "SGD", measure(updated(key, parameters[key], gradients[key]) for key in parameters)
 
     for dtype in dtypes:
         yield from ((dtype, quantity, errors) for quantity, errors in by_tracejit(dtype))
