@@ -390,3 +390,18 @@ assert double(np.ones(3, np.float16)).tolist() == [2] * 3 and "ml_dtypes" not in
 import ml_dtypes
 assert double(np.ones(3, ml_dtypes.bfloat16)).dtype == ml_dtypes.bfloat16
 """)
+
+
+def test_operators_do_not_overflow_inside():
+    sixes, spread = np.full((1, 1, 112, 112), 6, F2), (300 * normal(64, 2)).astype(F2)
+    assert_same(nn.global_avg_pool(sixes), sixes[..., :1, :1])
+    expected = references.batch_norm_train(spread.astype(F8), np.ones(2), np.zeros(2))[0]
+    assert_same(nn.batch_norm_train(spread, np.ones(2, F2), np.zeros(2, F2))[0], expected.astype(F2))
+    logits = np.zeros((1, 70_000), F2)
+    assert_same(nn.softmax(logits), np.full_like(logits, 1 / 70_000))
+    assert_same(nn.softmax_cross_entropy(logits, np.array([3])), np.log([70_000]).astype(F2))
+    assert nn.spectral_norm(spread.astype(bfloat16), normal(64)).dtype == bfloat16
+
+
+def test_the_scalar_type_converts_through_its_module():
+    check(lambda x: ml_dtypes.bfloat16(x) * 3, normal(9, dtype=F4), exact=True)

@@ -19,9 +19,7 @@ import numpy as np
 
 from tracejit.frontend.holders import UNREAD, ClassHolder, SlotsHolder, read_slot
 from tracejit.frontend.libraries import is_library, stand_in, untraceable
-from tracejit.frontend.numpy_api.creation import trace_conversions_to
 from tracejit.frontend.wrapper import Wrapper
-from tracejit.ir.dtypes import bfloat16_type
 
 if TYPE_CHECKING:
     from tracejit.frontend.capture import World
@@ -79,10 +77,6 @@ def lift_class(world: World, real: type, name: str) -> Any:
     world.require_same(name, real)
     if is_library(real.__module__):
         return stand_in(real, real.__module__, real.__name__)
-    if real.__module__.partition(".")[0] == "ml_dtypes":  # scalar types, and the descriptions of their ranges
-        if real is bfloat16_type():
-            trace_conversions_to(real)  # only now, since it may have been loaded after this package
-        return real
     if issubclass(real, BaseException) or (issubclass(real, enum.Enum) and is_fixed(real)):
         return real
     if not _is_clonable(real):

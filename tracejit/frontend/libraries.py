@@ -21,10 +21,12 @@ import numpy as np
 from tracejit.errors import is_user_file
 from tracejit.frontend.dispatch import IMPLEMENTATIONS, call_library, dispatch
 from tracejit.frontend.numbers import Number, compute
+from tracejit.frontend.numpy_api.creation import trace_conversions_to
 from tracejit.frontend.numpy_api.protocols import to_float
 from tracejit.frontend.operands import as_array, python_type, specimen, traced_within
 from tracejit.frontend.trace import operation, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
+from tracejit.ir.dtypes import bfloat16_type
 
 # Pure, and indifferent to what their arguments are: these are handed tracers.
 _TRANSPARENT = frozenset(
@@ -32,7 +34,7 @@ _TRANSPARENT = frozenset(
     "heapq itertools numbers operator re reprlib string struct tracejit types typing warnings".split()
 )
 # Pure, but they need real values: calls go through `dispatch`.
-_NUMERIC = frozenset("cmath math numpy scipy statistics".split())
+_NUMERIC = frozenset("cmath math ml_dtypes numpy scipy statistics".split())
 _IMPURE_MODULES = ("scipy.io", "scipy.stats", "scipy.sparse", "scipy.optimize", "scipy.cluster", "numpy.matlib")
 _IMPURE_NAMES = frozenset(
     "DataSource breakpoint eval exec fromfile fromregex genfromtxt globals input load loadtxt memmap open open_memmap "
@@ -47,7 +49,7 @@ NO_DRAWS = "random draws cannot be compiled. Draw outside the function, and pass
 def is_library(module_name: str | None) -> bool:
     """Whether a module's code is trusted to stay as it is. Any other module is the user's, and is followed."""
     package = (module_name or "").partition(".")[0]
-    if package in ("numpy", "scipy", "tracejit"):
+    if package in ("ml_dtypes", "numpy", "scipy", "tracejit"):
         return True
     return package in sys.stdlib_module_names and not is_user_file(
         getattr(sys.modules.get(package), "__file__", None) or "<frozen built-in>"
@@ -198,6 +200,8 @@ def stand_in(member: Any, module_name: str, name: str, called: bool = False) -> 
         return Tripwire(member, NO_DRAWS)
     if name in _IMPURE_NAMES or module_name.startswith(_IMPURE_MODULES) or package not in _TRANSPARENT | _NUMERIC:
         return untraceable(member, f"`{module_name}.{name}`")
+    if member is bfloat16_type():
+        trace_conversions_to(member)  # only now, since it may have been loaded after this package
     if member is np.errstate:
         return _error_state
     if package in _TRANSPARENT or (isinstance(member, type) and not (called and member in IMPLEMENTATIONS)):

@@ -9,8 +9,9 @@ import numpy as np
 from tracejit.frontend.derivatives import call_with_tangent
 from tracejit.frontend.numpy_api import ufuncs
 from tracejit.frontend.operands import as_array, as_result
+from tracejit.ir import ops
 from tracejit.ir.dtypes import is_float
-from tracejit.nn.arguments import constant, like, operator_function
+from tracejit.nn.arguments import constant, like, operator_function, widened
 
 
 def _inexact(x: Any) -> Any:
@@ -74,12 +75,13 @@ def softmax(x: Any, axis: Any = -1) -> Any:
         return [y * (dx - (y * dx).sum(axis, keepdims=True))]
 
     x = _inexact(x)
-    (y,) = call_with_tangent(softmax, tangent, x)
-    return as_result(y, like(x))
+    (y,) = call_with_tangent(softmax, tangent, widened(x))
+    return as_result(ops.cast(y, x.dtype), like(x))
 
 
 @operator_function
 def log_softmax(x: Any, axis: Any = -1) -> Any:
     """log(softmax(x)), which stays finite where the softmax underflows."""
-    shifted = _shifted(_inexact(x), axis)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+    x = _inexact(x)
+    shifted = _shifted(widened(x), axis)
+    return (shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))).astype(x.dtype, copy=False)

@@ -14,7 +14,7 @@ from tracejit.frontend.strides import elementwise
 from tracejit.frontend.trace import current_trace, operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.ir.dtypes import is_float
+from tracejit.ir.dtypes import is_float, working_dtype
 from tracejit.ir.graph import INT64, Shape, Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -30,6 +30,11 @@ def floating(name: str, x: Any) -> Any:
     if not is_float(array.dtype):
         raise TypeError(f"{name} must be a floating-point array, not {array.dtype}. Convert it with astype.")
     return array
+
+
+def widened(x: Any) -> Any:
+    """16-bit floats as float32, for an operator whose inner sums and squares would overflow float16."""
+    return as_array(x, working_dtype(x.dtype))
 
 
 def updatable(name: str, x: Any) -> Any:

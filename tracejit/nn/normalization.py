@@ -12,7 +12,7 @@ from tracejit.frontend.derivatives import call_with_tangent
 from tracejit.frontend.operands import as_array
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.nn.arguments import constant, floating, like, operator_function, updatable
+from tracejit.nn.arguments import constant, floating, like, operator_function, updatable, widened
 
 
 def _with_channels(x: Any) -> Any:
@@ -40,13 +40,14 @@ def _normalized(x: Any, scale: Any, bias: Any, mean: Any, var: Any, eps: Any) ->
 @operator_function
 def batch_norm(x: Any, scale: Any, bias: Any, mean: Any, var: Any, *, eps: Any = 1e-5) -> Any:
     """scale * (x - mean) / sqrt(var + eps) + bias. The four arrays cover x's axes from 1 on: usually (C,)."""
-    x = _with_channels(x)
+    given = _with_channels(x)
+    x = widened(given)
     rank = np.ndim(scale)
     covered = [axis for axis in range(rank) if np.shape(scale)[axis] != 1] if rank == x.ndim else range(1, 1 + rank)
     axes = tuple(axis for axis in range(x.ndim) if axis not in covered)
     named = {"scale": scale, "bias": bias, "mean": mean, "var": var}
     scale, bias, mean, var = (_parameter(name, parameter, x, axes) for name, parameter in named.items())
-    return _normalized(x, scale, bias, mean, var, as_array(eps, x.dtype))
+    return _normalized(x, scale, bias, mean, var, as_array(eps, x.dtype)).astype(given.dtype, copy=False)
 
 
 @operator_function
@@ -57,7 +58,8 @@ def batch_norm_train(
 
     `running` is a pair of arrays, which move in place by `momentum` towards the mean and the unbiased variance.
     """
-    x = _with_channels(x) if axes is None else floating("x", x)
+    given = _with_channels(x) if axes is None else floating("x", x)
+    x = widened(given)
     axes = (0, *range(2, x.ndim)) if axes is None else tuple(sorted(normalize_axis_tuple(axes, x.ndim)))
 
     def average(values: Any) -> Any:
@@ -83,7 +85,8 @@ def batch_norm_train(
     statistics = [Tracer.holding(ops.reshape(value, kept)) for value in (mean, var)]
     if running is not None:
         _track(running, statistics, x, axes, momentum)
-    return Tracer.holding(y, like(x)), statistics[0], statistics[1]
+    average_value, variance = (statistic.astype(given.dtype, copy=False) for statistic in statistics)
+    return Tracer.holding(ops.cast(y, given.dtype), like(x)), average_value, variance
 
 
 def _track(running: Any, statistics: list[Any], x: Any, axes: tuple[int, ...], momentum: Any) -> None:
@@ -106,7 +109,7 @@ def spectral_norm(w: Any, u: Any, *, eps: Any = 1e-12, axis: int = 0, persistent
     Gradients flow through the iteration, unless it is `persistent`: then u is advanced in place, as a constant.
     """
     w, start = floating("w", w), updatable("u", u) if persistent else floating("u", u)
-    rows = np.moveaxis(w, axis, 0)
+    rows = np.moveaxis(widened(w), axis, 0)
     if start.shape not in (rows.shape[:1], (1, len(rows))):
         raise ValueError(f"u must have shape ({len(rows)},) for w of shape {w.shape}, but has shape {start.shape}.")
     matrix = rows.reshape(len(rows), math.prod(rows.shape[1:]))
@@ -115,9 +118,9 @@ def spectral_norm(w: Any, u: Any, *, eps: Any = 1e-12, axis: int = 0, persistent
         z = z / (np.linalg.norm(z) + eps)
         return constant(z) if persistent else z
 
-    right = unit(start.reshape(-1).astype(w.dtype) @ matrix)
+    right = unit(start.reshape(-1).astype(matrix.dtype) @ matrix)
     image = matrix @ right
     left = unit(image)
     if persistent:
         start[...] = left
-    return w / (left @ image)
+    return (w / (left @ image)).astype(w.dtype, copy=False)

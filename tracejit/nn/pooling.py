@@ -13,7 +13,16 @@ from tracejit.frontend.operands import as_array
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.graph import Shape, Value
-from tracejit.nn.arguments import floating, like, operator_function, paddings, per_axis, spatial_rank, window_counts
+from tracejit.nn.arguments import (
+    floating,
+    like,
+    operator_function,
+    paddings,
+    per_axis,
+    spatial_rank,
+    widened,
+    window_counts,
+)
 
 
 class _Pool:
@@ -83,10 +92,10 @@ def avg_pool(
     """The mean of each window. With `count_padding`, padded cells count as zeros."""
     x = floating("x", x)
     pool = _Pool(x, size, stride, padding, ceil_mode)
-    total = ops.Reduce("add", pool.axes)(pool.windows(x, 0))
+    total = ops.Reduce("add", pool.axes)(pool.windows(widened(x), 0))
     cells = pool.cells(count_padding)
-    divisor = math.prod(pool.sizes) if (cells == math.prod(pool.sizes)).all() else cells.astype(x.dtype)
-    return Tracer.holding((Tracer.holding(total) / divisor).read(), like(x, total.shape))
+    divisor = math.prod(pool.sizes) if (cells == math.prod(pool.sizes)).all() else cells.astype(total.dtype)
+    return Tracer.holding(ops.cast((Tracer.holding(total) / divisor).read(), x.dtype), like(x, total.shape))
 
 
 @operator_function
