@@ -2,7 +2,6 @@
 
 import re
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -62,7 +61,9 @@ def disassembled(cubin, folder):
     from cuda import pathfinder
 
     (path := folder / "kernel.cubin").write_bytes(cubin)
-    return subprocess.check_output([Path(pathfinder.find_nvidia_binary_utility("nvdisasm")), "-c", path], text=True)
+    return subprocess.check_output(
+        [pathfinder.find_nvidia_binary_utility("nvdisasm") or "nvdisasm", "-c", path], text=True
+    )
 
 
 def kernels_for(monkeypatch, target, function, args):

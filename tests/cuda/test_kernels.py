@@ -133,3 +133,11 @@ def test_timing_chooses_tiles_once(cuda, monkeypatch, tmp_path):
     timed.clear()
     check(np.matmul, a, b, device=cuda)
     assert not timed
+
+
+def test_a_small_index_from_a_huge_numerator(device):
+    def sampled(x):
+        return np.broadcast_to(x, (10_000_000, 1001)).reshape(-1)[::100_000_007] + 1
+
+    x = normal(1001)
+    assert_same(strict(sampled, device)(x), x[np.arange(101) * 100_000_007 % 1001] + 1)

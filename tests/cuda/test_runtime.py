@@ -210,7 +210,10 @@ def test_a_page_locked_array_can_be_refilled_at_once(cuda):
 
 def test_a_torch_tensor_runs_on_torchs_current_stream(cuda, monkeypatch):
     class Tensor(Packed):
-        device = "cuda:0"
+        device, negated = "cuda:0", False
+
+        def is_neg(self):
+            return self.negated
 
         def detach(self):
             interface = self._array.__cuda_array_interface__ | {"version": 2}
@@ -224,6 +227,9 @@ def test_a_torch_tensor_runs_on_torchs_current_stream(cuda, monkeypatch):
     torch = types.SimpleNamespace(Tensor=Tensor, cuda=types.SimpleNamespace(current_stream=lambda _: stream))
     monkeypatch.setitem(sys.modules, "torch", torch)
     assert np.asarray(strict(lambda x: x + 2)(Tensor(x))).tolist() == [2] * 8
+    Tensor.negated = True
+    with pytest.raises(tracejit.DeviceError, match="resolve_neg"):
+        strict(lambda x: x + 2)(Tensor(x))
 
 
 @pytest.mark.skipif(not has_real_gpu(), reason="it needs a real GPU")

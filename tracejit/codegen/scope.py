@@ -143,9 +143,7 @@ class Scope:
 
     def narrowest(self, index: Index) -> np.dtype:
         """Narrow indices fit twice as many lanes in a register."""
-        parts = [getattr(atom, "numerator", None) for atom in index.terms]
-        narrow = max(-index.low, index.high) < 2**30
-        return _INT32 if narrow and all(self.narrowest(p) is _INT32 for p in parts if p) else INT64
+        return _INT32 if index.magnitude < 2**30 else INT64
 
     def first(self, index: Index) -> Vector:
         """The index in lane 0. Outer terms are added first, so that LLVM can hoist their sum."""

@@ -138,6 +138,12 @@ class Index:
             return next(iter(self.terms))
         return None
 
+    @property
+    def magnitude(self) -> int:
+        """The largest number met in computing this, which may be a numerator."""
+        numerators = [atom.numerator for atom in self.terms if isinstance(atom, Quotient | Remainder)]
+        return max(-self.low, self.high, *[numerator.magnitude for numerator in numerators])
+
     def within(self, extent: int) -> bool:
         return self.low >= 0 and self.high < extent
 

@@ -82,7 +82,7 @@ class CudaKernel:
         """A GPU has no 64-bit integer unit, so indices are 32 bits wherever they fit."""
         kernel, product = self._launch.kernel, self._launch.kernel.product
         expressions = [*kernel.expressions, *walk([product.left, product.right] if product else [])]
-        bounds = [abs(bound) for e in expressions for index in e.indices for bound in (index.low, index.high)]
+        bounds = [index.magnitude for expression in expressions for index in expression.indices]
         bounds += [volume(kernel.axes + kernel.inner), volume(product.depth) if product else 0]
         bounds += [abs(bound) for parameter in self._launch.parameters for bound in parameter.span or ()]
         return np.dtype(np.int32 if max(bounds) < _NARROW else np.int64)

@@ -18,7 +18,7 @@ from tracejit.ir.index import dense_strides
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
 from tracejit.runtime.cuda.memory import Allocation
 
-_DLPACK_CUDA = 2
+_DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
 _DLPACK_BFLOAT = 4
 _BFLOAT16_TYPESTR = "<V2"  # as ml_dtypes and PyTorch spell it. Two plain bytes have no byte order: "|V2"
@@ -187,7 +187,7 @@ def to_gpu(array: np.ndarray) -> DeviceArray:
 def is_on_gpu(x: Any) -> bool:
     kind = type(x)
     if hasattr(kind, "__dlpack_device__"):
-        return x.__dlpack_device__()[0] == _DLPACK_CUDA
+        return x.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_MANAGED)
     return hasattr(kind, "__cuda_array_interface__") or "__cuda_array_interface__" in getattr(x, "__dict__", ())
 
 
@@ -199,6 +199,8 @@ def as_device_array(x: Any) -> DeviceArray | None:
         return None
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(x, torch.Tensor):
+        if x.is_neg():
+            raise DeviceError("this tensor's memory holds the negatives of its values. Call resolve_neg() first.")
         # Its interface names no stream, and refuses a tensor that requires grad.
         view = _from_interface(x.detach().__cuda_array_interface__, x, torch.cuda.current_stream(x.device).cuda_stream)
     elif "stream" in (interface := getattr(x, "__cuda_array_interface__", {})) or not hasattr(x, "__dlpack__"):
