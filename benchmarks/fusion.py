@@ -98,8 +98,8 @@ class Rrelu(MatrixFunction):
     def in_tracejit(self) -> Callable[..., Any]:
         from tracejit import nn
 
-        generator = np.random.default_rng(1)
-        return lambda _, x: nn.rrelu(x, self.lower, self.upper, rng=generator)
+        generator, lower, upper = np.random.default_rng(1), self.lower, self.upper
+        return lambda _, x: nn.rrelu(x, lower, upper, rng=generator)
 
     def in_jax(self, jax: Any, held: Any, *inputs: Any) -> Any:
         (x,) = inputs
@@ -152,10 +152,11 @@ class Adam(MatrixFunction):
     def in_tracejit(self) -> Callable[..., Any]:
         from tracejit import optim
 
+        factors = {"rate": self.rate, "beta1": self.beta1, "beta2": self.beta2, "eps": self.epsilon}
+
         def update(state: Any, gradient: Any) -> None:
             slots = {name: state[name] for name in ("step", "mean", "square")}
-            factors = {"beta1": self.beta1, "beta2": self.beta2, "eps": self.epsilon}
-            optim.adam(state["parameters"], gradient, slots, rate=self.rate, **factors)
+            optim.adam(state["parameters"], gradient, slots, **factors)
 
         return update
 
@@ -219,3 +220,6 @@ class Tiny(Program):
     def apply(self, library: ModuleType, weights: Any, *inputs: Any) -> Any:
         x, y = inputs
         return library.tanh(2.0 * x + y) * y
+
+    def in_tracejit(self) -> Callable[..., Any]:
+        return lambda _, x, y: np.tanh(2.0 * x + y) * y

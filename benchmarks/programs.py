@@ -147,6 +147,11 @@ class MatrixFunction(Program):
     def bytes_moved(self) -> int:
         return self.passes * np.dtype(self.dtype).itemsize * self.rows * self.columns
 
+    def in_tracejit(self) -> Callable[..., Any]:
+        """A plain function, as the peers get. Given a method, each call would check this whole class for changes."""
+        apply: Any = type(self).apply
+        return lambda held, *inputs: apply(None, np, held, *inputs)
+
 
 class Gelu(MatrixFunction):
     def apply(self, library: ModuleType, weights: Any, *inputs: Any) -> Any:

@@ -74,7 +74,7 @@ class Compiled(Wrapper):
 
     def _call_anew(self, tried: tuple[_Entry, ...], args: tuple, kwargs: dict) -> Any:
         for attempt in range(_MOST_ATTEMPTS):
-            with pipeline.compiling:
+            with pipeline.compiling, config.few_collections():
                 # Another thread may have traced this very signature while we waited.
                 untried = [entry for entry in self._entries if entry not in tried]
                 if not untried or attempt == _MOST_ATTEMPTS - 1:

@@ -1,7 +1,10 @@
 """The version, and settings that come from the environment."""
 
+import gc
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 VERSION = "0.1.0"
@@ -30,3 +33,14 @@ def thread_count() -> int:
 
 def disabled() -> bool:
     return os.environ.get("TRACEJIT_DISABLE", "").strip().lower() not in ("", "0", "false", "no")
+
+
+@contextmanager
+def few_collections() -> Iterator[None]:
+    """Compiling makes millions of objects. At Python's usual pace, collecting them takes a sixth of the time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000), *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

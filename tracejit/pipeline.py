@@ -28,7 +28,7 @@ from tracejit.passes.split import split_reductions
 from tracejit.runtime.cuda.driver import gpu
 from tracejit.runtime.cuda.launch import LoadedCubin, time_kernel
 from tracejit.runtime.cuda.program import CudaProgram
-from tracejit.runtime.loader import Counts, LoadedCode, load
+from tracejit.runtime.loader import Counts, LoadedCode, load, load_all
 from tracejit.runtime.memory import allocator
 from tracejit.runtime.pool import thread_pool
 from tracejit.runtime.program import Program
@@ -68,8 +68,9 @@ def build(boundary: Boundary, placement: Placement, counts: Counts) -> Callable[
         return _build_for_cuda(boundary, placement, counts)
     target = host_target()
     plan = make_plan(optimize(boundary), target, placement.precision)
-    kernels = [load(CpuKernel(launch, target), counts, LoadedCode) for launch in plan.setup + plan.launches]
-    return Program(plan, kernels, thread_pool(lambda: load(Scheduler(target), Counts(), LoadedCode), target.threads))
+    kernels = load_all([CpuKernel(launch, target) for launch in plan.setup + plan.launches], counts, LoadedCode)
+    pool = thread_pool(lambda: load(Scheduler(target), Counts(), LoadedCode), target.threads)
+    return Program(plan, kernels, pool).run
 
 
 def _build_for_cuda(boundary: Boundary, placement: Placement, counts: Counts) -> CudaProgram:

@@ -99,8 +99,10 @@ def _freeze_leaf(leaf: Any) -> Any:
         return leaf
     if leaf.dtype.hasobject:
         raise TypeError("freeze cannot snapshot an array of Python objects. Convert it with astype first.")
-    # Memory owned by `bytes` can never be made writeable again.
-    snapshot = np.frombuffer(leaf.tobytes(), leaf.dtype).reshape(leaf.shape)
+    # An array on a read-only memoryview cannot be made writeable. NumPy's own memory, unlike that of `bytes`, gets
+    # huge pages, which makes a large copy several times quicker.
+    memory = np.array(leaf, order="C").reshape(-1).view(np.uint8).data.toreadonly()
+    snapshot = np.frombuffer(memory, leaf.dtype).reshape(leaf.shape)
     _frozen_arrays[id(snapshot)] = snapshot
     return snapshot
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 from tracejit.errors import Source, TraceError
 from tracejit.ir.graph import Shape
 
+_MOST_PAIRS = 100  # up to here, comparing each pair is quicker than asking each array for its address
 _MOST_WORK = 10_000  # for NumPy's exact test, which is exponential at worst
 
 
@@ -26,6 +28,10 @@ def overlaps_itself(shape: Shape, strides: Shape) -> bool:
 def require_apart(arrays: Sequence[np.ndarray], written: Mapping[int, Source]) -> None:
     if all(array.base is None for array in arrays):
         return  # they are distinct objects, and each owns its memory
+    if len(arrays) * len(written) <= _MOST_PAIRS and all(type(array) is np.ndarray for array in arrays):
+        pairs = [(arrays[number], other) for number in written for other in arrays if other is not arrays[number]]
+        if not any(itertools.starmap(np.may_share_memory, pairs)):
+            return
     arrays = [array.address_map() if hasattr(array, "address_map") else array for array in arrays]
     spans = sorted((*byte_bounds(array), number) for number, array in enumerate(arrays) if array.size)
     open_spans: list[tuple[int, int]] = []

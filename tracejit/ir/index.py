@@ -77,6 +77,9 @@ class Index:
         low, high = _bounds(atom)
         return Index(low) if low == high else Index(0, {atom: 1})
 
+    def __reduce__(self) -> tuple:
+        return Index, (self.constant, self.terms)  # the hash is another in another process
+
     def __hash__(self) -> int:
         return self._hash
 

@@ -61,6 +61,9 @@ class Expression(metaclass=_Interned):
     dtype: np.dtype
     operands: tuple[Expression, ...] = ()
 
+    def __reduce__(self) -> tuple:
+        return type(self), tuple(getattr(self, name) for name in self.__match_args__)  # type: ignore[attr-defined]
+
     @property
     def indices(self) -> Coordinates:
         return ()

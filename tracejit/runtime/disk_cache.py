@@ -51,6 +51,14 @@ def _folder(root: Path) -> Path:
     return folder
 
 
+def has(root: Path, key: str) -> bool:
+    """Whether there is an entry, which may yet prove damaged."""
+    try:
+        return (_folder(root) / f"{key}.kernel").exists()
+    except OSError:
+        return False
+
+
 def read(root: Path, key: str) -> Code | None:
     try:
         # Without O_NONBLOCK, a pipe in an entry's place would hang the program.

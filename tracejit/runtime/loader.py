@@ -7,11 +7,11 @@ import importlib.util
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -19,15 +19,9 @@ import llvmlite.binding as llvm
 from tracejit import config
 from tracejit.ir.plan import Code
 from tracejit.runtime import disk_cache
+from tracejit.runtime.compilers import Compilable, Compilers, compilers
 
 Loaded = TypeVar("Loaded")
-
-
-class Compilable(Protocol):
-    @property
-    def description(self) -> str: ...
-
-    def compile(self) -> Code: ...
 
 
 @dataclass
@@ -72,19 +66,28 @@ def _key(kernel: Compilable) -> str:
     return hashlib.sha256((_versions() + kernel.description).encode()).hexdigest()
 
 
-def fetch(kernel: Compilable, counts: Counts) -> Code:
+def fetch(kernel: Compilable, counts: Counts, shared: Compilers | None = None) -> Code:
     root, key = config.cache_directory(), _key(kernel)
     if code := disk_cache.read(root, key):
         counts.loaded += 1
     else:
-        disk_cache.write(root, key, code := kernel.compile())
+        disk_cache.write(root, key, code := shared.compile(kernel) if shared else kernel.compile())
         counts.compiled += 1
     return code
 
 
-def load(kernel: Compilable, counts: Counts, kind: Callable[[Code], Loaded]) -> Loaded:
+def load(kernel: Compilable, counts: Counts, kind: Callable[[Code], Loaded], shared: Compilers | None = None) -> Loaded:
     place = config.cache_directory(), _key(kernel)
     if (loaded := _loaded.get(place)) is None:
-        loaded = _loaded[place] = kind(fetch(kernel, counts))
+        loaded = _loaded[place] = kind(fetch(kernel, counts, shared))
         _recent.append(loaded)
     return loaded
+
+
+def load_all(kernels: Sequence[Compilable], counts: Counts, kind: Callable[[Code], Loaded]) -> list[Loaded]:
+    root, distinct = config.cache_directory(), {kernel.description: kernel for kernel in kernels}
+    keys = {_key(kernel): kernel for kernel in distinct.values()}
+    missing = [kernel for key, kernel in keys.items() if (root, key) not in _loaded and not disk_cache.has(root, key)]
+    with compilers(missing) as shared:
+        loaded = {description: load(kernel, counts, kind, shared) for description, kernel in distinct.items()}
+    return [loaded[kernel.description] for kernel in kernels]

@@ -21,6 +21,7 @@ _MOST_SPARE_BYTES = 256 << 20
 
 _arenas: list[np.ndarray] = []
 _spare: deque[_Block] = deque()
+_leased: set[_Block] = set()
 
 
 def aligned_bytes(size: int, alignment: int = 64) -> np.ndarray:
@@ -46,28 +47,38 @@ give_back_arena = _arenas.append
 
 
 class _Block:
+    watcher: weakref.ref | None = None
+
     def __init__(self, size: int) -> None:
         self.size, self.memory = size, aligned_bytes(size).data
 
+    def release(self, _: object) -> None:
+        self.watcher = None
+        _leased.discard(self)
+        _spare.append(self)
+        if self.size > _MOST_SPARE_BYTES or len(_spare) > 1:
+            with contextlib.suppress(IndexError):
+                while sum(spare.size for spare in list(_spare)) > _MOST_SPARE_BYTES:
+                    _spare.popleft()
 
-def _recycle(block: _Block) -> None:
-    _spare.append(block)
-    with contextlib.suppress(IndexError):
-        while sum(spare.size for spare in list(_spare)) > _MOST_SPARE_BYTES:
-            _spare.popleft()
+
+def _spare_block(size: int) -> _Block:
+    for block in reversed(list(_spare)):
+        if block.size == size:
+            try:
+                _spare.remove(block)
+            except ValueError:  # another thread took it first
+                continue
+            return block
+    return _Block(size)
 
 
 def _recycled(type: ArrayType, strides: tuple[int, ...], size: int) -> np.ndarray:
-    for block in reversed(list(_spare)):
-        if block.size == size:
-            with contextlib.suppress(ValueError):  # another thread took it first
-                _spare.remove(block)
-                break
-    else:
-        block = _Block(size)
     # Every view of the result keeps `lease` alive, so the block comes back only when the last is gone.
+    block = _spare_block(size)
     lease = np.frombuffer(block.memory, np.uint8)
-    weakref.finalize(lease, _recycle, block).atexit = False
+    block.watcher = weakref.ref(lease, block.release)
+    _leased.add(block)
     return np.ndarray(type.shape, type.dtype, lease, 0, strides)
 
 

@@ -6,6 +6,8 @@ import ctypes
 import os
 from collections.abc import Callable
 
+import numpy as np
+
 from tracejit.runtime.loader import LoadedCode
 from tracejit.runtime.memory import aligned_bytes
 
@@ -19,22 +21,35 @@ _allocate_lock = ctypes.PYFUNCTYPE(_POINTER)(("PyThread_allocate_lock", ctypes.p
 _acquire_lock = ctypes.PYFUNCTYPE(ctypes.c_int, _POINTER, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
 _start_thread = ctypes.PYFUNCTYPE(ctypes.c_ulong, _POINTER, _POINTER)(("PyThread_start_new_thread", ctypes.pythonapi))
 _keep_forever = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, _POINTER, ctypes.py_object, _POINTER)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+_TAKES_A_TUPLE = 1  # METH_VARARGS
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("code", _POINTER), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
 class ThreadPool:
     def __init__(self, scheduler: LoadedCode, threads: int) -> None:
         self.threads, self._scheduler = threads, scheduler
-        self.run = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, ctypes.py_object)(scheduler.address)
-        _keep_forever(scheduler)  # the workers outlive the interpreter
+        self._state, self._definition = _POINTER(), _MethodDefinition(b"run", scheduler.address, _TAKES_A_TUPLE)
+        _keep_forever(self)  # the workers outlive the interpreter
         self._start()
         os.register_at_fork(after_in_child=self._start)
+
+    def runner(self, table: list[int]) -> Callable[..., object]:
+        """A function that walks `table` over the arrays that it is given."""
+        words = np.array([ctypes.addressof(self._state), *table], np.int64)
+        return _new_function(ctypes.addressof(self._definition), words, None)
 
     def _start(self) -> None:
         """A forked child has no workers, and its copy of the state may be mid-launch, so it starts anew."""
         words = aligned_bytes(8 * (_HEADER + _LINE * self.threads), 8 * _LINE).view("i8")
         words[:] = 0
         _keep_forever(words)
-        self.state = _POINTER(words.ctypes.data)
+        self._state.value = words.ctypes.data
         for thread in range(1, self.threads):
             share = words[_HEADER + _LINE * thread :]
             share[_LOCK], share[_POOL], share[_THREAD] = _allocate_lock(), words.ctypes.data, thread

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +14,7 @@ from tracejit.runtime.memory import aligned_bytes, allocator, give_back_arena, t
 from tracejit.runtime.pool import ThreadPool
 
 _ABSOLUTE = -1
+_NO_ARENA = aligned_bytes(0)
 
 
 def _constants(launches: Sequence[Launch]) -> set[Buffer]:
@@ -29,7 +30,7 @@ class _Table:
         launches: Sequence[Launch],
         kernels: Sequence[LoadedCode],
         constants: dict[Buffer, np.ndarray],
-        threads: int,
+        pool: ThreadPool,
     ) -> None:
         places = {buffer: (number, 0) for number, buffer in enumerate(plan.inputs + plan.outputs, 1)}
         places |= {buffer: (0, offset) for buffer, offset in plan.offsets.items()}
@@ -40,31 +41,29 @@ class _Table:
             words += [kernel.address, kernel.tasks, len(launch.arguments)]
             for buffer, offset in launch.arguments:
                 words += [places[buffer][0], places[buffer][1] + offset * buffer.type.dtype.itemsize]
-        self.arena_bytes = plan.arena_bytes + scratch * threads
-        table = np.array([*words, 0], np.int64)
-        self.address = ctypes.c_void_p(table.ctypes.data)
-        self._pointed_to = table, kernels, [constants[buffer] for buffer in _constants(launches)]
+        self.arena_bytes = plan.arena_bytes + scratch * pool.threads
+        self.run = pool.runner([*words, 0])
+        self._pointed_to = kernels, [constants[buffer] for buffer in _constants(launches)]
 
 
 class Program:
     def __init__(self, plan: Plan, kernels: Sequence[LoadedCode], pool: ThreadPool) -> None:
-        self._pool = pool
         self._allocators = [allocator(buffer.type, buffer.strides or ()) for buffer in plan.outputs]
         constants = {
             buffer: aligned_bytes(buffer.type.size * buffer.type.dtype.itemsize) if buffer.data is None else buffer.data
             for buffer in _constants(plan.setup + plan.launches)
         }
         first = len(plan.setup)
-        self._run(_Table(plan, plan.setup, kernels[:first], constants, pool.threads), ())
-        self._table = _Table(plan, plan.launches, kernels[first:], constants, pool.threads)
-
-    def __call__(self, *inputs: np.ndarray) -> list[np.ndarray]:
-        """The inputs must have the types and strides that the plan was made for."""
-        outputs = [allocate() for allocate in self._allocators]
-        self._run(self._table, (*inputs, *outputs))
-        return outputs
-
-    def _run(self, table: _Table, arrays: tuple[np.ndarray, ...]) -> None:
-        arena, pool = take_arena(table.arena_bytes), self._pool
-        pool.run(pool.state, table.address, (arena, *arrays))
+        setup = _Table(plan, plan.setup, kernels[:first], constants, pool)
+        setup.run(arena := take_arena(setup.arena_bytes))
         give_back_arena(arena)
+        self._table = _Table(plan, plan.launches, kernels[first:], constants, pool)
+
+    def run(self, *inputs: np.ndarray) -> list[np.ndarray]:
+        """The inputs must have the types and strides that the plan was made for."""
+        outputs, table = [*map(operator.call, self._allocators)], self._table
+        arena = take_arena(table.arena_bytes) if table.arena_bytes else _NO_ARENA
+        table.run(arena, *inputs, *outputs)
+        if table.arena_bytes:
+            give_back_arena(arena)
+        return outputs

@@ -27,6 +27,9 @@ declare void @$pause_declaration
 declare i32 @sched_yield()
 declare i32 @PyThread_acquire_lock(ptr, i32)
 declare void @PyThread_release_lock(ptr)
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
+declare ptr @PyBool_FromLong(i64)
 
 ; numba's calling convention puts slots for a result and an exception first.
 define internal void @run_task(ptr %job, i64 %task, i64 %thread) nounwind {
@@ -220,7 +223,7 @@ relative:
 
 ; The table: the most arguments of a launch, scratch bytes per thread, the scratch as an argument; then for
 ; each launch its kernel, task count, argument count and arguments; then a null kernel.
-define void @run(ptr %pool, ptr %table, ptr %arrays) nounwind {
+define internal void @walk(ptr %pool, ptr %table, ptr %arrays) nounwind {
 entry:
   %job = alloca %Job
   %header = load [2 x i64], ptr %table
@@ -262,6 +265,21 @@ go:
   br label %step
 exit:
   ret void
+}
+
+; A built-in function of Python's, which costs a tenth of a call through ctypes. `self` is an array that holds where
+; to find the pool, then the table.
+define ptr @run(ptr %self, ptr %arrays) {
+  %data_field = getelementptr i8, ptr %self, i64 $array_data
+  %words = load ptr, ptr %data_field
+  %pool_field = load ptr, ptr %words
+  %pool = load ptr, ptr %pool_field
+  %table = getelementptr i64, ptr %words, i64 1
+  %state = call ptr @PyEval_SaveThread()
+  call void @walk(ptr %pool, ptr %table, ptr %arrays)
+  call void @PyEval_RestoreThread(ptr %state)
+  %result = call ptr @PyBool_FromLong(i64 1)
+  ret ptr %result
 }
 """)
 
