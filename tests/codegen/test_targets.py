@@ -37,8 +37,9 @@ def test_the_register_tile_uses_whole_vectors_and_never_spills(monkeypatch, name
     w = tracejit.freeze(normal(128, 64, size, size, dtype=dtype))
     (text,) = assembled(monkeypatch, target, lambda x: nn.conv(x, w), normal(1, 64, 26, 26, dtype=dtype))
     blocks = re.findall(r"^(\.LBB\w+):((?:(?!\.LBB).*\n)*?\s+(?:j|b\.|cb)\w+\s.*\1\n)", text, re.MULTILINE)
-    hottest = max((body for _, body in blocks), key=lambda body: len(re.findall(multiply_add, body)))
-    assert len(re.findall(multiply_add, hottest)) >= 32
+    # Winograd's transforms multiply too, and hold more values than there are registers, but they are less dense.
+    long = [body for _, body in blocks if len(re.findall(multiply_add, body)) >= 32]
+    hottest = max(long, key=lambda body: len(re.findall(multiply_add, body)) / body.count("\n"))
     assert not re.search(stack, hottest)
 
 

@@ -200,7 +200,7 @@ def stand_in(member: Any, module_name: str, name: str, called: bool = False) -> 
         return Tripwire(member, NO_DRAWS)
     if name in _IMPURE_NAMES or module_name.startswith(_IMPURE_MODULES) or package not in _TRANSPARENT | _NUMERIC:
         return untraceable(member, f"`{module_name}.{name}`")
-    if member is bfloat16_type():
+    if isinstance(member, type) and member is bfloat16_type():
         trace_conversions_to(member)  # only now, since it may have been loaded after this package
     if member is np.errstate:
         return _error_state

@@ -52,7 +52,7 @@ class _Listing:
         self._define([product.right])
         left = ", ".join(map(self._index, product.left_index))
         right = self._values[product.right] + " (packed)" * product.packed
-        self._lines.append(f"{_INDENT * 2}product += left[{left}] * {right}")
+        self._lines.append(f"{_INDENT * 2}product += left[{left}] * {right}" + " (tolerant)" * product.tolerant)
 
     def _variable(self, variable: Variable) -> str:
         return self._variables.setdefault(variable, f"i{len(self._variables)}")

@@ -1,8 +1,9 @@
-"""Lowers a kernel's source with numba. This is the only module that imports it."""
+"""Lowers a kernel's source with numba. Nothing else in the CPU back end imports it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numba
@@ -14,6 +15,9 @@ from numba.extending import intrinsic
 
 _BYTES = CPointer(types.uint8)
 _ARGUMENTS = (CPointer(_BYTES), types.int64, _BYTES)
+
+Emitter = Callable[[ir.IRBuilder, Sequence[ir.Value]], None]
+_emitter: ContextVar[Emitter] = ContextVar("emitter")
 
 
 class _KeptModule(JITCodeLibrary):
@@ -29,18 +33,19 @@ class _KeptModule(JITCodeLibrary):
         self.text = str(module)
 
 
-def lower_with_numba(
-    source: str, name: str, emit: Callable[[ir.IRBuilder, Sequence[ir.Value]], None]
-) -> tuple[str, str]:
+@intrinsic
+def vector_loops(typing_context, arguments, task, scratch):  # type: ignore[no-untyped-def]
+    """One intrinsic serves every kernel, because each new one makes numba refresh its registries."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[ir.Value]) -> Any:
+        _emitter.get()(builder, values)
+        return context.get_dummy_value()
+
+    return types.void(arguments, task, scratch), generate
+
+
+def lower_with_numba(source: str, name: str, emit: Emitter) -> tuple[str, str]:
     """The LLVM text of the function `name` in `source`, and its symbol. `emit` is its one intrinsic."""
-
-    @intrinsic
-    def vector_loops(typing_context, *arguments):  # type: ignore[no-untyped-def]
-        def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[ir.Value]) -> Any:
-            emit(builder, [builder.extract_value(values[0], number) for number in range(len(arguments))])
-            return context.get_dummy_value()
-
-        return types.void(types.StarArgTuple.from_types(arguments)), generate
 
     namespace: dict[str, Any] = {"__name__": __name__, "numba": numba, "vector_loops": vector_loops}
     exec(compile(source, "<tracejit kernel>", "exec"), namespace)
@@ -51,7 +56,11 @@ def lower_with_numba(
     function.targetdescr.options.parse_as_flags(flags, function.targetoptions)
     flags.no_compile, flags.debuginfo, flags.boundscheck = True, False, False
     library = _KeptModule(function.targetctx.codegen(), name)
-    result = compiler.compile_extra(
-        function.typingctx, function.targetctx, function.py_func, _ARGUMENTS, types.void, flags, {}, library
-    )
+    token = _emitter.set(emit)
+    try:
+        result = compiler.compile_extra(
+            function.typingctx, function.targetctx, function.py_func, _ARGUMENTS, types.void, flags, {}, library
+        )
+    finally:
+        _emitter.reset(token)
     return library.text, result.fndesc.mangled_name

@@ -10,12 +10,14 @@ from llvmlite import ir
 from tracejit.codegen.cpu.machine import object_code
 from tracejit.codegen.cpu.nest import Nest, choose_lanes, transposing_axis
 from tracejit.codegen.cpu.product import ProductTemplate
+from tracejit.codegen.cpu.schemes import choose_scheme, in_phases
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.tiling import tile
+from tracejit.codegen.cpu.winograd import WinogradTemplate
 from tracejit.codegen.keys import describe, kernel_name
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.scope import Scratch
-from tracejit.codegen.vectors import Vector
+from tracejit.codegen.vectors import INT32, Vector
 from tracejit.ir.graph import INT64
 from tracejit.ir.index import Variable, ceil_divide, volume
 from tracejit.ir.listing import format_launch
@@ -33,7 +35,7 @@ def {name}(arguments, task, scratch):
     """
 {listing}
     """
-    vector_loops({arguments}task, scratch)  # an intrinsic: the loops above, in explicit vectors
+    vector_loops(arguments, task, scratch)  # an intrinsic: the loops above, in explicit vectors
 '''
 
 
@@ -53,12 +55,19 @@ class _LoopTemplate:
         tiling = tile(order, ceil_divide(points, max(tasks, 1)), multiples)
         tiled = kernel.rewritten(Rewriter(tiling.mapping), axes=tuple(tiling.locals))
         if axis in kernel.axes:
-            axis = next(local for local in tiling.locals if local in tiling.mapping[axis].terms)
+            axis = tiling.local(axis)
         self._nest = Nest(replace(tiled, limits={**tiled.limits, **tiling.limits}), axis, target)
         self.task_axes: list[Variable] = tiling.tiles
 
     def emit(self, scope: CpuScope) -> None:
         self._nest.emit(scope)
+
+
+def _template(kernel: Kernel, target: CpuTarget) -> _LoopTemplate | ProductTemplate | WinogradTemplate:
+    if not kernel.product:
+        return _LoopTemplate(kernel, target)
+    scheme = choose_scheme(phased := in_phases(kernel), target)
+    return WinogradTemplate(phased, scheme, target) if scheme else ProductTemplate(kernel, target)
 
 
 class CpuKernel:
@@ -68,22 +77,26 @@ class CpuKernel:
         self.description = describe(self._listing, target)
         self._name = kernel_name(self.description)
 
+    def __reduce__(self) -> tuple:
+        """For another process to compile. The arguments, which hold constants' data, play no part in that."""
+        return CpuKernel, (self._launch._replace(arguments=()), self._target)
+
     @property
     def source(self) -> str:
         listing = "\n".join("    " + line for line in self._listing.splitlines())
-        arguments = "".join(f"arguments[{number}], " for number in range(len(self._launch.parameters)))
-        return _SOURCE.format(name=self._name, listing=listing, arguments=arguments)
+        return _SOURCE.format(name=self._name, listing=listing)
 
     def lower(self) -> tuple[str, Code]:
         """The LLVM module as text, and the kernel's description without its object code."""
         from tracejit.codegen.cpu.compiler import lower_with_numba
 
         kernel, target = self._launch.kernel, self._target
-        template = (ProductTemplate if kernel.product else _LoopTemplate)(kernel, target)
+        template = _template(kernel, target)
         scratches = []
 
         def vector_loops(builder: ir.IRBuilder, arguments: Sequence[ir.Value]) -> None:
-            *addresses, task, scratch = arguments
+            table, task, scratch = arguments
+            addresses = [builder.load(builder.gep(table, [INT32(n)])) for n in range(len(self._launch.parameters))]
             pointers = {p: Pointer(builder, a, p.type.dtype) for p, a in zip(self._launch.parameters, addresses)}
             scratches.append(Scratch(builder, scratch))
             scope = CpuScope(builder=builder, pointers=pointers, target=target, scratch=scratches[0])

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from llvmlite import ir
 
+from tracejit.codegen.cpu.prefetch import Prefetcher
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.pointers import Pointer
-from tracejit.codegen.vectors import Slot, Vector, constant, intrinsic, loop
-from tracejit.ir.index import ceil_divide, power_of_two
+from tracejit.codegen.vectors import INT32, Slot, Vector, constant, intrinsic, loop
+from tracejit.ir.index import Index, Variable, ceil_divide, power_of_two, volume
 from tracejit.ir.target import CpuTarget
 
 _MOST_UNROLLED = 112  # multiply-adds in one iteration; with more, LLVM's scheduler starts to spill
@@ -32,7 +34,67 @@ def tile_height(target: CpuTarget, dtype: np.dtype, width: int, rows: int) -> in
     return min(range(most, most // 2, -1), key=lambda height: ceil_divide(rows, height) * (height + 1))
 
 
-def multiply(
+class RowSweep:
+    """Runs the register tile down the rows of a staged tile, against one panel. Only the first row loop may end early.
+
+    A constant table says where each row starts. Rows past the end repeat the last one, so a ragged register tile
+    needs no code of its own.
+    """
+
+    def __init__(
+        self,
+        scope: CpuScope,
+        rows: Sequence[Variable],
+        limits: Mapping[Variable, Index],
+        offset: Index,
+        depth: Sequence[DepthLoop],
+        height: int,
+        width: int,
+    ) -> None:
+        self._scope, self._depth, self._height, self._width = scope, depth, height, width
+        self.turns = ceil_divide(volume(rows), height)
+        self._ragged = bool(rows) and rows[0] in limits
+        outermost = scope.count(rows[0], limits.get(rows[0])) if rows else 1
+        self._count = scope.number(outermost * volume(rows[1:]))
+        starts = np.array(offset.constant)
+        for variable in rows:
+            starts = np.add.outer(starts, np.arange(variable.extent) * offset.terms.get(variable, 0))
+        starts = np.pad(starts.ravel(), (0, height), mode="edge")
+        kind = ir.ArrayType(INT32, len(starts))
+        table = ir.GlobalVariable(scope.builder.module, kind, "row_starts")
+        table.initializer, table.global_constant, table.linkage = (kind(starts.tolist()), True, "private")
+        self._starts = Pointer(scope.builder, scope.builder.bitcast(table, ir.IntType(8).as_pointer()), np.dtype("i4"))
+
+    def emit(
+        self,
+        left: Pointer,
+        panel: Pointer,
+        sums: Pointer,
+        pitch: int,
+        adding: Vector | None,
+        prefetchers: Sequence[Prefetcher],
+    ) -> None:
+        """Row i's sums go to `sums + i * pitch`, on top of what is there if `adding` is true."""
+        scope, height, lanes = self._scope, self._height, self._scope.target.lanes(sums.dtype)
+        with loop(scope.builder, 0, self._count, height) as row:
+            for prefetcher in prefetchers:
+                prefetcher.advance()
+            numbers = [row + step for step in range(height)]
+            if self._ragged:
+                numbers = [intrinsic("smin", number, self._count - 1) for number in numbers]
+            rows = [left + (self._starts + number).load().convert(np.int64) for number in numbers]
+            corner = sums + row * pitch
+            places = [corner + (i * pitch + j) for i in range(height) for j in range(0, self._width, lanes)]
+            totals = [Slot(total) for total in _multiply(scope, rows, panel, self._width, self._depth)]
+            if adding is not None:
+                with scope.builder.if_then(adding.value):
+                    for total, place in zip(totals, places):
+                        total.set(total.get() + place.load(lanes))
+            for total, place in zip(totals, places):
+                place.store(total.get())
+
+
+def _multiply(
     scope: CpuScope, rows: Sequence[Pointer], panel: Pointer, width: int, depth: Sequence[DepthLoop]
 ) -> list[Vector]:
     """For each row and then each vector of the panel, the sum over `depth` of an element times that vector."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tracejit.codegen.accumulators import BLOCK, Accumulator
 from tracejit.codegen.cpu.access import Place, stack_array, transposed
+from tracejit.codegen.cpu.prefetch import prefetch
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.vectors import Slot, Vector, constant, intrinsic, loop
 from tracejit.ir.index import Index, Variable, ceil_divide, power_of_two, ravel, volume
@@ -182,11 +183,14 @@ class Nest:
         accumulators = {s.target: Accumulator(scope, s, lanes, long=level >= 0) for s in step.statements if s.combine}
         roots = [root for s in step.statements for root in (s.value, *s.target.children)]
         changing = {statement.target.buffer for statement in step.statements} | self._rows
+        upcoming = self._upcoming(step)
 
         def loops(scope: CpuScope, variables: Sequence[Variable], body: Body) -> None:
             self._loops(scope, variables, roots, changing, body)
 
         def point(scope: CpuScope) -> None:
+            for buffer, offset in upcoming:
+                prefetch(scope.pointers[buffer] + scope.first(offset), scope.active)
             self._statements(scope, step, accumulators)
 
         def end_block() -> None:
@@ -205,6 +209,19 @@ class Nest:
         for target, accumulator in accumulators.items():
             assert isinstance(target, Read)
             scope.store(target, accumulator.result(across_lanes=self._axis_is_inner))
+
+    def _upcoming(self, step: Step) -> list[tuple[Buffer, Index]]:
+        """Memory would idle while a row is swept again, so the second sweep fetches the next row of each array."""
+        kernel, sweeps = self._kernel, [other for other in self._kernel.steps if other.sweeps]
+        if not (self._axis_is_inner and kernel.axes and sweeps[1:2] == [step]):
+            return []
+        row = kernel.axes[-1]
+        return [
+            (access.buffer, access.offset.substitute({row: Index.of(row) + 1}))
+            for access in dict.fromkeys(kernel.reads + kernel.writes)
+            if access.buffer.role is not Role.LOCAL and row in access.variables and not access.offset.lookups()
+            if self._axis and access.offset.stride(self._axis) == 1
+        ]
 
     def _statements(self, scope: CpuScope, step: Step, accumulators: dict) -> None:
         for read in self._kernel.reads if step.sweeps else ():

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from tracejit.codegen.cpu.scope import CpuScope
-from tracejit.codegen.vectors import INT32, Slot, call
+from tracejit.codegen.pointers import Pointer
+from tracejit.codegen.vectors import INT32, Slot, Vector, call, select
 from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, volume
 from tracejit.ir.loops import Access
 
@@ -16,15 +17,24 @@ _MOST_LINES = 16  # at a time, beyond which the requests would queue
 _MOST_RUNS = 4
 
 
+def prefetch(start: Pointer, count: int) -> None:
+    """`count` elements, into the second-level cache."""
+    for element in range(0, count, _LINE_BYTES // start.dtype.itemsize):
+        call(start.builder, "llvm.prefetch.p0", ir.VoidType(), [(start + element).value, INT32(0), INT32(2), INT32(1)])
+
+
 class Prefetcher:
     """Covers what `access` touches as `variables` vary, over about `turns` calls of `advance`.
 
     An address outside the buffer is harmless, so ragged ends and masks are ignored.
     """
 
-    def __init__(self, scope: CpuScope, access: Access, variables: Sequence[Variable], turns: int) -> None:
+    def __init__(
+        self, scope: CpuScope, access: Access, variables: Sequence[Variable], turns: int, wanted: Vector | None = None
+    ) -> None:
         offset = access.offset
-        self._scope, self._pointer, self._turn = scope, scope.pointers[access.buffer], Slot(scope.number(0))
+        self._scope, self._pointer = scope, scope.pointers[access.buffer]
+        self._turn = Slot(scope.number(0) if wanted is None else select(wanted, scope.number(0), 1 << 62))
         self._line = _LINE_BYTES // access.dtype.itemsize
         self._others: list[Variable] = []
         run = 1
@@ -51,6 +61,4 @@ class Prefetcher:
         with builder.if_then((turn < volume(variables)).value):
             for run in range(self._runs):
                 start = self._pointer + self._scope.enter(variables, turn + run).first(self._offset)
-                for line in range(self._lines):
-                    to_second_level = [(start + line * self._line).value, INT32(0), INT32(2), INT32(1)]
-                    call(builder, "llvm.prefetch.p0", ir.VoidType(), to_second_level)
+                prefetch(start, self._lines * self._line)

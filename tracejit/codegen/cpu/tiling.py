@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, round_up, volume
 
+_SHORTEST_TASK = 20_000  # cycles
+
 
 @dataclass
 class Tiling:
@@ -24,17 +26,24 @@ class Tiling:
     def start(self, variable: Variable) -> Index:
         return self.mapping[variable].substitute(dict.fromkeys(self.locals, ZERO))
 
+    def local(self, variable: Variable) -> Variable | None:
+        return next((local for local in self.locals if local in self.mapping[variable].terms), None)
 
-def tile(axes: Sequence[Variable], points: int, multiples: dict[Variable, int] | None = None) -> Tiling:
-    """Tiles of about `points`, evenly sized. A cut axis keeps a multiple of its entry in `multiples`."""
+
+def tile(
+    axes: Sequence[Variable], points: int, multiples: dict[Variable, int] | None = None, overhang: bool = False
+) -> Tiling:
+    """Tiles of about `points`, evenly sized.
+
+    A cut axis keeps a multiple of its entry in `multiples`. With `overhang` so does a whole one, and it ends early.
+    """
     tiling, whole = Tiling(), True
     for variable in reversed(axes):
         multiple = (multiples or {}).get(variable, 1)
         wanted = max(1, points // volume(tiling.locals)) if whole else 1
-        size = min(
-            round_up(ceil_divide(variable.extent, ceil_divide(variable.extent, wanted)), multiple), variable.extent
-        )
-        whole = whole and size == variable.extent
+        extent = round_up(variable.extent, multiple) if overhang else variable.extent
+        size = min(round_up(ceil_divide(extent, ceil_divide(extent, wanted)), multiple), extent)
+        whole = whole and size == extent
         which, local = Variable(ceil_divide(variable.extent, size)), Variable(size)
         tiling.mapping[variable] = Index.of(which) * size + Index.of(local)
         tiling.tiles[:0] = [which] * (which.extent > 1)
@@ -42,3 +51,16 @@ def tile(axes: Sequence[Variable], points: int, multiples: dict[Variable, int] |
         if variable.extent % size:
             tiling.limits[local] = Index.of(which) * -size + variable.extent
     return tiling
+
+
+def column_tilings(column: Variable, width: int) -> list[Tiling]:
+    """The ways worth trying to share out a product's panels, narrowest first."""
+    panels = ceil_divide(column.extent, width)
+    shares = {ceil_divide(panels, parts) for parts in range(1, min(panels, 8) + 1)} | {1, 2, 4, 8, 16, 32}
+    return [tile([column], share * width, {column: width}) for share in sorted(shares) if share <= panels]
+
+
+def elapsed(tasks: int, cycles: float, threads: int) -> float:
+    """For tasks of `cycles` each. Threads never finish quite together, so more and shorter tasks end sooner."""
+    threads = threads if tasks * cycles > 2 * _SHORTEST_TASK else 1
+    return (ceil_divide(tasks, threads) + 0.1 * (threads > 1)) * cycles

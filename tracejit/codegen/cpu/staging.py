@@ -1,0 +1,219 @@
+"""What every template for products does around its arithmetic: copy a tile of each operand in, and the sums out.
+
+Padding, a change of layout and any fused prologue happen in the copy, once per element rather than once per window.
+The copies and the epilogue are ordinary loop nests.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from tracejit.codegen.cpu.nest import Nest
+from tracejit.codegen.cpu.prefetch import Prefetcher
+from tracejit.codegen.cpu.scope import CpuScope
+from tracejit.codegen.cpu.tiling import Tiling
+from tracejit.codegen.vectors import Vector
+from tracejit.ir.graph import ArrayType
+from tracejit.ir.index import Index, Variable, ceil_divide, ravel, volume, weighted_sum
+from tracejit.ir.locality import coalesced, contiguous_axis, in_memory_order
+from tracejit.ir.loops import (
+    TRUE,
+    Access,
+    Buffer,
+    Expression,
+    Kernel,
+    Product,
+    Read,
+    Rewriter,
+    Role,
+    accesses,
+    literal,
+    single,
+)
+
+_COLUMNS_WORTH_TRANSPOSING = 64
+_ALIASING_BYTES = 256  # a pitch that is a multiple of this would use few of the cache's sets
+
+
+class Box(NamedTuple):
+    """The part of one of the left operand's axes that a tile sees."""
+
+    start: Index
+    local: Variable
+    inside: Index  # where a point of the tile lies in it
+
+
+class Tiles(NamedTuple):
+    rows: Tiling
+    columns: Tiling
+    depth: Tiling
+
+    @property
+    def mapping(self) -> dict[Variable, Index]:
+        return self.rows.mapping | self.columns.mapping | self.depth.mapping
+
+    def boxes(self, product: Product) -> list[Box]:
+        boxes, locals = [], {*self.rows.locals, *self.depth.locals}
+        for index in product.left_index:
+            index = index.substitute(self.mapping)
+            moving = Index(0, {atom: factor for atom, factor in index.terms.items() if atom in locals})
+            boxes.append(Box(index - moving + moving.low, Variable(moving.high - moving.low + 1), moving - moving.low))
+        return boxes
+
+
+def position(variables: Sequence[Variable]) -> Index:
+    return ravel([Index.of(variable) for variable in variables], [variable.extent for variable in variables])
+
+
+def largest(candidates: list[Access]) -> list[Access]:
+    """The one that covers the most elements, if there is any."""
+    return sorted(candidates, key=lambda access: -volume(access.variables))[:1]
+
+
+def scratch(scope: CpuScope, dtype: np.dtype, count: int, role: Role = Role.TEMPORARY) -> Buffer:
+    buffer = Buffer(ArrayType((count,), dtype), role)
+    scope.pointers[buffer] = scope.scratch.take(dtype, count)
+    return buffer
+
+
+def _run(scope: CpuScope, kernel: Kernel) -> None:
+    kernel = coalesced(replace(kernel, axes=in_memory_order(kernel, [v for v in kernel.axes if v.extent > 1])))
+    Nest(kernel, contiguous_axis(kernel), scope.target).emit(scope.nested())
+
+
+def _clear(scope: CpuScope, buffer: Buffer, limits: Mapping[Variable, Index]) -> None:
+    """Zero the buffer if any of the loops that fill it is going to stop early."""
+    if limits:
+        short = [scope.first(limit) < variable.extent for variable, limit in limits.items()]
+        with scope.builder.if_then(reduce(operator.or_, short).value):
+            element = Variable(buffer.type.size)
+            _run(scope, single(Read(buffer, Index.of(element), TRUE), literal(0, buffer.type.dtype), [element]))
+
+
+class Stager:
+    def __init__(self, kernel: Kernel, tiles: Tiles, width: int) -> None:
+        assert kernel.product is not None
+        self._kernel, self._product, self._dtype = kernel, kernel.product, kernel.product.left.dtype
+        self._tiles, self._width, self._boxes = tiles, width, tiles.boxes(kernel.product)
+        self._rows, self._columns, self._depth = tiles
+        starts = [box.start + Index.of(box.local) for box in self._boxes]
+        self._left = Rewriter(dict(zip(self._product.left_axes, starts)))(self._product.left)
+        (self.column,) = self._columns.locals
+        self.panel = Variable(ceil_divide(self.column.extent, width))
+        self.task_axes = [*self._product.batch, *self._rows.tiles, *self._columns.tiles]
+
+    def left(self, scope: CpuScope, channel: Variable | None = None) -> Read:
+        """The staged tile keeps the source's own axis order if it can, which makes staging a contiguous copy.
+
+        A caller that reads whole vectors along a `channel` gets that innermost, and zeros beyond ragged ends.
+        """
+        boxes, order = self._boxes, [box.local for box in self._boxes]
+        for leader in largest(accesses([self._left])):
+            order = list(in_memory_order(single(leader, self._left, order), order))
+        order.sort(key=lambda variable: variable.extent > 1)
+        # Rows that lie side by side slow the register tile, which a wide tile can afford to avoid.
+        inward = {channel} if channel else set(self._depth.locals * (self.column.extent >= _COLUMNS_WORTH_TRANSPOSING))
+        inner = {box.local for box in boxes if not inward.isdisjoint(box.inside.variables)}
+        wanted = order if order[-1] in inner else sorted(order, key=inner.__contains__)
+        # A copy can transpose in registers only if its source has no masks. Otherwise that takes a second one.
+        first = wanted if all(read.operands == (TRUE,) for read in accesses([self._left])) else order
+        limits = {
+            box.local: box.start * -1 + axis.extent
+            for axis, box in zip(self._product.left_axes, boxes)
+            if box.start.high + box.local.extent > axis.extent
+        }
+        place = self._laid_out(scope, first)
+        if channel:
+            _clear(scope, place.buffer, limits)
+        _run(scope, single(place, self._left, first, limits=limits))
+        if first != wanted:
+            source, place = place, self._laid_out(scope, wanted)
+            _run(scope, single(place, source, wanted))
+        return Rewriter({box.local: box.inside for box in boxes})(place)
+
+    def _laid_out(self, scope: CpuScope, order: Sequence[Variable]) -> Read:
+        strides, size = {}, 1
+        for variable in reversed(order):
+            size += 16 * (size * self._dtype.itemsize % _ALIASING_BYTES == 0)
+            strides[variable], size = size, size * variable.extent
+        return Read(scratch(scope, self._dtype, size), weighted_sum(map(Index.of, strides), strides.values()), TRUE)
+
+    def right(self, scope: CpuScope, padded: Sequence[Variable] = ()) -> Read:
+        """Where the panels start, in terms of the panel and the depth. Beyond the ends of `padded` they hold zeros."""
+        column, width, panel = self._product.column, self._width, Index.of(self.panel)
+        start = self._columns.start(column) + panel * width
+        ragged = {variable: limit for variable, limit in self._depth.limits.items() if variable in padded}
+        if self._product.packed and not ragged:
+            return Rewriter(self._depth.mapping | {column: start})(self._product.right)
+        pitch = (volume(self._depth.locals) | 1) * width  # odd, so that the panels start in different cache sets
+        buffer = scratch(scope, self._dtype, self.panel.extent * pitch)
+        _clear(scope, buffer, ragged)
+        line = panel * pitch + position(self._depth.locals) * width
+        # Whole panels first, then the ragged one. Its spare lanes are zeroed, lest they hold slow subnormals.
+        whole, rest = divmod(column.extent, width)
+        ahead = self._columns.start(column) // width * -1 + whole
+
+        def stage(value: Expression, lane: Variable, mapping: dict[Variable, Index], *loops: Variable) -> None:
+            mapping = mapping | self._depth.mapping | {column: start.substitute(mapping) + Index.of(lane)}
+            place = Read(buffer, line.substitute(mapping) + Index.of(lane), TRUE)
+            limits = self._depth.limits | {variable: ahead for variable in loops if ahead.low < variable.extent}
+            _run(scope, single(place, Rewriter(mapping)(value), [*loops, *self._depth.locals, lane], limits=limits))
+
+        if whole:
+            with scope.builder.if_then((scope.first(ahead) > 0).value):
+                stage(self._product.right, Variable(width), {}, self.panel)
+        if rest:
+            with scope.builder.if_then((scope.first(ahead) < self.panel.extent).value):
+                stage(literal(0, self._dtype), Variable(width), {self.panel: ahead})
+                stage(self._product.right, Variable(rest), {self.panel: ahead})
+        return Read(buffer, line, TRUE)
+
+    def panels(self, scope: CpuScope) -> Vector | int:
+        """How many this task has."""
+        limit = self._columns.limits.get(self.column)
+        return scope.count(self.panel, limit and (limit + self._width - 1) // self._width)
+
+    def _span(self, lane: Variable | None) -> tuple[Variable, dict[Variable, Index], dict[Variable, Index]]:
+        """The loop over the task's columns, or with a `lane` over one panel's, with the tile's mapping and limits."""
+        if lane is None:
+            return self.column, self._tiles.mapping, self._rows.limits | self._columns.limits
+        column, limits = self._product.column, dict(self._rows.limits)
+        start = self._columns.start(column) + Index.of(self.panel) * self._width
+        if column.extent % self._width:
+            limits[lane] = start * -1 + column.extent
+        return lane, self._tiles.mapping | {column: start + Index.of(lane)}, limits
+
+    def epilogue(self, scope: CpuScope, total: Read, lane: Variable | None = None) -> None:
+        """`total` is the sum, in terms of the tile's rows and of its column or a `lane` of the current panel."""
+
+        def found(read: Read) -> Expression:
+            return total if read.buffer is self._product.result else read
+
+        column, mapping, limits = self._span(lane)
+        tiled = replace(self._kernel, product=None, limits={}).rewritten(Rewriter(mapping, found))
+        _run(scope, replace(tiled, axes=(*self._rows.locals, column), limits=limits))
+
+    def for_epilogue(self, scope: CpuScope, turns: int, last: Vector, lane: Variable | None = None) -> list[Prefetcher]:
+        """For all that it reads or writes element by element. They do nothing unless this block is the `last`."""
+        column, mapping, _ = self._span(lane)
+        points, rewrite = volume([*self._product.rows, self._product.column]), Rewriter(mapping)
+        touched = accesses(root for statement in self._kernel.statements for root in statement[:2])
+        large = [a for a in touched if a.buffer.role is not Role.LOCAL and volume(a.variables) >= points]
+        return [Prefetcher(scope, rewrite(access), [*self._rows.locals, column], turns, last) for access in large[:3]]
+
+    def for_next_block(self, scope: CpuScope, block: Vector, turns: int) -> list[Prefetcher]:
+        """For what it stages. It may be the next task's first."""
+        product, depth = self._product, self._depth
+        first = scope.first(position(self.task_axes) * volume(depth.tiles))
+        ahead = scope.enter([*self.task_axes, *depth.tiles], first + block + 1)
+        regions = [(read, [box.local for box in self._boxes]) for read in largest(accesses([self._left]))]
+        if not product.packed:
+            right = Rewriter(self._tiles.mapping)(product.right)
+            regions += [(read, [*depth.locals, self.column]) for read in largest(accesses([right]))]
+        return [Prefetcher(ahead, *region, turns) for region in regions]
