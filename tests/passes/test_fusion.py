@@ -112,3 +112,46 @@ def test_the_report_says_why_two_things_did_not_fuse():
     assert "test_fusion.py" in report.kernels[0].description
     assert report.kernels[0].source.startswith("@numba.njit")
     assert "exp" in report.graph
+
+
+def test_a_short_reduction_unrolls_into_a_longer_one():
+    def mean_distances(points, others):
+        return np.sqrt(((points[:, None] - others) ** 2).sum(-1)).mean(1)
+
+    args = normal(50, 3), normal(70, 3, seed=1)
+    assert len(kernels(mean_distances, *args)) == 1
+    check(mean_distances, *args)
+    check(lambda x: (x.max(-1).sum(1), np.prod(x, -1).min(0)), normal(9, 20, 4))
+
+
+def test_a_small_operand_is_rearranged_once_rather_than_gathered_often(device):
+    def distances(points, others):
+        return ((points[:, None] - others) ** 2).sum(-1)
+
+    def dense(x, w):
+        return w @ x.transpose(2, 0, 1).ravel()
+
+    for function, args in [
+        (distances, (normal(90, 37), normal(203, 37))),
+        (dense, (normal(7, 7, 90), normal(60, 4410))),
+    ]:
+        assert [kernel.operations for kernel in kernels(function, *args)[:-1]] == [("pack",)]
+        check(function, *args, device=device)
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "options"),
+    [
+        ((12, 32, 14, 13), (32, 1, 6, 6), {"stride": 2, "padding": 2, "output_size": (29, 25)}),
+        ((12, 64, 14, 13), (64, 1, 4, 5), {"stride": (2, 3), "padding": (0, 1), "groups": 2, "output_size": (31, 37)}),
+        ((20, 32, 1, 1), (32, 24, 5, 5), {}),
+    ],
+    ids=str,
+)
+def test_a_thin_transposed_convolution_is_a_matmul_and_a_fold(x, w, options, device):
+    def layer(x, w, nn=nn):
+        return nn.conv_transpose(x, w, **options)
+
+    x, w = normal(*x), normal(*w)
+    assert "Fold" in strict(layer).explain(x, w).graph.title()
+    check(layer, x, w, reference=lambda x, w: layer(x, w, references), device=device)

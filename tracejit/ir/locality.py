@@ -11,6 +11,7 @@ from tracejit.ir.ops import FUNCTIONS
 
 _TYPICAL_LANES = 8
 _SCATTERED = 8  # the cost of an access that moves one element at a time, against a contiguous one
+_MERGING_LANES = 16  # and of ending a reduction that is spread over the lanes
 
 
 def point_cost(kernel: Kernel) -> int:
@@ -39,7 +40,7 @@ def contiguous_axis(kernel: Kernel) -> Variable | None:
     offsets = _offsets(kernel)
 
     def cost(variable: Variable) -> float:
-        total = 1.0
+        total = 1.0 + _MERGING_LANES / max(volume(kernel.inner), 1) * (variable in kernel.inner)
         for offset in offsets:
             stride = offset.stride(variable)
             each = 1 if stride in (0, 1) else 2 if stride in (-1, 2) else _SCATTERED * (1 + (stride is None))

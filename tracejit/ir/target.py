@@ -22,7 +22,7 @@ class Parallelism(NamedTuple):
 
 @dataclass(frozen=True)
 class CpuTarget:
-    parallelism: ClassVar = Parallelism(16, 1 << 17, 1 << 14, 128, 1 << 16, 8)
+    parallelism: ClassVar = Parallelism(16, 1 << 17, 1 << 14, 128, 1 << 16, 16)
 
     triple: str
     processor: str

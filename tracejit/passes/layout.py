@@ -9,13 +9,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tracejit.errors import Source
 from tracejit.ir.graph import ArrayType
-from tracejit.ir.index import Index, Variable, ceil_divide, dense_strides, volume
-from tracejit.ir.locality import rough_stride
-from tracejit.ir.loops import Buffer, Kernel, Load, Rewriter, Role, accesses, single
+from tracejit.ir.index import Index, Variable, ceil_divide, dense_strides, round_up, volume
+from tracejit.ir.locality import contiguous_axis, rough_stride
+from tracejit.ir.loops import Buffer, Expression, Kernel, Load, Rewriter, Role, accesses, single
 from tracejit.ir.target import CudaTarget, Target
 
 _ROWS_WORTH_PACKING = 1024
+_POINTS_WORTH_REARRANGING = 1 << 18
+_LEAST_REUSE = 16
+_MOST_REARRANGED = 4
 
 
 def assign_layouts(kernels: list[Kernel]) -> None:
@@ -57,8 +61,35 @@ def pack_operands(kernels: list[Kernel], target: Target) -> list[Kernel]:
             if constant or (scattered and volume(product.rows) >= _ROWS_WORTH_PACKING):
                 result += _packed(kernel, target)
                 continue
-        result.append(kernel)
+        result += [kernel] if product else _with_rearranged_reads(kernel)
     return result
+
+
+def _with_rearranged_reads(kernel: Kernel) -> list[Kernel]:
+    """What the lanes would gather again and again is first copied, once, with their axis innermost."""
+    loops, axis = kernel.axes + kernel.inner, contiguous_axis(kernel)
+    if axis is None or volume(loops) < _POINTS_WORTH_REARRANGING:
+        return [kernel]
+    written = {access.buffer for access in kernel.writes}
+    gathered = [
+        read
+        for read in kernel.reads
+        if read.buffer not in written and not read.offset.lookups() and read.offset.stride(axis) not in (-1, 0, 1)
+        if volume(read.variables) * _LEAST_REUSE <= volume(loops)
+    ]
+    copies: dict[Expression, Load] = {}
+    kernels = []
+    for read in gathered[:_MOST_REARRANGED]:
+        axes = [*[v for v in loops if v in read.variables and v is not axis], axis]
+        # Long rows start on cache lines.
+        shape = (*[v.extent for v in axes[:-1]], round_up(axis.extent, 16) if axis.extent > 64 else axis.extent)
+        copies[read] = Load(Buffer(ArrayType(shape, read.dtype), strides=dense_strides(shape)), (*map(Index.of, axes),))
+        kernels.append(single(copies[read], read, axes, sources=_packing(kernel)))
+    return [*kernels, kernel.rewritten(Rewriter(on_access=lambda read: copies.get(read, read))) if copies else kernel]
+
+
+def _packing(kernel: Kernel) -> tuple[Source, ...]:
+    return tuple(source._replace(operation="pack") for source in kernel.sources[:1])
 
 
 def _packed(kernel: Kernel, target: Target) -> list[Kernel]:
@@ -72,8 +103,7 @@ def _packed(kernel: Kernel, target: Target) -> list[Kernel]:
     buffer = Buffer(ArrayType(shape, product.right.dtype), strides=dense_strides(shape))
     value = Rewriter({product.column: Index.of(panel) * width + Index.of(lane)})(product.right)
     place = Load(buffer, tuple(map(Index.of, axes)))
-    sources = tuple(source._replace(operation="pack") for source in kernel.sources[:1])
-    pack = single(place, value, [variable for variable in axes if variable.extent > 1], sources=sources)
+    pack = single(place, value, [variable for variable in axes if variable.extent > 1], sources=_packing(kernel))
     column = Index.of(product.column)
     coordinates = (*map(Index.of, batch), column // width, *map(Index.of, product.depth), column % width)
     return [pack, replace(kernel, product=replace(product, right=Load(buffer, coordinates), packed=True))]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
@@ -15,7 +14,7 @@ from tracejit.errors import Source
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_half, working_dtype
 from tracejit.ir.graph import ArrayType, Node, Value
-from tracejit.ir.index import ZERO, Coordinates, Index, Lookup, fresh_axes, ravel
+from tracejit.ir.index import Coordinates, Index, Lookup, fresh_axes, ravel
 from tracejit.ir.loops import (
     Apply,
     Buffer,
@@ -231,13 +230,11 @@ class _Lowering:
                 return self._element(x, (*found, *index[rank:]))
             case ops.Fold():
                 taps = itertools.product(*[map(Index, range(count)) for count in op.overlaps])
-                terms = [self._fold_term(op, operands[0], index, tap) for tap in taps]
-                if len(terms) == 1:
-                    return terms[0]
-                return cast(reduce(lambda a, b: Apply("add", a.dtype, (a, b)), map(widened, terms)), dtype)
-        assert isinstance(op, ops.Reduce) and math.prod(op.extents(operands[0].shape)) == 1
-        only = self._element(operands[0], _interleaved(op, index, (ZERO,) * len(op.axes)))
-        return Apply("add", dtype, (only, literal(0, dtype))) if op.combine == "add" else only  # sum(-0.0) is 0.0
+                return _combined("add", [self._fold_term(op, operands[0], index, tap) for tap in taps])
+        assert isinstance(op, ops.Reduce)
+        places = itertools.product(*[map(Index, range(extent)) for extent in op.extents(operands[0].shape)])
+        terms = [self._element(operands[0], _interleaved(op, index, place)) for place in places]
+        return _combined(op.combine, terms + [literal(0, dtype)] * (op.combine == "add"))  # sum(-0.0) is 0.0
 
     def _fold_term(self, op: ops.Fold, windows: Value, index: Coordinates, taps: Coordinates) -> Expression:
         """A fold is a gather: element i is entry i % stride + stride * j of window i // stride - j."""
@@ -245,6 +242,14 @@ class _Lowering:
         which = [position // step - tap for position, step, tap in axes]
         entry = [position % step + tap * step for position, step, tap in axes]
         return self._padded(windows, (*index[: -len(taps)], *which, *entry))
+
+
+def _combined(name: str, terms: list[Expression]) -> Expression:
+    if len(terms) == 1:
+        return terms[0]
+    return cast(
+        reduce(lambda total, term: Apply(name, total.dtype, (total, term)), map(widened, terms)), terms[0].dtype
+    )
 
 
 def _lookups(values: Sequence[Expression], shape: Sequence[int]) -> list[Index]:

@@ -18,6 +18,7 @@ _TRIVIAL = 2
 _MOST_USES = 8
 _MOST_INLINED = 96  # nodes in one statement, which bounds compile time and the depth of lowering
 _MOST_UNROLLED = 9
+_LONGEST_INLINED_REDUCTION = 4
 
 
 class Storage(NamedTuple):
@@ -60,6 +61,9 @@ class _Recipe:
 
 
 def _copies(node: Node) -> int:
+    """How many elements of its operand one element takes, if the node is inlined."""
+    if isinstance(node.op, ops.Reduce):
+        return math.prod(node.op.extents(node.inputs[0].shape))
     return math.prod(node.op.overlaps) if isinstance(node.op, ops.Fold) else 1
 
 
@@ -118,6 +122,13 @@ def _worth_storing(value: Value, recipe: _Recipe, uses: set[_Use]) -> bool:
     return len(uses) > (_MOST_USES if cheap else 1)
 
 
+def _unrolls_into_reduction(node: Node, uses: set[_Use]) -> bool:
+    """A kernel has one set of inner axes, so a short reduction can only join a longer one by being unrolled."""
+    (sink, _, repeat, _), *others = uses
+    is_short = isinstance(node.op, ops.Reduce) and _copies(node) <= _LONGEST_INLINED_REDUCTION
+    return is_short and not others and repeat is _Repeat.NEVER and sink is not None and isinstance(sink.op, ops.Reduce)
+
+
 def _operand_use(node: Node, operand: Value, use: _Use, recipe: _Recipe) -> _Use:
     op, repeat = node.op, use.repeat
     if isinstance(op, ops.Bilinear | ops.Window):
@@ -129,7 +140,7 @@ def _operand_use(node: Node, operand: Value, use: _Use, recipe: _Recipe) -> _Use
     path = use.path
     if not isinstance(op, ops.Map | ops.Cast):
         path += (op if isinstance(op, ops.Movement) else node,)
-    return _Use(use.sink, path, repeat, use.copies * (_copies(node) if is_inlinable(node) else 1))
+    return _Use(use.sink, path, repeat, use.copies * (1 if use.sink is node else _copies(node)))
 
 
 def choose_storage(boundary: Boundary) -> Storage:
@@ -146,7 +157,7 @@ def choose_storage(boundary: Boundary) -> Storage:
     for node in reversed(graph.nodes):
         (value,) = node.outputs
         own = uses.pop(value)
-        store = not is_inlinable(node) or value in outputs
+        store = not (is_inlinable(node) or _unrolls_into_reduction(node, own)) or value in outputs
         if node.inputs and not store:
             store = any(inlined[use.sink] > _MOST_INLINED for use in own)
             store = store or (not _only_moves(node) and _worth_storing(value, recipes[value], own))

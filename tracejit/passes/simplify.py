@@ -13,12 +13,16 @@ from typing import Any
 import numpy as np
 
 from tracejit.ir import ops
-from tracejit.ir.dtypes import has_exact_reciprocal, is_float
+from tracejit.ir.dtypes import has_exact_reciprocal, is_float, is_half
 from tracejit.ir.graph import Builder, Graph, Node, Op, Value, building, inline
+from tracejit.ir.index import round_up
 from tracejit.ir.interpret import evaluate
 
 # Larger constants are computed by kernels, once, when the program is loaded.
 _FOLDED_ELEMENTS = 4096
+
+# For comparing ways to convolve, in multiplications.
+_LANES, _FOLDING_COST, _LARGE_PRODUCT = 8, 32, 1 << 23
 
 # rule(op, *operands) gives the replacement, or None to decline.
 Rule = Callable[..., Value | None]
@@ -159,7 +163,9 @@ def separate_common_stride(op: ops.Conv, left: Value, right: Value) -> Value | N
     Taking it out leaves them coprime, which the lowering of transposed convolution relies on.
     """
     form = op.geometry
-    common = tuple(map(math.gcd, form.strides, form.dilations))
+    # A single tap has any dilation that one likes.
+    dilations = [step if size == 1 else gap for size, step, gap in zip(form.w[2:], form.strides, form.dilations)]
+    common = tuple(map(math.gcd, form.strides, dilations))
     if op.mode != "x" or max(common) == 1:
         return None
     starts = tuple(-before % step for before, step in zip(form.before, common))
@@ -167,10 +173,41 @@ def separate_common_stride(op: ops.Conv, left: Value, right: Value) -> Value | N
     dense = form._replace(
         x=form.x[:2] + counts,
         strides=tuple(stride // step for stride, step in zip(form.strides, common)),
-        dilations=tuple(gap // step for gap, step in zip(form.dilations, common)),
+        dilations=tuple(gap // step for gap, step in zip(dilations, common)),
         before=tuple((before + start) // step for before, start, step in zip(form.before, starts, common)),
     )
     return ops.Pad(ops.Section((0, 0, *starts), (1, 1, *common), dense.x), form.x)(ops.Conv("x", dense)(left, right))
+
+
+@rule(ops.Conv)
+def spread_from_inputs(op: ops.Conv, w: Value, y: Value) -> Value | None:
+    """Transposed convolution as a matmul that stamps out every window, and a fold that adds up their overlaps.
+
+    Gathering into each output wastes vector lanes if there are few channels, and multiplies padding if the input
+    is smaller than the kernel. Only a large saving repays the second kernel.
+    """
+    form, rank = op.geometry, len(op.geometry.strides)
+    if op.mode != "x" or max(form.dilations) > 1 or is_half(w.dtype):
+        return None
+    (images, _, *places), (channels, *sizes), features = form.y, form.w[1:], form.w[0] // form.groups
+    stamp = channels * math.prod(sizes)
+    gathering = math.prod(form.x[2:]) * math.prod(sizes) / math.prod(form.strides) * features
+    gathering *= round_up(channels, _LANES) * (2 if channels == 1 else 1)
+    spreading = math.prod(places) * (round_up(stamp, _LANES) * features + stamp * _FOLDING_COST)
+    if gathering < 3 * spreading or gathering * images * form.groups < _LARGE_PRODUCT:
+        return None
+    stamps = ops.Contract((0, 1, 2, 3), (1, 2, 4), (0, 1, 3, 4))(
+        ops.reshape(y, (images, form.groups, features, math.prod(places))),
+        ops.reshape(w, (form.groups, features, stamp)),
+    )
+    stamps = ops.reshape(stamps, (images, form.groups, *places, channels, *sizes))
+    order = (0, 1, 2 + rank, *range(2, 2 + rank), *range(3 + rank, 3 + 2 * rank))
+    steps = tuple(size if count == 1 else step for size, count, step in zip(sizes, places, form.strides))
+    window, leading = ops.Window(tuple(sizes), steps), (images, form.groups, channels)
+    folded = ops.reshape(ops.Fold(window, leading + form.reach)(ops.Transpose(order)(stamps)), form.x[:2] + form.reach)
+    whole = form.x[:2] + tuple(max(reach, n + p) for reach, n, p in zip(form.reach, form.x[2:], form.before))
+    padded = ops.Pad(ops.Section.box((0,) * (2 + rank), folded.shape), whole)(folded)
+    return ops.Slice(ops.Section.box((0, 0, *form.before), form.x))(padded)
 
 
 @rule(ops.Map, ops.Cast)

@@ -47,7 +47,7 @@ def _part_length(kernel: Kernel, wanted: Parallelism) -> int:
         axis not in kernel.axes and (rows >= wanted.rows or length <= _LONG_COLUMN)
     ):
         return length
-    streamed = any(volume(read.variables) == rows * length for read in kernel.reads)
+    streamed = any(volume(read.variables) == rows * length and not read.offset.lookups() for read in kernel.reads)
     if wanted.streams and axis in kernel.axes and axis.extent >= _WIDE and streamed:
         return wanted.streams if length > 4 * wanted.streams else length
     return (

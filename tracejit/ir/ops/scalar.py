@@ -171,7 +171,7 @@ def scramble(counter: Any, first_key: Any, second_key: Any) -> Any:
     """A keyed permutation of uint32 whose values pass for random. It serves arrays and generated code alike.
 
     Each round is an xorshift-multiply mixer (the constants are Chris Wellons's "lowbias32"), in which every input bit
-    flips each output bit half of the time. Users' seeded results depend on it, so it must never change.
+    flips each output bit about half the time. Users' seeded results depend on it, so it must never change.
     """
 
     def mixed(x: Any) -> Any:
