@@ -1,11 +1,13 @@
 """The corners of `nn`. The table of operations covers its ordinary values and gradients."""
 
+import re
+
 import numpy as np
 import pytest
 
 from tests import references
-from tests.support import assert_same, normal
-from tracejit import compile, grad, nn, value_and_grad
+from tests.support import ROOT, assert_same, normal
+from tracejit import compile, grad, nn, optim, value_and_grad
 
 IMAGES, FILTERS = normal(2, 4, 5, 6), normal(6, 4, 3, 3)
 
@@ -173,3 +175,9 @@ def test_batch_norm_of_one_sample_gives_the_bias():
 def test_mistakes_name_the_line_and_the_shapes(call, error, message):
     with pytest.raises(error, match=rf"test_nn\.py:\d+.*{message}"):
         call()
+
+
+@pytest.mark.parametrize("module", [nn, optim])
+def test_the_reference_lists_every_operator(module):
+    text = (ROOT / "docs/reference.md").read_text()
+    assert [name for name in module.__all__ if not re.search(rf"[` ]{name}\(", text)] == []

@@ -36,6 +36,6 @@ def test_imports_run_one_way(part):
     assert used <= ALLOWED[part] | OPEN_TO_ALL | {part}
 
 
-def test_one_module_imports_numba():
+def test_only_the_two_compiler_modules_import_numba():
     users = [path.name for path in PACKAGE.rglob("*.py") if any(name.startswith("numba") for name in imports(path))]
-    assert users == ["compiler.py"]
+    assert users == ["compiler.py", "compiler.py"]
