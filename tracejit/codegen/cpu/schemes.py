@@ -19,7 +19,8 @@ from tracejit.ir.locality import rough_stride
 from tracejit.ir.loops import Kernel, Product, Rewriter, accesses
 from tracejit.ir.target import CpuTarget
 
-_MOST_MAGNIFICATION = 20  # of rounding errors; the customary F(4x4, 3x3) has 31
+# Of rounding errors. The customary F(4x4, 3x3) has 31, and at 20 VGG16 strays five times as far as PyTorch does.
+_MOST_MAGNIFICATION = 14
 _MOST_POINTS = 64
 _LEAST_CYCLES = 200_000  # below this the direct sum compiles sooner and loses nothing worth having
 _LEAST_GAIN = 1.2
