@@ -131,6 +131,13 @@ def test_batch_norm_with_a_large_mean():
     np.testing.assert_allclose(gradient(x), gradient(x.astype(float)), atol=1e-2)
 
 
+def test_a_bias_before_batch_norm_has_no_gradient_though_the_mean_is_rounded():
+    x, ones = (1 + 0.01 * normal(4, 500)).astype(np.float32), np.ones(500, np.float32)
+    weights = normal(4, 500, dtype=np.float32, seed=1)
+    gradient = grad(lambda x: np.sum(nn.batch_norm_train(x, ones, ones)[0] * weights))(x)
+    assert np.abs(gradient.sum(0)).max() < 1e-6 * np.abs(gradient).max()
+
+
 def test_batch_norm_of_one_sample_gives_the_bias():
     y, _, var = nn.batch_norm_train(normal(1, 3), np.ones(3), np.arange(3.0))
     assert (y.tolist(), var.tolist()) == ([[0, 1, 2]], [0, 0, 0])

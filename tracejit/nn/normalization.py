@@ -67,20 +67,22 @@ def batch_norm_train(
 
     def batch_norm_train(x: Any, scale: Any, bias: Any, eps: Any) -> list[Any]:
         mean = average(x)
-        var = average(np.square(x - mean))
-        return [_normalized(x, scale, bias, mean, var, eps), mean, var]
+        # `drift` is the rounding of the mean. Left out of the gradient, a small variance would magnify it.
+        var, drift = average(np.square(x - mean)), average(x - mean)
+        return [_normalized(x, scale, bias, mean, var, eps), mean, var, drift]
 
-    def tangent(x: Any, scale: Any, bias: Any, eps: Any, y: Any, mean: Any, var: Any, *tangents: Any) -> list[Any]:
+    def tangent(x: Any, scale: Any, bias: Any, eps: Any, *results_and_tangents: Any) -> list[Any]:
         """Arranged so that its transpose is one reduction with two results, then one map."""
-        dx, dscale, dbias, deps = tangents
+        _, mean, var, drift, dx, dscale, dbias, deps = results_and_tangents
         centred, deviation = x - mean, np.sqrt(var + eps)
         factor = scale / deviation
-        dmean, dvar = average(dx), 2 * average(dx * centred)
+        dmean = average(dx)
+        dvar = 2 * (average(dx * centred) - dmean * drift)
         dfactor = dscale / deviation - (dvar + deps) * (0.5 * factor / (var + eps))
-        return [dx * factor + dfactor * centred + (dbias - dmean * factor), dmean, dvar]
+        return [dx * factor + dfactor * centred + (dbias - dmean * factor), dmean, dvar, 0 * dmean]
 
     parameters = (_parameter("scale", scale, x, axes), _parameter("bias", bias, x, axes), as_array(eps, x.dtype))
-    y, mean, var = call_with_tangent(batch_norm_train, tangent, x, *parameters)
+    y, mean, var, _ = call_with_tangent(batch_norm_train, tangent, x, *parameters)
     kept = [extent for axis, extent in enumerate(x.shape) if axis not in axes]
     statistics = [Tracer.holding(ops.reshape(value, kept)) for value in (mean, var)]
     if running is not None:
