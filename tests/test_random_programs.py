@@ -144,7 +144,8 @@ def test_convolutions(seed, device):
     expected = references.conv(x, w, **options)
     cotangent = strided(rng, expected.shape, dtype)
 
-    @tracejit.compile(strict=True, device=device)
+    # Small whole numbers are exact in TF32, but not through Winograd's transforms, which are tested apart.
+    @tracejit.compile(strict=True, device=device, precision="default" if device == "cuda" else "highest")
     def all_three(x, w, cotangent):
         y, pullback = tracejit.vjp(lambda x, w: nn.conv(x, w, **options), x, w)
         return y, *pullback(cotangent)
