@@ -10,19 +10,14 @@ import numpy as np
 from tracejit.frontend.operands import as_array
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.ir.dtypes import working_dtype
 from tracejit.ir.graph import Shape
 from tracejit.ir.index import ceil_divide
-from tracejit.nn.arguments import floating, like, operator_function, spatial_rank
+from tracejit.nn.arguments import floating, like, operator_function, spatial_rank, widened
 from tracejit.nn.convolution import conv
 
 _NORMALIZATIONS = {"none": "none", "static": "static", "s": "static", "dynamic": "dynamic", "d": "dynamic"}
 _TILE = 4  # patches along each side, so that a product has 16 filters to fill its vectors with
 _MOST_WASTE = 3  # the factor of extra arithmetic that a product's speed still makes up for
-
-
-def _widened(x: Any) -> Any:
-    return x.astype(working_dtype(x.dtype), copy=False)
 
 
 @operator_function
@@ -33,7 +28,7 @@ def pixel_norm(x: Any, squared_length: Any = 1, *, eps: Any = 1e-16) -> Any:
         raise ValueError(f"x must have shape (N, C, *spatial), but has shape {x.shape}.")
     if not (squared_length >= 0 and eps >= 0):
         raise ValueError(f"squared_length and eps must be at least 0, but are {squared_length} and {eps}.")
-    wide = _widened(x)
+    wide = widened(x)
     length = np.sqrt((wide * wide).sum(1, keepdims=True) + as_array(eps, wide.dtype))
     return (wide * (np.sqrt(as_array(squared_length, wide.dtype)) / length)).astype(x.dtype, copy=False)
 
@@ -51,7 +46,7 @@ def border_rectification(x: Any, table: Any) -> Any:
         side, extent = table.shape[axis], x.shape[axis + 1]
         place = np.arange(extent)
         table = np.take(table, np.where(place < side // 2, place, np.maximum(side // 2, side - extent + place)), axis)
-    return Tracer.holding((_widened(x) * _widened(table)).astype(x.dtype, copy=False).read(), like(x))
+    return Tracer.holding((widened(x) * widened(table)).astype(x.dtype, copy=False).read(), like(x))
 
 
 @operator_function
@@ -76,7 +71,7 @@ def patch_correlation(x: Any, size: int, *, radius: Any = None, padding: Any = N
     if any(side < size or side % size for side in sides):
         cropped = f" once {crop} is cropped from each edge" if crop else ""
         raise ValueError(f"the sides of x, of shape {x.shape}, must be positive multiples of size={size}{cropped}.")
-    wide, channels, grid = _widened(x), channels // 2, (sides[0] // size, sides[1] // size)
+    wide, channels, grid = widened(x), channels // 2, (sides[0] // size, sides[1] // size)
     first, second = wide[:, :channels, crop : height - crop, crop : width - crop], wide[:, channels:]
     patches = first.reshape(count, channels, grid[0], size, grid[1], size).transpose(0, 2, 4, 1, 3, 5)
 

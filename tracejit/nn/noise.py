@@ -10,6 +10,7 @@ from tracejit.frontend.operands import as_array, as_result, as_value
 from tracejit.frontend.randomness import random_words
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
+from tracejit.ir.dtypes import working_dtype
 from tracejit.nn.arguments import constant, floating, like, operator_function
 
 _BITS = 24  # all that a float32 holds
@@ -58,7 +59,7 @@ def rrelu(
     if not train:
         r = Tracer.holding(as_value((lower + upper) / 2, x.dtype, x.shape))
     elif r is None:
-        wide = np.dtype(np.float64 if x.dtype == np.float64 else np.float32)
+        wide = working_dtype(x.dtype)
         r = _draw(rng, x).astype(wide) * as_array((upper - lower) / (1 << _BITS), wide) + as_array(lower, wide)
     r = constant(as_array(r, x.dtype))
     y = as_result(np.where(x >= 0, x, r * x).read(), like(x))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from tracejit.codegen.cpu.microkernel import DepthLoop, RowSweep, tile_height
 from tracejit.codegen.cpu.prefetch import Prefetcher
 from tracejit.codegen.cpu.scope import CpuScope
-from tracejit.codegen.cpu.staging import Stager, Tiles, position, scratch
+from tracejit.codegen.cpu.staging import Stager, Tiles, backward_axes, position, scratch
 from tracejit.codegen.cpu.tiling import column_tilings, elapsed, tile
 from tracejit.codegen.vectors import Vector, loop
 from tracejit.ir.index import ZERO, Index, Variable, round_up, volume
@@ -27,9 +27,7 @@ _STREAMING_COST = 0.15
 
 def _choose_tiles(product: Product, width: int, target: CpuTarget) -> Tiles:
     """The tiling with the least estimated time. The depth's blocks, which fix the rounding, never vary."""
-    dtype = product.left.dtype
-    # An axis that is walked backwards stays whole: a ragged block would start before the operand does.
-    backwards = {v: v.extent for v in product.depth if any(i.terms.get(v, 0) < 0 for i in product.left_index)}
+    dtype, backwards = product.left.dtype, backward_axes(product)
     points = max(_PANEL_BYTES // (2 * target.vector_bytes), volume(product.depth[-len(backwards) :]) * bool(backwards))
     depth = tile(product.depth, points, backwards)
     blocks, length = volume(depth.tiles), volume(product.depth)
@@ -67,8 +65,8 @@ class ProductTemplate:
         self.task_axes = self._stager.task_axes
 
     def emit(self, scope: CpuScope) -> None:
-        # A pitch that is a large power of two would put a column of sums in a single cache set.
         stager = self._stager
+        # A pitch that is a large power of two would put a column of sums in a single cache set.
         pitch = stager.panel.extent * self._width
         pitch += scope.target.lanes(self._dtype) * (pitch * self._dtype.itemsize % 512 == 0)
         buffer = scratch(scope, self._dtype, round_up(volume(self._rows.locals), self._height) * pitch, Role.LOCAL)

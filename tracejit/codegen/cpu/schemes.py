@@ -12,7 +12,7 @@ import numpy as np
 
 from tracejit.codegen.cpu import toom_cook
 from tracejit.codegen.cpu.microkernel import tile_height
-from tracejit.codegen.cpu.staging import Tiles, largest, position
+from tracejit.codegen.cpu.staging import Tiles, backward_axes, largest, position
 from tracejit.codegen.cpu.tiling import Tiling, column_tilings, elapsed, tile
 from tracejit.ir.index import Index, Variable, ceil_divide, round_up, volume
 from tracejit.ir.locality import rough_stride
@@ -157,8 +157,7 @@ def choose_scheme(kernel: Kernel, target: CpuTarget) -> Scheme | None:
 
 def choose_tiles(product: Product, scheme: Scheme, width: int, target: CpuTarget) -> Tiles:
     dtype, runs = product.left.dtype, scheme.runs
-    multiples = runs | {scheme.channel: target.lanes(dtype)}
-    multiples |= {v: v.extent for v in product.depth if any(index.terms.get(v, 0) < 0 for index in product.left_index)}
+    multiples = runs | {scheme.channel: target.lanes(dtype)} | backward_axes(product)
 
     def cut(variables: Sequence[Variable], count: int) -> Tiling:
         return tile(variables, count * math.prod(runs.get(v, 1) for v in variables), multiples, overhang=True)

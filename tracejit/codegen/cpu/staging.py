@@ -67,6 +67,11 @@ class Tiles(NamedTuple):
         return boxes
 
 
+def backward_axes(product: Product) -> dict[Variable, int]:
+    """Each with its extent, since it must stay whole: a ragged block would start before the left operand does."""
+    return {v: v.extent for v in product.depth if any(index.terms.get(v, 0) < 0 for index in product.left_index)}
+
+
 def position(variables: Sequence[Variable]) -> Index:
     return ravel([Index.of(variable) for variable in variables], [variable.extent for variable in variables])
 
