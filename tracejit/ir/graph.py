@@ -154,6 +154,7 @@ class Op:
     """
 
     foldable: ClassVar[bool] = True
+    is_library: ClassVar[bool] = False  # compiled programs call `evaluate` too
 
     def __call__(self, *inputs: Value) -> Value:
         (output,) = current_builder().add(self, inputs)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tracejit.errors import Source
-from tracejit.ir.graph import Graph
+from tracejit.ir.graph import Graph, Op, Shape
 from tracejit.ir.loops import Buffer, Kernel
 
 
@@ -32,6 +32,28 @@ class Launch(NamedTuple):
     kernel: Kernel
     parameters: tuple[Buffer, ...]
     arguments: tuple[tuple[Buffer, int], ...]
+
+
+class View(NamedTuple):
+    """Elements of a buffer. The offset and strides are in elements, and strides may be zero or negative."""
+
+    buffer: Buffer
+    offset: int
+    shape: Shape
+    strides: tuple[int, ...]
+
+
+class LibraryCall(NamedTuple):
+    """A step between kernels, which stores `op.evaluate(*operands)` in `results`."""
+
+    op: Op
+    operands: tuple[View, ...]
+    results: tuple[View, ...]
+    source: Source
+
+    @property
+    def arguments(self) -> tuple[tuple[Buffer, int], ...]:
+        return tuple((view.buffer, view.offset) for view in self.operands + self.results)
 
 
 class Refusal(NamedTuple):
