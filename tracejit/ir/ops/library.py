@@ -1,0 +1,89 @@
+"""Steps that a compiled program leaves to NumPy or SciPy, between its kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tracejit.errors import Source, TraceError
+from tracejit.ir.dtypes import is_float
+from tracejit.ir.graph import ArrayType, Node, Op, Value, current_builder
+
+Tangents = Sequence[Value | None]
+
+
+@dataclass(frozen=True)
+class Library(Op):
+    """`function(*operands)`, which returns an array, or a list or tuple of them, of exactly these `types`.
+
+    The function is given read-only arrays with any strides, and must not keep them. It should not raise either, since
+    arguments may have been written by then: a failure is better returned as a result. Steps merge if their functions
+    are equal. `tangent` and `transposed` are the rules `jvp` and `adjoint`, where there are any.
+    """
+
+    name: str
+    function: Callable[..., Any] = field(repr=False)
+    types: tuple[ArrayType, ...] = field(repr=False)
+    tangent: Callable[[Node, Tangents], Tangents] | None = field(default=None, repr=False)
+    transposed: Callable[[Node, Value, int], Value] | None = field(default=None, repr=False)
+
+    is_library = True
+
+    def results(self, *operands: Value) -> tuple[Value, ...]:
+        return current_builder().add(self, operands)
+
+    def infer(self, *operands: ArrayType) -> tuple[ArrayType, ...]:
+        return self.types
+
+    def evaluate(self, *operands: np.ndarray) -> list[Any]:
+        results = self.function(*operands)
+        return list(results) if isinstance(results, list | tuple) else [results]
+
+    def jvp(self, node: Node, tangents: Tangents) -> Tangents:
+        if self.tangent is not None:
+            return self.tangent(node, tangents)
+        given = [tangent for tangent in tangents if tangent is not None]
+        return [
+            UnknownTangent(self.name, type, node.source)(*given)
+            if is_float(type.dtype) or type.dtype.kind == "c"
+            else None
+            for type in self.types
+        ]
+
+    def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
+        if self.transposed is None:
+            return super().adjoint(node, cotangent, position)
+        return self.transposed(node, cotangent, position)
+
+
+@dataclass(frozen=True)
+class UnknownTangent(Op):
+    """It raises only once it is needed, so a step that feeds a comparison or `stop_gradient` needs no derivative."""
+
+    name: str
+    type: ArrayType
+    source: Source = field(repr=False)
+
+    is_library = True
+
+    def error(self) -> TraceError:
+        return TraceError(
+            f"`{self.name}` has no derivative. Give it one with tracejit.custom_vjp, "
+            "or hold its result constant with tracejit.stop_gradient.",
+            self.source,
+        )
+
+    def infer(self, *tangents: ArrayType) -> ArrayType:
+        return self.type
+
+    def evaluate(self, *tangents: np.ndarray) -> np.ndarray:
+        raise self.error()
+
+    def jvp(self, node: Node, tangents: Tangents) -> Tangents:
+        raise self.error()
+
+    def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
+        raise self.error()
