@@ -14,6 +14,8 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import is_float
 from tracejit.ir.graph import DTYPES, ArrayType, Shape, Value
 
+WEAK_TYPES = (int, float)
+
 
 def supported(dtype: Any) -> np.dtype:
     dtype = np.dtype(dtype)
@@ -31,7 +33,7 @@ def python_type(x: Any) -> type:
 
 def is_weak(x: Any) -> bool:
     """Python's numbers adapt to the other operand's dtype."""
-    return python_type(x) in (int, float)
+    return (x.python_type if type(x) is Tracer else python_type(x)) in WEAK_TYPES
 
 
 def traced_within(x: Any) -> list[Any]:
@@ -94,10 +96,18 @@ def _survey(x: Any) -> tuple[Shape, np.dtype]:
 
 def as_value(x: Any, dtype: np.dtype, shape: Shape | None = None) -> Value:
     """`x` cast and then broadcast."""
-    if type(x) in (int, float, bool):
+    kind = type(x)
+    if kind is Tracer:
+        value = x.read()
+    elif kind in (int, float, bool) or kind is dtype.type:
         return ops.full(x, ArrayType(shape or (), dtype))
-    value = x.as_input(dtype) if type(x) is Number and is_weak(x) else ops.cast(as_array(x).read(), dtype)
-    return value if shape is None else ops.broadcast(value, shape)
+    elif kind is Number:
+        value = x.as_input(dtype if is_weak(x) else x.current.dtype)
+    else:
+        value = as_array(x).read()
+    if value.dtype is not dtype:
+        value = ops.cast(value, dtype)
+    return value if shape is None or value.shape == shape else ops.broadcast(value, shape)
 
 
 def as_result(value: Value, element_strides: Shape | None = None) -> Any:
@@ -114,7 +124,7 @@ def require_storable(x: Any, dtype: np.dtype) -> None:
         if isinstance(x, np.generic):
             np.empty(1, dtype)[0] = specimen(x)
         return
-    if isinstance(x, np.ndarray) or dtype.kind not in ("iu" if is_weak(x) else "i") or np.can_cast(x.dtype, dtype):
+    if dtype.kind not in ("iu" if is_weak(x) else "i") or isinstance(x, np.ndarray) or np.can_cast(x.dtype, dtype):
         return
     value, limits, check = ops.widen(x.read()), np.iinfo(dtype), current_trace().check
     if is_float(x.dtype):
@@ -127,7 +137,7 @@ def require_storable(x: Any, dtype: np.dtype) -> None:
 
 def assignable(x: Any, dtype: np.dtype, shape: Shape) -> Value:
     """The value that `destination[...] = x` stores."""
-    if not is_weak(x):
+    if not (is_weak(x) or (type(x) is Tracer and x.shape == shape)):
         x = as_array(x, dtype if isinstance(x, list | tuple) else None)
         given = x.shape
         while len(given) > len(shape) and given[0] == 1:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, lru_cache, partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,17 @@ import numpy as np
 from tracejit.frontend import strides
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numbers import compute
-from tracejit.frontend.operands import as_array, as_mask, as_result, as_value, is_weak, python_type, specimen, supported
+from tracejit.frontend.operands import (
+    WEAK_TYPES,
+    as_array,
+    as_mask,
+    as_result,
+    as_value,
+    is_weak,
+    python_type,
+    specimen,
+    supported,
+)
 from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
@@ -102,19 +113,30 @@ def _operand(x: Any) -> Any:
 
 
 def _layout(operands: Sequence[Any]) -> tuple[Shape, Shape]:
-    arrays = [(x.shape, x.element_strides) for x in operands if type(x) is Tracer]
+    return _broadcast_layout(*[(x.shape, x.element_strides) for x in operands if type(x) is Tracer and x.shape])
+
+
+@lru_cache(maxsize=4096)
+def _broadcast_layout(*arrays: tuple[Shape, Shape]) -> tuple[Shape, Shape]:
+    """The result's shape and strides, given those of the operands that have axes."""
     shapes = [shape for shape, _ in arrays]
     try:
         shape = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
     except ValueError:
         listed = " ".join(map(str, shapes))
         raise ValueError(f"operands could not be broadcast together with shapes {listed}") from None
-    return shape, strides.elementwise(shape, arrays)
+    return shape, strides.elementwise(shape, arrays) if len(shape) > 1 else (1,) * len(shape)
+
+
+@cache
+def _operand_dtypes(ufunc: np.ufunc, dtype: Any, casting: str, *given: Any) -> tuple[np.dtype, ...]:
+    """`given` has a dtype or a weak type for each operand, and a dtype or None for each result."""
+    signature = (*[None] * ufunc.nin, *[dtype] * ufunc.nout)
+    return tuple(map(supported, ufunc.resolve_dtypes(given, signature=signature, casting=casting)))[: ufunc.nin]
 
 
 def _fits(x: Any, dtype: np.dtype) -> bool:
-    limits = np.iinfo(dtype)
-    return python_type(x) is not int or limits.min <= x <= limits.max
+    return python_type(x) is not int or (limits := np.iinfo(dtype)).min <= x <= limits.max
 
 
 def _compare_integers(name: str, operands: Sequence[Any], dtypes: Sequence[np.dtype], shape: Shape) -> Value:
@@ -150,16 +172,29 @@ def call_ufunc(
     (out,) = out or (None,)
     if out is not None and type(out) is not Tracer:
         refuse("this writes into an array that NumPy made by itself. Make it with np.zeros, np.empty or np.array.")
-    operands = [_operand(x) for x in inputs]
-    given = (*[python_type(x) if is_weak(x) else x.dtype for x in operands], None if out is None else out.dtype)
-    signature = (*[None] * len(operands), None if dtype is None else np.dtype(dtype))
-    *dtypes, _ = map(supported, ufunc.resolve_dtypes(given, signature=signature, casting=casting))
+    # Long loops spend their tracing time here, so one walk gathers the keys of both caches.
+    operands, given, arrays = [], [], []
+    for x in inputs:
+        kind = x.python_type if type(x) is Tracer else python_type(x)
+        if kind in WEAK_TYPES:
+            given.append(kind)
+        else:
+            x = x if type(x) is Tracer or issubclass(kind, np.number) else as_array(x)
+            given.append(x.dtype)
+            if x.shape:
+                arrays.append((x.shape, x.element_strides))
+        operands.append(x)
+    dtypes = _operand_dtypes(
+        ufunc, None if dtype is None else np.dtype(dtype), casting, *given, None if out is None else out.dtype
+    )
     mask = [] if where is True else [as_mask(where)]
-    shape, element_strides = _layout([*operands, *mask, out])
+    if mask or out is not None:
+        arrays += [(x.shape, x.element_strides) for x in (*mask, out) if x is not None]
+    shape, element_strides = _broadcast_layout(*arrays)
     if name in _COMPARISONS and dtypes[0].kind in "iu":
         result = _compare_integers(name, operands, dtypes, shape)
     else:
-        result = _UFUNCS[name](*[as_value(x, wanted, shape) for x, wanted in zip(operands, dtypes)])
+        result = _UFUNCS[name](*map(as_value, operands, dtypes, repeat(shape)))
     if out is None:
         return as_result(result, element_strides)  # where a mask leaves NumPy's result undefined, any will do
     if shape != out.shape:

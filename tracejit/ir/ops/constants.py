@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from tracejit.ir.graph import ArrayType, Op, Value
+from tracejit.ir.graph import ArrayType, Op, Value, current_builder
 
 _COMPARED_BYTES = 1 << 16
 
@@ -70,8 +71,17 @@ class Iota(Op):
         return np.arange(self.type.size).astype(self.type.dtype).reshape(self.type.shape)
 
 
+def _uniform(number: Any, type: ArrayType) -> Full:
+    return Full(np.array(number, type.dtype).tobytes(), type)
+
+
+_remembered = lru_cache(maxsize=4096, typed=True)(_uniform)
+
+
 def full(number: Any, type: ArrayType) -> Value:
-    return Full(np.array(number, type.dtype).tobytes(), type)()
+    # As keys, the two zeros of a float would be one.
+    is_key = number.__class__ is int or (isinstance(number, float) and number != 0)
+    return current_builder().add((_remembered if is_key else _uniform)(number, type), ())[0]
 
 
 def constant(array: np.ndarray) -> Value:

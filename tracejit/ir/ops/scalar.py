@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tracejit.ir.dtypes import is_float, working_dtype
-from tracejit.ir.graph import BOOL, ArrayType, Node, Op, Value
+from tracejit.ir.graph import BOOL, ArrayType, Node, Op, Value, current_builder
 from tracejit.ir.ops.constants import full
 
 # rule(tangent, result, *operands): what one operand's tangent adds to the result's.
@@ -27,18 +27,29 @@ class ScalarFunction:
 
 
 FUNCTIONS: dict[str, ScalarFunction] = {}
+_MAPS: dict[str, Map] = {}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Map(Op):
-    """A scalar function over operands of one shape and, a condition aside, one dtype."""
+    """A scalar function over operands of one shape and, a condition aside, one dtype.
+
+    There is one object for each name, so hashing and comparing the commonest op runs no Python code.
+    """
 
     name: str
 
+    def __new__(cls, name: str) -> Map:
+        return _MAPS.get(name) or _MAPS.setdefault(name, super().__new__(cls))
+
+    def __getnewargs__(self) -> tuple[str]:
+        return (self.name,)
+
     def infer(self, *operands: ArrayType) -> ArrayType:
         last, function = operands[-1], FUNCTIONS[self.name]
-        first = ArrayType(last.shape, BOOL) if self.name == "where" else last
-        assert operands == (first, *[last] * (len(function.rules) - 1)), (self, operands)
+        alike = operands[1:] if self.name == "where" else operands
+        assert len(operands) == len(function.rules) and alike.count(last) == len(alike), (self, operands)
+        assert alike is operands or operands[0] == (last.shape, BOOL), (self, operands)
         return ArrayType(last.shape, BOOL) if function.predicate else last
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
@@ -87,8 +98,13 @@ def widen(x: Value) -> Value:
 
 def apply(name: str, *operands: Value | float) -> Value:
     """Map(name), where Python numbers take the type of the last operand that is a Value."""
-    like = [operand for operand in operands if isinstance(operand, Value)][-1]
-    return Map(name)(*[o if isinstance(o, Value) else full(o, like.type) for o in operands])
+    values: Any = operands
+    for operand in operands:
+        if type(operand) is not Value:
+            like = [value for value in values if type(value) is Value][-1].type
+            values = tuple([value if type(value) is Value else full(value, like) for value in values])
+            break
+    return current_builder().add(_MAPS[name], values)[0]
 
 
 def where(condition: Value, chosen: Value | float, otherwise: Value | float) -> Value:
@@ -111,6 +127,7 @@ def _define(
     evaluate: Callable[..., Any] | None = None,
 ) -> None:
     FUNCTIONS[name] = ScalarFunction(evaluate or getattr(np, name), rules, cost, predicate)
+    _MAPS[name] = Map(name)
 
 
 def _by(partial: Callable[..., Value]) -> TangentRule:
