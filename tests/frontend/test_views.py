@@ -2,11 +2,14 @@
 
 import random
 from contextlib import nullcontext
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from tests.support import assert_same, check, interpreting, normal, strict
+from tracejit import pipeline
+from tracejit.ir import ops
 
 STEPS = [
     lambda a: a.T,
@@ -132,3 +135,28 @@ def test_a_broadcast_is_read_only():
 
     with pytest.raises(ValueError, match="read-only"):
         strict(write)(normal(3))
+
+
+def store_through_chains(x, k, v):
+    k = k[0]
+    x[1][2] = v[0]
+    x.T[1, 2] = v[:5]
+    row = x[2, None].swapaxes(1, 2)[0, 3]
+    row[1:] += v[:5]
+    x[:, 1:][::-1, :, k][0, k] = x[k, 0, 1]
+    x[1:, 0, k] += v[:4]
+    x[:, 3].T[[2, 0, 2]] = v[:5]
+    np.add.at(x[k, ::-2].T, [1, 1], v[:3])
+    return x[k][::-1].T[2, k]
+
+
+def test_chains_of_views_touch_only_what_they_show(device):
+    x, k, v = normal(5, 6, 7), np.array([-2]), normal(6)
+    with mock.patch.object(pipeline, "build", side_effect=pipeline.build) as build:
+        check(store_through_chains, x, k, v, exact=True, device=device)
+    nodes = build.call_args.args[0].graph.nodes
+    stores = [node for node in nodes if isinstance(node.op, ops.Update | ops.Scatter)]
+    assert [node.outputs[0].shape for node in stores] == [x.shape] * 7
+    assert all(later.inputs[0] is earlier.outputs[0] for earlier, later in zip(stores, stores[1:]))
+    others = [node for node in nodes[: nodes.index(stores[-1])] if node not in stores]
+    assert max(node.outputs[0].type.size for node in others) <= 15

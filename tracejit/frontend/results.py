@@ -20,7 +20,8 @@ from tracejit.frontend.holders import UNREAD, read_slot
 from tracejit.frontend.libraries import is_library, stood_in_for
 from tracejit.frontend.numbers import Number
 from tracejit.frontend.trace import refuse
-from tracejit.frontend.tracer import Row, Tracer, View
+from tracejit.frontend.tracer import Tracer
+from tracejit.frontend.views import View, is_computed
 from tracejit.frontend.wrapper import Immutable, Wrapper
 from tracejit.ir.dtypes import bfloat16_type
 from tracejit.ir.graph import Shape, Value
@@ -137,7 +138,7 @@ class Results:
         for name, tracer in self._tracers.items():
             storage = tracer.storage
             views: Sequence[View] = tracer.views
-            replayable = not on_device and not any(isinstance(view, Row) for view in views)
+            replayable = not on_device and not any(map(is_computed, views))
             if (storage in bases or users[storage] > 1) and replayable:
                 if storage not in bases:
                     bases[storage] = script.fresh()

@@ -6,6 +6,7 @@ They decide whether `reshape` and `ravel` return a view, and so whether a later 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 
 from tracejit.ir.graph import Shape
@@ -52,8 +53,14 @@ def compact(shape: Shape, strides: Sequence[int]) -> Shape:
     return dense_strides(shape, sorted(range(len(shape)), key=lambda axis: -abs(strides[axis])))
 
 
+def _is_descending(strides: Shape) -> bool:
+    return len(strides) < 2 or (strides[-1] >= 0 and all(map(operator.ge, strides, strides[1:])))
+
+
 def elementwise(shape: Shape, operands: Sequence[tuple[Shape, Shape]]) -> Shape:
     """A ufunc's result follows its operands' order of axes where they agree, and C's where they do not."""
+    if all(_is_descending(strides) for _, strides in operands):
+        return dense_strides(shape)
     aligned = [
         [0] * (len(shape) - len(extents)) + [abs(stride) * (extent != 1) for extent, stride in zip(extents, strides)]
         for extents, strides in operands

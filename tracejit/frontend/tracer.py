@@ -7,7 +7,7 @@ inverts the chain and rebinds the cell, so every alias sees it. `numpy_api.proto
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from tracejit.errors import Source, TraceError
 from tracejit.frontend.trace import Trace, current_trace, refuse
+from tracejit.frontend.views import Part, View, look, put, whole
 from tracejit.ir import ops
 from tracejit.ir.graph import Shape, Value, current_builder
 from tracejit.ir.index import dense_strides
@@ -29,41 +30,8 @@ class Storage:
     uses: int = 0  # reads and writes so far
     # Weak references to arrays that NumPy would have made views of this memory, but that are copies.
     untracked_views: list[Callable[[], object]] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Row:
-    """The view at a computed position of the first axis."""
-
-    position: Value
-
-
-View = ops.Reshape | ops.Transpose | ops.Slice | ops.Broadcast | Row
-
-
-def _look(view: View, base: Value) -> Value:
-    return ops.Gather()(base, view.position) if isinstance(view, Row) else view(base)
-
-
-def _put(view: View, base: Value, seen: Value) -> Value:
-    """`base`, changed so that `view` shows `seen`."""
-    match view:
-        case Row(position):
-            return ops.Scatter(accumulate=False)(base, seen, position)
-        case ops.Slice(section):
-            return ops.Update(section)(base, seen)
-        case ops.Transpose(order):
-            return ops.Transpose(ops.inverse(order))(seen)
-    return ops.reshape(seen, base.shape)
-
-
-def _extended(views: tuple[View, ...], view: View) -> tuple[View, ...]:
-    """Slices of slices are merged, so that a write through them updates no more than it must."""
-    if views and isinstance(view, ops.Slice) and isinstance(views[-1], ops.Slice):
-        return (*views[:-1], ops.Slice(views[-1].section.narrowed(view.section)))
-    if views and isinstance(view, ops.Reshape) and isinstance(views[-1], ops.Reshape):
-        return (*views[:-1], view)
-    return (*views, view)
+    # What has been read from it and checked as an index into an axis of some extent, and is no longer negative.
+    positions: dict[tuple[Value, int], Value] = field(default_factory=dict)
 
 
 class Tracer:
@@ -80,9 +48,17 @@ class Tracer:
     writable: bool
     _seen: tuple[Value, Value] | None
 
-    def __init__(self, **fields: Any) -> None:
-        for name, value in {"_seen": None, **fields}.items():
-            object.__setattr__(self, name, value)
+    def __init__(
+        self, storage: Storage, views: tuple[View, ...], shape: Shape, strides: Shape, python_type: type, writable: bool
+    ) -> None:
+        _set_storage(self, storage)
+        _set_views(self, views)
+        _set_shape(self, shape)
+        _set_dtype(self, storage.value.dtype)
+        _set_strides(self, strides)
+        _set_python_type(self, python_type)
+        _set_writable(self, writable)
+        _set_seen(self, None)
 
     @staticmethod
     def holding(
@@ -90,28 +66,22 @@ class Tracer:
     ) -> Any:
         """A tracer with memory of its own."""
         strides = dense_strides(value.shape) if strides is None else strides
-        return Tracer(
-            storage=Storage(value, strides, current_trace()),
-            views=(),
-            shape=value.shape,
-            dtype=value.dtype,
-            element_strides=strides,
-            python_type=python_type,
-            writable=writable,
-        )
+        return Tracer(Storage(value, strides, current_trace()), (), value.shape, strides, python_type, writable)
+
+    @property
+    def part(self) -> Part:
+        """The last view, if basic indexing can go on from it, and otherwise the whole of what that shows."""
+        views = self.views
+        return views[-1] if views and type(views[-1]) is Part else whole(self.shape)
 
     def viewed(self, view: View, shape: Shape, strides: Shape) -> Any:
+        """A `Part` must be derived from `self.part`. Like a reshape of a reshape, it takes the other's place."""
         if self.python_type is not np.ndarray:  # a scalar's views are of a copy
             return Tracer.holding(self.read()).viewed(view, shape, strides)
-        return Tracer(
-            storage=self.storage,
-            views=_extended(self.views, view),
-            shape=shape,
-            dtype=self.dtype,
-            element_strides=strides,
-            python_type=np.ndarray,
-            writable=self.writable and not isinstance(view, ops.Broadcast),
-        )
+        views, kind = self.views, type(view)
+        reversible = kind is Part or kind is ops.Reshape
+        views = (*views[:-1], view) if reversible and views and type(views[-1]) is kind else (*views, view)
+        return Tracer(self.storage, views, shape, strides, np.ndarray, self.writable and reversible)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -128,35 +98,64 @@ class Tracer:
 
     @property
     def known(self) -> bool:
-        return self.storage.value.known and all(v.position.known for v in self.views if isinstance(v, Row))
+        positions = [position for view in self.views if isinstance(view, Part) for _, position in view.computed]
+        return self.storage.value.known and all(position.known for position in positions)
 
     def _current(self) -> Value:
-        if self.storage.trace is not current_trace():
+        storage = self.storage
+        if storage.trace is not current_trace():
             raise TraceError("a traced value was kept from an earlier call. Pass it in as an argument instead.")
-        self.storage.uses += 1
-        return self.storage.value
+        storage.uses += 1
+        return storage.value
 
     def read(self) -> Value:
         base = value = self._current()
+        if not self.views:
+            return base
         if self._seen and self._seen[0] is base:
             return self._seen[1]
         for view in self.views:
-            value = _look(view, value)
-        object.__setattr__(self, "_seen", (base, value))
+            value = look(view, value)
+        _set_seen(self, (base, value))
         return value
 
+    def read_part(self, part: Part) -> Value:
+        """What the view `part` shows, without a tracer for it."""
+        value = self._current()
+        for view in self._views_before_part():
+            value = look(view, value)
+        return part.look(value)
+
+    def _views_before_part(self) -> tuple[View, ...]:
+        views = self.views
+        return views[:-1] if views and type(views[-1]) is Part else views
+
     def write(self, value: Value) -> None:
-        assert (value.shape, value.dtype) == (self.shape, self.dtype)
+        assert value.shape == self.shape and value.dtype == self.dtype
+        self._change(self.part.put, value)
+
+    def write_part(self, part: Part, value: Value) -> None:
+        self._change(part.put, value)
+
+    def scatter(self, value: Value, indices: Sequence[Value], accumulate: bool) -> None:
+        """Store or add at `indices`, one for each leading axis."""
+        self._change(self.part.scatter, value, indices, accumulate)
+
+    def _change(self, change: Callable[..., Value], *operands: Any) -> None:
+        """Replace the array that `self.part` is a part of with change(array, *operands)."""
+        storage = self.storage
         if not self.writable:
             raise ValueError("assignment destination is read-only")
-        if any(view() is not None for view in self.storage.untracked_views):
+        if storage.untracked_views and any(view() is not None for view in storage.untracked_views):
             refuse("this array shares memory with one that NumPy made from it. Copy one of them before writing.")
-        bases = [self._current()]
-        for view in self.views[:-1]:
-            bases.append(_look(view, bases[-1]))
-        for view, base in reversed(list(zip(self.views, bases))):
-            value = _put(view, base, value)
-        self.storage.value, self.storage.written_at = value, current_builder().source
+        value, steps = self._current(), []
+        for view in self._views_before_part():
+            steps.append((view, value))
+            value = look(view, value)
+        value = change(value, *operands)
+        for view, base in reversed(steps):
+            value = put(view, base, value)
+        storage.value, storage.written_at = value, current_builder().source
 
     def concrete(self, purpose: str) -> Any:
         """A copy of the contents, which must not depend on the function's inputs."""
@@ -170,3 +169,10 @@ class Tracer:
 
     def __repr__(self) -> str:
         return f"Tracer({self.dtype}{list(self.shape)})"
+
+
+# Assigning to an attribute is refused, for the user's sake, so the slots are filled through their descriptors.
+_set_storage, _set_views, _set_shape, _set_dtype, _set_strides, _set_python_type, _set_writable, _set_seen = (
+    vars(Tracer)[name].__set__
+    for name in "storage views shape dtype element_strides python_type writable _seen".split()
+)

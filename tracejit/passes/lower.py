@@ -182,7 +182,11 @@ class _Lowering:
         if op.accumulate:
             value = Apply("add", value.dtype, (target, value))
         self._sources[node.source] = None
-        self._emit(single(target, value, axes, inner=inner, ordered=True))
+        # Stores at different values of a counter that is a coordinate by itself, and no part of a lookup, never meet.
+        looked_up = {v for index in target.indices if index.lookups() for v in index.variables}
+        apart = {v for index in target.indices if len(index.terms) == 1 for v in index.terms} - looked_up
+        axes = (*[v for v in inner if v in apart], *axes)
+        self._emit(single(target, value, axes, inner=[v for v in inner if v not in apart], ordered=True))
 
     def _element(self, value: Value, index: Coordinates) -> Expression:
         if value in self._buffers:
@@ -253,7 +257,23 @@ def _combined(name: str, terms: list[Expression]) -> Expression:
 
 
 def _lookups(values: Sequence[Expression], shape: Sequence[int]) -> list[Index]:
-    return [Index.of(Lookup(value, extent)) for value, extent in zip(values, shape)]
+    return [
+        index if (index := _affine(value)) is not None and index.within(extent) else Index.of(Lookup(value, extent))
+        for value, extent in zip(values, shape)
+    ]
+
+
+def _affine(value: Expression) -> Index | None:
+    """The int64 `value` as an index, if it is only counters and constants."""
+    match value:
+        case Literal():
+            return Index(int(value.number))
+        case Apply("cast", _, (Position(index),)):
+            return index
+        case Apply("add" | "multiply" as name, _, (operand, Literal() as constant)):
+            if (index := _affine(operand)) is not None:
+                return index + int(constant.number) if name == "add" else index * int(constant.number)
+    return None
 
 
 def _interleaved(op: ops.Reduce, kept: Coordinates, reduced: Coordinates) -> Coordinates:

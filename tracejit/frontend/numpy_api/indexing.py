@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from tracejit.frontend import strides
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numbers import Number
-from tracejit.frontend.numpy_api.shapes import along, flatten, reshape, sliced, transpose
+from tracejit.frontend.numpy_api.shapes import along, flatten, transpose
 from tracejit.frontend.operands import (
     as_array,
     as_result,
@@ -23,7 +23,8 @@ from tracejit.frontend.operands import (
     specimen,
 )
 from tracejit.frontend.trace import current_trace, refuse
-from tracejit.frontend.tracer import Row, Tracer
+from tracejit.frontend.tracer import Tracer
+from tracejit.frontend.views import Part
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, INT64, Shape, Value
 
@@ -109,11 +110,14 @@ def _position(item: Any, extent: int, axis: int) -> int | Value:
             raise IndexError(message.format(item))
         item = (item if python_type(item) is int else operator.index(item)) % extent
         return as_value(item, INT64) if type(item) is Number else item
-    index = as_value(item, INT64)
+    index = ops.cast(item.read(), INT64)
     if extent == 0 and item.size:
         raise IndexError(f"every index is out of bounds for axis {axis} with size 0")
-    current_trace().check((index < -extent) | (index >= extent), index, IndexError, message)
-    return ops.where(index < 0, index + extent, index)
+    checked = item.storage.positions
+    if (index, extent) not in checked:
+        current_trace().check((index < -extent) | (index >= extent), index, IndexError, message)
+        checked[index, extent] = ops.where(index < 0, index + extent, index)
+    return checked[index, extent]
 
 
 def _select(a: Tracer, items: list[Any]) -> _Selection:
@@ -124,31 +128,24 @@ def _select(a: Tracer, items: list[Any]) -> _Selection:
         for part in (map(as_array, np.nonzero(item.concrete(purpose))) if _is_mask(item) else [item])
     ]
     advanced = not all(item is None or item is ... or type(item) is slice or _is_integer(item) for item in items)
-    runs: list[range] = []  # for each axis of `a`
-    shape: list[int] = []  # of the view
+    basic: list[Any] = []
     chosen: dict[int, Value] = {}  # by axis of the view
+    axis = 0
     for item in items:
-        if item is None:
-            shape.append(1)
+        if item is None or type(item) is slice:
+            basic.append(item)
         elif item is not ...:
-            extent = a.shape[len(runs)]
-            position = item if type(item) is slice else _position(item, extent, len(runs))
-            if isinstance(position, int) and not advanced:
-                runs.append(range(position, position + 1))
-                continue
-            if not isinstance(position, slice):
-                chosen[len(shape)] = as_value(position, INT64) if isinstance(position, int) else position
-            runs.append(range(extent)[position if isinstance(position, slice) else slice(None)])
-            shape.append(len(runs[-1]))
-    starts, steps = ([run.start if run else 0 for run in runs], [run.step if len(run) > 1 else 1 for run in runs])
-    view = sliced(a, ops.Section(tuple(starts), tuple(steps), tuple(map(len, runs))))
-    view = view if view.shape == tuple(shape) else reshape(view, shape)
-    if chosen:
-        view = transpose(view, [*chosen, *[axis for axis in range(view.ndim) if axis not in chosen]])
+            position = _position(item, a.shape[axis], axis)
+            if advanced:
+                chosen[len(basic)] = as_value(position, INT64) if isinstance(position, int) else position
+            basic.append(slice(None) if advanced else position)
+        axis += _axes_used(item)
+    found = a.part.indexed(basic, a.element_strides)
+    assert found is not None
+    view = a.viewed(found[0], found[0].shape, found[1])
     if not advanced:
-        for row in chosen.values():
-            view = view.viewed(Row(row), view.shape[1:], view.element_strides[1:])
         return _Selection(view, [], 0, all(map(_is_integer, items)))
+    view = transpose(view, [*chosen, *[axis for axis in range(view.ndim) if axis not in chosen]])
     try:
         common = np.broadcast_shapes(*[index.shape for index in chosen.values()])
     except ValueError:
@@ -166,6 +163,9 @@ def _select(a: Tracer, items: list[Any]) -> _Selection:
 
 
 def getitem(a: Tracer, key: Any) -> Any:
+    if found := a.part.indexed(key if type(key) is tuple else (key,), a.element_strides):
+        part, layout = found
+        return a.viewed(part, part.shape, layout) if part.shape else as_result(a.read_part(part))
     view, indices, _, is_element, _ = selection = _select(a, _expanded(a, key))
     if not indices:
         return as_result(view.read()) if is_element else view
@@ -178,6 +178,8 @@ def getitem(a: Tracer, key: Any) -> Any:
 def setitem(a: Tracer, key: Any, new: Any) -> None:
     if a.python_type is not np.ndarray:
         raise TypeError(f"'{a.python_type.__name__}' object does not support item assignment")
+    if _assign_plainly(a, key, new):
+        return
     items = _expanded(a, key)
     if _assign_where(a, items, new):
         return
@@ -185,11 +187,34 @@ def setitem(a: Tracer, key: Any, new: Any) -> None:
     if is_element and np.ndim(sample := specimen(new)):
         np.empty(1, a.dtype)[0] = sample  # whether one element takes a sequence depends on NumPy's version
     if indices:
-        view.write(ops.Scatter(accumulate=False)(view.read(), _scattered(selection, new), *indices))
-    elif not (type(new) is Tracer and new.storage is view.storage and new.views == view.views and view.writable):
-        # That case is the store that ends `a[key] += b`, after the view has been updated.
+        view.scatter(_scattered(selection, new), indices, accumulate=False)
+    elif not _is_already_there(new, view, view.part):
         require_storable(new, a.dtype)
         view.write(assignable(new, a.dtype, view.shape))
+
+
+def _is_already_there(new: Any, a: Tracer, part: Part) -> bool:
+    """As in the store that ends `a[key] += b`, after the view has been updated."""
+    if type(new) is not Tracer or new.storage is not a.storage or not a.writable:
+        return False
+    return new.views == a.viewed(part, part.shape, new.element_strides).views
+
+
+def _assign_plainly(a: Tracer, key: Any, new: Any) -> bool:
+    """The store that long loops are made of: constant basic indices, and nothing to cast or to check."""
+    kind = type(new)
+    if not (new.dtype == a.dtype if kind is Tracer else kind in (float, int) and a.dtype.kind == "f"):
+        return False
+    if not (found := a.part.indexed(key if type(key) is tuple else (key,), a.element_strides)):
+        return False
+    part = found[0]
+    if kind is not Tracer:
+        a.write_part(part, as_value(new, a.dtype, part.shape))
+    elif new.shape != part.shape:
+        return False
+    elif not _is_already_there(new, a, part):
+        a.write_part(part, new.read())
+    return True
 
 
 def _scattered(selection: _Selection, new: Any) -> Value:
@@ -221,7 +246,7 @@ def add_at(a: Any, key: Any, addend: Any) -> None:
         refuse("`np.add.at` compiles only into a traced array whose dtype holds what is added.")
     view, indices, *_ = selection = _select(a, _expanded(a, key))
     if indices:
-        view.write(ops.Scatter(accumulate=True)(view.read(), _scattered(selection, addend), *indices))
+        view.scatter(_scattered(selection, addend), indices, accumulate=True)
     else:
         view += addend
 

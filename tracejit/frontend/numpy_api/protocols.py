@@ -14,7 +14,7 @@ import numpy as np
 from tracejit.errors import TraceError
 from tracejit.frontend.dispatch import are_scalars, attempt, call_library, dispatch
 from tracejit.frontend.numbers import Number, compute
-from tracejit.frontend.numpy_api import creation, indexing, products, reductions, shapes, ufuncs
+from tracejit.frontend.numpy_api import creation, indexing, products, reductions, shapes, shortcuts, ufuncs
 from tracejit.frontend.operands import as_array, as_value, assignable, python_type, require_storable, specimen
 from tracejit.frontend.trace import current_trace, operation, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
@@ -64,6 +64,8 @@ def _ufunc_method(ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> 
 
 def _array_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     name, real = ufunc.__name__, ufunc if method == "__call__" else getattr(ufunc, method)
+    if real in shortcuts.MAPS and not kwargs and (like := shortcuts.leader(*inputs)) is not None:
+        return run_operation(name, shortcuts.arithmetic, ufunc, like, *inputs)
     if not kwargs and are_scalars(inputs):
         return compute(real, *inputs)
     return run_operation(name, attempt, name, partial(_ufunc_method, ufunc, method), real, inputs, kwargs)
@@ -128,11 +130,24 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
             return NotImplemented
         return _python_operator(name, ufunc, *(operands[::-1] if reflected else operands))
 
-    return method
+    def quick_method(self: Any, other: Any) -> Any:
+        if (like := shortcuts.leader(self, other)) is None:
+            return method(self, other)
+        left, right = (other, self) if reflected else (self, other)
+        return run_operation(ufunc.__name__, shortcuts.arithmetic, ufunc, like, left, right)
+
+    return quick_method if ufunc in shortcuts.MAPS else method
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
-    return lambda self, other: ufunc(self, other, out=(self,)) if self.python_type is np.ndarray else NotImplemented
+    def method(self: Tracer, other: Any) -> Any:
+        if self.python_type is not np.ndarray:
+            return NotImplemented
+        if ufunc in shortcuts.MAPS and shortcuts.leader(other, self) is self:
+            return run_operation(ufunc.__name__, shortcuts.in_place, ufunc, self, other)
+        return ufunc(self, other, out=(self,))
+
+    return method
 
 
 def _install(kind: type, **members: Any) -> None:
@@ -230,8 +245,8 @@ def _copy(self: Tracer, order: str = "C") -> Any:
 _install(
     Tracer,
     **{name: _method(getattr(np, name)) for name in _AS_FUNCTIONS.split()},
-    __getitem__=operation("index", lambda self, key: indexing.getitem(as_array(self), key)),
-    __setitem__=operation("assign", indexing.setitem),
+    __getitem__=lambda self, key: run_operation("index", indexing.getitem, self, key),
+    __setitem__=lambda self, key, new: run_operation("assign", indexing.setitem, self, key, new),
     __getattr__=_other_attribute,
     __setattr__=_set_attribute,
     __array__=operation("asarray", _to_array),

@@ -22,10 +22,6 @@ def as_shape(shape: Any) -> Shape:
     return tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),)
 
 
-def sliced(a: Tracer, section: ops.Section) -> Any:
-    return a.viewed(ops.Slice(section), section.counts, tuple(map(operator.mul, a.element_strides, section.steps)))
-
-
 def _is_fortran(a: Tracer, order: str) -> bool:
     if order not in ("C", "F", "A", None):
         refuse(f"order={order!r} cannot be compiled here. Use 'C' or 'F'.")
@@ -42,7 +38,7 @@ def reshape(a: Any, shape: Any, order: str = "C") -> Any:
         return transpose(reshape(transpose(a), shape[::-1]))
     if (new_strides := strides.reshaped(a.shape, a.element_strides, shape)) is None:
         return Tracer.holding(ops.reshape(a.read(), shape))
-    return a.viewed(ops.Reshape(shape), shape, new_strides)
+    return a.viewed(a.part.with_unit_axes(shape) or ops.Reshape(shape), shape, new_strides)
 
 
 def flatten(a: Any, order: str = "C") -> Any:
@@ -65,7 +61,7 @@ def transpose(a: Any, axes: Any = None) -> Any:
     order = tuple(reversed(range(a.ndim))) if axes is None else normalize_axis_tuple(axes, a.ndim)
     if len(order) != a.ndim:
         raise ValueError(f"axes {order} don't match an array of shape {a.shape}")
-    return a.viewed(ops.Transpose(order), ops.permute(a.shape, order), ops.permute(a.element_strides, order))
+    return a.viewed(a.part.transposed(order), ops.permute(a.shape, order), ops.permute(a.element_strides, order))
 
 
 def _as_transpose(function: Callable[..., np.ndarray]) -> Callable[..., Any]:

@@ -41,6 +41,7 @@ class Scatter(Linear):
     """Store or add `part` into `base`, index by index in row-major order, so the last store wins."""
 
     accumulate: bool
+    distinct: bool = False  # no two indices are the same
 
     def infer(self, base: ArrayType, part: ArrayType, *indices: ArrayType) -> ArrayType:
         assert Gather().infer(base, *indices) == part
@@ -61,7 +62,7 @@ class Scatter(Linear):
         if position == 0:
             return cotangent if self.accumulate else self(cotangent, full(0, part.type), *indices)
         gathered = Gather()(cotangent, *indices)
-        if self.accumulate:
+        if self.accumulate or self.distinct or indices[0].type.size == 1:
             return gathered
         # Of the stores to one place, only the last reaches the result.
         turn = Iota(indices[0].type)()

@@ -48,10 +48,10 @@ class Section(NamedTuple):
         return (*[slice(a, b if b >= 0 else None, c) for a, b, c in zip(self.starts, stops, self.steps)], ...)
 
     def fits(self, shape: Shape) -> bool:
-        return all(
-            count == 0 or (0 <= start < extent and 0 <= start + step * (count - 1) < extent)
-            for start, step, count, extent in zip(*self, shape, strict=True)
-        )
+        for start, step, count, extent in zip(*self, shape):
+            if count and not (0 <= start < extent and 0 <= start + step * (count - 1) < extent):
+                return False
+        return len(shape) == len(self.counts)
 
     def covers(self, shape: Shape) -> bool:
         return self.counts == shape and not any(self.starts)
@@ -88,8 +88,8 @@ class Reshape(Movement):
     shape: Shape
 
     def infer(self, x: ArrayType) -> ArrayType:
-        assert math.prod(self.shape) == x.size
-        return x.with_shape(self.shape)
+        assert math.prod(self.shape) == math.prod(x.shape)
+        return ArrayType(self.shape, x.dtype)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         return x.reshape(self.shape)
@@ -158,7 +158,7 @@ class Slice(Movement):
 
     def infer(self, x: ArrayType) -> ArrayType:
         assert self.section.fits(x.shape)
-        return x.with_shape(self.section.counts)
+        return ArrayType(self.section.counts, x.dtype)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         return x[self.section.slices]
@@ -201,7 +201,7 @@ class Update(Linear):
     section: Section
 
     def infer(self, base: ArrayType, part: ArrayType) -> ArrayType:
-        assert self.section.fits(base.shape) and part == base.with_shape(self.section.counts)
+        assert self.section.fits(base.shape) and part == (self.section.counts, base.dtype)
         return base
 
     def evaluate(self, base: np.ndarray, part: np.ndarray) -> np.ndarray:

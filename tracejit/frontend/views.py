@@ -1,0 +1,200 @@
+"""How one array shows another's memory.
+
+Any chain of slices, integer indices, unit axes and transposes is one `Part`. So it reads with one slice or gather
+and writes with one update or scatter, and touches no element that it does not show.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit.ir import ops
+from tracejit.ir.graph import INT64, ArrayType, Shape, Value
+
+NEW = -1  # an axis that the base does not have
+
+
+class Part(NamedTuple):
+    """A section of the base with its axes rearranged. Those left out have one element."""
+
+    section: ops.Section
+    axes: Shape  # for each of its own, the base's or NEW
+    shape: Shape
+    computed: tuple[tuple[int, Value], ...] = ()  # axes of the base whose one position only the call can tell
+
+    def transposed(self, order: Shape) -> Part:
+        return Part(self.section, ops.permute(self.axes, order), ops.permute(self.shape, order), self.computed)
+
+    def with_unit_axes(self, shape: Shape) -> Part | None:
+        """The reshape to `shape`, if that only adds and drops unit axes."""
+        if [n for n in shape if n != 1] != [n for n in self.shape if n != 1]:
+            return None
+        kept = (axis for axis, extent in zip(self.axes, self.shape) if extent != 1)
+        return Part(self.section, tuple(NEW if extent == 1 else next(kept) for extent in shape), shape, self.computed)
+
+    def indexed(self, items: Sequence[Any], strides: Shape) -> tuple[Part, Shape] | None:
+        """The part that a basic subscript picks, and its strides. None if the subscript is wrong, or of another kind.
+
+        An item may be a Value, which must be within its axis and not negative.
+        """
+        (starts, steps, counts), own_axes, extents, computed = self
+        starts, steps, counts = [*starts], [*steps], [*counts]
+        axes, shape, new_strides = [], [], []
+        own, rank = 0, len(extents)
+        for item in items:
+            kind = type(item)
+            if item is None:
+                axes.append(NEW)
+                shape.append(1)
+                new_strides.append(0)
+                continue
+            if own == rank:
+                return None
+            axis, extent = own_axes[own], extents[own]
+            if kind is slice:
+                start, stop, step = item.indices(extent)
+                count = len(range(start, stop, step))
+                step = step if count > 1 else 1
+                axes.append(axis)
+                shape.append(count)
+                new_strides.append(strides[own] * step)
+                if axis != NEW:
+                    starts[axis] += steps[axis] * start if count else 0
+                    steps[axis] = steps[axis] * step if count > 1 else 1
+                    counts[axis] = count
+            elif kind is int or issubclass(kind, np.integer):
+                if not -extent <= item < extent:
+                    return None
+                if axis != NEW:
+                    starts[axis] += steps[axis] * (int(item) % extent)
+                    steps[axis] = counts[axis] = 1
+            elif kind is not Value:
+                return None
+            elif axis != NEW:
+                computed += ((axis, _placed(item, starts[axis], steps[axis])),)
+                starts[axis], steps[axis], counts[axis] = 0, 1, 1
+            own += 1
+        section = ops.Section(tuple(starts), tuple(steps), tuple(counts))
+        part = Part(section, (*axes, *own_axes[own:]), (*shape, *extents[own:]), computed)
+        return part, (*new_strides, *strides[own:])
+
+    def _order(self) -> Shape | None:
+        """The transpose of the section that leaves only unit axes to add or drop. None if it needs none."""
+        if len(self.axes) < 2:
+            return None
+        moved = [axis for axis, extent in zip(self.axes, self.shape) if extent != 1]
+        if moved == sorted(moved):
+            return None
+        shown = [axis for axis in self.axes if axis != NEW]
+        return (*shown, *[axis for axis in range(len(self.section.counts)) if axis not in shown])
+
+    def evaluate(self, base: np.ndarray) -> np.ndarray:
+        assert not self.computed
+        if 0 in self.shape:
+            return np.empty(self.shape, base.dtype)
+        return base[self.section.slices].transpose(self._order() or range(base.ndim)).reshape(self.shape)
+
+    def look(self, base: Value) -> Value:
+        if 0 in self.shape:
+            return ops.full(0, base.type.with_shape(self.shape))
+        if self.computed:
+            seen = ops.reshape(ops.Gather()(base, *self._indices(base.shape)), self.section.counts)
+        else:
+            seen = base if self.section.covers(base.shape) else ops.Slice(self.section)(base)
+        order = self._order()
+        return ops.reshape(ops.Transpose(order)(seen) if order else seen, self.shape)
+
+    def put(self, base: Value, seen: Value) -> Value:
+        """`base`, changed so that this part shows `seen`."""
+        if 0 in self.shape:
+            return base
+        counts = self.section.counts
+        if order := self._order():
+            seen = ops.Transpose(ops.inverse(order))(ops.reshape(seen, ops.permute(counts, order)))
+        if self.computed:
+            indices = self._indices(base.shape)
+            seen = ops.reshape(seen, indices[0].shape + counts[len(indices) :])
+            return ops.Scatter(accumulate=False, distinct=True)(base, seen, *indices)
+        seen = ops.reshape(seen, counts)
+        return seen if self.section.covers(base.shape) else ops.Update(self.section)(base, seen)
+
+    def _indices(self, base: Shape) -> list[Value]:
+        """Every element's position along the leading axes of the base. The axes after them are taken whole."""
+        computed = dict(self.computed)
+        runs = self.section.counts[: self._leading(base, computed)]
+        grid = tuple(count for count in runs if count != 1)
+        places = [sum(count != 1 for count in runs[:axis]) for axis in range(len(runs))]
+        return [
+            ops.broadcast(computed[axis], grid) if axis in computed else self._run(axis, grid, place)
+            for axis, place in enumerate(places)
+        ]
+
+    def _leading(self, base: Shape, chosen: dict[int, Value]) -> int:
+        starts, _, counts = self.section
+        return 1 + max(a for a, extent in enumerate(base) if a in chosen or starts[a] or counts[a] != extent)
+
+    def _run(self, axis: int, grid: Shape, place: int) -> Value:
+        """The section's positions along `axis`, laid along the axis `place` of `grid`."""
+        start, step, count = (field[axis] for field in self.section)
+        if count == 1:
+            return ops.full(start, ArrayType(grid, INT64))
+        line = ops.Iota(ArrayType(tuple(count if other == place else 1 for other in range(len(grid))), INT64))()
+        return ops.broadcast(_placed(line, start, step), grid)
+
+    def scatter(self, base: Value, part: Value, indices: Sequence[Value], accumulate: bool) -> Value:
+        """`base` after a scatter into this part, whose leading axes `indices` apply to."""
+        if 0 in self.shape:
+            return base
+        if not base.shape:
+            single = whole((1,))._replace(axes=self.axes, shape=self.shape)
+            return ops.reshape(single.scatter(ops.reshape(base, (1,)), part, indices, accumulate), ())
+        starts, steps, counts = self.section
+        common, chosen = indices[0].shape, dict(self.computed)
+        for axis, index in zip(self.axes, indices):
+            if axis != NEW:
+                chosen[axis] = _placed(index, starts[axis], steps[axis])
+        # With an index for its first axis at least, even a scatter along new axes alone has one.
+        leading = self._leading(base.shape, {0: indices[0], **chosen})
+        runs = [axis for axis in range(leading) if axis not in chosen and counts[axis] != 1]
+        grid = (*common, *[counts[axis] for axis in runs])
+        others = self.axes[len(indices) :]
+        order = sorted(range(len(others)), key=others.__getitem__)
+        if order != sorted(order):
+            part = ops.Transpose((*range(len(common)), *[len(common) + axis for axis in order]))(part)
+        positions = [
+            ops.broadcast(ops.reshape(chosen[axis], chosen[axis].shape + (1,) * len(runs)), grid)
+            if axis in chosen
+            else self._run(axis, grid, len(common) + sum(other < axis for other in runs))
+            for axis in range(leading)
+        ]
+        return ops.Scatter(accumulate)(base, ops.reshape(part, grid + counts[leading:]), *positions)
+
+
+def _placed(position: Value, start: int, step: int) -> Value:
+    position = position if step == 1 else position * step
+    return position + start if start else position
+
+
+@lru_cache(maxsize=1024)
+def whole(shape: Shape) -> Part:
+    return Part(ops.Section.box((0,) * len(shape), shape), tuple(range(len(shape))), shape)
+
+
+View = Part | ops.Reshape | ops.Broadcast | ops.Window
+
+
+def look(view: View, base: Value) -> Value:
+    return view.look(base) if isinstance(view, Part) else view(base)
+
+
+def put(view: View, base: Value, seen: Value) -> Value:
+    return view.put(base, seen) if isinstance(view, Part) else ops.reshape(seen, base.shape)
+
+
+def is_computed(view: View) -> bool:
+    """Whether its place in the base depends on a value of the graph."""
+    return isinstance(view, Part) and bool(view.computed)
