@@ -18,12 +18,20 @@ from tracejit.ir.target import CpuTarget
 Body = Callable[[CpuScope], None]
 
 
+def _varying(kernel: Kernel, axis: Variable | None) -> list[Expression]:
+    return [e for e in kernel.expressions if axis in e.variables and not isinstance(e, Position)]
+
+
+def register_lanes(kernel: Kernel, axis: Variable | None, target: CpuTarget) -> int:
+    """As many as one register holds of the widest value."""
+    return min((target.lanes(expression.dtype) for expression in _varying(kernel, axis)), default=1)
+
+
 def choose_lanes(kernel: Kernel, axis: Variable | None, target: CpuTarget) -> int:
     """Several registers a step hide latency, until they spill or only make the code longer."""
     if axis is None:
         return 1
-    varying = [e for e in kernel.expressions if axis in e.variables and not isinstance(e, Position)]
-    lanes = min((target.lanes(expression.dtype) for expression in varying), default=1)
+    varying, lanes = _varying(kernel, axis), register_lanes(kernel, axis, target)
     strides = [e.offset.stride(axis) for e in varying if isinstance(e, Read) and e.buffer.role is not Role.LOCAL]
     reductions = max(sum(bool(s.combine) for s in step.statements) for step in kernel.steps)
     cost = point_cost(kernel)
@@ -52,6 +60,7 @@ class Nest:
     def __init__(self, kernel: Kernel, axis: Variable | None, target: CpuTarget) -> None:
         self._kernel, self._axis = kernel, axis
         self._lanes = choose_lanes(kernel, axis, target)
+        self._register = register_lanes(kernel, axis, target)
         self._across = transposing_axis(kernel, axis)
         self._axis_is_inner = axis in kernel.inner
         self._inner = sorted(kernel.inner, key=lambda variable: variable is axis)
@@ -77,7 +86,9 @@ class Nest:
             self._loops(scope, outer, self._roots, self._written, self._steps)
 
     def _count(self, scope: CpuScope, variable: Variable) -> Vector | int:
-        return scope.count(variable, self._kernel.limits.get(variable))
+        limit = self._kernel.limits.get(variable)
+        count = scope.count(variable, limit)
+        return intrinsic("smax", count, 0) if limit is not None and limit.low < 0 else count
 
     def _loops(
         self, scope: CpuScope, variables: Sequence[Variable], roots: list[Expression], changing: set[Buffer], body: Body
@@ -106,12 +117,14 @@ class Nest:
         elif variable.extent >= lanes:
             run(0, whole, lanes)
 
-        # A ragged end is one narrower vector if its length is known, and a scalar loop otherwise.
+        # A ragged end is one narrower vector if its length is known, and otherwise single registers, then scalars.
         rests = {variable.extent % lanes}
         if isinstance(count, Vector):
             limit = self._kernel.limits[variable]
             rests |= {limit.constant % lanes} if not any(f % lanes for f in limit.terms.values()) else {0, 1, 2}
         if len(rests - {0}) > 1 and lanes > 1:
+            if lanes > self._register > 1 and not self._across:
+                run(whole, whole := count & -self._register, self._register)
             run(whole, count, 1)
         elif lanes > 1 and (rest := max(rests)):
             width = lanes if self._across else power_of_two(rest)
