@@ -9,9 +9,11 @@ NVVM, which compiles for the GPU, reads an older LLVM with few intrinsics. `on_d
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,11 +27,18 @@ Operand: TypeAlias = "Vector | int | float"
 BOOL = np.dtype(bool)
 INT32 = ir.IntType(32)
 
+_FOLDS: dict[str, Callable[[int, int], int]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "and_")},
+    **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "==": operator.eq, "!=": operator.ne},
+    **{"smin": min, "smax": max},
+}
+
 
 def on_device(builder: ir.IRBuilder) -> bool:
     return builder.module.triple.startswith("nvptx")
 
 
+@cache
 def llvm_type(dtype: np.dtype, lanes: int = 1) -> ir.Type:
     """The type in registers, where a boolean is one bit and a 16-bit float is an integer."""
     if dtype.kind == "f" and not is_half(dtype):
@@ -83,9 +92,31 @@ def lane_numbers(builder: ir.IRBuilder, dtype: DTypeLike, lanes: int) -> Vector:
     return Vector(builder, ir.Constant(llvm_type(dtype, lanes), numbers), dtype, lanes)
 
 
+def _known(operand: Operand) -> int | None:
+    """The value of a signed integer scalar, if it is a constant."""
+    if not isinstance(operand, Vector):
+        return operand if type(operand) is int else None
+    if type(operand.value) is not ir.Constant or operand.lanes > 1 or operand.dtype.kind != "i":
+        return None
+    half = 1 << 8 * operand.dtype.itemsize - 1
+    return (operand.value.constant + half) % (2 * half) - half
+
+
+def _folded(name: str, left: Vector, right: Vector) -> Vector | None:
+    """Most index arithmetic is on constants. Doing it here spares LLVM the text, and branches that cannot be taken."""
+    first, second = _known(left), _known(right)
+    if first is not None and second is not None and name in _FOLDS:
+        exact = left.constant(_FOLDS[name](first, second))
+        return left.constant(_known(exact))
+    neutral = {"add": 0, "sub": 0, "mul": 1}.get(name, "none")
+    return left if second == neutral else right if first == neutral and name != "sub" else None
+
+
 def _arithmetic(floating: str, integer: str, reflected: bool = False) -> Callable[[Vector, Operand], Vector]:
     def method(self: Vector, other: Operand) -> Vector:
         left, right = unify(other, self) if reflected else unify(self, other)
+        if self.dtype.kind == "i" and (folded := _folded(integer, left, right)) is not None:
+            return folded
         if floating == "fmul" and self.dtype.kind == "f" and on_device(self.builder):
             # A plain product would be fused with a following sum, and lose a rounding that NumPy has.
             return _lane_by_lane(f"__nv_{'f' if self.dtype.itemsize == 4 else 'd'}mul_rn", [left, right])
@@ -98,6 +129,8 @@ def _arithmetic(floating: str, integer: str, reflected: bool = False) -> Callabl
 def _comparison(symbol: str) -> Callable[[Vector, Operand], Vector]:
     def method(self: Vector, other: Operand) -> Vector:
         left, right = unify(self, other)
+        if (first := _known(left)) is not None and (second := _known(right)) is not None:
+            return constant(self.builder, _FOLDS[symbol](first, second), BOOL)
         if self.dtype.kind == "f":
             emit = self.builder.fcmp_unordered if symbol == "!=" else self.builder.fcmp_ordered
         else:
@@ -107,7 +140,7 @@ def _comparison(symbol: str) -> Callable[[Vector, Operand], Vector]:
     return method
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Vector:
     builder: ir.IRBuilder
     value: ir.Value
@@ -229,6 +262,8 @@ def select(condition: Vector, chosen: Operand, otherwise: Operand) -> Vector:
 def intrinsic(name: str, *operands: Operand) -> Vector:
     """`llvm.<name>`, for those whose operands and result share one type (sqrt, floor, copysign, smin)."""
     vectors = unify(*operands)
+    if name in _FOLDS and (folded := _folded(name, *vectors)) is not None:
+        return folded
     if on_device(vectors[0].builder):
         if name in ("smin", "smax"):
             return select(vectors[0] < vectors[1], *(vectors if name == "smin" else vectors[::-1]))
@@ -265,6 +300,9 @@ class Slot:
 def loop(builder: ir.IRBuilder, start: Operand, stop: Operand, step: int = 1) -> Iterator[Vector]:
     """`for counter in range(start, stop, step)` with a counter of start's dtype, or else int64."""
     first = start if isinstance(start, Vector) else constant(builder, start, np.int64)
+    if (low := _known(first)) is not None and (high := _known(stop)) is not None and low < high <= low + step:
+        yield first
+        return
     before = builder.block
     body, after = builder.append_basic_block("loop"), builder.append_basic_block("after")
     builder.cbranch((first < stop).value, body, after)
