@@ -26,6 +26,7 @@ class Source(NamedTuple):
     line: int = 0
     function: str = ""
     operation: str = ""
+    instruction: int = 0  # tells apart the operations of one line
 
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}"
@@ -73,7 +74,7 @@ def user_source(operation: str = "") -> Source:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if is_user_file(frame.f_code.co_filename):
-            return Source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, operation)
+            return Source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, operation, frame.f_lasti)
         frame = frame.f_back
     return Source(operation=operation)
 

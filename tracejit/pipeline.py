@@ -16,7 +16,8 @@ from tracejit.codegen.cpu.machine import host_target
 from tracejit.codegen.cpu.scheduler import Scheduler
 from tracejit.codegen.cuda.kernel import tuned
 from tracejit.ir.interpret import interpret
-from tracejit.ir.plan import Boundary, Plan
+from tracejit.ir.loops import Kernel
+from tracejit.ir.plan import Boundary, Launch, Plan
 from tracejit.ir.target import Target
 from tracejit.passes.flatten import flatten
 from tracejit.passes.fuse import fuse
@@ -24,7 +25,10 @@ from tracejit.passes.layout import assign_layouts, pack_operands
 from tracejit.passes.lower import lower
 from tracejit.passes.memory import bind, plan_arena, separate_setup
 from tracejit.passes.simplify import simplify
+from tracejit.passes.sites import Sites
 from tracejit.passes.split import split_reductions
+from tracejit.passes.stretches import cut
+from tracejit.passes.templates import expand
 from tracejit.runtime.cuda.driver import gpu
 from tracejit.runtime.cuda.launch import LoadedCubin, time_kernel
 from tracejit.runtime.cuda.program import CudaProgram
@@ -44,15 +48,24 @@ def optimize(boundary: Boundary) -> Boundary:
 
 def make_plan(boundary: Boundary, target: Target, precision: str = "default") -> Plan:
     """`boundary` must have been through `optimize`."""
+    planner, sites = partial(_plan_stretch, target, precision), Sites(boundary.graph)
+    if not sites.looping and not any(node.op.is_library for node in boundary.graph.nodes):
+        plan = planner(boundary, lambda kernel: kernel)
+    else:
+        plan = expand(cut(boundary, sites), planner)
+    offsets, arena_bytes = plan_arena(plan.setup + plan.launches)
+    return replace(plan, offsets=offsets, arena_bytes=arena_bytes)
+
+
+def _plan_stretch(target: Target, precision: str, boundary: Boundary, adjust: Callable[[Kernel], Kernel]) -> Plan:
     inputs, outputs, kernels = lower(boundary, target.parallelism, precision)
     assign_layouts(kernels)
     constants, kernels = separate_setup(kernels)
     kernels, refusals = fuse(kernels, target.parallelism)
     packing, kernels = separate_setup(pack_operands(kernels, target))
     setup = tuple(map(bind, flatten(pack_operands(constants, target) + packing)))
-    launches = tuple(map(bind, split_reductions(flatten(kernels), target.parallelism)))
-    offsets, arena_bytes = plan_arena(setup + launches)
-    return Plan(tuple(inputs), tuple(outputs), setup, launches, offsets, arena_bytes, tuple(refusals))
+    launches = tuple(map(bind, split_reductions(flatten([*map(adjust, kernels)]), target.parallelism)))
+    return Plan(tuple(inputs), tuple(outputs), setup, launches, tuple(refusals))
 
 
 class Placement(NamedTuple):
@@ -68,17 +81,26 @@ def build(boundary: Boundary, placement: Placement, counts: Counts) -> Callable[
         return _build_for_cuda(boundary, placement, counts)
     target = host_target()
     plan = make_plan(optimize(boundary), target, placement.precision)
-    kernels = load_all([CpuKernel(launch, target) for launch in plan.setup + plan.launches], counts, LoadedCode)
+    distinct = plan.distinct_launches()
+    loaded = dict(
+        zip(distinct, load_all([CpuKernel(launch, target) for launch in distinct.values()], counts, LoadedCode))
+    )
     pool = thread_pool(lambda: load(Scheduler(target), Counts(), LoadedCode), target.threads)
-    return Program(plan, kernels, pool).run
+    return Program(plan, _in_order(plan, loaded), pool).run
 
 
 def _build_for_cuda(boundary: Boundary, placement: Placement, counts: Counts) -> CudaProgram:
     target = gpu().target
     plan = make_plan(optimize(boundary), target, placement.precision)
-    launches = plan.setup + plan.launches
-    kernels = [load(tuned(launch, target, partial(time_kernel, launch)), counts, LoadedCubin) for launch in launches]
-    return CudaProgram(plan, kernels, boundary.written, placement.keeps_results)
+    loaded = {
+        kernel: load(tuned(launch, target, partial(time_kernel, launch)), counts, LoadedCubin)
+        for kernel, launch in plan.distinct_launches().items()
+    }
+    return CudaProgram(plan, _in_order(plan, loaded), boundary.written, placement.keeps_results)
+
+
+def _in_order(plan: Plan, loaded: dict[Kernel, Any]) -> list[Any]:
+    return [loaded[step.kernel] for step in plan.setup + plan.launches if isinstance(step, Launch)]
 
 
 def interpreted(boundary: Boundary) -> Callable[..., list[np.ndarray]]:

@@ -27,9 +27,12 @@ class _Listing:
         ]
         self._variables: dict[Variable, str] = {}
         self._values: dict[Expression, str] = {}
+        self._lengths: dict[Expression, str] = {}  # what the loops' limits read
 
     def text(self) -> str:
         kernel = self._kernel
+        self._define([value for limit in kernel.limits.values() for value in limit.lookups()], depth=0)
+        self._lengths = self._values
         self._lines.append(f"parallel {self._ranges(kernel.axes)}:")
         if kernel.product:
             self._product(kernel.product)
@@ -76,12 +79,12 @@ class _Listing:
             terms.append(text if factor == 1 else f"{text}*{factor}")
         return " + ".join(sorted(terms) + [str(index.constant)] * bool(index.constant or not terms))
 
-    def _define(self, roots: list[Expression]) -> None:
-        self._values = {}
+    def _define(self, roots: list[Expression], depth: int = 2) -> None:
+        self._values = dict(self._lengths)
         for expression in walk(roots):
             text = self._spell(expression)
             if not isinstance(expression, Literal):
-                self._lines.append(f"{_INDENT * 2}v{len(self._lines)} = {text}")
+                self._lines.append(f"{_INDENT * depth}v{len(self._lines)} = {text}")
                 text = f"v{len(self._lines) - 1}"
             self._values[expression] = text
 

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import reduce
 from typing import NamedTuple
 
 from tracejit.errors import Source
@@ -32,6 +36,7 @@ class Launch(NamedTuple):
     kernel: Kernel
     parameters: tuple[Buffer, ...]
     arguments: tuple[tuple[Buffer, int], ...]
+    alone: bool = False  # its loops stop so early this time that one thread had best run every task
 
 
 class View(NamedTuple):
@@ -69,10 +74,27 @@ class Plan:
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     setup: tuple[Launch, ...]  # run once, to compute constants
-    launches: tuple[Launch, ...]
-    offsets: dict[Buffer, int]  # of the temporaries, in bytes from the start of the arena
-    arena_bytes: int
+    launches: tuple[Launch | LibraryCall, ...]
     refusals: tuple[Refusal, ...]
+    offsets: dict[Buffer, int] = field(default_factory=dict)  # of the temporaries, in bytes from the arena's start
+    arena_bytes: int = 0
+
+    def distinct_launches(self) -> dict[Kernel, Launch]:
+        """One for each kernel, with the least aligned of each of its arguments, so that its code suits them all."""
+        groups: dict[Kernel, list[Launch]] = defaultdict(list)
+        for step in self.setup + self.launches:
+            if isinstance(step, Launch):
+                groups[step.kernel].append(step)
+        return {
+            kernel: group[0]._replace(arguments=tuple(map(_least_aligned, zip(*[each.arguments for each in group]))))
+            for kernel, group in groups.items()
+        }
+
+
+def _least_aligned(arguments: Sequence[tuple[Buffer, int]]) -> tuple[Buffer, int]:
+    lowest = reduce(operator.or_, [offset for _, offset in arguments])
+    lowest &= -lowest
+    return next((argument for argument in arguments if argument[1] & lowest), arguments[0])
 
 
 class Code(NamedTuple):

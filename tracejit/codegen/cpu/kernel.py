@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 from llvmlite import ir
@@ -56,11 +57,19 @@ class _LoopTemplate:
         tiled = kernel.rewritten(Rewriter(tiling.mapping), axes=tuple(tiling.locals))
         if axis in kernel.axes:
             axis = tiling.local(axis)
-        self._nest = Nest(replace(tiled, limits={**tiled.limits, **tiling.limits}), axis, target)
+        limits = {variable: limit for variable, limit in tiled.limits.items() if variable in kernel.inner}
+        limits |= tiling.limits
+        # What is left of each parallel loop that may stop early, from where a task starts.
+        self._left = {v: kernel.limits[v] - tiling.start(v) for v in kernel.axes if v in kernel.limits}
+        limits |= {local: left for variable, left in self._left.items() if (local := tiling.local(variable))}
+        self._nest = Nest(replace(tiled, limits=limits), axis, target)
         self.task_axes: list[Variable] = tiling.tiles
 
     def emit(self, scope: CpuScope) -> None:
-        self._nest.emit(scope)
+        with ExitStack() as conditions:
+            for left in self._left.values():
+                conditions.enter_context(scope.builder.if_then((scope.first(left) > 0).value))
+            self._nest.emit(scope)
 
 
 def _template(kernel: Kernel, target: CpuTarget) -> _LoopTemplate | ProductTemplate | WinogradTemplate:

@@ -98,6 +98,7 @@ class TeamTemplate:
         self._point, self._owner, which = point, Variable(self._owners), Variable(self._points)
         scope = scope.enter([self._owner, which], point)
         scope = self._entered(scope, self._outer, scope.counters[which])
+        scope, self._live = self._within_limits(scope, self._outer, self._live)
         axis = self._axis
         if axis is None or axis.extent % self._lanes == 0:
             self._steps(scope)
@@ -108,6 +109,16 @@ class TeamTemplate:
                 self._steps(scope.nested())
             with ragged:
                 self._steps(scope.spread(axis, start, self._lanes, rest))
+
+    def _within_limits(
+        self, scope: CudaScope, variables: Sequence[Variable], valid: Vector | None
+    ) -> tuple[CudaScope, Vector | None]:
+        """A thread past the end of a loop that stops early redoes its first point, and is not `valid`."""
+        for variable in filter(self._kernel.limits.__contains__, variables):
+            counter, stop = scope.counters[variable], scope.first(self._kernel.limits[variable])
+            valid = both(valid, counter < stop)
+            scope = replace(scope, counters=scope.counters | {variable: select(counter < stop, counter, 0)})
+        return scope, valid
 
     def _steps(self, scope: CudaScope) -> None:
         """What a thread has computed or stored is looked up in `values`, so it never waits on memory for it."""
@@ -154,11 +165,7 @@ class TeamTemplate:
         position, valid = trip * self._team + self._member, None
         if may_overrun and self._length % self._team:
             valid, position = position < self._length, intrinsic("smin", position, self._length - 1)
-        scope = self._entered(scope, self._inner, position)
-        for variable, limit in self._kernel.limits.items():
-            counter, stop = scope.counters[variable], scope.first(limit)
-            valid = both(valid, counter < stop)
-            scope = replace(scope, counters=scope.counters | {variable: select(counter < stop, counter, 0)})
+        scope, valid = self._within_limits(self._entered(scope, self._inner, position), self._inner, valid)
         scope.values.update(kept)
         # A private row too long for registers lies in global memory, in an order that coalesces.
         slot = ((scope.block * self._trips + trip) * self.threads + scope.thread) * self._lanes
@@ -168,7 +175,8 @@ class TeamTemplate:
 
         if self._owned is not None and self._owners > 1:
             mine = scope.first(self._owned % self._owners).equal(scope.counters[self._owner])
-            with scope.builder.if_then((mine if self._live is None else mine & self._live).value):
+            others = both(self._live, valid)
+            with scope.builder.if_then((mine if others is None else mine & others).value):
                 (statement,) = step.statements
                 scope.store_if(None, [(statement.target, scope.evaluate(statement.value))])
             return

@@ -21,7 +21,11 @@ def _crosswise(kernel: Kernel, along: Variable, across: Variable) -> list[Read]:
 
 def transposed_axes(kernel: Kernel) -> tuple[Variable, Variable] | None:
     """The axis that the kernel writes along and one that it reads along, if they differ."""
-    axes = [] if kernel.inner or kernel.ordered else [v for v in kernel.axes if v.extent >= _SHORTEST_SIDE]
+    axes = (
+        []
+        if kernel.inner or kernel.ordered or kernel.limits
+        else [v for v in kernel.axes if v.extent >= _SHORTEST_SIDE]
+    )
     written = [axis for axis in axes if kernel.writes[0].offset.stride(axis) == 1]
     return next(((along, across) for along in written for across in axes if _crosswise(kernel, along, across)), None)
 

@@ -1,0 +1,103 @@
+"""What the places in the user's code say about its loops. The graph has none, but a loop visits its places again."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+
+from tracejit.errors import Source
+from tracejit.ir import ops
+from tracejit.ir.graph import Graph, Node, Shape, Value
+from tracejit.ir.index import dense_strides
+
+_LOOP_VISITS = 12
+# A network's layers repeat their lines too, but it is better compiled whole, since layouts spread through it.
+_NETWORK_LOOP_VISITS = 512
+_MOST_FORMS = 12  # of one operation, each with a kernel of its own
+_MOST_PITCHES = 3
+_MOST_WASTE = 8
+_LARGE_PRODUCT = 1 << 19  # multiplications, from which BLAS beats a plain sum despite the call
+_ANY_SHAPE = (ops.Map, ops.Cast, ops.Transpose, ops.Reduce)
+
+
+def _units(shape: Shape) -> tuple[bool, ...]:
+    return tuple([extent == 1 for extent in shape])
+
+
+def _squeezed(shape: Shape) -> list[int]:
+    return [extent for extent in shape if extent != 1]
+
+
+def _shapeless(node: Node) -> Hashable | None:
+    """What the node does, if one kernel could do that for any extents."""
+    op, kind = node.op, type(node.op)
+    if kind in _ANY_SHAPE:
+        return op
+    result = node.outputs[0]
+    if kind is ops.Iota:
+        return (kind, result.dtype, _units(result.shape)) if len(_squeezed(result.shape)) <= 1 else None
+    if kind is ops.Broadcast:
+        return kind, tuple([old != new for old, new in zip(node.inputs[0].shape, result.shape)])
+    if kind is ops.Reshape and _squeezed(result.shape) == _squeezed(node.inputs[0].shape):
+        return kind, _units(node.inputs[0].shape), _units(result.shape)
+    if kind is ops.Gather or kind is ops.Scatter:  # indices are clamped to extents that the kernel must know
+        return op, node.inputs[0].shape[: len(node.inputs) - 1 - (kind is ops.Scatter)]
+    if isinstance(op, ops.Contract):
+        extents = op.extents(*[operand.shape for operand in node.inputs])
+        own = [set(op.left) - set(op.right), set(op.right) - set(op.left), set(extents) - set(op.result)]
+        return op if any(all(extents[label] == 1 for label in labels) for labels in own) else None
+    return None
+
+
+def _exact(node: Node) -> Hashable:
+    return node.op, *[operand.shape for operand in node.inputs]
+
+
+class Sites:
+    def __init__(self, graph: Graph) -> None:
+        # Every operation that the user's code performs has a source object of its own.
+        visits: Counter[Source] = Counter({id(node.source): node.source for node in graph.nodes}.values())
+        is_network = any(type(node.op) is ops.Conv for node in graph.nodes)
+        least = _NETWORK_LOOP_VISITS if is_network else _LOOP_VISITS
+        self.looping = {source for source, count in visits.items() if count >= least}
+        self._forms: dict[tuple, set[Hashable]] = defaultdict(set)
+        shapes: dict[tuple, set[Shape]] = defaultdict(set)
+        for node in graph.nodes if self.looping else ():
+            kind = type(node.op)
+            if kind not in _ANY_SHAPE and kind not in (ops.Slice, ops.Update, ops.Full, ops.Broadcast):
+                forms = self._forms[node.source, kind]
+                if len(forms) <= _MOST_FORMS and _shapeless(node) is None:
+                    forms.add(_exact(node))
+            for value in node.outputs:
+                if len(value.shape) > 1:
+                    shapes[node.source, kind, len(value.shape)].add(value.shape)
+        self._bounds = {site: bound for site, seen in shapes.items() if (bound := _bound(seen))}
+
+    def form(self, node: Node) -> Hashable | None:
+        """What two nodes must have in common to share code. None if the node's site would need too many kernels."""
+        if (shapeless := _shapeless(node)) is not None:
+            return shapeless
+        op = node.op
+        if node.source not in self.looping or len(self._forms[node.source, type(op)]) <= _MOST_FORMS:
+            return _exact(node)
+        if isinstance(op, ops.Contract):
+            work = math.prod(op.extents(*[operand.shape for operand in node.inputs]).values())
+            return op if work < _LARGE_PRODUCT else None
+        return None
+
+    def strides(self, value: Value) -> Shape:
+        """For memory that holds `value`. Where a loop's rows change length, all get the pitch of the longest."""
+        shape, node = value.shape, value.node
+        if len(shape) < 2:
+            return (1,) * len(shape)
+        if node is not None and node.source in self.looping:
+            shape = self._bounds.get((node.source, type(node.op), len(shape)), shape)
+        return dense_strides(shape)
+
+
+def _bound(shapes: set[Shape]) -> Shape | None:
+    """A shape that holds them all, if they look like one array that grows rather than unrelated ones."""
+    bound = tuple(map(max, zip(*shapes)))
+    many = len({shape[1:] for shape in shapes}) > _MOST_PITCHES
+    return bound if many and math.prod(bound) <= _MOST_WASTE * max(map(math.prod, shapes)) else None

@@ -1,0 +1,373 @@
+"""Cuts a graph into stretches of computation between which values lie in memory.
+
+A loop's iterations become stretches that differ only in addresses, extents and constants, so they can share code.
+Slices never enter them: they are views, which become the offsets and strides of a stretch's operands. A stretch
+that ends in an update writes straight into the array. Library steps also lie between stretches.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from tracejit.errors import Source
+from tracejit.ir import ops
+from tracejit.ir.graph import ArrayType, Node, Shape, Value
+from tracejit.ir.index import dense_strides
+from tracejit.ir.loops import Buffer, Role
+from tracejit.ir.plan import Boundary, LibraryCall, View
+from tracejit.passes import views
+from tracejit.passes.sites import Sites
+
+_MOST_UNROLLED = 40  # nodes of an elementwise loop that share a stretch, and so a pass over memory
+_WORTH_A_BORDER = 1 << 12  # elements that are not copied, at the price of a launch for each side
+_RESHAPING = (ops.Broadcast, ops.Reshape, ops.Iota)  # their results' shapes do not follow from their operands'
+
+
+class Stretch(NamedTuple):
+    """`nodes` compute `outputs` from `inputs`, which lie at `results` and `operands`. Without nodes, it copies."""
+
+    form: Hashable  # everything but addresses and extents
+    shapes: tuple[Shape, ...]  # of the inputs, and then of the nodes that have one of their own
+    nodes: list[Node]
+    inputs: list[Value]
+    outputs: list[Value]
+    operands: list[View]
+    results: list[View]
+    overwritten: int | None  # the operand that has the same elements as the last result
+    source: Source
+
+
+class Numbers:
+    """Constants that kernels read rather than contain."""
+
+    def __init__(self) -> None:
+        self._pools: dict[np.dtype, tuple[Buffer, dict[bytes, int], bytearray]] = {}
+
+    def place(self, bits: bytes, dtype: np.dtype) -> tuple[Buffer, int]:
+        if dtype not in self._pools:
+            self._pools[dtype] = Buffer(ArrayType((0,), dtype), Role.CONSTANT, (1,)), {}, bytearray()
+        buffer, offsets, memory = self._pools[dtype]
+        if bits not in offsets:
+            offsets[bits] = len(memory) // dtype.itemsize
+            memory += bits
+        return buffer, offsets[bits]
+
+    def publish(self) -> None:
+        """Give the buffers all that has been placed so far."""
+        for dtype, (buffer, _, memory) in self._pools.items():
+            buffer.data = np.frombuffer(memory, dtype).copy()
+            buffer.type = ArrayType(buffer.data.shape, dtype)
+
+
+class Cut(NamedTuple):
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    steps: list[Stretch | LibraryCall]
+    numbers: Numbers
+
+
+def cut(boundary: Boundary, sites: Sites) -> Cut:
+    return _Cutter(boundary, sites).run()
+
+
+def _allocated(type: ArrayType, strides: Shape) -> View:
+    size = 1 + sum([(extent - 1) * stride for extent, stride in zip(type.shape, strides)]) if type.size else 0
+    return View(Buffer(ArrayType((size,), type.dtype), strides=(1,)), 0, type.shape, strides)
+
+
+class _Cutter:
+    def __init__(self, boundary: Boundary, sites: Sites) -> None:
+        self._boundary, self._sites, graph = boundary, sites, boundary.graph
+        self._last_use = {value: position for position, node in enumerate(graph.nodes) for value in node.inputs}
+        self._last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))
+        self._steps: list[Stretch | LibraryCall] = []
+        self._numbers = Numbers()
+        self._views: dict[Value, View] = {}
+        self._viewers: dict[Buffer, list[Value]] = defaultdict(list)  # with some that are dead
+        self._regions: dict[Value, tuple[View, ops.Section]] = {}  # a part of a larger view that holds the value
+        self._inputs = [Buffer(v.type, Role.INPUT, strides) for v, strides in zip(graph.inputs, boundary.input_strides)]
+        self._writable = {self._inputs[position] for position in boundary.written}
+        for value, buffer, strides in zip(graph.inputs, self._inputs, boundary.input_strides):
+            self._place(value, View(buffer, 0, value.shape, strides))
+        self._position, self._source = 0, Source()
+        # The stretch in the making. Its values have no views yet.
+        self._open: list[tuple[Node, Hashable]] = []
+        self._loops = False
+        self._visited: dict[Source, Source] = {}
+        self._common_shape: Shape | None = None  # while it is all elementwise
+
+    def run(self) -> Cut:
+        looping, placed = self._sites.looping, self._views
+        for position, node in enumerate(self._boundary.graph.nodes):
+            self._position, self._source, op, kind = position, node.source, node.op, type(node.op)
+            loops = node.source in looping
+            if kind is ops.Full or kind is ops.Const:
+                self._constant(node)
+            elif op.is_library:
+                self._call_library(node)
+            elif loops and isinstance(op, ops.Movement) and (kind is ops.Slice or node.inputs[0] in placed):
+                self._require(node.inputs)
+                self._move(node)
+            elif kind is ops.Update and (loops or node.inputs[0] in placed):
+                self._update(node)
+            elif kind is ops.Scatter and (loops or node.inputs[0] in placed):
+                self._scatter(node)
+            elif kind is ops.Concat and loops:
+                self._concatenate(node)
+            elif (form := self._sites.form(node)) is not None:
+                self._compute(node, form, loops)
+            elif isinstance(op, ops.Movement):
+                self._close()
+                self._move(node)
+            elif kind is ops.Pad:
+                self._pad(node)
+            else:
+                self._call_library(node)
+        self._position = len(self._boundary.graph.nodes)
+        return Cut(self._inputs, self._finish(), self._steps, self._numbers)
+
+    def _place(self, value: Value, view: View) -> None:
+        self._views[value] = view
+        if view.buffer.role is not Role.CONSTANT:
+            self._viewers[view.buffer].append(value)
+
+    def _allocate(self, value: Value) -> View:
+        return _allocated(value.type, self._sites.strides(value))
+
+    def _require(self, values: Iterable[Value]) -> None:
+        if not all(map(self._views.__contains__, values)):
+            self._close()
+
+    def _uniform(self, bits: bytes, type: ArrayType) -> View:
+        return View(*self._numbers.place(bits, type.dtype), type.shape, (0,) * len(type.shape))
+
+    def _constant(self, node: Node) -> None:
+        op, (value,) = node.op, node.outputs
+        if isinstance(op, ops.Full):
+            self._views[value] = self._uniform(op.bits, value.type)
+            return
+        assert isinstance(op, ops.Const)
+        view = self._allocate(value)
+        if view.buffer.type.size == value.type.size:
+            data = np.ascontiguousarray(op.array).reshape(-1)
+        else:
+            data = np.zeros(view.buffer.type.size, value.dtype)
+            np.ndarray(value.shape, value.dtype, data, 0, [s * data.itemsize for s in view.strides])[...] = op.array
+        view.buffer.role, view.buffer.data = Role.CONSTANT, data
+        self._views[value] = view
+
+    def _move(self, node: Node) -> None:
+        op, (operand,), (value,) = node.op, node.inputs, node.outputs
+        assert isinstance(op, ops.Movement)
+        source = self._views[operand]
+        if (view := views.moved(source, op, value.shape)) is None:
+            dense = self._copy(source, _allocated(operand.type, dense_strides(operand.shape)))
+            view = views.moved(dense, op, value.shape)
+            assert view is not None
+        elif type(op) is ops.Slice:
+            self._regions[value] = source, op.section
+        elif operand in self._regions:
+            self._regions[value] = self._regions[operand]
+        self._place(value, view)
+
+    def _copy(self, source: View, target: View) -> View:
+        if 0 not in source.shape:
+            form = source.buffer.type.dtype, source.strides, target.strides
+            self._steps.append(Stretch(form, (source.shape,), [], [], [], [source], [target], None, self._source))
+        return target
+
+    def _compute(self, node: Node, form: Hashable, loops: bool) -> None:
+        source, shape = node.source, node.outputs[0].shape
+        if loops != self._loops:
+            self._close()
+        if loops and self._visited.setdefault(source, source) is not source:  # the next iteration begins
+            if shape != self._common_shape or len(self._open) >= _MOST_UNROLLED:
+                self._close()
+            self._visited = {source: source}
+        if not self._open:
+            self._common_shape, self._loops = shape, loops
+        if shape != self._common_shape or not isinstance(node.op, ops.Map | ops.Cast):
+            self._common_shape = None
+        self._open.append((node, form))
+
+    def _open_inputs(self) -> list[Value]:
+        placed = self._views
+        return list({value: None for node, _ in self._open for value in node.inputs if value in placed})
+
+    def _close(self, targets: dict[Value, View] | None = None, overwritten: Value | None = None) -> None:
+        """End the open stretch. Its values go to `targets`, or else to memory of their own if they are needed."""
+        if not self._open:
+            return
+        targets, inputs, opened = targets or {}, self._open_inputs(), self._open
+        self._open, self._visited = [], {}
+        results, moves, moved = {}, [], set()
+        for node, _ in reversed(opened):
+            value = node.outputs[0]
+            if value not in targets and (self._last_use[value] >= self._position or value in moved):
+                if isinstance(node.op, ops.Movement):
+                    moves.append(node)
+                    moved.add(node.inputs[0])
+                else:
+                    results[value] = self._allocate(value)
+        results |= targets
+
+        operands = [self._views[value] for value in inputs]
+        numbers = {value: number for number, value in enumerate(inputs)}
+        form: list[Hashable] = [(view.buffer.type.dtype, view.strides) for view in operands]
+        shapes = [value.shape for value in inputs]
+        for node, node_form in opened:
+            form.append((node_form, *[numbers[value] for value in node.inputs]))
+            numbers[node.outputs[0]] = len(numbers)
+            if type(node.op) in _RESHAPING:
+                shapes.append(node.outputs[0].shape)
+        form.append(tuple([(numbers[value], view.strides) for value, view in results.items()]))
+        form.append(number := None if overwritten is None else numbers[overwritten])
+        nodes = [node for node, _ in opened]
+        if results:
+            stored = list(results.values())
+            self._steps.append(
+                Stretch(tuple(form), tuple(shapes), nodes, inputs, [*results], operands, stored, number, self._source)
+            )
+        for value, view in results.items():
+            self._place(value, view)
+        for node in reversed(moves):
+            self._move(node)
+
+    def _take_over(self, base: Value, also: Iterable[Value] = ()) -> bool:
+        """Whether `base` may be overwritten. If so, whatever else still needs its memory has been moved away."""
+        view, position, last_use = self._views[base], self._position, self._last_use
+        buffer = view.buffer
+        if last_use[base] > position or not (buffer.role is Role.TEMPORARY or buffer in self._writable):
+            return False
+        if views.repeats_elements(view.shape, view.strides):
+            return False
+        alive = [value for value in self._viewers[buffer] if last_use.get(value, -1) > position]
+        others = {v: self._views[v] for v in (*alive, *also) if v is not base and self._views[v].buffer is buffer}
+        if others and sum(math.prod(views.unbroadcast(other).shape) for other in others.values()) > base.type.size:
+            self._viewers[buffer] = alive
+            return False
+        self._viewers[buffer] = []
+        for value in others:
+            self._move_away(value)
+        return True
+
+    def _move_away(self, value: Value) -> None:
+        view = self._views[value]
+        distinct = views.unbroadcast(view)
+        strides = self._sites.strides(value) if distinct == view else dense_strides(distinct.shape)
+        copy = self._copy(distinct, _allocated(value.type.with_shape(distinct.shape), strides))
+        self._regions.pop(value, None)
+        self._place(
+            value, View(copy.buffer, 0, view.shape, tuple(b if a else 0 for a, b in zip(view.strides, strides)))
+        )
+
+    def _update(self, node: Node) -> None:
+        op, (base, part), (value,) = node.op, node.inputs, node.outputs
+        assert isinstance(op, ops.Update)
+        if base not in self._views or part in self._views or not self._loops:
+            self._close()
+        section, old, overwritten = op.section, self._views[base], None
+        in_place, target = self._take_over(base), views.sliced(old, section)
+        # Filling fresh memory and copying the border round it beats copying all that has been computed.
+        mostly = part.type.size >= max(_WORTH_A_BORDER, base.type.size // 2) and set(section.steps) == {1}
+        if in_place and (clashes := self._clashes(self._open_inputs() or [part], old, section)):
+            if self._open and len(clashes) == 1 and views.same_elements(self._views[clashes[0]], target):
+                overwritten = clashes[0]
+            elif mostly:
+                in_place = False
+            elif self._open:
+                self._close()
+            else:
+                self._move_away(part)
+        new = old if in_place else self._allocate(value)
+        if not in_place:
+            target = views.sliced(new, section)
+            for box in (
+                views.border(section, base.shape) if mostly else [ops.Section.box([0] * len(base.shape), base.shape)]
+            ):
+                self._copy(views.sliced(old, box), views.sliced(new, box))
+        if self._open:
+            self._close({part: target}, overwritten)
+            self._regions[part] = new, section
+        else:
+            self._copy(self._views[part], target)
+        self._place(value, new)
+
+    def _clashes(self, values: list[Value], whole: View, section: ops.Section) -> list[Value]:
+        """Those that may share memory with a section of `whole`."""
+        found = []
+        for value in values:
+            if self._views[value].buffer is whole.buffer:
+                region = self._regions.get(value)
+                if region is None or region[0] != whole or not views.are_apart(region[1], section):
+                    found.append(value)
+        return found
+
+    def _scatter(self, node: Node) -> None:
+        base, (value,) = node.inputs[0], node.outputs
+        if base not in self._views or not self._loops:
+            self._close()
+        self._open.append((node, self._sites.form(node)))
+        old = self._views[base]
+        if not self._take_over(base, self._open_inputs()):
+            self._views[base] = self._copy(old, self._allocate(value))
+        self._position += 1  # the node is part of the stretch, so it needs none of its values stored
+        self._close({value: self._views[base]}, base)
+        self._views[base] = old
+
+    def _fill(self, whole: View, parts: Iterable[tuple[Value, ops.Section]]) -> None:
+        """Put values into sections of fresh memory."""
+        places = [(part, views.sliced(whole, section)) for part, section in parts]
+        if targets := {part: target for part, target in places if part not in self._views}:
+            self._close(targets)
+        for part, target in places:
+            if targets.get(part) is not target:
+                self._copy(self._views[part], target)
+
+    def _concatenate(self, node: Node) -> None:
+        assert isinstance(node.op, ops.Concat)
+        self._place(value := node.outputs[0], whole := self._allocate(value))
+        self._fill(whole, zip(node.inputs, node.op.sections(value.shape)))
+
+    def _pad(self, node: Node) -> None:
+        assert isinstance(node.op, ops.Pad)
+        self._place(value := node.outputs[0], whole := self._allocate(value))
+        self._copy(self._uniform(np.array(node.op.fill, value.dtype).tobytes(), value.type), whole)
+        self._fill(whole, [(node.inputs[0], node.op.section)])
+
+    def _call_library(self, node: Node) -> None:
+        self._require(node.inputs)
+        results = tuple(map(self._allocate, node.outputs))
+        self._steps.append(LibraryCall(node.op, tuple(self._views[v] for v in node.inputs), results, node.source))
+        for value, view in zip(node.outputs, results):
+            self._place(value, view)
+
+    def _finish(self) -> list[Buffer]:
+        """Results get memory that nothing else has, and then the written arguments get their new contents."""
+        boundary, graph, self._source = self._boundary, self._boundary.graph, Source()
+        results = [_allocated(v.type, strides) for v, strides in zip(graph.outputs, boundary.result_strides)]
+        self._close({value: view for value, view in zip(graph.outputs, results) if value not in self._views})
+        outputs = []
+        for value, wanted in zip(graph.outputs, results):
+            view = self._views[value]
+            fits = view.buffer.role is Role.TEMPORARY and view.buffer.type == wanted.buffer.type
+            if not (fits and views.same_elements(view, wanted._replace(buffer=view.buffer))):
+                view = self._copy(view, wanted)
+            view.buffer.role, view.buffer.type, view.buffer.strides = Role.OUTPUT, value.type, wanted.strides
+            outputs.append(view.buffer)
+        pending = []
+        for position, value in zip(boundary.written, graph.outputs[len(outputs) :], strict=True):
+            argument = View(self._inputs[position], 0, value.shape, boundary.input_strides[position])
+            if not views.same_elements(self._views[value], argument):
+                if self._views[value].buffer in self._writable:
+                    self._move_away(value)
+                pending.append((self._views[value], argument))
+        for contents, argument in pending:
+            self._copy(contents, argument)
+        self._numbers.publish()
+        return outputs
