@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,8 +13,9 @@ from tracejit.codegen.cpu.machine import host_target
 from tracejit.codegen.cuda.kernel import CudaKernel, ptx_of
 from tracejit.errors import DeviceError, Source
 from tracejit.frontend.recording import Recording
+from tracejit.ir.graph import Graph
 from tracejit.ir.loops import Apply, Role, walk
-from tracejit.ir.plan import Launch
+from tracejit.ir.plan import Launch, LibraryCall
 from tracejit.ir.printer import format_graph
 from tracejit.ir.target import H100, CudaTarget, Target
 from tracejit.runtime.cuda.driver import gpu
@@ -27,8 +29,11 @@ class KernelReport:
     kind: str  # "conv", "matmul", "reduce", "scatter", "map" or "copy"
     operations: tuple[str, ...]  # the user's operations that it does
     description: str
-    source: str
     _generated: CpuKernel | CudaKernel = field(repr=False, compare=False)
+
+    @property
+    def source(self) -> str:
+        return self._generated.source
 
     @cached_property
     def ptx(self) -> str | None:
@@ -38,19 +43,33 @@ class KernelReport:
 
 
 @dataclass(frozen=True)
+class StepReport:
+    """A call to NumPy or SciPy between kernels."""
+
+    operation: str
+    description: str
+
+
+@dataclass(frozen=True)
 class Report:
     name: str
     kernels: tuple[KernelReport, ...]  # the launches of one call, in order
-    graph: str  # the simplified graph, as text
+    _graph: Graph | None
     _overview: tuple[str, ...]
     _refusals: tuple[str, ...] = ()
+    library_steps: tuple[StepReport, ...] = ()  # of one call, in order
+    _listing: tuple[str, ...] = ()
+
+    @cached_property
+    def graph(self) -> str:
+        """The simplified graph, as text."""
+        return format_graph(self._graph) if self._graph else ""
 
     def summary(self) -> str:
         return "\n".join(self._overview)
 
     def __str__(self) -> str:
-        lines = [self.summary()]
-        lines += _shortened([f"{number:4}. {kernel.description}" for number, kernel in enumerate(self.kernels, 1)])
+        lines = [self.summary(), *_shortened([f"{number:4}. {line}" for number, line in enumerate(self._listing, 1)])]
         if self._refusals:
             lines += ["Not fused:", *_shortened([f"      {refusal}" for refusal in self._refusals])]
         return "\n".join(lines)
@@ -90,7 +109,27 @@ def _describe(launch: Launch, target: Target) -> KernelReport:
     lines = ", ".join(dict.fromkeys(map(str, sources)))
     description = f"{kind:<7} {' + '.join(operations) or 'result'} -> {results}" + f"  ({lines})" * bool(lines)
     generated = CudaKernel(launch, target) if isinstance(target, CudaTarget) else CpuKernel(launch, target)
-    return KernelReport(kind, operations, description, generated.source, generated)
+    return KernelReport(kind, operations, description, generated)
+
+
+def _describe_step(call: LibraryCall) -> StepReport:
+    name = getattr(call.op, "name", call.source.operation)
+    results = ", ".join(str(view.buffer.type.with_shape(view.shape)) for view in call.results)
+    return StepReport(name, f"library {name} -> {results}  ({call.source})")
+
+
+def _describe_all(launches: Sequence[Launch | LibraryCall], target: Target) -> list[KernelReport | StepReport]:
+    """The iterations of a loop share their kernels, and so their reports."""
+    shared: dict[int, KernelReport] = {}
+    reports: list[KernelReport | StepReport] = []
+    for launch in launches:
+        if isinstance(launch, LibraryCall):
+            reports.append(_describe_step(launch))
+            continue
+        if id(launch.kernel) not in shared:
+            shared[id(launch.kernel)] = _describe(launch, target)
+        reports.append(shared[id(launch.kernel)])
+    return reports
 
 
 def _target(device: str) -> Target:
@@ -102,17 +141,22 @@ def _target(device: str) -> Target:
 
 def explain(name: str, recording: Recording, placement: pipeline.Placement) -> Report:
     if recording.boundary is None:
-        return Report(name, (), "", (f"{name} runs in NumPy. {recording.refusal}",))
+        return Report(name, (), None, (f"{name} runs in NumPy. {recording.refusal}",))
     boundary = pipeline.optimize(recording.boundary)
     target = _target(placement.device)
     plan = pipeline.make_plan(boundary, target, placement.precision)
-    kernels = tuple(_describe(launch, target) for launch in plan.launches)
+    reports = _describe_all(plan.launches, target)
+    kernels = tuple(report for report in reports if isinstance(report, KernelReport))
+    steps = tuple(report for report in reports if isinstance(report, StepReport))
+    repeats = Counter(report.description for report in reports)
+    listing = tuple(description + f"  {count:,} times" * (count > 1) for description, count in repeats.items())
     kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(kernel.kind for kernel in kernels).most_common())
     overview = [
         f"{name}: {_counted(len(boundary.graph.nodes), 'operation')} in {_counted(len(kernels), 'kernel')}"
-        + f" ({kinds})" * bool(kinds),
+        + f" ({kinds})" * bool(kinds)
+        + f" and {_counted(len(steps), 'library step')}" * bool(steps),
         f"Temporaries take {plan.arena_bytes:,} bytes."
         + f" Constants are prepared once, by {_counted(len(plan.setup), 'more kernel')}." * bool(plan.setup),
     ]
     refusals = dict.fromkeys(f"{_named(r.producer)} into {_named(r.consumer)}: {r.reason}" for r in plan.refusals)
-    return Report(name, kernels, format_graph(boundary.graph), tuple(overview), tuple(refusals))
+    return Report(name, kernels, boundary.graph, tuple(overview), tuple(refusals), steps, listing)

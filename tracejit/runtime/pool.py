@@ -14,6 +14,7 @@ from tracejit.runtime.memory import aligned_bytes
 # The layout of %Pool and %Share in codegen/cpu/scheduler.py, in 64-bit words.
 _LINE = 16
 _HEADER = 4 * _LINE
+_EPOCH, _RESTING = 0, 1
 _LOCK, _POOL, _THREAD = 3, 4, 5
 
 _POINTER = ctypes.c_void_p
@@ -44,12 +45,16 @@ class ThreadPool:
         words = np.array([ctypes.addressof(self._state), *table], np.int64)
         return _new_function(ctypes.addressof(self._definition), words, None)
 
+    def rest(self) -> None:
+        """Send the workers to sleep until the next launch, since a library's own threads want the cores."""
+        self._words[_RESTING] = self._words[_EPOCH] + 1
+
     def _start(self) -> None:
         """A forked child has no workers, and its copy of the state may be mid-launch, so it starts anew."""
         words = aligned_bytes(8 * (_HEADER + _LINE * self.threads), 8 * _LINE).view("i8")
         words[:] = 0
         _keep_forever(words)
-        self._state.value = words.ctypes.data
+        self._words, self._state.value = words, words.ctypes.data
         for thread in range(1, self.threads):
             share = words[_HEADER + _LINE * thread :]
             share[_LOCK], share[_POOL], share[_THREAD] = _allocate_lock(), words.ctypes.data, thread

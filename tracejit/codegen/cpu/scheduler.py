@@ -21,7 +21,7 @@ _TEXT = Template("""
 %Share = type { i64, i64, i64, ptr, ptr, i64, [10 x i64] } ; left, end, asleep, lock, pool, thread
 %Job = type { ptr, ptr, ptr, i64 }                         ; kernel, arguments, scratch, scratch per thread
 %Line = type [16 x i64]
-%Pool = type { %Line, %Line, %Line, %Line, [0 x %Share] }  ; epoch, job, tasks done, busy, shares
+%Pool = type { %Line, %Line, %Line, %Line, [0 x %Share] }  ; epoch and resting, job, tasks done, busy, shares
 
 declare void @$pause_declaration
 declare i32 @sched_yield()
@@ -112,7 +112,12 @@ idle:
   call void @relax(i64 %waited)
   %longer = add i64 %waited, 1
   %tired = icmp ugt i64 %longer, $patience
-  br i1 %tired, label %sleep, label %watch
+  %resting_field = getelementptr i64, ptr %pool, i64 1 ; one more than the epoch after which to sleep at once
+  %resting = load atomic i64, ptr %resting_field monotonic, align 8
+  %coming = add i64 %seen, 1
+  %dismissed = icmp eq i64 %resting, %coming
+  %stop = or i1 %tired, %dismissed
+  br i1 %stop, label %sleep, label %watch
 sleep: ; A wake-up that comes too early only loses this thread's help with one launch.
   store atomic i64 1, ptr %asleep seq_cst, align 8
   call i32 @PyThread_acquire_lock(ptr %lock, i32 1)
@@ -176,8 +181,12 @@ exit:
   ret void
 }
 
+; A negative count asks for that many tasks on the calling thread.
 define internal void @launch(ptr %pool, ptr %job, i64 %tasks) nounwind {
 entry:
+  %negated = sub i64 0, %tasks
+  %negative = icmp slt i64 %tasks, 0
+  %count = select i1 %negative, i64 %negated, i64 %tasks
   %several = icmp sgt i64 %tasks, 1
   %worthwhile = and i1 %several, $has_workers
   br i1 %worthwhile, label %reserve, label %alone
@@ -194,7 +203,7 @@ alone:
   %task = phi i64 [0, %entry], [0, %reserve], [%next, %alone]
   call void @run_task(ptr %job, i64 %task, i64 0)
   %next = add i64 %task, 1
-  %again = icmp slt i64 %next, %tasks
+  %again = icmp slt i64 %next, %count
   br i1 %again, label %alone, label %exit
 exit:
   ret void
@@ -202,43 +211,56 @@ exit:
 
 ; An argument is (position in the tuple of arrays, byte offset), or (-1, address). The caller keeps the
 ; tuple alive and tuples never change, so it can be read without the GIL.
-define internal ptr @address(ptr %arrays, ptr %argument) nounwind {
-  %pair = load [2 x i64], ptr %argument
-  %position = extractvalue [2 x i64] %pair, 0
-  %offset = extractvalue [2 x i64] %pair, 1
-  %fixed = icmp slt i64 %position, 0
-  br i1 %fixed, label %absolute, label %relative
-absolute:
-  %constant = inttoptr i64 %offset to ptr
-  ret ptr %constant
-relative:
+define internal void @find_bases(ptr %arrays, i64 %count, ptr %bases) nounwind {
+entry:
+  %absolute = getelementptr ptr, ptr %bases, i64 -1
+  store ptr null, ptr %absolute
   %items = getelementptr i8, ptr %arrays, i64 $tuple_items
+  br label %find
+find:
+  %position = phi i64 [0, %entry], [%next, %find]
   %item = getelementptr ptr, ptr %items, i64 %position
   %array = load ptr, ptr %item
   %data_field = getelementptr i8, ptr %array, i64 $array_data
   %data = load ptr, ptr %data_field
-  %moved = getelementptr i8, ptr %data, i64 %offset
-  ret ptr %moved
+  %base = getelementptr ptr, ptr %bases, i64 %position
+  store ptr %data, ptr %base
+  %next = add i64 %position, 1
+  %more = icmp slt i64 %next, %count
+  br i1 %more, label %find, label %exit
+exit:
+  ret void
 }
 
-; The table: the most arguments of a launch, scratch bytes per thread, the scratch as an argument; then for
-; each launch its kernel, task count, argument count and arguments; then a null kernel.
+; The table: the most arguments of a launch, scratch bytes per thread, the scratch's offset in the first array; then
+; for each launch its kernel, task count, argument count and arguments; then a null kernel. Nothing is inlined for
+; us, so a launch of one task makes no call but the kernel's.
 define internal void @walk(ptr %pool, ptr %table, ptr %arrays) nounwind {
 entry:
   %job = alloca %Job
-  %header = load [2 x i64], ptr %table
-  %most = extractvalue [2 x i64] %header, 0
-  %per_thread = extractvalue [2 x i64] %header, 1
-  %arguments = alloca ptr, i64 %most
-  %scratch_field = getelementptr i64, ptr %table, i64 2
-  %scratch = call ptr @address(ptr %arrays, ptr %scratch_field)
+  %unused = alloca [2 x ptr]
+  %exception = getelementptr ptr, ptr %unused, i64 1
+  %header = load [3 x i64], ptr %table
+  %most = extractvalue [3 x i64] %header, 0
+  %per_thread = extractvalue [3 x i64] %header, 1
+  %scratch_offset = extractvalue [3 x i64] %header, 2
+  %arguments = alloca i64, i64 %most
+  %length_field = getelementptr i8, ptr %arrays, i64 $tuple_length
+  %length = load i64, ptr %length_field
+  %with_absolute = add i64 %length, 1
+  %all_bases = alloca ptr, i64 %with_absolute
+  %bases = getelementptr ptr, ptr %all_bases, i64 1
+  call void @find_bases(ptr %arrays, i64 %length, ptr %bases)
+  %arena = load ptr, ptr %bases
+  %scratch = getelementptr i8, ptr %arena, i64 %scratch_offset
   %with_arguments = insertvalue %Job undef, ptr %arguments, 1
   %with_scratch = insertvalue %Job %with_arguments, ptr %scratch, 2
   %common = insertvalue %Job %with_scratch, i64 %per_thread, 3
-  %first = getelementptr i64, ptr %table, i64 4
+  store %Job %common, ptr %job
+  %first = getelementptr i64, ptr %table, i64 3
   br label %step
 step:
-  %row = phi ptr [%first, %entry], [%following, %go]
+  %row = phi ptr [%first, %entry], [%following, %single], [%following, %several]
   %kernel = load ptr, ptr %row
   %last = icmp eq ptr %kernel, null
   br i1 %last, label %exit, label %read
@@ -247,21 +269,31 @@ read:
   %tasks = extractvalue [3 x i64] %head, 1
   %count = extractvalue [3 x i64] %head, 2
   %pairs = getelementptr i64, ptr %row, i64 3
+  %following = getelementptr [2 x i64], ptr %pairs, i64 %count
   br label %resolve
 resolve:
   %number = phi i64 [0, %read], [%next, %resolve]
   %argument = getelementptr [2 x i64], ptr %pairs, i64 %number
-  %address = call ptr @address(ptr %arrays, ptr %argument)
-  %slot = getelementptr ptr, ptr %arguments, i64 %number
-  store ptr %address, ptr %slot
+  %pair = load [2 x i64], ptr %argument
+  %position = extractvalue [2 x i64] %pair, 0
+  %offset = extractvalue [2 x i64] %pair, 1
+  %base_field = getelementptr i64, ptr %bases, i64 %position
+  %base = load i64, ptr %base_field
+  %address = add i64 %base, %offset
+  %slot = getelementptr i64, ptr %arguments, i64 %number
+  store i64 %address, ptr %slot
   %next = add i64 %number, 1
   %more = icmp slt i64 %next, %count
   br i1 %more, label %resolve, label %go
 go:
-  %this = insertvalue %Job %common, ptr %kernel, 0
-  store %Job %this, ptr %job
+  %one = icmp eq i64 %tasks, 1
+  br i1 %one, label %single, label %several
+single:
+  call i32 %kernel(ptr %unused, ptr %exception, ptr %arguments, i64 0, ptr %scratch)
+  br label %step
+several:
+  store ptr %kernel, ptr %job
   call void @launch(ptr %pool, ptr %job, i64 %tasks)
-  %following = getelementptr [2 x i64], ptr %pairs, i64 %count
   br label %step
 exit:
   ret void
@@ -299,6 +331,7 @@ class Scheduler:
             threads=threads,
             last_thread=threads - 1,
             has_workers=int(threads > 1),
+            tuple_length=object.__basicsize__,
             tuple_items=tuple.__basicsize__,
             array_data=object.__basicsize__,  # an ndarray's first field
         )

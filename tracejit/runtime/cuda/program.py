@@ -1,20 +1,25 @@
-"""A plan on the GPU: one graph launch for each call, over the shared arena and pooled results."""
+"""A plan on the GPU: one graph launch for each call, over the shared arena and pooled results.
+
+A library step ends a graph: its operands go to the host, and its results come back for the next graph.
+"""
 
 from __future__ import annotations
 
 import datetime
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tracejit.ir.index import round_up
-from tracejit.ir.loops import Buffer, Role
-from tracejit.ir.plan import Launch, Plan
+from tracejit.ir.loops import Buffer
+from tracejit.ir.plan import Launch, LibraryCall, Plan, View
 from tracejit.runtime.cuda.arrays import DeviceArray, copy_span, download, empty_like, span_of, to_gpu
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
 from tracejit.runtime.cuda.launch import Graph, LoadedCubin
 from tracejit.runtime.cuda.memory import Allocation
+from tracejit.runtime.steps import Piece, constants_of, cut
 
 _ALIGNMENT = 16  # which the kernels assume of every array's first element
 _ABSOLUTE, _ARENA, _FIRST_ARRAY = range(3)  # positions among a launch's base addresses
@@ -38,6 +43,32 @@ def _empty(buffer: Buffer) -> DeviceArray:
     return DeviceArray(allocation.address, shape, dtype, tuple(step * dtype.itemsize for step in strides), allocation)
 
 
+def _located(view: View, places: dict, bases: list[int]) -> DeviceArray:
+    dtype, (slot, start) = view.buffer.type.dtype, places[view.buffer] if all(view.shape) else (_ABSOLUTE, 0)
+    strides = tuple(stride * dtype.itemsize for stride in view.strides)
+    return DeviceArray(bases[slot] + start + view.offset * dtype.itemsize, view.shape, dtype, strides, None)
+
+
+def _library_step(call: LibraryCall, places: dict, bases: list[int], stream: int) -> None:
+    operands = [download(_located(view, places, bases), stream) for view in call.operands]
+    for operand in operands:
+        operand.flags.writeable = False
+    with np.errstate(all="ignore"):
+        values = call.op.evaluate(*operands)
+    for view, value in zip(call.results, values if type(values) is list else [values]):
+        if (target := _located(view, places, bases)).size:
+            offset, size = span_of(target)
+            dense = np.ndarray(target.shape, target.dtype, np.empty(size, np.uint8), -offset, target.strides)
+            staged = dense if size == target.nbytes else download(target, stream)  # gaps keep what they hold
+            staged[...] = value
+            copy_span(target, staged, stream)
+
+
+def _in_turn(pieces: Sequence[Piece], bases: list[int], stream: int) -> None:
+    for piece in pieces:
+        piece(bases, stream)
+
+
 class CudaProgram:
     """With `keep_results` they stay on the device. Otherwise they come back as NumPy arrays."""
 
@@ -45,21 +76,29 @@ class CudaProgram:
         self._outputs, self._written, self._keep_results = plan.outputs, written, keep_results
         self._scratch = round_up(plan.arena_bytes, 256)
         self._arena_bytes = self._scratch + max((kernel.code.scratch_bytes for kernel in kernels), default=0)
-        used = [buffer for launch in plan.setup + plan.launches for buffer, _ in launch.arguments]
-        first = len(plan.setup)
+        remaining = iter(kernels)
         with gpu().current():
             constants = {
                 buffer: _empty(buffer) if buffer.data is None else to_gpu(buffer.data)
-                for buffer in dict.fromkeys(used)
-                if buffer.role is Role.CONSTANT
+                for buffer in constants_of(plan.setup + plan.launches)
             }
             places = {buffer: (_ABSOLUTE, array.address) for buffer, array in constants.items()}
             places |= {buffer: (_ARENA, offset) for buffer, offset in plan.offsets.items()}
             places |= {buffer: (slot, 0) for slot, buffer in enumerate(plan.inputs + plan.outputs, _FIRST_ARRAY)}
-            setup = self._graph_of(plan.setup, kernels[:first], places)
-            setup.launch([0, _arena_address(self._arena_bytes)], HOME_STREAM)
-        self._graph = self._graph_of(plan.launches, kernels[first:], places)
-        self._constants = [constants[b] for launch in plan.launches for b, _ in launch.arguments if b in constants]
+            setup = self._sequence(plan.setup, remaining, places)
+            setup([0, _arena_address(self._arena_bytes)], HOME_STREAM)
+        self._run = self._sequence(plan.launches, remaining, places)
+        self._constants = [constants[buffer] for buffer in constants_of(plan.launches)]
+
+    def _sequence(self, launches: Sequence[Launch | LibraryCall], kernels: Iterator[Any], places: dict) -> Piece:
+        """A function of the base addresses and a stream."""
+        pieces: list[Piece] = [
+            partial(_library_step, part, places)
+            if isinstance(part, LibraryCall)
+            else self._graph_of(*part, places).launch
+            for part in cut(launches, kernels)
+        ]
+        return pieces[0] if len(pieces) == 1 else partial(_in_turn, pieces)
 
     def _graph_of(self, launches: Sequence[Launch], kernels: Sequence[LoadedCubin], places: dict) -> Graph:
         rows = [
@@ -80,7 +119,7 @@ class CudaProgram:
                 for original, copy in zip(inputs, placed):
                     if copy is not original:
                         copy_span(copy, original, stream)
-                self._graph.launch(bases, stream)
+                self._run(bases, stream)
                 for position in self._written:
                     _write_back(inputs[position], placed[position], stream)
                 if any(map(_must_wait_for, inputs)):

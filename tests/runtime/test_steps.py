@@ -1,0 +1,81 @@
+"""Library steps in plans made by hand: views of every kind of buffer, and interruptions."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tracejit.errors import Source
+from tracejit.ir.graph import ArrayType
+from tracejit.ir.loops import Buffer, Role
+from tracejit.ir.ops.library import Library
+from tracejit.ir.plan import LibraryCall, Plan, View
+from tracejit.runtime.cuda.program import CudaProgram
+from tracejit.runtime.program import Program
+
+
+class Alone:
+    threads = 1
+
+
+def buffer_for(array, role):
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    return Buffer(ArrayType(array.shape, array.dtype), role, strides, array if role is Role.CONSTANT else None)
+
+
+def row(buffer, number):
+    return View(buffer, number * buffer.strides[0], buffer.type.shape[1:], buffer.strides[1:])
+
+
+def step(function, operands, result):
+    op = Library("step", function, (result.buffer.type.with_shape(result.shape),))
+    return LibraryCall(op, tuple(operands), (result,), Source())
+
+
+LAYOUTS = {
+    "dense": lambda x: x[:2, :3].copy(),
+    "fortran": lambda x: x[:3, :2].copy().T,
+    "gaps": lambda x: x[::-2, ::-2],
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float64, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_steps_see_and_fill_views_of_any_buffer(layout, dtype, device):
+    whole = np.arange(24).reshape(4, 6).astype(dtype)
+    x, table = LAYOUTS[layout](whole), np.array([[1, 2, 3], [4, 5, 6]], dtype)
+    given, fixed = buffer_for(x, Role.INPUT), buffer_for(table, Role.CONSTANT)
+    prepared = Buffer(fixed.type, Role.CONSTANT, fixed.strides)
+    between, output = buffer_for(table, Role.TEMPORARY), buffer_for(table, Role.OUTPUT)
+    setup = (step(np.negative, [row(fixed, 1)], row(prepared, 1)),)
+    launches = (
+        step(np.add, [row(given, 1), row(prepared, 1)], row(between, 1)),
+        step(np.flip, [row(between, 1)], row(output, 0)),
+        step(np.square, [row(fixed, 0)], row(output, 1)),
+        step(np.positive, [row(between, 1)], row(given, 0)),
+    )
+    plan = Plan((given,), (output,), setup, launches, {between: 64}, 128, ())
+    total, last = x[1] - table[1], x[1].copy()
+    (result,) = Program(plan, [], Alone()).run(x) if device == "cpu" else CudaProgram(plan, [], [0], False)(x)
+    np.testing.assert_array_equal(result, [total[::-1], table[0] ** 2])
+    np.testing.assert_array_equal(x, [total, last])
+
+
+@pytest.mark.parametrize(("interrupted", "expected"), [(0, [0, 0, 0]), (2, [1, 2, 0]), (3, [1, 2, 3])])
+def test_an_interrupted_call_writes_all_of_its_arguments_or_none(interrupted, expected):
+    calls, x = [], np.zeros((3, 1))
+
+    def counting(number):
+        def function():
+            calls.append(number)
+            if number == interrupted and calls.count(number) == 1:
+                raise KeyboardInterrupt
+            return np.array([number])
+
+        return function
+
+    given, between = buffer_for(x, Role.INPUT), buffer_for(x, Role.TEMPORARY)
+    places = [row(between, 0), *[row(given, number) for number in range(np.count_nonzero(expected) or 3)]]
+    launches = tuple(step(counting(number), [], place) for number, place in enumerate(places))
+    with pytest.raises(KeyboardInterrupt):
+        Program(Plan((given,), (), (), launches, {between: 0}, 64, ()), [], Alone()).run(x)
+    assert x.ravel().tolist() == expected

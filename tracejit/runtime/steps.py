@@ -1,0 +1,74 @@
+"""Runs a plan in pieces: stretches of kernels, and the library steps between them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit.ir.loops import Buffer, Role
+from tracejit.ir.plan import Launch, LibraryCall
+
+Piece = Callable[..., object]
+
+
+class Stretch(NamedTuple):
+    """Launches with no library step between them, and the loaded kernel of each."""
+
+    launches: list[Any]
+    kernels: list[Any]
+
+
+def cut(launches: Sequence[Launch | LibraryCall], kernels: Iterator[Any]) -> list[Stretch | LibraryCall]:
+    """Takes one of `kernels` for each launch."""
+    parts: list[Any] = []
+    for kind, group in itertools.groupby(launches, type):
+        run = list(group)
+        parts += run if kind is LibraryCall else [Stretch(run, list(itertools.islice(kernels, len(run))))]
+    return parts
+
+
+def constants_of(launches: Sequence[Launch | LibraryCall]) -> list[Buffer]:
+    used = {buffer: None for launch in launches for buffer, _ in launch.arguments}
+    return [buffer for buffer in used if buffer.role is Role.CONSTANT]
+
+
+def _writes_an_argument(part: Stretch | LibraryCall) -> bool:
+    if isinstance(part, LibraryCall):
+        return any(view.buffer.role is Role.INPUT for view in part.results)
+    for launch in part.launches:
+        inputs = {p for p, (buffer, _) in zip(launch.parameters, launch.arguments) if buffer.role is Role.INPUT}
+        if inputs and any(access.buffer in inputs for access in launch.kernel.writes):
+            return True
+    return False
+
+
+class InPieces:
+    """Calls each piece in turn with the same arguments. `pieces[n]` does `parts[n]`.
+
+    Python runs between kernels, so Ctrl-C can arrive there. If an argument has been written by then, the call is
+    finished before the interruption is raised, as one without steps would be. A second interruption ends it at once.
+    """
+
+    def __init__(self, parts: Sequence[Stretch | LibraryCall], pieces: Sequence[Piece]) -> None:
+        first = next((number for number, part in enumerate(parts) if _writes_an_argument(part)), len(parts))
+        self._harmless, self._writing = pieces[:first], pieces[first:]
+        self._repeatable = {id(piece) for part, piece in zip(parts, pieces) if isinstance(part, LibraryCall)}
+
+    @np.errstate(all="ignore")
+    def __call__(self, *arguments: Any) -> None:
+        for piece in self._harmless:
+            piece(*arguments)
+        remaining, current = iter(self._writing), None
+        try:
+            for current in remaining:
+                current(*arguments)
+        except BaseException:
+            # A stretch is native code, which was not interrupted. A step was, but still has its operands.
+            if current is not None and id(current) in self._repeatable:
+                current(*arguments)
+            for piece in remaining:
+                piece(*arguments)
+            raise
