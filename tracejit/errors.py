@@ -73,8 +73,8 @@ def user_source(operation: str = "") -> Source:
     """The innermost line on the stack that is not library code."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if is_user_file(frame.f_code.co_filename):
-            return Source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, operation, frame.f_lasti)
+        if is_user_file((code := frame.f_code).co_filename):
+            return tuple.__new__(Source, (code.co_filename, frame.f_lineno, code.co_name, operation, frame.f_lasti))
         frame = frame.f_back
     return Source(operation=operation)
 

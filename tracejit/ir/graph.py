@@ -29,7 +29,7 @@ class ArrayType(NamedTuple):
         return math.prod(self.shape)
 
     def with_shape(self, shape: Sequence[int]) -> ArrayType:
-        return ArrayType(tuple(shape), self.dtype)
+        return tuple.__new__(ArrayType, (tuple(shape), self.dtype))
 
     def __str__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
@@ -82,12 +82,18 @@ class Value:
 class Node:
     __slots__ = ("inputs", "op", "outputs", "source")
 
-    def __init__(self, op: Op, inputs: tuple[Value, ...], source: Source) -> None:
+    def __init__(self, op: Op, inputs: tuple[Value, ...], source: Source, result: ArrayType | None = None) -> None:
+        """`result` spares the type rule, for the copy of a node."""
         self.op, self.inputs, self.source = op, inputs, source
-        types = op.infer(*[value.type for value in inputs])
-        known = op.foldable and all(value.known for value in inputs)
-        self.outputs: tuple[Value, ...] = tuple(
-            Value(type, self, known) for type in ([types] if isinstance(types, ArrayType) else types)
+        known, operands = op.foldable, []
+        for value in inputs:
+            known = known and value.known
+            operands.append(value.type)
+        types = result or op.infer(*operands)
+        self.outputs: tuple[Value, ...] = (
+            (Value(types, self, known),)
+            if type(types) is ArrayType
+            else tuple([Value(each, self, known) for each in types])  # type: ignore[arg-type]
         )
 
 
@@ -107,8 +113,8 @@ class Builder:
     source: Source = field(default_factory=Source)
     nodes: list[Node] = field(default_factory=list)
 
-    def add(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
-        node = Node(op, inputs, self.source)
+    def add(self, op: Op, inputs: tuple[Value, ...], result: ArrayType | None = None) -> tuple[Value, ...]:
+        node = Node(op, inputs, self.source, result)
         self.nodes.append(node)
         return node.outputs
 
@@ -142,7 +148,11 @@ def inline(graph: Graph, arguments: Sequence[Value], keep_sources: bool = True) 
     copies, outer_source = dict(zip(graph.inputs, arguments, strict=True)), builder.source
     for node in graph.nodes:
         builder.source = node.source if keep_sources else outer_source
-        copies.update(zip(node.outputs, builder.add(node.op, tuple(copies.get(v, v) for v in node.inputs))))
+        operands, results = tuple(map(copies.get, node.inputs, node.inputs)), node.outputs
+        if len(results) == 1:
+            (copies[results[0]],) = builder.add(node.op, operands, results[0].type)
+        else:
+            copies.update(zip(results, builder.add(node.op, operands)))
     builder.source = outer_source
     return [copies.get(value, value) for value in graph.outputs]
 

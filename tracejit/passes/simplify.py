@@ -14,12 +14,13 @@ import numpy as np
 
 from tracejit.ir import ops
 from tracejit.ir.dtypes import has_exact_reciprocal, is_float, is_half
-from tracejit.ir.graph import Builder, Graph, Node, Op, Value, building, inline
+from tracejit.ir.graph import ArrayType, Builder, Graph, Node, Op, Value, building, inline
 from tracejit.ir.index import round_up
 from tracejit.ir.interpret import evaluate
 
 # Larger constants are computed by kernels, once, when the program is loaded.
 _FOLDED_ELEMENTS = 4096
+_MOST_FOLDED_ELEMENTS = 1 << 22  # or a long loop would leave a constant behind at every step
 
 # For comparing ways to convolve, in multiplications.
 _LANES, _FOLDING_COST, _LARGE_PRODUCT = 8, 32, 1 << 23
@@ -41,38 +42,45 @@ class _Simplifier(Builder):
     def __init__(self) -> None:
         super().__init__()
         self._seen: dict[tuple, tuple[Value, ...]] = {}
+        self._folded: set[Value] = set()  # the small constants
+        self._folded_elements = 0
 
-    def add(self, op: Op, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
-        if (outputs := self._seen.get((op, inputs))) is None:
-            outputs = self._seen[op, inputs] = self._simplified(Node(op, inputs, self.source))
+    def add(self, op: Op, inputs: tuple[Value, ...], result: ArrayType | None = None) -> tuple[Value, ...]:
+        if (outputs := self._seen.get(key := (op, inputs))) is None:
+            outputs = self._seen[key] = self._simplified(Node(op, inputs, self.source, result))
         return outputs
 
     def _simplified(self, node: Node) -> tuple[Value, ...]:
-        op, result = node.op, node.outputs[0]
+        op, kind, operands, result = node.op, type(node.op), node.inputs, node.outputs[0]
         if isinstance(op, ops.Call):
-            return tuple(inline(op.body, node.inputs))
-        if node.inputs and result.type.size == 0:
+            return tuple(inline(op.body, operands))
+        if op.is_library:
+            pass
+        elif not operands:
+            if kind in (ops.Const, ops.Full) and result.type.size <= _FOLDED_ELEMENTS:
+                self._folded.add(result)
+        elif 0 in result.shape:
             return (ops.full(0, result.type),)
-        for rule in _RULES[type(op)]:
-            if (replacement := rule(op, *node.inputs)) is not None:
-                return (replacement,)
-        if node.inputs and all(_is_small_constant(value) for value in node.inputs) and _is_small(result):
-            operands = [value.op.evaluate() for value in node.inputs if value.op]
-            return (ops.constant(np.array(evaluate(node, operands)[0])),)
+        else:
+            for rule in _RULES[kind]:
+                if (replacement := rule(op, *operands)) is not None:
+                    return (replacement,)
+            if self._folded.issuperset(operands) and (constant := self._fold(node)):
+                return (constant,)
         self.nodes.append(node)
         return node.outputs
 
-
-def _is_small(value: Value) -> bool:
-    return value.type.size <= _FOLDED_ELEMENTS
-
-
-def _is_small_constant(value: Value) -> bool:
-    return isinstance(value.op, ops.Const | ops.Full) and _is_small(value)
+    def _fold(self, node: Node) -> Value | None:
+        size = node.outputs[0].type.size
+        if size > _FOLDED_ELEMENTS or self._folded_elements > _MOST_FOLDED_ELEMENTS:
+            return None
+        self._folded_elements += size
+        return ops.constant(np.array(evaluate(node, [value.op.evaluate() for value in node.inputs if value.op])[0]))
 
 
 def _number(value: Value) -> Any:
-    return value.op.number if isinstance(value.op, ops.Full) else None
+    node = value.node
+    return node.op.number if node is not None and type(node.op) is ops.Full else None
 
 
 def rule(*kinds: type) -> Callable[[Rule], Rule]:
@@ -87,7 +95,7 @@ def rule(*kinds: type) -> Callable[[Rule], Rule]:
 @rule(ops.Independent, ops.Map)
 def drop_derivative_markers(op: Op, x: Value, *_: Value) -> Value | None:
     """Differentiation happens while tracing, so they have done their work."""
-    return x if op in (ops.Independent(), ops.Map("stop_gradient")) else None
+    return x if type(op) is not ops.Map or op.name == "stop_gradient" else None
 
 
 @rule(ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.Window)
@@ -213,9 +221,10 @@ def spread_from_inputs(op: ops.Conv, w: Value, y: Value) -> Value | None:
 @rule(ops.Map, ops.Cast)
 def map_before_broadcast(op: Op, *operands: Value) -> Value | None:
     """Compute once what a broadcast would repeat."""
+    for value in operands:
+        if value.node is None or type(value.node.op) not in (ops.Broadcast, ops.Full):
+            return None
     shape, spread = operands[0].shape, [value for value in operands if not isinstance(value.op, ops.Full)]
-    if not all(isinstance(value.op, ops.Broadcast) for value in spread):
-        return None
     small = np.broadcast_shapes((1,) * len(shape), *[value.operands[0].shape for value in spread])
     if small == shape:
         return None
@@ -231,6 +240,8 @@ def map_before_broadcast(op: Op, *operands: Value) -> Value | None:
 @rule(ops.Map)
 def use_known_operand(op: ops.Map, *operands: Value) -> Value | None:
     first, last = _number(operands[0]), _number(operands[-1])
+    if first is None and last is None:
+        return None
     if op.name == "where" and first is not None:
         return operands[1 if first else 2]
     if op.name == "scale" and (first == 0 or first == 1):
