@@ -357,7 +357,7 @@ class _Cutter:
             view = self._views[value]
             fits = view.buffer.role is Role.TEMPORARY and view.buffer.type == wanted.buffer.type
             if not (fits and views.same_elements(view, wanted._replace(buffer=view.buffer))):
-                view = self._copy(view, wanted)
+                view = self._copy(view, _allocated(value.type, wanted.strides))
             view.buffer.role, view.buffer.type, view.buffer.strides = Role.OUTPUT, value.type, wanted.strides
             outputs.append(view.buffer)
         pending = []
