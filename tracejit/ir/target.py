@@ -18,6 +18,7 @@ class Parallelism(NamedTuple):
     product_outputs: int  # enough to need no splitting of the sum
     streams: int | None  # sequential reads that the prefetcher follows, where that matters
     half_operands: bool = False  # whether products take 16-bit floats as they are, rather than as float32
+    running_length: int | None = None  # of a running sum that one thread takes alone; None for any, as in NumPy
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,9 @@ class CpuTarget:
 
 @dataclass(frozen=True)
 class CudaTarget:
-    parallelism: ClassVar = Parallelism(256, 1 << 16, 1 << 13, 512, 1 << 19, None, half_operands=True)
+    parallelism: ClassVar = Parallelism(
+        256, 1 << 16, 1 << 13, 512, 1 << 19, None, half_operands=True, running_length=128
+    )
 
     capability: tuple[int, int]
     multiprocessors: int
