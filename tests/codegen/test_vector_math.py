@@ -233,5 +233,7 @@ def assembly(name, dtype, lanes, triple, cpu):
 def test_instruction_budget_on_avx2(name, budgets, dtype):
     """Softmax and GELU are bound by these two, and a change that LLVM matches worse is otherwise silent."""
     text = assembly(name, dtype, 32 // np.dtype(dtype).itemsize, "x86_64-unknown-linux-gnu", "haswell")
-    arithmetic = re.findall(r"^\s+v(?!mov|p?broadcast|zeroupper)\w+", text, re.MULTILINE)
-    assert len(arithmetic) <= budgets[DTYPES.index(dtype)], arithmetic
+    blocks = re.split(r"(?m)^\s+j\w+\s.*$|^\.LBB\w+:", text)
+    *others, longest = sorted((re.findall(r"(?m)^\s+v(?!mov|p?broadcast|zeroupper)\w+", b) for b in blocks), key=len)
+    # The longest block of `exp` is for extreme arguments, and the others are its usual path.
+    assert max(len(longest), sum(map(len, others))) <= budgets[DTYPES.index(dtype)], text

@@ -212,6 +212,10 @@ class Vector:
             value = self.builder.shuffle_vector(self.value, (self if other is None else other).value, order)
         return Vector(self.builder, value, self.dtype, len(positions))
 
+    def halves(self) -> tuple[Vector, Vector]:
+        half = self.lanes // 2
+        return self.shuffle(range(half)), self.shuffle(range(half, 2 * half))
+
     def view(self, dtype: DTypeLike) -> Vector:
         """The same bits as another dtype of the same size."""
         return self.like(self.builder.bitcast(self.value, llvm_type(np.dtype(dtype), self.lanes)), dtype)

@@ -9,13 +9,14 @@ step matters: no fast-math flag may be put on this code.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
 
 from tracejit.codegen.cpu import coefficients
-from tracejit.codegen.vectors import Operand, Vector, fma, intrinsic, libm, rarely, select, unify
+from tracejit.codegen.vectors import Operand, Slot, Vector, fma, intrinsic, libm, rarely, select, unify
 
 LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
 LN10 = Fraction("2.302585092994045684017991454684364207601101488628772976033328")
@@ -59,6 +60,14 @@ def _parts(number: Fraction, like: Vector, count: int = 2) -> list[float]:
 def _at_most(x: Vector, limit: float) -> Vector:
     """Keeps NaN, and is one instruction on x86 and on Arm; `llvm.minimum` is several on x86."""
     return select(x > limit, limit, x)
+
+
+def _any_exceeds(x: Vector, limit: float) -> Vector:
+    """Whether some lane is NaN or of greater magnitude. Working in integers leaves the multipliers free."""
+    spare = _bits_of(limit, x) - abs(x).view(f"i{x.dtype.itemsize}")
+    while spare.lanes * x.dtype.itemsize > 32:
+        spare = operator.or_(*spare.halves())
+    return (spare < 0).any()
 
 
 def _clamp(x: Vector, low: float, high: float) -> Vector:
@@ -120,9 +129,18 @@ def _scale(value: Vector, exponent: Vector, x: Vector) -> Vector:
 
 
 def exp(x: Vector) -> Vector:
-    x = _clamp_exponent(x, float(LN2))
-    remainder, exponent = _reduce(x, LN2, parts=2, offset=2 * _bias(x))
-    return _scale(_polynomial(remainder, coefficients.EXP, [1]), exponent, x)
+    """While every result is a normal number, n is simply added to the exponent's bits. Both ways round alike."""
+    result = Slot(x)
+    with x.builder.if_else(_any_exceeds(x, (_bias(x) - 3) * float(LN2)).value, likely=False) as (extreme, usual):
+        with extreme:
+            clamped = _clamp_exponent(x, float(LN2))
+            remainder, exponent = _reduce(clamped, LN2, parts=2, offset=2 * _bias(x))
+            result.set(_scale(_polynomial(remainder, coefficients.EXP, [1]), exponent, clamped))
+        with usual:
+            remainder, exponent = _reduce(x, LN2, parts=2, offset=0)
+            reduced = _polynomial(remainder, coefficients.EXP, [1])
+            result.set((_bits(reduced) + (exponent << _mantissa_bits(x))).view(x.dtype))
+    return result.get()
 
 
 def exp2(x: Vector) -> Vector:
