@@ -7,6 +7,8 @@ import pytest
 from tests import references
 from tests.support import check, normal, strict
 from tracejit import nn
+from tracejit.ir.graph import ArrayType
+from tracejit.runtime import memory
 
 
 def test_a_result_is_recycled_only_when_its_last_view_is_gone():
@@ -19,6 +21,23 @@ def test_a_result_is_recycled_only_when_its_last_view_is_gone():
     del view
     assert double(x).ctypes.data == address
     assert (second == 4).all() and second.flags.writeable
+
+
+def spare_bytes():
+    return sum(size * len(blocks) for size, blocks in memory._spare.items())
+
+
+def test_ever_new_shapes_share_a_few_blocks():
+    before = spare_bytes()
+    for size in range(100_000, 101_000):
+        assert memory.allocator(ArrayType((size,), np.dtype("f4")), (1,))().shape == (size,)
+    assert spare_bytes() - before < 1 << 20
+
+
+def test_spare_results_are_given_back_beyond_a_limit():
+    results = [memory.allocator(ArrayType((size << 20,), np.dtype("u1")), (1,))() for size in range(10, 60)]
+    del results
+    assert 200 << 20 < spare_bytes() <= 256 << 20
 
 
 @pytest.mark.parametrize("wanted", ["result", "temporary"])
@@ -41,11 +60,11 @@ def fenced(values, at_end):
     """A copy that touches an unreadable page, so that a stray access of one byte kills the process."""
     page = mmap.PAGESIZE
     usable = -(-values.nbytes // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, usable + 2 * page), np.uint8)
+    pages = np.frombuffer(mmap.mmap(-1, usable + 2 * page), np.uint8)
     for start in (0, page + usable):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), page, 0) == 0
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + start), page, 0) == 0
     start = page + (usable - values.nbytes) * at_end
-    array = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+    array = pages[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
     array[...] = values
     return array
 

@@ -8,20 +8,22 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections import deque
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
-from tracejit.ir.graph import ArrayType
+from tracejit.ir.graph import ArrayType, Shape
+from tracejit.ir.index import power_of_two, round_up
 
 _RECYCLED_FROM = 256 << 10  # malloc reuses smaller blocks by itself
 _MOST_SPARE_BYTES = 256 << 20
+_BYTE = np.dtype(np.uint8)
 
 _arenas: list[np.ndarray] = []
-_spare: deque[_Block] = deque()
-_leased: set[_Block] = set()
+_spare: defaultdict[int, list[_Block]] = defaultdict(list)  # by size
+_leased: dict[int, tuple[_Block, weakref.ref]] = {}
 
 
 def aligned_bytes(size: int, alignment: int = 64) -> np.ndarray:
@@ -47,46 +49,53 @@ give_back_arena = _arenas.append
 
 
 class _Block:
-    watcher: weakref.ref | None = None
+    held_bytes = 0  # by all of them, spare or not
 
     def __init__(self, size: int) -> None:
-        self.size, self.memory = size, aligned_bytes(size).data
+        self.size = 0
+        self.memory, self.size = aligned_bytes(size).data, size
+        _Block.held_bytes += size
 
-    def release(self, _: object) -> None:
-        self.watcher = None
-        _leased.discard(self)
-        _spare.append(self)
-        if self.size > _MOST_SPARE_BYTES or len(_spare) > 1:
-            with contextlib.suppress(IndexError):
-                while sum(spare.size for spare in list(_spare)) > _MOST_SPARE_BYTES:
-                    _spare.popleft()
+    def __del__(self) -> None:
+        type(self).held_bytes -= self.size
 
 
-def _spare_block(size: int) -> _Block:
-    for block in reversed(list(_spare)):
-        if block.size == size:
-            try:
-                _spare.remove(block)
-            except ValueError:  # another thread took it first
-                continue
-            return block
-    return _Block(size)
+def _release(watcher: weakref.ref) -> None:
+    block = _leased.pop(id(watcher))[0]
+    _spare[block.size].append(block)
+    if _Block.held_bytes > _MOST_SPARE_BYTES:
+        _trim(block.size)
 
 
-def _recycled(type: ArrayType, strides: tuple[int, ...], size: int) -> np.ndarray:
+def _trim(wanted: int) -> None:
+    """Blocks of the size last in use go last."""
+    shelves = sorted(_spare.copy().items(), key=lambda shelf: shelf[0] == wanted)
+    excess = sum(size * len(blocks) for size, blocks in shelves) - _MOST_SPARE_BYTES
+    for size, blocks in shelves:
+        with contextlib.suppress(IndexError):
+            while excess > 0:
+                blocks.pop()
+                excess -= size
+
+
+def _recycled(shape: Shape, dtype: np.dtype, strides: tuple[int, ...], size: int) -> np.ndarray:
+    try:
+        block = _spare[size].pop()
+    except IndexError:
+        block = _Block(size)
     # Every view of the result keeps `lease` alive, so the block comes back only when the last is gone.
-    block = _spare_block(size)
-    lease = np.frombuffer(block.memory, np.uint8)
-    block.watcher = weakref.ref(lease, block.release)
-    _leased.add(block)
-    return np.ndarray(type.shape, type.dtype, lease, 0, strides)
+    lease = np.frombuffer(block.memory, _BYTE)
+    watcher = weakref.ref(lease, _release)
+    _leased[id(watcher)] = block, watcher
+    return np.ndarray(shape, dtype, lease, 0, strides)
 
 
 def allocator(type: ArrayType, strides: tuple[int, ...]) -> Callable[[], np.ndarray]:
     """Makes results with these strides, which are in elements and dense."""
     size, byte_strides = (type.size * type.dtype.itemsize, tuple(step * type.dtype.itemsize for step in strides))
     if size >= _RECYCLED_FROM:
-        return partial(_recycled, type, byte_strides, size)
+        # Nearby sizes share blocks, so that ever new shapes leave no trail of them. Pages never touched cost nothing.
+        return partial(_recycled, type.shape, type.dtype, byte_strides, round_up(size, power_of_two(size) // 8))
     if np.ndarray(type.shape, type.dtype, None, 0, byte_strides if size else None).flags.c_contiguous:
         return partial(np.empty, type.shape, type.dtype)
     return lambda: np.ndarray(type.shape, type.dtype, None, 0, byte_strides)
