@@ -12,7 +12,8 @@ import numpy as np
 from llvmlite import ir
 
 from tracejit.codegen.pointers import Pointer
-from tracejit.codegen.vectors import Slot, Vector, constant, intrinsic, joined, loop, select
+from tracejit.codegen.vectors import INT32, Slot, Vector, constant, intrinsic, joined, loop, select
+from tracejit.ir.target import CpuTarget
 
 _WIDEST_SHUFFLED_STRIDE = 3
 
@@ -92,6 +93,18 @@ class Place:
             run = self._element(lowest).load(abs(stride) * (self.active - 1) + 1)
             return run.shuffle([(owner - lowest) * stride for owner in owners])
         return joined([self._element(lane).load() for lane in range(self.active)]).shuffle(owners)
+
+
+def stream(start: Pointer, vector: Vector, target: CpuTarget) -> None:
+    """Store whole cache lines without first reading them. A fence must follow before another thread looks."""
+    builder, size = start.builder, target.vector_bytes
+    address = Vector(builder, builder.ptrtoint(start.value, ir.IntType(64)), np.dtype(np.int64))
+    with builder.if_else((address & size - 1).equal(0).value, likely=True) as (aligned, unaligned):
+        with aligned:
+            store = builder.store(vector.value, builder.bitcast(start.value, vector.value.type.as_pointer()), size)
+            store.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
+        with unaligned:
+            start.store(vector)
 
 
 def stack_array(builder: ir.IRBuilder, dtype: np.dtype, count: int) -> Pointer:

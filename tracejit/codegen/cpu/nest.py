@@ -2,20 +2,40 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tracejit.codegen.accumulators import BLOCK, Accumulator
-from tracejit.codegen.cpu.access import Place, stack_array, transposed
+from llvmlite import ir
+
+from tracejit.codegen.accumulators import BLOCK, Accumulator, Extreme
+from tracejit.codegen.cpu.access import Place, stack_array, stream, transposed
 from tracejit.codegen.cpu.prefetch import prefetch
+from tracejit.codegen.cpu.rows import in_bands, jammed, jammed_rows
 from tracejit.codegen.cpu.scope import CpuScope
-from tracejit.codegen.vectors import Slot, Vector, constant, intrinsic, loop
+from tracejit.codegen.vectors import Slot, Vector, call, constant, intrinsic, loop
 from tracejit.ir.index import Index, Variable, ceil_divide, power_of_two, ravel, volume
 from tracejit.ir.locality import point_cost
-from tracejit.ir.loops import Buffer, Expression, Kernel, Position, Read, Role, Step, walk
+from tracejit.ir.loops import (
+    TRUE,
+    Apply,
+    Buffer,
+    Expression,
+    Kernel,
+    Position,
+    Read,
+    Role,
+    Statement,
+    Step,
+    single,
+    walk,
+)
 from tracejit.ir.target import CpuTarget
 
 Body = Callable[[CpuScope], None]
+
+_SHORT_TERM = 12  # additions
+_STREAMED_BYTES = 24 << 20
 
 
 def _varying(kernel: Kernel, axis: Variable | None) -> list[Expression]:
@@ -56,16 +76,50 @@ def _crosswise(kernel: Kernel, axis: Variable, other: Variable) -> list[Read]:
     ]
 
 
+def _squared(term: Expression) -> Expression | None:
+    """What `term` is the square of, if it is a float32 or float64."""
+    match term:
+        case Apply(name="multiply", operands=(first, second)) if first is second and term.dtype.char in "fd":
+            return first
+    return None
+
+
+def _streamed(kernel: Kernel, axis: Variable, lanes: int) -> set[Read]:
+    """The stores that fill whole cache lines of more memory than the cache could keep."""
+    read = {access.buffer for access in kernel.reads}
+    return {
+        target
+        for target, _, combine in kernel.statements
+        if isinstance(target, Read) and not combine and target.buffer not in read and target.mask is TRUE
+        if target.offset.stride(axis) == 1 and volume(target.variables) * target.dtype.itemsize >= _STREAMED_BYTES
+        if lanes * target.dtype.itemsize % 64 == 0 and target.dtype.kind != "b" and not target.offset.lookups()
+        if all(f * target.dtype.itemsize % 64 == 0 for atom, f in target.offset.terms.items() if atom is not axis)
+    }
+
+
 class Nest:
-    def __init__(self, kernel: Kernel, axis: Variable | None, target: CpuTarget) -> None:
-        self._kernel, self._axis = kernel, axis
+    def __init__(self, kernel: Kernel, axis: Variable | None, target: CpuTarget, prefetched: bool = False) -> None:
+        """`prefetched` says that what the kernel stores to has been brought into the cache."""
         self._lanes = choose_lanes(kernel, axis, target)
+        kernel = in_bands(kernel, axis) if axis else kernel
+        self._kernel, self._axis = kernel, axis
         self._register = register_lanes(kernel, axis, target)
         self._across = transposing_axis(kernel, axis)
         self._axis_is_inner = axis in kernel.inner
         self._inner = sorted(kernel.inner, key=lambda variable: variable is axis)
+        self._outer = sorted(kernel.axes, key=lambda variable: (variable is axis, variable is self._across))
+        self._beside: dict[Variable, list[Variable]] = {}
+        if axis and (row := next((v for v in reversed(self._outer) if v is not axis), None)):
+            # The lanes of an inner axis fix the order of its sum, so they cannot depend on how tasks cut the rows.
+            lanes = self._lanes if self._axis_is_inner else min(self._lanes, 2 * self._register)
+            count = jammed_rows(kernel, row, axis, ceil_divide(lanes, self._register), target.registers)
+            if count > 1:
+                self._beside[row], self._lanes = [Variable(row.extent) for _ in range(1, count)], lanes
+                self._kernel = kernel = jammed(kernel, row, self._beside[row])
         self._roots = [root for s in kernel.statements for root in (s.value, *s.target.children)]
         self._written = {access.buffer for access in kernel.writes}
+        streams = target.is_x86 and not prefetched and not self._across
+        self._streamed = _streamed(kernel, axis, self._lanes) if axis and streams else set()
         self._rows: set[Buffer] = set()
         if self._across and axis:
             self._crosswise = _crosswise(kernel, axis, self._across)
@@ -79,11 +133,12 @@ class Nest:
                     count = volume(kernel.inner) * (1 if self._axis_is_inner else self._lanes)
                     scope.pointers[target.buffer] = scope.scratch.take(target.dtype, count)
                     self._rows.add(target.buffer)
-        outer = sorted(kernel.axes, key=lambda variable: (variable is self._axis, variable is self._across))
         if self._across:
-            self._loops(scope, outer[:-2], self._roots, self._written, self._transposing_loops)
+            self._loops(scope, self._outer[:-2], self._roots, self._written, self._transposing_loops)
         else:
-            self._loops(scope, outer, self._roots, self._written, self._steps)
+            self._loops(scope, self._outer, self._roots, self._written, self._steps)
+        if self._streamed:
+            call(scope.builder, "llvm.x86.sse.sfence", ir.VoidType(), [])
 
     def _count(self, scope: CpuScope, variable: Variable) -> Vector | int:
         limit = self._kernel.limits.get(variable)
@@ -103,6 +158,12 @@ class Nest:
     def _loop(self, scope: CpuScope, variable: Variable, body: Body, block: tuple[int, Callable] | None = None) -> None:
         """One loop. `block` is a number of iterations, and what to emit after each run of that many."""
         count, lanes = self._count(scope, variable), self._lanes if variable is self._axis else 1
+        if others := self._beside.get(variable):
+            with loop(scope.builder, 0, count, 1 + len(others)) as first:
+                for step, other in enumerate([variable, *others]):
+                    scope = scope.bind(other, intrinsic("smin", first + step, count - 1) if step else first)
+                body(scope)
+            return
 
         def run(start: Vector | int, stop: Vector | int, lanes: int) -> None:
             with loop(scope.builder, start, stop, lanes) as counter:
@@ -192,8 +253,8 @@ class Nest:
         level, nested_trips = len(trips) - 1, 1
         while level >= 0 and nested_trips * trips[level] <= BLOCK:
             level, nested_trips = level - 1, nested_trips * trips[level]
-        lanes = self._lanes if self._axis_is_inner else scope.lanes
-        accumulators = {s.target: Accumulator(scope, s, lanes, long=level >= 0) for s in step.statements if s.combine}
+        blocks = math.prod(trips[:level]) * ceil_divide(trips[level], BLOCK // nested_trips) if level >= 0 else 0
+        accumulators = {s.target: self._accumulator(scope, s, blocks) for s in step.statements if s.combine}
         roots = [root for s in step.statements for root in (s.value, *s.target.children)]
         changing = {statement.target.buffer for statement in step.statements} | self._rows
         upcoming = self._upcoming(step)
@@ -215,13 +276,23 @@ class Nest:
             rest, block = self._inner[level + 1 :], (BLOCK // nested_trips, end_block)
             self._loop(scope, self._inner[level], lambda inside: loops(inside, rest, point), block)
 
-        if any(accumulator.compensated for accumulator in accumulators.values()):
+        if any(accumulator.in_blocks for accumulator in accumulators.values()):
             loops(scope, self._inner[:level], in_blocks)
         else:
             loops(scope, self._inner, point)
         for target, accumulator in accumulators.items():
             assert isinstance(target, Read)
             scope.store(target, accumulator.result(across_lanes=self._axis_is_inner))
+
+    def _accumulator(self, scope: CpuScope, statement: Statement, blocks: int) -> Accumulator:
+        if not self._axis_is_inner:
+            return Accumulator(scope, statement, scope.lanes, blocks > 0, blocks)
+        if statement.combine in ("maximum", "minimum") and statement.value.dtype.char in "fd" and self._lanes >= 4:
+            return Extreme(scope, statement, self._lanes)
+        # A long expression needs the registers, and leaves time for adding its lanes together.
+        costly = point_cost(single(statement.target, statement.value, ())) > _SHORT_TERM
+        lanes = min(self._lanes, self._register) if costly else self._lanes
+        return Accumulator(scope, statement, lanes, blocks > 0, blocks, kept=self._register)
 
     def _upcoming(self, step: Step) -> list[tuple[Buffer, Index]]:
         """Memory would idle while a row is swept again, so the second sweep fetches the next row of each array."""
@@ -233,7 +304,7 @@ class Nest:
             (access.buffer, access.offset.substitute({row: Index.of(row) + 1}))
             for access in dict.fromkeys(kernel.reads + kernel.writes)
             if access.buffer.role is not Role.LOCAL and row in access.variables and not access.offset.lookups()
-            if self._axis and access.offset.stride(self._axis) == 1
+            if self._axis and access.offset.stride(self._axis) == 1 and access not in self._streamed
         ]
 
     def _statements(self, scope: CpuScope, step: Step, accumulators: dict) -> None:
@@ -241,12 +312,18 @@ class Nest:
             if read.buffer in self._rows and any(read in walk([s.value]) for s in step.statements):
                 scope.values[read] = self._row_place(scope, read.buffer).load()
         values = [scope.evaluate(statement.value) for statement in step.statements]
-        for (target, _, combine), value in zip(step.statements, values):
+        for (target, expression, combine), value in zip(step.statements, values):
             assert isinstance(target, Read)
-            if combine:
-                accumulators[target].add(value.splat(scope.lanes), scope.active if self._axis_is_inner else scope.lanes)
+            active = scope.active if self._axis_is_inner else scope.lanes
+            if combine == "add" and (root := _squared(expression)) and volume(self._inner) >= BLOCK:
+                accumulators[target].add_square(scope.evaluate(root).splat(scope.lanes), active)
+            elif combine:
+                accumulators[target].add(value.splat(scope.lanes), active)
             elif target.buffer in self._rows:
                 self._row_place(scope, target.buffer).store(value)
+            elif target in self._streamed and scope.active == self._lanes:
+                start = scope.pointers[target.buffer] + scope.first(target.offset)
+                stream(start, value.splat(scope.lanes), scope.target)
             else:
                 scope.store(target, value)
 

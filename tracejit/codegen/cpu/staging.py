@@ -89,7 +89,7 @@ def scratch(scope: CpuScope, dtype: np.dtype, count: int, role: Role = Role.TEMP
 
 def _run(scope: CpuScope, kernel: Kernel) -> None:
     kernel = coalesced(replace(kernel, axes=in_memory_order(kernel, [v for v in kernel.axes if v.extent > 1])))
-    Nest(kernel, contiguous_axis(kernel), scope.target).emit(scope.nested())
+    Nest(kernel, contiguous_axis(kernel), scope.target, prefetched=True).emit(scope.nested())
 
 
 def _clear(scope: CpuScope, buffer: Buffer, limits: Mapping[Variable, Index]) -> None:

@@ -1,0 +1,99 @@
+"""Rearranges a task's reduction so that it works on a few rows at a time: neither one, nor many."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tracejit.codegen.accumulators import BLOCK
+from tracejit.ir.graph import ArrayType
+from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, volume
+from tracejit.ir.locality import point_cost
+from tracejit.ir.loops import (
+    TRUE,
+    Apply,
+    Buffer,
+    Kernel,
+    Read,
+    Rewriter,
+    Role,
+    Statement,
+    Step,
+    accesses,
+    select,
+    within,
+)
+
+_LEAST_TERMS = 8
+_MOST_COST = 24  # additions; a longer term keeps the processor busy by itself
+_MOST_ROWS = 4
+_FAR_BYTES = 8 << 10
+
+
+def jammed_rows(kernel: Kernel, row: Variable, axis: Variable, registers: int, target_registers: int) -> int:
+    """How many rows to run at once, if each running value takes `registers`."""
+    sweeps = [step for step in kernel.steps if step.sweeps]
+    if len(sweeps) != 1 or kernel.ordered or volume(kernel.inner) < _LEAST_TERMS or point_cost(kernel) > _MOST_COST:
+        return 1
+    statements = sweeps[0].statements
+    if not all(s.combine for s in statements) or any(row in limit.variables for limit in kernel.limits.values()):
+        return 1
+    reads = [read for read in accesses(s.value for s in statements) if not read.variables.isdisjoint(kernel.inner)]
+    if not any(axis in read.variables and row not in read.variables for read in reads):
+        return 1
+    most = max(1, min(_MOST_ROWS, target_registers * 3 // 4 // (registers * len(statements))))
+    return min(range(1, most + 1), key=lambda count: ceil_divide(row.extent, count) * (count + 1))
+
+
+def jammed(kernel: Kernel, row: Variable, others: list[Variable]) -> Kernel:
+    """Each step also does its work for `others` in place of `row`, so that what they all read is loaded once.
+
+    This is the register tile of a product, for any term: distances, or a matrix times a vector.
+    A step stores nothing until it has read everything, so it is harmless for two of them to be the same row.
+    """
+    copies = [kernel, *[kernel.rewritten(_renaming(row, other)) for other in others]]
+    steps = [
+        Step(step.sweeps, tuple(statement for copy in copies for statement in copy.steps[number].statements))
+        for number, step in enumerate(kernel.steps)
+    ]
+    return replace(kernel, steps=tuple(steps))
+
+
+def in_bands(kernel: Kernel, axis: Variable) -> Kernel:
+    """Reduces long rows into their target a band at a time, since many distant streams defeat the caches.
+
+    The bands are a new axis, the innermost but for `axis`, which has to run in order.
+    """
+    if len(kernel.steps) != 1 or len(kernel.inner) != 1 or kernel.ordered or axis in kernel.inner:
+        return kernel
+    (down,), read = kernel.inner, {access.buffer for access in kernel.reads}
+    far = [r for r in kernel.reads if abs(r.offset.stride(down) or 0) * r.dtype.itemsize >= _FAR_BYTES]
+    if not 2 * _MOST_ROWS <= down.extent <= BLOCK or not any(r.offset.stride(axis) == 1 for r in far):
+        return kernel
+    if not all(s.combine and s.target.buffer not in read and s.target.dtype.char in "fd" for s in kernel.statements):
+        return kernel
+    band, row = Variable(ceil_divide(down.extent, _MOST_ROWS)), Variable(_MOST_ROWS)
+    start = Index.of(band) * _MOST_ROWS
+    rewrite, sweep, merges = Rewriter({down: start + Index.of(row)}), [], []
+    for target, value, combine in kernel.statements:
+        part = Read(Buffer(ArrayType((1,), target.dtype), Role.LOCAL), ZERO, TRUE)
+        sweep.append(Statement(part, rewrite(value), combine))
+        merged = Apply(combine or "", target.dtype, (target, part))
+        merges.append(Statement(target, select(within(Index.of(band), 1), part, merged)))
+    limits = {variable: limit for variable, limit in kernel.limits.items() if variable is not down}
+    # Where a limit may exceed the extent, the last band could overrun it.
+    if down in kernel.limits and down.extent % _MOST_ROWS:
+        return kernel
+    limits[row] = kernel.limits.get(down, Index(down.extent)) - start
+    axes = (*[variable for variable in kernel.axes if variable is not axis], band, axis)
+    return Kernel(axes, (row,), (Step(True, tuple(sweep)), Step(False, tuple(merges))), limits=limits)
+
+
+def _renaming(row: Variable, other: Variable) -> Rewriter:
+    private: dict[Buffer, Buffer] = {}
+
+    def own(read: Read) -> Read:
+        if read.buffer.role is not Role.LOCAL:
+            return read
+        return Read(private.setdefault(read.buffer, replace(read.buffer)), read.index, read.mask)
+
+    return Rewriter({row: Index.of(other)}, own)
