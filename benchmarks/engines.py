@@ -4,6 +4,7 @@ tracejit gets what its users get: contiguous NumPy arrays in, new ones out, and 
 Each peer gets its inputs in the container and layout that it prefers, outside the timed call.
 """
 
+import copy
 import io
 import os
 import warnings
@@ -14,7 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.programs import JAX, NUMPY, ONNX_RUNTIME, TORCH, TORCH_COMPILE, Arrays, Program, named
+from benchmarks.programs import JAX, NUMBA, NUMPY, ONNX_RUNTIME, TORCH, TORCH_COMPILE, Arrays, Program, named
+from benchmarks.whole_programs import WholeProgram, outcome
 
 OURS = "tracejit"
 
@@ -35,6 +37,7 @@ class Prepared(NamedTuple):
     call: Callable[[], Any]  # timed; returns only once the result is complete
     fetch: Callable[[Any], Arrays]  # a call's result and the present state
     restore: Callable[[], None] = lambda: None  # brings back the initial state
+    spends_state: bool = False  # so that it must be restored before every call
 
 
 # Whatever an engine does with the weights before its first call. It counts as compiling.
@@ -67,9 +70,25 @@ def _restorer(state: Arrays) -> Callable[[], None]:
     return restore
 
 
+def _load_whole(program: WholeProgram, compile: Callable[[Any], Any]) -> Start:
+    initial = program.inputs()
+    arguments = copy.deepcopy(initial)
+
+    def restore() -> None:
+        arguments[:] = copy.deepcopy(initial)
+
+    def start() -> Prepared:
+        function = compile(program.application.function)
+        return Prepared(lambda: function(*arguments), lambda result: outcome(result, arguments), restore, True)
+
+    return start
+
+
 def load_tracejit(program: Program, threads: int) -> Start:
     import tracejit
 
+    if isinstance(program, WholeProgram):
+        return _load_whole(program, tracejit.compile(strict=True))
     function, weights, state, inputs = program.in_tracejit(), program.weights(), program.state(), program.inputs()
     restore = _restorer(state)
 
@@ -96,9 +115,23 @@ def use_tracejit_cache(folder: Path) -> None:
 
 
 def load_numpy(program: Program, threads: int) -> Start:
+    if isinstance(program, WholeProgram):
+        return _load_whole(program, lambda function: function)
     state = program.state()
     call = partial(program.apply, np, program.weights() | state, *program.inputs())
     return partial(Prepared, call, lambda result: named(result) | state, _restorer(state))
+
+
+def load_numba(program: Program, threads: int) -> Start:
+    import numba
+
+    from benchmarks.science.for_numba import jitted
+
+    warnings.simplefilter("ignore", numba.NumbaPerformanceWarning)
+    if isinstance(program, WholeProgram):
+        return _load_whole(program, jitted)
+    # Nothing else is timed, but the compiler is started on a trivial function.
+    return partial(Prepared, partial(numba.njit(lambda x: x + x), program.inputs()[0]), named)
 
 
 def load_jax(program: Program, threads: int) -> Start:
@@ -220,6 +253,7 @@ def load_onnxruntime(program: Program, threads: int) -> Start:
 ENGINES = {
     OURS: Engine(load_tracejit, ("tracejit", "llvmlite", "numba"), use_tracejit_cache),
     NUMPY: Engine(load_numpy, ("numpy",), compiles=False),
+    NUMBA: Engine(load_numba, ("numba", "scipy")),
     TORCH: Engine(load_torch, ("torch",), compiles=False),
     TORCH_COMPILE: Engine(partial(load_torch, compiled=True), ("torch",), use_inductor_cache),
     JAX: Engine(load_jax, ("jax", "jaxlib"), forget_jax),

@@ -17,6 +17,7 @@ import numpy as np
 Arrays = dict[str, np.ndarray]
 
 PEERS = NUMPY, TORCH, TORCH_COMPILE, JAX, ONNX_RUNTIME = "numpy", "torch", "torch.compile", "jax.jit", "onnxruntime"
+NUMBA = "numba.njit"  # a peer for whole programs only
 
 
 class Reference(NamedTuple):
@@ -39,7 +40,7 @@ class Program(ABC):
     # The largest error allowed, as a share of the reference's norm, which by default is its largest magnitude.
     tolerance: ClassVar[float] = 1e-5
     norm: ClassVar[float] = np.inf
-    dtype: ClassVar[type] = np.float32
+    dtype: ClassVar[type | None] = np.float32  # of every array checked; None for the reference's own
     peers: ClassVar[tuple[str, ...]] = PEERS
 
     @abstractmethod

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks.engines import ENGINES, OURS
-from benchmarks.programs import JAX, TORCH, TORCH_COMPILE
-from benchmarks.results import Results, Row, mean_ratio
+from benchmarks.programs import JAX, NUMBA, NUMPY, TORCH, TORCH_COMPILE
+from benchmarks.results import Results, Row, mean_ratio, ratio_to
 from benchmarks.timing import Comparison
+from benchmarks.workloads import WHOLE_PROGRAMS
 
 LEGEND = """\
 Times are median ms per call. Ratio is the fastest peer's time over tracejit's: above 1, tracejit is ahead. A star
@@ -23,6 +24,9 @@ speed over that of one thread, and its relative error against float64."""
 COSTS_LEGEND = """\
 Cold is seconds of compiling and the first call, with an empty cache and the compiler started. Warm is seconds from
 importing tracejit to the first result, in a new process with a full cache. Memory is the peak MB that steps add."""
+WHOLE_PROGRAMS_LEGEND = """\
+Whole programs have a ratio to each peer, then the seconds of tracejit's first call and of numba's, with empty caches.
+The error is against NumPy."""
 MEGABYTE = 1 << 20
 
 
@@ -50,6 +54,7 @@ def to_json(comparison: Comparison) -> dict[str, Any]:
         "operation_count": comparison.workload.program.operation_count(),
         "fastest_peer": comparison.fastest_peer,
         "ratio": comparison.ratio,
+        "ratios": comparison.ratios,
         "engines": {
             engine: {"seconds": measurement.seconds, **asdict(measurement)}
             for engine, measurement in comparison.measurements.items()
@@ -72,6 +77,9 @@ def setup(run: Row) -> str:
 
 
 def heading(suite: str, engines: list[str]) -> str:
+    if suite == WHOLE_PROGRAMS:
+        titles = ["vs numpy", "vs numba", "spread", "first", "numba's", "error"]
+        return f"{WHOLE_PROGRAMS_LEGEND}\n\n{_line(suite, engines, titles)}"
     return _line(suite, engines, ["ratio", "spread", "share", "threads", "error"])
 
 
@@ -91,6 +99,9 @@ def timings(row: Row, engines: list[str]) -> str:
         _cell(_quotient(row.get("one_thread", {}).get("seconds"), _of(row, OURS, "seconds")), "{:.2f}x"),
         _cell(_of(row, OURS, "error"), "{:.0e}"),
     ]
+    if row["suite"] == WHOLE_PROGRAMS:
+        figures[2:4] = [_cell(_of(row, engine, "first_seconds"), "{:.2f}") for engine in (OURS, NUMBA)]
+        figures[:1] = [_cell(ratio_to(row, peer), "{:.2f}x") for peer in (NUMPY, NUMBA)]
     return "\n".join([_line(f"  {row['name']}", times, figures), *_failures(row)])
 
 
@@ -106,13 +117,11 @@ def closing(results: Results) -> str:
         lines += ["", COSTS_LEGEND, "", _line("costs", titles, [], 19), *costs]
     lines.append("")
     for suite, rows in results.suites.items():
-        if mean := mean_ratio(rows):
-            compared = [row for row in rows if row.get("ratio")]
-            lowest, starred = min(compared, key=lambda row: row["ratio"]), sum(map(lacks_peers, compared))
-            lines.append(
-                f"{suite}: geometric mean {mean:.2f}x over {len(compared)} of {len(rows)} rows, lowest "
-                f"{lowest['ratio']:.2f}x ({lowest['name']})" + f"; {starred} without some peer" * bool(starred)
-            )
+        lines += _summary(suite, rows)
+        if suite == WHOLE_PROGRAMS:
+            lines += [line for peer in (NUMPY, NUMBA) for line in _summary(f"{suite} against {peer}", rows, peer)]
+            if firsts := [(seconds, row["name"]) for row in rows if (seconds := _of(row, OURS, "first_seconds"))]:
+                lines.append("{}: the longest first call took {:.2f} s ({})".format(suite, *max(firsts)))
     shares = {
         row["name"]: share
         for row in results.workloads
@@ -144,6 +153,17 @@ def whole(results: Results) -> str:
         engines = [engine for engine in ENGINES if any(engine in row["engines"] for row in rows)]
         parts.append("\n".join([heading(suite, engines), *(timings(row, engines) for row in rows)]))
     return "\n\n".join(parts) + "\n" + closing(results)
+
+
+def _summary(title: str, rows: list[Row], peer: str | None = None) -> list[str]:
+    compared = [(ratio, row["name"], lacks_peers(row)) for row in rows if (ratio := ratio_to(row, peer))]
+    if not compared:
+        return []
+    (lowest, name, _), starred = min(compared), 0 if peer else sum(lacks for *_, lacks in compared)
+    return [
+        f"{title}: geometric mean {mean_ratio(rows, peer):.2f}x over {len(compared)} of {len(rows)} rows, lowest "
+        f"{lowest:.2f}x ({name})" + f"; {starred} without some peer" * bool(starred)
+    ]
 
 
 def _costs(row: Row) -> str | None:

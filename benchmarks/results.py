@@ -56,6 +56,11 @@ def merge(files: list[Path]) -> Results:
     return Results(list(runs.values()), [rows[name] for name in order if name in rows], growth)
 
 
-def mean_ratio(rows: list[Row]) -> float | None:
-    ratios = [row["ratio"] for row in rows if row.get("ratio")]
+def ratio_to(row: Row, peer: str | None = None) -> float | None:
+    """The peer's time over tracejit's. By default, the fastest peer's."""
+    return row.get("ratios", {}).get(peer) if peer else row.get("ratio")
+
+
+def mean_ratio(rows: list[Row], peer: str | None = None) -> float | None:
+    ratios = [ratio for row in rows if (ratio := ratio_to(row, peer))]
     return geometric_mean(ratios) if ratios else None

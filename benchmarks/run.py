@@ -29,7 +29,7 @@ SMALL_GROWTH_COUNTS = (100, 5)
 
 def _source_digest() -> str:
     """Stored arrays and references are good for as long as the code that made them stays the same."""
-    files = sorted([*ROOT.glob("benchmarks/*.py"), *ROOT.glob("examples/models/*.py")])
+    files = sorted([*ROOT.glob("benchmarks/**/*.py"), *ROOT.glob("examples/models/*.py")])
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 

@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 
 from benchmarks.engines import OURS
 from benchmarks.programs import Arrays, Program
+from benchmarks.whole_programs import WholeProgram
 from benchmarks.worker import EngineError, Worker
 from benchmarks.workloads import Workload
 
@@ -17,6 +19,7 @@ from benchmarks.workloads import Workload
 ROUNDS = 5
 TURN_SECONDS = 0.15
 # A peer that is this many times slower than another after two rounds cannot decide the ratio, and sits out the rest.
+# None does for a whole program, whose ratio to each peer is reported.
 OUTCLASSED = 2.5
 
 
@@ -51,6 +54,12 @@ class Comparison:
         return min(times.keys() - {OURS}, key=times.__getitem__, default=None)
 
     @property
+    def ratios(self) -> dict[str, float]:
+        """Each peer's time over ours."""
+        times = self.times
+        return {peer: seconds / times[OURS] for peer, seconds in times.items() if OURS in times and peer != OURS}
+
+    @property
     def ratio(self) -> float | None:
         """The fastest peer's time over ours: above 1, tracejit is ahead."""
         times, peer = self.times, self.fastest_peer
@@ -58,11 +67,15 @@ class Comparison:
 
 
 def checked_error(
-    result: np.ndarray, reference: np.ndarray, tolerance: float, dtype: type = np.float32, norm: float = np.inf
+    result: np.ndarray, reference: np.ndarray, tolerance: float, dtype: Any = np.float32, norm: float = np.inf
 ) -> float:
     if result.shape != reference.shape or result.dtype != dtype:
         expected = f"{np.dtype(dtype)}{reference.shape}"
         raise EngineError(f"wrong result: {result.dtype}{result.shape}, expected {expected}")
+    if np.array_equal(result, reference):
+        return 0.0
+    if reference.dtype.kind in "biu":
+        raise EngineError(f"wrong result: {np.count_nonzero(result != reference)} whole numbers differ")
     error = float(np.linalg.norm(np.ravel(result - reference), norm) / np.linalg.norm(np.ravel(reference), norm))
     if not error <= tolerance:  # NaN must fail too
         raise EngineError(f"wrong result: its error is {error:.1e}, and {tolerance:.0e} is allowed")
@@ -76,8 +89,8 @@ def largest_error(outcome: Arrays, reference: Arrays, program: Program) -> float
         if name not in outcome:
             raise EngineError(f"wrong result: {name} is missing")
         try:
-            tolerance = program.tolerance_of(name)
-            errors.append(checked_error(outcome[name], expected, tolerance, program.dtype, program.norm))
+            tolerance, dtype = program.tolerance_of(name), program.dtype or expected.dtype
+            errors.append(checked_error(outcome[name], expected, tolerance, dtype, program.norm))
         except EngineError as error:
             raise EngineError(f"{error} ({name})") from None
     return max(errors)
@@ -110,7 +123,7 @@ def compare(
     for round_number in range(rounds):
         # Alternating the order keeps any engine from always following the same one.
         for label in healthy()[:: -1 if round_number % 2 else 1]:
-            if round_number < 2 or not outclassed(label):
+            if round_number < 2 or isinstance(program, WholeProgram) or not outclassed(label):
                 with recording(label) as measurement:
                     measurement.round_seconds.append(workers[label].request("time_calls", seconds))
     # Later calls reuse buffers and cached programs, so they can go wrong where the first did not.

@@ -93,6 +93,9 @@ class Server:
         call = self.prepared.call
 
         def sample(count: int) -> float:
+            if self.prepared.spends_state:
+                self.prepared.restore()
+                count = 1
             start = time.perf_counter()
             for _ in range(count):
                 call()

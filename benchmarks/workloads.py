@@ -6,7 +6,11 @@ from typing import NamedTuple
 from benchmarks.fusion import Adam, LayerNorm, LayerNormGradient, PairwiseDistances, Rrelu, Stencil, Tiny
 from benchmarks.networks import Inference, Training
 from benchmarks.programs import ConvBlock, Gelu, Matmul, Program, Softmax
+from benchmarks.science import APPLICATIONS
 from benchmarks.training import Mlp
+from benchmarks.whole_programs import WholeProgram
+
+WHOLE_PROGRAMS = "programs"
 
 
 class Workload(NamedTuple):
@@ -65,6 +69,7 @@ WORKLOADS = [
     _network("training", "autoencoder", 28, 128),
     _network("training", "darknet19", 224, 8),
     _network("training", "imagenet_resnet50", 224, 8),
+    *(Workload(name, WHOLE_PROGRAMS, WholeProgram(name)) for name in APPLICATIONS),
 ]
 
 # Each kind of program once, to show that everything works. VGG16's dense layer fixes its side.
@@ -80,4 +85,5 @@ SMALL = [
     _network("training", "autoencoder", 28, 5),
     _network("training", "darknet19", 64, 4),
     _network("training", "imagenet_resnet50", 64, 4),
+    *(Workload(name, WHOLE_PROGRAMS, WholeProgram(name, small=True)) for name in APPLICATIONS),
 ]

@@ -10,7 +10,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from benchmarks import ceilings, memory, results, worker, workloads
+from benchmarks import ceilings, length, memory, results, whole_programs, worker, workloads
 from benchmarks import report as cpu_report
 from benchmarks.__main__ import main
 from benchmarks.engines import OURS
@@ -22,6 +22,7 @@ from benchmarks.gpu.workloads import TINY, WORKLOADS
 from benchmarks.networks import Network
 from benchmarks.timing import Comparison, Measurement, compare, largest_error
 from benchmarks.training import Mlp
+from benchmarks.whole_programs import WholeProgram
 from benchmarks.worker import EngineError
 from tests.support import ROOT, interpreting
 from tools import gpu_check
@@ -29,8 +30,8 @@ from tools import gpu_check
 # The demo's network is slow to compile, and test_examples.py runs it.
 QUICK = [workload for workload in TINY if "demo" not in workload.name]
 
-# A network's reference needs PyTorch.
-PLAIN = [workload for workload in workloads.SMALL if not isinstance(workload.program, Network)]
+# A network's reference needs PyTorch, and test_science.py runs the whole programs.
+PLAIN = [workload for workload in workloads.SMALL if not isinstance(workload.program, Network | WholeProgram)]
 linux_only = pytest.mark.skipif(not memory.STATUS.exists(), reason="resident memory is read from /proc")
 
 
@@ -91,6 +92,42 @@ def test_a_wrong_outcome_is_refused(program, name, spoil):
     largest_error(program.observed(outcome), reference, program)
     with pytest.raises(EngineError, match="wrong result"):
         largest_error(program.observed(outcome | {name: spoil(outcome[name])}), reference, program)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("heat", lambda arguments: arguments[0].__imul__(1 + 1e-8)),
+        ("ising", lambda arguments: arguments[0][0, :1].__imul__(-1)),
+        ("ising", lambda arguments: arguments[1].random()),
+        ("network-epoch", lambda arguments: arguments[0].layers[0].velocity.fill(0)),
+        ("network-epoch", lambda arguments: delattr(arguments[0].layers[1], "active")),
+    ],
+    ids=["argument", "one integer", "generator", "attribute", "no attribute"],
+)
+def test_whatever_a_whole_program_leaves_behind_is_checked(name, spoil):
+    program = WholeProgram(name, small=True)
+    arguments, reference = program.inputs(), program.reference().outcome
+    result = program.application.function(*arguments)
+    assert largest_error(whole_programs.outcome(result, arguments), reference, program) == 0
+    spoil(arguments)
+    with pytest.raises(EngineError, match="wrong result"):
+        largest_error(whole_programs.outcome(result, arguments), reference, program)
+
+
+def test_whole_programs_are_compared_with_each_peer(tmp_path):
+    run = without_peers(tmp_path, "--small", "--only", "gray-scott", "--seconds", "1e-3", "--extras")
+    assert run.returncode == 0, run.stdout + run.stderr
+    saved = results.Results.read(tmp_path / "out.json")
+    (row,) = saved.workloads
+    seconds = {engine: each["seconds"] for engine, each in row["engines"].items()}
+    assert row["ratios"] == {peer: seconds[peer] / seconds[OURS] for peer in ("numpy", "numba.njit")}
+    assert f"against numba.njit: geometric mean {row['ratios']['numba.njit']:.2f}x" in run.stdout
+    assert run.stdout == cpu_report.whole(saved) + "\n"
+
+
+def test_the_first_call_of_a_long_program_is_split_into_tracing_and_compiling():
+    assert all(figure > 0 for figure in length.first_call("heat", 300))
 
 
 class Scripted:

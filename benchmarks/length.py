@@ -1,0 +1,87 @@
+"""How the time to trace and compile a program grows with the number of NumPy operations that it performs.
+
+The exit status is 1 if a result is wrong.
+"""
+
+import argparse
+import math
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from unittest import mock
+
+import tracejit
+from benchmarks.science import APPLICATIONS
+from benchmarks.timing import checked_error
+from benchmarks.whole_programs import outcome
+from benchmarks.worker import EngineError
+from tracejit import pipeline
+
+COUNTS = 10_000, 20_000, 50_000, 100_000
+# The sizes at which a program performs about so many operations. Each operator, call, subscript and store is one.
+SIZES: dict[str, Callable[[int], tuple[int, ...]]] = {
+    "heat": lambda count: (64, count // 15),
+    "runge-kutta": lambda count: (40, count // 42),
+    "biquad": lambda count: (count // 20,),
+    "gram-schmidt": lambda count: (200, math.isqrt(2 * count // 7)),
+}
+
+
+class Cost(NamedTuple):
+    tracing: float  # all of the first call but compiling, so one run of the program too
+    compiling: float
+    kernels: int
+
+
+def first_call(name: str, count: int) -> Cost:
+    """With an empty cache. Raises EngineError for a wrong result."""
+    application, build, compiling = APPLICATIONS[name], pipeline.build, 0.0
+    ours, theirs = (list(application.make(*SIZES[name](count))) for _ in range(2))
+    function = tracejit.compile(application.function, strict=True)
+
+    def timed_build(*arguments: Any) -> Any:
+        nonlocal compiling
+        start = time.perf_counter()
+        program = build(*arguments)
+        compiling += time.perf_counter() - start
+        return program
+
+    with (
+        tempfile.TemporaryDirectory(prefix="tracejit-length-") as cache,
+        mock.patch.dict(os.environ, TRACEJIT_CACHE_DIR=cache),
+        mock.patch.object(pipeline, "build", timed_build),
+    ):
+        start = time.perf_counter()
+        result = function(*ours)
+        seconds = time.perf_counter() - start
+    actual = outcome(result, ours)
+    for key, expected in outcome(application.function(*theirs), theirs).items():
+        checked_error(actual[key], expected, application.tolerance, expected.dtype)
+    return Cost(seconds - compiling, compiling, function.cache_info().compiled)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.length", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(SIZES), default=list(SIZES), help="default: all")
+    parser.add_argument("--counts", nargs="+", type=int, default=COUNTS, metavar="N", help="default: %(default)s")
+    options = parser.parse_args()
+    if not all(100 <= count <= 100_000 for count in options.counts):
+        parser.error("--counts must be from 100 to 100,000")
+
+    print(f"{'':14}{'operations':>12}{'tracing':>12}{'compiling':>12}{'per operation':>16}{'kernels':>9}")
+    try:
+        first_call("heat", 100)  # starts the compiler, so that no row pays for that
+        for name in options.only:
+            for count in options.counts:
+                tracing, compiling, kernels = first_call(name, count)
+                times = f"{tracing:10.2f} s{compiling:10.2f} s{1e6 * (tracing + compiling) / count:13.1f} us"
+                print(f"{name:14}{count:12,}{times}{kernels:9}", flush=True)
+    except EngineError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
