@@ -14,8 +14,11 @@ import ml_dtypes
 import numpy as np
 
 import tracejit
+from tests.emulator import install
 from tracejit import pipeline, tree
 from tracejit.ir.dtypes import is_float, is_half
+from tracejit.ir.verify import verify
+from tracejit.runtime.cuda import memory, program
 
 ROOT = Path(__file__).parents[1]
 
@@ -35,6 +38,21 @@ def normal(*shape, dtype=np.float64, seed=0):
 def interpreting():
     """Functions first called in here run their graphs, as traced, on the NumPy interpreter."""
     with mock.patch.object(pipeline, "build", lambda boundary, *_: pipeline.interpreted(boundary)):
+        yield
+
+
+@contextmanager
+def verifying():
+    """Graphs compiled in here are verified, before and after they are simplified."""
+    optimize = pipeline.optimize
+
+    def checked(boundary):
+        verify(boundary.graph)
+        optimized = optimize(boundary)
+        verify(optimized.graph)
+        return optimized
+
+    with mock.patch.object(pipeline, "optimize", checked):
         yield
 
 
@@ -92,3 +110,23 @@ def has_real_gpu():
     """Asked of another process, since loading the real driver here would shut the emulator out."""
     probe = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"
     return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
+@functools.cache
+def careful_emulator():
+    """The emulated device, or None where there is a real GPU."""
+    if has_real_gpu():
+        return None
+    device, allocate, arena_address = install(), memory.Allocation.__init__, program._arena_address
+
+    # Recycled memory would hide a kernel that reads what this call never wrote.
+    def forgetting(allocation, size):
+        allocate(allocation, size)
+        device.forget(allocation.address, allocation.size)
+
+    def fresh_arena(size):
+        device.forget(address := arena_address(size), size)
+        return address
+
+    memory.Allocation.__init__, program._arena_address = forgetting, fresh_arena
+    return device

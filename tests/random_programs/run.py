@@ -1,0 +1,115 @@
+"""Compare random programs with NumPy. The exit status is 1 if any failed.
+
+A program that crashes or hangs costs only its own process. With --log, a run goes on from where it stopped.
+"""
+
+import argparse
+import faulthandler
+import json
+import multiprocessing
+import time
+from collections import Counter
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+
+from tests.random_programs.compare import ENGINES, Fault, expectations, find_fault, runnable
+from tests.random_programs.generate import generate
+from tests.random_programs.rounding import Undetermined
+from tests.random_programs.shrink import shrink
+from tests.support import careful_emulator, verifying
+
+MOST_SECONDS = 900  # for one program, with its shrinking
+PASSED, UNDETERMINED = "passed", "undetermined"
+
+
+def check(subject, engines, shrinks):
+    """The outcome for a seed or a program's text: that of the first engine to fail."""
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
+    emulator = careful_emulator() if "cuda" in engines else None
+    source, expected = generate(subject) if isinstance(subject, int) else (subject, expectations(subject))
+    record = {"outcome": PASSED, "seconds": {}}
+    with verifying():
+        for engine in engines:
+            start = time.perf_counter()
+            try:
+                fault = find_fault(expected, engine)
+            except Undetermined:
+                return record | {"outcome": UNDETERMINED}
+            record["seconds"][engine] = round(time.perf_counter() - start, 3)
+            if engine == "cuda" and emulator and emulator.faults:
+                fault, emulator.faults[:] = fault or Fault("device fault", str(emulator.faults[0])), []
+            if fault:
+                source, fault = shrink(source, engine, fault) if shrinks else (source, fault)
+                report = {"engine": engine, "message": fault.message, "source": runnable(source, engine)}
+                return record | {"outcome": fault.kind} | report
+    return record
+
+
+def outcomes(seeds, options):
+    """Each seed with its record, as they finish."""
+
+    def new_worker():
+        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+    idle, running, waiting = [new_worker() for _ in range(options.jobs)], {}, seeds[::-1]
+    while waiting or running:
+        while idle and waiting:
+            worker, seed = idle.pop(), waiting.pop()
+            running[worker.submit(check, seed, options.engines, options.shrink)] = worker, seed
+        for future in wait(running, return_when=FIRST_COMPLETED).done:
+            worker, seed = running.pop(future)
+            try:
+                record = future.result()
+            except BrokenProcessPool:
+                worker, source = new_worker(), runnable(generate(seed)[0], "cpu")
+                record = {"outcome": "crash", "engine": "an engine", "message": "its process ended", "source": source}
+            idle.append(worker)
+            yield seed, record
+
+
+def show(title, record):
+    if record["outcome"] not in (PASSED, UNDETERMINED):
+        message = record["message"].replace("\n", "\n# ")
+        print(f"# {title}: {record['outcome']} on {record['engine']}\n# {message}\n{record['source']}", flush=True)
+
+
+def logged(file, engines):
+    """The latest record of each seed that was run on all these engines."""
+    lines = file.read_text().splitlines() if file and file.exists() else []
+    return {each["seed"]: each for each in map(json.loads, lines) if set(engines) <= set(each["engines"])}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.random_programs", description=__doc__)
+    add = parser.add_argument
+    add("--start", type=int, default=0, metavar="SEED", help="default: %(default)s")
+    add("--count", type=int, default=100, metavar="N", help="default: %(default)s")
+    add("--engines", nargs="+", choices=ENGINES, default=ENGINES, help="beside NumPy; default: all")
+    add("--jobs", type=int, default=1, metavar="N", help="processes; default: %(default)s")
+    add("--log", type=Path, metavar="FILE", help="a line of JSON for each seed; those that passed are not run again")
+    add("--no-shrink", dest="shrink", action="store_false", help="print failing programs whole")
+    add("--file", type=Path, help="check a program that was printed earlier, in this process")
+    options = parser.parse_args()
+    if options.start < 0 or options.count < 1 or options.jobs < 1:
+        parser.error("--start must be at least 0, and --count and --jobs at least 1")
+    if options.file:
+        text = options.file.read_text().partition('\n\nif __name__ == "__main__":')[0]
+        show(options.file, record := check(text, options.engines, options.shrink))
+        print(record["outcome"])
+        return int(record["outcome"] not in (PASSED, UNDETERMINED))
+
+    seeds, earlier = range(options.start, options.start + options.count), logged(options.log, options.engines)
+    records = {seed: each for seed, each in earlier.items() if seed in seeds and each["outcome"] == PASSED}
+    for seed, record in outcomes([seed for seed in seeds if seed not in records], options):
+        records[seed] = record
+        show(f"seed {seed}", record)
+        if options.log:
+            with options.log.open("a") as log:
+                log.write(json.dumps({"seed": seed, "engines": options.engines, **record}) + "\n")
+    counts = Counter(record["outcome"] for record in records.values())
+    seconds = sum((Counter(record.get("seconds")) for record in records.values()), Counter())
+    print(f"# {len(records)} programs: " + ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
+    print("# seconds: " + ", ".join(f"{engine} {total:.0f}" for engine, total in seconds.items()))
+    return int(bool(counts.keys() - {PASSED, UNDETERMINED}))
