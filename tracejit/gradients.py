@@ -20,7 +20,7 @@ from tracejit.frontend.trace import refuse, run_operation
 from tracejit.frontend.tracer import Storage, Tracer
 from tracejit.frontend.wrapper import Immutable
 from tracejit.ir import ops
-from tracejit.ir.dtypes import is_float
+from tracejit.ir.dtypes import is_float, is_inexact
 from tracejit.ir.graph import Graph, Value, current_builder, inline
 from tracejit.passes.differentiate import Linearization, linearize, pullback_graph, transpose
 
@@ -34,6 +34,7 @@ def grad(fn: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) 
     """The gradient of a scalar function in the arguments at `argnums`, which may be nested.
 
     With `has_aux`, `fn` returns (value, aux) and the new function returns (gradient, aux).
+    For a complex argument x + iy it is df/dx - i df/dy, as in JAX, so its conjugate is the way uphill.
     """
     return _gradient_function(fn, argnums, has_aux, with_value=False)
 
@@ -82,7 +83,7 @@ def _positions(argnums: int | tuple[int, ...], count: int) -> list[int]:
 
 
 def _is_numeric(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray | np.generic | int | float)
+    return isinstance(leaf, np.ndarray | np.generic | int | float | complex)
 
 
 class _Leaf(Immutable):
@@ -124,8 +125,9 @@ class _Tape:
                 "arrays and numbers, nested in tuples, lists, dicts, named tuples or dataclasses."
             )
         array = as_array(leaf)
-        value = ops.Independent()(as_value(array, array.dtype if is_float(array.dtype) else np.dtype(float)))
-        kind = np.ndarray if isinstance(leaf, np.ndarray) else float if is_weak(leaf) else value.dtype.type
+        value = ops.Independent()(as_value(array, array.dtype if is_inexact(array.dtype) else np.dtype(float)))
+        weak = complex if array.dtype.kind == "c" else float
+        kind = np.ndarray if isinstance(leaf, np.ndarray) else weak if is_weak(leaf) else value.dtype.type
         self._inputs.append(value)
         self._borrowed.setdefault(array.storage, (array.storage.value, array.storage.uses))
         self._copies.append((leaf, Tracer.holding(value, array.element_strides, kind, array.writable)))
@@ -171,7 +173,7 @@ def _has_cotangent(leaf: Any) -> bool:
         return False
     if not _is_numeric(leaf):
         raise TypeError(f"vjp needs a result of nested arrays and numbers, but found {python_type(leaf).__name__}.")
-    return is_float(as_array(leaf).dtype)
+    return is_inexact(as_array(leaf).dtype)
 
 
 def _seeds(wanted: Any, cotangent: Any) -> list[Any]:

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from tracejit.codegen.vectors import Slot, Vector, intrinsic, libm, loop, select, unify
+from tracejit.codegen.vectors import Slot, Vector, fma, intrinsic, libm, loop, select, unify
 from tracejit.ir.ops.scalar import scramble
 
 
@@ -77,6 +77,46 @@ def _logaddexp(elementary: Table, a: Vector, b: Vector) -> Vector:
     return select(a.equal(b), a + math.log(2), apart)
 
 
+def _modulus(a: Vector, b: Vector) -> Vector:
+    a, b = abs(a), abs(b)
+    larger, smaller = select(a > b, a, b), select(a > b, b, a)
+    ratio = select(larger.equal(0) & smaller.equal(0), 0, smaller / larger)
+    return select(a.equal(math.inf) | b.equal(math.inf), math.inf, intrinsic("sqrt", fma(ratio, ratio, 1)) * larger)
+
+
+def _bits(x: Vector) -> Vector:
+    return x.view(f"i{x.dtype.itemsize}")
+
+
+def _nextafter(x: Vector, target: Vector) -> Vector:
+    """Floats of one sign are ordered as their bits are."""
+    x, target = unify(x, target)
+    moved = select((x < target) ^ (x < 0), _bits(x) + 1, _bits(x) - 1).view(x.dtype)
+    moved = select(x.equal(0), intrinsic("copysign", np.finfo(x.dtype).smallest_subnormal, target), moved)
+    return select(_is_nan(x) | _is_nan(target), x + target, select(x.equal(target), target, moved))
+
+
+def _exponent(x: Vector) -> Vector:
+    """As frexp gives it, which is zero for zero, infinity and NaN."""
+    limits, size = np.finfo(x.dtype), abs(x)
+    subnormal = size < limits.tiny
+    field = (_bits(select(subnormal, size * 2.0**64, size)) >> limits.nmant).convert(np.int32).convert(x.dtype)
+    return select((size > 0) & (size < math.inf), select(subnormal, field - 64, field) + limits.minexp, 0)
+
+
+def _ldexp(x: Vector, exponent: Vector) -> Vector:
+    """Three factors span the range. A step down leaves room for every digit, so only the last can round."""
+    x, exponent = unify(x, exponent)
+    limits, count = np.finfo(x.dtype), exponent.convert(np.int32)
+    high, low = limits.maxexp - 1, limits.minexp
+    down = low + limits.nmant + 1
+    for _ in range(2):
+        x = select(count > high, x * 2.0**high, select(count < low, x * 2.0**down, x))
+        count = select(count > high, count - high, select(count < low, count - down, count))
+    field = select(count > high, high, select(count < low, low, count)) + high
+    return x * (field.convert(_bits(x).dtype) << limits.nmant).view(x.dtype)
+
+
 Table = dict[str, Callable[..., Vector]]
 
 _ANY_DTYPE: Table = {
@@ -121,9 +161,15 @@ _FLOAT: Table = {
     "minimum": lambda a, b: select(_is_nan(a), a, select(a < b, a, b)),
     "floor_divide": lambda a, b: _float_divmod(a, b)[0],
     "remainder": lambda a, b: _float_divmod(a, b)[1],
-    "signbit": lambda x: x.view(f"i{x.dtype.itemsize}") < 0,
+    "signbit": lambda x: _bits(x) < 0,
+    "reciprocal": lambda x: 1 / x,
+    "multiply_add": fma,
+    "modulus": _modulus,
+    "nextafter": _nextafter,
+    "exponent": _exponent,
+    "ldexp": _ldexp,
     **{name: partial(intrinsic, name) for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
-    **{name: partial(libm, name) for name in ("cbrt", "tan", "sinh", "cosh", "hypot", "fmod")},
+    **{name: partial(libm, name) for name in ("cbrt", "tan", "sinh", "cosh", "hypot", "fmod", "erfc")},
     **{f"arc{name}": partial(libm, f"a{name}") for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }
 # Each back end brings its own versions of these.

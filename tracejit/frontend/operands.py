@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -11,19 +12,28 @@ from tracejit.frontend.numbers import Number
 from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.ir.dtypes import is_float
-from tracejit.ir.graph import DTYPES, ArrayType, Shape, Value
+from tracejit.ir.dtypes import is_float, part_dtype
+from tracejit.ir.graph import DTYPES, ArrayType, Shape, Value, current_builder
 
-WEAK_TYPES = (int, float)
+WEAK_TYPES = (int, float, complex)
 
 
 def supported(dtype: Any) -> np.dtype:
     dtype = np.dtype(dtype)
     if dtype not in DTYPES:
         refuse(
-            f"the dtype {dtype} cannot be compiled. Use a native boolean, integer or float dtype of at most 64 bits."
+            f"the dtype {dtype} cannot be compiled. Use a native boolean, integer or float dtype of at most 64 bits, "
+            "complex64 or complex128."
         )
     return dtype
+
+
+def converted(value: Value, dtype: np.dtype) -> Value:
+    """A cast that the user asked for, so it warns as NumPy does."""
+    if value.dtype.kind == "c" and dtype.kind not in "bc":
+        source, message = current_builder().source, "Casting complex values to real discards the imaginary part"
+        warnings.warn_explicit(message, np.exceptions.ComplexWarning, source.file, source.line)
+    return ops.cast(value, dtype)
 
 
 def python_type(x: Any) -> type:
@@ -65,7 +75,7 @@ def as_array(x: Any, dtype: Any = None) -> Any:
     if type(x) is Tracer:
         if dtype is None or x.dtype == dtype:
             return x if x.python_type is np.ndarray else Tracer.holding(x.read())
-        return Tracer.holding(ops.cast(x.read(), supported(dtype)), strides.compact(x.shape, x.element_strides))
+        return Tracer.holding(converted(x.read(), supported(dtype)), strides.compact(x.shape, x.element_strides))
     if type(x) is Number:
         return Tracer.holding(x.as_input(supported(np.asarray(x.current).dtype if dtype is None else dtype)))
     if not traced_within(x):
@@ -99,14 +109,16 @@ def as_value(x: Any, dtype: np.dtype, shape: Shape | None = None) -> Value:
     kind = type(x)
     if kind is Tracer:
         value = x.read()
-    elif kind in (int, float, bool) or kind is dtype.type:
+    elif kind in (int, float, bool, complex) or kind is dtype.type:
         return ops.full(x, ArrayType(shape or (), dtype))
     elif kind is Number:
         value = x.as_input(dtype if is_weak(x) else x.current.dtype)
     else:
         value = as_array(x).read()
     if value.dtype is not dtype:
-        value = ops.cast(value, dtype)
+        if kind is Tracer and x.python_type is complex:
+            np.array(0j, dtype)  # unlike NumPy's own scalars, Python's complex numbers never become real
+        value = converted(value, dtype)
     return value if shape is None or value.shape == shape else ops.broadcast(value, shape)
 
 
@@ -126,8 +138,8 @@ def require_storable(x: Any, dtype: np.dtype) -> None:
         return
     if dtype.kind not in ("iu" if is_weak(x) else "i") or isinstance(x, np.ndarray) or np.can_cast(x.dtype, dtype):
         return
-    value, limits, check = ops.widen(x.read()), np.iinfo(dtype), current_trace().check
-    if is_float(x.dtype):
+    value, limits, check = ops.widen(ops.cast(x.read(), part_dtype(x.dtype))), np.iinfo(dtype), current_trace().check
+    if is_float(value.dtype):
         check(ops.apply("not_equal", value, value), value, ValueError, "cannot convert float NaN to integer")
         outside = (ops.apply("trunc", value) < float(limits.min)) | (value >= float(limits.max + 1))
     else:
@@ -144,5 +156,5 @@ def assignable(x: Any, dtype: np.dtype, shape: Shape) -> Value:
             given = given[1:]
         if len(given) > len(shape) or any(n not in (1, wanted) for n, wanted in zip(given[::-1], shape[::-1])):
             raise ValueError(f"could not broadcast input array from shape {x.shape} into shape {shape}")
-        return ops.broadcast(ops.reshape(ops.cast(x.read(), dtype), given), shape)
+        return ops.broadcast(ops.reshape(converted(x.read(), dtype), given), shape)
     return as_value(x, dtype, shape)

@@ -17,8 +17,10 @@ from tracejit.errors import Source, TraceError
 from tracejit.frontend.trace import Trace, current_trace, refuse
 from tracejit.frontend.views import Part, View, look, put, whole
 from tracejit.ir import ops
+from tracejit.ir.dtypes import part_dtype
 from tracejit.ir.graph import Shape, Value, current_builder
 from tracejit.ir.index import dense_strides
+from tracejit.ir.ops.complex import Component
 
 
 @dataclass(eq=False)
@@ -54,7 +56,8 @@ class Tracer:
         _set_storage(self, storage)
         _set_views(self, views)
         _set_shape(self, shape)
-        _set_dtype(self, storage.value.dtype)
+        dtype = storage.value.dtype
+        _set_dtype(self, part_dtype(dtype) if dtype.kind == "c" and Component in map(type, views) else dtype)
         _set_strides(self, strides)
         _set_python_type(self, python_type)
         _set_writable(self, writable)
@@ -81,7 +84,9 @@ class Tracer:
         views, kind = self.views, type(view)
         reversible = kind is Part or kind is ops.Reshape
         views = (*views[:-1], view) if reversible and views and type(views[-1]) is kind else (*views, view)
-        return Tracer(self.storage, views, shape, strides, np.ndarray, self.writable and reversible)
+        return Tracer(
+            self.storage, views, shape, strides, np.ndarray, self.writable and (reversible or kind is Component)
+        )
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -14,6 +14,7 @@ import numpy as np
 
 from tracejit.ir import ops
 from tracejit.ir.graph import INT64, ArrayType, Shape, Value
+from tracejit.ir.ops.complex import Component
 
 NEW = -1  # an axis that the base does not have
 
@@ -184,7 +185,7 @@ def whole(shape: Shape) -> Part:
     return Part(ops.Section.box((0,) * len(shape), shape), tuple(range(len(shape))), shape)
 
 
-View = Part | ops.Reshape | ops.Broadcast | ops.Window
+View = Part | Component | ops.Reshape | ops.Broadcast | ops.Window
 
 
 def look(view: View, base: Value) -> Value:
@@ -192,6 +193,8 @@ def look(view: View, base: Value) -> Value:
 
 
 def put(view: View, base: Value, seen: Value) -> Value:
+    if isinstance(view, Component):
+        return view.replaced(base, seen)
     return view.put(base, seen) if isinstance(view, Part) else ops.reshape(seen, base.shape)
 
 

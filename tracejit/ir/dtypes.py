@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 FLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
+_PARTS = {np.dtype(np.complex64): FLOAT32, np.dtype(np.complex128): np.dtype(np.float64)}
 _NUMPY_DTYPES = frozenset(np.dtype(code) for code in "?bBhHiIqQefd")
 
 
@@ -28,6 +29,24 @@ def is_bfloat16(dtype: np.dtype) -> bool:
 
 def is_float(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or is_bfloat16(dtype)
+
+
+def is_complex(dtype: np.dtype) -> bool:
+    return dtype.kind == "c"
+
+
+def is_inexact(dtype: np.dtype) -> bool:
+    """Float or complex: what has a derivative, and can be NaN."""
+    return dtype.kind in "fc" or is_bfloat16(dtype)
+
+
+def part_dtype(dtype: np.dtype) -> np.dtype:
+    """That of the real part. A real dtype is its own."""
+    return _PARTS.get(dtype, dtype)
+
+
+def complex_dtype(part: np.dtype) -> np.dtype:
+    return np.promote_types(part, np.complex64)
 
 
 def is_half(dtype: np.dtype) -> bool:

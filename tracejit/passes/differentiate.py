@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tracejit.ir import ops
-from tracejit.ir.dtypes import is_float
+from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Builder, Graph, Node, Value, building, current_builder
 
 
@@ -28,7 +28,7 @@ def linearize(graph: Graph) -> Linearization:
     with building() as builder:
         for node in graph.nodes:
             given = [tangents.get(value) for value in node.inputs]
-            if any(given) and any(is_float(value.dtype) for value in node.outputs):
+            if any(given) and any(is_inexact(value.dtype) for value in node.outputs):
                 operation = node.source.operation.removeprefix("grad ")
                 builder.source = node.source._replace(operation=f"grad {operation}")
                 results = zip(node.outputs, node.op.jvp(node, given), strict=True)

@@ -1,6 +1,7 @@
 """NumPy's functions on tracers. Importing a module registers its functions."""
 
 from tracejit.frontend.numpy_api import (  # noqa: F401
+    complex_numbers,
     creation,
     indexing,
     joining,
@@ -8,5 +9,6 @@ from tracejit.frontend.numpy_api import (  # noqa: F401
     protocols,
     reductions,
     shapes,
+    special,
     ufuncs,
 )

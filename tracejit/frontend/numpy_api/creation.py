@@ -15,7 +15,7 @@ from tracejit.frontend.operands import as_array, assignable, is_weak, python_typ
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.ir.dtypes import is_float
+from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Shape
 from tracejit.ir.index import dense_strides
 
@@ -107,7 +107,7 @@ def trace_conversions_to(kind: type) -> None:
     implements(kind)(convert)
 
 
-for _code in "?bBhHiIlLqQefd":
+for _code in "?bBhHiIlLqQefdFD":
     trace_conversions_to(np.dtype(_code).type)
 
 
@@ -118,7 +118,7 @@ def linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dty
         return call_library("linspace", np.linspace, start, stop, num, endpoint, dtype=dtype)
     sample = np.linspace(specimen(start), specimen(stop), num, endpoint)
     intervals = num - bool(endpoint)
-    if intervals < 1 or not is_float(np.dtype(dtype)):
+    if intervals < 1 or not is_inexact(np.dtype(dtype)):
         refuse("this form of `linspace` cannot be compiled with traced ends.")
     start, stop = as_array(start, sample.dtype), as_array(stop, sample.dtype)
     counts = ops.Iota(start.read().type.with_shape((num, *[1] * (sample.ndim - 1))))()

@@ -14,12 +14,21 @@ import numpy as np
 from tracejit.errors import TraceError
 from tracejit.frontend.dispatch import are_scalars, attempt, call_library, dispatch
 from tracejit.frontend.numbers import Number, compute
-from tracejit.frontend.numpy_api import creation, indexing, products, reductions, shapes, shortcuts, ufuncs
+from tracejit.frontend.numpy_api import (
+    complex_numbers,
+    creation,
+    indexing,
+    products,
+    reductions,
+    shapes,
+    shortcuts,
+    ufuncs,
+)
 from tracejit.frontend.operands import as_array, as_value, assignable, python_type, require_storable, specimen
 from tracejit.frontend.trace import current_trace, operation, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.ir.dtypes import is_float
+from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Value
 
 _ARITHMETIC: dict[str, Any] = {
@@ -86,7 +95,7 @@ def _python_operator(name: str, ufunc: np.ufunc, *operands: Any) -> Any:
         return compute(function, *operands) if is_constant else function(*map(_pinned, operands))
     if name == "pow" and type(operands[1]) is int and operands[1] == 2 and isinstance(operands[0], np.ndarray):
         return np.square(operands[0])  # which differs from np.power for booleans
-    if all(python_type(x) in (bool, int, float) for x in operands):
+    if all(python_type(x) in (bool, int, float, complex) for x in operands):
         return run_operation(ufunc.__name__, _on_python_numbers, name, ufunc, operands)
     return ufunc(*operands)
 
@@ -100,7 +109,11 @@ def _on_python_numbers(name: str, ufunc: np.ufunc, operands: tuple) -> Any:
     if name in ("truediv", "floordiv", "mod"):
         divisor = as_value(operands[1], result.dtype)
         current_trace().check(ops.apply("equal", divisor, 0), divisor, ZeroDivisionError, "float division by zero")
-    if name == "pow":
+    if name == "pow" and kind is complex:
+        base, exponent = (as_value(x, result.dtype) for x in operands)
+        undefined = ops.apply("equal", base, 0) & ops.apply("not_equal", result, result)
+        current_trace().check(undefined, exponent, ZeroDivisionError, "zero to a negative or complex power")
+    elif name == "pow":
         _check_python_power(result, *[as_value(x, result.dtype) for x in operands])
     return Tracer.holding(result, (), kind)
 
@@ -203,6 +216,8 @@ def _other_attribute(self: Tracer, name: str) -> Any:
 
 
 def _set_attribute(self: Tracer, name: str, value: Any) -> None:
+    if name in ("real", "imag"):
+        return complex_numbers.set_part(self, name, value)
     refuse(f"assigning to `.{name}` of an array cannot be compiled. Use reshape or astype.")
 
 
@@ -224,11 +239,12 @@ def to_float(x: Any) -> Any:
 
 
 def _item(self: Any, *position: Any) -> Any:
-    if not is_float(self.dtype):
+    if not is_inexact(self.dtype):
         return self.concrete("`item`").item(*position)
     specimen(self).item(*position)
     key = _gathered(position) if position else 0
-    return to_float(self[key] if type(key) is tuple else shapes.flatten(self)[key])
+    convert = complex_numbers.to_complex if self.dtype.kind == "c" else to_float
+    return convert(self[key] if type(key) is tuple else shapes.flatten(self)[key])
 
 
 def _fill(self: Tracer, value: Any) -> None:
@@ -269,7 +285,8 @@ _install(
     __deepcopy__=operation("copy", lambda self, memo: _copy(self, "K")),
     T=property(lambda self: np.transpose(self) if self.shape else self),
     mT=property(np.matrix_transpose),
-    real=property(lambda self: self),
+    real=property(operation("real", complex_numbers.real)),
+    imag=property(operation("imag", complex_numbers.imag)),
     itemsize=property(lambda self: self.dtype.itemsize),
     nbytes=property(lambda self: self.size * self.dtype.itemsize),
     reshape=lambda self, *shape, **options: dispatch(np.reshape, self, _gathered(shape), **options),
@@ -277,7 +294,7 @@ _install(
     astype=_method(np.astype),
     flatten=operation("flatten", shapes.flatten),
     copy=operation("copy", _copy),
-    conj=lambda self: self,
+    **dict.fromkeys(("conj", "conjugate"), operation("conjugate", complex_numbers.conjugated)),
     item=operation("item", _item),
     fill=operation("fill", _fill),
 )
@@ -292,6 +309,10 @@ def _number_attribute(self: Number, name: str) -> Any:
         raise AttributeError(f"'{type(self.current).__name__}' object has no attribute '{name}'")
     if name in ("shape", "ndim", "size", "dtype", "itemsize"):
         return getattr(self.current, name)
+    if name in ("real", "imag"):
+        return compute(operator.attrgetter(name), self)
+    if name == "conjugate":
+        return partial(compute, operator.methodcaller(name), self)
     if hasattr(Tracer, name) and isinstance(self.current, np.generic):
         return getattr(run_operation(name, as_array, self)[()], name)
     return getattr(self.pin(), name)

@@ -12,11 +12,12 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tracejit.frontend import strides
 from tracejit.frontend.dispatch import implements
+from tracejit.frontend.numpy_api.complex_numbers import squared_modulus
 from tracejit.frontend.operands import as_array, as_mask, as_result, assignable, specimen, supported
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.ir.dtypes import FLOAT16, FLOAT32, is_float, is_half, working_dtype
+from tracejit.ir.dtypes import FLOAT16, FLOAT32, is_half, is_inexact, working_dtype
 from tracejit.ir.graph import INT64, Shape, Value
 
 COMBINES = {
@@ -87,8 +88,8 @@ implements(np.all)(_without_dtype(np.logical_and))
 
 
 def _averaging_dtype(a: Tracer, dtype: Any) -> np.dtype:
-    dtype = np.dtype((a.dtype if is_float(a.dtype) else float) if dtype is None else dtype)
-    return dtype if is_float(dtype) else refuse("an average in integers cannot be compiled. Use a float dtype.")
+    dtype = np.dtype((a.dtype if is_inexact(a.dtype) else float) if dtype is None else dtype)
+    return dtype if is_inexact(dtype) else refuse("an average in integers cannot be compiled. Use a float dtype.")
 
 
 def _in_float32(statistic: Callable[..., Any]) -> Callable[..., Any]:
@@ -133,7 +134,7 @@ def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims:
     """Two passes. E[x^2] - E[x]^2 would cancel to noise when the mean is large."""
     a = as_array(a)
     centred = a - mean(a, axis, dtype, keepdims=True)
-    total = reduce(np.add, centred * centred, axis, _averaging_dtype(a, dtype), keepdims)
+    total = reduce(np.add, squared_modulus(centred), axis, dtype, keepdims)
     return _divided(total, float(max(_count(a, axis) - ddof, 0)))
 
 
@@ -172,9 +173,9 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     if x.dtype == FLOAT16:
         return norm(as_array(x, FLOAT32), ord, axis, keepdims).astype(FLOAT16)
     # NumPy takes bfloat16 for no float here, and converts it as it does an integer.
-    x, rank = as_array(x, x.dtype if x.dtype.kind == "f" else float), len(_axes(x, axis))
+    x, rank = as_array(x, x.dtype if x.dtype.kind in "fc" else float), len(_axes(x, axis))
     if (ord is None and (axis is None or rank <= 2)) or (rank, ord) in ((1, 2), (2, "fro")):
-        return _root(reduce(np.add, x * x, axis, None, keepdims))
+        return _root(reduce(np.add, squared_modulus(x), axis, None, keepdims))
     if rank != 1 or ord not in (1, math.inf):
         refuse(f"the norm of order {ord!r} over {rank} axes cannot be compiled. Write it out with sums.")
     return reduce(np.add if ord == 1 else np.maximum, abs(x), axis, None, keepdims)

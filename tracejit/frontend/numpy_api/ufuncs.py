@@ -20,6 +20,7 @@ from tracejit.frontend.operands import (
     as_mask,
     as_result,
     as_value,
+    converted,
     is_weak,
     python_type,
     specimen,
@@ -28,8 +29,13 @@ from tracejit.frontend.operands import (
 from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.ir.dtypes import is_float
+from tracejit.ir.dtypes import is_complex, is_float, is_half, is_inexact
 from tracejit.ir.graph import BOOL, Shape, Value
+from tracejit.ir.ops.complex import conjugate, join, parts
+from tracejit.ir.ops.scalar import TAKE_COMPLEX
+
+_FLOAT64 = np.dtype(np.float64)
+_BEYOND_EXPONENTS = 4096
 
 
 def _is_nan(x: Value) -> Value:
@@ -44,12 +50,83 @@ def _rounding(name: str) -> Callable[[Value], Value]:
     return lambda x: ops.apply(name, x) if is_float(x.dtype) else x
 
 
-def _floats_only(name: str, function: Callable[[Value], Value]) -> Callable[[Value], Value]:
-    return lambda x: function(x) if is_float(x.dtype) else refuse(f"`{name}` of integers cannot be compiled.")
+def _reciprocal(x: Value) -> Value:
+    """NumPy divides integers as floats, and casts back."""
+    return ops.apply("reciprocal", x) if is_inexact(x.dtype) else ops.cast(1 / ops.cast(x, _FLOAT64), x.dtype)
 
 
 def _magnitude(x: Value) -> Value:
-    return ops.apply("absolute", x if is_float(x.dtype) else ops.cast(x, np.dtype(float)))
+    return ops.apply("absolute", x if is_float(x.dtype) else ops.cast(x, _FLOAT64))
+
+
+def _is_infinite(x: Value) -> Value:
+    return ops.apply("equal", _magnitude(x), math.inf)
+
+
+def _is_finite(x: Value) -> Value:
+    return _magnitude(x) < math.inf
+
+
+def _modulus(z: Value) -> Value:
+    return ops.apply("modulus" if z.shape else "hypot", *parts(z))  # NumPy's scalars and arrays round differently
+
+
+def _direction(z: Value) -> Value:
+    """z / |z|. One infinite part gives a unit along its axis, and two give NaN."""
+    (x, y), length = parts(z), ops.apply("hypot", *parts(z))
+    endless, length = _is_infinite(length), ops.where(ops.apply("equal", length, 0), math.inf, length)
+
+    def part(own: Value, other: Value) -> Value:
+        at_infinity = ops.where(_is_infinite(own), ops.where(_is_infinite(other), math.nan, ops.apply("sign", own)), 0)
+        return ops.where(endless, at_infinity, ops.where(_is_infinite(length), 0, own / length))
+
+    return join(part(x, y), part(y, x))
+
+
+def _modf(x: Value) -> tuple[Value, Value]:
+    whole = ops.apply("trunc", x)
+    # Both forms keep the sign of x when they are zero, and have the derivative 1 there.
+    fraction = ops.where(ops.apply("signbit", x), -(whole - x), x - whole)
+    return ops.where(_is_infinite(x), ops.apply("copysign", 0, x), fraction), whole
+
+
+def _ldexp(x: Value, exponent: Value) -> Value:
+    bounded = ops.apply("maximum", ops.apply("minimum", exponent, _BEYOND_EXPONENTS), -_BEYOND_EXPONENTS)
+    wide = ops.widen(x)
+    return ops.cast(ops.apply("ldexp", wide, ops.cast(bounded, wide.dtype)), x.dtype)
+
+
+def _frexp(x: Value) -> tuple[Value, Value]:
+    wide = ops.widen(x)
+    exponent = ops.apply("exponent", wide)
+    return ops.cast(ops.apply("ldexp", wide, -exponent), x.dtype), ops.cast(exponent, np.dtype(np.intc))
+
+
+def _nextafter(x: Value, target: Value) -> Value:
+    if is_half(x.dtype):
+        refuse("the neighbours of 16-bit floats cannot be compiled. Use float32.")
+    return ops.apply("nextafter", x, target)
+
+
+def _spacing(x: Value) -> Value:
+    x = ops.apply("stop_gradient", x)
+    return _nextafter(x, ops.where(x < 0, -math.inf, ops.full(math.inf, x.type))) - x
+
+
+def _logaddexp2(a: Value, b: Value) -> Value:
+    dtype, a, b = a.dtype, ops.widen(a), ops.widen(b)
+    larger, smaller = ops.where(a > b, a, b), ops.where(a > b, b, a)
+    gap = ops.where(ops.apply("equal", a, b) & _is_infinite(a), 0, smaller - larger)
+    return ops.cast(larger + ops.apply("log1p", ops.apply("exp2", gap)) * math.log2(math.e), dtype)
+
+
+def _bitwise_count(x: Value) -> Value:
+    """Sums of neighbouring bits, pairs and nibbles, and then a product that adds up the bytes."""
+    width = 8 * x.dtype.itemsize
+    bits, ones = ops.cast(ops.apply("absolute", x), np.dtype(f"u{x.dtype.itemsize}")), (1 << width) - 1
+    for step, mask in ((1, ones // 3), (2, ones // 5), (4, ones // 17)):
+        bits = (bits & mask) + (ops.apply("right_shift", bits, step) & mask)
+    return ops.cast(ops.apply("right_shift", bits * (ones // 255), width - 8), np.dtype(np.uint8))
 
 
 def _power(base: Value, exponent: Value) -> Value:
@@ -78,16 +155,16 @@ def sigmoid(x: Value) -> Value:
     return ops.cast(ops.where(negative, small, 1) / (1 + small), x.dtype)
 
 
-# By ufunc name. SciPy's are here too, so that it need not be imported.
-_UFUNCS: dict[str, Callable[..., Value]] = {
+# By ufunc name, so that SciPy's can be added without importing it. One that is missing runs as a library step.
+UFUNCS: dict[str, Callable[..., Any]] = {
     **{name: partial(ops.apply, name) for name in ops.FUNCTIONS},
     **{name: _rounding(name) for name in ("floor", "ceil", "trunc")},
     "greater": operator.gt,
     "greater_equal": operator.ge,
     "positive": lambda x: x,
-    "conjugate": lambda x: x,
+    "conjugate": conjugate,
     "square": lambda x: x * x,
-    "reciprocal": _floats_only("reciprocal", lambda x: 1 / x),
+    "reciprocal": _reciprocal,
     "fabs": partial(ops.apply, "absolute"),
     "power": _power,
     "float_power": _power,
@@ -98,12 +175,31 @@ _UFUNCS: dict[str, Callable[..., Value]] = {
     "logical_xor": _truth("bitwise_xor"),
     "logical_not": _truth("invert"),
     "isnan": _is_nan,
-    "isinf": lambda x: ops.apply("equal", _magnitude(x), math.inf),
-    "isfinite": lambda x: _magnitude(x) < math.inf,
+    "isinf": _is_infinite,
+    "isfinite": _is_finite,
+    "divmod": lambda a, b: (ops.apply("floor_divide", a, b), ops.apply("remainder", a, b)),
+    "modf": _modf,
+    "frexp": _frexp,
+    "ldexp": _ldexp,
+    "nextafter": _nextafter,
+    "spacing": _spacing,
+    "logaddexp2": _logaddexp2,
+    "bitwise_count": _bitwise_count,
     **dict.fromkeys(("deg2rad", "radians"), _times(math.pi / 180)),
     **dict.fromkeys(("rad2deg", "degrees"), _times(180 / math.pi)),
     "heaviside": lambda x, middle: ops.where(ops.apply("equal", x, 0), middle, (ops.apply("sign", x) + 1) * 0.5),
     "expit": sigmoid,
+}
+_ALSO_COMPLEX = (
+    "greater greater_equal positive conjugate square float_power fmax fmin isnan "
+    "logical_and logical_or logical_xor logical_not"
+)
+_COMPLEX_UFUNCS: dict[str, Callable[..., Value]] = {
+    **{name: UFUNCS[name] for name in (*TAKE_COMPLEX, *_ALSO_COMPLEX.split())},
+    "absolute": _modulus,
+    "sign": _direction,
+    "isinf": lambda z: operator.or_(*map(_is_infinite, parts(z))),
+    "isfinite": lambda z: operator.and_(*map(_is_finite, parts(z))),
 }
 _COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 
@@ -148,10 +244,10 @@ def _compare_integers(name: str, operands: Sequence[Any], dtypes: Sequence[np.dt
         return as_value(bool(outcome), BOOL, shape)
     values = [as_value(x, dtype, shape) for x, dtype in zip(operands, dtypes)]
     if dtypes[0] == dtypes[1]:
-        return _UFUNCS[name](*values)
+        return UFUNCS[name](*values)
     signed = [dtype.kind == "i" for dtype in dtypes]
     if_negative = getattr(np, name)(*[-1 if is_signed else 0 for is_signed in signed])
-    unsigned = _UFUNCS[name](*[ops.cast(value, np.dtype(np.uint64)) for value in values])
+    unsigned = UFUNCS[name](*[ops.cast(value, np.dtype(np.uint64)) for value in values])
     return ops.where(values[signed.index(True)] < 0, bool(if_negative), unsigned)
 
 
@@ -165,12 +261,12 @@ def call_ufunc(
     **rest: Any,
 ) -> Any:
     name = ufunc.__name__
-    if name not in _UFUNCS or rest:
+    if name not in UFUNCS or rest:
         refuse(
             f"`{name}`{' with ' + ', '.join(rest) if rest else ''} cannot be compiled. Call it outside the function."
         )
-    (out,) = out or (None,)
-    if out is not None and type(out) is not Tracer:
+    outs = out or (None,) * ufunc.nout
+    if out and not all(x is None or type(x) is Tracer for x in outs):
         refuse("this writes into an array that NumPy made by itself. Make it with np.zeros, np.empty or np.array.")
     # Long loops spend their tracing time here, so one walk gathers the keys of both caches.
     operands, given, arrays = [], [], []
@@ -184,23 +280,31 @@ def call_ufunc(
             if x.shape:
                 arrays.append((x.shape, x.element_strides))
         operands.append(x)
-    dtypes = _operand_dtypes(
-        ufunc, None if dtype is None else np.dtype(dtype), casting, *given, None if out is None else out.dtype
-    )
-    mask = [] if where is True else [as_mask(where)]
-    if mask or out is not None:
-        arrays += [(x.shape, x.element_strides) for x in (*mask, out) if x is not None]
+    given += [None if x is None else x.dtype for x in outs] if out else outs
+    dtypes = _operand_dtypes(ufunc, None if dtype is None else np.dtype(dtype), casting, *given)
+    function = _COMPLEX_UFUNCS.get(name) if dtypes[0].kind == "c" else UFUNCS[name]
+    if function is None:
+        refuse(f"`{name}` of complex numbers cannot be compiled. Call it outside the function.")
+    mask = None if where is True else as_mask(where)
+    if out or mask is not None:
+        arrays += [(x.shape, x.element_strides) for x in (mask, *outs) if x is not None]
     shape, element_strides = _broadcast_layout(*arrays)
     if name in _COMPARISONS and dtypes[0].kind in "iu":
         result = _compare_integers(name, operands, dtypes, shape)
     else:
-        result = _UFUNCS[name](*map(as_value, operands, dtypes, repeat(shape)))
+        result = function(*map(as_value, operands, dtypes, repeat(shape)))
+    if type(result) is tuple:
+        return tuple(_deliver(value, element_strides, target, mask) for value, target in zip(result, outs))
+    return _deliver(result, element_strides, outs[0], mask)
+
+
+def _deliver(result: Value, element_strides: Shape, out: Any, mask: Any) -> Any:
     if out is None:
         return as_result(result, element_strides)  # where a mask leaves NumPy's result undefined, any will do
-    if shape != out.shape:
+    if (shape := result.shape) != out.shape:
         raise ValueError(f"non-broadcastable output operand with shape {out.shape} doesn't match the shape {shape}")
-    result = ops.cast(result, out.dtype)
-    out.write(ops.where(as_value(mask[0], BOOL, shape), result, out.read()) if mask else result)
+    result = converted(result, out.dtype)
+    out.write(result if mask is None else ops.where(as_value(mask, BOOL, shape), result, out.read()))
     return out
 
 
@@ -239,7 +343,20 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
 @implements(np.round, np.around)
 def round_(a: Any, decimals: int = 0) -> Any:
     a, decimals = as_array(a), operator.index(decimals)
+    if is_complex(a.dtype):
+        rounded = [as_array(round_(part, decimals)).read() for part in (a.real, a.imag)]
+        return as_result(join(*rounded), strides.compact(a.shape, a.element_strides))
     if not is_float(a.dtype):
         return np.positive(a) if decimals >= 0 and a.dtype != BOOL else refuse("this rounding cannot be compiled.")
     factor = 10.0 ** abs(decimals)
     return np.rint(a * factor) / factor if decimals >= 0 else np.rint(a / factor) * factor
+
+
+@implements(np.sinc)
+def sinc(x: Any) -> Any:
+    angle = np.pi * as_array(x)
+    # The quotient's derivatives cancel to noise near zero, where two terms of the series are exact.
+    is_small = abs(angle) < float(np.finfo(angle.dtype).eps) ** 0.25
+    safe = np.where(is_small, 1, angle)
+    result = np.where(is_small, 1 - angle * angle / 6, np.sin(safe) / safe)
+    return result if result.ndim else result[()]

@@ -50,7 +50,7 @@ class Contract(Bilinear):
         return left.with_shape([extents[label] for label in self.result])
 
     def _sum_of_products(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        return np.einsum(left, self.left, right, self.right, self.result, optimize=left.dtype.kind == "f")
+        return np.einsum(left, self.left, right, self.right, self.result, optimize=left.dtype.kind in "fc")
 
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         if position == 0:

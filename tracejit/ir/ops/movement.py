@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from tracejit.ir.dtypes import is_float, working_dtype
+from tracejit.ir.dtypes import is_inexact, working_dtype
 from tracejit.ir.graph import ArrayType, Node, Op, Shape, Value
 from tracejit.ir.index import ZERO, Coordinates, ravel, unravel
 from tracejit.ir.ops.constants import full, or_zeros
@@ -72,7 +72,7 @@ class Linear(Op):
     """Linear in its floating-point operands together, so it is its own derivative."""
 
     def jvp(self, node: Node, tangents: Sequence[Value | None]) -> list[Value | None]:
-        operands = [or_zeros(t, x) if is_float(x.dtype) else x for t, x in zip(tangents, node.inputs)]
+        operands = [or_zeros(t, x) if is_inexact(x.dtype) else x for t, x in zip(tangents, node.inputs)]
         return [self(*operands)]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.ir.dtypes import is_float, working_dtype
+from tracejit.ir.dtypes import is_float, is_inexact, working_dtype
 from tracejit.ir.graph import INT64, ArrayType, Node, Op, Shape, Value
 from tracejit.ir.ops.constants import Iota, full, or_zeros
 from tracejit.ir.ops.movement import Pad, Section, Slice, Transpose, broadcast, reshape
@@ -22,6 +22,8 @@ def identity(combine: str, dtype: np.dtype) -> Any:
         return dtype.type(combine == "multiply")
     if dtype.kind == "b":
         return dtype.type(combine == "minimum")
+    if dtype.kind == "c":
+        return dtype.type(complex(np.inf, np.inf) if combine == "minimum" else complex(-np.inf, -np.inf))
     low, high = (-np.inf, np.inf) if is_float(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return dtype.type(high if combine == "minimum" else low)
 
@@ -98,4 +100,4 @@ class Reduce(Op):
 def _attains(x: Value, extreme: Value) -> Value:
     """A NaN wins every comparison, so any NaN is the extreme."""
     equal = apply("equal", x, extreme)
-    return equal | apply("not_equal", x, x) if is_float(x.dtype) else equal
+    return equal | apply("not_equal", x, x) if is_inexact(x.dtype) else equal

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.ir.dtypes import is_float, working_dtype
+from tracejit.ir.dtypes import is_complex, is_inexact, working_dtype
 from tracejit.ir.graph import BOOL, ArrayType, Node, Op, Value, current_builder
+from tracejit.ir.ops.complex import from_parts
 from tracejit.ir.ops.constants import full
 
 # rule(tangent, result, *operands): what one operand's tangent adds to the result's.
@@ -28,6 +29,12 @@ class ScalarFunction:
 
 FUNCTIONS: dict[str, ScalarFunction] = {}
 _MAPS: dict[str, Map] = {}
+# Each is holomorphic, a selection or piecewise constant, so its rules hold for complex operands as they stand.
+TAKE_COMPLEX = frozenset(
+    "add subtract negative multiply divide reciprocal scale where maximum minimum sqrt stop_gradient exp exp2 expm1 "
+    "log log2 log10 log1p power sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh arctanh rint "
+    "less less_equal equal not_equal".split()
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +57,7 @@ class Map(Op):
         alike = operands[1:] if self.name == "where" else operands
         assert len(operands) == len(function.rules) and alike.count(last) == len(alike), (self, operands)
         assert alike is operands or operands[0] == (last.shape, BOOL), (self, operands)
+        assert last.dtype.kind != "c" or self.name in TAKE_COMPLEX, (self, operands)
         return ArrayType(last.shape, BOOL) if function.predicate else last
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
@@ -78,10 +86,10 @@ class Cast(Op):
         return ArrayType(x.shape, self.dtype)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        return x.astype(self.dtype)
+        return (x if self.dtype.kind in "bc" else x.real).astype(self.dtype)
 
     def jvp(self, node: Node, tangents: Sequence[Value | None]) -> list[Value | None]:
-        return [self(tangents[0]) if tangents[0] and is_float(self.dtype) else None]
+        return [self(tangents[0]) if tangents[0] and is_inexact(self.dtype) else None]
 
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         return cast(cotangent, node.inputs[0].dtype)
@@ -176,12 +184,30 @@ def _sqrt(x: Value) -> Value:
     return apply("sqrt", x)
 
 
+def _arcsinh_slope(y: Value, x: Value) -> Value:
+    return 1 / (_sqrt(1 + x * x) if is_complex(x.dtype) else apply("hypot", x, 1))
+
+
+def _multiply_add(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """NumPy has no such function, but where it fuses at all, it is the real part of a complex product."""
+    left, right = from_parts(a, c), from_parts(b, np.full_like(b, -1))
+    return (left.ravel() * right.ravel()).real.reshape(a.shape)
+
+
+def _ldexp(x: np.ndarray, exponent: np.ndarray) -> np.ndarray:
+    return np.ldexp(x, exponent.astype(np.int32))
+
+
 def _scale(tangent: np.ndarray, factor: np.ndarray) -> np.ndarray:
     return np.where(tangent == 0, tangent.dtype.type(0), tangent * factor)
 
 
-def _erf(x: np.ndarray) -> np.ndarray:
-    return np.vectorize(math.erf, otypes=[float])(x).astype(x.dtype)
+def _from_math(function: Callable[[float], float]) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda x: np.vectorize(function, otypes=[float])(x).astype(x.dtype)
+
+
+def _erf_slope(y: Value, x: Value) -> Value:
+    return apply("exp", -x * x) * (2 / math.pi**0.5)
 
 
 def scramble(counter: Any, first_key: Any, second_key: Any) -> Any:
@@ -206,6 +232,8 @@ _define("subtract", _same, lambda t, *_: -t)
 _define("negative", lambda t, *_: -t)
 _define("multiply", _by(lambda y, a, b: b), _by(lambda y, a, b: a))
 _define("divide", _by(lambda y, a, b: 1 / b), _by(lambda y, a, b: -y / b), cost=_DIVISION)
+_define("reciprocal", _by(lambda y, x: -y * y), cost=_DIVISION)
+_define("multiply_add", _by(lambda y, a, b, c: b), _by(lambda y, a, b, c: a), _same, evaluate=_multiply_add)
 _define("scale", _by(lambda y, a, b: b), _by(lambda y, a, b: a), evaluate=_scale)
 _define("where", None, lambda t, y, c, *_: where(c, t, 0), lambda t, y, c, *_: where(c, 0, t))
 _define("maximum", lambda t, y, a, b: _share(t, a > b, a, b), lambda t, y, a, b: _share(t, b > a, a, b))
@@ -213,6 +241,10 @@ _define("minimum", lambda t, y, a, b: _share(t, a < b, a, b), lambda t, y, a, b:
 _define("absolute", _by(lambda y, x: apply("sign", x)))
 _define("copysign", _by(lambda y, a, b: apply("sign", a) * apply("sign", y)), None)
 _define("sqrt", _by(lambda y, x: 0.5 / y), cost=_DIVISION)
+_define("nextafter", _same, None, cost=_DIVISION)
+# The exponents of these two are whole numbers within 4096 of zero, held as floats.
+_define("ldexp", lambda t, y, x, n: apply("ldexp", t, n), None, cost=_POLYNOMIAL, evaluate=_ldexp)
+_define("exponent", None, cost=_DIVISION, evaluate=lambda x: np.frexp(x)[1].astype(x.dtype))
 _define("stop_gradient", None, cost=0, evaluate=lambda x: x)
 
 _define("exp", _by(lambda y, x: y), cost=_POLYNOMIAL)
@@ -225,9 +257,10 @@ _define("log1p", _by(lambda y, x: 1 / (1 + x)), cost=_POLYNOMIAL)
 _define("tanh", _by(lambda y, x: 1 - y * y), cost=_POLYNOMIAL)
 _define("sin", _by(lambda y, x: apply("cos", x)), cost=_POLYNOMIAL)
 _define("cos", _by(lambda y, x: -apply("sin", x)), cost=_POLYNOMIAL)
-_define("erf", _by(lambda y, x: apply("exp", -x * x) * (2 / math.pi**0.5)), cost=_POLYNOMIAL, evaluate=_erf)
+_define("erf", _by(_erf_slope), cost=_POLYNOMIAL, evaluate=_from_math(math.erf))
 
 _define("power", _by(_power_by_base), _by(lambda y, x, p: scale(y, apply("log", x))), cost=_LIBRARY)
+_define("erfc", _by(lambda y, x: -_erf_slope(y, x)), cost=_LIBRARY, evaluate=_from_math(math.erfc))
 _define("cbrt", _by(lambda y, x: 1 / (3 * y * y)), cost=_LIBRARY)
 _define("tan", _by(lambda y, x: 1 + y * y), cost=_LIBRARY)
 _define("sinh", _by(lambda y, x: apply("cosh", x)), cost=_LIBRARY)
@@ -235,7 +268,7 @@ _define("cosh", _by(lambda y, x: apply("sinh", x)), cost=_LIBRARY)
 _define("arcsin", _by(lambda y, x: 1 / _sqrt((1 - x) * (1 + x))), cost=_LIBRARY)
 _define("arccos", _by(lambda y, x: -1 / _sqrt((1 - x) * (1 + x))), cost=_LIBRARY)
 _define("arctan", _by(lambda y, x: 1 / (1 + x * x)), cost=_LIBRARY)
-_define("arcsinh", _by(lambda y, x: 1 / apply("hypot", x, 1)), cost=_LIBRARY)
+_define("arcsinh", _by(_arcsinh_slope), cost=_LIBRARY)
 _define("arccosh", _by(lambda y, x: 1 / (_sqrt(x - 1) * _sqrt(x + 1))), cost=_LIBRARY)
 _define("arctanh", _by(lambda y, x: 1 / ((1 - x) * (1 + x))), cost=_LIBRARY)
 _define(
@@ -244,9 +277,10 @@ _define(
     _by(lambda y, a, b: -_over_squared_length(a, b)),
     cost=_LIBRARY,
 )
-_define(
-    "hypot", _by(lambda y, a, b: _unless_zero(y, a / y)), _by(lambda y, a, b: _unless_zero(y, b / y)), cost=_LIBRARY
-)
+_LENGTH_RULES = _by(lambda y, a, b: _unless_zero(y, a / y)), _by(lambda y, a, b: _unless_zero(y, b / y))
+_define("hypot", *_LENGTH_RULES, cost=_LIBRARY)
+# The same length by the quicker formula that NumPy has for complex arrays.
+_define("modulus", *_LENGTH_RULES, cost=_POLYNOMIAL, evaluate=lambda a, b: np.abs(from_parts(a, b)))
 _define(
     "logaddexp",
     _by(lambda y, a, b: _softmax_share(a, b)),

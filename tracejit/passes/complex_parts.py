@@ -1,0 +1,173 @@
+"""Rewrites a graph into real values only, so that no later pass or back end knows of complex numbers.
+
+Inside the graph a complex array becomes two real ones, which fuse, vectorise and update in place like any others.
+Where NumPy sees its memory, at the boundary and in library steps, it is one real array with a last axis of 2.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tracejit.ir import ops
+from tracejit.ir.dtypes import is_complex, part_dtype
+from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Node, Op, Shape, Value, building
+from tracejit.ir.ops.complex import Complex, Component, as_pairs, from_pairs
+from tracejit.ir.ops.library import Library
+from tracejit.ir.ops.movement import Linear
+from tracejit.ir.plan import Boundary
+from tracejit.passes.complex_formulas import FORMULAS, Pair
+
+Lowered = Value | Pair
+
+
+def separate_parts(boundary: Boundary) -> Boundary:
+    graph = boundary.graph
+    if not _has_complex(graph):
+        return boundary
+    inputs = [Value(_paired(value.type)) for value in graph.inputs]
+    with building() as builder:
+        separation = _Separation(builder)
+        results = separation.run(graph, [*map(separation.from_memory, inputs, graph.inputs)])
+        real = builder.finish(inputs, [*map(separation.in_memory, results)])
+    return replace(
+        boundary,
+        graph=real,
+        input_strides=tuple(map(_paired_strides, graph.inputs, boundary.input_strides)),
+        result_strides=tuple(map(_paired_strides, graph.outputs, boundary.result_strides)),
+    )
+
+
+def _has_complex(graph: Graph) -> bool:
+    dtypes = {value.dtype for node in graph.nodes for value in node.outputs} | {value.dtype for value in graph.inputs}
+    return any(map(is_complex, dtypes)) or any(_has_complex(part) for node in graph.nodes for part in node.op.regions)
+
+
+def _paired(type: ArrayType) -> ArrayType:
+    return ArrayType((*type.shape, 2), part_dtype(type.dtype)) if is_complex(type.dtype) else type
+
+
+def _paired_strides(value: Value, strides: Shape) -> Shape:
+    return (*[2 * stride for stride in strides], 1) if is_complex(value.dtype) else strides
+
+
+def _is_zero(value: Value) -> bool:
+    return isinstance(value.op, ops.Full) and not any(value.op.bits)
+
+
+@dataclass(frozen=True)
+class _OnPairs:
+    """Evaluates `op`, taking and giving its complex arrays as pairs."""
+
+    op: Op
+    paired: tuple[bool, ...]
+
+    def __call__(self, *operands: np.ndarray) -> list[np.ndarray]:
+        results = self.op.evaluate(*[from_pairs(x) if paired else x for x, paired in zip(operands, self.paired)])
+        arrays = map(np.asarray, results if isinstance(results, list) else [results])
+        return [as_pairs(array) if is_complex(array.dtype) else array for array in arrays]
+
+
+class _Separation:
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self._interleaved: dict[Pair, Value] = {}
+
+    def run(self, graph: Graph, arguments: Sequence[Lowered]) -> list[Lowered]:
+        lowered = dict(zip(graph.inputs, arguments, strict=True))
+        for node in graph.nodes:
+            self._builder.source = node.source
+            lowered.update(zip(node.outputs, self._node(node, [lowered[value] for value in node.inputs]), strict=True))
+        return [lowered[value] for value in graph.outputs]
+
+    def from_memory(self, value: Value, original: Value) -> Lowered:
+        if not is_complex(original.dtype):
+            return value
+        sections = [ops.Section.along(value.shape, len(original.shape), start, 1) for start in (0, 1)]
+        pair = Pair(*[ops.reshape(ops.Slice(section)(value), original.shape) for section in sections])
+        self._interleaved[pair] = value
+        return pair
+
+    def in_memory(self, x: Lowered) -> Value:
+        if not isinstance(x, Pair):
+            return x
+        if x not in self._interleaved:
+            # It belongs to the operation that made the parts, so that it can share their kernel.
+            asking = self._builder.source
+            self._builder.source = x.real.node.source if x.real.node else asking
+            self._interleaved[x] = ops.concat([ops.reshape(part, (*part.shape, 1)) for part in x], len(x.real.shape))
+            self._builder.source = asking
+        return self._interleaved[x]
+
+    def _node(self, node: Node, operands: list[Any]) -> Sequence[Lowered]:
+        op = node.op
+        if isinstance(op, ops.Call):
+            return self.run(op.body, operands)
+        if not any([is_complex(value.dtype) for value in node.inputs + node.outputs]):
+            if not any(map(_has_complex, op.regions)):
+                return self._builder.add(op, tuple(operands))
+        elif not op.is_library and (result := _formula(node, operands)) is not None:
+            return [result]
+        name = getattr(op, "name", None) or getattr(op, "combine", None) or type(op).__name__
+        function = _OnPairs(op, tuple(isinstance(operand, Pair) for operand in operands))
+        step = Library(str(name), function, tuple(_paired(value.type) for value in node.outputs))
+        return [*map(self.from_memory, step.results(*map(self.in_memory, operands)), node.outputs)]
+
+
+def _formula(node: Node, operands: list[Any]) -> Lowered | None:
+    op, (shape, dtype) = node.op, node.outputs[0].type
+    part = ArrayType(shape, part_dtype(dtype))
+    match op:
+        case ops.Map():
+            return FORMULAS[op.name](*operands) if op.name in FORMULAS else None
+        case ops.Full():
+            half = len(op.bits) // 2
+            return Pair(ops.Full(op.bits[:half], part)(), ops.Full(op.bits[half:], part)())
+        case ops.Const():
+            return Pair(*[ops.constant(array.copy(order="K")) for array in (op.array.real, op.array.imag)])
+        case ops.Iota():
+            return Pair(ops.Iota(part)(), ops.full(0, part))
+        case Component():
+            return operands[0][op.imaginary]  # type: ignore[no-any-return]
+        case Complex():
+            return Pair(*operands)
+        case ops.Cast():
+            return _cast(operands[0], dtype)
+        case ops.Bilinear():
+            return _product(op, *operands)
+        case ops.Pad():
+            fill = complex(op.fill)
+            return Pair(*[replace(op, fill=number)(x) for number, x in zip((fill.real, fill.imag), operands[0])])
+    if isinstance(op, Linear) or getattr(op, "combine", None) == "add":
+        return Pair(*[_linear(op, operands, which, part) for which in (0, 1)])
+    return None
+
+
+def _linear(op: Op, operands: list[Any], which: int, result: ArrayType) -> Value:
+    """Zeros stay recognisable, which lets a product skip the imaginary part of a real operand."""
+    if all(_is_zero(x[which]) for x in operands if isinstance(x, Pair)):
+        return ops.full(0, result)
+    if isinstance(op, ops.Movement) and isinstance(uniform := operands[0][which].op, ops.Full):
+        return ops.Full(uniform.bits, result)()
+    return op(*[x[which] if isinstance(x, Pair) else x for x in operands])
+
+
+def _cast(x: Lowered, dtype: np.dtype) -> Lowered:
+    if not isinstance(x, Pair):
+        real = ops.cast(x, part_dtype(dtype))
+        return Pair(real, ops.full(0, real.type))
+    if is_complex(dtype):
+        return Pair(*[ops.cast(part, part_dtype(dtype)) for part in x])
+    return ops.cast(x.real, BOOL) | ops.cast(x.imaginary, BOOL) if dtype == BOOL else ops.cast(x.real, dtype)
+
+
+def _product(op: Op, left: Pair, right: Pair) -> Pair:
+    (a, b), (c, d) = left, right
+    if _is_zero(b):
+        return Pair(op(a, c), op(a, d))
+    if _is_zero(d):
+        return Pair(op(a, c), op(b, c))
+    return Pair(op(a, c) - op(b, d), op(a, d) + op(b, c))
