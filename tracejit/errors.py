@@ -9,7 +9,7 @@ import sys
 import sysconfig
 import traceback
 from functools import lru_cache
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ import numpy as np
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _LIBRARIES = (_PACKAGE, os.path.dirname(np.__file__) + os.sep, "<frozen ", "<tracejit ")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_POSITIONS: dict[int, tuple[list[tuple[int, int]], CodeType]] = {}
 
 
 class Source(NamedTuple):
@@ -26,7 +27,7 @@ class Source(NamedTuple):
     line: int = 0
     function: str = ""
     operation: str = ""
-    instruction: int = 0  # tells apart the operations of one line
+    expression: int = 0  # tells apart the operations of one line
 
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}"
@@ -69,12 +70,24 @@ def is_user_file(name: str) -> bool:
     return not name.startswith(_LIBRARIES) and f"-packages{os.sep}scipy{os.sep}" not in name
 
 
+def _positions(code: CodeType) -> list[tuple[int, int]]:
+    """Each instruction's line, and a number for its expression. Offsets would shift as the code warms up."""
+    if (known := _POSITIONS.get(id(code))) is None:
+        if len(_POSITIONS) > 1024:
+            _POSITIONS.clear()
+        numbers: dict[tuple, int] = {}
+        found = [(span[0] or 0, numbers.setdefault(span, len(numbers))) for span in code.co_positions()]
+        known = _POSITIONS[id(code)] = found, code  # which keeps its id from being reused
+    return known[0]
+
+
 def user_source(operation: str = "") -> Source:
     """The innermost line on the stack that is not library code."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if is_user_file((code := frame.f_code).co_filename):
-            return tuple.__new__(Source, (code.co_filename, frame.f_lineno, code.co_name, operation, frame.f_lasti))
+            line, expression = _positions(code)[frame.f_lasti >> 1]
+            return tuple.__new__(Source, (code.co_filename, line, code.co_name, operation, expression))
         frame = frame.f_back
     return Source(operation=operation)
 

@@ -61,6 +61,8 @@ class Sites:
         is_network = any(type(node.op) is ops.Conv for node in graph.nodes)
         least = _NETWORK_LOOP_VISITS if is_network else _LOOP_VISITS
         self.looping = {source for source, count in visits.items() if count >= least}
+        # What a loop has collected is often joined in one go.
+        self.looping |= {node.source for node in graph.nodes if len(node.inputs) >= least}
         self._forms: dict[tuple, set[Hashable]] = defaultdict(set)
         shapes: dict[tuple, set[Shape]] = defaultdict(set)
         for node in graph.nodes if self.looping else ():

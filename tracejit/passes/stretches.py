@@ -186,7 +186,9 @@ class _Cutter:
         if loops != self._loops:
             self._close()
         if loops and self._visited.setdefault(source, source) is not source:  # the next iteration begins
-            if shape != self._common_shape or len(self._open) >= _MOST_UNROLLED:
+            # Iterations are worth joining while each one's result is only the next one's operand.
+            feeds_next = self._last_use[self._open[-1][0].outputs[0]] < self._position + 4 * _MOST_UNROLLED
+            if shape != self._common_shape or len(self._open) >= _MOST_UNROLLED or not feeds_next:
                 self._close()
             self._visited = {source: source}
         if not self._open:
