@@ -53,7 +53,7 @@ def _mixes_numbers(args: tuple, kwargs: dict) -> bool:
 
 
 def are_scalars(values: Any) -> bool:
-    return all(type(x) in (Number, int, float, bool) or issubclass(type(x), np.generic) for x in values)
+    return all(type(x) in (Number, int, float, complex, bool) or issubclass(type(x), np.generic) for x in values)
 
 
 def attempt(name: str, compiled: Callable[..., Any], function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:

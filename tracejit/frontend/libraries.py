@@ -21,8 +21,10 @@ import numpy as np
 from tracejit.errors import is_user_file
 from tracejit.frontend.dispatch import IMPLEMENTATIONS, call_library, dispatch
 from tracejit.frontend.numbers import Number, compute
+from tracejit.frontend.numpy_api.complex_numbers import to_complex
 from tracejit.frontend.numpy_api.creation import trace_conversions_to
 from tracejit.frontend.numpy_api.protocols import to_float
+from tracejit.frontend.numpy_api.special import recognise
 from tracejit.frontend.operands import as_array, python_type, specimen, traced_within
 from tracejit.frontend.trace import operation, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
@@ -146,6 +148,7 @@ def _asking_a_specimen(question: Callable[[Any, Any], bool]) -> Callable[[Any, A
 
 CALLED_BUILTINS: dict[str, Callable[..., Any]] = {
     "float": operation("float", lambda x=0.0: to_float(x)),
+    "complex": operation("complex", to_complex),
     "int": _converter(int),
     "type": _type,
     "hasattr": _asking_a_specimen(hasattr),
@@ -202,6 +205,8 @@ def stand_in(member: Any, module_name: str, name: str, called: bool = False) -> 
         return untraceable(member, f"`{module_name}.{name}`")
     if isinstance(member, type) and member is bfloat16_type():
         trace_conversions_to(member)  # only now, since it may have been loaded after this package
+    if package == "scipy":
+        recognise(member)
     if member is np.errstate:
         return _error_state
     if package in _TRANSPARENT or (isinstance(member, type) and not (called and member in IMPLEMENTATIONS)):
