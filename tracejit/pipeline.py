@@ -19,6 +19,7 @@ from tracejit.ir.interpret import interpret
 from tracejit.ir.loops import Kernel
 from tracejit.ir.plan import Boundary, Launch, Plan
 from tracejit.ir.target import Target
+from tracejit.passes.complex_parts import separate_parts
 from tracejit.passes.flatten import flatten
 from tracejit.passes.fuse import fuse
 from tracejit.passes.layout import assign_layouts, pack_operands
@@ -34,6 +35,7 @@ from tracejit.runtime.cuda.launch import LoadedCubin, time_kernel
 from tracejit.runtime.cuda.program import CudaProgram
 from tracejit.runtime.loader import Counts, LoadedCode, load, load_all
 from tracejit.runtime.memory import allocator
+from tracejit.runtime.pairs import with_complex_arrays
 from tracejit.runtime.pool import thread_pool
 from tracejit.runtime.program import Program
 
@@ -43,6 +45,7 @@ os.register_at_fork(before=compiling.acquire, after_in_parent=compiling.release,
 
 
 def optimize(boundary: Boundary) -> Boundary:
+    boundary = separate_parts(boundary)
     return replace(boundary, graph=simplify(boundary.graph))
 
 
@@ -77,8 +80,11 @@ class Placement(NamedTuple):
 
 
 def build(boundary: Boundary, placement: Placement, counts: Counts) -> Callable[..., list[Any]]:
-    if placement.device == "cuda":
-        return _build_for_cuda(boundary, placement, counts)
+    for_device = _build_for_cuda if placement.device == "cuda" else _build_for_cpu
+    return with_complex_arrays(for_device(boundary, placement, counts), boundary)
+
+
+def _build_for_cpu(boundary: Boundary, placement: Placement, counts: Counts) -> Callable[..., list[Any]]:
     target = host_target()
     plan = make_plan(optimize(boundary), target, placement.precision)
     distinct = plan.distinct_launches()
