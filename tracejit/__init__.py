@@ -2,6 +2,7 @@
 
 from tracejit import nn, optim
 from tracejit.api import compile, devices, to_device
+from tracejit.compiled import RetraceWarning
 from tracejit.config import VERSION as __version__
 from tracejit.errors import DeviceError, FallbackWarning, TraceError
 from tracejit.gradients import grad, value_and_grad, vjp
@@ -10,6 +11,7 @@ from tracejit.tree import freeze
 __all__ = [
     "DeviceError",
     "FallbackWarning",
+    "RetraceWarning",
     "TraceError",
     "__version__",
     "compile",

@@ -8,22 +8,41 @@ import sys
 import types
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tracejit import config, pipeline
-from tracejit.errors import DeviceError, FallbackWarning, Source, TraceError, user_source
+from tracejit.errors import DeviceError, FallbackWarning, Source, TraceError, is_user_file, user_source
 from tracejit.explain import Report, explain
 from tracejit.frontend.capture import History
-from tracejit.frontend.recording import Recording, record
-from tracejit.frontend.script import MISS
-from tracejit.frontend.trace import active_trace
+from tracejit.frontend.paths import Diverged, Path
+from tracejit.frontend.recording import Overruled, Recording, record
+from tracejit.frontend.script import MISS, REFUSED, Script
+from tracejit.frontend.trace import Trace, active_trace
 from tracejit.frontend.wrapper import Wrapper
-from tracejit.runtime.cuda.arrays import as_device_array
+from tracejit.ir.plan import Boundary
+from tracejit.runtime.cuda.arrays import DeviceArray, as_device_array, copy_span, to_gpu
+from tracejit.runtime.cuda.driver import gpu
 from tracejit.runtime.loader import Counts
 
-_MOST_ATTEMPTS = 4  # to find a trace among those that other threads add
+_MOST_ATTEMPTS = 3  # at tracing one call, whose guards may fail because kernels round otherwise than NumPy
 _MOST_TRACES = 256  # for one function; the least recently used goes first
+# Further paths are compiled for a function that NumPy could run instead, and for one that it could not or may not.
+_MOST_PATHS, _MOST_NEEDED_PATHS = 24, 128
+_NODES_IN_A_PATH = 20_000  # a longer one counts as several
+_HITS_FOR_A_PATH = 32  # so many cached calls pay for one more, or excuse one more trace
+_QUIET_TRACES = 20
+_PATIENCE = 3  # how often a refusal on one path is met before other paths are taken to meet it too
+
+_active_trace = active_trace.get
+
+
+class RetraceWarning(UserWarning):
+    """A function is traced again and again, which costs far more than running it."""
 
 
 class CacheInfo(NamedTuple):
@@ -33,11 +52,68 @@ class CacheInfo(NamedTuple):
     loaded: int  # kernels read from disk
 
 
-class _Entry(NamedTuple):
+@dataclass(eq=False)
+class _Entry:
     call: Callable[..., Any]
+    script: Script
+    path: Path
     refusal: TraceError | None
     frozen: list[weakref.ref]
     has_device_arrays: bool  # which NumPy cannot be given
+
+
+class _Search:
+    """What one call has learnt from the traces that it tried."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> None:
+        self.call = function, args, kwargs
+        self.tried: set[_Entry] = set()
+        self.furthest: Diverged | None = None
+        self.refusal: TraceError | None = None
+        self.has_device_arrays = False
+
+    def learn(self, entry: _Entry, outcome: Any) -> bool:
+        """Whether that settles the call, with a result or with a refusal."""
+        self.tried.add(entry)
+        if outcome is MISS:
+            return False
+        self.has_device_arrays = entry.has_device_arrays
+        if type(outcome) is _Stopped and isinstance(outcome.reason, Diverged):
+            if self.furthest is None or len(outcome.reason.start) >= len(self.furthest.start):
+                self.furthest = outcome.reason
+            return False
+        if outcome is REFUSED or type(outcome) is _Stopped:
+            self.refusal = entry.refusal or outcome.reason
+        return True
+
+    def attempt(self, entry: _Entry) -> Any:
+        """The result, None for a refusal, or MISS."""
+        try:
+            outcome = entry.call(*self.call)
+        except (Diverged, TraceError) as reason:
+            outcome = _Stopped(reason.with_traceback(None))
+        return outcome if self.learn(entry, outcome) else MISS
+
+    def choose(self, entries: tuple[_Entry, ...]) -> _Entry | None:
+        """Of the paths that are left the longest goes first, since it shows where a shorter loop ends."""
+        left = [entry for entry in entries if entry not in self.tried]
+        if self.furthest is not None:
+            left = [entry for entry in left if self.furthest.allows(entry.path)]
+            return max(left, key=lambda entry: (entry.refusal is None, len(entry.path)), default=None)
+        return left[0] if left else None
+
+
+class _Stopped(NamedTuple):
+    """Before anything was written: a guard failed, say, or arguments overlap."""
+
+    reason: Any
+
+
+def _no_trace(function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    return MISS
+
+
+_NO_ENTRY = _Entry(_no_trace, Script(), (), None, [], False)
 
 
 class Compiled(Wrapper):
@@ -56,48 +132,63 @@ class Compiled(Wrapper):
         self.device = device
         self._strict, self.needs_trace, self._disabled = strict, needs_trace, config.disabled()
         self._entries: tuple[_Entry, ...] = ()  # replaced whole, so that calls need no lock
+        self._latest = _NO_ENTRY
         self._history = History()
-        self._warned: set[Source] = set()
+        self._warned: set[Source | None] = set()
+        self._refusals: Counter[Source] = Counter()
         self._counts, self._hits, self._misses = Counts(), 0, 0
+        self._paths, self._signatures = 0.0, 0  # traced because a guard on a value failed, and for other reasons
+        self._instability: TraceError | None = None  # once no more paths are compiled
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if active_trace.get() is not None or (self._disabled and not self.needs_trace):
+        if _active_trace() is not None:
             return super().__call__(*args, **kwargs)
-        entries = self._entries
-        for entry in entries:
-            if (result := self._attempt(entry, args, kwargs)) is not MISS:
-                self._hits += 1
-                if entry is not entries[0]:
-                    self._entries = (entry, *[other for other in self._entries if other is not entry])
-                return result
-        return self._call_anew(entries, args, kwargs)
-
-    def _call_anew(self, tried: tuple[_Entry, ...], args: tuple, kwargs: dict) -> Any:
-        for attempt in range(_MOST_ATTEMPTS):
-            with pipeline.compiling, config.few_collections():
-                # Another thread may have traced this very signature while we waited.
-                untried = [entry for entry in self._entries if entry not in tried]
-                if not untried or attempt == _MOST_ATTEMPTS - 1:
-                    untried = [self._add(args, kwargs)]
-            for entry in untried:
-                if (result := self._attempt(entry, args, kwargs)) is not MISS:
-                    return result
-            tried += tuple(untried)
-        raise TraceError("what the function reads keeps changing while it is traced. Pass it in as an argument.")
-
-    def _attempt(self, entry: _Entry, args: tuple, kwargs: dict) -> Any:
+        entry = self._latest
         try:
-            result, refusal = entry.call(self.function, args, kwargs), entry.refusal
-        except TraceError as error:  # arguments overlap, say, which is found before anything is written
-            result, refusal = None, error
-        if refusal is None or result is MISS:
-            return result
-        if self._strict or entry.has_device_arrays:
-            raise TraceError(*refusal.args)
-        return self._fall_back(refusal, args, kwargs)
+            outcome = entry.call(self.function, args, kwargs)
+            if outcome is not MISS:
+                self._hits += 1
+                return outcome
+        except (Diverged, TraceError) as reason:
+            outcome = _Stopped(reason.with_traceback(None))
+        if self._disabled and not self.needs_trace:
+            return self.function(*args, **kwargs)
+        search = _Search(self.function, args, kwargs)
+        if not search.learn(entry, outcome):
+            outcome = self._look_further(search)
+        return outcome if search.refusal is None else self._fall_back(search)
 
-    def _record(self, args: tuple, kwargs: dict, history: History) -> Recording:
-        return record(self.function, args, kwargs, history, as_device_array, rehearse=not self.needs_trace)
+    def _look_further(self, search: _Search) -> Any:
+        attempts = 0
+        while True:
+            entries = self._entries
+            while (entry := search.choose(entries)) is not None:
+                if (outcome := search.attempt(entry)) is not MISS:
+                    self._hits += not attempts
+                    self._promote(entry)
+                    return outcome
+            if attempts == _MOST_ATTEMPTS or (search.furthest and not attempts and self._stops_compiling(search)):
+                return self._run_slowly(search) if search.refusal is None else None
+            with pipeline.compiling, config.few_collections():
+                if self._entries is not entries:  # another thread may have traced this very call while we waited
+                    continue
+                try:
+                    entry = self._add(search)
+                except Overruled:
+                    return self._run_slowly(search)
+            attempts += 1
+            if (outcome := search.attempt(entry)) is not MISS:
+                return outcome
+
+    def _promote(self, entry: _Entry) -> None:
+        if entry.refusal is None:
+            self._latest = entry
+        if entry.refusal is None or not entry.path:
+            self._entries = (entry, *[other for other in self._entries if other is not entry])
+
+    def _record(self, args: tuple, kwargs: dict, history: History, **options: Any) -> Recording:
+        new_trace = functools.partial(Trace, **options)
+        return record(self.function, args, kwargs, history, as_device_array, not self.needs_trace, new_trace)
 
     def _placement(self, recording: Recording) -> pipeline.Placement:
         if recording.has_device_arrays and (self.device == "cpu" or self._disabled):
@@ -109,26 +200,95 @@ class Compiled(Wrapper):
         device = self.device or ("cuda" if recording.has_device_arrays else "cpu")
         return pipeline.Placement(device, precision, recording.has_device_arrays)
 
-    def _add(self, args: tuple, kwargs: dict) -> _Entry:
-        recording = self._record(args, kwargs, self._history)
+    def _add(self, search: _Search) -> _Entry:
+        if search.furthest is None:
+            self._count_signature(search)
+        recording = self._record(
+            *search.call[1:], self._history, forced=search.furthest.start if search.furthest else ()
+        )
         self._misses += 1
         program, placement = None, self._placement(recording)
         if boundary := recording.boundary:
             program = (
                 pipeline.interpreted(boundary) if self._disabled else pipeline.build(boundary, placement, self._counts)
             )
-        entry = _Entry(recording.bind(program), recording.refusal, recording.frozen, recording.has_device_arrays)
+        if search.furthest is not None:
+            self._paths += 1 + (len(boundary.graph.nodes) / _NODES_IN_A_PATH if boundary else 0)
+        entry = _entry(recording, program)
         alive = [other for other in self._entries if all(array() is not None for array in other.frozen)]
-        self._entries = (entry, *alive[: _MOST_TRACES - 1])
+        alive = alive[: _MOST_TRACES - 1]
+        if entry.refusal is None or not entry.path:
+            self._entries = (entry, *alive)
+            self._latest = _NO_ENTRY if entry.refusal else entry
+        else:
+            # With no program it cannot check its guards, and stands for every path that has no trace.
+            self._refusals[entry.refusal.source] += 1
+            if recording.is_too_long or (self._refusals[entry.refusal.source] >= _PATIENCE and not self._strict):
+                self._entries = (*alive, entry)
         return entry
 
-    def _fall_back(self, refusal: TraceError, args: tuple, kwargs: dict) -> Any:
-        if refusal.source not in self._warned:
-            name = getattr(self, "__qualname__", "The function")
-            message = f"{refusal} `{name}` runs in NumPy instead."
-            warnings.warn_explicit(message, FallbackWarning, refusal.source.file, refusal.source.line)
-            self._warned.add(refusal.source)  # only now, since a filter may have made the warning an error
-        return self.function(*args, **kwargs)
+    def _count_signature(self, search: _Search) -> None:
+        self._signatures += 1
+        is_churning = self._signatures > _QUIET_TRACES + self._hits // _HITS_FOR_A_PATH
+        if is_churning and None not in self._warned and self._entries and self._is_users():
+            cause = self._entries[0].script.cause_of_miss(*search.call) or "what it reads changes"
+            message = (
+                f"`{self._name()}` has been traced {self._signatures} times, most recently because {cause}. "
+                "Keep that the same from call to call, or pass what varies as an array of a fixed shape."
+            )
+            self._warn_once(None, message, RetraceWarning, user_source())
+
+    def _is_users(self) -> bool:
+        return is_user_file(getattr(sys.modules.get(self.__module__), "__file__", None) or "")
+
+    def _stops_compiling(self, search: _Search) -> bool:
+        """Whether paths have changed too often. If NumPy is to take over, the search is given its refusal."""
+        assert search.furthest is not None
+        must_trace = self.needs_trace or search.has_device_arrays
+        most = _MOST_NEEDED_PATHS if self._strict or must_trace else _MOST_PATHS
+        if self._instability is None:
+            if self._paths < most + self._hits // _HITS_FOR_A_PATH:
+                return False
+            self._instability = TraceError(
+                "the path taken here keeps changing from call to call, so no more paths are compiled. Select with "
+                "np.where, or decorate the body of the loop and leave the test in plain Python.",
+                search.furthest.source,
+            )
+        if self.needs_trace or (must_trace and not self._strict):
+            message = f"{self._instability} `{self._name()}` is traced and interpreted on other paths, which is slow."
+            self._warn_once(self._instability.source, message, RetraceWarning, self._instability.source)
+        else:
+            search.refusal = self._instability
+        return True
+
+    def _run_slowly(self, search: _Search) -> Any:
+        """Trace this one call and run its graph in NumPy, which has no guards to fail."""
+        with pipeline.compiling, config.few_collections():
+            recording = self._record(*search.call[1:], self._history, single_use=True)
+        keeps_results = self._placement(recording).keeps_results
+        program = recording.boundary and (_interpreted_on_host if keeps_results else pipeline.interpreted)(
+            recording.boundary
+        )
+        if (outcome := search.attempt(_entry(recording, program))) is MISS:
+            raise TraceError("what the function reads keeps changing while it is traced. Pass it in as an argument.")
+        return outcome
+
+    def _name(self) -> str:
+        return getattr(self, "__qualname__", "The function")
+
+    def _warn_once(self, key: Source | None, message: str, category: type[Warning], source: Source) -> None:
+        if key not in self._warned:
+            warnings.warn_explicit(message, category, source.file, source.line)
+            self._warned.add(key)  # only now, since a filter may have made the warning an error
+
+    def _fall_back(self, search: _Search) -> Any:
+        refusal, (function, args, kwargs) = search.refusal, search.call
+        assert refusal is not None
+        if self._strict or search.has_device_arrays:
+            raise TraceError(*refusal.args)
+        if (line := Source(*refusal.source[:2])) not in self._warned:
+            self._warn_once(line, f"{refusal} `{self._name()}` runs in NumPy instead.", FallbackWarning, line)
+        return function(*args, **kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -156,6 +316,29 @@ class Compiled(Wrapper):
 
     def __repr__(self) -> str:
         return f"<compiled {getattr(self, '__qualname__', self.function)}>"
+
+
+def _entry(recording: Recording, program: Callable[..., Any] | None) -> _Entry:
+    call, script = recording.bind(program), recording.script
+    return _Entry(call, script, recording.path, recording.refusal, recording.frozen, recording.has_device_arrays)
+
+
+def _interpreted_on_host(boundary: Boundary) -> Callable[..., list[Any]]:
+    """`pipeline.interpreted` for a call that has arrays on the GPU."""
+    program = pipeline.interpreted(boundary)
+
+    def run(*inputs: Any) -> list[Any]:
+        copies = [np.asarray(array) for array in inputs]
+        results = [*map(to_gpu, program(*copies))]
+        for position in boundary.written:
+            if type(target := inputs[position]) is DeviceArray:
+                merged = np.asarray(target)  # anew, since its gaps may hold another argument
+                merged[...] = copies[position]
+                with gpu().current(), gpu().borrowing([target.stream]) as stream:
+                    copy_span(target, merged, stream)
+        return results
+
+    return run
 
 
 class _Method(functools.partial):

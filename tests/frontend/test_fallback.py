@@ -44,7 +44,6 @@ REFUSED = {
     "whether it is callable": lambda x: callable(COUNTER),
     "mutable enumeration": lambda x: x + Preset.MUTABLE.value[0],
     "identity": lambda x: id(x + 1),
-    "branch": lambda x: x if x.sum() > 0 else -x,
     "complex": lambda x: x * 1j,
 }
 

@@ -69,6 +69,7 @@ _BY_IDENTITY = (
     *map(type, (np.s_, np.mgrid, sys.float_info, sys.version_info)),
 )
 _LONG_LIST = 64  # of numbers, beyond which it is compared as a whole instead of traced one by one
+_ASSERTION_HELPERS = "_pytest.assertion.rewrite"  # which a failing `assert` in a test module calls for its message
 _CACHED_FUNCTION = type(functools.cache(id))
 
 
@@ -150,7 +151,8 @@ class World:
     def lift(self, real: Any, expression: str, label: str) -> Any:
         """The copy of `real`, which the script reaches by `expression`. `label` is the same in every trace."""
         try:
-            return self._lift(real, self.script.assign(expression), label)
+            self.script.labels.setdefault(name := self.script.assign(expression), label)
+            return self._lift(real, name, label)
         except (TraceError, DeviceError, MemoryError):
             raise
         except Exception as error:  # it is not the user's mistake, and must not be raised as one
@@ -214,14 +216,16 @@ class World:
     def _input(self, real: Any, name: str) -> Any:
         dtype = self.script.constant(real.dtype)
         self.script.require(
-            f"{name}.shape == {real.shape} and {name}.dtype == {dtype} and {name}.strides == {real.strides}"
+            f"{name}.shape == {real.shape} and {name}.dtype == {dtype} and {name}.strides == {real.strides}",
+            "the shape, dtype or layout of {} changes",
         )
         if real.dtype not in DTYPES or any(stride % real.itemsize for stride in real.strides):
             problem = f"the dtype {real.dtype}" if real.dtype not in DTYPES else "a field of a packed record"
             message = f"{problem} cannot be compiled. Convert the array to a native integer, float32 or float64 one."
             return Tripwire(real, message)
         strides = tuple(stride // real.itemsize for stride in real.strides)
-        value = self.trace.input(name, ArrayType(real.shape, real.dtype), strides)
+        contents = real if isinstance(real, np.ndarray) else None
+        value = self.trace.input(name, ArrayType(real.shape, real.dtype), strides, contents)
         self.arrays[name] = Tracer.holding(value, strides, writable=real.flags.writeable)
         return self.arrays[name]
 
@@ -283,6 +287,8 @@ class World:
         return copy
 
     def _module(self, real: types.ModuleType, name: str) -> Any:
+        if self._rehearsal and real.__name__ == _ASSERTION_HELPERS:
+            return real
         if not is_library(real.__name__):
             return UserModule(real.__name__, self._globals(vars(real)))
 
@@ -369,7 +375,7 @@ class World:
         if owner is not None and not isinstance(owner, types.ModuleType | type):
             self.script.require(f"{name}.__name__ == {real.__name__!r}")
             copy = self.lift(owner, f"{name}.__self__", label)
-            return copy if is_tripwire(copy) else getattr(copy, real.__name__)
+            return copy if is_tripwire(copy) and type(copy) is not CapturedGenerator else getattr(copy, real.__name__)
         self.script.require(f"{name} == {self.script.constant(real)}")
         module = getattr(real, "__module__", None) or getattr(
             owner or getattr(real, "__objclass__", None), "__module__", ""
@@ -380,6 +386,9 @@ class World:
     def _method(self, real: types.MethodType, name: str, label: str) -> Any:
         self.require_type(name, real)
         owner = self.lift(real.__self__, f"{name}.__self__", label)
+        if type(owner) is CapturedGenerator:
+            self.script.require(f"{name}.__func__ is {self.script.constant(real.__func__)}")
+            return getattr(owner, real.__name__)
         if is_tripwire(owner):
             return owner
         return types.MethodType(self.lift(real.__func__, f"{name}.__func__", label), owner)

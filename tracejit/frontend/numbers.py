@@ -19,7 +19,9 @@ _KEEPS_TYPE = (operator.add, operator.sub, operator.mul, operator.truediv, opera
 
 
 def is_number_type(kind: type) -> bool:
-    return kind in (int, float) or (issubclass(kind, np.generic) and kind is not np.bool_ and np.dtype(kind) in DTYPES)
+    if kind in (int, float, complex):
+        return True
+    return issubclass(kind, np.generic) and kind is not np.bool_ and np.dtype(kind) in DTYPES
 
 
 class Number:
@@ -39,7 +41,7 @@ class Number:
         if not self.is_pinned and self.trace is active_trace.get():
             self.is_pinned = True
             # Equality alone would confuse the two zeros and never match a NaN.
-            exact = self.current != 0 and self.current == self.current
+            exact = self.current != 0 and self.current == self.current and not np.iscomplexobj(self.current)
             subject, wanted = (self.name, self.current) if exact else (f"repr({self.name})", repr(self.current))
             self.trace.script.require(f"{subject} == {self.trace.script.constant(wanted)}")
         return self.current

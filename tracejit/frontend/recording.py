@@ -6,7 +6,7 @@ import contextvars
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,14 +14,18 @@ from typing import Any
 import numpy as np
 
 from tracejit.errors import Source, TraceError, error_source, is_raised_by_user, locate
+from tracejit.frontend import conversions  # noqa: F401
 from tracejit.frontend.capture import DeviceView, History, World
+from tracejit.frontend.generators import checkpoint
 from tracejit.frontend.holders import LogHolder
 from tracejit.frontend.overlap import overlaps_itself, require_apart
+from tracejit.frontend.paths import Path, fail
 from tracejit.frontend.results import Results
 from tracejit.frontend.script import Script
-from tracejit.frontend.trace import Trace, active_trace, refuse
+from tracejit.frontend.trace import MOST_OPERATIONS, CheckFailed, Trace, active_trace, refuse
 from tracejit.ir import ops
 from tracejit.ir.graph import building
+from tracejit.ir.index import dense_strides
 from tracejit.ir.plan import Boundary
 
 
@@ -36,6 +40,8 @@ class Recording:
     result: str | None = field(default=None, repr=False)
     has_device_arrays: bool = False
     needs_highest: bool = False
+    path: Path = ()
+    is_too_long: bool = False
 
     def bind(self, program: Callable[..., list[np.ndarray]] | None) -> Callable[..., Any]:
         """call(function, args, kwargs), which returns MISS when a guard fails."""
@@ -43,20 +49,34 @@ class Recording:
         return self.script.finish(self.result)
 
 
+class Overruled(Exception):
+    """The path that a trace was made to follow, against NumPy's rounding, leads to an error or a refusal."""
+
+
 def record(
-    function: Callable[..., Any], args: tuple, kwargs: dict, history: History, device_view: DeviceView, rehearse: bool
+    function: Callable[..., Any],
+    args: tuple,
+    kwargs: dict,
+    history: History,
+    device_view: DeviceView,
+    rehearse: bool,
+    new_trace: Callable[[], Trace] = Trace,
 ) -> Recording:
     """Nothing of the user's is changed. A mistake in the function raises what it would have without us.
 
     With `rehearse`, an unexpected error is checked against a run in plain NumPy, since it may be ours.
     """
     while True:
-        world = World(Trace(), history, device_view)
+        world = World(trace := new_trace(), history, device_view)
         rehearsal = partial(World, Trace(), History(), device_view, rehearsal=True) if rehearse else None
-        recording = _attempt(world, function, args, kwargs, rehearsal)
-        recording.has_device_arrays, recording.needs_highest = world.has_device_arrays, world.trace.needs_highest
-        misjudged = {holder.label for holder in world.holders if isinstance(holder, LogHolder) and holder.was_read}
-        world.release()
+        try:
+            recording = _attempt(world, function, args, kwargs, rehearsal)
+            misjudged = {holder.label for holder in world.holders if isinstance(holder, LogHolder) and holder.was_read}
+        finally:
+            world.release()
+            trace.release()
+        recording.has_device_arrays, recording.needs_highest = world.has_device_arrays, trace.needs_highest
+        recording.path, recording.is_too_long = tuple(trace.path), trace.operations > MOST_OPERATIONS
         if not misjudged:
             return recording
         history.read_lists |= misjudged
@@ -74,13 +94,23 @@ def _attempt(
                 return _finish(world, result)
     except TraceError as refusal:
         trace.refusal = trace.refusal or refusal
+    except CheckFailed as failure:
+        if not trace.was_overruled:
+            raise failure.args[0] from None
     except Exception as error:
-        if trace.refusal is None:
-            trace.refusal = rehearsal and _blame(error, rehearsal(), function, args, kwargs)
-        if trace.refusal is None:
-            raise locate(error) from error.__cause__
+        if trace.refusal is None and not trace.was_overruled:
+            trace.refusal = rehearsal and _blame(error, _rehearse(rehearsal(), function, args, kwargs))
+            if trace.refusal is None:
+                raise locate(error) from error.__cause__
     finally:
         active_trace.reset(token)
+    if trace.was_overruled or trace.refusal is None:
+        raise Overruled
+    if trace.path and rehearsal and trace.operations <= MOST_OPERATIONS:
+        # What was refused may be no more than the making of a message, on the way to a `raise`.
+        real = _rehearse(rehearsal(), function, args, kwargs)
+        if real is not None and is_raised_by_user(real):
+            raise real
     # The refusal is kept with the trace, and its frames would keep the arguments with it.
     trace.refusal.__traceback__ = trace.refusal.__context__ = None
     return Recording(trace.script, world.frozen, refusal=trace.refusal)
@@ -88,6 +118,7 @@ def _attempt(
 
 def _run(world: World, function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     script = world.script
+    script.start(function, args, kwargs)
     names = script.unpack("args", len(args))
     lifted = [world.lift(item, name, f"argument {number}") for number, (item, name) in enumerate(zip(args, names))]
     script.require(f"list(kwargs) == {list(kwargs)!r}" if kwargs else "not kwargs")
@@ -95,32 +126,32 @@ def _run(world: World, function: Callable[..., Any], args: tuple, kwargs: dict) 
     return world.lift(function, "function", "function")(*lifted, **keywords)
 
 
-def _blame(
-    error: Exception, rehearsal: World, function: Callable[..., Any], args: tuple, kwargs: dict
-) -> TraceError | None:
-    """A refusal if NumPy has no quarrel with the function. None if it raises the same kind of error."""
+def _rehearse(world: World, function: Callable[..., Any], args: tuple, kwargs: dict) -> Exception | None:
+    """What the function raises in NumPy. A TraceError means that the rehearsal cannot tell."""
 
     def rehearse() -> None:
         active_trace.set(None)
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
-            _run(rehearsal, function, args, kwargs)
+            _run(world, function, args, kwargs)
 
     try:
         contextvars.copy_context().run(rehearse)
-    except TraceError:
-        pass
-    except Exception as real:
+    except Exception as error:
+        return error
+    return None
+
+
+def _blame(error: Exception, real: Exception | None) -> TraceError | None:
+    """A refusal if NumPy has no quarrel with the function. None if `error` is to be raised."""
+    if isinstance(real, TraceError) and is_raised_by_user(error):
+        return None
+    if real is not None and not isinstance(real, TraceError):
         # One of the user's own may carry values, which had better be real.
         if isinstance(error, type(real)) and not is_raised_by_user(real):
             return None
         raise locate(real) from None
     return TraceError(f"this cannot be compiled ({type(error).__name__}: {error}).", error_source(error))
-
-
-def _raise_failure(errors: Sequence[tuple[type[Exception], str]], number: np.ndarray, culprit: np.ndarray) -> None:
-    kind, message = errors[int(number) - 1]
-    raise kind(message.replace("{}", str(culprit)))
 
 
 def _write(text: str) -> None:
@@ -132,9 +163,9 @@ def _finish(world: World, result: Any) -> Recording:
     trace.builder.source = Source()
     spelled = results.spell(result)
     effects = [line for holder in list(world.holders) for line in holder.changes(results.spell)]
-    outputs, conversions = results.outputs()
-    if trace.failure:
-        outputs |= {"failure": (trace.failure[0], ()), "culprit": (trace.failure[1], ())}
+    outputs, scalars = results.outputs()
+    extras = {"passed": trace.passed, "culprit": trace.culprit, "last_draw": trace.last_draw}
+    outputs |= {name: (value, dense_strides(value.shape)) for name, value in extras.items() if value is not None}
 
     written, sources = {}, {}
     for position, (name, tracer) in enumerate(world.arrays.items()):
@@ -145,8 +176,8 @@ def _finish(world: World, result: Any) -> Recording:
             script.require(f"{name}.flags.writeable")
             trace.builder.source = sources[position] = storage.written_at
             written[name] = storage.value
-            if trace.failure:
-                written[name] = ops.where(ops.broadcast(trace.failure[0] > 0, tracer.shape), original, storage.value)
+            if trace.holds:
+                written[name] = ops.where(ops.broadcast(trace.holds, tracer.shape), storage.value, original)
 
     graph = trace.builder.finish([], [*(value for value, _ in outputs.values()), *written.values()])
     used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
@@ -164,13 +195,17 @@ def _finish(world: World, result: Any) -> Recording:
     script.end_guards()
     if written and len(world.arrays) > 1:
         script.add(f"{script.constant(require_apart)}([{', '.join(world.arrays)}], {script.constant(sources)})")
+    if rewinds := bool(trace.tests and trace.generators):
+        script.add(f"rewind = {script.constant(checkpoint)}({', '.join(dict.fromkeys(trace.generators))})")
     for name, expression in trace.draws.items():
         script.add(f"{name} = {expression}")
     if graph.outputs:
         script.add(f"[{', '.join(outputs)}] = program({arguments})")
-    if trace.failure:
-        script.add(f"if failure: {script.constant(_raise_failure)}({script.constant(trace.errors)}, failure, culprit)")
+    if trace.tests:
+        failed = script.constant(partial(fail, trace.tests, tuple(trace.path)))
+        details = f"{'rewind' if rewinds else None}, passed, {'culprit' if trace.culprit else None}"
+        script.add(f"if int(passed) != {len(trace.tests)}: {failed}({details})")
     printing = [f"{script.constant(_write)}({''.join(world.printed)!r})"] if world.printed else []
-    for line in (*conversions, *results.lines, *effects, *printing):
+    for line in (*scalars, *results.lines, *effects, *printing):
         script.add(line)
     return Recording(script, world.frozen, boundary, result=spelled)

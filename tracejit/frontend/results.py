@@ -146,7 +146,7 @@ class Results:
                 lines.append(f"{name} = {script.constant(_replay)}({bases[storage]}, {script.constant(views)})")
             else:
                 outputs[name] = tracer.read(), strides.compact(tracer.shape, tracer.element_strides)
-            if tracer.python_type in (float, bool):
+            if tracer.python_type in (float, bool, int, complex):
                 lines.append(f"{name} = {name}.item()")
             elif tracer.python_type is not np.ndarray and not on_device:
                 lines.append(f"{name} = {name}[()]")

@@ -6,24 +6,49 @@ builds the result. Generating it flat, once, is what makes a cached call cheap.
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Callable
 from typing import Any
 
 MISS = object()
+REFUSED = object()
+_NAME = re.compile(r"\b[vc]\d+\b")
 
 
 class Script:
     def __init__(self) -> None:
         self.namespace: dict[str, Any] = {"MISS": MISS}
+        self.labels: dict[str, str] = {}  # what the user would call the thing that a name holds
         self._names: dict[int, str] = {}
         self._guards: list[str] = []
+        self._reasons: dict[str, str] = {}  # by guard: what it means for it to fail, with a {} for the label
         self._body: list[str] = []
         self._lines, self._count = self._guards, 0
+        self._scope: dict[str, Any] = {}  # the variables of this call, as far as `_evaluated` guards
+        self._evaluated = 0
+
+    def start(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> None:
+        self._scope = {"function": function, "args": args, "kwargs": kwargs}
+
+    def release(self) -> None:
+        self._scope = {}
+
+    def evaluate(self, expression: str) -> Any:
+        """On the call that is being traced."""
+        lines, self._evaluated = self._guards[self._evaluated :], len(self._guards)
+        exec("\n".join(line for line in lines if line not in self._reasons), self.namespace, self._scope)
+        return eval(expression, self.namespace, self._scope)
 
     def constant(self, value: Any) -> str:
         name = self._names.setdefault(id(value), f"c{len(self._names)}")
         self.namespace[name] = value
         return name
+
+    def literal(self, value: Any) -> str:
+        """Unlike with `constant`, equal numbers are spelled alike."""
+        is_short = (type(value) is int and abs(value) < 1 << 64) or (type(value) is float and math.isfinite(value))
+        return f"({value!r})" if is_short else self.constant(value)
 
     def fresh(self) -> str:
         self._count += 1
@@ -44,22 +69,43 @@ class Script:
         self.add(f"[{', '.join(names)}] = {expression}")
         return names
 
-    def require(self, condition: str) -> None:
-        self._guards.append(f"if not ({condition}): return MISS")
+    def require(self, condition: str, reason: str = "{} changes") -> None:
+        if (line := f"if not ({condition}): return MISS") not in self._reasons:
+            self._reasons[line] = reason
+            self._guards.append(line)
 
     def end_guards(self) -> None:
         """From here on the trace is known to apply, so lines may have effects and raise errors."""
         self._lines = self._body
 
     def finish(self, result: str | None) -> Callable[..., Any]:
-        """call(function, args, kwargs). Without a `result` it only checks, and then returns None."""
+        """call(function, args, kwargs). Without a `result` it only checks, and then returns REFUSED."""
         lines = [
             "def call(function, args, kwargs):",
             "    try:",
             *[f"        {line}" for line in self._guards or ["pass"]],
             "    except Exception:",
             "        return MISS",
-            *[f"    {line}" for line in ([*self._body, f"return {result}"] if result else [])],
+            *[f"    {line}" for line in self._body if result],
+            f"    return {result or self.constant(REFUSED)}",
         ]
         exec(compile("\n".join(lines), "<tracejit call>", "exec"), self.namespace)
         return self.namespace.pop("call")
+
+    def cause_of_miss(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> str | None:
+        """In words, the first guard that a call fails."""
+        scope = self.namespace | {"function": function, "args": args, "kwargs": kwargs}
+        for line in self._guards:
+            try:
+                if line not in self._reasons:
+                    exec(line, scope)
+                    continue
+                if not eval(line.removeprefix("if ").removesuffix(": return MISS"), scope):
+                    continue
+            except Exception:
+                pass
+            subject = line if line in self._reasons else line.partition(" = ")[2]
+            labels = [self.labels[name] for name in _NAME.findall(subject) if self.labels.get(name)]
+            reason = self._reasons.get(line, "the length or structure of {} changes")
+            return reason.replace("{}", labels[0] if labels else "the call")
+        return None

@@ -10,77 +10,172 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tracejit.errors import Source, TraceError, user_source
+from tracejit.frontend.paths import Check, Guard, Path
 from tracejit.frontend.script import Script
 from tracejit.ir import ops
-from tracejit.ir.graph import INT64, ArrayType, Builder, Value, current_builder
-from tracejit.ir.interpret import evaluate
+from tracejit.ir.evaluator import Evaluator
+from tracejit.ir.graph import BOOL, INT64, ArrayType, Builder, Value, current_builder
 
-_MOST_NODES = 1_000_000
-_REMEMBERED_BYTES = 256 << 20
+MOST_OPERATIONS = 300_000
+_MOST_NODES = 10 * MOST_OPERATIONS  # since one operation, such as a gradient, may make many
 
 active_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
+class CheckFailed(BaseException):
+    """Ends a trace that has run past an error in its data. It is too late for the user's `except` to be right."""
+
+
 class Trace:
-    def __init__(self) -> None:
+    """Its first guards take the outcomes in `forced`, which compiled code saw, in place of NumPy's rounding.
+
+    One that is `single_use` serves only the call that it is made from, so its guards need no checking.
+    """
+
+    def __init__(self, forced: Path = (), single_use: bool = False) -> None:
         self.builder, self.script = Builder(), Script()
         self.inputs: dict[str, tuple[Value, tuple[int, ...]]] = {}  # by the script's expression for each
-        self.draws: dict[str, str] = {}  # the expression for each input that takes from a generator, by name
+        self.draws: dict[str, str] = {}  # expressions with effects, by name, to run between the guards and the program
+        self.generators: list[str] = []  # the expression for each that a failed call has to rewind
+        self.last_draw: Value | None = None  # an output, so that draws happen whether or not they are used
         self.refusal: TraceError | None = None
         self.needs_highest = False  # some compiled function in it asked for precision="highest"
         self.depth = 0  # of operations in progress; only the outermost is the user's
-        # The number of the first check that failed (from 1) and its culprit; and each check's error.
-        self.failure: tuple[Value, Value] | None = None
-        self.errors: list[tuple[type[Exception], str]] = []
-        self._arrays: dict[Value, np.ndarray] = {}
-        self._array_bytes = 0
+        self.operations = 0
+        self.tests: list[Guard | Check] = []
+        self.path: list[int | None] = []
+        self.was_overruled = False  # a forced outcome was not the one that NumPy computes
+        # Whether every test has held, how many did before the first that failed, and what that one saw.
+        self.holds: Value | None = None
+        self.passed: Value | None = None
+        self.culprit: Value | None = None
+        self._forced, self._single_use = forced, single_use
+        self._expressions: dict[Value, str] = {}
+        self._guarded: dict[Value, np.ndarray] = {}
+        self._unseen: list[tuple[Value, Value, Check]] = []  # checks that this call has yet to be put to
+        self._evaluator = Evaluator(self.builder.nodes, self._read_input)
 
-    def input(self, expression: str, type: ArrayType, strides: tuple[int, ...] = ()) -> Value:
-        return self.inputs.setdefault(expression, (Value(type), strides))[0]
+    def release(self) -> None:
+        """Let go of the call's arrays."""
+        self._evaluator = Evaluator((), self._read_input)
+        self.script.release()
 
-    def draw(self, expression: str, type: ArrayType, strides: tuple[int, ...]) -> Value:
-        """An input whose expression has an effect, so it is evaluated once, after every guard has passed."""
+    def input(
+        self, expression: str, type: ArrayType, strides: tuple[int, ...] = (), contents: np.ndarray | None = None
+    ) -> Value:
+        """Without its `contents` on this call, the script is asked for them if they are needed."""
+        if expression not in self.inputs:
+            self.inputs[expression] = (value := Value(type)), strides
+            self._expressions[value] = expression
+            if contents is not None:
+                self._evaluator.give(value, contents)
+        return self.inputs[expression][0]
+
+    def draw(
+        self, expression: str, type: ArrayType, strides: tuple[int, ...], contents: np.ndarray | None = None
+    ) -> Value:
+        """An input whose expression has an effect, so it is evaluated once, after the script's guards have passed."""
         self.draws[name := self.script.fresh()] = expression
-        return self.input(name, type, strides)
+        return self.input(name, type, strides, contents)
+
+    def _read_input(self, value: Value) -> np.ndarray:
+        expression = self._expressions.get(value)
+        if expression is None or expression in self.draws:
+            refuse("this needs the contents of an array that has none until the call runs. Select with np.where.")
+        return np.asarray(self.script.evaluate(expression))
 
     def array(self, value: Value) -> np.ndarray:
         """The contents of a `known` value, which the caller must not modify."""
-        pending = [value]
-        while pending:
-            node = pending[-1].node
-            assert node is not None
-            if pending[-1] in self._arrays:
-                pending.pop()
-            elif missing := [operand for operand in node.inputs if operand not in self._arrays]:
-                pending += missing
-            else:
-                results = evaluate(node, [self._arrays[operand] for operand in node.inputs])
-                self._arrays.update(zip(node.outputs, results))
-                self._array_bytes += sum(result.nbytes for result in results if result.base is None)
-        array = self._arrays[value]
-        if self._array_bytes > _REMEMBERED_BYTES:
-            self._arrays = {kept: self._arrays[kept] for kept in (value, *value.operands) if kept in self._arrays}
-            self._array_bytes = 0
-        return array
+        return self._evaluator.arrays([value])[0]
+
+    def actual(self, value: Value) -> np.ndarray:
+        """The contents of any value on this call, which the caller must not modify. Other calls' will differ."""
+        if self._unseen:  # what follows a failed check is computed from nonsense
+            unseen, self._unseen = self._unseen, []
+            for flags, (_, culprits, check) in zip(self._evaluator.arrays([entry[0] for entry in unseen]), unseen):
+                if flags.any():
+                    raise CheckFailed(check.error(self.array(culprits)[flags].max()))
+        return self.array(value)
+
+    def remember(self, value: Value, contents: np.ndarray, keep: bool = True) -> None:
+        """Spare `actual` from computing it. Without `keep` it may yet be computed, to save memory."""
+        self._evaluator.give(value, contents, keep)
+
+    def guard(self, value: Value) -> np.ndarray:
+        """The contents of an integer or boolean value, which every call that uses this trace must then have too."""
+        assert value.dtype.kind in "biu", "to fix a float would drop its derivative"
+        if value.known:
+            return self.array(value)
+        if value not in self._guarded:
+            contents = self.actual(value)
+            if value.type.size == 1:
+                contents = self._guard_element(value, contents)
+            elif value.type.size:
+                differs = ops.apply("not_equal", value, ops.constant(contents.copy()))
+                self.expect(ops.apply("equal", _largest(differs), False))
+            self._guarded[value] = contents
+        return self._guarded[value]
+
+    def _guard_element(self, value: Value, contents: np.ndarray) -> np.ndarray:
+        outcome, place = int(contents.astype(INT64).item()), len(self.path)
+        if place < len(self._forced) and (forced := self._forced[place]) not in (None, outcome):
+            outcome, self.was_overruled = forced, True  # type: ignore[assignment]
+            self.remember(value, contents := np.full(value.shape, outcome).astype(value.dtype))
+        value = ops.reshape(value, ())
+        if value.dtype == BOOL:
+            self._add_guard(value if outcome else ops.apply("equal", value, False), outcome, None)
+        else:
+            value = ops.cast(value, INT64)
+            self._add_guard(ops.apply("equal", value, outcome), outcome, value)
+        return contents
+
+    def expect(self, condition: Value) -> None:
+        """A guard on a boolean scalar that the caller knows to be true on this call."""
+        if not condition.known:
+            self._add_guard(condition, None, None)
+
+    def _add_guard(self, holds: Value, outcome: int | None, culprit: Value | None) -> None:
+        if current_builder() is not self.builder:
+            refuse("a branch on a value cannot be compiled here. Select with np.where.")
+        if not self._single_use:
+            self._add_test(Guard(len(self.path), self.builder.source, culprit is None), holds, culprit)
+        self.path.append(outcome)
 
     def check(self, wrong: Value, culprits: Value, kind: type[Exception], message: str) -> None:
         """Raise `kind` if any of `wrong` is set: now if that is known, and otherwise on every such call.
 
-        `message` has a {} for one of the culprits. The checks are ordinary values of the graph, and
-        arguments are written only where all have passed, so no back end needs to know of them.
+        `message` may have a {} for one of the culprits.
         """
         if wrong.known and culprits.known:
             if self.array(wrong).any():
                 raise kind(message.format(self.array(culprits)[self.array(wrong)][0]))
             return
-        largest = ops.Reduce("maximum", tuple(range(len(wrong.shape))))
-        culprit = largest(ops.where(wrong, ops.cast(culprits, INT64), np.iinfo(INT64).min))
-        self.errors.append((kind, f"{user_source().describe()}: ".replace("{}", "{ }") + message))
-        number = ops.where(largest(wrong), ops.full(len(self.errors), culprit.type), 0)
-        if self.failure:
-            failed = self.failure[0] > 0
-            number, culprit = (ops.where(failed, old, new) for old, new in zip(self.failure, (number, culprit)))
-        self.failure = number, culprit
+        culprit = None
+        if "{}" in message:
+            culprit = ops.cast(culprits, INT64)
+            culprit = _largest(ops.where(wrong, culprit, np.iinfo(INT64).min)) if wrong.shape else culprit
+        check = Check(kind, message, current_builder().source)
+        self._add_test(check, ops.apply("equal", _largest(wrong), False), culprit)
+        self._unseen.append((wrong, culprits, check))
+
+    def _add_test(self, test: Guard | Check, holds: Value, culprit: Value | None) -> None:
+        """Tests are ordinary values, and arguments are written only if all have held, so no back end knows of them.
+
+        They are counted rather than numbered, so that every iteration of a loop makes the same nodes.
+        """
+        self.tests.append(test)
+        if culprit is not None:
+            is_first = self.holds is None or self.culprit is None
+            self.culprit = culprit if is_first else ops.Map("where")(self.holds, culprit, self.culprit)  # type: ignore[arg-type]
+        self.holds = holds if self.holds is None else _BOTH(self.holds, holds)
+        self.passed = _COUNTED(self.holds) if self.passed is None else _SUM(self.passed, _COUNTED(self.holds))
+
+
+_BOTH, _SUM, _COUNTED = ops.Map("bitwise_and"), ops.Map("add"), ops.Cast(INT64)
+
+
+def _largest(x: Value) -> Value:
+    return ops.Reduce("maximum", tuple(range(len(x.shape))))(x) if x.shape else x
 
 
 def current_trace() -> Trace:
@@ -97,18 +192,34 @@ def refuse(message: str, source: Source | None = None) -> NoReturn:
     raise error
 
 
+def refuse_length(source: Source | None = None) -> NoReturn:
+    refuse(
+        f"the program has more than {MOST_OPERATIONS:,} operations, which is too long to compile. Decorate a function "
+        "that does one step of the loop (or a few hundred), and call that from a plain Python loop.",
+        source,
+    )
+
+
+def _start_operation(name: str) -> Trace:
+    """The user's own operation, rather than one that it is made of."""
+    trace = current_trace()
+    current_builder().source = user_source(name)
+    trace.operations += 1
+    if trace.operations > MOST_OPERATIONS or len(trace.builder.nodes) > _MOST_NODES:
+        refuse_length()
+    trace.depth = 1
+    return trace
+
+
 def run_operation(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call `function`, marking the nodes it makes with the user's line and the operation's name."""
-    trace = current_trace()
-    if trace.depth == 0:
-        current_builder().source = user_source(name)
-        if len(trace.builder.nodes) > _MOST_NODES:
-            refuse("the program is too long to compile. Decorate the body of the loop instead of the whole loop.")
-    trace.depth += 1
+    if (trace := active_trace.get()) is not None and trace.depth:
+        return function(*args, **kwargs)
+    trace = _start_operation(name)
     try:
         return function(*args, **kwargs)
     finally:
-        trace.depth -= 1
+        trace.depth = 0
 
 
 def operation(name: str, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -163,13 +163,14 @@ class Tracer:
         storage.value, storage.written_at = value, current_builder().source
 
     def concrete(self, purpose: str) -> Any:
-        """A copy of the contents, which must not depend on the function's inputs."""
-        if not self.known:
+        """A copy of the contents. If they depend on the inputs, they must be one integer, which becomes a guard."""
+        if not self.known and not (self.dtype.kind in "biu" and self.size == 1):
             refuse(
                 f"{purpose} needs the contents of a {self.dtype}{list(self.shape)} array, which are not known until "
-                "the call runs. Select with np.where rather than branching, or move this outside the function."
+                "the call runs. Keep it as an array, or move this outside the function."
             )
-        array = np.array(current_trace().array(self.read()))
+        trace, value = current_trace(), self.read()
+        array = np.array(trace.array(value) if value.known else trace.guard(value))
         return array if self.python_type is np.ndarray else self.python_type(array[()])
 
     def __repr__(self) -> str:

@@ -48,14 +48,16 @@ class Scatter(Linear):
         return base
 
     def evaluate(self, base: np.ndarray, part: np.ndarray, *indices: np.ndarray) -> np.ndarray:
-        updated = base.copy()
+        return self.overwrite(base.copy(), part, *indices)
+
+    def overwrite(self, base: np.ndarray, part: np.ndarray, *indices: np.ndarray) -> np.ndarray:
         where = tuple(np.ravel(index) for index in _clamped(indices, base.shape))
         part = part.reshape(where[0].shape + base.shape[len(indices) :])
         if self.accumulate:
-            np.add.at(updated, where, part)
+            np.add.at(base, where, part)
         else:
-            updated[where] = part.copy()  # NumPy would walk a reversed view backwards
-        return updated
+            base[where] = part.copy()  # NumPy would walk a reversed view backwards
+        return base
 
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         base, part, *indices = node.inputs

@@ -205,9 +205,11 @@ class Update(Linear):
         return base
 
     def evaluate(self, base: np.ndarray, part: np.ndarray) -> np.ndarray:
-        updated = base.copy()
-        updated[self.section.slices] = part
-        return updated
+        return self.overwrite(base.copy(), part)
+
+    def overwrite(self, base: np.ndarray, part: np.ndarray) -> np.ndarray:
+        base[self.section.slices] = part
+        return base
 
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         return Slice(self.section)(cotangent) if position else self(cotangent, full(0, node.inputs[1].type))

@@ -1,0 +1,57 @@
+"""Which way a call went at each of its guards on values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tracejit.errors import Source
+
+# One outcome for each guard: the integer that it saw, or None if that cannot be told from outside the trace.
+Path = tuple[int | None, ...]
+
+
+class Guard(NamedTuple):
+    number: int  # its place in the path
+    source: Source
+    is_boolean: bool  # so that failing tells what it saw; an integer is handed back as the culprit
+
+
+class Check(NamedTuple):
+    kind: type[Exception]
+    message: str  # with a {} for the culprit
+    source: Source
+
+    def error(self, culprit: Hashable) -> Exception:
+        error = self.kind(f"{self.source.describe()}: {self.message.replace('{}', str(culprit))}")
+        vars(error)["tracejit_source"] = self.source
+        return error
+
+
+class Diverged(Exception):
+    """A guard failed, and the call has changed nothing. `start` is its own path, up to and including that guard."""
+
+    def __init__(self, start: Path, source: Source) -> None:
+        self.start, self.source = start, source
+
+    def allows(self, path: Path) -> bool:
+        """Whether a trace of `path` might serve the call."""
+        last = len(self.start) - 1
+        return len(path) > last and self.start[last] in (None, path[last]) and path[:last] == self.start[:last]
+
+
+def fail(
+    tests: Sequence[Guard | Check], path: Path, rewind: Callable[[], None] | None, passed: np.ndarray, culprit: object
+) -> None:
+    """What a call does when only the first `passed` of its tests have held."""
+    if rewind is not None:
+        rewind()
+    test = tests[int(passed)]
+    if isinstance(test, Check):
+        raise test.error(None if culprit is None else int(culprit))  # type: ignore[call-overload]
+    seen = expected = path[test.number]
+    if expected is not None:
+        seen = 1 - expected if test.is_boolean else int(culprit)  # type: ignore[call-overload]
+    raise Diverged((*path[: test.number], seen), test.source)
