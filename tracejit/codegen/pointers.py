@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from llvmlite import ir
 
-from tracejit.codegen.vectors import BOOL, Vector, constant, joined, llvm_type, on_device
+from tracejit.codegen.lines import define, perform, typed
+from tracejit.codegen.vectors import BOOL, Vector, joined, llvm_type, on_device
 from tracejit.ir.dtypes import is_half
 
 _WORD = np.dtype(np.uint32)
@@ -24,11 +25,21 @@ class Pointer:
         return np.dtype(np.uint8) if self.dtype == BOOL else self.dtype
 
     def __add__(self, elements: Vector | int) -> Pointer:
-        step = elements if isinstance(elements, Vector) else constant(self.builder, elements, np.int64)
-        moved = self.builder.gep(self._typed(1), [step.value])
+        if not isinstance(elements, Vector) and elements == 0:
+            return self
+        step = typed(elements.value) if isinstance(elements, Vector) else f"i64 {elements}"
+        start = self._typed(1)
+        moved = define(self.builder, start.type, f"getelementptr {llvm_type(self.stored)}, {typed(start)}, {step}")
         return Pointer(self.builder, self.builder.bitcast(moved, self.value.type), self.dtype)
 
+    def anchored(self) -> Pointer:
+        """The same address, as a base for many at fixed distances, which LLVM's loop passes then need not analyse."""
+        return replace(self, value=define(self.builder, self.value.type, f"freeze {typed(self.value)}"))
+
     def _typed(self, lanes: int) -> ir.Value:
+        """Only NVVM tells one type of pointer from another."""
+        if not on_device(self.builder):
+            return self.value
         return self.builder.bitcast(self.value, llvm_type(self.stored, lanes).as_pointer())
 
     def _alignment(self, lanes: int, aligned: bool) -> int:
@@ -44,7 +55,8 @@ class Pointer:
             words = replace(self, dtype=_WORD).load(lanes // 2, aligned)
             pairs = [words.shuffle([number]) for number in range(words.lanes)]
             return joined([part.convert(np.uint16) for pair in pairs for part in (pair, pair >> 16)]).view(self.dtype)
-        value = self.builder.load(self._typed(lanes), align=self._alignment(lanes, aligned))
+        kind, alignment = llvm_type(self.stored, lanes), self._alignment(lanes, aligned)
+        value = define(self.builder, kind, f"load {kind}, {typed(self._typed(lanes))}, align {alignment}")
         return Vector(self.builder, value, self.stored, lanes).convert(self.dtype)
 
     def store(self, vector: Vector, aligned: bool = False) -> None:
@@ -53,6 +65,5 @@ class Pointer:
             words = joined([low | high << 16 for low, high in zip(parts[::2], parts[1::2])])
             replace(self, dtype=_WORD).store(words, aligned)
             return
-        self.builder.store(
-            vector.convert(self.stored).value, self._typed(vector.lanes), align=self._alignment(vector.lanes, aligned)
-        )
+        value, alignment = vector.convert(self.stored).value, self._alignment(vector.lanes, aligned)
+        perform(self.builder, f"store {typed(value)}, {typed(self._typed(vector.lanes))}, align {alignment}")

@@ -20,6 +20,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import DTypeLike
 
+from tracejit.codegen.lines import define, perform, typed
 from tracejit.ir.dtypes import is_half
 
 Operand: TypeAlias = "Vector | int | float"
@@ -28,7 +29,7 @@ BOOL = np.dtype(bool)
 INT32 = ir.IntType(32)
 
 _FOLDS: dict[str, Callable[[int, int], int]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "and_")},
+    **{"add": operator.add, "sub": operator.sub, "mul": operator.mul, "and": operator.and_},
     **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "==": operator.eq, "!=": operator.ne},
     **{"smin": min, "smax": max},
 }
@@ -60,7 +61,9 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, arguments: Sequence[
     function = builder.module.globals.get(name)
     if function is None:
         function = ir.Function(builder.module, ir.FunctionType(result, [a.type for a in arguments]), name)
-    return builder.call(function, arguments)
+    if on_device(builder) or isinstance(result, ir.VoidType):
+        return builder.call(function, arguments)
+    return define(builder, result, f"call {result} {function.get_reference()}({', '.join(map(typed, arguments))})")
 
 
 class _Splat(ir.Constant):
@@ -120,8 +123,8 @@ def _arithmetic(floating: str, integer: str, reflected: bool = False) -> Callabl
         if floating == "fmul" and self.dtype.kind == "f" and on_device(self.builder):
             # A plain product would be fused with a following sum, and lose a rounding that NumPy has.
             return _lane_by_lane(f"__nv_{'f' if self.dtype.itemsize == 4 else 'd'}mul_rn", [left, right])
-        emit = getattr(self.builder, floating if self.dtype.kind == "f" else integer)
-        return left.like(emit(left.value, right.value))
+        text = f"{floating if self.dtype.kind == 'f' else integer} {typed(left.value)}, {right.value.get_reference()}"
+        return left.like(define(self.builder, left.value.type, text))
 
     return method
 
@@ -153,8 +156,8 @@ class Vector:
     __rsub__ = _arithmetic("fsub", "sub", reflected=True)
     __truediv__ = _arithmetic("fdiv", "")
     __rtruediv__ = _arithmetic("fdiv", "", reflected=True)
-    __and__ = _arithmetic("", "and_")
-    __or__ = _arithmetic("", "or_")
+    __and__ = _arithmetic("", "and")
+    __or__ = _arithmetic("", "or")
     __xor__ = _arithmetic("", "xor")
     __lshift__ = _arithmetic("", "shl")
     __lt__ = _comparison("<")
@@ -193,10 +196,10 @@ class Vector:
         if lanes == self.lanes:
             return self
         assert self.lanes == 1, "only a scalar can be widened"
-        single = ir.Constant(ir.VectorType(self.value.type, 1), ir.Undefined)
-        single = self.builder.insert_element(single, self.value, INT32(0))
-        value = self.builder.shuffle_vector(single, single, ir.Constant(ir.VectorType(INT32, lanes), None))
-        return Vector(self.builder, value, self.dtype, lanes)
+        kind = llvm_type(self.dtype, lanes)
+        first = define(self.builder, kind, f"insertelement {kind} undef, {typed(self.value)}, i32 0")
+        text = f"shufflevector {typed(first)}, {kind} undef, <{lanes} x i32> zeroinitializer"
+        return Vector(self.builder, define(self.builder, kind, text), self.dtype, lanes)
 
     def shuffle(self, positions: Sequence[int], other: Vector | None = None) -> Vector:
         """The chosen lanes of this vector followed by `other`."""
@@ -208,8 +211,9 @@ class Vector:
                 return self.splat(len(positions))
             value = self.builder.extract_element(self.value, INT32(positions[0]))
         else:
-            order = ir.Constant(ir.VectorType(INT32, len(positions)), list(positions))
-            value = self.builder.shuffle_vector(self.value, (self if other is None else other).value, order)
+            order = f"<{len(positions)} x i32> <{', '.join(f'i32 {position}' for position in positions)}>"
+            text = f"shufflevector {typed(self.value)}, {typed((self if other is None else other).value)}, {order}"
+            value = define(self.builder, llvm_type(self.dtype, len(positions)), text)
         return Vector(self.builder, value, self.dtype, len(positions))
 
     def halves(self) -> tuple[Vector, Vector]:
@@ -250,9 +254,10 @@ class Vector:
 
 def unify(*operands: Operand) -> list[Vector]:
     """The operands with one dtype and one lane count. At least one must be a Vector."""
-    vectors = [operand for operand in operands if isinstance(operand, Vector)]
-    widest = max(vectors, key=lambda vector: vector.lanes)
-    assert all(vector.dtype == widest.dtype for vector in vectors), [vector.dtype for vector in vectors]
+    widest, *others = [operand for operand in operands if isinstance(operand, Vector)]
+    for other in others:
+        assert other.dtype == widest.dtype, (other.dtype, widest.dtype)
+        widest = other if other.lanes > widest.lanes else widest
     return [o.splat(widest.lanes) if isinstance(o, Vector) else widest.constant(o) for o in operands]
 
 
@@ -294,10 +299,11 @@ class Slot:
         self.set(initial)
 
     def get(self) -> Vector:
-        return self._template.like(self._template.builder.load(self.pointer))
+        kind = self._template.value.type
+        return self._template.like(define(self._template.builder, kind, f"load {kind}, {typed(self.pointer)}"))
 
     def set(self, vector: Vector) -> None:
-        vector.builder.store(vector.splat(self._template.lanes).value, self.pointer)
+        perform(vector.builder, f"store {typed(vector.splat(self._template.lanes).value)}, {typed(self.pointer)}")
 
 
 @contextmanager

@@ -83,7 +83,7 @@ class RowSweep:
             if self._ragged:
                 numbers = [intrinsic("smin", number, self._count - 1) for number in numbers]
             rows = [left + (self._starts + number).load().convert(np.int64) for number in numbers]
-            corner = sums + row * pitch
+            corner = (sums + row * pitch).anchored()
             places = [corner + (i * pitch + j) for i in range(height) for j in range(0, self._width, lanes)]
             totals = [Slot(total) for total in _multiply(scope, rows, panel, self._width, self._depth)]
             if adding is not None:
@@ -103,7 +103,7 @@ def _multiply(
     sums = [[Slot(zero) for _ in range(0, width, lanes)] for _ in rows]
 
     def unrolled(left: Vector, right: Vector, steps: list[tuple[int, int]]) -> None:
-        starts, line = [row + left for row in rows], panel + right
+        starts, line = [(row + left).anchored() for row in rows], (panel + right).anchored()
         totals = [[slot.get() for slot in row] for row in sums]
         for left_step, right_step in steps:
             weights = [(line + (right_step + column)).load(lanes) for column in range(0, width, lanes)]

@@ -186,7 +186,8 @@ class WinogradTemplate:
         """The last of `variables` is contiguous in both grids, and a whole number of vectors long."""
         with _loops(scope, variables, limits, self._lanes) as inside:
             read, write = (
-                scope.pointers[grid.start.buffer] + inside.first(grid.start.offset) for grid in (source, target)
+                (scope.pointers[grid.start.buffer] + inside.first(grid.start.offset)).anchored()
+                for grid in (source, target)
             )
             values = np.empty(source.counts, object)
             for place in np.ndindex(*source.counts):
