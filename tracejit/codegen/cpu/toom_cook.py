@@ -80,18 +80,11 @@ def _cleaned(matrix: np.ndarray) -> np.ndarray:
     return np.where(np.abs(matrix) < 1e-12, 0, matrix)
 
 
-def transformed(values: np.ndarray, transforms: Sequence[Transform]) -> np.ndarray:
-    """Emit one transform along each axis of an array of Vectors."""
-    for axis, matrices in enumerate(transforms):
-        lines = np.moveaxis(values, axis, -1)
-        values = np.empty((*lines.shape[:-1], len(matrices[-1])), object)
-        for place in np.ndindex(lines.shape[:-1]):
-            line = list(lines[place])
-            for matrix in matrices:
-                line = [_combination(row.tolist(), line) for row in matrix]
-            values[place] = line
-        values = np.moveaxis(values, -1, axis)
-    return values
+def transformed(line: list[Vector], transform: Transform) -> list[Vector]:
+    """Emit one transform of a line of Vectors."""
+    for matrix in transform:
+        line = [_combination(row.tolist(), line) for row in matrix]
+    return line
 
 
 def _combination(factors: list[float], terms: list[Vector]) -> Vector:

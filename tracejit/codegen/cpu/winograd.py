@@ -14,9 +14,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-import numpy as np
-
 from tracejit.codegen.cpu import toom_cook
+from tracejit.codegen.cpu.access import stack_array
 from tracejit.codegen.cpu.microkernel import DepthLoop, RowSweep, tile_height
 from tracejit.codegen.cpu.prefetch import Prefetcher
 from tracejit.codegen.cpu.schemes import Scheme, choose_tiles
@@ -24,7 +23,7 @@ from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.staging import Stager, position, scratch
 from tracejit.codegen.cpu.tiling import Tiling
 from tracejit.codegen.vectors import Vector, loop
-from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, round_up, volume
+from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, dense_strides, round_up, volume
 from tracejit.ir.loops import TRUE, Kernel, Read, Role
 from tracejit.ir.target import CpuTarget
 
@@ -183,17 +182,31 @@ class WinogradTemplate:
         variables: Sequence[Variable],
         limits: Mapping[Variable, Index],
     ) -> None:
-        """The last of `variables` is contiguous in both grids, and a whole number of vectors long."""
+        """The last of `variables` is contiguous in both grids, and a whole number of vectors long.
+
+        Each window's axis is a pass of its own, through the stack. Unrolled together they would spill as much.
+        """
         with _loops(scope, variables, limits, self._lanes) as inside:
             read, write = (
                 (scope.pointers[grid.start.buffer] + inside.first(grid.start.offset)).anchored()
                 for grid in (source, target)
             )
-            values = np.empty(source.counts, object)
-            for place in np.ndindex(*source.counts):
-                values[place] = (read + int(np.dot(place, source.strides))).load(self._lanes)
-            for place, value in np.ndenumerate(toom_cook.transformed(values, transforms)):
-                (write + int(np.dot(place, target.strides))).store(value)
+            counts, strides = list(source.counts), source.strides
+            for axis, transform in enumerate(transforms):
+                length, counts[axis] = counts[axis], target.counts[axis]
+                into, steps = write, target.strides
+                if axis < len(transforms) - 1:
+                    into = stack_array(scope.builder, self._dtype, math.prod(counts) * self._lanes)
+                    steps = [step * self._lanes for step in dense_strides(counts)]
+                with ExitStack() as lines:
+                    start, end = read, into
+                    for other in (other for other in range(len(counts)) if other != axis):
+                        number = lines.enter_context(loop(scope.builder, 0, counts[other]))
+                        start, end = start + number * strides[other], end + number * steps[other]
+                    line = [(start + place * strides[axis]).load(self._lanes) for place in range(length)]
+                    for place, value in enumerate(toom_cook.transformed(line, transform)):
+                        (end + place * steps[axis]).store(value)
+                read, strides = into, steps
 
 
 @contextmanager
