@@ -307,8 +307,11 @@ class Slot:
 
 
 @contextmanager
-def loop(builder: ir.IRBuilder, start: Operand, stop: Operand, step: int = 1) -> Iterator[Vector]:
-    """`for counter in range(start, stop, step)` with a counter of start's dtype, or else int64."""
+def loop(builder: ir.IRBuilder, start: Operand, stop: Operand, step: int = 1, hot: bool = False) -> Iterator[Vector]:
+    """`for counter in range(start, stop, step)` with a counter of start's dtype, or else int64.
+
+    A `hot` loop has the first claim on registers.
+    """
     first = start if isinstance(start, Vector) else constant(builder, start, np.int64)
     if (low := _known(first)) is not None and (high := _known(stop)) is not None and low < high <= low + step:
         yield first
@@ -322,7 +325,9 @@ def loop(builder: ir.IRBuilder, start: Operand, stop: Operand, step: int = 1) ->
     following = counter.like(builder.add(counter.value, counter.constant(step).value, flags=["nsw"]))
     counter.value.add_incoming(first.value, before)
     counter.value.add_incoming(following.value, builder.block)
-    builder.cbranch((following < stop).value, body, after)
+    branch = builder.cbranch((following < stop).value, body, after)
+    if hot:
+        branch.set_weights([1000, 1])
     builder.position_at_end(after)
 
 

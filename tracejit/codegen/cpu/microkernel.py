@@ -105,10 +105,16 @@ def _multiply(
     def unrolled(left: Vector, right: Vector, steps: list[tuple[int, int]]) -> None:
         starts, line = [(row + left).anchored() for row in rows], (panel + right).anchored()
         totals = [[slot.get() for slot in row] for row in sums]
-        for left_step, right_step in steps:
+        # NEON multiplies by any lane of a register, so one load serves a run of steps.
+        adjacent = [left_step for left_step, _ in steps] == list(range(len(steps)))
+        run = lanes if adjacent and len(steps) % lanes == 0 and not scope.target.is_x86 else 1
+        held: dict[int, Vector] = {}
+        for step, (left_step, right_step) in enumerate(steps):
             weights = [(line + (right_step + column)).load(lanes) for column in range(0, width, lanes)]
             for number, start in enumerate(starts):
-                element = (start + left_step).load().splat(lanes)
+                if step % run == 0:
+                    held[number] = (start + left_step).load(run)
+                element = held[number].shuffle([step % run] * lanes)
                 totals[number] = [intrinsic("fmuladd", element, w, t) for w, t in zip(weights, totals[number])]
         for slots, row in zip(sums, totals):
             for slot, total in zip(slots, row):
@@ -125,7 +131,7 @@ def _multiply(
         this, done = loops[level], 0
         if level == len(loops) - 1 and (factor := power_of_two(min(most_steps, 8) // len(steps) + 1) // 2) > 1:
             done = this.trips & -factor  # type: ignore[assignment]
-            with loop(scope.builder, 0, done, factor) as k:
+            with loop(scope.builder, 0, done, factor, hot=True) as k:
                 unrolled(left + k * this.left_step, right + k * this.right_step, _repeated(steps, this, factor))
         if isinstance(this.trips, Vector) or done < this.trips:
             with loop(scope.builder, done, this.trips) as k:
