@@ -24,7 +24,7 @@ _MOST_REARRANGED = 4
 
 def assign_layouts(kernels: list[Kernel]) -> None:
     for kernel in kernels:
-        (target,) = kernel.writes
+        target = kernel.writes[0]
         if target.buffer.strides is None:
             target.buffer.strides = dense_strides(target.buffer.type.shape, _axis_order(kernel))
 
