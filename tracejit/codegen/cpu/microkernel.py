@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from tracejit.codegen.cpu.prefetch import Prefetcher
+from tracejit.codegen.cpu.prefetch import Prefetcher, prefetch
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import INT32, Slot, Vector, constant, intrinsic, loop
@@ -85,6 +85,8 @@ class RowSweep:
             rows = [left + (self._starts + number).load().convert(np.int64) for number in numbers]
             corner = (sums + row * pitch).anchored()
             places = [corner + (i * pitch + j) for i in range(height) for j in range(0, self._width, lanes)]
+            for step in range(height) if pitch > self._width else ():  # apart, the processor cannot foresee them
+                prefetch(corner + step * pitch, self._width, level=1)
             totals = [Slot(total) for total in _multiply(scope, rows, panel, self._width, self._depth)]
             if adding is not None:
                 with scope.builder.if_then(adding.value):

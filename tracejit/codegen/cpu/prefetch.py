@@ -17,10 +17,11 @@ _MOST_LINES = 16  # at a time, beyond which the requests would queue
 _MOST_RUNS = 4
 
 
-def prefetch(start: Pointer, count: int) -> None:
-    """`count` elements, into the second-level cache."""
+def prefetch(start: Pointer, count: int, level: int = 2) -> None:
+    """`count` elements, into the cache of that level."""
     for element in range(0, count, _LINE_BYTES // start.dtype.itemsize):
-        call(start.builder, "llvm.prefetch.p0", ir.VoidType(), [(start + element).value, INT32(0), INT32(2), INT32(1)])
+        arguments = [(start + element).value, INT32(0), INT32(4 - level), INT32(1)]
+        call(start.builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
 
 
 class Prefetcher:

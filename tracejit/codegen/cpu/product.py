@@ -16,9 +16,9 @@ from tracejit.ir.index import ZERO, Index, Variable, round_up, volume
 from tracejit.ir.loops import TRUE, Kernel, Product, Read, Role
 from tracejit.ir.target import CpuTarget
 
-_PANEL_BYTES = 9 << 10  # one block of one panel stays in the first-level cache
+_PANEL_BYTES = 17 << 10  # one block of one panel stays in the first-level cache
 _SUMS_BYTES = 384 << 10  # a third of that if the depth is one block, when they are all that a tile touches
-_STAGED_BYTES = 192 << 10
+_STAGED_BYTES = 256 << 10
 
 # Cycles per element, for choosing tiles.
 _STAGING_COST = 1.0
