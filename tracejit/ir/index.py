@@ -158,6 +158,13 @@ class Index:
             return None
         return self.terms[variable]
 
+    def wrap(self, variable: Variable) -> Remainder | None:
+        """If this grows by one with `variable`, except where one remainder starts again: that remainder."""
+        moving = [atom for atom in self.terms if variable in variables_of(atom)]
+        if len(moving) == 1 and isinstance(atom := moving[0], Remainder) and self.terms[atom] == 1:
+            return atom if atom.numerator.stride(variable) == 1 else None
+        return None
+
     def substitute(
         self, mapping: Mapping[Variable, Index], rewrite: Callable[[Expression], Expression] | None = None
     ) -> Index:

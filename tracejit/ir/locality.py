@@ -42,7 +42,7 @@ def contiguous_axis(kernel: Kernel) -> Variable | None:
     def cost(variable: Variable) -> float:
         total = 1.0 + _MERGING_LANES / max(volume(kernel.inner), 1) * (variable in kernel.inner)
         for offset in offsets:
-            stride = offset.stride(variable)
+            stride = 2 if offset.wrap(variable) else offset.stride(variable)
             each = 1 if stride in (0, 1) else 2 if stride in (-1, 2) else _SCATTERED * (1 + (stride is None))
             total += each * volume(offset.variables) / volume(kernel.axes + kernel.inner)
         return total * round_up(variable.extent, _TYPICAL_LANES) / variable.extent

@@ -17,6 +17,7 @@ from tracejit.ir.dtypes import has_exact_reciprocal, is_float, is_half
 from tracejit.ir.graph import ArrayType, Builder, Graph, Node, Op, Value, building, inline
 from tracejit.ir.index import round_up
 from tracejit.ir.interpret import evaluate
+from tracejit.ir.ops.rotation import Rotate
 
 # Larger constants are computed by kernels, once, when the program is loaded.
 _FOLDED_ELEMENTS = 4096
@@ -147,6 +148,21 @@ def drop_empty_parts(op: ops.Concat, *parts: Value) -> Value | None:
     if len(parts) == 1:
         return parts[0]
     return ops.concat([part for part in parts if part.type.size], op.axis) if 0 in op.extents else None
+
+
+@rule(ops.Concat)
+def rotate_swapped_halves(op: ops.Concat, *parts: Value) -> Value | None:
+    """A movement fuses into its readers, where a concatenation is stored."""
+    if len(parts) != 2 or parts[0].operands != parts[1].operands:
+        return None
+    late, early = parts[0].op, parts[1].op
+    if not (isinstance(late, ops.Slice) and isinstance(early, ops.Slice)):
+        return None
+    counts, first = op.infer(parts[0].type, parts[1].type).shape, op.extents[1]
+    whole, rotation = early.section._replace(counts=counts), Rotate(op.axis, first)
+    if [whole.narrowed(section) for section, _ in rotation.pieces(counts)] != [late.section, early.section]:
+        return None
+    return rotation(ops.Slice(whole)(*parts[0].operands))
 
 
 @rule(ops.Scatter)
