@@ -61,11 +61,14 @@ def make_plan(boundary: Boundary, target: Target, precision: str = "default") ->
 
 
 def _plan_stretch(target: Target, precision: str, boundary: Boundary, adjust: Callable[[Kernel], Kernel]) -> Plan:
+    def varies(kernel: Kernel) -> bool:
+        return adjust(kernel) is not kernel
+
     inputs, outputs, kernels = lower(boundary, target.parallelism, precision)
     assign_layouts(kernels)
-    constants, kernels = separate_setup(kernels)
+    constants, kernels = separate_setup(kernels, varies)
     kernels, refusals = fuse(kernels, target.parallelism)
-    packing, kernels = separate_setup(pack_operands(kernels, target))
+    packing, kernels = separate_setup(pack_operands(kernels, target), varies)
     setup = tuple(map(bind, flatten(pack_operands(constants, target) + packing)))
     launches = tuple(map(bind, split_reductions(flatten([*map(adjust, kernels)]), target.parallelism)))
     return Plan(tuple(inputs), tuple(outputs), setup, launches, tuple(refusals))

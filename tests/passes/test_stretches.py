@@ -35,7 +35,8 @@ def stepwise(boundary, *_):
             return np.lib.stride_tricks.as_strided(start, view.shape, [stride * size for stride in view.strides])
 
         for step in pieces.steps:
-            operands, overwritten = [array(view) for view in step.operands], getattr(step, "overwritten", None)
+            operands = [array(view) for view in step.operands]
+            overwritten = dict(zip(getattr(step, "overwritten", ())[::-1], step.results[::-1]))
             if isinstance(step, LibraryCall):
                 computed = step.op.evaluate(*operands)
                 computed = computed if isinstance(computed, list) else [computed]
@@ -49,7 +50,7 @@ def stepwise(boundary, *_):
             for view, contents in zip(step.results, computed, strict=True):
                 assert view.buffer.role is not Role.CONSTANT
                 for number, operand in enumerate(operands):
-                    if number == overwritten and view is step.results[-1]:
+                    if overwritten.get(number) is view:
                         assert same_elements(step.operands[number], view)
                     else:
                         assert not np.shares_memory(operand, array(view))
@@ -92,6 +93,7 @@ def statement(rng):
             f"kept = np.roll({line}, i) - {other}",
             f"v = np.concatenate([{line}[i:] * 0.5, {other}[:i]])",
             "a, b = b, a",
+            f"{rng.choice(WHOLES)}.fill(1.5)",
             f"b = {rng.choice(WHOLES)}.copy()",
             f"b = np.broadcast_to({line}, (16, 16)).copy()",
             f"a[order[:i], 1] = {rng.choice(GROWING)}.copy()",
@@ -106,9 +108,10 @@ def statement(rng):
 def looping_program(seed):
     rng = random.Random(seed)
     body = "".join(f"        {statement(rng)}\n" for _ in range(rng.randint(1, 5)))
+    ending = "".join(f"    {statement(rng)}\n" for _ in range(rng.randint(0, 3)))
     text = (
         "def program(a, b, v, order):\n    saved, kept = [], np.ones(16)\n"
-        f"    for i in range({TRIPS}):\n{body}    return a * 1, b.copy(), v.copy(), kept, saved\n"
+        f"    for i in range({TRIPS}):\n{body}{ending}    return a * 1, b.copy(), v.copy(), kept, saved\n"
     )
     namespace = {"np": np, "__name__": "looping"}
     exec(compile(text, f"looping{seed}.py", "exec"), namespace)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tracejit.ir.index import round_up
 from tracejit.ir.loops import TRUE, Buffer, Expression, Kernel, Read, Rewriter, Role
@@ -13,14 +13,17 @@ from tracejit.ir.plan import Launch, LibraryCall
 ALIGNMENT = 64
 
 
-def separate_setup(kernels: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
-    """The kernels that compute constants from constants, and the rest. It marks their results constant."""
+def separate_setup(kernels: list[Kernel], varies: Callable[[Kernel], bool]) -> tuple[list[Kernel], list[Kernel]]:
+    """The kernels that compute constants from constants, and the rest. It marks their results constant.
+
+    One that `varies` has loops whose length differs from launch to launch.
+    """
     writers = Counter(buffer for kernel in kernels for buffer in {access.buffer for access in kernel.writes})
     setup, rest = [], []
     for kernel in kernels:
         written = {access.buffer for access in kernel.writes if access.buffer.role is not Role.LOCAL}
         read = {access.buffer for access in kernel.reads} - written
-        fixed = all(buffer.role in (Role.CONSTANT, Role.LOCAL) for buffer in read)
+        fixed = all(buffer.role in (Role.CONSTANT, Role.LOCAL) for buffer in read) and not varies(kernel)
         if fixed and all(buffer.role is Role.TEMPORARY and writers[buffer] == 1 for buffer in written):
             for buffer in written:
                 buffer.role = Role.CONSTANT

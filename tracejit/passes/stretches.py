@@ -19,6 +19,7 @@ from tracejit.ir import ops
 from tracejit.ir.graph import ArrayType, Node, Shape, Value
 from tracejit.ir.index import dense_strides
 from tracejit.ir.loops import Buffer, Role
+from tracejit.ir.ops.rotation import Rotate
 from tracejit.ir.plan import Boundary, LibraryCall, View
 from tracejit.passes import views
 from tracejit.passes.sites import Sites
@@ -38,7 +39,7 @@ class Stretch(NamedTuple):
     outputs: list[Value]
     operands: list[View]
     results: list[View]
-    overwritten: int | None  # the operand that has the same elements as the last result
+    overwritten: tuple[int, ...]  # the operands that have the same elements as the last results
     source: Source
 
 
@@ -75,6 +76,10 @@ def cut(boundary: Boundary, sites: Sites) -> Cut:
     return _Cutter(boundary, sites).run()
 
 
+def _is_view(node: Node) -> bool:
+    return isinstance(node.op, ops.Movement) and type(node.op) is not Rotate
+
+
 def _allocated(type: ArrayType, strides: Shape) -> View:
     size = 1 + sum([(extent - 1) * stride for extent, stride in zip(type.shape, strides)]) if type.size else 0
     return View(Buffer(ArrayType((size,), type.dtype), strides=(1,)), 0, type.shape, strides)
@@ -95,6 +100,9 @@ class _Cutter:
         for value, buffer, strides in zip(graph.inputs, self._inputs, boundary.input_strides):
             self._place(value, View(buffer, 0, value.shape, strides))
         self._position, self._source = 0, Source()
+        finals = graph.outputs[len(boundary.result_strides) :]
+        self._writes = [(v, self._views[graph.inputs[position]]) for v, position in zip(finals, boundary.written)]
+        self._destinations = dict(self._writes)
         # The stretch in the making. Its values have no views yet.
         self._open: list[tuple[Node, Hashable]] = []
         self._loops = False
@@ -110,7 +118,7 @@ class _Cutter:
                 self._constant(node)
             elif op.is_library:
                 self._call_library(node)
-            elif loops and isinstance(op, ops.Movement) and (kind is ops.Slice or node.inputs[0] in placed):
+            elif loops and (kind is ops.Slice or (_is_view(node) and node.inputs[0] in placed)):
                 self._require(node.inputs)
                 self._move(node)
             elif kind is ops.Update and (loops or node.inputs[0] in placed):
@@ -121,9 +129,11 @@ class _Cutter:
                 self._concatenate(node)
             elif (form := self._sites.form(node)) is not None:
                 self._compute(node, form, loops)
-            elif isinstance(op, ops.Movement):
+            elif _is_view(node):
                 self._close()
                 self._move(node)
+            elif kind is Rotate:
+                self._rotate(node)
             elif kind is ops.Pad:
                 self._pad(node)
             else:
@@ -178,7 +188,7 @@ class _Cutter:
     def _copy(self, source: View, target: View) -> View:
         if 0 not in source.shape:
             form = source.buffer.type.dtype, source.strides, target.strides
-            self._steps.append(Stretch(form, (source.shape,), [], [], [], [source], [target], None, self._source))
+            self._steps.append(Stretch(form, (source.shape,), [], [], [], [source], [target], (), self._source))
         return target
 
     def _compute(self, node: Node, form: Hashable, loops: bool) -> None:
@@ -193,7 +203,7 @@ class _Cutter:
             self._visited = {source: source}
         if not self._open:
             self._common_shape, self._loops = shape, loops
-        if shape != self._common_shape or not isinstance(node.op, ops.Map | ops.Cast):
+        if shape != self._common_shape or not isinstance(node.op, ops.Map | ops.Cast | Rotate):
             self._common_shape = None
         self._open.append((node, form))
 
@@ -201,22 +211,31 @@ class _Cutter:
         placed = self._views
         return list({value: None for node, _ in self._open for value in node.inputs if value in placed})
 
-    def _close(self, targets: dict[Value, View] | None = None, overwritten: Value | None = None) -> None:
-        """End the open stretch. Its values go to `targets`, or else to memory of their own if they are needed."""
+    def _close(self, targets: dict[Value, View] | None = None, overwritten: dict[Value, Value] | None = None) -> None:
+        """End the open stretch. Its values go to `targets`, or else to memory of their own if they are needed.
+
+        `overwritten` has the input that lies at a value's target, if one does.
+        """
         if not self._open:
             return
         targets, inputs, opened = targets or {}, self._open_inputs(), self._open
-        self._open, self._visited = [], {}
+        self._open, self._visited, overwritten = [], {}, dict(overwritten or {})
         results, moves, moved = {}, [], set()
         for node, _ in reversed(opened):
             value = node.outputs[0]
             if value not in targets and (self._last_use[value] >= self._position or value in moved):
-                if isinstance(node.op, ops.Movement):
+                if _is_view(node):
                     moves.append(node)
                     moved.add(node.inputs[0])
                 else:
                     results[value] = self._allocate(value)
-        results |= targets
+        for value in [value for value in results if value in self._destinations]:
+            argument = self._destinations[value]
+            readers = [other for other in inputs if self._views[other].buffer is argument.buffer]
+            if moved.isdisjoint(readers) and self._is_spent(argument, readers, targets):
+                results[value] = argument
+                overwritten |= {value: reader for reader in readers}
+        results = dict(sorted((results | targets).items(), key=lambda result: result[0] in overwritten))
 
         operands = [self._views[value] for value in inputs]
         numbers = {value: number for number, value in enumerate(inputs)}
@@ -228,17 +247,27 @@ class _Cutter:
             if type(node.op) in _RESHAPING:
                 shapes.append(node.outputs[0].shape)
         form.append(tuple([(numbers[value], view.strides) for value, view in results.items()]))
-        form.append(number := None if overwritten is None else numbers[overwritten])
+        form.append(taken := tuple([numbers[overwritten[value]] for value in results if value in overwritten]))
         nodes = [node for node, _ in opened]
         if results:
             stored = list(results.values())
             self._steps.append(
-                Stretch(tuple(form), tuple(shapes), nodes, inputs, [*results], operands, stored, number, self._source)
+                Stretch(tuple(form), tuple(shapes), nodes, inputs, [*results], operands, stored, taken, self._source)
             )
         for value, view in results.items():
             self._place(value, view)
         for node in reversed(moves):
             self._move(node)
+
+    def _is_spent(self, argument: View, readers: list[Value], targets: dict[Value, View]) -> bool:
+        """Whether the stretch that is ending can give an argument its final contents."""
+        buffer = argument.buffer
+        return (
+            all(self._last_use.get(value, -1) < self._position for value in self._viewers[buffer])
+            and all(target.buffer is not buffer for target in targets.values())
+            and len(readers) <= 1
+            and all(views.same_elements(self._views[reader], argument) for reader in readers)
+        )
 
     def _take_over(self, base: Value, also: Iterable[Value] = ()) -> bool:
         """Whether `base` may be overwritten. If so, whatever else still needs its memory has been moved away."""
@@ -253,7 +282,7 @@ class _Cutter:
         if others and sum(math.prod(views.unbroadcast(other).shape) for other in others.values()) > base.type.size:
             self._viewers[buffer] = alive
             return False
-        self._viewers[buffer] = []
+        self._viewers[buffer] = [base]
         for value in others:
             self._move_away(value)
         return True
@@ -273,13 +302,13 @@ class _Cutter:
         assert isinstance(op, ops.Update)
         if base not in self._views or part in self._views or not self._loops:
             self._close()
-        section, old, overwritten = op.section, self._views[base], None
+        section, old, overwritten = op.section, self._views[base], {}
         in_place, target = self._take_over(base), views.sliced(old, section)
         # Filling fresh memory and copying the border round it beats copying all that has been computed.
         mostly = part.type.size >= max(_WORTH_A_BORDER, base.type.size // 2) and set(section.steps) == {1}
         if in_place and (clashes := self._clashes(self._open_inputs() or [part], old, section)):
             if self._open and len(clashes) == 1 and views.same_elements(self._views[clashes[0]], target):
-                overwritten = clashes[0]
+                overwritten[part] = clashes[0]
             elif mostly:
                 in_place = False
             elif self._open:
@@ -319,7 +348,7 @@ class _Cutter:
         if not self._take_over(base, self._open_inputs()):
             self._views[base] = self._copy(old, self._allocate(value))
         self._position += 1  # the node is part of the stretch, so it needs none of its values stored
-        self._close({value: self._views[base]}, base)
+        self._close({value: self._views[base]}, {value: base})
         self._views[base] = old
 
     def _fill(self, whole: View, parts: Iterable[tuple[Value, ops.Section]]) -> None:
@@ -342,6 +371,13 @@ class _Cutter:
         self._copy(self._uniform(np.array(node.op.fill, value.dtype).tobytes(), value.type), whole)
         self._fill(whole, [(node.inputs[0], node.op.section)])
 
+    def _rotate(self, node: Node) -> None:
+        assert isinstance(node.op, Rotate)
+        self._require(node.inputs)
+        self._place(value := node.outputs[0], whole := self._allocate(value))
+        for source, target in node.op.pieces(value.shape):
+            self._copy(views.sliced(self._views[node.inputs[0]], source), views.sliced(whole, target))
+
     def _call_library(self, node: Node) -> None:
         self._require(node.inputs)
         results = tuple(map(self._allocate, node.outputs))
@@ -363,8 +399,7 @@ class _Cutter:
             view.buffer.role, view.buffer.type, view.buffer.strides = Role.OUTPUT, value.type, wanted.strides
             outputs.append(view.buffer)
         pending = []
-        for position, value in zip(boundary.written, graph.outputs[len(outputs) :], strict=True):
-            argument = View(self._inputs[position], 0, value.shape, boundary.input_strides[position])
+        for value, argument in self._writes:
             if not views.same_elements(self._views[value], argument):
                 if self._views[value].buffer in self._writable:
                     self._move_away(value)

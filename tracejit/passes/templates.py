@@ -93,7 +93,6 @@ class _Template:
             or views.unbroadcast(view._replace(shape=shapes[number])).shape != views.unbroadcast(view).shape
             or any(stretch.operands[number][:2] != view[:2] for stretch in members)
         ]
-        self._overwrites = first.overwritten is not None
         self.plan = plan = planner(
             _boundary(first, shapes, self._passed, set(places)), partial(_limited, limits=limits)
         )
@@ -110,7 +109,7 @@ class _Template:
         ]
 
     def launches(self, stretch: Stretch) -> list[Launch]:
-        results = stretch.results[:-1] if self._overwrites else stretch.results
+        results = stretch.results[: len(self.plan.outputs)]
         places: list[tuple] = [stretch.operands[number] for number in self._passed]
         places += results
         places += [(Buffer(buffer.type, strides=buffer.strides), 0) for buffer in self._temporaries]
@@ -194,9 +193,9 @@ def _boundary(stretch: Stretch, shapes: Sequence[Shape], passed: list[int], boun
             builder.source, operands = node.source, [copies[value] for value in node.inputs]
             copies[node.outputs[0]] = _resized(node, operands, own_shapes.__next__, bounds)
         outputs = [copies[value] for value in stretch.outputs] if stretch.nodes else [ops.Reshape(shapes[0])(*values)]
-        written = () if stretch.overwritten is None else (passed.index(stretch.overwritten),)
-        if stretch.overwritten is not None:
-            outputs[-1] = ops.reshape(outputs[-1], types[stretch.overwritten].shape)
+        written = tuple(map(passed.index, stretch.overwritten))
+        for place, number in enumerate(stretch.overwritten, len(outputs) - len(written)):
+            outputs[place] = ops.reshape(outputs[place], types[number].shape)
         graph = builder.finish(list(inputs.values()), outputs)
     result_strides = tuple(view.strides for view in stretch.results[: len(outputs) - len(written)])
     return Boundary(graph, tuple(stretch.operands[number].strides for number in passed), result_strides, written)
