@@ -8,12 +8,15 @@ from dataclasses import replace
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import ZERO, Index, ravel, volume
 from tracejit.ir.locality import coalesced, in_memory_order
-from tracejit.ir.loops import TRUE, Buffer, Expression, Kernel, Load, Read, Rewriter, Role, Step
+from tracejit.ir.loops import TRUE, Buffer, Expression, Kernel, Load, Read, Rewriter, Role, Step, accesses
 
 
 def flatten(kernels: list[Kernel]) -> list[Kernel]:
     users = Counter(buffer for k in kernels for buffer in {access.buffer for access in k.reads + k.writes})
     private = {buffer for buffer, count in users.items() if count == 1 and buffer.role is Role.TEMPORARY}
+    # An index that is looked up must show which loops it varies with, which a private value's address does not.
+    indices = [index for kernel in kernels for expression in kernel.expressions for index in expression.indices]
+    private -= {access.buffer for access in accesses(value for index in indices for value in index.lookups())}
     return [_flattened(_without_dead_stores(kernel, private), private) for kernel in kernels]
 
 

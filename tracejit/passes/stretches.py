@@ -234,7 +234,7 @@ class _Cutter:
             readers = [other for other in inputs if self._views[other].buffer is argument.buffer]
             if moved.isdisjoint(readers) and self._is_spent(argument, readers, targets):
                 results[value] = argument
-                overwritten |= {value: reader for reader in readers}
+                overwritten |= zip([value], readers)
         results = dict(sorted((results | targets).items(), key=lambda result: result[0] in overwritten))
 
         operands = [self._views[value] for value in inputs]
