@@ -128,6 +128,12 @@ def added_at(x, index, addend):
     return x
 
 
+def maximum_at(x, index, other):
+    x = x * x
+    np.maximum.at(x, index, other)
+    return x
+
+
 def assigned_at(x, index, new):
     x = x * x
     x[index] = new
@@ -205,6 +211,8 @@ CASES = [
     discrete("positions", lambda x: (x.argmax(), np.argmin(x, 0), x.argmax(-1, keepdims=True)), real(3, 5, 37)),
     discrete("truths", lambda x: ((x > 1).any(1), np.all(x), np.count_nonzero(x > 0, axis=0)), real(5, 3)),
     Case("reduce", lambda x: (np.add.reduce(x), np.maximum.reduce(x, 1)), real(5, 3), kinds=ALL),
+    Case("running", lambda x: (x.cumsum(1), x.cumprod(0), np.maximum.accumulate(x, 1)), real(3, 11), kinds=ALL),
+    Case("masked mean", lambda x: np.sqrt(x[x > 0]).mean(), real(5, 7)),
     Case("norms", lambda x: [np.linalg.norm(x), *[np.linalg.norm(x, p, 1) for p in (1, 2, np.inf)]], real(4, 6)),
     Case("long sums", lambda x: (x.sum(), (x * x).sum(0), x.mean(1), x.T[:2].sum(1)), positive(2111, 37)),
     Case("layer norm", layer_norm, real(5, 43), real(43)),
@@ -221,6 +229,7 @@ CASES = [
         "dot", lambda a, b: (np.dot(a, b), a.dot(b[0]), np.dot(a[0, 0], b), np.dot(2, a)), real(2, 3, 4), real(5, 4, 3)
     ),
     Case("tensordot", lambda a, b: np.tensordot(a, b, ((0, 2), (2, 1))), real(3, 5, 4), real(6, 4, 3)),
+    Case("einsum", lambda a, b: np.einsum("iij,jk,lk->li", a, b, b), real(3, 3, 4), real(4, 5)),
     Case("inner and outer", lambda a, b: (np.inner(a, b), np.outer(a, b), np.vdot(a, a)), real(3, 4), real(2, 4)),
     # Shapes
     moving(
@@ -292,6 +301,7 @@ CASES = [
     moving("assign columns", assigned(np.s_[:, [3, 0]]), real(3, 4), real(3, 2)),
     moving("assign at", assigned_at, real(3, 4), ROWS, real(5, 4)),
     moving("add at", added_at, real(3, 11), ROWS, real(5, 11)),
+    moving("maximum at", maximum_at, real(3, 11), ROWS, real(5, 11)),
     moving("add through index", added_through_index, real(3, 4), ROWS),
     exact("assign masked", masked, real(3, 9)),
     moving("overlap", shift_in_place, real(41)),

@@ -146,8 +146,3 @@ def test_wrong_subscripts(key):
 def test_storing_the_wrong_shape(key):
     with pytest.raises(ValueError):
         strict(store)(normal(3, 4), key, normal(5))
-
-
-def test_reading_through_a_computed_mask_is_refused():
-    with pytest.raises(tracejit.TraceError, match="boolean mask"):
-        strict(lambda x: x[x > 0])(normal(3))

@@ -1,5 +1,6 @@
 """Which operations share memory and which copy, as later writes reveal it."""
 
+import itertools
 import random
 from contextlib import nullcontext
 from unittest import mock
@@ -157,6 +158,6 @@ def test_chains_of_views_touch_only_what_they_show(device):
     nodes = build.call_args.args[0].graph.nodes
     stores = [node for node in nodes if isinstance(node.op, ops.Update | ops.Scatter)]
     assert [node.outputs[0].shape for node in stores] == [x.shape] * 7
-    assert all(later.inputs[0] is earlier.outputs[0] for earlier, later in zip(stores, stores[1:]))
+    assert all(later.inputs[0] is earlier.outputs[0] for earlier, later in itertools.pairwise(stores))
     others = [node for node in nodes[: nodes.index(stores[-1])] if node not in stores]
     assert max(node.outputs[0].type.size for node in others) <= 15

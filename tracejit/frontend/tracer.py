@@ -39,7 +39,17 @@ class Storage:
 class Tracer:
     """`python_type` is what it stands for: ndarray, a NumPy scalar type, bool, or float (which is weakly typed)."""
 
-    __slots__ = ("_seen", "dtype", "element_strides", "python_type", "shape", "storage", "views", "writable")
+    __slots__ = (
+        "_seen",
+        "dtype",
+        "element_strides",
+        "python_type",
+        "selection",
+        "shape",
+        "storage",
+        "views",
+        "writable",
+    )
 
     storage: Storage
     views: tuple[View, ...]
@@ -48,6 +58,7 @@ class Tracer:
     element_strides: Shape
     python_type: type
     writable: bool
+    selection: Any  # see `masks`. Until it is None, storage, views, shape and strides are missing
     _seen: tuple[Value, Value] | None
 
     def __init__(
@@ -61,6 +72,7 @@ class Tracer:
         _set_strides(self, strides)
         _set_python_type(self, python_type)
         _set_writable(self, writable)
+        _set_selection(self, None)
         _set_seen(self, None)
 
     @staticmethod
@@ -70,6 +82,17 @@ class Tracer:
         """A tracer with memory of its own."""
         strides = dense_strides(value.shape) if strides is None else strides
         return Tracer(Storage(value, strides, current_trace()), (), value.shape, strides, python_type, writable)
+
+    @staticmethod
+    def selecting(selection: Any) -> Any:
+        tracer = object.__new__(Tracer)
+        _set_dtype(tracer, selection.full.dtype)
+        _set_python_type(tracer, np.ndarray)
+        _set_selection(tracer, selection)
+        return tracer
+
+    def become(self, other: Tracer) -> None:
+        Tracer.__init__(self, other.storage, other.views, other.shape, other.element_strides, np.ndarray, True)
 
     @property
     def part(self) -> Part:
@@ -82,11 +105,12 @@ class Tracer:
         if self.python_type is not np.ndarray:  # a scalar's views are of a copy
             return Tracer.holding(self.read()).viewed(view, shape, strides)
         views, kind = self.views, type(view)
-        reversible = kind is Part or kind is ops.Reshape
-        views = (*views[:-1], view) if reversible and views and type(views[-1]) is kind else (*views, view)
-        return Tracer(
-            self.storage, views, shape, strides, np.ndarray, self.writable and (reversible or kind is Component)
-        )
+        merges = (kind is Part or kind is ops.Reshape) and views and type(views[-1]) is kind
+        writable = self.writable and kind is not ops.Broadcast and kind is not ops.Window
+        return Tracer(self.storage, (*(views[:-1] if merges else views), view), shape, strides, np.ndarray, writable)
+
+    def read_only(self) -> Any:
+        return Tracer(self.storage, self.views, self.shape, self.element_strides, self.python_type, False)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -95,7 +119,7 @@ class Tracer:
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self.shape if self.selection is None else self.selection.full.shape)
 
     @property
     def size(self) -> int:
@@ -103,6 +127,8 @@ class Tracer:
 
     @property
     def known(self) -> bool:
+        if self.selection is not None:
+            return False
         positions = [position for view in self.views if isinstance(view, Part) for _, position in view.computed]
         return self.storage.value.known and all(position.known for position in positions)
 
@@ -142,9 +168,9 @@ class Tracer:
     def write_part(self, part: Part, value: Value) -> None:
         self._change(part.put, value)
 
-    def scatter(self, value: Value, indices: Sequence[Value], accumulate: bool) -> None:
-        """Store or add at `indices`, one for each leading axis."""
-        self._change(self.part.scatter, value, indices, accumulate)
+    def scatter(self, value: Value, indices: Sequence[Value], combine: str | None) -> None:
+        """Store or combine at `indices`, one for each leading axis."""
+        self._change(self.part.scatter, value, indices, combine)
 
     def _change(self, change: Callable[..., Value], *operands: Any) -> None:
         """Replace the array that `self.part` is a part of with change(array, *operands)."""
@@ -174,11 +200,13 @@ class Tracer:
         return array if self.python_type is np.ndarray else self.python_type(array[()])
 
     def __repr__(self) -> str:
-        return f"Tracer({self.dtype}{list(self.shape)})"
+        return f"Tracer({self.dtype}{list(self.shape) if self.selection is None else ' selection'})"
 
 
 # Assigning to an attribute is refused, for the user's sake, so the slots are filled through their descriptors.
-_set_storage, _set_views, _set_shape, _set_dtype, _set_strides, _set_python_type, _set_writable, _set_seen = (
-    vars(Tracer)[name].__set__
-    for name in "storage views shape dtype element_strides python_type writable _seen".split()
+_set_storage, _set_views, _set_shape, _set_dtype, _set_strides = (
+    vars(Tracer)[name].__set__ for name in ("storage", "views", "shape", "dtype", "element_strides")
+)
+_set_python_type, _set_writable, _set_selection, _set_seen = (
+    vars(Tracer)[name].__set__ for name in ("python_type", "writable", "selection", "_seen")
 )

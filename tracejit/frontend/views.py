@@ -7,6 +7,7 @@ and writes with one update or scatter, and touches no element that it does not s
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -146,13 +147,13 @@ class Part(NamedTuple):
         line = ops.Iota(ArrayType(tuple(count if other == place else 1 for other in range(len(grid))), INT64))()
         return ops.broadcast(_placed(line, start, step), grid)
 
-    def scatter(self, base: Value, part: Value, indices: Sequence[Value], accumulate: bool) -> Value:
+    def scatter(self, base: Value, part: Value, indices: Sequence[Value], combine: str | None) -> Value:
         """`base` after a scatter into this part, whose leading axes `indices` apply to."""
         if 0 in self.shape:
             return base
         if not base.shape:
             single = whole((1,))._replace(axes=self.axes, shape=self.shape)
-            return ops.reshape(single.scatter(ops.reshape(base, (1,)), part, indices, accumulate), ())
+            return ops.reshape(single.scatter(ops.reshape(base, (1,)), part, indices, combine), ())
         starts, steps, counts = self.section
         common, chosen = indices[0].shape, dict(self.computed)
         for axis, index in zip(self.axes, indices):
@@ -172,7 +173,8 @@ class Part(NamedTuple):
             else self._run(axis, grid, len(common) + sum(other < axis for other in runs))
             for axis in range(leading)
         ]
-        return ops.Scatter(accumulate)(base, ops.reshape(part, grid + counts[leading:]), *positions)
+        scatter = ops.Scatter(accumulate=combine is not None, combine=combine or "add")
+        return scatter(base, ops.reshape(part, grid + counts[leading:]), *positions)
 
 
 def _placed(position: Value, start: int, step: int) -> Value:
@@ -185,17 +187,33 @@ def whole(shape: Shape) -> Part:
     return Part(ops.Section.box((0,) * len(shape), shape), tuple(range(len(shape))), shape)
 
 
-View = Part | Component | ops.Reshape | ops.Broadcast | ops.Window
+@dataclass(frozen=True)
+class Diagonal:
+    """The first two axes, which are of one length, as one."""
+
+    def evaluate(self, base: np.ndarray) -> np.ndarray:
+        return np.einsum("ii...->i...", base)
+
+    def look(self, base: Value) -> Value:
+        positions = ops.Iota(ArrayType(base.shape[:1], INT64))()
+        return ops.Gather()(base, positions, positions)
+
+    def put(self, base: Value, seen: Value) -> Value:
+        positions = ops.Iota(ArrayType(base.shape[:1], INT64))()
+        return ops.Scatter(accumulate=False, distinct=True)(base, seen, positions, positions)
+
+
+View = Part | Diagonal | Component | ops.Reshape | ops.Broadcast | ops.Window
 
 
 def look(view: View, base: Value) -> Value:
-    return view.look(base) if isinstance(view, Part) else view(base)
+    return view.look(base) if isinstance(view, (Part, Diagonal)) else view(base)
 
 
 def put(view: View, base: Value, seen: Value) -> Value:
     if isinstance(view, Component):
         return view.replaced(base, seen)
-    return view.put(base, seen) if isinstance(view, Part) else ops.reshape(seen, base.shape)
+    return view.put(base, seen) if isinstance(view, (Part, Diagonal)) else ops.reshape(seen, base.shape)
 
 
 def is_computed(view: View) -> bool:

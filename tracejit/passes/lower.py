@@ -36,6 +36,7 @@ from tracejit.ir.loops import (
 )
 from tracejit.ir.plan import Boundary
 from tracejit.ir.target import Parallelism
+from tracejit.passes.lower_cumulative import lower_cumulative
 from tracejit.passes.lower_products import lower_product
 from tracejit.passes.materialize import choose_storage, is_inlinable
 
@@ -130,6 +131,10 @@ class _Lowering:
                 self._assign(node, buffer, section, part)
         elif isinstance(op, ops.Scatter):
             self._scatter(node, op, buffer)
+        elif isinstance(op, ops.Cumulative):
+            kernels = lower_cumulative(op, partial(self._element, node.inputs[0]), buffer, self._wanted.running_length)
+            self._sources[node.source] = None
+            self._emit(*kernels)
         else:
             # Sums of 16-bit floats are float32. Their rounding fuses into the same kernel, like any other map.
             sums = Buffer(ArrayType(buffer.type.shape, working_dtype(buffer.type.dtype)))
@@ -180,7 +185,7 @@ class _Lowering:
         target = Load(buffer, (*_lookups([element(i, turn) for i in indices], buffer.type.shape), *rest))
         value = element(part, turn + rest)
         if op.accumulate:
-            value = Apply("add", value.dtype, (target, value))
+            value = Apply(op.combine, value.dtype, (target, value))
         self._sources[node.source] = None
         # Stores at different values of a counter that is a coordinate by itself, and no part of a lookup, never meet.
         looked_up = {v for index in target.indices if index.lookups() for v in index.variables}

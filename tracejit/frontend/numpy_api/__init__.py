@@ -1,14 +1,21 @@
 """NumPy's functions on tracers. Importing a module registers its functions."""
 
 from tracejit.frontend.numpy_api import (  # noqa: F401
+    assembling,
+    choosing,
     complex_numbers,
     creation,
+    einsum,
     indexing,
     joining,
+    masked_functions,
+    matrices,
     products,
     protocols,
     reductions,
     shapes,
     special,
+    statistics,
     ufuncs,
+    windows,
 )

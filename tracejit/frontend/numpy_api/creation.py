@@ -11,12 +11,12 @@ import numpy as np
 from tracejit.frontend import strides
 from tracejit.frontend.dispatch import call_library, implements
 from tracejit.frontend.numpy_api.shapes import as_shape, reshape
-from tracejit.frontend.operands import as_array, assignable, is_weak, python_type, specimen, supported, traced_within
+from tracejit.frontend.operands import as_array, assignable, python_type, specimen, supported, traced_within
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
-from tracejit.ir.graph import Shape
+from tracejit.ir.graph import Shape, Value
 from tracejit.ir.index import dense_strides
 
 
@@ -31,15 +31,15 @@ def _ordered(shape: Shape, order: str | None, like: Tracer | None = None) -> Sha
     return strides.fortran(shape) if order == "F" else dense_strides(shape)
 
 
-def _copied(source: Any) -> Any:
+def copied(source: Any, dtype: np.dtype, shape: Shape) -> Value:
     """Unlike an assignment, np.copyto casts a Python float as it would an array. Only an int must fit."""
-    return source if python_type(source) is int else as_array(source)
+    return assignable(source if python_type(source) is int else as_array(source), dtype, shape)
 
 
 def _filled(shape: Any, fill: Any, dtype: Any, order: str | None, like: Tracer | None = None) -> Any:
     shape, dtype = as_shape(shape), supported(dtype)
     np.empty(shape, dtype)  # untouched pages cost nothing, and an impossible size fails as it does in NumPy
-    return Tracer.holding(assignable(_copied(fill), dtype, shape), _ordered(shape, order, like))
+    return Tracer.holding(copied(fill, dtype, shape), _ordered(shape, order, like))
 
 
 @implements(np.full, creates=True)
@@ -126,11 +126,3 @@ def linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dty
     if endpoint:
         points[-1] = stop
     return as_array(points, dtype)
-
-
-@implements(np.copyto)
-def copyto(dst: Any, src: Any) -> None:
-    if type(dst) is not Tracer:
-        refuse("this writes into an array that NumPy made by itself. Make it with np.zeros, np.empty or np.array.")
-    np.copyto(np.empty(0, dst.dtype), specimen(src) if is_weak(src) else np.empty(0, as_array(src).dtype))
-    dst.write(assignable(_copied(src), dst.dtype, dst.shape))

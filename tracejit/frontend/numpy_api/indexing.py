@@ -7,31 +7,30 @@ import operator
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from tracejit.frontend import strides
-from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numbers import Number
-from tracejit.frontend.numpy_api.shapes import along, flatten, transpose
+from tracejit.frontend.numpy_api.shapes import transpose
+from tracejit.frontend.numpy_api.shortcuts import is_already_there
 from tracejit.frontend.operands import (
     as_array,
     as_result,
     as_value,
     assignable,
+    is_weak,
     python_type,
     require_storable,
     specimen,
 )
 from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Tracer
-from tracejit.frontend.views import Part
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, INT64, Shape, Value
 
 _INVALID = "only integers, slices (`:`), ellipsis (`...`), None and integer or boolean arrays are valid indices"
 
 
-class _Selection(NamedTuple):
+class Picked(NamedTuple):
     view: Any  # with the axes that `indices` apply to first
     indices: list[Value]
     place: int  # how many of the other axes come before the indices' in the result
@@ -44,28 +43,35 @@ class _Selection(NamedTuple):
         inner = strides.compact(shape, self.view.element_strides[len(self.indices) :])
         return (*[stride * math.prod(shape) for stride in self.index_strides], *inner)
 
+    def shape(self) -> Shape:
+        return ops.permute(self.indices[0].shape + self.view.shape[len(self.indices) :], self.order())
+
     def order(self) -> tuple[int, ...]:
         """From a gather's axes to the result's."""
         rank, others = len(self.indices[0].shape), self.view.ndim - len(self.indices)
         return (*range(rank, rank + self.place), *range(rank), *range(rank + self.place, rank + others))
 
 
-def _is_integer(item: Any) -> bool:
+def is_integer(item: Any) -> bool:
     return python_type(item) is not bool and issubclass(python_type(item), int | np.integer)
 
 
-def _index_array(item: Any) -> Any:
+def is_basic(item: Any) -> bool:
+    return item is None or item is ... or type(item) is slice or is_integer(item)
+
+
+def index_array(item: Any) -> Any:
     array = as_array(item)
-    return array if array.size or isinstance(item, np.ndarray) else as_array(array, INT64)
+    return array if isinstance(item, np.ndarray) or array.size else as_array(array, INT64)
 
 
 def _parsed(item: Any) -> Any:
     """None, Ellipsis, a slice, an integer (which may be traced) or a tracer of an array."""
-    if item is None or item is ... or type(item) is slice or _is_integer(item):
+    if is_basic(item):
         return item
     if not isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):
         raise IndexError(_INVALID)
-    array = _index_array(item)
+    array = index_array(item)
     if array.dtype.kind not in "iub":
         raise IndexError("arrays used as indices must be of integer (or boolean) type")
     if array.dtype == BOOL and array.ndim == 0:
@@ -73,19 +79,19 @@ def _parsed(item: Any) -> Any:
     return array
 
 
-def _is_mask(item: Any) -> bool:
+def is_mask(item: Any) -> bool:
     return type(item) is Tracer and item.dtype == BOOL
 
 
-def _axes_used(item: Any) -> int:
-    return 0 if item is None or item is ... else item.ndim if _is_mask(item) else 1
+def axes_used(item: Any) -> int:
+    return 0 if item is None or item is ... else item.ndim if is_mask(item) else 1
 
 
-def _expanded(a: Tracer, key: Any) -> list[Any]:
+def expanded(a: Tracer, key: Any) -> list[Any]:
     """The items, with the ellipsis kept as a separator and its slices written out after it."""
     items = [_parsed(item) for item in (key if type(key) is tuple else (key,))]
     ellipses = [position for position, item in enumerate(items) if item is ...]
-    used = sum(map(_axes_used, items))
+    used = sum(map(axes_used, items))
     if len(ellipses) > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
     if used > a.ndim:
@@ -94,15 +100,15 @@ def _expanded(a: Tracer, key: Any) -> list[Any]:
     items[place:place] = [slice(None)] * (a.ndim - used)
     axis = 0
     for item in items:
-        if _is_mask(item) and item.shape != a.shape[axis : axis + item.ndim]:
+        if is_mask(item) and item.shape != a.shape[axis : axis + item.ndim]:
             raise IndexError(
                 f"boolean index of shape {item.shape} did not match array of shape {a.shape} at axis {axis}"
             )
-        axis += _axes_used(item)
+        axis += axes_used(item)
     return items
 
 
-def _position(item: Any, extent: int, axis: int) -> int | Value:
+def checked_position(item: Any, extent: int, axis: int) -> int | Value:
     """A checked, non-negative index."""
     message = f"index {{}} is out of bounds for axis {axis} with size {extent}"
     if type(item) is not Tracer:
@@ -120,14 +126,13 @@ def _position(item: Any, extent: int, axis: int) -> int | Value:
     return checked[index, extent]
 
 
-def _select(a: Tracer, items: list[Any]) -> _Selection:
-    purpose = "selecting with a boolean mask, whose result has no fixed shape,"
-    items = [
-        part
-        for item in items
-        for part in (map(as_array, np.nonzero(item.concrete(purpose))) if _is_mask(item) else [item])
-    ]
-    advanced = not all(item is None or item is ... or type(item) is slice or _is_integer(item) for item in items)
+def without_masks(items: list[Any]) -> list[Any]:
+    return [part for item in items for part in (np.nonzero(item) if is_mask(item) else [item])]
+
+
+def select(a: Tracer, items: list[Any]) -> Picked:
+    items = without_masks(items)
+    advanced = not all(map(is_basic, items))
     basic: list[Any] = []
     chosen: dict[int, Value] = {}  # by axis of the view
     axis = 0
@@ -135,16 +140,16 @@ def _select(a: Tracer, items: list[Any]) -> _Selection:
         if item is None or type(item) is slice:
             basic.append(item)
         elif item is not ...:
-            position = _position(item, a.shape[axis], axis)
+            position = checked_position(item, a.shape[axis], axis)
             if advanced:
                 chosen[len(basic)] = as_value(position, INT64) if isinstance(position, int) else position
             basic.append(slice(None) if advanced else position)
-        axis += _axes_used(item)
+        axis += axes_used(item)
     found = a.part.indexed(basic, a.element_strides)
     assert found is not None
     view = a.viewed(found[0], found[0].shape, found[1])
     if not advanced:
-        return _Selection(view, [], 0, all(map(_is_integer, items)))
+        return Picked(view, [], 0, all(map(is_integer, items)))
     view = transpose(view, [*chosen, *[axis for axis in range(view.ndim) if axis not in chosen]])
     try:
         common = np.broadcast_shapes(*[index.shape for index in chosen.values()])
@@ -153,121 +158,59 @@ def _select(a: Tracer, items: list[Any]) -> _Selection:
         raise IndexError(
             f"shape mismatch: indexing arrays could not be broadcast together with shapes {listed}"
         ) from None
-    turns = [turn for turn, item in enumerate(items) if type(item) is Tracer or _is_integer(item)]
+    turns = [turn for turn, item in enumerate(items) if type(item) is Tracer or is_integer(item)]
     place = min(chosen) if turns[-1] - turns[0] == len(turns) - 1 else 0
     arrays = [(item.shape, item.element_strides) for item in items if type(item) is Tracer]
     # The result follows the index arrays' own order of axes only where they pick single elements.
     layout = strides.elementwise(common, arrays if math.prod(view.shape[len(chosen) :]) == 1 else [])
     is_element = not common and len(turns) == len(items)
-    return _Selection(view, [ops.broadcast(index, common) for index in chosen.values()], place, is_element, layout)
+    return Picked(view, [ops.broadcast(index, common) for index in chosen.values()], place, is_element, layout)
 
 
-def getitem(a: Tracer, key: Any) -> Any:
-    if found := a.part.indexed(key if type(key) is tuple else (key,), a.element_strides):
-        part, layout = found
-        return a.viewed(part, part.shape, layout) if part.shape else as_result(a.read_part(part))
-    view, indices, _, is_element, _ = selection = _select(a, _expanded(a, key))
-    if not indices:
-        return as_result(view.read()) if is_element else view
-    gathered = ops.Gather()(view.read(), *indices)
-    if is_element:
-        return as_result(gathered)
-    return transpose(Tracer.holding(gathered, selection.strides()), selection.order())
+def gathered(picked: Picked) -> Any:
+    value = ops.Gather()(picked.view.read(), *picked.indices)
+    return as_result(value) if picked.is_element else transpose(Tracer.holding(value, picked.strides()), picked.order())
 
 
-def setitem(a: Tracer, key: Any, new: Any) -> None:
-    if a.python_type is not np.ndarray:
-        raise TypeError(f"'{a.python_type.__name__}' object does not support item assignment")
-    if _assign_plainly(a, key, new):
-        return
-    items = _expanded(a, key)
-    if _assign_where(a, items, new):
-        return
-    view, indices, _, is_element, _ = selection = _select(a, items)
+def getitem(a: Tracer, items: list[Any]) -> Any:
+    view, indices, _, is_element, _ = picked = select(a, items)
+    if indices:
+        return gathered(picked)
+    return as_result(view.read()) if is_element else view
+
+
+def setitem(a: Tracer, items: list[Any], new: Any) -> None:
+    view, indices, _, is_element, _ = picked = select(a, items)
     if is_element and np.ndim(sample := specimen(new)):
         np.empty(1, a.dtype)[0] = sample  # whether one element takes a sequence depends on NumPy's version
     if indices:
-        view.scatter(_scattered(selection, new), indices, accumulate=False)
-    elif not _is_already_there(new, view, view.part):
+        view.scatter(_scattered(picked, new), indices, None)
+    elif not is_already_there(new, view, view.part):
         require_storable(new, a.dtype)
         view.write(assignable(new, a.dtype, view.shape))
 
 
-def _is_already_there(new: Any, a: Tracer, part: Part) -> bool:
-    """As in the store that ends `a[key] += b`, after the view has been updated."""
-    if type(new) is not Tracer or new.storage is not a.storage or not a.writable:
-        return False
-    return new.views == a.viewed(part, part.shape, new.element_strides).views
+def _scattered(picked: Picked, new: Any) -> Value:
+    return ops.Transpose(ops.inverse(picked.order()))(assignable(new, picked.view.dtype, picked.shape()))
 
 
-def _assign_plainly(a: Tracer, key: Any, new: Any) -> bool:
-    """The store that long loops are made of: constant basic indices, and nothing to cast or to check."""
-    kind = type(new)
-    if not (new.dtype == a.dtype if kind is Tracer else kind in (float, int) and a.dtype.kind == "f"):
-        return False
-    if not (found := a.part.indexed(key if type(key) is tuple else (key,), a.element_strides)):
-        return False
-    part = found[0]
-    if kind is not Tracer:
-        a.write_part(part, as_value(new, a.dtype, part.shape))
-    elif new.shape != part.shape:
-        return False
-    elif not _is_already_there(new, a, part):
-        a.write_part(part, new.read())
-    return True
+def combining(ufunc: np.ufunc, a: Any, operand: Any) -> tuple[str, Any]:
+    """The scatter that does `ufunc.at(a, ..., operand)`, and its operand."""
+    operand = operand if is_weak(operand) else as_array(operand)
+    is_real = as_array(a).dtype.kind != "c"
+    if ufunc not in (np.add, np.subtract, *[np.multiply, np.maximum, np.minimum] * is_real):
+        refuse(f"`{ufunc.__name__}.at` cannot be compiled. Call it outside the function.")
+    sample = specimen(operand) if is_weak(operand) else operand.dtype
+    if type(a) is not Tracer or np.result_type(a.dtype, sample) != a.dtype:
+        refuse(f"`{ufunc.__name__}.at` compiles only into a traced array whose dtype holds the operand.")
+    if ufunc is np.subtract:
+        return "add", np.negative(np.astype(as_array(operand), a.dtype))
+    return ufunc.__name__, operand
 
 
-def _scattered(selection: _Selection, new: Any) -> Value:
-    view, indices, order = selection.view, selection.indices, selection.order()
-    shape = ops.permute(indices[0].shape + view.shape[len(indices) :], order)
-    return ops.Transpose(ops.inverse(order))(assignable(new, view.dtype, shape))
-
-
-def _assign_where(a: Tracer, items: list[Any], new: Any) -> bool:
-    """`a[mask] = scalar` has a fixed shape whatever the mask holds."""
-    masks = [item for item in items if _is_mask(item)]
-    if (
-        len(masks) != 1
-        or np.ndim(specimen(new))
-        or not all(i is masks[0] or i is ... or type(i) is slice for i in items)
-    ):
-        return False
-    (mask,), keys = masks, [item for item in items if item is not ...]
-    first = next(axis for axis, item in enumerate(keys) if item is mask)
-    view = getitem(a, (*keys[:first], *[slice(None)] * mask.ndim, *keys[first + 1 :]))
-    condition = ops.reshape(mask.read(), mask.shape + (1,) * (view.ndim - first - mask.ndim))
-    view.write(ops.where(ops.broadcast(condition, view.shape), assignable(new, a.dtype, view.shape), view.read()))
-    return True
-
-
-def add_at(a: Any, key: Any, addend: Any) -> None:
-    """np.add.at, in which repeated indices accumulate."""
-    if type(a) is not Tracer or np.result_type(a, addend if np.isscalar(addend) else as_array(addend)) != a.dtype:
-        refuse("`np.add.at` compiles only into a traced array whose dtype holds what is added.")
-    view, indices, *_ = selection = _select(a, _expanded(a, key))
+def combine_at(combine: str, a: Tracer, items: list[Any], operand: Any) -> None:
+    view, indices, *_ = picked = select(a, items)
     if indices:
-        view.scatter(_scattered(selection, addend), indices, accumulate=True)
+        view.scatter(_scattered(picked, operand), indices, combine)
     else:
-        view += addend
-
-
-@implements(np.take)
-def take(a: Any, indices: Any, axis: Any = None) -> Any:
-    a = flatten(a) if axis is None else as_array(a)
-    indices = _index_array(indices)
-    taken = along(
-        a, normalize_axis_index(axis or 0, a.ndim), as_array(indices, INT64) if _is_mask(indices) else indices
-    )
-    return Tracer.holding(taken.read()) if taken.ndim else taken
-
-
-@implements(np.take_along_axis)
-def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
-    a, indices = flatten(arr) if axis is None else as_array(arr), as_array(indices)
-    if a.ndim != indices.ndim:
-        raise ValueError("`indices` and `arr` must have the same number of dimensions")
-    if _is_mask(indices):
-        raise IndexError("`indices` must be an integer array")
-    key: list[Any] = list(np.indices(a.shape, sparse=True))
-    key[normalize_axis_index(axis or 0, a.ndim)] = indices
-    return a[tuple(key)]
+        view.write(ops.apply(combine, view.read(), assignable(operand, a.dtype, view.shape)))

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from tracejit.frontend import strides
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api.shapes import along, as_shape, flatten, reshape
-from tracejit.frontend.operands import as_array, assignable, is_weak, specimen, supported
+from tracejit.frontend.operands import as_array, assignable, is_weak, specimen, supported, traced_within
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
@@ -83,6 +83,7 @@ def tile(A: Any, reps: Any) -> Any:
 @implements(np.repeat)
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     a = flatten(a) if axis is None else as_array(a)
+    repeats = as_array(repeats).concrete("the length of `repeat`") if traced_within(repeats) else repeats
     axis, counts = normalize_axis_index(axis or 0, a.ndim), as_shape(repeats)
     if len(counts) != 1:
         return np.take(a, np.repeat(np.arange(a.shape[axis]), counts), axis)
@@ -104,17 +105,21 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
 
 
 @implements(np.diff)
-def diff(a: Any, n: int = 1, axis: int = -1) -> Any:
+def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
     a = as_array(a)
     axis = normalize_axis_index(axis, a.ndim)
     if n < 0:
         raise ValueError(f"order must be non-negative but got {n}")
+    if n and not (prepend is None and append is None):
+        parts = [as_array(part) for part in (prepend, a, append) if part is not None]
+        border = ops.Section.along(a.shape, axis, 0, 1).counts
+        a = concatenate([part if part.ndim else np.broadcast_to(part, border) for part in parts], axis)
     for _ in range(n):
         a = (np.not_equal if a.dtype == bool else np.subtract)(along(a, axis, np.s_[1:]), along(a, axis, np.s_[:-1]))
     return a
 
 
-_STATISTICS: dict[str, Any] = {"maximum": np.max, "minimum": np.min, "mean": np.mean}
+_STATISTICS: dict[str, Any] = {"maximum": np.max, "minimum": np.min, "mean": np.mean, "median": np.median}
 _PAD_OPTIONS = {
     "constant": "constant_values",
     "linear_ramp": "end_values",
@@ -129,7 +134,7 @@ def _border(a: Any, axis: int, width: int, mode: str, option: Any) -> Any:
         steps = np.arange(width).reshape(-1, *[1] * (a.ndim - 1 - axis))
         return (steps * ((along(a, axis, np.s_[:1]).astype(float) - option) / max(width, 1)) + option).astype(a.dtype)
     statistic = _STATISTICS[mode](along(a, axis, np.s_[:option]), axis, keepdims=True)
-    rounded = np.round(statistic) if mode == "mean" and a.dtype.kind in "iu" else statistic
+    rounded = np.round(statistic) if mode in ("mean", "median") and a.dtype.kind in "iu" else statistic
     return np.repeat(rounded.astype(a.dtype), width, axis)
 
 

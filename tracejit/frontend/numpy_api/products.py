@@ -54,6 +54,20 @@ def matmul(a: Any, b: Any, out: Any = None, **rest: Any) -> Any:
     return out[0]
 
 
+def vector_product(ufunc: np.ufunc, a: Any, b: Any, axis: Any = None, **rest: Any) -> Any:
+    """np.vecdot, np.matvec or np.vecmat."""
+    a, b, name = as_array(a), as_array(b), ufunc.__name__
+    if rest or name not in ("vecdot", "matvec", "vecmat") or (axis is not None and name != "vecdot"):
+        refuse(f"this form of `{name}` cannot be compiled. Write it with @ or einsum.")
+    if axis is not None:
+        a, b = np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1)
+    rows, columns = name == "matvec", name == "vecmat"
+    if a.ndim <= rows or b.ndim <= columns:
+        raise ValueError(f"{name}: an operand does not have enough dimensions")
+    product = matmul(a if rows else a.conj()[..., None, :], b if columns else b[..., None])
+    return product[..., slice(None) if rows else 0, slice(None) if columns else 0][()]
+
+
 @implements(np.tensordot)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     a, b = as_array(a), as_array(b)

@@ -15,14 +15,15 @@ from tracejit.errors import TraceError
 from tracejit.frontend.dispatch import are_scalars, attempt, call_library, dispatch
 from tracejit.frontend.numbers import Number, compute
 from tracejit.frontend.numpy_api import (
+    choosing,
     complex_numbers,
     creation,
-    indexing,
+    masked_functions,
     products,
-    reductions,
     shapes,
     shortcuts,
-    ufuncs,
+    statistics,
+    subscripts,
 )
 from tracejit.frontend.operands import as_array, as_value, assignable, python_type, require_storable, specimen
 from tracejit.frontend.trace import current_trace, operation, refuse, run_operation
@@ -55,19 +56,28 @@ _COMPARISONS: dict[str, Any] = {
     "ne": np.not_equal,
 }
 _UNARY: dict[str, Any] = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
-_AS_FUNCTIONS = "sum prod mean var std max min any all argmax argmin clip round dot take repeat ravel squeeze swapaxes"
+_AS_FUNCTIONS = (
+    "sum prod mean var std max min any all argmax argmin clip round dot take repeat ravel squeeze swapaxes "
+    "cumsum cumprod diagonal trace nonzero choose put"
+)
 
 
 def _ufunc_method(ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     if method == "__call__":
-        return products.matmul(*inputs, **kwargs) if ufunc is np.matmul else ufuncs.call_ufunc(ufunc, *inputs, **kwargs)
+        if ufunc.signature is None:
+            return masked_functions.call_ufunc(ufunc, *inputs, **kwargs)
+        if ufunc is np.matmul:
+            return masked_functions.matmul(*inputs, **kwargs)
+        return products.vector_product(ufunc, *inputs, **kwargs)
     if method == "reduce":
-        return reductions.reduce(ufunc, *inputs, **kwargs)
+        return statistics.reduce(ufunc, *inputs, **kwargs)
+    if method == "accumulate":
+        return statistics.accumulate(ufunc, *inputs, **kwargs)
     if method == "outer":
         left, right = map(as_array, inputs)
-        return ufuncs.call_ufunc(ufunc, left[(..., *[None] * right.ndim)], right, **kwargs)
-    if (ufunc, method) == (np.add, "at"):
-        return indexing.add_at(*inputs)
+        return masked_functions.call_ufunc(ufunc, left[(..., *[None] * right.ndim)], right, **kwargs)
+    if method == "at" and ufunc.nin == 2:
+        return subscripts.combine_at(ufunc, *inputs)
     refuse(f"`{ufunc.__name__}.{method}` cannot be compiled. Call it outside the function.")
 
 
@@ -204,6 +214,9 @@ def _iterate(self: Any) -> Iterator[Any]:
 
 
 def _other_attribute(self: Tracer, name: str) -> Any:
+    if name in ("storage", "views", "shape", "element_strides", "writable"):
+        run_operation("mask", self.selection.settle, self)
+        return getattr(self, name)
     if name.startswith("_") or not hasattr(self.python_type, name):
         raise AttributeError(f"'{self.python_type.__name__}' object has no attribute '{name}'")
     if not callable(getattr(self.python_type, name)) or name in ("resize", "setflags", "tofile", "dump"):
@@ -218,6 +231,8 @@ def _other_attribute(self: Tracer, name: str) -> Any:
 def _set_attribute(self: Tracer, name: str, value: Any) -> None:
     if name in ("real", "imag"):
         return complex_numbers.set_part(self, name, value)
+    if name == "flat" and self.python_type is np.ndarray:
+        return choosing.Flat(self).__setitem__(slice(None), value)
     refuse(f"assigning to `.{name}` of an array cannot be compiled. Use reshape or astype.")
 
 
@@ -247,6 +262,12 @@ def _item(self: Any, *position: Any) -> Any:
     return convert(self[key] if type(key) is tuple else shapes.flatten(self)[key])
 
 
+def _to_list(self: Any) -> Any:
+    if self.known or not is_inexact(self.dtype):
+        return np.asarray(run_operation("tolist", self.concrete, "`tolist`")).tolist()
+    return [_to_list(row) for row in self] if self.ndim else self.item()
+
+
 def _fill(self: Tracer, value: Any) -> None:
     if self.python_type is np.ndarray:
         np.empty(0, self.dtype).fill(specimen(value))
@@ -255,14 +276,16 @@ def _fill(self: Tracer, value: Any) -> None:
 
 
 def _copy(self: Tracer, order: str = "C") -> Any:
+    if self.selection is not None and self.ndim == 1:
+        return np.copy(self)
     return creation.array(self, order=order) if self.python_type is np.ndarray else self
 
 
 _install(
     Tracer,
     **{name: _method(getattr(np, name)) for name in _AS_FUNCTIONS.split()},
-    __getitem__=lambda self, key: run_operation("index", indexing.getitem, self, key),
-    __setitem__=lambda self, key, new: run_operation("assign", indexing.setitem, self, key, new),
+    __getitem__=lambda self, key: run_operation("index", subscripts.getitem, self, key),
+    __setitem__=lambda self, key, new: run_operation("assign", subscripts.setitem, self, key, new),
     __getattr__=_other_attribute,
     __setattr__=_set_attribute,
     __array__=operation("asarray", _to_array),
@@ -280,10 +303,14 @@ _install(
     __reduce_ex__=_concretely("pickling", lambda array, protocol: array.__reduce_ex__(protocol)),
     __copy__=operation("copy", lambda self: _copy(self, "K")),
     __deepcopy__=operation("copy", lambda self, memo: _copy(self, "K")),
-    T=property(lambda self: np.transpose(self) if self.shape else self),
+    T=property(lambda self: np.transpose(self) if self.ndim else self),
     mT=property(np.matrix_transpose),
     real=property(operation("real", complex_numbers.real)),
     imag=property(operation("imag", complex_numbers.imag)),
+    flat=property(choosing.Flat),
+    strides=property(lambda self: tuple(stride * self.dtype.itemsize for stride in self.element_strides)),
+    compress=lambda self, condition, *args, **options: dispatch(np.compress, condition, self, *args, **options),
+    tolist=_to_list,
     itemsize=property(lambda self: self.dtype.itemsize),
     nbytes=property(lambda self: self.size * self.dtype.itemsize),
     reshape=lambda self, *shape, **options: dispatch(np.reshape, self, _gathered(shape), **options),

@@ -50,13 +50,13 @@ def _reduced(value: Value, a: Tracer, axes: Shape, keepdims: bool) -> Any:
 def reduce(
     ufunc: Any, a: Any, axis: Any = 0, dtype: Any = None, keepdims: bool = False, *, where: Any = True, **rest: Any
 ) -> Any:
-    if ufunc not in COMBINES or rest.keys() - {"initial"}:
+    if ufunc not in COMBINES or rest.keys() - {"initial", "out"}:
         refuse(f"this `{ufunc.__name__}.reduce` cannot be compiled. Call it outside the function.")
     a, combine, initial = as_array(a), COMBINES[ufunc], rest.get("initial")
     axes = _axes(a, axis)
     # One element, or none, is enough for NumPy to give the dtype or reject a reduction with nothing to start from.
     small = np.zeros([min(extent, 1) for extent in a.shape], a.dtype)
-    start = dict.fromkeys(rest, specimen(initial))
+    start = dict.fromkeys(rest.keys() - {"out"}, specimen(initial))
     dtype = supported(ufunc.reduce(small, axes, dtype, where=where is True, **start).dtype)
     value = ops.cast(a.read(), dtype)
     if where is not True:
@@ -64,7 +64,17 @@ def reduce(
     value = ops.Reduce(combine, axes)(value)
     if initial is not None:
         value = ops.apply(combine, assignable(initial, dtype, value.shape), value)
-    return _reduced(value, a, axes, keepdims)
+    return delivered(_reduced(value, a, axes, keepdims), rest.get("out"))
+
+
+def delivered(result: Any, out: tuple[Any] | None) -> Any:
+    """For the `out` of a ufunc's method."""
+    if out is None:
+        return result
+    if type(out[0]) is not Tracer or (out[0].shape, out[0].dtype) != (result.shape, result.dtype):
+        refuse("this can only be compiled with an `out` of the result's own shape and dtype.")
+    out[0][...] = result  # type: ignore[index]
+    return out[0]
 
 
 def _included(where: Any, a: Tracer) -> Any:
@@ -130,18 +140,26 @@ def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False,
 
 @implements(np.var)
 @_in_float32
-def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
+def var(
+    a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False, where: Any = True
+) -> Any:
     """Two passes. E[x^2] - E[x]^2 would cancel to noise when the mean is large."""
     a = as_array(a)
-    centred = a - mean(a, axis, dtype, keepdims=True)
-    total = reduce(np.add, squared_modulus(centred), axis, dtype, keepdims)
-    return _divided(total, float(max(_count(a, axis) - ddof, 0)))
+    centred = a - mean(a, axis, dtype, keepdims=True, where=where)
+    if where is True:
+        total = reduce(np.add, squared_modulus(centred), axis, dtype, keepdims)
+        return _divided(total, float(max(_count(a, axis) - ddof, 0)))
+    total = reduce(np.add, squared_modulus(np.where(_included(where, a), centred, 0)), axis, dtype, keepdims)
+    count = reduce(np.add, _included(where, a), axis, total.dtype, keepdims)
+    return _divided(total, np.maximum(count - float(ddof), 0))
 
 
 @implements(np.std)
 @_in_float32
-def std(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
-    return _root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+def std(
+    a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False, where: Any = True
+) -> Any:
+    return _root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=where))
 
 
 def _position_of(combine: str) -> Callable[..., Any]:

@@ -1,6 +1,6 @@
-"""The arithmetic that long loops are made of, recorded without asking NumPy what it would do.
+"""The arithmetic and subscripts that long loops are made of, recorded without asking NumPy what it would do.
 
-Between floats of one dtype there is nothing to promote, so the graph is the one that `ufuncs` would have made.
+There is nothing to promote, cast or check in them, so the graph is the one that the general code would have made.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from tracejit.frontend import strides
 from tracejit.frontend.numbers import Number
 from tracejit.frontend.operands import as_result, as_value
 from tracejit.frontend.tracer import Tracer
+from tracejit.frontend.views import Part
 from tracejit.ir import ops
 from tracejit.ir.graph import ArrayType, Value
 
@@ -22,6 +23,8 @@ _FLOATS = (np.float64, np.float32)
 
 def leader(left: Any, right: Any) -> Tracer | None:
     """The operand whose shape and dtype the result has, if the other has them too or is a scalar that adapts."""
+    if (type(left) is Tracer and left.selection) or (type(right) is Tracer and right.selection):
+        return None
     if type(left) is not Tracer or left.python_type is float or (type(right) is Tracer and right.shape):
         left, right = right, left
     if type(left) is not Tracer or left.python_type is float or (scalar := left.dtype.type) not in _FLOATS:
@@ -57,3 +60,38 @@ def arithmetic(ufunc: np.ufunc, like: Tracer, left: Any, right: Any) -> Any:
 def in_place(ufunc: np.ufunc, target: Tracer, other: Any) -> Tracer:
     target.write(_value(ufunc, target, target, other))
     return target
+
+
+def getitem(a: Tracer, key: Any) -> Any:
+    """None unless the subscript is basic and constant."""
+    if not (found := a.part.indexed(key if type(key) is tuple else (key,), a.element_strides)):
+        return None
+    part, layout = found
+    return a.viewed(part, part.shape, layout) if part.shape else as_result(a.read_part(part))
+
+
+def setitem(a: Tracer, key: Any, new: Any) -> bool:
+    """Whether the store was plain enough to be made."""
+    kind = type(new)
+    if kind is Tracer:
+        if new.dtype != a.dtype or new.selection:
+            return False
+    elif kind not in (float, int) or a.dtype.kind != "f":
+        return False
+    if not (found := a.part.indexed(key if type(key) is tuple else (key,), a.element_strides)):
+        return False
+    part = found[0]
+    if kind is not Tracer:
+        a.write_part(part, as_value(new, a.dtype, part.shape))
+    elif new.shape != part.shape:
+        return False
+    elif not is_already_there(new, a, part):
+        a.write_part(part, new.read())
+    return True
+
+
+def is_already_there(new: Any, a: Tracer, part: Part) -> bool:
+    """As in the store that ends `a[key] += b`, after the view has been updated."""
+    if type(new) is not Tracer or new.storage is not a.storage or not a.writable:
+        return False
+    return new.views == a.viewed(part, part.shape, new.element_strides).views

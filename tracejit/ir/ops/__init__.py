@@ -22,5 +22,5 @@ from tracejit.ir.ops.movement import (
     permute,
     reshape,
 )
-from tracejit.ir.ops.reduction import Reduce, identity
+from tracejit.ir.ops.reduction import Cumulative, Reduce, identity, neutral
 from tracejit.ir.ops.scalar import FUNCTIONS, Cast, Map, apply, cast, scale, where, widen

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracejit.errors import TraceError
 from tracejit.ir.graph import INT64, ArrayType, Node, Value
-from tracejit.ir.ops.constants import Iota, full
+from tracejit.ir.ops.constants import Iota, full, or_zeros
 from tracejit.ir.ops.movement import Linear, broadcast, reshape
 from tracejit.ir.ops.scalar import apply, cast, where, widen
 
@@ -42,6 +43,7 @@ class Scatter(Linear):
 
     accumulate: bool
     distinct: bool = False  # no two indices are the same
+    combine: str = "add"  # how it accumulates; only a sum is linear
 
     def infer(self, base: ArrayType, part: ArrayType, *indices: ArrayType) -> ArrayType:
         assert Gather().infer(base, *indices) == part
@@ -54,10 +56,22 @@ class Scatter(Linear):
         where = tuple(np.ravel(index) for index in _clamped(indices, base.shape))
         part = part.reshape(where[0].shape + base.shape[len(indices) :])
         if self.accumulate:
-            np.add.at(base, where, part)
+            getattr(np, self.combine).at(base, where, part)
         else:
             base[where] = part.copy()  # NumPy would walk a reversed view backwards
         return base
+
+    def jvp(self, node: Node, tangents: Sequence[Value | None]) -> list[Value | None]:
+        """Tied extremes share the derivative."""
+        if self.combine == "add":
+            return super().jvp(node, tangents)
+        if self.combine == "multiply":
+            raise TraceError("`multiply.at` has no derivative. Add logarithms with `np.add.at`.", node.source)
+        (base, part, *indices), (result,), add = node.inputs, node.outputs, Scatter(accumulate=True)
+        wins = [apply("equal", base, result), apply("equal", part, Gather()(result, *indices))]
+        shares = [where(won, widen(or_zeros(t, x)), 0) for won, t, x in zip(wins, tangents, node.inputs)]
+        ties = add(*[cast(won, shares[0].dtype) for won in wins], *indices)
+        return [cast(add(*shares, *indices) / apply("maximum", ties, 1), base.dtype)]
 
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         base, part, *indices = node.inputs

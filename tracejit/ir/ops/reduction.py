@@ -12,6 +12,7 @@ import numpy as np
 from tracejit.ir.dtypes import is_float, is_inexact, working_dtype
 from tracejit.ir.graph import INT64, ArrayType, Node, Op, Shape, Value
 from tracejit.ir.ops.constants import Iota, full, or_zeros
+from tracejit.ir.ops.indexing import Gather
 from tracejit.ir.ops.movement import Pad, Section, Slice, Transpose, broadcast, reshape
 from tracejit.ir.ops.scalar import apply, cast, scale, where, widen
 
@@ -26,6 +27,11 @@ def identity(combine: str, dtype: np.dtype) -> Any:
         return dtype.type(complex(np.inf, np.inf) if combine == "minimum" else complex(-np.inf, -np.inf))
     low, high = (-np.inf, np.inf) if is_float(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return dtype.type(high if combine == "minimum" else low)
+
+
+def neutral(combine: str, dtype: np.dtype) -> Any:
+    """Like `identity`, but it leaves the sign of a zero unchanged too."""
+    return -dtype.type(0) if combine == "add" and dtype.kind not in "biu" else identity(combine, dtype)
 
 
 @dataclass(frozen=True)
@@ -95,6 +101,48 @@ class Reduce(Op):
         positions = self.positions(x.shape, np.dtype(np.int32) if count < 2**31 else INT64)
         chosen = _attains(x, self.spread(result, x.shape))
         return Reduce("minimum", self.axes)(where(chosen, positions, full(count, positions.type)))
+
+
+@dataclass(frozen=True)
+class Cumulative(Op):
+    """Each element combined with all before it along `axis`. The operand is no 16-bit float."""
+
+    combine: str
+    axis: int
+
+    def infer(self, x: ArrayType) -> ArrayType:
+        assert 0 <= self.axis < len(x.shape) and working_dtype(x.dtype) == x.dtype
+        return x
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return getattr(np, self.combine).accumulate(x, self.axis, x.dtype)
+
+    def jvp(self, node: Node, tangents: Sequence[Value | None]) -> list[Value | None]:
+        (x,), (result,) = node.inputs, node.outputs
+        tangent = or_zeros(tangents[0], x)
+        if self.combine == "add":
+            return [self(tangent)]
+        if self.combine == "multiply":
+            return [self._product_tangent(x, tangent)]
+        places = [Reduce(self.combine, (axis,)).positions(x.shape) for axis in range(len(x.shape))]
+        places[self.axis] = Cumulative("maximum", self.axis)(where(_attains(x, result), places[self.axis], 0))
+        return [Gather()(tangent, *places)]
+
+    def _product_tangent(self, x: Value, tangent: Value) -> Value:
+        """Double the length of each element's run by the product rule. Dividing by x would fail at zeros."""
+        shape, distance = x.shape, 1
+        while distance < shape[self.axis]:
+            early, late = (Section.along(shape, self.axis, at, shape[self.axis] - distance) for at in (0, distance))
+            before, moved = Pad(late, shape, 1)(Slice(early)(x)), Pad(late, shape)(Slice(early)(tangent))
+            x, tangent, distance = x * before, scale(tangent, before) + scale(moved, x), 2 * distance
+        return tangent
+
+    def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
+        assert self.combine == "add"
+        shape = cotangent.shape
+        starts = tuple(max(extent - 1, 0) * (axis == self.axis) for axis, extent in enumerate(shape))
+        flip = Slice(Section(starts, tuple(-1 if axis == self.axis else 1 for axis in range(len(shape))), shape))
+        return flip(self(flip(cotangent)))
 
 
 def _attains(x: Value, extreme: Value) -> Value:

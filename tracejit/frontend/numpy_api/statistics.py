@@ -1,0 +1,272 @@
+"""Running results, statistics that skip NaN or take weights, and calculus on samples."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from tracejit.frontend import strides
+from tracejit.frontend.dispatch import implements
+from tracejit.frontend.numpy_api import creation, reductions
+from tracejit.frontend.numpy_api.complex_numbers import conjugated
+from tracejit.frontend.numpy_api.shapes import along, flatten, reshape
+from tracejit.frontend.operands import as_array, as_mask, is_weak, specimen, supported
+from tracejit.frontend.trace import current_trace, refuse
+from tracejit.frontend.tracer import Tracer
+from tracejit.ir import ops
+
+
+def accumulate(ufunc: Any, array: Any, axis: int = 0, dtype: Any = None, *, out: Any = None) -> Any:
+    a = as_array(array)
+    if ufunc not in reductions.COMBINES:
+        refuse(f"this `{ufunc.__name__}.accumulate` cannot be compiled. Call it outside the function.")
+    dtype = supported(ufunc.accumulate(np.zeros((1,) * a.ndim, a.dtype), axis, dtype).dtype)
+    running = ops.Cumulative(reductions.COMBINES[ufunc], normalize_axis_index(axis or 0, a.ndim))
+    value = ops.cast(running(ops.widen(ops.cast(a.read(), dtype))), dtype)
+    return reductions.delivered(Tracer.holding(value, strides.compact(a.shape, a.element_strides)), out)
+
+
+def _running(ufunc: np.ufunc, prepare: Callable[[Any], Any] = as_array) -> Callable[..., Any]:
+    def implementation(a: Any, axis: Any = None, dtype: Any = None) -> Any:
+        a = prepare(a)
+        return accumulate(ufunc, flatten(a) if axis is None or a.ndim == 0 else a, axis or 0, dtype)
+
+    return implementation
+
+
+def _running_from(ufunc: Any) -> Callable[..., Any]:
+    def implementation(x: Any, *, axis: Any = None, dtype: Any = None, include_initial: bool = False) -> Any:
+        x = np.atleast_1d(as_array(x))
+        if axis is None and x.ndim > 1:
+            raise ValueError("For arrays which have more than one dimension ``axis`` argument is required.")
+        result, axis = accumulate(ufunc, x, axis or 0, dtype), normalize_axis_index(axis or 0, x.ndim)
+        widths = [(int(other == axis), 0) for other in range(x.ndim)]
+        return np.pad(result, widths, constant_values=ufunc.identity) if include_initial else result
+
+    return implementation
+
+
+def _without_nan(a: Any, number: float) -> Any:
+    a = as_array(a)
+    return a if a.dtype.kind in "biu" else np.where(np.isnan(a), number, a).astype(a.dtype, copy=False)
+
+
+implements(np.cumsum)(_running(np.add))
+implements(np.cumprod)(_running(np.multiply))
+implements(np.nancumsum)(_running(np.add, lambda a: _without_nan(a, 0)))
+implements(np.nancumprod)(_running(np.multiply, lambda a: _without_nan(a, 1)))
+implements(np.cumulative_sum)(_running_from(np.add))
+implements(np.cumulative_prod)(_running_from(np.multiply))
+implements(np.nansum)(lambda a, axis=None, dtype=None, **options: np.sum(_without_nan(a, 0), axis, dtype, **options))
+implements(np.nanprod)(lambda a, axis=None, dtype=None, **options: np.prod(_without_nan(a, 1), axis, dtype, **options))
+
+
+def _present(a: Any, where: Any) -> Any:
+    return ~np.isnan(a) if where is True else ~np.isnan(a) & as_mask(where)
+
+
+@implements(np.nanmean)
+def nanmean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Any:
+    return np.mean(a, axis, dtype, keepdims=keepdims, where=_present(as_array(a), where))
+
+
+def _spread_without_nan(statistic: Callable[..., Any]) -> Callable[..., Any]:
+    def implementation(
+        a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False, where: Any = True
+    ) -> Any:
+        a = as_array(a)
+        present = as_array(_present(a, where))
+        result = statistic(_without_nan(a, 0), axis, dtype, ddof=ddof, keepdims=keepdims, where=present)
+        if a.dtype.kind in "biu":
+            return result
+        return np.where(np.sum(present, axis, keepdims=keepdims) > ddof, result, math.nan)[()]
+
+    return implementation
+
+
+implements(np.nanvar)(_spread_without_nan(np.var))
+implements(np.nanstd)(_spread_without_nan(np.std))
+
+
+def _extreme_without_nan(extreme: Callable[..., Any], worst: float) -> Callable[..., Any]:
+    def implementation(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+        a = as_array(a)
+        result = extreme(_without_nan(a, worst), axis, keepdims=keepdims)
+        if a.dtype.kind in "biu":
+            return result
+        return np.where(np.all(np.isnan(a), axis, keepdims=keepdims), math.nan, result).astype(a.dtype)[()]
+
+    return implementation
+
+
+def _position_without_nan(position: Callable[..., Any], worst: float) -> Callable[..., Any]:
+    def implementation(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+        a = as_array(a)
+        found = position(_without_nan(a, worst), axis, keepdims=keepdims)
+        missing = as_array(np.all(np.isnan(a), axis)).read()
+        current_trace().check(missing, missing, ValueError, "All-NaN slice encountered")
+        return found
+
+    return implementation
+
+
+nanmax = implements(np.nanmax)(_extreme_without_nan(np.max, -math.inf))
+nanmin = implements(np.nanmin)(_extreme_without_nan(np.min, math.inf))
+implements(np.nanargmax)(_position_without_nan(np.argmax, -math.inf))
+implements(np.nanargmin)(_position_without_nan(np.argmin, math.inf))
+
+
+def _log_sum(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    a = as_array(a, np.logaddexp.resolve_dtypes((as_array(a).dtype,) * 2 + (None,))[-1])
+    wide = Tracer.holding(ops.widen(a.read()))
+    top = as_array(np.max(wide, axis, keepdims=True, initial=-math.inf))
+    shift = Tracer.holding(ops.apply("stop_gradient", np.where(np.isfinite(top), top, 0).read()))
+    total = np.log(np.sum(np.exp(wide - shift), axis, keepdims=True)) + shift
+    return (total if keepdims else np.squeeze(total, axis)).astype(a.dtype)[()]
+
+
+_COMPOSED: dict[Any, Callable[..., Any]] = {np.fmax: nanmax, np.fmin: nanmin, np.logaddexp: _log_sum}
+
+
+def reduce(ufunc: Any, a: Any, axis: Any = 0, dtype: Any = None, **options: Any) -> Any:
+    if ufunc in _COMPOSED and dtype is None and options.keys() <= {"keepdims"}:
+        return _COMPOSED[ufunc](a, axis, **options)
+    return reductions.reduce(ufunc, a, axis, dtype, **options)
+
+
+@implements(np.ptp)
+def ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    a = as_array(a)
+    return np.subtract(np.max(a, axis, keepdims=keepdims), np.min(a, axis, keepdims=keepdims))
+
+
+@implements(np.average)
+def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False) -> Any:
+    a = as_array(a)
+    if weights is None:
+        mean = np.mean(a, axis, keepdims=keepdims)
+        return (mean, creation.full(mean.shape, a.size / max(mean.size, 1), mean.dtype)[()]) if returned else mean
+    weights = as_array(weights)
+    if weights.shape != a.shape:
+        if axis is None:
+            raise TypeError("Axis must be specified when shapes of a and weights differ.")
+        axes = normalize_axis_tuple(axis, a.ndim)
+        if weights.shape != ops.permute(a.shape, axes):
+            raise ValueError("Shape of weights must be consistent with shape of a along specified axis.")
+        shape = [extent if other in axes else 1 for other, extent in enumerate(a.shape)]
+        weights = reshape(np.transpose(weights, ops.inverse(axes)), shape)
+    dtype = np.result_type(a.dtype, weights.dtype, *[np.float64] * (a.dtype.kind in "biu"))
+    total = np.sum(weights, axis, dtype, keepdims=keepdims)
+    vanishes = as_array(total == 0).read()
+    current_trace().check(vanishes, vanishes, ZeroDivisionError, "Weights sum to zero, can't be normalized")
+    mean = np.sum(np.multiply(a, weights, dtype=dtype), axis, keepdims=keepdims) / total
+    return (mean, creation.full(mean.shape, total, dtype)[()]) if returned else mean
+
+
+@implements(np.cov)
+def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None, *, dtype: Any = None) -> Any:
+    given = [as_array(x) for x in (m, y) if x is not None]
+    if any(x.ndim > 2 for x in given):
+        raise ValueError("an argument of `cov` has more than 2 dimensions")
+    if not all(x.size for x in given) or (not rowvar and any(x.ndim == 2 and len(x) == 1 for x in given)):
+        refuse("`cov` of fewer than two observations cannot be compiled.")
+    if ddof is not None and ddof != int(ddof):
+        raise ValueError("ddof must be integer")
+    dtype = np.result_type(*[x.dtype for x in given], np.float64) if dtype is None else dtype
+    rows = np.concatenate([np.atleast_2d(as_array(x if rowvar else x.T, dtype)) for x in given])
+    freedom = rows.shape[1] - (int(not bias) if ddof is None else int(ddof))
+    centred = rows - np.mean(rows, 1, keepdims=True)
+    return np.squeeze(centred @ conjugated(centred.T) * (1 / freedom if freedom > 0 else math.inf))
+
+
+@implements(np.corrcoef)
+def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Any:
+    covariance = cov(x, y, rowvar, dtype=dtype)
+    if covariance.dtype.kind == "c":
+        refuse("`corrcoef` of complex numbers cannot be compiled.")
+    if covariance.ndim == 0:
+        return covariance / covariance
+    deviations = np.sqrt(np.diagonal(covariance))
+    return np.clip(covariance / deviations[:, None] / deviations, -1, 1)
+
+
+@implements(np.trapezoid)
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
+    y = as_array(y)
+    place = normalize_axis_index(axis, y.ndim)
+    if x is not None:
+        x = as_array(x)
+        dx = reshape(np.diff(x), (-1, *[1] * (y.ndim - 1 - place))) if x.ndim == 1 else np.diff(x, axis=axis)
+    return np.sum(np.multiply(dx, along(y, place, np.s_[1:]) + along(y, place, np.s_[:-1])) / 2.0, axis)
+
+
+@implements(np.ediff1d)
+def ediff1d(ary: Any) -> Any:
+    flat = flatten(ary)
+    return flat[1:] - flat[:-1]
+
+
+def _parabola_slope(values: list[Any], near: Any, far: Any, at: int) -> Any:
+    """Of the parabola through three points, `near` and then `far` apart, at the point numbered `at`."""
+    first, second, third = values
+    before, after = (second - first) / near, (third - second) / far
+    return before + (after - before) * ((-near, near, near + 2 * far)[at] / (near + far))
+
+
+def _slopes(f: Any, spacing: Any, order: int) -> Any:
+    """Along the last axis. `spacing` is a scalar, or the gaps between the samples."""
+    if np.ndim(specimen(spacing)):
+        middle = _parabola_slope([f[..., :-2], f[..., 1:-1], f[..., 2:]], spacing[:-1], spacing[1:], 1)
+        gaps = [spacing[position] for position in (0, order - 1, -order, -1)]
+    else:
+        middle, gaps = (f[..., 2:] - f[..., :-2]) / (2.0 * spacing), [spacing] * 4
+    if order == 1:
+        first, last = (f[..., 1] - f[..., 0]) / gaps[0], (f[..., -1] - f[..., -2]) / gaps[3]
+    else:
+        first = _parabola_slope([f[..., 0], f[..., 1], f[..., 2]], gaps[0], gaps[1], 0)
+        last = _parabola_slope([f[..., -3], f[..., -2], f[..., -1]], gaps[2], gaps[3], 2)
+    slopes = np.empty_like(f)
+    slopes[..., 1:-1], slopes[..., 0], slopes[..., -1] = middle, first, last
+    return slopes
+
+
+@implements(np.gradient)
+def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
+    f = as_array(f)
+    if f.dtype == bool or f.ndim == 0:
+        refuse("`gradient` of booleans or of a scalar cannot be compiled.")
+    f, axes = _inexact(f), normalize_axis_tuple(range(f.ndim) if axis is None else axis, f.ndim)
+    spacings = [x if is_weak(x) else _inexact(as_array(x)) for x in varargs or [1.0]]
+    spacings *= len(axes) if len(spacings) == 1 and not np.ndim(specimen(spacings[0])) else 1
+    if len(spacings) != len(axes):
+        raise TypeError("invalid number of arguments")
+    if edge_order > 2:
+        raise ValueError("'edge_order' greater than 2 not supported")
+    results, order = [], 1 if edge_order == 1 else 2
+    for place, spacing in zip(axes, spacings):
+        if np.shape(specimen(spacing)) not in ((), (f.shape[place],)):
+            raise ValueError("distances must be scalars, or match the length of the corresponding dimension")
+        if f.shape[place] <= order:
+            raise ValueError("Shape of array too small to calculate a numerical gradient")
+        gaps = np.diff(spacing) if np.ndim(specimen(spacing)) else spacing
+        results.append(np.moveaxis(_slopes(np.moveaxis(f, place, -1), gaps, order), -1, place))
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _inexact(a: Any) -> Any:
+    return as_array(a, float) if a.dtype.kind in "iu" else a
+
+
+@implements(np.polyval)
+def polyval(p: Any, x: Any) -> Any:
+    if isinstance(x, np.poly1d):
+        refuse("`polyval` at a polynomial cannot be compiled.")
+    x = as_array(x)
+    total = np.zeros_like(x)
+    for coefficient in as_array(p):
+        total = total * x + coefficient
+    return total

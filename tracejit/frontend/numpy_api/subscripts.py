@@ -1,0 +1,189 @@
+"""Routes a subscript: the plainest to `shortcuts`, those with unknown masks here, and the rest to `indexing`."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit.frontend import masks
+from tracejit.frontend.masks import is_selected, selected
+from tracejit.frontend.numpy_api import indexing, shortcuts
+from tracejit.frontend.numpy_api.indexing import is_basic, is_mask
+from tracejit.frontend.numpy_api.shapes import reshape
+from tracejit.frontend.operands import assignable, specimen
+from tracejit.frontend.trace import current_trace
+from tracejit.frontend.tracer import Tracer
+from tracejit.ir import ops
+from tracejit.ir.graph import INT64, ArrayType, Shape, Value
+
+_ALL = slice(None)
+
+
+def getitem(a: Tracer, key: Any) -> Any:
+    if a.selection is not None:
+        if (found := _within_selection(a, key)) is not None:
+            return found
+    elif (found := shortcuts.getitem(a, key)) is not None:
+        return found
+    items = _items(a, key)
+    if masked := _masked(a, items):
+        return selected(Tracer.holding(ops.reshape(masked.view.read(), masked.shape)), masked.mask, masked.axis, True)
+    if lookups := _selected_indices(a, items):
+        mask, items = lookups
+        picked = indexing.select(a, _filled(items))
+        return selected(indexing.gathered(picked), mask, picked.place, tame=True)
+    return indexing.getitem(a, items)
+
+
+def setitem(a: Tracer, key: Any, new: Any) -> None:
+    if a.python_type is not np.ndarray:
+        raise TypeError(f"'{a.python_type.__name__}' object does not support item assignment")
+    if a.selection is not None:
+        if _store_within_selection(a, key, new):
+            return
+    elif shortcuts.setitem(a, key, new):
+        return
+    items = _items(a, key)
+    if masked := _masked(a, items, even_if_known=not is_selected(new) and not np.ndim(specimen(new))):
+        view, mask, axis, shape = masked
+        chosen = ops.broadcast(ops.reshape(mask, mask.shape + (1,) * (len(shape) - 1 - axis)), view.shape)
+        view.write(ops.where(chosen, ops.reshape(_spread(new, a.dtype, shape, mask, axis), view.shape), view.read()))
+    elif lookups := _selected_indices(a, items):
+        _scatter_selected(a, *lookups, new, None)
+    else:
+        indexing.setitem(a, items, new)
+
+
+def combine_at(ufunc: np.ufunc, a: Any, key: Any, operand: Any) -> None:
+    """`ufunc.at`, in which repeated indices count each time."""
+    combine, operand = indexing.combining(ufunc, a, operand)
+    items = _items(a, key)
+    if lookups := _selected_indices(a, items):
+        _scatter_selected(a, *lookups, operand, combine)
+    else:
+        indexing.combine_at(combine, a, items, operand)
+
+
+def _items(a: Tracer, key: Any) -> list[Any]:
+    """Expanded, and with the untouched results of np.nonzero turned back into their mask."""
+    items = indexing.expanded(a, key)
+    for start, item in enumerate(items):
+        if is_selected(item) and item.selection.coordinate == 0:
+            mask, axis = item.selection.mask, sum(map(indexing.axes_used, items[:start]))
+            group = [other.selection for other in items[start : start + len(mask.shape)] if is_selected(other)]
+            pristine = [s.coordinate for s in group if s.mask is mask and s.full.storage.written_at is None]
+            if pristine == list(range(len(mask.shape))) and a.shape[axis : axis + len(group)] == mask.shape:
+                return [*items[:start], Tracer.holding(mask), *items[start + len(group) :]]
+    return items
+
+
+class _Masked(NamedTuple):
+    view: Any  # of the array, with the mask's axes where the result has its one
+    mask: Value
+    axis: int
+    shape: Shape  # of the result, if everything were chosen
+
+
+def _masked(a: Tracer, items: list[Any], even_if_known: bool = False) -> _Masked | None:
+    """For a subscript whose only array is a mask."""
+    arrays = [turn for turn, item in enumerate(items) if not is_basic(item)]
+    if len(arrays) != 1 or not is_mask(mask := items[arrays[0]]) or not mask.size or (mask.known and not even_if_known):
+        return None
+    (turn,), rank = arrays, mask.ndim
+    view = indexing.select(a, [*items[:turn], *[_ALL] * rank, *items[turn + 1 :]]).view
+    axis = sum(item is None or type(item) is slice for item in items[:turn])
+    picks = [other for other, item in enumerate(items) if other == turn or indexing.is_integer(item)]
+    if picks[-1] - picks[0] >= len(picks):  # beside an array, integers are arrays too, and apart they all go first
+        view, axis = np.moveaxis(view, range(axis, axis + rank), range(rank)), 0
+    return _Masked(view, mask.read(), axis, (*view.shape[:axis], mask.size, *view.shape[axis + rank :]))
+
+
+def _selected_indices(a: Tracer, items: list[Any]) -> tuple[Value, list[Any]] | None:
+    """For a subscript whose arrays are all vectors that one mask has selected: that, and the items without masks."""
+    if not a.size or not any(is_selected(item) or (is_mask(item) and not item.known) for item in items):
+        return None
+    items = indexing.without_masks(items)
+    arrays = [item for item in items if not is_basic(item)]
+    found = masks.shared(arrays) if all(array.ndim <= 1 for array in arrays) else None
+    return found and (found[0], items)
+
+
+def _filled(items: list[Any]) -> list[Any]:
+    """An index that is not chosen may be out of range."""
+    return [item.selection.filled(0) if is_selected(item) else item for item in items]
+
+
+def _spread(new: Any, dtype: np.dtype, shape: Shape, mask: Value, axis: int) -> Value:
+    """What is stored into a selection, at the places of the chosen elements along `axis` of `shape`."""
+    back = axis - len(shape)
+    if is_selected(new) and new.selection.axis - new.ndim == back and masks.are_same(new.selection.mask, mask):
+        return assignable(new.selection.full, dtype, shape)
+    given = np.shape(specimen(new))
+    if len(given) < -back or given[back] == 1:
+        return assignable(new, dtype, shape)
+    length, count = given[back], masks.count(mask)
+    message = f"cannot assign {length} input values to the {{}} output values where the mask is true"
+    current_trace().check(ops.apply("not_equal", count, length), count, ValueError, message)
+    if length == 0:
+        return ops.full(0, ArrayType(shape, dtype))
+    order = (axis, *range(axis), *range(axis + 1, len(shape)))
+    values = ops.Transpose(order)(assignable(new, dtype, (*shape[:axis], length, *shape[axis + 1 :])))
+    return ops.Transpose(ops.inverse(order))(ops.Gather()(values, masks.ranks(mask)))
+
+
+def _scatter_selected(a: Tracer, mask: Value, items: list[Any], new: Any, combine: str | None) -> None:
+    """What is not chosen must leave no mark: it combines a neutral number, or repeats the last store that is chosen."""
+    picked = indexing.select(a, _filled(items))
+    view, indices, flat = picked.view, picked.indices, ops.reshape(mask, (mask.type.size,))
+    part = ops.Transpose(ops.inverse(picked.order()))(_spread(new, a.dtype, picked.shape(), mask, picked.place))
+
+    def along_first(condition: Value) -> Value:
+        return ops.broadcast(ops.reshape(condition, (condition.type.size, *[1] * (len(part.shape) - 1))), part.shape)
+
+    if combine:
+        view.scatter(ops.where(along_first(flat), part, ops.neutral(combine, a.dtype)), indices, combine)
+        return
+    turns = ops.Iota(ArrayType(flat.shape, INT64))()
+    last = ops.Reduce("maximum", (0,))(ops.where(flat, turns, -1))
+    turns = ops.where(flat, turns, ops.broadcast(last, flat.shape))
+    indices = [ops.Gather()(index, turns) for index in indices]
+    present = ops.broadcast(ops.Gather()(view.read(), *[ops.Gather()(index, last) for index in indices]), part.shape)
+    view.scatter(ops.where(along_first(last < 0), present, ops.Gather()(part, turns)), indices, None)
+
+
+def _within_selection(a: Any, key: Any) -> Any:
+    """A view that keeps the selection's axis whole, or a selection from the selection. None for anything else."""
+    selection = a.selection
+    if (narrower := _narrower(a, key)) is not None:
+        return selected(Tracer.holding(selection.full.read()), narrower, 0)
+    if not all(map(is_basic, key if type(key) is tuple else (key,))):
+        return None
+    items, used = indexing.expanded(selection.full, key), 0
+    for turn, item in enumerate(items):
+        if used == selection.axis and indexing.axes_used(item):
+            if type(item) is not slice or (item.start, item.stop, item.step) != (None, None, None):
+                return None
+            return masks.viewed(a, lambda x: x[key], sum(i is None or type(i) is slice for i in items[:turn]))
+        used += indexing.axes_used(item)
+    return None
+
+
+def _narrower(a: Any, key: Any) -> Value | None:
+    """The mask of `a[key]`, if `key` is a mask that was selected as `a` was."""
+    if not (is_selected(key) and is_mask(key) and key.ndim == 1 and a.selection.axis == 0):
+        return None
+    mask = a.selection.mask
+    return mask & reshape(key.selection.full, mask.shape).read() if masks.are_same(key.selection.mask, mask) else None
+
+
+def _store_within_selection(a: Any, key: Any, new: Any) -> bool:
+    if (target := _within_selection(a, key)) is None:
+        return False
+    selection = target.selection
+    stored = _spread(new, a.dtype, selection.full.shape, selection.mask, selection.axis)
+    if a.selection is None:  # `new` shared its memory, and has been given its length
+        return False
+    full = selection.full if selection.owner is not None else a.selection.full
+    full.write(ops.where(selection.chosen, stored, full.read()))
+    return True
