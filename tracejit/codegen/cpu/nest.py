@@ -52,7 +52,8 @@ def choose_lanes(kernel: Kernel, axis: Variable | None, target: CpuTarget) -> in
     if axis is None:
         return 1
     varying, lanes = _varying(kernel, axis), register_lanes(kernel, axis, target)
-    strides = [e.offset.stride(axis) for e in varying if isinstance(e, Read) and e.buffer.role is not Role.LOCAL]
+    reads = [e for e in varying if isinstance(e, Read) and e.buffer.role is not Role.LOCAL]
+    strides = [1 if read.mask is TRUE and read.offset.wrap(axis) else read.offset.stride(axis) for read in reads]
     reductions = max(sum(bool(s.combine) for s in step.statements) for step in kernel.steps)
     cost = point_cost(kernel)
     if cost <= 400 and all(stride in (-1, 0, 1, 2) for stride in strides):
