@@ -198,13 +198,16 @@ def test_second_derivatives_at_special_points():
         (lambda: grad(np.sum, (0, 0))(X), ValueError, "twice"),
         (lambda: grad(np.sum)(X > 0), TypeError, "bool"),
         (lambda: grad(lambda x: math.sin(x))(1.0), TraceError, "sin"),
-        (lambda: grad(lambda x: sum(x.tolist()))(X), TraceError, "tolist"),
-        (lambda: grad(lambda x: x if x > 0 else -x)(1.0), TraceError, "branch"),
     ],
 )
 def test_mistakes_raise_rather_than_give_zeros(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_python_floats_and_branches_keep_their_derivatives():
+    assert_same(grad(lambda x: sum(x.tolist()))(X), np.ones(3))
+    assert [grad(lambda x: x if x > 0 else -x)(x) for x in (1.0, -2.0)] == [1, -1]
 
 
 def test_gradients_follow_the_layout_of_their_input():

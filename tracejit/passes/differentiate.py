@@ -1,84 +1,126 @@
-"""Reverse-mode differentiation: linearise, then transpose. Both yield ordinary graphs, so they nest."""
+"""Reverse-mode differentiation: linearise, then transpose. Both yield ordinary graphs, so they nest.
+
+Every node made here has the very source object of the node that it is a derivative of, which is how the iterations of
+a loop are found again in its backward pass.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tracejit.errors import TraceError
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Builder, Graph, Node, Value, building, current_builder
+from tracejit.passes.cotangents import Cotangents, Zeros, without_dead_operand
+
+# NumPy's ways to leave elements out. The operators of `nn` select too, but only to compute.
+_SELECTING = ("where", "select", "assign", "sum", "mean", "var", "std", "nan")
 
 
 class Linearization(NamedTuple):
     """The derivative of a graph at a point: linear `nodes` from input tangents to output tangents.
 
-    Their other operands are residuals, values of the graph under construction.
+    Their other operands are values of the graph under construction, or `coefficients`, which are computed from those
+    and belong to no graph yet. `selected` are the tangents of what the user chose with a mask.
     """
 
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value | None]
+    coefficients: set[Node]
+    selected: set[Value]
 
 
 def linearize(graph: Graph) -> Linearization:
     """`graph` is a part of the current builder's, and may use its other values as constants."""
     tangents = {value: Value(value.type) for value in graph.inputs}
-    inputs = list(tangents.values())
+    inputs, selected, where = list(tangents.values()), set(), ops.Map("where")
     with building() as builder:
         for node in graph.nodes:
-            given = [tangents.get(value) for value in node.inputs]
-            if any(given) and any(is_inexact(value.dtype) for value in node.outputs):
-                operation = node.source.operation.removeprefix("grad ")
-                builder.source = node.source._replace(operation=f"grad {operation}")
-                results = zip(node.outputs, node.op.jvp(node, given), strict=True)
-                tangents.update((value, tangent) for value, tangent in results if tangent is not None)
-    linear, nodes = set(inputs), []
+            given = [*map(tangents.get, node.inputs)]
+            if not any(given) or not any([is_inexact(value.dtype) for value in node.outputs]):
+                continue
+            builder.source = node.source
+            for value, tangent in zip(node.outputs, _tangents(node, given), strict=True):
+                if tangent is not None:
+                    tangents[value] = tangent
+                    if node.op is where and node.source.operation.startswith(_SELECTING):
+                        selected.add(tangent)
+    linear, nodes, coefficients = set(inputs), [], set()
     for node in builder.nodes:
         if linear.isdisjoint(node.inputs):
-            current_builder().nodes.append(node)
+            coefficients.add(node)
         else:
             linear.update(node.outputs)
             nodes.append(node)
-    outputs = [tangents.get(value) for value in graph.outputs]
-    return Linearization(inputs, nodes, [tangent if tangent in linear else None for tangent in outputs])
+    outputs = [tangent if tangent in linear else None for tangent in map(tangents.get, graph.outputs)]
+    return Linearization(inputs, nodes, outputs, coefficients, selected)
+
+
+def _tangents(node: Node, given: Sequence[Value | None]) -> Sequence[Value | None]:
+    try:
+        return node.op.jvp(node, given)
+    except NotImplementedError:
+        message = f"`{node.source.operation}` has no derivative. Hold its operands constant with stop_gradient."
+        raise TraceError(message, node.source) from None
 
 
 def transpose(derivative: Linearization, seeds: Sequence[Value]) -> list[Value]:
     """Add to the current builder the cotangents of the inputs, given those of the outputs."""
-    builder = current_builder()
+    builder, unplaced = current_builder(), set(derivative.coefficients)
     outer_source = builder.source
     linear = {*derivative.inputs, *(value for node in derivative.nodes for value in node.outputs)}
-    cotangents: dict[Value, Value] = {}
-
-    def accumulate(value: Value, part: Value) -> None:
-        cotangents[value] = _add(cotangents[value], part) if value in cotangents else part
-
+    cotangents = Cotangents(derivative.nodes, linear)
     for output, seed in zip(derivative.outputs, seeds, strict=True):
         if output is not None:
-            accumulate(output, seed)
+            cotangents.add(output, seed, Zeros.INCIDENTAL)
     for node in reversed(derivative.nodes):
-        (result,) = node.outputs
-        if (cotangent := cotangents.pop(result, None)) is not None:
-            builder.source = node.source
-            for position, operand in enumerate(node.inputs):
+        (result,), op = node.outputs, node.op
+        if result not in cotangents:
+            continue
+        builder.source = node.source
+        if isinstance(op, ops.Update):
+            cotangents.through_update(node)
+            continue
+        cotangent, zeros = cotangents.take(result)
+        zeros = Zeros.MASKED if result in derivative.selected else zeros
+        if isinstance(op, ops.Slice):
+            cotangents.add_at(node.inputs[0], op.section, cotangent, zeros)
+        elif isinstance(op, ops.Concat):
+            for operand, section in reversed([*zip(node.inputs, op.sections(result.shape))]):
                 if operand in linear:
-                    accumulate(operand, node.op.adjoint(node, cotangent, position))
+                    cotangents.add(operand, ops.Slice(section)(cotangent), zeros)
+        else:
+            _place_coefficients(node, unplaced, builder)
+            # Backwards, so that a scatter's cotangent is read before it is cleared, and can be cleared in place.
+            for position in reversed(range(len(node.inputs))):
+                if node.inputs[position] in linear:
+                    cotangents.add(node.inputs[position], *_adjoint(node, cotangent, position, zeros))
+    gradients = [cotangents.take(x)[0] if x in cotangents else ops.full(0, x.type) for x in derivative.inputs]
     builder.source = outer_source
-    return [ops.or_zeros(cotangents.get(value), value) for value in derivative.inputs]
+    return gradients
 
 
-def _add(total: Value, part: Value) -> Value:
-    """Sparse parts are added where they lie. Padding each to full size would make loops quadratic."""
-    if isinstance(part.op, ops.Pad) and part.op.fill == 0:
-        section = part.op.section
-        if 4 * part.operands[0].type.size <= part.type.size:
-            return ops.Update(section)(total, ops.Slice(section)(total) + part.operands[0])
-    if part.op == ops.Scatter(accumulate=True):
-        base, *rest = part.operands
-        if isinstance(base.op, ops.Full) and base.op.number == 0:
-            return part.op(total, *rest)
-    return total + part
+def _adjoint(node: Node, cotangent: Value, position: int, zeros: Zeros) -> tuple[Value, Zeros]:
+    if isinstance(node.op, ops.Contract) and zeros is not Zeros.INCIDENTAL:
+        node = without_dead_operand(node, cotangent, 1 - position)
+        zeros = Zeros.INCIDENTAL if zeros is Zeros.UNREAD else zeros
+    return node.op.adjoint(node, cotangent, position), zeros
+
+
+def _place_coefficients(user: Node, unplaced: set[Node], builder: Builder) -> None:
+    """Each is computed just before its first use, so that it fuses there instead of being stored until then."""
+    pending = [value.node for value in user.inputs if value.node in unplaced]
+    while pending:
+        node = pending[-1]
+        assert node is not None
+        if missing := [value.node for value in node.inputs if value.node in unplaced]:
+            pending += missing
+        elif pending.pop() in unplaced:
+            unplaced.remove(node)
+            builder.nodes.append(node)
 
 
 def pullback_graph(derivative: Linearization, seeds: Sequence[Value]) -> tuple[Graph, list[Value]]:

@@ -145,6 +145,8 @@ def _by(partial: Callable[..., Value]) -> TangentRule:
     """
 
     def rule(tangent: Value, *values: Value | None) -> Value:
+        if tangent.dtype.itemsize > 2:
+            return apply("scale", tangent, partial(*values))
         return cast(scale(widen(tangent), partial(*[value and widen(value) for value in values])), tangent.dtype)
 
     return rule
