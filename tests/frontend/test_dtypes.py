@@ -125,13 +125,7 @@ def test_snippets(function):
 
 
 REFUSED = [
-    lambda x: x if x.sum() > 0 else -x,
-    lambda x: x.cumsum(),
-    lambda x: np.einsum("ij->j", x),
-    lambda x: np.linalg.inv(x[:, :3]),
-    lambda x: x.astype(np.complex64),
-    lambda x: x * 1j,
-    lambda i: [1, 2] * i.max(),
+    lambda x: x.astype(np.longdouble),
     lambda zero_d: (float(zero_d) > 1) + (float(zero_d) > 0),
     lambda zero_d: (-float(zero_d)) ** 0.5,
 ]

@@ -15,7 +15,7 @@ import numpy as np
 
 FLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
 _PARTS = {np.dtype(np.complex64): FLOAT32, np.dtype(np.complex128): np.dtype(np.float64)}
-_NUMPY_DTYPES = frozenset(np.dtype(code) for code in "?bBhHiIqQefd")
+_NUMPY_DTYPES = frozenset(np.dtype(code) for code in "?bBhHiIqQefdFD")
 
 
 def bfloat16_type() -> type | None:

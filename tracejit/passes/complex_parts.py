@@ -141,7 +141,7 @@ def _formula(node: Node, operands: list[Any]) -> Lowered | None:
         case ops.Pad():
             fill = complex(op.fill)
             return Pair(*[replace(op, fill=number)(x) for number, x in zip((fill.real, fill.imag), operands[0])])
-    if isinstance(op, Linear) or getattr(op, "combine", None) == "add":
+    if getattr(op, "combine", "add" if isinstance(op, Linear) else None) == "add":
         return Pair(*[_linear(op, operands, which, part) for which in (0, 1)])
     return None
 

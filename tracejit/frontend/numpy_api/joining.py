@@ -132,7 +132,10 @@ def _border(a: Any, axis: int, width: int, mode: str, option: Any) -> Any:
     """What goes before `a` along `axis`, in the modes that compute it from the contents."""
     if mode == "linear_ramp":
         steps = np.arange(width).reshape(-1, *[1] * (a.ndim - 1 - axis))
-        return (steps * ((along(a, axis, np.s_[:1]).astype(float) - option) / max(width, 1)) + option).astype(a.dtype)
+        return (
+            steps * ((along(a, axis, np.s_[:1]).astype(np.result_type(a, np.float64)) - option) / max(width, 1))
+            + option
+        ).astype(a.dtype)
     statistic = _STATISTICS[mode](along(a, axis, np.s_[:option]), axis, keepdims=True)
     rounded = np.round(statistic) if mode in ("mean", "median") and a.dtype.kind in "iu" else statistic
     return np.repeat(rounded.astype(a.dtype), width, axis)

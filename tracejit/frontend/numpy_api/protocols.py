@@ -24,6 +24,7 @@ from tracejit.frontend.numpy_api import (
     shortcuts,
     statistics,
     subscripts,
+    ufuncs,
 )
 from tracejit.frontend.operands import as_array, as_value, assignable, python_type, require_storable, specimen
 from tracejit.frontend.trace import current_trace, operation, refuse, run_operation
@@ -105,6 +106,10 @@ def _python_operator(name: str, ufunc: np.ufunc, *operands: Any) -> Any:
         return compute(function, *operands) if is_constant else function(*map(_pinned, operands))
     if name == "pow" and type(operands[1]) is int and operands[1] == 2 and isinstance(operands[0], np.ndarray):
         return np.square(operands[0])  # which differs from np.power for booleans
+    if name == "pow" and type(operands[0]) is Tracer and not any(isinstance(x, np.ndarray) for x in operands):
+        operands = run_operation("power", ufuncs.as_scalar_power, *operands), operands[1]
+    elif name == "pow" and type(operands[1]) is int and operands[1] == -1 and operands[0].dtype.kind == "c":
+        return np.reciprocal(operands[0])  # which rounds differently from a quotient
     if all(python_type(x) in (bool, int, float, complex) for x in operands):
         return run_operation(ufunc.__name__, _on_python_numbers, name, ufunc, operands)
     return ufunc(*operands)

@@ -13,7 +13,7 @@ import numpy as np
 
 from tracejit.frontend import strides
 from tracejit.frontend.dispatch import implements
-from tracejit.frontend.numbers import compute
+from tracejit.frontend.numbers import Number, compute
 from tracejit.frontend.operands import (
     WEAK_TYPES,
     as_array,
@@ -72,15 +72,12 @@ def _modulus(z: Value) -> Value:
 
 
 def _direction(z: Value) -> Value:
-    """z / |z|. One infinite part gives a unit along its axis, and two give NaN."""
+    """z / |z|. An infinite length gives a unit along one axis, unless both parts are infinite."""
     (x, y), length = parts(z), ops.apply("hypot", *parts(z))
-    endless, length = _is_infinite(length), ops.where(ops.apply("equal", length, 0), math.inf, length)
-
-    def part(own: Value, other: Value) -> Value:
-        at_infinity = ops.where(_is_infinite(own), ops.where(_is_infinite(other), math.nan, ops.apply("sign", own)), 0)
-        return ops.where(endless, at_infinity, ops.where(_is_infinite(length), 0, own / length))
-
-    return join(part(x, y), part(y, x))
+    far_x = ops.where(_is_infinite(x), ops.where(_is_infinite(y), math.nan, ops.apply("sign", x)), 0)
+    far_y = ops.where(_is_infinite(x), ops.apply("absolute", far_x * 0), ops.apply("sign", y))
+    near = [ops.where(ops.apply("equal", length, 0), 0, part / length) for part in (x, y)]
+    return join(*[ops.where(_is_infinite(length), *choices) for choices in zip((far_x, far_y), near)])
 
 
 def _modf(x: Value) -> tuple[Value, Value]:
@@ -136,6 +133,14 @@ def _power(base: Value, exponent: Value) -> Value:
     if isinstance(exponent.op, ops.Full) and exponent.op.number == 0.5:
         return ops.apply("sqrt", base)  # as NumPy does; the two differ at -0.0 and -inf
     return ops.apply("power", base, exponent)
+
+
+def as_scalar_power(base: Tracer, exponent: Any) -> Any:
+    """The base for `**` between scalars, which is C's pow and has no special case for a square root."""
+    if type(exponent) in (Tracer, Number) or not is_float(base.dtype) or np.any(exponent != 0.5):
+        return base
+    value = base.read()
+    return Tracer.holding(ops.where(ops.apply("equal", value, -math.inf), math.inf, value + 0.0), (), base.python_type)
 
 
 def _ignoring_nan(name: str) -> Callable[[Value, Value], Value]:
