@@ -71,6 +71,7 @@ class Geometry(NamedTuple):
     before: Shape
     dilations: Shape
     groups: int
+    exact: bool = False  # written as plain NumPy, so it is allowed no less precision than a matmul
 
     @property
     def reach(self) -> Shape:
