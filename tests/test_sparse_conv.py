@@ -248,7 +248,7 @@ def test_other_uses_of_a_matrix_are_refused():
     with pytest.raises(TraceError, match="sparse matrix"):
         strict(lambda data: setattr(matrix, "data", data))(normal(6))
     with pytest.warns(FallbackWarning, match="sparse matrix"):
-        assert_same(tracejit.compile(lambda v: matrix @ v)(normal(4)), matrix @ normal(4))
+        assert_same(tracejit.compile(lambda v: matrix.tolil() @ v)(normal(4)), matrix @ normal(4))
 
 
 def edited(key, position, number):

@@ -8,12 +8,10 @@ import pathlib
 import random
 import time
 import warnings
-from random import random as draw
 from time import perf_counter
 
 import numpy as np
 import pytest
-from numpy.random import rand
 
 import tracejit
 from tests.support import assert_same, normal, strict
@@ -26,12 +24,8 @@ class Preset(enum.Enum):
 
 
 REFUSED = {
-    "global generator": lambda x: x + np.random.rand(3),
-    "imported draw": lambda x: x + rand(3),
-    "captured generator": lambda x: x + GENERATOR.normal(size=3),
-    "unseeded generator": lambda x: x + np.random.default_rng().normal(),
-    "random": lambda x: x + random.random(),
-    "imported random": lambda x: x + draw(),
+    "spawned generator": lambda x: x + GENERATOR.spawn(1)[0].normal(),
+    "entropy": lambda x: x + random.SystemRandom().random(),
     "time": lambda x: x + time.time(),
     "imported clock": lambda x: x + perf_counter(),
     "date": lambda x: x + datetime.datetime.now().second,
@@ -44,7 +38,7 @@ REFUSED = {
     "whether it is callable": lambda x: callable(COUNTER),
     "mutable enumeration": lambda x: x + Preset.MUTABLE.value[0],
     "identity": lambda x: id(x + 1),
-    "complex": lambda x: x * 1j,
+    "extended precision": lambda x: x.astype(np.longdouble),
 }
 
 
@@ -69,7 +63,7 @@ def test_effects_happen_once_or_not_at_all(capsys):
         x += 1
         log.append(len(x))
         print("called")
-        return x + generator.normal()
+        return x + generator.normal() + 0 * time.time()
 
     ours, theirs = ((np.zeros(2), [], np.random.default_rng(1)) for _ in range(2))
     with pytest.raises(tracejit.TraceError):
@@ -94,7 +88,7 @@ def test_a_refusal_cannot_be_swallowed():
 
 
 def test_a_refusal_holds_only_for_the_calls_that_reach_it():
-    compiled = tracejit.compile(lambda x, noisy: x + GENERATOR.normal() if noisy else x + 1)
+    compiled = tracejit.compile(lambda x, noisy: x + time.time() if noisy else x + 1)
     with pytest.warns(tracejit.FallbackWarning):
         compiled(normal(2), True)
     assert compiled.explain(normal(2), False).kernels
@@ -117,7 +111,9 @@ def test_a_seeded_generator_is_a_constant():
 
 
 @pytest.mark.parametrize(
-    "x", [np.ma.array([1.0, 2.0], mask=[0, 1]), np.ones(2, complex), np.ones(2, ">f8"), np.ones(2, object)], ids=repr
+    "x",
+    [np.ma.array([1.0, 2.0], mask=[0, 1]), np.ones(2, np.longdouble), np.ones(2, ">f8"), np.ones(2, object)],
+    ids=repr,
 )
 def test_unusual_arrays_fall_back(x):
     with pytest.warns(tracejit.FallbackWarning):

@@ -30,6 +30,8 @@ import numpy as np
 from tracejit import tree
 from tracejit.errors import DeviceError, TraceError, is_user_file
 from tracejit.frontend import classes
+from tracejit.frontend.distributions import Distribution
+from tracejit.frontend.draws import GENERATORS, CapturedGenerator
 from tracejit.frontend.holders import (
     UNREAD,
     DictHolder,
@@ -50,12 +52,12 @@ from tracejit.frontend.libraries import (
     Tripwire,
     is_library,
     is_tripwire,
+    library_object,
     stand_in,
     untraceable,
 )
 from tracejit.frontend.numbers import Number, is_number_type
 from tracejit.frontend.operands import from_array
-from tracejit.frontend.randomness import GENERATORS, CapturedGenerator
 from tracejit.frontend.sparse import CapturedMatrix, Origin
 from tracejit.frontend.trace import Trace, refuse
 from tracejit.frontend.tracer import Tracer
@@ -375,7 +377,7 @@ class World:
         if owner is not None and not isinstance(owner, types.ModuleType | type):
             self.script.require(f"{name}.__name__ == {real.__name__!r}")
             copy = self.lift(owner, f"{name}.__self__", label)
-            return copy if is_tripwire(copy) and type(copy) is not CapturedGenerator else getattr(copy, real.__name__)
+            return copy if is_tripwire(copy) and type(copy) is not CapturedMatrix else getattr(copy, real.__name__)
         self.script.require(f"{name} == {self.script.constant(real)}")
         module = getattr(real, "__module__", None) or getattr(
             owner or getattr(real, "__objclass__", None), "__module__", ""
@@ -386,7 +388,7 @@ class World:
     def _method(self, real: types.MethodType, name: str, label: str) -> Any:
         self.require_type(name, real)
         owner = self.lift(real.__self__, f"{name}.__self__", label)
-        if type(owner) is CapturedGenerator:
+        if type(owner) in (CapturedGenerator, CapturedMatrix, Distribution):
             self.script.require(f"{name}.__func__ is {self.script.constant(real.__func__)}")
             return getattr(owner, real.__name__)
         if is_tripwire(owner):
@@ -448,8 +450,12 @@ class World:
         if tree.is_sparse(real):
             matrix = CapturedMatrix(Origin(real, name, functools.partial(self.lift, label=label)))
             return self.remember(real, name, deepcopy(real) if self._rehearsal else matrix, mutable=True)
-        if isinstance(real, GENERATORS):
-            return self.remember(real, name, CapturedGenerator(real, name))
+        if kind in GENERATORS:
+            copy = deepcopy(real) if self._rehearsal else CapturedGenerator(real, name)
+            return self.remember(real, name, copy, mutable=True)
+        if (copy := library_object(real)) is not None:
+            self.require_same(name, real)
+            return real if self._rehearsal and not is_tripwire(copy) else self.remember(real, name, copy)
         return self.remember(real, name, untraceable(real, f"using a {kind.__module__}.{kind.__qualname__}"))
 
 

@@ -1,11 +1,11 @@
-"""Routes a NumPy call on traced arguments: to its implementation, to NumPy itself, or to a refusal."""
+"""Routes a NumPy call on traced arguments: to its implementation, to NumPy itself now, or to a library step."""
 
 from __future__ import annotations
 
 import inspect
 import weakref
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from tracejit.errors import TraceError
 from tracejit.frontend.numbers import Number, compute
 from tracejit.frontend.operands import from_array, traced_within
+from tracejit.frontend.steps import Assembled, call_step, is_compressed, without_drawing
 from tracejit.frontend.trace import current_trace, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir.graph import DTYPES
@@ -21,6 +22,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 IMPLEMENTATIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 _CREATORS: set[Callable[..., Any]] = set()
+_CAST_TO_OUT = frozenset(("concatenate", "stack", "clip", "round"))  # the others compute in its dtype
 _signature = cache(inspect.signature)
 
 
@@ -38,35 +40,46 @@ def implements(*functions: Callable[..., Any], creates: bool = False) -> Callabl
     return register
 
 
-def dispatch(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def dispatch(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     name = getattr(function, "__name__", "call")
-    implementation = IMPLEMENTATIONS.get(function)
-    has_tracer = any(type(found) is Tracer for found in traced_within([args, kwargs]))
-    if implementation is None or not (has_tracer or function in _CREATORS or _mixes_numbers(args, kwargs)):
-        return run_operation(name, call_library, name, function, *args, **kwargs)
-    return run_operation(name, attempt, name, partial(_call_implementation, name, function), function, args, kwargs)
+    if function in IMPLEMENTATIONS and (function in _CREATORS or _needs_tracing(args, kwargs)):
+        compiled = partial(_call_implementation, name, function)
+        return run_operation(name, attempt, name, compiled, function, args, kwargs)
+    return run_operation(name, call_library, name, function, *args, **kwargs)
 
 
-def _mixes_numbers(args: tuple, kwargs: dict) -> bool:
-    """Whether a changing number meets an array, so that NumPy's own function would pin it."""
-    return bool(traced_within([args, kwargs])) and not are_scalars([*args, *kwargs.values()])
+def _needs_tracing(args: tuple, kwargs: dict) -> bool:
+    """Whether there is a tracer, or a changing number meets an array, so that NumPy's own function would pin it."""
+    if Tracer in map(type, args):
+        return True
+    traced = traced_within([args, kwargs])
+    return Tracer in map(type, traced) or (bool(traced) and not are_scalars([*args, *kwargs.values()]))
 
 
 def are_scalars(values: Any) -> bool:
     return all(type(x) in (Number, int, float, complex, bool) or issubclass(type(x), np.generic) for x in values)
 
 
+def _are_known(traced: list[Any]) -> bool:
+    return all(type(x) is Number or x.known for x in traced)
+
+
 def attempt(name: str, compiled: Callable[..., Any], function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-    """Call `compiled`; or, if it refuses and every argument is known, NumPy's own `function`."""
+    """Call `compiled`; or, if it refuses, NumPy's own `function`. If that cannot be done either, it was right."""
     trace = current_trace()
     earlier = trace.refusal
     try:
         return compiled(*args, **kwargs)
-    except TraceError:
-        if not all(type(found) is Number or found.known for found in traced_within([args, kwargs])):
-            raise
+    except TraceError as error:
+        refusal, remembered = error, trace.refusal
+    if name == "as_strided":  # on a copy, it would read beyond the end
+        raise refusal
     trace.refusal = earlier
-    return call_library(name, function, *args, **kwargs)
+    try:
+        return call_library(name, function, *args, **kwargs)
+    except TraceError:
+        trace.refusal = remembered or trace.refusal
+    raise refusal
 
 
 @cache
@@ -78,33 +91,65 @@ def _positional_names(function: Callable[..., Any]) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
+@lru_cache(maxsize=4096)
+def _objection(function: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> str | None:
+    """Why `function` cannot be called with this many positional arguments and these keywords."""
+    try:
+        _signature(function).bind(*range(count), **dict.fromkeys(keywords))
+    except TypeError as error:
+        return str(error)
+    return None
+
+
 def _call_implementation(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    implementation = IMPLEMENTATIONS[function]
-    if kwargs and inspect.isfunction(inspect.unwrap(function)) and _positional_names(function):
-        _signature(function).bind(*args, **kwargs)  # what NumPy would reject too is a mistake, not a refusal
+    implementation, names = IMPLEMENTATIONS[function], _positional_names(function)
+    is_described = kwargs and names and inspect.isfunction(inspect.unwrap(function))
+    if is_described and (mistake := _objection(function, len(args), tuple(kwargs))):
+        raise TypeError(mistake)  # what NumPy would reject too is a mistake, not a refusal
     # An implementation's positional parameters stop short of `out`. NumPy knows the names from there on.
-    if "out" in (names := _positional_names(function)) and len(args) <= len(names):
+    if "out" in names and len(args) <= len(names):
         place = names.index("out")
         args, kwargs = args[:place], dict(zip(names[place:], args[place:]), **kwargs)
     out = kwargs.pop("out", None)
     kwargs.pop("subok", None)  # no subclass of ndarray is ever traced
-    try:
-        _signature(implementation).bind(*args, **kwargs)
-    except TypeError as error:
-        refuse(f"this form of `{name}` cannot be compiled ({error}). Leave that argument out.")
+    if objection := _objection(implementation, len(args), tuple(kwargs)):
+        refuse(f"this form of `{name}` cannot be compiled ({objection}). Leave that argument out.")
     result = implementation(*args, **kwargs)
     if out is None:
         return result
-    if type(out) is not Tracer or (out.shape, out.dtype) != (result.shape, result.dtype):
+    out = out[0] if type(out) is tuple and len(out) == 1 else out
+    casting: Any = "same_kind" if name in _CAST_TO_OUT else "no"
+    if type(out) is not Tracer or out.shape != result.shape or not np.can_cast(result.dtype, out.dtype, casting):
         refuse(f"`{name}` can only be compiled with an `out` of the result's own shape and dtype.")
     out[...] = result  # type: ignore[index]
     return out
 
 
 def call_library(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Run a pure function now, on real values. Arrays that it returns become constants of the trace."""
-    if not kwargs and are_scalars(args):
-        return _adopt(compute(function, *args), [])
+    """Call a pure function: now, if its arguments are known, and otherwise as a step of the program."""
+    if are_scalars([*args, *kwargs.values()]):
+        by_position = partial(_with_keywords, function, tuple(kwargs)) if kwargs else function
+        return _adopt(without_drawing(name, function, partial(compute, by_position, *args, *kwargs.values())), [])
+    traced = traced_within([args, kwargs])
+    if not _are_known(traced) or any(issubclass(type(x), Assembled) for x in (*args, *kwargs.values())):
+        return call_step(name, function, args, kwargs)
+    if Tracer in map(type, traced) and any(type(x) is Number and isinstance(x, float | np.floating) for x in traced):
+        # A float that meets an array may well change, and should not cost a trace when it does.
+        trace = current_trace()
+        earlier = trace.refusal
+        try:
+            return call_step(name, function, args, kwargs)
+        except TraceError:
+            trace.refusal = earlier
+    return call_now(name, function, args, kwargs)
+
+
+def _with_keywords(function: Callable[..., Any], keywords: tuple[str, ...], *values: Any) -> Any:
+    return function(*values[: -len(keywords)], **dict(zip(keywords, values[-len(keywords) :])))
+
+
+def call_now(name: str, function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    """Run a function on known values. Arrays that it returns become constants of the trace."""
     lent: list[tuple[Tracer | None, np.ndarray]] = []
 
     def real(x: Any) -> Any:
@@ -112,17 +157,15 @@ def call_library(name: str, function: Callable[..., Any], /, *args: Any, **kwarg
             return x.pin()
         if type(x) in (list, tuple):
             return type(x)(map(real, x)) if traced_within(x) or any(type(i) is np.ndarray for i in x) else x
-        if type(x) is Tracer and not x.known:
-            refuse(
-                f"`{name}` cannot be compiled on values that depend on the arguments. "
-                "Call it outside the function, or write it with operations that can."
-            )
+        if type(x) is dict:
+            return {key: real(item) for key, item in x.items()}
         array = x.concrete(name) if type(x) is Tracer else x
         if type(array) is np.ndarray:
             lent.append((x if type(x) is Tracer else None, array))
         return array
 
-    result = function(*map(real, args), **{key: real(value) for key, value in kwargs.items()})
+    call = partial(function, *map(real, args), **{key: real(value) for key, value in kwargs.items()})
+    result = without_drawing(name, function, call)
     for tracer, array in lent:
         if tracer is not None and array.tobytes() != tracer.concrete(name).tobytes():
             tracer.write(from_array(array).read())
@@ -130,7 +173,13 @@ def call_library(name: str, function: Callable[..., Any], /, *args: Any, **kwarg
 
 
 def _adopt(result: Any, lent: list[tuple[Tracer | None, np.ndarray]]) -> Any:
-    if isinstance(result, list | tuple) and any(type(item) is np.ndarray for item in result):
+    if type(result) is not Number and is_compressed(result):
+        return Assembled.of(result)
+    if (
+        isinstance(result, list | tuple)
+        and not hasattr(result, "__dict__")
+        and any(type(item) is np.ndarray for item in result)
+    ):
         items = [_adopt(item, lent) for item in result]
         return items if isinstance(result, list) else tuple.__new__(type(result), items)
     if type(result) is not np.ndarray or result.dtype not in DTYPES:

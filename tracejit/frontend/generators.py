@@ -14,6 +14,11 @@ def global_generator() -> np.random.RandomState:
     return np.random.random.__self__  # type: ignore[attr-defined]
 
 
+def shared_generators() -> tuple[Any, Any]:
+    """The ones that any code can draw from, without being handed them."""
+    return global_generator(), random.random.__self__  # type: ignore[attr-defined]
+
+
 def state_of(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         return generator.getstate()

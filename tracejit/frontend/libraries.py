@@ -19,13 +19,18 @@ from typing import Any
 import numpy as np
 
 from tracejit.errors import is_user_file
-from tracejit.frontend.dispatch import IMPLEMENTATIONS, call_library, dispatch
+from tracejit.frontend.dispatch import IMPLEMENTATIONS, dispatch
+from tracejit.frontend.distributions import Distribution, is_distribution
+from tracejit.frontend.draws import CapturedGenerator, random_stand_in
 from tracejit.frontend.numbers import Number, compute
+from tracejit.frontend.numpy_api.assembling import SUBSCRIPTED
 from tracejit.frontend.numpy_api.complex_numbers import to_complex
 from tracejit.frontend.numpy_api.creation import trace_conversions_to
 from tracejit.frontend.numpy_api.protocols import to_float
 from tracejit.frontend.numpy_api.special import recognise
 from tracejit.frontend.operands import as_array, python_type, specimen, traced_within
+from tracejit.frontend.purity import takes_a_seed
+from tracejit.frontend.steps import ORIGINALS, Assembled
 from tracejit.frontend.trace import operation, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir.dtypes import bfloat16_type
@@ -37,15 +42,18 @@ _TRANSPARENT = frozenset(
 )
 # Pure, but they need real values: calls go through `dispatch`.
 _NUMERIC = frozenset("cmath math ml_dtypes numpy scipy statistics".split())
-_IMPURE_MODULES = ("scipy.io", "scipy.stats", "scipy.sparse", "scipy.optimize", "scipy.cluster", "numpy.matlib")
+_IMPURE_MODULES = ("scipy.io", "scipy.datasets", "scipy.optimize", "scipy.linalg.interpolative")
+_PURE_OPTIMIZERS = frozenset(("nnls", "linear_sum_assignment"))
+_MATRIX_QUESTIONS = frozenset(("issparse", "isspmatrix"))
+_MATRIX_FUNCTIONS = frozenset(
+    "bicg bicgstab block_diag bmat cg connected_components diags dijkstra eye gmres hstack identity kron kronsum "
+    "laplacian lsqr minres norm shortest_path spdiags spsolve spsolve_triangular tril triu vstack".split()
+)
 _IMPURE_NAMES = frozenset(
     "DataSource breakpoint eval exec fromfile fromregex genfromtxt globals input load loadtxt memmap open open_memmap "
     "save savetxt savez savez_compressed seterr seterrcall warn warn_explicit".split()
 )
-_SEEDED = frozenset("default_rng RandomState".split())
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
-_RANDOM_TYPES = frozenset("Generator BitGenerator".split())
-NO_DRAWS = "random draws cannot be compiled. Draw outside the function, and pass the numbers in."
 
 
 def is_library(module_name: str | None) -> bool:
@@ -134,6 +142,8 @@ def _converter(kind: type) -> Callable[..., Any]:
 def _type(*args: Any, **kwargs: Any) -> type:
     if len(args) != 1:
         return type(*args, **kwargs)
+    if issubclass(type(args[0]), CapturedGenerator | Distribution | Assembled):
+        refuse("asking for the `type` of this cannot be compiled. Use isinstance.")
     return _trip(*args) if is_tripwire(args[0]) else python_type(*args)
 
 
@@ -141,9 +151,17 @@ def _callable(x: Any) -> bool:
     return _trip(x) if is_tripwire(x) else callable(x)
 
 
-def _asking_a_specimen(question: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
+def _asking_a_specimen(question: Callable[..., bool]) -> Callable[..., bool]:
     """A tracer has an array's methods, `__len__` among them, even when it stands for a scalar."""
-    return lambda x, subject: question(specimen(x) if type(x) in (Tracer, Number) else x, subject)
+    return lambda x, *subject: question(specimen(x) if type(x) in (Tracer, Number) else _blank(x), *subject)
+
+
+def _blank(x: Any) -> Any:
+    return object.__new__(type(x).kind(x)) if issubclass(type(x), Assembled) else x
+
+
+def _has_attribute(x: Any, name: str) -> bool:
+    return _asking_a_specimen(hasattr)(x, name) if type(x) in (Tracer, Number) else hasattr(x, name)
 
 
 CALLED_BUILTINS: dict[str, Callable[..., Any]] = {
@@ -151,29 +169,11 @@ CALLED_BUILTINS: dict[str, Callable[..., Any]] = {
     "complex": operation("complex", to_complex),
     "int": _converter(int),
     "type": _type,
-    "hasattr": _asking_a_specimen(hasattr),
+    "hasattr": _has_attribute,
     "isinstance": _asking_a_specimen(isinstance),
     "callable": _callable,
 }
 IMPURE_BUILTINS = {name: getattr(builtins, name) for name in _IMPURE_NAMES if hasattr(builtins, name)}
-
-
-class _SeededGenerator:
-    """Made from a seed inside the function, it draws the same numbers on every call."""
-
-    def __init__(self, make: Callable[..., Any], seed: Any = None) -> None:
-        if not issubclass(python_type(seed), int | np.integer):
-            refuse(NO_DRAWS)
-        self._generator = make(operator.index(seed))
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._generator)
-
-    def __getattr__(self, name: str) -> Any:
-        # The keyword keeps the call from being taken for pure arithmetic, to be repeated on each call.
-        method = getattr(self._generator, name)
-        return partial(run_operation, name, call_library, name, lambda *a, once, **k: method(*a, **k), once=True)
 
 
 def _error_state(**modes: Any) -> np.errstate:
@@ -190,6 +190,30 @@ def _call_ufunc(ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
     )
 
 
+def _is_pure(member: Any, module_name: str, name: str) -> bool:
+    if not module_name.startswith("scipy"):
+        return name not in _IMPURE_NAMES and module_name != "numpy.matlib"
+    if name in _IMPURE_NAMES or takes_a_seed(member):
+        return False
+    if module_name.startswith("scipy.sparse"):
+        return name in _MATRIX_FUNCTIONS or (name.endswith(("_array", "_matrix")) and name[:3] not in ("lil", "dok"))
+    if module_name.startswith("scipy.stats"):
+        return not isinstance(member, type)
+    return name in _PURE_OPTIMIZERS or not module_name.startswith(_IMPURE_MODULES)
+
+
+def _is_converter(kind: type) -> bool:
+    return (type(kind) is type and kind in IMPLEMENTATIONS) or kind.__module__.startswith("scipy.sparse")
+
+
+def library_object(real: Any) -> Any:
+    """The stand-in for one of SciPy's callables that is no plain function. None for anything else."""
+    if is_distribution(real):
+        return Distribution(real)
+    module = getattr(real, "__module__", None) if type(real).__module__ == "uarray" else None
+    return stand_in(real, module, real.__name__) if module else None
+
+
 def stand_in(member: Any, module_name: str, name: str, called: bool = False) -> Any:
     """The version of a library's function or class that traced code may use."""
     package = module_name.partition(".")[0].lstrip("_")
@@ -197,11 +221,14 @@ def stand_in(member: Any, module_name: str, name: str, called: bool = False) -> 
         return partial(_call_ufunc, member)
     if isinstance(member, np.ufunc) or (isinstance(member, type) and issubclass(member, BaseException)):
         return member
-    if module_name.startswith("numpy.random") and name not in _RANDOM_TYPES:
-        if name in _SEEDED and (called or not isinstance(member, type)):
-            return partial(_SeededGenerator, member)
-        return Tripwire(member, NO_DRAWS)
-    if name in _IMPURE_NAMES or module_name.startswith(_IMPURE_MODULES) or package not in _TRANSPARENT | _NUMERIC:
+    if module_name.startswith("numpy.random") or package == "random":
+        copy = random_stand_in(member, name)
+        return untraceable(member, f"`{module_name}.{name}`") if copy is None else copy
+    if is_distribution(member):
+        return Distribution(member)
+    if package == "scipy" and name in _MATRIX_QUESTIONS:
+        return lambda x: member(_blank(x))
+    if not _is_pure(member, module_name, name) or package not in _TRANSPARENT | _NUMERIC:
         return untraceable(member, f"`{module_name}.{name}`")
     if isinstance(member, type) and member is bfloat16_type():
         trace_conversions_to(member)  # only now, since it may have been loaded after this package
@@ -209,7 +236,7 @@ def stand_in(member: Any, module_name: str, name: str, called: bool = False) -> 
         recognise(member)
     if member is np.errstate:
         return _error_state
-    if package in _TRANSPARENT or (isinstance(member, type) and not (called and member in IMPLEMENTATIONS)):
+    if package in _TRANSPARENT or (isinstance(member, type) and not (called and _is_converter(member))):
         return member
     return _dispatched(member)
 
@@ -217,12 +244,13 @@ def stand_in(member: Any, module_name: str, name: str, called: bool = False) -> 
 @cache
 def _dispatched(function: Callable[..., Any]) -> Callable[..., Any]:
     """One stand-in for each function, so that `reduction is np.sum` still holds."""
-    return partial(dispatch, function)
+    ORIGINALS[copy := partial(dispatch, function)] = function
+    return copy
 
 
 def called_form(member: Any) -> Any:
     """What replaces a type such as np.float32 where it is called. None for anything else."""
-    return _dispatched(member) if type(member) is type and member in IMPLEMENTATIONS else None
+    return _dispatched(member) if issubclass(type(member), type) and _is_converter(member) else None
 
 
 def stood_in_for(x: Any) -> Any:
@@ -246,6 +274,8 @@ class LibraryModule(ModuleType):
             called = isinstance(member, type | np.ufunc) and is_being_called(sys._getframe(1))
             copy = stand_in(member, self.__name__, name, called)
             return member if self._rehearsal and not is_tripwire(copy) else copy
+        if id(member) in SUBSCRIPTED and not self._rehearsal:
+            return SUBSCRIPTED[id(member)]
         is_constant = self.__name__.partition(".")[0] in _NUMERIC | _TRANSPARENT
         return member if is_constant and not isinstance(member, ModuleType) else self._lift(member, name)
 

@@ -10,38 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend.libraries import NO_DRAWS, Tripwire
-from tracejit.frontend.operands import as_value, python_type
-from tracejit.frontend.trace import current_trace
+from tracejit.frontend.draws import captured, early_draw
+from tracejit.frontend.generators import global_generator
+from tracejit.frontend.operands import python_type
 from tracejit.ir import ops
 from tracejit.ir.graph import INT64, ArrayType, Shape, Value
 
-GENERATORS = (np.random.Generator, np.random.RandomState)
 _WORD = np.dtype(np.uint32)
-_KEY = ArrayType((2,), _WORD)
-
-
-class CapturedGenerator(Tripwire):
-    """The user's generator, which the script reaches by `name`. Traced code can only pass it on."""
-
-    def __init__(self, real: Any, name: str) -> None:
-        super().__init__(real, NO_DRAWS)
-        object.__setattr__(self, "name", name)
 
 
 def draw_key(rng: Any) -> np.ndarray:
-    """None stands for NumPy's global state, which `np.random.seed` sets."""
-    return ((rng or np.random).random(_KEY.shape) * 2.0**32).astype(_KEY.dtype)  # five times as quick as `integers`
+    return (rng.random(2) * 2.0**32).astype(_WORD)  # five times as quick as `integers`
 
 
 def _key(rng: Any) -> Value:
-    if rng is None or type(rng) is CapturedGenerator:
-        trace = current_trace()
-        name = "None" if rng is None else object.__getattribute__(rng, "name")
-        return trace.draw(f"{trace.script.constant(draw_key)}({name})", _KEY, (1,))
-    if not isinstance(rng, GENERATORS):
+    """None stands for NumPy's global state, which `np.random.seed` sets."""
+    if rng is not None and not isinstance(rng, np.random.Generator | np.random.RandomState):
         raise TypeError(f"rng must be a Generator, such as np.random.default_rng(0), not {python_type(rng).__name__}.")
-    return as_value(draw_key(rng), _WORD)  # it was seeded inside the function, so every call draws the same
+    return early_draw(captured(global_generator() if rng is None else rng), draw_key)
 
 
 def random_words(rng: Any, shape: Shape) -> Value:

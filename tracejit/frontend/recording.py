@@ -16,7 +16,7 @@ import numpy as np
 from tracejit.errors import Source, TraceError, error_source, is_raised_by_user, locate
 from tracejit.frontend import conversions  # noqa: F401
 from tracejit.frontend.capture import DeviceView, History, World
-from tracejit.frontend.generators import checkpoint
+from tracejit.frontend.generators import checkpoint, shared_generators
 from tracejit.frontend.holders import LogHolder
 from tracejit.frontend.overlap import overlaps_itself, require_apart
 from tracejit.frontend.paths import Path, fail
@@ -135,10 +135,13 @@ def _rehearse(world: World, function: Callable[..., Any], args: tuple, kwargs: d
             warnings.simplefilter("ignore")
             _run(world, function, args, kwargs)
 
+    rewind = checkpoint(*shared_generators())
     try:
         contextvars.copy_context().run(rehearse)
     except Exception as error:
         return error
+    finally:
+        rewind()
     return None
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from tracejit.frontend import strides
 from tracejit.frontend.capture import PLAIN, World
 from tracejit.frontend.classes import slot_names
+from tracejit.frontend.draws import CapturedGenerator, name_of
 from tracejit.frontend.holders import UNREAD, read_slot
 from tracejit.frontend.libraries import is_library, stood_in_for
 from tracejit.frontend.numbers import Number
@@ -65,6 +66,8 @@ class Results:
             return self._names[id(x)]
         if kind in PLAIN or kind is bfloat16_type() or issubclass(kind, _CONSTANTS) or self._is_library_code(x):
             return script.constant(x)
+        if kind is CapturedGenerator:
+            return name_of(x)
         if (function := stood_in_for(x)) is not None:
             return script.constant(function)
         self._spelled.append(x)
@@ -103,7 +106,8 @@ class Results:
             for b in (tuple, list, OrderedDict, defaultdict, dict, types.SimpleNamespace, object)
             if issubclass(kind, b)
         )
-        if (kind is not base or base is object) and id(kind) not in self._world.origins:
+        is_result_type = base is tuple and is_library(kind.__module__)  # such as what np.linalg.svd returns
+        if (kind is not base or base is object) and id(kind) not in self._world.origins and not is_result_type:
             refuse(
                 f"a {kind.__qualname__} made in the function cannot be returned or stored. "
                 "Use arrays and numbers, in containers or in instances of a class defined outside the function."

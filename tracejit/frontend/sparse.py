@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import numpy as np
+
+from tracejit import tree
 from tracejit.frontend.libraries import Tripwire
-from tracejit.frontend.trace import current_trace
+from tracejit.frontend.operands import from_array
+from tracejit.frontend.patterns import attributes_of
+from tracejit.frontend.steps import Assembled, call_step, is_compressed
+from tracejit.frontend.trace import current_trace, refuse, run_operation
+from tracejit.frontend.tracer import Tracer
 
 _MESSAGE = (
-    "in compiled code a sparse matrix can only be passed to nn.sparse_conv, or asked for its `data`, `shape` or "
-    "`dtype`. To differentiate its values, pass them as `values=`. Do anything else outside the function."
+    "this use of a sparse matrix cannot be compiled. It can be multiplied, solved with, converted, and passed to "
+    "nn.sparse_conv. To differentiate its values, pass them there as `values=`. Do anything else outside the function."
+)
+_METHODS = frozenset(
+    "astype conj conjugate copy diagonal dot max mean min multiply power sum toarray tocoo tocsc tocsr todense todia "
+    "trace transpose".split()
 )
 
 
@@ -22,6 +35,7 @@ class Origin:
     real: Any
     name: str
     lift: Callable[[Any, str], Any]  # of an object and the script's expression for it
+    attributes: dict[str, Any] = field(default_factory=dict)  # all of them, once a library step has needed them
 
     def array(self, key: str) -> Any:
         return self.lift(getattr(self.real, key), f"{self.name}.{key}")
@@ -32,23 +46,110 @@ class Origin:
         return value
 
 
-class CapturedMatrix(Tripwire):
+class _Matrix(Assembled):
+    """Its operators, and the methods that leave it as it is, are library steps."""
+
+    __array_ufunc__ = None  # so that NumPy's scalars leave an operator to it
+
+    def _attribute(self, name: str) -> Any:
+        kind = type(self).kind(self)
+        if name == "T":
+            return type(self)._attribute(self, "transpose")()
+        if name in _METHODS and hasattr(kind, name):
+            return partial(run_operation, name, _call, name, getattr(kind, name), self)
+        refuse(_MESSAGE)
+
+
+def _call(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    # A product with a dense array cannot fail, and its type follows from its operands' alone.
+    is_product = name in ("matmul", "dot") and any(type(x) is Tracer and x.shape for x in args)
+    return call_step(name, function, args, kwargs, harmless=2 * is_product)
+
+
+def _operator(name: str, reflected: bool) -> Callable[..., Any]:
+    function = getattr(operator, name)
+    return lambda *operands: run_operation(name, _call, name, function, *operands[:: -1 if reflected else 1])
+
+
+class MadeMatrix(_Matrix):
+    """One that a library returned to traced code."""
+
+    def __init__(self, matrix: Any) -> None:
+        def traced(item: Any) -> Any:
+            return from_array(item) if type(item) is np.ndarray else item
+
+        attributes = tree.map_leaves(traced, attributes_of(matrix))
+        vars(self).update(_kind=type(matrix), _attributes=attributes, format=matrix.format, shape=matrix.shape)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._kind
+
+    def kind(self) -> type:
+        return self._kind
+
+    def parts(self) -> tuple[type, dict[str, Any]]:
+        return self._kind, self._attributes
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("data", "indices", "indptr") and name in self._attributes:
+            return self._attributes[name]
+        return self.data.dtype if name == "dtype" else len(self.shape) if name == "ndim" else self._attribute(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "data" or value is not self.data:
+            refuse(_MESSAGE)
+
+
+Assembled.of = MadeMatrix
+
+
+class CapturedMatrix(_Matrix, Tripwire):
     """Its `data` is an array like any other, so a training step can update the values in place."""
 
     def __init__(self, origin: Origin) -> None:
-        super().__init__(origin.real, _MESSAGE)
+        Tripwire.__init__(self, origin.real, _MESSAGE)
         object.__setattr__(self, "origin", origin)
+
+    def kind(self) -> type:
+        return type(origin_of(self).real)
+
+    def parts(self) -> tuple[type, dict[str, Any]]:
+        origin = origin_of(self)
+        if not is_compressed(origin.real):
+            refuse(f"a sparse matrix in {origin.real.format.upper()} format cannot be compiled. Convert it with tocsr.")
+        if not origin.attributes:
+            for key, item in attributes_of(origin.real).items():
+                holds_arrays = any(type(leaf) is np.ndarray for leaf in tree.leaves(item))
+                origin.attributes[key] = origin.array(key) if holds_arrays else origin.fixed(key)
+        return type(origin.real), origin.attributes
 
     def __getattribute__(self, name: str, *_: Any, **__: Any) -> Any:
         origin = origin_of(self)
-        if name == "data" and origin.real.format in ("csr", "bsr"):
+        if name in ("data", "indices", "indptr") and origin.real.format in ("csr", "csc", "bsr"):
             return origin.array(name)
-        return origin.fixed(name) if name in ("shape", "dtype") else super().__getattribute__(name)
+        if name in ("shape", "dtype", "ndim", "format", "nnz"):
+            return origin.fixed(name)
+        return _Matrix._attribute(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # `matrix.data -= step` ends by storing the array where it already is.
         if name != "data" or value is not self.data:
-            super().__setattr__(name, value)
+            refuse(_MESSAGE)
+
+
+def _refuse(*_: Any, **__: Any) -> Any:
+    refuse(_MESSAGE)
+
+
+for _name in "add sub mul truediv matmul pow".split():
+    setattr(_Matrix, f"__{_name}__", _operator(_name, reflected=False))
+    setattr(_Matrix, f"__r{_name}__", _operator(_name, reflected=True))
+for _name in "neg abs getitem".split():
+    setattr(_Matrix, f"__{_name}__", _operator(_name, reflected=False))
+# In place, these would change what another name sees. The others would otherwise answer as for any object.
+for _name in "iadd isub imul itruediv setitem eq ne bool iter len array repr".split():
+    setattr(_Matrix, f"__{_name}__", _refuse)
 
 
 def origin_of(matrix: CapturedMatrix) -> Origin:

@@ -8,6 +8,7 @@ from tracejit.frontend.numpy_api import (  # noqa: F401
     einsum,
     indexing,
     joining,
+    linear_algebra,
     masked_functions,
     matrices,
     products,
@@ -16,6 +17,7 @@ from tracejit.frontend.numpy_api import (  # noqa: F401
     shapes,
     special,
     statistics,
+    step_derivatives,
     ufuncs,
     windows,
 )

@@ -27,6 +27,7 @@ from tracejit.frontend.numpy_api import (
     ufuncs,
 )
 from tracejit.frontend.operands import as_array, as_value, assignable, python_type, require_storable, specimen
+from tracejit.frontend.steps import Assembled
 from tracejit.frontend.trace import current_trace, operation, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
@@ -95,8 +96,11 @@ def _array_function(self: Any, function: Callable[..., Any], types: Any, args: t
     return dispatch(function, *args, **kwargs)
 
 
+_OPERANDS = (np.ndarray, np.generic, int, float, complex, list, tuple, range)
+
+
 def _is_operand(x: Any) -> bool:
-    return isinstance(x, np.ndarray | np.generic | int | float | complex | list | tuple | range)
+    return not issubclass(type(x), Assembled) and isinstance(x, _OPERANDS)
 
 
 def _python_operator(name: str, ufunc: np.ufunc, *operands: Any) -> Any:
@@ -226,11 +230,7 @@ def _other_attribute(self: Tracer, name: str) -> Any:
         raise AttributeError(f"'{self.python_type.__name__}' object has no attribute '{name}'")
     if not callable(getattr(self.python_type, name)) or name in ("resize", "setflags", "tofile", "dump"):
         refuse(f"`.{name}` of a traced array cannot be compiled.")
-
-    def method(array: Any, *args: Any, **kwargs: Any) -> Any:
-        return getattr(array, name)(*args, **kwargs)
-
-    return partial(run_operation, name, call_library, name, method, self)
+    return partial(run_operation, name, call_library, name, getattr(self.python_type, name), self)
 
 
 def _set_attribute(self: Tracer, name: str, value: Any) -> None:

@@ -17,7 +17,7 @@ from tracejit.frontend.operands import as_array, as_mask, as_result, assignable,
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.ir.dtypes import FLOAT16, FLOAT32, is_half, is_inexact, working_dtype
+from tracejit.ir.dtypes import is_half, is_inexact, working_dtype
 from tracejit.ir.graph import INT64, Shape, Value
 
 COMBINES = {
@@ -185,15 +185,5 @@ def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return reduce(np.add, as_array(a, bool), axis, None, keepdims)
 
 
-@implements(np.linalg.norm)
-def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    x = as_array(x)
-    if x.dtype == FLOAT16:
-        return norm(as_array(x, FLOAT32), ord, axis, keepdims).astype(FLOAT16)
-    # NumPy takes bfloat16 for no float here, and converts it as it does an integer.
-    x, rank = as_array(x, x.dtype if x.dtype.kind in "fc" else float), len(_axes(x, axis))
-    if (ord is None and (axis is None or rank <= 2)) or (rank, ord) in ((1, 2), (2, "fro")):
-        return _root(reduce(np.add, squared_modulus(x), axis, None, keepdims))
-    if rank != 1 or ord not in (1, math.inf):
-        refuse(f"the norm of order {ord!r} over {rank} axes cannot be compiled. Write it out with sums.")
-    return reduce(np.add if ord == 1 else np.maximum, abs(x), axis, None, keepdims)
+def euclidean_norm(x: Tracer, axis: Any, keepdims: bool) -> Any:
+    return _root(reduce(np.add, squared_modulus(x), axis, None, keepdims))

@@ -1,0 +1,77 @@
+"""The distributions of `scipy.stats`, whose methods are library steps, and whose `rvs` is a draw."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tracejit.frontend.dispatch import call_library
+from tracejit.frontend.draws import CapturedGenerator, captured, draw
+from tracejit.frontend.generators import global_generator
+from tracejit.frontend.trace import current_trace, refuse, run_operation
+
+_METHODS = frozenset(
+    "pdf logpdf pmf logpmf cdf logcdf sf logsf ppf isf mean median var std entropy interval moment stats support "
+    "rvs".split()
+)
+
+
+def is_distribution(x: Any) -> bool:
+    """One of the objects, such as `norm`, that `scipy.stats` itself holds."""
+    kind = type(x)
+    if not (kind.__module__.startswith("scipy.stats") and kind.__name__.endswith("_gen")):
+        return False
+    return any(x is member for member in vars(sys.modules["scipy.stats"]).values())
+
+
+@dataclass(frozen=True)
+class _Method:
+    """Called with the arguments that the distribution was frozen with, if it was, and then with the method's own."""
+
+    distribution: Any
+    name: str
+
+    @property
+    def __objclass__(self) -> type:
+        """It marks the method as SciPy's, so that it is watched for draws, which `cdf` may make."""
+        return type(self.distribution)
+
+    def __call__(self, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
+        distribution = self.distribution if frozen is None else self.distribution(*frozen[0], **frozen[1])
+        return getattr(distribution, self.name)(*args, **kwargs)
+
+    def sample(self, generator: Any, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self(frozen, *args, random_state=generator, **kwargs)
+
+
+class Distribution:
+    def __init__(self, real: Any, frozen: Any = None) -> None:
+        self._real, self._frozen = real, frozen
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Distribution:
+        if self._frozen is not None or "seed" in kwargs:
+            refuse("this distribution cannot be compiled. Pass its parameters to the method instead.")
+        return Distribution(self._real, (args, kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _METHODS:
+            getattr(self._real, name)
+            refuse(f"`.{name}` of a distribution cannot be compiled. Use it outside the function.")
+        return partial(run_operation, name, self._call, _Method(self._real, name))
+
+    def _call(self, method: _Method, /, *args: Any, **kwargs: Any) -> Any:
+        if method.name != "rvs":
+            return call_library(method.name, method, self._frozen, *args, **kwargs)
+        generator = kwargs.pop("random_state", None)
+        if generator is None:
+            script, generator = current_trace().script, global_generator()
+            if self._real.random_state is not generator:
+                refuse("a distribution with a generator of its own cannot be compiled. Pass it as `random_state`.")
+            script.require(f"{script.constant(self._real)}.random_state is {script.constant(generator)}")
+        elif type(generator) is not CapturedGenerator:
+            generator = CapturedGenerator(np.random.RandomState(int(generator)), None)
+        return draw("rvs", method.sample, captured(generator), self._frozen, *args, **kwargs)

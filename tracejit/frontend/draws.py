@@ -1,0 +1,335 @@
+"""Random draws, as library steps on the user's own generators.
+
+A token passes from each draw to the next, which keeps them in order and alive. Its upper half names the call's
+`Streams`, where a step finds its generator, and its lower half counts the draws so far.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import random
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tracejit.frontend.dispatch import call_now
+from tracejit.frontend.generators import global_generator, set_state, state_of
+from tracejit.frontend.numbers import Number
+from tracejit.frontend.operands import as_array, python_type, traced_within
+from tracejit.frontend.steps import TOKEN, call_step
+from tracejit.frontend.trace import Trace, active_trace, current_trace, refuse, run_operation
+from tracejit.frontend.tracer import Tracer
+
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_MOST_FOLDED_DRAWS, _MOST_FOLDED_BYTES = 32, 32 << 20
+_TAKE_BOUNDS = frozenset("seed integers randint randrange random_integers".split())  # integers that are no sizes
+_REARRANGE = frozenset("shuffle permutation permuted choice".split())
+_ADVICE = "Do that outside the function, and pass in the generator or its numbers."
+
+_open: weakref.WeakValueDictionary[int, Streams] = weakref.WeakValueDictionary()
+_serials = itertools.count()
+
+
+class Streams:
+    """The generators of one call, by number. The script holds it for as long as the program runs."""
+
+    def __init__(self, generators: dict[int, Any]) -> None:
+        serial = next(_serials) % 2**31
+        self.generators, self.token, _open[serial] = generators, np.array(serial << 32), self
+
+    def lend(self, number: int, token: int) -> Any:
+        return self.generators[number]
+
+    def keep(self, number: int, token: int, generator: Any) -> None:
+        self.generators[number] = generator
+
+
+class _TracedStreams(Streams):
+    """Copies to draw from while tracing, where a step may be run again and must then give the same numbers."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+        self.name, self.expressions = "", {}  # type: ignore[var-annotated]
+        self.copies: dict[int, Any] = {}  # deepcopy's, so that generators that share their bits still do
+        self.numbers: dict[int, int] = {}  # by the id of the user's generator
+        self.folded_draws = self.folded_bytes = self._latest = 0
+        self._states: dict[int, Any] = {}
+
+    def lend(self, number: int, token: int) -> Any:
+        generator = self.generators[number]
+        if token in self._states:
+            generator = generator if token == self._latest else copy.deepcopy(generator)
+            set_state(generator, self._states[token])
+        else:
+            self._states[token], self._latest = state_of(generator), token
+        return generator
+
+    def keep(self, number: int, token: int, generator: Any) -> None:
+        if token >= self._latest:
+            self.generators[number], self._latest = generator, token
+
+
+_traced: weakref.WeakKeyDictionary[Trace, _TracedStreams] = weakref.WeakKeyDictionary()
+
+
+def _streams() -> _TracedStreams:
+    if (trace := current_trace()) not in _traced:
+        _traced[trace] = _TracedStreams()
+    return _traced[trace]
+
+
+def _token() -> Any:
+    trace, streams = current_trace(), _streams()
+    streams.name = streams.name or trace.script.fresh()
+    listed = ", ".join(f"{number}: {expression}" for number, expression in streams.expressions.items())
+    trace.draws[streams.name] = f"{trace.script.constant(Streams)}({{{listed}}})"
+    return Tracer.holding(trace.last_draw or trace.draw(f"{streams.name}.token", TOKEN, (), streams.token))
+
+
+@dataclass(frozen=True)
+class _Draw:
+    number: int
+    method: Callable[..., Any]
+
+    def __call__(self, token: np.ndarray, /, *args: Any, **kwargs: Any) -> Any:
+        position = int(token)
+        return self.method(_open[position >> 32].lend(self.number, position), *args, **kwargs)
+
+
+@dataclass(frozen=True)
+class _Make:
+    number: int
+    make: Callable[..., Any]
+    kind: type
+
+    def __call__(self, token: np.ndarray, /, *args: Any) -> None:
+        position = int(token)
+        try:
+            generator = self.make(*args)
+        except Exception:
+            # The call is abandoned, but not before its later steps have run.
+            _open[position >> 32].keep(self.number, position, _ANY_GENERATOR[self.kind]())
+            raise
+        _open[position >> 32].keep(self.number, position, generator)
+
+
+_ANY_GENERATOR: dict[type, Callable[[], Any]] = {kind: kind for kind in GENERATORS}
+_ANY_GENERATOR[np.random.Generator] = np.random.default_rng
+
+
+class CapturedGenerator:
+    """The user's generator, which the script reaches by `name`; or one made in the function, which has none.
+
+    One made from a fixed seed gives the same numbers on every call, so its first draws become constants.
+    """
+
+    __slots__ = ("_kind", "_name", "_number", "_real")
+
+    def __init__(self, real: Any, name: str | None) -> None:
+        self._real, self._name, self._kind = real, name, type(real)
+        self._number: int | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._kind
+
+    def __getattr__(self, name: str) -> Any:
+        if not callable(getattr(self._kind, name)) or name.startswith("_") or name == "spawn":
+            refuse(f"`.{name}` of a generator cannot be compiled. {_ADVICE}")
+        return partial(call_method, name, self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        refuse(f"copying a generator cannot be compiled. {_ADVICE}")
+
+    def __repr__(self) -> str:
+        refuse(f"printing a generator cannot be compiled. {_ADVICE}")
+
+
+def captured(generator: Any) -> CapturedGenerator:
+    """`generator` is captured already, or is one that belongs to a library."""
+    if type(generator) is CapturedGenerator:
+        return generator
+    return CapturedGenerator(generator, current_trace().script.constant(generator))
+
+
+def _number_of(generator: CapturedGenerator) -> int:
+    """Its place among the call's streams, from now on."""
+    if generator._number is not None:
+        return generator._number
+    streams, real = _streams(), generator._real
+    if generator._kind not in GENERATORS:
+        refuse(f"draws from a {generator._kind.__qualname__} cannot be compiled. {_ADVICE}")
+    if generator._name is None:
+        return _make_on_each_call(generator, partial(copy.deepcopy, real))
+    if id(real) not in streams.numbers:
+        number = streams.numbers[id(real)] = len(streams.generators)
+        streams.generators[number], streams.expressions[number] = copy.deepcopy(real, streams.copies), generator._name
+        current_trace().generators.append(generator._name)
+    generator._number = streams.numbers[id(real)]
+    return generator._number
+
+
+def _make_on_each_call(generator: CapturedGenerator, make: Callable[..., Any], *args: Any) -> int:
+    number = generator._number = len(_streams().generators)
+    name, step = generator._kind.__name__, _Make(number, make, generator._kind)
+    call_step(name, step, (_token(), *args), {}, draws=True, harmless=1, keeps_integers=True)
+    return number
+
+
+def name_of(generator: CapturedGenerator) -> str:
+    """The script's expression for it, once the program has run."""
+    if generator._name is not None:
+        return generator._name
+    number = _number_of(generator)
+    return f"{_streams().name}.generators[{number}]"
+
+
+def early_draw(generator: CapturedGenerator, method: Callable[[Any], np.ndarray]) -> Any:
+    """method(generator). If no step has drawn yet the script does it, which spares a GPU the trip to the host."""
+    trace = current_trace()
+    if trace.last_draw is not None or generator._name is None:
+        return as_array(draw(method.__name__, method, generator)).read()
+    array = method(_streams().generators[_number_of(generator)])
+    expression = f"{trace.script.constant(method)}({generator._name})"
+    return trace.draw(expression, TOKEN._replace(shape=array.shape, dtype=array.dtype), (1,), array)
+
+
+def _is_fixed(args: Any) -> bool:
+    return all(x.is_pinned if type(x) is Number else x.known for x in traced_within(args))
+
+
+def draw(name: str, method: Callable[..., Any], generator: CapturedGenerator, /, *args: Any, **kwargs: Any) -> Any:
+    """method(generator, *args, **kwargs)"""
+    streams = _streams()
+    sizes = [args[2 * (name in _TAKE_BOUNDS) :], kwargs.get("size")]
+    for size in traced_within(sizes):
+        if type(size) is Number and isinstance(size, int | np.integer):
+            size.pin()
+    affordable = streams.folded_draws < _MOST_FOLDED_DRAWS and streams.folded_bytes < _MOST_FOLDED_BYTES
+    is_constant = generator._name is None and generator._number is None and name != "seed"
+    if is_constant and affordable and _is_fixed([args, kwargs]):
+        result = call_now(name, partial(method, generator._real), args, kwargs)
+        streams.folded_draws += 1
+        streams.folded_bytes += getattr(result, "nbytes", 0)
+        return result
+    if name == "shuffle" and args and python_type(args[0]) is not np.ndarray:
+        return _shuffle_list(method, generator, *args, **kwargs)
+    step = _Draw(_number_of(generator), method)
+    harmless = _harmless_arguments(name, generator._kind, args)
+    return call_step(name, step, (_token(), *args), kwargs, draws=True, harmless=harmless, keeps_integers=True)
+
+
+def _harmless_arguments(name: str, kind: type, args: tuple) -> int:
+    """As in `purity`, and counting the token. What is picked from a list may be of any type."""
+    if kind is random.Random:
+        return int(name == "random")
+    if name in _REARRANGE and args and python_type(args[0]) is not int:
+        return 2 if type(args[0]) is Tracer and args[0].shape else 0
+    return int(name != "bytes")
+
+
+@dataclass(frozen=True)
+class _ShuffledRange:
+    method: Callable[..., Any]
+
+    def __call__(self, generator: Any, count: int) -> np.ndarray:
+        self.method(generator, order := list(range(count)))
+        return np.array(order, np.int64)
+
+
+def _shuffle_list(
+    method: Callable[..., Any], generator: CapturedGenerator, items: Any, *rest: Any, **more: Any
+) -> None:
+    kinds = {*map(python_type, items)} if type(items) is list else {None}
+    if rest or more or not (kinds <= {int} or kinds == {float}):
+        refuse("this shuffle cannot be compiled. Shuffle an array, or a list of numbers of one type.")
+    shuffled = as_array(items)[draw("permutation", _ShuffledRange(method), generator, len(items))]
+    items[:] = [Tracer.holding(as_array(item).read(), (), *kinds) for item in shuffled]
+
+
+def call_method(name: str, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """It also serves outside a trace, since the function may have stored it."""
+    if active_trace.get() is None:
+        return getattr(generator, name)(*args, **kwargs)
+    generator = captured(generator)
+    return run_operation(name, draw, name, getattr(generator._kind, name), generator, *args, **kwargs)
+
+
+@dataclass(frozen=True)
+class _Wrapping:
+    kind: type
+    bits: type
+
+    def __call__(self, *seed: Any) -> Any:
+        return self.kind(self.bits(*seed))
+
+
+class _Bits:
+    """A bit generator made in the function, such as PCG64(seed). All it can do is be wrapped, once."""
+
+    def __init__(self, kind: type, seed: Any = None) -> None:
+        self._recipes = [(kind, seed)]
+
+    def __getattr__(self, name: str) -> Any:
+        refuse(f"`.{name}` of a bit generator cannot be compiled. {_ADVICE}")
+
+
+def _make(make: Callable[..., Any], kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    if active_trace.get() is None:
+        return make(*args, **kwargs)
+    seeds = [*args, *kwargs.values()]
+    if len(seeds) > 1 or kwargs.keys() - {"seed", "x", "bit_generator"}:
+        make(*args, **kwargs)  # which says what is wrong
+    seed = seeds[0] if seeds else None
+    if type(seed) is CapturedGenerator and make is np.random.default_rng and seed._kind is kind:
+        return seed
+    if type(seed) is _Bits:
+        if not seed._recipes:
+            refuse(f"two generators on one bit generator cannot be compiled. {_ADVICE}")
+        bits, seed = seed._recipes.pop()
+        make = _Wrapping(kind, bits)
+    if issubclass(python_type(seed), int | np.integer) and _is_fixed(seed):
+        return CapturedGenerator(make(int(seed)), None)
+    generator = CapturedGenerator(None, None)
+    generator._kind = kind
+    run_operation(kind.__name__, _make_on_each_call, generator, make, seed)
+    return generator
+
+
+class _Constructor:
+    """Stands for a class of generators. The real one would make generators that the trace cannot see."""
+
+    def __init__(self, kind: type, make: Callable[..., Any]) -> None:
+        self._kind, self._make = kind, make
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._make(*args, **kwargs)
+
+    def __instancecheck__(self, instance: Any) -> bool:
+        return isinstance(instance, self._kind)
+
+    def __or__(self, other: Any) -> Any:
+        return self._kind | getattr(other, "_kind", other)
+
+    __ror__ = __or__
+
+
+def random_stand_in(member: Any, name: str) -> Any:
+    """For a member of `numpy.random` or `random`. None if there is none."""
+    if member is np.random.default_rng:
+        return partial(_make, member, np.random.Generator)
+    if member in GENERATORS:
+        return _Constructor(member, partial(_make, member, member))
+    if isinstance(member, type):
+        return _Constructor(member, partial(_Bits, member)) if issubclass(member, np.random.BitGenerator) else None
+    if type(owner := getattr(member, "__self__", None)) in GENERATORS:
+        return partial(call_method, member.__name__, owner)
+    if getattr(member, "__qualname__", "").partition(".")[0] in ("Generator", "RandomState", "Random"):
+        return partial(call_method, name)
+    name = {"ranf": "random_sample", "sample": "random_sample"}.get(name, name)
+    return partial(call_method, name, global_generator()) if hasattr(global_generator(), name) else None

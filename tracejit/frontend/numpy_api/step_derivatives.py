@@ -1,0 +1,294 @@
+"""The derivatives of library steps. Each is written with steps that have one too, so any order can be taken.
+
+A rule gets the step's result, a function `d` that gives an argument's tangent, and the step's own arguments. A routine
+that reads one triangle of a matrix is differentiated as the function that it is: the other triangle has no effect.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from tracejit.frontend.operands import as_array, as_value, traced_within
+from tracejit.frontend.steps import DERIVATIVES, call_step
+from tracejit.frontend.tracer import Tracer
+from tracejit.ir.graph import Node, Value
+from tracejit.ir.ops.library import Library, Tangents
+
+Rule = Callable[..., Any]
+
+
+def derivative_of(*functions: Any) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        DERIVATIVES.update(dict.fromkeys(functions, rule))
+        return rule
+
+    return register
+
+
+def _is_complex(*arrays: Any) -> bool:
+    return any(as_array(array).dtype.kind == "c" for array in arrays)
+
+
+def _lower_mask(a: Any, diagonal: int = 0) -> np.ndarray:
+    return np.tri(a.shape[-1], k=diagonal, dtype=bool)
+
+
+def _triangle(a: Any, lower: Any, diagonal: int = 0) -> Any:
+    mask = _lower_mask(a, diagonal)
+    return np.where(np.where(lower, mask, mask.T), a, 0)
+
+
+def _mirrored(a: Any, lower: Any) -> Any:
+    """The symmetric matrix that one triangle stands for."""
+    return _triangle(a, lower) + _triangle(a, lower, -1).mT
+
+
+# The steps that derivatives are made of cannot fail. Where they have no answer, it is NaN.
+
+
+def _solution(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    try:
+        return np.linalg.solve(a, b)
+    except np.linalg.LinAlgError:
+        return np.full_like(b, np.nan) if a.ndim == 2 else np.stack([*map(_solution, a, b)])
+
+
+def _solve_tangent(node: Node, tangents: Tangents) -> Tangents:
+    (a, _), (da, db), x = map(Tracer.holding, node.inputs), tangents, Tracer.holding(node.outputs[0])
+    change = 0 if da is None else -(Tracer.holding(da) @ x)
+    return [
+        _solved(a, change if db is None else Tracer.holding(db) if da is None else Tracer.holding(db) + change).read()
+    ]
+
+
+def _solve_transposed(node: Node, cotangent: Value, position: int) -> Value:
+    assert position == 1
+    return _solved(Tracer.holding(node.inputs[0]).mT, Tracer.holding(cotangent)).read()
+
+
+def _solved(a: Any, b: Any) -> Any:
+    """Linear in `b`, which is a stack of matrices."""
+    dtype, batch = np.result_type(a.dtype, b.dtype, np.float32), np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (as_value(x, dtype, batch + x.shape[-2:]) for x in (a, b))
+    return Tracer.holding(Library("solve", _solution, (b.type,), _solve_tangent, _solve_transposed)(a, b))
+
+
+def _eigenpairs(a: np.ndarray, UPLO: str) -> tuple[np.ndarray, ...]:
+    try:
+        return tuple(np.linalg.eigh(a, UPLO))
+    except np.linalg.LinAlgError:
+        return tuple(part * np.nan for part in np.linalg.eigh(np.zeros_like(a)))
+
+
+def _singular_triples(a: np.ndarray) -> tuple[np.ndarray, ...]:
+    try:
+        return tuple(np.linalg.svd(a, full_matrices=False))
+    except np.linalg.LinAlgError:
+        return tuple(part * np.nan for part in np.linalg.svd(np.zeros_like(a), full_matrices=False))
+
+
+def _change_of_solution(a: Any, da: Any, x: Any, db: Any) -> Any:
+    if db.ndim > 1:
+        return _solved(a, db - da @ x)
+    return _solved(a, db[..., None] - da @ x[..., None])[..., 0]
+
+
+@derivative_of(np.linalg.solve)
+def _solve(x: Any, d: Any, a: Any, b: Any) -> Any:
+    return _change_of_solution(as_array(a), d(a), x, d(b))
+
+
+@derivative_of("scipy.linalg.solve")
+def _scipy_solve(x: Any, d: Any, a: Any, b: Any, lower: Any = False, *, assume_a: Any = None, **options: Any) -> Any:
+    if options.get("transposed") or x.shape != as_array(b).shape or as_array(a).ndim != 2:
+        return NotImplemented
+    if assume_a in (None, "gen", "general"):
+        return _solve(x, d, a, b)
+    if assume_a not in ("pos", "sym", "positive definite", "symmetric") or _is_complex(a):
+        return NotImplemented
+    return _change_of_solution(_mirrored(as_array(a), lower), _mirrored(d(a), lower), x, d(b))
+
+
+@derivative_of("scipy.linalg.solve_triangular")
+def _solve_triangular(
+    x: Any, d: Any, a: Any, b: Any, trans: Any = 0, lower: Any = False, unit_diagonal: Any = False, **options: Any
+) -> Any:
+    if traced_within([trans, unit_diagonal]) or x.shape != as_array(b).shape or as_array(a).ndim != 2:
+        return NotImplemented
+    matrix, change = (_triangle(part, lower, -bool(unit_diagonal)) for part in (as_array(a), d(a)))
+    matrix = matrix + np.eye(len(matrix), dtype=matrix.dtype) if unit_diagonal else matrix
+    if trans not in (0, "N"):
+        matrix, change = (part.mT.conj() if trans in (2, "C") else part.mT for part in (matrix, change))
+    return _change_of_solution(matrix, change, x, d(b))
+
+
+@derivative_of("scipy.linalg.cho_solve")
+def _cholesky_solve(x: Any, d: Any, factored: Any, b: Any, **options: Any) -> Any:
+    c, lower = factored
+    if _is_complex(c) or x.shape != as_array(b).shape or as_array(c).ndim != 2:
+        return NotImplemented
+    factor, change = (_triangle(np.where(lower, part, part.mT), True) for part in (as_array(c), d(c)))
+    half = change @ factor.mT
+    return _change_of_solution(factor @ factor.mT, half + half.mT, x, d(b))
+
+
+@derivative_of(np.linalg.inv, "scipy.linalg.inv")
+def _inverse(x: Any, d: Any, a: Any, **options: Any) -> Any:
+    return NotImplemented if options.get("assume_a") else -(x @ d(a) @ x)
+
+
+def _change_of_log_determinant(d: Any, a: Any) -> Any:
+    inverse = _solved(matrix := as_array(a), as_array(np.eye(matrix.shape[-1], dtype=matrix.dtype)))
+    return (inverse.mT * d(a)).sum((-2, -1))
+
+
+@derivative_of(np.linalg.det, "scipy.linalg.det")
+def _determinant(x: Any, d: Any, a: Any, **options: Any) -> Any:
+    return x * _change_of_log_determinant(d, a)
+
+
+@derivative_of(np.linalg.slogdet)
+def _log_determinant(result: Any, d: Any, a: Any) -> Any:
+    change = _change_of_log_determinant(d, a)
+    return (result[0] * 1j * change.imag, change.real) if _is_complex(a) else (None, change)
+
+
+def _cholesky(factor: Any, change: Any, lower: Any) -> Any:
+    if _is_complex(factor):
+        return NotImplemented
+    factor, size = _triangle(factor if lower else factor.mT, True), factor.shape[-1]
+    inner = _solved(factor, _solved(factor, _mirrored(change, lower)).mT)
+    result = _triangle(factor @ (inner * (np.tri(size) - np.eye(size) / 2).astype(inner.dtype)), True)
+    return result if lower else result.mT
+
+
+@derivative_of(np.linalg.cholesky)
+def _numpy_cholesky(factor: Any, d: Any, a: Any, *, upper: Any = False) -> Any:
+    return NotImplemented if traced_within(upper) else _cholesky(factor, d(a), not upper)
+
+
+@derivative_of("scipy.linalg.cholesky", "scipy.linalg.cho_factor")
+def _scipy_cholesky(result: Any, d: Any, a: Any, lower: Any = False, **options: Any) -> Any:
+    """What `cho_factor` leaves in the other triangle is unspecified."""
+    factor = result[0] if type(result) is tuple else result
+    return NotImplemented if traced_within(lower) else _cholesky(factor, d(a), lower)
+
+
+def _reciprocal_gaps(values: Any) -> Any:
+    """1 / (values[j] - values[i]) at (i, j), and 0 on the diagonal."""
+    diagonal = np.eye(values.shape[-1], dtype=bool)
+    return np.where(diagonal, 0, 1 / np.where(diagonal, 1, values[..., None, :] - values[..., :, None]))
+
+
+@derivative_of(np.linalg.eigh, _eigenpairs)
+def _eigh(result: Any, d: Any, a: Any, UPLO: str = "L") -> Any:
+    if _is_complex(a):
+        return NotImplemented
+    values, vectors = result
+    moved = _mirrored(d(a), UPLO.upper() == "L") @ vectors
+    return (vectors * moved).sum(-2), vectors @ (_reciprocal_gaps(values) * (vectors.mT @ moved))
+
+
+@derivative_of(np.linalg.eigvalsh)
+def _eigenvalues(values: Any, d: Any, a: Any, UPLO: str = "L") -> Any:
+    both = _eigh(call_step("eigh", _eigenpairs, (as_array(a), UPLO), {}, harmless=1), d, a, UPLO)
+    return both if both is NotImplemented else both[0]
+
+
+@derivative_of(np.linalg.svd, _singular_triples, np.linalg.svdvals)
+def _svd(result: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
+    if args[2:] or options.get("hermitian"):
+        return NotImplemented
+    if type(result) is Tracer:
+        u, _, vh = call_step("svd", _singular_triples, (as_array(a),), {}, harmless=1)
+        return (u.conj() * (d(a) @ vh.mT.conj())).sum(-2).real
+    u, s, vh = result
+    if _is_complex(a) or u.shape[-1] != vh.shape[-2]:  # the vectors beyond the rank are arbitrary
+        return NotImplemented
+    right, left = d(a) @ vh.mT, d(a).mT @ u
+    inner, gaps, row, column = u.mT @ right, _reciprocal_gaps(s * s), s[..., None, :], s[..., :, None]
+    du, dv = u @ (gaps * (inner * row + inner.mT * column)), vh.mT @ (gaps * (inner * column + inner.mT * row))
+    if u.shape[-2] > u.shape[-1]:
+        du = du + (right - u @ inner) / row
+    if vh.shape[-1] > vh.shape[-2]:
+        dv = dv + (left - vh.mT @ inner.mT) / row
+    return du, (u * right).sum(-2), dv.mT
+
+
+def _in_order(d: Any, a: Any, axis: Any) -> Any:
+    return np.take_along_axis(d(a), np.argsort(as_array(a), axis, kind="stable"), axis)
+
+
+@derivative_of(np.sort)
+def _sort(result: Any, d: Any, a: Any, axis: Any = -1, *args: Any, **options: Any) -> Any:
+    if options.get("descending"):
+        return NotImplemented
+    return _in_order(lambda _: d(a).ravel(), as_array(a).ravel(), 0) if axis is None else _in_order(d, a, axis)
+
+
+@derivative_of(np.median)
+def _median(result: Any, d: Any, a: Any, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Any:
+    rank = as_array(a).ndim
+    axes = tuple(range(rank)) if axis is None else normalize_axis_tuple(axis, rank)
+    rows, change = (np.moveaxis(x, axes, range(len(axes))).reshape(-1, result.size) for x in (as_array(a), d(a)))
+    middle = _in_order(lambda _: change, rows, 0)[(len(rows) - 1) // 2 : len(rows) // 2 + 1]
+    return middle.mean(0).reshape(result.shape)
+
+
+@dataclass(frozen=True)
+class _Fourier:
+    """A discrete Fourier transform without scaling. Its matrix is symmetric, so it is its own transpose."""
+
+    axes: tuple[int, ...]
+    inverse: bool
+
+    def __call__(self, z: np.ndarray) -> np.ndarray:
+        return np.fft.ifftn(z, axes=self.axes, norm="forward") if self.inverse else np.fft.fftn(z, axes=self.axes)
+
+
+def _same_on_tangent(node: Node, tangents: Tangents) -> Tangents:
+    return [tangents[0] and node.op(tangents[0])]
+
+
+def _same_on_cotangent(node: Node, cotangent: Value, position: int) -> Value:
+    return node.op(cotangent)
+
+
+def _resized(x: Any, extents: dict[int, int]) -> Any:
+    x = x[tuple(slice(extents.get(axis)) for axis in range(x.ndim))]
+    return np.pad(x, [(0, extents.get(axis, extent) - extent) for axis, extent in enumerate(x.shape)])
+
+
+def _transform(name: str, result: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
+    inverse, real, single = name.startswith("i"), "r" in name, name.endswith("t")
+    given = dict(zip(("n", "axis", "norm") if single else ("s", "axes", "norm"), args), **options)
+    sizes, change = given.get("n" if single else "s"), d(a)
+    sizes = sizes if sizes is None else np.atleast_1d(sizes)
+    last = 1 if single else 2 if name.endswith("2") else change.ndim if sizes is None else len(sizes)
+    axes = given.get("axis" if single else "axes")
+    axes = normalize_axis_tuple(range(-last, 0) if axes is None else axes, change.ndim, allow_duplicate=True)
+    if len(set(axes)) < len(axes):
+        return NotImplemented
+    extents, halved = {axis: result.shape[axis] for axis in axes}, axes[-1]
+    if real and inverse:  # each frequency but the first and the highest stands for its mirror image too
+        count = extents[halved] // 2 + 1
+        weights = np.where(np.arange(count) * 2 % extents[halved], 2, 1).astype(np.float32)
+        change = _resized(change, {halved: count}) * weights.reshape(-1, *[1] * (change.ndim - 1 - halved))
+    elif real:
+        extents[halved] = change.shape[halved] if sizes is None or sizes[-1] < 0 else int(sizes[-1])
+    z = as_value(_resized(change, extents), np.result_type(result.dtype, np.complex64))
+    op = Library("fft", _Fourier(axes, inverse), (z.type,), _same_on_tangent, _same_on_cotangent)
+    power = {"ortho": 0.5, "forward": 1 - inverse}.get(given.get("norm"), inverse)  # type: ignore[arg-type]
+    spectrum = Tracer.holding(op(z)) / math.prod(extents.values()) ** power
+    return spectrum.real if real and inverse else _resized(spectrum, {halved: result.shape[halved]})
+
+
+for _name in [f"{way}{kind}fft{axes}" for way in ("", "i") for kind in ("", "r") for axes in ("", "2", "n")]:
+    derivative_of(f"numpy.fft.{_name}", f"scipy.fft.{_name}")(partial(_transform, _name))

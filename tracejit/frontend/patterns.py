@@ -1,0 +1,118 @@
+"""The nested arguments or results of a library call, with the arrays taken out. Patterns compare by content."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit.ir.graph import ArrayType
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...), np.generic, np.dtype)
+_INTEGERS = range(-(2**63), 2**63)
+
+
+class Leaf(NamedTuple):
+    """The array or scalar at `number` in a list of them."""
+
+    number: int
+    kind: type
+    type: ArrayType
+
+    def build(self, items: Sequence[Any]) -> Any:
+        return items[self.number]
+
+    def collect(self, x: Any, found: list[Any]) -> bool:
+        """Add the leaves of `x` to `found`, and say whether it has this pattern."""
+        found.append(x)
+        if type(x) is not self.kind:
+            return False
+        if self.kind is np.ndarray:
+            return (x.shape, x.dtype) == self.type
+        return self.kind is not int or x in _INTEGERS
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """Something that never changes. The `key` tells 1 from 1.0, and one zero from the other."""
+
+    value: Any = field(compare=False)
+    key: Any
+
+    @staticmethod
+    def of(value: Any) -> Fixed:
+        return Fixed(value, (type(value), repr(value)) if is_plain(value) else id(value))
+
+    def build(self, items: Sequence[Any]) -> Any:
+        return self.value
+
+    def collect(self, x: Any, found: list[Any]) -> bool:
+        return x is self.value or Fixed.of(x) == self
+
+
+class Nested(NamedTuple):
+    """A tuple or list, or with `keys` a dict."""
+
+    kind: type
+    parts: tuple[Any, ...]
+    keys: tuple[Any, ...] | None = None
+
+    def build(self, items: Sequence[Any]) -> Any:
+        parts = [part.build(items) for part in self.parts]
+        if self.keys is not None:
+            return dict(zip(self.keys, parts))
+        return parts if self.kind is list else tuple.__new__(self.kind, parts)
+
+    def collect(self, x: Any, found: list[Any]) -> bool:
+        if type(x) is not self.kind or len(x) != len(self.parts) or (self.keys and tuple(x) != self.keys):
+            return False
+        for part, item in zip(self.parts, x.values() if self.keys else x):  # noqa: SIM110 (a generator is slower)
+            if not part.collect(item, found):
+                return False
+        return True
+
+
+class Instance(NamedTuple):
+    """An object that is wholly described by its attributes, and by its `items` if it is a tuple."""
+
+    kind: type
+    attributes: Nested
+    items: Nested | None
+
+    def build(self, items: Sequence[Any]) -> Any:
+        made = object.__new__(self.kind) if self.items is None else self.items.build(items)
+        vars(made).update(self.attributes.build(items))
+        return made
+
+    def collect(self, x: Any, found: list[Any]) -> bool:
+        return (
+            type(x) is self.kind
+            and self.attributes.collect(attributes_of(x), found)
+            and (self.items is None or self.items.collect(x, found))
+        )
+
+
+Pattern = Leaf | Fixed | Nested | Instance
+
+
+def is_plain(x: Any) -> bool:
+    return issubclass(type(x), _PLAIN) and type(x) is not np.void
+
+
+def attributes_of(x: Any) -> dict[str, Any]:
+    """A sparse matrix remembers whether its indices are sorted, and works that out again if it is left out."""
+    return {key: item for key, item in vars(x).items() if not key.startswith("_has_")}
+
+
+def pattern_of(x: Any, other: Callable[[Any], Pattern]) -> Pattern:
+    """`other` describes whatever is no container. Leaves are met in the order in which `collect` finds them."""
+    kind = type(x)
+    if kind is dict and all(type(key) is str for key in x):
+        return Nested(dict, tuple(pattern_of(item, other) for item in x.values()), tuple(x))
+    if kind is not list and not issubclass(kind, tuple):
+        return other(x)
+    attributes: Any = pattern_of(attributes_of(x), other) if getattr(x, "__dict__", None) else None
+    items = Nested(kind, tuple(pattern_of(item, other) for item in x))
+    return items if attributes is None else Instance(kind, attributes, items)

@@ -1,0 +1,399 @@
+"""Makes a library step of any pure function of arrays.
+
+The function is run once while tracing, on the call's real values, to find its outcome: the nesting, shapes and dtypes
+of its results, or its exception. At run time the step never raises. It reports whether the outcome was the same, and
+that is guarded. So another shape or an error leads to a new trace, where the user's code meets the real thing.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit import tree
+from tracejit.frontend import purity, strides
+from tracejit.frontend.generators import global_generator, set_state, state_of
+from tracejit.frontend.numbers import Number
+from tracejit.frontend.operands import as_array, as_value, python_type, traced_within
+from tracejit.frontend.patterns import Fixed, Instance, Leaf, Nested, Pattern, attributes_of, is_plain, pattern_of
+from tracejit.frontend.trace import current_trace, refuse
+from tracejit.frontend.tracer import Tracer
+from tracejit.ir.graph import BOOL, DTYPES, INT64, ArrayType, Node, Shape, Value
+from tracejit.ir.ops.library import Library, Tangents
+
+TOKEN = ArrayType((), INT64)
+_MOST_RESULTS = 256
+_ADVICE = "Call it outside the function, or write it with operations that can be."
+
+# rule(result, tangent_of, *args, **kwargs) gives the result's tangents, nested like it, or NotImplemented.
+DERIVATIVES: dict[Any, Callable[..., Any]] = {}
+# The library function that each stand-in replaces, for when it is passed to another.
+ORIGINALS: dict[Any, Callable[..., Any]] = {}
+
+
+class Assembled:
+    """Stands for a sparse matrix, which is no more than its attributes. `sparse` supplies the rest."""
+
+    of: Callable[[Any], Assembled]  # a matrix whose arrays are tracers
+
+    def kind(self) -> type:
+        raise NotImplementedError
+
+    def parts(self) -> tuple[type, dict[str, Any]]:
+        raise NotImplementedError
+
+
+def is_compressed(x: Any) -> bool:
+    """Whether it is a sparse matrix that keeps its entries in arrays."""
+    return tree.is_sparse(x) and x.format in ("csr", "csc", "bsr", "coo", "dia")
+
+
+class Copied(NamedTuple):
+    """An operand that the function is given a writable copy of, with the strides that it would have had."""
+
+    number: int
+    strides: Shape
+    is_written: bool = True
+
+
+def _laid_out(array: np.ndarray, element_strides: Shape) -> np.ndarray:
+    reaches = [(extent - 1) * stride for extent, stride in zip(array.shape, element_strides)]
+    if not array.size:
+        return np.empty(array.shape, array.dtype)
+    memory, first = np.empty(sum(map(abs, reaches)) + 1, array.dtype), -sum(min(reach, 0) for reach in reaches)
+    steps = [stride * array.itemsize for stride in element_strides]
+    copy = np.ndarray(array.shape, array.dtype, memory, first * array.itemsize, steps)
+    copy[...] = array
+    return copy
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function and its arguments, whose leaves are the step's operands."""
+
+    function: Callable[..., Any]
+    arguments: Nested
+    keywords: Nested
+    leaves: tuple[Leaf, ...]
+    copied: tuple[Copied, ...] = ()
+
+    @cached_property
+    def _scalars(self) -> list[tuple[int, type]]:
+        return [(leaf.number, leaf.kind) for leaf in self.leaves if leaf.kind is not np.ndarray]
+
+    @cached_property
+    def _is_flat(self) -> bool:
+        return self.arguments.parts == self.leaves
+
+    @cached_property
+    def written(self) -> list[int]:
+        return [copy.number for copy in self.copied if copy.is_written]
+
+    def run(self, operands: list[Any]) -> Any:
+        """Replaces `operands` by what the function was given."""
+        for number, kind in self._scalars:
+            operands[number] = kind(operands[number][()])
+        for number, element_strides, _ in self.copied:
+            operands[number] = _laid_out(operands[number], element_strides)
+        arguments = operands if self._is_flat else self.arguments.build(operands)
+        if self.keywords.parts:
+            return self.function(*arguments, **self.keywords.build(operands))
+        return self.function(*arguments)
+
+
+class Raised(NamedTuple):
+    kind: type
+    message: str
+
+
+@dataclass(frozen=True)
+class Step:
+    """Its results are the outcome's leaves, the written operands, and if `checked` whether the outcome was this one.
+
+    If it `draws`, its first operand is a token, and the next token comes last. See `draws`.
+    """
+
+    call: Call
+    outcome: Pattern | Raised
+    types: tuple[ArrayType, ...]  # of the leaves and the written operands
+    checked: bool
+    draws: bool
+
+    def __call__(self, *arrays: np.ndarray) -> list[Any]:
+        operands, found, outcome = list(arrays), [], self.outcome  # type: ignore[var-annotated]
+        try:
+            result = self.call.run(operands)
+        except Exception as error:
+            if not self.checked:
+                raise
+            same, complete = outcome == Raised(type(error), str(error)), False
+        else:
+            same = complete = not isinstance(outcome, Raised) and outcome.collect(result, found)
+            assert same or self.checked, self.call.function
+        if not complete:
+            found = [np.zeros(*type) for type in self.types]
+        elif self.call.copied:
+            found += [operands[number] for number in self.call.written]
+        if self.checked:
+            found.append(same)
+        if self.draws:
+            found.append(int(arrays[0]) + 1)
+        return found
+
+
+class _Arguments:
+    """Takes the operands out of a call's arguments. One array given twice is one operand."""
+
+    def __init__(self, name: str, keeps_integers: bool) -> None:
+        self._name, self._keeps_integers = name, keeps_integers
+        self.given: list[Any] = []
+        self.values: list[Value] = []
+        self.leaves: list[Leaf] = []
+        self._numbers: dict[int, int] = {}
+
+    def describe(self, x: Any) -> Pattern:
+        kind = type(x)
+        if kind is Number and (x.is_pinned or (isinstance(x, int | np.integer) and not self._keeps_integers)):
+            return Fixed.of(x.pin())  # an integer is usually a size or an axis
+        if kind in (Tracer, Number) or (kind is np.ndarray and x.dtype in DTYPES):
+            return self._operand(x)
+        if issubclass(kind, Assembled):
+            real, attributes = kind.parts(x)
+            return Instance(real, pattern_of(attributes, self.describe), None)  # type: ignore[arg-type]
+        if kind is np.ndarray and not x.dtype.hasobject:
+            (frozen := x.copy()).flags.writeable = False
+            return Fixed.of(frozen)
+        if kind is slice and all(map(is_plain, (x.start, x.stop, x.step))):
+            return Fixed(x, repr(x))
+        if is_plain(x) or kind is np.ufunc or (kind is type and x.__module__ in ("builtins", "numpy", "ml_dtypes")):
+            return Fixed.of(x)
+        if isinstance(x, Callable) and kind.__hash__ and x in ORIGINALS:  # type: ignore[arg-type]
+            return Fixed.of(ORIGINALS[x])
+        what = "a function to call back" if callable(x) else f"a {python_type(x).__qualname__}"
+        refuse(f"`{self._name}` cannot be compiled with {what}. {_ADVICE}")
+
+    def _operand(self, x: Any) -> Leaf:
+        if self._numbers.setdefault(id(x), len(self.given)) == len(self.given):
+            value = as_array(x).read()
+            self.leaves.append(Leaf(len(self.given), python_type(x), value.type))
+            self.given.append(x)
+            self.values.append(value)
+        return self.leaves[self._numbers[id(x)]]
+
+    def layouts(self) -> tuple[Copied, ...]:
+        return tuple(
+            Copied(leaf.number, x.element_strides if type(x) is Tracer else _strides_of(x))
+            for leaf, x in zip(self.leaves, self.given)
+            if leaf.kind is np.ndarray
+        )
+
+
+def _strides_of(array: np.ndarray) -> Shape:
+    return tuple(stride // array.itemsize for stride in array.strides)
+
+
+class _Trial(NamedTuple):
+    """What one run of a call showed."""
+
+    written: tuple[int, ...]
+    outcome: Pattern | Raised
+    leaves: list[Leaf]
+    layouts: list[Shape]
+    writable: list[bool]
+    bases: list[list[int]]  # the operands that each result shares memory with
+    same_as: list[int | None]  # the written operand that each result is
+    contents: list[Any]  # of the results, then the written operands
+    error: Exception | None = None
+
+
+def _run_with(call: Call, layouts: Sequence[Copied], arrays: Sequence[np.ndarray], writable: Sequence[int]) -> Any:
+    """(result or exception, operands). Only the operands in `writable` are."""
+    operands = list(arrays)
+    for number, element_strides, _ in layouts:
+        operands[number] = _laid_out(arrays[number], element_strides)
+        operands[number].flags.writeable = number in writable
+    try:
+        return contextvars.Context().run(np.errstate(all="ignore")(call.run), operands), operands
+    except Exception as error:
+        return error, operands
+
+
+def _try(name: str, call: Call, layouts: Sequence[Copied], arrays: Sequence[np.ndarray], overwrites: bool) -> _Trial:
+    """A function is found to write to an operand by its failing when that one is read-only."""
+    everything = [copy.number for copy in layouts]
+    written = everything[: 1 if getattr(call.function, "__name__", "") == "at" else None] if overwrites else []
+    result, operands = _run_with(call, layouts, arrays, written)
+    if isinstance(result, Exception) and everything:
+        result, operands = _run_with(call, layouts, arrays, everything)
+        if not isinstance(result, Exception):
+            without = [(number, [other for other in everything if other != number]) for number in everything]
+            written = [n for n, rest in without if isinstance(_run_with(call, layouts, arrays, rest)[0], Exception)]
+            result, operands = _run_with(call, layouts, arrays, written)
+    if isinstance(result, Exception):
+        return _Trial((), Raised(type(result), str(result)), [], [], [], [], [], [], result)
+    if any(operands[number].tobytes() != arrays[number].tobytes() for number in everything if number not in written):
+        refuse(f"`{name}` cannot be compiled when it overwrites its argument. {_ADVICE}")
+    contents: list[Any] = []
+    leaves: list[Leaf] = []
+
+    def describe(x: Any) -> Pattern:
+        if x is result and is_compressed(x):
+            attributes: Any = pattern_of(attributes_of(x), lambda y: Fixed.of(y) if is_plain(y) else describe(y))
+            return Instance(type(x), attributes, None)
+        is_number = type(x) in (bool, float, complex) or (type(x) is int and abs(x) < 2**63)
+        if (is_number or type(x) is np.ndarray or isinstance(x, np.generic)) and np.asarray(x).dtype in DTYPES:
+            leaves.append(Leaf(len(leaves), type(x), ArrayType(np.shape(x), np.asarray(x).dtype)))
+            contents.append(x)
+            return leaves[-1]
+        if not is_plain(x):
+            what = f"an array of {x.dtype}" if type(x) is np.ndarray else f"a {type(x).__qualname__}"
+            refuse(f"`{name}` cannot be compiled, since it returns {what}. {_ADVICE}")
+        return Fixed.of(x)
+
+    outcome = pattern_of(result, describe)
+    if len(leaves) > _MOST_RESULTS:
+        refuse(f"`{name}` cannot be compiled, since it returns {len(leaves):,} separate values. {_ADVICE}")
+    found = [np.asarray(x) for x in contents]
+    bases = [[number for number in everything if np.may_share_memory(x, operands[number])] for x in found]
+    return _Trial(
+        tuple(written),
+        outcome,
+        leaves,
+        [_kept_strides(x) for x in found],
+        [x.flags.writeable or bool(shared) for x, shared in zip(found, bases)],
+        bases,
+        [next((number for number in written if operands[number] is x), None) for x in contents],
+        found + [operands[number] for number in written],
+    )
+
+
+def _kept_strides(array: np.ndarray) -> Shape:
+    return strides.compact(array.shape, _strides_of(array))
+
+
+@lru_cache(maxsize=1024)
+def _try_on_specimens(name: str, call: Call, layouts: tuple[Copied, ...]) -> _Trial:
+    with warnings.catch_warnings(action="ignore"):
+        trial = _try(name, call, layouts, [np.zeros(*leaf.type) for leaf in call.leaves], overwrites=False)
+    return trial._replace(contents=[], error=None)
+
+
+def without_drawing(name: str, function: Callable[..., Any], run: Callable[[], Any]) -> Any:
+    """Some of SciPy's functions draw from NumPy's global generator without saying so, to estimate a norm, say."""
+    if not purity.module_of(function).startswith("scipy"):
+        return run()
+    before = state_of(global_generator())
+    result = run()
+    words, new_words = (state["state"] for state in (before, state_of(global_generator())))
+    if not all(np.array_equal(words[key], new_words[key]) for key in words):
+        set_state(global_generator(), before)
+        refuse(f"`{name}` cannot be compiled, since it draws random numbers by itself. {_ADVICE}")
+    return result
+
+
+def call_step(
+    name: str,
+    function: Callable[..., Any],
+    args: tuple,
+    kwargs: dict,
+    *,
+    draws: bool = False,
+    harmless: int | None = None,
+    keeps_integers: bool = False,
+) -> Any:
+    """function(*args, **kwargs), as a step. It needs no guard if only the first `harmless` arguments can vary."""
+    if purity.sees_memory(name):
+        refuse(f"`{name}` depends on where an array lies in memory, and cannot be compiled. {_ADVICE}")
+    trace, taken = current_trace(), _Arguments(name, keeps_integers or isinstance(function, np.ufunc))
+    harmless = purity.harmless_arguments(function) if harmless is None else harmless
+    leading: Any = pattern_of(args[:harmless], taken.describe)
+    safe = len(taken.leaves)
+    rest: Any = pattern_of(args[harmless:], taken.describe)
+    keywords: Any = pattern_of(kwargs, taken.describe)
+    call = Call(function, Nested(tuple, leading.parts + rest.parts), keywords, tuple(taken.leaves))
+    layouts, overwrites = taken.layouts(), purity.may_overwrite(function, args, kwargs)
+    varying = [
+        x for x in traced_within([args[harmless:], kwargs]) if not (x.is_pinned if type(x) is Number else x.known)
+    ]
+    checked = bool(varying) or not harmless or any(leaf.kind is int for leaf in call.leaves)  # which may overflow
+    trial = None
+    if not (checked or draws or overwrites or taken.leaves[safe:]):
+        trial = _try_on_specimens(name, call, layouts)
+    if trial is None or isinstance(trial.outcome, Raised):
+        arrays = [trace.actual(value) for value in taken.values]
+        trial = without_drawing(name, function, partial(_try, name, call, layouts, arrays, overwrites))
+        is_single = type(trial.outcome) is Leaf or trial.outcome == Fixed.of(None)
+        checked = checked or trial.error is not None or (draws and not is_single)
+    reads_layout = "order" in kwargs or name == "view"
+    copied = [copy._replace(is_written=copy.number in trial.written) for copy in layouts]
+    call = replace(call, copied=tuple(copy for copy in copied if copy.is_written or reads_layout))
+    types = (*[leaf.type for leaf in trial.leaves], *[call.leaves[number].type for number in call.written])
+    step = Step(call, trial.outcome, types, checked, draws)
+    types += (ArrayType((), BOOL),) * checked + (TOKEN,) * draws
+    values = Library(name, step, types, _tangent if _rule_for(function) else None).results(*taken.values)
+    for value, contents in zip(values, trial.contents):
+        trace.remember(value, contents, keep=False)
+    if checked:
+        trace.expect(values[len(step.types)])
+    if draws:
+        trace.remember(values[-1], np.asarray(trace.actual(taken.values[0]) + 1))
+        trace.last_draw = values[-1]
+    if trial.error is not None:
+        raise trial.error.with_traceback(None)  # Cython's frames would be taken for the user's
+    return _deliver(name, taken.given, trial, values)
+
+
+def _deliver(name: str, given: list[Any], trial: _Trial, values: Sequence[Value]) -> Any:
+    for number, value in zip(trial.written, values[len(trial.leaves) :]):
+        if type(target := given[number]) is not Tracer:
+            refuse("this writes into an array that NumPy made by itself. Make it with np.zeros, np.empty or np.array.")
+        if name != "at" and sum(type(x) is Tracer and x.storage is target.storage for x in given) > 1:
+            refuse(f"`{name}` cannot be compiled when it writes to an array that overlaps another. Pass a copy.")
+        target.write(value)
+    results = []
+    for leaf, value, layout, writable, bases, same_as in zip(
+        trial.leaves, values, trial.layouts, trial.writable, trial.bases, trial.same_as
+    ):
+        result = Tracer.holding(value, layout, leaf.kind, writable) if same_as is None else given[same_as]
+        for base in [given[number] for number in bases if same_as is None and type(given[number]) is Tracer]:
+            base.storage.untracked_views.append(weakref.ref(result.storage))
+            result.storage.untracked_views.append(weakref.ref(base.storage))
+        results.append(result)
+    assert not isinstance(trial.outcome, Raised)
+    built = trial.outcome.build(results)
+    return Assembled.of(built) if tree.is_sparse(built) else built
+
+
+def _rule_for(function: Callable[..., Any]) -> Callable[..., Any] | None:
+    """SciPy's functions are filed by name, since it is never imported."""
+    package = ".".join(purity.module_of(function).split(".")[:2])
+    return DERIVATIVES.get(function) or DERIVATIVES.get(f"{package}.{getattr(function, '__name__', '')}")
+
+
+def _tangent(node: Node, tangents: Tangents) -> Tangents:
+    op: Any = node.op
+    step: Step = op.function
+    call, rule = step.call, _rule_for(step.call.function)
+    operands = [Tracer.holding(value, None, leaf.kind) for value, leaf in zip(node.inputs, call.leaves)]
+    by_operand = {id(operand): tangent for operand, tangent in zip(operands, tangents)}
+
+    def of_leaf(x: Any) -> Any:
+        tangent = by_operand.get(id(x))
+        return Tracer.holding(as_value(0, as_array(x).dtype, as_array(x).shape) if tangent is None else tangent)
+
+    found = NotImplemented
+    if rule is not None and not isinstance(step.outcome, Raised) and not call.written:
+        result = step.outcome.build([Tracer.holding(value) for value in node.outputs])
+        args, kwargs = call.arguments.build(operands), call.keywords.build(operands)
+        found = rule(result, lambda x: as_array(tree.map_leaves(of_leaf, x)), *args, **kwargs)
+    if found is NotImplemented:
+        return replace(op, tangent=None).jvp(node, tangents)
+    parts = [None if x is None else as_value(x, y.dtype, y.shape) for x, y in zip(tree.leaves(found), node.outputs)]
+    return parts + [None] * (len(node.outputs) - len(parts))
