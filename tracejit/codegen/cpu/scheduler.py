@@ -21,7 +21,8 @@ _TEXT = Template("""
 %Share = type { i64, i64, i64, ptr, ptr, i64, [10 x i64] } ; left, end, asleep, lock, pool, thread
 %Job = type { ptr, ptr, ptr, i64 }                         ; kernel, arguments, scratch, scratch per thread
 %Line = type [16 x i64]
-%Pool = type { %Line, %Line, %Line, %Line, [0 x %Share] }  ; epoch and resting, job, tasks done, busy, shares
+%Pool = type { %Line, %Line, %Line, %Line, [0 x %Share] }  ; signals, job, tasks done, busy, shares
+; The signals are the epoch, when to rest, and the caller's core.
 
 declare void @$pause_declaration
 declare i32 @sched_yield()
@@ -106,6 +107,7 @@ watch:
   %same = icmp eq i64 %epoch, %seen
   br i1 %same, label %idle, label %work
 work:
+  call void @avoid_caller(ptr %pool)
   call void @take_tasks(ptr %pool, i64 %thread)
   br label %watch
 idle:
@@ -147,6 +149,7 @@ deal:
   %dealt = icmp eq i64 %next, $threads
   br i1 %dealt, label %announce, label %deal
 announce:
+  call void @note_core(ptr %pool)
   atomicrmw add ptr %pool, i64 1 seq_cst
   br label %check
 check:
@@ -315,6 +318,56 @@ define ptr @run(ptr %self, ptr %arrays) {
 }
 """)
 
+# Linux may wake a worker on its caller's core, and leave the two there for seconds while another core idles. Such a
+# worker bars itself from that core for a moment, which moves it, unless there are too few cores to go round.
+_PLACEMENT_ON_LINUX = Template("""
+declare i32 @sched_getcpu()
+declare i32 @sched_getaffinity(i32, i64, ptr)
+declare i32 @sched_setaffinity(i32, i64, ptr)
+declare i1024 @llvm.ctpop.i1024(i1024)
+
+define internal void @note_core(ptr %pool) nounwind {
+  %field = getelementptr i64, ptr %pool, i64 2
+  %core = call i32 @sched_getcpu()
+  store atomic i32 %core, ptr %field monotonic, align 8
+  ret void
+}
+
+define internal void @avoid_caller(ptr %pool) nounwind {
+entry:
+  %allowed = alloca i1024
+  %others = alloca i1024
+  %field = getelementptr i64, ptr %pool, i64 2
+  %callers = load atomic i32, ptr %field monotonic, align 8
+  %core = call i32 @sched_getcpu()
+  %same = icmp eq i32 %core, %callers
+  %known = icmp ult i32 %core, 1024
+  %crowded = and i1 %same, %known
+  br i1 %crowded, label %ask, label %exit
+ask:
+  store i1024 0, ptr %allowed
+  call i32 @sched_getaffinity(i32 0, i64 128, ptr %allowed)
+  %cores = load i1024, ptr %allowed
+  %count = call i1024 @llvm.ctpop.i1024(i1024 %cores)
+  %enough = icmp uge i1024 %count, $threads
+  br i1 %enough, label %move, label %exit
+move:
+  %place = zext i32 %core to i1024
+  %bit = shl i1024 1, %place
+  %rest = xor i1024 %cores, %bit
+  store i1024 %rest, ptr %others
+  call i32 @sched_setaffinity(i32 0, i64 128, ptr %others)
+  call i32 @sched_setaffinity(i32 0, i64 128, ptr %allowed)
+  br label %exit
+exit:
+  ret void
+}
+""")
+_NO_PLACEMENT = Template("""
+define internal void @note_core(ptr %pool) nounwind { ret void }
+define internal void @avoid_caller(ptr %pool) nounwind { ret void }
+""")
+
 
 @dataclass(frozen=True)
 class Scheduler:
@@ -323,7 +376,8 @@ class Scheduler:
     @property
     def _text(self) -> str:
         x86, threads = self.target.is_x86, self.target.threads
-        return _TEXT.substitute(
+        placement = _PLACEMENT_ON_LINUX if "linux" in self.target.triple else _NO_PLACEMENT
+        return placement.substitute(threads=threads) + _TEXT.substitute(
             pause_declaration="llvm.x86.sse2.pause()" if x86 else "llvm.aarch64.hint(i32)",
             pause="llvm.x86.sse2.pause()" if x86 else "llvm.aarch64.hint(i32 1)",
             spins=2000,
