@@ -151,17 +151,9 @@ def _callable(x: Any) -> bool:
     return _trip(x) if is_tripwire(x) else callable(x)
 
 
-def _asking_a_specimen(question: Callable[..., bool]) -> Callable[..., bool]:
+def _asking_a_specimen(question: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
     """A tracer has an array's methods, `__len__` among them, even when it stands for a scalar."""
-    return lambda x, *subject: question(specimen(x) if type(x) in (Tracer, Number) else _blank(x), *subject)
-
-
-def _blank(x: Any) -> Any:
-    return object.__new__(type(x).kind(x)) if issubclass(type(x), Assembled) else x
-
-
-def _has_attribute(x: Any, name: str) -> bool:
-    return _asking_a_specimen(hasattr)(x, name) if type(x) in (Tracer, Number) else hasattr(x, name)
+    return lambda x, subject: question(specimen(x) if type(x) in (Tracer, Number) else x, subject)
 
 
 CALLED_BUILTINS: dict[str, Callable[..., Any]] = {
@@ -169,7 +161,7 @@ CALLED_BUILTINS: dict[str, Callable[..., Any]] = {
     "complex": operation("complex", to_complex),
     "int": _converter(int),
     "type": _type,
-    "hasattr": _has_attribute,
+    "hasattr": _asking_a_specimen(hasattr),
     "isinstance": _asking_a_specimen(isinstance),
     "callable": _callable,
 }
@@ -227,7 +219,7 @@ def stand_in(member: Any, module_name: str, name: str, called: bool = False) -> 
     if is_distribution(member):
         return Distribution(member)
     if package == "scipy" and name in _MATRIX_QUESTIONS:
-        return lambda x: member(_blank(x))
+        return member
     if not _is_pure(member, module_name, name) or package not in _TRANSPARENT | _NUMERIC:
         return untraceable(member, f"`{module_name}.{name}`")
     if isinstance(member, type) and member is bfloat16_type():

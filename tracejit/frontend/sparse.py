@@ -57,7 +57,10 @@ class _Matrix(Assembled):
             return type(self)._attribute(self, "transpose")()
         if name in _METHODS and hasattr(kind, name):
             return partial(run_operation, name, _call, name, getattr(kind, name), self)
-        refuse(_MESSAGE)
+        return kind if name == "__class__" else refuse(_MESSAGE)
+
+    def kind(self) -> type:
+        raise NotImplementedError
 
 
 def _call(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

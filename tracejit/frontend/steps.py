@@ -43,9 +43,6 @@ class Assembled:
 
     of: Callable[[Any], Assembled]  # a matrix whose arrays are tracers
 
-    def kind(self) -> type:
-        raise NotImplementedError
-
     def parts(self) -> tuple[type, dict[str, Any]]:
         raise NotImplementedError
 

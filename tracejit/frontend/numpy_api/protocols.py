@@ -27,7 +27,6 @@ from tracejit.frontend.numpy_api import (
     ufuncs,
 )
 from tracejit.frontend.operands import as_array, as_value, assignable, python_type, require_storable, specimen
-from tracejit.frontend.steps import Assembled
 from tracejit.frontend.trace import current_trace, operation, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
@@ -96,11 +95,8 @@ def _array_function(self: Any, function: Callable[..., Any], types: Any, args: t
     return dispatch(function, *args, **kwargs)
 
 
-_OPERANDS = (np.ndarray, np.generic, int, float, complex, list, tuple, range)
-
-
 def _is_operand(x: Any) -> bool:
-    return not issubclass(type(x), Assembled) and isinstance(x, _OPERANDS)
+    return isinstance(x, np.ndarray | np.generic | int | float | complex | list | tuple | range)
 
 
 def _python_operator(name: str, ufunc: np.ufunc, *operands: Any) -> Any:
