@@ -63,7 +63,7 @@ def lower_product(node: Node, buffer: Buffer, element: Element, wanted: Parallel
     form = replace(form, batch=_looping(form.batch), rows=_looping(form.rows), depth=_looping(form.depth))
     if not is_float(buffer.type.dtype) or 1 in (volume(form.rows), form.column.extent, volume(form.depth)):
         return [_as_reduction(form, buffer, element)]
-    tolerant = precision == "fast" or (precision == "default" and isinstance(op, ops.Conv))
+    tolerant = precision == "fast" or (precision == "default" and isinstance(op, ops.Conv) and not op.geometry.exact)
     form = replace(form, tolerant=tolerant, half_operands=wanted.half_operands)
     # Parts cost a second kernel, which only a sum over many examples repays.
     shortest = _SHORTEST_PART if isinstance(op, ops.Conv) else 4 * _SHORTEST_PART
