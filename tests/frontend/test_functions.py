@@ -171,7 +171,9 @@ def test_values_and_dtypes(name):
 def test_gradients(name):
     def scalar(x):
         leaves = [leaf for leaf in tree.leaves(FUNCTIONS[name](x)) if np.result_type(leaf).kind == "f"]
-        return np.sum(x) + sum(np.sum(np.sin(leaf + np.arange(np.size(leaf)).reshape(np.shape(leaf)))) for leaf in leaves)
+        return np.sum(x) + sum(
+            np.sum(np.sin(leaf + np.arange(np.size(leaf)).reshape(np.shape(leaf)))) for leaf in leaves
+        )
 
     x, direction = sample("float64"), normal(4, 5)
     with interpreting():

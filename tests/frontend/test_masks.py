@@ -101,7 +101,7 @@ def test_one_trace_serves_every_mask(function):
     assert compiled.cache_info().misses == 1
 
 
-@pytest.mark.parametrize("function", [stored, by_position, averaged])
+@pytest.mark.parametrize("function", [stored, by_position, averaged, extremes])
 def test_compiled(function, device):
     check(function, *arguments(1), device=device)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracejit.frontend import convolutions
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api.matrices import writable_diagonal
 from tracejit.frontend.numpy_api.shapes import transpose
@@ -104,7 +105,7 @@ def _product(left: _Term, right: _Term, labels: Shape, extents: dict[int, int]) 
         return _Term(_arranged(left, labels, extents) * _arranged(right, labels, extents), labels)
     numbered = [*dict.fromkeys(left.labels + right.labels)].index
     contract = ops.Contract(*[tuple(map(numbered, listed)) for listed in (left.labels, right.labels, labels)])
-    return _Term(contract(left.value, right.value), labels)
+    return _Term(convolutions.contract(contract, left.value, right.value), labels)
 
 
 def _contracted(terms: list[_Term], result: Shape, extents: dict[int, int]) -> _Term:

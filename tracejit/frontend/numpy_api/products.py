@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from tracejit.frontend import convolutions
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api.shapes import as_shape, flatten
 from tracejit.frontend.operands import as_array, as_result, supported
@@ -29,7 +30,7 @@ def _contract(a: Tracer, left: Sequence[int], b: Tracer, right: Sequence[int], r
             del (first if first[label] == 1 else second)[label]
     dtype = supported(np.result_type(a.dtype, b.dtype))
     operands = [ops.reshape(ops.cast(x.read(), dtype), [*sizes.values()]) for x, sizes in ((a, first), (b, second))]
-    return as_result(ops.Contract(tuple(first), tuple(second), tuple(result))(*operands))
+    return as_result(convolutions.contract(ops.Contract(tuple(first), tuple(second), tuple(result)), *operands))
 
 
 def matmul(a: Any, b: Any, out: Any = None, **rest: Any) -> Any:

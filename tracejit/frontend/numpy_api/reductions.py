@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from tracejit.frontend import strides
+from tracejit.frontend import convolutions, strides
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api.complex_numbers import squared_modulus
 from tracejit.frontend.operands import as_array, as_mask, as_result, assignable, specimen, supported
@@ -61,7 +61,7 @@ def reduce(
     value = ops.cast(a.read(), dtype)
     if where is not True:
         value = ops.where(_included(where, a).read(), value, ops.identity(combine, dtype))
-    value = ops.Reduce(combine, axes)(value)
+    value = (combine == "add" and convolutions.summed_product(value, axes)) or ops.Reduce(combine, axes)(value)
     if initial is not None:
         value = ops.apply(combine, assignable(initial, dtype, value.shape), value)
     return delivered(_reduced(value, a, axes, keepdims), rest.get("out"))
