@@ -113,6 +113,8 @@ def _recipes(boundary: Boundary) -> dict[Value, _Recipe]:
 def _worth_storing(value: Value, recipe: _Recipe, uses: set[_Use]) -> bool:
     repeats = {use.repeat for use in uses}
     cheap = recipe.work is not None and len(recipe.buffers) <= 1
+    if value.known and recipe.work is None and any(use.sink and not use.sink.outputs[0].known for use in uses):
+        return True  # it is then computed once, when the program is loaded
     if _Repeat.WINDOW in repeats and (recipe.is_epilogue or not cheap):
         return True
     if value.type.size > 1 and _Repeat.BROADCAST in repeats and recipe.cost > _TRIVIAL:

@@ -122,7 +122,8 @@ def checked_position(item: Any, extent: int, axis: int) -> int | Value:
     checked = item.storage.positions
     if (index, extent) not in checked:
         current_trace().check((index < -extent) | (index >= extent), index, IndexError, message)
-        checked[index, extent] = ops.where(index < 0, index + extent, index)
+        may_wrap = not index.known or (current_trace().array(index) < 0).any()
+        checked[index, extent] = ops.where(index < 0, index + extent, index) if may_wrap else index
     return checked[index, extent]
 
 
