@@ -117,7 +117,9 @@ class _Tape:
         self._start = len(current_builder().nodes)
 
     def _independent(self, leaf: Any) -> Any:
-        if not is_tripwire(leaf) and (leaf is None or isinstance(leaf, str | bool) or callable(leaf)):
+        if is_tripwire(leaf):
+            bool(leaf)  # which refuses, and says why
+        if leaf is None or isinstance(leaf, str | bool) or callable(leaf):
             return leaf
         if not _is_numeric(leaf) or as_array(leaf).dtype.kind == "b":
             raise TypeError(
