@@ -19,8 +19,8 @@ from tracejit import config, pipeline
 from tracejit.errors import DeviceError, FallbackWarning, Source, TraceError, is_user_file, user_source
 from tracejit.explain import Report, explain
 from tracejit.frontend.capture import History
-from tracejit.frontend.paths import Diverged, Path
-from tracejit.frontend.recording import Overruled, Recording, record
+from tracejit.frontend.paths import Diverged, Failed, Path
+from tracejit.frontend.recording import Recording, Unusable, record
 from tracejit.frontend.script import MISS, REFUSED, Script
 from tracejit.frontend.trace import Trace, active_trace
 from tracejit.frontend.wrapper import Wrapper
@@ -70,7 +70,7 @@ class _Search:
         self.tried: set[_Entry] = set()
         self.furthest: Diverged | None = None
         self.refusal: TraceError | None = None
-        self.has_device_arrays = False
+        self.has_device_arrays = self.has_bad_data = False
 
     def learn(self, entry: _Entry, outcome: Any) -> bool:
         """Whether that settles the call, with a result or with a refusal."""
@@ -82,6 +82,9 @@ class _Search:
             if self.furthest is None or len(outcome.reason.start) >= len(self.furthest.start):
                 self.furthest = outcome.reason
             return False
+        if type(outcome) is _Stopped and isinstance(outcome.reason, Failed):
+            self.has_bad_data = True
+            return False
         if outcome is REFUSED or type(outcome) is _Stopped:
             self.refusal = entry.refusal or outcome.reason
         return True
@@ -90,7 +93,7 @@ class _Search:
         """The result, None for a refusal, or MISS."""
         try:
             outcome = entry.call(*self.call)
-        except (Diverged, TraceError) as reason:
+        except (Diverged, Failed, TraceError) as reason:
             outcome = _Stopped(reason.with_traceback(None))
         return outcome if self.learn(entry, outcome) else MISS
 
@@ -149,7 +152,7 @@ class Compiled(Wrapper):
             if outcome is not MISS:
                 self._hits += 1
                 return outcome
-        except (Diverged, TraceError) as reason:
+        except (Diverged, Failed, TraceError) as reason:
             outcome = _Stopped(reason.with_traceback(None))
         if self._disabled and not self.needs_trace:
             return self.function(*args, **kwargs)
@@ -162,20 +165,22 @@ class Compiled(Wrapper):
         attempts = 0
         while True:
             entries = self._entries
-            while (entry := search.choose(entries)) is not None:
+            while not search.has_bad_data and (entry := search.choose(entries)) is not None:
                 if (outcome := search.attempt(entry)) is not MISS:
                     self._hits += not attempts
                     self._promote(entry)
                     return outcome
-            if attempts == _MOST_ATTEMPTS or (search.furthest and not attempts and self._stops_compiling(search)):
+            if search.has_bad_data or attempts == _MOST_ATTEMPTS:
+                return self._run_slowly(search)
+            if search.furthest and not attempts and self._stops_compiling(search):
                 return self._run_slowly(search) if search.refusal is None else None
             with pipeline.compiling, config.few_collections():
                 if self._entries is not entries:  # another thread may have traced this very call while we waited
                     continue
                 try:
                     entry = self._add(search)
-                except Overruled:
-                    return self._run_slowly(search)
+                except Unusable:
+                    entry, search.has_bad_data = _NO_ENTRY, True
             attempts += 1
             if (outcome := search.attempt(entry)) is not MISS:
                 return outcome
@@ -296,7 +301,10 @@ class Compiled(Wrapper):
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """What a call with these arguments would run. Nothing is run, compiled or changed."""
         with pipeline.compiling:
-            recording = self._record(args, kwargs, copy.deepcopy(self._history))
+            try:
+                recording = self._record(args, kwargs, copy.deepcopy(self._history))
+            except Unusable:
+                recording = self._record(args, kwargs, copy.deepcopy(self._history), single_use=True)
             if recording.refusal is not None and self._strict:
                 raise recording.refusal
             return explain(getattr(self, "__qualname__", "function"), recording, self._placement(recording))

@@ -165,9 +165,9 @@ def test_a_guard_may_fail_on_the_call_that_traced_it():
         return "".join("a" if (x * 2**n).sum() > 2 * 2**n else "" for n in range(9)) or "level"
 
     for function, expected in ((either, "above"), (asserted, "level"), (many, "level")):
-        compiled = strict(function)
+        compiled, x = strict(function), np.zeros(2)
         with rounding_sums_up():
-            assert compiled(x := np.zeros(2)) == expected
+            assert compiled(x) == expected
         assert_same(x, np.ones(2))
 
 

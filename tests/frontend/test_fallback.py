@@ -32,7 +32,6 @@ REFUSED = {
     "environment": lambda x: x + len(os.environ.get("HOME", "")),
     "open": lambda x: open(__file__).close(),
     "path": lambda x: x + len(PATH.read_text()),
-    "warning": lambda x: warnings.warn("on every call", stacklevel=1),
     "iterator": lambda x: x + next(COUNTER),
     "type of an iterator": lambda x: type(COUNTER).__name__,
     "whether it is callable": lambda x: callable(COUNTER),
@@ -42,7 +41,6 @@ REFUSED = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:on every call")
 @pytest.mark.parametrize("name", REFUSED)
 def test_refusals_name_the_line(name):
     function = REFUSED[name]

@@ -28,7 +28,7 @@ from typing import Any
 import numpy as np
 
 from tracejit import tree
-from tracejit.errors import DeviceError, TraceError, is_user_file
+from tracejit.errors import DeviceError, Source, TraceError, is_user_file
 from tracejit.frontend import classes
 from tracejit.frontend.distributions import Distribution
 from tracejit.frontend.draws import GENERATORS, CapturedGenerator
@@ -58,6 +58,7 @@ from tracejit.frontend.libraries import (
 )
 from tracejit.frontend.numbers import Number, is_number_type
 from tracejit.frontend.operands import from_array
+from tracejit.frontend.output import Output, with_templates
 from tracejit.frontend.sparse import CapturedMatrix, Origin
 from tracejit.frontend.trace import Trace, refuse
 from tracejit.frontend.tracer import Tracer
@@ -89,6 +90,7 @@ class History:
 
     integers: dict[str, int | None] = field(default_factory=dict)
     read_lists: set[str] = field(default_factory=set)
+    eager_lines: frozenset[Source] = frozenset()  # see `Trace`
 
     def has_changed(self, number: int, label: str) -> bool:
         if self.integers.setdefault(label, number) != number:
@@ -108,14 +110,14 @@ class World:
         self.holders: list[Holder] = []
         self.arrays: dict[str, Tracer] = {}  # by name in the script
         self.frozen: list[weakref.ref] = []
-        self.printed: list[str] = []
+        self.output = Output(self.script)
         self.origins: dict[int, str] = {}  # the script's name for the original of each copy, by the copy's id
         self.attributes: dict[int, NamespaceHolder] = {}  # by the id of the object's copy
         self._copies: dict[int, tuple[Any, str, Any]] = {}  # by the original's id
         self._originals: dict[int, Any] = {}  # by the copy's id
         self._mutable: list[str] = []
         self._builtins = vars(builtins) | {name: untraceable(f, f"`{name}`") for name, f in IMPURE_BUILTINS.items()}
-        self._builtins |= {"print": self._print, "__import__": self._import, "id": self._id}
+        self._builtins |= {"print": self.output.print, "__import__": self._import, "id": self._id}
 
     def release(self) -> None:
         """The copies form cycles, which would keep the user's arrays alive until the next collection."""
@@ -181,6 +183,8 @@ class World:
         if kind in (tuple, list, dict, Counter, OrderedDict, defaultdict):
             self.require_type(name, real)
             return self.container(real, kind, name, label)
+        if (copy := self.output.stand_in(real, name)) is not None:
+            return self.remember(real, name, copy)
         if isinstance(real, types.ModuleType):
             self.require_same(name, real)
             return self.remember(real, name, self._module(real, name))
@@ -298,7 +302,9 @@ class World:
             fixed = isinstance(member, types.ModuleType)
             return self.lift(member, self.script.constant(member) if fixed else f"{name}.{key}", key)
 
-        return LibraryModule(real, lift, self._rehearsal)
+        copy = LibraryModule(real, lift, self._rehearsal)
+        vars(copy).update(self.output.members_of(real))
+        return copy
 
     def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         module = _outside_trace(__import__, name, globals, None, fromlist, level)
@@ -326,13 +332,6 @@ class World:
         self.script.require(f"id({name}) == {id(real)}")
         return id(real)
 
-    def _print(
-        self, *objects: Any, sep: str | None = " ", end: str | None = "\n", file: Any = None, flush: bool = False
-    ) -> None:
-        if file is not None:
-            refuse("printing to a file cannot be compiled. Do that outside the function.")
-        self.printed.append((" " if sep is None else sep).join(map(str, objects)) + ("\n" if end is None else end))
-
     def _function(self, real: types.FunctionType, name: str, label: str) -> Any:
         module = real.__globals__.get("__name__", "")
         library = is_library(module)
@@ -353,7 +352,7 @@ class World:
         ]
         variables: Any = real.__globals__ if library else self._globals(real.__globals__)
         clone = self.remember(
-            real, name, types.FunctionType(real.__code__, variables, real.__name__, None, tuple(cells))
+            real, name, types.FunctionType(with_templates(real.__code__), variables, real.__name__, None, tuple(cells))
         )
         clone.__qualname__, clone.__doc__ = real.__qualname__, real.__doc__
         for cell, copy, part, key, is_fresh in zip(originals, cells, names, real.__code__.co_freevars, fresh):

@@ -176,7 +176,7 @@ def _error_state(**modes: Any) -> np.errstate:
 
 def _call_ufunc(ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
     """NumPy does not look inside a list for tracers."""
-    listed = [isinstance(x, list | tuple) and bool(traced_within(x)) for x in args]
+    listed = [issubclass(type(x), list | tuple) and bool(traced_within(x)) for x in args]
     return ufunc(
         *[run_operation("array", as_array, x) if is_listed else x for x, is_listed in zip(args, listed)], **kwargs
     )

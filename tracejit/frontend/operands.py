@@ -75,6 +75,8 @@ def as_array(x: Any, dtype: Any = None) -> Any:
     if type(x) is Tracer:
         if dtype is None or x.dtype == dtype:
             return x if x.python_type is np.ndarray else Tracer.holding(x.read())
+        if x.python_type is int:
+            require_storable(x, supported(dtype))
         return Tracer.holding(converted(x.read(), supported(dtype)), strides.compact(x.shape, x.element_strides))
     if type(x) is Number:
         return Tracer.holding(x.as_input(supported(np.asarray(x.current).dtype if dtype is None else dtype)))
@@ -118,6 +120,8 @@ def as_value(x: Any, dtype: np.dtype, shape: Shape | None = None) -> Value:
     if value.dtype is not dtype:
         if kind is Tracer and x.python_type is complex:
             np.array(0j, dtype)  # unlike NumPy's own scalars, Python's complex numbers never become real
+        if kind is Tracer and x.python_type is int:
+            require_storable(x, dtype)
         value = converted(value, dtype)
     return value if shape is None or value.shape == shape else ops.broadcast(value, shape)
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,15 +19,8 @@ class Guard(NamedTuple):
     is_boolean: bool  # so that failing tells what it saw; an integer is handed back as the culprit
 
 
-class Check(NamedTuple):
-    kind: type[Exception]
-    message: str  # with a {} for the culprit
-    source: Source
-
-    def error(self, culprit: Hashable) -> Exception:
-        error = self.kind(f"{self.source.describe()}: {self.message.replace('{}', str(culprit))}")
-        vars(error)["tracejit_source"] = self.source
-        return error
+class Failed(Exception):
+    """A check has found an error in the data, and the call has changed nothing."""
 
 
 class Diverged(Exception):
@@ -43,15 +36,15 @@ class Diverged(Exception):
 
 
 def fail(
-    tests: Sequence[Guard | Check], path: Path, rewind: Callable[[], None] | None, passed: np.ndarray, culprit: object
+    tests: Sequence[Guard | None], path: Path, rewind: Callable[[], None] | None, passed: np.ndarray, culprit: Any
 ) -> None:
     """What a call does when only the first `passed` of its tests have held."""
     if rewind is not None:
         rewind()
     test = tests[int(passed)]
-    if isinstance(test, Check):
-        raise test.error(None if culprit is None else int(culprit))  # type: ignore[call-overload]
+    if test is None:
+        raise Failed
     seen = expected = path[test.number]
     if expected is not None:
-        seen = 1 - expected if test.is_boolean else int(culprit)  # type: ignore[call-overload]
+        seen = 1 - expected if test.is_boolean else int(culprit)
     raise Diverged((*path[: test.number], seen), test.source)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import sys
 import warnings
 import weakref
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from tracejit.frontend import conversions  # noqa: F401
 from tracejit.frontend.capture import DeviceView, History, World
 from tracejit.frontend.generators import checkpoint, shared_generators
 from tracejit.frontend.holders import LogHolder
+from tracejit.frontend.output import OUTLETS
 from tracejit.frontend.overlap import overlaps_itself, require_apart
 from tracejit.frontend.paths import Path, fail
 from tracejit.frontend.results import Results
@@ -49,8 +49,11 @@ class Recording:
         return self.script.finish(self.result)
 
 
-class Overruled(Exception):
-    """The path that a trace was made to follow, against NumPy's rounding, leads to an error or a refusal."""
+class Unusable(Exception):
+    """Only a trace for single use can serve this call.
+
+    Its data has an error, or the path that it was made to follow, against NumPy's rounding, leads to one.
+    """
 
 
 def record(
@@ -60,14 +63,15 @@ def record(
     history: History,
     device_view: DeviceView,
     rehearse: bool,
-    new_trace: Callable[[], Trace] = Trace,
+    new_trace: Callable[..., Trace] = Trace,
 ) -> Recording:
     """Nothing of the user's is changed. A mistake in the function raises what it would have without us.
 
     With `rehearse`, an unexpected error is checked against a run in plain NumPy, since it may be ours.
     """
+    eager = history.eager_lines
     while True:
-        world = World(trace := new_trace(), history, device_view)
+        world = World(trace := new_trace(eager=eager), history, device_view)
         rehearsal = partial(World, Trace(), History(), device_view, rehearsal=True) if rehearse else None
         try:
             recording = _attempt(world, function, args, kwargs, rehearsal)
@@ -77,9 +81,13 @@ def record(
             trace.release()
         recording.has_device_arrays, recording.needs_highest = world.has_device_arrays, trace.needs_highest
         recording.path, recording.is_too_long = tuple(trace.path), trace.operations > MOST_OPERATIONS
-        if not misjudged:
+        if misjudged:
+            history.read_lists |= misjudged
+        elif recording.refusal and trace.deferred and not recording.is_too_long:
+            eager = eager | (trace.misjudged - eager or trace.deferred)
+        else:
+            history.eager_lines = history.eager_lines if recording.refusal else eager
             return recording
-        history.read_lists |= misjudged
 
 
 def _attempt(
@@ -90,22 +98,23 @@ def _attempt(
     try:
         with building(trace.builder):
             result = _run(world, function, args, kwargs)
+            trace.refusal = trace.refusal or trace.late_refusal
             if trace.refusal is None:
                 return _finish(world, result)
     except TraceError as refusal:
         trace.refusal = trace.refusal or refusal
-    except CheckFailed as failure:
-        if not trace.was_overruled:
-            raise failure.args[0] from None
+    except CheckFailed:
+        raise Unusable from None
     except Exception as error:
         if trace.refusal is None and not trace.was_overruled:
-            trace.refusal = rehearsal and _blame(error, _rehearse(rehearsal(), function, args, kwargs))
+            if rehearsal and error is not trace.data_error:
+                trace.refusal = _blame(error, _rehearse(rehearsal(), function, args, kwargs))
             if trace.refusal is None:
                 raise locate(error) from error.__cause__
     finally:
         active_trace.reset(token)
     if trace.was_overruled or trace.refusal is None:
-        raise Overruled
+        raise Unusable
     if trace.path and rehearsal and trace.operations <= MOST_OPERATIONS:
         # What was refused may be no more than the making of a message, on the way to a `raise`.
         real = _rehearse(rehearsal(), function, args, kwargs)
@@ -124,6 +133,9 @@ def _run(world: World, function: Callable[..., Any], args: tuple, kwargs: dict) 
     script.require(f"list(kwargs) == {list(kwargs)!r}" if kwargs else "not kwargs")
     keywords = {key: world.lift(item, f"kwargs[{key!r}]", f"argument {key}") for key, item in kwargs.items()}
     return world.lift(function, "function", "function")(*lifted, **keywords)
+
+
+OUTLETS.add(_run.__code__)
 
 
 def _rehearse(world: World, function: Callable[..., Any], args: tuple, kwargs: dict) -> Exception | None:
@@ -157,15 +169,12 @@ def _blame(error: Exception, real: Exception | None) -> TraceError | None:
     return TraceError(f"this cannot be compiled ({type(error).__name__}: {error}).", error_source(error))
 
 
-def _write(text: str) -> None:
-    print(text, end="", file=sys.stdout)
-
-
 def _finish(world: World, result: Any) -> Recording:
     trace, script, results = world.trace, world.script, Results(world)
     trace.builder.source = Source()
     spelled = results.spell(result)
     effects = [line for holder in list(world.holders) for line in holder.changes(results.spell)]
+    effects += world.output.lines(results.spell)
     outputs, scalars = results.outputs()
     extras = {"passed": trace.passed, "culprit": trace.culprit, "last_draw": trace.last_draw}
     outputs |= {name: (value, dense_strides(value.shape)) for name, value in extras.items() if value is not None}
@@ -208,7 +217,6 @@ def _finish(world: World, result: Any) -> Recording:
         failed = script.constant(partial(fail, trace.tests, tuple(trace.path)))
         details = f"{'rewind' if rewinds else None}, passed, {'culprit' if trace.culprit else None}"
         script.add(f"if int(passed) != {len(trace.tests)}: {failed}({details})")
-    printing = [f"{script.constant(_write)}({''.join(world.printed)!r})"] if world.printed else []
-    for line in (*scalars, *results.lines, *effects, *printing):
+    for line in (*scalars, *results.lines, *effects):
         script.add(line)
     return Recording(script, world.frozen, boundary, result=spelled)

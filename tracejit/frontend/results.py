@@ -15,11 +15,13 @@ import numpy as np
 
 from tracejit.frontend import strides
 from tracejit.frontend.capture import PLAIN, World
+from tracejit.frontend.choices import Choice, sides_of
 from tracejit.frontend.classes import slot_names
 from tracejit.frontend.draws import CapturedGenerator, name_of
 from tracejit.frontend.holders import UNREAD, read_slot
 from tracejit.frontend.libraries import is_library, stood_in_for
 from tracejit.frontend.numbers import Number
+from tracejit.frontend.output import MARKER, Template
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.frontend.views import View, is_computed
@@ -64,6 +66,13 @@ class Results:
             return x.name
         if id(x) in self._names:
             return self._names[id(x)]
+        if kind is Choice:
+            is_first, first, second, _ = sides_of(x)
+            return (
+                f"({self.spell(first)} if {self.spell(Tracer.holding(is_first, (), bool))} else {self.spell(second)})"
+            )
+        if kind is Template or (kind is str and self._world.trace.texts):
+            return self._text(x)
         if kind in PLAIN or kind is bfloat16_type() or issubclass(kind, _CONSTANTS) or self._is_library_code(x):
             return script.constant(x)
         if kind is CapturedGenerator:
@@ -90,6 +99,14 @@ class Results:
         else:
             self._build(name, x)
         return name
+
+    def _text(self, text: str) -> str:
+        parts = MARKER.split(text)
+        spelled = [repr(str(part)) for part in parts]
+        for place in range(1, len(parts), 2):
+            function, args = self._world.trace.texts[int(parts[place])]
+            spelled[place] = f"{self._script.constant(function)}({', '.join(map(self.spell, args))})"
+        return f"''.join(({', '.join(spelled)},))"
 
     @staticmethod
     def _is_library_code(x: Any) -> bool:
@@ -146,7 +163,7 @@ class Results:
             if (storage in bases or users[storage] > 1) and replayable:
                 if storage not in bases:
                     bases[storage] = script.fresh()
-                    outputs[bases[storage]] = storage.value, storage.strides
+                    outputs[bases[storage]] = storage.value, strides.compact(storage.value.shape, storage.strides)
                 lines.append(f"{name} = {script.constant(_replay)}({bases[storage]}, {script.constant(views)})")
             else:
                 outputs[name] = tracer.read(), strides.compact(tracer.shape, tracer.element_strides)

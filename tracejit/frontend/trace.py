@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
 
 from tracejit.errors import Source, TraceError, user_source
-from tracejit.frontend.paths import Check, Guard, Path
+from tracejit.frontend.paths import Guard, Path
 from tracejit.frontend.script import Script
 from tracejit.ir import ops
 from tracejit.ir.evaluator import Evaluator
@@ -23,16 +23,17 @@ active_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
 class CheckFailed(BaseException):
-    """Ends a trace that has run past an error in its data. It is too late for the user's `except` to be right."""
+    """Ends a trace that has run past an error in its data. It is too late for the user's `except` to see it."""
 
 
 class Trace:
     """Its first guards take the outcomes in `forced`, which compiled code saw, in place of NumPy's rounding.
 
-    One that is `single_use` serves only the call that it is made from, so its guards need no checking.
+    One that is `single_use` serves only the call that it is made from, so its guards need no checking, and its checks
+    raise at once. On the `eager` lines, an integer or the outcome of `max` is guarded rather than kept traced.
     """
 
-    def __init__(self, forced: Path = (), single_use: bool = False) -> None:
+    def __init__(self, forced: Path = (), single_use: bool = False, eager: Container[Source] = ()) -> None:
         self.builder, self.script = Builder(), Script()
         self.inputs: dict[str, tuple[Value, tuple[int, ...]]] = {}  # by the script's expression for each
         self.draws: dict[str, str] = {}  # expressions with effects, by name, to run between the guards and the program
@@ -42,17 +43,23 @@ class Trace:
         self.needs_highest = False  # some compiled function in it asked for precision="highest"
         self.depth = 0  # of operations in progress; only the outermost is the user's
         self.operations = 0
-        self.tests: list[Guard | Check] = []
+        self.late_refusal: TraceError | None = None  # unless the function raises an error of its own
+        self.data_error: Exception | None = None  # what a check has raised
+        self.texts: list[tuple[Callable[..., str], tuple]] = []  # the call that each marker in a string stands for
+        self.deferred: set[Source] = set()  # the lines that might have been eager
+        self.misjudged: set[Source] = set()  # and those that have to be
+        self.checks = 0
+        self.tests: list[Guard | None] = []  # None for a check
         self.path: list[int | None] = []
         self.was_overruled = False  # a forced outcome was not the one that NumPy computes
         # Whether every test has held, how many did before the first that failed, and what that one saw.
         self.holds: Value | None = None
         self.passed: Value | None = None
         self.culprit: Value | None = None
-        self._forced, self._single_use = forced, single_use
+        self._forced, self._single_use, self._eager = forced, single_use, eager
         self._expressions: dict[Value, str] = {}
         self._guarded: dict[Value, np.ndarray] = {}
-        self._unseen: list[tuple[Value, Value, Check]] = []  # checks that this call has yet to be put to
+        self._unseen: list[Value] = []  # the checks that this call has yet to be put to
         self._evaluator = Evaluator(self.builder.nodes, self._read_input)
 
     def release(self) -> None:
@@ -92,9 +99,8 @@ class Trace:
         """The contents of any value on this call, which the caller must not modify. Other calls' will differ."""
         if self._unseen:  # what follows a failed check is computed from nonsense
             unseen, self._unseen = self._unseen, []
-            for flags, (_, culprits, check) in zip(self._evaluator.arrays([entry[0] for entry in unseen]), unseen):
-                if flags.any():
-                    raise CheckFailed(check.error(self.array(culprits)[flags].max()))
+            if any(wrong.any() for wrong in self._evaluator.arrays(unseen)):
+                raise CheckFailed
         return self.array(value)
 
     def remember(self, value: Value, contents: np.ndarray, keep: bool = True) -> None:
@@ -121,6 +127,7 @@ class Trace:
         if place < len(self._forced) and (forced := self._forced[place]) not in (None, outcome):
             outcome, self.was_overruled = forced, True  # type: ignore[assignment]
             self.remember(value, contents := np.full(value.shape, outcome).astype(value.dtype))
+            outcome = int(contents.astype(INT64).item())
         value = ops.reshape(value, ())
         if value.dtype == BOOL:
             self._add_guard(value if outcome else ops.apply("equal", value, False), outcome, None)
@@ -128,6 +135,13 @@ class Trace:
             value = ops.cast(value, INT64)
             self._add_guard(ops.apply("equal", value, outcome), outcome, value)
         return contents
+
+    def may_defer(self) -> bool:
+        """Whether this line may put off a guard, in the hope that none will be needed."""
+        if self._single_use or (source := current_builder().source) in self._eager:
+            return False
+        self.deferred.add(source)
+        return True
 
     def expect(self, condition: Value) -> None:
         """A guard on a boolean scalar that the caller knows to be true on this call."""
@@ -144,21 +158,19 @@ class Trace:
     def check(self, wrong: Value, culprits: Value, kind: type[Exception], message: str) -> None:
         """Raise `kind` if any of `wrong` is set: now if that is known, and otherwise on every such call.
 
-        `message` may have a {} for one of the culprits.
+        `message` may have a {} for one of the culprits. A call that fails is traced again, for single use, which
+        raises the error where the user's code can catch it.
         """
-        if wrong.known and culprits.known:
-            if self.array(wrong).any():
-                raise kind(message.format(self.array(culprits)[self.array(wrong)][0]))
+        self.checks += 1
+        if (wrong.known and culprits.known) or self._single_use:
+            if (flags := self.array(wrong)).any():
+                self.data_error = kind(message.replace("{}", str(self.array(culprits)[flags][0])))
+                raise self.data_error
             return
-        culprit = None
-        if "{}" in message:
-            culprit = ops.cast(culprits, INT64)
-            culprit = _largest(ops.where(wrong, culprit, np.iinfo(INT64).min)) if wrong.shape else culprit
-        check = Check(kind, message, current_builder().source)
-        self._add_test(check, ops.apply("equal", _largest(wrong), False), culprit)
-        self._unseen.append((wrong, culprits, check))
+        self._add_test(None, ops.apply("equal", _largest(wrong), False), None)
+        self._unseen.append(wrong)
 
-    def _add_test(self, test: Guard | Check, holds: Value, culprit: Value | None) -> None:
+    def _add_test(self, test: Guard | None, holds: Value, culprit: Value | None) -> None:
         """Tests are ordinary values, and arguments are written only if all have held, so no back end knows of them.
 
         They are counted rather than numbered, so that every iteration of a loop makes the same nodes.

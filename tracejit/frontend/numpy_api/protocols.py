@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tracejit.errors import TraceError
+from tracejit.frontend import choices, integers
 from tracejit.frontend.dispatch import are_scalars, attempt, call_library, dispatch
 from tracejit.frontend.numbers import Number, compute
 from tracejit.frontend.numpy_api import (
@@ -30,7 +31,6 @@ from tracejit.frontend.operands import as_array, as_value, assignable, python_ty
 from tracejit.frontend.trace import current_trace, operation, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Value
 
 _ARITHMETIC: dict[str, Any] = {
@@ -117,9 +117,9 @@ def _python_operator(name: str, ufunc: np.ufunc, *operands: Any) -> Any:
 
 def _on_python_numbers(name: str, ufunc: np.ufunc, operands: tuple) -> Any:
     """Python's own numbers keep Python's types and errors, even when they were computed from arrays."""
+    if name != "truediv" and all(python_type(x) in (bool, int) for x in operands):
+        return integers.operate(name, ufunc, operands)
     kind = type(getattr(operator, f"__{name}__")(*[python_type(x)(1) for x in operands]))
-    if kind is int:
-        refuse("this makes a Python int from values that are not known until the call runs. Use floats or np.where.")
     result = as_value(ufunc(*operands), np.dtype(kind))
     if name in ("truediv", "floordiv", "mod"):
         divisor = as_value(operands[1], result.dtype)
@@ -149,6 +149,8 @@ def _pinned(x: Any) -> Any:
 
 def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
+        if type(operands[-1]) is choices.Choice:
+            return NotImplemented
         if type(operands[0]) is Tracer and not all(map(_is_operand, operands)):
             if name in ("eq", "ne"):
                 refuse(f"comparing an array with {python_type(operands[1]).__name__} cannot be compiled.")
@@ -171,6 +173,8 @@ def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
     def method(self: Tracer, other: Any) -> Any:
         if self.python_type is not np.ndarray:
             return NotImplemented
+        if type(other) is choices.Choice:
+            other = run_operation(ufunc.__name__, choices.operand_of, self, other)
         if ufunc in shortcuts.MAPS and shortcuts.leader(other, self) is self:
             return run_operation(ufunc.__name__, shortcuts.in_place, ufunc, self, other)
         return ufunc(self, other, out=(self,))
@@ -255,16 +259,24 @@ def to_float(x: Any) -> Any:
 
 
 def _item(self: Any, *position: Any) -> Any:
-    if not is_inexact(self.dtype):
-        return self.concrete("`item`").item(*position)
     specimen(self).item(*position)
+    if self.known:
+        return self.concrete("`item`").item(*position)
     key = _gathered(position) if position else 0
-    convert = complex_numbers.to_complex if self.dtype.kind == "c" else to_float
-    return convert(self[key] if type(key) is tuple else shapes.flatten(self)[key])
+    element = self[key] if type(key) is tuple else shapes.flatten(self)[key]
+    if self.dtype.kind == "b":
+        return Tracer.holding(element.read(), (), bool)
+    if self.dtype.kind in "iu":
+        return integers.to_integer(element, int, "trunc")
+    return (complex_numbers.to_complex if self.dtype.kind == "c" else to_float)(element)
+
+
+def _set_item(self: Tracer, key: Any, new: Any) -> None:
+    subscripts.setitem(self, key, choices.stored_in(self, new) if type(new) is choices.Choice else new)
 
 
 def _to_list(self: Any) -> Any:
-    if self.known or not is_inexact(self.dtype):
+    if self.known:
         return np.asarray(run_operation("tolist", self.concrete, "`tolist`")).tolist()
     return [_to_list(row) for row in self] if self.ndim else self.item()
 
@@ -286,7 +298,7 @@ _install(
     Tracer,
     **{name: _method(getattr(np, name)) for name in _AS_FUNCTIONS.split()},
     __getitem__=lambda self, key: run_operation("index", subscripts.getitem, self, key),
-    __setitem__=lambda self, key, new: run_operation("assign", subscripts.setitem, self, key, new),
+    __setitem__=lambda self, key, new: run_operation("assign", _set_item, self, key, new),
     __getattr__=_other_attribute,
     __setattr__=_set_attribute,
     __array__=operation("asarray", _to_array),
@@ -299,8 +311,6 @@ _install(
     __complex__=_concretely("`complex`", complex),
     __index__=_concretely("a size, slice bound or list index", operator.index),
     __hash__=_concretely("a dict key", hash),
-    __str__=_concretely("printing", str),
-    __format__=_concretely("printing", format),
     __reduce_ex__=_concretely("pickling", lambda array, protocol: array.__reduce_ex__(protocol)),
     __copy__=operation("copy", lambda self: _copy(self, "K")),
     __deepcopy__=operation("copy", lambda self, memo: _copy(self, "K")),

@@ -1,0 +1,134 @@
+"""Printing, logging and warnings are replayed after each call, with that call's values."""
+
+import logging
+import sys
+import warnings
+
+import numpy as np
+import pytest
+
+import tracejit
+from tests.support import assert_same, interpreting, strict
+
+LOGGER = logging.getLogger("tracejit.tests")
+
+
+def described(x):
+    return f"<{x[0]:.2f}>"
+
+
+class Point:
+    def __init__(self, x):
+        self.x = x
+
+    def __repr__(self):
+        return f"Point({self.x!r})"
+
+
+def talkative(x, step):
+    print("before", x, x[0], [x[1], step], Point(x), sep=" | ")
+    x += 1
+    message = f"step {step:3d}: {x.sum():8.3f} {x!r} {x.argmax()}"
+    message += " and " + str(x[1])
+    print(message, "%5.1f of %d" % (x[0], step), "{:.1e}".format(x[1]), described(x), end="!\n")  # noqa: UP031, UP032
+    print(f"{max(x[0], 0)}" if len(x) else "", (f"{x[1]}", 1), file=sys.stderr, flush=True)
+    sys.stdout.write(f"{float(x[0])}\n")
+    return x * 2, f"{x[0]:+.1f}"
+
+
+def test_text_has_each_calls_values(capsys, device):
+    compiled = strict(talkative, device)
+    for step, start in enumerate(([1.0, 2.5], [-4.0, -7.0], [0.25, 9.0], [3.0, 1.0])):
+        expected = talkative(np.array(start), step), capsys.readouterr()
+        assert_same((compiled(np.array(start), step), capsys.readouterr()), expected)
+    assert compiled.cache_info().misses == 2
+
+
+def test_a_failed_guard_prints_nothing(capsys):
+    def function(x):
+        print("start", x[0])
+        if x[0] > 0:
+            print("positive")
+
+    compiled = strict(function)
+    with interpreting():
+        for value in (1.0, -1.0, 2.0):
+            compiled(np.array([value]))
+    assert capsys.readouterr().out == "start 1.0\npositive\nstart -1.0\nstart 2.0\npositive\n"
+
+
+def read_later(x):
+    text = f"{x[0]:.1f}"
+    print(text)
+    return len(text)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: len(f"{x[0]}"),
+        lambda x: float(str(x[0])),
+        lambda x: f"{x[0]!s:>30}",
+        lambda x: f"{str(x[0]):>30}",  # noqa: RUF010
+        lambda x: "{!r:.4}".format(x[0]),  # noqa: UP032
+        lambda x: ("%.1f" % x[0]).split("."),  # noqa: UP031
+        lambda x: described(x).upper(),
+        lambda x: repr([x[0]])[:9],
+        lambda x: (len if len(x) else print)(f"{x[0]}"),
+        read_later,
+    ],
+)
+def test_text_that_is_read_is_left_to_numpy(function):
+    with interpreting(), pytest.warns(tracejit.FallbackWarning):
+        assert tracejit.compile(function)(np.array([1.25])) == function(np.array([1.25]))
+
+
+def test_an_errors_message_has_real_values():
+    def function(x):
+        if x[0] < 0:
+            raise ValueError(f"negative: {x[0]:.1f}")
+        return x.sum()
+
+    for compiled in (strict(function), tracejit.grad(function)):
+        with interpreting(), pytest.raises(ValueError, match=r"^negative: -2\.0$"):
+            compiled(np.array([-2.0]))
+
+
+def test_logging_and_warnings(caplog):
+    def function(x):
+        LOGGER.info("sum %.1f of %s", x.sum(), x)
+        logging.getLogger("tracejit.tests").debug("unseen")
+        x += 1
+        logging.warning(f"first {x[0]}")
+        if x[0] > 2:
+            warnings.warn(f"large: {x[0]}", RuntimeWarning, stacklevel=1)
+
+    def records(function):
+        caplog.clear()
+        with caplog.at_level(logging.INFO), interpreting(), warnings.catch_warnings(record=True) as caught:
+            for value in (0.0, 1.0, 5.0):
+                function(np.array([value]))
+        logged = [(record.name, record.levelno, record.lineno, record.message) for record in caplog.records]
+        return logged, [(warning.category, warning.lineno, str(warning.message)) for warning in caught]
+
+    assert records(strict(function)) == records(function)
+
+
+def test_a_progress_bar_is_drawn_afterwards(capsys):
+    tqdm = pytest.importorskip("tqdm")
+
+    def function(x):
+        for _ in (bar := tqdm.tqdm(range(3), desc="halving")):
+            x = x / 2
+            bar.set_postfix(first=x[0])
+        for _ in tqdm.trange(2, disable=True):
+            x = x + 1
+        return x
+
+    compiled = strict(function)
+    for value in (8.0, 16.0):
+        with interpreting():
+            assert_same(compiled(np.array([value])), np.array([value / 8 + 2]))
+        last = capsys.readouterr().err.split("\r")[-1]
+        assert "3/3" in last
+        assert f"first={value / 8:.0f}" in last

@@ -1,0 +1,72 @@
+"""Python integers that are computed from arrays. They are int64 in the graph, for as long as they fit."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tracejit.frontend.numbers import Number
+from tracejit.frontend.operands import as_value, python_type
+from tracejit.frontend.trace import current_trace, refuse
+from tracejit.frontend.tracer import Tracer
+from tracejit.ir import ops
+from tracejit.ir.dtypes import is_float
+from tracejit.ir.graph import INT64, Value
+
+_FLOAT = np.dtype(float)
+_LARGEST = 2**63 - 1
+_LIMIT = 2.0**62  # of a result's size as estimated in floats, which is well short of wrapping
+_GROWING = ("add", "sub", "mul")
+_BOUNDED = ("floordiv", "mod", "and", "or", "xor", "neg", "pos", "abs", "invert")
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+
+
+def _held(value: Value) -> Any:
+    """It becomes a guard only where Python needs the number itself, as it does for a size."""
+    trace = current_trace()
+    return Tracer.holding(value, (), int) if trace.may_defer() else trace.guard(value).item()
+
+
+def _is_small(value: Value) -> Value:
+    return ops.apply("absolute", ops.cast(value, _FLOAT)) < _LIMIT
+
+
+def to_integer(x: Tracer, convert: Callable[[Any], int], rounding: str, lazily: bool = True) -> Any:
+    """convert(x), where `rounding` names the ufunc that it amounts to."""
+    if x.known:
+        return convert(x.concrete("`int`"))
+    trace, value = current_trace(), ops.reshape(x.read(), ())
+    value = ops.apply(rounding, ops.cast(value, _FLOAT)) if is_float(x.dtype) else value
+    if (x.dtype.itemsize < 8 and not is_float(x.dtype)) or trace.guard(_is_small(value)):
+        return _held(ops.cast(value, INT64)) if lazily else trace.guard(ops.cast(value, INT64)).item()
+    if not is_float(x.dtype):
+        return trace.guard(value).item()
+    if trace.guard(ops.apply("absolute", value) < math.inf):
+        refuse("an integer of this size cannot be compiled. Keep the number as a float.")
+    return convert(math.nan if trace.guard(ops.apply("not_equal", value, value)) else math.inf)
+
+
+def _itself(x: Any) -> Any:
+    return x.concrete("arithmetic") if type(x) is Tracer else x.pin() if type(x) is Number else x
+
+
+def operate(name: str, ufunc: np.ufunc, operands: tuple) -> Any:
+    """An operator other than `/` on Python's integers and booleans, at least one of them traced."""
+    function, trace = getattr(operator, f"__{name}__"), current_trace()
+    if not all(type(x) is Tracer or abs(x) < _LARGEST for x in operands):
+        if name in _COMPARISONS:
+            return function(*[0 if type(x) is Tracer else x for x in operands])
+    elif name in _GROWING + _BOUNDED + _COMPARISONS:
+        values = [as_value(x, INT64) for x in operands]
+        if name in ("floordiv", "mod"):
+            trace.check(ops.apply("equal", values[1], 0), values[1], ZeroDivisionError, "integer division by zero")
+        result = as_value(ufunc(*[Tracer.holding(value, (), np.int64) for value in values]), INT64)
+        if type(function(*[python_type(x)(1) for x in operands])) is bool:
+            return Tracer.holding(ops.cast(result, np.dtype(bool)), (), bool)
+        if name not in _GROWING or trace.guard(_is_small(function(*[ops.cast(value, _FLOAT) for value in values]))):
+            return _held(result)
+    return function(*map(_itself, operands))

@@ -1,0 +1,276 @@
+"""Printing, logging, warnings and progress bars. They are recorded, and replayed after the call with its values.
+
+The text of a traced value is a marker until then, so it is given only to code that is seen never to read it.
+"""
+
+from __future__ import annotations
+
+import dis
+import io
+import operator
+import re
+import sys
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from typing import Any
+
+from tracejit.errors import Source, TraceError, is_user_file, user_source
+from tracejit.frontend.choices import Choice, give_up
+from tracejit.frontend.flow import text_only_reaches
+from tracejit.frontend.holders import Spell
+from tracejit.frontend.numbers import Number
+from tracejit.frontend.numpy_api import protocols  # noqa: F401
+from tracejit.frontend.script import Script
+from tracejit.frontend.trace import active_trace, refuse, run_operation
+from tracejit.frontend.tracer import Tracer
+
+MARKER = re.compile("<tracejit:text:([0-9]+)>")
+_TRACED = (Tracer, Number, Choice)
+_LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "critical": 50}
+_BAR_METHODS = ("update", "set_description", "set_description_str", "set_postfix", "set_postfix_str", "close", "write")
+OUTLETS: set[types.CodeType] = set()  # what is returned to one of these is not read
+
+
+def _snapshot(x: Any) -> Any:
+    """Later writes do not reach it."""
+    if type(x) in (tuple, list):
+        return type(x)(map(_snapshot, x))
+    if type(x) is dict:
+        return {key: _snapshot(item) for key, item in x.items()}
+    if type(x) is Tracer:
+        return run_operation("print", lambda: Tracer.holding(x.read(), None, x.python_type))
+    return x
+
+
+def _is_outlet(x: Any) -> bool:
+    return x in OUTLETS if type(x) is types.CodeType else type(x) is Outlet
+
+
+def _marker(function: Callable[..., str], *args: Any) -> str:
+    trace = active_trace.get()
+    assert trace is not None
+    trace.texts.append((function, _snapshot(args)))
+    return f"<tracejit:text:{len(trace.texts) - 1}>"
+
+
+def _text_now(function: Callable[..., str], x: Any, *args: Any) -> str:
+    if type(x) is Number:
+        return function(x.pin(), *args)
+    if type(x) is Choice:
+        give_up(x)
+    trace = active_trace.get()
+    assert trace is not None
+    if x.known or (x.dtype.kind in "biu" and x.size == 1):
+        return function(run_operation("format", x.concrete, "formatting"), *args)
+    # It is refused only if the function goes on to return. This may be the message of an error.
+    trace.late_refusal = trace.late_refusal or TraceError(
+        "the text of a traced value can be printed, logged or returned, but not read or stored. Store the value itself."
+    )
+    array = trace.actual(run_operation("format", x.read))
+    return function(array if issubclass(x.python_type, type(array)) else x.python_type(array[()]), *args)
+
+
+def _text_method(function: Callable[..., str], outside: Callable[..., str]) -> Callable[..., str]:
+    def method(x: Any, *args: Any) -> str:
+        trace, frame = active_trace.get(), sys._getframe(1)
+        if trace is None or (trace.depth and not is_user_file(frame.f_code.co_filename)):
+            return outside(x, *args)
+        is_constant = x.is_pinned if type(x) is Number else type(x) is Tracer and x.known
+        if not is_constant and (frame.f_code in OUTLETS or text_only_reaches(frame, _is_outlet)):
+            return _marker(function, x, *args)
+        return _text_now(function, x, *args)
+
+    return method
+
+
+for _function in (str, repr, format):
+    for _kind in _TRACED:
+        _name = f"__{_function.__name__}__"  # type: ignore[attr-defined]
+        setattr(_kind, _name, _text_method(_function, getattr(_kind, _name)))  # type: ignore[arg-type]
+
+
+class Template(str):
+    """A string constant of code that uses `%`, which would otherwise ask a tracer for a real float."""
+
+    __slots__ = ()
+
+    def __mod__(self, values: Any) -> str:
+        items = values if type(values) is tuple else values.values() if type(values) is dict else (values,)
+        if active_trace.get() is None or not any(type(item) in _TRACED for item in items):
+            return str.__mod__(self, values)
+        if text_only_reaches(sys._getframe(1), _is_outlet, is_whole=True):
+            return _marker(operator.mod, str(self), values)
+        return str.__mod__(self, values)
+
+
+@lru_cache(maxsize=1024)
+def _uses_percent(code: types.CodeType) -> bool:
+    return any(step.opname == "BINARY_OP" and step.argrepr == "%" for step in dis.get_instructions(code))
+
+
+def with_templates(code: types.CodeType) -> types.CodeType:
+    def converted(constant: Any) -> Any:
+        if type(constant) is types.CodeType:
+            return with_templates(constant)
+        return Template(constant) if type(constant) is str and "%" in constant and _uses_percent(code) else constant
+
+    constants = tuple(map(converted, code.co_consts))
+    return code if all(map(operator.is_, constants, code.co_consts)) else code.replace(co_consts=constants)
+
+
+def _text(x: Any) -> str:
+    return str(x)
+
+
+OUTLETS.add(_text.__code__)
+
+
+class Outlet(partial):
+    """A function that never reads the text that it is given."""
+
+
+def _log(logger: Any, source: Source, level: int, message: Any, *args: Any) -> None:
+    """As `logger.log` would from the user's own line. None stands for the module's functions."""
+    logging = sys.modules["logging"]
+    if logger is None and not (logger := logging.root).handlers:
+        logging.basicConfig()
+    if logger.isEnabledFor(level):
+        logger.handle(
+            logger.makeRecord(logger.name, level, source.file, source.line, message, args, None, source.function)
+        )
+
+
+def _warn(source: Source, module: str, message: Any, category: Any) -> None:
+    registry = vars(sys.modules[module]).setdefault("__warningregistry__", {}) if module in sys.modules else None
+    warnings.warn_explicit(message, category, source.file, source.line, module, registry)
+
+
+class _Recorded:
+    """Stands for a logger, a stream or a progress bar. It has only the methods that return nothing."""
+
+    def __init__(self, what: str, **methods: Any) -> None:
+        vars(self).update(methods, _what=what)
+
+    def __getattr__(self, name: str) -> Any:
+        refuse(f"`.{name}` of {self._what} cannot be compiled. Use it outside the function.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.__getattr__(name)
+
+
+class _Bar(_Recorded):
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            for item in self._items:
+                yield item
+                self.update()
+        finally:
+            self.close()
+
+    def __enter__(self) -> _Bar:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+
+class Output:
+    def __init__(self, script: Script) -> None:
+        self._script = script
+        self._calls: list[tuple[str, tuple, dict]] = []  # the script's expression for each function
+        self.print = Outlet(self._print)
+
+    def lines(self, spell: Spell) -> list[str]:
+        return [
+            f"{function}({', '.join([*map(spell, args), *[f'{key}={spell(item)}' for key, item in kwargs.items()]])})"
+            for function, args, kwargs in self._calls
+        ]
+
+    def _call(self, function: str, /, *args: Any, **kwargs: Any) -> None:
+        self._calls.append((function, _snapshot(args), _snapshot(kwargs)))
+
+    def _print(self, *objects: Any, **options: Any) -> None:
+        print(**options | {"file": io.StringIO(), "flush": False})  # for its errors
+        if options.get("file") is not None and type(options["file"]) is not _Recorded:
+            refuse("printing to this cannot be compiled. Do that outside the function.")
+        self._call("print", *map(_text, objects), **options)
+
+    def _logging_methods(self, logger: str) -> dict[str, Any]:
+        def log(level: int, message: Any, *args: Any, **options: Any) -> None:
+            if options:
+                refuse(f"logging with `{next(iter(options))}` cannot be compiled. Leave it out.")
+            arguments = f"{logger}, {self._script.constant(user_source())}"
+            self._call(
+                f"{self._script.constant(partial)}({self._script.constant(_log)}, {arguments})", level, message, *args
+            )
+
+        return {"log": Outlet(log), **{name: Outlet(log, level) for name, level in _LEVELS.items()}}
+
+    def _logger(self, expression: str) -> _Recorded:
+        return _Recorded("a logger", **self._logging_methods(expression))
+
+    def _warn(self, message: Any, category: Any = None, stacklevel: int = 1) -> None:
+        frame = sys._getframe(1)
+        if not isinstance(message, str) or not issubclass(category := category or UserWarning, Warning):
+            refuse("only a warning that is given as text can be compiled.")
+        while stacklevel > 1 and frame.f_back and is_user_file(frame.f_back.f_code.co_filename):
+            frame, stacklevel = frame.f_back, stacklevel - 1
+        place = Source(frame.f_code.co_filename, frame.f_lineno), frame.f_globals.get("__name__", "")
+        self._call(self._script.constant(partial(_warn, *place, category=category)), message)
+
+    def _bar(self, kind: str, items: Any = None, /, *args: Any, **options: Any) -> _Bar:
+        name, items = self._script.fresh(), options.pop("iterable", items)
+        if not args[1:] and hasattr(type(items), "__len__"):
+            options.setdefault("total", len(items))
+        self._call(f"{name} = {kind}", None, *args, **options)
+        methods = {method: Outlet(self._call, f"{name}.{method}") for method in _BAR_METHODS}
+        return _Bar("a progress bar", _items=items, **methods)
+
+    def members_of(self, module: types.ModuleType) -> dict[str, Any]:
+        """The stand-ins for a library module's functions that only write."""
+        if module is warnings:
+            return {"warn": Outlet(self._warn)}
+        if module.__name__ != "logging":
+            return {}
+
+        def get_logger(name: str | None = None) -> _Recorded:
+            return self._logger(f"{self._script.constant(module.getLogger)}({name!r})")
+
+        return {"getLogger": get_logger, **self._logging_methods("None")}
+
+    def stand_in(self, real: Any, name: str) -> Any:
+        """For something that the script reaches by `name`, or None if it is not one of these."""
+        script, kind, logging = self._script, type(real), sys.modules.get("logging")
+        if logging is not None and kind in (logging.Logger, logging.RootLogger):
+            copy: Any = self._logger(name)
+        elif real is sys.stdout or real is sys.stderr:
+            script.require(f"{name} is {script.constant(sys)}.stdout or {name} is {script.constant(sys)}.stderr")
+
+            def write(text: str) -> Any:
+                self._call(f"{name}.write", text)
+                return None if MARKER.search(text) else len(text)
+
+            return _Recorded("a stream", write=Outlet(write), flush=partial(self._call, f"{name}.flush"))
+        elif real is print:
+            copy = self.print
+        elif real is warnings.warn:
+            copy = Outlet(self._warn)
+        elif kind in (type, types.FunctionType) and str(real.__module__).partition(".")[0] == "tqdm":
+            if real.__name__ == "trange":
+                bar = script.constant(real.__globals__["tqdm"])
+                copy = lambda *args, **options: self._bar(bar, range(*args), **options)  # noqa: E731
+            elif kind is type and real.__name__.startswith("tqdm"):
+                copy = partial(self._bar, name)
+                copy.write = Outlet(self._call, f"{name}.write")
+            else:
+                return None
+        else:
+            return None
+        script.require(
+            f"type({name}) is {script.constant(kind)}"
+            if type(copy) is _Recorded
+            else f"{name} is {script.constant(real)}"
+        )
+        return copy
