@@ -389,7 +389,9 @@ def _tangent(node: Node, tangents: Tangents) -> Tangents:
     if rule is not None and not isinstance(step.outcome, Raised) and not call.written:
         result = step.outcome.build([Tracer.holding(value) for value in node.outputs])
         args, kwargs = call.arguments.build(operands), call.keywords.build(operands)
+        tests = len(current_trace().tests)
         found = rule(result, lambda x: as_array(tree.map_leaves(of_leaf, x)), *args, **kwargs)
+        assert len(current_trace().tests) == tests, "what a rule computes may be dropped, so it cannot be tested"
     if found is NotImplemented:
         return replace(op, tangent=None).jvp(node, tangents)
     parts = [None if x is None else as_value(x, y.dtype, y.shape) for x, y in zip(tree.leaves(found), node.outputs)]

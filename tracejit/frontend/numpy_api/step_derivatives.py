@@ -18,7 +18,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from tracejit.frontend.operands import as_array, as_value, traced_within
 from tracejit.frontend.steps import DERIVATIVES, call_step
 from tracejit.frontend.tracer import Tracer
-from tracejit.ir.graph import Node, Value
+from tracejit.ir import ops
+from tracejit.ir.graph import INT64, Node, Shape, Value
 from tracejit.ir.ops.library import Library, Tangents
 
 Rule = Callable[..., Any]
@@ -222,24 +223,82 @@ def _svd(result: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
     return du, (u * right).sum(-2), dv.mT
 
 
-def _in_order(d: Any, a: Any, axis: Any) -> Any:
-    return np.take_along_axis(d(a), np.argsort(as_array(a), axis, kind="stable"), axis)
+def _picked(x: Any, *positions: Any) -> Any:
+    """x[positions], without the check that indexing makes: a rule must leave the trace's tests alone."""
+    shape = np.broadcast_shapes(*[np.shape(position) for position in positions])
+    return Tracer.holding(ops.Gather()(x.read(), *[as_value(position, INT64, shape) for position in positions]))
+
+
+def _in_order(change: Any, a: Any, axis: Any) -> tuple[Any, Shape]:
+    """`change`, in the order that sorts `a` along `axis` (which may be several), as columns; and the other axes."""
+    axes = tuple(range(a.ndim)) if axis is None else normalize_axis_tuple(axis, a.ndim)
+    others = tuple(extent for number, extent in enumerate(a.shape) if number not in axes)
+    shape = math.prod(a.shape[number] for number in axes), math.prod(others)
+    a, change = (np.moveaxis(x, axes, range(len(axes))).reshape(shape) for x in (a, change))
+    return _picked(change, np.argsort(a, 0, kind="stable"), np.arange(shape[1])), others
 
 
 @derivative_of(np.sort)
 def _sort(result: Any, d: Any, a: Any, axis: Any = -1, *args: Any, **options: Any) -> Any:
     if options.get("descending"):
         return NotImplemented
-    return _in_order(lambda _: d(a).ravel(), as_array(a).ravel(), 0) if axis is None else _in_order(d, a, axis)
+    columns, others = _in_order(d(a), as_array(a), axis)
+    return np.moveaxis(columns.reshape(len(columns), *others), 0, axis or 0)
 
 
 @derivative_of(np.median)
 def _median(result: Any, d: Any, a: Any, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Any:
-    rank = as_array(a).ndim
-    axes = tuple(range(rank)) if axis is None else normalize_axis_tuple(axis, rank)
-    rows, change = (np.moveaxis(x, axes, range(len(axes))).reshape(-1, result.size) for x in (as_array(a), d(a)))
-    middle = _in_order(lambda _: change, rows, 0)[(len(rows) - 1) // 2 : len(rows) // 2 + 1]
-    return middle.mean(0).reshape(result.shape)
+    columns, _ = _in_order(d(a), as_array(a), axis)
+    return columns[(len(columns) - 1) // 2 : len(columns) // 2 + 1].mean(0).reshape(result.shape)
+
+
+def _quantile(whole: int, result: Any, d: Any, a: Any, q: Any, axis: Any = None, *args: Any, **options: Any) -> Any:
+    if args or options.get("method", "linear") != "linear" or options.get("weights") is not None:
+        return NotImplemented
+    ordered, change = (_in_order(x, as_array(a), axis)[0] for x in (as_array(a), d(a)))
+    last = len(ordered) - 1
+    place, moved = (x.reshape(-1, 1) * (last / whole) for x in (as_array(q, float), d(q)))
+    below = np.clip(np.floor(place), 0, max(last - 1, 0)).astype(INT64)
+    (low, high), (dlow, dhigh) = ([_picked(x, below[:, 0] + n) for n in (0, min(last, 1))] for x in (ordered, change))
+    return (dlow + (place - below) * (dhigh - dlow) + moved * (high - low)).reshape(result.shape)
+
+
+derivative_of(np.quantile)(partial(_quantile, 1))
+derivative_of(np.percentile)(partial(_quantile, 100))
+
+
+@derivative_of(np.interp)
+def _interp(result: Any, d: Any, x: Any, xp: Any, fp: Any, *args: Any, **options: Any) -> Any:
+    if any(option is not None for option in (*args, *options.values())) or len(xp) < 2:
+        return NotImplemented
+    (dx, dxp, dfp), (x, xp, fp) = map(d, (x, xp, fp)), (as_array(x, float), as_array(xp, float), as_array(fp))
+    after = np.clip(np.searchsorted(xp, x, side="right"), 1, len(xp) - 1)
+    (x0, x1), (f0, f1), (dx0, dx1), (df0, df1) = ([_picked(y, after - n) for n in (1, 0)] for y in (xp, fp, dxp, dfp))
+    inside = (x >= x0) & (x <= x1) & (x1 > x0)
+    width = np.where(inside, x1 - x0, 1)
+    share = np.where(inside, (x - x0) / width, x >= x1)
+    return df0 + share * (df1 - df0) + np.where(inside, (f1 - f0) / width, 0) * (dx - dx0 - share * (dx1 - dx0))
+
+
+@derivative_of(np.linalg.pinv)
+def _pseudoinverse(x: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
+    """It holds wherever the rank is constant and only zeros are cut off."""
+    if args or options or _is_complex(a):
+        return NotImplemented
+    a, turned = as_array(a), d(a).mT
+    left, right = x @ (x.mT @ turned), turned @ (x.mT @ x)
+    return left - (left @ a) @ x + right - x @ (a @ right) - x @ d(a) @ x
+
+
+@derivative_of(np.linalg.qr)
+def _qr(result: Any, d: Any, a: Any, mode: str = "reduced") -> Any:
+    if mode != "reduced" or _is_complex(a) or result[1].shape[-1] != result[1].shape[-2]:
+        return NotImplemented
+    q, r = result
+    moved = _solved(r.mT, d(a).mT).mT
+    inner = q.mT @ moved
+    upper = inner - _triangle(inner, True, -1) + _triangle(inner, True, -1).mT
+    return moved - q @ upper, _triangle(upper @ r, False)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracejit.errors import Source, TraceError
-from tracejit.ir.dtypes import is_float
+from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import ArrayType, Node, Op, Value, current_builder
 
 Tangents = Sequence[Value | None]
@@ -47,9 +47,7 @@ class Library(Op):
             return self.tangent(node, tangents)
         given = [tangent for tangent in tangents if tangent is not None]
         return [
-            UnknownTangent(self.name, type, node.source)(*given)
-            if is_float(type.dtype) or type.dtype.kind == "c"
-            else None
+            UnknownTangent(self.name, type, node.source)(*given) if is_inexact(type.dtype) else None
             for type in self.types
         ]
 
@@ -61,7 +59,7 @@ class Library(Op):
 
 @dataclass(frozen=True)
 class UnknownTangent(Op):
-    """It raises only once it is needed, so a step that feeds a comparison or `stop_gradient` needs no derivative."""
+    """It raises only once it is needed, so a step that feeds only comparisons needs no derivative."""
 
     name: str
     type: ArrayType
@@ -71,8 +69,8 @@ class UnknownTangent(Op):
 
     def error(self) -> TraceError:
         return TraceError(
-            f"`{self.name}` has no derivative. Give it one with tracejit.custom_vjp, "
-            "or hold its result constant with tracejit.stop_gradient.",
+            f"`{self.name}` has no derivative. Write it with operations that have one, "
+            "or compute it outside the function that is differentiated.",
             self.source,
         )
 
