@@ -30,19 +30,44 @@ class Counts:
     loaded: int = 0
 
 
+class _Linker:
+    """LLVM's linker weighs several times as much as a kernel, so a few kernels share one, and are freed together."""
+
+    def __init__(self) -> None:
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+        self.engine = llvm.create_mcjit_compiler(module := llvm.parse_assembly(""), machine)
+        self.engine.remove_module(module)  # compiling even this would page in megabytes of LLVM
+        self.objects: dict[str, bytes] = {}  # by symbol; the engine reads them in place
+
+
+_KERNELS_PER_LINKER = 16
+_newest_linker: deque[_Linker] = deque(maxlen=1)
+
+
+def _linked(code: Code) -> _Linker:
+    """Threads take the linker out while they use it."""
+    try:
+        linker = _newest_linker.pop()
+    except IndexError:
+        linker = _Linker()
+    if code.symbol in linker.objects or len(linker.objects) == _KERNELS_PER_LINKER:
+        linker = _Linker()
+    linker.objects[code.symbol] = code.object_code
+    linker.engine.add_object_file(llvm.ObjectFileRef.from_data(code.object_code))
+    linker.engine.finalize_object()
+    _newest_linker.append(linker)
+    return linker
+
+
 class LoadedCode:
     """Executable for as long as this object lives."""
 
     def __init__(self, code: Code) -> None:
-        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-        self._object_code = code.object_code  # the engine reads it in place
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code.object_code))
-        self._engine.finalize_object()
+        self._linker = _linked(code)
         self.address, self.tasks, self.scratch_bytes = self.find(code.symbol), code.tasks, code.scratch_bytes
 
     def find(self, symbol: str) -> int:
-        address = self._engine.get_function_address(symbol)
+        address = self._linker.engine.get_function_address(symbol)
         assert address, symbol
         return address
 
