@@ -13,7 +13,6 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.polynomial.polynomial import polyfromroots
 
 from tracejit.codegen.vectors import Vector, intrinsic
 
@@ -57,7 +56,7 @@ def algorithm(outputs: int, taps: int) -> Algorithm:
     def evaluation(terms: int) -> np.ndarray:
         return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
 
-    left = np.array([[*polyfromroots(rest), 0] for rest in others] + [polyfromroots(points)])
+    left = np.array([[*np.atleast_1d(np.poly(rest))[::-1], 0] for rest in others] + [np.poly(points)[::-1]])
     right, result = evaluation(taps), (evaluation(outputs) / weights[:, None]).T
     variances = np.square(result) @ (np.square(left).sum(1) * np.square(right).sum(1))
 
