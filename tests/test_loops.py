@@ -71,6 +71,19 @@ def update_blocks(a):
         a[k + 2 :, k + 2 :] -= 0.01 * a[k + 2 :, k : k + 2] @ a[k : k + 2, k + 2 :]
 
 
+def sieve(marks):
+    for step in range(2, len(marks) // 8):
+        marks[step::step] += marks[::-step][: len(marks[step::step])] % 3
+
+
+def flatten_corners(a):
+    return sum((a[:i, :i].T * 2).ravel()[::3].max() for i in range(1, len(a)))
+
+
+def square_corners(a):
+    return sum(np.max(np.tanh(a[:i, :i]).T @ np.tanh(a[:i, :i])) for i in range(1, len(a)))
+
+
 def dominant(n):
     return normal(n, n) / n + 2 * np.eye(n)
 
@@ -84,6 +97,9 @@ LOOPS = {
     drive: lambda n: (normal(9), n),
     advect: lambda n: (normal(5, 37), n),
     count_prefixes: lambda n: (normal(n), np.arange(n) * 3 % 7),
+    sieve: lambda n: (np.arange(8 * n),),
+    flatten_corners: lambda n: (normal(n, n),),
+    square_corners: lambda n: (normal(n // 3 + 10, n // 3 + 10),),
     update_blocks: lambda n: (dominant(2 * n),),
 }
 each_loop = pytest.mark.parametrize("function", LOOPS, ids=lambda function: function.__name__)

@@ -67,6 +67,8 @@ def missing_cuda_extra() -> DeviceError:
 def is_user_file(name: str) -> bool:
     if name.startswith(_STANDARD_LIBRARY) and "-packages" not in name:
         return False
+    if name.endswith((".pyx", ".pxi", ".pxd")):
+        return False
     return not name.startswith(_LIBRARIES) and f"-packages{os.sep}scipy{os.sep}" not in name
 
 

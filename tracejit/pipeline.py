@@ -30,6 +30,7 @@ from tracejit.passes.sites import Sites
 from tracejit.passes.split import split_reductions
 from tracejit.passes.stretches import cut
 from tracejit.passes.templates import expand
+from tracejit.passes.unknowns import Unknowns
 from tracejit.runtime.cuda.driver import gpu
 from tracejit.runtime.cuda.launch import LoadedCubin, time_kernel
 from tracejit.runtime.cuda.program import CudaProgram
@@ -53,24 +54,22 @@ def make_plan(boundary: Boundary, target: Target, precision: str = "default") ->
     """`boundary` must have been through `optimize`."""
     planner, sites = partial(_plan_stretch, target, precision), Sites(boundary.graph)
     if not sites.looping and not any(node.op.is_library for node in boundary.graph.nodes):
-        plan = planner(boundary, lambda kernel: kernel)
+        plan = planner(boundary, Unknowns())
     else:
         plan = expand(cut(boundary, sites), planner)
     offsets, arena_bytes = plan_arena(plan.setup + plan.launches)
     return replace(plan, offsets=offsets, arena_bytes=arena_bytes)
 
 
-def _plan_stretch(target: Target, precision: str, boundary: Boundary, adjust: Callable[[Kernel], Kernel]) -> Plan:
-    def varies(kernel: Kernel) -> bool:
-        return adjust(kernel) is not kernel
-
+def _plan_stretch(target: Target, precision: str, boundary: Boundary, unknowns: Unknowns) -> Plan:
     inputs, outputs, kernels = lower(boundary, target.parallelism, precision)
     assign_layouts(kernels)
-    constants, kernels = separate_setup(kernels, varies)
+    constants, kernels = separate_setup(kernels, unknowns.varies)
     kernels, refusals = fuse(kernels, target.parallelism)
-    packing, kernels = separate_setup(pack_operands(kernels, target), varies)
+    packing, kernels = separate_setup(pack_operands(kernels, target), unknowns.varies)
     setup = tuple(map(bind, flatten(pack_operands(constants, target) + packing)))
-    launches = tuple(map(bind, split_reductions(flatten([*map(adjust, kernels)]), target.parallelism)))
+    kernels = split_reductions(flatten([*map(unknowns.limited, kernels)]), target.parallelism)
+    launches = tuple(bind(unknowns.strided(kernel)) for kernel in kernels)
     return Plan(tuple(inputs), tuple(outputs), setup, launches, tuple(refusals))
 
 

@@ -62,7 +62,17 @@ def stepwise(boundary, *_):
 
 SIZE, TRIPS = 16, 14
 LINES = ("a[i]", "a[:, i]", "b[i + 1]", "b[::-1, 2]", "a.T[3]", "v", "v[::-1]", "kept", "b.reshape(-1)[i : i + 16]")
-GROWING = ("a[i, :i]", "a[:i, i]", "v[:i]", "v[1 : i + 1]", "b[2, 16 - i :]", "kept[:i]", "a[i + 1, :i][::-1]")
+GROWING = (
+    "a[i, :i]",
+    "a[:i, i]",
+    "v[:i]",
+    "v[1 : i + 1]",
+    "b[2, 16 - i :]",
+    "kept[:i]",
+    "a[i + 1, :i][::-1]",
+    "a.reshape(-1)[:: i + 1][:i]",
+    "b.reshape(-1)[:: -i - 1][:i]",
+)
 BLOCKS = ("a[:i, :i]", "a[1 : i + 1, :i]", "b[:i, 2 : i + 2]", "a[:i, :i].T", "b[16 - i :, 16 - i :]")
 WHOLES = ("a", "b", "a.T", "b[::-1]")
 INSIDES = ("a[1:-1, 1:-1]", "a[2:, 1:-1]", "b[1:-1, :-2]", "b[1:-1, 1:-1]")

@@ -8,15 +8,12 @@ from collections.abc import Hashable
 
 from tracejit.errors import Source
 from tracejit.ir import ops
-from tracejit.ir.graph import Graph, Node, Shape, Value
-from tracejit.ir.index import dense_strides
+from tracejit.ir.graph import Graph, Node, Shape
 
 _LOOP_VISITS = 12
 # A network's layers repeat their lines too, but it is better compiled whole, since layouts spread through it.
 _NETWORK_LOOP_VISITS = 512
 _MOST_FORMS = 12  # of one operation, each with a kernel of its own
-_MOST_PITCHES = 3
-_MOST_WASTE = 8
 _LARGE_PRODUCT = 1 << 19  # multiplications, from which BLAS beats a plain sum despite the call
 _ANY_SHAPE = (ops.Map, ops.Cast, ops.Transpose, ops.Reduce)
 
@@ -50,6 +47,16 @@ def _shapeless(node: Node) -> Hashable | None:
     return None
 
 
+def takes_any_strides(node: Node) -> bool:
+    """Whether it can be plain loops over its own shapes, with no masks and no tiles."""
+    return _shapeless(node) is not None or _is_small_product(node)
+
+
+def _is_small_product(node: Node) -> bool:
+    op, shapes = node.op, [operand.shape for operand in node.inputs]
+    return isinstance(op, ops.Contract) and math.prod(op.extents(*shapes).values()) < _LARGE_PRODUCT
+
+
 def _exact(node: Node) -> Hashable:
     return node.op, *[operand.shape for operand in node.inputs]
 
@@ -64,17 +71,12 @@ class Sites:
         # What a loop has collected is often joined in one go.
         self.looping |= {node.source for node in graph.nodes if len(node.inputs) >= least}
         self._forms: dict[tuple, set[Hashable]] = defaultdict(set)
-        shapes: dict[tuple, set[Shape]] = defaultdict(set)
         for node in graph.nodes if self.looping else ():
             kind = type(node.op)
             if kind not in _ANY_SHAPE and kind not in (ops.Slice, ops.Update, ops.Full, ops.Broadcast):
                 forms = self._forms[node.source, kind]
                 if len(forms) <= _MOST_FORMS and _shapeless(node) is None:
                     forms.add(_exact(node))
-            for value in node.outputs:
-                if len(value.shape) > 1:
-                    shapes[node.source, kind, len(value.shape)].add(value.shape)
-        self._bounds = {site: bound for site, seen in shapes.items() if (bound := _bound(seen))}
 
     def form(self, node: Node) -> Hashable | None:
         """What two nodes must have in common to share code. None if the node's site would need too many kernels."""
@@ -83,23 +85,4 @@ class Sites:
         op = node.op
         if node.source not in self.looping or len(self._forms[node.source, type(op)]) <= _MOST_FORMS:
             return _exact(node)
-        if isinstance(op, ops.Contract):
-            work = math.prod(op.extents(*[operand.shape for operand in node.inputs]).values())
-            return op if work < _LARGE_PRODUCT else None
-        return None
-
-    def strides(self, value: Value) -> Shape:
-        """For memory that holds `value`. Where a loop's rows change length, all get the pitch of the longest."""
-        shape, node = value.shape, value.node
-        if len(shape) < 2:
-            return (1,) * len(shape)
-        if node is not None and node.source in self.looping:
-            shape = self._bounds.get((node.source, type(node.op), len(shape)), shape)
-        return dense_strides(shape)
-
-
-def _bound(shapes: set[Shape]) -> Shape | None:
-    """A shape that holds them all, if they look like one array that grows rather than unrelated ones."""
-    bound = tuple(map(max, zip(*shapes)))
-    many = len({shape[1:] for shape in shapes}) > _MOST_PITCHES
-    return bound if many and math.prod(bound) <= _MOST_WASTE * max(map(math.prod, shapes)) else None
+        return op if _is_small_product(node) else None

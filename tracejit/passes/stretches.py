@@ -1,6 +1,6 @@
 """Cuts a graph into stretches of computation between which values lie in memory.
 
-A loop's iterations become stretches that differ only in addresses, extents and constants, so they can share code.
+A loop's iterations become stretches that differ only in addresses, sizes and constants, so they can share code.
 Slices never enter them: they are views, which become the offsets and strides of a stretch's operands. A stretch
 that ends in an update writes straight into the array. Library steps also lie between stretches.
 """
@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -27,12 +28,13 @@ from tracejit.passes.sites import Sites
 _MOST_UNROLLED = 40  # nodes of an elementwise loop that share a stretch, and so a pass over memory
 _WORTH_A_BORDER = 1 << 12  # elements that are not copied, at the price of a launch for each side
 _RESHAPING = (ops.Broadcast, ops.Reshape, ops.Iota)  # their results' shapes do not follow from their operands'
+_row_major = lru_cache(maxsize=1024)(dense_strides)
 
 
 class Stretch(NamedTuple):
     """`nodes` compute `outputs` from `inputs`, which lie at `results` and `operands`. Without nodes, it copies."""
 
-    form: Hashable  # everything but addresses and extents
+    form: Hashable  # everything but addresses, extents and strides
     shapes: tuple[Shape, ...]  # of the inputs, and then of the nodes that have one of their own
     nodes: list[Node]
     inputs: list[Value]
@@ -81,8 +83,17 @@ def _is_view(node: Node) -> bool:
 
 
 def _allocated(type: ArrayType, strides: Shape) -> View:
-    size = 1 + sum([(extent - 1) * stride for extent, stride in zip(type.shape, strides)]) if type.size else 0
-    return View(Buffer(ArrayType((size,), type.dtype), strides=(1,)), 0, type.shape, strides)
+    return View(Buffer(type.with_shape((type.size,)), strides=(1,)), 0, type.shape, strides)
+
+
+def _dense(type: ArrayType) -> View:
+    return _allocated(type, _row_major(type.shape))
+
+
+@lru_cache(maxsize=1024)
+def _kinds(strides: Shape) -> Shape:
+    """What decides how a kernel walks them: none, neighbours or apart, and which way."""
+    return tuple([max(-2, min(stride, 2)) for stride in strides])
 
 
 class _Cutter:
@@ -146,9 +157,6 @@ class _Cutter:
         if view.buffer.role is not Role.CONSTANT:
             self._viewers[view.buffer].append(value)
 
-    def _allocate(self, value: Value) -> View:
-        return _allocated(value.type, self._sites.strides(value))
-
     def _require(self, values: Iterable[Value]) -> None:
         if not all(map(self._views.__contains__, values)):
             self._close()
@@ -162,13 +170,8 @@ class _Cutter:
             self._views[value] = self._uniform(op.bits, value.type)
             return
         assert isinstance(op, ops.Const)
-        view = self._allocate(value)
-        if view.buffer.type.size == value.type.size:
-            data = np.ascontiguousarray(op.array).reshape(-1)
-        else:
-            data = np.zeros(view.buffer.type.size, value.dtype)
-            np.ndarray(value.shape, value.dtype, data, 0, [s * data.itemsize for s in view.strides])[...] = op.array
-        view.buffer.role, view.buffer.data = Role.CONSTANT, data
+        view = _dense(value.type)
+        view.buffer.role, view.buffer.data = Role.CONSTANT, np.ascontiguousarray(op.array).reshape(-1)
         self._views[value] = view
 
     def _move(self, node: Node) -> None:
@@ -176,7 +179,7 @@ class _Cutter:
         assert isinstance(op, ops.Movement)
         source = self._views[operand]
         if (view := views.moved(source, op, value.shape)) is None:
-            dense = self._copy(source, _allocated(operand.type, dense_strides(operand.shape)))
+            dense = self._copy(source, _dense(operand.type))
             view = views.moved(dense, op, value.shape)
             assert view is not None
         elif type(op) is ops.Slice:
@@ -187,7 +190,7 @@ class _Cutter:
 
     def _copy(self, source: View, target: View) -> View:
         if 0 not in source.shape:
-            form = source.buffer.type.dtype, source.strides, target.strides
+            form = source.buffer.type.dtype, _kinds(source.strides), _kinds(target.strides)
             self._steps.append(Stretch(form, (source.shape,), [], [], [], [source], [target], (), self._source))
         return target
 
@@ -228,7 +231,7 @@ class _Cutter:
                     moves.append(node)
                     moved.add(node.inputs[0])
                 else:
-                    results[value] = self._allocate(value)
+                    results[value] = _dense(value.type)
         for value in [value for value in results if value in self._destinations]:
             argument = self._destinations[value]
             readers = [other for other in inputs if self._views[other].buffer is argument.buffer]
@@ -239,14 +242,14 @@ class _Cutter:
 
         operands = [self._views[value] for value in inputs]
         numbers = {value: number for number, value in enumerate(inputs)}
-        form: list[Hashable] = [(view.buffer.type.dtype, view.strides) for view in operands]
+        form: list[Hashable] = [(view.buffer.type.dtype, _kinds(view.strides)) for view in operands]
         shapes = [value.shape for value in inputs]
         for node, node_form in opened:
             form.append((node_form, *[numbers[value] for value in node.inputs]))
             numbers[node.outputs[0]] = len(numbers)
             if type(node.op) in _RESHAPING:
                 shapes.append(node.outputs[0].shape)
-        form.append(tuple([(numbers[value], view.strides) for value, view in results.items()]))
+        form.append(tuple([(numbers[value], _kinds(view.strides)) for value, view in results.items()]))
         form.append(taken := tuple([numbers[overwritten[value]] for value in results if value in overwritten]))
         nodes = [node for node, _ in opened]
         if results:
@@ -290,12 +293,10 @@ class _Cutter:
     def _move_away(self, value: Value) -> None:
         view = self._views[value]
         distinct = views.unbroadcast(view)
-        strides = self._sites.strides(value) if distinct == view else dense_strides(distinct.shape)
-        copy = self._copy(distinct, _allocated(value.type.with_shape(distinct.shape), strides))
+        copy = self._copy(distinct, _dense(value.type.with_shape(distinct.shape)))
+        strides = tuple([new if old else 0 for old, new in zip(view.strides, copy.strides)])
         self._regions.pop(value, None)
-        self._place(
-            value, View(copy.buffer, 0, view.shape, tuple(b if a else 0 for a, b in zip(view.strides, strides)))
-        )
+        self._place(value, View(copy.buffer, 0, view.shape, strides))
 
     def _update(self, node: Node) -> None:
         op, (base, part), (value,) = node.op, node.inputs, node.outputs
@@ -315,7 +316,7 @@ class _Cutter:
                 self._close()
             else:
                 self._move_away(part)
-        new = old if in_place else self._allocate(value)
+        new = old if in_place else _dense(value.type)
         if not in_place:
             target = views.sliced(new, section)
             for box in (
@@ -346,7 +347,7 @@ class _Cutter:
         self._open.append((node, self._sites.form(node)))
         old = self._views[base]
         if not self._take_over(base, self._open_inputs()):
-            self._views[base] = self._copy(old, self._allocate(value))
+            self._views[base] = self._copy(old, _dense(value.type))
         self._position += 1  # the node is part of the stretch, so it needs none of its values stored
         self._close({value: self._views[base]}, {value: base})
         self._views[base] = old
@@ -362,25 +363,25 @@ class _Cutter:
 
     def _concatenate(self, node: Node) -> None:
         assert isinstance(node.op, ops.Concat)
-        self._place(value := node.outputs[0], whole := self._allocate(value))
+        self._place(value := node.outputs[0], whole := _dense(value.type))
         self._fill(whole, zip(node.inputs, node.op.sections(value.shape)))
 
     def _pad(self, node: Node) -> None:
         assert isinstance(node.op, ops.Pad)
-        self._place(value := node.outputs[0], whole := self._allocate(value))
+        self._place(value := node.outputs[0], whole := _dense(value.type))
         self._copy(self._uniform(np.array(node.op.fill, value.dtype).tobytes(), value.type), whole)
         self._fill(whole, [(node.inputs[0], node.op.section)])
 
     def _rotate(self, node: Node) -> None:
         assert isinstance(node.op, Rotate)
         self._require(node.inputs)
-        self._place(value := node.outputs[0], whole := self._allocate(value))
+        self._place(value := node.outputs[0], whole := _dense(value.type))
         for source, target in node.op.pieces(value.shape):
             self._copy(views.sliced(self._views[node.inputs[0]], source), views.sliced(whole, target))
 
     def _call_library(self, node: Node) -> None:
         self._require(node.inputs)
-        results = tuple(map(self._allocate, node.outputs))
+        results = tuple([_dense(value.type) for value in node.outputs])
         self._steps.append(LibraryCall(node.op, tuple(self._views[v] for v in node.inputs), results, node.source))
         for value, view in zip(node.outputs, results):
             self._place(value, view)

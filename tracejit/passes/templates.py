@@ -1,33 +1,33 @@
 """Plans each kind of stretch once, and launches it wherever it recurs.
 
-A constant that differs between the stretches of one form becomes an operand. So does an extent: the kernels are
-planned for a bound on it, and their loops stop at a number that they read.
+A constant that differs between the stretches of one form becomes an operand. So do extents and strides.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Hashable, Sequence
+from itertools import chain, islice
 
 import numpy as np
 
 from tracejit.ir import ops
 from tracejit.ir.graph import INT64, ArrayType, Builder, Node, Shape, Value, building
-from tracejit.ir.index import Index, Lookup, round_up, volume
+from tracejit.ir.index import Lookup, volume
 from tracejit.ir.locality import point_cost
-from tracejit.ir.loops import Buffer, Kernel, Load, Role
+from tracejit.ir.loops import Buffer, Kernel, Role
 from tracejit.ir.plan import Boundary, Launch, LibraryCall, Plan, Refusal, View
 from tracejit.passes import views
+from tracejit.passes.sites import takes_any_strides
 from tracejit.passes.stretches import Cut, Numbers, Stretch
+from tracejit.passes.unknowns import Unknowns
 
-# plan(boundary, adjust), which passes each kernel through `adjust` before its loops are merged or split.
-Planner = Callable[[Boundary, Callable[[Kernel], Kernel]], Plan]
+Planner = Callable[[Boundary, Unknowns], Plan]
 
 _MOST_SHAPES = 2  # that are compiled one by one
-_SHORTEST_BOUND = 16  # lowering unrolls short loops, which then could not stop
+_MOST_LAYOUTS = 6
+_MOST_WASTE = 16
 _WORTH_PACKING = 1 << 12  # elements
 _WORTH_SHARING = 1 << 17  # additions, among threads
 
@@ -53,136 +53,144 @@ def expand(cut: Cut, planner: Planner) -> Plan:
     return Plan(tuple(cut.inputs), tuple(cut.outputs), tuple(setup), tuple(launches), tuple(refusals))
 
 
-def _limited(kernel: Kernel, limits: Mapping[int, Index]) -> Kernel:
-    """No two bounds are equal, nor a bound and a fixed extent, so a loop's extent tells which limit it has."""
-    found = {variable: limits[variable.extent] for variable in kernel.axes + kernel.inner if variable.extent in limits}
-    return replace(kernel, limits={**kernel.limits, **found}) if found else kernel
-
-
 def _sharing_code(family: list[Stretch]) -> list[list[Stretch]]:
-    """Planning stretches apart is worth it for a few shapes, and to pack each one's constant weights."""
-    few = len({stretch.shapes for stretch in family}) <= _MOST_SHAPES
-    multiplies = few and any(isinstance(node.op, ops.Bilinear) for node in family[0].nodes)
+    """Planning stretches apart is worth it for a few layouts or shapes, and to pack each one's constant weights."""
+    nodes = family[0].nodes
+    layouts = _grouped(family, _strides)
+    if len(layouts) > _MOST_LAYOUTS and all(takes_any_strides(node) for node in nodes):
+        layouts = [family]
+    groups = []
+    while layouts:
+        members = layouts.pop()
+        shapes = _grouped(members, lambda stretch: stretch.shapes)
+        if len(shapes) <= _MOST_SHAPES:
+            multiplies = any(isinstance(node.op, ops.Bilinear) for node in nodes)
+            groups += [part for same in shapes for part in (_grouped(same, _weights) if multiplies else [same])]
+        elif _are_alike([same[0].shapes for same in shapes]):
+            groups.append(members)
+        else:
+            middle = sorted(same[0].shapes for same in shapes)[len(shapes) // 2]
+            layouts += _grouped(members, lambda stretch, middle=middle: stretch.shapes < middle)  # type: ignore[misc]
+    return groups
+
+
+def _grouped(stretches: list[Stretch], key: Callable[[Stretch], Hashable]) -> list[list[Stretch]]:
     groups = defaultdict(list)
-    for stretch in family:
-        weights = [view for view in stretch.operands if _is_weight(view)] if multiplies else []
-        groups[few and stretch.shapes, *weights].append(stretch)
+    for stretch in stretches:
+        groups[key(stretch)].append(stretch)
     return list(groups.values())
 
 
-def _is_weight(view: View) -> bool:
-    return view.buffer.role is Role.CONSTANT and _WORTH_PACKING <= view.buffer.type.size == math.prod(view.shape)
+def _are_alike(shapes: list[tuple[Shape, ...]]) -> bool:
+    """Temporaries get the largest extent of every axis, which a tall array and a wide one would make enormous."""
+    return all(
+        math.prod(map(max, zip(*alternatives))) <= _MOST_WASTE * max(map(math.prod, alternatives))
+        for alternatives in zip(*shapes)
+    )
 
 
-def _extents(stretch: Stretch) -> list[int]:
-    return [extent for shape in stretch.shapes for extent in shape]
+def _weights(stretch: Stretch) -> Hashable:
+    constants = [view for view in stretch.operands if view.buffer.role is Role.CONSTANT]
+    return tuple([view for view in constants if _WORTH_PACKING <= view.buffer.type.size == math.prod(view.shape)])
+
+
+def _strides(stretch: Stretch) -> tuple[Shape, ...]:
+    return tuple([view.strides for view in stretch.operands + stretch.results])
+
+
+def _numbers(stretch: Stretch) -> tuple[int, ...]:
+    """Its extents, and then its strides."""
+    return tuple(chain(*stretch.shapes, *_strides(stretch)))
 
 
 class _Template:
     def __init__(self, members: list[Stretch], planner: Planner, numbers: Numbers) -> None:
         first, self._numbers = members[0], numbers
-        shapes, places = _bounded_shapes(members, planner)
-        self._varying = list(places.values())
-        lengths = Buffer(ArrayType((len(places),), INT64), Role.INPUT, (1,))
-        limits = {b: Index.of(Lookup(Load(lengths, (Index(n),)), b + 1)) for n, b in enumerate(places)}
+        columns = list(zip(*set(map(_numbers, members))))
+        extents = sum(map(len, first.shapes))
+        grows = any(min(column) != max(column) for column in columns[:extents])
+        unknowns = Unknowns(_loop_extents(first, planner) if grows else frozenset())
+        # Numbers that are equal in every member are one unknown.
+        chosen: dict[tuple, int] = {}
+        self._varying: list[int] = []  # places among `_numbers`
+        for place, column in sorted(enumerate(columns), key=lambda entry: abs(max(entry[1]))):
+            if (key := (place < extents, column)) not in chosen:
+                chosen[key] = most = max(column)
+                if most != min(column):
+                    chosen[key] = unknowns.extent(most) if place < extents else unknowns.stride(1 if most > 0 else -1)
+                    self._varying.append(place)
+        planned = iter([chosen[place < extents, column] for place, column in enumerate(columns)])
+        shapes, strides = (
+            [(*islice(planned, len(old)),) for old in given] for given in (first.shapes, _strides(first))
+        )
         # An operand is built in if it is always the same constant.
         self._passed = [
             number
             for number, view in enumerate(first.operands)
             if view.buffer.role is not Role.CONSTANT
-            or views.unbroadcast(view._replace(shape=shapes[number])).shape != views.unbroadcast(view).shape
+            or views.unbroadcast(View(view.buffer, view.offset, shapes[number], strides[number]))
+            != views.unbroadcast(view)
             or any(stretch.operands[number][:2] != view[:2] for stretch in members)
         ]
-        self.plan = plan = planner(
-            _boundary(first, shapes, self._passed, set(places)), partial(_limited, limits=limits)
-        )
+        self.plan = plan = planner(_boundary(first, shapes, strides, self._passed, unknowns), unknowns)
 
         used = dict.fromkeys(buffer for launch in plan.launches for buffer, _ in launch.arguments)
         self._temporaries = [buffer for buffer in used if buffer.role is Role.TEMPORARY]
-        self._constants = [(buffer, 0) for buffer in used if buffer.role is Role.CONSTANT]
-        order = [*plan.inputs, *plan.outputs, *self._temporaries, *[buffer for buffer, _ in self._constants], lengths]
+        constants = [buffer for buffer in used if buffer.role is Role.CONSTANT]
+        self._constants = [(buffer, 0) for buffer in constants]
+        order = [*plan.inputs, *plan.outputs, *self._temporaries, *constants, unknowns.buffer]
         slots = {buffer: slot for slot, buffer in enumerate(order)}
         self._rows = [
-            (launch, [(slots[buffer], offset) for buffer, offset in launch.arguments], *_work(launch, lengths, places))
+            (launch, [(slots[buffer], offset) for buffer, offset in launch.arguments], *_work(launch.kernel, unknowns))
             for launch in plan.launches
             if isinstance(launch, Launch)
         ]
 
     def launches(self, stretch: Stretch) -> list[Launch]:
-        results = stretch.results[: len(self.plan.outputs)]
         places: list[tuple] = [stretch.operands[number] for number in self._passed]
-        places += results
+        places += stretch.results[: len(self.plan.outputs)]
         places += [(Buffer(buffer.type, strides=buffer.strides), 0) for buffer in self._temporaries]
         places += self._constants
-        lengths: list[int] = []
+        known: list[int] = []
         if self._varying:
-            extents = _extents(stretch)
-            lengths = [extents[place] for place in self._varying]
-            places.append(self._numbers.place(np.array(lengths, INT64).tobytes(), INT64))
+            numbers = _numbers(stretch)
+            known = [abs(numbers[place]) for place in self._varying]
+            places.append(self._numbers.place(np.array(known, INT64).tobytes(), INT64))
         return [
             Launch(
                 launch.kernel,
                 launch.parameters,
                 tuple([(places[slot][0], places[slot][1] + offset) for slot, offset in arguments]),
-                bool(factors) and work * math.prod([lengths[factor] for factor in factors]) < _WORTH_SHARING,
+                bool(factors) and work * math.prod([known[factor] for factor in factors]) < _WORTH_SHARING,
             )
             for launch, arguments, work, factors in self._rows
         ]
 
 
-def _work(launch: Launch, lengths: Buffer, places: Mapping[int, int]) -> tuple[float, list[int]]:
-    """A launch's cost is this number times these of the lengths."""
-    kernel, bounds = launch.kernel, list(places)
-    if not any(buffer is lengths for buffer, _ in launch.arguments):
-        return 0, []
-    limited = [atom.extent - 1 for limit in kernel.limits.values() for atom in limit.terms if isinstance(atom, Lookup)]
-    work = volume(kernel.axes + kernel.inner) * point_cost(kernel) / math.prod(limited)
-    return work, [bounds.index(bound) for bound in limited]
+def _work(kernel: Kernel, unknowns: Unknowns) -> tuple[float, list[int]]:
+    """A launch's cost is this number times these of the unknowns."""
+    lengths = [atom for limit in kernel.limits.values() for atom in limit.terms if isinstance(atom, Lookup)]
+    bounds = [length.extent - 1 for length in lengths]
+    work = volume(kernel.axes + kernel.inner) * point_cost(kernel) / math.prod(bounds)
+    return work, [unknowns.bounds[bound] for bound in bounds]
 
 
-def _loop_extents(stretch: Stretch, planner: Planner) -> set[int]:
+def _loop_extents(stretch: Stretch, planner: Planner) -> frozenset[int]:
     """Those of its shapes, and those that lowering derives from them."""
-    found = {*_extents(stretch), *[extent for node in stretch.nodes for extent in node.outputs[0].shape]}
+    found = {*chain(*stretch.shapes, *[node.outputs[0].shape for node in stretch.nodes])}
     found |= {count for node in stretch.nodes if isinstance(node.op, ops.Fold) for count in node.op.overlaps}
-
-    def note(kernel: Kernel) -> Kernel:
-        found.update(variable.extent for variable in kernel.axes + kernel.inner)
-        return kernel
-
-    if any(isinstance(node.op, ops.Bilinear) for node in stretch.nodes):
-        for passed in (range(len(stretch.operands)), _not_constant(stretch)):  # constants get packing kernels
-            planner(_boundary(stretch, stretch.shapes, list(passed), set()), note)
-    return found
+    if any(isinstance(node.op, ops.Bilinear) or not takes_any_strides(node) for node in stretch.nodes):
+        trial, everything = Unknowns(), list(range(len(stretch.operands)))
+        changing = [number for number in everything if stretch.operands[number].buffer.role is not Role.CONSTANT]
+        for passed in (everything, changing):  # constants get packing kernels
+            planner(_boundary(stretch, stretch.shapes, _strides(stretch), passed, trial), trial)
+        found |= trial.extents_met
+    return frozenset(found)
 
 
-def _not_constant(stretch: Stretch) -> list[int]:
-    return [number for number, view in enumerate(stretch.operands) if view.buffer.role is not Role.CONSTANT]
-
-
-def _bounded_shapes(members: list[Stretch], planner: Planner) -> tuple[list[Shape], dict[int, int]]:
-    """Shapes that hold every member's; and for each bound in them, a place among `_extents` that it stands for."""
-    first = members[0]
-    distinct = {stretch.shapes: stretch for stretch in members}
-    if len(distinct) == 1:
-        return list(first.shapes), {}
-    columns, taken = list(zip(*map(_extents, distinct.values()))), _loop_extents(first, planner)
-    chosen: dict[tuple[int, ...], int] = {}
-    places: dict[int, int] = {}
-    for place, column in enumerate(columns):
-        if column not in chosen:
-            chosen[column] = bound = max(column)
-            if bound != min(column):
-                # Round bounds let loops of similar sizes share kernels.
-                bound = round_up(bound, _SHORTEST_BOUND)
-                while bound in taken:
-                    bound += _SHORTEST_BOUND
-                chosen[column], places[bound] = bound, place
-                taken.add(bound)
-    extents = iter([chosen[column] for column in columns])
-    return [tuple(next(extents) for _ in shape) for shape in first.shapes], places
-
-
-def _boundary(stretch: Stretch, shapes: Sequence[Shape], passed: list[int], bounds: set[int]) -> Boundary:
+def _boundary(
+    stretch: Stretch, shapes: Sequence[Shape], strides: Sequence[Shape], passed: list[int], unknowns: Unknowns
+) -> Boundary:
     types = [ArrayType(shape, view.buffer.type.dtype) for shape, view in zip(shapes, stretch.operands)]
     inputs = {number: Value(types[number]) for number in passed}
     own_shapes = iter(shapes[len(types) :])
@@ -191,14 +199,14 @@ def _boundary(stretch: Stretch, shapes: Sequence[Shape], passed: list[int], boun
         copies = dict(zip(stretch.inputs, values))
         for node in stretch.nodes:
             builder.source, operands = node.source, [copies[value] for value in node.inputs]
-            copies[node.outputs[0]] = _resized(node, operands, own_shapes.__next__, bounds)
+            copies[node.outputs[0]] = _resized(node, operands, own_shapes.__next__, unknowns)
         outputs = [copies[value] for value in stretch.outputs] if stretch.nodes else [ops.Reshape(shapes[0])(*values)]
         written = tuple(map(passed.index, stretch.overwritten))
         for place, number in enumerate(stretch.overwritten, len(outputs) - len(written)):
             outputs[place] = ops.reshape(outputs[place], types[number].shape)
         graph = builder.finish(list(inputs.values()), outputs)
-    result_strides = tuple(view.strides for view in stretch.results[: len(outputs) - len(written)])
-    return Boundary(graph, tuple(stretch.operands[number].strides for number in passed), result_strides, written)
+    result_strides = tuple(strides[len(types) :][: len(outputs) - len(written)])
+    return Boundary(graph, tuple(strides[number] for number in passed), result_strides, written)
 
 
 def _built_in(view: View, shape: Shape) -> Value:
@@ -211,13 +219,13 @@ def _built_in(view: View, shape: Shape) -> Value:
     return ops.broadcast(ops.Const(array)(), shape)
 
 
-def _resized(node: Node, operands: list[Value], next_shape: Callable[[], Shape], bounds: set[int]) -> Value:
+def _resized(node: Node, operands: list[Value], next_shape: Callable[[], Shape], unknowns: Unknowns) -> Value:
     op = node.op
     if isinstance(op, ops.Broadcast | ops.Reshape):
         return type(op)(next_shape())(*operands)
     if isinstance(op, ops.Iota):
         return ops.Iota(op.type.with_shape(next_shape()))()
-    if isinstance(op, ops.Contract) and not bounds.isdisjoint(operands[0].shape + operands[1].shape):
+    if isinstance(op, ops.Contract) and unknowns.affects(operands[0].shape + operands[1].shape):
         return _plain_sum(op, *operands)
     return op(*operands)
 
