@@ -68,6 +68,17 @@ def averaged(x, y):
     return part.mean(), part.var(), np.std(part, ddof=1), np.mean(rows, axis=0), rows.std(0), (part > 0).mean()
 
 
+def counted(x, y):
+    part, rows = x[y > 0], x[y[:, 0] > 0]
+    return part.size, rows.shape, rows.size / x.size, np.count_nonzero(part > 0), np.vdot(part, part.ravel())
+
+
+def with_a_single_boolean(x, y):
+    element = x[0, 0, ...]
+    element[y[0, 1] > 0] += 1
+    return x[y[0, 1] > 0].sum(0), x[True]
+
+
 def extremes(x, y):
     part, rows = x[y > 0], x[y[:, 0] > 0]
     return part.max(), np.min(part), part.argmax(), rows.min(0), rows.argmin(0), (part - part.mean()).max()
@@ -81,6 +92,8 @@ FOR_ANY_MASK = [
     unchosen_indices_are_wild,
     summed,
     averaged,
+    counted,
+    with_a_single_boolean,
 ]
 
 
@@ -156,3 +169,28 @@ def test_stored_values_must_be_as_many_as_the_chosen():
     check(store, np.array([[-1.0, 1], [2, 3]]), normal(3), compiled=compiled)
     with pytest.raises(ValueError, match="cannot assign 3 input values to the 4"):
         compiled(np.ones((2, 2)), normal(3))
+
+
+def with_shared_memory(x):
+    rows = x[x[:, 0] > 0]
+    column = rows.T[1]
+    column += 1
+    rows[0] *= 2
+    column *= column
+    return rows, column
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x[x > 0], x[:, x[0] > 0], x[x > 9], np.nonzero(x > 0), np.argwhere(x < 0)),
+        lambda x: (x[x > 0][::-1] + np.ones(x[x > 0].shape), x[x > 0][:, None] * x[x < 0], list(x[x > 1])),
+        lambda x: x[np.ix_(x[:, 0] > 0, x[0] > 0)],
+        with_shared_memory,
+    ],
+)
+def test_a_length_that_is_needed_is_guarded(function):
+    compiled, x = strict(function), arguments(0)[1]
+    with interpreting():
+        for argument in (x, x[::-1] * 1.01, x + 0.4, x):
+            check(function, argument.copy(), compiled=compiled)

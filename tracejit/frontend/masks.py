@@ -39,6 +39,10 @@ class Selection:
         """The full array, with `number` for what is not chosen."""
         return Tracer.holding(ops.where(self.chosen, self.full.read(), number))
 
+    def traced_shape(self) -> tuple[Any, ...]:
+        length, shape = Tracer.holding(count(self.mask), (), int), self.full.shape
+        return (*shape[: self.axis], length, *shape[self.axis + 1 :])
+
     def settle(self, tracer: Tracer) -> None:
         """Give `tracer`, and all that share its memory, their true length."""
         if self.owner is not None:

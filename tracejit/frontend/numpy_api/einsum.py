@@ -141,8 +141,7 @@ def einsum(*operands: Any, dtype: Any = None, casting: Any = "safe", optimize: A
     reduced = [_diagonals(a, labels) for a, labels in zip(arrays, all_labels)]
     if len(reduced) == 1 and len(result) == len(reduced[0][1]):
         ((a, labels),) = reduced
-        if dtype is None:
-            return transpose(a, [labels.index(label) for label in result])[()]
+        return transpose(a, [labels.index(label) for label in result])[()]
     extents: dict[int, int] = {}
     for a, labels in reduced:
         for label, extent in zip(labels, a.shape):
@@ -152,7 +151,7 @@ def einsum(*operands: Any, dtype: Any = None, casting: Any = "safe", optimize: A
                 listed = " ".join(str(x.shape) for x in arrays)
                 raise ValueError(f"operands could not be broadcast together with shapes {listed}")
     samples = [np.empty(0, a.dtype) for a in arrays]
-    dtype = supported(np.einsum(",".join("i" * len(samples)), *samples, dtype=dtype, casting=casting).dtype)
+    dtype = supported(np.einsum(",".join("i" * len(samples)) + "->", *samples, dtype=dtype, casting=casting).dtype)
     terms = []
     for a, labels in reduced:
         kept = tuple(label for label, extent in zip(labels, a.shape) if extent == extents[label])

@@ -75,7 +75,7 @@ def _parsed(item: Any) -> Any:
     if array.dtype.kind not in "iub":
         raise IndexError("arrays used as indices must be of integer (or boolean) type")
     if array.dtype == BOOL and array.ndim == 0:
-        refuse("a single boolean as an index cannot be compiled. Use np.where.")
+        refuse("a single boolean among other indices cannot be compiled. Use np.where.")
     return array
 
 

@@ -80,7 +80,7 @@ def _wraps(*functions: Any) -> Callable[[Callable[..., Any]], None]:
     return register
 
 
-_wraps(np.dot)(lambda dot, a, b: _product(dot, a, b))
+_wraps(np.dot)(_product)
 
 
 @_wraps(np.clip, np.where)

@@ -91,5 +91,5 @@ def dot(a: Any, b: Any) -> Any:
 
 
 implements(np.inner)(lambda a, b: dot(a, np.swapaxes(as_array(b), -1, -2) if np.ndim(a) and np.ndim(b) > 1 else b))
-implements(np.vdot)(lambda a, b: dot(flatten(a).conj(), flatten(b)))
+implements(np.vdot)(lambda a, b: np.dot(flatten(a).conj(), flatten(b)))
 implements(np.outer)(lambda a, b: flatten(a)[:, None] * flatten(b))

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from tracejit.errors import TraceError
+from tracejit.errors import TraceError, is_user_file
 from tracejit.frontend import choices, integers
 from tracejit.frontend.dispatch import are_scalars, attempt, call_library, dispatch
+from tracejit.frontend.masks import is_selected
 from tracejit.frontend.numbers import Number, compute
 from tracejit.frontend.numpy_api import (
     choosing,
@@ -222,7 +224,25 @@ def _iterate(self: Any) -> Iterator[Any]:
     return (self[position] for position in range(self.shape[0]))
 
 
+def _is_asked_by_user() -> bool:
+    """The user's code can do with a traced length of a selection. Ours relies on shapes being numbers."""
+    return is_user_file(sys._getframe(2).f_code.co_filename)
+
+
+def _size(self: Tracer) -> Any:
+    if self.selection is not None and _is_asked_by_user():
+        return run_operation("size", lambda: reduce(operator.mul, self.selection.traced_shape()))
+    return math.prod(self.shape)
+
+
+def length(x: Any, /) -> Any:
+    """`len(x)`, which unlike `__len__` may give a traced integer."""
+    return run_operation("len", x.selection.traced_shape)[0] if is_selected(x) else len(x)
+
+
 def _other_attribute(self: Tracer, name: str) -> Any:
+    if name == "shape" and _is_asked_by_user():
+        return run_operation("shape", self.selection.traced_shape)
     if name in ("storage", "views", "shape", "element_strides", "writable"):
         run_operation("mask", self.selection.settle, self)
         return getattr(self, name)
@@ -318,6 +338,8 @@ _install(
     mT=property(np.matrix_transpose),
     real=property(operation("real", complex_numbers.real)),
     imag=property(operation("imag", complex_numbers.imag)),
+    size=property(_size),
+    flags=property(shapes.Flags),
     flat=property(choosing.Flat),
     strides=property(lambda self: tuple(stride * self.dtype.itemsize for stride in self.element_strides)),
     compress=lambda self, condition, *args, **options: dispatch(np.compress, condition, self, *args, **options),

@@ -182,7 +182,7 @@ implements(np.argmin)(_position_of("minimum"))
 
 @implements(np.count_nonzero)
 def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return reduce(np.add, as_array(a, bool), axis, None, keepdims)
+    return np.sum(np.astype(as_array(a), bool), axis, keepdims=keepdims)
 
 
 def euclidean_norm(x: Tracer, axis: Any, keepdims: bool) -> Any:

@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tracejit.frontend import strides
 from tracejit.frontend.dispatch import implements
+from tracejit.frontend.masks import is_selected
 from tracejit.frontend.operands import as_array, specimen
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
@@ -41,15 +42,26 @@ def reshape(a: Any, shape: Any, order: str = "C") -> Any:
     return a.viewed(a.part.with_unit_axes(shape) or ops.Reshape(shape), shape, new_strides)
 
 
+def _in_order(a: Tracer, order: str) -> Any:
+    """Transposed, so that C's order reads it in `order`."""
+    if order == "K" and all(stride or extent == 1 for extent, stride in zip(a.shape, a.element_strides)):
+        return transpose(a, sorted(range(a.ndim), key=lambda axis: -abs(a.element_strides[axis])))
+    return transpose(a) if _is_fortran(a, order) else a
+
+
 def flatten(a: Any, order: str = "C") -> Any:
     a = as_array(a)
-    return Tracer.holding(ops.reshape((transpose(a) if _is_fortran(a, order) else a).read(), (a.size,)))
+    if is_selected(a) and a.ndim == 1:
+        return np.copy(a)
+    return Tracer.holding(ops.reshape(_in_order(a, order).read(), (a.size,)))
 
 
 @implements(np.ravel)
 def ravel(a: Any, order: str = "C") -> Any:
     a = as_array(a)
-    a = transpose(a) if _is_fortran(a, order) else a
+    if is_selected(a) and a.ndim == 1 and a.selection.owner is None:
+        return a[:]
+    a = _in_order(a, order)
     return reshape(a, a.size) if strides.is_contiguous(a.shape, a.element_strides) else flatten(a)
 
 
@@ -117,6 +129,29 @@ def flip(m: Any, axis: Any = None) -> Any:
 
 implements(np.flipud)(lambda m: flip(m, 0))
 implements(np.fliplr)(lambda m: flip(m, 1))
+
+
+class Flags:
+    """`a.flags`, as far as they follow from the strides."""
+
+    def __init__(self, a: Tracer) -> None:
+        self._a = a
+
+    def __getattr__(self, name: str) -> bool:
+        if name not in ("contiguous", "c_contiguous", "f_contiguous", "fortran", "c", "f"):
+            refuse(f"the flag `{name}` of an array cannot be compiled.")
+        step = -1 if name.startswith("f") else 1
+        return strides.is_contiguous(self._a.shape[::step], self._a.element_strides[::step])
+
+    def __getitem__(self, name: str) -> bool:
+        return getattr(self, name.lower())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "_a":
+            refuse("setting a flag of an array cannot be compiled. Do that outside the function.")
+        super().__setattr__(name, value)
+
+    __setitem__ = __setattr__
 
 
 def along(a: Any, axis: int, key: Any) -> Any:

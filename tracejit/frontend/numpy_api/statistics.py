@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tracejit.frontend import strides
 from tracejit.frontend.dispatch import implements
+from tracejit.frontend.masks import is_selected, shared
 from tracejit.frontend.numpy_api import creation, reductions
 from tracejit.frontend.numpy_api.complex_numbers import conjugated
 from tracejit.frontend.numpy_api.shapes import along, flatten, reshape
@@ -151,7 +152,10 @@ def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
         mean = np.mean(a, axis, keepdims=keepdims)
         return (mean, creation.full(mean.shape, a.size / max(mean.size, 1), mean.dtype)[()]) if returned else mean
     weights = as_array(weights)
-    if weights.shape != a.shape:
+    are_selected_alike = (
+        is_selected(a) and is_selected(weights) and a.ndim == weights.ndim == 1 and shared([a, weights])
+    )
+    if not are_selected_alike and weights.shape != a.shape:
         if axis is None:
             raise TypeError("Axis must be specified when shapes of a and weights differ.")
         axes = normalize_axis_tuple(axis, a.ndim)

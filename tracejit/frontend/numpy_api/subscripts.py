@@ -11,7 +11,7 @@ from tracejit.frontend.masks import is_selected, selected
 from tracejit.frontend.numpy_api import indexing, shortcuts
 from tracejit.frontend.numpy_api.indexing import is_basic, is_mask
 from tracejit.frontend.numpy_api.shapes import reshape
-from tracejit.frontend.operands import assignable, specimen
+from tracejit.frontend.operands import assignable, python_type, specimen
 from tracejit.frontend.trace import current_trace
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
@@ -26,6 +26,7 @@ def getitem(a: Tracer, key: Any) -> Any:
             return found
     elif (found := shortcuts.getitem(a, key)) is not None:
         return found
+    a, key = _with_vector_mask(a, key)
     items = _items(a, key)
     if masked := _masked(a, items):
         return selected(Tracer.holding(ops.reshape(masked.view.read(), masked.shape)), masked.mask, masked.axis, True)
@@ -44,6 +45,9 @@ def setitem(a: Tracer, key: Any, new: Any) -> None:
             return
     elif shortcuts.setitem(a, key, new):
         return
+    a, key = _with_vector_mask(a, key)
+    if is_mask(key) and key.ndim == a.ndim and type(new) is Tracer and new.ndim > 1:
+        raise TypeError(f"boolean index assignment requires a 0 or 1-dimensional input, not {new.ndim} dimensions")
     items = _items(a, key)
     if masked := _masked(a, items, even_if_known=not is_selected(new) and not np.ndim(specimen(new))):
         view, mask, axis, shape = masked
@@ -63,6 +67,13 @@ def combine_at(ufunc: np.ufunc, a: Any, key: Any, operand: Any) -> None:
         _scatter_selected(a, *lookups, operand, combine)
     else:
         indexing.combine_at(combine, a, items, operand)
+
+
+def _with_vector_mask(a: Any, key: Any) -> tuple[Any, Any]:
+    """A single boolean selects from a new axis of one element."""
+    if python_type(key) in (bool, np.bool_) or (is_mask(key) and key.ndim == 0):
+        return a[None], reshape(key, 1)
+    return a, key
 
 
 def _items(a: Tracer, key: Any) -> list[Any]:
