@@ -147,6 +147,15 @@ def _same_element(first: Access, second: Access) -> bool:
     return first is second or (unmasked and _position(first) == _position(second))
 
 
+def _interleaved(first: Access, second: Access) -> bool:
+    """Whether they keep to different columns, as the two parts of a complex array do."""
+    assert isinstance(first, Load) and isinstance(second, Load)
+    if not first.indices or first.mask is not TRUE or second.mask is not TRUE:
+        return False
+    mine, theirs = first.indices[-1], second.indices[-1]
+    return not mine.terms and not theirs.terms and mine.constant != theirs.constant
+
+
 def _match_loops(host: Kernel, guest: Kernel, is_consumer: bool) -> dict[Variable, Index]:
     """The guest's variables in terms of the host's, such that both reach a shared element together."""
     variables = guest.axes + guest.inner
@@ -212,7 +221,7 @@ def _with_statement(host: Kernel, statement: Statement, sweeps: bool) -> Kernel:
         raise _Refused("it overwrites an operand of the product")
     for number, step in enumerate(host.steps):
         for access in accesses(root for s in step.statements for root in (s.target, s.value)):
-            if access.buffer is target.buffer:
+            if access.buffer is target.buffer and not _interleaved(access, target):
                 if not _same_element(access, target):
                     raise _Refused("it overwrites elements that other iterations use")
                 first = max(first, number + any(s.combine and s.target is access for s in step.statements))
