@@ -94,6 +94,11 @@ def test_steps_run_between_kernels(name, device):
     check(CALLS[name], normal(10, 5)[::-2].T, normal(5), device=device, looseness=100)
 
 
+def test_a_step_reads_part_of_a_complex_argument_with_gaps(device):
+    z = (normal(6, 8) + 1j * normal(6, 8, seed=1))[::-2, ::2]
+    check(lambda z: (np.fft.fft(z[1:]), np.sort(z.imag)), z, device=device)
+
+
 def test_explain_lists_steps_and_merges_equal_ones():
     report = strict(lambda a, v: np.sort(v + 1) * np.sort(v + 1) + solve(a, v)).explain(normal(3, 3), normal(3))
     assert [step.operation for step in report.library_steps] == ["sort", "solve"]

@@ -24,6 +24,10 @@ class Leaf(NamedTuple):
     def build(self, items: Sequence[Any]) -> Any:
         return items[self.number]
 
+    def spell(self, constant: Callable[[Any], str]) -> str:
+        """An expression that does what `build` does, given a name for each constant."""
+        return f"item{self.number}"
+
     def collect(self, x: Any, found: list[Any]) -> bool:
         """Add the leaves of `x` to `found`, and say whether it has this pattern."""
         found.append(x)
@@ -48,6 +52,9 @@ class Fixed:
     def build(self, items: Sequence[Any]) -> Any:
         return self.value
 
+    def spell(self, constant: Callable[[Any], str]) -> str:
+        return constant(self.value)
+
     def collect(self, x: Any, found: list[Any]) -> bool:
         return x is self.value or Fixed.of(x) == self
 
@@ -64,6 +71,13 @@ class Nested(NamedTuple):
         if self.keys is not None:
             return dict(zip(self.keys, parts))
         return parts if self.kind is list else tuple.__new__(self.kind, parts)
+
+    def spell(self, constant: Callable[[Any], str]) -> str:
+        parts = [f"{part.spell(constant)}, " for part in self.parts]
+        if self.keys is not None:
+            return f"{{{''.join(f'{key!r}: {part}' for key, part in zip(self.keys, parts))}}}"
+        listed = f"[{''.join(parts)}]"
+        return listed if self.kind is list else f"tuple.__new__({constant(self.kind)}, {listed})"
 
     def collect(self, x: Any, found: list[Any]) -> bool:
         if type(x) is not self.kind or len(x) != len(self.parts) or (self.keys and tuple(x) != self.keys):
@@ -82,9 +96,11 @@ class Instance(NamedTuple):
     items: Nested | None
 
     def build(self, items: Sequence[Any]) -> Any:
-        made = object.__new__(self.kind) if self.items is None else self.items.build(items)
-        vars(made).update(self.attributes.build(items))
-        return made
+        return _made(self.kind, self.attributes.build(items), self.items and self.items.build(items))
+
+    def spell(self, constant: Callable[[Any], str]) -> str:
+        items = self.items and self.items.spell(constant)
+        return f"{constant(_made)}({constant(self.kind)}, {self.attributes.spell(constant)}, {items})"
 
     def collect(self, x: Any, found: list[Any]) -> bool:
         return (
@@ -92,6 +108,12 @@ class Instance(NamedTuple):
             and self.attributes.collect(attributes_of(x), found)
             and (self.items is None or self.items.collect(x, found))
         )
+
+
+def _made(kind: type, attributes: dict[str, Any], items: tuple | None) -> Any:
+    made: Any = object.__new__(kind) if items is None else items
+    made.__dict__.update(attributes)
+    return made
 
 
 Pattern = Leaf | Fixed | Nested | Instance

@@ -11,14 +11,15 @@ import contextvars
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tracejit import tree
 from tracejit.frontend import purity, strides
+from tracejit.frontend.calls import Call, Copied, Raised, Step, function_of, laid_out
 from tracejit.frontend.generators import global_generator, set_state, state_of
 from tracejit.frontend.numbers import Number
 from tracejit.frontend.operands import as_array, as_value, python_type, traced_within
@@ -50,99 +51,6 @@ class Assembled:
 def is_compressed(x: Any) -> bool:
     """Whether it is a sparse matrix that keeps its entries in arrays."""
     return tree.is_sparse(x) and x.format in ("csr", "csc", "bsr", "coo", "dia")
-
-
-class Copied(NamedTuple):
-    """An operand that the function is given a writable copy of, with the strides that it would have had."""
-
-    number: int
-    strides: Shape
-    is_written: bool = True
-
-
-def _laid_out(array: np.ndarray, element_strides: Shape) -> np.ndarray:
-    reaches = [(extent - 1) * stride for extent, stride in zip(array.shape, element_strides)]
-    if not array.size:
-        return np.empty(array.shape, array.dtype)
-    memory, first = np.empty(sum(map(abs, reaches)) + 1, array.dtype), -sum(min(reach, 0) for reach in reaches)
-    steps = [stride * array.itemsize for stride in element_strides]
-    copy = np.ndarray(array.shape, array.dtype, memory, first * array.itemsize, steps)
-    copy[...] = array
-    return copy
-
-
-@dataclass(frozen=True)
-class Call:
-    """A function and its arguments, whose leaves are the step's operands."""
-
-    function: Callable[..., Any]
-    arguments: Nested
-    keywords: Nested
-    leaves: tuple[Leaf, ...]
-    copied: tuple[Copied, ...] = ()
-
-    @cached_property
-    def _scalars(self) -> list[tuple[int, type]]:
-        return [(leaf.number, leaf.kind) for leaf in self.leaves if leaf.kind is not np.ndarray]
-
-    @cached_property
-    def _is_flat(self) -> bool:
-        return self.arguments.parts == self.leaves
-
-    @cached_property
-    def written(self) -> list[int]:
-        return [copy.number for copy in self.copied if copy.is_written]
-
-    def run(self, operands: list[Any]) -> Any:
-        """Replaces `operands` by what the function was given."""
-        for number, kind in self._scalars:
-            operands[number] = kind(operands[number][()])
-        for number, element_strides, _ in self.copied:
-            operands[number] = _laid_out(operands[number], element_strides)
-        arguments = operands if self._is_flat else self.arguments.build(operands)
-        if self.keywords.parts:
-            return self.function(*arguments, **self.keywords.build(operands))
-        return self.function(*arguments)
-
-
-class Raised(NamedTuple):
-    kind: type
-    message: str
-
-
-@dataclass(frozen=True)
-class Step:
-    """Its results are the outcome's leaves, the written operands, and if `checked` whether the outcome was this one.
-
-    If it `draws`, its first operand is a token, and the next token comes last. See `draws`.
-    """
-
-    call: Call
-    outcome: Pattern | Raised
-    types: tuple[ArrayType, ...]  # of the leaves and the written operands
-    checked: bool
-    draws: bool
-
-    def __call__(self, *arrays: np.ndarray) -> list[Any]:
-        operands, found, outcome = list(arrays), [], self.outcome  # type: ignore[var-annotated]
-        try:
-            result = self.call.run(operands)
-        except Exception as error:
-            if not self.checked:
-                raise
-            same, complete = outcome == Raised(type(error), str(error)), False
-        else:
-            same = complete = not isinstance(outcome, Raised) and outcome.collect(result, found)
-            assert same or self.checked, self.call.function
-        if not complete:
-            found = [np.zeros(*type) for type in self.types]
-        elif self.call.copied:
-            found += [operands[number] for number in self.call.written]
-        if self.checked:
-            found.append(same)
-        if self.draws:
-            found.append(int(arrays[0]) + 1)
-        return found
 
 
 class _Arguments:
@@ -214,7 +122,7 @@ def _run_with(call: Call, layouts: Sequence[Copied], arrays: Sequence[np.ndarray
     """(result or exception, operands). Only the operands in `writable` are."""
     operands = list(arrays)
     for number, element_strides, _ in layouts:
-        operands[number] = _laid_out(arrays[number], element_strides)
+        operands[number] = laid_out(arrays[number], element_strides)
         operands[number].flags.writeable = number in writable
     try:
         return contextvars.Context().run(np.errstate(all="ignore")(call.run), operands), operands
@@ -330,11 +238,11 @@ def call_step(
         checked = checked or trial.error is not None or (draws and not is_single)
     reads_layout = "order" in kwargs or name == "view"
     copied = [copy._replace(is_written=copy.number in trial.written) for copy in layouts]
-    call = replace(call, copied=tuple(copy for copy in copied if copy.is_written or reads_layout))
+    call = call._replace(copied=tuple(copy for copy in copied if copy.is_written or reads_layout))
     types = (*[leaf.type for leaf in trial.leaves], *[call.leaves[number].type for number in call.written])
     step = Step(call, trial.outcome, types, checked, draws)
     types += (ArrayType((), BOOL),) * checked + (TOKEN,) * draws
-    values = Library(name, step, types, _tangent if _rule_for(function) else None).results(*taken.values)
+    values = Library(name, function_of(step), types, _tangent if _rule_for(function) else None).results(*taken.values)
     for value, contents in zip(values, trial.contents):
         trace.remember(value, contents, keep=False)
     if checked:
@@ -376,7 +284,7 @@ def _rule_for(function: Callable[..., Any]) -> Callable[..., Any] | None:
 
 def _tangent(node: Node, tangents: Tangents) -> Tangents:
     op: Any = node.op
-    step: Step = op.function
+    step: Step = op.function.step
     call, rule = step.call, _rule_for(step.call.function)
     operands = [Tracer.holding(value, None, leaf.kind) for value, leaf in zip(node.inputs, call.leaves)]
     by_operand = {id(operand): tangent for operand, tangent in zip(operands, tangents)}

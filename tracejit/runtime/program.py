@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -39,53 +40,81 @@ def _table(stretch: Stretch, places: _Places, scratch_bytes: int, scratch_offset
 
 
 def _window(array: np.ndarray, view: View) -> np.ndarray:
-    """`view` of an array that need not be contiguous, and starts at its buffer's first element."""
-    low, high = view.buffer.reach
+    """`view` of an array that need not be contiguous. A complex array is seen as real, so the dtypes may differ."""
+    dtype, reaches = view.buffer.type.dtype, [(n - 1) * stride for n, stride in zip(array.shape, array.strides)]
     lowest = array[(*[slice(None, None, -1 if stride < 0 else 1) for stride in array.strides], ...)]
-    memory = as_strided(lowest.view(f"V{array.itemsize}"), (high - low + 1,), (array.itemsize,))
-    strides = [stride * array.itemsize for stride in view.strides]
-    return np.ndarray(view.shape, array.dtype, memory, (view.offset - low) * array.itemsize, strides)
+    count = sum(map(abs, reaches)) // array.itemsize + 1
+    memory = as_strided(lowest.view(f"V{array.itemsize}"), (count,), (array.itemsize,))
+    offset = view.offset * dtype.itemsize - sum(min(reach, 0) for reach in reaches)
+    return np.ndarray(view.shape, dtype, memory, offset, [stride * dtype.itemsize for stride in view.strides])
 
 
-def _viewer(view: View, places: _Places, constants: dict[Buffer, np.ndarray]) -> Callable[[_Arrays], np.ndarray]:
-    """Makes a new ndarray for `view` from a call's arrays."""
-    buffer, shape, dtype = view.buffer, view.shape, view.buffer.type.dtype
-    if 0 in shape:
-        return lambda _: np.empty(shape, dtype)
-    position, start, itemsize = places[buffer]
-    offset, strides = view.offset * itemsize, tuple(stride * itemsize for stride in view.strides)
-    if position == _ABSOLUTE:
-        array = constants[buffer]
-        fixed = np.ndarray(shape, dtype, array, offset, strides) if array.flags.forc else _window(array, view)
-        return lambda _: fixed[...]
-    if position and (0, buffer.type.shape, buffer.strides) == view[1:]:
-        return lambda arrays: arrays[position][...]
+class _Views:
+    """The ndarrays that steps read and write. A loop uses few distinct ones, so each is made once in a call."""
 
-    def look(arrays: _Arrays) -> np.ndarray:
-        array = arrays[position]
-        if position and not array.flags.forc:
-            return _window(array, view)
-        return np.ndarray(shape, dtype, array, start + offset, strides)
+    def __init__(self, places: _Places, constants: dict[Buffer, np.ndarray]) -> None:
+        self._places, self._constants = places, constants
+        self._numbers: dict[tuple, int] = {}
+        self._makers: list[Callable[[_Arrays], np.ndarray]] = []
+        self._read_only: list[int] = []
 
-    return look
+    def number(self, view: View, is_read: bool) -> int:
+        """Its place in what `make` returns."""
+        position, start, itemsize = self._places[view.buffer] if all(view.shape) else (0, 0, 0)
+        key = position, start + view.offset * itemsize, view.shape, view.strides, view.buffer.type.dtype, is_read
+        if key not in self._numbers:
+            self._numbers[key] = len(self._makers)
+            self._read_only += [len(self._makers)] * is_read
+            self._makers.append(self._maker(view))
+        return self._numbers[key]
+
+    def _maker(self, view: View) -> Callable[[_Arrays], np.ndarray]:
+        buffer, shape, dtype = view.buffer, view.shape, view.buffer.type.dtype
+        if 0 in shape:
+            return lambda _: np.empty(shape, dtype)
+        position, start, itemsize = self._places[buffer]
+        offset, strides = view.offset * itemsize, tuple(stride * itemsize for stride in view.strides)
+        if position == _ABSOLUTE:
+            array = self._constants[buffer]
+            fixed = np.ndarray(shape, dtype, array, offset, strides) if array.flags.forc else _window(array, view)
+            return lambda _: fixed
+
+        def make(arrays: _Arrays) -> np.ndarray:
+            array = arrays[position]
+            if position and not array.flags.forc:
+                return _window(array, view)
+            return np.ndarray(shape, dtype, array, start + offset, strides)
+
+        return make
+
+    def make(self, arrays: _Arrays) -> list[np.ndarray]:
+        views = [make(arrays) for make in self._makers]
+        for number in self._read_only:
+            views[number].setflags(False)
+        return views
 
 
-def _library_step(call: LibraryCall, places: _Places, constants: dict[Buffer, np.ndarray], pool: ThreadPool) -> Piece:
-    operands, results = ([_viewer(view, places, constants) for view in side] for side in (call.operands, call.results))
-    evaluate = call.op.evaluate
+@cache
+def _step_maker(operands: int, results: int, needs_cores: bool) -> Callable[..., Piece]:
+    """make(evaluate, rest, *numbers) gives step(views). Written out, it costs a third of what loops would."""
+    names = [f"number{place}" for place in range(operands + results)]
+    given = ", ".join(f"views[{name}]" for name in names[:operands])
+    stored = ", ".join(f"views[{name}][...]" for name in names[operands:])
+    source = f"""def make(evaluate, rest, {", ".join(names)}):
+        def step(views):
+            {"rest()" * needs_cores}
+            values = evaluate({given})
+            [{stored}] = values if type(values) is list else [values]
+        return step"""
+    exec(compile(source, "<tracejit step>", "exec"), namespace := {})  # type: ignore[var-annotated]
+    return namespace["make"]
+
+
+def _library_step(call: LibraryCall, views: _Views, pool: ThreadPool) -> Piece:
+    numbers = [views.number(view, True) for view in call.operands] + [views.number(v, False) for v in call.results]
     needs_cores = pool.threads > 1 and any(math.prod(view.shape) >= _THREADED_FROM for view in call.operands)
-
-    def step(*arrays: np.ndarray) -> None:
-        if needs_cores:
-            pool.rest()
-        given = [look(arrays) for look in operands]
-        for array in given:
-            array.setflags(False)
-        values = evaluate(*given)
-        for look, value in zip(results, values if type(values) is list else [values]):
-            look(arrays)[...] = value
-
-    return step
+    make = _step_maker(len(call.operands), len(call.results), needs_cores)
+    return make(call.op.evaluate, needs_cores and pool.rest, *numbers)
 
 
 class _Sequence:
@@ -102,15 +131,15 @@ class _Sequence:
     ) -> None:
         distinct = set(kernels)
         scratch = max((kernel.scratch_bytes for kernel in distinct), default=0)
-        parts = cut(launches, iter(kernels))
+        parts, views = cut(launches, iter(kernels)), _Views(places, constants)
         pieces = [
-            _library_step(part, places, constants, pool)
+            _library_step(part, views, pool)
             if isinstance(part, LibraryCall)
             else pool.runner(_table(part, places, scratch, plan.arena_bytes))
             for part in parts
         ]
         self.arena_bytes = plan.arena_bytes + scratch * pool.threads
-        self.run = pieces[0] if [*map(type, parts)] == [Stretch] else InPieces(parts, pieces)
+        self.run = pieces[0] if [*map(type, parts)] == [Stretch] else InPieces(parts, pieces, views.make)
         self._pointed_to = distinct, [constants[buffer] for buffer in constants_of(launches)] if constants else []
 
 

@@ -46,29 +46,32 @@ def _writes_an_argument(part: Stretch | LibraryCall) -> bool:
 
 
 class InPieces:
-    """Calls each piece in turn with the same arguments. `pieces[n]` does `parts[n]`.
+    """Calls each piece in turn: a stretch with the call's arrays, and a step with `make_views` of those.
 
     Python runs between kernels, so Ctrl-C can arrive there. If an argument has been written by then, the call is
     finished before the interruption is raised, as one without steps would be. A second interruption ends it at once.
     """
 
-    def __init__(self, parts: Sequence[Stretch | LibraryCall], pieces: Sequence[Piece]) -> None:
+    def __init__(
+        self, parts: Sequence[Stretch | LibraryCall], pieces: Sequence[Piece], make_views: Callable[[tuple], Any]
+    ) -> None:
         first = next((number for number, part in enumerate(parts) if _writes_an_argument(part)), len(parts))
-        self._harmless, self._writing = pieces[:first], pieces[first:]
-        self._repeatable = {id(piece) for part, piece in zip(parts, pieces) if isinstance(part, LibraryCall)}
+        marked = [(piece, isinstance(part, LibraryCall)) for part, piece in zip(parts, pieces, strict=True)]
+        self._harmless, self._writing, self._make_views = marked[:first], marked[first:], make_views
 
     @np.errstate(all="ignore")
-    def __call__(self, *arguments: Any) -> None:
-        for piece in self._harmless:
-            piece(*arguments)
-        remaining, current = iter(self._writing), None
+    def __call__(self, *arrays: Any) -> None:
+        arguments = arrays, (self._make_views(arrays),)
+        for piece, is_step in self._harmless:
+            piece(*arguments[is_step])
+        remaining, is_step = iter(self._writing), False
         try:
-            for current in remaining:
-                current(*arguments)
+            for piece, is_step in remaining:
+                piece(*arguments[is_step])
         except BaseException:
             # A stretch is native code, which was not interrupted. A step was, but still has its operands.
-            if current is not None and id(current) in self._repeatable:
-                current(*arguments)
-            for piece in remaining:
-                piece(*arguments)
+            if is_step:
+                piece(*arguments[is_step])
+            for piece, is_step in remaining:
+                piece(*arguments[is_step])
             raise

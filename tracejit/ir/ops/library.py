@@ -40,7 +40,7 @@ class Library(Op):
 
     def evaluate(self, *operands: np.ndarray) -> list[Any]:
         results = self.function(*operands)
-        return list(results) if isinstance(results, list | tuple) else [results]
+        return results if type(results) is list else [*results] if isinstance(results, tuple) else [results]
 
     def jvp(self, node: Node, tangents: Tangents) -> Tangents:
         if self.tangent is not None:

@@ -1,0 +1,113 @@
+"""What a library step does when it runs. It is generated flat, since a loop may hold thousands of small ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit.frontend.patterns import Leaf, Nested, Pattern
+from tracejit.frontend.script import Script
+from tracejit.ir.graph import ArrayType, Shape
+
+
+class Copied(NamedTuple):
+    """An operand that the function is given a writable copy of, with the strides that it would have had."""
+
+    number: int
+    strides: Shape
+    is_written: bool = True
+
+
+def laid_out(array: np.ndarray, element_strides: Shape) -> np.ndarray:
+    reaches = [(extent - 1) * stride for extent, stride in zip(array.shape, element_strides)]
+    if not array.size:
+        return np.empty(array.shape, array.dtype)
+    memory, first = np.empty(sum(map(abs, reaches)) + 1, array.dtype), -sum(min(reach, 0) for reach in reaches)
+    steps = [stride * array.itemsize for stride in element_strides]
+    copy = np.ndarray(array.shape, array.dtype, memory, first * array.itemsize, steps)
+    copy[...] = array
+    return copy
+
+
+class Call(NamedTuple):
+    """A function and its arguments, whose leaves are the step's operands."""
+
+    function: Callable[..., Any]
+    arguments: Nested
+    keywords: Nested
+    leaves: tuple[Leaf, ...]
+    copied: tuple[Copied, ...] = ()
+
+    @property
+    def written(self) -> list[int]:
+        return [copy.number for copy in self.copied if copy.is_written]
+
+    def run(self, operands: list[np.ndarray]) -> Any:
+        """On the operands as they are, without copies."""
+        items = [x if leaf.kind is np.ndarray else leaf.kind(x[()]) for leaf, x in zip(self.leaves, operands)]
+        return self.function(*self.arguments.build(items), **self.keywords.build(items))
+
+
+class Raised(NamedTuple):
+    kind: type
+    message: str
+
+
+@dataclass(frozen=True)
+class Step:
+    """Its results are the outcome's leaves, the written operands, and if `checked` whether the outcome was this one.
+
+    If it `draws`, its first operand is a token, and the next token comes last. See `draws`.
+    """
+
+    call: Call
+    outcome: Pattern | Raised
+    types: tuple[ArrayType, ...]  # of the leaves and the written operands
+    checked: bool
+    draws: bool
+
+    def without_results(self, error: Exception | None) -> list[Any]:
+        """After an error, or results of another form."""
+        if not self.checked:
+            raise error or AssertionError(f"the results of {self.call.function} changed their form")
+        return [*[np.zeros(*type) for type in self.types], self.outcome == Raised(type(error), str(error))]
+
+
+@lru_cache(maxsize=4096)
+def function_of(step: Step) -> Callable[..., list[Any]]:
+    """One for equal steps, so that they merge. It has the step as an attribute."""
+    script, call, outcome = Script(), step.call, step.outcome
+    constant, operands = script.constant, [leaf.spell(script.constant) for leaf in call.leaves]
+    lines = [
+        f"{name} = {name}[()]" if issubclass(leaf.kind, np.generic) else f"{name} = {name}.item()"
+        for name, leaf in zip(operands, call.leaves)
+        if leaf.kind is not np.ndarray
+    ]
+    lines += [f"{operands[n]} = {constant(laid_out)}({operands[n]}, {strides})" for n, strides, _ in call.copied]
+    arguments = [part.spell(constant) for part in call.arguments.parts]
+    arguments += [f"**{call.keywords.spell(constant)}"] * bool(call.keywords.parts)
+    token = f"[int({operands[0]}) + 1]" if step.draws else "[]"
+    lines += [
+        "try:",
+        f"    result = {constant(call.function)}({', '.join(arguments)})",
+        "except Exception as error:",
+        f"    return {constant(step.without_results)}(error) + {token}",
+    ]
+    rest = ", ".join([*[operands[n] for n in call.written], *["True"] * step.checked, *[token[1:-1]] * step.draws])
+    if isinstance(outcome, Leaf) and outcome.kind is not int:
+        tests = [f"type(result) is {constant(outcome.kind)}"]
+        if outcome.kind is np.ndarray:
+            tests += [f"result.shape == {outcome.type.shape}", f"result.dtype == {constant(outcome.type.dtype)}"]
+        lines.append(f"if {' and '.join(tests)}: return [result, {rest}]")
+    elif not isinstance(outcome, Raised):
+        lines.append(f"if {constant(outcome.collect)}(result, found := []): return [*found, {rest}]")
+    lines.append(f"return {constant(step.without_results)}(None) + {token}")
+    source = "\n    ".join([f"def step({', '.join(operands)}):", *lines])
+    exec(compile(source, "<tracejit step>", "exec"), script.namespace)
+    function = script.namespace.pop("step")
+    function.step = step
+    return function
