@@ -17,18 +17,22 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.errors import Source
 from tracejit.frontend.dispatch import call_now
 from tracejit.frontend.generators import global_generator, set_state, state_of
 from tracejit.frontend.numbers import Number
-from tracejit.frontend.operands import as_array, python_type, traced_within
+from tracejit.frontend.operands import as_array, python_type, supported, traced_within
+from tracejit.frontend.patterns import is_plain
 from tracejit.frontend.steps import TOKEN, call_step
 from tracejit.frontend.trace import Trace, active_trace, current_trace, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
+from tracejit.ir.graph import ArrayType
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _MOST_FOLDED_DRAWS, _MOST_FOLDED_BYTES = 32, 32 << 20
 _TAKE_BOUNDS = frozenset("seed integers randint randrange random_integers".split())  # integers that are no sizes
 _REARRANGE = frozenset("shuffle permutation permuted choice".split())
+_ON_STATE = frozenset(("seed", "get_state", "set_state"))
 _ADVICE = "Do that outside the function, and pass in the generator or its numbers."
 
 _open: weakref.WeakValueDictionary[int, Streams] = weakref.WeakValueDictionary()
@@ -58,6 +62,7 @@ class _TracedStreams(Streams):
         self.copies: dict[int, Any] = {}  # deepcopy's, so that generators that share their bits still do
         self.numbers: dict[int, int] = {}  # by the id of the user's generator
         self.folded_draws = self.folded_bytes = self._latest = 0
+        self.lines: set[Source] = set()  # those that have drawn in the script
         self._states: dict[int, Any] = {}
 
     def lend(self, number: int, token: int) -> Any:
@@ -189,14 +194,27 @@ def name_of(generator: CapturedGenerator) -> str:
     return f"{_streams().name}.generators[{number}]"
 
 
-def early_draw(generator: CapturedGenerator, method: Callable[[Any], np.ndarray]) -> Any:
-    """method(generator). If no step has drawn yet the script does it, which spares a GPU the trip to the host."""
-    trace = current_trace()
-    if trace.last_draw is not None or generator._name is None:
-        return as_array(draw(method.__name__, method, generator)).read()
-    array = method(_streams().generators[_number_of(generator)])
-    expression = f"{trace.script.constant(method)}({generator._name})"
-    return trace.draw(expression, TOKEN._replace(shape=array.shape, dtype=array.dtype), (1,), array)
+def _draw_in_script(generator: CapturedGenerator, method: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    """As an input of the program, which saves a step and a copy, and spares a GPU the trip to the host."""
+    trace, streams = current_trace(), _streams()
+    result = method(streams.generators[_number_of(generator)], *args, **kwargs)
+    array, constant = np.asarray(result), trace.script.constant
+    supported(array.dtype)
+    expression = f"{constant(method)}({generator._name}, *{constant(args)}, **{constant(kwargs)})"
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    expression = expression if type(result) is np.ndarray else f"{constant(np.array)}({expression})"
+    value = trace.draw(expression, ArrayType(array.shape, array.dtype), strides, array)
+    streams.lines.add(trace.builder.source)
+    return Tracer.holding(value, strides, type(result))
+
+
+def _settled(x: Any) -> Any:
+    """With pinned numbers as themselves."""
+    return tuple(map(_settled, x)) if type(x) is tuple else x.current if type(x) is Number and x.is_pinned else x
+
+
+def _are_plain(args: Any) -> bool:
+    return all(is_plain(x) or (type(x) is tuple and all(map(is_plain, x))) or type(x) is type for x in args)
 
 
 def _is_fixed(args: Any) -> bool:
@@ -210,6 +228,7 @@ def draw(name: str, method: Callable[..., Any], generator: CapturedGenerator, /,
     for size in traced_within(sizes):
         if type(size) is Number and isinstance(size, int | np.integer):
             size.pin()
+    args, kwargs = _settled(args), {key: _settled(item) for key, item in kwargs.items()}
     affordable = streams.folded_draws < _MOST_FOLDED_DRAWS and streams.folded_bytes < _MOST_FOLDED_BYTES
     is_constant = generator._name is None and generator._number is None and name != "seed"
     if is_constant and affordable and _is_fixed([args, kwargs]):
@@ -219,18 +238,22 @@ def draw(name: str, method: Callable[..., Any], generator: CapturedGenerator, /,
         return result
     if name == "shuffle" and args and python_type(args[0]) is not np.ndarray:
         return _shuffle_list(method, generator, *args, **kwargs)
+    harmless, trace = _harmless_arguments(name, generator._kind, args, kwargs), current_trace()
+    # A line that draws again is in a loop, whose numbers had better not all be in memory at once.
+    is_early = generator._name and trace.last_draw is None and trace.builder.source not in streams.lines
+    if is_early and harmless and name not in _ON_STATE and _are_plain([*args, *kwargs.values()]):
+        return _draw_in_script(generator, method, args, kwargs)
     step = _Draw(_number_of(generator), method)
-    harmless = _harmless_arguments(name, generator._kind, args)
     return call_step(name, step, (_token(), *args), kwargs, draws=True, harmless=harmless, keeps_integers=True)
 
 
-def _harmless_arguments(name: str, kind: type, args: tuple) -> int:
+def _harmless_arguments(name: str, kind: type, args: tuple, kwargs: dict) -> int:
     """As in `purity`, and counting the token. What is picked from a list may be of any type."""
     if kind is random.Random:
         return int(name == "random")
     if name in _REARRANGE and args and python_type(args[0]) is not int:
         return 2 if type(args[0]) is Tracer and args[0].shape else 0
-    return int(name != "bytes")
+    return int(name != "bytes" and "a" not in kwargs)
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend.draws import captured, early_draw
+from tracejit.frontend.draws import captured, draw
 from tracejit.frontend.generators import global_generator
-from tracejit.frontend.operands import python_type
+from tracejit.frontend.operands import as_value, python_type
 from tracejit.ir import ops
 from tracejit.ir.graph import INT64, ArrayType, Shape, Value
 
@@ -27,7 +27,7 @@ def _key(rng: Any) -> Value:
     """None stands for NumPy's global state, which `np.random.seed` sets."""
     if rng is not None and not isinstance(rng, np.random.Generator | np.random.RandomState):
         raise TypeError(f"rng must be a Generator, such as np.random.default_rng(0), not {python_type(rng).__name__}.")
-    return early_draw(captured(global_generator() if rng is None else rng), draw_key)
+    return as_value(draw("key", draw_key, captured(global_generator() if rng is None else rng)), _WORD)
 
 
 def random_words(rng: Any, shape: Shape) -> Value:
