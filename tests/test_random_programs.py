@@ -1,4 +1,7 @@
-"""Seeded random programs and geometries, against NumPy. TRACEJIT_TEST_SEEDS=5000 makes the run longer."""
+"""Seeded random programs and geometries, against NumPy.
+
+TRACEJIT_TEST_SEEDS=5000 makes the run longer. For programs alone, `python -m tests.random_programs` does that better.
+"""
 
 import os
 
@@ -7,16 +10,16 @@ import pytest
 
 import tracejit
 from tests import references
+from tests.random_programs.compare import find_fault, runnable
+from tests.random_programs.generate import generate
+from tests.random_programs.shrink import shrink
+from tests.random_programs.statements import pick
 from tests.support import assert_same, check, interpreting, normal, strict
 from tracejit import nn
 
 SEEDS = range(int(os.environ.get("TRACEJIT_TEST_SEEDS", 40)))
 STRIDED_UNIT_AXES = (222, 265, 385)  # seeds whose input has an axis of one element under a stride
 EXTENTS = [1, 2, 3, 4, 5, 7, 8, 9, 12, 16, 17, 33, 70]
-
-
-def pick(rng, options):
-    return options[rng.integers(len(options))]
 
 
 def strided(rng, shape, dtype):
@@ -27,104 +30,26 @@ def strided(rng, shape, dtype):
     return base.transpose(np.argsort(order))[(*[slice(None, None, step) for step in steps], ...)]
 
 
-class Program:
-    """It makes the same choices whether it runs on arrays or on tracers, since they depend on shapes alone."""
-
-    def __init__(self, seed):
-        self.rng = np.random.default_rng(seed)
-
-    def section(self, x):
-        def one(extent):
-            start, stop = sorted(self.rng.integers(0, extent + 1, 2).tolist())
-            options = [slice(None), slice(None), slice(None, None, -1), slice(start, stop + 1), slice(start, None, 2)]
-            return pick(self.rng, options)
-
-        return (*map(one, x.shape), ...)
-
-    def partner(self, values, x):
-        """Something that broadcasts to x."""
-        fitting = [
-            v for v in values if v.ndim <= x.ndim and all(a in (1, b) for a, b in zip(v.shape[::-1], x.shape[::-1]))
-        ]
-        return pick(self.rng, [*fitting, np.flip(x), x.T if x.T.shape == x.shape else x])
-
-    def step(self, values):
-        rng = self.rng
-        x = pick(rng, values[-3:] + values)
-        y, axis = self.partner(values, x), int(rng.integers(x.ndim))
-        axes = tuple(np.flatnonzero(rng.random(x.ndim) < 0.5).tolist()) or (axis,)
-        index = rng.integers(-x.shape[axis], max(x.shape[axis], 1), 5) if x.size else slice(None)
-        at = (slice(None),) * axis + (index,)
-
-        def update():
-            target = x[self.section(x)]
-            source = self.partner([*values, x[tuple(map(slice, target.shape))]], target)
-            if rng.random() < 0.5:
-                target += source.astype(x.dtype)
-            else:
-                target[...] = source
-            return x
-
-        def scatter():
-            np.add.at(x, at, x[at]) if rng.random() < 0.5 else x.__setitem__(at, x[at] + 1)
-            return x
-
-        def product():
-            other = pick(rng, [v for v in values if v.shape[-1] == x.shape[-1]])
-            return x @ other.reshape(int(np.prod(other.shape[:-1])), x.shape[-1])[:40].T
-
-        def regrouped():
-            divisor = pick(rng, [d for d in range(1, 20) if x.size % d == 0])
-            return x.reshape(pick(rng, [(x.size // divisor, divisor), (divisor, 1, x.size // divisor), (x.size,)]))
-
-        options = [
-            *[lambda: x + y, lambda: x * y, lambda: np.where(x > y, x, y - 1), lambda: np.floor(x / 3) * 2 - x],
-            *[lambda: x.sum(axes, keepdims=True), lambda: x - x.sum(axes, keepdims=True), lambda: x.sum(axis)[None]],
-            lambda: x - x.max(axes, keepdims=True) if x.size else x,
-            lambda: np.take_along_axis(x, x.argmin(axis, keepdims=True), axis) if x.size else x,
-            *[lambda: x[self.section(x)], lambda: x.transpose(rng.permutation(x.ndim).tolist()), regrouped, x.copy],
-            lambda: np.pad(x, rng.integers(0, 3, (x.ndim, 2)).tolist(), constant_values=int(rng.integers(2))),
-            *[lambda: np.concatenate([x, x * 2], axis), lambda: np.roll(x, 2, axis), lambda: x[at]],
-            lambda: x.astype(pick(rng, [np.float32, np.float64, np.int64])),
-            *[update, update, scatter, product],
-        ]
-        result = pick(rng, options)()
-        # Folding keeps the numbers small enough to be exact in float32.
-        return result if rng.random() < 0.6 else result - np.rint(result / 8).astype(result.dtype) * 8
-
-    def run(self, *arguments):
-        values = list(arguments)
-        for _ in range(self.rng.integers(3, 12)):
-            values += [value for value in [self.step(values)] if value.size < 200_000]
-        return values[-1], pick(self.rng, values)
+def check_program(seed, engine):
+    source, expected = generate(seed)
+    if fault := find_fault(expected, engine):
+        source, fault = shrink(source, engine, fault)
+        pytest.fail(f"{fault.kind}: {fault.message}\n\n{runnable(source, engine)}", pytrace=False)
 
 
-def arguments(seed, dtypes):
-    rng = np.random.default_rng([seed, 1])
-    shape = [pick(rng, EXTENTS) for _ in range(rng.integers(1, 4))]
-    shape[rng.integers(len(shape))] *= pick(
-        rng, [1, 1, 1, 1 + 9000 // int(np.prod(shape)), 1 + 90_000 // int(np.prod(shape))]
-    )
-    return [strided(rng, extents, pick(rng, dtypes)) for extents in (shape, shape, shape[-1:])]
+@pytest.mark.parametrize("seed", range(4 * len(SEEDS)))
+def test_programs_on_the_interpreter(seed):
+    check_program(seed, "interpreter")
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_programs(seed, device):
-    dtypes = [np.float32, np.float32, np.float64, np.int32, np.int8]
-    ours, theirs = arguments(seed, dtypes), arguments(seed, dtypes)
-    actual = strict(lambda *args: Program(seed).run(*args), device)(*ours)
-    assert_same((actual, ours), (Program(seed).run(*theirs), theirs))
+def test_programs_on_the_cpu(seed):
+    check_program(seed, "cpu")
 
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
-def test_gradients_of_programs(seed, device):
-    def loss(args):
-        results = Program(seed).run(*[argument.copy() for argument in args])
-        return sum((result.astype(float) ** 2).sum() for result in results)
-
-    actual = strict(tracejit.grad(loss), device)(arguments(seed, [np.float64]))
-    with interpreting():
-        assert_same(actual, tracejit.grad(loss)(arguments(seed, [np.float64])), looseness=1e9)
+def test_programs_on_cuda(seed, cuda):
+    check_program(seed, cuda)
 
 
 @pytest.mark.parametrize("seed", sorted({*SEEDS, *STRIDED_UNIT_AXES}))

@@ -8,8 +8,7 @@ from benchmarks.whole_programs import WholeProgram, outcome
 from tests.support import strict
 from tracejit import tree
 
-WAITING = "split-step lattice-boltzmann lu conjugate-gradients molecular-dynamics asian-option ising mandelbrot pagerank kalman k-means".split()  # noqa: E501
-ON_CUDA = "heat", "cholesky", "floyd-warshall", "biquad"
+ON_CUDA = "heat", "lu", "conjugate-gradients", "ising", "mandelbrot", "kalman"
 
 
 def check_two_calls(name, device):
@@ -23,7 +22,7 @@ def check_two_calls(name, device):
         largest_error(outcome(actual, ours), outcome(expected, theirs), program)
 
 
-@pytest.mark.parametrize("name", [name for name in APPLICATIONS if name not in WAITING])
+@pytest.mark.parametrize("name", APPLICATIONS)
 def test_a_program_agrees_with_numpy(name):
     check_two_calls(name, "cpu")
 

@@ -1,6 +1,7 @@
 """Cuts a failing program down, for as long as it fails in the same way."""
 
 import ast
+import itertools
 
 from tests.random_programs.compare import expectations, find_fault
 from tests.random_programs.rounding import Undetermined
@@ -33,6 +34,11 @@ def _edits(tree):
             places = [(value, n) for n in range(len(value))] if isinstance(value, list) else [(vars(node), field)]
             for holder, key in places:
                 yield from ((holder, key, simpler) for simpler in _simpler(holder[key], node))
+    made = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    parameters = [each.arg for each in program.args.args]
+    for node in ast.walk(program):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in made - {*parameters}:
+            yield from ((vars(node), "id", name) for name in parameters if node not in kept)
 
 
 def _simpler(node, parent):
@@ -59,8 +65,9 @@ def _without_unused_arguments(source):
     tree = ast.parse(source)
     making, program = (node for node in tree.body if isinstance(node, ast.FunctionDef))
     used = {node.id for node in ast.walk(program) if isinstance(node, ast.Name)}
-    program.args.args = [each for each in program.args.args if each.arg in used]
-    making.body[-1].value.elts = [ast.Name(each.arg) for each in program.args.args]
+    is_used = [each.arg in used for each in program.args.args]
+    for items in program.args.args, making.body[-1].value.elts:
+        items[:] = itertools.compress(items, is_used)
     return ast.unparse(tree) + "\n"
 
 
