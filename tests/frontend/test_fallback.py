@@ -110,7 +110,7 @@ def test_a_seeded_generator_is_a_constant():
 
 @pytest.mark.parametrize(
     "x",
-    [np.ma.array([1.0, 2.0], mask=[0, 1]), np.ones(2, np.longdouble), np.ones(2, ">f8"), np.ones(2, object)],
+    [np.ma.array([1.0, 2.0], mask=[0, 1]), np.ones(2, np.longdouble), np.ones(2, object)],
     ids=repr,
 )
 def test_unusual_arrays_fall_back(x):

@@ -8,17 +8,15 @@ cloned, so that it too sees the copy. Each step adds to the script a guard on wh
 from __future__ import annotations
 
 import builtins
-import contextvars
 import enum
 import functools
-import inspect
 import marshal
 import re
 import sys
 import types
 import weakref
-from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Sized
 from copy import deepcopy
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -29,11 +27,10 @@ import numpy as np
 
 from tracejit import tree
 from tracejit.errors import DeviceError, Source, TraceError, is_user_file
-from tracejit.frontend import classes
-from tracejit.frontend.distributions import Distribution
+from tracejit.frontend import callables, classes
 from tracejit.frontend.draws import GENERATORS, CapturedGenerator
 from tracejit.frontend.holders import (
-    UNREAD,
+    DequeHolder,
     DictHolder,
     FixedHolder,
     Globals,
@@ -41,10 +38,7 @@ from tracejit.frontend.holders import (
     ListHolder,
     LogHolder,
     NamespaceHolder,
-    SealedWrapper,
     UserModule,
-    cell_holder,
-    read_slot,
 )
 from tracejit.frontend.libraries import (
     IMPURE_BUILTINS,
@@ -53,16 +47,16 @@ from tracejit.frontend.libraries import (
     is_library,
     is_tripwire,
     library_object,
-    stand_in,
     untraceable,
 )
 from tracejit.frontend.numbers import Number, is_number_type
 from tracejit.frontend.operands import from_array
-from tracejit.frontend.output import Output, with_templates
+from tracejit.frontend.output import Output
 from tracejit.frontend.sparse import CapturedMatrix, Origin
+from tracejit.frontend.swapped import Swapped
 from tracejit.frontend.trace import Trace, refuse
 from tracejit.frontend.tracer import Tracer
-from tracejit.frontend.wrapper import Immutable, Wrapper
+from tracejit.frontend.wrapper import Immutable
 from tracejit.ir.graph import DTYPES, ArrayType
 
 PLAIN = (type(None), bool, int, str, bytes, types.EllipsisType, np.bool_, range)
@@ -73,7 +67,6 @@ _BY_IDENTITY = (
 )
 _LONG_LIST = 64  # of numbers, beyond which it is compared as a whole instead of traced one by one
 _ASSERTION_HELPERS = "_pytest.assertion.rewrite"  # which a failing `assert` in a test module calls for its message
-_CACHED_FUNCTION = type(functools.cache(id))
 
 
 # A view of any GPU array, with an ndarray's shape, dtype, strides, flags and base; None for anything else.
@@ -97,7 +90,7 @@ class History:
             self.integers[label] = None
         return self.integers[label] is None
 
-    def is_log(self, items: list[Any], label: str) -> bool:
+    def is_log(self, items: Sized, label: str) -> bool:
         return self.has_changed(len(items), f"length of {label}") and label not in self.read_lists
 
 
@@ -106,9 +99,10 @@ class World:
 
     def __init__(self, trace: Trace, history: History, device_view: DeviceView, rehearsal: bool = False) -> None:
         self._device_view, self.has_device_arrays = device_view, False
-        self.trace, self.script, self._history, self._rehearsal = trace, trace.script, history, rehearsal
+        self.trace, self.script, self._history, self.is_rehearsal = trace, trace.script, history, rehearsal
         self.holders: list[Holder] = []
         self.arrays: dict[str, Tracer] = {}  # by name in the script
+        self.copied: list[str] = []  # the arrays that the program is given a copy of
         self.frozen: list[weakref.ref] = []
         self.output = Output(self.script)
         self.origins: dict[int, str] = {}  # the script's name for the original of each copy, by the copy's id
@@ -168,7 +162,11 @@ class World:
             _, first, copy = self._copies[id(real)]
             script.require(f"{name} is {first}")
             return copy
-        if is_number_type(kind) and not self._rehearsal and (kind is not int or self._history.has_changed(real, label)):
+        if (
+            is_number_type(kind)
+            and not self.is_rehearsal
+            and (kind is not int or self._history.has_changed(real, label))
+        ):
             self.require_type(name, real)
             return Number(real, name, self.trace)
         if kind in PLAIN or kind is float or isinstance(real, np.dtype):
@@ -176,10 +174,16 @@ class World:
             return real
         if kind in (np.ndarray, np.memmap):
             return self._array(real, name)
-        if kind is list and self._history.is_log(real, label):
+        if (kind is list or kind is deque) and self._history.is_log(real, label):
             self.require_type(name, real)
-            self.holders.append(LogHolder(name, label))
+            self.holders.append(LogHolder(name, label, real, self.lift))
             return self.remember(real, name, self.holders[-1].copy, mutable=True)
+        if kind is deque:
+            self.script.require(f"type({name}) is {script.constant(deque)} and {name}.maxlen == {real.maxlen}")
+            copy = self.remember(real, name, deque(maxlen=real.maxlen), mutable=True)
+            copy.extend(self._items(list(real), name, label))
+            self.holders.append(DequeHolder(name, copy, list(copy)))
+            return copy
         if kind in (tuple, list, dict, Counter, OrderedDict, defaultdict):
             self.require_type(name, real)
             return self.container(real, kind, name, label)
@@ -190,7 +194,7 @@ class World:
             return self.remember(real, name, self._module(real, name))
         if isinstance(real, type):
             return classes.lift_class(self, real, name)
-        for kinds, method in _CALLABLES:
+        for kinds, method in callables.LIFTERS:
             if isinstance(real, kinds):
                 return method(self, real, name, label)
         if (view := self._device_view(real)) is not None:
@@ -199,7 +203,7 @@ class World:
 
     def _array(self, real: np.ndarray, name: str) -> Any:
         script = self.script
-        if self._rehearsal:
+        if self.is_rehearsal:
             copy = real.copy(order="K")
             copy.flags.writeable = real.flags.writeable
             return self.remember(real, name, copy)
@@ -214,7 +218,7 @@ class World:
 
     def _device_array(self, real: Any, view: Any, name: str) -> Any:
         self.has_device_arrays = True
-        if self._rehearsal:
+        if self.is_rehearsal:
             return self.remember(real, name, np.array(view))
         view_name = self.script.assign(f"{self.script.constant(self._device_view)}({name})")
         return self.remember(real, name, self._input(view, view_name), mutable=True)
@@ -222,9 +226,14 @@ class World:
     def _input(self, real: Any, name: str) -> Any:
         dtype = self.script.constant(real.dtype)
         self.script.require(
-            f"{name}.shape == {real.shape} and {name}.dtype == {dtype} and {name}.strides == {real.strides}",
+            f"{name}.shape == {real.shape} and ({name}.dtype is {dtype} or {name}.dtype == {dtype})"
+            + f" and {name}.strides == {real.strides}" * bool(real.shape),
             "the shape, dtype or layout of {} changes",
         )
+        if isinstance(real, np.ndarray) and not real.dtype.isnative and (native := real.dtype.newbyteorder()) in DTYPES:
+            self.copied.append(name)
+            converted = self.script.assign(f"{name}.astype({self.script.constant(native)})")
+            return Swapped(real.dtype, self._input(real.astype(native), converted))
         if real.dtype not in DTYPES or any(stride % real.itemsize for stride in real.strides):
             problem = f"the dtype {real.dtype}" if real.dtype not in DTYPES else "a field of a packed record"
             message = f"{problem} cannot be compiled. Convert the array to a native integer, float32 or float64 one."
@@ -282,41 +291,41 @@ class World:
         self.holders.append(holder)
         return holder
 
-    def _globals(self, real: dict[str, Any]) -> Globals:
+    def globals(self, real: dict[str, Any]) -> Globals:
         if (copy := self.copy_of(real)) is None:
             described = ("__name__", "__file__", "__package__", "__spec__")
             copy = Globals({key: real[key] for key in described if key in real}, __builtins__=self._builtins)
             name = self.script.constant(real)
             copy.holder = self.namespace(real, name, copy, real.get("__name__", ""))
-            copy.replaces_types, copy.types = not self._rehearsal, {}
+            copy.replaces_types, copy.types = not self.is_rehearsal, {}
             self.remember(real, name, copy)
         return copy
 
     def _module(self, real: types.ModuleType, name: str) -> Any:
-        if self._rehearsal and real.__name__ == _ASSERTION_HELPERS:
+        if self.is_rehearsal and real.__name__ == _ASSERTION_HELPERS:
             return real
         if not is_library(real.__name__):
-            return UserModule(real.__name__, self._globals(vars(real)))
+            return UserModule(real.__name__, self.globals(vars(real)))
 
         def lift(member: Any, key: str) -> Any:
             fixed = isinstance(member, types.ModuleType)
             return self.lift(member, self.script.constant(member) if fixed else f"{name}.{key}", key)
 
-        copy = LibraryModule(real, lift, self._rehearsal)
+        copy = LibraryModule(real, lift, self.is_rehearsal)
         vars(copy).update(self.output.members_of(real))
         return copy
 
     def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-        module = _outside_trace(__import__, name, globals, None, fromlist, level)
+        module = callables.outside_trace(__import__, name, globals, None, fromlist, level)
         called_by_user = is_user_file(sys._getframe(1).f_code.co_filename) and not isinstance(fromlist, list)
         return self.lift(module, self.script.constant(module), name) if called_by_user else module
 
-    def _counterpart(self, copy: Any) -> tuple[Any, str]:
+    def counterpart(self, copy: Any) -> tuple[Any, str]:
         """The real object that `copy` stands for, and the script's expression for it."""
         if id(copy) in self._originals:
             return self._originals[id(copy)], self.origins[id(copy)]
         if type(copy) is tuple:
-            parts = [self._counterpart(item) for item in copy]
+            parts = [self.counterpart(item) for item in copy]
             return tuple(real for real, _ in parts), f"({''.join(f'{part}, ' for _, part in parts)})"
         real = copy.pin() if type(copy) is Number else copy
         is_type = isinstance(real, np.dtype) or (isinstance(real, type) and is_library(real.__module__))
@@ -328,102 +337,9 @@ class World:
         """State is often filed under the id of an array, so it has to be the real one's."""
         if id(copy) not in self._originals:
             refuse("the `id` of something made in the function cannot be compiled. Use a name or a position instead.")
-        real, name = self._counterpart(copy)
+        real, name = self.counterpart(copy)
         self.script.require(f"id({name}) == {id(real)}")
         return id(real)
-
-    def _function(self, real: types.FunctionType, name: str, label: str) -> Any:
-        module = real.__globals__.get("__name__", "")
-        library = is_library(module)
-        # A library's closure may be a decorator's wrapper around the user's function, so it is followed.
-        if library and (real.__closure__ is None or module.startswith("tracejit") or not _wraps_user_code(real)):
-            return self._library_function(real, name, label)
-        script = self.script
-        script.require(
-            f"{name}.__code__ is {script.constant(real.__code__)} "
-            f"and {name}.__globals__ is {script.constant(real.__globals__)}"
-        )
-        originals = real.__closure__ or ()
-        fresh = [self.copy_of(cell) is None for cell in originals]
-        names = script.unpack(f"{name}.__closure__", len(originals)) if originals else []
-        cells = [
-            self.remember(cell, part, types.CellType(), mutable=True) if is_fresh else self.lift(cell, part, "")
-            for cell, part, is_fresh in zip(originals, names, fresh)
-        ]
-        variables: Any = real.__globals__ if library else self._globals(real.__globals__)
-        clone = self.remember(
-            real, name, types.FunctionType(with_templates(real.__code__), variables, real.__name__, None, tuple(cells))
-        )
-        clone.__qualname__, clone.__doc__ = real.__qualname__, real.__doc__
-        for cell, copy, part, key, is_fresh in zip(originals, cells, names, real.__code__.co_freevars, fresh):
-            if is_fresh:
-                if (contents := read_slot(cell, "cell_contents")) is not UNREAD:
-                    copy.cell_contents = self.lift(contents, f"{part}.cell_contents", f"{real.__qualname__}.{key}")
-                self.holders.append(cell_holder(part, copy))
-        for key in ("__defaults__", "__kwdefaults__", "__dict__"):
-            if getattr(real, key):
-                setattr(clone, key, self.lift(getattr(real, key), f"{name}.{key}", f"{real.__qualname__}.{key}"))
-        if not vars(real):
-            script.require(f"not {name}.__dict__")
-            self.holders.append(DictHolder(f"{name}.__dict__", vars(clone), {}, dict))
-        if not library:
-            for key in _names_in_class_bodies(real.__code__):
-                variables.holder.load(key)
-        return clone
-
-    def _library_function(self, real: Any, name: str, label: str) -> Any:
-        owner = getattr(real, "__self__", None)
-        if owner is not None and not isinstance(owner, types.ModuleType | type):
-            self.script.require(f"{name}.__name__ == {real.__name__!r}")
-            copy = self.lift(owner, f"{name}.__self__", label)
-            return copy if is_tripwire(copy) and type(copy) is not CapturedMatrix else getattr(copy, real.__name__)
-        self.script.require(f"{name} == {self.script.constant(real)}")
-        module = getattr(real, "__module__", None) or getattr(
-            owner or getattr(real, "__objclass__", None), "__module__", ""
-        )
-        copy = stand_in(real, module, real.__name__)
-        return real if self._rehearsal and not is_tripwire(copy) else copy
-
-    def _method(self, real: types.MethodType, name: str, label: str) -> Any:
-        self.require_type(name, real)
-        owner = self.lift(real.__self__, f"{name}.__self__", label)
-        if type(owner) in (CapturedGenerator, CapturedMatrix, Distribution):
-            self.script.require(f"{name}.__func__ is {self.script.constant(real.__func__)}")
-            return getattr(owner, real.__name__)
-        if is_tripwire(owner):
-            return owner
-        return types.MethodType(self.lift(real.__func__, f"{name}.__func__", label), owner)
-
-    def _partial(self, real: functools.partial, name: str, label: str) -> Any:
-        self.require_type(name, real)
-        function, args, keywords = (
-            self.lift(getattr(real, key), f"{name}.{key}", f"{label}.{key}") for key in ("func", "args", "keywords")
-        )
-        return (
-            function
-            if is_tripwire(function)
-            else self.remember(real, name, functools.partial(function, *args, **keywords))
-        )
-
-    def _wrapper(self, real: Wrapper, name: str, label: str) -> Any:
-        copy = self.remember(real, name, SealedWrapper(real))
-        self.require_type(name, real)
-        self.script.require(f"{name}.precision == {real.precision!r}")
-        copy.function = self.lift(real.function, f"{name}.function", label)
-        return copy
-
-    def _cached_function(self, real: Any, name: str, label: str) -> Any:
-        """What is in the cache is state like any other, so the script asks the real function for it."""
-        self.require_same(name, real)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            (values, spelled), (pairs, spelled_pairs) = map(self._counterpart, (args, tuple(kwargs.items())))
-            result = _outside_trace(real, *values, **dict(pairs))
-            return self.lift(result, f"{name}(*{spelled}, **dict({spelled_pairs}))", f"{label}()")
-
-        copy = self.remember(real, name, SealedWrapper(real))
-        copy.function = call
-        return copy
 
     def _other(self, real: Any, name: str, label: str) -> Any:
         script, kind = self.script, type(real)
@@ -448,45 +364,11 @@ class World:
             return copy
         if tree.is_sparse(real):
             matrix = CapturedMatrix(Origin(real, name, functools.partial(self.lift, label=label)))
-            return self.remember(real, name, deepcopy(real) if self._rehearsal else matrix, mutable=True)
+            return self.remember(real, name, deepcopy(real) if self.is_rehearsal else matrix, mutable=True)
         if kind in GENERATORS:
-            copy = deepcopy(real) if self._rehearsal else CapturedGenerator(real, name)
+            copy = deepcopy(real) if self.is_rehearsal else CapturedGenerator(real, name)
             return self.remember(real, name, copy, mutable=True)
         if (copy := library_object(real)) is not None:
             self.require_same(name, real)
-            return real if self._rehearsal and not is_tripwire(copy) else self.remember(real, name, copy)
+            return real if self.is_rehearsal and not is_tripwire(copy) else self.remember(real, name, copy)
         return self.remember(real, name, untraceable(real, f"using a {kind.__module__}.{kind.__qualname__}"))
-
-
-def _wraps_user_code(function: types.FunctionType) -> bool:
-    inner = getattr(function, "__wrapped__", None)
-    return inner is not None and not is_library(getattr(inner, "__module__", None))
-
-
-def _outside_trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return contextvars.Context().run(function, *args, **kwargs)
-
-
-def _names_in_class_bodies(code: types.CodeType) -> list[str]:
-    """Unlike a function, a class body reads its globals without going through `__missing__`."""
-    inner = [name for item in code.co_consts if type(item) is types.CodeType for name in _names_in_class_bodies(item)]
-    return inner if code.co_flags & inspect.CO_OPTIMIZED else [*code.co_names, *inner]
-
-
-_CALLABLES: list[tuple[Any, Callable[..., Any]]] = [
-    (types.FunctionType, World._function),
-    (types.MethodType, World._method),
-    (functools.partial, World._partial),
-    (Wrapper, World._wrapper),
-    (_CACHED_FUNCTION, World._cached_function),
-    (
-        (
-            types.BuiltinFunctionType,
-            types.MethodDescriptorType,
-            types.WrapperDescriptorType,
-            type(np.sum),
-            type(np.random.default_rng),
-        ),
-        World._library_function,
-    ),
-]

@@ -35,6 +35,7 @@ class Sides(NamedTuple):
 
 class Choice:
     __slots__ = ("sides",)
+    outranks_tracers = True  # whose operators defer to its own
 
     def __init__(self, sides: Sides) -> None:
         _SIDES.__set__(self, sides)

@@ -13,6 +13,7 @@ import functools
 import math
 import numbers
 import types
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -31,6 +32,7 @@ _PLAIN_BASE_MODULES = ("abc", "collections", "collections.abc", "typing")
 _AT_CREATION = ("__module__", "__qualname__", "__doc__", "__slots__", "__orig_bases__")
 _HOOKS = ("__init_subclass__", "__del__")
 _NOT_COPIED = (*_AT_CREATION, *_HOOKS, "__dict__", "__weakref__", "__abstractmethods__", "_abc_impl")
+_CALLED_UNBOUND = ("__getattribute__", "__getattr__")
 _SEES_EVERYTHING = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__", "__dir__")
 _ACCESSORS = {
     staticmethod: ("__func__",),
@@ -107,6 +109,24 @@ def lift_class(world: World, real: type, name: str) -> Any:
     return clone
 
 
+class _Method:
+    """A method is lifted when it is first looked up, so those that a call never uses cost it no guards."""
+
+    def __init__(self, lift: Callable[[], Any]) -> None:
+        object.__setattr__(self, "lift", lift)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        lifted = object.__getattribute__(self, "lift")()
+        return lifted.__get__(instance, owner) if hasattr(type(lifted), "__get__") else lifted
+
+    def __getattribute__(self, name: str) -> Any:
+        """For code that takes it straight out of the class's dictionary."""
+        return getattr(object.__getattribute__(self, "lift")(), name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return object.__getattribute__(self, "lift")()(*args, **kwargs)
+
+
 def _member(world: World, member: Any, expression: str, owner: str, key: str) -> Any:
     kind, label = type(member), f"{owner}.{key}"
     if kind in _ACCESSORS:
@@ -116,6 +136,8 @@ def _member(world: World, member: Any, expression: str, owner: str, key: str) ->
         if isinstance(copy, functools.cached_property):
             copy.attrname = member.attrname
         return copy
+    if isinstance(member, types.FunctionType | Wrapper) and key not in _CALLED_UNBOUND:
+        return _Method(functools.cache(functools.partial(world.lift, member, expression, label)))
     if isinstance(member, types.FunctionType | Wrapper | functools.partial):
         return world.lift(member, expression, label)
     is_metadata = key.startswith("__") and key.endswith("__")

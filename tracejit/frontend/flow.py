@@ -153,10 +153,12 @@ def text_only_reaches(frame: FrameType, is_outlet: Callable[[Any], bool], is_who
     return True
 
 
-def runs_to_its_end(frame: FrameType) -> bool:
-    """Whether the call that `frame` is making is the head of a `for` loop that nothing but an error leaves early."""
-    instructions, numbers = _instructions(frame.f_code)
-    following = [other for other in instructions[_running(frame) + 1 :][:5] if other.opname not in _IDLE]
+@lru_cache(maxsize=1024)
+def runs_to_its_end(code: CodeType, offset: int) -> bool:
+    """Whether the call at `offset` is the head of a `for` loop that nothing but an error leaves early."""
+    instructions, numbers = _instructions(code)
+    call = numbers[offset] + (instructions[numbers[offset]].opname == "PRECALL")
+    following = [other for other in instructions[call + 1 :][:5] if other.opname not in _IDLE]
     if [other.opname for other in following[:2]] != ["GET_ITER", "FOR_ITER"]:
         return False
     head = following[1]
@@ -164,4 +166,4 @@ def runs_to_its_end(frame: FrameType) -> bool:
     jumps = [other for other in body if other.opcode in dis.hasjrel]
     goes_round = bool(body) and body[-1].opname == "JUMP_BACKWARD"
     stays = all(head.offset - 4 <= jump.argval < head.argval for jump in jumps)
-    return goes_round and stays and not any(other.opname in (*_WAYS_OUT, "RAISE_VARARGS") for other in body)
+    return goes_round and stays and not any(other.opname in _WAYS_OUT for other in body)

@@ -13,6 +13,7 @@ from types import CellType, ModuleType
 from typing import Any
 
 from tracejit.frontend.libraries import CALLED_BUILTINS, Tripwire, called_form, is_being_called
+from tracejit.frontend.numpy_api.protocols import length
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.wrapper import Wrapper
 
@@ -44,16 +45,43 @@ class ListHolder(Holder):
         return [] if _same(items, self.before) else [f"list.__setitem__({self.name}, slice(None), {spell(items)})"]
 
 
-class LogHolder(Holder):
-    """A list that is presumed to be only appended to, so that its contents need no guard."""
+@dataclass(eq=False)
+class DequeHolder(Holder):
+    before: list[Any]
 
-    def __init__(self, name: str, label: str) -> None:
+    def changes(self, spell: Spell) -> list[str]:
+        items = list(self.copy)
+        return [] if _same(items, self.before) else [f"{self.name}.clear()", f"{self.name}.extend({spell(items)})"]
+
+
+class LogHolder(Holder):
+    """A list or deque that is presumed to grow at its end. Only the items that are asked for need a guard."""
+
+    def __init__(self, name: str, label: str, real: Any, lift: Callable[[Any, str, str], Any]) -> None:
         super().__init__(name, _Log(self, "this list was taken for a log."))
         self.label, self.was_read = label, False
         self.added: list[Any] = []
+        self._real, self._lift = real, lift
+
+    def length(self) -> Any:
+        if type(self._real) is not list:  # a deque may have dropped some
+            self.copy.maxlen  # noqa: B018 (any attribute counts as a read)
+        return self._lift(len(self._real), f"len({self.name})", f"length of {self.label}") + len(self.added)
+
+    def item(self, key: Any) -> Any:
+        if type(key) is int and type(self._real) is list:
+            if key < 0 and (key := key + len(self.added)) >= 0:
+                return self.added[key]
+            if -len(self._real) <= key < len(self._real):
+                return self._lift(self._real[key], f"{self.name}[{key}]", f"{self.label}[{key}]")
+        return self.copy.index  # any attribute counts as a read
 
     def changes(self, spell: Spell) -> list[str]:
         return [f"{self.name}.extend({spell(self.added)})"] if self.added else []
+
+
+def _holder_of(log: _Log) -> LogHolder:
+    return object.__getattribute__(log, "state")[0]
 
 
 class _Log(Tripwire):
@@ -67,7 +95,14 @@ class _Log(Tripwire):
         holder.was_read = True
         refuse(message)
 
+    def __bool__(self) -> bool:
+        return _holder_of(self).length() > 0
 
+    def __getitem__(self, key: Any) -> Any:
+        return _holder_of(self).item(key)
+
+
+CALLED_BUILTINS["len"] = lambda x, /: _holder_of(x).length() if type(x) is _Log else length(x)
 Sequence.register(_Log)  # or `match` would pass over it without a look
 
 

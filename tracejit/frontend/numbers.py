@@ -12,10 +12,16 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.errors import user_source
 from tracejit.frontend.trace import Trace, active_trace, current_trace
+from tracejit.ir import ops
 from tracejit.ir.graph import DTYPES, ArrayType, Value
 
 _KEEPS_TYPE = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)
+_INFIX = {
+    getattr(operator, name): f"{{}} {symbol} {{}}"
+    for name, symbol in zip("add sub mul truediv lt le gt ge eq ne".split(), "+ - * / < <= > >= == !=".split())
+}
 
 
 def is_number_type(kind: type) -> bool:
@@ -43,14 +49,19 @@ class Number:
             # Equality alone would confuse the two zeros and never match a NaN.
             exact = self.current != 0 and self.current == self.current and not np.iscomplexobj(self.current)
             subject, wanted = (self.name, self.current) if exact else (f"repr({self.name})", repr(self.current))
-            self.trace.script.require(f"{subject} == {self.trace.script.constant(wanted)}")
+            reason = f"{{}} changes, and its value is needed at {user_source()}"
+            self.trace.script.require(f"{subject} == {self.trace.script.constant(wanted)}", reason)
         return self.current
 
     def as_input(self, dtype: np.dtype) -> Value:
-        _evaluate(np.array, self, dtype)  # an integer that does not fit raises here, at the user's line
-        script = self.trace.script
+        converted = _evaluate(np.array, self, dtype)  # an integer that does not fit raises here, at the user's line
+        if self.is_pinned:
+            return ops.full(converted, ArrayType((), dtype))
+        trace, script = self.trace, self.trace.script
         expression = f"{script.constant(np.array)}({self.name}, {script.constant(dtype)})"
-        return self.trace.input(expression, ArrayType((), dtype))
+        if not isinstance(self.current, np.generic) or self.current.dtype == dtype:  # an item of a list casts alike
+            trace.scalars[expression] = self.name
+        return trace.input(expression, ArrayType((), dtype), (), converted)
 
 
 def _evaluate(function: Callable[..., Any], *args: Any) -> Any:
@@ -72,14 +83,21 @@ def compute(function: Callable[..., Any], *args: Any) -> Any:
         return result
     trace = current_trace()
     script = trace.script
-    names = ", ".join(argument.name if type(argument) is Number else script.constant(argument) for argument in args)
-    call = f"{script.constant(function)}({names})"
+    names = [argument.name if type(argument) is Number else script.literal(argument) for argument in args]
+    call = (
+        _INFIX[function].format(*names)
+        if type(function) is type(abs) and function in _INFIX
+        else f"{script.constant(function)}({', '.join(names)})"
+    )
     if type(result) in (bool, np.bool_):
-        script.require(call if result else f"not {call}")
+        script.require(call if result else f"not ({call})", "the outcome of a test on {} changes")
     elif is_number_type(type(result)):
-        result = Number(result, script.assign(call), trace)
-        if function not in _KEEPS_TYPE:
-            script.require(f"type({result.name}) is {script.constant(type(result.current))}")
+        if call not in trace.numbers:  # a loop may well compute the same number on each turn
+            trace.numbers[call] = number = Number(result, script.assign(call), trace)
+            script.labels[number.name] = script.labels.get(numbers[0].name, "")
+            if function not in _KEEPS_TYPE:
+                script.require(f"type({number.name}) is {script.constant(type(result))}")
+        return trace.numbers[call]
     else:
         for number in numbers:
             number.pin()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
+import ctypes
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -11,7 +12,8 @@ from numpy.lib.array_utils import byte_bounds
 from tracejit.errors import Source, TraceError
 from tracejit.ir.graph import Shape
 
-_MOST_PAIRS = 100  # up to here, comparing each pair is quicker than asking each array for its address
+# An ndarray's data pointer follows its header, as NumPy's C interface promises. `ctypes.data` takes ten times as long.
+_DATA, _word_at = object.__basicsize__, ctypes.c_size_t.from_address
 _MOST_WORK = 10_000  # for NumPy's exact test, which is exponential at worst
 
 
@@ -25,13 +27,38 @@ def overlaps_itself(shape: Shape, strides: Shape) -> bool:
     return False
 
 
-def require_apart(arrays: Sequence[np.ndarray], written: Mapping[int, Source]) -> None:
-    if all(array.base is None for array in arrays):
-        return  # they are distinct objects, and each owns its memory
-    if len(arrays) * len(written) <= _MOST_PAIRS and all(type(array) is np.ndarray for array in arrays):
-        pairs = [(arrays[number], other) for number in written for other in arrays if other is not arrays[number]]
-        if not any(itertools.starmap(np.may_share_memory, pairs)):
+class Separation:
+    """The check for one trace, whose guards have fixed each array's size and strides. `written` is by position."""
+
+    def __init__(self, written: Mapping[int, Source]) -> None:
+        self._written = written
+        self._spans: list[tuple[int, int, bool]] = []  # from each array's first element, and whether it is written
+        self._passed: list[int] = []  # the addresses in the last call that did
+
+    def __call__(self, *arrays: Any) -> None:
+        addresses = [_word_at(id(x) + _DATA).value if isinstance(x, np.ndarray) else x.address for x in arrays]
+        if addresses == self._passed:
             return
+        if not self._spans:
+            self._spans = [(*_reach(x), number in self._written) for number, x in enumerate(arrays)]
+        spans = [(address + low, address + high, flag) for address, (low, high, flag) in zip(addresses, self._spans)]
+        end = written_end = 0
+        for start, stop, is_written in sorted(spans):
+            if start < (end if is_written else written_end):
+                _require_apart(arrays, self._written)
+                break
+            end = stop if stop > end else end
+            written_end = stop if is_written else written_end
+        self._passed = addresses
+
+
+def _reach(array: Any) -> tuple[int, int]:
+    steps = [(extent - 1) * stride for extent, stride in zip(array.shape, array.strides) if extent]
+    return sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps) + array.itemsize
+
+
+def _require_apart(arrays: Sequence[Any], written: Mapping[int, Source]) -> None:
+    """Exactly, for arrays that may interleave."""
     arrays = [array.address_map() if hasattr(array, "address_map") else array for array in arrays]
     spans = sorted((*byte_bounds(array), number) for number, array in enumerate(arrays) if array.size)
     open_spans: list[tuple[int, int]] = []

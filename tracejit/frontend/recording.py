@@ -13,16 +13,17 @@ from typing import Any
 import numpy as np
 
 from tracejit.errors import Source, TraceError, error_source, is_raised_by_user, locate
-from tracejit.frontend import conversions  # noqa: F401
+from tracejit.frontend import conversions, long_loops  # noqa: F401
 from tracejit.frontend.capture import DeviceView, History, World
 from tracejit.frontend.generators import checkpoint, shared_generators
 from tracejit.frontend.holders import LogHolder
 from tracejit.frontend.output import OUTLETS
-from tracejit.frontend.overlap import overlaps_itself, require_apart
+from tracejit.frontend.overlap import Separation, overlaps_itself
+from tracejit.frontend.packing import pack_scalars
 from tracejit.frontend.paths import Path, fail
 from tracejit.frontend.results import Results
 from tracejit.frontend.script import Script
-from tracejit.frontend.trace import MOST_OPERATIONS, CheckFailed, Trace, active_trace, refuse
+from tracejit.frontend.trace import CheckFailed, Trace, active_trace, refuse
 from tracejit.ir import ops
 from tracejit.ir.graph import building
 from tracejit.ir.index import dense_strides
@@ -80,7 +81,7 @@ def record(
             world.release()
             trace.release()
         recording.has_device_arrays, recording.needs_highest = world.has_device_arrays, trace.needs_highest
-        recording.path, recording.is_too_long = tuple(trace.path), trace.operations > MOST_OPERATIONS
+        recording.path, recording.is_too_long = tuple(trace.path), trace.is_too_long
         if misjudged:
             history.read_lists |= misjudged
         elif recording.refusal and trace.deferred and not recording.is_too_long:
@@ -115,7 +116,7 @@ def _attempt(
         active_trace.reset(token)
     if trace.was_overruled or trace.refusal is None:
         raise Unusable
-    if trace.path and rehearsal and trace.operations <= MOST_OPERATIONS:
+    if trace.path and rehearsal and not trace.is_too_long:
         # What was refused may be no more than the making of a message, on the way to a `raise`.
         real = _rehearse(rehearsal(), function, args, kwargs)
         if real is not None and is_raised_by_user(real):
@@ -194,6 +195,7 @@ def _finish(world: World, result: Any) -> Recording:
     graph = trace.builder.finish([], [*(value for value, _ in outputs.values()), *written.values()])
     used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
     inputs = {name: entry for name, entry in trace.inputs.items() if entry[0] in used or name in written}
+    graph, inputs = pack_scalars(trace, graph, inputs)
     positions = {name: position for position, name in enumerate(inputs)}
     boundary = Boundary(
         type(graph)(tuple(value for value, _ in inputs.values()), graph.nodes, graph.outputs),
@@ -206,7 +208,9 @@ def _finish(world: World, result: Any) -> Recording:
     arguments = ", ".join([script.assign(name) for name in inputs])
     script.end_guards()
     if written and len(world.arrays) > 1:
-        script.add(f"{script.constant(require_apart)}([{', '.join(world.arrays)}], {script.constant(sources)})")
+        arrays = [*world.arrays, *world.copied]  # they are distinct objects, so they are apart if each owns its memory
+        has_views = " or ".join(f"{name}.base is not None" for name in arrays)
+        script.add(f"if {has_views}: {script.constant(Separation(sources))}({', '.join(arrays)})")
     if rewinds := bool(trace.tests and trace.generators):
         script.add(f"rewind = {script.constant(checkpoint)}({', '.join(dict.fromkeys(trace.generators))})")
     for name, expression in trace.draws.items():

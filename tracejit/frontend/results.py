@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import types
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Sequence
 from decimal import Decimal
 from fractions import Fraction
@@ -92,6 +92,8 @@ class Results:
             self.lines.append(f"{name} = {script.constant(kind)}(*{self.spell((x.__func__, x.__self__))})")
         elif kind in (set, frozenset):
             self.lines.append(f"{name} = {kind.__name__}({self.spell(list(x))})")
+        elif kind is deque:
+            self.lines.append(f"{name} = {script.constant(deque)}({self.spell(list(x))}, {x.maxlen})")
         elif kind is FrozenDict:
             self.lines.append(f"{name} = {script.constant(kind)}({self.spell(dict(x))})")
         elif kind is slice:

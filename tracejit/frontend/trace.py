@@ -36,13 +36,15 @@ class Trace:
     def __init__(self, forced: Path = (), single_use: bool = False, eager: Container[Source] = ()) -> None:
         self.builder, self.script = Builder(), Script()
         self.inputs: dict[str, tuple[Value, tuple[int, ...]]] = {}  # by the script's expression for each
+        self.scalars: dict[str, str] = {}  # the number in each input that may share an array with others
+        self.numbers: dict[str, Any] = {}  # what the script has computed, by its expression
         self.draws: dict[str, str] = {}  # expressions with effects, by name, to run between the guards and the program
         self.generators: list[str] = []  # the expression for each that a failed call has to rewind
         self.last_draw: Value | None = None  # an output, so that draws happen whether or not they are used
         self.refusal: TraceError | None = None
         self.needs_highest = False  # some compiled function in it asked for precision="highest"
         self.depth = 0  # of operations in progress; only the outermost is the user's
-        self.operations = 0
+        self.operations, self.is_too_long = 0, False
         self.late_refusal: TraceError | None = None  # unless the function raises an error of its own
         self.data_error: Exception | None = None  # what a check has raised
         self.texts: list[tuple[Callable[..., str], tuple]] = []  # the call that each marker in a string stands for
@@ -204,11 +206,11 @@ def refuse(message: str, source: Source | None = None) -> NoReturn:
     raise error
 
 
-def refuse_length(source: Source | None = None) -> NoReturn:
+def refuse_length() -> NoReturn:
+    current_trace().is_too_long = True
     refuse(
         f"the program has more than {MOST_OPERATIONS:,} operations, which is too long to compile. Decorate a function "
-        "that does one step of the loop (or a few hundred), and call that from a plain Python loop.",
-        source,
+        "that does one step of the loop (or a few hundred), and call that from a plain Python loop."
     )
 
 

@@ -151,7 +151,7 @@ def _pinned(x: Any) -> Any:
 
 def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
-        if type(operands[-1]) is choices.Choice:
+        if hasattr(type(operands[-1]), "outranks_tracers"):
             return NotImplemented
         if type(operands[0]) is Tracer and not all(map(_is_operand, operands)):
             if name in ("eq", "ne"):
