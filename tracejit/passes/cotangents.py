@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from tracejit.ir.ops import Section
 Box = tuple[tuple[int, int], ...]  # the least and greatest position along each axis
 
 _DENSE_SHARE = 4  # a slice with at least one element in this many is worth a pass over the whole array
+_LOOP_VISITS = 12
 
 
 class Zeros(IntEnum):
@@ -89,12 +91,8 @@ class Cotangents:
     def __init__(self, nodes: Sequence[Node], linear: set[Value]) -> None:
         self._linear = linear
         self._totals: dict[Value, _Total] = {}
-        sections: dict[Source, Section] = {}
-        self._shifting = {
-            node.source
-            for node in nodes
-            if type(node.op) is ops.Slice and sections.setdefault(node.source, node.op.section) != node.op.section
-        }
+        visits = Counter({id(node.source): node.source for node in nodes if type(node.op) is ops.Slice}.values())
+        self._looping = {source for source, count in visits.items() if count >= _LOOP_VISITS}
 
     def __contains__(self, value: Value) -> bool:
         return value in self._totals
@@ -117,15 +115,15 @@ class Cotangents:
     def add_at(self, value: Value, section: Section, part: Value, zeros: Zeros) -> None:
         if (total := self._running(value, zeros)) is None:
             self._totals[value] = _Total(ops.Pad(section, value.shape)(part), max(zeros, Zeros.UNREAD))
-        elif self._is_stencil_term(total, section, part):
+        elif self._is_worth_padding(total, part):
             total.array = total.settled() + ops.Pad(section, value.shape)(part)
         elif part.type.size:
             total.add_at(section, part)
 
-    def _is_stencil_term(self, total: _Total, section: Section, part: Value) -> bool:
-        """Large slices that never move are gathered in one pass, where updates would take one each."""
+    def _is_worth_padding(self, total: _Total, part: Value) -> bool:
+        """Outside a loop, large slices are better padded, since their sum then fuses into whatever reads it."""
         is_large = _DENSE_SHARE * part.type.size > total.array.type.size
-        return is_large and not total.overwritten and current_builder().source not in self._shifting
+        return is_large and not total.overwritten and current_builder().source not in self._looping
 
     def through_update(self, node: Node) -> None:
         """The running array passes from the result to the base, without its overwritten section."""

@@ -46,7 +46,7 @@ def linearize(graph: Graph) -> Linearization:
             for value, tangent in zip(node.outputs, _tangents(node, given), strict=True):
                 if tangent is not None:
                     tangents[value] = tangent
-                    if node.op is where and node.source.operation.startswith(_SELECTING):
+                    if node.op is where and _leaves_out(node):
                         selected.add(tangent)
     linear, nodes, coefficients = set(inputs), [], set()
     for node in builder.nodes:
@@ -57,6 +57,13 @@ def linearize(graph: Graph) -> Linearization:
             nodes.append(node)
     outputs = [tangent if tangent in linear else None for tangent in map(tangents.get, graph.outputs)]
     return Linearization(inputs, nodes, outputs, coefficients, selected)
+
+
+def _leaves_out(selection: Node) -> bool:
+    """`where(h > 0, h, 0.1 * h)` is an activation rather than a mask, and networks must not pay for one."""
+    condition, *choices = selection.inputs
+    is_activation = condition.op in (ops.Map("less"), ops.Map("less_equal")) and set(condition.operands) & set(choices)
+    return not is_activation and selection.source.operation.startswith(_SELECTING)
 
 
 def _tangents(node: Node, given: Sequence[Value | None]) -> Sequence[Value | None]:
