@@ -14,7 +14,7 @@ import numpy as np
 
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_complex, part_dtype
-from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Node, Op, Shape, Value, building
+from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Node, Op, Shape, Value, building, current_builder
 from tracejit.ir.ops.complex import Complex, Component, as_pairs, from_pairs
 from tracejit.ir.ops.library import Library
 from tracejit.ir.ops.movement import Linear
@@ -120,9 +120,11 @@ class _Separation:
 def _formula(node: Node, operands: list[Any]) -> Lowered | None:
     op, (shape, dtype) = node.op, node.outputs[0].type
     part = ArrayType(shape, part_dtype(dtype))
+    if isinstance(op, ops.Map):
+        return FORMULAS[op.name](*operands) if op.name in FORMULAS else None
+    if type(op) is not ops.Pad and getattr(op, "combine", "add" if isinstance(op, Linear) else None) == "add":
+        return Pair(_linear(op, operands, 0, part), _linear(op, operands, 1, part))
     match op:
-        case ops.Map():
-            return FORMULAS[op.name](*operands) if op.name in FORMULAS else None
         case ops.Full():
             half = len(op.bits) // 2
             return Pair(ops.Full(op.bits[:half], part)(), ops.Full(op.bits[half:], part)())
@@ -141,18 +143,17 @@ def _formula(node: Node, operands: list[Any]) -> Lowered | None:
         case ops.Pad():
             fill = complex(op.fill)
             return Pair(*[replace(op, fill=number)(x) for number, x in zip((fill.real, fill.imag), operands[0])])
-    if getattr(op, "combine", "add" if isinstance(op, Linear) else None) == "add":
-        return Pair(*[_linear(op, operands, which, part) for which in (0, 1)])
     return None
 
 
 def _linear(op: Op, operands: list[Any], which: int, result: ArrayType) -> Value:
     """Zeros stay recognisable, which lets a product skip the imaginary part of a real operand."""
-    if all(_is_zero(x[which]) for x in operands if isinstance(x, Pair)):
-        return ops.full(0, result)
-    if isinstance(op, ops.Movement) and isinstance(uniform := operands[0][which].op, ops.Full):
-        return ops.Full(uniform.bits, result)()
-    return op(*[x[which] if isinstance(x, Pair) else x for x in operands])
+    parts = tuple([x[which] if type(x) is Pair else x for x in operands])
+    if isinstance(uniform := parts[0].op, ops.Full):
+        pairs = [x[which] for x in operands if type(x) is Pair]
+        if isinstance(op, ops.Movement) or all(map(_is_zero, pairs)):
+            return ops.Full(uniform.bits, result)()
+    return current_builder().add(op, parts, result)[0]
 
 
 def _cast(x: Lowered, dtype: np.dtype) -> Lowered:
