@@ -16,8 +16,6 @@ from tracejit.nn.arguments import constant, like, operator_function, widened
 
 def _inexact(x: Any) -> Any:
     x = as_array(x)
-    if x.dtype.kind == "c":
-        raise TypeError(f"an activation needs real numbers, not {x.dtype}. Apply it to the real and imaginary parts.")
     return x if is_float(x.dtype) else x.astype(float)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -9,7 +10,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from tracejit.compiled import Compiled
-from tracejit.frontend.operands import as_array, as_value, python_type
+from tracejit.frontend.operands import as_array, as_value, python_type, specimen, traced_within
 from tracejit.frontend.strides import elementwise
 from tracejit.frontend.trace import current_trace, operation
 from tracejit.frontend.tracer import Tracer
@@ -22,7 +23,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def operator_function(function: Function) -> Function:
     """One operation of the trace that it is called in, or else a compiled function of its own."""
-    return cast(Function, Compiled(operation(function.__name__, function), strict=True, needs_trace=True))
+
+    @functools.wraps(function)
+    def on_real_numbers(*args: Any, **kwargs: Any) -> Any:
+        for x in traced_within([args, kwargs]):
+            if (dtype := np.result_type(specimen(x))).kind == "c":
+                raise TypeError(f"{function.__name__} needs real numbers, not {dtype}. Apply it to each part.")
+        return function(*args, **kwargs)
+
+    return cast(Function, Compiled(operation(function.__name__, on_real_numbers), strict=True, needs_trace=True))
 
 
 def floating(name: str, x: Any) -> Any:
