@@ -102,6 +102,13 @@ FOR_ALL = {
     "take": lambda x: (x.take([7, -30], mode="wrap"), np.take(x, ranks(x) * 2 - 1, 1, mode="clip")),
     "put": changed(lambda a, x: (a.put([1, 7, -2], x[0, :2]), np.put(a.T, 33, 1, mode="clip"))),
     "putmask": changed(lambda a, x: (np.putmask(a, x > 0, x[0, :3]), np.putmask(a.T, x.T > 1, 1))),
+    "place": changed(lambda a, x: np.place(a.T, x.T > 0, x[0, :3])),
+    "multi_dot": lambda x: [np.linalg.multi_dot(c) for c in ([x, x.T, x], [x[0], x.T, x, x[1]], [x, x.T, x[:, 0]])],
+    "linalg": lambda x: (
+        np.linalg.trace(x[None], offset=1),
+        np.linalg.matmul(x, np.linalg.matrix_transpose(x)),
+        np.linalg.vecdot(x, x, axis=0) * np.linalg.tensordot(np.linalg.diagonal(x), x, axes=1),
+    ),
     "put_along_axis": changed(lambda a, x: np.put_along_axis(a, ranks(x)[None], x[:1], 0)),
     "copyto": changed(lambda a, x: (np.copyto(a, x[0], where=x > 0), np.copyto(a[0], 1.5, "unsafe"))),
     "flat": lambda x: (x.T.flat[3], x.flat[::6], x.T.flat[[1, 7]], list(x[:2, :2].flat), len(x.flat)),

@@ -191,6 +191,15 @@ def putmask(a: Any, mask: Any, values: Any) -> None:
         copyto(a, shapes.reshape(cycled, a.shape), where=mask)
 
 
+@implements(np.place)
+def place(arr: Any, mask: Any, vals: Any) -> None:
+    mask, values = _mask_for(arr, mask), shapes.flatten(as_array(vals, arr.dtype))
+    if not (arr.size and values.size) or (isinstance(vals, np.ndarray) and not np.can_cast(vals.dtype, arr.dtype)):
+        refuse("this form of `place` cannot be compiled. Assign to arr[mask].")
+    turns = Tracer.holding(masks.ranks(mask.read())) % values.size
+    copyto(arr, shapes.reshape(values[turns], arr.shape), where=mask)
+
+
 @implements(np.put)
 def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
     _target(a).flat[shapes.flatten(_in_range(ind, a.size, mode))] = v

@@ -16,6 +16,7 @@ from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api.matrices import writable_diagonal
 from tracejit.frontend.numpy_api.shapes import transpose
 from tracejit.frontend.operands import as_array, as_result, supported
+from tracejit.frontend.trace import refuse
 from tracejit.ir import ops
 from tracejit.ir.graph import Shape, Value
 
@@ -158,3 +159,17 @@ def einsum(*operands: Any, dtype: Any = None, casting: Any = "safe", optimize: A
         value = ops.reshape(ops.cast(a.read(), dtype), [extents[label] for label in kept])
         terms.append(_Term(value if len(arrays) == 2 else ops.widen(value), kept))
     return as_result(ops.cast(_arranged(_contracted(terms, result, extents), result, extents), dtype))
+
+
+@implements(np.linalg.multi_dot)
+def multi_dot(arrays: Any) -> Any:
+    factors = [as_array(x) for x in arrays]
+    chained = 2 < len(factors) < len(_LETTERS) and all(x.ndim == 2 for x in factors[1:-1])
+    if len(factors) == 2:
+        return np.dot(*factors)
+    if not chained or {factors[0].ndim, factors[-1].ndim} - {1, 2}:
+        refuse("this form of `multi_dot` cannot be compiled. Use @.")
+    if any(a.shape[-1] != b.shape[0] for a, b in itertools.pairwise(factors)):
+        raise ValueError(f"shapes {[x.shape for x in factors]} not aligned")
+    labels = [[1] if factors[0].ndim == 1 else [0, 1], *[[n, n + 1][: x.ndim] for n, x in enumerate(factors[1:], 1)]]
+    return einsum(*[item for pair in zip(factors, labels) for item in pair])

@@ -102,6 +102,10 @@ def trace(a: Any, offset: Any = 0, axis1: int = 0, axis2: int = 1, dtype: Any = 
     return np.sum(diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
+implements(np.linalg.diagonal)(lambda x, *, offset=0: diagonal(x, offset, -2, -1))
+implements(np.linalg.trace)(lambda x, *, offset=0, dtype=None: trace(x, offset, -2, -1, dtype))
+
+
 @implements(np.diag)
 def diag(v: Any, k: Any = 0) -> Any:
     v, k = as_array(v), operator.index(k)

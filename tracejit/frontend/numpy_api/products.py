@@ -69,7 +69,11 @@ def vector_product(ufunc: np.ufunc, a: Any, b: Any, axis: Any = None, **rest: An
     return product[..., slice(None) if rows else 0, slice(None) if columns else 0][()]
 
 
-@implements(np.tensordot)
+implements(np.linalg.matmul)(lambda x1, x2: matmul(x1, x2))
+implements(np.linalg.vecdot)(lambda x1, x2, *, axis=-1: vector_product(np.vecdot, x1, x2, axis))
+
+
+@implements(np.tensordot, np.linalg.tensordot)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     a, b = as_array(a), as_array(b)
     mine, theirs = axes if np.iterable(axes) else (range(-axes, 0), range(axes))

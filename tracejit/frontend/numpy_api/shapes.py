@@ -101,7 +101,7 @@ def _asked_of_specimen(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _function: Any
-for _function in (np.swapaxes, np.moveaxis, np.rollaxis, np.matrix_transpose):
+for _function in (np.swapaxes, np.moveaxis, np.rollaxis, np.matrix_transpose, np.linalg.matrix_transpose):
     implements(_function)(_as_transpose(_function))
 for _function in (np.squeeze, np.expand_dims):
     implements(_function)(_as_reshape(_function))

@@ -14,6 +14,7 @@ from tracejit.frontend.dispatch import implements
 from tracejit.frontend.masks import is_selected, shared
 from tracejit.frontend.numpy_api import creation, reductions
 from tracejit.frontend.numpy_api.complex_numbers import conjugated
+from tracejit.frontend.numpy_api.matrices import counting
 from tracejit.frontend.numpy_api.shapes import along, flatten, reshape
 from tracejit.frontend.operands import as_array, as_mask, is_weak, specimen, supported
 from tracejit.frontend.trace import current_trace, refuse
@@ -221,20 +222,27 @@ def _parabola_slope(values: list[Any], near: Any, far: Any, at: int) -> Any:
     return before + (after - before) * ((-near, near, near + 2 * far)[at] / (near + far))
 
 
-def _slopes(f: Any, spacing: Any, order: int) -> Any:
-    """Along the last axis. `spacing` is a scalar, or the gaps between the samples."""
+def _slopes(f: Any, axis: int, spacing: Any, order: int) -> Any:
+    """`spacing` is a scalar, or the gaps between the samples. The ends are selected, so that it all fuses."""
+    count, trailing = f.shape[axis], (None,) * (f.ndim - 1 - axis)
+
+    def run(start: int, length: int = 1) -> Any:
+        return along(f, axis, slice(start, start + length))
+
     if np.ndim(specimen(spacing)):
-        middle = _parabola_slope([f[..., :-2], f[..., 1:-1], f[..., 2:]], spacing[:-1], spacing[1:], 1)
+        near, far = spacing[:-1, *trailing], spacing[1:, *trailing]
+        middle = _parabola_slope([run(start, count - 2) for start in range(3)], near, far, 1)
         gaps = [spacing[position] for position in (0, order - 1, -order, -1)]
     else:
-        middle, gaps = (f[..., 2:] - f[..., :-2]) / (2.0 * spacing), [spacing] * 4
+        middle, gaps = (run(2, count - 2) - run(0, count - 2)) / (2.0 * spacing), [spacing] * 4
     if order == 1:
-        first, last = (f[..., 1] - f[..., 0]) / gaps[0], (f[..., -1] - f[..., -2]) / gaps[3]
+        first, last = (run(1) - run(0)) / gaps[0], (run(count - 1) - run(count - 2)) / gaps[3]
     else:
-        first = _parabola_slope([f[..., 0], f[..., 1], f[..., 2]], gaps[0], gaps[1], 0)
-        last = _parabola_slope([f[..., -3], f[..., -2], f[..., -1]], gaps[2], gaps[3], 2)
+        first = _parabola_slope([run(start) for start in range(3)], gaps[0], gaps[1], 0)
+        last = _parabola_slope([run(count - 3 + start) for start in range(3)], gaps[2], gaps[3], 2)
+    position, padded = counting(count)[:, *trailing], np.pad(middle, [(int(n == axis),) * 2 for n in range(f.ndim)])
     slopes = np.empty_like(f)
-    slopes[..., 1:-1], slopes[..., 0], slopes[..., -1] = middle, first, last
+    slopes[...] = np.where(position == 0, first, np.where(position == count - 1, last, padded))
     return slopes
 
 
@@ -257,7 +265,7 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> An
         if f.shape[place] <= order:
             raise ValueError("Shape of array too small to calculate a numerical gradient")
         gaps = np.diff(spacing) if np.ndim(specimen(spacing)) else spacing
-        results.append(np.moveaxis(_slopes(np.moveaxis(f, place, -1), gaps, order), -1, place))
+        results.append(_slopes(f, place, gaps, order))
     return results[0] if len(results) == 1 else tuple(results)
 
 
