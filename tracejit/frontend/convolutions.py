@@ -56,7 +56,8 @@ def _convolution(op: ops.Contract, left: Value, right: Value) -> Value | None:
 
 def _movements(windows: Value) -> list[Value]:
     """The movements and casts from the first sliding window to `windows`, if there is one."""
-    chain, value = [], windows
+    chain: list[Value] = []
+    value = windows
     while isinstance(value.op, ops.Movement | ops.Cast) and len(chain) < _LONGEST_CHAIN:
         chain.append(value)
         (value,) = value.operands
@@ -170,7 +171,8 @@ def _over_windows(op: ops.Contract, windows: Value, other: Value) -> Value | Non
     shapes = {role: (*map(_volume, leading), *[d.count for d in last]) for role, (leading, last) in orders.items()}
     runs = {role: [*leading[0], *leading[1], *last] for role, (leading, last) in orders.items()}
     strides, dilations = (tuple(digit.step for digit in kind) for kind in (places, taps))
-    geometry = ops.Geometry(*shapes.values(), strides, (0,) * len(pairs), dilations, _volume(groups), exact=True)
+    before = (0,) * len(pairs)
+    geometry = ops.Geometry(shapes["x"], shapes["w"], shapes["y"], strides, before, dilations, _volume(groups), True)
     image = ops.Slice(ops.Section(tuple(starts), tuple(steps), tuple(map(_volume, parts))))(image)
     for value in chain:
         image = ops.cast(image, value.dtype)

@@ -102,7 +102,8 @@ def nonzero(mask: Value) -> tuple[Any, ...]:
 
 def are_same(first: Value, second: Value) -> bool:
     """Whether they are computed alike, as the two masks of `x[x > 0] = x[x > 0] * 2` are."""
-    pending, seen = [(first, second)], set()
+    pending = [(first, second)]
+    seen: set[tuple[Value, Value]] = set()
     while pending:
         a, b = pair = pending.pop()
         if a is b or pair in seen:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit.ir import ops
-from tracejit.ir.graph import INT64, ArrayType, Shape, Value
+from tracejit.ir.graph import INT64, ArrayType, Shape, Value, current_builder
 from tracejit.ir.ops.complex import Component
 
 NEW = -1  # an axis that the base does not have
@@ -43,8 +43,8 @@ class Part(NamedTuple):
 
         An item may be a Value, which must be within its axis and not negative.
         """
-        (starts, steps, counts), own_axes, extents, computed = self
-        starts, steps, counts = [*starts], [*steps], [*counts]
+        section, own_axes, extents, computed = self
+        starts, steps, counts = [*section.starts], [*section.steps], [*section.counts]
         axes, shape, new_strides = [], [], []
         own, rank = 0, len(extents)
         for item in items:
@@ -106,7 +106,7 @@ class Part(NamedTuple):
         if self.computed:
             seen = ops.reshape(ops.Gather()(base, *self._indices(base.shape)), self.section.counts)
         else:
-            seen = base if self.section.covers(base.shape) else ops.Slice(self.section)(base)
+            seen = base if self.section.covers(base.shape) else _sliced(base, self.section)
         order = self._order()
         return ops.reshape(ops.Transpose(order)(seen) if order else seen, self.shape)
 
@@ -122,7 +122,9 @@ class Part(NamedTuple):
             seen = ops.reshape(seen, indices[0].shape + counts[len(indices) :])
             return ops.Scatter(accumulate=False, distinct=True)(base, seen, *indices)
         seen = ops.reshape(seen, counts)
-        return seen if self.section.covers(base.shape) else ops.Update(self.section)(base, seen)
+        if self.section.covers(base.shape):
+            return seen
+        return current_builder().add(ops.Update(self.section), (base, seen), base.type)[0]
 
     def _indices(self, base: Shape) -> list[Value]:
         """Every element's position along the leading axes of the base. The axes after them are taken whole."""
@@ -175,6 +177,11 @@ class Part(NamedTuple):
         ]
         scatter = ops.Scatter(accumulate=combine is not None, combine=combine or "add")
         return scatter(base, ops.reshape(part, grid + counts[leading:]), *positions)
+
+
+def _sliced(base: Value, section: ops.Section) -> Value:
+    """A part fits its base by construction, and checking that again would be much of what a subscript costs."""
+    return current_builder().add(ops.Slice(section), (base,), ArrayType(section.counts, base.dtype))[0]
 
 
 def _placed(position: Value, start: int, step: int) -> Value:

@@ -276,8 +276,8 @@ def _affine(value: Expression) -> Index | None:
         case Apply("cast", _, (Position(index),)):
             return index
         case Apply("add" | "multiply" as name, _, (operand, Literal() as constant)):
-            if (index := _affine(operand)) is not None:
-                return index + int(constant.number) if name == "add" else index * int(constant.number)
+            if (inner := _affine(operand)) is not None:
+                return inner + int(constant.number) if name == "add" else inner * int(constant.number)
     return None
 
 

@@ -67,7 +67,7 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
     axis = normalize_axis_index(axis or 0, a.ndim)
     extent = a.shape[axis]
     if type(obj) is Tracer and not obj.known and obj.dtype == bool and obj.shape == (extent,):
-        return along(a, axis, ~obj)
+        return along(a, axis, ~as_array(obj))
     if not indexing.is_integer(obj):
         return np.take(a, np.delete(np.arange(extent), _known(obj, "the positions to delete")), axis)
     position = indexing.checked_position(obj, extent, axis)
@@ -118,7 +118,7 @@ def _grid(real: Any, key: Any) -> Any:
 
 
 def _row(real: Any, key: Any) -> Any:
-    items = key if type(key) is tuple else (key,)
+    items: list[Any] = [*key] if type(key) is tuple else [key]
     if any(type(item) is str for item in items):
         if not all(x.known for x in traced_within(items) if type(x) is Tracer):
             refuse("a string directive in `r_` or `c_` cannot be compiled. Use np.concatenate.")

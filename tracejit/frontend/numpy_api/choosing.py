@@ -133,29 +133,21 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
     return a[_along_axis(a, indices, axis)]
 
 
-def _target(a: Any) -> Any:
-    if type(a) is not Tracer:
-        refuse("this writes into an array that NumPy made by itself. Make it with np.zeros, np.empty or np.array.")
-    if a.python_type is not np.ndarray:
-        raise TypeError(f"the array to write into must be a numpy.ndarray, not {a.python_type.__name__}")
-    return a
-
-
 @implements(np.put_along_axis)
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
-    a = _flat_view(_target(arr)) if axis is None else _target(arr)
+    a = _flat_view(creation.target(arr)) if axis is None else creation.target(arr)
     a[_along_axis(a, indices, axis)] = values
 
 
 @implements(np.copyto)
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     sample = specimen(src) if is_weak(src) else np.empty(0, as_array(src).dtype)
-    np.copyto(np.empty(0, _target(dst).dtype), sample, casting)
+    np.copyto(np.empty(0, creation.target(dst).dtype), sample, casting)
     if masks.is_selected(dst) and masks.shared([dst, src, where]):
         dst, src, where = map(masks.unselected, (dst, src, where))
     value = creation.copied(src, dst.dtype, dst.shape)
     dst.write(
-        value if where is True else ops.where(np.broadcast_to(as_mask(where), dst.shape).read(), value, dst.read())
+        value if where is True else ops.where(shapes.broadcast_to(as_mask(where), dst.shape).read(), value, dst.read())
     )
 
 
@@ -177,7 +169,7 @@ def resize(a: Any, new_shape: Any) -> Any:
 
 def _mask_for(a: Any, mask: Any) -> Any:
     mask = as_array(mask, BOOL)
-    if mask.size != _target(a).size:
+    if mask.size != creation.target(a).size:
         raise ValueError("mask and data must be the same size")
     return shapes.reshape(mask, a.shape)
 
@@ -202,7 +194,7 @@ def place(arr: Any, mask: Any, vals: Any) -> None:
 
 @implements(np.put)
 def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
-    _target(a).flat[shapes.flatten(_in_range(ind, a.size, mode))] = v
+    creation.target(a).flat[shapes.flatten(_in_range(ind, a.size, mode))] = v
 
 
 def _flat_view(a: Any) -> Any:

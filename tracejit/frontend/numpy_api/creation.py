@@ -31,6 +31,15 @@ def _ordered(shape: Shape, order: str | None, like: Tracer | None = None) -> Sha
     return strides.fortran(shape) if order == "F" else dense_strides(shape)
 
 
+def target(a: Any) -> Any:
+    """An argument that a function writes into."""
+    if type(a) is not Tracer:
+        refuse("this writes into an array that NumPy made by itself. Make it with np.zeros, np.empty or np.array.")
+    if a.python_type is not np.ndarray:
+        raise TypeError(f"the array to write into must be a numpy.ndarray, not {a.python_type.__name__}")
+    return a
+
+
 def copied(source: Any, dtype: np.dtype, shape: Shape) -> Value:
     """Unlike an assignment, np.copyto casts a Python float as it would an array. Only an int must fit."""
     return assignable(source if python_type(source) is int else as_array(source), dtype, shape)

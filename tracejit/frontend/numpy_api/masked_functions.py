@@ -205,7 +205,6 @@ def _where_or_nonzero(where: Callable[..., Any]) -> Callable[..., Any]:
 
 implements(np.where)(_where_or_nonzero(IMPLEMENTATIONS[np.where]))
 implements(np.flatnonzero)(lambda a: nonzero(shapes.flatten(a))[0])
-implements(np.extract)(lambda condition, arr: compress(shapes.flatten(condition), arr))
 
 
 @implements(np.argwhere)
@@ -224,3 +223,6 @@ def compress(condition: Any, a: Any, axis: Any = None) -> Any:
     if mask.ndim != 1:
         raise ValueError("condition must be a 1-d array")
     return shapes.along(a, axis, mask if mask.size == a.shape[axis] else nonzero(mask)[0])
+
+
+implements(np.extract)(lambda condition, arr: compress(shapes.flatten(condition), arr))

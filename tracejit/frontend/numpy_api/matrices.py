@@ -122,8 +122,7 @@ implements(np.diagflat)(lambda v, k=0: diag(flatten(v), k))
 
 @implements(np.fill_diagonal)
 def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
-    if type(a) is not Tracer:
-        refuse("this writes into an array that NumPy made by itself. Make it with np.zeros, np.empty or np.array.")
+    a = creation.target(a)
     if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
         raise ValueError("array must be at least 2-d, and beyond that all dimensions must be of equal length")
     if wrap and a.shape[0] > a.shape[1]:
@@ -149,7 +148,7 @@ def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axi
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
     a, b = np.moveaxis(as_array(a), axisa, -1), np.moveaxis(as_array(b), axisb, -1)
     if {a.shape[-1], b.shape[-1]} != {3}:
-        np.cross(*[np.zeros(x.shape[-1]) for x in (a, b)])  # whether plane vectors are allowed depends on the version
+        np.cross(np.zeros(a.shape[-1]), np.zeros(b.shape[-1]))  # some versions allow no plane vectors
         if a.shape[-1] == b.shape[-1]:
             return as_array(a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0])
         refuse("`cross` of a 2-vector and a 3-vector cannot be compiled. Give both three components.")

@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from tracejit.frontend import convolutions
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api.shapes import as_shape, flatten
+from tracejit.frontend.numpy_api.shortcuts import plain_product
 from tracejit.frontend.operands import as_array, as_result, supported
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
@@ -36,6 +37,8 @@ def _contract(a: Tracer, left: Sequence[int], b: Tracer, right: Sequence[int], r
 def matmul(a: Any, b: Any, out: Any = None, **rest: Any) -> Any:
     if rest:
         refuse(f"`matmul` with {', '.join(rest)} cannot be compiled. Leave that argument out.")
+    if out is None and (plain := plain_product(a, b)) is not None:
+        return plain
     a, b = as_array(a), as_array(b)
     if 0 in (a.ndim, b.ndim):
         raise ValueError("matmul: an operand has no dimensions. Use * to multiply by a scalar.")
@@ -87,6 +90,8 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
 
 @implements(np.dot)
 def dot(a: Any, b: Any) -> Any:
+    if (plain := plain_product(a, b)) is not None:
+        return plain
     a, b = as_array(a), as_array(b)
     if 0 in (a.ndim, b.ndim):
         return a * b

@@ -308,7 +308,7 @@ def _fill(self: Tracer, value: Any) -> None:
         self.write(assignable(value, self.dtype, self.shape))
 
 
-def _copy(self: Tracer, order: str = "C") -> Any:
+def _copy(self: Any, order: str = "C") -> Any:
     if self.selection is not None and self.ndim == 1:
         return np.copy(self)
     return creation.array(self, order=order) if self.python_type is np.ndarray else self

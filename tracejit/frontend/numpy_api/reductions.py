@@ -41,10 +41,17 @@ def _count(a: Tracer, axis: Any) -> int:
 
 
 def _reduced(value: Value, a: Tracer, axes: Shape, keepdims: bool) -> Any:
+    if len(value.shape) < 2 and not keepdims:
+        return as_result(value)
     kept = [axis for axis in range(a.ndim) if keepdims or axis not in axes]
     shape = tuple(1 if axis in axes else a.shape[axis] for axis in kept)
     layout = strides.elementwise(shape, [(shape, tuple(a.element_strides[axis] for axis in kept))])
     return as_result(ops.reshape(value, shape), layout)
+
+
+@functools.cache
+def _reduced_dtype(ufunc: np.ufunc, dtype: np.dtype) -> np.dtype:
+    return supported(ufunc.reduce(np.zeros(1, dtype)).dtype)
 
 
 def reduce(
@@ -54,10 +61,13 @@ def reduce(
         refuse(f"this `{ufunc.__name__}.reduce` cannot be compiled. Call it outside the function.")
     a, combine, initial = as_array(a), COMBINES[ufunc], rest.get("initial")
     axes = _axes(a, axis)
-    # One element, or none, is enough for NumPy to give the dtype or reject a reduction with nothing to start from.
-    small = np.zeros([min(extent, 1) for extent in a.shape], a.dtype)
-    start = dict.fromkeys(rest.keys() - {"out"}, specimen(initial))
-    dtype = supported(ufunc.reduce(small, axes, dtype, where=where is True, **start).dtype)
+    if rest or where is not True or dtype is not None or 0 in a.shape:
+        # One element, or none, is enough for NumPy to give the dtype or reject a reduction with nothing to start from.
+        small = np.zeros([min(extent, 1) for extent in a.shape], a.dtype)
+        start = dict.fromkeys(rest.keys() - {"out"}, specimen(initial))
+        dtype = supported(ufunc.reduce(small, axes, dtype, where=where is True, **start).dtype)
+    else:
+        dtype = _reduced_dtype(ufunc, a.dtype)
     value = ops.cast(a.read(), dtype)
     if where is not True:
         value = ops.where(_included(where, a).read(), value, ops.identity(combine, dtype))

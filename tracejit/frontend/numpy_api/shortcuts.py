@@ -17,7 +17,12 @@ from tracejit.frontend.views import Part
 from tracejit.ir import ops
 from tracejit.ir.graph import ArrayType, Value
 
-MAPS = {ufunc: ops.Map(ufunc.__name__) for ufunc in (np.add, np.subtract, np.multiply, np.divide)}
+MAPS: dict[Any, ops.Map] = {ufunc: ops.Map(ufunc.__name__) for ufunc in (np.add, np.subtract, np.multiply, np.divide)}
+_PRODUCTS = {
+    (1, 1): ops.Contract((1,), (1,), ()),
+    (2, 1): ops.Contract((0, 1), (1,), (0,)),
+    (1, 2): ops.Contract((1,), (1, 2), (2,)),
+}
 _FLOATS = (np.float64, np.float32)
 
 
@@ -95,3 +100,13 @@ def is_already_there(new: Any, a: Tracer, part: Part) -> bool:
     if type(new) is not Tracer or new.storage is not a.storage or not a.writable:
         return False
     return new.views == a.viewed(part, part.shape, new.element_strides).views
+
+
+def plain_product(a: Any, b: Any) -> Any:
+    """`a @ b`, or None unless one is a vector, the other at most a matrix, and they agree."""
+    if type(a) is not Tracer or type(b) is not Tracer or a.selection or b.selection:
+        return None
+    op = _PRODUCTS.get((len(a.shape), len(b.shape)))
+    if op is None or a.shape[-1] != b.shape[0] or a.dtype != b.dtype or a.dtype.type not in _FLOATS:
+        return None
+    return as_result(op(a.read(), b.read()))

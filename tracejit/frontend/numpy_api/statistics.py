@@ -126,7 +126,7 @@ def _log_sum(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     a = as_array(a, np.logaddexp.resolve_dtypes((as_array(a).dtype,) * 2 + (None,))[-1])
     wide = Tracer.holding(ops.widen(a.read()))
     top = as_array(np.max(wide, axis, keepdims=True, initial=-math.inf))
-    shift = Tracer.holding(ops.apply("stop_gradient", np.where(np.isfinite(top), top, 0).read()))
+    shift = Tracer.holding(ops.apply("stop_gradient", as_array(np.where(np.isfinite(top), top, 0)).read()))
     total = np.log(np.sum(np.exp(wide - shift), axis, keepdims=True)) + shift
     return (total if keepdims else np.squeeze(total, axis)).astype(a.dtype)[()]
 

@@ -13,7 +13,7 @@ from tracejit.frontend import strides as layouts
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api.complex_numbers import conjugated
 from tracejit.frontend.numpy_api.products import dot
-from tracejit.frontend.numpy_api.shapes import as_shape, reshape, transpose
+from tracejit.frontend.numpy_api.shapes import as_shape, broadcast_to, reshape, transpose
 from tracejit.frontend.operands import as_array, specimen
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
@@ -104,7 +104,7 @@ def strided(x: Any, shape: Any = None, strides: Any = None, subok: bool = False,
     if found is None:
         refuse("`as_strided` compiles only if it stays on the elements of one array. Use sliding_window_view.")
     found = found[(*[slice(None) if axis in moves else None for axis in range(len(shape))], ...)]
-    found = found if found.shape == shape else np.broadcast_to(found, shape)
+    found = found if found.shape == shape else broadcast_to(found, shape)
     return found if writeable else found.read_only()
 
 

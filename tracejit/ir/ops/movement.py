@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
@@ -291,8 +292,12 @@ class Fold(Linear):
         return self.window(cotangent)
 
 
+_reshape_to = lru_cache(maxsize=1024)(Reshape)  # long loops reshape their elements again and again
+
+
 def reshape(x: Value, shape: Sequence[int]) -> Value:
-    return x if x.shape == tuple(shape) else Reshape(tuple(shape))(x)
+    shape = tuple(shape)
+    return x if x.shape == shape else _reshape_to(shape)(x)
 
 
 def broadcast(x: Value, shape: Shape) -> Value:
