@@ -23,6 +23,17 @@ def moved(view: View, op: ops.Movement, shape: Shape) -> View | None:
     """What `op` shows, which has `shape`; or None if no strides can say that."""
     if type(op) is ops.Slice:
         return sliced(view, op.section)
+    # The commonest need no index arithmetic, which would be redone for every shape that a loop goes through.
+    if type(op) is ops.Transpose:
+        return View(view.buffer, view.offset, shape, ops.permute(view.strides, op.order))
+    if type(op) is ops.Broadcast:
+        strides = [stride if extent != 1 else 0 for stride, extent in zip(view.strides, view.shape)]
+        return View(view.buffer, view.offset, shape, tuple(strides))
+    if type(op) is ops.Reshape:
+        axes = _axes(view)
+        if [extent for _, extent in axes] == [extent for extent in shape if extent != 1]:
+            kept = iter(axes)
+            return View(view.buffer, view.offset, shape, tuple([next(kept)[0] if n != 1 else 0 for n in shape]))
     found = _affine(op, view.shape, view.strides, shape)
     return found and View(view.buffer, view.offset + found[0], shape, found[1])
 
