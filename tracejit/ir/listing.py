@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cache
 
 from tracejit.ir.index import Index, Lookup, Quotient, Variable
 from tracejit.ir.loops import TRUE, Apply, Buffer, Expression, Literal, Position, Product, Read, Within, walk
 from tracejit.ir.plan import Launch
 
 _INDENT = "    "
+_name = cache(str)  # of a dtype, which NumPy works out in Python each time
 
 
 def format_launch(launch: Launch) -> str:
@@ -21,7 +23,7 @@ class _Listing:
         self._buffers: dict[Buffer, str] = {b: f"p{number}" for number, b in enumerate(launch.parameters)}
         written = {access.buffer for access in self._kernel.writes}
         self._lines = [
-            f"{name}: {'written ' * (buffer in written)}{buffer.type.dtype}"
+            f"{name}: {'written ' * (buffer in written)}{_name(buffer.type.dtype)}"
             + (" from {} to {}".format(*buffer.span) if buffer.span else "")
             for buffer, name in self._buffers.items()
         ]
@@ -91,15 +93,15 @@ class _Listing:
     def _spell(self, expression: Expression) -> str:
         match expression:
             case Literal(number=number, dtype=dtype):
-                return f"{dtype}({number.item() if number == number else 'nan ' + expression.bits.hex()})"
+                return f"{_name(dtype)}({number.item() if number == number else 'nan ' + expression.bits.hex()})"
             case Position(index=index):
                 return self._index(index)
             case Within(index=index, extent=extent):
                 return f"0 <= {self._index(index)} < {extent}"
             case Apply(name=name, dtype=dtype, operands=operands):
-                return f"{dtype if name == 'cast' else name}({', '.join(self._values[o] for o in operands)})"
+                return f"{_name(dtype) if name == 'cast' else name}({', '.join(self._values[o] for o in operands)})"
         assert isinstance(expression, Read)
         buffer = expression.buffer
-        name = self._buffers.setdefault(buffer, f"local{len(self._buffers)}_{buffer.type.dtype}")
+        name = self._buffers.setdefault(buffer, f"local{len(self._buffers)}_{_name(buffer.type.dtype)}")
         mask = "" if expression.mask is TRUE else f" if {self._values[expression.mask]}"
         return f"{name}[{self._index(expression.offset)}{mask}]"

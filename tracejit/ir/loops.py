@@ -10,8 +10,7 @@ import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +18,22 @@ from tracejit.errors import Source
 from tracejit.ir.dtypes import FLOAT32, is_half
 from tracejit.ir.graph import BOOL, INT64, ArrayType
 from tracejit.ir.index import Coordinates, Index, Variable, weighted_sum
+
+if TYPE_CHECKING:
+    from functools import cached_property
+else:
+
+    class cached_property:
+        """Without the lock that Python 3.11's takes, which costs more than most of these values."""
+
+        def __init__(self, compute):
+            self._compute, self._name = compute, compute.__name__
+
+        def __get__(self, instance, owner=None):
+            if instance is None:
+                return self
+            value = instance.__dict__[self._name] = self._compute(instance)
+            return value
 
 
 class Role(Enum):
@@ -246,8 +261,12 @@ def walk(roots: Iterable[Expression], skip: Container[Expression] = ()) -> Itera
             yield expression
         elif expression not in seen and expression not in skip:
             seen.add(expression)
-            stack.append((expression, True))
-            stack += [(child, False) for child in reversed(expression.children)]
+            if children := expression.children:
+                stack.append((expression, True))
+                for child in reversed(children):
+                    stack.append((child, False))
+            else:
+                yield expression
 
 
 def accesses(roots: Iterable[Expression]) -> list[Access]:
@@ -269,8 +288,12 @@ class Rewriter:
         return index.substitute(self._mapping, self)
 
     def __call__(self, root: Expression) -> Any:
-        for old in walk([root], self._done):
-            new = old.rebuilt(tuple(self._done[o] for o in old.operands), tuple(map(self.index, old.indices)))
+        for old in () if root in self._done else walk([root], self._done):
+            operands = tuple([self._done[operand] for operand in old.operands])
+            if old.indices:
+                new = old.rebuilt(operands, tuple(map(self.index, old.indices)))
+            else:
+                new = old if operands == old.operands else old.rebuilt(operands, ())
             self._done[old] = self._on_access(new) if self._on_access and isinstance(new, Access) else new
         return self._done[root]
 

@@ -8,7 +8,6 @@ import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from importlib import metadata
 
 import numpy as np
 from llvmlite import ir
@@ -49,6 +48,8 @@ def {name}({parameters}scratch):
 @cache
 def _toolchain() -> str:
     """The installed compilers' versions, without the seconds that importing them takes."""
+    from importlib import metadata  # a tenth of the time that importing tracejit would take
+
     found = []
     for package in ("numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink"):
         with contextlib.suppress(metadata.PackageNotFoundError):
