@@ -1,6 +1,7 @@
 """The interface of grad, value_and_grad and vjp, and derivatives whose exact values are known."""
 
 import math
+import statistics
 from collections import namedtuple
 from dataclasses import dataclass
 
@@ -197,7 +198,7 @@ def test_second_derivatives_at_special_points():
         (lambda: grad(np.sum, 1)(X), TypeError, "argnums"),
         (lambda: grad(np.sum, (0, 0))(X), ValueError, "twice"),
         (lambda: grad(np.sum)(X > 0), TypeError, "bool"),
-        (lambda: grad(lambda x: math.sin(x))(1.0), TraceError, "sin"),
+        (lambda: grad(lambda x: statistics.NormalDist().cdf(x))(1.0), TraceError, "cannot be compiled|no derivative"),
     ],
 )
 def test_mistakes_raise_rather_than_give_zeros(call, error, message):
@@ -208,6 +209,7 @@ def test_mistakes_raise_rather_than_give_zeros(call, error, message):
 def test_python_floats_and_branches_keep_their_derivatives():
     assert_same(grad(lambda x: sum(x.tolist()))(X), np.ones(3))
     assert [grad(lambda x: x if x > 0 else -x)(x) for x in (1.0, -2.0)] == [1, -1]
+    assert grad(lambda x: math.sin(x))(1.0) == pytest.approx(math.cos(1.0))
 
 
 def test_gradients_follow_the_layout_of_their_input():

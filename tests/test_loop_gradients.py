@@ -90,11 +90,20 @@ def at_computed_rows(x):
     return out.sum()
 
 
+def at_repeated_places(x):
+    out = x.copy()
+    for i in range(1, len(x)):
+        out[[i, i - 1, i], [0, 1, 0]] = np.sin(out[i - 1, :3])
+    return (out * out).sum()
+
+
 def stacked(x):
     return np.sin(np.stack([row * row[0] for row in x])).sum()
 
 
-@pytest.mark.parametrize("loop", [recurrence, in_place, through_other_shapes, at_computed_rows, stacked])
+@pytest.mark.parametrize(
+    "loop", [recurrence, in_place, through_other_shapes, at_computed_rows, at_repeated_places, stacked]
+)
 def test_the_backward_pass_of_a_loop_is_linear(loop, monkeypatch):
     cuts, cut = [], pipeline.cut
     monkeypatch.setattr(pipeline, "cut", lambda *args: cuts.append(cut(*args)) or cuts[-1])

@@ -133,7 +133,7 @@ def _formula(node: Node, operands: list[Any]) -> Lowered | None:
         case ops.Iota():
             return Pair(ops.Iota(part)(), ops.full(0, part))
         case Component():
-            return operands[0][op.imaginary]  # type: ignore[no-any-return]
+            return operands[0][op.imaginary]
         case Complex():
             return Pair(*operands)
         case ops.Cast():

@@ -24,7 +24,7 @@ def _component(z: Tracer, component: Component) -> Any:
 
 
 def _traced(x: Any) -> Tracer:
-    return x if type(x) is Tracer else as_array(x)  # type: ignore[no-any-return]
+    return x if type(x) is Tracer else as_array(x)
 
 
 @implements(np.real)
@@ -52,7 +52,7 @@ def set_part(z: Tracer, name: str, new: Any) -> None:
     getattr(z, name)[...] = new
 
 
-def conjugated(z: Tracer) -> Any:
+def conjugated(z: Any) -> Any:
     """The method, which unlike the ufunc returns a real array itself."""
     if not is_complex(z.dtype):
         return z

@@ -101,7 +101,9 @@ implements(np.copy)(lambda a, order="K": array(a, order=order))
 
 @implements(np.astype)
 def astype(x: Any, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True) -> Any:
-    dtype = np.empty(0, x.dtype).astype(dtype, casting=casting).dtype
+    sample = np.empty(0, x.dtype)
+    # An unsafe cast from the real part has the same dtype, and does not warn a second time.
+    dtype = (sample.real if casting == "unsafe" else sample).astype(dtype, casting=casting).dtype
     converted = array(x, dtype, copy=True if copy else None, order=order)
     return converted if isinstance(x, np.ndarray) else converted[()]
 

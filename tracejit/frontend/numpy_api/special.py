@@ -208,12 +208,12 @@ def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, r
         refuse("`logsumexp` of an empty array cannot be compiled.")
     a, *weights = (np.broadcast_to(as_array(x, dtype), shape) for x in given)
     peak = _finite_peak(np.where(weights[0] == 0, -math.inf, a) if weights else a, axis)
-    gaps = a - peak
+    gaps: Any = a - peak
     # The largest terms are 1. Summed apart from the others, they cannot round those away.
-    terms, leading = np.exp(gaps), (gaps == 0).astype(dtype)
-    terms = terms - leading
+    leading = (gaps == 0).astype(dtype)
+    terms = np.exp(gaps) - leading
     if weights:
-        terms, leading = (Tracer.holding(ops.scale(weights[0].read(), x.read())) for x in (terms, leading))
+        terms, leading = (Tracer.holding(ops.scale(as_array(weights[0]).read(), x.read())) for x in (terms, leading))
     rest, count = (np.sum(x, axis, keepdims=keepdims) for x in (terms, leading))
     total = rest + count
     size = np.log(abs(total) if return_sign else total)

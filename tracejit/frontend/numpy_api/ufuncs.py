@@ -230,7 +230,7 @@ def _broadcast_layout(*arrays: tuple[Shape, Shape]) -> tuple[Shape, Shape]:
 
 
 @cache
-def _operand_dtypes(ufunc: np.ufunc, dtype: Any, casting: str, *given: Any) -> tuple[np.dtype, ...]:
+def _operand_dtypes(ufunc: np.ufunc, dtype: Any, casting: Any, *given: Any) -> tuple[np.dtype, ...]:
     """`given` has a dtype or a weak type for each operand, and a dtype or None for each result."""
     signature = (*[None] * ufunc.nin, *[dtype] * ufunc.nout)
     return tuple(map(supported, ufunc.resolve_dtypes(given, signature=signature, casting=casting)))[: ufunc.nin]
@@ -274,7 +274,8 @@ def call_ufunc(
     if out and not all(x is None or type(x) is Tracer for x in outs):
         refuse("this writes into an array that NumPy made by itself. Make it with np.zeros, np.empty or np.array.")
     # Long loops spend their tracing time here, so one walk gathers the keys of both caches.
-    operands, given, arrays = [], [], []
+    given: list[Any] = []
+    operands, arrays = [], []
     for x in inputs:
         kind = x.python_type if type(x) is Tracer else python_type(x)
         if kind in WEAK_TYPES:

@@ -6,8 +6,11 @@ range, which makes these ops safe on any data; the front end is what raises Inde
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -82,7 +85,24 @@ class Scatter(Linear):
             return gathered
         # Of the stores to one place, only the last reaches the result.
         turn = Iota(indices[0].type)()
-        last = self(full(0, turn.type.with_shape(base.shape[: len(indices)])), turn, *indices)
-        survives = apply("equal", Gather()(last, *indices), turn)
+        survives = apply("equal", _last_turns(turn, indices, base.shape[: len(indices)]), turn)
         survives = reshape(survives, turn.shape + (1,) * (len(base.shape) - len(indices)))
         return where(broadcast(survives, part.shape), gathered, 0)
+
+
+def _last_turns(turn: Value, indices: Sequence[Value], extents: tuple[int, ...]) -> Value:
+    """For each store, the last one to the same place. A few are compared in pairs, rather than fill a whole table."""
+    from tracejit.ir.ops.reduction import Reduce  # whose derivatives gather
+
+    count = turn.type.size
+    if count * count >= math.prod(extents):
+        table = Scatter(accumulate=False)(full(0, turn.type.with_shape(extents)), turn, *indices)
+        return Gather()(table, *indices)
+
+    def spread(value: Value, shape: tuple[int, int]) -> Value:
+        return broadcast(reshape(value, shape), (count, count))
+
+    places = [apply("minimum", apply("maximum", index, 0), extent - 1) for index, extent in zip(indices, extents)]
+    matches = [apply("equal", spread(place, (count, 1)), spread(place, (1, count))) for place in places]
+    turns = where(reduce(operator.and_, matches), spread(turn, (1, count)), 0)
+    return reshape(Reduce("maximum", (1,))(turns), turn.shape)
