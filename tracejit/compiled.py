@@ -19,6 +19,7 @@ from tracejit import config, pipeline
 from tracejit.errors import DeviceError, FallbackWarning, Source, TraceError, is_user_file, user_source
 from tracejit.explain import Report, explain
 from tracejit.frontend.capture import History
+from tracejit.frontend.overlap import Overlap
 from tracejit.frontend.paths import Diverged, Failed, Path
 from tracejit.frontend.recording import Recording, Unusable, record
 from tracejit.frontend.script import MISS, REFUSED, Script
@@ -69,6 +70,7 @@ class _Search:
         self.call = function, args, kwargs
         self.tried: set[_Entry] = set()
         self.furthest: Diverged | None = None
+        self.joined: frozenset[str] = frozenset()  # the labels of arrays that overlap
         self.refusal: TraceError | None = None
         self.has_device_arrays = self.has_bad_data = False
 
@@ -84,6 +86,9 @@ class _Search:
             return False
         if type(outcome) is _Stopped and isinstance(outcome.reason, Failed):
             self.has_bad_data = True
+            return False
+        if type(outcome) is _Stopped and isinstance(outcome.reason, Overlap) and not outcome.reason.is_final:
+            self.joined |= outcome.reason.labels
             return False
         if outcome is REFUSED or type(outcome) is _Stopped:
             self.refusal = entry.refusal or outcome.reason
@@ -209,7 +214,10 @@ class Compiled(Wrapper):
         if search.furthest is None:
             self._count_signature(search)
         recording = self._record(
-            *search.call[1:], self._history, forced=search.furthest.start if search.furthest else ()
+            *search.call[1:],
+            self._history,
+            joined=search.joined,
+            forced=search.furthest.start if search.furthest else (),
         )
         self._misses += 1
         program, placement = None, self._placement(recording)
@@ -269,7 +277,7 @@ class Compiled(Wrapper):
     def _run_slowly(self, search: _Search) -> Any:
         """Trace this one call and run its graph in NumPy, which has no guards to fail."""
         with pipeline.compiling, config.few_collections():
-            recording = self._record(*search.call[1:], self._history, single_use=True)
+            recording = self._record(*search.call[1:], self._history, joined=search.joined, single_use=True)
         keeps_results = self._placement(recording).keeps_results
         program = recording.boundary and (_interpreted_on_host if keeps_results else pipeline.interpreted)(
             recording.boundary

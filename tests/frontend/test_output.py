@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 import warnings
 
 import numpy as np
@@ -25,6 +26,10 @@ class Point:
         return f"Point({self.x!r})"
 
 
+def report(count, text):
+    print("report:", text, len(count))
+
+
 def talkative(x, step):
     print("before", x, x[0], [x[1], step], Point(x), sep=" | ")
     x += 1
@@ -33,6 +38,7 @@ def talkative(x, step):
     print(message, "%5.1f of %d" % (x[0], step), "{:.1e}".format(x[1]), described(x), end="!\n")  # noqa: UP031, UP032
     print(f"{max(x[0], 0)}" if len(x) else "", (f"{x[1]}", 1), file=sys.stderr, flush=True)
     sys.stdout.write(f"{float(x[0])}\n")
+    report(x, ", ".join(f"{v:.1f}" for v in x) + "; ".join([f"{v:.2f}" for v in x]))
     return x * 2, f"{x[0]:+.1f}"
 
 
@@ -75,6 +81,8 @@ def read_later(x):
         lambda x: described(x).upper(),
         lambda x: repr([x[0]])[:9],
         lambda x: (len if len(x) else print)(f"{x[0]}"),
+        lambda x: "-".join(str(x[0])),
+        lambda x: report(f"{x[0]}", 0),
         read_later,
     ],
 )
@@ -112,6 +120,36 @@ def test_logging_and_warnings(caplog):
         return logged, [(warning.category, warning.lineno, str(warning.message)) for warning in caught]
 
     assert records(strict(function)) == records(function)
+
+
+def test_text_may_be_appended_to_a_log():
+    compiled, log = strict(lambda x, log: log.append(f"{x[0]:.1f}")), []
+    with interpreting():
+        for value in (1.0, 2.0, 3.0):
+            compiled(np.array([value]), log)
+        assert (log, compiled.cache_info().misses) == (["1.0", "2.0", "3.0"], 1)
+        with pytest.raises(tracejit.TraceError, match="text"):
+            strict(lambda x, log: log.append(f"{x[0]:.1f}") or len(log[-1]))(np.ones(1), log)
+
+
+def test_clocks_are_read_around_the_program():
+    def function(x):
+        start = time.perf_counter()
+        y = x * 2
+        return y, start, (time.perf_counter() - start) * 1.0
+
+    def partly_timed(x):
+        x = x + 1
+        return function(x)
+
+    compiled = strict(function)
+    with interpreting():
+        for _ in range(2):
+            before, (_, start, elapsed), after = time.perf_counter(), compiled(np.ones(2)), time.perf_counter()
+            assert before <= start
+            assert 0 <= elapsed <= after - before
+        with pytest.raises(tracejit.TraceError, match="cannot be timed"):
+            strict(partly_timed)(np.ones(2))
 
 
 def test_a_progress_bar_is_drawn_afterwards(capsys):

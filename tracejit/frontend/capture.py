@@ -52,6 +52,7 @@ from tracejit.frontend.libraries import (
 from tracejit.frontend.numbers import Number, is_number_type
 from tracejit.frontend.operands import from_array
 from tracejit.frontend.output import Output
+from tracejit.frontend.overlap import offset_in_base, view_like
 from tracejit.frontend.sparse import CapturedMatrix, Origin
 from tracejit.frontend.swapped import Swapped
 from tracejit.frontend.trace import Trace, refuse
@@ -118,6 +119,16 @@ class World:
         for table in (self.holders, self.attributes, self._copies, self._originals):
             table.clear()
 
+    def find_logs(self) -> bool:
+        """Whether a list that was given the text of a value could be taken for a log, which cannot read it back."""
+        names = [self.origins[id(items)] for items in self.trace.text_lists if id(items) in self.origins]
+        labels = {self.script.labels[name] for name in names} - self._history.read_lists
+        news = {
+            f"length of {label}": None for label in labels if self._history.integers[f"length of {label}"] is not None
+        }
+        self._history.integers.update(news)
+        return bool(news)
+
     def require_distinct(self) -> None:
         """What were different objects while tracing must not be one object in a later call."""
         if len(self._mutable) == 2:
@@ -173,7 +184,7 @@ class World:
             script.require(f"type({name}) is {script.constant(kind)} and {name} == {script.constant(real)}")
             return real
         if kind in (np.ndarray, np.memmap):
-            return self._array(real, name)
+            return self._array(real, name, label)
         if (kind is list or kind is deque) and self._history.is_log(real, label):
             self.require_type(name, real)
             self.holders.append(LogHolder(name, label, real, self.lift))
@@ -201,7 +212,7 @@ class World:
             return self._device_array(real, view, name)
         return self._other(real, name, label)
 
-    def _array(self, real: np.ndarray, name: str) -> Any:
+    def _array(self, real: np.ndarray, name: str, label: str) -> Any:
         script = self.script
         if self.is_rehearsal:
             copy = real.copy(order="K")
@@ -214,7 +225,25 @@ class World:
             constant = from_array(real.view(), copy=False).read()
             return self.remember(real, name, Tracer.holding(constant, writable=False))
         self.require_type(name, real)
-        return self.remember(real, name, self._input(real, name), mutable=True)
+        view = self._view_of_base(real, name, label) if label in self.trace.joined else None
+        return self.remember(real, name, self._input(real, name) if view is None else view, mutable=True)
+
+    def _view_of_base(self, real: np.ndarray, name: str, label: str) -> Any:
+        """Arrays that overlap are one input, so that a write to either is seen through the other."""
+        if type(base := real.base) is not np.ndarray or base.dtype != real.dtype or base.dtype not in DTYPES:
+            return None
+        if (
+            not base.flags.writeable
+            or (view := view_like(real, self.lift(base, f"{name}.base", f"{label}.base"))) is None
+        ):
+            return None
+        self._require_layout(real, name)
+        self.script.require(
+            f"{self.script.constant(offset_in_base)}({name}) == {offset_in_base(real)} "
+            f"and {name}.flags.writeable is {real.flags.writeable}"
+        )
+        strides = tuple(stride // real.itemsize for stride in real.strides)
+        return Tracer(view.storage, view.views, view.shape, strides, np.ndarray, real.flags.writeable)
 
     def _device_array(self, real: Any, view: Any, name: str) -> Any:
         self.has_device_arrays = True
@@ -223,13 +252,16 @@ class World:
         view_name = self.script.assign(f"{self.script.constant(self._device_view)}({name})")
         return self.remember(real, name, self._input(view, view_name), mutable=True)
 
-    def _input(self, real: Any, name: str) -> Any:
+    def _require_layout(self, real: Any, name: str) -> None:
         dtype = self.script.constant(real.dtype)
         self.script.require(
             f"{name}.shape == {real.shape} and ({name}.dtype is {dtype} or {name}.dtype == {dtype})"
             + f" and {name}.strides == {real.strides}" * bool(real.shape),
             "the shape, dtype or layout of {} changes",
         )
+
+    def _input(self, real: Any, name: str) -> Any:
+        self._require_layout(real, name)
         if isinstance(real, np.ndarray) and not real.dtype.isnative and (native := real.dtype.newbyteorder()) in DTYPES:
             self.copied.append(name)
             converted = self.script.assign(f"{name}.astype({self.script.constant(native)})")
@@ -365,6 +397,12 @@ class World:
         if tree.is_sparse(real):
             matrix = CapturedMatrix(Origin(real, name, functools.partial(self.lift, label=label)))
             return self.remember(real, name, deepcopy(real) if self.is_rehearsal else matrix, mutable=True)
+        if isinstance(real, np.ndarray):
+            advice = (
+                "Pass its data and its mask as plain arrays." if hasattr(real, "mask") else "Pass np.asarray of it."
+            )
+            message = f"a {kind.__qualname__} has its own arithmetic, which cannot be compiled. {advice}"
+            return self.remember(real, name, Tripwire(real, message))
         if kind in GENERATORS:
             copy = deepcopy(real) if self.is_rehearsal else CapturedGenerator(real, name)
             return self.remember(real, name, copy, mutable=True)

@@ -50,9 +50,7 @@ def _round(x: Any, digits: Any = None) -> Any:
     if digits is None:
         return _rounded(round, "rint", x)
     round(specimen(x), specimen(digits))
-    if x.known or not issubclass(x.python_type, np.generic):
-        return round(x.concrete("`round`"), digits)
-    return np.round(x, digits)
+    return np.round(x, digits) if issubclass(x.python_type, np.generic) else call_library("round", round, x, digits)
 
 
 for _name, _method in {

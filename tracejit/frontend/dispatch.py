@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
+from collections import deque
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import Any, TypeVar
@@ -42,6 +43,8 @@ def implements(*functions: Callable[..., Any], creates: bool = False) -> Callabl
 
 def dispatch(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     name = getattr(function, "__name__", "call")
+    if deque in map(type, args):  # to NumPy it is a sequence like any other
+        args = tuple(list(x) if type(x) is deque else x for x in args)
     if function in IMPLEMENTATIONS and (function in _CREATORS or _needs_tracing(args, kwargs)):
         compiled = partial(_call_implementation, name, function)
         return run_operation(name, attempt, name, compiled, function, args, kwargs)

@@ -8,14 +8,19 @@ from __future__ import annotations
 import dis
 from collections.abc import Callable
 from functools import lru_cache
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 _IDLE = ("NOP", "PRECALL", "KW_NAMES", "EXTENDED_ARG", "NOT_TAKEN")
 _CALLS = ("CALL", "CALL_KW")
+_SEQUENCES = ("BUILD_TUPLE", "BUILD_LIST")
 _FORMATS = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
+_PUSHES = ("LOAD_CONST", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CLOSURE", "LOAD_SMALL", "PUSH_NULL", "BUILD_")
 _WAYS_OUT = ("RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE")
 _HAS_SPECIFICATION, _CONVERSION = 4, 3  # in the argument of FORMAT_VALUE
+_MOST_PLACES = 200  # that a text is followed to
+
+Place = tuple[Any, int]  # a frame, and the number of an instruction
 
 
 @lru_cache(maxsize=1024)
@@ -42,17 +47,20 @@ def _effect(instruction: dis.Instruction) -> int:
     return dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
 
 
-def _consumer(code: CodeType, number: int) -> int:
-    """The instruction that takes the value which instruction `number` leaves on top of the stack."""
+def _consumer(code: CodeType, number: int) -> tuple[int, int]:
+    """The instruction that takes the value which instruction `number` leaves, and how many lie above it by then."""
     (instructions, numbers), above = _instructions(code), 0
     while True:
         number += 1
         while instructions[number].opname == "JUMP_FORWARD":
             number = numbers[instructions[number].argval]
-        above += _effect(instruction := instructions[number])
+        instruction = instructions[number]
+        if instruction.opname in _IDLE:
+            continue
         is_abrupt = instruction.opname in ("COPY", "SWAP", "RAISE_VARARGS", *_WAYS_OUT)
-        if is_abrupt or (above <= 0 and instruction.opname not in _IDLE):
-            return number
+        if is_abrupt or above + _effect(instruction) <= 0 or not (above or instruction.opname.startswith(_PUSHES)):
+            return number, above
+        above += _effect(instruction)
 
 
 def _is_between_values(instruction: dis.Instruction) -> bool:
@@ -78,7 +86,7 @@ def _callee(frame: FrameType, call: int) -> Any:
         if root.opname == "LOAD_CONST":
             found = root.argval
         elif root.opname == "LOAD_GLOBAL":
-            found = frame.f_globals[root.argval] if root.argval in frame.f_globals else frame.f_builtins[root.argval]
+            found = _global(frame, root.argval)
         elif root.opname in ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF"):
             found = frame.f_locals[root.argval]
         else:
@@ -88,6 +96,13 @@ def _callee(frame: FrameType, call: int) -> Any:
     except (KeyError, AttributeError):
         return None
     return found
+
+
+def _global(frame: FrameType, name: str) -> Any:
+    try:
+        return frame.f_globals[name]  # not `get`, which would pass over one that is lifted when it is first read
+    except KeyError:
+        return frame.f_builtins[name]
 
 
 def _attribute(owner: Any, name: str) -> Any:
@@ -113,7 +128,77 @@ def _keeps_text(instruction: dis.Instruction) -> bool:
     if instruction.opname == "FORMAT_VALUE":
         return not instruction.arg
     is_sum = instruction.opname == "BINARY_OP" and instruction.argrepr in ("+", "+=")
-    return is_sum or instruction.opname in ("BUILD_STRING", "FORMAT_SIMPLE", "BUILD_TUPLE")
+    return is_sum or instruction.opname in ("BUILD_STRING", "FORMAT_SIMPLE", *_SEQUENCES)
+
+
+def _is_join(callee: Any) -> bool:
+    return type(callee) is type(format) and isinstance(callee.__self__, str) and callee.__name__ == "join"
+
+
+def _loads(frame: Any, variable: str) -> list[Place] | None:
+    """Where a local variable is put on top of the stack. None if it may be read in some other way."""
+    places = []
+    for number, instruction in enumerate(_instructions(frame.f_code)[0]):
+        names = instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
+        if "LOAD_FAST" in instruction.opname and variable in names:
+            if instruction.opname.startswith("LOAD") and variable in names[:-1]:
+                return None
+            places += [(frame, number)] * (variable == names[-1])
+    return None if variable in frame.f_code.co_cellvars else places
+
+
+class _Unstarted:
+    """What is known of a frame that a call is going to make."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.f_code, self.f_globals, self.f_back = function.__code__, function.__globals__, None
+        self.f_builtins = function.__builtins__  # type: ignore[attr-defined]
+        self.f_locals: dict[str, Any] = {}
+
+
+def _into_call(frame: Any, call: int, above: int, is_outlet: Callable[[Any], bool]) -> list[Place] | None:
+    instructions, callee = _instructions(frame.f_code)[0], _callee(frame, call)
+    if is_outlet(callee):
+        return []
+    function = callee.__func__ if type(callee) is MethodType else callee
+    has_keywords = any(other.opname in ("KW_NAMES", "CALL_KW") for other in instructions[call - 2 : call + 1])
+    position = (instructions[call].arg or 0) - 1 - above + (function is not callee)
+    if type(function) is not FunctionType or has_keywords or not 0 <= position < function.__code__.co_argcount:
+        return None
+    return _loads(_Unstarted(function), function.__code__.co_varnames[position])
+
+
+def _into_caller(frame: Any, use: str, is_outlet: Callable[[Any], bool]) -> list[Place] | None:
+    if (caller := frame.f_back) is None or is_outlet(caller.f_code):
+        return caller and []
+    place = _running(caller)
+    callee = _callee(caller, place) if _instructions(caller.f_code)[0][place].opname in _CALLS else None
+    if use == "YIELD_VALUE":
+        is_followed = _is_join(callee)
+    elif use == "LIST_APPEND":
+        is_followed = frame.f_code.co_name == "<listcomp>"
+    else:
+        is_followed = getattr(callee, "__code__", None) is frame.f_code or _makes_text(caller, place)
+    return [(caller, place)] if is_followed else None
+
+
+def _onwards(frame: Any, number: int, is_outlet: Callable[[Any], bool]) -> list[Place] | None:
+    """The instructions whose results hold the text that is the result of this one. None if it may be read."""
+    instructions, made = _instructions(frame.f_code)[0], number
+    number, above = _consumer(frame.f_code, number)
+    use = instructions[number]
+    if use.opname in _CALLS and _is_join(_callee(frame, number)):  # of a list, since a string would be taken apart
+        is_comprehension = instructions[made].opname in _CALLS and _callee(frame, made) is None
+        return [(frame, number)] if is_comprehension or instructions[made].opname in _SEQUENCES else None
+    if _keeps_text(use):
+        return [(frame, number)]
+    if use.opname == "STORE_FAST":
+        return _loads(frame, use.argval)
+    if use.opname in _CALLS:
+        return _into_call(frame, number, above, is_outlet)
+    if use.opname in ("RETURN_VALUE", "YIELD_VALUE", "LIST_APPEND") and not above:
+        return _into_caller(frame, use.opname, is_outlet)
+    return [] if use.opname == "POP_TOP" else None
 
 
 def text_only_reaches(frame: FrameType, is_outlet: Callable[[Any], bool], is_whole: bool = False) -> bool:
@@ -124,32 +209,13 @@ def text_only_reaches(frame: FrameType, is_outlet: Callable[[Any], bool], is_who
     """
     if not (is_whole or _makes_text(frame, _running(frame))):
         return False
-    pending, variables = [(frame, _running(frame))], set()
+    pending: list[Place] = [(frame, _running(frame))]
+    seen = set(pending)
     while pending:
-        frame, number = pending.pop()
-        instructions, _ = _instructions(frame.f_code)
-        use = instructions[number := _consumer(frame.f_code, number)]
-        if _keeps_text(use):
-            pending.append((frame, number))
-        elif use.opname == "STORE_FAST":
-            if (frame, use.argval) not in variables:
-                variables.add((frame, use.argval))
-                for place, other in enumerate(instructions):
-                    names = other.argval if type(other.argval) is tuple else (other.argval,)
-                    if "LOAD_FAST" in other.opname and use.argval in names:
-                        if use.argval in names[:-1]:
-                            return False
-                        pending.append((frame, place))
-        elif use.opname == "RETURN_VALUE" and (caller := frame.f_back) is not None:
-            if not is_outlet(caller.f_code):
-                place = _running(caller)
-                is_call = _instructions(caller.f_code)[0][place].opname in _CALLS
-                is_direct = is_call and getattr(_callee(caller, place), "__code__", None) is frame.f_code
-                if not (is_direct or _makes_text(caller, place)):
-                    return False
-                pending.append((caller, place))
-        elif use.opname != "POP_TOP" and not (use.opname in _CALLS and is_outlet(_callee(frame, number))):
+        if (places := _onwards(*pending.pop(), is_outlet)) is None or len(seen) > _MOST_PLACES:
             return False
+        pending += [place for place in places if place not in seen]
+        seen.update(places)
     return True
 
 

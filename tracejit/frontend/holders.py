@@ -54,13 +54,17 @@ class DequeHolder(Holder):
         return [] if _same(items, self.before) else [f"{self.name}.clear()", f"{self.name}.extend({spell(items)})"]
 
 
+class Added(list):
+    """What a call has appended to a log."""
+
+
 class LogHolder(Holder):
     """A list or deque that is presumed to grow at its end. Only the items that are asked for need a guard."""
 
     def __init__(self, name: str, label: str, real: Any, lift: Callable[[Any, str, str], Any]) -> None:
         super().__init__(name, _Log(self, "this list was taken for a log."))
         self.label, self.was_read = label, False
-        self.added: list[Any] = []
+        self.added = Added()
         self._real, self._lift = real, lift
 
     def length(self) -> Any:
@@ -69,7 +73,10 @@ class LogHolder(Holder):
         return self._lift(len(self._real), f"len({self.name})", f"length of {self.label}") + len(self.added)
 
     def item(self, key: Any) -> Any:
-        if type(key) is int and type(self._real) is list:
+        if type(key) is slice and type(key.start) is int and key.start < 0 and key.stop is key.step is None:
+            count = self.length() if self.length() < -key.start else -key.start
+            return [self.item(place) for place in range(-count, 0)]
+        if type(key) is int and type(self._real) is list and str not in map(type, self.added):  # text may be a marker
             if key < 0 and (key := key + len(self.added)) >= 0:
                 return self.added[key]
             if -len(self._real) <= key < len(self._real):
@@ -77,7 +84,7 @@ class LogHolder(Holder):
         return self.copy.index  # any attribute counts as a read
 
     def changes(self, spell: Spell) -> list[str]:
-        return [f"{self.name}.extend({spell(self.added)})"] if self.added else []
+        return [f"{self.name}.extend({spell(list(self.added))})"] if self.added else []
 
 
 def _holder_of(log: _Log) -> LogHolder:

@@ -10,6 +10,7 @@ import io
 import operator
 import re
 import sys
+import time
 import types
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,16 +19,17 @@ from typing import Any
 
 from tracejit.errors import Source, TraceError, is_user_file, user_source
 from tracejit.frontend.choices import Choice, give_up
+from tracejit.frontend.clocks import CLOCKS, Reading
 from tracejit.frontend.flow import text_only_reaches
-from tracejit.frontend.holders import Spell
+from tracejit.frontend.holders import Added, Spell
 from tracejit.frontend.numbers import Number
 from tracejit.frontend.numpy_api import protocols  # noqa: F401
 from tracejit.frontend.script import Script
-from tracejit.frontend.trace import active_trace, refuse, run_operation
+from tracejit.frontend.trace import active_trace, current_trace, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 
 MARKER = re.compile("<tracejit:text:([0-9]+)>")
-_TRACED = (Tracer, Number, Choice)
+_TRACED = (Tracer, Number, Choice, Reading)
 _LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "critical": 50}
 _BAR_METHODS = ("update", "set_description", "set_description_str", "set_postfix", "set_postfix_str", "close", "write")
 OUTLETS: set[types.CodeType] = set()  # what is returned to one of these is not read
@@ -45,12 +47,15 @@ def _snapshot(x: Any) -> Any:
 
 
 def _is_outlet(x: Any) -> bool:
+    if type(x) is types.BuiltinMethodType and x.__name__ == "append" and type(x.__self__) is not Added:
+        current_trace().text_lists.append(x.__self__)
+    elif type(x) is types.BuiltinMethodType:
+        return x.__name__ == "append"
     return x in OUTLETS if type(x) is types.CodeType else type(x) is Outlet
 
 
 def _marker(function: Callable[..., str], *args: Any) -> str:
-    trace = active_trace.get()
-    assert trace is not None
+    trace = current_trace()
     trace.texts.append((function, _snapshot(args)))
     return f"<tracejit:text:{len(trace.texts) - 1}>"
 
@@ -60,13 +65,14 @@ def _text_now(function: Callable[..., str], x: Any, *args: Any) -> str:
         return function(x.pin(), *args)
     if type(x) is Choice:
         give_up(x)
-    trace = active_trace.get()
-    assert trace is not None
+    if type(x) is Reading:
+        return x.real  # any attribute is refused
+    trace = current_trace()
     if x.known or (x.dtype.kind in "biu" and x.size == 1):
         return function(run_operation("format", x.concrete, "formatting"), *args)
     # It is refused only if the function goes on to return. This may be the message of an error.
     trace.late_refusal = trace.late_refusal or TraceError(
-        "the text of a traced value can be printed, logged or returned, but not read or stored. Store the value itself."
+        "the text of a traced value can be printed, logged or returned, but not read. Keep the value itself."
     )
     array = trace.actual(run_operation("format", x.read))
     return function(array if issubclass(x.python_type, type(array)) else x.python_type(array[()]), *args)
@@ -229,7 +235,9 @@ class Output:
         return _Bar("a progress bar", _items=items, **methods)
 
     def members_of(self, module: types.ModuleType) -> dict[str, Any]:
-        """The stand-ins for a library module's functions that only write."""
+        """The stand-ins for a library module's functions that only write, and for clocks."""
+        if module is time:
+            return {clock.__name__: reader for clock, reader in CLOCKS.items()}
         if module is warnings:
             return {"warn": Outlet(self._warn)}
         if module.__name__ != "logging":
@@ -253,6 +261,8 @@ class Output:
                 return None if MARKER.search(text) else len(text)
 
             return _Recorded("a stream", write=Outlet(write), flush=partial(self._call, f"{name}.flush"))
+        elif kind is types.BuiltinFunctionType and real in CLOCKS:
+            copy = CLOCKS[real]
         elif real is print:
             copy = self.print
         elif real is warnings.warn:

@@ -27,11 +27,52 @@ def overlaps_itself(shape: Shape, strides: Shape) -> bool:
     return False
 
 
+class Overlap(TraceError):
+    """Another trace may do, which takes the arrays with these `labels` as views of their bases."""
+
+    def __init__(self, source: Source, labels: frozenset[str], tried: frozenset[str]) -> None:
+        super().__init__(
+            "this writes to an array that overlaps another of the function's. Pass a copy of one of them, "
+            "or pass their common base and slice it inside the function.",
+            source,
+        )
+        self.labels, self.is_final = labels, labels == tried
+
+
+def offset_in_base(array: np.ndarray) -> int:
+    return _word_at(id(array) + _DATA).value - _word_at(id(array.base) + _DATA).value
+
+
+def view_like(array: np.ndarray, base: Any) -> Any:
+    """What `array` is to its own base, made of `base` by slices and reshapes. None if that cannot be done."""
+    real: Any = array.base
+    offset, size = offset_in_base(array), array.itemsize
+    if not (array.size and real.flags.forc) or any(step % size for step in (offset, *array.strides)):
+        return None
+    axes = [axis for axis in range(array.ndim) if array.shape[axis] > 1]
+    axes.sort(key=lambda axis: -abs(array.strides[axis]))
+    offset, view = (offset + _reach(array)[0]) // size, (base if real.flags.c_contiguous else base.T).reshape(-1)
+    for axis in axes:
+        count, step, length = array.shape[axis], abs(array.strides[axis]) // size, view.shape[-1]
+        if not step or offset + (count - 1) * step >= length:
+            return None
+        if axis == axes[-1]:
+            view = view[..., offset : offset + (count - 1) * step + 1 : step]
+        elif (start := min(offset, length - count * step)) < 0:
+            return None
+        else:
+            view, offset = view[..., start : start + count * step], offset - start
+            view = view.reshape(*view.shape[:-1], count, step)
+    view = view.transpose(np.argsort(axes).tolist()) if axes else view[offset : offset + 1]
+    directions = [slice(None, None, -1 if stride < 0 else 1) for stride in array.strides]
+    return view.reshape(array.shape)[(*directions, ...)]
+
+
 class Separation:
     """The check for one trace, whose guards have fixed each array's size and strides. `written` is by position."""
 
-    def __init__(self, written: Mapping[int, Source]) -> None:
-        self._written = written
+    def __init__(self, written: Mapping[int, Source], labels: Sequence[str], joined: frozenset[str]) -> None:
+        self._written, self._labels, self._joined = written, labels, joined
         self._spans: list[tuple[int, int, bool]] = []  # from each array's first element, and whether it is written
         self._passed: list[int] = []  # the addresses in the last call that did
 
@@ -45,7 +86,9 @@ class Separation:
         end = written_end = 0
         for start, stop, is_written in sorted(spans):
             if start < (end if is_written else written_end):
-                _require_apart(arrays, self._written)
+                if found := _overlapping(arrays, self._written):
+                    labels = frozenset(self._labels[number] for number in found)
+                    raise Overlap(self._written[min(found & self._written.keys())], labels | self._joined, self._joined)
                 break
             end = stop if stop > end else end
             written_end = stop if is_written else written_end
@@ -57,22 +100,19 @@ def _reach(array: Any) -> tuple[int, int]:
     return sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps) + array.itemsize
 
 
-def _require_apart(arrays: Sequence[Any], written: Mapping[int, Source]) -> None:
+def _overlapping(arrays: Sequence[Any], written: Mapping[int, Source]) -> set[int]:
     """Exactly, for arrays that may interleave."""
     arrays = [array.address_map() if hasattr(array, "address_map") else array for array in arrays]
     spans = sorted((*byte_bounds(array), number) for number, array in enumerate(arrays) if array.size)
     open_spans: list[tuple[int, int]] = []
+    found = set()
     for start, stop, number in spans:
         open_spans = [span for span in open_spans if span[0] > start]
         for _, other in open_spans:
-            source = written.get(number) or written.get(other)
-            if source and _share(arrays[number], arrays[other]):
-                raise TraceError(
-                    "this writes to an array that overlaps another of the function's. Pass a copy of one of them, "
-                    "or pass their common base and slice it inside the function.",
-                    source,
-                )
+            if (number in written or other in written) and _share(arrays[number], arrays[other]):
+                found |= {number, other}
         open_spans.append((stop, number))
+    return found
 
 
 def _share(first: np.ndarray, second: np.ndarray) -> bool:

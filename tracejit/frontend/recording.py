@@ -77,12 +77,13 @@ def record(
         try:
             recording = _attempt(world, function, args, kwargs, rehearsal)
             misjudged = {holder.label for holder in world.holders if isinstance(holder, LogHolder) and holder.was_read}
+            has_new_logs = world.find_logs()
         finally:
             world.release()
             trace.release()
         recording.has_device_arrays, recording.needs_highest = world.has_device_arrays, trace.needs_highest
         recording.path, recording.is_too_long = tuple(trace.path), trace.is_too_long
-        if misjudged:
+        if misjudged or has_new_logs:
             history.read_lists |= misjudged
         elif recording.refusal and trace.deferred and not recording.is_too_long:
             eager = eager | (trace.misjudged - eager or trace.deferred)
@@ -210,7 +211,8 @@ def _finish(world: World, result: Any) -> Recording:
     if written and len(world.arrays) > 1:
         arrays = [*world.arrays, *world.copied]  # they are distinct objects, so they are apart if each owns its memory
         has_views = " or ".join(f"{name}.base is not None" for name in arrays)
-        script.add(f"if {has_views}: {script.constant(Separation(sources))}({', '.join(arrays)})")
+        separation = Separation(sources, [script.labels.get(name, name) for name in arrays], trace.joined)
+        script.add(f"if {has_views}: {script.constant(separation)}({', '.join(arrays)})")
     if rewinds := bool(trace.tests and trace.generators):
         script.add(f"rewind = {script.constant(checkpoint)}({', '.join(dict.fromkeys(trace.generators))})")
     for name, expression in trace.draws.items():
@@ -221,6 +223,6 @@ def _finish(world: World, result: Any) -> Recording:
         failed = script.constant(partial(fail, trace.tests, tuple(trace.path)))
         details = f"{'rewind' if rewinds else None}, passed, {'culprit' if trace.culprit else None}"
         script.add(f"if int(passed) != {len(trace.tests)}: {failed}({details})")
-    for line in (*scalars, *results.lines, *effects):
+    for line in (*trace.readings, *scalars, *results.lines, *effects):
         script.add(line)
     return Recording(script, world.frozen, boundary, result=spelled)

@@ -17,6 +17,7 @@ from tracejit.frontend import strides
 from tracejit.frontend.capture import PLAIN, World
 from tracejit.frontend.choices import Choice, sides_of
 from tracejit.frontend.classes import slot_names
+from tracejit.frontend.clocks import Reading, name_of_reading
 from tracejit.frontend.draws import CapturedGenerator, name_of
 from tracejit.frontend.holders import UNREAD, read_slot
 from tracejit.frontend.libraries import is_library, stood_in_for
@@ -66,6 +67,8 @@ class Results:
             return x.name
         if id(x) in self._names:
             return self._names[id(x)]
+        if kind is Reading:
+            return name_of_reading(x)
         if kind is Choice:
             is_first, first, second, _ = sides_of(x)
             return (

@@ -31,9 +31,16 @@ class Trace:
 
     One that is `single_use` serves only the call that it is made from, so its guards need no checking, and its checks
     raise at once. On the `eager` lines, an integer or the outcome of `max` is guarded rather than kept traced.
+    The arrays whose labels are `joined` overlap, and are traced as views of their bases.
     """
 
-    def __init__(self, forced: Path = (), single_use: bool = False, eager: Container[Source] = ()) -> None:
+    def __init__(
+        self,
+        forced: Path = (),
+        single_use: bool = False,
+        eager: Container[Source] = (),
+        joined: frozenset[str] = frozenset(),
+    ) -> None:
         self.builder, self.script = Builder(), Script()
         self.inputs: dict[str, tuple[Value, tuple[int, ...]]] = {}  # by the script's expression for each
         self.scalars: dict[str, str] = {}  # the number in each input that may share an array with others
@@ -48,6 +55,10 @@ class Trace:
         self.late_refusal: TraceError | None = None  # unless the function raises an error of its own
         self.data_error: Exception | None = None  # what a check has raised
         self.texts: list[tuple[Callable[..., str], tuple]] = []  # the call that each marker in a string stands for
+        self.text_lists: list[Any] = []  # that such a string would have been appended to
+        self.joined = joined
+        self.readings: list[str] = []  # lines that read a clock after the program, or compute with what it showed
+        self.timed_operations: int | None = None  # how many there had been at the first such reading
         self.deferred: set[Source] = set()  # the lines that might have been eager
         self.misjudged: set[Source] = set()  # and those that have to be
         self.checks = 0
