@@ -22,7 +22,7 @@ from tracejit.frontend.capture import History
 from tracejit.frontend.overlap import Overlap
 from tracejit.frontend.paths import Diverged, Failed, Path
 from tracejit.frontend.recording import Recording, Unusable, record
-from tracejit.frontend.script import MISS, REFUSED, Script
+from tracejit.frontend.script import MISS, Script
 from tracejit.frontend.trace import Trace, active_trace
 from tracejit.frontend.wrapper import Wrapper
 from tracejit.ir.plan import Boundary
@@ -80,22 +80,21 @@ class _Search:
         if outcome is MISS:
             return False
         self.has_device_arrays = entry.has_device_arrays
-        if type(outcome) is _Stopped and isinstance(outcome.reason, Diverged):
-            if self.furthest is None or len(outcome.reason.start) >= len(self.furthest.start):
-                self.furthest = outcome.reason
-            return False
-        if type(outcome) is _Stopped and isinstance(outcome.reason, Failed):
-            self.has_bad_data = True
-            return False
-        if type(outcome) is _Stopped and isinstance(outcome.reason, Overlap) and not outcome.reason.is_final:
-            self.joined |= outcome.reason.labels
-            return False
-        if outcome is REFUSED or type(outcome) is _Stopped:
-            self.refusal = entry.refusal or outcome.reason
-        return True
+        match outcome.reason if type(outcome) is _Stopped else None:
+            case Diverged() as guard:
+                if self.furthest is None or len(guard.start) >= len(self.furthest.start):
+                    self.furthest = guard
+            case Failed():
+                self.has_bad_data = True
+            case Overlap(is_final=False) as overlap:
+                self.joined |= overlap.labels
+            case refusal:
+                self.refusal = refusal or entry.refusal
+                return True
+        return False
 
     def attempt(self, entry: _Entry) -> Any:
-        """The result, None for a refusal, or MISS."""
+        """MISS unless it settles the call."""
         try:
             outcome = entry.call(*self.call)
         except (Diverged, Failed, TraceError) as reason:
@@ -244,7 +243,7 @@ class Compiled(Wrapper):
         self._signatures += 1
         is_churning = self._signatures > _QUIET_TRACES + self._hits // _HITS_FOR_A_PATH
         if is_churning and None not in self._warned and self._entries and self._is_users():
-            cause = self._entries[0].script.cause_of_miss(*search.call) or "what it reads changes"
+            cause = self._entries[0].script.cause_of_miss(*search.call) or "the way in which its arrays overlap changes"
             message = (
                 f"`{self._name()}` has been traced {self._signatures} times, most recently because {cause}. "
                 "Keep that the same from call to call, or pass what varies as an array of a fixed shape."
@@ -279,9 +278,8 @@ class Compiled(Wrapper):
         with pipeline.compiling, config.few_collections():
             recording = self._record(*search.call[1:], self._history, joined=search.joined, single_use=True)
         keeps_results = self._placement(recording).keeps_results
-        program = recording.boundary and (_interpreted_on_host if keeps_results else pipeline.interpreted)(
-            recording.boundary
-        )
+        interpreted = _interpreted_on_host if keeps_results else pipeline.interpreted
+        program = interpreted(recording.boundary) if recording.boundary else None
         if (outcome := search.attempt(_entry(recording, program))) is MISS:
             raise TraceError("what the function reads keeps changing while it is traced. Pass it in as an argument.")
         return outcome

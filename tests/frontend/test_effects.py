@@ -164,10 +164,11 @@ def test_overlapping_arguments():
     compiled, ours, theirs = tracejit.compile(add_then_read), np.arange(6.0), np.arange(6.0)
     assert_same(compiled(ours[:3], ours[3:]), add_then_read(theirs[:3], theirs[3:]))
     assert_same(compiled(ours[::2], ours[1::2]), add_then_read(theirs[::2], theirs[1::2]))
+    assert_same(compiled(ours[:3], ours[1:4]), add_then_read(theirs[:3], theirs[1:4]))
     with pytest.warns(tracejit.FallbackWarning, match="overlaps"):
-        assert_same(compiled(ours[:3], ours[1:4]), add_then_read(theirs[:3], theirs[1:4]))
+        assert_same(compiled(ours[:3], ours.view(int)[1:4]), add_then_read(theirs[:3], theirs.view(int)[1:4]))
     with pytest.raises(tracejit.TraceError, match="a \\+= 1"):
-        strict(add_then_read)(ours[:3], ours[1:4])
+        strict(add_then_read)(ours[:3], ours.view(int)[1:4])
     assert_same(ours, theirs)
 
 

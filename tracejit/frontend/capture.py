@@ -10,6 +10,7 @@ from __future__ import annotations
 import builtins
 import enum
 import functools
+import itertools
 import marshal
 import re
 import sys
@@ -66,6 +67,8 @@ _BY_IDENTITY = (
     *(Immutable, np.ufunc, np.errstate, types.GenericAlias, types.UnionType),
     *map(type, (np.s_, np.mgrid, sys.float_info, sys.version_info)),
 )
+_MOST_COMPARED = 6  # objects; up to here comparing each pair is quicker than a set
+_ALIASED = "which of its inputs are one object changes"
 _LONG_LIST = 64  # of numbers, beyond which it is compared as a whole instead of traced one by one
 _ASSERTION_HELPERS = "_pytest.assertion.rewrite"  # which a failing `assert` in a test module calls for its message
 
@@ -110,7 +113,7 @@ class World:
         self.attributes: dict[int, NamespaceHolder] = {}  # by the id of the object's copy
         self._copies: dict[int, tuple[Any, str, Any]] = {}  # by the original's id
         self._originals: dict[int, Any] = {}  # by the copy's id
-        self._mutable: list[str] = []
+        self._mutable: dict[type, list[str]] = {}  # by type, which other guards fix; all arrays count as one
         self._builtins = vars(builtins) | {name: untraceable(f, f"`{name}`") for name, f in IMPURE_BUILTINS.items()}
         self._builtins |= {"print": self.output.print, "__import__": self._import, "id": self._id}
 
@@ -131,17 +134,18 @@ class World:
 
     def require_distinct(self) -> None:
         """What were different objects while tracing must not be one object in a later call."""
-        if len(self._mutable) == 2:
-            self.script.require(" is not ".join(self._mutable))
-        elif self._mutable[1:]:
-            self.script.require(
-                f"len({{{', '.join(f'id({name})' for name in self._mutable)}}}) == {len(self._mutable)}"
-            )
+        for names in self._mutable.values():
+            if len(names) <= _MOST_COMPARED:
+                for first, second in itertools.combinations(names, 2):
+                    self.script.require(f"{first} is not {second}", _ALIASED)
+            else:
+                self.script.require(f"len({{{', '.join(f'id({name})' for name in names)}}}) == {len(names)}", _ALIASED)
 
     def remember(self, real: Any, name: str, copy: Any, mutable: bool = False) -> Any:
         self._copies[id(real)], self.origins[id(copy)] = (real, name, copy), name
         self._originals[id(copy)] = real
-        self._mutable += [name] * mutable
+        if mutable:
+            self._mutable.setdefault(Tracer if type(copy) is Tracer else type(real), []).append(name)
         return copy
 
     def copy_of(self, real: Any) -> Any:
@@ -240,7 +244,8 @@ class World:
         self._require_layout(real, name)
         self.script.require(
             f"{self.script.constant(offset_in_base)}({name}) == {offset_in_base(real)} "
-            f"and {name}.flags.writeable is {real.flags.writeable}"
+            f"and {name}.flags.writeable is {real.flags.writeable}",
+            "the way in which {} overlaps another array changes",
         )
         strides = tuple(stride // real.itemsize for stride in real.strides)
         return Tracer(view.storage, view.views, view.shape, strides, np.ndarray, real.flags.writeable)

@@ -56,13 +56,13 @@ def give_up(choice: Choice, *_: Any, **__: Any) -> NoReturn:
     Choice.__getattribute__(choice, "")
 
 
-def _on_each_side(choice: Choice, function: Callable[[Any], Any]) -> list[Any]:
+def _on_each_side(choice: Choice, function: Callable[[Any], Any]) -> tuple[Any, Any]:
     """Neither side may raise or be checked, since it may be the one that is not taken."""
     trace, sides = current_trace(), sides_of(choice)
     checks = trace.checks
     try:
         with np.errstate(all="ignore"):
-            results = [function(sides.first), function(sides.second)]
+            results = function(sides.first), function(sides.second)
     except Exception:
         give_up(choice)
     return results if trace.checks == checks else give_up(choice)
@@ -153,7 +153,7 @@ def select(condition: Value, chosen: Any, otherwise: Any, lines: frozenset[Sourc
     if len(left) == len(right) == 1:
         return Choice(Sides(condition, chosen, otherwise, lines))
     is_first = ops.where(condition, _has_type(chosen, kinds[0]), _has_type(otherwise, kinds[0]))
-    return Choice(Sides(is_first, *map(merged, kinds), lines))
+    return Choice(Sides(is_first, merged(kinds[0]), merged(kinds[1]), lines))
 
 
 def _install(name: str, method: Callable[..., Any]) -> None:

@@ -65,7 +65,7 @@ def _is_traced(x: Any) -> bool:
     return type(x) is Choice or (type(x) is Tracer and not x.known)
 
 
-def _extreme_of_vector(x: Tracer, is_largest: bool) -> Tracer:
+def _extreme_of_vector(x: Any, is_largest: bool) -> Tracer:
     """The first of equals wins, and a NaN only if it comes first."""
     keys = np.where(x != x, -math.inf if is_largest else math.inf, x) if is_float(x.dtype) else x
     position = np.where(x[0] != x[0], 0, keys.argmax() if is_largest else keys.argmin())

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dis
 from collections.abc import Callable
 from functools import lru_cache
-from types import CodeType, FrameType, FunctionType, MethodType
+from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 _IDLE = ("NOP", "PRECALL", "KW_NAMES", "EXTENDED_ARG", "NOT_TAKEN")
@@ -110,6 +110,10 @@ def _attribute(owner: Any, name: str) -> Any:
     return None if isinstance(getattr(type(owner), name, None), property) else getattr(owner, name)
 
 
+def _is_method_of_text(callee: Any, name: str) -> bool:
+    return type(callee) is BuiltinMethodType and isinstance(callee.__self__, str) and callee.__name__ == name
+
+
 def _makes_text(frame: FrameType, number: int) -> bool:
     """Whether the instruction's result is the text of its operands, with nothing cut or padded afterwards."""
     instructions, _ = _instructions(frame.f_code)
@@ -119,8 +123,8 @@ def _makes_text(frame: FrameType, number: int) -> bool:
     if instruction.opname not in _CALLS:
         return instruction.opname in _FORMATS
     callee = _callee(frame, number)
-    if type(callee) is type(format) and isinstance(callee.__self__, str):
-        return callee.__name__ == "format" and "!" not in callee.__self__
+    if _is_method_of_text(callee, "format"):
+        return "!" not in callee.__self__
     return callee is str or callee is repr or callee is format
 
 
@@ -129,10 +133,6 @@ def _keeps_text(instruction: dis.Instruction) -> bool:
         return not instruction.arg
     is_sum = instruction.opname == "BINARY_OP" and instruction.argrepr in ("+", "+=")
     return is_sum or instruction.opname in ("BUILD_STRING", "FORMAT_SIMPLE", *_SEQUENCES)
-
-
-def _is_join(callee: Any) -> bool:
-    return type(callee) is type(format) and isinstance(callee.__self__, str) and callee.__name__ == "join"
 
 
 def _loads(frame: Any, variable: str) -> list[Place] | None:
@@ -152,7 +152,7 @@ class _Unstarted:
 
     def __init__(self, function: FunctionType) -> None:
         self.f_code, self.f_globals, self.f_back = function.__code__, function.__globals__, None
-        self.f_builtins = function.__builtins__  # type: ignore[attr-defined]
+        self.f_builtins = function.__builtins__
         self.f_locals: dict[str, Any] = {}
 
 
@@ -174,7 +174,7 @@ def _into_caller(frame: Any, use: str, is_outlet: Callable[[Any], bool]) -> list
     place = _running(caller)
     callee = _callee(caller, place) if _instructions(caller.f_code)[0][place].opname in _CALLS else None
     if use == "YIELD_VALUE":
-        is_followed = _is_join(callee)
+        is_followed = _is_method_of_text(callee, "join")
     elif use == "LIST_APPEND":
         is_followed = frame.f_code.co_name == "<listcomp>"
     else:
@@ -187,7 +187,8 @@ def _onwards(frame: Any, number: int, is_outlet: Callable[[Any], bool]) -> list[
     instructions, made = _instructions(frame.f_code)[0], number
     number, above = _consumer(frame.f_code, number)
     use = instructions[number]
-    if use.opname in _CALLS and _is_join(_callee(frame, number)):  # of a list, since a string would be taken apart
+    if use.opname in _CALLS and _is_method_of_text(_callee(frame, number), "join"):
+        # It must be of a list, since a string would be taken apart.
         is_comprehension = instructions[made].opname in _CALLS and _callee(frame, made) is None
         return [(frame, number)] if is_comprehension or instructions[made].opname in _SEQUENCES else None
     if _keeps_text(use):

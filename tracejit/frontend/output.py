@@ -93,8 +93,8 @@ def _text_method(function: Callable[..., str], outside: Callable[..., str]) -> C
 
 for _function in (str, repr, format):
     for _kind in _TRACED:
-        _name = f"__{_function.__name__}__"  # type: ignore[attr-defined]
-        setattr(_kind, _name, _text_method(_function, getattr(_kind, _name)))  # type: ignore[arg-type]
+        _name = f"__{_function.__name__}__"
+        setattr(_kind, _name, _text_method(_function, getattr(_kind, _name)))
 
 
 class Template(str):
@@ -198,7 +198,7 @@ class Output:
         self._calls.append((function, _snapshot(args), _snapshot(kwargs)))
 
     def _print(self, *objects: Any, **options: Any) -> None:
-        print(**options | {"file": io.StringIO(), "flush": False})  # for its errors
+        print(**{key: item for key, item in options.items() if key != "file"}, file=io.StringIO())  # for its errors
         if options.get("file") is not None and type(options["file"]) is not _Recorded:
             refuse("printing to this cannot be compiled. Do that outside the function.")
         self._call("print", *map(_text, objects), **options)

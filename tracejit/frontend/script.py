@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any
 
 MISS = object()
-REFUSED = object()
 _NAME = re.compile(r"\b[vc]\d+\b")
 
 
@@ -79,7 +78,7 @@ class Script:
         self._lines = self._body
 
     def finish(self, result: str | None) -> Callable[..., Any]:
-        """call(function, args, kwargs). Without a `result` it only checks, and then returns REFUSED."""
+        """call(function, args, kwargs). Without a `result` it only checks, and then returns None."""
         lines = [
             "def call(function, args, kwargs):",
             "    try:",
@@ -87,7 +86,7 @@ class Script:
             "    except Exception:",
             "        return MISS",
             *[f"    {line}" for line in self._body if result],
-            f"    return {result or self.constant(REFUSED)}",
+            f"    return {result}",
         ]
         exec(compile("\n".join(lines), "<tracejit call>", "exec"), self.namespace)
         return self.namespace.pop("call")

@@ -138,7 +138,7 @@ class Trace:
     def _guard_element(self, value: Value, contents: np.ndarray) -> np.ndarray:
         outcome, place = int(contents.astype(INT64).item()), len(self.path)
         if place < len(self._forced) and (forced := self._forced[place]) not in (None, outcome):
-            outcome, self.was_overruled = forced, True  # type: ignore[assignment]
+            outcome, self.was_overruled = forced, True
             self.remember(value, contents := np.full(value.shape, outcome).astype(value.dtype))
             outcome = int(contents.astype(INT64).item())
         value = ops.reshape(value, ())
