@@ -93,6 +93,43 @@ def test_draws_run_between_kernels(function, device):
     check_draws(function, device=device)
 
 
+REPEATED = [
+    lambda x, rng: (rng.random(), rng.standard_normal(3, dtype=np.float32)[0], rng.random(dtype=np.float32)),
+    lambda x, rng: (np.random.randn(), np.random.rand(1, 2)[0, 1], np.random.randn(3)[2], np.random.random()),
+    lambda x, rng: (rng.normal(x, 2)[1], rng.uniform(1, high=2), rng.normal(0, 1, size=2)[1], np.random.uniform(x)[0]),
+    lambda x, rng: (rng.integers(5), np.random.randint(2, 9), rng.integers(5, dtype=np.int8), rng.poisson(3.5)),
+    lambda x, rng: (rng.exponential(2), rng.laplace(), np.random.lognormal(), rng.gamma(2), random.gauss(0, 1)),
+]
+
+
+@pytest.mark.parametrize("draws", REPEATED)
+def test_draws_in_a_loop_are_made_together(draws):
+    def alternating(x, rng):
+        return np.array([draws(x, rng) for _ in range(9)])
+
+    with interpreting():
+        assert len(check_draws(alternating).explain(normal(4), default_rng()).library_steps) <= 2
+
+
+RUNS = {
+    "float32": lambda x, rng: rng.standard_normal(3, dtype=np.float32),
+    "gauss": lambda x, rng: np.random.randn(3),
+    "rand": lambda x, rng: np.random.rand(),
+    "array parameters": lambda x, rng: rng.normal(x, 2),
+    "size": lambda x, rng: np.random.uniform(1, 2, (2, 1)),
+    "integers": lambda x, rng: rng.integers(5, size=3),
+    "randint": lambda x, rng: np.random.randint(2, 9),
+    "bytes": lambda x, rng: rng.integers(5, dtype=np.int8),
+    "poisson": lambda x, rng: rng.poisson(3.5),
+}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_equal_draws_in_a_row_follow_the_stream(name):
+    with interpreting():
+        check_draws(lambda x, rng: np.array([RUNS[name](x, rng) for _ in range(9)]))
+
+
 def test_a_seed_or_a_scale_may_change_without_a_trace():
     def function(seed, scale, rng):
         return default_rng(seed).normal(0, scale, 3), rng.integers(seed + 1)

@@ -14,6 +14,7 @@ import numpy as np
 
 from tracejit.errors import Source, TraceError, error_source, is_raised_by_user, locate
 from tracejit.frontend import conversions, long_loops  # noqa: F401
+from tracejit.frontend.batches import batch_draws
 from tracejit.frontend.capture import DeviceView, History, World
 from tracejit.frontend.generators import checkpoint, shared_generators
 from tracejit.frontend.holders import LogHolder
@@ -194,6 +195,7 @@ def _finish(world: World, result: Any) -> Recording:
                 written[name] = ops.where(ops.broadcast(trace.holds, tracer.shape), storage.value, original)
 
     graph = trace.builder.finish([], [*(value for value, _ in outputs.values()), *written.values()])
+    graph = graph if trace.last_draw is None else batch_draws(graph)
     used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
     inputs = {name: entry for name, entry in trace.inputs.items() if entry[0] in used or name in written}
     graph, inputs = pack_scalars(trace, graph, inputs)
