@@ -5,11 +5,13 @@ import pytest
 from numpy import linalg
 from scipy import fft as scipy_fft
 from scipy import linalg as scipy_linalg
+from scipy.sparse import csr_array
 
 from tests.support import assert_same, interpreting, normal, strict
 from tracejit import TraceError, grad
 
 SHIFT = 5 * np.eye(4)  # makes either triangle of a random matrix that of a positive definite one
+SPARSE = csr_array(np.triu(normal(3, 4)))
 
 
 def spectrum(z):
@@ -43,6 +45,7 @@ FUNCTIONS = {
     "sort": lambda a: np.sort(a, axis=0) + np.sort(a, axis=None)[:4] + np.median(a, axis=1) * np.median(a[1:, 1:]),
     "quantiles": lambda a: np.percentile(a, [20, 100], axis=1) + np.quantile(a, 0.3 + a[0, 0] ** 2 / 99, keepdims=True),
     "interp": lambda a: np.interp(a * 2, np.arange(4) - 1.5 + a[0] / 9, a[1]) + np.interp(0.2, [0, 1], a[2, :2]),
+    "sparse": lambda a: SPARSE @ a[0] + SPARSE.dot(a).T + (a[:, :3] @ SPARSE)[:, 1:] + a[1] @ SPARSE.T,
     "pinv": lambda a: linalg.pinv(a[:3]) + linalg.pinv(a[:, :3]).T,
     "qr": lambda a: linalg.qr(a[:, :3])[0] + linalg.qr(a)[1][:, 1:],
     "fft": lambda a: spectrum(np.fft.fft(a, 6)[:, :3] + np.fft.ifft(a * 1j, 3, norm="ortho")),
@@ -84,6 +87,11 @@ def test_a_gaussian_likelihood(device):
 def test_a_step_without_a_derivative_raises_and_names_the_line():
     with pytest.raises(TraceError, match=r"test_step_derivatives\.py:\d+ .*`expm` has no derivative"):
         grad(lambda a: scipy_linalg.expm(a).sum())(normal(2, 2))
+
+
+def test_the_values_of_a_sparse_matrix_have_no_derivative():
+    with pytest.raises(TraceError, match="has no derivative"):
+        grad(lambda values: (csr_array((values, [0, 1], [0, 1, 2])) @ values).sum())(normal(2))
 
 
 def test_a_step_whose_derivative_is_not_needed_may_have_none():

@@ -1,6 +1,7 @@
 """Functions of NumPy and SciPy that have no compiled form run as steps between kernels."""
 
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from scipy.stats import norm
 
 import tracejit
 from tests.support import assert_same, check, interpreting, normal, strict
+
+PRIOR = stats.t(3, scale=2.0)
 
 
 def positive(a):
@@ -73,6 +76,7 @@ CALLS = {
     "ndimage": lambda a, v: (ndimage.gaussian_filter(a, 1.0), ndimage.label(a > 0)),
     "output": filtered_into,
     "stats": lambda a, v: (norm.cdf(a), stats.gamma(2.0, scale=abs(v)).logpdf(1), stats.norm.ppf(0.3), stats.zscore(v)),
+    "frozen": lambda a, v: (PRIOR.logpdf(a), PRIOR.std(), stats.ttest_ind(a[0], v).pvalue),
     "named results": named_results,
     "special": lambda a, v: (special.jv(1, a), special.zeta(2 + v * v), spatial.distance.cdist(a, a)),
     "strides": written_through_a_view,
@@ -140,6 +144,23 @@ def test_an_error_in_a_step_names_the_line_and_changes_nothing(device):
     assert v.tolist() == [1, 1]
 
 
+def test_a_step_is_not_run_after_a_guard_has_failed():
+    def function(a):
+        return linalg.solve(a, a[0]) if a[1, 1] > 0.5 else a[0]
+
+    compiled = strict(function)
+    compiled(np.eye(2))
+    with warnings.catch_warnings(record=True) as caught:  # solving with this would warn of its condition
+        warnings.simplefilter("always")
+        check(function, np.array([[1, 1e-20], [2e-20, 1e-30]]), compiled=compiled)
+    assert not caught
+
+
+def test_equal_guarded_steps_merge():
+    report = strict(lambda a: np.linalg.inv(a) + np.linalg.inv(a)).explain(normal(3, 3))
+    assert len(report.library_steps) == 1
+
+
 def test_an_error_in_a_step_can_be_caught():
     def function(a):
         try:
@@ -196,6 +217,8 @@ REFUSED = {
     "call back": lambda x: ndimage.generic_filter(x, lambda window: window.sum(), 3),
     "lies in memory": lambda x: np.lib.array_utils.byte_bounds(x),
     "returns a matrix": lambda x: np.asmatrix(x),
+    "`tobytes` turns floats into bits": lambda x: np.frombuffer(x.tobytes()),
+    "`view` turns floats into bits": lambda x: x.view(np.int64).view(float),
     "shares memory": written_after_a_view,
     "bootstrap": lambda x: stats.bootstrap((x,), np.mean),
 }

@@ -62,6 +62,8 @@ class Step:
     """Its results are the outcome's leaves, the written operands, and if `checked` whether the outcome was this one.
 
     If it `draws`, its first operand is a token, and the next token comes last. See `draws`.
+    If it is `gated`, a last operand says whether the call's guards have held so far. After one has failed the
+    operands are nonsense, on which a library may run for ever or exhaust the memory, so it is not called.
     """
 
     call: Call
@@ -69,6 +71,7 @@ class Step:
     types: tuple[ArrayType, ...]  # of the leaves and the written operands
     checked: bool
     draws: bool
+    gated: bool
 
     def without_results(self, error: Exception | None) -> list[Any]:
         """After an error, or results of another form."""
@@ -106,7 +109,8 @@ def function_of(step: Step) -> Callable[..., list[Any]]:
     elif not isinstance(outcome, Raised):
         lines.append(f"if {constant(outcome.collect)}(result, found := []): return [*found, {rest}]")
     lines.append(f"return {constant(step.without_results)}(None) + {token}")
-    source = "\n    ".join([f"def step({', '.join(operands)}):", *lines])
+    gate = [f"if not gate: return {constant(step.without_results)}(None)"] * step.gated
+    source = "\n    ".join([f"def step({', '.join(operands + ['gate'] * step.gated)}):", *gate, *lines])
     exec(compile(source, "<tracejit step>", "exec"), script.namespace)
     function = script.namespace.pop("step")
     function.step = step

@@ -411,7 +411,8 @@ class World:
         if kind in GENERATORS:
             copy = deepcopy(real) if self.is_rehearsal else CapturedGenerator(real, name)
             return self.remember(real, name, copy, mutable=True)
-        if (copy := library_object(real)) is not None:
+        copy = library_object(real, lambda key: self.lift(getattr(real, key), f"{name}.{key}", f"{label}.{key}"))
+        if copy is not None:
             self.require_same(name, real)
             return real if self.is_rehearsal and not is_tripwire(copy) else self.remember(real, name, copy)
         return self.remember(real, name, untraceable(real, f"using a {kind.__module__}.{kind.__qualname__}"))

@@ -14,10 +14,8 @@ from tracejit.frontend.draws import CapturedGenerator, captured, draw
 from tracejit.frontend.generators import global_generator
 from tracejit.frontend.trace import current_trace, refuse, run_operation
 
-_METHODS = frozenset(
-    "pdf logpdf pmf logpmf cdf logcdf sf logsf ppf isf mean median var std entropy interval moment stats support "
-    "rvs".split()
-)
+_OF_A_POINT = frozenset("pdf logpdf pmf logpmf cdf logcdf sf logsf ppf isf".split())
+_METHODS = _OF_A_POINT | frozenset("mean median var std entropy interval moment stats support rvs".split())
 
 
 def is_distribution(x: Any) -> bool:
@@ -26,6 +24,12 @@ def is_distribution(x: Any) -> bool:
     if not (kind.__module__.startswith("scipy.stats") and kind.__name__.endswith("_gen")):
         return False
     return any(x is member for member in vars(sys.modules["scipy.stats"]).values())
+
+
+def is_frozen_distribution(x: Any) -> bool:
+    """Of one variable, such as `norm(0, 2)`. Its `dist` is a private copy of SciPy's own."""
+    kind = type(x)
+    return kind.__module__.startswith("scipy.stats") and kind.__name__ in ("rv_continuous_frozen", "rv_discrete_frozen")
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,9 @@ class _Method:
         return type(self.distribution)
 
     def __call__(self, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if frozen is not None and self.name in _OF_A_POINT and len(args) == 1 and hasattr(self.distribution, "numargs"):
+            # Freezing a distribution takes ten times as long as using it.
+            return getattr(self.distribution, self.name)(*args, *frozen[0], **kwargs, **frozen[1])
         distribution = self.distribution if frozen is None else self.distribution(*frozen[0], **frozen[1])
         return getattr(distribution, self.name)(*args, **kwargs)
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from tracejit.errors import is_user_file
 from tracejit.frontend.dispatch import IMPLEMENTATIONS, dispatch
-from tracejit.frontend.distributions import Distribution, is_distribution
+from tracejit.frontend.distributions import Distribution, is_distribution, is_frozen_distribution
 from tracejit.frontend.draws import CapturedGenerator, random_stand_in
 from tracejit.frontend.numbers import Number, compute
 from tracejit.frontend.numpy_api.assembling import SUBSCRIPTED
@@ -198,8 +198,13 @@ def _is_converter(kind: type) -> bool:
     return (type(kind) is type and kind in IMPLEMENTATIONS) or kind.__module__.startswith("scipy.sparse")
 
 
-def library_object(real: Any) -> Any:
-    """The stand-in for one of SciPy's callables that is no plain function. None for anything else."""
+def library_object(real: Any, attribute: Callable[[str], Any]) -> Any:
+    """The stand-in for one of SciPy's callables that is no plain function. None for anything else.
+
+    `attribute` lifts one of its attributes.
+    """
+    if is_frozen_distribution(real) and type(real.dist).__module__.startswith("scipy."):
+        return Distribution(real.dist, (attribute("args"), attribute("kwds")))
     if is_distribution(real):
         return Distribution(real)
     module = getattr(real, "__module__", None) if type(real).__module__ == "uarray" else None

@@ -23,7 +23,7 @@ _MESSAGE = (
     "nn.sparse_conv. To differentiate its values, pass them there as `values=`. Do anything else outside the function."
 )
 _METHODS = frozenset(
-    "astype conj conjugate copy diagonal dot max mean min multiply power sum toarray tocoo tocsc tocsr todense todia "
+    "astype conj conjugate copy diagonal max mean min multiply power sum toarray tocoo tocsc tocsr todense todia "
     "trace transpose".split()
 )
 
@@ -55,6 +55,8 @@ class _Matrix(Assembled):
         kind = type(self).kind(self)
         if name == "T":
             return type(self)._attribute(self, "transpose")()
+        if name == "dot":
+            return lambda other: self @ other if getattr(other, "shape", ()) else self * other
         if name in _METHODS and hasattr(kind, name):
             return partial(run_operation, name, _call, name, getattr(kind, name), self)
         return kind if name == "__class__" else refuse(_MESSAGE)
@@ -65,7 +67,7 @@ class _Matrix(Assembled):
 
 def _call(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     # A product with a dense array cannot fail, and its type follows from its operands' alone.
-    is_product = name in ("matmul", "dot") and any(type(x) is Tracer and x.shape for x in args)
+    is_product = name == "matmul" and any(type(x) is Tracer and x.shape for x in args)
     return call_step(name, function, args, kwargs, harmless=2 * is_product)
 
 

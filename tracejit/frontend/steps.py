@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,8 +25,9 @@ from tracejit.frontend.generators import global_generator, set_state, state_of
 from tracejit.frontend.numbers import Number
 from tracejit.frontend.operands import as_array, as_value, python_type, traced_within
 from tracejit.frontend.patterns import Fixed, Instance, Leaf, Nested, Pattern, attributes_of, is_plain, pattern_of
-from tracejit.frontend.trace import current_trace, refuse
+from tracejit.frontend.trace import Trace, current_trace, refuse
 from tracejit.frontend.tracer import Tracer
+from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import BOOL, DTYPES, INT64, ArrayType, Node, Shape, Value
 from tracejit.ir.ops.library import Library, Tangents
 
@@ -37,6 +39,8 @@ _ADVICE = "Call it outside the function, or write it with operations that can be
 DERIVATIVES: dict[Any, Callable[..., Any]] = {}
 # The library function that each stand-in replaces, for when it is passed to another.
 ORIGINALS: dict[Any, Callable[..., Any]] = {}
+# The guarded steps of each trace. Equal ones have to be merged here, since each has another gate.
+_made: weakref.WeakKeyDictionary[Trace, dict[tuple, tuple[_Trial, tuple[Value, ...]]]] = weakref.WeakKeyDictionary()
 
 
 class Assembled:
@@ -157,7 +161,7 @@ def _try(name: str, call: Call, layouts: Sequence[Copied], arrays: Sequence[np.n
             leaves.append(Leaf(len(leaves), type(x), ArrayType(np.shape(x), np.asarray(x).dtype)))
             contents.append(x)
             return leaves[-1]
-        if not is_plain(x):
+        if not is_plain(x) and type(x) is not ModuleType:  # some of SciPy's results note the library of their arrays
             what = f"an array of {x.dtype}" if type(x) is np.ndarray else f"a {type(x).__qualname__}"
             refuse(f"`{name}` cannot be compiled, since it returns {what}. {_ADVICE}")
         return Fixed.of(x)
@@ -223,11 +227,13 @@ def call_step(
     rest: Any = pattern_of(args[harmless:], taken.describe)
     keywords: Any = pattern_of(kwargs, taken.describe)
     call = Call(function, Nested(tuple, leading.parts + rest.parts), keywords, tuple(taken.leaves))
+    others = traced_within([args[harmless:], kwargs])
+    varies = not all(x.is_pinned if type(x) is Number else x.known for x in others)
+    checked = varies or not harmless or any(leaf.kind is int for leaf in call.leaves)  # which may overflow
     layouts, overwrites = taken.layouts(), purity.may_overwrite(function, args, kwargs)
-    varying = [
-        x for x in traced_within([args[harmless:], kwargs]) if not (x.is_pinned if type(x) is Number else x.known)
-    ]
-    checked = bool(varying) or not harmless or any(leaf.kind is int for leaf in call.leaves)  # which may overflow
+    made, key = _made.setdefault(trace, {}), (call, layouts, *taken.values)
+    if key in made:
+        return _deliver(name, taken.given, *made[key])
     trial = None
     if not (checked or draws or overwrites or taken.leaves[safe:]):
         trial = _try_on_specimens(name, call, layouts)
@@ -236,23 +242,44 @@ def call_step(
         trial = without_drawing(name, function, partial(_try, name, call, layouts, arrays, overwrites))
         is_single = type(trial.outcome) is Leaf or trial.outcome == Fixed.of(None)
         checked = checked or trial.error is not None or (draws and not is_single)
+    if not draws and _spells_floats(name, taken.values, trial):
+        refuse(f"`{name}` turns floats into bits or text, which would hide their derivative. {_ADVICE}")
     reads_layout = "order" in kwargs or name == "view"
     copied = [copy._replace(is_written=copy.number in trial.written) for copy in layouts]
     call = call._replace(copied=tuple(copy for copy in copied if copy.is_written or reads_layout))
     types = (*[leaf.type for leaf in trial.leaves], *[call.leaves[number].type for number in call.written])
-    step = Step(call, trial.outcome, types, checked, draws)
-    types += (ArrayType((), BOOL),) * checked + (TOKEN,) * draws
-    values = Library(name, function_of(step), types, _tangent if _rule_for(function) else None).results(*taken.values)
-    for value, contents in zip(values, trial.contents):
-        trace.remember(value, contents, keep=False)
-    if checked:
-        trace.expect(values[len(step.types)])
-    if draws:
-        trace.remember(values[-1], np.asarray(trace.actual(taken.values[0]) + 1))
-        trace.last_draw = values[-1]
+    gated = checked and not draws and trace.holds is not None and not all(value.known for value in taken.values)
+    values = _add_step(name, Step(call, trial.outcome, types, checked, draws, gated), taken.values, trial.contents)
     if trial.error is not None:
         raise trial.error.with_traceback(None)  # Cython's frames would be taken for the user's
+    if checked and not draws:
+        made[key] = trial._replace(contents=[]), values
     return _deliver(name, taken.given, trial, values)
+
+
+def _spells_floats(name: str, operands: Sequence[Value], trial: _Trial) -> bool:
+    if not any(is_inexact(value.dtype) and not value.known for value in operands):
+        return False
+    if name in ("view", "as_integer_ratio"):
+        return not all(is_inexact(leaf.type.dtype) for leaf in trial.leaves)
+    return isinstance(trial.outcome, Fixed) and isinstance(trial.outcome.value, str | bytes)
+
+
+def _add_step(name: str, step: Step, operands: list[Value], contents: Sequence[np.ndarray]) -> tuple[Value, ...]:
+    trace, types = current_trace(), step.types + (ArrayType((), BOOL),) * step.checked + (TOKEN,) * step.draws
+    if step.gated and trace.holds is not None:
+        trace.remember(trace.holds, np.array(True))
+        operands = [*operands, trace.holds]
+    tangent = _tangent if _rule_for(step.call.function) else None
+    values = Library(name, function_of(step), types, tangent).results(*operands)
+    for value, array in zip(values, contents):
+        trace.remember(value, array, keep=False)
+    if step.checked:
+        trace.expect(values[len(step.types)])
+    if step.draws:
+        trace.remember(values[-1], np.asarray(trace.actual(operands[0]) + 1))
+        trace.last_draw = values[-1]
+    return values
 
 
 def _deliver(name: str, given: list[Any], trial: _Trial, values: Sequence[Value]) -> Any:

@@ -7,8 +7,9 @@ that reads one triangle of a matrix is differentiated as the function that it is
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,10 +17,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tracejit.frontend.operands import as_array, as_value, traced_within
+from tracejit.frontend.patterns import Fixed, Instance, Leaf, Pattern, pattern_of
 from tracejit.frontend.steps import DERIVATIVES, call_step
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.ir.graph import INT64, Node, Shape, Value
+from tracejit.ir.dtypes import is_inexact
+from tracejit.ir.graph import INT64, ArrayType, Node, Shape, Value
 from tracejit.ir.ops.library import Library, Tangents
 
 Rule = Callable[..., Any]
@@ -221,6 +224,60 @@ def _svd(result: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
     if vh.shape[-1] > vh.shape[-2]:
         dv = dv + (left - vh.mT @ inner.mT) / row
     return du, (u * right).sum(-2), dv.mT
+
+
+@dataclass(frozen=True)
+class _SparseProduct:
+    """Of the matrix that all but the last operand make up, or its transpose, and the last."""
+
+    matrix: Instance
+    transposed: bool
+
+    def __call__(self, *operands: np.ndarray) -> np.ndarray:
+        matrix = self.matrix.build(operands)
+        return (matrix.T if self.transposed else matrix) @ operands[-1]
+
+
+def _sparse_product(function: _SparseProduct, parts: Sequence[Value], x: Value, result: ArrayType) -> Value:
+    wide = ArrayType(result.shape, np.result_type(x.dtype, *[part.dtype for part in parts if is_inexact(part.dtype)]))
+    op = Library("matmul", function, (wide,), _sparse_tangent, _sparse_transposed)
+    return ops.cast(op(*parts, x), result.dtype)
+
+
+def _sparse_tangent(node: Node, tangents: Tangents) -> Tangents:
+    op: Any = node.op
+    if any(tangents[:-1]) or tangents[-1] is None:
+        return replace(op, tangent=None).jvp(node, tangents)
+    return [op(*node.inputs[:-1], tangents[-1])]
+
+
+def _sparse_transposed(node: Node, cotangent: Value, position: int) -> Value:
+    function = node.op.function  # type: ignore[attr-defined]
+    *parts, x = node.inputs
+    return _sparse_product(replace(function, transposed=not function.transposed), parts, cotangent, x.type)
+
+
+@derivative_of(operator.matmul)
+def _sparse_matmul(result: Any, d: Any, left: Any, right: Any) -> Any:
+    """In the dense operand. The values of a matrix are differentiated by `nn.sparse_conv`."""
+    is_right = type(left) is Tracer
+    matrix, dense = (right, left) if is_right else (left, right)
+    if type(dense) is not Tracer or type(result) is not Tracer or len(matrix.shape) != 2 or dense.ndim > 2:
+        return NotImplemented
+    if not is_inexact(matrix.data.dtype) or type(d(matrix.data).read().op) is not ops.Full:
+        return NotImplemented
+    parts: list[Value] = []
+
+    def describe(x: Any) -> Pattern:
+        if type(x) is not Tracer:
+            return Fixed.of(x)
+        parts.append(x.read())
+        return Leaf(len(parts) - 1, np.ndarray, parts[-1].type)
+
+    function = _SparseProduct(Instance(type(matrix), pattern_of(vars(matrix), describe), None), is_right)  # type: ignore[arg-type]
+    change, wanted = (x.T if is_right else x for x in (d(dense), result))
+    product = Tracer.holding(_sparse_product(function, parts, change.read(), wanted.read().type))
+    return product.T if is_right else product
 
 
 def _picked(x: Any, *positions: Any) -> Any:
