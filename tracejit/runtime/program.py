@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -146,7 +146,6 @@ class _Sequence:
 class Program:
     def __init__(self, plan: Plan, kernels: Sequence[LoadedCode], pool: ThreadPool) -> None:
         """`kernels` has one for each `Launch`, and none for a library step."""
-        self._allocators = [allocator(buffer.type, buffer.strides or ()) for buffer in plan.outputs]
         constants = {
             buffer: aligned_bytes(buffer.type.size * buffer.type.dtype.itemsize) if buffer.data is None else buffer.data
             for buffer in constants_of(plan.setup + plan.launches)
@@ -160,13 +159,24 @@ class Program:
             setup = _Sequence(plan, plan.setup, kernels[:first], places, constants, pool)
             setup.run(arena := take_arena(setup.arena_bytes))
             give_back_arena(arena)
-        self._sequence = _Sequence(plan, plan.launches, kernels[first:], places, constants, pool)
+        self.run = _entry(plan, _Sequence(plan, plan.launches, kernels[first:], places, constants, pool))
 
-    def run(self, *inputs: np.ndarray) -> list[np.ndarray]:
-        """The inputs must have the types and strides that the plan was made for."""
-        outputs, sequence = [*map(operator.call, self._allocators)], self._sequence
-        arena = take_arena(sequence.arena_bytes) if sequence.arena_bytes else _NO_ARENA
-        sequence.run(arena, *inputs, *outputs)
-        if sequence.arena_bytes:
-            give_back_arena(arena)
-        return outputs
+
+def _entry(plan: Plan, sequence: _Sequence) -> Callable[..., list[np.ndarray]]:
+    """`run(*inputs)`, for inputs of the plan's types and strides. Written out flat, it packs no argument lists."""
+    inputs = "".join(f"x{number}, " for number in range(len(plan.inputs)))
+    outputs = "".join(f"y{number}, " for number in range(len(plan.outputs)))
+    namespace: dict[str, Any] = {"sequence": sequence, "walk": sequence.run, "arena": _NO_ARENA}
+    namespace |= {"take_arena": take_arena, "give_back_arena": give_back_arena}
+    lines = [f"def run({inputs}):"]
+    for number, buffer in enumerate(plan.outputs):
+        namespace[f"allocate{number}"] = allocator(buffer.type, buffer.strides or ())
+        lines.append(f"y{number} = allocate{number}()")
+    call = [f"walk(arena, {inputs}{outputs})"]
+    lines += (
+        [f"arena = take_arena({sequence.arena_bytes})", *call, "give_back_arena(arena)"]
+        if sequence.arena_bytes
+        else call
+    )
+    exec("\n    ".join([*lines, f"return [{outputs}]"]), namespace)
+    return namespace.pop("run")
