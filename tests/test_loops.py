@@ -1,5 +1,7 @@
 """Long Python loops: their results, and that neither the kernels nor the copying grow with the trip count."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -84,6 +86,13 @@ def square_corners(a):
     return sum(np.max(np.tanh(a[:i, :i]).T @ np.tanh(a[:i, :i])) for i in range(1, len(a)))
 
 
+def count_matches(letters):
+    matches = np.zeros(())
+    for first, second in itertools.pairwise(letters):
+        matches = matches + second if first < second else matches * 0.5 - first
+    return matches
+
+
 def dominant(n):
     return normal(n, n) / n + 2 * np.eye(n)
 
@@ -94,12 +103,13 @@ LOOPS = {
     substitute: lambda n: (dominant(n), normal(n)),
     reflect: lambda n: (normal(n) / 4,),
     attend: lambda n: (normal(n, 5), normal(3, n, 5)),
-    drive: lambda n: (normal(9), n),
+    drive: lambda n: (normal(9000), n),
     advect: lambda n: (normal(5, 37), n),
     count_prefixes: lambda n: (normal(n), np.arange(n) * 3 % 7),
     sieve: lambda n: (np.arange(8 * n),),
     flatten_corners: lambda n: (normal(n, n),),
     square_corners: lambda n: (normal(n // 3 + 10, n // 3 + 10),),
+    count_matches: lambda n: (np.resize(normal(41), n),),
     update_blocks: lambda n: (dominant(2 * n),),
 }
 each_loop = pytest.mark.parametrize("function", LOOPS, ids=lambda function: function.__name__)

@@ -26,6 +26,7 @@ from tracejit.passes import views
 from tracejit.passes.sites import Sites
 
 _MOST_UNROLLED = 40  # nodes of an elementwise loop that share a stretch, and so a pass over memory
+_WORTH_UNROLLING = 1 << 13  # elements, which no longer fit the nearest cache
 _WORTH_A_BORDER = 1 << 12  # elements that are not copied, at the price of a launch for each side
 _RESHAPING = (ops.Broadcast, ops.Reshape, ops.Iota)  # their results' shapes do not follow from their operands'
 _row_major = lru_cache(maxsize=1024)(dense_strides)
@@ -199,9 +200,7 @@ class _Cutter:
         if loops != self._loops:
             self._close()
         if loops and self._visited.setdefault(source, source) is not source:  # the next iteration begins
-            # Iterations are worth joining while each one's result is only the next one's operand.
-            feeds_next = self._last_use[self._open[-1][0].outputs[0]] < self._position + 4 * _MOST_UNROLLED
-            if shape != self._common_shape or len(self._open) >= _MOST_UNROLLED or not feeds_next:
+            if not self._is_worth_unrolling(shape):
                 self._close()
             self._visited = {source: source}
         if not self._open:
@@ -209,6 +208,12 @@ class _Cutter:
         if shape != self._common_shape or not isinstance(node.op, ops.Map | ops.Cast | Rotate):
             self._common_shape = None
         self._open.append((node, form))
+
+    def _is_worth_unrolling(self, shape: Shape) -> bool:
+        """It saves a pass over memory if the last result only feeds the next iteration, and costs more kernels."""
+        feeds_next = self._last_use[self._open[-1][0].outputs[0]] < self._position + 4 * _MOST_UNROLLED
+        has_room = len(self._open) < _MOST_UNROLLED
+        return shape == self._common_shape and math.prod(shape) >= _WORTH_UNROLLING and has_room and feeds_next
 
     def _open_inputs(self) -> list[Value]:
         placed = self._views
