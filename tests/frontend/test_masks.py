@@ -70,7 +70,7 @@ def averaged(x, y):
 
 def counted(x, y):
     part, rows = x[y > 0], x[y[:, 0] > 0]
-    return part.size, rows.shape, rows.size / x.size, np.count_nonzero(part > 0), np.vdot(part, part.ravel())
+    return len(part), part.size, rows.shape, rows.size / x.size, np.count_nonzero(part > 0), np.vdot(part, part.ravel())
 
 
 def with_a_single_boolean(x, y):
