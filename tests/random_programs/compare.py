@@ -10,7 +10,7 @@ import numpy as np
 
 import tracejit
 from tests.random_programs.rounding import Rounding, Undetermined, leeway, marked, parts, strict_numpy
-from tests.support import interpreting, strict
+from tests.support import in_numpy, interpreting, strict
 
 ENGINES = "interpreter", "cpu", "cuda"
 # A few rounded runs show that nearly every right result is right. A result is called wrong only after many.
@@ -168,8 +168,8 @@ def find_fault(expected, engine):
     for expectation in expected:
         arguments = expectation.arguments()
         try:
-            with interpreting() if engine == "interpreter" else contextlib.nullcontext(), np.errstate(all="ignore"):
-                gradients, results = compiled(*arguments)
+            with interpreting() if engine == "interpreter" else contextlib.nullcontext():
+                gradients, results = in_numpy(compiled, *arguments)
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             return Fault(type(error).__name__, f"call {expectation.seed}: {error} ({place.filename}:{place.lineno})")
