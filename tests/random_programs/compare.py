@@ -22,6 +22,7 @@ CALLS = 2  # the second has other values, so it may take other branches
 class Fault(NamedTuple):
     kind: str  # "mismatch", "wrong gradient", or the name of an exception
     message: str
+    place: str = ""  # where the exception was raised
 
 
 def load(source):
@@ -171,8 +172,9 @@ def find_fault(expected, engine):
             with interpreting() if engine == "interpreter" else contextlib.nullcontext():
                 gradients, results = in_numpy(compiled, *arguments)
         except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            return Fault(type(error).__name__, f"call {expectation.seed}: {error} ({place.filename}:{place.lineno})")
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            place = frame.name if frame.filename.startswith("<") else f"{frame.filename}:{frame.lineno}"
+            return Fault(type(error).__name__, f"call {expectation.seed}: {error} ({place})", place)
         outcomes.append((gradients, _named(results, arguments)))
     # Only now, so that a result which a later call overwrote is seen.
     for expectation, (gradients, values) in zip(expected, outcomes):

@@ -86,7 +86,7 @@ def shrink(source, engine, fault):
         except (Undetermined, SyntaxError, AttributeError, ValueError):
             return False
         trials += 1
-        if found is None or found.kind != fault.kind:
+        if found is None or (found.kind, found.place) != (fault.kind, fault.place):
             return False
         source, fault = candidate, found
         return True
