@@ -19,8 +19,10 @@ def _edits(tree):
                 yield program.body, slice(end, None), ast.parse(f"return ({target.id},)").body
     for position in range(len(results)):
         yield results, slice(position, position + 1), []
-    # A `while` is kept or dropped whole, since an edit could make it endless.
-    kept = {inner for node in ast.walk(program) if isinstance(node, ast.While) for inner in ast.walk(node)}
+    # These are kept or dropped whole, since an edit could make a `while` endless, or a generator unseeded.
+    whole = [node for node in ast.walk(program) if isinstance(node, ast.While)]
+    whole += [node for node in making.body if " = np.random." in ast.unparse(node)]
+    kept = {inner for node in whole for inner in ast.walk(node)}
     nodes = [node for node in [*ast.walk(program), *ast.walk(making)] if node not in kept]
     for block in [
         getattr(node, field, []) for node in nodes if isinstance(node, ast.stmt) for field in ("body", "orelse")
