@@ -23,11 +23,19 @@ def _scalar_if_0d(y: Any) -> Any:
     return y if y.ndim else y[()]
 
 
+def _relu(x: Any) -> list[Any]:
+    return [np.where(x <= 0, 0, x)]
+
+
 @operator_function
 def relu(x: Any) -> Any:
     """max(x, 0), whose derivative at 0 is 0."""
     x = as_array(x)
-    return _scalar_if_0d(np.where(x <= 0, 0, x))
+    if not is_float(x.dtype):
+        return _scalar_if_0d(*_relu(x))
+    # The result says where the slope is zero as well as x does, and the next layer keeps it anyway.
+    (y,) = call_with_tangent(_relu, lambda x, y, change: [np.where(y <= 0, 0, change)], x)
+    return as_result(y, like(x))
 
 
 @operator_function
