@@ -69,7 +69,7 @@ def _plan_stretch(target: Target, precision: str, boundary: Boundary, unknowns: 
     packing, kernels = separate_setup(pack_operands(kernels, target), unknowns.varies)
     setup = tuple(map(bind, flatten(pack_operands(constants, target) + packing)))
     kernels = split_reductions(flatten([*map(unknowns.limited, kernels)]), target.parallelism)
-    launches = tuple(bind(unknowns.strided(kernel)) for kernel in kernels)
+    launches = tuple(bind(unknowns.addressed(kernel)) for kernel in kernels)
     return Plan(tuple(inputs), tuple(outputs), setup, launches, tuple(refusals))
 
 

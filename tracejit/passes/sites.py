@@ -15,7 +15,7 @@ _LOOP_VISITS = 12
 _NETWORK_LOOP_VISITS = 512
 _MOST_FORMS = 12  # of one operation, each with a kernel of its own
 _LARGE_PRODUCT = 1 << 19  # multiplications, from which BLAS beats a plain sum despite the call
-_ANY_SHAPE = (ops.Map, ops.Cast, ops.Transpose, ops.Reduce)
+_ANY_SHAPE = (ops.Map, ops.Cast, ops.Transpose, ops.Reduce, ops.Gather, ops.Scatter)
 
 
 def _units(shape: Shape) -> tuple[bool, ...]:
@@ -38,8 +38,6 @@ def _shapeless(node: Node) -> Hashable | None:
         return kind, tuple([old != new for old, new in zip(node.inputs[0].shape, result.shape)])
     if kind is ops.Reshape and _squeezed(result.shape) == _squeezed(node.inputs[0].shape):
         return kind, _units(node.inputs[0].shape), _units(result.shape)
-    if kind is ops.Gather or kind is ops.Scatter:  # indices are clamped to extents that the kernel must know
-        return op, node.inputs[0].shape[: len(node.inputs) - 1 - (kind is ops.Scatter)]
     if isinstance(op, ops.Contract):
         extents = op.extents(*[operand.shape for operand in node.inputs])
         own = [set(op.left) - set(op.right), set(op.right) - set(op.left), set(extents) - set(op.result)]

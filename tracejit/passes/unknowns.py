@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from tracejit.ir.graph import INT64, ArrayType, Shape
 from tracejit.ir.index import ZERO, Atom, Index, Lookup, round_up
-from tracejit.ir.loops import Apply, Buffer, Expression, Kernel, Load, Position, Read, Rewriter, Role
+from tracejit.ir.loops import TRUE, Apply, Buffer, Expression, Kernel, Load, Position, Read, Rewriter, Role, literal
 
 _BOUND_STEP = 16  # lowering unrolls shorter loops, which then could not stop; and similar sizes share kernels
 _RADIX = 1 << 56  # the stand-ins of strides are its powers, so an offset's digits tell them apart
@@ -57,17 +57,27 @@ class Unknowns:
         lengths = {v: Lookup(Load(self.buffer, (Index(self.bounds[v.extent]),)), v.extent + 1) for v in loops}
         return replace(kernel, limits={**kernel.limits, **{v: Index.of(length) for v, length in lengths.items()}})
 
-    def strided(self, kernel: Kernel) -> Kernel:
+    def addressed(self, kernel: Kernel) -> Kernel:
         """Once the kernel is flat."""
-        return kernel.rewritten(Rewriter(on_access=self._with_strides)) if self._strides else kernel
+        return kernel.rewritten(Rewriter(on_access=self._located)) if self.buffer.type.size else kernel
 
-    def _with_strides(self, read: Read) -> Expression:
-        offset, rest = _lowest_digits(read.index)
+    def _read(self, place: int) -> Read:
+        return Read(self.buffer, Index(place), TRUE)
+
+    def _clamped(self, atom: Atom) -> Atom:
+        """A computed index must stay within the real extent, and not just its bound."""
+        if not isinstance(atom, Lookup) or atom.extent not in self.bounds:
+            return atom
+        last = Apply("subtract", INT64, (self._read(self.bounds[atom.extent]), literal(1, INT64)))
+        return Lookup(Apply("minimum", INT64, (atom.value, last)), atom.extent)
+
+    def _located(self, read: Read) -> Expression:
+        terms = {self._clamped(atom): factor for atom, factor in read.index.terms.items()}
+        offset, rest = _lowest_digits(Index(read.index.constant, terms))
         for place, sign in self._strides:
             steps, rest = _lowest_digits(rest)
             if steps != ZERO:
-                stride = Load(self.buffer, (Index(place),))
-                factors = Position(steps * sign), Read(self.buffer, stride.offset, stride.mask)
+                factors = Position(steps * sign), self._read(place)
                 offset += Index.of(Lookup(Apply("multiply", INT64, factors), _RADIX)) * sign
         return Read(read.buffer, offset, read.mask)
 
