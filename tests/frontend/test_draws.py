@@ -65,6 +65,12 @@ def partly_constant(x, rng):
     return own.normal(size=4), own.normal(x), own.random(), [RandomState(2).rand() for _ in range(40)]
 
 
+def large(x, rng):
+    for _ in range(3):
+        x = x + rng.standard_normal((4, 6000)).sum(1) + rng.random((9000, 4), np.float32).max(0)
+    return x
+
+
 def walk(x, rng):
     for _ in range(30):
         x = x + 0.1 * rng.standard_normal(4) + np.random.normal(x, 0.1)
@@ -88,7 +94,7 @@ def test_draws_follow_the_stream(name):
         assert check_draws(DRAWS[name]).cache_info().misses == 1
 
 
-@pytest.mark.parametrize("function", [unused, walk])
+@pytest.mark.parametrize("function", [unused, large, walk])
 def test_draws_run_between_kernels(function, device):
     check_draws(function, device=device)
 

@@ -82,7 +82,7 @@ CALLS = {
     "strides": written_through_a_view,
     "sparse": assembled,
 }
-COMPILED = ["solve", "fourier", "in place", "histograms"]
+COMPILED = ["solve", "fourier", "special", "in place", "histograms"]
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -13,6 +13,9 @@ from tracejit.frontend.patterns import Leaf, Nested, Pattern
 from tracejit.frontend.script import Script
 from tracejit.ir.graph import ArrayType, Shape
 
+# Generators take an `out` too, but are no quicker for it, since they store one number at a time.
+_TAKE_OUT = (np.fft.fft, np.fft.ifft, np.fft.rfft, np.fft.irfft)
+
 
 class Copied(NamedTuple):
     """An operand that the function is given a writable copy of, with the strides that it would have had."""
@@ -80,6 +83,13 @@ class Step:
         return [*[np.zeros(*type) for type in self.types], self.outcome == Raised(type(error), str(error))]
 
 
+def _takes_out(call: Call) -> bool:
+    function, count = call.function, len(call.arguments.parts)
+    if isinstance(function, np.ufunc):
+        return count == function.nin and not call.keywords.parts
+    return function in _TAKE_OUT and count <= 3
+
+
 @lru_cache(maxsize=4096)
 def function_of(step: Step) -> Callable[..., list[Any]]:
     """One for equal steps, so that they merge. It has the step as an attribute."""
@@ -93,6 +103,9 @@ def function_of(step: Step) -> Callable[..., list[Any]]:
     lines += [f"{operands[n]} = {constant(laid_out)}({operands[n]}, {strides})" for n, strides, _ in call.copied]
     arguments = [part.spell(constant) for part in call.arguments.parts]
     arguments += [f"**{call.keywords.spell(constant)}"] * bool(call.keywords.parts)
+    takes_out = not (step.checked or call.copied) and isinstance(outcome, Leaf) and outcome.kind is np.ndarray
+    takes_out = takes_out and "out" not in (call.keywords.keys or ()) and _takes_out(call)
+    arguments += ["out=out"] * takes_out
     token = f"[int({operands[0]}) + 1]" if step.draws else "[]"
     lines += [
         "try:",
@@ -110,8 +123,9 @@ def function_of(step: Step) -> Callable[..., list[Any]]:
         lines.append(f"if {constant(outcome.collect)}(result, found := []): return [*found, {rest}]")
     lines.append(f"return {constant(step.without_results)}(None) + {token}")
     gate = [f"if not gate: return {constant(step.without_results)}(None)"] * step.gated
-    source = "\n    ".join([f"def step({', '.join(operands + ['gate'] * step.gated)}):", *gate, *lines])
+    parameters = operands + ["gate"] * step.gated + ["out=None"] * takes_out
+    source = "\n    ".join([f"def step({', '.join(parameters)}):", *gate, *lines])
     exec(compile(source, "<tracejit step>", "exec"), script.namespace)
     function = script.namespace.pop("step")
-    function.step = step
+    function.step, function.takes_out = step, takes_out
     return function

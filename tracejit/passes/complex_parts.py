@@ -7,7 +7,7 @@ Where NumPy sees its memory, at the boundary and in library steps, it is one rea
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,8 @@ import numpy as np
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_complex, part_dtype
 from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Node, Op, Shape, Value, building, current_builder
-from tracejit.ir.ops.complex import Complex, Component, as_pairs, from_pairs
-from tracejit.ir.ops.library import Library
+from tracejit.ir.ops.complex import Complex, Component
+from tracejit.ir.ops.library import Library, OnPairs
 from tracejit.ir.ops.movement import Linear
 from tracejit.ir.plan import Boundary
 from tracejit.passes.complex_formulas import FORMULAS, Pair
@@ -56,19 +56,6 @@ def _paired_strides(value: Value, strides: Shape) -> Shape:
 
 def _is_zero(value: Value) -> bool:
     return isinstance(value.op, ops.Full) and not any(value.op.bits)
-
-
-@dataclass(frozen=True)
-class _OnPairs:
-    """Evaluates `op`, taking and giving its complex arrays as pairs."""
-
-    op: Op
-    paired: tuple[bool, ...]
-
-    def __call__(self, *operands: np.ndarray) -> list[np.ndarray]:
-        results = self.op.evaluate(*[from_pairs(x) if paired else x for x, paired in zip(operands, self.paired)])
-        arrays = map(np.asarray, results if isinstance(results, list) else [results])
-        return [as_pairs(array) if is_complex(array.dtype) else array for array in arrays]
 
 
 class _Separation:
@@ -112,7 +99,7 @@ class _Separation:
         elif not op.is_library and (result := _formula(node, operands)) is not None:
             return [result]
         name = getattr(op, "name", None) or getattr(op, "combine", None) or type(op).__name__
-        function = _OnPairs(op, tuple(isinstance(operand, Pair) for operand in operands))
+        function = OnPairs(op, tuple(is_complex(value.dtype) for value in node.inputs + node.outputs))
         step = Library(str(name), function, tuple(_paired(value.type) for value in node.outputs))
         return [*map(self.from_memory, step.results(*map(self.in_memory, operands)), node.outputs)]
 

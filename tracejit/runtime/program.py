@@ -10,7 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from tracejit.ir.index import dense_strides
 from tracejit.ir.loops import Buffer
+from tracejit.ir.ops.complex import from_pairs
+from tracejit.ir.ops.library import OnPairs
 from tracejit.ir.plan import Launch, LibraryCall, Plan, View
 from tracejit.runtime.loader import LoadedCode
 from tracejit.runtime.memory import aligned_bytes, allocator, give_back_arena, take_arena
@@ -58,14 +61,23 @@ class _Views:
         self._makers: list[Callable[[_Arrays], np.ndarray]] = []
         self._read_only: list[int] = []
 
-    def number(self, view: View, is_read: bool) -> int:
-        """Its place in what `make` returns."""
+    def number(self, view: View, is_read: bool, is_complex: bool) -> int:
+        """Its place in what `make` returns. With `is_complex`, its last axis holds the parts of one number."""
         position, start, itemsize = self._places[view.buffer] if all(view.shape) else (0, 0, 0)
-        key = position, start + view.offset * itemsize, view.shape, view.strides, view.buffer.type.dtype, is_read
+        key = (
+            position,
+            start + view.offset * itemsize,
+            view.shape,
+            view.strides,
+            view.buffer.type.dtype,
+            is_read,
+            is_complex,
+        )
         if key not in self._numbers:
             self._numbers[key] = len(self._makers)
             self._read_only += [len(self._makers)] * is_read
-            self._makers.append(self._maker(view))
+            make = self._maker(view)
+            self._makers.append((lambda arrays: from_pairs(make(arrays))) if is_complex else make)
         return self._numbers[key]
 
     def _maker(self, view: View) -> Callable[[_Arrays], np.ndarray]:
@@ -95,26 +107,38 @@ class _Views:
 
 
 @cache
-def _step_maker(operands: int, results: int, needs_cores: bool) -> Callable[..., Piece]:
+def _step_maker(operands: int, results: int, takes_out: bool, needs_cores: bool) -> Callable[..., Piece]:
     """make(evaluate, rest, *numbers) gives step(views). Written out, it costs a third of what loops would."""
     names = [f"number{place}" for place in range(operands + results)]
-    given = ", ".join(f"views[{name}]" for name in names[:operands])
-    stored = ", ".join(f"views[{name}][...]" for name in names[operands:])
+    given = [f"views[{name}]" for name in names[:operands]]
+    stored = [f"views[{name}][...]" for name in names[operands:]]
+    if takes_out:
+        given.append(f"out=views[{names[operands]}]")
+        stored[0] = "_"
     source = f"""def make(evaluate, rest, {", ".join(names)}):
         def step(views):
             {"rest()" * needs_cores}
-            values = evaluate({given})
-            [{stored}] = values if type(values) is list else [values]
+            values = evaluate({", ".join(given)})
+            [{", ".join(stored)}] = values if type(values) is list else [values]
         return step"""
     exec(compile(source, "<tracejit step>", "exec"), namespace := {})  # type: ignore[var-annotated]
     return namespace["make"]
 
 
 def _library_step(call: LibraryCall, views: _Views, pool: ThreadPool) -> Piece:
-    numbers = [views.number(view, True) for view in call.operands] + [views.number(v, False) for v in call.results]
+    op, used, count = call.op, call.operands + call.results, len(call.operands)
+    paired, function = (False,) * len(used), getattr(op, "function", None)
+    if isinstance(function, OnPairs) and all(v.strides[-1] == 1 for v, both in zip(used, function.paired) if both):
+        op, paired, function = function.op, function.paired, getattr(function.op, "function", None)
+    numbers = [views.number(view, place < count, paired[place]) for place, view in enumerate(used)]
+    takes_out = getattr(function, "takes_out", False) and _is_dense(call.results[0])
     needs_cores = pool.threads > 1 and any(math.prod(view.shape) >= _THREADED_FROM for view in call.operands)
-    make = _step_maker(len(call.operands), len(call.results), needs_cores)
-    return make(call.op.evaluate, needs_cores and pool.rest, *numbers)
+    make = _step_maker(count, len(call.results), takes_out, needs_cores)
+    return make(function if takes_out else op.evaluate, needs_cores and pool.rest, *numbers)
+
+
+def _is_dense(view: View) -> bool:
+    return all(n == 1 or a == b for n, a, b in zip(view.shape, view.strides, dense_strides(view.shape)))
 
 
 class _Sequence:

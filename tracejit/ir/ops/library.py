@@ -11,6 +11,7 @@ import numpy as np
 from tracejit.errors import Source, TraceError
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import ArrayType, Node, Op, Value, current_builder
+from tracejit.ir.ops.complex import as_pairs, from_pairs
 
 Tangents = Sequence[Value | None]
 
@@ -22,6 +23,7 @@ class Library(Op):
     The function is given read-only arrays with any strides, and must not keep them. It should not raise either, since
     arguments may have been written by then: a failure is better returned as a result. Steps merge if their functions
     are equal. `tangent` and `transposed` are the rules `jvp` and `adjoint`, where there are any.
+    A function marked `takes_out` can store its first result itself, in a C-contiguous array given as `out`.
     """
 
     name: str
@@ -55,6 +57,19 @@ class Library(Op):
         if self.transposed is None:
             return super().adjoint(node, cotangent, position)
         return self.transposed(node, cotangent, position)
+
+
+@dataclass(frozen=True)
+class OnPairs:
+    """Evaluates `op`, taking and giving its complex arrays as pairs of real numbers."""
+
+    op: Op
+    paired: tuple[bool, ...]  # of the operands, then the results
+
+    def __call__(self, *operands: np.ndarray) -> list[np.ndarray]:
+        results = self.op.evaluate(*[from_pairs(x) if paired else x for x, paired in zip(operands, self.paired)])
+        arrays = map(np.asarray, results if isinstance(results, list) else [results])
+        return [as_pairs(array) if paired else array for array, paired in zip(arrays, self.paired[len(operands) :])]
 
 
 @dataclass(frozen=True)
