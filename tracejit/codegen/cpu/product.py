@@ -22,6 +22,7 @@ _STAGED_BYTES = 256 << 10
 
 # Cycles per element, for choosing tiles.
 _STAGING_COST = 1.0
+_LEFT_COST = 2.0  # which is often padded or transposed as well, and comes from another core's cache
 _STREAMING_COST = 0.15
 
 
@@ -36,7 +37,7 @@ def _choose_tiles(product: Product, width: int, target: CpuTarget) -> Tiles:
         rows, columns = volume(tiles.rows.locals), round_up(volume(tiles.columns.locals), width)
         height = tile_height(target, dtype, width, rows)
         task = round_up(rows, height) * columns * length / (2 * target.lanes(dtype)) + rows * columns + 500
-        task += staged * blocks * _STAGING_COST
+        task += staged * blocks * _LEFT_COST
         task += columns * length * (_STREAMING_COST if product.packed else _STREAMING_COST + _STAGING_COST)
         overflow = max(
             rows * columns * (3 if blocks == 1 else 1) / _SUMS_BYTES,

@@ -31,6 +31,7 @@ _SUMS_BYTES = 2 << 20
 
 # Cycles to stage and transform one vector at one point.
 _LEFT_COST, _RIGHT_COST, _RESULT_COST = 9.0, 3.0, 3.0
+_FETCH_COST = 9.0  # of the left operand, again for each task that shares it
 
 
 class _Window(NamedTuple):
@@ -172,6 +173,7 @@ def choose_tiles(product: Product, scheme: Scheme, width: int, target: CpuTarget
         # A ragged tile stops early, so the work of a task is that of an average one.
         average = ceil_divide(scheme.count(product.rows), volume(tiles.rows.tiles))
         task = scheme.cycles((rows + 3 * average) // 4, length, columns, target, dtype)
+        task += average * length * scheme.points * _FETCH_COST / target.lanes(dtype)
         return elapsed(tasks, task, target.threads) * max(1.0, overflow * dtype.itemsize) ** 0.25
 
     sizes = [size << power for power in range(7) for size in (4, 5, 6, 7)]
