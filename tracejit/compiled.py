@@ -34,7 +34,8 @@ _MOST_ATTEMPTS = 3  # at tracing one call, whose guards may fail because kernels
 _MOST_TRACES = 256  # for one function; the least recently used goes first
 # Further paths are compiled for a function that NumPy could run instead, and for one that it could not or may not.
 _MOST_PATHS, _MOST_NEEDED_PATHS = 24, 128
-_NODES_IN_A_PATH = 20_000  # a longer one counts as several
+# In the first case a path counts as several if it is long, or if it turns so often that it will hardly be taken again.
+_NODES_IN_A_PATH, _TURNS_IN_A_PATH = 20_000, 8
 _HITS_FOR_A_PATH = 32  # so many cached calls pay for one more, or excuse one more trace
 _QUIET_TRACES = 20
 _PATIENCE = 3  # how often a refusal on one path is met before other paths are taken to meet it too
@@ -144,7 +145,7 @@ class Compiled(Wrapper):
         self._warned: set[Source | None] = set()
         self._refusals: Counter[Source] = Counter()
         self._counts, self._hits, self._misses = Counts(), 0, 0
-        self._paths, self._signatures = 0.0, 0  # traced because a guard on a value failed, and for other reasons
+        self._paths = self._signatures = 0  # traced because a guard on a value failed, and for other reasons
         self._instability: TraceError | None = None  # once no more paths are compiled
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -225,7 +226,9 @@ class Compiled(Wrapper):
                 pipeline.interpreted(boundary) if self._disabled else pipeline.build(boundary, placement, self._counts)
             )
         if search.furthest is not None:
-            self._paths += 1 + (len(boundary.graph.nodes) / _NODES_IN_A_PATH if boundary else 0)
+            self._paths += 1
+            if boundary and not (self._strict or self.needs_trace or search.has_device_arrays):
+                self._paths += len(boundary.graph.nodes) // _NODES_IN_A_PATH + recording.turns // _TURNS_IN_A_PATH
         entry = _entry(recording, program)
         alive = [other for other in self._entries if all(array() is not None for array in other.frozen)]
         alive = alive[: _MOST_TRACES - 1]

@@ -37,9 +37,9 @@ def disabled() -> bool:
 
 @contextmanager
 def few_collections() -> Iterator[None]:
-    """Compiling makes millions of objects. At Python's usual pace, collecting them takes a sixth of the time."""
+    """Compiling makes millions of objects that stay alive. At the usual pace, collections take a fifth of its time."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000), *thresholds[1:])
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 5_000_000), *thresholds[1:])
     try:
         yield
     finally:

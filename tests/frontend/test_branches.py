@@ -119,6 +119,17 @@ def test_paths_that_keep_changing_are_left_to_numpy():
     assert compiled.cache_info().misses <= 25
 
 
+def test_a_branch_on_every_element_is_given_up_sooner():
+    def positives(x):
+        return sum(value for value in x if value > 0)
+
+    compiled = tracejit.compile(positives)
+    with interpreting(), pytest.warns(tracejit.FallbackWarning, match="keeps changing"):
+        for seed in range(6):
+            check(positives, normal(200, seed=seed), compiled=compiled)
+    assert compiled.cache_info().misses <= 3
+
+
 def test_strict_raises_and_gradients_go_on(monkeypatch, device):
     monkeypatch.setattr("tracejit.compiled._MOST_NEEDED_PATHS", 1)
     compiled = strict(halvings)

@@ -38,7 +38,7 @@ def talkative(x, step):
     print(message, "%5.1f of %d" % (x[0], step), "{:.1e}".format(x[1]), described(x), end="!\n")  # noqa: UP031, UP032
     print(f"{max(x[0], 0)}" if len(x) else "", (f"{x[1]}", 1), file=sys.stderr, flush=True)
     sys.stdout.write(f"{float(x[0])}\n")
-    report(x, ", ".join(f"{v:.1f}" for v in x) + "; ".join([f"{v:.2f}" for v in x]))
+    report(x, ", ".join(f"{v:.1f}" for v in x) + "; ".join([f"{x[0]:.2f}", "end"]))
     return x * 2, f"{x[0]:+.1f}"
 
 
@@ -83,6 +83,8 @@ def read_later(x):
         lambda x: (len if len(x) else print)(f"{x[0]}"),
         lambda x: "-".join(str(x[0])),
         lambda x: report(f"{x[0]}", 0),
+        lambda x: len([*"ab", f"{x[0]}"][-1]),
+        lambda x: len(max([f"{v}" for v in x])),
         read_later,
     ],
 )

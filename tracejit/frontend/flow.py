@@ -169,8 +169,10 @@ def _into_call(frame: Any, call: int, above: int, is_outlet: Callable[[Any], boo
 
 
 def _into_caller(frame: Any, use: str, is_outlet: Callable[[Any], bool]) -> list[Place] | None:
-    if (caller := frame.f_back) is None or is_outlet(caller.f_code):
-        return caller and []
+    if (caller := frame.f_back) is None:
+        return None
+    if use == "RETURN_VALUE" and is_outlet(caller.f_code):
+        return []
     place = _running(caller)
     callee = _callee(caller, place) if _instructions(caller.f_code)[0][place].opname in _CALLS else None
     if use == "YIELD_VALUE":

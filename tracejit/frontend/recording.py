@@ -43,6 +43,7 @@ class Recording:
     has_device_arrays: bool = False
     needs_highest: bool = False
     path: Path = ()
+    turns: int = 0
     is_too_long: bool = False
 
     def bind(self, program: Callable[..., list[np.ndarray]] | None) -> Callable[..., Any]:
@@ -83,7 +84,7 @@ def record(
             world.release()
             trace.release()
         recording.has_device_arrays, recording.needs_highest = world.has_device_arrays, trace.needs_highest
-        recording.path, recording.is_too_long = tuple(trace.path), trace.is_too_long
+        recording.path, recording.turns, recording.is_too_long = tuple(trace.path), trace.turns, trace.is_too_long
         if misjudged or has_new_logs:
             history.read_lists |= misjudged
         elif recording.refusal and trace.deferred and not recording.is_too_long:

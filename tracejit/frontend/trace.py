@@ -64,6 +64,7 @@ class Trace:
         self.checks = 0
         self.tests: list[Guard | None] = []  # None for a check
         self.path: list[int | None] = []
+        self.turns = 0  # how often a guard has come out otherwise than the last at the same place
         self.was_overruled = False  # a forced outcome was not the one that NumPy computes
         # Whether every test has held, how many did before the first that failed, and what that one saw.
         self.holds: Value | None = None
@@ -71,6 +72,7 @@ class Trace:
         self.culprit: Value | None = None
         self._forced, self._single_use, self._eager = forced, single_use, eager
         self._expressions: dict[Value, str] = {}
+        self._outcomes: dict[Source, int | None] = {}
         self._guarded: dict[Value, np.ndarray] = {}
         self._unseen: list[Value] = []  # the checks that this call has yet to be put to
         self._evaluator = Evaluator(self.builder.nodes, self._read_input)
@@ -167,6 +169,8 @@ class Trace:
         if not self._single_use:
             self._add_test(Guard(len(self.path), self.builder.source, culprit is None), holds, culprit)
         self.path.append(outcome)
+        self.turns += self._outcomes.get(self.builder.source, outcome) != outcome
+        self._outcomes[self.builder.source] = outcome
 
     def check(self, wrong: Value, culprits: Value, kind: type[Exception], message: str) -> None:
         """Raise `kind` if any of `wrong` is set: now if that is known, and otherwise on every such call.
