@@ -17,6 +17,8 @@ EXTENTS = [1, 2, 3, 3, 4, 5, 7, 8, 9, 12, 16, 17, 33]
 LOOP_EXTENTS = [14, 15, 16, 17, 20, 24, 33, 40]
 MOST_ELEMENTS = 200_000
 IMPORTS = """\
+import math
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import special

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tests.random_programs.scope import Affine, affine
-from tests.random_programs.statements import CONDITIONS, WRITES, choose, fill, pick
+from tests.random_programs.statements import CONDITIONS, EXPRESSIONS, WRITES, choose, fill, pick
 
 MOST_TRIPS = 40
 
@@ -48,8 +48,7 @@ def expression(scope, shape, whole, depth=2):
         forms += [] if whole else ["np.tanh({})", "({} / (1 + {} ** 2))", "np.sqrt(1 + {} ** 2)"]
         return pick(rng, forms).format(inner(), inner(), constant())
     if kind == 7 and shape and (x := scope.view(shape)):
-        forms = ["np.roll({}, 1, -1)", "np.roll({}, {}, 0)", "np.cumsum({}, -1)", "{}.copy()", "np.flip({})"]
-        forms += [] if scope.smooth else ["np.sort({})"]
+        forms = ["np.roll({}, 1, -1)", "np.roll({}, {}, 0)", "np.cumsum({}, -1)", "np.sort({})", "np.flip({})"]
         return pick(rng, forms).format(x, pick(rng, scope.counters))
     if kind == 8 and len(shape) == 2 and (x := scope.view(shape[:1])) and (y := scope.view(shape[1:])):
         return pick(rng, [f"np.outer({x}, {y})", f"({x}[:, None] + {y})"])
@@ -81,10 +80,29 @@ def _update(scope):
     return f"{target} {pick(scope.rng, ['=', '=', '+=', '-='])} {_bounded(scope, shape, scope.variables[name].dtype)}"
 
 
+def _on_moving_parts(scope, name, names, before, after):
+    """Any form at all, on views whose place and shape change."""
+    rng, shape = scope.rng, _part(scope, name)
+    first, second = scope.view(shape, name), scope.view(shape)
+    if not (first and second):
+        return None
+    x, y, sums = next(names), next(names), next(names)
+    least = np.empty([min(scope.values(extent)) for extent in shape])
+    inside, given = replace(scope, variables={x: least, y: least}), {"x": x, "y": y, "whole": y, "mask": f"({y} > 0)"}
+    forms = WRITES if rng.random() < 0.3 else pick(rng, EXPRESSIONS)[0]
+    if not (text := fill(inside, choose(scope, forms), **given)):
+        return None
+    if forms is not WRITES:
+        before.append(f"{sums} = []")
+        after.append(f"{sums} = np.array({sums})")
+        text = f"{sums}.append(np.sum({text}))"
+    return f"{x}, {y} = {first}, {second}\n{text}"
+
+
 def _statement(scope, names, before, after):
     """One statement of a loop's body. It may add lines to run `before` and `after` the loop."""
     rng, i, name = scope.rng, scope.counters[-1], scope.recent()
-    kind, value = rng.integers(16), scope.variables[name]
+    kind, value = rng.integers(20), scope.variables[name]
     if kind == 0:
         return f"{name} = {name} * 0.5 + {_bounded(scope, value.shape, value.dtype)}"
     if kind == 1:
@@ -103,6 +121,8 @@ def _statement(scope, names, before, after):
         twins = [other for other, each in scope.variables.items() if each.shape == value.shape and other != name]
         if twins:
             return "{0}, {1} = {1}, {0}".format(name, pick(rng, twins))
+    if kind >= 16:
+        return _on_moving_parts(scope, name, names, before, after)
     if kind in (5, 6):
         return fill(scope, choose(scope, WRITES))
     if not (update := _update(scope)):

@@ -7,6 +7,7 @@ Sums of small multiples of a quarter are exact in any order, and are not moved.
 
 import ast
 import itertools
+import math
 import operator
 import warnings
 from contextlib import contextmanager
@@ -15,20 +16,25 @@ import numpy as np
 
 ULPS = 4
 MATH = set(
-    "exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arctan2 hypot cbrt "
-    "power pow ipow angle erf erfc expit".split()
+    "exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arctanh arctan2 "
+    "hypot cbrt float_power power pow ipow angle erf erfc expit".split()
 )
 # Exact for real numbers, but made of several roundings for complex ones.
 COMPLEX_MATH = set("truediv itruediv divide reciprocal sqrt abs absolute sign square".split())
-PRODUCTS = set("mul imul multiply outer multiply.outer kron".split())
-SUMS = set("sum add.reduce cumsum add.accumulate trace matmul dot inner vdot tensordot einsum convolve cross".split())
+PRODUCTS = set("mul imul multiply outer multiply.outer kron polyval".split())
+SUMS = set(
+    "sum add.reduce cumsum add.accumulate trace trapezoid matmul dot inner vdot vecdot tensordot einsum convolve "
+    "correlate".split()
+)
 MEANS = set("mean average nansum nanmean".split())
 LONG_PRODUCTS = set("prod cumprod multiply.reduce".split())
 SPREADS = set("var std".split())
 # Accurate as a share of the largest element, or of 1.
 NORMWISE = set("norm logaddexp logsumexp softmax fft ifft rfft irfft fft2 solve inv cholesky det eigvalsh".split())
 # NumPy's choice between 0.0 and -0.0 depends on the processor.
-CHOICES = set("max min maximum minimum fmax fmin clip ptp maximum.reduce maximum.accumulate sort median".split())
+CHOICES = set(
+    "max min nanmax maximum minimum fmax fmin clip ptp maximum.reduce maximum.accumulate sort median unique".split()
+)
 
 
 class Undetermined(Exception):
@@ -112,7 +118,9 @@ class Rounding:
             name = f"{owner.__name__}.{name}"
         elif isinstance(owner, np.ndarray | np.generic) and name in SUMS | MEANS | LONG_PRODUCTS | SPREADS:
             function, arguments = getattr(np, name), (owner, *arguments)
-        if name == "add.at":
+        elif function is sum:  # Python adds in order
+            name = ""
+        if name in ("add.at", "subtract.at"):
             target, _, added = arguments
             if target.dtype.kind in "fc" and not (_in_quarters(target) and _in_quarters(added)):
                 raise Undetermined("repeated indices may be added in any order")
@@ -120,6 +128,8 @@ class Rounding:
         kinds = np.ndarray | np.generic if name in SUMS | MEANS else np.ndarray | np.generic | float | int | complex
         operands = [np.copy(each) if isinstance(each, kinds) else each for each in arguments]
         result = function(*arguments, **options)
+        if type(result) is float and owner is math:
+            return float(self.call(getattr(np, name), *map(np.float64, arguments))) if name in MATH else result
         if not isinstance(result, np.ndarray | np.generic) or result.dtype.kind not in "fc" or not result.size:
             return result
         error = self._error(name, function, operands, options, result)

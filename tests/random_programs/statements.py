@@ -26,6 +26,10 @@ ARITHMETIC = _forms("""
     {x}.astype("{dtype}"); {x}.astype("{dtype}") + {y}; np.asarray({x}, dtype="{dtype}")
     np.add({x}, {y}, dtype="{dtype}"); np.reciprocal({x} + 0.3)
     {x}.real; {x}.imag; np.conj({x}); {x} + 1j * {y}; {x} * (1 - 2j); np.select([{mask}, {other_mask}], [{x}, {y}], 1)
+    np.round({x}, 1); np.divmod({x}, {y})[1]; !np.modf({x})[0]; !np.frexp({x})[1]; !np.ldexp({x}, 2); np.isclose({x}, {y})
+    !np.nextafter({x}, {y}); np.fmin({x}, {y}); np.logical_xor({x}, {y}); np.choose({mask} * 1, [{x}, {y}])
+    np.polyval([1, -2, 3], {x}); {x} * float({scalar}); {x} + int({scalar}); {x} - {scalar}.item(); {c} / {x}
+    {x} * math.floor({scalar}); {x} + {mask}.sum(); {x} * len({x}[{mask}]); np.array([{scalar}, {c}, {x}.size])
 """)
 MATH = _forms("""
     np.exp({x}); np.tanh({x}); np.sin({x}); np.cos({x}); !np.log({x}); np.log1p({x} * {x}); np.expm1({x}); np.exp2({x})
@@ -33,16 +37,21 @@ MATH = _forms("""
     !{x} ** {y}; !{x} ** 0.5; 2.0 ** {x}; np.sqrt({x} * {x} + 1); !np.arctan2({x}, {y}); np.hypot({x}, 1.5)
     np.logaddexp({x}, {y}); np.exp(1j * {x}); !np.angle({x}); special.erf({x}); special.expit({x})
     special.logsumexp({x}, axis={axis}); special.softmax({x}, axis={axis})
+    np.cosh({x}); !np.arccos({x}); !np.arctanh({x}); !np.log10({x}); !{x} ** -1.5; special.erfc({x}); {x} ** s
+    {x} * math.exp({scalar}); {x} / math.sqrt(abs({scalar}) + 1); np.float_power({x}, 3)
 """)
 REDUCTIONS = _forms("""
     {x}.sum(); {x}.sum({over}); np.sum({x}, {over}); {x} - {x}.sum(axis={axes}, keepdims=True); {x}.mean({over})
     {x}.max({over}); np.min({x}, {over}); {x} - {x}.max(axis={axis}, keepdims=True); np.prod({x}, {over})
     {x}.var({over}); np.average({x}); !np.nanmean({x})
     !np.std({x}, {over}); {x}.argmax(); np.argmin({x}, axis={axis}); {x}.any({over}); np.all({mask}, {over})
-    np.count_nonzero({x}, {over}); np.cumsum({x}, axis={axis}); {x}.cumsum(); !np.cumprod({x}, axis={axis}); np.ptp({x})
-    np.add.reduce({x}, axis={axis}); np.maximum.reduce({x}, axis={axis}); !np.maximum.accumulate({x}, axis={axis})
+    np.count_nonzero({x}, {over}); np.cumsum({x}, axis={axis}); {x}.cumsum(); np.cumprod({x}, axis={axis}); np.ptp({x})
+    np.add.reduce({x}, axis={axis}); np.maximum.reduce({x}, axis={axis}); np.maximum.accumulate({x}, axis={axis})
     np.linalg.norm({x} + 0.3); !np.linalg.norm({x}, axis={axis}); np.trace({matrix}); !np.nansum({x}, {over})
     np.sum({x}, where={mask}); {x}.max(initial=0); np.diff({x}, axis={axis}); {x}.sum(dtype="{dtype}")
+    !np.nanmax({x}, {over}); np.trapezoid({x}, axis={axis}); np.gradient({x}, axis={axis}); np.array_equal({x}, {y})
+    np.logical_or.accumulate({mask}, axis={axis}); {x}.mean(axis={axis}, where={mask}); sum({vector}[:5])
+    np.linalg.norm({x}.ravel() + 0.3, np.inf); {x}.var(ddof=1); np.unravel_index({x}.argmax(), {x}.shape)[0]
 """)
 PRODUCTS = _forms("""
     {x} @ {right}; {x} @ {row}; np.dot({x}, {right}); {matrix} @ {matrix}.T; np.inner({x}, {row}); np.vdot({x}, {whole})
@@ -50,6 +59,8 @@ PRODUCTS = _forms("""
     np.einsum("...i,ij->j...", {x}, {right}); np.einsum("...i,...i->...", {x}, {whole}); np.einsum("ii->i", {square})
     np.einsum("ij,kj,k->i", {matrix}, {matrix}, {matrix}[:, 0]); np.convolve({vector}, {row}, "{mode}")
     sliding_window_view({x}, {width}, axis={axis}).sum(-1); np.kron({vector}, {row}[:3])
+    np.correlate({vector}, {row}, "{mode}"); np.linalg.vecdot({x}, {whole}); {matrix}.T @ {matrix}; {row} @ {right}
+    np.einsum("ijkl,mkl->mij", sliding_window_view({matrix}, (2, 2)), np.stack([{matrix}[:2, :2], {matrix}[-2:, -2:]]))
 """)
 VIEWS = _forms("""
     {x}[{section}]; {x}[{section}]; {x}[{section}]; {x}.T; {x}.transpose({order}); {x}.reshape({regrouped}); {x}.ravel()
@@ -65,6 +76,8 @@ COPIES = _forms("""
     np.repeat({x}, 2, axis={axis}); np.pad({x}, (1, 2)); np.pad({x}, 2, mode="{padding}"); np.triu({matrix}, {shift})
     np.tril({matrix}); np.diag({vector}[:9]); np.diag({matrix}); np.append({x}, {y}); np.delete({x}, 0, axis={axis})
     {x} * np.arange({x}.shape[-1]); {square} + np.eye(len({square})); np.meshgrid({vector}[:9], {row})[1]
+    np.insert({x}, 1, {c}, axis={axis}); np.block([{x}, {whole}]); np.resize({x}, (3, 5)); np.asfortranarray({x})
+    np.r_[{vector}, {scalar}]; np.column_stack([{vector}, {vector} * 2]); np.fft.fftshift({x}); {x}.flatten("F")
 """)
 GATHERS = _forms("""
     {x}[{before}{indices}]; {x}[{before}{computed}]; np.take({x}, {computed}, axis={axis})
@@ -72,14 +85,19 @@ GATHERS = _forms("""
     {matrix}[np.arange(len({matrix})), {matrix}.argmax(axis=1)]; {matrix}[np.ix_([0, -1], [-1, 0, 0])]
     {x}[{mask}].sum(); {x}[{mask}].mean(); ({x}[{mask}] * {whole}[{mask}]).sum(); {x}[{row_mask}].sum(axis=0)
     {x}[np.arange(len({x})) % 3 > 0]; {x}[{before}{computed}.max()]
+    {x}[{mask}].max(initial=-9); {x}[{mask}].var(); {x}[{mask}]; np.flatnonzero({x}); {x}[np.where({mask})].sum()
+    {x}.flat[::3]; np.take({x}, {computed} + 5, mode="wrap"); {x}[{before}int({computed}[0]):]; {x}[{row_mask}].mean(0)
+    {matrix}[np.triu_indices_from({matrix})]; {x}[{mask}].argmax(); np.argwhere({mask}).sum(axis=0)
 """)
 LIBRARY = _forms("""
-    !np.sort({x}, axis={axis}); np.argsort({x}, axis={axis}, kind="stable"); !np.median({x}, axis={axis})
-    !np.fft.fft({x}, axis={axis}); !np.fft.irfft(np.fft.rfft({x}) * 2); !np.fft.ifft({x}).real
-    np.linalg.solve({regular}, {square}[0]); np.linalg.inv({regular}); !np.linalg.det({regular})
+    np.sort({x}, axis={axis}); np.argsort({x}, axis={axis}, kind="stable"); np.median({x}, axis={axis})
+    np.fft.fft({x}, axis={axis}); np.fft.irfft(np.fft.rfft({x}) * 2); np.fft.ifft({x}).real
+    np.linalg.solve({regular}, {square}[0]); np.linalg.inv({regular}); np.linalg.det({regular})
     np.linalg.cholesky({regular} @ {regular}.conj().T); !np.histogram({x}, 4, (-3, 3))[0]
     np.searchsorted([-1, 0, 2], {x}); !np.bincount({computed}.ravel(), minlength={extent})
     {x} + {draw}; {x} * ({draw} > 0.5)
+    !np.unique({x}); np.linalg.eigvalsh({square} + {square}.conj().T + np.diag(9.0 * np.arange(len({square}))))
+    rng.permutation({x}); np.interp({x}, [-2, 0, 3], [1.0, -1.0, 2.0]); np.isin({x}, [0, 1]); np.digitize({x}, [0, 1])
 """)
 # Those that give a value, with the weight of each group.
 EXPRESSIONS = [
@@ -100,10 +118,13 @@ WRITES = _forms("""
     {x}[{mask}] = {c}; {x}[{mask}] = {x}[{mask}] * 2 - {whole}[{mask}]; {x}[{mask}] += 1; {x}[{row_mask}] *= -1
     {x}[{before}{indices}] = {c}; {x}[{before}{computed}] += 1; {x}[[0, -1]] = {x}[[-1, 0]]
     {x}[0], {x}[-1] = {x}[-1], {x}[0]; {x}[{section}] -= {scalar}
-    np.add.at({x}, {first_indices}, {x}[{first_indices}]); !np.maximum.at({x}, {first_indices}, 1)
+    np.add.at({x}, {first_indices}, {x}[{first_indices}]); np.maximum.at({x}, {first_indices}, 1)
     np.add({x}, {y}, out={x}); np.negative({whole}, out={x}, where={mask}); np.clip({x}, -2, 1, out={x})
-    np.copyto({x}, {y}, where={mask}); np.fill_diagonal({matrix}, {c}); !{x}.sort(); {x}.T[0] = {c}
+    np.copyto({x}, {y}, where={mask}); np.fill_diagonal({matrix}, {c}); {x}.sort(); {x}.T[0] = {c}
     {x}.reshape(-1)[::2] = {c}; {x}[{before}{computed}.max()] = {c}; {x}.imag[...] = {y}
+    np.putmask({x}, {mask}, {y}); np.put({x}, [0, -1], {c}); {x}.flat[1::2] = {c}; {x}[np.nonzero({mask})] -= 1
+    np.subtract.at({x}, {first_indices}, 1); {x}[{mask}] = {whole}[{mask}]; np.cumsum({whole}, axis={axis}, out={x})
+    np.put_along_axis({x}, {whole}.argmin(axis={axis}, keepdims=True), {c}, {axis}); {x}[{mask}] -= {x}[{mask}].mean()
 """)
 CONDITIONS = _forms("""
     {x}.sum() > {c}; {mask}.any(); {mask}.all(); {x}.max() < {x}.size; {scalar} > {c}; not {scalar} < 0; {scalar}
@@ -118,8 +139,8 @@ def pick(rng, options):
 class Blanks(dict):
     """For `format_map`. Each is chosen when it is first asked for, so that a name means one thing in a form."""
 
-    def __init__(self, scope):
-        super().__init__()
+    def __init__(self, scope, given):
+        super().__init__(given)
         self.scope, self.rng = scope, scope.rng
 
     def __missing__(self, name):
@@ -249,10 +270,10 @@ class Blanks(dict):
         )
 
 
-def fill(scope, form):
+def fill(scope, form, **given):
     """None if nothing in scope fits one of its blanks."""
     try:
-        text = form.lstrip("!").format_map(blanks := Blanks(scope))
+        text = form.lstrip("!").format_map(blanks := Blanks(scope, given))
     except (IndexError, ValueError):
         return None
     return None if None in blanks.values() else text
