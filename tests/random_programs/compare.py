@@ -61,9 +61,10 @@ class Expectation:
     """What one call may give. Raises Undetermined if that is not defined well enough, or if NumPy raises."""
 
     def __init__(self, source, seed):
-        self.module, self.code, self.seed, self.rounded = load(source), marked(source), seed, []
+        self.seed, self.rounded = seed, []
         try:
             with strict_numpy():
+                self.module, self.code = load(source), marked(source)
                 self.values = self._run(self.module["program"])
                 self.widen(FEW_RUNS)
                 self.slopes = list(self._slopes()) if self.module["DIFFERENTIATED"] else []

@@ -26,19 +26,22 @@ ARITHMETIC = _forms("""
     {x}.astype("{dtype}"); {x}.astype("{dtype}") + {y}; np.asarray({x}, dtype="{dtype}")
     np.add({x}, {y}, dtype="{dtype}"); np.reciprocal({x} + 0.3)
     {x}.real; {x}.imag; np.conj({x}); {x} + 1j * {y}; {x} * (1 - 2j); np.select([{mask}, {other_mask}], [{x}, {y}], 1)
-    np.round({x}, 1); np.divmod({x}, {y})[1]; !np.modf({x})[0]; !np.frexp({x})[1]; !np.ldexp({x}, 2); np.isclose({x}, {y})
+    np.round({x}, 1); np.divmod({x}, {y})[1]; !np.modf({x})[0]; !np.frexp({x})[1]; !np.ldexp({x}, 2)
+    np.isclose({x}, {y}); np.allclose({x}, {y}); np.isposinf({x}); np.fix({x})
     !np.nextafter({x}, {y}); np.fmin({x}, {y}); np.logical_xor({x}, {y}); np.choose({mask} * 1, [{x}, {y}])
     np.polyval([1, -2, 3], {x}); {x} * float({scalar}); {x} + int({scalar}); {x} - {scalar}.item(); {c} / {x}
     {x} * math.floor({scalar}); {x} + {mask}.sum(); {x} * len({x}[{mask}]); np.array([{scalar}, {c}, {x}.size])
 """)
+# SciPy's erfc is no reference above 0.5: it loses digits there, and flushes its far tail to zero.
 MATH = _forms("""
     np.exp({x}); np.tanh({x}); np.sin({x}); np.cos({x}); !np.log({x}); np.log1p({x} * {x}); np.expm1({x}); np.exp2({x})
     !np.tan({x}); np.sinh({x}); np.arctan({x}); !np.arcsin({x}); np.arcsinh({x}); !np.log2({x}); !np.cbrt({x}); {x} ** 3
     !{x} ** {y}; !{x} ** 0.5; 2.0 ** {x}; np.sqrt({x} * {x} + 1); !np.arctan2({x}, {y}); np.hypot({x}, 1.5)
     np.logaddexp({x}, {y}); np.exp(1j * {x}); !np.angle({x}); special.erf({x}); special.expit({x})
     special.logsumexp({x}, axis={axis}); special.softmax({x}, axis={axis})
-    np.cosh({x}); !np.arccos({x}); !np.arctanh({x}); !np.log10({x}); !{x} ** -1.5; special.erfc({x}); {x} ** s
+    np.cosh({x}); !np.arccos({x}); !np.arctanh({x}); !np.log10({x}); !{x} ** -1.5; {x} ** s
     {x} * math.exp({scalar}); {x} / math.sqrt(abs({scalar}) + 1); np.float_power({x}, 3)
+    special.erfc(np.minimum({x}, 0.5))
 """)
 REDUCTIONS = _forms("""
     {x}.sum(); {x}.sum({over}); np.sum({x}, {over}); {x} - {x}.sum(axis={axes}, keepdims=True); {x}.mean({over})
@@ -97,7 +100,7 @@ LIBRARY = _forms("""
     np.searchsorted([-1, 0, 2], {x}); !np.bincount({computed}.ravel(), minlength={extent})
     {x} + {draw}; {x} * ({draw} > 0.5)
     !np.unique({x}); np.linalg.eigvalsh({square} + {square}.conj().T + np.diag(9.0 * np.arange(len({square}))))
-    rng.permutation({x}); np.interp({x}, [-2, 0, 3], [1.0, -1.0, 2.0]); np.isin({x}, [0, 1]); np.digitize({x}, [0, 1])
+    !rng.permutation({x}); np.interp({x}, [-2, 0, 3], [1.0, -1.0, 2.0]); np.isin({x}, [0, 1]); np.digitize({x}, [0, 1])
 """)
 # Those that give a value, with the weight of each group.
 EXPRESSIONS = [
@@ -120,10 +123,10 @@ WRITES = _forms("""
     {x}[0], {x}[-1] = {x}[-1], {x}[0]; {x}[{section}] -= {scalar}
     np.add.at({x}, {first_indices}, {x}[{first_indices}]); np.maximum.at({x}, {first_indices}, 1)
     np.add({x}, {y}, out={x}); np.negative({whole}, out={x}, where={mask}); np.clip({x}, -2, 1, out={x})
-    np.copyto({x}, {y}, where={mask}); np.fill_diagonal({matrix}, {c}); {x}.sort(); {x}.T[0] = {c}
+    np.copyto({x}, {y}, where={mask}); np.fill_diagonal({matrix}, {c}); !{x}.sort(); {x}.T[0] = {c}
     {x}.reshape(-1)[::2] = {c}; {x}[{before}{computed}.max()] = {c}; {x}.imag[...] = {y}
-    np.putmask({x}, {mask}, {y}); np.put({x}, [0, -1], {c}); {x}.flat[1::2] = {c}; {x}[np.nonzero({mask})] -= 1
-    np.subtract.at({x}, {first_indices}, 1); {x}[{mask}] = {whole}[{mask}]; np.cumsum({whole}, axis={axis}, out={x})
+    np.putmask({x}, {mask}, {y}); np.put({x}[...], [0, -1], {c}); {x}.flat[1::2] = {c}; {x}[np.nonzero({mask})] -= 1
+    np.subtract.at({x}, {first_indices}, 1); {x}[{mask}] = {whole}[{mask}]; np.cumsum({x}, axis={axis}, out={x})
     np.put_along_axis({x}, {whole}.argmin(axis={axis}, keepdims=True), {c}, {axis}); {x}[{mask}] -= {x}[{mask}].mean()
 """)
 CONDITIONS = _forms("""
