@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -15,7 +14,7 @@ from tracejit.errors import DeviceError, Source
 from tracejit.frontend.recording import Recording
 from tracejit.ir.graph import Graph
 from tracejit.ir.loops import Apply, Role, walk
-from tracejit.ir.plan import Launch, LibraryCall
+from tracejit.ir.plan import Launch, LibraryCall, Plan
 from tracejit.ir.printer import format_graph
 from tracejit.ir.target import H100, CudaTarget, Target
 from tracejit.runtime.cuda.driver import gpu
@@ -118,18 +117,10 @@ def _describe_step(call: LibraryCall) -> StepReport:
     return StepReport(name, f"library {name} -> {results}  ({call.source})")
 
 
-def _describe_all(launches: Sequence[Launch | LibraryCall], target: Target) -> list[KernelReport | StepReport]:
+def _describe_all(plan: Plan, target: Target) -> list[KernelReport | StepReport]:
     """The iterations of a loop share their kernels, and so their reports."""
-    shared: dict[int, KernelReport] = {}
-    reports: list[KernelReport | StepReport] = []
-    for launch in launches:
-        if isinstance(launch, LibraryCall):
-            reports.append(_describe_step(launch))
-            continue
-        if id(launch.kernel) not in shared:
-            shared[id(launch.kernel)] = _describe(launch, target)
-        reports.append(shared[id(launch.kernel)])
-    return reports
+    shared = {kernel: _describe(launch, target) for kernel, launch in plan.distinct_launches().items()}
+    return [_describe_step(step) if isinstance(step, LibraryCall) else shared[step.kernel] for step in plan.launches]
 
 
 def _target(device: str) -> Target:
@@ -145,7 +136,7 @@ def explain(name: str, recording: Recording, placement: pipeline.Placement) -> R
     boundary = pipeline.optimize(recording.boundary)
     target = _target(placement.device)
     plan = pipeline.make_plan(boundary, target, placement.precision)
-    reports = _describe_all(plan.launches, target)
+    reports = _describe_all(plan, target)
     kernels = tuple(report for report in reports if isinstance(report, KernelReport))
     steps = tuple(report for report in reports if isinstance(report, StepReport))
     repeats = Counter(report.description for report in reports)

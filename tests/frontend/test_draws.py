@@ -161,6 +161,18 @@ def test_an_error_in_a_draw_takes_back_the_others():
     assert (rng.bit_generator.state, np.random.get_state()[2]) == before
 
 
+def test_the_global_generator_may_be_an_argument_on_one_call_only():
+    def function(generator):
+        return [(np.random.rand(), generator.rand(), np.random.mtrand._rand.rand()) for _ in range(2)]
+
+    def run(function):
+        np.random.seed(0)
+        return function(np.random.mtrand._rand), function(RandomState(1))
+
+    with interpreting():
+        assert run(strict(function)) == run(function)
+
+
 def test_a_generator_without_a_seed_is_fresh():
     compiled = strict(lambda: default_rng().random(2))
     assert len({compiled().tobytes() for _ in range(3)}) == 3
@@ -174,6 +186,14 @@ def test_a_generator_made_in_the_function_can_be_kept():
     compiled, ours, theirs = strict(function), SimpleNamespace(), SimpleNamespace()
     for _ in range(2):
         assert_same((compiled(ours), ours.rng.random()), (function(theirs), theirs.rng.random()))
+
+
+def test_a_generator_on_an_object_may_be_replaced():
+    compiled, model = strict(lambda model: model.rng.normal() + model.draw()), SimpleNamespace()
+    for seed in range(2):
+        model.rng, model.draw = default_rng(seed), RandomState(seed).rand
+        assert compiled(model) == default_rng(seed).normal() + RandomState(seed).rand()
+    assert compiled.cache_info().misses == 1
 
 
 def test_dropout_takes_its_key_in_turn():

@@ -132,6 +132,16 @@ def test_a_shape_that_depends_on_values_is_guarded():
     assert compiled.cache_info().misses == 3
 
 
+def test_a_dtype_that_depends_on_values_is_guarded():
+    def function(a):
+        return np.linalg.eigvals(a) * 2
+
+    compiled = strict(function)
+    for turn in (1.0, -1.0, 2.0, -2.0):
+        check(function, np.array([[0, 1], [turn, 0]]), compiled=compiled)
+    assert compiled.cache_info().misses == 2
+
+
 def test_an_error_in_a_step_names_the_line_and_changes_nothing(device):
     def function(a, v):
         v += 1

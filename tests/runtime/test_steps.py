@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tests.support import run_python
 from tracejit.errors import Source
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.loops import Buffer, Role
@@ -79,3 +80,33 @@ def test_an_interrupted_call_writes_all_of_its_arguments_or_none(interrupted, ex
     with pytest.raises(KeyboardInterrupt):
         Program(Plan((given,), (), (), launches, (), offsets={between: 0}, arena_bytes=64), [], Alone()).run(x)
     assert x.ravel().tolist() == expected
+
+
+def test_programs_with_steps_survive_a_fork_and_a_signal():
+    code = """
+import os, signal, numpy as np, tracejit
+
+@tracejit.compile(strict=True)
+def step(x):
+    for _ in range(20):
+        x[:] = np.sort(x[::-1] + 1)
+
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+x = np.zeros(100_000)
+step(x)
+if os.fork() == 0:
+    step(x)
+    os._exit(int((x != 40).any()))
+assert os.wait()[1] == 0
+signal.signal(signal.SIGALRM, interrupt)
+for _ in range(5):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.003)
+        while True:
+            step(x)
+    except KeyboardInterrupt:
+        assert (x == x[0]).all() and x[0] % 20 == 0, x
+"""
+    run_python(code, TRACEJIT_NUM_THREADS=2)

@@ -60,7 +60,7 @@ class _TracedStreams(Streams):
         super().__init__({})
         self.name, self.expressions = "", {}  # type: ignore[var-annotated]
         self.copies: dict[int, Any] = {}  # deepcopy's, so that generators that share their bits still do
-        self.numbers: dict[int, int] = {}  # by the id of the user's generator
+        self.numbers: dict[str, int] = {}  # by name: two that are one generator now may be two on the next call
         self.folded_draws = self.folded_bytes = self._latest = 0
         self.lines: set[Source] = set()  # those that have drawn in the script
         self._states: dict[int, Any] = {}
@@ -118,13 +118,10 @@ class _Make:
             generator = self.make(*args)
         except Exception:
             # The call is abandoned, but not before its later steps have run.
-            _open[position >> 32].keep(self.number, position, _ANY_GENERATOR[self.kind]())
+            spare = np.random.default_rng() if self.kind is np.random.Generator else self.kind()
+            _open[position >> 32].keep(self.number, position, spare)
             raise
         _open[position >> 32].keep(self.number, position, generator)
-
-
-_ANY_GENERATOR: dict[type, Callable[[], Any]] = {kind: kind for kind in GENERATORS}
-_ANY_GENERATOR[np.random.Generator] = np.random.default_rng
 
 
 class CapturedGenerator:
@@ -171,11 +168,11 @@ def _number_of(generator: CapturedGenerator) -> int:
         refuse(f"draws from a {generator._kind.__qualname__} cannot be compiled. {_ADVICE}")
     if generator._name is None:
         return _make_on_each_call(generator, partial(copy.deepcopy, real))
-    if id(real) not in streams.numbers:
-        number = streams.numbers[id(real)] = len(streams.generators)
+    if generator._name not in streams.numbers:
+        number = streams.numbers[generator._name] = len(streams.generators)
         streams.generators[number], streams.expressions[number] = copy.deepcopy(real, streams.copies), generator._name
         current_trace().generators.append(generator._name)
-    generator._number = streams.numbers[id(real)]
+    generator._number = streams.numbers[generator._name]
     return generator._number
 
 
@@ -308,7 +305,7 @@ def _make(make: Callable[..., Any], kind: type, /, *args: Any, **kwargs: Any) ->
     seeds = [*args, *kwargs.values()]
     if len(seeds) > 1 or kwargs.keys() - {"seed", "x", "bit_generator"}:
         make(*args, **kwargs)  # which says what is wrong
-    seed = seeds[0] if seeds else None
+    seed: Any = seeds[0] if seeds else None
     if type(seed) is CapturedGenerator and make is np.random.default_rng and seed._kind is kind:
         return seed
     if type(seed) is _Bits:

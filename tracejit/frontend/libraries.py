@@ -21,7 +21,7 @@ import numpy as np
 from tracejit.errors import is_user_file
 from tracejit.frontend.dispatch import IMPLEMENTATIONS, dispatch
 from tracejit.frontend.distributions import Distribution, is_distribution, is_frozen_distribution
-from tracejit.frontend.draws import CapturedGenerator, random_stand_in
+from tracejit.frontend.draws import GENERATORS, CapturedGenerator, random_stand_in
 from tracejit.frontend.numbers import Number, compute
 from tracejit.frontend.numpy_api.assembling import SUBSCRIPTED
 from tracejit.frontend.numpy_api.complex_numbers import to_complex
@@ -273,7 +273,7 @@ class LibraryModule(ModuleType):
             return member if self._rehearsal and not is_tripwire(copy) else copy
         if id(member) in SUBSCRIPTED and not self._rehearsal:
             return SUBSCRIPTED[id(member)]
-        is_constant = self.__name__.partition(".")[0] in _NUMERIC | _TRANSPARENT
+        is_constant = self.__name__.partition(".")[0] in _NUMERIC | _TRANSPARENT and type(member) not in GENERATORS
         return member if is_constant and not isinstance(member, ModuleType) else self._lift(member, name)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -31,11 +31,9 @@ class Leaf(NamedTuple):
     def collect(self, x: Any, found: list[Any]) -> bool:
         """Add the leaves of `x` to `found`, and say whether it has this pattern."""
         found.append(x)
-        if type(x) is not self.kind:
-            return False
-        if self.kind is np.ndarray:
-            return (x.shape, x.dtype) == self.type
-        return self.kind is not int or x in _INTEGERS
+        if type(x) is np.ndarray:
+            return self.kind is np.ndarray and (x.shape, x.dtype) == self.type
+        return type(x) is self.kind and (self.kind is not int or x in _INTEGERS)
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,8 @@ class Nested(NamedTuple):
         return listed if self.kind is list else f"tuple.__new__({constant(self.kind)}, {listed})"
 
     def collect(self, x: Any, found: list[Any]) -> bool:
-        if type(x) is not self.kind or len(x) != len(self.parts) or (self.keys and tuple(x) != self.keys):
+        kind = type(x)
+        if kind is not self.kind or len(x) != len(self.parts) or (self.keys and tuple(x) != self.keys):
             return False
         for part, item in zip(self.parts, x.values() if self.keys else x):  # noqa: SIM110 (a generator is slower)
             if not part.collect(item, found):

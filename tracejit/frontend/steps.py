@@ -83,7 +83,7 @@ class _Arguments:
             return Fixed(x, repr(x))
         if is_plain(x) or kind is np.ufunc or (kind is type and x.__module__ in ("builtins", "numpy", "ml_dtypes")):
             return Fixed.of(x)
-        if isinstance(x, Callable) and kind.__hash__ and x in ORIGINALS:  # type: ignore[arg-type]
+        if kind is partial and x in ORIGINALS:
             return Fixed.of(ORIGINALS[x])
         what = "a function to call back" if callable(x) else f"a {python_type(x).__qualname__}"
         refuse(f"`{self._name}` cannot be compiled with {what}. {_ADVICE}")

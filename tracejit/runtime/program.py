@@ -33,7 +33,7 @@ def _table(stretch: Stretch, places: _Places, scratch_bytes: int, scratch_offset
     """Its layout is given beside `walk` in codegen/cpu/scheduler.py."""
     words = [max((len(launch.arguments) for launch in stretch.launches), default=0), scratch_bytes, scratch_offset]
     for launch, kernel in zip(stretch.launches, stretch.kernels, strict=True):
-        tasks = -kernel.tasks if kernel.tasks > 1 and getattr(launch, "alone", False) else kernel.tasks
+        tasks = -kernel.tasks if kernel.tasks > 1 and launch.alone else kernel.tasks
         words += kernel.address, tasks, len(launch.arguments)
         for buffer, offset in launch.arguments:
             position, start, itemsize = places[buffer]
@@ -45,7 +45,7 @@ def _table(stretch: Stretch, places: _Places, scratch_bytes: int, scratch_offset
 def _window(array: np.ndarray, view: View) -> np.ndarray:
     """`view` of an array that need not be contiguous. A complex array is seen as real, so the dtypes may differ."""
     dtype, reaches = view.buffer.type.dtype, [(n - 1) * stride for n, stride in zip(array.shape, array.strides)]
-    lowest = array[(*[slice(None, None, -1 if stride < 0 else 1) for stride in array.strides], ...)]
+    lowest = np.flip(array, tuple(axis for axis, stride in enumerate(array.strides) if stride < 0))
     count = sum(map(abs, reaches)) // array.itemsize + 1
     memory = as_strided(lowest.view(f"V{array.itemsize}"), (count,), (array.itemsize,))
     offset = view.offset * dtype.itemsize - sum(min(reach, 0) for reach in reaches)
@@ -102,7 +102,7 @@ class _Views:
     def make(self, arrays: _Arrays) -> list[np.ndarray]:
         views = [make(arrays) for make in self._makers]
         for number in self._read_only:
-            views[number].setflags(False)
+            views[number].setflags(False)  # type: ignore[call-arg]  # a keyword takes twice as long
         return views
 
 

@@ -84,7 +84,7 @@ def _solved(a: Any, b: Any) -> Any:
     return Tracer.holding(Library("solve", _solution, (b.type,), _solve_tangent, _solve_transposed)(a, b))
 
 
-def _eigenpairs(a: np.ndarray, UPLO: str) -> tuple[np.ndarray, ...]:
+def _eigenpairs(a: np.ndarray, UPLO: Any) -> tuple[np.ndarray, ...]:
     try:
         return tuple(np.linalg.eigh(a, UPLO))
     except np.linalg.LinAlgError:
@@ -275,8 +275,8 @@ def _sparse_matmul(result: Any, d: Any, left: Any, right: Any) -> Any:
         return Leaf(len(parts) - 1, np.ndarray, parts[-1].type)
 
     function = _SparseProduct(Instance(type(matrix), pattern_of(vars(matrix), describe), None), is_right)  # type: ignore[arg-type]
-    change, wanted = (x.T if is_right else x for x in (d(dense), result))
-    product = Tracer.holding(_sparse_product(function, parts, change.read(), wanted.read().type))
+    change, wanted = (np.transpose(x) if is_right else x for x in (d(dense), as_array(result)))
+    product = Tracer.holding(_sparse_product(function, parts, as_array(change).read(), as_array(wanted).read().type))
     return product.T if is_right else product
 
 
