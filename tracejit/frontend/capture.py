@@ -127,7 +127,9 @@ class World:
         names = [self.origins[id(items)] for items in self.trace.text_lists if id(items) in self.origins]
         labels = {self.script.labels[name] for name in names} - self._history.read_lists
         news = {
-            f"length of {label}": None for label in labels if self._history.integers[f"length of {label}"] is not None
+            f"length of {label}": None
+            for label in labels
+            if self._history.integers.get(f"length of {label}") is not None
         }
         self._history.integers.update(news)
         return bool(news)

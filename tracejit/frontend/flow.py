@@ -150,7 +150,7 @@ def _loads(frame: Any, variable: str) -> list[Place] | None:
 class _Unstarted:
     """What is known of a frame that a call is going to make."""
 
-    def __init__(self, function: FunctionType) -> None:
+    def __init__(self, function: Any) -> None:
         self.f_code, self.f_globals, self.f_back = function.__code__, function.__globals__, None
         self.f_builtins = function.__builtins__
         self.f_locals: dict[str, Any] = {}
