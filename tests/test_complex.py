@@ -10,7 +10,7 @@ import pytest
 import tracejit
 from tests.cases import CASES, Data
 from tests.frontend.test_functions import FUNCTIONS
-from tests.support import assert_same, in_numpy, interpreting, normal, strict
+from tests.support import assert_same, check, in_numpy, interpreting, normal, strict
 from tracejit import pipeline, tree
 from tracejit.runtime.pairs import with_complex_arrays
 
@@ -257,3 +257,13 @@ def test_compiled_gradient_and_complex_results(device):
     assert_same(split(tracejit.vjp(lambda z: z * z, z)[1](z)), split((2 * z * z,)))
     with pytest.raises(TypeError, match="complex128"):
         tracejit.grad(np.sum)(z)
+
+
+def test_of_two_nans_the_first_is_chosen():
+    def choose(x, y):
+        chosen = np.maximum(x, y), np.fmax(x, y), np.fmin(x, y), np.clip(x, y, None), np.clip(x, None, y)
+        return [part for each in (*chosen, np.clip(x, y, y)) for part in (each.real, each.imag)]
+
+    values = np.array([complex(np.nan, 1), complex(2, np.nan), complex(np.nan, np.nan), 3 + 4j, -1j])
+    with interpreting():
+        check(choose, values[:, None], values, exact=True)

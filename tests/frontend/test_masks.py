@@ -194,3 +194,15 @@ def test_a_length_that_is_needed_is_guarded(function):
     with interpreting():
         for argument in (x, x[::-1] * 1.01, x + 0.4, x):
             check(function, argument.copy(), compiled=compiled)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 2, 0), (2, 1, 0), (0, 2, 1)], ids=str)
+def test_a_selection_has_the_layout_that_decides_whether_a_reshape_is_a_view(order):
+    def overwrite_flat(x, mask):
+        selections = [x[mask], x[:, mask], x[..., mask], x[mask] + 1, x[mask][mask[mask]], x[x[..., 0] > 0]]
+        for selection in selections:
+            selection.reshape(-1)[::2] = 9
+        return selections
+
+    with interpreting():
+        check(overwrite_flat, normal(4, 4, 4).transpose(order), np.array([True, False, True, True]))

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.frontend import strides
 from tracejit.frontend.operands import as_array, specimen
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
@@ -37,7 +38,7 @@ class Selection:
 
     def filled(self, number: Any) -> Any:
         """The full array, with `number` for what is not chosen."""
-        return Tracer.holding(ops.where(self.chosen, self.full.read(), number))
+        return Tracer.holding(ops.where(self.chosen, self.full.read(), number), self.full.element_strides)
 
     def traced_shape(self) -> tuple[Any, ...]:
         length, shape = Tracer.holding(count(self.mask), (), int), self.full.shape
@@ -50,8 +51,9 @@ class Selection:
             return
         purpose = "the length of what a boolean mask selects"
         length = int(Tracer.holding(count(self.mask), (), np.int64).concrete(purpose))
-        moved = np.moveaxis(self.full, self.axis, 0).read()
-        gathered = Tracer.holding(ops.Gather()(moved, _positions(self.mask, length)))
+        moved = np.moveaxis(self.full, self.axis, 0)
+        value = ops.Gather()(moved.read(), _positions(self.mask, length))
+        gathered = Tracer.holding(value, strides.selection(value.shape, 0, moved.element_strides[1:]))
         tracer.become(np.moveaxis(gathered, 0, self.axis))
         pending = [(tracer, self)]
         while pending:

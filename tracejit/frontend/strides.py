@@ -53,6 +53,13 @@ def compact(shape: Shape, strides: Sequence[int]) -> Shape:
     return dense_strides(shape, sorted(range(len(shape)), key=lambda axis: -abs(strides[axis])))
 
 
+def selection(shape: Shape, axis: int, others: Shape) -> Shape:
+    """What a mask selects along `axis` lies outermost, and the other axes keep the order of their strides."""
+    rest = shape[:axis] + shape[axis + 1 :]
+    inner = compact(rest, others)
+    return (*inner[:axis], math.prod(rest), *inner[axis:])
+
+
 def _is_descending(strides: Shape) -> bool:
     return len(strides) < 2 or (strides[-1] >= 0 and all(map(operator.ge, strides, strides[1:])))
 

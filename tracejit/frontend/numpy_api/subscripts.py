@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.frontend import masks
+from tracejit.frontend import masks, strides
 from tracejit.frontend.masks import is_selected, selected
 from tracejit.frontend.numpy_api import indexing, shortcuts
 from tracejit.frontend.numpy_api.indexing import is_basic, is_mask
@@ -29,7 +29,10 @@ def getitem(a: Tracer, key: Any) -> Any:
     a, key = _with_vector_mask(a, key)
     items = _items(a, key)
     if masked := _masked(a, items):
-        return selected(Tracer.holding(ops.reshape(masked.view.read(), masked.shape)), masked.mask, masked.axis, True)
+        view, mask, axis, shape = masked
+        others = view.element_strides[:axis] + view.element_strides[axis + len(mask.shape) :]
+        full = Tracer.holding(ops.reshape(view.read(), shape), strides.selection(shape, axis, others))
+        return selected(full, mask, axis, tame=True)
     if lookups := _selected_indices(a, items):
         mask, items = lookups
         picked = indexing.select(a, _filled(items))
@@ -167,7 +170,7 @@ def _within_selection(a: Any, key: Any) -> Any:
     """A view that keeps the selection's axis whole, or a selection from the selection. None for anything else."""
     selection = a.selection
     if (narrower := _narrower(a, key)) is not None:
-        return selected(Tracer.holding(selection.full.read()), narrower, 0)
+        return selected(Tracer.holding(selection.full.read(), selection.full.element_strides), narrower, 0)
     if not all(map(is_basic, key if type(key) is tuple else (key,))):
         return None
     items, used = indexing.expanded(selection.full, key), 0

@@ -144,7 +144,7 @@ def as_scalar_power(base: Tracer, exponent: Any) -> Any:
 
 
 def _ignoring_nan(name: str) -> Callable[[Value, Value], Value]:
-    return lambda a, b: ops.where(_is_nan(a), b, ops.where(_is_nan(b), a, ops.apply(name, a, b)))
+    return lambda a, b: ops.where(_is_nan(b), a, ops.where(_is_nan(a), b, ops.apply(name, a, b)))
 
 
 def _times(factor: float) -> Callable[[Value], Value]:
@@ -342,7 +342,10 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     result = as_value(a, dtype, shape)
     for bound, beyond in bounds:
         limit = as_value(bound, dtype, shape)
-        result = ops.where(beyond(limit, result) | _is_nan(limit), limit, result)
+        is_missing = _is_nan(limit)
+        if is_complex(dtype):  # of two NaNs NumPy keeps the first, and their other parts tell them apart
+            is_missing = ops.where(_is_nan(result), ops.full(False, is_missing.type), is_missing)
+        result = ops.where(beyond(limit, result) | is_missing, limit, result)
     return as_result(result, element_strides)
 
 
