@@ -312,15 +312,17 @@ class Nest:
         for read in self._kernel.reads if step.sweeps else ():
             if read.buffer in self._rows and any(read in walk([s.value]) for s in step.statements):
                 scope.values[read] = self._row_place(scope, read.buffer).load()
-        values = [scope.evaluate(statement.value) for statement in step.statements]
-        for (target, expression, combine), value in zip(step.statements, values):
-            assert isinstance(target, Read)
-            active = scope.active if self._axis_is_inner else scope.lanes
-            if combine == "add" and (root := _squared(expression)) and volume(self._inner) >= BLOCK:
+        stores, active = [], scope.active if self._axis_is_inner else scope.lanes
+        for target, term, combine in step.statements:  # a term is added at once, which frees its registers
+            if combine == "add" and (root := _squared(term)) and volume(self._inner) >= BLOCK:
                 accumulators[target].add_square(scope.evaluate(root).splat(scope.lanes), active)
             elif combine:
-                accumulators[target].add(value.splat(scope.lanes), active)
-            elif target.buffer in self._rows:
+                accumulators[target].add(scope.evaluate(term).splat(scope.lanes), active)
+            else:
+                stores.append((target, scope.evaluate(term)))
+        for target, value in stores:
+            assert isinstance(target, Read)
+            if target.buffer in self._rows:
                 self._row_place(scope, target.buffer).store(value)
             elif target in self._streamed and scope.active == self._lanes:
                 start = scope.pointers[target.buffer] + scope.first(target.offset)
