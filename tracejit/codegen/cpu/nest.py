@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -258,7 +259,7 @@ class Nest:
         accumulators = {s.target: self._accumulator(scope, s, blocks) for s in step.statements if s.combine}
         roots = [root for s in step.statements for root in (s.value, *s.target.children)]
         changing = {statement.target.buffer for statement in step.statements} | self._rows
-        upcoming = self._upcoming(step)
+        upcoming, strip = self._upcoming(step), self._next_strip()
 
         def loops(scope: CpuScope, variables: Sequence[Variable], body: Body) -> None:
             self._loops(scope, variables, roots, changing, body)
@@ -266,6 +267,8 @@ class Nest:
         def point(scope: CpuScope) -> None:
             for buffer, offset in upcoming:
                 prefetch(scope.pointers[buffer] + scope.first(offset), scope.active)
+            for buffer, offset in strip:
+                prefetch(scope.pointers[buffer] + scope.first(offset), scope.active, level=1)
             self._statements(scope, step, accumulators)
 
         def end_block() -> None:
@@ -306,6 +309,18 @@ class Nest:
             for access in dict.fromkeys(kernel.reads + kernel.writes)
             if access.buffer.role is not Role.LOCAL and row in access.variables and not access.offset.lookups()
             if self._axis and access.offset.stride(self._axis) == 1 and access not in self._streamed
+        ]
+
+    def _next_strip(self) -> list[tuple[Buffer, Index]]:
+        """Rows that run side by side walk down a strip of columns, in steps too long for the processor to follow."""
+        axis = self._axis
+        if not self._beside or axis is None or self._axis_is_inner:
+            return []
+        return [
+            (read.buffer, read.offset + self._lanes)
+            for read in self._kernel.reads
+            if read.offset.stride(axis) == 1 and not read.offset.lookups() and self._inner[-1] in read.variables
+            if read.variables.isdisjoint([*self._beside, *itertools.chain(*self._beside.values())])
         ]
 
     def _statements(self, scope: CpuScope, step: Step, accumulators: dict) -> None:

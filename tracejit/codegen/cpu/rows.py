@@ -25,7 +25,8 @@ from tracejit.ir.loops import (
 
 _LEAST_TERMS = 8
 _MOST_COST = 24  # additions; a longer term keeps the processor busy by itself
-_MOST_ROWS = 4
+_MOST_ROWS = 5
+_BAND = 4  # rows
 _FAR_BYTES = 8 << 10
 
 
@@ -67,12 +68,12 @@ def in_bands(kernel: Kernel, axis: Variable) -> Kernel:
         return kernel
     (down,), read = kernel.inner, {access.buffer for access in kernel.reads}
     far = [r for r in kernel.reads if abs(r.offset.stride(down) or 0) * r.dtype.itemsize >= _FAR_BYTES]
-    if not 2 * _MOST_ROWS <= down.extent <= BLOCK or not any(r.offset.stride(axis) == 1 for r in far):
+    if not 2 * _BAND <= down.extent <= BLOCK or not any(r.offset.stride(axis) == 1 for r in far):
         return kernel
     if not all(s.combine and s.target.buffer not in read and s.target.dtype.char in "fd" for s in kernel.statements):
         return kernel
-    band, row = Variable(ceil_divide(down.extent, _MOST_ROWS)), Variable(_MOST_ROWS)
-    start = Index.of(band) * _MOST_ROWS
+    band, row = Variable(ceil_divide(down.extent, _BAND)), Variable(_BAND)
+    start = Index.of(band) * _BAND
     rewrite, sweep, merges = Rewriter({down: start + Index.of(row)}), [], []
     for target, value, combine in kernel.statements:
         part = Read(Buffer(ArrayType((1,), target.dtype), Role.LOCAL), ZERO, TRUE)
@@ -81,7 +82,7 @@ def in_bands(kernel: Kernel, axis: Variable) -> Kernel:
         merges.append(Statement(target, select(within(Index.of(band), 1), part, merged)))
     limits = {variable: limit for variable, limit in kernel.limits.items() if variable is not down}
     # Where a limit may exceed the extent, the last band could overrun it.
-    if down in kernel.limits and down.extent % _MOST_ROWS:
+    if down in kernel.limits and down.extent % _BAND:
         return kernel
     limits[row] = kernel.limits.get(down, Index(down.extent)) - start
     axes = (*[variable for variable in kernel.axes if variable is not axis], band, axis)
