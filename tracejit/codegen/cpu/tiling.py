@@ -63,4 +63,4 @@ def column_tilings(column: Variable, width: int) -> list[Tiling]:
 def elapsed(tasks: int, cycles: float, threads: int) -> float:
     """For tasks of `cycles` each. Threads never finish quite together, so more and shorter tasks end sooner."""
     threads = threads if tasks * cycles > 2 * _SHORTEST_TASK else 1
-    return (ceil_divide(tasks, threads) + 0.1 * (threads > 1)) * cycles
+    return (ceil_divide(tasks, threads) + 0.3 * (threads > 1)) * cycles
