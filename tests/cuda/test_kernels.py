@@ -141,3 +141,11 @@ def test_a_small_index_from_a_huge_numerator(device):
 
     x = normal(1001)
     assert_same(strict(sampled, device)(x), x[np.arange(101) * 100_000_007 % 1001] + 1)
+
+
+def test_a_product_of_an_operand_gathered_by_contiguous_indices(cuda):
+    def gathered(c):
+        c.fill(0.5)
+        return np.dot(np.take_along_axis(c, c.argmax(axis=0, keepdims=True), 0), c[2, 4:, :])
+
+    check(gathered, np.ones((7, 12, 8)), device=cuda)

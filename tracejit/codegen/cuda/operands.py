@@ -107,8 +107,9 @@ class Operand:
             inside = scope.bind(line, scope.counters[first_line] + skipped)
             target = tile + (inside.counters[line] * self.pitch + inside.counters[chunk] * lane.extent)
             wanted = inside.evaluate(present)
-            if asynchronous and isinstance(value, Read) and lane.extent * self.dtype.itemsize >= _LEAST_COPY_BYTES:
-                place = inside.place(value)
+            copies = asynchronous and lane.extent * self.dtype.itemsize >= _LEAST_COPY_BYTES
+            # A gather's indices may be what is wide, and not its elements.
+            if copies and isinstance(value, Read) and (place := inside.place(value)).width == lane.extent:
                 ((offset, mask),) = place.pieces
                 mask = constant(scope.builder, True, BOOL) if mask is None else mask
                 copy_async(target, place.address(offset, mask), lane.extent, wanted & mask)
