@@ -60,3 +60,8 @@ def test_stores_that_bypass_the_cache_need_no_alignment(offset):
     start = -memory.ctypes.data // 8 % 8 + offset
     check(fill, memory[start : start + size], np.arange(size, dtype=float), exact=True)
     assert not memory[:start].any() and not memory[start + size :].any()
+
+
+@each_dtype
+def test_a_wide_product_with_ragged_panels_rows_and_blocks(dtype):
+    check(lambda a, b: np.maximum(a @ b, 0), normal(31, 281, dtype=dtype), normal(281, 773, dtype=dtype))

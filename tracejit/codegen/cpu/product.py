@@ -19,6 +19,7 @@ from tracejit.ir.target import CpuTarget
 _PANEL_BYTES = 17 << 10  # one block of one panel stays in the first-level cache
 _SUMS_BYTES = 384 << 10  # a third of that if the depth is one block, when they are all that a tile touches
 _STAGED_BYTES = 256 << 10
+_WIDE = 96  # registers' worth of columns
 
 # Cycles per element, for choosing tiles.
 _STAGING_COST = 1.0
@@ -55,11 +56,19 @@ def _choose_tiles(product: Product, width: int, target: CpuTarget) -> Tiles:
     return min(candidates, key=lambda candidate: time(*candidate))[0]
 
 
+def _panel_width(product: Product, target: CpuTarget) -> int:
+    """In 16 registers, four rows of three load less than six rows of two, which pays if it adds little padding."""
+    dtype, columns = product.left.dtype, product.column.extent
+    if target.registers == 16 and not product.packed and columns >= _WIDE * target.lanes(dtype):
+        return 3 * target.lanes(dtype)
+    return target.panel_width(dtype, columns)
+
+
 class ProductTemplate:
     def __init__(self, kernel: Kernel, target: CpuTarget) -> None:
         assert kernel.product is not None
         self._kernel, self._product, self._dtype = kernel, kernel.product, kernel.product.left.dtype
-        self._width = target.panel_width(self._dtype, self._product.column.extent)
+        self._width = _panel_width(self._product, target)
         tiles = _choose_tiles(self._product, self._width, target)
         self._rows, self._depth, self._stager = tiles.rows, tiles.depth, Stager(kernel, tiles, self._width)
         self._height = tile_height(target, self._dtype, self._width, volume(self._rows.locals))
