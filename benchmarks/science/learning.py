@@ -78,7 +78,7 @@ class Network:
         return loss
 
 
-def network_epoch(network: Network, x: ndarray, labels: ndarray, batch: int, rate: float) -> float:
+def network_epoch(network: Network, x: ndarray, labels: ndarray, batch: int, rate: float) -> np.floating:
     """One pass of gradient descent with momentum. Returns the mean loss."""
     losses = []
     for start in range(0, len(x), batch):

@@ -18,7 +18,7 @@ def lu(matrix: ndarray) -> tuple[ndarray, ndarray, ndarray]:
     n = len(a)
     order = np.arange(n)
     for k in range(n - 1):
-        pivot = k + np.argmax(np.abs(a[k:, k]))
+        pivot: Any = k + np.argmax(np.abs(a[k:, k]))
         a[[k, pivot]] = a[[pivot, k]]
         order[[k, pivot]] = order[[pivot, k]]
         a[k + 1 :, k] /= a[k, k]

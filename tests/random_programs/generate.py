@@ -165,7 +165,7 @@ class Writer:
         """It returns whatever nothing else reads, so that no statement is dead, and one more variable."""
         body = "\n".join(self.statements)
         made = [name for name in self.variables if name not in self.arrays]
-        results = [name for name in made if not re.search(rf"= .*\b{name}\b", body.split(f"{name} =", 1)[-1])]
+        results = [name for name in made if not re.search(rf"= .*\b{name}\b", body.rsplit(f"{name} =", 1)[-1])]
         results += [name for name in self.arrays if self.smooth or re.search(rf"\b{name}(, \w+)? = ", body)]
         results = dict.fromkeys([*results, *made[-1:], pick(self.rng, made or self.arrays)])
         extras = [name for name in EXTRAS if re.search(rf"\b{name}\b", body)]
