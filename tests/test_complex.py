@@ -267,3 +267,20 @@ def test_of_two_nans_the_first_is_chosen():
     values = np.array([complex(np.nan, 1), complex(2, np.nan), complex(np.nan, np.nan), 3 + 4j, -1j])
     with interpreting():
         check(choose, values[:, None], values, exact=True)
+
+
+def test_products_of_a_stored_matrix_and_a_vector(device):
+    def products(a, stack, x, y):
+        return (
+            a @ x,
+            y @ a,
+            stack @ x,
+            np.einsum("bij,bi->jb", stack, a[:2, :5]),
+            np.einsum("ij,j->j", a, x),
+            a @ a[0].real,
+        )
+
+    shapes = [(5, 19), (2, 5, 19), (19,), (5,)]
+    arrays = [normal(*shape) + 1j * normal(*shape, seed=1) for shape in shapes]
+    for actual, expected in zip(strict(products, device)(*arrays), products(*arrays)):
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-13, strict=True)

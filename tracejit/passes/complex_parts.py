@@ -30,7 +30,8 @@ def separate_parts(boundary: Boundary) -> Boundary:
         return boundary
     inputs = [Value(_paired(value.type)) for value in graph.inputs]
     with building() as builder:
-        separation = _Separation(builder)
+        rows = {x for x, strides in zip(inputs, boundary.input_strides) if strides[-1:] == (1,)}
+        separation = _Separation(builder, rows)
         results = separation.run(graph, [*map(separation.from_memory, inputs, graph.inputs)])
         real = builder.finish(inputs, [*map(separation.in_memory, results)])
     return replace(
@@ -59,8 +60,9 @@ def _is_zero(value: Value) -> bool:
 
 
 class _Separation:
-    def __init__(self, builder: Builder) -> None:
-        self._builder = builder
+    def __init__(self, builder: Builder, rows: set[Value]) -> None:
+        """`rows` are the arrays in memory whose last axis has no gaps."""
+        self._builder, self._rows = builder, rows
         self._interleaved: dict[Pair, Value] = {}
 
     def run(self, graph: Graph, arguments: Sequence[Lowered]) -> list[Lowered]:
@@ -96,12 +98,47 @@ class _Separation:
         if not any([is_complex(value.dtype) for value in node.inputs + node.outputs]):
             if not any(map(_has_complex, op.regions)):
                 return self._builder.add(op, tuple(operands))
+        elif isinstance(op, ops.Contract) and (product := self._product_by_rows(op, *operands)):
+            return [product]
         elif not op.is_library and (result := _formula(node, operands)) is not None:
             return [result]
         name = getattr(op, "name", None) or getattr(op, "combine", None) or type(op).__name__
         function = OnPairs(op, tuple(is_complex(value.dtype) for value in node.inputs + node.outputs))
         step = Library(str(name), function, tuple(_paired(value.type) for value in node.outputs))
         return [*map(self.from_memory, step.results(*map(self.in_memory, operands)), node.outputs)]
+
+    def _product_by_rows(self, op: ops.Contract, left: Pair, right: Pair) -> Pair | None:
+        """With a vector, reading the matrix is the cost, so its rows are read as they lie, both parts together."""
+        if left.real.type.size < right.real.type.size:
+            op, left, right = ops.Contract(op.right, op.left, op.result), right, left
+        paired = self._interleaved.get(left)
+        if paired is None or paired not in self._rows or not set(op.right) < set(op.left) or _is_zero(right.imaginary):
+            return None
+        rows, label = _merged(paired, len(op.left) - 1), op.left[-1]
+        if label in op.right and label not in op.result:
+            (c, d), axis = right, op.right.index(label)
+            return Pair(op(rows, _alternating(c, -d, axis)), op(rows, _alternating(d, c, axis)))
+        if label in op.right:
+            return None
+        axis = op.result.index(label)
+        (ac, bc), (ad, bd) = (_alternate_elements(op(rows, part), axis) for part in right)
+        return Pair(ac - bd, ad + bc)
+
+
+def _merged(x: Value, axis: int) -> Value:
+    """`axis` and the one after it, as one."""
+    return ops.reshape(x, (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :]))
+
+
+def _alternating(even: Value, odd: Value, axis: int) -> Value:
+    shape = (*even.shape[: axis + 1], 1, *even.shape[axis + 1 :])
+    return _merged(ops.concat([ops.reshape(x, shape) for x in (even, odd)], axis + 1), axis)
+
+
+def _alternate_elements(x: Value, axis: int) -> Pair:
+    split = ops.reshape(x, (*x.shape[:axis], x.shape[axis] // 2, 2, *x.shape[axis + 1 :]))
+    halves = [ops.Slice(ops.Section.along(split.shape, axis + 1, start, 1))(split) for start in (0, 1)]
+    return Pair(*[_merged(half, axis) for half in halves])
 
 
 def _formula(node: Node, operands: list[Any]) -> Lowered | None:
