@@ -5,12 +5,15 @@ import pytest
 from numpy import linalg
 from scipy import fft as scipy_fft
 from scipy import linalg as scipy_linalg
+from scipy import signal, stats
 from scipy.sparse import csr_array
+from scipy.spatial.distance import cdist, pdist, squareform
 
-from tests.support import assert_same, interpreting, normal, strict
+from tests.support import assert_same, check, in_numpy, interpreting, normal, strict
 from tracejit import TraceError, grad
 
 SHIFT = 5 * np.eye(4)  # makes either triangle of a random matrix that of a positive definite one
+SHAPES = {"beta": ["a", "b"], "gamma": ["a"], "lognorm": ["s"], "t": ["df"]}
 SPARSE = csr_array(np.triu(normal(3, 4)))
 
 
@@ -23,7 +26,68 @@ def singular_vectors(a):
     return (u * s**2) @ vh
 
 
+def joined(*arrays):
+    return np.concatenate([np.ravel(array) for array in arrays])
+
+
+def least_squares(a, b):
+    x, residuals, _, singular = linalg.lstsq(a, b)
+    return joined(x, residuals, singular)
+
+
+def filtered(function):
+    def in_every_mode(a):
+        pairs = [(a, a[:2, 1:]), (a[1:3, :3], a[1:] ** 2), (a[:, 1:], np.eye(2))]
+        return joined(*[function(*pair, mode=mode) for pair in pairs for mode in ("full", "same", "valid")])
+
+    return in_every_mode
+
+
+def densities(distribution, *names):
+    def of_everything(a):
+        shapes, loc, scale = np.exp(a[1, : len(names)]), a[2] / 9 - 1, 3 + a[3, 0] / 9
+        return joined(
+            distribution.logpdf(np.tanh(a) / 2, *shapes, loc, scale),
+            distribution.pdf(a * 3, **dict(zip(names, shapes)), scale=scale),
+            distribution(*shapes, loc=loc[0], scale=2).logpdf(0.3),
+        )
+
+    return of_everything
+
+
+def masses(a):
+    counts, chance = np.arange(4), 1 / (1 + np.exp(a))
+    return joined(
+        stats.poisson.logpmf(counts, np.exp(a)),
+        stats.binom(2, chance).pmf(k=counts),
+        stats.bernoulli.logpmf(counts % 2, p=chance),
+    )
+
+
 FUNCTIONS = {
+    **{
+        name: filtered(getattr(signal, name))
+        for name in "convolve convolve2d correlate correlate2d fftconvolve".split()
+    },
+    **{name: densities(getattr(stats, name)) for name in "norm cauchy expon laplace logistic uniform".split()},
+    **{name: densities(getattr(stats, name), *shapes) for name, shapes in SHAPES.items()},
+    "masses": masses,
+    "multivariate normal": lambda a: joined(
+        stats.multivariate_normal.logpdf(a[1:], a[0], a + SHIFT),
+        stats.multivariate_normal(a[0, :2], np.exp(a[1, :2])).pdf(a[2, :2]),
+        stats.multivariate_normal.logpdf(a[0], cov=a.T + SHIFT),
+        stats.multivariate_normal.logpdf(a[0], a[1, 0], np.exp(a[2, 0])),
+    ),
+    "distances": lambda a: joined(
+        *[cdist(a, a[1:], metric) for metric in ("euclidean", "sqeuclidean", "cityblock")],
+        squareform(squareform(pdist(a)) ** 2),
+    ),
+    "lstsq": lambda a: joined(least_squares(a[:, :2], a[0]), least_squares(a[:3], a[1:, :2])),
+    "polyfit": lambda a: joined(np.polyfit(a[0], a[1], 2), np.polyfit(np.arange(4), a[:, 1:], 1)),
+    "bincount": lambda a: np.bincount(np.argmax(a, 0), a[0] ** 2, 6) + np.bincount([5, 0, 5], weights=a[1, 1:]),
+    "partition": lambda a: np.partition(a, 2, axis=0) + np.partition(a, 1) * np.partition(a, 5, None)[5],
+    "unwrap": lambda a: np.unwrap(a * 4, axis=0),
+    "weighted cov": lambda a: np.cov(a, aweights=np.exp(a[0]), fweights=[1, 2, 0, 3]),
     "solve": lambda a: linalg.solve(a + SHIFT, a[0]) + linalg.solve(SHIFT, a) + linalg.solve(a, np.ones((4, 1))),
     "stacked solve": lambda a: (
         linalg.solve(np.stack([a, a.T]) + SHIFT, a[1]) + linalg.solve(a, np.stack([a.T] * 2))[0, 0]
@@ -99,3 +163,34 @@ def test_a_step_whose_derivative_is_not_needed_may_have_none():
         return np.where(x > np.nanmedian(x), x, 0).sum() + x[np.argsort(x)[0]]
 
     assert_same(grad(loss)(np.array([3.0, 1.0, 2.0])), np.array([1.0, 1.0, 0.0]))
+
+
+def test_least_squares_of_deficient_rank():
+    def loss(a):
+        return np.sum(np.sin(linalg.lstsq(a[:, :2] @ a[:2, 1:], a[3])[0]))
+
+    a, direction = normal(4, 4, seed=2), normal(4, 4, seed=3)
+    with interpreting():
+        assert np.sum(grad(loss)(a) * direction) == pytest.approx(slope(loss, a, direction), rel=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.int32])
+def test_the_normal_distribution_is_compiled(dtype, device):
+    def evaluated(x, scale):
+        methods = [getattr(stats.norm, name) for name in ("pdf", "logpdf", "cdf", "sf")]
+        return [method(x.T, 0.5, scale=scale) for method in methods], stats.norm(x[0, 0], 2).cdf(1), stats.norm.pdf(x)
+
+    x, scale = (normal(4, 5) * 3).astype(dtype), np.array([1.5, 0, -1, np.nan])
+    if dtype != np.int32:
+        x[0, 1:] = np.inf, -np.inf, np.nan, 30
+    compiled = strict(evaluated, device)
+    assert_same(results := compiled(x, scale), in_numpy(evaluated, x, scale))
+    assert results[0][0].flags.c_contiguous
+    assert "library" not in str(compiled.explain(x, scale))
+
+
+def test_logarithms_of_normal_tails():
+    with interpreting():
+        check(
+            lambda x: (stats.norm.logcdf(x, 1, 2), stats.norm.logsf(x), stats.norm.cdf(x[x > 0]).sum()), normal(9) * 9
+        )

@@ -11,7 +11,7 @@ import scipy.special
 
 import tracejit  # noqa: F401 (registers the functions)
 from tracejit.frontend.dispatch import IMPLEMENTATIONS
-from tracejit.frontend.numpy_api import special
+from tracejit.frontend.numpy_api import densities, special
 from tracejit.frontend.numpy_api.assembling import SUBSCRIPTED
 from tracejit.frontend.numpy_api.reductions import COMBINES
 from tracejit.frontend.numpy_api.ufuncs import UFUNCS
@@ -74,15 +74,18 @@ def compiled() -> dict[str, Iterable[str | None]]:
         "Ufuncs with `.reduce` and `.accumulate`": [ufunc.__name__ for ufunc in COMBINES],
         **rows,
         "`scipy.special`": (theirs | special._FUNCTIONS.keys()) - special._SLOPES.keys() - {"polygamma"},
+        "`scipy.stats.norm`": densities.NORMAL,
         "Methods and attributes": [name for name in vars(Tracer) if name[0] != "_" and hasattr(np.ndarray, name)],
     }
 
 
 def differentiable_steps() -> dict[str, Iterable[str | None]]:
     names = [name for name in map(name_of, DERIVATIVES) if name]
+    methods = {name for name in names if name.startswith("scipy.stats.")}
     return {
         "NumPy": [name for name in names if not name.startswith("scipy.")],
-        "SciPy": [name.removeprefix("scipy.") for name in names if name.startswith("scipy.")],
+        "SciPy": [name.removeprefix("scipy.") for name in names if name.startswith("scipy.") and name not in methods],
+        "`scipy.stats`, the density or mass and its logarithm": [name.split(".")[2] for name in methods],
         "`scipy.special`": [*special._SLOPES, "polygamma"],
     }
 

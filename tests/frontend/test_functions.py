@@ -1,5 +1,7 @@
 """The long tail of NumPy's functions, which are composed of others, so the interpreter tests most of it."""
 
+import itertools
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
@@ -140,6 +142,11 @@ FOR_NUMBERS = {
         np.average(x, 1, [1, 2, 3, 4, 5], True),
         np.average(x, None, x * x),
     ),
+    "weighted cov": lambda x: (
+        np.cov(x, aweights=np.arange(5) / 3),
+        np.cov(x[0], x[1], True, True, None, ranks(x) + 1),
+        np.cov(x.T, ddof=2, fweights=[3, 1, 0, 2], aweights=[1, 2, 3, 0.5]),
+    ),
     "cov": lambda x: (np.cov(x), np.cov(x, rowvar=False, bias=True), np.cov(x[0], x[1], ddof=2), np.cov(x[0])),
     "corrcoef": lambda x: (np.corrcoef(x), np.corrcoef(x[0], x[1]), np.corrcoef(x[0])),
     "trapezoid": lambda x: (
@@ -252,3 +259,15 @@ def test_mistakes_raise_as_in_numpy(function, error):
 def test_strides_that_leave_the_array_are_refused():
     with pytest.raises(tracejit.TraceError, match="as_strided"):
         strict(lambda x: strided(x, (3, 4), 2, 1))(normal(20)[:5])
+
+
+@pytest.mark.parametrize(
+    "formula", ["ijk,jl->lki", "ijk,kj->ji", "kji,lj", "...j,lj->l...", "ijk,ij->kji", "ijk,lm->mki"]
+)
+def test_einsum_lays_its_result_out_as_numpy_does(formula):
+    def strides_of_results(a, b):
+        cubes = [a.transpose(order) for order in itertools.permutations(range(3))]
+        return [np.einsum(formula, cube, matrix).strides for cube in cubes for matrix in (b, b.T)]
+
+    with interpreting():
+        check(strides_of_results, normal(3, 3, 3), normal(3, 3))

@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend.dispatch import call_library
+from tracejit.frontend.dispatch import attempt, call_library
 from tracejit.frontend.draws import CapturedGenerator, captured, draw
 from tracejit.frontend.generators import global_generator
+from tracejit.frontend.numpy_api import densities
+from tracejit.frontend.operands import traced_within
 from tracejit.frontend.trace import current_trace, refuse, run_operation
+from tracejit.frontend.tracer import Tracer
 
 _OF_A_POINT = frozenset("pdf logpdf pmf logpmf cdf logcdf sf logsf ppf isf".split())
 _METHODS = _OF_A_POINT | frozenset("mean median var std entropy interval moment stats support rvs".split())
@@ -44,6 +47,11 @@ class _Method:
         """It marks the method as SciPy's, so that it is watched for draws, which `cdf` may make."""
         return type(self.distribution)
 
+    @property
+    def __name__(self) -> str:
+        """Such as `gamma.logpdf`, under which its derivative is filed."""
+        return f"{type(self.distribution).__name__.removesuffix('_gen')}.{self.name}"
+
     def __call__(self, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
         if frozen is not None and self.name in _OF_A_POINT and len(args) == 1 and hasattr(self.distribution, "numargs"):
             # Freezing a distribution takes ten times as long as using it.
@@ -71,6 +79,9 @@ class Distribution:
         return partial(run_operation, name, self._call, _Method(self._real, name))
 
     def _call(self, method: _Method, /, *args: Any, **kwargs: Any) -> Any:
+        has_formula = type(self._real).__name__ == "norm_gen" and method.name in densities.NORMAL
+        if has_formula and any(type(x) is Tracer and not x.known for x in traced_within([self._frozen, args, kwargs])):
+            return attempt(method.name, partial(densities.normal, method.name), method, (self._frozen, *args), kwargs)
         if method.name != "rvs":
             return call_library(method.name, method, self._frozen, *args, **kwargs)
         generator = kwargs.pop("random_state", None)

@@ -89,6 +89,11 @@ def as_array(x: Any, dtype: Any = None) -> Any:
     return Tracer.holding(ops.concat([ops.reshape(as_array(item, dtype).read(), (1, *shape[1:])) for item in x], 0))
 
 
+def as_operand(x: Any) -> Any:
+    """An array, unless it is a number that adapts to the others."""
+    return x if is_weak(x) else as_array(x)
+
+
 def as_mask(where: Any) -> Any:
     """A `where=` argument."""
     if isinstance(where, np.ndarray) and where.dtype != bool:

@@ -15,7 +15,7 @@ from tracejit.frontend.numpy_api import creation, indexing
 from tracejit.frontend.numpy_api.joining import concatenate
 from tracejit.frontend.numpy_api.matrices import counting
 from tracejit.frontend.numpy_api.shapes import along, flatten, split
-from tracejit.frontend.operands import as_array, is_weak, specimen, traced_within
+from tracejit.frontend.operands import as_array, as_operand, is_weak, specimen, traced_within
 from tracejit.frontend.trace import refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 
@@ -124,7 +124,7 @@ def _row(real: Any, key: Any) -> Any:
             refuse("a string directive in `r_` or `c_` cannot be compiled. Use np.concatenate.")
         return call_library("r_", operator.getitem, real, key)
     items = [np.r_[_pinned(item)] if type(item) is slice else item for item in items]
-    items = [item if is_weak(item) else as_array(item) for item in items]
+    items = [as_operand(item) for item in items]
     dtype = np.result_type(*[specimen(item) if is_weak(item) else item.dtype for item in items] or [float])
     parts = [creation.array(item, dtype, ndmin=1) for item in items or [[]]]
     if real is np.r_:

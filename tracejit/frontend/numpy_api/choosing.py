@@ -14,15 +14,11 @@ from tracejit.frontend import masks
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api import creation, indexing, shapes
 from tracejit.frontend.numpy_api.matrices import broadcast_arrays, counting
-from tracejit.frontend.operands import as_array, as_mask, is_weak, specimen
+from tracejit.frontend.operands import as_array, as_mask, as_operand, is_weak, specimen
 from tracejit.frontend.trace import current_trace, operation, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, INT64
-
-
-def _operand(x: Any) -> Any:
-    return x if is_weak(x) else as_array(x)
 
 
 def _common_dtype(operands: list[Any]) -> np.dtype:
@@ -35,9 +31,9 @@ def _python_bool(truth: Any) -> Any:
 
 @implements(np.isclose)
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
-    a, b = _operand(a), b * 1.0 if is_weak(b) else as_array(b)
+    a, b = as_operand(a), b * 1.0 if is_weak(b) else as_array(b)
     b = b if is_weak(b) else np.astype(b, np.result_type(b.dtype, 1.0), copy=False)
-    close = (abs(a - b) <= _operand(atol) + _operand(rtol) * abs(b)) & np.isfinite(b) | (a == b)
+    close = (abs(a - b) <= as_operand(atol) + as_operand(rtol) * abs(b)) & np.isfinite(b) | (a == b)
     return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
 
 
@@ -72,7 +68,7 @@ implements(np.fix)(lambda x: np.trunc(as_array(x)))
 
 @implements(np.select)
 def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
-    conditions, choices = [as_array(x) for x in condlist], [_operand(x) for x in (*choicelist, default)]
+    conditions, choices = [as_array(x) for x in condlist], [as_operand(x) for x in (*choicelist, default)]
     if not conditions or len(conditions) != len(choices) - 1:
         raise ValueError("list of cases must be same length as list of conditions, and not empty")
     if any(condition.dtype != BOOL for condition in conditions):
@@ -98,7 +94,7 @@ def _in_range(indices: Any, extent: int, mode: str) -> Any:
 
 @implements(np.choose)
 def choose(a: Any, choices: Any, *, mode: str = "raise") -> Any:
-    options = [_operand(x) for x in choices]
+    options = [as_operand(x) for x in choices]
     which, dtype = _in_range(a, len(options), mode), _common_dtype(options)
     value = which.read()
     current_trace().check((value < 0) | (value >= len(options)), value, ValueError, "invalid entry in choice array")

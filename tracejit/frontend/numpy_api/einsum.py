@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.frontend import convolutions
+from tracejit.frontend import convolutions, strides
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api.matrices import writable_diagonal
 from tracejit.frontend.numpy_api.shapes import transpose
@@ -158,7 +158,19 @@ def einsum(*operands: Any, dtype: Any = None, casting: Any = "safe", optimize: A
         kept = tuple(label for label, extent in zip(labels, a.shape) if extent == extents[label])
         value = ops.reshape(ops.cast(a.read(), dtype), [extents[label] for label in kept])
         terms.append(_Term(value if len(arrays) == 2 else ops.widen(value), kept))
-    return as_result(ops.cast(_arranged(_contracted(terms, result, extents), result, extents), dtype))
+    value = ops.cast(_arranged(_contracted(terms, result, extents), result, extents), dtype)
+    return as_result(value, None if optimize else _layout(reduced, result, extents))
+
+
+def _layout(operands: list[tuple[Any, Shape]], result: Shape, extents: dict[int, int]) -> Shape:
+    """NumPy orders the loops over all labels as it does a ufunc's, and the result's axes follow them."""
+    summed = sorted(extents.keys() - set(result))
+    labels, walks = (*result, *summed), []
+    shape = tuple(extents[label] for label in labels)
+    for a, own in operands:
+        steps = {label: step for label, extent, step in zip(own, a.shape, a.element_strides) if extent != 1}
+        walks.append((shape, tuple(steps.get(label, 0) for label in labels)))
+    return strides.compact(shape[: len(result)], strides.elementwise(shape, walks)[: len(result)])
 
 
 @implements(np.linalg.multi_dot)

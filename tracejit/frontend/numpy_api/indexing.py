@@ -14,6 +14,7 @@ from tracejit.frontend.numpy_api.shapes import transpose
 from tracejit.frontend.numpy_api.shortcuts import is_already_there
 from tracejit.frontend.operands import (
     as_array,
+    as_operand,
     as_result,
     as_value,
     assignable,
@@ -197,7 +198,7 @@ def _scattered(picked: Picked, new: Any) -> Value:
 
 def combining(ufunc: np.ufunc, a: Any, operand: Any) -> tuple[str, Any]:
     """The scatter that does `ufunc.at(a, ..., operand)`, and its operand."""
-    operand = operand if is_weak(operand) else as_array(operand)
+    operand = as_operand(operand)
     is_real = as_array(a).dtype.kind != "c"
     if ufunc not in (np.add, np.subtract, *[np.multiply, np.maximum, np.minimum] * is_real):
         refuse(f"`{ufunc.__name__}.at` cannot be compiled. Call it outside the function.")

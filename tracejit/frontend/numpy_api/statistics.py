@@ -173,7 +173,17 @@ def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
 
 
 @implements(np.cov)
-def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None, *, dtype: Any = None) -> Any:
+def cov(
+    m: Any,
+    y: Any = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: Any = None,
+    fweights: Any = None,
+    aweights: Any = None,
+    *,
+    dtype: Any = None,
+) -> Any:
     given = [as_array(x) for x in (m, y) if x is not None]
     if any(x.ndim > 2 for x in given):
         raise ValueError("an argument of `cov` has more than 2 dimensions")
@@ -183,9 +193,28 @@ def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: An
         raise ValueError("ddof must be integer")
     dtype = np.result_type(*[x.dtype for x in given], np.float64) if dtype is None else dtype
     rows = np.concatenate([np.atleast_2d(as_array(x if rowvar else x.T, dtype)) for x in given])
-    freedom = rows.shape[1] - (int(not bias) if ddof is None else int(ddof))
+    lost = int(not bias) if ddof is None else int(ddof)
+    if fweights is not None or aweights is not None:
+        return _weighted_covariance(rows, lost, fweights, aweights)
+    freedom = rows.shape[1] - lost
     centred = rows - np.mean(rows, 1, keepdims=True)
     return np.squeeze(centred @ conjugated(centred.T) * (1 / freedom if freedom > 0 else math.inf))
+
+
+def _weighted_covariance(rows: Any, lost: int, fweights: Any, aweights: Any) -> Any:
+    counts, trust = (np.ones(rows.shape[1]) if x is None else as_array(x, float) for x in (fweights, aweights))
+    if {counts.shape, trust.shape} != {rows.shape[1:]} or rows.dtype not in (np.float64, np.complex128):
+        refuse("this form of `cov` cannot be compiled.")
+    for wrong, kind, message in (
+        (counts != np.round(counts), TypeError, "fweights must be integer"),
+        (counts < 0, ValueError, "fweights cannot be negative"),
+        (trust < 0, ValueError, "aweights cannot be negative"),
+    ):
+        current_trace().check(value := as_array(wrong).read(), value, kind, message)
+    weights = counts * trust
+    mean, total = average(rows, 1, weights, keepdims=True), weights.sum()
+    freedom, centred = total - lost * (weights * trust).sum() / total if lost else total, rows - mean
+    return np.squeeze(centred @ conjugated((centred * weights).T) * (1 / np.maximum(freedom, 0.0)))
 
 
 @implements(np.corrcoef)

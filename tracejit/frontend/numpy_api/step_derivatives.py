@@ -49,7 +49,7 @@ def _triangle(a: Any, lower: Any, diagonal: int = 0) -> Any:
     return np.where(np.where(lower, mask, mask.T), a, 0)
 
 
-def _mirrored(a: Any, lower: Any) -> Any:
+def mirrored(a: Any, lower: Any) -> Any:
     """The symmetric matrix that one triangle stands for."""
     return _triangle(a, lower) + _triangle(a, lower, -1).mT
 
@@ -68,16 +68,16 @@ def _solve_tangent(node: Node, tangents: Tangents) -> Tangents:
     (a, _), (da, db), x = map(Tracer.holding, node.inputs), tangents, Tracer.holding(node.outputs[0])
     change = 0 if da is None else -(Tracer.holding(da) @ x)
     return [
-        _solved(a, change if db is None else Tracer.holding(db) if da is None else Tracer.holding(db) + change).read()
+        solved(a, change if db is None else Tracer.holding(db) if da is None else Tracer.holding(db) + change).read()
     ]
 
 
 def _solve_transposed(node: Node, cotangent: Value, position: int) -> Value:
     assert position == 1
-    return _solved(Tracer.holding(node.inputs[0]).mT, Tracer.holding(cotangent)).read()
+    return solved(Tracer.holding(node.inputs[0]).mT, Tracer.holding(cotangent)).read()
 
 
-def _solved(a: Any, b: Any) -> Any:
+def solved(a: Any, b: Any) -> Any:
     """Linear in `b`, which is a stack of matrices."""
     dtype, batch = np.result_type(a.dtype, b.dtype, np.float32), np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (as_value(x, dtype, batch + x.shape[-2:]) for x in (a, b))
@@ -100,8 +100,8 @@ def _singular_triples(a: np.ndarray) -> tuple[np.ndarray, ...]:
 
 def _change_of_solution(a: Any, da: Any, x: Any, db: Any) -> Any:
     if db.ndim > 1:
-        return _solved(a, db - da @ x)
-    return _solved(a, db[..., None] - da @ x[..., None])[..., 0]
+        return solved(a, db - da @ x)
+    return solved(a, db[..., None] - da @ x[..., None])[..., 0]
 
 
 @derivative_of(np.linalg.solve)
@@ -117,7 +117,7 @@ def _scipy_solve(x: Any, d: Any, a: Any, b: Any, lower: Any = False, *, assume_a
         return _solve(x, d, a, b)
     if assume_a not in ("pos", "sym", "positive definite", "symmetric") or _is_complex(a):
         return NotImplemented
-    return _change_of_solution(_mirrored(as_array(a), lower), _mirrored(d(a), lower), x, d(b))
+    return _change_of_solution(mirrored(as_array(a), lower), mirrored(d(a), lower), x, d(b))
 
 
 @derivative_of("scipy.linalg.solve_triangular")
@@ -149,7 +149,7 @@ def _inverse(x: Any, d: Any, a: Any, **options: Any) -> Any:
 
 
 def _change_of_log_determinant(d: Any, a: Any) -> Any:
-    inverse = _solved(matrix := as_array(a), as_array(np.eye(matrix.shape[-1], dtype=matrix.dtype)))
+    inverse = solved(matrix := as_array(a), as_array(np.eye(matrix.shape[-1], dtype=matrix.dtype)))
     return (inverse.mT * d(a)).sum((-2, -1))
 
 
@@ -168,7 +168,7 @@ def _cholesky(factor: Any, change: Any, lower: Any) -> Any:
     if _is_complex(factor):
         return NotImplemented
     factor, size = _triangle(factor if lower else factor.mT, True), factor.shape[-1]
-    inner = _solved(factor, _solved(factor, _mirrored(change, lower)).mT)
+    inner = solved(factor, solved(factor, mirrored(change, lower)).mT)
     result = _triangle(factor @ (inner * (np.tri(size) - np.eye(size) / 2).astype(inner.dtype)), True)
     return result if lower else result.mT
 
@@ -196,7 +196,7 @@ def _eigh(result: Any, d: Any, a: Any, UPLO: str = "L") -> Any:
     if _is_complex(a):
         return NotImplemented
     values, vectors = result
-    moved = _mirrored(d(a), UPLO.upper() == "L") @ vectors
+    moved = mirrored(d(a), UPLO.upper() == "L") @ vectors
     return (vectors * moved).sum(-2), vectors @ (_reciprocal_gaps(values) * (vectors.mT @ moved))
 
 
@@ -303,6 +303,15 @@ def _sort(result: Any, d: Any, a: Any, axis: Any = -1, *args: Any, **options: An
     return np.moveaxis(columns.reshape(len(columns), *others), 0, axis or 0)
 
 
+@derivative_of(np.partition)
+def _partition(result: Any, d: Any, a: Any, kth: Any, axis: Any = -1, *args: Any, **options: Any) -> Any:
+    """The order within each part is the library's own, so elements are matched by their ranks."""
+    columns, others = _in_order(d(a), as_array(a), axis)
+    lines = np.moveaxis(result, axis or 0, 0).reshape(columns.shape)
+    ranks = np.argsort(np.argsort(lines, 0, kind="stable"), 0)
+    return np.moveaxis(_picked(columns, ranks, np.arange(ranks.shape[1])).reshape(len(ranks), *others), 0, axis or 0)
+
+
 @derivative_of(np.median)
 def _median(result: Any, d: Any, a: Any, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Any:
     columns, _ = _in_order(d(a), as_array(a), axis)
@@ -347,12 +356,46 @@ def _pseudoinverse(x: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
     return left - (left @ a) @ x + right - x @ (a @ right) - x @ d(a) @ x
 
 
+def _change_of_fit(a: Any, da: Any, b: Any, db: Any, x: Any, rank: Any) -> tuple[Any, Any, Any]:
+    """Of the least solution of least squares, the squared residuals and the singular values, while the rank holds."""
+    u, s, vh = call_step("svd", _singular_triples, (a,), {}, harmless=1)
+    kept = np.arange(len(s)) < rank
+    inverse = (vh.T * np.where(kept, 1 / np.where(kept, s, 1), 0)) @ u.T
+    residual, moved, free = b - a @ x, db - da @ x, da.T @ (inverse.T @ x)
+    change = inverse @ (moved + inverse.T @ (da.T @ residual) - a @ free) + free
+    return change, 2 * (residual * moved).sum(0), (u * (da @ vh.T)).sum(0)
+
+
+@derivative_of(np.linalg.lstsq)
+def _least_squares(result: Any, d: Any, a: Any, b: Any, rcond: Any = None) -> Any:
+    if _is_complex(a, b) or traced_within(rcond) or rcond not in (None, -1):
+        return NotImplemented
+    x, residuals, rank, _ = result
+    change, squares, singular = _change_of_fit(as_array(a, x.dtype), d(a), as_array(b), d(b), x, rank)
+    return change, squares if residuals.size else np.zeros(0), 0, singular
+
+
+@derivative_of(np.polyfit)
+def _polyfit(result: Any, d: Any, x: Any, y: Any, deg: Any, *args: Any, **options: Any) -> Any:
+    if args or options or _is_complex(x, y) or len(result) > len(x):
+        return NotImplemented
+    powers = np.vander(as_array(x, result.dtype), len(result))
+    slopes = np.pad(powers[:, 1:], [(0, 0), (0, 1)]) * np.arange(len(result))[::-1]
+    # As in NumPy, columns of unit length keep the problem well conditioned.
+    lengths = np.linalg.norm(powers, axis=0)
+    a, da = powers / lengths, slopes * d(x)[:, None] / lengths
+    change, _, _ = _change_of_fit(a, da, as_array(y), d(y), (result.T * lengths).T, len(result))
+    _, s, _ = call_step("svd", _singular_triples, (a,), {}, harmless=1)
+    is_determined = s[-1] > s[0] * len(x) * np.finfo(s.dtype).eps
+    return (change.T / np.where(is_determined, lengths, np.nan)).T
+
+
 @derivative_of(np.linalg.qr)
 def _qr(result: Any, d: Any, a: Any, mode: str = "reduced") -> Any:
     if mode != "reduced" or _is_complex(a) or result[1].shape[-1] != result[1].shape[-2]:
         return NotImplemented
     q, r = result
-    moved = _solved(r.mT, d(a).mT).mT
+    moved = solved(r.mT, d(a).mT).mT
     inner = q.mT @ moved
     upper = inner - _triangle(inner, True, -1) + _triangle(inner, True, -1).mT
     return moved - q @ upper, _triangle(upper @ r, False)

@@ -18,6 +18,7 @@ from tracejit.frontend.operands import (
     WEAK_TYPES,
     as_array,
     as_mask,
+    as_operand,
     as_result,
     as_value,
     converted,
@@ -209,10 +210,6 @@ _COMPLEX_UFUNCS: dict[str, Callable[..., Value]] = {
 _COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 
 
-def _operand(x: Any) -> Any:
-    return x if is_weak(x) else as_array(x)
-
-
 def _layout(operands: Sequence[Any]) -> tuple[Shape, Shape]:
     return _broadcast_layout(*[(x.shape, x.element_strides) for x in operands if type(x) is Tracer and x.shape])
 
@@ -316,7 +313,7 @@ def _deliver(result: Value, element_strides: Shape, out: Any, mask: Any) -> Any:
 
 @implements(np.where)
 def where(condition: Any, x: Any, y: Any) -> Any:
-    condition, x, y = as_array(condition), _operand(x), _operand(y)
+    condition, x, y = as_array(condition), as_operand(x), as_operand(y)
     dtype = supported(np.result_type(specimen(x), specimen(y)))
     shape, element_strides = _layout([condition, x, y])
     # Unlike a ufunc, np.where wraps a Python integer that does not fit.
@@ -333,7 +330,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
         low = None if python_type(low) is int and low <= np.iinfo(a.dtype).min else low
         high = None if python_type(high) is int and high >= np.iinfo(a.dtype).max else high
     bounds = [
-        (_operand(bound), beyond) for bound, beyond in ((low, operator.gt), (high, operator.lt)) if bound is not None
+        (as_operand(bound), beyond) for bound, beyond in ((low, operator.gt), (high, operator.lt)) if bound is not None
     ]
     dtype = supported(np.result_type(a.dtype, *[specimen(bound) for bound, _ in bounds]))
     if len(bounds) == 2:

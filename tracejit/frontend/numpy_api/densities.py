@@ -1,0 +1,125 @@
+"""Densities of `scipy.stats`. The normal distribution is compiled; the others are library steps with derivatives."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tracejit.frontend.numpy_api.step_derivatives import derivative_of, mirrored, solved
+from tracejit.frontend.operands import as_array
+from tracejit.frontend.trace import refuse
+
+_ROOT_TAU = math.sqrt(math.tau)
+
+
+def _special(name: str, x: Any) -> Any:
+    return getattr(sys.modules["scipy.special"], name)(x)
+
+
+_psi = partial(_special, "psi")
+
+# By method: a function of the standardised point and the scale.
+NORMAL: dict[str, Callable[[Any, Any], Any]] = {
+    "pdf": lambda z, scale: np.exp(-(z * z) / 2) / _ROOT_TAU / scale,
+    "logpdf": lambda z, scale: -(z * z) / 2 - math.log(_ROOT_TAU) - np.log(scale),
+    "cdf": lambda z, scale: _special("ndtr", z),
+    "sf": lambda z, scale: _special("ndtr", -z),
+    "logcdf": lambda z, scale: _special("log_ndtr", z),
+    "logsf": lambda z, scale: _special("log_ndtr", -z),
+}
+
+
+def _unfrozen(frozen: Any, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+    """The arguments of a frozen distribution's method, as the distribution's own method takes them."""
+    return (args, kwargs) if frozen is None else ((*args, *kwargs.values(), *frozen[0]), frozen[1])
+
+
+def normal(method: str, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if frozen is not None and (len(args), *kwargs) not in ((1,), (0, "x")):
+        raise TypeError(f"`{method}` of a frozen distribution takes one argument")
+    args, kwargs = _unfrozen(frozen, args, kwargs)
+    x, loc, scale = (lambda x, loc=0, scale=1: map(as_array, (x, loc, scale)))(*args, **kwargs)
+    if any(array.dtype.kind not in "iuf" for array in (x, loc, scale)):
+        refuse(f"`{method}` compiles only for real numbers.")
+    result = np.where(scale > 0, NORMAL[method](as_array((x - loc) / scale, float), scale), math.nan)
+    return result.copy() if result.ndim > 1 else result if result.ndim else result[()]
+
+
+def _student(z: Any, df: Any) -> list[Any]:
+    pull = (1 + 1 / df) * z / (1 + z * z / df)
+    return [-pull, (_psi((df + 1) / 2) - _psi(df / 2) + (pull * z - 1) / df - np.log1p(z * z / df)) / 2]
+
+
+def _ratio(count: Any, x: Any) -> Any:
+    """The slope of count * log(x), which is a constant 0 when the count is."""
+    return count / np.where((count == 0) & (x == 0), 1, x)
+
+
+def _beta(z: Any, a: Any, b: Any) -> list[Any]:
+    both = _psi(a + b)
+    return [_ratio(a - 1, z) - _ratio(b - 1, 1 - z), np.log(z) - _psi(a) + both, np.log1p(-z) - _psi(b) + both]
+
+
+# The names of the shape parameters, and the slopes of the standard form's logarithm in the point and in each of them.
+_CONTINUOUS: dict[str, tuple[tuple[str, ...], Callable[..., list[Any]]]] = {
+    "beta": (("a", "b"), _beta),
+    "cauchy": ((), lambda z: [-2 * z / (1 + z * z)]),
+    "expon": ((), lambda z: [-1.0]),
+    "gamma": (("a",), lambda z, a: [_ratio(a - 1, z) - 1, np.log(z) - _psi(a)]),
+    "laplace": ((), lambda z: [-np.sign(z)]),
+    "logistic": ((), lambda z: [-np.tanh(z / 2)]),
+    "lognorm": (("s",), lambda z, s: [-(np.log(z) / (s * s) + 1) / z, ((np.log(z) / s) ** 2 - 1) / s]),
+    "t": (("df",), _student),
+    "uniform": ((), lambda z: [0.0]),
+}
+# A mass has no slope in its whole numbers.
+_DISCRETE: dict[str, tuple[tuple[str, ...], Callable[..., list[Any]]]] = {
+    "bernoulli": (("p",), lambda k, p: [0.0, _ratio(k, p) - _ratio(1 - k, 1 - p)]),
+    "binom": (("n", "p"), lambda k, n, p: [0.0, 0.0, _ratio(k, p) - _ratio(n - k, 1 - p)]),
+    "poisson": (("mu",), lambda k, mu: [0.0, _ratio(k, mu) - 1]),
+}
+
+
+def _density(name: str, is_log: bool, result: Any, d: Any, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
+    shapes, slopes = (_CONTINUOUS | _DISCRETE)[name]
+    args, kwargs = _unfrozen(frozen, args, {"x" if key == "k" else key: item for key, item in kwargs.items()})
+    names = ("x", *shapes, "loc", "scale")
+    given = {"loc": 0, "scale": 1} | dict(zip(names, args)) | kwargs
+    x, *parameters, loc, scale = (as_array(given[key], float) for key in names)
+    dx, *changes, dloc, dscale = (d(given[key]) for key in names)
+    # Outside the support nothing changes, and the slopes may not exist.
+    inside = result != (-math.inf if is_log else 0)
+    z = np.where(inside, (x - loc) / scale, 0.5)
+    along, *others = slopes(z, *parameters)
+    change = (along * (dx - dloc - z * dscale) - dscale) / scale + sum(a * b for a, b in zip(others, changes))
+    return np.where(inside, change if is_log else result * change, 0)
+
+
+def _multivariate(is_log: bool, result: Any, d: Any, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = _unfrozen(frozen, args, kwargs)
+    given = dict(zip(("x", "mean", "cov", "allow_singular"), args)) | kwargs
+    x, cov, mean = given["x"], given.get("cov", 1), given.get("mean")
+    points, matrix, change = as_array(x, float), as_array(cov, float), d(cov)
+    if given.get("allow_singular", False) is not False or (mean is None and matrix.ndim < 2):
+        return NotImplemented
+    size = len(matrix) if mean is None else as_array(mean).size
+    mean, identity = 0 if mean is None else mean, as_array(np.eye(size))
+    if points.size != result.size * size or as_array(mean).ndim > 1:
+        return NotImplemented
+    matrix, change = (mirrored(part, True) if part.ndim == 2 else identity * part for part in (matrix, change))
+    inverse = solved(matrix, identity)
+    pull = (points.reshape(-1, size) - as_array(mean)) @ inverse
+    moved = (pull * (pull @ change / 2 - d(x).reshape(-1, size) + d(mean))).sum(1) - (inverse * change).sum() / 2
+    return moved.reshape(result.shape) * (1 if is_log else result)
+
+
+for _prefix in ("", "log"):
+    derivative_of(f"scipy.stats.multivariate_normal.{_prefix}pdf")(partial(_multivariate, bool(_prefix)))
+    for _name in _CONTINUOUS | _DISCRETE:
+        _method = _prefix + ("pmf" if _name in _DISCRETE else "pdf")
+        derivative_of(f"scipy.stats.{_name}.{_method}")(partial(_density, _name, bool(_prefix)))
