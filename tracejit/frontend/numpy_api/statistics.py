@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from tracejit.frontend import strides
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.masks import is_selected, shared
-from tracejit.frontend.numpy_api import creation, reductions
+from tracejit.frontend.numpy_api import creation, reductions, special
 from tracejit.frontend.numpy_api.complex_numbers import conjugated
 from tracejit.frontend.numpy_api.matrices import counting
 from tracejit.frontend.numpy_api.shapes import along, flatten, reshape
@@ -20,6 +20,7 @@ from tracejit.frontend.operands import as_array, as_mask, is_weak, specimen, sup
 from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
+from tracejit.ir.dtypes import working_dtype
 
 
 def accumulate(ufunc: Any, array: Any, axis: int = 0, dtype: Any = None, *, out: Any = None) -> Any:
@@ -124,11 +125,9 @@ implements(np.nanargmin)(_position_without_nan(np.argmin, math.inf))
 
 def _log_sum(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     a = as_array(a, np.logaddexp.resolve_dtypes((as_array(a).dtype,) * 2 + (None,))[-1])
-    wide = Tracer.holding(ops.widen(a.read()))
-    top = as_array(np.max(wide, axis, keepdims=True, initial=-math.inf))
-    shift = Tracer.holding(ops.apply("stop_gradient", as_array(np.where(np.isfinite(top), top, 0)).read()))
-    total = np.log(np.sum(np.exp(wide - shift), axis, keepdims=True)) + shift
-    return (total if keepdims else np.squeeze(total, axis)).astype(a.dtype)[()]
+    if a.ndim == 0:
+        refuse("`logaddexp.reduce` of a scalar cannot be compiled.")
+    return special.logsumexp(as_array(a, working_dtype(a.dtype)), axis, keepdims=keepdims).astype(a.dtype)
 
 
 _COMPOSED: dict[Any, Callable[..., Any]] = {np.fmax: nanmax, np.fmin: nanmin, np.logaddexp: _log_sum}
