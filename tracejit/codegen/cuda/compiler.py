@@ -21,9 +21,48 @@ if not hasattr(np, "row_stack"):
 
 from cuda.bindings import nvjitlink
 from numba import cuda, types
+from numba.cuda.codegen import CUDA_TRIPLE
+from numba.cuda.compiler import _compile_pyfunc_with_fixup
+from numba.cuda.cudadrv import nvvm
 from numba.cuda.extending import intrinsic
 
+_BODY = "thread_code"
 _REPORTED = ("registers", "bytes spill stores", "bytes stack frame")
+
+
+class _Shell(NamedTuple):
+    """A kernel as numba lowers it, with its intrinsic left as a call."""
+
+    modules: list[str]
+    call: ir.FunctionType
+
+
+# numba takes longer over the shell than NVVM over the whole kernel, and shells differ only in these two numbers.
+_shells: dict[tuple[int, int], _Shell] = {}
+
+
+def _lower_shell(function: Callable[..., None], threads: int, capability: tuple[int, int]) -> _Shell:
+    calls = []
+
+    @intrinsic
+    def thread_code(typing_context, *arguments):  # type: ignore[no-untyped-def]
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[ir.Value]) -> Any:
+            *pointers, shared, block, thread = (builder.extract_value(values[0], n) for n in range(len(arguments)))
+            passed = [*pointers, context.make_array(arguments[-3])(context, builder, shared).data, block, thread]
+            # No element is ever written through one parameter and reached through another.
+            for parameter in builder.function.args[-len(pointers) :]:
+                parameter.add_attribute("noalias")
+            calls.append(ir.FunctionType(ir.VoidType(), [value.type for value in passed]))
+            builder.call(ir.Function(builder.module, calls[0], _BODY), passed)
+            return context.get_dummy_value()
+
+        return types.void(types.StarArgTuple.from_types(arguments)), generate
+
+    function.__globals__["thread_code"] = thread_code
+    signature = (types.CPointer(types.uint8),) * function.__code__.co_argcount
+    options = {"device": False, "abi": "numba", "debug": False, "opt": True, "cc": capability, "launch_bounds": threads}
+    library, _ = _compile_pyfunc_with_fixup(function, signature, **options)
+    return _Shell(library.llvm_strs, calls[0])
 
 
 def to_ptx(
@@ -32,29 +71,25 @@ def to_ptx(
     emit: Callable[[ir.IRBuilder, Sequence[ir.Value]], None],
     threads: int,
     capability: tuple[int, int],
-) -> tuple[str, str]:
-    """The PTX of the function `name` in `source`, and its symbol. `emit` is its one intrinsic."""
-
-    @intrinsic
-    def thread_code(typing_context, *arguments):  # type: ignore[no-untyped-def]
-        def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[ir.Value]) -> Any:
-            *pointers, shared, block, thread = (builder.extract_value(values[0], n) for n in range(len(arguments)))
-            start = context.make_array(arguments[-3])(context, builder, shared).data
-            # No element is ever written through one parameter and reached through another.
-            for parameter in builder.function.args[-len(pointers) :]:
-                parameter.add_attribute("noalias")
-            emit(builder, [*pointers, start, block, thread])
-            return context.get_dummy_value()
-
-        return types.void(types.StarArgTuple.from_types(arguments)), generate
-
-    namespace: dict[str, Any] = {"__name__": "tracejit", "cuda": cuda, "uint8": types.uint8, "thread_code": thread_code}
+) -> str:
+    """The PTX of the function `name` in `source`, which is also its symbol. `emit` is its one intrinsic."""
+    namespace: dict[str, Any] = {"__name__": "tracejit", "cuda": cuda, "uint8": types.uint8}
     exec(compile(source, "<tracejit kernel>", "exec"), namespace)
-    function = namespace[name]
-    signature = (types.CPointer(types.uint8),) * function.__code__.co_argcount
-    ptx, _ = cuda.compile_ptx(function, signature, cc=capability, debug=False, opt=True, launch_bounds=threads)
+    if (key := (namespace[name].__code__.co_argcount, threads)) not in _shells:
+        _shells[key] = _lower_shell(namespace[name], threads, capability)
+
+    module = ir.Module(name)
+    module.triple, module.data_layout = CUDA_TRIPLE, nvvm.NVVM().data_layout
+    nvvm.add_ir_version(module)
+    body = ir.Function(module, _shells[key].call, _BODY)
+    body.linkage = "linkonce_odr"  # so that no copy is left once it is inlined
+    body.attributes.add("alwaysinline")
+    emit(builder := ir.IRBuilder(body.append_basic_block()), body.args)
+    builder.ret_void()
+    modules = [*_shells[key].modules, str(module)]
+    ptx = nvvm.compile_ir(modules, arch="compute_{}{}".format(*capability), opt=3).decode().strip("\0").strip()
     (symbol,) = re.findall(r"\.entry\s+([\w$]+)", ptx)
-    return ptx, symbol
+    return ptx.replace(symbol, name)
 
 
 class Assembled(NamedTuple):

@@ -118,7 +118,7 @@ class CudaKernel:
             template.emit(scope)
 
         capability = self._target.capability
-        ptx, symbol = compiler.to_ptx(self.source, self._name, thread_code, template.threads, capability)
+        ptx = compiler.to_ptx(self.source, self._name, thread_code, template.threads, capability)
         assembled = compiler.assemble(ptx, capability)
         # A few registers too many would leave one block to a multiprocessor, and nothing to run at its barriers.
         alone = 2 * assembled.registers * template.threads > _REGISTERS
@@ -127,7 +127,7 @@ class CudaKernel:
             if not (tighter := compiler.assemble(paired, capability)).spilled_bytes:
                 ptx, assembled = paired, tighter
         image = assembled.cubin + _PTX_MARKER + ptx.encode() + b"\0"
-        return Code(image, symbol, template.blocks, scopes[0].scratch.size, template.threads, scopes[0].shared.size)
+        return Code(image, self._name, template.blocks, scopes[0].scratch.size, template.threads, scopes[0].shared.size)
 
 
 @dataclass(frozen=True)
