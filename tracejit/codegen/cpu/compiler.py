@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import numba
@@ -15,9 +15,10 @@ from numba.extending import intrinsic
 
 _BYTES = CPointer(types.uint8)
 _ARGUMENTS = (CPointer(_BYTES), types.int64, _BYTES)
+_ADDRESS = ir.IntType(8).as_pointer()
+_BODY, _BODY_TYPE = "vector_loops", ir.FunctionType(ir.VoidType(), [_ADDRESS.as_pointer(), ir.IntType(64), _ADDRESS])
 
 Emitter = Callable[[ir.IRBuilder, Sequence[ir.Value]], None]
-_emitter: ContextVar[Emitter] = ContextVar("emitter")
 
 
 class _KeptModule(JITCodeLibrary):
@@ -27,40 +28,50 @@ class _KeptModule(JITCodeLibrary):
     target, and O3 has nothing to add to explicit vectors but time.
     """
 
-    text = ""
+    module: ir.Module
 
     def add_ir_module(self, module: ir.Module) -> None:
-        self.text = str(module)
+        self.module = module
 
 
 @intrinsic
 def vector_loops(typing_context, arguments, task, scratch):  # type: ignore[no-untyped-def]
-    """One intrinsic serves every kernel, because each new one makes numba refresh its registries."""
-
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[ir.Value]) -> Any:
-        _emitter.get()(builder, values)
+        builder.call(ir.Function(builder.module, _BODY_TYPE, _BODY), values)
         return context.get_dummy_value()
 
     return types.void(arguments, task, scratch), generate
 
 
-def lower_with_numba(source: str, name: str, emit: Emitter) -> tuple[str, str]:
-    """The LLVM text of the function `name` in `source`, and its symbol. `emit` is its one intrinsic."""
-
+@cache
+def _lower_shell(source: str) -> tuple[str, str]:
+    """The LLVM text of the function in `source`, without its intrinsic's body, and its symbol."""
     namespace: dict[str, Any] = {"__name__": __name__, "numba": numba, "vector_loops": vector_loops}
     exec(compile(source, "<tracejit kernel>", "exec"), namespace)
-    function = namespace[name]
+    function = namespace["kernel"]
     if not isinstance(function, numba.core.dispatcher.Dispatcher):
         raise RuntimeError("tracejit needs numba's compiler. Unset NUMBA_DISABLE_JIT, or set TRACEJIT_DISABLE=1.")
     flags = compiler.Flags()
     function.targetdescr.options.parse_as_flags(flags, function.targetoptions)
     flags.no_compile, flags.debuginfo, flags.boundscheck = True, False, False
-    library = _KeptModule(function.targetctx.codegen(), name)
-    token = _emitter.set(emit)
-    try:
-        result = compiler.compile_extra(
-            function.typingctx, function.targetctx, function.py_func, _ARGUMENTS, types.void, flags, {}, library
-        )
-    finally:
-        _emitter.reset(token)
-    return library.text, result.fndesc.mangled_name
+    library = _KeptModule(function.targetctx.codegen(), "kernel")
+    result = compiler.compile_extra(
+        function.typingctx, function.targetctx, function.py_func, _ARGUMENTS, types.void, flags, {}, library
+    )
+    # Only the function: the body's module brings the rest, and nothing here uses numba's environment.
+    return str(library.module.get_global(result.fndesc.mangled_name)), result.fndesc.mangled_name
+
+
+def lower_with_numba(source: str, name: str, emit: Emitter) -> str:
+    """The LLVM text of the function `kernel` in `source`, under the symbol `name`. `emit` is its one intrinsic.
+
+    Kernels differ only in that intrinsic, so numba, which takes as long as LLVM over a small one, lowers the rest once.
+    """
+    shell, symbol = _lower_shell(source)
+    module = ir.Module(name)
+    body = ir.Function(module, _BODY_TYPE, _BODY)
+    body.linkage = "internal"
+    body.attributes.add("alwaysinline")
+    emit(builder := ir.IRBuilder(body.append_basic_block()), body.args)
+    builder.ret_void()
+    return f"{module}\n{shell.replace(symbol, name)}"

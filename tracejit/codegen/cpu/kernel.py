@@ -111,8 +111,8 @@ class CpuKernel:
             scope = CpuScope(builder=builder, pointers=pointers, target=target, scratch=scratches[0])
             template.emit(scope.enter(template.task_axes, Vector(builder, task, INT64)))
 
-        text, symbol = lower_with_numba(self.source, self._name, vector_loops)
-        return text, Code(b"", symbol, volume(template.task_axes), scratches[0].size)
+        text = lower_with_numba(_SOURCE.format(name="kernel", listing=""), self._name, vector_loops)
+        return text, Code(b"", self._name, volume(template.task_axes), scratches[0].size)
 
     def compile(self) -> Code:
         text, code = self.lower()
