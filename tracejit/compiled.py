@@ -1,4 +1,4 @@
-"""The callable that `compile` returns, and its cache of traces."""
+"""The callable that `compile` returns: when it traces, and when it leaves a call to NumPy."""
 
 from __future__ import annotations
 
@@ -7,10 +7,7 @@ import functools
 import sys
 import types
 import warnings
-import weakref
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,26 +16,19 @@ from tracejit import config, pipeline
 from tracejit.errors import DeviceError, FallbackWarning, Source, TraceError, is_user_file, user_source
 from tracejit.explain import Report, explain
 from tracejit.frontend.capture import History
-from tracejit.frontend.overlap import Overlap
-from tracejit.frontend.paths import Diverged, Failed, Path
+from tracejit.frontend.paths import Diverged, Failed
 from tracejit.frontend.recording import Recording, Unusable, record
-from tracejit.frontend.script import MISS, Script
+from tracejit.frontend.script import MISS
 from tracejit.frontend.trace import Trace, active_trace
 from tracejit.frontend.wrapper import Wrapper
 from tracejit.ir.plan import Boundary
 from tracejit.runtime.cuda.arrays import DeviceArray, as_device_array, copy_span, to_gpu
 from tracejit.runtime.cuda.driver import gpu
 from tracejit.runtime.loader import Counts
+from tracejit.search import HITS_FOR_A_TRACE, NO_ENTRY, Cache, Entry, Search, Stopped
 
 _MOST_ATTEMPTS = 3  # at tracing one call, whose guards may fail because kernels round otherwise than NumPy
-_MOST_TRACES = 256  # for one function; the least recently used goes first
-# Further paths are compiled for a function that NumPy could run instead, and for one that it could not or may not.
-_MOST_PATHS, _MOST_NEEDED_PATHS = 24, 128
-# In the first case a path counts as several if it is long, or if it turns so often that it will hardly be taken again.
-_NODES_IN_A_PATH, _TURNS_IN_A_PATH = 20_000, 8
-_HITS_FOR_A_PATH = 32  # so many cached calls pay for one more, or excuse one more trace
-_QUIET_TRACES = 20
-_PATIENCE = 3  # how often a refusal on one path is met before other paths are taken to meet it too
+_QUIET_TRACES, _QUIET_RECOVERIES = 20, 8
 
 _active_trace = active_trace.get
 
@@ -52,76 +42,6 @@ class CacheInfo(NamedTuple):
     misses: int  # signatures traced
     compiled: int  # kernels compiled
     loaded: int  # kernels read from disk
-
-
-@dataclass(eq=False)
-class _Entry:
-    call: Callable[..., Any]
-    script: Script
-    path: Path
-    refusal: TraceError | None
-    frozen: list[weakref.ref]
-    has_device_arrays: bool  # which NumPy cannot be given
-
-
-class _Search:
-    """What one call has learnt from the traces that it tried."""
-
-    def __init__(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> None:
-        self.call = function, args, kwargs
-        self.tried: set[_Entry] = set()
-        self.furthest: Diverged | None = None
-        self.joined: frozenset[str] = frozenset()  # the labels of arrays that overlap
-        self.refusal: TraceError | None = None
-        self.has_device_arrays = self.has_bad_data = False
-
-    def learn(self, entry: _Entry, outcome: Any) -> bool:
-        """Whether that settles the call, with a result or with a refusal."""
-        self.tried.add(entry)
-        if outcome is MISS:
-            return False
-        self.has_device_arrays = entry.has_device_arrays
-        match outcome.reason if type(outcome) is _Stopped else None:
-            case Diverged() as guard:
-                if self.furthest is None or len(guard.start) >= len(self.furthest.start):
-                    self.furthest = guard
-            case Failed():
-                self.has_bad_data = True
-            case Overlap(is_final=False) as overlap:
-                self.joined |= overlap.labels
-            case refusal:
-                self.refusal = refusal or entry.refusal
-                return True
-        return False
-
-    def attempt(self, entry: _Entry) -> Any:
-        """MISS unless it settles the call."""
-        try:
-            outcome = entry.call(*self.call)
-        except (Diverged, Failed, TraceError) as reason:
-            outcome = _Stopped(reason.with_traceback(None))
-        return outcome if self.learn(entry, outcome) else MISS
-
-    def choose(self, entries: tuple[_Entry, ...]) -> _Entry | None:
-        """Of the paths that are left the longest goes first, since it shows where a shorter loop ends."""
-        left = [entry for entry in entries if entry not in self.tried]
-        if self.furthest is not None:
-            left = [entry for entry in left if self.furthest.allows(entry.path)]
-            return max(left, key=lambda entry: (entry.refusal is None, len(entry.path)), default=None)
-        return left[0] if left else None
-
-
-class _Stopped(NamedTuple):
-    """Before anything was written: a guard failed, say, or arguments overlap."""
-
-    reason: Any
-
-
-def _no_trace(function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-    return MISS
-
-
-_NO_ENTRY = _Entry(_no_trace, Script(), (), None, [], False)
 
 
 class Compiled(Wrapper):
@@ -139,66 +59,64 @@ class Compiled(Wrapper):
         super().__init__(function, precision)
         self.device = device
         self._strict, self.needs_trace, self._disabled = strict, needs_trace, config.disabled()
-        self._entries: tuple[_Entry, ...] = ()  # replaced whole, so that calls need no lock
-        self._latest = _NO_ENTRY
+        self._cache = Cache(strict)
         self._history = History()
         self._warned: set[Source | None] = set()
-        self._refusals: Counter[Source] = Counter()
         self._counts, self._hits, self._misses = Counts(), 0, 0
-        self._paths = self._signatures = 0  # traced because a guard on a value failed, and for other reasons
+        self._signatures = 0  # traced for other reasons than that a guard on a value failed
+        self._recoveries = 0  # calls that returned although their data had an error
         self._instability: TraceError | None = None  # once no more paths are compiled
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _active_trace() is not None:
             return super().__call__(*args, **kwargs)
-        entry = self._latest
+        entry = self._cache.latest
         try:
             outcome = entry.call(self.function, args, kwargs)
             if outcome is not MISS:
                 self._hits += 1
                 return outcome
         except (Diverged, Failed, TraceError) as reason:
-            outcome = _Stopped(reason.with_traceback(None))
+            outcome = Stopped(reason.with_traceback(None))
         if self._disabled and not self.needs_trace:
             return self.function(*args, **kwargs)
-        search = _Search(self.function, args, kwargs)
+        search = Search(self.function, args, kwargs)
         if not search.learn(entry, outcome):
             outcome = self._look_further(search)
         return outcome if search.refusal is None else self._fall_back(search)
 
-    def _look_further(self, search: _Search) -> Any:
+    def _look_further(self, search: Search) -> Any:
         attempts = 0
         while True:
-            entries = self._entries
+            entries = self._cache.entries
             while not search.has_bad_data and (entry := search.choose(entries)) is not None:
                 if (outcome := search.attempt(entry)) is not MISS:
                     self._hits += not attempts
-                    self._promote(entry)
+                    self._cache.promote(entry)
                     return outcome
+            if search.has_bad_data and self._stops_recovering(search):
+                return None
             if search.has_bad_data or attempts == _MOST_ATTEMPTS:
                 return self._run_slowly(search)
             if search.furthest and not attempts and self._stops_compiling(search):
                 return self._run_slowly(search) if search.refusal is None else None
             with pipeline.compiling, config.few_collections():
-                if self._entries is not entries:  # another thread may have traced this very call while we waited
+                if self._cache.entries is not entries:  # another thread may have traced this very call while we waited
                     continue
                 try:
                     entry = self._add(search)
                 except Unusable:
-                    entry, search.has_bad_data = _NO_ENTRY, True
+                    entry, search.has_bad_data = NO_ENTRY, True
             attempts += 1
             if (outcome := search.attempt(entry)) is not MISS:
                 return outcome
 
-    def _promote(self, entry: _Entry) -> None:
-        if entry.refusal is None:
-            self._latest = entry
-        if entry.refusal is None or not entry.path:
-            self._entries = (entry, *[other for other in self._entries if other is not entry])
-
     def _record(self, args: tuple, kwargs: dict, history: History, **options: Any) -> Recording:
         new_trace = functools.partial(Trace, **options)
         return record(self.function, args, kwargs, history, as_device_array, not self.needs_trace, new_trace)
+
+    def _record_call(self, search: Search, **options: Any) -> Recording:
+        return self._record(*search.call[1:], self._history, joined=search.joined, is_called=True, **options)
 
     def _placement(self, recording: Recording) -> pipeline.Placement:
         if recording.has_device_arrays and (self.device == "cpu" or self._disabled):
@@ -210,15 +128,10 @@ class Compiled(Wrapper):
         device = self.device or ("cuda" if recording.has_device_arrays else "cpu")
         return pipeline.Placement(device, precision, recording.has_device_arrays)
 
-    def _add(self, search: _Search) -> _Entry:
+    def _add(self, search: Search) -> Entry:
         if search.furthest is None:
             self._count_signature(search)
-        recording = self._record(
-            *search.call[1:],
-            self._history,
-            joined=search.joined,
-            forced=search.furthest.start if search.furthest else (),
-        )
+        recording = self._record_call(search, forced=search.furthest.start if search.furthest else ())
         self._misses += 1
         program, placement = None, self._placement(recording)
         if boundary := recording.boundary:
@@ -226,27 +139,18 @@ class Compiled(Wrapper):
                 pipeline.interpreted(boundary) if self._disabled else pipeline.build(boundary, placement, self._counts)
             )
         if search.furthest is not None:
-            self._paths += 1
-            if boundary and not (self._strict or self.needs_trace or search.has_device_arrays):
-                self._paths += len(boundary.graph.nodes) // _NODES_IN_A_PATH + recording.turns // _TURNS_IN_A_PATH
-        entry = _entry(recording, program)
-        alive = [other for other in self._entries if all(array() is not None for array in other.frozen)]
-        alive = alive[: _MOST_TRACES - 1]
-        if entry.refusal is None or not entry.path:
-            self._entries = (entry, *alive)
-            self._latest = _NO_ENTRY if entry.refusal else entry
-        else:
-            # With no program it cannot check its guards, and stands for every path that has no trace.
-            self._refusals[entry.refusal.source] += 1
-            if recording.is_too_long or (self._refusals[entry.refusal.source] >= _PATIENCE and not self._strict):
-                self._entries = (*alive, entry)
+            self._cache.count_path(recording, self._strict or self.needs_trace or search.has_device_arrays)
+        self._cache.add(entry := Entry.of(recording, program), recording)
         return entry
 
-    def _count_signature(self, search: _Search) -> None:
+    def _count_signature(self, search: Search) -> None:
         self._signatures += 1
-        is_churning = self._signatures > _QUIET_TRACES + self._hits // _HITS_FOR_A_PATH
-        if is_churning and None not in self._warned and self._entries and self._is_users():
-            cause = self._entries[0].script.cause_of_miss(*search.call) or "the way in which its arrays overlap changes"
+        is_churning = self._signatures > _QUIET_TRACES + self._hits // HITS_FOR_A_TRACE
+        if is_churning and None not in self._warned and self._cache.entries and self._is_users():
+            cause = (
+                self._cache.entries[0].script.cause_of_miss(*search.call)
+                or "the way in which its arrays overlap changes"
+            )
             message = (
                 f"`{self._name()}` has been traced {self._signatures} times, most recently because {cause}. "
                 "Keep that the same from call to call, or pass what varies as an array of a fixed shape."
@@ -256,13 +160,12 @@ class Compiled(Wrapper):
     def _is_users(self) -> bool:
         return is_user_file(getattr(sys.modules.get(self.__module__), "__file__", None) or "")
 
-    def _stops_compiling(self, search: _Search) -> bool:
+    def _stops_compiling(self, search: Search) -> bool:
         """Whether paths have changed too often. If NumPy is to take over, the search is given its refusal."""
         assert search.furthest is not None
         must_trace = self.needs_trace or search.has_device_arrays
-        most = _MOST_NEEDED_PATHS if self._strict or must_trace else _MOST_PATHS
         if self._instability is None:
-            if self._paths < most + self._hits // _HITS_FOR_A_PATH:
+            if self._cache.affords_a_path(self._hits, self._strict or must_trace):
                 return False
             self._instability = TraceError(
                 "the path taken here keeps changing from call to call, so no more paths are compiled. Select with "
@@ -276,15 +179,26 @@ class Compiled(Wrapper):
             search.refusal = self._instability
         return True
 
-    def _run_slowly(self, search: _Search) -> Any:
+    def _stops_recovering(self, search: Search) -> bool:
+        """Whether the function catches errors in its data so often that NumPy is to run such calls."""
+        may_leave = not (self._strict or self.needs_trace or search.has_device_arrays)
+        if may_leave and self._recoveries > _QUIET_RECOVERIES + self._hits // HITS_FOR_A_TRACE:
+            search.refusal = TraceError(
+                "the function keeps catching errors that depend on its data, and each costs a trace. "
+                "Test the values first, or select with np.where."
+            )
+        return search.refusal is not None
+
+    def _run_slowly(self, search: Search) -> Any:
         """Trace this one call and run its graph in NumPy, which has no guards to fail."""
         with pipeline.compiling, config.few_collections():
-            recording = self._record(*search.call[1:], self._history, joined=search.joined, single_use=True)
+            recording = self._record_call(search, single_use=True)
         keeps_results = self._placement(recording).keeps_results
         interpreted = _interpreted_on_host if keeps_results else pipeline.interpreted
         program = interpreted(recording.boundary) if recording.boundary else None
-        if (outcome := search.attempt(_entry(recording, program))) is MISS:
+        if (outcome := search.attempt(Entry.of(recording, program))) is MISS:
             raise TraceError("what the function reads keeps changing while it is traced. Pass it in as an argument.")
+        self._recoveries += search.has_bad_data
         return outcome
 
     def _name(self) -> str:
@@ -295,7 +209,7 @@ class Compiled(Wrapper):
             warnings.warn_explicit(message, category, source.file, source.line)
             self._warned.add(key)  # only now, since a filter may have made the warning an error
 
-    def _fall_back(self, search: _Search) -> Any:
+    def _fall_back(self, search: Search) -> Any:
         refusal, (function, args, kwargs) = search.refusal, search.call
         assert refusal is not None
         if self._strict or search.has_device_arrays:
@@ -333,11 +247,6 @@ class Compiled(Wrapper):
 
     def __repr__(self) -> str:
         return f"<compiled {getattr(self, '__qualname__', self.function)}>"
-
-
-def _entry(recording: Recording, program: Callable[..., Any] | None) -> _Entry:
-    call, script = recording.bind(program), recording.script
-    return _Entry(call, script, recording.path, recording.refusal, recording.frozen, recording.has_device_arrays)
 
 
 def _interpreted_on_host(boundary: Boundary) -> Callable[..., list[Any]]:

@@ -16,7 +16,7 @@ from tracejit.compiled import Compiled
 from tracejit.frontend import strides
 from tracejit.frontend.libraries import is_tripwire
 from tracejit.frontend.operands import as_array, as_value, is_weak, python_type
-from tracejit.frontend.trace import refuse, run_operation
+from tracejit.frontend.trace import current_trace, refuse, run_operation
 from tracejit.frontend.tracer import Storage, Tracer
 from tracejit.frontend.wrapper import Immutable
 from tracejit.ir import ops
@@ -109,6 +109,7 @@ class _Tape:
     """The stretch of the current trace in which a function runs on its own copies of some arguments."""
 
     def __init__(self, arguments: Sequence[Any]) -> None:
+        current_trace().differentiates = True
         self._copies: list[tuple[Any, Tracer]] = []
         self._inputs: list[Value] = []
         self._borrowed: dict[Storage, tuple[Value, int]] = {}  # each original's contents and uses when first copied

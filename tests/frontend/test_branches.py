@@ -131,7 +131,7 @@ def test_a_branch_on_every_element_is_given_up_sooner():
 
 
 def test_strict_raises_and_gradients_go_on(monkeypatch, device):
-    monkeypatch.setattr("tracejit.compiled._MOST_NEEDED_PATHS", 1)
+    monkeypatch.setattr("tracejit.search._MOST_NEEDED_PATHS", 1)
     compiled = strict(halvings)
     with interpreting(), pytest.raises(tracejit.TraceError, match="keeps changing"):
         for count in range(3):

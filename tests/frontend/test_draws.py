@@ -152,13 +152,15 @@ def test_a_failed_guard_does_not_draw_twice():
     assert check_draws(function, lambda call: [np.full(4, [9.0, -9.0, 9.0][call])]).cache_info().misses == 2
 
 
-def test_an_error_in_a_draw_takes_back_the_others():
+def test_an_error_in_a_draw_leaves_the_others_drawn_once():
     compiled, rng = strict(lambda scale, rng: np.random.rand() + rng.random() + rng.normal(0, scale)), default_rng(0)
     compiled(np.ones(2), rng)
-    before = rng.bit_generator.state, np.random.get_state()[2]
+    rng = seed_everything()
+    expected = rng.random(2)[1], np.random.rand(2)[1]
+    rng = seed_everything()
     with pytest.raises(ValueError, match=r"test_draws\.py.*scale < 0"):
         compiled(-np.ones(2), rng)
-    assert (rng.bit_generator.state, np.random.get_state()[2]) == before
+    assert (rng.random(), np.random.rand()) == expected
 
 
 def test_the_global_generator_may_be_an_argument_on_one_call_only():

@@ -228,7 +228,6 @@ REFUSED = {
     "lies in memory": lambda x: np.lib.array_utils.byte_bounds(x),
     "returns a matrix": lambda x: np.asmatrix(x),
     "`tobytes` turns floats into bits": lambda x: np.frombuffer(x.tobytes()),
-    "`view` turns floats into bits": lambda x: x.view(np.int64).view(float),
     "shares memory": written_after_a_view,
     "bootstrap": lambda x: stats.bootstrap((x,), np.mean),
 }

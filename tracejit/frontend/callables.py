@@ -13,6 +13,7 @@ import numpy as np
 
 from tracejit.frontend.distributions import Distribution
 from tracejit.frontend.draws import CapturedGenerator
+from tracejit.frontend.flow import identifies_booleans
 from tracejit.frontend.holders import UNREAD, DictHolder, SealedWrapper, cell_holder, read_slot
 from tracejit.frontend.libraries import is_library, is_tripwire, stand_in
 from tracejit.frontend.output import with_templates
@@ -43,6 +44,8 @@ def _function(world: World, real: types.FunctionType, name: str, label: str) -> 
         world.remember(cell, part, types.CellType(), mutable=True) if is_fresh else world.lift(cell, part, "")
         for cell, part, is_fresh in zip(originals, names, fresh)
     ]
+    if not library and identifies_booleans(real.__code__):
+        world.trace.identifies_booleans = True
     variables: Any = real.__globals__ if library else world.globals(real.__globals__)
     clone = world.remember(
         real, name, types.FunctionType(with_templates(real.__code__), variables, real.__name__, None, tuple(cells))

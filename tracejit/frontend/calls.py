@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracejit.frontend.filters import filtered
 from tracejit.frontend.patterns import Leaf, Nested, Pattern
 from tracejit.frontend.script import Script
 from tracejit.ir.graph import ArrayType, Shape
@@ -49,10 +50,10 @@ class Call(NamedTuple):
     def written(self) -> list[int]:
         return [copy.number for copy in self.copied if copy.is_written]
 
-    def run(self, operands: list[np.ndarray]) -> Any:
-        """On the operands as they are, without copies."""
+    def build(self, operands: list[np.ndarray]) -> tuple[tuple, dict]:
+        """The arguments, with the operands as they are, without copies."""
         items = [x if leaf.kind is np.ndarray else leaf.kind(x[()]) for leaf, x in zip(self.leaves, operands)]
-        return self.function(*self.arguments.build(items), **self.keywords.build(items))
+        return self.arguments.build(items), self.keywords.build(items)
 
 
 class Raised(NamedTuple):
@@ -75,6 +76,7 @@ class Step:
     checked: bool
     draws: bool
     gated: bool
+    filters: tuple  # of warnings
 
     def without_results(self, error: Exception | None) -> list[Any]:
         """After an error, or results of another form."""
@@ -109,7 +111,7 @@ def function_of(step: Step) -> Callable[..., list[Any]]:
     token = f"[int({operands[0]}) + 1]" if step.draws else "[]"
     lines += [
         "try:",
-        f"    result = {constant(call.function)}({', '.join(arguments)})",
+        f"    result = {constant(filtered(call.function, step.filters))}({', '.join(arguments)})",
         "except Exception as error:",
         f"    return {constant(step.without_results)}(error) + {token}",
     ]
@@ -122,7 +124,7 @@ def function_of(step: Step) -> Callable[..., list[Any]]:
     elif not isinstance(outcome, Raised):
         lines.append(f"if {constant(outcome.collect)}(result, found := []): return [*found, {rest}]")
     lines.append(f"return {constant(step.without_results)}(None) + {token}")
-    gate = [f"if not gate: return {constant(step.without_results)}(None)"] * step.gated
+    gate = [f"if not gate: return {constant(step.without_results)}(None) + {token}"] * step.gated
     parameters = operands + ["gate"] * step.gated + ["out=None"] * takes_out
     source = "\n    ".join([f"def step({', '.join(parameters)}):", *gate, *lines])
     exec(compile(source, "<tracejit step>", "exec"), script.namespace)

@@ -19,7 +19,7 @@ import numpy as np
 
 from tracejit.errors import Source
 from tracejit.frontend.dispatch import call_now
-from tracejit.frontend.generators import global_generator, set_state, state_of
+from tracejit.frontend.generators import entropy, global_generator, set_state, state_of
 from tracejit.frontend.numbers import Number
 from tracejit.frontend.operands import as_array, python_type, supported, traced_within
 from tracejit.frontend.patterns import is_plain
@@ -32,6 +32,7 @@ GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _MOST_FOLDED_DRAWS, _MOST_FOLDED_BYTES = 32, 32 << 20
 _TAKE_BOUNDS = frozenset("seed integers randint randrange random_integers".split())  # integers that are no sizes
 _REARRANGE = frozenset("shuffle permutation permuted choice".split())
+_PICK = frozenset(("choice", "choices", "sample"))
 _ON_STATE = frozenset(("seed", "get_state", "set_state"))
 _ADVICE = "Do that outside the function, and pass in the generator or its numbers."
 
@@ -86,6 +87,13 @@ def _streams() -> _TracedStreams:
     if (trace := current_trace()) not in _traced:
         _traced[trace] = _TracedStreams()
     return _traced[trace]
+
+
+def keep_draws(trace: Trace) -> None:
+    """For a call that has raised. With its draws taken back, a loop that tries again would fail for ever."""
+    if (streams := _traced.get(trace)) is not None:
+        for name, number in streams.numbers.items():
+            set_state(trace.script.evaluate(name), state_of(streams.generators[number]))
 
 
 def _token() -> Any:
@@ -214,13 +222,38 @@ def _are_plain(args: Any) -> bool:
     return all(is_plain(x) or (type(x) is tuple and all(map(is_plain, x))) or type(x) is type for x in args)
 
 
+def _are_values(items: Any) -> bool:
+    """Whether a step can pick among them. Lists and objects have to stay themselves."""
+    return all(_are_values(x) if type(x) is tuple else type(x) in (Tracer, Number) or is_plain(x) for x in items)
+
+
+def _seed_integer(source: np.random.Generator) -> int:
+    return int(source.integers(2**62))
+
+
+def _seed_words(source: np.random.Generator) -> np.ndarray:
+    return source.integers(2**32, size=4, dtype=np.uint32)
+
+
+def _fresh_seed(kind: type) -> Any:
+    source = CapturedGenerator(entropy(), f"{current_trace().script.constant(entropy)}()")
+    return draw("entropy", _seed_integer if kind is random.Random else _seed_words, source)
+
+
 def _is_fixed(args: Any) -> bool:
     return all(x.is_pinned if type(x) is Number else x.known for x in traced_within(args))
 
 
 def draw(name: str, method: Callable[..., Any], generator: CapturedGenerator, /, *args: Any, **kwargs: Any) -> Any:
     """method(generator, *args, **kwargs)"""
-    streams = _streams()
+    streams, is_python = _streams(), generator._kind is random.Random
+    if name == "seed" and all(x is None for x in (*args, *kwargs.values())):
+        args, kwargs = (_fresh_seed(generator._kind),), {}
+    if name == "shuffle" and args and python_type(args[0]) is not np.ndarray:
+        return _shuffle_list(method, generator, *args, **kwargs)
+    if is_python and name in _PICK and args and type(args[0]) in (list, tuple) and not _are_values(args[0]):
+        picked = draw(name, method, generator, range(len(args[0])), *args[1:], **kwargs)
+        return args[0][picked] if name == "choice" else [args[0][position] for position in picked]
     sizes = [args[2 * (name in _TAKE_BOUNDS) :], kwargs.get("size")]
     for size in traced_within(sizes):
         if type(size) is Number and isinstance(size, int | np.integer):
@@ -233,8 +266,6 @@ def draw(name: str, method: Callable[..., Any], generator: CapturedGenerator, /,
         streams.folded_draws += 1
         streams.folded_bytes += getattr(result, "nbytes", 0)
         return result
-    if name == "shuffle" and args and python_type(args[0]) is not np.ndarray:
-        return _shuffle_list(method, generator, *args, **kwargs)
     harmless, trace = _harmless_arguments(name, generator._kind, args, kwargs), current_trace()
     # A line that draws again is in a loop, whose numbers had better not all be in memory at once.
     is_early = generator._name and trace.last_draw is None and trace.builder.source not in streams.lines
@@ -265,11 +296,16 @@ class _ShuffledRange:
 def _shuffle_list(
     method: Callable[..., Any], generator: CapturedGenerator, items: Any, *rest: Any, **more: Any
 ) -> None:
-    kinds = {*map(python_type, items)} if type(items) is list else {None}
-    if rest or more or not (kinds <= {int} or kinds == {float}):
-        refuse("this shuffle cannot be compiled. Shuffle an array, or a list of numbers of one type.")
-    shuffled = as_array(items)[draw("permutation", _ShuffledRange(method), generator, len(items))]
-    items[:] = [Tracer.holding(as_array(item).read(), (), *kinds) for item in shuffled]
+    message = "this shuffle cannot be compiled. Shuffle an array, or a list of numbers of one type."
+    if rest or more or type(items) is not list:
+        refuse(message)
+    order, kinds = draw("permutation", _ShuffledRange(method), generator, len(items)), {*map(python_type, items)}
+    if order.known:
+        items[:] = [items[position] for position in order.tolist()]
+    elif kinds <= {int} or kinds == {float}:
+        items[:] = [Tracer.holding(as_array(item).read(), (), *kinds) for item in as_array(items)[order]]
+    else:
+        refuse(message)
 
 
 def call_method(name: str, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -317,6 +353,7 @@ def _make(make: Callable[..., Any], kind: type, /, *args: Any, **kwargs: Any) ->
         return CapturedGenerator(make(int(seed)), None)
     generator = CapturedGenerator(None, None)
     generator._kind = kind
+    seed = run_operation(kind.__name__, _fresh_seed, kind) if seed is None else seed
     run_operation(kind.__name__, _make_on_each_call, generator, make, seed)
     return generator
 

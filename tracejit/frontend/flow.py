@@ -6,6 +6,7 @@ Every answer errs towards "it may do anything", so an instruction that is not re
 from __future__ import annotations
 
 import dis
+import itertools
 from collections.abc import Callable
 from functools import lru_cache
 from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MethodType
@@ -220,6 +221,15 @@ def text_only_reaches(frame: FrameType, is_outlet: Callable[[Any], bool], is_who
         pending += [place for place in places if place not in seen]
         seen.update(places)
     return True
+
+
+@lru_cache(maxsize=1024)
+def identifies_booleans(code: CodeType) -> bool:
+    """Whether it has an `is True` or the like, which no stand-in can answer."""
+    instructions = _instructions(code)[0]
+    loads = [first for first, second in itertools.pairwise(instructions) if second.opname == "IS_OP"]
+    inner = [constant for constant in code.co_consts if type(constant) is CodeType]
+    return any(type(load.argval) is bool for load in loads) or any(map(identifies_booleans, inner))
 
 
 @lru_cache(maxsize=1024)

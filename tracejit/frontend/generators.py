@@ -2,11 +2,26 @@
 
 from __future__ import annotations
 
+import os
 import random
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+_local = threading.local()
+os.register_at_fork(after_in_child=lambda: vars(_local).clear())
+
+
+def entropy() -> np.random.Generator:
+    """This thread's source of seeds, which unlike the system's can be rewound.
+
+    A call that starts again on another path must draw the same numbers, or the first path tried would be favoured.
+    """
+    if not hasattr(_local, "generator"):
+        _local.generator = np.random.default_rng()
+    return _local.generator
 
 
 def global_generator() -> np.random.RandomState:

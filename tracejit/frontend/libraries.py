@@ -22,6 +22,7 @@ from tracejit.errors import is_user_file
 from tracejit.frontend.dispatch import IMPLEMENTATIONS, dispatch
 from tracejit.frontend.distributions import Distribution, is_distribution, is_frozen_distribution
 from tracejit.frontend.draws import GENERATORS, CapturedGenerator, random_stand_in
+from tracejit.frontend.filters import FILTERING
 from tracejit.frontend.numbers import Number, compute
 from tracejit.frontend.numpy_api.assembling import SUBSCRIPTED
 from tracejit.frontend.numpy_api.complex_numbers import to_complex
@@ -51,7 +52,9 @@ _MATRIX_FUNCTIONS = frozenset(
 )
 _IMPURE_NAMES = frozenset(
     "DataSource breakpoint eval exec fromfile fromregex genfromtxt globals input load loadtxt memmap open open_memmap "
-    "save savetxt savez savez_compressed seterr seterrcall warn warn_explicit".split()
+    "save savetxt savez savez_compressed seterr seterrcall warn warn_explicit chdir get_printoptions getbufsize geterr "
+    "geterrcall info printoptions redirect_stderr redirect_stdout resetwarnings set_printoptions setbufsize setcontext "
+    "show_config show_runtime showwarning".split()
 )
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 
@@ -185,7 +188,7 @@ def _call_ufunc(ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
 def _is_pure(member: Any, module_name: str, name: str) -> bool:
     if not module_name.startswith("scipy"):
         return name not in _IMPURE_NAMES and module_name != "numpy.matlib"
-    if name in _IMPURE_NAMES or takes_a_seed(member):
+    if name in _IMPURE_NAMES or name == "errstate" or takes_a_seed(member):
         return False
     if module_name.startswith("scipy.sparse"):
         return name in _MATRIX_FUNCTIONS or (name.endswith(("_array", "_matrix")) and name[:3] not in ("lil", "dok"))
@@ -233,6 +236,8 @@ def stand_in(member: Any, module_name: str, name: str, called: bool = False) -> 
         recognise(member)
     if member is np.errstate:
         return _error_state
+    if package == "warnings" and name in FILTERING:
+        return FILTERING[name]
     if package in _TRANSPARENT or (isinstance(member, type) and not (called and _is_converter(member))):
         return member
     return _dispatched(member)

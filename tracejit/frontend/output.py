@@ -6,6 +6,7 @@ The text of a traced value is a marker until then, so it is given only to code t
 from __future__ import annotations
 
 import dis
+import enum
 import io
 import operator
 import re
@@ -20,10 +21,12 @@ from typing import Any
 from tracejit.errors import Source, TraceError, is_user_file, user_source
 from tracejit.frontend.choices import Choice, give_up
 from tracejit.frontend.clocks import CLOCKS, Reading
+from tracejit.frontend.filters import filtered
 from tracejit.frontend.flow import text_only_reaches
 from tracejit.frontend.holders import Added, Spell
 from tracejit.frontend.numbers import Number
 from tracejit.frontend.numpy_api import protocols  # noqa: F401
+from tracejit.frontend.patterns import is_plain
 from tracejit.frontend.script import Script
 from tracejit.frontend.trace import active_trace, current_trace, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
@@ -43,6 +46,8 @@ def _snapshot(x: Any) -> Any:
         return {key: _snapshot(item) for key, item in x.items()}
     if type(x) is Tracer:
         return run_operation("print", lambda: Tracer.holding(x.read(), None, x.python_type))
+    if not (is_plain(x) or issubclass(type(x), (*_TRACED, _Recorded, str, type, enum.Enum))):
+        refuse(f"a {type(x).__qualname__} may change before it is written out. Pass `str` of it.")
     return x
 
 
@@ -224,7 +229,8 @@ class Output:
         while stacklevel > 1 and frame.f_back and is_user_file(frame.f_back.f_code.co_filename):
             frame, stacklevel = frame.f_back, stacklevel - 1
         place = Source(frame.f_code.co_filename, frame.f_lineno), frame.f_globals.get("__name__", "")
-        self._call(self._script.constant(partial(_warn, *place, category=category)), message)
+        warn = filtered(partial(_warn, *place, category=category), current_trace().filters)
+        self._call(self._script.constant(warn), message)
 
     def _bar(self, kind: str, items: Any = None, /, *args: Any, **options: Any) -> _Bar:
         name, items = self._script.fresh(), options.pop("iterable", items)

@@ -14,6 +14,7 @@ _SEE_MEMORY = frozenset(
     "as_strided byte_bounds from_dlpack frombuffer getfield info isfortran may_share_memory nditer nested_iters "
     "require setfield shares_memory".split()
 )
+_ALWAYS_OVERWRITE = ("axpy", "copy", "scal", "swap", "bev", "bevd", "bevx")  # of the routines of BLAS and LAPACK
 _SEEDS = frozenset(("rng", "random_state", "seed"))
 # Given shapes and other arguments that suit them, these cannot fail on any contents of this many leading arguments,
 # and their results' types do not depend on those contents.
@@ -59,5 +60,7 @@ def may_overwrite(function: Callable[..., Any], args: tuple, kwargs: dict) -> bo
     """SciPy's wrappers of LAPACK then write to an array even if it is read-only, and so may `ufunc.at`."""
     if isinstance(getattr(function, "__self__", None), np.ufunc):
         return function.__name__ == "at"
+    if type(function).__name__ == "fortran" and function.__name__.endswith(_ALWAYS_OVERWRITE):
+        return True
     named = [*zip(parameter_names(function), args), *kwargs.items()]
     return any(key.startswith("overwrite") and value for key, value in named)

@@ -16,6 +16,7 @@ from tracejit.errors import Source, TraceError, error_source, is_raised_by_user,
 from tracejit.frontend import conversions, long_loops  # noqa: F401
 from tracejit.frontend.batches import batch_draws
 from tracejit.frontend.capture import DeviceView, History, World
+from tracejit.frontend.draws import keep_draws
 from tracejit.frontend.generators import checkpoint, shared_generators
 from tracejit.frontend.holders import LogHolder
 from tracejit.frontend.output import OUTLETS
@@ -68,24 +69,33 @@ def record(
     rehearse: bool,
     new_trace: Callable[..., Trace] = Trace,
 ) -> Recording:
-    """Nothing of the user's is changed. A mistake in the function raises what it would have without us.
+    """A mistake in the function raises what it would have without us. Only then does it change anything: generators.
 
     With `rehearse`, an unexpected error is checked against a run in plain NumPy, since it may be ours.
     """
-    eager = history.eager_lines
+    eager, identifies_booleans = history.eager_lines, False
     while True:
         world = World(trace := new_trace(eager=eager), history, device_view)
+        trace.identifies_booleans = identifies_booleans
         rehearsal = partial(World, Trace(), History(), device_view, rehearsal=True) if rehearse else None
         try:
             recording = _attempt(world, function, args, kwargs, rehearsal)
             misjudged = {holder.label for holder in world.holders if isinstance(holder, LogHolder) and holder.was_read}
             has_new_logs = world.find_logs()
+        except Unusable:
+            raise
+        except Exception:
+            if trace.is_called:
+                keep_draws(trace)
+            raise
         finally:
             world.release()
             trace.release()
         recording.has_device_arrays, recording.needs_highest = world.has_device_arrays, trace.needs_highest
         recording.path, recording.turns, recording.is_too_long = tuple(trace.path), trace.turns, trace.is_too_long
-        if misjudged or has_new_logs:
+        if trace.identifies_booleans and trace.has_traced_booleans:
+            identifies_booleans = True
+        elif misjudged or has_new_logs:
             history.read_lists |= misjudged
         elif recording.refusal and trace.deferred and not recording.is_too_long:
             eager = eager | (trace.misjudged - eager or trace.deferred)
@@ -103,21 +113,21 @@ def _attempt(
         with building(trace.builder):
             result = _run(world, function, args, kwargs)
             trace.refusal = trace.refusal or trace.late_refusal
-            if trace.refusal is None:
+            if trace.refusal is None and not trace.is_spoilt:
                 return _finish(world, result)
     except TraceError as refusal:
         trace.refusal = trace.refusal or refusal
     except CheckFailed:
-        raise Unusable from None
+        pass
     except Exception as error:
-        if trace.refusal is None and not trace.was_overruled:
+        if trace.refusal is None and not (trace.was_overruled or trace.is_spoilt):
             if rehearsal and error is not trace.data_error:
                 trace.refusal = _blame(error, _rehearse(rehearsal(), function, args, kwargs))
             if trace.refusal is None:
                 raise locate(error) from error.__cause__
     finally:
         active_trace.reset(token)
-    if trace.was_overruled or trace.refusal is None:
+    if trace.was_overruled or trace.is_spoilt or trace.refusal is None:
         raise Unusable
     if trace.path and rehearsal and not trace.is_too_long:
         # What was refused may be no more than the making of a message, on the way to a `raise`.

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextvars
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from types import ModuleType
@@ -122,29 +122,48 @@ class _Trial(NamedTuple):
     error: Exception | None = None
 
 
-def _run_with(call: Call, layouts: Sequence[Copied], arrays: Sequence[np.ndarray], writable: Sequence[int]) -> Any:
+def _containers(items: Iterable[Any]) -> dict[int, list[int]]:
+    """The ids of the lists and dicts among nested items, each with the ids of what it holds."""
+    found, pending = {}, list(items)
+    while pending:
+        if isinstance(x := pending.pop(), tuple | list | dict):
+            pending += (held := list(x.values() if isinstance(x, dict) else x))
+            if not isinstance(x, tuple):
+                found[id(x)] = [*map(id, held)]
+    return found
+
+
+def _run_with(
+    name: str, call: Call, layouts: Sequence[Copied], arrays: Sequence[np.ndarray], writable: Sequence[int]
+) -> Any:
     """(result or exception, operands). Only the operands in `writable` are."""
     operands = list(arrays)
     for number, element_strides, _ in layouts:
         operands[number] = laid_out(arrays[number], element_strides)
         operands[number].flags.writeable = number in writable
+    args, kwargs = call.build(operands)
+    given = _containers(arguments := [*args, *kwargs.values()])
     try:
-        return contextvars.Context().run(np.errstate(all="ignore")(call.run), operands), operands
+        result = contextvars.Context().run(np.errstate(all="ignore")(lambda: call.function(*args, **kwargs)))
     except Exception as error:
         return error, operands
+    if given and (_containers(arguments) != given or not given.keys().isdisjoint(_containers([result]))):
+        refuse(f"`{name}` cannot be compiled when it changes or returns a list or dict that it is given. {_ADVICE}")
+    return result, operands
 
 
 def _try(name: str, call: Call, layouts: Sequence[Copied], arrays: Sequence[np.ndarray], overwrites: bool) -> _Trial:
     """A function is found to write to an operand by its failing when that one is read-only."""
     everything = [copy.number for copy in layouts]
     written = everything[: 1 if getattr(call.function, "__name__", "") == "at" else None] if overwrites else []
-    result, operands = _run_with(call, layouts, arrays, written)
+    run = partial(_run_with, name, call, layouts, arrays)
+    result, operands = run(written)
     if isinstance(result, Exception) and everything:
-        result, operands = _run_with(call, layouts, arrays, everything)
+        result, operands = run(everything)
         if not isinstance(result, Exception):
             without = [(number, [other for other in everything if other != number]) for number in everything]
-            written = [n for n, rest in without if isinstance(_run_with(call, layouts, arrays, rest)[0], Exception)]
-            result, operands = _run_with(call, layouts, arrays, written)
+            written = [n for n, rest in without if isinstance(run(rest)[0], Exception)]
+            result, operands = run(written)
     if isinstance(result, Exception):
         return _Trial((), Raised(type(result), str(result)), [], [], [], [], [], [], result)
     if any(operands[number].tobytes() != arrays[number].tobytes() for number in everything if number not in written):
@@ -231,7 +250,7 @@ def call_step(
     varies = not all(x.is_pinned if type(x) is Number else x.known for x in others)
     checked = varies or not harmless or any(leaf.kind is int for leaf in call.leaves)  # which may overflow
     layouts, overwrites = taken.layouts(), purity.may_overwrite(function, args, kwargs)
-    made, key = _made.setdefault(trace, {}), (call, layouts, *taken.values)
+    made, key = _made.setdefault(trace, {}), (call, layouts, trace.filters, *taken.values)
     if key in made:
         return _deliver(name, taken.given, *made[key])
     trial = None
@@ -248,8 +267,14 @@ def call_step(
     copied = [copy._replace(is_written=copy.number in trial.written) for copy in layouts]
     call = call._replace(copied=tuple(copy for copy in copied if copy.is_written or reads_layout))
     types = (*[leaf.type for leaf in trial.leaves], *[call.leaves[number].type for number in call.written])
-    gated = checked and not draws and trace.holds is not None and not all(value.known for value in taken.values)
-    values = _add_step(name, Step(call, trial.outcome, types, checked, draws, gated), taken.values, trial.contents)
+    if draws:  # what it has picked this time says nothing of the next
+        trial = trial._replace(bases=[bases and [copy.number for copy in layouts] for bases in trial.bases])
+    # A gate would keep the draws of a loop apart, so they have one only if they take what may be a size.
+    sizes = [x for x in taken.given[1:] if type(x) is Tracer and x.dtype.kind in "iu" and x.ndim == 0]
+    inputs: list[Any] = sizes if draws else taken.values
+    gated = checked and trace.holds is not None and not all(x.known for x in inputs)
+    step = Step(call, trial.outcome, types, checked, draws, gated, trace.filters)
+    values = _add_step(name, step, taken.values, trial.contents)
     if trial.error is not None:
         raise trial.error.with_traceback(None)  # Cython's frames would be taken for the user's
     if checked and not draws:
@@ -259,6 +284,8 @@ def call_step(
 
 def _spells_floats(name: str, operands: Sequence[Value], trial: _Trial) -> bool:
     if not any(is_inexact(value.dtype) and not value.known for value in operands):
+        return False
+    if name == "view" and not current_trace().differentiates:
         return False
     if name in ("view", "as_integer_ratio"):
         return not all(is_inexact(leaf.type.dtype) for leaf in trial.leaves)

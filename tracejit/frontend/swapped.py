@@ -14,7 +14,7 @@ import numpy as np
 from tracejit.frontend.libraries import Tripwire
 
 _MESSAGE = "only arithmetic compiles on a byte-swapped array. Convert it first, as with astype(float)."
-_AS_FOR_NATIVE = frozenset("shape ndim size astype sum prod mean var std min max argmin argmax any all".split())
+_AS_FOR_NATIVE = frozenset("shape ndim size sum prod mean var std min max argmin argmax any all".split())
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
 
 
@@ -28,6 +28,8 @@ class Swapped(Tripwire):
     def __getattribute__(self, name: str, *_: Any, **__: Any) -> Any:
         if name == "dtype":
             return object.__getattribute__(self, "contents")[0]
+        if name == "astype":  # NumPy's would have to copy
+            return lambda *args, copy=True, **kwargs: _native(self).astype(*args[:4], **kwargs)
         return getattr(_native(self), name) if name in _AS_FOR_NATIVE else Tripwire.__getattribute__(self, name)
 
     def __len__(self) -> int:

@@ -32,6 +32,7 @@ class Trace:
     One that is `single_use` serves only the call that it is made from, so its guards need no checking, and its checks
     raise at once. On the `eager` lines, an integer or the outcome of `max` is guarded rather than kept traced.
     The arrays whose labels are `joined` overlap, and are traced as views of their bases.
+    With `is_called`, the user has called the function, rather than asked about it.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Trace:
         single_use: bool = False,
         eager: Container[Source] = (),
         joined: frozenset[str] = frozenset(),
+        is_called: bool = False,
     ) -> None:
         self.builder, self.script = Builder(), Script()
         self.inputs: dict[str, tuple[Value, tuple[int, ...]]] = {}  # by the script's expression for each
@@ -54,9 +56,14 @@ class Trace:
         self.operations, self.is_too_long = 0, False
         self.late_refusal: TraceError | None = None  # unless the function raises an error of its own
         self.data_error: Exception | None = None  # what a check has raised
+        self.is_spoilt = False  # by `CheckFailed`, even if a bare `except` has swallowed that
         self.texts: list[tuple[Callable[..., str], tuple]] = []  # the call that each marker in a string stands for
         self.text_lists: list[Any] = []  # that such a string would have been appended to
-        self.joined = joined
+        self.joined, self.is_called = joined, is_called
+        self.filters: tuple = ()  # of warnings, which the function has set
+        self.identifies_booleans = False  # some of the code has an `is True`, so Python's booleans must be real
+        self.has_traced_booleans = False
+        self.differentiates = False  # a derivative has been begun, so a float's bits would hide a part of it
         self.readings: list[str] = []  # lines that read a clock after the program, or compute with what it showed
         self.timed_operations: int | None = None  # how many there had been at the first such reading
         self.deferred: set[Source] = set()  # the lines that might have been eager
@@ -115,6 +122,7 @@ class Trace:
         if self._unseen:  # what follows a failed check is computed from nonsense
             unseen, self._unseen = self._unseen, []
             if any(wrong.any() for wrong in self._evaluator.arrays(unseen)):
+                self.is_spoilt = True
                 raise CheckFailed
         return self.array(value)
 
@@ -246,7 +254,12 @@ def run_operation(name: str, function: Callable[..., Any], *args: Any, **kwargs:
         return function(*args, **kwargs)
     trace = _start_operation(name)
     try:
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if hasattr(type(result), "python_type") and result.python_type is bool:
+            if trace.identifies_booleans:
+                return bool(result)
+            trace.has_traced_booleans = True
+        return result
     finally:
         trace.depth = 0
 
