@@ -82,6 +82,17 @@ FUNCTIONS = {
         *[cdist(a, a[1:], metric) for metric in ("euclidean", "sqeuclidean", "cityblock")],
         squareform(squareform(pdist(a)) ** 2),
     ),
+    "placed": lambda a: joined(
+        scipy_linalg.toeplitz(a[0], a[1, 1:]),
+        scipy_linalg.block_diag(a[1:], [[2.0]], a[0]),
+        scipy_linalg.circulant(a[2]) + scipy_linalg.hankel(a[3]),
+    ),
+    "scipy decompositions": lambda a: joined(
+        scipy_linalg.eigh(a, lower=False)[1] ** 2 + scipy_linalg.eigvalsh(a) + scipy_linalg.svd(a)[0] ** 2,
+        scipy_linalg.pinv(a[1:]) + scipy_linalg.svdvals(a[1:]),
+        scipy_linalg.norm(a) + scipy_linalg.norm(a[0], 2) + scipy_linalg.norm(a * 1j + 1, axis=0, keepdims=True),
+    ),
+    "vector products": lambda a: linalg.outer(a[0], linalg.cross(a[1, 1:], a[2, :3])),
     "lstsq": lambda a: joined(least_squares(a[:, :2], a[0]), least_squares(a[:3], a[1:, :2])),
     "polyfit": lambda a: joined(np.polyfit(a[0], a[1], 2), np.polyfit(np.arange(4), a[:, 1:], 1)),
     "bincount": lambda a: np.bincount(np.argmax(a, 0), a[0] ** 2, 6) + np.bincount([5, 0, 5], weights=a[1, 1:]),
@@ -194,3 +205,15 @@ def test_logarithms_of_normal_tails():
         check(
             lambda x: (stats.norm.logcdf(x, 1, 2), stats.norm.logsf(x), stats.norm.cdf(x[x > 0]).sum()), normal(9) * 9
         )
+
+
+@pytest.mark.parametrize("unit", [1, 1 + 2j])
+def test_the_determinant_of_a_singular_matrix_has_a_gradient(unit):
+    def loss(a):
+        return np.sum(linalg.det(a * unit).real)
+
+    a = np.array([[[1.0, 2, 3], [2, 4, 6], [1, 0, 1]], np.diag([2.0, 0, 3]), np.zeros((3, 3)), normal(3, 3)])
+    cofactors = np.cross(np.roll(a, -1, 1), np.roll(a, -2, 1))
+    with interpreting():
+        np.testing.assert_allclose(grad(loss)(a), cofactors * np.real(unit**3), atol=1e-12)
+        assert np.isnan(grad(lambda a: grad(loss)(a)[0, 0])(np.zeros((2, 2)))[1, 1])

@@ -70,11 +70,6 @@ def leaves(tree: Any) -> list[Any]:
     return found
 
 
-def with_leaves(tree: Any, replacements: list[Any]) -> Any:
-    remaining = iter(replacements)
-    return map_leaves(lambda _: next(remaining), tree)
-
-
 _frozen_arrays: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
 

@@ -13,7 +13,8 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
-from types import CodeType, FrameType, ModuleType
+from itertools import pairwise
+from types import CodeType, FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,7 @@ _IMPURE_NAMES = frozenset(
     "show_config show_runtime showwarning".split()
 )
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
+_UFUNC_METHODS = ("accumulate", "outer", "reduce", "reduceat")
 
 
 def is_library(module_name: str | None) -> bool:
@@ -133,6 +135,22 @@ def is_being_called(frame: FrameType) -> bool:
     return _spans(frame.f_code)[frame.f_lasti // 2] in _callees(frame.f_code)
 
 
+def _is_asked_for_a_method(frame: FrameType) -> bool:
+    return _spans(frame.f_code)[frame.f_lasti // 2] in _before_ufunc_methods(frame.f_code)
+
+
+@lru_cache(maxsize=4096)
+def _before_ufunc_methods(code: CodeType) -> frozenset[tuple]:
+    """The source spans of whatever is asked at once for a method that ufuncs have: `np.add` in `np.add.reduce`."""
+    instructions: list[Any] = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
+    return frozenset(
+        tuple(owner.positions)
+        for owner, load in pairwise(instructions)
+        if load.opname in ("LOAD_ATTR", "LOAD_METHOD") and load.argval in _UFUNC_METHODS and not load.is_jump_target
+        if None not in owner.positions
+    )
+
+
 @lru_cache(maxsize=4096)
 def _spans(code: CodeType) -> list[tuple]:
     return list(code.co_positions())
@@ -177,9 +195,10 @@ def _error_state(**modes: Any) -> np.errstate:
     return np.errstate(**modes)
 
 
-def _call_ufunc(ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
+def _call_ufunc(ufunc: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """NumPy does not look inside a list for tracers."""
-    listed = [issubclass(type(x), list | tuple) and bool(traced_within(x)) for x in args]
+    operands = {"outer": 2, "reduceat": 2}.get(ufunc.__name__, getattr(ufunc, "nargs", 1))  # an axis may follow
+    listed = [n < operands and issubclass(type(x), list | tuple) and bool(traced_within(x)) for n, x in enumerate(args)]
     return ufunc(
         *[run_operation("array", as_array, x) if is_listed else x for x, is_listed in zip(args, listed)], **kwargs
     )
@@ -272,6 +291,8 @@ class LibraryModule(ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._real, name)
+        if isinstance(member, np.ufunc) and not self._rehearsal and _is_asked_for_a_method(sys._getframe(1)):
+            return SimpleNamespace(**{key: partial(_call_ufunc, getattr(member, key)) for key in _UFUNC_METHODS})
         if callable(member):
             called = isinstance(member, type | np.ufunc) and is_being_called(sys._getframe(1))
             copy = stand_in(member, self.__name__, name, called)

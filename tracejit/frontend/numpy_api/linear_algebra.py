@@ -73,6 +73,20 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
     return norm(x, ord, (-2, -1), keepdims)
 
 
+@implements(np.linalg.outer)
+def outer(x1: Any, x2: Any, /) -> Any:
+    if (as_array(x1).ndim, as_array(x2).ndim) != (1, 1):
+        raise ValueError("Input arrays must be one-dimensional")
+    return np.outer(as_array(x1), x2)
+
+
+@implements(np.linalg.cross)
+def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
+    if (as_array(x1).shape[axis], as_array(x2).shape[axis]) != (3, 3):
+        raise ValueError("Both input arrays must be (arrays of) 3-dimensional vectors")
+    return np.cross(as_array(x1), x2, axis=axis)
+
+
 @implements(np.linalg.matrix_power)
 def matrix_power(a: Any, n: Any) -> Any:
     a = as_array(a)

@@ -1,18 +1,23 @@
-"""The derivatives of library steps that filter, bin and compare samples. See `step_derivatives` for their form."""
+"""The derivatives of library steps that filter, transform, bin and place samples. `step_derivatives` has their form."""
 
 from __future__ import annotations
 
+import math
+import sys
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tracejit.frontend.numpy_api.step_derivatives import derivative_of
-from tracejit.frontend.operands import as_array, as_value
+from tracejit.frontend.operands import as_array, as_value, traced_within
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.ir.graph import INT64, Shape
+from tracejit.ir.graph import INT64, Node, Shape, Value
+from tracejit.ir.ops.library import Library, Tangents
 
 
 @derivative_of(np.bincount)
@@ -73,10 +78,79 @@ def _pair_distances(result: Any, d: Any, X: Any, metric: Any = "euclidean", **op
     return NotImplemented if options else _change_of_distances(result, gaps, change, metric)
 
 
-@derivative_of("scipy.spatial.squareform")
-def _squareform(result: Any, d: Any, X: Any, *args: Any, **options: Any) -> Any:
-    if result.ndim == 1:
-        return d(X)[np.triu_indices(len(X), 1)]
-    upper = np.zeros_like(result)
-    upper[np.triu_indices(len(result), 1)] = d(X)
-    return upper + upper.T
+@derivative_of("scipy.linalg.norm")
+def _norm(result: Any, d: Any, a: Any, ord: Any = None, axis: Any = None, *args: Any, **options: Any) -> Any:
+    if traced_within(ord) or not (ord is None or (ord == 2 and as_array(a).ndim == 1)):
+        return NotImplemented
+    half = (as_array(a).conj() * d(a)).real.sum(axis).reshape(result.shape)
+    return half / np.where(result == 0, np.inf, result)
+
+
+def _rearranged(module: str, name: str, result: Any, d: Any, *arrays: Any, **options: Any) -> Any:
+    """For a function that only places elements among zeros. It is given their numbers, and so shows where they go."""
+    if options or any(x is None or isinstance(x, str) or as_array(x).dtype.kind == "c" for x in arrays):
+        return NotImplemented
+    changes = [d(x) for x in arrays]
+    starts = np.cumsum([1, *[change.size for change in changes]])
+    numbers = [np.arange(start, start + x.size).reshape(x.shape) for start, x in zip(starts, changes)]
+    if name == "squareform" and result.ndim == 1:
+        numbers = [np.triu(numbers[0], 1) + np.triu(numbers[0], 1).T]  # it insists on symmetry
+    sources = getattr(sys.modules[module], name)(*numbers)
+    return np.concatenate([np.zeros(1, result.dtype), *changes], None)[sources]
+
+
+for _name in ("block_diag", "circulant", "hankel", "toeplitz"):
+    derivative_of(f"scipy.linalg.{_name}")(partial(_rearranged, "scipy.linalg", _name))
+derivative_of("scipy.spatial.squareform")(partial(_rearranged, "scipy.spatial.distance", "squareform"))
+
+
+@dataclass(frozen=True)
+class _Fourier:
+    """A discrete Fourier transform without scaling. Its matrix is symmetric, so it is its own transpose."""
+
+    axes: tuple[int, ...]
+    inverse: bool
+
+    def __call__(self, z: np.ndarray) -> np.ndarray:
+        return np.fft.ifftn(z, axes=self.axes, norm="forward") if self.inverse else np.fft.fftn(z, axes=self.axes)
+
+
+def _same_on_tangent(node: Node, tangents: Tangents) -> Tangents:
+    return [tangents[0] and node.op(tangents[0])]
+
+
+def _same_on_cotangent(node: Node, cotangent: Value, position: int) -> Value:
+    return node.op(cotangent)
+
+
+def _resized(x: Any, extents: dict[int, int]) -> Any:
+    x = x[tuple(slice(extents.get(axis)) for axis in range(x.ndim))]
+    return np.pad(x, [(0, extents.get(axis, extent) - extent) for axis, extent in enumerate(x.shape)])
+
+
+def _transform(name: str, result: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
+    inverse, real, single = name.startswith("i"), "r" in name, name.endswith("t")
+    given = dict(zip(("n", "axis", "norm") if single else ("s", "axes", "norm"), args), **options)
+    sizes, change = given.get("n" if single else "s"), d(a)
+    sizes = sizes if sizes is None else np.atleast_1d(sizes)
+    last = 1 if single else 2 if name.endswith("2") else change.ndim if sizes is None else len(sizes)
+    axes = given.get("axis" if single else "axes")
+    axes = normalize_axis_tuple(range(-last, 0) if axes is None else axes, change.ndim, allow_duplicate=True)
+    if len(set(axes)) < len(axes):
+        return NotImplemented
+    extents, halved = {axis: result.shape[axis] for axis in axes}, axes[-1]
+    if real and inverse:  # each frequency but the first and the highest stands for its mirror image too
+        count = extents[halved] // 2 + 1
+        weights = np.where(np.arange(count) * 2 % extents[halved], 2, 1).astype(np.float32)
+        change = _resized(change, {halved: count}) * weights.reshape(-1, *[1] * (change.ndim - 1 - halved))
+    elif real:
+        extents[halved] = change.shape[halved] if sizes is None or sizes[-1] < 0 else int(sizes[-1])
+    z = as_value(_resized(change, extents), np.result_type(result.dtype, np.complex64))
+    op = Library("fft", _Fourier(axes, inverse), (z.type,), _same_on_tangent, _same_on_cotangent)
+    power = {"ortho": 0.5, "forward": 1 - inverse}.get(given.get("norm"), inverse)  # type: ignore[arg-type]
+    spectrum = Tracer.holding(op(z)) / math.prod(extents.values()) ** power
+    return spectrum.real if real and inverse else _resized(spectrum, {halved: result.shape[halved]})
+
+
+for _name in [f"{way}{kind}fft{axes}" for way in ("", "i") for kind in ("", "r") for axes in ("", "2", "n")]:
+    derivative_of(f"numpy.fft.{_name}", f"scipy.fft.{_name}")(partial(_transform, _name))

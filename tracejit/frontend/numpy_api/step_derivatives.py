@@ -148,19 +148,38 @@ def _inverse(x: Any, d: Any, a: Any, **options: Any) -> Any:
     return NotImplemented if options.get("assume_a") else -(x @ d(a) @ x)
 
 
-def _change_of_log_determinant(d: Any, a: Any) -> Any:
-    inverse = solved(matrix := as_array(a), as_array(np.eye(matrix.shape[-1], dtype=matrix.dtype)))
-    return (inverse.mT * d(a)).sum((-2, -1))
+def _inverse_of(a: Any) -> Any:
+    return solved(a, as_array(np.eye(a.shape[-1], dtype=a.dtype)))
+
+
+def _adjugate(a: np.ndarray) -> np.ndarray:
+    """det(a) * inv(a), which exists for a singular matrix too."""
+    try:
+        return np.linalg.det(a)[..., None, None] * np.linalg.inv(a)
+    except np.linalg.LinAlgError:
+        u, s, vh = _singular_triples(a)
+    others = np.where(np.eye(s.shape[-1], dtype=bool), 1, s[..., None, :]).prod(-1)
+    return np.linalg.det(u @ vh)[..., None, None] * ((u * others[..., None, :]) @ vh).mT.conj()
+
+
+def _adjugate_tangent(node: Node, tangents: Tangents) -> Tangents:
+    """NaN for a singular matrix."""
+    assert tangents[0] is not None
+    a, da, adjugate = map(Tracer.holding, (node.inputs[0], tangents[0], node.outputs[0]))
+    inverse = _inverse_of(a)
+    return [(inverse * (adjugate.mT * da).sum((-2, -1), keepdims=True) - adjugate @ da @ inverse).read()]
 
 
 @derivative_of(np.linalg.det, "scipy.linalg.det")
 def _determinant(x: Any, d: Any, a: Any, **options: Any) -> Any:
-    return x * _change_of_log_determinant(d, a)
+    matrix = as_value(a, x.dtype)
+    adjugate = Tracer.holding(Library("det", _adjugate, (matrix.type,), _adjugate_tangent)(matrix))
+    return (adjugate.mT * d(a)).sum((-2, -1))
 
 
 @derivative_of(np.linalg.slogdet)
 def _log_determinant(result: Any, d: Any, a: Any) -> Any:
-    change = _change_of_log_determinant(d, a)
+    change = (_inverse_of(as_array(a)).mT * d(a)).sum((-2, -1))
     return (result[0] * 1j * change.imag, change.real) if _is_complex(a) else (None, change)
 
 
@@ -206,7 +225,14 @@ def _eigenvalues(values: Any, d: Any, a: Any, UPLO: str = "L") -> Any:
     return both if both is NotImplemented else both[0]
 
 
-@derivative_of(np.linalg.svd, _singular_triples, np.linalg.svdvals)
+@derivative_of("scipy.linalg.eigh", "scipy.linalg.eigvalsh")
+def _scipy_eigh(result: Any, d: Any, a: Any, *args: Any, lower: Any = True, **options: Any) -> Any:
+    if args or traced_within(lower) or options.keys() - {"eigvals_only", "check_finite", "driver"}:
+        return NotImplemented
+    return (_eigenvalues if type(result) is Tracer else _eigh)(result, d, a, "L" if lower else "U")
+
+
+@derivative_of(np.linalg.svd, _singular_triples, np.linalg.svdvals, "scipy.linalg.svd", "scipy.linalg.svdvals")
 def _svd(result: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
     if args[2:] or options.get("hermitian"):
         return NotImplemented
@@ -346,7 +372,7 @@ def _interp(result: Any, d: Any, x: Any, xp: Any, fp: Any, *args: Any, **options
     return df0 + share * (df1 - df0) + np.where(inside, (f1 - f0) / width, 0) * (dx - dx0 - share * (dx1 - dx0))
 
 
-@derivative_of(np.linalg.pinv)
+@derivative_of(np.linalg.pinv, "scipy.linalg.pinv")
 def _pseudoinverse(x: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
     """It holds wherever the rank is constant and only zeros are cut off."""
     if args or options or _is_complex(a):
@@ -399,55 +425,3 @@ def _qr(result: Any, d: Any, a: Any, mode: str = "reduced") -> Any:
     inner = q.mT @ moved
     upper = inner - _triangle(inner, True, -1) + _triangle(inner, True, -1).mT
     return moved - q @ upper, _triangle(upper @ r, False)
-
-
-@dataclass(frozen=True)
-class _Fourier:
-    """A discrete Fourier transform without scaling. Its matrix is symmetric, so it is its own transpose."""
-
-    axes: tuple[int, ...]
-    inverse: bool
-
-    def __call__(self, z: np.ndarray) -> np.ndarray:
-        return np.fft.ifftn(z, axes=self.axes, norm="forward") if self.inverse else np.fft.fftn(z, axes=self.axes)
-
-
-def _same_on_tangent(node: Node, tangents: Tangents) -> Tangents:
-    return [tangents[0] and node.op(tangents[0])]
-
-
-def _same_on_cotangent(node: Node, cotangent: Value, position: int) -> Value:
-    return node.op(cotangent)
-
-
-def _resized(x: Any, extents: dict[int, int]) -> Any:
-    x = x[tuple(slice(extents.get(axis)) for axis in range(x.ndim))]
-    return np.pad(x, [(0, extents.get(axis, extent) - extent) for axis, extent in enumerate(x.shape)])
-
-
-def _transform(name: str, result: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
-    inverse, real, single = name.startswith("i"), "r" in name, name.endswith("t")
-    given = dict(zip(("n", "axis", "norm") if single else ("s", "axes", "norm"), args), **options)
-    sizes, change = given.get("n" if single else "s"), d(a)
-    sizes = sizes if sizes is None else np.atleast_1d(sizes)
-    last = 1 if single else 2 if name.endswith("2") else change.ndim if sizes is None else len(sizes)
-    axes = given.get("axis" if single else "axes")
-    axes = normalize_axis_tuple(range(-last, 0) if axes is None else axes, change.ndim, allow_duplicate=True)
-    if len(set(axes)) < len(axes):
-        return NotImplemented
-    extents, halved = {axis: result.shape[axis] for axis in axes}, axes[-1]
-    if real and inverse:  # each frequency but the first and the highest stands for its mirror image too
-        count = extents[halved] // 2 + 1
-        weights = np.where(np.arange(count) * 2 % extents[halved], 2, 1).astype(np.float32)
-        change = _resized(change, {halved: count}) * weights.reshape(-1, *[1] * (change.ndim - 1 - halved))
-    elif real:
-        extents[halved] = change.shape[halved] if sizes is None or sizes[-1] < 0 else int(sizes[-1])
-    z = as_value(_resized(change, extents), np.result_type(result.dtype, np.complex64))
-    op = Library("fft", _Fourier(axes, inverse), (z.type,), _same_on_tangent, _same_on_cotangent)
-    power = {"ortho": 0.5, "forward": 1 - inverse}.get(given.get("norm"), inverse)  # type: ignore[arg-type]
-    spectrum = Tracer.holding(op(z)) / math.prod(extents.values()) ** power
-    return spectrum.real if real and inverse else _resized(spectrum, {halved: result.shape[halved]})
-
-
-for _name in [f"{way}{kind}fft{axes}" for way in ("", "i") for kind in ("", "r") for axes in ("", "2", "n")]:
-    derivative_of(f"numpy.fft.{_name}", f"scipy.fft.{_name}")(partial(_transform, _name))
