@@ -217,3 +217,24 @@ def test_the_determinant_of_a_singular_matrix_has_a_gradient(unit):
     with interpreting():
         np.testing.assert_allclose(grad(loss)(a), cofactors * np.real(unit**3), atol=1e-12)
         assert np.isnan(grad(lambda a: grad(loss)(a)[0, 0])(np.zeros((2, 2)))[1, 1])
+
+
+def test_vectors_of_repeated_values_have_no_gradient_unless_they_are_unread(device):
+    def logarithm(a):
+        values, vectors = linalg.eigh(a)
+        return ((vectors * np.log(values)) @ vectors.T)[1, 0]
+
+    def rebuilt(a):
+        u, s, vh = linalg.svd(a, full_matrices=False)
+        return ((u * s) @ vh)[2, 1]
+
+    def leading(a):
+        return np.sum(linalg.eigh(a)[1][:, -1] ** 2 * np.arange(4))
+
+    def gradients(identity, tall, a):
+        return grad(logarithm)(identity), grad(rebuilt)(tall), grad(leading)(a)
+
+    a = np.array([[1.0, 0, 0, 0], [0, 1, 0, 0], [0, 0, 4, 1], [0, 0, 1, 5]])
+    first, second, third = strict(gradients, device)(np.eye(3), np.array([[2.0, 0], [0, 0], [0, 0]]), a)
+    assert np.isnan(first[1, 0]) and np.isnan(second[2, 1])
+    assert np.sum(third * normal(4, 4)) == pytest.approx(slope(leading, a, normal(4, 4)), rel=1e-6)

@@ -210,13 +210,23 @@ def _reciprocal_gaps(values: Any) -> Any:
     return np.where(diagonal, 0, 1 / np.where(diagonal, 1, values[..., None, :] - values[..., :, None]))
 
 
+def _undefined(gaps: Any, moved: Any, also: Any = False) -> Any:
+    """A row with NaN for each vector whose value is repeated, and else 0.
+
+    Such a vector has no derivative, and a cotangent that merely happens to be zero must not hide that. In a product
+    it does not, whereas a vector that is never read still does no harm.
+    """
+    marks = np.where(np.isinf(gaps).any(-2, keepdims=True) | also, np.nan, np.zeros_like(moved))
+    return np.einsum("...ij,...ij->...j", marks, moved)[..., None, :]
+
+
 @derivative_of(np.linalg.eigh, _eigenpairs)
 def _eigh(result: Any, d: Any, a: Any, UPLO: str = "L") -> Any:
     if _is_complex(a):
         return NotImplemented
     values, vectors = result
-    moved = mirrored(d(a), UPLO.upper() == "L") @ vectors
-    return (vectors * moved).sum(-2), vectors @ (_reciprocal_gaps(values) * (vectors.mT @ moved))
+    moved, gaps = mirrored(d(a), UPLO.upper() == "L") @ vectors, _reciprocal_gaps(values)
+    return (vectors * moved).sum(-2), vectors @ (gaps * (vectors.mT @ moved)) + _undefined(gaps, moved)
 
 
 @derivative_of(np.linalg.eigvalsh)
@@ -249,6 +259,7 @@ def _svd(result: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
         du = du + (right - u @ inner) / row
     if vh.shape[-1] > vh.shape[-2]:
         dv = dv + (left - vh.mT @ inner.mT) / row
+    du, dv = (dx + _undefined(gaps, x, (row == 0) & (x.shape[-2] > x.shape[-1])) for dx, x in ((du, right), (dv, left)))
     return du, (u * right).sum(-2), dv.mT
 
 
