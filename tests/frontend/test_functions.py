@@ -44,6 +44,15 @@ FOR_ALL = {
     "cumsum": lambda x: (x.cumsum(), np.cumsum(x, 0), x.T.cumsum(-1, float), x[:0].cumsum(0), np.cumsum(x[0, 0])),
     "cumprod": lambda x: (x.cumprod(1), np.cumulative_prod(x, axis=0, include_initial=True), np.cumulative_sum(x[0])),
     "accumulate": lambda x: [f.accumulate(x, 1) for f in (np.add, np.maximum, np.minimum, np.logical_or)],
+    "methods with keywords": lambda x: (
+        x.astype(dtype=float),
+        x.astype(float, order="F", casting="safe", subok=False).strides,
+        x.astype(x.dtype, "K", "no", True, False) is x,
+        x[0, 0].astype(dtype=float),
+        changed(lambda a, x: a.put(indices=[1, 7], values=x[0, :2]))(x),
+    ),
+    "ndenumerate": lambda x: [(position, item) for position, item in np.ndenumerate(x[:2].T)],
+    "zeroth power": lambda x: np.linalg.matrix_power(x[:, :4], 0),
     "reduce a list": lambda x: (
         np.maximum.reduce([x[0], x[1], x[2]]),
         np.logical_and.reduce((x > 0, x < 2), 0),

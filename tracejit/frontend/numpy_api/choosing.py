@@ -239,6 +239,12 @@ class Flat:
     __hash__ = None  # type: ignore[assignment]
 
 
+@implements(np.ndenumerate)
+def ndenumerate(arr: Any) -> Iterator[tuple[tuple[int, ...], Any]]:
+    a = as_array(arr)
+    return ((position, a[position]) for position in np.ndindex(a.shape))
+
+
 def _called_back(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The operations of the user's function are the user's own, with their own lines."""
     trace = current_trace()

@@ -90,8 +90,12 @@ def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
 @implements(np.linalg.matrix_power)
 def matrix_power(a: Any, n: Any) -> Any:
     a = as_array(a)
-    if a.ndim < 2 or a.shape[-1] != a.shape[-2] or not isinstance(n, int | np.integer) or n == 0:
+    if a.ndim < 2 or a.shape[-1] != a.shape[-2] or not isinstance(n, int | np.integer):
         refuse("this form of `matrix_power` cannot be compiled.")
+    if n == 0:
+        identity = np.empty_like(a)
+        identity[...] = np.eye(a.shape[-1], dtype=a.dtype)
+        return identity
     n, result = operator.index(n), None
     square = a if n > 0 else np.linalg.inv(a)
     for place in range(abs(n).bit_length()):

@@ -61,7 +61,7 @@ _COMPARISONS: dict[str, Any] = {
 _UNARY: dict[str, Any] = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
 _AS_FUNCTIONS = (
     "sum prod mean var std max min any all argmax argmin clip round dot take repeat ravel squeeze swapaxes "
-    "cumsum cumprod diagonal trace nonzero choose put"
+    "cumsum cumprod diagonal trace nonzero choose"
 )
 
 
@@ -308,6 +308,15 @@ def _fill(self: Tracer, value: Any) -> None:
         self.write(assignable(value, self.dtype, self.shape))
 
 
+def _astype(
+    self: Tracer, dtype: Any, order: str = "K", casting: str = "unsafe", subok: bool = True, copy: bool = True
+) -> Any:
+    """The method has more parameters than `np.astype`, and takes them all by name."""
+    if (order, casting) == ("K", "unsafe"):
+        return dispatch(np.astype, self, dtype, copy=copy)
+    return run_operation("astype", creation.astype, self, dtype, order, casting, copy=copy)
+
+
 def _copy(self: Any, order: str = "C") -> Any:
     if self.selection is not None and self.ndim == 1:
         return np.copy(self)
@@ -348,7 +357,8 @@ _install(
     nbytes=property(lambda self: self.size * self.dtype.itemsize),
     reshape=lambda self, *shape, **options: dispatch(np.reshape, self, _gathered(shape), **options),
     transpose=lambda self, *axes: dispatch(np.transpose, self, _gathered(axes) if axes else None),
-    astype=_method(np.astype),
+    astype=_astype,
+    put=lambda self, indices, values, mode="raise": dispatch(np.put, self, indices, values, mode),
     flatten=operation("flatten", shapes.flatten),
     copy=operation("copy", _copy),
     **dict.fromkeys(("conj", "conjugate"), operation("conjugate", complex_numbers.conjugated)),
