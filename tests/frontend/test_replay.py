@@ -71,6 +71,26 @@ def test_a_routine_that_overwrites_is_known_even_if_it_first_changes_nothing():
         check(updated, x, normal(3), compiled=compiled)
 
 
+def test_a_nan_may_change_the_dtype_of_a_quantile():
+    def quartiles(x):
+        return np.nanquantile(x, [0.25, 0.75]), np.quantile(x, np.float64(0.5))
+
+    compiled = strict(quartiles)
+    with interpreting(), warnings.catch_warnings(action="ignore"):
+        for x in ([1, 2], [np.nan, np.nan], [1, np.nan]):
+            check(quartiles, np.array(x, np.float32), compiled=compiled)
+
+
+def test_text_in_a_printed_list_is_escaped(capsys):
+    def show(x):
+        print([f"{x}", x[0, 0]], f"{x}")
+
+    show(normal(2, 2))
+    expected = capsys.readouterr().out
+    strict(show)(normal(2, 2))
+    assert capsys.readouterr().out == expected
+
+
 def test_converting_a_swapped_array_makes_a_copy():
     def converted(x):
         x.astype(float, copy=False)[:] = 0
@@ -111,6 +131,7 @@ REFUSED = {
     "warnings as errors": within(lambda: warnings.catch_warnings(action="error")),
     "recorded warnings": within(lambda: warnings.catch_warnings(record=True)),
     "errors of special functions": within(lambda: special.errstate(all="raise")),
+    "the date": lambda x: print(np.datetime64("now")),
     "a logged object": logs_an_object,
     "a list that a step changes": lambda x: np.random.shuffle(x=[1, 2, 3, 4, 5, 6, 7, 8, 9, 10, x[0]]),
     "a dict that a step returns": changes_what_it_picked,

@@ -53,7 +53,7 @@ from tracejit.frontend.libraries import (
 from tracejit.frontend.numbers import Number, is_number_type
 from tracejit.frontend.operands import from_array
 from tracejit.frontend.output import Output
-from tracejit.frontend.overlap import offset_in_base, view_like
+from tracejit.frontend.overlap import offset_in_base, strides_of, view_like
 from tracejit.frontend.sparse import CapturedMatrix, Origin
 from tracejit.frontend.swapped import Swapped
 from tracejit.frontend.trace import Trace, refuse
@@ -249,8 +249,7 @@ class World:
             f"and {name}.flags.writeable is {real.flags.writeable}",
             "the way in which {} overlaps another array changes",
         )
-        strides = tuple(stride // real.itemsize for stride in real.strides)
-        return Tracer(view.storage, view.views, view.shape, strides, np.ndarray, real.flags.writeable)
+        return Tracer(view.storage, view.views, view.shape, strides_of(real), np.ndarray, real.flags.writeable)
 
     def _device_array(self, real: Any, view: Any, name: str) -> Any:
         self.has_device_arrays = True
@@ -277,7 +276,7 @@ class World:
             problem = f"the dtype {real.dtype}" if real.dtype not in DTYPES else "a field of a packed record"
             message = f"{problem} cannot be compiled. Convert the array to a native integer, float32 or float64 one."
             return Tripwire(real, message)
-        strides = tuple(stride // real.itemsize for stride in real.strides)
+        strides = strides_of(real)
         contents = real if isinstance(real, np.ndarray) else None
         value = self.trace.input(name, ArrayType(real.shape, real.dtype), strides, contents)
         self.arrays[name] = Tracer.holding(value, strides, writable=real.flags.writeable)

@@ -22,6 +22,7 @@ from tracejit.frontend.dispatch import call_now
 from tracejit.frontend.generators import entropy, global_generator, set_state, state_of
 from tracejit.frontend.numbers import Number
 from tracejit.frontend.operands import as_array, python_type, supported, traced_within
+from tracejit.frontend.overlap import strides_of
 from tracejit.frontend.patterns import is_plain
 from tracejit.frontend.steps import TOKEN, call_step
 from tracejit.frontend.trace import Trace, active_trace, current_trace, refuse, run_operation
@@ -206,7 +207,7 @@ def _draw_in_script(generator: CapturedGenerator, method: Callable[..., Any], ar
     array, constant = np.asarray(result), trace.script.constant
     supported(array.dtype)
     expression = f"{constant(method)}({generator._name}, *{constant(args)}, **{constant(kwargs)})"
-    strides = tuple(stride // array.itemsize for stride in array.strides)
+    strides = strides_of(array)
     expression = expression if type(result) is np.ndarray else f"{constant(np.array)}({expression})"
     value = trace.draw(expression, ArrayType(array.shape, array.dtype), strides, array)
     streams.lines.add(trace.builder.source)
@@ -303,7 +304,7 @@ def _shuffle_list(
     if order.known:
         items[:] = [items[position] for position in order.tolist()]
     elif kinds <= {int} or kinds == {float}:
-        items[:] = [Tracer.holding(as_array(item).read(), (), *kinds) for item in as_array(items)[order]]
+        items[:] = [Tracer.holding(as_array(item).read(), (), python_type(items[0])) for item in as_array(items)[order]]
     else:
         refuse(message)
 

@@ -93,10 +93,10 @@ def _trip(self: Tripwire, *_: Any, **__: Any) -> Any:
     self.__class__  # noqa: B018
 
 
-_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
+OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
 for _name in (
-    *_OPERATORS,
-    *[f"r{name}" for name in _OPERATORS],
+    *OPERATORS,
+    *[f"r{name}" for name in OPERATORS],
     *"lt le gt ge eq ne neg pos abs invert bool int float complex index hash str repr format len iter next".split(),
     *"call getitem setitem delitem contains setattr delattr enter exit array array_ufunc array_function".split(),
 ):
@@ -195,6 +195,12 @@ def _error_state(**modes: Any) -> np.errstate:
     return np.errstate(**modes)
 
 
+def _moment(*args: Any) -> np.datetime64:
+    if args and isinstance(args[0], str) and args[0].lower() in ("now", "today"):
+        refuse("reading the date cannot be compiled. Do that outside the function.")
+    return np.datetime64(*args)
+
+
 def _call_ufunc(ufunc: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """NumPy does not look inside a list for tracers."""
     operands = {"outer": 2, "reduceat": 2}.get(ufunc.__name__, getattr(ufunc, "nargs", 1))  # an axis may follow
@@ -255,6 +261,8 @@ def stand_in(member: Any, module_name: str, name: str, called: bool = False) -> 
         recognise(member)
     if member is np.errstate:
         return _error_state
+    if member is np.datetime64 and called:
+        return _moment
     if package == "warnings" and name in FILTERING:
         return FILTERING[name]
     if package in _TRANSPARENT or (isinstance(member, type) and not (called and _is_converter(member))):

@@ -18,6 +18,8 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
+
 from tracejit.errors import Source, TraceError, is_user_file, user_source
 from tracejit.frontend.choices import Choice, give_up
 from tracejit.frontend.clocks import CLOCKS, Reading
@@ -31,7 +33,8 @@ from tracejit.frontend.script import Script
 from tracejit.frontend.trace import active_trace, current_trace, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 
-MARKER = re.compile("<tracejit:text:([0-9]+)>")
+# The tab shows whether the text has since been through `repr`, as the strings in a printed list have.
+MARKER = re.compile(r"<tracejit:text(\t|\\t)([0-9]+)>")
 _TRACED = (Tracer, Number, Choice, Reading)
 _LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "critical": 50}
 _BAR_METHODS = ("update", "set_description", "set_description_str", "set_postfix", "set_postfix_str", "close", "write")
@@ -46,6 +49,8 @@ def _snapshot(x: Any) -> Any:
         return {key: _snapshot(item) for key, item in x.items()}
     if type(x) is Tracer:
         return run_operation("print", lambda: Tracer.holding(x.read(), None, x.python_type))
+    if type(x) is np.ndarray and not x.dtype.hasobject:
+        return x.copy()
     if not (is_plain(x) or issubclass(type(x), (*_TRACED, _Recorded, str, type, enum.Enum))):
         refuse(f"a {type(x).__qualname__} may change before it is written out. Pass `str` of it.")
     return x
@@ -62,7 +67,7 @@ def _is_outlet(x: Any) -> bool:
 def _marker(function: Callable[..., str], *args: Any) -> str:
     trace = current_trace()
     trace.texts.append((function, _snapshot(args)))
-    return f"<tracejit:text:{len(trace.texts) - 1}>"
+    return f"<tracejit:text\t{len(trace.texts) - 1}>"
 
 
 def _text_now(function: Callable[..., str], x: Any, *args: Any) -> str:
@@ -229,7 +234,8 @@ class Output:
         while stacklevel > 1 and frame.f_back and is_user_file(frame.f_back.f_code.co_filename):
             frame, stacklevel = frame.f_back, stacklevel - 1
         place = Source(frame.f_code.co_filename, frame.f_lineno), frame.f_globals.get("__name__", "")
-        warn = filtered(partial(_warn, *place, category=category), current_trace().filters)
+        filters = trace.filters if (trace := active_trace.get()) else ()  # a rehearsal has none
+        warn = filtered(partial(_warn, *place, category=category), filters)
         self._call(self._script.constant(warn), message)
 
     def _bar(self, kind: str, items: Any = None, /, *args: Any, **options: Any) -> _Bar:

@@ -17,6 +17,11 @@ _DATA, _word_at = object.__basicsize__, ctypes.c_size_t.from_address
 _MOST_WORK = 10_000  # for NumPy's exact test, which is exponential at worst
 
 
+def strides_of(array: Any) -> Shape:
+    """In elements."""
+    return tuple(stride // array.itemsize for stride in array.strides)
+
+
 def overlaps_itself(shape: Shape, strides: Shape) -> bool:
     """It may answer True for a strange layout that does not."""
     reach = 0

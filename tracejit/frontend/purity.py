@@ -17,10 +17,10 @@ _SEE_MEMORY = frozenset(
 _ALWAYS_OVERWRITE = ("axpy", "copy", "scal", "swap", "bev", "bevd", "bevx")  # of the routines of BLAS and LAPACK
 _SEEDS = frozenset(("rng", "random_state", "seed"))
 # Given shapes and other arguments that suit them, these cannot fail on any contents of this many leading arguments,
-# and their results' types do not depend on those contents.
+# and their results' types do not depend on those contents. A quantile's does: a NaN keeps the array's dtype.
 _TOTAL = {
     **dict.fromkeys("sort argsort lexsort partition argpartition sort_complex median nanmedian".split(), 1),
-    **dict.fromkeys("percentile quantile nanpercentile nanquantile det slogdet".split(), 1),
+    **dict.fromkeys(("det", "slogdet"), 1),
     **{f"{inverse}{kind}fft{axes}": 1 for inverse in ("", "i") for kind in ("", "r", "h") for axes in ("", "2", "n")},
     **dict.fromkeys("fftshift ifftshift dct idct dst idst dctn idctn dstn idstn".split(), 1),
     **dict.fromkeys(("searchsorted", "isin"), 2),

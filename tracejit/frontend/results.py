@@ -108,9 +108,10 @@ class Results:
     def _text(self, text: str) -> str:
         parts = MARKER.split(text)
         spelled = [repr(str(part)) for part in parts]
-        for place in range(1, len(parts), 2):
-            function, args = self._world.trace.texts[int(parts[place])]
-            spelled[place] = f"{self._script.constant(function)}({', '.join(map(self.spell, args))})"
+        for place in range(1, len(parts), 3):
+            function, args = self._world.trace.texts[int(parts[place + 1])]
+            made = f"{self._script.constant(function)}({', '.join(map(self.spell, args))})"
+            spelled[place : place + 2] = made if parts[place] == "\t" else f"repr({made})[1:-1]", "''"
         return f"''.join(({', '.join(spelled)},))"
 
     @staticmethod

@@ -24,6 +24,7 @@ from tracejit.frontend.calls import Call, Copied, Raised, Step, function_of, lai
 from tracejit.frontend.generators import global_generator, set_state, state_of
 from tracejit.frontend.numbers import Number
 from tracejit.frontend.operands import as_array, as_value, python_type, traced_within
+from tracejit.frontend.overlap import strides_of
 from tracejit.frontend.patterns import Fixed, Instance, Leaf, Nested, Pattern, attributes_of, is_plain, pattern_of
 from tracejit.frontend.trace import Trace, current_trace, refuse
 from tracejit.frontend.tracer import Tracer
@@ -98,14 +99,10 @@ class _Arguments:
 
     def layouts(self) -> tuple[Copied, ...]:
         return tuple(
-            Copied(leaf.number, x.element_strides if type(x) is Tracer else _strides_of(x))
+            Copied(leaf.number, x.element_strides if type(x) is Tracer else strides_of(x))
             for leaf, x in zip(self.leaves, self.given)
             if leaf.kind is np.ndarray
         )
-
-
-def _strides_of(array: np.ndarray) -> Shape:
-    return tuple(stride // array.itemsize for stride in array.strides)
 
 
 class _Trial(NamedTuple):
@@ -203,7 +200,7 @@ def _try(name: str, call: Call, layouts: Sequence[Copied], arrays: Sequence[np.n
 
 
 def _kept_strides(array: np.ndarray) -> Shape:
-    return strides.compact(array.shape, _strides_of(array))
+    return strides.compact(array.shape, strides_of(array))
 
 
 @lru_cache(maxsize=1024)

@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend.libraries import Tripwire
+from tracejit.frontend.libraries import OPERATORS, Tripwire
 
 _MESSAGE = "only arithmetic compiles on a byte-swapped array. Convert it first, as with astype(float)."
 _AS_FOR_NATIVE = frozenset("shape ndim size sum prod mean var std min max argmin argmax any all".split())
-_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
 
 
 class Swapped(Tripwire):
@@ -53,8 +52,8 @@ def _method(name: str, order: int = 1) -> Callable[..., Any]:
     return lambda *operands: getattr(operator, f"__{name}__")(*map(_native, operands[::order]))
 
 
-for _name in (*_OPERATORS, *"lt le gt ge eq ne neg pos abs invert".split()):
+for _name in (*OPERATORS, *"lt le gt ge eq ne neg pos abs invert".split()):
     setattr(Swapped, f"__{_name}__", _method(_name))
-for _name in _OPERATORS:
+for _name in OPERATORS:
     setattr(Swapped, f"__r{_name}__", _method(_name, -1))
     setattr(Swapped, f"__i{_name}__", vars(Tripwire)["__setitem__"])
