@@ -18,7 +18,7 @@ from tracejit.ir.plan import Launch, LibraryCall, Plan, View
 from tracejit.runtime.loader import LoadedCode
 from tracejit.runtime.memory import aligned_bytes, allocator, give_back_arena, take_arena
 from tracejit.runtime.pool import ThreadPool
-from tracejit.runtime.steps import InPieces, Piece, Stretch, constants_of, cut
+from tracejit.runtime.steps import Batch, InPieces, Piece, constants_of, in_batches
 
 _ABSOLUTE = -1
 _NO_ARENA = aligned_bytes(0)
@@ -29,10 +29,10 @@ _Places = dict[Buffer, tuple[int, int, int]]
 _Arrays = tuple[np.ndarray, ...]
 
 
-def _table(stretch: Stretch, places: _Places, scratch_bytes: int, scratch_offset: int) -> list[int]:
+def _table(batch: Batch, places: _Places, scratch_bytes: int, scratch_offset: int) -> list[int]:
     """Its layout is given beside `walk` in codegen/cpu/scheduler.py."""
-    words = [max((len(launch.arguments) for launch in stretch.launches), default=0), scratch_bytes, scratch_offset]
-    for launch, kernel in zip(stretch.launches, stretch.kernels, strict=True):
+    words = [max((len(launch.arguments) for launch in batch.launches), default=0), scratch_bytes, scratch_offset]
+    for launch, kernel in zip(batch.launches, batch.kernels, strict=True):
         tasks = -kernel.tasks if kernel.tasks > 1 and launch.alone else kernel.tasks
         words += kernel.address, tasks, len(launch.arguments)
         for buffer, offset in launch.arguments:
@@ -155,7 +155,7 @@ class _Sequence:
     ) -> None:
         distinct = set(kernels)
         scratch = max((kernel.scratch_bytes for kernel in distinct), default=0)
-        parts, views = cut(launches, iter(kernels)), _Views(places, constants)
+        parts, views = in_batches(launches, iter(kernels)), _Views(places, constants)
         pieces = [
             _library_step(part, views, pool)
             if isinstance(part, LibraryCall)
@@ -163,7 +163,7 @@ class _Sequence:
             for part in parts
         ]
         self.arena_bytes = plan.arena_bytes + scratch * pool.threads
-        self.run = pieces[0] if [*map(type, parts)] == [Stretch] else InPieces(parts, pieces, views.make)
+        self.run = pieces[0] if [*map(type, parts)] == [Batch] else InPieces(parts, pieces, views.make)
         self._pointed_to = distinct, [constants[buffer] for buffer in constants_of(launches)] if constants else []
 
 

@@ -1,4 +1,4 @@
-"""Runs a plan in pieces: stretches of kernels, and the library steps between them."""
+"""Runs a plan in pieces: batches of kernels, and the library steps between them."""
 
 from __future__ import annotations
 
@@ -14,19 +14,19 @@ from tracejit.ir.plan import Launch, LibraryCall
 Piece = Callable[..., object]
 
 
-class Stretch(NamedTuple):
+class Batch(NamedTuple):
     """Launches with no library step between them, and the loaded kernel of each."""
 
     launches: list[Any]
     kernels: list[Any]
 
 
-def cut(launches: Sequence[Launch | LibraryCall], kernels: Iterator[Any]) -> list[Stretch | LibraryCall]:
+def in_batches(launches: Sequence[Launch | LibraryCall], kernels: Iterator[Any]) -> list[Batch | LibraryCall]:
     """Takes one of `kernels` for each launch."""
     parts: list[Any] = []
     for kind, group in itertools.groupby(launches, type):
         run = list(group)
-        parts += run if kind is LibraryCall else [Stretch(run, list(itertools.islice(kernels, len(run))))]
+        parts += run if kind is LibraryCall else [Batch(run, list(itertools.islice(kernels, len(run))))]
     return parts
 
 
@@ -35,7 +35,7 @@ def constants_of(launches: Sequence[Launch | LibraryCall]) -> list[Buffer]:
     return [buffer for buffer in used if buffer.role is Role.CONSTANT]
 
 
-def _writes_an_argument(part: Stretch | LibraryCall) -> bool:
+def _writes_an_argument(part: Batch | LibraryCall) -> bool:
     if isinstance(part, LibraryCall):
         return any(view.buffer.role is Role.INPUT for view in part.results)
     for launch in part.launches:
@@ -46,14 +46,14 @@ def _writes_an_argument(part: Stretch | LibraryCall) -> bool:
 
 
 class InPieces:
-    """Calls each piece in turn: a stretch with the call's arrays, and a step with `make_views` of those.
+    """Calls each piece in turn: a batch with the call's arrays, and a step with `make_views` of those.
 
     Python runs between kernels, so Ctrl-C can arrive there. If an argument has been written by then, the call is
     finished before the interruption is raised, as one without steps would be. A second interruption ends it at once.
     """
 
     def __init__(
-        self, parts: Sequence[Stretch | LibraryCall], pieces: Sequence[Piece], make_views: Callable[[tuple], Any]
+        self, parts: Sequence[Batch | LibraryCall], pieces: Sequence[Piece], make_views: Callable[[tuple], Any]
     ) -> None:
         first = next((number for number, part in enumerate(parts) if _writes_an_argument(part)), len(parts))
         marked = [(piece, isinstance(part, LibraryCall)) for part, piece in zip(parts, pieces, strict=True)]
@@ -69,7 +69,7 @@ class InPieces:
             for piece, is_step in remaining:
                 piece(*arguments[is_step])
         except BaseException:
-            # A stretch is native code, which was not interrupted. A step was, but still has its operands.
+            # A batch is native code, which was not interrupted. A step was, but still has its operands.
             if is_step:
                 piece(*arguments[is_step])
             for piece, is_step in remaining:

@@ -19,7 +19,7 @@ from tracejit.runtime.cuda.arrays import DeviceArray, copy_span, download, empty
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
 from tracejit.runtime.cuda.launch import Graph, LoadedCubin
 from tracejit.runtime.cuda.memory import Allocation
-from tracejit.runtime.steps import Piece, constants_of, cut
+from tracejit.runtime.steps import Piece, constants_of, in_batches
 
 _ALIGNMENT = 16  # which the kernels assume of every array's first element
 _ABSOLUTE, _ARENA, _FIRST_ARRAY = range(3)  # positions among a launch's base addresses
@@ -96,7 +96,7 @@ class CudaProgram:
             partial(_library_step, part, places)
             if isinstance(part, LibraryCall)
             else self._graph_of(*part, places).launch
-            for part in cut(launches, kernels)
+            for part in in_batches(launches, kernels)
         ]
         return pieces[0] if len(pieces) == 1 else partial(_in_turn, pieces)
 
