@@ -69,7 +69,10 @@ def test_other_rounding_is_allowed(wanted, done, monkeypatch):
     assert fault_of_doing(monkeypatch, wanted, done) is None
 
 
-@pytest.mark.parametrize("line", ["v = np.exp(a) > np.exp(a)", "v = (a / 0).astype(int)", "v = abs(b)", "v = a[50]"])
+@pytest.mark.parametrize(
+    "line",
+    ["v = np.exp(a) > np.exp(a)", "v = (a / 0).astype(int)", "v = (a / 0).sum(dtype='u4')", "v = abs(b)", "v = a[50]"],
+)
 def test_a_program_without_a_defined_result_is_set_aside(line):
     with pytest.raises(Undetermined):
         Expectation(source(line, differentiated=True), 0)

@@ -120,6 +120,10 @@ class Rounding:
             function, arguments = getattr(np, name), (owner, *arguments)
         elif function is sum:  # Python adds in order
             name = ""
+        if name == "copyto":  # NumPy checks nothing when the source is the target, not even that it can be written
+            arguments = arguments[0], self.stored(arguments[1])
+        if np.dtype(options.get("dtype")).kind in "iu" and not np.isfinite(arguments[0]).all():
+            raise Undetermined("NaN and infinities have no value as integers")
         if name in ("add.at", "subtract.at"):
             target, _, added = arguments
             if target.dtype.kind in "fc" and not (_in_quarters(target) and _in_quarters(added)):
