@@ -86,10 +86,12 @@ def ranks(mask: Value) -> Value:
 
 
 def _positions(mask: Value, length: int) -> Value:
-    """Flat, of the chosen elements. The others are stored past the end."""
+    """Flat, of the chosen elements. The others are stored after them, each in a place of its own."""
     flat = ops.reshape(mask, (mask.type.size,))
-    everywhere, places = ops.Iota(ArrayType(flat.shape, INT64))(), ops.where(flat, ranks(mask), length)
-    packed = ops.Scatter(accumulate=False)(ops.full(0, ArrayType((length + 1,), INT64)), everywhere, places)
+    everywhere, rank = ops.Iota(ArrayType(flat.shape, INT64))(), ranks(mask)
+    places = ops.where(flat, rank, everywhere - rank + (length - 1))
+    room = ops.full(0, ArrayType((max(mask.type.size, 1),), INT64))
+    packed = ops.Scatter(accumulate=False, distinct=True)(room, everywhere, places)
     return ops.Slice(ops.Section.box((0,), (length,)))(packed)
 
 

@@ -190,6 +190,7 @@ class _Lowering:
         # Stores at different values of a counter that is a coordinate by itself, and no part of a lookup, never meet.
         looked_up = {v for index in target.indices if index.lookups() for v in index.variables}
         apart = {v for index in target.indices if len(index.terms) == 1 for v in index.terms} - looked_up
+        apart = {*inner} if op.distinct else apart
         axes = (*[v for v in inner if v in apart], *axes)
         self._emit(single(target, value, axes, inner=[v for v in inner if v not in apart], ordered=True))
 
