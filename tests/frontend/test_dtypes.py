@@ -136,3 +136,24 @@ def test_refusals_name_the_line_and_fall_back(function):
         strict(function)(*arguments(function))
     with pytest.warns(tracejit.FallbackWarning):
         np.testing.assert_array_equal(tracejit.compile(function)(*arguments(function)), function(*arguments(function)))
+
+
+def test_a_scalar_exponent_of_one_half_is_a_square_root_only_where_numpy_makes_it_one():
+    def powers(x, exponent, held):
+        scalars = x[0] ** exponent, x[1] ** exponent, x[0] ** held[0]
+        return x**exponent, np.power(x, held), x ** held.repeat(4), np.float_power(x, 0.5), *scalars
+
+    compiled = strict(powers)
+    for exponent in (0.5, 3.0):
+        check(
+            powers, np.array([-np.inf, -0.0, 0.0, 1.0]), exponent, np.array([exponent]), compiled=compiled, exact=True
+        )
+
+
+def test_ufunc_at_computes_with_a_python_number_in_its_own_dtype():
+    def update(counts, singles, small):
+        np.subtract.at(counts, [0, 0, 1], 1)
+        np.add.at(singles, [0], 2**-24 - 2**-52)
+        np.add.at(small, [0], 300)
+
+    check(update, np.array([0, 2**60], np.uint64), np.array([1 + 2**-23], np.float32), np.ones(1, np.int8), exact=True)

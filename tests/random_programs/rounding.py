@@ -124,6 +124,8 @@ class Rounding:
             arguments = arguments[0], self.stored(arguments[1])
         if np.dtype(options.get("dtype")).kind in "iu" and not np.isfinite(arguments[0]).all():
             raise Undetermined("NaN and infinities have no value as integers")
+        if name.endswith(".at") and not arguments[0].flags.writeable:
+            raise Undetermined("NumPy overlooks that the array is read-only")
         if name in ("add.at", "subtract.at"):
             target, _, added = arguments
             if target.dtype.kind in "fc" and not (_in_quarters(target) and _in_quarters(added)):
@@ -179,7 +181,11 @@ class Rounding:
         if name in SUMS and all(map(_in_quarters, factors)) and 4 ** len(factors) * total.max() * eps < 1:
             return None
         terms = factors[0].size / result.size if name in MEANS else with_factors(lambda x: np.ones(x.shape))
-        return (2 + np.sqrt(terms) / 2) * eps * total
+        allowed = (2 + np.sqrt(terms) / 2) * eps * total
+        if name == "einsum":  # it adds in order, so NumPy's own result can be further than that from the truth
+            wide = [x.astype(np.result_type(x, np.longdouble)) if f else x for f, x in zip(is_factor, operands)]
+            allowed = allowed + np.abs(_finite(function(*wide, **options) - result))
+        return allowed
 
     def _moved(self, result, error, signless):
         """In place, since the layout decides which later results are views."""
@@ -188,6 +194,8 @@ class Rounding:
             if error is not None:
                 step = error * self.rng.uniform(0.5, 1, part.shape) * self.rng.choice([-1, 1], part.shape)
                 np.copyto(part, part + step, where=step != 0, casting="same_kind")
+                # Which NaN a math function makes differs from one library to the next.
+                np.negative(part, out=part, where=np.isnan(part) & (self.rng.random(part.shape) < 0.5))
             if signless:
                 np.negative(part, out=part, where=(part == 0) & (self.rng.random(part.shape) < 0.5))
         return array if array is result else array[()]

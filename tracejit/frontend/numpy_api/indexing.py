@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit.frontend import strides
-from tracejit.frontend.numbers import Number
+from tracejit.frontend.numbers import Number, compute
 from tracejit.frontend.numpy_api.shapes import transpose
 from tracejit.frontend.numpy_api.shortcuts import is_already_there
 from tracejit.frontend.operands import (
@@ -196,6 +196,14 @@ def _scattered(picked: Picked, new: Any) -> Value:
     return ops.Transpose(ops.inverse(picked.order()))(assignable(new, picked.view.dtype, picked.shape()))
 
 
+def _acts_as_weak(number: Any, dtype: np.dtype) -> bool:
+    """Unlike a call, `ufunc.at` computes with a Python number in its own dtype, and casts each result back."""
+    if dtype.kind in "iu":
+        return dtype != np.uint64 and np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
+    with np.errstate(all="ignore"):
+        return bool(np.array(number, dtype).item() == number)
+
+
 def combining(ufunc: np.ufunc, a: Any, operand: Any) -> tuple[str, Any]:
     """The scatter that does `ufunc.at(a, ..., operand)`, and its operand."""
     operand = as_operand(operand)
@@ -203,7 +211,8 @@ def combining(ufunc: np.ufunc, a: Any, operand: Any) -> tuple[str, Any]:
     if ufunc not in (np.add, np.subtract, *[np.multiply, np.maximum, np.minimum] * is_real):
         refuse(f"`{ufunc.__name__}.at` cannot be compiled. Call it outside the function.")
     sample = specimen(operand) if is_weak(operand) else operand.dtype
-    if type(a) is not Tracer or np.result_type(a.dtype, sample) != a.dtype:
+    holds = type(a) is Tracer and np.result_type(a.dtype, sample) == a.dtype
+    if not holds or (is_weak(operand) and not compute(_acts_as_weak, operand, a.dtype)):
         refuse(f"`{ufunc.__name__}.at` compiles only into a traced array whose dtype holds the operand.")
     if ufunc is np.subtract:
         return "add", np.negative(np.astype(as_array(operand), a.dtype))

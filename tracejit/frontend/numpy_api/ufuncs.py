@@ -131,17 +131,35 @@ def _power(base: Value, exponent: Value) -> Value:
     if base.dtype.kind == "i" and not (isinstance(exponent.op, ops.Full) and exponent.op.number >= 0):
         message = "Integers to negative integer powers are not allowed, and one is {}."
         current_trace().check(exponent < 0, exponent, ValueError, message)
-    if isinstance(exponent.op, ops.Full) and exponent.op.number == 0.5:
-        return ops.apply("sqrt", base)  # as NumPy does; the two differ at -0.0 and -inf
     return ops.apply("power", base, exponent)
+
+
+def _power_of_one_exponent(base: Value, exponent: Value) -> Value:
+    """NumPy takes a square root if it is 0.5, and the two differ at -0.0 and -inf."""
+    if isinstance(exponent.op, ops.Full):
+        return ops.apply("sqrt", base) if exponent.op.number == 0.5 else _power(base, exponent)
+    differs = ops.apply("equal", base, 0) | ops.apply("equal", base, -math.inf)
+    return ops.where(differs & ops.apply("equal", exponent, 0.5), ops.apply("sqrt", base), _power(base, exponent))
+
+
+def _is_one_float(x: Any) -> bool:
+    if type(x) is Tracer:
+        return is_float(x.dtype) and all(n == 1 or not stride for n, stride in zip(x.shape, x.element_strides))
+    return issubclass(python_type(x), float | np.floating)
 
 
 def as_scalar_power(base: Tracer, exponent: Any) -> Any:
     """The base for `**` between scalars, which is C's pow and has no special case for a square root."""
-    if type(exponent) in (Tracer, Number) or not is_float(base.dtype) or np.any(exponent != 0.5):
+    varies = type(exponent) in (Tracer, Number)
+    if not is_float(base.dtype) or (
+        np.asarray(specimen(exponent)).dtype.kind != "f" if varies else np.any(exponent != 0.5)
+    ):
         return base
     value = base.read()
-    return Tracer.holding(ops.where(ops.apply("equal", value, -math.inf), math.inf, value + 0.0), (), base.python_type)
+    unsigned = ops.where(ops.apply("equal", value, -math.inf), math.inf, value + 0.0)
+    if varies:
+        unsigned = ops.where(ops.apply("equal", as_array(exponent).read(), 0.5), unsigned, value)
+    return Tracer.holding(unsigned, (), base.python_type)
 
 
 def _ignoring_nan(name: str) -> Callable[[Value, Value], Value]:
@@ -173,7 +191,7 @@ UFUNCS: dict[str, Callable[..., Any]] = {
     "reciprocal": _reciprocal,
     "fabs": partial(ops.apply, "absolute"),
     "power": _power,
-    "float_power": _power,
+    "float_power": partial(ops.apply, "power"),
     "fmax": _ignoring_nan("maximum"),
     "fmin": _ignoring_nan("minimum"),
     "logical_and": _truth("bitwise_and"),
@@ -288,6 +306,8 @@ def call_ufunc(
     function = _COMPLEX_UFUNCS.get(name) if dtypes[0].kind == "c" else UFUNCS[name]
     if function is None:
         refuse(f"`{name}` of complex numbers cannot be compiled. Call it outside the function.")
+    if function is _power and dtypes[0].kind != "c" and _is_one_float(operands[1]):
+        function = _power_of_one_exponent
     mask = None if where is True else as_mask(where)
     if out or mask is not None:
         arrays += [(x.shape, x.element_strides) for x in (mask, *outs) if x is not None]
