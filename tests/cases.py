@@ -183,6 +183,12 @@ CASES = [
     discrete("signbit", np.signbit, real(37), kinds="f"),
     Case("arccosh", np.arccosh, Data((37,), 1.5, 3)),
     Case("erf", scipy.special.erf, real(37)),
+    Case("erfc", scipy.special.erfc, real(37)),
+    Case("nextafter", np.nextafter, real(37), real(37), exact=True),
+    Case("ldexp", lambda x: np.ldexp(x, 3), real(37), exact=True),
+    Case("exponent", lambda x: np.frexp(x)[0], real(37), exact=True),
+    Case("modulus", lambda x, y: abs(x + 1j * y), real(37), real(37)),
+    Case("multiply_add", lambda x, y: ((x + 1j * y) * (y - 2j * x)).imag, real(37), real(37)),
     Case("expit", scipy.special.expit, real(37)),
     Case("power", np.power, positive(37), positive(37), kinds=NUMBERS),
     Case(
