@@ -134,7 +134,7 @@ def test_a_shape_that_depends_on_values_is_guarded():
 
 def test_a_dtype_that_depends_on_values_is_guarded():
     def function(a):
-        return np.linalg.eigvals(a) * 2
+        return np.emath.sqrt(a) * 2
 
     compiled = strict(function)
     for turn in (1.0, -1.0, 2.0, -2.0):
