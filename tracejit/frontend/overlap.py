@@ -22,16 +22,6 @@ def strides_of(array: Any) -> Shape:
     return tuple(stride // array.itemsize for stride in array.strides)
 
 
-def overlaps_itself(shape: Shape, strides: Shape) -> bool:
-    """It may answer True for a strange layout that does not."""
-    reach = 0
-    for stride, extent in sorted((abs(stride), extent) for stride, extent in zip(strides, shape) if extent > 1):
-        if stride <= reach:
-            return 0 not in shape
-        reach += stride * (extent - 1)
-    return False
-
-
 class Overlap(TraceError):
     """Another trace may do, which takes the arrays with these `labels` as views of their bases."""
 

@@ -20,7 +20,7 @@ from tracejit.frontend.draws import keep_draws
 from tracejit.frontend.generators import checkpoint, shared_generators
 from tracejit.frontend.holders import LogHolder
 from tracejit.frontend.output import OUTLETS
-from tracejit.frontend.overlap import Separation, overlaps_itself
+from tracejit.frontend.overlap import Separation
 from tracejit.frontend.packing import pack_scalars
 from tracejit.frontend.paths import Path, fail
 from tracejit.frontend.results import Results
@@ -28,7 +28,7 @@ from tracejit.frontend.script import Script
 from tracejit.frontend.trace import CheckFailed, Trace, active_trace, refuse
 from tracejit.ir import ops
 from tracejit.ir.graph import building
-from tracejit.ir.index import dense_strides
+from tracejit.ir.index import dense_strides, overlaps_itself
 from tracejit.ir.plan import Boundary
 
 

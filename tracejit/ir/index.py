@@ -227,6 +227,16 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     return tuple(strides)
 
 
+def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """It may answer True for a strange layout that does not."""
+    reach = 0
+    for stride, extent in sorted((abs(stride), extent) for stride, extent in zip(strides, shape) if extent > 1):
+        if stride <= reach:
+            return 0 not in shape
+        reach += stride * (extent - 1)
+    return False
+
+
 def ravel(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
     return weighted_sum(coordinates, dense_strides(shape)).recombined()
 

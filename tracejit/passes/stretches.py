@@ -18,7 +18,7 @@ import numpy as np
 from tracejit.errors import Source
 from tracejit.ir import ops
 from tracejit.ir.graph import ArrayType, Node, Shape, Value
-from tracejit.ir.index import dense_strides
+from tracejit.ir.index import dense_strides, overlaps_itself
 from tracejit.ir.loops import Buffer, Role
 from tracejit.ir.ops.rotation import Rotate
 from tracejit.ir.plan import Boundary, LibraryCall, View
@@ -283,7 +283,7 @@ class _Cutter:
         buffer = view.buffer
         if last_use[base] > position or not (buffer.role is Role.TEMPORARY or buffer in self._writable):
             return False
-        if views.repeats_elements(view.shape, view.strides):
+        if overlaps_itself(view.shape, view.strides):
             return False
         alive = [value for value in self._viewers[buffer] if last_use.get(value, -1) > position]
         others = {v: self._views[v] for v in (*alive, *also) if v is not base and self._views[v].buffer is buffer}

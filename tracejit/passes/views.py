@@ -60,17 +60,6 @@ def same_elements(first: View, second: View) -> bool:
     return first.buffer is second.buffer and first.offset == second.offset and _axes(first) == _axes(second)
 
 
-@lru_cache(maxsize=1024)
-def repeats_elements(shape: Shape, strides: Shape) -> bool:
-    """It may err towards True."""
-    reach = 0
-    for stride, extent in sorted(zip(map(abs, strides), shape)):
-        if extent > 1 and stride <= reach:
-            return True
-        reach += stride * (extent - 1)
-    return False
-
-
 def are_apart(first: ops.Section, second: ops.Section) -> bool:
     """Whether no position is in both. It may err towards False."""
     for start, step, count, other_start, other_step, other_count in zip(*first, *second):
