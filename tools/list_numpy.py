@@ -11,11 +11,11 @@ import scipy.special
 
 import tracejit  # noqa: F401 (registers the functions)
 from tracejit.frontend.dispatch import IMPLEMENTATIONS
+from tracejit.frontend.library.steps import DERIVATIVES
 from tracejit.frontend.numpy_api import densities, special
 from tracejit.frontend.numpy_api.assembling import SUBSCRIPTED
 from tracejit.frontend.numpy_api.reductions import COMBINES
 from tracejit.frontend.numpy_api.ufuncs import UFUNCS
-from tracejit.frontend.steps import DERIVATIVES
 from tracejit.frontend.tracer import Tracer
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "numpy.md"

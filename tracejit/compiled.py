@@ -15,10 +15,10 @@ import numpy as np
 from tracejit import config, pipeline
 from tracejit.errors import DeviceError, FallbackWarning, Source, TraceError, is_user_file, user_source
 from tracejit.explain import Report, explain
-from tracejit.frontend.capture import History
-from tracejit.frontend.paths import Diverged, Failed
+from tracejit.frontend.capture.world import History
 from tracejit.frontend.recording import Recording, Unusable, record
-from tracejit.frontend.script import MISS
+from tracejit.frontend.replay.paths import Diverged, Failed
+from tracejit.frontend.replay.script import MISS
 from tracejit.frontend.trace import Trace, active_trace
 from tracejit.frontend.wrapper import Wrapper
 from tracejit.ir.plan import Boundary

@@ -14,7 +14,7 @@ from tracejit import tree
 from tracejit.api import Function, require_callable, wrapping
 from tracejit.compiled import Compiled
 from tracejit.frontend import strides
-from tracejit.frontend.libraries import is_tripwire
+from tracejit.frontend.capture.libraries import is_tripwire
 from tracejit.frontend.operands import as_array, as_value, is_weak, python_type
 from tracejit.frontend.trace import current_trace, refuse, run_operation
 from tracejit.frontend.tracer import Storage, Tracer

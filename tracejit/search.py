@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tracejit.errors import Source, TraceError
-from tracejit.frontend.overlap import Overlap
-from tracejit.frontend.paths import Diverged, Failed, Path
 from tracejit.frontend.recording import Recording
-from tracejit.frontend.script import MISS, Script
+from tracejit.frontend.replay.overlap import Overlap
+from tracejit.frontend.replay.paths import Diverged, Failed, Path
+from tracejit.frontend.replay.script import MISS, Script
 
 _MOST_TRACES = 256  # for one function; the least recently used goes first
 # Further paths are compiled for a function that NumPy could run instead, and for one that it could not or may not.

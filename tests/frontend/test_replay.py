@@ -17,7 +17,7 @@ from scipy.linalg import blas
 import tracejit
 from tests.frontend.test_draws import check_draws
 from tests.support import assert_same, check, interpreting, normal, run_python, strict
-from tracejit.frontend import generators
+from tracejit.frontend.random import generators
 
 
 def test_a_bare_except_that_meets_bad_data_first_does_not_shape_the_trace():

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tracejit.errors import TraceError
-from tracejit.frontend.numbers import Number, compute
+from tracejit.frontend.library.steps import Assembled, call_step, is_compressed, without_drawing
 from tracejit.frontend.operands import from_array, traced_within
-from tracejit.frontend.steps import Assembled, call_step, is_compressed, without_drawing
+from tracejit.frontend.scalars.numbers import Number, compute
 from tracejit.frontend.trace import current_trace, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir.graph import DTYPES

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tracejit.frontend import strides
-from tracejit.frontend.numbers import Number
+from tracejit.frontend.scalars.numbers import Number
 from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops

@@ -13,18 +13,19 @@ from typing import Any
 import numpy as np
 
 from tracejit.errors import Source, TraceError, error_source, is_raised_by_user, locate
-from tracejit.frontend import conversions, long_loops  # noqa: F401
-from tracejit.frontend.batches import batch_draws
-from tracejit.frontend.capture import DeviceView, History, World
-from tracejit.frontend.draws import keep_draws
-from tracejit.frontend.generators import checkpoint, shared_generators
-from tracejit.frontend.holders import LogHolder
-from tracejit.frontend.output import OUTLETS
-from tracejit.frontend.overlap import Separation
-from tracejit.frontend.packing import pack_scalars
-from tracejit.frontend.paths import Path, fail
-from tracejit.frontend.results import Results
-from tracejit.frontend.script import Script
+from tracejit.frontend.capture import long_loops  # noqa: F401
+from tracejit.frontend.capture.holders import LogHolder
+from tracejit.frontend.capture.world import DeviceView, History, World
+from tracejit.frontend.random.batches import batch_draws
+from tracejit.frontend.random.draws import keep_draws
+from tracejit.frontend.random.generators import checkpoint, shared_generators
+from tracejit.frontend.replay.output import OUTLETS
+from tracejit.frontend.replay.overlap import Separation
+from tracejit.frontend.replay.packing import pack_scalars
+from tracejit.frontend.replay.paths import Path, fail
+from tracejit.frontend.replay.results import Results
+from tracejit.frontend.replay.script import Script
+from tracejit.frontend.scalars import conversions  # noqa: F401
 from tracejit.frontend.trace import CheckFailed, Trace, active_trace, refuse
 from tracejit.ir import ops
 from tracejit.ir.graph import building

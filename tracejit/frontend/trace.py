@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tracejit.errors import Source, TraceError, user_source
-from tracejit.frontend.paths import Guard, Path
-from tracejit.frontend.script import Script
+from tracejit.frontend.replay.paths import Guard, Path
+from tracejit.frontend.replay.script import Script
 from tracejit.ir import ops
 from tracejit.ir.evaluator import Evaluator
 from tracejit.ir.graph import BOOL, INT64, ArrayType, Builder, Value, current_builder

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracejit.frontend.capture.libraries import is_tripwire
+from tracejit.frontend.capture.sparse import CapturedMatrix, Origin, origin_of
 from tracejit.frontend.derivatives import call_with_tangent
-from tracejit.frontend.libraries import is_tripwire
 from tracejit.frontend.operands import as_array, as_value, python_type
-from tracejit.frontend.sparse import CapturedMatrix, Origin, origin_of
 from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops

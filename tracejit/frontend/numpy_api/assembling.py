@@ -10,12 +10,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tracejit.frontend.dispatch import call_library, implements
-from tracejit.frontend.numbers import Number
 from tracejit.frontend.numpy_api import creation, indexing
 from tracejit.frontend.numpy_api.joining import concatenate
 from tracejit.frontend.numpy_api.matrices import counting
 from tracejit.frontend.numpy_api.shapes import along, flatten, split
 from tracejit.frontend.operands import as_array, as_operand, is_weak, specimen, traced_within
+from tracejit.frontend.scalars.numbers import Number
 from tracejit.frontend.trace import refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 

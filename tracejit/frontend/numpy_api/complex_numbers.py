@@ -9,8 +9,8 @@ import numpy as np
 
 from tracejit.frontend import strides
 from tracejit.frontend.dispatch import implements
-from tracejit.frontend.numbers import compute
 from tracejit.frontend.operands import as_array, as_result, as_value, is_weak, python_type, specimen
+from tracejit.frontend.scalars.numbers import compute
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_complex

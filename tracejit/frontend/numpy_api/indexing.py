@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit.frontend import strides
-from tracejit.frontend.numbers import Number, compute
 from tracejit.frontend.numpy_api.shapes import transpose
 from tracejit.frontend.numpy_api.shortcuts import is_already_there
 from tracejit.frontend.operands import (
@@ -23,6 +22,7 @@ from tracejit.frontend.operands import (
     require_storable,
     specimen,
 )
+from tracejit.frontend.scalars.numbers import Number, compute
 from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops

@@ -11,9 +11,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.masks import is_selected
-from tracejit.frontend.numbers import Number
 from tracejit.frontend.numpy_api import reductions
 from tracejit.frontend.operands import as_array
+from tracejit.frontend.scalars.numbers import Number
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir.dtypes import FLOAT16, FLOAT32

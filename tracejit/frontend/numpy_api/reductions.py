@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from tracejit.frontend import convolutions, strides
+from tracejit.frontend import strides
 from tracejit.frontend.dispatch import implements
+from tracejit.frontend.numpy_api import convolutions
 from tracejit.frontend.numpy_api.complex_numbers import squared_modulus
 from tracejit.frontend.operands import as_array, as_mask, as_result, assignable, specimen, supported
 from tracejit.frontend.trace import refuse

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from tracejit.frontend import strides
-from tracejit.frontend.numbers import Number
 from tracejit.frontend.operands import as_result, as_value
+from tracejit.frontend.scalars.numbers import Number
 from tracejit.frontend.tracer import Tracer
 from tracejit.frontend.views import Part
 from tracejit.ir import ops

@@ -13,7 +13,6 @@ import numpy as np
 
 from tracejit.frontend import strides
 from tracejit.frontend.dispatch import implements
-from tracejit.frontend.numbers import Number, compute
 from tracejit.frontend.operands import (
     WEAK_TYPES,
     as_array,
@@ -27,6 +26,7 @@ from tracejit.frontend.operands import (
     specimen,
     supported,
 )
+from tracejit.frontend.scalars.numbers import Number, compute
 from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops

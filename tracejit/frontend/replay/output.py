@@ -21,15 +21,15 @@ from typing import Any
 import numpy as np
 
 from tracejit.errors import Source, TraceError, is_user_file, user_source
-from tracejit.frontend.choices import Choice, give_up
-from tracejit.frontend.clocks import CLOCKS, Reading
-from tracejit.frontend.filters import filtered
-from tracejit.frontend.flow import text_only_reaches
-from tracejit.frontend.holders import Added, Spell
-from tracejit.frontend.numbers import Number
+from tracejit.frontend.capture.flow import text_only_reaches
+from tracejit.frontend.capture.holders import Added, Spell
+from tracejit.frontend.library.filters import filtered
+from tracejit.frontend.library.patterns import is_plain
 from tracejit.frontend.numpy_api import protocols  # noqa: F401
-from tracejit.frontend.patterns import is_plain
-from tracejit.frontend.script import Script
+from tracejit.frontend.replay.clocks import CLOCKS, Reading
+from tracejit.frontend.replay.script import Script
+from tracejit.frontend.scalars.choices import Choice, give_up
+from tracejit.frontend.scalars.numbers import Number
 from tracejit.frontend.trace import active_trace, current_trace, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 

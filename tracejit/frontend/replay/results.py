@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 
 from tracejit.frontend import strides
-from tracejit.frontend.capture import PLAIN, World
-from tracejit.frontend.choices import Choice, sides_of
-from tracejit.frontend.classes import slot_names
-from tracejit.frontend.clocks import Reading, name_of_reading
-from tracejit.frontend.draws import CapturedGenerator, name_of
-from tracejit.frontend.holders import UNREAD, read_slot
-from tracejit.frontend.libraries import is_library, stood_in_for
-from tracejit.frontend.numbers import Number
-from tracejit.frontend.output import MARKER, Template
+from tracejit.frontend.capture.classes import slot_names
+from tracejit.frontend.capture.holders import UNREAD, read_slot
+from tracejit.frontend.capture.libraries import is_library, stood_in_for
+from tracejit.frontend.capture.world import PLAIN, World
+from tracejit.frontend.random.draws import CapturedGenerator, name_of
+from tracejit.frontend.replay.clocks import Reading, name_of_reading
+from tracejit.frontend.replay.output import MARKER, Template
+from tracejit.frontend.scalars.choices import Choice, sides_of
+from tracejit.frontend.scalars.numbers import Number
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.frontend.views import View, is_computed

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from tracejit.frontend.libraries import Tripwire
-from tracejit.frontend.numbers import Number
+from tracejit.frontend.capture.libraries import Tripwire
+from tracejit.frontend.scalars.numbers import Number
 from tracejit.frontend.trace import current_trace, refuse
 
 _NAMES = [f"{name}{unit}" for name in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")]

@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tracejit.frontend.distributions import Distribution
-from tracejit.frontend.draws import CapturedGenerator
-from tracejit.frontend.flow import identifies_booleans
-from tracejit.frontend.holders import UNREAD, DictHolder, SealedWrapper, cell_holder, read_slot
-from tracejit.frontend.libraries import is_library, is_tripwire, stand_in
-from tracejit.frontend.output import with_templates
-from tracejit.frontend.sparse import CapturedMatrix
+from tracejit.frontend.capture.flow import identifies_booleans
+from tracejit.frontend.capture.holders import UNREAD, DictHolder, SealedWrapper, cell_holder, read_slot
+from tracejit.frontend.capture.libraries import is_library, is_tripwire, stand_in
+from tracejit.frontend.capture.sparse import CapturedMatrix
+from tracejit.frontend.random.distributions import Distribution
+from tracejit.frontend.random.draws import CapturedGenerator
+from tracejit.frontend.replay.output import with_templates
 from tracejit.frontend.wrapper import Wrapper
 
 if TYPE_CHECKING:
-    from tracejit.frontend.capture import World
+    from tracejit.frontend.capture.world import World
 
 _CACHED_FUNCTION = type(functools.cache(id))
 

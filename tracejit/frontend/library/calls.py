@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.frontend.filters import filtered
-from tracejit.frontend.patterns import Leaf, Nested, Pattern
-from tracejit.frontend.script import Script
+from tracejit.frontend.library.filters import filtered
+from tracejit.frontend.library.patterns import Leaf, Nested, Pattern
+from tracejit.frontend.replay.script import Script
 from tracejit.ir.graph import ArrayType, Shape
 
 # Generators take an `out` too, but are no quicker for it, since they store one number at a time.

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tracejit.frontend import trace as tracing
-from tracejit.frontend.flow import runs_to_its_end
-from tracejit.frontend.libraries import CALLED_BUILTINS
+from tracejit.frontend.capture.flow import runs_to_its_end
+from tracejit.frontend.capture.libraries import CALLED_BUILTINS
 
 _FEWEST_TURNS = 16
 _SAMPLE = 20_000  # operations, from which the rest of a loop is foretold

@@ -28,9 +28,8 @@ import numpy as np
 
 from tracejit import tree
 from tracejit.errors import DeviceError, Source, TraceError, is_user_file
-from tracejit.frontend import callables, classes
-from tracejit.frontend.draws import GENERATORS, CapturedGenerator
-from tracejit.frontend.holders import (
+from tracejit.frontend.capture import callables, classes
+from tracejit.frontend.capture.holders import (
     DequeHolder,
     DictHolder,
     FixedHolder,
@@ -41,7 +40,7 @@ from tracejit.frontend.holders import (
     NamespaceHolder,
     UserModule,
 )
-from tracejit.frontend.libraries import (
+from tracejit.frontend.capture.libraries import (
     IMPURE_BUILTINS,
     LibraryModule,
     Tripwire,
@@ -50,12 +49,13 @@ from tracejit.frontend.libraries import (
     library_object,
     untraceable,
 )
-from tracejit.frontend.numbers import Number, is_number_type
+from tracejit.frontend.capture.sparse import CapturedMatrix, Origin
+from tracejit.frontend.capture.swapped import Swapped
 from tracejit.frontend.operands import from_array
-from tracejit.frontend.output import Output
-from tracejit.frontend.overlap import offset_in_base, strides_of, view_like
-from tracejit.frontend.sparse import CapturedMatrix, Origin
-from tracejit.frontend.swapped import Swapped
+from tracejit.frontend.random.draws import GENERATORS, CapturedGenerator
+from tracejit.frontend.replay.output import Output
+from tracejit.frontend.replay.overlap import offset_in_base, strides_of, view_like
+from tracejit.frontend.scalars.numbers import Number, is_number_type
 from tracejit.frontend.trace import Trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.frontend.wrapper import Immutable

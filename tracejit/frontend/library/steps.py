@@ -19,13 +19,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit import tree
-from tracejit.frontend import purity, strides
-from tracejit.frontend.calls import Call, Copied, Raised, Step, function_of, laid_out
-from tracejit.frontend.generators import global_generator, set_state, state_of
-from tracejit.frontend.numbers import Number
+from tracejit.frontend import strides
+from tracejit.frontend.library import purity
+from tracejit.frontend.library.calls import Call, Copied, Raised, Step, function_of, laid_out
+from tracejit.frontend.library.patterns import (
+    Fixed,
+    Instance,
+    Leaf,
+    Nested,
+    Pattern,
+    attributes_of,
+    is_plain,
+    pattern_of,
+)
 from tracejit.frontend.operands import as_array, as_value, python_type, traced_within
-from tracejit.frontend.overlap import strides_of
-from tracejit.frontend.patterns import Fixed, Instance, Leaf, Nested, Pattern, attributes_of, is_plain, pattern_of
+from tracejit.frontend.random.generators import global_generator, set_state, state_of
+from tracejit.frontend.replay.overlap import strides_of
+from tracejit.frontend.scalars.numbers import Number
 from tracejit.frontend.trace import Trace, current_trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir.dtypes import is_inexact

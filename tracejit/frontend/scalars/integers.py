@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend.numbers import Number
 from tracejit.frontend.operands import as_value, python_type
+from tracejit.frontend.scalars.numbers import Number
 from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.frontend.calls import Step, function_of
-from tracejit.frontend.patterns import Fixed, Leaf, Nested
-from tracejit.frontend.steps import TOKEN
+from tracejit.frontend.library.calls import Step, function_of
+from tracejit.frontend.library.patterns import Fixed, Leaf, Nested
+from tracejit.frontend.library.steps import TOKEN
 from tracejit.ir import ops
 from tracejit.ir.graph import INT64, Graph, Node, Value, building
 from tracejit.ir.ops.library import Library

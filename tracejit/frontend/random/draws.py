@@ -19,12 +19,12 @@ import numpy as np
 
 from tracejit.errors import Source
 from tracejit.frontend.dispatch import call_now
-from tracejit.frontend.generators import entropy, global_generator, set_state, state_of
-from tracejit.frontend.numbers import Number
+from tracejit.frontend.library.patterns import is_plain
+from tracejit.frontend.library.steps import TOKEN, call_step
 from tracejit.frontend.operands import as_array, python_type, supported, traced_within
-from tracejit.frontend.overlap import strides_of
-from tracejit.frontend.patterns import is_plain
-from tracejit.frontend.steps import TOKEN, call_step
+from tracejit.frontend.random.generators import entropy, global_generator, set_state, state_of
+from tracejit.frontend.replay.overlap import strides_of
+from tracejit.frontend.scalars.numbers import Number
 from tracejit.frontend.trace import Trace, active_trace, current_trace, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir.graph import ArrayType

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from tracejit.errors import Source
-from tracejit.frontend.numbers import is_number_type
 from tracejit.frontend.operands import as_value, assignable, is_weak, python_type, require_storable, specimen
+from tracejit.frontend.scalars.numbers import is_number_type
 from tracejit.frontend.trace import current_trace, operation, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend.choices import Choice, as_dtype, give_up, select
+from tracejit.frontend.capture.libraries import CALLED_BUILTINS
 from tracejit.frontend.dispatch import are_scalars, call_library, implements
-from tracejit.frontend.integers import to_integer
-from tracejit.frontend.libraries import CALLED_BUILTINS
-from tracejit.frontend.numbers import Number, compute
 from tracejit.frontend.operands import as_value, python_type, specimen
+from tracejit.frontend.scalars.choices import Choice, as_dtype, give_up, select
+from tracejit.frontend.scalars.integers import to_integer
+from tracejit.frontend.scalars.numbers import Number, compute
 from tracejit.frontend.trace import current_trace, operation, run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from tracejit.frontend.dispatch import attempt, call_library
-from tracejit.frontend.draws import CapturedGenerator, captured, draw
-from tracejit.frontend.generators import global_generator
 from tracejit.frontend.numpy_api import densities
 from tracejit.frontend.operands import traced_within
+from tracejit.frontend.random.draws import CapturedGenerator, captured, draw
+from tracejit.frontend.random.generators import global_generator
 from tracejit.frontend.trace import current_trace, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 

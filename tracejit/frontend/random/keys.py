@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend.draws import captured, draw
-from tracejit.frontend.generators import global_generator
 from tracejit.frontend.operands import as_value, python_type
+from tracejit.frontend.random.draws import captured, draw
+from tracejit.frontend.random.generators import global_generator
 from tracejit.ir import ops
 from tracejit.ir.graph import INT64, ArrayType, Shape, Value
 

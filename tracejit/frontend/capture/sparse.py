@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from tracejit import tree
-from tracejit.frontend.libraries import Tripwire
+from tracejit.frontend.capture.libraries import Tripwire
+from tracejit.frontend.library.patterns import attributes_of
+from tracejit.frontend.library.steps import Assembled, call_step, is_compressed
 from tracejit.frontend.operands import from_array
-from tracejit.frontend.patterns import attributes_of
-from tracejit.frontend.steps import Assembled, call_step, is_compressed
 from tracejit.frontend.trace import current_trace, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 

@@ -18,12 +18,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tracejit.frontend.holders import UNREAD, ClassHolder, SlotsHolder, read_slot
-from tracejit.frontend.libraries import is_library, stand_in, untraceable
+from tracejit.frontend.capture.holders import UNREAD, ClassHolder, SlotsHolder, read_slot
+from tracejit.frontend.capture.libraries import is_library, stand_in, untraceable
 from tracejit.frontend.wrapper import Wrapper
 
 if TYPE_CHECKING:
-    from tracejit.frontend.capture import World
+    from tracejit.frontend.capture.world import World
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _RECORDS = (types.SimpleNamespace, argparse.Namespace)

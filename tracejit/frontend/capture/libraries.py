@@ -21,18 +21,18 @@ import numpy as np
 
 from tracejit.errors import is_user_file
 from tracejit.frontend.dispatch import IMPLEMENTATIONS, dispatch
-from tracejit.frontend.distributions import Distribution, is_distribution, is_frozen_distribution
-from tracejit.frontend.draws import GENERATORS, CapturedGenerator, random_stand_in
-from tracejit.frontend.filters import FILTERING
-from tracejit.frontend.numbers import Number, compute
+from tracejit.frontend.library.filters import FILTERING
+from tracejit.frontend.library.purity import takes_a_seed
+from tracejit.frontend.library.steps import ORIGINALS, Assembled
 from tracejit.frontend.numpy_api.assembling import SUBSCRIPTED
 from tracejit.frontend.numpy_api.complex_numbers import to_complex
 from tracejit.frontend.numpy_api.creation import trace_conversions_to
 from tracejit.frontend.numpy_api.protocols import to_float
 from tracejit.frontend.numpy_api.special import recognise
 from tracejit.frontend.operands import as_array, python_type, specimen, traced_within
-from tracejit.frontend.purity import takes_a_seed
-from tracejit.frontend.steps import ORIGINALS, Assembled
+from tracejit.frontend.random.distributions import Distribution, is_distribution, is_frozen_distribution
+from tracejit.frontend.random.draws import GENERATORS, CapturedGenerator, random_stand_in
+from tracejit.frontend.scalars.numbers import Number, compute
 from tracejit.frontend.trace import operation, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir.dtypes import bfloat16_type

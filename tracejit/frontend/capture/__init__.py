@@ -1,0 +1,1 @@
+"""Gives traced code a private copy of whatever it can reach, and guards what was found there."""

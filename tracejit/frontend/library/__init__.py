@@ -1,0 +1,1 @@
+"""Calls that a program leaves to NumPy or SciPy, between its kernels."""

@@ -1,0 +1,1 @@
+"""Random numbers: NumPy's generators as library steps, and keys for kernels."""

@@ -1,0 +1,1 @@
+"""Python's own numbers, as traced code sees them."""
