@@ -18,7 +18,7 @@ from tracejit.ir.plan import Launch, LibraryCall, Plan, View
 from tracejit.runtime.loader import LoadedCode
 from tracejit.runtime.memory import aligned_bytes, allocator, give_back_arena, take_arena
 from tracejit.runtime.pool import ThreadPool
-from tracejit.runtime.steps import Batch, InPieces, Piece, constants_of, in_batches
+from tracejit.runtime.steps import Batch, InPieces, Observer, Piece, constants_of, in_batches, observed
 
 _ABSOLUTE = -1
 _NO_ARENA = aligned_bytes(0)
@@ -152,24 +152,28 @@ class _Sequence:
         places: _Places,
         constants: dict[Buffer, np.ndarray],
         pool: ThreadPool,
+        observer: Observer | None = None,
     ) -> None:
         distinct = set(kernels)
         scratch = max((kernel.scratch_bytes for kernel in distinct), default=0)
-        parts, views = in_batches(launches, iter(kernels)), _Views(places, constants)
+        parts, views = in_batches(launches, iter(kernels), observer), _Views(places, constants)
         pieces = [
             _library_step(part, views, pool)
             if isinstance(part, LibraryCall)
             else pool.runner(_table(part, places, scratch, plan.arena_bytes))
             for part in parts
         ]
+        pieces = [observed(part, piece, observer) for part, piece in zip(parts, pieces)]
         self.arena_bytes = plan.arena_bytes + scratch * pool.threads
         self.run = pieces[0] if [*map(type, parts)] == [Batch] else InPieces(parts, pieces, views.make)
         self._pointed_to = distinct, [constants[buffer] for buffer in constants_of(launches)] if constants else []
 
 
 class Program:
-    def __init__(self, plan: Plan, kernels: Sequence[LoadedCode], pool: ThreadPool) -> None:
-        """`kernels` has one for each `Launch`, and none for a library step."""
+    def __init__(
+        self, plan: Plan, kernels: Sequence[LoadedCode], pool: ThreadPool, observer: Observer | None = None
+    ) -> None:
+        """`kernels` has one for each `Launch`, and none for a library step. An observer does not see the set-up."""
         constants = {
             buffer: aligned_bytes(buffer.type.size * buffer.type.dtype.itemsize) if buffer.data is None else buffer.data
             for buffer in constants_of(plan.setup + plan.launches)
@@ -183,7 +187,7 @@ class Program:
             setup = _Sequence(plan, plan.setup, kernels[:first], places, constants, pool)
             setup.run(arena := take_arena(setup.arena_bytes))
             give_back_arena(arena)
-        self.run = _entry(plan, _Sequence(plan, plan.launches, kernels[first:], places, constants, pool))
+        self.run = _entry(plan, _Sequence(plan, plan.launches, kernels[first:], places, constants, pool, observer))
 
 
 def _entry(plan: Plan, sequence: _Sequence) -> Callable[..., list[np.ndarray]]:

@@ -12,6 +12,8 @@ from tracejit.ir.loops import Buffer, Role
 from tracejit.ir.plan import Launch, LibraryCall
 
 Piece = Callable[..., object]
+# Given a launch or a library step and the piece that runs it alone, it returns the piece to run in its place.
+Observer = Callable[[Launch | LibraryCall, Piece], Piece]
 
 
 class Batch(NamedTuple):
@@ -21,13 +23,24 @@ class Batch(NamedTuple):
     kernels: list[Any]
 
 
-def in_batches(launches: Sequence[Launch | LibraryCall], kernels: Iterator[Any]) -> list[Batch | LibraryCall]:
-    """Takes one of `kernels` for each launch."""
+def in_batches(
+    launches: Sequence[Launch | LibraryCall], kernels: Iterator[Any], observer: Observer | None = None
+) -> list[Batch | LibraryCall]:
+    """Takes one of `kernels` for each launch. For an observer, each launch is a batch of its own."""
     parts: list[Any] = []
     for kind, group in itertools.groupby(launches, type):
         run = list(group)
-        parts += run if kind is LibraryCall else [Batch(run, list(itertools.islice(kernels, len(run))))]
+        if kind is LibraryCall:
+            parts += run
+        elif observer is None:
+            parts.append(Batch(run, list(itertools.islice(kernels, len(run)))))
+        else:
+            parts += [Batch([launch], [next(kernels)]) for launch in run]
     return parts
+
+
+def observed(part: Batch | LibraryCall, piece: Piece, observer: Observer | None) -> Piece:
+    return piece if observer is None else observer(part.launches[0] if isinstance(part, Batch) else part, piece)
 
 
 def constants_of(launches: Sequence[Launch | LibraryCall]) -> list[Buffer]:

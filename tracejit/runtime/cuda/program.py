@@ -19,7 +19,7 @@ from tracejit.runtime.cuda.arrays import DeviceArray, copy_span, download, empty
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
 from tracejit.runtime.cuda.launch import Graph, LoadedCubin
 from tracejit.runtime.cuda.memory import Allocation
-from tracejit.runtime.steps import Piece, constants_of, in_batches
+from tracejit.runtime.steps import Observer, Piece, constants_of, in_batches, observed
 
 _ALIGNMENT = 16  # which the kernels assume of every array's first element
 _ABSOLUTE, _ARENA, _FIRST_ARRAY = range(3)  # positions among a launch's base addresses
@@ -72,7 +72,14 @@ def _in_turn(pieces: Sequence[Piece], bases: list[int], stream: int) -> None:
 class CudaProgram:
     """With `keep_results` they stay on the device. Otherwise they come back as NumPy arrays."""
 
-    def __init__(self, plan: Plan, kernels: Sequence[LoadedCubin], written: Sequence[int], keep_results: bool) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        kernels: Sequence[LoadedCubin],
+        written: Sequence[int],
+        keep_results: bool,
+        observer: Observer | None = None,
+    ) -> None:
         self._outputs, self._written, self._keep_results = plan.outputs, written, keep_results
         self._scratch = round_up(plan.arena_bytes, 256)
         self._arena_bytes = self._scratch + max((kernel.code.scratch_bytes for kernel in kernels), default=0)
@@ -87,17 +94,25 @@ class CudaProgram:
             places |= {buffer: (slot, 0) for slot, buffer in enumerate(plan.inputs + plan.outputs, _FIRST_ARRAY)}
             setup = self._sequence(plan.setup, remaining, places)
             setup([0, _arena_address(self._arena_bytes)], HOME_STREAM)
-        self._run = self._sequence(plan.launches, remaining, places)
+        self._run = self._sequence(plan.launches, remaining, places, observer)
         self._constants = [constants[buffer] for buffer in constants_of(plan.launches)]
 
-    def _sequence(self, launches: Sequence[Launch | LibraryCall], kernels: Iterator[Any], places: dict) -> Piece:
+    def _sequence(
+        self,
+        launches: Sequence[Launch | LibraryCall],
+        kernels: Iterator[Any],
+        places: dict,
+        observer: Observer | None = None,
+    ) -> Piece:
         """A function of the base addresses and a stream."""
+        parts = in_batches(launches, kernels, observer)
         pieces: list[Piece] = [
             partial(_library_step, part, places)
             if isinstance(part, LibraryCall)
             else self._graph_of(*part, places).launch
-            for part in in_batches(launches, kernels)
+            for part in parts
         ]
+        pieces = [observed(part, piece, observer) for part, piece in zip(parts, pieces)]
         return pieces[0] if len(pieces) == 1 else partial(_in_turn, pieces)
 
     def _graph_of(self, launches: Sequence[Launch], kernels: Sequence[LoadedCubin], places: dict) -> Graph:
