@@ -117,7 +117,7 @@ def _describe_step(call: LibraryCall) -> StepReport:
     return StepReport(name, f"library {name} -> {results}  ({call.source})")
 
 
-def _describe_all(plan: Plan, target: Target) -> list[KernelReport | StepReport]:
+def describe_steps(plan: Plan, target: Target) -> list[KernelReport | StepReport]:
     """The iterations of a loop share their kernels, and so their reports."""
     shared = {kernel: _describe(launch, target) for kernel, launch in plan.distinct_launches().items()}
     return [_describe_step(step) if isinstance(step, LibraryCall) else shared[step.kernel] for step in plan.launches]
@@ -130,13 +130,16 @@ def _target(device: str) -> Target:
         return H100
 
 
-def explain(name: str, recording: Recording, placement: pipeline.Placement) -> Report:
+def explain(
+    name: str, recording: Recording, placement: pipeline.Placement, function: object = None, retraced: str | None = None
+) -> Report:
+    """`function` lends the names of its parameters. `retraced` completes "It was last traced again because"."""
     if recording.boundary is None:
         return Report(name, (), None, (f"{name} runs in NumPy. {recording.refusal}",))
     boundary = pipeline.optimize(recording.boundary)
     target = _target(placement.device)
     plan = pipeline.make_plan(boundary, target, placement.precision)
-    reports = _describe_all(plan, target)
+    reports = describe_steps(plan, target)
     kernels = tuple(report for report in reports if isinstance(report, KernelReport))
     steps = tuple(report for report in reports if isinstance(report, StepReport))
     repeats = Counter(report.description for report in reports)
