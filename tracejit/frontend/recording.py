@@ -22,13 +22,13 @@ from tracejit.frontend.random.generators import checkpoint, shared_generators
 from tracejit.frontend.replay.output import OUTLETS
 from tracejit.frontend.replay.overlap import Separation
 from tracejit.frontend.replay.packing import pack_scalars
-from tracejit.frontend.replay.paths import Path, fail
+from tracejit.frontend.replay.paths import Guard, Path, fail
 from tracejit.frontend.replay.results import Results
 from tracejit.frontend.replay.script import Script
 from tracejit.frontend.scalars import conversions  # noqa: F401
 from tracejit.frontend.trace import CheckFailed, Trace, active_trace, refuse
 from tracejit.ir import ops
-from tracejit.ir.graph import building
+from tracejit.ir.graph import Value, building
 from tracejit.ir.index import dense_strides, overlaps_itself
 from tracejit.ir.plan import Boundary
 
@@ -47,6 +47,8 @@ class Recording:
     path: Path = ()
     turns: int = 0
     is_too_long: bool = False
+    inputs: dict[Value, str] = field(default_factory=dict)  # the script's expression for each, before any is packed
+    tests: tuple[Guard | None, ...] = ()
 
     def bind(self, program: Callable[..., list[np.ndarray]] | None) -> Callable[..., Any]:
         """call(function, args, kwargs), which returns MISS when a guard fails."""
@@ -239,4 +241,5 @@ def _finish(world: World, result: Any) -> Recording:
         script.add(f"if int(passed) != {len(trace.tests)}: {failed}({details})")
     for line in (*trace.readings, *scalars, *results.lines, *effects):
         script.add(line)
-    return Recording(script, world.frozen, boundary, result=spelled)
+    expressions = {value: expression for expression, (value, _) in trace.inputs.items()}
+    return Recording(script, world.frozen, boundary, result=spelled, inputs=expressions, tests=tuple(trace.tests))

@@ -104,7 +104,14 @@ class Script:
             except Exception:
                 pass
             subject = line if line in self._reasons else line.partition(" = ")[2]
-            labels = [self.labels[name] for name in _NAME.findall(subject) if self.labels.get(name)]
             reason = self._reasons.get(line, "the length or structure of {} changes")
-            return reason.replace("{}", labels[0] if labels else "the call")
+            return reason.replace("{}", self.label(subject) or "the call")
         return None
+
+    def label(self, expression: str) -> str | None:
+        """What the user would call the first thing that it mentions."""
+        return next((self.labels[name] for name in _NAME.findall(expression) if self.labels.get(name)), None)
+
+    def conditions(self) -> list[tuple[str, str | None]]:
+        """For each guard: what it means for it to fail, and the label to put at its {}."""
+        return [(reason, self.label(line)) for line, reason in self._reasons.items()]
