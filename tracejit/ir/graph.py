@@ -189,3 +189,11 @@ class Op:
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         """The cotangent of operand `position`, in which this node is linear."""
         raise NotImplementedError(f"{self} is not linear")
+
+    def batch(self, *args: Any, **kwargs: Any) -> Value:
+        """The result for many examples, which lie along a new first axis of it and of every operand."""
+        raise NotImplementedError(f"{self} takes one example at a time")
+
+    def batch_some(self, operands: Sequence[Value], is_batched: Sequence[bool]) -> Value | None:
+        """Like `batch`, where the examples share some operands. None has those broadcast and given to `batch`."""
+        return None

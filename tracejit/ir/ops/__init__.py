@@ -19,6 +19,7 @@ from tracejit.ir.ops.movement import (
     broadcast,
     concat,
     inverse,
+    move_axis,
     permute,
     reshape,
 )

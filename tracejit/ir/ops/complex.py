@@ -66,6 +66,9 @@ class Component(Op):
         """`z` with `part` in the place of this one."""
         return join(real_part(z), part) if self.imaginary else join(part, imaginary_part(z))
 
+    def batch(self, z: Value) -> Value:
+        return self(z)
+
 
 @dataclass(frozen=True)
 class Complex(Op):
@@ -81,6 +84,9 @@ class Complex(Op):
 
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         return -imaginary_part(cotangent) if position else real_part(cotangent)
+
+    def batch(self, real: Value, imaginary: Value) -> Value:
+        return self(real, imaginary)
 
 
 real_part, imaginary_part, join = Component(imaginary=False), Component(imaginary=True), Complex()

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tracejit.ir.dtypes import working_dtype
 from tracejit.ir.graph import ArrayType, Node, Op, Shape, Value
-from tracejit.ir.ops.movement import Section
+from tracejit.ir.ops.movement import Section, move_axis, reshape
 from tracejit.ir.ops.scalar import Map
 
 
@@ -21,6 +21,12 @@ class Bilinear(Op):
         return self._sum_of_products(*wide).astype(left.dtype, copy=False)
 
     def _sum_of_products(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def batch(self, left: Value, right: Value) -> Value:
+        return self.batch_some((left, right), (True, True))
+
+    def batch_some(self, operands: Sequence[Value], is_batched: Sequence[bool]) -> Value:
         raise NotImplementedError
 
     def jvp(self, node: Node, tangents: Sequence[Value | None]) -> list[Value | None]:
@@ -56,6 +62,10 @@ class Contract(Bilinear):
         if position == 0:
             return Contract(self.result, self.right, self.left)(cotangent, node.inputs[1])
         return Contract(self.left, self.result, self.right)(node.inputs[0], cotangent)
+
+    def batch_some(self, operands: Sequence[Value], is_batched: Sequence[bool]) -> Value:
+        new = (max(self.left + self.right, default=-1) + 1,)
+        return Contract(new * is_batched[0] + self.left, new * is_batched[1] + self.right, new + self.result)(*operands)
 
 
 class Geometry(NamedTuple):
@@ -123,3 +133,31 @@ class Conv(Bilinear):
         values = {self.mode: cotangent, **dict(zip(self.roles, node.inputs))}
         other = Conv(self.roles[position], self.geometry)
         return other(*[values[role] for role in other.roles])
+
+    def batch_some(self, operands: Sequence[Value], is_batched: Sequence[bool]) -> Value:
+        """The examples become more of whichever of n, f, c and g is in just the arrays that have them."""
+        form, size = self.geometry, operands[is_batched.index(True)].shape[0]
+        shared = "".join(role for role, batched in zip(self.roles, is_batched) if not batched)
+        # For each such array: the axis that they join, and how many blocks of it lie outside them.
+        places = {
+            "w": {"x": (0, 1), "y": (0, 1)},
+            "x": {"w": (0, form.groups), "y": (1, form.groups)},
+            "y": {"x": (1, form.groups), "w": (1, 1)},
+            "": {"x": (1, 1), "w": (0, 1), "y": (1, 1)},
+        }[shared]
+        shapes: dict[str, Any] = {}
+        apart: dict[str, Shape] = {}
+        for role, (axis, blocks) in places.items():
+            shape = getattr(form, role)
+            shapes[role] = (*shape[:axis], size * shape[axis], *shape[axis + 1 :])
+            apart[role] = (*shape[:axis], blocks, shape[axis] // blocks, *shape[axis + 1 :])
+        joined = [
+            reshape(move_axis(reshape(x, (size, *apart[role])), 0, places[role][0] + 1), shapes[role])
+            if role in places
+            else x
+            for role, x in zip(self.roles, operands)
+        ]
+        result = Conv(self.mode, form._replace(**shapes, groups=form.groups * (1 if shared else size)))(*joined)
+        shape, axis = apart[self.mode], places[self.mode][0] + 1
+        result = move_axis(reshape(result, (*shape[:axis], size, *shape[axis:])), axis, 0)
+        return reshape(result, (size, *getattr(form, self.mode)))

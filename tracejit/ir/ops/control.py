@@ -57,3 +57,6 @@ class Independent(Linear):
 
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         return cotangent
+
+    def batch(self, x: Value) -> Value:
+        return self(x)

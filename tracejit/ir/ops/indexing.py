@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -25,6 +25,11 @@ def _clamped(indices: Sequence[np.ndarray], shape: Sequence[int]) -> tuple[np.nd
     return tuple(np.clip(index, 0, extent - 1) for index, extent in zip(indices, shape))
 
 
+def _example_numbers(index: Value) -> Value:
+    """An index for the axis of examples, to go before a batched `index`."""
+    return broadcast(Iota(index.type.with_shape(index.shape[:1] + (1,) * (len(index.shape) - 1)))(), index.shape)
+
+
 @dataclass(frozen=True)
 class Gather(Linear):
     def infer(self, x: ArrayType, *indices: ArrayType) -> ArrayType:
@@ -38,6 +43,15 @@ class Gather(Linear):
         x, *indices = node.inputs
         part = widen(cotangent) if indices[0].type.size > 1 else cotangent  # repeated indices make it a sum
         return cast(Scatter(accumulate=True)(full(0, part.type.with_shape(x.shape)), part, *indices), x.dtype)
+
+    def batch(self, x: Value, *indices: Value) -> Value:
+        return self(x, _example_numbers(indices[0]), *indices)
+
+    def batch_some(self, operands: Sequence[Value], is_batched: Sequence[bool]) -> Value | None:
+        if is_batched[0]:
+            return None
+        shape = operands[is_batched.index(True)].shape
+        return self(operands[0], *[broadcast(index, shape) for index in operands[1:]])
 
 
 @dataclass(frozen=True)
@@ -88,6 +102,10 @@ class Scatter(Linear):
         survives = apply("equal", _last_turns(turn, indices, base.shape[: len(indices)]), turn)
         survives = reshape(survives, turn.shape + (1,) * (len(base.shape) - len(indices)))
         return where(broadcast(survives, part.shape), gathered, 0)
+
+    def batch(self, base: Value, part: Value, *indices: Value) -> Value:
+        distinct = self.distinct or math.prod(indices[0].shape[1:]) == 1
+        return replace(self, distinct=distinct)(base, part, _example_numbers(indices[0]), *indices)
 
 
 def _last_turns(turn: Value, indices: Sequence[Value], extents: tuple[int, ...]) -> Value:

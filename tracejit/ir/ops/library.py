@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,11 @@ from tracejit.ir.graph import ArrayType, Node, Op, Value, current_builder
 from tracejit.ir.ops.complex import as_pairs, from_pairs
 
 Tangents = Sequence[Value | None]
+
+# Each is asked finder(function, is_batched, size) for a function that does many examples of a step in one call, and
+# declines with None. That function is given the batched operands with a first axis of examples, and the rest as they
+# are. It may itself return None, and the examples are then done one by one.
+AT_ONCE: list[Callable[[Any, tuple[bool, ...], int], Callable[..., Any] | None]] = []
 
 
 @dataclass(frozen=True)
@@ -100,3 +105,6 @@ class UnknownTangent(Op):
 
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         raise self.error()
+
+    def batch(self, *tangents: Value) -> Value:
+        return replace(self, type=self.type.with_shape((tangents[0].shape[0], *self.type.shape)))(*tangents)

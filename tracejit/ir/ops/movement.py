@@ -62,6 +62,10 @@ class Section(NamedTuple):
         starts = tuple(start + step * skipped for start, step, skipped in zip(self.starts, self.steps, part.starts))
         return Section(starts, tuple(a * b for a, b in zip(self.steps, part.steps)), part.counts)
 
+    def batched(self, size: int) -> Section:
+        """The same section of each of `size` examples."""
+        return Section((0, *self.starts), (1, *self.steps), (size, *self.counts))
+
     def place(self, coordinates: Coordinates) -> Coordinates:
         return tuple(index * step + start for index, start, step in zip(coordinates, self.starts, self.steps))
 
@@ -110,6 +114,9 @@ class Reshape(Movement):
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         return reshape(cotangent, node.inputs[0].shape)
 
+    def batch(self, x: Value) -> Value:
+        return reshape(x, (x.shape[0], *self.shape))
+
 
 @dataclass(frozen=True)
 class Transpose(Movement):
@@ -127,6 +134,9 @@ class Transpose(Movement):
 
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         return Transpose(inverse(self.order))(cotangent)
+
+    def batch(self, x: Value) -> Value:
+        return Transpose((0, *[axis + 1 for axis in self.order]))(x)
 
 
 @dataclass(frozen=True)
@@ -152,6 +162,9 @@ class Broadcast(Movement):
         stretched = tuple(axis for axis, extent in enumerate(shape) if extent != self.shape[axis])
         return reshape(Reduce("add", stretched)(cotangent), shape)
 
+    def batch(self, x: Value) -> Value:
+        return Broadcast((x.shape[0], *self.shape))(x)
+
 
 @dataclass(frozen=True)
 class Slice(Movement):
@@ -169,6 +182,9 @@ class Slice(Movement):
 
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         return Pad(self.section, node.inputs[0].shape)(cotangent)
+
+    def batch(self, x: Value) -> Value:
+        return Slice(self.section.batched(x.shape[0]))(x)
 
 
 @dataclass(frozen=True)
@@ -194,6 +210,9 @@ class Pad(Linear):
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         return Slice(self.section)(cotangent)
 
+    def batch(self, x: Value) -> Value:
+        return Pad(self.section.batched(x.shape[0]), (x.shape[0], *self.shape), self.fill)(x)
+
 
 @dataclass(frozen=True)
 class Update(Linear):
@@ -214,6 +233,9 @@ class Update(Linear):
 
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         return Slice(self.section)(cotangent) if position else self(cotangent, full(0, node.inputs[1].type))
+
+    def batch(self, base: Value, part: Value) -> Value:
+        return Update(self.section.batched(base.shape[0]))(base, part)
 
 
 @dataclass(frozen=True)
@@ -236,6 +258,9 @@ class Concat(Linear):
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         start = sum(self.extents[:position])
         return Slice(Section.along(cotangent.shape, self.axis, start, self.extents[position]))(cotangent)
+
+    def batch(self, *parts: Value) -> Value:
+        return concat(parts, self.axis + 1)
 
 
 @dataclass(frozen=True)
@@ -264,6 +289,9 @@ class Window(Movement):
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         return Fold(self, node.inputs[0].shape)(cotangent)
 
+    def batch(self, x: Value) -> Value:
+        return self(x)
+
 
 @dataclass(frozen=True)
 class Fold(Linear):
@@ -291,6 +319,9 @@ class Fold(Linear):
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         return self.window(cotangent)
 
+    def batch(self, windows: Value) -> Value:
+        return Fold(self.window, (windows.shape[0], *self.shape))(windows)
+
 
 _reshape_to = lru_cache(maxsize=1024)(Reshape)  # long loops reshape their elements again and again
 
@@ -304,6 +335,12 @@ def broadcast(x: Value, shape: Shape) -> Value:
     """Broadcast by NumPy's rule, which adds leading axes."""
     x = reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
     return x if x.shape == shape else Broadcast(shape)(x)
+
+
+def move_axis(x: Value, source: int, destination: int) -> Value:
+    order = [axis for axis in range(len(x.shape)) if axis != source]
+    order.insert(destination, source)
+    return x if source == destination else Transpose(tuple(order))(x)
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:

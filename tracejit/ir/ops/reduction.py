@@ -102,6 +102,9 @@ class Reduce(Op):
         chosen = _attains(x, self.spread(result, x.shape))
         return Reduce("minimum", self.axes)(where(chosen, positions, full(count, positions.type)))
 
+    def batch(self, x: Value) -> Value:
+        return Reduce(self.combine, tuple(axis + 1 for axis in self.axes))(x)
+
 
 @dataclass(frozen=True)
 class Cumulative(Op):
@@ -143,6 +146,9 @@ class Cumulative(Op):
         starts = tuple(max(extent - 1, 0) * (axis == self.axis) for axis, extent in enumerate(shape))
         flip = Slice(Section(starts, tuple(-1 if axis == self.axis else 1 for axis in range(len(shape))), shape))
         return flip(self(flip(cotangent)))
+
+    def batch(self, x: Value) -> Value:
+        return Cumulative(self.combine, self.axis + 1)(x)
 
 
 def _attains(x: Value, extreme: Value) -> Value:

@@ -37,3 +37,6 @@ class Rotate(Movement):
 
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         return Rotate(self.axis, cotangent.shape[self.axis] - self.first)(cotangent)
+
+    def batch(self, x: Value) -> Value:
+        return Rotate(self.axis + 1, self.first)(x)

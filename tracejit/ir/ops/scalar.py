@@ -77,6 +77,9 @@ class Map(Op):
         assert rule is not None
         return rule(cotangent, None, *node.inputs)
 
+    def batch(self, *operands: Value) -> Value:
+        return self(*operands)
+
 
 @dataclass(frozen=True)
 class Cast(Op):
@@ -93,6 +96,9 @@ class Cast(Op):
 
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
         return cast(cotangent, node.inputs[0].dtype)
+
+    def batch(self, x: Value) -> Value:
+        return self(x)
 
 
 def cast(x: Value, dtype: np.dtype) -> Value:

@@ -1,0 +1,171 @@
+"""`vmap` as a pass: a graph for one example becomes a graph for many, which lie along a new first axis.
+
+A value is *batched* if it has that axis. Whatever depends on no batched value is computed once, as it was.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from tracejit.ir import ops
+from tracejit.ir.graph import ArrayType, Builder, Graph, Node, Op, Value, building, current_builder
+from tracejit.ir.ops.library import AT_ONCE, Library, Tangents
+
+Flags = Sequence[bool]
+# rule(op, operands, is_batched, size) gives the results, and which of them are batched.
+Rule = Callable[[Any, Sequence[Value], Flags, int], tuple[Sequence[Value], Flags]]
+_RULES: dict[type, Rule] = {}
+
+
+def batch_rule(kind: type) -> Callable[[Rule], Rule]:
+    """For an op whose rule needs this pass, as one with regions does. Other rules are methods of their ops."""
+    return lambda rule: _RULES.setdefault(kind, rule)
+
+
+def batched_type(type: ArrayType, size: int) -> ArrayType:
+    return type.with_shape((size, *type.shape))
+
+
+def for_each_example(x: Value, is_batched: bool, size: int) -> Value:
+    """`x` as a batched value."""
+    return x if is_batched else ops.broadcast(x, (size, *x.shape))
+
+
+def batched(graph: Graph, arguments: Sequence[Value], is_batched: Flags, size: int) -> tuple[list[Value], list[bool]]:
+    """Add `graph` for `size` examples to the current builder. Returns its outputs, and which of them are batched.
+
+    Values from outside the graph are used as they are.
+    """
+    builder = current_builder()
+    copies, outer_source = dict(zip(graph.inputs, arguments, strict=True)), builder.source
+    varying = {value for value, flag in zip(graph.inputs, is_batched, strict=True) if flag}
+    for node in graph.nodes:
+        builder.source = node.source
+        operands, flags = tuple(map(copies.get, node.inputs, node.inputs)), [x in varying for x in node.inputs]
+        if any(flags):
+            results, result_flags = _batch_node(node, operands, flags, size)
+            varying.update(value for value, flag in zip(node.outputs, result_flags, strict=True) if flag)
+        else:
+            results = builder.add(node.op, operands)
+        copies.update(zip(node.outputs, results, strict=True))
+    builder.source = outer_source
+    return [copies.get(value, value) for value in graph.outputs], [value in varying for value in graph.outputs]
+
+
+def batched_graph(graph: Graph, is_batched: Flags, size: int, forced: Flags = ()) -> tuple[Graph, list[bool]]:
+    """`batched`, from one closed graph to another. The leading outputs that are `forced` come out batched."""
+    inputs = [Value(batched_type(x.type, size) if flag else x.type) for x, flag in zip(graph.inputs, is_batched)]
+    with building(Builder(current_builder().source)) as builder:
+        outputs, flags = batched(graph, inputs, is_batched, size)
+        for position, is_forced in enumerate(forced):
+            if is_forced:
+                outputs[position], flags[position] = for_each_example(outputs[position], flags[position], size), True
+        return builder.finish(inputs, outputs), flags
+
+
+def _batch_node(node: Node, operands: Sequence[Value], flags: Flags, size: int) -> tuple[Sequence[Value], Flags]:
+    op, everything = node.op, [True] * len(node.outputs)
+    if (rule := _RULES.get(type(op))) is not None:
+        return rule(op, operands, flags, size)
+    if size == 0:
+        return [ops.full(0, batched_type(value.type, 0)) for value in node.outputs], everything
+    if type(op).batch is Op.batch:
+        return _as_one_step(node, operands, flags, size), everything
+    result = None if all(flags) else op.batch_some(operands, flags)
+    return [result or op.batch(*[for_each_example(x, flag, size) for x, flag in zip(operands, flags)])], everything
+
+
+@batch_rule(ops.Call)
+def _call(op: ops.Call, operands: Sequence[Value], flags: Flags, size: int) -> tuple[Sequence[Value], Flags]:
+    """A result and its tangent have one type, so each is batched if the other is."""
+    wanted: Flags = ()
+    while True:
+        body, results = batched_graph(op.body, flags, size, wanted)
+        tangent, wanted = batched_graph(op.tangent, [*flags, *results, *flags], size, results)
+        if wanted == results:
+            return current_builder().add(replace(op, body=body, tangent=tangent), tuple(operands)), results
+
+
+@dataclass(frozen=True)
+class _EachExample:
+    """The function of a step that does `op` for each example. Its derivatives are those of `op`, batched."""
+
+    op: Op
+    operands: tuple[ArrayType, ...]  # of one example
+    is_batched: tuple[bool, ...]
+    size: int
+    at_once: Callable[..., Any] | None = field(compare=False)
+
+    def __call__(self, *operands: np.ndarray) -> Any:
+        if self.at_once is not None and (results := self.at_once(*operands)) is not None:
+            return results
+        types = self.op.infer(*self.operands)
+        stacks = [np.empty(*batched_type(t, self.size)) for t in ([types] if type(types) is ArrayType else types)]  # type: ignore[arg-type]
+        for n in range(self.size):
+            results = self.op.evaluate(*[x[n, ...] if flag else x for x, flag in zip(operands, self.is_batched)])
+            for stack, result in zip(stacks, results if type(results) is list else [results]):
+                stack[n] = result
+        return stacks
+
+    def example(self, node: Node) -> Node:
+        """What `node` does for one example, on operands that belong to no graph."""
+        return Node(self.op, tuple(map(Value, self.operands)), node.source)
+
+
+def _as_one_step(node: Node, operands: Sequence[Value], flags: Flags, size: int) -> Sequence[Value]:
+    op, function = node.op, getattr(node.op, "function", None)
+    if type(function) is _EachExample:
+        return _with_axes_merged(node, function, operands, flags, size)
+    at_once = next(filter(None, (find(function, tuple(flags), size) for find in AT_ONCE)), None)
+    each = _EachExample(op, tuple(x.type for x in node.inputs), tuple(flags), size, at_once)
+    types = tuple(batched_type(value.type, size) for value in node.outputs)
+    return Library(getattr(op, "name", type(op).__name__), each, types, _tangents, _cotangent).results(*operands)
+
+
+def _with_axes_merged(
+    node: Node, inner: _EachExample, operands: Sequence[Value], flags: Flags, size: int
+) -> list[Value]:
+    """Batches of batches are one longer batch, which a library may be able to do in one call."""
+    example, total, merged = inner.example(node), size * inner.size, []
+    for x, type, is_outer, is_inner in zip(operands, inner.operands, flags, inner.is_batched):
+        if is_outer or is_inner:
+            x = ops.reshape(x, (size if is_outer else 1, inner.size if is_inner else 1, *type.shape))
+            x = ops.reshape(ops.broadcast(x, (size, inner.size, *type.shape)), (total, *type.shape))
+        merged.append(x)
+    results = _as_one_step(example, merged, [a or b for a, b in zip(flags, inner.is_batched)], total)
+    return [ops.reshape(result, (size, *value.shape)) for result, value in zip(results, node.outputs)]
+
+
+def _through_example(
+    node: Node, given: Tangents, flags: Flags, rule: Callable[[Node, Tangents], Tangents]
+) -> list[Value | None]:
+    """rule(example, its share of `given`) for all the examples of a step. `flags` say which of `given` are batched."""
+    each: _EachExample = node.op.function  # type: ignore[attr-defined]
+    example = each.example(node)
+    shares = [x and Value(x.type.with_shape(x.shape[flag:])) for x, flag in zip(given, flags)]
+    with building(Builder(node.source)) as builder:
+        found = rule(example, shares)
+        graph = builder.finish([*example.inputs, *example.outputs, *filter(None, shares)], [*filter(None, found)])
+    is_batched = [*each.is_batched, *[True] * len(node.outputs), *[flag for x, flag in zip(given, flags) if x]]
+    results = zip(*batched(graph, [*node.inputs, *node.outputs, *filter(None, given)], is_batched, each.size))
+    return [x and for_each_example(*next(results), each.size) for x in found]
+
+
+def _tangents(node: Node, tangents: Tangents) -> Tangents:
+    each: _EachExample = node.op.function  # type: ignore[attr-defined]
+    return _through_example(node, tangents, each.is_batched, each.op.jvp)
+
+
+def _cotangent(node: Node, cotangent: Value, position: int) -> Value:
+    each: _EachExample = node.op.function  # type: ignore[attr-defined]
+
+    def adjoint(example: Node, shares: Any) -> Tangents:
+        return [each.op.adjoint(example, shares[0], position)]
+
+    (result,) = _through_example(node, [cotangent], [True], adjoint)
+    assert result is not None
+    return result if each.is_batched[position] else ops.Reduce("add", (0,))(result)
