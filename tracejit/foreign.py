@@ -1,0 +1,149 @@
+"""Other libraries' arrays in main memory, seen as NumPy's without a copy.
+
+No such library is imported here: whoever holds one of its arrays has loaded it already.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+DLPACK_UNSIGNED, DLPACK_BFLOAT = 1, 4
+DLPACK_CUDA, DLPACK_MANAGED = 2, 13
+_IN_MAIN_MEMORY = (1, 3, 11)  # plain, and page-locked for CUDA or ROCm
+_VERSION_HEADER_BYTES = 32
+_NUMPY_TYPES = (np.ndarray, np.generic)
+_IMMUTABLE_LIBRARIES = ("jax", "jaxlib", "tensorflow")  # whatever their capsules say
+
+
+class DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def tensor_in(capsule: Any) -> DLTensor:
+    if _capsule_name(capsule) == b"dltensor_versioned":
+        return DLTensor.from_address(_capsule_pointer(capsule, b"dltensor_versioned") + _VERSION_HEADER_BYTES)
+    return DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+
+
+class NeedsAutograd(TypeError):
+    """To go on would cut a tensor off from PyTorch's gradients without a word."""
+
+
+def is_exporter(kind: type) -> bool:
+    """Whether it is the type of another library's arrays, on any device."""
+    return not issubclass(kind, _NUMPY_TYPES) and any("__dlpack__" in vars(base) for base in kind.__mro__)
+
+
+def is_tensor(x: Any) -> bool:
+    """PyTorch's."""
+    return issubclass(type(x), getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def require_detached(tensor: Any) -> None:
+    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise NeedsAutograd(
+            "a PyTorch tensor requires grad, and autograd cannot follow it here. To keep its gradient, wrap the "
+            "function with tracejit.to_torch and pass the tensor as an argument. To go without, pass "
+            "tensor.detach(), or call under torch.no_grad()."
+        )
+
+
+def note_write(tensor: Any) -> None:
+    """So that autograd knows that a tensor which it has saved is no longer what it was."""
+    sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
+def is_lazy(x: Any) -> bool:
+    """Whether it is a tensor whose memory holds the conjugates or the negatives of its values."""
+    return is_tensor(x) and (x.is_conj() or x.is_neg())
+
+
+def memory_of(tensor: Any) -> np.ndarray:
+    """The bytes that a tensor's storage holds."""
+    torch = sys.modules["torch"]
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage()).numpy()
+
+
+def as_numpy(x: Any) -> Any:
+    """`host_view(x)` if there is one, and otherwise `x`."""
+    return x if not is_exporter(type(x)) or (view := host_view(x)) is None else view
+
+
+def host_view(exporter: Any) -> np.ndarray | None:
+    """None if it is on a GPU, and a BufferError if NumPy cannot see it for another reason.
+
+    That of a lazy tensor is a read-only copy.
+    """
+    try:
+        return _view_of_tensor(exporter) if is_tensor(exporter) else _view_by_dlpack(exporter)
+    except (NeedsAutograd, MemoryError):
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise BufferError(f"this {type(exporter).__name__} cannot be seen as a NumPy array ({reason}).") from None
+
+
+def _view_of_tensor(tensor: Any) -> np.ndarray | None:
+    """PyTorch's own conversion is several times quicker than its DLPack, which also overlooks the negative bit."""
+    if tensor.is_cuda:
+        return None
+    if tensor.requires_grad:
+        require_detached(tensor)
+    if tensor.is_conj() or tensor.is_neg():
+        return _read_only(_view_of_tensor(tensor.resolve_conj().resolve_neg()))
+    torch = sys.modules["torch"]
+    return tensor.view(torch.int16).numpy().view(_bfloat16()) if tensor.dtype is torch.bfloat16 else tensor.numpy()
+
+
+def _view_by_dlpack(exporter: Any) -> np.ndarray | None:
+    device = exporter.__dlpack_device__()[0] if hasattr(exporter, "__dlpack_device__") else _IN_MAIN_MEMORY[0]
+    if device in (DLPACK_CUDA, DLPACK_MANAGED):
+        return None
+    if device not in _IN_MAIN_MEMORY:
+        raise BufferError("it is neither in main memory nor on an NVIDIA GPU")
+    try:
+        capsule = exporter.__dlpack__(max_version=(1, 0))
+    except TypeError:
+        capsule = exporter.__dlpack__()
+    tensor = tensor_in(capsule)
+    if is_bfloat16 := (tensor.code, tensor.bits) == (DLPACK_BFLOAT, 16):
+        tensor.code = DLPACK_UNSIGNED
+    # Before version 1 a capsule could not say whether its memory may be written, and NumPy takes it that it may not.
+    view = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))
+    view = view.view(_bfloat16()) if is_bfloat16 else view
+    return _read_only(view) if type(exporter).__module__.partition(".")[0] in _IMMUTABLE_LIBRARIES else view
+
+
+def _read_only(array: Any) -> np.ndarray:
+    array.flags.writeable = False
+    return array
+
+
+def _bfloat16() -> type:
+    try:
+        return (sys.modules.get("ml_dtypes") or importlib.import_module("ml_dtypes")).bfloat16
+    except ImportError:
+        raise BufferError("NumPy knows bfloat16 only through the package ml_dtypes, which is not installed") from None
