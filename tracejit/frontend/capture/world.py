@@ -187,7 +187,8 @@ class World:
             self.require_type(name, real)
             return Number(real, name, self.trace)
         if kind in PLAIN or kind is float or isinstance(real, np.dtype):
-            script.require(f"type({name}) is {script.constant(kind)} and {name} == {script.constant(real)}")
+            same = f"type({name}) is {script.constant(kind)} and {name} == {script.constant(real)}"
+            script.require(same, "the value of {} changes")
             return real
         if kind in (np.ndarray, np.memmap):
             return self._array(real, name, label)
