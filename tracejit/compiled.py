@@ -66,6 +66,7 @@ class Compiled(Wrapper):
         self._signatures = 0  # traced for other reasons than that a guard on a value failed
         self._recoveries = 0  # calls that returned although their data had an error
         self._instability: TraceError | None = None  # once no more paths are compiled
+        self._retraced: str | None = None  # why the latest trace was needed, unless it was the first
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _active_trace() is not None:
@@ -131,6 +132,8 @@ class Compiled(Wrapper):
     def _add(self, search: Search) -> Entry:
         if search.furthest is None:
             self._count_signature(search)
+        else:
+            self._retraced = f"a branch went another way at {search.furthest.source.describe()}"
         recording = self._record_call(search, forced=search.furthest.start if search.furthest else ())
         self._misses += 1
         program, placement = None, self._placement(recording)
@@ -145,14 +148,13 @@ class Compiled(Wrapper):
 
     def _count_signature(self, search: Search) -> None:
         self._signatures += 1
+        if entries := self._cache.entries:
+            cause = entries[0].script.cause_of_miss(*search.call)
+            self._retraced = cause or "the way in which its arrays overlap changes"
         is_churning = self._signatures > _QUIET_TRACES + self._hits // HITS_FOR_A_TRACE
-        if is_churning and None not in self._warned and self._cache.entries and self._is_users():
-            cause = (
-                self._cache.entries[0].script.cause_of_miss(*search.call)
-                or "the way in which its arrays overlap changes"
-            )
+        if is_churning and None not in self._warned and entries and self._is_users():
             message = (
-                f"`{self._name()}` has been traced {self._signatures} times, most recently because {cause}. "
+                f"`{self._name()}` has been traced {self._signatures} times, most recently because {self._retraced}. "
                 "Keep that the same from call to call, or pass what varies as an array of a fixed shape."
             )
             self._warn_once(None, message, RetraceWarning, user_source())
@@ -230,7 +232,8 @@ class Compiled(Wrapper):
                 recording = self._record(args, kwargs, copy.deepcopy(self._history), single_use=True)
             if recording.refusal is not None and self._strict:
                 raise recording.refusal
-            return explain(getattr(self, "__qualname__", "function"), recording, self._placement(recording))
+            name = getattr(self, "__qualname__", "function")
+            return explain(name, recording, self._placement(recording), self.function, self._retraced)
 
     def cache_info(self) -> CacheInfo:
         return CacheInfo(self._hits, self._misses, self._counts.compiled, self._counts.loaded)
