@@ -7,7 +7,7 @@ import pytest
 from tests.support import ROOT
 
 PACKAGE = ROOT / "tracejit"
-OPEN_TO_ALL = {"config", "errors", "tree"}
+OPEN_TO_ALL = {"config", "errors", "foreign", "tree"}
 ALLOWED = {
     **{name: set() for name in OPEN_TO_ALL},
     "ir": set(),
