@@ -5,7 +5,7 @@ from tracejit.api import compile, devices, to_device
 from tracejit.compiled import RetraceWarning
 from tracejit.config import VERSION as __version__
 from tracejit.errors import DeviceError, FallbackWarning, TraceError
-from tracejit.gradients import grad, value_and_grad, vjp
+from tracejit.transforms.gradients import grad, value_and_grad, vjp
 from tracejit.tree import freeze
 
 __all__ = [

@@ -1,0 +1,113 @@
+"""Reverse mode: `grad`, `value_and_grad` and `vjp`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from tracejit import tree
+from tracejit.api import Function, require_callable
+from tracejit.compiled import Compiled
+from tracejit.frontend.operands import as_array, as_value, python_type
+from tracejit.frontend.trace import run_operation
+from tracejit.frontend.tracer import Tracer
+from tracejit.frontend.wrapper import Immutable
+from tracejit.ir import ops
+from tracejit.ir.dtypes import is_float
+from tracejit.ir.graph import Graph, Value, inline
+from tracejit.passes.differentiate import pullback_graph, transpose
+from tracejit.transforms.tape import (
+    Tape,
+    compiled_like,
+    counterparts,
+    derivative_function,
+    filled,
+    has_derivative,
+    is_numeric,
+    main_result,
+    run_on_tape,
+)
+
+
+def value_and_grad(fn: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Compiled:
+    """Like `grad`, but the function returns (value, gradient), or ((value, aux), gradient)."""
+    return derivative_function("grad", _value_and_gradient, fn, argnums, has_aux)
+
+
+def grad(fn: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Compiled:
+    """The gradient of a scalar function in the arguments at `argnums`, which may be nested.
+
+    With `has_aux`, `fn` returns (value, aux) and the new function returns (gradient, aux).
+    For a complex argument x + iy it is df/dx - i df/dy, as in JAX, so its conjugate is the way uphill.
+    """
+    return derivative_function("grad", _gradient, fn, argnums, has_aux)
+
+
+def _gradient(fn: Function, argnums: Any, has_aux: bool, /, *args: Any, **kwargs: Any) -> Any:
+    result, gradient = _value_and_gradient(fn, argnums, has_aux, *args, **kwargs)
+    return (gradient, result[1]) if has_aux else gradient
+
+
+def _value_and_gradient(fn: Function, argnums: Any, has_aux: bool, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    tape, result = run_on_tape("grad", fn, argnums, args, kwargs)
+    value = main_result(result, has_aux)
+
+    def backward() -> list[Any]:
+        scalar = as_array(value) if is_numeric(value) else None
+        if scalar is None or scalar.shape or (not is_float(scalar.dtype) and not scalar.known):
+            found = python_type(value).__name__ if scalar is None else f"{scalar.dtype} of shape {scalar.shape}"
+            raise TypeError(
+                f"grad needs a function that returns a floating-point scalar, but it returned {found}. "
+                "Reduce the result with sum, or use vjp."
+            )
+        output = scalar.read()
+        return filled(tape.layout, transpose(tape.close([output]), [ops.full(1, output.type)]))
+
+    gradients = run_operation("grad", backward)
+    return result, tuple(gradients) if isinstance(argnums, tuple) else gradients[0]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Backward(Immutable):
+    graph: Graph  # from (*residuals, *cotangents)
+
+
+def _pull_back(backward: _Backward, layout: Any, wanted: Any, residuals: list[Any], cotangent: Any) -> tuple:
+    def run() -> tuple:
+        parts = counterparts(wanted, cotangent, "the cotangent must match the result")
+        given = [part for part, is_wanted in zip(parts, tree.leaves(wanted)) if is_wanted]
+        needed = [seed.shape for seed in backward.graph.inputs[len(residuals) :]]
+        if (shapes := [None if seed is None else as_array(seed).shape for seed in given]) != needed:
+            raise ValueError(f"the cotangent must match the result, with shapes {needed}, but has {shapes}.")
+        values = [as_value(x, slot.dtype) for x, slot in zip([*residuals, *given], backward.graph.inputs)]
+        return tuple(filled(layout, inline(backward.graph, values)))
+
+    return run_operation("vjp", run)
+
+
+def _vjp(fn: Function, *args: Any) -> tuple[Any, tuple]:
+    """The result, and what `_pull_back` needs."""
+    tape = Tape("grad", args)
+    result = tape.run(fn, tape.arguments, {})
+
+    def backward() -> tuple:
+        wanted = tree.map_leaves(functools.partial(has_derivative, "vjp"), result)
+        outputs = [as_array(leaf).read() for leaf, flag in zip(tree.leaves(result), tree.leaves(wanted)) if flag]
+        graph, residuals = pullback_graph(tape.close(outputs), [Value(output.type) for output in outputs])
+        # As copies, they are not taken for results when NaNs are looked for.
+        saved = [Tracer.holding(ops.Independent()(residual)) for residual in residuals]
+        return _Backward(graph), tape.layout, wanted, saved
+
+    return result, run_operation("vjp", backward)
+
+
+def vjp(fn: Function, *args: Any) -> tuple[Any, Function]:
+    """(fn(*args), pullback). The pullback maps a cotangent of the result to one for each argument.
+
+    The cotangent is nested like the result. What it holds for integer and boolean results is ignored.
+    """
+    require_callable("vjp", fn)
+    result, saved = compiled_like(fn, _vjp)(fn, *args)
+    return result, functools.partial(compiled_like(fn, _pull_back), *saved)

@@ -1,0 +1,211 @@
+"""What every kind of differentiation shares: the stretch of a trace in which a function ran, and trees of values."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from tracejit import tree
+from tracejit.api import Function, require_callable, wrapping
+from tracejit.compiled import Compiled
+from tracejit.frontend import strides
+from tracejit.frontend.capture.libraries import is_tripwire
+from tracejit.frontend.operands import as_array, as_value, is_weak, python_type
+from tracejit.frontend.trace import current_trace, refuse, run_operation
+from tracejit.frontend.tracer import Storage, Tracer
+from tracejit.frontend.wrapper import Immutable
+from tracejit.ir import ops
+from tracejit.ir.dtypes import is_inexact
+from tracejit.ir.graph import Builder, Graph, Value, current_builder
+from tracejit.passes.differentiate import Linearization, linearize
+
+_running: ContextVar[tuple[Tape, ...]] = ContextVar("tapes", default=())
+running_tapes = _running.get  # the outermost first
+
+
+@contextmanager
+def recording_on(tapes: tuple[Tape, ...]) -> Iterator[None]:
+    token = _running.set(tapes)
+    try:
+        yield
+    finally:
+        _running.reset(token)
+
+
+def derivative_function(name: str, body: Function, fn: Function, argnums: Any, has_aux: bool) -> Compiled:
+    """body(fn, argnums, has_aux, *args, **kwargs), compiled, under the name of `fn`."""
+    require_callable(name, fn)
+    try:
+        argnums = tuple(map(operator.index, argnums)) if isinstance(argnums, Sequence) else operator.index(argnums)
+    except TypeError:
+        raise TypeError(f"argnums must be an int or a sequence of ints, not {argnums!r}.") from None
+    derivative = functools.partial(body, fn, argnums, bool(has_aux))
+    functools.update_wrapper(derivative, fn, updated=())
+    return wrapping(fn, derivative, strict=True, needs_trace=True, device=None, precision="default")
+
+
+def compiled_like(fn: Function, body: Function) -> Compiled:
+    """For a transform that takes `fn` as an argument on each call. Its traces are shared by all such calls."""
+    return _shared(body, *((fn.device, fn.precision) if type(fn) is Compiled else (None, "default")))
+
+
+@functools.cache
+def _shared(body: Function, device: str | None, precision: str) -> Compiled:
+    return Compiled(body, strict=True, needs_trace=True, device=device, precision=precision)
+
+
+def positions_of(option: str, argnums: int | tuple[int, ...], count: int) -> list[int]:
+    wanted = argnums if isinstance(argnums, tuple) else (argnums,)
+    if not all(-count <= position < count for position in wanted):
+        raise TypeError(f"{option}={argnums} needs more positional arguments than the {count} given.")
+    positions = [position % count for position in wanted]
+    if len(set(positions)) < len(positions):
+        raise ValueError(f"{option}={argnums} names an argument twice.")
+    return positions
+
+
+def main_result(result: Any, has_aux: bool) -> Any:
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError("with has_aux=True the function must return a pair: the value, and anything else.")
+    return result[0] if has_aux else result
+
+
+def is_numeric(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray | np.generic | int | float | complex)
+
+
+def has_derivative(transform: str, leaf: Any) -> bool:
+    """Of a leaf of a result. An object that might hide arrays is an error: skipping it would drop their derivatives."""
+    if leaf is None or isinstance(leaf, str):
+        return False
+    if not is_numeric(leaf):
+        found = python_type(leaf).__name__
+        raise TypeError(f"{transform} needs a result of nested arrays and numbers, but found {found}.")
+    return is_inexact(as_array(leaf).dtype)
+
+
+def counterparts(pattern: Any, other: Any, demand: str, place: str = "") -> list[Any]:
+    """What `other` has in the place of each leaf of `pattern`. None stands for a whole branch."""
+    if (branches := tree.branches(pattern)) is None:
+        return [other]
+    if other is None:
+        return [None] * len(tree.leaves(pattern))
+    given = tree.branches(other)
+    if given is None or set(given) != set(branches):
+        found = f"is of type {python_type(other).__name__}" if given is None else f"has {list(given)}"
+        raise ValueError(f"{demand}, with the entries {list(branches)}{place and ' at ' + place}, but {found}.")
+    return [leaf for key in branches for leaf in counterparts(branches[key], given[key], demand, f"{place}[{key!r}]")]
+
+
+def rebuilt(pattern: Any, leaves: Sequence[Any]) -> Any:
+    remaining = iter(leaves)
+    return tree.map_leaves(lambda _: next(remaining), pattern)
+
+
+def kind_of(leaf: Any, dtype: np.dtype) -> type:
+    """The type of something of `dtype` that is an array if `leaf` is."""
+    return np.ndarray if isinstance(leaf, np.ndarray) else dtype.type
+
+
+class Slot(Immutable):
+    """Where a gradient goes in a tree, and the form it takes there. As a dataclass it would be a branch."""
+
+    def __init__(self, strides: tuple[int, ...], is_array: bool) -> None:
+        self.strides, self.is_array = strides, is_array
+
+    def holding(self, value: Value) -> Any:
+        return Tracer.holding(value, self.strides, np.ndarray if self.is_array else value.dtype.type)
+
+
+def filled(layout: Any, items: Sequence[Any], fill: Function = Slot.holding) -> Any:
+    """`layout`, with fill(slot, item) in each slot."""
+    remaining = iter(items)
+    return tree.map_leaves(lambda leaf: fill(leaf, next(remaining)) if type(leaf) is Slot else leaf, layout)
+
+
+class Tape:
+    """The stretch of the current trace in which a function runs on its own copies of some arguments.
+
+    If it `goes_forward`, tangents will be pushed through it, and not only cotangents pulled back.
+    """
+
+    def __init__(self, transform: str, arguments: Sequence[Any], goes_forward: bool = False) -> None:
+        current_trace().differentiates = True
+        self.goes_forward, self.has_custom_rule = goes_forward, False
+        self.inputs: list[Value] = []
+        self._copies: list[tuple[Any, Tracer]] = []
+        self._borrowed: dict[Storage, tuple[Value, int]] = {}  # each original's contents and uses when first copied
+        self.arguments = run_operation(transform, tree.map_leaves, self._independent, list(arguments))
+        self.layout = tree.map_leaves(self._describe, self.arguments)
+        self._start = len(current_builder().nodes)
+
+    def run(self, fn: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        with recording_on((*running_tapes(), self)):
+            return fn(*args, **kwargs)
+
+    def _independent(self, leaf: Any) -> Any:
+        if is_tripwire(leaf):
+            bool(leaf)  # which refuses, and says why
+        if leaf is None or isinstance(leaf, str | bool) or callable(leaf):
+            return leaf
+        if not is_numeric(leaf) or as_array(leaf).dtype.kind == "b":
+            raise TypeError(
+                f"cannot differentiate with respect to {getattr(leaf, 'dtype', python_type(leaf).__name__)}. Use "
+                "arrays and numbers, nested in tuples, lists, dicts, named tuples or dataclasses."
+            )
+        array = as_array(leaf)
+        value = ops.Independent()(as_value(array, array.dtype if is_inexact(array.dtype) else np.dtype(float)))
+        weak = complex if array.dtype.kind == "c" else float
+        kind = weak if is_weak(leaf) else kind_of(leaf, value.dtype)
+        self.inputs.append(value)
+        self._borrowed.setdefault(array.storage, (array.storage.value, array.storage.uses))
+        self._copies.append((leaf, Tracer.holding(value, array.element_strides, kind, array.writable)))
+        return self._copies[-1][1]
+
+    @staticmethod
+    def _describe(leaf: Any) -> Any:
+        if type(leaf) is not Tracer:
+            return None
+        return Slot(strides.compact(leaf.shape, leaf.element_strides), leaf.python_type is np.ndarray)
+
+    def close(self, outputs: Sequence[Value]) -> Linearization:
+        recorded = stretch_since(self._start, self.inputs, outputs)
+        self._write_back()
+        return linearize(recorded)
+
+    def _write_back(self) -> None:
+        """The copies behaved as the originals would have, unless one was written and also had another name."""
+        shared = "this writes to an array that is being differentiated and also has another name. Pass a copy of it."
+        changed = [pair for pair in self._copies if type(pair[0]) is Tracer and pair[1].storage.written_at]
+        for storage, (contents, _) in self._borrowed.items():
+            if storage.value is not contents:
+                refuse(shared, storage.written_at)
+        for original, copy in changed:
+            if original.storage.uses != self._borrowed[original.storage][1]:
+                refuse(shared, copy.storage.written_at)
+            if original.dtype != copy.dtype:
+                message = "this writes to an integer array that is being differentiated. Pass it as floats."
+                refuse(message, copy.storage.written_at)
+        for original, copy in changed:
+            original.write(copy.read())
+
+
+def stretch_since(start: int, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
+    """What `outputs` need of the current builder's nodes from `start` on."""
+    return Builder(nodes=current_builder().nodes[start:]).finish(inputs, outputs)
+
+
+def run_on_tape(
+    transform: str, fn: Function, argnums: Any, args: tuple, kwargs: dict[str, Any], goes_forward: bool = False
+) -> tuple[Tape, Any]:
+    """The tape of the arguments at `argnums`, and the result."""
+    positions = positions_of("argnums", argnums, len(args))
+    tape = Tape(transform, [args[position] for position in positions], goes_forward)
+    replaced = dict(zip(positions, tape.arguments))
+    return tape, tape.run(fn, [replaced.get(position, argument) for position, argument in enumerate(args)], kwargs)
