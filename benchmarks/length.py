@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
 
 import tracejit
@@ -18,7 +18,6 @@ from benchmarks.science import APPLICATIONS
 from benchmarks.timing import checked_error
 from benchmarks.whole_programs import outcome
 from benchmarks.worker import EngineError
-from tracejit import pipeline
 
 COUNTS = 10_000, 20_000, 50_000, 100_000
 # The sizes at which a program performs about so many operations. Each operator, call, subscript and store is one.
@@ -31,28 +30,18 @@ SIZES: dict[str, Callable[[int], tuple[int, ...]]] = {
 
 
 class Cost(NamedTuple):
-    tracing: float  # all of the first call but compiling, so one run of the program too
-    compiling: float
+    seconds: float  # of tracing, compiling and one run of the program
     kernels: int
 
 
 def first_call(name: str, count: int) -> Cost:
     """With an empty cache. Raises EngineError for a wrong result."""
-    application, build, compiling = APPLICATIONS[name], pipeline.build, 0.0
+    application = APPLICATIONS[name]
     ours, theirs = (list(application.make(*SIZES[name](count))) for _ in range(2))
     function = tracejit.compile(application.function, strict=True)
-
-    def timed_build(*arguments: Any) -> Any:
-        nonlocal compiling
-        start = time.perf_counter()
-        program = build(*arguments)
-        compiling += time.perf_counter() - start
-        return program
-
     with (
         tempfile.TemporaryDirectory(prefix="tracejit-length-") as cache,
         mock.patch.dict(os.environ, TRACEJIT_CACHE_DIR=cache),
-        mock.patch.object(pipeline, "build", timed_build),
     ):
         start = time.perf_counter()
         result = function(*ours)
@@ -60,7 +49,7 @@ def first_call(name: str, count: int) -> Cost:
     actual = outcome(result, ours)
     for key, expected in outcome(application.function(*theirs), theirs).items():
         checked_error(actual[key], expected, application.tolerance, expected.dtype)
-    return Cost(seconds - compiling, compiling, function.cache_info().compiled)
+    return Cost(seconds, function.cache_info().compiled)
 
 
 def main() -> None:
@@ -71,13 +60,13 @@ def main() -> None:
     if not all(100 <= count <= 100_000 for count in options.counts):
         parser.error("--counts must be from 100 to 100,000")
 
-    print(f"{'':14}{'operations':>12}{'tracing':>12}{'compiling':>12}{'per operation':>16}{'kernels':>9}")
+    print(f"{'':14}{'operations':>12}{'first call':>12}{'per operation':>16}{'kernels':>9}")
     try:
         first_call("heat", 100)  # starts the compiler, so that no row pays for that
         for name in options.only:
             for count in options.counts:
-                tracing, compiling, kernels = first_call(name, count)
-                times = f"{tracing:10.2f} s{compiling:10.2f} s{1e6 * (tracing + compiling) / count:13.1f} us"
+                seconds, kernels = first_call(name, count)
+                times = f"{seconds:10.2f} s{1e6 * seconds / count:13.1f} us"
                 print(f"{name:14}{count:12,}{times}{kernels:9}", flush=True)
     except EngineError as error:
         sys.exit(f"error: {error}")

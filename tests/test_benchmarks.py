@@ -126,7 +126,7 @@ def test_whole_programs_are_compared_with_each_peer(tmp_path):
     assert run.stdout == cpu_report.whole(saved) + "\n"
 
 
-def test_the_first_call_of_a_long_program_is_split_into_tracing_and_compiling():
+def test_the_first_call_of_a_long_program_is_timed_and_its_kernels_are_counted():
     assert all(figure > 0 for figure in length.first_call("heat", 300))
 
 

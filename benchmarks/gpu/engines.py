@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.engines import OURS
+from benchmarks.gpu import card
 from benchmarks.gpu.programs import GpuProgram
 from benchmarks.programs import Arrays
 
@@ -42,13 +43,6 @@ def environment(engine: str, device: str) -> dict[str, str]:
     }
 
 
-def wait_for_tracejit(_: object = None) -> None:
-    from tracejit.runtime.cuda.driver import gpu
-
-    with gpu().current():
-        gpu().call("cuCtxSynchronize")
-
-
 def prepare_tracejit(program: GpuProgram, device: str) -> Prepared:
     import tracejit
 
@@ -73,7 +67,7 @@ def prepare_tracejit(program: GpuProgram, device: str) -> Prepared:
     def set_state(arrays: Arrays) -> None:
         state.update(tracejit.to_device({name: value.copy() for name, value in arrays.items()}, device))
 
-    wait = wait_for_tracejit if device == "cuda" else lambda _: None
+    wait = card.wait if device == "cuda" else lambda _: None
     return Prepared(place, partial(function, state), wait, fetch, set_state, lambda: tracejit.to_device(state, "cpu"))
 
 
@@ -155,13 +149,9 @@ def prepare_jax(program: GpuProgram, device: str) -> Prepared:
 
 def tracejit_device() -> str:
     import tracejit
-    from tracejit.errors import missing_cuda_extra
-    from tracejit.runtime.cuda.driver import gpu
 
-    name = gpu().name
-    if "cuda" not in tracejit.devices():
-        raise missing_cuda_extra()
-    return name
+    tracejit.compile(np.negative, device="cuda")(np.zeros(1))  # says what is missing, if anything is
+    return card.name()
 
 
 def torch_device() -> str:

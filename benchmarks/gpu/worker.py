@@ -8,12 +8,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 from typing import Any
 
 import numpy as np
 
-from benchmarks.gpu.engines import ENGINES, Prepared, environment, wait_for_tracejit
+from benchmarks.gpu import card
+from benchmarks.gpu.engines import ENGINES, Prepared, environment
 from benchmarks.gpu.programs import GpuProgram
 from benchmarks.programs import Arrays, normal
 from benchmarks.worker import EngineError, Worker, serve
@@ -86,17 +88,10 @@ class Server:
     def copy_bandwidth(self, size: int = COPIED_BYTES) -> float:
         """Bytes read plus bytes written each second, by the driver's own copy within the device."""
         import tracejit
-        from tracejit.runtime.cuda.arrays import copy_span, empty_like
-        from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
 
-        source = tracejit.to_device(normal(0, size // np.float32().itemsize), "cuda")
-        with gpu().current():
-            target = empty_like(source)
-
-            def copy() -> None:
-                copy_span(target, source, HOME_STREAM)
-
-            return 2 * size / median(seconds_per_call(copy, wait_for_tracejit, 100) for _ in range(7))
+        arrays = tracejit.to_device([normal(seed, size // np.float32().itemsize) for seed in range(2)], "cuda")
+        copy = partial(card.copy, *[array.__cuda_array_interface__["data"][0] for array in arrays], size)
+        return 2 * size / median(seconds_per_call(copy, card.wait, 100) for _ in range(7))
 
 
 class GpuWorker(Worker):
