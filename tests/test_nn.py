@@ -188,3 +188,8 @@ def test_mistakes_name_the_line_and_the_shapes(call, error, message):
 def test_the_reference_lists_every_operator(module):
     text = (ROOT / "docs/reference.md").read_text()
     assert [name for name in module.__all__ if not re.search(rf"[` ]{name}\(", text)] == []
+
+
+def test_max_pool_gives_padding_no_gradient_even_in_a_tie():
+    slope = grad(lambda x: nn.max_pool(x, 3, stride=2, padding=1).sum())(np.full((1, 1, 3, 4), -np.inf))
+    assert slope[0, 0].tolist() == [[1, 1, 0, 0], [1, 1, 0, 0], [0, 0, 0, 0]]

@@ -48,6 +48,14 @@ class _Pool:
         shape = (*x.shape[:2], *[extent + sum(pair) for extent, pair in zip(self.extents, self.overhung)])
         return ops.Window(self.sizes, self.strides)(ops.Pad(section, shape, fill)(x.read()))
 
+    def first_cells(self) -> np.ndarray:
+        """Each window's row-major position of its first cell that is not padding."""
+        skipped = [
+            np.maximum(before - np.arange(count) * step, 0)
+            for (before, _), step, count in zip(self.pairs, self.strides, self.counts)
+        ]
+        return np.asarray(np.ravel_multi_index(np.ix_(*skipped), self.sizes))
+
     def cells(self, count_padding: bool) -> np.ndarray:
         """How many cells each window averages. An overhang never counts."""
         per_axis_cells = []
@@ -78,6 +86,9 @@ def max_pool(
     def tangent(x: Any, y: Any, dx: Any) -> list[Any]:
         windows = pool.windows(x, lowest)
         first = largest.first_position(windows, y.read())
+        if any(before for before, _ in pool.pairs):  # a window that is all -inf ties with its padding
+            earliest = ops.constant(pool.first_cells().astype(first.dtype))
+            first = ops.apply("maximum", first, ops.broadcast(earliest, first.shape))
         chosen = ops.apply("equal", largest.positions(windows.shape, first.dtype), largest.spread(first, windows.shape))
         return [Tracer.holding(ops.Reduce("add", pool.axes)(ops.where(chosen, pool.windows(dx, 0), 0)))]
 
