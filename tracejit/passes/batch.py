@@ -147,7 +147,7 @@ def _through_example(
     each: _EachExample = node.op.function  # type: ignore[attr-defined]
     example = each.example(node)
     shares = [x and Value(x.type.with_shape(x.shape[flag:])) for x, flag in zip(given, flags)]
-    with building(Builder(node.source)) as builder:
+    with building(Builder(current_builder().source)) as builder:
         found = rule(example, shares)
         graph = builder.finish([*example.inputs, *example.outputs, *filter(None, shares)], [*filter(None, found)])
     is_batched = [*each.is_batched, *[True] * len(node.outputs), *[flag for x, flag in zip(given, flags) if x]]

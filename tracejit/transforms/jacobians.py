@@ -50,9 +50,8 @@ def jvp(fn: Function, args: Sequence[Any], tangents: Sequence[Any], has_aux: boo
     require_callable("jvp", fn)
     for name, given in ("arguments", args), ("tangents", tangents):
         if not isinstance(given, tuple | list):
-            raise TypeError(
-                f"jvp takes the {name} as a tuple, not {python_type(given).__name__}. For one, write jvp(fn, (x,), (v,))."
-            )
+            found = python_type(given).__name__
+            raise TypeError(f"jvp takes the {name} as a tuple, not {found}. For one, write jvp(fn, (x,), (v,)).")
     return compiled_like(fn, _jvp)(fn, tuple(args), tuple(tangents), bool(has_aux))
 
 
