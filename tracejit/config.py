@@ -31,8 +31,16 @@ def thread_count() -> int:
     return int(text)
 
 
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
 def disabled() -> bool:
-    return os.environ.get("TRACEJIT_DISABLE", "").strip().lower() not in ("", "0", "false", "no")
+    return _is_on("TRACEJIT_DISABLE")
+
+
+def debugs_nans() -> bool:
+    return _is_on("TRACEJIT_DEBUG_NANS")
 
 
 @contextmanager
