@@ -63,7 +63,7 @@ def is_tensor(x: Any) -> bool:
 
 
 def require_detached(tensor: Any) -> None:
-    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+    if getattr(tensor, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
         raise NeedsAutograd(
             "a PyTorch tensor requires grad, and autograd cannot follow it here. To keep its gradient, wrap the "
             "function with tracejit.to_torch and pass the tensor as an argument. To go without, pass "
@@ -110,8 +110,7 @@ def _view_of_tensor(tensor: Any) -> np.ndarray | None:
     """PyTorch's own conversion is several times quicker than its DLPack, which also overlooks the negative bit."""
     if tensor.is_cuda:
         return None
-    if tensor.requires_grad:
-        require_detached(tensor)
+    require_detached(tensor)
     if tensor.is_conj() or tensor.is_neg():
         return _read_only(_view_of_tensor(tensor.resolve_conj().resolve_neg()))
     torch = sys.modules["torch"]

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from tracejit import foreign
+
 
 class FrozenDict(Mapping):
     def __init__(self, items: dict) -> None:
@@ -32,6 +34,10 @@ class FrozenDict(Mapping):
         return freeze, (self._items,)
 
 
+def _is_record(node: Any) -> bool:
+    return dataclasses.is_dataclass(type(node)) and not foreign.is_exporter(type(node))
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any, frozen: bool = False) -> Any:
     """A tree of the same structure holding function(leaf). With `frozen`, its containers are immutable."""
 
@@ -47,7 +53,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, frozen: bool = False) 
             rebuilt = copy.copy(node)
             rebuilt.update(items)
             return rebuilt
-        if dataclasses.is_dataclass(type(node)):
+        if _is_record(node):
             rebuilt = copy.copy(node)
             for field in dataclasses.fields(node):
                 object.__setattr__(rebuilt, field.name, visit(getattr(node, field.name)))
@@ -59,7 +65,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, frozen: bool = False) 
 
 def branches(node: Any) -> Mapping | None:
     """The children by key, position or field name. None for a leaf."""
-    if dataclasses.is_dataclass(type(node)):
+    if _is_record(node):
         return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     return dict(enumerate(node)) if isinstance(node, tuple | list) else node if isinstance(node, Mapping) else None
 
@@ -88,8 +94,9 @@ def _freeze_leaf(leaf: Any) -> Any:
         matrix = copy.copy(leaf)
         matrix.data, matrix.indices, matrix.indptr = map(_freeze_leaf, (leaf.data, leaf.indices, leaf.indptr))
         return matrix
-    if hasattr(type(leaf), "__cuda_array_interface__"):
-        raise TypeError("freeze takes NumPy arrays, and puts them on the GPU itself. Use to_device(x, 'cpu') first.")
+    leaf = foreign.as_numpy(leaf)
+    if foreign.is_exporter(type(leaf)) or hasattr(type(leaf), "__cuda_array_interface__"):
+        raise TypeError("freeze takes CPU arrays, and puts them on the GPU itself. Use to_device(x, 'cpu') first.")
     if type(leaf) not in (np.ndarray, np.memmap) or is_frozen(leaf):
         return leaf
     if leaf.dtype.hasobject:

@@ -17,7 +17,7 @@ import sys
 import types
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterator, Sized
 from copy import deepcopy
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -26,9 +26,9 @@ from typing import Any
 
 import numpy as np
 
-from tracejit import tree
+from tracejit import foreign, tree
 from tracejit.errors import DeviceError, Source, TraceError, is_user_file
-from tracejit.frontend.capture import callables, classes
+from tracejit.frontend.capture import callables, classes, exporters
 from tracejit.frontend.capture.holders import (
     DequeHolder,
     DictHolder,
@@ -54,7 +54,7 @@ from tracejit.frontend.capture.swapped import Swapped
 from tracejit.frontend.operands import from_array
 from tracejit.frontend.random.draws import GENERATORS, CapturedGenerator
 from tracejit.frontend.replay.output import Output
-from tracejit.frontend.replay.overlap import offset_in_base, strides_of, view_like
+from tracejit.frontend.replay.overlap import lies_in, offset_in, strides_of, view_like
 from tracejit.frontend.scalars.numbers import Number, is_number_type
 from tracejit.frontend.trace import Trace, refuse
 from tracejit.frontend.tracer import Tracer
@@ -107,6 +107,9 @@ class World:
         self.holders: list[Holder] = []
         self.arrays: dict[str, Tracer] = {}  # by name in the script
         self.copied: list[str] = []  # the arrays that the program is given a copy of
+        self.views: dict[int, str] = {}  # the script's NumPy view of another library's array, by its copy's id
+        self.tuples_with_views: set[int] = set()  # the ids of copies
+        self._inputs: dict[str, np.ndarray] = {}  # the originals of those `arrays` that are in main memory
         self.frozen: list[weakref.ref] = []
         self.output = Output(self.script)
         self.origins: dict[int, str] = {}  # the script's name for the original of each copy, by the copy's id
@@ -119,7 +122,7 @@ class World:
 
     def release(self) -> None:
         """The copies form cycles, which would keep the user's arrays alive until the next collection."""
-        for table in (self.holders, self.attributes, self._copies, self._originals):
+        for table in (self.holders, self.attributes, self._copies, self._originals, self._inputs):
             table.clear()
 
     def find_logs(self) -> bool:
@@ -168,7 +171,7 @@ class World:
         try:
             self.script.labels.setdefault(name := self.script.assign(expression), label)
             return self._lift(real, name, label)
-        except (TraceError, DeviceError, MemoryError):
+        except (TraceError, DeviceError, MemoryError, foreign.NeedsAutograd):
             raise
         except Exception as error:  # it is not the user's mistake, and must not be raised as one
             refuse(f"using this {type(real).__qualname__} cannot be compiled ({type(error).__name__}: {error}).")
@@ -217,36 +220,49 @@ class World:
                 return method(self, real, name, label)
         if (view := self._device_view(real)) is not None:
             return self._device_array(real, view, name)
+        if foreign.is_exporter(kind):
+            return exporters.lift_exporter(self, real, name, label)
         return self._other(real, name, label)
 
     def _array(self, real: np.ndarray, name: str, label: str) -> Any:
         script = self.script
-        if self.is_rehearsal:
-            copy = real.copy(order="K")
-            copy.flags.writeable = real.flags.writeable
-            return self.remember(real, name, copy)
-        if tree.is_frozen(real) and real.dtype in DTYPES:
+        if tree.is_frozen(real) and real.dtype in DTYPES and not self.is_rehearsal:
             # The program holds a view, and the guard a weak reference, so the trace can go when the original does.
             self.frozen.append(weakref.ref(real))
             script.require(f"{name} is {script.constant(self.frozen[-1])}() is not None")
             constant = from_array(real.view(), copy=False).read()
             return self.remember(real, name, Tracer.holding(constant, writable=False))
         self.require_type(name, real)
-        view = self._view_of_base(real, name, label) if label in self.trace.joined else None
-        return self.remember(real, name, self._input(real, name) if view is None else view, mutable=True)
+        return self.remember(real, name, self.contents(real, name, label), mutable=True)
 
-    def _view_of_base(self, real: np.ndarray, name: str, label: str) -> Any:
-        """Arrays that overlap are one input, so that a write to either is seen through the other."""
-        if type(base := real.base) is not np.ndarray or base.dtype != real.dtype or base.dtype not in DTYPES:
-            return None
-        if (
-            not base.flags.writeable
-            or (view := view_like(real, self.lift(base, f"{name}.base", f"{label}.base"))) is None
-        ):
+    def contents(self, real: np.ndarray, name: str, label: str) -> Any:
+        """The copy of an array that may change. Arrays that overlap are one input, so that each shows all writes."""
+        if self.is_rehearsal:
+            copy = real.copy(order="K")
+            copy.flags.writeable = real.flags.writeable
+            return copy
+        if label in self.trace.joined and real.dtype in DTYPES:
+            for whole in self._wholes(real, name, label):
+                if (view := self._part(real, name, *whole)) is not None:
+                    return view
+        return self._input(real, name)
+
+    def _wholes(self, real: np.ndarray, name: str, label: str) -> Iterator[tuple[np.ndarray, str, Any]]:
+        """Arrays that it lies in, with their names and copies. Between libraries, only addresses tell."""
+
+        def holds(whole: np.ndarray) -> bool:
+            return whole.dtype == real.dtype and whole.flags.writeable and lies_in(real, whole)
+
+        if type(base := real.base) is np.ndarray and holds(base):
+            yield base, f"{name}.base", self.lift(base, f"{name}.base", f"{label}.base")
+        yield from ((whole, key, self.arrays[key]) for key, whole in self._inputs.items() if holds(whole))
+
+    def _part(self, real: np.ndarray, name: str, whole: np.ndarray, whole_name: str, whole_copy: Any) -> Any:
+        if (view := view_like(real, whole, whole_copy)) is None:
             return None
         self._require_layout(real, name)
         self.script.require(
-            f"{self.script.constant(offset_in_base)}({name}) == {offset_in_base(real)} "
+            f"{self.script.constant(offset_in)}({name}, {whole_name}) == {offset_in(real, whole)} "
             f"and {name}.flags.writeable is {real.flags.writeable}",
             "the way in which {} overlaps another array changes",
         )
@@ -257,7 +273,10 @@ class World:
         if self.is_rehearsal:
             return self.remember(real, name, np.array(view))
         view_name = self.script.assign(f"{self.script.constant(self._device_view)}({name})")
-        return self.remember(real, name, self._input(view, view_name), mutable=True)
+        if foreign.is_tensor(real):
+            self.require_type(name, real)
+        exporters.report_writes(self, real, name, copy := self._input(view, view_name))
+        return self.remember(real, name, copy, mutable=True)
 
     def _require_layout(self, real: Any, name: str) -> None:
         dtype = self.script.constant(real.dtype)
@@ -278,7 +297,8 @@ class World:
             message = f"{problem} cannot be compiled. Convert the array to a native integer, float32 or float64 one."
             return Tripwire(real, message)
         strides = strides_of(real)
-        contents = real if isinstance(real, np.ndarray) else None
+        if (contents := real if isinstance(real, np.ndarray) else None) is not None:
+            self._inputs[name] = contents
         value = self.trace.input(name, ArrayType(real.shape, real.dtype), strides, contents)
         self.arrays[name] = Tracer.holding(value, strides, writable=real.flags.writeable)
         return self.arrays[name]
@@ -287,7 +307,9 @@ class World:
         """A tuple, list or dict, as an instance of `kind`, which may be the clone of a subclass."""
         script = self.script
         if isinstance(real, tuple):
-            copy = tuple.__new__(kind, self._items(list(tuple.__iter__(real)), name, label))
+            copy = tuple.__new__(kind, items := self._items(list(tuple.__iter__(real)), name, label))
+            if self.views and any(id(item) in self.views or id(item) in self.tuples_with_views for item in items):
+                self.tuples_with_views.add(id(copy))
             # Equal tuples are often one object by chance, which is not worth a guard. So it is filed under the copy.
             self._originals[id(self.remember(copy, name, copy))] = real
             return copy

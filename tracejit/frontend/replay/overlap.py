@@ -34,15 +34,20 @@ class Overlap(TraceError):
         self.labels, self.is_final = labels, labels == tried
 
 
-def offset_in_base(array: np.ndarray) -> int:
-    return _word_at(id(array) + _DATA).value - _word_at(id(array.base) + _DATA).value
+def offset_in(array: np.ndarray, whole: np.ndarray) -> int:
+    return _word_at(id(array) + _DATA).value - _word_at(id(whole) + _DATA).value
 
 
-def view_like(array: np.ndarray, base: Any) -> Any:
-    """What `array` is to its own base, made of `base` by slices and reshapes. None if that cannot be done."""
-    real: Any = array.base
-    offset, size = offset_in_base(array), array.itemsize
-    if not (array.size and real.flags.forc) or any(step % size for step in (offset, *array.strides)):
+def lies_in(array: np.ndarray, whole: np.ndarray) -> bool:
+    """Whether `whole` is contiguous and has all of its memory."""
+    offset, (low, high) = offset_in(array, whole), _reach(array)
+    return whole.flags.forc and offset + low >= 0 and offset + high <= whole.nbytes
+
+
+def view_like(array: np.ndarray, real: np.ndarray, base: Any) -> Any:
+    """What `array` is to `real`, which it lies in, made of `base` by slices and reshapes. None if it cannot be."""
+    offset, size = offset_in(array, real), array.itemsize
+    if not array.size or any(step % size for step in (offset, *array.strides)):
         return None
     axes = [axis for axis in range(array.ndim) if array.shape[axis] > 1]
     axes.sort(key=lambda axis: -abs(array.strides[axis]))

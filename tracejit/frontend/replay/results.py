@@ -60,6 +60,16 @@ class Results:
         self._tracers: dict[str, Tracer] = {}
         self.lines: list[str] = []  # to follow those that define the tracers' names
 
+    def spell_result(self, x: Any) -> str:
+        """Another library's array is returned as a NumPy array, although it stays itself where it is stored."""
+        if not (views := self._world.views):
+            return self.spell(x)
+        originals = {key: self._names.pop(key) for key in (*views, *self._world.tuples_with_views)}
+        self._names |= views
+        spelled = self.spell(x)
+        self._names |= originals
+        return spelled
+
     def spell(self, x: Any) -> str:
         """The script's expression for the real counterpart of `x`. One object stays one object."""
         kind, script = type(x), self._script

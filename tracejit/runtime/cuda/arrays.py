@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import sys
 from types import SimpleNamespace
@@ -12,40 +11,15 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from tracejit.errors import DeviceError
+from tracejit.foreign import DLPACK_BFLOAT, DLPACK_CUDA, DLPACK_MANAGED, is_tensor, require_detached, tensor_in
 from tracejit.ir.dtypes import bfloat16_type, is_bfloat16
 from tracejit.ir.graph import Shape
 from tracejit.ir.index import dense_strides
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
 from tracejit.runtime.cuda.memory import Allocation
 
-_DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
-_DLPACK_BFLOAT = 4
 _BFLOAT16_TYPESTR = "<V2"  # as ml_dtypes and PyTorch spell it. Two plain bytes have no byte order: "|V2"
-
-
-class _DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_uint64),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )
-
-
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-def _tensor_in(capsule: Any) -> _DLTensor:
-    return _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
 class DeviceArray:
@@ -89,7 +63,7 @@ class DeviceArray:
         return interface if self.size else interface | {"data": (0, False)}
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CUDA, 0
+        return DLPACK_CUDA, 0
 
     def __dlpack__(
         self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
@@ -104,8 +78,8 @@ class DeviceArray:
         # NumPy builds the capsule, whose deleter must be native code. What it cannot know is then put right.
         foreign = is_bfloat16(self.dtype)
         capsule = self.address_map().view(np.uint16 if foreign else self.dtype).__dlpack__()
-        tensor = _tensor_in(capsule)
-        tensor.device_type, tensor.code = _DLPACK_CUDA, _DLPACK_BFLOAT if foreign else tensor.code
+        tensor = tensor_in(capsule)
+        tensor.device_type, tensor.code = DLPACK_CUDA, DLPACK_BFLOAT if foreign else tensor.code
         return capsule
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -187,7 +161,7 @@ def to_gpu(array: np.ndarray) -> DeviceArray:
 def is_on_gpu(x: Any) -> bool:
     kind = type(x)
     if hasattr(kind, "__dlpack_device__"):
-        return x.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_MANAGED)
+        return x.__dlpack_device__()[0] in (DLPACK_CUDA, DLPACK_MANAGED)
     return hasattr(kind, "__cuda_array_interface__") or "__cuda_array_interface__" in getattr(x, "__dict__", ())
 
 
@@ -197,8 +171,9 @@ def as_device_array(x: Any) -> DeviceArray | None:
         return x
     if not is_on_gpu(x):
         return None
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(x, torch.Tensor):
+    if is_tensor(x):
+        require_detached(x)
+        torch = sys.modules["torch"]
         if x.is_neg():
             raise DeviceError("this tensor's memory holds the negatives of its values. Call resolve_neg() first.")
         # Its interface names no stream, and refuses a tensor that requires grad.
@@ -232,9 +207,9 @@ def _from_interface(interface: dict[str, Any], owner: Any, stream: int | None) -
 
 def _from_capsule(capsule: Any, writeable: bool) -> DeviceArray:
     """The capsule is kept rather than consumed, so its own destructor hands the memory back."""
-    tensor = _tensor_in(capsule)
+    tensor = tensor_in(capsule)
     dtype = np.dtype(f"{_DLPACK_KINDS.get(tensor.code, 'V')}{tensor.bits // 8}")
-    dtype = _bfloat16() if (tensor.code, tensor.bits) == (_DLPACK_BFLOAT, 16) else dtype
+    dtype = _bfloat16() if (tensor.code, tensor.bits) == (DLPACK_BFLOAT, 16) else dtype
     strides = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.ndim]) if tensor.strides else None
     shape = tuple(tensor.shape[: tensor.ndim])
     return DeviceArray(tensor.data + tensor.byte_offset, shape, dtype, strides, capsule, writeable=writeable)
