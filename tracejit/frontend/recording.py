@@ -49,6 +49,8 @@ class Recording:
     is_too_long: bool = False
     inputs: dict[Value, str] = field(default_factory=dict)  # the script's expression for each, before any is packed
     tests: tuple[Guard | None, ...] = ()
+    results: tuple[str, ...] = ()  # the script's name for each of the program's
+    generators: tuple[Any, ...] = ()  # those that this call draws from
 
     def bind(self, program: Callable[..., list[np.ndarray]] | None) -> Callable[..., Any]:
         """call(function, args, kwargs), which returns MISS when a guard fails."""
@@ -242,4 +244,6 @@ def _finish(world: World, result: Any) -> Recording:
     for line in (*trace.readings, *scalars, *results.lines, *effects):
         script.add(line)
     expressions = {value: expression for expression, (value, _) in trace.inputs.items()}
-    return Recording(script, world.frozen, boundary, result=spelled, inputs=expressions, tests=tuple(trace.tests))
+    recording = Recording(script, world.frozen, boundary, result=spelled, inputs=expressions, tests=tuple(trace.tests))
+    recording.results, recording.generators = tuple(outputs), tuple(map(script.evaluate, trace.generators))
+    return recording
