@@ -1,0 +1,144 @@
+"""What a launcher such as `mpiexec` says about this process, and how a failure of it ends the whole job.
+
+A rank may fail before it has used MPI, so importing this is enough. It never starts MPI, and a process that no launcher
+started is left as it is.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import dis
+import functools
+import os
+import re
+import signal
+import stat
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+Item = TypeVar("Item")
+
+# How many ranks there are, in all and on this host. Slurm's come last, since another launcher may run inside its job.
+_SIZES = ("OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_LOCAL_SIZES = (
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MV2_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "PALS_LOCAL_SIZE",
+    "SLURM_STEP_TASKS_PER_NODE",  # such as "4(x2),3"
+)
+_LOCAL_RANKS = (
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "PALS_LOCAL_RANKID",
+    "SLURM_LOCALID",
+)
+# Children inherit the launcher's variables, and by this one they know that those were meant for another process.
+_RANK_PROCESS = "_TRACEJIT_RANK_PROCESS"
+
+_failure = 0
+_last_exit: SystemExit | None = None
+
+
+def _first_number(names: tuple[str, ...]) -> int | None:
+    return next((int(found[0]) for name in names if (found := re.match(r"\d+", os.environ.get(name, "")))), None)
+
+
+def is_child_of_a_rank() -> bool:
+    return os.environ.get(_RANK_PROCESS) not in (None, str(os.getpid()))
+
+
+def announced_size() -> int | None:
+    """The number of ranks, if a launcher has said."""
+    return _first_number(_SIZES)
+
+
+def may_have_peers() -> bool:
+    size = announced_size()
+    return not is_child_of_a_rank() and ("PMIX_RANK" in os.environ if size is None else size > 1)
+
+
+def share_of_cores() -> int:
+    """The cores that this process may use, but no more than its part of those that the ranks on this host have."""
+    ranks = max(_first_number(_LOCAL_SIZES) or 1, 1)
+    if not hasattr(os, "sched_getaffinity"):
+        return max((os.cpu_count() or 1) // ranks, 1)
+    own = everyones = os.sched_getaffinity(0)
+    if ranks > 1:
+        # A launcher binds its ranks but not itself, and makes each the leader of a process group.
+        with contextlib.suppress(OSError, ValueError):
+            launcher = int(Path(f"/proc/{os.getpgrp()}/stat").read_text().rpartition(")")[2].split()[1])
+            everyones = own | os.sched_getaffinity(launcher)
+    return max(min(len(own), len(everyones) // ranks), 1)
+
+
+def staggered(work: Sequence[Item]) -> list[Item]:
+    """Each rank on a host starts at another place, so that it finds the rest done when it gets there."""
+    start = len(work) * (_first_number(_LOCAL_RANKS) or 0) // (_first_number(_LOCAL_SIZES) or 1)
+    return [*work[start:], *work[:start]]
+
+
+def running_mpi() -> Any:
+    """mpi4py's MPI module, if someone has initialised it."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() else None
+
+
+def failure() -> int:
+    """At exit: the status with which this process is failing, or 0 if it is not known to be."""
+    if _failure or _last_exit is None or (outermost := _last_exit.__traceback__) is None:
+        return _failure
+    frame, code = outermost.tb_frame, _last_exit.code
+    if frame.f_back is not None or dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN"):
+        return 0  # it was caught
+    return 0 if code is None else code % 256 if isinstance(code, int) else 1
+
+
+def _end_job() -> None:
+    """MPI would wait at exit for the other ranks, while they wait for this one."""
+    if is_child_of_a_rank() or not (status := failure()):
+        return
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    if (mpi := running_mpi()) is not None:
+        mpi.COMM_WORLD.Abort(status)
+    elif "mpi4py.MPI" not in sys.modules and (channel := os.environ.get("PMI_FD", "")).isdecimal():
+        # MPICH's launcher overlooks the exit of a rank that never started MPI, and the others then wait to start it.
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(int(channel)).st_mode):
+                os.write(int(channel), f"cmd=abort exitcode={status}\n".encode())
+
+
+@functools.cache
+def become_rank() -> None:
+    """From now on a failure ends the job.
+
+    Python tells no exit handler of the status, so the two usual ways to set it are watched.
+    """
+    os.environ[_RANK_PROCESS] = str(os.getpid())
+    report, leave = sys.excepthook, sys.exit
+
+    def excepthook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        global _failure
+        _failure = 128 + signal.SIGINT if issubclass(kind, KeyboardInterrupt) else 1
+        report(kind, error, traceback)
+
+    def exit(status: Any = None, /) -> NoReturn:
+        global _last_exit
+        try:
+            leave(status)
+        except SystemExit as request:
+            _last_exit = request
+            raise
+
+    sys.excepthook, sys.exit = excepthook, exit
+    atexit.register(_end_job)
+
+
+if may_have_peers():
+    become_rank()
