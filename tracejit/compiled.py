@@ -17,6 +17,7 @@ from tracejit.errors import DeviceError, FallbackWarning, Source, TraceError, is
 from tracejit.explain import Report, explain
 from tracejit.frontend.capture.world import History
 from tracejit.frontend.recording import Recording, Unusable, record
+from tracejit.frontend.replay import journal
 from tracejit.frontend.replay.paths import Diverged, Failed
 from tracejit.frontend.replay.script import MISS
 from tracejit.frontend.trace import Trace, active_trace
@@ -81,10 +82,11 @@ class Compiled(Wrapper):
             outcome = Stopped(reason.with_traceback(None))
         if self._disabled and not self.needs_trace:
             return self.function(*args, **kwargs)
-        search = Search(self.function, args, kwargs)
-        if not search.learn(entry, outcome):
-            outcome = self._look_further(search)
-        return outcome if search.refusal is None else self._fall_back(search)
+        with journal.one_call():
+            search = Search(self.function, args, kwargs)
+            if not search.learn(entry, outcome):
+                outcome = self._look_further(search)
+            return outcome if search.refusal is None else self._fall_back(search)
 
     def _look_further(self, search: Search) -> Any:
         attempts = 0

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import llvmlite
 import llvmlite.binding as llvm
 
-from tracejit import config
+from tracejit import config, launcher
 from tracejit.ir.plan import Code
 from tracejit.runtime import disk_cache
 from tracejit.runtime.compilers import Compilable, Compilers, compilers
@@ -111,8 +111,9 @@ def load(kernel: Compilable, counts: Counts, kind: Callable[[Code], Loaded], sha
 
 def load_all(kernels: Sequence[Compilable], counts: Counts, kind: Callable[[Code], Loaded]) -> list[Loaded]:
     root, distinct = config.cache_directory(), {kernel.description: kernel for kernel in kernels}
-    keys = {_key(kernel): kernel for kernel in distinct.values()}
+    ordered = launcher.staggered(list(distinct.values()))
+    keys = {_key(kernel): kernel for kernel in ordered}
     missing = [kernel for key, kernel in keys.items() if (root, key) not in _loaded and not disk_cache.has(root, key)]
     with compilers(missing) as shared:
-        loaded = {description: load(kernel, counts, kind, shared) for description, kernel in distinct.items()}
+        loaded = {kernel.description: load(kernel, counts, kind, shared) for kernel in ordered}
     return [loaded[kernel.description] for kernel in kernels]
