@@ -21,7 +21,7 @@ def _importable_name(wrapper: Any) -> str | None:
     module, name = sys.modules.get(wrapper.__module__), getattr(wrapper, "__qualname__", "<nameless>")
     if module is None or (module.__name__ == "__main__" and _pickler_sends_code()):
         return None
-    found = module
+    found: Any = module
     for part in name.split("."):
         found = getattr(found, part, None)
     if found is wrapper:

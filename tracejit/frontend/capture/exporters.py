@@ -32,7 +32,7 @@ def lift_exporter(world: World, real: Any, name: str, label: str) -> Any:
     try:
         view = foreign.host_view(real)
     except BufferError as error:
-        script.require(f"{script.constant(_is_out_of_sight)}({name})")
+        script.require(f"{script.constant(_obstacle)}({name}) == {str(error)!r}")
         return world.remember(real, name, Tripwire(real, f"{error} Convert it to a dense array of numbers."))
     assert view is not None
     script.labels[view_name := script.assign(f"{script.constant(foreign.host_view)}({name})")] = label
@@ -56,9 +56,9 @@ def _lift_base(world: World, tensor: Any, name: str, label: str) -> None:
         world.lift(base, f"{name}._base", f"{label}.base")
 
 
-def _is_out_of_sight(exporter: Any) -> bool:
+def _obstacle(exporter: Any) -> str | None:
     try:
         foreign.host_view(exporter)
-    except BufferError:
-        return True
-    return False
+    except BufferError as error:
+        return str(error)
+    return None
