@@ -2,13 +2,18 @@
 
 import gc
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tracejit import launcher
+
 VERSION = "0.1.0"
 MOST_THREADS = 256
+_USUAL_CACHE_LIMIT = 1 << 30
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+) ?(?:([KMGT])(?:I?B)?|B?)", re.ASCII)
 
 
 def cache_directory() -> Path:
@@ -18,11 +23,22 @@ def cache_directory() -> Path:
     return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual)) / "tracejit"
 
 
+def cache_limit() -> int:
+    """In bytes."""
+    if not (text := os.environ.get("TRACEJIT_CACHE_SIZE", "").strip()):
+        return _USUAL_CACHE_LIMIT
+    if not (size := _SIZE.fullmatch(text.upper())):
+        raise ValueError(
+            f"TRACEJIT_CACHE_SIZE is {text!r}. Set it to a size such as 500M or 2G, or to 0 to keep nothing, "
+            "or unset it for 1G."
+        )
+    return int(float(size[1]) * 1024 ** " KMGT".index(size[2] or " "))
+
+
 def thread_count() -> int:
     text = os.environ.get("TRACEJIT_NUM_THREADS", "").strip()
     if not text:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return min(cores, MOST_THREADS)
+        return min(launcher.share_of_cores(), MOST_THREADS)
     if not text.isdecimal() or not 1 <= int(text) <= MOST_THREADS:
         raise ValueError(
             f"TRACEJIT_NUM_THREADS is {text!r}. Set it to a whole number from 1 to {MOST_THREADS}, "
