@@ -122,7 +122,7 @@ class Builder:
         """The graph of the nodes that `outputs` need; dead code ends here."""
         live, kept = set(outputs), []
         for node in reversed(self.nodes):
-            if not live.isdisjoint(node.outputs):
+            if not live.isdisjoint(node.outputs) or node.op.has_effects:
                 kept.append(node)
                 live.update(node.inputs)
         return Graph(tuple(inputs), tuple(reversed(kept)), tuple(outputs))
@@ -173,6 +173,11 @@ class Op:
     @property
     def regions(self) -> tuple[Graph, ...]:
         return ()
+
+    @property
+    def has_effects(self) -> bool:
+        """Its node is kept even if nothing uses its results."""
+        return any(node.op.has_effects for region in self.regions for node in region.nodes)
 
     def infer(self, *args: Any, **kwargs: Any) -> ArrayType | Sequence[ArrayType]:
         """The result types for these operand types. It asserts what the op requires of them."""

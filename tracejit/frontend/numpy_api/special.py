@@ -84,7 +84,7 @@ UFUNCS.update(
 
 
 @dataclass(frozen=True)
-class _InSciPy:
+class InSciPy:
     name: str
 
     def __call__(self, *operands: np.ndarray) -> np.ndarray:
@@ -95,7 +95,7 @@ class _InSciPy:
 def _step(name: str, *operands: Value | float) -> Value:
     like = [operand for operand in operands if isinstance(operand, Value)][-1].type
     values = [operand if isinstance(operand, Value) else ops.full(operand, like) for operand in operands]
-    return Library(name, _InSciPy(name), (like,), _tangent)(*values)
+    return Library(name, InSciPy(name), (like,), _tangent)(*values)
 
 
 def _tangent(node: Node, tangents: Tangents) -> Tangents:

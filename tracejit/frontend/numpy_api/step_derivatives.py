@@ -57,11 +57,11 @@ def mirrored(a: Any, lower: Any) -> Any:
 # The steps that derivatives are made of cannot fail. Where they have no answer, it is NaN.
 
 
-def _solution(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def solution(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     try:
         return np.linalg.solve(a, b)
     except np.linalg.LinAlgError:
-        return np.full_like(b, np.nan) if a.ndim == 2 else np.stack([*map(_solution, a, b)])
+        return np.full_like(b, np.nan) if a.ndim == 2 else np.stack([*map(solution, a, b)])
 
 
 def _solve_tangent(node: Node, tangents: Tangents) -> Tangents:
@@ -81,17 +81,17 @@ def solved(a: Any, b: Any) -> Any:
     """Linear in `b`, which is a stack of matrices."""
     dtype, batch = np.result_type(a.dtype, b.dtype, np.float32), np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (as_value(x, dtype, batch + x.shape[-2:]) for x in (a, b))
-    return Tracer.holding(Library("solve", _solution, (b.type,), _solve_tangent, _solve_transposed)(a, b))
+    return Tracer.holding(Library("solve", solution, (b.type,), _solve_tangent, _solve_transposed)(a, b))
 
 
-def _eigenpairs(a: np.ndarray, UPLO: Any) -> tuple[np.ndarray, ...]:
+def eigenpairs(a: np.ndarray, UPLO: Any) -> tuple[np.ndarray, ...]:
     try:
         return tuple(np.linalg.eigh(a, UPLO))
     except np.linalg.LinAlgError:
         return tuple(part * np.nan for part in np.linalg.eigh(np.zeros_like(a)))
 
 
-def _singular_triples(a: np.ndarray) -> tuple[np.ndarray, ...]:
+def singular_triples(a: np.ndarray) -> tuple[np.ndarray, ...]:
     try:
         return tuple(np.linalg.svd(a, full_matrices=False))
     except np.linalg.LinAlgError:
@@ -152,12 +152,12 @@ def _inverse_of(a: Any) -> Any:
     return solved(a, as_array(np.eye(a.shape[-1], dtype=a.dtype)))
 
 
-def _adjugate(a: np.ndarray) -> np.ndarray:
+def adjugate_of(a: np.ndarray) -> np.ndarray:
     """det(a) * inv(a), which exists for a singular matrix too."""
     try:
         return np.linalg.det(a)[..., None, None] * np.linalg.inv(a)
     except np.linalg.LinAlgError:
-        u, s, vh = _singular_triples(a)
+        u, s, vh = singular_triples(a)
     others = np.where(np.eye(s.shape[-1], dtype=bool), 1, s[..., None, :]).prod(-1)
     return np.linalg.det(u @ vh)[..., None, None] * ((u * others[..., None, :]) @ vh).mT.conj()
 
@@ -173,7 +173,7 @@ def _adjugate_tangent(node: Node, tangents: Tangents) -> Tangents:
 @derivative_of(np.linalg.det, "scipy.linalg.det")
 def _determinant(x: Any, d: Any, a: Any, **options: Any) -> Any:
     matrix = as_value(a, x.dtype)
-    adjugate = Tracer.holding(Library("det", _adjugate, (matrix.type,), _adjugate_tangent)(matrix))
+    adjugate = Tracer.holding(Library("det", adjugate_of, (matrix.type,), _adjugate_tangent)(matrix))
     return (adjugate.mT * d(a)).sum((-2, -1))
 
 
@@ -220,7 +220,7 @@ def _undefined(gaps: Any, moved: Any, also: Any = False) -> Any:
     return np.einsum("...ij,...ij->...j", marks, moved)[..., None, :]
 
 
-@derivative_of(np.linalg.eigh, _eigenpairs)
+@derivative_of(np.linalg.eigh, eigenpairs)
 def _eigh(result: Any, d: Any, a: Any, UPLO: str = "L") -> Any:
     if _is_complex(a):
         return NotImplemented
@@ -231,7 +231,7 @@ def _eigh(result: Any, d: Any, a: Any, UPLO: str = "L") -> Any:
 
 @derivative_of(np.linalg.eigvalsh)
 def _eigenvalues(values: Any, d: Any, a: Any, UPLO: str = "L") -> Any:
-    both = _eigh(call_step("eigh", _eigenpairs, (as_array(a), UPLO), {}, harmless=1), d, a, UPLO)
+    both = _eigh(call_step("eigh", eigenpairs, (as_array(a), UPLO), {}, harmless=1), d, a, UPLO)
     return both if both is NotImplemented else both[0]
 
 
@@ -242,12 +242,12 @@ def _scipy_eigh(result: Any, d: Any, a: Any, *args: Any, lower: Any = True, **op
     return (_eigenvalues if type(result) is Tracer else _eigh)(result, d, a, "L" if lower else "U")
 
 
-@derivative_of(np.linalg.svd, _singular_triples, np.linalg.svdvals, "scipy.linalg.svd", "scipy.linalg.svdvals")
+@derivative_of(np.linalg.svd, singular_triples, np.linalg.svdvals, "scipy.linalg.svd", "scipy.linalg.svdvals")
 def _svd(result: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
     if args[2:] or options.get("hermitian"):
         return NotImplemented
     if type(result) is Tracer:
-        u, _, vh = call_step("svd", _singular_triples, (as_array(a),), {}, harmless=1)
+        u, _, vh = call_step("svd", singular_triples, (as_array(a),), {}, harmless=1)
         return (u.conj() * (d(a) @ vh.mT.conj())).sum(-2).real
     u, s, vh = result
     if _is_complex(a) or u.shape[-1] != vh.shape[-2]:  # the vectors beyond the rank are arbitrary
@@ -395,7 +395,7 @@ def _pseudoinverse(x: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
 
 def _change_of_fit(a: Any, da: Any, b: Any, db: Any, x: Any, rank: Any) -> tuple[Any, Any, Any]:
     """Of the least solution of least squares, the squared residuals and the singular values, while the rank holds."""
-    u, s, vh = call_step("svd", _singular_triples, (a,), {}, harmless=1)
+    u, s, vh = call_step("svd", singular_triples, (a,), {}, harmless=1)
     kept = np.arange(len(s)) < rank
     inverse = (vh.T * np.where(kept, 1 / np.where(kept, s, 1), 0)) @ u.T
     residual, moved, free = b - a @ x, db - da @ x, da.T @ (inverse.T @ x)
@@ -422,7 +422,7 @@ def _polyfit(result: Any, d: Any, x: Any, y: Any, deg: Any, *args: Any, **option
     lengths = np.linalg.norm(powers, axis=0)
     a, da = powers / lengths, slopes * d(x)[:, None] / lengths
     change, _, _ = _change_of_fit(a, da, as_array(y), d(y), (result.T * lengths).T, len(result))
-    _, s, _ = call_step("svd", _singular_triples, (a,), {}, harmless=1)
+    _, s, _ = call_step("svd", singular_triples, (a,), {}, harmless=1)
     is_determined = s[-1] > s[0] * len(x) * np.finfo(s.dtype).eps
     return (change.T / np.where(is_determined, lengths, np.nan)).T
 
