@@ -22,6 +22,7 @@ from typing import NamedTuple
 from tests.support import ROOT, has_real_gpu
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("examples/**/*.md"))]
+LINKED = "examples", "benchmarks", "tests", "tools"
 FENCED = re.compile(r"^ *(```+|~~~+)([^\n]*)\n(.*?)^ *\1$", re.MULTILINE | re.DOTALL)
 BETWEEN_BLOCKS = "\x1e\n"
 
@@ -121,7 +122,7 @@ def shows(expected, printed):
 def run(name, blocks, folder):
     """Fails if a block fails, falls back to NumPy, or prints something other than the page shows."""
     (inside := folder / "page").mkdir()
-    for linked in "examples", "benchmarks", "tests", "tools":
+    for linked in LINKED:
         (inside / linked).symlink_to(ROOT / linked)
     (script := inside / f"{name.lower().replace('-', '_')}_page.py").write_text(_script(blocks))
     emulated = any(block.kind == "python gpu" for block in blocks) and not has_real_gpu()

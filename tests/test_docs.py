@@ -76,6 +76,19 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
+@each_of(pages.PAGES)
+def test_the_modules_that_a_page_names_exist(page):
+    text = page.read_text()
+    modules = [path.as_posix() for folder in ("tracejit", *pages.LINKED) for path in (ROOT / folder).rglob("*.py")]
+    for name in set(re.findall(r"`([\w/]+\.py)`", text)) - {block.file for block in pages.blocks_of(text)}:
+        assert any(module.endswith(f"/{name}") for module in modules), name
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\]\((docs/[\w-]+\.md)\)", (ROOT / "README.md").read_text()))
+    assert listed == {path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/*.md")}
+
+
 def test_the_reference_lists_every_public_name_with_its_parameters():
     for module in MODULES:
         for name in module.__all__:
