@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import warnings
 import weakref
@@ -16,9 +17,11 @@ from tracejit.errors import Source, TraceError, error_source, is_raised_by_user,
 from tracejit.frontend.capture import long_loops  # noqa: F401
 from tracejit.frontend.capture.holders import LogHolder
 from tracejit.frontend.capture.world import DeviceView, History, World
+from tracejit.frontend.collectives import Order
 from tracejit.frontend.random.batches import batch_draws
 from tracejit.frontend.random.draws import keep_draws
 from tracejit.frontend.random.generators import checkpoint, shared_generators
+from tracejit.frontend.replay import journal
 from tracejit.frontend.replay.output import OUTLETS
 from tracejit.frontend.replay.overlap import Separation
 from tracejit.frontend.replay.packing import pack_scalars
@@ -54,7 +57,8 @@ class Recording:
 
     def bind(self, program: Callable[..., list[np.ndarray]] | None) -> Callable[..., Any]:
         """call(function, args, kwargs), which returns MISS when a guard fails."""
-        self.script.namespace["program"] = program
+        communicates = program is not None and "last_collective" in self.results
+        self.script.namespace["program"] = journal.delivering_on_error(program) if communicates else program
         return self.script.finish(self.result)
 
 
@@ -83,14 +87,17 @@ def record(
         world = World(trace := new_trace(eager=eager), history, device_view)
         trace.identifies_booleans = identifies_booleans
         rehearsal = partial(World, Trace(), History(), device_view, rehearsal=True) if rehearse else None
+        order = Order(trace)
         try:
-            recording = _attempt(world, function, args, kwargs, rehearsal)
+            with contextlib.nullcontext() if trace.is_called else journal.alone():
+                recording = _attempt(world, order, function, args, kwargs, rehearsal)
             misjudged = {holder.label for holder in world.holders if isinstance(holder, LogHolder) and holder.was_read}
             has_new_logs = world.find_logs()
         except Unusable:
             raise
         except Exception:
             if trace.is_called:
+                order.complete()
                 keep_draws(trace)
             raise
         finally:
@@ -110,7 +117,12 @@ def record(
 
 
 def _attempt(
-    world: World, function: Callable[..., Any], args: tuple, kwargs: dict, rehearsal: Callable[[], World] | None
+    world: World,
+    order: Order,
+    function: Callable[..., Any],
+    args: tuple,
+    kwargs: dict,
+    rehearsal: Callable[[], World] | None,
 ) -> Recording:
     trace = world.trace
     token = active_trace.set(trace)
@@ -119,7 +131,7 @@ def _attempt(
             result = _run(world, function, args, kwargs)
             trace.refusal = trace.refusal or trace.late_refusal
             if trace.refusal is None and not trace.is_spoilt:
-                return _finish(world, result)
+                return _finish(world, order, result)
     except TraceError as refusal:
         trace.refusal = trace.refusal or refusal
     except CheckFailed:
@@ -162,7 +174,7 @@ def _rehearse(world: World, function: Callable[..., Any], args: tuple, kwargs: d
 
     def rehearse() -> None:
         active_trace.set(None)
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
+        with warnings.catch_warnings(), np.errstate(all="ignore"), journal.rehearsing():
             warnings.simplefilter("ignore")
             _run(world, function, args, kwargs)
 
@@ -188,14 +200,16 @@ def _blame(error: Exception, real: Exception | None) -> TraceError | None:
     return TraceError(f"this cannot be compiled ({type(error).__name__}: {error}).", error_source(error))
 
 
-def _finish(world: World, result: Any) -> Recording:
+def _finish(world: World, order: Order, result: Any) -> Recording:
     trace, script, results = world.trace, world.script, Results(world)
     trace.builder.source = Source()
-    spelled = results.spell(result)
+    spelled = results.spell_result(result)
     effects = [line for holder in list(world.holders) for line in holder.changes(results.spell)]
     effects += world.output.lines(results.spell)
     outputs, scalars = results.outputs()
-    extras = {"passed": trace.passed, "culprit": trace.culprit, "last_draw": trace.last_draw}
+    order.finish()
+    extras = {"passed": trace.passed, "culprit": trace.culprit}
+    extras |= {"last_draw": trace.last_draw, "last_collective": order.token}
     outputs |= {name: (value, dense_strides(value.shape)) for name, value in extras.items() if value is not None}
 
     written, sources = {}, {}
@@ -241,6 +255,8 @@ def _finish(world: World, result: Any) -> Recording:
         failed = script.constant(partial(fail, trace.tests, tuple(trace.path)))
         details = f"{'rewind' if rewinds else None}, passed, {'culprit' if trace.culprit else None}"
         script.add(f"if int(passed) != {len(trace.tests)}: {failed}({details})")
+    if order.token is not None:
+        script.add(f"{script.constant(journal.deliver)}(last_collective)")
     for line in (*trace.readings, *scalars, *results.lines, *effects):
         script.add(line)
     expressions = {value: expression for expression, (value, _) in trace.inputs.items()}

@@ -102,11 +102,10 @@ def perform_now(exchange: Exchange, x: np.ndarray) -> np.ndarray:
     return out
 
 
-def raise_any_failure() -> None:
-    """Of a collective that the latest run has reached."""
-    for number, (_, outcome) in _journal.outcomes.items():
-        if _journal.cursor <= number < _journal.reached and isinstance(outcome, BaseException):
-            raise outcome
+def failure() -> BaseException | None:
+    """What a collective that the latest run reached has raised."""
+    outcomes = [_journal.outcomes.get(number, ((), None))[1] for number in range(_journal.cursor, _journal.reached)]
+    return next((outcome for outcome in outcomes if isinstance(outcome, BaseException)), None)
 
 
 def delivering_on_error(program: Callable[..., Any]) -> Callable[..., Any]:

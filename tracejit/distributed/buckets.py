@@ -1,0 +1,178 @@
+"""Packs the leaves of a tree into a few large arrays, has those combined, and unpacks the results.
+
+One rank may run a function in NumPy while another runs it compiled, so real and traced leaves are packed by one rule.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit import foreign, tree
+from tracejit.distributed.transfers import Transfer
+from tracejit.errors import user_source
+from tracejit.frontend.capture.libraries import is_tripwire
+from tracejit.frontend.collectives import Collective, collective
+from tracejit.frontend.operands import as_array, python_type
+from tracejit.frontend.replay import journal
+from tracejit.frontend.tracer import Tracer
+from tracejit.ir import ops
+from tracejit.ir.dtypes import DTYPES, is_inexact, working_dtype
+from tracejit.ir.graph import INT64, ArrayType, Value, current_builder
+from tracejit.passes.batch import Flags, batch_rule
+from tracejit.runtime.cuda.arrays import as_device_array, to_gpu
+
+_BUCKET_BYTES = 32 << 20
+_PYTHON_NUMBERS = {"b": bool, "i": int, "f": float, "c": complex}
+
+
+def _scalar_type(leaf: Any, dtype: np.dtype) -> type | None:
+    """That of the result for a scalar leaf. None for an array."""
+    if issubclass(kind := python_type(leaf), np.generic):
+        return dtype.type
+    return _PYTHON_NUMBERS[dtype.kind] if issubclass(kind, int | float | complex) else None
+
+
+def _is_numeric(leaf: Any) -> bool:
+    kind = python_type(leaf)
+    return kind in (np.ndarray, np.memmap) or issubclass(kind, np.generic | int | float | complex)
+
+
+class Real:
+    """Leaves outside any trace."""
+
+    def read(self, leaf: Any) -> Any:
+        """None unless it is an array or a number."""
+        if (on_device := as_device_array(leaf)) is not None:
+            return np.asarray(on_device)
+        leaf = foreign.as_numpy(leaf)
+        return np.asarray(leaf, INT64 if type(leaf) is int else None) if _is_numeric(leaf) else None
+
+    def exchange(self, transfer: Transfer, parts: Sequence[np.ndarray], dtype: np.dtype) -> Iterator[np.ndarray]:
+        flat = [part.reshape(-1) for part in parts] or [np.empty(0, dtype)]
+        bucket = flat[0].astype(dtype, copy=False) if len(flat) == 1 else np.concatenate(flat, dtype=dtype)
+        combined, start = journal.perform_now(transfer, bucket), 0
+        for part in parts:
+            yield combined[start : (start := start + part.size)].reshape(part.shape)
+
+    def result(self, leaf: Any, x: np.ndarray, divisor: int, dtype: np.dtype) -> Any:
+        with np.errstate(all="ignore"):
+            x = np.array(x / divisor if divisor > 1 else x, dtype)
+        if (scalar := _scalar_type(leaf, dtype)) is not None:
+            return scalar(x[()])
+        return x if as_device_array(leaf) is None else to_gpu(x)
+
+
+class Traced:
+    def read(self, leaf: Any) -> Any:
+        if is_tripwire(leaf):
+            bool(leaf)  # which refuses, and says why
+        is_numeric = _is_numeric(leaf) or (isinstance(leaf, np.ndarray) and not issubclass(type(leaf), np.ndarray))
+        return as_array(leaf, INT64 if python_type(leaf) is int else None).read() if is_numeric else None
+
+    def exchange(self, transfer: Transfer, parts: Sequence[Value], dtype: np.dtype) -> Iterator[Value]:
+        """The kernels that make the parts store them in the bucket, and those that use them read them from it."""
+        flat = [ops.reshape(ops.cast(part, dtype), (part.type.size,)) for part in parts]
+        builder, start = current_builder(), 0
+        # With many parts the joining counts as a loop, which the work on each part must not.
+        source, builder.source = builder.source, builder.source._replace(expression=-1 - builder.source.expression)
+        combined = collective(transfer, ops.concat(flat, 0) if flat else ops.full(0, ArrayType((0,), dtype)))
+        builder.source = source
+        for part in parts:
+            yield ops.reshape(ops.Slice(ops.Section.box([start], [part.type.size]))(combined), part.shape)
+            start += part.type.size
+
+    def result(self, leaf: Any, x: Value, divisor: int, dtype: np.dtype) -> Any:
+        x = ops.cast(x / divisor if divisor > 1 else x, dtype)
+        return Tracer.holding(x, None, _scalar_type(leaf, dtype) or np.ndarray)
+
+
+@batch_rule(Collective)
+def _for_all_examples(op: Collective, operands: Sequence[Value], flags: Flags, size: int) -> tuple[Any, Flags]:
+    """It works element by element, so one transfer carries every example."""
+    results = current_builder().add(op, tuple(operands))
+    return results, [True, False][: len(results)]
+
+
+class _Leaf(NamedTuple):
+    number: int
+    array: Any
+
+
+def _paths(numbered: Any) -> dict[int, str]:
+    """Of a tree whose leaves are numbers."""
+    paths, pending = {}, [("tree", numbered)]
+    while pending:
+        path, node = pending.pop()
+        if (branches := tree.branches(node)) is None:
+            paths[node] = path
+        else:
+            pending += [(f"{path}[{key!r}]", branch) for key, branch in branches.items()]
+    return paths
+
+
+def _result_dtype(kind: str, dtype: np.dtype) -> np.dtype:
+    if kind == "mean" and not is_inexact(dtype):
+        return np.dtype(np.float64)
+    return INT64 if kind == "sum" and dtype.kind == "b" else dtype
+
+
+def _buckets(leaves: Sequence[_Leaf], kind: str) -> list[tuple[np.dtype, list[_Leaf]]]:
+    """There is always one, so that ranks which have nothing to send still meet. 16-bit floats are summed in float32."""
+    buckets: list[tuple[np.dtype, list[_Leaf]]] = []
+    filling: dict[np.dtype, tuple[list[_Leaf], int]] = {}
+    for leaf in leaves:
+        dtype = _result_dtype(kind, leaf.array.dtype)
+        dtype = dtype if kind == "max" else working_dtype(dtype)
+        size, (members, used) = math.prod(leaf.array.shape) * dtype.itemsize, filling.get(dtype, ([], 0))
+        if not members or used + size > _BUCKET_BYTES:
+            members, used = [], 0
+            buckets.append((dtype, members))
+        members.append(leaf)
+        filling[dtype] = members, used + size
+    return buckets or [(INT64, [])]
+
+
+def _survey(given: list[Any], paths: dict[int, str], side: Real | Traced, call: str) -> tuple[list[_Leaf], list[str]]:
+    """The numeric leaves and a line about every leaf, by path, since a dict's order may differ between ranks."""
+    leaves, lines = [], []
+    for number, path in sorted(paths.items(), key=lambda entry: entry[1]):
+        if (leaf := given[number]) is None or issubclass(type(leaf), str | bytes):
+            lines.append(f"{path} = {leaf!r}")
+            continue
+        if (array := side.read(leaf)) is not None and not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder())
+        if array is None or array.dtype not in DTYPES:
+            found = f"a {python_type(leaf).__name__}" if array is None else f"of dtype {array.dtype}"
+            raise TypeError(
+                f"{user_source().describe()}: in {call}, {path} is {found}. Use arrays, numbers, strings and None, "
+                "nested in tuples, lists, dicts, named tuples or dataclasses."
+            )
+        leaves.append(_Leaf(number, array))
+        lines.append(f"{path} of {array.dtype.name}{list(array.shape)}")
+    return leaves, lines
+
+
+def combine(nested: Any, kind: str, root: int, size: int, side: Real | Traced) -> Any:
+    """`kind` is "broadcast", or an op of `all_reduce`."""
+    given: list[Any] = []
+
+    def numbered(leaf: Any) -> int:
+        given.append(leaf)
+        return len(given) - 1
+
+    call = f"broadcast(root={root})" if kind == "broadcast" else f"all_reduce(op={kind!r})"
+    layout = tree.map_leaves(numbered, nested)
+    leaves, lines = _survey(given, _paths(layout), side, call)
+    if size == 1:
+        for leaf in leaves:
+            given[leaf.number] = side.result(given[leaf.number], leaf.array, 1, leaf.array.dtype)
+        return tree.map_leaves(given.__getitem__, layout)
+    transfer, divisor = Transfer("sum" if kind == "mean" else kind, root, (call, *lines)), size if kind == "mean" else 1
+    for dtype, members in _buckets(leaves, kind):
+        for leaf, x in zip(members, [*side.exchange(transfer, [leaf.array for leaf in members], dtype)]):
+            given[leaf.number] = side.result(given[leaf.number], x, divisor, _result_dtype(kind, leaf.array.dtype))
+    return tree.map_leaves(given.__getitem__, layout)
