@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import NamedTuple
@@ -37,6 +37,7 @@ class Launch(NamedTuple):
     parameters: tuple[Buffer, ...]
     arguments: tuple[tuple[Buffer, int], ...]
     alone: bool = False  # its loops stop so early this time that one thread had best run every task
+    renamed: Mapping[Source, Source] | None = None  # if the kernel was planned for other lines: this launch's for each
 
 
 class View(NamedTuple):
@@ -66,7 +67,9 @@ class Refusal(NamedTuple):
 
     producer: Source
     consumer: Source
-    reason: str
+    reason: str  # with places for {producer}, {consumer} and {other}
+    groups: tuple[object, object] = (None, None)  # of the two kernels
+    other: Source | None = None
 
 
 @dataclass(frozen=True)

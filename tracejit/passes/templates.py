@@ -94,6 +94,10 @@ def _weights(stretch: Stretch) -> Hashable:
     return tuple([view for view in constants if _WORTH_PACKING <= view.buffer.type.size == math.prod(view.shape)])
 
 
+def _sources(stretch: Stretch) -> list[Source]:
+    return [node.source for node in stretch.nodes] or [stretch.source]
+
+
 def _strides(stretch: Stretch) -> tuple[Shape, ...]:
     return tuple([view.strides for view in stretch.operands + stretch.results])
 
@@ -106,6 +110,7 @@ def _numbers(stretch: Stretch) -> tuple[int, ...]:
 class _Template:
     def __init__(self, members: list[Stretch], planner: Planner, numbers: Numbers) -> None:
         first, self._numbers = members[0], numbers
+        self._sources = _sources(first)
         columns = list(zip(*set(map(_numbers, members))))
         extents = sum(map(len, first.shapes))
         grows = any(min(column) != max(column) for column in columns[:extents])
@@ -156,12 +161,14 @@ class _Template:
             numbers = _numbers(stretch)
             known = [abs(numbers[place]) for place in self._varying]
             places.append(self._numbers.place(np.array(known, INT64).tobytes(), INT64))
+        renamed = None if (sources := _sources(stretch)) == self._sources else dict(zip(self._sources, sources))
         return [
             Launch(
                 launch.kernel,
                 launch.parameters,
                 tuple([(places[slot][0], places[slot][1] + offset) for slot, offset in arguments]),
                 bool(factors) and work * math.prod([known[factor] for factor in factors]) < _WORTH_SHARING,
+                renamed,
             )
             for launch, arguments, work, factors in self._rows
         ]
