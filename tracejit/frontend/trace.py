@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -14,7 +14,11 @@ from tracejit.frontend.replay.paths import Guard, Path
 from tracejit.frontend.replay.script import Script
 from tracejit.ir import ops
 from tracejit.ir.evaluator import Evaluator
-from tracejit.ir.graph import BOOL, INT64, ArrayType, Builder, Value, current_builder
+from tracejit.ir.graph import BOOL, INT64, ArrayType, Builder, Graph, Value, current_builder
+from tracejit.ir.ops.looping import Parameter
+
+if TYPE_CHECKING:
+    from tracejit.frontend.regions import Region
 
 MOST_OPERATIONS = 300_000
 _MOST_NODES = 10 * MOST_OPERATIONS  # since one operation, such as a gradient, may make many
@@ -30,7 +34,8 @@ class Trace:
     """Its first guards take the outcomes in `forced`, which compiled code saw, in place of NumPy's rounding.
 
     One that is `single_use` serves only the call that it is made from, so its guards need no checking, and its checks
-    raise at once. On the `eager` lines, an integer or the outcome of `max` is guarded rather than kept traced.
+    raise at once. On the `eager` lines, an integer or the outcome of `max` is guarded rather than kept traced, and a
+    region runs as plain Python.
     The arrays whose labels are `joined` overlap, and are traced as views of their bases.
     With `is_called`, the user has called the function, rather than asked about it.
     """
@@ -77,7 +82,10 @@ class Trace:
         self.holds: Value | None = None
         self.passed: Value | None = None
         self.culprit: Value | None = None
-        self._forced, self._single_use, self._eager = forced, single_use, eager
+        self.region: Region | None = None  # the innermost that is open
+        self.regions: list[Region] = []
+        self.order_effects: Callable[[], None] = lambda: None  # before values are computed, or `holds` changes
+        self._forced, self.single_use, self._eager = forced, single_use, eager
         self._expressions: dict[Value, str] = {}
         self._outcomes: dict[Source, int | None] = {}
         self._guarded: dict[Value, np.ndarray] = {}
@@ -104,6 +112,7 @@ class Trace:
         self, expression: str, type: ArrayType, strides: tuple[int, ...], contents: np.ndarray | None = None
     ) -> Value:
         """An input whose expression has an effect, so it is evaluated once, after the script's guards have passed."""
+        self.require_no_region("a random draw")
         self.draws[name := self.script.fresh()] = expression
         return self.input(name, type, strides, contents)
 
@@ -115,10 +124,12 @@ class Trace:
 
     def array(self, value: Value) -> np.ndarray:
         """The contents of a `known` value, which the caller must not modify."""
+        self.order_effects()
         return self._evaluator.arrays([value])[0]
 
     def actual(self, value: Value) -> np.ndarray:
         """The contents of any value on this call, which the caller must not modify. Other calls' will differ."""
+        self.order_effects()
         if self._unseen:  # what follows a failed check is computed from nonsense
             unseen, self._unseen = self._unseen, []
             if any(wrong.any() for wrong in self._evaluator.arrays(unseen)):
@@ -136,12 +147,15 @@ class Trace:
         if value.known:
             return self.array(value)
         if value not in self._guarded:
+            for region in self._open_regions():
+                if region.varies(value):
+                    refuse(f"Python needs a value here, but inside `{region.name}` it varies. {region.advice}")
             contents = self.actual(value)
             if value.type.size == 1:
                 contents = self._guard_element(value, contents)
             elif value.type.size:
                 differs = ops.apply("not_equal", value, ops.constant(contents.copy()))
-                self.expect(ops.apply("equal", _largest(differs), False))
+                self._add_guard(ops.apply("equal", _largest(differs), False), None, None)
             self._guarded[value] = contents
         return self._guarded[value]
 
@@ -161,20 +175,57 @@ class Trace:
 
     def may_defer(self) -> bool:
         """Whether this line may put off a guard, in the hope that none will be needed."""
-        if self._single_use or (source := current_builder().source) in self._eager:
+        if (source := current_builder().source) in self._eager or (self.single_use and self.region is None):
             return False
         self.deferred.add(source)
         return True
 
+    def may_roll(self, source: Source) -> bool:
+        return source not in self._eager
+
+    def _open_regions(self) -> Iterator[Region]:
+        region = self.region
+        while region is not None:
+            yield region
+            region = region.outer
+
+    def require_no_region(self, effect: str) -> None:
+        """For what has to happen anew each time that the code runs."""
+        if regions := [*self._open_regions()]:
+            self.misjudged.update(region.source for region in regions)
+            regions[0].give_up(effect)
+
+    def require_closed(self, graph: Graph) -> None:
+        for node in graph.nodes if self.regions else ():
+            if type(node.op) is Parameter:
+                node.op.region.give_up("keeping a value for later", node.source)
+
+    def gate(self) -> Value | None:
+        """Whether every test has held so far. None if there has been none."""
+        if self.region is None or self.holds is None:
+            return self.holds if self.region is None else self.region.holds
+        return _BOTH(self.holds, self.region.holds)
+
     def expect(self, condition: Value) -> None:
         """A guard on a boolean scalar that the caller knows to be true on this call."""
-        if not condition.known:
+        if condition.known:
+            return
+        if self.region is None:
             self._add_guard(condition, None, None)
+        else:
+            self.region.holds = _BOTH(self.region.holds, condition)
+
+    def is_usual(self, condition: Value) -> bool:
+        """A guard on what is hardly ever false, which a region may therefore take for granted."""
+        if self.region is None or condition.known:
+            return bool(self.guard(condition))
+        self.expect(condition)
+        return True
 
     def _add_guard(self, holds: Value, outcome: int | None, culprit: Value | None) -> None:
         if current_builder() is not self.builder:
             refuse("a branch on a value cannot be compiled here. Select with np.where.")
-        if not self._single_use:
+        if not self.single_use:
             self._add_test(Guard(len(self.path), self.builder.source, culprit is None), holds, culprit)
         self.path.append(outcome)
         self.turns += self._outcomes.get(self.builder.source, outcome) != outcome
@@ -187,7 +238,9 @@ class Trace:
         raises the error where the user's code can catch it.
         """
         self.checks += 1
-        if (wrong.known and culprits.known) or self._single_use:
+        if self.region is not None and not wrong.known:
+            return self.expect(ops.apply("equal", _largest(wrong), False))
+        if (wrong.known and culprits.known) or self.single_use:
             if (flags := self.array(wrong)).any():
                 self.data_error = kind(message.replace("{}", str(self.array(culprits)[flags][0])))
                 raise self.data_error
@@ -200,6 +253,7 @@ class Trace:
 
         They are counted rather than numbered, so that every iteration of a loop makes the same nodes.
         """
+        self.order_effects()
         self.tests.append(test)
         if culprit is not None:
             is_first = self.holds is None or self.culprit is None

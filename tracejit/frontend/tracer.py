@@ -28,12 +28,13 @@ class Storage:
     value: Value
     strides: Shape
     trace: Trace
+    region: Any  # that it was made in
     written_at: Source | None = None
     uses: int = 0  # reads and writes so far
     # Weak references to arrays that NumPy would have made views of this memory, but that are copies.
     untracked_views: list[Callable[[], object]] = field(default_factory=list)
-    # What has been read from it and checked as an index into an axis of some extent, and is no longer negative.
-    positions: dict[tuple[Value, int], Value] = field(default_factory=dict)
+    # What has been read from it and checked, in some region, as an index into an axis of some extent, made positive.
+    positions: dict[tuple[Value, int, Any], Value] = field(default_factory=dict)
 
 
 class Tracer:
@@ -81,7 +82,8 @@ class Tracer:
     ) -> Any:
         """A tracer with memory of its own."""
         strides = dense_strides(value.shape) if strides is None else strides
-        return Tracer(Storage(value, strides, current_trace()), (), value.shape, strides, python_type, writable)
+        trace = current_trace()
+        return Tracer(Storage(value, strides, trace, trace.region), (), value.shape, strides, python_type, writable)
 
     @staticmethod
     def selecting(selection: Any) -> Any:
@@ -136,6 +138,8 @@ class Tracer:
         storage = self.storage
         if storage.trace is not current_trace():
             raise TraceError("a traced value was kept from an earlier call. Pass it in as an argument instead.")
+        if storage.region is not None and not (storage.region.is_open or storage.value.known):
+            storage.region.give_up("keeping a value for later")
         storage.uses += 1
         return storage.value
 
@@ -180,6 +184,8 @@ class Tracer:
         if storage.untracked_views and any(view() is not None for view in storage.untracked_views):
             refuse("this array shares memory with one that NumPy made from it. Copy one of them before writing.")
         value, steps = self._current(), []
+        if (region := storage.trace.region) is not None:
+            region.note_write(storage)
         for view in self._views_before_part():
             steps.append((view, value))
             value = look(view, value)

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from tracejit.errors import TraceError
 from tracejit.ir import ops
+from tracejit.ir.derived import derived
 from tracejit.ir.dtypes import is_inexact
-from tracejit.ir.graph import Builder, Graph, Node, Value, building, current_builder
+from tracejit.ir.graph import Builder, Graph, Node, Op, Value, building, current_builder
 from tracejit.passes.cotangents import Cotangents, Zeros, without_dead_operand
 
 # NumPy's ways to leave elements out. The operators of `nn` select too, but only to compute.
@@ -42,7 +43,7 @@ def linearize(graph: Graph) -> Linearization:
             given = [*map(tangents.get, node.inputs)]
             if not any(given) or not any([is_inexact(value.dtype) for value in node.outputs]):
                 continue
-            builder.source = node.source
+            builder.source = derived(node.source)
             for value, tangent in zip(node.outputs, _tangents(node, given), strict=True):
                 if tangent is not None:
                     tangents[value] = tangent
@@ -84,10 +85,14 @@ def transpose(derivative: Linearization, seeds: Sequence[Value]) -> list[Value]:
         if output is not None:
             cotangents.add(output, seed, Zeros.INCIDENTAL)
     for node in reversed(derivative.nodes):
-        (result,), op = node.outputs, node.op
-        if result not in cotangents:
+        result, op = node.outputs[0], node.op
+        if not any(map(cotangents.__contains__, node.outputs)):
             continue
         builder.source = node.source
+        if len(node.outputs) > 1 or type(op).adjoints is not Op.adjoints:
+            _place_coefficients(node, unplaced, builder)
+            _transpose_whole(node, cotangents, linear)
+            continue
         if isinstance(op, ops.Update):
             cotangents.through_update(node)
             continue
@@ -108,6 +113,14 @@ def transpose(derivative: Linearization, seeds: Sequence[Value]) -> list[Value]:
     gradients = [cotangents.take(x)[0] if x in cotangents else ops.full(0, x.type) for x in derivative.inputs]
     builder.source = outer_source
     return gradients
+
+
+def _transpose_whole(node: Node, cotangents: Cotangents, linear: set[Value]) -> None:
+    taken = [cotangents.take(value)[0] if value in cotangents else None for value in node.outputs]
+    wanted = [value in linear for value in node.inputs]
+    for operand, is_wanted, part in zip(node.inputs, wanted, node.op.adjoints(node, taken, wanted), strict=True):
+        if is_wanted and part is not None:
+            cotangents.add(operand, part, Zeros.INCIDENTAL)
 
 
 def _adjoint(node: Node, cotangent: Value, position: int, zeros: Zeros) -> tuple[Value, Zeros]:

@@ -12,6 +12,7 @@ from itertools import chain, islice
 
 import numpy as np
 
+from tracejit.errors import Source
 from tracejit.ir import ops
 from tracejit.ir.graph import INT64, ArrayType, Builder, Node, Shape, Value, building
 from tracejit.ir.index import Lookup, volume

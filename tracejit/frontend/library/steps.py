@@ -247,6 +247,8 @@ def call_step(
     if purity.sees_memory(name):
         refuse(f"`{name}` depends on where an array lies in memory, and cannot be compiled. {_ADVICE}")
     trace, taken = current_trace(), _Arguments(name, keeps_integers or isinstance(function, np.ufunc))
+    if draws:
+        trace.require_no_region("a random draw")
     harmless = purity.harmless_arguments(function) if harmless is None else harmless
     leading: Any = pattern_of(args[:harmless], taken.describe)
     safe = len(taken.leaves)
@@ -257,7 +259,7 @@ def call_step(
     varies = not all(x.is_pinned if type(x) is Number else x.known for x in others)
     checked = varies or not harmless or any(leaf.kind is int for leaf in call.leaves)  # which may overflow
     layouts, overwrites = taken.layouts(), purity.may_overwrite(function, args, kwargs)
-    made, key = _made.setdefault(trace, {}), (call, layouts, trace.filters, *taken.values)
+    made, key = _made.setdefault(trace, {}), (call, layouts, trace.filters, trace.region, *taken.values)
     if key in made:
         return _deliver(name, taken.given, *made[key])
     trial = None
@@ -268,6 +270,8 @@ def call_step(
         trial = without_drawing(name, function, partial(_try, name, call, layouts, arrays, overwrites))
         is_single = type(trial.outcome) is Leaf or trial.outcome == Fixed.of(None)
         checked = checked or trial.error is not None or (draws and not is_single)
+    if trial.error is not None:  # the sample may be one that never runs
+        trace.require_no_region(f"a call to `{name}` that fails")
     if not draws and _spells_floats(name, taken.values, trial):
         refuse(f"`{name}` turns floats into bits or text, which would hide their derivative. {_ADVICE}")
     reads_layout = "order" in kwargs or name == "view"
@@ -279,7 +283,7 @@ def call_step(
     # A gate would keep the draws of a loop apart, so they have one only if they take what may be a size.
     sizes = [x for x in taken.given[1:] if type(x) is Tracer and x.dtype.kind in "iu" and x.ndim == 0]
     inputs: list[Any] = sizes if draws else taken.values
-    gated = checked and trace.holds is not None and not all(x.known for x in inputs)
+    gated = checked and (trace.holds or trace.region) is not None and not all(x.known for x in inputs)
     step = Step(call, trial.outcome, types, checked, draws, gated, trace.filters)
     values = _add_step(name, step, taken.values, trial.contents)
     if trial.error is not None:
@@ -301,9 +305,9 @@ def _spells_floats(name: str, operands: Sequence[Value], trial: _Trial) -> bool:
 
 def _add_step(name: str, step: Step, operands: list[Value], contents: Sequence[np.ndarray]) -> tuple[Value, ...]:
     trace, types = current_trace(), step.types + (ArrayType((), BOOL),) * step.checked + (TOKEN,) * step.draws
-    if step.gated and trace.holds is not None:
-        trace.remember(trace.holds, np.array(True))
-        operands = [*operands, trace.holds]
+    if step.gated and (gate := trace.gate()) is not None:
+        trace.remember(gate, np.array(True))
+        operands = [*operands, gate]
     tangent = _tangent if _rule_for(step.call.function) else None
     values = Library(name, function_of(step), types, tangent).results(*operands)
     for value, array in zip(values, contents):

@@ -41,7 +41,7 @@ def to_integer(x: Tracer, convert: Callable[[Any], int], rounding: str, lazily: 
         return convert(x.concrete("`int`"))
     trace, value = current_trace(), ops.reshape(x.read(), ())
     value = ops.apply(rounding, ops.cast(value, _FLOAT)) if is_float(x.dtype) else value
-    if (x.dtype.itemsize < 8 and not is_float(x.dtype)) or trace.guard(_is_small(value)):
+    if (x.dtype.itemsize < 8 and not is_float(x.dtype)) or trace.is_usual(_is_small(value)):
         return _held(ops.cast(value, INT64)) if lazily else trace.guard(ops.cast(value, INT64)).item()
     if not is_float(x.dtype):
         return trace.guard(value).item()
@@ -67,6 +67,6 @@ def operate(name: str, ufunc: np.ufunc, operands: tuple) -> Any:
         result = as_value(ufunc(*[Tracer.holding(value, (), np.int64) for value in values]), INT64)
         if type(function(*[python_type(x)(1) for x in operands])) is bool:
             return Tracer.holding(ops.cast(result, np.dtype(bool)), (), bool)
-        if name not in _GROWING or trace.guard(_is_small(function(*[ops.cast(value, _FLOAT) for value in values]))):
+        if name not in _GROWING or trace.is_usual(_is_small(function(*[ops.cast(value, _FLOAT) for value in values]))):
             return _held(result)
     return function(*map(_itself, operands))

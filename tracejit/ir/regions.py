@@ -1,0 +1,52 @@
+"""Making and remaking the closed graphs that ops hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from tracejit.errors import Source
+from tracejit.ir.graph import ArrayType, Builder, Graph, Value, building, inline
+
+
+def types_of(values: Iterable[Value]) -> list[ArrayType]:
+    return [value.type for value in values]
+
+
+def graph_of(function: Callable[..., Sequence[Value]], types: Iterable[ArrayType], source: Source) -> Graph:
+    """What `function` builds from values of these types. It must use no others."""
+    inputs = [Value(type) for type in types]
+    with building(Builder(source)) as builder:
+        return builder.finish(inputs, function(*inputs))
+
+
+def free_values(graph: Graph) -> list[Value]:
+    """Those that it uses but does not define."""
+    own = {*graph.inputs, *(value for node in graph.nodes for value in node.outputs)}
+    used = (*(value for node in graph.nodes for value in node.inputs), *graph.outputs)
+    return list(dict.fromkeys(value for value in used if value not in own))
+
+
+def closed(graph: Graph) -> tuple[Graph, list[Value]]:
+    """A copy that takes the free values as further inputs, and those values."""
+    free = free_values(graph)
+    whole = Graph((*graph.inputs, *free), graph.nodes, graph.outputs)
+    return graph_of(lambda *inputs: inline(whole, inputs), types_of(whole.inputs), Source()), free
+
+
+def pruned(graph: Graph, outputs: Iterable[Value]) -> Graph:
+    """With these of its values as outputs, and only the nodes that they need."""
+    return Builder(nodes=list(graph.nodes)).finish(graph.inputs, list(outputs))
+
+
+def used_inputs(graph: Graph) -> list[bool]:
+    used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
+    return [value in used for value in graph.inputs]
+
+
+def dependents(graph: Graph, roots: Iterable[Value]) -> set[Value]:
+    """`roots`, and all that is computed from them."""
+    found = set(roots)
+    for node in graph.nodes:
+        if not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
