@@ -301,6 +301,7 @@ class World:
             self._inputs[name] = contents
         value = self.trace.input(name, ArrayType(real.shape, real.dtype), strides, contents)
         self.arrays[name] = Tracer.holding(value, strides, writable=real.flags.writeable)
+        self.arrays[name].storage.region = None  # even if a loop's body was the first to reach it
         return self.arrays[name]
 
     def container(self, real: Any, kind: Any, name: str, label: str) -> Any:
