@@ -22,44 +22,59 @@ Function = Callable[..., Any]
 
 
 @overload
-def compile(fn: Function, *, device: str | None = ..., strict: bool = ..., precision: str = ...) -> Compiled: ...
+def compile(
+    fn: Function, *, device: str | None = ..., strict: bool = ..., precision: str = ..., debug_nans: bool = ...
+) -> Compiled: ...
 
 
 @overload
 def compile(
-    fn: None = None, *, device: str | None = ..., strict: bool = ..., precision: str = ...
+    fn: None = None, *, device: str | None = ..., strict: bool = ..., precision: str = ..., debug_nans: bool = ...
 ) -> Callable[[Function], Compiled]: ...
 
 
 def compile(
-    fn: Function | None = None, *, device: str | None = None, strict: bool = False, precision: str = "default"
+    fn: Function | None = None,
+    *,
+    device: str | None = None,
+    strict: bool = False,
+    precision: str = "default",
+    debug_nans: bool = False,
 ) -> Any:
     """Compile a NumPy function. It is traced once for each signature, on first use.
 
     Code that cannot be compiled runs in NumPy with a FallbackWarning; with `strict` it raises TraceError.
     `device` is "cpu", "cuda", or None for wherever the inputs live.
     `precision` is "default", "fast" or "highest": how much accuracy the compiler may trade for speed.
+    With `debug_nans`, a call that would give a NaN raises FloatingPointError, naming the line that made it.
     """
     if device is not None:
         _require_device(device)
     if precision not in ("default", "fast", "highest"):
         raise ValueError(f"precision must be 'default', 'fast' or 'highest', not {precision!r}.")
     if fn is None:
-        return functools.partial(compile, device=device, strict=strict, precision=precision)
+        return functools.partial(compile, device=device, strict=strict, precision=precision, debug_nans=debug_nans)
     require_callable("compile", fn)
     if isinstance(fn, staticmethod | classmethod):
-        return type(fn)(Compiled(fn.__func__, strict, False, device, precision))
-    return wrapping(fn, fn, strict, False, device, precision)
+        return type(fn)(Compiled(fn.__func__, strict, False, device, precision, debug_nans))
+    return wrapping(fn, fn, strict, False, device, precision, debug_nans)
 
 
 def wrapping(
-    inner: Any, function: Function, strict: bool, needs_trace: bool, device: str | None, precision: str
+    inner: Any,
+    function: Function,
+    strict: bool,
+    needs_trace: bool = False,
+    device: str | None = None,
+    precision: str = "default",
+    debug_nans: bool = False,
 ) -> Compiled:
     """If `inner` is compiled already, its options stand wherever none is given."""
     if isinstance(inner, Compiled):
         needs_trace, device = needs_trace or inner.needs_trace, device or inner.device
         precision = inner.precision if precision == "default" else precision
-    return Compiled(function, strict, needs_trace, device, precision)
+        debug_nans = debug_nans or inner.debug_nans
+    return Compiled(function, strict, needs_trace, device, precision, debug_nans)
 
 
 def _require_device(device: Any) -> None:

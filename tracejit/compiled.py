@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import sys
@@ -10,21 +11,20 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from tracejit import config, pipeline
+from tracejit import config, nans, pipeline, progress
 from tracejit.errors import DeviceError, FallbackWarning, Source, TraceError, is_user_file, user_source
 from tracejit.explain import Report, explain
 from tracejit.frontend.capture.world import History
 from tracejit.frontend.recording import Recording, Unusable, record
 from tracejit.frontend.replay import journal
+from tracejit.frontend.replay.overlap import Overlap
 from tracejit.frontend.replay.paths import Diverged, Failed
 from tracejit.frontend.replay.script import MISS
 from tracejit.frontend.trace import Trace, active_trace
 from tracejit.frontend.wrapper import Wrapper
-from tracejit.ir.plan import Boundary
-from tracejit.runtime.cuda.arrays import DeviceArray, as_device_array, copy_span, to_gpu
-from tracejit.runtime.cuda.driver import gpu
+from tracejit.ir.derived import marking_derivatives
+from tracejit.measuring.profile import Profile, profile
+from tracejit.runtime.cuda.arrays import as_device_array
 from tracejit.runtime.loader import Counts
 from tracejit.search import HITS_FOR_A_TRACE, NO_ENTRY, Cache, Entry, Search, Stopped
 
@@ -55,11 +55,12 @@ class Compiled(Wrapper):
         needs_trace: bool = False,
         device: str | None = None,
         precision: str = "default",
+        debug_nans: bool = False,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         super().__init__(function, precision)
-        self.device = device
-        self._strict, self.needs_trace, self._disabled = strict, needs_trace, config.disabled()
+        self.device, self.debug_nans = device, debug_nans
+        self.strict, self.needs_trace, self._disabled = strict, needs_trace, config.disabled()
         self._cache = Cache(strict)
         self._history = History()
         self._warned: set[Source | None] = set()
@@ -81,7 +82,7 @@ class Compiled(Wrapper):
         except (Diverged, Failed, TraceError) as reason:
             outcome = Stopped(reason.with_traceback(None))
         if self._disabled and not self.needs_trace:
-            return self.function(*args, **kwargs)
+            return self._run_in_numpy(args, kwargs)
         with journal.one_call():
             search = Search(self.function, args, kwargs)
             if not search.learn(entry, outcome):
@@ -103,7 +104,7 @@ class Compiled(Wrapper):
                 return self._run_slowly(search)
             if search.furthest and not attempts and self._stops_compiling(search):
                 return self._run_slowly(search) if search.refusal is None else None
-            with pipeline.compiling, config.few_collections():
+            with pipeline.working_on(self._name()):
                 if self._cache.entries is not entries:  # another thread may have traced this very call while we waited
                     continue
                 try:
@@ -115,11 +116,16 @@ class Compiled(Wrapper):
                 return outcome
 
     def _record(self, args: tuple, kwargs: dict, history: History, **options: Any) -> Recording:
+        progress.report("tracing")
         new_trace = functools.partial(Trace, **options)
         return record(self.function, args, kwargs, history, as_device_array, not self.needs_trace, new_trace)
 
     def _record_call(self, search: Search, **options: Any) -> Recording:
-        return self._record(*search.call[1:], self._history, joined=search.joined, is_called=True, **options)
+        with marking_derivatives() if self._debugs_nans() else contextlib.nullcontext():
+            return self._record(*search.call[1:], self._history, joined=search.joined, is_called=True, **options)
+
+    def _debugs_nans(self) -> bool:
+        return self.debug_nans or config.debugs_nans()
 
     def _placement(self, recording: Recording) -> pipeline.Placement:
         if recording.has_device_arrays and (self.device == "cpu" or self._disabled):
@@ -131,6 +137,17 @@ class Compiled(Wrapper):
         device = self.device or ("cuda" if recording.has_device_arrays else "cpu")
         return pipeline.Placement(device, precision, recording.has_device_arrays)
 
+    def _entry(self, recording: Recording, compiles: bool) -> Entry:
+        boundary, placement, debugs = recording.boundary, self._placement(recording), self._debugs_nans()
+        program = None
+        if boundary and compiles and (not debugs or nans.can_run_twice(recording)):
+            program = pipeline.build(boundary, placement, self._counts)
+        if boundary and debugs:
+            program = nans.checked(recording, program, placement.keeps_results)
+        elif boundary and program is None:
+            program = pipeline.interpreted(boundary, placement.keeps_results)
+        return Entry.of(recording, program)
+
     def _add(self, search: Search) -> Entry:
         if search.furthest is None:
             self._count_signature(search)
@@ -138,14 +155,10 @@ class Compiled(Wrapper):
             self._retraced = f"a branch went another way at {search.furthest.source.describe()}"
         recording = self._record_call(search, forced=search.furthest.start if search.furthest else ())
         self._misses += 1
-        program, placement = None, self._placement(recording)
-        if boundary := recording.boundary:
-            program = (
-                pipeline.interpreted(boundary) if self._disabled else pipeline.build(boundary, placement, self._counts)
-            )
+        entry = self._entry(recording, compiles=not self._disabled)
         if search.furthest is not None:
-            self._cache.count_path(recording, self._strict or self.needs_trace or search.has_device_arrays)
-        self._cache.add(entry := Entry.of(recording, program), recording)
+            self._cache.count_path(recording, self.strict or self.needs_trace or search.has_device_arrays)
+        self._cache.add(entry, recording)
         return entry
 
     def _count_signature(self, search: Search) -> None:
@@ -169,14 +182,14 @@ class Compiled(Wrapper):
         assert search.furthest is not None
         must_trace = self.needs_trace or search.has_device_arrays
         if self._instability is None:
-            if self._cache.affords_a_path(self._hits, self._strict or must_trace):
+            if self._cache.affords_a_path(self._hits, self.strict or must_trace):
                 return False
             self._instability = TraceError(
                 "the path taken here keeps changing from call to call, so no more paths are compiled. Select with "
                 "np.where, or decorate the body of the loop and leave the test in plain Python.",
                 search.furthest.source,
             )
-        if self.needs_trace or (must_trace and not self._strict):
+        if self.needs_trace or (must_trace and not self.strict):
             message = f"{self._instability} `{self._name()}` is traced and interpreted on other paths, which is slow."
             self._warn_once(self._instability.source, message, RetraceWarning, self._instability.source)
         else:
@@ -185,7 +198,7 @@ class Compiled(Wrapper):
 
     def _stops_recovering(self, search: Search) -> bool:
         """Whether the function catches errors in its data so often that NumPy is to run such calls."""
-        may_leave = not (self._strict or self.needs_trace or search.has_device_arrays)
+        may_leave = not (self.strict or self.needs_trace or search.has_device_arrays)
         if may_leave and self._recoveries > _QUIET_RECOVERIES + self._hits // HITS_FOR_A_TRACE:
             search.refusal = TraceError(
                 "the function keeps catching errors that depend on its data, and each costs a trace. "
@@ -195,18 +208,15 @@ class Compiled(Wrapper):
 
     def _run_slowly(self, search: Search) -> Any:
         """Trace this one call and run its graph in NumPy, which has no guards to fail."""
-        with pipeline.compiling, config.few_collections():
+        with pipeline.working_on(self._name()):
             recording = self._record_call(search, single_use=True)
-        keeps_results = self._placement(recording).keeps_results
-        interpreted = _interpreted_on_host if keeps_results else pipeline.interpreted
-        program = interpreted(recording.boundary) if recording.boundary else None
-        if (outcome := search.attempt(Entry.of(recording, program))) is MISS:
+        if (outcome := search.attempt(self._entry(recording, compiles=False))) is MISS:
             raise TraceError("what the function reads keeps changing while it is traced. Pass it in as an argument.")
         self._recoveries += search.has_bad_data
         return outcome
 
     def _name(self) -> str:
-        return getattr(self, "__qualname__", "The function")
+        return getattr(self, "__qualname__", "function")
 
     def _warn_once(self, key: Source | None, message: str, category: type[Warning], source: Source) -> None:
         if key not in self._warned:
@@ -214,28 +224,58 @@ class Compiled(Wrapper):
             self._warned.add(key)  # only now, since a filter may have made the warning an error
 
     def _fall_back(self, search: Search) -> Any:
-        refusal, (function, args, kwargs) = search.refusal, search.call
+        refusal, (_, args, kwargs) = search.refusal, search.call
         assert refusal is not None
-        if self._strict or search.has_device_arrays:
+        if self.strict or search.has_device_arrays:
             raise TraceError(*refusal.args)
         if (line := Source(*refusal.source[:2])) not in self._warned:
             self._warn_once(line, f"{refusal} `{self._name()}` runs in NumPy instead.", FallbackWarning, line)
-        return function(*args, **kwargs)
+        return self._run_in_numpy(args, kwargs)
+
+    def _run_in_numpy(self, args: tuple, kwargs: dict) -> Any:
+        if self._debugs_nans():
+            return nans.checked_in_numpy(self.function, args, kwargs)
+        return self.function(*args, **kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
 
+    def _look_at(self, args: tuple, kwargs: dict, **options: Any) -> Recording:
+        """The recording of a call that is not made."""
+        try:
+            recording = self._record(args, kwargs, copy.deepcopy(self._history), **options)
+        except Unusable:
+            recording = self._record(args, kwargs, copy.deepcopy(self._history), single_use=True, **options)
+        if recording.refusal is not None and self.strict:
+            raise recording.refusal
+        return recording
+
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """What a call with these arguments would run. Nothing is run, compiled or changed."""
-        with pipeline.compiling:
+        with pipeline.working_on(self._name()):
+            recording = self._look_at(args, kwargs)
+            progress.report("planning")
+            return explain(self._name(), recording, self._placement(recording), self.function, self._retraced)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """The time, GFLOP/s and GB/s of each kernel of a call with these arguments.
+
+        The kernels run several times, on copies of what they write. Nothing is changed or printed.
+        """
+        joined: frozenset[str] = frozenset()
+        while True:
+            with pipeline.working_on(self._name()):
+                recording = self._look_at(args, kwargs, joined=joined)
+            placement = self._placement(recording)
             try:
-                recording = self._record(args, kwargs, copy.deepcopy(self._history))
-            except Unusable:
-                recording = self._record(args, kwargs, copy.deepcopy(self._history), single_use=True)
-            if recording.refusal is not None and self._strict:
-                raise recording.refusal
-            name = getattr(self, "__qualname__", "function")
-            return explain(name, recording, self._placement(recording), self.function, self._retraced)
+                return profile(self._name(), recording, placement, (self.function, args, kwargs))
+            except Overlap as overlap:
+                if not overlap.is_final:
+                    joined |= overlap.labels
+                elif self.strict or recording.has_device_arrays:
+                    raise TraceError(*overlap.args) from None
+                else:
+                    return Profile(self._name(), placement.device, fallback=str(overlap))
 
     def cache_info(self) -> CacheInfo:
         return CacheInfo(self._hits, self._misses, self._counts.compiled, self._counts.loaded)
@@ -247,36 +287,24 @@ class Compiled(Wrapper):
         return (
             self.__qualname__
             if found is self
-            else (Compiled, (self.function, self._strict, self.needs_trace, self.device, self.precision))
+            else (
+                Compiled,
+                (self.function, self.strict, self.needs_trace, self.device, self.precision, self.debug_nans),
+            )
         )
 
     def __repr__(self) -> str:
         return f"<compiled {getattr(self, '__qualname__', self.function)}>"
 
 
-def _interpreted_on_host(boundary: Boundary) -> Callable[..., list[Any]]:
-    """`pipeline.interpreted` for a call that has arrays on the GPU."""
-    program = pipeline.interpreted(boundary)
-
-    def run(*inputs: Any) -> list[Any]:
-        copies = [np.asarray(array) for array in inputs]
-        results = [*map(to_gpu, program(*copies))]
-        for position in boundary.written:
-            if type(target := inputs[position]) is DeviceArray:
-                merged = np.asarray(target)  # anew, since its gaps may hold another argument
-                merged[...] = copies[position]
-                with gpu().current(), gpu().borrowing([target.stream]) as stream:
-                    copy_span(target, merged, stream)
-        return results
-
-    return run
-
-
 class _Method(functools.partial):
-    """A bound method would pass `explain` through without its instance."""
+    """A bound method would pass `explain` and `profile` through without its instance."""
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         return self.func.explain(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        return self.func.profile(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
 
     @property
     def __self__(self) -> Any:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracejit import config, launcher, progress
 from tracejit.codegen.cpu.kernel import CpuKernel
 from tracejit.codegen.cpu.machine import host_target
 from tracejit.codegen.cpu.scheduler import Scheduler
@@ -18,7 +20,7 @@ from tracejit.codegen.cuda.kernel import tuned
 from tracejit.ir.interpret import interpret
 from tracejit.ir.loops import Kernel
 from tracejit.ir.plan import Boundary, Launch, Plan
-from tracejit.ir.target import Target
+from tracejit.ir.target import CudaTarget, Target
 from tracejit.passes.complex_parts import separate_parts
 from tracejit.passes.flatten import flatten
 from tracejit.passes.fuse import fuse
@@ -31,6 +33,8 @@ from tracejit.passes.split import split_reductions
 from tracejit.passes.stretches import cut
 from tracejit.passes.templates import expand
 from tracejit.passes.unknowns import Unknowns
+from tracejit.runtime.copies import overwrite
+from tracejit.runtime.cuda.arrays import to_gpu
 from tracejit.runtime.cuda.driver import gpu
 from tracejit.runtime.cuda.launch import LoadedCubin, time_kernel
 from tracejit.runtime.cuda.program import CudaProgram
@@ -39,10 +43,20 @@ from tracejit.runtime.memory import allocator
 from tracejit.runtime.pairs import with_complex_arrays
 from tracejit.runtime.pool import thread_pool
 from tracejit.runtime.program import Program
+from tracejit.runtime.steps import Observer
+
+Runner = Callable[..., list[Any]]  # of a graph: it takes the inputs, writes to some, and returns the results
 
 # One thread traces or compiles at a time. A fork waits for it, or the child would inherit LLVM's locks held.
 compiling = threading.RLock()
 os.register_at_fork(before=compiling.acquire, after_in_parent=compiling.release, after_in_child=compiling.release)
+
+
+@contextmanager
+def working_on(name: str) -> Iterator[None]:
+    """Around the tracing and building of the function of this name."""
+    with compiling, config.few_collections(), progress.showing(name):
+        yield
 
 
 def optimize(boundary: Boundary) -> Boundary:
@@ -81,45 +95,51 @@ class Placement(NamedTuple):
     keeps_results: bool = False  # on the device, because some input lives there
 
 
-def build(boundary: Boundary, placement: Placement, counts: Counts) -> Callable[..., list[Any]]:
-    for_device = _build_for_cuda if placement.device == "cuda" else _build_for_cpu
-    return with_complex_arrays(for_device(boundary, placement, counts), boundary)
-
-
-def _build_for_cpu(boundary: Boundary, placement: Placement, counts: Counts) -> Callable[..., list[Any]]:
-    target = host_target()
+def build(
+    boundary: Boundary,
+    placement: Placement,
+    counts: Counts,
+    observer_for: Callable[[Plan, Target], Observer] | None = None,
+) -> Runner:
+    progress.report("planning")
+    target = gpu().target if placement.device == "cuda" else host_target()
     plan = make_plan(optimize(boundary), target, placement.precision)
-    distinct = plan.distinct_launches()
-    loaded = dict(
-        zip(distinct, load_all([CpuKernel(launch, target) for launch in distinct.values()], counts, LoadedCode))
-    )
-    pool = thread_pool(lambda: load(Scheduler(target), Counts(), LoadedCode), target.threads)
-    return Program(plan, _in_order(plan, loaded), pool).run
+    observer = observer_for(plan, target) if observer_for else None
+    distinct = launcher.staggered(list(plan.distinct_launches().items()))
+    kernels, launches = [kernel for kernel, _ in distinct], [launch for _, launch in distinct]
+    if isinstance(target, CudaTarget):
+        # Tuning times kernels on this process's GPU, so no other can help.
+        candidates = [tuned(launch, target, partial(time_kernel, launch)) for launch in launches]
+        cubins = dict(zip(kernels, load_all(candidates, counts, LoadedCubin, _report_kernels, in_parallel=False)))
+        program: Runner = CudaProgram(
+            plan, _in_order(plan, cubins), boundary.written, placement.keeps_results, observer
+        )
+    else:
+        codes = load_all([CpuKernel(launch, target) for launch in launches], counts, LoadedCode, _report_kernels)
+        pool = thread_pool(lambda: load(Scheduler(target), Counts(), LoadedCode), target.threads)
+        program = Program(plan, _in_order(plan, dict(zip(kernels, codes))), pool, observer).run
+    return with_complex_arrays(program, boundary)
 
 
-def _build_for_cuda(boundary: Boundary, placement: Placement, counts: Counts) -> CudaProgram:
-    target = gpu().target
-    plan = make_plan(optimize(boundary), target, placement.precision)
-    loaded = {
-        kernel: load(tuned(launch, target, partial(time_kernel, launch)), counts, LoadedCubin)
-        for kernel, launch in plan.distinct_launches().items()
-    }
-    return CudaProgram(plan, _in_order(plan, loaded), boundary.written, placement.keeps_results)
+def _report_kernels(done: int, total: int) -> None:
+    progress.report(f"{done} of {total} kernels")
 
 
 def _in_order(plan: Plan, loaded: dict[Kernel, Any]) -> list[Any]:
     return [loaded[step.kernel] for step in plan.setup + plan.launches if isinstance(step, Launch)]
 
 
-def interpreted(boundary: Boundary) -> Callable[..., list[np.ndarray]]:
+def interpreted(
+    boundary: Boundary, keeps_results: bool = False, run_graph: Callable[..., list[np.ndarray]] = interpret
+) -> Runner:
     """A stand-in for the program that runs the graph, as traced, in NumPy."""
 
-    def run(*inputs: np.ndarray) -> list[np.ndarray]:
-        values, count = interpret(boundary.graph, inputs), len(boundary.result_strides)
+    def run(*inputs: Any) -> list[Any]:
+        values, count = run_graph(boundary.graph, [*map(np.asarray, inputs)]), len(boundary.result_strides)
         results = [allocator(v.type, strides)() for v, strides in zip(boundary.graph.outputs, boundary.result_strides)]
         contents = values[:count] + [value.copy() for value in values[count:]]
         for array, value in zip([*results, *[inputs[position] for position in boundary.written]], contents):
-            array[...] = value
-        return results
+            overwrite(array, value)
+        return [*map(to_gpu, results)] if keeps_results else results
 
     return run

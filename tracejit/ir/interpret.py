@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -17,13 +19,27 @@ def evaluate(node: Node, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
     return arrays
 
 
+Evaluate = Callable[[Node, Sequence[np.ndarray]], list[np.ndarray]]
+_stand_in: ContextVar[Evaluate] = ContextVar("evaluate", default=evaluate)
+
+
+@contextmanager
+def evaluating(stand_in: Evaluate) -> Iterator[None]:
+    """In here `interpret` calls it in place of `evaluate`, for the nodes of regions too."""
+    token = _stand_in.set(stand_in)
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)
+
+
 def interpret(graph: Graph, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
     """The graph's outputs. They may be views of the arguments or of each other."""
     arrays: dict[Value, np.ndarray] = dict(zip(graph.inputs, arguments, strict=True))
     last_use = {value: node for node in graph.nodes for value in node.inputs}
-    kept = set(graph.outputs)
+    kept, compute = set(graph.outputs), _stand_in.get()
     for node in graph.nodes:
-        arrays.update(zip(node.outputs, evaluate(node, [arrays[value] for value in node.inputs])))
+        arrays.update(zip(node.outputs, compute(node, [arrays[value] for value in node.inputs])))
         for value in set(node.inputs) - kept:
             if last_use[value] is node:
                 del arrays[value]

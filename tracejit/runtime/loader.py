@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import importlib.util
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,7 +18,7 @@ from typing import Any, TypeVar
 import llvmlite
 import llvmlite.binding as llvm
 
-from tracejit import config, launcher
+from tracejit import config
 from tracejit.ir.plan import Code
 from tracejit.runtime import disk_cache
 from tracejit.runtime.compilers import Compilable, Compilers, compilers
@@ -74,6 +76,23 @@ class LoadedCode:
 
 _loaded: weakref.WeakValueDictionary[tuple[Path, str], Any] = weakref.WeakValueDictionary()
 _recent: deque[Any] = deque(maxlen=256)  # so that `grad(f)(x)` in a loop finds its kernels again
+_other_root: ContextVar[Path | None] = ContextVar("root", default=None)
+
+
+def _root() -> Path:
+    return _other_root.get() or config.cache_directory()
+
+
+@contextlib.contextmanager
+def elsewhere(root: Path) -> Iterator[None]:
+    """In here the disk cache is at `root`, and no kernel is in memory yet."""
+    token = _other_root.set(root)
+    try:
+        yield
+    finally:
+        _other_root.reset(token)
+        for place in [place for place in _loaded if place[0] == root]:
+            _loaded.pop(place, None)
 
 
 @cache
@@ -92,7 +111,7 @@ def _key(kernel: Compilable) -> str:
 
 
 def fetch(kernel: Compilable, counts: Counts, shared: Compilers | None = None) -> Code:
-    root, key = config.cache_directory(), _key(kernel)
+    root, key = _root(), _key(kernel)
     if code := disk_cache.read(root, key):
         counts.loaded += 1
     else:
@@ -102,18 +121,28 @@ def fetch(kernel: Compilable, counts: Counts, shared: Compilers | None = None) -
 
 
 def load(kernel: Compilable, counts: Counts, kind: Callable[[Code], Loaded], shared: Compilers | None = None) -> Loaded:
-    place = config.cache_directory(), _key(kernel)
+    place = _root(), _key(kernel)
     if (loaded := _loaded.get(place)) is None:
         loaded = _loaded[place] = kind(fetch(kernel, counts, shared))
-        _recent.append(loaded)
+        if _other_root.get() is None:
+            _recent.append(loaded)
     return loaded
 
 
-def load_all(kernels: Sequence[Compilable], counts: Counts, kind: Callable[[Code], Loaded]) -> list[Loaded]:
-    root, distinct = config.cache_directory(), {kernel.description: kernel for kernel in kernels}
-    ordered = launcher.staggered(list(distinct.values()))
-    keys = {_key(kernel): kernel for kernel in ordered}
+def load_all(
+    kernels: Sequence[Compilable],
+    counts: Counts,
+    kind: Callable[[Code], Loaded],
+    report: Callable[[int, int], None] = lambda done, total: None,
+    in_parallel: bool = True,
+) -> list[Loaded]:
+    """In this order. Each is preceded by a `report` of how many are done."""
+    root, distinct = _root(), {kernel.description: kernel for kernel in kernels}
+    keys = {_key(kernel): kernel for kernel in distinct.values()}
     missing = [kernel for key, kernel in keys.items() if (root, key) not in _loaded and not disk_cache.has(root, key)]
-    with compilers(missing) as shared:
-        loaded = {kernel.description: load(kernel, counts, kind, shared) for kernel in ordered}
+    loaded: dict[str, Loaded] = {}
+    with compilers(missing if in_parallel else []) as shared:
+        for description, kernel in distinct.items():
+            report(len(loaded), len(distinct))
+            loaded[description] = load(kernel, counts, kind, shared)
     return [loaded[kernel.description] for kernel in kernels]

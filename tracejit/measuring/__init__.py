@@ -1,0 +1,1 @@
+"""What a function costs: the profile of its kernels, and its benchmark against NumPy."""

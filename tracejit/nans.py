@@ -1,0 +1,224 @@
+"""`debug_nans`: finds the operation that made a NaN which has reached a call's results.
+
+The compiled program runs as usual. If it gives a NaN, the graph is run again in NumPy, where every NaN holds the
+number of its origin in its spare bits. Those follow it through any copy, into regions and out of them, so a NaN that
+is discarded is never blamed. Arithmetic need not keep the bits, so they are set anew after each operation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit import pipeline, tree
+from tracejit.errors import Source, user_source
+from tracejit.frontend.recording import Recording
+from tracejit.ir import ops
+from tracejit.ir.derived import DerivedSource
+from tracejit.ir.dtypes import is_inexact
+from tracejit.ir.graph import Graph, Node, Value
+from tracejit.ir.interpret import evaluate, evaluating, interpret
+from tracejit.runtime.copies import overwrite
+
+_UNKNOWN = 2**31 - 1  # the origin of a NaN whose dtype has too few spare bits for its number
+
+
+def _has_nan(array: Any) -> bool:
+    return is_inexact(array.dtype) and bool(np.isnan(np.asarray(array)).any())
+
+
+def _parts(array: np.ndarray) -> list[np.ndarray]:
+    return [array.real, array.imag] if array.dtype.kind == "c" else [array]
+
+
+@cache
+def _nan_bits(dtype: np.dtype) -> tuple[np.dtype, int, int]:
+    """An integer dtype of the same size; the bits that make a quiet NaN; and the spare ones below those."""
+    word = np.dtype(f"u{dtype.itemsize}")
+    quiet = int(np.abs(np.array([np.nan], dtype)).view(word)[0])
+    return word, quiet, min((quiet & -quiet) - 1, _UNKNOWN)
+
+
+def _origins(array: np.ndarray) -> np.ndarray:
+    """The number that each NaN holds, and zero for the other elements."""
+    found = np.zeros(array.shape, np.int64)
+    for part in _parts(array):
+        word, _, spare = _nan_bits(part.dtype)
+        held = (part.view(word) & spare).astype(np.int64)
+        found = np.where(np.isnan(part), np.where((held == 0) | (held == spare), _UNKNOWN, held), found)
+    return found
+
+
+def _stamped(array: np.ndarray, origins: Any) -> np.ndarray:
+    """A copy whose NaNs hold these numbers."""
+    for part in _parts(copy := np.array(array)):
+        word, quiet, spare = _nan_bits(part.dtype)
+        bits = (part.view(word) & (1 << 8 * word.itemsize - 1)) | quiet | np.minimum(origins, spare).astype(word)
+        np.copyto(part.view(word), bits, where=np.isnan(part))
+    return copy
+
+
+def _numbers_in(arrays: Iterable[np.ndarray]) -> list[int]:
+    return sorted({int(n) for array in arrays if _has_nan(array) for n in np.unique(_origins(array)) if n})
+
+
+def _healed(array: np.ndarray, but_for: int = 0) -> np.ndarray:
+    """With an ordinary number for each NaN, unless it is of that origin."""
+    if not _has_nan(array):
+        return array
+    return np.where(np.isin(_origins(array), (0, but_for)), array, array.dtype.type(1))
+
+
+class _Origin(NamedTuple):
+    source: Source | None = None  # None for an input
+    is_derived: bool = False
+    label: str = ""
+
+
+class _Hunt:
+    """Runs a graph in NumPy, and numbers the origins of its NaNs in the order in which they first make one."""
+
+    def __init__(self, labels: Mapping[Value, str]) -> None:
+        self._labels = labels
+        self._numbers: dict[_Origin, int] = {}
+        self._examples: dict[int, str] = {}
+
+    def run(self, graph: Graph, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
+        with evaluating(self._evaluate), np.errstate(all="ignore"):
+            return interpret(graph, [*map(self._given, graph.inputs, arguments)])
+
+    def _number(self, origin: _Origin) -> int:
+        return self._numbers.setdefault(origin, len(self._numbers) + 1)
+
+    def _given(self, value: Value, array: np.ndarray) -> np.ndarray:
+        label = self._labels.get(value, "an input")
+        return _stamped(array, self._number(_Origin(label=label))) if _has_nan(array) else array
+
+    def _evaluate(self, node: Node, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+        results = evaluate(node, operands)
+        if node.op.regions or not any(map(_has_nan, results)):
+            return results
+        if node.outputs[0] in self._labels:  # a Python number, which shared an input with others
+            return [self._given(node.outputs[0], results[0])]
+        inherited = _numbers_in(operands)
+        if node.op.is_library or not inherited:  # a library step may have effects, so it is not tried again
+            number = inherited[0] if inherited else self._made_by(node, operands, results[0])
+            return [_stamped(result, number) if _has_nan(result) else result for result in results]
+        return [self._traced(node, operands, results, place, inherited) for place in range(len(results))]
+
+    def _traced(
+        self, node: Node, operands: Sequence[np.ndarray], results: list[np.ndarray], place: int, inherited: list[int]
+    ) -> np.ndarray:
+        """A NaN of the result is due to the first origin that would cause it alone. It is new if it needs none."""
+        if not _has_nan(result := results[place]):
+            return result
+
+        def caused_by(number: int) -> np.ndarray:
+            return np.isnan(evaluate(node, [_healed(operand, number) for operand in operands])[place])
+
+        origins, is_new = np.full(result.shape, inherited[-1]), caused_by(0) & np.isnan(result)
+        for number in reversed(inherited[:-1]):
+            origins[caused_by(number)] = number
+        if is_new.any():
+            origins[is_new] = self._made_by(node, operands, np.where(is_new, np.nan, 0))
+        return _stamped(result, origins)
+
+    def _made_by(self, node: Node, operands: Sequence[np.ndarray], made: np.ndarray) -> int:
+        number = self._number(_Origin(node.source, type(node.source) is DerivedSource))
+        if number not in self._examples and isinstance(node.op, ops.Map):
+            first, name = np.argmax(np.isnan(made)), "multiply" if node.op.name == "scale" else node.op.name
+            self._examples[number] = f"{name}({', '.join(str(operand.flat[first]) for operand in operands)})"
+        return number
+
+    def verdict(self, results: Iterable[np.ndarray]) -> str | None:
+        """None if there is no NaN among them."""
+        origins, found = {number: origin for origin, number in self._numbers.items()}, _numbers_in(results)
+        if not found:
+            return None
+        if not (known := [number for number in found if number in origins]):
+            return f"{user_source().describe()}: a result holds NaN, and too many lines make one to tell which it was."
+        number = min(known, key=lambda number: (origins[number].source is not None, number))
+        source, is_derived, label = origins[number]
+        if source is None:
+            return (
+                f"{user_source().describe()}: {label} already held a NaN when the function was called, "
+                "and it reached a result. Look at where that value was computed."
+            )
+        example = f", by computing {self._examples[number]}" if number in self._examples else ""
+        if is_derived:
+            return (
+                f"{source.describe()}: the backward pass (the derivative) of `{source.operation}` made a NaN that "
+                f"reached a result{example}. Keep its operands away from points where it has no finite slope."
+            )
+        return (
+            f"{source.describe()}: `{source.operation}` made a NaN that reached a result{example}. "
+            "Check its operands, or select the valid elements with np.where."
+        )
+
+
+def checked(recording: Recording, program: pipeline.Runner | None, keeps_results: bool) -> pipeline.Runner:
+    """`program`, which raises instead of giving a NaN. Without one, every call is interpreted."""
+    boundary, names, tests = recording.boundary, recording.results, len(recording.tests)
+    assert boundary is not None
+    labels = {value: recording.script.label(text) or "an input" for value, text in recording.inputs.items()}
+    # What `vjp` keeps for its pullback is no result, and may hold NaNs that the pullback discards.
+    watched = [n for n in range(len(names)) if not isinstance(boundary.graph.outputs[n].op, ops.Independent)]
+
+    def outcome(run: pipeline.Runner, inputs: Sequence[Any]) -> tuple[list[Any], list[np.ndarray]]:
+        """The results, and the arrays with NaNs. After a failed guard they mean nothing, and the call starts anew."""
+        results = run(*inputs)
+        if tests and int(results[names.index("passed")]) != tests:
+            return results, []
+        arrays = [*[results[n] for n in watched], *[inputs[position] for position in boundary.written]]
+        return results, [np.array(array) for array in arrays if _has_nan(array)]
+
+    def run(*inputs: Any) -> list[Any]:
+        saved = [np.array(inputs[position]) for position in boundary.written]
+
+        def restore() -> None:
+            for position, contents in zip(boundary.written, saved):
+                overwrite(inputs[position], contents)
+
+        if program is not None:
+            results, spoilt = outcome(program, inputs)
+            if not spoilt:
+                return results
+            restore()
+        hunt = _Hunt(labels)
+        results, spoilt = outcome(pipeline.interpreted(boundary, keeps_results, hunt.run), inputs)
+        if program is None and not spoilt:
+            return results
+        restore()
+        raise FloatingPointError(
+            hunt.verdict(spoilt)
+            or f"{user_source().describe()}: the compiled program gave a NaN where NumPy's arithmetic gives none, so "
+            'a sum has overflowed or a value is within rounding of the edge of a domain. Try precision="highest".'
+        )
+
+    return run
+
+
+def can_run_twice(recording: Recording) -> bool:
+    """Not if its library steps draw numbers or talk to other ranks."""
+    return "last_draw" not in recording.results and "last_collective" not in recording.results
+
+
+def checked_in_numpy(function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    """For a call that is not compiled. NumPy tells where it made a NaN, but not what became of it."""
+    sources: dict[Source, None] = {}
+    with np.errstate(invalid="call", call=lambda *_: sources.setdefault(user_source())):
+        result = function(*args, **kwargs)
+    if any(_has_nan(np.asarray(x)) for x in tree.leaves(result) if isinstance(x, np.ndarray | np.inexact | float)):
+        if not sources:
+            raise FloatingPointError(
+                f"{user_source().describe()}: a result holds NaN. The function ran in NumPy, which reported no "
+                "invalid operation, so an input may have held it already."
+            )
+        raise FloatingPointError(
+            f"{next(iter(sources)).describe()}: this line made the first NaN of a call whose result holds one. "
+            "The function ran in NumPy, so what it has written stays written."
+        )
+    return result

@@ -1,0 +1,31 @@
+"""Copies between arrays, each of which may be in main memory or on the GPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tracejit.runtime.cuda.arrays import DeviceArray, copy_span, empty_like, span_of
+from tracejit.runtime.cuda.driver import gpu
+
+
+def duplicate(array: Any) -> Any:
+    """On the same device and with the same strides, so that a program can be given it in the original's place."""
+    if type(array) is DeviceArray:
+        with gpu().borrowing([array.stream]) as stream:
+            copy_span(placed := empty_like(array), array, stream)
+        return placed
+    offset, size = span_of(array)
+    copy = np.ndarray(array.shape, array.dtype, np.empty(size, np.uint8), -offset, array.strides if size else None)
+    copy[...] = array
+    return copy
+
+
+def overwrite(target: Any, contents: np.ndarray) -> None:
+    """Only the target's own elements change, since its gaps may hold another array."""
+    merged = np.asarray(target) if type(target) is DeviceArray else target
+    merged[...] = contents
+    if merged is not target:
+        with gpu().borrowing([target.stream]) as stream:
+            copy_span(target, merged, stream)
