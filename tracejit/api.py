@@ -9,28 +9,34 @@ from typing import Any, overload
 
 import numpy as np
 
-from tracejit import tree
-from tracejit.compiled import Compiled
+from tracejit import foreign
+from tracejit.compiled import Compiled, Parameters, Result
 from tracejit.errors import DeviceError
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir.dtypes import is_float
 from tracejit.runtime.cuda.arrays import as_device_array, to_gpu
 from tracejit.runtime.cuda.driver import gpu
+from tracejit.tree import is_frozen, map_leaves
 
 Function = Callable[..., Any]
 
 
 @overload
 def compile(
-    fn: Function, *, device: str | None = ..., strict: bool = ..., precision: str = ..., debug_nans: bool = ...
-) -> Compiled: ...
+    fn: Callable[Parameters, Result],
+    *,
+    device: str | None = ...,
+    strict: bool = ...,
+    precision: str = ...,
+    debug_nans: bool = ...,
+) -> Compiled[Parameters, Result]: ...
 
 
 @overload
 def compile(
     fn: None = None, *, device: str | None = ..., strict: bool = ..., precision: str = ..., debug_nans: bool = ...
-) -> Callable[[Function], Compiled]: ...
+) -> Callable[[Callable[Parameters, Result]], Compiled[Parameters, Result]]: ...
 
 
 def compile(
@@ -91,16 +97,17 @@ def devices() -> tuple[str, ...]:
     return ("cuda", "cpu") if importlib.util.find_spec("numba_cuda") else ("cpu",)
 
 
-def to_device(arrays: Any, device: str) -> Any:
+def to_device(tree: Any, device: str) -> Any:
     """Nested arrays, moved to "cpu" or "cuda". Those already there, frozen ones and other leaves stay as they are."""
     _require_device(device)
 
     def moved(leaf: Any) -> Any:
         if type(leaf) is Tracer:
             refuse("`to_device` cannot be compiled. Move arrays outside the function.")
+        leaf = foreign.as_numpy(leaf)
         if device == "cpu":
             return leaf if (view := as_device_array(leaf)) is None else np.asarray(view)
-        if not isinstance(leaf, np.ndarray) or tree.is_frozen(leaf):
+        if not isinstance(leaf, np.ndarray) or is_frozen(leaf):
             return leaf
         if type(leaf) not in (np.ndarray, np.memmap) or not (leaf.dtype.kind in "biuc" or is_float(leaf.dtype)):
             raise TypeError(
@@ -108,7 +115,7 @@ def to_device(arrays: Any, device: str) -> Any:
             )
         return to_gpu(leaf)
 
-    return tree.map_leaves(moved, arrays)
+    return map_leaves(moved, tree)
 
 
 def require_callable(transform: str, fn: Any) -> None:

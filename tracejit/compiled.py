@@ -9,9 +9,9 @@ import sys
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
-from tracejit import config, nans, pipeline, progress
+from tracejit import config, lending, nans, pickling, pipeline, progress
 from tracejit.errors import DeviceError, FallbackWarning, Source, TraceError, is_user_file, user_source
 from tracejit.explain import Report, explain
 from tracejit.frontend.capture.world import History
@@ -33,6 +33,10 @@ _QUIET_TRACES, _QUIET_RECOVERIES = 20, 8
 
 _active_trace = active_trace.get
 
+Parameters = ParamSpec("Parameters")
+Rest = ParamSpec("Rest")
+Result = TypeVar("Result", covariant=True)
+
 
 class RetraceWarning(UserWarning):
     """A function is traced again and again, which costs far more than running it."""
@@ -45,8 +49,12 @@ class CacheInfo(NamedTuple):
     loaded: int  # kernels read from disk
 
 
-class Compiled(Wrapper):
+class Compiled(Wrapper, Generic[Parameters, Result]):
     """`needs_trace` marks a function that has no meaning in plain NumPy, such as a gradient."""
+
+    __name__: str
+    __qualname__: str
+    __wrapped__: Callable[Parameters, Result]
 
     def __init__(
         self,
@@ -63,6 +71,7 @@ class Compiled(Wrapper):
         self.strict, self.needs_trace, self._disabled = strict, needs_trace, config.disabled()
         self._cache = Cache(strict)
         self._history = History()
+        self._lends = False  # whether a call has had another library's array within reach
         self._warned: set[Source | None] = set()
         self._counts, self._hits, self._misses = Counts(), 0, 0
         self._signatures = 0  # traced for other reasons than that a guard on a value failed
@@ -70,7 +79,7 @@ class Compiled(Wrapper):
         self._instability: TraceError | None = None  # once no more paths are compiled
         self._retraced: str | None = None  # why the latest trace was needed, unless it was the first
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if _active_trace() is not None:
             return super().__call__(*args, **kwargs)
         entry = self._cache.latest
@@ -155,6 +164,8 @@ class Compiled(Wrapper):
             self._retraced = f"a branch went another way at {search.furthest.source.describe()}"
         recording = self._record_call(search, forced=search.furthest.start if search.furthest else ())
         self._misses += 1
+        if not (self._lends or self.strict):
+            self._lends = lending.reaches_exporters(*search.call)
         entry = self._entry(recording, compiles=not self._disabled)
         if search.furthest is not None:
             self._cache.count_path(recording, self.strict or self.needs_trace or search.has_device_arrays)
@@ -233,9 +244,21 @@ class Compiled(Wrapper):
         return self._run_in_numpy(args, kwargs)
 
     def _run_in_numpy(self, args: tuple, kwargs: dict) -> Any:
-        if self._debugs_nans():
-            return nans.checked_in_numpy(self.function, args, kwargs)
-        return self.function(*args, **kwargs)
+        def run() -> Any:
+            if self._lends or self._disabled:
+                return lending.run_on_views(self.function, args, kwargs)
+            return self.function(*args, **kwargs)
+
+        return nans.checked_in_numpy(run) if self._debugs_nans() else run()
+
+    # A type checker cannot tell here whether it is a `classmethod`, so on a class its parameters are left open.
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Compiled[..., Result]: ...
+
+    @overload
+    def __get__(
+        self: Compiled[Concatenate[Any, Rest], Result], instance: object, owner: type | None = None
+    ) -> Compiled[Rest, Result]: ...
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -281,17 +304,8 @@ class Compiled(Wrapper):
         return CacheInfo(self._hits, self._misses, self._counts.compiled, self._counts.loaded)
 
     def __reduce__(self) -> str | tuple:
-        found: Any = sys.modules.get(self.__module__)
-        for part in getattr(self, "__qualname__", "").split("."):
-            found = getattr(found, part, None)
-        return (
-            self.__qualname__
-            if found is self
-            else (
-                Compiled,
-                (self.function, self.strict, self.needs_trace, self.device, self.precision, self.debug_nans),
-            )
-        )
+        options = self.strict, self.needs_trace, self.device, self.precision, self.debug_nans
+        return pickling.reduced(self, self.function, *options)
 
     def __repr__(self) -> str:
         return f"<compiled {getattr(self, '__qualname__', self.function)}>"
@@ -315,6 +329,19 @@ class _Method(functools.partial):
 
     def __hash__(self) -> int:
         return hash((self.func, id(self.__self__)))
+
+    def __reduce__(self) -> tuple:
+        is_named = getattr(type(self.__self__), name := getattr(self.func, "__name__", ""), None) is self.func
+        if is_named or (isinstance(self.__self__, type) and getattr(self.__self__, name, None) == self):
+            return getattr, (self.__self__, name)
+        return _Method, (self.func, self.__self__)
+
+    def __repr__(self) -> str:
+        return f"<compiled method {getattr(self.func, '__qualname__', '?')} of {self.__self__!r}>"
+
+    def __getattribute__(self, name: str) -> Any:
+        """Every class has these two, so `__getattr__` is never asked for them."""
+        return getattr(self.func, name) if name in ("__doc__", "__module__") else super().__getattribute__(name)
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.func, name)

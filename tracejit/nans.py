@@ -206,11 +206,11 @@ def can_run_twice(recording: Recording) -> bool:
     return "last_draw" not in recording.results and "last_collective" not in recording.results
 
 
-def checked_in_numpy(function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+def checked_in_numpy(call: Callable[[], Any]) -> Any:
     """For a call that is not compiled. NumPy tells where it made a NaN, but not what became of it."""
     sources: dict[Source, None] = {}
     with np.errstate(invalid="call", call=lambda *_: sources.setdefault(user_source())):
-        result = function(*args, **kwargs)
+        result = call()
     if any(_has_nan(np.asarray(x)) for x in tree.leaves(result) if isinstance(x, np.ndarray | np.inexact | float)):
         if not sources:
             raise FloatingPointError(
