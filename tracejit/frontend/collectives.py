@@ -4,6 +4,8 @@ They enter it with no order, since derivatives and batching make them too. Befor
 library step that takes its number in the `journal` from the one before, which keeps them apart, alive and in program
 order. A step also takes whether every test so far has held: after one has failed, its operand is nonsense, and the call
 will begin again, so nothing is sent.
+
+A region's body may be run again for a gradient, or for a branch that is not taken. So one with a collective gives up.
 """
 
 from __future__ import annotations
@@ -98,6 +100,7 @@ def collective(exchange: Exchange, x: Value) -> Value:
     trace = current_trace()
     if refusal := trace.refusal or trace.late_refusal:  # the function went on as it would not have in NumPy
         raise refusal
+    trace.require_no_region("a collective")
     return current_builder().add(Collective(exchange), (x,))[0]
 
 
@@ -116,6 +119,7 @@ class Order:
         nodes, self._seen = trace.builder.nodes[self._seen :], len(trace.builder.nodes)
         for node in nodes:
             if type(op := node.op) is Collective and trace.refusal is None:
+                trace.require_no_region("a collective")  # which a pullback has added
                 gate = () if trace.holds is None else (trace.holds,)
                 node.op = _Ordered(op.exchange, op.is_derivative, bool(gate))
                 node.inputs = (*node.inputs, self.token or self._first_token(), *gate)

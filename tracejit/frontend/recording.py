@@ -225,6 +225,7 @@ def _finish(world: World, order: Order, result: Any) -> Recording:
                 written[name] = ops.where(ops.broadcast(trace.holds, tracer.shape), storage.value, original)
 
     graph = trace.builder.finish([], [*(value for value, _ in outputs.values()), *written.values()])
+    trace.require_closed(graph)
     graph = graph if trace.last_draw is None else batch_draws(graph)
     used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
     inputs = {name: entry for name, entry in trace.inputs.items() if entry[0] in used or name in written}

@@ -247,6 +247,7 @@ def _is_fixed(args: Any) -> bool:
 
 def draw(name: str, method: Callable[..., Any], generator: CapturedGenerator, /, *args: Any, **kwargs: Any) -> Any:
     """method(generator, *args, **kwargs)"""
+    current_trace().require_no_region("a random draw")
     streams, is_python = _streams(), generator._kind is random.Random
     if name == "seed" and all(x is None for x in (*args, *kwargs.values())):
         args, kwargs = (_fresh_seed(generator._kind),), {}
