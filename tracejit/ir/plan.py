@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import NamedTuple
@@ -62,6 +62,40 @@ class LibraryCall(NamedTuple):
         return tuple((view.buffer, view.offset) for view in self.operands + self.results)
 
 
+class Loop(NamedTuple):
+    """Runs `body` up to `count` times, for as long as the boolean at `flag` equals `runs_if`. A branch has a count of 1.
+
+    The body's inputs and outputs lie at `views`, which move on by `steps` elements after each turn.
+    """
+
+    name: str  # "scan", "while_loop" or "cond"
+    body: Plan
+    views: tuple[View, ...]
+    steps: tuple[int, ...]
+    count: int | None
+    flag: View | None
+    runs_if: bool
+    arena: Buffer  # the body's
+    written: tuple[Buffer, ...]  # of those that are viewed
+    source: Source
+
+    @property
+    def arguments(self) -> tuple[tuple[Buffer, int], ...]:
+        views = self.views if self.flag is None else (*self.views, self.flag)
+        return ((self.arena, 0), *[(view.buffer, view.offset) for view in views])
+
+    def placed(self, launch: Launch) -> Iterator[Launch]:
+        """A launch of the body with the addresses that it has outside, in the first two turns."""
+        outside = dict(zip(self.body.inputs + self.body.outputs, zip(self.views, self.steps)))
+        for turn in range(1 + any(self.steps)):
+            arguments = list(launch.arguments)
+            for position, (buffer, offset) in enumerate(arguments):
+                if buffer in outside:
+                    view, step = outside[buffer]
+                    arguments[position] = view.buffer, view.offset + offset + turn * step
+            yield launch._replace(arguments=tuple(arguments))
+
+
 class Refusal(NamedTuple):
     """Why a value goes through memory instead of staying in its consumer's kernel."""
 
@@ -77,17 +111,36 @@ class Plan:
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     setup: tuple[Launch, ...]  # run once, to compute constants
-    launches: tuple[Launch | LibraryCall, ...]
+    launches: tuple[Launch | LibraryCall | Loop, ...]
     refusals: tuple[Refusal, ...]
     offsets: dict[Buffer, int] = field(default_factory=dict)  # of the temporaries, in bytes from the arena's start
     arena_bytes: int = 0
 
+    def plans(self) -> Iterator[Plan]:
+        """Itself, and the bodies of its loops at any depth."""
+        yield self
+        for step in self.launches:
+            if type(step) is Loop:
+                yield from step.body.plans()
+
+    def steps(self) -> Iterator[Launch | LibraryCall]:
+        """Those of a call, in order. A loop's are given once."""
+        for step in self.launches:
+            yield from step.body.steps() if isinstance(step, Loop) else (step,)
+
+    def _placed_launches(self) -> Iterator[Launch]:
+        for step in self.setup + self.launches:
+            if isinstance(step, Launch):
+                yield step
+            elif isinstance(step, Loop):
+                for launch in step.body._placed_launches():
+                    yield from step.placed(launch)
+
     def distinct_launches(self) -> dict[Kernel, Launch]:
         """One for each kernel, with the least aligned of each of its arguments, so that its code suits them all."""
         groups: dict[Kernel, list[Launch]] = defaultdict(list)
-        for step in self.setup + self.launches:
-            if isinstance(step, Launch):
-                groups[step.kernel].append(step)
+        for launch in self._placed_launches():
+            groups[launch.kernel].append(launch)
         return {
             kernel: group[0]._replace(arguments=tuple(map(_least_aligned, zip(*[each.arguments for each in group]))))
             for kernel, group in groups.items()
