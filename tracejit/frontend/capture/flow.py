@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import dis
 import itertools
+import operator
+from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache
 from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MethodType
@@ -38,6 +40,43 @@ def _running(frame: FrameType) -> int:
     instructions, numbers = _instructions(frame.f_code)
     number = numbers[frame.f_lasti]
     return number + (instructions[number].opname == "PRECALL")  # which makes some calls itself
+
+
+_start, _end = operator.attrgetter("lineno", "col_offset"), operator.attrgetter("end_lineno", "end_col_offset")
+
+
+@lru_cache(maxsize=1024)
+def _callee_spans(code: CodeType) -> frozenset[dis.Positions]:
+    """The source spans of the names and attributes that `code` calls directly."""
+    instructions: list[Any] = [i for i in _instructions(code)[0] if i.positions and None not in i.positions]
+    loads = defaultdict(list)
+    for instruction in instructions:
+        if instruction.opname.startswith("LOAD"):
+            loads[_start(instruction.positions)].append(instruction.positions)
+    callees = set()
+    # A callee is the longest load that starts where its call does and ends inside it.
+    for call in (i.positions for i in instructions if i.opname in (*_CALLS, "CALL_FUNCTION_EX")):
+        if inside := [span for span in loads[_start(call)] if _end(span) < _end(call)]:
+            callees.add(max(inside, key=_end))
+    return frozenset(callees)
+
+
+def is_being_called(frame: FrameType) -> bool:
+    """Whether the name that `frame` is looking up is called at once: `np.float32(x)`, not `dtype=np.float32`.
+
+    A type must stay itself wherever it might be compared, and can be replaced only where it is just called.
+    """
+    instructions, numbers = _instructions(frame.f_code)
+    return instructions[numbers[frame.f_lasti]].positions in _callee_spans(frame.f_code)
+
+
+def asked_for(frame: FrameType) -> str | None:
+    """The attribute that is at once taken of what `frame` is looking up: "reduce" for `np.add` in `np.add.reduce`."""
+    instructions, number = _instructions(frame.f_code)[0], _running(frame) + 1
+    while instructions[number].opname == "EXTENDED_ARG":
+        number += 1
+    load = instructions[number]
+    return load.argval if load.opname in ("LOAD_ATTR", "LOAD_METHOD") and not load.is_jump_target else None
 
 
 def _effect(instruction: dis.Instruction) -> int:

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from types import CellType, ModuleType
 from typing import Any
 
-from tracejit.frontend.capture.libraries import CALLED_BUILTINS, Tripwire, called_form, is_being_called
+from tracejit.frontend.capture.flow import is_being_called
+from tracejit.frontend.capture.libraries import CALLED_BUILTINS, Tripwire, called_form
 from tracejit.frontend.numpy_api.protocols import length
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.wrapper import Wrapper

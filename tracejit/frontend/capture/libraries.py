@@ -7,19 +7,16 @@ itself is never patched, and other threads are unaffected. Anything not known to
 from __future__ import annotations
 
 import builtins
-import dis
-import operator
 import sys
-from collections import defaultdict
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
-from itertools import pairwise
-from types import CodeType, FrameType, ModuleType, SimpleNamespace
+from functools import cache, partial
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from tracejit.errors import is_user_file
+from tracejit.frontend.capture.flow import asked_for, is_being_called
 from tracejit.frontend.dispatch import IMPLEMENTATIONS, dispatch
 from tracejit.frontend.library.filters import FILTERING
 from tracejit.frontend.library.purity import takes_a_seed
@@ -57,7 +54,6 @@ _IMPURE_NAMES = frozenset(
     "geterrcall info printoptions redirect_stderr redirect_stdout resetwarnings set_printoptions setbufsize setcontext "
     "show_config show_runtime showwarning".split()
 )
-_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 _UFUNC_METHODS = ("accumulate", "outer", "reduce", "reduceat")
 
 
@@ -106,54 +102,6 @@ for _name in (
 def untraceable(real: Any, what: str) -> Tripwire:
     advice = "Do that outside the function, and pass in plain arrays."
     return Tripwire(real, f"{what} cannot be compiled, since a trace cannot follow its state or effects. {advice}")
-
-
-_start, _end = operator.attrgetter("lineno", "col_offset"), operator.attrgetter("end_lineno", "end_col_offset")
-
-
-@lru_cache(maxsize=4096)
-def _callees(code: CodeType) -> frozenset[tuple]:
-    """The source spans of the names and attributes that `code` calls directly."""
-    instructions: list[Any] = [i for i in dis.get_instructions(code) if i.positions and None not in i.positions]
-    loads = defaultdict(list)
-    for instruction in instructions:
-        if instruction.opname.startswith("LOAD"):
-            loads[_start(instruction.positions)].append(instruction.positions)
-    callees = set()
-    # A callee is the longest load that starts where its call does and ends inside it.
-    for call in (instruction.positions for instruction in instructions if instruction.opname in _CALLS):
-        if inside := [span for span in loads[_start(call)] if _end(span) < _end(call)]:
-            callees.add(tuple(max(inside, key=_end)))
-    return frozenset(callees)
-
-
-def is_being_called(frame: FrameType) -> bool:
-    """Whether the name that `frame` is looking up is called at once: `np.float32(x)`, not `dtype=np.float32`.
-
-    A type must stay itself wherever it might be compared, and can be replaced only where it is just called.
-    """
-    return _spans(frame.f_code)[frame.f_lasti // 2] in _callees(frame.f_code)
-
-
-def _is_asked_for_a_method(frame: FrameType) -> bool:
-    return _spans(frame.f_code)[frame.f_lasti // 2] in _before_ufunc_methods(frame.f_code)
-
-
-@lru_cache(maxsize=4096)
-def _before_ufunc_methods(code: CodeType) -> frozenset[tuple]:
-    """The source spans of whatever is asked at once for a method that ufuncs have: `np.add` in `np.add.reduce`."""
-    instructions: list[Any] = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
-    return frozenset(
-        tuple(owner.positions)
-        for owner, load in pairwise(instructions)
-        if load.opname in ("LOAD_ATTR", "LOAD_METHOD") and load.argval in _UFUNC_METHODS and not load.is_jump_target
-        if None not in owner.positions
-    )
-
-
-@lru_cache(maxsize=4096)
-def _spans(code: CodeType) -> list[tuple]:
-    return list(code.co_positions())
 
 
 def _converter(kind: type) -> Callable[..., Any]:
@@ -299,7 +247,7 @@ class LibraryModule(ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._real, name)
-        if isinstance(member, np.ufunc) and not self._rehearsal and _is_asked_for_a_method(sys._getframe(1)):
+        if isinstance(member, np.ufunc) and not self._rehearsal and asked_for(sys._getframe(1)) in _UFUNC_METHODS:
             return SimpleNamespace(**{key: partial(_call_ufunc, getattr(member, key)) for key in _UFUNC_METHODS})
         if callable(member):
             called = isinstance(member, type | np.ufunc) and is_being_called(sys._getframe(1))
