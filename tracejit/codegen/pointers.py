@@ -8,8 +8,9 @@ import numpy as np
 from llvmlite import ir
 
 from tracejit.codegen.lines import define, perform, typed
-from tracejit.codegen.vectors import BOOL, Vector, joined, llvm_type, on_device
+from tracejit.codegen.vectors import Vector, joined, llvm_type, on_device
 from tracejit.ir.dtypes import is_half
+from tracejit.ir.graph import BOOL
 
 _WORD = np.dtype(np.uint32)
 

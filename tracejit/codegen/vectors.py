@@ -22,10 +22,10 @@ from numpy.typing import DTypeLike
 
 from tracejit.codegen.lines import define, perform, typed
 from tracejit.ir.dtypes import is_half
+from tracejit.ir.graph import BOOL
 
 Operand: TypeAlias = "Vector | int | float"
 
-BOOL = np.dtype(bool)
 INT32 = ir.IntType(32)
 
 _FOLDS: dict[str, Callable[[int, int], int]] = {
@@ -287,15 +287,20 @@ def fma(left: Operand, right: Operand, addend: Operand) -> Vector:
     return intrinsic("fma", left, right, addend)
 
 
+def on_stack(builder: ir.IRBuilder, kind: ir.Type, count: int | None = None) -> ir.Value:
+    """It is reserved as the function starts, since elsewhere the stack would grow on each turn of a loop."""
+    block = builder.block
+    builder.position_at_start(builder.function.entry_basic_block)
+    memory = builder.alloca(kind, count)
+    builder.position_at_end(block)
+    return memory
+
+
 class Slot:
     """A mutable Vector. It lives on the stack until LLVM promotes it to registers."""
 
     def __init__(self, initial: Vector) -> None:
-        self._template = initial
-        builder, block = initial.builder, initial.builder.block
-        builder.position_at_start(builder.function.entry_basic_block)
-        self.pointer = builder.alloca(initial.value.type)
-        builder.position_at_end(block)
+        self._template, self.pointer = initial, on_stack(initial.builder, initial.value.type)
         self.set(initial)
 
     def get(self) -> Vector:

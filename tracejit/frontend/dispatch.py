@@ -17,7 +17,7 @@ from tracejit.frontend.operands import from_array, traced_within
 from tracejit.frontend.scalars.numbers import Number, compute
 from tracejit.frontend.trace import current_trace, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
-from tracejit.ir.graph import DTYPES
+from tracejit.ir.dtypes import DTYPES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -12,8 +12,8 @@ from tracejit.frontend.scalars.numbers import Number
 from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.ir.dtypes import is_float, part_dtype
-from tracejit.ir.graph import DTYPES, ArrayType, Shape, Value, current_builder
+from tracejit.ir.dtypes import DTYPES, is_float, part_dtype
+from tracejit.ir.graph import ArrayType, Shape, Value, current_builder
 
 WEAK_TYPES = (int, float, complex)
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-FLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
-_PARTS: dict[np.dtype, np.dtype] = {np.dtype(np.complex64): FLOAT32, np.dtype(np.complex128): np.dtype(np.float64)}
+FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
+_PARTS: dict[np.dtype, np.dtype] = {np.dtype(np.complex64): FLOAT32, np.dtype(np.complex128): FLOAT64}
 _NUMPY_DTYPES = frozenset(np.dtype(code) for code in "?bBhHiIqQefdFD")
 
 

@@ -227,13 +227,19 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     return tuple(strides)
 
 
+def reach(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
+    """The least and greatest offset of an element from the first, in the strides' own unit."""
+    ends = [(extent - 1) * stride for extent, stride in zip(shape, strides) if extent]
+    return sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)
+
+
 def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """It may answer True for a strange layout that does not."""
-    reach = 0
+    covered = 0
     for stride, extent in sorted((abs(stride), extent) for stride, extent in zip(strides, shape) if extent > 1):
-        if stride <= reach:
+        if stride <= covered:
             return 0 not in shape
-        reach += stride * (extent - 1)
+        covered += stride * (extent - 1)
     return False
 
 
@@ -241,11 +247,16 @@ def ravel(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
     return weighted_sum(coordinates, dense_strides(shape)).recombined()
 
 
-def unravel(position: Index, shape: Sequence[int]) -> Coordinates:
-    """The inverse of `ravel`. The leading digit does not wrap, so a position outside stays outside."""
+def position(variables: Sequence[Variable]) -> Index:
+    """The number of a point of these loops, in row-major order."""
+    return ravel([Index.of(variable) for variable in variables], [variable.extent for variable in variables])
+
+
+def unravel(number: Index, shape: Sequence[int]) -> Coordinates:
+    """The inverse of `ravel`. The leading digit does not wrap, so a number outside stays outside."""
     coordinates, leading = [], True
     for extent, stride in zip(shape, dense_strides(shape)):
-        coordinates.append(ZERO if extent == 1 else position // stride if leading else position // stride % extent)
+        coordinates.append(ZERO if extent == 1 else number // stride if leading else number // stride % extent)
         leading = leading and extent == 1
     return tuple(coordinates)
 

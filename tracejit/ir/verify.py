@@ -1,6 +1,7 @@
 """Checks the invariants that every pass may assume and must keep."""
 
-from tracejit.ir.graph import DTYPES, ArrayType, Graph
+from tracejit.ir.dtypes import DTYPES
+from tracejit.ir.graph import ArrayType, Graph
 
 
 class InvalidGraphError(Exception):

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 
 from tracejit.ir.graph import ArrayType
-from tracejit.ir.index import ZERO, Index, ravel, volume
+from tracejit.ir.index import ZERO, position, volume
 from tracejit.ir.locality import coalesced, in_memory_order
 from tracejit.ir.loops import TRUE, Buffer, Expression, Kernel, Load, Read, Rewriter, Role, Step, accesses
 
@@ -38,7 +38,7 @@ def _flattened(kernel: Kernel, private: set[Buffer]) -> Kernel:
         kernel = replace(kernel, axes=in_memory_order(kernel, kernel.axes), inner=inner)
 
     # Fusion only lets a point read what the same point wrote, so a row of storage is enough.
-    row = ravel([Index.of(variable) for variable in kernel.inner], [v.extent for v in kernel.inner])
+    row = position(kernel.inner)
     places: dict[Buffer, Read] = {}
     for step in kernel.steps:
         for target, value, combine in step.statements:

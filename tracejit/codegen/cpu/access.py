@@ -12,7 +12,7 @@ import numpy as np
 from llvmlite import ir
 
 from tracejit.codegen.pointers import Pointer
-from tracejit.codegen.vectors import INT32, Slot, Vector, constant, intrinsic, joined, loop, select
+from tracejit.codegen.vectors import INT32, Slot, Vector, constant, intrinsic, joined, loop, on_stack, select
 from tracejit.ir.target import CpuTarget
 
 _WIDEST_SHUFFLED_STRIDE = 3
@@ -108,11 +108,8 @@ def stream(start: Pointer, vector: Vector, target: CpuTarget) -> None:
 
 
 def stack_array(builder: ir.IRBuilder, dtype: np.dtype, count: int) -> Pointer:
-    block = builder.block
-    builder.position_at_start(builder.function.entry_basic_block)
-    memory = builder.alloca(ir.IntType(8), count * dtype.itemsize)
+    memory = on_stack(builder, ir.IntType(8), count * dtype.itemsize)
     memory.align = 64
-    builder.position_at_end(block)
     return Pointer(builder, memory, dtype)
 
 

@@ -15,7 +15,7 @@ from tracejit.codegen.cpu.prefetch import prefetch
 from tracejit.codegen.cpu.rows import in_bands, jammed, jammed_rows
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.vectors import Slot, Vector, call, constant, intrinsic, loop
-from tracejit.ir.index import Index, Variable, ceil_divide, power_of_two, ravel, volume
+from tracejit.ir.index import Index, Variable, ceil_divide, position, power_of_two, volume
 from tracejit.ir.locality import point_cost
 from tracejit.ir.loops import (
     TRUE,
@@ -347,6 +347,5 @@ class Nest:
 
     def _row_place(self, scope: CpuScope, buffer: Buffer) -> Place:
         """A private row is laid out as these loops walk it, with the lanes innermost."""
-        position = ravel([Index.of(variable) for variable in self._inner], [v.extent for v in self._inner])
-        offset = scope.first(position * (1 if self._axis_is_inner else self._lanes))
+        offset = scope.first(position(self._inner) * (1 if self._axis_is_inner else self._lanes))
         return Place(scope.pointers[buffer], offset, 1, scope.lanes, scope.active)

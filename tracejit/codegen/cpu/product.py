@@ -9,10 +9,10 @@ from __future__ import annotations
 from tracejit.codegen.cpu.microkernel import DepthLoop, RowSweep, tile_height
 from tracejit.codegen.cpu.prefetch import Prefetcher
 from tracejit.codegen.cpu.scope import CpuScope
-from tracejit.codegen.cpu.staging import Stager, Tiles, backward_axes, position, scratch
+from tracejit.codegen.cpu.staging import Stager, Tiles, backward_axes, scratch
 from tracejit.codegen.cpu.tiling import column_tilings, elapsed, tile
 from tracejit.codegen.vectors import Vector, loop
-from tracejit.ir.index import ZERO, Index, Variable, round_up, volume
+from tracejit.ir.index import ZERO, Index, Variable, position, round_up, volume
 from tracejit.ir.loops import TRUE, Kernel, Product, Read, Role
 from tracejit.ir.target import CpuTarget
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from tracejit.codegen.cpu import toom_cook
 from tracejit.codegen.cpu.microkernel import tile_height
-from tracejit.codegen.cpu.staging import Tiles, backward_axes, largest, position
+from tracejit.codegen.cpu.staging import Tiles, backward_axes, largest
 from tracejit.codegen.cpu.tiling import Tiling, column_tilings, elapsed, tile
-from tracejit.ir.index import Index, Variable, ceil_divide, round_up, volume
+from tracejit.ir.index import Index, Variable, ceil_divide, position, round_up, volume
 from tracejit.ir.locality import rough_stride
 from tracejit.ir.loops import Kernel, Product, Rewriter, accesses
 from tracejit.ir.target import CpuTarget

@@ -20,7 +20,7 @@ from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.tiling import Tiling
 from tracejit.codegen.vectors import Vector
 from tracejit.ir.graph import ArrayType
-from tracejit.ir.index import Index, Variable, ceil_divide, ravel, volume, weighted_sum
+from tracejit.ir.index import Index, Variable, ceil_divide, position, volume, weighted_sum
 from tracejit.ir.locality import coalesced, contiguous_axis, in_memory_order
 from tracejit.ir.loops import (
     TRUE,
@@ -70,10 +70,6 @@ class Tiles(NamedTuple):
 def backward_axes(product: Product) -> dict[Variable, int]:
     """Each with its extent, since it must stay whole: a ragged block would start before the left operand does."""
     return {v: v.extent for v in product.depth if any(index.terms.get(v, 0) < 0 for index in product.left_index)}
-
-
-def position(variables: Sequence[Variable]) -> Index:
-    return ravel([Index.of(variable) for variable in variables], [variable.extent for variable in variables])
 
 
 def largest(candidates: list[Access]) -> list[Access]:

@@ -20,10 +20,10 @@ from tracejit.codegen.cpu.microkernel import DepthLoop, RowSweep, tile_height
 from tracejit.codegen.cpu.prefetch import Prefetcher
 from tracejit.codegen.cpu.schemes import Scheme, choose_tiles
 from tracejit.codegen.cpu.scope import CpuScope
-from tracejit.codegen.cpu.staging import Stager, position, scratch
+from tracejit.codegen.cpu.staging import Stager, scratch
 from tracejit.codegen.cpu.tiling import Tiling
 from tracejit.codegen.vectors import Vector, loop
-from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, dense_strides, round_up, volume
+from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, dense_strides, position, round_up, volume
 from tracejit.ir.loops import TRUE, Kernel, Read, Role
 from tracejit.ir.target import CpuTarget
 

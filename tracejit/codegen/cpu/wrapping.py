@@ -23,10 +23,8 @@ class WrappingPlace(Place):
             with straight:
                 result.set(plain.load())
             with wrapping:  # the row's end and its start, side by side
-                row, joined = (
-                    self.base + (self.offsets - self.position),
-                    stack_array(builder, self.base.dtype, 2 * count),
-                )
+                row = self.base + (self.offsets - self.position)
+                joined = stack_array(builder, self.base.dtype, 2 * count)
                 joined.store((row + (self.length - count)).load(count))
                 (joined + count).store(row.load(count))
                 result.set(replace(plain, base=joined, offsets=self.position - (self.length - count)).load())

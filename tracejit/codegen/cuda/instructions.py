@@ -10,10 +10,10 @@ from llvmlite import ir
 from tracejit.codegen.halves import Conversions
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import INT32, Vector, call, joined, llvm_type
-from tracejit.ir.dtypes import FLOAT16, is_half
+from tracejit.ir.dtypes import FLOAT16, FLOAT32, is_half
 
 WARP = 32
-_WORD, _FLOAT = np.dtype(np.int32), np.dtype(np.float32)
+_WORD = np.dtype(np.int32)
 _CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "float": "f"}
 
 
@@ -49,7 +49,7 @@ class DeviceConversions(Conversions):
     def widen(self, x: Vector) -> Vector:
         if x.dtype != FLOAT16:
             return super().widen(x)
-        return joined([_computed("cvt.f32.f16 $0, $1;", _FLOAT, x.shuffle([lane])) for lane in range(x.lanes)])
+        return joined([_computed("cvt.f32.f16 $0, $1;", FLOAT32, x.shuffle([lane])) for lane in range(x.lanes)])
 
     def narrow(self, x: Vector, dtype: np.dtype) -> Vector:
         lanes = [x.shuffle([lane]) for lane in range(x.lanes)]
@@ -75,11 +75,11 @@ def exchange(x: Vector, distance: int) -> Vector:
         bits = x.view(np.uint64)
         low, high = (exchange(half.convert(np.uint32), distance).convert(np.uint64) for half in (bits, bits >> 32))
         return (low | high << 32).view(x.dtype)
-    word = x.view(_WORD) if x.dtype == _FLOAT else x.convert(_WORD)
+    word = x.view(_WORD) if x.dtype == FLOAT32 else x.convert(_WORD)
     butterfly, result = INT32(3), ir.LiteralStructType([INT32, ir.IntType(1)])
     operands = [INT32(-1), butterfly, word.value, INT32(distance), INT32(WARP - 1)]
     word = word.like(x.builder.extract_value(call(x.builder, "llvm.nvvm.shfl.sync.i32", result, operands), 0))
-    return word.view(_FLOAT) if x.dtype == _FLOAT else word.convert(x.dtype)
+    return word.view(FLOAT32) if x.dtype == FLOAT32 else word.convert(x.dtype)
 
 
 def _address(pointer: Pointer, shared: bool) -> ir.Value:
@@ -127,4 +127,4 @@ def multiply(dtype: np.dtype, left: Sequence[Vector], right: Sequence[Vector], s
         f"mma.sync.aligned.m16n8k{32 // dtype.itemsize}.row.col.f32.{kind}.{kind}.f32 "
         "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
     )
-    return _assembly(sums[0].builder, text, [_FLOAT] * 4, *[part.value for part in (*left, *right, *sums)])
+    return _assembly(sums[0].builder, text, [FLOAT32] * 4, *[part.value for part in (*left, *right, *sums)])

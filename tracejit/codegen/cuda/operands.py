@@ -12,8 +12,9 @@ import numpy as np
 from tracejit.codegen.cuda.instructions import copy_async
 from tracejit.codegen.cuda.scope import CudaScope, is_wide, lane_choices, widest_lanes
 from tracejit.codegen.pointers import Pointer
-from tracejit.codegen.vectors import BOOL, Vector, constant, select
+from tracejit.codegen.vectors import Vector, constant, select
 from tracejit.ir.dtypes import is_half
+from tracejit.ir.graph import BOOL
 from tracejit.ir.index import Index, Variable, ceil_divide, unravel, volume
 from tracejit.ir.locality import rough_stride
 from tracejit.ir.loops import TRUE, Apply, Buffer, Expression, Literal, Read, Rewriter, accesses, every, within

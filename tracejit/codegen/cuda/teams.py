@@ -217,8 +217,7 @@ def _forget(values: dict[Expression, Vector], overwritten: set[Buffer]) -> None:
     """Drop what was computed from the old contents. `values` has children before their parents."""
     stale: set[Expression] = set()
     for expression in list(values):
-        if (isinstance(expression, Read) and expression.buffer in overwritten) or stale.intersection(
-            expression.children
-        ):
+        is_overwritten = isinstance(expression, Read) and expression.buffer in overwritten
+        if is_overwritten or stale.intersection(expression.children):
             stale.add(expression)
             del values[expression]

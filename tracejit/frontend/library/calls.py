@@ -13,6 +13,7 @@ from tracejit.frontend.library.filters import filtered
 from tracejit.frontend.library.patterns import Leaf, Nested, Pattern
 from tracejit.frontend.replay.script import Script
 from tracejit.ir.graph import ArrayType, Shape
+from tracejit.ir.index import reach
 
 # Generators take an `out` too, but are no quicker for it, since they store one number at a time.
 _TAKE_OUT = (np.fft.fft, np.fft.ifft, np.fft.rfft, np.fft.irfft)
@@ -27,12 +28,11 @@ class Copied(NamedTuple):
 
 
 def laid_out(array: np.ndarray, element_strides: Shape) -> np.ndarray:
-    reaches = [(extent - 1) * stride for extent, stride in zip(array.shape, element_strides)]
     if not array.size:
         return np.empty(array.shape, array.dtype)
-    memory, first = np.empty(sum(map(abs, reaches)) + 1, array.dtype), -sum(min(reach, 0) for reach in reaches)
-    steps = [stride * array.itemsize for stride in element_strides]
-    copy = np.ndarray(array.shape, array.dtype, memory, first * array.itemsize, steps)
+    low, high = reach(array.shape, element_strides)
+    memory, steps = np.empty(high - low + 1, array.dtype), [stride * array.itemsize for stride in element_strides]
+    copy = np.ndarray(array.shape, array.dtype, memory, -low * array.itemsize, steps)
     copy[...] = array
     return copy
 
@@ -65,7 +65,7 @@ class Raised(NamedTuple):
 class Step:
     """Its results are the outcome's leaves, the written operands, and if `checked` whether the outcome was this one.
 
-    If it `draws`, its first operand is a token, and the next token comes last. See `draws`.
+    If it `draws`, its first operand is a token, and the next token comes last. See `random/draws.py`.
     If it is `gated`, a last operand says whether the call's guards have held so far. After one has failed the
     operands are nonsense, on which a library may run for ever or exhaust the memory, so it is not called.
     """

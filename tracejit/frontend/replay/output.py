@@ -25,7 +25,7 @@ from tracejit.frontend.capture.flow import text_only_reaches
 from tracejit.frontend.capture.holders import Added, Spell
 from tracejit.frontend.library.filters import filtered
 from tracejit.frontend.library.patterns import is_plain
-from tracejit.frontend.numpy_api import protocols  # noqa: F401
+from tracejit.frontend.numpy_api import protocols  # noqa: F401 (gives tracers the methods that are wrapped here)
 from tracejit.frontend.replay.clocks import CLOCKS, Reading
 from tracejit.frontend.replay.script import Script
 from tracejit.frontend.scalars.choices import Choice, give_up

@@ -20,10 +20,8 @@ from tracejit.frontend.scalars.numbers import Number, compute
 from tracejit.frontend.trace import current_trace, operation, run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.ir.dtypes import is_float
+from tracejit.ir.dtypes import FLOAT64, is_float
 from tracejit.ir.graph import BOOL, INT64, Value
-
-_FLOAT = np.dtype(float)
 
 
 def _truth(x: Tracer) -> bool:
@@ -43,7 +41,7 @@ def _exact_float(x: Choice) -> np.dtype:
     """float64, once it is known to hold the integer part of `x` exactly."""
     if not abs(x) < 2.0**53:
         give_up(x)
-    return _FLOAT
+    return FLOAT64
 
 
 def _round(x: Any, digits: Any = None) -> Any:
@@ -112,7 +110,7 @@ def _is_number(x: Value) -> Value:
 def _as_float(x: Any) -> Value:
     if type(x) is not Choice:
         math.fabs(specimen(x))  # for its errors
-    return as_dtype(x, _FLOAT) if type(x) is Choice else ops.reshape(as_value(x, _FLOAT), ())
+    return as_dtype(x, FLOAT64) if type(x) is Choice else ops.reshape(as_value(x, FLOAT64), ())
 
 
 def _through(ufunc: Any, *values: Value) -> Value:

@@ -14,10 +14,9 @@ from tracejit.frontend.scalars.numbers import Number
 from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.ir.dtypes import is_float
+from tracejit.ir.dtypes import FLOAT64, is_float
 from tracejit.ir.graph import INT64, Value
 
-_FLOAT = np.dtype(float)
 _LARGEST = 2**63 - 1
 _LIMIT = 2.0**62  # of a result's size as estimated in floats, which is well short of wrapping
 _GROWING = ("add", "sub", "mul")
@@ -32,7 +31,7 @@ def _held(value: Value) -> Any:
 
 
 def _is_small(value: Value) -> Value:
-    return ops.apply("absolute", ops.cast(value, _FLOAT)) < _LIMIT
+    return ops.apply("absolute", ops.cast(value, FLOAT64)) < _LIMIT
 
 
 def to_integer(x: Tracer, convert: Callable[[Any], int], rounding: str, lazily: bool = True) -> Any:
@@ -40,7 +39,7 @@ def to_integer(x: Tracer, convert: Callable[[Any], int], rounding: str, lazily: 
     if x.known:
         return convert(x.concrete("`int`"))
     trace, value = current_trace(), ops.reshape(x.read(), ())
-    value = ops.apply(rounding, ops.cast(value, _FLOAT)) if is_float(x.dtype) else value
+    value = ops.apply(rounding, ops.cast(value, FLOAT64)) if is_float(x.dtype) else value
     if (x.dtype.itemsize < 8 and not is_float(x.dtype)) or trace.is_usual(_is_small(value)):
         return _held(ops.cast(value, INT64)) if lazily else trace.guard(ops.cast(value, INT64)).item()
     if not is_float(x.dtype):
@@ -67,6 +66,6 @@ def operate(name: str, ufunc: np.ufunc, operands: tuple) -> Any:
         result = as_value(ufunc(*[Tracer.holding(value, (), np.int64) for value in values]), INT64)
         if type(function(*[python_type(x)(1) for x in operands])) is bool:
             return Tracer.holding(ops.cast(result, np.dtype(bool)), (), bool)
-        if name not in _GROWING or trace.is_usual(_is_small(function(*[ops.cast(value, _FLOAT) for value in values]))):
+        if name not in _GROWING or trace.is_usual(_is_small(function(*[ops.cast(value, FLOAT64) for value in values]))):
             return _held(result)
     return function(*map(_itself, operands))
