@@ -1,10 +1,14 @@
 """A tracing JIT compiler with automatic differentiation for unmodified NumPy code."""
 
+import importlib as _importlib
+import typing as _typing
+
 from tracejit import nn, optim
 from tracejit.api import compile, devices, to_device
 from tracejit.compiled import RetraceWarning
 from tracejit.config import VERSION as __version__
 from tracejit.errors import DeviceError, FallbackWarning, TraceError
+from tracejit.measuring.benchmark import benchmark
 from tracejit.transforms.gradients import grad, value_and_grad, vjp
 from tracejit.tree import freeze
 
@@ -14,6 +18,7 @@ __all__ = [
     "RetraceWarning",
     "TraceError",
     "__version__",
+    "benchmark",
     "compile",
     "devices",
     "freeze",
@@ -24,3 +29,16 @@ __all__ = [
     "value_and_grad",
     "vjp",
 ]
+
+if _typing.TYPE_CHECKING:
+    from tracejit import distributed as distributed
+else:
+
+    def __getattr__(name):
+        """`distributed` is imported on first use, which is how a rank knows that its program means to use MPI."""
+        if name == "distributed":
+            return _importlib.import_module("tracejit.distributed")
+        raise AttributeError(f"module 'tracejit' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), "distributed"})
