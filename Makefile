@@ -8,7 +8,9 @@ demo: .venv/.demo
 	@if nvidia-smi >/dev/null 2>&1; then $(MAKE) --no-print-directory .venv/.cuda; fi
 	$(BIN)/python examples/train_mnist.py $(ARGS)
 
+# The tests start many processes. Where Python is set not to write bytecode, each would compile the package anew.
 test: .venv/.dev
+	$(BIN)/python -m compileall -q tracejit benchmarks examples tests/emulator
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 
 lint: .venv/.dev

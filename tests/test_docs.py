@@ -93,7 +93,7 @@ def test_the_reference_lists_every_public_name_with_its_parameters():
     for module in MODULES:
         for name in module.__all__:
             value = getattr(module, name)
-            if inspect.isfunction(value):
+            if callable(value) and not inspect.isclass(value):
                 listed = re.search(rf"`{name}\(([^`]*)\)`", REFERENCE.partition(f"## `{module.__name__}`")[2])
                 assert listed, name
                 parameters = re.findall(r"(?:^|, )\**(\w+)", listed[1])
