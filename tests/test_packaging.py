@@ -1,9 +1,11 @@
+import importlib.metadata
 import shutil
 import subprocess
 import sys
 import zipfile
 
 from tests.support import ROOT
+from tracejit import cli
 
 PROGRAM = """
 import sys
@@ -27,6 +29,9 @@ def test_the_wheel_differentiates_a_convolution_outside_the_checkout(tmp_path):
     (wheel,) = (source / "dist").iterdir()
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(installed)
+    assert (installed / "tracejit" / "py.typed").exists()
+    (script,) = next(importlib.metadata.distributions(path=[str(installed)])).entry_points
+    assert (script.group, script.name, script.load()) == ("console_scripts", "tracejit", cli.main)
     shutil.rmtree(source)
     modules = [{path.relative_to(root) for path in root.glob("tracejit/**/*.py")} for root in (ROOT, installed)]
     assert modules[0] == modules[1]
