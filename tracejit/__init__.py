@@ -5,10 +5,10 @@ import typing as _typing
 
 from tracejit import nn, optim
 from tracejit.api import compile, devices, to_device
+from tracejit.benchmarking import benchmark
 from tracejit.compiled import RetraceWarning
 from tracejit.config import VERSION as __version__
 from tracejit.errors import DeviceError, FallbackWarning, TraceError
-from tracejit.measuring.benchmark import benchmark
 from tracejit.transforms.gradients import grad, value_and_grad, vjp
 from tracejit.tree import freeze
 

@@ -108,7 +108,7 @@ class _Profiler:
         self._tallies: dict[Hashable, _Tally] = {}
 
     def observer(self, plan: Plan, target: Target) -> Observer:
-        reports = dict(zip(map(id, plan.launches), describe_steps(plan, target), strict=True))
+        reports = dict(zip(map(id, plan.steps()), describe_steps(plan, target), strict=True))
         clock, work_of = DeviceClock() if isinstance(target, CudaTarget) else None, WorkCounter()
         listing_of = cache(lambda place: reports[place].source)
         firsts: dict[int, int] = {}  # by the id of a report: that of the first launch that has it

@@ -32,6 +32,7 @@ from tracejit.runtime.cuda.arrays import DeviceArray, as_device_array
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
 
 _MOST_ROUNDS = 1000
+_LARGEST_REUSED_BYTES = 30 << 20
 _LOOSE = 2.0**-5  # for 16-bit floats and precision="fast", which keep about ten bits
 
 _Call = Callable[[], Any]
@@ -145,6 +146,9 @@ class _Session:
 
     def _in_numpy(self) -> tuple[Benchmark, _Outcome | None]:
         """And the outcome that a compiled call should have, if there is just one."""
+        # Once malloc has freed a block, it reuses smaller ones instead of paging them in anew. Without this, NumPy's
+        # time would depend severalfold on what else is in the heap, our own copies included.
+        np.empty(_LARGEST_REUSED_BYTES, np.uint8)
         try:
             with _uncompiled():
                 _, expected, _ = self._once(self._function, self._plain_arguments)
