@@ -9,6 +9,7 @@ from tracejit.benchmarking import benchmark
 from tracejit.compiled import RetraceWarning
 from tracejit.config import VERSION as __version__
 from tracejit.errors import DeviceError, FallbackWarning, TraceError
+from tracejit.pytorch import to_torch
 from tracejit.transforms.gradients import grad, value_and_grad, vjp
 from tracejit.tree import freeze
 
@@ -26,6 +27,7 @@ __all__ = [
     "nn",
     "optim",
     "to_device",
+    "to_torch",
     "value_and_grad",
     "vjp",
 ]
