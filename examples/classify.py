@@ -144,8 +144,9 @@ def main() -> None:
         probabilities = predict(x)
     except (PictureError, ModelError, tracejit.DeviceError) as error:
         sys.exit(f"error: {error}")
+    encoding = sys.stdout.encoding or "utf-8"  # which may lack some of a name's characters
     for number in np.argsort(-probabilities, kind="stable")[: options.top]:
-        print(f"{probabilities[number]:6.1%}  {names[number]}")
+        print(f"{probabilities[number]:6.1%}  {names[number].encode(encoding, 'backslashreplace').decode(encoding)}")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
 """Train a small convolutional network on MNIST, with the whole training step as one compiled program.
 
 Usage: python examples/train_mnist.py [--data DIR] [--device cpu|cuda] [--epochs N] [--seed N]
+
+Under `mpiexec -n N`, each rank takes its share of every batch, and the gradients are averaged.
 """
 
 import argparse
+import io
 import shutil
 import sys
 import time
@@ -15,7 +18,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tqdm import tqdm
 
 import tracejit
-from tracejit import nn
+from tracejit import distributed, nn
 
 Arrays = dict[str, np.ndarray]
 
@@ -69,6 +72,7 @@ def train_step(
 ) -> np.ndarray:
     """Forward pass, backward pass and Nesterov momentum. The three dictionaries are updated in place."""
     (value, measured), gradients = tracejit.value_and_grad(loss, has_aux=True)(parameters, x, labels)
+    value, measured, gradients = distributed.all_reduce((value, measured, gradients), "mean")
     for name in parameters:
         velocities[name] *= MOMENTUM
         velocities[name] += gradients[name]
@@ -101,21 +105,26 @@ def train(digits: Digits, epochs: int, seed: int, device: str) -> tuple[Arrays, 
     # A compiled function runs where its arguments live, so from here on only the batches travel.
     parameters, velocities, running = tracejit.to_device(initialise(rng), device)
     # Only whole batches are used, so that one shape, and so one compiled program, serves every step.
-    size = min(BATCH, len(digits.labels))
+    rank, ranks = distributed.rank(), distributed.size()
+    size = min(max(BATCH, ranks), len(digits.labels)) // ranks * ranks
+    if not size:
+        sys.exit(f"error: {ranks} ranks cannot share {len(digits.labels)} digits. Start fewer.")
+    share = slice(rank * size // ranks, (rank + 1) * size // ranks)
     count = len(digits.labels) // size
     batches = np.concatenate([rng.permutation(len(digits.labels))[: count * size] for _ in range(epochs)])
     steps = epochs * count
 
     print("Compiling the training step...", flush=True)
-    sample = to_input(digits.images[:size]), digits.labels[:size]
+    sample = to_input(digits.images[share]), digits.labels[share]
     print(train_step.explain(parameters, velocities, running, *sample, PEAK_RATE).summary(), flush=True)
 
     # A log file keeps every redraw, so off a terminal the bar is redrawn rarely.
-    with tqdm(batches.reshape(steps, size), unit="step", mininterval=0.1 if sys.stderr.isatty() else 10) as bar:
+    interval = 0.1 if sys.stderr.isatty() else 10
+    with tqdm(batches.reshape(steps, size), unit="step", mininterval=interval, disable=rank > 0) as bar:
         for step, batch in enumerate(bar):
             rate = float(np.interp(step + 0.5, [0, 0.15 * steps, steps], [0, PEAK_RATE, 0]))
-            x = to_input(shift_randomly(digits.images[batch], rng))
-            value = train_step(parameters, velocities, running, x, digits.labels[batch], rate)
+            x = to_input(shift_randomly(digits.images[batch], rng)[share])
+            value = train_step(parameters, velocities, running, x, digits.labels[batch[share]], rate)
             bar.set_postfix_str(f"epoch {step // count + 1}/{epochs}, loss {value:.3f}", refresh=False)
     return tracejit.to_device((parameters, running), "cpu")
 
@@ -158,12 +167,19 @@ def main() -> None:
         parser.error("--epochs must be at least 1, and --seed at least 0")
 
     start = time.perf_counter()
+    try:
+        if distributed.rank() > 0:
+            sys.stdout = io.StringIO()  # rank 0 speaks for all
+    except RuntimeError as error:
+        sys.exit(f"error: {error}")
     training, held_out = load_or_exit(options.data)
     print(f"MNIST: {len(training.labels):,} training digits, {len(held_out.labels):,} held out")
     device = choose_device(options.device)
-    print(f"Device: {device}")
-    accuracy = evaluate(*train(training, options.epochs, options.seed, device), held_out, device)
-    print(f"\nHeld-out accuracy: {accuracy:.2%} in {time.perf_counter() - start:.1f} s, compilation included")
+    print(f"Device: {device}" + f", on each of {distributed.size()} ranks" * (distributed.size() > 1))
+    trained = train(training, options.epochs, options.seed, device)
+    if distributed.rank() == 0:  # all have the same weights
+        accuracy = evaluate(*trained, held_out, device)
+        print(f"\nHeld-out accuracy: {accuracy:.2%} in {time.perf_counter() - start:.1f} s, compilation included")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The autoencoder, VisualBackProp, the operator norm and the photograph classifier."""
 
+import contextlib
+import io
 import json
 import struct
 import sys
@@ -222,6 +224,11 @@ def test_classify_lists_the_likeliest_classes(run, files, tmp_path):
     names = ["cat", "dog", "émeu"]
     (tmp_path / "config.json").write_text(json.dumps({"id2label": dict(enumerate(names))}))
     assert run(classify, *files, "--labels", tmp_path / "config.json", "--top", 1).split()[1:] == [names[order[0]]]
+
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as terminal:
+        run(classify, *files, "--labels", tmp_path / "config.json")
+    terminal.seek(0)
+    assert sorted(terminal.read().split()[1::2]) == ["\\xe9meu", "cat", "dog"]
 
 
 def test_bottlenecks_and_half_precision_are_recognised(tmp_path):

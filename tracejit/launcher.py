@@ -15,6 +15,7 @@ import re
 import signal
 import stat
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -62,6 +63,11 @@ def may_have_peers() -> bool:
     return not is_child_of_a_rank() and ("PMIX_RANK" in os.environ if size is None else size > 1)
 
 
+def _launcher_process() -> int:
+    """It makes each rank the leader of a process group, though that may be a script which has started this process."""
+    return int(Path(f"/proc/{os.getpgrp()}/stat").read_text().rpartition(")")[2].split()[1])
+
+
 def share_of_cores() -> int:
     """The cores that this process may use, but no more than its part of those that the ranks on this host have."""
     ranks = max(_first_number(_LOCAL_SIZES) or 1, 1)
@@ -69,10 +75,8 @@ def share_of_cores() -> int:
         return max((os.cpu_count() or 1) // ranks, 1)
     own = everyones = os.sched_getaffinity(0)
     if ranks > 1:
-        # A launcher binds its ranks but not itself, and makes each the leader of a process group.
         with contextlib.suppress(OSError, ValueError):
-            launcher = int(Path(f"/proc/{os.getpgrp()}/stat").read_text().rpartition(")")[2].split()[1])
-            everyones = own | os.sched_getaffinity(launcher)
+            everyones = own | os.sched_getaffinity(_launcher_process())  # it binds its ranks, but not itself
     return max(min(len(own), len(everyones) // ranks), 1)
 
 
@@ -88,13 +92,21 @@ def running_mpi() -> Any:
     return mpi if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() else None
 
 
+def _was_passed_on(request: SystemExit) -> bool:
+    """Its traceback starts at the last frame that handled it, and that frame's last instruction tells what it did."""
+    if (step := request.__traceback__) is None:
+        return False
+    last = step.tb_frame.f_lasti
+    operation, argument = step.tb_frame.f_code.co_code[last : last + 2]
+    raises_again = dis.opname[operation] == "RERAISE" or (dis.opname[operation], argument) == ("RAISE_VARARGS", 0)
+    return raises_again or last == step.tb_lasti
+
+
 def failure() -> int:
     """At exit: the status with which this process is failing, or 0 if it is not known to be."""
-    if _failure or _last_exit is None or (outermost := _last_exit.__traceback__) is None:
+    if _failure or _last_exit is None or not _was_passed_on(_last_exit):
         return _failure
-    frame, code = outermost.tb_frame, _last_exit.code
-    if frame.f_back is not None or dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN"):
-        return 0  # it was caught
+    code = _last_exit.code
     return 0 if code is None else code % 256 if isinstance(code, int) else 1
 
 
@@ -133,7 +145,8 @@ def become_rank() -> None:
         try:
             leave(status)
         except SystemExit as request:
-            _last_exit = request
+            if threading.current_thread() is threading.main_thread():
+                _last_exit = request
             raise
 
     sys.excepthook, sys.exit = excepthook, exit

@@ -40,7 +40,7 @@ def _combine(name: str, tree: Any, kind: str, root: int) -> Any:
 def all_reduce(tree: Any, op: str = "sum") -> Any:
     """The "sum", "mean" or "max" over all ranks of nested arrays and numbers, element by element, in new arrays.
 
-    Every rank gets the same bits. Give it all that is to be reduced at once, since it sends a few large buckets.
+    Every rank gets the same bits. Give it all that is to be reduced at once, since it sends one bucket for each dtype.
     """
     if not isinstance(op, str) or op not in ("sum", "mean", "max"):
         raise ValueError(f"op must be 'sum', 'mean' or 'max', not {op!r}.")

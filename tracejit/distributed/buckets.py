@@ -1,4 +1,4 @@
-"""Packs the leaves of a tree into a few large arrays, has those combined, and unpacks the results.
+"""Packs the leaves of a tree into one array for each dtype, has those combined, and unpacks the results.
 
 One rank may run a function in NumPy while another runs it compiled, so real and traced leaves are packed by one rule.
 """
@@ -6,7 +6,7 @@ One rank may run a function in NumPy while another runs it compiled, so real and
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,11 +21,10 @@ from tracejit.frontend.replay import journal
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import DTYPES, is_inexact, working_dtype
-from tracejit.ir.graph import INT64, ArrayType, Value, current_builder
+from tracejit.ir.graph import INT64, ArrayType, Shape, Value, current_builder
 from tracejit.passes.batch import Flags, batch_rule
 from tracejit.runtime.cuda.arrays import as_device_array, to_gpu
 
-_BUCKET_BYTES = 32 << 20
 _PYTHON_NUMBERS = {"b": bool, "i": int, "f": float, "c": complex}
 
 
@@ -51,43 +50,63 @@ class Real:
         leaf = foreign.as_numpy(leaf)
         return np.asarray(leaf, INT64 if type(leaf) is int else None) if _is_numeric(leaf) else None
 
-    def exchange(self, transfer: Transfer, parts: Sequence[np.ndarray], dtype: np.dtype) -> Iterator[np.ndarray]:
+    def pack(self, parts: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
         flat = [part.reshape(-1) for part in parts] or [np.empty(0, dtype)]
-        bucket = flat[0].astype(dtype, copy=False) if len(flat) == 1 else np.concatenate(flat, dtype=dtype)
-        combined, start = journal.perform_now(transfer, bucket), 0
-        for part in parts:
-            yield combined[start : (start := start + part.size)].reshape(part.shape)
+        return flat[0].astype(dtype, copy=False) if len(flat) == 1 else np.concatenate(flat, dtype=dtype)
 
-    def result(self, leaf: Any, x: np.ndarray, divisor: int, dtype: np.dtype) -> Any:
+    def exchange(self, transfer: Transfer, bucket: np.ndarray) -> np.ndarray:
+        return journal.perform_now(transfer, bucket)
+
+    def unpack(self, bucket: np.ndarray, start: int, shape: Shape, divisor: int, dtype: np.dtype) -> np.ndarray:
+        """A copy unless it is the whole bucket, which a small part would otherwise keep alive."""
+        part = bucket[start : start + math.prod(shape)].reshape(shape)
         with np.errstate(all="ignore"):
-            x = np.array(x / divisor if divisor > 1 else x, dtype)
-        if (scalar := _scalar_type(leaf, dtype)) is not None:
+            if divisor > 1:
+                part /= divisor
+            return part.astype(dtype, copy=part.size < bucket.size)
+
+    def copy(self, x: np.ndarray) -> np.ndarray:
+        return x.copy()
+
+    def like(self, leaf: Any, x: np.ndarray) -> Any:
+        if (scalar := _scalar_type(leaf, x.dtype)) is not None:
             return scalar(x[()])
         return x if as_device_array(leaf) is None else to_gpu(x)
 
 
 class Traced:
+    """The kernels that make the leaves store them in the bucket, and those that use the results read them from it."""
+
     def read(self, leaf: Any) -> Any:
         if is_tripwire(leaf):
             bool(leaf)  # which refuses, and says why
         is_numeric = _is_numeric(leaf) or (isinstance(leaf, np.ndarray) and not issubclass(type(leaf), np.ndarray))
         return as_array(leaf, INT64 if python_type(leaf) is int else None).read() if is_numeric else None
 
-    def exchange(self, transfer: Transfer, parts: Sequence[Value], dtype: np.dtype) -> Iterator[Value]:
-        """The kernels that make the parts store them in the bucket, and those that use them read them from it."""
+    def pack(self, parts: Sequence[Value], dtype: np.dtype) -> Value:
         flat = [ops.reshape(ops.cast(part, dtype), (part.type.size,)) for part in parts]
-        builder, start = current_builder(), 0
-        # With many parts the joining counts as a loop, which the work on each part must not.
+        # Joining many parts counts as a loop, and the work on each must not, or it would not fuse with its producer.
+        builder = current_builder()
         source, builder.source = builder.source, builder.source._replace(expression=-1 - builder.source.expression)
-        combined = collective(transfer, ops.concat(flat, 0) if flat else ops.full(0, ArrayType((0,), dtype)))
+        bucket = ops.concat(flat, 0) if flat else ops.full(0, ArrayType((0,), dtype))
         builder.source = source
-        for part in parts:
-            yield ops.reshape(ops.Slice(ops.Section.box([start], [part.type.size]))(combined), part.shape)
-            start += part.type.size
+        return bucket
 
-    def result(self, leaf: Any, x: Value, divisor: int, dtype: np.dtype) -> Any:
-        x = ops.cast(x / divisor if divisor > 1 else x, dtype)
-        return Tracer.holding(x, None, _scalar_type(leaf, dtype) or np.ndarray)
+    def exchange(self, transfer: Transfer, bucket: Value) -> Value:
+        return collective(transfer, bucket)
+
+    def unpack(self, bucket: Value, start: int, shape: Shape, divisor: int, dtype: np.dtype) -> Value:
+        part = ops.reshape(ops.Slice(ops.Section.box([start], [math.prod(shape)]))(bucket), shape)
+        return ops.cast(part / divisor if divisor > 1 else part, dtype)
+
+    def copy(self, x: Value) -> Value:
+        return x
+
+    def like(self, leaf: Any, x: Value) -> Any:
+        return Tracer.holding(x, None, _scalar_type(leaf, x.dtype) or np.ndarray)
+
+
+Side = Any  # a `Real` with arrays, or a `Traced` with values
 
 
 @batch_rule(Collective)
@@ -120,23 +139,16 @@ def _result_dtype(kind: str, dtype: np.dtype) -> np.dtype:
     return INT64 if kind == "sum" and dtype.kind == "b" else dtype
 
 
-def _buckets(leaves: Sequence[_Leaf], kind: str) -> list[tuple[np.dtype, list[_Leaf]]]:
-    """There is always one, so that ranks which have nothing to send still meet. 16-bit floats are summed in float32."""
-    buckets: list[tuple[np.dtype, list[_Leaf]]] = []
-    filling: dict[np.dtype, tuple[list[_Leaf], int]] = {}
+def _by_dtype(leaves: Sequence[_Leaf], kind: str) -> dict[np.dtype, list[_Leaf]]:
+    """There is always a bucket, so that ranks with nothing to send still meet. 16-bit floats are summed in float32."""
+    buckets: dict[np.dtype, list[_Leaf]] = {}
     for leaf in leaves:
         dtype = _result_dtype(kind, leaf.array.dtype)
-        dtype = dtype if kind == "max" else working_dtype(dtype)
-        size, (members, used) = math.prod(leaf.array.shape) * dtype.itemsize, filling.get(dtype, ([], 0))
-        if not members or used + size > _BUCKET_BYTES:
-            members, used = [], 0
-            buckets.append((dtype, members))
-        members.append(leaf)
-        filling[dtype] = members, used + size
-    return buckets or [(INT64, [])]
+        buckets.setdefault(dtype if kind == "max" else working_dtype(dtype), []).append(leaf)
+    return buckets or {INT64: []}
 
 
-def _survey(given: list[Any], paths: dict[int, str], side: Real | Traced, call: str) -> tuple[list[_Leaf], list[str]]:
+def _survey(given: list[Any], paths: dict[int, str], side: Side, call: str) -> tuple[list[_Leaf], list[str]]:
     """The numeric leaves and a line about every leaf, by path, since a dict's order may differ between ranks."""
     leaves, lines = [], []
     for number, path in sorted(paths.items(), key=lambda entry: entry[1]):
@@ -156,7 +168,19 @@ def _survey(given: list[Any], paths: dict[int, str], side: Real | Traced, call: 
     return leaves, lines
 
 
-def combine(nested: Any, kind: str, root: int, size: int, side: Real | Traced) -> Any:
+def _exchanged(leaves: list[_Leaf], transfer: Transfer, kind: str, divisor: int, side: Side) -> dict[int, Any]:
+    """Every bucket is packed before any is sent, so that no step comes between a leaf's kernel and its bucket."""
+    groups, results = _by_dtype(leaves, kind), {}
+    packed = [side.pack([leaf.array for leaf in members], dtype) for dtype, members in groups.items()]
+    for members, bucket in zip(groups.values(), [side.exchange(transfer, bucket) for bucket in packed]):
+        start = 0
+        for number, x in members:
+            results[number] = side.unpack(bucket, start, x.shape, divisor, _result_dtype(kind, x.dtype))
+            start += math.prod(x.shape)
+    return results
+
+
+def combine(nested: Any, kind: str, root: int, size: int, side: Side) -> Any:
     """`kind` is "broadcast", or an op of `all_reduce`."""
     given: list[Any] = []
 
@@ -168,11 +192,8 @@ def combine(nested: Any, kind: str, root: int, size: int, side: Real | Traced) -
     layout = tree.map_leaves(numbered, nested)
     leaves, lines = _survey(given, _paths(layout), side, call)
     if size == 1:
-        for leaf in leaves:
-            given[leaf.number] = side.result(given[leaf.number], leaf.array, 1, leaf.array.dtype)
-        return tree.map_leaves(given.__getitem__, layout)
-    transfer, divisor = Transfer("sum" if kind == "mean" else kind, root, (call, *lines)), size if kind == "mean" else 1
-    for dtype, members in _buckets(leaves, kind):
-        for leaf, x in zip(members, [*side.exchange(transfer, [leaf.array for leaf in members], dtype)]):
-            given[leaf.number] = side.result(given[leaf.number], x, divisor, _result_dtype(kind, leaf.array.dtype))
-    return tree.map_leaves(given.__getitem__, layout)
+        results = {leaf.number: side.copy(leaf.array) for leaf in leaves}
+    else:
+        transfer = Transfer("sum" if kind == "mean" else kind, root, (call, *lines))
+        results = _exchanged(leaves, transfer, kind, size if kind == "mean" else 1, side)
+    return tree.map_leaves(lambda n: side.like(given[n], results[n]) if n in results else given[n], layout)

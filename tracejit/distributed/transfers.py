@@ -12,7 +12,7 @@ import numpy as np
 
 from tracejit.distributed import job
 
-_MOST_SENT = 1 << 30  # bytes in one message, since MPI counts in 32 bits
+_MOST_SENT = 1 << 22  # bytes in one message, for which MPI needs as much again to work in
 _MOST_GATHERED = 1 << 24
 # Those with a derivative, and the one that carries each one's cotangents.
 _TRANSPOSED = {"sum": "sum", "broadcast": "sum at root", "sum at root": "broadcast"}

@@ -22,7 +22,7 @@ class Script:
         self._names: dict[int, str] = {}
         self._guards: list[str] = []
         self._reasons: dict[str, str] = {}  # by guard: what it means for it to fail, with a {} for the label
-        self._body: list[str] = []
+        self.body: list[str] = []  # what follows the guards
         self._lines, self._count = self._guards, 0
         self._scope: dict[str, Any] = {}  # the variables of this call, as far as `_evaluated` guards
         self._evaluated = 0
@@ -75,7 +75,7 @@ class Script:
 
     def end_guards(self) -> None:
         """From here on the trace is known to apply, so lines may have effects and raise errors."""
-        self._lines = self._body
+        self._lines = self.body
 
     def finish(self, result: str | None) -> Callable[..., Any]:
         """call(function, args, kwargs). Without a `result` it only checks, and then returns None."""
@@ -85,7 +85,7 @@ class Script:
             *[f"        {line}" for line in self._guards or ["pass"]],
             "    except Exception:",
             "        return MISS",
-            *[f"    {line}" for line in self._body if result],
+            *[f"    {line}" for line in self.body if result],
             f"    return {result}",
         ]
         exec(compile("\n".join(lines), "<tracejit call>", "exec"), self.namespace)
