@@ -11,23 +11,53 @@ from typing import Any
 import numpy as np
 
 from tracejit.frontend.operands import as_value, python_type
-from tracejit.frontend.random.draws import captured, draw
+from tracejit.frontend.random.draws import CapturedGenerator, captured, draw, name_of
 from tracejit.frontend.random.generators import global_generator
+from tracejit.frontend.regions import Region
+from tracejit.frontend.trace import current_trace
 from tracejit.ir import ops
 from tracejit.ir.graph import INT64, ArrayType, Shape, Value
 
 _WORD = np.dtype(np.uint32)
 
 
-def draw_key(rng: Any) -> np.ndarray:
-    return (rng.random(2) * 2.0**32).astype(_WORD)  # five times as quick as `integers`
+def draw_key(rng: Any, shape: int | Shape = 2) -> np.ndarray:
+    return (rng.random(shape) * 2.0**32).astype(_WORD)  # five times as quick as `integers`
+
+
+class RegionWithKeys(Region):
+    """For `vmap`. A key is one more parameter, and all are drawn afterwards, in the order that a loop would have."""
+
+    def __init__(self, name: str, advice: str) -> None:
+        super().__init__(name, advice)
+        self.requests: list[tuple[CapturedGenerator, int]] = []
+
+    def keys(self, size: int) -> list[Value]:
+        """After the context: those parameters, for `size` examples."""
+        generators = {name_of(generator): generator for generator, _ in self.requests}
+        found: dict[int, Value] = {}
+        for name, generator in generators.items():
+            counts = {n: count for n, (other, count) in enumerate(self.requests) if name_of(other) == name}
+            total, start = sum(counts.values()), 0
+            block = ops.reshape(_keys(generator, size * total), (size, total, 2))
+            for n, count in counts.items():
+                found[n], start = ops.Slice(ops.Section.along(block.shape, 1, start, count))(block), start + count
+        return [found[n] for n in sorted(found)]
+
+
+def _keys(generator: CapturedGenerator, count: int) -> Value:
+    # A generator that traced code has made may be made anew for each example.
+    if isinstance(region := current_trace().region, RegionWithKeys) and generator._name is not None:
+        region.requests.append((generator, count))
+        return region.parameter(ops.full(0, ArrayType((count, 2), _WORD)))
+    return as_value(draw("key", draw_key, generator, (count, 2)), _WORD)
 
 
 def _key(rng: Any) -> Value:
     """None stands for NumPy's global state, which `np.random.seed` sets."""
     if rng is not None and not isinstance(rng, np.random.Generator | np.random.RandomState):
         raise TypeError(f"rng must be a Generator, such as np.random.default_rng(0), not {python_type(rng).__name__}.")
-    return as_value(draw("key", draw_key, captured(global_generator() if rng is None else rng)), _WORD)
+    return ops.reshape(_keys(captured(global_generator() if rng is None else rng), 1), (2,))
 
 
 def random_words(rng: Any, shape: Shape) -> Value:
