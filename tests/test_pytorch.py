@@ -11,8 +11,7 @@ import pytest
 
 import tracejit
 from tests.support import assert_same, has_real_gpu, interpreting, normal, strict
-from tracejit import nn, optim
-from tracejit.pytorch import to_torch
+from tracejit import nn, optim, to_torch
 
 torch = pytest.importorskip("torch")
 
@@ -264,5 +263,7 @@ def test_what_it_cannot_do_is_an_error(interpreted):
     assert_same(x.detach().numpy(), normal(3))
     with pytest.raises(tracejit.TraceError, match="TorchFunction"):
         strict(lambda x: square(x))(normal(3))
+    with pytest.raises(NotImplementedError, match=r"torch\.func"):
+        torch.vmap(square)(torch.ones(2, 2))
     with pytest.raises(TypeError, match="takes a function"):
         to_torch(3)

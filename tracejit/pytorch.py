@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 import types
 from typing import Any
 
@@ -51,6 +52,17 @@ class TorchFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         torch = _torch()
+        # torch.compile would follow the call into our own code. Asking it not to imports it, which takes seconds.
+        call = torch.compiler.disable(self._call) if torch.compiler.is_compiling() else self._call
+        return call(args, kwargs)
+
+    def _call(self, args: tuple, kwargs: dict) -> Any:
+        torch = _torch()
+        if torch._C._are_functorch_transforms_active():
+            raise NotImplementedError(
+                "torch.func cannot transform a function from to_torch. Apply tracejit's transform of the same name to "
+                "the function, and wrap the result."
+            )
         tensors = {id(leaf): leaf for leaf in tree.leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
         if any(torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors.values()):
             raise NotImplementedError("to_torch has no forward mode. Use tracejit.jvp on the function that it wraps.")
@@ -81,7 +93,7 @@ class TorchFunction:
 
 def _torch() -> Any:
     try:
-        return importlib.import_module("torch")
+        return sys.modules.get("torch") or importlib.import_module("torch")
     except ModuleNotFoundError as error:
         raise ImportError("to_torch needs PyTorch. Install it with `pip install torch`.") from error
 
