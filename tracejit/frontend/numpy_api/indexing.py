@@ -120,12 +120,12 @@ def checked_position(item: Any, extent: int, axis: int) -> int | Value:
     index = ops.cast(item.read(), INT64)
     if extent == 0 and item.size:
         raise IndexError(f"every index is out of bounds for axis {axis} with size 0")
-    checked = item.storage.positions
-    if (index, extent) not in checked:
+    checked, key = item.storage.positions, (index, extent, current_trace().region)
+    if key not in checked:
         current_trace().check((index < -extent) | (index >= extent), index, IndexError, message)
         may_wrap = not index.known or (current_trace().array(index) < 0).any()
-        checked[index, extent] = ops.where(index < 0, index + extent, index) if may_wrap else index
-    return checked[index, extent]
+        checked[key] = ops.where(index < 0, index + extent, index) if may_wrap else index
+    return checked[key]
 
 
 def without_masks(items: list[Any]) -> list[Any]:

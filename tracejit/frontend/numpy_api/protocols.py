@@ -385,6 +385,13 @@ def _number_attribute(self: Number, name: str) -> Any:
     return getattr(self.pin(), name)
 
 
+def _item_of_number(self: Number, key: Any) -> Any:
+    """As in `label[None]`. Only NumPy's scalars can be subscripted."""
+    if not isinstance(self.current, np.generic):
+        return self.current[key]
+    return run_operation("index", as_array, self)[()][key]
+
+
 def _index_of_number(self: Number) -> int:
     operator.index(self.current)  # a float is rejected, and need not be pinned for that
     return operator.index(self.pin())
@@ -396,6 +403,8 @@ _install(
     **{f"__{f.__name__}__": (lambda *args, f=f: compute(f, *args)) for f in (bool, round, math.trunc)},
     __getattr__=_number_attribute,
     __index__=_index_of_number,
+    __getitem__=_item_of_number,
+    __iter__=None,
     __array__=_with_pinned(lambda number, dtype=None, copy=None: np.asarray(number, dtype)),
     __divmod__=lambda self, other: (self // other, self % other),
     __rdivmod__=lambda self, other: (other // self, other % self),
