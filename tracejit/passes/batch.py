@@ -73,6 +73,8 @@ def _batch_node(node: Node, operands: Sequence[Value], flags: Flags, size: int) 
         return rule(op, operands, flags, size)
     if size == 0:
         return [ops.full(0, batched_type(value.type, 0)) for value in node.outputs], everything
+    if isinstance(op, Library) and op.is_gated and not any(flags[:-1]):
+        return op.results(*operands[:-1], ops.Reduce("maximum", (0,))(operands[-1])), [False] * len(everything)
     if type(op).batch is Op.batch:
         return _as_one_step(node, operands, flags, size), everything
     result = None if all(flags) else op.batch_some(operands, flags)
@@ -80,6 +82,7 @@ def _batch_node(node: Node, operands: Sequence[Value], flags: Flags, size: int) 
 
 
 @batch_rule(ops.Call)
+@batch_rule(ops.CustomRule)
 def _call(op: ops.Call, operands: Sequence[Value], flags: Flags, size: int) -> tuple[Sequence[Value], Flags]:
     """A result and its tangent have one type, so each is batched if the other is."""
     wanted: Flags = ()
@@ -88,6 +91,21 @@ def _call(op: ops.Call, operands: Sequence[Value], flags: Flags, size: int) -> t
         tangent, wanted = batched_graph(op.tangent, [*flags, *results, *flags], size, results)
         if wanted == results:
             return current_builder().add(replace(op, body=body, tangent=tangent), tuple(operands)), results
+
+
+@batch_rule(ops.LinearCall)
+def _linear_call(
+    op: ops.LinearCall, operands: Sequence[Value], flags: Flags, size: int
+) -> tuple[Sequence[Value], Flags]:
+    """Each example has a cotangent of its own for every linear operand, so those that are shared are broadcast."""
+    count, results = op.coefficients, [True] * len(op.body.outputs)
+    linear = [for_each_example(x, flag, size) for x, flag in zip(operands[count:], flags[count:])]
+    flags = [*flags[:count], *[True] * len(linear)]
+    body, _ = batched_graph(op.body, flags, size, results)
+    tangent, _ = batched_graph(op.tangent, [*flags, *results, *flags], size, results)
+    transposed, _ = batched_graph(op.transposed, [*flags[:count], *results], size, flags[count:])
+    op = replace(op, body=body, tangent=tangent, transposed=transposed)
+    return current_builder().add(op, (*operands[:count], *linear)), results
 
 
 @dataclass(frozen=True)

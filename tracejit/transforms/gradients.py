@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tracejit import tree
 from tracejit.api import Function, require_callable
-from tracejit.compiled import Compiled
+from tracejit.compiled import Compiled, Parameters
 from tracejit.frontend.operands import as_array, as_value, python_type
 from tracejit.frontend.trace import run_operation
 from tracejit.frontend.tracer import Tracer
@@ -31,12 +31,16 @@ from tracejit.transforms.tape import (
 )
 
 
-def value_and_grad(fn: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Compiled:
+def value_and_grad(
+    fn: Callable[Parameters, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Compiled[Parameters, Any]:
     """Like `grad`, but the function returns (value, gradient), or ((value, aux), gradient)."""
     return derivative_function("grad", _value_and_gradient, fn, argnums, has_aux)
 
 
-def grad(fn: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Compiled:
+def grad(
+    fn: Callable[Parameters, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Compiled[Parameters, Any]:
     """The gradient of a scalar function in the arguments at `argnums`, which may be nested.
 
     With `has_aux`, `fn` returns (value, aux) and the new function returns (gradient, aux).

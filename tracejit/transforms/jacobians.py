@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tracejit import tree
 from tracejit.api import Function, require_callable
-from tracejit.compiled import Compiled
+from tracejit.compiled import Compiled, Parameters
 from tracejit.errors import TraceError
 from tracejit.frontend import strides
 from tracejit.frontend.operands import as_array, as_value, python_type
@@ -95,7 +95,9 @@ def _seed(tangent: Any, argument: Value) -> Value:
     return as_value(array, argument.dtype)
 
 
-def jacobian(fn: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Compiled:
+def jacobian(
+    fn: Callable[Parameters, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Compiled[Parameters, Any]:
     """The derivative of every element of the result in every element of the arguments at `argnums`.
 
     It is nested like the result, and within each leaf of that like the arguments. A block has the shape of its
@@ -104,7 +106,9 @@ def jacobian(fn: Function, argnums: int | Sequence[int] = 0, has_aux: bool = Fal
     return derivative_function("jacobian", _jacobian, fn, argnums, has_aux)
 
 
-def hessian(fn: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Compiled:
+def hessian(
+    fn: Callable[Parameters, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Compiled[Parameters, Any]:
     """The `jacobian` of the `jacobian`, taken forwards over backwards."""
     return derivative_function("hessian", _hessian, fn, argnums, has_aux)
 

@@ -52,12 +52,13 @@ def derivative_function(name: str, body: Function, fn: Function, argnums: Any, h
 
 def compiled_like(fn: Function, body: Function) -> Compiled:
     """For a transform that takes `fn` as an argument on each call. Its traces are shared by all such calls."""
-    return _shared(body, *((fn.device, fn.precision) if type(fn) is Compiled else (None, "default")))
+    options = (fn.device, fn.precision, fn.debug_nans) if type(fn) is Compiled else (None, "default", False)
+    return _shared(body, *options)
 
 
 @functools.cache
-def _shared(body: Function, device: str | None, precision: str) -> Compiled:
-    return Compiled(body, strict=True, needs_trace=True, device=device, precision=precision)
+def _shared(body: Function, device: str | None, precision: str, debug_nans: bool) -> Compiled:
+    return Compiled(body, strict=True, needs_trace=True, device=device, precision=precision, debug_nans=debug_nans)
 
 
 def positions_of(option: str, argnums: int | tuple[int, ...], count: int) -> list[int]:

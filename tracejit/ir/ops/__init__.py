@@ -2,7 +2,7 @@
 
 from tracejit.ir.ops.constants import Const, Full, Iota, constant, full, or_zeros
 from tracejit.ir.ops.contraction import Bilinear, Contract, Conv, Geometry
-from tracejit.ir.ops.control import Call, Independent
+from tracejit.ir.ops.control import Call, CustomRule, Independent, LinearCall
 from tracejit.ir.ops.indexing import Gather, Scatter
 from tracejit.ir.ops.movement import (
     Broadcast,

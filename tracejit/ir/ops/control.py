@@ -41,6 +41,36 @@ class Call(Op):
 
 
 @dataclass(frozen=True)
+class CustomRule(Call):
+    """Returns its first operands as they are, with tangents that also follow those of the next `arguments`."""
+
+    arguments: int
+
+    def jvp(self, node: Node, tangents: Sequence[Value | None]) -> Sequence[Value | None]:
+        count = len(node.outputs)
+        return super().jvp(node, tangents) if any(tangents[count : count + self.arguments]) else tangents[:count]
+
+
+@dataclass(frozen=True)
+class LinearCall(Call):
+    """It is linear in all but its first `coefficients` operands.
+
+    `transposed` maps (*coefficients, *cotangents of the results) to the cotangents of the other operands.
+    """
+
+    transposed: Graph = field(repr=False)
+    coefficients: int
+
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        return self.body, self.tangent, self.transposed
+
+    def adjoints(self, node: Node, cotangents: Sequence[Value | None], wanted: Sequence[bool]) -> list[Value | None]:
+        seeds = map(or_zeros, cotangents, node.outputs)
+        return [*[None] * self.coefficients, *inline(self.transposed, [*node.inputs[: self.coefficients], *seeds])]
+
+
+@dataclass(frozen=True)
 class Independent(Linear):
     """A copy to differentiate with respect to, apart from every other use of the same value.
 

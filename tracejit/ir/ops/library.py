@@ -39,6 +39,11 @@ class Library(Op):
 
     is_library = True
 
+    @property
+    def is_gated(self) -> bool:
+        """Its last operand only says whether the others make sense, and so whether it may be called."""
+        return getattr(getattr(self.function, "step", None), "gated", False)
+
     def results(self, *operands: Value) -> tuple[Value, ...]:
         return current_builder().add(self, operands)
 
@@ -84,12 +89,14 @@ class UnknownTangent(Op):
     name: str
     type: ArrayType
     source: Source = field(repr=False)
+    explanation: str = field(default="", repr=False)
 
     is_library = True
 
     def error(self) -> TraceError:
         return TraceError(
-            f"`{self.name}` has no derivative. Write it with operations that have one, "
+            self.explanation
+            or f"`{self.name}` has no derivative. Write it with operations that have one, "
             "or compute it outside the function that is differentiated.",
             self.source,
         )

@@ -1,0 +1,103 @@
+"""Makes ops of a backward rule that the user wrote. Forward mode gets the rule's transpose, if it is linear."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tracejit.errors import TraceError
+from tracejit.ir import ops
+from tracejit.ir.dtypes import is_inexact
+from tracejit.ir.graph import Builder, Graph, Node, Value, current_builder, inline
+from tracejit.ir.ops.library import UnknownTangent
+from tracejit.ir.regions import dependents, graph_of, pruned, types_of
+from tracejit.passes.differentiate import linearize, pullback_graph
+from tracejit.passes.forward import pushforward_graph
+
+
+def with_backward_rule(
+    name: str,
+    results: Sequence[Value],
+    arguments: Sequence[Value],
+    rule: Graph,
+    coefficients: Sequence[Value],
+    goes_forward: bool,
+) -> tuple[Value, ...]:
+    """`results`, with a derivative in `arguments` that is added to whatever they have.
+
+    `rule` maps (*coefficients, *cotangents of the results) to (whether its tests held, *cotangents of the arguments).
+    """
+    source, count = current_builder().source, len(results)
+    linear = _linear_call(name, rule, len(coefficients), goes_forward)
+    types = types_of([*results, *arguments, *coefficients])
+    middle = count + len(arguments)
+
+    def tangent(*values: Value) -> list[Value]:
+        changes = values[len(types) + count :]
+        parts = current_builder().add(linear, (*values[middle : len(types)], *changes[count:middle]))
+        return [own + part for own, part in zip(changes, parts)]
+
+    body = graph_of(lambda *values: values[:count], types, source)
+    op = ops.CustomRule(name, body, graph_of(tangent, [*types, *types[:count], *types], source), len(arguments))
+    return current_builder().add(op, (*results, *arguments, *coefficients))
+
+
+def _linear_call(name: str, rule: Graph, count: int, goes_forward: bool) -> ops.LinearCall:
+    source, results = current_builder().source, types_of(rule.inputs[count:])
+    types = types_of([*rule.inputs[:count], *rule.outputs[1:]])
+    with_tangents = [*types, *results, *types]
+    transposed = graph_of(lambda *values: _unless_failed(*inline(rule, values)), types_of(rule.inputs), source)
+
+    def unknown(*values: Value) -> list[Value]:
+        explanation = (
+            f"the backward rule of `{name}` is not linear in the cotangent, or cannot be transposed, so it has no "
+            "forward mode. Use grad, vjp or jacobian, and grad of grad for second derivatives."
+        )
+        return [UnknownTangent(name, type, source, explanation)(*values[count:]) for type in results]
+
+    if goes_forward:
+        try:
+            body = graph_of(lambda *values: _transposed(rule, values[:count], values[count:]), types, source)
+            tangent = graph_of(lambda *v: _tangents(body, v[: len(types)], v[-len(types) :]), with_tangents, source)
+            return ops.LinearCall(name, body, tangent, transposed, count)
+        except TraceError:
+            pass  # it is an error only once the tangent is needed
+    body, tangent = (graph_of(unknown, inputs, source) for inputs in (types, with_tangents))
+    return ops.LinearCall(name, body, tangent, transposed, count)
+
+
+def _unless_failed(holds: Value, *values: Value) -> list[Value]:
+    """A derivative may be dropped, so it cannot raise. Where a rule has no answer, it is NaN."""
+    if holds.known:
+        return [*values]
+    return [ops.where(ops.broadcast(holds, value.shape), value, float("nan")) for value in values]
+
+
+def _recorded(graph: Graph, arguments: Sequence[Value], varied: Sequence[Value]) -> Graph:
+    """Inline `graph` into an otherwise idle builder, and return that as a function of `varied`."""
+    start, outputs = len(current_builder().nodes), inline(graph, arguments)
+    return Builder(nodes=current_builder().nodes[start:]).finish(varied, outputs)
+
+
+def _transposed(rule: Graph, coefficients: Sequence[Value], tangents: Sequence[Value]) -> list[Value]:
+    origin = [ops.Independent()(ops.full(0, x.type)) for x in rule.inputs[len(coefficients) :]]
+    recorded = _recorded(rule, [*coefficients, *origin], origin)
+    holds, recorded = recorded.outputs[0], pruned(recorded, recorded.outputs[1:])
+    graph, residuals = pullback_graph(linearize(recorded), [Value(x.type) for x in tangents])
+    varying = dependents(recorded, origin)
+    if not varying.isdisjoint(residuals) or any(_is_stepwise(node, varying) for node in recorded.nodes):
+        raise TraceError("the rule is not linear.")
+    return _unless_failed(holds, *inline(graph, [*residuals, *tangents]))
+
+
+def _is_stepwise(node: Node, varying: set[Value]) -> bool:
+    """Such as `sign`, whose derivative of zero would pass for that of a linear function."""
+    flags = [x in varying and is_inexact(x.dtype) for x in node.inputs]
+    if isinstance(node.op, ops.Map):
+        return any(flag and rule is None for flag, rule in zip(flags, ops.FUNCTIONS[node.op.name].rules))
+    return any(flags) and not any(is_inexact(value.dtype) for value in node.outputs)
+
+
+def _tangents(graph: Graph, arguments: Sequence[Value], tangents: Sequence[Value]) -> list[Value]:
+    varied = {x: tangent for x, tangent in zip(arguments, tangents) if is_inexact(x.dtype)}
+    recorded = _recorded(graph, arguments, [*varied])
+    return inline(pushforward_graph(linearize(recorded), [*recorded.outputs]), [*varied.values()])

@@ -1,0 +1,245 @@
+"""Derivatives that the user decides: `stop_gradient` and `custom_vjp`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+import types
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from tracejit import pickling, tree
+from tracejit.api import Function, require_callable
+from tracejit.errors import Source
+from tracejit.frontend import masks, regions, strides
+from tracejit.frontend.capture.libraries import is_tripwire
+from tracejit.frontend.operands import as_array, as_value, python_type
+from tracejit.frontend.trace import active_trace, current_trace, refuse, run_operation
+from tracejit.frontend.tracer import Tracer
+from tracejit.frontend.wrapper import Wrapper
+from tracejit.ir import ops
+from tracejit.ir.dtypes import is_inexact
+from tracejit.ir.graph import Graph, Value, current_builder, inline
+from tracejit.ir.regions import dependents, graph_of, types_of
+from tracejit.passes.custom_rules import with_backward_rule
+from tracejit.transforms.tape import (
+    counterparts,
+    has_derivative,
+    is_numeric,
+    kind_of,
+    positions_of,
+    rebuilt,
+    recording_on,
+    running_tapes,
+    stretch_since,
+)
+
+
+def stop_gradient(x: Any) -> Any:
+    """A copy of nested arrays and numbers, which every derivative takes for a constant."""
+    if active_trace.get() is None:
+        return tree.map_leaves(lambda leaf: leaf.copy(order="K") if isinstance(leaf, np.ndarray) else leaf, x)
+    return run_operation("stop_gradient", tree.map_leaves, _stopped, x)
+
+
+def _stopped(leaf: Any) -> Any:
+    if is_tripwire(leaf):
+        bool(leaf)  # which refuses, and says why
+    if masks.is_selected(leaf):
+        return masks.selected(_stopped(leaf.selection.full), leaf.selection.mask, leaf.selection.axis)
+    if type(leaf) is Tracer:
+        return _like(leaf, ops.apply("stop_gradient", leaf.read()) if is_inexact(leaf.dtype) else leaf.read())
+    if not (leaf is None or isinstance(leaf, str) or is_numeric(leaf)):
+        # It might hide arrays, whose derivatives would not be stopped.
+        raise TypeError(f"stop_gradient takes nested arrays and numbers, but found {python_type(leaf).__name__}.")
+    return leaf.copy(order="K") if type(leaf) is np.ndarray else leaf
+
+
+def _like(original: Tracer, value: Value) -> Any:
+    return Tracer.holding(value, strides.compact(original.shape, original.element_strides), original.python_type)
+
+
+def custom_vjp(fn: Function, nondiff_argnums: Sequence[int] = ()) -> CustomVjp:
+    """`fn`, with the derivative that its `defvjp` is then given. The arguments at `nondiff_argnums` have none."""
+    require_callable("custom_vjp", fn)
+    try:
+        return CustomVjp(fn, tuple(sorted(map(operator.index, nondiff_argnums))))
+    except TypeError:
+        raise TypeError(f"nondiff_argnums must be a sequence of ints, not {nondiff_argnums!r}.") from None
+
+
+class CustomVjp(Wrapper):
+    """Unless it is being differentiated, it is just the function."""
+
+    def __init__(self, fn: Function, nondiff_argnums: tuple[int, ...]) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._definition = fn, nondiff_argnums
+        super().__init__(functools.partial(_call, *self._definition, None, None))
+
+    def defvjp(self, fwd: Function, bwd: Function) -> None:
+        """fwd(*args) returns (result, residuals), and bwd(*nondiff_args, residuals, cotangent of the result) returns
+        a tuple with a cotangent for each other argument. None stands for zeros.
+        """
+        require_callable("defvjp", fwd)
+        require_callable("defvjp", bwd)
+        self.function = functools.partial(_call, *self._definition, fwd, bwd)
+
+    def __reduce__(self) -> str | tuple:
+        reduced = pickling.reduced(self, *self._definition)
+        return reduced if isinstance(reduced, str) else (*reduced[:2], reduced[2] | {"function": self.function})
+
+    def __repr__(self) -> str:
+        return f"<custom_vjp {getattr(self, '__qualname__', self._definition[0])}>"
+
+
+def _call(fn: Function, nondiff_argnums: tuple[int, ...], fwd: Any, bwd: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not (tapes := running_tapes()):
+        return fn(*args, **kwargs)
+    name, args = getattr(fn, "__name__", "the function"), _by_position(fn, args, kwargs)
+    held = sorted(positions_of("nondiff_argnums", nondiff_argnums, len(args)))
+    varied = tuple(argument for position, argument in enumerate(args) if position not in held)
+    for leaf in tree.leaves(varied):
+        if is_tripwire(leaf):
+            bool(leaf)
+        if not (leaf is None or isinstance(leaf, str) or is_numeric(leaf)):
+            found = python_type(leaf).__name__
+            raise TypeError(f"`{name}` is given a {found}, which has no cotangent. List it in nondiff_argnums.")
+    if not any(map(_may_vary, tree.leaves(varied))):
+        return fn(*args)
+    if fwd is None:
+        raise TypeError(f"`{name}` is being differentiated, but has no rule. Give it one with {name}.defvjp(fwd, bwd).")
+    for tape in tapes:
+        tape.has_custom_rule = True
+    # The rules usually call the function, which needs its rule again only for the derivatives further out.
+    with recording_on(tapes[:-1]):
+        call = _Call(name, args, held, varied, len(tapes) > 1, any(tape.goes_forward for tape in tapes))
+        return _with_rule(call, fwd, bwd)
+
+
+def _by_position(fn: Any, args: tuple, kwargs: dict[str, Any]) -> tuple:
+    """With the defaults too, so that the rules always meet the same arguments."""
+    while issubclass(type(fn), Wrapper):
+        fn = fn.function
+    if type(fn) is types.FunctionType:
+        bound = inspect.signature(fn).bind(*args, **kwargs)
+        bound.apply_defaults()
+        args, kwargs = bound.args, {key: item for key, item in bound.kwargs.items() if key in kwargs}
+    if kwargs:
+        raise TypeError(f"the rules of custom_vjp take arguments by position, and {list(kwargs)} have none.")
+    return args
+
+
+def _may_vary(leaf: Any) -> bool:
+    return type(leaf) is Tracer and is_inexact(leaf.dtype) and not leaf.known
+
+
+class _Call(NamedTuple):
+    name: str
+    args: tuple
+    held: list[int]  # the positions of those that the rule does not cover
+    varied: tuple  # the others
+    is_nested: bool  # the backward pass will itself be differentiated
+    goes_forward: bool
+
+
+def _with_rule(call: _Call, fwd: Function, bwd: Function) -> Any:
+    """`fwd` runs on constants, so it needs no derivative unless it closes over something that has one."""
+    leaves = tree.leaves(call.varied)
+    moving = [n for n, leaf in enumerate(leaves) if _may_vary(leaf)]
+    arguments = run_operation(call.name, lambda: [leaves[n].read() for n in moving])
+    for n in moving:
+        leaves[n] = run_operation(call.name, _stopped, leaves[n])
+    constants, start = [leaves[n].read() for n in moving], len(current_builder().nodes)
+    remaining = iter(rebuilt(call.varied, leaves))
+    pair = fwd(*[item if position in call.held else next(remaining) for position, item in enumerate(call.args)])
+    if not (isinstance(pair, tuple | list) and len(pair) == 2):
+        raise TypeError(f"the forward rule of `{call.name}` must return a pair: the result, and the residuals.")
+    for n in moving:
+        if (source := leaves[n].storage.written_at) is not None:
+            refuse(f"the forward rule of `{call.name}` writes to an argument. Write to a copy of it.", source)
+    result, residuals = pair
+
+    def attach() -> Any:
+        items = tree.leaves(result)
+        covered = [n for n, item in enumerate(items) if has_derivative("custom_vjp", item)]
+        if not covered:
+            return result
+        outputs = [as_array(items[n]).read() for n in covered]
+        rule, coefficients = _backward_rule(call, bwd, result, residuals, moving)
+        if call.is_nested:
+            coefficients = _in_terms_of(arguments, constants, stretch_since(start, constants, coefficients))
+        marked = with_backward_rule(call.name, outputs, arguments, rule, coefficients, call.goes_forward)
+        for n, value in zip(covered, marked):
+            original = items[n] if type(items[n]) is Tracer else None
+            items[n] = _like(original, value) if original is not None else _shaped_like(items[n], value)
+        return rebuilt(result, items)
+
+    return run_operation(call.name, attach)
+
+
+def _shaped_like(leaf: Any, value: Value) -> Any:
+    return Tracer.holding(value, None, kind_of(leaf, value.dtype))
+
+
+def _in_terms_of(arguments: list[Value], constants: list[Value], stretch: Graph) -> list[Value]:
+    """The outputs of `stretch`, with their derivatives. What is computed twice is merged once those are taken."""
+    varying = dependents(stretch, constants)
+    nodes = tuple(node for node in stretch.nodes if node.outputs[0] in varying)
+    if any(node.op.has_effects or current_trace().last_draw in node.outputs for node in nodes):
+        refuse("a forward rule that draws or communicates can be differentiated only once. Do that outside it.")
+    return inline(Graph(stretch.inputs, nodes, stretch.outputs), arguments)
+
+
+class _RuleRegion(regions.Region):
+    def give_up(self, cause: str, source: Source | None = None) -> NoReturn:
+        """There is no plain Python to turn to, since the rule runs in a backward pass that does not exist yet."""
+        refuse(f"{cause} cannot be compiled inside `{self.name}`. Do it in the forward rule, or outside.", source)
+
+
+def _backward_rule(call: _Call, bwd: Function, result: Any, residuals: Any, moving: list[int]) -> tuple[Graph, list]:
+    """The graph and the coefficients that `with_backward_rule` takes."""
+
+    def cotangent_of(leaf: Any) -> Any:
+        if not is_numeric(leaf):
+            return None
+        array = as_array(leaf)
+        if not is_inexact(array.dtype):
+            return _shaped_like(leaf, as_value(0, array.dtype, array.shape))
+        return _shaped_like(leaf, region.parameter(as_value(1, array.dtype, array.shape)))
+
+    advice = "A backward rule may branch on its residuals, but must select on the cotangent with np.where."
+    with _RuleRegion(getattr(bwd, "__name__", "bwd"), advice) as region:
+        cotangent = tree.map_leaves(cotangent_of, result)
+        returned = bwd(*[call.args[position] for position in call.held], residuals, cotangent)
+        demand = f"the backward rule of `{call.name}` must return"
+        if not isinstance(returned, tuple | list) or len(returned) != len(call.varied):
+            found = f"{len(returned)}" if isinstance(returned, tuple | list) else f"a {python_type(returned).__name__}"
+            raise TypeError(f"{demand} a tuple of {len(call.varied)}, one for each argument, but returned {found}.")
+        parts = counterparts(call.varied, returned, f"{demand} cotangents that match the arguments")
+        leaves = tree.leaves(call.varied)
+        outputs = [_cotangent_for(leaves[n], parts[n], demand) for n in moving]
+    if region.written:
+        refuse(f"the backward rule of `{call.name}` writes to a residual or an outer array. Write to a copy of it.")
+    graph, captured = region.close(outputs)
+    is_tested, count = graph.outputs[0] is not graph.inputs[0], len(captured)
+
+    def reordered(gate: Value, *values: Value) -> list[Value]:
+        holds, *cotangents = inline(graph, [gate, *values[count:], *values[:count]])
+        return [holds if is_tested else ops.full(True, regions.FLAG), *cotangents]
+
+    coefficients = [regions.gate() if is_tested else ops.full(True, regions.FLAG), *captured]
+    types = types_of([*coefficients, *graph.inputs[1 : len(graph.inputs) - count]])
+    return graph_of(reordered, types, region.source), coefficients
+
+
+def _cotangent_for(argument: Tracer, given: Any, demand: str) -> Value:
+    if given is None:
+        return as_value(0, argument.dtype, argument.shape)
+    if not is_numeric(given):
+        raise TypeError(f"{demand} an array for an array, but returned a {python_type(given).__name__}.")
+    if (array := as_array(given)).shape != argument.shape:
+        raise ValueError(f"{demand} shape {argument.shape} for an argument of that shape, but returned {array.shape}.")
+    return ops.cast(array.read(), argument.dtype)

@@ -1,0 +1,216 @@
+"""`vmap`: a function is traced on one example, and its graph is batched."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit import tree
+from tracejit.api import Function, require_callable, wrapping
+from tracejit.compiled import Compiled, Parameters
+from tracejit.frontend import regions
+from tracejit.frontend.capture.libraries import is_tripwire
+from tracejit.frontend.operands import as_array, python_type
+from tracejit.frontend.random.keys import RegionWithKeys
+from tracejit.frontend.trace import active_trace, run_operation
+from tracejit.frontend.tracer import Tracer
+from tracejit.ir import ops
+from tracejit.ir.graph import Value
+from tracejit.passes.batch import batched, for_each_example
+from tracejit.transforms.tape import is_numeric, rebuilt
+
+
+def vmap(fn: Callable[Parameters, Any], in_axes: Any = 0, out_axes: Any = 0) -> Compiled[Parameters, Any]:
+    """`fn` for each example along an axis of its arguments, with the results stacked.
+
+    `in_axes` is an axis, None for an argument that all examples share, or a tuple with such an entry for each
+    positional argument, which may be nested as that is. Keyword arguments are mapped along axis 0. `out_axes` says in
+    the same way where the results have their examples.
+    """
+    require_callable("vmap", fn)
+    if tree.branches(in_axes) is not None and not isinstance(in_axes, tuple | list):
+        found = python_type(in_axes).__name__
+        raise TypeError(f"in_axes must be an int, None, or a tuple with an entry for each argument, not {found}.")
+    mapped = functools.partial(_mapped, fn, _checked("in_axes", in_axes), _checked("out_axes", out_axes))
+    functools.update_wrapper(mapped, fn, updated=())
+    return wrapping(fn, mapped, strict=False, needs_trace=False, device=None, precision="default")
+
+
+def _checked(option: str, axes: Any) -> Any:
+    def checked(axis: Any) -> int | None:
+        if axis is not None and (isinstance(axis, bool) or not isinstance(axis, int | np.integer)):
+            raise TypeError(f"{option} must be made of ints and None, but has a {python_type(axis).__name__}.")
+        return axis if axis is None else operator.index(axis)
+
+    return tree.map_leaves(checked, axes)
+
+
+class _Leaf(NamedTuple):
+    item: Any
+    axis: int | None
+    name: str
+
+
+def _with_axes(option: str, items: Any, axes: Any, name: str) -> list[_Leaf]:
+    """The leaves of `items`. An entry of `axes` holds for the whole branch that it stands at."""
+    branches, given = tree.branches(items), tree.branches(axes)
+    if given is not None and (branches is None or set(branches) != set(given)):
+        found = f"is a single {python_type(items).__name__}" if branches is None else f"has {list(branches)}"
+        raise ValueError(f"{option} has the entries {list(given)} for {name}, which {found}.")
+    if branches is None:
+        return [_Leaf(items, None if items is None else axes, name)]
+    return [
+        leaf
+        for key, item in branches.items()
+        for leaf in _with_axes(option, item, axes if given is None else given[key], f"{name}[{key!r}]")
+    ]
+
+
+def _arguments(in_axes: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[list[_Leaf], int]:
+    """The leaves of (args, kwargs), with their axes counted from the front, and the number of examples."""
+    each = in_axes if isinstance(in_axes, tuple | list) else [in_axes] * len(args)
+    if len(each) != len(args):
+        raise ValueError(
+            f"in_axes needs an entry for each positional argument, but has {len(each)} for {len(args)} of them."
+        )
+    named = [*zip(range(len(args)), args, each), *[(key, item, 0) for key, item in kwargs.items()]]
+    leaves = [leaf for key, item, axes in named for leaf in _with_axes("in_axes", item, axes, f"argument {key}")]
+    leaves = [leaf if leaf.axis is None else _mappable(leaf) for leaf in leaves]
+    sizes = {leaf.item.shape[leaf.axis]: leaf for leaf in reversed(leaves) if leaf.axis is not None}
+    if not sizes:
+        raise ValueError("vmap needs an array to map over, but in_axes leaves none.")
+    if len(sizes) > 1:
+        found = ", ".join(f"{x.name} has {size} along axis {x.axis}" for size, x in reversed(sizes.items()))
+        raise ValueError(f"vmap needs as many examples in every mapped argument, but {found}.")
+    return leaves, next(iter(sizes))
+
+
+def _mappable(leaf: _Leaf) -> _Leaf:
+    item, axis, name = leaf
+    assert axis is not None
+    if is_tripwire(item):
+        bool(item)  # which refuses, and says why
+    if active_trace.get() is None and hasattr(item, "__dlpack__") and not isinstance(item, np.ndarray):
+        item = np.asarray(item)
+    if not isinstance(item, np.ndarray) or not -item.ndim <= axis < item.ndim:
+        found = f"has shape {item.shape}" if isinstance(item, np.ndarray) else f"is a {python_type(item).__name__}"
+        raise (ValueError if is_numeric(item) else TypeError)(
+            f"vmap cannot map over axis {axis} of {name}, which {found}. Pass an array with that axis. To share it "
+            "among the examples, give it None in in_axes, or bind a keyword with functools.partial."
+        )
+    return _Leaf(item, axis % item.ndim, name)
+
+
+def _called(fn: Function, args: tuple, kwargs: dict[str, Any], leaves: list[_Leaf], examples: list[Any]) -> Any:
+    """An argument of which nothing is mapped is passed as itself."""
+    remaining, pairs = iter(examples), iter(leaves)
+
+    def example_of(argument: Any) -> Any:
+        own = [next(pairs) for _ in tree.leaves(argument)]
+        if all(leaf.axis is None for leaf in own):
+            return argument
+        return rebuilt(argument, [leaf.item if leaf.axis is None else next(remaining) for leaf in own])
+
+    positional = [*map(example_of, args)]
+    return fn(*positional, **{key: example_of(item) for key, item in kwargs.items()})
+
+
+def _results(out_axes: Any, result: Any) -> list[_Leaf]:
+    leaves = []
+    for item, axis, name in _with_axes("out_axes", result, out_axes, "the result"):
+        if not (is_numeric(item) or item is None or (axis is None and isinstance(item, str))):
+            found = python_type(item).__name__
+            raise TypeError(f"vmap needs a result of nested arrays and numbers, but {name} is a {found}.")
+        if axis is not None:
+            rank = item.ndim + 1 if isinstance(item, np.ndarray) else 1
+            if not -rank <= axis < rank:
+                raise ValueError(f"out_axes is {axis} for {name}, which has {rank} axes once it is stacked.")
+            axis %= rank
+        leaves.append(_Leaf(item, axis, name))
+    return leaves
+
+
+def _not_shared(leaf: _Leaf) -> ValueError:
+    return ValueError(f"out_axes is None for {leaf.name}, which differs between the examples. Give it an axis.")
+
+
+def _mapped(fn: Function, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any) -> Any:
+    leaves, size = _arguments(in_axes, args, kwargs)
+    call, mapped = functools.partial(_called, fn, args, kwargs, leaves), [x for x in leaves if x.axis is not None]
+    if active_trace.get() is not None and run_operation("vmap", regions.may_open):
+        return run_operation("vmap", _all_at_once, call, mapped, size, out_axes)
+    return _one_by_one(call, mapped, size, out_axes)
+
+
+def _one_by_one(call: Function, mapped: list[_Leaf], size: int, out_axes: Any) -> Any:
+    """The loop that `vmap` stands for, on arrays or tracers. With no examples, one of zeros shows the results' form."""
+    stacks = [np.moveaxis(leaf.item, leaf.axis or 0, 0) for leaf in mapped]
+    stacks = stacks if size else [np.zeros_like(stack, shape=(1, *stack.shape[1:])) for stack in stacks]
+    results = [call([stack[n] for stack in stacks]) for n in range(max(size, 1))]
+
+    def joined(first: _Leaf, *others: _Leaf) -> Any:
+        items = [leaf.item for leaf in (first, *others)]
+        if first.axis is not None:
+            items = items if active_trace.get() is None else [*map(as_array, items)]
+            return np.stack(items, first.axis)[(slice(None),) * first.axis + (slice(size),)]
+        differing = [item for item in items if item is not first.item and is_numeric(item)]
+        if not all(np.array_equal(first.item, item, equal_nan=True) for item in differing):
+            raise _not_shared(first)
+        return first.item
+
+    columns = zip(*[_results(out_axes, result) for result in results], strict=True)
+    return rebuilt(results[0], [joined(*column) for column in columns])
+
+
+def _all_at_once(call: Function, mapped: list[_Leaf], size: int, out_axes: Any) -> Any:
+    arrays, axes = [as_array(leaf.item) for leaf in mapped], [leaf.axis or 0 for leaf in mapped]
+    stacks = [ops.move_axis(array.read(), axis, 0) for array, axis in zip(arrays, axes)]
+    samples, uses = [*map(_first_of, stacks)], [array.storage.uses for array in arrays]
+    with RegionWithKeys("vmap", "Select with np.where, or branch with tracejit.cond.") as region:
+        examples = [*map(_example, arrays, axes, map(region.parameter, samples))]
+        leaves = _results(out_axes, result := call(examples))
+        traced = [n for n, leaf in enumerate(leaves) if leaf.axis is not None or type(leaf.item) is Tracer]
+        written = [n for n, example in enumerate(examples) if example.storage.written_at]
+        outputs = [as_array(x).read() for x in (*[leaves[n].item for n in traced], *[examples[n] for n in written])]
+    if region.written:
+        region.give_up("a write to an array that the examples share")
+    for n in written:
+        has_twin = [array.storage for array in arrays].count(arrays[n].storage) > 1
+        if has_twin or arrays[n].storage.uses != uses[n] or type(mapped[n].item) is not Tracer:
+            region.give_up("a write to a mapped array that has another name")
+
+    graph, captured = region.close(outputs)
+    varying = [*stacks, *region.keys(size)]
+    is_batched = [False, *[True] * len(varying), *[False] * len(captured)]
+    (holds, *values), (_, *flags) = batched(graph, [regions.gate(), *varying, *captured], is_batched, size)
+    region.require(holds)
+    found, items = zip(values, flags), [leaf.item for leaf in leaves]
+    for n, (value, flag) in zip(traced, found):
+        items[n] = _stacked(leaves[n], value, flag, size)
+    for n, (value, flag) in zip(written, found):
+        arrays[n].write(ops.move_axis(for_each_example(value, flag, size), 0, axes[n]))
+    return rebuilt(result, items)
+
+
+def _first_of(stack: Value) -> Value:
+    if not stack.shape[0]:
+        return ops.full(0, stack.type.with_shape(stack.shape[1:]))
+    return ops.reshape(ops.Slice(ops.Section.along(stack.shape, 0, 0, 1))(stack), stack.shape[1:])
+
+
+def _example(array: Tracer, axis: int, contents: Value) -> Any:
+    """What indexing along `axis` gives: a view, or a scalar."""
+    strides = array.element_strides[:axis] + array.element_strides[axis + 1 :]
+    return Tracer.holding(contents, strides, np.ndarray if strides else array.dtype.type, array.writable or not strides)
+
+
+def _stacked(leaf: _Leaf, value: Value, is_batched: bool, size: int) -> Any:
+    if leaf.axis is not None:
+        return Tracer.holding(ops.move_axis(for_each_example(value, is_batched, size), 0, leaf.axis))
+    if is_batched:
+        raise _not_shared(leaf)
+    return Tracer.holding(value, None, leaf.item.python_type)
