@@ -10,7 +10,10 @@ from tracejit.compiled import RetraceWarning
 from tracejit.config import VERSION as __version__
 from tracejit.errors import DeviceError, FallbackWarning, TraceError
 from tracejit.pytorch import to_torch
+from tracejit.transforms.custom import custom_vjp, stop_gradient
 from tracejit.transforms.gradients import grad, value_and_grad, vjp
+from tracejit.transforms.jacobians import hessian, jacobian, jvp
+from tracejit.transforms.mapping import vmap
 from tracejit.tree import freeze
 
 __all__ = [
@@ -21,15 +24,21 @@ __all__ = [
     "__version__",
     "benchmark",
     "compile",
+    "custom_vjp",
     "devices",
     "freeze",
     "grad",
+    "hessian",
+    "jacobian",
+    "jvp",
     "nn",
     "optim",
+    "stop_gradient",
     "to_device",
     "to_torch",
     "value_and_grad",
     "vjp",
+    "vmap",
 ]
 
 if _typing.TYPE_CHECKING:
