@@ -350,6 +350,13 @@ class Kernel:
     product: Product | None = None
     limits: Mapping[Variable, Index] = field(default_factory=dict)  # loops that may stop before their extent
     ordered: bool = False  # stores may collide, so the inner axes must run one by one, in order
+    group: object = None  # by which refusals name it. The parts of a split kernel share one
+    stages: tuple[tuple[Source, ...], ...] = ()  # once fused: the sources of its first step, and of what finishes it
+
+    @property
+    def is_cumulative(self) -> bool:
+        """A running sum stores each element and its carry. A scatter, which is ordered too, stores one thing."""
+        return self.ordered and len(self.statements) > 1
 
     @property
     def statements(self) -> list[Statement]:

@@ -1,12 +1,24 @@
 """Graphs as text."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from tracejit.ir.graph import Graph, Value
 from tracejit.ir.ops import Map
 
+_LONGEST_LINE = 400  # of a text that is cut short anyway
 
-def format_graph(graph: Graph, indent: str = "") -> str:
+
+def format_graph(graph: Graph, most: int | None = None) -> str:
+    """With `most`, no more than so many lines."""
+    lines = _lines(graph, "")
+    if most is None:
+        return "\n".join(lines)
+    shown = [line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}..." for line in islice(lines, most)]
+    return "\n".join(shown + ["  ..."] * (next(lines, None) is not None))
+
+
+def _lines(graph: Graph, indent: str) -> Iterator[str]:
     names: dict[Value, str] = {}
 
     def define(values: Iterable[Value]) -> str:
@@ -15,10 +27,11 @@ def format_graph(graph: Graph, indent: str = "") -> str:
     def use(values: Iterable[Value]) -> str:
         return ", ".join(names[value] for value in values)
 
-    lines = [f"{indent}graph({define(graph.inputs)}):"]
+    yield f"{indent}graph({define(graph.inputs)}):"
     for node in graph.nodes:
         name = node.op.name if isinstance(node.op, Map) else repr(node.op)
         text = f"{indent}  {define(node.outputs)} = {name} {use(node.inputs)}"
-        lines.append(f"{text.rstrip()}  # {node.source} {node.source.operation}")
-        lines += [format_graph(region, indent + "    ") for region in node.op.regions]
-    return "\n".join([*lines, f"{indent}  return {use(graph.outputs)}"])
+        yield f"{text.rstrip()}  # {node.source} {node.source.operation}"
+        for region in node.op.regions:
+            yield from _lines(region, indent + "    ")
+    yield f"{indent}  return {use(graph.outputs)}"

@@ -22,10 +22,12 @@ _REACH = 256  # how far back a statement looks, which keeps the pass linear
 _SIBLINGS = 3
 _MOST_STATEMENTS = 24
 _MOST_EXPRESSIONS = 256
+_COPY = Source(operation="copy")
+_JOINED_ANOTHER = "{consumer} can join only one kernel, and has joined another that it shares an array with"
 
 
 class _Refused(Exception):
-    """Its argument is the reason, for `explain`."""
+    """Its arguments are the `reason` of a `Refusal`, in a user's words, and perhaps its `other`."""
 
 
 @dataclass(eq=False)
@@ -33,12 +35,14 @@ class _Group:
     kernel: Kernel
     position: int
     needs: set[_Group] = field(default_factory=set)
+    name: object = field(default_factory=object)
 
 
 def fuse(kernels: list[Kernel], wanted: Parallelism) -> tuple[list[Kernel], list[Refusal]]:
     order: list[_Group] = []
     writer: dict[Buffer, _Group] = {}
     readers: dict[Buffer, list[_Group]] = defaultdict(list)  # since the buffer was last written
+    written_by: dict[Buffer, Source] = {}
     refusals = []
     for kernel in kernels:
         written = kernel.writes[0].buffer
@@ -46,14 +50,14 @@ def fuse(kernels: list[Kernel], wanted: Parallelism) -> tuple[list[Kernel], list
         producers = sorted({writer[b] for b in read if b in writer}, key=lambda group: -group.position)
         siblings = [group for buffer in read for group in readers[buffer][: -_SIBLINGS - 1 : -1]]
         needs = {*producers, *readers[written], *([writer[written]] if written in writer else [])}
-        reasons = []
+        reasons: dict[_Group, tuple] = {}
         for group in dict.fromkeys(producers + [group for group in siblings if not group.kernel.product]):
             try:
+                _check_kinds(group.kernel, kernel)
                 earlier = _must_precede(group, needs, len(order))
                 group.kernel = _merged(group.kernel, kernel, wanted, is_consumer=group in producers)
             except _Refused as refused:
-                if group in producers:
-                    reasons.append(Refusal(_last_source(group.kernel), _last_source(kernel), str(refused)))
+                reasons[group] = refused.args
                 continue
             if earlier:
                 start = group.position
@@ -63,47 +67,64 @@ def fuse(kernels: list[Kernel], wanted: Parallelism) -> tuple[list[Kernel], list
             break
         else:
             order.append(group := _Group(kernel, len(order)))
-            refusals += reasons
+        for buffer in read:
+            if (other := writer.get(buffer, group)) is not group:
+                reason, *more = reasons.get(other) or (_JOINED_ANOTHER,)
+                pair = other.name, group.name
+                refusals.append(Refusal(written_by[buffer], _last_source(kernel), reason, pair, *more))
         group.needs |= needs - {group}
         for buffer in read:
             readers[buffer].append(group)
-        writer[written], readers[written] = group, []
-    return [group.kernel for group in order], refusals
+        writer[written], written_by[written], readers[written] = group, _last_source(kernel), []
+    return [replace(g.kernel, group=g.name, stages=_stages(g.kernel)) for g in order], refusals
+
+
+def _stages(kernel: Kernel) -> tuple[tuple[Source, ...], ...]:
+    """Until it is fused, a kernel is one statement, whose last source is its reduction if it has one."""
+    return kernel.stages or (kernel.sources, kernel.sources[-1:] if kernel.statements[0].combine else ())
 
 
 def _last_source(kernel: Kernel) -> Source:
-    return kernel.sources[-1] if kernel.sources else Source(operation="copy")
+    return kernel.sources[-1] if kernel.sources else _COPY
 
 
 def _must_precede(group: _Group, needs: set[_Group], count: int) -> set[_Group]:
     """The later groups that have to move ahead of `group` if it takes on `needs`."""
     if count - group.position > _REACH:
-        raise _Refused("they are too far apart in the program")
+        raise _Refused(f"more than {_REACH} kernels lie between them, which is as far as fusion looks")
     found = {other for other in needs if other.position > group.position}
     pending = list(found)
     while pending:
-        for other in pending.pop().needs:
+        for other in (between := pending.pop()).needs:
             if other is group:
-                raise _Refused("another kernel has to run between them")
+                raise _Refused("another kernel has to run between them", between.name)
             if other.position > group.position and other not in found:
                 found.add(other)
                 pending.append(other)
     return found
 
 
-def _merged(host: Kernel, guest: Kernel, wanted: Parallelism, is_consumer: bool) -> Kernel:
+def _check_kinds(host: Kernel, guest: Kernel) -> None:
     if guest.product:
-        raise _Refused("a product reads each element many times")
-    if guest.ordered or host.ordered:
-        raise _Refused("a scatter may write anywhere")
+        raise _Refused("{consumer} reads each element many times, so computing it there would repeat the work")
+    for kernel, name in ((guest, "{consumer}"), (host, "{producer}")):
+        if kernel.is_cumulative:
+            raise _Refused(name + " takes its elements one after another, so it has a kernel to itself")
+        if kernel.ordered:
+            raise _Refused(name + " writes wherever its indices point, so it has a kernel to itself")
     if guest.limits or (host.limits and not host.product):
-        raise _Refused("their loops differ")
+        raise _Refused("one is a strided transposed convolution, whose loops change length from element to element")
+
+
+def _merged(host: Kernel, guest: Kernel, wanted: Parallelism, is_consumer: bool) -> Kernel:
     mapping = _match_loops(host, guest, is_consumer)
     parallel = frozenset().union(*[mapping[variable].variables for variable in guest.axes])
     reduced = frozenset().union(*[mapping[variable].variables for variable in guest.inner])
     if reduced and not host.inner and parallel | reduced == set(host.axes):
         if host.product:
-            raise _Refused("a reduction needs more than one tile of the product")
+            if _last_source(guest) is _last_source(host):
+                raise _Refused("the sums of {producer} are computed in parts, in parallel, and then added up")
+            raise _Refused("products and convolutions are computed in tiles, and {consumer} may reduce across them")
         host = _with_inner(host, reduced)
     sweeps = parallel | reduced != set(host.axes)
     if reduced:
@@ -111,19 +132,25 @@ def _merged(host: Kernel, guest: Kernel, wanted: Parallelism, is_consumer: bool)
     else:
         agree = parallel == set(host.axes + host.inner if sweeps else host.axes)
     if not agree:
-        raise _Refused("their loops differ")
+        if reduced and host.inner:
+            raise _Refused("{consumer} reduces over other axes than the kernel of {producer} does")
+        raise _Refused("{consumer} loops over other axes than the kernel of {producer} does")
 
     statement = guest.statements[0].rewritten(Rewriter(mapping))
     if any(index.atom not in host.axes + host.inner for index in mapping.values()):
         axis = contiguous_axis(host)
         if axis and any(a.offset.stride(axis) is None for a in accesses([statement.target, statement.value])):
-            raise _Refused("a reshape between them would scatter the innermost loop")
-    merged = replace(_with_statement(host, statement, sweeps), sources=(*dict.fromkeys(host.sources + guest.sources),))
+            raise _Refused("a reshape lies between them, so one kernel would have to jump about in memory")
+    merged = _with_statement(host, statement, sweeps)
+    is_first = len(merged.steps[0].statements) > len(host.steps[0].statements)
+    added = _stages(guest) if is_first else ((), guest.sources)
+    stages = tuple((*dict.fromkeys(own + new),) for own, new in zip(_stages(host), added))
+    merged = replace(merged, sources=(*dict.fromkeys(host.sources + guest.sources),), stages=stages)
     size = sum(1 for _ in walk(statement.value for statement in merged.statements))
     if len(merged.statements) > _MOST_STATEMENTS or size > _MOST_EXPRESSIONS:
-        raise _Refused("the kernel is large enough already")
+        raise _Refused("the kernel of {producer} is as large as a kernel may be, which bounds compile time")
     if has_long_rows(merged, wanted) and not is_splittable(merged):
-        raise _Refused("the reduction is too long to finish within one task")
+        raise _Refused("the reduction is so long that it is finished in a pass of its own before its result is used")
     return merged
 
 
@@ -167,16 +194,31 @@ def _match_loops(host: Kernel, guest: Kernel, is_consumer: bool) -> dict[Variabl
     ]
     mapping = max((match for match in matches if match is not None), key=len, default=None)
     if mapping is None:
-        raise _Refused("the consumer does not read the elements one for one")
+        raise _Refused(_mismatch(host, guest))
     # What is left over can only be a sweep over the host's rows, as when a row's sum is broadcast back.
     rest = sorted((variable for variable in variables if variable not in mapping), key=lambda v: v.extent)
     if rest:
         inner = sorted(host.inner, key=lambda variable: variable.extent)
         taken = any(not index.variables.isdisjoint(inner) for index in mapping.values())
         if taken or not is_consumer or [v.extent for v in rest] != [v.extent for v in inner]:
-            raise _Refused("the value is broadcast, so it is cheaper to compute it once")
+            raise _Refused(
+                "{consumer} uses each element many times, by broadcasting, so it is computed once and stored"
+            )
         mapping.update(zip(rest, map(Index.of, inner)))
     return mapping
+
+
+def _mismatch(host: Kernel, guest: Kernel) -> str:
+    """How the guest reads what the host wrote, given that it is not one for one."""
+    for write in host.writes:
+        for read in (read for read in guest.reads if read.buffer is write.buffer):
+            if any(index.lookups() for index in read.indices):
+                return "{consumer} picks elements by index, so any of them may be needed at any time"
+            if volume(write.variables) < write.buffer.type.size:
+                return "{producer} writes only a part of the array, and {consumer} does not read just that part"
+            if volume(read.variables) > write.buffer.type.size:
+                return "{consumer} reads it through windows or padding, not element for element"
+    return "{consumer} reads a slice or a rearrangement of it, not element for element"
 
 
 def _digits(position: Index) -> list[tuple[int, Variable]]:
@@ -215,15 +257,15 @@ def _with_statement(host: Kernel, statement: Statement, sweeps: bool) -> Kernel:
     for read in accesses([statement.value]):
         for number, earlier in stores.get(read.buffer, ()):
             if not _same_element(read, earlier.target):
-                raise _Refused("the consumer reads elements that other iterations write")
+                raise _Refused("{consumer} reads elements that other iterations write, as a transpose or a shift does")
             first = max(first, number + bool(earlier.combine))
     if host.product and any(a.buffer is target.buffer for a in accesses([host.product.left, host.product.right])):
-        raise _Refused("it overwrites an operand of the product")
+        raise _Refused("{consumer} overwrites an array that the convolution or matrix product is still reading")
     for number, step in enumerate(host.steps):
         for access in accesses(root for s in step.statements for root in (s.target, s.value)):
             if access.buffer is target.buffer and not _interleaved(access, target):
                 if not _same_element(access, target):
-                    raise _Refused("it overwrites elements that other iterations use")
+                    raise _Refused("{consumer} overwrites elements that other iterations still use")
                 first = max(first, number + any(s.combine and s.target is access for s in step.statements))
 
     steps = list(host.steps)

@@ -78,14 +78,14 @@ def _split(kernel: Kernel, wanted: Parallelism) -> list[Kernel]:
             merges.append(Statement(statement.target, partial, statement.combine))
             statement = statement._replace(target=partial)
         partials.append(statement.rewritten(rewrite))
+    summing, finishing = kernel.stages or (kernel.sources, kernel.sources)
     first = Kernel(
         axes,
         tuple(variable for variable in (within, *rest) if variable.extent > 1),
         (Step(True, tuple(partials)),),
-        kernel.sources,
+        summing,
         limits={within: start * -1 + whole.extent} if whole.extent % within.extent else {},
+        group=kernel.group,
     )
-    return [
-        first,
-        *_split(replace(kernel, inner=(part,), steps=(Step(True, tuple(merges)), *kernel.steps[1:])), wanted),
-    ]
+    steps = Step(True, tuple(merges)), *kernel.steps[1:]
+    return [first, *_split(replace(kernel, inner=(part,), steps=steps, sources=finishing, stages=()), wanted)]

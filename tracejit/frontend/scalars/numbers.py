@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tracejit.errors import user_source
+from tracejit.frontend.scalars.invalid import watch
 from tracejit.frontend.trace import Trace, active_trace, current_trace
 from tracejit.ir import ops
 from tracejit.ir.graph import DTYPES, ArrayType, Value
@@ -90,13 +91,15 @@ def compute(function: Callable[..., Any], *args: Any) -> Any:
         else f"{script.constant(function)}({', '.join(names)})"
     )
     if type(result) in (bool, np.bool_):
-        script.require(call if result else f"not ({call})", "the outcome of a test on {} changes")
+        reason = f"the outcome of a test on {{}} at {user_source()} changes"
+        script.require(call if result else f"not ({call})", reason)
     elif is_number_type(type(result)):
         if call not in trace.numbers:  # a loop may well compute the same number on each turn
             trace.numbers[call] = number = Number(result, script.assign(call), trace)
             script.labels[number.name] = script.labels.get(numbers[0].name, "")
             if function not in _KEEPS_TYPE:
                 script.require(f"type({number.name}) is {script.constant(type(result))}")
+            watch(number, numbers, function)
         return trace.numbers[call]
     else:
         for number in numbers:

@@ -1,0 +1,64 @@
+"""What a call must have in common with the traced one for the program to serve it."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from tracejit.explain.words import Line, Names, line_of, listed
+from tracejit.frontend.recording import Recording
+
+_LAYOUT, _VALUE = "the shape, dtype or layout of {} changes", "the value of {} changes"
+
+
+class Branch(NamedTuple):
+    """A line that needed a value from an array to decide how to go on."""
+
+    line: Line
+    outcome: str  # completes "The program holds while"
+
+
+class Guards(NamedTuple):
+    branches: list[Branch]
+    changes: list[str]  # each completes "It is traced again if"
+    retraced: str | None  # completes "It was last traced again because"
+
+
+def find_guards(recording: Recording, names: Names, retraced: str | None) -> Guards:
+    return Guards(_branches(recording), _changes(recording, names), retraced and names.within(retraced))
+
+
+def _branches(recording: Recording) -> list[Branch]:
+    outcomes: dict[tuple, Counter[str]] = defaultdict(Counter)
+    sources = {}
+    for guard in filter(None, recording.tests):
+        seen = recording.path[guard.number]
+        if seen is None:
+            outcomes[guard.source[:2]][f"`{guard.source.operation}` comes out as it does now"] = 1
+        else:
+            outcome = f"the test is {str(bool(seen)).lower()}" if guard.is_boolean else f"the value is {seen}"
+            outcomes[guard.source[:2]][outcome] += 1
+        sources[guard.source[:2]] = guard.source
+    return [Branch(line_of(sources[place]), _spelled(counts)) for place, counts in outcomes.items()]
+
+
+def _spelled(outcomes: Counter[str]) -> str:
+    return listed([outcome + f" ({count:,} times)" * (count > 1) for outcome, count in outcomes.items()], 4)
+
+
+def _changes(recording: Recording, names: Names) -> list[str]:
+    """Guards on the identity of functions and modules, and on the structure of containers, go without saying."""
+    subjects: dict[str, dict[str, bool]] = defaultdict(dict)  # whether each is an argument, which goes first
+    for reason, label in recording.script.conditions():
+        if label and not _is_ours(label) and (reason in (_LAYOUT, _VALUE) or " at " in reason):
+            subjects[reason][f"`{names(label).partition('[')[0]}`"] = label.startswith("argument ")
+    changes = [
+        reason.replace("{}", listed(sorted(found, key=lambda name: not found[name]), last="or"), 1)
+        for reason, found in subjects.items()
+    ]
+    return changes + ["a frozen array is replaced by another"] * bool(recording.frozen)
+
+
+def _is_ours(label: str) -> bool:
+    """The options that a transform has bound, and defaults, which nobody changes."""
+    return label.startswith(("function.args", "function.keywords", "tracejit.")) or "defaults__" in label

@@ -1,0 +1,154 @@
+"""`Report`, and the planning of a call for it."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+import numpy as np
+
+from tracejit import pipeline
+from tracejit.codegen.cpu.machine import host_target
+from tracejit.errors import DeviceError, Source
+from tracejit.explain.findings import Findings, strays_of
+from tracejit.explain.flow import Flow
+from tracejit.explain.guards import find_guards
+from tracejit.explain.memory import measure_memory
+from tracejit.explain.page import fragment, page
+from tracejit.explain.promotions import find_promotions
+from tracejit.explain.reasons import Reasons
+from tracejit.explain.steps import KernelReport, StepReport, describe_steps
+from tracejit.explain.text import as_text
+from tracejit.explain.words import Names, counted, size
+from tracejit.frontend.recording import Recording
+from tracejit.ir.graph import Graph, Value
+from tracejit.ir.ops import Movement
+from tracejit.ir.plan import Plan
+from tracejit.ir.printer import format_graph
+from tracejit.ir.target import H100, Target
+from tracejit.runtime.cuda.driver import gpu
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Report:
+    """What a call compiles to. Print it, show it in a notebook, or `save` it as a page."""
+
+    name: str
+    kernels: tuple[KernelReport, ...]  # the launches of one call, in order
+    library_steps: tuple[StepReport, ...]  # of one call, in order
+    _graph: Graph | None
+    _overview: tuple[str, ...]
+    _find: Callable[[], Findings] = field(compare=False)
+
+    @cached_property
+    def _findings(self) -> Findings:
+        return self._find()
+
+    @cached_property
+    def graph(self) -> str:
+        """The simplified graph, as text."""
+        return format_graph(self._graph) if self._graph else ""
+
+    def summary(self) -> str:
+        return "\n".join(self._overview)
+
+    def html(self) -> str:
+        """One page that needs no other file and no network."""
+        return page(self._findings, self._graph)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `html()` to a file, as UTF-8."""
+        contents = self.html().encode()
+        with open(os.fspath(path), "wb") as file:
+            file.write(contents)
+
+    def _repr_html_(self) -> str:
+        return fragment(self._findings, self._graph)
+
+    def __str__(self) -> str:
+        return as_text(self._findings)
+
+    __repr__ = __str__
+
+
+def _target(device: str) -> Target:
+    try:
+        return host_target() if device == "cpu" else gpu().target
+    except DeviceError:
+        return H100
+
+
+def explain(
+    name: str, recording: Recording, placement: pipeline.Placement, function: object = None, retraced: str | None = None
+) -> Report:
+    """`function` lends the names of its parameters. `retraced` completes "It was last traced again because"."""
+    names = Names(function)
+    guards = find_guards(recording, names, retraced)
+    if recording.boundary is None:
+        overview: tuple[str, ...] = (f"{name} runs in NumPy. {recording.refusal}",)
+        return Report(name, (), (), None, overview, partial(Findings, name, overview, [], [], [], None, [], guards))
+    boundary = pipeline.optimize(recording.boundary)
+    target = _target(placement.device)
+    plan = pipeline.make_plan(boundary, target, placement.precision)
+    reports = describe_steps(plan, target)
+    kernels = tuple(report for report in reports if isinstance(report, KernelReport))
+    steps = tuple(report for report in reports if isinstance(report, StepReport))
+    overview = _overview(name, boundary.graph, plan, kernels, steps)
+    traced, inputs = recording.boundary.graph, _input_names(recording, names)
+    gate = _gate(traced) if recording.tests and boundary.written else None
+    frozen: list[np.ndarray] = [array for reference in recording.frozen if (array := reference()) is not None]
+
+    def find() -> Findings:
+        arguments = {buffer: inputs.get(value) for buffer, value in zip(plan.inputs, traced.inputs)}
+        flow = Flow(plan, Reasons(plan, boundary.graph, gate), reports, arguments)
+        memory = measure_memory(plan, flow)
+        facts = [
+            (placement.device.upper(), "device"),
+            *[
+                _fact(count, noun)
+                for count, noun in ((len(boundary.graph.nodes), "operation"), (len(kernels), "kernel"))
+            ],
+            _fact(len(steps), "library step"),
+            (size(memory.peak), "peak memory"),
+        ]
+        strays = strays_of(find_promotions(traced, inputs, frozen), flow)
+        return Findings(name, overview, facts, flow.items, flow.obstacles(), memory, strays, guards)
+
+    return Report(name, kernels, steps, boundary.graph, overview, find)
+
+
+def _fact(count: int, noun: str) -> tuple[str, str]:
+    number, _, words = counted(count, noun).partition(" ")
+    return number, words
+
+
+def _overview(
+    name: str, graph: Graph, plan: Plan, kernels: tuple[KernelReport, ...], steps: tuple[StepReport, ...]
+) -> tuple[str, ...]:
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in Counter(kernel.kind for kernel in kernels).most_common())
+    bodies = list(plan.plans())[1:]
+    setup = {launch.kernel for each in (plan, *bodies) for launch in each.setup}
+    return (
+        f"{name}: {counted(len(graph.nodes), 'operation')} in {counted(len(kernels), 'kernel')}"
+        + f" ({kinds})" * bool(kinds)
+        + f" and {counted(len(steps), 'library step')}" * bool(steps)
+        + ", with the body of each loop and branch counted once" * bool(bodies),
+        f"Temporaries take {plan.arena_bytes:,} bytes."
+        + f" Constants are prepared once, by {counted(len(setup), 'more kernel')}." * bool(setup),
+    )
+
+
+def _gate(traced: Graph) -> Source | None:
+    """The new contents of an argument are where(broadcast(every test has held), new, old)."""
+    holds = next(iter(traced.outputs[-1].operands), None)
+    while holds is not None and isinstance(holds.op, Movement):
+        holds = holds.operands[0]
+    return holds.node.source if holds is not None and holds.node else None
+
+
+def _input_names(recording: Recording, names: Names) -> dict[Value, str | None]:
+    labels = {value: recording.script.label(expression) for value, expression in recording.inputs.items()}
+    return {value: label and names(label) for value, label in labels.items()}
