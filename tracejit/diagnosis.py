@@ -106,7 +106,7 @@ def _cache() -> str:
 
 
 def _try_compiling(device: str) -> None:
-    if api.compile(np.negative, device=device, strict=True)(np.ones(2)).tolist() != [-1, -1]:
+    if api.compile(lambda x: -x, device=device, strict=True)(np.ones(2)).tolist() != [-1, -1]:
         raise RuntimeError("a test kernel gave the wrong answer")
 
 

@@ -48,7 +48,15 @@ class _Loan:
 
 _loans: dict[int, _Loan] = {}  # by the substitute's id
 _exchanging = threading.RLock()
-os.register_at_fork(before=_exchanging.acquire, after_in_parent=_exchanging.release, after_in_child=_exchanging.release)
+
+
+def _renew_lock() -> None:
+    """The thread that held it does not exist in a forked child."""
+    global _exchanging
+    _exchanging = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 @functools.lru_cache(maxsize=1024)

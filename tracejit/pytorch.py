@@ -172,14 +172,14 @@ class _Step:
 
     def __init__(self, backward: Function, pullback: Any, result: Any, outputs: list, watched: list) -> None:
         *fixed, residuals = pullback.args
-        self._backward, self._pullback = backward, (pullback.func, *fixed)
+        self._backward, self._pullback = backward, functools.partial(pullback.func, *fixed)
         self._layout, self.residual_count = tree.map_leaves(_is_differentiable, result), len(residuals)
         self.handed_over: tuple[list, list] | None = outputs, [*map(_tensor, residuals), *watched]
 
     def gradients(self, residuals: Any, cotangents: Any) -> list[Any]:
         given = iter(cotangents)
         nested = tree.map_leaves(lambda is_given: _resolved(next(given)) if is_given else None, self._layout)
-        return _tensors_of(self._backward(functools.partial(*self._pullback, residuals), nested))
+        return _tensors_of(self._backward(functools.partial(self._pullback, residuals), nested))
 
 
 def _resolved(tensor: Any) -> Any:
