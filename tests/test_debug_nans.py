@@ -125,14 +125,41 @@ def test_a_path_that_is_not_taken_raises_nothing():
 
 @pytest.mark.parametrize(
     ("params", "rate", "name"),
-    [({"w": np.array([np.nan, 1])}, 1.0, r"params\['w'\]"), ({"w": np.ones(2)}, np.nan, "rate")],
+    [({"w": np.array([np.nan, 1])}, 1.0, r"params\[w\]"), ({"w": np.ones(2)}, np.nan, "rate")],
 )
 def test_an_argument_that_held_it_is_named(params, rate, name):
     def scaled(params, rate, shift):
         return np.log(shift) + params["w"] * rate + shift
 
     with pytest.raises(FloatingPointError, match=f"argument `{name}` already held a NaN"):
-        debugged(scaled)(params, rate, np.float64(-1))
+        debugged(scaled)(params, rate, -np.ones(2))
+
+
+def returned_number(x, rate):
+    y = np.sqrt(rate - 1)  # here
+    return {"y": y * 2}
+
+
+def stored_number(x, rate):
+    x += 1
+    y = np.log(rate - 1)  # here
+    return x.sum(), y
+
+
+def used_number(x, rate):
+    discarded = np.where(rate > 0, x, np.log(rate - 2))
+    y = np.arccosh(rate)  # here
+    return discarded * (rate + y) + rate
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("function", [returned_number, stored_number, used_number])
+def test_arithmetic_on_numbers_is_watched(function):
+    compiled = debugged(function)
+    check(function, np.ones(2), 1.5, compiled=compiled)
+    blamed(function, x := np.ones(2), 0.5, compiled=compiled)
+    assert_same(x, np.ones(2), exact=True)
+    check(function, np.ones(2), 3.0, compiled=compiled)
 
 
 def test_an_unused_nan_in_an_argument_raises_nothing():

@@ -22,7 +22,6 @@ from tracejit.frontend.replay.paths import Diverged, Failed
 from tracejit.frontend.replay.script import MISS
 from tracejit.frontend.trace import Trace, active_trace
 from tracejit.frontend.wrapper import Wrapper
-from tracejit.ir.derived import marking_derivatives
 from tracejit.measuring.profile import Profile, profile
 from tracejit.runtime.cuda.arrays import as_device_array
 from tracejit.runtime.loader import Counts
@@ -130,7 +129,7 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
         return record(self.function, args, kwargs, history, as_device_array, not self.needs_trace, new_trace)
 
     def _record_call(self, search: Search, **options: Any) -> Recording:
-        with marking_derivatives() if self._debugs_nans() else contextlib.nullcontext():
+        with nans.tracing() if self._debugs_nans() else contextlib.nullcontext():
             return self._record(*search.call[1:], self._history, joined=search.joined, is_called=True, **options)
 
     def _debugs_nans(self) -> bool:
@@ -152,7 +151,7 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
         if boundary and compiles and (not debugs or nans.can_run_twice(recording)):
             program = pipeline.build(boundary, placement, self._counts)
         if boundary and debugs:
-            program = nans.checked(recording, program, placement.keeps_results)
+            program = nans.checked(recording, self.function, program, placement.keeps_results)
         elif boundary and program is None:
             program = pipeline.interpreted(boundary, placement.keeps_results)
         return Entry.of(recording, program)

@@ -7,7 +7,9 @@ is discarded is never blamed. Arithmetic need not keep the bits, so they are set
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,14 +17,17 @@ import numpy as np
 
 from tracejit import pipeline, tree
 from tracejit.errors import Source, user_source
+from tracejit.explain.words import Names
 from tracejit.frontend.recording import Recording
+from tracejit.frontend.scalars.invalid import nans_of, watching_numbers
 from tracejit.ir import ops
-from tracejit.ir.derived import DerivedSource
+from tracejit.ir.derived import DerivedSource, marking_derivatives
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Graph, Node, Value
 from tracejit.ir.interpret import evaluate, evaluating, interpret
 from tracejit.runtime.copies import overwrite
 
+_WORD = re.compile(r"\w+")
 _UNKNOWN = 2**31 - 1  # the origin of a NaN whose dtype has too few spare bits for its number
 
 
@@ -77,12 +82,29 @@ class _Origin(NamedTuple):
     is_derived: bool = False
     label: str = ""
 
+    def message(self, example: str | None = None) -> str:
+        if (source := self.source) is None:
+            return (
+                f"{user_source().describe()}: {self.label} already held a NaN when the function was called, "
+                "and it reached a result. Look at where that value was computed."
+            )
+        outcome = "made a NaN that reached a result" + f", by computing {example}" * bool(example)
+        if self.is_derived:
+            return (
+                f"{source.describe()}: the backward pass (the derivative) of `{source.operation}` {outcome}. "
+                "Look for a point where this operation, or a later one, has no finite slope."
+            )
+        return (
+            f"{source.describe()}: `{source.operation}` {outcome}. "
+            "Check its operands, or select the valid elements with np.where."
+        )
+
 
 class _Hunt:
     """Runs a graph in NumPy, and numbers the origins of its NaNs in the order in which they first make one."""
 
-    def __init__(self, labels: Mapping[Value, str]) -> None:
-        self._labels = labels
+    def __init__(self, inputs: Mapping[Value, _Origin]) -> None:
+        self._inputs = inputs
         self._numbers: dict[_Origin, int] = {}
         self._examples: dict[int, str] = {}
 
@@ -94,14 +116,14 @@ class _Hunt:
         return self._numbers.setdefault(origin, len(self._numbers) + 1)
 
     def _given(self, value: Value, array: np.ndarray) -> np.ndarray:
-        label = self._labels.get(value, "an input")
-        return _stamped(array, self._number(_Origin(label=label))) if _has_nan(array) else array
+        origin = self._inputs.get(value, _Origin(label="an input"))
+        return _stamped(array, self._number(origin)) if _has_nan(array) else array
 
     def _evaluate(self, node: Node, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
         results = evaluate(node, operands)
         if node.op.regions or not any(map(_has_nan, results)):
             return results
-        if node.outputs[0] in self._labels:  # a Python number, which shared an input with others
+        if node.outputs[0] in self._inputs:  # a Python number, which shared an input with others
             return [self._given(node.outputs[0], results[0])]
         inherited = _numbers_in(operands)
         if node.op.is_library or not inherited:  # a library step may have effects, so it is not tried again
@@ -133,47 +155,74 @@ class _Hunt:
             self._examples[number] = f"{name}({', '.join(str(operand.flat[first]) for operand in operands)})"
         return number
 
-    def verdict(self, results: Iterable[np.ndarray]) -> str | None:
-        """None if there is no NaN among them."""
+    def verdict(self, results: Iterable[np.ndarray]) -> str:
+        """On the NaNs among the results of `run`, of which a compiled program has given some."""
         origins, found = {number: origin for origin, number in self._numbers.items()}, _numbers_in(results)
-        if not found:
-            return None
-        if not (known := [number for number in found if number in origins]):
+        if known := [number for number in found if number in origins]:
+            number = min(known, key=lambda number: (origins[number].source is not None, number))
+            return origins[number].message(self._examples.get(number))
+        if found:
             return f"{user_source().describe()}: a result holds NaN, and too many lines make one to tell which it was."
-        number = min(known, key=lambda number: (origins[number].source is not None, number))
-        source, is_derived, label = origins[number]
-        if source is None:
-            return (
-                f"{user_source().describe()}: {label} already held a NaN when the function was called, "
-                "and it reached a result. Look at where that value was computed."
-            )
-        example = f", by computing {self._examples[number]}" if number in self._examples else ""
-        if is_derived:
-            return (
-                f"{source.describe()}: the backward pass (the derivative) of `{source.operation}` made a NaN that "
-                f"reached a result{example}. Keep its operands away from points where it has no finite slope."
-            )
         return (
-            f"{source.describe()}: `{source.operation}` made a NaN that reached a result{example}. "
-            "Check its operands, or select the valid elements with np.where."
+            f"{user_source().describe()}: the compiled program gave a NaN where NumPy's arithmetic gives none, so "
+            'a sum has overflowed or a value is within rounding of the edge of a domain. Try precision="highest".'
         )
 
 
-def checked(recording: Recording, program: pipeline.Runner | None, keeps_results: bool) -> pipeline.Runner:
+@contextmanager
+def tracing() -> Iterator[None]:
+    """Around the making of a recording that will be `checked`."""
+    with marking_derivatives(), watching_numbers():
+        yield
+
+
+def _origin_in_script(recording: Recording, function: Any, code: str) -> _Origin:
+    """That of a NaN in what this code of the script computes."""
+    known = nans_of(recording.script)
+    found = next((known[name] for name in _WORD.findall(code) if name in known), recording.script.label(code))
+    if isinstance(found, Source):
+        return _Origin(found)
+    if not found:
+        return _Origin(label="an input")
+    name = Names(function)(found)  # which is the label itself for an argument that has no name
+    is_argument = found.startswith("argument ")
+    return _Origin(label=found if is_argument and name == found else "argument " * is_argument + f"`{name}`")
+
+
+def _escaping_number(recording: Recording, function: Any) -> _Origin | None:
+    """The origin of a NaN that the script itself computes, and then returns or stores."""
+    used = {*_WORD.findall(" ".join([*recording.script.body, recording.result or ""]))}
+    name = next((name for name in nans_of(recording.script) if name in used), None)
+    return None if name is None else _origin_in_script(recording, function, name)
+
+
+def checked(
+    recording: Recording, function: Any, program: pipeline.Runner | None, keeps_results: bool
+) -> pipeline.Runner:
     """`program`, which raises instead of giving a NaN. Without one, every call is interpreted."""
     boundary, names, tests = recording.boundary, recording.results, len(recording.tests)
     assert boundary is not None
-    labels = {value: recording.script.label(text) or "an input" for value, text in recording.inputs.items()}
+    origins = {value: _origin_in_script(recording, function, code) for value, code in recording.inputs.items()}
     # What `vjp` keeps for its pullback is no result, and may hold NaNs that the pullback discards.
     watched = [n for n in range(len(names)) if not isinstance(boundary.graph.outputs[n].op, ops.Independent)]
 
-    def outcome(run: pipeline.Runner, inputs: Sequence[Any]) -> tuple[list[Any], list[np.ndarray]]:
-        """The results, and the arrays with NaNs. After a failed guard they mean nothing, and the call starts anew."""
+    escaping = _escaping_number(recording, function)
+
+    def check_numbers() -> None:
+        if escaping is not None:
+            raise FloatingPointError(escaping.message())
+
+    if not boundary.graph.outputs:  # so the script never calls a program
+        recording.script.body.insert(0, f"{recording.script.constant(check_numbers)}()")
+
+    def outcome(run: pipeline.Runner, inputs: Sequence[Any]) -> tuple[list[Any], list[np.ndarray] | None]:
+        """The results, and the arrays with NaNs if the call fails. After a failed guard it only starts anew."""
         results = run(*inputs)
         if tests and int(results[names.index("passed")]) != tests:
-            return results, []
+            return results, None
         arrays = [*[results[n] for n in watched], *[inputs[position] for position in boundary.written]]
-        return results, [np.array(array) for array in arrays if _has_nan(array)]
+        spoilt = [np.array(array) for array in arrays if _has_nan(array)]
+        return results, spoilt if spoilt or escaping else None
 
     def run(*inputs: Any) -> list[Any]:
         saved = [np.array(inputs[position]) for position in boundary.written]
@@ -184,19 +233,21 @@ def checked(recording: Recording, program: pipeline.Runner | None, keeps_results
 
         if program is not None:
             results, spoilt = outcome(program, inputs)
-            if not spoilt:
+            if spoilt is None:
                 return results
             restore()
-        hunt = _Hunt(labels)
-        results, spoilt = outcome(pipeline.interpreted(boundary, keeps_results, hunt.run), inputs)
-        if program is None and not spoilt:
+        hunt = _Hunt(origins)
+        try:
+            results, spoilt = outcome(pipeline.interpreted(boundary, keeps_results, hunt.run), inputs)
+        except BaseException:
+            restore()
+            raise
+        if program is None and spoilt is None:
             return results
         restore()
-        raise FloatingPointError(
-            hunt.verdict(spoilt)
-            or f"{user_source().describe()}: the compiled program gave a NaN where NumPy's arithmetic gives none, so "
-            'a sum has overflowed or a value is within rounding of the edge of a domain. Try precision="highest".'
-        )
+        if not spoilt:
+            check_numbers()
+        raise FloatingPointError(hunt.verdict(spoilt or ()))
 
     return run
 

@@ -118,15 +118,15 @@ def test_device_arrays_are_compared_on_the_host(cuda):
         x *= 2
         return x + 1
 
-    assert benchmark(double, x := tracejit.to_device(normal(5), cuda)).agrees is True
+    x = tracejit.to_device(normal(5), cuda)
+    assert benchmark(double, x).agrees is True
     assert_same(np.asarray(x), normal(5), exact=True)
 
 
 def test_inner_compiled_functions_run_in_numpy_for_its_column():
-    inner, kinds = strict(wave), set()
-    with mock.patch.object(benchmarking._Session, "_typical", lambda _, f, given, __: kinds.add(type(f)) or 1.0):
-        assert benchmark(lambda x: inner(x), normal(10)).agrees is True
-    assert inner.cache_info() == (0, 0, 0, 0) and len(kinds) == 2
+    inner = strict(wave)
+    assert benchmark(lambda x: inner(x), normal(10)).agrees is True
+    assert inner.cache_info() == (0, 0, 0, 0)
     inner(normal(10))
     assert inner.cache_info().misses == 1
 

@@ -12,6 +12,7 @@ import numpy as np
 from tracejit import pipeline
 from tracejit.errors import TraceError
 from tracejit.explain import KernelReport, StepReport, describe_steps
+from tracejit.explain.words import Line
 from tracejit.frontend.random.generators import checkpoint
 from tracejit.frontend.recording import Recording
 from tracejit.frontend.replay import journal
@@ -34,7 +35,7 @@ class Timing:
 
     kind: str  # as in `explain`, or "library"
     operations: tuple[str, ...]
-    lines: tuple[Any, ...]
+    lines: tuple[Line, ...]
     description: str
     count: int
     seconds: float
@@ -160,7 +161,7 @@ def _timing(tally: _Tally, seconds: float, share: float) -> Timing:
     return Timing(
         kind,
         operations,
-        getattr(report, "lines", ()),
+        report.lines,
         report.description,
         tally.count,
         seconds,
