@@ -52,11 +52,15 @@ class State:
         self._places: list[Place] = []
         self._named: set[tuple[int, str]] = set()
         self.has_device_arrays = False
-        seen, pending = {}, [*roots, *shared_generators()]
+        self._seen: dict[int, Any] = {}
+        pending = [*roots, *shared_generators()]
         while pending:
-            if type(item := pending.pop()) not in _ATOMS and id(item) not in seen:
-                seen[id(item)] = item
+            if type(item := pending.pop()) not in _ATOMS and not self.reaches(item):
+                self._seen[id(item)] = item
                 pending += self._visit(item)
+
+    def reaches(self, item: Any) -> bool:
+        return id(item) in self._seen
 
     def changed(self) -> list[Place]:
         return [place for place in self._places if place.has_changed()]
@@ -70,12 +74,13 @@ class State:
         if isinstance(item, GENERATORS):
             self._generator(item)
         elif isinstance(item, np.ndarray):
-            self._array(item)
+            self._array(item, item)
         elif (view := as_device_array(item)) is not None:
             self.has_device_arrays = True
-            self._array(view)
-        elif (view := foreign.as_numpy(item)) is not item:
-            self._array(view)
+            self._array(item, view)
+        elif foreign.is_exporter(type(item)):
+            with contextlib.suppress(BufferError, foreign.NeedsAutograd):  # a call that uses it will say so
+                self._array(item, foreign.host_view(item))
         elif isinstance(item, types.FunctionType):
             return self._function(item)
         elif isinstance(item, types.CellType):
@@ -95,11 +100,11 @@ class State:
                 Place(generator, lambda: pickle.dumps(state_of(generator)) != pickle.dumps(saved), restore)
             )
 
-    def _array(self, array: Any) -> None:
+    def _array(self, owner: Any, array: Any) -> None:
         if array.flags.writeable:
             saved = array.copy() if isinstance(array, np.ndarray) else np.array(array)
             restore = partial(overwrite, array, saved)
-            self._places.append(Place(array, lambda: np.asanyarray(array).tobytes() != saved.tobytes(), restore))
+            self._places.append(Place(owner, lambda: np.asanyarray(array).tobytes() != saved.tobytes(), restore))
 
     def _references(self, owner: Any, read: Callable[[], list], write: Callable[[list], None]) -> list:
         saved = read()

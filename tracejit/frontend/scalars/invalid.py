@@ -29,7 +29,7 @@ def watching_numbers() -> Iterator[None]:
 
 
 def nans_of(script: Script) -> dict[str, Source | str]:
-    """By the name of each computed number that is NaN: the line that made it, or the label of the input that was one."""
+    """For each computed number that is NaN, by name: the line that made it, or the label of an input that was."""
     return _origins.setdefault(script, {})
 
 
