@@ -98,7 +98,7 @@ def test_repeats_of_a_kernel_are_added_up(turns):
     with mock.patch.object(timing.time, "perf_counter", lambda: next(ticks) / 1024):
         profile = strict(relax).profile(normal(16, 16), normal(16, 16, seed=1))
     most = max(profile.kernels, key=lambda kernel: kernel.count)
-    assert most.count >= turns - 2 and most.seconds == most.count / 1024
+    assert most.count == turns and most.seconds == most.count / 1024
     assert most.flops == most.count * (2 * 16**3 + 16**2)
 
 

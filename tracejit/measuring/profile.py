@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from tracejit.explain.words import Line
 from tracejit.frontend.random.generators import checkpoint
 from tracejit.frontend.recording import Recording
 from tracejit.frontend.replay import journal
+from tracejit.ir.index import volume
 from tracejit.ir.plan import Boundary, Launch, LibraryCall, Plan
 from tracejit.ir.target import CudaTarget, Target
 from tracejit.measuring.tables import Table, Tabulated, duration, figure
@@ -111,8 +111,6 @@ class _Profiler:
     def observer(self, plan: Plan, target: Target) -> Observer:
         reports = dict(zip(map(id, plan.steps()), describe_steps(plan, target), strict=True))
         clock, work_of = DeviceClock() if isinstance(target, CudaTarget) else None, WorkCounter()
-        listing_of = cache(lambda place: reports[place].source)
-        firsts: dict[int, int] = {}  # by the id of a report: that of the first launch that has it
 
         def observe(step: Launch | LibraryCall, piece: Piece) -> Piece:
             report = reports[id(step)]
@@ -120,8 +118,9 @@ class _Profiler:
                 key: Hashable = report.operation, step.source
                 work, timed = Work(0, bytes_of(step)), clock.step if clock else on_host
             else:
-                # The turns of a short loop are planned one by one, and only their code shows that they are repeats.
-                key = report.description, listing_of(firsts.setdefault(id(report), id(step)))
+                # The turns of a short loop are planned one by one, and may differ in layout.
+                kernel, depth = step.kernel, step.kernel.product.depth if step.kernel.product else ()
+                key = report.description, volume(kernel.axes + kernel.inner + depth)
                 work, timed = work_of(step), clock.launch if clock else on_host
             return _tallied(piece, timed, self._tallies.setdefault(key, _Tally(report)), work)
 
