@@ -196,6 +196,8 @@ def test_the_rest_of_the_interface_takes_them(interpreted):
     exporter = Exporter(x.copy())
     assert_same(tracejit.grad(lambda p: (p["x"] ** 2).sum())({"x": exporter}), {"x": 2 * x})
     assert_same(tracejit.vjp(np.square, exporter)[1](exporter), (2 * x * x,))
+    assert_same(tracejit.jvp(np.square, [exporter], [exporter]), (x * x, 2 * x * x))
+    assert_same(tracejit.vmap(np.square)(exporter), x * x)
     assert_same(nn.relu(exporter), np.maximum(x, 0))
     frozen, (view,) = tracejit.freeze([exporter]), tracejit.to_device([exporter], "cpu")
     optim.sgd([exporter], [Exporter(x)], optim.sgd_state([exporter]), rate=0.5, momentum=0.9)

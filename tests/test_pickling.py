@@ -14,7 +14,6 @@ import pytest
 import tracejit
 from tests.support import ROOT, assert_same, interpreting, normal, strict
 from tracejit import nn, optim
-from tracejit.transforms.jacobians import hessian, jacobian
 
 DUPLICATES = {
     "copy": copy.copy,
@@ -62,7 +61,7 @@ class Model:
         return -x
 
 
-TRANSFORMS = {f.__name__: f for f in (tracejit.compile, tracejit.grad, tracejit.value_and_grad, jacobian, hessian)}
+TRANSFORMS = ("compile", "grad", "value_and_grad", "jacobian", "hessian", "vmap")
 
 
 def metadata(function):
@@ -72,12 +71,12 @@ def metadata(function):
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_a_transformed_function_keeps_its_metadata_and_its_meaning(duplicate, name):
-    original, x = TRANSFORMS[name](energy), normal(2, 2)
-    expected = original(x, power=2)
+    original, x = getattr(tracejit, name)(energy), normal(2, 2)
+    expected = original(x)
     twin = duplicate(original)
     assert metadata(original) == metadata(twin) == metadata(energy)
     assert twin.cache_info().misses == 0
-    assert_same(twin(x, power=2), expected)
+    assert_same(twin(x), expected)
 
 
 def test_what_has_an_importable_name_goes_by_it(duplicate):
@@ -88,6 +87,20 @@ def test_what_has_an_importable_name_goes_by_it(duplicate):
 def test_anything_else_takes_its_options_along(duplicate):
     twin = duplicate(tracejit.compile(energy, device="cuda", strict=True, precision="fast", debug_nans=True))
     assert (twin.device, twin.strict, twin.precision, twin.debug_nans) == ("cuda", True, "fast", True)
+
+
+def with_nothing_saved(x):
+    return energy(x), None
+
+
+def twice(_, cotangent):
+    return (np.full(3, 2 * cotangent),)
+
+
+def test_a_custom_derivative_keeps_its_rules(duplicate):
+    (original := tracejit.custom_vjp(energy)).defvjp(with_nothing_saved, twice)
+    assert metadata(twin := duplicate(original)) == metadata(energy)
+    assert_same(tracejit.grad(lambda x: twin(x))(normal(3)), np.full(3, 2.0))
 
 
 def test_methods(duplicate):
@@ -121,6 +134,11 @@ def test_a_report(duplicate):
     report = strict(energy).explain(normal(3))
     twin = duplicate(report)
     assert (str(twin), twin.kernels[0].source) == (str(report), report.kernels[0].source)
+
+
+def test_measurements():
+    for measured in (nameless.profile(normal(3)), tracejit.benchmark(np.negative, normal(3))):
+        assert str(pickle.loads(pickle.dumps(measured))) == str(measured)
 
 
 def test_a_device_array(duplicate, cuda):

@@ -133,6 +133,7 @@ GRADCHECKS = {
     "indices": (lambda a, i, s: a[i] * s, lambda: (leaf(4), torch.tensor([0, 0, 3]), normal(3))),
     "a branch": (lambda a: a * a if a.sum() > 0 else -a, lambda: (leaf(3),)),
     "complex": (lambda z, a: (z * z * a, np.abs(z), np.conj(z).sum()), lambda: (leaf(3) * (1 + 2j) + 1j, leaf(3))),
+    "a batch": (tracejit.vmap(np.dot), lambda: (leaf(2, 3), leaf(2, 3, seed=1))),
     "a gradient": (tracejit.grad(lambda a: np.sin(a).prod()), lambda: (leaf(3),)),
 }
 
