@@ -162,6 +162,13 @@ def test_arithmetic_on_numbers_is_watched(function):
     check(function, np.ones(2), 3.0, compiled=compiled)
 
 
+@pytest.mark.parametrize("weights", [[np.nan, 1], [np.nan, np.nan]])
+def test_a_frozen_array_is_an_input(weights):
+    frozen = tracejit.freeze(np.array(weights))
+    with interpreting(), pytest.raises(FloatingPointError, match="a frozen array already held"):
+        debugged(lambda x: np.exp(x) * frozen)(np.ones(2))
+
+
 def test_an_unused_nan_in_an_argument_raises_nothing():
     assert debugged(lambda x: x[1:].sum())(np.array([np.nan, 1, 2])) == 3
 

@@ -23,6 +23,12 @@ Function = Callable[..., Any]
 
 
 @overload
+def compile(  # a ufunc's signature is a set of overloads, of which `Parameters` would keep only the first
+    fn: np.ufunc, *, device: str | None = ..., strict: bool = ..., precision: str = ..., debug_nans: bool = ...
+) -> Compiled[..., Any]: ...
+
+
+@overload
 def compile(
     fn: Callable[Parameters, Result],
     *,

@@ -98,7 +98,8 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Benchmark
     if config.disabled():
         raise RuntimeError("TRACEJIT_DISABLE is set, so there is nothing compiled to benchmark. Unset it.")
     while isinstance(fn, functools.partial):
-        fn, args, kwargs = fn.func, (*fn.args, *args), fn.keywords | kwargs
+        args, kwargs = (*fn.args, *args), fn.keywords | kwargs
+        fn = fn.func
     with open(os.devnull, "w", encoding="utf-8") as nowhere, contextlib.redirect_stdout(nowhere), journal.alone():
         arguments = args, kwargs
         if any(as_device_array(leaf) is not None for leaf in tree.leaves(arguments)):

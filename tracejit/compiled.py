@@ -267,7 +267,7 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
         try:
             recording = self._record(args, kwargs, copy.deepcopy(self._history), **options)
         except Unusable:
-            recording = self._record(args, kwargs, copy.deepcopy(self._history), single_use=True, **options)
+            recording = self._record(args, kwargs, copy.deepcopy(self._history), **options | {"single_use": True})
         if recording.refusal is not None and self.strict:
             raise recording.refusal
         return recording
@@ -284,16 +284,18 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
 
         The kernels run several times, on copies of what they write. Nothing is changed or printed.
         """
-        joined: frozenset[str] = frozenset()
+        options: dict[str, Any] = {"joined": frozenset()}
         while True:
             with pipeline.working_on(self._name()):
-                recording = self._look_at(args, kwargs, joined=joined)
+                recording = self._look_at(args, kwargs, **options)
             placement = self._placement(recording)
             try:
                 return profile(self._name(), recording, placement, (self.function, args, kwargs))
+            except Failed:
+                options["single_use"] = True  # such a trace raises the error where the user's code meets it
             except Overlap as overlap:
                 if not overlap.is_final:
-                    joined |= overlap.labels
+                    options["joined"] |= overlap.labels
                 elif self.strict or recording.has_device_arrays:
                     raise TraceError(*overlap.args) from None
                 else:

@@ -123,7 +123,7 @@ class _Hunt:
         results = evaluate(node, operands)
         if node.op.regions or not any(map(_has_nan, results)):
             return results
-        if node.outputs[0] in self._inputs:  # a Python number, which shared an input with others
+        if node.outputs[0] in self._inputs:  # a frozen array, or a number that shared an input with others
             return [self._given(node.outputs[0], results[0])]
         inherited = _numbers_in(operands)
         if node.op.is_library or not inherited:  # a library step may have effects, so it is not tried again
@@ -189,6 +189,16 @@ def _origin_in_script(recording: Recording, function: Any, code: str) -> _Origin
     return _Origin(label=found if is_argument and name == found else "argument " * is_argument + f"`{name}`")
 
 
+def _frozen_values(recording: Recording, graph: Graph) -> Iterator[Value]:
+    """They are constants of the graph, but inputs to the user. Their nodes have no source, or another operation's."""
+    spoilt = [array for reference in recording.frozen if (array := reference()) is not None and _has_nan(array)]
+    for node in graph.nodes if spoilt else ():
+        if isinstance(node.op, ops.Const | ops.Full):
+            contents = node.op.evaluate()
+            if any(contents.shape == array.shape and contents.tobytes() == array.tobytes() for array in spoilt):
+                yield node.outputs[0]
+
+
 def _escaping_number(recording: Recording, function: Any) -> _Origin | None:
     """The origin of a NaN that the script itself computes, and then returns or stores."""
     used = {*_WORD.findall(" ".join([*recording.script.body, recording.result or ""]))}
@@ -203,6 +213,7 @@ def checked(
     boundary, names, tests = recording.boundary, recording.results, len(recording.tests)
     assert boundary is not None
     origins = {value: _origin_in_script(recording, function, code) for value, code in recording.inputs.items()}
+    origins |= dict.fromkeys(_frozen_values(recording, boundary.graph), _Origin(label="a frozen array"))
     # What `vjp` keeps for its pullback is no result, and may hold NaNs that the pullback discards.
     watched = [n for n in range(len(names)) if not isinstance(boundary.graph.outputs[n].op, ops.Independent)]
 

@@ -52,7 +52,8 @@ class _Line:
         self._ended.set()
         with self._lock:
             if self._width:
-                self._write(f"\r{' ' * self._width}\r")
+                width = max(self._width, min(self._width + len("^C"), self._columns() - 1))  # which Ctrl-C echoes
+                self._write(f"\r{' ' * width}\r")
         if self._ticker.is_alive():
             self._ticker.join()
 

@@ -176,6 +176,11 @@ def test_the_path_is_that_of_the_call():
     assert "exp" in str(compiled.profile(np.ones(3))) and "exp" not in str(compiled.profile(-np.ones(3)))
 
 
+def test_bad_data_raises_as_a_call_would():
+    with pytest.raises(IndexError, match="index 7"):
+        strict(lambda x, picks: x[picks]).profile(normal(3), np.array([0, 7]))
+
+
 def test_a_fallback_is_reported_and_not_run():
     def reads(x):
         x += 1

@@ -15,8 +15,9 @@ from tracejit.explain.words import Line
 from tracejit.frontend.random.generators import checkpoint
 from tracejit.frontend.recording import Recording
 from tracejit.frontend.replay import journal
+from tracejit.frontend.replay.paths import Failed
 from tracejit.ir.index import volume
-from tracejit.ir.plan import Boundary, Launch, LibraryCall, Plan
+from tracejit.ir.plan import Launch, LibraryCall, Plan
 from tracejit.ir.target import CudaTarget, Target
 from tracejit.measuring.tables import Table, Tabulated, duration, figure
 from tracejit.measuring.timing import DeviceClock, on_host, rounds
@@ -115,7 +116,7 @@ class _Profiler:
         def observe(step: Launch | LibraryCall, piece: Piece) -> Piece:
             report = reports[id(step)]
             if isinstance(step, LibraryCall):
-                key: Hashable = report.operation, step.source
+                key: Hashable = step.source, getattr(step.op, "name", None)
                 work, timed = Work(0, bytes_of(step)), clock.step if clock else on_host
             else:
                 # The turns of a short loop are planned one by one, and may differ in layout.
@@ -126,11 +127,11 @@ class _Profiler:
 
         return observe
 
-    def run(self, program: Callable[..., Any], inputs: Sequence[Any]) -> None:
+    def run(self, program: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
         for tally in self._tallies.values():
             tally.count = tally.flops = tally.bytes = 0
             tally.samples.append(0.0)
-        program(*inputs)
+        return program(*inputs)
 
     def profile(self, name: str, device: str) -> Profile:
         """The first run only warms up. A branch that is not taken has no row."""
@@ -175,14 +176,14 @@ class _Measured(Exception):
 
 
 def profile(name: str, recording: Recording, placement: pipeline.Placement, call: tuple) -> Profile:
-    """`call` is the function, arguments and keywords that were recorded."""
+    """`call` is the function, arguments and keywords that were recorded. Bad data in them raises `Failed`."""
     if (boundary := recording.boundary) is None:
         return Profile(name, placement.device, fallback=str(recording.refusal))
     if not boundary.graph.outputs:
         return Profile(name, placement.device)
 
     def measure(*inputs: Any) -> Any:
-        raise _Measured(_measure(name, boundary, placement, inputs, checkpoint(*recording.generators)))
+        raise _Measured(_measure(name, recording, placement, inputs))
 
     rewind = checkpoint(*recording.generators)
     try:
@@ -195,19 +196,21 @@ def profile(name: str, recording: Recording, placement: pipeline.Placement, call
     raise TraceError("what the function reads keeps changing while it is traced. Pass it in as an argument.")
 
 
-def _measure(
-    name: str, boundary: Boundary, placement: pipeline.Placement, inputs: Sequence[Any], rewind: Callable[[], None]
-) -> Profile:
+def _measure(name: str, recording: Recording, placement: pipeline.Placement, inputs: Sequence[Any]) -> Profile:
     """Every run starts from the same contents and draws the same numbers, so it does the same work."""
-    profiler = _Profiler()
+    profiler, boundary, rewind = _Profiler(), recording.boundary, checkpoint(*recording.generators)
+    assert boundary is not None
     with pipeline.working_on(name):
         program = pipeline.build(boundary, placement._replace(keeps_results=True), Counts(), profiler.observer)
 
-    def run() -> None:
+    def run() -> int:
+        """How many of the recording's tests hold."""
         rewind()
-        profiler.run(program, [duplicate(x) if place in boundary.written else x for place, x in enumerate(inputs)])
+        results = profiler.run(program, [duplicate(x) if n in boundary.written else x for n, x in enumerate(inputs)])
+        return int(results[recording.results.index("passed")]) if recording.tests else 0
 
-    run()
+    if (passed := run()) < len(recording.tests) and recording.tests[passed] is None:
+        raise Failed
     for _ in rounds(_MOST_ROUNDS):
         run()
     return profiler.profile(name, placement.device)

@@ -158,7 +158,8 @@ class State:
         found: list[Any] = [*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__]
         if is_library(function.__globals__.get("__name__")):
             return found
-        names, namespaces, modules = set(_names_in(function.__code__)), [function.__globals__], set()
+        names, namespaces = set(_names_in(function.__code__)), [function.__globals__]
+        modules: set[types.ModuleType] = set()
         reached = [read_slot(cell, "cell_contents") for cell in function.__closure__ or ()]
         while namespaces:
             variables = namespaces.pop()

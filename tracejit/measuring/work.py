@@ -51,7 +51,7 @@ class WorkCounter:
 
 def _lengths(launch: Launch) -> dict[Expression, int]:
     """What the kernel's limits read on this launch, where that is a constant."""
-    found = {}
+    found: dict[Expression, int] = {}
     for value in (value for limit in launch.kernel.limits.values() for value in limit.lookups()):
         if isinstance(value, Read) and not value.index.terms:
             buffer, offset = launch.arguments[launch.parameters.index(value.buffer)]
