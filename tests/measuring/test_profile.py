@@ -70,6 +70,15 @@ def test_memory_counts_each_element_once(function, shapes, flops, elements):
     assert totals(strict(function).profile(*[normal(*shape) for shape in shapes])) == (flops, 8 * elements)
 
 
+def test_the_gradients_of_a_strided_convolution_count_no_inserted_zeros():
+    def pulled(x, w, cotangent):
+        return tracejit.vjp(lambda x, w: nn.conv(x, w, padding=1, stride=2), x, w)[1](cotangent)
+
+    arrays = normal(2, 4, 8, 8), normal(6, 4, 3, 3), normal(2, 6, 4, 4)
+    work = 2 * arrays[2].size * 4 * 3 * 3, sum(array.nbytes for array in arrays)
+    assert [(kernel.flops, kernel.bytes) for kernel in strict(pulled).profile(*arrays).kernels] == [work, work]
+
+
 def test_a_split_reduction_counts_only_the_elements_that_its_ragged_parts_have():
     size = 300_007
     first, *merges = strict(lambda x: x.sum()).profile(normal(size)).kernels

@@ -64,20 +64,27 @@ class _Loops:
     """A kernel's loops, as far as they run on one launch."""
 
     def __init__(self, kernel: Kernel, lengths: Mapping[Expression, int]) -> None:
-        self._limits, self._lengths = kernel.limits, lengths
+        self._lengths = lengths
+        self._ragged = {variable: limit for variable, limit in kernel.limits.items() if limit.variables}
+        self._shortened = {
+            variable: max(min(self._value(limit, {}), variable.extent), 0)
+            for variable, limit in kernel.limits.items()
+            if not limit.variables
+        }
 
     def points(self, variables: Collection[Variable]) -> int:
-        """How many values these take together. One loop's limit may depend on another's counter."""
-        limited = [variable for variable in variables if variable in self._limits]
-        bounding = list({other for variable in limited for other in self._limits[variable].variables})
-        grid = np.indices([variable.extent for variable in bounding])
-        counts, counters = np.ones(grid.shape[1:], object), dict(zip(bounding, grid))
-        for variable in limited:
-            counts = counts * np.clip(self._value(self._limits[variable], counters), 0, variable.extent).astype(object)
-        return int(np.sum(counts)) * math.prod(v.extent for v in variables if v not in limited and v not in counters)
+        """How many values these take together. A ragged loop's limit depends on other loops' counters."""
+        ragged = [variable for variable in variables if variable in self._ragged]
+        bounding = list({other for variable in ragged for other in self._ragged[variable].variables})
+        total = math.prod(self._shortened.get(v, v.extent) for v in variables if v not in ragged + bounding)
+        if ragged:
+            counters = dict(zip(bounding, np.indices([variable.extent for variable in bounding])))
+            counts = [np.clip(self._value(self._ragged[variable], counters), 0, variable.extent) for variable in ragged]
+            total *= int(np.prod(counts, axis=0).sum())
+        return total
 
     def _value(self, index: Index, counters: Mapping[Variable, Any]) -> Any:
-        total: Any = np.int64(index.constant)
+        total: Any = index.constant
         for atom, factor in index.terms.items():
             if isinstance(atom, Variable):
                 part = counters[atom]
@@ -92,8 +99,8 @@ class _Loops:
         """The least and greatest value that it takes."""
         low, high = index.low, index.high
         for atom, factor in index.terms.items():
-            if isinstance(atom, Variable) and atom in self._limits and not self._limits[atom].variables:
-                unused = factor * (atom.extent - max(self.points([atom]), 1))
+            if isinstance(atom, Variable) and atom in self._shortened:
+                unused = factor * (atom.extent - max(self._shortened[atom], 1))
                 low, high = low - min(unused, 0), high - max(unused, 0)
         return low, high
 
