@@ -70,6 +70,17 @@ def looped(x):
     return x
 
 
+def swept(x):
+    for _ in range(20):
+        x[1:] *= 0.5
+        x[:, 1:] += 1
+
+
+def around_a_loop(x, y):
+    doubled = costly(x)
+    return looped(y) + doubled
+
+
 def around_a_step(x, y):
     doubled = costly(x)
     return doubled + np.sort(y * 2)
@@ -101,7 +112,9 @@ REASONS = {
     "a step's result": (lambda x: np.sort(x) * 2, [SQUARE], "`sort` is a library call, which leaves its results"),
     "a step between": (around_a_step, [SQUARE, SQUARE + 1], "runs between them, and nothing is fused across a library"),
     "before a loop": (looped, [SQUARE], "is repeated, as in a loop"),
-    "in a loop": (looped, [SQUARE], "a Python loop is cut at each turn"),
+    "the next turn": (looped, [SQUARE], "one turn of a Python loop hands it to a later one"),
+    "within a turn": (swept, [SQUARE.copy()], "a Python loop is cut at each turn, assignment and slice"),
+    "a loop between": (around_a_loop, [SQUARE, SQUARE + 1], "nothing is fused across a Python loop"),
     "a check": (checked, [normal(5, 40), SQUARE, np.arange(7)], "known to pass the test of `index`"),
 }
 

@@ -53,7 +53,7 @@ class Cause(NamedTuple):
                 origin = f"that comes from `{self.name}`" if self.name else f"at {source}"
                 number = "complex" if self.dtype.kind == "c" else "float"
                 return (
-                    f"an np.{self.dtype} scalar {origin}. NumPy's functions return those, even for Python numbers",
+                    f"an np.{self.dtype} scalar {origin}. Indexing returns those, and so do NumPy's functions of Python numbers",
                     f"Wrap it in `{number}(...)`, since Python's numbers take the dtype of the array.",
                 )
             case "constant":
@@ -185,7 +185,8 @@ class _Search:
         return promotion
 
     def _promotion(self, source: Source, narrow: np.dtype, cause: Cause) -> Promotion:
-        promotion = self.found.setdefault(cause, Promotion(source, narrow, cause))
+        key = cause._replace(source=cause.source and cause.source._replace(expression=0))  # one for a line
+        promotion = self.found.setdefault(key, Promotion(source, narrow, cause))
         promotion.sources[source] = None
         return promotion
 

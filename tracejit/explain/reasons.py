@@ -27,8 +27,10 @@ class Reasons:
         self._feeds: set[tuple[Source, Source]] = set()  # pairs of which the second takes a result of the first
         self._refusals: dict[tuple[object, ...], Refusal] = {}
         self._groups: dict[object, Item] = {}
-        self._barrier: tuple[int, Item] | None = None  # the latest step that nothing is fused across
-        self._is_barrier: dict[Item, bool] = {}
+        # Nothing is fused across these: the latest step that is not a kernel, and the latest kernel of a Python loop.
+        self._pause: tuple[int, Item] | None = None
+        self._turn: tuple[int, Item] | None = None
+        self._is_repeated: dict[Item, bool] = {}
         self._survey(graph)
         for each in plan.plans():
             for refusal in each.refusals:
@@ -46,15 +48,16 @@ class Reasons:
                 self._survey(region)
 
     def has_run(self, item: Item, position: int) -> None:
-        if item not in self._is_barrier:
-            self._is_barrier[item] = not isinstance(item.step, Launch) or self._repeats(item)
-        if self._is_barrier[item]:
-            self._barrier = position, item
         if isinstance(item.step, Launch):
             self._groups[item.step.kernel.group] = item
+            self._turn = (position, item) if self._repeats(item) else self._turn
+        else:
+            self._pause = position, item
 
     def _repeats(self, item: Item) -> bool:
-        return not self.looping.isdisjoint(item.sources)
+        if item not in self._is_repeated:
+            self._is_repeated[item] = not self.looping.isdisjoint(item.sources)
+        return self._is_repeated[item]
 
     def handover(self, producer: Item, consumer: Item, buffer: Buffer, written_at: int, wrote_last: bool) -> Handover:
         """The producer wrote `buffer` at the position `written_at`, and the consumer is about to."""
@@ -88,15 +91,20 @@ class Reasons:
         elif first.kernel.group is second.kernel.group and producer.number < consumer.number:
             made_by = used_by = consumer.sources[0] if consumer.sources else used_by
             reason = "the reduction is long, so its parts are computed in parallel, and then combined"
+        elif self._repeats(producer) and self._repeats(consumer) and producer.number >= consumer.number:
+            reason = "one turn of a Python loop hands it to a later one, and turns are launched one by one"
+        elif self._pause and self._pause[0] > written_at:
+            between, other = self._pause[1], self._pause[1].last_source
+            what = "library call" if between.kind == "library" else between.kind
+            reason = f"{{other}} runs between them, and nothing is fused across a {what}"
         elif self._repeats(producer) and self._repeats(consumer):
-            reason = "a Python loop is cut at each turn and each assignment, so that its turns share kernels"
+            reason = "a Python loop is cut at each turn, assignment and slice, so that its turns share kernels"
         elif self._repeats(producer) or self._repeats(consumer):
             repeated = "{producer}" if self._repeats(producer) else "{consumer}"
             reason = repeated + " is repeated, as in a loop, and so is compiled apart from the code around it"
-        elif self._barrier and self._barrier[0] > written_at:
-            between = self._barrier[1]
-            other, what = between.last_source, {"library": "library call", "branch": "branch"}.get(between.kind, "loop")
-            reason = f"{{other}} runs between them, and nothing is fused across a {what}"
+        elif self._turn and self._turn[0] > written_at:
+            between, other = self._turn[1], self._turn[1].last_source
+            reason = "{other} runs between them, and nothing is fused across a Python loop"
         elif not wrote_last:
             reason = "the array is written part by part, and {consumer} has to wait for every part"
         elif producer is consumer or producer.number > consumer.number:
