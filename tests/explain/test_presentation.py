@@ -1,6 +1,7 @@
 """A report in a terminal, in a notebook and as a page. The HTML is parsed, so no browser is needed."""
 
 import itertools
+import pickle
 import random
 import re
 import runpy
@@ -179,6 +180,20 @@ def test_save_writes_the_page_as_utf8(awkward, tmp_path):
         awkward.save(tmp_path / "missing" / "page.html")
     with pytest.raises(TypeError, match="PathLike"):
         awkward.save(1)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_report_comes_through_pickle(device):
+    report = residual_report(device)
+    copy = pickle.loads(pickle.dumps(report))
+    assert (str(copy), copy.html(), copy.graph, copy.summary()) == (
+        str(report),
+        report.html(),
+        report.graph,
+        report.summary(),
+    )
+    assert [kernel.source for kernel in copy.kernels] == [kernel.source for kernel in report.kernels]
+    assert parse(copy._repr_html_()).all("svg")[0].text == parse(report._repr_html_()).all("svg")[0].text
 
 
 def test_reports_with_nothing_to_draw():

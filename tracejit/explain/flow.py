@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from tracejit.explain.promotions import is_wide
 from tracejit.explain.reasons import Reasons
 from tracejit.explain.steps import KernelReport, StepReport, sources_of, type_text
 from tracejit.explain.words import placed
+from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import reach, volume
 from tracejit.ir.loops import TRUE, Buffer, Kernel, Read, Role
 from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
@@ -59,12 +60,17 @@ def _touches_of_kernel(kernel: Kernel, parameters: tuple[Buffer, ...]) -> list[_
                 is_dense = is_dense and count == offset.high - offset.low + 1
                 touch = _Touch(slot, is_write, offset.low, offset.high, count, is_dense, type_text(type, kernel))
                 found[slot, is_write, offset.low, offset.high] = touch
-    return list(found.values())
+    return [touch for touch in found.values() if touch.elements]
 
 
 def _touch_of_view(slot: int, view: View, is_write: bool, turns: int = 1, step: int = 0) -> _Touch:
     shape, strides = ((turns, *view.shape), (step, *view.strides)) if step else (view.shape, view.strides)
-    type, (low, high) = view.buffer.type.with_shape(shape), reach(shape, strides)
+    return _touch_of_layout(slot, is_write, view.buffer.type.with_shape(shape), strides)
+
+
+@lru_cache(maxsize=1024)
+def _touch_of_layout(slot: int, is_write: bool, type: ArrayType, strides: tuple[int, ...]) -> _Touch:
+    low, high = reach(type.shape, strides)
     return _Touch(slot, is_write, low, high, type.size, type.size == high - low + 1, str(type))
 
 
@@ -137,15 +143,17 @@ class Flow:
         if isinstance(step, Launch):
             return self._touches_of_kernel(step.kernel, step.parameters)
         if isinstance(step, Loop):
-            return _touches_of_loop(step)
-        views = enumerate(step.operands + step.results)
-        return [_touch_of_view(slot, view, slot >= len(step.operands)) for slot, view in views]
+            touches = _touches_of_loop(step)
+        else:
+            views = enumerate(step.operands + step.results)
+            touches = [_touch_of_view(slot, view, slot >= len(step.operands)) for slot, view in views]
+        return [touch for touch in touches if touch.elements]
 
     def _run(self, item: Item, step: _Step, turns: int) -> None:
         position, arguments = len(self.order), step.arguments
         self.order.append(item)
         item.runs += 1
-        touches = [touch for touch in self._touches(step) if touch.elements]
+        touches = self._touches(step)
         for touch in touches:
             if name := self._names.get(arguments[touch.slot][0]):
                 (item.updates if touch.is_write else item.reads)[name] = None

@@ -46,10 +46,23 @@ def page(findings: Findings, graph: Graph | None) -> str:
     return f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n"
 
 
-def fragment(findings: Findings, graph: Graph | None) -> str:
-    """Its ids are new each time, since even one report may be shown twice."""
-    root = f"tracejit-{os.urandom(6).hex()}"
-    return f"{tag('div', _style(root), _Sections(findings, graph, root, _IN_A_NOTEBOOK, folds=True).all(), id=root)}"
+class Fragment(NamedTuple):
+    root: str  # the id with which all of its ids begin
+    text: str
+
+    def with_new_ids(self) -> str:
+        """Even one report may be shown twice in a notebook."""
+        return self.text.replace(self.root, _new_id())
+
+
+def fragment(findings: Findings, graph: Graph | None) -> Fragment:
+    root = _new_id()
+    sections = _Sections(findings, graph, root, _IN_A_NOTEBOOK, folds=True).all()
+    return Fragment(root, f"{tag('div', _style(root), sections, id=root)}")
+
+
+def _new_id() -> str:
+    return f"tracejit-{os.urandom(6).hex()}"
 
 
 def _style(root: str, more: str = "") -> Markup:

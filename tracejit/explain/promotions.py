@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ _TAKE_A_DTYPE = frozenset(
 )
 
 
+@cache
 def is_wide(dtype: np.dtype) -> bool:
     return dtype.kind in "fc" and part_dtype(dtype).itemsize == 8
 
@@ -93,9 +95,16 @@ _State = Cause | Promotion | _Widened | None
 
 def find_promotions(graph: Graph, names: Mapping[Value, str | None], frozen: Sequence[np.ndarray]) -> list[Promotion]:
     """`names` has the inputs, with the numbers that were packed into one of them."""
+    if all(is_wide(dtype) or not is_inexact(dtype) for dtype in _dtypes(graph)):
+        return []
     search = _Search(names, {array.ctypes.data for array in frozen})
     search.sweep(graph, [search.of_input(value) for value in graph.inputs])
     return list(search.found.values())
+
+
+def _dtypes(graph: Graph) -> set[np.dtype]:
+    found = {value.dtype for value in graph.inputs} | {value.dtype for node in graph.nodes for value in node.outputs}
+    return found.union(*[_dtypes(region) for node in graph.nodes for region in node.op.regions])
 
 
 class _Search:

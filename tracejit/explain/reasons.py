@@ -40,10 +40,13 @@ class Reasons:
         self.looping |= Sites(graph).looping
         origins: dict[Value, Source] = {}
         for node in graph.nodes:
-            given = [origins[value] for value in node.inputs if value in origins]
-            self._feeds.update((origin, node.source) for origin in given)
-            origin = given[0] if given and isinstance(node.op, Movement) else node.source
-            origins.update(dict.fromkeys(node.outputs, origin))
+            source = node.source
+            for value in node.inputs:
+                if (origin := origins.get(value)) is not None and origin is not node.source:
+                    self._feeds.add((origin, node.source))
+                    source = origin if isinstance(node.op, Movement) else source  # a view is no work of its own
+            for value in node.outputs:
+                origins[value] = source
             for region in node.op.regions:
                 self._survey(region)
 

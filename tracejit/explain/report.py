@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
@@ -17,7 +17,7 @@ from tracejit.explain.findings import Findings, strays_of
 from tracejit.explain.flow import Flow
 from tracejit.explain.guards import find_guards
 from tracejit.explain.memory import measure_memory
-from tracejit.explain.page import fragment, page
+from tracejit.explain.page import Fragment, fragment, page
 from tracejit.explain.promotions import find_promotions
 from tracejit.explain.reasons import Reasons
 from tracejit.explain.steps import KernelReport, StepReport, describe_steps
@@ -41,11 +41,23 @@ class Report:
     library_steps: tuple[StepReport, ...]  # of one call, in order
     _graph: Graph | None
     _overview: tuple[str, ...]
-    _find: Callable[[], Findings] = field(compare=False)
+    _find: Callable[[], Findings]
 
     @cached_property
     def _findings(self) -> Findings:
         return self._find()
+
+    @cached_property
+    def _text(self) -> str:
+        return as_text(self._findings)
+
+    @cached_property
+    def _page(self) -> str:
+        return page(self._findings, self._graph)
+
+    @cached_property
+    def _fragment(self) -> Fragment:
+        return fragment(self._findings, self._graph)
 
     @cached_property
     def graph(self) -> str:
@@ -57,7 +69,7 @@ class Report:
 
     def html(self) -> str:
         """One page that needs no other file and no network."""
-        return page(self._findings, self._graph)
+        return self._page
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `html()` to a file, as UTF-8."""
@@ -66,12 +78,17 @@ class Report:
             file.write(contents)
 
     def _repr_html_(self) -> str:
-        return fragment(self._findings, self._graph)
+        return self._fragment.with_new_ids()
 
     def __str__(self) -> str:
-        return as_text(self._findings)
+        return self._text
 
     __repr__ = __str__
+
+    def __getstate__(self) -> dict[str, object]:
+        """The graph and the plan may hold closures, so what is made from them goes in their place."""
+        names = "name", "kernels", "library_steps", "graph", "_overview", "_text", "_page", "_fragment"
+        return {name: getattr(self, name) for name in names}
 
 
 def _target(device: str) -> Target:
