@@ -11,7 +11,11 @@ from tests import pages
 from tests.support import ROOT
 
 REFERENCE = (ROOT / "docs/reference.md").read_text()
-MODULES = [tracejit, tracejit.distributed, *filter(inspect.ismodule, (getattr(tracejit, name) for name in tracejit.__all__))]
+MODULES = [
+    tracejit,
+    tracejit.distributed,
+    *filter(inspect.ismodule, (getattr(tracejit, name) for name in tracejit.__all__)),
+]
 
 
 def each_of(paths):

@@ -18,10 +18,10 @@ from tracejit.codegen.cpu.machine import host_target
 from tracejit.codegen.cpu.scheduler import Scheduler
 from tracejit.codegen.cuda.kernel import tuned
 from tracejit.ir.interpret import interpret
-from tracejit.ir.loops import Kernel
-from tracejit.ir.plan import Boundary, Launch, Plan
+from tracejit.ir.plan import Boundary, Plan
 from tracejit.ir.target import CudaTarget, Target
 from tracejit.passes.complex_parts import separate_parts
+from tracejit.passes.control.simplification import simplify_control
 from tracejit.passes.flatten import flatten
 from tracejit.passes.fuse import fuse
 from tracejit.passes.layout import assign_layouts, pack_operands
@@ -61,16 +61,16 @@ def working_on(name: str) -> Iterator[None]:
 
 def optimize(boundary: Boundary) -> Boundary:
     boundary = separate_parts(boundary)
-    return replace(boundary, graph=simplify(boundary.graph))
+    return replace(boundary, graph=simplify_control(simplify(boundary.graph)))
 
 
 def make_plan(boundary: Boundary, target: Target, precision: str = "default") -> Plan:
     """`boundary` must have been through `optimize`."""
     planner, sites = partial(_plan_stretch, target, precision), Sites(boundary.graph)
-    if not sites.looping and not any(node.op.is_library for node in boundary.graph.nodes):
+    if not sites.looping and not any(node.op.is_library or node.op.regions for node in boundary.graph.nodes):
         plan = planner(boundary, Unknowns())
     else:
-        plan = expand(cut(boundary, sites), planner)
+        plan = expand(cut(boundary, sites, partial(make_plan, target=target, precision=precision)), planner)
     offsets, arena_bytes = plan_arena(plan.setup + plan.launches)
     return replace(plan, offsets=offsets, arena_bytes=arena_bytes)
 
@@ -111,22 +111,16 @@ def build(
         # Tuning times kernels on this process's GPU, so no other can help.
         candidates = [tuned(launch, target, partial(time_kernel, launch)) for launch in launches]
         cubins = dict(zip(kernels, load_all(candidates, counts, LoadedCubin, _report_kernels, in_parallel=False)))
-        program: Runner = CudaProgram(
-            plan, _in_order(plan, cubins), boundary.written, placement.keeps_results, observer
-        )
+        program: Runner = CudaProgram(plan, cubins, boundary.written, placement.keeps_results, observer)
     else:
         codes = load_all([CpuKernel(launch, target) for launch in launches], counts, LoadedCode, _report_kernels)
         pool = thread_pool(lambda: load(Scheduler(target), Counts(), LoadedCode), target.threads)
-        program = Program(plan, _in_order(plan, dict(zip(kernels, codes))), pool, observer).run
+        program = Program(plan, dict(zip(kernels, codes)), pool, observer).run
     return with_complex_arrays(program, boundary)
 
 
 def _report_kernels(done: int, total: int) -> None:
     progress.report(f"{done} of {total} kernels")
-
-
-def _in_order(plan: Plan, loaded: dict[Kernel, Any]) -> list[Any]:
-    return [loaded[step.kernel] for step in plan.setup + plan.launches if isinstance(step, Launch)]
 
 
 def interpreted(

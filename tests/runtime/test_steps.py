@@ -56,7 +56,7 @@ def test_steps_see_and_fill_views_of_any_buffer(layout, dtype, device):
     )
     plan = Plan((given,), (output,), setup, launches, (), offsets={between: 64}, arena_bytes=128)
     total, last = x[1] - table[1], x[1].copy()
-    (result,) = Program(plan, [], Alone()).run(x) if device == "cpu" else CudaProgram(plan, [], [0], False)(x)
+    (result,) = Program(plan, {}, Alone()).run(x) if device == "cpu" else CudaProgram(plan, {}, [0], False)(x)
     np.testing.assert_array_equal(result, [total[::-1], table[0] ** 2])
     np.testing.assert_array_equal(x, [total, last])
 
@@ -78,7 +78,7 @@ def test_an_interrupted_call_writes_all_of_its_arguments_or_none(interrupted, ex
     places = [row(between, 0), *[row(given, number) for number in range(np.count_nonzero(expected) or 3)]]
     launches = tuple(step(counting(number), [], place) for number, place in enumerate(places))
     with pytest.raises(KeyboardInterrupt):
-        Program(Plan((given,), (), (), launches, (), offsets={between: 0}, arena_bytes=64), [], Alone()).run(x)
+        Program(Plan((given,), (), (), launches, (), offsets={between: 0}, arena_bytes=64), {}, Alone()).run(x)
     assert x.ravel().tolist() == expected
 
 

@@ -74,7 +74,7 @@ class Region:
         self._trace.regions.append(self)
         return self
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *_: Any) -> None:
         self._trace.region, self._trace.depth, self.is_open = self.outer, self._depth, False
         self._builder.source, self._stop = self.source, len(self._builder.nodes)
         for storage, contents in self._before.items():
@@ -85,6 +85,14 @@ class Region:
         self._parameters.append(value := Parameter(self)(sample))
         self._dependent.add(value)
         return value
+
+    @property
+    def has_tests(self) -> bool:
+        return self.holds is not self._parameters[0]
+
+    def spans(self, position: int) -> bool:
+        """Whether the builder's node at `position` was made in it."""
+        return self._start <= position and (self.is_open or position < self._stop)
 
     def note_write(self, storage: Storage) -> None:
         if storage.region is not self:
@@ -115,13 +123,13 @@ class Region:
 
         A call that fails here is traced again as plain Python, which raises the error where it belongs.
         """
-        if self.holds is self._parameters[0]:
+        if not self.has_tests:
             return
         trace = self._trace
         holds = ops.Reduce("minimum", tuple(range(len(holds.shape))))(holds) if holds.shape else holds
         if trace.single_use and trace.region is None and not trace.actual(holds):
             for region in trace.regions[trace.regions.index(self) :]:
-                if region.holds is not region._parameters[0]:
+                if region.has_tests:
                     trace.deferred.add(region.source)
                     trace.misjudged.add(region.source)
             self.give_up("an error in the data")

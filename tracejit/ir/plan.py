@@ -13,6 +13,9 @@ from tracejit.errors import Source
 from tracejit.ir.graph import Graph, Op, Shape
 from tracejit.ir.loops import Buffer, Kernel
 
+# A signal does not break off a plan this early, so that a short call writes all of its arguments or none.
+UNBROKEN_SECONDS = 0.5
+
 
 @dataclass(frozen=True)
 class Boundary:
@@ -62,8 +65,9 @@ class LibraryCall(NamedTuple):
         return tuple((view.buffer, view.offset) for view in self.operands + self.results)
 
 
-class Loop(NamedTuple):
-    """Runs `body` up to `count` times, for as long as the boolean at `flag` equals `runs_if`. A branch has a count of 1.
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Runs `body` up to `count` times, while the boolean at `flag` equals `runs_if`. A branch has a count of 1.
 
     The body's inputs and outputs lie at `views`, which move on by `steps` elements after each turn.
     """

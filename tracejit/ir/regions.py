@@ -19,6 +19,11 @@ def graph_of(function: Callable[..., Sequence[Value]], types: Iterable[ArrayType
         return builder.finish(inputs, function(*inputs))
 
 
+def remade(graph: Graph) -> Graph:
+    """A copy that shares no value with the graphs that it was pieced together from."""
+    return graph_of(lambda *inputs: inline(graph, inputs), types_of(graph.inputs), Source())
+
+
 def free_values(graph: Graph) -> list[Value]:
     """Those that it uses but does not define."""
     own = {*graph.inputs, *(value for node in graph.nodes for value in node.outputs)}
@@ -29,8 +34,7 @@ def free_values(graph: Graph) -> list[Value]:
 def closed(graph: Graph) -> tuple[Graph, list[Value]]:
     """A copy that takes the free values as further inputs, and those values."""
     free = free_values(graph)
-    whole = Graph((*graph.inputs, *free), graph.nodes, graph.outputs)
-    return graph_of(lambda *inputs: inline(whole, inputs), types_of(whole.inputs), Source()), free
+    return remade(Graph((*graph.inputs, *free), graph.nodes, graph.outputs)), free
 
 
 def pruned(graph: Graph, outputs: Iterable[Value]) -> Graph:

@@ -17,8 +17,10 @@ from tracejit.ir.dtypes import is_complex, part_dtype
 from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Node, Op, Shape, Value, building, current_builder
 from tracejit.ir.ops.complex import Complex, Component
 from tracejit.ir.ops.library import Library, OnPairs
+from tracejit.ir.ops.looping import Cond, Scan
 from tracejit.ir.ops.movement import Linear
 from tracejit.ir.plan import Boundary
+from tracejit.ir.regions import graph_of
 from tracejit.passes.complex_formulas import FORMULAS, Pair
 
 Lowered = Value | Pair
@@ -95,9 +97,10 @@ class _Separation:
         op = node.op
         if isinstance(op, ops.Call):
             return self.run(op.body, operands)
+        if isinstance(op, Scan | Cond):
+            return _joined(_on_parts(op).results(*_parts(operands)), node.outputs)
         if not any([is_complex(value.dtype) for value in node.inputs + node.outputs]):
-            if not any(map(_has_complex, op.regions)):
-                return self._builder.add(op, tuple(operands))
+            return self._builder.add(op, tuple(operands))
         elif isinstance(op, ops.Contract) and (product := self._product_by_rows(op, *operands)):
             return [product]
         elif not op.is_library and (result := _formula(node, operands)) is not None:
@@ -123,6 +126,32 @@ class _Separation:
         axis = op.result.index(label)
         (ac, bc), (ad, bd) = (_alternate_elements(op(rows, part), axis) for part in right)
         return Pair(ac - bd, ad + bc)
+
+
+def _parts(values: Sequence[Lowered]) -> list[Value]:
+    return [part for value in values for part in (value if isinstance(value, Pair) else (value,))]
+
+
+def _joined(parts: Sequence[Value], like: Sequence[Value]) -> list[Lowered]:
+    remaining = iter(parts)
+    return [Pair(next(remaining), next(remaining)) if is_complex(value.dtype) else next(remaining) for value in like]
+
+
+def _part_types(values: Sequence[Value]) -> list[ArrayType]:
+    return [ArrayType(x.shape, part_dtype(x.dtype)) for x in values for _ in range(1 + is_complex(x.dtype))]
+
+
+def _on_parts(op: Scan | Cond) -> Scan | Cond:
+    def separated(graph: Graph) -> Graph:
+        def run(*inputs: Value) -> list[Value]:
+            return _parts(_Separation(current_builder(), set()).run(graph, _joined(inputs, graph.inputs)))
+
+        return graph_of(run, _part_types(graph.inputs), current_builder().source)
+
+    if isinstance(op, Cond):
+        return Cond((separated(op.branches[0]), separated(op.branches[1])))
+    carried, shared, _ = (len(_part_types(values)) for values in op.parts(op.body.inputs))
+    return replace(op, body=separated(op.body), carried=carried, shared=shared)
 
 
 def _merged(x: Value, axis: int) -> Value:

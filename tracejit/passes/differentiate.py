@@ -6,7 +6,7 @@ a loop are found again in its backward pass.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tracejit.errors import TraceError
@@ -17,7 +17,11 @@ from tracejit.ir.graph import Builder, Graph, Node, Op, Value, building, current
 from tracejit.passes.cotangents import Cotangents, Zeros, without_dead_operand
 
 # NumPy's ways to leave elements out. The operators of `nn` select too, but only to compute.
-_SELECTING = ("where", "select", "assign", "sum", "mean", "var", "std", "nan")
+_SELECTING = ("where", "select", "assign", "sum", "mean", "var", "std", "nan", "cond")
+
+# For ops whose rules need these passes: in place of `jvp`, with `forward`, and of `adjoints`.
+TANGENTS: dict[type, Callable[[Node, Sequence[Value | None], bool], Sequence[Value | None]]] = {}
+TRANSPOSES: dict[type, Callable[[Node, Sequence[Value | None], Sequence[bool]], Sequence[Value | None]]] = {}
 
 
 class Linearization(NamedTuple):
@@ -30,12 +34,15 @@ class Linearization(NamedTuple):
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value | None]
-    coefficients: set[Node]
+    coefficients: dict[Node, None]  # in order
     selected: set[Value]
 
 
-def linearize(graph: Graph) -> Linearization:
-    """`graph` is a part of the current builder's, and may use its other values as constants."""
+def linearize(graph: Graph, forward: bool = False) -> Linearization:
+    """`graph` is a part of the current builder's, and may use its other values as constants.
+
+    A derivative that only goes `forward` need not be one that can be transposed.
+    """
     tangents = {value: Value(value.type) for value in graph.inputs}
     inputs, selected, where = list(tangents.values()), set(), ops.Map("where")
     with building() as builder:
@@ -44,20 +51,33 @@ def linearize(graph: Graph) -> Linearization:
             if not any(given) or not any([is_inexact(value.dtype) for value in node.outputs]):
                 continue
             builder.source = derived(node.source)
-            for value, tangent in zip(node.outputs, _tangents(node, given), strict=True):
+            for value, tangent in zip(node.outputs, _tangents(node, given, forward), strict=True):
                 if tangent is not None:
                     tangents[value] = tangent
                     if node.op is where and _leaves_out(node):
                         selected.add(tangent)
-    linear, nodes, coefficients = set(inputs), [], set()
-    for node in builder.nodes:
+    return _separated(inputs, builder.nodes, [*map(tangents.get, graph.outputs)], selected)
+
+
+def linear_part(graph: Graph) -> Linearization:
+    """Of a graph that is linear in its inputs already. Any selection may have been a mask, for all we know."""
+    selections = [node for node in graph.nodes if node.op is ops.Map("where")]
+    selected = {node.outputs[0] for node in selections if node.source.operation.startswith(_SELECTING)}
+    return _separated([*graph.inputs], graph.nodes, graph.outputs, selected)
+
+
+def _separated(
+    inputs: list[Value], nodes: Sequence[Node], outputs: Sequence[Value | None], selected: set[Value]
+) -> Linearization:
+    linear, found = set(inputs), Linearization(inputs, [], [], {}, selected)
+    for node in nodes:
         if linear.isdisjoint(node.inputs):
-            coefficients.add(node)
+            found.coefficients[node] = None
         else:
             linear.update(node.outputs)
-            nodes.append(node)
-    outputs = [tangent if tangent in linear else None for tangent in map(tangents.get, graph.outputs)]
-    return Linearization(inputs, nodes, outputs, coefficients, selected)
+            found.nodes.append(node)
+    found.outputs.extend(tangent if tangent in linear else None for tangent in outputs)
+    return found
 
 
 def _leaves_out(selection: Node) -> bool:
@@ -67,7 +87,9 @@ def _leaves_out(selection: Node) -> bool:
     return not is_activation and selection.source.operation.startswith(_SELECTING)
 
 
-def _tangents(node: Node, given: Sequence[Value | None]) -> Sequence[Value | None]:
+def _tangents(node: Node, given: Sequence[Value | None], forward: bool) -> Sequence[Value | None]:
+    if rule := TANGENTS.get(type(node.op)):
+        return rule(node, given, forward)
     try:
         return node.op.jvp(node, given)
     except NotImplementedError:
@@ -89,7 +111,7 @@ def transpose(derivative: Linearization, seeds: Sequence[Value]) -> list[Value]:
         if not any(map(cotangents.__contains__, node.outputs)):
             continue
         builder.source = node.source
-        if len(node.outputs) > 1 or type(op).adjoints is not Op.adjoints:
+        if type(op) in TRANSPOSES or type(op).adjoints is not Op.adjoints:
             _place_coefficients(node, unplaced, builder)
             _transpose_whole(node, cotangents, linear)
             continue
@@ -118,7 +140,8 @@ def transpose(derivative: Linearization, seeds: Sequence[Value]) -> list[Value]:
 def _transpose_whole(node: Node, cotangents: Cotangents, linear: set[Value]) -> None:
     taken = [cotangents.take(value)[0] if value in cotangents else None for value in node.outputs]
     wanted = [value in linear for value in node.inputs]
-    for operand, is_wanted, part in zip(node.inputs, wanted, node.op.adjoints(node, taken, wanted), strict=True):
+    rule = TRANSPOSES.get(type(node.op), node.op.adjoints)
+    for operand, is_wanted, part in zip(node.inputs, wanted, rule(node, taken, wanted), strict=True):
         if is_wanted and part is not None:
             cotangents.add(operand, part, Zeros.INCIDENTAL)
 

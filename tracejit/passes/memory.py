@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from tracejit.ir.index import round_up
 from tracejit.ir.loops import TRUE, Buffer, Expression, Kernel, Read, Rewriter, Role
-from tracejit.ir.plan import Launch, LibraryCall
+from tracejit.ir.plan import Launch, LibraryCall, Loop
 
 ALIGNMENT = 64
 
@@ -50,7 +50,7 @@ def bind(kernel: Kernel) -> Launch:
     return Launch(kernel, tuple(parameters.values()), tuple(parameters))
 
 
-def plan_arena(launches: Sequence[Launch | LibraryCall]) -> tuple[dict[Buffer, int], int]:
+def plan_arena(launches: Sequence[Launch | LibraryCall | Loop]) -> tuple[dict[Buffer, int], int]:
     """Each temporary's offset, and the arena's size. Memory is reused as soon as its buffer is dead."""
     used = [[buffer for buffer, _ in launch.arguments if buffer.role is Role.TEMPORARY] for launch in launches]
     dying = defaultdict(list)

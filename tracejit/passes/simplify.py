@@ -17,6 +17,7 @@ from tracejit.ir.dtypes import has_exact_reciprocal, is_float, is_half
 from tracejit.ir.graph import ArrayType, Builder, Graph, Node, Op, Value, building, inline
 from tracejit.ir.index import round_up
 from tracejit.ir.interpret import evaluate
+from tracejit.ir.ops.looping import Control
 from tracejit.ir.ops.rotation import Rotate
 
 # Larger constants are computed by kernels, once, when the program is loaded.
@@ -55,7 +56,7 @@ class _Simplifier(Builder):
         op, kind, operands, result = node.op, type(node.op), node.inputs, node.outputs[0]
         if isinstance(op, ops.Call):
             return tuple(inline(op.body, operands))
-        if op.is_library:
+        if op.is_library or isinstance(op, Control):
             pass
         elif not operands:
             if kind in (ops.Const, ops.Full) and result.type.size <= _FOLDED_ELEMENTS:

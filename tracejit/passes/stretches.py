@@ -2,7 +2,8 @@
 
 A loop's iterations become stretches that differ only in addresses, sizes and constants, so they can share code.
 Slices never enter them: they are views, which become the offsets and strides of a stretch's operands. A stretch
-that ends in an update writes straight into the array. Library steps also lie between stretches.
+that ends in an update writes straight into the array. Library steps, and the loops and branches
+that the graph has as such, lie between stretches.
 """
 
 from __future__ import annotations
@@ -20,9 +21,11 @@ from tracejit.ir import ops
 from tracejit.ir.graph import ArrayType, Node, Shape, Value
 from tracejit.ir.index import dense_strides, overlaps_itself
 from tracejit.ir.loops import Buffer, Role
+from tracejit.ir.ops.looping import Control
 from tracejit.ir.ops.rotation import Rotate
-from tracejit.ir.plan import Boundary, LibraryCall, View
+from tracejit.ir.plan import Boundary, LibraryCall, Loop, View
 from tracejit.passes import views
+from tracejit.passes.control.planning import Planner, loops_for, overwritten_operands
 from tracejit.passes.sites import Sites
 
 _MOST_UNROLLED = 40  # nodes of an elementwise loop that share a stretch, and so a pass over memory
@@ -71,12 +74,12 @@ class Numbers:
 class Cut(NamedTuple):
     inputs: list[Buffer]
     outputs: list[Buffer]
-    steps: list[Stretch | LibraryCall]
+    steps: list[Stretch | LibraryCall | Loop]
     numbers: Numbers
 
 
-def cut(boundary: Boundary, sites: Sites) -> Cut:
-    return _Cutter(boundary, sites).run()
+def cut(boundary: Boundary, sites: Sites, plan_body: Planner) -> Cut:
+    return _Cutter(boundary, sites, plan_body).run()
 
 
 def _is_view(node: Node) -> bool:
@@ -98,11 +101,12 @@ def _kinds(strides: Shape) -> Shape:
 
 
 class _Cutter:
-    def __init__(self, boundary: Boundary, sites: Sites) -> None:
+    def __init__(self, boundary: Boundary, sites: Sites, plan_body: Planner) -> None:
+        self._plan_body = plan_body
         self._boundary, self._sites, graph = boundary, sites, boundary.graph
         self._last_use = {value: position for position, node in enumerate(graph.nodes) for value in node.inputs}
         self._last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))
-        self._steps: list[Stretch | LibraryCall] = []
+        self._steps: list[Stretch | LibraryCall | Loop] = []
         self._numbers = Numbers()
         self._views: dict[Value, View] = {}
         self._viewers: dict[Buffer, list[Value]] = defaultdict(list)  # with some that are dead
@@ -130,6 +134,8 @@ class _Cutter:
                 self._constant(node)
             elif op.is_library:
                 self._call_library(node)
+            elif isinstance(op, Control):
+                self._control(node)
             elif loops and (kind is ops.Slice or (_is_view(node) and node.inputs[0] in placed)):
                 self._require(node.inputs)
                 self._move(node)
@@ -388,6 +394,19 @@ class _Cutter:
         self._require(node.inputs)
         results = tuple([_dense(value.type) for value in node.outputs])
         self._steps.append(LibraryCall(node.op, tuple(self._views[v] for v in node.inputs), results, node.source))
+        for value, view in zip(node.outputs, results):
+            self._place(value, view)
+
+    def _control(self, node: Node) -> None:
+        self._close()
+        taken, own = overwritten_operands(node), {}
+        for position in taken.values():
+            value = node.inputs[position]
+            is_free = node.inputs.count(value) == 1 and self._take_over(value, node.inputs)
+            own[position] = self._views[value] if is_free else self._copy(self._views[value], _dense(value.type))
+        operands = [own.get(position) or self._views[value] for position, value in enumerate(node.inputs)]
+        results = [own[taken[n]] if n in taken else _dense(value.type) for n, value in enumerate(node.outputs)]
+        self._steps += loops_for(node, operands, results, self._plan_body)
         for value, view in zip(node.outputs, results):
             self._place(value, view)
 

@@ -18,7 +18,7 @@ from tracejit.ir.graph import INT64, ArrayType, Builder, Node, Shape, Value, bui
 from tracejit.ir.index import Lookup, volume
 from tracejit.ir.locality import point_cost
 from tracejit.ir.loops import Buffer, Kernel, Role
-from tracejit.ir.plan import Boundary, Launch, LibraryCall, Plan, Refusal, View
+from tracejit.ir.plan import Boundary, Launch, LibraryCall, Loop, Plan, Refusal, View
 from tracejit.passes import views
 from tracejit.passes.sites import takes_any_strides
 from tracejit.passes.stretches import Cut, Numbers, Stretch
@@ -47,7 +47,7 @@ def expand(cut: Cut, planner: Planner) -> Plan:
             templates |= dict.fromkeys(map(id, members), template)
             setup += template.plan.setup
             refusals += template.plan.refusals
-    launches: list[Launch | LibraryCall] = []
+    launches: list[Launch | LibraryCall | Loop] = []
     for step in cut.steps:
         launches += templates[id(step)].launches(step) if isinstance(step, Stretch) else [step]
     cut.numbers.publish()

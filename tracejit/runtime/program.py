@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,35 +12,20 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tracejit.ir.index import dense_strides
-from tracejit.ir.loops import Buffer
+from tracejit.ir.loops import Buffer, Kernel
 from tracejit.ir.ops.complex import from_pairs
 from tracejit.ir.ops.library import OnPairs
-from tracejit.ir.plan import Launch, LibraryCall, Plan, View
+from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
 from tracejit.runtime.loader import LoadedCode
 from tracejit.runtime.memory import aligned_bytes, allocator, give_back_arena, take_arena
 from tracejit.runtime.pool import ThreadPool
-from tracejit.runtime.steps import Batch, InPieces, Observer, Piece, constants_of, in_batches, observed
+from tracejit.runtime.steps import Batch, InPieces, Observer, Part, Piece, constants_of, in_batches, observed
+from tracejit.runtime.tables import ABSOLUTE, Places, Tables, places_in
 
-_ABSOLUTE = -1
 _NO_ARENA = aligned_bytes(0)
 _THREADED_FROM = 8192  # elements, below which BLAS and LAPACK keep to one thread
 
-# Of each buffer: a position among a call's arrays, of which the arena is the first; a byte offset; the item size.
-_Places = dict[Buffer, tuple[int, int, int]]
 _Arrays = tuple[np.ndarray, ...]
-
-
-def _table(batch: Batch, places: _Places, scratch_bytes: int, scratch_offset: int) -> list[int]:
-    """Its layout is given beside `walk` in codegen/cpu/scheduler.py."""
-    words = [max((len(launch.arguments) for launch in batch.launches), default=0), scratch_bytes, scratch_offset]
-    for launch, kernel in zip(batch.launches, batch.kernels, strict=True):
-        tasks = -kernel.tasks if kernel.tasks > 1 and launch.alone else kernel.tasks
-        words += kernel.address, tasks, len(launch.arguments)
-        for buffer, offset in launch.arguments:
-            position, start, itemsize = places[buffer]
-            words += position, start + offset * itemsize
-    words.append(0)
-    return words
 
 
 def _window(array: np.ndarray, view: View) -> np.ndarray:
@@ -55,7 +41,7 @@ def _window(array: np.ndarray, view: View) -> np.ndarray:
 class _Views:
     """The ndarrays that steps read and write. A loop uses few distinct ones, so each is made once in a call."""
 
-    def __init__(self, places: _Places, constants: dict[Buffer, np.ndarray]) -> None:
+    def __init__(self, places: Places, constants: dict[Buffer, np.ndarray]) -> None:
         self._places, self._constants = places, constants
         self._numbers: dict[tuple, int] = {}
         self._makers: list[Callable[[_Arrays], np.ndarray]] = []
@@ -86,7 +72,7 @@ class _Views:
             return lambda _: np.empty(shape, dtype)
         position, start, itemsize = self._places[buffer]
         offset, strides = view.offset * itemsize, tuple(stride * itemsize for stride in view.strides)
-        if position == _ABSOLUTE:
+        if position == ABSOLUTE:
             array = self._constants[buffer]
             fixed = np.ndarray(shape, dtype, array, offset, strides) if array.flags.forc else _window(array, view)
             return lambda _: fixed
@@ -142,52 +128,72 @@ def _is_dense(view: View) -> bool:
 
 
 class _Sequence:
-    """`run(arena, *inputs, *outputs)` does all of `launches`."""
+    """`run(arena, *inputs, *outputs)` does all of `steps`, which are a plan's launches or its set-up."""
 
     def __init__(
         self,
         plan: Plan,
-        launches: Sequence[Launch | LibraryCall],
-        kernels: Sequence[LoadedCode],
-        places: _Places,
+        steps: Sequence[Launch | LibraryCall | Loop],
+        kernels: Mapping[Kernel, LoadedCode],
         constants: dict[Buffer, np.ndarray],
         pool: ThreadPool,
         observer: Observer | None = None,
     ) -> None:
-        distinct = set(kernels)
-        scratch = max((kernel.scratch_bytes for kernel in distinct), default=0)
-        parts, views = in_batches(launches, iter(kernels), observer), _Views(places, constants)
-        pieces = [
-            _library_step(part, views, pool)
-            if isinstance(part, LibraryCall)
-            else pool.runner(_table(part, places, scratch, plan.arena_bytes))
-            for part in parts
-        ]
-        pieces = [observed(part, piece, observer) for part, piece in zip(parts, pieces)]
-        self.arena_bytes = plan.arena_bytes + scratch * pool.threads
+        self._tables, places = Tables(kernels, constants), places_in(plan, constants)
+        parts, views = in_batches(steps, observer, with_loops=True), _Views(places, constants)
+
+        def piece(part: Part) -> Piece:
+            if isinstance(part, LibraryCall):
+                return _library_step(part, views, pool)
+            if isinstance(part, Loop):
+                body = _Sequence(part.body, part.body.launches, kernels, constants, pool, observer)
+                return _loop_in_python(part, body, views)
+            return pool.runner(self._tables.table(part.steps, places, plan.arena_bytes))
+
+        pieces = [observed(part, piece(part), observer) for part in parts]
+        self.arena_bytes = plan.arena_bytes + self._tables.scratch_bytes * pool.threads
         self.run = pieces[0] if [*map(type, parts)] == [Batch] else InPieces(parts, pieces, views.make)
-        self._pointed_to = distinct, [constants[buffer] for buffer in constants_of(launches)] if constants else []
+
+
+def _loop_in_python(loop: Loop, body: _Sequence, views: _Views) -> Piece:
+    """For a body that has a library step."""
+
+    def every_turn(view: View, step: int) -> View:
+        return view._replace(shape=(loop.count or 0, *view.shape), strides=(step, *view.strides)) if step else view
+
+    numbers = [views.number(every_turn(*pair), False, False) for pair in zip(loop.views, loop.steps)]
+    moving = [(position, number) for position, number in enumerate(numbers) if loop.steps[position]]
+    flag = None if loop.flag is None else views.number(loop.flag, True, False)
+
+    def run(made: list[np.ndarray]) -> None:
+        arena, arrays = take_arena(body.arena_bytes), [made[number] for number in numbers]
+        for turn in itertools.count() if loop.count is None else range(loop.count):
+            if flag is not None and bool(made[flag]) != loop.runs_if:
+                break
+            for position, number in moving:
+                arrays[position] = made[number][turn, ...]
+            body.run(arena, *arrays)
+        give_back_arena(arena)
+
+    return run
 
 
 class Program:
     def __init__(
-        self, plan: Plan, kernels: Sequence[LoadedCode], pool: ThreadPool, observer: Observer | None = None
+        self, plan: Plan, kernels: Mapping[Kernel, LoadedCode], pool: ThreadPool, observer: Observer | None = None
     ) -> None:
-        """`kernels` has one for each `Launch`, and none for a library step. An observer does not see the set-up."""
+        """An observer does not see the set-up."""
         constants = {
             buffer: aligned_bytes(buffer.type.size * buffer.type.dtype.itemsize) if buffer.data is None else buffer.data
-            for buffer in constants_of(plan.setup + plan.launches)
+            for buffer in constants_of(plan, with_setup=True)
         }
-        starts = {buffer: (number, 0) for number, buffer in enumerate(plan.inputs + plan.outputs, 1)}
-        starts |= {buffer: (0, offset) for buffer, offset in plan.offsets.items()}
-        starts |= {buffer: (_ABSOLUTE, array.ctypes.data) for buffer, array in constants.items()}
-        places = {buffer: (*start, buffer.type.dtype.itemsize) for buffer, start in starts.items()}
-        first = sum(type(launch) is not LibraryCall for launch in plan.setup)
-        if plan.setup:
-            setup = _Sequence(plan, plan.setup, kernels[:first], places, constants, pool)
-            setup.run(arena := take_arena(setup.arena_bytes))
-            give_back_arena(arena)
-        self.run = _entry(plan, _Sequence(plan, plan.launches, kernels[first:], places, constants, pool, observer))
+        for each in plan.plans():
+            if each.setup:
+                setup = _Sequence(each, each.setup, kernels, constants, pool)
+                setup.run(arena := take_arena(setup.arena_bytes))
+                give_back_arena(arena)
+        constants = {buffer: constants[buffer] for buffer in constants_of(plan, with_setup=False)} if constants else {}
+        self.run = _entry(plan, _Sequence(plan, plan.launches, kernels, constants, pool, observer))
 
 
 def _entry(plan: Plan, sequence: _Sequence) -> Callable[..., list[np.ndarray]]:

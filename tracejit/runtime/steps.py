@@ -1,15 +1,16 @@
-"""Runs a plan in pieces: batches of kernels, and the library steps between them."""
+"""Runs a plan in pieces: batches that need no Python, and the library steps and loops between them."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tracejit.ir.loops import Buffer, Role
-from tracejit.ir.plan import Launch, LibraryCall
+from tracejit.ir.plan import UNBROKEN_SECONDS, Launch, LibraryCall, Loop, Plan
 
 Piece = Callable[..., object]
 # Given a launch or a library step and the piece that runs it alone, it returns the piece to run in its place.
@@ -17,74 +18,77 @@ Observer = Callable[[Launch | LibraryCall, Piece], Piece]
 
 
 class Batch(NamedTuple):
-    """Launches with no library step between them, and the loaded kernel of each."""
-
-    launches: list[Any]
-    kernels: list[Any]
+    steps: list[Any]  # launches, and loops if the device runs them by itself
 
 
-def in_batches(
-    launches: Sequence[Launch | LibraryCall], kernels: Iterator[Any], observer: Observer | None = None
-) -> list[Batch | LibraryCall]:
-    """Takes one of `kernels` for each launch. For an observer, each launch is a batch of its own."""
+Part = Batch | LibraryCall | Loop
+
+
+def in_batches(steps: Sequence[Launch | LibraryCall | Loop], observer: Observer | None, with_loops: bool) -> list[Part]:
+    """For an observer, each launch is a batch of its own."""
+
+    def needs_no_python(step: Any) -> bool:
+        if type(step) is Loop and with_loops and observer is None:
+            return all(type(inner) is Launch for inner in step.body.steps())
+        return type(step) is Launch
+
     parts: list[Any] = []
-    for kind, group in itertools.groupby(launches, type):
+    for is_batch, group in itertools.groupby(steps, needs_no_python):
         run = list(group)
-        if kind is LibraryCall:
-            parts += run
-        elif observer is None:
-            parts.append(Batch(run, list(itertools.islice(kernels, len(run)))))
-        else:
-            parts += [Batch([launch], [next(kernels)]) for launch in run]
+        parts += run if not is_batch else [Batch([step]) for step in run] if observer else [Batch(run)]
     return parts
 
 
-def observed(part: Batch | LibraryCall, piece: Piece, observer: Observer | None) -> Piece:
-    return piece if observer is None else observer(part.launches[0] if isinstance(part, Batch) else part, piece)
+def observed(part: Part, piece: Piece, observer: Observer | None) -> Piece:
+    if observer is None or isinstance(part, Loop):
+        return piece
+    return observer(part.steps[0] if isinstance(part, Batch) else part, piece)
 
 
-def constants_of(launches: Sequence[Launch | LibraryCall]) -> list[Buffer]:
-    used = {buffer: None for launch in launches for buffer, _ in launch.arguments}
+def constants_of(plan: Plan, with_setup: bool) -> list[Buffer]:
+    steps = [step for each in plan.plans() for step in each.setup * with_setup + each.launches]
+    used = {buffer: None for step in steps for buffer, _ in step.arguments}
     return [buffer for buffer in used if buffer.role is Role.CONSTANT]
 
 
-def _writes_an_argument(part: Batch | LibraryCall) -> bool:
-    if isinstance(part, LibraryCall):
-        return any(view.buffer.role is Role.INPUT for view in part.results)
-    for launch in part.launches:
-        inputs = {p for p, (buffer, _) in zip(launch.parameters, launch.arguments) if buffer.role is Role.INPUT}
-        if inputs and any(access.buffer in inputs for access in launch.kernel.writes):
-            return True
-    return False
+def _writes_an_argument(part: Part | Launch) -> bool:
+    if isinstance(part, Batch):
+        return any(map(_writes_an_argument, part.steps))
+    if isinstance(part, Launch):
+        inputs = {p for p, (buffer, _) in zip(part.parameters, part.arguments) if buffer.role is Role.INPUT}
+        return bool(inputs) and any(access.buffer in inputs for access in part.kernel.writes)
+    written = part.written if isinstance(part, Loop) else [view.buffer for view in part.results]
+    return any(buffer.role is Role.INPUT for buffer in written)
 
 
 class InPieces:
-    """Calls each piece in turn: a batch with the call's arrays, and a step with `make_views` of those.
+    """Calls each piece in turn: a batch with the call's arrays, and any other with `make_views` of those.
 
-    Python runs between kernels, so Ctrl-C can arrive there. If an argument has been written by then, the call is
-    finished before the interruption is raised, as one without steps would be. A second interruption ends it at once.
+    Python runs between kernels, so Ctrl-C can arrive there. If an argument has been written by then, a call that is
+    soon over is finished before the interruption is raised, as one without steps would be.
     """
 
-    def __init__(
-        self, parts: Sequence[Batch | LibraryCall], pieces: Sequence[Piece], make_views: Callable[[tuple], Any]
-    ) -> None:
+    def __init__(self, parts: Sequence[Part], pieces: Sequence[Piece], make_views: Callable[[tuple], Any]) -> None:
         first = next((number for number, part in enumerate(parts) if _writes_an_argument(part)), len(parts))
-        marked = [(piece, isinstance(part, LibraryCall)) for part, piece in zip(parts, pieces, strict=True)]
+        marked = [(piece, type(part) is not Batch, type(part)) for part, piece in zip(parts, pieces, strict=True)]
         self._harmless, self._writing, self._make_views = marked[:first], marked[first:], make_views
 
     @np.errstate(all="ignore")
     def __call__(self, *arrays: Any) -> None:
         arguments = arrays, (self._make_views(arrays),)
-        for piece, is_step in self._harmless:
-            piece(*arguments[is_step])
-        remaining, is_step = iter(self._writing), False
+        for piece, takes_views, _ in self._harmless:
+            piece(*arguments[takes_views])
+        if not self._writing:
+            return
+        remaining, deadline, kind = iter(self._writing), time.monotonic() + UNBROKEN_SECONDS, None
         try:
-            for piece, is_step in remaining:
-                piece(*arguments[is_step])
+            for piece, takes_views, kind in remaining:  # noqa: B007
+                piece(*arguments[takes_views])
         except BaseException:
-            # A batch is native code, which was not interrupted. A step was, but still has its operands.
-            if is_step:
-                piece(*arguments[is_step])
-            for piece, is_step in remaining:
-                piece(*arguments[is_step])
+            # Before the deadline a batch has run to its end. A step has not, but still has its operands.
+            again = [(piece, takes_views, kind)] if kind is LibraryCall else []
+            for piece, takes_views, _ in () if kind is Loop else itertools.chain(again, remaining):
+                if time.monotonic() > deadline:
+                    break
+                piece(*arguments[takes_views])
             raise

@@ -1,9 +1,9 @@
-"""The native side of the thread pool: `run` walks a program's table, and `worker` helps it.
+"""The native side of the thread pool: `launch` deals out a kernel's tasks, and `worker` helps with them.
 
 Each thread has a counter of tasks left in its share. It takes from its own first, which keeps data in the
 cache that wrote it, and then from the others'. A launch ends when its tasks are done, not when every thread
 has arrived, so a sleeping or missing worker costs speed and never progress. A caller that finds the pool
-busy runs alone. `runtime/pool.py` lays out the state, and `runtime/program.py` the table.
+busy runs alone. `runtime/pool.py` lays out the state.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from string import Template
 
 from tracejit.codegen.cpu.machine import object_code
+from tracejit.codegen.cpu.walker import WALKER
 from tracejit.codegen.keys import describe
 from tracejit.ir.plan import Code
 from tracejit.ir.target import CpuTarget
@@ -28,9 +29,6 @@ declare void @$pause_declaration
 declare i32 @sched_yield()
 declare i32 @PyThread_acquire_lock(ptr, i32)
 declare void @PyThread_release_lock(ptr)
-declare ptr @PyEval_SaveThread()
-declare void @PyEval_RestoreThread(ptr)
-declare ptr @PyBool_FromLong(i64)
 
 ; numba's calling convention puts slots for a result and an exception first.
 define internal void @run_task(ptr %job, i64 %task, i64 %thread) nounwind {
@@ -211,111 +209,6 @@ alone:
 exit:
   ret void
 }
-
-; An argument is (position in the tuple of arrays, byte offset), or (-1, address). The caller keeps the
-; tuple alive and tuples never change, so it can be read without the GIL.
-define internal void @find_bases(ptr %arrays, i64 %count, ptr %bases) nounwind {
-entry:
-  %absolute = getelementptr ptr, ptr %bases, i64 -1
-  store ptr null, ptr %absolute
-  %items = getelementptr i8, ptr %arrays, i64 $tuple_items
-  br label %find
-find:
-  %position = phi i64 [0, %entry], [%next, %find]
-  %item = getelementptr ptr, ptr %items, i64 %position
-  %array = load ptr, ptr %item
-  %data_field = getelementptr i8, ptr %array, i64 $array_data
-  %data = load ptr, ptr %data_field
-  %base = getelementptr ptr, ptr %bases, i64 %position
-  store ptr %data, ptr %base
-  %next = add i64 %position, 1
-  %more = icmp slt i64 %next, %count
-  br i1 %more, label %find, label %exit
-exit:
-  ret void
-}
-
-; The table: the most arguments of a launch, scratch bytes per thread, the scratch's offset in the first array; then
-; for each launch its kernel, task count, argument count and arguments; then a null kernel. Nothing is inlined for
-; us, so a launch of one task makes no call but the kernel's.
-define internal void @walk(ptr %pool, ptr %table, ptr %arrays) nounwind {
-entry:
-  %job = alloca %Job
-  %unused = alloca [2 x ptr]
-  %exception = getelementptr ptr, ptr %unused, i64 1
-  %header = load [3 x i64], ptr %table
-  %most = extractvalue [3 x i64] %header, 0
-  %per_thread = extractvalue [3 x i64] %header, 1
-  %scratch_offset = extractvalue [3 x i64] %header, 2
-  %arguments = alloca i64, i64 %most
-  %length_field = getelementptr i8, ptr %arrays, i64 $tuple_length
-  %length = load i64, ptr %length_field
-  %with_absolute = add i64 %length, 1
-  %all_bases = alloca ptr, i64 %with_absolute
-  %bases = getelementptr ptr, ptr %all_bases, i64 1
-  call void @find_bases(ptr %arrays, i64 %length, ptr %bases)
-  %arena = load ptr, ptr %bases
-  %scratch = getelementptr i8, ptr %arena, i64 %scratch_offset
-  %with_arguments = insertvalue %Job undef, ptr %arguments, 1
-  %with_scratch = insertvalue %Job %with_arguments, ptr %scratch, 2
-  %common = insertvalue %Job %with_scratch, i64 %per_thread, 3
-  store %Job %common, ptr %job
-  %first = getelementptr i64, ptr %table, i64 3
-  br label %step
-step:
-  %row = phi ptr [%first, %entry], [%following, %single], [%following, %several]
-  %kernel = load ptr, ptr %row
-  %last = icmp eq ptr %kernel, null
-  br i1 %last, label %exit, label %read
-read:
-  %head = load [3 x i64], ptr %row
-  %tasks = extractvalue [3 x i64] %head, 1
-  %count = extractvalue [3 x i64] %head, 2
-  %pairs = getelementptr i64, ptr %row, i64 3
-  %following = getelementptr [2 x i64], ptr %pairs, i64 %count
-  br label %resolve
-resolve:
-  %number = phi i64 [0, %read], [%next, %resolve]
-  %argument = getelementptr [2 x i64], ptr %pairs, i64 %number
-  %pair = load [2 x i64], ptr %argument
-  %position = extractvalue [2 x i64] %pair, 0
-  %offset = extractvalue [2 x i64] %pair, 1
-  %base_field = getelementptr i64, ptr %bases, i64 %position
-  %base = load i64, ptr %base_field
-  %address = add i64 %base, %offset
-  %slot = getelementptr i64, ptr %arguments, i64 %number
-  store i64 %address, ptr %slot
-  %next = add i64 %number, 1
-  %more = icmp slt i64 %next, %count
-  br i1 %more, label %resolve, label %go
-go:
-  %one = icmp eq i64 %tasks, 1
-  br i1 %one, label %single, label %several
-single:
-  call i32 %kernel(ptr %unused, ptr %exception, ptr %arguments, i64 0, ptr %scratch)
-  br label %step
-several:
-  store ptr %kernel, ptr %job
-  call void @launch(ptr %pool, ptr %job, i64 %tasks)
-  br label %step
-exit:
-  ret void
-}
-
-; A built-in function of Python's, which costs a tenth of a call through ctypes. `self` is an array that holds where
-; to find the pool, then the table.
-define ptr @run(ptr %self, ptr %arrays) {
-  %data_field = getelementptr i8, ptr %self, i64 $array_data
-  %words = load ptr, ptr %data_field
-  %pool_field = load ptr, ptr %words
-  %pool = load ptr, ptr %pool_field
-  %table = getelementptr i64, ptr %words, i64 1
-  %state = call ptr @PyEval_SaveThread()
-  call void @walk(ptr %pool, ptr %table, ptr %arrays)
-  call void @PyEval_RestoreThread(ptr %state)
-  %result = call ptr @PyBool_FromLong(i64 1)
-  ret ptr %result
-}
 """)
 
 # Linux may wake a worker on its caller's core, and leave the two there for seconds while another core idles. Such a
@@ -377,7 +270,7 @@ class Scheduler:
     def _text(self) -> str:
         x86, threads = self.target.is_x86, self.target.threads
         placement = _PLACEMENT_ON_LINUX if "linux" in self.target.triple else _NO_PLACEMENT
-        return placement.substitute(threads=threads) + _TEXT.substitute(
+        scheduler = _TEXT.substitute(
             pause_declaration="llvm.x86.sse2.pause()" if x86 else "llvm.aarch64.hint(i32)",
             pause="llvm.x86.sse2.pause()" if x86 else "llvm.aarch64.hint(i32 1)",
             spins=2000,
@@ -385,10 +278,8 @@ class Scheduler:
             threads=threads,
             last_thread=threads - 1,
             has_workers=int(threads > 1),
-            tuple_length=object.__basicsize__,
-            tuple_items=tuple.__basicsize__,
-            array_data=object.__basicsize__,  # an ndarray's first field
         )
+        return placement.substitute(threads=threads) + scheduler + WALKER
 
     @property
     def description(self) -> str:

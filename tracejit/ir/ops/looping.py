@@ -31,6 +31,8 @@ class Parameter(Op):
 
 
 class Control(Op):
+    foldable = False  # the interpreter would take far longer than the program
+
     def results(self, *operands: Value) -> tuple[Value, ...]:
         return current_builder().add(self, operands)
 

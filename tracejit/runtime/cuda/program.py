@@ -1,28 +1,30 @@
 """A plan on the GPU: one graph launch for each call, over the shared arena and pooled results.
 
 A library step ends a graph: its operands go to the host, and its results come back for the next graph.
+So does a loop, which the host drives.
 """
 
 from __future__ import annotations
 
 import datetime
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tracejit.ir.index import round_up
-from tracejit.ir.loops import Buffer
-from tracejit.ir.plan import Launch, LibraryCall, Plan, View
+from tracejit.ir.loops import Buffer, Kernel
+from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
 from tracejit.runtime.cuda.arrays import DeviceArray, copy_span, download, empty_like, span_of, to_gpu
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
 from tracejit.runtime.cuda.launch import Graph, LoadedCubin
 from tracejit.runtime.cuda.memory import Allocation
-from tracejit.runtime.steps import Observer, Piece, constants_of, in_batches, observed
+from tracejit.runtime.steps import Observer, Part, Piece, constants_of, in_batches, observed
 
 _ALIGNMENT = 16  # which the kernels assume of every array's first element
-_ABSOLUTE, _ARENA, _FIRST_ARRAY = range(3)  # positions among a launch's base addresses
+_ABSOLUTE, _SCRATCH, _ARENA, _FIRST_ARRAY = range(4)  # positions among a launch's base addresses
 _CAPSULE = type(vars(datetime)["datetime_CAPI"])  # which has no name before Python 3.13
 
 # Calls are ordered on the device, so one arena serves every program and thread.
@@ -64,6 +66,18 @@ def _library_step(call: LibraryCall, places: dict, bases: list[int], stream: int
             copy_span(target, staged, stream)
 
 
+def _loop(loop: Loop, body: Piece, places: dict, bases: list[int], stream: int) -> None:
+    """Only a loop with a flag waits for the device between its turns."""
+    slot, start = places[loop.arena]
+    first = [0, bases[_SCRATCH], bases[slot] + start, *[_located(view, places, bases).address for view in loop.views]]
+    moves = [0] * _FIRST_ARRAY + [step * view.buffer.type.dtype.itemsize for view, step in zip(loop.views, loop.steps)]
+    flag = None if loop.flag is None else _located(loop.flag, places, bases)
+    for turn in itertools.count() if loop.count is None else range(loop.count):
+        if flag is not None and bool(download(flag, stream)) != loop.runs_if:
+            break
+        body([base + turn * move for base, move in zip(first, moves)], stream)
+
+
 def _in_turn(pieces: Sequence[Piece], bases: list[int], stream: int) -> None:
     for piece in pieces:
         piece(bases, stream)
@@ -75,52 +89,51 @@ class CudaProgram:
     def __init__(
         self,
         plan: Plan,
-        kernels: Sequence[LoadedCubin],
+        kernels: Mapping[Kernel, LoadedCubin],
         written: Sequence[int],
         keep_results: bool,
         observer: Observer | None = None,
     ) -> None:
         self._outputs, self._written, self._keep_results = plan.outputs, written, keep_results
+        self._kernels = kernels
         self._scratch = round_up(plan.arena_bytes, 256)
-        self._arena_bytes = self._scratch + max((kernel.code.scratch_bytes for kernel in kernels), default=0)
-        remaining = iter(kernels)
+        self._arena_bytes = self._scratch + max((kernel.code.scratch_bytes for kernel in kernels.values()), default=0)
         with gpu().current():
             constants = {
                 buffer: _empty(buffer) if buffer.data is None else to_gpu(buffer.data)
-                for buffer in constants_of(plan.setup + plan.launches)
+                for buffer in constants_of(plan, with_setup=True)
             }
-            places = {buffer: (_ABSOLUTE, array.address) for buffer, array in constants.items()}
-            places |= {buffer: (_ARENA, offset) for buffer, offset in plan.offsets.items()}
-            places |= {buffer: (slot, 0) for slot, buffer in enumerate(plan.inputs + plan.outputs, _FIRST_ARRAY)}
-            setup = self._sequence(plan.setup, remaining, places)
-            setup([0, _arena_address(self._arena_bytes)], HOME_STREAM)
-        self._run = self._sequence(plan.launches, remaining, places, observer)
-        self._constants = [constants[buffer] for buffer in constants_of(plan.launches)]
+            self._addresses = {buffer: (_ABSOLUTE, array.address) for buffer, array in constants.items()}
+            for each in plan.plans():
+                self._sequence(each, each.setup, None)(self._first_bases(), HOME_STREAM)
+        self._run = self._sequence(plan, plan.launches, observer)
+        self._constants = [constants[buffer] for buffer in constants_of(plan, with_setup=False)]
 
-    def _sequence(
-        self,
-        launches: Sequence[Launch | LibraryCall],
-        kernels: Iterator[Any],
-        places: dict,
-        observer: Observer | None = None,
-    ) -> Piece:
+    def _first_bases(self) -> list[int]:
+        arena = _arena_address(self._arena_bytes)
+        return [0, arena + self._scratch, arena]
+
+    def _sequence(self, plan: Plan, steps: Sequence[Launch | LibraryCall | Loop], observer: Observer | None) -> Piece:
         """A function of the base addresses and a stream."""
-        parts = in_batches(launches, kernels, observer)
-        pieces: list[Piece] = [
-            partial(_library_step, part, places)
-            if isinstance(part, LibraryCall)
-            else self._graph_of(*part, places).launch
-            for part in parts
-        ]
-        pieces = [observed(part, piece, observer) for part, piece in zip(parts, pieces)]
+        places = self._addresses | {buffer: (_ARENA, offset) for buffer, offset in plan.offsets.items()}
+        places |= {buffer: (slot, 0) for slot, buffer in enumerate(plan.inputs + plan.outputs, _FIRST_ARRAY)}
+
+        def piece(part: Part) -> Piece:
+            if isinstance(part, LibraryCall):
+                return partial(_library_step, part, places)
+            if isinstance(part, Loop):
+                return partial(_loop, part, self._sequence(part.body, part.body.launches, observer), places)
+            return self._graph_of(part.steps, places).launch
+
+        pieces = [observed(part, piece(part), observer) for part in in_batches(steps, observer, with_loops=False)]
         return pieces[0] if len(pieces) == 1 else partial(_in_turn, pieces)
 
-    def _graph_of(self, launches: Sequence[Launch], kernels: Sequence[LoadedCubin], places: dict) -> Graph:
+    def _graph_of(self, launches: Sequence[Launch], places: dict) -> Graph:
         rows = [
             [(places[b][0], places[b][1] + offset * b.type.dtype.itemsize) for b, offset in launch.arguments]
             for launch in launches
         ]
-        return Graph(kernels, [[*row, (_ARENA, self._scratch)] for row in rows])
+        return Graph([self._kernels[launch.kernel] for launch in launches], [[*row, (_SCRATCH, 0)] for row in rows])
 
     def __call__(self, *inputs: Any) -> list[Any]:
         device = gpu()
@@ -128,7 +141,7 @@ class CudaProgram:
             # Everything is allocated first, so running out of memory leaves the arguments as they were.
             outputs = [_empty(buffer) for buffer in self._outputs]
             placed = [x if type(x) is DeviceArray and not x.address % _ALIGNMENT else empty_like(x) for x in inputs]
-            bases = [0, _arena_address(self._arena_bytes), *[array.address for array in placed + outputs]]
+            bases = [*self._first_bases(), *[array.address for array in placed + outputs]]
             streams = [x.stream for x in inputs if type(x) is DeviceArray and x.stream != HOME_STREAM]
             with device.borrowing(streams) as stream:
                 for original, copy in zip(inputs, placed):
