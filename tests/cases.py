@@ -1,4 +1,4 @@
-"""The table of operations. One row gets an operation tested for values, dtypes, two orders of gradient, jvp and vmap."""
+"""The table of operations. A row gets one tested for values, dtypes, two orders of gradient, jvp and vmap."""
 
 import zlib
 from dataclasses import dataclass

@@ -105,7 +105,7 @@ def test_a_rule_that_is_not_linear():
     assert_same(grad(loss)(X, 3 * V), np.clip(3 * V, -0.5, 0.5))
     assert_same(vmap(grad(loss), (None, 0))(X, A), np.clip(A, -0.5, 0.5))
     assert_same(jacobian(lambda x: np.tile(clipped(0.5, x), 2))(X), np.tile(np.eye(3) / 2, (2, 1)))
-    for rule in np.sign, np.abs, lambda g: g * g, lambda g: g.astype(int) * 1.0:
+    for rule in np.sign, np.abs, lambda g: g * g, lambda g: g.astype(int) * 1.0, lambda g: g + 1, np.ones_like:
         with pytest.raises(TraceError, match="not linear in the cotangent"):
             jvp(with_rule(np.sin, lambda x: (x, None), lambda _, g: (rule(g),)), (X,), (V,))  # noqa: B023
 

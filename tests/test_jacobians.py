@@ -42,6 +42,7 @@ def test_a_tangent_takes_its_arguments_dtype_and_none_holds_it_constant():
     x, picks = X.astype(np.float32), np.array([2, 0])
     assert_same(jvp(lambda x, i: x[i], (x, picks), (np.arange(3), None)), (x[picks], np.float32([2, 0])))
     assert_same(jvp(lambda x, y: x, (X, V), (None, V)), (X, np.zeros(3)))
+    assert_same(jvp(np.multiply, (X, X > 0), (V, np.zeros(3))), (X * (X > 0), V * (X > 0)))
 
 
 @pytest.mark.parametrize(
@@ -64,7 +65,7 @@ def test_mistakes_in_jvp(args, tangents, error, message):
 @on_interpreter
 def test_an_unknown_derivative_raises_only_where_it_is_needed():
     for derivative in (lambda f: jvp(f, (X,), (V,))), (lambda f: jacobian(f)(X)), (lambda f: hessian(f)(X)):
-        with pytest.raises(TraceError, match="`zeta` has no derivative|`_riemann_zeta` has no derivative"):
+        with pytest.raises(TraceError, match="zeta` has no derivative"):
             derivative(lambda x: np.tile(scipy.special.zeta(x * x + 2), 2))
         derivative(lambda x: np.where(scipy.special.zeta(x * x + 2) > 1, x, 0))
 

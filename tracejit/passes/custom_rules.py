@@ -13,6 +13,8 @@ from tracejit.ir.regions import dependents, graph_of, pruned, types_of
 from tracejit.passes.differentiate import linearize, pullback_graph
 from tracejit.passes.forward import pushforward_graph
 
+_SUMS = ops.Map("add"), ops.Map("subtract")
+
 
 def with_backward_rule(
     name: str,
@@ -84,9 +86,17 @@ def _transposed(rule: Graph, coefficients: Sequence[Value], tangents: Sequence[V
     holds, recorded = recorded.outputs[0], pruned(recorded, recorded.outputs[1:])
     graph, residuals = pullback_graph(linearize(recorded), [Value(x.type) for x in tangents])
     varying = dependents(recorded, origin)
-    if not varying.isdisjoint(residuals) or any(_is_stepwise(node, varying) for node in recorded.nodes):
+    sums = [node.inputs for node in recorded.nodes if node.op in _SUMS and node.outputs[0] in varying]
+    has_offset = not all(x in varying or _is_zero(x) for terms in (recorded.outputs, *sums) for x in terms)
+    if has_offset or not varying.isdisjoint(residuals) or any(_is_stepwise(node, varying) for node in recorded.nodes):
         raise TraceError("the rule is not linear.")
     return _unless_failed(holds, *inline(graph, [*residuals, *tangents]))
+
+
+def _is_zero(x: Value) -> bool:
+    while isinstance(x.op, ops.Movement | ops.Cast):
+        (x,) = x.operands
+    return isinstance(x.op, ops.Full) and not x.op.number
 
 
 def _is_stepwise(node: Node, varying: set[Value]) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from tracejit import pickling, tree
+from tracejit import foreign, pickling, tree
 from tracejit.api import Function, require_callable
 from tracejit.errors import Source
 from tracejit.frontend import masks, regions, strides
@@ -41,7 +41,8 @@ from tracejit.transforms.tape import (
 def stop_gradient(x: Any) -> Any:
     """A copy of nested arrays and numbers, which every derivative takes for a constant."""
     if active_trace.get() is None:
-        return tree.map_leaves(lambda leaf: leaf.copy(order="K") if isinstance(leaf, np.ndarray) else leaf, x)
+        arrays = tree.map_leaves(foreign.as_numpy, x)
+        return tree.map_leaves(lambda leaf: leaf.copy(order="K") if isinstance(leaf, np.ndarray) else leaf, arrays)
     return run_operation("stop_gradient", tree.map_leaves, _stopped, x)
 
 
@@ -196,7 +197,8 @@ def _in_terms_of(arguments: list[Value], constants: list[Value], stretch: Graph)
 class _RuleRegion(regions.Region):
     def give_up(self, cause: str, source: Source | None = None) -> NoReturn:
         """There is no plain Python to turn to, since the rule runs in a backward pass that does not exist yet."""
-        refuse(f"{cause} cannot be compiled inside `{self.name}`. Do it in the forward rule, or outside.", source)
+        advice = "A backward rule only computes, so print, store and draw in the forward rule."
+        refuse(f"{cause} cannot be compiled inside `{self.name}`. {advice}", source)
 
 
 def _backward_rule(call: _Call, bwd: Function, result: Any, residuals: Any, moving: list[int]) -> tuple[Graph, list]:

@@ -57,7 +57,7 @@ def jvp(fn: Function, args: Sequence[Any], tangents: Sequence[Any], has_aux: boo
 
 def _jvp(fn: Function, args: tuple, tangents: tuple, has_aux: bool) -> tuple:
     leaves, changes = tree.leaves(args), counterparts(args, tangents, "the tangents must match the arguments")
-    varied = [n for n, change in enumerate(changes) if change is not None]
+    varied = [n for n, change in enumerate(changes) if change is not None and not _is_boolean(leaves[n])]
     tape = Tape("jvp", [leaves[n] for n in varied], goes_forward=True)
     for n, copy in zip(varied, tape.arguments):
         leaves[n] = copy
@@ -83,6 +83,10 @@ def _jvp(fn: Function, args: tuple, tangents: tuple, has_aux: bool) -> tuple:
         return tree.map_leaves(tangent_of, value)
 
     return value, run_operation("jvp", forward), *(result[1:] if has_aux else ())
+
+
+def _is_boolean(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray | np.generic) and leaf.dtype == bool
 
 
 def _seed(tangent: Any, argument: Value) -> Value:

@@ -94,8 +94,6 @@ def _mappable(leaf: _Leaf) -> _Leaf:
     assert axis is not None
     if is_tripwire(item):
         bool(item)  # which refuses, and says why
-    if active_trace.get() is None and hasattr(item, "__dlpack__") and not isinstance(item, np.ndarray):
-        item = np.asarray(item)
     if not isinstance(item, np.ndarray) or not -item.ndim <= axis < item.ndim:
         found = f"has shape {item.shape}" if isinstance(item, np.ndarray) else f"is a {python_type(item).__name__}"
         raise (ValueError if is_numeric(item) else TypeError)(
@@ -170,7 +168,8 @@ def _all_at_once(call: Function, mapped: list[_Leaf], size: int, out_axes: Any) 
     arrays, axes = [as_array(leaf.item) for leaf in mapped], [leaf.axis or 0 for leaf in mapped]
     stacks = [ops.move_axis(array.read(), axis, 0) for array, axis in zip(arrays, axes)]
     samples, uses = [*map(_first_of, stacks)], [array.storage.uses for array in arrays]
-    with RegionWithKeys("vmap", "Select with np.where, or branch with tracejit.cond.") as region:
+    region = RegionWithKeys("vmap", "Select with np.where, or branch with tracejit.cond.")
+    with region:
         examples = [*map(_example, arrays, axes, map(region.parameter, samples))]
         leaves = _results(out_axes, result := call(examples))
         traced = [n for n, leaf in enumerate(leaves) if leaf.axis is not None or type(leaf.item) is Tracer]
