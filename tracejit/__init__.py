@@ -10,6 +10,7 @@ from tracejit.compiled import RetraceWarning
 from tracejit.config import VERSION as __version__
 from tracejit.errors import DeviceError, FallbackWarning, TraceError
 from tracejit.pytorch import to_torch
+from tracejit.transforms.control import cond, scan, while_loop
 from tracejit.transforms.custom import custom_vjp, stop_gradient
 from tracejit.transforms.gradients import grad, value_and_grad, vjp
 from tracejit.transforms.jacobians import hessian, jacobian, jvp
@@ -24,6 +25,7 @@ __all__ = [
     "__version__",
     "benchmark",
     "compile",
+    "cond",
     "custom_vjp",
     "devices",
     "freeze",
@@ -33,12 +35,14 @@ __all__ = [
     "jvp",
     "nn",
     "optim",
+    "scan",
     "stop_gradient",
     "to_device",
     "to_torch",
     "value_and_grad",
     "vjp",
     "vmap",
+    "while_loop",
 ]
 
 if _typing.TYPE_CHECKING:
