@@ -131,14 +131,14 @@ def train(digits: Digits, epochs: int, seed: int, device: str) -> tuple[Arrays, 
 
 def evaluate(parameters: Arrays, running: Arrays, digits: Digits, device: str) -> float:
     """Return the accuracy. Frozen weights let the compiler fold batch norm into each convolution."""
-    frozen = tracejit.freeze((parameters, running))
+    parameters, running = tracejit.freeze((parameters, running))
     x = to_input(digits.images)
     batches = [x[start : start + INFERENCE_BATCH] for start in range(0, len(x), INFERENCE_BATCH)]
     batches = tracejit.to_device(batches, device)
     print("\nInference with frozen weights runs these kernels:")
-    for kernel in predict.explain(*frozen, batches[0]).kernels:
+    for kernel in predict.explain(parameters, running, batches[0]).kernels:
         print(f"  {kernel.description}")
-    predictions = np.concatenate([np.asarray(predict(*frozen, batch)) for batch in batches])
+    predictions = np.concatenate([np.asarray(predict(parameters, running, batch)) for batch in batches])
     return float(np.mean(predictions == digits.labels))
 
 

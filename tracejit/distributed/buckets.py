@@ -194,6 +194,6 @@ def combine(nested: Any, kind: str, root: int, size: int, side: Side) -> Any:
     if size == 1:
         results = {leaf.number: side.copy(leaf.array) for leaf in leaves}
     else:
-        transfer = Transfer("sum" if kind == "mean" else kind, root, (call, *lines))
+        transfer = Transfer("sum" if kind == "mean" else kind, root, (call, *lines), user_source())
         results = _exchanged(leaves, transfer, kind, size if kind == "mean" else 1, side)
     return tree.map_leaves(lambda n: side.like(given[n], results[n]) if n in results else given[n], layout)

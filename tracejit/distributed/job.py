@@ -13,11 +13,11 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from tracejit import launcher
-from tracejit.errors import user_source
+from tracejit.errors import Source
 
 TAG_BYTES = 24
 _FAREWELL = bytes(TAG_BYTES)
@@ -68,19 +68,19 @@ class Job:
         return [bytes(received[start : start + TAG_BYTES]) for start in range(0, len(received), TAG_BYTES)]
 
     @contextmanager
-    def meeting(self, tag: bytes, description: Sequence[str]) -> Iterator[Any]:
+    def meeting(self, tag: bytes, description: Sequence[str], source: Source) -> Iterator[Any]:
         """The communicator, once every rank has come with this `tag`, which stands for the `description`."""
         if self._is_out_of_step or self.mpi.Is_finalized() or not self._lock.acquire(blocking=False):
             cause = "MPI has been finalised" if self.mpi.Is_finalized() else "an earlier collective was interrupted"
             cause = "another thread is in a collective" if self._lock.locked() else cause
-            raise RuntimeError(f"{self._where()} cannot make {description[0]}, since {cause}.")
+            raise RuntimeError(f"{self._where(source)} cannot make {description[0]}, since {cause}.")
         try:
             tags = [] if self._departed else self._tags(tag)
             self._departed += [rank for rank, other in enumerate(tags) if other == _FAREWELL]
             if not self._departed and tags.count(tag) == len(tags):
                 yield self._communicator
                 return
-            descriptions = [] if self._departed else self._communicator.allgather((user_source(), description))
+            descriptions = [] if self._departed else self._communicator.allgather((source, description))
         except BaseException:
             self._is_out_of_step = True
             raise
@@ -88,13 +88,13 @@ class Job:
             self._lock.release()
         if self._departed:
             raise RuntimeError(
-                f"{self._where()} waits in {description[0]} for rank {self._departed[0]}, which has exited. "
+                f"{self._where(source)} waits in {description[0]} for rank {self._departed[0]}, which has exited. "
                 "Every rank must make the same collectives, in the same order."
             )
         raise ValueError(_disagreement(descriptions, next(n for n, other in enumerate(tags) if other != tags[0])))
 
-    def _where(self) -> str:
-        return f"{user_source().describe()}: rank {self.place.rank}"
+    def _where(self, source: Source) -> str:
+        return f"{source.describe()}: rank {self.place.rank}"
 
     def leave(self) -> None:
         if self._is_out_of_step or self._lock.locked():
@@ -105,12 +105,14 @@ class Job:
             self._departed.append(self.place.rank)
 
 
-def _disagreement(descriptions: Sequence[tuple[Any, Sequence[str]]], rank: int) -> str:
+def _disagreement(descriptions: Sequence[tuple[Source, Sequence[str]]], rank: int) -> str:
     (our_source, ours), (their_source, theirs) = descriptions[0], descriptions[rank]
     advice = "Every rank must make the same collectives in the same order, on the same structure, shapes and dtypes."
     if ours[0] != theirs[0]:
         difference = f"rank 0 makes {ours[0]}, and rank {rank} makes {theirs[0]}"
-    elif list(ours) != list(theirs):
+    elif ours != theirs:
+        if ours[:-1] != theirs[:-1]:  # the last line is about the bucket, which follows from the leaves
+            ours, theirs = ours[:-1], theirs[:-1]
         own = [next((line for line in a if line not in b), None) for a, b in ((ours, theirs), (theirs, ours))]
         first, second = (line or "no such entry" for line in own)
         difference = f"in {ours[0]}, rank 0 has {first}, and rank {rank} has {second}"
@@ -128,6 +130,8 @@ def _start_mpi() -> Any:
     announced = launcher.announced_size()
     started = f"this process is one of {announced or 'several'} that a launcher started"
     try:
+        if is_ours := "mpi4py.MPI" not in sys.modules:
+            importlib.import_module("mpi4py").rc.finalize = False  # a forked child would do so too, on our behalf
         mpi = importlib.import_module("mpi4py.MPI")
     except Exception as error:
         raise RuntimeError(
@@ -136,9 +140,10 @@ def _start_mpi() -> Any:
         ) from error
     if mpi.Is_finalized():
         raise RuntimeError(f"{started}, but MPI has been finalised. Leave that to the exit of the program.")
+    if is_ours or not mpi.Is_initialized():
+        _to_finalise.append(mpi)
     if not mpi.Is_initialized():
         mpi.Init_thread()
-        _to_finalise.append(mpi)
     if mpi.COMM_WORLD.Get_size() == 1 and announced:
         raise RuntimeError(
             f"{started}, but mpi4py finds it alone, so the launcher belongs to another MPI library than "
@@ -169,7 +174,7 @@ def _say_farewell() -> None:
         _job.leave()
 
 
-_to_finalise: list[Any] = []  # mpi4py finalises MPI only if it has also started it
+_to_finalise: list[Any] = []  # MPI, if it was started here
 
 
 @atexit.register
@@ -177,11 +182,9 @@ def _leave() -> None:
     """A rank that has not joined yet does so now, since the others may be waiting for it."""
     if launcher.failure() or launcher.is_child_of_a_rank():
         return
-    try:
-        job = current()
-    except RuntimeError:  # no rank can be waiting without MPI
-        return
-    if job is not None and not job.mpi.Is_finalized():
-        job.leave()
-        for mpi in _to_finalise:
+    with suppress(RuntimeError):  # without MPI, no rank can be waiting
+        current()
+    if (mpi := launcher.running_mpi()) is not None:
+        _say_farewell()
+        if mpi in _to_finalise:
             mpi.Finalize()

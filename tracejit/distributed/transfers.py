@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tracejit.distributed import job
+from tracejit.errors import Source
 
 _MOST_SENT = 1 << 22  # bytes in one message, for which MPI needs as much again to work in
 _MOST_GATHERED = 1 << 24
@@ -25,6 +26,7 @@ class Transfer:
     kind: str
     root: int
     description: tuple[str, ...] = field(repr=False)
+    source: Source = field(repr=False, compare=False)
 
     @property
     def name(self) -> str:
@@ -61,7 +63,7 @@ class Transfer:
         sent, received = np.ascontiguousarray(x).reshape(-1), out.reshape(-1)
         most_bytes = _MOST_GATHERED // ours.place.size if self.kind == "max" else _MOST_SENT
         count = max(most_bytes // x.itemsize, 1)
-        with ours.meeting(tag, (*self.description, bucket)) as communicator:
+        with ours.meeting(tag, (*self.description, bucket), self.source) as communicator:
             for start in range(0, x.size, count):
                 piece = slice(start, start + count)
                 _SENDERS[self.kind](ours, communicator, self.root, sent[piece], received[piece])

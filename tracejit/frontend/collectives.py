@@ -15,11 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.errors import TraceError
 from tracejit.frontend.library.steps import TOKEN
 from tracejit.frontend.replay import journal
 from tracejit.frontend.replay.journal import Exchange
-from tracejit.frontend.trace import Trace, active_trace, current_trace
+from tracejit.frontend.trace import Trace, active_trace, current_trace, refuse
 from tracejit.ir.graph import ArrayType, Node, Op, Value, current_builder
 from tracejit.ir.ops.library import Tangents, UnknownTangent
 
@@ -100,8 +99,11 @@ def collective(exchange: Exchange, x: Value) -> Value:
     trace = current_trace()
     if refusal := trace.refusal or trace.late_refusal:  # the function went on as it would not have in NumPy
         raise refusal
-    trace.require_no_region("a collective")
-    return current_builder().add(Collective(exchange), (x,))[0]
+    if trace.identifies_booleans and trace.has_traced_booleans:  # likewise, and this trace is about to be made again
+        refuse("a collective cannot be compiled after `is` has been asked of a traced boolean.")
+    result, _ = current_builder().add(Collective(exchange), (x,))
+    trace.order_effects()
+    return result
 
 
 class Order:
@@ -116,10 +118,12 @@ class Order:
     def extend(self) -> None:
         """Over the nodes that have been added since. They change in place, since others use their results."""
         trace = self._trace
-        nodes, self._seen = trace.builder.nodes[self._seen :], len(trace.builder.nodes)
-        for node in nodes:
+        start, self._seen = self._seen, len(trace.builder.nodes)
+        for position, node in enumerate(trace.builder.nodes[start:], start):
             if type(op := node.op) is Collective and trace.refusal is None:
-                trace.require_no_region("a collective")  # which a pullback has added
+                if regions := [region for region in trace.regions if region.spans(position)]:
+                    trace.misjudged.update(region.source for region in regions)
+                    regions[-1].give_up("a collective")
                 gate = () if trace.holds is None else (trace.holds,)
                 node.op = _Ordered(op.exchange, op.is_derivative, bool(gate))
                 node.inputs = (*node.inputs, self.token or self._first_token(), *gate)
@@ -133,25 +137,22 @@ class Order:
         self._name = next(reversed(trace.draws))
         return token
 
+    def catch_up(self) -> None:
+        """Make the collectives that have been traced so far."""
+        self.extend()
+        if self.token is not None and journal.failure() is None:
+            self._trace.array(self.token)
+
     def complete(self) -> None:
         """For a call that has raised: NumPy would have made the collectives before the error, and others wait."""
-        self.extend()
         try:
-            if self.token is not None and journal.failure() is None:
-                self._trace.array(self.token)
+            self.catch_up()
         finally:
             journal.deliver()
 
     def finish(self) -> None:
         trace = self._trace
         self.extend()
-        for node in trace.builder.nodes:
-            if node.op.has_effects and type(node.op) is not _Ordered:
-                raise TraceError(
-                    "`all_reduce` and `broadcast` cannot be compiled inside `scan`, `while_loop` or `cond`. "
-                    "Use a Python loop or `if` around them.",
-                    node.source,
-                )
         if self.token is not None:
             if (failure := journal.failure()) is not None:  # the function has caught it, as later calls need not
                 raise failure

@@ -57,8 +57,9 @@ class Recording:
 
     def bind(self, program: Callable[..., list[np.ndarray]] | None) -> Callable[..., Any]:
         """call(function, args, kwargs), which returns MISS when a guard fails."""
-        communicates = program is not None and "last_collective" in self.results
-        self.script.namespace["program"] = journal.delivering_on_error(program) if communicates else program
+        if program is not None and "last_collective" in self.results:
+            program = journal.delivering_on_error(program)
+        self.script.namespace["program"] = program
         return self.script.finish(self.result)
 
 
@@ -139,7 +140,7 @@ def _attempt(
     except Exception as error:
         if trace.refusal is None and not (trace.was_overruled or trace.is_spoilt):
             if rehearsal and error is not trace.data_error:
-                trace.refusal = _blame(error, _rehearse(rehearsal(), function, args, kwargs))
+                trace.refusal = _blame(error, _rehearse(rehearsal(), order, function, args, kwargs))
             if trace.refusal is None:
                 raise locate(error) from error.__cause__
     finally:
@@ -148,7 +149,7 @@ def _attempt(
         raise Unusable
     if trace.path and rehearsal and not trace.is_too_long:
         # What was refused may be no more than the making of a message, on the way to a `raise`.
-        real = _rehearse(rehearsal(), function, args, kwargs)
+        real = _rehearse(rehearsal(), order, function, args, kwargs)
         if real is not None and is_raised_by_user(real):
             raise real
     # The refusal is kept with the trace, and its frames would keep the arguments with it.
@@ -169,7 +170,7 @@ def _run(world: World, function: Callable[..., Any], args: tuple, kwargs: dict) 
 OUTLETS.add(_run.__code__)
 
 
-def _rehearse(world: World, function: Callable[..., Any], args: tuple, kwargs: dict) -> Exception | None:
+def _rehearse(world: World, order: Order, function: Callable[..., Any], args: tuple, kwargs: dict) -> Exception | None:
     """What the function raises in NumPy. A TraceError means that the rehearsal cannot tell."""
 
     def rehearse() -> None:
@@ -178,6 +179,7 @@ def _rehearse(world: World, function: Callable[..., Any], args: tuple, kwargs: d
             warnings.simplefilter("ignore")
             _run(world, function, args, kwargs)
 
+    order.catch_up()
     rewind = checkpoint(*shared_generators())
     try:
         contextvars.copy_context().run(rehearse)

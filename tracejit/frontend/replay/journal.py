@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
 import numpy as np
@@ -38,6 +38,10 @@ class Exchange(Protocol):
         """What its tangents go through, or its cotangents. None unless it is linear."""
 
 
+class NotRehearsed(BaseException):
+    """A rehearsal has come to a collective that has not happened. It lacks files and such, so it must send nothing."""
+
+
 class _Journal(threading.local):
     def __init__(self) -> None:
         self.cursor = 0  # the number at which a run begins
@@ -56,7 +60,7 @@ def begin(may_repeat: bool = True) -> np.ndarray:
         return np.array(ALONE)
     if _journal.outcomes and not _journal.calls:  # left by a call that was interrupted
         deliver(max(_journal.outcomes) + 1)
-    _journal.reached, _journal.keeps = _journal.cursor, may_repeat or bool(_journal.rehearsals)
+    _journal.reached, _journal.keeps = _journal.cursor, may_repeat
     return np.array(_journal.cursor)
 
 
@@ -75,6 +79,8 @@ def perform(exchange: Exchange, number: int, x: np.ndarray, origin: int, out: np
             raise outcome
         out[...] = outcome
         return number + 1
+    if journal.rehearsals:
+        raise NotRehearsed
     try:
         exchange.perform(x, origin, out)
         journal.outcomes[number] = request, out.copy() if journal.keeps else out  # Ctrl-C repeats a step at once
@@ -136,14 +142,15 @@ def one_call() -> Iterator[None]:
 
 @contextmanager
 def rehearsing() -> Iterator[None]:
-    """What is delivered in here is kept for the run that follows."""
-    journal, start = _journal, _journal.cursor
+    """In here collectives are only replayed, and are kept for the run that follows. A new one ends the block."""
+    journal, before = _journal, (_journal.cursor, _journal.reached, _journal.keeps)
     journal.rehearsals += 1
     try:
-        yield
+        with suppress(NotRehearsed):
+            yield
     finally:
         journal.rehearsals -= 1
-        journal.cursor = start
+        journal.cursor, journal.reached, journal.keeps = before
 
 
 @contextmanager
