@@ -286,8 +286,8 @@ def refuse(message: str, source: Source | None = None) -> NoReturn:
 def refuse_length() -> NoReturn:
     current_trace().is_too_long = True
     refuse(
-        f"the program has more than {MOST_OPERATIONS:,} operations, which is too long to compile. Decorate a function "
-        "that does one step of the loop (or a few hundred), and call that from a plain Python loop."
+        f"the program has more than {MOST_OPERATIONS:,} operations, which is too long to compile. Write the loop "
+        "with tracejit.scan, or decorate a function that does one step of it and call that from a plain Python loop."
     )
 
 

@@ -4,13 +4,15 @@ A table is the scratch bytes for each thread, the scratch's offset in the first 
 A block is the value that its flag must have, the most arguments of a row, the number of moves, the moves, and the rows.
 A move is a position among the bases, and the bytes to add to that base after each turn.
 A row is a kernel's address, its tasks, the number of arguments, its work, and the arguments. The last has no kernel.
-An argument is a position among the bases and a byte offset. Position -1 has the base 0.
+An argument is a position among the bases and a byte offset. Position -1 has the base 0. A row without
+arguments takes the bases as they are.
 A loop's row has the kernel 1, its count for tasks, and as arguments its block, its flag, and its own bases from -1 on.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -43,15 +45,10 @@ class Tables:
         self._work: dict[Kernel, int] = {}
 
     def table(self, steps: Sequence[Launch | Loop], places: Places, scratch_offset: int) -> list[int]:
-        return [self.scratch_bytes, scratch_offset, *self._block(steps, places, True, [])]
+        return [self.scratch_bytes, scratch_offset, *_block(self._rows(steps, places))]
 
-    def _block(self, steps: Sequence, places: Places, runs_if: bool, moves: list[tuple[int, int]]) -> list[int]:
-        rows, most = [], 0
-        for step in steps:
-            row = self._launch(step, places) if type(step) is Launch else self._loop(step, places)
-            rows += row
-            most = max(most, row[2])
-        return [runs_if, most, len(moves), *[word for move in moves for word in move], *rows, 0, 0, 0, _LEAST_WORK]
+    def _rows(self, steps: Sequence, places: Places) -> list[list[int]]:
+        return [self._launch(step, places) if type(step) is Launch else self._loop(step, places) for step in steps]
 
     def _launch(self, launch: Launch, places: Places) -> list[int]:
         kernel = self._kernels[launch.kernel]
@@ -65,25 +62,26 @@ class Tables:
         return row
 
     def _loop(self, loop: Loop, places: Places) -> list[int]:
-        def argument(buffer: Buffer, offset: int) -> tuple[int, int]:
+        def base(buffer: Buffer, offset: int, step: int = 0) -> tuple[int, int, int]:
+            """As an argument, and the bytes by which it moves."""
             position, start, itemsize = places[buffer]
-            return position, start + offset * itemsize
+            return position, start + offset * itemsize, step * itemsize
 
-        moves = [
-            (position, step * view.buffer.type.dtype.itemsize)
-            for position, (view, step) in enumerate(zip(loop.views, loop.steps), 1)
-            if step
-        ]
-        words = self._block(loop.body.launches, places_in(loop.body, self._constants), loop.runs_if, moves)
-        self._blocks.append(block := np.array(words, np.int64))
-        address = ABSOLUTE, block.ctypes.data
-        flag = address if loop.flag is None else argument(*loop.flag[:2])
-        arguments = [
-            address,
-            flag,
-            (ABSOLUTE, 0),
-            argument(loop.arena, 0),
-            *[argument(*view[:2]) for view in loop.views],
-        ]
+        null = ABSOLUTE, 0, 0
+        bases = [base(loop.arena, 0), *[base(*view[:2], step) for view, step in zip(loop.views, loop.steps)]]
+        rows = self._rows(loop.body.launches, places_in(loop.body, self._constants))
+        if len(rows) == 1 and rows[0][0] != _LOOP:  # finding a small kernel's arguments would take longer than it runs
+            (kernel, tasks, _, work, *words), known = rows[0], [*bases, null]
+            bases = [(known[n][0], known[n][1] + offset, known[n][2]) for n, offset in zip(words[::2], words[1::2])]
+            rows = [[kernel, tasks, 0, work]]
+        moves = [(position, step) for position, (*_, step) in enumerate(bases) if step]
+        self._blocks.append(block := np.array(_block(rows, loop.runs_if, moves), np.int64))
+        address = ABSOLUTE, block.ctypes.data, 0
+        arguments = [address, address if loop.flag is None else base(*loop.flag[:2]), null, *bases]
         count = _ENDLESS if loop.count is None else loop.count
-        return [_LOOP, count, len(arguments), _LEAST_WORK, *[word for pair in arguments for word in pair]]
+        return [_LOOP, count, len(arguments), _LEAST_WORK, *[word for argument in arguments for word in argument[:2]]]
+
+
+def _block(rows: list[list[int]], runs_if: bool = True, moves: Sequence[tuple[int, int]] = ()) -> list[int]:
+    most = max((row[2] for row in rows), default=0)
+    return [runs_if, most, len(moves), *chain(*moves), *chain.from_iterable(rows), 0, 0, 0, _LEAST_WORK]

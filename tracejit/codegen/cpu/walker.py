@@ -101,9 +101,12 @@ read:
   %pairs = getelementptr i64, ptr %row, i64 4
   %following = getelementptr [2 x i64], ptr %pairs, i64 %given
   %is_last = icmp eq i64 %code, 0
-  br i1 %is_last, label %move, label %resolve
+  br i1 %is_last, label %move, label %begin
+begin:
+  %is_resolved = icmp eq i64 %given, 0
+  br i1 %is_resolved, label %choose, label %resolve
 resolve:
-  %number = phi i64 [0, %read], [%next, %resolve]
+  %number = phi i64 [0, %begin], [%next, %resolve]
   %argument = getelementptr [2 x i64], ptr %pairs, i64 %number
   %pair = load [2 x i64], ptr %argument
   %position = extractvalue [2 x i64] %pair, 0
@@ -117,6 +120,7 @@ resolve:
   %more = icmp slt i64 %next, %given
   br i1 %more, label %resolve, label %choose
 choose:
+  %addresses = phi ptr [%bases, %begin], [%arguments, %resolve]
   %kernel = inttoptr i64 %code to ptr
   %is_loop = icmp eq i64 %code, 1
   br i1 %is_loop, label %loop, label %go
@@ -124,12 +128,12 @@ go:
   %one = icmp eq i64 %tasks, 1
   br i1 %one, label %single, label %several
 single:
-  call i32 %kernel(ptr %unused, ptr %exception, ptr %arguments, i64 0, ptr %scratch)
+  call i32 %kernel(ptr %unused, ptr %exception, ptr %addresses, i64 0, ptr %scratch)
   br label %step
 several:
   store ptr %kernel, ptr %walk
   %arguments_field = getelementptr %Walk, ptr %walk, i64 0, i32 0, i32 1
-  store ptr %arguments, ptr %arguments_field
+  store ptr %addresses, ptr %arguments_field
   %pool_field = getelementptr %Walk, ptr %walk, i64 0, i32 1
   %pool = load ptr, ptr %pool_field
   call void @launch(ptr %pool, ptr %walk, i64 %tasks)
