@@ -411,6 +411,59 @@ def transforms():
 
 
 @interpreted_check
+def control_flow():
+    x, rows = ramp(rank()), np.outer([1, 10], ramp(rank()))
+
+    def looping(x, rows, flag):
+        def turn(carry, row):
+            all_reduce(row)  # unused
+            return carry + all_reduce(row * x), None
+
+        y = tracejit.scan(turn, np.zeros(3), rows)[0]
+        y = tracejit.while_loop(lambda y: all_reduce(y.max(), "max") > 100, lambda y: y / 2, y)
+        return tracejit.cond(flag[0] > 0, all_reduce, lambda y: -y, y).sum()
+
+    compiled = strict(looping)
+    for flag in (np.ones(1), -np.ones(1)):
+        y, halvings = 11 * sum(ramp(number) ** 2 for number in range(size())), 0
+        while y.max() > 100:
+            y, halvings = y / 2, halvings + 1
+        with sends(4 + halvings + 1 + (flag[0] > 0)):
+            assert_same(compiled(x, rows, flag), y.sum() * (size() if flag[0] > 0 else -1))
+    assert_same(tracejit.grad(looping)(x, rows, flag), -size() * 11 * x / 2**halvings)
+
+
+@check
+def a_long_loop_with_the_state_on_either_device():
+    def function(x, count, flag):
+        for _ in range(broadcast(count)):
+            x[1:] = all_reduce(x[:-1], "mean") + rank()
+        return -all_reduce(x) if flag[0] > 0 else x * 1
+
+    careful_emulator()
+    compiled, device = strict(function), "cuda" if rank() else "cpu"
+    for flag in (1, 0):
+        ours, theirs = tracejit.to_device(ramp(rank(), 20), device), ramp(rank(), 20)
+        expected = function(theirs, 14 + rank(), np.array([flag]))
+        with sends(1 + 14 + flag):
+            result = compiled(ours, 14 + rank(), np.array([flag]))
+        assert_same(tracejit.to_device((result, ours), "cpu"), (expected, theirs))
+
+
+@check
+def a_native_loop_between_collectives():
+    def function(rows):
+        scaled = tracejit.scan(lambda carry, row: (carry / 2 + row, carry), np.zeros(3), all_reduce(rows))[0]
+        return all_reduce(scaled.sum())
+
+    rows = np.outer(np.arange(50.0), ramp(rank()))
+    expected = size() * total().sum() * (np.arange(50.0) * 0.5 ** np.arange(49, -1, -1)).sum()
+    with sends(4):
+        value, gradient = tracejit.value_and_grad(function)(rows)
+    assert_same((value, gradient), (expected, size() ** 2 * np.outer(0.5 ** np.arange(49, -1, -1), np.ones(3))))
+
+
+@interpreted_check
 def one_rank_alone_finds_a_nan():
     def function(x):
         return all_reduce(x), np.sqrt(x - rank() * 100)
