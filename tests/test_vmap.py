@@ -289,6 +289,35 @@ def test_what_python_needs_of_an_example_runs_as_a_loop(function):
         assert_same(vmap(function)(X), looped(function, X))
 
 
+def patches(image, i, j, side):
+    marked = image.copy()
+    marked[j, None, i - 1 : i + 1] = image[0, :2]
+    marked[i : i + side, j : j + 1] = 7
+    return marked, image[i : i + side, j : side + j], image[j * side : (j + 1) * side, 1], image[..., i - 1 : i]
+
+
+@on_interpreter
+def test_slices_of_one_length_at_mapped_places():
+    image, rows, columns, axes = normal(6, 7), np.array([1, 3, 2], np.int32), np.array([1, 0, 1]), (None, 0, 0, None)
+    mapped = strict(vmap(patches, axes))
+    for side in 2, 3, 1:
+        assert_same(mapped(image, rows, columns, side), looped(patches, image, rows, columns, side, axes=axes))
+    total = grad(lambda x, starts: vmap(lambda i: x[i : i + 2].sum())(starts).sum())
+    assert total(X[:, 0], np.array([0, 1, 1])).tolist() == [1, 3, 2, 0, 0]
+    assert total(X[:, 0], np.array([4, -3, -1])).tolist() == [0, 0, 1, 1, 1]
+
+
+@on_interpreter
+def test_a_write_through_such_a_slice_is_not_lost():
+    def function(x, i):
+        y = x.copy()
+        y[i : i + 2][0] = 0
+        return y
+
+    with pytest.warns(FallbackWarning, match="shares memory"):
+        assert_same(vmap(function)(X, np.arange(5) % 2), looped(function, X, np.arange(5) % 2))
+
+
 @on_interpreter
 def test_a_branch_on_what_is_shared():
     function = strict(vmap(lambda x, w: x if w.sum() > 0 else -x, (0, None)))

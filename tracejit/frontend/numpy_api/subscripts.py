@@ -8,7 +8,7 @@ import numpy as np
 
 from tracejit.frontend import masks, strides
 from tracejit.frontend.masks import is_selected, selected
-from tracejit.frontend.numpy_api import indexing, shortcuts
+from tracejit.frontend.numpy_api import indexing, shortcuts, sliding
 from tracejit.frontend.numpy_api.indexing import is_basic, is_mask
 from tracejit.frontend.numpy_api.shapes import reshape
 from tracejit.frontend.operands import assignable, python_type, specimen
@@ -24,6 +24,8 @@ def getitem(a: Tracer, key: Any) -> Any:
     if a.selection is not None:
         if (found := _within_selection(a, key)) is not None:
             return found
+    elif a.storage.trace.region is not None and (window := sliding.window(a, key)):
+        return window.read()
     elif (found := shortcuts.getitem(a, key)) is not None:
         return found
     a, key = _with_vector_mask(a, key)
@@ -46,6 +48,8 @@ def setitem(a: Tracer, key: Any, new: Any) -> None:
     if a.selection is not None:
         if _store_within_selection(a, key, new):
             return
+    elif a.storage.trace.region is not None and (window := sliding.window(a, key)):
+        return window.write(new)
     elif shortcuts.setitem(a, key, new):
         return
     a, key = _with_vector_mask(a, key)
