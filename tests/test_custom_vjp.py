@@ -8,7 +8,21 @@ import pytest
 import scipy.special
 
 from tests.support import assert_same, interpreting, normal, strict
-from tracejit import TraceError, custom_vjp, grad, hessian, jacobian, jvp, value_and_grad, vjp, vmap
+from tracejit import (
+    TraceError,
+    cond,
+    custom_vjp,
+    grad,
+    hessian,
+    jacobian,
+    jvp,
+    scan,
+    stop_gradient,
+    value_and_grad,
+    vjp,
+    vmap,
+    while_loop,
+)
 
 X, V, A = normal(3), normal(3, seed=1), normal(4, 3)
 
@@ -172,6 +186,43 @@ def test_rules_may_branch_on_arguments_and_be_replaced():
     assert [gradient(np.array(x)) for x in (-3.0, 2.0, 0.5)] == [3, 2, 1]
     custom.defvjp(lambda x: (x, None), lambda _, g: (9 * g,))
     assert gradient(np.array(0.5)) == 9
+
+
+def test_inside_loops_and_branches():
+    def step(carry, x):
+        y = cond(x.sum() > 0, sine, lambda y: np.linalg.solve(np.eye(3) + np.outer(y, y), y), carry + x)
+        return sine(y) * stop_gradient(x), None
+
+    def unrolled(carry, xs):
+        for x in xs:
+            carry, _ = step(carry, x)
+        return carry.sum()
+
+    def derivatives(f):
+        return grad(f, (0, 1))(X, A), jvp(f, (X, A), (V, A)), hessian(f)(X, A), vmap(grad(f), (0, None))(A, A)
+
+    assert_same(derivatives(lambda c, xs: scan(step, c, xs)[0].sum()), derivatives(unrolled), looseness=1000)
+
+
+def test_loops_inside_rules():
+    """The derivative of a fixed point is another fixed point."""
+
+    def iterate(step, start):
+        return while_loop(lambda s: abs(s[0] - s[1]) > 1e-14, lambda s: (step(s[0]), s[0]), (step(start), start))[0]
+
+    def root(a):
+        return iterate(lambda x: (x + a / x) / 2, a)
+
+    def bwd(residuals, g):
+        a, x = residuals
+        _, pull_back = vjp(lambda x, a: (x + a / x) / 2, x, a)
+        return pull_back(scan(lambda u, _: (g + pull_back(u)[0], None), g, None, length=20)[0])[1:]
+
+    custom = custom_vjp(root)
+    custom.defvjp(lambda a: (x := custom(a), (a, x)), bwd)
+    a = np.array([2.0, 9.0])
+    assert_same([vmap(grad(custom))(a), grad(total(vmap(custom)))(a)], [0.5 * a**-0.5] * 2)
+    assert_same(vmap(grad(grad(custom)))(a), -0.25 * a**-1.5, looseness=100)
 
 
 def doubling(x):

@@ -162,6 +162,14 @@ def test_hessians_of_operators(name):
 
 
 @on_interpreter
+def test_a_jacobian_goes_forward_through_a_loop_that_has_no_reverse_mode():
+    def power(x):
+        return tracejit.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, s[1] * x), (0, np.ones(3)))[1].sum()
+
+    assert_same([jacobian(power)(X), hessian(power)(X)], [3 * X**2, np.diag(6 * X)])
+
+
+@on_interpreter
 def test_stop_gradient():
     def function(x):
         held = stop_gradient({"x": x, "rest": (x.argmax(), None, 2.0)})

@@ -9,11 +9,13 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Builder, Graph, Node, Value, current_builder, inline
 from tracejit.ir.ops.library import UnknownTangent
+from tracejit.ir.ops.looping import Control
+from tracejit.ir.ops.movement import Linear
 from tracejit.ir.regions import dependents, graph_of, pruned, types_of
 from tracejit.passes.differentiate import linearize, pullback_graph
 from tracejit.passes.forward import pushforward_graph
 
-_SUMS = ops.Map("add"), ops.Map("subtract")
+_SUMS = ops.Map("add"), ops.Map("subtract"), ops.Map("where")
 
 
 def with_backward_rule(
@@ -86,25 +88,33 @@ def _transposed(rule: Graph, coefficients: Sequence[Value], tangents: Sequence[V
     holds, recorded = recorded.outputs[0], pruned(recorded, recorded.outputs[1:])
     graph, residuals = pullback_graph(linearize(recorded), [Value(x.type) for x in tangents])
     varying = dependents(recorded, origin)
-    sums = [node.inputs for node in recorded.nodes if node.op in _SUMS and node.outputs[0] in varying]
-    has_offset = not all(x in varying or _is_zero(x) for terms in (recorded.outputs, *sums) for x in terms)
-    if has_offset or not varying.isdisjoint(residuals) or any(_is_stepwise(node, varying) for node in recorded.nodes):
+    is_linear = varying.isdisjoint(residuals) and _are_terms(recorded.outputs, varying)
+    if not is_linear or any(_hides_a_bend(node, varying) for node in recorded.nodes):
         raise TraceError("the rule is not linear.")
     return _unless_failed(holds, *inline(graph, [*residuals, *tangents]))
 
 
-def _is_zero(x: Value) -> bool:
-    while isinstance(x.op, ops.Movement | ops.Cast):
-        (x,) = x.operands
-    return isinstance(x.op, ops.Full) and not x.op.number
+def _hides_a_bend(node: Node, varying: set[Value]) -> bool:
+    """Whether it may not be linear although its derivative is constant, as for `sign(x)` or `x + 1`."""
+    op, flags = node.op, [x in varying and is_inexact(x.dtype) for x in node.inputs]
+    if not any(flags):
+        return False
+    if isinstance(op, Linear) or op in _SUMS:
+        return not _are_terms(node.inputs, varying) or bool(getattr(op, "fill", 0))
+    if isinstance(op, ops.Map):
+        return any(flag and rule is None for flag, rule in zip(flags, ops.FUNCTIONS[op.name].rules))
+    return isinstance(op, Control) or not any(is_inexact(value.dtype) for value in node.outputs)
 
 
-def _is_stepwise(node: Node, varying: set[Value]) -> bool:
-    """Such as `sign`, whose derivative of zero would pass for that of a linear function."""
-    flags = [x in varying and is_inexact(x.dtype) for x in node.inputs]
-    if isinstance(node.op, ops.Map):
-        return any(flag and rule is None for flag, rule in zip(flags, ops.FUNCTIONS[node.op.name].rules))
-    return any(flags) and not any(is_inexact(value.dtype) for value in node.outputs)
+def _are_terms(values: Sequence[Value], varying: set[Value]) -> bool:
+    """Of a linear sum: each floating-point one varies or is zero."""
+
+    def is_zero(x: Value) -> bool:
+        while isinstance(x.op, ops.Movement | ops.Cast):
+            (x,) = x.operands
+        return isinstance(x.op, ops.Full) and not x.op.number
+
+    return all(x in varying or not is_inexact(x.dtype) or is_zero(x) for x in values)
 
 
 def _tangents(graph: Graph, arguments: Sequence[Value], tangents: Sequence[Value]) -> list[Value]:

@@ -29,5 +29,4 @@ def require_known_tangents(graph: Graph) -> None:
         for node in pending.pop().nodes:
             if isinstance(node.op, UnknownTangent):
                 raise node.op.error()
-            if isinstance(node.op, ops.Call):
-                pending.append(node.op.body)
+            pending += [node.op.body] if isinstance(node.op, ops.Call) else node.op.regions

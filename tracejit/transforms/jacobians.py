@@ -163,7 +163,7 @@ def _real_output(name: str, leaf: Any) -> Value:
 
 def _blocks(name: str, tape: Tape, outputs: list[Value]) -> Blocks:
     """Column by column or row by row, whichever there are fewer of."""
-    derivative, inputs = tape.close(outputs), tape.inputs
+    inputs = tape.inputs
     has_complex_input, has_complex_output = (any(is_complex(x.dtype) for x in side) for side in (inputs, outputs))
     if has_complex_input and has_complex_output:
         raise TypeError(
@@ -171,7 +171,9 @@ def _blocks(name: str, tape: Tape, outputs: list[Value]) -> Blocks:
             "Give it real arguments, or use jvp or vjp."
         )
     is_tall = sum(x.type.size for x in inputs) < sum(y.type.size for y in outputs)
-    if has_complex_output or tape.goes_forward or (is_tall and not (has_complex_input or tape.has_custom_rule)):
+    tape.goes_forward |= has_complex_output or (is_tall and not (has_complex_input or tape.has_custom_rule))
+    derivative = tape.close(outputs)
+    if tape.goes_forward:
         return _by_columns(derivative, inputs, outputs)
     try:
         graph, residuals = pullback_graph(derivative, [Value(y.type) for y in outputs])

@@ -178,7 +178,7 @@ class Tape:
     def close(self, outputs: Sequence[Value]) -> Linearization:
         recorded = stretch_since(self._start, self.inputs, outputs)
         self._write_back()
-        return linearize(recorded)
+        return linearize(recorded, forward=self.goes_forward)
 
     def _write_back(self) -> None:
         """The copies behaved as the originals would have, unless one was written and also had another name."""
