@@ -8,6 +8,7 @@ from benchmarks.networks import Inference, Training
 from benchmarks.programs import ConvBlock, Gelu, Matmul, Program, Softmax
 from benchmarks.science import APPLICATIONS
 from benchmarks.training import Mlp
+from benchmarks.transforms import Hessian, HessianProduct, Jacobian, OdeGradient, PerExampleGradients, RecurrentGradient
 from benchmarks.whole_programs import WholeProgram
 
 WHOLE_PROGRAMS = "programs"
@@ -37,6 +38,20 @@ def _network(suite: str, model: str, side: int, batch: int) -> Workload:
 
 def _mlp(batch: int) -> Workload:
     return Workload(f"train-mlp-n{batch}", "training", Mlp(batch))
+
+
+def _transforms(batch: int, width: int, steps: int) -> list[Workload]:
+    programs = {
+        **{f"per-example-{model}-n{batch}": PerExampleGradients(model, batch) for model in ("mlp", "convnet")},
+        **{f"clipped-{model}-n{batch}": PerExampleGradients(model, batch, True) for model in ("mlp", "convnet")},
+        f"hvp-mlp-n{4 * batch}": HessianProduct("mlp", 4 * batch),
+        f"hvp-convnet-n{batch}": HessianProduct("convnet", batch),
+        f"jacobian-{width}x{width}-n16": Jacobian(width, 16),
+        f"hessian-{16 * batch}x{width}": Hessian(16 * batch, width),
+        f"scan-rnn-{steps}x32": RecurrentGradient(steps, 32),
+        f"scan-ode-{steps}": OdeGradient(steps),
+    }
+    return [Workload(name, "transforms", program) for name, program in programs.items()]
 
 
 _MATRIX_FUNCTIONS = {
@@ -69,6 +84,7 @@ WORKLOADS = [
     _network("training", "autoencoder", 28, 128),
     _network("training", "darknet19", 224, 8),
     _network("training", "imagenet_resnet50", 224, 8),
+    *_transforms(batch=64, width=128, steps=10_000),
     *(Workload(name, WHOLE_PROGRAMS, WholeProgram(name)) for name in APPLICATIONS),
 ]
 
@@ -85,5 +101,6 @@ SMALL = [
     _network("training", "autoencoder", 28, 5),
     _network("training", "darknet19", 64, 4),
     _network("training", "imagenet_resnet50", 64, 4),
+    *_transforms(batch=3, width=5, steps=20),
     *(Workload(name, WHOLE_PROGRAMS, WholeProgram(name, small=True)) for name in APPLICATIONS),
 ]

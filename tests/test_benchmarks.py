@@ -22,6 +22,7 @@ from benchmarks.gpu.workloads import TINY, WORKLOADS
 from benchmarks.networks import Network
 from benchmarks.timing import Comparison, Measurement, compare, largest_error
 from benchmarks.training import Mlp
+from benchmarks.transforms import Transformed
 from benchmarks.whole_programs import WholeProgram
 from benchmarks.worker import EngineError
 from tests.support import ROOT, interpreting
@@ -30,8 +31,8 @@ from tools import gpu_check
 # The demo's network is slow to compile, and test_examples.py runs it.
 QUICK = [workload for workload in TINY if "demo" not in workload.name]
 
-# A network's reference needs PyTorch, and test_science.py runs the whole programs.
-PLAIN = [workload for workload in workloads.SMALL if not isinstance(workload.program, Network | WholeProgram)]
+# The reference of a network or a transform needs PyTorch, and test_science.py runs the whole programs.
+PLAIN = [each for each in workloads.SMALL if not isinstance(each.program, Network | Transformed | WholeProgram)]
 linux_only = pytest.mark.skipif(not memory.STATUS.exists(), reason="resident memory is read from /proc")
 
 
