@@ -109,6 +109,45 @@ def test_only_a_nan_that_reaches_a_result_is_blamed(function, dtype):
         blamed(function, np.array([0.5, -2, 3], dtype))
 
 
+def in_a_scan(x):
+    def turn(total, row):
+        unused = np.log(row)
+        root = np.sqrt(total + row)  # here
+        return total + 0 * root, unused
+
+    return tracejit.scan(turn, np.float64(1), x)[0]
+
+
+def before_a_scan(x):
+    y = np.log(x)  # here
+    return tracejit.scan(lambda total, row: (total + np.sqrt(row * row), total), np.float64(0), y)
+
+
+def in_a_branch_of_a_loop(x):
+    def lower(x):
+        return np.arcsin(x * 3)  # here
+
+    def turn(state):
+        return state[0] + 1, tracejit.cond(state[0] == 2, lower, np.tanh, state[1])
+
+    return tracejit.while_loop(lambda state: state[0] < 4, turn, (0, x))
+
+
+@pytest.mark.parametrize("function", [in_a_scan, before_a_scan, in_a_branch_of_a_loop])
+def test_nans_are_followed_through_regions(function):
+    assert "backward" not in blamed(function, np.array([0.5, -2, 3]))
+
+
+def test_the_backward_pass_of_a_scan_is_told_from_the_forward():
+    def length(x):
+        def turn(total, row):
+            return total + row * row, None  # here
+
+        return np.sqrt(tracejit.scan(turn, np.float64(0), x)[0])
+
+    assert "backward pass" in blamed(length, np.zeros(3), compiled=debugged(tracejit.grad(length)))
+
+
 def test_discarded_nans_raise_nothing(device):
     def careful(x):
         slopes = tracejit.grad(lambda x: np.where(x > 0, np.sqrt(x), x).sum())(x)

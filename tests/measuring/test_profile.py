@@ -111,6 +111,17 @@ def test_repeats_of_a_kernel_are_added_up(turns):
     assert most.flops == most.count * (2 * 16**3 + 16**2)
 
 
+def test_the_turns_of_scan_and_while_loop_are_added_up(device):
+    def looping(x, rows, limit):
+        x, _ = tracejit.scan(lambda x, row: (np.sin(x) + row, None), x, rows)
+        _, x = tracejit.while_loop(lambda state: state[0] < limit, lambda s: (s[0] + 1, np.cos(s[1])), (0, x))
+        return tracejit.cond(limit > 0, np.tanh, lambda x: np.sort(np.exp(x)), x)
+
+    profile = strict(looping, device).profile(normal(10), normal(7, 10), np.array(5))
+    found = {name: (kernel.count, kernel.flops) for kernel in profile.kernels for name in kernel.operations}
+    assert (found["sin"], found["cos"], found["tanh"]) == ((7, 7 * 20), (5, 5 * 10), (1, 10)) and "exp" not in found
+
+
 def solved(a, b):
     return np.linalg.solve(a + np.eye(4), b) * 2
 
