@@ -2,7 +2,7 @@
 
 The compiled program runs as usual. If it gives a NaN, the graph is run again in NumPy, where every NaN holds the
 number of its origin in its spare bits. Those follow it through any copy, into regions and out of them, so a NaN that
-is discarded is never blamed. Arithmetic need not keep the bits, so they are set anew after each operation.
+is discarded is never blamed. Arithmetic need not keep the bits, so they are checked after each operation.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ from tracejit.ir.interpret import evaluate, evaluating, interpret
 from tracejit.runtime.copies import overwrite
 
 _WORD = re.compile(r"\w+")
+_FEW = 256  # numbers, which a set tells apart sooner than NumPy does
 _UNKNOWN = 2**31 - 1  # the origin of a NaN whose dtype has too few spare bits for its number
 
 
@@ -67,7 +68,12 @@ def _stamped(array: np.ndarray, origins: Any) -> np.ndarray:
 
 
 def _numbers_in(arrays: Iterable[np.ndarray]) -> list[int]:
-    return sorted({int(n) for array in arrays if _has_nan(array) for n in np.unique(_origins(array)) if n})
+    found = set()
+    for part in (part for array in arrays if is_inexact(array.dtype) for part in _parts(array)):
+        word, _, spare = _nan_bits(part.dtype)
+        held = part.view(word)[np.isnan(part)] & spare
+        found |= {n if 0 < n < spare else _UNKNOWN for n in (held if held.size < _FEW else np.unique(held)).tolist()}
+    return sorted(found)
 
 
 def _healed(array: np.ndarray, but_for: int = 0) -> np.ndarray:
@@ -126,6 +132,8 @@ class _Hunt:
         if node.outputs[0] in self._inputs:  # a frozen array, or a number that shared an input with others
             return [self._given(node.outputs[0], results[0])]
         inherited = _numbers_in(operands)
+        if len(inherited) == 1 and _numbers_in(results) == inherited:  # the processor has carried the bits along
+            return results
         if node.op.is_library or not inherited:  # a library step may have effects, so it is not tried again
             number = inherited[0] if inherited else self._made_by(node, operands, results[0])
             return [_stamped(result, number) if _has_nan(result) else result for result in results]
