@@ -104,6 +104,11 @@ class _Lowering:
     def _copy(self, source: Buffer, target: Buffer) -> Buffer:
         return self._fill(target, partial(Load, source))
 
+    def _note(self, node: Node) -> None:
+        """A kernel's last source is the operation whose result it stores."""
+        self._sources.pop(node.source, None)
+        self._sources[node.source] = None
+
     def _emit(self, *kernels: Kernel) -> None:
         for kernel in kernels:
             if all(variable.extent for variable in kernel.axes):
@@ -133,17 +138,17 @@ class _Lowering:
             self._scatter(node, op, buffer)
         elif isinstance(op, ops.Cumulative):
             kernels = lower_cumulative(op, partial(self._element, node.inputs[0]), buffer, self._wanted.running_length)
-            self._sources[node.source] = None
+            self._note(node)
             self._emit(*kernels)
         else:
             # Sums of 16-bit floats are float32. Their rounding fuses into the same kernel, like any other map.
             sums = Buffer(ArrayType(buffer.type.shape, working_dtype(buffer.type.dtype)))
             kernels = self._reduction(node, sums)
-            self._sources[node.source] = None
+            self._note(node)
             self._emit(*kernels)
             if not is_half(buffer.type.dtype):
                 return sums
-            self._sources[node.source] = None
+            self._note(node)
             self._fill(buffer, lambda index: cast(Load(sums, index), buffer.type.dtype))
         return buffer
 
@@ -169,7 +174,7 @@ class _Lowering:
                 # As in `a[1:] += a[:-1]`: the right side is read whole before anything is written.
                 value = Load(self._fill(Buffer(part.type), partial(self._element, part)), index)
                 break
-        self._sources[node.source] = None
+        self._note(node)
         self._emit(single(target, value, axes))
 
     def _scatter(self, node: Node, op: ops.Scatter, buffer: Buffer) -> None:
@@ -186,7 +191,7 @@ class _Lowering:
         value = element(part, turn + rest)
         if op.accumulate:
             value = Apply(op.combine, value.dtype, (target, value))
-        self._sources[node.source] = None
+        self._note(node)
         # Stores at different values of a counter that is a coordinate by itself, and no part of a lookup, never meet.
         looked_up = {v for index in target.indices if index.lookups() for v in index.variables}
         apart = {v for index in target.indices if len(index.terms) == 1 for v in index.terms} - looked_up
@@ -210,7 +215,7 @@ class _Lowering:
         expression = self._formula(node, index)
         # A view is no work of its own, so it is named only when a kernel does nothing but copy it.
         if node.inputs and (not isinstance(node.op, ops.Movement) or node.outputs[0] in self._storage.stored):
-            self._sources[node.source] = None
+            self._note(node)
         return expression
 
     def _formula(self, node: Node, index: Coordinates) -> Expression:
