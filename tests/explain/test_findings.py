@@ -4,16 +4,13 @@ import numpy as np
 import pytest
 
 import tracejit
+from tests.explain.reading import flat
 from tests.support import normal, strict
 from tracejit import nn
 from tracejit.ir.loops import Role
 from tracejit.ir.plan import Launch
 
 F4 = np.float32
-
-
-def flat(report):
-    return " ".join(str(report).split())
 
 
 def handovers(report):

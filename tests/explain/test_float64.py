@@ -106,6 +106,7 @@ QUIET = {
     "float64 throughout": (lambda x: np.tanh(x / np.sqrt(3) + np.zeros(32)) * np.arange(32), [X.astype(float)]),
     "integers throughout": (lambda n: (n / 3).mean(axis=0), [X.astype(int)]),
     "Python numbers": (lambda x, rate: x * 0.5 + rate * 2 - 1, [X, 0.1]),
+    "the advice taken": (lambda x: x / float(np.sqrt(32)) + np.zeros(32, dtype=np.float32), [X]),
     "small integers": (lambda x, n: x * n, [X, X.astype(np.int16)]),
     "a float of an element": (lambda x: x / float(x.sum()), [X]),
     "only a scalar": (lambda x: x.sum() * np.float64(2), [X]),

@@ -5,75 +5,15 @@ import pickle
 import random
 import re
 import runpy
-from dataclasses import dataclass, field
-from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 
 import tracejit
+from tests.explain.reading import flat, parse
 from tests.support import normal, strict
 from tracejit import nn
 from tracejit.explain.layers import lay_out
-
-TAGS = set(
-    "html head meta title style body main section nav div span p a b h1 h2 code pre dl dt dd ul li table thead tbody "
-    "tr th td details summary figure svg g rect path text".split()
-)
-
-
-@dataclass
-class Element:
-    tag: str
-    attributes: dict
-    children: list = field(default_factory=list)
-
-    @property
-    def text(self):
-        return "".join(child if isinstance(child, str) else child.text for child in self.children)
-
-    def all(self, tag=None, named=None):
-        """Its descendants with that tag and that class."""
-        found = []
-        for child in self.children:
-            if isinstance(child, Element):
-                classes = child.attributes.get("class", "").split()
-                found += [child] * (tag in (None, child.tag) and (named is None or f"tj-{named}" in classes))
-                found += child.all(tag, named)
-        return found
-
-
-class Parser(HTMLParser):
-    def __init__(self):
-        super().__init__()
-        self.open = [Element("", {})]
-
-    def handle_starttag(self, tag, attributes):
-        self.open[-1].children.append(element := Element(tag, dict(attributes)))
-        self.open += [element] * (tag != "meta")
-
-    def handle_endtag(self, tag):
-        assert self.open.pop().tag == tag
-
-    def handle_data(self, data):
-        self.open[-1].children.append(data)
-
-    def handle_comment(self, data):
-        raise AssertionError(data)
-
-
-def parse(text):
-    """It must be well formed, use only our own tags, and link only to its own ids."""
-    parser = Parser()
-    parser.feed(text)
-    (root,) = parser.open
-    elements = root.all()
-    ids = [element.attributes["id"] for element in elements if "id" in element.attributes]
-    assert {element.tag for element in elements} <= TAGS and len(ids) == len(set(ids))
-    assert {e.attributes["href"] for e in elements if "href" in e.attributes} <= {f"#{each}" for each in ids}
-    assert not [name for element in elements for name in element.attributes if name.startswith(("on", "src"))]
-    assert not re.search(r"url\(|@import|@font-face", root.all("style")[0].text)
-    return root
 
 
 def residual(x, weights):
@@ -110,7 +50,7 @@ def test_a_notebooks_page_is_left_alone():
     report = residual_report()
     first, second = parse(report._repr_html_()), parse(report._repr_html_())
     (root,) = first.children
-    assert not {"html", "head", "body", "meta"} & {element.tag for element in first.all()}
+    assert not {"html", "head", "body", "meta", "h1", "h2"} & {element.tag for element in first.all()}
     selectors = [
         part.strip() for rule in re.findall(r"([^{}]+)\{", root.all("style")[0].text) for part in rule.split(",")
     ]
@@ -148,7 +88,7 @@ def awkward(tmp_path):
 @pytest.mark.parametrize("method", ["html", "_repr_html_"])
 def test_the_users_text_stays_text(awkward, method):
     page = parse(getattr(awkward, method)())
-    assert page.all("h1")[0].text == f"name {MARKUP}"
+    assert (page.all("h1") or page.all("div", "name"))[0].text == f"name {MARKUP}"
     for text in (f"if x.sum() > 0:  # {MARKUP}", f"table[key {MARKUP}", "a&b'{0}.py:5", "größe \\x1b[31m"):
         assert text in page.text
     assert f"in code {MARKUP}" in [element.attributes.get("title") for element in page.all()]
@@ -167,7 +107,7 @@ def test_a_line_too_long_for_the_terminal_is_wrapped_and_not_cut():
         return np.exp(x) + np.sin(x) + np.cos(x) + np.tanh(x) + np.sinh(x) + np.cosh(x) + np.arctan(x) + np.expm1(x)
 
     report = strict(function).explain(normal(3))
-    assert report.kernels[0].lines[0].text in " ".join(str(report).split())
+    assert report.kernels[0].lines[0].text in flat(report)
 
 
 def test_save_writes_the_page_as_utf8(awkward, tmp_path):

@@ -75,14 +75,15 @@ def _touch_of_layout(slot: int, is_write: bool, type: ArrayType, strides: tuple[
 
 
 def _touches_of_loop(loop: Loop) -> list[_Touch]:
-    """A loop may take no turn at all, so none of its writes is certain."""
+    """A branch may not be taken, so none of its writes is certain."""
     turns, inputs, touches = loop.count or 1, len(loop.body.inputs), []
     if loop.flag is not None:
         touches.append(_touch_of_view(1 + len(loop.views), loop.flag, False))
     for is_write in (False, True):
         for place, (view, step) in enumerate(zip(loop.views, loop.steps)):
             if view.buffer in loop.written if is_write else place < inputs:
-                touches.append(_touch_of_view(1 + place, view, is_write, turns, step)._replace(is_dense=False))
+                touch = _touch_of_view(1 + place, view, is_write, turns, step)
+                touches.append(touch._replace(is_dense=False) if loop.name == "cond" else touch)
     return [*touches, _Touch(0, False, 0, 0, loop.arena.type.size, False, "the body's temporaries")]
 
 

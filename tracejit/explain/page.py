@@ -97,7 +97,7 @@ def _names(names: Iterable[str]) -> Markup:
 
 class _Sections:
     def __init__(self, findings: Findings, graph: Graph | None, root: str, room: _Room, folds: bool = False) -> None:
-        """With `folds`, the long sections start closed."""
+        """With `folds`, sections can be closed, and have no headings for a notebook to add to its contents."""
         self._findings, self._graph, self._root, self._room, self._folds = findings, graph, root, room, folds
         self._source_left = room.source
 
@@ -116,7 +116,7 @@ class _Sections:
         links = [tag("a", title, href=f"#{anchor}") for title, anchor in anchors.items()]
         overview = " ".join(sentence.rstrip(".") + "." for sentence in findings.overview)
         return [
-            tag("h1", clipped(findings.name)),
+            tag("div.name" if self._folds else "h1", clipped(findings.name)),
             tag("p.lead", prose(clipped(overview.removeprefix(f"{findings.name}: "), 2000))),
             tag("div.facts", [tag("div", tag("b", figure), words) for figure, words in findings.facts]),
             tag("nav.contents", links) if len(links) > 1 and not self._folds else None,
@@ -124,8 +124,8 @@ class _Sections:
         ]
 
     def _section(self, title: str, anchor: str, content: Content) -> Markup:
-        if self._folds and title != "Stray float64":
-            is_open = "" if title == "Steps" else None
+        if self._folds:
+            is_open = "" if title in ("Stray float64", "Steps") else None
             return tag("details.fold", tag("summary", title), content, id=anchor, open=is_open)
         return tag("section", tag("h2", title), content, id=anchor)
 

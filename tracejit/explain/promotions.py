@@ -55,7 +55,7 @@ class Cause(NamedTuple):
                 origin = f"that comes from `{self.name}`" if self.name else f"at {source}"
                 number = "complex" if self.dtype.kind == "c" else "float"
                 return (
-                    f"an np.{self.dtype} scalar {origin}. Indexing returns those, and so do NumPy's functions of Python numbers",
+                    f"an np.{self.dtype} scalar {origin}. Even `np.sqrt(2)` is one",
                     f"Wrap it in `{number}(...)`, since Python's numbers take the dtype of the array.",
                 )
             case "constant":

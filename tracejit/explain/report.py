@@ -126,7 +126,7 @@ def explain(
             (placement.device.upper(), "device"),
             *[
                 _fact(count, noun)
-                for count, noun in ((len(boundary.graph.nodes), "operation"), (len(kernels), "kernel"))
+                for count, noun in ((_operations(boundary.graph), "operation"), (len(kernels), "kernel"))
             ],
             _fact(len(steps), "library step"),
             (size(memory.peak), "peak memory"),
@@ -135,6 +135,10 @@ def explain(
         return Findings(name, overview, facts, flow.items, flow.obstacles(), memory, strays, guards)
 
     return Report(name, kernels, steps, boundary.graph, overview, find)
+
+
+def _operations(graph: Graph) -> int:
+    return len(graph.nodes) + sum(_operations(region) for node in graph.nodes for region in node.op.regions)
 
 
 def _fact(count: int, noun: str) -> tuple[str, str]:
@@ -149,7 +153,7 @@ def _overview(
     bodies = list(plan.plans())[1:]
     setup = {launch.kernel for each in (plan, *bodies) for launch in each.setup}
     return (
-        f"{name}: {counted(len(graph.nodes), 'operation')} in {counted(len(kernels), 'kernel')}"
+        f"{name}: {counted(_operations(graph), 'operation')} in {counted(len(kernels), 'kernel')}"
         + f" ({kinds})" * bool(kinds)
         + f" and {counted(len(steps), 'library step')}" * bool(steps)
         + ", with the body of each loop and branch counted once" * bool(bodies),

@@ -28,7 +28,7 @@ SHEET = """
   container-type:inline-size;overflow-wrap:anywhere}
 & * {box-sizing:border-box}
 & h1,& h2,& p,& ul,& dl,& dd,& pre,& figure,& table {margin:0;padding:0;border:0;color:inherit;background:none}
-& h1 {font:600 24px/1.25 var(--mono)}
+& h1,& .tj-name {font:600 24px/1.25 var(--mono)}
 & h2 {font-size:17px;font-weight:600;line-height:1.3;margin:32px 0 4px}
 & a {color:inherit;text-decoration:none}
 & code,& pre {font:12.5px/1.5 var(--mono);color:inherit;background:none;padding:0;border:0}
@@ -90,6 +90,7 @@ SHEET = """
   border-bottom:1px solid var(--rule);max-width:none;white-space:normal}
 & th {font-weight:600;font-size:12px;opacity:.72;white-space:nowrap}
 & .tj-amount {white-space:nowrap;font-variant-numeric:tabular-nums}
+& .tj-amount code {white-space:nowrap}
 & .tj-bar {display:flex;gap:2px;height:14px;margin:10px 0;border-radius:7px;overflow:hidden}
 & .tj-bar span {background:rgb(var(--hue));min-width:3px}
 & .tj-dot {display:inline-block;width:10px;height:10px;margin-right:7px;border-radius:3px;background:rgb(var(--hue))}
