@@ -258,6 +258,7 @@ def test_a_type_checker_sees_the_signature(tmp_path):
     pytest.importorskip("mypy")
     (script := tmp_path / "typed.py").write_text(TYPED)
     # Only the modules that carry the signature are followed, which takes a fraction of the time.
+    (tmp_path / "numpy.pyi").write_text("class ufunc: ...\ndef __getattr__(name: str): ...\n")
     (settings := tmp_path / "mypy.ini").write_text(
         f"[mypy]\nmypy_path = {ROOT}\nno_site_packages = true\nignore_missing_imports = true\n"
         "warn_unused_ignores = true\ndisable_error_code = empty-body\n[mypy-tracejit.*]\nfollow_imports = skip\n"

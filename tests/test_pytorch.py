@@ -134,6 +134,7 @@ GRADCHECKS = {
     "a branch": (lambda a: a * a if a.sum() > 0 else -a, lambda: (leaf(3),)),
     "complex": (lambda z, a: (z * z * a, np.abs(z), np.conj(z).sum()), lambda: (leaf(3) * (1 + 2j) + 1j, leaf(3))),
     "a batch": (tracejit.vmap(np.dot), lambda: (leaf(2, 3), leaf(2, 3, seed=1))),
+    "a scan": (lambda h, xs: tracejit.scan(lambda h, x: (np.tanh(h * x), h), h, xs), lambda: (leaf(2), leaf(3, 2))),
     "a gradient": (tracejit.grad(lambda a: np.sin(a).prod()), lambda: (leaf(3),)),
 }
 
