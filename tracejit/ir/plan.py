@@ -41,6 +41,7 @@ class Launch(NamedTuple):
     arguments: tuple[tuple[Buffer, int], ...]
     alone: bool = False  # its loops stop so early this time that one thread had best run every task
     renamed: Mapping[Source, Source] | None = None  # if the kernel was planned for other lines: this launch's for each
+    moves: tuple[int, ...] = ()  # of a tiny kernel that is a scan's whole body: each argument's, in elements a turn
 
 
 class View(NamedTuple):

@@ -4,8 +4,8 @@ A table is the scratch bytes for each thread, the scratch's offset in the first 
 A block is the value that its flag must have, the most arguments of a row, the number of moves, the moves, and the rows.
 A move is a position among the bases, and the bytes to add to that base after each turn.
 A row is a kernel's address, its tasks, the number of arguments, its work, and the arguments. The last has no kernel.
-An argument is a position among the bases and a byte offset. Position -1 has the base 0. A row without
-arguments takes the bases as they are.
+An argument is a position among the bases and a byte offset. Position -1 has the base 0. A row with -n
+arguments takes the bases as they are, and its kernel does n turns.
 A loop's row has the kernel 1, its count for tasks, and as arguments its block, its flag, and its own bases from -1 on.
 """
 
@@ -22,6 +22,7 @@ from tracejit.runtime.loader import LoadedCode
 
 ABSOLUTE = -1
 _LOOP, _ENDLESS = 1, -1
+_TURNS_AT_ONCE = 1024
 _LEAST_WORK = 64  # of a row, in elements, so that an empty loop too reaches the clock
 
 # Of each buffer: a position among a call's arrays, of which the arena is the first; a byte offset; the item size.
@@ -48,7 +49,10 @@ class Tables:
         return [self.scratch_bytes, scratch_offset, *_block(self._rows(steps, places))]
 
     def _rows(self, steps: Sequence, places: Places) -> list[list[int]]:
-        return [self._launch(step, places) if type(step) is Launch else self._loop(step, places) for step in steps]
+        rows = []
+        for step in steps:
+            rows += [self._launch(step, places)] if type(step) is Launch else self._loop(step, places)
+        return rows
 
     def _launch(self, launch: Launch, places: Places) -> list[int]:
         kernel = self._kernels[launch.kernel]
@@ -61,7 +65,7 @@ class Tables:
             row += position, start + offset * itemsize
         return row
 
-    def _loop(self, loop: Loop, places: Places) -> list[int]:
+    def _loop(self, loop: Loop, places: Places) -> list[list[int]]:
         def base(buffer: Buffer, offset: int, step: int = 0) -> tuple[int, int, int]:
             """As an argument, and the bytes by which it moves."""
             position, start, itemsize = places[buffer]
@@ -70,18 +74,27 @@ class Tables:
         null = ABSOLUTE, 0, 0
         bases = [base(loop.arena, 0), *[base(*view[:2], step) for view, step in zip(loop.views, loop.steps)]]
         rows = self._rows(loop.body.launches, places_in(loop.body, self._constants))
-        if len(rows) == 1 and rows[0][0] != _LOOP:  # finding a small kernel's arguments would take longer than it runs
-            (kernel, tasks, _, work, *words), known = rows[0], [*bases, null]
-            bases = [(known[n][0], known[n][1] + offset, known[n][2]) for n, offset in zip(words[::2], words[1::2])]
-            rows = [[kernel, tasks, 0, work]]
-        moves = [(position, step) for position, (*_, step) in enumerate(bases) if step]
-        self._blocks.append(block := np.array(_block(rows, loop.runs_if, moves), np.int64))
-        address = ABSOLUTE, block.ctypes.data, 0
-        arguments = [address, address if loop.flag is None else base(*loop.flag[:2]), null, *bases]
-        count = _ENDLESS if loop.count is None else loop.count
-        return [_LOOP, count, len(arguments), _LEAST_WORK, *[word for argument in arguments for word in argument[:2]]]
+        flag = None if loop.flag is None else base(*loop.flag[:2])
+
+        def row(rows: list[list[int]], count: int, skipped: int = 0, at_once: int = 1) -> list[int]:
+            moves = [(position, step * at_once) for position, (*_, step) in enumerate(bases) if step]
+            self._blocks.append(block := np.array(_block(rows, loop.runs_if, moves), np.int64))
+            arguments = [address := (ABSOLUTE, block.ctypes.data, 0), flag or address, null, *bases]
+            words = [word for position, offset, step in arguments for word in (position, offset + skipped * step)]
+            return [_LOOP, count, len(arguments), _LEAST_WORK, *words]
+
+        count, only = _ENDLESS if loop.count is None else loop.count, loop.body.launches[:2]
+        if len(only) != 1 or not isinstance(only[0], Launch):
+            return [row(rows, count)]
+        # Finding a small kernel's arguments would take longer than it runs.
+        (kernel, tasks, _, work, *words), known = rows[0], [*bases, null]
+        bases = [(known[n][0], known[n][1] + offset, known[n][2]) for n, offset in zip(words[::2], words[1::2])]
+        at_once = _TURNS_AT_ONCE if only[0].moves else 1
+        runs, rest = divmod(count, at_once)
+        found = [row([[kernel, tasks, -at_once, work * at_once]], runs, 0, at_once)]
+        return [*found, row([[kernel, tasks, -rest, work]], 1, count - rest)] if rest else found
 
 
 def _block(rows: list[list[int]], runs_if: bool = True, moves: Sequence[tuple[int, int]] = ()) -> list[int]:
-    most = max((row[2] for row in rows), default=0)
+    most = max([0, *[row[2] for row in rows]])
     return [runs_if, most, len(moves), *chain(*moves), *chain.from_iterable(rows), 0, 0, 0, _LEAST_WORK]

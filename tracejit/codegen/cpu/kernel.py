@@ -1,9 +1,12 @@
-"""One launch as a numba function `kernel(arguments, task, scratch)`, which runs one task of it."""
+"""One launch as a numba function `kernel(arguments, task, scratch)`, which runs one task of it.
+
+A kernel that has `moves` has only one task, and runs `task + 1` turns of its loop instead.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from llvmlite import ir
@@ -43,12 +46,12 @@ def {name}(arguments, task, scratch):
 class _LoopTemplate:
     """Every kernel that is not a product: a task is a run of the parallel axes."""
 
-    def __init__(self, kernel: Kernel, target: CpuTarget) -> None:
+    def __init__(self, kernel: Kernel, target: CpuTarget, threads: int) -> None:
         axis = contiguous_axis(kernel)
         across = transposing_axis(kernel, axis)
         points = volume(kernel.axes)
         work = points * volume(kernel.inner) * point_cost(kernel)
-        tasks = min(work // _TASK_WORK, _TASKS_PER_THREAD * target.threads) if target.threads > 1 else 1
+        tasks = min(work // _TASK_WORK, _TASKS_PER_THREAD * threads) if threads > 1 else 1
         multiples = {variable: 16 for variable in [across] if variable}
         if axis in kernel.axes:
             multiples[axis] = max(16, choose_lanes(kernel, axis, target))
@@ -72,17 +75,31 @@ class _LoopTemplate:
             self._nest.emit(scope)
 
 
-def _template(kernel: Kernel, target: CpuTarget) -> _LoopTemplate | ProductTemplate | WinogradTemplate:
-    if not kernel.product:
-        return _LoopTemplate(kernel, target)
+def _template(launch: Launch, target: CpuTarget) -> _LoopTemplate | ProductTemplate | WinogradTemplate:
+    if not (kernel := launch.kernel).product:
+        return _LoopTemplate(kernel, target, 1 if launch.moves else target.threads)
     scheme = choose_scheme(phased := in_phases(kernel), target)
     return WinogradTemplate(phased, scheme, target) if scheme else ProductTemplate(kernel, target)
+
+
+@contextmanager
+def _turns(builder: ir.IRBuilder, last: ir.Value) -> Iterator[Vector]:
+    before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    (turn := builder.phi(last.type)).add_incoming(last.type(0), before)
+    yield Vector(builder, turn, INT64)
+    turn.add_incoming(builder.add(turn, last.type(1)), builder.block)
+    builder.cbranch(builder.icmp_signed("<", turn, last), body, after)
+    builder.position_at_end(after)
 
 
 class CpuKernel:
     def __init__(self, launch: Launch, target: CpuTarget) -> None:
         self._launch, self._target = launch, target
         self._listing = format_launch(launch)
+        if launch.moves:
+            self._listing += f"\n# for each turn, with the arguments moved on by {launch.moves} elements"
         self.description = describe(self._listing, target)
         self._name = kernel_name(self.description)
 
@@ -99,17 +116,24 @@ class CpuKernel:
         """The LLVM module as text, and the kernel's description without its object code."""
         from tracejit.codegen.cpu.compiler import lower_with_numba
 
-        kernel, target = self._launch.kernel, self._target
-        template = _template(kernel, target)
+        launch, target = self._launch, self._target
+        template = _template(launch, target)
         scratches = []
 
         def vector_loops(builder: ir.IRBuilder, arguments: Sequence[ir.Value]) -> None:
             table, task, scratch = arguments
-            addresses = [builder.load(builder.gep(table, [INT32(n)])) for n in range(len(self._launch.parameters))]
-            pointers = {p: Pointer(builder, a, p.type.dtype) for p, a in zip(self._launch.parameters, addresses)}
+            addresses = [builder.load(builder.gep(table, [INT32(n)])) for n in range(len(launch.parameters))]
+            pointers = {p: Pointer(builder, a, p.type.dtype) for p, a in zip(launch.parameters, addresses)}
             scratches.append(Scratch(builder, scratch))
             scope = CpuScope(builder=builder, pointers=pointers, target=target, scratch=scratches[0])
-            template.emit(scope.enter(template.task_axes, Vector(builder, task, INT64)))
+            if launch.moves:
+                with _turns(builder, task) as turn:
+                    moved = {
+                        p: pointers[p] + (move and turn * move) for p, move in zip(launch.parameters, launch.moves)
+                    }
+                    template.emit(replace(scope, pointers=moved))
+            else:
+                template.emit(scope.enter(template.task_axes, Vector(builder, task, INT64)))
 
         text = lower_with_numba(_SOURCE.format(name="kernel", listing=""), self._name, vector_loops)
         return text, Code(b"", self._name, volume(template.task_axes), scratches[0].size)

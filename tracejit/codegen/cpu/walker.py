@@ -99,11 +99,13 @@ read:
   %tasks = extractvalue [4 x i64] %head, 1
   %given = extractvalue [4 x i64] %head, 2
   %pairs = getelementptr i64, ptr %row, i64 4
-  %following = getelementptr [2 x i64], ptr %pairs, i64 %given
+  %is_resolved = icmp slt i64 %given, 0
+  %listed = select i1 %is_resolved, i64 0, i64 %given
+  %following = getelementptr [2 x i64], ptr %pairs, i64 %listed
   %is_last = icmp eq i64 %code, 0
   br i1 %is_last, label %move, label %begin
 begin:
-  %is_resolved = icmp eq i64 %given, 0
+  %last_turn = xor i64 %given, -1
   br i1 %is_resolved, label %choose, label %resolve
 resolve:
   %number = phi i64 [0, %begin], [%next, %resolve]
@@ -121,6 +123,7 @@ resolve:
   br i1 %more, label %resolve, label %choose
 choose:
   %addresses = phi ptr [%bases, %begin], [%arguments, %resolve]
+  %task = phi i64 [%last_turn, %begin], [0, %resolve]
   %kernel = inttoptr i64 %code to ptr
   %is_loop = icmp eq i64 %code, 1
   br i1 %is_loop, label %loop, label %go
@@ -128,7 +131,7 @@ go:
   %one = icmp eq i64 %tasks, 1
   br i1 %one, label %single, label %several
 single:
-  call i32 %kernel(ptr %unused, ptr %exception, ptr %addresses, i64 0, ptr %scratch)
+  call i32 %kernel(ptr %unused, ptr %exception, ptr %addresses, i64 %task, ptr %scratch)
   br label %step
 several:
   store ptr %kernel, ptr %walk
