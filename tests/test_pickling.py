@@ -99,7 +99,8 @@ def twice(_, cotangent):
 
 def test_a_custom_derivative_keeps_its_rules(duplicate):
     (original := tracejit.custom_vjp(energy)).defvjp(with_nothing_saved, twice)
-    assert metadata(twin := duplicate(original)) == metadata(energy)
+    twin = duplicate(original)
+    assert metadata(twin) == metadata(energy)
     assert_same(tracejit.grad(lambda x: twin(x))(normal(3)), np.full(3, 2.0))
 
 

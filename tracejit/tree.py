@@ -96,7 +96,10 @@ def _freeze_leaf(leaf: Any) -> Any:
         return matrix
     leaf = foreign.as_numpy(leaf)
     if foreign.is_exporter(type(leaf)) or hasattr(type(leaf), "__cuda_array_interface__"):
-        raise TypeError("freeze takes CPU arrays, and puts them on the GPU itself. Use to_device(x, 'cpu') first.")
+        raise TypeError(
+            "freeze takes NumPy arrays, or others in main memory, and puts them on the GPU itself. "
+            "Use to_device(x, 'cpu') first."
+        )
     if type(leaf) not in (np.ndarray, np.memmap) or is_frozen(leaf):
         return leaf
     if leaf.dtype.hasobject:
