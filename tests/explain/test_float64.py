@@ -12,7 +12,7 @@ from tracejit import nn, optim
 X = np.linspace(1, 2, 64 * 32, dtype=np.float32).reshape(64, 32)
 W = np.ones((32, 32), np.float32)
 GLOBAL_BIAS = np.ones(32)
-FROZEN_BIAS = tracejit.freeze(np.arange(32.0))
+FROZEN_BIAS, FROZEN_X = tracejit.freeze((np.arange(32.0), X))
 
 
 def advice(function, *args):
@@ -74,6 +74,9 @@ STRAYS = {
     "list": (lambda x: x[:, :2] * [0.5, 0.25], [X], ["such as a list of floats"]),
     "draw": (lambda x, rng: x + rng.standard_normal(32), [X, np.random.default_rng(0)], ["standard_normal` at"]),
     "in place": (lambda x, y: np.add(x, y, out=x), [X.copy(), X.astype(float)], ["`y` is a float64 array"]),
+    "a mask as floats": (lambda x: x * (x > 1.5).astype(float), [X], ["`astype` at", "Ask it for `np.float32`"]),
+    "beside a dtype": (lambda x: np.ones(32, dtype=np.float32) + x / np.sqrt(2), [X], ["np.float64 scalar"]),
+    "a function": (lambda x: np.cov(x) * 2, [X], ["`cov` at", "returns float64"]),
     "half": (lambda x: x * np.float64(3), [X.astype(np.float16)], ["promotes float16 to float64"]),
     "complex": (lambda z: z * np.ones(32), [X.astype(np.complex64)], ["promotes complex64 to complex128", "`ones` at"]),
     "gradient": (tracejit.grad(loss), [W, X], ["np.tanh(x @ w / np.sqrt(32))", "np.float64 scalar"]),
@@ -117,7 +120,7 @@ QUIET = {
     "statistics": (lambda x: (x.var(0), x.std(1), np.median(x), np.linalg.norm(x), x.cumsum(1), np.sinc(x)), [X]),
     "half statistics": (lambda x: (x.mean(0), x.var(0), x @ x.T), [X.astype(np.float16)]),
     "training": (training_step, [W.copy(), optim.adam_state(W), X, np.zeros(64, int), np.random.default_rng(0)]),
-    "done once, to constants": (lambda x: x + (np.ones((64, 32), np.float32) * np.arange(32)).astype(x.dtype), [X]),
+    "done once, to constants": (lambda x: x + np.exp(np.sin(FROZEN_X * np.arange(32))).astype(x.dtype), [X]),
 }
 
 

@@ -7,6 +7,7 @@ follows belongs to one `Promotion`. What the user widens on purpose has no state
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -25,8 +26,14 @@ _CONVERSIONS = frozenset(
 )
 _TAKE_A_DTYPE = frozenset(
     "zeros ones empty full eye identity tri linspace logspace geomspace arange array asarray".split()
-    + "zeros_like ones_like empty_like full_like".split()
 )
+
+_WIDE_DTYPE = re.compile(r"""dtype\s*=\s*["']?(\w+\.)?(float|float64|double|f8|complex|complex128|c16)\b""")
+
+
+def _names_a_wide_dtype(source: Source) -> bool:
+    """The graph does not tell a `dtype=` that was asked for from a promotion, but the line does."""
+    return _WIDE_DTYPE.search(line_of(source).text) is not None
 
 
 @cache
@@ -48,9 +55,13 @@ class Cause(NamedTuple):
         spelled = f"{'np' if wanted.kind in 'fc' else 'ml_dtypes'}.{wanted}"
         convert, source = f"`.astype({spelled})`", self.source or Source()
         match self.kind:
+            case "input" if self.name:
+                return (
+                    f"`{self.name}` is a {self.dtype} array",
+                    f"Convert it with {convert}, once, outside the function.",
+                )
             case "input":
-                subject = f"`{self.name}`" if self.name else "an input"
-                return f"{subject} is a {self.dtype} array", f"Convert it with {convert}, once, outside the function."
+                return f"an operand, such as a random draw, is a {self.dtype} array", f"Convert it with {convert}."
             case "scalar":
                 origin = f"that comes from `{self.name}`" if self.name else f"at {source}"
                 number = "complex" if self.dtype.kind == "c" else "float"
@@ -66,9 +77,12 @@ class Cause(NamedTuple):
                     f"{placed(source)} has an operand of {self.dtype}, which NumPy promotes to float64",
                     f"Convert that operand with {convert} first.",
                 )
+            case "made" if source.operation == "astype" or source.operation.endswith("_like"):
+                return f"{placed(source)} makes a {self.dtype} array", f"Ask it for `{spelled}` instead."
             case "made" if source.operation in _TAKE_A_DTYPE:
                 return (
-                    f"{placed(source)} makes a {self.dtype} array, as it does by default",
+                    f"{placed(source)} makes a {self.dtype} array"
+                    + ", as it does by default" * (not _names_a_wide_dtype(source)),
                     f"Give it `dtype={spelled}`.",
                 )
             case "returned" if source.operation in ("assign", "copyto"):
@@ -166,7 +180,7 @@ class _Search:
         if isinstance(op, ops.Const) and op.array.ctypes.data in self._frozen:
             return Cause("constant", dtype, None, "frozen")
         if isinstance(op, ops.Full | ops.Const):
-            return Cause("constant" if isinstance(op, ops.Const) and op.array.size > 1 else "scalar", dtype, source)
+            return Cause("constant" if isinstance(op, ops.Const) and op.array.ndim else "scalar", dtype, source)
         narrow = [value for value in node.inputs if is_inexact(value.dtype)]
         if narrow and not op.is_library:
             return _Widened(narrow[0].dtype) if narrow[0].type.size > 1 else None
@@ -208,7 +222,7 @@ class _Search:
         if isinstance(state, _Widened):
             if state.beside is None and id(source) in self._given:
                 state = self._given[id(source)]
-            elif source.operation in _CONVERSIONS or "dtype" in line_of(source).text:
+            elif source.operation in _CONVERSIONS or _names_a_wide_dtype(source):
                 state = None
                 self._deliberate.add(value)
             else:
@@ -224,4 +238,4 @@ class _Search:
 
 def _is_elementwise(operation: str) -> bool:
     """Whether its result's dtype follows from its operands', as against being float64 whatever they are."""
-    return isinstance(getattr(np, operation, None), np.ufunc) or operation in ("where", "clip", "dot", "concatenate")
+    return isinstance(getattr(np, operation, None), np.ufunc) or operation in ("where", "clip", "dot")
