@@ -229,6 +229,8 @@ CASES = [
     Case("matmul transposed", lambda a, b: (a.T @ b, b.T @ a, a @ a.T), real(21, 13), real(21, 35)),
     Case("matmul vectors", lambda a, v, u: (a @ v, u @ a, v @ v), real(7, 9), real(9), real(7), kinds=NUMBERS),
     Case("matmul batches", lambda a, b, c: (a @ b, a @ c, c.T @ a.mT), real(2, 1, 5, 7), real(3, 7, 4), real(7, 6)),
+    Case("small matrices", np.matmul, real(19, 3, 4), real(19, 4, 2)),
+    Case("outer matmul", lambda a, b: np.einsum("ikb,bjk->jbi", a, b), real(3, 1, 2), real(2, 5, 1), kinds=NUMBERS),
     Case("matmul deep", np.matmul, unit(5, 2500), unit(2500, 7)),
     Case("matmul epilogue", lambda a, w, b: np.tanh((a @ w).reshape(3, 4, 9) + b), unit(12, 5), unit(5, 9), real(4, 1)),
     Case(

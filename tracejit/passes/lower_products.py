@@ -33,6 +33,8 @@ from tracejit.ir.target import Parallelism
 Element = Callable[[Value, Coordinates], Expression]
 
 _SHORTEST_PART = 1024
+_FEWEST_SMALL_PRODUCTS = 16
+_SMALL_PRODUCT = 2048  # multiplications
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ def lower_product(node: Node, buffer: Buffer, element: Element, wanted: Parallel
     form = replace(form, batch=_looping(form.batch), rows=_looping(form.rows), depth=_looping(form.depth))
     if not is_float(buffer.type.dtype) or 1 in (volume(form.rows), form.column.extent, volume(form.depth)):
         return [_as_reduction(form, buffer, element)]
+    if isinstance(op, ops.Contract) and _are_small_products(form):
+        return [_as_reduction(form, buffer, element)]
     tolerant = precision == "fast" or (precision == "default" and isinstance(op, ops.Conv) and not op.geometry.exact)
     form = replace(form, tolerant=tolerant, half_operands=wanted.half_operands)
     # Parts cost a second kernel, which only a sum over many examples repays.
@@ -71,6 +75,12 @@ def lower_product(node: Node, buffer: Buffer, element: Element, wanted: Parallel
     if buffer.type.size >= wanted.product_outputs or parts < 2 or (isinstance(op, ops.Conv) and op.mode != "w"):
         return [_as_product(form, buffer, element)]
     return _in_parts(form, parts, buffer, element)
+
+
+def _are_small_products(form: _Form) -> bool:
+    """A stack of them, as `vmap` makes. Each would cost more to stage as a tile than to compute."""
+    each = volume([*form.rows, form.column, *form.depth])
+    return volume(form.batch) >= _FEWEST_SMALL_PRODUCTS and each <= _SMALL_PRODUCT
 
 
 def _looping(variables: Iterable[Variable]) -> list[Variable]:
