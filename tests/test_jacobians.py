@@ -104,6 +104,18 @@ def test_blocks_are_nested_as_results_and_then_arguments(copies):
     assert_same((found, aux), (expected, 3.0))
 
 
+@pytest.mark.parametrize("rows", [2, 9], ids=["by rows", "by columns"])
+@on_interpreter
+def test_a_matrix_is_not_multiplied_by_unit_vectors(rows):
+    def function(k, x, a):
+        return k * np.ones(1), np.einsum("jri,ij->r", a, x)
+
+    a, derivative = normal(2, rows, 3), jacobian(function, (0, 1))
+    a[0, 0, 0] = np.inf
+    assert_same(derivative(1.0, A[:3, :2], a)[1], (np.zeros(rows), a.transpose(1, 2, 0)), exact=True)
+    assert "Contract" not in derivative.explain(1.0, A[:3, :2], a).graph
+
+
 @on_interpreter
 def test_jacobians_with_complex_numbers_and_without_elements():
     np.testing.assert_allclose(jacobian(np.fft.fft)(X), np.fft.fft(np.eye(3)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,10 +19,10 @@ from tracejit.frontend.trace import run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_complex
-from tracejit.ir.graph import INT64, ArrayType, Graph, Value, inline
-from tracejit.passes.batch import batched, for_each_example
+from tracejit.ir.graph import Value, inline
 from tracejit.passes.differentiate import Linearization, pullback_graph
 from tracejit.passes.forward import pushforward_graph, require_known_tangents
+from tracejit.passes.unit_vectors import on_unit_vectors, starts_of
 from tracejit.transforms.tape import (
     Slot,
     Tape,
@@ -181,8 +180,8 @@ def _blocks(name: str, tape: Tape, outputs: list[Value]) -> Blocks:
         if has_complex_input or tape.has_custom_rule:
             raise
         return _by_columns(derivative, inputs, outputs)  # as a `while_loop` needs
-    stacks = _on_unit_vectors(graph, residuals, outputs)
-    return [[_block(stack, start, y.shape) for stack in stacks] for y, start in zip(outputs, _starts(outputs))]
+    stacks = on_unit_vectors(graph, residuals)
+    return [[_block(stack, start, y.shape) for stack in stacks] for y, start in zip(outputs, starts_of(outputs))]
 
 
 def _by_columns(derivative: Linearization, inputs: list[Value], outputs: list[Value]) -> Blocks:
@@ -194,26 +193,8 @@ def _by_columns(derivative: Linearization, inputs: list[Value], outputs: list[Va
         dtype = np.result_type(x.dtype, np.complex64) if is_complex(stack.dtype) else x.dtype
         return ops.cast(ops.reshape(columns, stack.shape[1:] + x.shape), dtype)
 
-    stacks = _on_unit_vectors(graph, [], inputs)
-    return [[block(stack, x, start) for x, start in zip(inputs, _starts(inputs))] for stack in stacks]
-
-
-def _starts(values: Sequence[Value]) -> list[int]:
-    """Where each begins if their elements are numbered through, and last how many there are."""
-    return [*itertools.accumulate([value.type.size for value in values], initial=0)]
-
-
-def _on_unit_vectors(graph: Graph, residuals: list[Value], like: list[Value]) -> list[Value]:
-    """The outputs of a linear graph, stacked over a 1 in each element of its last inputs in turn."""
-    *starts, count = _starts(like)
-    basis = []
-    for x, start in zip(like, starts):
-        shape = (count, *x.shape)
-        turn = ops.broadcast(ops.Iota(ArrayType((count, *[1] * len(x.shape)), INT64))(), shape)
-        element = ops.broadcast(ops.Iota(ArrayType(x.shape, INT64))() + start, shape)
-        basis.append(ops.cast(ops.apply("equal", turn, element), x.dtype))
-    flags = [False] * len(residuals) + [True] * len(basis)
-    return [for_each_example(y, flag, count) for y, flag in zip(*batched(graph, [*residuals, *basis], flags, count))]
+    stacks = on_unit_vectors(graph, [])
+    return [[block(stack, x, start) for x, start in zip(inputs, starts_of(inputs))] for stack in stacks]
 
 
 def _block(stack: Value, start: int, shape: tuple[int, ...]) -> Value:
