@@ -140,6 +140,8 @@ class NamespaceHolder(Holder):
     _absent: set[str] = field(default_factory=set)
 
     def load(self, key: str) -> None:
+        if type(self.real) is Globals:  # a rehearsal's, which has called something compiled
+            self.real.holder.load(key)
         if dict.get(self.copy, key, UNREAD) is not UNREAD or self.before.get(key, UNREAD) is not UNREAD:
             return
         if key in self.real and (key in self.copy or key not in self.before):

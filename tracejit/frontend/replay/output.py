@@ -205,6 +205,8 @@ class Output:
         ]
 
     def _call(self, function: str, /, *args: Any, **kwargs: Any) -> None:
+        if (trace := active_trace.get()) is not None:
+            trace.require_no_region("printing")
         self._calls.append((function, _snapshot(args), _snapshot(kwargs)))
 
     def _print(self, *objects: Any, **options: Any) -> None:
