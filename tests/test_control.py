@@ -234,7 +234,7 @@ def real(program):
 def loss_of(program, constructs):
     def loss(*args):
         leaves = tree.leaves(program(constructs, *[x.copy() for x in args]))
-        return sum(np.sin(leaf).sum() for leaf in leaves if getattr(leaf, "dtype", None) == float)
+        return sum(np.sin(leaf).sum() for leaf in leaves if getattr(leaf, "dtype", None) == np.float64)
 
     return loss
 
@@ -371,7 +371,7 @@ def test_the_gradient_of_a_long_scan_compiles_its_body_once():
     short, long = both.explain(rate, xs[:10]), both.explain(rate, xs)
     assert long.graph.count("Scan(") == 2 and len(long.graph.splitlines()) == len(short.graph.splitlines())
     value, gradient = both(rate, xs)
-    assert len(calls) == 1 and both.cache_info().compiled <= 6
+    assert len(calls) == 2 and both.cache_info().compiled <= 6
     level, change, total = np.zeros(4), np.zeros(4), np.zeros(2)
     for x in xs:
         new = np.tanh(rate * level + x)
@@ -436,6 +436,49 @@ def test_a_bad_index_in_any_turn_raises_and_changes_nothing(device):
         compiled(out, np.arange(4.0), np.array([1, 7, 2]))
     assert out.tolist() == [1, 1]
     assert compiled(out, np.arange(4.0), np.array([1, 1, 2])) == 4 and compiled.cache_info().misses == 1
+
+
+def test_an_error_late_in_a_loop_too_long_to_unroll(monkeypatch):
+    def summed(table, places):
+        return tracejit.scan(lambda total, place: (total + table[place], None), 0.0, places)[0]
+
+    def counted(table, limit):
+        return tracejit.while_loop(lambda n: n < limit, lambda n: n + table[n // 300], 0)
+
+    monkeypatch.setattr("tracejit.frontend.trace.MOST_OPERATIONS", 200)
+    for function, argument in (summed, np.arange(1000) // 300), (counted, np.array(1000)):
+        with pytest.raises(IndexError, match="index 3 is out of bounds"):
+            strict(function)(np.ones(3, int), argument)
+
+
+def test_a_library_error_is_raised_as_itself():
+    factors = strict(lambda a: tracejit.scan(lambda _, x: (None, np.linalg.cholesky(x)), None, a)[1])
+    for signs in [1, -1], [-1, 1]:
+        with pytest.raises(np.linalg.LinAlgError):
+            factors(np.multiply.outer(signs, np.eye(2)))
+
+
+def test_state_that_a_body_keeps_in_python_is_followed(capsys):
+    def stateful(constructs, xs):
+        total, count, items = xs[0] * 0, 0, iter([2, 3, 5, 7])
+
+        def adding(_, x):
+            nonlocal total
+            total = total + x
+            return None, total
+
+        def counting(_, x):
+            nonlocal count
+            count += 1
+            return None, x * count
+
+        for x in xs:
+            constructs.cond(x > 1, lambda: print("large"), lambda: None)
+        return [constructs.scan(f, None, xs)[1] for f in (adding, counting, lambda _, x: (None, x * next(items)))]
+
+    expected, printed = stateful(Plain, np.arange(4.0)), capsys.readouterr().out
+    assert_same(strict(real(stateful))(np.arange(4.0)), expected)
+    assert capsys.readouterr().out == printed
 
 
 def test_errors_count_only_on_the_side_that_is_taken():

@@ -46,7 +46,7 @@ def test_a_long_loop_is_refused_from_its_first_turns(monkeypatch):
         check(function, np.zeros(1), 900)
         with (
             mock.patch.object(trace, "user_source", wraps=trace.user_source) as operations,
-            pytest.warns(tracejit.FallbackWarning, match="1,000 operations.*Decorate a function that does one step"),
+            pytest.warns(tracejit.FallbackWarning, match="1,000 operations.*tracejit.scan, or decorate a function"),
         ):
             assert_same(tracejit.compile(function)(np.zeros(1), 5000), np.array([5000.0]))
         assert operations.call_count <= most

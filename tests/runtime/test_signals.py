@@ -19,6 +19,7 @@ def counted(x, limit):
     return tracejit.cond(x[0] < limit, long, lambda: x)
 
 def interrupt(*_):
+    signal.setitimer(signal.ITIMER_REAL, 0)
     raise KeyboardInterrupt
 
 signal.signal(signal.SIGALRM, interrupt)
@@ -31,19 +32,19 @@ for program in endless, with_a_library_step, counted:
     except KeyboardInterrupt:
         print(compiled(np.ones(3), -1.0).sum())
 
-# A plain loop is one long table. Its progress shows in the array, from which a handler tells that it has begun.
+# A plain loop is one long table. The handler waits until it is called from there.
 def marching(x, progress):
     for _ in range(3000):
         x[1:] = np.sin(x[:-1])
         progress[0] += 1
 
 progress = np.zeros(1)
-signal.signal(signal.SIGALRM, lambda *_: progress[0] and (signal.setitimer(signal.ITIMER_REAL, 0), interrupt()))
+signal.signal(signal.SIGALRM, lambda _, frame: "walk" in frame.f_code.co_names and interrupt())
 signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
 try:
     tracejit.compile(marching, strict=True)(np.ones(1 << 23), progress)
 except KeyboardInterrupt:
-    print(0 < progress[0] < 3000)
+    print(progress[0] < 3000)
 """
 
 

@@ -15,6 +15,7 @@ from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Storage
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Value, current_builder
+from tracejit.ir.numbering import Numbering
 from tracejit.ir.ops.looping import Parameter
 from tracejit.ir.regions import closed
 
@@ -110,6 +111,10 @@ class Region:
         self._trace.deferred.add(self.source)
         self._trace.misjudged.add(self.source)
         refuse(f"{cause} cannot be compiled inside `{self.name}`.", source)
+
+    def fingerprint(self, outputs: Sequence[Value], numbering: Numbering) -> tuple[int, ...]:
+        """After the context. Equal for two regions that compute the same."""
+        return numbering.of(self._parameters, self._builder.nodes[self._start : self._stop], outputs)
 
     def close(self, outputs: Sequence[Value]) -> Body:
         """After the context."""

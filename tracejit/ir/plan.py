@@ -106,9 +106,9 @@ class Refusal(NamedTuple):
 
     producer: Source
     consumer: Source
-    reason: str  # with places for {producer}, {consumer} and {other}
-    groups: tuple[object, object] = (None, None)  # of the two kernels
-    other: Source | None = None
+    reason: str  # with places for {producer} and {consumer}
+    groups: tuple[object, object]  # of the two kernels
+    other: object = None  # the group of a kernel that has to run between them
 
 
 @dataclass(frozen=True)

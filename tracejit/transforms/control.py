@@ -5,8 +5,9 @@ The plain form serves outside a trace, when compiling is off or has failed, and 
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +17,12 @@ from tracejit.compiled import Compiled
 from tracejit.frontend import regions
 from tracejit.frontend.operands import as_array, as_value, python_type
 from tracejit.frontend.regions import Body, Region
-from tracejit.frontend.trace import active_trace, run_operation
+from tracejit.frontend.trace import active_trace, current_trace, run_operation
 from tracejit.frontend.tracer import Storage, Tracer
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, Graph, Value, current_builder, inline
+from tracejit.ir.interpret import interpret
+from tracejit.ir.numbering import Numbering
 from tracejit.ir.ops.looping import Cond, Scan
 from tracejit.ir.regions import graph_of, types_of
 from tracejit.passes.control import batching, derivatives  # noqa: F401 (they register their rules)
@@ -84,8 +87,33 @@ class _Turn(NamedTuple):
     written: list[Storage]
     first: list[Value]
 
+    def raise_error(self, carry: Nest, turns: Iterable[Sequence[np.ndarray]], again: Function, is_while: bool) -> None:
+        """For a call whose data may have an error: find the first turn that fails, and run that one as plain Python.
+
+        A long loop could not be traced that way as a whole. That is left for a turn that fails and raises nothing.
+        """
+        trace = current_trace()
+        if not (trace.single_use and trace.region is None and self.region.has_tests):
+            return
+        if self.written and trace.differentiates:  # they would be constants for code that catches the error
+            return
+        state, captured = ([*map(trace.actual, values)] for values in (self.first, self.body.captured))
+        for rows in turns:
+            holds, *new = interpret(self.body.graph, [np.array(True), *state, *rows, *captured])
+            if not holds:
+                trace.depth, source = 0, current_builder().source
+                again(self._bound(carry, [*map(ops.constant, state)]), [*map(ops.constant, rows)])
+                current_builder().source = source
+                self.region.give_up("an error in the data")
+            if is_while and not new[-1]:
+                return
+            state = new[: len(state)]
+
     def finish(self, carry: Nest, holds: Value, state: Sequence[Value]) -> Any:
         self.region.require(holds)
+        return self._bound(carry, state)
+
+    def _bound(self, carry: Nest, state: Sequence[Value]) -> Any:
         for storage, contents in zip(self.written, state[len(self.forms) :]):
             regions.rebind(storage, contents)
         return carry.holding(map(Form.holding, self.forms, state))
@@ -96,8 +124,12 @@ Step = Callable[[Any, list[Value]], tuple[Nest, Callable[[Any], list[Value]]]]
 
 
 def _trace_turn(name: str, carry: Nest, samples: Sequence[Value], step: Step) -> _Turn:
-    """It is traced again whenever a Python number turns out to need another type, or an array to be written."""
+    """It is traced again whenever a Python number turns out to need another type, or an array to be written.
+
+    And then once more, since a body that keeps state in Python would go on to compute something else.
+    """
     forms, written = [*map(form_of, carry.leaves)], list[Storage]()
+    numbering, earlier = Numbering(), None
     while True:
         first = [*map(Form.read, forms, carry.leaves), *[storage.value for storage in written]]
         with Region(name) as region:
@@ -108,9 +140,18 @@ def _trace_turn(name: str, carry: Nest, samples: Sequence[Value], step: Step) ->
             leaves, common = carry.matched(new, forms)
             outputs = [*map(Form.read, common, leaves)]
             further = extras(carry.holding(map(Form.holding, common, outputs))) if common == forms else []
-        if common == forms and [*region.written] == written:
-            return _Turn(region, region.close([*outputs, *region.written.values(), *further]), forms, written, first)
-        forms, written = common, [*region.written]
+        outputs += [*region.written.values(), *further]
+        fingerprint = region.fingerprint(outputs, numbering)
+        if common != forms or [*region.written] != written:
+            if earlier is None:
+                forms, written = common, [*region.written]
+                continue
+        elif earlier is None:
+            earlier = fingerprint
+            continue
+        elif fingerprint == earlier:
+            return _Turn(region, region.close(outputs), forms, written, first)
+        region.give_up("a body that changes from turn to turn")
 
 
 def _scan(f: Function, init: Any, xs: Any, length: Any, reverse: bool) -> tuple[Any, Any]:
@@ -153,6 +194,7 @@ def _scan_region(step: Function, carry: Nest, arrays: Sequence[Any], count: int,
         return new, lambda _: [as_array(leaf).read() for leaf in y.leaves]
 
     turn = _trace_turn("scan", carry, [*map(sample, sequences)], traced)
+    turn.raise_error(carry, _rows(sequences, count, reverse), traced, is_while=False)
     (graph, captured), carried = turn.body, 1 + len(turn.first)
     state, rows, shared = (
         graph.inputs[a:b] for a, b in [(0, carried), (carried, carried + len(arrays)), (carried + len(arrays), None)]
@@ -162,6 +204,12 @@ def _scan_region(step: Function, carry: Nest, arrays: Sequence[Any], count: int,
     return turn.finish(carry, holds, results[: carried - 1]), ys[-1].holding(
         map(Tracer.holding, results[carried - 1 :])
     )
+
+
+def _rows(sequences: Sequence[Value], count: int, reverse: bool) -> Iterator[list[np.ndarray]]:
+    arrays = [*map(current_trace().actual, sequences)]
+    for turn in range(count)[:: -1 if reverse else 1]:
+        yield [array[turn, ...] for array in arrays]
 
 
 def _scan_plainly(step: Function, carry: Nest, arrays: Sequence[Any], count: int, reverse: bool) -> tuple[Any, Any]:
@@ -206,6 +254,12 @@ def _while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
 def _while_region(test: Function, step: Function, carry: Nest, starts: Any) -> Any:
     """The loop also ends when a test fails, since on nonsense it might not end at all."""
     turn = _trace_turn("while_loop", carry, [], lambda state, _: (step(state), lambda new: [as_value(test(new), BOOL)]))
+
+    def turns() -> Iterator[list[np.ndarray]]:
+        if current_trace().actual(as_value(starts, BOOL)):
+            yield from itertools.repeat([])
+
+    turn.raise_error(carry, turns(), lambda state, _: test(step(state).items), is_while=True)
 
     def body(goes_on: Value, _: Value, *rest: Value) -> list[Value]:
         holds, *state, again = inline(turn.body.graph, [goes_on, *rest])

@@ -56,8 +56,8 @@ class Nest:
 
     def __init__(self, items: Any, role: str) -> None:
         self.role = role
-        self._tree = tree.map_leaves(self._checked, _without_choices(items))
-        self.leaves = [leaf for leaf in tree.leaves(self._tree) if leaf is not None]
+        self.items = tree.map_leaves(self._checked, _without_choices(items))
+        self.leaves = [leaf for leaf in tree.leaves(self.items) if leaf is not None]
 
     def _checked(self, leaf: Any) -> Any:
         if is_tripwire(leaf):
@@ -71,12 +71,12 @@ class Nest:
 
     def holding(self, leaves: Iterable[Any]) -> Any:
         remaining = iter(leaves)
-        return tree.map_leaves(lambda leaf: None if leaf is None else next(remaining), self._tree)
+        return tree.map_leaves(lambda leaf: None if leaf is None else next(remaining), self.items)
 
     def matched(self, other: Nest, forms: Sequence[Form]) -> tuple[list[Any], list[Form]]:
         """The leaves of `other` in this one's order, and the forms that hold both them and `forms`."""
         demand = f"{other.role} must match {self.role}"
-        pairs = _pairs(self._tree, other._tree, demand, "")
+        pairs = _pairs(self.items, other.items, demand, "")
         common = [common_form(form, form_of(leaf)) for form, (leaf, _) in zip(forms, pairs, strict=True)]
         for form, found, (leaf, place) in zip(forms, common, pairs):
             if found is None:
