@@ -173,6 +173,18 @@ def test_gradients_of_each_example_of_a_network(device):
     assert_same(total, {name: value.sum(0) for name, value in actual.items()}, looseness=100)
 
 
+def test_clipped_gradients_of_dense_weights_are_never_stored():
+    def clipped_sum(w, xs):
+        each = vmap(grad(lambda w, x: np.tanh(x @ w).sum()), (None, 0))(w, xs)
+        return (each / np.sqrt((each**2).sum((1, 2), keepdims=True)).clip(min=1)).sum(0)
+
+    w, xs = normal(20, 30), normal(17, 20)
+    assert not any("[17,20,30]" in kernel.description for kernel in strict(clipped_sum).explain(w, xs).kernels)
+    each = xs[:, :, None] / np.cosh(xs @ w)[:, None] ** 2
+    expected = (each / np.linalg.norm(each, axis=(1, 2), keepdims=True).clip(min=1)).sum(0)
+    assert_same(strict(clipped_sum)(w, xs), expected, looseness=10)
+
+
 def spread(a):
     return a @ a.T + np.eye(3)
 

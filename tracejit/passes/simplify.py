@@ -14,7 +14,7 @@ import numpy as np
 
 from tracejit.ir import ops
 from tracejit.ir.dtypes import has_exact_reciprocal, is_float, is_half
-from tracejit.ir.graph import ArrayType, Builder, Graph, Node, Op, Value, building, inline
+from tracejit.ir.graph import ArrayType, Builder, Graph, Node, Op, Shape, Value, building, inline
 from tracejit.ir.index import round_up
 from tracejit.ir.interpret import evaluate
 from tracejit.ir.ops.looping import Control
@@ -179,6 +179,20 @@ def reduce_nothing(op: ops.Reduce, x: Value) -> Value | None:
 @rule(ops.Contract, ops.Conv)
 def contract_nothing(op: ops.Contract | ops.Conv, left: Value, right: Value) -> Value | None:
     return ops.full(0, op.infer(left.type, right.type)) if 0 in left.shape + right.shape else None
+
+
+@rule(ops.Contract)
+def multiply_without_sum(op: ops.Contract, left: Value, right: Value) -> Value | None:
+    """An outer product, as each example's gradient of a weight is, is better recomputed by its readers than stored."""
+    extents, shape = op.extents(left.shape, right.shape), op.infer(left.type, right.type).shape
+    if any(extent != 1 for label, extent in extents.items() if label not in op.result):
+        return None
+
+    def spread(x: Value, labels: Shape) -> Value:
+        x = ops.Transpose(tuple(sorted(range(len(labels)), key=lambda a: (*op.result, *labels).index(labels[a]))))(x)
+        return ops.broadcast(ops.reshape(x, [extents[label] if label in labels else 1 for label in op.result]), shape)
+
+    return spread(left, op.left) * spread(right, op.right) + 0  # a sum starts from 0.0, so it is never -0.0
 
 
 @rule(ops.Conv)
