@@ -6,9 +6,8 @@ import typing as _typing
 from tracejit import nn, optim
 from tracejit.api import compile, devices, to_device
 from tracejit.benchmarking import benchmark
-from tracejit.compiled import RetraceWarning
 from tracejit.config import VERSION as __version__
-from tracejit.errors import DeviceError, FallbackWarning, TraceError
+from tracejit.errors import DeviceError, FallbackWarning, RetraceWarning, TraceError
 from tracejit.pytorch import to_torch
 from tracejit.transforms.control import cond, scan, while_loop
 from tracejit.transforms.custom import custom_vjp, stop_gradient

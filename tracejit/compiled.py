@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 from tracejit import config, lending, nans, pickling, pipeline, progress
-from tracejit.errors import DeviceError, FallbackWarning, Source, TraceError, is_user_file, user_source
+from tracejit.errors import DeviceError, FallbackWarning, RetraceWarning, Source, TraceError, is_user_file, user_source
 from tracejit.explain import Report, explain
 from tracejit.frontend.capture.world import History
 from tracejit.frontend.recording import Recording, Unusable, record
@@ -35,10 +35,6 @@ _active_trace = active_trace.get
 Parameters = ParamSpec("Parameters")
 Rest = ParamSpec("Rest")
 Result = TypeVar("Result", covariant=True)
-
-
-class RetraceWarning(UserWarning):
-    """A function is traced again and again, which costs far more than running it."""
 
 
 class CacheInfo(NamedTuple):

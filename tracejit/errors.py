@@ -52,6 +52,10 @@ class FallbackWarning(UserWarning):
     """A function could not be compiled and runs in NumPy instead."""
 
 
+class RetraceWarning(UserWarning):
+    """A function is traced again and again, which costs far more than running it."""
+
+
 class DeviceError(RuntimeError):
     """The GPU cannot be used, or a call to its driver failed."""
 

@@ -23,6 +23,7 @@ import numpy as np
 from tracejit import foreign, tree
 from tracejit.errors import user_source
 from tracejit.frontend.capture.classes import slot_names
+from tracejit.frontend.capture.flow import names_in
 from tracejit.frontend.capture.holders import UNREAD, read_slot
 from tracejit.frontend.capture.libraries import is_library
 from tracejit.frontend.wrapper import Wrapper
@@ -66,10 +67,6 @@ def _is_installed(package: str) -> bool:
 
 def _package(module_name: Any) -> str:
     return module_name.partition(".")[0] if type(module_name) is str else ""
-
-
-def _names_in(code: types.CodeType) -> list[str]:
-    return [*code.co_names, *(n for item in code.co_consts if type(item) is types.CodeType for n in _names_in(item))]
 
 
 class _Walk:
@@ -153,7 +150,7 @@ class _Walk:
         if not self._is_followed(function.__globals__.get("__name__")):
             self._visit(vars(function).get("__wrapped__"))
             return
-        names, spaces = _names_in(function.__code__), [function.__globals__]
+        names, spaces = names_in(function.__code__), [function.__globals__]
         cells = function.__closure__ or ()
         held = [read_slot(cell, "cell_contents") for cell in cells]
         for space in spaces:  # which grows by the user's modules that are named

@@ -14,7 +14,7 @@ import numpy as np
 from tracejit import foreign, tree
 from tracejit.distributed.transfers import Transfer
 from tracejit.errors import user_source
-from tracejit.frontend.capture.libraries import is_tripwire
+from tracejit.frontend.capture.tripwire import refuse_if_tripwire
 from tracejit.frontend.collectives import Collective, collective
 from tracejit.frontend.operands import as_array, python_type
 from tracejit.frontend.replay import journal
@@ -78,8 +78,7 @@ class Traced:
     """The kernels that make the leaves store them in the bucket, and those that use the results read them from it."""
 
     def read(self, leaf: Any) -> Any:
-        if is_tripwire(leaf):
-            bool(leaf)  # which refuses, and says why
+        refuse_if_tripwire(leaf)
         is_numeric = _is_numeric(leaf) or (isinstance(leaf, np.ndarray) and not issubclass(type(leaf), np.ndarray))
         return as_array(leaf, INT64 if python_type(leaf) is int else None).read() if is_numeric else None
 

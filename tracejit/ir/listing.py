@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cache
 
 from tracejit.ir.index import Index, Lookup, Quotient, Variable
-from tracejit.ir.loops import TRUE, Apply, Buffer, Expression, Literal, Position, Product, Read, Within, walk
+from tracejit.ir.loops import TRUE, Apply, Buffer, Expression, Literal, Position, Product, Read, Within, evaluated, walk
 from tracejit.ir.plan import Launch
 
 _INDENT = "    "
@@ -41,7 +41,7 @@ class _Listing:
         for step in kernel.steps:
             order = " in order" * kernel.ordered
             self._lines.append(_INDENT + (f"for {self._ranges(kernel.inner)}{order}:" if step.sweeps else "once:"))
-            self._define([root for s in step.statements for root in (s.value, *s.target.children)])
+            self._define(evaluated(step.statements))
             for target, value, combine in step.statements:
                 result = f"{combine}.reduce({self._values[value]})" if combine else self._values[value]
                 self._lines.append(f"{_INDENT * 2}{self._spell(target)} = {result}")

@@ -17,7 +17,7 @@ import numpy as np
 from tracejit.errors import Source
 from tracejit.ir.dtypes import FLOAT32, is_half
 from tracejit.ir.graph import BOOL, INT64, ArrayType
-from tracejit.ir.index import Coordinates, Index, Variable, weighted_sum
+from tracejit.ir.index import Coordinates, Index, Variable, reach, weighted_sum
 
 if TYPE_CHECKING:
     from functools import cached_property
@@ -55,8 +55,7 @@ class Buffer:
     @property
     def reach(self) -> tuple[int, int]:
         """The least and greatest offset of an element."""
-        ends = [(extent - 1) * stride for extent, stride in zip(self.type.shape, self.strides or ())]
-        return sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)
+        return reach(self.type.shape, self.strides or ())
 
 
 _interned: weakref.WeakValueDictionary[tuple, Any] = weakref.WeakValueDictionary()
@@ -309,6 +308,11 @@ class Statement(NamedTuple):
         return Statement(rewrite(self.target), rewrite(self.value), self.combine)
 
 
+def evaluated(statements: Iterable[Statement]) -> list[Expression]:
+    """What running them computes: their values, and the masks and looked-up indices of their targets."""
+    return [root for statement in statements for root in (statement.value, *statement.target.children)]
+
+
 class Step(NamedTuple):
     """Statements that run together: at each point, every value is computed before any is stored."""
 
@@ -373,7 +377,7 @@ class Kernel:
 
     @cached_property
     def reads(self) -> list[Access]:
-        roots = [root for s in self.statements for root in (s.value, *s.target.children)]
+        roots = evaluated(self.statements)
         return accesses([self.product.left, self.product.right, *roots] if self.product else roots)
 
     def rewritten(self, rewrite: Rewriter, **changes: Any) -> Kernel:

@@ -11,7 +11,7 @@ import functools
 import pickle
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ import numpy as np
 
 from tracejit import foreign, tree
 from tracejit.frontend.capture.classes import slot_names
+from tracejit.frontend.capture.flow import names_in
 from tracejit.frontend.capture.holders import UNREAD, read_slot
 from tracejit.frontend.capture.libraries import is_library
 from tracejit.frontend.random.draws import GENERATORS
@@ -158,7 +159,7 @@ class State:
         found: list[Any] = [*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__]
         if is_library(function.__globals__.get("__name__")):
             return found
-        names, namespaces = set(_names_in(function.__code__)), [function.__globals__]
+        names, namespaces = set(names_in(function.__code__)), [function.__globals__]
         modules: set[types.ModuleType] = set()
         reached = [read_slot(cell, "cell_contents") for cell in function.__closure__ or ()]
         while namespaces:
@@ -180,13 +181,6 @@ class State:
 
         self._named.update((id(variables), name) for name in names)
         return self._references(variables, lambda: [variables.get(name, UNREAD) for name in names], write)
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
 
 
 def _pairs(saved: list) -> Iterable[tuple[Any, Any]]:

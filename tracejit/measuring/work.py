@@ -14,7 +14,7 @@ import numpy as np
 
 from tracejit.ir.dtypes import is_float
 from tracejit.ir.index import Index, Lookup, Quotient, Variable
-from tracejit.ir.loops import Access, Apply, Buffer, Expression, Kernel, Read, Role, accesses, walk
+from tracejit.ir.loops import Access, Apply, Buffer, Expression, Kernel, Read, Role, accesses, evaluated, walk
 from tracejit.ir.plan import Launch, LibraryCall
 
 _FLOPS = {"cast": 0, "where": 0, "multiply_add": 2}  # any other function with a floating-point result counts as one
@@ -129,7 +129,7 @@ def _fetched(kernel: Kernel) -> Iterator[Access]:
     if kernel.product:
         yield from accesses([kernel.product.left, kernel.product.right])
     for _, statements in kernel.steps:
-        roots = [root for statement in statements for root in (statement.value, *statement.target.children)]
+        roots = evaluated(statements)
         yield from (read for read in accesses(roots) if read not in stored)
         stored.update(statement.target for statement in statements)
 

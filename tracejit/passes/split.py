@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tracejit.ir.graph import ArrayType
-from tracejit.ir.index import Index, Variable, ceil_divide, ravel, round_up, volume
+from tracejit.ir.index import Index, Variable, ceil_divide, position, round_up, volume
 from tracejit.ir.locality import contiguous_axis
 from tracejit.ir.loops import TRUE, Buffer, Kernel, Read, Rewriter, Statement, Step
 from tracejit.ir.target import Parallelism
@@ -70,7 +70,7 @@ def _split(kernel: Kernel, wanted: Parallelism) -> list[Kernel]:
     start = Index.of(part) * within.extent
     rewrite = Rewriter({whole: start + Index.of(within)})
     axes = (part, *kernel.axes)
-    place = ravel([Index.of(variable) for variable in axes], [variable.extent for variable in axes])
+    place = position(axes)
     partials, merges = [], []
     for statement in kernel.steps[0].statements:
         if statement.combine:

@@ -28,6 +28,7 @@ from tracejit.ir.loops import (
     Role,
     Statement,
     Step,
+    evaluated,
     single,
     walk,
 )
@@ -118,7 +119,7 @@ class Nest:
             if count > 1:
                 self._beside[row], self._lanes = [Variable(row.extent) for _ in range(1, count)], lanes
                 self._kernel = kernel = jammed(kernel, row, self._beside[row])
-        self._roots = [root for s in kernel.statements for root in (s.value, *s.target.children)]
+        self._roots = evaluated(kernel.statements)
         self._written = {access.buffer for access in kernel.writes}
         streams = target.is_x86 and not prefetched and not self._across
         self._streamed = _streamed(kernel, axis, self._lanes) if axis and streams else set()
@@ -257,7 +258,7 @@ class Nest:
             level, nested_trips = level - 1, nested_trips * trips[level]
         blocks = math.prod(trips[:level]) * ceil_divide(trips[level], BLOCK // nested_trips) if level >= 0 else 0
         accumulators = {s.target: self._accumulator(scope, s, blocks) for s in step.statements if s.combine}
-        roots = [root for s in step.statements for root in (s.value, *s.target.children)]
+        roots = evaluated(step.statements)
         changing = {statement.target.buffer for statement in step.statements} | self._rows
         upcoming, strip = self._upcoming(step), self._next_strip()
 

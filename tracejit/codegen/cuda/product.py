@@ -16,7 +16,7 @@ from tracejit.codegen.cuda.scope import CudaScope, both
 from tracejit.codegen.vectors import Vector, intrinsic, joined, loop
 from tracejit.ir.dtypes import is_half
 from tracejit.ir.index import Index, Variable, ceil_divide, round_up, volume
-from tracejit.ir.loops import Buffer, Expression, Kernel, Product, Rewriter, accesses, widened
+from tracejit.ir.loops import Buffer, Expression, Kernel, Product, Rewriter, accesses, evaluated, widened
 from tracejit.ir.target import CudaTarget
 
 _TENSOR_TILES = [
@@ -126,7 +126,7 @@ class ProductTemplate:
         row, column = Variable(volume(self._rows)), product.column
         kernel = replace(self._kernel, product=None).rewritten(Rewriter(digits(self._rows, Index.of(row))))
         (total,) = [read for read in kernel.reads if read.buffer is product.result]
-        roots = [root for statement in kernel.statements for root in (statement.value, *statement.target.children)]
+        roots = evaluated(kernel.statements)
         changing = {product.result, *[access.buffer for access in kernel.writes]}
 
         def line(variable: Variable, side: int, position: Vector, lanes: int) -> tuple[CudaScope, Vector | None]:

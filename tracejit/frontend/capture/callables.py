@@ -13,8 +13,9 @@ import numpy as np
 
 from tracejit.frontend.capture.flow import identifies_booleans
 from tracejit.frontend.capture.holders import UNREAD, DictHolder, SealedWrapper, cell_holder, read_slot
-from tracejit.frontend.capture.libraries import is_library, is_tripwire, stand_in
+from tracejit.frontend.capture.libraries import is_library, stand_in
 from tracejit.frontend.capture.sparse import CapturedMatrix
+from tracejit.frontend.capture.tripwire import is_tripwire
 from tracejit.frontend.random.distributions import Distribution
 from tracejit.frontend.random.draws import CapturedGenerator
 from tracejit.frontend.replay.output import with_templates

@@ -19,7 +19,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tracejit.frontend.capture.holders import UNREAD, ClassHolder, SlotsHolder, read_slot
-from tracejit.frontend.capture.libraries import is_library, stand_in, untraceable
+from tracejit.frontend.capture.libraries import is_library, stand_in
+from tracejit.frontend.capture.tripwire import untraceable
 from tracejit.frontend.wrapper import Wrapper
 
 if TYPE_CHECKING:

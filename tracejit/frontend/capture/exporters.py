@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tracejit import foreign
 from tracejit.frontend.capture.holders import Holder, Spell
-from tracejit.frontend.capture.libraries import Tripwire
+from tracejit.frontend.capture.tripwire import Tripwire
 from tracejit.frontend.tracer import Tracer
 
 if TYPE_CHECKING:

@@ -262,6 +262,11 @@ def text_only_reaches(frame: FrameType, is_outlet: Callable[[Any], bool], is_who
     return True
 
 
+def names_in(code: CodeType) -> list[str]:
+    """The globals and attributes that it, or any code nested in it, mentions."""
+    return [*code.co_names, *[name for item in code.co_consts if type(item) is CodeType for name in names_in(item)]]
+
+
 @lru_cache(maxsize=1024)
 def identifies_booleans(code: CodeType) -> bool:
     """Whether it has an `is True` or the like, which no stand-in can answer."""

@@ -13,7 +13,8 @@ from types import CellType, ModuleType
 from typing import Any
 
 from tracejit.frontend.capture.flow import is_being_called
-from tracejit.frontend.capture.libraries import CALLED_BUILTINS, Tripwire, called_form
+from tracejit.frontend.capture.libraries import CALLED_BUILTINS, called_form
+from tracejit.frontend.capture.tripwire import Tripwire
 from tracejit.frontend.numpy_api.protocols import length
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.wrapper import Wrapper

@@ -17,6 +17,7 @@ import numpy as np
 
 from tracejit.errors import is_user_file
 from tracejit.frontend.capture.flow import asked_for, is_being_called
+from tracejit.frontend.capture.tripwire import is_tripwire, trip, untraceable
 from tracejit.frontend.dispatch import IMPLEMENTATIONS, dispatch
 from tracejit.frontend.library.filters import FILTERING
 from tracejit.frontend.library.purity import takes_a_seed
@@ -67,43 +68,6 @@ def is_library(module_name: str | None) -> bool:
     )
 
 
-class Tripwire:
-    """Stands for something that cannot be traced. Holding it is harmless; using it is a refusal."""
-
-    def __init__(self, real: Any, message: str) -> None:
-        object.__setattr__(self, "state", (real if issubclass(type(real), type) else None, message))
-
-    def __getattribute__(self, name: str, *_: Any, **__: Any) -> Any:
-        refuse(object.__getattribute__(self, "state")[1])
-
-    def __instancecheck__(self, instance: Any) -> bool:
-        return isinstance(instance, object.__getattribute__(self, "state")[0] or _trip(self))
-
-
-def is_tripwire(x: Any) -> bool:
-    """`isinstance` would ask it for its class, and trip it."""
-    return issubclass(type(x), Tripwire)
-
-
-def _trip(self: Tripwire, *_: Any, **__: Any) -> Any:
-    self.__class__  # noqa: B018
-
-
-OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
-for _name in (
-    *OPERATORS,
-    *[f"r{name}" for name in OPERATORS],
-    *"lt le gt ge eq ne neg pos abs invert bool int float complex index hash str repr format len iter next".split(),
-    *"call getitem setitem delitem contains setattr delattr enter exit array array_ufunc array_function".split(),
-):
-    setattr(Tripwire, f"__{_name}__", _trip)
-
-
-def untraceable(real: Any, what: str) -> Tripwire:
-    advice = "Do that outside the function, and pass in plain arrays."
-    return Tripwire(real, f"{what} cannot be compiled, since a trace cannot follow its state or effects. {advice}")
-
-
 def _converter(kind: type) -> Callable[..., Any]:
     return lambda *args, **kwargs: compute(kind, *args) if args and type(args[0]) is Number else kind(*args, **kwargs)
 
@@ -113,11 +77,11 @@ def _type(*args: Any, **kwargs: Any) -> type:
         return type(*args, **kwargs)
     if issubclass(type(args[0]), CapturedGenerator | Distribution | Assembled):
         refuse("asking for the `type` of this cannot be compiled. Use isinstance.")
-    return _trip(*args) if is_tripwire(args[0]) else python_type(*args)
+    return trip(*args) if is_tripwire(args[0]) else python_type(*args)
 
 
 def _callable(x: Any) -> bool:
-    return _trip(x) if is_tripwire(x) else callable(x)
+    return trip(x) if is_tripwire(x) else callable(x)
 
 
 def _asking_a_specimen(question: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tracejit import tree
-from tracejit.frontend.capture.libraries import Tripwire
+from tracejit.frontend.capture.tripwire import Tripwire
 from tracejit.frontend.library.patterns import attributes_of
 from tracejit.frontend.library.steps import Assembled, call_step, is_compressed
 from tracejit.frontend.operands import from_array

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend.capture.libraries import OPERATORS, Tripwire
+from tracejit.frontend.capture.tripwire import OPERATORS, Tripwire
 
 _MESSAGE = "only arithmetic compiles on a byte-swapped array. Convert it first, as with astype(float)."
 _AS_FOR_NATIVE = frozenset("shape ndim size sum prod mean var std min max argmin argmax any all".split())

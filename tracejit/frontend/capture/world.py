@@ -40,17 +40,10 @@ from tracejit.frontend.capture.holders import (
     NamespaceHolder,
     UserModule,
 )
-from tracejit.frontend.capture.libraries import (
-    IMPURE_BUILTINS,
-    LibraryModule,
-    Tripwire,
-    is_library,
-    is_tripwire,
-    library_object,
-    untraceable,
-)
+from tracejit.frontend.capture.libraries import IMPURE_BUILTINS, LibraryModule, is_library, library_object
 from tracejit.frontend.capture.sparse import CapturedMatrix, Origin
 from tracejit.frontend.capture.swapped import Swapped
+from tracejit.frontend.capture.tripwire import Tripwire, is_tripwire, untraceable
 from tracejit.frontend.operands import from_array
 from tracejit.frontend.random.draws import GENERATORS, CapturedGenerator
 from tracejit.frontend.replay.output import Output
@@ -59,7 +52,8 @@ from tracejit.frontend.scalars.numbers import Number, is_number_type
 from tracejit.frontend.trace import Trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.frontend.wrapper import Immutable
-from tracejit.ir.graph import DTYPES, ArrayType
+from tracejit.ir.dtypes import DTYPES
+from tracejit.ir.graph import ArrayType
 
 PLAIN = (type(None), bool, int, str, bytes, types.EllipsisType, np.bool_, range)
 _BY_REPRESENTATION = (complex, np.generic, Decimal, Fraction, re.Pattern, np.finfo, np.iinfo)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from tracejit.frontend.capture.libraries import Tripwire
+from tracejit.frontend.capture.tripwire import Tripwire
 from tracejit.frontend.scalars.numbers import Number
 from tracejit.frontend.trace import current_trace, refuse
 

@@ -11,6 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from tracejit.errors import Source, TraceError
 from tracejit.ir.graph import Shape
+from tracejit.ir.index import reach
 
 # An ndarray's data pointer follows its header, as NumPy's C interface promises. `ctypes.data` takes ten times as long.
 _DATA, _word_at = object.__basicsize__, ctypes.c_size_t.from_address
@@ -40,7 +41,7 @@ def offset_in(array: np.ndarray, whole: np.ndarray) -> int:
 
 def lies_in(array: np.ndarray, whole: np.ndarray) -> bool:
     """Whether `whole` is contiguous and has all of its memory."""
-    offset, (low, high) = offset_in(array, whole), _reach(array)
+    offset, (low, high) = offset_in(array, whole), _byte_span(array)
     return whole.flags.forc and offset + low >= 0 and offset + high <= whole.nbytes
 
 
@@ -51,7 +52,7 @@ def view_like(array: np.ndarray, real: np.ndarray, base: Any) -> Any:
         return None
     axes = [axis for axis in range(array.ndim) if array.shape[axis] > 1]
     axes.sort(key=lambda axis: -abs(array.strides[axis]))
-    offset, view = (offset + _reach(array)[0]) // size, (base if real.flags.c_contiguous else base.T).reshape(-1)
+    offset, view = (offset + _byte_span(array)[0]) // size, (base if real.flags.c_contiguous else base.T).reshape(-1)
     for axis in axes:
         count, step, length = array.shape[axis], abs(array.strides[axis]) // size, view.shape[-1]
         if not step or offset + (count - 1) * step >= length:
@@ -81,7 +82,7 @@ class Separation:
         if addresses == self._passed:
             return
         if not self._spans:
-            self._spans = [(*_reach(x), number in self._written) for number, x in enumerate(arrays)]
+            self._spans = [(*_byte_span(x), number in self._written) for number, x in enumerate(arrays)]
         spans = [(address + low, address + high, flag) for address, (low, high, flag) in zip(addresses, self._spans)]
         end = written_end = 0
         for start, stop, is_written in sorted(spans):
@@ -95,9 +96,10 @@ class Separation:
         self._passed = addresses
 
 
-def _reach(array: Any) -> tuple[int, int]:
-    steps = [(extent - 1) * stride for extent, stride in zip(array.shape, array.strides) if extent]
-    return sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps) + array.itemsize
+def _byte_span(array: Any) -> tuple[int, int]:
+    """Where its memory starts and stops, from its first element."""
+    low, high = reach(array.shape, array.strides)
+    return low, high + array.itemsize
 
 
 def _overlapping(arrays: Sequence[Any], written: Mapping[int, Source]) -> set[int]:

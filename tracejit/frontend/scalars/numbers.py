@@ -16,7 +16,8 @@ from tracejit.errors import user_source
 from tracejit.frontend.scalars.invalid import watch
 from tracejit.frontend.trace import Trace, active_trace, current_trace
 from tracejit.ir import ops
-from tracejit.ir.graph import DTYPES, ArrayType, Value
+from tracejit.ir.dtypes import DTYPES
+from tracejit.ir.graph import ArrayType, Value
 
 _KEEPS_TYPE = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)
 _INFIX = {

@@ -14,7 +14,7 @@ from tracejit.errors import DeviceError
 from tracejit.foreign import DLPACK_BFLOAT, DLPACK_CUDA, DLPACK_MANAGED, is_tensor, require_detached, tensor_in
 from tracejit.ir.dtypes import bfloat16_type, is_bfloat16
 from tracejit.ir.graph import Shape
-from tracejit.ir.index import dense_strides
+from tracejit.ir.index import dense_strides, reach
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
 from tracejit.runtime.cuda.memory import Allocation
 
@@ -121,8 +121,8 @@ def span_of(array: Any) -> tuple[int, int]:
     """The bytes that an array's elements lie within, as (offset from its first element, size)."""
     if not array.size:
         return 0, 0
-    reaches = [(extent - 1) * stride for extent, stride in zip(array.shape, array.strides)]
-    return sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + array.itemsize
+    low, high = reach(array.shape, array.strides)
+    return low, high - low + array.itemsize
 
 
 def empty_like(array: Any) -> DeviceArray:

@@ -1,0 +1,50 @@
+"""What traced code is given in place of something that cannot be traced."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tracejit.frontend.trace import refuse
+
+
+class Tripwire:
+    """Stands for something that cannot be traced. Holding it is harmless; using it is a refusal."""
+
+    def __init__(self, real: Any, message: str) -> None:
+        object.__setattr__(self, "state", (real if issubclass(type(real), type) else None, message))
+
+    def __getattribute__(self, name: str, *_: Any, **__: Any) -> Any:
+        refuse(object.__getattribute__(self, "state")[1])
+
+    def __instancecheck__(self, instance: Any) -> bool:
+        return isinstance(instance, object.__getattribute__(self, "state")[0] or trip(self))
+
+
+def is_tripwire(x: Any) -> bool:
+    """`isinstance` would ask it for its class, and trip it."""
+    return issubclass(type(x), Tripwire)
+
+
+def trip(self: Tripwire, *_: Any, **__: Any) -> Any:
+    self.__class__  # noqa: B018
+
+
+def refuse_if_tripwire(x: Any) -> None:
+    """For code that would otherwise pass over it, or blame its type."""
+    if is_tripwire(x):
+        trip(x)
+
+
+OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
+for _name in (
+    *OPERATORS,
+    *[f"r{name}" for name in OPERATORS],
+    *"lt le gt ge eq ne neg pos abs invert bool int float complex index hash str repr format len iter next".split(),
+    *"call getitem setitem delitem contains setattr delattr enter exit array array_ufunc array_function".split(),
+):
+    setattr(Tripwire, f"__{_name}__", trip)
+
+
+def untraceable(real: Any, what: str) -> Tripwire:
+    advice = "Do that outside the function, and pass in plain arrays."
+    return Tripwire(real, f"{what} cannot be compiled, since a trace cannot follow its state or effects. {advice}")
