@@ -51,7 +51,7 @@ def window(a: Tracer, key: Any) -> Window | None:
     if not any(map(_slides, given)) or not all(map(indexing.is_basic, given)):
         return None
     items = indexing.expanded(a, key)
-    kept = [item for item in items if item is None or type(item) is slice]
+    kept: list[Any] = [item for item in items if item is None or type(item) is slice]
     axes = [axis for axis, item in enumerate(kept) if _slides(item)]
     bounds = [(as_value(kept[axis].start, INT64), as_value(kept[axis].stop, INT64)) for axis in axes]
     lengths = tuple(_length(start, stop) for start, stop in bounds)
