@@ -10,6 +10,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+import tracejit
 from benchmarks import ceilings, length, memory, results, whole_programs, worker, workloads
 from benchmarks import report as cpu_report
 from benchmarks.__main__ import main
@@ -20,6 +21,7 @@ from benchmarks.gpu.timing import checked_outcome
 from benchmarks.gpu.worker import GpuWorker, OutOfTime, Server
 from benchmarks.gpu.workloads import TINY, WORKLOADS
 from benchmarks.networks import Network
+from benchmarks.programs import named, to_float64
 from benchmarks.timing import Comparison, Measurement, compare, largest_error
 from benchmarks.training import Mlp
 from benchmarks.transforms import Transformed
@@ -60,6 +62,15 @@ def test_tracejit_and_numpy_agree_with_the_reference_before_and_after_timing(wor
         largest_error(server.prepare(program, cache)[1], reference, program)
         assert server.time_calls(1e-3) > 0
         largest_error(server.finish(), reference, program)
+
+
+def test_the_transforms_agree_with_themselves_in_float64():
+    """Their own reference needs PyTorch."""
+    for program in [each.program for each in workloads.SMALL if each.suite == "transforms"]:
+        with interpreting():
+            function = tracejit.compile(program.in_tracejit(), strict=True)
+            narrow, wide = (function(None, *map(cast, program.inputs())) for cast in (np.asarray, to_float64))
+        assert 0 < largest_error(named(narrow), named(wide), program) < 1e-5
 
 
 def test_a_network_is_stored_once_and_runs_from_its_file(cache):
