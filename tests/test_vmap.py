@@ -380,6 +380,15 @@ def test_values_that_leave_by_another_way():
 
 
 @on_interpreter
+def test_state_that_python_keeps_between_examples():
+    def function(x):
+        factors = [1, 2, 3, 4, 5]
+        return vmap(lambda row: row * factors.pop())(x), factors
+
+    assert_same(strict(function)(X), (X * np.arange(5, 0, -1)[:, None], []))
+
+
+@on_interpreter
 def test_it_is_traced_once_and_pickles():
     mapped = pickle.loads(pickle.dumps(vmap(np.multiply, (1, None))))
     assert_same([mapped(X, 2.0), mapped(X, 3.0)], [2 * X.T, 3 * X.T])

@@ -20,6 +20,7 @@ from tracejit.frontend.trace import active_trace, run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.graph import Value
+from tracejit.ir.numbering import Numbering
 from tracejit.passes.batch import batched, for_each_example
 from tracejit.transforms.tape import is_numeric, rebuilt
 
@@ -164,13 +165,23 @@ def _one_by_one(call: Function, mapped: list[_Leaf], size: int, out_axes: Any) -
     return rebuilt(results[0], [joined(*column) for column in columns])
 
 
-def _all_at_once(call: Function, mapped: list[_Leaf], size: int, out_axes: Any) -> Any:
-    arrays, axes = [as_array(leaf.item) for leaf in mapped], [leaf.axis or 0 for leaf in mapped]
-    stacks = [ops.move_axis(array.read(), axis, 0) for array, axis in zip(arrays, axes)]
-    samples, uses = [*map(_first_of, stacks)], [array.storage.uses for array in arrays]
+class _Example(NamedTuple):
+    """The function, traced on one."""
+
+    region: RegionWithKeys
+    result: Any
+    leaves: list[_Leaf]
+    traced: list[int]  # the leaves that `outputs` starts with
+    written: list[int]  # the mapped arrays whose new contents follow those
+    outputs: list[Value]
+
+
+def _trace_example(call: Function, mapped: list[_Leaf], samples: list[Value], out_axes: Any) -> _Example:
+    arrays = [as_array(leaf.item) for leaf in mapped]
+    uses = [array.storage.uses for array in arrays]
     region = RegionWithKeys("vmap", "Select with np.where, or branch with tracejit.cond.")
     with region:
-        examples = [*map(_example, arrays, axes, map(region.parameter, samples))]
+        examples = [_indexed(x, leaf.axis or 0, region.parameter(y)) for x, leaf, y in zip(arrays, mapped, samples)]
         leaves = _results(out_axes, result := call(examples))
         traced = [n for n, leaf in enumerate(leaves) if leaf.axis is not None or type(leaf.item) is Tracer]
         written = [n for n, example in enumerate(examples) if example.storage.written_at]
@@ -181,6 +192,17 @@ def _all_at_once(call: Function, mapped: list[_Leaf], size: int, out_axes: Any) 
         has_twin = [array.storage for array in arrays].count(arrays[n].storage) > 1
         if has_twin or arrays[n].storage.uses != uses[n] or type(mapped[n].item) is not Tracer:
             region.give_up("a write to a mapped array that has another name")
+    return _Example(region, result, leaves, traced, written, outputs)
+
+
+def _all_at_once(call: Function, mapped: list[_Leaf], size: int, out_axes: Any) -> Any:
+    stacks = [ops.move_axis(as_array(leaf.item).read(), leaf.axis or 0, 0) for leaf in mapped]
+    samples = [*map(_first_of, stacks)]
+    # A function that keeps state in Python would compute something else for the second example.
+    examples, numbering = [_trace_example(call, mapped, samples, out_axes) for _ in range(1 + (size > 1))], Numbering()
+    region, result, leaves, traced, written, outputs = examples[-1]
+    if len({example.region.fingerprint(example.outputs, numbering) for example in examples}) > 1:
+        region.give_up("a function that changes from one example to the next")
 
     graph, captured = region.close(outputs)
     varying = [*stacks, *region.keys(size)]
@@ -191,7 +213,7 @@ def _all_at_once(call: Function, mapped: list[_Leaf], size: int, out_axes: Any) 
     for n, (value, flag) in zip(traced, found):
         items[n] = _stacked(leaves[n], value, flag, size)
     for n, (value, flag) in zip(written, found):
-        arrays[n].write(ops.move_axis(for_each_example(value, flag, size), 0, axes[n]))
+        mapped[n].item.write(ops.move_axis(for_each_example(value, flag, size), 0, mapped[n].axis or 0))
     return rebuilt(result, items)
 
 
@@ -201,7 +223,7 @@ def _first_of(stack: Value) -> Value:
     return ops.reshape(ops.Slice(ops.Section.along(stack.shape, 0, 0, 1))(stack), stack.shape[1:])
 
 
-def _example(array: Tracer, axis: int, contents: Value) -> Any:
+def _indexed(array: Tracer, axis: int, contents: Value) -> Any:
     """What indexing along `axis` gives: a view, or a scalar."""
     strides = array.element_strides[:axis] + array.element_strides[axis + 1 :]
     return Tracer.holding(contents, strides, np.ndarray if strides else array.dtype.type, array.writable or not strides)
