@@ -90,7 +90,8 @@ class Server:
         import tracejit
 
         arrays = tracejit.to_device([normal(seed, size // np.float32().itemsize) for seed in range(2)], "cuda")
-        copy = partial(card.copy, *[array.__cuda_array_interface__["data"][0] for array in arrays], size)
+        source, target = (array.__cuda_array_interface__["data"][0] for array in arrays)
+        copy = partial(card.copy, target, source, size)
         return 2 * size / median(seconds_per_call(copy, card.wait, 100) for _ in range(7))
 
 

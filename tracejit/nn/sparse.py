@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.frontend.capture.libraries import is_tripwire
 from tracejit.frontend.capture.sparse import CapturedMatrix, Origin, origin_of
+from tracejit.frontend.capture.tripwire import is_tripwire
 from tracejit.frontend.derivatives import call_with_tangent
 from tracejit.frontend.operands import as_array, as_value, python_type
 from tracejit.frontend.trace import current_trace, refuse

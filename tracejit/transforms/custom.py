@@ -15,7 +15,7 @@ from tracejit import foreign, pickling, tree
 from tracejit.api import Function, require_callable
 from tracejit.errors import Source
 from tracejit.frontend import masks, regions, strides
-from tracejit.frontend.capture.libraries import is_tripwire
+from tracejit.frontend.capture.tripwire import refuse_if_tripwire
 from tracejit.frontend.operands import as_array, as_value, python_type
 from tracejit.frontend.trace import active_trace, current_trace, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
@@ -47,8 +47,7 @@ def stop_gradient(x: Any) -> Any:
 
 
 def _stopped(leaf: Any) -> Any:
-    if is_tripwire(leaf):
-        bool(leaf)  # which refuses, and says why
+    refuse_if_tripwire(leaf)
     if masks.is_selected(leaf):
         return masks.selected(_stopped(leaf.selection.full), leaf.selection.mask, leaf.selection.axis)
     if type(leaf) is Tracer:
@@ -103,8 +102,7 @@ def _call(fn: Function, nondiff_argnums: tuple[int, ...], fwd: Any, bwd: Any, /,
     held = sorted(positions_of("nondiff_argnums", nondiff_argnums, len(args)))
     varied = tuple(argument for position, argument in enumerate(args) if position not in held)
     for leaf in tree.leaves(varied):
-        if is_tripwire(leaf):
-            bool(leaf)
+        refuse_if_tripwire(leaf)
         if not (leaf is None or isinstance(leaf, str) or is_numeric(leaf)):
             found = python_type(leaf).__name__
             raise TypeError(f"`{name}` is given a {found}, which has no cotangent. List it in nondiff_argnums.")

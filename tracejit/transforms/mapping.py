@@ -13,7 +13,7 @@ from tracejit import tree
 from tracejit.api import Function, require_callable, wrapping
 from tracejit.compiled import Compiled, Parameters
 from tracejit.frontend import regions
-from tracejit.frontend.capture.libraries import is_tripwire
+from tracejit.frontend.capture.tripwire import refuse_if_tripwire
 from tracejit.frontend.operands import as_array, python_type
 from tracejit.frontend.random.keys import RegionWithKeys
 from tracejit.frontend.trace import active_trace, run_operation
@@ -93,8 +93,7 @@ def _arguments(in_axes: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[list[
 def _mappable(leaf: _Leaf) -> _Leaf:
     item, axis, name = leaf
     assert axis is not None
-    if is_tripwire(item):
-        bool(item)  # which refuses, and says why
+    refuse_if_tripwire(item)
     if not isinstance(item, np.ndarray) or not -item.ndim <= axis < item.ndim:
         found = f"has shape {item.shape}" if isinstance(item, np.ndarray) else f"is a {python_type(item).__name__}"
         raise (ValueError if is_numeric(item) else TypeError)(

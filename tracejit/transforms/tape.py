@@ -15,7 +15,7 @@ from tracejit import tree
 from tracejit.api import Function, require_callable, wrapping
 from tracejit.compiled import Compiled
 from tracejit.frontend import strides
-from tracejit.frontend.capture.libraries import is_tripwire
+from tracejit.frontend.capture.tripwire import refuse_if_tripwire
 from tracejit.frontend.operands import as_array, as_value, is_weak, python_type
 from tracejit.frontend.trace import current_trace, refuse, run_operation
 from tracejit.frontend.tracer import Storage, Tracer
@@ -151,8 +151,7 @@ class Tape:
             return fn(*args, **kwargs)
 
     def _independent(self, leaf: Any) -> Any:
-        if is_tripwire(leaf):
-            bool(leaf)  # which refuses, and says why
+        refuse_if_tripwire(leaf)
         if leaf is None or isinstance(leaf, str | bool) or callable(leaf):
             return leaf
         if not is_numeric(leaf) or as_array(leaf).dtype.kind == "b":

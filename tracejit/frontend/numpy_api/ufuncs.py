@@ -30,12 +30,11 @@ from tracejit.frontend.scalars.numbers import Number, compute
 from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.ir.dtypes import is_complex, is_float, is_half, is_inexact
+from tracejit.ir.dtypes import FLOAT64, is_complex, is_float, is_half, is_inexact
 from tracejit.ir.graph import BOOL, Shape, Value
 from tracejit.ir.ops.complex import conjugate, join, parts
 from tracejit.ir.ops.scalar import TAKE_COMPLEX
 
-_FLOAT64 = np.dtype(np.float64)
 _BEYOND_EXPONENTS = 4096
 
 
@@ -53,11 +52,11 @@ def _rounding(name: str) -> Callable[[Value], Value]:
 
 def _reciprocal(x: Value) -> Value:
     """NumPy divides integers as floats, and casts back."""
-    return ops.apply("reciprocal", x) if is_inexact(x.dtype) else ops.cast(1 / ops.cast(x, _FLOAT64), x.dtype)
+    return ops.apply("reciprocal", x) if is_inexact(x.dtype) else ops.cast(1 / ops.cast(x, FLOAT64), x.dtype)
 
 
 def _magnitude(x: Value) -> Value:
-    return ops.apply("absolute", x if is_float(x.dtype) else ops.cast(x, _FLOAT64))
+    return ops.apply("absolute", x if is_float(x.dtype) else ops.cast(x, FLOAT64))
 
 
 def _is_infinite(x: Value) -> Value:
