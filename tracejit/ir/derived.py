@@ -12,16 +12,16 @@ from tracejit.errors import Source
 class DerivedSource(Source):
     """Of a node in a derivative. It is equal to the source of the operation itself."""
 
-    __slots__ = ()
+    original: Source
 
 
-# By the id of the original, which is held so that its id is not reused.
-_marked: ContextVar[dict[int, tuple[Source, DerivedSource]] | None] = ContextVar("marked", default=None)
+# By the id of the original, which each holds so that the id is not reused.
+_marked: ContextVar[dict[int, DerivedSource] | None] = ContextVar("marked", default=None)
 
 
 @contextmanager
 def marking_derivatives() -> Iterator[None]:
-    """Only for debugging: loops are found by counting source objects, and marks add to those."""
+    """For reports and debugging. Marks cost time, and do not change the program."""
     token = _marked.set({})
     try:
         yield
@@ -31,6 +31,14 @@ def marking_derivatives() -> Iterator[None]:
 
 def derived(source: Source) -> Source:
     """The source for the derivative of a node that has `source`."""
-    if (marked := _marked.get()) is None:
+    if (marked := _marked.get()) is None or type(source) is DerivedSource:
         return source
-    return marked.setdefault(id(source), (source, DerivedSource(*source)))[1]
+    if id(source) not in marked:
+        marked[id(source)] = DerivedSource(*source)
+        marked[id(source)].original = source
+    return marked[id(source)]
+
+
+def unmarked(source: Source) -> Source:
+    """The very object that there would be without marks. Loops are found by counting those."""
+    return getattr(source, "original", source)
