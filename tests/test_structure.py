@@ -4,6 +4,7 @@ The table of parts in docs/architecture.md is the rule, so the page cannot disag
 """
 
 import ast
+import functools
 import graphlib
 import inspect
 import re
@@ -27,9 +28,14 @@ def read_table():
 ALLOWED = read_table()
 
 
+@functools.cache
+def tree_of(path):
+    return ast.parse(path.read_text())
+
+
 def imports(path):
     """Full dotted names, wherever in the file they are imported."""
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in ast.walk(tree_of(path)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -65,7 +71,7 @@ def test_no_modules_import_each_other_as_they_load():
     needs = {
         module: {
             name
-            for node in ast.parse(path.read_text()).body
+            for node in tree_of(path).body
             if isinstance(node, ast.ImportFrom)
             for name in [node.module, *[f"{node.module}.{alias.name}" for alias in node.names]]
             if name in paths
@@ -94,8 +100,6 @@ def is_public(name):
 @pytest.mark.parametrize("folder", ["examples", "benchmarks"])
 def test_programs_use_only_the_public_interface(folder):
     for path in (ROOT / folder).rglob("*.py"):
-        attributes = [
-            ast.unparse(node) for node in ast.walk(ast.parse(path.read_text())) if type(node) is ast.Attribute
-        ]
+        attributes = [ast.unparse(node) for node in ast.walk(tree_of(path)) if type(node) is ast.Attribute]
         used = [name for name in [*imports(path), *attributes] if re.fullmatch(r"tracejit(\.\w+)+", name)]
         assert not [name for name in used if not is_public(name)], path
