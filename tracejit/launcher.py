@@ -7,17 +7,20 @@ started is left as it is.
 from __future__ import annotations
 
 import atexit
+import builtins
 import contextlib
 import dis
 import functools
+import itertools
 import os
 import re
 import signal
 import stat
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import CodeType, FrameType
 from typing import Any, NoReturn, TypeVar
 
 Item = TypeVar("Item")
@@ -126,31 +129,71 @@ def _end_job() -> None:
                 os.write(int(channel), f"cmd=abort exitcode={status}\n".encode())
 
 
+def _watched(leave: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
+    def exit(*status: Any, **options: Any) -> NoReturn:
+        global _last_exit
+        try:
+            leave(*status, **options)
+        except SystemExit as request:
+            if threading.current_thread() is threading.main_thread():
+                _last_exit = request
+            raise
+
+    return exit
+
+
 @functools.cache
 def become_rank() -> None:
     """From now on a failure ends the job.
 
-    Python tells no exit handler of the status, so the two usual ways to set it are watched.
+    Python tells no exit handler of the status, so the usual ways to set it are watched.
     """
     os.environ[_RANK_PROCESS] = str(os.getpid())
-    report, leave = sys.excepthook, sys.exit
+    report = sys.excepthook
 
     def excepthook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
         global _failure
         _failure = 128 + signal.SIGINT if issubclass(kind, KeyboardInterrupt) else 1
         report(kind, error, traceback)
 
-    def exit(status: Any = None, /) -> NoReturn:
-        global _last_exit
-        try:
-            leave(status)
-        except SystemExit as request:
-            if threading.current_thread() is threading.main_thread():
-                _last_exit = request
-            raise
-
-    sys.excepthook, sys.exit = excepthook, exit
+    sys.excepthook, sys.exit = excepthook, _watched(sys.exit)
+    for name in vars(builtins).keys() & {"exit", "quit"}:
+        setattr(builtins, name, _watched(getattr(builtins, name)))
     atexit.register(_end_job)
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+def _names_distributed(code: CodeType) -> bool:
+    aliases, module = {"tracejit"}, None
+    for before, instruction in itertools.pairwise(_instructions(code)):
+        operation, name = instruction.opname, instruction.argval
+        if operation == "IMPORT_NAME" and (module := name) == "tracejit.distributed":
+            return True
+        if (before.opname, module) == ("IMPORT_NAME", "tracejit") and operation.startswith("STORE_"):
+            aliases.add(name)
+        owner = {"IMPORT_FROM": module, "LOAD_ATTR": before.argval}.get(operation)
+        if type(owner) is str and owner in aliases and name == "distributed":
+            return True
+    return False
+
+
+def expects_collectives() -> bool:
+    """Whether this is a rank, and the code that is importing the package names `tracejit.distributed` anywhere.
+
+    It may exit before it gets that far, while the others wait for it. All ranks run that code, so they answer alike.
+    """
+    frame: FrameType | None = sys._getframe() if may_have_peers() else None
+    while frame is not None:
+        if frame.f_globals.get("__package__") not in ("tracejit", "importlib") and _names_distributed(frame.f_code):
+            return True
+        frame = frame.f_back
+    return False
 
 
 if may_have_peers():
