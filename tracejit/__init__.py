@@ -8,6 +8,7 @@ from tracejit.api import compile, devices, to_device
 from tracejit.benchmarking import benchmark
 from tracejit.config import VERSION as __version__
 from tracejit.errors import DeviceError, FallbackWarning, RetraceWarning, TraceError
+from tracejit.launcher import expects_collectives as _expects_collectives
 from tracejit.pytorch import to_torch
 from tracejit.transforms.control import cond, scan, while_loop
 from tracejit.transforms.custom import custom_vjp, stop_gradient
@@ -56,3 +57,6 @@ else:
 
     def __dir__():
         return sorted({*globals(), "distributed"})
+
+    if _expects_collectives():
+        __getattr__("distributed")
