@@ -10,6 +10,7 @@ import atexit
 import builtins
 import contextlib
 import dis
+import fcntl
 import functools
 import itertools
 import os
@@ -17,7 +18,9 @@ import re
 import signal
 import stat
 import sys
+import termios
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import CodeType, FrameType
@@ -43,6 +46,7 @@ _LOCAL_RANKS = (
 )
 # Children inherit the launcher's variables, and by this one they know that those were meant for another process.
 _RANK_PROCESS = "_TRACEJIT_RANK_PROCESS"
+_LONGEST_HANDOVER = 5.0  # seconds
 
 _failure = 0
 _last_exit: SystemExit | None = None
@@ -113,13 +117,29 @@ def failure() -> int:
     return 0 if code is None else code % 256 if isinstance(code, int) else 1
 
 
+def _is_unread(descriptor: int) -> bool:
+    """Whether it is a pipe that still holds some of what was written to it."""
+    with contextlib.suppress(OSError):
+        if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+            return any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
+    return False
+
+
+def hand_over_output() -> None:
+    """Before an abort, at which the launcher drops what it has not read yet. That would be the error itself."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    deadline = time.monotonic() + _LONGEST_HANDOVER
+    while (_is_unread(1) or _is_unread(2)) and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
 def _end_job() -> None:
     """MPI would wait at exit for the other ranks, while they wait for this one."""
     if is_child_of_a_rank() or not (status := failure()):
         return
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
+    hand_over_output()
     if (mpi := running_mpi()) is not None:
         mpi.COMM_WORLD.Abort(status)
     elif "mpi4py.MPI" not in sys.modules and (channel := os.environ.get("PMI_FD", "")).isdecimal():

@@ -98,7 +98,8 @@ class Job:
 
     def leave(self) -> None:
         if self._is_out_of_step or self._lock.locked():
-            print(f"Rank {self.place.rank} exits in the middle of a collective.", file=sys.stderr, flush=True)
+            print(f"Rank {self.place.rank} exits in the middle of a collective.", file=sys.stderr)
+            launcher.hand_over_output()
             self.mpi.COMM_WORLD.Abort(1)
         if not self._departed:
             self._tags(_FAREWELL)
