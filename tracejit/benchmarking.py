@@ -20,7 +20,8 @@ import numpy as np
 from tracejit import config, lending, tree
 from tracejit.api import wrapping
 from tracejit.compiled import Compiled
-from tracejit.errors import TraceError
+from tracejit.errors import DeviceError, TraceError
+from tracejit.frontend.recording import Recording
 from tracejit.frontend.replay import journal
 from tracejit.frontend.trace import active_trace, refuse
 from tracejit.measuring.outcomes import Outcome, difference, outcome_of
@@ -30,9 +31,17 @@ from tracejit.measuring.timing import rounds
 from tracejit.runtime import loader
 from tracejit.runtime.cuda.arrays import as_device_array
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
+from tracejit.search import Entry
+from tracejit.transforms import control, mapping
 
 _MOST_ROUNDS = 1000
 _LARGEST_REUSED_BYTES = 30 << 20
+_GRAPH_NOTE = (
+    "It uses tracejit's operators or transforms, so NumPy ran its traced graph, one operation at a time. "
+    "NumPy written by hand may be faster than that."
+)
+_CONTROL_NOTE = "NumPy's time includes the checks that scan, while_loop and cond make. Plain Python would be faster."
+_NO_FORM_NOTE = "It uses tracejit's operators or transforms, so it has no plain NumPy form to time."
 
 
 @dataclass(frozen=True, repr=False)
@@ -147,23 +156,25 @@ def _in_numpy(function: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[
     # Once malloc has freed a block, it reuses smaller ones instead of paging them in anew. Without this, NumPy's
     # time would depend severalfold on what else is in the heap, our own copies included.
     np.empty(_LARGEST_REUSED_BYTES, np.uint8)
+
+    def measured(form: Callable[..., Any]) -> tuple[float, Outcome | None]:
+        _, expected = calls.once(form)
+        with warnings.catch_warnings(action="ignore"):  # the first call has given them
+            repeats = difference(calls.once(form)[1], expected) is None
+            return calls.typical(form), expected if repeats else None
+
     try:
-        with _uncompiled():
-            _, expected = calls.once(function)
-            with warnings.catch_warnings(action="ignore"):  # the first call has given them
-                repeats = difference(calls.once(function)[1], expected) is None
-                seconds = calls.typical(function)
-    except _NoPlainForm as needed:
-        cause = "is" if needed.args[0] is function else "calls"
-        note = (
-            f"It {cause} a transform or an operator of tracejit's, so it has no plain NumPy form to time, "
-            "or to check the results against."
-        )
-        return Benchmark(name, notes=(note,)), None
-    if not repeats:
-        note = "The results are not compared, since NumPy's own differ from call to call."
-        return Benchmark(name, seconds, notes=(note,)), None
-    return Benchmark(name, seconds), expected
+        with _uncompiled() as called:
+            seconds, expected = measured(function)
+        notes = [_CONTROL_NOTE] * any(_module_of(compiled) == control.__name__ for compiled in called)
+    except _NoPlainForm:
+        try:
+            seconds, expected = measured(_Interpreted(function, strict=True))
+        except (TraceError, DeviceError):
+            return Benchmark(name, notes=(_NO_FORM_NOTE,)), None
+        notes = [_GRAPH_NOTE]
+    notes += ["The results are not compared, since NumPy's own differ from call to call."] * (expected is None)
+    return Benchmark(name, seconds, notes=tuple(notes)), expected
 
 
 def _compiled(inner: Callable[..., Any], calls: _Calls, plain: Benchmark, expected: Outcome | None) -> Benchmark:
@@ -180,7 +191,7 @@ def _compiled(inner: Callable[..., Any], calls: _Calls, plain: Benchmark, expect
             if (isinstance(inner, Compiled) and inner.strict) or calls.state.has_device_arrays:
                 raise
             note = f"It cannot be compiled, and would run in NumPy. {refusal}"
-            return replace(plain, fallback=str(refusal), notes=(note,))
+            return replace(plain, fallback=str(refusal), notes=(*plain.notes, note))
         with loader.elsewhere(Path(folder)), warnings.catch_warnings(action="ignore"):
             from_disk, _ = calls.once(function := fresh())
             cached = calls.typical(function)
@@ -188,8 +199,8 @@ def _compiled(inner: Callable[..., Any], calls: _Calls, plain: Benchmark, expect
     if expected is None:
         return result
     if (found := difference(actual, expected, getattr(inner, "precision", None) == "fast")) is None:
-        return replace(result, agrees=True, notes=("The results agree.",))
-    return replace(result, agrees=False, notes=(f"The results DO NOT AGREE: {found}.",))
+        return replace(result, agrees=True, notes=(*plain.notes, "The results agree."))
+    return replace(result, agrees=False, notes=(*plain.notes, f"The results DO NOT AGREE: {found}."))
 
 
 def _on_host(leaf: Any) -> Any:
@@ -205,31 +216,44 @@ def _finished(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 
 
 class _NoPlainForm(BaseException):
-    """Its argument has a meaning only when it is traced. The user's own `except` must not see this."""
+    """A function means something only when it is traced. The user's own `except` must not see this."""
+
+
+class _Interpreted(Compiled):
+    def _entry(self, recording: Recording, compiles: bool) -> Entry:
+        return super()._entry(recording, compiles=False)
+
+
+def _module_of(compiled: Compiled) -> str | None:
+    """That of the code which it runs, whoever's name it has taken."""
+    function = compiled.function.func if type(compiled.function) is functools.partial else compiled.function
+    return getattr(function, "__module__", None)
 
 
 _swapping = threading.RLock()
 
 
 @contextlib.contextmanager
-def _uncompiled() -> Iterator[None]:
-    """Compiled functions that this thread calls run in NumPy, however deep they lie.
+def _uncompiled() -> Iterator[set[Compiled]]:
+    """Compiled functions that this thread calls run in NumPy, however deep they lie. It yields those.
 
     The method is swapped, since a switch that it had to consult would slow every cached call.
     """
-    thread = threading.get_ident()
+    thread, called = threading.get_ident(), set[Compiled]()
 
     def call(self: Compiled, /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != thread:
             return usual(self, *args, **kwargs)
-        if self.needs_trace:
-            raise _NoPlainForm(self)
+        # The plain form of `vmap` is a loop over the examples, which nobody would write in NumPy.
+        if self.needs_trace or _module_of(self) == mapping.__name__:
+            raise _NoPlainForm
+        called.add(self)
         return self.function(*args, **kwargs)
 
     with _swapping:
         usual = Compiled.__call__
         try:
             Compiled.__call__ = call  # type: ignore[method-assign]
-            yield
+            yield called
         finally:
             Compiled.__call__ = usual  # type: ignore[method-assign]

@@ -131,11 +131,22 @@ def test_inner_compiled_functions_run_in_numpy_for_its_column():
     assert inner.cache_info().misses == 1
 
 
-@pytest.mark.parametrize("function", [tracejit.grad(lambda x: wave(x).sum()), lambda x: nn.relu(x)])
-def test_what_has_no_numpy_form_has_no_numpy_time(function):
-    result = benchmark(function, normal(10))
-    assert (result.numpy_seconds, result.speedup, result.break_even, result.agrees) == (None,) * 4
-    assert result.cached_seconds > 0 and "no plain NumPy form" in str(result)
+def descend(x):
+    x -= tracejit.grad(lambda x: nn.relu(wave(x)).sum())(x)
+
+
+@pytest.mark.parametrize("function", [descend, nn.relu, tracejit.vmap(wave)])
+def test_what_has_no_numpy_form_is_timed_by_its_graph(function):
+    result = benchmark(function, x := normal(10))
+    assert result.agrees is True and result.speedup > 0 and "traced graph" in str(result)
+    assert_same(x, normal(10), exact=True)
+
+
+def test_notes_say_what_numpy_has_run():
+    assert "checks that scan" in str(benchmark(tracejit.scan, lambda total, x: (total + x, None), 0.0, normal(3)))
+    assert benchmark(wave, normal(10)).notes == ("The results agree.",)
+    result = benchmark(lambda x: (nn.relu(x), os.getpid()), normal(10))
+    assert result.numpy_seconds is None and "no plain NumPy form" in str(result) and "getpid" in result.fallback
 
 
 def reads_a_file(x):

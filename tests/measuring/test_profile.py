@@ -214,12 +214,13 @@ def test_a_fallback_is_reported_and_not_run():
 
 def test_the_table_is_sorted_by_time_and_escaped():
     function = types.FunctionType(solved.__code__, globals())
-    function.__qualname__ = "<script>"
+    function.__qualname__ = "<script>\x1b\ud800"
     profile = strict(function).profile(normal(4, 4), normal(4))
     title, headings, *rows = repr(profile).splitlines()
-    assert title.startswith("<script> on cpu") and headings.split() == "time share count GFLOP/s GB/s kernel".split()
+    assert title.startswith(r"<script>\x1b\ud800 on cpu")
+    assert headings.split() == "time share count GFLOP/s GB/s kernel".split()
     shares = [float(row.split()[2].rstrip("%")) for row in rows]
     assert shares == sorted(shares, reverse=True) and len(rows) == len(profile.kernels) + 1
     assert f"test_profile.py:{inspect.getsourcelines(solved)[1] + 1}" in rows[0]
-    page = profile._repr_html_()
+    page = profile._repr_html_().encode().decode()
     assert "<script>" not in page and "&lt;script&gt;" in page and page.count("<tr>") == len(rows) + 1

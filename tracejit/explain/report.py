@@ -22,7 +22,7 @@ from tracejit.explain.promotions import find_promotions
 from tracejit.explain.reasons import Reasons
 from tracejit.explain.steps import KernelReport, StepReport, describe_steps
 from tracejit.explain.text import as_text
-from tracejit.explain.words import Names, counted, size
+from tracejit.explain.words import Names, counted, printable, size
 from tracejit.frontend.recording import Recording
 from tracejit.ir.graph import Graph, Value
 from tracejit.ir.ops import Movement
@@ -65,7 +65,7 @@ class Report:
         return format_graph(self._graph) if self._graph else ""
 
     def summary(self) -> str:
-        return "\n".join(self._overview)
+        return "\n".join(map(printable, self._overview))
 
     def html(self) -> str:
         """One page that needs no other file and no network."""

@@ -6,6 +6,8 @@ import html
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tracejit.explain.words import printable
+
 
 def duration(seconds: float) -> str:
     unit, scale = next(((unit, scale) for unit, scale in (("s", 1), ("ms", 1e3)) if seconds * scale >= 1), ("us", 1e6))
@@ -22,6 +24,10 @@ class Table(NamedTuple):
     alignments: str  # "<" or ">" for each column
     rows: Sequence[Sequence[str]]  # the headings first
     notes: Sequence[str] = ()
+
+    def printable(self) -> Table:
+        rows = [[*map(printable, row)] for row in self.rows]
+        return Table(printable(self.title), self.alignments, rows, [*map(printable, self.notes)])
 
     def text(self) -> str:
         widths = [max(map(len, column)) for column in zip(*self.rows)]
@@ -48,7 +54,7 @@ class Tabulated:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return self._table().text()
+        return self._table().printable().text()
 
     def _repr_html_(self) -> str:
-        return self._table().html()
+        return self._table().printable().html()
