@@ -2,11 +2,15 @@
 
 import os
 import re
+import select
+import subprocess
+import sys
 
 import pytest
 
 from tests.distributed.launching import launch
 from tests.distributed.on_each_rank import CHECKS
+from tests.support import ROOT
 
 ON_EACH_RANK = "-m", "tests.distributed.on_each_rank"
 
@@ -61,6 +65,9 @@ FAILURES = {
     "status, while the others use MPI": (OWN_MPI, "sys.exit(3)", "MPI.COMM_WORLD.Barrier()", 3, ""),
     "clean exit": (LATER, "sys.exit()", LATER, 1, "rank 0 waits in all_reduce.* for rank 1, which has exited"),
     "exit before MPI": (IMPORTED, "raise SystemExit", LATER, 1, "rank 1, which has exited"),
+    "exit before the import": ("", "raise SystemExit('no data')", LATER, 1, "(?s)no data.*rank 1, which has exited"),
+    "exit before an alias is used": ("", "sys.exit()", "import tracejit as t; t.distributed.broadcast(1)", 1, "exited"),
+    "the builtin exit": (LATER, "exit(4)", "time.sleep(1000)", 4, ""),
     "early finalisation": (f"{OWN_MPI}; {LATER}", "MPI.Finalize(); sys.exit()", LATER, 1, "rank 1, which has exited"),
     "interrupted wait": (
         f"{LATER}; signal.signal(signal.SIGALRM, signal.default_int_handler)",
@@ -84,6 +91,7 @@ def test_a_failing_rank_ends_the_job_with_its_error(name):
 
 def test_ranks_that_never_use_mpi_do_not_start_it():
     code = "import atexit, sys; atexit.register(lambda: print('mpi4py' in sys.modules, end='')); import tracejit"
+    code += "; lambda torch: torch.distributed"
     result = launch("-c", code)
     assert (result.returncode, result.stdout) == (0, "FalseFalse")
 
@@ -101,3 +109,13 @@ def test_the_demo_trains_on_two_ranks_and_prints_once():
     assert float(accuracy) >= 92
     assert result.stdout.count("Device: cpu, on each of 2 ranks") == result.stdout.count("1 library step") == 1
     assert result.stderr.count(" 0/100 ") == 1
+
+
+def test_a_failing_rank_stays_until_its_error_has_been_read():
+    code = "import os, atexit; atexit.register(os.write, 1, b'aborting'); import tracejit; os.write(1, b'.'); 1 / 0"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([sys.executable, "-c", code], env=os.environ | {"PMI_SIZE": "2"}, cwd=ROOT, **pipes) as rank:
+        assert rank.stdout.read(1) == b"."
+        assert not select.select([rank.stdout], [], [], 0.5)[0]
+        output, error = rank.communicate()
+    assert output == b"aborting" and b"ZeroDivisionError" in error
