@@ -247,3 +247,12 @@ with pytest.raises(ValueError, match="read-only"):
 def test_importing_tracejit_imports_no_such_library():
     program = "import sys, tracejit; print({'torch', 'jax', 'ml_dtypes'} & set(sys.modules))"
     assert run_python(program).stdout == "set()\n"
+
+
+def test_code_that_was_written_for_the_other_library_is_told_what_it_got(wrap):
+    compiled = wrap(lambda x: x.array)
+    with pytest.raises(AttributeError, match="sees tensors and other libraries' arrays as NumPy arrays"):
+        compiled(Exporter(np.ones(2)))
+    with pytest.raises(AttributeError) as caught:
+        compiled(np.ones(2))
+    assert "tensors" not in "".join(getattr(caught.value, "__notes__", ()))

@@ -85,13 +85,17 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
                 return outcome
         except (Diverged, Failed, TraceError) as reason:
             outcome = Stopped(reason.with_traceback(None))
-        if self._disabled and not self.needs_trace:
-            return self._run_in_numpy(args, kwargs)
-        with journal.one_call():
-            search = Search(self.function, args, kwargs)
-            if not search.learn(entry, outcome):
-                outcome = self._look_further(search)
-            return outcome if search.refusal is None else self._fall_back(search)
+        try:
+            if self._disabled and not self.needs_trace:
+                return self._run_in_numpy(args, kwargs)
+            with journal.one_call():
+                search = Search(self.function, args, kwargs)
+                if not search.learn(entry, outcome):
+                    outcome = self._look_further(search)
+                return outcome if search.refusal is None else self._fall_back(search)
+        except (AttributeError, TypeError) as error:
+            lending.note_views(error, self.function, args, kwargs)
+            raise
 
     def _look_further(self, search: Search) -> Any:
         attempts = 0

@@ -66,8 +66,8 @@ def require_detached(tensor: Any) -> None:
     if getattr(tensor, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
         raise NeedsAutograd(
             "a PyTorch tensor requires grad, and autograd cannot follow it here. To keep its gradient, wrap the "
-            "function with tracejit.to_torch and pass the tensor as an argument. To go without, pass "
-            "tensor.detach(), or call under torch.no_grad()."
+            "function with tracejit.to_torch and pass the tensor as an argument. To go without, detach "
+            "it outside the function, or call under torch.no_grad()."
         )
 
 

@@ -38,6 +38,10 @@ _PARTS: dict[type, tuple[str, ...]] = {
     Wrapper: ("function",),
     tree.FrozenDict: ("_items",),
 }
+_NOTE = (
+    "A compiled function sees tensors and other libraries' arrays as NumPy arrays, so it needs no `.numpy()`. "
+    "Use their own methods and functions outside it."
+)
 
 
 @dataclass
@@ -176,6 +180,13 @@ def reaches_exporters(function: Callable[..., Any], args: tuple, kwargs: dict) -
     with _exchanging, contextlib.suppress(RecursionError):
         _Walk(function, notice, lambda original, _: original).through(function, args, kwargs)
     return bool(found)
+
+
+def note_views(error: Exception, function: Callable[..., Any], args: tuple, kwargs: dict) -> None:
+    """Code that was written for a tensor fails on its view, with a complaint about an array that it never mentions."""
+    is_puzzling = "ndarray" in str(error) and _NOTE not in getattr(error, "__notes__", ())
+    if is_puzzling and reaches_exporters(function, args, kwargs):
+        error.add_note(_NOTE)
 
 
 class _Lender:

@@ -42,13 +42,14 @@ class TorchFunction:
         functools.update_wrapper(self, function, updated=())
         self._function = function
 
-        def compiled(body: Function, differentiates: bool) -> Compiled:
+        def compiled(body: Function, strict: bool, needs_trace: bool) -> Compiled:
             body = functools.update_wrapper(functools.partial(body), function, updated=())
-            return wrapping(function, body, differentiates, differentiates, None, "default")
+            return wrapping(function, body, strict, needs_trace, None, "default")
 
-        self._plain = function if isinstance(function, Compiled) else compiled(function, False)
-        self._forward = compiled(functools.partial(_forward, function), True)
-        self._backward = compiled(_backward, True)
+        strict = isinstance(function, Compiled) and function.strict
+        self._plain = compiled(functools.partial(_without_gradients, function), strict, False)
+        self._forward = compiled(functools.partial(_forward, function), True, True)
+        self._backward = compiled(_backward, True, True)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         torch = _torch()
@@ -109,6 +110,12 @@ def _replaced(replacements: dict[int, Any], args: Any, kwargs: dict) -> tuple[li
     return [*map(argument, args)], {key: argument(item) for key, item in kwargs.items()}
 
 
+def _without_gradients(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """A result may be an argument or a captured array, which a write to the tensor must not reach."""
+    result = function(*args, **kwargs)
+    return tree.map_leaves(lambda leaf: leaf.copy("K") if isinstance(leaf, np.ndarray) else leaf, result)
+
+
 def _forward(function: Function, inputs: list[Any], args: list[Any], kwargs: dict) -> tuple[Any, Function]:
     def of_inputs(copies: list[Any]) -> Any:
         given, keywords = _replaced({id(x): copy for x, copy in zip(inputs, copies)}, args, kwargs)
@@ -146,25 +153,15 @@ def _tensor(array: Any) -> Any:
 
 
 def _tensors_of(result: Any) -> Any:
-    """A result that is a view of something else, which only a call without gradients can give, is copied."""
-
     def converted(leaf: Any) -> Any:
         if not isinstance(leaf, _ARRAYS):
             return leaf
-        if type(leaf) is not DeviceArray:
-            leaf = np.asarray(leaf)
-            is_plain = leaf.flags.writeable and leaf.dtype.isnative and min(leaf.strides, default=0) >= 0
-            if not is_plain or _is_borrowed(leaf):
-                leaf = leaf.astype(leaf.dtype if leaf.dtype.isnative else leaf.dtype.newbyteorder())
-        return _tensor(leaf)
+        if type(leaf) is DeviceArray:
+            return _tensor(leaf)
+        array = np.asarray(leaf)
+        return _tensor(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder()))
 
     return tree.map_leaves(converted, result)
-
-
-def _is_borrowed(array: Any) -> bool:
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return foreign.is_tensor(array)
 
 
 class _Step:
