@@ -80,7 +80,7 @@ class Reasons:
             reason = "the body of {consumer} has kernels of its own, which take its operands from memory"
         elif refusal := self._refusals.get((first.kernel.group, second.kernel.group)):
             made_by, used_by = renaming(first)(refusal.producer), renaming(second)(refusal.consumer)
-            reason, between = refusal.reason, refusal.other and self._groups.get(refusal.other)
+            reason, between = refusal.reason, self._groups.get(refusal.other) if refusal.other else None
             if made_by == self._gate and buffer.type.size == 1 and buffer.type.dtype == BOOL and consumer.updates:
                 reason, between = (
                     "an argument may change only once the call is known to pass the test of {producer}",

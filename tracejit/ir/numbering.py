@@ -39,4 +39,4 @@ class Numbering:
             return type(op), *map(self._graph, op.regions)
         if isinstance(op, Const):
             return hash(op.array.tobytes())
-        return op if op.foldable and not op.is_library else type(op)
+        return op if op.foldable and not op.is_library else type(op).__name__
