@@ -7,39 +7,11 @@ import numpy as np
 import pytest
 
 import tracejit
-from tests.support import assert_same, interpreting, normal, strict
+from tests.nested_programs import Plain
+from tests.support import assert_same, check, interpreting, normal, strict
 from tracejit import FallbackWarning, TraceError, nn, tree
 from tracejit.ir.ops.looping import Control
 from tracejit.transforms import control
-
-
-def copied(items):
-    return tree.map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, items)
-
-
-class Plain:
-    """The reference, which shares no code with the real thing."""
-
-    @staticmethod
-    def scan(f, init, xs=None, length=None, reverse=False):
-        carry, ys = copied(init), {}
-        count = len(tree.leaves(xs)[0]) if length is None else length
-        for turn in reversed(range(count)) if reverse else range(count):
-            carry, y = f(carry, tree.map_leaves(lambda x, turn=turn: x if x is None else x[turn].copy(), xs))
-            ys[turn] = copied(y)
-        columns = zip(*[tree.leaves(ys[turn]) for turn in range(count)])
-        return carry, tree.map_leaves(lambda y: (np.array(next(columns)), None)[y is None], y)
-
-    @staticmethod
-    def while_loop(test, body, value):
-        value = copied(value)
-        while test(value):
-            value = body(value)
-        return value
-
-    @staticmethod
-    def cond(choice, first, second, *operands):
-        return first(*operands) if choice else second(*operands)
 
 
 class State(NamedTuple):
@@ -479,6 +451,17 @@ def test_state_that_a_body_keeps_in_python_is_followed(capsys):
     expected, printed = stateful(Plain, np.arange(4.0)), capsys.readouterr().out
     assert_same(strict(real(stateful))(np.arange(4.0)), expected)
     assert capsys.readouterr().out == printed
+
+
+def test_later_turns_see_a_write_to_the_rows():
+    def spread(constructs, xs):
+        def turn(place, x):
+            xs[(place + 1) % len(xs)] += x
+            return place + 1, x
+
+        return constructs.scan(turn, 0, xs)[1]
+
+    check(real(spread), np.arange(5.0), reference=lambda xs: spread(Plain, xs))
 
 
 def test_errors_count_only_on_the_side_that_is_taken():

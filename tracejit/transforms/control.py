@@ -194,6 +194,8 @@ def _scan_region(step: Function, carry: Nest, arrays: Sequence[Any], count: int,
         return new, lambda _: [as_array(leaf).read() for leaf in y.leaves]
 
     turn = _trace_turn("scan", carry, [*map(sample, sequences)], traced)
+    if any(type(x) is Tracer and x.storage in turn.written for x in arrays):
+        turn.region.give_up("a write to `xs`, which later turns would see")
     turn.raise_error(carry, _rows(sequences, count, reverse), traced, is_while=False)
     (graph, captured), carried = turn.body, 1 + len(turn.first)
     state, rows, shared = (
