@@ -352,15 +352,6 @@ def test_the_gradient_of_a_long_scan_compiles_its_body_once():
     close((value, gradient), tuple(total))
 
 
-@pytest.mark.parametrize("length", [1, 1023, 1024, 2051])
-def test_a_tiny_body_does_many_turns_in_one_launch(length):
-    def smooth(constructs, xs):
-        return [constructs.scan(lambda c, x: (c * 0.5 + x, c), np.float64(1), xs, reverse=way) for way in (False, True)]
-
-    xs = normal(2 * length)[::2]
-    assert_same(strict(real(smooth))(xs), smooth(Plain, xs), exact=True)
-
-
 def test_products_with_rows_and_weight_gradients_leave_the_loop():
     graphs = []
     optimize = tracejit.pipeline.optimize

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,13 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit import config, launcher, progress
-from tracejit.codegen.cpu.kernel import CpuKernel
+from tracejit.codegen.cpu.kernel import CpuKernel, NumbaKernel
 from tracejit.codegen.cpu.machine import host_target
 from tracejit.codegen.cpu.scheduler import Scheduler
+from tracejit.codegen.cpu.small_loops import SmallLoop, is_small
 from tracejit.codegen.cuda.kernel import tuned
 from tracejit.ir.interpret import interpret
-from tracejit.ir.plan import Boundary, Plan
-from tracejit.ir.target import CudaTarget, Target
+from tracejit.ir.loops import Kernel
+from tracejit.ir.plan import Boundary, Launch, Loop, Plan
+from tracejit.ir.target import CpuTarget, CudaTarget, Target
 from tracejit.passes.complex_parts import separate_parts
 from tracejit.passes.control.simplification import simplify_control
 from tracejit.passes.flatten import flatten
@@ -105,18 +108,32 @@ def build(
     target = gpu().target if placement.device == "cuda" else host_target()
     plan = make_plan(optimize(boundary), target, placement.precision)
     observer = observer_for(plan, target) if observer_for else None
-    distinct = launcher.staggered(list(plan.distinct_launches().items()))
-    kernels, launches = [kernel for kernel, _ in distinct], [launch for _, launch in distinct]
     if isinstance(target, CudaTarget):
+        launches = dict(launcher.staggered(list(plan.distinct_launches().items())))
         # Tuning times kernels on this process's GPU, so no other can help.
-        candidates = [tuned(launch, target, partial(time_kernel, launch)) for launch in launches]
-        cubins = dict(zip(kernels, load_all(candidates, counts, LoadedCubin, _report_kernels, in_parallel=False)))
+        candidates = [tuned(launch, target, partial(time_kernel, launch)) for launch in launches.values()]
+        cubins = dict(zip(launches, load_all(candidates, counts, LoadedCubin, _report_kernels, in_parallel=False)))
         program: Runner = CudaProgram(plan, cubins, boundary.written, placement.keeps_results, observer)
     else:
-        codes = load_all([CpuKernel(launch, target) for launch in launches], counts, LoadedCode, _report_kernels)
+        kernels = dict(launcher.staggered(list(_cpu_kernels(plan, target, joins_loops=observer is None).items())))
+        codes = load_all(list(kernels.values()), counts, LoadedCode, _report_kernels)
         pool = thread_pool(lambda: load(Scheduler(target), Counts(), LoadedCode), target.threads)
         program = Program(plan, dict(zip(kernels, codes)), pool, observer).run
     return with_complex_arrays(program, boundary)
+
+
+def _cpu_kernels(plan: Plan, target: CpuTarget, joins_loops: bool) -> dict[Kernel | Loop, NumbaKernel]:
+    kernels: dict[Kernel | Loop, NumbaKernel] = {}
+    pending = deque([*[launch for each in plan.plans() for launch in each.setup], *plan.launches])
+    while pending:
+        step = pending.popleft()
+        if isinstance(step, Launch) and step.kernel not in kernels:
+            kernels[step.kernel] = CpuKernel(step, target)
+        elif isinstance(step, Loop) and joins_loops and is_small(step):
+            kernels[step] = SmallLoop(step, target)
+        elif isinstance(step, Loop):
+            pending += step.body.launches
+    return kernels
 
 
 def _report_kernels(done: int, total: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +12,8 @@ from typing import NamedTuple
 
 from tracejit.errors import Source
 from tracejit.ir.graph import Graph, Op, Shape
-from tracejit.ir.loops import Buffer, Kernel
+from tracejit.ir.index import volume
+from tracejit.ir.loops import Buffer, Kernel, Role
 
 # A signal does not break off a plan this early, so that a short call writes all of its arguments or none.
 UNBROKEN_SECONDS = 0.5
@@ -41,7 +43,6 @@ class Launch(NamedTuple):
     arguments: tuple[tuple[Buffer, int], ...]
     alone: bool = False  # its loops stop so early this time that one thread had best run every task
     renamed: Mapping[Source, Source] | None = None  # if the kernel was planned for other lines: this launch's for each
-    moves: tuple[int, ...] = ()  # of a tiny kernel that is a scan's whole body: each argument's, in elements a turn
 
 
 class View(NamedTuple):
@@ -88,6 +89,23 @@ class Loop:
     def arguments(self) -> tuple[tuple[Buffer, int], ...]:
         views = self.views if self.flag is None else (*self.views, self.flag)
         return ((self.arena, 0), *[(view.buffer, view.offset) for view in views])
+
+    @property
+    def constants(self) -> list[Buffer]:
+        """Those that its turns read, at any depth."""
+        used = [buffer for plan in self.body.plans() for step in plan.launches for buffer, _ in step.arguments]
+        return [buffer for buffer in dict.fromkeys(used) if buffer.role is Role.CONSTANT]
+
+    @property
+    def points(self) -> float:
+        """The most that the kernels of one turn visit."""
+        total = 0.0
+        for step in self.body.launches:
+            if isinstance(step, Loop):
+                total += math.inf if step.count is None else step.count * step.points
+            elif isinstance(step, Launch):
+                total += volume(step.kernel.axes + step.kernel.inner)
+        return total
 
     def placed(self, launch: Launch) -> Iterator[Launch]:
         """A launch of the body with the addresses that it has outside, in the first two turns."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -12,15 +12,14 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tracejit.ir.index import dense_strides
-from tracejit.ir.loops import Buffer, Kernel
+from tracejit.ir.loops import Buffer
 from tracejit.ir.ops.complex import from_pairs
 from tracejit.ir.ops.library import OnPairs
 from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
-from tracejit.runtime.loader import LoadedCode
 from tracejit.runtime.memory import aligned_bytes, allocator, give_back_arena, take_arena
 from tracejit.runtime.pool import ThreadPool
 from tracejit.runtime.steps import Batch, InPieces, Observer, Part, Piece, constants_of, in_batches, observed
-from tracejit.runtime.tables import ABSOLUTE, Places, Tables, places_in
+from tracejit.runtime.tables import ABSOLUTE, Kernels, Places, Tables, places_in
 
 _NO_ARENA = aligned_bytes(0)
 _THREADED_FROM = 8192  # elements, below which BLAS and LAPACK keep to one thread
@@ -134,7 +133,7 @@ class _Sequence:
         self,
         plan: Plan,
         steps: Sequence[Launch | LibraryCall | Loop],
-        kernels: Mapping[Kernel, LoadedCode],
+        kernels: Kernels,
         constants: dict[Buffer, np.ndarray],
         pool: ThreadPool,
         observer: Observer | None = None,
@@ -179,9 +178,7 @@ def _loop_in_python(loop: Loop, body: _Sequence, views: _Views) -> Piece:
 
 
 class Program:
-    def __init__(
-        self, plan: Plan, kernels: Mapping[Kernel, LoadedCode], pool: ThreadPool, observer: Observer | None = None
-    ) -> None:
+    def __init__(self, plan: Plan, kernels: Kernels, pool: ThreadPool, observer: Observer | None = None) -> None:
         """An observer does not see the set-up."""
         constants = {
             buffer: aligned_bytes(buffer.type.size * buffer.type.dtype.itemsize) if buffer.data is None else buffer.data

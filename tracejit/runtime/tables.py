@@ -5,7 +5,7 @@ A block is the value that its flag must have, the most arguments of a row, the n
 A move is a position among the bases, and the bytes to add to that base after each turn.
 A row is a kernel's address, its tasks, the number of arguments, its work, and the arguments. The last has no kernel.
 An argument is a position among the bases and a byte offset. Position -1 has the base 0. A row with -n
-arguments takes the bases as they are, and its kernel does n turns.
+arguments is a small loop's: its kernel takes the bases as they are, and does n turns.
 A loop's row has the kernel 1, its count for tasks, and as arguments its block, its flag, and its own bases from -1 on.
 """
 
@@ -27,6 +27,7 @@ _LEAST_WORK = 64  # of a row, in elements, so that an empty loop too reaches the
 
 # Of each buffer: a position among a call's arrays, of which the arena is the first; a byte offset; the item size.
 Places = dict[Buffer, tuple[int, int, int]]
+Kernels = Mapping[Kernel | Loop, LoadedCode]  # a small loop is a kernel as a whole
 
 
 def places_in(plan: Plan, constants: Mapping[Buffer, np.ndarray]) -> Places:
@@ -39,7 +40,7 @@ def places_in(plan: Plan, constants: Mapping[Buffer, np.ndarray]) -> Places:
 class Tables:
     """It must outlive the tables that it makes, since it holds the blocks of their loops."""
 
-    def __init__(self, kernels: Mapping[Kernel, LoadedCode], constants: Mapping[Buffer, np.ndarray]) -> None:
+    def __init__(self, kernels: Kernels, constants: Mapping[Buffer, np.ndarray]) -> None:
         self._kernels, self._constants = kernels, constants
         self.scratch_bytes = max((kernel.scratch_bytes for kernel in kernels.values()), default=0)
         self._blocks: list[np.ndarray] = []
@@ -71,28 +72,24 @@ class Tables:
             position, start, itemsize = places[buffer]
             return position, start + offset * itemsize, step * itemsize
 
-        null = ABSOLUTE, 0, 0
-        bases = [base(loop.arena, 0), *[base(*view[:2], step) for view, step in zip(loop.views, loop.steps)]]
-        rows = self._rows(loop.body.launches, places_in(loop.body, self._constants))
-        flag = None if loop.flag is None else base(*loop.flag[:2])
-
         def row(rows: list[list[int]], count: int, skipped: int = 0, at_once: int = 1) -> list[int]:
             moves = [(position, step * at_once) for position, (*_, step) in enumerate(bases) if step]
             self._blocks.append(block := np.array(_block(rows, loop.runs_if, moves), np.int64))
-            arguments = [address := (ABSOLUTE, block.ctypes.data, 0), flag or address, null, *bases]
+            arguments = [address := (ABSOLUTE, block.ctypes.data, 0), flag or address, (ABSOLUTE, 0, 0), *bases]
             words = [word for position, offset, step in arguments for word in (position, offset + skipped * step)]
             return [_LOOP, count, len(arguments), _LEAST_WORK, *words]
 
-        count, only = _ENDLESS if loop.count is None else loop.count, loop.body.launches[:2]
-        if len(only) != 1 or not isinstance(only[0], Launch):
-            return [row(rows, count)]
-        # Finding a small kernel's arguments would take longer than it runs.
-        (kernel, tasks, _, work, *words), known = rows[0], [*bases, null]
-        bases = [(known[n][0], known[n][1] + offset, known[n][2]) for n, offset in zip(words[::2], words[1::2])]
-        at_once = _TURNS_AT_ONCE if only[0].moves else 1
-        runs, rest = divmod(count, at_once)
-        found = [row([[kernel, tasks, -at_once, work * at_once]], runs, 0, at_once)]
-        return [*found, row([[kernel, tasks, -rest, work]], 1, count - rest)] if rest else found
+        bases = [base(view.buffer, view.offset, step) for view, step in zip(loop.views, loop.steps)]
+        flag, count = loop.flag and base(*loop.flag[:2]), _ENDLESS if loop.count is None else loop.count
+        if loop not in self._kernels:
+            bases.insert(0, base(loop.arena, 0))
+            return [row(self._rows(loop.body.launches, places_in(loop.body, self._constants)), count)]
+        # Its kernel is called for a limited number of turns, so that the walker gets to look for signals.
+        bases += [base(buffer, 0) for buffer in loop.constants]
+        address, work = self._kernels[loop].address, _TURNS_AT_ONCE * (1 + int(loop.points))
+        runs, rest = (_ENDLESS, 0) if loop.count is None else divmod(count, _TURNS_AT_ONCE)
+        found = [row([[address, 1, -_TURNS_AT_ONCE, work]], runs, 0, _TURNS_AT_ONCE)] if runs else []
+        return [*found, row([[address, 1, -rest, work * rest // _TURNS_AT_ONCE]], 1, count - rest)] if rest else found
 
 
 def _block(rows: list[list[int]], runs_if: bool = True, moves: Sequence[tuple[int, int]] = ()) -> list[int]:

@@ -1,12 +1,10 @@
-"""One launch as a numba function `kernel(arguments, task, scratch)`, which runs one task of it.
-
-A kernel that has `moves` has only one task, and runs `task + 1` turns of its loop instead.
-"""
+"""One launch as a numba function `kernel(arguments, task, scratch)`, which runs one task of it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 from llvmlite import ir
@@ -43,7 +41,7 @@ def {name}(arguments, task, scratch):
 '''
 
 
-class _LoopTemplate:
+class LoopTemplate:
     """Every kernel that is not a product: a task is a run of the parallel axes."""
 
     def __init__(self, kernel: Kernel, target: CpuTarget, threads: int) -> None:
@@ -75,37 +73,28 @@ class _LoopTemplate:
             self._nest.emit(scope)
 
 
-def _template(launch: Launch, target: CpuTarget) -> _LoopTemplate | ProductTemplate | WinogradTemplate:
-    if not (kernel := launch.kernel).product:
-        return _LoopTemplate(kernel, target, 1 if launch.moves else target.threads)
+def _template(kernel: Kernel, target: CpuTarget) -> LoopTemplate | ProductTemplate | WinogradTemplate:
+    if not kernel.product:
+        return LoopTemplate(kernel, target, target.threads)
     scheme = choose_scheme(phased := in_phases(kernel), target)
     return WinogradTemplate(phased, scheme, target) if scheme else ProductTemplate(kernel, target)
 
 
-@contextmanager
-def _turns(builder: ir.IRBuilder, last: ir.Value) -> Iterator[Vector]:
-    before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
-    builder.branch(body)
-    builder.position_at_end(body)
-    (turn := builder.phi(last.type)).add_incoming(last.type(0), before)
-    yield Vector(builder, turn, INT64)
-    turn.add_incoming(builder.add(turn, last.type(1)), builder.block)
-    builder.cbranch(builder.icmp_signed("<", turn, last), body, after)
-    builder.position_at_end(after)
+class NumbaKernel(ABC):
+    """`listing` must say all that decides what `emit` writes, since it is the key of the compiled code."""
 
-
-class CpuKernel:
-    def __init__(self, launch: Launch, target: CpuTarget) -> None:
-        self._launch, self._target = launch, target
-        self._listing = format_launch(launch)
-        if launch.moves:
-            self._listing += f"\n# for each turn, with the arguments moved on by {launch.moves} elements"
-        self.description = describe(self._listing, target)
+    def __init__(self, listing: str, target: CpuTarget) -> None:
+        self._listing, self.target = listing, target
+        self.description = describe(listing, target)
         self._name = kernel_name(self.description)
 
-    def __reduce__(self) -> tuple:
-        """For another process to compile. The arguments, which hold constants' data, play no part in that."""
-        return CpuKernel, (self._launch._replace(arguments=()), self._target)
+    @abstractmethod
+    def emit(self, builder: ir.IRBuilder, table: ir.Value, task: Vector, scratch: Scratch) -> int:
+        """Writes the code of a task, and returns how many there are."""
+
+    @staticmethod
+    def addresses(builder: ir.IRBuilder, table: ir.Value, count: int) -> list[ir.Value]:
+        return [builder.load(builder.gep(table, [INT32(number)])) for number in range(count)]
 
     @property
     def source(self) -> str:
@@ -116,28 +105,33 @@ class CpuKernel:
         """The LLVM module as text, and the kernel's description without its object code."""
         from tracejit.codegen.cpu.compiler import lower_with_numba
 
-        launch, target = self._launch, self._target
-        template = _template(launch, target)
-        scratches = []
+        codes = []
 
         def vector_loops(builder: ir.IRBuilder, arguments: Sequence[ir.Value]) -> None:
-            table, task, scratch = arguments
-            addresses = [builder.load(builder.gep(table, [INT32(n)])) for n in range(len(launch.parameters))]
-            pointers = {p: Pointer(builder, a, p.type.dtype) for p, a in zip(launch.parameters, addresses)}
-            scratches.append(Scratch(builder, scratch))
-            scope = CpuScope(builder=builder, pointers=pointers, target=target, scratch=scratches[0])
-            if launch.moves:
-                with _turns(builder, task) as turn:
-                    moved = {
-                        p: pointers[p] + (move and turn * move) for p, move in zip(launch.parameters, launch.moves)
-                    }
-                    template.emit(replace(scope, pointers=moved))
-            else:
-                template.emit(scope.enter(template.task_axes, Vector(builder, task, INT64)))
+            table, task, memory = arguments
+            tasks = self.emit(builder, table, Vector(builder, task, INT64), scratch := Scratch(builder, memory))
+            codes.append(Code(b"", self._name, tasks, scratch.size))
 
-        text = lower_with_numba(_SOURCE.format(name="kernel", listing=""), self._name, vector_loops)
-        return text, Code(b"", self._name, volume(template.task_axes), scratches[0].size)
+        return lower_with_numba(_SOURCE.format(name="kernel", listing=""), self._name, vector_loops), codes[0]
 
     def compile(self) -> Code:
         text, code = self.lower()
-        return code._replace(object_code=object_code(text, self._target))
+        return code._replace(object_code=object_code(text, self.target))
+
+
+class CpuKernel(NumbaKernel):
+    def __init__(self, launch: Launch, target: CpuTarget) -> None:
+        super().__init__(format_launch(launch), target)
+        self._launch = launch
+
+    def __reduce__(self) -> tuple:
+        """For another process to compile. The arguments, which hold constants' data, play no part in that."""
+        return CpuKernel, (self._launch._replace(arguments=()), self.target)
+
+    def emit(self, builder: ir.IRBuilder, table: ir.Value, task: Vector, scratch: Scratch) -> int:
+        template, parameters = _template(self._launch.kernel, self.target), self._launch.parameters
+        addresses = self.addresses(builder, table, len(parameters))
+        pointers = {p: Pointer(builder, address, p.type.dtype) for p, address in zip(parameters, addresses)}
+        scope = CpuScope(builder=builder, pointers=pointers, target=self.target, scratch=scratch)
+        template.emit(scope.enter(template.task_axes, task))
+        return volume(template.task_axes)

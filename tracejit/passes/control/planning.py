@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from tracejit.ir import ops
 from tracejit.ir.graph import ArrayType, Graph, Node
-from tracejit.ir.index import volume
 from tracejit.ir.loops import Buffer
 from tracejit.ir.ops.looping import Cond, Scan
-from tracejit.ir.plan import Boundary, Launch, Loop, Plan, View
+from tracejit.ir.plan import Boundary, Loop, Plan, View
 
 Planner = Callable[[Boundary], Plan]
-
-_TINY = 64  # points
 
 
 def overwritten_operands(node: Node) -> dict[int, int]:
@@ -54,7 +50,6 @@ def loops_for(node: Node, operands: Sequence[View], results: Sequence[View], pla
         strides, written = tuple(view.strides for view in views), tuple(n - skipped for n in taken.values())
         body = planner(Boundary(ordered, strides[: len(graph.inputs)], strides[len(graph.inputs) :], written))
         flag = operands[0] if skipped or count is None else None
-        body = _with_moves(body, steps) if flag is None else body
         arena = Buffer(ArrayType((body.arena_bytes,), np.dtype(np.uint8)), strides=(1,))
         return Loop(
             name, body, views, steps, count, flag, runs_if, arena, tuple(y.buffer for y in results), node.source
@@ -68,17 +63,6 @@ def loops_for(node: Node, operands: Sequence[View], results: Sequence[View], pla
     carried, shared, sequences = op.parts(operands)
     walked = [*map(_Walked, carried + shared), *[_by_rows(x, op.reverse) for x in (*sequences, *results[op.carried :])]]
     return [loop("while_loop" if op.length is None else "scan", op.body, walked, op.length)]
-
-
-def _with_moves(body: Plan, steps: Sequence[int]) -> Plan:
-    """A tiny kernel takes less time than its launch, so it is told enough to do many turns by itself."""
-    if len(body.launches) != 1 or type(launch := body.launches[0]) is not Launch:
-        return body
-    if launch.kernel.product or volume(launch.kernel.axes + launch.kernel.inner) > _TINY:
-        return body
-    by_buffer = dict(zip(body.inputs + body.outputs, steps))
-    moves = tuple(by_buffer.get(buffer, 0) for buffer, _ in launch.arguments)
-    return replace(body, launches=(launch._replace(moves=moves),))
 
 
 def _by_rows(view: View, reverse: bool) -> _Walked:

@@ -1,0 +1,209 @@
+"""A loop with a small body as one kernel, which runs `task + 1` turns of it.
+
+A launch takes longer than such a body's arithmetic, and so does a trip through memory from one turn to the next. Here
+the body's kernels follow one another in line. Its temporaries and what it carries are on the stack, from where LLVM
+lifts them into registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from tracejit.codegen.cpu.kernel import LoopTemplate, NumbaKernel
+from tracejit.codegen.cpu.scope import CpuScope
+from tracejit.codegen.pointers import Pointer
+from tracejit.codegen.scope import Scratch
+from tracejit.codegen.vectors import Vector, loop, on_stack
+from tracejit.ir.graph import BOOL
+from tracejit.ir.index import dense_strides, volume
+from tracejit.ir.listing import format_launch
+from tracejit.ir.loops import Buffer
+from tracejit.ir.plan import Launch, Loop, View
+from tracejit.ir.target import CpuTarget
+
+_MOST_POINTS = 1 << 12  # of a turn
+_MOST_LAUNCHES = 32
+_MOST_STACK_BYTES = 1 << 14
+_MOST_CARRIED_BYTES = 256  # of one array, beyond which registers would not hold it anyway
+_BYTE = np.dtype(np.uint8)
+
+
+def is_small(step: Loop) -> bool:
+    """A branch has nothing to gain by itself, but may be part of a loop."""
+    inner = list(step.body.steps())
+    return (
+        step.count != 1
+        and len(inner) <= _MOST_LAUNCHES
+        and all(type(launch) is Launch and not launch.kernel.product for launch in inner)
+        and step.points <= _MOST_POINTS
+        and step.body.arena_bytes <= _MOST_STACK_BYTES
+    )
+
+
+class _Address(NamedTuple):
+    """In bytes from the start of an argument or, after the last of those, of a temporary."""
+
+    memory: int
+    offset: int = 0
+    moves: tuple[tuple[int, int], ...] = ()  # the depth of a loop, and the bytes for each of its turns
+
+    def moved(self, buffer: Buffer, offset: int, depth: int = 0, step: int = 0) -> _Address:
+        size = buffer.type.dtype.itemsize
+        return _Address(self.memory, self.offset + offset * size, self.moves + ((depth, step * size),) * bool(step))
+
+    def __repr__(self) -> str:
+        return f"m{self.memory} + {self.offset}" + "".join(f" + {step} * turn{depth}" for depth, step in self.moves)
+
+
+class _Inlined(NamedTuple):
+    launch: Launch  # without its arguments, which hold constants' data
+    addresses: tuple[_Address, ...]
+
+
+class _Turns(NamedTuple):
+    length: int | None  # None for the outermost, whose length is up to the caller
+    flag: _Address | None
+    runs_if: bool
+    steps: tuple[_Inlined | _Turns, ...]
+
+    def listing(self) -> Iterator[str]:
+        yield f"for {self.length or 'task + 1'} turns" + (f", while {self.flag} is {self.runs_if}" if self.flag else "")
+        for step in self.steps:
+            if isinstance(step, _Turns):
+                lines = list(step.listing())
+            else:
+                lines = [f"on {step.addresses}", *format_launch(step.launch).splitlines()]
+            yield from ("    " + line for line in lines)
+
+
+class _Layout:
+    def __init__(self, outer: Loop) -> None:
+        views, constants = outer.views, outer.constants
+        self._constants = {buffer: _Address(number) for number, buffer in enumerate(constants, len(views))}
+        self.arguments = len(views) + len(constants)
+        self.temporaries: list[int] = []  # their bytes
+        starts = [*map(_Address, range(len(views)))]
+        flag = outer.flag and starts[views.index(outer.flag)]
+        self.turns = self._turns(outer, starts, flag, 0)._replace(length=None)
+        # Nothing else views the memory that a loop writes, so a copy can stand in for it.
+        self.carried = {
+            number: size
+            for number, (view, step) in enumerate(zip(views, outer.steps))
+            if view.buffer in outer.written and not step and 0 < (size := _dense_bytes(view)) <= _MOST_CARRIED_BYTES
+        }
+
+    def _turns(self, outer: Loop, starts: Sequence[_Address], flag: _Address | None, depth: int) -> _Turns:
+        body, known = outer.body, dict(self._constants)
+        for buffer, start, step in zip(body.inputs + body.outputs, starts, outer.steps):
+            known[buffer] = start.moved(buffer, 0, depth, step)
+
+        def find(buffer: Buffer, offset: int) -> _Address:
+            if buffer not in known:
+                known[buffer] = _Address(self.arguments + len(self.temporaries))
+                self.temporaries.append(buffer.type.size * buffer.type.dtype.itemsize)
+            return known[buffer].moved(buffer, offset)
+
+        steps: list[_Inlined | _Turns] = []
+        for inner in body.launches:
+            if isinstance(inner, Loop):
+                views = [find(view.buffer, view.offset) for view in inner.views]
+                steps.append(self._turns(inner, views, inner.flag and find(*inner.flag[:2]), depth + 1))
+            else:
+                assert isinstance(inner, Launch)
+                addresses = tuple(find(*argument) for argument in inner.arguments)
+                steps.append(_Inlined(Launch(inner.kernel, inner.parameters, ()), addresses))
+        return _Turns(outer.count, flag, outer.runs_if, tuple(steps))
+
+
+def _dense_bytes(view: View) -> int:
+    """Zero if it has gaps, which may be another array's."""
+    by_stride = sorted((stride, n) for stride, n in zip(view.strides, view.shape) if n != 1)[::-1]
+    shape = tuple(n for _, n in by_stride)
+    is_dense = [stride for stride, _ in by_stride] == [*dense_strides(shape)]
+    return is_dense * int(np.prod(shape)) * view.buffer.type.dtype.itemsize
+
+
+class SmallLoop(NumbaKernel):
+    """Its arguments are the loop's views, and then its constants."""
+
+    def __init__(self, step: Loop, target: CpuTarget) -> None:
+        layout = _Layout(step)
+        self._arguments, self._temporaries = layout.arguments, layout.temporaries
+        self._carried, self._turns = layout.carried, layout.turns
+        memory = f"{self._arguments} arguments, of which {self._carried} are carried; temporaries {self._temporaries}"
+        super().__init__("\n".join([memory, *self._turns.listing()]), target)
+
+    def emit(self, builder: ir.IRBuilder, table: ir.Value, task: Vector, scratch: Scratch) -> int:
+        given = [Pointer(builder, address, _BYTE) for address in self.addresses(builder, table, self._arguments)]
+        copies = {number: _on_stack(builder, size) for number, size in self._carried.items()}
+        memories = [copies.get(number, pointer) for number, pointer in enumerate(given)]
+        memories += [_on_stack(builder, size) for size in self._temporaries]
+
+        def emit_turns(turns: _Turns, counters: list[Vector]) -> None:
+            with _while(builder, task + 1 if turns.length is None else turns.length) as (turn, stop_unless):
+                if turns.flag:
+                    stop_unless(_pointer(turns.flag, BOOL, memories, counters).load().equal(turns.runs_if))
+                for step in turns.steps:
+                    if isinstance(step, _Turns):
+                        emit_turns(step, [*counters, turn])
+                    else:
+                        pointers = {
+                            parameter: _pointer(address, parameter.type.dtype, memories, [*counters, turn])
+                            for parameter, address in zip(step.launch.parameters, step.addresses)
+                        }
+                        self._emit_launch(step.launch, builder, pointers, scratch)
+
+        for number, size in self._carried.items():
+            _copy(given[number], copies[number], size)
+        emit_turns(self._turns, [])
+        for number, size in self._carried.items():
+            _copy(copies[number], given[number], size)
+        return 1
+
+    def _emit_launch(
+        self, launch: Launch, builder: ir.IRBuilder, pointers: Mapping[Buffer, Pointer], scratch: Scratch
+    ) -> None:
+        template = LoopTemplate(launch.kernel, self.target, threads=1)
+        assert volume(template.task_axes) == 1
+        template.emit(CpuScope(builder=builder, pointers=dict(pointers), target=self.target, scratch=scratch))
+
+
+def _pointer(address: _Address, dtype: np.dtype, memories: Sequence[Pointer], counters: Sequence[Vector]) -> Pointer:
+    pointer = memories[address.memory] + address.offset
+    for depth, step in address.moves:
+        pointer += counters[depth] * step
+    return replace(pointer, dtype=dtype)
+
+
+def _on_stack(builder: ir.IRBuilder, size: int) -> Pointer:
+    """As one array, since LLVM leaves a counted allocation in memory."""
+    (memory := on_stack(builder, ir.ArrayType(ir.IntType(8), size))).align = 32
+    return Pointer(builder, builder.bitcast(memory, ir.IntType(8).as_pointer()), _BYTE)
+
+
+def _copy(source: Pointer, target: Pointer, size: int) -> None:
+    """LLVM takes this apart along the lines of the other accesses, whatever their types."""
+    builder, length = source.builder, ir.IntType(64)
+    memcpy = builder.module.declare_intrinsic("llvm.memcpy", [target.value.type, source.value.type, length])
+    builder.call(memcpy, [target.value, source.value, length(size), ir.IntType(1)(0)])
+
+
+@contextmanager
+def _while(builder: ir.IRBuilder, count: Vector | int) -> Iterator[tuple]:
+    """`for turn in range(count)`, and a function that leaves it unless a condition holds."""
+    after = builder.append_basic_block()
+
+    def stop_unless(condition: Vector) -> None:
+        builder.cbranch(condition.value, rest := builder.append_basic_block(), after)
+        builder.position_at_end(rest)
+
+    with loop(builder, 0, count) as turn:
+        yield turn, stop_unless
+    builder.branch(after)
+    builder.position_at_end(after)
