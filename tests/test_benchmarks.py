@@ -184,7 +184,8 @@ def test_a_copy_too_small_to_time_has_no_bandwidth():
 @linux_only
 def test_a_run_measures_everything_and_marks_missing_peers(tmp_path):
     extras = ["--extras", "warm", "memory", "scaling", "growth"]
-    run = without_peers(tmp_path, "--small", "--only", "tiny", "mlp", "--seconds", "1e-3", "--threads", "2", *extras)
+    chosen = ["--small", "--only", "tiny", "train-mlp"]
+    run = without_peers(tmp_path, *chosen, "--seconds", "1e-3", "--threads", "2", *extras)
     assert run.returncode == 0, run.stdout + run.stderr
     saved = results.Results.read(tmp_path / "out.json")
     assert set(saved.runs[0]["skipped"]) == {"torch", "torch.compile", "jax.jit", "onnxruntime"}

@@ -18,6 +18,7 @@ from tests.support import assert_same, check, in_numpy, interpreting, normal, ru
 from tracejit import nn, pipeline, tree
 from tracejit.codegen.cpu.machine import host_target
 from tracejit.codegen.cuda import kernel, product
+from tracejit.foreign import tensor_in
 from tracejit.ir.target import CpuTarget
 from tracejit.runtime.cuda import arrays
 from tracejit.runtime.cuda.driver import gpu
@@ -370,7 +371,7 @@ def test_device_arrays_are_exchanged_in_place(cuda, half, wrap):
     doubled = strict(lambda x: operator.iadd(x, 1) * 2)(wrap(x))
     assert_same(tracejit.to_device([x, doubled], "cpu"), [host + 1, (host + 1) * 2], exact=True)
     assert float(strict(np.max)(x)) == float((host + 1).max()) and np.dtype(half).name in repr(x)
-    tensor = arrays._tensor_in(capsule := x.__dlpack__())
+    tensor = tensor_in(capsule := x.__dlpack__())
     described = tensor.code, tensor.bits, x.__cuda_array_interface__["typestr"]
     assert capsule and described == ((2, 16, "<f2") if half is F2 else (4, 16, "<V2"))
 

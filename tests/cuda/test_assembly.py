@@ -9,7 +9,8 @@ from ml_dtypes import bfloat16
 
 import tracejit
 from tests.passes.test_fusion import adam, layer_norm, softmax
-from tracejit import explain, nn
+from tracejit import nn
+from tracejit.explain import report
 from tracejit.ir.target import H100, CudaTarget
 
 TARGETS = {"sm_80": CudaTarget((8, 0), 108, 163 << 10), "sm_90": H100}
@@ -67,7 +68,7 @@ def disassembled(cubin, folder):
 
 
 def kernels_for(monkeypatch, target, function, args):
-    monkeypatch.setattr(explain, "_target", lambda device: target)
+    monkeypatch.setattr(report, "_target", lambda device: target)
     return tracejit.compile(function, device="cuda", strict=True).explain(*args).kernels
 
 
