@@ -47,9 +47,9 @@ class Accumulator:
     def _padded(self, term: Vector, active: int) -> Vector:
         lanes = max(self._identity.lanes, term.lanes)
         if active < lanes:
-            term = term.shuffle([min(lane, active - 1) for lane in range(lanes)])
+            term = term.splat(lanes) if term.lanes == 1 else term
             spare = term.constant(identity(self._combine, term.dtype))
-            term = term.shuffle([lane if lane < active else lanes for lane in range(lanes)], spare)
+            term = term.shuffle([lane if lane < active else term.lanes for lane in range(lanes)], spare)
         return term
 
     def _merged(self, first: Vector, second: Vector) -> Vector:

@@ -84,15 +84,18 @@ class Place:
 
     def _load_all(self) -> Vector:
         stride = self.stride
-        if stride == 0 or self.lanes == 1:
+        if stride == 0 or self.active == 1:
             return self._element(0).load()
-        # Spare lanes repeat the last one: harmless data, which cannot send arithmetic down a slow path.
-        owners = [min(lane, self.active - 1) for lane in range(self.lanes)]
+        # Spare lanes hold a number that sends no arithmetic down a slow path. They must not repeat the last lane: for
+        # AVX-512, LLVM 22 miscompiles some shuffles of that form, and never finishes others.
+        filler, spare = int(self.base.dtype.kind == "f"), self.lanes - self.active
         if stride is not None and abs(stride) <= _WIDEST_SHUFFLED_STRIDE:
             lowest = 0 if stride > 0 else self.active - 1
             run = self._element(lowest).load(abs(stride) * (self.active - 1) + 1)
-            return run.shuffle([(owner - lowest) * stride for owner in owners])
-        return joined([self._element(lane).load() for lane in range(self.active)]).shuffle(owners)
+            positions = [(lane - lowest) * stride for lane in range(self.active)]
+            return run.shuffle(positions + [run.lanes] * spare, run.constant(filler) if spare else None)
+        elements = [self._element(lane).load() for lane in range(self.active)]
+        return joined(elements + [elements[0].constant(filler)] * spare)
 
 
 def stream(start: Pointer, vector: Vector, target: CpuTarget) -> None:
