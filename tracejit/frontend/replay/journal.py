@@ -140,6 +140,10 @@ def one_call() -> Iterator[None]:
             deliver(max(journal.outcomes) + 1)
 
 
+def is_rehearsing() -> bool:
+    return _journal.rehearsals > 0
+
+
 @contextmanager
 def rehearsing() -> Iterator[None]:
     """In here collectives are only replayed, and are kept for the run that follows. A new one ends the block."""

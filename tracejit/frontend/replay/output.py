@@ -27,6 +27,7 @@ from tracejit.frontend.library.filters import filtered
 from tracejit.frontend.library.patterns import is_plain
 from tracejit.frontend.numpy_api import protocols  # noqa: F401 (gives tracers the methods that are wrapped here)
 from tracejit.frontend.replay.clocks import CLOCKS, Reading
+from tracejit.frontend.replay.journal import is_rehearsing
 from tracejit.frontend.replay.script import Script
 from tracejit.frontend.scalars.choices import Choice, give_up
 from tracejit.frontend.scalars.numbers import Number
@@ -199,7 +200,9 @@ class Output:
         self.print = Outlet(self._print)
 
     def lines(self, spell: Spell) -> list[str]:
+        """A rehearsal may call something compiled, such as `cond`, which must then be as silent as the rest of it."""
         return [
+            f"if not {self._script.constant(is_rehearsing)}(): "
             f"{function}({', '.join([*map(spell, args), *[f'{key}={spell(item)}' for key, item in kwargs.items()]])})"
             for function, args, kwargs in self._calls
         ]
