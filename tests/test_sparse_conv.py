@@ -245,6 +245,9 @@ def test_other_uses_of_a_matrix_are_refused():
         strict(restructure)(X, matrix.indices)
     with pytest.raises(TraceError, match="values="):
         grad(lambda m: nn.sparse_conv(X, m).sum())(matrix)
+    for use in float, hash, tracejit.stop_gradient, lambda m: tracejit.scan(lambda c, _: (c, None), m, length=2):
+        with pytest.raises(TraceError, match="sparse matrix"):
+            strict(lambda m, use=use: use(m))(matrix)
     with pytest.raises(TraceError, match="sparse matrix"):
         strict(lambda data: setattr(matrix, "data", data))(normal(6))
     with pytest.warns(FallbackWarning, match="sparse matrix"):

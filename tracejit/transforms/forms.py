@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from tracejit import tree
-from tracejit.frontend.capture.libraries import is_tripwire
+from tracejit.frontend.capture.tripwire import refuse_if_tripwire
 from tracejit.frontend.operands import as_value, python_type, specimen, supported
 from tracejit.frontend.scalars.choices import Choice, as_dtype, sides_of
 from tracejit.frontend.trace import active_trace
@@ -60,8 +60,7 @@ class Nest:
         self.leaves = [leaf for leaf in tree.leaves(self.items) if leaf is not None]
 
     def _checked(self, leaf: Any) -> Any:
-        if is_tripwire(leaf):
-            bool(leaf)  # which refuses, and says why
+        refuse_if_tripwire(leaf)
         if leaf is not None and not is_numeric(leaf):
             raise TypeError(
                 f"{self.role} must be arrays and numbers, nested in tuples, lists, dicts, named tuples or dataclasses, "

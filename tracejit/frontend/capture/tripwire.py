@@ -26,7 +26,8 @@ def is_tripwire(x: Any) -> bool:
 
 
 def trip(self: Tripwire, *_: Any, **__: Any) -> Any:
-    self.__class__  # noqa: B018
+    """Some stand-ins answer to a few names, such as `__class__`, but none to this one."""
+    self.tripped  # noqa: B018
 
 
 def refuse_if_tripwire(x: Any) -> None:
