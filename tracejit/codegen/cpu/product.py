@@ -7,7 +7,6 @@ that stays in the cache. Then the epilogue runs over the sums.
 from __future__ import annotations
 
 from tracejit.codegen.cpu.microkernel import DepthLoop, RowSweep, tile_height
-from tracejit.codegen.cpu.prefetch import Prefetcher
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.staging import Stager, Tiles, backward_axes, scratch
 from tracejit.codegen.cpu.tiling import column_tilings, elapsed, tile
@@ -103,7 +102,7 @@ class ProductTemplate:
         upcoming += stager.for_epilogue(scope, turns, block.equal(volume(depth.tiles) - 1))
         with loop(scope.builder, 0, stager.panels(scope)) as number:
             panel = scope.pointers[right.buffer] + scope.bind(stager.panel, number).first(first_line)
-            following = Prefetcher(scope.bind(stager.panel, number + 1), right, depth.locals, sweep.turns)
+            following = stager.for_panel(scope.bind(stager.panel, number + 1), right, sweep.turns)
             sweep.emit(
                 scope.pointers[left.buffer],
                 panel,

@@ -208,6 +208,12 @@ class Stager:
         large = [a for a in touched if a.buffer.role is not Role.LOCAL and volume(a.variables) >= points]
         return [Prefetcher(scope, rewrite(access), [*self._rows.locals, column], turns, last) for access in large[:3]]
 
+    def for_panel(self, scope: CpuScope, start: Read, turns: int) -> Prefetcher:
+        """One block of the panel that `scope` is at. A row of it may be several cache lines long."""
+        lane = Variable(self._width)
+        rows = Read(start.buffer, start.offset + Index.of(lane), TRUE)
+        return Prefetcher(scope, rows, [*self._depth.locals, lane], turns)
+
     def for_next_block(self, scope: CpuScope, block: Vector, turns: int) -> list[Prefetcher]:
         """For what it stages. It may be the next task's first."""
         product, depth = self._product, self._depth

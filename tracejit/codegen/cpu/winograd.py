@@ -17,7 +17,7 @@ from typing import NamedTuple
 from tracejit.codegen.cpu import toom_cook
 from tracejit.codegen.cpu.access import stack_array
 from tracejit.codegen.cpu.microkernel import DepthLoop, RowSweep, tile_height
-from tracejit.codegen.cpu.prefetch import Prefetcher
+from tracejit.codegen.cpu.prefetch import Prefetcher, prefetch
 from tracejit.codegen.cpu.schemes import Scheme, choose_tiles
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.staging import Stager, scratch
@@ -26,6 +26,9 @@ from tracejit.codegen.vectors import Vector, loop
 from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, dense_strides, position, round_up, volume
 from tracejit.ir.loops import TRUE, Kernel, Read, Role
 from tracejit.ir.target import CpuTarget
+
+# Elements. With few rows the products are over before the next panel has arrived, so its transform fetches too.
+_WEIGHTS_AHEAD = 1152
 
 
 class _Runs(NamedTuple):
@@ -138,14 +141,15 @@ class WinogradTemplate:
         order = [*self._depth.variables, self._lane]
         target = self._by_point(scope, position(order), volume(order))
         transforms = [algorithm.right for algorithm in self._algorithms]
-        self._transform(scope, source, target, transforms, order, self._depth.limits)
+        ahead = _WEIGHTS_AHEAD * self._product.packed
+        self._transform(scope, source, target, transforms, order, self._depth.limits, ahead)
         return target
 
     def _next_panel(self, scope: CpuScope, staged: Read, block: Vector, number: Vector, turns: int) -> Prefetcher:
         """Of packed weights. After a block's last panel comes the next block's first."""
         panel = self._stager.panel
         ahead = scope.enter([*self._tiles.depth.tiles, panel], block * panel.extent + number + 1)
-        return Prefetcher(ahead, staged, self._tiles.depth.locals, turns)
+        return self._stager.for_panel(ahead, staged, turns)
 
     def _multiply(
         self, scope: CpuScope, left: _Grid, right: _Grid, sums: _Grid, block: Vector, prefetchers: list[Prefetcher]
@@ -181,9 +185,11 @@ class WinogradTemplate:
         transforms: Sequence[toom_cook.Transform],
         variables: Sequence[Variable],
         limits: Mapping[Variable, Index],
+        ahead: int = 0,
     ) -> None:
         """The last of `variables` is contiguous in both grids, and a whole number of vectors long.
 
+        The source is prefetched `ahead` elements from where it is read.
         Each window's axis is a pass of its own, through the stack. Unrolled together they would spill as much.
         """
         with _loops(scope, variables, limits, self._lanes) as inside:
@@ -204,6 +210,8 @@ class WinogradTemplate:
                         number = lines.enter_context(loop(scope.builder, 0, counts[other]))
                         start, end = start + number * strides[other], end + number * steps[other]
                     line = [(start + place * strides[axis]).load(self._lanes) for place in range(length)]
+                    for place in range(length) if ahead and not axis else ():
+                        prefetch(start + (place * strides[axis] + ahead), self._lanes, level=1)
                     for place, value in enumerate(toom_cook.transformed(line, transform)):
                         (end + place * steps[axis]).store(value)
                 read, strides = into, steps
