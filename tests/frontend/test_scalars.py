@@ -149,3 +149,15 @@ def test_an_error_in_the_data_can_be_caught():
             return "no such element"
 
     misses(function, [[1, 0], [-3, 0], [1, 5], [2, -1]])
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u4", "u8", "i1", "i8"])
+def test_a_computed_python_integer_meets_an_array_of_any_width(dtype):
+    def scaled(x, signs):
+        return x * (len(signs[signs < 0]) - 1)
+
+    compiled, x = strict(scaled), np.arange(3, dtype=dtype)
+    assert_same(compiled(x, -np.ones(4)), scaled(x, -np.ones(4)))
+    if dtype[0] == "u":
+        with pytest.raises(OverflowError):
+            compiled(x, np.ones(4))

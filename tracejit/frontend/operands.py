@@ -152,7 +152,8 @@ def require_storable(x: Any, dtype: np.dtype) -> None:
         check(ops.apply("not_equal", value, value), value, ValueError, "cannot convert float NaN to integer")
         outside = (ops.apply("trunc", value) < float(limits.min)) | (value >= float(limits.max + 1))
     else:
-        outside = (value < max(limits.min, np.iinfo(x.dtype).min)) | (value > limits.max)
+        own = np.iinfo(x.dtype)
+        outside = (value < max(limits.min, own.min)) | (value > min(limits.max, own.max))
     check(outside, value, OverflowError, f"the number is out of bounds for {dtype}")
 
 
