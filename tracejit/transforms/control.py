@@ -15,6 +15,7 @@ import numpy as np
 from tracejit.api import Function, require_callable
 from tracejit.compiled import Compiled
 from tracejit.frontend import regions
+from tracejit.frontend.capture.counters import Counters
 from tracejit.frontend.operands import as_array, as_value, python_type
 from tracejit.frontend.regions import Body, Region
 from tracejit.frontend.trace import active_trace, current_trace, run_operation
@@ -123,13 +124,18 @@ class _Turn(NamedTuple):
 Step = Callable[[Any, list[Value]], tuple[Nest, Callable[[Any], list[Value]]]]
 
 
-def _trace_turn(name: str, carry: Nest, samples: Sequence[Value], step: Step) -> _Turn:
+# The first turn computes with a Python number that later ones get in another dtype, so it has to stand before the loop.
+_FIRST_TURN_DIFFERS = object()
+
+
+def _trace_turn(name: str, carry: Nest, samples: Sequence[Value], step: Step, functions: tuple) -> tuple[_Turn, bool]:
     """It is traced again whenever a Python number turns out to need another type, or an array to be written.
 
     And then once more, since a body that keeps state in Python would go on to compute something else.
+    The flag says whether the first turn, with its Python numbers, differs from the rest. `functions` are the user's.
     """
-    forms, written = [*map(form_of, carry.leaves)], list[Storage]()
-    numbering, earlier = Numbering(), None
+    initial = forms = [*map(form_of, carry.leaves)]
+    written, numbering, earlier, first_differs = list[Storage](), Numbering(), None, False
     while True:
         first = [*map(Form.read, forms, carry.leaves), *[storage.value for storage in written]]
         with Region(name) as region:
@@ -141,7 +147,10 @@ def _trace_turn(name: str, carry: Nest, samples: Sequence[Value], step: Step) ->
             outputs = [*map(Form.read, common, leaves)]
             further = extras(carry.holding(map(Form.holding, common, outputs))) if common == forms else []
         outputs += [*region.written.values(), *further]
-        fingerprint = region.fingerprint(outputs, numbering)
+        fingerprint = region.fingerprint(outputs, numbering), Counters(*functions)
+        for parameter, form in zip(state, common):
+            if parameter.dtype != form.type.dtype:
+                first_differs |= forms != initial or not region.is_only_cast(parameter, form.type.dtype, outputs)
         if common != forms or [*region.written] != written:
             if earlier is None:
                 forms, written = common, [*region.written]
@@ -150,7 +159,7 @@ def _trace_turn(name: str, carry: Nest, samples: Sequence[Value], step: Step) ->
             earlier = fingerprint
             continue
         elif fingerprint == earlier:
-            return _Turn(region, region.close(outputs), forms, written, first)
+            return _Turn(region, region.close(outputs), forms, written, first), first_differs
         region.give_up("a body that changes from turn to turn")
 
 
@@ -165,8 +174,22 @@ def _scan(f: Function, init: Any, xs: Any, length: Any, reverse: bool) -> tuple[
             raise TypeError(f"scan needs a function that returns a pair, (carry, y), not {found}. y may be None.")
         return Nest(result[0], "the carry that scan's function returns"), Nest(result[1], "the y of each turn")
 
-    result = _as_region("scan", lambda: _scan_region(step, carry, sequences.leaves, count, reverse))
-    return _scan_plainly(step, carry, sequences.leaves, count, reverse) if result is NotImplemented else result
+    def remaining(carry: Nest, arrays: Sequence[Any], left: int) -> tuple[Any, Any]:
+        # A turn settles at least one leaf, unless Python numbers only change places with arrays.
+        may_peel = left > 0 and count - left < len(carry.leaves)
+        result = _as_region("scan", lambda: _scan_region(f, step, carry, arrays, left, reverse, may_peel))
+        if result is NotImplemented or (result is _FIRST_TURN_DIFFERS and left == 1):
+            return _scan_plainly(step, carry, arrays, left, reverse)
+        if result is not _FIRST_TURN_DIFFERS:
+            return result
+        head, tail, order = (slice(-1, None), slice(-1), -1) if reverse else (slice(1), slice(1, None), 1)
+        state, first = _scan_plainly(step, carry, [x[head] for x in arrays], 1, reverse)
+        state, later = remaining(Nest(state, carry.role), [x[tail] for x in arrays], left - 1)
+        stacks = Nest(later, "the y of each turn")
+        pairs = zip(Nest(first, stacks.role).leaves, stacks.leaves, strict=True)
+        return state, stacks.holding(np.concatenate([y.astype(ys.dtype), ys][::order]) for y, ys in pairs)
+
+    return remaining(carry, sequences.leaves, count)
 
 
 def _length(sequences: Sequence[Any], length: Any) -> int:
@@ -180,7 +203,9 @@ def _length(sequences: Sequence[Any], length: Any) -> int:
     return lengths[0]
 
 
-def _scan_region(step: Function, carry: Nest, arrays: Sequence[Any], count: int, reverse: bool) -> tuple[Any, Any]:
+def _scan_region(
+    f: Function, step: Function, carry: Nest, arrays: Sequence[Any], count: int, reverse: bool, may_peel: bool
+) -> Any:
     sequences, ys = [as_array(x).read() for x in arrays], []
 
     def sample(x: Value) -> Value:
@@ -193,7 +218,9 @@ def _scan_region(step: Function, carry: Nest, arrays: Sequence[Any], count: int,
         ys.append(y)
         return new, lambda _: [as_array(leaf).read() for leaf in y.leaves]
 
-    turn = _trace_turn("scan", carry, [*map(sample, sequences)], traced)
+    turn, first_differs = _trace_turn("scan", carry, [*map(sample, sequences)], traced, (f,))
+    if first_differs and may_peel:
+        return _FIRST_TURN_DIFFERS
     if any(type(x) is Tracer and x.storage in turn.written for x in arrays):
         turn.region.give_up("a write to `xs`, which later turns would see")
     turn.raise_error(carry, _rows(sequences, count, reverse), traced, is_while=False)
@@ -243,19 +270,35 @@ def _while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
     def step(state: Any) -> Nest:
         return Nest(body_fun(state), "what `body_fun` returns")
 
-    leaves, forms = _copies(carry.leaves), [*map(form_of, carry.leaves)]
+    def first_turn() -> tuple[Any, Any]:
+        leaves = carry.matched(step(carry.holding(_copies(carry.leaves))), [*map(form_of, carry.leaves)])[0]
+        return carry.holding(leaves), test(carry.holding(leaves)) != 0
+
+    def as_region() -> Any:
+        return _while_region((cond_fun, body_fun), test, step, carry, goes_on, peeled < len(carry.leaves))
+
+    leaves, peeled = _copies(carry.leaves), 0
     goes_on = test(carry.holding(leaves))
-    if (result := _as_region("while_loop", lambda: _while_region(test, step, carry, goes_on))) is not NotImplemented:
+    while (result := _as_region("while_loop", as_region)) is _FIRST_TURN_DIFFERS:
+        state, goes_on = _cond(goes_on, first_turn, lambda: (carry.items, False))  # noqa: B023
+        carry, peeled = Nest(state, carry.role), peeled + 1
+        leaves = _copies(carry.leaves)
+    if result is not NotImplemented:
         return result
+    forms = [*map(form_of, carry.leaves)]
     while goes_on:
         leaves, forms = carry.matched(step(carry.holding(leaves)), forms)
         goes_on = test(carry.holding(leaves := _copies(leaves)))
     return carry.holding(leaves)
 
 
-def _while_region(test: Function, step: Function, carry: Nest, starts: Any) -> Any:
+def _while_region(functions: tuple, test: Function, step: Function, carry: Nest, starts: Any, may_peel: bool) -> Any:
     """The loop also ends when a test fails, since on nonsense it might not end at all."""
-    turn = _trace_turn("while_loop", carry, [], lambda state, _: (step(state), lambda new: [as_value(test(new), BOOL)]))
+    turn, first_differs = _trace_turn(
+        "while_loop", carry, [], lambda state, _: (step(state), lambda new: [as_value(test(new), BOOL)]), functions
+    )
+    if first_differs and may_peel:
+        return _FIRST_TURN_DIFFERS
 
     def turns() -> Iterator[list[np.ndarray]]:
         if current_trace().actual(as_value(starts, BOOL)):

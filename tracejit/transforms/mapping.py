@@ -13,6 +13,7 @@ from tracejit import tree
 from tracejit.api import Function, require_callable, wrapping
 from tracejit.compiled import Compiled, Parameters
 from tracejit.frontend import regions
+from tracejit.frontend.capture.counters import Counters
 from tracejit.frontend.capture.tripwire import refuse_if_tripwire
 from tracejit.frontend.operands import as_array, python_type
 from tracejit.frontend.random.keys import RegionWithKeys
@@ -140,7 +141,7 @@ def _mapped(fn: Function, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: 
     leaves, size = _arguments(in_axes, args, kwargs)
     call, mapped = functools.partial(_called, fn, args, kwargs, leaves), [x for x in leaves if x.axis is not None]
     if active_trace.get() is not None and run_operation("vmap", regions.may_open):
-        return run_operation("vmap", _all_at_once, call, mapped, size, out_axes)
+        return run_operation("vmap", _all_at_once, fn, call, mapped, size, out_axes)
     return _one_by_one(call, mapped, size, out_axes)
 
 
@@ -194,13 +195,16 @@ def _trace_example(call: Function, mapped: list[_Leaf], samples: list[Value], ou
     return _Example(region, result, leaves, traced, written, outputs)
 
 
-def _all_at_once(call: Function, mapped: list[_Leaf], size: int, out_axes: Any) -> Any:
+def _all_at_once(fn: Function, call: Function, mapped: list[_Leaf], size: int, out_axes: Any) -> Any:
     stacks = [ops.move_axis(as_array(leaf.item).read(), leaf.axis or 0, 0) for leaf in mapped]
     samples = [*map(_first_of, stacks)]
     # A function that keeps state in Python would compute something else for the second example.
-    examples, numbering = [_trace_example(call, mapped, samples, out_axes) for _ in range(1 + (size > 1))], Numbering()
+    examples, numbering = [_trace_example(call, mapped, samples, out_axes)], Numbering()
+    counters = Counters(fn)
+    examples += [_trace_example(call, mapped, samples, out_axes) for _ in range(size > 1)]
     region, result, leaves, traced, written, outputs = examples[-1]
-    if len({example.region.fingerprint(example.outputs, numbering) for example in examples}) > 1:
+    fingerprints = {example.region.fingerprint(example.outputs, numbering) for example in examples}
+    if len(fingerprints) > 1 or Counters(fn) != counters:
         region.give_up("a function that changes from one example to the next")
 
     graph, captured = region.close(outputs)

@@ -19,6 +19,7 @@ from tracejit.ir.graph import INT64, Value
 
 _LARGEST = 2**63 - 1
 _LIMIT = 2.0**62  # of a result's size as estimated in floats, which is well short of wrapping
+_MOST_FACTORS = 8  # of a power that is written out, with a test of each product's size
 _GROWING = ("add", "sub", "mul")
 _BOUNDED = ("floordiv", "mod", "and", "or", "xor", "neg", "pos", "abs", "invert")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -56,6 +57,11 @@ def _itself(x: Any) -> Any:
 def operate(name: str, ufunc: np.ufunc, operands: tuple) -> Any:
     """An operator other than `/` on Python's integers and booleans, at least one of them traced."""
     function, trace = getattr(operator, f"__{name}__"), current_trace()
+    if name == "pow" and type(operands[1]) is int and 0 < operands[1] <= _MOST_FACTORS:
+        product = 1
+        for _ in range(operands[1]):
+            product = operate("mul", np.multiply, (product, operands[0]))
+        return product
     if not all(type(x) is Tracer or abs(x) < _LARGEST for x in operands):
         if name in _COMPARISONS:
             return function(*[0 if type(x) is Tracer else x for x in operands])
