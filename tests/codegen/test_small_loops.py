@@ -80,6 +80,12 @@ def test_a_small_loop_is_one_kernel_whatever_its_length(program, joined):
         assert joined
 
 
+@pytest.mark.parametrize("length", [1, 1023, 1024, 2051])
+def test_joining_turns_changes_no_bit(length):
+    xs = normal(2 * length)[::2]
+    assert_same(strict(lambda xs: both_ways(tracejit, xs))(xs), both_ways(Plain, xs), exact=True)
+
+
 def test_a_loop_with_much_work_in_a_turn_is_left_to_the_threads(joined):
     def smooth(c, xs):
         return c.scan(lambda level, x: (level * 0.5 + x, None), np.zeros(5000), xs)
