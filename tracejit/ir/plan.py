@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tracejit.errors import Source
 from tracejit.ir.graph import Graph, Op, Shape
-from tracejit.ir.index import volume
+from tracejit.ir.index import dense_strides, volume
 from tracejit.ir.loops import Buffer, Kernel, Role
 
 # A signal does not break off a plan this early, so that a short call writes all of its arguments or none.
@@ -53,6 +53,10 @@ class View(NamedTuple):
     shape: Shape
     strides: tuple[int, ...]
 
+    def is_dense(self, order: Sequence[int] | None = None) -> bool:
+        """Whether it has no gaps, with its axes from outermost to innermost as in `order`."""
+        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense_strides(self.shape, order)))
+
 
 class LibraryCall(NamedTuple):
     """A step between kernels, which stores `op.evaluate(*operands)` in `results`."""
@@ -89,12 +93,6 @@ class Loop:
     def arguments(self) -> tuple[tuple[Buffer, int], ...]:
         views = self.views if self.flag is None else (*self.views, self.flag)
         return ((self.arena, 0), *[(view.buffer, view.offset) for view in views])
-
-    @property
-    def constants(self) -> list[Buffer]:
-        """Those that its turns read, at any depth."""
-        used = [buffer for plan in self.body.plans() for step in plan.launches for buffer, _ in step.arguments]
-        return [buffer for buffer in dict.fromkeys(used) if buffer.role is Role.CONSTANT]
 
     @property
     def points(self) -> float:
@@ -158,6 +156,12 @@ class Plan:
             elif isinstance(step, Loop):
                 for launch in step.body._placed_launches():
                     yield from step.placed(launch)
+
+    def constants(self, with_setup: bool = False) -> list[Buffer]:
+        """Those that its steps use, at any depth."""
+        steps = [step for each in self.plans() for step in each.setup * with_setup + each.launches]
+        used = {buffer: None for step in steps for buffer, _ in step.arguments}
+        return [buffer for buffer in used if buffer.role is Role.CONSTANT]
 
     def distinct_launches(self) -> dict[Kernel, Launch]:
         """One for each kernel, with the least aligned of each of its arguments, so that its code suits them all."""

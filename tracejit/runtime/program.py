@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tracejit.ir.index import dense_strides
 from tracejit.ir.loops import Buffer
 from tracejit.ir.ops.complex import from_pairs
 from tracejit.ir.ops.library import OnPairs
 from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
 from tracejit.runtime.memory import aligned_bytes, allocator, give_back_arena, take_arena
 from tracejit.runtime.pool import ThreadPool
-from tracejit.runtime.steps import Batch, InPieces, Observer, Part, Piece, constants_of, in_batches, observed
+from tracejit.runtime.steps import Batch, InPieces, Observer, Part, Piece, in_batches, observed
 from tracejit.runtime.tables import ABSOLUTE, Kernels, Places, Tables, places_in
 
 _NO_ARENA = aligned_bytes(0)
@@ -116,14 +115,10 @@ def _library_step(call: LibraryCall, views: _Views, pool: ThreadPool) -> Piece:
     if isinstance(function, OnPairs) and all(v.strides[-1] == 1 for v, both in zip(used, function.paired) if both):
         op, paired, function = function.op, function.paired, getattr(function.op, "function", None)
     numbers = [views.number(view, place < count, paired[place]) for place, view in enumerate(used)]
-    takes_out = getattr(function, "takes_out", False) and _is_dense(call.results[0])
+    takes_out = getattr(function, "takes_out", False) and call.results[0].is_dense()
     needs_cores = pool.threads > 1 and any(math.prod(view.shape) >= _THREADED_FROM for view in call.operands)
     make = _step_maker(count, len(call.results), takes_out, needs_cores)
     return make(function if takes_out else op.evaluate, needs_cores and pool.rest, *numbers)
-
-
-def _is_dense(view: View) -> bool:
-    return all(n == 1 or a == b for n, a, b in zip(view.shape, view.strides, dense_strides(view.shape)))
 
 
 class _Sequence:
@@ -182,14 +177,14 @@ class Program:
         """An observer does not see the set-up."""
         constants = {
             buffer: aligned_bytes(buffer.type.size * buffer.type.dtype.itemsize) if buffer.data is None else buffer.data
-            for buffer in constants_of(plan, with_setup=True)
+            for buffer in plan.constants(with_setup=True)
         }
         for each in plan.plans():
             if each.setup:
                 setup = _Sequence(each, each.setup, kernels, constants, pool)
                 setup.run(arena := take_arena(setup.arena_bytes))
                 give_back_arena(arena)
-        constants = {buffer: constants[buffer] for buffer in constants_of(plan, with_setup=False)} if constants else {}
+        constants = {buffer: constants[buffer] for buffer in plan.constants(with_setup=False)} if constants else {}
         self.run = _entry(plan, _Sequence(plan, plan.launches, kernels, constants, pool, observer))
 
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.ir.loops import Buffer, Role
-from tracejit.ir.plan import UNBROKEN_SECONDS, Launch, LibraryCall, Loop, Plan
+from tracejit.ir.loops import Role
+from tracejit.ir.plan import UNBROKEN_SECONDS, Launch, LibraryCall, Loop
 
 Piece = Callable[..., object]
 # Given a launch or a library step and the piece that runs it alone, it returns the piece to run in its place.
@@ -43,12 +43,6 @@ def observed(part: Part, piece: Piece, observer: Observer | None) -> Piece:
     if observer is None or isinstance(part, Loop):
         return piece
     return observer(part.steps[0] if isinstance(part, Batch) else part, piece)
-
-
-def constants_of(plan: Plan, with_setup: bool) -> list[Buffer]:
-    steps = [step for each in plan.plans() for step in each.setup * with_setup + each.launches]
-    used = {buffer: None for step in steps for buffer, _ in step.arguments}
-    return [buffer for buffer in used if buffer.role is Role.CONSTANT]
 
 
 def _writes_an_argument(part: Part | Launch) -> bool:

@@ -85,7 +85,7 @@ class Tables:
             bases.insert(0, base(loop.arena, 0))
             return [row(self._rows(loop.body.launches, places_in(loop.body, self._constants)), count)]
         # Its kernel is called for a limited number of turns, so that the walker gets to look for signals.
-        bases += [base(buffer, 0) for buffer in loop.constants]
+        bases += [base(buffer, 0) for buffer in loop.body.constants()]
         address, work = self._kernels[loop].address, _TURNS_AT_ONCE * (1 + int(loop.points))
         runs, rest = (_ENDLESS, 0) if loop.count is None else divmod(count, _TURNS_AT_ONCE)
         found = [row([[address, 1, -_TURNS_AT_ONCE, work]], runs, 0, _TURNS_AT_ONCE)] if runs else []

@@ -7,6 +7,7 @@ lifts them into registers.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,7 +22,7 @@ from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.scope import Scratch
 from tracejit.codegen.vectors import Vector, loop, on_stack
 from tracejit.ir.graph import BOOL
-from tracejit.ir.index import dense_strides, volume
+from tracejit.ir.index import volume
 from tracejit.ir.listing import format_launch
 from tracejit.ir.loops import Buffer
 from tracejit.ir.plan import Launch, Loop, View
@@ -84,7 +85,7 @@ class _Turns(NamedTuple):
 
 class _Layout:
     def __init__(self, outer: Loop) -> None:
-        views, constants = outer.views, outer.constants
+        views, constants = outer.views, outer.body.constants()
         self._constants = {buffer: _Address(number) for number, buffer in enumerate(constants, len(views))}
         self.arguments = len(views) + len(constants)
         self.temporaries: list[int] = []  # their bytes
@@ -123,10 +124,8 @@ class _Layout:
 
 def _dense_bytes(view: View) -> int:
     """Zero if it has gaps, which may be another array's."""
-    by_stride = sorted((stride, n) for stride, n in zip(view.strides, view.shape) if n != 1)[::-1]
-    shape = tuple(n for _, n in by_stride)
-    is_dense = [stride for stride, _ in by_stride] == [*dense_strides(shape)]
-    return is_dense * int(np.prod(shape)) * view.buffer.type.dtype.itemsize
+    order = sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis])
+    return view.is_dense(order) * math.prod(view.shape) * view.buffer.type.dtype.itemsize
 
 
 class SmallLoop(NumbaKernel):

@@ -21,7 +21,7 @@ from tracejit.runtime.cuda.arrays import DeviceArray, copy_span, download, empty
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
 from tracejit.runtime.cuda.launch import Graph, LoadedCubin
 from tracejit.runtime.cuda.memory import Allocation
-from tracejit.runtime.steps import Observer, Part, Piece, constants_of, in_batches, observed
+from tracejit.runtime.steps import Observer, Part, Piece, in_batches, observed
 
 _ALIGNMENT = 16  # which the kernels assume of every array's first element
 _ABSOLUTE, _SCRATCH, _ARENA, _FIRST_ARRAY = range(4)  # positions among a launch's base addresses
@@ -101,13 +101,13 @@ class CudaProgram:
         with gpu().current():
             constants = {
                 buffer: _empty(buffer) if buffer.data is None else to_gpu(buffer.data)
-                for buffer in constants_of(plan, with_setup=True)
+                for buffer in plan.constants(with_setup=True)
             }
             self._addresses = {buffer: (_ABSOLUTE, array.address) for buffer, array in constants.items()}
             for each in plan.plans():
                 self._sequence(each, each.setup, None)(self._first_bases(), HOME_STREAM)
         self._run = self._sequence(plan, plan.launches, observer)
-        self._constants = [constants[buffer] for buffer in constants_of(plan, with_setup=False)]
+        self._constants = [constants[buffer] for buffer in plan.constants(with_setup=False)]
 
     def _first_bases(self) -> list[int]:
         arena = _arena_address(self._arena_bytes)
