@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, TiffImageFile
 
 ZOOM = 3
 GAP = 4
@@ -15,16 +16,30 @@ class PictureError(Exception):
     """An unusable picture. The message is one line that gives the file, the cause and the way out."""
 
 
+def _unreadable_part(stored: ImageFile.ImageFile) -> str | None:
+    """Name the part of a file that Pillow would misread without an error, if there is one."""
+    if stored.mode == "F" or (stored.mode == "I" and stored.format != "PPM"):
+        return "signed or 32-bit values, which have no fixed white"
+    if stored.format == "PNG" and "transparency" in stored.info and ";16" in str(stored.tile[0][3]):
+        return "16-bit values with one transparent colour"
+    if isinstance(stored, TiffImageFile) and stored.mode.startswith("I;16"):
+        if stored.tag_v2.get(PHOTOMETRIC_INTERPRETATION, 0) == 0:
+            return "16-bit values in which zero is white"
+        if stored.tag_v2[BITSPERSAMPLE][0] != 16:
+            return "12-bit values"
+    return None
+
+
 def read_photo(path: Path) -> Image.Image:
     """The picture as a viewer shows it: upright, in 8-bit RGB, and white wherever it is transparent."""
     try:
         with Image.open(path) as stored:
+            if part := _unreadable_part(stored):
+                raise PictureError(f"{path}: cannot be read, as it has {part}. Save it as an 8-bit PNG or a JPEG.")
             picture = ImageOps.exif_transpose(stored)
             # Pillow would clip these, not scale them. It opens a 16-bit PGM file in its 32-bit mode.
-            if picture.mode.startswith("I;16") or (picture.mode, stored.format) == ("I", "PPM"):
+            if picture.mode.startswith("I"):
                 picture = Image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
-            if picture.mode in ("I", "F"):
-                raise PictureError(f"{path}: its signed or 32-bit values have no fixed white. Save it as PNG or JPEG.")
             colours = picture.convert("RGBA")
     except UnidentifiedImageError as error:
         raise PictureError(f"{path}: not a picture in a known format. Save it as PNG or JPEG.") from error

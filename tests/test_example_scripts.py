@@ -5,6 +5,7 @@ import io
 import json
 import struct
 import sys
+import zlib
 
 import numpy as np
 import pytest
@@ -184,6 +185,24 @@ def test_bad_pictures_get_a_cause(tmp_path):
     causes = {"cut.png": "damaged", "page.jpg": "not a picture", "floats.tiff": "32-bit", "none": "No such", "": "dir"}
     for name, cause in causes.items():
         with pytest.raises(pictures.PictureError, match=f"{name}: .*{cause}"):
+            pictures.read_photo(tmp_path / name)
+
+
+def test_deep_pictures_that_pillow_would_misread_are_refused(tmp_path):
+    Image.fromarray(DEEP).save(tmp_path / "scan.png", transparency=0)
+    Image.fromarray(DEEP).save(tmp_path / "film.tif", tiffinfo={ExifTags.Base.PhotometricInterpretation: 0})
+    # Pillow writes neither 16-bit colour nor 12-bit grey, so these two get their depth from an edited header.
+    Image.fromarray(COLOURS).save(tmp_path / "colour.png", transparency=(0, 0, 0))
+    png = bytearray((tmp_path / "colour.png").read_bytes())
+    png[24] = 16
+    png[29:33] = zlib.crc32(png[12:29]).to_bytes(4)
+    (tmp_path / "colour.png").write_bytes(png)
+    Image.fromarray(DEEP).save(tiff := tmp_path / "camera.tif")
+    entry = struct.pack("<HHI", ExifTags.Base.BitsPerSample, 3, 1)
+    tiff.write_bytes(tiff.read_bytes().replace(entry + bytes([16]), entry + bytes([12])))
+    causes = {"scan.png": "transparent", "colour.png": "transparent", "film.tif": "is white", "camera.tif": "12-bit"}
+    for name, cause in causes.items():
+        with pytest.raises(pictures.PictureError, match=f"{name}: .*{cause}.*8-bit PNG"):
             pictures.read_photo(tmp_path / name)
 
 
