@@ -16,9 +16,10 @@ import numpy as np
 DLPACK_UNSIGNED, DLPACK_BFLOAT = 1, 4
 DLPACK_CUDA, DLPACK_MANAGED = 2, 13
 _IN_MAIN_MEMORY = (1, 3, 11)  # plain, and page-locked for CUDA or ROCm
-_VERSION_HEADER_BYTES = 32
+_VERSION_HEADER_BYTES, _FLAGS_OFFSET = 32, 24
+_READ_ONLY, _IS_COPY = 1, 2  # flags of a versioned capsule
 _NUMPY_TYPES = (np.ndarray, np.generic)
-_IMMUTABLE_LIBRARIES = ("jax", "jaxlib", "tensorflow")  # whatever their capsules say
+_IMMUTABLE_LIBRARIES = ("jax", "jaxlib", "tensorflow")
 
 
 class DLTensor(ctypes.Structure):
@@ -46,6 +47,27 @@ def tensor_in(capsule: Any) -> DLTensor:
     if _capsule_name(capsule) == b"dltensor_versioned":
         return DLTensor.from_address(_capsule_pointer(capsule, b"dltensor_versioned") + _VERSION_HEADER_BYTES)
     return DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+
+
+def capsule_of(exporter: Any, **options: Any) -> Any:
+    """Export an array by DLPack 1.0, or by the older protocol if that is all that it knows."""
+    try:
+        return exporter.__dlpack__(max_version=(1, 0), **options)
+    except TypeError:
+        return exporter.__dlpack__(**options)
+
+
+def allows_writes(capsule: Any) -> bool:
+    """Whether a capsule says that it holds the array's own memory, which may be written. One before 1.0 cannot."""
+    if _capsule_name(capsule) != b"dltensor_versioned":
+        return False
+    flags = ctypes.c_uint64.from_address(_capsule_pointer(capsule, b"dltensor_versioned") + _FLAGS_OFFSET)
+    return not flags.value & (_READ_ONLY | _IS_COPY)
+
+
+def is_immutable(x: Any) -> bool:
+    """Whether it belongs to a library whose arrays never change, whatever their capsules and interfaces say."""
+    return any(base.__module__.partition(".")[0] in _IMMUTABLE_LIBRARIES for base in type(x).__mro__)
 
 
 class NeedsAutograd(TypeError):
@@ -123,17 +145,13 @@ def _view_by_dlpack(exporter: Any) -> np.ndarray | None:
         return None
     if device not in _IN_MAIN_MEMORY:
         raise BufferError("it is neither in main memory nor on an NVIDIA GPU")
-    try:
-        capsule = exporter.__dlpack__(max_version=(1, 0))
-    except TypeError:
-        capsule = exporter.__dlpack__()
-    tensor = tensor_in(capsule)
+    capsule = capsule_of(exporter)
+    tensor, writeable = tensor_in(capsule), allows_writes(capsule) and not is_immutable(exporter)
     if is_bfloat16 := (tensor.code, tensor.bits) == (DLPACK_BFLOAT, 16):
         tensor.code = DLPACK_UNSIGNED
-    # Before version 1 a capsule could not say whether its memory may be written, and NumPy takes it that it may not.
     view = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))
     view = view.view(_bfloat16()) if is_bfloat16 else view
-    return _read_only(view) if type(exporter).__module__.partition(".")[0] in _IMMUTABLE_LIBRARIES else view
+    return view if writeable else _read_only(view)
 
 
 def _read_only(array: Any) -> np.ndarray:

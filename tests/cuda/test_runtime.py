@@ -1,5 +1,6 @@
 """Device arrays, other libraries' arrays, streams, memory and errors."""
 
+import ctypes
 import pickle
 import sys
 import types
@@ -7,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import tracejit
 from tests.support import assert_same, check, has_real_gpu, normal, run_python, strict
-from tracejit import pipeline, to_device
+from tracejit import foreign, pipeline, to_device
 from tracejit.codegen.cuda.kernel import CudaKernel
 from tracejit.runtime.cuda import memory
 from tracejit.runtime.cuda.driver import gpu
@@ -107,8 +109,8 @@ class Packed:
     def __init__(self, array):
         self._array = array
 
-    def __dlpack__(self, stream=None):
-        return self._array.__dlpack__(stream=stream)
+    def __dlpack__(self, stream=None, max_version=None):
+        return self._array.__dlpack__(stream=stream, max_version=max_version)
 
     def __dlpack_device__(self):
         return self._array.__dlpack_device__()
@@ -122,9 +124,57 @@ def increment(x):
 @pytest.mark.parametrize("wrap", [Described, Packed])
 def test_other_libraries_arrays_are_used_in_place(cuda, wrap):
     x = to_device(np.asfortranarray(np.arange(12.0).reshape(3, 4)), cuda)
-    foreign = wrap(x)
-    assert strict(increment)(foreign) is foreign
+    theirs = wrap(x)
+    assert strict(increment)(theirs) is theirs
     assert np.asarray(x).ravel().tolist() == list(range(1, 13))
+
+
+class OfJax(Packed):
+    """JAX has no `__cuda_array_interface__` for bfloat16, or for a layout that is not row-major."""
+
+    __module__ = "jaxlib._jax"
+
+
+class DerivedFromJax(OfJax):
+    pass
+
+
+class DescribedByTensorflow(Described):
+    __module__ = "tensorflow.python.framework.ops"
+
+
+class OldPacked(Packed):
+    """Before DLPack 1.0, a capsule could not say whether its memory may be written."""
+
+    def __dlpack__(self, stream=None):
+        return super().__dlpack__(stream)
+
+
+class FlaggedReadOnly(Packed):
+    flag = 1
+
+    def __dlpack__(self, **options):
+        capsule = super().__dlpack__(**options)
+        ctypes.c_uint64.from_address(ctypes.addressof(foreign.tensor_in(capsule)) - 8).value |= self.flag
+        return capsule
+
+
+class FlaggedAsCopy(FlaggedReadOnly):
+    flag = 2
+
+
+@pytest.mark.parametrize(
+    "wrap", [OfJax, DerivedFromJax, DescribedByTensorflow, OldPacked, FlaggedReadOnly, FlaggedAsCopy]
+)
+@pytest.mark.parametrize(("dtype", "order"), [(bfloat16, "C"), (np.float32, "F")])
+def test_read_only_arrays_are_read_and_never_written(cuda, wrap, dtype, order):
+    x, other = (to_device(np.ones((2, 3), dtype, order), cuda) for _ in range(2))
+    assert np.asarray(strict(lambda x: x + x)(wrap(x))).tolist() == [[2] * 3] * 2
+    compiled = strict(increment)
+    compiled(Packed(other))
+    with pytest.raises((ValueError, tracejit.TraceError), match="read-only"):
+        compiled(wrap(x))
+    assert np.asarray(x).tolist() == [[1] * 3] * 2
 
 
 @pytest.mark.parametrize(("start", "count", "step"), [(1, 40, 1), (3, 8, 5), (42, 20, -2), (4, 8, 1)])
@@ -165,6 +215,19 @@ def test_lent_memory_is_reused_after_the_borrowers_stream_is_destroyed(cuda):
         x.__dlpack__(stream=(stream := int(device.call("cuStreamCreate", 1))))
         device.call("cuMemsetD8Async", address, 0, x.nbytes, stream)
         device.call("cuStreamDestroy", stream)
+    del x
+    reused = to_device(np.full(64, 2.0), cuda)
+    assert reused.address == address and np.asarray(reused).tolist() == [2] * 64
+
+
+@pytest.mark.parametrize("export", [lambda x: x.__cuda_array_interface__, lambda x: x.__dlpack__(stream=-1)])
+def test_memory_lent_to_an_unnamed_stream_is_reused_only_after_its_work(cuda, export):
+    x, device = to_device(np.ones(64), cuda), gpu()
+    address = x.address
+    export(x)
+    with device.current():
+        device.call("cuStreamSynchronize", x.stream)
+        device.call("cuMemsetD8Async", address, 0, x.nbytes, int(device.call("cuStreamCreate", 1)))
     del x
     reused = to_device(np.full(64, 2.0), cuda)
     assert reused.address == address and np.asarray(reused).tolist() == [2] * 64

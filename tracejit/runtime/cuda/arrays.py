@@ -11,13 +11,24 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from tracejit.errors import DeviceError
-from tracejit.foreign import DLPACK_BFLOAT, DLPACK_CUDA, DLPACK_MANAGED, is_tensor, require_detached, tensor_in
+from tracejit.foreign import (
+    DLPACK_BFLOAT,
+    DLPACK_CUDA,
+    DLPACK_MANAGED,
+    allows_writes,
+    capsule_of,
+    is_immutable,
+    is_tensor,
+    require_detached,
+    tensor_in,
+)
 from tracejit.ir.dtypes import bfloat16_type, is_bfloat16
 from tracejit.ir.graph import Shape
 from tracejit.ir.index import dense_strides, reach
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
 from tracejit.runtime.cuda.memory import Allocation
 
+_UNNAMED_STREAM = -1  # by which a DLPack consumer says that it orders its work itself
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
 _BFLOAT16_TYPESTR = "<V2"  # as ml_dtypes and PyTorch spell it. Two plain bytes have no byte order: "|V2"
 
@@ -56,8 +67,13 @@ class DeviceArray:
         interface = self._interface() | {"data": (self.address or 1, False)}
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self)).view(self.dtype)
 
+    def _lend(self) -> None:
+        if type(self._owner) is Allocation:
+            self._owner.is_lent = True
+
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        self._lend()  # this protocol never tells us which stream the consumer uses
         dense = self.strides == tuple(step * self.itemsize for step in dense_strides(self.shape))
         interface = self._interface() | {"stream": self.stream, "strides": None if dense else self.strides}
         return interface if self.size else interface | {"data": (0, False)}
@@ -70,16 +86,18 @@ class DeviceArray:
     ) -> Any:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a device array is exported only in place. Use tracejit.to_device to move it.")
-        if stream not in (None, -1, 0, self.stream):
-            with gpu().current():
-                gpu().order(self.stream, stream)
-            if type(self._owner) is Allocation:
-                self._owner.lent_to.add(stream)
+        if stream not in (None, 0, self.stream):
+            self._lend()
+            if stream != _UNNAMED_STREAM:
+                with gpu().current():
+                    gpu().order(self.stream, stream)
         # NumPy builds the capsule, whose deleter must be native code. What it cannot know is then put right.
-        foreign = is_bfloat16(self.dtype)
-        capsule = self.address_map().view(np.uint16 if foreign else self.dtype).__dlpack__()
+        as_bits = is_bfloat16(self.dtype)
+        stand_in = self.address_map().view(np.uint16 if as_bits else self.dtype)
+        stand_in.flags.writeable = self.flags.writeable
+        capsule = stand_in.__dlpack__(max_version=max_version)
         tensor = tensor_in(capsule)
-        tensor.device_type, tensor.code = DLPACK_CUDA, DLPACK_BFLOAT if foreign else tensor.code
+        tensor.device_type, tensor.code = DLPACK_CUDA, DLPACK_BFLOAT if as_bits else tensor.code
         return capsule
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -181,7 +199,9 @@ def as_device_array(x: Any) -> DeviceArray | None:
     elif "stream" in (interface := getattr(x, "__cuda_array_interface__", {})) or not hasattr(x, "__dlpack__"):
         view = _from_interface(interface, x, interface.get("stream"))
     else:
-        view = _from_capsule(x.__dlpack__(stream=HOME_STREAM), writeable=not interface.get("data", (0, False))[1])
+        capsule = capsule_of(x, stream=HOME_STREAM)
+        view = _from_capsule(capsule, writeable=not interface["data"][1] if interface else allows_writes(capsule))
+    view.flags.writeable &= not is_immutable(x)
     if view.size:
         with (device := gpu()).current():
             ordinal = device.api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL

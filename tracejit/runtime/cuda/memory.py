@@ -10,8 +10,8 @@ from tracejit.runtime.cuda.driver import gpu
 _SMALLEST = 512
 _MOST_SPARE_SIZES = 128
 
-# (address, streams that were lent it) by size. Finalizers only append, which needs no lock.
-_spare: dict[int, list[tuple[int, set[int]]]] = defaultdict(list)
+# (address, whether it was lent) by size. Finalizers only append, which needs no lock.
+_spare: dict[int, list[tuple[int, bool]]] = defaultdict(list)
 
 
 def _size_class(size: int) -> int:
@@ -33,12 +33,12 @@ class Allocation:
 
     def __init__(self, size: int) -> None:
         self.size, self.address = _size_class(size), 0
-        self.lent_to: set[int] = set()
+        self.is_lent = False  # whether streams other than the home stream may have work queued on it
         self._pool, device = _spare[self.size], gpu()
         if self._pool:
-            self.address, streams = self._pool.pop()
-            if streams:
-                # Their owners may have destroyed them by now, and the driver can crash on a dead handle.
+            self.address, was_lent = self._pool.pop()
+            if was_lent:
+                # The borrower's stream may be unknown, or destroyed by now, and the driver can crash on a dead handle.
                 device.call("cuCtxSynchronize")
             return
         if sum(map(bool, _spare.values())) > _MOST_SPARE_SIZES:
@@ -51,4 +51,4 @@ class Allocation:
 
     def __del__(self) -> None:
         if self.address:
-            self._pool.append((self.address, self.lent_to))
+            self._pool.append((self.address, self.is_lent))
