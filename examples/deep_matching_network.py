@@ -111,7 +111,7 @@ def pooled(maps: np.ndarray) -> np.ndarray:
     return nn.max_pool(maps, 3, stride=2, padding=1, ceil_mode=True)
 
 
-# TF32 would blur the small differences between neighbouring entries that decide each path.
+# Small differences between neighbouring entries decide each path, so the sums are the most accurate ones.
 @tracejit.compile(strict=True, precision="highest")
 def responses(features: np.ndarray, pyramid: Pyramid, matrices: Sequence[Any]) -> list[np.ndarray]:
     """For each level, (1, patches, *sides): how well each patch of the first image fits each place in the second."""

@@ -24,10 +24,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def strict(function, device=None):
-    """On a GPU this rules out TF32, whose errors are tested apart."""
-    return tracejit.compile(
-        function, strict=True, device=device, precision="highest" if device == "cuda" else "default"
-    )
+    return tracejit.compile(function, strict=True, device=device)
 
 
 def normal(*shape, dtype=np.float64, seed=0):

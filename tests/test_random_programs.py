@@ -70,7 +70,7 @@ def test_convolutions(seed, device):
     cotangent = strided(rng, expected.shape, dtype)
 
     # Small whole numbers are exact in TF32, but not through Winograd's transforms, which are tested apart.
-    @tracejit.compile(strict=True, device=device, precision="default" if device == "cuda" else "highest")
+    @tracejit.compile(strict=True, device=device, precision="fast" if device == "cuda" else "highest")
     def all_three(x, w, cotangent):
         y, pullback = tracejit.vjp(lambda x, w: nn.conv(x, w, **options), x, w)
         return y, *pullback(cotangent)

@@ -33,7 +33,7 @@ CUDA_TESTS = [*PYTEST_OPTIONS, "-k", "cuda", "tests", "--ignore", "tests/emulato
 SANITIZED = {
     "reductions": "test_programs and float32",
     "scatter": "test_colliding_stores_keep_their_order",
-    "products": "test_precision_decides_where_tf32_is_used and default",
+    "products": "test_precision_decides_where_tf32_is_used and fast",
     "gradients": "test_a_weight_gradient_is_summed_in_parts",
 }
 PROBE = """

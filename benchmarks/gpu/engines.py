@@ -77,8 +77,7 @@ def prepare_torch(mode: str | None, program: GpuProgram, device: str) -> Prepare
 
     torch.set_grad_enabled(False)
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = True
-    torch.backends.cuda.matmul.allow_tf32 = program.precision == "fast"
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = program.precision == "fast"
 
     def place(array: np.ndarray) -> Any:
         layout = torch.channels_last if array.ndim == 4 else torch.contiguous_format

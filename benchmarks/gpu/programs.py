@@ -24,7 +24,7 @@ class GpuProgram(Program):
     `held[name] += ...` writes in place in NumPy and PyTorch. In JAX it rebinds, and the engine returns the dictionary.
     """
 
-    # As in tracejit.compile: "default" allows TF32 in convolutions only, and "fast" in matrix products too.
+    # As in tracejit.compile: "fast" allows every engine TF32, in convolutions and matrix products. "default" does not.
     precision: ClassVar[str] = "default"
     state_tolerance: ClassVar[float] = 1e-5
     # Checking this many rows keeps the float64 reference quick. The first and the last are among them.
@@ -158,13 +158,13 @@ class MatmulTf32(Matmul):
 def jax_conv(jax: Any, x: Any, kernel: Any, stride: int = 1) -> Any:
     padding = [(size // 2, size // 2) for size in kernel.shape[2:]]
     return jax.lax.conv_general_dilated(
-        x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "OIHW", "NHWC"), precision="tensorfloat32"
+        x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "OIHW", "NHWC")
     )
 
 
 @dataclass(frozen=True)
 class ConvBlock(programs.ConvBlock, GpuProgram):
-    tolerance: ClassVar[float] = TF32_TOLERANCE
+    tolerance: ClassVar[float] = 3e-5
     checked_rows: ClassVar[int] = 2
 
     def expected(self) -> Arrays:
@@ -178,3 +178,10 @@ class ConvBlock(programs.ConvBlock, GpuProgram):
         scale = held["scale"] / np.sqrt(held["variance"] + self.epsilon)
         x = jax_conv(jax, inputs[0], held["kernel"] * scale[:, None, None, None], self.stride)
         return jax.nn.leaky_relu(x + (held["bias"] - held["mean"] * scale), self.slope)
+
+
+class ConvBlockTf32(ConvBlock):
+    """PyTorch and JAX convolve in TF32 unless they are told not to."""
+
+    precision = "fast"
+    tolerance = TF32_TOLERANCE

@@ -14,7 +14,8 @@ from benchmarks.timing import Comparison
 LEGEND = """\
 Times are median microseconds per call, for calls queued back to back on inputs that rotate through device memory.
 reduce-overhead is torch.compile with CUDA graphs; its time includes copying each input into the graph's own buffer.
-Convolutions may use TF32 on all sides; matrix products are exact float32 except in the tf32 row.
+Every engine may use TF32 (for tracejit, precision="fast") in the tf32 row, the demo network and the convolutions not
+marked f32. The other rows are float32 on all sides.
 "compile" is the time of torch.compile's faster mode over tracejit's, and "best" that of the fastest peer: above 1,
 tracejit is ahead. Spread is the widest gap between one engine's rounds, over its median. Rate (a share of the copy
 bandwidth, or TFLOP/s) and error (against float64, over the largest value) are tracejit's. Targets are for an H100."""

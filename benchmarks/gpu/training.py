@@ -154,6 +154,7 @@ class Mlp(TrainingStep):
 
 class DemoNetwork(TrainingStep):
     example_shape = (1, 28, 28)
+    precision = "fast"
     tolerance = TF32_TOLERANCE
     # TF32 changes the winner of some pooling windows, and each moves a whole term of a gradient.
     state_tolerance = 0.25

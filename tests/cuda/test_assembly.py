@@ -52,6 +52,12 @@ PROGRAMS = {
     "gather": (lambda x, i: x[i], [array(5000, 512), np.empty(9000, int)], WIDE),
     "matmul": (np.matmul, [array(4096, 4096), array(4096, 4096)], ["FFMA", r"LDS\.128", TENSOR[1], WIDE[1]]),
     "conv": (block, [array(*IMAGES, channels_last=True), FILTERS, *CHANNELS], [*TENSOR, "LDSM"]),
+    "conv in float32": (block, [array(*IMAGES, channels_last=True), FILTERS, *CHANNELS], ["FFMA", TENSOR[1]]),
+    "training in float32": (
+        tracejit.grad(training_block, (0, 1, 2, 3)),
+        [array(*IMAGES), FILTERS, *CHANNELS[:2]],
+        ["FFMA"],
+    ),
     "conv from channels first": (block, [array(*IMAGES), FILTERS, *CHANNELS], TENSOR),
     "conv, odd": (block, [array(3, 37, 45, 45), array(50, 37, 3, 3), *[array(50) for _ in range(4)]], TENSOR[:1]),
     "training": (tracejit.grad(training_block, (0, 1, 2, 3)), [array(*IMAGES), FILTERS, *CHANNELS[:2]], TENSOR[:1]),
@@ -67,16 +73,16 @@ def disassembled(cubin, folder):
     )
 
 
-def kernels_for(monkeypatch, target, function, args):
+def kernels_for(monkeypatch, target, function, args, precision="default"):
     monkeypatch.setattr(report, "_target", lambda device: target)
-    return tracejit.compile(function, device="cuda", strict=True).explain(*args).kernels
+    return tracejit.compile(function, device="cuda", strict=True, precision=precision).explain(*args).kernels
 
 
-def assembled_kernels(monkeypatch, tmp_path, card, function, args):
+def assembled_kernels(monkeypatch, tmp_path, card, function, args, precision="default"):
     """The kind and the disassembly of each, once it is seen to keep to registers and narrow arithmetic."""
     from tracejit.codegen.cuda.compiler import assemble
 
-    for kernel in kernels_for(monkeypatch, TARGETS[card], function, args):
+    for kernel in kernels_for(monkeypatch, TARGETS[card], function, args, precision):
         assembled = assemble(kernel.ptx, TARGETS[card].capability)
         assert f".target {card}" in kernel.ptx and "cuda.threadIdx" in kernel.source
         assert assembled.registers and (assembled.spilled_bytes, assembled.stack_bytes) == (0, 0), kernel.description
@@ -89,8 +95,9 @@ def assembled_kernels(monkeypatch, tmp_path, card, function, args):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_assembled(monkeypatch, tmp_path, card, name):
     function, args, wanted = PROGRAMS[name]
-    kernels = list(assembled_kernels(monkeypatch, tmp_path, card, function, args))
-    assert all(("HMMA" in listing) == (kind == "conv") for kind, listing in kernels)
+    precision = "fast" if TENSOR[0] in wanted else "default"
+    kernels = list(assembled_kernels(monkeypatch, tmp_path, card, function, args, precision))
+    assert all(("HMMA" in listing) == (kind == "conv" and precision == "fast") for kind, listing in kernels)
     assert any(all(re.search(pattern, listing) for pattern in wanted) for _, listing in kernels)
 
 
@@ -127,5 +134,5 @@ def test_is_one_kernel(monkeypatch, name):
 
 def test_an_older_card_gets_the_fma_path(monkeypatch):
     function, args, _ = PROGRAMS["conv"]
-    ptx = kernels_for(monkeypatch, CudaTarget((7, 5), 40, 64 << 10), function, args)[-1].ptx
+    ptx = kernels_for(monkeypatch, CudaTarget((7, 5), 40, 64 << 10), function, args, "fast")[-1].ptx
     assert "fma.rn.f32" in ptx and "mma." not in ptx and "cp.async" not in ptx

@@ -86,7 +86,7 @@ def test_every_tile_configuration(cuda, monkeypatch, tiles, layout):
     rng = np.random.default_rng(0)
     x, w, cotangent = (rng.integers(-3, 4, s).astype(F4) for s in [(2, 20, 9, 15), (132, 20, 3, 3), (2, 132, 9, 8)])
     args = layout(x), w, layout(cotangent)
-    actual = tracejit.compile(three_modes, device=cuda, strict=True)(*args)
+    actual = tracejit.compile(three_modes, device=cuda, strict=True, precision="fast")(*args)
     with interpreting():
         for got, expected in zip(actual, strict(three_modes)(*args), strict=True):
             np.testing.assert_array_equal(got, expected)
@@ -101,17 +101,30 @@ def test_a_weight_gradient_is_summed_in_parts(cuda):
     assert_same(strict(three_modes, cuda)(x, w, cotangent), expected)
 
 
-@pytest.mark.parametrize(
-    ("precision", "conv_is_exact", "matmul_is_exact"),
-    [("highest", True, True), ("default", False, True), ("fast", False, False)],
-)
-def test_precision_decides_where_tf32_is_used(cuda, precision, conv_is_exact, matmul_is_exact):
+@pytest.mark.parametrize(("precision", "is_exact"), [("highest", True), ("default", True), ("fast", False)])
+def test_precision_decides_where_tf32_is_used(cuda, precision, is_exact):
     x, w, a = normal(1, 32, 8, 8, dtype=F4), normal(16, 32, 3, 3, dtype=F4), normal(40, 200, dtype=F4)
     both = tracejit.compile(lambda: (nn.conv(x, w), a @ a.T), device=cuda, strict=True, precision=precision)
     expected = references.conv(x.astype(float), w), a.astype(float) @ a.T
-    for actual, wanted, is_exact in zip(both(), expected, (conv_is_exact, matmul_is_exact)):
+    for actual, wanted in zip(both(), expected):
         error = np.linalg.norm(actual - wanted) / np.linalg.norm(wanted)
         assert error < 1e-6 if is_exact else 1e-5 < error < 5e-4
+
+
+def test_the_default_precision_sees_small_changes_on_a_large_offset(cuda):
+    """Near 1000, TF32 counts in halves. Filters and cotangents that sum to zero leave only what it would lose."""
+    x, w, cotangent = 1000 + normal(2, 16, 8, 8), normal(16, 16, 3, 3), normal(2, 16, 6, 6)
+    w, cotangent = w - w.mean((1, 2, 3), keepdims=True), cotangent - cotangent.mean((0, 2, 3), keepdims=True)
+
+    def modes(x, w, cotangent):
+        y, pullback = tracejit.vjp(nn.conv, x, w)
+        return y, *pullback(cotangent)
+
+    args = [array.astype(F4) for array in (x, w, cotangent)]
+    with interpreting():
+        expected = strict(modes)(*[array.astype(float) for array in args])
+    for actual, wanted in zip(strict(modes, cuda)(*args), expected, strict=True):
+        assert np.abs(actual - wanted).max() < 1e-3 * np.abs(wanted).max()
 
 
 def test_an_inner_function_keeps_its_highest_precision(cuda):
