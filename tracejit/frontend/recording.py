@@ -22,17 +22,17 @@ from tracejit.frontend.random.batches import batch_draws
 from tracejit.frontend.random.draws import keep_draws
 from tracejit.frontend.random.generators import checkpoint, shared_generators
 from tracejit.frontend.replay import journal
+from tracejit.frontend.replay.arrays import array_results
 from tracejit.frontend.replay.output import OUTLETS
-from tracejit.frontend.replay.overlap import Separation
 from tracejit.frontend.replay.packing import pack_scalars
 from tracejit.frontend.replay.paths import Guard, Path, fail
 from tracejit.frontend.replay.results import Results
 from tracejit.frontend.replay.script import Script
+from tracejit.frontend.replay.writes import require_separation, written_arrays
 from tracejit.frontend.scalars import conversions  # noqa: F401
-from tracejit.frontend.trace import CheckFailed, Trace, active_trace, refuse
-from tracejit.ir import ops
+from tracejit.frontend.trace import CheckFailed, Trace, active_trace
 from tracejit.ir.graph import Value, building
-from tracejit.ir.index import dense_strides, overlaps_itself
+from tracejit.ir.index import dense_strides
 from tracejit.ir.plan import Boundary
 
 
@@ -208,24 +208,13 @@ def _finish(world: World, order: Order, result: Any) -> Recording:
     spelled = results.spell_result(result)
     effects = [line for holder in list(world.holders) for line in holder.changes(results.spell)]
     effects += world.output.lines(results.spell)
-    outputs, scalars = results.outputs()
+    outputs, scalars = array_results(world, results.tracers)
     order.finish()
     extras = {"passed": trace.passed, "culprit": trace.culprit}
     extras |= {"last_draw": trace.last_draw, "last_collective": order.token}
     outputs |= {name: (value, dense_strides(value.shape)) for name, value in extras.items() if value is not None}
 
-    written, sources = {}, {}
-    for position, (name, tracer) in enumerate(world.arrays.items()):
-        storage, original = tracer.storage, trace.inputs[name][0]
-        if storage.written_at is not None:
-            if overlaps_itself(tracer.shape, storage.strides):
-                refuse("this writes to an array whose elements overlap. Pass a copy of it.", storage.written_at)
-            script.require(f"{name}.flags.writeable")
-            trace.builder.source = sources[position] = storage.written_at
-            written[name] = storage.value
-            if trace.holds:
-                written[name] = ops.where(ops.broadcast(trace.holds, tracer.shape), storage.value, original)
-
+    written = written_arrays(world)
     graph = trace.builder.finish([], [*(value for value, _ in outputs.values()), *written.values()])
     trace.require_closed(graph)
     graph = graph if trace.last_draw is None else batch_draws(graph)
@@ -243,11 +232,7 @@ def _finish(world: World, order: Order, result: Any) -> Recording:
     world.require_distinct()
     arguments = ", ".join([script.assign(name) for name in inputs])
     script.end_guards()
-    if written and len(world.arrays) > 1:
-        arrays = [*world.arrays, *world.copied]  # they are distinct objects, so they are apart if each owns its memory
-        has_views = " or ".join(f"{name}.base is not None" for name in arrays)
-        separation = Separation(sources, [script.labels.get(name, name) for name in arrays], trace.joined)
-        script.add(f"if {has_views}: {script.constant(separation)}({', '.join(arrays)})")
+    require_separation(world)
     if rewinds := bool(trace.tests and trace.generators):
         script.add(f"rewind = {script.constant(checkpoint)}({', '.join(dict.fromkeys(trace.generators))})")
     for name, expression in trace.draws.items():

@@ -1,19 +1,17 @@
-"""Spells what traced code returned or stored as real objects, and works out the graph's outputs."""
+"""Spells what traced code returned or stored as real objects."""
 
 from __future__ import annotations
 
 import enum
 import functools
 import types
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Sequence
+from collections import OrderedDict, defaultdict, deque
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from tracejit.frontend import strides
 from tracejit.frontend.capture.classes import slot_names
 from tracejit.frontend.capture.holders import UNREAD, read_slot
 from tracejit.frontend.capture.libraries import is_library, stood_in_for
@@ -25,10 +23,8 @@ from tracejit.frontend.scalars.choices import Choice, sides_of
 from tracejit.frontend.scalars.numbers import Number
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
-from tracejit.frontend.views import View, is_computed
 from tracejit.frontend.wrapper import Immutable, Wrapper
 from tracejit.ir.dtypes import bfloat16_type
-from tracejit.ir.graph import Shape, Value
 from tracejit.tree import FrozenDict
 
 _CONSTANTS = (
@@ -46,18 +42,12 @@ _CONSTANTS = (
 )
 
 
-def _replay(array: np.ndarray, views: Sequence[Any]) -> np.ndarray:
-    for view in views:
-        array = view.evaluate(array)
-    return array
-
-
 class Results:
     def __init__(self, world: World) -> None:
         self._world, self._script = world, world.script
         self._names = dict(world.origins)
         self._spelled: list[Any] = []  # keeps the ids in `_names` in use
-        self._tracers: dict[str, Tracer] = {}
+        self.tracers: dict[str, Tracer] = {}
         self.lines: list[str] = []  # to follow those that define the tracers' names
 
     def spell_result(self, x: Any) -> str:
@@ -95,7 +85,7 @@ class Results:
         self._spelled.append(x)
         name = self._names[id(x)] = script.fresh()
         if kind is Tracer:
-            self._tracers[name] = x
+            self.tracers[name] = x
         elif kind is np.ndarray and not x.dtype.hasobject:
             self.lines.append(f"{name} = {script.constant(x.copy(order='K'))}.copy(order='K')")
         elif kind is functools.partial:
@@ -162,29 +152,3 @@ class Results:
         for key in slot_names(kind) + ["default_factory"] * (base is defaultdict):
             if (item := read_slot(x, key)) is not UNREAD:
                 self.lines.append(f"object.__setattr__({name}, {key!r}, {self.spell(item)})")
-
-    def outputs(self) -> tuple[dict[str, tuple[Value, Shape]], list[str]]:
-        """The graph's results by name, and the lines that make the tracers' counterparts from them.
-
-        Arrays that share memory in NumPy, with an argument or with each other, are rebuilt as views.
-        """
-        script, outputs, lines = self._script, {}, []
-        on_device = self._world.has_device_arrays  # device arrays have no views, and serve as scalars too
-        bases = {tracer.storage: name for name, tracer in self._world.arrays.items()}
-        users = Counter(tracer.storage for tracer in self._tracers.values())
-        for name, tracer in self._tracers.items():
-            storage = tracer.storage
-            views: Sequence[View] = tracer.views
-            replayable = not on_device and not any(map(is_computed, views))
-            if (storage in bases or users[storage] > 1) and replayable:
-                if storage not in bases:
-                    bases[storage] = script.fresh()
-                    outputs[bases[storage]] = storage.value, strides.compact(storage.value.shape, storage.strides)
-                lines.append(f"{name} = {script.constant(_replay)}({bases[storage]}, {script.constant(views)})")
-            else:
-                outputs[name] = tracer.read(), strides.compact(tracer.shape, tracer.element_strides)
-            if tracer.python_type in (float, bool, int, complex):
-                lines.append(f"{name} = {name}.item()")
-            elif tracer.python_type is not np.ndarray and not on_device:
-                lines.append(f"{name} = {name}[()]")
-        return outputs, lines
