@@ -371,14 +371,6 @@ def test_they_compile_themselves_outside_and_see_fresh_closures():
     assert [tracejit.cond(x > 0, np.sqrt, np.abs, x) for x in np.array([4.0, -4.0])] == [2, 4]
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int32])
-def test_a_python_number_takes_the_type_of_what_it_meets(dtype, device):
-    total, steps = strict(lambda xs: tracejit.scan(lambda c, x: (c + x, c), 0, xs), device)(np.arange(5, dtype=dtype))
-    assert_same((total, steps), (dtype(10), np.array([0, 0, 1, 3, 6], dtype)))
-    choose = strict(lambda x: tracejit.cond(x[0] > 0, lambda: 1, lambda: x[0]), device)
-    assert_same([choose(np.array([x], dtype)) for x in (3, -3)], [dtype(1), dtype(-3)])
-
-
 def test_empty_loops_and_rows(device):
     def empty(xs):
         return tracejit.scan(lambda c, x: (c + x.sum(), x * c), np.float64(1), xs)

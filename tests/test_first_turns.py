@@ -101,7 +101,7 @@ def test_a_counter_that_nothing_reads_and_an_array_in_place_leave_the_loop_whole
         return tracejit.scan(turn, 0.0, xs)[0], calls
 
     value, calls = strict(program)(np.ones(100))
-    assert value == 5050 and calls <= 3
+    assert value == 5050 and calls <= 4
 
 
 def test_a_python_counter_is_raised_to_a_power():

@@ -34,6 +34,9 @@ class FrozenDict(Mapping):
         return freeze, (self._items,)
 
 
+OPAQUE: set[type] = set()  # the types of leaves that must not be asked for their class
+
+
 def _is_record(node: Any) -> bool:
     return dataclasses.is_dataclass(type(node)) and not foreign.is_exporter(type(node))
 
@@ -42,6 +45,8 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, frozen: bool = False) 
     """A tree of the same structure holding function(leaf). With `frozen`, its containers are immutable."""
 
     def visit(node: Any) -> Any:
+        if type(node) in OPAQUE:
+            return function(node)
         if isinstance(node, tuple):
             return tuple.__new__(type(node), [visit(item) for item in node])
         if isinstance(node, list):
@@ -65,6 +70,8 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, frozen: bool = False) 
 
 def branches(node: Any) -> Mapping | None:
     """The children by key, position or field name. None for a leaf."""
+    if type(node) in OPAQUE:
+        return None
     if _is_record(node):
         return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     return dict(enumerate(node)) if isinstance(node, tuple | list) else node if isinstance(node, Mapping) else None

@@ -14,6 +14,7 @@ import numpy as np
 from tracejit.errors import TraceError
 from tracejit.frontend.library.steps import Assembled, call_step, is_compressed, without_drawing
 from tracejit.frontend.operands import from_array, traced_within
+from tracejit.frontend.scalars import choices
 from tracejit.frontend.scalars.numbers import Number, compute
 from tracejit.frontend.trace import current_trace, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
@@ -45,6 +46,8 @@ def dispatch(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     name = getattr(function, "__name__", "call")
     if deque in map(type, args):  # to NumPy it is a sequence like any other
         args = tuple(list(x) if type(x) is deque else x for x in args)
+    if choices.is_among(function, args, kwargs):
+        return run_operation(name, choices.call_library, dispatch, function, args, kwargs)
     if function in IMPLEMENTATIONS and (function in _CREATORS or _needs_tracing(args, kwargs)):
         compiled = partial(_call_implementation, name, function)
         return run_operation(name, attempt, name, compiled, function, args, kwargs)

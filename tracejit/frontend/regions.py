@@ -10,8 +10,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
-import numpy as np
-
 from tracejit.errors import Source
 from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Storage
@@ -108,12 +106,6 @@ class Region:
                 self._dependent.update(node.outputs)
         self._surveyed = len(self._builder.nodes)
         return value in self._dependent
-
-    def is_only_cast(self, parameter: Value, dtype: np.dtype, outputs: Sequence[Value]) -> bool:
-        """After the context. Whether it would have made no difference had `parameter` come in that dtype."""
-        users = [node for node in self._builder.nodes[self._start : self._stop] if parameter in node.inputs]
-        casts = all(isinstance(node.op, ops.Cast) and node.outputs[0].dtype == dtype for node in users)
-        return casts and not any(output is parameter for output in outputs)
 
     def give_up(self, cause: str, source: Source | None = None) -> NoReturn:
         self._trace.deferred.add(self.source)

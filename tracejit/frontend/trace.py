@@ -73,7 +73,7 @@ class Trace:
         self.timed_operations: int | None = None  # how many there had been at the first such reading
         self.deferred: set[Source] = set()  # the lines that might have been eager
         self.misjudged: set[Source] = set()  # and those that have to be
-        self.checks = 0
+        self.only_if: Value | None = None  # where checks count, while one side of a choice is traced
         self.tests: list[Guard | None] = []  # None for a check
         self.path: list[int | None] = []
         self.turns = 0  # how often a guard has come out otherwise than the last at the same place
@@ -213,6 +213,7 @@ class Trace:
         if self.region is None:
             self._add_guard(condition, None, None)
         else:
+            condition = condition if self.only_if is None else condition | ops.apply("invert", self.only_if)
             self.region.holds = _BOTH(self.region.holds, condition)
 
     def is_usual(self, condition: Value) -> bool:
@@ -237,7 +238,8 @@ class Trace:
         `message` may have a {} for one of the culprits. A call that fails is traced again, for single use, which
         raises the error where the user's code can catch it.
         """
-        self.checks += 1
+        if self.only_if is not None and not wrong.known:
+            wrong = wrong & ops.broadcast(self.only_if, wrong.shape)
         if self.region is not None and not wrong.known:
             return self.expect(ops.apply("equal", _largest(wrong), False))
         if (wrong.known and culprits.known) or self.single_use:

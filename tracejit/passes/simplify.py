@@ -270,6 +270,8 @@ def map_before_broadcast(op: Op, *operands: Value) -> Value | None:
 
 @rule(ops.Map)
 def use_known_operand(op: ops.Map, *operands: Value) -> Value | None:
+    if op.name == "where" and operands[1] is operands[2]:
+        return operands[1]
     first, last = _number(operands[0]), _number(operands[-1])
     if first is None and last is None:
         return None

@@ -8,26 +8,29 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tracejit.api import Function, require_callable
 from tracejit.compiled import Compiled
+from tracejit.errors import Source
 from tracejit.frontend import regions
 from tracejit.frontend.capture.counters import Counters
 from tracejit.frontend.operands import as_array, as_value, python_type
 from tracejit.frontend.regions import Body, Region
+from tracejit.frontend.scalars.choices import Choice, as_dtype, either, require_steady, sides_of
 from tracejit.frontend.trace import active_trace, current_trace, run_operation
 from tracejit.frontend.tracer import Storage, Tracer
 from tracejit.ir import ops
-from tracejit.ir.graph import BOOL, Graph, Value, current_builder, inline
+from tracejit.ir.graph import BOOL, ArrayType, Graph, Value, building, current_builder, inline
 from tracejit.ir.interpret import interpret
 from tracejit.ir.numbering import Numbering
 from tracejit.ir.ops.looping import Cond, Scan
 from tracejit.ir.regions import graph_of, types_of
 from tracejit.passes.control import batching, derivatives  # noqa: F401 (they register their rules)
-from tracejit.transforms.forms import Form, Nest, form_of
+from tracejit.transforms.forms import Form, Nest, Rows, converted, copied, form_of, reject, split, stacked
 from tracejit.transforms.tape import is_numeric
 
 
@@ -65,21 +68,34 @@ def _as_region(name: str, build: Callable[[], Any]) -> Any:
     return run_operation(name, lambda: build() if regions.may_open() else NotImplemented)
 
 
-def _copies(leaves: Sequence[Any]) -> list[Any]:
-    return [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
-
-
 def _truth(test: Any, role: str) -> Any:
-    if not is_numeric(test) or form_of(test).type.shape:
+    if type(test) is Choice:
+        return run_operation("branch", lambda: Tracer.holding(as_dtype(test, BOOL), (), np.bool_))
+    if not is_numeric(test) or form_of(test).variants[0].type.shape:
         found = form_of(test) if is_numeric(test) else f"a {python_type(test).__name__}"
         raise TypeError(f"{role} must be a single boolean, not {found}. Reduce an array with any or all.")
     return test
 
 
+def _is_unknown(test: Any) -> bool:
+    return type(test) is Tracer and not test.known
+
+
+def _line(construct: Source, part: str) -> Source:
+    """What stands for a part of a construct, among the lines where a choice between types may have to be guarded."""
+    return construct._replace(operation=f"the {part} of `{construct.operation}`")
+
+
+def _read(nest: Nest, region: Region) -> list[Value]:
+    if not all(form.is_traceable for form in nest.forms):
+        region.give_up("a number of a class of its own")
+    return nest.read()
+
+
 class _Turn(NamedTuple):
     """A loop's body, from (holds, *state, *rows, *captured) to (holds, *state, *extras).
 
-    The state is the carry, and then the arrays from outside that the body writes.
+    The state is the carry, in these `forms`, and then the arrays from outside that the body writes.
     """
 
     region: Region
@@ -103,93 +119,153 @@ class _Turn(NamedTuple):
             holds, *new = interpret(self.body.graph, [np.array(True), *state, *rows, *captured])
             if not holds:
                 trace.depth, source = 0, current_builder().source
-                again(self._bound(carry, [*map(ops.constant, state)]), [*map(ops.constant, rows)])
+                again(self.bound(carry, self.forms, [*map(ops.constant, state)]), [*map(ops.constant, rows)])
                 current_builder().source = source
                 self.region.give_up("an error in the data")
             if is_while and not new[-1]:
                 return
             state = new[: len(state)]
 
-    def finish(self, carry: Nest, holds: Value, state: Sequence[Value]) -> Any:
-        self.region.require(holds)
-        return self._bound(carry, state)
-
-    def _bound(self, carry: Nest, state: Sequence[Value]) -> Any:
-        for storage, contents in zip(self.written, state[len(self.forms) :]):
+    def bound(self, carry: Nest, forms: Sequence[Form], state: Sequence[Value]) -> Any:
+        """The carry in `state`. The arrays that the body writes get their contents from it too."""
+        for storage, contents in zip(self.written, state[len(state) - len(self.written) :]):
             regions.rebind(storage, contents)
-        return carry.holding(map(Form.holding, self.forms, state))
+        return carry.traced(forms, state, _line(self.region.source, "result"))
 
 
-# turn(carry, rows) gives the new carry, and a function from that, in its settled forms, to the body's further outputs.
-Step = Callable[[Any, list[Value]], tuple[Nest, Callable[[Any], list[Value]]]]
+# step(carry, rows) gives the new carry, and the body's further outputs.
+Step = Callable[[Any, list[Value]], tuple[Nest, list[Value]]]
+
+# The first turn computes with a Python number that later ones get in another type, so it has to stand before the loop.
+_FIRST_TURN_DIFFERS: Any = object()
 
 
-# The first turn computes with a Python number that later ones get in another dtype, so it has to stand before the loop.
-_FIRST_TURN_DIFFERS = object()
+def _trace_turn(
+    name: str, carry: Nest, samples: Sequence[Value], step: Step, functions: tuple, may_peel: bool
+) -> _Turn:
+    """Trace a loop's body on the types that its carry settles on, or give `_FIRST_TURN_DIFFERS`.
 
-
-def _trace_turn(name: str, carry: Nest, samples: Sequence[Value], step: Step, functions: tuple) -> tuple[_Turn, bool]:
-    """It is traced again whenever a Python number turns out to need another type, or an array to be written.
-
-    And then once more, since a body that keeps state in Python would go on to compute something else.
-    The flag says whether the first turn, with its Python numbers, differs from the rest. `functions` are the user's.
+    It is traced again whenever the carry turns out to change its types, or an array to be written. And then once more,
+    since a body that keeps state in Python would go on to compute something else. `functions` are the user's.
     """
-    initial = forms = [*map(form_of, carry.leaves)]
-    written, numbering, earlier, first_differs = list[Storage](), Numbering(), None, False
+    forms, start = carry.forms, carry.read()
+    written, numbering, earlier, opening = list[Storage](), Numbering(), None, None
     while True:
-        first = [*map(Form.read, forms, carry.leaves), *[storage.value for storage in written]]
+        first = [*converted(carry.forms, start, forms), *[storage.value for storage in written]]
         with Region(name) as region:
             state = [*map(region.parameter, first)]
-            for storage, contents in zip(written, state[len(forms) :]):
+            for storage, contents in zip(written, state[len(state) - len(written) :]):
                 regions.rebind(storage, contents)
-            new, extras = step(carry.holding(map(Form.holding, forms, state)), [*map(region.parameter, samples)])
-            leaves, common = carry.matched(new, forms)
-            outputs = [*map(Form.read, common, leaves)]
-            further = extras(carry.holding(map(Form.holding, common, outputs))) if common == forms else []
-        outputs += [*region.written.values(), *further]
-        fingerprint = region.fingerprint(outputs, numbering), Counters(*functions)
-        for parameter, form in zip(state, common):
-            if parameter.dtype != form.type.dtype:
-                first_differs |= forms != initial or not region.is_only_cast(parameter, form.type.dtype, outputs)
-        if common != forms or [*region.written] != written:
+            given = carry.traced(forms, state, _line(region.source, "carry"))
+            before = Nest(given, carry.role)
+            new, extras = step(given, [*map(region.parameter, samples)])
+            before.require_match(new)
+            outputs = _read(new, region)
+        joint = [*map(operator.or_, forms, new.forms)]
+        if not carry.has_containers_of(new):
+            return _FIRST_TURN_DIFFERS if may_peel else region.give_up("a carry whose containers keep changing")
+        if joint == forms and [*region.written] == written:
+            outputs = [*converted(new.forms, outputs, forms), *region.written.values(), *extras]
+            fingerprint = region.fingerprint(outputs, numbering), Counters(*functions)
             if earlier is None:
-                forms, written = common, [*region.written]
+                earlier = fingerprint
                 continue
-        elif earlier is None:
-            earlier = fingerprint
-            continue
-        elif fingerprint == earlier:
-            return _Turn(region, region.close(outputs), forms, written, first), first_differs
-        region.give_up("a body that changes from turn to turn")
+            if fingerprint == earlier:
+                body = region.close(outputs)
+                if opening is not None and not _is_like_the_rest(opening, carry.forms, body, forms):
+                    return _FIRST_TURN_DIFFERS
+                return _Turn(region, body, forms, written, first)
+        if earlier is not None:
+            region.give_up("a body that changes from turn to turn")
+        if [*region.written] != written:
+            written = [*region.written]
+        elif opening is not None:
+            return _FIRST_TURN_DIFFERS
+        elif may_peel and joint != new.forms and forms == carry.forms:
+            forms, opening = new.forms, region.close([*outputs, *region.written.values(), *extras])
+        elif all(form.is_traceable for form in joint):
+            forms = joint
+        else:
+            return _FIRST_TURN_DIFFERS if may_peel else region.give_up("a carry of more than two types")
+
+
+def _is_like_the_rest(opening: Body, initial: Sequence[Form], body: Body, forms: Sequence[Form]) -> bool:
+    """Whether the first turn computes just what `body` does, once its carry has been converted to `forms`."""
+    inputs = opening.graph.inputs[: len(opening.graph.inputs) - len(opening.captured)]
+    holds, *given = (Value(value.type) for value in inputs)
+    with building() as builder:
+        wanted = inline(opening.graph, [holds, *given, *opening.captured])
+        found = inline(body.graph, [holds, *converted(initial, given, forms), *body.captured])
+    numbering = Numbering()
+    return numbering.of((), builder.nodes, wanted) == numbering.of((), (), found)
 
 
 def _scan(f: Function, init: Any, xs: Any, length: Any, reverse: bool) -> tuple[Any, Any]:
     carry, sequences = Nest(init, "`init`"), Nest(xs, "`xs`")
     count = _length(sequences.leaves, length)
 
-    def step(state: Any, rows: Sequence[Any]) -> tuple[Nest, Nest]:
+    def step(state: Any, rows: Iterable[Any]) -> tuple[Nest, Nest]:
         result = f(state, sequences.holding(rows))
         if not isinstance(result, tuple | list) or len(result) != 2:
             found = f"{len(result)} items" if isinstance(result, tuple | list) else f"a {python_type(result).__name__}"
             raise TypeError(f"scan needs a function that returns a pair, (carry, y), not {found}. y may be None.")
         return Nest(result[0], "the carry that scan's function returns"), Nest(result[1], "the y of each turn")
 
-    def remaining(carry: Nest, arrays: Sequence[Any], left: int) -> tuple[Any, Any]:
-        # A turn settles at least one leaf, unless Python numbers only change places with arrays.
-        may_peel = left > 0 and count - left < len(carry.leaves)
-        result = _as_region("scan", lambda: _scan_region(f, step, carry, arrays, left, reverse, may_peel))
-        if result is NotImplemented or (result is _FIRST_TURN_DIFFERS and left == 1):
-            return _scan_plainly(step, carry, arrays, left, reverse)
-        if result is not _FIRST_TURN_DIFFERS:
-            return result
-        head, tail, order = (slice(-1, None), slice(-1), -1) if reverse else (slice(1), slice(1, None), 1)
-        state, first = _scan_plainly(step, carry, [x[head] for x in arrays], 1, reverse)
-        state, later = remaining(Nest(state, carry.role), [x[tail] for x in arrays], left - 1)
-        stacks = Nest(later, "the y of each turn")
-        pairs = zip(Nest(first, stacks.role).leaves, stacks.leaves, strict=True)
-        return state, stacks.holding(np.concatenate([y.astype(ys.dtype), ys][::order]) for y, ys in pairs)
+    if not count:
+        return carry.copy(), _no_rows(step, carry, sequences.leaves)
 
-    return remaining(carry, sequences.leaves, count)
+    def as_region(done: int) -> Any:
+        left = slice(count - done) if reverse else slice(done, None)
+        arrays = [x[left] if done else x for x in sequences.leaves]
+        # A turn settles at least one leaf, unless Python numbers only change places with arrays.
+        return _scan_region(f, step, carry, arrays, count - done, reverse, may_peel=done <= len(carry.leaves))
+
+    ys: list[tuple[Nest, list[Any]]] = []
+    result = _FIRST_TURN_DIFFERS
+    for done, turn in enumerate(range(count)[:: -1 if reverse else 1]):
+        if result is _FIRST_TURN_DIFFERS:
+            result = _as_region("scan", partial(as_region, done))
+        if result is not _FIRST_TURN_DIFFERS and result is not NotImplemented:
+            return result[0], _joined([*ys, result[1]], reverse)
+        new, y = step(carry.copy(), [copied(x[turn]) for x in sequences.leaves])
+        carry.require_match(new)
+        carry = Nest(new.items, carry.role)
+        ys.append((y, [*map(copied, y.leaves)]))
+    return carry.copy(), _joined(ys, reverse)
+
+
+def _joined(ys: Sequence[tuple[Nest, list[Any]]], reverse: bool) -> Any:
+    """The stacked `y`, given that of each turn or run of turns, with what stands for its leaves."""
+    last = ys[-1][0]
+    columns = zip(*[last.arranged(y, leaves) for y, leaves in ys[:: -1 if reverse else 1]])
+    return last.holding([stacked("scan", column) for column in columns])
+
+
+def _no_rows(step: Function, carry: Nest, arrays: Sequence[Any]) -> Any:
+    """The stacked `y` of a scan that never turns. A turn on zeros shows what it is made of, and must leave no mark."""
+
+    def tried(rows: Iterable[Any], start: Any) -> Nest:
+        new, y = step(start, rows)
+        carry.require_match(new)
+        return y
+
+    def as_region() -> Any:
+        with Region("scan") as region:
+            types = [ArrayType(x.shape[1:], x.dtype) for x in arrays]
+            start = carry.traced(carry.forms, map(region.parameter, _read(carry, region)), region.source)
+            y = tried([_row(region.parameter(ops.full(0, type))) for type in types], start)
+        return y.holding(Tracer.holding(ops.full(0, form.stack_type(0))) for form in y.forms)
+
+    if active_trace.get() is None:
+        y = tried([np.zeros(x.shape[1:], x.dtype)[()] for x in arrays], carry.copy())
+        return y.holding(np.zeros(*form.stack_type(0)) for form in y.forms)
+    if (result := _as_region("scan", as_region)) is NotImplemented:
+        reject("scan has no rows, and cannot find the shape of `y` from a function with effects.", ValueError)
+    return result
+
+
+def _row(value: Value) -> Any:
+    return Tracer.holding(value, None, np.ndarray if value.shape else value.dtype.type)
 
 
 def _length(sequences: Sequence[Any], length: Any) -> int:
@@ -206,33 +282,46 @@ def _length(sequences: Sequence[Any], length: Any) -> int:
 def _scan_region(
     f: Function, step: Function, carry: Nest, arrays: Sequence[Any], count: int, reverse: bool, may_peel: bool
 ) -> Any:
+    """The last carry, and a `y` with the `Rows` of each of its leaves."""
+    if (start := _entering(carry)) is None:
+        return NotImplemented
     sequences, ys = [as_array(x).read() for x in arrays], []
 
     def sample(x: Value) -> Value:
-        if not count:
-            return ops.full(0, x.type.with_shape(x.shape[1:]))
         return ops.reshape(ops.Slice(ops.Section.along(x.shape, 0, reverse * (count - 1), 1))(x), x.shape[1:])
 
-    def traced(state: Any, rows: list[Value]) -> tuple[Nest, Callable[[Any], list[Value]]]:
-        new, y = step(state, [Tracer.holding(x, None, np.ndarray if x.shape else x.dtype.type) for x in rows])
+    def traced(state: Any, rows: list[Value]) -> tuple[Nest, list[Value]]:
+        new, y = step(state, [*map(_row, rows)])
         ys.append(y)
-        return new, lambda _: [as_array(leaf).read() for leaf in y.leaves]
+        return new, y.read()
 
-    turn, first_differs = _trace_turn("scan", carry, [*map(sample, sequences)], traced, (f,))
-    if first_differs and may_peel:
-        return _FIRST_TURN_DIFFERS
+    if (turn := _trace_turn("scan", start, [*map(sample, sequences)], traced, (f,), may_peel)) is _FIRST_TURN_DIFFERS:
+        return turn
     if any(type(x) is Tracer and x.storage in turn.written for x in arrays):
         turn.region.give_up("a write to `xs`, which later turns would see")
     turn.raise_error(carry, _rows(sequences, count, reverse), traced, is_while=False)
-    (graph, captured), carried = turn.body, 1 + len(turn.first)
+    (graph, captured), carried, y = turn.body, 1 + len(turn.first), ys[-1]
     state, rows, shared = (
         graph.inputs[a:b] for a, b in [(0, carried), (carried, carried + len(arrays)), (carried + len(arrays), None)]
     )
     op = Scan(Graph(state + shared + rows, graph.nodes, graph.outputs), count, carried, len(shared), reverse)
     holds, *results = op.results(regions.gate(), *turn.first, *captured, *sequences)
-    return turn.finish(carry, holds, results[: carried - 1]), ys[-1].holding(
-        map(Tracer.holding, results[carried - 1 :])
-    )
+    turn.region.require(holds)
+    stacks = [*map(Rows, y.forms, split(y.forms, results[carried - 1 :]))]
+    return turn.bound(carry, turn.forms, results[: carried - 1]), (y, stacks)
+
+
+def _entering(carry: Nest) -> Nest | None:
+    """The carry that a region starts from, or None if it can have none.
+
+    A choice between types in it is guarded, if the body has turned out to need the type.
+    """
+    if not all(form.is_traceable for form in carry.forms):
+        return None
+    if current_trace().may_roll(line := _line(current_builder().source, "carry")):
+        return carry
+    leaves = [either(*sides_of(leaf)[:3], line) if type(leaf) is Choice else leaf for leaf in carry.leaves]
+    return Nest(carry.holding(leaves), carry.role)
 
 
 def _rows(sequences: Sequence[Value], count: int, reverse: bool) -> Iterator[list[np.ndarray]]:
@@ -241,102 +330,97 @@ def _rows(sequences: Sequence[Value], count: int, reverse: bool) -> Iterator[lis
         yield [array[turn, ...] for array in arrays]
 
 
-def _scan_plainly(step: Function, carry: Nest, arrays: Sequence[Any], count: int, reverse: bool) -> tuple[Any, Any]:
-    leaves, forms, columns, first = _copies(carry.leaves), [*map(form_of, carry.leaves)], [], None
-    for turn in range(count)[:: -1 if reverse else 1] or [None]:
-        # Without rows, a turn on zeros shows what the stacks are made of.
-        rows = [np.zeros_like(x, shape=x.shape[1:])[()] if turn is None else x[turn] for x in arrays]
-        new, y = step(carry.holding(leaves), _copies(rows))
-        leaves, forms = carry.matched(new, forms)
-        leaves, first = _copies(leaves if count else carry.leaves), first or y
-        columns.append(_copies(y.leaves))
-    assert first is not None
-    stacks = [_stacked(column, reverse)[:count] for column in zip(*columns, strict=True)]
-    return carry.holding(leaves), first.holding(stacks)
-
-
-def _stacked(column: Sequence[Any], reverse: bool) -> Any:
-    """In the last turn's dtype, since the first may have had a Python number that has adapted since."""
-    rows, dtype = [*column[:: -1 if reverse else 1]], form_of(column[-1]).type.dtype
-    return np.array(rows, dtype) if active_trace.get() is None else run_operation("scan", as_array, rows, dtype)
-
-
 def _while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
-    carry = Nest(init_val, "`init_val`")
+    def tested(carry: Nest) -> tuple[Nest, Any]:
+        """A copy of the carry, which `cond_fun` may have written to, and whether the loop goes on."""
+        goes_on = _truth(cond_fun(state := carry.copy()), "what `cond_fun` returns")
+        return Nest(state, "`init_val`"), goes_on
 
-    def test(state: Any) -> Any:
-        return _truth(cond_fun(state), "what `cond_fun` returns")
+    def turn(state: Any) -> tuple[Nest, Any]:
+        before = Nest(state, "`init_val`")
+        before.require_match(new := Nest(body_fun(state), "what `body_fun` returns"))
+        return tested(new)
 
-    def step(state: Any) -> Nest:
-        return Nest(body_fun(state), "what `body_fun` returns")
+    def loop(carry: Nest, goes_on: Any, peels: int) -> Any:
+        if _is_unknown(goes_on) or goes_on:
+            result = _as_region("while_loop", lambda: _while_region((cond_fun, body_fun), turn, carry, goes_on, peels))
+            if result is _FIRST_TURN_DIFFERS:
+                trace = current_trace()  # in one for single use, an error is looked for outside any region
+                starts = bool(goes_on) if trace.single_use and trace.region is None else goes_on
+                return _cond(starts, lambda: loop(*turn(carry.copy()), peels - 1), lambda: carry.items)
+            if result is not NotImplemented:
+                return result
+        while goes_on:
+            carry, goes_on = turn(carry.items)
+        return carry.items
 
-    def first_turn() -> tuple[Any, Any]:
-        leaves = carry.matched(step(carry.holding(_copies(carry.leaves))), [*map(form_of, carry.leaves)])[0]
-        return carry.holding(leaves), test(carry.holding(leaves)) != 0
-
-    def as_region() -> Any:
-        return _while_region((cond_fun, body_fun), test, step, carry, goes_on, peeled < len(carry.leaves))
-
-    leaves, peeled = _copies(carry.leaves), 0
-    goes_on = test(carry.holding(leaves))
-    while (result := _as_region("while_loop", as_region)) is _FIRST_TURN_DIFFERS:
-        state, goes_on = _cond(goes_on, first_turn, lambda: (carry.items, False))  # noqa: B023
-        carry, peeled = Nest(state, carry.role), peeled + 1
-        leaves = _copies(carry.leaves)
-    if result is not NotImplemented:
-        return result
-    forms = [*map(form_of, carry.leaves)]
-    while goes_on:
-        leaves, forms = carry.matched(step(carry.holding(leaves)), forms)
-        goes_on = test(carry.holding(leaves := _copies(leaves)))
-    return carry.holding(leaves)
+    start = Nest(init_val, "`init_val`")
+    return loop(*tested(start), len(start.leaves) + 1)
 
 
-def _while_region(functions: tuple, test: Function, step: Function, carry: Nest, starts: Any, may_peel: bool) -> Any:
+def _while_region(functions: tuple, step: Function, carry: Nest, starts: Any, peels: int) -> Any:
     """The loop also ends when a test fails, since on nonsense it might not end at all."""
-    turn, first_differs = _trace_turn(
-        "while_loop", carry, [], lambda state, _: (step(state), lambda new: [as_value(test(new), BOOL)]), functions
-    )
-    if first_differs and may_peel:
+    if (start := _entering(carry)) is None:
+        return NotImplemented
+    is_entered = as_value(starts if _is_unknown(starts) else True, BOOL)
+
+    def traced(state: Any, _: list[Value]) -> tuple[Nest, list[Value]]:
+        new, goes_on = step(state)
+        return new, [as_value(goes_on, BOOL)]
+
+    if (turn := _trace_turn("while_loop", start, [], traced, functions, peels > 0)) is _FIRST_TURN_DIFFERS:
+        return turn
+    # If it never turns, the result has the types that it started with.
+    forms = turn.forms if is_entered.known else [*map(operator.or_, start.forms, turn.forms)]
+    if not all(form.is_traceable for form in forms):
         return _FIRST_TURN_DIFFERS
 
     def turns() -> Iterator[list[np.ndarray]]:
-        if current_trace().actual(as_value(starts, BOOL)):
+        if current_trace().actual(is_entered):
             yield from itertools.repeat([])
 
-    turn.raise_error(carry, turns(), lambda state, _: test(step(state).items), is_while=True)
+    turn.raise_error(carry, turns(), traced, is_while=True)
 
     def body(goes_on: Value, _: Value, *rest: Value) -> list[Value]:
         holds, *state, again = inline(turn.body.graph, [goes_on, *rest])
         return [holds & again, holds, *state]
 
     gate = regions.gate()
-    operands = [gate & as_value(starts, BOOL), gate, *turn.first, *turn.body.captured]
+    operands = [gate & is_entered, gate, *turn.first, *turn.body.captured]
     graph = graph_of(body, types_of(operands), current_builder().source)
     _, holds, *state = Scan(graph, None, 2 + len(turn.first), len(turn.body.captured)).results(*operands)
-    return turn.finish(carry, holds, state)
+    turn.region.require(holds)
+    remaining, results = iter(state), []
+    for initial, leaf, last, form in zip(start.forms, start.leaves, turn.forms, forms):
+        values = last.converted(last.take(remaining), form)
+        if initial != last and not is_entered.known:
+            values = [*map(partial(ops.where, is_entered), values, initial.converted(initial.read(leaf), form))]
+        results += values
+    return turn.bound(carry, forms, [*results, *remaining])
 
 
 def _cond(pred: Any, true_fun: Function, false_fun: Function, *operands: Any) -> Any:
     def run(choice: bool) -> Nest:
         return Nest((true_fun if choice else false_fun)(*operands), f"what `{str(choice).lower()}_fun` returns")
 
-    if type(_truth(pred, "`pred`")) is Tracer and not pred.known:
-        result = _as_region("cond", lambda: _cond_region(as_value(pred, BOOL), run))
+    if _is_unknown(test := _truth(pred, "`pred`")):
+        result = _as_region("cond", lambda: _cond_region(as_value(test, BOOL), run))
         if result is not NotImplemented:
             return result
-    chosen = run(bool(pred))
-    return chosen.holding(_copies(chosen.leaves))
+    return run(bool(test)).copy()
 
 
 def _cond_region(choice: Value, run: Callable[[bool], Nest]) -> Any:
     with Region("cond") as taken:
-        result = run(True)
-        forms = [*map(form_of, result.leaves)]
-        chosen = [*map(Form.read, forms, result.leaves)]
+        chosen = _read(result := run(True), taken)
     with Region("cond") as other:
-        leaves, forms = result.matched(run(False), forms)
-        otherwise = [*map(Form.read, forms, leaves)]
+        result.require_match(alternative := run(False))
+        otherwise = _read(alternative, other)
+    forms = [*map(operator.or_, result.forms, alternative.forms)]
+    if not result.has_containers_of(alternative) or not all(form.is_traceable for form in forms):
+        advice = "Give them the same types and containers, with the keys of a dict in the same order."
+        require_steady(choice, "which of two results of different types this has", advice)
+        other.give_up("results of different types")
     written = [*(taken.written | other.written)]
     bodies = [
         region.close([*outputs, *[region.written.get(storage, storage.value) for storage in written]])
@@ -351,15 +435,15 @@ def _cond_region(choice: Value, run: Callable[[bool], Nest]) -> Any:
         def build(*inputs: Value) -> list[Value]:
             own = dict(zip(operands, inputs))
             holds, *outputs = inline(bodies[side].graph, [own[x] for x in (gates[side], *bodies[side].captured)])
-            return [holds, *[ops.cast(x, form.type.dtype) for x, form in zip(outputs, forms)], *outputs[len(forms) :]]
+            return [holds, *converted((result if side else alternative).forms, outputs, forms)]
 
         return graph_of(build, types_of(operands), current_builder().source)
 
     holds, *results = Cond((branch(False), branch(True))).results(choice, *operands)
     (taken if taken.has_tests else other).require(holds)
-    for storage, contents in zip(written, results[len(forms) :]):
+    for storage, contents in zip(written, results[len(results) - len(written) :]):
         regions.rebind(storage, contents)
-    return result.holding(map(Form.holding, forms, results))
+    return result.traced(forms, results, _line(taken.source, "result"))
 
 
 def _compiled(function: Function, name: str) -> Compiled:

@@ -1,54 +1,148 @@
-"""The types of what a loop carries and a branch returns. They must agree, but Python's numbers adapt."""
+"""The types of what a loop carries, a branch returns and `vmap` stacks.
+
+A Python number may stand in the place of a NumPy scalar, and it stays a Python number there. So a place may hold either
+of two types, and then a flag goes with its value through the graph and says which.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from tracejit import tree
+from tracejit.errors import Source
 from tracejit.frontend.capture.tripwire import refuse_if_tripwire
-from tracejit.frontend.operands import as_value, python_type, specimen, supported
-from tracejit.frontend.scalars.choices import Choice, as_dtype, sides_of
-from tracejit.frontend.trace import active_trace
+from tracejit.frontend.operands import as_value, python_type, supported
+from tracejit.frontend.scalars import choices
+from tracejit.frontend.scalars.choices import Choice, sides_of
+from tracejit.frontend.trace import active_trace, current_trace, run_operation
 from tracejit.frontend.tracer import Tracer
-from tracejit.ir.graph import ArrayType, Value
+from tracejit.ir import ops
+from tracejit.ir.dtypes import is_inexact
+from tracejit.ir.graph import BOOL, ArrayType, Value
 from tracejit.transforms.tape import is_numeric
 
-_PYTHON_NUMBERS = (bool, int, float, complex)  # each adapts to those after it
+_PYTHON_NUMBERS = (bool, int, float, complex)
 
 
-class Form(NamedTuple):
+class Variant(NamedTuple):
+    """The type of one array or number."""
+
     type: ArrayType
     kind: Any  # ndarray, a NumPy scalar type, or one of Python's
 
-    def holding(self, value: Value) -> Any:
-        return Tracer.holding(value, None, self.kind)
+    @property
+    def is_python(self) -> bool:
+        return not issubclass(self.kind, np.ndarray | np.generic)
 
-    def read(self, leaf: Any) -> Value:
-        return as_value(leaf, supported(self.type.dtype))
+    def suits(self, other: Variant) -> bool:
+        """Whether one may take the other's place: they have one shape and dtype, or a Python number fits the other."""
+        if self.is_python == other.is_python:
+            return self.is_python or self.type == other.type
+        (_, number), (shape, dtype) = (self.type, other.type) if self.is_python else (other.type, self.type)
+        return not shape and np.result_type(dtype, number.type(0).item()) == dtype
 
     def __str__(self) -> str:
-        return f"a Python {self.kind.__name__}" if self.kind in _PYTHON_NUMBERS else str(self.type)
+        return f"a Python {self.kind.__name__}" if self.is_python else str(self.type)
+
+
+def _variant_of(leaf: Any) -> Variant:
+    kind = python_type(leaf)
+    if issubclass(kind, np.ndarray | np.generic):
+        return Variant(ArrayType(leaf.shape, leaf.dtype), np.ndarray if issubclass(kind, np.ndarray) else kind)
+    return Variant(ArrayType((), np.dtype(next(base for base in _PYTHON_NUMBERS if issubclass(kind, base)))), kind)
+
+
+@dataclass(frozen=True)
+class Form:
+    """The types that one place may hold.
+
+    In the graph, one type is one value. Two are a flag that is set for the first, and then a value for each dtype.
+    """
+
+    variants: tuple[Variant, ...]
+
+    @staticmethod
+    def of(*variants: Variant) -> Form:
+        return Form(tuple(sorted(set(variants), key=lambda variant: (variant.kind.__name__, str(variant.type)))))
+
+    def __or__(self, other: Form) -> Form:
+        return Form.of(*self.variants, *other.variants)
+
+    @property
+    def is_traceable(self) -> bool:
+        """Whether values can stand for it. They cannot for a member of an IntEnum, say."""
+        kinds = {x.kind for x in self.variants if x.kind in _PYTHON_NUMBERS or not x.is_python}
+        return len(kinds) == len(self.variants) <= 2
+
+    @property
+    def dtypes(self) -> list[np.dtype]:
+        return list(dict.fromkeys(supported(variant.type.dtype) for variant in self.variants))
+
+    def stack_type(self, count: int) -> ArrayType:
+        """That of an array which holds so many leaves, whichever types they have."""
+        return ArrayType((count, *self.variants[0].type.shape), np.result_type(*self.dtypes))
+
+    def take(self, values: Iterator[Any]) -> list[Any]:
+        """As many as it has in the graph."""
+        return list(itertools.islice(values, len(self.variants) - 1 + len(self.dtypes)))
+
+    def read(self, leaf: Any) -> list[Value]:
+        """The values of a leaf that has this very form."""
+        if type(leaf) is not Choice:
+            return [as_value(leaf, self.dtypes[0])]
+        is_first, first, second, _ = sides_of(leaf)
+        if _variant_of(first) != self.variants[0]:
+            is_first, first, second = ops.apply("invert", is_first), second, first
+        if len(self.dtypes) == 1:
+            return [is_first, choices.as_dtype(leaf, *self.dtypes)]
+        return [is_first, *map(as_value, (first, second), self.dtypes)]
+
+    def converted(self, values: Sequence[Value], other: Form) -> list[Value]:
+        """Its values, in another form. Nothing is lost if that includes this one."""
+        if other == self:
+            return list(values)
+        if len(other.variants) == 1 or self.variants[0] not in other.variants or len(values) > 1:
+            flags = [ops.full(True, ArrayType((), BOOL))] * (len(other.variants) - 1)
+            return [*flags, *[ops.cast(values[-1], dtype) for dtype in other.dtypes]]
+        (value,), is_first = values, ops.full(self.variants[0] == other.variants[0], ArrayType((), BOOL))
+        # The side that is not taken has the same number, so that what is computed from it is no wilder.
+        unused = ops.apply("stop_gradient", value) if is_inexact(value.dtype) else value
+        return [is_first, *[value if dtype == value.dtype else ops.cast(unused, dtype) for dtype in other.dtypes]]
+
+    def holding(self, values: Sequence[Value], line: Source) -> Any:
+        """The leaf that has these values. `line` stands for the construct that they come from."""
+        last = Tracer.holding(values[-1], None, self.variants[-1].kind)
+        if len(self.variants) == 1:
+            return last
+        return choices.either(values[0], Tracer.holding(values[1], None, self.variants[0].kind), last, line)
+
+    def __str__(self) -> str:
+        return " or ".join(map(str, self.variants))
 
 
 def form_of(leaf: Any) -> Form:
-    kind = python_type(leaf)
-    if issubclass(kind, np.ndarray | np.generic):
-        return Form(ArrayType(leaf.shape, leaf.dtype), np.ndarray if issubclass(kind, np.ndarray) else kind)
-    kind = next(number for number in _PYTHON_NUMBERS if issubclass(kind, number))
-    return Form(ArrayType((), np.dtype(kind)), kind)
+    return Form.of(*map(_variant_of, sides_of(leaf)[1:3])) if type(leaf) is Choice else Form((_variant_of(leaf),))
 
 
-def common_form(first: Form, second: Form) -> Form | None:
-    if first.kind in _PYTHON_NUMBERS and second.kind in _PYTHON_NUMBERS:
-        return max(first, second, key=lambda form: _PYTHON_NUMBERS.index(form.kind))
-    for fixed, other in (first, second), (second, first):
-        adapts = other.kind in _PYTHON_NUMBERS and np.result_type(fixed.type.dtype, other.kind(0)) == fixed.type.dtype
-        if fixed.kind not in _PYTHON_NUMBERS and (other.type == fixed.type or (adapts and not fixed.type.shape)):
-            return fixed
-    return None
+def split(forms: Iterable[Form], values: Iterable[Value]) -> list[list[Value]]:
+    """Each form's own values, from the front of `values`."""
+    remaining = iter(values)
+    return [form.take(remaining) for form in forms]
+
+
+def converted(forms: Sequence[Form], values: Iterable[Value], others: Sequence[Form]) -> list[Value]:
+    """`values` with those of `forms`, which come first, turned into those of `others`."""
+    remaining = iter(values)
+    return [*[x for form, other in zip(forms, others) for x in form.converted(form.take(remaining), other)], *remaining]
+
+
+def is_number_or_array(leaf: Any) -> bool:
+    return type(leaf) is Choice or is_numeric(leaf)
 
 
 class Nest:
@@ -56,12 +150,13 @@ class Nest:
 
     def __init__(self, items: Any, role: str) -> None:
         self.role = role
-        self.items = tree.map_leaves(self._checked, _without_choices(items))
+        self.items = tree.map_leaves(self._checked, items)
         self.leaves = [leaf for leaf in tree.leaves(self.items) if leaf is not None]
+        self.forms = [*map(form_of, self.leaves)]
 
     def _checked(self, leaf: Any) -> Any:
         refuse_if_tripwire(leaf)
-        if leaf is not None and not is_numeric(leaf):
+        if leaf is not None and not is_number_or_array(leaf):
             raise TypeError(
                 f"{self.role} must be arrays and numbers, nested in tuples, lists, dicts, named tuples or dataclasses, "
                 f"but has a {python_type(leaf).__name__}."
@@ -72,31 +167,56 @@ class Nest:
         remaining = iter(leaves)
         return tree.map_leaves(lambda leaf: None if leaf is None else next(remaining), self.items)
 
-    def matched(self, other: Nest, forms: Sequence[Form]) -> tuple[list[Any], list[Form]]:
-        """The leaves of `other` in this one's order, and the forms that hold both them and `forms`."""
+    def copy(self) -> Any:
+        """The tree, with containers and arrays of its own."""
+        return self.holding(map(copied, self.leaves))
+
+    def read(self) -> list[Value]:
+        return [value for form, leaf in zip(self.forms, self.leaves) for value in form.read(leaf)]
+
+    def traced(self, forms: Sequence[Form], values: Iterable[Value], line: Source) -> Any:
+        """The tree with leaves of these forms, made from the first of `values`."""
+        return self.holding([form.holding(own, line) for form, own in zip(forms, split(forms, values))])
+
+    def has_containers_of(self, other: Nest) -> bool:
+        """Whether they are of the same types, and have their keys in the same order."""
+        return _containers(self.items) == _containers(other.items)
+
+    def arranged(self, other: Nest, leaves: Iterable[Any]) -> list[Any]:
+        """Something for each leaf of `other`, in the order of this one's."""
+        return [leaf for leaf, _ in _pairs(self.items, other.holding(leaves), f"{other.role} must keep its form", "")]
+
+    def require_match(self, other: Nest) -> None:
         demand = f"{other.role} must match {self.role}"
-        pairs = _pairs(self.items, other.items, demand, "")
-        common = [common_form(form, form_of(leaf)) for form, (leaf, _) in zip(forms, pairs, strict=True)]
-        for form, found, (leaf, place) in zip(forms, common, pairs):
-            if found is None:
-                _mismatch(
+        for form, (leaf, place) in zip(self.forms, _pairs(self.items, other.items, demand, ""), strict=True):
+            if not any(own.suits(found) for own in form.variants for found in form_of(leaf).variants):
+                reject(
                     f"{demand}, but has {form_of(leaf)} in place of {form}{place and ' at ' + place}. "
                     "Give both the same shape and dtype, with astype or np.zeros, say."
                 )
-        return [leaf for leaf, _ in pairs], [*filter(None, common)]
 
 
-def _mismatch(message: str) -> NoReturn:
-    error = TypeError(message)
+def copied(leaf: Any) -> Any:
+    return choices.copied(leaf) if type(leaf) is Choice else leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def reject(message: str, kind: Callable[[str], Exception] = TypeError) -> NoReturn:
+    """Raise for a mistake that a run in plain Python may miss, as it does one on the side that is not taken."""
+    error = kind(message)
     if (trace := active_trace.get()) is not None:
-        trace.data_error = error  # plain Python runs one branch alone, and would find nothing wrong
+        trace.data_error = error
     raise error
+
+
+def _containers(node: Any) -> Any:
+    branches = tree.branches(node)
+    return branches and (type(node), [(key, _containers(item)) for key, item in branches.items()])
 
 
 def _pairs(pattern: Any, other: Any, demand: str, place: str) -> list[tuple[Any, str]]:
     branches, given = tree.branches(pattern), tree.branches(other)
     if (wanted := _outline(pattern, branches)) != (found := _outline(other, given)):
-        _mismatch(f"{demand}, but has {found} in place of {wanted}{place and ' at ' + place}.")
+        reject(f"{demand}, but has {found} in place of {wanted}{place and ' at ' + place}.")
     if branches is None or given is None:
         return [] if pattern is None else [(other, place)]
     return [pair for key in branches for pair in _pairs(branches[key], given[key], demand, f"{place}[{key!r}]")]
@@ -108,12 +228,44 @@ def _outline(node: Any, branches: Any) -> str:
     return f"a sequence of {len(node)}" if isinstance(node, tuple | list) else f"the keys {sorted(map(str, branches))}"
 
 
-def _without_choices(items: Any) -> Any:
-    """`max(0, x)` is of one type or another, depending on the data. Here it gets the type that holds both."""
-    if type(items) is Choice:
-        sides = sides_of(items)
-        dtype = np.result_type(specimen(sides.first), specimen(sides.second))
-        return Tracer.holding(as_dtype(items, dtype), (), dtype.type)
-    if type(items) in (tuple, list):
-        return type(items)(map(_without_choices, items))
-    return {key: _without_choices(item) for key, item in items.items()} if type(items) is dict else items
+class Rows:
+    """Leaves of one form, from several turns or examples. Each of the form's values has a first axis for them."""
+
+    def __init__(self, form: Form, values: Sequence[Value]) -> None:
+        self.form, self.values = form, values
+
+    @staticmethod
+    def of(leaf: Any) -> Rows:
+        form = form_of(leaf)
+        return Rows(form, [ops.reshape(value, (1, *value.shape)) for value in form.read(leaf)])
+
+    def dtypes(self) -> list[tuple[np.dtype, Value | None]]:
+        """Each with flags for the rows that have it, or None if it counts in any case."""
+        if len(dtypes := self.form.dtypes) == 1 or not self.values[0].type.size:
+            return [(dtype, None) for dtype in dtypes]
+        return list(zip(dtypes, (self.values[0], ops.apply("invert", self.values[0]))))
+
+    def cast(self, dtype: np.dtype) -> Value:
+        if len(self.form.dtypes) == 1:
+            return ops.cast(self.values[-1], dtype)
+        return ops.where(self.values[0], *[ops.cast(value, dtype) for value in self.values[1:]])
+
+
+def stacked(name: str, items: Sequence[Any]) -> Any:
+    """np.array(items), where an item may be several `Rows`."""
+    return np.array(items) if active_trace.get() is None else run_operation(name, _stacked, items)
+
+
+def _stacked(items: Sequence[Any]) -> Tracer:
+    """The dtype depends on the data if a Python number may be among the rows. That is guarded, once for them all."""
+    parts = [item if type(item) is Rows else Rows.of(item) for item in items]
+    if len(shapes := {part.values[-1].shape[1:] for part in parts}) > 1:
+        raise ValueError(f"the results to be stacked must have one shape, but have {sorted(shapes)}.")
+    found = [pair for part in parts for pair in part.dtypes()]
+    dtype = np.result_type(BOOL, *{own for own, flags in found if flags is None})
+    for own in sorted({own for own, _ in found}, key=lambda own: (-own.itemsize, own.name)):
+        if np.result_type(dtype, own) != dtype:
+            flags = ops.concat([flags for other, flags in found if other == own and flags is not None], 0)
+            if current_trace().is_usual(ops.Reduce("maximum", (0,))(flags)):
+                dtype = np.result_type(dtype, own)
+    return Tracer.holding(ops.concat([part.cast(supported(dtype)) for part in parts], 0))

@@ -11,6 +11,7 @@ from tracejit import tree
 from tracejit.api import Function, require_callable
 from tracejit.compiled import Compiled, Parameters
 from tracejit.frontend.operands import as_array, as_value, python_type
+from tracejit.frontend.scalars.choices import widest
 from tracejit.frontend.trace import run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.frontend.wrapper import Immutable
@@ -59,7 +60,7 @@ def _value_and_gradient(fn: Function, argnums: Any, has_aux: bool, /, *args: Any
     value = main_result(result, has_aux)
 
     def backward() -> list[Any]:
-        scalar = as_array(value) if is_numeric(value) else None
+        scalar = as_array(number) if is_numeric(number := widest(value)) else None
         if scalar is None or scalar.shape or (not is_float(scalar.dtype) and not scalar.known):
             found = python_type(value).__name__ if scalar is None else f"{scalar.dtype} of shape {scalar.shape}"
             raise TypeError(

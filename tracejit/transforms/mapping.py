@@ -12,17 +12,20 @@ import numpy as np
 from tracejit import tree
 from tracejit.api import Function, require_callable, wrapping
 from tracejit.compiled import Compiled, Parameters
+from tracejit.errors import Source
 from tracejit.frontend import regions
 from tracejit.frontend.capture.counters import Counters
 from tracejit.frontend.capture.tripwire import refuse_if_tripwire
 from tracejit.frontend.operands import as_array, python_type
 from tracejit.frontend.random.keys import RegionWithKeys
+from tracejit.frontend.scalars.choices import Choice
 from tracejit.frontend.trace import active_trace, run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.graph import Value
 from tracejit.ir.numbering import Numbering
 from tracejit.passes.batch import batched, for_each_example
+from tracejit.transforms.forms import Rows, form_of, is_number_or_array, reject, stacked
 from tracejit.transforms.tape import is_numeric, rebuilt
 
 
@@ -121,11 +124,11 @@ def _called(fn: Function, args: tuple, kwargs: dict[str, Any], leaves: list[_Lea
 def _results(out_axes: Any, result: Any) -> list[_Leaf]:
     leaves = []
     for item, axis, name in _with_axes("out_axes", result, out_axes, "the result"):
-        if not (is_numeric(item) or item is None or (axis is None and isinstance(item, str))):
+        if not (is_number_or_array(item) or item is None or (axis is None and isinstance(item, str))):
             found = python_type(item).__name__
             raise TypeError(f"vmap needs a result of nested arrays and numbers, but {name} is a {found}.")
         if axis is not None:
-            rank = item.ndim + 1 if isinstance(item, np.ndarray) else 1
+            rank = len(form_of(item).variants[0].type.shape) + 1
             if not -rank <= axis < rank:
                 raise ValueError(f"out_axes is {axis} for {name}, which has {rank} axes once it is stacked.")
             axis %= rank
@@ -142,6 +145,10 @@ def _mapped(fn: Function, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: 
     call, mapped = functools.partial(_called, fn, args, kwargs, leaves), [x for x in leaves if x.axis is not None]
     if active_trace.get() is not None and run_operation("vmap", regions.may_open):
         return run_operation("vmap", _all_at_once, fn, call, mapped, size, out_axes)
+    if not size and active_trace.get() is not None:
+        reject(
+            "vmap has no examples, and cannot find the shapes of the results of a function with effects.", ValueError
+        )
     return _one_by_one(call, mapped, size, out_axes)
 
 
@@ -154,8 +161,7 @@ def _one_by_one(call: Function, mapped: list[_Leaf], size: int, out_axes: Any) -
     def joined(first: _Leaf, *others: _Leaf) -> Any:
         items = [leaf.item for leaf in (first, *others)]
         if first.axis is not None:
-            items = items if active_trace.get() is None else [*map(as_array, items)]
-            return np.stack(items, first.axis)[(slice(None),) * first.axis + (slice(size),)]
+            return _with_axis(stacked("vmap", items)[:size], first.axis)
         differing = [item for item in items if item is not first.item and is_numeric(item)]
         if not all(np.array_equal(first.item, item, equal_nan=True) for item in differing):
             raise _not_shared(first)
@@ -163,6 +169,11 @@ def _one_by_one(call: Function, mapped: list[_Leaf], size: int, out_axes: Any) -
 
     columns = zip(*[_results(out_axes, result) for result in results], strict=True)
     return rebuilt(results[0], [joined(*column) for column in columns])
+
+
+def _with_axis(stack: Any, axis: int) -> Any:
+    """A new array, with the examples along `axis`."""
+    return np.moveaxis(stack, 0, axis).copy() if axis else stack
 
 
 class _Example(NamedTuple):
@@ -183,9 +194,10 @@ def _trace_example(call: Function, mapped: list[_Leaf], samples: list[Value], ou
     with region:
         examples = [_indexed(x, leaf.axis or 0, region.parameter(y)) for x, leaf, y in zip(arrays, mapped, samples)]
         leaves = _results(out_axes, result := call(examples))
-        traced = [n for n, leaf in enumerate(leaves) if leaf.axis is not None or type(leaf.item) is Tracer]
+        traced = [n for n, leaf in enumerate(leaves) if leaf.axis is not None or type(leaf.item) in (Tracer, Choice)]
         written = [n for n, example in enumerate(examples) if example.storage.written_at]
-        outputs = [as_array(x).read() for x in (*[leaves[n].item for n in traced], *[examples[n] for n in written])]
+        items = [*[leaves[n].item for n in traced], *[examples[n] for n in written]]
+        outputs = [value for item in items for value in form_of(item).read(item)]
     if region.written:
         region.give_up("a write to an array that the examples share")
     for n in written:
@@ -213,8 +225,8 @@ def _all_at_once(fn: Function, call: Function, mapped: list[_Leaf], size: int, o
     (holds, *values), (_, *flags) = batched(graph, [regions.gate(), *varying, *captured], is_batched, size)
     region.require(holds)
     found, items = zip(values, flags), [leaf.item for leaf in leaves]
-    for n, (value, flag) in zip(traced, found):
-        items[n] = _stacked(leaves[n], value, flag, size)
+    for n in traced:
+        items[n] = _stacked(leaves[n], form_of(items[n]).take(found), size, region.source)
     for n, (value, flag) in zip(written, found):
         mapped[n].item.write(ops.move_axis(for_each_example(value, flag, size), 0, mapped[n].axis or 0))
     return rebuilt(result, items)
@@ -232,9 +244,11 @@ def _indexed(array: Tracer, axis: int, contents: Value) -> Any:
     return Tracer.holding(contents, strides, np.ndarray if strides else array.dtype.type, array.writable or not strides)
 
 
-def _stacked(leaf: _Leaf, value: Value, is_batched: bool, size: int) -> Any:
+def _stacked(leaf: _Leaf, found: list[tuple[Value, bool]], size: int, source: Source) -> Any:
+    """`found` has each of the leaf's values, and whether that has an axis of examples."""
+    form = form_of(leaf.item)
     if leaf.axis is not None:
-        return Tracer.holding(ops.move_axis(for_each_example(value, is_batched, size), 0, leaf.axis))
-    if is_batched:
+        return _with_axis(stacked("vmap", [Rows(form, [for_each_example(*pair, size) for pair in found])]), leaf.axis)
+    if any(is_batched for _, is_batched in found):
         raise _not_shared(leaf)
-    return Tracer.holding(value, None, leaf.item.python_type)
+    return form.holding([value for value, _ in found], source._replace(operation="the result of `vmap`"))

@@ -85,6 +85,8 @@ def _ufunc_method(ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> 
 
 
 def _array_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    if choices.Choice in map(type, inputs):
+        return NotImplemented
     name, real = ufunc.__name__, ufunc if method == "__call__" else getattr(ufunc, method)
     if real in shortcuts.MAPS and not kwargs and (like := shortcuts.leader(*inputs)) is not None:
         return run_operation(name, shortcuts.arithmetic, ufunc, like, *inputs)
@@ -291,8 +293,13 @@ def _item(self: Any, *position: Any) -> Any:
     return (complex_numbers.to_complex if self.dtype.kind == "c" else to_float)(element)
 
 
+def _get_item(self: Tracer, key: Any) -> Any:
+    return subscripts.getitem(self, choices.as_subscript(key))
+
+
 def _set_item(self: Tracer, key: Any, new: Any) -> None:
-    subscripts.setitem(self, key, choices.stored_in(self, new) if type(new) is choices.Choice else new)
+    new = choices.stored_in(self, new) if type(new) is choices.Choice else new
+    subscripts.setitem(self, choices.as_subscript(key), new)
 
 
 def _to_list(self: Any) -> Any:
@@ -326,7 +333,7 @@ def _copy(self: Any, order: str = "C") -> Any:
 _install(
     Tracer,
     **{name: _method(getattr(np, name)) for name in _AS_FUNCTIONS.split()},
-    __getitem__=lambda self, key: run_operation("index", subscripts.getitem, self, key),
+    __getitem__=lambda self, key: run_operation("index", _get_item, self, key),
     __setitem__=lambda self, key, new: run_operation("assign", _set_item, self, key, new),
     __getattr__=_other_attribute,
     __setattr__=_set_attribute,

@@ -29,7 +29,7 @@ from tracejit.frontend.numpy_api import protocols  # noqa: F401 (gives tracers t
 from tracejit.frontend.replay.clocks import CLOCKS, Reading
 from tracejit.frontend.replay.journal import is_rehearsing
 from tracejit.frontend.replay.script import Script
-from tracejit.frontend.scalars.choices import Choice, give_up
+from tracejit.frontend.scalars.choices import Choice, copied, give_up
 from tracejit.frontend.scalars.numbers import Number
 from tracejit.frontend.trace import active_trace, current_trace, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
@@ -50,6 +50,8 @@ def _snapshot(x: Any) -> Any:
         return {key: _snapshot(item) for key, item in x.items()}
     if type(x) is Tracer:
         return run_operation("print", lambda: Tracer.holding(x.read(), None, x.python_type))
+    if type(x) is Choice:
+        return copied(x)
     if type(x) is np.ndarray and not x.dtype.hasobject:
         return x.copy()
     if not (is_plain(x) or issubclass(type(x), (*_TRACED, _Recorded, str, type, enum.Enum))):

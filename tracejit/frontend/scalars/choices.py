@@ -1,7 +1,8 @@
-"""A scalar that is one thing or another, as `max(0, x[i])` is, without a guard on which.
+"""A scalar that is one thing or another, as `max(0, x[i])` and the result of a `cond` may be, without a guard on which.
 
 Where both are of one type it is an ordinary tracer. Otherwise it is a `Choice`, which lasts until the types stop
-mattering: when it is stored in an array, say. Any other use has the function traced again, with a guard on that line.
+mattering: when it is stored in an array, say. An operation on it is traced for each side. A use that cannot be has the
+function traced again, with a guard on the line that made the choice.
 """
 
 from __future__ import annotations
@@ -13,22 +14,34 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from tracejit import tree
 from tracejit.errors import Source
-from tracejit.frontend.operands import as_value, assignable, is_weak, python_type, require_storable, specimen
+from tracejit.frontend.operands import (
+    as_value,
+    assignable,
+    is_weak,
+    python_type,
+    require_storable,
+    specimen,
+    traced_within,
+)
 from tracejit.frontend.scalars.numbers import is_number_type
-from tracejit.frontend.trace import current_trace, operation, refuse
+from tracejit.frontend.trace import current_trace, operation, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.ir.graph import BOOL, Value, current_builder
+from tracejit.ir.graph import BOOL, INT64, Value, current_builder
 
 _LARGEST_INTEGER = 2**53  # that every signed 64-bit type holds
-_ARITHMETIC = "add sub mul truediv floordiv mod pow".split()
-_UNSUPPORTED = "int float complex index hash str repr format round len iter getitem array array_function".split()
+_ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
+_UNARY = "neg pos abs invert round".split()
+_UNSUPPORTED = "int float complex index hash str repr format len iter setitem array array_function".split()
+# These make one array of a list before they do anything else, so a Python number in it counts as a NumPy scalar.
+_TAKE_LISTS = (np.array, np.asarray, np.stack, np.hstack, np.sum, np.mean, np.max, np.min)
 
 
 class Sides(NamedTuple):
     is_first: Value
-    first: Any
+    first: Any  # a scalar, or an array without axes that nothing else refers to
     second: Any
     lines: frozenset[Source]  # that made the choices which it comes from
 
@@ -40,32 +53,39 @@ class Choice:
     def __init__(self, sides: Sides) -> None:
         _SIDES.__set__(self, sides)
 
-    def __getattribute__(self, name: str, *_: Any, **__: Any) -> NoReturn:
-        current_trace().misjudged |= sides_of(self).lines
-        refuse("the type of this number depends on the data. Give `max` or `min` numbers of one type.")
+    def __getattribute__(self, name: str) -> Any:
+        return give_up(self) if name.startswith("_") else run_operation(name, _attribute, self, name)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        return give_up(self) if method != "__call__" or kwargs else _apply(ufunc, *inputs)
+        return give_up(self) if method != "__call__" or kwargs else run_operation(ufunc.__name__, call, ufunc, *inputs)
 
 
 _SIDES = vars(Choice)["sides"]
 sides_of: Callable[[Choice], Sides] = _SIDES.__get__
+tree.OPAQUE.add(Choice)
 
 
 def give_up(choice: Choice, *_: Any, **__: Any) -> NoReturn:
-    Choice.__getattribute__(choice, "")
+    trace, lines = current_trace(), sides_of(choice).lines
+    trace.misjudged |= lines
+    trace.deferred |= lines
+    refuse("the type of this number depends on the data. Give all the numbers that it may be the same type.")
 
 
-def _on_each_side(choice: Choice, function: Callable[[Any], Any]) -> tuple[Any, Any]:
-    """Neither side may raise or be checked, since it may be the one that is not taken."""
-    trace, sides = current_trace(), sides_of(choice)
-    checks = trace.checks
+def _on_each_side(choice: Choice, function: Callable[[Any], Any]) -> list[Any]:
+    """Neither side may raise, and its checks count only where it is the one that is taken."""
+    trace, (is_first, first, second, _) = current_trace(), sides_of(choice)
+    outer, results = trace.only_if, []
     try:
-        with np.errstate(all="ignore"):
-            results = function(sides.first), function(sides.second)
+        for side, is_taken in (first, is_first), (second, ops.apply("invert", is_first)):
+            trace.only_if = is_taken if outer is None else outer & is_taken
+            with np.errstate(all="ignore"):
+                results.append(function(side))
     except Exception:
         give_up(choice)
-    return results if trace.checks == checks else give_up(choice)
+    finally:
+        trace.only_if = outer
+    return results
 
 
 def as_dtype(x: Any, dtype: np.dtype) -> Value:
@@ -75,23 +95,120 @@ def as_dtype(x: Any, dtype: np.dtype) -> Value:
         require_storable(side, dtype)
         return assignable(side, dtype, ())
 
-    return ops.where(sides_of(x).is_first, *_on_each_side(x, stored)) if type(x) is Choice else stored(x)
+    if type(x) is not Choice:
+        return stored(x)
+    first, second = _on_each_side(x, stored)
+    return first if first is second else ops.where(sides_of(x).is_first, first, second)
+
+
+def _as_scalar(choice: Choice, dtype: np.dtype) -> Tracer:
+    return Tracer.holding(as_dtype(choice, dtype), (), dtype.type)
+
+
+def _dtypes(x: Any) -> set[np.dtype]:
+    """Those that np.asarray(x) may have."""
+    return {np.asarray(specimen(side)).dtype for side in (sides_of(x)[1:3] if type(x) is Choice else (x,))}
+
+
+def widest(x: Any) -> Any:
+    """`x`, or if it is a choice its value in a dtype that holds both sides. For a use in which the type never shows."""
+    return _as_scalar(x, np.result_type(*_dtypes(x))) if type(x) is Choice else x
+
+
+def copied(choice: Choice) -> Choice:
+    """A choice that later writes to this one do not reach."""
+    sides = sides_of(choice)
+    first, second = (side.copy() if python_type(side) is np.ndarray else side for side in sides[1:3])
+    return Choice(sides._replace(first=first, second=second))
 
 
 def stored_in(array: Tracer, choice: Choice) -> Tracer:
-    return Tracer.holding(as_dtype(choice, array.dtype), (), array.dtype.type)
+    return _as_scalar(choice, array.dtype)
+
+
+def as_subscript(key: Any) -> Any:
+    """`key` with a plain integer for each choice between integers, whose types make no difference there."""
+    if type(key) is tuple:
+        return tuple(map(as_subscript, key)) if Choice in map(type, key) else key
+    if type(key) is not Choice:
+        return key
+    kinds = [python_type(side) for side in sides_of(key)[1:3]]
+    are_integers = all(kind is int or issubclass(kind, np.integer) for kind in kinds)
+    return _as_scalar(key, INT64) if are_integers else give_up(key)
 
 
 def beside(other: Any, choice: Choice) -> Any:
     """A plain tracer if arithmetic with `other` promotes both sides alike, and otherwise None."""
     if type(other) is not Tracer or is_weak(other) or other.python_type is bool:
         return None
-    first, second = _on_each_side(choice, lambda side: np.result_type(other.dtype, specimen(side)))
-    return Tracer.holding(as_dtype(choice, first), (), first.type) if first == second else None
+    first, second = (np.result_type(other.dtype, specimen(side)) for side in sides_of(choice)[1:3])
+    return _as_scalar(choice, first) if first == second else None
 
 
 def operand_of(array: Tracer, choice: Choice) -> Any:
     return give_up(choice) if (plain := beside(array, choice)) is None else plain
+
+
+def is_among(function: Callable[..., Any], args: tuple, kwargs: dict) -> bool:
+    """Whether a call of a library's function has a choice that `call` has to deal with. `math` takes them itself."""
+    if Choice in map(type, args) or Choice in map(type, kwargs.values()):
+        return getattr(function, "__module__", None) != "math"
+    is_listed = bool(args) and type(args[0]) in (list, tuple) and function in _TAKE_LISTS
+    return (
+        is_listed and bool(current_trace().deferred or current_trace().regions) and Choice in map(type, _flat(args[0]))
+    )
+
+
+def _flat(items: Any) -> list[Any]:
+    return [x for item in items for x in _flat(item)] if type(items) in (list, tuple) else [items]
+
+
+def _listed(items: Any, dtype: Any) -> Any:
+    """A list with plain scalars for its choices, if NumPy makes an array of the same dtype of it whichever they are."""
+    dtypes = {np.dtype(bool if dtype is None else dtype)}
+    for item in _flat(items) if dtype is None else ():
+        dtypes = {np.result_type(so_far, own) for so_far in dtypes for own in _dtypes(item)}
+
+    def plain(x: Any) -> Any:
+        if type(x) is Choice:
+            return _as_scalar(x, *dtypes) if len(dtypes) == 1 else give_up(x)
+        return type(x)(map(plain, x)) if type(x) in (list, tuple) else x
+
+    return plain(items)
+
+
+def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A pure function of choices, traced for each of their sides."""
+
+    def by_position(*values: Any) -> Any:
+        return function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :])))
+
+    return _apply(by_position, *args, *kwargs.values())
+
+
+def call_library(dispatch: Callable[..., Any], function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    """dispatch(function, *args, **kwargs), where the arguments have a choice among them."""
+    if function in _TAKE_LISTS and args and type(args[0]) in (list, tuple):
+        dtype = (args[1] if args[1:] else kwargs.get("dtype")) if function in (np.array, np.asarray) else None
+        args = (_listed(args[0], dtype), *args[1:])
+    return call(partial(dispatch, function), *args, **kwargs)
+
+
+def _attribute(choice: Choice, name: str) -> Any:
+    trace, (is_first, first, second, _) = current_trace(), sides_of(choice)
+    owners = [side for side in (first, second) if hasattr(python_type(side), name)]
+    if len(owners) == 1 and trace.region is not None:  # the other side would raise, like a bad index
+        trace.expect(is_first if owners[0] is first else ops.apply("invert", is_first))
+        return getattr(owners[0], name)
+    if len(owners) < 2:
+        give_up(choice)
+    if callable(getattr(python_type(first), name)):
+        return partial(run_operation, name, call, partial(_call_method, name), choice)
+    return _apply(operator.attrgetter(name), choice)
+
+
+def _call_method(name: str, side: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(side, name)(*args, **kwargs)
 
 
 def _apply(function: Callable[..., Any], *operands: Any, promotes: bool = False) -> Any:
@@ -101,13 +218,52 @@ def _apply(function: Callable[..., Any], *operands: Any, promotes: bool = False)
     choice = operands[place]
 
     def with_side(side: Any) -> Any:
-        return _apply(function, *operands[:place], side, *operands[place + 1 :], promotes=promotes)
+        return _apply(function, *[side if x is choice else x for x in operands], promotes=promotes)
 
     if promotes and (plain := beside(operands[1 - place], choice)) is not None:
         return with_side(plain)
-    sides = sides_of(choice)
-    result = select(sides.is_first, *_on_each_side(choice, with_side), sides.lines)
+    sides, (first, second) = sides_of(choice), _on_each_side(choice, with_side)
+    if np.ndarray in (python_type(first), python_type(second)):
+        result = _select_arrays(sides, first, second, operands)
+    elif _are_equal_constants(first, second):
+        result = first
+    else:
+        result = select(sides.is_first, first, second, sides.lines)
     return give_up(choice) if result is None else result
+
+
+def _are_equal_constants(first: Any, second: Any) -> bool:
+    """As the `ndim`, `shape` and `dtype` of two sides may be."""
+    is_plain = type(first) is int or issubclass(type(first), np.dtype) or (type(first) is tuple and not first)
+    return is_plain and type(first) is type(second) and first == second
+
+
+def _select_arrays(sides: Sides, first: Any, second: Any, operands: tuple) -> Any:
+    """None unless the arrays are new ones, since a selection is a view of neither."""
+    given = [side for x in operands for side in (sides_of(x)[1:3] if type(x) is Choice else (x,))]
+    storages = [x.storage for x in traced_within(given) if type(x) is Tracer and x.selection is None]
+    arrays = [x for x in (first, second) if python_type(x) is np.ndarray]
+    if not all(type(x) is Tracer and x.selection is None and x.writable and x.storage not in storages for x in arrays):
+        return None
+    if len(arrays) == 1:
+        other = second if arrays[0] is first else first
+        is_scalar = not arrays[0].shape and _is_selectable(python_type(other), other)
+        return Choice(sides._replace(first=first, second=second)) if is_scalar else None
+    if (first.shape, first.dtype, first.element_strides) != (second.shape, second.dtype, second.element_strides):
+        return None
+    chosen = ops.where(ops.broadcast(sides.is_first, first.shape), first.read(), second.read())
+    return Tracer.holding(chosen, first.element_strides)
+
+
+def _in_place(function: Callable[[Any, Any], Any], choice: Choice, other: Any) -> Any:
+    """A side that is an array changes, which every other name for the choice then sees."""
+    sides = sides_of(choice)
+    if np.ndarray not in map(python_type, sides[1:3]):
+        return NotImplemented
+    first, second = _on_each_side(choice, lambda side: function(side, other))
+    return (
+        give_up(choice) if Choice in (type(first), type(second)) else Choice(sides._replace(first=first, second=second))
+    )
 
 
 def _by_type(x: Any) -> dict[type, Any]:
@@ -136,7 +292,7 @@ def select(condition: Value, chosen: Any, otherwise: Any, lines: frozenset[Sourc
     kinds = list(left | right)
     if len(kinds) > 2 or not all(_is_selectable(*item) for side in (left, right) for item in side.items()):
         return None
-    if (len(kinds) == 2 or int in kinds) and not trace.may_defer():
+    if not lines and (len(kinds) == 2 or int in kinds) and not trace.may_defer():
         return None
 
     def merged(kind: type) -> Any:
@@ -147,13 +303,35 @@ def select(condition: Value, chosen: Any, otherwise: Any, lines: frozenset[Sourc
 
     if len(kinds) == 1:
         return merged(kinds[0])
-    lines = lines.union(
-        [current_builder().source], *[sides_of(x).lines for x in (chosen, otherwise) if type(x) is Choice]
+    lines = (lines or frozenset([current_builder().source])).union(
+        *[sides_of(x).lines for x in (chosen, otherwise) if type(x) is Choice]
     )
     if len(left) == len(right) == 1:
         return Choice(Sides(condition, chosen, otherwise, lines))
     is_first = ops.where(condition, _has_type(chosen, kinds[0]), _has_type(otherwise, kinds[0]))
     return Choice(Sides(is_first, merged(kinds[0]), merged(kinds[1]), lines))
+
+
+def require_steady(test: Value, what: str, advice: str) -> None:
+    """Refuse, in words that fit, if `what` would take a guard on a `test` that varies in an open region."""
+    region = current_trace().region
+    while region is not None:
+        if region.varies(test):
+            refuse(f"{what} depends on data that varies inside `{region.name}`, and here that matters. {advice}")
+        region = region.outer
+
+
+def either(is_first: Value, first: Any, second: Any, line: Source) -> Any:
+    """One of two scalars of different types, for the construct on `line`. It is guarded if a choice has not served."""
+    trace = current_trace()
+    if not is_first.known and trace.may_roll(line) and not (trace.single_use and trace.region is None):
+        if trace.region is None:
+            trace.deferred.add(line)
+        return Choice(Sides(is_first, first, second, frozenset([line])))
+    names = " or ".join(python_type(side).__name__ for side in (first, second))
+    advice = "Use one type throughout: np.float32(0) in place of 0.0 beside float32, say."
+    require_steady(is_first, f"the type of {line.operation}, {names},", advice)
+    return first if trace.guard(is_first) else second
 
 
 def _install(name: str, method: Callable[..., Any]) -> None:
@@ -164,12 +342,14 @@ def _reflected(apply: Callable[..., Any], choice: Choice, other: Any) -> Any:
     return apply(other, choice)
 
 
-for _name in (*_ARITHMETIC, "lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs"):
-    _method = partial(_apply, getattr(operator, _name), promotes=_name not in ("pow", "neg", "pos", "abs"))
+for _name in (*_ARITHMETIC, "lt", "le", "gt", "ge", "eq", "ne"):
+    _method = partial(_apply, getattr(operator, f"__{_name}__"), promotes=_name != "pow")
     _install(_name, _method)
     if _name in _ARITHMETIC:
         _install(f"r{_name}", partial(_reflected, _method))
-for _name in (*_UNSUPPORTED, *[f"{r}{name}" for name in "and or xor lshift rshift divmod".split() for r in ("", "r")]):
+        _install(f"i{_name}", partial(_in_place, getattr(operator, f"__i{_name}__")))
+for _name in (*_UNARY, "getitem"):
+    _install(_name, partial(_apply, getattr(operator, _name, round)))
+for _name in (*_UNSUPPORTED, "divmod", "rdivmod", "setattr"):
     setattr(Choice, f"__{_name}__", give_up)
-_install("invert", give_up)
 _install("bool", lambda choice: bool(current_trace().guard(as_dtype(choice, BOOL))))
