@@ -11,7 +11,7 @@ import numpy as np
 
 from tracejit import foreign
 from tracejit.compiled import Compiled, Parameters, Result
-from tracejit.errors import DeviceError
+from tracejit.errors import DeviceError, printable
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir.dtypes import is_float
@@ -117,7 +117,7 @@ def to_device(tree: Any, device: str) -> Any:
             return leaf
         if type(leaf) not in (np.ndarray, np.memmap) or not (leaf.dtype.kind in "biuc" or is_float(leaf.dtype)):
             raise TypeError(
-                f"only plain arrays of numbers can go to the GPU, not {type(leaf).__name__} of {leaf.dtype}."
+                f"only plain arrays of numbers can go to the GPU, not {printable(type(leaf).__name__)} of {leaf.dtype}."
             )
         return to_gpu(leaf)
 
@@ -126,4 +126,4 @@ def to_device(tree: Any, device: str) -> Any:
 
 def require_callable(transform: str, fn: Any) -> None:
     if not callable(fn) and not isinstance(fn, classmethod):
-        raise TypeError(f"{transform} takes a function, not {type(fn).__name__}. Its options are keywords.")
+        raise TypeError(printable(f"{transform} takes a function, not {type(fn).__name__}. Its options are keywords."))

@@ -20,7 +20,7 @@ import numpy as np
 from tracejit import config, lending, tree
 from tracejit.api import wrapping
 from tracejit.compiled import Compiled
-from tracejit.errors import DeviceError, TraceError
+from tracejit.errors import DeviceError, TraceError, printable
 from tracejit.frontend.recording import Recording
 from tracejit.frontend.replay import journal
 from tracejit.frontend.trace import active_trace, refuse
@@ -101,7 +101,7 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Benchmark
     arguments, captured variables and random generators are put back. Its own caches are neither used nor changed.
     """
     if not callable(fn):
-        raise TypeError(f"benchmark takes a function and then its arguments, not {type(fn).__name__}.")
+        raise TypeError(f"benchmark takes a function and then its arguments, not {printable(type(fn).__name__)}.")
     if active_trace.get() is not None:
         refuse("`benchmark` cannot be compiled. Call it outside the function.")
     if config.disabled():

@@ -8,13 +8,14 @@ import sys
 from collections.abc import Sequence
 
 from tracejit import config, diagnosis
+from tracejit.errors import printable
 from tracejit.runtime import disk_cache
 
 
 def _print_rows(rows: Sequence[tuple[str, str]]) -> None:
     width = max(len(name) for name, _ in rows)
     for name, text in rows:
-        print(f"{name:{width}}  {text}")
+        print(f"{name:{width}}  {printable(text)}")
 
 
 def _info() -> None:
@@ -22,7 +23,7 @@ def _info() -> None:
     _print_rows(findings.rows)
     for heading, notes in (("Problems", findings.problems), ("Missing, and optional", findings.missing)):
         if notes:
-            print(f"\n{heading}:", *notes, sep="\n- ")
+            print(f"\n{heading}:", *map(printable, notes), sep="\n- ")
 
 
 def _cache_info() -> None:
@@ -34,7 +35,7 @@ def _cache_info() -> None:
 
 def _cache_clear() -> None:
     removed = disk_cache.clear(root := config.cache_directory())
-    print(f"Removed {diagnosis.usage_text(removed)} from {root}")
+    print(f"Removed {diagnosis.usage_text(removed)} from {printable(str(root))}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -66,6 +67,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (OSError, ValueError) as error:
-        print(f"tracejit: {error}", file=sys.stderr)
+        print(f"tracejit: {printable(str(error))}", file=sys.stderr)
         return 1
     return 0

@@ -12,7 +12,16 @@ from collections.abc import Callable
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 from tracejit import config, lending, nans, pickling, pipeline, progress
-from tracejit.errors import DeviceError, FallbackWarning, RetraceWarning, Source, TraceError, is_user_file, user_source
+from tracejit.errors import (
+    DeviceError,
+    FallbackWarning,
+    RetraceWarning,
+    Source,
+    TraceError,
+    escape_message,
+    is_user_file,
+    user_source,
+)
 from tracejit.explain import Report, explain
 from tracejit.frontend.capture.world import History
 from tracejit.frontend.recording import Recording, Unusable, record
@@ -85,6 +94,9 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
                 return outcome
         except (Diverged, Failed, TraceError) as reason:
             outcome = Stopped(reason.with_traceback(None))
+        except Exception as error:
+            escape_message(error)
+            raise
         try:
             if self._disabled and not self.needs_trace:
                 return self._run_in_numpy(args, kwargs)
@@ -93,7 +105,8 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
                 if not search.learn(entry, outcome):
                     outcome = self._look_further(search)
                 return outcome if search.refusal is None else self._fall_back(search)
-        except (AttributeError, TypeError) as error:
+        except Exception as error:
+            escape_message(error)
             lending.note_views(error, self.function, args, kwargs)
             raise
 

@@ -1,4 +1,4 @@
-"""Errors, and the user's source line that each one names."""
+"""Errors, the user's source line that each one names, and the escaping of the user's text in them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 import sys
 import sysconfig
 import traceback
+import unicodedata
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -20,6 +21,19 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _POSITIONS: dict[int, tuple[list[tuple[int, int]], CodeType]] = {}
 
 
+def printable(text: str) -> str:
+    """The text with an escape for each character that a terminal would obey, or that UTF-8 could not hold.
+
+    Those are the controls, line breaks among them, and the invisible marks that reorder text. Every kind of space
+    stays, and so do the joiners that some scripts are spelled with.
+    """
+    if text.isprintable():
+        return text
+    return "".join(
+        c if c.isprintable() or c in "\u200c\u200d" or unicodedata.category(c) == "Zs" else ascii(c)[1:-1] for c in text
+    )
+
+
 class Source(NamedTuple):
     """A line of the user's program, and the operation that it asked for."""
 
@@ -30,33 +44,40 @@ class Source(NamedTuple):
     expression: int = 0  # tells apart the operations of one line
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
+        return printable(f"{os.path.basename(self.file)}:{self.line}")
 
     def describe(self) -> str:
         text = linecache.getline(self.file, self.line).strip()
-        return f"{self} in {self.function}" + (f", `{text}`" if text else "")
+        return printable(f"{self} in {self.function}" + (f", `{text}`" if text else ""))
 
 
 class TraceError(Exception):
     """The function does something that cannot be compiled without changing its meaning."""
 
     def __init__(self, message: str, source: Source | None = None) -> None:
-        super().__init__(message, source or user_source())
+        super().__init__(printable(message), source or user_source())
         self.source: Source = self.args[1]
 
     def __str__(self) -> str:
         return f"{self.source.describe()}: {self.args[0]}"
 
 
-class FallbackWarning(UserWarning):
+class _Printable(Exception):
+    """Its message is escaped, since it may quote the user's names."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*[printable(x) if isinstance(x, str) else x for x in args])
+
+
+class FallbackWarning(_Printable, UserWarning):
     """A function could not be compiled and runs in NumPy instead."""
 
 
-class RetraceWarning(UserWarning):
+class RetraceWarning(_Printable, UserWarning):
     """A function is traced again and again, which costs far more than running it."""
 
 
-class DeviceError(RuntimeError):
+class DeviceError(_Printable, RuntimeError):
     """The GPU cannot be used, or a call to its driver failed."""
 
 
@@ -106,23 +127,37 @@ def error_source(error: BaseException) -> Source:
     return user_source()
 
 
-def is_raised_by_user(error: BaseException) -> bool:
-    """By a `raise` of theirs. An operator's error starts in their frame too, but is NumPy's."""
+def _raising_file(error: BaseException) -> str | None:
+    """The file of the `raise` statement that `error` comes from. None if it comes from an operator or from C."""
     step = error.__traceback__
     while step is not None and step.tb_next is not None:
         step = step.tb_next
-    if step is None or not is_user_file((code := step.tb_frame.f_code).co_filename):
-        return False
-    return dis.opname[code.co_code[step.tb_lasti]] in ("RAISE_VARARGS", "RERAISE")
+    if step is None or dis.opname[step.tb_frame.f_code.co_code[step.tb_lasti]] not in ("RAISE_VARARGS", "RERAISE"):
+        return None
+    return step.tb_frame.f_code.co_filename
+
+
+def is_raised_by_user(error: BaseException) -> bool:
+    """By a `raise` of theirs. An operator's error starts in their frame too, but is NumPy's."""
+    return (file := _raising_file(error)) is not None and is_user_file(file)
+
+
+def escape_message(error: BaseException) -> None:
+    """Make the message of one of this package's own errors printable, whatever its type. Others stay as they are."""
+    is_ours = (_raising_file(error) or "").startswith(_PACKAGE) and not isinstance(error, KeyError)
+    if is_ours and len(error.args) == 1 and type(error.args[0]) is str:
+        error.args = (printable(error.args[0]),)
 
 
 def locate(error: Exception) -> Exception:
     """Name the user's line in an error that a library raised. The user's own errors stay as they are."""
     if is_raised_by_user(error) or hasattr(error, "tracejit_source"):
         return error
+    escape_message(error)
     source = vars(error)["tracejit_source"] = error_source(error)
     if type(error) in (ValueError, TypeError, IndexError, OverflowError, MemoryError):
-        error.args = (f"{source.describe()}: {error}",)
+        lines = map(printable, str(error).split("\n"))  # a library may lay its message out in several
+        error.args = (f"{source.describe()}: " + "\n".join(lines),)
     else:
         error.add_note(f"at {source.describe()}")
     return error

@@ -125,7 +125,8 @@ def host_view(exporter: Any) -> np.ndarray | None:
         raise
     except Exception as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise BufferError(f"this {type(exporter).__name__} cannot be seen as a NumPy array ({reason}).") from None
+        name = repr(type(exporter).__name__)[1:-1]  # with its control characters escaped
+        raise BufferError(f"this {name} cannot be seen as a NumPy array ({reason}).") from None
 
 
 def _view_of_tensor(tensor: Any) -> np.ndarray | None:

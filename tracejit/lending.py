@@ -184,8 +184,8 @@ def reaches_exporters(function: Callable[..., Any], args: tuple, kwargs: dict) -
 
 def note_views(error: Exception, function: Callable[..., Any], args: tuple, kwargs: dict) -> None:
     """Code that was written for a tensor fails on its view, with a complaint about an array that it never mentions."""
-    is_puzzling = "ndarray" in str(error) and _NOTE not in getattr(error, "__notes__", ())
-    if is_puzzling and reaches_exporters(function, args, kwargs):
+    is_puzzling = isinstance(error, AttributeError | TypeError) and "ndarray" in str(error)
+    if is_puzzling and _NOTE not in getattr(error, "__notes__", ()) and reaches_exporters(function, args, kwargs):
         error.add_note(_NOTE)
 
 

@@ -13,6 +13,8 @@ import time
 from collections.abc import Iterator
 from typing import TextIO
 
+from tracejit.errors import printable
+
 QUIET_SECONDS = 1.0
 _REFRESH_SECONDS = 0.1
 _USUAL_COLUMNS = 80
@@ -42,7 +44,7 @@ class _Line:
             if self._stage and seconds >= QUIET_SECONDS and not self._ended.is_set():
                 # A line that wrapped could not be erased.
                 room, tail = self._columns() - 1, f": {self._stage}, {seconds:.0f} s"
-                head = f"tracejit: compiling {self._name}".encode("ascii", "replace").decode()
+                head = f"tracejit: compiling {printable(self._name)}".encode("ascii", "replace").decode()
                 text = (head[: max(room - len(tail), 0)] + tail)[:room]
                 if text != self._shown:
                     self._shown, self._width = text, max(self._width, len(text))

@@ -13,7 +13,7 @@ import numpy as np
 
 from tracejit import foreign, tree
 from tracejit.distributed.transfers import Transfer
-from tracejit.errors import user_source
+from tracejit.errors import printable, user_source
 from tracejit.frontend.capture.tripwire import refuse_if_tripwire
 from tracejit.frontend.collectives import Collective, collective
 from tracejit.frontend.operands import as_array, python_type
@@ -159,8 +159,8 @@ def _survey(given: list[Any], paths: dict[int, str], side: Side, call: str) -> t
         if array is None or array.dtype not in DTYPES:
             found = f"a {python_type(leaf).__name__}" if array is None else f"of dtype {array.dtype}"
             raise TypeError(
-                f"{user_source().describe()}: in {call}, {path} is {found}. Use arrays, numbers, strings and None, "
-                "nested in tuples, lists, dicts, named tuples or dataclasses."
+                f"{user_source().describe()}: in {call}, {printable(f'{path} is {found}')}. Use arrays, numbers, "
+                "strings and None, nested in tuples, lists, dicts, named tuples or dataclasses."
             )
         leaves.append(_Leaf(number, array))
         lines.append(f"{path} of {array.dtype.name}{list(array.shape)}")

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from tracejit.explain.words import printable
+from tracejit.errors import printable
 
 Content: TypeAlias = "str | Iterable[Content] | None"
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from tracejit import pipeline
 from tracejit.codegen.cpu.machine import host_target
-from tracejit.errors import DeviceError, Source
+from tracejit.errors import DeviceError, Source, printable
 from tracejit.explain.findings import Findings, strays_of
 from tracejit.explain.flow import Flow
 from tracejit.explain.guards import find_guards
@@ -22,7 +22,7 @@ from tracejit.explain.promotions import find_promotions
 from tracejit.explain.reasons import Reasons
 from tracejit.explain.steps import KernelReport, StepReport, describe_steps
 from tracejit.explain.text import as_text
-from tracejit.explain.words import Names, counted, printable, size
+from tracejit.explain.words import Names, counted, size
 from tracejit.frontend.recording import Recording
 from tracejit.ir.graph import Graph, Value
 from tracejit.ir.ops import Movement

@@ -6,11 +6,12 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from tracejit.errors import printable
 from tracejit.explain.findings import Findings, Stray
 from tracejit.explain.guards import Branch, Guards
 from tracejit.explain.items import Item, Obstacle
 from tracejit.explain.memory import Memory
-from tracejit.explain.words import Line, clipped, counted, listed, printable, size
+from tracejit.explain.words import Line, clipped, counted, listed, size
 
 _WIDTH = 100
 _MOST_STEPS, _MOST_OBSTACLES, _MOST_OF_THE_REST = 60, 20, 12

@@ -35,11 +35,6 @@ def lines_of(sources: Iterable[Source]) -> tuple[Line, ...]:
     return tuple(map(line_of, {source[:2]: source for source in sources if source.line}.values()))
 
 
-def printable(text: str) -> str:
-    """Without what a terminal would obey, or UTF-8 could not hold."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def clipped(text: str, length: int = _LONGEST_TEXT) -> str:
     return text if len(text) <= length else text[: length - 3] + "..."
 

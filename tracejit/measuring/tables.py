@@ -6,7 +6,7 @@ import html
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tracejit.explain.words import printable
+from tracejit.errors import printable
 
 
 def duration(seconds: float) -> str:

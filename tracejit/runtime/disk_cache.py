@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tracejit import config
+from tracejit.errors import printable
 from tracejit.ir.plan import Code
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -66,8 +67,8 @@ def _warn(root: Path, problem: OSError) -> None:
     if root not in _warned:
         _warned.add(root)
         warnings.warn(
-            f"tracejit cannot use its kernel cache in {root} ({problem}), so each process will compile afresh. "
-            "Set TRACEJIT_CACHE_DIR to a folder that only you can write to.",
+            f"tracejit cannot use its kernel cache in {printable(f'{root} ({problem})')}, so each process will compile "
+            "afresh. Set TRACEJIT_CACHE_DIR to a folder that only you can write to.",
             RuntimeWarning,
             stacklevel=2,
         )

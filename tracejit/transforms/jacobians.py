@@ -12,7 +12,7 @@ import numpy as np
 from tracejit import tree
 from tracejit.api import Function, require_callable
 from tracejit.compiled import Compiled, Parameters
-from tracejit.errors import TraceError
+from tracejit.errors import TraceError, printable
 from tracejit.frontend import strides
 from tracejit.frontend.operands import as_array, as_value, python_type
 from tracejit.frontend.trace import run_operation
@@ -49,7 +49,7 @@ def jvp(fn: Function, args: Sequence[Any], tangents: Sequence[Any], has_aux: boo
     require_callable("jvp", fn)
     for name, given in ("arguments", args), ("tangents", tangents):
         if not isinstance(given, tuple | list):
-            found = python_type(given).__name__
+            found = printable(python_type(given).__name__)
             raise TypeError(f"jvp takes the {name} as a tuple, not {found}. For one, write jvp(fn, (x,), (v,)).")
     return compiled_like(fn, _jvp)(fn, tuple(args), tuple(tangents), bool(has_aux))
 

@@ -12,7 +12,7 @@ import numpy as np
 from tracejit import tree
 from tracejit.api import Function, require_callable, wrapping
 from tracejit.compiled import Compiled, Parameters
-from tracejit.errors import Source
+from tracejit.errors import Source, printable
 from tracejit.frontend import regions
 from tracejit.frontend.capture.counters import Counters
 from tracejit.frontend.capture.tripwire import refuse_if_tripwire
@@ -38,7 +38,7 @@ def vmap(fn: Callable[Parameters, Any], in_axes: Any = 0, out_axes: Any = 0) -> 
     """
     require_callable("vmap", fn)
     if tree.branches(in_axes) is not None and not isinstance(in_axes, tuple | list):
-        found = python_type(in_axes).__name__
+        found = printable(python_type(in_axes).__name__)
         raise TypeError(f"in_axes must be an int, None, or a tuple with an entry for each argument, not {found}.")
     mapped = functools.partial(_mapped, fn, _checked("in_axes", in_axes), _checked("out_axes", out_axes))
     functools.update_wrapper(mapped, fn, updated=())
@@ -48,7 +48,9 @@ def vmap(fn: Callable[Parameters, Any], in_axes: Any = 0, out_axes: Any = 0) -> 
 def _checked(option: str, axes: Any) -> Any:
     def checked(axis: Any) -> int | None:
         if axis is not None and (isinstance(axis, bool) or not isinstance(axis, int | np.integer)):
-            raise TypeError(f"{option} must be made of ints and None, but has a {python_type(axis).__name__}.")
+            raise TypeError(
+                f"{option} must be made of ints and None, but has a {printable(python_type(axis).__name__)}."
+            )
         return axis if axis is None else operator.index(axis)
 
     return tree.map_leaves(checked, axes)
