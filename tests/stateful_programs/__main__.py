@@ -19,7 +19,7 @@ from tests.support import interpreting
 def cause_of(refusal):
     """Its first sentence, without the line and the names that tell one program from another."""
     reason = re.sub(r"^\S+:\d+ in .*?(, `.*?`)?: ", "", refusal)
-    return re.sub(r"`.*?`|\d+", "_", reason.partition(". ")[0])[:110]
+    return re.sub(r"`[^`]*_\d[^`]*`|_\d+", "_", reason.partition(". ")[0])[:110]
 
 
 def run(sources, shrinks):

@@ -6,15 +6,24 @@ from tests.stateful_programs.compare import COMPILED, compare
 
 
 def _lists(node):
-    """Each list of statements or of displayed items in a tree, the outer ones first."""
+    """Each list of statements or of returned items in a tree, the outer ones first."""
     for child in ast.walk(node):
-        for field in "body", "orelse", "finalbody", *["elts"] * isinstance(child, ast.List):
+        for field in "body", "orelse", "finalbody":
             if isinstance(items := getattr(child, field, None), list):
                 yield items
+        if isinstance(child, ast.Return) and isinstance(child.value, ast.List):
+            yield child.value.elts
+
+
+def _is_same_fault(found, original):
+    """Deleting code can make a new fault, which shows as a new error or refusal."""
+    if not found.difference or not found.errors <= original.errors or (found.refusal and not original.refusal):
+        return False
+    return found.difference.partition("Python raises")[2] == original.difference.partition("Python raises")[2]
 
 
 def shrink(source, compiled_names=COMPILED):
-    """The shorter program, and how it differs. It raises no kind of error in plain Python that `source` did not."""
+    """The shorter program, and how it differs."""
     tree, outcome = ast.parse(source), compare(source, compiled_names)
 
     def still_differs():
@@ -23,7 +32,7 @@ def shrink(source, compiled_names=COMPILED):
             found = compare(text := ast.unparse(tree) + "\n", compiled_names)
         except SyntaxError:
             return False
-        if differs := found.difference and found.errors <= outcome.errors and (outcome.refusal or not found.refusal):
+        if differs := _is_same_fault(found, outcome):
             source, outcome = text, found
         return differs
 
