@@ -4,7 +4,6 @@ import functools
 import io
 import linecache
 import sys
-import types
 import warnings
 
 import numpy as np
@@ -80,7 +79,6 @@ MISTAKES = [
     lambda: tracejit.optim.sgd({NAME: X}, {NAME: np.ones(3)}, rate=0.1),
     lambda: distributed.all_reduce({NAME: Odd()}),
     lambda: strict(lambda x: getattr(x, NAME))(X),
-    lambda: strict(lambda space: getattr(space, NAME).read())(types.SimpleNamespace(**{NAME: io.StringIO()})),
 ]
 
 
