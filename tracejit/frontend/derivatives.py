@@ -19,7 +19,10 @@ def _region(function: Callable[..., Sequence[Any]], types: Sequence[ArrayType]) 
 
 
 def call_with_tangent(
-    body: Callable[..., Sequence[Any]], tangent: Callable[..., Sequence[Any]], *operands: Tracer
+    body: Callable[..., Sequence[Any]],
+    tangent: Callable[..., Sequence[Any]],
+    *operands: Tracer,
+    kind: type[ops.Call] = ops.Call,
 ) -> tuple[Value, ...]:
     """body(*operands), whose results' tangents are tangent(*operands, *results, *operand tangents).
 
@@ -29,4 +32,4 @@ def call_with_tangent(
     types = [value.type for value in values]
     forward = _region(body, types)
     derivative = _region(tangent, [*types, *[value.type for value in forward.outputs], *types])
-    return current_builder().add(ops.Call(body.__name__, forward, derivative), values)
+    return current_builder().add(kind(body.__name__, forward, derivative), values)

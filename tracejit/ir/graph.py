@@ -195,12 +195,6 @@ class Op:
         """The cotangent of operand `position`, in which this node is linear."""
         raise NotImplementedError(f"{self} is not linear")
 
-    def adjoints(
-        self, node: Node, cotangents: Sequence[Value | None], wanted: Sequence[bool]
-    ) -> Sequence[Value | None]:
-        """In place of `adjoint`, if there may be several results: the cotangents of the `wanted` operands at once."""
-        raise NotImplementedError(f"{self} is not linear")
-
     def batch(self, *args: Any, **kwargs: Any) -> Value:
         """The result for many examples, which lie along a new first axis of it and of every operand."""
         raise NotImplementedError(f"{self} takes one example at a time")

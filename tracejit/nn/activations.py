@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from tracejit.frontend.derivatives import call_with_tangent
-from tracejit.frontend.numpy_api import ufuncs
 from tracejit.frontend.operands import as_array, as_result
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_float
@@ -49,7 +48,7 @@ def leaky_relu(x: Any, slope: Any = 0.01) -> Any:
 def sigmoid(x: Any) -> Any:
     """1 / (1 + exp(-x)), without overflow."""
     x = _inexact(x)
-    return as_result(ufuncs.sigmoid(x.read()), like(x))
+    return as_result(ops.sigmoid(x.read()), like(x))
 
 
 @operator_function

@@ -143,7 +143,7 @@ def _product(outline: Outline, tables: Any, weights: Any, maps: Any) -> Value:
     def tangent(tables: Any, weights: Any, maps: Any, y: Any, _: Any, dweights: Any, dmaps: Any) -> list[Any]:
         rows, columns, _, by_column = _unpacked(outline, tables)
         terms = ops.Gather()(maps.read(), columns)
-        terms = ops.scale(_spread(dweights.read(), terms.shape), terms)
+        terms = _spread(dweights.read(), terms.shape) * terms
         dy = ops.Scatter(accumulate=True)(ops.full(0, zeros.type), terms, rows)
         return [Tracer.holding(_scattered(by_column, weights.read(), dmaps.read(), dy))]
 

@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from tracejit.ir import ops
+from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import ArrayType, Builder, Graph, Node, Op, Value, building, current_builder
 from tracejit.ir.ops.library import AT_ONCE, Library, Tangents
+from tracejit.ir.ops.looping import Control
 
 Flags = Sequence[bool]
 # rule(op, operands, is_batched, size) gives the results, and which of them are batched.
@@ -46,6 +48,9 @@ def batched(graph: Graph, arguments: Sequence[Value], is_batched: Flags, size: i
     for node in graph.nodes:
         builder.source = node.source
         operands, flags = tuple(map(copies.get, node.inputs, node.inputs)), [x in varying for x in node.inputs]
+        if not any(flags) and has_rule_per_example(node.op):
+            flags = [is_inexact(x.dtype) for x in operands]
+            operands = tuple([for_each_example(x, False, size) if flag else x for x, flag in zip(operands, flags)])
         if any(flags):
             results, result_flags = _batch_node(node, operands, flags, size)
             varying.update(value for value, flag in zip(node.outputs, result_flags, strict=True) if flag)
@@ -54,6 +59,13 @@ def batched(graph: Graph, arguments: Sequence[Value], is_batched: Flags, size: i
         copies.update(zip(node.outputs, results, strict=True))
     builder.source = outer_source
     return [copies.get(value, value) for value in graph.outputs], [value in varying for value in graph.outputs]
+
+
+def has_rule_per_example(op: Op) -> bool:
+    """Whether it holds a backward rule that is not additive, so that examples cannot share one call of it."""
+    if isinstance(op, Control):
+        return any(has_rule_per_example(node.op) for region in op.regions for node in region.nodes)
+    return isinstance(op, ops.CustomRule) and op.per_example
 
 
 def batched_graph(graph: Graph, is_batched: Flags, size: int, forced: Flags = ()) -> tuple[Graph, list[bool]]:
@@ -83,6 +95,7 @@ def _batch_node(node: Node, operands: Sequence[Value], flags: Flags, size: int) 
 
 @batch_rule(ops.Call)
 @batch_rule(ops.CustomRule)
+@batch_rule(ops.Length)
 def _call(op: ops.Call, operands: Sequence[Value], flags: Flags, size: int) -> tuple[Sequence[Value], Flags]:
     """A result and its tangent have one type, so each is batched if the other is."""
     wanted: Flags = ()
@@ -104,7 +117,7 @@ def _linear_call(
     body, _ = batched_graph(op.body, flags, size, results)
     tangent, _ = batched_graph(op.tangent, [*flags, *results, *flags], size, results)
     transposed, _ = batched_graph(op.transposed, [*flags[:count], *results], size, flags[count:])
-    op = replace(op, body=body, tangent=tangent, transposed=transposed)
+    op = replace(op, body=body, tangent=tangent, transposed=transposed, stacked=op.stacked + 1)
     return current_builder().add(op, (*operands[:count], *linear)), results
 
 
@@ -141,7 +154,10 @@ def _as_one_step(node: Node, operands: Sequence[Value], flags: Flags, size: int)
     at_once = next(filter(None, (find(function, tuple(flags), size) for find in AT_ONCE)), None)
     each = _EachExample(op, tuple(x.type for x in node.inputs), tuple(flags), size, at_once)
     types = tuple(batched_type(value.type, size) for value in node.outputs)
-    return Library(getattr(op, "name", type(op).__name__), each, types, _tangents, _cotangent).results(*operands)
+    stacked = 1 + getattr(op, "stacked", 0) if flags[-1] else 0  # a linear step is linear in its last operand
+    return Library(getattr(op, "name", type(op).__name__), each, types, _tangents, _cotangent, stacked).results(
+        *operands
+    )
 
 
 def _with_axes_merged(

@@ -97,6 +97,8 @@ class _Separation:
         op = node.op
         if isinstance(op, ops.Call):
             return self.run(op.body, operands)
+        if isinstance(op, ops.Kink):
+            return operands[:1]
         if isinstance(op, Scan | Cond):
             return _joined(_on_parts(op).results(*_parts(operands)), node.outputs)
         if not any([is_complex(value.dtype) for value in node.inputs + node.outputs]):
@@ -175,6 +177,8 @@ def _formula(node: Node, operands: list[Any]) -> Lowered | None:
     part = ArrayType(shape, part_dtype(dtype))
     if isinstance(op, ops.Map):
         return FORMULAS[op.name](*operands) if op.name in FORMULAS else None
+    if isinstance(op, ops.Select):
+        return FORMULAS["where"](*operands)
     if type(op) is not ops.Pad and getattr(op, "combine", "add" if isinstance(op, Linear) else None) == "add":
         return Pair(_linear(op, operands, 0, part), _linear(op, operands, 1, part))
     match op:

@@ -4,26 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from enum import IntEnum
 from typing import NamedTuple
 
 from tracejit.errors import Source
 from tracejit.ir import ops
-from tracejit.ir.graph import BOOL, Node, Value, current_builder
+from tracejit.ir.graph import Node, Value, current_builder
 from tracejit.ir.ops import Section
 
 Box = tuple[tuple[int, int], ...]  # the least and greatest position along each axis
 
 _DENSE_SHARE = 4  # a slice with at least one element in this many is worth a pass over the whole array
 _LOOP_VISITS = 12
-
-
-class Zeros(IntEnum):
-    """Why a cotangent has zeros. A product pays to keep NaN out of them only where the user put them there."""
-
-    INCIDENTAL = 0
-    UNREAD = 1  # its value was used through one subscript alone; this holds back to the nearest product
-    MASKED = 2
 
 
 class _Overwritten(NamedTuple):
@@ -47,10 +38,10 @@ class _Total:
     They are cleared only when they are needed, which is never in a loop that fills a buffer or updates `a[i] += b`.
     """
 
-    __slots__ = ("array", "overwritten", "zeros")
+    __slots__ = ("array", "overwritten")
 
-    def __init__(self, array: Value, zeros: Zeros) -> None:
-        self.array, self.zeros = array, zeros
+    def __init__(self, array: Value) -> None:
+        self.array = array
         self.overwritten: list[_Overwritten] = []
 
     def settled(self) -> Value:
@@ -97,24 +88,23 @@ class Cotangents:
     def __contains__(self, value: Value) -> bool:
         return value in self._totals
 
-    def take(self, value: Value) -> tuple[Value, Zeros]:
-        total = self._totals.pop(value)
-        return total.settled(), total.zeros
+    def take(self, value: Value) -> Value:
+        return self._totals.pop(value).settled()
 
-    def add(self, value: Value, part: Value, zeros: Zeros) -> None:
+    def add(self, value: Value, part: Value) -> None:
         if _scatters_into_zeros(part):
-            if (total := self._running(value, zeros)) is None:
-                self._totals[value] = _Total(part, max(zeros, Zeros.UNREAD))
+            if (total := self._running(value)) is None:
+                self._totals[value] = _Total(part)
             else:
                 total.array = part.op(total.settled(), *part.operands[1:])  # type: ignore[misc]
         elif (total := self._totals.get(value)) is None:
-            self._totals[value] = _Total(part, zeros)
+            self._totals[value] = _Total(part)
         else:
-            total.array, total.zeros = total.settled() + part, min(total.zeros, zeros)
+            total.array = total.settled() + part
 
-    def add_at(self, value: Value, section: Section, part: Value, zeros: Zeros) -> None:
-        if (total := self._running(value, zeros)) is None:
-            self._totals[value] = _Total(ops.Pad(section, value.shape)(part), max(zeros, Zeros.UNREAD))
+    def add_at(self, value: Value, section: Section, part: Value) -> None:
+        if (total := self._running(value)) is None:
+            self._totals[value] = _Total(ops.Pad(section, value.shape)(part))
         elif self._is_worth_padding(total, part):
             total.array = total.settled() + ops.Pad(section, value.shape)(part)
         elif part.type.size:
@@ -130,16 +120,16 @@ class Cotangents:
         assert isinstance(node.op, ops.Update)
         (base, part), section, total = node.inputs, node.op.section, self._totals.pop(node.outputs[0])
         if part in self._linear:
-            self.add(part, total.read(section), total.zeros)
+            self.add(part, total.read(section))
         if base in self._linear:
             if part.type.size:
                 total.clear(section)
             if base in self._totals:
-                self.add(base, total.settled(), total.zeros)
+                self.add(base, total.settled())
             else:
                 self._totals[base] = total
 
-    def _running(self, value: Value, zeros: Zeros) -> _Total | None:
+    def _running(self, value: Value) -> _Total | None:
         """The total that a few more elements can be added to, if there is one yet.
 
         A reshape or transpose borrows that of its operand, and returns it through its own adjoint. Otherwise a loop
@@ -152,7 +142,6 @@ class Cotangents:
         if (total := self._totals.pop(owner, None)) is not None:
             for move in reversed(moves):
                 total.array = move(total.settled())
-            total.zeros = Zeros.MASKED if min(total.zeros, zeros) is Zeros.MASKED else Zeros.INCIDENTAL
             self._totals[value] = total
         return total
 
@@ -161,24 +150,3 @@ def _scatters_into_zeros(part: Value) -> bool:
     if not isinstance(part.op, ops.Scatter) or not part.op.accumulate:
         return False
     return isinstance(base := part.operands[0].op, ops.Full) and not any(base.bits)
-
-
-def without_dead_operand(node: Node, cotangent: Value, position: int) -> Node:
-    """The product `node`, with zero for each NaN or infinity of one operand that meets only zero cotangents.
-
-    Such an element spoils every result that it reaches, so a finite loss uses none of them. Finite elements stay,
-    since the derivative in the cotangent needs them.
-    """
-    op, operand = node.op, node.inputs[position]
-    assert isinstance(op, ops.Contract)
-    labels = (op.left, op.right)[position]
-    used = ops.cast(cotangent, BOOL)
-    if others := tuple(axis for axis, label in enumerate(op.result) if label not in labels):
-        used = ops.Reduce("maximum", others)(used)
-    shared = [label for label in op.result if label in labels]
-    used = ops.Transpose(tuple(shared.index(label) for label in labels if label in shared))(used)
-    used = ops.reshape(used, [extent if label in shared else 1 for label, extent in zip(labels, operand.shape)])
-    is_finite = ops.apply("equal", operand - operand, 0)
-    inputs = list(node.inputs)
-    inputs[position] = ops.where(ops.broadcast(used, operand.shape) | is_finite, operand, 0)
-    return Node(op, tuple(inputs), node.source)

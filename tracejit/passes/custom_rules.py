@@ -2,36 +2,37 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
+from functools import reduce
 
 from tracejit.errors import TraceError
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
-from tracejit.ir.graph import Builder, Graph, Node, Value, current_builder, inline
+from tracejit.ir.graph import BOOL, Builder, Graph, Node, Value, current_builder, inline
 from tracejit.ir.ops.library import UnknownTangent
 from tracejit.ir.ops.looping import Control
 from tracejit.ir.ops.movement import Linear
 from tracejit.ir.regions import dependents, graph_of, pruned, types_of
-from tracejit.passes.differentiate import linearize, pullback_graph
+from tracejit.passes.differentiate import TRANSPOSES, linearize, pullback_graph
 from tracejit.passes.forward import pushforward_graph
+from tracejit.passes.masks import ELEMENTWISE, Mask, Masked, Masks, by_stack
 
 _SUMS = ops.Map("add"), ops.Map("subtract"), ops.Map("where")
 
 
 def with_backward_rule(
-    name: str,
+    linear: ops.LinearCall,
     results: Sequence[Value],
     arguments: Sequence[Value],
-    rule: Graph,
     coefficients: Sequence[Value],
-    goes_forward: bool,
+    is_mapped: bool,
 ) -> tuple[Value, ...]:
     """`results`, with a derivative in `arguments` that is added to whatever they have.
 
-    `rule` maps (*coefficients, *cotangents of the results) to (whether its tests held, *cotangents of the arguments).
+    `is_mapped` says that the call is in a `vmap` that is being differentiated.
     """
     source, count = current_builder().source, len(results)
-    linear = _linear_call(name, rule, len(coefficients), goes_forward)
     types = types_of([*results, *arguments, *coefficients])
     middle = count + len(arguments)
 
@@ -41,11 +42,16 @@ def with_backward_rule(
         return [own + part for own, part in zip(changes, parts)]
 
     body = graph_of(lambda *values: values[:count], types, source)
-    op = ops.CustomRule(name, body, graph_of(tangent, [*types, *types[:count], *types], source), len(arguments))
+    derivative = graph_of(tangent, [*types, *types[:count], *types], source)
+    op = ops.CustomRule(linear.name, body, derivative, len(arguments), is_mapped and not linear.is_additive)
     return current_builder().add(op, (*results, *arguments, *coefficients))
 
 
-def _linear_call(name: str, rule: Graph, count: int, goes_forward: bool) -> ops.LinearCall:
+def linear_call(name: str, rule: Graph, count: int, is_examined: bool) -> ops.LinearCall:
+    """The op whose transpose is `rule`. Finding out whether the rule is linear takes time, so it may be left undone.
+
+    `rule` maps (*`count` coefficients, *cotangents of the results) to (whether its tests held, *the arguments').
+    """
     source, results = current_builder().source, types_of(rule.inputs[count:])
     types = types_of([*rule.inputs[:count], *rule.outputs[1:]])
     with_tangents = [*types, *results, *types]
@@ -58,11 +64,11 @@ def _linear_call(name: str, rule: Graph, count: int, goes_forward: bool) -> ops.
         )
         return [UnknownTangent(name, type, source, explanation)(*values[count:]) for type in results]
 
-    if goes_forward:
+    if is_examined:
         try:
             body = graph_of(lambda *values: _transposed(rule, values[:count], values[count:]), types, source)
             tangent = graph_of(lambda *v: _tangents(body, v[: len(types)], v[-len(types) :]), with_tangents, source)
-            return ops.LinearCall(name, body, tangent, transposed, count)
+            return ops.LinearCall(name, body, tangent, transposed, count, is_additive=True)
         except TraceError:
             pass  # it is an error only once the tangent is needed
     body, tangent = (graph_of(unknown, inputs, source) for inputs in (types, with_tangents))
@@ -121,3 +127,35 @@ def _tangents(graph: Graph, arguments: Sequence[Value], tangents: Sequence[Value
     varied = {x: tangent for x, tangent in zip(arguments, tangents) if is_inexact(x.dtype)}
     recorded = _recorded(graph, arguments, [*varied])
     return inline(pushforward_graph(linearize(recorded), [*recorded.outputs]), [*varied.values()])
+
+
+def _cotangents(
+    node: Node, cotangents: Sequence[Masked | None], is_linear: Sequence[bool], has_mask: Sequence[bool], masks: Masks
+) -> list[Masked | None]:
+    """The user's rule has the last word on a result that was left out, unless all that it makes of it is NaN."""
+    op = node.op
+    assert isinstance(op, ops.LinearCall)
+    seeds = [given[0] if given else ops.full(0, y.type) for given, y in zip(cotangents, node.outputs)]
+    parts, found = inline(op.transposed, [*node.inputs[: op.coefficients], *seeds]), [*[None] * op.coefficients]
+    given = [mask for _, mask in filter(None, cotangents)]
+    if not all(given):
+        return [*found, *[(part, None) for part in parts]]
+    varying = dependents(op.transposed, op.transposed.inputs[op.coefficients :])
+    mixes = any(
+        x.outputs[0] in varying and not isinstance(x.op, (*ELEMENTWISE, ops.Select)) for x in op.transposed.nodes
+    )
+
+    def with_mask(part: Value) -> Masked:
+        kept, reach = (
+            [masks.value(mask, mask.kept.shape) for mask in filter(None, given)],
+            max(m.reach for m in given if m),
+        )
+        kept = [by_stack(x, op.stacked, part.shape) if mixes or x.shape != part.shape else x for x in kept]
+        used = reduce(operator.or_, kept)
+        part = masks.guarded(part, Mask(used | ops.apply("equal", part, part), reach))
+        return part, Mask(used | ops.cast(part, BOOL), reach)
+
+    return [*found, *map(with_mask, parts)]
+
+
+TRANSPOSES[ops.LinearCall] = _cotangents

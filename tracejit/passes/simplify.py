@@ -94,7 +94,12 @@ def rule(*kinds: type) -> Callable[[Rule], Rule]:
     return register
 
 
-@rule(ops.Independent, ops.Map)
+@rule(ops.Select)
+def select_with_where(op: ops.Select, *operands: Value) -> Value:
+    return ops.where(*operands)
+
+
+@rule(ops.Independent, ops.Kink, ops.Map)
 def drop_derivative_markers(op: Op, x: Value, *_: Value) -> Value | None:
     """Differentiation happens while tracing, so they have done their work."""
     return x if type(op) is not ops.Map or op.name == "stop_gradient" else None

@@ -7,13 +7,12 @@ import inspect
 import operator
 import types
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tracejit import foreign, pickling, tree
 from tracejit.api import Function, require_callable
-from tracejit.errors import Source
 from tracejit.frontend import masks, regions, strides
 from tracejit.frontend.capture.tripwire import refuse_if_tripwire
 from tracejit.frontend.operands import as_array, as_value, python_type
@@ -24,8 +23,9 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Graph, Value, current_builder, inline
 from tracejit.ir.regions import dependents, graph_of, types_of
-from tracejit.passes.custom_rules import with_backward_rule
+from tracejit.passes.custom_rules import linear_call, with_backward_rule
 from tracejit.transforms.tape import (
+    RuleRegion,
     counterparts,
     has_derivative,
     is_numeric,
@@ -112,9 +112,10 @@ def _call(fn: Function, nondiff_argnums: tuple[int, ...], fwd: Any, bwd: Any, /,
         raise TypeError(f"`{name}` is being differentiated, but has no rule. Give it one with {name}.defvjp(fwd, bwd).")
     for tape in tapes:
         tape.has_custom_rule = True
+    enclosing = {region.name for region in tapes[0].open_regions() if type(region) is not RuleRegion}
+    call = _Call(name, args, held, varied, len(tapes) > 1, any(tape.goes_forward for tape in tapes), enclosing)
     # The rules usually call the function, which needs its rule again only for the derivatives further out.
     with recording_on(tapes[:-1]):
-        call = _Call(name, args, held, varied, len(tapes) > 1, any(tape.goes_forward for tape in tapes))
         return _with_rule(call, fwd, bwd)
 
 
@@ -142,6 +143,7 @@ class _Call(NamedTuple):
     varied: tuple  # the others
     is_nested: bool  # the backward pass will itself be differentiated
     goes_forward: bool
+    enclosing: set[str]  # the names of the loops, branches and maps around it that are being differentiated
 
 
 def _with_rule(call: _Call, fwd: Function, bwd: Function) -> Any:
@@ -170,7 +172,11 @@ def _with_rule(call: _Call, fwd: Function, bwd: Function) -> Any:
         rule, coefficients = _backward_rule(call, bwd, result, residuals, moving)
         if call.is_nested:
             coefficients = _in_terms_of(arguments, constants, stretch_since(start, constants, coefficients))
-        marked = with_backward_rule(call.name, outputs, arguments, rule, coefficients, call.goes_forward)
+        linear = linear_call(call.name, rule, len(coefficients), call.goes_forward or bool(call.enclosing))
+        if call.is_nested and call.enclosing - {"vmap"} and not (linear.is_additive or call.goes_forward):
+            # The derivative of a loop or branch computes its body again, which would share out the cotangent.
+            current_trace().require_no_region("a second derivative of a backward rule that is not linear")
+        marked = with_backward_rule(linear, outputs, arguments, coefficients, "vmap" in call.enclosing)
         for n, value in zip(covered, marked):
             original = items[n] if type(items[n]) is Tracer else None
             items[n] = _like(original, value) if original is not None else _shaped_like(items[n], value)
@@ -192,13 +198,6 @@ def _in_terms_of(arguments: list[Value], constants: list[Value], stretch: Graph)
     return inline(Graph(stretch.inputs, nodes, stretch.outputs), arguments)
 
 
-class _RuleRegion(regions.Region):
-    def give_up(self, cause: str, source: Source | None = None) -> NoReturn:
-        """There is no plain Python to turn to, since the rule runs in a backward pass that does not exist yet."""
-        advice = "A backward rule only computes, so print, store and draw in the forward rule."
-        refuse(f"{cause} cannot be compiled inside `{self.name}`. {advice}", source)
-
-
 def _backward_rule(call: _Call, bwd: Function, result: Any, residuals: Any, moving: list[int]) -> tuple[Graph, list]:
     """The graph and the coefficients that `with_backward_rule` takes."""
 
@@ -211,7 +210,7 @@ def _backward_rule(call: _Call, bwd: Function, result: Any, residuals: Any, movi
         return _shaped_like(leaf, region.parameter(as_value(1, array.dtype, array.shape)))
 
     advice = "A backward rule may branch on its residuals, but must select on the cotangent with np.where."
-    with _RuleRegion(getattr(bwd, "__name__", "bwd"), advice) as region:
+    with RuleRegion(getattr(bwd, "__name__", "bwd"), advice) as region:
         cotangent = tree.map_leaves(cotangent_of, result)
         returned = bwd(*[call.args[position] for position in call.held], residuals, cotangent)
         demand = f"the backward rule of `{call.name}` must return"

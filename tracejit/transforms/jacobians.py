@@ -67,7 +67,7 @@ def _jvp(fn: Function, args: tuple, tangents: tuple, has_aux: bool) -> tuple:
 
     def forward() -> Any:
         outputs = [as_array(leaf).read() for leaf in tree.leaves(value) if has_derivative("jvp", leaf)]
-        graph = pushforward_graph(tape.close(outputs), outputs)
+        graph = pushforward_graph(tape.close(outputs), outputs, are_directions=not tape.is_nested)
         require_known_tangents(graph)
         found = iter(inline(graph, seeds))
 
@@ -175,7 +175,7 @@ def _blocks(name: str, tape: Tape, outputs: list[Value]) -> Blocks:
     if tape.goes_forward:
         return _by_columns(derivative, inputs, outputs)
     try:
-        graph, residuals = pullback_graph(derivative, [Value(y.type) for y in outputs])
+        graph, residuals = pullback_graph(derivative, [Value(y.type) for y in outputs], are_directions=True)
     except TraceError:
         if has_complex_input or tape.has_custom_rule:
             raise
@@ -185,7 +185,7 @@ def _blocks(name: str, tape: Tape, outputs: list[Value]) -> Blocks:
 
 
 def _by_columns(derivative: Linearization, inputs: list[Value], outputs: list[Value]) -> Blocks:
-    graph = pushforward_graph(derivative, outputs)
+    graph = pushforward_graph(derivative, outputs, are_directions=True)
     require_known_tangents(graph)
 
     def block(stack: Value, x: Value, start: int) -> Value:

@@ -7,16 +7,18 @@ import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from tracejit import tree
 from tracejit.api import Function, require_callable, wrapping
 from tracejit.compiled import Compiled
+from tracejit.errors import Source
 from tracejit.frontend import strides
 from tracejit.frontend.capture.tripwire import refuse_if_tripwire
 from tracejit.frontend.operands import as_array, as_value, is_weak, python_type
+from tracejit.frontend.regions import Region
 from tracejit.frontend.trace import current_trace, refuse, run_operation
 from tracejit.frontend.tracer import Storage, Tracer
 from tracejit.frontend.wrapper import Immutable
@@ -130,6 +132,24 @@ def filled(layout: Any, items: Sequence[Any], fill: Function = Slot.holding) -> 
     return tree.map_leaves(lambda leaf: fill(leaf, next(remaining)) if type(leaf) is Slot else leaf, layout)
 
 
+class RuleRegion(Region):
+    """The region in which a backward rule of the user's is traced."""
+
+    def give_up(self, cause: str, source: Source | None = None) -> NoReturn:
+        """There is no plain Python to turn to, since the rule runs in a backward pass that does not exist yet."""
+        advice = "A backward rule only computes, so print, store and draw in the forward rule."
+        refuse(f"{cause} cannot be compiled inside `{self.name}`. {advice}", source)
+
+
+def _open_regions(outer: Region | None) -> list[Region]:
+    """Those within `outer`, from the innermost on."""
+    found, region = [], current_trace().region
+    while region is not None and region is not outer:
+        found.append(region)
+        region = region.outer
+    return found
+
+
 class Tape:
     """The stretch of the current trace in which a function runs on its own copies of some arguments.
 
@@ -138,13 +158,19 @@ class Tape:
 
     def __init__(self, transform: str, arguments: Sequence[Any], goes_forward: bool = False) -> None:
         current_trace().differentiates = True
-        self.goes_forward, self.has_custom_rule = goes_forward, False
+        self.goes_forward, self.has_custom_rule, self._region = goes_forward, False, current_trace().region
+        # What it computes will be differentiated, or is a link in the chain rule of another derivative.
+        self.is_nested = bool(running_tapes()) or any(type(region) is RuleRegion for region in _open_regions(None))
         self.inputs: list[Value] = []
         self._copies: list[tuple[Any, Tracer]] = []
         self._borrowed: dict[Storage, tuple[Value, int]] = {}  # each original's contents and uses when first copied
         self.arguments = run_operation(transform, tree.map_leaves, self._independent, list(arguments))
         self.layout = tree.map_leaves(self._describe, self.arguments)
         self._start = len(current_builder().nodes)
+
+    def open_regions(self) -> list[Region]:
+        """Those that its function has entered and not yet left."""
+        return _open_regions(self._region)
 
     def run(self, fn: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with recording_on((*running_tapes(), self)):

@@ -11,15 +11,17 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tracejit.frontend import strides
+from tracejit.frontend.derivatives import call_with_tangent
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api import convolutions
 from tracejit.frontend.numpy_api.complex_numbers import squared_modulus
-from tracejit.frontend.operands import as_array, as_mask, as_result, assignable, specimen, supported
-from tracejit.frontend.trace import refuse
+from tracejit.frontend.operands import as_array, as_mask, as_result, as_value, assignable, specimen, supported
+from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_half, is_inexact, working_dtype
 from tracejit.ir.graph import INT64, Shape, Value
+from tracejit.ir.ops.complex import conjugate
 
 COMBINES = {
     np.add: "add",
@@ -133,11 +135,34 @@ def _divided(total: Any, count: Any) -> Any:
         return total / count
 
 
-def _root(squares: Any) -> Any:
-    """The square root of a sum of squares. At its kink the derivative is 0, like that of `abs`."""
-    value = as_array(squares).read()
-    root = ops.where(ops.apply("equal", value, 0), 0, ops.apply("sqrt", value))
-    return as_result(root, as_array(squares).element_strides)
+def _mean_square(x: Any, count: Any, axis: Any, dtype: Any, keepdims: bool) -> Any:
+    total = reduce(np.add, squared_modulus(x), axis, dtype, keepdims)
+    return _divided(total, as_array(count, total.dtype) if type(count) is Tracer else count)
+
+
+def _root_mean_square(x: Any, count: Any, axis: Any, dtype: Any, keepdims: bool) -> Any:
+    """At its kink the derivative is 0, like that of `abs`."""
+    squares = as_array(_mean_square(x, count, axis, dtype, keepdims))
+    if not current_trace().differentiates or squares.dtype.kind == "c":
+        return as_result(ops.apply("sqrt", squares.read()), squares.element_strides)
+    total = ops.Reduce("add", _axes(x, axis))
+
+    def length(x: Any, count: Any) -> list[Any]:
+        squares = _mean_square(x, count, axis, dtype, keepdims)
+        return [np.sqrt(squares), squares]
+
+    def tangent(x: Any, count: Any, root: Any, _: Any, dx: Any, __: Any) -> list[Any]:
+        def along(direction: Value, change: Value) -> Any:
+            terms = Tracer.holding(conjugate(direction) * change).real
+            return _divided(reduce(np.add, terms, axis, root.dtype, keepdims), count)
+
+        # Where the squares underflow or overflow, the direction of x is lost, and must not pass for zero.
+        inverse = total.spread(as_value(np.where(root == math.inf, math.nan, 1 / root), x.dtype), x.shape)
+        marked = ops.Kink()(dx.read(), x.read(), total.spread(as_array(root == 0).read(), x.shape))
+        return [along(ops.scale(x.read(), inverse), marked), 2 * along(x.read(), dx.read())]
+
+    root, _ = call_with_tangent(length, tangent, x, as_array(count, squares.dtype), kind=ops.Length)
+    return as_result(root, squares.element_strides)
 
 
 @implements(np.mean)
@@ -155,14 +180,16 @@ def var(
     a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False, where: Any = True
 ) -> Any:
     """Two passes. E[x^2] - E[x]^2 would cancel to noise when the mean is large."""
-    a = as_array(a)
-    centred = a - mean(a, axis, dtype, keepdims=True, where=where)
+    return _mean_square(*_deviations(as_array(a), axis, dtype, ddof, keepdims, where), axis, dtype, keepdims)
+
+
+def _deviations(a: Any, axis: Any, dtype: Any, ddof: Any, keepdims: bool, where: Any) -> tuple[Any, Any]:
+    """From the mean, with zeros for what is left out; and the degrees of freedom."""
+    centred = as_array(a - mean(a, axis, dtype, keepdims=True, where=where))
     if where is True:
-        total = reduce(np.add, squared_modulus(centred), axis, dtype, keepdims)
-        return _divided(total, float(max(_count(a, axis) - ddof, 0)))
-    total = reduce(np.add, squared_modulus(np.where(_included(where, a), centred, 0)), axis, dtype, keepdims)
-    count = reduce(np.add, _included(where, a), axis, total.dtype, keepdims)
-    return _divided(total, np.maximum(count - float(ddof), 0))
+        return centred, float(max(_count(a, axis) - ddof, 0))
+    count = reduce(np.add, _included(where, a), axis, centred.real.dtype, keepdims)
+    return np.where(_included(where, a), centred, 0), np.maximum(count - float(ddof), 0)
 
 
 @implements(np.std)
@@ -170,7 +197,7 @@ def var(
 def std(
     a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False, where: Any = True
 ) -> Any:
-    return _root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=where))
+    return _root_mean_square(*_deviations(as_array(a), axis, dtype, ddof, keepdims, where), axis, dtype, keepdims)
 
 
 def _position_of(combine: str) -> Callable[..., Any]:
@@ -197,4 +224,4 @@ def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 
 def euclidean_norm(x: Tracer, axis: Any, keepdims: bool) -> Any:
-    return _root(reduce(np.add, squared_modulus(x), axis, None, keepdims))
+    return _root_mean_square(x, 1.0, axis, None, keepdims)

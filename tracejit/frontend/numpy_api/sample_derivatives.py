@@ -146,7 +146,7 @@ def _transform(name: str, result: Any, d: Any, a: Any, *args: Any, **options: An
     elif real:
         extents[halved] = change.shape[halved] if sizes is None or sizes[-1] < 0 else int(sizes[-1])
     z = as_value(_resized(change, extents), np.result_type(result.dtype, np.complex64))
-    op = Library("fft", Fourier(axes, inverse), (z.type,), _same_on_tangent, _same_on_cotangent)
+    op = Library("fft", Fourier(axes, inverse), (z.type,), _same_on_tangent, _same_on_cotangent, min(axes))
     power = {"ortho": 0.5, "forward": 1 - inverse}.get(given.get("norm"), inverse)  # type: ignore[arg-type]
     spectrum = Tracer.holding(op(z)) / math.prod(extents.values()) ** power
     return spectrum.real if real and inverse else _resized(spectrum, {halved: result.shape[halved]})

@@ -102,9 +102,7 @@ def _tangent(node: Node, tangents: Tangents) -> Tangents:
     assert isinstance(node.op, Library)
     name, (result,) = node.op.name, node.outputs
     terms = [
-        ops.scale(tangent, slope(result, *node.inputs))
-        if slope
-        else UnknownTangent(name, result.type, node.source)(tangent)
+        tangent * slope(result, *node.inputs) if slope else UnknownTangent(name, result.type, node.source)(tangent)
         for slope, tangent in zip(_SLOPES[name], tangents, strict=True)
         if tangent is not None
     ]

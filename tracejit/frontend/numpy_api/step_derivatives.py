@@ -81,7 +81,7 @@ def solved(a: Any, b: Any) -> Any:
     """Linear in `b`, which is a stack of matrices."""
     dtype, batch = np.result_type(a.dtype, b.dtype, np.float32), np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (as_value(x, dtype, batch + x.shape[-2:]) for x in (a, b))
-    return Tracer.holding(Library("solve", solution, (b.type,), _solve_tangent, _solve_transposed)(a, b))
+    return Tracer.holding(Library("solve", solution, (b.type,), _solve_tangent, _solve_transposed, len(batch))(a, b))
 
 
 def eigenpairs(a: np.ndarray, UPLO: Any) -> tuple[np.ndarray, ...]:

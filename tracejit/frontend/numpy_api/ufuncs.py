@@ -170,14 +170,6 @@ def _times(factor: float) -> Callable[[Value], Value]:
     return lambda x: ops.cast(ops.widen(x) * factor, x.dtype)
 
 
-def sigmoid(x: Value) -> Value:
-    """The exponent is never positive, so neither the value nor any derivative overflows."""
-    wide = ops.widen(x)
-    negative = wide < 0
-    small = ops.apply("exp", ops.where(negative, wide, -wide))
-    return ops.cast(ops.where(negative, small, 1) / (1 + small), x.dtype)
-
-
 # By ufunc name, so that SciPy's can be added without importing it. One that is missing runs as a library step.
 UFUNCS: dict[str, Callable[..., Any]] = {
     **{name: partial(ops.apply, name) for name in ops.FUNCTIONS},
@@ -211,7 +203,7 @@ UFUNCS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("deg2rad", "radians"), _times(math.pi / 180)),
     **dict.fromkeys(("rad2deg", "degrees"), _times(180 / math.pi)),
     "heaviside": lambda x, middle: ops.where(ops.apply("equal", x, 0), middle, (ops.apply("sign", x) + 1) * 0.5),
-    "expit": sigmoid,
+    "expit": ops.sigmoid,
 }
 _ALSO_COMPLEX = (
     "greater greater_equal positive conjugate square float_power fmax fmin isnan "

@@ -2,7 +2,7 @@
 
 from tracejit.ir.ops.constants import Const, Full, Iota, constant, full, or_zeros
 from tracejit.ir.ops.contraction import Bilinear, Contract, Conv, Geometry
-from tracejit.ir.ops.control import Call, CustomRule, Independent, LinearCall
+from tracejit.ir.ops.control import Call, CustomRule, Independent, Length, LinearCall
 from tracejit.ir.ops.indexing import Gather, Scatter
 from tracejit.ir.ops.movement import (
     Broadcast,
@@ -24,4 +24,5 @@ from tracejit.ir.ops.movement import (
     reshape,
 )
 from tracejit.ir.ops.reduction import Cumulative, Reduce, identity, neutral
-from tracejit.ir.ops.scalar import FUNCTIONS, Cast, Map, apply, cast, scale, where, widen
+from tracejit.ir.ops.scalar import FUNCTIONS, Cast, Map, apply, cast, scale, sigmoid, where, widen
+from tracejit.ir.ops.selection import Kink, Reach, Select

@@ -41,10 +41,19 @@ class Call(Op):
 
 
 @dataclass(frozen=True)
+class Length(Call):
+    """A norm or deviation, and its square. The square has no kink at zero, so powers are differentiated through it."""
+
+
+@dataclass(frozen=True)
 class CustomRule(Call):
-    """Returns its first operands as they are, with tangents that also follow those of the next `arguments`."""
+    """Returns its first operands as they are, with tangents that also follow those of the next `arguments`.
+
+    With `per_example`, the rule runs for each example of a `vmap` even if they share its operands.
+    """
 
     arguments: int
+    per_example: bool = False
 
     def jvp(self, node: Node, tangents: Sequence[Value | None]) -> Sequence[Value | None]:
         count = len(node.outputs)
@@ -55,19 +64,19 @@ class CustomRule(Call):
 class LinearCall(Call):
     """It is linear in all but its first `coefficients` operands.
 
-    `transposed` maps (*coefficients, *cotangents of the results) to the cotangents of the other operands.
+    `transposed` maps (*coefficients, *cotangents of the results) to the cotangents of the other operands. It is the
+    user's rule, and unless it `is_additive`, one call on a sum of cotangents cannot stand for a call on each.
+    It does each position of the first `stacked` axes apart.
     """
 
     transposed: Graph = field(repr=False)
     coefficients: int
+    is_additive: bool = False
+    stacked: int = 0
 
     @property
     def regions(self) -> tuple[Graph, ...]:
         return self.body, self.tangent, self.transposed
-
-    def adjoints(self, node: Node, cotangents: Sequence[Value | None], wanted: Sequence[bool]) -> list[Value | None]:
-        seeds = map(or_zeros, cotangents, node.outputs)
-        return [*[None] * self.coefficients, *inline(self.transposed, [*node.inputs[: self.coefficients], *seeds])]
 
 
 @dataclass(frozen=True)

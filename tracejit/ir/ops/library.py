@@ -29,6 +29,7 @@ class Library(Op):
     arguments may have been written by then: a failure is better returned as a result. Steps merge if their functions
     are equal. `tangent` and `transposed` are the rules `jvp` and `adjoint`, where there are any.
     A function marked `takes_out` can store its first result itself, in a C-contiguous array given as `out`.
+    A linear step does each position of its first `stacked` axes apart.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Library(Op):
     types: tuple[ArrayType, ...] = field(repr=False)
     tangent: Callable[[Node, Tangents], Tangents] | None = field(default=None, repr=False)
     transposed: Callable[[Node, Value, int], Value] | None = field(default=None, repr=False)
+    stacked: int = field(default=0, repr=False)
 
     is_library = True
 

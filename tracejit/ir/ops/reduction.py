@@ -14,7 +14,7 @@ from tracejit.ir.graph import INT64, ArrayType, Node, Op, Shape, Value
 from tracejit.ir.ops.constants import Iota, full, or_zeros
 from tracejit.ir.ops.indexing import Gather
 from tracejit.ir.ops.movement import Pad, Section, Slice, Transpose, broadcast, reshape
-from tracejit.ir.ops.scalar import apply, cast, scale, where, widen
+from tracejit.ir.ops.scalar import apply, cast, where, widen
 
 
 def identity(combine: str, dtype: np.dtype) -> Any:
@@ -82,7 +82,7 @@ class Reduce(Op):
             present, shape = Section.along(x.shape, 0, 0, x.shape[0]), (2 * count, *kept)
             x, tangent = Pad(present, shape, 1)(x), Pad(present, shape)(tangent)
             first, second = (Slice(Section.along(shape, 0, start, count)) for start in (0, count))
-            tangent = scale(first(tangent), second(x)) + scale(second(tangent), first(x))
+            tangent = first(tangent) * second(x) + second(tangent) * first(x)
             x = first(x) * second(x)
         return reshape(tangent, kept)
 
@@ -137,7 +137,7 @@ class Cumulative(Op):
         while distance < shape[self.axis]:
             early, late = (Section.along(shape, self.axis, at, shape[self.axis] - distance) for at in (0, distance))
             before, moved = Pad(late, shape, 1)(Slice(early)(x)), Pad(late, shape)(Slice(early)(tangent))
-            x, tangent, distance = x * before, scale(tangent, before) + scale(moved, x), 2 * distance
+            x, tangent, distance = x * before, tangent * before + moved * x, 2 * distance
         return tangent
 
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:

@@ -64,6 +64,8 @@ class Map(Op):
         return FUNCTIONS[self.name].evaluate(*operands)
 
     def jvp(self, node: Node, tangents: Sequence[Value | None]) -> list[Value | None]:
+        if self.name == "where" and all(tangents[1:]):
+            return [self(node.inputs[0], *filter(None, tangents))]
         parts = [
             rule(tangent, node.outputs[0], *node.inputs)
             for rule, tangent in zip(FUNCTIONS[self.name].rules, tangents)
@@ -125,12 +127,9 @@ def where(condition: Value, chosen: Value | float, otherwise: Value | float) -> 
     return apply("where", condition, chosen, otherwise)
 
 
-def scale(tangent: Value, factor: Value | float) -> Value:
-    """tangent * factor, except that a zero tangent stays zero whatever the factor.
-
-    Otherwise a branch that `where` did not take would leak its NaN into the gradient.
-    """
-    return apply("scale", tangent, factor)
+def scale(weight: Value, factor: Value | float) -> Value:
+    """weight * factor, except that a weight of zero gives zero whatever the factor."""
+    return apply("scale", weight, factor)
 
 
 def _define(
@@ -152,8 +151,8 @@ def _by(partial: Callable[..., Value]) -> TangentRule:
 
     def rule(tangent: Value, *values: Value | None) -> Value:
         if tangent.dtype.itemsize > 2:
-            return apply("scale", tangent, partial(*values))
-        return cast(scale(widen(tangent), partial(*[value and widen(value) for value in values])), tangent.dtype)
+            return tangent * partial(*values)
+        return cast(widen(tangent) * partial(*[value and widen(value) for value in values]), tangent.dtype)
 
     return rule
 
@@ -185,7 +184,15 @@ def _softmax_share(x: Value, other: Value) -> Value:
     """exp(x) / (exp(x) + exp(other)). It is not taken from logaddexp's result, which rounds the gap away."""
     gap = other - x
     equal_infinities = apply("equal", x, other) & apply("not_equal", gap, gap)
-    return 1 / (1 + apply("exp", where(equal_infinities, 0, gap)))
+    return sigmoid(where(equal_infinities, 0, -gap))
+
+
+def sigmoid(x: Value) -> Value:
+    """1 / (1 + exp(-x)). The exponent is never positive, so neither the value nor any derivative overflows."""
+    wide = widen(x)
+    negative = wide < 0
+    small = apply("exp", where(negative, wide, -wide))
+    return cast(where(negative, small, 1) / (1 + small), x.dtype)
 
 
 def _sqrt(x: Value) -> Value:
@@ -206,8 +213,13 @@ def _ldexp(x: np.ndarray, exponent: np.ndarray) -> np.ndarray:
     return np.ldexp(x, exponent.astype(np.int32))
 
 
-def _scale(tangent: np.ndarray, factor: np.ndarray) -> np.ndarray:
-    return np.where(tangent == 0, tangent.dtype.type(0), tangent * factor)
+def _scale(weight: np.ndarray, factor: np.ndarray) -> np.ndarray:
+    return np.where(weight == 0, weight.dtype.type(0), weight * factor)
+
+
+def _scale_by_factor(tangent: Value, y: Value, weight: Value, factor: Value) -> Value:
+    """A weight of zero leaves out a factor that is not finite. Any other stays, for the derivative in the weight."""
+    return where(apply("equal", weight, 0) & apply("not_equal", factor - factor, 0), 0, tangent * weight)
 
 
 def _from_math(function: Callable[[float], float]) -> Callable[[np.ndarray], np.ndarray]:
@@ -242,7 +254,7 @@ _define("multiply", _by(lambda y, a, b: b), _by(lambda y, a, b: a))
 _define("divide", _by(lambda y, a, b: 1 / b), _by(lambda y, a, b: -y / b), cost=_DIVISION)
 _define("reciprocal", _by(lambda y, x: -y * y), cost=_DIVISION)
 _define("multiply_add", _by(lambda y, a, b, c: b), _by(lambda y, a, b, c: a), _same, evaluate=_multiply_add)
-_define("scale", _by(lambda y, a, b: b), _by(lambda y, a, b: a), evaluate=_scale)
+_define("scale", lambda t, y, a, b: scale(t, b), _scale_by_factor, evaluate=_scale)
 _define("where", None, lambda t, y, c, *_: where(c, t, 0), lambda t, y, c, *_: where(c, 0, t))
 _define("maximum", lambda t, y, a, b: _share(t, a > b, a, b), lambda t, y, a, b: _share(t, b > a, a, b))
 _define("minimum", lambda t, y, a, b: _share(t, a < b, a, b), lambda t, y, a, b: _share(t, b < a, a, b))

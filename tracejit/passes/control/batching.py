@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tracejit.ir import ops
+from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Value, current_builder, inline
 from tracejit.ir.ops.looping import Cond, Scan
 from tracejit.ir.regions import graph_of, types_of
-from tracejit.passes.batch import Flags, batch_rule, batched, batched_graph, for_each_example
+from tracejit.passes.batch import Flags, batch_rule, batched, batched_graph, for_each_example, has_rule_per_example
 
 
 @batch_rule(Scan)
@@ -52,9 +53,20 @@ def _selected(choices: Value, chosen: Value, otherwise: Value) -> Value:
     return ops.where(ops.broadcast(choices, chosen.shape), chosen, otherwise)
 
 
+def _apart(op: Cond, choices: Value, operands: Sequence[Value], size: int) -> tuple[Sequence[Value], Flags]:
+    """An example's derivative cannot leave the side that it does not take, whatever a rule there makes of zero."""
+    sides, everything = [], [True] * len(operands)
+    for taken, branch in zip((ops.apply("invert", choices), choices), op.branches):
+        held = [_selected(taken, x, ops.apply("stop_gradient", x)) if is_inexact(x.dtype) else x for x in operands]
+        sides.append([for_each_example(y, flag, size) for y, flag in zip(*batched(branch, held, everything, size))])
+    return [_selected(choices, chosen, otherwise) for otherwise, chosen in zip(*sides)], [True] * len(sides[0])
+
+
 @batch_rule(Cond)
 def _cond(op: Cond, operands: Sequence[Value], is_batched: Flags, size: int) -> tuple[Sequence[Value], Flags]:
     (choice, *given), (varies, *flags) = operands, is_batched
+    if varies and has_rule_per_example(op):
+        return _apart(op, choice, [for_each_example(x, flag, size) for x, flag in zip(given, flags)], size)
     if varies:
         otherwise, chosen = (
             [for_each_example(y, flag, size) for y, flag in zip(*batched(branch, given, flags, size))]

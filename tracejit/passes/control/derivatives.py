@@ -9,17 +9,24 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import compress
+from typing import TypeVar
 
 from tracejit.errors import TraceError
 from tracejit.ir import ops
-from tracejit.ir.graph import Builder, Graph, Node, Value, building, current_builder
+from tracejit.ir.graph import Builder, Graph, Node, Value, building, current_builder, inline
 from tracejit.ir.ops.looping import Cond, Scan
 from tracejit.ir.regions import dependents, free_values, remade
 from tracejit.passes.control.hoisting import hoisted
-from tracejit.passes.differentiate import TANGENTS, TRANSPOSES, Linearization, linear_part, linearize, transpose
+from tracejit.passes.control.masking import masked_cond, masked_scan
+from tracejit.passes.differentiate import TANGENTS, TRANSPOSES, Linearization, linear_part, linearize, transpose_masked
+from tracejit.passes.forward import PUSHES, pushed
+from tracejit.passes.masks import Masked, Masks, nothing
 
 Tangents = Sequence[Value | None]
+Cotangents = Sequence[Masked | None]
+Item = TypeVar("Item")
 
 _CHEAP = 8  # the most that a scalar function may cost, in additions, to be computed again rather than stacked
 
@@ -32,7 +39,7 @@ def _with_zeros(tangents: Tangents, like: Iterable[Value], kept: Iterable[bool])
     return [ops.or_zeros(tangent, value) for tangent, value in compress(zip(tangents, like), kept)]
 
 
-def _spread(values: Iterable[Value], present: Iterable[bool]) -> list[Value | None]:
+def _spread(values: Iterable[Item], present: Iterable[bool]) -> list[Item | None]:
     remaining = iter(values)
     return [next(remaining) if flag else None for flag in present]
 
@@ -53,6 +60,8 @@ def _graph(
 def _scan_tangents(node: Node, tangents: Tangents, forward: bool) -> Tangents:
     op = node.op
     assert isinstance(op, Scan)
+    if op.length == 0:
+        return [*tangents[: op.carried], *[None] * (len(node.outputs) - op.carried)]
     varied = [tangent is not None for tangent in tangents]
     forward = forward or op.length is None
     while True:  # a carried value has a tangent if it has one in any turn
@@ -132,12 +141,26 @@ def _is_cheap(node: Node) -> bool:
     return isinstance(node.op, ops.Cast | ops.Movement | ops.Pad | ops.Gather | ops.Concat)
 
 
-def _transposed(body: Graph, linear: Sequence[bool], seeded: Sequence[Value], seeds: Sequence[Value]) -> list[Value]:
-    """The cotangents of its `linear` inputs, given those of some of its values. They use its other inputs."""
-    return transpose(linear_part(Graph(tuple(compress(body.inputs, linear)), body.nodes, tuple(seeded))), seeds)
+def _transposed(
+    body: Graph,
+    coefficients: Sequence[Masked],
+    linear: Sequence[bool],
+    wanted: Sequence[bool],
+    seeded: Sequence[Value],
+    seeds: Sequence[Masked],
+) -> list[Masked]:
+    """The cotangents of its `linear` inputs, given its other inputs and the cotangents of some of its values."""
+    remaining = iter(coefficients)
+    inputs = [Value(x.type) if flag else next(remaining)[0] for x, flag in zip(body.inputs, linear)]
+    with building(Builder(current_builder().source)) as builder:
+        outputs = inline(replace(body, outputs=tuple(seeded)), inputs)
+    derivative = linear_part(Graph(tuple(compress(inputs, linear)), tuple(builder.nodes), tuple(outputs)))
+    return transpose_masked(derivative, seeds, compress(inputs, wanted))
 
 
-def _scan_cotangents(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tangents:
+def _scan_cotangents(
+    node: Node, cotangents: Cotangents, is_linear: Sequence[bool], has_mask: Sequence[bool], masks: Masks
+) -> Cotangents:
     op = node.op
     assert isinstance(op, Scan)
     if op.length is None:
@@ -146,23 +169,61 @@ def _scan_cotangents(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -
             "Use scan with a fixed length, jvp, or a plain Python loop.",
             node.source,
         )
-    linear = [True] * op.carried + [*wanted[op.carried :]]
+    linear, wanted = ([True] * op.carried + [*flags[op.carried :]] for flags in (is_linear, has_mask))
     fixed = [not flag for flag in linear]
     _, summed, _ = (list(compress(*pair)) for pair in zip(op.parts(op.body.inputs), op.parts(linear)))
-    _, shared, rows = (list(compress(*pair)) for pair in zip(op.parts(op.body.inputs), op.parts(fixed)))
-    _, shared_operands, sequences = (list(compress(*pair)) for pair in zip(op.parts(node.inputs), op.parts(fixed)))
-    given = [cotangent is not None for cotangent in cotangents[op.carried :]]
+    _, shared, sequences = (list(compress(*pair)) for pair in zip(op.parts(node.inputs), op.parts(fixed)))
     # A shared operand is seeded with its sum so far, so that a turn adds to just the elements that it read.
-    seeded = [*op.body.outputs[: op.carried], *summed, *compress(op.body.outputs[op.carried :], given)]
-    seeds, count = [Value(value.type) for value in seeded], op.carried + len(summed)
-    with building(Builder(current_builder().source)) as builder:
-        inputs = [*seeds[:count], *shared, *rows, *seeds[count:]]
-        body = builder.finish(inputs, _transposed(op.body, linear, seeded, seeds))
-    first = [*map(ops.or_zeros, cotangents[: op.carried], node.outputs), *[ops.full(0, x.type) for x in summed]]
-    backward = Scan(remade(body), op.length, count, len(shared), not op.reverse)
-    return _spread(
-        backward.results(*first, *shared_operands, *sequences, *filter(None, cotangents[op.carried :])), linear
-    )
+    seeded = [
+        *op.body.outputs[: op.carried],
+        *summed,
+        *compress(op.body.outputs[op.carried :], cotangents[op.carried :]),
+    ]
+    count, middle = op.carried + len(summed), op.carried + len(summed) + len(shared) + len(sequences)
+
+    def turn(inputs: Sequence[Masked]) -> list[Masked]:
+        return _transposed(op.body, inputs[count:middle], linear, wanted, seeded, [*inputs[:count], *inputs[middle:]])
+
+    first = [*cotangents[: op.carried], *[None] * len(summed)]
+    operands = [
+        given or (ops.full(0, x.type), nothing(x.shape) if flag else None)
+        for given, x, flag in zip(first, seeded, compress(wanted, linear))
+    ]
+    operands += [*[(x, None) for x in shared + sequences], *filter(None, cotangents[op.carried :])]
+    backward = replace(op, carried=count, shared=len(shared), reverse=not op.reverse)
+    return _spread(masked_scan(backward, turn, operands, masks), linear)
+
+
+def _scan_push(
+    op: Scan, operands: Sequence[Masked], is_linear: Sequence[bool], masks: Masks
+) -> tuple[list[Masked], list[bool]]:
+    flags = [*is_linear]
+    while True:  # a carried value is linear if it is in any turn
+        results = _linear_outputs(op.body, flags)
+        carried = [before or after for before, after in zip(flags, results[: op.carried])]
+        if carried == flags[: op.carried]:
+            break
+        flags[: op.carried] = carried
+    results[: op.carried] = carried
+    first = _or_nothing(operands, is_linear, flags)
+    return masked_scan(op, lambda inputs: _or_nothing(*pushed(op.body, inputs, flags), results), first, masks), results
+
+
+def _linear_outputs(graph: Graph, is_linear: Sequence[bool]) -> list[bool]:
+    """A loop that carries tangents beside its own values mixes both, so those in it are found by pushing."""
+    if not any(isinstance(node.op, Scan | Cond) for node in graph.nodes):
+        linear = dependents(graph, compress(graph.inputs, is_linear))
+        return [value in linear for value in graph.outputs]
+    with building(Builder(current_builder().source)):
+        return pushed(graph, [(x, None) for x in graph.inputs], is_linear)[1]
+
+
+def _or_nothing(values: Sequence[Masked], is_linear: Sequence[bool], is_tangent: Sequence[bool]) -> list[Masked]:
+    """A tangent that depends on no other is zero."""
+    return [
+        (ops.full(0, x.type), nothing(x.shape)) if wanted and not flag else (x, mask)
+        for (x, mask), flag, wanted in zip(values, is_linear, is_tangent, strict=True)
+    ]
 
 
 def _cond_tangents(node: Node, tangents: Tangents, forward: bool) -> Tangents:
@@ -180,20 +241,30 @@ def _cond_tangents(node: Node, tangents: Tangents, forward: bool) -> Tangents:
     return _spread(Cond((otherwise, chosen)).results(*node.inputs, *filter(None, tangents)), moving)
 
 
-def _cond_cotangents(node: Node, cotangents: Tangents, wanted: Sequence[bool]) -> Tangents:
-    op = node.op
-    assert isinstance(op, Cond)
-    given, fixed = [*filter(None, cotangents)], [not flag for flag in wanted]
+def _cond_cotangents(
+    node: Node, cotangents: Cotangents, is_linear: Sequence[bool], has_mask: Sequence[bool], masks: Masks
+) -> Cotangents:
+    fixed = [(x, None) for x, flag in zip(node.inputs[1:], is_linear[1:]) if not flag]
 
-    def transposed(branch: Graph) -> Graph:
-        seeds, seeded = [Value(value.type) for value in given], [*compress(branch.outputs, cotangents)]
-        with building(Builder(current_builder().source)) as builder:
-            inputs = [*compress(branch.inputs, fixed[1:]), *seeds]
-            return remade(builder.finish(inputs, _transposed(branch, wanted[1:], seeded, seeds)))
+    def transposed(branch: Graph, inputs: Sequence[Masked]) -> list[Masked]:
+        seeded = [*compress(branch.outputs, cotangents)]
+        return _transposed(branch, inputs[: len(fixed)], is_linear[1:], has_mask[1:], seeded, inputs[len(fixed) :])
 
-    backward = Cond((transposed(op.branches[0]), transposed(op.branches[1])))
-    return _spread(backward.results(*compress(node.inputs, fixed), *given), wanted)
+    sides = [partial(transposed, branch) for branch in node.op.regions]
+    return _spread(masked_cond(node.inputs[0], sides, [*fixed, *filter(None, cotangents)], masks), is_linear)
+
+
+def _cond_push(
+    op: Cond, operands: Sequence[Masked], is_linear: Sequence[bool], masks: Masks
+) -> tuple[list[Masked], list[bool]]:
+    results = [any(pair) for pair in zip(*[_linear_outputs(branch, is_linear[1:]) for branch in op.branches])]
+
+    def push(branch: Graph, inputs: Sequence[Masked]) -> list[Masked]:
+        return _or_nothing(*pushed(branch, inputs, is_linear[1:]), results)
+
+    return masked_cond(operands[0][0], [partial(push, branch) for branch in op.branches], operands[1:], masks), results
 
 
 TANGENTS.update({Scan: _scan_tangents, Cond: _cond_tangents})
 TRANSPOSES.update({Scan: _scan_cotangents, Cond: _cond_cotangents})
+PUSHES.update({Scan: _scan_push, Cond: _cond_push})

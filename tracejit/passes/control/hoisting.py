@@ -6,13 +6,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tracejit.ir import ops
-from tracejit.ir.graph import Builder, Graph, Node, Value
-from tracejit.ir.ops.looping import Scan
+from tracejit.ir.graph import Builder, Graph, Node, Op, Value
+from tracejit.ir.ops.looping import Control, Scan
 from tracejit.ir.regions import dependents, free_values, pruned, remade
 from tracejit.passes.batch import batched
 
 _THIN_PRODUCT = 1 << 15  # elements of a result, up to which a product spends much of its time fetching the weights
 _MOST_STACKED = 1 << 24  # elements
+
+
+def _runs_each_turn(op: Op) -> bool:
+    """A backward rule that is not additive cannot be applied once to the sum of all turns' cotangents."""
+    if isinstance(op, Control):
+        return any(_runs_each_turn(node.op) for region in op.regions for node in region.nodes)
+    return isinstance(op, ops.LinearCall) and not op.is_additive
 
 
 def hoisted(op: Scan, operands: Sequence[Value], may_stack: bool = False) -> list[Value]:
@@ -21,7 +28,8 @@ def hoisted(op: Scan, operands: Sequence[Value], may_stack: bool = False) -> lis
     With `may_stack`, so does what is computed from rows.
     """
     carried, shared, rows = op.parts(op.body.inputs)
-    waiting, by_row = dependents(op.body, carried), dependents(op.body, rows)
+    pinned = [value for node in op.body.nodes if _runs_each_turn(node.op) for value in node.outputs]
+    waiting, by_row = dependents(op.body, carried + pinned), dependents(op.body, rows)
 
     def leaves(node: Node) -> bool:
         result = node.outputs[0]

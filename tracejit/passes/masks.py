@@ -1,0 +1,218 @@
+"""Masks: which elements of a tangent or cotangent no selection has left out.
+
+An element that is left out is zero, and stays zero whatever slope it meets. Any other zero times an infinite slope is
+NaN, since the product could be anything. So a mask that keeps too much is safe: it gives NaN at worst.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tracejit.ir import ops
+from tracejit.ir.dtypes import is_inexact
+from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Node, Shape, Value, building, current_builder
+from tracejit.ir.interpret import interpret
+from tracejit.ir.ops import Reach
+from tracejit.ir.ops.complex import Complex, Component
+from tracejit.ir.ops.library import Library
+
+_MOST_EVALUATED = 100  # nodes
+_AND, _INVERT = ops.Map("bitwise_and"), ops.Map("invert")
+_SCALING = frozenset(map(ops.Map, ("multiply", "divide", "scale", "multiply_add")))
+ELEMENTWISE = ops.Map, ops.Cast, ops.Independent, ops.Kink, Component, Complex
+
+
+class Mask(NamedTuple):
+    """Where a mask is expected, None keeps every element."""
+
+    kept: Value | np.ndarray  # an array if it is known while tracing
+    reach: Reach
+
+
+Masked = tuple[Value, Mask | None]
+
+
+def nothing(shape: Shape) -> Mask:
+    """The mask of an array of zeros."""
+    return Mask(np.broadcast_to(False, shape), Reach.ELEMENTS)
+
+
+def nonzero(direction: Value) -> Mask:
+    """The mask of a direction that is itself never differentiated. Its zeros hold their elements constant."""
+    return Mask(ops.cast(direction, BOOL), Reach.ELEMENTS)
+
+
+def fixed(kept: np.ndarray, reach: Reach) -> Mask | None:
+    return None if _narrowed(kept).all() else Mask(kept, reach)
+
+
+def _mask_of(kept: Value, reach: Reach) -> Mask | None:
+    """A known mask is computed now, unless that takes many steps."""
+    nodes: dict[Node, None] = {}
+    pending = [kept.node] if kept.known else []
+    while pending and len(nodes) + len(pending) < _MOST_EVALUATED:
+        assert pending[-1] is not None
+        if missing := [x.node for x in pending[-1].inputs if x.node not in nodes]:
+            pending += missing
+        else:
+            nodes[pending.pop()] = None  # type: ignore[index]
+    if pending or not kept.known:
+        return Mask(kept, reach)
+    return fixed(interpret(Graph((), tuple(nodes), (kept,)), [])[0], reach)
+
+
+def _narrowed(array: np.ndarray) -> np.ndarray:
+    """A view without the repeats of a broadcast."""
+    return array[(*[slice(None if stride else 1) for stride in array.strides], ...)]
+
+
+def scales(node: Node, linear: set[Value]) -> bool:
+    """Whether this linear node multiplies element by element with something that may not be finite."""
+    return node.op in _SCALING and not all(x in linear or _is_finite(x) for x in node.inputs)
+
+
+def _is_finite(x: Value) -> bool:
+    return isinstance(x.op, ops.Full) and bool(np.isfinite(x.op.number))
+
+
+def boolean_twin(node: Node, linear: set[Value]) -> Node:
+    """The same linear node on masks, whose sums are disjunctions."""
+    inputs = [Value(ArrayType(x.shape, BOOL)) if x in linear or is_inexact(x.dtype) else x for x in node.inputs]
+    return Node(node.op, tuple(inputs), node.source)
+
+
+def any_along(kept: Value, axes: Sequence[int]) -> Value:
+    """It keeps the axes, with one element each."""
+    shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(kept.shape))
+    if isinstance(kept.op, ops.Full) and kept.type.size:
+        return ops.full(kept.op.number, kept.type.with_shape(shape))
+    if isinstance(kept.op, ops.Broadcast) and kept.type.size:
+        return ops.broadcast(any_along(kept.operands[0], axes), shape)
+    if isinstance(kept.op, ops.Scatter) and kept.op.accumulate and not kept.known:
+        # One pick from each row, as a label makes, keeps the row whichever it is. The mask may then be known.
+        base, part, *indices = kept.operands
+        indices = [ops.full(0, index.type) if axis in axes else index for axis, index in enumerate(indices)]
+        if all(x.known for x in (base, part, *indices)):
+            front = tuple(axis for axis in axes if axis < len(indices))
+            kept = kept.op(any_along(base, front), part, *indices)
+    if not (long := tuple(axis for axis in sorted(axes) if kept.shape[axis] != 1)):
+        return kept
+    return ops.reshape(ops.Reduce("maximum", long)(kept), shape)
+
+
+def projected(kept: Value, labels: Shape, wanted: Shape, shape: Shape) -> Value:
+    """From one array of a product to another: the elements that meet any that is kept."""
+    kept = any_along(kept, [axis for axis, label in enumerate(labels) if label not in wanted])
+    order = sorted(range(len(labels)), key=lambda axis: (*wanted, *labels).index(labels[axis]))
+    kept = ops.reshape(ops.Transpose(tuple(order))(kept), [n if w in labels else 1 for w, n in zip(wanted, shape)])
+    return ops.broadcast(kept, shape)
+
+
+def by_stack(kept: Value, stacked: int, shape: Shape) -> Value:
+    """For a step that mixes all elements, but does each position of its first `stacked` axes apart."""
+    axes = tuple(range(max(len(kept.shape), len(shape))))
+    others = [axis if axis < stacked else -1 - axis for axis in axes]
+    return projected(kept, axes[: len(kept.shape)], tuple(others[: len(shape)]), shape)
+
+
+def _complement(first: Value, second: Value) -> Value | None:
+    """Their disjunction, if they are the two sides of one selection."""
+    if first.op is second.op is _AND and first.operands[0] is second.operands[0]:
+        return first.operands[0] if _are_opposite(first.operands[1], second.operands[1]) else None
+    return ops.full(True, first.type) if _are_opposite(first, second) else None
+
+
+def _are_opposite(first: Value, second: Value) -> bool:
+    return any(a.op is _INVERT and a.operands[0] is b for a, b in ((first, second), (second, first)))
+
+
+class Masks:
+    """Computes with masks: in NumPy while they are known, and otherwise in the current builder."""
+
+    def __init__(self) -> None:
+        self._constants: dict[tuple, np.ndarray] = {}  # so that a loop's iterations share theirs
+        self._latest: tuple[np.ndarray, Value] | None = None
+
+    def value(self, mask: Mask | None, shape: Shape) -> Value:
+        if mask is None:
+            return ops.full(True, ArrayType(shape, BOOL))
+        if isinstance(kept := mask.kept, Value):
+            return kept
+        if self._latest is None or self._latest[0] is not kept:
+            self._latest = kept, ops.broadcast(self._constant(kept), shape)
+        return self._latest[1]
+
+    def _constant(self, kept: np.ndarray) -> Value:
+        """As small as it can be, since a kernel has to read it."""
+        kept = _narrowed(kept)
+        for axis in range(kept.ndim):
+            if kept.shape[axis] > 1 and (kept == (first := kept.take([0], axis))).all():
+                kept = first
+        if kept.size > 1:
+            lines = [np.flatnonzero(kept.any(tuple({*range(kept.ndim)} - {axis}))) for axis in range(kept.ndim)]
+            box = ops.Section.box([int(line[0]) for line in lines], [int(line[-1] - line[0]) + 1 for line in lines])
+            if kept[box.slices].all():
+                return ops.Pad(box, kept.shape)(ops.full(True, ArrayType(box.counts, BOOL)))
+        return ops.constant(self._constants.setdefault((kept.shape, kept.tobytes()), kept.copy()))
+
+    def computed(self, function: Callable[..., Value], masks: Sequence[Mask], reach: Reach) -> Mask | None:
+        """function(*their values). If the result is known, it leaves no nodes behind."""
+        arrays = [mask.kept for mask in masks if isinstance(mask.kept, np.ndarray)]
+        if len(arrays) < len(masks):
+            return _mask_of(function(*[self.value(mask, mask.kept.shape) for mask in masks]), reach)
+        with building(Builder(current_builder().source)) as scratch:
+            found = _mask_of(function(*[ops.broadcast(ops.constant(_narrowed(x)), x.shape) for x in arrays]), reach)
+        if found is not None and isinstance(found.kept, Value):
+            current_builder().nodes += scratch.nodes
+        return found
+
+    def either(self, first: Mask | None, second: Mask | None) -> Mask | None:
+        if first is None or second is None:
+            return None
+        (a, b), reach = (first.kept, second.kept), max(first.reach, second.reach)
+        if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+            return fixed(np.broadcast_to(_narrowed(a) | _narrowed(b), a.shape), reach)
+        for kept, other in (a, b), (b, a):
+            if kept is other or (isinstance(other, np.ndarray) and not _narrowed(other).any()):
+                return Mask(kept, reach)
+        a, b = self.value(first, a.shape), self.value(second, a.shape)
+        return _mask_of(_complement(a, b) or a | b, reach)
+
+    def chosen(self, mask: Mask | None, node: Node, position: int) -> Mask | None:
+        """What a `Select` leaves of `mask` on the side of its operand at `position`."""
+        assert isinstance(node.op, ops.Select)
+        if not (reach := node.op.reach):
+            return mask
+        condition = node.inputs[0] if position == 1 else _INVERT(node.inputs[0])
+        if mask is None:
+            return _mask_of(condition, reach)
+        return _mask_of(self.value(mask, condition.shape) & condition, max(reach, mask.reach))
+
+    def guarded(self, x: Value, mask: Mask | None) -> Value:
+        """`x` with zeros where the mask leaves it out."""
+        return x if mask is None else ops.Select(mask.reach)(self.value(mask, x.shape), x, ops.full(0, x.type))
+
+    def past_product(self, mask: Mask, function: Callable[[Value], Value]) -> Mask | None:
+        return self.computed(function, [mask], Reach.ELEMENTS if mask.reach is Reach.NEAREST_PRODUCT else mask.reach)
+
+    def past_step(self, op: Library, mask: Mask | None, shape: Shape) -> Mask | None:
+        if mask is None or mask.reach < Reach.NEAREST_PRODUCT:
+            return None
+        return self.past_product(mask, lambda kept: by_stack(kept, op.stacked, shape))
+
+
+def labels_of(op: ops.Bilinear, mask: Mask | None) -> tuple[Shape, Shape, Shape] | None:
+    """The axes of a product's operands and result, if the mask reaches into it. Axes that correspond share a label."""
+    if isinstance(op, ops.Contract) and mask is not None and mask.reach >= Reach.NEAREST_PRODUCT:
+        return op.left, op.right, op.result
+    if isinstance(op, ops.Conv) and mask is not None and mask.reach >= Reach.CONVOLUTIONS:
+        rank = len(op.geometry.x)  # only the images are told apart
+        left, right, result = (
+            (0 if role != "w" else -1, *range(n * rank + 1, (n + 1) * rank))
+            for n, role in enumerate(op.roles + op.mode)
+        )
+        return left, right, result
+    return None
