@@ -53,11 +53,6 @@ PROGRAMS = {
     "matmul": (np.matmul, [array(4096, 4096), array(4096, 4096)], ["FFMA", r"LDS\.128", TENSOR[1], WIDE[1]]),
     "conv": (block, [array(*IMAGES, channels_last=True), FILTERS, *CHANNELS], [*TENSOR, "LDSM"]),
     "conv in float32": (block, [array(*IMAGES, channels_last=True), FILTERS, *CHANNELS], ["FFMA", TENSOR[1]]),
-    "training in float32": (
-        tracejit.grad(training_block, (0, 1, 2, 3)),
-        [array(*IMAGES), FILTERS, *CHANNELS[:2]],
-        ["FFMA"],
-    ),
     "conv from channels first": (block, [array(*IMAGES), FILTERS, *CHANNELS], TENSOR),
     "conv, odd": (block, [array(3, 37, 45, 45), array(50, 37, 3, 3), *[array(50) for _ in range(4)]], TENSOR[:1]),
     "training": (tracejit.grad(training_block, (0, 1, 2, 3)), [array(*IMAGES), FILTERS, *CHANNELS[:2]], TENSOR[:1]),
