@@ -51,7 +51,8 @@ _OPEN_LIBRARIES = ("argparse", "collections", "_thread", "functools", "numpy.pol
 
 
 def _is_programs(x):
-    return getattr(x, "__module__", None) in (MODULE, "options")
+    """Whether the program defined this function or class. `type(...)` can give a class its metaclass's module."""
+    return any(each.__module__ in (MODULE, "options") for each in getattr(x, "__mro__", [x]))
 
 
 def _parts(x):
