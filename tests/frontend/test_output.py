@@ -93,6 +93,111 @@ def test_text_that_is_read_is_left_to_numpy(function):
         assert tracejit.compile(function)(np.array([1.25])) == function(np.array([1.25]))
 
 
+class Counting:
+    def __add__(self, text):
+        return len(text)
+
+    __radd__ = __add__
+
+
+class Labelled:
+    def __init__(self, x):
+        self.x = x
+
+    @property
+    def label(self):
+        return f"{self.x}"
+
+
+def extending(x):
+    letters = alias = []
+    letters += f"{x[0]}"
+    print(len(alias))
+
+
+def rebinding(x):
+    use, text = print, f"{x[0]}"
+    use = len
+    print(use(text))
+
+
+def prefixing_in_turn(x):
+    prefix = "first "
+    text = f"{x[0]}"
+    for _ in range(2):
+        print(prefix + text)
+        prefix = Counting()
+
+
+def through_locals(x):
+    text = f"{x[0]}"
+    print("{text:>9}".format(**locals()))
+
+
+def in_a_handler(x):
+    try:
+        text = f"{x[0]}"
+        raise KeyError
+    except KeyError:
+        print(len(text))
+
+
+def with_prefix(prefix, text):
+    print(prefix + text)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        extending,
+        rebinding,
+        prefixing_in_turn,
+        through_locals,
+        in_a_handler,
+        lambda x: print(f"{x[0]}" + Counting()),
+        lambda x: print((Counting() if len(x) else "") + f"{x[0]}"),
+        lambda x: print(f"{x[0]}" + (len(x) and Counting() or "")),  # noqa: RUF021
+        lambda x: with_prefix(Counting(), f"{x[0]}"),
+        lambda x: print(" ".join(map(str.upper, (f"{v}" for v in x)))),
+        lambda x: print([len([*"ab", f"{v}"][-1]) for v in x]),
+        lambda x: print([f"{[f'{x[0]}']}"]),
+        lambda x: print("{0.label[0]}".format(Labelled(x[0]))),  # noqa: UP030, UP032
+        lambda x: print("{:{}}".format(0.5, x[0])),
+        lambda x: print(sys.stdout.write(f"{x[0]}")),
+    ],
+)
+def test_no_placeholder_is_ever_seen(function, capsys):
+    expected = function(np.array([1.25])), capsys.readouterr()
+    with interpreting(), pytest.warns(tracejit.FallbackWarning):
+        assert (tracejit.compile(function)(np.array([1.25])), capsys.readouterr()) == expected
+
+
+PREFIX = "> "
+
+
+def test_text_may_be_joined_to_any_string(capsys):
+    def function(x, names, width):
+        form = "%.1f%%"
+        for name in names:
+            line = f"{x[0]:.1f}"
+            line += " " + name.upper() + ("!" if width else "")
+            print(PREFIX + name + line + "-" * width + described(x) + form % x[1])
+            with_prefix(name, line)
+        parts = [f"{x[0]}", f"{x[1]}"]
+        print(", ".join(parts), type("%d") is str, np.arange(2) / 3)  # noqa: UP003
+        try:
+            print(f"{x[0]:d}")
+        except ValueError as error:
+            print(error)
+
+    compiled = strict(function)
+    for digits in 2, 4:
+        with interpreting(), np.printoptions(precision=digits):
+            expected = function(x := np.array([1.25, digits]), ("a", "b"), 3), capsys.readouterr()
+            assert (compiled(x, ("a", "b"), 3), capsys.readouterr()) == expected
+    assert compiled.cache_info().misses == 1
+
+
 def test_an_errors_message_has_real_values():
     def function(x):
         if x[0] < 0:
@@ -132,6 +237,8 @@ def test_text_may_be_appended_to_a_log():
         assert (log, compiled.cache_info().misses) == (["1.0", "2.0", "3.0"], 1)
         with pytest.raises(tracejit.TraceError, match="text"):
             strict(lambda x, log: log.append(f"{x[0]:.1f}") or len(log[-1]))(np.ones(1), log)
+        with pytest.raises(tracejit.TraceError, match="text"):
+            strict(lambda x, log: log.append((0, f"{x[0]:.1f}")) or len(log[-1][1]))(np.ones(1), log)
 
 
 def test_clocks_are_read_around_the_program():

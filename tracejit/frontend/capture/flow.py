@@ -6,33 +6,68 @@ Every answer errs towards "it may do anything", so an instruction that is not re
 from __future__ import annotations
 
 import dis
+import inspect
 import itertools
 import operator
+import re
 from collections import defaultdict
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from string import Formatter
 from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 _IDLE = ("NOP", "PRECALL", "KW_NAMES", "EXTENDED_ARG", "NOT_TAKEN")
 _CALLS = ("CALL", "CALL_KW")
 _SEQUENCES = ("BUILD_TUPLE", "BUILD_LIST")
 _FORMATS = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
 _PUSHES = ("LOAD_CONST", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CLOSURE", "LOAD_SMALL", "PUSH_NULL", "BUILD_")
+_LOCAL_LOADS = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW")
+_LOCAL_ACCESS = re.compile("(?:LOAD|STORE)_FAST")
 _WAYS_OUT = ("RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE")
 _HAS_SPECIFICATION, _CONVERSION = 4, 3  # in the argument of FORMAT_VALUE
 _MOST_PLACES = 200  # that a text is followed to
 
-Place = tuple[Any, int]  # a frame, and the number of an instruction
+_READ_VARIABLES = frozenset(("locals", "vars", "f_locals", "eval", "exec"))
+_ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
+_GIVE_TEXT = frozenset(
+    "capitalize center format join ljust lower lstrip replace rjust rstrip strip title upper zfill".split()
+)
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_UNKNOWN = object()
+TEXT_TYPES: set[type] = {str}  # whose `+` only joins
+
+Names = frozenset[str]
+
+
+class Place(NamedTuple):
+    """An instruction whose result will hold the text that is being followed."""
+
+    frame: Any
+    number: int
+    in_sequence: bool = False  # as an item of a list or tuple, and not as a part of a string
+    stale: Names = frozenset()  # the variables and attributes that may have been assigned to by then
+
+
+def _single(instruction: Any) -> list[dis.Instruction]:
+    """Python 3.13 joins two accesses to local variables into one instruction. This takes them apart again."""
+    if len(halves := _LOCAL_ACCESS.findall(instruction.opname)) != 2:
+        return [instruction]
+    first, second = (
+        instruction._replace(opname=name, opcode=dis.opmap[name], argval=variable)
+        for name, variable in zip(halves, instruction.argval)
+    )
+    return [first, second._replace(label=None)]
 
 
 @lru_cache(maxsize=1024)
 def _instructions(code: CodeType) -> tuple[list[dis.Instruction], dict[int, int]]:
     """And the number of the instruction at each offset, counting its caches as its own."""
-    instructions, numbers = list(dis.get_instructions(code)), {}
+    instructions, numbers = [half for whole in dis.get_instructions(code) for half in _single(whole)], {}
     ends = [*[instruction.offset for instruction in instructions[1:]], len(code.co_code)]
     for number, (instruction, end) in enumerate(zip(instructions, ends)):
-        numbers.update(dict.fromkeys(range(instruction.offset, end, 2), number))
+        numbers.update(dict.fromkeys(range(instruction.offset + 2, end, 2), number))
+        numbers.setdefault(instruction.offset, number)
     return instructions, numbers
 
 
@@ -104,38 +139,50 @@ def _consumer(code: CodeType, number: int) -> tuple[int, int]:
 
 
 def _is_between_values(instruction: dis.Instruction) -> bool:
-    return instruction.opcode in dis.hasjrel or instruction.opname in ("PUSH_NULL", "EXTENDED_ARG")
+    return instruction.opcode in dis.hasjrel or instruction.opname in ("PUSH_NULL", "EXTENDED_ARG", "PRECALL")
 
 
-def _callee(frame: FrameType, call: int) -> Any:
-    """What instruction `call` calls, if that is a name, a constant, or attributes of one. Otherwise None."""
-    instructions, _ = _instructions(frame.f_code)
-    number, above = call - 1, -1 - _effect(instructions[call])
+def _producer(code: CodeType, number: int, above: int) -> int:
+    """The last instruction of the operand that lies under `above` others when instruction `number` starts."""
+    instructions, number = _instructions(code)[0], number - 1
     while number > 0 and (above > 0 or _is_between_values(instructions[number])):
         # Only one arm of a conditional expression leaves its value.
         above -= -1 if instructions[number].opname == "JUMP_FORWARD" else _effect(instructions[number])
         number -= 1
-    attributes, last = [], number
+    return number
+
+
+def _value(frame: Any, last: int, stale: Names) -> Any:
+    """The value of the expression that ends at `last`, if that is a name, a constant, or attributes of one."""
+    instructions, attributes, number = _instructions(frame.f_code)[0], [], last
     while instructions[number].opname in ("LOAD_ATTR", "LOAD_METHOD", "EXTENDED_ARG"):
         attributes += [instructions[number].argval] * (instructions[number].opname != "EXTENDED_ARG")
         number -= 1
     root = instructions[number]
-    if any(other.is_jump_target for other in instructions[number + 1 : last + 2]):
-        return None  # it is one of several
+    if any(other.is_jump_target for other in instructions[number + 1 : last + 1]) or not stale.isdisjoint(attributes):
+        return _UNKNOWN
     try:
-        if root.opname == "LOAD_CONST":
+        if root.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
             found = root.argval
-        elif root.opname == "LOAD_GLOBAL":
+        elif root.opname == "LOAD_GLOBAL" and root.argval not in stale:
             found = _global(frame, root.argval)
-        elif root.opname in ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF"):
+        elif root.opname in (*_LOCAL_LOADS, "LOAD_DEREF") and root.argval not in stale:
             found = frame.f_locals[root.argval]
         else:
-            return None
+            return _UNKNOWN
         for name in reversed(attributes):
             found = _attribute(found, name)
     except (KeyError, AttributeError):
-        return None
+        return _UNKNOWN
     return found
+
+
+def _callee(frame: Any, call: int, stale: Names = frozenset()) -> Any:
+    """What instruction `call` calls, or None if that cannot be told."""
+    instructions = _instructions(frame.f_code)[0]
+    last = _producer(frame.f_code, call, -1 - _effect(instructions[call]))
+    found = _UNKNOWN if instructions[last + 1].is_jump_target else _value(frame, last, stale)  # it is one of several
+    return None if found is _UNKNOWN else found
 
 
 def _global(frame: FrameType, name: str) -> Any:
@@ -154,6 +201,17 @@ def _is_method_of_text(callee: Any, name: str) -> bool:
     return type(callee) is BuiltinMethodType and isinstance(callee.__self__, str) and callee.__name__ == name
 
 
+def _has_plain_fields(template: str) -> bool:
+    """Whether `template.format` gives each argument its own specification, and does nothing more with the text."""
+    try:
+        fields = [field for field in Formatter().parse(template) if field[1] is not None]
+    except ValueError:
+        return False
+    return not any(
+        conversion or set(".[") & set(name or "") or "{" in (spec or "") for _, name, spec, conversion in fields
+    )
+
+
 def _makes_text(frame: FrameType, number: int) -> bool:
     """Whether the instruction's result is the text of its operands, with nothing cut or padded afterwards."""
     instructions, _ = _instructions(frame.f_code)
@@ -164,102 +222,208 @@ def _makes_text(frame: FrameType, number: int) -> bool:
         return instruction.opname in _FORMATS
     callee = _callee(frame, number)
     if _is_method_of_text(callee, "format"):
-        return "!" not in callee.__self__
+        return _has_plain_fields(callee.__self__)
     return callee is str or callee is repr or callee is format
 
 
-def _keeps_text(instruction: dis.Instruction) -> bool:
-    if instruction.opname == "FORMAT_VALUE":
-        return not instruction.arg
-    is_sum = instruction.opname == "BINARY_OP" and instruction.argrepr in ("+", "+=")
-    return is_sum or instruction.opname in ("BUILD_STRING", "FORMAT_SIMPLE", *_SEQUENCES)
+def _operand_is_text(frame: Any, number: int, above: int, stale: Names, assumed: frozenset = frozenset()) -> bool:
+    """Whether an operand of instruction `number` is sure to be a `str`, from either arm of a conditional."""
+    instructions = _instructions(frame.f_code)[0]
+    last = _producer(frame.f_code, number, above)
+    jumps = [n for n, other in enumerate(instructions) if other.opcode in dis.hasjrel]
+    arms = [n for n in jumps if instructions[n].argval == instructions[last + 1].offset]
+    return _is_text(frame, last, stale, assumed) and all(
+        instructions[n].opname == "JUMP_FORWARD" and _operand_is_text(frame, n, 0, stale, assumed) for n in arms
+    )
 
 
-def _loads(frame: Any, variable: str) -> list[Place] | None:
-    """Where a local variable is put on top of the stack. None if it may be read in some other way."""
-    places = []
-    for number, instruction in enumerate(_instructions(frame.f_code)[0]):
-        names = instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
-        if "LOAD_FAST" in instruction.opname and variable in names:
-            if instruction.opname.startswith("LOAD") and variable in names[:-1]:
-                return None
-            places += [(frame, number)] * (variable == names[-1])
-    return None if variable in frame.f_code.co_cellvars else places
+def _is_text(frame: Any, number: int, stale: Names, assumed: frozenset) -> bool:
+    """Whether the result of an instruction is sure to be a `str`. Those of the `assumed` are being asked about."""
+    code, instructions = frame.f_code, _instructions(frame.f_code)[0]
+    instruction = instructions[number]
+    if (code, number) in assumed or instruction.opname in (*_FORMATS, "BUILD_STRING"):
+        return True
+    assumed |= {(code, number)}
+    if instruction.opname == "BINARY_OP":
+        left, right = (partial(_operand_is_text, frame, number, n, stale, assumed) for n in (1, 0))
+        if instruction.argrepr in ("*", "*="):
+            return left() and not instruction.is_jump_target and isinstance(_value(frame, number - 1, stale), int)
+        return left() and (instruction.argrepr == "%" or (instruction.argrepr in ("+", "+=") and right()))
+    if instruction.opname in _CALLS:
+        return _returns_text(_callee(frame, number, stale), stale, assumed)
+    if instruction.opname in _LOCAL_LOADS and (name := instruction.argval) in stale:
+        # It holds what it does now, or what some assignment gives it.
+        stores = [n for n, other in enumerate(instructions) if (other.opname, other.argval) == ("STORE_FAST", name)]
+        is_text_now = type(frame.f_locals.get(name, "")) is str
+        return is_text_now and all(_operand_is_text(frame, n, 0, stale, assumed) for n in stores)
+    return type(_value(frame, number, stale)) in TEXT_TYPES
+
+
+def _returns_text(callee: Any, stale: Names, assumed: frozenset) -> bool:
+    if type(callee) is BuiltinMethodType and type(callee.__self__) in TEXT_TYPES:
+        return callee.__name__ in _GIVE_TEXT
+    function = callee.__func__ if type(callee) is MethodType else callee
+    if type(function) is not FunctionType or function.__code__.co_flags & _SUSPENDS or len(assumed) > _MOST_PLACES:
+        return callee is str or callee is repr or callee is format
+    frame, instructions = _Unstarted(function), _instructions(function.__code__)[0]
+    stale |= _assigned(instructions)
+    return all(
+        type(other.argval) is str if other.opname == "RETURN_CONST" else _operand_is_text(frame, n, 0, stale, assumed)
+        for n, other in enumerate(instructions)
+        if other.opname in _WAYS_OUT
+    )
+
+
+def _assigned(instructions: Sequence[dis.Instruction]) -> Names:
+    return frozenset(other.argval for other in instructions if other.opname.startswith(("STORE_", "DELETE_")))
+
+
+@lru_cache(maxsize=1024)
+def _successors(code: CodeType) -> list[list[int]]:
+    """The instructions that may run after each one, handlers of exceptions included."""
+    (instructions, numbers), handlers = _instructions(code), dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    return [
+        [number + 1] * (not other.opname.startswith(_ENDS) and number + 1 < len(instructions))
+        + ([numbers[other.argval]] if other.opcode in dis.hasjrel else [])
+        + [numbers[handler.target] for handler in handlers if handler.start <= other.offset < handler.end]
+        for number, other in enumerate(instructions)
+    ]
+
+
+@lru_cache(maxsize=4096)
+def _reads(code: CodeType, variable: str, start: int) -> list[tuple[int, Names]] | None:
+    """Where the value that a local variable has at `start` is put on top of the stack, and what is assigned on the way.
+
+    None if it may be read in some other way.
+    """
+    if variable in code.co_cellvars or not _READ_VARIABLES.isdisjoint(code.co_names):
+        return None
+    instructions, successors = _instructions(code)[0], _successors(code)
+    reached, pending = {start: frozenset[str]()}, [start]
+    while pending:
+        instruction = instructions[number := pending.pop()]
+        if instruction.opname == "STORE_FAST" and instruction.argval == variable:
+            continue
+        stale = reached[number] | _assigned([instruction])
+        for following in successors[number]:
+            if following not in reached or not stale <= reached[following]:
+                reached[following] = reached.get(following, stale) | stale
+                pending.append(following)
+    return [
+        (n, reached[n]) for n in reached if "LOAD_FAST" in instructions[n].opname and instructions[n].argval == variable
+    ]
+
+
+def _through_variable(place: Place, variable: str, start: int) -> list[Place] | None:
+    if (reads := _reads(place.frame.f_code, variable, start)) is None:
+        return None
+    return [place._replace(number=number, stale=place.stale | stale) for number, stale in reads]
 
 
 class _Unstarted:
-    """What is known of a frame that a call is going to make."""
+    """What is known of a frame that a call is going to make. Its parameters are None until they are told."""
 
     def __init__(self, function: Any) -> None:
         self.f_code, self.f_globals, self.f_back = function.__code__, function.__globals__, None
         self.f_builtins = function.__builtins__
-        self.f_locals: dict[str, Any] = {}
+        self.f_locals: dict[str, Any] = dict.fromkeys(inspect.getargs(self.f_code).args)
 
 
-def _into_call(frame: Any, call: int, above: int, is_outlet: Callable[[Any], bool]) -> list[Place] | None:
-    instructions, callee = _instructions(frame.f_code)[0], _callee(frame, call)
+def _into_call(place: Place, call: int, above: int, is_outlet: Callable[[Any], bool]) -> list[Place] | None:
+    frame = place.frame
+    instructions, callee = _instructions(frame.f_code)[0], _callee(frame, call, place.stale)
     if is_outlet(callee):
         return []
-    function = callee.__func__ if type(callee) is MethodType else callee
+    if _is_method_of_text(callee, "join"):  # which would take a string apart
+        return [place._replace(number=call, in_sequence=False)] if place.in_sequence else None
+    function, count = callee.__func__ if type(callee) is MethodType else callee, instructions[call].arg or 0
     has_keywords = any(other.opname in ("KW_NAMES", "CALL_KW") for other in instructions[call - 2 : call + 1])
-    position = (instructions[call].arg or 0) - 1 - above + (function is not callee)
+    position = count - 1 - above + (function is not callee)
     if type(function) is not FunctionType or has_keywords or not 0 <= position < function.__code__.co_argcount:
         return None
-    return _loads(_Unstarted(function), function.__code__.co_varnames[position])
+    inner, names = _Unstarted(function), function.__code__.co_varnames[: function.__code__.co_argcount]
+    given = ["" if _operand_is_text(frame, call, n, place.stale) else None for n in reversed(range(count))]
+    inner.f_locals.update(zip(reversed(names), reversed(function.__defaults__ or ())))
+    inner.f_locals.update(zip(names, given if function is callee else [callee.__self__, *given]))
+    return _through_variable(place._replace(frame=inner), names[position], 0)
 
 
-def _into_caller(frame: Any, use: str, is_outlet: Callable[[Any], bool]) -> list[Place] | None:
+def _into_caller(place: Place, use: dis.Instruction, is_outlet: Callable[[Any], bool]) -> list[Place] | None:
+    frame = place.frame
     if (caller := frame.f_back) is None:
         return None
-    if use == "RETURN_VALUE" and is_outlet(caller.f_code):
+    if use.opname == "RETURN_VALUE" and is_outlet(caller.f_code):
         return []
-    place = _running(caller)
-    callee = _callee(caller, place) if _instructions(caller.f_code)[0][place].opname in _CALLS else None
-    if use == "YIELD_VALUE":
-        is_followed = _is_method_of_text(callee, "join")
-    elif use == "LIST_APPEND":
-        is_followed = frame.f_code.co_name == "<listcomp>"
+    instructions, call = _instructions(caller.f_code)[0], _running(caller)
+    callee = _callee(caller, call) if instructions[call].opname in _CALLS else None
+    onwards = place._replace(frame=caller, number=call)
+    if use.opname == "YIELD_VALUE":
+        # Nothing may stand between the two, as `map` might.
+        before = [other.opname for other in instructions[:call] if other.opname not in _IDLE][-2:]
+        is_followed = _is_method_of_text(callee, "join") and before == ["GET_ITER", "CALL"] and not place.in_sequence
+    elif use.opname == "LIST_APPEND":
+        is_followed = frame.f_code.co_name == "<listcomp>" and use.arg != 1  # which builds some other list
+        onwards = onwards._replace(in_sequence=True)
     else:
-        is_followed = getattr(callee, "__code__", None) is frame.f_code or _makes_text(caller, place)
-    return [(caller, place)] if is_followed else None
+        is_followed = getattr(callee, "__code__", None) is frame.f_code or _makes_text(caller, call)
+    return [onwards] if is_followed else None
 
 
-def _onwards(frame: Any, number: int, is_outlet: Callable[[Any], bool]) -> list[Place] | None:
+def _onwards(place: Place, is_outlet: Callable[[Any], bool]) -> list[Place] | None:
     """The instructions whose results hold the text that is the result of this one. None if it may be read."""
-    instructions, made = _instructions(frame.f_code)[0], number
-    number, above = _consumer(frame.f_code, number)
-    use = instructions[number]
-    if use.opname in _CALLS and _is_method_of_text(_callee(frame, number), "join"):
-        # It must be of a list, since a string would be taken apart.
-        is_comprehension = instructions[made].opname in _CALLS and _callee(frame, made) is None
-        return [(frame, number)] if is_comprehension or instructions[made].opname in _SEQUENCES else None
-    if _keeps_text(use):
-        return [(frame, number)]
+    frame = place.frame
+    number, above = _consumer(frame.f_code, place.number)
+    use = _instructions(frame.f_code)[0][number]
+    if use.opname in _SEQUENCES:
+        return [place._replace(number=number, in_sequence=True)]
     if use.opname == "STORE_FAST":
-        return _loads(frame, use.argval)
+        return _through_variable(place._replace(stale=place.stale | {use.argval}), use.argval, number + 1)
     if use.opname in _CALLS:
-        return _into_call(frame, number, above, is_outlet)
+        return _into_call(place, number, above, is_outlet)
     if use.opname in ("RETURN_VALUE", "YIELD_VALUE", "LIST_APPEND") and not above:
-        return _into_caller(frame, use.opname, is_outlet)
+        return _into_caller(place, use, is_outlet)
+    if use.opname == "BINARY_OP" and use.argrepr in ("+", "+="):
+        is_kept = _operand_is_text(frame, number, 1 - above, place.stale)  # anything else has a `+` of its own
+    else:
+        is_kept = use.opname in ("BUILD_STRING", "FORMAT_SIMPLE") or (use.opname == "FORMAT_VALUE" and not use.arg)
+    if is_kept and not place.in_sequence:
+        return [place._replace(number=number)]
     return [] if use.opname == "POP_TOP" else None
 
 
 def text_only_reaches(frame: FrameType, is_outlet: Callable[[Any], bool], is_whole: bool = False) -> bool:
-    """Whether the text that `frame` is making is only ever joined to others and handed to an outlet, unread.
+    """Whether the text that `frame` is making is only ever joined to other strings and handed to an outlet, unread.
 
     An outlet is a function that is called with it, or the code of a frame that it is returned to.
     With `is_whole`, the running instruction is known to give the text as it is.
     """
     if not (is_whole or _makes_text(frame, _running(frame))):
         return False
-    pending: list[Place] = [(frame, _running(frame))]
+    pending = [Place(frame, _running(frame))]
     seen = set(pending)
     while pending:
-        if (places := _onwards(*pending.pop(), is_outlet)) is None or len(seen) > _MOST_PLACES:
+        if (places := _onwards(pending.pop(), is_outlet)) is None or len(seen) > _MOST_PLACES:
             return False
         pending += [place for place in places if place not in seen]
         seen.update(places)
     return True
+
+
+@lru_cache(maxsize=1024)
+def percent_templates(code: CodeType) -> frozenset[str]:
+    """The string constants that it uses as the left side of `%` and in no other way."""
+    instructions = _instructions(code)[0]
+
+    def is_formatted(number: int, may_be_stored: bool) -> bool:
+        number, above = _consumer(code, number)
+        use = instructions[number]
+        if use.opname == "STORE_FAST" and may_be_stored and (reads := _reads(code, use.argval, number + 1)):
+            return all(is_formatted(read, False) for read, _ in reads)
+        return use.opname == "BINARY_OP" and use.argrepr == "%" and above == 1
+
+    loads = [(n, other.argval) for n, other in enumerate(instructions) if other.opname == "LOAD_CONST"]
+    uses = [(text, is_formatted(n, True)) for n, text in loads if type(text) is str and "%" in text]
+    return frozenset(text for text, _ in uses) - {text for text, is_template in uses if not is_template}
 
 
 def names_in(code: CodeType) -> list[str]:

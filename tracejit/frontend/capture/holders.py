@@ -60,6 +60,10 @@ class Added(list):
     """What a call has appended to a log."""
 
 
+def _has_text(items: Any) -> bool:
+    return any(type(x) is str or (type(x) in (list, tuple) and _has_text(x)) for x in items)
+
+
 class LogHolder(Holder):
     """A list or deque that is presumed to grow at its end. Only the items that are asked for need a guard."""
 
@@ -78,7 +82,7 @@ class LogHolder(Holder):
         if type(key) is slice and type(key.start) is int and key.start < 0 and key.stop is key.step is None:
             count = self.length() if self.length() < -key.start else -key.start
             return [self.item(place) for place in range(-count, 0)]
-        if type(key) is int and type(self._real) is list and str not in map(type, self.added):  # text may be a marker
+        if type(key) is int and type(self._real) is list and not _has_text(self.added):  # it may be a marker
             if key < 0 and (key := key + len(self.added)) >= 0:
                 return self.added[key]
             if -len(self._real) <= key < len(self._real):

@@ -5,40 +5,44 @@ The text of a traced value is a marker until then, so it is given only to code t
 
 from __future__ import annotations
 
-import dis
 import enum
 import io
 import operator
+import os
 import re
 import sys
 import time
 import types
 import warnings
 from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tracejit.errors import Source, TraceError, is_user_file, user_source
-from tracejit.frontend.capture.flow import text_only_reaches
+from tracejit.frontend.capture.flow import TEXT_TYPES, percent_templates, text_only_reaches
 from tracejit.frontend.capture.holders import Added, Spell
+from tracejit.frontend.capture.tripwire import Tripwire
 from tracejit.frontend.library.filters import filtered
 from tracejit.frontend.library.patterns import is_plain
 from tracejit.frontend.numpy_api import protocols  # noqa: F401 (gives tracers the methods that are wrapped here)
+from tracejit.frontend.operands import specimen
 from tracejit.frontend.replay.clocks import CLOCKS, Reading
 from tracejit.frontend.replay.journal import is_rehearsing
 from tracejit.frontend.replay.script import Script
-from tracejit.frontend.scalars.choices import Choice, copied, give_up
+from tracejit.frontend.scalars.choices import Choice, copied, give_up, sides_of
 from tracejit.frontend.scalars.numbers import Number
 from tracejit.frontend.trace import active_trace, current_trace, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 
+_STAMP = os.urandom(8).hex()  # so that no text of the user's passes for a marker
 # The tab shows whether the text has since been through `repr`, as the strings in a printed list have.
-MARKER = re.compile(r"<tracejit:text(\t|\\t)([0-9]+)>")
+MARKER = re.compile(rf"<tracejit:{_STAMP}(\t|\\t)([0-9]+)>")
 _TRACED = (Tracer, Number, Choice, Reading)
 _LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "critical": 50}
 _BAR_METHODS = ("update", "set_description", "set_description_str", "set_postfix", "set_postfix_str", "close", "write")
+_LENGTH_IS_UNKNOWN = "the length of the text of a traced value cannot be read. Leave the result of `write` unused."
 OUTLETS: set[types.CodeType] = set()  # what is returned to one of these is not read
 
 
@@ -67,10 +71,25 @@ def _is_outlet(x: Any) -> bool:
     return x in OUTLETS if type(x) is types.CodeType else type(x) is Outlet
 
 
+def _sample(x: Any) -> Any:
+    """Something of the same type that can be formatted now."""
+    if type(x) is tuple:
+        return tuple(map(_sample, x))
+    if type(x) is dict:
+        return {key: _sample(item) for key, item in x.items()}
+    if type(x) is Choice:
+        return _sample(sides_of(x).first)
+    if type(x) is Tracer and x.ndim:
+        return np.zeros(2 if x.selection is not None else min(x.size, 2), x.dtype)
+    return 0.0 if type(x) is Reading else specimen(x)
+
+
 def _marker(function: Callable[..., str], *args: Any) -> str:
     trace = current_trace()
+    if function in (format, operator.mod):
+        function(*map(_sample, args))  # so that a format that does not suit the type raises at the user's line
     trace.texts.append((function, _snapshot(args)))
-    return f"<tracejit:text\t{len(trace.texts) - 1}>"
+    return f"<tracejit:{_STAMP}\t{len(trace.texts) - 1}>"
 
 
 def _text_now(function: Callable[..., str], x: Any, *args: Any) -> str:
@@ -96,7 +115,8 @@ def _text_method(function: Callable[..., str], outside: Callable[..., str]) -> C
         trace, frame = active_trace.get(), sys._getframe(1)
         if trace is None or (trace.depth and not is_user_file(frame.f_code.co_filename)):
             return outside(x, *args)
-        is_constant = x.is_pinned if type(x) is Number else type(x) is Tracer and x.known
+        # The text of an array depends on NumPy's print options, which may change.
+        is_constant = x.is_pinned if type(x) is Number else type(x) is Tracer and x.known and not x.ndim
         if not is_constant and (frame.f_code in OUTLETS or text_only_reaches(frame, _is_outlet)):
             return _marker(function, x, *args)
         return _text_now(function, x, *args)
@@ -124,16 +144,18 @@ class Template(str):
         return str.__mod__(self, values)
 
 
-@lru_cache(maxsize=1024)
-def _uses_percent(code: types.CodeType) -> bool:
-    return any(step.opname == "BINARY_OP" and step.argrepr == "%" for step in dis.get_instructions(code))
+TEXT_TYPES.add(Template)
 
 
 def with_templates(code: types.CodeType) -> types.CodeType:
     def converted(constant: Any) -> Any:
         if type(constant) is types.CodeType:
             return with_templates(constant)
-        return Template(constant) if type(constant) is str and "%" in constant and _uses_percent(code) else constant
+        return (
+            Template(constant)
+            if type(constant) is str and "%" in constant and constant in percent_templates(code)
+            else constant
+        )
 
     constants = tuple(map(converted, code.co_consts))
     return code if all(map(operator.is_, constants, code.co_consts)) else code.replace(co_consts=constants)
@@ -277,7 +299,7 @@ class Output:
 
             def write(text: str) -> Any:
                 self._call(f"{name}.write", text)
-                return None if MARKER.search(text) else len(text)
+                return Tripwire(None, _LENGTH_IS_UNKNOWN) if MARKER.search(text) else len(text)
 
             return _Recorded("a stream", write=Outlet(write), flush=partial(self._call, f"{name}.flush"))
         elif kind is types.BuiltinFunctionType and real in CLOCKS:
