@@ -25,7 +25,7 @@ from tracejit.ir.derived import DerivedSource, marking_derivatives
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Graph, Node, Value
 from tracejit.ir.interpret import evaluate, evaluating, interpret
-from tracejit.runtime.copies import overwrite
+from tracejit.runtime.copies import duplicate, store_changes
 
 _WORD = re.compile(r"\w+")
 _FEW = 256  # numbers, which a set tells apart sooner than NumPy does
@@ -244,26 +244,24 @@ def checked(
         return results, spoilt if spoilt or escaping else None
 
     def run(*inputs: Any) -> list[Any]:
-        saved = [np.array(inputs[position]) for position in boundary.written]
+        before = {position: duplicate(inputs[position]) for position in boundary.written}
 
-        def restore() -> None:
-            for position, contents in zip(boundary.written, saved):
-                overwrite(inputs[position], contents)
+        def attempt(runner: pipeline.Runner, may_succeed: bool) -> tuple[list[Any], list[np.ndarray] | None]:
+            """Runs on copies of the written arguments, so that a call that makes a NaN changes nothing."""
+            copies = [duplicate(before[n]) if n in before else array for n, array in enumerate(inputs)]
+            results, spoilt = outcome(runner, copies)
+            for position in before if may_succeed and spoilt is None else ():
+                store_changes(inputs[position], before[position], copies[position])
+            return results, spoilt
 
         if program is not None:
-            results, spoilt = outcome(program, inputs)
+            results, spoilt = attempt(program, True)
             if spoilt is None:
                 return results
-            restore()
         hunt = _Hunt(origins)
-        try:
-            results, spoilt = outcome(pipeline.interpreted(boundary, keeps_results, hunt.run), inputs)
-        except BaseException:
-            restore()
-            raise
+        results, spoilt = attempt(pipeline.interpreted(boundary, keeps_results, hunt.run), program is None)
         if program is None and spoilt is None:
             return results
-        restore()
         if not spoilt:
             check_numbers()
         raise FloatingPointError(hunt.verdict(spoilt or ()))

@@ -36,7 +36,7 @@ from tracejit.passes.split import split_reductions
 from tracejit.passes.stretches import cut
 from tracejit.passes.templates import expand
 from tracejit.passes.unknowns import Unknowns
-from tracejit.runtime.copies import overwrite
+from tracejit.runtime.copies import store_changes
 from tracejit.runtime.cuda.arrays import to_gpu
 from tracejit.runtime.cuda.driver import gpu
 from tracejit.runtime.cuda.launch import LoadedCubin, time_kernel
@@ -148,11 +148,15 @@ def interpreted(
     """A stand-in for the program that runs the graph, as traced, in NumPy."""
 
     def run(*inputs: Any) -> list[Any]:
-        values, count = run_graph(boundary.graph, [*map(np.asarray, inputs)]), len(boundary.result_strides)
+        arrays, count = [*map(np.asarray, inputs)], len(boundary.result_strides)
+        for position in boundary.written:
+            arrays[position] = arrays[position].copy("K")
+        values = run_graph(boundary.graph, arrays)
         results = [allocator(v.type, strides)() for v, strides in zip(boundary.graph.outputs, boundary.result_strides)]
-        contents = values[:count] + [value.copy() for value in values[count:]]
-        for array, value in zip([*results, *[inputs[position] for position in boundary.written]], contents):
-            overwrite(array, value)
+        for result, value in zip(results, values):
+            result[...] = value
+        for position, value in zip(boundary.written, values[count:]):
+            store_changes(inputs[position], arrays[position], value)
         return [*map(to_gpu, results)] if keeps_results else results
 
     return run

@@ -156,7 +156,7 @@ def test_chains_of_views_touch_only_what_they_show(device):
     with mock.patch.object(pipeline, "build", side_effect=pipeline.build) as build:
         check(store_through_chains, x, k, v, exact=True, device=device)
     nodes = build.call_args.args[0].graph.nodes
-    stores = [node for node in nodes if isinstance(node.op, ops.Update | ops.Scatter)]
+    stores = [node for node in nodes if isinstance(node.op, ops.Store)]
     assert [node.outputs[0].shape for node in stores] == [x.shape] * 7
     assert all(later.inputs[0] is earlier.outputs[0] for earlier, later in itertools.pairwise(stores))
     others = [node for node in nodes[: nodes.index(stores[-1])] if node not in stores]

@@ -94,6 +94,9 @@ def cast(x: Vector, dtype: np.dtype, conversions: Conversions) -> Vector:
 def apply(name: str, *operands: Vector, elementary: scalars.Table, conversions: Conversions) -> Vector:
     """A scalar function of any dtype."""
     dtype = operands[-1].dtype
+    if name == "bits_differ":
+        first, second = (x if dtype.kind in "biu" else x.view(f"u{dtype.itemsize}") for x in operands)
+        return first.not_equal(second)
     if name == "where" or not is_half(dtype):
         return scalars.apply(name, *operands, elementary=elementary)
     wide = [conversions.widen(operand) for operand in operands]

@@ -126,6 +126,7 @@ class Scope:
                 return halves.cast(self.values[operand], dtype, self.conversions)
             case Apply(name=name, operands=operands):
                 values = [self.values[operand] for operand in operands]
+                name = "where" if name == "masked" else name
                 return halves.apply(name, *values, elementary=self.elementary, conversions=self.conversions)
         assert isinstance(expression, Read)
         if expression.buffer in self.slots:

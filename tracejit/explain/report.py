@@ -25,7 +25,7 @@ from tracejit.explain.text import as_text
 from tracejit.explain.words import Names, counted, size
 from tracejit.frontend.recording import Recording
 from tracejit.ir.graph import Graph, Value
-from tracejit.ir.ops import Movement
+from tracejit.ir.ops import Movement, Store
 from tracejit.ir.plan import Plan
 from tracejit.ir.printer import format_graph
 from tracejit.ir.target import H100, Target
@@ -163,11 +163,14 @@ def _overview(
 
 
 def _gate(traced: Graph) -> Source | None:
-    """The new contents of an argument are where(broadcast(every test has held), new, old)."""
-    holds = next(iter(traced.outputs[-1].operands), None)
-    while holds is not None and isinstance(holds.op, Movement):
+    """Returns the line of the last test. Its outcome is the mask of each store, or the mask's broadcast operand."""
+    if not isinstance(traced.outputs[-1].op, Store):
+        return None
+    holds = traced.outputs[-1].operands[2]
+    holds = holds.operands[-1] if holds.shape else holds
+    while isinstance(holds.op, Movement):
         holds = holds.operands[0]
-    return holds.node.source if holds is not None and holds.node else None
+    return holds.node.source if holds.node else None
 
 
 def _input_names(recording: Recording, names: Names) -> dict[Value, str | None]:

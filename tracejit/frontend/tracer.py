@@ -15,10 +15,10 @@ import numpy as np
 
 from tracejit.errors import Source, TraceError
 from tracejit.frontend.trace import Trace, current_trace, refuse
-from tracejit.frontend.views import Part, View, look, put, whole
+from tracejit.frontend.views import Part, View, Write, look, put, stored_part, whole
 from tracejit.ir import ops
 from tracejit.ir.dtypes import part_dtype
-from tracejit.ir.graph import Shape, Value, current_builder
+from tracejit.ir.graph import BOOL, ArrayType, Shape, Value, current_builder
 from tracejit.ir.index import dense_strides
 from tracejit.ir.ops.complex import Component
 
@@ -35,6 +35,28 @@ class Storage:
     untracked_views: list[Callable[[], object]] = field(default_factory=list)
     # What has been read from it and checked, in some region, as an index into an axis of some extent, made positive.
     positions: dict[tuple[Value, int, Any], Value] = field(default_factory=dict)
+    writes: dict[Value, Write] = field(default_factory=dict)  # by the contents that each has left
+
+    def writes_since(self, start: Value) -> list[Write] | None:
+        """Returns the writes that lead from `start`, or from the last that covered the array, to its contents.
+
+        None means that something, such as a `scan`, has changed elements without saying which.
+        """
+        found, value = [], self.value
+        while value is not start:
+            if (write := self.writes.get(value)) is None:
+                return None
+            found.append(write)
+            value = start if write.is_whole else write.before
+        return found[::-1]
+
+    @property
+    def is_overwritten(self) -> bool:
+        """Whether every element is known to have been written."""
+        write = self.writes.get(self.value)
+        while write is not None and not write.is_whole:
+            write = self.writes.get(write.before)
+        return write is not None
 
 
 class Tracer:
@@ -165,19 +187,30 @@ class Tracer:
         views = self.views
         return views[:-1] if views and type(views[-1]) is Part else views
 
-    def write(self, value: Value) -> None:
+    def write(self, value: Value, mask: Value | None = None) -> None:
+        """Stores `value` in every element, or only where `mask` is true."""
         assert value.shape == self.shape and value.dtype == self.dtype
-        self._change(self.part.put, value)
+        self._change(self.part.put, value if mask is None else ops.where(mask, value, self.read()), mask)
+
+    def write_changes(self, value: Value) -> None:
+        """Takes on the contents of a copy in which some elements, nobody knows which, have been written."""
+        self._change(self.part.put, value, None, is_exact=False)
 
     def write_part(self, part: Part, value: Value) -> None:
-        self._change(part.put, value)
+        self._change(part.put, value, None)
 
-    def scatter(self, value: Value, indices: Sequence[Value], combine: str | None) -> None:
-        """Store or combine at `indices`, one for each leading axis."""
-        self._change(self.part.scatter, value, indices, combine)
+    def scatter(self, value: Value, indices: Sequence[Value], combine: str | None, mask: Value | None = None) -> None:
+        """Stores or combines at `indices`, one for each leading axis.
 
-    def _change(self, change: Callable[..., Value], *operands: Any) -> None:
-        """Replace the array that `self.part` is a part of with change(array, *operands)."""
+        Where `mask` is false, the caller has seen to it that `value` makes no difference, so it need not be stored.
+        """
+        part = self.part
+        self._change(lambda base, new: part.scatter(base, new, indices, combine), value, mask)
+
+    def _change(
+        self, change: Callable[[Value, Value], Value], part: Value, mask: Value | None, is_exact: bool = True
+    ) -> None:
+        """Replaces the array that `self.part` is a part of with change(array, part)."""
         storage = self.storage
         if not self.writable:
             raise ValueError("assignment destination is read-only")
@@ -186,13 +219,22 @@ class Tracer:
         value, steps = self._current(), []
         if (region := storage.trace.region) is not None:
             region.note_write(storage)
-        for view in self._views_before_part():
+        for view in (views := self._views_before_part()):
             steps.append((view, value))
             value = look(view, value)
-        value = change(value, *operands)
+        storage.written_at = current_builder().source
+        if mask is not None:  # it is arranged as the part will be
+            blank = ops.full(False, ArrayType(value.shape, BOOL))
+            mask = stored_part(blank, change(blank, mask))
+        old, new = value, change(value, part)
+        if new is old:
+            return
+        value = new
         for view, base in reversed(steps):
             value = put(view, base, value)
-        storage.value, storage.written_at = value, current_builder().source
+        if is_exact:
+            storage.writes[value] = Write(storage.value, value, views, old, new, stored_part(old, new), mask)
+        storage.value = value
 
     def concrete(self, purpose: str) -> Any:
         """A copy of the contents. If they depend on the inputs, they must be one integer, which becomes a guard."""

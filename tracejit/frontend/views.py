@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit.ir import ops
-from tracejit.ir.graph import INT64, ArrayType, Shape, Value, current_builder
+from tracejit.ir.dtypes import is_complex
+from tracejit.ir.graph import INT64, ArrayType, Op, Shape, Value, current_builder
 from tracejit.ir.ops.complex import Component
 
+Path = tuple[Op, ...]  # the movements that make a view, and perhaps the choice of a complex component
 NEW = -1  # an axis that the base does not have
 
 
@@ -99,6 +101,11 @@ class Part(NamedTuple):
         if 0 in self.shape:
             return np.empty(self.shape, base.dtype)
         return base[self.section.slices].transpose(self._order() or range(base.ndim)).reshape(self.shape)
+
+    def path(self) -> Path:
+        """Returns the movements that show it. It must not be computed."""
+        order = self._order()
+        return ops.Slice(self.section), *([ops.Transpose(order)] if order else []), ops.Reshape(self.shape)
 
     def look(self, base: Value) -> Value:
         if 0 in self.shape:
@@ -226,3 +233,69 @@ def put(view: View, base: Value, seen: Value) -> Value:
 def is_computed(view: View) -> bool:
     """Whether its place in the base depends on a value of the graph."""
     return isinstance(view, Part) and bool(view.computed)
+
+
+class Write(NamedTuple):
+    """One write to an array, which changed its contents from `before` to `after`.
+
+    It changed what `views` show from `old` to `new`, by an update, by a scatter or by replacing all of it.
+    """
+
+    before: Value
+    after: Value
+    views: tuple[View, ...]
+    old: Value
+    new: Value
+    part: Value  # the elements that it stored
+    mask: Value | None  # has the shape of `part`, and is true where the user's code wrote
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it wrote every element of the array."""
+        shows_all = self.old.type.size == self.before.type.size and self.old.dtype == self.before.dtype
+        return shows_all and self.mask is None and self.part is self.new
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one update or scatter that the back ends can run in the array's own memory."""
+        return not self.views and self.mask is None and not is_complex(self.old.dtype)
+
+    def _path(self) -> Path | None:
+        path: list[Op] = []
+        for view in self.views:
+            if isinstance(view, Diagonal) or is_computed(view):
+                return None
+            path += view.path() if isinstance(view, Part) else [view]
+        return tuple(path)
+
+    def region(self) -> Path | None:
+        """Returns the path to the elements that it wrote, or None if no slice shows exactly those."""
+        path, op = self._path(), None if self.part is self.new else self.new.op
+        if path is None or self.mask is not None or isinstance(op, ops.Scatter):
+            return None
+        return (*path, ops.Slice(op.section)) if isinstance(op, ops.Update) else path
+
+    def as_store(self) -> tuple[ops.Store, list[Value]]:
+        """Returns the store that does the same, and its part followed by its indices."""
+        path, op = self._path(), None if self.part is self.new else self.new.op
+        if path is not None and isinstance(op, ops.Scatter):
+            return ops.Store(path, op), list(self.new.operands[1:])
+        if path is not None:
+            return ops.Store((*path, ops.Slice(op.section)) if isinstance(op, ops.Update) else path), [self.part]
+        # The same views of the elements' numbers say where each one goes.
+        numbers = ops.Iota(ArrayType(self.before.shape, INT64))()
+        for view in self.views:
+            numbers = numbers if isinstance(view, Component) else look(view, numbers)
+        scatter = ops.Scatter(accumulate=False, distinct=True)
+        if isinstance(op, ops.Scatter):
+            numbers, scatter = ops.Gather()(numbers, *self.new.operands[2:]), op
+        elif isinstance(op, ops.Update):
+            numbers = ops.Slice(op.section)(numbers)
+        components = [view for view in self.views if isinstance(view, Component)]
+        return ops.Store((*components, ops.Reshape((self.before.type.size,))), scatter), [self.part, numbers]
+
+
+def stored_part(old: Value, new: Value) -> Value:
+    """Returns the part of the update or scatter that made `new` from `old`, or else all of `new`."""
+    is_partial = isinstance(new.op, ops.Update | ops.Scatter) and new.operands[0] is old
+    return new.operands[1] if is_partial else new

@@ -71,3 +71,9 @@ class _Supported:
 
 
 DTYPES = _Supported()
+
+
+def bits_differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Compares real arrays of one dtype bit for bit, so a NaN equals itself and the two zeros differ."""
+    unsigned = f"u{first.dtype.itemsize}"
+    return first.view(unsigned) != second.view(unsigned)

@@ -241,6 +241,18 @@ def select(condition: Expression, chosen: Expression, otherwise: Expression) -> 
     return Apply("where", chosen.dtype, (condition, chosen, otherwise))
 
 
+def masked(mask: Expression, value: Expression, target: Access) -> Expression:
+    """Returns the value for a statement that leaves `target` untouched wherever `mask` is false.
+
+    It computes what `select` does, so passes treat it alike. It may only be the whole value of such a statement.
+    """
+    return value if mask is TRUE else Apply("masked", value.dtype, (mask, value, target))
+
+
+def is_masked(value: Expression) -> bool:
+    return type(value) is Apply and value.name == "masked"
+
+
 def cast(x: Expression, dtype: np.dtype) -> Expression:
     return x if x.dtype == dtype else Apply("cast", dtype, (x,))
 

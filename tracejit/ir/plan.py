@@ -11,12 +11,14 @@ from functools import reduce
 from typing import NamedTuple
 
 from tracejit.errors import Source
-from tracejit.ir.graph import Graph, Op, Shape
+from tracejit.ir.graph import Graph, Node, Op, Shape
 from tracejit.ir.index import dense_strides, volume
 from tracejit.ir.loops import Buffer, Kernel, Role
+from tracejit.ir.ops import Scatter, Store, Update
 
 # A signal does not break off a plan this early, so that a short call writes all of its arguments or none.
 UNBROKEN_SECONDS = 0.5
+STORING = (Update, Scatter, Store)  # the ops that can run in the memory of their first operand
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,21 @@ class Boundary:
     input_strides: tuple[tuple[int, ...], ...]
     result_strides: tuple[tuple[int, ...], ...]
     written: tuple[int, ...]
+
+    def stores(self) -> dict[int, list[Node]]:
+        """Returns the updates, scatters and stores that lead from each input to its new contents, by its position.
+
+        They must touch no other element of the input. One that is replaced as a whole is left out.
+        """
+        found = {}
+        for position, value in zip(self.written, self.graph.outputs[len(self.result_strides) :], strict=True):
+            nodes = []
+            while value.node is not None and isinstance(value.node.op, STORING):
+                nodes.append(value.node)
+                value = value.node.inputs[0]
+            if value is self.graph.inputs[position]:
+                found[position] = nodes[::-1]
+        return found
 
 
 class Launch(NamedTuple):

@@ -103,6 +103,8 @@ class _Separation:
             return _joined(_on_parts(op).results(*_parts(operands)), node.outputs)
         if not any([is_complex(value.dtype) for value in node.inputs + node.outputs]):
             return self._builder.add(op, tuple(operands))
+        elif isinstance(op, ops.Store):
+            return [self.from_memory(self._stored(op, *operands), node.outputs[0])]
         elif isinstance(op, ops.Contract) and (product := self._product_by_rows(op, *operands)):
             return [product]
         elif not op.is_library and (result := _formula(node, operands)) is not None:
@@ -111,6 +113,19 @@ class _Separation:
         function = OnPairs(op, tuple(is_complex(value.dtype) for value in node.inputs + node.outputs))
         step = Library(str(name), function, tuple(_paired(value.type) for value in node.outputs))
         return [*map(self.from_memory, step.results(*map(self.in_memory, operands)), node.outputs)]
+
+    def _stored(self, op: ops.Store, base: Pair, part: Lowered, mask: Value, *indices: Value) -> Value:
+        """Stores into the pairs as they lie in the argument's memory, and returns those."""
+        pairs, shape = self.in_memory(base), base.real.shape
+        path: list[Op] = [step for step in op.path if not isinstance(step, Component)]
+        if isinstance(part, Pair):
+            path, part = [*map(_on_pairs, path)], self.in_memory(part)
+            mask = ops.broadcast(ops.reshape(mask, (*mask.shape, 1)), part.shape) if mask.shape else mask
+        else:
+            (component,) = [step for step in op.path if isinstance(step, Component)]
+            section = ops.Section.along(pairs.shape, len(shape), int(component.imaginary), 1)
+            path[:0] = ops.Slice(section), ops.Reshape(shape)
+        return replace(op, path=tuple(path))(pairs, part, mask, *indices)
 
     def _product_by_rows(self, op: ops.Contract, left: Pair, right: Pair) -> Pair | None:
         """With a vector, reading the matrix is the cost, so its rows are read as they lie, both parts together."""
@@ -128,6 +143,17 @@ class _Separation:
         axis = op.result.index(label)
         (ac, bc), (ad, bd) = (_alternate_elements(op(rows, part), axis) for part in right)
         return Pair(ac - bd, ad + bc)
+
+
+def _on_pairs(op: Op) -> Op:
+    """Returns the same movement for an array that has a last axis of 2 more."""
+    if isinstance(op, ops.Slice):
+        starts, steps, counts = op.section
+        return ops.Slice(ops.Section((*starts, 0), (*steps, 1), (*counts, 2)))
+    if isinstance(op, ops.Transpose):
+        return ops.Transpose((*op.order, len(op.order)))
+    assert isinstance(op, ops.Reshape)
+    return ops.Reshape((*op.shape, 2))
 
 
 def _parts(values: Sequence[Lowered]) -> list[Value]:

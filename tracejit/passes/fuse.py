@@ -13,7 +13,20 @@ from dataclasses import dataclass, field, replace
 from tracejit.errors import Source
 from tracejit.ir.index import Index, Variable, ravel, volume
 from tracejit.ir.locality import contiguous_axis
-from tracejit.ir.loops import TRUE, Access, Buffer, Kernel, Load, Rewriter, Statement, Step, accesses, walk
+from tracejit.ir.loops import (
+    TRUE,
+    Access,
+    Buffer,
+    Kernel,
+    Load,
+    Rewriter,
+    Statement,
+    Step,
+    accesses,
+    is_masked,
+    select,
+    walk,
+)
 from tracejit.ir.plan import Refusal
 from tracejit.ir.target import Parallelism
 from tracejit.passes.split import has_long_rows, is_splittable
@@ -277,7 +290,9 @@ def _with_statement(host: Kernel, statement: Statement, sweeps: bool) -> Kernel:
         if read.buffer not in stores:
             return read
         number, earlier = stores[read.buffer][-1]
-        return earlier.value if number == chosen else earlier.target
+        if number != chosen:
+            return earlier.target
+        return select(*earlier.value.operands) if is_masked(earlier.value) else earlier.value
 
     value = Rewriter(on_access=forwarded)(statement.value)  # type: ignore[arg-type]
     steps[chosen] = Step(sweeps, (*steps[chosen].statements, statement._replace(value=value)))

@@ -13,9 +13,10 @@ import numpy as np
 from tracejit.errors import Source
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_half, working_dtype
-from tracejit.ir.graph import ArrayType, Node, Value
+from tracejit.ir.graph import ArrayType, Node, Op, Shape, Value
 from tracejit.ir.index import Coordinates, Index, Lookup, fresh_axes, ravel
 from tracejit.ir.loops import (
+    Access,
     Apply,
     Buffer,
     Expression,
@@ -29,16 +30,19 @@ from tracejit.ir.loops import (
     every,
     inside,
     literal,
+    masked,
     select,
     single,
     widened,
     within,
 )
-from tracejit.ir.plan import Boundary
+from tracejit.ir.plan import STORING, Boundary
 from tracejit.ir.target import Parallelism
 from tracejit.passes.lower_cumulative import lower_cumulative
 from tracejit.passes.lower_products import lower_product
 from tracejit.passes.materialize import choose_storage, is_inlinable
+
+_Place = Callable[[Coordinates], Coordinates]  # from a view to its buffer
 
 
 class Lowered(NamedTuple):
@@ -61,6 +65,14 @@ def _apart(first: Coordinates, second: Coordinates) -> bool:
     return any(a.high < b.low or b.high < a.low for a, b in zip(first, second))
 
 
+def _through(path: Sequence[Op], types: Sequence[ArrayType], index: Coordinates) -> Coordinates:
+    """Returns where an element of a view lies in its base. `types` has the operand's type for each movement."""
+    for op, operand in reversed(list(zip(path, types))):
+        assert isinstance(op, ops.Movement)
+        index = op.source_index(index, operand.shape)
+    return index
+
+
 class _Lowering:
     def __init__(self, boundary: Boundary, wanted: Parallelism, precision: str) -> None:
         self._boundary, self._wanted, self._precision = boundary, wanted, precision
@@ -69,6 +81,7 @@ class _Lowering:
             value: Buffer(value.type, Role.INPUT, strides)
             for value, strides in zip(boundary.graph.inputs, boundary.input_strides, strict=True)
         }
+        self._in_argument = {node for nodes in boundary.stores().values() for node in nodes}
         self._kernels: list[Kernel] = []
         # Both are per kernel: the elements already built, and the lines that they came from.
         self._elements: dict[tuple[Value, Coordinates], Expression] = {}
@@ -125,17 +138,25 @@ class _Lowering:
         op, buffer = node.op, Buffer(node.outputs[0].type)
         if is_inlinable(node):
             return self._fill(buffer, partial(self._inlined, node))
-        if isinstance(op, ops.Update | ops.Scatter):
-            base = node.inputs[0]
-            in_place = node in self._storage.in_place
-            buffer = self._buffers[base] if in_place else self._fill(buffer, partial(self._element, base))
+        if isinstance(op, ops.Snapshot):
+            return self._fill(buffer, partial(self._element, node.inputs[0]))
+        if isinstance(op, STORING):
+            buffer = self._memory_for(node)
         if isinstance(op, ops.Update):
-            self._assign(node, buffer, op.section, node.inputs[1])
+            self._assign(node, buffer, op.section.place, node.inputs[1])
+        elif isinstance(op, ops.Store):
+            base, part, mask, *indices = node.inputs
+            types = op.view_types(base.type)
+            place = partial(_through, op.path, types)
+            if op.scatter:
+                self._scatter(node, op.scatter, buffer, place, types[-1].shape, indices, mask)
+            else:
+                self._assign(node, buffer, place, part, mask)
         elif isinstance(op, ops.Concat):
             for section, part in zip(op.sections(buffer.type.shape), node.inputs):
-                self._assign(node, buffer, section, part)
+                self._assign(node, buffer, section.place, part)
         elif isinstance(op, ops.Scatter):
-            self._scatter(node, op, buffer)
+            self._scatter(node, op, buffer, tuple, buffer.type.shape, node.inputs[2:])
         elif isinstance(op, ops.Cumulative):
             kernels = lower_cumulative(op, partial(self._element, node.inputs[0]), buffer, self._wanted.running_length)
             self._note(node)
@@ -152,6 +173,19 @@ class _Lowering:
             self._fill(buffer, lambda index: cast(Load(sums, index), buffer.type.dtype))
         return buffer
 
+    def _memory_for(self, node: Node) -> Buffer:
+        """Returns the buffer that an update runs in, which holds its base.
+
+        If the base is still needed and lies in an argument, it is the old contents that move to the copy.
+        """
+        base = node.inputs[0]
+        if node in self._storage.in_place:
+            return self._buffers[base]
+        buffer = self._fill(Buffer(base.type), partial(self._element, base))
+        if node in self._in_argument:
+            buffer, self._buffers[base] = self._buffers[base], buffer
+        return buffer
+
     def _reduction(self, node: Node, buffer: Buffer) -> list[Kernel]:
         op, x = node.op, node.inputs[0]
         if isinstance(op, ops.Bilinear):
@@ -166,31 +200,46 @@ class _Lowering:
             combine, value = op.combine, self._element(x, _interleaved(op, index, reduced))
         return [single(Load(buffer, index), widened(value), axes, inner=inner, combine=combine)]
 
-    def _assign(self, node: Node, buffer: Buffer, section: ops.Section, part: Value) -> None:
+    def _assign(self, node: Node, buffer: Buffer, place: _Place, part: Value, mask: Value | None = None) -> None:
         axes, index = fresh_axes(part.shape)
-        target, value = Load(buffer, section.place(index)), self._element(part, index)
-        for read in accesses([value]):
-            if read.buffer is buffer and read is not target and not _apart(read.indices, target.indices):
-                # As in `a[1:] += a[:-1]`: the right side is read whole before anything is written.
-                value = Load(self._fill(Buffer(part.type), partial(self._element, part)), index)
-                break
+        target = Load(buffer, place(index))
+
+        def clashes(read: Access) -> bool:
+            return read.buffer is buffer and read is not target and not _apart(read.indices, target.indices)
+
+        value = self._read_ahead(part, index, clashes)
+        if mask is not None:
+            value = masked(self._read_ahead(mask, index[: len(mask.shape)], clashes), value, target)
         self._note(node)
         self._emit(single(target, value, axes))
 
-    def _scatter(self, node: Node, op: ops.Scatter, buffer: Buffer) -> None:
-        def element(value: Value, index: Coordinates) -> Expression:
-            direct = self._element(value, index)
-            if all(read.buffer is not buffer for read in accesses([direct])):
-                return direct
-            return Load(self._fill(Buffer(value.type), partial(self._element, value)), index)
+    def _read_ahead(self, value: Value, index: Coordinates, clashes: Callable[[Access], bool]) -> Expression:
+        """Returns an element of `value`, from a copy if a store could change it first, as in `a[1:] += a[:-1]`."""
+        direct = self._element(value, index)
+        if not any(map(clashes, accesses([direct]))):
+            return direct
+        return Load(self._fill(Buffer(value.type), partial(self._element, value)), index)
 
-        _, part, *indices = node.inputs
+    def _scatter(
+        self,
+        node: Node,
+        op: ops.Scatter,
+        buffer: Buffer,
+        place: _Place,
+        shape: Shape,
+        indices: Sequence[Value],
+        mask: Value | None = None,
+    ) -> None:
+        """The indices point into a view of the buffer, which has `shape`."""
+        element = partial(self._read_ahead, clashes=lambda read: read.buffer is buffer)
         inner, turn = fresh_axes(indices[0].shape)
-        axes, rest = fresh_axes(buffer.type.shape[len(indices) :])
-        target = Load(buffer, (*_lookups([element(i, turn) for i in indices], buffer.type.shape), *rest))
-        value = element(part, turn + rest)
+        axes, rest = fresh_axes(shape[len(indices) :])
+        target = Load(buffer, place((*_lookups([element(i, turn) for i in indices], shape), *rest)))
+        value = element(node.inputs[1], turn + rest)
         if op.accumulate:
             value = Apply(op.combine, value.dtype, (target, value))
+        if mask is not None:
+            value = masked(element(mask, (turn + rest)[: len(mask.shape)]), value, target)
         self._note(node)
         # Stores at different values of a counter that is a coordinate by itself, and no part of a lookup, never meet.
         looked_up = {v for index in target.indices if index.lookups() for v in index.variables}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT32, is_half
 from tracejit.ir.graph import Node, Value
-from tracejit.ir.plan import Boundary
+from tracejit.ir.plan import STORING, Boundary
 
 _CHEAP = 12  # the most that is worth recomputing, in additions
 _TRIVIAL = 2
@@ -169,7 +169,7 @@ def choose_storage(boundary: Boundary) -> Storage:
                 store = value.type.size <= operand.type.size
                 if not store:
                     del overwriter[operand]
-        if isinstance(node.op, ops.Update | ops.Scatter):
+        if isinstance(node.op, STORING):
             base = node.inputs[0]
             has_buffer = base in writable or (base.node is not None and not is_inlinable(base.node))
             if has_buffer and base not in uses:

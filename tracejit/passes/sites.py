@@ -15,7 +15,7 @@ _LOOP_VISITS = 12
 _NETWORK_LOOP_VISITS = 512
 _MOST_FORMS = 12  # of one operation, each with a kernel of its own
 _LARGE_PRODUCT = 1 << 19  # multiplications, from which BLAS beats a plain sum despite the call
-_ANY_SHAPE = (ops.Map, ops.Cast, ops.Transpose, ops.Reduce, ops.Gather, ops.Scatter)
+_ANY_SHAPE = (ops.Map, ops.Cast, ops.Transpose, ops.Reduce, ops.Gather, ops.Scatter, ops.Snapshot)
 
 
 def _units(shape: Shape) -> tuple[bool, ...]:
@@ -29,7 +29,7 @@ def _squeezed(shape: Shape) -> list[int]:
 def _shapeless(node: Node) -> Hashable | None:
     """What the node does, if one kernel could do that for any extents."""
     op, kind = node.op, type(node.op)
-    if kind in _ANY_SHAPE:
+    if kind in _ANY_SHAPE or (isinstance(op, ops.Store) and not op.path):
         return op
     result = node.outputs[0]
     if kind is ops.Iota:
@@ -71,7 +71,7 @@ class Sites:
         self._forms: dict[tuple, set[Hashable]] = defaultdict(set)
         for node in graph.nodes if self.looping else ():
             kind = type(node.op)
-            if kind not in _ANY_SHAPE and kind not in (ops.Slice, ops.Update, ops.Full, ops.Broadcast):
+            if kind not in _ANY_SHAPE and kind not in (ops.Slice, ops.Update, ops.Store, ops.Full, ops.Broadcast):
                 forms = self._forms[node.source, kind]
                 if len(forms) <= _MOST_FORMS and _shapeless(node) is None:
                     forms.add(_exact(node))

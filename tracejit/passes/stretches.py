@@ -12,6 +12,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from tracejit.ir.index import dense_strides, overlaps_itself
 from tracejit.ir.loops import Buffer, Role
 from tracejit.ir.ops.looping import Control
 from tracejit.ir.ops.rotation import Rotate
+from tracejit.ir.ops.stores import cover
 from tracejit.ir.plan import Boundary, LibraryCall, Loop, View
 from tracejit.passes import views
 from tracejit.passes.control.planning import Planner, loops_for, overwritten_operands
@@ -31,6 +33,7 @@ from tracejit.passes.sites import Sites
 _MOST_UNROLLED = 40  # nodes of an elementwise loop that share a stretch, and so a pass over memory
 _WORTH_UNROLLING = 1 << 13  # elements, which no longer fit the nearest cache
 _WORTH_A_BORDER = 1 << 12  # elements that are not copied, at the price of a launch for each side
+_MOST_SECTIONS = 16  # of an argument, that are copied back one by one
 _RESHAPING = (ops.Broadcast, ops.Reshape, ops.Iota)  # their results' shapes do not follow from their operands'
 _row_major = lru_cache(maxsize=1024)(dense_strides)
 
@@ -100,6 +103,13 @@ def _kinds(strides: Shape) -> Shape:
     return tuple([max(-2, min(stride, 2)) for stride in strides])
 
 
+def _few_sections(stores: list[Node]) -> list[ops.Section] | None:
+    """Returns the sections that `stores` write, or None unless they are all updates and the sections are few."""
+    sections = [node.op.section for node in stores if isinstance(node.op, ops.Update)]
+    distinct = list(dict.fromkeys(sections))
+    return distinct if len(sections) == len(stores) and len(distinct) <= _MOST_SECTIONS else None
+
+
 class _Cutter:
     def __init__(self, boundary: Boundary, sites: Sites, plan_body: Planner) -> None:
         self._plan_body = plan_body
@@ -119,6 +129,12 @@ class _Cutter:
         finals = graph.outputs[len(boundary.result_strides) :]
         self._writes = [(v, self._views[graph.inputs[position]]) for v, position in zip(finals, boundary.written)]
         self._destinations = dict(self._writes)
+        # An argument that is written in part is changed where it lies, unless a few sections can be copied back.
+        self._sections: dict[Buffer, list[ops.Section] | None] = {}
+        self._own_stores: dict[Node, Buffer] = {}
+        for position, stores in boundary.stores().items():
+            self._sections[self._inputs[position]] = _few_sections(stores)
+            self._own_stores |= dict.fromkeys(stores, self._inputs[position])
         # The stretch in the making. Its values have no views yet.
         self._open: list[tuple[Node, Hashable]] = []
         self._loops = False
@@ -128,6 +144,8 @@ class _Cutter:
     def run(self) -> Cut:
         looping, placed = self._sites.looping, self._views
         for position, node in enumerate(self._boundary.graph.nodes):
+            if node.outputs[0] in placed:  # a store that has joined the one before it
+                continue
             self._position, self._source, op, kind = position, node.source, node.op, type(node.op)
             loops = node.source in looping
             if kind is ops.Full or kind is ops.Const:
@@ -143,6 +161,8 @@ class _Cutter:
                 self._update(node)
             elif kind is ops.Scatter and (loops or node.inputs[0] in placed):
                 self._scatter(node)
+            elif kind is ops.Store:
+                self._store([node] if loops else self._stores_from(position), loops)
             elif kind is ops.Concat and loops:
                 self._concatenate(node)
             elif (form := self._sites.form(node)) is not None:
@@ -291,6 +311,8 @@ class _Cutter:
             return False
         if overlaps_itself(view.shape, view.strides):
             return False
+        if buffer in self._sections and self._boundary.graph.nodes[position] not in self._own_stores:
+            return False
         alive = [value for value in self._viewers[buffer] if last_use.get(value, -1) > position]
         others = {v: self._views[v] for v in (*alive, *also) if v is not base and self._views[v].buffer is buffer}
         if others and sum(math.prod(views.unbroadcast(other).shape) for other in others.values()) > base.type.size:
@@ -300,6 +322,16 @@ class _Cutter:
         for value in others:
             self._move_away(value)
         return True
+
+    def _must_stay(self, node: Node) -> bool:
+        """Whether the node writes to an argument, and has to do so in the argument's own memory."""
+        return node in self._own_stores and self._sections[self._own_stores[node]] is None
+
+    def _vacate(self, buffer: Buffer) -> None:
+        """Moves away every value that lies in `buffer` and is needed after the present node."""
+        for value in dict.fromkeys(self._viewers.pop(buffer, ())):
+            if self._last_use.get(value, -1) > self._position and self._views[value].buffer is buffer:
+                self._move_away(value)
 
     def _move_away(self, value: Value) -> None:
         view = self._views[value]
@@ -318,6 +350,10 @@ class _Cutter:
         in_place, target = self._take_over(base), views.sliced(old, section)
         # Filling fresh memory and copying the border round it beats copying all that has been computed.
         mostly = part.type.size >= max(_WORTH_A_BORDER, base.type.size // 2) and set(section.steps) == {1}
+        if self._must_stay(node):
+            if not in_place:
+                self._vacate(old.buffer)
+            in_place, mostly = True, False
         if in_place and (clashes := self._clashes(self._open_inputs() or [part], old, section)):
             if self._open and len(clashes) == 1 and views.same_elements(self._views[clashes[0]], target):
                 overwritten[part] = clashes[0]
@@ -358,10 +394,80 @@ class _Cutter:
         self._open.append((node, self._sites.form(node)))
         old = self._views[base]
         if not self._take_over(base, self._open_inputs()):
+            if self._must_stay(node):
+                self._open.pop()
+                return self._store([node], self._loops)
             self._views[base] = self._copy(old, _dense(value.type))
         self._position += 1  # the node is part of the stretch, so it needs none of its values stored
         self._close({value: self._views[base]}, {value: base})
         self._views[base] = old
+
+    def _stores_from(self, position: int) -> list[Node]:
+        """Returns the run of stores to different arguments that starts there. They can share their kernels."""
+        found: list[Node] = []
+        for node in islice(self._boundary.graph.nodes, position, None):
+            if type(node.op) is not ops.Store or node.source in self._sites.looping:
+                break
+            if any(earlier.outputs[0] in node.inputs for earlier in found):
+                break
+            found.append(node)
+        return found
+
+    def _store(self, nodes: list[Node], loops: bool) -> None:
+        """Ends a stretch with stores, each of which runs in the argument's own memory."""
+        wholes = [self._views[node.inputs[0]] for node in nodes]
+        buffers = {whole.buffer for whole in wholes}
+        if loops != self._loops or self._has_lasting_views():
+            self._close()
+        stores, section = nodes, None
+        if loops and isinstance(op := nodes[0].op, ops.Store) and op.path:
+            stores = [self._narrowed(nodes[0], op)]
+            section = op.path[0].section if isinstance(op.path[0], ops.Slice) else None
+        bases = {store.inputs[0]: self._views[store.inputs[0]] for store in stores}
+
+        def clashes(values: Iterable[Value]) -> list[Value]:
+            found = [v for v in values if v in self._views and v not in bases and self._views[v].buffer in buffers]
+            return self._clashes(found, wholes[0], section) if section else found
+
+        if clashes(self._open_inputs()):
+            self._close()
+        for value in clashes({value: None for store in stores for value in store.inputs}):
+            self._move_away(value)
+        self._position += len(nodes) - 1
+        for buffer in buffers:
+            self._vacate(buffer)
+        self._position += 1  # the nodes are part of the stretch, so they need none of its values stored
+        moved = {base: self._views[base] for base in bases}
+        self._views |= bases
+        self._open += [(store, self._sites.form(store)) for store in stores]
+        overwritten = {store.outputs[0]: store.inputs[0] for store in stores}
+        self._close({value: bases[base] for value, base in overwritten.items()}, overwritten)
+        self._views |= moved
+        for node, whole in zip(nodes, wholes):
+            self._place(node.outputs[0], whole)
+
+    def _has_lasting_views(self) -> bool:
+        """Whether the open stretch has a view of memory outside it that is needed after the present node."""
+        lasting: set[Value] = set()
+        for node, _ in reversed(self._open):
+            if _is_view(node) and (self._last_use[node.outputs[0]] > self._position or node.outputs[0] in lasting):
+                lasting.add(node.inputs[0])
+        return any(value in self._views and self._views[value].buffer in self._writable for value in lasting)
+
+    def _narrowed(self, node: Node, op: ops.Store) -> Node:
+        """Returns the same store, with as much of its path as possible turned into the address of a new base."""
+        base, *operands = node.inputs
+        view, path = self._views[base], list(op.path)
+        for moved in op.view_types(base.type)[1:]:
+            assert isinstance(path[0], ops.Movement)
+            if (found := views.moved(view, path[0], moved.shape)) is None:
+                break
+            view, path = found, path[1:]
+        # As in `a[i] += b`, the stretch may already read these very elements.
+        readers = [value for value in self._open_inputs() if views.same_elements(self._views[value], view)]
+        base = next((x for x in readers if x.shape == view.shape), Value(base.type.with_shape(view.shape)))
+        self._views.setdefault(base, view)
+        return Node(ops.Store(tuple(path), op.scatter), (base, *operands), node.source)
 
     def _fill(self, whole: View, parts: Iterable[tuple[Value, ops.Section]]) -> None:
         """Put values into sections of fresh memory."""
@@ -428,7 +534,11 @@ class _Cutter:
             if not views.same_elements(self._views[value], argument):
                 if self._views[value].buffer in self._writable:
                     self._move_away(value)
-                pending.append((self._views[value], argument))
+                contents, sections = self._views[value], self._sections.get(argument.buffer)
+                if sections is None or cover(sections, argument.shape):
+                    pending.append((contents, argument))
+                else:
+                    pending += [(views.sliced(contents, part), views.sliced(argument, part)) for part in sections]
         for contents, argument in pending:
             self._copy(contents, argument)
         self._numbers.publish()

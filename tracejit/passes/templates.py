@@ -212,7 +212,8 @@ def _boundary(
         written = tuple(map(passed.index, stretch.overwritten))
         for place, number in enumerate(stretch.overwritten, len(outputs) - len(written)):
             outputs[place] = ops.reshape(outputs[place], types[number].shape)
-        if len(written) == 1 and not isinstance(outputs[-1].op, ops.Scatter):  # an update needs no temporary
+        if len(written) == 1 and not isinstance(outputs[-1].op, ops.Scatter | ops.Store):
+            # An update needs no temporary.
             whole = ops.Section.box([0] * len(outputs[-1].shape), outputs[-1].shape)
             outputs[-1] = ops.Update(whole)(inputs[stretch.overwritten[0]], outputs[-1])
         graph = builder.finish(list(inputs.values()), outputs)

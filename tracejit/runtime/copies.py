@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.ir.dtypes import bits_differ, is_complex
+from tracejit.ir.ops.complex import as_pairs
 from tracejit.runtime.cuda.arrays import DeviceArray, copy_span, empty_like, span_of
 from tracejit.runtime.cuda.driver import gpu
 
@@ -29,3 +31,19 @@ def overwrite(target: Any, contents: np.ndarray) -> None:
     if merged is not target:
         with gpu().borrowing([target.stream]) as stream:
             copy_span(target, merged, stream)
+
+
+def store_changes(target: Any, before: Any, after: Any) -> None:
+    """Stores the elements of `after` that differ from `before`. Other threads may be writing the target's others."""
+    if type(target) is not DeviceArray:
+        _copy_changes(target, np.asarray(before), np.asarray(after))
+        return
+    with gpu().borrowing([target.stream]) as stream:  # no other call can come between the two copies
+        _copy_changes(merged := np.asarray(target), np.asarray(before), np.asarray(after))
+        copy_span(target, merged, stream)
+
+
+def _copy_changes(target: np.ndarray, before: np.ndarray, after: np.ndarray) -> None:
+    if is_complex(target.dtype):
+        target, before, after = map(as_pairs, (target, before, after))
+    np.copyto(target, after, where=bits_differ(before, after))

@@ -186,6 +186,7 @@ class _Example(NamedTuple):
     leaves: list[_Leaf]
     traced: list[int]  # the leaves that `outputs` starts with
     written: list[int]  # the mapped arrays whose new contents follow those
+    overwritten: list[int]  # those of them that have every element written
     outputs: list[Value]
 
 
@@ -206,7 +207,8 @@ def _trace_example(call: Function, mapped: list[_Leaf], samples: list[Value], ou
         has_twin = [array.storage for array in arrays].count(arrays[n].storage) > 1
         if has_twin or arrays[n].storage.uses != uses[n] or type(mapped[n].item) is not Tracer:
             region.give_up("a write to a mapped array that has another name")
-    return _Example(region, result, leaves, traced, written, outputs)
+    overwritten = [n for n in written if examples[n].storage.is_overwritten]
+    return _Example(region, result, leaves, traced, written, overwritten, outputs)
 
 
 def _all_at_once(fn: Function, call: Function, mapped: list[_Leaf], size: int, out_axes: Any) -> Any:
@@ -216,7 +218,7 @@ def _all_at_once(fn: Function, call: Function, mapped: list[_Leaf], size: int, o
     examples, numbering = [_trace_example(call, mapped, samples, out_axes)], Numbering()
     counters = Counters(fn)
     examples += [_trace_example(call, mapped, samples, out_axes) for _ in range(size > 1)]
-    region, result, leaves, traced, written, outputs = examples[-1]
+    region, result, leaves, traced, written, overwritten, outputs = examples[-1]
     fingerprints = {example.region.fingerprint(example.outputs, numbering) for example in examples}
     if len(fingerprints) > 1 or Counters(fn) != counters:
         region.give_up("a function that changes from one example to the next")
@@ -230,7 +232,8 @@ def _all_at_once(fn: Function, call: Function, mapped: list[_Leaf], size: int, o
     for n in traced:
         items[n] = _stacked(leaves[n], form_of(items[n]).take(found), size, region.source)
     for n, (value, flag) in zip(written, found):
-        mapped[n].item.write(ops.move_axis(for_each_example(value, flag, size), 0, mapped[n].axis or 0))
+        write = mapped[n].item.write if n in overwritten else mapped[n].item.write_changes
+        write(ops.move_axis(for_each_example(value, flag, size), 0, mapped[n].axis or 0))
     return rebuilt(result, items)
 
 

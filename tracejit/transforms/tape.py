@@ -219,7 +219,7 @@ class Tape:
                 message = "this writes to an integer array that is being differentiated. Pass it as floats."
                 refuse(message, copy.storage.written_at)
         for original, copy in changed:
-            original.write(copy.read())
+            (original.write if copy.storage.is_overwritten else original.write_changes)(copy.read())
 
 
 def stretch_since(start: int, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:

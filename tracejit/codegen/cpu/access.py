@@ -12,7 +12,7 @@ import numpy as np
 from llvmlite import ir
 
 from tracejit.codegen.pointers import Pointer
-from tracejit.codegen.vectors import INT32, Slot, Vector, constant, intrinsic, joined, loop, on_stack, select
+from tracejit.codegen.vectors import INT32, Slot, Vector, call, constant, intrinsic, joined, loop, on_stack, select
 from tracejit.ir.target import CpuTarget
 
 _WIDEST_SHUFFLED_STRIDE = 3
@@ -73,6 +73,48 @@ class Place:
         else:
             for lane in range(self.active):
                 self._element(lane).store(vector.shuffle([lane]))
+
+    def store_where(self, chosen: Vector, vector: Vector) -> None:
+        """Stores the lanes that are `chosen`, and does not touch the others' memory."""
+        builder = vector.builder
+        if chosen.lanes == 1:
+            with builder.if_then(chosen.value):
+                self.store(vector)
+            return
+        chosen = chosen if self.mask is None else chosen & self.mask
+        packed = builder.bitcast(chosen.value, ir.IntType(self.lanes))
+        every = packed.type((1 << self.active) - 1)
+        packed = builder.and_(packed, every)
+        with builder.if_else(builder.icmp_unsigned("==", packed, every)) as (whole, some):
+            with whole:
+                replace(self, mask=None).store(vector)
+            with some:
+                self._store_lanes(packed, vector.splat(self.lanes))
+
+    def _store_lanes(self, packed: ir.Value, vector: Vector) -> None:
+        """Visits the set bits of `packed`, which costs one mispredicted branch where a test of each would cost many."""
+        builder, kind = vector.builder, packed.type
+        (values := stack_array(builder, self.base.dtype, self.lanes)).store(vector)
+        if self.stride is None:
+            (offsets := stack_array(builder, self.offsets.dtype, self.lanes)).store(self.offsets)
+        with builder.if_then(builder.icmp_unsigned("!=", packed, kind(0))):
+            before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+            builder.branch(body)
+            builder.position_at_end(body)
+            left = builder.phi(kind)
+            number = call(builder, f"llvm.cttz.i{self.lanes}", kind, [left, ir.IntType(1)(1)])
+            number = (builder.zext if self.lanes < 64 else builder.trunc)(number, ir.IntType(64))
+            lane = Vector(builder, number, np.dtype(np.int64))
+            if self.stride is None:
+                offset = (offsets + lane).load().convert(np.int64)
+            else:
+                offset = self.offsets + lane * self.stride
+            (self.base + offset).store((values + lane).load())
+            rest = builder.and_(left, builder.sub(left, kind(1)))
+            left.add_incoming(packed, before)
+            left.add_incoming(rest, builder.block)
+            builder.cbranch(builder.icmp_unsigned("!=", rest, kind(0)), body, after)
+            builder.position_at_end(after)
 
     def _clamped(self, offsets: Vector) -> Vector:
         return intrinsic("smax", intrinsic("smin", offsets, self.span[1]), self.span[0])

@@ -19,6 +19,7 @@ from tracejit.ir.index import Index, Variable, ceil_divide, position, power_of_t
 from tracejit.ir.locality import point_cost
 from tracejit.ir.loops import (
     TRUE,
+    Access,
     Apply,
     Buffer,
     Expression,
@@ -29,6 +30,7 @@ from tracejit.ir.loops import (
     Statement,
     Step,
     evaluated,
+    is_masked,
     single,
     walk,
 )
@@ -328,17 +330,22 @@ class Nest:
         for read in self._kernel.reads if step.sweeps else ():
             if read.buffer in self._rows and any(read in walk([s.value]) for s in step.statements):
                 scope.values[read] = self._row_place(scope, read.buffer).load()
-        stores, active = [], scope.active if self._axis_is_inner else scope.lanes
+        stores: list[tuple[Access, Vector, Vector | None]] = []
+        active = scope.active if self._axis_is_inner else scope.lanes
         for target, term, combine in step.statements:  # a term is added at once, which frees its registers
             if combine == "add" and (root := _squared(term)) and volume(self._inner) >= BLOCK:
                 accumulators[target].add_square(scope.evaluate(root).splat(scope.lanes), active)
             elif combine:
                 accumulators[target].add(scope.evaluate(term).splat(scope.lanes), active)
+            elif is_masked(term):
+                stores.append((target, scope.evaluate(term.operands[1]), scope.evaluate(term.operands[0])))
             else:
-                stores.append((target, scope.evaluate(term)))
-        for target, value in stores:
+                stores.append((target, scope.evaluate(term), None))
+        for target, value, mask in stores:
             assert isinstance(target, Read)
-            if target.buffer in self._rows:
+            if mask is not None:
+                scope.place(target).store_where(mask, value)
+            elif target.buffer in self._rows:
                 self._row_place(scope, target.buffer).store(value)
             elif target in self._streamed and scope.active == self._lanes:
                 start = scope.pointers[target.buffer] + scope.first(target.offset)

@@ -145,5 +145,5 @@ class ProductTemplate:
             for (down, row_valid), sums in zip(rows, engine.sums):
                 inside = across.bind(row, down.counters[row])
                 inside.values.update(down.values | {total: joined([s.get() for s in sums[number : number + lanes]])})
-                stores = [(statement.target, inside.evaluate(statement.value)) for statement in kernel.statements]
+                stores = [(statement, inside.evaluate(statement.value)) for statement in kernel.statements]
                 inside.store_if(both(row_valid, column_valid), stores)

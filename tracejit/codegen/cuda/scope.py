@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar, cast
 
@@ -15,7 +15,7 @@ from tracejit.codegen.scope import Scope, Scratch
 from tracejit.codegen.vectors import Vector, joined, libm, select
 from tracejit.ir.dtypes import is_half
 from tracejit.ir.index import Variable
-from tracejit.ir.loops import TRUE, Access, Buffer, Read
+from tracejit.ir.loops import TRUE, Buffer, Read, Statement, is_masked
 
 ACCESS_BYTES = 16
 
@@ -62,10 +62,16 @@ class Place:
             parts.append(part if mask is None else select(mask, part, 0))
         return parts[0] if len(parts) == 1 else joined(parts + parts[-1:] * (self.lanes - len(parts)))
 
-    def store(self, vector: Vector) -> None:
+    def store(self, vector: Vector, chosen: Vector | None = None) -> None:
+        """With `chosen`, the memory of the other lanes is not touched."""
         vector = vector.splat(self.lanes)
+        if chosen is not None and chosen.lanes > 1 and self.width > 1:
+            ((start, mask),) = self.pieces
+            replace(self, pieces=[(start + lane, mask) for lane in range(self.width)], width=1).store(vector, chosen)
+            return
         for lane, (offset, mask) in enumerate(self.pieces):
             part = vector if self.width > 1 else vector.shuffle([lane])
+            mask = both(mask, chosen.shuffle([lane]) if chosen is not None and chosen.lanes > 1 else chosen)
             if mask is None:
                 (self.base + offset).store(part, aligned=True)
             else:
@@ -101,15 +107,19 @@ class CudaScope(Scope):
         pieces = [(offsets.shuffle([n]), None if mask is None else mask.shuffle([n])) for n in range(self.active)]
         return Place(pointer, pieces, 1, self.lanes, safe)
 
-    def store_if(self, condition: Vector | None, stores: list[tuple[Access, Vector]]) -> None:
-        places = [(self.place(cast(Read, target)), value) for target, value in stores]
+    def store_if(self, condition: Vector | None, stores: list[tuple[Statement, Vector]]) -> None:
+        """Stores each statement's value, which has been computed, at its target."""
+        places = [
+            (self.place(cast(Read, target)), value, self.evaluate(term.operands[0]) if is_masked(term) else None)
+            for (target, term, _), value in stores
+        ]
         if condition is None:
-            for place, value in places:
-                place.store(value)
+            for place, value, chosen in places:
+                place.store(value, chosen)
         elif places:
             with self.builder.if_then(condition.value):
-                for place, value in places:
-                    place.store(value)
+                for place, value, chosen in places:
+                    place.store(value, chosen)
 
 
 def both(first: Vector | None, second: Vector | None) -> Vector | None:

@@ -19,7 +19,7 @@ from tracejit.codegen.cuda.scope import CudaScope, both, is_wide, lane_choices
 from tracejit.codegen.vectors import Vector, constant, intrinsic, loop, select
 from tracejit.ir.index import Index, Lookup, Variable, ceil_divide, power_of_two, volume
 from tracejit.ir.locality import contiguous_axis, point_cost
-from tracejit.ir.loops import Access, Buffer, Expression, Kernel, Read, Role, Step, accesses
+from tracejit.ir.loops import Buffer, Expression, Kernel, Read, Role, Statement, Step, accesses
 from tracejit.ir.ops import identity
 
 _THREADS = 256
@@ -135,17 +135,17 @@ class TeamTemplate:
             if step.sweeps:
                 results = self._sweep(scope, step)
             else:
-                results = [(statement.target, scope.evaluate(statement.value)) for statement in step.statements]
-            stores = [(target, value) for target, value in results if target.buffer.role is not Role.LOCAL]
-            if self._team > 1 and any(target in kernel.reads for target, _ in stores):
+                results = [(statement, scope.evaluate(statement.value)) for statement in step.statements]
+            stores = [(s, value) for s, value in results if s.target.buffer.role is not Role.LOCAL]
+            if self._team > 1 and any(s.target in kernel.reads for s, _ in stores):
                 barrier(scope.builder)  # every member has read the old value
             leader = self._member.equal(0) if self._team > 1 else None
             scope.store_if(both(self._live, leader), stores)
             for values in (scope.values, *self._kept):
                 _forget(values, {statement.target.buffer for statement in step.statements if not step.sweeps})
-            scope.values.update(results)
+            scope.values.update((statement.target, value) for statement, value in results)
 
-    def _sweep(self, scope: CudaScope, step: Step) -> list[tuple[Access, Vector]]:
+    def _sweep(self, scope: CudaScope, step: Step) -> list[tuple[Statement, Vector]]:
         lanes = self._lanes if self._by_rows else scope.lanes
         sums = {s: Accumulator(scope, s, lanes, long=self._trips > BLOCK) for s in step.statements if s.combine}
         changing = {statement.target.buffer for statement in step.statements} | {row.buffer for row in self._rows}
@@ -159,7 +159,7 @@ class TeamTemplate:
                     self._trip(scope, step, sums, number, {}, may_overrun=True)
                 for accumulator in sums.values():
                     accumulator.end_block()
-        return [(s.target, self._merge(scope, s.combine, a.result(self._by_rows))) for s, a in sums.items()]
+        return [(s, self._merge(scope, s.combine, a.result(self._by_rows))) for s, a in sums.items()]
 
     def _trip(self, scope: CudaScope, step: Step, sums: dict, trip: Vector, kept: dict, may_overrun: bool) -> None:
         position, valid = trip * self._team + self._member, None
@@ -178,7 +178,7 @@ class TeamTemplate:
             others = both(self._live, valid)
             with scope.builder.if_then((mine if others is None else mine & others).value):
                 (statement,) = step.statements
-                scope.store_if(None, [(statement.target, scope.evaluate(statement.value))])
+                scope.store_if(None, [(statement, scope.evaluate(statement.value))])
             return
         results = [(statement, scope.evaluate(statement.value)) for statement in step.statements]
         stores = []
@@ -190,10 +190,10 @@ class TeamTemplate:
             elif statement.target in self._rows:
                 (self._rows[statement.target] + slot).store(value.splat(self._lanes), aligned=True)
             elif statement.target.buffer.role is not Role.LOCAL:
-                stores.append((statement.target, value))
+                stores.append((statement, value))
         scope.store_if(both(self._live, valid), stores)
         kept.update((e, value) for e, value in scope.values.items() if not e.variables.isdisjoint(self._inner))
-        _forget(kept, {target.buffer for target, _ in stores})
+        _forget(kept, {statement.target.buffer for statement, _ in stores})
         kept.update((statement.target, value) for statement, value in results if not statement.combine)
 
     def _merge(self, scope: CudaScope, combine: str | None, value: Vector) -> Vector:

@@ -59,4 +59,4 @@ class TransposeTemplate:
         for line in lines:
             inside, valid = at({along: lane, across: line})
             inside.values.update({read: (tile + (lane * _PITCH + line)).load() for read, tile in tiles.items()})
-            inside.store_if(valid, [(s.target, inside.evaluate(s.value)) for s in self._kernel.statements])
+            inside.store_if(valid, [(s, inside.evaluate(s.value)) for s in self._kernel.statements])

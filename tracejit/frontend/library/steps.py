@@ -44,6 +44,7 @@ from tracejit.ir.ops.library import Library, Tangents
 
 TOKEN = ArrayType((), INT64)
 _MOST_RESULTS = 256
+_WRITE_ALL = ("sort", "partition", "shuffle")  # any other step may leave some elements as they were
 _ADVICE = "Call it outside the function, or write it with operations that can be."
 
 # rule(result, tangent_of, *args, **kwargs) gives the result's tangents, nested like it, or NotImplemented.
@@ -326,7 +327,7 @@ def _deliver(name: str, given: list[Any], trial: _Trial, values: Sequence[Value]
             refuse("this writes into an array that NumPy made by itself. Make it with np.zeros, np.empty or np.array.")
         if name != "at" and sum(type(x) is Tracer and x.storage is target.storage for x in given) > 1:
             refuse(f"`{name}` cannot be compiled when it writes to an array that overlaps another. Pass a copy.")
-        target.write(value)
+        (target.write if name in _WRITE_ALL else target.write_changes)(value)
     results = []
     for leaf, value, layout, writable, bases, same_as in zip(
         trial.leaves, values, trial.layouts, trial.writable, trial.bases, trial.same_as

@@ -142,9 +142,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     if masks.is_selected(dst) and masks.shared([dst, src, where]):
         dst, src, where = map(masks.unselected, (dst, src, where))
     value = creation.copied(src, dst.dtype, dst.shape)
-    dst.write(
-        value if where is True else ops.where(shapes.broadcast_to(as_mask(where), dst.shape).read(), value, dst.read())
-    )
+    dst.write(value, None if where is True else shapes.broadcast_to(as_mask(where), dst.shape).read())
 
 
 def _cycled(values: Any, dtype: np.dtype, count: int) -> Any:

@@ -59,7 +59,7 @@ def setitem(a: Tracer, key: Any, new: Any) -> None:
     if masked := _masked(a, items, even_if_known=not is_selected(new) and not np.ndim(specimen(new))):
         view, mask, axis, shape = masked
         chosen = ops.broadcast(ops.reshape(mask, mask.shape + (1,) * (len(shape) - 1 - axis)), view.shape)
-        view.write(ops.where(chosen, ops.reshape(_spread(new, a.dtype, shape, mask, axis), view.shape), view.read()))
+        view.write(ops.reshape(_spread(new, a.dtype, shape, mask, axis), view.shape), chosen)
     elif lookups := _selected_indices(a, items):
         _scatter_selected(a, *lookups, new, None)
     else:
@@ -159,15 +159,16 @@ def _scatter_selected(a: Tracer, mask: Value, items: list[Any], new: Any, combin
     def along_first(condition: Value) -> Value:
         return ops.broadcast(ops.reshape(condition, (condition.type.size, *[1] * (len(part.shape) - 1))), part.shape)
 
+    chosen = along_first(flat)
     if combine:
-        view.scatter(ops.where(along_first(flat), part, ops.neutral(combine, a.dtype)), indices, combine)
+        view.scatter(ops.where(chosen, part, ops.neutral(combine, a.dtype)), indices, combine, chosen)
         return
     turns = ops.Iota(ArrayType(flat.shape, INT64))()
     last = ops.Reduce("maximum", (0,))(ops.where(flat, turns, -1))
     turns = ops.where(flat, turns, ops.broadcast(last, flat.shape))
     indices = [ops.Gather()(index, turns) for index in indices]
     present = ops.broadcast(ops.Gather()(view.read(), *[ops.Gather()(index, last) for index in indices]), part.shape)
-    view.scatter(ops.where(along_first(last < 0), present, ops.Gather()(part, turns)), indices, None)
+    view.scatter(ops.where(along_first(last < 0), present, ops.Gather()(part, turns)), indices, None, chosen)
 
 
 def _within_selection(a: Any, key: Any) -> Any:
@@ -203,5 +204,5 @@ def _store_within_selection(a: Any, key: Any, new: Any) -> bool:
     if a.selection is None:  # `new` shared its memory, and has been given its length
         return False
     full = selection.full if selection.owner is not None else a.selection.full
-    full.write(ops.where(selection.chosen, stored, full.read()))
+    full.write(stored, selection.chosen)
     return True

@@ -318,7 +318,7 @@ def _deliver(result: Value, element_strides: Shape, out: Any, mask: Any) -> Any:
     if (shape := result.shape) != out.shape:
         raise ValueError(f"non-broadcastable output operand with shape {out.shape} doesn't match the shape {shape}")
     result = converted(result, out.dtype)
-    out.write(result if mask is None else ops.where(as_value(mask, BOOL, shape), result, out.read()))
+    out.write(result, None if mask is None else as_value(mask, BOOL, shape))
     return out
 
 

@@ -1,29 +1,147 @@
-"""Works out what a call stores in the arrays that it was given or captured."""
+"""Works out what a call stores in the arrays that it was given or captured.
+
+A program stores only to elements that the user's code wrote, and only if every test of the call has held. Other threads
+may be at work on the rest of the array. Each array gets its new contents in the cheapest of these ways that applies:
+
+- Updates and scatters that need no mask stay as they are, and the back ends run them in place.
+- A few regions that are written again and again, such as the whole array, are computed aside and stored at the end.
+- Each write becomes a `Store`, whose mask includes the tests.
+- The writes go to a copy, and the elements that have changed are stored at the end.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import reduce
+
 from tracejit.frontend.capture.world import World
 from tracejit.frontend.replay.overlap import Separation
-from tracejit.frontend.trace import refuse
+from tracejit.frontend.trace import Trace, refuse
+from tracejit.frontend.tracer import Storage
+from tracejit.frontend.views import Path, Write
 from tracejit.ir import ops
-from tracejit.ir.graph import Value
+from tracejit.ir.dtypes import is_complex
+from tracejit.ir.graph import BOOL, ArrayType, Node, Value
 from tracejit.ir.index import overlaps_itself
+from tracejit.ir.ops.complex import imaginary_part, real_part
+from tracejit.ir.ops.stores import cover
+
+_FEW = 8  # regions or writes, each of which may need a kernel of its own
 
 
 def written_arrays(world: World) -> dict[str, Value]:
     """Returns the final contents of each array that the call writes, by the script's name for the array."""
-    trace, written = world.trace, {}
+    storages = {}
     for name, tracer in world.arrays.items():
-        storage, original = tracer.storage, trace.inputs[name][0]
-        if storage.written_at is not None:
-            if overlaps_itself(tracer.shape, storage.strides):
-                refuse("this writes to an array whose elements overlap. Pass a copy of it.", storage.written_at)
+        if (source := tracer.storage.written_at) is not None:
+            if overlaps_itself(tracer.shape, tracer.storage.strides):
+                refuse("this writes to an array whose elements overlap. Pass a copy of it.", source)
             world.script.require(f"{name}.flags.writeable")
-            trace.builder.source = storage.written_at
-            written[name] = storage.value
-            if trace.holds:
-                written[name] = ops.where(ops.broadcast(trace.holds, tracer.shape), storage.value, original)
-    return written
+            storages[name] = tracer.storage
+    originals = [world.trace.inputs[name][0] for name in storages]
+    return dict(zip(storages, _Stores(world.trace).finals(originals, list(storages.values()))))
+
+
+class _Stores:
+    """Adds the stores to a trace whose function has returned."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._builder, self._gate = trace.builder, trace.holds
+        self._early: set[Node] | None = None
+        self._replayed: dict[Node | None, tuple[Value, Write]] = {}  # with the original, by the node of its result
+        self._snapshots: dict[Value, Value] = {}
+        self._renamed: dict[Value, Value] = {}  # the result of each replayed write, as it lies in the array
+
+    def finals(self, originals: Sequence[Value], storages: Sequence[Storage]) -> list[Value]:
+        """Returns the new contents of each array, given the value that it had when the call began."""
+        traced = list(self._builder.nodes)
+        regions = [self._choose(original, storage) for original, storage in zip(originals, storages)]
+        if self._replayed or self._snapshots:
+            self._rewrite(traced)
+        finals = []
+        for original, storage, paths in zip(originals, storages, regions):
+            self._builder.source = storage.written_at or self._builder.source
+            final = self._renamed.get(storage.value, storage.value)
+            finals.append(self._write_back(original, final, paths) if paths else final)
+        return finals
+
+    def _choose(self, original: Value, storage: Storage) -> list[Path]:
+        """Chooses how an array is written, and returns the regions of it that are to be stored at the end."""
+        writes = storage.writes_since(original)
+        if writes is not None:
+            if writes and writes[0].is_whole:
+                return [] if self._gate is None else [()]
+            if not writes or (self._gate is None and all(write.is_plain for write in writes)):
+                return []
+            is_costly = sum(write.part.type.size for write in writes) > original.type.size
+            if is_costly:
+                paths = dict.fromkeys(write.region() for write in writes)
+                sections = [path[0].section for path in paths if path and len(path) == 1 and type(path[0]) is ops.Slice]
+                if cover(sections, original.shape):
+                    return [()]
+                if len(paths) <= _FEW and None not in paths:
+                    return [path for path in paths if path is not None]
+            # The tests need a copy with the early writes, so those are made twice.
+            repeated = writes if is_costly else [write for write in writes if write.after.node in self._early_nodes()]
+            if len(repeated) <= _FEW:
+                self._replayed.update((write.after.node, (original, write)) for write in writes)
+                return []
+        self._builder.source = storage.written_at or self._builder.source
+        self._snapshots[original] = ops.Snapshot()(original)
+        return [(real_part,), (imaginary_part,)] if is_complex(original.dtype) else [()]
+
+    def _early_nodes(self) -> set[Node]:
+        """Returns the nodes that must see every write before them, even on a call that goes on to fail a test.
+
+        These are the tests, and whatever comes before the last test and cannot be run on nonsense.
+        """
+        if self._early is None:
+            self._early, last = set(), self._gate and self._gate.node
+            for node in reversed(self._builder.nodes if last else ()):
+                is_sensitive = self._early and (node.op.is_library or node.op.regions)
+                if node is last or is_sensitive or node in self._early:
+                    self._early.add(node)
+                    self._early.update(value.node for value in node.inputs if value.node)
+        return self._early
+
+    def _rewrite(self, traced: list[Node]) -> None:
+        """Puts the snapshots first, and then each replayed store after its write and after all the tests."""
+        builder, early = self._builder, self._early_nodes() if self._replayed else set()
+        first = next((number for number, node in enumerate(traced) if node in self._replayed), len(traced))
+        for node in traced if self._snapshots else ():
+            node.inputs = tuple(map(self._snapshots.get, node.inputs, node.inputs))
+        builder.nodes[:] = builder.nodes[len(traced) :] + traced[:first]
+        builder.nodes += [node for node in traced[first:] if node in early]
+        current: dict[Value, Value] = {}
+        for node in traced[first:]:
+            if node not in early:
+                node.inputs = tuple(map(self._renamed.get, node.inputs, node.inputs))
+                builder.nodes.append(node)
+            if node in self._replayed:
+                (original, write), builder.source = self._replayed[node], node.source
+                store, (part, *indices) = write.as_store()
+                mask = write.mask and self._renamed.get(write.mask, write.mask)
+                part, *indices = [self._renamed.get(value, value) for value in (part, *indices)]
+                current[original] = store(current.get(original, original), part, self._gated(mask), *indices)
+                self._renamed[write.after] = current[original]
+
+    def _write_back(self, original: Value, final: Value, paths: list[Path]) -> Value:
+        stored = original
+        for path in paths:
+            part, mask = _seen_through(path, final), None
+            if original in self._snapshots:
+                mask = ops.apply("bits_differ", part, _seen_through(path, self._snapshots[original]))
+            stored = ops.Store(path)(stored, part, self._gated(mask))
+        return stored
+
+    def _gated(self, mask: Value | None) -> Value:
+        if mask is None:
+            return self._gate or ops.full(True, ArrayType((), BOOL))
+        return mask if self._gate is None else mask & ops.broadcast(self._gate, mask.shape)
+
+
+def _seen_through(path: Path, value: Value) -> Value:
+    return reduce(lambda seen, op: op(seen), path, value)
 
 
 def require_separation(world: World) -> None:

@@ -26,3 +26,4 @@ from tracejit.ir.ops.movement import (
 from tracejit.ir.ops.reduction import Cumulative, Reduce, identity, neutral
 from tracejit.ir.ops.scalar import FUNCTIONS, Cast, Map, apply, cast, scale, sigmoid, where, widen
 from tracejit.ir.ops.selection import Kink, Reach, Select
+from tracejit.ir.ops.stores import Snapshot, Store

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.ir.dtypes import is_complex, is_inexact, working_dtype
+from tracejit.ir.dtypes import bits_differ, is_complex, is_inexact, working_dtype
 from tracejit.ir.graph import BOOL, ArrayType, Node, Op, Value, current_builder
 from tracejit.ir.ops.complex import from_parts
 from tracejit.ir.ops.constants import full
@@ -320,3 +320,4 @@ for _name in ("less", "less_equal", "equal", "not_equal"):
 # Priced low enough to be recomputed: a stored mask would cost a pass over memory, and could not fuse.
 _define("scramble", None, None, None, cost=_DIVISION, evaluate=scramble)
 _define("signbit", None, predicate=True)
+_define("bits_differ", None, None, predicate=True, evaluate=bits_differ)

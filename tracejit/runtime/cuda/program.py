@@ -17,6 +17,7 @@ import numpy as np
 from tracejit.ir.index import round_up
 from tracejit.ir.loops import Buffer, Kernel
 from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
+from tracejit.runtime.copies import duplicate, store_changes
 from tracejit.runtime.cuda.arrays import DeviceArray, copy_span, download, empty_like, span_of, to_gpu
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
 from tracejit.runtime.cuda.launch import Graph, LoadedCubin
@@ -143,13 +144,17 @@ class CudaProgram:
             placed = [x if type(x) is DeviceArray and not x.address % _ALIGNMENT else empty_like(x) for x in inputs]
             bases = [*self._first_bases(), *[array.address for array in placed + outputs]]
             streams = [x.stream for x in inputs if type(x) is DeviceArray and x.stream != HOME_STREAM]
+            uploaded = list(inputs)
+            for position in self._written:
+                if type(inputs[position]) is not DeviceArray:
+                    uploaded[position] = duplicate(inputs[position])
             with device.borrowing(streams) as stream:
-                for original, copy in zip(inputs, placed):
+                for original, copy in zip(uploaded, placed):
                     if copy is not original:
                         copy_span(copy, original, stream)
                 self._run(bases, stream)
                 for position in self._written:
-                    _write_back(inputs[position], placed[position], stream)
+                    _write_back(inputs[position], uploaded[position], placed[position], stream)
                 if any(map(_must_wait_for, inputs)):
                     device.call("cuStreamSynchronize", stream)
                 return outputs if self._keep_results else [download(array, stream) for array in outputs]
@@ -165,12 +170,12 @@ def _must_wait_for(array: Any) -> bool:
     return gpu().is_page_locked(array.ctypes.data)
 
 
-def _write_back(original: Any, copy: DeviceArray, stream: int) -> None:
+def _write_back(original: Any, uploaded: Any, copy: DeviceArray, stream: int) -> None:
     """Only the array's own elements: what lies in its gaps may be another argument, written by the same call."""
     if copy is original:
         return
     if type(original) is not DeviceArray:
-        original[...] = download(copy, stream)
+        store_changes(original, uploaded, download(copy, stream))
     elif span_of(original)[1] == original.nbytes:
         copy_span(original, copy, stream)
     else:

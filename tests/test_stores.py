@@ -1,0 +1,284 @@
+"""A call stores only to the elements that the user's code wrote, and a failed guard stores nothing."""
+
+import mmap
+import re
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tracejit
+from tests.support import assert_same, interpreting, normal, strict
+
+SHAPE = 6, 20
+INDICES = np.array([4, 1, 4])
+MASK = normal(*SHAPE) > 0.5
+
+
+class Watched:
+    """An array in a private map of a file. A page that has been stored to no longer follows the file."""
+
+    def __init__(self, contents, strides, offset=0):
+        self._size = offset + contents.shape[0] * strides[0] + mmap.PAGESIZE
+        with tempfile.TemporaryFile() as file:
+            file.truncate(self._size)
+            self._shared = mmap.mmap(file.fileno(), self._size)
+            self._private = mmap.mmap(file.fileno(), self._size, access=mmap.ACCESS_COPY)
+        np.ndarray(contents.shape, contents.dtype, self._shared, offset, strides)[...] = contents
+        self.array = np.ndarray(contents.shape, contents.dtype, self._private, offset, strides)
+
+    def stored_pages(self):
+        shared, private = (np.frombuffer(x, np.uint8)[:: mmap.PAGESIZE] for x in (self._shared, self._private))
+        before = private.copy()
+        shared += 1
+        stored = private == before
+        shared -= 1
+        return set(np.flatnonzero(stored).tolist())
+
+
+def page_for_each_element(contents):
+    return Watched(contents, (contents.shape[1] * mmap.PAGESIZE, mmap.PAGESIZE))
+
+
+def check_stores(function, watch, contents, *others, compiled=None):
+    ours, theirs = watch(contents), watch(contents)
+    assert_same((compiled or strict(function))(ours.array, *others), function(theirs.array, *others), looseness=4)
+    assert_same(ours.array, theirs.array, looseness=4)
+    assert ours.stored_pages() <= theirs.stored_pages()
+
+
+def row(x, rows, mask):
+    x[2] += 1
+
+
+def computed_row(x, rows, mask):
+    x[rows[0], 3:] *= 2
+
+
+def index_array(x, rows, mask):
+    x[rows] += 1
+    np.add.at(x, (0, rows), 1)
+    return x[1] * 2
+
+
+def masks(x, rows, mask):
+    x[mask] = 0
+    np.copyto(x[1:], 3, where=mask[:-1])
+    np.add(x.T, 1, out=x.T, where=mask.T)
+    np.putmask(x[0], mask[2], 7)
+    x[rows[0]][mask[0]] = 5
+
+
+def selected_indices(x, rows, mask):
+    x[rows[rows < 3], 0] = 1
+    x[rows[rows > 9], 1] = 1
+    np.add.at(x[:, 2], rows[rows > 3], 1)
+
+
+def views(x, rows, mask):
+    x.reshape(12, 10).T[2:4, 1] = 1
+    x[:, 5:9].flat[rows] = 2
+    np.fill_diagonal(x[:, :6], 3)
+    x[rows[0]].reshape(4, 5)[1:, 0] = 4
+
+
+def old_contents_needed(x, rows, mask):
+    old = x.copy()
+    x[1] = 0
+    x[rows[0]] = 2
+    return old * x
+
+
+def scratch_copy(x, rows, mask):
+    scratch = x.T.copy()
+    for column in range(14):
+        scratch[column] += 1
+    x[0, 0] = scratch.sum()
+
+
+def stencil(x, rows, mask):
+    for _ in range(13):
+        old = x.copy()
+        x[1:-1, 1:-1] = (x[:-2, 1:-1] + x[2:, 1:-1]) / 2
+        x[0, 1:] = old[1, 1:]
+
+
+def many_sections(x, rows, mask):
+    old = x.copy()
+    for column in range(1, 19):
+        x[1:, column] += x[:-1, column - 1] * old[1:, column + 1]
+
+
+def guards_between_writes(x, rows, mask):
+    for column in range(12):
+        x[1, column] += 1
+        if x[:2].real.max() > 99:
+            break
+
+
+def library_step(x, rows, mask):
+    x[3].sort()
+    np.float_power(x, 2, out=x, where=mask)
+
+
+def in_cond(x, rows, mask):
+    tracejit.cond(mask[0, 0], lambda: x[1].fill(0), lambda: x[2, 3:].fill(1))
+
+
+def in_scan(x, rows, mask):
+    tracejit.scan(lambda _, index: (None, x[index, :4].fill(0)), None, rows)
+
+
+def in_while_loop(x, rows, mask):
+    def body(turn):
+        x[turn, 2] += 1
+        return turn + 1
+
+    tracejit.while_loop(lambda turn: turn < rows[0], body, np.int64(1))
+
+
+def in_vmap(x, rows, mask):
+    def example(line):
+        line[3] = 0
+        return line.sum()
+
+    if not hasattr(x, "storage"):
+        return np.array([example(line) for line in x])
+    return tracejit.vmap(example)(x)
+
+
+def differentiated(x, rows, mask):
+    def loss(w):
+        w[1] = 0
+        return w.sum()
+
+    return tracejit.value_and_grad(loss)(x)[0] if hasattr(x, "storage") else loss(x)
+
+
+def components(x, rows, mask):
+    x.real[1] = 1
+    x.imag[rows, 2] = 2
+    x[rows[0]].imag[mask[0]] = 3
+
+
+WRITERS = [row, computed_row, index_array, masks, selected_indices, views, old_contents_needed, scratch_copy]
+WRITERS += [stencil, many_sections, guards_between_writes, library_step]
+WRITERS += [in_cond, in_scan, in_while_loop, in_vmap, differentiated]
+
+
+def guarded(function):
+    def with_branch(x, rows, mask):
+        result = function(x, rows, mask)
+        if rows.min() < 0:
+            raise ValueError("a negative row")
+        return result
+
+    return with_branch
+
+
+@pytest.mark.parametrize("function", WRITERS + [*map(guarded, WRITERS)], ids=[f.__name__ for f in WRITERS] * 2)
+def test_only_written_elements_are_stored(function):
+    check_stores(function, page_for_each_element, normal(*SHAPE), INDICES, MASK)
+
+
+@pytest.mark.parametrize("function", [row, index_array, masks, views, stencil, in_cond, components])
+def test_only_written_elements_of_a_complex_array_are_stored(function):
+    check_stores(function, page_for_each_element, normal(*SHAPE) + 1j * normal(*SHAPE, seed=1), INDICES, MASK)
+
+
+@pytest.mark.parametrize("function", [masks, in_scan])
+def test_a_numpy_argument_of_a_cuda_program_gets_only_its_changes(function, cuda):
+    compiled = strict(guarded(function), cuda)
+    check_stores(function, page_for_each_element, normal(*SHAPE), INDICES, MASK, compiled=compiled)
+
+
+@pytest.mark.parametrize("function", WRITERS)
+def test_an_interpreted_call_stores_only_written_elements(function):
+    with interpreting():
+        check_stores(guarded(function), page_for_each_element, normal(*SHAPE), INDICES, MASK)
+
+
+def test_debug_nans_stores_only_written_elements():
+    compiled = tracejit.compile(masks, strict=True, debug_nans=True)
+    check_stores(masks, page_for_each_element, normal(*SHAPE), INDICES, MASK, compiled=compiled)
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.float16, np.float32])
+def test_a_vector_stores_only_its_chosen_lanes(dtype, device):
+    """A page ends after the third element of each row."""
+
+    def fill(x, mask):
+        x[mask] = 1
+
+    def watch(contents):
+        return Watched(contents, (2 * mmap.PAGESIZE, contents.itemsize), mmap.PAGESIZE - 3 * contents.itemsize)
+
+    mask = normal(4, 300) > 0
+    mask[0, :3], mask[1, 3:], mask[2] = False, False, True
+    check_stores(fill, watch, np.zeros(mask.shape, dtype), mask, compiled=strict(fill, device))
+
+
+@pytest.mark.parametrize("function", [lambda x, *_: x.fill(0), row, masks, stencil, guards_between_writes, in_scan])
+def test_a_failed_guard_stores_nothing(function):
+    def maybe(x, rows, mask):
+        if rows.min() > 0:
+            function(x, rows, mask)
+
+    compiled = strict(maybe)
+    compiled(page_for_each_element(normal(*SHAPE)).array, INDICES, MASK)
+    watched = page_for_each_element(normal(*SHAPE))
+    compiled(watched.array, INDICES - 1, MASK)
+    assert not watched.stored_pages()
+
+
+def test_a_loop_before_a_failed_guard_sees_the_writes_before_it():
+    """Without the write, this loop would never end."""
+
+    def count_down(x, limit):
+        x[0] = 3
+        turns = tracejit.while_loop(lambda turn: turn != x[0], lambda turn: turn + 1, np.float64(0))
+        return turns if limit > 0 else -turns
+
+    compiled = strict(count_down)
+    assert [compiled(np.full(2, -1.0), np.float64(limit)) for limit in (1, -1)] == [3, -3]
+
+
+def cached_attention(cache, key, position):
+    for layer in range(2):
+        cache[layer, position + layer + np.arange(1)] = key
+        key = key + cache[layer].sum(axis=0)
+    return key
+
+
+def checked_row(cache, key, position):
+    cache[0, position] += key
+    return cache[0, position].max() > 0 and key.min() > -9
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"), [(cached_attention, "f4"), (cached_attention, "c8"), (checked_row, "f4")]
+)
+def test_a_row_costs_the_memory_of_a_row(function, dtype):
+    cache, key = np.zeros((2, 1 << 14, 16), dtype), np.ones(16, dtype)
+    compiled = strict(function)
+    report = str(compiled.explain(cache, key, np.array(5)))
+    assert int(re.search(r"Temporaries take (\S+) bytes", report)[1].replace(",", "")) < cache.nbytes // 20, report
+    expected = function(theirs := cache.copy(), key, np.array(5))
+    assert_same((compiled(cache, key, np.array(5)), cache), (expected, theirs))
+
+
+def test_threads_that_write_disjoint_elements_lose_nothing():
+    @strict
+    def count(out, where, step):
+        if step.max() > 0:
+            out[where] += step[0]
+            out[where[0], ::2] += step[1]
+
+    out, step, parts = np.zeros((64, 1000)), np.ones(2), np.arange(64).reshape(-1, 4).T.copy()
+    expected = out.copy()
+    for part in parts:
+        count.__wrapped__(expected, part, step * 100)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda part: [count(out, part, step) for _ in range(100)], parts))
+    assert_same(out, expected)
