@@ -24,6 +24,7 @@ from tracejit.errors import (
 )
 from tracejit.explain import Report, explain
 from tracejit.frontend.capture.world import History
+from tracejit.frontend.random import locks
 from tracejit.frontend.recording import Recording, Unusable, record
 from tracejit.frontend.replay import journal
 from tracejit.frontend.replay.overlap import Overlap
@@ -94,7 +95,8 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
                 return outcome
         except (Diverged, Failed, TraceError) as reason:
             outcome = Stopped(reason.with_traceback(None))
-        except Exception as error:
+        except BaseException as error:
+            locks.release()
             escape_message(error)
             raise
         try:
@@ -109,6 +111,8 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
             escape_message(error)
             lending.note_views(error, self.function, args, kwargs)
             raise
+        finally:
+            locks.release()
 
     def _look_further(self, search: Search) -> Any:
         attempts = 0
@@ -125,8 +129,9 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
                 return self._run_slowly(search)
             if search.furthest and not attempts and self._stops_compiling(search):
                 return self._run_slowly(search) if search.refusal is None else None
-            with pipeline.working_on(self._name()):
+            with locks.compiling(pipeline.compiling), pipeline.working_on(self._name()):
                 if self._cache.entries is not entries:  # another thread may have traced this very call while we waited
+                    search.forget()
                     continue
                 try:
                     entry = self._add(search)
@@ -231,7 +236,7 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
 
     def _run_slowly(self, search: Search) -> Any:
         """Trace this one call and run its graph in NumPy, which has no guards to fail."""
-        with pipeline.working_on(self._name()):
+        with locks.compiling(pipeline.compiling), pipeline.working_on(self._name()):
             recording = self._record_call(search, single_use=True)
         if (outcome := search.attempt(self._entry(recording, compiles=False))) is MISS:
             raise TraceError("what the function reads keeps changing while it is traced. Pass it in as an argument.")
@@ -256,6 +261,8 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
         return self._run_in_numpy(args, kwargs)
 
     def _run_in_numpy(self, args: tuple, kwargs: dict) -> Any:
+        locks.release()
+
         def run() -> Any:
             if self._lends or self._disabled:
                 return lending.run_on_views(self.function, args, kwargs)
@@ -287,7 +294,7 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """What a call with these arguments would run. Nothing is run, compiled or changed."""
-        with pipeline.working_on(self._name()):
+        with locks.compiling(pipeline.compiling), pipeline.working_on(self._name()):
             recording = self._look_at(args, kwargs)
             progress.report("planning")
             return explain(self._name(), recording, self._placement(recording), self.function, self._retraced)
@@ -299,7 +306,7 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
         """
         options: dict[str, Any] = {"joined": frozenset()}
         while True:
-            with pipeline.working_on(self._name()):
+            with locks.compiling(pipeline.compiling), pipeline.working_on(self._name()):
                 recording = self._look_at(args, kwargs, **options)
             placement = self._placement(recording)
             try:

@@ -68,6 +68,10 @@ class Search:
                 return True
         return False
 
+    def forget(self) -> None:
+        """Start again, since another thread may have drawn from the call's generators, and so changed its path."""
+        self.tried, self.furthest = set(), None
+
     def attempt(self, entry: Entry) -> Any:
         """MISS unless it settles the call."""
         try:

@@ -19,8 +19,8 @@ from tracejit.frontend.capture.holders import LogHolder
 from tracejit.frontend.capture.world import DeviceView, History, World
 from tracejit.frontend.collectives import Order
 from tracejit.frontend.random.batches import batch_draws
-from tracejit.frontend.random.draws import keep_draws
-from tracejit.frontend.random.generators import checkpoint, shared_generators
+from tracejit.frontend.random.draws import keep_draws, start_drawing
+from tracejit.frontend.random.generators import shared_generators, taken_back
 from tracejit.frontend.replay import journal
 from tracejit.frontend.replay.arrays import array_results
 from tracejit.frontend.replay.output import OUTLETS
@@ -180,13 +180,11 @@ def _rehearse(world: World, order: Order, function: Callable[..., Any], args: tu
             _run(world, function, args, kwargs)
 
     order.catch_up()
-    rewind = checkpoint(*shared_generators())
     try:
-        contextvars.copy_context().run(rehearse)
+        with taken_back(*shared_generators()):
+            contextvars.copy_context().run(rehearse)
     except Exception as error:
         return error
-    finally:
-        rewind()
     return None
 
 
@@ -233,16 +231,17 @@ def _finish(world: World, order: Order, result: Any) -> Recording:
     arguments = ", ".join([script.assign(name) for name in inputs])
     script.end_guards()
     require_separation(world)
-    if rewinds := bool(trace.tests and trace.generators):
-        script.add(f"rewind = {script.constant(checkpoint)}({', '.join(dict.fromkeys(trace.generators))})")
+    rewind, release = start_drawing(trace)
     for name, expression in trace.draws.items():
         script.add(f"{name} = {expression}")
     if graph.outputs:
         script.add(f"[{', '.join(outputs)}] = program({arguments})")
     if trace.tests:
         failed = script.constant(partial(fail, trace.tests, tuple(trace.path)))
-        details = f"{'rewind' if rewinds else None}, passed, {'culprit' if trace.culprit else None}"
+        details = f"{rewind}, passed, {'culprit' if trace.culprit else None}"
         script.add(f"if int(passed) != {len(trace.tests)}: {failed}({details})")
+    if release is not None:
+        script.add(release)
     if order.token is not None:
         script.add(f"{script.constant(journal.deliver)}(last_collective)")
     for line in (*trace.readings, *scalars, *results.lines, *effects):

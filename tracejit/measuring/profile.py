@@ -185,14 +185,11 @@ def profile(name: str, recording: Recording, placement: pipeline.Placement, call
     def measure(*inputs: Any) -> Any:
         raise _Measured(_measure(name, recording, placement, inputs))
 
-    rewind = checkpoint(*recording.generators)
     try:
         with journal.alone():
             recording.bind(measure)(*call)
     except _Measured as measured:
         return measured.args[0]
-    finally:
-        rewind()
     raise TraceError("what the function reads keeps changing while it is traced. Pass it in as an argument.")
 
 

@@ -33,7 +33,7 @@ from tracejit.frontend.library.patterns import (
     pattern_of,
 )
 from tracejit.frontend.operands import as_array, as_value, python_type, traced_within
-from tracejit.frontend.random.generators import global_generator, set_state, state_of
+from tracejit.frontend.random.generators import global_generator, state_of, taken_back
 from tracejit.frontend.replay.overlap import strides_of
 from tracejit.frontend.scalars.numbers import Number
 from tracejit.frontend.trace import Trace, current_trace, refuse
@@ -225,11 +225,11 @@ def without_drawing(name: str, function: Callable[..., Any], run: Callable[[], A
     """Some of SciPy's functions draw from NumPy's global generator without saying so, to estimate a norm, say."""
     if not purity.module_of(function).startswith("scipy"):
         return run()
-    before = state_of(global_generator())
-    result = run()
-    words, new_words = (state["state"] for state in (before, state_of(global_generator())))
+    with taken_back(generator := global_generator()):
+        words = state_of(generator)["state"]
+        result = run()
+        new_words = state_of(generator)["state"]
     if not all(np.array_equal(words[key], new_words[key]) for key in words):
-        set_state(global_generator(), before)
         refuse(f"`{name}` cannot be compiled, since it draws random numbers by itself. {_ADVICE}")
     return result
 

@@ -22,7 +22,8 @@ from tracejit.frontend.dispatch import call_now
 from tracejit.frontend.library.patterns import is_plain
 from tracejit.frontend.library.steps import TOKEN, call_step
 from tracejit.frontend.operands import as_array, python_type, supported, traced_within
-from tracejit.frontend.random.generators import entropy, global_generator, set_state, state_of
+from tracejit.frontend.random import locks
+from tracejit.frontend.random.generators import checkpoint, entropy, global_generator, set_state, state_of
 from tracejit.frontend.replay.overlap import strides_of
 from tracejit.frontend.scalars.numbers import Number
 from tracejit.frontend.trace import Trace, active_trace, current_trace, refuse, run_operation
@@ -62,6 +63,7 @@ class _TracedStreams(Streams):
         super().__init__({})
         self.name, self.expressions = "", {}  # type: ignore[var-annotated]
         self.copies: dict[int, Any] = {}  # deepcopy's, so that generators that share their bits still do
+        self.spares: dict[int, Any] = {}  # likewise, for the script's own copies
         self.numbers: dict[str, int] = {}  # by name: two that are one generator now may be two on the next call
         self.folded_draws = self.folded_bytes = self._latest = 0
         self.lines: set[Source] = set()  # those that have drawn in the script
@@ -95,6 +97,21 @@ def keep_draws(trace: Trace) -> None:
     if (streams := _traced.get(trace)) is not None:
         for name, number in streams.numbers.items():
             set_state(trace.script.evaluate(name), state_of(streams.generators[number]))
+
+
+def start_drawing(trace: Trace) -> tuple[str, str | None]:
+    """Add to the script what comes before its draws.
+
+    It gives the expression for the function that takes them back, and the line, if any, that follows the last test.
+    """
+    script, listed = trace.script, ", ".join(dict.fromkeys(trace.generators))
+    rewinds = bool(trace.tests and listed)
+    holds = rewinds or not all(locks.locks_itself(script.evaluate(name)) for name in trace.generators)
+    if holds := holds and trace.is_called:
+        script.add(f"{script.constant(locks.hold)}({listed})")
+    if rewinds:
+        script.add(f"rewind = {script.constant(checkpoint)}({listed})")
+    return "rewind" if rewinds else "None", f"{script.constant(locks.release)}()" if holds else None
 
 
 def _token() -> Any:
@@ -179,8 +196,13 @@ def _number_of(generator: CapturedGenerator) -> int:
         return _make_on_each_call(generator, partial(copy.deepcopy, real))
     if generator._name not in streams.numbers:
         number = streams.numbers[generator._name] = len(streams.generators)
-        streams.generators[number], streams.expressions[number] = copy.deepcopy(real, streams.copies), generator._name
-        current_trace().generators.append(generator._name)
+        trace, expression = current_trace(), generator._name
+        if not trace.is_called:  # a profile runs the script, and must leave the user's generator alone
+            expression = trace.script.constant(copy.deepcopy(real, streams.spares))
+        elif trace.single_use:  # which has no guards, so its call must draw the very same numbers
+            locks.hold(real)
+        streams.generators[number], streams.expressions[number] = copy.deepcopy(real, streams.copies), expression
+        trace.generators.append(expression)
     generator._number = streams.numbers[generator._name]
     return generator._number
 
@@ -203,10 +225,10 @@ def name_of(generator: CapturedGenerator) -> str:
 def _draw_in_script(generator: CapturedGenerator, method: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     """As an input of the program, which saves a step and a copy, and spares a GPU the trip to the host."""
     trace, streams = current_trace(), _streams()
-    result = method(streams.generators[_number_of(generator)], *args, **kwargs)
+    result = method(streams.generators[number := _number_of(generator)], *args, **kwargs)
     array, constant = np.asarray(result), trace.script.constant
     supported(array.dtype)
-    expression = f"{constant(method)}({generator._name}, *{constant(args)}, **{constant(kwargs)})"
+    expression = f"{constant(method)}({streams.expressions[number]}, *{constant(args)}, **{constant(kwargs)})"
     strides = strides_of(array)
     expression = expression if type(result) is np.ndarray else f"{constant(np.array)}({expression})"
     value = trace.draw(expression, ArrayType(array.shape, array.dtype), strides, array)

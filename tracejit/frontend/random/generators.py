@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import random
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+
+from tracejit.frontend.random.locks import lock_of
 
 _local = threading.local()
 os.register_at_fork(after_in_child=lambda: vars(_local).clear())
@@ -60,3 +63,13 @@ def checkpoint(*generators: Any) -> Callable[[], None]:
             set_state(generator, state)
 
     return rewind
+
+
+@contextlib.contextmanager
+def taken_back(*generators: Any) -> Iterator[None]:
+    """Whatever is drawn in here is undone, and other threads' draws wait. Only the thread that compiles may use it."""
+    with contextlib.ExitStack() as stack:
+        for generator in generators:
+            stack.enter_context(lock_of(generator))
+        stack.callback(checkpoint(*generators))
+        yield
