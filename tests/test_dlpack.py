@@ -256,3 +256,29 @@ def test_code_that_was_written_for_the_other_library_is_told_what_it_got(wrap):
     with pytest.raises(AttributeError) as caught:
         compiled(np.ones(2))
     assert "tensors" not in "".join(getattr(caught.value, "__notes__", ()))
+
+
+def test_a_fallback_sees_one_that_is_stored_later():
+    model = types.SimpleNamespace(w=np.ones(3))
+    compiled = tracejit.compile(lambda x: (x.base, type(model.w))[1])
+    with pytest.warns(tracejit.FallbackWarning):
+        compiled(np.ones(3))
+    model.w = stored = Exporter(np.arange(3.0))
+    assert compiled(np.ones(3)) is np.ndarray and model.w is stored
+
+
+def test_a_fallback_looks_for_them_only_once_such_a_library_is_loaded():
+    code = """
+import sys, types, warnings, numpy as np, scipy.special, tracejit
+from unittest import mock
+warnings.simplefilter("ignore")
+held = [np.ones(1)]
+compiled = tracejit.compile(lambda x: (x.base, type(held[0]).__name__)[1])
+with mock.patch.object(tracejit.lending, "run_on_views", None):
+    print(compiled(np.ones(1)))
+class Tensor:
+    __dlpack__ = np.ones(1).__dlpack__
+sys.modules["tensors"], held[0] = types.ModuleType("tensors"), Tensor()
+print(compiled(np.ones(1)))
+"""
+    assert run_python(code).stdout.split() == ["ndarray"] * 2

@@ -269,3 +269,18 @@ def test_what_it_cannot_do_is_an_error(interpreted):
         torch.vmap(square)(torch.ones(2, 2))
     with pytest.raises(TypeError, match="takes a function"):
         to_torch(3)
+
+
+def test_autograd_is_told_of_a_write_in_a_fallback_and_not_of_one_that_a_benchmark_undoes():
+    def doubling(written, read):
+        written *= read
+
+    weight, written, read = torch.ones(2, requires_grad=True), torch.ones(2), torch.full((2,), 2.0)
+    loss = (weight * written * read).sum()
+    assert tracejit.benchmark(doubling, written, read).agrees
+    loss.backward(retain_graph=True)
+    with pytest.warns(tracejit.FallbackWarning):
+        tracejit.compile(lambda written, read: (written.base, doubling(written, read)))(written, read)
+    assert read._version == 0
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

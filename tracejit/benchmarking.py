@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from tracejit import config, lending, tree
+from tracejit import config, foreign, lending, tree
 from tracejit.api import wrapping
 from tracejit.compiled import Compiled
 from tracejit.errors import DeviceError, TraceError, printable
@@ -109,7 +109,12 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Benchmark
     while isinstance(fn, functools.partial):
         args, kwargs = (*fn.args, *args), fn.keywords | kwargs
         fn = fn.func
-    with open(os.devnull, "w", encoding="utf-8") as nowhere, contextlib.redirect_stdout(nowhere), journal.alone():
+    with (
+        open(os.devnull, "w", encoding="utf-8") as nowhere,
+        contextlib.redirect_stdout(nowhere),
+        journal.alone(),
+        foreign.undoing_writes(),
+    ):
         arguments = args, kwargs
         if any(as_device_array(leaf) is not None for leaf in tree.leaves(arguments)):
             arguments = tree.map_leaves(_on_host, arguments)

@@ -76,7 +76,6 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
         self.strict, self.needs_trace, self._disabled = strict, needs_trace, config.disabled()
         self._cache = Cache(strict)
         self._history = History()
-        self._lends = False  # whether a call has had another library's array within reach
         self._warned: set[Source | None] = set()
         self._counts, self._hits, self._misses = Counts(), 0, 0
         self._signatures = 0  # traced for other reasons than that a guard on a value failed
@@ -181,8 +180,7 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
             self._retraced = f"a branch went another way at {search.furthest.source.describe()}"
         recording = self._record_call(search, forced=search.furthest.start if search.furthest else ())
         self._misses += 1
-        if not (self._lends or self.strict):
-            self._lends = lending.reaches_exporters(*search.call)
+        lending.census.outdate()
         entry = self._entry(recording, compiles=not self._disabled)
         if search.furthest is not None:
             self._cache.count_path(recording, self.strict or self.needs_trace or search.has_device_arrays)
@@ -264,7 +262,7 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
         locks.release()
 
         def run() -> Any:
-            if self._lends or self._disabled:
+            if self._disabled or lending.census.has_exporters():
                 return lending.run_on_views(self.function, args, kwargs)
             return self.function(*args, **kwargs)
 

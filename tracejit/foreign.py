@@ -8,6 +8,9 @@ from __future__ import annotations
 import ctypes
 import importlib
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +23,8 @@ _VERSION_HEADER_BYTES, _FLAGS_OFFSET = 32, 24
 _READ_ONLY, _IS_COPY = 1, 2  # flags of a versioned capsule
 _NUMPY_TYPES = (np.ndarray, np.generic)
 _IMMUTABLE_LIBRARIES = ("jax", "jaxlib", "tensorflow")
+
+_writes_are_undone: ContextVar[bool] = ContextVar("undoing", default=False)
 
 
 class DLTensor(ctypes.Structure):
@@ -95,7 +100,18 @@ def require_detached(tensor: Any) -> None:
 
 def note_write(tensor: Any) -> None:
     """So that autograd knows that a tensor which it has saved is no longer what it was."""
-    sys.modules["torch"].autograd.graph.increment_version(tensor)
+    if not _writes_are_undone.get():
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
+@contextmanager
+def undoing_writes() -> Iterator[None]:
+    """For a caller that puts back whatever is written in here, so that autograd has nothing to be told."""
+    token = _writes_are_undone.set(True)
+    try:
+        yield
+    finally:
+        _writes_are_undone.reset(token)
 
 
 def is_lazy(x: Any) -> bool:

@@ -13,6 +13,7 @@ import os
 import sys
 import threading
 import types
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -169,6 +170,41 @@ class _Walk:
         self._update_slots(function, ["__defaults__", "__kwdefaults__", "__dict__"])
 
 
+class _Census:
+    """Whether the process has a class of other libraries' arrays at all. If not, a call in NumPy needs no walk.
+
+    The classes are gone through again after each import, and whenever a function has been traced.
+    """
+
+    def __init__(self) -> None:
+        self._modules, self._has_exporters = 0, False
+
+    def outdate(self) -> None:
+        self._modules = 0
+
+    def has_exporters(self) -> bool:
+        if self._modules != (count := len(sys.modules)):
+            self._has_exporters, self._modules = self._has_exporters or self._finds_exporter(), count
+        return self._has_exporters
+
+    @staticmethod
+    def _finds_exporter() -> bool:
+        seen, pending = set[int](), [object]
+        while pending:
+            members = _members_of(kind := pending.pop())
+            is_abstract = members.get("_is_protocol", False)
+            if "__dlpack__" in members and not is_abstract and not is_library(_package(kind.__module__)):
+                return True
+            found = [other for other in type.__subclasses__(kind) if id(other) not in seen]
+            seen.update(map(id, found))
+            pending += found
+        return False
+
+
+_members_of = vars(type)["__dict__"].__get__  # which no metaclass can intercept
+census = _Census()
+
+
 def reaches_exporters(function: Callable[..., Any], args: tuple, kwargs: dict) -> bool:
     found = []
 
@@ -229,8 +265,17 @@ def _tuple_like(original: tuple, items: list[Any]) -> tuple:
     return rebuilt
 
 
+def _is_versioned(loan: _Loan) -> bool:
+    """Whether autograd has to be told if it is written. NumPy keeps no record of writes, so its contents must show."""
+    return foreign.is_tensor(loan.original) and loan.substitute.flags.writeable
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
 def run_on_views(function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-    lender, kwargs = _Lender(), dict(kwargs)
+    lender, kwargs, checksums = _Lender(), dict(kwargs), []
     walk = _Walk(function, lender.exchange, lender.rebuild)
     try:
         with _exchanging:
@@ -238,10 +283,14 @@ def run_on_views(function: Callable[..., Any], args: tuple, kwargs: dict) -> Any
         if lender.has_met_autograd:
             for tensor in filter(foreign.is_tensor, tree.leaves((args, kwargs))):
                 foreign.require_detached(tensor)
+        checksums = [(loan, _checksum(loan.substitute)) for loan in lender.loans if _is_versioned(loan)]
         result = function(*given, **kwargs)
     finally:
         with _exchanging:
             lender.take_back(function, walk)
+        for loan, checksum in checksums:
+            if _checksum(loan.substitute) != checksum:
+                foreign.note_write(loan.original)
     for loan in lender.loans:
         if foreign.is_lazy(loan.original) and foreign.as_numpy(loan.original).tobytes() != loan.substitute.tobytes():
             raise ValueError(
