@@ -79,8 +79,6 @@ def make_plan(boundary: Boundary, target: Target, precision: str = "default") ->
 
 
 def _plan_stretch(target: Target, precision: str, boundary: Boundary, unknowns: Unknowns) -> Plan:
-    if isinstance(target, CudaTarget) and precision == "default":
-        precision = "highest"  # its only other method is plain TF32, which is too coarse for the default
     inputs, outputs, kernels = lower(boundary, target.parallelism, precision)
     assign_layouts(kernels)
     constants, kernels = separate_setup(kernels, unknowns.varies)

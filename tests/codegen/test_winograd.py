@@ -122,7 +122,11 @@ def test_threads_do_not_change_the_bits():
 import hashlib, numpy as np, tracejit
 from tests.support import normal
 x, w = normal(3, 70, 29, 30, dtype=np.float32), normal(45, 70, 3, 3, dtype=np.float32)
-gradients = tracejit.grad(lambda x, w: np.square(tracejit.nn.conv(x, w)).sum(), (0, 1))(x, w)
+differentiate = tracejit.grad(lambda x, w: np.square(tracejit.nn.conv(x, w)).sum(), (0, 1))
+uneven = x * np.exp(2 * normal(3, 1, 29, 30, dtype=np.float32))  # many results are near the guard's limit
+uneven[..., -1] *= 30
+faint = w * np.where(np.arange(45) == 20, 1e-33, 1).astype(np.float32)[:, None, None, None]  # one unsafe panel
+gradients = *differentiate(x, w), *differentiate(uneven, w), *differentiate(x, faint)
 print(hashlib.sha256(b"".join(gradient.tobytes() for gradient in gradients)).hexdigest())
 """
     assert len({run_python(code, TRACEJIT_NUM_THREADS=threads).stdout for threads in (1, 3, 16)}) == 1

@@ -1,5 +1,7 @@
 """Ctrl-C, in programs that would otherwise run for hours."""
 
+import pytest
+
 from tests.support import run_python
 
 PROGRAMS = """
@@ -71,3 +73,51 @@ signal.setitimer(signal.ITIMER_REAL, 0.05)
 print(waiting(stop) > 0, stop[0])
 """
     assert run_python(code).stdout.split() == ["True", "2.0"]
+
+
+KERNELS = """
+import signal, sys, numpy as np, tracejit
+from tracejit import nn
+
+def huge(*shape):
+    return np.broadcast_to(np.float32(1), shape)
+
+v = np.linspace(0, 1, 1 << 20, dtype=np.float32)
+calls = {
+    "sum": (lambda a: np.sin(a[:, None, None] * a[:, None] + a[:1000]).sum(), v),
+    "rows": (lambda a: np.sin(a[:64, None, None] * a[:, None] + a).max((1, 2)), v),
+    "matmul": (np.matmul, huge(256, 1 << 34), huge(1 << 34, 256)),
+    "tasks": (np.matmul, huge(6000, 1 << 26), huge(1 << 26, 6000)),
+    "filters": (
+        lambda x, w, g: tracejit.vjp(lambda w: nn.conv(x, w), w)[1](g),
+        huge(1 << 26, 96, 34, 34), huge(96, 96, 3, 3), huge(1 << 26, 96, 32, 32),
+    ),
+}
+square, matrix = tracejit.compile(lambda a: a @ a, strict=True), np.ones((300, 300))
+square(matrix)
+
+def handler(_, frame):
+    # The first call that reaches it in the kernel returns, and the second raises.
+    if "walk" in frame.f_code.co_names and not busy:
+        busy.append(True)
+        seen.append((square(matrix) == 300).all())
+        busy.clear()
+        if len(seen) == 2:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise KeyboardInterrupt
+
+signal.signal(signal.SIGALRM, handler)
+for name in sys.argv[1:]:
+    (function, *arguments), seen, busy = calls[name], [], []
+    signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+    try:
+        tracejit.compile(function, strict=True)(*arguments)
+    except KeyboardInterrupt:
+        print(name, all(seen) and (square(matrix) == 300).all())
+"""
+
+
+@pytest.mark.parametrize(("threads", "names"), [(1, ["sum", "matmul"]), (3, ["rows", "tasks", "filters"])])
+def test_a_signal_ends_one_long_kernel(threads, names):
+    lines = run_python(KERNELS, *names, TRACEJIT_NUM_THREADS=threads).stdout.splitlines()
+    assert lines == [f"{name} True" for name in names]

@@ -8,7 +8,7 @@ import numpy as np
 from llvmlite import ir
 
 from tracejit.codegen.lines import define, perform, typed
-from tracejit.codegen.vectors import Vector, joined, llvm_type, on_device
+from tracejit.codegen.vectors import Vector, joined, llvm_type, on_device, on_stack
 from tracejit.ir.dtypes import is_half
 from tracejit.ir.graph import BOOL
 
@@ -36,6 +36,12 @@ class Pointer:
     def anchored(self) -> Pointer:
         """The same address, as a base for many at fixed distances, which LLVM's loop passes then need not analyse."""
         return replace(self, value=define(self.builder, self.value.type, f"freeze {typed(self.value)}"))
+
+    def opaque(self) -> Pointer:
+        """The same address, of which LLVM knows nothing. What is read through it stays a load, where it is written."""
+        slot = on_stack(self.builder, kind := self.value.type)
+        self.builder.store(self.value, slot)
+        return replace(self, value=define(self.builder, kind, f"load volatile {kind}, {typed(slot)}"))
 
     def _typed(self, lanes: int) -> ir.Value:
         """Only NVVM tells one type of pointer from another."""

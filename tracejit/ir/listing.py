@@ -57,7 +57,7 @@ class _Listing:
         self._define([product.right])
         left = ", ".join(map(self._index, product.left_index))
         right = self._values[product.right] + " (packed)" * product.packed
-        self._lines.append(f"{_INDENT * 2}product += left[{left}] * {right}" + " (tolerant)" * product.tolerant)
+        self._lines.append(f"{_INDENT * 2}product += left[{left}] * {right} ({product.precision} precision)")
 
     def _variable(self, variable: Variable) -> str:
         return self._variables.setdefault(variable, f"i{len(self._variables)}")

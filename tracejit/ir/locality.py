@@ -9,6 +9,7 @@ from tracejit.ir.index import ZERO, Index, Variable, round_up, variables_of, vol
 from tracejit.ir.loops import Apply, Kernel, Rewriter, Role
 from tracejit.ir.ops import FUNCTIONS
 
+PRODUCTS_PER_ADDITION = 16  # terms that a register tile sums in the time that a loop nest takes over one
 _TYPICAL_LANES = 8
 _SCATTERED = 8  # the cost of an access that moves one element at a time, against a contiguous one
 _MERGING_LANES = 16  # and of ending a reduction that is spread over the lanes
@@ -18,6 +19,12 @@ def point_cost(kernel: Kernel) -> int:
     """The work of one innermost iteration, in additions."""
     functions = [FUNCTIONS.get(e.name) if isinstance(e, Apply) else None for e in kernel.expressions]
     return sum(function.cost if function else 1 for function in functions)
+
+
+def kernel_work(kernel: Kernel) -> int:
+    """The work of all its iterations, in additions."""
+    products = volume(kernel.axes + kernel.product.depth) // PRODUCTS_PER_ADDITION if kernel.product else 0
+    return volume(kernel.axes + kernel.inner) * point_cost(kernel) + products
 
 
 def rough_stride(offset: Index, variable: Variable) -> int:

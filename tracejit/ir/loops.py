@@ -351,7 +351,7 @@ class Product:
     right: Expression
     result: Buffer
     coordinates: Coordinates  # the kernel's axes in terms of the product's; `flatten` applies them
-    tolerant: bool  # whether the user allows it less than full precision
+    precision: str  # "highest" asks for the direct sum, "default" for its accuracy, and "fast" for neither
     packed: bool = False  # `right` reads a buffer laid out [..., panel, *depth, column in panel]
 
 

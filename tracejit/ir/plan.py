@@ -19,6 +19,8 @@ from tracejit.ir.ops import Scatter, Store, Update
 # A signal does not break off a plan this early, so that a short call writes all of its arguments or none.
 UNBROKEN_SECONDS = 0.5
 STORING = (Update, Scatter, Store)  # the ops that can run in the memory of their first operand
+# The most work, in additions, between two chances to notice a signal. It usually takes some milliseconds.
+POLLED_WORK = 1 << 24
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ class _Form:
     right_index: Coordinates
     output: Coordinates
     limits: dict[Variable, Index] = field(default_factory=dict)
-    tolerant: bool = False
+    precision: str = "highest"
     half_operands: bool = False
 
 
@@ -67,8 +67,9 @@ def lower_product(node: Node, buffer: Buffer, element: Element, wanted: Parallel
         return [_as_reduction(form, buffer, element)]
     if isinstance(op, ops.Contract) and _are_small_products(form):
         return [_as_reduction(form, buffer, element)]
-    tolerant = precision == "fast" or (precision == "default" and isinstance(op, ops.Conv) and not op.geometry.exact)
-    form = replace(form, tolerant=tolerant, half_operands=wanted.half_operands)
+    if precision == "default" and (not isinstance(op, ops.Conv) or op.geometry.exact):
+        precision = "highest"
+    form = replace(form, precision=precision, half_operands=wanted.half_operands)
     # Parts cost a second kernel, which only a sum over many examples repays.
     shortest = _SHORTEST_PART if isinstance(op, ops.Conv) else 4 * _SHORTEST_PART
     parts = min(4 * wanted.product_outputs // buffer.type.size, volume(form.depth) // shortest, wanted.most_parts // 4)
@@ -186,7 +187,7 @@ def _as_product(form: _Form, buffer: Buffer, element: Element) -> Kernel:
         right=right,
         result=Buffer(buffer.type, Role.LOCAL, (0,) * len(index)),
         coordinates=tuple(place for place, extent in zip(form.output, buffer.type.shape) if extent != 1),
-        tolerant=form.tolerant,
+        precision=form.precision,
     )
     return single(Load(buffer, index), Load(product.result, index), axes, product=product, limits=form.limits)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import threading
 from collections.abc import Callable
 
 import numpy as np
@@ -14,7 +15,7 @@ from tracejit.runtime.memory import aligned_bytes
 # The layout of %Pool and %Share in codegen/cpu/scheduler.py, in 64-bit words.
 _LINE = 16
 _HEADER = 4 * _LINE
-_EPOCH, _RESTING = 0, 1
+_EPOCH, _RESTING, _MAIN_THREAD = 0, 1, 3
 _LOCK, _POOL, _THREAD = 3, 4, 5
 
 _POINTER = ctypes.c_void_p
@@ -53,6 +54,7 @@ class ThreadPool:
         """A forked child has no workers, and its copy of the state may be mid-launch, so it starts anew."""
         words = aligned_bytes(8 * (_HEADER + _LINE * self.threads), 8 * _LINE).view("i8")
         words[:] = 0
+        words.view("u8")[_MAIN_THREAD] = threading.main_thread().ident
         _keep_forever(words)
         self._words, self._state.value = words, words.ctypes.data
         for thread in range(1, self.threads):

@@ -3,7 +3,8 @@
 A table is the scratch bytes for each thread, the scratch's offset in the first array, and a block.
 A block is the value that its flag must have, the most arguments of a row, the number of moves, the moves, and the rows.
 A move is a position among the bases, and the bytes to add to that base after each turn.
-A row is a kernel's address, its tasks, the number of arguments, its work, and the arguments. The last has no kernel.
+A row is a kernel's address, its tasks, the number of arguments, the work of a task, and the arguments.
+The last has no kernel.
 An argument is a position among the bases and a byte offset. Position -1 has the base 0. A row with -n
 arguments is a small loop's: its kernel takes the bases as they are, and does n turns.
 A loop's row has the kernel 1, its count for tasks, and as arguments its block, its flag, and its own bases from -1 on.
@@ -13,17 +14,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
+from tracejit.ir.index import ceil_divide
+from tracejit.ir.locality import kernel_work
 from tracejit.ir.loops import Buffer, Kernel
-from tracejit.ir.plan import Launch, Loop, Plan
+from tracejit.ir.plan import POLLED_WORK, Launch, Loop, Plan
 from tracejit.runtime.loader import LoadedCode
 
 ABSOLUTE = -1
 _LOOP, _ENDLESS = 1, -1
-_TURNS_AT_ONCE = 1024
-_LEAST_WORK = 64  # of a row, in elements, so that an empty loop too reaches the clock
+_MOST_TURNS_AT_ONCE = 1024
+_LEAST_WORK = 64  # of a row, in additions, so that an empty loop too reaches the clock
 
 # Of each buffer: a position among a call's arrays, of which the arena is the first; a byte offset; the item size.
 Places = dict[Buffer, tuple[int, int, int]]
@@ -58,7 +62,7 @@ class Tables:
     def _launch(self, launch: Launch, places: Places) -> list[int]:
         kernel = self._kernels[launch.kernel]
         if (work := self._work.get(launch.kernel)) is None:
-            work = self._work[launch.kernel] = _LEAST_WORK + min(sum(x.type.size for x in launch.parameters), 1 << 40)
+            work = self._work[launch.kernel] = _LEAST_WORK + min(kernel_work(launch.kernel) // kernel.tasks, 1 << 40)
         tasks = -kernel.tasks if kernel.tasks > 1 and launch.alone else kernel.tasks
         row = [kernel.address, tasks, len(launch.arguments), work]
         for buffer, offset in launch.arguments:
@@ -86,10 +90,17 @@ class Tables:
             return [row(self._rows(loop.body.launches, places_in(loop.body, self._constants)), count)]
         # Its kernel is called for a limited number of turns, so that the walker gets to look for signals.
         bases += [base(buffer, 0) for buffer in loop.body.constants()]
-        address, work = self._kernels[loop].address, _TURNS_AT_ONCE * (1 + int(loop.points))
-        runs, rest = (_ENDLESS, 0) if loop.count is None else divmod(count, _TURNS_AT_ONCE)
-        found = [row([[address, 1, -_TURNS_AT_ONCE, work]], runs, 0, _TURNS_AT_ONCE)] if runs else []
-        return [*found, row([[address, 1, -rest, work * rest // _TURNS_AT_ONCE]], 1, count - rest)] if rest else found
+        address, work = self._kernels[loop].address, _turn_work(loop)
+        at_once = min(_MOST_TURNS_AT_ONCE, ceil_divide(POLLED_WORK, work))
+        runs, rest = (_ENDLESS, 0) if loop.count is None else divmod(count, at_once)
+        found = [row([[address, 1, -at_once, work * at_once]], runs, 0, at_once)] if runs else []
+        return [*found, row([[address, 1, -rest, work * rest]], 1, count - rest)] if rest else found
+
+
+def _turn_work(loop: Loop) -> int:
+    """Of a small loop, in which there are only launches and loops with a count."""
+    steps: Sequence[Any] = loop.body.launches
+    return 1 + sum(kernel_work(s.kernel) if type(s) is Launch else s.count * _turn_work(s) for s in steps)
 
 
 def _block(rows: list[list[int]], runs_if: bool = True, moves: Sequence[tuple[int, int]] = ()) -> list[int]:

@@ -12,7 +12,19 @@ import numpy as np
 from llvmlite import ir
 
 from tracejit.codegen.pointers import Pointer
-from tracejit.codegen.vectors import INT32, Slot, Vector, call, constant, intrinsic, joined, loop, on_stack, select
+from tracejit.codegen.vectors import (
+    INT32,
+    Slot,
+    Vector,
+    call,
+    constant,
+    intrinsic,
+    joined,
+    llvm_type,
+    loop,
+    on_stack,
+    select,
+)
 from tracejit.ir.target import CpuTarget
 
 _WIDEST_SHUFFLED_STRIDE = 3
@@ -156,6 +168,15 @@ def stack_array(builder: ir.IRBuilder, dtype: np.dtype, count: int) -> Pointer:
     memory = on_stack(builder, ir.IntType(8), count * dtype.itemsize)
     memory.align = 64
     return Pointer(builder, memory, dtype)
+
+
+def table(builder: ir.IRBuilder, numbers: np.ndarray) -> Pointer:
+    """A constant array in the kernel's object code."""
+    kind = ir.ArrayType(llvm_type(numbers.dtype), numbers.size)
+    memory = ir.GlobalVariable(builder.module, kind, builder.module.get_unique_name("table"))
+    memory.initializer, memory.global_constant, memory.linkage = kind(numbers.ravel().tolist()), True, "private"
+    memory.align = 64
+    return Pointer(builder, builder.bitcast(memory, ir.IntType(8).as_pointer()), numbers.dtype)
 
 
 def transposed(rows: list[Vector]) -> list[Vector]:

@@ -14,9 +14,10 @@ from numba.core.types.misc import CPointer
 from numba.extending import intrinsic
 
 _BYTES = CPointer(types.uint8)
-_ARGUMENTS = (CPointer(_BYTES), types.int64, _BYTES)
+_ARGUMENTS = (CPointer(_BYTES), types.int64, _BYTES, _BYTES)
 _ADDRESS = ir.IntType(8).as_pointer()
-_BODY, _BODY_TYPE = "vector_loops", ir.FunctionType(ir.VoidType(), [_ADDRESS.as_pointer(), ir.IntType(64), _ADDRESS])
+_BODY = "vector_loops"
+_BODY_TYPE = ir.FunctionType(ir.VoidType(), [_ADDRESS.as_pointer(), ir.IntType(64), _ADDRESS, _ADDRESS])
 
 Emitter = Callable[[ir.IRBuilder, Sequence[ir.Value]], None]
 
@@ -35,12 +36,12 @@ class _KeptModule(JITCodeLibrary):
 
 
 @intrinsic
-def vector_loops(typing_context, arguments, task, scratch):  # type: ignore[no-untyped-def]
+def vector_loops(typing_context, arguments, task, scratch, watch):  # type: ignore[no-untyped-def]
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[ir.Value]) -> Any:
         builder.call(ir.Function(builder.module, _BODY_TYPE, _BODY), values)
         return context.get_dummy_value()
 
-    return types.void(arguments, task, scratch), generate
+    return types.void(arguments, task, scratch, watch), generate
 
 
 @cache

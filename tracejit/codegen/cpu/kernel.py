@@ -1,4 +1,4 @@
-"""One launch as a numba function `kernel(arguments, task, scratch)`, which runs one task of it."""
+"""One launch as a numba function `kernel(arguments, task, scratch, watch)`, which runs one task of it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from tracejit.codegen.vectors import INT32, Vector
 from tracejit.ir.graph import INT64
 from tracejit.ir.index import Variable, ceil_divide, volume
 from tracejit.ir.listing import format_launch
-from tracejit.ir.locality import contiguous_axis, point_cost
+from tracejit.ir.locality import contiguous_axis, kernel_work
 from tracejit.ir.loops import Kernel, Rewriter
 from tracejit.ir.plan import Code, Launch
 from tracejit.ir.target import CpuTarget
@@ -33,11 +33,11 @@ _TASKS_PER_THREAD = 8
 
 _SOURCE = '''\
 @numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, error_model="numpy")
-def {name}(arguments, task, scratch):
+def {name}(arguments, task, scratch, watch):
     """
 {listing}
     """
-    vector_loops(arguments, task, scratch)  # an intrinsic: the loops above, in explicit vectors
+    vector_loops(arguments, task, scratch, watch)  # an intrinsic: the loops above, in explicit vectors
 '''
 
 
@@ -47,8 +47,7 @@ class LoopTemplate:
     def __init__(self, kernel: Kernel, target: CpuTarget, threads: int) -> None:
         axis = contiguous_axis(kernel)
         across = transposing_axis(kernel, axis)
-        points = volume(kernel.axes)
-        work = points * volume(kernel.inner) * point_cost(kernel)
+        points, work = volume(kernel.axes), kernel_work(kernel)
         tasks = min(work // _TASK_WORK, _TASKS_PER_THREAD * threads) if threads > 1 else 1
         multiples = {variable: 16 for variable in [across] if variable}
         if axis in kernel.axes:
@@ -89,7 +88,7 @@ class NumbaKernel(ABC):
         self._name = kernel_name(self.description)
 
     @abstractmethod
-    def emit(self, builder: ir.IRBuilder, table: ir.Value, task: Vector, scratch: Scratch) -> int:
+    def emit(self, scope: CpuScope, table: ir.Value, task: Vector) -> int:
         """Writes the code of a task, and returns how many there are."""
 
     @staticmethod
@@ -108,8 +107,10 @@ class NumbaKernel(ABC):
         codes = []
 
         def vector_loops(builder: ir.IRBuilder, arguments: Sequence[ir.Value]) -> None:
-            table, task, memory = arguments
-            tasks = self.emit(builder, table, Vector(builder, task, INT64), scratch := Scratch(builder, memory))
+            table, task, memory, watch = arguments
+            scratch = Scratch(builder, memory)
+            scope = CpuScope(builder=builder, pointers={}, target=self.target, scratch=scratch, watch=watch)
+            tasks = self.emit(scope, table, Vector(builder, task, INT64))
             codes.append(Code(b"", self._name, tasks, scratch.size))
 
         return lower_with_numba(_SOURCE.format(name="kernel", listing=""), self._name, vector_loops), codes[0]
@@ -128,10 +129,9 @@ class CpuKernel(NumbaKernel):
         """For another process to compile. The arguments, which hold constants' data, play no part in that."""
         return CpuKernel, (self._launch._replace(arguments=()), self.target)
 
-    def emit(self, builder: ir.IRBuilder, table: ir.Value, task: Vector, scratch: Scratch) -> int:
+    def emit(self, scope: CpuScope, table: ir.Value, task: Vector) -> int:
         template, parameters = _template(self._launch.kernel, self.target), self._launch.parameters
-        addresses = self.addresses(builder, table, len(parameters))
-        pointers = {p: Pointer(builder, address, p.type.dtype) for p, address in zip(parameters, addresses)}
-        scope = CpuScope(builder=builder, pointers=pointers, target=self.target, scratch=scratch)
-        template.emit(scope.enter(template.task_axes, task))
+        addresses = self.addresses(scope.builder, table, len(parameters))
+        pointers = {p: Pointer(scope.builder, address, p.type.dtype) for p, address in zip(parameters, addresses)}
+        template.emit(replace(scope, pointers=pointers).enter(template.task_axes, task))
         return volume(template.task_axes)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
 
+from tracejit.codegen.cpu.access import table
 from tracejit.codegen.cpu.prefetch import Prefetcher, prefetch
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.pointers import Pointer
-from tracejit.codegen.vectors import INT32, Slot, Vector, constant, intrinsic, loop
+from tracejit.codegen.vectors import Slot, Vector, constant, intrinsic, loop
 from tracejit.ir.index import Index, Variable, ceil_divide, power_of_two, volume
+from tracejit.ir.locality import PRODUCTS_PER_ADDITION
+from tracejit.ir.plan import POLLED_WORK
 from tracejit.ir.target import CpuTarget
 
 _MOST_UNROLLED = 112  # multiply-adds in one iteration; with more, LLVM's scheduler starts to spill
@@ -23,6 +26,19 @@ class DepthLoop(NamedTuple):
     trips: Vector | int
     left_step: int
     right_step: int
+    most: int  # trips
+
+
+def depth_loops(counts: Mapping[Variable, Vector | int], left: Index, right: Index) -> list[DepthLoop]:
+    return [DepthLoop(count, left.terms.get(v, 0), right.terms.get(v, 0), v.extent) for v, count in counts.items()]
+
+
+def row_starts(rows: Sequence[Variable], offset: Index) -> np.ndarray:
+    """The offset at each point of `rows`, in row-major order, where every other variable is zero."""
+    starts = np.array(offset.constant)
+    for variable in rows:
+        starts = np.add.outer(starts, np.arange(variable.extent) * offset.terms.get(variable, 0))
+    return starts.ravel().astype(np.int32)
 
 
 def tile_height(target: CpuTarget, dtype: np.dtype, width: int, rows: int) -> int:
@@ -56,14 +72,7 @@ class RowSweep:
         self._ragged = bool(rows) and rows[0] in limits
         outermost = scope.count(rows[0], limits.get(rows[0])) if rows else 1
         self._count = scope.number(outermost * volume(rows[1:]))
-        starts = np.array(offset.constant)
-        for variable in rows:
-            starts = np.add.outer(starts, np.arange(variable.extent) * offset.terms.get(variable, 0))
-        starts = np.pad(starts.ravel(), (0, height), mode="edge")
-        kind = ir.ArrayType(INT32, len(starts))
-        table = ir.GlobalVariable(scope.builder.module, kind, "row_starts")
-        table.initializer, table.global_constant, table.linkage = (kind(starts.tolist()), True, "private")
-        self._starts = Pointer(scope.builder, scope.builder.bitcast(table, ir.IntType(8).as_pointer()), np.dtype("i4"))
+        self._starts = table(scope.builder, np.pad(row_starts(rows, offset), (0, height), mode="edge"))
 
     def emit(
         self,
@@ -76,7 +85,10 @@ class RowSweep:
     ) -> None:
         """Row i's sums go to `sums + i * pitch`, on top of what is there if `adding` is true."""
         scope, height, lanes = self._scope, self._height, self._scope.target.lanes(sums.dtype)
+        work = height * self._width * math.prod(each.most for each in self._depth) // PRODUCTS_PER_ADDITION
         with loop(scope.builder, 0, self._count, height) as row:
+            if work * self.turns > POLLED_WORK // 4:  # the depth of a very long filter cannot always be cut
+                scope.poll(work)
             for prefetcher in prefetchers:
                 prefetcher.advance()
             numbers = [row + step for step in range(height)]
@@ -87,7 +99,7 @@ class RowSweep:
             places = [corner + (i * pitch + j) for i in range(height) for j in range(0, self._width, lanes)]
             for step in range(height) if pitch > self._width else ():  # apart, the processor cannot foresee them
                 prefetch(corner + step * pitch, self._width, level=1)
-            totals = [Slot(total) for total in _multiply(scope, rows, panel, self._width, self._depth)]
+            totals = [Slot(total) for total in multiply(scope, rows, panel, self._width, self._depth)]
             if adding is not None:
                 with scope.builder.if_then(adding.value):
                     for total, place in zip(totals, places):
@@ -96,8 +108,13 @@ class RowSweep:
                 place.store(total.get())
 
 
-def _multiply(
-    scope: CpuScope, rows: Sequence[Pointer], panel: Pointer, width: int, depth: Sequence[DepthLoop]
+def multiply(
+    scope: CpuScope,
+    rows: Sequence[Pointer],
+    panel: Pointer,
+    width: int,
+    depth: Sequence[DepthLoop],
+    most_unrolled: int = _MOST_UNROLLED,
 ) -> list[Vector]:
     """For each row and then each vector of the panel, the sum over `depth` of an element times that vector."""
     lanes = scope.target.lanes(panel.dtype)
@@ -122,7 +139,7 @@ def _multiply(
             for slot, total in zip(slots, row):
                 slot.set(total)
 
-    loops, steps, most_steps = _merged(depth), [(0, 0)], _MOST_UNROLLED // (len(rows) * len(sums[0]))
+    loops, steps, most_steps = _merged(depth), [(0, 0)], most_unrolled // (len(rows) * len(sums[0]))
     while loops and isinstance(trips := loops[-1].trips, int) and trips * len(steps) <= most_steps:
         steps = _repeated(steps, loops.pop(), trips)
 
@@ -150,8 +167,8 @@ def _repeated(steps: list[tuple[int, int]], outer: DepthLoop, count: int) -> lis
 def _merged(depth: Sequence[DepthLoop]) -> list[DepthLoop]:
     loops: list[DepthLoop] = []
     for inner in depth:
-        trips, left_step, right_step = inner
-        if loops and isinstance(trips, int) and loops[-1][1:] == (trips * left_step, trips * right_step):
-            inner = inner._replace(trips=loops.pop().trips * trips)
+        trips, left_step, right_step, _ = inner
+        if loops and isinstance(trips, int) and loops[-1][1:3] == (trips * left_step, trips * right_step):
+            inner = inner._replace(trips=loops[-1].trips * trips, most=loops.pop().most * trips)
         loops.append(inner)
     return loops

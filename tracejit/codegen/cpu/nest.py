@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from llvmlite import ir
@@ -34,6 +35,7 @@ from tracejit.ir.loops import (
     single,
     walk,
 )
+from tracejit.ir.plan import POLLED_WORK
 from tracejit.ir.target import CpuTarget
 
 Body = Callable[[CpuScope], None]
@@ -107,7 +109,7 @@ class Nest:
         """`prefetched` says that what the kernel stores to has been brought into the cache."""
         self._lanes = choose_lanes(kernel, axis, target)
         kernel = in_bands(kernel, axis) if axis else kernel
-        self._kernel, self._axis = kernel, axis
+        self._kernel, self._axis, self._cost = kernel, axis, point_cost(kernel)
         self._register = register_lanes(kernel, axis, target)
         self._across = transposing_axis(kernel, axis)
         self._axis_is_inner = axis in kernel.inner
@@ -164,24 +166,28 @@ class Nest:
         """One loop. `block` is a number of iterations, and what to emit after each run of that many."""
         count, lanes = self._count(scope, variable), self._lanes if variable is self._axis else 1
         if others := self._beside.get(variable):
-            with loop(scope.builder, 0, count, 1 + len(others)) as first:
+            with self._polled_loop(scope, variable, count, 1 + len(others)) as first:
                 for step, other in enumerate([variable, *others]):
                     scope = scope.bind(other, intrinsic("smin", first + step, count - 1) if step else first)
                 body(scope)
             return
 
+        def turn(counter: Vector, lanes: int) -> None:
+            spread = variable is self._axis
+            body(scope.spread(variable, counter, lanes, lanes) if spread else scope.bind(variable, counter))
+
         def run(start: Vector | int, stop: Vector | int, lanes: int) -> None:
             with loop(scope.builder, start, stop, lanes) as counter:
-                spread = variable is self._axis
-                body(scope.spread(variable, counter, lanes, lanes) if spread else scope.bind(variable, counter))
+                turn(counter, lanes)
 
         whole = count & -lanes
         if block and variable.extent >= lanes:
-            with loop(scope.builder, 0, whole, block[0] * lanes) as start:
+            with self._polled_loop(scope, variable, whole, block[0] * lanes) as start:
                 run(start, intrinsic("smin", start + block[0] * lanes, whole), lanes)
                 block[1]()
         elif variable.extent >= lanes:
-            run(0, whole, lanes)
+            with self._polled_loop(scope, variable, whole, lanes) as counter:
+                turn(counter, lanes)
 
         # A ragged end is one narrower vector if its length is known, and otherwise single registers, then scalars.
         rests = {variable.extent % lanes}
@@ -196,6 +202,21 @@ class Nest:
             width = lanes if self._across else power_of_two(rest)
             with scope.builder.if_then((scope.number(whole) < count).value):
                 body(scope.spread(variable, whole, width, rest))
+
+    @contextmanager
+    def _polled_loop(self, scope: CpuScope, variable: Variable, stop: Vector | int, step: int) -> Iterator[Vector]:
+        """A loop from zero. If it and those within it are long work, it polls for signals every so many turns."""
+        loops = [*self._outer, *self._inner]
+        each = self._cost * volume(loops[loops.index(variable) + 1 :])
+        if each * variable.extent <= POLLED_WORK:
+            with loop(scope.builder, 0, stop, step) as counter:
+                yield counter
+            return
+        length = max(POLLED_WORK // (each * step), 1) * step
+        with loop(scope.builder, 0, stop, length) as start:
+            scope.poll(POLLED_WORK)
+            with loop(scope.builder, start, intrinsic("smin", start + length, stop), step) as counter:
+                yield counter
 
     def _transposing_loops(self, scope: CpuScope) -> None:
         """Walk square blocks, so that the crosswise reads are vector loads and shuffles too."""
@@ -236,7 +257,7 @@ class Nest:
                 inside.values.update({read: (memory + row * size).load(scope.lanes) for read, memory in blocks.items()})
                 self._steps(inside)
 
-        with loop(scope.builder, 0, count, size) as start:
+        with self._polled_loop(scope, across, count, size) as start:
             self._loop(scope, axis, block)
 
     def _steps(self, scope: CpuScope) -> None:

@@ -6,12 +6,12 @@ that stays in the cache. Then the epilogue runs over the sums.
 
 from __future__ import annotations
 
-from tracejit.codegen.cpu.microkernel import DepthLoop, RowSweep, tile_height
+from tracejit.codegen.cpu.microkernel import RowSweep, depth_loops, tile_height
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.staging import Stager, Tiles, backward_axes, scratch
 from tracejit.codegen.cpu.tiling import column_tilings, elapsed, tile
 from tracejit.codegen.vectors import Vector, loop
-from tracejit.ir.index import ZERO, Index, Variable, position, round_up, volume
+from tracejit.ir.index import ZERO, Index, position, round_up, volume
 from tracejit.ir.loops import TRUE, Kernel, Product, Read, Role
 from tracejit.ir.target import CpuTarget
 
@@ -81,17 +81,13 @@ class ProductTemplate:
         buffer = scratch(scope, self._dtype, round_up(volume(self._rows.locals), self._height) * pitch, Role.LOCAL)
         sums = Read(buffer, position(self._rows.locals) * pitch + Index.of(stager.column), TRUE)
         with loop(scope.builder, 0, volume(self._depth.tiles)) as block:
-            inside = scope.enter(self._depth.tiles, block)
-            self._accumulate(inside, stager.left(inside), stager.right(inside), sums, pitch, block)
+            stager.poll(inside := scope.enter(self._depth.tiles, block))
+            self._accumulate(inside, stager.windows(stager.left(inside)), stager.right(inside), sums, pitch, block)
         stager.epilogue(scope, sums)
 
     def _accumulate(self, scope: CpuScope, left: Read, right: Read, sums: Read, pitch: int, block: Vector) -> None:
-        depth, stager, loops = self._depth, self._stager, []
-        for variable in self._product.depth:
-            local = depth.local(variable) or Variable(1)
-            limit = self._kernel.limits.get(variable)
-            trips = scope.count(local, depth.limits.get(local), limit and limit - depth.start(variable))
-            loops.append(DepthLoop(trips, left.offset.terms.get(local, 0), right.offset.terms.get(local, 0)))
+        depth, stager = self._depth, self._stager
+        loops = depth_loops(stager.depth_counts(scope), left.offset, right.offset)
         # The innermost loop is unrolled, so it must not be a short one whose length is unknown.
         if self._kernel.limits.keys() & set(self._product.depth[1:]):
             loops.append(loops.pop(0))

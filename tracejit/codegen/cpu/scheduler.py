@@ -4,6 +4,9 @@ Each thread has a counter of tasks left in its share. It takes from its own firs
 cache that wrote it, and then from the others'. A launch ends when its tasks are done, not when every thread
 has arrived, so a sleeping or missing worker costs speed and never progress. A caller that finds the pool
 busy runs alone. `runtime/pool.py` lays out the state.
+
+A job is also the `watch` of its tasks: each thread calls its `should_stop` before a task, and within a long one. The
+caller has a job of its own, whose function looks for signals. The workers share a copy, which is stopped by the caller.
 """
 
 from __future__ import annotations
@@ -20,10 +23,11 @@ from tracejit.ir.target import CpuTarget
 _TEXT = Template("""
 ; Fields that different threads write lie 128 bytes apart.
 %Share = type { i64, i64, i64, ptr, ptr, i64, [10 x i64] } ; left, end, asleep, lock, pool, thread
-%Job = type { ptr, ptr, ptr, i64 }                         ; kernel, arguments, scratch, scratch per thread
+; should_stop, kernel, arguments, scratch, scratch per thread, work of a task, whether it is stopped
+%Job = type { ptr, ptr, ptr, ptr, i64, i64, i64 }
 %Line = type [16 x i64]
 %Pool = type { %Line, %Line, %Line, %Line, [0 x %Share] }  ; signals, job, tasks done, busy, shares
-; The signals are the epoch, when to rest, and the caller's core.
+; The signals are the epoch, when to rest, the caller's core, and the main thread's identifier.
 
 declare void @$pause_declaration
 declare i32 @sched_yield()
@@ -34,15 +38,29 @@ declare void @PyThread_release_lock(ptr)
 define internal void @run_task(ptr %job, i64 %task, i64 %thread) nounwind {
   %unused = alloca [2 x ptr]
   %fields = load %Job, ptr %job
-  %kernel = extractvalue %Job %fields, 0
-  %arguments = extractvalue %Job %fields, 1
-  %all_scratch = extractvalue %Job %fields, 2
-  %per_thread = extractvalue %Job %fields, 3
+  %should_stop = extractvalue %Job %fields, 0
+  %kernel = extractvalue %Job %fields, 1
+  %arguments = extractvalue %Job %fields, 2
+  %all_scratch = extractvalue %Job %fields, 3
+  %per_thread = extractvalue %Job %fields, 4
+  %work = extractvalue %Job %fields, 5
+  %stopped = call i1 %should_stop(ptr %job, i64 %work)
+  br i1 %stopped, label %exit, label %run
+run:
   %offset = mul i64 %per_thread, %thread
   %scratch = getelementptr i8, ptr %all_scratch, i64 %offset
   %exception = getelementptr ptr, ptr %unused, i64 1
-  call i32 %kernel(ptr %unused, ptr %exception, ptr %arguments, i64 %task, ptr %scratch)
+  call i32 %kernel(ptr %unused, ptr %exception, ptr %arguments, i64 %task, ptr %scratch, ptr %job)
+  br label %exit
+exit:
   ret void
+}
+
+define internal i1 @is_stopped(ptr %job, i64 %work) nounwind {
+  %field = getelementptr %Job, ptr %job, i64 0, i32 6
+  %word = load atomic i64, ptr %field monotonic, align 8
+  %stopped = icmp ne i64 %word, 0
+  ret i1 %stopped
 }
 
 ; Spinning gives way to yielding, in case the thread being waited for needs this core.
@@ -57,9 +75,8 @@ yield:
   ret void
 }
 
-define internal void @take_tasks(ptr %pool, i64 %thread) nounwind {
+define internal void @take_tasks(ptr %pool, ptr %job, i64 %thread) nounwind {
 entry:
-  %job = getelementptr %Pool, ptr %pool, i64 0, i32 1
   %done = getelementptr %Pool, ptr %pool, i64 0, i32 2
   br label %look
 look:
@@ -97,6 +114,7 @@ entry:
   %lock = extractvalue %Share %fields, 3
   %pool = extractvalue %Share %fields, 4
   %thread = extractvalue %Share %fields, 5
+  %job = getelementptr %Pool, ptr %pool, i64 0, i32 1
   br label %watch
 watch:
   %seen = phi i64 [0, %entry], [%epoch, %work], [%seen, %idle], [%seen, %sleep]
@@ -106,7 +124,7 @@ watch:
   br i1 %same, label %idle, label %work
 work:
   call void @avoid_caller(ptr %pool)
-  call void @take_tasks(ptr %pool, i64 %thread)
+  call void @take_tasks(ptr %pool, ptr %job, i64 %thread)
   br label %watch
 idle:
   call void @relax(i64 %waited)
@@ -129,7 +147,8 @@ entry:
   %job = getelementptr %Pool, ptr %pool, i64 0, i32 1
   %done = getelementptr %Pool, ptr %pool, i64 0, i32 2
   %fields = load %Job, ptr %own_job
-  store %Job %fields, ptr %job
+  %shared = insertvalue %Job %fields, ptr @is_stopped, 0
+  store %Job %shared, ptr %job
   store atomic i64 0, ptr %done monotonic, align 8
   br label %deal
 deal:
@@ -167,16 +186,21 @@ checked:
   %everyone = icmp uge i64 %following, $threads
   br i1 %everyone, label %help, label %check
 help:
-  call void @take_tasks(ptr %pool, i64 0)
+  call void @take_tasks(ptr %pool, ptr %own_job, i64 0)
   br label %wait
 wait:
-  %waited = phi i64 [0, %help], [%longer, %idle]
+  %waited = phi i64 [0, %help], [%longer, %idle], [%longer, %stop]
   %finished = load atomic i64, ptr %done acquire, align 8
   %all = icmp eq i64 %finished, %tasks
   br i1 %all, label %exit, label %idle
 idle:
   call void @relax(i64 %waited)
   %longer = add i64 %waited, 1
+  %stopped = call i1 @should_stop(ptr %own_job, i64 $waiting_work)
+  br i1 %stopped, label %stop, label %wait
+stop:
+  %stopped_field = getelementptr %Job, ptr %job, i64 0, i32 6
+  store atomic i64 1, ptr %stopped_field monotonic, align 8
   br label %wait
 exit:
   ret void
@@ -274,6 +298,7 @@ class Scheduler:
             pause_declaration="llvm.x86.sse2.pause()" if x86 else "llvm.aarch64.hint(i32)",
             pause="llvm.x86.sse2.pause()" if x86 else "llvm.aarch64.hint(i32 1)",
             spins=2000,
+            waiting_work=1 << 16,  # of one spin, or of a yield that may give the core away for milliseconds
             patience=3000,  # some hundreds of microseconds, which spans the Python between two calls
             threads=threads,
             last_thread=threads - 1,

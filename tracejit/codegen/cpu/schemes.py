@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from tracejit.ir.target import CpuTarget
 
 # Of rounding errors. The customary F(4x4, 3x3) has 31, and at 20 VGG16 strays five times as far as PyTorch does.
 _MOST_MAGNIFICATION = 14
+_MOST_GUARDED_MAGNIFICATION = 36  # in the worst case. Beyond this, a filter can miss the default precision on even data
 _MOST_POINTS = 64
 _LEAST_CYCLES = 200_000  # below this the direct sum compiles sooner and loses nothing worth having
 _LEAST_GAIN = 1.2
@@ -50,6 +52,11 @@ class Scheme(NamedTuple):
         return math.prod(window.algorithm.points for window in self.windows)
 
     @property
+    def worst_magnifications(self) -> np.ndarray:
+        """Of rounding errors, for each output of a run."""
+        return reduce(np.multiply.outer, [toom_cook.worst_magnifications(*w.algorithm[:2]) for w in self.windows])
+
+    @property
     def runs(self) -> dict[Variable, int]:
         """How many values of each windowed variable go into one small correlation."""
         return {v: n for w in self.windows for v, n in ((w.row, w.algorithm.outputs), (w.depth, w.algorithm.taps))}
@@ -67,6 +74,27 @@ class Scheme(NamedTuple):
         products = round_up(rows, tile_height(target, dtype, width, rows)) * columns * steps / 2
         transforms = rows * depth * _LEFT_COST + depth * columns * _RIGHT_COST + rows * columns * _RESULT_COST
         return self.points * (products + transforms) / target.lanes(dtype)
+
+
+class Runs(NamedTuple):
+    """The loops over the runs of a tile's rows or depth."""
+
+    variables: list[Variable]
+    limits: dict[Variable, Index]
+    firsts: dict[Variable, Index]  # each of the tile's own variables, at the start of a run
+
+
+def in_runs(variables: Sequence[Variable], tiling: Tiling, scheme: Scheme) -> Runs:
+    runs, lengths = Runs([], {}, {}), scheme.runs
+    for variable in variables:
+        if local := tiling.local(variable):
+            length = lengths.get(variable, 1)
+            number = Variable(local.extent // length) if length > 1 else local
+            runs.firsts[local] = Index.of(number) * length
+            runs.variables.extend([number] * (number.extent > 1))
+            if local in tiling.limits and (limit := (tiling.limits[local] + length - 1) // length).low < number.extent:
+                runs.limits[number] = limit
+    return runs
 
 
 def _windows(product: Product, index: Index) -> list[_Window]:
@@ -132,7 +160,7 @@ def choose_scheme(kernel: Kernel, target: CpuTarget) -> Scheme | None:
     dtype, lanes = product.left.dtype, target.lanes(product.left.dtype)
     choices = [found for index in product.left_index if (found := _windows(product, index))]
     channel = _channel(product, lanes)
-    if not (product.tolerant and dtype == np.float32 and choices and channel):
+    if not (product.precision != "highest" and dtype == np.float32 and choices and channel):
         return None
 
     rows, columns = volume(product.rows), product.column.extent
@@ -152,7 +180,14 @@ def choose_scheme(kernel: Kernel, target: CpuTarget) -> Scheme | None:
         and math.prod(window.algorithm.magnification for window in windows) <= _MOST_MAGNIFICATION
         and math.prod(window.algorithm.points for window in windows) <= _MOST_POINTS
     ]
-    best = min(schemes, key=cycles)
+
+    def is_allowed(scheme: Scheme) -> bool:
+        """The errors of a weight gradient's many runs average out."""
+        if product.precision == "fast" or any(w.depth.extent > w.row.extent for w in scheme.windows):
+            return True
+        return bool(scheme.worst_magnifications.max() <= _MOST_GUARDED_MAGNIFICATION)
+
+    best = next(filter(is_allowed, sorted(schemes, key=cycles)))
     return best if direct * volume(product.batch) > _LEAST_CYCLES and direct > _LEAST_GAIN * cycles(best) else None
 
 

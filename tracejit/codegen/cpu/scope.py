@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import ClassVar
+
+from llvmlite import ir
 
 from tracejit.codegen import halves, scalars
 from tracejit.codegen.cpu import vector_math
 from tracejit.codegen.cpu.access import Place
 from tracejit.codegen.cpu.wrapping import WrappingPlace
 from tracejit.codegen.scope import Scope, Scratch
+from tracejit.codegen.vectors import Vector, loop
 from tracejit.ir.graph import INT64
-from tracejit.ir.index import Index
+from tracejit.ir.index import Index, Variable
 from tracejit.ir.loops import TRUE, Read
 from tracejit.ir.target import CpuTarget
+
+_SHOULD_STOP = ir.FunctionType(ir.IntType(1), [ir.IntType(8).as_pointer(), ir.IntType(64)])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,11 +29,31 @@ class CpuScope(Scope):
 
     target: CpuTarget
     scratch: Scratch
+    watch: ir.Value  # points to the function `should_stop(watch, work)` of the thread that runs the task
 
     @property
     def conversions(self) -> halves.Conversions:
         native = self.target.has("f16c") or self.target.triple.startswith(("aarch64", "arm64"))
         return halves.NativeFloat16() if native else halves.Conversions()
+
+    def poll(self, work: int) -> None:
+        """Leave the kernel if a signal has ended the call. `work` is about how many additions lie between two polls."""
+        builder = self.builder
+        should_stop = builder.load(builder.bitcast(self.watch, _SHOULD_STOP.as_pointer().as_pointer()))
+        with builder.if_then(builder.call(should_stop, [self.watch, self.number(work).value]), likely=False):
+            builder.ret_void()
+
+    @contextmanager
+    def loops(
+        self, counts: Mapping[Variable, Vector | int], steps: Mapping[Variable, int] | None = None
+    ) -> Iterator[CpuScope]:
+        """The scope inside a nest of plain loops, outermost first."""
+        scope = self
+        with ExitStack() as stack:
+            for variable, count in counts.items():
+                counter = stack.enter_context(loop(self.builder, 0, count, (steps or {}).get(variable, 1)))
+                scope = scope.bind(variable, counter)
+            yield scope
 
     def place(self, read: Read) -> Place:
         offset, span = read.offset, read.buffer.span or (0, 0)

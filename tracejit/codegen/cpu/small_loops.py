@@ -8,7 +8,7 @@ lifts them into registers.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,7 +19,6 @@ from llvmlite import ir
 from tracejit.codegen.cpu.kernel import LoopTemplate, NumbaKernel
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.pointers import Pointer
-from tracejit.codegen.scope import Scratch
 from tracejit.codegen.vectors import Vector, loop, on_stack
 from tracejit.ir.graph import BOOL
 from tracejit.ir.index import volume
@@ -138,7 +137,8 @@ class SmallLoop(NumbaKernel):
         memory = f"{self._arguments} arguments, of which {self._carried} are carried; temporaries {self._temporaries}"
         super().__init__("\n".join([memory, *self._turns.listing()]), target)
 
-    def emit(self, builder: ir.IRBuilder, table: ir.Value, task: Vector, scratch: Scratch) -> int:
+    def emit(self, scope: CpuScope, table: ir.Value, task: Vector) -> int:
+        builder = scope.builder
         given = [Pointer(builder, address, _BYTE) for address in self.addresses(builder, table, self._arguments)]
         copies = {number: _on_stack(builder, size) for number, size in self._carried.items()}
         memories = [copies.get(number, pointer) for number, pointer in enumerate(given)]
@@ -156,7 +156,9 @@ class SmallLoop(NumbaKernel):
                             parameter: _pointer(address, parameter.type.dtype, memories, [*counters, turn])
                             for parameter, address in zip(step.launch.parameters, step.addresses)
                         }
-                        self._emit_launch(step.launch, builder, pointers, scratch)
+                        template = LoopTemplate(step.launch.kernel, self.target, threads=1)
+                        assert volume(template.task_axes) == 1
+                        template.emit(replace(scope.nested(), pointers=pointers))
 
         for number, size in self._carried.items():
             _copy(given[number], copies[number], size)
@@ -164,13 +166,6 @@ class SmallLoop(NumbaKernel):
         for number, size in self._carried.items():
             _copy(copies[number], given[number], size)
         return 1
-
-    def _emit_launch(
-        self, launch: Launch, builder: ir.IRBuilder, pointers: Mapping[Buffer, Pointer], scratch: Scratch
-    ) -> None:
-        template = LoopTemplate(launch.kernel, self.target, threads=1)
-        assert volume(template.task_axes) == 1
-        template.emit(CpuScope(builder=builder, pointers=dict(pointers), target=self.target, scratch=scratch))
 
 
 def _pointer(address: _Address, dtype: np.dtype, memories: Sequence[Pointer], counters: Sequence[Vector]) -> Pointer:

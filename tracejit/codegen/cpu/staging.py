@@ -21,7 +21,7 @@ from tracejit.codegen.cpu.tiling import Tiling
 from tracejit.codegen.vectors import Vector
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import Index, Variable, ceil_divide, position, volume, weighted_sum
-from tracejit.ir.locality import coalesced, contiguous_axis, in_memory_order
+from tracejit.ir.locality import PRODUCTS_PER_ADDITION, coalesced, contiguous_axis, in_memory_order
 from tracejit.ir.loops import (
     TRUE,
     Access,
@@ -36,6 +36,7 @@ from tracejit.ir.loops import (
     literal,
     single,
 )
+from tracejit.ir.plan import POLLED_WORK
 
 _COLUMNS_WORTH_TRANSPOSING = 64
 _ALIASING_BYTES = 256  # a pitch that is a multiple of this would use few of the cache's sets
@@ -57,6 +58,10 @@ class Tiles(NamedTuple):
     @property
     def mapping(self) -> dict[Variable, Index]:
         return self.rows.mapping | self.columns.mapping | self.depth.mapping
+
+    def local(self, variable: Variable) -> Variable | None:
+        """Of one of the rows or of the depth."""
+        return (self.rows if variable in self.rows.mapping else self.depth).local(variable)
 
     def boxes(self, product: Product) -> list[Box]:
         boxes, locals = [], {*self.rows.locals, *self.depth.locals}
@@ -101,20 +106,28 @@ class Stager:
     def __init__(self, kernel: Kernel, tiles: Tiles, width: int) -> None:
         assert kernel.product is not None
         self._kernel, self._product, self._dtype = kernel, kernel.product, kernel.product.left.dtype
-        self._tiles, self._width, self._boxes = tiles, width, tiles.boxes(kernel.product)
+        self._tiles, self._width, self.boxes = tiles, width, tiles.boxes(kernel.product)
         self._rows, self._columns, self._depth = tiles
-        starts = [box.start + Index.of(box.local) for box in self._boxes]
+        starts = [box.start + Index.of(box.local) for box in self.boxes]
         self._left = Rewriter(dict(zip(self._product.left_axes, starts)))(self._product.left)
         (self.column,) = self._columns.locals
         self.panel = Variable(ceil_divide(self.column.extent, width))
         self.task_axes = [*self._product.batch, *self._rows.tiles, *self._columns.tiles]
 
-    def left(self, scope: CpuScope, channel: Variable | None = None) -> Read:
-        """The staged tile keeps the source's own axis order if it can, which makes staging a contiguous copy.
+    def poll(self, scope: CpuScope) -> None:
+        """Before each block of the depth, if the task is a long one."""
+        block = volume([*self._rows.locals, self.column, *self._depth.locals]) // PRODUCTS_PER_ADDITION
+        block += volume(box.local for box in self.boxes) + volume([self.column, *self._depth.locals])  # staging
+        if block * volume(self._depth.tiles) > POLLED_WORK // 4:
+            scope.poll(block)
 
+    def left(self, scope: CpuScope, channel: Variable | None = None) -> Read:
+        """Stage the left operand's tile, and return it in terms of the boxes.
+
+        It keeps the source's own axis order if it can, which makes staging a contiguous copy.
         A caller that reads whole vectors along a `channel` gets that innermost, and zeros beyond ragged ends.
         """
-        boxes, order = self._boxes, [box.local for box in self._boxes]
+        boxes, order = self.boxes, [box.local for box in self.boxes]
         for leader in largest(accesses([self._left])):
             order = list(in_memory_order(single(leader, self._left, order), order))
         order.sort(key=lambda variable: variable.extent > 1)
@@ -136,7 +149,19 @@ class Stager:
         if first != wanted:
             source, place = place, self._laid_out(scope, wanted)
             _run(scope, single(place, source, wanted))
-        return Rewriter({box.local: box.inside for box in boxes})(place)
+        return place
+
+    def windows(self, image: Read) -> Read:
+        """What `left` staged, in terms of the tile's rows and depth."""
+        return Rewriter({box.local: box.inside for box in self.boxes})(image)
+
+    def depth_counts(self, scope: CpuScope) -> dict[Variable, Vector | int]:
+        """For each variable of the depth, its loop in this block and how many terms that has."""
+        depth, counts = self._depth, {}
+        for variable in self._product.depth:
+            local, limit = depth.local(variable) or Variable(1), self._kernel.limits.get(variable)
+            counts[local] = scope.count(local, depth.limits.get(local), limit and limit - depth.start(variable))
+        return counts
 
     def _laid_out(self, scope: CpuScope, order: Sequence[Variable]) -> Read:
         strides, size = {}, 1
@@ -219,7 +244,7 @@ class Stager:
         product, depth = self._product, self._depth
         first = scope.first(position(self.task_axes) * volume(depth.tiles))
         ahead = scope.enter([*self.task_axes, *depth.tiles], first + block + 1)
-        regions = [(read, [box.local for box in self._boxes]) for read in largest(accesses([self._left]))]
+        regions = [(read, [box.local for box in self.boxes]) for read in largest(accesses([self._left]))]
         if not product.packed:
             right = Rewriter(self._tiles.mapping)(product.right)
             regions += [(read, [*depth.locals, self.column]) for read in largest(accesses([right]))]

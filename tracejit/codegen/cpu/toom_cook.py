@@ -8,13 +8,14 @@ pair shares its even and its odd terms, so each transform is a sparse matrix and
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from tracejit.codegen.vectors import Vector, intrinsic
+from tracejit.codegen.vectors import Operand, Vector, intrinsic
 
 # For each number of products, the multiples of 1/8 that magnify rounding least. Their powers are exact in float32.
 # Four outputs of three taps magnify it half as much as they would at the customary points, 1 and 2.
@@ -75,23 +76,36 @@ def algorithm(outputs: int, taps: int) -> Algorithm:
     )
 
 
+@cache
+def worst_magnifications(outputs: int, taps: int) -> np.ndarray:
+    """Each output's rounding error, over the root mean square of the largest magnitudes in the outputs' windows.
+
+    The error is greatest where one tap holds all of the filter's weight, and some set of inputs dwarfs the others.
+    """
+    left, right, result = (np.square(second @ first) for first, second in algorithm(outputs, taps)[2:5])
+    sets = np.arange(1, 1 << len(left))[:, None] >> np.arange(len(left)) & 1
+    windows_reached = sliding_window_view(sets, taps, axis=1).max(2).mean(1)
+    variances = np.einsum("op,pk,ps->oks", result, right, left @ sets.T)
+    return np.sqrt((variances / windows_reached).max((1, 2)))
+
+
 def _cleaned(matrix: np.ndarray) -> np.ndarray:
     return np.where(np.abs(matrix) < 1e-12, 0, matrix)
 
 
-def transformed(line: list[Vector], transform: Transform) -> list[Vector]:
-    """Emit one transform of a line of Vectors."""
+def transformed(line: list[Vector], transform: Transform, operand: Callable[[float], Operand]) -> list[Vector]:
+    """Emit one transform of a line of Vectors. `operand` gives each factor."""
     for matrix in transform:
-        line = [_combination(row.tolist(), line) for row in matrix]
+        line = [_combination(row.tolist(), line, operand) for row in matrix]
     return line
 
 
-def _combination(factors: list[float], terms: list[Vector]) -> Vector:
+def _combination(factors: list[float], terms: list[Vector], operand: Callable[[float], Operand]) -> Vector:
     (factor, total), *rest = sorted(((f, t) for f, t in zip(factors, terms) if f), key=lambda pair: pair[0] != 1)
-    total = total if factor == 1 else total * factor
+    total = total if factor == 1 else total * operand(factor)
     for factor, term in rest:
         if abs(factor) == 1:
             total = total + term if factor == 1 else total - term
         else:
-            total = intrinsic("fmuladd", term, factor, total)
+            total = intrinsic("fmuladd", term, operand(factor), total)
     return total

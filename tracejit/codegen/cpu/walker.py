@@ -11,15 +11,36 @@ from string import Template
 from tracejit.ir.plan import UNBROKEN_SECONDS
 
 _TEXT = Template("""
-%Walk = type { %Job, ptr, i64, i64, ptr } ; job, pool, work until a look at the clock, when signals are due, state
+; job, pool, work until a look at the clock, when signals are due, the interpreter's state
+%Walk = type { %Job, ptr, i64, i64, ptr }
 
 declare i32 @clock_gettime(i32, ptr)
 declare i32 @PyErr_CheckSignals()
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
+declare i64 @PyThread_get_thread_ident()
 declare ptr @PyBool_FromLong(i64)
 
-; Whether a signal's handler has raised. The first reading of the clock only sets the time.
+; Whether a signal's handler has raised, now or earlier. It notes that `work` is about to be done.
+define internal i1 @should_stop(ptr %walk, i64 %work) nounwind {
+entry:
+  %fuel_field = getelementptr %Walk, ptr %walk, i64 0, i32 2
+  %fuel = load i64, ptr %fuel_field
+  %fuel_left = sub i64 %fuel, %work
+  store i64 %fuel_left, ptr %fuel_field
+  %stopped = call i1 @is_stopped(ptr %walk, i64 0)
+  %has_fuel = icmp sge i64 %fuel_left, 0
+  %is_known = or i1 %stopped, %has_fuel
+  br i1 %is_known, label %known, label %pause
+known:
+  ret i1 %stopped
+pause:
+  %raised = call i1 @is_interrupted(ptr %walk)
+  ret i1 %raised
+}
+
+; Runs the handlers of signals if it is time, and stops the job if one raises. The first reading of the clock only sets
+; the time. Handlers run on the main thread alone, so no other takes the GIL.
 define internal i1 @is_interrupted(ptr %walk) nounwind {
 entry:
   %clock = alloca [2 x i64]
@@ -41,7 +62,15 @@ start:
   ret i1 false
 compare:
   %is_due = icmp sge i64 %now, %due
-  br i1 %is_due, label %look, label %go_on
+  br i1 %is_due, label %identify, label %go_on
+identify:
+  %pool_field = getelementptr %Walk, ptr %walk, i64 0, i32 1
+  %pool = load ptr, ptr %pool_field
+  %main_field = getelementptr i64, ptr %pool, i64 3
+  %main = load i64, ptr %main_field
+  %thread = call i64 @PyThread_get_thread_ident()
+  %is_main = icmp eq i64 %thread, %main
+  br i1 %is_main, label %look, label %go_on
 go_on:
   ret i1 false
 look:
@@ -53,6 +82,9 @@ look:
   %status = call i32 @PyErr_CheckSignals()
   call ptr @PyEval_SaveThread()
   %raised = icmp ne i32 %status, 0
+  %word = zext i1 %raised to i64
+  %stopped_field = getelementptr %Job, ptr %walk, i64 0, i32 6
+  store i64 %word, ptr %stopped_field
   ret i1 %raised
 }
 
@@ -69,8 +101,9 @@ entry:
   %arguments = alloca i64, i64 %most
   %moves = getelementptr i64, ptr %block, i64 3
   %first = getelementptr [2 x i64], ptr %moves, i64 %moving
-  %scratch_field = getelementptr %Walk, ptr %walk, i64 0, i32 0, i32 2
+  %scratch_field = getelementptr %Walk, ptr %walk, i64 0, i32 0, i32 3
   %scratch = load ptr, ptr %scratch_field
+  %stopped_field = getelementptr %Job, ptr %walk, i64 0, i32 6
   %fuel_field = getelementptr %Walk, ptr %walk, i64 0, i32 2
   br label %test
 test:
@@ -83,7 +116,7 @@ test:
   %again = and i1 %allowed, %within
   br i1 %again, label %step, label %exit
 step:
-  %row = phi ptr [%first, %test], [%following, %single], [%following, %several], [%following, %loop]
+  %row = phi ptr [%first, %test], [%following, %launched], [%following, %loop]
   %head = load [4 x i64], ptr %row
   %fuel = load i64, ptr %fuel_field
   %work = extractvalue [4 x i64] %head, 3
@@ -131,16 +164,23 @@ go:
   %one = icmp eq i64 %tasks, 1
   br i1 %one, label %single, label %several
 single:
-  call i32 %kernel(ptr %unused, ptr %exception, ptr %addresses, i64 %task, ptr %scratch)
-  br label %step
+  call i32 %kernel(ptr %unused, ptr %exception, ptr %addresses, i64 %task, ptr %scratch, ptr %walk)
+  br label %launched
 several:
-  store ptr %kernel, ptr %walk
-  %arguments_field = getelementptr %Walk, ptr %walk, i64 0, i32 0, i32 1
+  %kernel_field = getelementptr %Job, ptr %walk, i64 0, i32 1
+  store ptr %kernel, ptr %kernel_field
+  %arguments_field = getelementptr %Job, ptr %walk, i64 0, i32 2
   store ptr %addresses, ptr %arguments_field
+  %work_field = getelementptr %Job, ptr %walk, i64 0, i32 5
+  store i64 %work, ptr %work_field
   %pool_field = getelementptr %Walk, ptr %walk, i64 0, i32 1
   %pool = load ptr, ptr %pool_field
   call void @launch(ptr %pool, ptr %walk, i64 %tasks)
-  br label %step
+  br label %launched
+launched:
+  %word = load i64, ptr %stopped_field
+  %was_stopped = icmp ne i64 %word, 0
+  br i1 %was_stopped, label %interrupted, label %step
 loop:
   %leading = load [2 x ptr], ptr %arguments
   %body = extractvalue [2 x ptr] %leading, 0
@@ -206,8 +246,9 @@ start:
   %arena = load ptr, ptr %bases
   %scratch = getelementptr i8, ptr %arena, i64 %scratch_offset
   %state = call ptr @PyEval_SaveThread()
-  %with_scratch = insertvalue %Walk zeroinitializer, ptr %scratch, 0, 2
-  %with_share = insertvalue %Walk %with_scratch, i64 %per_thread, 0, 3
+  %watching = insertvalue %Walk zeroinitializer, ptr @should_stop, 0, 0
+  %with_scratch = insertvalue %Walk %watching, ptr %scratch, 0, 3
+  %with_share = insertvalue %Walk %with_scratch, i64 %per_thread, 0, 4
   %with_pool = insertvalue %Walk %with_share, ptr %pool, 1
   %with_fuel = insertvalue %Walk %with_pool, i64 $fuel, 2
   %whole = insertvalue %Walk %with_fuel, ptr %state, 4
@@ -224,7 +265,7 @@ done:
 """)
 
 WALKER = _TEXT.substitute(
-    fuel=1 << 18,  # elements, which take far longer than a reading of the clock
+    fuel=1 << 20,  # additions, which take far longer than a reading of the clock
     monotonic=time.CLOCK_MONOTONIC,
     unbroken=int(UNBROKEN_SECONDS * 1e9),
     period=100_000_000,  # in nanoseconds; taking the GIL from a busy thread costs a twentieth of this

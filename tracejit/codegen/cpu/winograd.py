@@ -5,51 +5,33 @@ is a small correlation that `toom_cook` does in fewer products. That leaves an o
 points. Convolution and its input gradient have many runs of rows and one of taps; the weight gradient is the reverse.
 
 Both operands are transformed as they are staged, so weights take no more memory, and need not be constant.
+Unless the precision is "fast", `guard` replaces the results for which the method is unsafe.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
+import numpy as np
+
 from tracejit.codegen.cpu import toom_cook
-from tracejit.codegen.cpu.access import stack_array
-from tracejit.codegen.cpu.microkernel import DepthLoop, RowSweep, tile_height
+from tracejit.codegen.cpu.access import stack_array, table
+from tracejit.codegen.cpu.guard import Guard, largest_magnitude
+from tracejit.codegen.cpu.microkernel import RowSweep, depth_loops, tile_height
 from tracejit.codegen.cpu.prefetch import Prefetcher, prefetch
-from tracejit.codegen.cpu.schemes import Scheme, choose_tiles
+from tracejit.codegen.cpu.schemes import Scheme, choose_tiles, in_runs
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.staging import Stager, scratch
-from tracejit.codegen.cpu.tiling import Tiling
-from tracejit.codegen.vectors import Vector, loop
+from tracejit.codegen.vectors import Operand, Slot, Vector, loop, select
 from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, dense_strides, position, round_up, volume
 from tracejit.ir.loops import TRUE, Kernel, Read, Role
 from tracejit.ir.target import CpuTarget
 
 # Elements. With few rows the products are over before the next panel has arrived, so its transform fetches too.
 _WEIGHTS_AHEAD = 1152
-
-
-class _Runs(NamedTuple):
-    """The loops over the runs of a tile's rows or depth."""
-
-    variables: list[Variable]
-    limits: dict[Variable, Index]
-    firsts: dict[Variable, Index]  # each of the tile's own variables, at the start of a run
-
-
-def _runs(variables: Sequence[Variable], tiling: Tiling, scheme: Scheme) -> _Runs:
-    runs, lengths = _Runs([], {}, {}), scheme.runs
-    for variable in variables:
-        if local := tiling.local(variable):
-            length = lengths.get(variable, 1)
-            number = Variable(local.extent // length) if length > 1 else local
-            runs.firsts[local] = Index.of(number) * length
-            runs.variables.extend([number] * (number.extent > 1))
-            if local in tiling.limits and (limit := (tiling.limits[local] + length - 1) // length).low < number.extent:
-                runs.limits[number] = limit
-    return runs
 
 
 class _Grid(NamedTuple):
@@ -64,16 +46,18 @@ class WinogradTemplate:
     def __init__(self, kernel: Kernel, scheme: Scheme, target: CpuTarget) -> None:
         assert kernel.product is not None
         self._product, self._scheme, self._dtype = kernel.product, scheme, kernel.product.left.dtype
-        self._lanes = target.lanes(self._dtype)
+        self._kernel, self._lanes = kernel, target.lanes(self._dtype)
         self._width = target.panel_width(self._dtype, kernel.product.column.extent)
         self._tiles = tiles = choose_tiles(kernel.product, scheme, self._width, target)
         self._stager = Stager(kernel, tiles, self._width)
-        self._rows = _runs(kernel.product.rows, tiles.rows, scheme)
-        self._depth = _runs(kernel.product.depth, tiles.depth, scheme)
+        self._rows = in_runs(kernel.product.rows, tiles.rows, scheme)
+        self._depth = in_runs(kernel.product.depth, tiles.depth, scheme)
         self._height = tile_height(target, self._dtype, self._width, volume(self._rows.variables))
         self._algorithms = [window.algorithm for window in scheme.windows]
         self._row_locals = [local for w in scheme.windows if (local := tiles.rows.local(w.row))]
         self._depth_locals = [local for w in scheme.windows if (local := tiles.depth.local(w.depth))]
+        self._channel = tiles.local(scheme.channel)
+        self._left_order = sorted(self._rows.variables + self._depth.variables, key=lambda v: v is self._channel)
         self._point, self._lane = Variable(scheme.points), Variable(self._width)
         self.task_axes = self._stager.task_axes
 
@@ -83,22 +67,51 @@ class WinogradTemplate:
         # With one block, a panel's sums are finished at once, and the next panel can have their memory.
         kept = [stager.panel] * bool(blocks)
         sums = self._by_point(scope, position(self._rows.variables) * self._width + lane, rows * self._width, kept)
+        left = self._by_point(scope, position(self._left_order), volume(self._left_order))
         results = scratch(scope, self._dtype, volume(self._tiles.rows.locals) * self._width, Role.LOCAL)
         total = Read(results, position([*self._tiles.rows.locals, self._lane]), TRUE)
-        turns = self._point.extent * rows // self._height
+        turns, builder = self._point.extent * rows // self._height, scope.builder
+        guarded = self._product.precision != "fast"
+        guard = Guard(scope, self._kernel, self._scheme, self._tiles, stager, self._width) if guarded else None
 
-        with loop(scope.builder, 0, volume(blocks)) as block:
-            inside, last = scope.enter(blocks, block), block.equal(volume(blocks) - 1)
-            left, staged = self._left(inside), stager.right(inside, self._depth_locals)
+        def finish(scope: CpuScope, repair: Callable[[], None] = lambda: None) -> None:
+            self._interpolate(scope, sums, total)
+            repair()
+            stager.epilogue(scope, total, self._lane)
+
+        # A verdict needs the whole depth. Where that is several blocks, a panel with unsafe rows has to wait for a
+        # second pass over them, which stages the operands again for the direct sums.
+        passes, waiting = 2 if guard and blocks else 1, Slot(scope.number(0))
+        with (
+            loop(builder, 0, passes) as again,
+            builder.if_then((again <= waiting.get()).value),
+            loop(builder, 0, volume(blocks)) as block,
+        ):
+            inside, last, first_pass = scope.enter(blocks, block), block.equal(volume(blocks) - 1), again.equal(0)
+            stager.poll(inside)
+            image, staged = stager.left(inside, self._channel), stager.right(inside, self._depth_locals)
+            with builder.if_then(first_pass.value, likely=True):
+                if guard:
+                    guard.rate_rows(inside, image, self._rows, block)
+                self._transform_left(inside, stager.windows(image), left)
             upcoming = stager.for_next_block(inside, block, turns * stager.panel.extent)
-            with loop(scope.builder, 0, stager.panels(inside)) as number:
+            with loop(builder, 0, stager.panels(inside)) as number:
                 within = inside.bind(stager.panel, number)
-                soon = stager.for_epilogue(within, turns, last, self._lane)
-                soon += [self._next_panel(scope, staged, block, number, turns)] if self._product.packed else []
-                self._multiply(within, left, self._right(within, staged), sums, block, upcoming + soon)
-                with scope.builder.if_then(last.value):
-                    self._interpolate(within, sums, total)
-                    stager.epilogue(within, total, self._lane)
+                with builder.if_then(first_pass.value, likely=True):
+                    soon = stager.for_epilogue(within, turns, last, self._lane)
+                    soon += [self._next_panel(scope, staged, block, number, turns)] if self._product.packed else []
+                    self._multiply(within, left, self._right(within, staged, guard), sums, block, upcoming + soon)
+                with builder.if_then((last | ~first_pass).value):
+                    if guard is None:
+                        finish(within)
+                    else:
+                        verdict = guard.judge(within, number)
+                        due = select(verdict.direct_rows > 0, scope.number(passes - 1), 0)  # the pass that finishes it
+                        waiting.set(waiting.get() | due)
+                        with builder.if_then(again.equal(due).value):
+                            guard.sum_directly(within, verdict, stager.windows(image), staged, number, block)
+                            with builder.if_then(last.value):
+                                finish(within, lambda: guard.replace(within, verdict, scope.pointers[results], number))
 
     def _by_point(self, scope: CpuScope, offset: Index, size: int, outer: Sequence[Variable] = ()) -> _Grid:
         """A matrix for each point. An odd number of cache lines apart, they start in different sets."""
@@ -114,24 +127,18 @@ class WinogradTemplate:
         lasts = {local: Index(window.algorithm.taps - 1) for window, local in windows if window.backwards}
         return self._rows.firsts | self._depth.firsts | lasts
 
-    def _left(self, scope: CpuScope) -> _Grid:
-        variable = self._scheme.channel
-        channel = (self._tiles.rows if variable in self._product.rows else self._tiles.depth).local(variable)
-        assert channel is not None
-        staged = self._stager.left(scope, channel)
+    def _transform_left(self, scope: CpuScope, staged: Read, target: _Grid) -> None:
         source = _Grid(
             Read(staged.buffer, staged.offset.substitute(self._firsts()), TRUE),
             [algorithm.points for algorithm in self._algorithms],
             [staged.offset.terms[local] for local in self._row_locals],
         )
-        order = sorted(self._rows.variables + self._depth.variables, key=lambda v: v is channel)
-        target = self._by_point(scope, position(order), volume(order))
         # The register tile runs over every row but the outermost's ragged end, so the others are filled in.
         limits = self._depth.limits | {v: n for v, n in self._rows.limits.items() if v is self._rows.variables[0]}
-        self._transform(scope, source, target, [algorithm.left for algorithm in self._algorithms], order, limits)
-        return target
+        transforms = [algorithm.left for algorithm in self._algorithms]
+        self._transform(scope, source, target, transforms, self._left_order, limits)
 
-    def _right(self, scope: CpuScope, staged: Read) -> _Grid:
+    def _right(self, scope: CpuScope, staged: Read, guard: Guard | None) -> _Grid:
         windows = zip(self._scheme.windows, self._depth_locals)
         source = _Grid(
             Read(staged.buffer, staged.offset.substitute(self._firsts()) + Index.of(self._lane), TRUE),
@@ -142,7 +149,8 @@ class WinogradTemplate:
         target = self._by_point(scope, position(order), volume(order))
         transforms = [algorithm.right for algorithm in self._algorithms]
         ahead = _WEIGHTS_AHEAD * self._product.packed
-        self._transform(scope, source, target, transforms, order, self._depth.limits, ahead)
+        peaks = Read(guard.column_peaks, position([self._stager.panel, self._lane]), TRUE) if guard else None
+        self._transform(scope, source, target, transforms, order, self._depth.limits, ahead, peaks)
         return target
 
     def _next_panel(self, scope: CpuScope, staged: Read, block: Vector, number: Vector, turns: int) -> Prefetcher:
@@ -155,10 +163,8 @@ class WinogradTemplate:
         self, scope: CpuScope, left: _Grid, right: _Grid, sums: _Grid, block: Vector, prefetchers: list[Prefetcher]
     ) -> None:
         rows, depth, offset = self._rows, self._depth, left.start.offset
-        loops = [
-            DepthLoop(scope.count(v, depth.limits.get(v)), offset.terms[v], right.start.offset.terms[v])
-            for v in depth.variables
-        ]
+        counts = {variable: scope.count(variable, depth.limits.get(variable)) for variable in depth.variables}
+        loops = depth_loops(counts, offset, right.start.offset)
         sweep = RowSweep(scope, rows.variables, rows.limits, offset, loops, self._height, self._width)
         corner = sums.start.offset.substitute(dict.fromkeys([*rows.variables, self._lane], ZERO))
         with loop(scope.builder, 0, self._point.extent) as point:
@@ -186,18 +192,25 @@ class WinogradTemplate:
         variables: Sequence[Variable],
         limits: Mapping[Variable, Index],
         ahead: int = 0,
+        peaks: Read | None = None,
     ) -> None:
         """The last of `variables` is contiguous in both grids, and a whole number of vectors long.
 
-        The source is prefetched `ahead` elements from where it is read.
+        The source is prefetched `ahead` elements from where it is read, and `peaks` rises to its largest magnitudes.
         Each window's axis is a pass of its own, through the stack. Unrolled together they would spill as much.
         """
-        with _loops(scope, variables, limits, self._lanes) as inside:
-            read, write = (
-                (scope.pointers[grid.start.buffer] + inside.first(grid.start.offset)).anchored()
-                for grid in (source, target)
+        trips = {variable: scope.count(variable, limits.get(variable)) for variable in variables}
+        factor = _factors(scope, transforms, self._lanes)
+        moving = [source.start, target.start, *filter(None, [peaks])]
+        corners = [each.offset.substitute(dict.fromkeys(variables, ZERO)) for each in moving]
+        bases = [(scope.pointers[each.buffer] + scope.first(at)).anchored() for each, at in zip(moving, corners)]
+        with scope.loops(trips, {variables[-1]: self._lanes}) as inside:
+            read, write, *noted = (
+                (base + inside.first(each.offset - corner)).anchored()
+                for each, base, corner in zip(moving, bases, corners)
             )
             counts, strides = list(source.counts), source.strides
+            most = Slot(noted[0].load(self._lanes)) if peaks else None
             for axis, transform in enumerate(transforms):
                 length, counts[axis] = counts[axis], target.counts[axis]
                 into, steps = write, target.strides
@@ -212,17 +225,28 @@ class WinogradTemplate:
                     line = [(start + place * strides[axis]).load(self._lanes) for place in range(length)]
                     for place in range(length) if ahead and not axis else ():
                         prefetch(start + (place * strides[axis] + ahead), self._lanes, level=1)
-                    for place, value in enumerate(toom_cook.transformed(line, transform)):
+                    if most and not axis:
+                        most.set(largest_magnitude(most.get(), line))
+                    for place, value in enumerate(toom_cook.transformed(line, transform, factor)):
                         (end + place * steps[axis]).store(value)
                 read, strides = into, steps
+            if most:
+                noted[0].store(most.get())
 
 
-@contextmanager
-def _loops(
-    scope: CpuScope, variables: Sequence[Variable], limits: Mapping[Variable, Index], lanes: int
-) -> Iterator[CpuScope]:
-    with ExitStack() as stack:
-        for variable in variables:
-            count, step = scope.count(variable, limits.get(variable)), lanes if variable is variables[-1] else 1
-            scope = scope.bind(variable, stack.enter_context(loop(scope.builder, 0, count, step)))
-        yield scope
+def _factors(scope: CpuScope, transforms: Sequence[toom_cook.Transform], lanes: int) -> Callable[[float], Operand]:
+    """How the transforms get each of their factors.
+
+    Sixteen registers cannot hold them all, and LLVM would make each anew from an address of its own. In one table of
+    whole vectors, they are operands of the multiplications themselves.
+    """
+    if scope.target.registers > 16:
+        return lambda factor: factor
+    numbers = sorted({abs(number) for each in transforms for matrix in each for number in matrix.ravel().tolist()})
+    start = table(scope.builder, np.repeat(np.array(numbers, np.float32), lanes)).opaque()
+
+    def load(factor: float) -> Vector:
+        magnitude = (start + numbers.index(abs(factor)) * lanes).load(lanes)
+        return magnitude if factor > 0 else -magnitude
+
+    return load

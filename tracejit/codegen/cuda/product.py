@@ -40,7 +40,7 @@ _STAGING_COST = 40  # of an element, in multiply-adds
 def ranked_tiles(product: Product, target: CudaTarget) -> list[Tiles]:
     """The configurations that fit the card, the most promising first."""
     itemsize, half = product.result.type.dtype.itemsize, is_half(product.left.dtype)
-    tensor = (half or (product.tolerant and itemsize == 4)) and target.capability >= (8, 0)
+    tensor = (half or (product.precision == "fast" and itemsize == 4)) and target.capability >= (8, 0)
 
     def fits(tiles: Tiles) -> bool:
         staged = tiles.stages * (tiles.rows + tiles.columns + 16) * (tiles.depth + 4) * itemsize
