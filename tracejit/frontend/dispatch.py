@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
@@ -14,11 +13,13 @@ import numpy as np
 from tracejit.errors import TraceError
 from tracejit.frontend.library.steps import Assembled, call_step, is_compressed, without_drawing
 from tracejit.frontend.operands import from_array, traced_within
+from tracejit.frontend.replay.overlap import may_overlap
 from tracejit.frontend.scalars import choices
 from tracejit.frontend.scalars.numbers import Number, compute
 from tracejit.frontend.trace import current_trace, refuse, run_operation
-from tracejit.frontend.tracer import Tracer
+from tracejit.frontend.tracer import Origin, Tracer
 from tracejit.ir.dtypes import DTYPES
+from tracejit.ir.graph import current_builder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -135,7 +136,9 @@ def call_library(name: str, function: Callable[..., Any], /, *args: Any, **kwarg
     """Call a pure function: now, if its arguments are known, and otherwise as a step of the program."""
     if are_scalars([*args, *kwargs.values()]):
         by_position = partial(_with_keywords, function, tuple(kwargs)) if kwargs else function
-        return _adopt(without_drawing(name, function, partial(compute, by_position, *args, *kwargs.values())), [])
+        return _adopt(
+            name, without_drawing(name, function, partial(compute, by_position, *args, *kwargs.values())), [], []
+        )
     traced = traced_within([args, kwargs])
     if not _are_known(traced) or any(issubclass(type(x), Assembled) for x in (*args, *kwargs.values())):
         return call_step(name, function, args, kwargs)
@@ -175,10 +178,13 @@ def call_now(name: str, function: Callable[..., Any], args: tuple, kwargs: dict)
     for tracer, array in lent:
         if tracer is not None and array.tobytes() != tracer.concrete(name).tobytes():
             tracer.write(from_array(array).read())
-    return _adopt(result, lent)
+    return _adopt(name, result, lent, [])
 
 
-def _adopt(result: Any, lent: list[tuple[Tracer | None, np.ndarray]]) -> Any:
+def _adopt(
+    name: str, result: Any, lent: list[tuple[Tracer | None, np.ndarray]], earlier: list[tuple[Tracer, np.ndarray]]
+) -> Any:
+    """Makes constants of the arrays in a call's result. `earlier` collects them, each with its tracer."""
     if type(result) is not Number and is_compressed(result):
         return Assembled.of(result)
     if (
@@ -186,7 +192,7 @@ def _adopt(result: Any, lent: list[tuple[Tracer | None, np.ndarray]]) -> Any:
         and not hasattr(result, "__dict__")
         and any(type(item) is np.ndarray for item in result)
     ):
-        items = [_adopt(item, lent) for item in result]
+        items = [_adopt(name, item, lent, earlier) for item in result]
         return items if isinstance(result, list) else tuple.__new__(type(result), items)
     if type(result) is not np.ndarray or result.dtype not in DTYPES:
         return result
@@ -196,8 +202,10 @@ def _adopt(result: Any, lent: list[tuple[Tracer | None, np.ndarray]]) -> Any:
     for tracer, array in lent:
         if array is result:
             return tracer
-    adopted = from_array(result)
+    adopted = from_array(result).with_writable(result.flags.writeable and all(owner.writable for owner in owners))
+    owners += [tracer for tracer, array in earlier if may_overlap(array, result)]
     for owner in owners:
-        owner.storage.untracked_views.append(weakref.ref(adopted.storage))
-        adopted.storage.untracked_views.append(weakref.ref(owner.storage))
+        adopted.storage.origin = Origin(name, current_builder().source)
+        adopted.storage.share_memory(owner.storage, apart={tracer.storage for tracer, _ in earlier} - {owner.storage})
+    earlier.append((adopted, result))
     return adopted

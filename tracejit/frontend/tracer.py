@@ -7,9 +7,10 @@ inverts the chain and rebinds the cell, so every alias sees it. `numpy_api.proto
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,16 @@ from tracejit.ir.dtypes import part_dtype
 from tracejit.ir.graph import BOOL, ArrayType, Shape, Value, current_builder
 from tracejit.ir.index import dense_strides
 from tracejit.ir.ops.complex import Component
+
+
+class Origin(NamedTuple):
+    """The library call that returned an array which NumPy made a view, and which the trace holds as a copy."""
+
+    name: str
+    source: Source
+    repeat: Callable[..., list[Any]] | None = None  # gives the call's results again, if that is possible
+    operands: tuple[Tracer | Value, ...] = ()  # for `repeat`. The tracers are those whose memory the results show
+    number: int = 0  # of this one among the results
 
 
 @dataclass(eq=False)
@@ -36,6 +47,30 @@ class Storage:
     # What has been read from it and checked, in some region, as an index into an axis of some extent, made positive.
     positions: dict[tuple[Value, int, Any], Value] = field(default_factory=dict)
     writes: dict[Value, Write] = field(default_factory=dict)  # by the contents that each has left
+    origin: Origin | None = None  # until it is written to
+    _stand_in: Storage | None = None
+
+    @property
+    def identity(self) -> Storage:
+        """What it has in common with its stand-in, and with no other storage."""
+        return self._stand_in or self
+
+    def stand_in(self) -> Storage:
+        """Returns a storage for the same memory as it is now, to refer to without keeping this one alive."""
+        if self._stand_in is None:
+            self._stand_in = Storage(self.value, self.strides, self.trace, self.region, origin=self.origin)
+        return self._stand_in
+
+    def share_memory(self, other: Storage, apart: Container[Storage] = ()) -> None:
+        """Notes that in NumPy it is a view of `other`, and so may overlap the other views of that, except `apart`.
+
+        Neither of two such arrays may be written while the other is alive.
+        """
+        other.untracked_views = [reference for reference in other.untracked_views if reference() is not None]
+        for array in [other, *[reference() for reference in other.untracked_views]]:
+            if type(array) is Storage and array is not self and array not in apart:
+                array.untracked_views.append(weakref.ref(self))
+                self.untracked_views.append(weakref.ref(array))
 
     def writes_since(self, start: Value) -> list[Write] | None:
         """Returns the writes that lead from `start`, or from the last that covered the array, to its contents.
@@ -134,7 +169,14 @@ class Tracer:
         return Tracer(self.storage, (*(views[:-1] if merges else views), view), shape, strides, np.ndarray, writable)
 
     def read_only(self) -> Any:
-        return Tracer(self.storage, self.views, self.shape, self.element_strides, self.python_type, False)
+        return self.with_writable(False)
+
+    def with_writable(self, writable: bool) -> Any:
+        return Tracer(self.storage, self.views, self.shape, self.element_strides, self.python_type, writable)
+
+    def stand_in(self) -> Tracer:
+        """Returns the same view of its storage's stand-in."""
+        return Tracer(self.storage.stand_in(), self.views, self.shape, self.element_strides, np.ndarray, self.writable)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -220,9 +262,11 @@ class Tracer:
         if (region := storage.trace.region) is not None:
             region.note_write(storage)
         for view in (views := self._views_before_part()):
+            if type(view) is ops.Window or type(view) is ops.Broadcast:
+                refuse("this writes through a view whose elements may overlap. Write to the array that it shows.")
             steps.append((view, value))
             value = look(view, value)
-        storage.written_at = current_builder().source
+        storage.written_at, storage.origin, storage._stand_in = current_builder().source, None, None
         if mask is not None:  # it is arranged as the part will be
             blank = ops.full(False, ArrayType(value.shape, BOOL))
             mask = stored_part(blank, change(blank, mask))

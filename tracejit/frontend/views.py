@@ -96,6 +96,13 @@ class Part(NamedTuple):
         shown = [axis for axis in self.axes if axis != NEW]
         return (*shown, *[axis for axis in range(len(self.section.counts)) if axis not in shown])
 
+    def at(self, positions: Sequence[int]) -> Part:
+        """Returns the part that it is when its computed positions are these."""
+        starts = list(self.section.starts)
+        for (axis, _), position in zip(self.computed, positions, strict=True):
+            starts[axis] = position
+        return Part(self.section._replace(starts=tuple(starts)), self.axes, self.shape)
+
     def evaluate(self, base: np.ndarray) -> np.ndarray:
         assert not self.computed
         if 0 in self.shape:

@@ -34,12 +34,12 @@ from tracejit.frontend.library.patterns import (
 )
 from tracejit.frontend.operands import as_array, as_value, python_type, traced_within
 from tracejit.frontend.random.generators import global_generator, state_of, taken_back
-from tracejit.frontend.replay.overlap import strides_of
+from tracejit.frontend.replay.overlap import may_overlap, strides_of
 from tracejit.frontend.scalars.numbers import Number
 from tracejit.frontend.trace import Trace, current_trace, refuse
-from tracejit.frontend.tracer import Tracer
+from tracejit.frontend.tracer import Origin, Tracer
 from tracejit.ir.dtypes import is_inexact
-from tracejit.ir.graph import BOOL, DTYPES, INT64, ArrayType, Node, Shape, Value
+from tracejit.ir.graph import BOOL, DTYPES, INT64, ArrayType, Node, Shape, Value, current_builder
 from tracejit.ir.ops.library import Library, Tangents
 
 TOKEN = ArrayType((), INT64)
@@ -125,6 +125,7 @@ class _Trial(NamedTuple):
     layouts: list[Shape]
     writable: list[bool]
     bases: list[list[int]]  # the operands that each result shares memory with
+    twins: list[list[int]]  # and the earlier results that it does
     same_as: list[int | None]  # the written operand that each result is
     contents: list[Any]  # of the results, then the written operands
     error: Exception | None = None
@@ -173,7 +174,7 @@ def _try(name: str, call: Call, layouts: Sequence[Copied], arrays: Sequence[np.n
             written = [n for n, rest in without if isinstance(run(rest)[0], Exception)]
             result, operands = run(written)
     if isinstance(result, Exception):
-        return _Trial((), Raised(type(result), str(result)), [], [], [], [], [], [], result)
+        return _Trial((), Raised(type(result), str(result)), [], [], [], [], [], [], [], result)
     if any(operands[number].tobytes() != arrays[number].tobytes() for number in everything if number not in written):
         refuse(f"`{name}` cannot be compiled when it overwrites its argument. {_ADVICE}")
     contents: list[Any] = []
@@ -205,6 +206,7 @@ def _try(name: str, call: Call, layouts: Sequence[Copied], arrays: Sequence[np.n
         [_kept_strides(x) for x in found],
         [x.flags.writeable or bool(shared) for x, shared in zip(found, bases)],
         bases,
+        [[n for n, other in enumerate(found[:place]) if may_overlap(x, other)] for place, x in enumerate(found)],
         [next((number for number in written if operands[number] is x), None) for x in contents],
         found + [operands[number] for number in written],
     )
@@ -262,7 +264,7 @@ def call_step(
     layouts, overwrites = taken.layouts(), purity.may_overwrite(function, args, kwargs)
     made, key = _made.setdefault(trace, {}), (call, layouts, trace.filters, trace.region, *taken.values)
     if key in made:
-        return _deliver(name, taken.given, *made[key])
+        return _deliver(name, taken, call, *made[key])
     trial = None
     if not (checked or draws or overwrites or taken.leaves[safe:]):
         trial = _try_on_specimens(name, call, layouts)
@@ -291,7 +293,7 @@ def call_step(
         raise trial.error.with_traceback(None)  # Cython's frames would be taken for the user's
     if checked and not draws:
         made[key] = trial._replace(contents=[]), values
-    return _deliver(name, taken.given, trial, values)
+    return _deliver(name, taken, None if draws else call, trial, values)
 
 
 def _spells_floats(name: str, operands: Sequence[Value], trial: _Trial) -> bool:
@@ -321,7 +323,8 @@ def _add_step(name: str, step: Step, operands: list[Value], contents: Sequence[n
     return values
 
 
-def _deliver(name: str, given: list[Any], trial: _Trial, values: Sequence[Value]) -> Any:
+def _deliver(name: str, taken: _Arguments, repeatable: Call | None, trial: _Trial, values: Sequence[Value]) -> Any:
+    given = taken.given
     for number, value in zip(trial.written, values[len(trial.leaves) :]):
         if type(target := given[number]) is not Tracer:
             refuse("this writes into an array that NumPy made by itself. Make it with np.zeros, np.empty or np.array.")
@@ -329,17 +332,41 @@ def _deliver(name: str, given: list[Any], trial: _Trial, values: Sequence[Value]
             refuse(f"`{name}` cannot be compiled when it writes to an array that overlaps another. Pass a copy.")
         (target.write if name in _WRITE_ALL else target.write_changes)(value)
     results = []
-    for leaf, value, layout, writable, bases, same_as in zip(
-        trial.leaves, values, trial.layouts, trial.writable, trial.bases, trial.same_as
+    for leaf, value, layout, writable, same_as in zip(
+        trial.leaves, values, trial.layouts, trial.writable, trial.same_as
     ):
         result = Tracer.holding(value, layout, leaf.kind, writable) if same_as is None else given[same_as]
-        for base in [given[number] for number in bases if same_as is None and type(given[number]) is Tracer]:
-            base.storage.untracked_views.append(weakref.ref(result.storage))
-            result.storage.untracked_views.append(weakref.ref(base.storage))
         results.append(result)
+    if any(trial.bases) or any(trial.twins):
+        _link_views(name, taken, trial, results, repeatable)
     assert not isinstance(trial.outcome, Raised)
     built = trial.outcome.build(results)
     return Assembled.of(built) if tree.is_sparse(built) else built
+
+
+def _link_views(name: str, taken: _Arguments, trial: _Trial, results: list[Any], call: Call | None) -> None:
+    """Notes which memory each result shares, and how the script can make it anew if it leaves the function."""
+    assert not isinstance(trial.outcome, Raised)
+    shown = {number for bases in trial.bases for number in bases if type(taken.given[number]) is Tracer}
+    operands = tuple(taken.given[n].stand_in() if n in shown else value for n, value in enumerate(taken.values))
+    repeat = None if call is None or trial.written else partial(_repeat, call, trial.outcome)
+    siblings = {result.storage for result, same_as in zip(results, trial.same_as) if same_as is None}
+    twinned = {n for twins in trial.twins for n in twins}
+    for number, (result, bases, twins) in enumerate(zip(results, trial.bases, trial.twins)):
+        owners = [taken.given[n] for n in bases if n in shown] + [results[n] for n in twins]
+        if trial.same_as[number] is None and (owners or number in twinned):
+            result.storage.origin = Origin(name, current_builder().source, repeat, operands, number)
+            for owner in owners:
+                result.storage.share_memory(owner.storage, apart=siblings - {owner.storage})
+
+
+def _repeat(call: Call, outcome: Pattern, *operands: np.ndarray) -> list[Any]:
+    """Makes a call again, without copying its operands, and returns the leaves of its result."""
+    args, kwargs = call.build([*map(np.asarray, operands)])
+    found: list[Any] = []
+    with np.errstate(all="ignore"):
+        outcome.collect(call.function(*args, **kwargs), found)
+    return found
 
 
 def _rule_for(function: Callable[..., Any]) -> Callable[..., Any] | None:

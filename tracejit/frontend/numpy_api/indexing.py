@@ -186,10 +186,36 @@ def setitem(a: Tracer, items: list[Any], new: Any) -> None:
     if is_element and np.ndim(sample := specimen(new)):
         np.empty(1, a.dtype)[0] = sample  # whether one element takes a sequence depends on NumPy's version
     if indices:
-        view.scatter(_scattered(picked, new), indices, None)
+        part, *indices = _in_numpy_order(picked, items, new)
+        view.scatter(part, indices, None)
     elif not is_already_there(new, view, view.part):
         require_storable(new, a.dtype)
         view.write(assignable(new, a.dtype, view.shape))
+
+
+def _in_numpy_order(picked: Picked, items: list[Any], new: Any) -> list[Value]:
+    """Returns the part and the indices of a scatter, such that of the stores to one element NumPy's last is last.
+
+    NumPy goes in row-major order, except that it walks several indices, or one with several axes, in their order in
+    memory if they pick single elements and the values agree with them.
+    """
+    part, shape, rank = _scattered(picked, new), picked.indices[0].shape, len(picked.shape())
+    arrays = [(item.shape, item.element_strides) for item in items if type(item) is Tracer and item.ndim]
+    is_single = part.type.size == math.prod(shape) and not any(map(is_mask, items))
+    if type(new) is not Tracer or new.size <= 1 or not is_single or len(arrays) == len(shape) == 1:
+        return [part, *picked.indices]
+    own = slice(picked.place, picked.place + len(shape))
+    arrays.append((((1,) * rank + new.shape)[-rank:][own], ((0,) * rank + new.element_strides)[-rank:][own]))
+    operands, layout, steps = [ops.reshape(part, shape), *picked.indices], strides.elementwise(shape, arrays), []
+    for axis in range(-len(shape), 0):
+        moves = [each[axis] for extents, each in arrays if len(extents) >= -axis and extents[axis] > 1 and each[axis]]
+        steps.append(-1 if moves and max(moves) < 0 else 1)
+    if -1 in steps:
+        starts = tuple(extent - 1 if step < 0 else 0 for extent, step in zip(shape, steps))
+        operands = [*map(ops.Slice(ops.Section(starts, tuple(steps), shape)), operands)]
+    if not strides.is_contiguous(shape, layout):
+        operands = [*map(ops.Transpose(tuple(sorted(range(len(shape)), key=lambda axis: -layout[axis]))), operands)]
+    return [ops.reshape(operands[0], operands[0].shape + part.shape[len(shape) :]), *operands[1:]]
 
 
 def _scattered(picked: Picked, new: Any) -> Value:

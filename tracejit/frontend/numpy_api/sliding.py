@@ -7,7 +7,6 @@ gathers or scatters. One that runs over an end fails the region's tests, and the
 from __future__ import annotations
 
 import math
-import weakref
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -33,8 +32,7 @@ class Window(NamedTuple):
     def read(self) -> Any:
         """A copy. NumPy's would be a view, so neither it nor its base may be written while both are in use."""
         copy = Tracer.holding(ops.Gather()(self.view.read(), *self.indices), writable=self.view.writable)
-        self.view.storage.untracked_views.append(weakref.ref(copy.storage))
-        copy.storage.untracked_views.append(weakref.ref(self.view.storage))
+        copy.storage.share_memory(self.view.storage)
         return np.moveaxis(copy, range(len(self.axes)), self.axes)
 
     def write(self, new: Any) -> None:

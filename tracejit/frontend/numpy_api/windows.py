@@ -33,9 +33,10 @@ def _windows(a: Any, size: int, step: int = 1) -> Any:
 def sliding_windows(x: Any, window_shape: Any, axis: Any = None, *, writeable: bool = False) -> Any:
     a, sizes = as_array(x), as_shape(window_shape)
     sliding_window_view(specimen(a), sizes, axis)
+    is_writable = a.writable and bool(writeable)
     for size, place in zip(sizes, normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim, None, True)):
         a = np.moveaxis(_windows(np.moveaxis(a, place, -1), size), -2, place)
-    return a
+    return a.with_writable(is_writable)
 
 
 def _stepped(a: Any, start: int, steps: list[tuple[int, int]]) -> Any:
@@ -105,7 +106,7 @@ def strided(x: Any, shape: Any = None, strides: Any = None, subok: bool = False,
         refuse("`as_strided` compiles only if it stays on the elements of one array. Use sliding_window_view.")
     found = found[(*[slice(None) if axis in moves else None for axis in range(len(shape))], ...)]
     found = found if found.shape == shape else broadcast_to(found, shape)
-    return found if writeable else found.read_only()
+    return found.with_writable(a.writable and bool(writeable))
 
 
 def _correlated(long: Any, short: Any, mode: str, lead: int) -> Any:

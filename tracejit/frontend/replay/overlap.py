@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from tracejit.errors import Source, TraceError
+from tracejit.frontend.replay.mapped_files import as_laid_out_in_files
 from tracejit.ir.graph import Shape
 from tracejit.ir.index import reach
 
@@ -78,6 +79,9 @@ class Separation:
         self._passed: list[int] = []  # the addresses in the last call that did
 
     def __call__(self, *arrays: Any) -> None:
+        for in_file in as_laid_out_in_files(arrays):
+            if found := _overlapping(in_file, self._written):  # no array of the user's is a base of both
+                raise Overlap(self._written[min(found & self._written.keys())], self._joined, self._joined)
         addresses = [_word_at(id(x) + _DATA).value if isinstance(x, np.ndarray) else x.address for x in arrays]
         if addresses == self._passed:
             return
@@ -87,7 +91,7 @@ class Separation:
         end = written_end = 0
         for start, stop, is_written in sorted(spans):
             if start < (end if is_written else written_end):
-                if found := _overlapping(arrays, self._written):
+                if found := _overlapping(dict(enumerate(arrays)), self._written):
                     labels = frozenset(self._labels[number] for number in found)
                     raise Overlap(self._written[min(found & self._written.keys())], labels | self._joined, self._joined)
                 break
@@ -102,22 +106,23 @@ def _byte_span(array: Any) -> tuple[int, int]:
     return low, high + array.itemsize
 
 
-def _overlapping(arrays: Sequence[Any], written: Mapping[int, Source]) -> set[int]:
+def _overlapping(arrays: Mapping[int, Any], written: Mapping[int, Source]) -> set[int]:
     """Exactly, for arrays that may interleave."""
-    arrays = [array.address_map() if hasattr(array, "address_map") else array for array in arrays]
-    spans = sorted((*byte_bounds(array), number) for number, array in enumerate(arrays) if array.size)
+    arrays = {number: x.address_map() if hasattr(x, "address_map") else x for number, x in arrays.items()}
+    spans = sorted((*byte_bounds(array), number) for number, array in arrays.items() if array.size)
     open_spans: list[tuple[int, int]] = []
     found = set()
     for start, stop, number in spans:
         open_spans = [span for span in open_spans if span[0] > start]
         for _, other in open_spans:
-            if (number in written or other in written) and _share(arrays[number], arrays[other]):
+            if (number in written or other in written) and may_overlap(arrays[number], arrays[other]):
                 found |= {number, other}
         open_spans.append((stop, number))
     return found
 
 
-def _share(first: np.ndarray, second: np.ndarray) -> bool:
+def may_overlap(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two arrays have a byte in common. It errs towards True only if that is too hard to tell."""
     try:
         return np.shares_memory(first, second, max_work=_MOST_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

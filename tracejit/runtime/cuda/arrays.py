@@ -67,6 +67,14 @@ class DeviceArray:
         interface = self._interface() | {"data": (self.address or 1, False)}
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self)).view(self.dtype)
 
+    def view_at(self, addresses: np.ndarray) -> DeviceArray:
+        """Returns the view of this array's memory that `addresses` is of its `address_map`."""
+        address = addresses.__array_interface__["data"][0] if addresses.size else self.address
+        writeable = self.flags.writeable and addresses.flags.writeable
+        view = DeviceArray(address, addresses.shape, addresses.dtype, addresses.strides, self._owner, self.stream)
+        view.base, view.flags.writeable = self if self.base is None else self.base, writeable
+        return view
+
     def _lend(self) -> None:
         if type(self._owner) is Allocation:
             self._owner.is_lent = True
