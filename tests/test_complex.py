@@ -78,10 +78,31 @@ def test_elementary_functions_are_within_four_ulp_in_each_part(dtype, device):
     for function, actual in zip(ELEMENTARY, results):
         expected = in_numpy(function, z)
         assert actual.dtype == expected.dtype
-        # C leaves open the sign of an infinity whose partner is NaN.
-        got, want = (np.where(np.isnan(expected), abs(split(x)), split(x)) for x in (actual, expected))
+        got, want = split(actual), split(expected)
         slack = 4 * limits.smallest_subnormal
         np.testing.assert_allclose(got, want, 4 * limits.eps, slack, err_msg=function.__name__)
+
+
+def test_zeros_beside_a_nan_have_numpys_sign():
+    functions = [np.exp, np.sin, np.cos, np.sinh, np.cosh, lambda z: z**0.5]
+    z = edges(np.complex128)
+    for function, actual in zip(functions, strict(lambda z: [each(z) for each in functions])(z)):
+        got, want = split(actual), split(in_numpy(function, z))
+        np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
+        np.testing.assert_array_equal(got[np.isinf(want)], want[np.isinf(want)])
+
+
+def test_an_infinity_in_a_product_of_real_and_complex_becomes_nan_where_numpys_does(device):
+    def products(x, z):
+        return x @ z, z.T @ x.T, x @ z[:, 0], x[0] @ z, z.T @ x[0], x[0] @ z[:, 0], np.einsum("ij,jk", x, z)
+
+    compiled = strict(products, device)
+    for infinite in "x", "z.real", "z.imag":
+        x, z = normal(3, 4), numbers(4, 5)
+        z[0, 1] = 2
+        {"x": x, "z.real": z.real, "z.imag": z.imag}[infinite][0, 0] = np.inf
+        for actual, expected in zip(compiled(x, z), in_numpy(products, x, z)):
+            np.testing.assert_allclose(split(np.asarray(actual)), split(np.asarray(expected)), 1e-12)
 
 
 def test_rarer_functions_run_in_numpy(device):

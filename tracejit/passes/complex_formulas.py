@@ -116,6 +116,7 @@ def _exp(z: Pair) -> Pair:
     # Where the length is exactly zero or infinite, it decides the real part even if the angle is undefined.
     angle = where(_equal(_size(x), math.inf) & apply("invert", _size(y) < math.inf), 0, y)
     imaginary = length * apply("sin", where(x > 0, y, angle)) * rest
+    imaginary = where(_equal(x, -math.inf) & _equal(angle, 0), apply("copysign", 0, y), imaginary)
     return Pair(length * apply("cos", angle) * rest, where(_equal(y, 0), y, imaginary))
 
 
@@ -126,16 +127,17 @@ def _hyperbolic(z: Pair, is_sine: bool) -> Pair:
     rest = where(huge, 2 * cosh, 1)
     first, second = (sinh, cosh) if is_sine else (cosh, sinh)
     real, imaginary = first * apply("cos", y) * rest, second * apply("sin", y) * rest
-    # A zero or infinite factor decides its part even beside one that is undefined.
+    # A zero or infinite factor decides its part even beside one that is undefined. C leaves the signs open there, and
+    # these are the GNU library's.
     undefined = apply("invert", _size(y) < math.inf)
-    real = where(undefined & (_equal(first, 0) | _equal(_size(x), math.inf)), first, real)
-    imaginary = where(undefined & _equal(second, 0), second, imaginary)
-    return Pair(real, where(_equal(y, 0), apply("copysign", 1, second) * y, imaginary))
+    real = where(undefined & _equal(first, 0), first, where(undefined & _equal(_size(x), math.inf), math.inf, real))
+    imaginary = where(undefined & _equal(second, 0), 0, imaginary)
+    return Pair(real, where(_equal(y, 0), where(apply("signbit", second) & _equal(x, x), -y, y), imaginary))
 
 
 def _sin(z: Pair) -> Pair:
     real, imaginary = _hyperbolic(Pair(-z.imaginary, z.real), is_sine=True)
-    return Pair(imaginary, -real)
+    return Pair(imaginary, where(_equal(imaginary, imaginary) | _equal(real, 0), -real, _size(real)))
 
 
 def _rescaled(z: Pair) -> tuple[Pair, Callable[[float, float, float], Value]]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -132,7 +133,7 @@ class _Separation:
         if left.real.type.size < right.real.type.size:
             op, left, right = ops.Contract(op.right, op.left, op.result), right, left
         paired = self._interleaved.get(left)
-        if paired is None or paired not in self._rows or not set(op.right) < set(op.left) or _is_zero(right.imaginary):
+        if paired is None or paired not in self._rows or not set(op.right) < set(op.left):
             return None
         rows, label = _merged(paired, len(op.left) - 1), op.left[-1]
         if label in op.right and label not in op.result:
@@ -230,7 +231,7 @@ def _formula(node: Node, operands: list[Any]) -> Lowered | None:
 
 
 def _linear(op: Op, operands: list[Any], which: int, result: ArrayType) -> Value:
-    """Zeros stay recognisable, which lets a product skip the imaginary part of a real operand."""
+    """Zeros stay recognisable, which makes a product with a real operand half the work."""
     parts = tuple([x[which] if type(x) is Pair else x for x in operands])
     if isinstance(uniform := parts[0].op, ops.Full):
         pairs = [x[which] for x in operands if type(x) is Pair]
@@ -250,8 +251,18 @@ def _cast(x: Lowered, dtype: np.dtype) -> Lowered:
 
 def _product(op: Op, left: Pair, right: Pair) -> Pair:
     (a, b), (c, d) = left, right
-    if _is_zero(b):
-        return Pair(op(a, c), op(a, d))
-    if _is_zero(d):
-        return Pair(op(a, c), op(b, c))
-    return Pair(op(a, c) - op(b, d), op(a, d) + op(b, c))
+    times = partial(_part_product, op)
+    return Pair(op(a, c) - times(b, d), times(a, d) + times(b, c))
+
+
+def _part_product(op: Op, left: Value, right: Value) -> Value:
+    """op(left, right). One with zeros is still NaN where it meets an infinity, but one row of them shows that."""
+    if not isinstance(op, ops.Contract) or not (_is_zero(left) or _is_zero(right)):
+        return op(left, right)
+    shape = op.infer(left.type, right.type).shape
+
+    def thinned(x: Value, own: Shape, others: Shape) -> Value:
+        extents = [extent if label in others else 1 for label, extent in zip(own, x.shape)]
+        return ops.full(0, x.type.with_shape(extents)) if _is_zero(x) else x
+
+    return ops.broadcast(op(thinned(left, op.left, op.right), thinned(right, op.right, op.left)), shape)

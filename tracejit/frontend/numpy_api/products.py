@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,8 @@ from tracejit.frontend.operands import as_array, as_result, supported
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
+from tracejit.ir.graph import Value
+from tracejit.ir.ops.complex import join, parts
 
 
 def _contract(a: Tracer, left: Sequence[int], b: Tracer, right: Sequence[int], result: Sequence[int]) -> Any:
@@ -31,7 +35,27 @@ def _contract(a: Tracer, left: Sequence[int], b: Tracer, right: Sequence[int], r
             del (first if first[label] == 1 else second)[label]
     dtype = supported(np.result_type(a.dtype, b.dtype))
     operands = [ops.reshape(ops.cast(x.read(), dtype), [*sizes.values()]) for x, sizes in ((a, first), (b, second))]
-    return as_result(convolutions.contract(ops.Contract(tuple(first), tuple(second), tuple(result)), *operands))
+    product = convolutions.contract(ops.Contract(tuple(first), tuple(second), tuple(result)), *operands)
+    if dtype.kind == "c" and math.prod(extent for label, extent in first.items() if label not in result) > 1:
+        free = [extent for label, extent in (first | second).items() if (label in first) != (label in second)]
+        product = _with_nans_of_blas(product, of_vectors=math.prod(free) == 1)
+    return as_result(product)
+
+
+def _with_nans_of_blas(product: Value, of_vectors: bool) -> Value:
+    """A BLAS may end a complex product by multiplying by 1 + 0j or by 1j, whose zero turns infinity into NaN."""
+    (real, imaginary), (spoils_real, spoils_imaginary) = parts(product), _blas_spoils(of_vectors)
+    zeros = [ops.apply("stop_gradient", part) * 0 for part in (imaginary, real)]
+    return join(real + zeros[0] if spoils_real else real, imaginary + zeros[1] if spoils_imaginary else imaginary)
+
+
+@cache
+def _blas_spoils(of_vectors: bool) -> tuple[bool, bool]:
+    """For each part of a product whose direct sum is infinite in both, whether NumPy gives NaN."""
+    shape = (2,) if of_vectors else (2, 2)
+    with np.errstate(all="ignore"):
+        product = np.ravel(np.full(shape, complex(np.inf, 0)) @ np.full(shape, 1 + 1j))[0]
+    return math.isnan(product.real), math.isnan(product.imag)
 
 
 def matmul(a: Any, b: Any, out: Any = None, **rest: Any) -> Any:

@@ -110,6 +110,8 @@ def _python_operator(name: str, ufunc: np.ufunc, *operands: Any) -> Any:
         return compute(function, *operands) if is_constant else function(*map(_pinned, operands))
     if name == "pow" and type(operands[1]) is int and operands[1] == 2 and isinstance(operands[0], np.ndarray):
         return np.square(operands[0])  # which differs from np.power for booleans
+    if name == "pow" and _is_complex_root(*operands):
+        return np.sqrt(operands[0])
     if name == "pow" and type(operands[0]) is Tracer and not any(isinstance(x, np.ndarray) for x in operands):
         operands = run_operation("power", ufuncs.as_scalar_power, *operands), operands[1]
     elif name == "pow" and type(operands[1]) is int and operands[1] == -1 and operands[0].dtype.kind == "c":
@@ -117,6 +119,12 @@ def _python_operator(name: str, ufunc: np.ufunc, *operands: Any) -> Any:
     if all(python_type(x) in (bool, int, float, complex) for x in operands):
         return run_operation(ufunc.__name__, _on_python_numbers, name, ufunc, operands)
     return ufunc(*operands)
+
+
+def _is_complex_root(base: Any, exponent: Any, *_: Any) -> bool:
+    """An array's `** 0.5` is its square root, which differs from the complex power at infinities."""
+    is_given = type(exponent) is not Tracer and python_type(exponent) is float
+    return is_given and isinstance(base, np.ndarray) and base.dtype.kind == "c" and exponent == 0.5
 
 
 def _on_python_numbers(name: str, ufunc: np.ufunc, operands: tuple) -> Any:
@@ -181,6 +189,8 @@ def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
             other = run_operation(ufunc.__name__, choices.operand_of, self, other)
         if ufunc in shortcuts.MAPS and shortcuts.leader(other, self) is self:
             return run_operation(ufunc.__name__, shortcuts.in_place, ufunc, self, other)
+        if ufunc is np.power and _is_complex_root(self, other):
+            return _array_ufunc(self, np.sqrt, "__call__", self, out=(self,))
         return ufunc(self, other, out=(self,))
 
     return method
