@@ -3,6 +3,7 @@
 import os
 import random
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -150,15 +151,16 @@ def schemes(monkeypatch, tmp_path):
         (0, (2, 37, 23, 18), (50, 37, 3, 3), {"padding": [(1, 1), (1, 1)], "before": lambda x: np.maximum(x, 0)}),
         (1, (3, 150, 15, 13), (140, 75, 3, 3), {"groups": 2}),
         (2, (3, 32, 301), (48, 32, 7), {}),
+        (3, (2, 64, 31, 20), (160, 64, 7, 3), {"stride": [2, 1], "padding": [(3, 3), (1, 1)]}),
     ],
-    ids=["2-D", "groups and blocks", "1-D"],
+    ids=["2-D", "groups and blocks", "1-D", "phases that lack a tap"],
 )
 def test_all_three_modes_keep_to_the_bound(schemes, seed, x, w, options):
     check_geometry(seed, x, w, **options)
     assert sum(map(bool, schemes)) == 3
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GEOMETRIES", 3))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GEOMETRIES", 2))))
 def test_random_geometries(seed):
     rng = random.Random(seed)
     rank = rng.choice([1, 2, 2, 2, 3])
@@ -184,6 +186,15 @@ def test_a_fill_value_reaches_only_its_own_windows():
     assert (actual[..., 5:8, 5:8] > 1e35).all()
     actual[..., 5:8, 5:8] = expected[..., 5:8, 5:8]
     np.testing.assert_allclose(actual, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_an_infinity_keeps_to_its_windows_in_16_bits(schemes, dtype):
+    x, w = X.astype(dtype), np.abs(W).astype(dtype) + dtype(1)
+    x[0, 0, 7, 7], x[1, :, :5] = np.inf, 0
+    y = tracejit.compile(nn.conv, strict=True)(x, w).astype(np.float32)
+    assert np.isposinf(y[0, :, 5:8, 5:8]).all() and np.count_nonzero(~np.isfinite(y)) == 9 * len(w)
+    assert not y[1, :, :3].any() and any(schemes)
 
 
 def test_an_update_in_place_happens_once():

@@ -57,13 +57,26 @@ class Pretending(CpuTarget):
     registers = 32
 
 
-@pytest.mark.parametrize("vector_bytes", [16, 64])
-@pytest.mark.parametrize("name", ["block", "conv strided", "matmul transposed", "softmax", "long sums", "transpose"])
-def test_other_vector_widths_give_the_same_answers(monkeypatch, vector_bytes, name):
+def pretend(monkeypatch, vector_bytes):
     kind = type("Pretending", (Pretending,), {"vector_bytes": vector_bytes})
     host = host_target()
     # The kernel cache tells targets apart by their fields, so a feature is repeated to mark this one.
     target = replace(kind(**vars(host)), features=",".join([host.features, *host.features.split(",")[:vector_bytes]]))
     monkeypatch.setattr(pipeline, "host_target", lambda: target)
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 64])
+@pytest.mark.parametrize("name", ["block", "conv strided", "matmul transposed", "softmax", "long sums", "transpose"])
+def test_other_vector_widths_give_the_same_answers(monkeypatch, vector_bytes, name):
+    pretend(monkeypatch, vector_bytes)
     (case,) = [case for case in CASES if case.name == name]
     check(case.function, *case.arguments(np.float32), reference=case.reference)
+
+
+def test_the_guard_sees_every_column_of_a_panel_of_three_vectors(monkeypatch):
+    pretend(monkeypatch, 64)
+    x, convolve = normal(2, 64, 22, 22, dtype=np.float32), strict(nn.conv)
+    for column in range(48):
+        w = np.ones((48, 64, 3, 3), np.float32)
+        w[column, 0, 1, 1] = np.inf
+        np.testing.assert_array_equal(convolve(x, w)[:, column], x[:, 0, 1:-1, 1:-1] * np.inf)

@@ -244,12 +244,16 @@ class Vector:
             name = "sext" if source.kind == "i" else "zext"
         return self.like(getattr(self.builder, name)(self.value, llvm_type(target, self.lanes)), target)
 
-    def any(self) -> Vector:
-        """Whether any lane of a boolean vector is set."""
+    def reduced(self, operation: str) -> Vector:
+        """The lanes of an integer or boolean vector, combined by LLVM's "or", "smin", "smax" or the like."""
         if self.lanes == 1:
             return self
-        name = f"llvm.vector.reduce.or.{type_suffix(self.value.type)}"
-        return Vector(self.builder, call(self.builder, name, llvm_type(BOOL), [self.value]), BOOL)
+        name = f"llvm.vector.reduce.{operation}.{type_suffix(self.value.type)}"
+        return Vector(self.builder, call(self.builder, name, llvm_type(self.dtype), [self.value]), self.dtype)
+
+    def any(self) -> Vector:
+        """Whether any lane of a boolean vector is set."""
+        return self.reduced("or")
 
 
 def unify(*operands: Operand) -> list[Vector]:

@@ -37,14 +37,14 @@ _SMALLEST, _LARGEST = 2.0**-100, 2.0**90
 
 _MOST_UNROLLED = 8
 _DIRECT_ROWS = 4  # at a time
-_BITS = np.dtype(np.int32)
+_BITS, _MAGNITUDE, _ONE = np.dtype(np.int32), 0x7FFFFFFF, 0x3F800000
 
 _Counts = Mapping[Variable, Vector | int]
 
 
 def largest_magnitude(bits: Vector, values: Iterable[Vector]) -> Vector:
     """The largest of `bits` and of the bits of each abs(value). As integers they keep their order, with NaN last."""
-    return reduce(lambda most, value: intrinsic("smax", most, value.view(_BITS) & 0x7FFFFFFF), values, bits)
+    return reduce(lambda most, value: intrinsic("smax", most, value.view(_BITS) & _MAGNITUDE), values, bits)
 
 
 class Verdict(NamedTuple):
@@ -91,7 +91,7 @@ class Guard:
         shares = table(scope.builder, growth.astype(FLOAT32))  # of its run's level, which each row must reach
 
         def peak(scope: CpuScope, peaks: Read) -> Vector:
-            return _across("smax", _pointer(scope, peaks, peaks.offset.substitute(at)).load(lanes)).view(FLOAT32)
+            return _pointer(scope, peaks, peaks.offset.substitute(at)).load(lanes).reduced("smax").view(FLOAT32)
 
         def rating_of(scope: CpuScope) -> Pointer:
             return self._ratings + scope.first(position(self._tiles.rows.locals).substitute(at))
@@ -195,8 +195,8 @@ class Guard:
         """Lists the rows that need the direct sum. The panel's last block must have been transformed."""
         builder, lanes = scope.builder, self._lanes
         peaks = (scope.pointers[self.column_peaks] + panel * self._width).load(self._width)
-        most = _across("smax", peaks).view(FLOAT32)
-        least = _across("smin", select(peaks.equal(0), 0x7FFFFFFF >> 1, peaks)).view(FLOAT32)
+        most = peaks.reduced("smax").view(FLOAT32)
+        least = select(peaks.equal(0), _ONE, peaks).reduced("smin").view(FLOAT32)  # zeros are exact
         usable, terms = (most <= _LARGEST) & (least >= _SMALLEST), most * volume(self._product.depth)
         lowest = _SMALLEST / select(least < 1, least, 1)
         highest = select(usable, _LARGEST / select(terms > 1, terms, 1), 0)
@@ -249,13 +249,6 @@ class Guard:
 
 def _pointer(scope: CpuScope, read: Read, offset: Index) -> Pointer:
     return (scope.pointers[read.buffer] + scope.first(offset)).anchored()
-
-
-def _across(name: str, vector: Vector) -> Vector:
-    """The "smax" or "smin" of the lanes."""
-    while vector.lanes > 1:
-        vector = intrinsic(name, *vector.halves())
-    return vector
 
 
 def _whole(variables: Iterable[Variable]) -> _Counts:
