@@ -99,12 +99,14 @@ def decaying(c, x):
 
 
 ORDINARY = {
-    "arithmetic": lambda c, x: np.exp(-picked(c, x[0], 0.0) / 2 * x).sum(),
+    "arithmetic": lambda c, x: np.exp(-(r := picked(c, x[0], 0.0)) / 2 * np.minimum(x - 1, r)).sum(),
     "mapped": lambda c, x: c.vmap(lambda v: picked(c, v, 0.0) * v + 1)(x).sum(),
     "scanned": lambda c, x: c.scan(lambda t, v: (t + picked(c, v, 0.0) + v, None), 0.0, x)[0],
     "summed": lambda c, x: c.scan(lambda t, v: (t + picked(c, v, 0.0), None), 0.0, x)[0],
     "carried": lambda c, x: decaying(c, x)[1].sum(),
     "returned": lambda c, x: picked(c, x[0] * x[1] - 0.5, 0.0),
+    "sliced": lambda c, x: x[(i := c.cond(x[0] > 0, lambda: x[1:].argmin(), lambda: 0)) : i + 2].sum(),
+    "written": lambda c, x: np.multiply(x, picked(c, x[0], 0.0), out=np.empty_like(x)).sum(),
     "indexed": lambda c, x: x[c.cond(x[0] > 0, x.argmin, lambda: -1)],
 }
 
@@ -124,6 +126,20 @@ def test_ordinary_code_takes_one_trace_under_every_transform(name, dtype):
     steps = 1e-6 * np.eye(3)
     slopes = [[(program(Plain, x + step) - program(Plain, x - step)) / 2e-6 for step in steps] for x in xs]
     np.testing.assert_allclose(gradients, slopes, rtol=1e-4, atol=1e-5)
+
+
+def test_every_derivative_takes_a_result_of_two_types():
+    def square(v):
+        return tracejit.cond(v > 0, lambda: v * v, lambda: 0.0)
+
+    def derivatives(v):
+        held = tracejit.grad(lambda v: tracejit.stop_gradient(square(v)) * v)(v)
+        slopes = tracejit.jvp(square, (v,), (1.0,))[1], *tracejit.vjp(square, v)[1](1.0), tracejit.jacobian(square)(v)
+        return np.array([*slopes, tracejit.hessian(square)(v), held])
+
+    with interpreting():
+        found = strict(tracejit.vmap(derivatives))(np.array([3, -1], np.float32))
+    assert_same(found, np.array([[6, 6, 6, 2, 9], [0] * 5], np.float32))
 
 
 LOOPS = {

@@ -16,6 +16,7 @@ from tracejit.api import Function, require_callable
 from tracejit.frontend import masks, regions, strides
 from tracejit.frontend.capture.tripwire import refuse_if_tripwire
 from tracejit.frontend.operands import as_array, as_value, python_type
+from tracejit.frontend.scalars import choices
 from tracejit.frontend.trace import active_trace, current_trace, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.frontend.wrapper import Wrapper
@@ -47,6 +48,8 @@ def stop_gradient(x: Any) -> Any:
 
 
 def _stopped(leaf: Any) -> Any:
+    if type(leaf) is choices.Choice:
+        return choices.call(_stopped, leaf)
     refuse_if_tripwire(leaf)
     if masks.is_selected(leaf):
         return masks.selected(_stopped(leaf.selection.full), leaf.selection.mask, leaf.selection.axis)

@@ -11,7 +11,7 @@ from tracejit import tree
 from tracejit.api import Function, require_callable
 from tracejit.compiled import Compiled, Parameters
 from tracejit.frontend.operands import as_array, as_value, python_type
-from tracejit.frontend.scalars.choices import widest
+from tracejit.frontend.scalars.choices import as_numpy
 from tracejit.frontend.trace import run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.frontend.wrapper import Immutable
@@ -60,7 +60,7 @@ def _value_and_gradient(fn: Function, argnums: Any, has_aux: bool, /, *args: Any
     value = main_result(result, has_aux)
 
     def backward() -> list[Any]:
-        scalar = as_array(number) if is_numeric(number := widest(value)) else None
+        scalar = as_array(number) if is_numeric(number := as_numpy(value)) else None
         if scalar is None or scalar.shape or (not is_float(scalar.dtype) and not scalar.known):
             found = python_type(value).__name__ if scalar is None else f"{scalar.dtype} of shape {scalar.shape}"
             raise TypeError(
@@ -98,8 +98,9 @@ def _vjp(fn: Function, *args: Any) -> tuple[Any, tuple]:
     result = tape.run(fn, tape.arguments, {})
 
     def backward() -> tuple:
-        wanted = tree.map_leaves(functools.partial(has_derivative, "vjp"), result)
-        outputs = [as_array(leaf).read() for leaf, flag in zip(tree.leaves(result), tree.leaves(wanted)) if flag]
+        value = tree.map_leaves(as_numpy, result)
+        wanted = tree.map_leaves(functools.partial(has_derivative, "vjp"), value)
+        outputs = [as_array(leaf).read() for leaf, flag in zip(tree.leaves(value), tree.leaves(wanted)) if flag]
         graph, residuals = pullback_graph(tape.close(outputs), [Value(output.type) for output in outputs])
         # As copies, they are not taken for results when NaNs are looked for.
         saved = [Tracer.holding(ops.Independent()(residual)) for residual in residuals]

@@ -15,6 +15,7 @@ from tracejit.compiled import Compiled, Parameters
 from tracejit.errors import TraceError, printable
 from tracejit.frontend import strides
 from tracejit.frontend.operands import as_array, as_value, python_type
+from tracejit.frontend.scalars.choices import as_numpy
 from tracejit.frontend.trace import run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
@@ -63,7 +64,7 @@ def _jvp(fn: Function, args: tuple, tangents: tuple, has_aux: bool) -> tuple:
     moving = [changes[n] for n, slot in zip(varied, tape.layout) if slot is not None]
     seeds = [run_operation("jvp", _seed, change, x) for change, x in zip(moving, tape.inputs)]
     result = tape.run(fn, rebuilt(args, leaves), {})
-    value = main_result(result, has_aux)
+    value = run_operation("jvp", tree.map_leaves, as_numpy, returned := main_result(result, has_aux))
 
     def forward() -> Any:
         outputs = [as_array(leaf).read() for leaf in tree.leaves(value) if has_derivative("jvp", leaf)]
@@ -81,7 +82,7 @@ def _jvp(fn: Function, args: tuple, tangents: tuple, has_aux: bool) -> tuple:
 
         return tree.map_leaves(tangent_of, value)
 
-    return value, run_operation("jvp", forward), *(result[1:] if has_aux else ())
+    return returned, run_operation("jvp", forward), *(result[1:] if has_aux else ())
 
 
 def _is_boolean(leaf: Any) -> bool:
@@ -129,7 +130,7 @@ def _matrix(
     name: str, fn: Function, argnums: Any, has_aux: bool, goes_forward: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
     tape, result = run_on_tape(name, fn, argnums, args, kwargs, goes_forward)
-    value = main_result(result, has_aux)
+    value = run_operation(name, tree.map_leaves, as_numpy, main_result(result, has_aux))
 
     def block(slot: Slot, item: tuple[Value, bool]) -> Any:
         entries, is_of_array = item

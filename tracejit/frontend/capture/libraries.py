@@ -30,6 +30,7 @@ from tracejit.frontend.numpy_api.special import recognise
 from tracejit.frontend.operands import as_array, python_type, specimen, traced_within
 from tracejit.frontend.random.distributions import Distribution, is_distribution, is_frozen_distribution
 from tracejit.frontend.random.draws import GENERATORS, CapturedGenerator, random_stand_in
+from tracejit.frontend.scalars import choices
 from tracejit.frontend.scalars.numbers import Number, compute
 from tracejit.frontend.trace import operation, refuse, run_operation
 from tracejit.frontend.tracer import Tracer
@@ -115,6 +116,8 @@ def _moment(*args: Any) -> np.datetime64:
 
 def _call_ufunc(ufunc: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """NumPy does not look inside a list for tracers."""
+    if choices.Choice in map(type, args) and type(ufunc) is np.ufunc:
+        return choices.call_ufunc(ufunc, *args, **kwargs)
     operands = {"outer": 2, "reduceat": 2}.get(ufunc.__name__, getattr(ufunc, "nargs", 1))  # an axis may follow
     listed = [n < operands and issubclass(type(x), list | tuple) and bool(traced_within(x)) for n, x in enumerate(args)]
     return ufunc(

@@ -320,6 +320,7 @@ def _to_list(self: Any) -> Any:
 
 def _fill(self: Tracer, value: Any) -> None:
     if self.python_type is np.ndarray:
+        value = choices.stored_in(self, value) if type(value) is choices.Choice else value
         np.empty(0, self.dtype).fill(specimen(value))
         require_storable(value, self.dtype)
         self.write(assignable(value, self.dtype, self.shape))

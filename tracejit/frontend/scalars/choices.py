@@ -57,7 +57,7 @@ class Choice:
         return give_up(self) if name.startswith("_") else run_operation(name, _attribute, self, name)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        return give_up(self) if method != "__call__" or kwargs else run_operation(ufunc.__name__, call, ufunc, *inputs)
+        return call_ufunc(ufunc, *inputs, **kwargs) if method == "__call__" else give_up(self)
 
 
 _SIDES = vars(Choice)["sides"]
@@ -98,7 +98,14 @@ def as_dtype(x: Any, dtype: np.dtype) -> Value:
     if type(x) is not Choice:
         return stored(x)
     first, second = _on_each_side(x, stored)
-    return first if first is second else ops.where(sides_of(x).is_first, first, second)
+    return first if _are_alike(first, second) else ops.where(sides_of(x).is_first, first, second)
+
+
+def _are_alike(first: Value, second: Value, depth: int = 4) -> bool:
+    """Whether a few equal steps compute them from the same values, as they do `i + 1` for two types of integer."""
+    if first is second or not depth or not isinstance(first.op, ops.Map | ops.Full | ops.Cast):
+        return first is second
+    return first.op == second.op and all(map(partial(_are_alike, depth=depth - 1), first.operands, second.operands))
 
 
 def _as_scalar(choice: Choice, dtype: np.dtype) -> Tracer:
@@ -110,9 +117,9 @@ def _dtypes(x: Any) -> set[np.dtype]:
     return {np.asarray(specimen(side)).dtype for side in (sides_of(x)[1:3] if type(x) is Choice else (x,))}
 
 
-def widest(x: Any) -> Any:
-    """`x`, or if it is a choice its value in a dtype that holds both sides. For a use in which the type never shows."""
-    return _as_scalar(x, np.result_type(*_dtypes(x))) if type(x) is Choice else x
+def as_numpy(x: Any) -> Any:
+    """`x`, or for a choice the NumPy scalar that its sides promote to. Its derivatives have that type."""
+    return _as_scalar(x, np.result_type(*map(specimen, sides_of(x)[1:3]))) if type(x) is Choice else x
 
 
 def copied(choice: Choice) -> Choice:
@@ -129,7 +136,9 @@ def stored_in(array: Tracer, choice: Choice) -> Tracer:
 def as_subscript(key: Any) -> Any:
     """`key` with a plain integer for each choice between integers, whose types make no difference there."""
     if type(key) is tuple:
-        return tuple(map(as_subscript, key)) if Choice in map(type, key) else key
+        return tuple(map(as_subscript, key)) if Choice in map(type, key) or slice in map(type, key) else key
+    if type(key) is slice and Choice in (type(key.start), type(key.stop)):
+        return slice(as_subscript(key.start), as_subscript(key.stop), key.step)
     if type(key) is not Choice:
         return key
     kinds = [python_type(side) for side in sides_of(key)[1:3]]
@@ -184,6 +193,18 @@ def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :])))
 
     return _apply(by_position, *args, *kwargs.values())
+
+
+def call_ufunc(ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
+    """For arguments that have a choice among them. NumPy's own dispatch might ask that for its class."""
+    choice = next(x for x in (*args, *kwargs.values(), *_flat(kwargs.get("out"))) if type(x) is Choice)
+    if len(args) == ufunc.nin and not kwargs:
+        return run_operation(ufunc.__name__, call, ufunc, *args)
+    if not (len(args) == ufunc.nin == 2 and kwargs.keys() == {"out"}) or Choice in map(type, _flat(kwargs["out"])):
+        give_up(choice)
+    # A write cannot be traced for each side, so the choice has to take the dtype of the array beside it.
+    plain = run_operation(ufunc.__name__, operand_of, args[args[0] is choice], choice)
+    return ufunc(*[plain if x is choice else x for x in args], **kwargs)
 
 
 def call_library(dispatch: Callable[..., Any], function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
