@@ -94,7 +94,7 @@ def test_a_call_that_is_traced_for_one_use_draws_what_it_traced():
 
 
 @needs_numpys_lock
-@pytest.mark.parametrize("module", [np.random])
+@pytest.mark.parametrize("module", [np.random, random])
 def test_tracing_undoes_no_draws_from_a_global_generator(module):
     def tracing():
         strict(lambda x: scipy.special.comb(x, 2))(np.arange(5.0))
@@ -106,6 +106,19 @@ def test_tracing_undoes_no_draws_from_a_global_generator(module):
     results = together(tracing, lambda: [module.random() for _ in range(2000)], calls=10)
     module.seed(0)
     assert_whole_stream(results, module)
+
+
+@pytest.mark.parametrize("draw", [lambda: random.random(), random.random, lambda: np.random.random()])
+def test_a_call_that_raises_draws_once(draw):
+    def seeded():
+        random.seed(0), np.random.seed(0)
+        return draw
+
+    expected = [seeded()(), draw()][1]
+    seeded()
+    with pytest.raises(ValueError, match="broadcast"):
+        tracejit.compile(lambda x: x * draw() + np.ones(3))(np.ones(2))
+    assert draw() == expected
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")

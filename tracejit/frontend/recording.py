@@ -20,7 +20,7 @@ from tracejit.frontend.capture.world import DeviceView, History, World
 from tracejit.frontend.collectives import Order
 from tracejit.frontend.random.batches import batch_draws
 from tracejit.frontend.random.draws import keep_draws, start_drawing
-from tracejit.frontend.random.generators import shared_generators, taken_back
+from tracejit.frontend.random.generators import taken_back
 from tracejit.frontend.replay import journal
 from tracejit.frontend.replay.arrays import array_results
 from tracejit.frontend.replay.output import OUTLETS
@@ -181,7 +181,7 @@ def _rehearse(world: World, order: Order, function: Callable[..., Any], args: tu
 
     order.catch_up()
     try:
-        with taken_back(*shared_generators()):
+        with taken_back():
             contextvars.copy_context().run(rehearse)
     except Exception as error:
         return error

@@ -227,10 +227,10 @@ def without_drawing(name: str, function: Callable[..., Any], run: Callable[[], A
     """Some of SciPy's functions draw from NumPy's global generator without saying so, to estimate a norm, say."""
     if not purity.module_of(function).startswith("scipy"):
         return run()
-    with taken_back(generator := global_generator()):
-        words = state_of(generator)["state"]
+    with taken_back():
+        words = state_of(global_generator())["state"]
         result = run()
-        new_words = state_of(generator)["state"]
+        new_words = state_of(global_generator())["state"]
     if not all(np.array_equal(words[key], new_words[key]) for key in words):
         refuse(f"`{name}` cannot be compiled, since it draws random numbers by itself. {_ADVICE}")
     return result

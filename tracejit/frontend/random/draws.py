@@ -23,7 +23,14 @@ from tracejit.frontend.library.patterns import is_plain
 from tracejit.frontend.library.steps import TOKEN, call_step
 from tracejit.frontend.operands import as_array, python_type, supported, traced_within
 from tracejit.frontend.random import locks
-from tracejit.frontend.random.generators import checkpoint, entropy, global_generator, set_state, state_of
+from tracejit.frontend.random.generators import (
+    checkpoint,
+    entropy,
+    global_generator,
+    set_state,
+    state_of,
+    take_back_too,
+)
 from tracejit.frontend.replay.overlap import strides_of
 from tracejit.frontend.scalars.numbers import Number
 from tracejit.frontend.trace import Trace, active_trace, current_trace, refuse, run_operation
@@ -409,6 +416,7 @@ def random_stand_in(member: Any, name: str) -> Any:
     if isinstance(member, type):
         return _Constructor(member, partial(_Bits, member)) if issubclass(member, np.random.BitGenerator) else None
     if type(owner := getattr(member, "__self__", None)) in GENERATORS:
+        take_back_too(owner)  # a rehearsal is given the member itself
         return partial(call_method, member.__name__, owner)
     if getattr(member, "__qualname__", "").partition(".")[0] in ("Generator", "RandomState", "Random"):
         return partial(call_method, name)

@@ -7,12 +7,14 @@ import os
 import random
 import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from tracejit.frontend.random.locks import lock_of
 
+_undoing: ContextVar[contextlib.ExitStack | None] = ContextVar("undoing", default=None)
 _local = threading.local()
 os.register_at_fork(after_in_child=lambda: vars(_local).clear())
 
@@ -66,10 +68,16 @@ def checkpoint(*generators: Any) -> Callable[[], None]:
 
 
 @contextlib.contextmanager
-def taken_back(*generators: Any) -> Iterator[None]:
-    """Whatever is drawn in here is undone, and other threads' draws wait. Only the thread that compiles may use it."""
+def taken_back() -> Iterator[None]:
+    """What is drawn in here from NumPy's global generator is undone. Only the thread that compiles may use it."""
     with contextlib.ExitStack() as stack:
-        for generator in generators:
-            stack.enter_context(lock_of(generator))
-        stack.callback(checkpoint(*generators))
+        stack.callback(_undoing.reset, _undoing.set(stack))
+        take_back_too(global_generator())
         yield
+
+
+def take_back_too(generator: Any) -> None:
+    """In `taken_back`, undo the draws from this one as well. Other threads' wait, or they would be undone with them."""
+    if (stack := _undoing.get()) is not None:
+        stack.enter_context(lock_of(generator))
+        stack.callback(checkpoint(generator))
