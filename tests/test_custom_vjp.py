@@ -175,9 +175,57 @@ def test_a_function_as_an_argument_and_library_steps_in_the_rule():
     assert_same(derivatives(with_rule(plain, fwd, bwd, nondiff_argnums=(0,))), derivatives(plain), looseness=1000)
 
 
-def test_a_failure_in_the_backward_rule_is_nan():
-    gradient = grad(total(with_rule(lambda x, i: x, lambda x, i: (x, i), lambda i, g: (g * g[i], None))))
-    assert_same([gradient(X, np.array(i)) for i in (2, 3)], [np.ones(3), np.full(3, np.nan)])
+def test_a_bad_index_in_the_backward_rule_raises():
+    picking = with_rule(lambda x, i: x, lambda x, i: (x, i), lambda i, g: (g * g[i], None))
+    mapped = grad(lambda x, i: vmap(picking, (None, 0))(x, i[None]).sum())
+    for gradient in grad(total(picking)), mapped:
+        assert_same(gradient(X, np.array(2)), np.ones(3))
+        with pytest.raises(IndexError, match="3 is out of bounds"):
+            gradient(X, np.array(3))
+
+
+def test_a_failure_that_depends_on_the_cotangent_is_nan():
+    picking = with_rule(lambda x: x, lambda x: (x, x), lambda x, g: (x[g.astype(int)],))
+    gradient = grad(lambda x, k: k * picking(x).sum())
+    assert_same([gradient(X, np.array(k)) for k in (2.0, 3.0)], [np.full(3, X[2]), np.full(3, np.nan)])
+
+
+bent = with_rule(lambda w: w, lambda w: (w, None), lambda _, g: (np.clip(g, -1, 1) + 0.25,))
+
+
+def looped(body, rows):
+    return np.stack([body(row) for row in rows])
+
+
+def scanned(body, rows):
+    return scan(lambda _, row: (None, body(row)), None, rows)[1]
+
+
+def mapped(body, rows):
+    return vmap(body)(rows)
+
+
+REPEATED = {
+    "shared argument": lambda each, w, xs: each(lambda x: bent(w) @ x, xs),
+    "shared result": lambda each, w, xs: each(lambda x: bent(w) * 3, xs),
+    "two uses": lambda each, w, xs: each(lambda x: (h := bent(x * w[0])) @ A.T @ A + h * 3, xs),
+    "branch on a row": lambda each, w, xs: each(lambda x: cond(x[0] > 0, lambda: bent(w) @ x, lambda: x @ w), xs),
+    "shared branch": lambda each, w, xs: each(lambda x: cond(w[0, 0] < 9, lambda: bent(w), lambda: w) @ x, xs),
+    "inner scan": lambda each, w, xs: each(lambda x: scanned(lambda y: bent(w) @ y, xs) * x, xs),
+    "inner map": lambda each, w, xs: each(lambda x: mapped(lambda y: bent(w) @ y, xs) * x, xs),
+}
+
+
+@pytest.mark.parametrize("name", REPEATED)
+def test_a_rule_that_is_not_linear_runs_for_each_row(name):
+    def derivatives(each):
+        def loss(w):
+            return (REPEATED[name](each, w, 3 * normal(3, 3)) ** 2).sum() / 9
+
+        return grad(loss)(A[:3]), grad(lambda w: (grad(loss)(w) ** 2).sum())(A[:3])
+
+    with interpreting():
+        assert_same([derivatives(scanned), derivatives(mapped)], [derivatives(looped)] * 2, looseness=100)
 
 
 def test_rules_may_branch_on_arguments_and_be_replaced():

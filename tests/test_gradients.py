@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.support import assert_same, normal, strict
-from tracejit import TraceError, grad, nn, value_and_grad, vjp
+from tracejit import TraceError, grad, jvp, nn, scan, value_and_grad, vjp
 
 X = np.array([1.0, 2.0, 3.0])
 X.flags.writeable = False
@@ -217,3 +217,31 @@ def test_gradients_follow_the_layout_of_their_input():
     gradient = grad(lambda x: np.sum(x * x))(x)
     assert_same(gradient, 2 * x)
     assert gradient.flags.f_contiguous
+
+
+def rebinding(model):
+    model["layers"][0].weight = model["layers"][0].weight * 2
+    return model["layers"][0].weight.sum()
+
+
+@pytest.mark.parametrize(
+    "loss", [rebinding, lambda model: model["layers"].pop().weight.sum(), lambda model: model.setdefault("new", 1.0)]
+)
+def test_a_change_to_a_container_that_would_be_lost_is_refused(loss):
+    model = {"layers": [Layer(X, 0.5)]}
+    for differentiate in grad(loss), lambda model: vjp(loss, model), lambda model: jvp(loss, (model,), (model,)):
+        with pytest.raises(TraceError, match="sets or removes the entry"):
+            differentiate(model)
+    assert_same(model, {"layers": [Layer(X, 0.5)]})
+
+
+def test_an_empty_scan_inside_a_scan():
+    sequences = normal(3, 1, 2)
+
+    def loss(w):
+        def encode(_, sequence):
+            return None, scan(lambda h, x: (h @ w + x, h), sequence[0], sequence[1:])[0] @ w
+
+        return scan(encode, None, sequences)[1].sum()
+
+    assert_same(grad(loss)(np.eye(2)), np.outer(sequences.sum((0, 1)), np.ones(2)))

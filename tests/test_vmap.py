@@ -122,6 +122,11 @@ def test_mistakes(options, args, error, message):
         vmap(lambda a, b: a + b, **options)(*args)
 
 
+def test_a_result_is_not_shared_just_because_the_examples_are_equal():
+    with pytest.raises(ValueError, match="differs between the examples"):
+        vmap(np.sin, out_axes=None)(np.ones(3))
+
+
 def test_a_mistake_in_the_function_names_its_line():
     with pytest.raises(ValueError, match=r"test_vmap.py:\d+ .*`vmap\(lambda x: x @ W.T\)"):
         vmap(lambda x: x @ W.T)(X)

@@ -76,7 +76,7 @@ def linear_call(name: str, rule: Graph, count: int, is_examined: bool) -> ops.Li
 
 
 def _unless_failed(holds: Value, *values: Value) -> list[Value]:
-    """A derivative may be dropped, so it cannot raise. Where a rule has no answer, it is NaN."""
+    """A derivative may be dropped, so it cannot raise. Where a rule has no answer for a cotangent, it is NaN."""
     if holds.known:
         return [*values]
     return [ops.where(ops.broadcast(holds, value.shape), value, float("nan")) for value in values]

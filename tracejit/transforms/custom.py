@@ -6,7 +6,7 @@ import functools
 import inspect
 import operator
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,13 +23,14 @@ from tracejit.frontend.wrapper import Wrapper
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Graph, Value, current_builder, inline
-from tracejit.ir.regions import dependents, graph_of, types_of
+from tracejit.ir.regions import dependents, graph_of, pruned, types_of
 from tracejit.passes.custom_rules import linear_call, with_backward_rule
 from tracejit.transforms.tape import (
     RuleRegion,
     counterparts,
     has_derivative,
     is_numeric,
+    keeping_entries,
     kind_of,
     positions_of,
     rebuilt,
@@ -157,8 +158,9 @@ def _with_rule(call: _Call, fwd: Function, bwd: Function) -> Any:
     for n in moving:
         leaves[n] = run_operation(call.name, _stopped, leaves[n])
     constants, start = [leaves[n].read() for n in moving], len(current_builder().nodes)
-    remaining = iter(rebuilt(call.varied, leaves))
-    pair = fwd(*[item if position in call.held else next(remaining) for position, item in enumerate(call.args)])
+    remaining = iter(copies := rebuilt(call.varied, leaves))
+    with keeping_entries(copies):
+        pair = fwd(*[item if position in call.held else next(remaining) for position, item in enumerate(call.args)])
     if not (isinstance(pair, tuple | list) and len(pair) == 2):
         raise TypeError(f"the forward rule of `{call.name}` must return a pair: the result, and the residuals.")
     for n in moving:
@@ -204,18 +206,22 @@ def _in_terms_of(arguments: list[Value], constants: list[Value], stretch: Graph)
 def _backward_rule(call: _Call, bwd: Function, result: Any, residuals: Any, moving: list[int]) -> tuple[Graph, list]:
     """The graph and the coefficients that `with_backward_rule` takes."""
 
-    def cotangent_of(leaf: Any) -> Any:
-        if not is_numeric(leaf):
-            return None
-        array = as_array(leaf)
-        if not is_inexact(array.dtype):
-            return _shaped_like(leaf, as_value(0, array.dtype, array.shape))
-        return _shaped_like(leaf, region.parameter(as_value(1, array.dtype, array.shape)))
+    def run(stand_in: Callable[[Value], Value]) -> Any:
+        """Call `bwd` on stand_in(ones) for each floating-point result."""
+
+        def cotangent_of(leaf: Any) -> Any:
+            if not is_numeric(leaf):
+                return None
+            array = as_array(leaf)
+            if not is_inexact(array.dtype):
+                return _shaped_like(leaf, as_value(0, array.dtype, array.shape))
+            return _shaped_like(leaf, stand_in(as_value(1, array.dtype, array.shape)))
+
+        return bwd(*[call.args[position] for position in call.held], residuals, tree.map_leaves(cotangent_of, result))
 
     advice = "A backward rule may branch on its residuals, but must select on the cotangent with np.where."
     with RuleRegion(getattr(bwd, "__name__", "bwd"), advice) as region:
-        cotangent = tree.map_leaves(cotangent_of, result)
-        returned = bwd(*[call.args[position] for position in call.held], residuals, cotangent)
+        returned = run(region.parameter)
         demand = f"the backward rule of `{call.name}` must return"
         if not isinstance(returned, tuple | list) or len(returned) != len(call.varied):
             found = f"{len(returned)}" if isinstance(returned, tuple | list) else f"a {python_type(returned).__name__}"
@@ -227,6 +233,8 @@ def _backward_rule(call: _Call, bwd: Function, result: Any, residuals: Any, movi
         refuse(f"the backward rule of `{call.name}` writes to a residual or an outer array. Write to a copy of it.")
     graph, captured = region.close(outputs)
     is_tested, count = graph.outputs[0] is not graph.inputs[0], len(captured)
+    if is_tested:
+        _raise_early(call.name, graph, captured, lambda: run(lambda ones: ones))
 
     def reordered(gate: Value, *values: Value) -> list[Value]:
         holds, *cotangents = inline(graph, [gate, *values[count:], *values[:count]])
@@ -235,6 +243,26 @@ def _backward_rule(call: _Call, bwd: Function, result: Any, residuals: Any, movi
     coefficients = [regions.gate() if is_tested else ops.full(True, regions.FLAG), *captured]
     types = types_of([*coefficients, *graph.inputs[1 : len(graph.inputs) - count]])
     return graph_of(reordered, types, region.source), coefficients
+
+
+def _raise_early(name: str, rule: Graph, captured: list[Value], run: Callable[[], Any]) -> None:
+    """Make those of the rule's tests that need no cotangent, such as that of an index among the residuals.
+
+    A backward pass cannot raise, so this is the last chance. After a failure, `run` gives the rule's own error.
+    """
+    seeds = rule.inputs[1 : len(rule.inputs) - len(captured)]
+    waiting, pending, tests = dependents(rule, seeds), [rule.outputs[0]], []
+    while pending:
+        if (test := pending.pop()) not in waiting:
+            tests.append(test)
+        elif test.op is ops.Map("bitwise_and"):
+            pending += test.operands
+    trace, always = current_trace(), ops.full(True, regions.FLAG)
+    passed = inline(pruned(rule, tests), [always, *seeds, *captured])
+    wrong = ops.apply("invert", functools.reduce(operator.and_, passed, always))
+    if trace.single_use and trace.region is None and trace.actual(wrong):
+        run()
+    trace.check(wrong, wrong, ValueError, f"the backward rule of `{name}` fails on its residuals.")
 
 
 def _cotangent_for(argument: Tracer, given: Any, demand: str) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -138,8 +138,8 @@ def _results(out_axes: Any, result: Any) -> list[_Leaf]:
     return leaves
 
 
-def _not_shared(leaf: _Leaf) -> ValueError:
-    return ValueError(f"out_axes is None for {leaf.name}, which differs between the examples. Give it an axis.")
+def _reject_unshared(leaf: _Leaf) -> NoReturn:
+    reject(f"out_axes is None for {leaf.name}, which differs between the examples. Give it an axis.", ValueError)
 
 
 def _mapped(fn: Function, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -166,7 +166,7 @@ def _one_by_one(call: Function, mapped: list[_Leaf], size: int, out_axes: Any) -
             return _with_axis(stacked("vmap", items)[:size], first.axis)
         differing = [item for item in items if item is not first.item and is_numeric(item)]
         if not all(np.array_equal(first.item, item, equal_nan=True) for item in differing):
-            raise _not_shared(first)
+            _reject_unshared(first)
         return first.item
 
     columns = zip(*[_results(out_axes, result) for result in results], strict=True)
@@ -255,5 +255,5 @@ def _stacked(leaf: _Leaf, found: list[tuple[Value, bool]], size: int, source: So
     if leaf.axis is not None:
         return _with_axis(stacked("vmap", [Rows(form, [for_each_example(*pair, size) for pair in found])]), leaf.axis)
     if any(is_batched for _, is_batched in found):
-        raise _not_shared(leaf)
+        _reject_unshared(leaf)
     return form.holding([value for value, _ in found], source._replace(operation="the result of `vmap`"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -132,6 +133,27 @@ def filled(layout: Any, items: Sequence[Any], fill: Function = Slot.holding) -> 
     return tree.map_leaves(lambda leaf: fill(leaf, next(remaining)) if type(leaf) is Slot else leaf, layout)
 
 
+def _entries(node: Any) -> list[tuple[Any, Any]]:
+    """The key and the item of every entry of nested containers."""
+    if (branches := tree.branches(node)) is None:
+        return []
+    own = [*branches.items(), *getattr(node, "__dict__", {}).items()]
+    return [*own, *[entry for item in branches.values() for entry in _entries(item)]]
+
+
+@contextmanager
+def keeping_entries(copies: Any) -> Iterator[None]:
+    """Around a function that is given `copies` of its caller's containers, where a change would be lost."""
+    before = _entries(copies)
+    yield
+    for old, new in itertools.zip_longest(before, _entries(copies)):
+        if old is None or new is None or old[0] != new[0] or old[1] is not new[1]:
+            refuse(
+                f"this function sets or removes the entry {(new or old)[0]!r} of an argument that is being "
+                "differentiated. Change a copy of the container, or return the new entry with has_aux=True."
+            )
+
+
 class RuleRegion(Region):
     """The region in which a backward rule of the user's is traced."""
 
@@ -165,6 +187,7 @@ class Tape:
         self._copies: list[tuple[Any, Tracer]] = []
         self._borrowed: dict[Storage, tuple[Value, int]] = {}  # each original's contents and uses when first copied
         self.arguments = run_operation(transform, tree.map_leaves, self._independent, list(arguments))
+        self.copied: Any = self.arguments  # whose containers are not the caller's own
         self.layout = tree.map_leaves(self._describe, self.arguments)
         self._start = len(current_builder().nodes)
 
@@ -173,7 +196,7 @@ class Tape:
         return _open_regions(self._region)
 
     def run(self, fn: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        with recording_on((*running_tapes(), self)):
+        with recording_on((*running_tapes(), self)), keeping_entries(self.copied):
             return fn(*args, **kwargs)
 
     def _independent(self, leaf: Any) -> Any:
