@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+import scipy.linalg
 from numpy.lib.stride_tricks import sliding_window_view
+from scipy.spatial.distance import cdist
 
 from tests.support import assert_same, in_numpy, interpreting, normal, strict
 from tracejit import cond, grad, hessian, jacobian, jvp, nn, scan, vjp, vmap, while_loop
@@ -186,6 +188,15 @@ def test_the_untaken_side_of_a_mapped_cond_leaks_nothing(guarded):
     assert_same(mapped[1][1], np.ones((2, 2)))
 
 
+def test_what_only_the_untaken_side_reads_leaks_nothing():
+    def loss(w, x):
+        product = np.sin(np.log(x) @ w)
+        return cond(x.min() > 0, product.sum, w.sum)
+
+    with interpreting():
+        assert_same(grad(loss)(np.ones(4), -POSITIVE), np.ones(4))
+
+
 def impossible_states(emissions):
     alpha = np.array([0, -np.inf, -np.inf, -np.inf]) + emissions[0]
     for row in emissions:
@@ -228,6 +239,7 @@ def second_derivatives(function, x):
         (lambda x: np.linalg.norm(x * 1j) ** 2, 2 * np.eye(2)),
         (lambda x: np.linalg.norm(x) ** 3, np.zeros((2, 2))),
         (lambda x: np.std(x) ** 2, np.eye(2) - 0.5),
+        (lambda x: (vmap(np.linalg.norm)(x[None]) ** 2).sum(), 2 * np.eye(2)),
         (lambda x: np.hypot(*x) ** 2, 2 * np.eye(2)),
         (lambda x: (abs(x) ** 2).sum(), 2 * np.eye(2)),
         (lambda x: (abs(x * (1 + 1j)) ** 2).sum(), 4 * np.eye(2)),
@@ -243,6 +255,8 @@ def test_powers_of_a_length_are_smooth_at_zero(function, expected):
         lambda x: np.cos(np.linalg.norm(x)),
         lambda x: (2 * np.std(x)) ** 2,
         lambda x: np.cos(np.hypot(*x)),
+        lambda x: scipy.linalg.norm(x) ** 2,
+        lambda x: (cdist(x[None], np.zeros((1, 2))) ** 2).sum(),
         lambda x: (np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))).sum(),
     ],
 )

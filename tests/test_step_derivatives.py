@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 from scipy.spatial.distance import cdist, pdist, squareform
 
 from tests.support import assert_same, check, in_numpy, interpreting, normal, strict
-from tracejit import TraceError, grad
+from tracejit import TraceError, grad, jvp
 
 SHIFT = 5 * np.eye(4)  # makes either triangle of a random matrix that of a positive definite one
 SHAPES = {"beta": ["a", "b"], "gamma": ["a"], "lognorm": ["s"], "t": ["df"]}
@@ -208,15 +208,19 @@ def test_logarithms_of_normal_tails():
 
 
 @pytest.mark.parametrize("unit", [1, 1 + 2j])
-def test_the_determinant_of_a_singular_matrix_has_a_gradient(unit):
+def test_the_determinant_of_a_singular_matrix_has_two_derivatives(unit):
     def loss(a):
         return np.sum(linalg.det(a * unit).real)
 
     a = np.array([[[1.0, 2, 3], [2, 4, 6], [1, 0, 1]], np.diag([2.0, 0, 3]), np.zeros((3, 3)), normal(3, 3)])
+    a = np.concatenate([a, np.arange(1, 10).reshape(1, 3, 3) / 10])  # rounding hides that this one is singular
     cofactors = np.cross(np.roll(a, -1, 1), np.roll(a, -2, 1))
     with interpreting():
         np.testing.assert_allclose(grad(loss)(a), cofactors * np.real(unit**3), atol=1e-12)
-        assert np.isnan(grad(lambda a: grad(loss)(a)[0, 0])(np.zeros((2, 2)))[1, 1])
+        direction = normal(*a.shape)
+        expected = (grad(loss)(a + direction) - grad(loss)(a - direction)) / 2  # the cofactors are quadratic
+        np.testing.assert_allclose(grad(lambda a: (grad(loss)(a) * direction).sum())(a), expected, atol=1e-12)
+        np.testing.assert_allclose(jvp(grad(loss), (a,), (direction,))[1], expected, atol=1e-12)
 
 
 def test_vectors_of_repeated_values_have_no_gradient_unless_they_are_unread(device):

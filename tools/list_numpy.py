@@ -73,7 +73,7 @@ def compiled() -> dict[str, Iterable[str | None]]:
         "Ufuncs": ours,
         "Ufuncs with `.reduce` and `.accumulate`": [ufunc.__name__ for ufunc in COMBINES],
         **rows,
-        "`scipy.special`": (theirs | special._FUNCTIONS.keys()) - special._SLOPES.keys() - {"polygamma"},
+        "`scipy.special`": (theirs | special._FUNCTIONS.keys()) - special.SLOPES.keys() - {"polygamma"},
         "`scipy.stats.norm`": densities.NORMAL,
         "Methods and attributes": [name for name in vars(Tracer) if name[0] != "_" and hasattr(np.ndarray, name)],
     }
@@ -86,7 +86,7 @@ def differentiable_steps() -> dict[str, Iterable[str | None]]:
         "NumPy": [name for name in names if not name.startswith("scipy.")],
         "SciPy": [name.removeprefix("scipy.") for name in names if name.startswith("scipy.") and name not in methods],
         "`scipy.stats`, the density or mass and its logarithm": [name.split(".")[2] for name in methods],
-        "`scipy.special`": [*special._SLOPES, "polygamma"],
+        "`scipy.special`": [*special.SLOPES, "polygamma"],
     }
 
 

@@ -15,8 +15,8 @@ from tracejit.ir.derived import derived
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Builder, Graph, Node, Value, building, current_builder
 from tracejit.ir.ops.library import Library
+from tracejit.passes.composites import operand_tangents, tangent_of_power
 from tracejit.passes.cotangents import Cotangents
-from tracejit.passes.lengths import tangent_of_power, with_kinks
 from tracejit.passes.liveness import Liveness
 from tracejit.passes.masks import Mask, Masked, Masks, labels_of, nonzero, nothing, projected, scales
 from tracejit.passes.selections import Selections
@@ -59,7 +59,7 @@ def linearize(graph: Graph, forward: bool = False) -> Linearization:
                 continue
             builder.source = derived(node.source)
             smooth = tangent_of_power(node, tangents)
-            results = [smooth] if smooth else _tangents(node, with_kinks(node, given), forward)
+            results = [smooth] if smooth else _tangents(node, operand_tangents(node, given), forward)
             for made in builder.nodes:
                 if _file(made, linear, found) and made.op is _WHERE:
                     made.op = ops.Select(selections.reach(node))

@@ -6,6 +6,7 @@ from tracejit.frontend.numpy_api import (  # noqa: F401
     complex_numbers,
     creation,
     densities,
+    determinants,
     einsum,
     indexing,
     joining,

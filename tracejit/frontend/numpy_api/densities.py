@@ -10,18 +10,21 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.frontend.numpy_api.special_derivatives import NEAR_EDGE
 from tracejit.frontend.numpy_api.step_derivatives import derivative_of, mirrored, solved
-from tracejit.frontend.operands import as_array
+from tracejit.frontend.operands import as_array, as_value
 from tracejit.frontend.trace import refuse
+from tracejit.frontend.tracer import Tracer
+from tracejit.ir import ops
 
 _ROOT_TAU = math.sqrt(math.tau)
 
 
-def _special(name: str, x: Any) -> Any:
-    return getattr(sys.modules["scipy.special"], name)(x)
+def _special(name: str, *operands: Any) -> Any:
+    return getattr(sys.modules["scipy.special"], name)(*operands)
 
 
-_psi = partial(_special, "psi")
+_psi, _gammaln = partial(_special, "psi"), partial(_special, "gammaln")
 
 # By method: a function of the standardised point and the scale.
 NORMAL: dict[str, Callable[[Any, Any], Any]] = {
@@ -55,9 +58,20 @@ def _student(z: Any, df: Any) -> list[Any]:
     return [-pull, (_psi((df + 1) / 2) - _psi(df / 2) + (pull * z - 1) / df - np.log1p(z * z / df)) / 2]
 
 
+def _weighted(weight: Any, x: Any) -> Any:
+    """weight * x, which is 0 when the weight is, whatever x."""
+    shape = np.broadcast_shapes(np.shape(weight), np.shape(x))
+    return Tracer.holding(ops.scale(*[as_value(y, np.dtype(float), shape) for y in (weight, x)]))
+
+
 def _ratio(count: Any, x: Any) -> Any:
-    """The slope of count * log(x), which is a constant 0 when the count is."""
-    return count / np.where((count == 0) & (x == 0), 1, x)
+    """The slope of count * log(x)."""
+    return _weighted(count, 1 / x)
+
+
+def _power_slope(count: Any, x: Any) -> Any:
+    """Of x ** count."""
+    return _weighted(count, x ** (count - 1))
 
 
 def _beta(z: Any, a: Any, b: Any) -> list[Any]:
@@ -77,27 +91,69 @@ _CONTINUOUS: dict[str, tuple[tuple[str, ...], Callable[..., list[Any]]]] = {
     "t": (("df",), _student),
     "uniform": ((), lambda z: [0.0]),
 }
-# A mass has no slope in its whole numbers.
-_DISCRETE: dict[str, tuple[tuple[str, ...], Callable[..., list[Any]]]] = {
-    "bernoulli": (("p",), lambda k, p: [0.0, _ratio(k, p) - _ratio(1 - k, 1 - p)]),
-    "binom": (("n", "p"), lambda k, n, p: [0.0, 0.0, _ratio(k, p) - _ratio(n - k, 1 - p)]),
-    "poisson": (("mu",), lambda k, mu: [0.0, _ratio(k, mu) - 1]),
+
+
+def _gamma_edge(z: Any, a: Any) -> tuple[Any, Any]:
+    return (z >= 0) & (z < NEAR_EDGE), (_power_slope(a - 1, z) - z ** (a - 1)) * np.exp(-z - _gammaln(a))
+
+
+def _beta_edge(z: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    powers = _power_slope(a - 1, z) * (1 - z) ** (b - 1) - z ** (a - 1) * _power_slope(b - 1, 1 - z)
+    gap = np.minimum(z, 1 - z)
+    return (gap >= 0) & (gap * (a + b) < NEAR_EDGE), _weighted(powers, np.exp(-_special("betaln", a, b)))
+
+
+# Where a density is a power of the distance from an edge, the slope of its logarithm is infinite or cancels to noise.
+# These say whether the point is that close, and give the slope of the standard density itself there.
+_EDGES: dict[str, Callable[..., tuple[Any, Any]]] = {"beta": _beta_edge, "gamma": _gamma_edge}
+
+
+def _binomial(k: Any, n: Any, p: Any) -> tuple[Any, ...]:
+    is_near, slope = _beta_edge(p, k + 1, n - k + 1)
+    return k <= n, _ratio(k, p) - _ratio(n - k, 1 - p), is_near, slope / (n + 1)
+
+
+# A mass has a slope only in its last parameter, since the others are whole numbers. Each function says whether the
+# point is within the upper bound, and gives the slope of the mass's logarithm, and then what an edge does.
+_DISCRETE: dict[str, tuple[tuple[str, ...], Callable[..., tuple[Any, ...]]]] = {
+    "bernoulli": (("p",), lambda k, p: _binomial(k, as_array(1.0), p)),
+    "binom": (("n", "p"), _binomial),
+    "poisson": (("mu",), lambda k, mu: (True, _ratio(k, mu) - 1, *_gamma_edge(mu, k + 1))),
 }
 
 
-def _density(name: str, is_log: bool, result: Any, d: Any, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
-    shapes, slopes = (_CONTINUOUS | _DISCRETE)[name]
+def _named(shapes: tuple[str, ...], frozen: Any, args: tuple, kwargs: dict) -> list[Any]:
+    """The point, the shape parameters, the location and the scale."""
     args, kwargs = _unfrozen(frozen, args, {"x" if key == "k" else key: item for key, item in kwargs.items()})
     names = ("x", *shapes, "loc", "scale")
     given = {"loc": 0, "scale": 1} | dict(zip(names, args)) | kwargs
-    x, *parameters, loc, scale = (as_array(given[key], float) for key in names)
-    dx, *changes, dloc, dscale = (d(given[key]) for key in names)
-    # Outside the support nothing changes, and the slopes may not exist.
-    inside = result != (-math.inf if is_log else 0)
-    z = np.where(inside, (x - loc) / scale, 0.5)
+    return [given[key] for key in names]
+
+
+def _density(name: str, is_log: bool, result: Any, d: Any, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
+    shapes, slopes = _CONTINUOUS[name]
+    given = _named(shapes, frozen, args, kwargs)
+    (x, *parameters, loc, scale), (dx, *changes, dloc, dscale) = [as_array(y, float) for y in given], map(d, given)
+    z = (x - loc) / scale
     along, *others = slopes(z, *parameters)
-    change = (along * (dx - dloc - z * dscale) - dscale) / scale + sum(a * b for a, b in zip(others, changes))
-    return np.where(inside, change if is_log else result * change, 0)
+    inside, weight = result != (-math.inf if is_log else 0), 1.0 if is_log else result
+    along = weight * along
+    if name in _EDGES and not is_log:
+        is_near, at_edge = _EDGES[name](z, *parameters)
+        inside, along = inside | is_near, np.where(is_near, at_edge / scale, along)
+    change = (along * (dx - dloc) - (_weighted(z, along) + weight) * dscale) / scale
+    # Outside the support nothing changes, and the slopes may not exist.
+    return np.where(inside, change + sum(_weighted(weight, a) * b for a, b in zip(others, changes)), 0)
+
+
+def _mass(name: str, is_log: bool, result: Any, d: Any, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
+    shapes, slopes = _DISCRETE[name]
+    given = _named(shapes, frozen, args, kwargs)
+    x, *parameters, loc, _ = (as_array(y, float) for y in given)
+    k = x - loc
+    is_bounded, of_logarithm, is_near, at_edge = slopes(k, *parameters)
+    slope = of_logarithm if is_log else np.where(is_near, at_edge, result * of_logarithm)
+    return np.where((k >= 0) & (k == np.floor(k)) & is_bounded, slope * d(given[-3]), 0)
 
 
 def _multivariate(is_log: bool, result: Any, d: Any, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -120,6 +176,7 @@ def _multivariate(is_log: bool, result: Any, d: Any, frozen: Any, /, *args: Any,
 
 for _prefix in ("", "log"):
     derivative_of(f"scipy.stats.multivariate_normal.{_prefix}pdf")(partial(_multivariate, bool(_prefix)))
-    for _name in _CONTINUOUS | _DISCRETE:
-        _method = _prefix + ("pmf" if _name in _DISCRETE else "pdf")
-        derivative_of(f"scipy.stats.{_name}.{_method}")(partial(_density, _name, bool(_prefix)))
+    for _name in _CONTINUOUS:
+        derivative_of(f"scipy.stats.{_name}.{_prefix}pdf")(partial(_density, _name, bool(_prefix)))
+    for _name in _DISCRETE:
+        derivative_of(f"scipy.stats.{_name}.{_prefix}pmf")(partial(_mass, _name, bool(_prefix)))

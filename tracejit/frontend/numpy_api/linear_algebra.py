@@ -14,7 +14,7 @@ from tracejit.frontend.masks import is_selected
 from tracejit.frontend.numpy_api import reductions
 from tracejit.frontend.operands import as_array
 from tracejit.frontend.scalars.numbers import Number
-from tracejit.frontend.trace import refuse
+from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir.dtypes import FLOAT16, FLOAT32
 
@@ -55,7 +55,11 @@ def _vector_norm(sizes: Any, ord: Any, axes: tuple[int, ...], keepdims: bool) ->
         return (sizes if ord else (sizes != 0).astype(sizes.dtype)).sum(axes, keepdims=keepdims)
     total = (sizes ** float(ord)).sum(axes, keepdims=keepdims)
     root = total ** (1 / float(ord))
-    return np.where(total == 0, 0, root)[()] if ord > 0 else root  # at the kink the derivative is 0, like that of `abs`
+    if ord < 0 or not current_trace().differentiates:
+        return root
+    # At the kink the derivative is 0, like that of `abs`, whose own rule also marks it for the next derivative.
+    plain = sizes.sum(axes, keepdims=keepdims)
+    return np.where(plain == 0, plain, root)[()]
 
 
 @implements(np.linalg.vector_norm)

@@ -16,7 +16,7 @@ from tracejit.frontend.numpy_api.step_derivatives import derivative_of
 from tracejit.frontend.operands import as_array, as_value, traced_within
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.ir.graph import INT64, Node, Shape, Value
+from tracejit.ir.graph import BOOL, INT64, Node, Shape, Value
 from tracejit.ir.ops.library import Library, Tangents
 
 
@@ -55,14 +55,26 @@ for _name in ("convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve
     derivative_of(f"scipy.signal.{_name}")(partial(_filtered, _name))
 
 
+def _kinked(change: Any, x: Any, at: Any) -> Any:
+    """The tangent of `x`, whose length is zero `at` some places."""
+    operands = [as_value(y, dtype, x.shape) for y, dtype in ((change, x.dtype), (x, x.dtype), (at, BOOL))]
+    return Tracer.holding(ops.Kink()(*operands))
+
+
+def _change_of_length(length: Any, x: Any, change: Any, axis: Any) -> Any:
+    """`length` has kept its axes. Where it has underflowed or overflowed, the direction of `x` is lost."""
+    inverse = as_value(np.where(length == np.inf, np.nan, 1 / length), x.dtype, x.shape)
+    direction: Any = Tracer.holding(ops.scale(x.read(), inverse))
+    return (direction.conj() * _kinked(change, x, length == 0)).real.sum(axis)
+
+
 def _change_of_distances(distances: Any, gaps: Any, change: Any, metric: Any) -> Any:
     """Between equal points it is 0, like that of `abs`."""
     if metric == "cityblock":
-        return (np.sign(gaps) * change).sum(-1)
-    half = (gaps * change).sum(-1)
+        return (np.sign(gaps) * _kinked(change, gaps, gaps == 0)).sum(-1)
     if metric == "euclidean":
-        return half / np.where(distances == 0, np.inf, distances)
-    return 2 * half if metric == "sqeuclidean" else NotImplemented
+        return _change_of_length(distances[..., None], gaps, change, -1)
+    return 2 * (gaps * change).sum(-1) if metric == "sqeuclidean" else NotImplemented
 
 
 @derivative_of("scipy.spatial.cdist")
@@ -82,8 +94,10 @@ def _pair_distances(result: Any, d: Any, X: Any, metric: Any = "euclidean", **op
 def _norm(result: Any, d: Any, a: Any, ord: Any = None, axis: Any = None, *args: Any, **options: Any) -> Any:
     if traced_within(ord) or not (ord is None or (ord == 2 and as_array(a).ndim == 1)):
         return NotImplemented
-    half = (as_array(a).conj() * d(a)).real.sum(axis).reshape(result.shape)
-    return half / np.where(result == 0, np.inf, result)
+    x = as_array(a, np.result_type(as_array(a).dtype, result.dtype))
+    axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    length = as_array(result).reshape([1 if n in axes else extent for n, extent in enumerate(x.shape)])
+    return _change_of_length(length, x, d(a), axis).reshape(result.shape)
 
 
 def _rearranged(module: str, name: str, result: Any, d: Any, *arrays: Any, **options: Any) -> Any:

@@ -1,7 +1,7 @@
 """scipy.special, known by name so that SciPy is never imported here.
 
 A function with a short and accurate formula is compiled, and fuses. The others run in SciPy as library steps, and have
-a derivative if it is listed here.
+a derivative if `special_derivatives` has it.
 """
 
 from __future__ import annotations
@@ -9,24 +9,21 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tracejit.frontend import strides
 from tracejit.frontend.dispatch import IMPLEMENTATIONS, implements
+from tracejit.frontend.numpy_api.special_derivatives import SLOPES, psi, step
 from tracejit.frontend.numpy_api.ufuncs import UFUNCS
 from tracejit.frontend.operands import as_array, is_weak, specimen
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.ir.graph import Node, Value
+from tracejit.ir.graph import Value
 from tracejit.ir.ops import apply, where
-from tracejit.ir.ops.library import Library, Tangents, UnknownTangent
-
-_ROOT_PI = math.sqrt(math.pi)
 
 
 def _exp(x: Value) -> Value:
@@ -35,10 +32,6 @@ def _exp(x: Value) -> Value:
 
 def _log(x: Value) -> Value:
     return apply("log", x)
-
-
-def _is_zero(x: Value) -> Value:
-    return apply("equal", x, 0)
 
 
 def _logit(p: Value) -> Value:
@@ -64,7 +57,7 @@ def _times_logarithm(name: str) -> Callable[[Value, Value], Value]:
 
 
 def _entr(x: Value) -> Value:
-    return where(x < 0, -math.inf, where(_is_zero(x), 0, -x * _log(x)))
+    return where(x < 0, -math.inf, ops.scale(x, -_log(x)))
 
 
 def _huber(delta: Value, residual: Value) -> Value:
@@ -83,101 +76,13 @@ UFUNCS.update(
 )
 
 
-@dataclass(frozen=True)
-class InSciPy:
-    name: str
-
-    def __call__(self, *operands: np.ndarray) -> np.ndarray:
-        function = getattr(sys.modules["scipy.special"], self.name)
-        return np.asarray(function(*operands), operands[-1].dtype)
-
-
-def _step(name: str, *operands: Value | float) -> Value:
-    like = [operand for operand in operands if isinstance(operand, Value)][-1].type
-    values = [operand if isinstance(operand, Value) else ops.full(operand, like) for operand in operands]
-    return Library(name, InSciPy(name), (like,), _tangent)(*values)
-
-
-def _tangent(node: Node, tangents: Tangents) -> Tangents:
-    assert isinstance(node.op, Library)
-    name, (result,) = node.op.name, node.outputs
-    terms = [
-        tangent * slope(result, *node.inputs) if slope else UnknownTangent(name, result.type, node.source)(tangent)
-        for slope, tangent in zip(_SLOPES[name], tangents, strict=True)
-        if tangent is not None
-    ]
-    return [reduce(ops.Map("add"), terms)]
-
-
-def _psi(x: Value) -> Value:
-    return _step("psi", x)
-
-
-def _first_order_slope(zeroth: Value, first: Value, x: Value) -> Value:
-    """Of the Bessel functions J1 and I1, whose quotients by x tend to a half."""
-    return zeroth - where(_is_zero(x), 0.5, first / x)
-
-
-def _gamma_density(y: Value, a: Value, x: Value) -> Value:
-    return _exp(ops.scale(a - 1, _log(x)) - x - _step("gammaln", a))
-
-
-def _beta_density(y: Value, a: Value, b: Value, x: Value) -> Value:
-    return _exp(ops.scale(a - 1, _log(x)) + ops.scale(b - 1, apply("log1p", -x)) - _step("betaln", a, b))
-
-
-def _neighbours(name: str, below: float, above: float) -> Callable[..., Value]:
-    """A Bessel function's derivative is a mean of those one order below and above."""
-    return lambda y, order, x: _step(name, order - 1, x) * below + _step(name, order + 1, x) * above
-
-
-# The partial derivatives as slope(result, *operands), or None where there is no closed form.
-_SLOPES: dict[str, tuple[Callable[..., Value] | None, ...]] = {
-    "gammaln": (lambda y, x: _psi(x),),
-    "loggamma": (lambda y, x: _psi(x),),
-    "gamma": (lambda y, x: y * _psi(x),),
-    "rgamma": (lambda y, x: -y * _psi(x),),
-    "psi": (lambda y, x: _step("zeta", 2, x),),
-    "zeta": (None, lambda y, s, q: -s * _step("zeta", s + 1, q)),
-    "betaln": (lambda y, a, b: _psi(a) - _psi(a + b), lambda y, a, b: _psi(b) - _psi(a + b)),
-    "beta": (lambda y, a, b: y * (_psi(a) - _psi(a + b)), lambda y, a, b: y * (_psi(b) - _psi(a + b))),
-    "gammainc": (None, _gamma_density),
-    "gammaincc": (None, lambda *values: -_gamma_density(*values)),
-    "betainc": (None, None, _beta_density),
-    "erfcx": (lambda y, x: 2 * x * y - 2 / _ROOT_PI,),
-    "erfinv": (lambda y, x: _exp(y * y) * (_ROOT_PI / 2),),
-    "erfcinv": (lambda y, x: _exp(y * y) * (-_ROOT_PI / 2),),
-    "ndtri": (lambda y, x: _exp(0.5 * y * y) * math.sqrt(math.tau),),
-    "log_ndtr": (lambda y, x: math.sqrt(2 / math.pi) / _step("erfcx", x * -math.sqrt(0.5)),),
-    "dawsn": (lambda y, x: 1 - 2 * x * y,),
-    "expi": (lambda y, x: _exp(x) / x,),
-    "exp1": (lambda y, x: -_exp(-x) / x,),
-    "rel_entr": (lambda r, x, y: _log(x / y) + 1, lambda r, x, y: -ops.scale(x, 1 / y)),
-    "kl_div": (lambda r, x, y: _log(x / y), lambda r, x, y: 1 - ops.scale(x, 1 / y)),
-    "j0": (lambda y, x: -_step("j1", x),),
-    "j1": (lambda y, x: _first_order_slope(_step("j0", x), y, x),),
-    "y0": (lambda y, x: -_step("y1", x),),
-    "y1": (lambda y, x: _step("y0", x) - y / x,),
-    "i0": (lambda y, x: _step("i1", x),),
-    "i1": (lambda y, x: _first_order_slope(_step("i0", x), y, x),),
-    "i0e": (lambda y, x: _step("i1e", x) - apply("sign", x) * y,),
-    "i1e": (lambda y, x: _first_order_slope(_step("i0e", x), y, x) - apply("sign", x) * y,),
-    "k0": (lambda y, x: -_step("k1", x),),
-    "k1": (lambda y, x: -_step("k0", x) - y / x,),
-    "jv": (None, _neighbours("jv", 0.5, -0.5)),
-    "yv": (None, _neighbours("yv", 0.5, -0.5)),
-    "iv": (None, _neighbours("iv", 0.5, 0.5)),
-    "kv": (None, _neighbours("kv", -0.5, -0.5)),
-}
-
-
 def _ufunc(name: str, *operands: Value) -> Value:
     if len({operand.dtype for operand in operands}) > 1 or operands[0].dtype.kind != "f":
         refuse(f"`{name}` compiles only for real operands. Call it outside the function.")
-    return _step(name, *operands)
+    return step(name, *operands)
 
 
-UFUNCS.update({name: partial(_ufunc, name) for name in _SLOPES})
+UFUNCS.update({name: partial(_ufunc, name) for name in SLOPES})
 
 
 def _real(x: Any, name: str) -> Any:
@@ -214,9 +119,11 @@ def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, r
         terms, leading = (Tracer.holding(ops.scale(as_array(weights[0]).read(), x.read())) for x in (terms, leading))
     rest, count = (np.sum(x, axis, keepdims=keepdims) for x in (terms, leading))
     total = rest + count
-    size = np.log(abs(total) if return_sign else total)
+    # A sum of impossible terms stays -inf however they move, so its slope must not be that of log(0).
+    is_empty = np.max(a, axis, keepdims=keepdims) == -math.inf
+    size = np.log((abs(total) if return_sign else total) + is_empty.astype(dtype))
     size = np.where(count == 1, np.where(rest > -0.5, np.log1p(rest + (count - 1)), size), size)
-    result = size + peak.reshape(size.shape)
+    result = size + np.where(is_empty, -math.inf, peak.reshape(size.shape))
     return (result, np.sign(total)) if return_sign else result
 
 
@@ -236,8 +143,8 @@ def polygamma(n: int, x: Any) -> Any:
     if not isinstance(n, int) or n < 0 or (x := as_array(x)).dtype != np.float64:
         refuse("`polygamma` compiles for a fixed whole order and float64 values. Call it outside the function.")
     order = int(n)
-    value = _step("zeta", order + 1, x.read()) * ((-1.0) ** (order + 1) * math.factorial(order))
-    return Tracer.holding(value if order else _psi(x.read()), strides.compact(x.shape, x.element_strides))
+    value = step("zeta", order + 1, x.read()) * ((-1.0) ** (order + 1) * math.factorial(order))
+    return Tracer.holding(value if order else psi(x.read()), strides.compact(x.shape, x.element_strides))
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {

@@ -15,9 +15,10 @@ from tracejit.frontend.library import purity
 from tracejit.frontend.library.calls import Call, Raised, Step
 from tracejit.frontend.library.filters import filtered
 from tracejit.frontend.library.patterns import Leaf
+from tracejit.frontend.numpy_api.determinants import adjugate_of
 from tracejit.frontend.numpy_api.sample_derivatives import Fourier
-from tracejit.frontend.numpy_api.special import InSciPy
-from tracejit.frontend.numpy_api.step_derivatives import adjugate_of, eigenpairs, singular_triples, solution
+from tracejit.frontend.numpy_api.special_derivatives import InSciPy
+from tracejit.frontend.numpy_api.step_derivatives import eigenpairs, singular_triples, solution
 from tracejit.ir.ops.library import AT_ONCE
 
 Function = Callable[..., Any]

@@ -27,6 +27,8 @@ from tracejit.ir.ops.library import Library, Tangents
 
 Rule = Callable[..., Any]
 
+_ROUNDINGS = 16
+
 
 def derivative_of(*functions: Any) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
@@ -148,38 +150,13 @@ def _inverse(x: Any, d: Any, a: Any, **options: Any) -> Any:
     return NotImplemented if options.get("assume_a") else -(x @ d(a) @ x)
 
 
-def _inverse_of(a: Any) -> Any:
+def inverse_of(a: Any) -> Any:
     return solved(a, as_array(np.eye(a.shape[-1], dtype=a.dtype)))
-
-
-def adjugate_of(a: np.ndarray) -> np.ndarray:
-    """det(a) * inv(a), which exists for a singular matrix too."""
-    try:
-        return np.linalg.det(a)[..., None, None] * np.linalg.inv(a)
-    except np.linalg.LinAlgError:
-        u, s, vh = singular_triples(a)
-    others = np.where(np.eye(s.shape[-1], dtype=bool), 1, s[..., None, :]).prod(-1)
-    return np.linalg.det(u @ vh)[..., None, None] * ((u * others[..., None, :]) @ vh).mT.conj()
-
-
-def _adjugate_tangent(node: Node, tangents: Tangents) -> Tangents:
-    """NaN for a singular matrix."""
-    assert tangents[0] is not None
-    a, da, adjugate = map(Tracer.holding, (node.inputs[0], tangents[0], node.outputs[0]))
-    inverse = _inverse_of(a)
-    return [(inverse * (adjugate.mT * da).sum((-2, -1), keepdims=True) - adjugate @ da @ inverse).read()]
-
-
-@derivative_of(np.linalg.det, "scipy.linalg.det")
-def _determinant(x: Any, d: Any, a: Any, **options: Any) -> Any:
-    matrix = as_value(a, x.dtype)
-    adjugate = Tracer.holding(Library("det", adjugate_of, (matrix.type,), _adjugate_tangent)(matrix))
-    return (adjugate.mT * d(a)).sum((-2, -1))
 
 
 @derivative_of(np.linalg.slogdet)
 def _log_determinant(result: Any, d: Any, a: Any) -> Any:
-    change = (_inverse_of(as_array(a)).mT * d(a)).sum((-2, -1))
+    change = (inverse_of(as_array(a)).mT * d(a)).sum((-2, -1))
     return (result[0] * 1j * change.imag, change.real) if _is_complex(a) else (None, change)
 
 
@@ -204,10 +181,16 @@ def _scipy_cholesky(result: Any, d: Any, a: Any, lower: Any = False, **options: 
     return NotImplemented if traced_within(lower) else _cholesky(factor, d(a), lower)
 
 
+def _resolution(values: Any) -> Any:
+    """Eigenvalues or singular values that are closer than this may be equal ones that rounding has split."""
+    return abs(values).max(-1, keepdims=True, initial=0)[..., None] * (_ROUNDINGS * float(np.finfo(values.dtype).eps))
+
+
 def _reciprocal_gaps(values: Any) -> Any:
-    """1 / (values[j] - values[i]) at (i, j), and 0 on the diagonal."""
-    diagonal = np.eye(values.shape[-1], dtype=bool)
-    return np.where(diagonal, 0, 1 / np.where(diagonal, 1, values[..., None, :] - values[..., :, None]))
+    """1 / (values[j] - values[i]) at (i, j), and 0 on the diagonal. It is infinite for values that may be equal."""
+    gaps = values[..., None, :] - values[..., :, None]
+    reciprocals = np.where(abs(gaps) <= _resolution(values), np.inf, 1 / gaps)
+    return np.where(np.eye(values.shape[-1], dtype=bool), 0, reciprocals)
 
 
 def _undefined(gaps: Any, moved: Any, also: Any = False) -> Any:
@@ -253,13 +236,17 @@ def _svd(result: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
     if _is_complex(a) or u.shape[-1] != vh.shape[-2]:  # the vectors beyond the rank are arbitrary
         return NotImplemented
     right, left = d(a) @ vh.mT, d(a).mT @ u
-    inner, gaps, row, column = u.mT @ right, _reciprocal_gaps(s * s), s[..., None, :], s[..., :, None]
-    du, dv = u @ (gaps * (inner * row + inner.mT * column)), vh.mT @ (gaps * (inner * column + inner.mT * row))
+    inner, gaps, row, column = u.mT @ right, _reciprocal_gaps(s), s[..., None, :], s[..., :, None]
+    # The gaps between the squares are taken as two factors, since a square could leave the dtype's range.
+    share = np.where(np.eye(s.shape[-1], dtype=bool), 0, row / (row + column))
+    du = u @ (gaps * (inner * share + inner.mT * share.mT))
+    dv = vh.mT @ (gaps * (inner * share.mT + inner.mT * share))
     if u.shape[-2] > u.shape[-1]:
         du = du + (right - u @ inner) / row
     if vh.shape[-1] > vh.shape[-2]:
         dv = dv + (left - vh.mT @ inner.mT) / row
-    du, dv = (dx + _undefined(gaps, x, (row == 0) & (x.shape[-2] > x.shape[-1])) for dx, x in ((du, right), (dv, left)))
+    is_null = row <= _resolution(s)
+    du, dv = (dx + _undefined(gaps, x, is_null & (x.shape[-2] > x.shape[-1])) for dx, x in ((du, right), (dv, left)))
     return du, (u * right).sum(-2), dv.mT
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tracejit.frontend import strides
+from tracejit.frontend.derivatives import call_with_tangent
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.operands import (
     WEAK_TYPES,
@@ -369,11 +370,21 @@ def round_(a: Any, decimals: int = 0) -> Any:
     return np.rint(a * factor) / factor if decimals >= 0 else np.rint(a / factor) * factor
 
 
+def _sinc(angle: Any) -> list[Any]:
+    safe = np.where(angle == 0, 1, angle)
+    return [np.where(angle == 0, 1, np.sin(safe) / safe)]
+
+
+def _sinc_tangent(angle: Any, y: Any, change: Any) -> list[Any]:
+    """Near zero the quotient's derivatives cancel to noise, and the series takes over."""
+    series, square = 0, angle * angle
+    for n in range(16, 0, -1):
+        series = series * square + (-1) ** n * 2 * n / math.factorial(2 * n + 1)
+    return [change * np.where(abs(angle) < 2, series * angle, (np.cos(angle) - y) / angle)]
+
+
 @implements(np.sinc)
 def sinc(x: Any) -> Any:
-    angle = np.pi * as_array(x)
-    # The quotient's derivatives cancel to noise near zero, where two terms of the series are exact.
-    is_small = abs(angle) < float(np.finfo(angle.dtype).eps) ** 0.25
-    safe = np.where(is_small, 1, angle)
-    result = np.where(is_small, 1 - angle * angle / 6, np.sin(safe) / safe)
-    return result if result.ndim else result[()]
+    angle = as_array(np.pi * as_array(x))
+    (result,) = call_with_tangent(_sinc, _sinc_tangent, angle)
+    return as_result(result, angle.element_strides)

@@ -59,6 +59,12 @@ def _widest(*masks: Mask | None) -> Reach | None:
     return max([mask.reach for mask in masks if mask is not None], default=None)
 
 
+def _reach_of_sides(*masks: Mask | None) -> Reach | None:
+    """What one side of a branch leaves out altogether is followed as far as the side itself would be."""
+    is_unused = any(mask is not None and isinstance(mask.kept, np.ndarray) and not mask.kept.any() for mask in masks)
+    return Reach.CONVOLUTIONS if is_unused else _widest(*masks)
+
+
 def masked_scan(form: Scan, turn: Body, operands: Sequence[Masked], masks: Masks) -> list[Masked]:
     """The results of a loop like `form` whose body is `turn`."""
     first, shared, sequences = form.parts(operands)
@@ -96,7 +102,7 @@ def masked_cond(choice: Value, sides: Sequence[Body], operands: Sequence[Masked]
     for builder, side, given in zip(builders, sides, inputs):
         with building(builder):
             results.append(side(given))
-    pattern = [_parameter(value.type, _widest(first, second)) for (value, first), (_, second) in zip(*results)]
+    pattern = [_parameter(value.type, _reach_of_sides(first, second)) for (value, first), (_, second) in zip(*results)]
     graphs = []
     for builder, given, found in zip(builders, inputs, results):
         with building(builder):
