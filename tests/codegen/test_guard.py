@@ -197,6 +197,14 @@ def test_an_infinity_keeps_to_its_windows_in_16_bits(schemes, dtype):
     assert not y[1, :, :3].any() and any(schemes)
 
 
+def test_a_weight_gradient_over_millions_of_equal_terms_keeps_to_the_bound():
+    x, g = (np.random.default_rng(seed).uniform(1, 2, (n, 1, 1)).astype(np.float32) for seed, n in enumerate([2, 3]))
+    differentiate = tracejit.compile(lambda x, w, g: vjp(lambda w: nn.conv(x, w), w)[1](g)[0], strict=True)
+    batch = [np.broadcast_to(a, (1 << 15, len(a), 64, 64)) for a in (x, g)]
+    actual = differentiate(batch[0], np.ones((3, 2, 1, 1), np.float32), batch[1])
+    np.testing.assert_allclose(actual, g[:, None].astype(float) * x * 2**27, rtol=BOUND)
+
+
 def test_an_update_in_place_happens_once():
     def accumulate(total, x, w):
         total += nn.conv(x, w)

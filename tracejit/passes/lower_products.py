@@ -33,6 +33,7 @@ from tracejit.ir.target import Parallelism
 Element = Callable[[Value, Coordinates], Expression]
 
 _SHORTEST_PART = 1024
+_LONGEST_PART = 1 << 19  # three times as many equal terms can be 1e-4 off in float32
 _FEWEST_SMALL_PRODUCTS = 16
 _SMALL_PRODUCT = 2048  # multiplications
 
@@ -73,7 +74,11 @@ def lower_product(node: Node, buffer: Buffer, element: Element, wanted: Parallel
     # Parts cost a second kernel, which only a sum over many examples repays.
     shortest = _SHORTEST_PART if isinstance(op, ops.Conv) else 4 * _SHORTEST_PART
     parts = min(4 * wanted.product_outputs // buffer.type.size, volume(form.depth) // shortest, wanted.most_parts // 4)
-    if buffer.type.size >= wanted.product_outputs or parts < 2 or (isinstance(op, ops.Conv) and op.mode != "w"):
+    parts = parts if buffer.type.size < wanted.product_outputs else 1
+    if isinstance(op, ops.Conv):
+        for_accuracy = min(ceil_divide(volume(form.depth), _LONGEST_PART), wanted.most_parts)
+        parts = max(parts, for_accuracy) if op.mode == "w" else 1
+    if parts < 2:
         return [_as_product(form, buffer, element)]
     return _in_parts(form, parts, buffer, element)
 

@@ -2,8 +2,8 @@
 
 The method mixes all the windows of a run of rows, so its error follows the run's level: the root mean square of the
 largest magnitudes in those windows. A row is safe if the largest in its own window is not much less than that, and if
-both operands are far from overflow and underflow.
-NaN and infinity count as the largest magnitudes of all. A window of zeros needs no sum, and is given zero.
+both operands are far from overflow and underflow. NaN and infinity count as the largest magnitudes of all. A window of
+zeros needs no sum, and is given zero.
 
 A verdict depends on one run of rows and one panel of columns. No tiling cuts those, so threads do not change it.
 """
@@ -29,7 +29,7 @@ from tracejit.ir.index import ZERO, Index, Variable, position, volume
 from tracejit.ir.loops import TRUE, Kernel, Read
 
 # The most that a row's magnification of rounding, times its run's level over its own largest magnitude, may be. At this
-# the worst data that we know (equal channels, and equal weights on one tap) come near an error of 1e-4. Along a single
+# the worst data known (equal channels, and equal weights on one tap) come near an error of 1e-4. Along a single
 # axis there are too few points for their errors to average out.
 _MOST_GROWTH, _MOST_GROWTH_ON_ONE_AXIS = 70, 48
 # Of either operand, and of the sum. The rest of float32's range is left for the transforms.
