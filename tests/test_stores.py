@@ -4,6 +4,7 @@ import mmap
 import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -41,9 +42,28 @@ def page_for_each_element(contents):
     return Watched(contents, (contents.shape[1] * mmap.PAGESIZE, mmap.PAGESIZE))
 
 
+def plain_while_loop(goes_on, body, value):
+    while goes_on(value):
+        value = body(value)
+
+
+def in_plain_python(function, *args):
+    """Called by themselves, the transforms would compile too."""
+    with mock.patch.multiple(
+        tracejit,
+        cond=lambda choice, first, second: first() if choice else second(),
+        scan=lambda body, _, rows: [body(None, row) for row in rows],
+        while_loop=plain_while_loop,
+        vmap=lambda example: lambda rows: np.array([example(row) for row in rows]),
+        value_and_grad=lambda loss: lambda w: (loss(w), None),
+    ):
+        return function(*args)
+
+
 def check_stores(function, watch, contents, *others, compiled=None):
     ours, theirs = watch(contents), watch(contents)
-    assert_same((compiled or strict(function))(ours.array, *others), function(theirs.array, *others), looseness=4)
+    expected = in_plain_python(function, theirs.array, *others)
+    assert_same((compiled or strict(function))(ours.array, *others), expected, looseness=4)
     assert_same(ours.array, theirs.array, looseness=4)
     assert ours.stored_pages() <= theirs.stored_pages()
 
@@ -126,6 +146,15 @@ def in_cond(x, rows, mask):
     tracejit.cond(mask[0, 0], lambda: x[1].fill(0), lambda: x[2, 3:].fill(1))
 
 
+def all_in_cond(x, rows, mask):
+    tracejit.cond(rows[0] < 0, lambda: x.fill(0), lambda: None)
+    tracejit.cond(rows[0] > 0, lambda: np.add.at(x, (rows, 1), 1), lambda: x.fill(1))
+
+
+def mask_in_cond(x, rows, mask):
+    tracejit.cond(rows[0] > 0, lambda: np.copyto(x[1], 0, where=mask[0]), lambda: None)
+
+
 def in_scan(x, rows, mask):
     tracejit.scan(lambda _, index: (None, x[index, :4].fill(0)), None, rows)
 
@@ -143,8 +172,6 @@ def in_vmap(x, rows, mask):
         line[3] = 0
         return line.sum()
 
-    if not hasattr(x, "storage"):
-        return np.array([example(line) for line in x])
     return tracejit.vmap(example)(x)
 
 
@@ -153,7 +180,7 @@ def differentiated(x, rows, mask):
         w[1] = 0
         return w.sum()
 
-    return tracejit.value_and_grad(loss)(x)[0] if hasattr(x, "storage") else loss(x)
+    return tracejit.value_and_grad(loss)(x)[0]
 
 
 def components(x, rows, mask):
@@ -164,7 +191,7 @@ def components(x, rows, mask):
 
 WRITERS = [row, computed_row, index_array, masks, selected_indices, views, old_contents_needed, scratch_copy]
 WRITERS += [stencil, many_sections, guards_between_writes, library_step]
-WRITERS += [in_cond, in_scan, in_while_loop, in_vmap, differentiated]
+WRITERS += [in_cond, all_in_cond, mask_in_cond, in_scan, in_while_loop, in_vmap, differentiated]
 
 
 def guarded(function):
@@ -251,14 +278,25 @@ def cached_attention(cache, key, position):
     return key
 
 
-def checked_row(cache, key, position):
-    cache[0, position] += key
-    return cache[0, position].max() > 0 and key.min() > -9
+def branch_on_other_rows(cache, key, position):
+    cache[:, position] += key
+    cache[1, 3] = key
+    np.add.at(cache, (0, position), key)
+    return 1 if cache[:, 2:7].real.sum() == 80 else 2
 
 
-@pytest.mark.parametrize(
-    ("function", "dtype"), [(cached_attention, "f4"), (cached_attention, "c8"), (checked_row, "f4")]
-)
+def old_row(cache, key, position):
+    old = cache.reshape(-1, 16)[5] * 2
+    cache[0, position] = key
+    return old + cache[0, position]
+
+
+def row_in_cond(cache, key, position):
+    tracejit.cond(position > 0, lambda: cache[0, position].fill(1), lambda: cache[1, 2].fill(2))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+@pytest.mark.parametrize("function", [cached_attention, branch_on_other_rows, old_row, row_in_cond])
 def test_a_row_costs_the_memory_of_a_row(function, dtype):
     cache, key = np.zeros((2, 1 << 14, 16), dtype), np.ones(16, dtype)
     compiled = strict(function)

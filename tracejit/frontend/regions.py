@@ -26,7 +26,7 @@ def rebind(storage: Storage, contents: Value) -> None:
     """Give an array what a region has written to it."""
     if storage.trace.region is not None:
         storage.trace.region.note_write(storage)
-    storage.value = contents
+    storage.rebound[contents], storage.value = storage.value, contents
 
 
 class Body(NamedTuple):

@@ -47,6 +47,8 @@ class Storage:
     # What has been read from it and checked, in some region, as an index into an axis of some extent, made positive.
     positions: dict[tuple[Value, int, Any], Value] = field(default_factory=dict)
     writes: dict[Value, Write] = field(default_factory=dict)  # by the contents that each has left
+    rebound: dict[Value, Value] = field(default_factory=dict)  # the contents before each region, by those after it
+    has_plain_writes: bool = True  # each so far has been one update or scatter of just the elements that it wrote
     origin: Origin | None = None  # until it is written to
     _stand_in: Storage | None = None
 
@@ -71,19 +73,6 @@ class Storage:
             if type(array) is Storage and array is not self and array not in apart:
                 array.untracked_views.append(weakref.ref(self))
                 self.untracked_views.append(weakref.ref(array))
-
-    def writes_since(self, start: Value) -> list[Write] | None:
-        """Returns the writes that lead from `start`, or from the last that covered the array, to its contents.
-
-        None means that something, such as a `scan`, has changed elements without saying which.
-        """
-        found, value = [], self.value
-        while value is not start:
-            if (write := self.writes.get(value)) is None:
-                return None
-            found.append(write)
-            value = start if write.is_whole else write.before
-        return found[::-1]
 
     @property
     def is_overwritten(self) -> bool:
@@ -276,6 +265,7 @@ class Tracer:
         value = new
         for view, base in reversed(steps):
             value = put(view, base, value)
+        storage.has_plain_writes &= is_exact and not views and mask is None
         if is_exact:
             storage.writes[value] = Write(storage.value, value, views, old, new, stored_part(old, new), mask)
         storage.value = value

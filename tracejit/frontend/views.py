@@ -242,6 +242,14 @@ def is_computed(view: View) -> bool:
     return isinstance(view, Part) and bool(view.computed)
 
 
+class Edit(NamedTuple):
+    """A store that has yet to be given its base, and to have the call's tests added to its mask."""
+
+    store: ops.Store
+    operands: Sequence[Value]  # the part, and then the indices
+    mask: Value | None
+
+
 class Write(NamedTuple):
     """One write to an array, which changed its contents from `before` to `after`.
 
@@ -255,6 +263,10 @@ class Write(NamedTuple):
     new: Value
     part: Value  # the elements that it stored
     mask: Value | None  # has the shape of `part`, and is true where the user's code wrote
+
+    @property
+    def size(self) -> int:
+        return self.part.type.size
 
     @property
     def is_whole(self) -> bool:
@@ -282,7 +294,10 @@ class Write(NamedTuple):
             return None
         return (*path, ops.Slice(op.section)) if isinstance(op, ops.Update) else path
 
-    def as_store(self) -> tuple[ops.Store, list[Value]]:
+    def edits(self) -> list[Edit]:
+        return [Edit(*self._as_store(), self.mask)]
+
+    def _as_store(self) -> tuple[ops.Store, list[Value]]:
         """Returns the store that does the same, and its part followed by its indices."""
         path, op = self._path(), None if self.part is self.new else self.new.op
         if path is not None and isinstance(op, ops.Scatter):

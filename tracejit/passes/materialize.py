@@ -19,6 +19,7 @@ _MOST_USES = 8
 _MOST_INLINED = 96  # nodes in one statement, which bounds compile time and the depth of lowering
 _MOST_UNROLLED = 9
 _LONGEST_INLINED_REDUCTION = 4
+_FEW_ELEMENTS = 16  # times fewer than its operand has
 
 
 class Storage(NamedTuple):
@@ -145,13 +146,30 @@ def _operand_use(node: Node, operand: Value, use: _Use, recipe: _Recipe) -> _Use
     return _Use(use.sink, path, repeat, use.copies * (1 if use.sink is node else _copies(node)))
 
 
+def _samples(boundary: Boundary) -> dict[Value, set[Value]]:
+    """Returns the values that pick a few elements, however indirectly, of contents that an argument is about to lose.
+
+    Each comes with those contents. Storing it spares a copy of a whole view of them.
+    """
+    reads = {node.inputs[0]: {node.inputs[0]} for nodes in boundary.stores().values() for node in nodes}
+    found = {}
+    for node in filter(is_inlinable, boundary.graph.nodes if reads else ()):
+        (value,) = node.outputs
+        if bases := set().union(*[reads.get(operand, ()) for operand in node.inputs]):
+            if value.type.size * _FEW_ELEMENTS <= node.inputs[0].type.size:
+                found[value] = bases
+            else:
+                reads[value] = bases
+    return found
+
+
 def choose_storage(boundary: Boundary) -> Storage:
     """One sweep from the outputs back, so that every use of a value is known before the value is met."""
     graph, recipes = boundary.graph, _recipes(boundary)
     positions: dict[Node | None, int] = {node: position for position, node in enumerate(graph.nodes)}
     positions[None] = len(graph.nodes)
     writable = {graph.inputs[position] for position in boundary.written}
-    outputs = set(graph.outputs)
+    outputs, samples = set(graph.outputs), _samples(boundary)
     uses: dict[Value, set[_Use]] = defaultdict(set, {value: {_Use(None)} for value in outputs})
     inlined: Counter[Node | None] = Counter()
     overwriter: dict[Value, Node] = {}
@@ -164,6 +182,8 @@ def choose_storage(boundary: Boundary) -> Storage:
             store = any(inlined[use.sink] > _MOST_INLINED for use in own)
             store = store or (not _only_moves(node) and _worth_storing(value, recipes[value], own))
         # A reader that would be inlined past an in-place update takes its copy first, or forbids it.
+        for base in filter(overwriter.__contains__, () if store else samples.get(value, ())):
+            store = store or max(positions[use.sink] for use in own) > positions[overwriter[base]]
         for operand in filter(overwriter.__contains__, node.inputs):
             if not store and max(positions[use.sink] for use in own) > positions[overwriter[operand]]:
                 store = value.type.size <= operand.type.size

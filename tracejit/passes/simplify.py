@@ -171,14 +171,6 @@ def rotate_swapped_halves(op: ops.Concat, *parts: Value) -> Value | None:
     return rotation(ops.Slice(whole)(*parts[0].operands))
 
 
-@rule(ops.Gather)
-def gather_what_was_scattered(op: ops.Gather, x: Value, *indices: Value) -> Value | None:
-    """A test of a row that has just been written then needs no copy of the whole array."""
-    if not isinstance(x.op, ops.Scatter) or x.op.accumulate or x.operands[2:] != indices:
-        return None
-    return x.operands[1] if x.op.distinct or indices[0].type.size == 1 else None
-
-
 @rule(ops.Scatter, ops.Store)
 def drop_empty_scatter(op: Op, base: Value, part: Value, *_: Value) -> Value | None:
     return base if part.type.size == 0 else None

@@ -11,11 +11,14 @@ may be at work on the rest of the array. Each array gets its new contents in the
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import reduce
 
 from tracejit.frontend.capture.world import World
+from tracejit.frontend.replay.branch_writes import BranchWrite, branch_write
 from tracejit.frontend.replay.overlap import Separation
+from tracejit.frontend.replay.overlays import overlay
 from tracejit.frontend.trace import Trace, refuse
 from tracejit.frontend.tracer import Storage
 from tracejit.frontend.views import Path, Write
@@ -48,7 +51,9 @@ class _Stores:
     def __init__(self, trace: Trace) -> None:
         self._builder, self._gate = trace.builder, trace.holds
         self._early: set[Node] | None = None
-        self._replayed: dict[Node | None, tuple[Value, Write]] = {}  # with the original, by the node of its result
+        self._contents = trace.array
+        # Each write that becomes stores, with the array's first value, by the node that makes its result.
+        self._replayed: dict[Node | None, list[tuple[Value, Write | BranchWrite]]] = defaultdict(list)
         self._snapshots: dict[Value, Value] = {}
         self._renamed: dict[Value, Value] = {}  # the result of each replayed write, as it lies in the array
 
@@ -67,13 +72,13 @@ class _Stores:
 
     def _choose(self, original: Value, storage: Storage) -> list[Path]:
         """Chooses how an array is written, and returns the regions of it that are to be stored at the end."""
-        writes = storage.writes_since(original)
+        writes = _writes_since(original, storage)
         if writes is not None:
             if writes and writes[0].is_whole:
                 return [] if self._gate is None else [()]
             if not writes or (self._gate is None and all(write.is_plain for write in writes)):
                 return []
-            is_costly = sum(write.part.type.size for write in writes) > original.type.size
+            is_costly = sum(write.size for write in writes) > original.type.size
             if is_costly:
                 paths = dict.fromkeys(write.region() for write in writes)
                 sections = [path[0].section for path in paths if path and len(path) == 1 and type(path[0]) is ops.Slice]
@@ -84,7 +89,8 @@ class _Stores:
             # The tests need a copy with the early writes, so those are made twice.
             repeated = writes if is_costly else [write for write in writes if write.after.node in self._early_nodes()]
             if len(repeated) <= _FEW:
-                self._replayed.update((write.after.node, (original, write)) for write in writes)
+                for write in writes:
+                    self._replayed[write.after.node].append((original, write))
                 return []
         self._builder.source = storage.written_at or self._builder.source
         self._snapshots[original] = ops.Snapshot()(original)
@@ -109,21 +115,26 @@ class _Stores:
         builder, early = self._builder, self._early_nodes() if self._replayed else set()
         first = next((number for number, node in enumerate(traced) if node in self._replayed), len(traced))
         for node in traced if self._snapshots else ():
-            node.inputs = tuple(map(self._snapshots.get, node.inputs, node.inputs))
+            _rename(node, self._snapshots)
         builder.nodes[:] = builder.nodes[len(traced) :] + traced[:first]
-        builder.nodes += [node for node in traced[first:] if node in early]
+        overlays: dict[Value, Value] = {}
+        for node in filter(early.__contains__, traced[first:]):
+            _rename(node, overlays)
+            builder.nodes.append(node)
+            builder.source = node.source
+            if node in self._replayed and (value := overlay(node, self._contents)) is not None:
+                overlays[node.outputs[0]] = value
         current: dict[Value, Value] = {}
         for node in traced[first:]:
             if node not in early:
-                node.inputs = tuple(map(self._renamed.get, node.inputs, node.inputs))
+                _rename(node, self._renamed)
                 builder.nodes.append(node)
-            if node in self._replayed:
-                (original, write), builder.source = self._replayed[node], node.source
-                store, (part, *indices) = write.as_store()
-                mask = write.mask and self._renamed.get(write.mask, write.mask)
-                part, *indices = [self._renamed.get(value, value) for value in (part, *indices)]
-                current[original] = store(current.get(original, original), part, self._gated(mask), *indices)
-                self._renamed[write.after] = current[original]
+            for original, write in self._replayed.get(node, ()):
+                builder.source, value = node.source, current.get(original, original)
+                for store, operands, mask in write.edits():
+                    part, *indices = map(self._renamed.get, operands, operands)
+                    value = store(value, part, self._gated(mask and self._renamed.get(mask, mask)), *indices)
+                current[original] = self._renamed[write.after] = value
 
     def _write_back(self, original: Value, final: Value, paths: list[Path]) -> Value:
         stored = original
@@ -138,6 +149,27 @@ class _Stores:
         if mask is None:
             return self._gate or ops.full(True, ArrayType((), BOOL))
         return mask if self._gate is None else mask & ops.broadcast(self._gate, mask.shape)
+
+
+def _writes_since(start: Value, storage: Storage) -> list[Write | BranchWrite] | None:
+    """Returns the writes that lead from `start`, or from the last that covered the array, to its final contents.
+
+    None means that something, such as a `scan`, has changed elements without saying which.
+    """
+    found, value = [], storage.value
+    while value is not start:
+        write: Write | BranchWrite | None = storage.writes.get(value)
+        if write is None and value in storage.rebound and storage.has_plain_writes:
+            write = branch_write(storage.rebound[value], value)
+        if write is None:
+            return None
+        found.append(write)
+        value = start if write.is_whole else write.before
+    return found[::-1]
+
+
+def _rename(node: Node, names: dict[Value, Value]) -> None:
+    node.inputs = tuple(map(names.get, node.inputs, node.inputs))
 
 
 def _seen_through(path: Path, value: Value) -> Value:
