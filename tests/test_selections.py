@@ -290,3 +290,16 @@ def test_ordinary_networks_compute_no_masks():
     weights = [normal(2, 1, 3, 3), normal(8, 5), normal(5, 3)]
     graph = grad(loss).explain(weights, normal(4, 1, 6, 6), np.arange(4) % 3).graph
     assert "scale" not in graph and graph.count("Scatter") == 1
+
+
+@pytest.mark.parametrize("sigmoid", [nn.sigmoid, lambda x: 1 / (1 + np.exp(-x))])
+def test_the_products_of_a_recurrent_network_take_no_masks(sigmoid):
+    def loss(w, xs, valid):
+        def cell(h, x):
+            gate, candidate = np.split(np.concatenate([h, x], 1) @ w, 2, 1)
+            return (h := sigmoid(gate) * np.tanh(candidate)), h
+
+        return np.where(valid, scan(cell, xs[0], xs)[1], 0).sum()
+
+    graph = grad(loss).explain(normal(6, 6), normal(5, 2, 3), normal(5, 2, 1) > 0).graph
+    assert "Reduce(combine='maximum'" not in graph

@@ -32,10 +32,11 @@ def operand_tangents(node: Node, tangents: Sequence[Value | None]) -> Sequence[V
 
 
 def _logistic_exponent(divisor: Value) -> Value | None:
-    """The x of constant + exp(x)."""
-    if divisor.op is _ADD and any(isinstance(x.op, ops.Full) for x in divisor.operands):
-        return next((x.operands[0] for x in divisor.operands if x.op is _EXP and x.dtype.kind != "c"), None)
-    return None
+    """The x of constant + exp(x), unless it is chosen by sign, as it is in the forms that cannot overflow."""
+    if divisor.op is not _ADD or not any(isinstance(x.op, ops.Full) for x in divisor.operands):
+        return None
+    exponents = [x.operands[0] for x in divisor.operands if x.op is _EXP and x.dtype.kind != "c"]
+    return next((x for x in exponents if x.op is not ops.Map("where")), None)
 
 
 def tangent_of_power(node: Node, tangents: Mapping[Value, Value]) -> Value | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -32,6 +33,7 @@ class Liveness:
         self._sections: dict[Value, np.ndarray] = {}  # what is known of slices and updates, changed in place
         self._running = Cotangents(nodes, linear)  # and what is not known
         self._reach: dict[Value, Reach] = {}  # of those two
+        self._read: dict[Value, int] = {}  # how many elements its slices have
 
     def _is_open(self, value: Value) -> bool:
         return value in self.wanted and value not in self._whole
@@ -51,7 +53,8 @@ class Liveness:
     def add_at(self, value: Value, section: Section, mask: Mask | None) -> None:
         if not self._is_open(value):
             return
-        self._extend(value, max(Reach.PRODUCTS, mask.reach) if mask else Reach.PRODUCTS)
+        self._extend(value, mask.reach if mask else Reach.ELEMENTS)
+        self._read[value] = self._read.get(value, 0) + math.prod(section.counts)
         if mask is not None and isinstance(mask.kept, Value):
             self._running.add_at(value, section, mask.kept)
             return
@@ -59,10 +62,16 @@ class Liveness:
             self._sections[value] = np.zeros(value.shape, bool)
         self._sections[value][section.slices] |= True if mask is None else mask.kept
 
+    def _take_reach(self, value: Value) -> Reach:
+        """Slices select, unless they only split an array into parts that have masks of their own."""
+        reach, read = self._reach.pop(value, Reach.ELEMENTS), self._read.pop(value, None)
+        is_split = read is None or (read >= value.type.size and value in self._running)
+        return reach if is_split else max(reach, Reach.PRODUCTS)
+
     def take(self, value: Value) -> Mask | None:
         if not self._is_open(value):
             return None
-        reach = self._reach.pop(value, Reach.ELEMENTS)
+        reach = self._take_reach(value)
         parts: list[Mask | None] = [self._plain.pop(value)] if value in self._plain else []
         if value in self._sections:
             parts.append(fixed(self._sections.pop(value), reach))
@@ -83,7 +92,7 @@ class Liveness:
             self._sections[result] = np.ones(result.shape, bool)
         elif (plain := self._plain.pop(result, None)) is not None:
             self.add_at(result, Section.box((0,) * len(result.shape), result.shape), plain)
-        reach, known = self._reach.pop(result, Reach.PRODUCTS), self._sections.pop(result, None)
+        reach, known = self._take_reach(result), self._sections.pop(result, None)
         if known is not None:
             self.add(part, fixed(known[section.slices].copy(), reach))
             known[section.slices] = False
@@ -92,7 +101,7 @@ class Liveness:
         if result in self._running and result not in self._whole:
             self._running.through_update(node)
             self._extend(part, reach)
-        self._extend(base, reach)
+        self._extend(base, max(reach, Reach.PRODUCTS))
 
     def through(self, node: Node, mask: Mask | None, position: int) -> None:
         """From the result of a node without slopes to one of its operands."""

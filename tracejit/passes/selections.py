@@ -62,10 +62,17 @@ def _compares_its_choice(selection: Node) -> bool:
     return condition.op in _COMPARISONS and not set(condition.operands).isdisjoint(choices)
 
 
+def has_steep_slopes(graph: Graph) -> bool:
+    """Whether any slope in it could be infinite at a finite point."""
+    return any(map(_is_steep, graph.nodes))
+
+
 def _is_steep(node: Node) -> bool:
     op = node.op
+    if isinstance(op, Control):
+        return any(map(has_steep_slopes, op.regions))
     if not isinstance(op, ops.Map):
-        return op.is_library or isinstance(op, Control | ops.Length)
+        return op.is_library or isinstance(op, ops.Length | ops.CustomRule)
     if op.name in _GENTLE or node.outputs[0].dtype.kind in "biu":
         return False
     last = node.inputs[-1].op

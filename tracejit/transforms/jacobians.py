@@ -69,7 +69,8 @@ def _jvp(fn: Function, args: tuple, tangents: tuple, has_aux: bool) -> tuple:
 
     def forward() -> Any:
         outputs = [as_array(leaf).read() for leaf in tree.leaves(value) if has_derivative("jvp", leaf)]
-        graph = pushforward_graph(tape.close(outputs), outputs, are_directions=not tape.is_nested)
+        derivative = tape.close(outputs)
+        graph = pushforward_graph(derivative, outputs, are_directions=tape.is_steep and not tape.is_nested)
         require_known_tangents(graph)
         found = iter(inline(graph, seeds))
 

@@ -27,6 +27,7 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Builder, Graph, Value, current_builder
 from tracejit.passes.differentiate import Linearization, linearize
+from tracejit.passes.selections import has_steep_slopes
 
 _running: ContextVar[tuple[Tape, ...]] = ContextVar("tapes", default=())
 running_tapes = _running.get  # the outermost first
@@ -183,6 +184,7 @@ class Tape:
         self.goes_forward, self.has_custom_rule, self._region = goes_forward, False, current_trace().region
         # What it computes will be differentiated, or is a link in the chain rule of another derivative.
         self.is_nested = bool(running_tapes()) or any(type(region) is RuleRegion for region in _open_regions(None))
+        self.is_steep = False  # once it is closed: some slope may be infinite at a finite point
         self.inputs: list[Value] = []
         self._copies: list[tuple[Any, Tracer]] = []
         self._borrowed: dict[Storage, tuple[Value, int]] = {}  # each original's contents and uses when first copied
@@ -225,6 +227,7 @@ class Tape:
 
     def close(self, outputs: Sequence[Value]) -> Linearization:
         recorded = stretch_since(self._start, self.inputs, outputs)
+        self.is_steep = has_steep_slopes(recorded)
         self._write_back()
         return linearize(recorded, forward=self.goes_forward)
 

@@ -219,7 +219,14 @@ def _scale(weight: np.ndarray, factor: np.ndarray) -> np.ndarray:
 
 def _scale_by_factor(tangent: Value, y: Value, weight: Value, factor: Value) -> Value:
     """A weight of zero leaves out a factor that is not finite. Any other stays, for the derivative in the weight."""
-    return where(apply("equal", weight, 0) & apply("not_equal", factor - factor, 0), 0, tangent * weight)
+    return where(apply("not_equal", weight, 0) | _is_finite(factor), tangent * weight, 0)
+
+
+def _is_finite(x: Value) -> Value:
+    """A logarithm is judged by its operand, so that the gradient of a cross-entropy need not compute it."""
+    if x.op in (Map("log"), Map("log1p")) and not is_complex(x.dtype):
+        return (x.operands[0] > (0 if x.op is Map("log") else -1)) & (x.operands[0] < math.inf)
+    return apply("equal", x - x, 0)
 
 
 def _from_math(function: Callable[[float], float]) -> Callable[[np.ndarray], np.ndarray]:

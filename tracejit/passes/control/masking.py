@@ -65,9 +65,14 @@ def _reach_of_sides(*masks: Mask | None) -> Reach | None:
     return Reach.CONVOLUTIONS if is_unused else _widest(*masks)
 
 
+def _between_turns(mask: Mask | None) -> Mask | None:
+    """Following it into a loop's products would copy their weights in every turn. Only a branch's is worth that."""
+    return mask if mask is None or mask.reach is Reach.CONVOLUTIONS else mask._replace(reach=Reach.ELEMENTS)
+
+
 def masked_scan(form: Scan, turn: Body, operands: Sequence[Masked], masks: Masks) -> list[Masked]:
     """The results of a loop like `form` whose body is `turn`."""
-    first, shared, sequences = form.parts(operands)
+    first, shared, sequences = form.parts([(value, _between_turns(mask)) for value, mask in operands])
     reaches, same, rows = (
         [_widest(mask) for _, mask in first],
         [_shared(*x) for x in shared],
@@ -77,7 +82,7 @@ def masked_scan(form: Scan, turn: Body, operands: Sequence[Masked], masks: Masks
         carried = [_parameter(value.type, reach) for (value, _), reach in zip(first, reaches)]
         with building(Builder(current_builder().source)) as builder:
             results = turn(inputs := [*carried, *same, *rows])
-            found = [_widest(before, after) for (_, before), (_, after) in zip(carried, results)]
+            found = [_widest(before, _between_turns(after)) for (_, before), (_, after) in zip(carried, results)]
             if found == reaches:
                 pattern, own = [*carried, *results[form.carried :]], Masks()
                 body = builder.finish(_flat(inputs, inputs, own), _flat(results, pattern, own))
