@@ -28,7 +28,7 @@ TANGENTS: dict[type, Callable[[Node, Sequence[Value | None], bool], Sequence[Val
 Transpose = Callable[[Node, Sequence[Masked | None], Sequence[bool], Sequence[bool], Masks], Sequence[Masked | None]]
 TRANSPOSES: dict[type, Transpose] = {}
 
-_WHERE = ops.Map("where")
+_WHERE, _STOP = ops.Map("where"), ops.Map("stop_gradient")
 
 
 class Linearization(NamedTuple):
@@ -61,6 +61,8 @@ def linearize(graph: Graph, forward: bool = False) -> Linearization:
             smooth = tangent_of_power(node, tangents)
             results = [smooth] if smooth else _tangents(node, operand_tangents(node, given), forward)
             for made in builder.nodes:
+                if made.op is _STOP and made.inputs[0] in linear:  # what a rule holds constant is no part of it
+                    made.op, made.inputs = ops.Full(bytes(made.outputs[0].dtype.itemsize), made.outputs[0].type), ()
                 if _file(made, linear, found) and made.op is _WHERE:
                     made.op = ops.Select(selections.reach(node))
             builder.nodes.clear()
