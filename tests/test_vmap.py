@@ -122,6 +122,15 @@ def test_mistakes(options, args, error, message):
         vmap(lambda a, b: a + b, **options)(*args)
 
 
+def test_a_constant_index_out_of_range_raises_as_in_the_loop():
+    def picked(x):
+        return vmap(lambda i: x[i])(np.arange(5)).sum()
+
+    for function in strict(picked), grad(picked):
+        with pytest.raises(IndexError, match="3 is out of bounds"):
+            function(np.ones(3))
+
+
 def test_a_result_is_not_shared_just_because_the_examples_are_equal():
     with pytest.raises(ValueError, match="differs between the examples"):
         vmap(np.sin, out_axes=None)(np.ones(3))

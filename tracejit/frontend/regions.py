@@ -132,7 +132,7 @@ class Region:
             return
         trace = self._trace
         holds = ops.Reduce("minimum", tuple(range(len(holds.shape))))(holds) if holds.shape else holds
-        if trace.single_use and trace.region is None and not trace.actual(holds):
+        if (holds.known or (trace.single_use and trace.region is None)) and not trace.actual(holds):
             for region in trace.regions[trace.regions.index(self) :]:
                 if region.has_tests:
                     trace.deferred.add(region.source)
