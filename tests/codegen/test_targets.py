@@ -80,3 +80,13 @@ def test_the_guard_sees_every_column_of_a_panel_of_three_vectors(monkeypatch):
         w = np.ones((48, 64, 3, 3), np.float32)
         w[column, 0, 1, 1] = np.inf
         np.testing.assert_array_equal(convolve(x, w)[:, column], x[:, 0, 1:-1, 1:-1] * np.inf)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("dtype", [np.int8, np.float32])
+def test_a_masked_store_assembles(monkeypatch, name, dtype):
+    def clear(x, mask):
+        x[mask] = 0
+
+    (text,) = assembled(monkeypatch, TARGETS[name][0], clear, np.ones(1003, dtype), np.ones(1003, bool))
+    assert not re.search(r"\b(callq?|bl|blr)\b", text)
