@@ -139,7 +139,7 @@ def guards_between_writes(x, rows, mask):
 
 def library_step(x, rows, mask):
     x[3].sort()
-    np.float_power(x, 2, out=x, where=mask)
+    np.divide.at(x[1], rows, 2)
 
 
 def in_cond(x, rows, mask):

@@ -27,6 +27,7 @@ from tracejit.ir.ops.rotation import Rotate
 from tracejit.ir.ops.stores import cover
 from tracejit.ir.plan import Boundary, LibraryCall, Loop, View
 from tracejit.passes import views
+from tracejit.passes.constant_pool import Numbers
 from tracejit.passes.control.planning import Planner, loops_for, overwritten_operands
 from tracejit.passes.sites import Sites
 
@@ -50,28 +51,6 @@ class Stretch(NamedTuple):
     results: list[View]
     overwritten: tuple[int, ...]  # the operands that have the same elements as the last results
     source: Source
-
-
-class Numbers:
-    """Constants that kernels read rather than contain."""
-
-    def __init__(self) -> None:
-        self._pools: dict[np.dtype, tuple[Buffer, dict[bytes, int], bytearray]] = {}
-
-    def place(self, bits: bytes, dtype: np.dtype) -> tuple[Buffer, int]:
-        if dtype not in self._pools:
-            self._pools[dtype] = Buffer(ArrayType((0,), dtype), Role.CONSTANT, (1,)), {}, bytearray()
-        buffer, offsets, memory = self._pools[dtype]
-        if bits not in offsets:
-            offsets[bits] = len(memory) // dtype.itemsize
-            memory += bits
-        return buffer, offsets[bits]
-
-    def publish(self) -> None:
-        """Give the buffers all that has been placed so far."""
-        for dtype, (buffer, _, memory) in self._pools.items():
-            buffer.data = np.frombuffer(memory, dtype).copy()
-            buffer.type = ArrayType(buffer.data.shape, dtype)
 
 
 class Cut(NamedTuple):

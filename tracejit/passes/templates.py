@@ -20,8 +20,9 @@ from tracejit.ir.locality import point_cost
 from tracejit.ir.loops import Buffer, Kernel, Role
 from tracejit.ir.plan import Boundary, Launch, LibraryCall, Loop, Plan, Refusal, View
 from tracejit.passes import views
+from tracejit.passes.constant_pool import Numbers
 from tracejit.passes.sites import takes_any_strides
-from tracejit.passes.stretches import Cut, Numbers, Stretch
+from tracejit.passes.stretches import Cut, Stretch
 from tracejit.passes.unknowns import Unknowns
 
 Planner = Callable[[Boundary, Unknowns], Plan]

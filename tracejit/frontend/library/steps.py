@@ -44,7 +44,7 @@ from tracejit.ir.ops.library import Library, Tangents
 
 TOKEN = ArrayType((), INT64)
 _MOST_RESULTS = 256
-_WRITE_ALL = ("sort", "partition", "shuffle")  # any other step may leave some elements as they were
+_WRITE_ALL = ("sort", "partition", "shuffle")  # others, unless they fill an `out`, may leave elements as they were
 _ADVICE = "Call it outside the function, or write it with operations that can be."
 
 # rule(result, tangent_of, *args, **kwargs) gives the result's tangents, nested like it, or NotImplemented.
@@ -264,7 +264,7 @@ def call_step(
     layouts, overwrites = taken.layouts(), purity.may_overwrite(function, args, kwargs)
     made, key = _made.setdefault(trace, {}), (call, layouts, trace.filters, trace.region, *taken.values)
     if key in made:
-        return _deliver(name, taken, call, *made[key])
+        return _deliver(name, taken, call, False, *made[key])
     trial = None
     if not (checked or draws or overwrites or taken.leaves[safe:]):
         trial = _try_on_specimens(name, call, layouts)
@@ -293,7 +293,7 @@ def call_step(
         raise trial.error.with_traceback(None)  # Cython's frames would be taken for the user's
     if checked and not draws:
         made[key] = trial._replace(contents=[]), values
-    return _deliver(name, taken, None if draws else call, trial, values)
+    return _deliver(name, taken, call, draws, trial, values)
 
 
 def _spells_floats(name: str, operands: Sequence[Value], trial: _Trial) -> bool:
@@ -323,14 +323,15 @@ def _add_step(name: str, step: Step, operands: list[Value], contents: Sequence[n
     return values
 
 
-def _deliver(name: str, taken: _Arguments, repeatable: Call | None, trial: _Trial, values: Sequence[Value]) -> Any:
-    given = taken.given
+def _deliver(name: str, taken: _Arguments, call: Call, draws: bool, trial: _Trial, values: Sequence[Value]) -> Any:
+    given, keywords = taken.given, call.keywords.keys or ()
+    writes_all = name in _WRITE_ALL or ("out" in keywords and "where" not in keywords)
     for number, value in zip(trial.written, values[len(trial.leaves) :]):
         if type(target := given[number]) is not Tracer:
             refuse("this writes into an array that NumPy made by itself. Make it with np.zeros, np.empty or np.array.")
         if name != "at" and sum(type(x) is Tracer and x.storage is target.storage for x in given) > 1:
             refuse(f"`{name}` cannot be compiled when it writes to an array that overlaps another. Pass a copy.")
-        (target.write if name in _WRITE_ALL else target.write_changes)(value)
+        (target.write if writes_all else target.write_changes)(value)
     results = []
     for leaf, value, layout, writable, same_as in zip(
         trial.leaves, values, trial.layouts, trial.writable, trial.same_as
@@ -338,7 +339,7 @@ def _deliver(name: str, taken: _Arguments, repeatable: Call | None, trial: _Tria
         result = Tracer.holding(value, layout, leaf.kind, writable) if same_as is None else given[same_as]
         results.append(result)
     if any(trial.bases) or any(trial.twins):
-        _link_views(name, taken, trial, results, repeatable)
+        _link_views(name, taken, trial, results, None if draws else call)
     assert not isinstance(trial.outcome, Raised)
     built = trial.outcome.build(results)
     return Assembled.of(built) if tree.is_sparse(built) else built
