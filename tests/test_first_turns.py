@@ -88,20 +88,19 @@ def test_a_counter_that_only_matters_after_some_turns(construct):
     assert strict(program)(np.ones(8)) == 3
 
 
-def test_a_counter_that_nothing_reads_and_an_array_in_place_leave_the_loop_whole():
+def test_an_array_written_in_place_leaves_the_loop_whole():
     def program(xs):
-        calls, total = 0, np.zeros(2)
+        total = np.zeros(2)
 
         def turn(c, x):
-            nonlocal calls, total
-            calls += 1
+            nonlocal total
             total += x
             return c + total[0], None
 
-        return tracejit.scan(turn, 0.0, xs)[0], calls
+        return tracejit.scan(turn, 0.0, xs)[0]
 
-    value, calls = strict(program)(np.ones(100))
-    assert value == 5050 and calls <= 4
+    compiled, xs = strict(program), np.ones(100)
+    assert compiled(xs) == 5050 and "Scan(" in compiled.explain(xs).graph
 
 
 def test_a_python_counter_is_raised_to_a_power():

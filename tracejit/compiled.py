@@ -20,12 +20,13 @@ from tracejit.errors import (
     TraceError,
     escape_message,
     is_user_file,
+    locate,
     user_source,
 )
 from tracejit.explain import Report, explain
 from tracejit.frontend.capture.world import History
 from tracejit.frontend.random import locks
-from tracejit.frontend.recording import Recording, Unusable, record
+from tracejit.frontend.recording import LeftToNumpy, Recording, Unusable, record
 from tracejit.frontend.replay import journal
 from tracejit.frontend.replay.overlap import Overlap
 from tracejit.frontend.replay.paths import Diverged, Failed
@@ -103,9 +104,13 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
                 return self._run_in_numpy(args, kwargs)
             with journal.one_call():
                 search = Search(self.function, args, kwargs)
-                if not search.learn(entry, outcome):
-                    outcome = self._look_further(search)
-                return outcome if search.refusal is None else self._fall_back(search)
+                try:
+                    outcome = outcome if search.learn(entry, outcome) else self._look_further(search)
+                except LeftToNumpy:
+                    outcome = MISS
+                if search.refusal is not None:
+                    return self._fall_back(search)
+                return self._run_once_in_numpy(args, kwargs) if outcome is MISS else outcome
         except Exception as error:
             escape_message(error)
             lending.note_views(error, self.function, args, kwargs)
@@ -237,7 +242,8 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
         with locks.compiling(pipeline.compiling), pipeline.working_on(self._name()):
             recording = self._record_call(search, single_use=True)
         if (outcome := search.attempt(self._entry(recording, compiles=False))) is MISS:
-            raise TraceError("what the function reads keeps changing while it is traced. Pass it in as an argument.")
+            message = "what the function reads keeps changing while it is traced. Pass it in as an argument."
+            search.refusal, search.has_device_arrays = TraceError(message), recording.has_device_arrays
         self._recoveries += search.has_bad_data
         return outcome
 
@@ -257,6 +263,14 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
         if (line := Source(*refusal.source[:2])) not in self._warned:
             self._warn_once(line, f"{refusal} `{self._name()}` runs in NumPy instead.", FallbackWarning, line)
         return self._run_in_numpy(args, kwargs)
+
+    def _run_once_in_numpy(self, args: tuple, kwargs: dict) -> Any:
+        """For a call that raises, whose error should name the user's line, or that fills a cache."""
+        try:
+            return self._run_in_numpy(args, kwargs)
+        except Exception as error:
+            locate(error)
+            raise
 
     def _run_in_numpy(self, args: tuple, kwargs: dict) -> Any:
         locks.release()

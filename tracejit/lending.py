@@ -26,7 +26,7 @@ from tracejit.errors import user_source
 from tracejit.frontend.capture.classes import slot_names
 from tracejit.frontend.capture.flow import names_in
 from tracejit.frontend.capture.holders import UNREAD, read_slot
-from tracejit.frontend.capture.libraries import is_library
+from tracejit.frontend.library.known import is_library
 from tracejit.frontend.wrapper import Wrapper
 
 _LEAVES = frozenset((type(None), bool, int, float, complex, str, bytes, np.ufunc, np.float32, np.float64, np.int64))

@@ -58,7 +58,7 @@ def test_python_may_use_values(name):
             check(USES[name], np.array(x), compiled=compiled)
 
 
-def test_errors_come_in_order_and_change_nothing():
+def test_errors_come_in_order_and_keep_earlier_writes():
     def function(x, i):
         x += 1
         assert x[0] > 0, "not positive"
@@ -78,7 +78,7 @@ def test_errors_come_in_order_and_change_nothing():
             ):
                 with pytest.raises(error):
                     compiled(x := np.array(start), np.array([i]))
-                assert_same(x, np.array(start))
+                assert_same(x, np.array(start) + 1)
             check(function, np.ones(3), np.array([1]), compiled=compiled)
 
 

@@ -1,4 +1,4 @@
-"""A mistake raises what NumPy would, at the user's line, and changes nothing."""
+"""A mistake raises what NumPy would, at the user's line, and leaves what NumPy would leave."""
 
 import pickle
 import traceback
@@ -46,7 +46,7 @@ def test_mistakes(name):
             compiled(x, state)
         report, line = "".join(traceback.format_exception(caught.value)), mistake.__code__.co_firstlineno
         assert name == "memory" or f"test_errors.py:{line} " in report or f'test_errors.py", line {line},' in report
-    assert_same((x, state), (normal(2, 3), {"calls": 0}))
+    assert_same((x, state), (normal(2, 3) + 1 + 1, {"calls": 2}))
 
 
 def test_the_users_own_error_carries_real_values():

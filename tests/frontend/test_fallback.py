@@ -1,7 +1,6 @@
 """What cannot be compiled is refused by line, and then runs in NumPy exactly once."""
 
 import datetime
-import enum
 import itertools
 import os
 import pathlib
@@ -16,11 +15,7 @@ import pytest
 import tracejit
 from tests.support import assert_same, normal, strict
 
-GENERATOR, COUNTER, PATH, TABLE = np.random.default_rng(0), itertools.count(), pathlib.Path(__file__), np.ones(3)
-
-
-class Preset(enum.Enum):
-    MUTABLE = (TABLE,)
+GENERATOR, COUNTER, PATH = np.random.default_rng(0), itertools.count(), pathlib.Path(__file__)
 
 
 REFUSED = {
@@ -35,7 +30,6 @@ REFUSED = {
     "iterator": lambda x: x + next(COUNTER),
     "type of an iterator": lambda x: type(COUNTER).__name__,
     "whether it is callable": lambda x: callable(COUNTER),
-    "mutable enumeration": lambda x: x + Preset.MUTABLE.value[0],
     "identity": lambda x: id(x + 1),
     "extended precision": lambda x: x.astype(np.longdouble),
 }

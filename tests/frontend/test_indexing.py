@@ -116,7 +116,7 @@ def test_other_selections(select):
 
 
 @pytest.mark.parametrize("wrong", [3, -4, 2**40])
-def test_an_index_out_of_range_names_the_line_and_changes_nothing(wrong):
+def test_an_index_out_of_range_names_the_line_and_stores_nothing(wrong):
     def update(x, total, index):
         total += 1
         x[index] = 0
@@ -124,7 +124,7 @@ def test_an_index_out_of_range_names_the_line_and_changes_nothing(wrong):
     compiled, x, total = strict(update), np.ones(3), np.zeros(2)
     with pytest.raises(IndexError, match=rf"test_indexing.py:\d+ .*x\[index\] = 0.*index {wrong} is out of bounds"):
         compiled(x, total, np.array([0, wrong]))
-    assert x.all() and not total.any()
+    assert x.all() and total.tolist() == [1, 1]
     check(update, x, total, np.array([0, -3]), compiled=compiled)
 
 

@@ -142,7 +142,7 @@ def test_a_dtype_that_depends_on_values_is_guarded():
     assert compiled.cache_info().misses == 2
 
 
-def test_an_error_in_a_step_names_the_line_and_changes_nothing(device):
+def test_an_error_in_a_step_names_the_line_and_keeps_earlier_writes(device):
     def function(a, v):
         v += 1
         v[:] = solve(a, v)
@@ -151,7 +151,7 @@ def test_an_error_in_a_step_names_the_line_and_changes_nothing(device):
     compiled(2 * np.eye(2), v)
     with pytest.raises(LinAlgError, match=rf"(?s)Singular.*steps.py:{function.__code__.co_firstlineno + 2} "):
         compiled(np.zeros((2, 2)), v)
-    assert v.tolist() == [1, 1]
+    assert v.tolist() == [2, 2]
 
 
 def test_a_step_is_not_run_after_a_guard_has_failed():

@@ -149,7 +149,7 @@ def test_what_is_not_chosen_leaks_into_no_derivative():
 
 
 @pytest.mark.parametrize("extreme", [np.max, np.min, np.argmax])
-def test_an_extreme_of_nothing_raises_and_changes_nothing(extreme):
+def test_an_extreme_of_nothing_raises_after_the_earlier_writes(extreme):
     def function(x):
         x += 1
         return extreme(x[x > 9])
@@ -157,7 +157,7 @@ def test_an_extreme_of_nothing_raises_and_changes_nothing(extreme):
     x = np.zeros(3)
     with pytest.raises(ValueError, match=r"test_masks.py:\d+ .*(zero-size|empty)"):
         strict(function)(x)
-    assert not x.any()
+    assert x.tolist() == [1, 1, 1]
 
 
 def test_stored_values_must_be_as_many_as_the_chosen():

@@ -99,7 +99,7 @@ def collective(exchange: Exchange, x: Value) -> Value:
     trace = current_trace()
     if refusal := trace.refusal or trace.late_refusal:  # the function went on as it would not have in NumPy
         raise refusal
-    if trace.identifies_booleans and trace.has_traced_booleans:  # likewise, and this trace is about to be made again
+    if trace.has_hidden_booleans:  # likewise, and this trace is about to be made again
         refuse("a collective cannot be compiled after `is` has been asked of a traced boolean.")
     result, _ = current_builder().add(Collective(exchange), (x,))
     trace.order_effects()

@@ -11,12 +11,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tracejit.errors import TraceError
+from tracejit.frontend.library.known import impure_methods
 from tracejit.frontend.library.steps import Assembled, call_step, is_compressed, without_drawing
 from tracejit.frontend.operands import from_array, traced_within
 from tracejit.frontend.replay.overlap import may_overlap
 from tracejit.frontend.scalars import choices
 from tracejit.frontend.scalars.numbers import Number, compute
-from tracejit.frontend.trace import current_trace, refuse, run_operation
+from tracejit.frontend.trace import Trace, current_trace, refuse, run_operation
 from tracejit.frontend.tracer import Origin, Tracer
 from tracejit.ir.dtypes import DTYPES
 from tracejit.ir.graph import current_builder
@@ -134,6 +135,8 @@ def _call_implementation(name: str, function: Callable[..., Any], /, *args: Any,
 
 def call_library(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a pure function: now, if its arguments are known, and otherwise as a step of the program."""
+    if _names_the_present(args):
+        refuse("reading the date cannot be compiled. Do that outside the function.")
     if are_scalars([*args, *kwargs.values()]):
         by_position = partial(_with_keywords, function, tuple(kwargs)) if kwargs else function
         return _adopt(
@@ -153,6 +156,20 @@ def call_library(name: str, function: Callable[..., Any], /, *args: Any, **kwarg
     return call_now(name, function, args, kwargs)
 
 
+def _names_the_present(x: Any) -> bool:
+    """NumPy takes these two strings for dates."""
+    if type(x) in (list, tuple):
+        return not {str, list, tuple}.isdisjoint(map(type, x)) and any(map(_names_the_present, x))
+    return type(x) is str and x.lower() in ("now", "today")
+
+
+def refuse_impure_methods(trace: Trace, kind: type) -> None:
+    """A library's class and its instances are used as they are, for as long as no impure method is named."""
+    for method in impure_methods(kind):
+        message = f"`{kind.__name__}.{method}` cannot be compiled, since it is not pure. Use it outside the function."
+        trace.mentions.when([method], partial(refuse, message))
+
+
 def _with_keywords(function: Callable[..., Any], keywords: tuple[str, ...], *values: Any) -> Any:
     return function(*values[: -len(keywords)], **dict(zip(keywords, values[-len(keywords) :])))
 
@@ -164,8 +181,8 @@ def call_now(name: str, function: Callable[..., Any], args: tuple, kwargs: dict)
     def real(x: Any) -> Any:
         if type(x) is Number:
             return x.pin()
-        if type(x) in (list, tuple):
-            return type(x)(map(real, x)) if traced_within(x) or any(type(i) is np.ndarray for i in x) else x
+        if issubclass(type(x), list | tuple) and (traced_within(x) or any(type(i) is np.ndarray for i in x)):
+            return [*map(real, x)] if isinstance(x, list) else tuple(map(real, x))
         if type(x) is dict:
             return {key: real(item) for key, item in x.items()}
         array = x.concrete(name) if type(x) is Tracer else x
@@ -195,6 +212,7 @@ def _adopt(
         items = [_adopt(name, item, lent, earlier) for item in result]
         return items if isinstance(result, list) else tuple.__new__(type(result), items)
     if type(result) is not np.ndarray or result.dtype not in DTYPES:
+        refuse_impure_methods(current_trace(), type(result))
         return result
     owners: list[Any] = [tracer for tracer, array in lent if np.may_share_memory(array, result)]
     if any(owner is None for owner in owners):

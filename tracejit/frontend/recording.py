@@ -15,11 +15,12 @@ import numpy as np
 
 from tracejit.errors import Source, TraceError, error_source, is_raised_by_user, locate
 from tracejit.frontend.capture import long_loops  # noqa: F401
-from tracejit.frontend.capture.holders import LogHolder
+from tracejit.frontend.capture.immutables import is_constant
 from tracejit.frontend.capture.world import DeviceView, History, World
 from tracejit.frontend.collectives import Order
+from tracejit.frontend.library.known import is_users_class
 from tracejit.frontend.random.batches import batch_draws
-from tracejit.frontend.random.draws import keep_draws, start_drawing
+from tracejit.frontend.random.draws import start_drawing
 from tracejit.frontend.random.generators import taken_back
 from tracejit.frontend.replay import journal
 from tracejit.frontend.replay.arrays import array_results
@@ -30,7 +31,7 @@ from tracejit.frontend.replay.results import Results
 from tracejit.frontend.replay.script import Script
 from tracejit.frontend.replay.writes import require_separation, written_arrays
 from tracejit.frontend.scalars import conversions  # noqa: F401
-from tracejit.frontend.trace import CheckFailed, Trace, active_trace
+from tracejit.frontend.trace import CheckFailed, Trace, active_trace, current_trace
 from tracejit.ir.graph import Value, building
 from tracejit.ir.index import dense_strides
 from tracejit.ir.plan import Boundary
@@ -70,91 +71,150 @@ class Unusable(Exception):
     """
 
 
+class LeftToNumpy(Exception):
+    """NumPy has to run this one call, of which nothing has happened yet.
+
+    That is how a call that raises comes to leave all that NumPy would have left.
+    """
+
+
 def record(
     function: Callable[..., Any],
     args: tuple,
     kwargs: dict,
     history: History,
     device_view: DeviceView,
-    rehearse: bool,
+    runs_plainly: bool,
     new_trace: Callable[..., Trace] = Trace,
 ) -> Recording:
-    """A mistake in the function raises what it would have without us. Only then does it change anything: generators.
+    """Trace a call, as often as it takes to find out what it needs. Nothing of the user's changes.
 
-    With `rehearse`, an unexpected error is checked against a run in plain NumPy, since it may be ours.
+    If the function `runs_plainly`, an unexpected error is checked against a run in plain NumPy, since it may be ours.
     """
-    eager, identifies_booleans = history.eager_lines, False
+    eager, booleans, shared = history.eager_lines, set[type](), dict[int, tuple[Any, bool]]()
     while True:
-        world = World(trace := new_trace(eager=eager), history, device_view)
-        trace.identifies_booleans = identifies_booleans
-        rehearsal = partial(World, Trace(), History(), device_view, rehearsal=True) if rehearse else None
+        trace = new_trace(eager=eager)
+        trace.identified_booleans |= booleans
+        world = World(trace, history, device_view, runs_plainly=runs_plainly, shared=shared)
         order = Order(trace)
+        rehearse = partial(_rehearse, device_view, order, function, args, kwargs) if runs_plainly else None
         try:
             with contextlib.nullcontext() if trace.is_called else journal.alone():
-                recording = _attempt(world, order, function, args, kwargs, rehearsal)
-            misjudged = {holder.label for holder in world.holders if isinstance(holder, LogHolder) and holder.was_read}
-            has_new_logs = world.find_logs()
-        except Unusable:
+                recording = _attempt(world, order, partial(_run, world, function, args, kwargs), rehearse)
+        except _Misjudged:
+            recording = None
+        except (Unusable, LeftToNumpy):
             raise
         except Exception:
             if trace.is_called:
                 order.complete()
-                keep_draws(trace)
             raise
         finally:
+            booleans, shared = trace.identified_booleans, shared | world.unshared()
+            history.read_lists |= world.misjudged_logs()
             world.release()
             trace.release()
+        if recording is None:
+            continue
         recording.has_device_arrays, recording.needs_highest = world.has_device_arrays, trace.needs_highest
         recording.path, recording.turns, recording.is_too_long = tuple(trace.path), trace.turns, trace.is_too_long
-        if trace.identifies_booleans and trace.has_traced_booleans:
-            identifies_booleans = True
-        elif misjudged or has_new_logs:
-            history.read_lists |= misjudged
-        elif recording.refusal and trace.deferred and not recording.is_too_long:
+        if recording.refusal and trace.deferred and not recording.is_too_long:
             eager = eager | (trace.misjudged - eager or trace.deferred)
         else:
             history.eager_lines = history.eager_lines if recording.refusal else eager
             return recording
 
 
+class _Misjudged(Exception):
+    """The trace has given the function a stand-in that cannot do what it went on to ask. The next one will not."""
+
+
 def _attempt(
-    world: World,
-    order: Order,
-    function: Callable[..., Any],
-    args: tuple,
-    kwargs: dict,
-    rehearsal: Callable[[], World] | None,
+    world: World, order: Order, run: Callable[[], Any], rehearse: Callable[[], BaseException | None] | None
 ) -> Recording:
     trace = world.trace
     token = active_trace.set(trace)
     try:
         with building(trace.builder):
-            result = _run(world, function, args, kwargs)
-            trace.refusal = trace.refusal or trace.late_refusal
-            if trace.refusal is None and not trace.is_spoilt:
+            result, error = _outcome(run)
+            if isinstance(error, TypeError):  # C code may have wanted a real list or dict
+                world.give_up_logs()
+            if trace.has_hidden_booleans or world.unshared() or world.misjudged_logs() or world.find_logs():
+                raise _Misjudged
+            is_sound = trace.refusal is None and not trace.is_spoilt
+            if is_sound and error is None and trace.late_refusal is None:
                 return _finish(world, order, result)
+            if is_sound and error is None:
+                trace.refusal = trace.late_refusal
+            elif is_sound and error is not None and not trace.was_overruled:
+                return _raising(world, order, error, rehearse)
     except TraceError as refusal:
         trace.refusal = trace.refusal or refusal
     except CheckFailed:
         pass
-    except Exception as error:
-        if trace.refusal is None and not (trace.was_overruled or trace.is_spoilt):
-            if rehearsal and error is not trace.data_error:
-                trace.refusal = _blame(error, _rehearse(rehearsal(), order, function, args, kwargs))
-            if trace.refusal is None:
-                raise locate(error) from error.__cause__
     finally:
         active_trace.reset(token)
+    if trace.is_left_to_numpy:
+        raise LeftToNumpy
     if trace.was_overruled or trace.is_spoilt or trace.refusal is None:
         raise Unusable
-    if trace.path and rehearsal and not trace.is_too_long:
-        # What was refused may be no more than the making of a message, on the way to a `raise`.
-        real = _rehearse(rehearsal(), order, function, args, kwargs)
-        if real is not None and is_raised_by_user(real):
+    # What was refused may be no more than the making of a message, on the way to a `raise`.
+    if trace.path and rehearse and not trace.is_too_long and (real := rehearse()) and is_raised_by_user(real):
+        if world.may_leave:
+            raise LeftToNumpy
+        if not (trace.is_called and world.has_effects()):
             raise real
     # The refusal is kept with the trace, and its frames would keep the arguments with it.
     trace.refusal.__traceback__ = trace.refusal.__context__ = None
     return Recording(trace.script, world.frozen, refusal=trace.refusal)
+
+
+def _outcome(run: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+    """The function's result, or else its own exception. A refusal is left in the trace."""
+    try:
+        return run(), None
+    except TraceError as refusal:
+        trace = current_trace()
+        trace.refusal = trace.refusal or refusal
+    except CheckFailed:
+        pass
+    except BaseException as error:
+        if not (isinstance(error, Exception) or is_raised_by_user(error)):
+            raise
+        return None, error
+    return None, None
+
+
+def _raising(
+    world: World, order: Order, error: BaseException, rehearse: Callable[[], BaseException | None] | None
+) -> Recording:
+    """For a call that has raised. If NumPy cannot run it, this is a recording that has its effects and then raises."""
+    trace = world.trace
+    if error is trace.usage_error:
+        raise _located(error)
+    real = error if rehearse is None or error is trace.data_error else rehearse()
+    if real is None or (isinstance(real, TraceError) and not is_raised_by_user(error)):
+        raise TraceError(f"this cannot be compiled ({type(error).__name__}: {error}).", error_source(error))
+    if world.may_leave:
+        raise LeftToNumpy
+    is_real = not is_users_class(type(error)) and is_constant(error.args)
+    if not trace.is_called:
+        raise _located(error if is_real or isinstance(real, TraceError) else real)
+    if is_real and not world.has_effects():
+        raise _located(error)
+    if not trace.single_use:
+        raise Unusable
+    _located(error)
+    recording = _finish(world, order, None if is_real else error)
+    constant = trace.script.constant
+    trace.script.add(
+        f"raise {constant(error) if is_real else recording.result}.with_traceback({constant(error.__traceback__)})"
+    )
+    return recording
+
+
+def _located(error: BaseException) -> BaseException:
+    return locate(error) if isinstance(error, Exception) else error
 
 
 def _run(world: World, function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
@@ -170,41 +230,35 @@ def _run(world: World, function: Callable[..., Any], args: tuple, kwargs: dict) 
 OUTLETS.add(_run.__code__)
 
 
-def _rehearse(world: World, order: Order, function: Callable[..., Any], args: tuple, kwargs: dict) -> Exception | None:
-    """What the function raises in NumPy. A TraceError means that the rehearsal cannot tell."""
+def _rehearse(
+    device_view: DeviceView, order: Order, function: Callable[..., Any], args: tuple, kwargs: dict
+) -> BaseException | None:
+    """What the function raises in NumPy, on copies. A TraceError means that the rehearsal cannot tell."""
 
     def rehearse() -> None:
         active_trace.set(None)
         with warnings.catch_warnings(), np.errstate(all="ignore"), journal.rehearsing():
             warnings.simplefilter("ignore")
-            _run(world, function, args, kwargs)
+            _run(World(Trace(), History(), device_view, rehearsal=True), function, args, kwargs)
 
     order.catch_up()
     try:
         with taken_back():
             contextvars.copy_context().run(rehearse)
-    except Exception as error:
+    except BaseException as error:
+        if not (isinstance(error, Exception) or is_raised_by_user(error)):
+            raise
         return error
     return None
-
-
-def _blame(error: Exception, real: Exception | None) -> TraceError | None:
-    """A refusal if NumPy has no quarrel with the function. None if `error` is to be raised."""
-    if isinstance(real, TraceError) and is_raised_by_user(error):
-        return None
-    if real is not None and not isinstance(real, TraceError):
-        # One of the user's own may carry values, which had better be real.
-        if isinstance(error, type(real)) and not is_raised_by_user(real):
-            return None
-        raise locate(real) from None
-    return TraceError(f"this cannot be compiled ({type(error).__name__}: {error}).", error_source(error))
 
 
 def _finish(world: World, order: Order, result: Any) -> Recording:
     trace, script, results = world.trace, world.script, Results(world)
     trace.builder.source = Source()
     spelled = results.spell_result(result)
-    effects = [line for holder in list(world.holders) for line in holder.changes(results.spell)]
+    effects = [change.spelled(results.spell) for change in world.changes()]
+    world.require_no_finalizers()
+    world.require_distinct(has_changes=bool(effects))
     effects += world.output.lines(results.spell)
     outputs, scalars = array_results(world, results.tracers)
     order.finish()
@@ -227,7 +281,6 @@ def _finish(world: World, order: Order, result: Any) -> Recording:
         tuple(positions[name] for name in written),
     )
 
-    world.require_distinct()
     arguments = ", ".join([script.assign(name) for name in inputs])
     script.end_guards()
     require_separation(world)

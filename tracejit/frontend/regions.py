@@ -1,8 +1,8 @@
 """Traces a function once, on parameters that stand for many values: a loop's body, a branch, a mapped function.
 
 Its nodes go into the surrounding trace like any others, so it can use whatever is in scope. They are then copied into a
-closed graph, and the originals die. What one closed graph cannot express (a random draw, a value that escapes)
-makes the region give up. The call is then traced again, with that construct as plain Python.
+closed graph, and the originals die. What one closed graph cannot express (a random draw, a change to a Python
+object, an exception) makes the region give up. The call is then traced again, with that construct as plain Python.
 """
 
 from __future__ import annotations
@@ -10,12 +10,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from tracejit.errors import Source
+from tracejit.errors import Source, TraceError
+from tracejit.frontend.capture.snapshots import Snapshot
 from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Storage
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Value, current_builder
-from tracejit.ir.numbering import Numbering
 from tracejit.ir.ops.looping import Parameter
 from tracejit.ir.regions import closed
 
@@ -55,13 +55,16 @@ class Region:
     """A context, opened within an operation. The user's operations in it count as their own.
 
     Arrays from outside that it writes are listed in `written` with their new contents, and get their old ones back when
-    the context ends. `advice` says what to write instead of a branch on a parameter.
+    the context ends. `advice` says what to write instead of a branch on a parameter. `body` has the user's functions
+    and what they are given besides parameters, for a construct that has a plain form.
     """
 
-    def __init__(self, name: str, advice: str = "Select with np.where, or branch with tracejit.cond.") -> None:
+    def __init__(
+        self, name: str, advice: str = "Select with np.where, or branch with tracejit.cond.", body: Sequence[Any] = ()
+    ) -> None:
         self._trace, self._builder = current_trace(), current_builder()
         self.name, self.advice, self.source = name, advice, self._builder.source
-        self.outer, self.is_open = self._trace.region, False
+        self.outer, self.is_open, self._body = self._trace.region, False, body
         self._start, self._depth = len(self._builder.nodes), self._trace.depth
         self.written: dict[Storage, Value] = {}
         self._before: dict[Storage, Value] = {}
@@ -73,13 +76,19 @@ class Region:
     def __enter__(self) -> Region:
         self._trace.region, self._trace.depth, self.is_open = self, 0, True
         self._trace.regions.append(self)
+        self._state = self._body and Snapshot(self._trace.world, self._body)
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, kind: Any, error: BaseException | None, _: Any) -> None:
         self._trace.region, self._trace.depth, self.is_open = self.outer, self._depth, False
         self._builder.source, self._stop = self.source, len(self._builder.nodes)
         for storage, contents in self._before.items():
             self.written[storage], storage.value = storage.value, contents
+        if self._state and error is None and not self._state.is_same_as(Snapshot(self._trace.world, self._body)):
+            self.give_up("a change to a Python object")
+        is_users = isinstance(error, Exception) and not isinstance(error, TraceError)
+        if self._state and is_users and error is not self._trace.usage_error:  # plain Python might never get there
+            self.give_up(f"raising {kind.__name__}")
 
     def parameter(self, sample: Value) -> Value:
         """Stands for any value of that type. `sample` is what a library step is tried on."""
@@ -111,10 +120,6 @@ class Region:
         self._trace.deferred.add(self.source)
         self._trace.misjudged.add(self.source)
         refuse(f"{cause} cannot be compiled inside `{self.name}`.", source)
-
-    def fingerprint(self, outputs: Sequence[Value], numbering: Numbering) -> tuple[int, ...]:
-        """After the context. Equal for two regions that compute the same."""
-        return numbering.of(self._parameters, self._builder.nodes[self._start : self._stop], outputs)
 
     def close(self, outputs: Sequence[Value]) -> Body:
         """After the context."""

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Container, Iterator
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from tracejit.errors import Source, TraceError, user_source
+from tracejit.frontend import error_state
+from tracejit.frontend.mentions import Mentions
 from tracejit.frontend.replay.paths import Guard, Path
 from tracejit.frontend.replay.script import Script
 from tracejit.ir import ops
@@ -18,6 +20,7 @@ from tracejit.ir.graph import BOOL, INT64, ArrayType, Builder, Graph, Value, cur
 from tracejit.ir.ops.looping import Parameter
 
 if TYPE_CHECKING:
+    from tracejit.frontend.capture.world import World
     from tracejit.frontend.regions import Region
 
 MOST_OPERATIONS = 300_000
@@ -61,13 +64,21 @@ class Trace:
         self.operations, self.is_too_long = 0, False
         self.late_refusal: TraceError | None = None  # unless the function raises an error of its own
         self.data_error: Exception | None = None  # what a check has raised
+        self.usage_error: Exception | None = None  # a breach of our own rules, which plain Python might not notice
         self.is_spoilt = False  # by `CheckFailed`, even if a bare `except` has swallowed that
         self.texts: list[tuple[Callable[..., str], tuple]] = []  # the call that each marker in a string stands for
         self.text_lists: list[Any] = []  # that such a string would have been appended to
         self.joined, self.is_called = joined, is_called
         self.filters: tuple = ()  # of warnings, which the function has set
-        self.identifies_booleans = False  # some of the code has an `is True`, so Python's booleans must be real
-        self.has_traced_booleans = False
+        self.world: World  # that the function runs in
+        self.mentions = Mentions()
+        self.compared: set[str] = set()  # the names that the code has on the right of an `is`
+        # The kinds of boolean that it asks `is` about, which must therefore be real, and those that have been traced.
+        self.identified_booleans: set[type] = set()
+        self.traced_booleans: set[type] = set()
+        self.array_classes: dict[int, type] = {}  # of the arrays that were passed in, by their tracers' ids
+        self.error_state, self.traps = error_state.current(), error_state.traps()
+        self.is_left_to_numpy = False  # this call, that is, but not later ones
         self.differentiates = False  # a derivative has been begun, so a float's bits would hide a part of it
         self.readings: list[str] = []  # lines that read a clock after the program, or compute with what it showed
         self.timed_operations: int | None = None  # how many there had been at the first such reading
@@ -96,6 +107,18 @@ class Trace:
         """Let go of the call's arrays."""
         self._evaluator = Evaluator((), self._read_input)
         self.script.release()
+        self.mentions.release()
+        del self.world
+
+    @property
+    def has_hidden_booleans(self) -> bool:
+        """Whether `is` may have been asked of a boolean's stand-in."""
+        return not self.identified_booleans.isdisjoint(self.traced_booleans)
+
+    def require_no_traps(self) -> None:
+        """For an error state that the function has set itself."""
+        if error_state.current() is not self.error_state and error_state.traps():
+            refuse(error_state.REFUSAL)
 
     def input(
         self, expression: str, type: ArrayType, strides: tuple[int, ...] = (), contents: np.ndarray | None = None
@@ -277,6 +300,10 @@ def current_trace() -> Trace:
     return trace
 
 
+def outside_trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return Context().run(function, *args, **kwargs)
+
+
 def refuse(message: str, source: Source | None = None) -> NoReturn:
     """The trace remembers it, so that neither the user's `except` nor NumPy's can swallow it."""
     error = TraceError(message, source)
@@ -300,6 +327,7 @@ def _start_operation(name: str) -> Trace:
     trace.operations += 1
     if trace.operations > MOST_OPERATIONS or len(trace.builder.nodes) > _MOST_NODES:
         refuse_length()
+    trace.require_no_traps()
     trace.depth = 1
     return trace
 
@@ -311,10 +339,10 @@ def run_operation(name: str, function: Callable[..., Any], *args: Any, **kwargs:
     trace = _start_operation(name)
     try:
         result = function(*args, **kwargs)
-        if hasattr(type(result), "python_type") and result.python_type is bool:
-            if trace.identifies_booleans:
-                return bool(result)
-            trace.has_traced_booleans = True
+        if hasattr(type(result), "python_type") and (kind := result.python_type) in (bool, np.bool_):
+            if kind in trace.identified_booleans:
+                return kind(bool(result))
+            trace.traced_booleans.add(kind)
         return result
     finally:
         trace.depth = 0

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracejit import foreign, tree
-from tracejit.frontend.capture.libraries import is_library
+from tracejit.frontend.library.known import is_library
 from tracejit.ir.dtypes import is_half, is_inexact
 from tracejit.runtime.cuda.arrays import as_device_array
 

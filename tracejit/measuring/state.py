@@ -21,7 +21,7 @@ from tracejit import foreign, tree
 from tracejit.frontend.capture.classes import slot_names
 from tracejit.frontend.capture.flow import names_in
 from tracejit.frontend.capture.holders import UNREAD, read_slot
-from tracejit.frontend.capture.libraries import is_library
+from tracejit.frontend.library.known import is_library
 from tracejit.frontend.random.draws import GENERATORS
 from tracejit.frontend.random.generators import set_state, shared_generators, state_of
 from tracejit.frontend.wrapper import Wrapper

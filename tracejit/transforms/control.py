@@ -17,7 +17,6 @@ from tracejit.api import Function, require_callable
 from tracejit.compiled import Compiled
 from tracejit.errors import Source
 from tracejit.frontend import regions
-from tracejit.frontend.capture.counters import Counters
 from tracejit.frontend.operands import as_array, as_value, python_type
 from tracejit.frontend.regions import Body, Region
 from tracejit.frontend.scalars.choices import Choice, as_dtype, either, require_steady, sides_of
@@ -145,14 +144,14 @@ def _trace_turn(
 ) -> _Turn:
     """Trace a loop's body on the types that its carry settles on, or give `_FIRST_TURN_DIFFERS`.
 
-    It is traced again whenever the carry turns out to change its types, or an array to be written. And then once more,
-    since a body that keeps state in Python would go on to compute something else. `functions` are the user's.
+    It is traced again whenever the carry turns out to change its types, or an array to be written. `functions` are the
+    user's.
     """
     forms, start = carry.forms, carry.read()
-    written, numbering, earlier, opening = list[Storage](), Numbering(), None, None
+    written, opening = list[Storage](), None
     while True:
         first = [*converted(carry.forms, start, forms), *[storage.value for storage in written]]
-        with Region(name) as region:
+        with Region(name, body=(*functions, carry.items)) as region:
             state = [*map(region.parameter, first)]
             for storage, contents in zip(written, state[len(state) - len(written) :]):
                 regions.rebind(storage, contents)
@@ -166,17 +165,10 @@ def _trace_turn(
             return _FIRST_TURN_DIFFERS if may_peel else region.give_up("a carry whose containers keep changing")
         if joint == forms and [*region.written] == written:
             outputs = [*converted(new.forms, outputs, forms), *region.written.values(), *extras]
-            fingerprint = region.fingerprint(outputs, numbering), Counters(*functions)
-            if earlier is None:
-                earlier = fingerprint
-                continue
-            if fingerprint == earlier:
-                body = region.close(outputs)
-                if opening is not None and not _is_like_the_rest(opening, carry.forms, body, forms):
-                    return _FIRST_TURN_DIFFERS
-                return _Turn(region, body, forms, written, first)
-        if earlier is not None:
-            region.give_up("a body that changes from turn to turn")
+            body = region.close(outputs)
+            if opening is not None and not _is_like_the_rest(opening, carry.forms, body, forms):
+                return _FIRST_TURN_DIFFERS
+            return _Turn(region, body, forms, written, first)
         if [*region.written] != written:
             written = [*region.written]
         elif opening is not None:
@@ -212,7 +204,7 @@ def _scan(f: Function, init: Any, xs: Any, length: Any, reverse: bool) -> tuple[
         return Nest(result[0], "the carry that scan's function returns"), Nest(result[1], "the y of each turn")
 
     if not count:
-        return carry.copy(), _no_rows(step, carry, sequences.leaves)
+        return carry.copy(), _no_rows(f, step, carry, sequences.leaves)
 
     def as_region(done: int) -> Any:
         left = slice(count - done) if reverse else slice(done, None)
@@ -241,7 +233,7 @@ def _joined(ys: Sequence[tuple[Nest, list[Any]]], reverse: bool) -> Any:
     return last.holding([stacked("scan", column) for column in columns])
 
 
-def _no_rows(step: Function, carry: Nest, arrays: Sequence[Any]) -> Any:
+def _no_rows(f: Function, step: Function, carry: Nest, arrays: Sequence[Any]) -> Any:
     """The stacked `y` of a scan that never turns. A turn on zeros shows what it is made of, and must leave no mark."""
 
     def tried(rows: Iterable[Any], start: Any) -> Nest:
@@ -250,7 +242,7 @@ def _no_rows(step: Function, carry: Nest, arrays: Sequence[Any]) -> Any:
         return y
 
     def as_region() -> Any:
-        with Region("scan") as region:
+        with Region("scan", body=(f,)) as region:
             types = [ArrayType(x.shape[1:], x.dtype) for x in arrays]
             start = carry.traced(carry.forms, map(region.parameter, _read(carry, region)), region.source)
             y = tried([_row(region.parameter(ops.full(0, type))) for type in types], start)
@@ -404,16 +396,16 @@ def _cond(pred: Any, true_fun: Function, false_fun: Function, *operands: Any) ->
         return Nest((true_fun if choice else false_fun)(*operands), f"what `{str(choice).lower()}_fun` returns")
 
     if _is_unknown(test := _truth(pred, "`pred`")):
-        result = _as_region("cond", lambda: _cond_region(as_value(test, BOOL), run))
+        result = _as_region("cond", lambda: _cond_region(as_value(test, BOOL), run, (true_fun, false_fun, *operands)))
         if result is not NotImplemented:
             return result
     return run(bool(test)).copy()
 
 
-def _cond_region(choice: Value, run: Callable[[bool], Nest]) -> Any:
-    with Region("cond") as taken:
+def _cond_region(choice: Value, run: Callable[[bool], Nest], body: tuple) -> Any:
+    with Region("cond", body=body) as taken:
         chosen = _read(result := run(True), taken)
-    with Region("cond") as other:
+    with Region("cond", body=body) as other:
         result.require_match(alternative := run(False))
         otherwise = _read(alternative, other)
     forms = [*map(operator.or_, result.forms, alternative.forms)]

@@ -14,7 +14,6 @@ from tracejit.api import Function, require_callable, wrapping
 from tracejit.compiled import Compiled, Parameters
 from tracejit.errors import Source, printable
 from tracejit.frontend import regions
-from tracejit.frontend.capture.counters import Counters
 from tracejit.frontend.capture.tripwire import refuse_if_tripwire
 from tracejit.frontend.operands import as_array, python_type
 from tracejit.frontend.random.keys import RegionWithKeys
@@ -23,7 +22,6 @@ from tracejit.frontend.trace import active_trace, run_operation
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.graph import Value
-from tracejit.ir.numbering import Numbering
 from tracejit.passes.batch import batched, for_each_example
 from tracejit.transforms.forms import Rows, form_of, is_number_or_array, reject, stacked
 from tracejit.transforms.tape import is_numeric, rebuilt
@@ -146,7 +144,7 @@ def _mapped(fn: Function, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: 
     leaves, size = _arguments(in_axes, args, kwargs)
     call, mapped = functools.partial(_called, fn, args, kwargs, leaves), [x for x in leaves if x.axis is not None]
     if active_trace.get() is not None and run_operation("vmap", regions.may_open):
-        return run_operation("vmap", _all_at_once, fn, call, mapped, size, out_axes)
+        return run_operation("vmap", _all_at_once, call, mapped, size, out_axes)
     if not size and active_trace.get() is not None:
         reject(
             "vmap has no examples, and cannot find the shapes of the results of a function with effects.", ValueError
@@ -190,10 +188,10 @@ class _Example(NamedTuple):
     outputs: list[Value]
 
 
-def _trace_example(call: Function, mapped: list[_Leaf], samples: list[Value], out_axes: Any) -> _Example:
+def _trace_example(call: functools.partial, mapped: list[_Leaf], samples: list[Value], out_axes: Any) -> _Example:
     arrays = [as_array(leaf.item) for leaf in mapped]
     uses = [array.storage.uses for array in arrays]
-    region = RegionWithKeys("vmap", "Select with np.where, or branch with tracejit.cond.")
+    region = RegionWithKeys("vmap", body=call.args[:3])
     with region:
         examples = [_indexed(x, leaf.axis or 0, region.parameter(y)) for x, leaf, y in zip(arrays, mapped, samples)]
         leaves = _results(out_axes, result := call(examples))
@@ -211,18 +209,10 @@ def _trace_example(call: Function, mapped: list[_Leaf], samples: list[Value], ou
     return _Example(region, result, leaves, traced, written, overwritten, outputs)
 
 
-def _all_at_once(fn: Function, call: Function, mapped: list[_Leaf], size: int, out_axes: Any) -> Any:
+def _all_at_once(call: functools.partial, mapped: list[_Leaf], size: int, out_axes: Any) -> Any:
     stacks = [ops.move_axis(as_array(leaf.item).read(), leaf.axis or 0, 0) for leaf in mapped]
     samples = [*map(_first_of, stacks)]
-    # A function that keeps state in Python would compute something else for the second example.
-    examples, numbering = [_trace_example(call, mapped, samples, out_axes)], Numbering()
-    counters = Counters(fn)
-    examples += [_trace_example(call, mapped, samples, out_axes) for _ in range(size > 1)]
-    region, result, leaves, traced, written, overwritten, outputs = examples[-1]
-    fingerprints = {example.region.fingerprint(example.outputs, numbering) for example in examples}
-    if len(fingerprints) > 1 or Counters(fn) != counters:
-        region.give_up("a function that changes from one example to the next")
-
+    region, result, leaves, traced, written, overwritten, outputs = _trace_example(call, mapped, samples, out_axes)
     graph, captured = region.close(outputs)
     varying = [*stacks, *region.keys(size)]
     is_batched = [False, *[True] * len(varying), *[False] * len(captured)]

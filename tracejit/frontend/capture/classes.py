@@ -1,206 +1,292 @@
-"""Copies of the user's classes and objects.
+"""Clones of the user's classes.
 
 A class is cloned with its bases, so that its methods, `super()` included, see the traced world. No hook of the
-user's (a metaclass's `__new__`, `__init_subclass__`, `__init__`, `__del__`) runs for a copy.
+user's (a metaclass's `__new__`, `__init_subclass__`) runs for a clone. Its members are lifted when they are first
+looked up, so those that a call never uses cost it no guards.
 """
 
 from __future__ import annotations
 
 import abc
 import argparse
-import enum
+import collections.abc
 import functools
-import math
 import numbers
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from tracejit.frontend.capture.holders import UNREAD, ClassHolder, SlotsHolder, read_slot
-from tracejit.frontend.capture.libraries import is_library, stand_in
-from tracejit.frontend.capture.tripwire import untraceable
+from tracejit.frontend.capture.builtin_functions import Supplement
+from tracejit.frontend.capture.holders import UNREAD, Change, Holder
+from tracejit.frontend.capture.tripwire import Descriptor, is_tripwire, untraceable
+from tracejit.frontend.library.known import is_users_class
+from tracejit.frontend.mentions import EVERYTHING
+from tracejit.frontend.trace import refuse
 from tracejit.frontend.wrapper import Wrapper
 
 if TYPE_CHECKING:
     from tracejit.frontend.capture.world import World
 
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
-_RECORDS = (types.SimpleNamespace, argparse.Namespace)
-_PLAIN_BASES = (object, type, tuple, list, dict, *_RECORDS)
-_PLAIN_BASE_MODULES = ("abc", "collections", "collections.abc", "typing")
-_AT_CREATION = ("__module__", "__qualname__", "__doc__", "__slots__", "__orig_bases__")
-_HOOKS = ("__init_subclass__", "__del__")
-_NOT_COPIED = (*_AT_CREATION, *_HOOKS, "__dict__", "__weakref__", "__abstractmethods__", "_abc_impl")
+VALUE_BASES = (int, float, str)
+_PLAIN_BASES = (type, tuple, list, dict, *VALUE_BASES, types.SimpleNamespace, *argparse.Namespace.__mro__)
+_PLAIN_BASE_MODULES = ("abc", "collections", "collections.abc", "contextlib", "enum", "numbers", "typing")
+_AT_CREATION = ("__module__", "__doc__", "__slots__", "__orig_bases__")
+_KEPT_BY_PYTHON = ("__dict__", "__weakref__", "__abstractmethods__", "_abc_impl", "__slotnames__")
+_REFUSED = ("__abstractmethods__", "__orig_bases__", "__subclasshook__", "__weakref__", "_abc_impl", "_dump_registry")
+_DESCRIPTIVE = ("__name__", "__qualname__", "__module__", "__doc__", "__base__", "__bases__", "__mro__")
 _CALLED_UNBOUND = ("__getattribute__", "__getattr__")
-_SEES_EVERYTHING = ("__dict__", "__reduce_ex__", "__reduce__", "__getstate__", "__dir__")
+_ABSTRACT = [getattr(module, name) for module in (collections.abc, numbers) for name in module.__all__]
 _ACCESSORS = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
-    property: ("fget", "fset", "fdel"),
+    property: ("fget", "fset", "fdel", "__doc__"),
     functools.cached_property: ("func",),
 }
 
 
-def _is_users(kind: type) -> bool:
-    return not is_library(kind.__module__) and kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+def _is_plain_base(kind: type) -> bool:
+    is_plain = kind in _PLAIN_BASES or kind.__module__ in _PLAIN_BASE_MODULES or issubclass(kind, BaseException)
+    return is_plain and kind is not collections.deque
 
 
-def _is_clonable(kind: type) -> bool:
-    return _is_users(kind) and all(
-        _is_users(base) or base in _PLAIN_BASES or base.__module__ in _PLAIN_BASE_MODULES for base in kind.__mro__
-    )
+def is_clonable(kind: type) -> bool:
+    """Whether it is the user's, and all the state of its instances can be seen."""
+    bases = [*kind.__mro__, *type(kind).__mro__]
+    return is_users_class(kind) and all(is_users_class(base) or _is_plain_base(base) for base in bases)
 
 
-def _is_constant(x: Any) -> bool:
-    if isinstance(x, tuple):
-        return all(map(_is_constant, x))
-    is_code = isinstance(x, type) and is_library(x.__module__)
-    return is_code or isinstance(x, numbers.Number | str | bytes | enum.Enum | np.dtype | np.ufunc | None)
+def slot_names(kind: type) -> list[str]:
+    members = [item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items()]
+    return [key for key, member in members if isinstance(member, types.MemberDescriptorType)]
 
 
-def is_fixed(kind: Any) -> bool:
-    """An enumeration cannot be cloned, so its values and methods must not reach anything that could change."""
-    if not all(_is_constant(member.value) for member in kind):
-        return False
-    for base in filter(_is_users, kind.__mro__):
-        for member in vars(base).values():
-            function = getattr(member, "fget", None) or getattr(member, "__func__", member)
-            if isinstance(function, types.FunctionType) and not is_library(function.__module__):
-                names = function.__code__.co_names
-                used = [function.__globals__[name] for name in names if name in function.__globals__]
-                used += [read_slot(cell, "cell_contents") for cell in function.__closure__ or ()]
-                if "random" in names or not all(x is base or x is kind or x is np or x is math for x in used):
-                    return False
-    return True
-
-
-def lift_class(world: World, real: type, name: str) -> Any:
-    world.require_same(name, real)
-    if is_library(real.__module__):
-        return stand_in(real, real.__module__, real.__name__)
-    if issubclass(real, BaseException) or (issubclass(real, enum.Enum) and is_fixed(real)):
-        return real
-    if not _is_clonable(real):
-        return world.remember(real, name, untraceable(real, f"the class {real.__qualname__}"))
-
-    def cloned(kind: type) -> Any:
-        return world.lift(kind, world.script.constant(kind), "") if _is_clonable(kind) else kind
-
-    metaclass, bases = cloned(type(real)), tuple(map(cloned, real.__bases__))
-    if (clone := world.copy_of(real)) is not None:  # a base's method led here first
-        return clone
-    members = {key: value for key, value in vars(real).items() if key in _AT_CREATION}
-    members["__qualname__"] = real.__qualname__
-    if _reads_lazily(real):
-        members["__getattribute__"] = _attribute_reader(world)
-    if isinstance(real, abc.ABCMeta):  # only the original knows what has been registered with it
-        members["__subclasshook__"] = classmethod(
-            lambda kind, other: (kind is clone and issubclass(world.original_of(other), real)) or NotImplemented
-        )
-    create: Any = abc.ABCMeta.__new__ if issubclass(metaclass, abc.ABCMeta) else type.__new__
-    clone = world.remember(real, name, create(metaclass, real.__name__, bases, members))
-    table = world.script.constant(vars(real))
-    world.script.require(f"len({table}) == {len(vars(real))}")
-    for key, member in list(vars(real).items()):
-        if key not in _NOT_COPIED and not isinstance(member, types.MemberDescriptorType):
-            type.__setattr__(clone, key, _member(world, member, f"{table}[{key!r}]", real.__qualname__, key))
-    world.holders.append(ClassHolder(name, clone, dict(vars(clone))))
-    return clone
-
-
-class _Method:
-    """A method is lifted when it is first looked up, so those that a call never uses cost it no guards."""
-
-    def __init__(self, lift: Callable[[], Any]) -> None:
-        object.__setattr__(self, "lift", lift)
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        lifted = object.__getattribute__(self, "lift")()
-        return lifted.__get__(instance, owner) if hasattr(type(lifted), "__get__") else lifted
-
-    def __getattribute__(self, name: str) -> Any:
-        """For code that takes it straight out of the class's dictionary."""
-        return getattr(object.__getattribute__(self, "lift")(), name)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return object.__getattribute__(self, "lift")()(*args, **kwargs)
-
-
-def _member(world: World, member: Any, expression: str, owner: str, key: str) -> Any:
-    kind, label = type(member), f"{owner}.{key}"
-    if kind in _ACCESSORS:
-        world.require_same(expression, member)
-        parts = [getattr(member, part) for part in _ACCESSORS[kind]]
-        copy = kind(*[part and world.lift(part, world.script.constant(part), label) for part in parts])
-        if isinstance(copy, functools.cached_property):
-            copy.attrname = member.attrname
-        return copy
-    if isinstance(member, types.FunctionType | Wrapper) and key not in _CALLED_UNBOUND:
-        return _Method(functools.cache(functools.partial(world.lift, member, expression, label)))
-    if isinstance(member, types.FunctionType | Wrapper | functools.partial):
-        return world.lift(member, expression, label)
-    is_metadata = key.startswith("__") and key.endswith("__")
-    is_field = kind.__module__ in ("collections", "_collections") and hasattr(kind, "__get__")  # of a named tuple
-    return member if is_metadata or is_field else world.lift(member, expression, label)
-
-
-def _reads_lazily(kind: type) -> bool:
+def reads_lazily(kind: type) -> bool:
     """Not if the class defines `__getattribute__` or calls `object`'s, which would go around ours."""
-    members = [item for base in filter(_is_users, kind.__mro__) for item in vars(base).items()]
+    members = [item for base in filter(is_users_class, kind.__mro__) for item in vars(base).items()]
     return not issubclass(kind, type) and not any(
         "__getattribute__" in (key, *(member.__code__.co_names if type(member) is types.FunctionType else ()))
         for key, member in members
     )
 
 
-def _attribute_reader(world: World) -> Any:
+class _Lazy:
+    """A member that is lifted when it is first looked up."""
+
+    def __init__(self, lift: Callable[[], Any]) -> None:
+        object.__setattr__(self, "lift", functools.cache(lift))
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        lifted = _resolved(self)
+        return type(lifted).__get__(lifted, instance, owner) if hasattr(type(lifted), "__get__") else lifted
+
+    def __getattribute__(self, name: str) -> Any:
+        """For code that takes it straight out of the class's dictionary."""
+        return getattr(_resolved(self), name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _resolved(self)(*args, **kwargs)
+
+    def __contains__(self, item: Any) -> bool:
+        return item in _resolved(self)
+
+    def __getitem__(self, key: Any) -> Any:
+        return _resolved(self)[key]
+
+
+def _resolved(member: _Lazy) -> Any:
+    return object.__getattribute__(member, "lift")()
+
+
+class _Method(Supplement, partial):
+    """A method that only the clone has."""
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+
+class _ClassMethod(Supplement, classmethod):
+    pass
+
+
+class _StaticMethod(Supplement, staticmethod):
+    pass
+
+
+@dataclass(eq=False)
+class _ClassHolder(Holder):
+    before: dict[str, Any]
+
+    def _members(self) -> dict[str, Any]:
+        members = {key: member for key, member in vars(self.copy).items() if key not in _KEPT_BY_PYTHON}
+        return members | {"__name__": self.copy.__name__, "__qualname__": self.copy.__qualname__}
+
+    def set(self, key: str, member: Any) -> None:
+        """Give the clone a member, which does not count as a change."""
+        type.__setattr__(self.copy, key, member)
+        self.before[key] = member
+
+    def begin(self) -> None:
+        self.before, self._bases = self._members(), self.copy.__bases__
+
+    def changes(self) -> list[Change]:
+        if self.copy.__bases__ is not self._bases:
+            refuse("changing the bases of a class cannot be compiled. Do that outside the function.")
+        now = self._members()
+        return [Change(f"type.__delattr__({self.name}, {{}})", [key]) for key in self.before if key not in now] + [
+            Change(f"type.__setattr__({self.name}, {{}}, {{}})", [key, member])
+            for key, member in now.items()
+            if member is not self.before.get(key, UNREAD)
+        ]
+
+
+def lift_class(world: World, real: type, name: str) -> Any:
+    world.require_same(name, real)
+    if not is_clonable(real):
+        return world.remember(real, name, untraceable(real, f"the class {real.__qualname__}"))
+
+    def cloned(kind: type) -> Any:
+        return world.lift_constant(kind) if is_clonable(kind) else kind
+
+    metaclass, bases = cloned(type(real)), tuple(map(cloned, real.__bases__))
+    if (clone := world.copy_of(real)) is not None:  # a base's member led here first
+        return clone
+    members = {key: value for key, value in vars(real).items() if key in _AT_CREATION}
+    create: Any = abc.ABCMeta.__new__ if issubclass(metaclass, abc.ABCMeta) else type.__new__
+    with world.cloning():
+        clone = create(metaclass, real.__name__, bases, members | {"__qualname__": real.__qualname__})
+    holder = _ClassHolder(name, world.remember(real, name, clone), {})
+    world.holders.append(holder)
+    holder.begin()
+    table = world.script.constant(vars(real))
+    world.script.require(f"[*{table}] == {list(vars(real))!r}", f"the members of {real.__qualname__} change")
+    _add_members(world, real, holder, table)
+    for key, member in _supplements(world, real, clone):
+        holder.set(key, member)
+    _guard_descriptions(world, real, holder)
+    return clone
+
+
+def _add_members(world: World, real: type, holder: _ClassHolder, table: str) -> None:
+    eager, data = [], []
+    for key, member in list(vars(real).items()):
+        if key in (*_AT_CREATION, *_KEPT_BY_PYTHON, "__del__") or isinstance(member, types.MemberDescriptorType):
+            continue
+        lift = partial(_lift_member, world, member, f"{table}[{key!r}]", f"{real.__qualname__}.{key}")
+        holder.set(key, lazy := _Lazy(lift))
+        # Python goes by the type of these, without looking them up.
+        if member is None or key in _CALLED_UNBOUND or {"__set__", "__delete__"} & {*dir(type(member))}:
+            eager.append((key, lazy))
+        elif not isinstance(member, types.FunctionType | Wrapper):
+            data.append((key, lazy))
+
+    def resolve(members: Iterable[tuple[str, _Lazy]]) -> None:
+        for key, lazy in members:
+            if vars(holder.copy).get(key) is lazy:
+                holder.set(key, _resolved(lazy))
+
+    if "__init_subclass__" in vars(real):
+        hook = vars(holder.copy)["__init_subclass__"]
+        data = [pair for pair in data if pair[1] is not hook]
+        holder.set("__init_subclass__", classmethod(partial(_init_subclass, world, hook)))
+    if isinstance(real, abc.ABCMeta):
+        type.__setattr__(holder.copy, "__abstractmethods__", real.__abstractmethods__)
+    resolve(eager)
+    # Code that goes through the class's dictionary has to find the data itself there. Special names count if named.
+    for key, lazy in data:
+        is_special = key.startswith("_") and key.endswith("_")
+        reveal = partial(world.trace.mentions.when, [key], partial(resolve, [(key, lazy)]))
+        world.trace.mentions.when(EVERYTHING, reveal if is_special else partial(resolve, [(key, lazy)]))
+
+
+def _init_subclass(world: World, hook: _Lazy, kind: type, /, **options: Any) -> None:
+    if not world.is_cloning:
+        _Lazy.__get__(hook, None, kind)(**options)
+
+
+def _lift_member(world: World, member: Any, expression: str, label: str) -> Any:
+    kind = type(member)
+    if kind in _ACCESSORS:
+        world.require_same(expression, member)
+        parts = [getattr(member, part) for part in _ACCESSORS[kind]]
+        copy = kind(*[world.lift_constant(part, label) if callable(part) else part for part in parts])
+        if isinstance(copy, functools.cached_property):
+            copy.attrname = member.attrname
+        return copy
+    if kind.__module__ in ("collections", "_collections") and hasattr(kind, "__get__"):  # a field of a named tuple
+        world.require_same(expression, member)
+        return member
+    copy = world.lift(member, expression, label)
+    return Descriptor(copy) if is_tripwire(copy) and hasattr(kind, "__set__") else copy
+
+
+def _supplements(world: World, real: type, clone: type) -> Iterable[tuple[str, Any]]:
+    """The members that make the clone and its instances answer as the originals would."""
+    if reads_lazily(real) and not issubclass(real, BaseException):
+        yield "__getattribute__", _Method(_read_attribute, world)
+    if real.__repr__ is object.__repr__:
+        yield "__repr__", _Method(_default_repr, world)
+    if any("__del__" in vars(base) for base in real.__mro__):
+        message = f"making a {real.__qualname__} cannot be compiled, since it has a `__del__`. Make it outside."
+        yield "__new__", _StaticMethod(lambda *args, **kwargs: refuse(message))
+    if isinstance(real, abc.ABCMeta):
+        yield "__subclasshook__", _ClassMethod(partial(_subclass_hook, world))
+
+
+def _read_attribute(world: World, self: Any, key: str) -> Any:
     """Attributes are lifted as they are read, so those that a method ignores cost no guard and no retrace."""
-
-    def __getattribute__(self: Any, key: str) -> Any:
-        if (holder := world.attributes.get(id(self))) is not None:
-            if key in _SEES_EVERYTHING:
-                holder.load_all()
-            elif key != "__class__":
-                holder.load(key)
-        return object.__getattribute__(self, key)
-
-    return __getattribute__
-
-
-def slot_names(kind: type) -> list[str]:
-    members = [item for base in filter(_is_users, kind.__mro__) for item in vars(base).items()]
-    return [key for key, member in members if isinstance(member, types.MemberDescriptorType)]
-
-
-def lift_instance(world: World, real: Any, name: str, label: str) -> Any:
-    """None if the object has state that we cannot see."""
-    kind = type(real)
-    if kind not in _RECORDS and not _is_clonable(kind):
-        return None
-    clone = kind if kind in _RECORDS else world.lift(kind, world.script.constant(kind), "")
-    if isinstance(real, tuple | list | dict):
-        copy = world.container(real, clone, name, label)
-    else:
-        try:
-            create: Any = types.SimpleNamespace if isinstance(real, types.SimpleNamespace) else object
-            copy = world.remember(real, name, create.__new__(clone), mutable=True)
-        except TypeError:
-            return None
-    if (attributes := read_slot(real, "__dict__")) is not UNREAD:
-        own = object.__getattribute__(copy, "__dict__")
-        own.update(dict.fromkeys(attributes, UNREAD))
-        holder = world.namespace(attributes, world.script.assign(f"{name}.__dict__"), own, label)
-        world.attributes[id(copy)] = holder
-        if kind in _RECORDS or not _reads_lazily(kind):
+    if (holder := world.attributes.get(id(self))) is not None:
+        if key in EVERYTHING and key.startswith("__"):
             holder.load_all()
-    slots = {key: read_slot(real, key) for key in slot_names(kind)}
-    for key, item in slots.items():
-        if item is UNREAD:
-            world.script.require(f"not hasattr({name}, {key!r})")
-        else:
-            slots[key] = world.lift(item, f"object.__getattribute__({name}, {key!r})", f"{label}.{key}")
-            object.__setattr__(copy, key, slots[key])
-    world.holders.append(SlotsHolder(name, copy, slots))
-    return copy
+        elif key != "__class__":
+            holder.load(key)
+    return object.__getattribute__(self, key)
+
+
+def _default_repr(world: World, self: Any) -> str:
+    if world.original_of(self) is not self:
+        world.real_id(self)
+    return object.__repr__(world.original_of(self))
+
+
+def _subclass_hook(world: World, kind: type, other: type) -> Any:
+    """Only the original knows what has been registered with it."""
+    real, real_other, constant = world.original_of(kind), world.original_of(other), world.script.constant
+    if real is kind or (real_other is other and is_users_class(other)):
+        return NotImplemented
+    answer = issubclass(real_other, real)
+    if real not in real_other.__mro__:
+        world.script.require(f"issubclass({constant(real_other)}, {constant(real)}) is {answer}")
+    return answer
+
+
+_subclasses: Callable[[type], list[type]] = type.__subclasses__
+
+
+def _guard_descriptions(world: World, real: type, holder: _ClassHolder) -> None:
+    """What can be asked about a class is guarded once traced code may ask it."""
+    script, when, name, clone = world.script, world.trace.mentions.when, world.script.constant(real), holder.copy
+
+    def subclasses(kind: type) -> list[type]:
+        made = [other for other in _subclasses(kind) if world.original_of(other) is other]
+        if (original := world.original_of(kind)) is kind:
+            return made
+        spelled = f"(*type.__subclasses__({script.constant(original)}),)"
+        return [*world.lift((*_subclasses(original),), spelled, "subclasses"), *made]
+
+    def register(base: abc.ABCMeta) -> None:
+        script.require(f"issubclass({name}, {script.constant(base)}) is {issubclass(real, base)}")
+        if issubclass(real, base):
+            base.register(clone)
+
+    world.guard_when_named(real, name, _DESCRIPTIVE)
+    for base in _ABSTRACT:
+        when([base.__name__], partial(register, base))
+    if not hasattr(real, "__subclasses__") or isinstance(real.__subclasses__, types.BuiltinMethodType):
+        when(["__subclasses__"], lambda: holder.set("__subclasses__", _ClassMethod(subclasses)))
+    for key in _REFUSED:
+        when([key], partial(refuse, f"`{key}` of a class cannot be compiled. Use it outside the function."))
+    if isinstance(real, abc.ABCMeta) and not any("register" in vars(base) for base in real.__mro__):
+        message = "registering with an abstract class cannot be compiled. Do that outside the function."
+        when(["register"], lambda: holder.set("register", _ClassMethod(lambda *args: refuse(message))))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tracejit import foreign
-from tracejit.frontend.capture.holders import Holder, Spell
+from tracejit.frontend.capture.holders import Change, Holder
 from tracejit.frontend.capture.tripwire import Tripwire
 from tracejit.frontend.tracer import Tracer
 
@@ -16,13 +16,15 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class _TensorHolder(Holder):
-    def changes(self, spell: Spell) -> list[str]:
-        return [] if self.copy.storage.written_at is None else [f"{spell(foreign.note_write)}({self.name})"]
+    note_write: str  # the script's name for that function
+
+    def changes(self) -> list[Change]:
+        return [] if self.copy.storage.written_at is None else [Change(f"{self.note_write}({self.name})")]
 
 
 def report_writes(world: World, real: Any, name: str, copy: Any) -> None:
     if foreign.is_tensor(real) and type(copy) is Tracer:
-        world.holders.append(_TensorHolder(name, copy))
+        world.holders.append(_TensorHolder(name, copy, world.script.constant(foreign.note_write)))
 
 
 def lift_exporter(world: World, real: Any, name: str, label: str) -> Any:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dis
 import inspect
-import itertools
 import operator
 import re
 from collections import defaultdict
@@ -431,13 +430,16 @@ def names_in(code: CodeType) -> list[str]:
     return [*code.co_names, *[name for item in code.co_consts if type(item) is CodeType for name in names_in(item)]]
 
 
-@lru_cache(maxsize=1024)
-def identifies_booleans(code: CodeType) -> bool:
-    """Whether it has an `is True` or the like, which no stand-in can answer."""
-    instructions = _instructions(code)[0]
-    loads = [first for first, second in itertools.pairwise(instructions) if second.opname == "IS_OP"]
-    inner = [constant for constant in code.co_consts if type(constant) is CodeType]
-    return any(type(load.argval) is bool for load in loads) or any(map(identifies_booleans, inner))
+def is_used_as_a_class(frame: FrameType) -> bool:
+    """Whether what `frame` is looking up is only compared, subscripted, matched or asked for an attribute."""
+    use = _instructions(frame.f_code)[0][_consumer(frame.f_code, _running(frame))[0]]
+    return use.opname.startswith(("LOAD_ATTR", "LOAD_METHOD", "BINARY_", "IS_OP", "COMPARE_OP", "BUILD_TUPLE", "MATCH"))
+
+
+def callee_given(frame: FrameType) -> Any:
+    """The function that is given what `frame` is looking up. None if that is not known."""
+    number, _ = _consumer(frame.f_code, _running(frame))
+    return _callee(frame, number) if _instructions(frame.f_code)[0][number].opname in _CALLS else None
 
 
 @lru_cache(maxsize=1024)

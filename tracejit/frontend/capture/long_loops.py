@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tracejit.frontend import trace as tracing
+from tracejit.frontend.capture.builtin_functions import REPLACEMENTS
 from tracejit.frontend.capture.flow import runs_to_its_end
-from tracejit.frontend.capture.libraries import CALLED_BUILTINS
 
 _FEWEST_TURNS = 16
 _SAMPLE = 20_000  # operations, from which the rest of a loop is foretold
@@ -34,4 +34,4 @@ def _range(*args: Any) -> Any:
     return _watched(turns) if is_long and runs_to_its_end(frame.f_code, frame.f_lasti) else turns
 
 
-CALLED_BUILTINS["range"] = _range
+REPLACEMENTS["range"] = _range

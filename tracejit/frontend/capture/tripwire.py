@@ -20,6 +20,18 @@ class Tripwire:
         return isinstance(instance, object.__getattribute__(self, "state")[0] or trip(self))
 
 
+class Descriptor(Tripwire):
+    """A tripwire in a class, where the original would have had a say in assignments to instances."""
+
+    def __init__(self, tripwire: Tripwire) -> None:
+        object.__setattr__(self, "state", object.__getattribute__(tripwire, "state"))
+
+    def __set__(self, *_: Any) -> None:
+        trip(self)
+
+    __get__ = __delete__ = __set__
+
+
 def is_tripwire(x: Any) -> bool:
     """`isinstance` would ask it for its class, and trip it."""
     return issubclass(type(x), Tripwire)
@@ -42,6 +54,7 @@ for _name in (
     *[f"r{name}" for name in OPERATORS],
     *"lt le gt ge eq ne neg pos abs invert bool int float complex index hash str repr format len iter next".split(),
     *"call getitem setitem delitem contains setattr delattr enter exit array array_ufunc array_function".split(),
+    *"divmod rdivmod round trunc floor ceil bytes fspath reversed dir sizeof subclasscheck await aiter anext".split(),
 ):
     setattr(Tripwire, f"__{_name}__", trip)
 

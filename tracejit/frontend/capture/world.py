@@ -3,47 +3,43 @@
 Arguments, globals, closures and attributes are all lifted the same way. An array becomes a tracer and an input
 of the graph, before the user's code can compute with it. A float becomes a `Number`. A function or class is
 cloned, so that it too sees the copy. Each step adds to the script a guard on what was found there.
+
+Only the kinds of object that are listed here have a copy. Anything else becomes a tripwire, which refuses every use.
 """
 
 from __future__ import annotations
 
-import builtins
 import enum
 import functools
-import itertools
-import marshal
+import gc
 import re
 import sys
 import types
+import typing
 import weakref
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Sized
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
 from decimal import Decimal
 from fractions import Fraction
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from tracejit import foreign, tree
-from tracejit.errors import DeviceError, Source, TraceError, is_user_file
-from tracejit.frontend.capture import callables, classes, exporters
-from tracejit.frontend.capture.holders import (
-    DequeHolder,
-    DictHolder,
-    FixedHolder,
-    Globals,
-    Holder,
-    ListHolder,
-    LogHolder,
-    NamespaceHolder,
-    UserModule,
-)
-from tracejit.frontend.capture.libraries import IMPURE_BUILTINS, LibraryModule, is_library, library_object
+from tracejit.errors import DeviceError, Source, TraceError
+from tracejit.frontend import error_state
+from tracejit.frontend.capture import callables, classes, containers, exporters, instances, libraries, modules
+from tracejit.frontend.capture.holders import UNREAD, Change, Holder, NamespaceHolder, read_slot, slots_holder
+from tracejit.frontend.capture.immutables import PLAIN, Identities, is_constant
+from tracejit.frontend.capture.logs import Log, LogHolder, holder_of, outline_of
 from tracejit.frontend.capture.sparse import CapturedMatrix, Origin
 from tracejit.frontend.capture.swapped import Swapped
-from tracejit.frontend.capture.tripwire import Tripwire, is_tripwire, untraceable
+from tracejit.frontend.capture.tripwire import Tripwire, untraceable
+from tracejit.frontend.library import known
+from tracejit.frontend.library.replacement import Replacement, replaced_by
 from tracejit.frontend.operands import from_array
 from tracejit.frontend.random.draws import GENERATORS, CapturedGenerator
 from tracejit.frontend.replay.output import Output
@@ -55,16 +51,12 @@ from tracejit.frontend.wrapper import Immutable
 from tracejit.ir.dtypes import DTYPES
 from tracejit.ir.graph import ArrayType
 
-PLAIN = (type(None), bool, int, str, bytes, types.EllipsisType, np.bool_, range)
-_BY_REPRESENTATION = (complex, np.generic, Decimal, Fraction, re.Pattern, np.finfo, np.iinfo)
+_BY_REPRESENTATION = (complex, range, Decimal, Fraction, np.finfo, np.iinfo)
 _BY_IDENTITY = (
-    *(Immutable, np.ufunc, np.errstate, types.GenericAlias, types.UnionType),
-    *map(type, (np.s_, np.mgrid, sys.float_info, sys.version_info)),
+    *(Immutable, np.errstate, typing.TypeVar, typing.ParamSpec, types.NotImplementedType),
+    *map(type, (np.s_, sys.float_info, sys.version_info, typing.Any, typing.Optional)),
 )
-_MOST_COMPARED = 6  # objects; up to here comparing each pair is quicker than a set
 _ALIASED = "which of its inputs are one object changes"
-_LONG_LIST = 64  # of numbers, beyond which it is compared as a whole instead of traced one by one
-_ASSERTION_HELPERS = "_pytest.assertion.rewrite"  # which a failing `assert` in a test module calls for its message
 
 
 # A view of any GPU array, with an ndarray's shape, dtype, strides, flags and base; None for anything else.
@@ -76,7 +68,7 @@ class History:
     """What a function's earlier traces found, by label. It lets later ones depend on less.
 
     An integer that has changed is traced as a `Number`, so a step counter does not cost a trace for each value.
-    A list whose length has changed is taken for a log, which is only appended to, until it is seen to be read.
+    A container whose outline has changed is taken for a log, until it is seen to be read whole.
     """
 
     integers: dict[str, int | None] = field(default_factory=dict)
@@ -88,16 +80,31 @@ class History:
             self.integers[label] = None
         return self.integers[label] is None
 
-    def is_log(self, items: Sized, label: str) -> bool:
-        return self.has_changed(len(items), f"length of {label}") and label not in self.read_lists
+    def is_log(self, container: Any, label: str) -> bool:
+        return label not in self.read_lists and self.has_changed(outline_of(container), f"length of {label}")
+
+    def presume_log(self, label: str) -> None:
+        self.integers[f"length of {label}"] = None
 
 
 class World:
-    """With `rehearsal`, arrays are lifted to copies instead, to run the function in NumPy without effects."""
+    """With `rehearsal`, arrays are lifted to copies instead, to run the function in NumPy without effects.
 
-    def __init__(self, trace: Trace, history: History, device_view: DeviceView, rehearsal: bool = False) -> None:
-        self._device_view, self.has_device_arrays = device_view, False
-        self.trace, self.script, self._history, self.is_rehearsal = trace, trace.script, history, rehearsal
+    `shared` is for `Identities`. A function that `runs_plainly` has a meaning without tracing, so NumPy can run a call.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        history: History,
+        device_view: DeviceView,
+        *,
+        rehearsal: bool = False,
+        runs_plainly: bool = False,
+        shared: dict[int, tuple[Any, bool]] | None = None,
+    ) -> None:
+        self._device_view, self.has_device_arrays, self._runs_plainly = device_view, False, runs_plainly
+        self.trace, self.script, self.history, self.is_rehearsal = trace, trace.script, history, rehearsal
         self.holders: list[Holder] = []
         self.arrays: dict[str, Tracer] = {}  # by name in the script
         self.copied: list[str] = []  # the arrays that the program is given a copy of
@@ -106,52 +113,117 @@ class World:
         self._inputs: dict[str, np.ndarray] = {}  # the originals of those `arrays` that are in main memory
         self.frozen: list[weakref.ref] = []
         self.output = Output(self.script)
+        self.identities = Identities(self.script, shared or {})
         self.origins: dict[int, str] = {}  # the script's name for the original of each copy, by the copy's id
-        self.attributes: dict[int, NamespaceHolder] = {}  # by the id of the object's copy
+        self.attributes: dict[int, NamespaceHolder] = {}  # by the id of the object's copy, and of its dict's
+        self.builtins, self.is_cloning = modules.Builtins(self), False
         self._copies: dict[int, tuple[Any, str, Any]] = {}  # by the original's id
-        self._originals: dict[int, Any] = {}  # by the copy's id
-        self._mutable: dict[type, list[str]] = {}  # by type, which other guards fix; all arrays count as one
-        self._builtins = vars(builtins) | {name: untraceable(f, f"`{name}`") for name, f in IMPURE_BUILTINS.items()}
-        self._builtins |= {"print": self.output.print, "__import__": self._import, "id": self._id}
+        self._originals: dict[int, tuple[Any, Any]] = {}  # with the copy, by its id
+        # What might be one object in a later call, by the type or the code that other guards fix.
+        self._mutable: dict[Any, list[str]] = defaultdict(list)
+        self._rarely_aliased: dict[Any, list[str]] = defaultdict(list)
+        self._traps_are_guarded = rehearsal
+        trace.world = self
 
     def release(self) -> None:
         """The copies form cycles, which would keep the user's arrays alive until the next collection."""
         for table in (self.holders, self.attributes, self._copies, self._originals, self._inputs):
             table.clear()
+        self.identities = Identities(self.script, {})
+
+    @property
+    def may_leave(self) -> bool:
+        """Whether NumPy could run the call that is being traced."""
+        return self._runs_plainly and self.trace.is_called and not self.has_device_arrays
+
+    def leave_call(self, refusal: str) -> NoReturn:
+        """End the trace, so that NumPy runs this one call. It leaves a state in which the next one compiles."""
+        self.trace.is_left_to_numpy = self.may_leave
+        refuse(refusal)
+
+    @contextmanager
+    def cloning(self) -> Iterator[None]:
+        self.is_cloning = True
+        try:
+            yield
+        finally:
+            self.is_cloning = False
 
     def find_logs(self) -> bool:
         """Whether a list that was given the text of a value could be taken for a log, which cannot read it back."""
         names = [self.origins[id(items)] for items in self.trace.text_lists if id(items) in self.origins]
-        labels = {self.script.labels[name] for name in names} - self._history.read_lists
-        news = {
-            f"length of {label}": None
-            for label in labels
-            if self._history.integers.get(f"length of {label}") is not None
-        }
-        self._history.integers.update(news)
+        labels = {self.script.labels[name] for name in names} - self.history.read_lists
+        news = [label for label in labels if self.history.integers.get(f"length of {label}") is not None]
+        for label in news:
+            self.history.presume_log(label)
         return bool(news)
 
-    def require_distinct(self) -> None:
-        """What were different objects while tracing must not be one object in a later call."""
-        for names in self._mutable.values():
-            if len(names) <= _MOST_COMPARED:
-                for first, second in itertools.combinations(names, 2):
-                    self.script.require(f"{first} is not {second}", _ALIASED)
-            else:
-                self.script.require(f"len({{{', '.join(f'id({name})' for name in names)}}}) == {len(names)}", _ALIASED)
+    def give_up_logs(self) -> None:
+        for holder in self.holders:
+            if isinstance(holder, LogHolder):
+                holder.give_up()
 
-    def remember(self, real: Any, name: str, copy: Any, mutable: bool = False) -> Any:
-        self._copies[id(real)], self.origins[id(copy)] = (real, name, copy), name
-        self._originals[id(copy)] = real
+    def misjudged_logs(self) -> set[str]:
+        return {holder.label for holder in self.holders if isinstance(holder, LogHolder) and holder.was_read}
+
+    def unshared(self) -> dict[int, tuple[Any, bool]]:
+        """The numbers and tuples that have several stand-ins, which traced code may have compared."""
+        return self.identities.unshared() if self.identities.matter(self.trace.compared) else {}
+
+    def changes(self) -> list[Change]:
+        """The stores that would bring the user's objects to where traced code has brought their copies."""
+        return [change for holder in list(self.holders) for change in holder.changes()]
+
+    def has_effects(self) -> bool:
+        is_written = any(array.storage.written_at for array in self.arrays.values())
+        return is_written or bool(self.changes() or self.output.lines(repr) or self.trace.generators)
+
+    def require_no_finalizers(self) -> None:
+        """An object that loses its last reference would run its `__del__` there and then."""
+        for item in (self.original_of(item) for holder in self.holders for item in holder.dropped()):
+            if known.is_users_class(type(item)) and hasattr(type(item), "__del__"):
+                kind = type(item).__qualname__
+                refuse(f"letting go of a {kind} cannot be compiled, since it has a `__del__`. Do that outside.")
+
+    def require_distinct(self, has_changes: bool) -> None:
+        """What were different objects while tracing must not be one object in a later call.
+
+        For some, that takes a guard only if they are changed or their identities are compared.
+        """
+        if compares := self.identities.matter(self.trace.compared):
+            self.identities.require_same_pattern()
+        for key, names in self._rarely_aliased.items():
+            self._mutable[key] += names * (compares or bool(self.trace.compared) or (has_changes and key is dict))
+        for names in self._mutable.values():
+            self.script.require_distinct(names, _ALIASED)
+
+    def require_no_traps(self) -> None:
+        """For code that NumPy's error state applies to. This package's own operators are not such code."""
+        if not self._traps_are_guarded:
+            self._traps_are_guarded, constant = True, self.script.constant
+            current, traps = f"{constant(error_state.current)}()", f"{constant(error_state.traps)}()"
+            same = f"{current} is {constant(self.trace.error_state)} or {traps} is {self.trace.traps}"
+            self.script.require(same, "NumPy's handling of floating-point errors changes")
+            if self.trace.traps:
+                refuse(error_state.REFUSAL)
+
+    def note_origin(self, real: Any, name: str, copy: Any) -> None:
+        """Equal tuples are often one object by chance, which is not worth a guard. So one is filed under its copy."""
+        self.origins[id(copy)], self._originals[id(copy)] = name, (real, copy)
+
+    def remember(self, real: Any, name: str, copy: Any, mutable: bool = False, rarely_aliased: bool = False) -> Any:
+        self._copies[id(real)] = real, name, copy
+        self.note_origin(real, name, copy)
         if mutable:
-            self._mutable.setdefault(Tracer if type(copy) is Tracer else type(real), []).append(name)
+            key = Tracer if type(copy) is Tracer else real.__code__ if type(real) is types.FunctionType else type(real)
+            (self._rarely_aliased if rarely_aliased else self._mutable)[key].append(name)
         return copy
 
     def copy_of(self, real: Any) -> Any:
         return self._copies.get(id(real), (None, None, None))[2]
 
     def original_of(self, copy: Any) -> Any:
-        return self._originals.get(id(copy), copy)
+        return self._originals.get(id(copy), (copy,))[0]
 
     def require_type(self, name: str, real: Any) -> None:
         self.script.require(f"type({name}) is {self.script.constant(type(real))}")
@@ -159,6 +231,16 @@ class World:
     def require_same(self, name: str, real: Any) -> None:
         if name != self.script.constant(real):
             self.script.require(f"{name} is {self.script.constant(real)}")
+
+    def guard_when_named(self, real: Any, name: str, keys: Iterable[str]) -> None:
+        """For attributes that the copy has as they are now, and that nothing but their names leads to."""
+
+        def guard(key: str) -> None:
+            same = f"{name}.{key} == {self.script.constant(getattr(real, key))}"
+            self.script.require(same, f"`{key}` of {{}} changes")
+
+        for key in keys:
+            self.trace.mentions.when([key], functools.partial(guard, key))
 
     def lift(self, real: Any, expression: str, label: str) -> Any:
         """The copy of `real`, which the script reaches by `expression`. `label` is the same in every trace."""
@@ -170,53 +252,80 @@ class World:
         except Exception as error:  # it is not the user's mistake, and must not be raised as one
             refuse(f"using this {type(real).__qualname__} cannot be compiled ({type(error).__name__}: {error}).")
 
+    def lift_whole(self, real: Any, expression: str, label: str) -> Any:
+        """For a dict that Python itself will read, so that no log can stand in for it."""
+        self.history.read_lists.add(label)
+        copy = self.lift(real, expression, label)
+        return holder_of(copy).read_whole() if issubclass(type(copy), Log) else copy
+
+    def lift_constant(self, real: Any, label: str = "") -> Any:
+        """The copy of something that other guards have fixed."""
+        return self.lift(real, self.script.constant(real), label)
+
     def _lift(self, real: Any, name: str, label: str) -> Any:
         script, kind = self.script, type(real)
         if id(real) in self._copies:
             _, first, copy = self._copies[id(real)]
-            script.require(f"{name} is {first}")
+            if name != first:
+                script.require(f"{name} is {first}")
+            if kind is dict and id(copy) in self.attributes:
+                self.attributes[id(copy)].load_all()
             return copy
-        if (
-            is_number_type(kind)
-            and not self.is_rehearsal
-            and (kind is not int or self._history.has_changed(real, label))
-        ):
-            self.require_type(name, real)
-            return Number(real, name, self.trace)
-        if kind in PLAIN or kind is float or isinstance(real, np.dtype):
-            same = f"type({name}) is {script.constant(kind)} and {name} == {script.constant(real)}"
-            script.require(same, "the value of {} changes")
-            return real
+        if kind in (tuple, types.MethodType) or is_number_type(kind):
+            shared = self.identities.stand_in(real, name)
+            return self.identities.note(real, name, label, shared[0] if shared else self._immutable(real, name, label))
+        if kind is not range and (kind in PLAIN or isinstance(real, np.dtype)):
+            return self._equal(real, name)
         if kind in (np.ndarray, np.memmap):
             return self._array(real, name, label)
-        if (kind is list or kind is deque) and self._history.is_log(real, label):
-            self.require_type(name, real)
-            self.holders.append(LogHolder(name, label, real, self.lift))
-            return self.remember(real, name, self.holders[-1].copy, mutable=True)
-        if kind is deque:
-            self.script.require(f"type({name}) is {script.constant(deque)} and {name}.maxlen == {real.maxlen}")
-            copy = self.remember(real, name, deque(maxlen=real.maxlen), mutable=True)
-            copy.extend(self._items(list(real), name, label))
-            self.holders.append(DequeHolder(name, copy, list(copy)))
-            return copy
-        if kind in (tuple, list, dict, Counter, OrderedDict, defaultdict):
-            self.require_type(name, real)
-            return self.container(real, kind, name, label)
+        if kind in (list, deque, dict, defaultdict):
+            return self._container(real, name, label)
         if (copy := self.output.stand_in(real, name)) is not None:
-            return self.remember(real, name, copy)
-        if isinstance(real, types.ModuleType):
+            return self.remember(real, name, copy, mutable=True, rarely_aliased=True)
+        if issubclass(kind, types.ModuleType):
+            return modules.lift_module(self, real, name)
+        if kind is np.ufunc and known.is_pure_ufunc(real):
+            self.require_no_traps()
             self.require_same(name, real)
-            return self.remember(real, name, self._module(real, name))
-        if isinstance(real, type):
+            return real
+        if callable(real) and (home := known.home_of(real)) is not None:
+            return libraries.lift_callable(self, real, home, name)
+        if issubclass(kind, type):
             return classes.lift_class(self, real, name)
         for kinds, method in callables.LIFTERS:
-            if isinstance(real, kinds):
+            if issubclass(kind, kinds):
                 return method(self, real, name, label)
         if (view := self._device_view(real)) is not None:
             return self._device_array(real, view, name)
         if foreign.is_exporter(kind):
             return exporters.lift_exporter(self, real, name, label)
         return self._other(real, name, label)
+
+    def _equal(self, real: Any, name: str) -> Any:
+        script = self.script
+        same = f"type({name}) is {script.constant(type(real))} and {name} == {script.constant(real)}"
+        script.require(same, "the value of {} changes")
+        return real
+
+    def _immutable(self, real: Any, name: str, label: str) -> Any:
+        kind = type(real)
+        if kind is types.MethodType:
+            return callables.lift_method(self, real, name, label)
+        if kind is not tuple and (self.is_rehearsal or (kind is int and not self.history.has_changed(real, label))):
+            return self._equal(real, name)
+        self.require_type(name, real)
+        return containers.lift_tuple(self, real, kind, name, label) if kind is tuple else Number(real, name, self.trace)
+
+    def _container(self, real: Any, name: str, label: str) -> Any:
+        self.require_type(name, real)
+        if type(real) is not defaultdict and self.history.is_log(real, label):
+            self.holders.append(holder := LogHolder(self, real, name, label))
+            return self.remember(real, name, holder.copy, mutable=True)
+        if type(real) is deque:
+            return containers.lift_deque(self, real, name, label)
+        if type(real) is list:
+            return containers.lift_list(self, real, list, name, label)
+        return containers.lift_dict(self, real, type(real), name, label)
 
     def _array(self, real: np.ndarray, name: str, label: str) -> Any:
         script = self.script
@@ -227,7 +336,12 @@ class World:
             constant = from_array(real.view(), copy=False).read()
             return self.remember(real, name, Tracer.holding(constant, writable=False))
         self.require_type(name, real)
-        return self.remember(real, name, self.contents(real, name, label), mutable=True)
+        copy = self.remember(real, name, self.contents(real, name, label), mutable=True)
+        self.trace.array_classes[id(copy)] = type(real)
+        if type(real) is np.memmap:
+            message = "the `__class__` of a memmap cannot be compiled. Use isinstance."
+            self.trace.mentions.when(["__class__"], functools.partial(refuse, message))
+        return copy
 
     def contents(self, real: np.ndarray, name: str, label: str) -> Any:
         """The copy of an array that may change. Arrays that overlap are one input, so that each shows all writes."""
@@ -298,98 +412,42 @@ class World:
         self.arrays[name].storage.region = None  # even if a loop's body was the first to reach it
         return self.arrays[name]
 
-    def container(self, real: Any, kind: Any, name: str, label: str) -> Any:
-        """A tuple, list or dict, as an instance of `kind`, which may be the clone of a subclass."""
-        script = self.script
-        if isinstance(real, tuple):
-            copy = tuple.__new__(kind, items := self._items(list(tuple.__iter__(real)), name, label))
-            if self.views and any(id(item) in self.views or id(item) in self.tuples_with_views for item in items):
-                self.tuples_with_views.add(id(copy))
-            # Equal tuples are often one object by chance, which is not worth a guard. So it is filed under the copy.
-            self._originals[id(self.remember(copy, name, copy))] = real
-            return copy
-        base: Any = next(base for base in (OrderedDict, defaultdict, dict, list) if isinstance(real, base))
-        copy = self.remember(real, name, base.__new__(kind), mutable=True)
-        if base is list:
-            list.extend(copy, self._items(list.copy(real), name, label))
-            self.holders.append(ListHolder(name, copy, list.copy(copy)))
-            return copy
-        if base is defaultdict:
-            copy.default_factory = self.lift(real.default_factory, f"{name}.default_factory", label)
-        keys = list(base.keys(real))
-        if all(type(key) is str for key in keys):
-            script.require(f"list({name}) == {keys!r}")
-        else:
-            keys = [self._key(key, part, label) for key, part in zip(keys, script.unpack(name, len(keys)))]
-        for key, item, part in zip(keys, base.values(real), script.unpack(f"{name}.values()", len(keys))):
-            base.__setitem__(copy, key, self.lift(item, part, f"{label}[{key if type(key) in PLAIN else ''}]"))
-        self.holders.append(DictHolder(name, copy, dict(base.items(copy)), base))
-        return copy
-
-    def _key(self, key: Any, name: str, label: str) -> Any:
-        copy = self.lift(key, name, f"{label} key {key if type(key) in PLAIN else ''}")
-        return copy.pin() if type(copy) is Number else copy
-
-    def _items(self, items: list[Any], name: str, label: str) -> list[Any]:
-        if len(items) > _LONG_LIST and all(type(item) in (int, float, bool, str) for item in items):
-            # Version 2 has no back references, so equal lists give equal bytes; and it tells 1 from 1.0.
-            dumps, snapshot = (self.script.constant(marshal.dumps), self.script.constant(marshal.dumps(items, 2)))
-            self.script.require(f"{dumps}(list({name}), 2) == {snapshot}")
-            return items
-        parts = zip(items, self.script.unpack(name, len(items)))
-        return [self.lift(item, part, f"{label}[{number}]") for number, (item, part) in enumerate(parts)]
-
     def namespace(self, real: dict[str, Any], name: str, copy: dict[str, Any], label: str) -> NamespaceHolder:
+        """The holder of a dict of attributes, whose entries are lifted as they are read."""
+
         def lift(item: Any, expression: str, key: str) -> Any:
             return self.lift(item, expression, f"{label}.{key}")
 
         holder = NamespaceHolder(name, copy, real, lift, self.script.require, before=dict(copy))
         self.holders.append(holder)
+        self.attributes[id(self.remember(real, name, copy, mutable=True, rarely_aliased=True))] = holder
         return holder
 
-    def globals(self, real: dict[str, Any]) -> Globals:
-        if (copy := self.copy_of(real)) is None:
-            described = ("__name__", "__file__", "__package__", "__spec__")
-            copy = Globals({key: real[key] for key in described if key in real}, __builtins__=self._builtins)
-            name = self.script.constant(real)
-            copy.holder = self.namespace(real, name, copy, real.get("__name__", ""))
-            copy.replaces_types, copy.types = not self.is_rehearsal, {}
-            self.remember(real, name, copy)
-        return copy
-
-    def _module(self, real: types.ModuleType, name: str) -> Any:
-        if self.is_rehearsal and real.__name__ == _ASSERTION_HELPERS:
-            return real
-        if not is_library(real.__name__):
-            return UserModule(real.__name__, self.globals(vars(real)))
-
-        def lift(member: Any, key: str) -> Any:
-            fixed = isinstance(member, types.ModuleType)
-            return self.lift(member, self.script.constant(member) if fixed else f"{name}.{key}", key)
-
-        copy = LibraryModule(real, lift, self.is_rehearsal)
-        vars(copy).update(self.output.members_of(real))
-        return copy
-
-    def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-        module = callables.outside_trace(__import__, name, globals, None, fromlist, level)
-        called_by_user = is_user_file(sys._getframe(1).f_code.co_filename) and not isinstance(fromlist, list)
-        return self.lift(module, self.script.constant(module), name) if called_by_user else module
+    def lift_slots(self, real: Any, name: str, copy: Any, keys: Iterable[str], label: str) -> None:
+        for key in (keys := list(keys)):
+            if (item := read_slot(real, key)) is UNREAD:
+                self.script.require(
+                    f"{self.script.constant(read_slot)}({name}, {key!r}) is {self.script.constant(item)}"
+                )
+            else:
+                lifted = self.lift(item, f"object.__getattribute__({name}, {key!r})", f"{label}.{key}")
+                object.__setattr__(copy, key, lifted)
+        if keys:
+            self.holders.append(slots_holder(name, copy, keys))
 
     def counterpart(self, copy: Any) -> tuple[Any, str]:
         """The real object that `copy` stands for, and the script's expression for it."""
         if id(copy) in self._originals:
-            return self._originals[id(copy)], self.origins[id(copy)]
+            return self.original_of(copy), self.origins[id(copy)]
         if type(copy) is tuple:
             parts = [self.counterpart(item) for item in copy]
             return tuple(real for real, _ in parts), f"({''.join(f'{part}, ' for _, part in parts)})"
-        real = copy.pin() if type(copy) is Number else copy
-        is_type = isinstance(real, np.dtype) or (isinstance(real, type) and is_library(real.__module__))
-        if not (is_type or type(real) in PLAIN or is_number_type(type(real)) or isinstance(real, enum.Enum)):
+        real = copy.pin() if type(copy) is Number else replaced_by(copy) if type(copy) is Replacement else copy
+        if not (is_constant(real) or isinstance(real, np.dtype | np.ufunc) or (callable(real) and known.home_of(real))):
             refuse("this needs a value that is made anew on each call. Make it outside the function.")
         return real, self.script.constant(real)
 
-    def _id(self, copy: Any) -> int:
+    def real_id(self, copy: Any, /) -> int:
         """State is often filed under the id of an array, so it has to be the real one's."""
         if id(copy) not in self._originals:
             refuse("the `id` of something made in the function cannot be compiled. Use a name or a position instead.")
@@ -399,39 +457,61 @@ class World:
 
     def _other(self, real: Any, name: str, label: str) -> Any:
         script, kind = self.script, type(real)
-        if kind is object or isinstance(real, _BY_IDENTITY) or (isinstance(real, enum.Enum) and classes.is_fixed(kind)):
+        if is_fixed(real):
             self.require_same(name, real)
             return real
         self.require_type(name, real)
-        if isinstance(real, _BY_REPRESENTATION) and not isinstance(real, np.void):
-            script.require(f"repr({name}) == {repr(real)!r}")
+        if kind is re.Pattern:
+            return self._equal(real, name)
+        if kind in _BY_REPRESENTATION or (is_constant(real) and kind not in (frozenset, np.void)):
+            if kind is Decimal:
+                libraries.watch_decimals(self)
+            script.require(f"repr({name}) == {repr(real)!r}", "the value of {} changes")
             return real
         if kind is slice:
             return slice(
                 *[self.lift(getattr(real, k), f"{name}.{k}", f"{label}.{k}") for k in ("start", "stop", "step")]
             )
         if kind is tree.FrozenDict:
-            return self.remember(real, name, tree.FrozenDict(self.lift(real._items, f"{name}._items", label)))
-        if kind in (set, frozenset) and all(type(item) in PLAIN for item in real):
-            script.require(f"{name} == {script.constant(frozenset(real))}")
-            self.holders.append(FixedHolder(name, kind(real), kind(real)))
-            return self.remember(real, name, self.holders[-1].copy)
-        if (copy := classes.lift_instance(self, real, name, label)) is not None:
+            return self.remember(real, name, tree.FrozenDict(self.lift_whole(real._items, f"{name}._items", label)))
+        if kind is types.MappingProxyType:
+            shown = self.lift(gc.get_referents(real)[0], f"{script.constant(gc.get_referents)}({name})[0]", label)
+            self.note_origin(real, name, proxy := types.MappingProxyType(shown))
+            return proxy
+        if kind in (set, frozenset) and (copy := containers.lift_set(self, real, name)) is not None:
+            return copy
+        if (copy := instances.lift_instance(self, real, name, label)) is not None:
             return copy
         if tree.is_sparse(real):
             matrix = CapturedMatrix(Origin(real, name, functools.partial(self.lift, label=label)))
             return self.remember(real, name, deepcopy(real) if self.is_rehearsal else matrix, mutable=True)
-        if isinstance(real, np.ndarray):
-            advice = (
-                "Pass its data and its mask as plain arrays." if hasattr(real, "mask") else "Pass np.asarray of it."
-            )
-            message = f"a {kind.__qualname__} has its own arithmetic, which cannot be compiled. {advice}"
-            return self.remember(real, name, Tripwire(real, message))
         if kind in GENERATORS:
             copy = deepcopy(real) if self.is_rehearsal else CapturedGenerator(real, name)
             return self.remember(real, name, copy, mutable=True)
-        copy = library_object(real, lambda key: self.lift(getattr(real, key), f"{name}.{key}", f"{label}.{key}"))
-        if copy is not None:
-            self.require_same(name, real)
-            return real if self.is_rehearsal and not is_tripwire(copy) else self.remember(real, name, copy)
-        return self.remember(real, name, untraceable(real, f"using a {kind.__module__}.{kind.__qualname__}"))
+        if (copy := libraries.lift_object(self, real, name, label)) is not None:
+            return copy
+        return self.remember(real, name, _tripwire(real), mutable=True, rarely_aliased=True)
+
+
+def is_fixed(x: Any) -> bool:
+    """Whether it never changes and leads to nothing of the user's, so that it can stand for itself."""
+    kind = type(x)
+    if kind is object or issubclass(kind, _BY_IDENTITY):
+        return True
+    if known.is_users_class(kind):
+        return False
+    if issubclass(kind, enum.Enum):
+        return True
+    if kind in (types.GenericAlias, types.UnionType) or (kind.__module__ == "typing" and hasattr(x, "__origin__")):
+        parts = [getattr(x, "__origin__", None), *getattr(x, "__args__", ())]
+        return all(is_constant(part) or known.home_of(part) or is_fixed(part) for part in parts)
+    # Such as `dataclasses.MISSING`, of which nothing matters but its identity.
+    return kind.__module__ == "dataclasses" and kind.__name__.endswith(("_TYPE", "_BASE", "_CLASS"))
+
+
+def _tripwire(real: Any) -> Tripwire:
+    kind = type(real)
+    if not issubclass(kind, np.ndarray):
+        return untraceable(real, f"using a {kind.__module__}.{kind.__qualname__}")
+    advice = "Pass its data and its mask as plain arrays." if hasattr(real, "mask") else "Pass np.asarray of it."
+    return Tripwire(real, f"a {kind.__qualname__} has its own arithmetic, which cannot be compiled. {advice}")

@@ -16,8 +16,10 @@ _MESSAGE = "compiled code can ignore warnings, but not raise or record them. Tes
 def _add_filter(add: Callable[..., None], action: str, *args: Any, **kwargs: Any) -> None:
     if action != "ignore":
         refuse(_MESSAGE)
+    real = (trace := current_trace()).world.original_of  # a category may be the clone of the user's
+    args, kwargs = tuple(map(real, args)), {key: real(item) for key, item in kwargs.items()}
     add(action, *args, **kwargs)
-    current_trace().filters += ((add, args, tuple(kwargs.items())),)
+    trace.filters += ((add, args, tuple(kwargs.items())),)
 
 
 @contextmanager
@@ -39,6 +41,14 @@ FILTERING: dict[str, Callable[..., Any]] = {
     "simplefilter": partial(_add_filter, warnings.simplefilter),
     "filterwarnings": partial(_add_filter, warnings.filterwarnings),
 }
+
+
+def may_raise(category: type[Warning]) -> bool:
+    """Whether the filters in force could turn a warning of this category into an exception."""
+    for action, message, kind, module, line in warnings.filters:
+        if issubclass(category, kind) and (action == "error" or not (message or module or line)):
+            return action == "error"
+    return False
 
 
 def _call_filtered(filters: tuple, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

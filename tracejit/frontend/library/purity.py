@@ -15,7 +15,7 @@ _SEE_MEMORY = frozenset(
     "require setfield shares_memory".split()
 )
 _ALWAYS_OVERWRITE = ("axpy", "copy", "scal", "swap", "bev", "bevd", "bevx")  # of the routines of BLAS and LAPACK
-_SEEDS = frozenset(("rng", "random_state", "seed"))
+_IMPURE_PARAMETERS = frozenset(("rng", "random_state", "seed", "ax"))
 # Given shapes and other arguments that suit them, these cannot fail on any contents of this many leading arguments,
 # and their results' types do not depend on those contents. A quantile's does: a NaN keeps the array's dtype.
 _TOTAL = {
@@ -44,8 +44,9 @@ def sees_memory(name: str) -> bool:
     return name in _SEE_MEMORY
 
 
-def takes_a_seed(function: Callable[..., Any]) -> bool:
-    return not _SEEDS.isdisjoint(parameter_names(function))
+def has_impure_parameter(function: Callable[..., Any]) -> bool:
+    """Whether it takes a seed, or axes to plot on."""
+    return not _IMPURE_PARAMETERS.isdisjoint(parameter_names(function))
 
 
 def harmless_arguments(function: Callable[..., Any]) -> int:

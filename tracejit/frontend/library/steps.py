@@ -32,6 +32,7 @@ from tracejit.frontend.library.patterns import (
     is_plain,
     pattern_of,
 )
+from tracejit.frontend.library.replacement import Replacement, replaced_by
 from tracejit.frontend.operands import as_array, as_value, python_type, traced_within
 from tracejit.frontend.random.generators import global_generator, state_of, taken_back
 from tracejit.frontend.replay.overlap import may_overlap, strides_of
@@ -49,8 +50,6 @@ _ADVICE = "Call it outside the function, or write it with operations that can be
 
 # rule(result, tangent_of, *args, **kwargs) gives the result's tangents, nested like it, or NotImplemented.
 DERIVATIVES: dict[Any, Callable[..., Any]] = {}
-# The library function that each stand-in replaces, for when it is passed to another.
-ORIGINALS: dict[Any, Callable[..., Any]] = {}
 # The guarded steps of each trace. Equal ones have to be merged here, since each has another gate.
 _made: weakref.WeakKeyDictionary[Trace, dict[tuple, tuple[_Trial, tuple[Value, ...]]]] = weakref.WeakKeyDictionary()
 
@@ -95,8 +94,8 @@ class _Arguments:
             return Fixed(x, repr(x))
         if is_plain(x) or kind is np.ufunc or (kind is type and x.__module__ in ("builtins", "numpy", "ml_dtypes")):
             return Fixed.of(x)
-        if kind is partial and x in ORIGINALS:
-            return Fixed.of(ORIGINALS[x])
+        if kind is Replacement:
+            return Fixed.of(replaced_by(x))
         what = "a function to call back" if callable(x) else f"a {python_type(x).__qualname__}"
         refuse(f"`{self._name}` cannot be compiled with {what}. {_ADVICE}")
 

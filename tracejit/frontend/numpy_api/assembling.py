@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tracejit.frontend.dispatch import call_library, implements
+from tracejit.frontend.facade import Facade
 from tracejit.frontend.numpy_api import creation, indexing
 from tracejit.frontend.numpy_api.joining import concatenate
 from tracejit.frontend.numpy_api.matrices import counting
@@ -102,14 +103,19 @@ def _pinned(item: Any) -> Any:
     return item.pin() if type(item) is Number else item
 
 
-class _Subscripted:
+class _Subscripted(Facade):
     """Stands for np.r_ and its like, which are no functions and so are not dispatched."""
 
+    __slots__ = ("_kind", "_make", "_name", "_what")
+
     def __init__(self, name: str, make: Callable[[Any, Any], Any]) -> None:
-        self._name, self._make = name, make
+        self._name, self._make, self._what, self._kind = name, make, f"`np.{name}`", type(getattr(np, name))
 
     def __getitem__(self, key: Any) -> Any:
         return run_operation(self._name, self._make, getattr(np, self._name), key)
+
+    def __len__(self) -> int:
+        return len(getattr(np, self._name))
 
 
 def _grid(real: Any, key: Any) -> Any:

@@ -12,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from tracejit.frontend import masks
 from tracejit.frontend.dispatch import implements
+from tracejit.frontend.facade import Facade
 from tracejit.frontend.numpy_api import creation, indexing, shapes
 from tracejit.frontend.numpy_api.matrices import broadcast_arrays, counting
 from tracejit.frontend.operands import as_array, as_mask, as_operand, is_weak, specimen
@@ -196,11 +197,15 @@ def _flat_view(a: Any) -> Any:
     return a if a.ndim == 1 else a.viewed(ops.Reshape((a.size,)), (a.size,), (1,))
 
 
-class Flat:
+class Flat(Facade):
     """`a.flat`. Like NumPy's, it is its own iterator, and a subscript rewinds it."""
 
+    __slots__ = ("_base", "_index", "_view")
+    _what, _kind = "`.flat`", np.flatiter
+    base, index = property(lambda self: self._base), property(lambda self: self._index)
+
     def __init__(self, base: Any) -> None:
-        self.base, self.index, self._view = base, 0, _flat_view(base)
+        self._base, self._index, self._view = base, 0, _flat_view(base)
 
     def __len__(self) -> int:
         return self.base.size
@@ -211,15 +216,15 @@ class Flat:
     def __next__(self) -> Any:
         if self.index >= len(self):
             raise StopIteration
-        self.index += 1
+        self._index += 1
         return self._view[self.index - 1]
 
     def _get(self, key: Any) -> Any:
-        self.index = 0
+        self._index = 0
         return self._view[key].copy()
 
     def _set(self, key: Any, new: Any) -> None:
-        self.index = 0
+        self._index = 0
         if not np.ndim(specimen(new)) or indexing.is_integer(key):
             self._view[key] = new
         elif (cycled := _cycled(new, self.base.dtype, (old := self._view[key]).size)) is not None:
@@ -230,10 +235,10 @@ class Flat:
     def copy(self) -> Any:
         return self[:]
 
-    def _refuse(self, *_: Any, **__: Any) -> Any:
+    def _needs_ravel(self, *_: Any, **__: Any) -> Any:
         refuse("this use of `.flat` cannot be compiled. Use ravel.")
 
-    __array__ = __array_ufunc__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __array__ = __array_ufunc__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _needs_ravel
     __hash__ = None  # type: ignore[assignment]
 
 

@@ -12,7 +12,7 @@ from tracejit.frontend import strides
 from tracejit.frontend.dispatch import call_library, implements
 from tracejit.frontend.numpy_api.shapes import as_shape, reshape
 from tracejit.frontend.operands import as_array, assignable, python_type, specimen, supported, traced_within
-from tracejit.frontend.trace import refuse
+from tracejit.frontend.trace import current_trace, refuse
 from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
@@ -86,6 +86,8 @@ def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: st
         a = Tracer.holding(a.read(), wanted)
     if copy is False and a is not object:
         raise ValueError("Unable to avoid copy while creating an array as requested.")
+    if current_trace().array_classes.get(id(a)) is np.memmap:  # the result is a plain view of it
+        a = a[...]
     return reshape(a, (1,) * (ndmin - a.ndim) + a.shape) if ndmin > a.ndim else a
 
 

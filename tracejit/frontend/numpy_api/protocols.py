@@ -59,9 +59,10 @@ _COMPARISONS: dict[str, Any] = {
     "ne": np.not_equal,
 }
 _UNARY: dict[str, Any] = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
+_PYTHON_NUMBERS = (bool, int, float, complex)
 _AS_FUNCTIONS = (
     "sum prod mean var std max min any all argmax argmin clip round dot take repeat ravel squeeze swapaxes "
-    "cumsum cumprod diagonal trace nonzero choose"
+    "cumsum cumprod diagonal trace nonzero"
 )
 
 
@@ -108,6 +109,8 @@ def _python_operator(name: str, ufunc: np.ufunc, *operands: Any) -> Any:
         function = getattr(operator, f"__{name}__")
         is_constant = are_scalars([x for x in operands if x is not None and type(x) is not str])
         return compute(function, *operands) if is_constant else function(*map(_pinned, operands))
+    if name == "matmul" and not any(isinstance(x, np.ndarray | list | tuple) for x in operands):
+        return operator.matmul(*map(specimen, operands))  # which raises
     if name == "pow" and type(operands[1]) is int and operands[1] == 2 and isinstance(operands[0], np.ndarray):
         return np.square(operands[0])  # which differs from np.power for booleans
     if name == "pow" and _is_complex_root(*operands):
@@ -116,7 +119,7 @@ def _python_operator(name: str, ufunc: np.ufunc, *operands: Any) -> Any:
         operands = run_operation("power", ufuncs.as_scalar_power, *operands), operands[1]
     elif name == "pow" and type(operands[1]) is int and operands[1] == -1 and operands[0].dtype.kind == "c":
         return np.reciprocal(operands[0])  # which rounds differently from a quotient
-    if all(python_type(x) in (bool, int, float, complex) for x in operands):
+    if all(python_type(x) in _PYTHON_NUMBERS for x in operands):
         return run_operation(ufunc.__name__, _on_python_numbers, name, ufunc, operands)
     return ufunc(*operands)
 
@@ -203,6 +206,8 @@ def _install(kind: type, **members: Any) -> None:
 
 for _kind in (Tracer, Number):
     _install(_kind, __array_ufunc__=_array_ufunc, __array_function__=_array_function)
+    _install(_kind, __doc__=property(lambda self: specimen(self).__doc__))
+    _install(_kind, __reduce__=lambda self: self.__reduce_ex__(2))
     for _name, _ufunc in (_ARITHMETIC | _COMPARISONS | _UNARY).items():
         setattr(_kind, f"__{_name}__", _operator(_name, _ufunc))
     for _name, _ufunc in _ARITHMETIC.items():
@@ -236,9 +241,9 @@ def _iterate(self: Any) -> Iterator[Any]:
     return (self[position] for position in range(self.shape[0]))
 
 
-def _is_asked_by_user() -> bool:
+def _is_asked_by_user(depth: int = 2) -> bool:
     """The user's code can do with a traced length of a selection. Ours relies on shapes being numbers."""
-    return is_user_file(sys._getframe(2).f_code.co_filename)
+    return is_user_file(sys._getframe(depth).f_code.co_filename)
 
 
 def _size(self: Tracer) -> Any:
@@ -252,14 +257,22 @@ def length(x: Any, /) -> Any:
     return run_operation("len", x.selection.traced_shape)[0] if is_selected(x) else len(x)
 
 
+def _require_attribute(kind: type, name: str) -> None:
+    """A special attribute that the user's code names is refused. NumPy probes for several, and finds none."""
+    frame = sys._getframe(2)
+    if name.startswith("_") and hasattr(kind, name) and name in frame.f_code.co_names and _is_asked_by_user(3):
+        refuse(f"`.{name}` of a traced value cannot be compiled. Use it outside the function.")
+    if name.startswith("_") or not hasattr(kind, name):
+        raise AttributeError(f"'{kind.__name__}' object has no attribute '{name}'")
+
+
 def _other_attribute(self: Tracer, name: str) -> Any:
     if name == "shape" and _is_asked_by_user():
         return run_operation("shape", self.selection.traced_shape)
     if name in ("storage", "views", "shape", "element_strides", "writable"):
         run_operation("mask", self.selection.settle, self)
         return getattr(self, name)
-    if name.startswith("_") or not hasattr(self.python_type, name):
-        raise AttributeError(f"'{self.python_type.__name__}' object has no attribute '{name}'")
+    _require_attribute(self.python_type, name)
     if not callable(getattr(self.python_type, name)) or name in ("resize", "setflags", "tofile", "dump"):
         refuse(f"`.{name}` of a traced array cannot be compiled.")
     return partial(run_operation, name, call_library, name, getattr(self.python_type, name), self)
@@ -304,7 +317,29 @@ def _item(self: Any, *position: Any) -> Any:
 
 
 def _get_item(self: Tracer, key: Any) -> Any:
+    if self.python_type in _PYTHON_NUMBERS:
+        return specimen(self)[key]  # which raises
     return subscripts.getitem(self, choices.as_subscript(key))
+
+
+def _contains(self: Tracer, item: Any) -> bool:
+    return bool((self == item).any()) if self.python_type is np.ndarray else item in specimen(self)
+
+
+def _part(name: str, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`real`, `imag` or `conjugate`. Those of Python's booleans are integers."""
+    return operation(name, lambda self: function(+self if self.python_type is bool else self))
+
+
+def _put(self: Tracer, indices: Any, values: Any, mode: str = "raise") -> None:
+    dispatch(np.put, as_array(self), indices, values, mode)  # a scalar puts into a copy
+
+
+def _choose(self: Tracer, *options: Any, **keywords: Any) -> Any:
+    return dispatch(np.choose, self, *[_gathered(options)] * bool(options), **keywords)
+
+
+_hash = _concretely("a dict key", hash)
 
 
 def _set_item(self: Tracer, key: Any, new: Any) -> None:
@@ -346,25 +381,26 @@ _install(
     **{name: _method(getattr(np, name)) for name in _AS_FUNCTIONS.split()},
     __getitem__=lambda self, key: run_operation("index", _get_item, self, key),
     __setitem__=lambda self, key, new: run_operation("assign", _set_item, self, key, new),
+    __delitem__=lambda self, key: operator.delitem(specimen(self), 0),
     __getattr__=_other_attribute,
     __setattr__=_set_attribute,
     __array__=operation("asarray", _to_array),
     __len__=_length,
     __iter__=_iterate,
-    __contains__=lambda self, item: bool((self == item).any()),
+    __contains__=_contains,
     __divmod__=lambda self, other: (self // other, self % other),
     __rdivmod__=lambda self, other: (other // self, other % self),
     __float__=_concretely("a conversion to a Python float", float),
     __complex__=_concretely("`complex`", complex),
     __index__=_concretely("a size, slice bound or list index", operator.index),
-    __hash__=_concretely("a dict key", hash),
+    __hash__=property(lambda self: None if self.python_type is np.ndarray else partial(_hash, self)),
     __reduce_ex__=_concretely("pickling", lambda array, protocol: array.__reduce_ex__(protocol)),
     __copy__=operation("copy", lambda self: _copy(self, "K")),
     __deepcopy__=operation("copy", lambda self, memo: _copy(self, "K")),
     T=property(lambda self: np.transpose(self) if self.ndim else self),
     mT=property(np.matrix_transpose),
-    real=property(operation("real", complex_numbers.real)),
-    imag=property(operation("imag", complex_numbers.imag)),
+    real=property(_part("real", complex_numbers.real)),
+    imag=property(_part("imag", complex_numbers.imag)),
     size=property(_size),
     flags=property(shapes.Flags),
     flat=property(choosing.Flat),
@@ -376,10 +412,11 @@ _install(
     reshape=lambda self, *shape, **options: dispatch(np.reshape, self, _gathered(shape), **options),
     transpose=lambda self, *axes: dispatch(np.transpose, self, _gathered(axes) if axes else None),
     astype=_astype,
-    put=lambda self, indices, values, mode="raise": dispatch(np.put, self, indices, values, mode),
+    put=_put,
+    choose=_choose,
     flatten=operation("flatten", shapes.flatten),
     copy=operation("copy", _copy),
-    **dict.fromkeys(("conj", "conjugate"), operation("conjugate", complex_numbers.conjugated)),
+    **dict.fromkeys(("conj", "conjugate"), _part("conjugate", complex_numbers.conjugated)),
     item=operation("item", _item),
     fill=operation("fill", _fill),
 )
@@ -390,8 +427,7 @@ def _with_pinned(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _number_attribute(self: Number, name: str) -> Any:
-    if name.startswith("_") or not hasattr(self.current, name):
-        raise AttributeError(f"'{type(self.current).__name__}' object has no attribute '{name}'")
+    _require_attribute(type(self.current), name)
     if name in ("shape", "ndim", "size", "dtype", "itemsize"):
         return getattr(self.current, name)
     if name in ("real", "imag"):
@@ -417,11 +453,12 @@ def _index_of_number(self: Number) -> int:
 
 _install(
     Number,
-    **{f"__{f.__name__}__": _with_pinned(f) for f in (int, float, complex, hash, str, repr, format)},
+    **{f"__{f.__name__}__": _with_pinned(f) for f in (int, float, complex, bytes, hash, str, repr, format)},
     **{f"__{f.__name__}__": (lambda *args, f=f: compute(f, *args)) for f in (bool, round, math.trunc)},
     __getattr__=_number_attribute,
     __index__=_index_of_number,
     __getitem__=_item_of_number,
+    __reduce_ex__=_with_pinned(lambda number, protocol: number.__reduce_ex__(protocol)),
     __iter__=None,
     __array__=_with_pinned(lambda number, dtype=None, copy=None: np.asarray(number, dtype)),
     __divmod__=lambda self, other: (self // other, self % other),

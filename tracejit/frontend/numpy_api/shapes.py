@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tracejit.frontend import strides
 from tracejit.frontend.dispatch import implements
+from tracejit.frontend.facade import Facade
 from tracejit.frontend.masks import is_selected
 from tracejit.frontend.operands import as_array, specimen
 from tracejit.frontend.trace import refuse
@@ -131,27 +132,29 @@ implements(np.flipud)(lambda m: flip(m, 0))
 implements(np.fliplr)(lambda m: flip(m, 1))
 
 
-class Flags:
+class Flags(Facade):
     """`a.flags`, as far as they follow from the strides."""
+
+    __slots__ = ("_a",)
+    _what, _kind = "an array's flags", type(np.empty(0).flags)
+    __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, a: Tracer) -> None:
         self._a = a
 
-    def __getattr__(self, name: str) -> bool:
+    def _attribute(self, name: str) -> bool:
         if name not in ("contiguous", "c_contiguous", "f_contiguous", "fortran", "c", "f"):
             refuse(f"the flag `{name}` of an array cannot be compiled.")
         step = -1 if name.startswith("f") else 1
         return strides.is_contiguous(self._a.shape[::step], self._a.element_strides[::step])
 
     def __getitem__(self, name: str) -> bool:
-        return getattr(self, name.lower())
+        return self._attribute(str(name).lower())
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "_a":
-            refuse("setting a flag of an array cannot be compiled. Do that outside the function.")
-        super().__setattr__(name, value)
+    def __eq__(self, *_: Any) -> NoReturn:
+        self._refuse()
 
-    __setitem__ = __setattr__
+    __setitem__ = __eq__
 
 
 def along(a: Any, axis: int, key: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tracejit.frontend.dispatch import attempt, call_library
+from tracejit.frontend.facade import Facade
 from tracejit.frontend.numpy_api import densities
 from tracejit.frontend.operands import traced_within
 from tracejit.frontend.random.draws import CapturedGenerator, captured, draw
@@ -33,6 +34,14 @@ def is_frozen_distribution(x: Any) -> bool:
     """Of one variable, such as `norm(0, 2)`. Its `dist` is a private copy of SciPy's own."""
     kind = type(x)
     return kind.__module__.startswith("scipy.stats") and kind.__name__ in ("rv_continuous_frozen", "rv_discrete_frozen")
+
+
+def _frozen_class(distribution: Any) -> type:
+    module, kind = sys.modules[type(distribution).__module__], type(distribution)
+    if (own := getattr(module, kind.__name__.removesuffix("_gen") + "_frozen", None)) is not None:
+        return own
+    name = "rv_discrete_frozen" if hasattr(kind, "pmf") else "rv_continuous_frozen"
+    return getattr(sys.modules["scipy.stats._distn_infrastructure"], name)
 
 
 @dataclass(frozen=True)
@@ -63,19 +72,21 @@ class _Method:
         return self(frozen, *args, random_state=generator, **kwargs)
 
 
-class Distribution:
+class Distribution(Facade):
+    __slots__ = ("_frozen", "_kind", "_real")
+    _what = "a distribution"
+
     def __init__(self, real: Any, frozen: Any = None) -> None:
-        self._real, self._frozen = real, frozen
+        self._real, self._frozen, self._kind = real, frozen, type(real) if frozen is None else _frozen_class(real)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Distribution:
         if self._frozen is not None or "seed" in kwargs:
             refuse("this distribution cannot be compiled. Pass its parameters to the method instead.")
         return Distribution(self._real, (args, kwargs))
 
-    def __getattr__(self, name: str) -> Any:
+    def _attribute(self, name: str) -> Any:
         if name not in _METHODS:
-            getattr(self._real, name)
-            refuse(f"`.{name}` of a distribution cannot be compiled. Use it outside the function.")
+            self._refuse(f"`.{name}`")
         return partial(run_operation, name, self._call, _Method(self._real, name))
 
     def _call(self, method: _Method, /, *args: Any, **kwargs: Any) -> Any:

@@ -19,6 +19,7 @@ import numpy as np
 
 from tracejit.errors import Source
 from tracejit.frontend.dispatch import call_now
+from tracejit.frontend.facade import Facade
 from tracejit.frontend.library.patterns import is_plain
 from tracejit.frontend.library.steps import TOKEN, call_step
 from tracejit.frontend.operands import as_array, python_type, supported, traced_within
@@ -99,13 +100,6 @@ def _streams() -> _TracedStreams:
     return _traced[trace]
 
 
-def keep_draws(trace: Trace) -> None:
-    """For a call that has raised. With its draws taken back, a loop that tries again would fail for ever."""
-    if (streams := _traced.get(trace)) is not None:
-        for name, number in streams.numbers.items():
-            set_state(trace.script.evaluate(name), state_of(streams.generators[number]))
-
-
 def start_drawing(trace: Trace) -> tuple[str, str | None]:
     """Add to the script what comes before its draws.
 
@@ -157,32 +151,23 @@ class _Make:
         _open[position >> 32].keep(self.number, position, generator)
 
 
-class CapturedGenerator:
+class CapturedGenerator(Facade):
     """The user's generator, which the script reaches by `name`; or one made in the function, which has none.
 
     One made from a fixed seed gives the same numbers on every call, so its first draws become constants.
     """
 
     __slots__ = ("_kind", "_name", "_number", "_real")
+    _what = "a generator"
 
     def __init__(self, real: Any, name: str | None) -> None:
         self._real, self._name, self._kind = real, name, type(real)
         self._number: int | None = None
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return self._kind
-
-    def __getattr__(self, name: str) -> Any:
-        if not callable(getattr(self._kind, name)) or name.startswith("_") or name == "spawn":
+    def _attribute(self, name: str) -> Any:
+        if not callable(getattr(self._kind, name, None)) or name.startswith("_") or name == "spawn":
             refuse(f"`.{name}` of a generator cannot be compiled. {_ADVICE}")
         return partial(call_method, name, self)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        refuse(f"copying a generator cannot be compiled. {_ADVICE}")
-
-    def __repr__(self) -> str:
-        refuse(f"printing a generator cannot be compiled. {_ADVICE}")
 
 
 def captured(generator: Any) -> CapturedGenerator:
@@ -340,9 +325,6 @@ def _shuffle_list(
 
 
 def call_method(name: str, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """It also serves outside a trace, since the function may have stored it."""
-    if active_trace.get() is None:
-        return getattr(generator, name)(*args, **kwargs)
     generator = captured(generator)
     return run_operation(name, draw, name, getattr(generator._kind, name), generator, *args, **kwargs)
 
@@ -356,14 +338,14 @@ class _Wrapping:
         return self.kind(self.bits(*seed))
 
 
-class _Bits:
+class _Bits(Facade):
     """A bit generator made in the function, such as PCG64(seed). All it can do is be wrapped, once."""
 
-    def __init__(self, kind: type, seed: Any = None) -> None:
-        self._recipes = [(kind, seed)]
+    __slots__ = ("_kind", "_recipes")
+    _what = "a bit generator"
 
-    def __getattr__(self, name: str) -> Any:
-        refuse(f"`.{name}` of a bit generator cannot be compiled. {_ADVICE}")
+    def __init__(self, kind: type, seed: Any = None) -> None:
+        self._kind, self._recipes = kind, [(kind, seed)]
 
 
 def _make(make: Callable[..., Any], kind: type, /, *args: Any, **kwargs: Any) -> Any:
@@ -389,20 +371,23 @@ def _make(make: Callable[..., Any], kind: type, /, *args: Any, **kwargs: Any) ->
     return generator
 
 
-class _Constructor:
+class _Constructor(Facade):
     """Stands for a class of generators. The real one would make generators that the trace cannot see."""
 
-    def __init__(self, kind: type, make: Callable[..., Any]) -> None:
-        self._kind, self._make = kind, make
+    __slots__ = ("_make", "_real")
+    _what, _kind = "a class of generators", type
+
+    def __init__(self, real: type, make: Callable[..., Any]) -> None:
+        self._real, self._make = real, make
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._make(*args, **kwargs)
 
     def __instancecheck__(self, instance: Any) -> bool:
-        return isinstance(instance, self._kind)
+        return isinstance(instance, self._real)
 
     def __or__(self, other: Any) -> Any:
-        return self._kind | getattr(other, "_kind", other)
+        return self._real | (other._real if type(other) is _Constructor else other)
 
     __ror__ = __or__
 

@@ -6,6 +6,7 @@ pass that computes it again.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,8 @@ def draw_key(rng: Any, shape: int | Shape = 2) -> np.ndarray:
 class RegionWithKeys(Region):
     """For `vmap`. A key is one more parameter, and all are drawn afterwards, in the order that a loop would have."""
 
-    def __init__(self, name: str, advice: str) -> None:
-        super().__init__(name, advice)
+    def __init__(self, name: str, body: Sequence[Any]) -> None:
+        super().__init__(name, body=body)
         self.requests: list[tuple[CapturedGenerator, int]] = []
 
     def keys(self, size: int) -> list[Value]:

@@ -22,9 +22,11 @@ import numpy as np
 
 from tracejit.errors import Source, TraceError, is_user_file, user_source
 from tracejit.frontend.capture.flow import TEXT_TYPES, percent_templates, text_only_reaches
-from tracejit.frontend.capture.holders import Added, Spell
+from tracejit.frontend.capture.holders import Spell
+from tracejit.frontend.capture.logs import Added
 from tracejit.frontend.capture.tripwire import Tripwire
-from tracejit.frontend.library.filters import filtered
+from tracejit.frontend.facade import Facade
+from tracejit.frontend.library.filters import filtered, may_raise
 from tracejit.frontend.library.patterns import is_plain
 from tracejit.frontend.numpy_api import protocols  # noqa: F401 (gives tracers the methods that are wrapped here)
 from tracejit.frontend.operands import specimen
@@ -100,6 +102,9 @@ def _text_now(function: Callable[..., str], x: Any, *args: Any) -> str:
     if type(x) is Reading:
         return x.real  # any attribute is refused
     trace = current_trace()
+    if x.known and x.python_type is np.ndarray:
+        constant = trace.script.constant
+        trace.script.require(f"{constant(np.get_printoptions)}() == {constant(np.get_printoptions())}")
     if x.known or (x.dtype.kind in "biu" and x.size == 1):
         return function(run_operation("format", x.concrete, "formatting"), *args)
     # It is refused only if the function goes on to return. This may be the message of an error.
@@ -188,20 +193,21 @@ def _warn(source: Source, module: str, message: Any, category: Any) -> None:
     warnings.warn_explicit(message, category, source.file, source.line, module, registry)
 
 
-class _Recorded:
+class _Recorded(Facade):
     """Stands for a logger, a stream or a progress bar. It has only the methods that return nothing."""
 
-    def __init__(self, what: str, **methods: Any) -> None:
-        vars(self).update(methods, _what=what)
+    __slots__ = ("_kind", "_methods", "_what")
 
-    def __getattr__(self, name: str) -> Any:
-        refuse(f"`.{name}` of {self._what} cannot be compiled. Use it outside the function.")
+    def __init__(self, what: str, kind: type, **methods: Any) -> None:
+        self._what, self._kind, self._methods = what, kind, methods
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        self.__getattr__(name)
+    def _attribute(self, name: str) -> Any:
+        return self._methods[name] if name in self._methods else self._refuse(f"`.{name}`")
 
 
 class _Bar(_Recorded):
+    __slots__ = ()
+
     def __iter__(self) -> Iterator[Any]:
         try:
             for item in self._items:
@@ -253,8 +259,8 @@ class Output:
 
         return {"log": Outlet(log), **{name: Outlet(log, level) for name, level in _LEVELS.items()}}
 
-    def _logger(self, expression: str) -> _Recorded:
-        return _Recorded("a logger", **self._logging_methods(expression))
+    def _logger(self, expression: str, kind: type) -> _Recorded:
+        return _Recorded("a logger", kind, **self._logging_methods(expression))
 
     def _warn(self, message: Any, category: Any = None, stacklevel: int = 1) -> None:
         frame = sys._getframe(1)
@@ -263,9 +269,13 @@ class Output:
         while stacklevel > 1 and frame.f_back and is_user_file(frame.f_back.f_code.co_filename):
             frame, stacklevel = frame.f_back, stacklevel - 1
         place = Source(frame.f_code.co_filename, frame.f_lineno), frame.f_globals.get("__name__", "")
-        filters = trace.filters if (trace := active_trace.get()) else ()  # a rehearsal has none
-        warn = filtered(partial(_warn, *place, category=category), filters)
-        self._call(self._script.constant(warn), message)
+        if (trace := active_trace.get()) is None:  # a rehearsal
+            return
+        category, constant = trace.world.counterpart(category)[0], self._script.constant
+        self._script.require(f"not {constant(filtered(partial(may_raise, category), trace.filters))}()")
+        if may_raise(category):
+            trace.world.leave_call("this warning is an error under the filters in force, which cannot be compiled.")
+        self._call(constant(filtered(partial(_warn, *place, category=category), trace.filters)), message)
 
     def _bar(self, kind: str, items: Any = None, /, *args: Any, **options: Any) -> _Bar:
         name, items = self._script.fresh(), options.pop("iterable", items)
@@ -273,7 +283,7 @@ class Output:
             options.setdefault("total", len(items))
         self._call(f"{name} = {kind}", None, *args, **options)
         methods = {method: Outlet(self._call, f"{name}.{method}") for method in _BAR_METHODS}
-        return _Bar("a progress bar", _items=items, **methods)
+        return _Bar("a progress bar", _Bar, _items=items, **methods)
 
     def members_of(self, module: types.ModuleType) -> dict[str, Any]:
         """The stand-ins for a library module's functions that only write, and for clocks."""
@@ -285,7 +295,7 @@ class Output:
             return {}
 
         def get_logger(name: str | None = None) -> _Recorded:
-            return self._logger(f"{self._script.constant(module.getLogger)}({name!r})")
+            return self._logger(f"{self._script.constant(module.getLogger)}({name!r})", module.Logger)
 
         return {"getLogger": get_logger, **self._logging_methods("None")}
 
@@ -293,7 +303,7 @@ class Output:
         """For something that the script reaches by `name`, or None if it is not one of these."""
         script, kind, logging = self._script, type(real), sys.modules.get("logging")
         if logging is not None and kind in (logging.Logger, logging.RootLogger):
-            copy: Any = self._logger(name)
+            copy: Any = self._logger(name, kind)
         elif real is sys.stdout or real is sys.stderr:
             script.require(f"{name} is {script.constant(sys)}.stdout or {name} is {script.constant(sys)}.stderr")
 
@@ -301,7 +311,7 @@ class Output:
                 self._call(f"{name}.write", text)
                 return Tripwire(None, _LENGTH_IS_UNKNOWN) if MARKER.search(text) else len(text)
 
-            return _Recorded("a stream", write=Outlet(write), flush=partial(self._call, f"{name}.flush"))
+            return _Recorded("a stream", kind, write=Outlet(write), flush=partial(self._call, f"{name}.flush"))
         elif kind is types.BuiltinFunctionType and real in CLOCKS:
             copy = CLOCKS[real]
         elif real is print:

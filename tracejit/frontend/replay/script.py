@@ -6,12 +6,14 @@ builds the result. Generating it flat, once, is what makes a cached call cheap.
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Callable
 from typing import Any
 
 MISS = object()
+_MOST_COMPARED = 6  # objects; up to here comparing each pair is quicker than a set
 _NAME = re.compile(r"\b[vc]\d+\b")
 
 
@@ -72,6 +74,13 @@ class Script:
         if (line := f"if not ({condition}): return MISS") not in self._reasons:
             self._reasons[line] = reason
             self._guards.append(line)
+
+    def require_distinct(self, names: list[str], reason: str) -> None:
+        if len(names) > _MOST_COMPARED:
+            self.require(f"len({{{', '.join(f'id({name})' for name in names)}}}) == {len(names)}", reason)
+        else:
+            for first, second in itertools.combinations(names, 2):
+                self.require(f"{first} is not {second}", reason)
 
     def end_guards(self) -> None:
         """From here on the trace is known to apply, so lines may have effects and raise errors."""

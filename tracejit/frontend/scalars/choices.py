@@ -34,7 +34,7 @@ from tracejit.ir.graph import BOOL, INT64, Value, current_builder
 _LARGEST_INTEGER = 2**53  # that every signed 64-bit type holds
 _ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
 _UNARY = "neg pos abs invert round".split()
-_UNSUPPORTED = "int float complex index hash str repr format len iter setitem array array_function".split()
+_UNSUPPORTED = "int float complex index hash str repr format len iter setitem delitem array array_function".split()
 # These make one array of a list before they do anything else, so a Python number in it counts as a NumPy scalar.
 _TAKE_LISTS = (np.array, np.asarray, np.stack, np.hstack, np.sum, np.mean, np.max, np.min)
 

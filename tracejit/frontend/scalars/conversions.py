@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend.capture.libraries import CALLED_BUILTINS
+from tracejit.frontend.capture.builtin_functions import REPLACEMENTS
 from tracejit.frontend.dispatch import are_scalars, call_library, implements
 from tracejit.frontend.operands import as_value, python_type, specimen
 from tracejit.frontend.scalars.choices import Choice, as_dtype, give_up, select
@@ -191,7 +191,7 @@ for _name in _MATH:
 
 
 def _extended(name: str, traced: Callable[[Any], Any], applies: Callable[[Any], bool]) -> Callable[..., Any]:
-    other = CALLED_BUILTINS[name]
+    other = REPLACEMENTS[name]
 
     def call(*args: Any, **kwargs: Any) -> Any:
         is_traced = len(args) == 1 and not kwargs and applies(args[0])
@@ -204,7 +204,7 @@ def _is_choice(x: Any) -> bool:
     return type(x) is Choice
 
 
-CALLED_BUILTINS.update(
+REPLACEMENTS.update(
     int=_extended("int", partial(_rounded, int, "trunc"), _is_traced),
     float=_extended("float", lambda choice: Tracer.holding(_as_float(choice), (), float), _is_choice),
     type=_extended("type", give_up, _is_choice),

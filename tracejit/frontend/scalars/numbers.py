@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tracejit.errors import user_source
+from tracejit.frontend.mentions import ANY
 from tracejit.frontend.scalars.invalid import watch
 from tracejit.frontend.trace import Trace, active_trace, current_trace
 from tracejit.ir import ops
@@ -53,6 +54,8 @@ class Number:
             subject, wanted = (self.name, self.current) if exact else (f"repr({self.name})", repr(self.current))
             reason = f"{{}} changes, and its value is needed at {user_source()}"
             self.trace.script.require(f"{subject} == {self.trace.script.constant(wanted)}", reason)
+            if self.current != self.current:  # a container finds a NaN by its identity
+                self.trace.compared.add(ANY)
         return self.current
 
     def as_input(self, dtype: np.dtype) -> Value:
@@ -84,6 +87,7 @@ def compute(function: Callable[..., Any], *args: Any) -> Any:
     if all(number.is_pinned for number in numbers):
         return result
     trace = current_trace()
+    trace.require_no_traps()
     script = trace.script
     names = [argument.name if type(argument) is Number else script.literal(argument) for argument in args]
     call = (
@@ -94,6 +98,8 @@ def compute(function: Callable[..., Any], *args: Any) -> Any:
     if type(result) in (bool, np.bool_):
         reason = f"the outcome of a test on {{}} at {user_source()} changes"
         script.require(call if result else f"not ({call})", reason)
+        if function is operator.eq and not result:
+            _require_no_shared_nan(trace, args, names)
     elif is_number_type(type(result)):
         if call not in trace.numbers:  # a loop may well compute the same number on each turn
             trace.numbers[call] = number = Number(result, script.assign(call), trace)
@@ -106,3 +112,14 @@ def compute(function: Callable[..., Any], *args: Any) -> Any:
         for number in numbers:
             number.pin()
     return result
+
+
+def _require_no_shared_nan(trace: Trace, args: tuple, names: list[str]) -> None:
+    """`in`, `index` and the `==` of containers take one NaN for equal to itself, but would not its two stand-ins."""
+    first, second = (x.current if type(x) is Number else x for x in args)
+    if args[0] is args[1] or any(type(x) is not Number and x == x for x in args) or type(first) is int:
+        return
+    if first is second:
+        trace.compared.add(ANY)
+    else:
+        trace.script.require(f"{names[0]} is not {names[1]} or {names[0]} == {names[0]}")

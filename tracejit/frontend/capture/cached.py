@@ -1,0 +1,110 @@
+"""Functions that keep a table of their own: `functools.lru_cache` and `functools.singledispatch`.
+
+What is in the table is state like any other, so the script asks the real function for it on every call.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import itertools
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from tracejit.frontend.capture.builtin_functions import class_of
+from tracejit.frontend.capture.immutables import is_constant
+from tracejit.frontend.library import known
+from tracejit.frontend.library.replacement import Replacement
+from tracejit.frontend.mentions import names_used_by
+from tracejit.frontend.trace import outside_trace, refuse
+
+if TYPE_CHECKING:
+    from tracejit.frontend.capture.world import World
+
+CACHED_FUNCTION = type(functools.cache(id))
+_DISPATCHER: Any = functools.singledispatch(id)
+_WITH_EFFECTS = frozenset(("__import__", "exec", "globals", "input", "open", "print", "random", "rvs"))
+
+
+def _table_of(cached: Any) -> dict:
+    """The dict in which it keeps its results, which has no name in Python."""
+    return next(item for item in gc.get_referents(cached) if type(item) is dict and item is not vars(cached))
+
+
+def _keyword_mark() -> Any:
+    """What stands between the positional arguments and the keywords in a key."""
+    cached: Any = functools.cache(dict)
+    cached(name=None)
+    return next(iter(_table_of(cached)))[0]
+
+
+_KEYWORD_MARK = _keyword_mark()
+
+
+def _is_cached(table: dict, is_typed: bool, args: tuple, keywords: tuple) -> bool:
+    """Whether a call would be a hit. Were the keys to change their form, it would only ever say no."""
+    if len(args) == 1 and type(args[0]) in (int, str) and not (keywords or is_typed):
+        return args[0] in table
+    key = (*args, _KEYWORD_MARK, *itertools.chain(*keywords)) if keywords else args
+    return key + tuple(map(type, [*args, *[item for _, item in keywords]] if is_typed else ())) in table
+
+
+def _is_self_contained(function: Any) -> bool:
+    """Whether it reaches nothing but its arguments, NumPy, SciPy and `math`, so that it may run at any time."""
+    if type(function) is not types.FunctionType or function.__closure__:
+        return False
+    if not is_constant((function.__defaults__, *(function.__kwdefaults__ or {}).values())):
+        return False
+    names, variables = names_used_by(function.__code__), function.__globals__
+    for item in (variables[name] for name in names & variables.keys()):
+        if type(item) is types.ModuleType:
+            if item.__name__.partition(".")[0] not in ("math", "numpy", "scipy"):
+                return False
+        elif (home := known.home_of(item)) is None or not known.is_numeric(item, home):
+            return False
+    return names.isdisjoint(_WITH_EFFECTS)
+
+
+def call_cached(world: World, real: Any, label: str, /, *args: Any, **kwargs: Any) -> Any:
+    """A miss runs the user's code on the real objects, which have yet to see what this call has changed."""
+    script = world.script
+    (values, spelled), (pairs, spelled_pairs) = map(world.counterpart, (args, tuple(kwargs.items())))
+    is_plain = all(is_constant(x) or known.is_library(type(x).__module__) for x in (*values, *dict(pairs).values()))
+    if not (is_plain and _is_self_contained(real.__wrapped__)):
+        is_cached = functools.partial(_is_cached, _table_of(real), real.cache_parameters()["typed"])
+        if not is_cached(values, pairs) and (world.may_leave or world.is_rehearsal or world.has_effects()):
+            world.leave_call(
+                f"`{real.__name__}` has no result for these arguments in its cache, and has to run in plain Python. "
+                "Call it once beforehand."
+            )
+        reason = f"the cache of {real.__name__} lacks the arguments"
+        script.require(f"{script.constant(is_cached)}({spelled}, {spelled_pairs})", reason)
+    try:
+        result = outside_trace(real, *values, **dict(pairs))
+    except Exception as error:
+        world.leave_call(f"`{real.__name__}` raises {type(error).__name__}. Call it outside the function.")
+    return world.lift(result, f"{script.constant(real)}(*{spelled}, **dict({spelled_pairs}))", f"{label}()")
+
+
+def is_dispatcher(function: Callable[..., Any]) -> bool:
+    return function.__code__ in (_DISPATCHER.__code__, _DISPATCHER.dispatch.__code__)
+
+
+def lift_dispatcher(world: World, real: Any, name: str, label: str) -> Any:
+    """For what `singledispatch` returns, and for its `dispatch`."""
+    world.require_same(name, real)
+    choose = getattr(real, "dispatch", real)
+
+    def implementation(kind: type) -> Any:
+        if (original := world.original_of(kind)) is kind and known.is_users_class(kind):
+            refuse("dispatching on a class that is made in the function cannot be compiled. Define it outside.")
+        spelled = f"{world.script.constant(choose)}({world.script.constant(original)})"
+        return world.lift(choose(original), spelled, label)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return implementation(class_of(args[0]))(*args, **kwargs) if args else real()
+
+    if real is choose:
+        return world.remember(real, name, Replacement(real, implementation))
+    return world.remember(real, name, Replacement(real, call, dispatch=implementation))

@@ -1,0 +1,195 @@
+"""Copies of tuples, lists, deques, dicts and sets, and the stores that replay what traced code did to them."""
+
+from __future__ import annotations
+
+import marshal
+import operator
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tracejit.frontend.capture.holders import UNREAD, Change, FixedHolder, Holder, listed, moved_keys
+from tracejit.frontend.capture.immutables import PLAIN, is_constant
+from tracejit.frontend.scalars.numbers import Number
+
+if TYPE_CHECKING:
+    from tracejit.frontend.capture.world import World
+
+_LONG_LIST = 64  # of numbers, beyond which it is compared as a whole instead of traced one by one
+
+
+def snapshot_of(items: list[Any]) -> bytes | None:
+    """The contents of a long list of numbers. Version 2 gives equal lists equal bytes, and tells 1 from 1.0."""
+    is_long = len(items) > _LONG_LIST and {int, float, bool, str}.issuperset(map(type, items))
+    return marshal.dumps(items, 2) if is_long else None
+
+
+def _common_start(first: Iterable[Any], second: Iterable[Any]) -> int:
+    return [*map(operator.is_, first, second), False].index(False)
+
+
+@dataclass(eq=False)
+class _SequenceHolder(Holder):
+    before: list[Any]
+    base: Any  # the script's name for list or deque, whose methods reach the items without the user's overrides
+
+    def _items(self) -> list[Any]:
+        return list.copy(self.copy) if isinstance(self.copy, list) else list(self.copy)
+
+    def _stores(self, items: list[Any]) -> list[Change]:
+        return [
+            Change(f"{self.base}.__setitem__({self.name}, {place}, {{}})", [new])
+            for place, (old, new) in enumerate(zip(self.before, items))
+            if new is not old
+        ]
+
+    def _extension(self, added: list[Any]) -> list[Change]:
+        return [Change(f"{self.base}.extend({self.name}, {listed(added)})", added)] if added else []
+
+    def dropped(self) -> Iterable[Any]:
+        kept = set(map(id, self._items()))
+        return [item for item in self.before if id(item) not in kept]
+
+
+class ListHolder(_SequenceHolder):
+    def changes(self) -> list[Change]:
+        items, before = self._items(), self.before
+        start = _common_start(before, items)
+        end = _common_start(reversed(before[start:]), reversed(items[start:]))
+        if len(items) == len(before) or (len(items) > len(before) and not end):
+            return self._stores(items) + self._extension(items[len(before) :])
+        middle, place = items[start : len(items) - end], f"slice({start}, {len(before) - end})"
+        return [Change(f"list.__setitem__({self.name}, {place}, {listed(middle)})", middle)]
+
+
+class DequeHolder(_SequenceHolder):
+    def changes(self) -> list[Change]:
+        """The fewer of the stores that move a window along, and of those that leave the items where they are."""
+        items, before = self._items(), self.before
+        in_place = self._stores(items) + [Change(f"{self.name}.pop()")] * (len(before) - len(items))
+        in_place += self._extension(items[len(before) :])
+        gone = next((place for place, item in enumerate(before) if items and item is items[0]), len(before))
+        if _common_start(before[gone:], items) < len(before) - gone or gone + 1 >= len(in_place):
+            return in_place
+        return [Change(f"{self.name}.popleft()")] * gone + self._extension(items[len(before) - gone :])
+
+
+@dataclass(eq=False)
+class DictHolder(Holder):
+    before: dict[Any, Any]
+    base: Any  # dict or OrderedDict, whose methods reach the items without the user's overrides
+
+    def changes(self) -> list[Change]:
+        base, items = self.base, list(self.base.items(self.copy))
+        before, present = {id(key): item for key, item in self.before.items()}, {id(key) for key, _ in items}
+        moved = set(map(id, moved_keys(self.before, [key for key, _ in items])))
+        removed = [key for key in self.before if id(key) in moved or id(key) not in present]
+        return [Change(f"{{}}.pop({self.name}, {{}}, None)", [base, key]) for key in removed] + [
+            Change(f"{{}}.__setitem__({self.name}, {{}}, {{}})", [base, key, item])
+            for key, item in items
+            if id(key) in moved or item is not before.get(id(key), UNREAD)
+        ]
+
+    def dropped(self) -> Iterable[Any]:
+        kept = set(map(id, self.base.values(self.copy)))
+        return [item for item in self.before.values() if id(item) not in kept]
+
+
+def _lift_items(world: World, items: list[Any], expression: str, label: str) -> list[Any]:
+    script = world.script
+    if (snapshot := snapshot_of(items)) is not None:
+        script.require(f"{script.constant(marshal.dumps)}([*{expression}], 2) == {script.constant(snapshot)}")
+        return items
+    parts = zip(items, script.unpack(expression, len(items)))
+    return [world.lift(item, part, f"{label}[{number}]") for number, (item, part) in enumerate(parts)]
+
+
+def _unbound(world: World, real: Any, base: type, method: str, name: str) -> str:
+    """The script's call of a method of `base`, which a subclass of the user's may have overridden."""
+    if getattr(type(real), method) is not getattr(base, method):
+        return f"{world.script.constant(base)}.{method}({name})"
+    return name if method == "__iter__" else f"{name}.{method}()"
+
+
+def lift_tuple(world: World, real: tuple, kind: Any, name: str, label: str) -> Any:
+    """As an instance of `kind`, which may be the clone of a subclass. So it is for lists and dicts."""
+    items = _lift_items(world, list(tuple.__iter__(real)), _unbound(world, real, tuple, "__iter__", name), label)
+    copy = tuple.__new__(kind, items)
+    if world.views and any(id(item) in world.views or id(item) in world.tuples_with_views for item in items):
+        world.tuples_with_views.add(id(copy))
+    world.note_origin(real, name, copy)
+    return copy
+
+
+def lift_list(world: World, real: list, kind: Any, name: str, label: str) -> Any:
+    copy = world.remember(real, name, list.__new__(kind), mutable=True)
+    items = _lift_items(world, list.copy(real), _unbound(world, real, list, "__iter__", name), label)
+    list.extend(copy, items)
+    world.holders.append(ListHolder(name, copy, list.copy(copy), "list"))
+    return copy
+
+
+def lift_deque(world: World, real: deque, name: str, label: str) -> Any:
+    world.script.require(f"{name}.maxlen == {real.maxlen}")
+    copy = world.remember(real, name, deque(maxlen=real.maxlen), mutable=True)
+    copy.extend(_lift_items(world, list(real), name, label))
+    world.holders.append(DequeHolder(name, copy, list(copy), world.script.constant(deque)))
+    return copy
+
+
+def lift_dict(world: World, real: dict, kind: Any, name: str, label: str) -> Any:
+    script = world.script
+    base: Any = next(base for base in (OrderedDict, defaultdict, dict) if isinstance(real, base))
+    copy = world.remember(real, name, base.__new__(kind), mutable=True)
+    if base is defaultdict:
+        world.lift_slots(real, name, copy, ["default_factory"], label)
+    pairs = list(base.items(real))
+    keys, listing = [key for key, _ in pairs], _unbound(world, real, base, "__iter__", name)
+    if all(type(key) is str for key in keys):
+        script.require(f"[*{listing}] == {keys!r}")
+    else:
+        keys = [_lift_key(world, key, part, label) for key, part in zip(keys, script.unpack(listing, len(keys)))]
+    parts = script.unpack(_unbound(world, real, base, "values", name), len(keys))
+    for key, (_, item), part in zip(keys, pairs, parts):
+        base.__setitem__(copy, key, world.lift(item, part, f"{label}[{key if type(key) in PLAIN else ''}]"))
+    world.holders.append(DictHolder(name, copy, dict(base.items(copy)), base))
+    return copy
+
+
+def _lift_key(world: World, key: Any, name: str, label: str) -> Any:
+    copy = world.lift(key, name, f"{label} key {key if type(key) in PLAIN else ''}")
+    return copy.pin() if type(copy) is Number else copy
+
+
+class _OrderedSet(set):
+    """The copy of a set that would otherwise list its items in another order than the original."""
+
+    order: list[Any]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return set
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.order)
+
+    def __repr__(self) -> str:
+        return f"{{{repr(self.order)[1:-1]}}}"
+
+
+def lift_set(world: World, real: set | frozenset, name: str) -> Any:
+    """None unless its items are constants. Equal sets may list them in different orders, so the order is guarded."""
+    if not all(map(is_constant, items := list(real))):
+        return None
+    if all(type(item) is str for item in items):
+        world.script.require(f"[*{name}] == {world.script.constant(items)}")
+    else:
+        world.script.require(f"repr([*{name}]) == {repr(items)!r}")
+    if type(real) is frozenset:
+        return real
+    if list(copy := set(real)) != items:
+        copy = _OrderedSet(real)
+        copy.order = items
+    world.holders.append(FixedHolder(name, copy, set(real)))
+    return world.remember(real, name, copy, mutable=True)

@@ -1,0 +1,113 @@
+"""Numbers, strings and tuples, and the guards that make `is` give Python's answer about them.
+
+Equal ones are often one object by chance, so each is lifted on its own, whatever else it is identical to. That is
+right until traced code compares identities. Then those that were one object get one stand-in, and all are guarded.
+"""
+
+from __future__ import annotations
+
+import dis
+import itertools
+import types
+from collections import defaultdict
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit.frontend.mentions import ANY
+from tracejit.frontend.replay.script import Script
+
+PLAIN = (type(None), bool, int, str, bytes, types.EllipsisType, np.bool_, range)
+_NAMED = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_DEREF")
+_STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
+_REASON = "which of its numbers or tuples are one object changes"
+
+
+def is_constant(x: Any) -> bool:
+    """Whether it is a value that nothing can change, and that its text describes."""
+    if type(x) in (tuple, frozenset):
+        return all(map(is_constant, x))
+    return type(x) in PLAIN or type(x) in (float, complex) or (type(x).__module__ == "numpy" and np.isscalar(x))
+
+
+class Comparisons(NamedTuple):
+    """What some code has on the right of an `is`."""
+
+    names: frozenset[str]  # of variables and attributes from outside; ANY for whatever else may be a number
+    booleans: frozenset[type]  # the kinds of boolean, whose identity no stand-in can have
+
+
+@lru_cache(maxsize=4096)
+def comparisons_in(code: types.CodeType) -> Comparisons:
+    codes, instructions = [code], list[dis.Instruction]()
+    for each in codes:
+        codes += [constant for constant in each.co_consts if type(constant) is types.CodeType]
+        instructions += [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
+    assigned = {step.argval for step in instructions if step.opname in _STORES}
+    assigned.update(name for each in codes for name in each.co_cellvars)
+    names, booleans = set(), set[type]()
+    for operand, step in itertools.pairwise(instructions):
+        if step.opname != "IS_OP":
+            continue
+        if type(operand.argval) is bool or operand.opname == "COMPARE_OP":
+            booleans.add(bool)
+        elif operand.argval in ("True_", "False_"):
+            booleans.add(np.bool_)
+        elif operand.opname in _NAMED and operand.argval not in assigned and not step.is_jump_target:
+            names.add(operand.argval)
+        elif operand.opname != "LOAD_CONST" or step.is_jump_target:
+            names.add(ANY)
+    if {"is_", "is_not"} & {name for each in codes for name in each.co_names}:
+        names.add(ANY)
+    return Comparisons(frozenset(names), frozenset(booleans))
+
+
+class _Lifted(NamedTuple):
+    real: Any
+    name: str
+    copy: Any
+
+
+class Identities:
+    """`shared` has, by id, the objects that an earlier attempt found to need one stand-in, and whether it is itself."""
+
+    def __init__(self, script: Script, shared: dict[int, tuple[Any, bool]]) -> None:
+        self._script, self._shared = script, shared
+        self._lifted: dict[int, list[_Lifted]] = defaultdict(list)
+        self._labels = {ANY}
+
+    def stand_in(self, real: Any, name: str) -> list[Any]:
+        """The stand-in that `real` has to share, if any."""
+        if id(real) not in self._shared:
+            return []
+        if self._shared[id(real)][1]:
+            self._script.require(f"{name} is {self._script.constant(real)}", _REASON)
+            return [real]
+        return [lifted.copy for lifted in self._lifted[id(real)][:1]]
+
+    def note(self, real: Any, name: str, label: str, copy: Any) -> Any:
+        self._lifted[id(real)].append(_Lifted(real, name, copy))
+        self._labels.add(label.rpartition(".")[2])
+        return copy
+
+    def matter(self, compared: set[str]) -> bool:
+        return not compared.isdisjoint(self._labels)
+
+    def unshared(self) -> dict[int, tuple[Any, bool]]:
+        """The objects that were given several stand-ins."""
+        return {
+            key: (group[0].real, any(lifted.copy is lifted.real for lifted in group))
+            for key, group in self._lifted.items()
+            if len({id(lifted.copy) for lifted in group}) > 1 and not self._shared.get(key, (None, False))[1]
+        }
+
+    def require_same_pattern(self) -> None:
+        firsts: dict[type, list[_Lifted]] = defaultdict(list)
+        for first, *others in filter(None, self._lifted.values()):
+            firsts[type(first.real)].append(first)
+            for other in others:
+                self._script.require(f"{other.name} is {first.name}", _REASON)
+        for group in firsts.values():
+            if any(lifted.copy is not lifted.real for lifted in group):
+                self._script.require_distinct([lifted.name for lifted in group], _REASON)

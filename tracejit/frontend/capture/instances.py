@@ -1,0 +1,95 @@
+"""Copies of objects whose whole state is in their attributes, slots and items."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import dataclasses
+import enum
+import functools
+import types
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tracejit.frontend.capture import containers
+from tracejit.frontend.capture.classes import VALUE_BASES, is_clonable, reads_lazily, slot_names
+from tracejit.frontend.capture.holders import UNREAD, Change, Holder, read_slot
+from tracejit.frontend.trace import refuse
+
+if TYPE_CHECKING:
+    from tracejit.frontend.capture.world import World
+
+# The libraries' classes of that kind. They need no clone, since their methods reach nothing but the object.
+RECORDS = (
+    *(types.SimpleNamespace, argparse.Namespace, dataclasses.Field, dataclasses._DataclassParams),  # type: ignore[attr-defined]
+    *(collections.ChainMap, collections.Counter, collections.OrderedDict, collections.UserDict, collections.UserList),
+    *(functools.partialmethod, functools.singledispatchmethod, types.DynamicClassAttribute, enum.property),
+)
+
+
+@dataclass(eq=False)
+class _InstanceHolder(Holder):
+    """Replays an assignment to `__class__` or to `__dict__`."""
+
+    kind: type
+    attributes: Any
+
+    def changes(self) -> list[Change]:
+        pairs = (
+            ("__class__", type(self.copy), self.kind),
+            ("__dict__", read_slot(self.copy, "__dict__"), self.attributes),
+        )
+        return [
+            Change(f"object.__setattr__({self.name}, {key!r}, {{}})", [now])
+            for key, now, before in pairs
+            if now is not before
+        ]
+
+
+def lift_instance(world: World, real: Any, name: str, label: str) -> Any:
+    """None if the object has state that we cannot see."""
+    kind = type(real)
+    if isinstance(real, BaseException) or not (kind in RECORDS or is_clonable(kind)):
+        return None
+    clone = kind if kind in RECORDS else world.lift_constant(kind)
+    if (copy := world.copy_of(real)) is not None:  # it is a member of its own class
+        world.script.require(f"{name} is {world.origins[id(copy)]}")
+        return copy
+    if (copy := _without_attributes(world, real, clone, name, label)) is None:
+        return None
+    if (attributes := read_slot(real, "__dict__")) is not UNREAD:
+        _lift_attributes(world, attributes, copy, name, label, lazily=kind not in RECORDS and reads_lazily(kind))
+    world.lift_slots(real, name, copy, slot_names(kind), label)
+    world.holders.append(_InstanceHolder(name, copy, clone, read_slot(copy, "__dict__")))
+    return copy
+
+
+def _without_attributes(world: World, real: Any, clone: type, name: str, label: str) -> Any:
+    for base, lift in (tuple, containers.lift_tuple), (list, containers.lift_list), (dict, containers.lift_dict):
+        if issubclass(type(real), base):
+            return lift(world, real, clone, name, label)
+    create: Any = next(base for base in (*VALUE_BASES, types.SimpleNamespace, object) if issubclass(type(real), base))
+    value = create.__getnewargs__(real) if create in VALUE_BASES else ()
+    if value:
+        world.script.require(f"repr({create.__name__}.__getnewargs__({name})) == {repr(value)!r}")
+    try:
+        return world.remember(real, name, create.__new__(clone, *value), mutable=True)
+    except TypeError:  # a base keeps state of its own, as deque does
+        return None
+
+
+def _lift_attributes(world: World, real: Any, owner: Any, name: str, label: str, lazily: bool) -> None:
+    """The dict of attributes is an object like any other, which may be the owner itself or have other owners."""
+    spelled = f"{name}.__dict__" if lazily else f"object.__getattribute__({name}, '__dict__')"
+    if type(real) is dict and world.copy_of(real) is None:
+        copy = object.__getattribute__(owner, "__dict__")
+        copy.update(dict.fromkeys(real, UNREAD))
+        holder = world.namespace(real, world.script.assign(spelled), copy, label)
+    elif type(owner) is types.SimpleNamespace:
+        refuse("a namespace whose `__dict__` has another name cannot be compiled. Use one of the two.")
+    else:
+        object.__setattr__(owner, "__dict__", world.lift_whole(real, spelled, f"{label}.__dict__"))
+        return
+    world.attributes[id(owner)] = holder
+    if not lazily:
+        holder.load_all()

@@ -1,0 +1,27 @@
+"""NumPy's handling of floating-point errors. Kernels trap none, so code that asks for a trap is left to NumPy."""
+
+from __future__ import annotations
+
+import contextvars
+
+import numpy as np
+
+_SILENT = frozenset(("ignore", "warn"))
+REFUSAL = (
+    "compiled code cannot trap floating-point errors, as np.errstate or np.seterr asks here. Test the result with "
+    'np.isfinite instead, under np.errstate(all="ignore").'
+)
+
+
+def _variable() -> contextvars.ContextVar:
+    np.seterr(all="ignore")
+    (variable,) = contextvars.copy_context()
+    return variable
+
+
+# An object that stays the same for as long as the settings do. Reading it takes a fortieth of the time of `np.geterr`.
+current = contextvars.Context().run(_variable).get
+
+
+def traps() -> bool:
+    return not _SILENT.issuperset(np.geterr().values())
