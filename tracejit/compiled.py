@@ -11,6 +11,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
+import numpy as np
+
 from tracejit import config, lending, nans, pickling, pipeline, progress
 from tracejit.errors import (
     DeviceError,
@@ -24,9 +26,10 @@ from tracejit.errors import (
     user_source,
 )
 from tracejit.explain import Report, explain
-from tracejit.frontend.capture.world import History
+from tracejit.frontend import error_state
+from tracejit.frontend.capture.history import History
 from tracejit.frontend.random import locks
-from tracejit.frontend.recording import LeftToNumpy, Recording, Unusable, record
+from tracejit.frontend.recording import LeftToNumpy, Recording, Unusable, record, rehearse_call
 from tracejit.frontend.replay import journal
 from tracejit.frontend.replay.overlap import Overlap
 from tracejit.frontend.replay.paths import Diverged, Failed
@@ -258,11 +261,36 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
     def _fall_back(self, search: Search) -> Any:
         refusal, (_, args, kwargs) = search.refusal, search.call
         assert refusal is not None
+        if self.needs_trace and error_state.traps() and (primal := self._primal()) and not search.has_device_arrays:
+            return self._run_under_traps(primal, refusal, args, kwargs)
         if self.strict or search.has_device_arrays:
             raise TraceError(*refusal.args)
         if (line := Source(*refusal.source[:2])) not in self._warned:
             self._warn_once(line, f"{refusal} `{self._name()}` runs in NumPy instead.", FallbackWarning, line)
         return self._run_in_numpy(args, kwargs)
+
+    def _primal(self) -> Callable[..., Any] | None:
+        """The function that this is a derivative of, if the two take the same arguments."""
+        found: Any = self
+        while isinstance(found, Compiled) and found.needs_trace:
+            inner = found.function
+            is_derivative = type(inner) is functools.partial and found.strict
+            found = vars(inner).get("__wrapped__") if is_derivative else inner if isinstance(inner, Compiled) else None
+        return found
+
+    def _run_under_traps(self, primal: Callable[..., Any], refusal: TraceError, args: tuple, kwargs: dict) -> Any:
+        """A derivative cannot be left to NumPy, so NumPy first tries the function itself for floating-point errors."""
+        if (line := Source(*refusal.source[:2])) not in self._warned:
+            message = f"{refusal} `{self._name()}` is first run in NumPy on each call, to look for them."
+            self._warn_once(line, message, FallbackWarning, line)
+        sprung: list[str] = []
+        error = rehearse_call(as_device_array, primal, args, kwargs, error_state.noting_traps(sprung))
+        if not sprung and not isinstance(error, TraceError):
+            with np.errstate(all="ignore"):
+                return self(*args, **kwargs)
+        if isinstance(error, FloatingPointError) and set(np.geterr().values()) <= {"raise", "warn", "ignore"}:
+            primal(*args, **kwargs)  # which raises, after its effects
+        raise TraceError(*refusal.args)
 
     def _run_once_in_numpy(self, args: tuple, kwargs: dict) -> Any:
         """For a call that raises, whose error should name the user's line, or that fills a cache."""

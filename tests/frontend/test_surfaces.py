@@ -96,7 +96,7 @@ KINDS = {
     "distribution": ("scipy.stats.norm(0.0, 2.0)", "x"),
     "sparse matrix": ("scipy.sparse.csr_array(np.eye(2))", "x"),
     "logger": ("logging.Logger('quiet', 100)", "x"),
-    "index trick": ("np.r_", "x"),
+    "index trick": ("np.ogrid", "x"),
     "unknown object": ("io.StringIO('text')", "x"),
 }
 SHARED = ("library module", "numeric module", "library function", "function of arrays", "builtin", "index trick")

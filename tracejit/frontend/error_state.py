@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+from typing import Any
 
 import numpy as np
 
@@ -25,3 +26,14 @@ current = contextvars.Context().run(_variable).get
 
 def traps() -> bool:
     return not _SILENT.issuperset(np.geterr().values())
+
+
+def noting_traps(sprung: list[str]) -> np.errstate:
+    """The settings in force, except that each trap adds its error to `sprung` and then raises."""
+
+    def spring(error: str, flag: int) -> None:
+        sprung.append(error)
+        raise FloatingPointError(error)
+
+    modes: Any = {key: "ignore" if mode in _SILENT else "call" for key, mode in np.geterr().items()}
+    return np.errstate(call=spring, **modes)

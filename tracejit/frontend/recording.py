@@ -15,8 +15,9 @@ import numpy as np
 
 from tracejit.errors import Source, TraceError, error_source, is_raised_by_user, locate
 from tracejit.frontend.capture import long_loops  # noqa: F401
+from tracejit.frontend.capture.history import History
 from tracejit.frontend.capture.immutables import is_constant
-from tracejit.frontend.capture.world import DeviceView, History, World
+from tracejit.frontend.capture.world import DeviceView, World
 from tracejit.frontend.collectives import Order
 from tracejit.frontend.library.known import is_users_class
 from tracejit.frontend.random.batches import batch_draws
@@ -233,15 +234,21 @@ OUTLETS.add(_run.__code__)
 def _rehearse(
     device_view: DeviceView, order: Order, function: Callable[..., Any], args: tuple, kwargs: dict
 ) -> BaseException | None:
+    order.catch_up()
+    return rehearse_call(device_view, function, args, kwargs, np.errstate(all="ignore"))
+
+
+def rehearse_call(
+    device_view: DeviceView, function: Callable[..., Any], args: tuple, kwargs: dict, errors: np.errstate
+) -> BaseException | None:
     """What the function raises in NumPy, on copies. A TraceError means that the rehearsal cannot tell."""
 
     def rehearse() -> None:
         active_trace.set(None)
-        with warnings.catch_warnings(), np.errstate(all="ignore"), journal.rehearsing():
+        with warnings.catch_warnings(), errors, journal.rehearsing():
             warnings.simplefilter("ignore")
             _run(World(Trace(), History(), device_view, rehearsal=True), function, args, kwargs)
 
-    order.catch_up()
     try:
         with taken_back():
             contextvars.copy_context().run(rehearse)

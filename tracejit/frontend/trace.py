@@ -274,7 +274,7 @@ class Trace:
         self._unseen.append(wrong)
 
     def _add_test(self, test: Guard | None, holds: Value, culprit: Value | None) -> None:
-        """Tests are ordinary values, and arguments are written only if all have held, so no back end knows of them.
+        """Tests are ordinary values, and arguments are written only if all have held.
 
         They are counted rather than numbered, so that every iteration of a loop makes the same nodes.
         """

@@ -15,7 +15,7 @@ import numpy as np
 from tracejit import tree
 from tracejit.api import Function, require_callable, wrapping
 from tracejit.compiled import Compiled
-from tracejit.errors import Source
+from tracejit.errors import Source, TraceError
 from tracejit.frontend import strides
 from tracejit.frontend.capture.tripwire import refuse_if_tripwire
 from tracejit.frontend.operands import as_array, as_value, is_weak, python_type
@@ -199,7 +199,12 @@ class Tape:
 
     def run(self, fn: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with recording_on((*running_tapes(), self)), keeping_entries(self.copied):
-            return fn(*args, **kwargs)
+            try:
+                return fn(*args, **kwargs)
+            except Exception as error:
+                if not isinstance(error, TraceError):  # its writes up to there reach the caller
+                    run_operation("raise", self._write_back)
+                raise
 
     def _independent(self, leaf: Any) -> Any:
         refuse_if_tripwire(leaf)

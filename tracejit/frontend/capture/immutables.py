@@ -7,18 +7,27 @@ right until traced code compares identities. Then those that were one object get
 from __future__ import annotations
 
 import dis
+import enum
 import itertools
+import sys
 import types
+import typing
 from collections import defaultdict
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracejit.frontend.library import known
 from tracejit.frontend.mentions import ANY
 from tracejit.frontend.replay.script import Script
+from tracejit.frontend.wrapper import Immutable
 
 PLAIN = (type(None), bool, int, str, bytes, types.EllipsisType, np.bool_, range)
+_BY_IDENTITY = (
+    *(Immutable, np.errstate, typing.TypeVar, typing.ParamSpec, types.NotImplementedType),
+    *map(type, (np.s_, sys.float_info, sys.version_info, typing.Any, typing.Optional)),
+)
 _NAMED = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_DEREF")
 _STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
 _REASON = "which of its numbers or tuples are one object changes"
@@ -29,6 +38,22 @@ def is_constant(x: Any) -> bool:
     if type(x) in (tuple, frozenset):
         return all(map(is_constant, x))
     return type(x) in PLAIN or type(x) in (float, complex) or (type(x).__module__ == "numpy" and np.isscalar(x))
+
+
+def is_fixed(x: Any) -> bool:
+    """Whether it never changes and leads to nothing of the user's, so that it can stand for itself."""
+    kind = type(x)
+    if kind is object or issubclass(kind, _BY_IDENTITY):
+        return True
+    if known.is_users_class(kind):
+        return False
+    if issubclass(kind, enum.Enum):
+        return True
+    if kind in (types.GenericAlias, types.UnionType) or (kind.__module__ == "typing" and hasattr(x, "__origin__")):
+        parts = [getattr(x, "__origin__", None), *getattr(x, "__args__", ())]
+        return all(is_constant(part) or known.home_of(part) or is_fixed(part) for part in parts)
+    # Such as `dataclasses.MISSING`, of which nothing matters but its identity.
+    return kind.__module__ == "dataclasses" and kind.__name__.endswith(("_TYPE", "_BASE", "_CLASS"))
 
 
 class Comparisons(NamedTuple):

@@ -9,19 +9,15 @@ Only the kinds of object that are listed here have a copy. Anything else becomes
 
 from __future__ import annotations
 
-import enum
 import functools
 import gc
 import re
-import sys
 import types
-import typing
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import dataclass, field
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NoReturn
@@ -29,12 +25,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tracejit import foreign, tree
-from tracejit.errors import DeviceError, Source, TraceError
+from tracejit.errors import DeviceError, TraceError
 from tracejit.frontend import error_state
 from tracejit.frontend.capture import callables, classes, containers, exporters, instances, libraries, modules
+from tracejit.frontend.capture.history import History
 from tracejit.frontend.capture.holders import UNREAD, Change, Holder, NamespaceHolder, read_slot, slots_holder
-from tracejit.frontend.capture.immutables import PLAIN, Identities, is_constant
-from tracejit.frontend.capture.logs import Log, LogHolder, holder_of, outline_of
+from tracejit.frontend.capture.immutables import PLAIN, Identities, is_constant, is_fixed
+from tracejit.frontend.capture.logs import Log, LogHolder, holder_of
 from tracejit.frontend.capture.sparse import CapturedMatrix, Origin
 from tracejit.frontend.capture.swapped import Swapped
 from tracejit.frontend.capture.tripwire import Tripwire, untraceable
@@ -47,44 +44,15 @@ from tracejit.frontend.replay.overlap import lies_in, offset_in, strides_of, vie
 from tracejit.frontend.scalars.numbers import Number, is_number_type
 from tracejit.frontend.trace import Trace, refuse
 from tracejit.frontend.tracer import Tracer
-from tracejit.frontend.wrapper import Immutable
 from tracejit.ir.dtypes import DTYPES
 from tracejit.ir.graph import ArrayType
 
 _BY_REPRESENTATION = (complex, range, Decimal, Fraction, np.finfo, np.iinfo)
-_BY_IDENTITY = (
-    *(Immutable, np.errstate, typing.TypeVar, typing.ParamSpec, types.NotImplementedType),
-    *map(type, (np.s_, sys.float_info, sys.version_info, typing.Any, typing.Optional)),
-)
 _ALIASED = "which of its inputs are one object changes"
 
 
 # A view of any GPU array, with an ndarray's shape, dtype, strides, flags and base; None for anything else.
 DeviceView = Callable[[Any], Any]
-
-
-@dataclass
-class History:
-    """What a function's earlier traces found, by label. It lets later ones depend on less.
-
-    An integer that has changed is traced as a `Number`, so a step counter does not cost a trace for each value.
-    A container whose outline has changed is taken for a log, until it is seen to be read whole.
-    """
-
-    integers: dict[str, int | None] = field(default_factory=dict)
-    read_lists: set[str] = field(default_factory=set)
-    eager_lines: frozenset[Source] = frozenset()  # see `Trace`
-
-    def has_changed(self, number: int, label: str) -> bool:
-        if self.integers.setdefault(label, number) != number:
-            self.integers[label] = None
-        return self.integers[label] is None
-
-    def is_log(self, container: Any, label: str) -> bool:
-        return label not in self.read_lists and self.has_changed(outline_of(container), f"length of {label}")
-
-    def presume_log(self, label: str) -> None:
-        self.integers[f"length of {label}"] = None
 
 
 class World:
@@ -247,7 +215,10 @@ class World:
         try:
             self.script.labels.setdefault(name := self.script.assign(expression), label)
             return self._lift(real, name, label)
-        except (TraceError, DeviceError, MemoryError, foreign.NeedsAutograd):
+        except (TraceError, MemoryError):
+            raise
+        except (DeviceError, foreign.NeedsAutograd) as error:
+            self.trace.usage_error = error
             raise
         except Exception as error:  # it is not the user's mistake, and must not be raised as one
             refuse(f"using this {type(real).__qualname__} cannot be compiled ({type(error).__name__}: {error}).")
@@ -304,6 +275,7 @@ class World:
     def _equal(self, real: Any, name: str) -> Any:
         script = self.script
         same = f"type({name}) is {script.constant(type(real))} and {name} == {script.constant(real)}"
+        same = f"{name} is {real}" if real is None or type(real) is bool else same
         script.require(same, "the value of {} changes")
         return real
 
@@ -388,8 +360,10 @@ class World:
 
     def _require_layout(self, real: Any, name: str) -> None:
         dtype = self.script.constant(real.dtype)
+        # A vector's strides show that it is one, and its length is quicker to get than its shape.
+        shape = f"len({name}) == {real.shape[0]}" if len(real.shape) == 1 else f"{name}.shape == {real.shape}"
         self.script.require(
-            f"{name}.shape == {real.shape} and ({name}.dtype is {dtype} or {name}.dtype == {dtype})"
+            f"{shape} and ({name}.dtype is {dtype} or {name}.dtype == {dtype})"
             + f" and {name}.strides == {real.strides}" * bool(real.shape),
             "the shape, dtype or layout of {} changes",
         )
@@ -491,22 +465,6 @@ class World:
         if (copy := libraries.lift_object(self, real, name, label)) is not None:
             return copy
         return self.remember(real, name, _tripwire(real), mutable=True, rarely_aliased=True)
-
-
-def is_fixed(x: Any) -> bool:
-    """Whether it never changes and leads to nothing of the user's, so that it can stand for itself."""
-    kind = type(x)
-    if kind is object or issubclass(kind, _BY_IDENTITY):
-        return True
-    if known.is_users_class(kind):
-        return False
-    if issubclass(kind, enum.Enum):
-        return True
-    if kind in (types.GenericAlias, types.UnionType) or (kind.__module__ == "typing" and hasattr(x, "__origin__")):
-        parts = [getattr(x, "__origin__", None), *getattr(x, "__args__", ())]
-        return all(is_constant(part) or known.home_of(part) or is_fixed(part) for part in parts)
-    # Such as `dataclasses.MISSING`, of which nothing matters but its identity.
-    return kind.__module__ == "dataclasses" and kind.__name__.endswith(("_TYPE", "_BASE", "_CLASS"))
 
 
 def _tripwire(real: Any) -> Tripwire:

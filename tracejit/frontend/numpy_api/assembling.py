@@ -115,7 +115,7 @@ class _Subscripted(Facade):
         return run_operation(self._name, self._make, getattr(np, self._name), key)
 
     def __len__(self) -> int:
-        return len(getattr(np, self._name))
+        self._refuse()
 
 
 def _grid(real: Any, key: Any) -> Any:

@@ -14,9 +14,9 @@ import numpy as np
 
 from tracejit.frontend.capture.classes import VALUE_BASES, slot_names
 from tracejit.frontend.capture.holders import UNREAD, read_slot
-from tracejit.frontend.capture.immutables import PLAIN
+from tracejit.frontend.capture.immutables import PLAIN, is_fixed
 from tracejit.frontend.capture.instances import RECORDS
-from tracejit.frontend.capture.world import World, is_fixed
+from tracejit.frontend.capture.world import World
 from tracejit.frontend.library.known import home_of, is_library, is_pure_ufunc, is_users_class
 from tracejit.frontend.library.replacement import Replacement, replaced_by
 from tracejit.frontend.random.draws import CapturedGenerator, call_method, name_of
