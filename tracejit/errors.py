@@ -159,5 +159,7 @@ def locate(error: Exception) -> Exception:
         lines = map(printable, str(error).split("\n"))  # a library may lay its message out in several
         error.args = (f"{source.describe()}: " + "\n".join(lines),)
     else:
+        if type(error) is AttributeError and len(error.args) == 1:  # which quotes the name as it is
+            error.args = (printable(str(error)),)
         error.add_note(f"at {source.describe()}")
     return error

@@ -317,6 +317,59 @@ def threads_on_their_own_slots_and_keys(compile):
     return seen
 
 
+@compiles
+def a_copy_that_depends_on_identity(compile):
+    def doubled(x, convert):
+        y = convert(x)
+        y = y.copy() if y is x else y
+        y *= 2
+        return x.sum()
+
+    converters = np.atleast_1d, np.squeeze, np.real_if_close, np.asarray_chkfinite, np.ravel
+    return [compile(doubled)(np.ones(3), convert) for convert in converters]
+
+
+@compiles
+def deleting_what_was_absent_at_first(compile):
+    class Layer:
+        pass
+
+    @compile
+    def invalidate(layer, x):
+        layer.saved = x
+        del layer.saved
+        with contextlib.suppress(AttributeError):
+            del layer.norm
+
+    invalidate(layer := Layer(), np.ones(1))
+    layer.saved = layer.norm = 1.0
+    invalidate(layer, np.ones(1))
+    settings = module("settings", "T = 1\ndef drop():\n global T\n try: del T\n except NameError: return 'absent'")
+    drop = compile(settings.drop)
+    return vars(layer), drop(), drop(), hasattr(settings, "T")
+
+
+@compiles
+def a_cell_that_is_filled_later(compile):
+    @compile
+    def scaled(x):
+        try:
+            return x * factor
+        except NameError:
+            return -x
+
+    first = scaled(np.ones(1))
+    factor = 3.0
+    return first, scaled(np.ones(1))
+
+
+@falls_back
+def a_piece_with_an_effect(compile):
+    calls = []
+    function = compile(lambda x: np.piecewise(x, [x < 0], [lambda v: calls.append(1) or -v, 2.0]))
+    return function(np.ones(2)), calls
+
+
 @falls_back
 def a_trap_outside(compile):
     softmax, x, errors = compile(lambda x: np.exp(x) / np.exp(x).sum()), np.array([400.0, 800.0]), []

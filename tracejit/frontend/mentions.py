@@ -6,6 +6,7 @@ call. Code names an attribute before it reads it, though, so the guard or the re
 
 from __future__ import annotations
 
+import dis
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -16,6 +17,7 @@ _WORD = re.compile(r"\w+")
 _LONGEST_PATH = 200  # of a string that may spell out attributes, as those of `attrgetter` and `format` do
 
 ANY = "*"  # in place of a name that cannot be told
+DELETING = ("delattr", "__delattr__")  # a `del` of an attribute counts as the first
 # Code that names one of these may read any attribute.
 EVERYTHING = ("__dict__", "__dir__", "__getstate__", "__reduce__", "__reduce_ex__", "dir", "vars")
 
@@ -23,6 +25,7 @@ EVERYTHING = ("__dict__", "__dir__", "__getstate__", "__reduce__", "__reduce_ex_
 @lru_cache(maxsize=4096)
 def names_used_by(code: CodeType) -> frozenset[str]:
     names, pending = set(code.co_names), list(code.co_consts)
+    names.update(["delattr"] * (dis.opmap["DELETE_ATTR"] in code.co_code[::2]))
     while pending:
         constant = pending.pop()
         if type(constant) is CodeType:

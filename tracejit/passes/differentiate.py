@@ -178,8 +178,8 @@ class _Backward:
                 )
             elif isinstance(op, ops.Bilinear):
                 self.add(operand, *self._through_product(node, cotangent, mask, position))
-            elif isinstance(op, Library):
-                kept = self._masks.past_step(op, mask, operand.shape)
+            elif op.is_library:  # what a collective brings from other ranks, this one has not left out
+                kept = self._masks.past_step(op, mask, operand.shape) if isinstance(op, Library) else None
                 self.add(operand, self._masks.guarded(op.adjoint(node, cotangent, position), kept), kept)
             else:
                 part = op.adjoint(node, cotangent, position)

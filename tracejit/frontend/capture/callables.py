@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import types
@@ -70,6 +71,8 @@ def _clone(world: World, real: Any, name: str, lift_globals: Callable[[World, di
         if is_fresh:
             if (contents := read_slot(cell, "cell_contents")) is not UNREAD:
                 copy.cell_contents = world.lift(contents, f"{part}.cell_contents", f"{real.__qualname__}.{key}")
+            else:
+                script.require(f"{script.constant(read_slot)}({part}, 'cell_contents') is {script.constant(UNREAD)}")
             world.holders.append(cell_holder(part, copy))
     _lift_attributes(world, real, name, clone)
     if lift_globals is None:
@@ -81,7 +84,7 @@ def _clone(world: World, real: Any, name: str, lift_globals: Callable[[World, di
     trace.compared |= comparisons.names
     trace.identified_booleans |= comparisons.booleans
     trace.mentions.add(names_used_by(code))
-    for key in _names_in_class_bodies(code):
+    for key in _names_needed_at_once(code):
         variables.holder.load(key)
     return clone
 
@@ -222,9 +225,11 @@ def _wraps_user_code(function: types.FunctionType) -> bool:
     return inner is not None and not known.is_library(getattr(inner, "__module__", None))
 
 
-def _names_in_class_bodies(code: types.CodeType) -> list[str]:
-    """Unlike a function, a class body reads its globals without going through `__missing__`."""
-    inner = [name for item in code.co_consts if type(item) is types.CodeType for name in _names_in_class_bodies(item)]
+def _names_needed_at_once(code: types.CodeType) -> list[str]:
+    """The globals that a class body reads and that `del` removes, neither of which goes through `__missing__`."""
+    inner = [name for item in code.co_consts if type(item) is types.CodeType for name in _names_needed_at_once(item)]
+    if dis.opmap["DELETE_GLOBAL"] in code.co_code[::2]:
+        inner += [step.argval for step in dis.get_instructions(code) if step.opname == "DELETE_GLOBAL"]
     return inner if code.co_flags & inspect.CO_OPTIMIZED else [*code.co_names, *inner]
 
 

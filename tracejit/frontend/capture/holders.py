@@ -81,12 +81,16 @@ class NamespaceHolder(Holder):
             self._absent.add(key)
             self.require(f"{key!r} not in {self.name}")
 
-    def load_all(self) -> None:
+    def require_keys(self) -> None:
+        """For code that deletes. Whether a key was there before cannot be told from what is there afterwards."""
         keys = list(self.real)
         if not all(type(key) is str for key in keys):
             refuse("attributes whose names are no strings cannot be compiled. Keep them in a dict of their own.")
         self.require(f"[*{self.name}] == {keys!r}")
-        for key in keys:
+
+    def load_all(self) -> None:
+        self.require_keys()
+        for key in list(self.real):
             self.load(key)
 
     def changes(self) -> list[Change]:

@@ -91,5 +91,7 @@ def _lift_attributes(world: World, real: Any, owner: Any, name: str, label: str,
         object.__setattr__(owner, "__dict__", world.lift_whole(real, spelled, f"{label}.__dict__"))
         return
     world.attributes[id(owner)] = holder
-    if not lazily:
+    if lazily:  # `object.__getattribute__` would go round the clone's own
+        world.trace.mentions.when(["__getattribute__"], holder.load_all)
+    else:
         holder.load_all()

@@ -37,6 +37,7 @@ from tracejit.frontend.capture.swapped import Swapped
 from tracejit.frontend.capture.tripwire import Tripwire, untraceable
 from tracejit.frontend.library import known
 from tracejit.frontend.library.replacement import Replacement, replaced_by
+from tracejit.frontend.mentions import DELETING
 from tracejit.frontend.operands import from_array
 from tracejit.frontend.random.draws import GENERATORS, CapturedGenerator
 from tracejit.frontend.replay.output import Output
@@ -142,16 +143,22 @@ class World:
         """The stores that would bring the user's objects to where traced code has brought their copies."""
         return [change for holder in list(self.holders) for change in holder.changes()]
 
+    def effect_count(self) -> int:
+        """Of the arrays written, the lines printed and the generators drawn from."""
+        written = sum(array.storage.written_at is not None for array in self.arrays.values())
+        return written + self.output.count + len(self.trace.generators)
+
     def has_effects(self) -> bool:
-        is_written = any(array.storage.written_at for array in self.arrays.values())
-        return is_written or bool(self.changes() or self.output.lines(repr) or self.trace.generators)
+        return bool(self.effect_count() or self.changes())
 
     def require_no_finalizers(self) -> None:
         """An object that loses its last reference would run its `__del__` there and then."""
         for item in (self.original_of(item) for holder in self.holders for item in holder.dropped()):
-            if known.is_users_class(type(item)) and hasattr(type(item), "__del__"):
+            callbacks = [ref.__callback__ for ref in weakref.getweakrefs(item) if type(ref) is weakref.ref]
+            has_hook = known.is_users_class(type(item)) and hasattr(type(item), "__del__")
+            if has_hook or weakref.finalize in map(type, callbacks):
                 kind = type(item).__qualname__
-                refuse(f"letting go of a {kind} cannot be compiled, since it has a `__del__`. Do that outside.")
+                refuse(f"letting go of a {kind} cannot be compiled, since it has a finalizer. Do that outside.")
 
     def require_distinct(self, has_changes: bool) -> None:
         """What were different objects while tracing must not be one object in a later call.
@@ -394,6 +401,7 @@ class World:
 
         holder = NamespaceHolder(name, copy, real, lift, self.script.require, before=dict(copy))
         self.holders.append(holder)
+        self.trace.mentions.when(DELETING, holder.require_keys)
         self.attributes[id(self.remember(real, name, copy, mutable=True, rarely_aliased=True))] = holder
         return holder
 

@@ -55,7 +55,8 @@ _NUMERIC: dict[str, Any] = {
     "numpy": _names(
         "arange array asanyarray asarray asarray_chkfinite ascontiguousarray asfortranarray asmatrix bartlett "
         "base_repr binary_repr blackman broadcast broadcast_shapes busdaycalendar datetime_data diag_indices dtype "
-        "empty errstate eye finfo flatiter format_float_positional format_float_scientific frombuffer fromfunction "
+        "empty errstate eye finfo flatiter format_float_positional format_float_scientific from_dlpack "
+        "frombuffer fromfunction "
         "fromiter frompyfunc fromstring full hamming hanning identity iinfo indices isdtype isfortran isscalar "
         "issubdtype iterable kaiser mask_indices matrix mintypecode ndarray ndenumerate ndindex nditer nested_iters "
         "ones poly1d promote_types recarray require row_stack tri tril_indices triu_indices typename ufunc vectorize "
@@ -63,6 +64,7 @@ _NUMERIC: dict[str, Any] = {
     ),
     **{f"numpy.{name}": _ALL for name in _names("char dtypes fft linalg ma polynomial strings")},
     **{f"numpy.lib.{name}": _ALL for name in _names("array_utils recfunctions scimath stride_tricks")},
+    "numpy.lib": _names("NumpyVersion"),
     "numpy.rec": _names("array fromarrays fromrecords"),
     "numpy.testing": _names(
         "assert_ assert_allclose assert_almost_equal assert_approx_equal assert_array_almost_equal "

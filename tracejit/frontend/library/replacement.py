@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import sys
 import types
 from collections.abc import Callable
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 from tracejit.frontend.trace import refuse
@@ -28,6 +30,8 @@ class Replacement(partial):
             return attributes[name]
         original = replaced_by(self)
         found = getattr(original, name) if name.startswith("__") else None
+        if name not in _DESCRIPTIVE and sys._getframe(1).f_code is update_wrapper.__code__:
+            return type(found)() if name == "__dict__" else copy.copy(found)
         if name not in _DESCRIPTIVE:
             refuse(f"`.{name}` of `{getattr(original, '__name__', 'a function')}` cannot be compiled. Read it outside.")
         return found

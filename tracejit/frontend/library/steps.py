@@ -44,6 +44,8 @@ from tracejit.ir.graph import BOOL, DTYPES, INT64, ArrayType, Node, Shape, Value
 from tracejit.ir.ops.library import Library, Tangents
 
 TOKEN = ArrayType((), INT64)
+# These do whenever their result has the argument's type. Others may do so for some contents only.
+_RETURN_THEIR_ARGUMENT = ("asarray_chkfinite", "real_if_close")
 _MOST_RESULTS = 256
 _WRITE_ALL = ("sort", "partition", "shuffle")  # others, unless they fill an `out`, may leave elements as they were
 _ADVICE = "Call it outside the function, or write it with operations that can be."
@@ -125,7 +127,7 @@ class _Trial(NamedTuple):
     writable: list[bool]
     bases: list[list[int]]  # the operands that each result shares memory with
     twins: list[list[int]]  # and the earlier results that it does
-    same_as: list[int | None]  # the written operand that each result is
+    same_as: list[int | None]  # the operand that each result is
     contents: list[Any]  # of the results, then the written operands
     error: Exception | None = None
 
@@ -206,7 +208,7 @@ def _try(name: str, call: Call, layouts: Sequence[Copied], arrays: Sequence[np.n
         [x.flags.writeable or bool(shared) for x, shared in zip(found, bases)],
         bases,
         [[n for n, other in enumerate(found[:place]) if may_overlap(x, other)] for place, x in enumerate(found)],
-        [next((number for number in written if operands[number] is x), None) for x in contents],
+        [next((number for number in everything if operands[number] is x), None) for x in contents],
         found + [operands[number] for number in written],
     )
 
@@ -282,6 +284,8 @@ def call_step(
     types = (*[leaf.type for leaf in trial.leaves], *[call.leaves[number].type for number in call.written])
     if draws:  # what it has picked this time says nothing of the next
         trial = trial._replace(bases=[bases and [copy.number for copy in layouts] for bases in trial.bases])
+    if name not in _RETURN_THEIR_ARGUMENT:
+        trial = trial._replace(same_as=[number if number in trial.written else None for number in trial.same_as])
     # A gate would keep the draws of a loop apart, so they have one only if they take what may be a size.
     sizes = [x for x in taken.given[1:] if type(x) is Tracer and x.dtype.kind in "iu" and x.ndim == 0]
     inputs: list[Any] = sizes if draws else taken.values

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tracejit.frontend import masks
+from tracejit.frontend.capture.snapshots import Snapshot
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.facade import Facade
 from tracejit.frontend.numpy_api import creation, indexing, shapes
@@ -283,5 +284,17 @@ def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> An
         raise ValueError(f"with {len(conditions)} condition(s), as many functions or one more are expected")
     result = np.zeros_like(a)
     for condition, piece in zip([*conditions, ~np.any(conditions, 0)], funclist):
-        result[condition] = _called_back(piece, a[condition], *args, **kw) if callable(piece) else piece
+        if callable(piece):
+            piece = _piece(piece, a[condition], *args, **kw)
+        result[condition] = piece
+    return result
+
+
+def _piece(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """NumPy skips a function that no element is left for, so one that has effects cannot be traced for all inputs."""
+    world = current_trace().world
+    before, effects = Snapshot(world, [function]), world.effect_count()
+    result = _called_back(function, *args, **kwargs)
+    if effects != world.effect_count() or not before.is_same_as(Snapshot(world, [function])):
+        refuse("`piecewise` cannot be compiled with a function that has effects. Select with np.where.")
     return result

@@ -88,7 +88,8 @@ def _as_transpose(function: Callable[..., np.ndarray]) -> Callable[..., Any]:
 
 def _as_reshape(function: Callable[..., np.ndarray]) -> Callable[..., Any]:
     def implementation(a: Any, *args: Any, **kwargs: Any) -> Any:
-        return reshape(a, function(specimen(a), *args, **kwargs).shape)
+        result = function(sample := specimen(a), *args, **kwargs)
+        return a if result is sample and type(a) is Tracer else reshape(a, result.shape)
 
     return implementation
 

@@ -229,6 +229,10 @@ class Output:
         self._calls: list[tuple[str, tuple, dict]] = []  # the script's expression for each function
         self.print = Outlet(self._print)
 
+    @property
+    def count(self) -> int:
+        return len(self._calls)
+
     def lines(self, spell: Spell) -> list[str]:
         """A rehearsal may call something compiled, such as `cond`, which must then be as silent as the rest of it."""
         return [
