@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+import tracejit
 from tests.support import assert_same, check, interpreting, normal, strict
 from tracejit import pipeline
 from tracejit.ir import ops
@@ -161,3 +162,25 @@ def test_chains_of_views_touch_only_what_they_show(device):
     assert all(later.inputs[0] is earlier.outputs[0] for earlier, later in itertools.pairwise(stores))
     others = [node for node in nodes[: nodes.index(stores[-1])] if node not in stores]
     assert max(node.outputs[0].type.size for node in others) <= 15
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_vectors_that_cross_are_copied_in_numpys_order(order):
+    def function(x, line):
+        for i, j in (1, 3), (3, 1), (2, 2):
+            x[:, j] = x[i]
+            np.copyto(x[j, ::-1], x[::-1, i])
+        line[::2] = line[:5]
+        line[-1::-3] = line[:-5:-1]
+
+    check(function, normal(4, 4).copy(order), normal(10), exact=True)
+
+
+def test_a_computed_row_is_mirrored_but_does_not_cross_another_column():
+    def mirrored(x, at):
+        i = at[0]
+        x[:, i] = x[i]
+
+    check(mirrored, normal(4, 4), np.array([1, 3]), exact=True)
+    with pytest.raises(tracejit.TraceError, match="may cross"):
+        strict(lambda x, at: x.__setitem__((slice(None), at[1]), x[at[0]]))(normal(4, 4), np.array([1, 3]))

@@ -16,6 +16,7 @@ from tracejit.frontend.dispatch import implements
 from tracejit.frontend.facade import Facade
 from tracejit.frontend.numpy_api import creation, indexing, shapes
 from tracejit.frontend.numpy_api.matrices import broadcast_arrays, counting
+from tracejit.frontend.numpy_api.overlaps import as_assigned
 from tracejit.frontend.operands import as_array, as_mask, as_operand, is_weak, specimen
 from tracejit.frontend.trace import current_trace, operation, refuse
 from tracejit.frontend.tracer import Tracer
@@ -143,7 +144,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     np.copyto(np.empty(0, creation.target(dst).dtype), sample, casting)
     if masks.is_selected(dst) and masks.shared([dst, src, where]):
         dst, src, where = map(masks.unselected, (dst, src, where))
-    value = creation.copied(src, dst.dtype, dst.shape)
+    value = creation.copied(as_assigned(dst, src) if where is True else src, dst.dtype, dst.shape)
     dst.write(value, None if where is True else shapes.broadcast_to(as_mask(where), dst.shape).read())
 
 

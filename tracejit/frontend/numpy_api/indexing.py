@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit.frontend import strides
+from tracejit.frontend.numpy_api.overlaps import as_assigned
 from tracejit.frontend.numpy_api.shapes import transpose
 from tracejit.frontend.numpy_api.shortcuts import is_already_there
 from tracejit.frontend.operands import (
@@ -190,7 +191,7 @@ def setitem(a: Tracer, items: list[Any], new: Any) -> None:
         view.scatter(part, indices, None)
     elif not is_already_there(new, view, view.part):
         require_storable(new, a.dtype)
-        view.write(assignable(new, a.dtype, view.shape))
+        view.write(assignable(as_assigned(view, new), a.dtype, view.shape))
 
 
 def _in_numpy_order(picked: Picked, items: list[Any], new: Any) -> list[Value]:

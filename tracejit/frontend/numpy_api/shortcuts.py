@@ -90,6 +90,8 @@ def setitem(a: Tracer, key: Any, new: Any) -> bool:
         a.write_part(part, as_value(new, a.dtype, part.shape))
     elif new.shape != part.shape:
         return False
+    elif new.storage is a.storage and len(part.shape) == 1 and found[1] != new.element_strides:
+        return False  # see `overlaps`
     elif not is_already_there(new, a, part):
         a.write_part(part, new.read())
     return True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,12 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 from tracejit.frontend import strides as layouts
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api.complex_numbers import conjugated
+from tracejit.frontend.numpy_api.overlaps import start_of
 from tracejit.frontend.numpy_api.products import dot
 from tracejit.frontend.numpy_api.shapes import as_shape, broadcast_to, reshape, transpose
 from tracejit.frontend.operands import as_array, specimen
 from tracejit.frontend.trace import refuse
 from tracejit.frontend.tracer import Tracer
-from tracejit.frontend.views import Part
 from tracejit.ir import ops
 from tracejit.ir.graph import Shape
 
@@ -70,18 +69,11 @@ def _strided(a: Any, starts: Shape, moves: dict[int, tuple[int, int]]) -> Any:
 
 def _memory(a: Tracer) -> tuple[Any, int] | None:
     """All of the storage as a vector, and where `a` starts in it."""
-    storage, start = a.storage, 0
-    shape, strides = storage.value.shape, storage.strides
+    shape, strides = a.storage.value.shape, a.storage.strides
     order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
-    whole = transpose(Tracer(storage, (), shape, strides, np.ndarray, a.writable), order)
-    for view in a.views:
-        if isinstance(view, ops.Reshape):
-            shape, strides = view.shape, layouts.reshaped(shape, strides, view.shape) or ()
-        elif isinstance(view, Part) and not view.computed:
-            start += sum(map(operator.mul, view.section.starts, strides))
-            shape, strides = view.shape, tuple(strides[n] * view.section.steps[n] if n >= 0 else 0 for n in view.axes)
-        else:
-            return None
+    whole = transpose(Tracer(a.storage, (), shape, strides, np.ndarray, a.writable), order)
+    if (start := start_of(a)) is None:
+        return None
     return (reshape(whole, -1), start) if layouts.is_contiguous(whole.shape, whole.element_strides) else None
 
 

@@ -1,0 +1,59 @@
+"""Assignment between two vectors in one array.
+
+NumPy reads the right side whole before it writes, except between vectors that run the same way with different strides.
+Those it copies element by element, so `x[::2] = x[:5]` reads elements that it has already overwritten.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from tracejit.frontend import strides as layouts
+from tracejit.frontend.trace import refuse
+from tracejit.frontend.tracer import Tracer
+from tracejit.frontend.views import Part
+from tracejit.ir import ops
+
+
+def start_of(a: Tracer) -> int | None:
+    """How many elements from the start of its storage an array begins. None if that is not known."""
+    start, shape, strides = 0, a.storage.value.shape, a.storage.strides
+    for view in a.views:
+        if isinstance(view, ops.Reshape):
+            shape, strides = view.shape, layouts.reshaped(shape, strides, view.shape) or ()
+        elif isinstance(view, Part) and not view.computed:
+            start += sum(map(operator.mul, view.section.starts, strides))
+            shape, strides = view.shape, tuple(strides[n] * view.section.steps[n] if n >= 0 else 0 for n in view.axes)
+        else:
+            return None
+    return start
+
+
+def _mirror_each_other(first: Tracer, second: Tracer) -> bool:
+    """Whether they are a row and a column of one computed number, which meet only where they agree."""
+    parts = [a.part for a in (first, second) if len(a.views) == 1 and len(a.storage.value.shape) == 2]
+    ways = {(sum(p.section.starts), p.section.steps, *[position for _, position in p.computed]) for p in parts}
+    return len(parts) == 2 and len(ways) == 1 and all(part.computed for part in parts)
+
+
+def as_assigned(target: Tracer, new: Any) -> Any:
+    """The values that `target[...] = new` stores."""
+    if type(new) is not Tracer or new.selection or target.selection or new.storage is not target.storage:
+        return new
+    if target.ndim != 1 or new.shape[-1:] != target.shape or new.size != target.size or target.size < 2:
+        return new
+    count, steps = target.size, (target.element_strides[0], new.element_strides[-1])
+    if steps[0] == steps[1] or steps[0] * steps[1] <= 0 or _mirror_each_other(target, new):
+        return new
+    first, second = start_of(target), start_of(new)
+    if first is None or second is None:
+        refuse("assigning between lines of one array that may cross cannot be compiled. Copy the right side.")
+    ends = [start + step * turn for start, step in zip((first, second), steps) for turn in (0, count - 1)]
+    memory = np.empty(max(ends) - min(ends) + 1, np.intp)  # only the pages that the two lines touch are used
+    written, read = (memory[start - min(ends) :: step][:count] for start, step in zip((first, second), steps))
+    read[...] = positions = np.arange(count)
+    written[...] = read
+    return new if np.array_equal(written, positions) else new[..., written.copy()]  # type: ignore[index]
