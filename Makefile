@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test sweep lint bench gpu-check
 
 # The CUDA compiler is a large download, so only machines with an NVIDIA GPU get it.
 demo: .venv/.demo
@@ -12,6 +12,9 @@ demo: .venv/.demo
 test: .venv/.dev
 	$(BIN)/python -m compileall -q tracejit benchmarks examples tests/emulator
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+sweep: .venv/.dev
+	$(BIN)/python -m tests.stateful_programs 0 3000 $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

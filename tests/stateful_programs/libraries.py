@@ -163,8 +163,8 @@ KINDS = [
         """,
         writes="""
             $it.data[<<0|:>>] *= $v
-            ? <<$it.data = $it.data + 1|$it.setdiag($n)|$it.eliminate_zeros()>>
+            ? <<(lambda m: setattr(m, 'data', m.data + 1))($it)|$it.setdiag($n)|$it.eliminate_zeros()>>
         """,
-        changes="<<$it.setdiag($n, 1)|$it.data = $it.data + 1>>",
+        changes="<<$it.setdiag($n, 1)|(lambda m: setattr(m, 'data', m.data + 1))($it)>>",
     ),
 ]

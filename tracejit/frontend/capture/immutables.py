@@ -21,6 +21,7 @@ import numpy as np
 from tracejit.frontend.library import known
 from tracejit.frontend.mentions import ANY
 from tracejit.frontend.replay.script import Script
+from tracejit.frontend.trace import refuse
 from tracejit.frontend.wrapper import Immutable
 
 PLAIN = (type(None), bool, int, str, bytes, types.EllipsisType, np.bool_, range)
@@ -120,11 +121,14 @@ class Identities:
         return not compared.isdisjoint(self._labels)
 
     def unshared(self) -> dict[int, tuple[Any, bool]]:
-        """The objects that were given several stand-ins."""
-        return {
+        """The objects that were given several stand-ins, and that another attempt would treat otherwise."""
+        found = {
             key: (group[0].real, any(lifted.copy is lifted.real for lifted in group))
             for key, group in self._lifted.items()
-            if len({id(lifted.copy) for lifted in group}) > 1 and not self._shared.get(key, (None, False))[1]
+            if len({id(lifted.copy) for lifted in group}) > 1
+        }
+        return {
+            key: entry for key, entry in found.items() if key not in self._shared or entry[1] > self._shared[key][1]
         }
 
     def require_same_pattern(self) -> None:
@@ -132,6 +136,8 @@ class Identities:
         for first, *others in filter(None, self._lifted.values()):
             firsts[type(first.real)].append(first)
             for other in others:
+                if other.copy is not first.copy:
+                    refuse("`is` cannot be compiled beside a tuple that holds itself. Use a list.")
                 self._script.require(f"{other.name} is {first.name}", _REASON)
         for group in firsts.values():
             if any(lifted.copy is not lifted.real for lifted in group):
