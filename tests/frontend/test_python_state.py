@@ -233,6 +233,23 @@ def a_cache_that_misses_after_a_change(compile):
 
 
 @compiles
+def a_cache_that_reads_a_global(compile):
+    source = """
+import functools, numpy as np
+SCALE = 1.0
+table = functools.cache(lambda n: np.ones(n) * SCALE)
+apply = functools.cache(lambda function: function())
+def rescaled(n):
+    global SCALE
+    SCALE += 1
+    return table(n), apply(read)
+def read(): return SCALE
+"""
+    rescaled = compile(module("tables", source).rescaled)
+    return [rescaled(n) for n in (1, 2, 2, 3)]
+
+
+@compiles
 def equal_sets_and_ranges(compile):
     function = compile(lambda items, span: (list(items), span.stop))
     return [function(items, span) for items, span in [({0, 8}, range(0, 3, 2)), ({8, 0}, range(0, 4, 2))]]
@@ -482,6 +499,15 @@ def test_a_derivative_that_raises_has_its_effects():
     with pytest.raises(Diverged) as caught:
         tracejit.grad(loss)(w := np.ones(2))
     assert_same((seen, w, log, caught.value.args), (np.ones(1), np.full(2, 2.0), [np.float64(4)], (np.float64(4),)))
+
+
+def test_a_gradient_with_effects_fills_a_cache_that_reads_only_constants():
+    tables = module(
+        "tables", "import functools, numpy as np\nD = 2.0\ntable = functools.cache(lambda n: np.ones(n) * D)"
+    )
+    log = []
+    gradient = tracejit.grad(lambda w: log.append(1) or (w * tables.table(2)).sum())
+    assert_same((gradient(np.ones(2)), log), (np.full(2, 2.0), [1]))
 
 
 def test_a_gradient_honours_a_trap():

@@ -5,12 +5,15 @@ What is in the table is state like any other, so the script asks the real functi
 
 from __future__ import annotations
 
+import dis
 import functools
 import gc
 import itertools
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from tracejit.frontend.capture.builtin_functions import class_of
 from tracejit.frontend.capture.immutables import is_constant
@@ -50,8 +53,18 @@ def _is_cached(table: dict, is_typed: bool, args: tuple, keywords: tuple) -> boo
     return key + tuple(map(type, [*args, *[item for _, item in keywords]] if is_typed else ())) in table
 
 
-def _is_self_contained(function: Any) -> bool:
-    """Whether it reaches nothing but its arguments, NumPy, SciPy and `math`, so that it may run at any time."""
+def _is_value(x: Any) -> bool:
+    """Whether it is a constant or a pure piece of a numeric library."""
+    if is_constant(x) or issubclass(type(x), np.dtype):
+        return True
+    if type(x) is np.ufunc:
+        return known.is_pure_ufunc(x)
+    home = known.home_of(x) if callable(x) else None
+    return home is not None and (known.is_numeric(x, home) or (home.module == "builtins" and type(x) is type))
+
+
+def _is_self_contained(function: Any, world: World) -> bool:
+    """Whether it reaches nothing but NumPy, SciPy, `math` and unchanged constants, so that it may run at any time."""
     if type(function) is not types.FunctionType or function.__closure__:
         return False
     if not is_constant((function.__defaults__, *(function.__kwdefaults__ or {}).values())):
@@ -61,17 +74,19 @@ def _is_self_contained(function: Any) -> bool:
         if type(item) is types.ModuleType:
             if item.__name__.partition(".")[0] not in ("math", "numpy", "scipy"):
                 return False
-        elif (home := known.home_of(item)) is None or not known.is_numeric(item, home):
+        elif not _is_value(item):
             return False
-    return names.isdisjoint(_WITH_EFFECTS)
+    changed = {key for change in world.changes() for key in change.objects[:1] if type(key) is str}
+    stores = any(step.opname == "STORE_GLOBAL" for step in dis.get_instructions(function))
+    return not stores and names.isdisjoint(_WITH_EFFECTS | (changed & variables.keys()))
 
 
 def call_cached(world: World, real: Any, label: str, /, *args: Any, **kwargs: Any) -> Any:
     """A miss runs the user's code on the real objects, which have yet to see what this call has changed."""
     script = world.script
     (values, spelled), (pairs, spelled_pairs) = map(world.counterpart, (args, tuple(kwargs.items())))
-    is_plain = all(is_constant(x) or known.is_library(type(x).__module__) for x in (*values, *dict(pairs).values()))
-    if not (is_plain and _is_self_contained(real.__wrapped__)):
+    is_plain = all(map(_is_value, (*values, *dict(pairs).values())))
+    if not (is_plain and _is_self_contained(real.__wrapped__, world)):
         is_cached = functools.partial(_is_cached, _table_of(real), real.cache_parameters()["typed"])
         if not is_cached(values, pairs) and (world.may_leave or world.is_rehearsal or world.has_effects()):
             world.leave_call(
