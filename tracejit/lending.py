@@ -92,8 +92,11 @@ class _Walk:
             self._open(self._waiting.pop())
         return results
 
-    def visited(self) -> list[Any]:
-        return [item for item, _ in self._seen.values()]
+    def finish(self) -> list[Any]:
+        """Let go of what was visited, and return it. An object with a `__del__` is left out, so that it can die."""
+        visited = [item for item, _ in self._seen.values() if not hasattr(type(item), "__del__")]
+        self._seen.clear()
+        return visited
 
     def _visit(self, item: Any) -> Any:
         if type(item) in _LEAVES:
@@ -248,14 +251,14 @@ class _Lender:
     def rebuild(self, original: tuple, items: list[Any]) -> Any:
         return self._lend(_Loan(original, _tuple_like(original, items)))
 
-    def take_back(self, function: Callable[..., Any], lent_from: _Walk) -> None:
+    def take_back(self, function: Callable[..., Any], lent_from: list[Any]) -> None:
         for loan in self.loans:
             loan.calls -= 1
         if ended := {id(loan.substitute): loan.original for loan in self.loans if not loan.calls}:
             for key in ended:
                 del _loans[key]
             # By now a container may be out of the function's reach, and still in the caller's.
-            _Walk(function, lambda item: ended.get(id(item), item), _tuple_like).through(*lent_from.visited())
+            _Walk(function, lambda item: ended.get(id(item), item), _tuple_like).through(*lent_from)
 
 
 def _tuple_like(original: tuple, items: list[Any]) -> tuple:
@@ -276,10 +279,13 @@ def _checksum(array: np.ndarray) -> int:
 
 def run_on_views(function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     lender, kwargs, checksums = _Lender(), dict(kwargs), []
-    walk = _Walk(function, lender.exchange, lender.rebuild)
+    walk, lent_from = _Walk(function, lender.exchange, lender.rebuild), []
     try:
         with _exchanging:
-            *given, _, _ = walk.through(*args, kwargs, function)
+            try:
+                *given, _, _ = walk.through(*args, kwargs, function)
+            finally:
+                lent_from = walk.finish() * bool(lender.loans)
         if lender.has_met_autograd:
             for tensor in filter(foreign.is_tensor, tree.leaves((args, kwargs))):
                 foreign.require_detached(tensor)
@@ -287,7 +293,7 @@ def run_on_views(function: Callable[..., Any], args: tuple, kwargs: dict) -> Any
         result = function(*given, **kwargs)
     finally:
         with _exchanging:
-            lender.take_back(function, walk)
+            lender.take_back(function, lent_from)
         for loan, checksum in checksums:
             if _checksum(loan.substitute) != checksum:
                 foreign.note_write(loan.original)

@@ -21,6 +21,7 @@ from scipy.spatial.transform import Rotation
 
 import tracejit
 from tests.support import assert_same, interpreting, strict
+from tracejit import lending
 
 COMPILED, REFUSED = [], []
 
@@ -449,6 +450,11 @@ def test_what_is_not_modelled_runs_for_real(scenario):
     assert_same(observed, scenario(lambda function: function))
     with pytest.raises(tracejit.TraceError):
         scenario(strict)
+
+
+def test_a_fallback_that_looks_for_tensors_keeps_nothing_alive():
+    with mock.patch.object(lending.census, "has_exporters", lambda: True), pytest.warns(tracejit.FallbackWarning):
+        assert a_finalizer(tracejit.compile) == 1
 
 
 def test_a_memmap_is_known_for_one(tmp_path):
