@@ -17,6 +17,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from scipy.sparse import coo_array
 from scipy.spatial.transform import Rotation
 
 import tracejit
@@ -248,6 +249,13 @@ def read(): return SCALE
 """
     rescaled = compile(module("tables", source).rescaled)
     return [rescaled(n) for n in (1, 2, 2, 3)]
+
+
+@compiles
+def a_sparse_method_that_sorts_its_matrix(compile):
+    function = compile(lambda matrix: (matrix.sum(), matrix.data[0]))
+    matrix = coo_array((np.array([1.0, 2.0, 4.0]), ([1, 0, 1], [0, 1, 0])))
+    return function(matrix), function(matrix), matrix.data
 
 
 @compiles

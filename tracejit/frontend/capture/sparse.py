@@ -27,6 +27,8 @@ _METHODS = frozenset(
     "trace transpose".split()
 )
 
+_SORT_IN_PLACE = frozenset(("abs", "max", "min", "power", "todia"))
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -65,7 +67,18 @@ class _Matrix(Assembled):
         raise NotImplementedError
 
 
+def _require_canonical(origin: Origin, name: str, is_certain: bool) -> None:
+    """If the method is certain to sort the entries, one call in NumPy leaves a matrix that later calls can take."""
+    if hasattr(origin.real, "has_canonical_format") and not origin.fixed("has_canonical_format"):
+        message = f"`{name}` would sort this matrix's entries in place. Call its sum_duplicates() beforehand."
+        is_certain &= name != "todia" or origin.real.format == "coo"
+        (current_trace().world.leave_call if is_certain else refuse)(message)
+
+
 def _call(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    has_axis = len(args) > 1 or kwargs.get("axis") is not None
+    if type(args[0]) is CapturedMatrix and (name in _SORT_IN_PLACE or (name == "sum" and not has_axis)):
+        _require_canonical(origin_of(args[0]), name, is_certain=name == "power" or not has_axis)
     # A product with a dense array cannot fail, and its type follows from its operands' alone.
     is_product = name == "matmul" and any(type(x) is Tracer and x.shape for x in args)
     return call_step(name, function, args, kwargs, harmless=2 * is_product)
