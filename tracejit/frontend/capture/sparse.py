@@ -71,8 +71,9 @@ def _require_canonical(origin: Origin, name: str, is_certain: bool) -> None:
     """If the method is certain to sort the entries, one call in NumPy leaves a matrix that later calls can take."""
     if hasattr(origin.real, "has_canonical_format") and not origin.fixed("has_canonical_format"):
         message = f"`{name}` would sort this matrix's entries in place. Call its sum_duplicates() beforehand."
-        is_certain &= name != "todia" or origin.real.format == "coo"
-        (current_trace().world.leave_call if is_certain else refuse)(message)
+        if is_certain and (name != "todia" or origin.real.format == "coo"):
+            current_trace().world.leave_call(message)
+        refuse(message)
 
 
 def _call(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
