@@ -17,7 +17,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from scipy.sparse import coo_array
+from scipy.sparse import csr_array
 from scipy.spatial.transform import Rotation
 
 import tracejit
@@ -254,7 +254,7 @@ def read(): return SCALE
 @compiles
 def a_sparse_method_that_sorts_its_matrix(compile):
     function = compile(lambda matrix: (matrix.sum(), matrix.data[0]))
-    matrix = coo_array((np.array([1.0, 2.0, 4.0]), ([1, 0, 1], [0, 1, 0])))
+    matrix = csr_array((np.array([1.0, 2.0, 4.0]), [1, 0, 1], [0, 3, 3]))
     return function(matrix), function(matrix), matrix.data
 
 
