@@ -170,6 +170,11 @@ def _attempt(
     return Recording(trace.script, world.frozen, refusal=trace.refusal)
 
 
+def _is_interrupt(error: BaseException) -> bool:
+    """Whether it comes from outside the function, as Ctrl-C does."""
+    return not (isinstance(error, Exception) or is_raised_by_user(error))
+
+
 def _outcome(run: Callable[[], Any]) -> tuple[Any, BaseException | None]:
     """The function's result, or else its own exception. A refusal is left in the trace."""
     try:
@@ -180,7 +185,7 @@ def _outcome(run: Callable[[], Any]) -> tuple[Any, BaseException | None]:
     except CheckFailed:
         pass
     except BaseException as error:
-        if not (isinstance(error, Exception) or is_raised_by_user(error)):
+        if _is_interrupt(error):
             raise
         return None, error
     return None, None
@@ -253,7 +258,7 @@ def rehearse_call(
         with taken_back():
             contextvars.copy_context().run(rehearse)
     except BaseException as error:
-        if not (isinstance(error, Exception) or is_raised_by_user(error)):
+        if _is_interrupt(error):
             raise
         return error
     return None

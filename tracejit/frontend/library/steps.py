@@ -7,7 +7,6 @@ that is guarded. So another shape or an error leads to a new trace, where the us
 
 from __future__ import annotations
 
-import contextvars
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -37,7 +36,7 @@ from tracejit.frontend.operands import as_array, as_value, python_type, traced_w
 from tracejit.frontend.random.generators import global_generator, state_of, taken_back
 from tracejit.frontend.replay.overlap import may_overlap, strides_of
 from tracejit.frontend.scalars.numbers import Number
-from tracejit.frontend.trace import Trace, current_trace, refuse
+from tracejit.frontend.trace import Trace, current_trace, outside_trace, refuse
 from tracejit.frontend.tracer import Origin, Tracer
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import BOOL, DTYPES, INT64, ArrayType, Node, Shape, Value, current_builder
@@ -154,7 +153,7 @@ def _run_with(
     args, kwargs = call.build(operands)
     given = _containers(arguments := [*args, *kwargs.values()])
     try:
-        result = contextvars.Context().run(np.errstate(all="ignore")(lambda: call.function(*args, **kwargs)))
+        result = outside_trace(np.errstate(all="ignore")(lambda: call.function(*args, **kwargs)))
     except Exception as error:
         return error, operands
     if given and (_containers(arguments) != given or not given.keys().isdisjoint(_containers([result]))):
