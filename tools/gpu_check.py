@@ -159,7 +159,7 @@ def check_sanitizer(logs: Path, seconds: float) -> Outcome:
             # The runtime checks every call itself, and the bindings ask for entry points that a driver may lack.
             prefix += ["--report-api-errors", "no"]
         for name, chosen in SANITIZED.items():
-            tests = [*PYTEST_OPTIONS, "tests/cuda/test_kernels.py", "-k", chosen]
+            tests = [*PYTEST_OPTIONS, "tests/codegen/cuda/test_kernels.py", "-k", chosen]
             commands[f"{tool}-{name}"] = [*prefix, sys.executable, "-m", "pytest", *tests]
     results = run(commands, logs, seconds)
     if all("Device not supported" in text for _, text in results):

@@ -10,13 +10,13 @@ import numpy as np
 import scipy.special
 
 import tracejit  # noqa: F401 (registers the functions)
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import IMPLEMENTATIONS
 from tracejit.frontend.library.steps import DERIVATIVES
 from tracejit.frontend.numpy_api import densities, special
 from tracejit.frontend.numpy_api.assembling import SUBSCRIPTED
 from tracejit.frontend.numpy_api.reductions import COMBINES
 from tracejit.frontend.numpy_api.ufuncs import UFUNCS
-from tracejit.frontend.tracer import Tracer
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "numpy.md"
 MARK = "<!-- tools/list_numpy.py writes the rest of this page. -->\n"

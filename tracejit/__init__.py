@@ -4,12 +4,12 @@ import importlib as _importlib
 import typing as _typing
 
 from tracejit import nn, optim
-from tracejit.api import compile, devices, to_device
-from tracejit.benchmarking import benchmark
+from tracejit.commands.benchmark import benchmark
 from tracejit.config import VERSION as __version__
 from tracejit.errors import DeviceError, FallbackWarning, RetraceWarning, TraceError
+from tracejit.interop.torch import to_torch
+from tracejit.jit.api import compile, devices, to_device
 from tracejit.launcher import expects_collectives as _expects_collectives
-from tracejit.pytorch import to_torch
 from tracejit.transforms.control import cond, scan, while_loop
 from tracejit.transforms.custom import custom_vjp, stop_gradient
 from tracejit.transforms.gradients import grad, value_and_grad, vjp

@@ -2,7 +2,7 @@
 
 import sys
 
-from tracejit.cli import main
+from tracejit.commands.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

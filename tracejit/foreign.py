@@ -54,12 +54,12 @@ def tensor_in(capsule: Any) -> DLTensor:
     return DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
-def capsule_of(exporter: Any, **options: Any) -> Any:
+def capsule_of(dlpack_array: Any, **options: Any) -> Any:
     """Export an array by DLPack 1.0, or by the older protocol if that is all that it knows."""
     try:
-        return exporter.__dlpack__(max_version=(1, 0), **options)
+        return dlpack_array.__dlpack__(max_version=(1, 0), **options)
     except TypeError:
-        return exporter.__dlpack__(**options)
+        return dlpack_array.__dlpack__(**options)
 
 
 def allows_writes(capsule: Any) -> bool:
@@ -79,7 +79,7 @@ class NeedsAutograd(TypeError):
     """To go on would cut a tensor off from PyTorch's gradients without a word."""
 
 
-def is_exporter(kind: type) -> bool:
+def is_dlpack_type(kind: type) -> bool:
     """Whether it is the type of another library's arrays, on any device."""
     return not issubclass(kind, _NUMPY_TYPES) and any("__dlpack__" in vars(base) for base in kind.__mro__)
 
@@ -127,21 +127,21 @@ def memory_of(tensor: Any) -> np.ndarray:
 
 def as_numpy(x: Any) -> Any:
     """`host_view(x)` if there is one, and otherwise `x`."""
-    return x if not is_exporter(type(x)) or (view := host_view(x)) is None else view
+    return x if not is_dlpack_type(type(x)) or (view := host_view(x)) is None else view
 
 
-def host_view(exporter: Any) -> np.ndarray | None:
+def host_view(dlpack_array: Any) -> np.ndarray | None:
     """None if it is on a GPU, and a BufferError if NumPy cannot see it for another reason.
 
     That of a lazy tensor is a read-only copy.
     """
     try:
-        return _view_of_tensor(exporter) if is_tensor(exporter) else _view_by_dlpack(exporter)
+        return _view_of_tensor(dlpack_array) if is_tensor(dlpack_array) else _view_by_dlpack(dlpack_array)
     except (NeedsAutograd, MemoryError):
         raise
     except Exception as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
-        name = repr(type(exporter).__name__)[1:-1]  # with its control characters escaped
+        name = repr(type(dlpack_array).__name__)[1:-1]  # with its control characters escaped
         raise BufferError(f"this {name} cannot be seen as a NumPy array ({reason}).") from None
 
 
@@ -156,14 +156,14 @@ def _view_of_tensor(tensor: Any) -> np.ndarray | None:
     return tensor.view(torch.int16).numpy().view(_bfloat16()) if tensor.dtype is torch.bfloat16 else tensor.numpy()
 
 
-def _view_by_dlpack(exporter: Any) -> np.ndarray | None:
-    device = exporter.__dlpack_device__()[0] if hasattr(exporter, "__dlpack_device__") else _IN_MAIN_MEMORY[0]
+def _view_by_dlpack(dlpack_array: Any) -> np.ndarray | None:
+    device = dlpack_array.__dlpack_device__()[0] if hasattr(dlpack_array, "__dlpack_device__") else _IN_MAIN_MEMORY[0]
     if device in (DLPACK_CUDA, DLPACK_MANAGED):
         return None
     if device not in _IN_MAIN_MEMORY:
         raise BufferError("it is neither in main memory nor on an NVIDIA GPU")
-    capsule = capsule_of(exporter)
-    tensor, writeable = tensor_in(capsule), allows_writes(capsule) and not is_immutable(exporter)
+    capsule = capsule_of(dlpack_array)
+    tensor, writeable = tensor_in(capsule), allows_writes(capsule) and not is_immutable(dlpack_array)
     if is_bfloat16 := (tensor.code, tensor.bits) == (DLPACK_BFLOAT, 16):
         tensor.code = DLPACK_UNSIGNED
     view = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))

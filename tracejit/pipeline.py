@@ -1,4 +1,4 @@
-"""The order of the passes, from a traced graph to a program that runs."""
+"""Builds a program that runs from a traced graph: plans it, generates its kernels and loads them."""
 
 from __future__ import annotations
 
@@ -7,13 +7,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit import config, launcher, progress
+from tracejit import config, launcher
 from tracejit.codegen.cpu.kernel import CpuKernel, NumbaKernel
 from tracejit.codegen.cpu.machine import host_target
 from tracejit.codegen.cpu.scheduler import Scheduler
@@ -23,19 +22,8 @@ from tracejit.ir.interpret import interpret
 from tracejit.ir.loops import Kernel
 from tracejit.ir.plan import Boundary, Launch, Loop, Plan
 from tracejit.ir.target import CpuTarget, CudaTarget, Target
-from tracejit.passes.complex_parts import separate_parts
-from tracejit.passes.control.simplification import simplify_control
-from tracejit.passes.flatten import flatten
-from tracejit.passes.fuse import fuse
-from tracejit.passes.layout import assign_layouts, pack_operands
-from tracejit.passes.lower import lower
-from tracejit.passes.memory import bind, plan_arena, separate_setup
-from tracejit.passes.simplify import simplify
-from tracejit.passes.sites import Sites
-from tracejit.passes.split import split_reductions
-from tracejit.passes.stretches import cut
-from tracejit.passes.templates import expand
-from tracejit.passes.unknowns import Unknowns
+from tracejit.passes.order import make_plan, optimize
+from tracejit.runtime import progress
 from tracejit.runtime.copies import store_changes
 from tracejit.runtime.cuda.arrays import to_gpu
 from tracejit.runtime.cuda.driver import gpu
@@ -60,34 +48,6 @@ def working_on(name: str) -> Iterator[None]:
     """Around the tracing and building of the function of this name."""
     with compiling, config.few_collections(), progress.showing(name):
         yield
-
-
-def optimize(boundary: Boundary) -> Boundary:
-    boundary = separate_parts(boundary)
-    return replace(boundary, graph=simplify_control(simplify(boundary.graph)))
-
-
-def make_plan(boundary: Boundary, target: Target, precision: str = "default") -> Plan:
-    """`boundary` must have been through `optimize`."""
-    planner, sites = partial(_plan_stretch, target, precision), Sites(boundary.graph)
-    if not sites.looping and not any(node.op.is_library or node.op.regions for node in boundary.graph.nodes):
-        plan = planner(boundary, Unknowns())
-    else:
-        plan = expand(cut(boundary, sites, partial(make_plan, target=target, precision=precision)), planner)
-    offsets, arena_bytes = plan_arena(plan.setup + plan.launches)
-    return replace(plan, offsets=offsets, arena_bytes=arena_bytes)
-
-
-def _plan_stretch(target: Target, precision: str, boundary: Boundary, unknowns: Unknowns) -> Plan:
-    inputs, outputs, kernels = lower(boundary, target.parallelism, precision)
-    assign_layouts(kernels)
-    constants, kernels = separate_setup(kernels, unknowns.varies)
-    kernels, refusals = fuse(kernels, target.parallelism)
-    packing, kernels = separate_setup(pack_operands(kernels, target), unknowns.varies)
-    setup = tuple(map(bind, flatten(pack_operands(constants, target) + packing)))
-    kernels = split_reductions(flatten([*map(unknowns.limited, kernels)]), target.parallelism)
-    launches = tuple(bind(unknowns.addressed(kernel)) for kernel in kernels)
-    return Plan(tuple(inputs), tuple(outputs), setup, launches, tuple(refusals))
 
 
 class Placement(NamedTuple):

@@ -38,7 +38,7 @@ OPAQUE: set[type] = set()  # the types of leaves that must not be asked for thei
 
 
 def _is_record(node: Any) -> bool:
-    return dataclasses.is_dataclass(type(node)) and not foreign.is_exporter(type(node))
+    return dataclasses.is_dataclass(type(node)) and not foreign.is_dlpack_type(type(node))
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, frozen: bool = False) -> Any:
@@ -102,7 +102,7 @@ def _freeze_leaf(leaf: Any) -> Any:
         matrix.data, matrix.indices, matrix.indptr = map(_freeze_leaf, (leaf.data, leaf.indices, leaf.indptr))
         return matrix
     leaf = foreign.as_numpy(leaf)
-    if foreign.is_exporter(type(leaf)) or hasattr(type(leaf), "__cuda_array_interface__"):
+    if foreign.is_dlpack_type(type(leaf)) or hasattr(type(leaf), "__cuda_array_interface__"):
         raise TypeError(
             "freeze takes NumPy arrays, or others in main memory, and puts them on the GPU itself. "
             "Use to_device(x, 'cpu') first."

@@ -18,7 +18,7 @@ import numpy as np
 from scipy import interpolate, sparse
 from scipy.spatial.transform import Rotation
 
-from tracejit.compiled import Compiled
+from tracejit.jit.compiled import Compiled
 
 MODULE = "stateful_program"
 _NUMBERS = (int, float, complex, np.number, np.bool_)

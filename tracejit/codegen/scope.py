@@ -84,10 +84,10 @@ class Scope:
             scope = scope.bind(variable, scope.first(digit * step))
         return scope
 
-    def count(self, variable: Variable, *limits: Index | None) -> Vector | int:
+    def count(self, variable: Variable, *dynamic_bounds: Index | None) -> Vector | int:
         """How many times a loop over `variable` runs."""
         count: Vector | int = variable.extent
-        for limit in limits:
+        for limit in dynamic_bounds:
             if limit is not None and limit.low < variable.extent:
                 count = intrinsic("smin", self.first(limit), count)
         return count
@@ -173,10 +173,10 @@ class Scope:
             clamped = intrinsic("smin", intrinsic("smax", self.evaluate(atom.value), 0), atom.extent - 1)
             return clamped.convert(self.index_dtype if across is None else across)
         # Shifted to be non-negative, floor division is the cheap unsigned kind.
-        lift = ceil_divide(max(0, -atom.numerator.low), atom.divisor)
-        lifted = atom.numerator + lift * atom.divisor
-        numerator = self.first(lifted) if across is None else self.across(lifted, across)
+        capture = ceil_divide(max(0, -atom.numerator.low), atom.divisor)
+        captured = atom.numerator + capture * atom.divisor
+        numerator = self.first(captured) if across is None else self.across(captured, across)
         operands = numerator.value, numerator.constant(atom.divisor).value
         if isinstance(atom, Quotient):
-            return numerator.like(self.builder.udiv(*operands)) - lift
+            return numerator.like(self.builder.udiv(*operands)) - capture
         return numerator.like(self.builder.urem(*operands))

@@ -9,7 +9,7 @@ import operator
 from typing import Any
 
 from tracejit.distributed import buckets, job
-from tracejit.frontend.trace import active_trace, run_operation
+from tracejit.frontend.core.trace import active_trace, run_operation
 
 __all__ = ["all_reduce", "broadcast", "rank", "size"]
 
@@ -17,7 +17,9 @@ __all__ = ["all_reduce", "broadcast", "rank", "size"]
 def _place() -> job.Place:
     place, trace = job.place(), active_trace.get()
     if trace is not None and place.size > 1:  # a forked child has the rank's traces, and is no rank
-        trace.script.require(f"{trace.script.constant(job.place)}() == {tuple(place)}", "the process is another")
+        trace.guard_function.require(
+            f"{trace.guard_function.constant(job.place)}() == {tuple(place)}", "the process is another"
+        )
     return place
 
 

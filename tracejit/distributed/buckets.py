@@ -14,15 +14,15 @@ import numpy as np
 from tracejit import foreign, tree
 from tracejit.distributed.transfers import Transfer
 from tracejit.errors import printable, user_source
-from tracejit.frontend.capture.tripwire import refuse_if_tripwire
-from tracejit.frontend.collectives import Collective, collective
+from tracejit.frontend.core.poison import refuse_if_poison
+from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.effects import journal
+from tracejit.frontend.effects.collectives import Collective, collective
 from tracejit.frontend.operands import as_array, python_type
-from tracejit.frontend.replay import journal
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import DTYPES, is_inexact, working_dtype
 from tracejit.ir.graph import INT64, ArrayType, Shape, Value, current_builder
-from tracejit.passes.batch import Flags, batch_rule
+from tracejit.passes.graph.batch import Flags, batch_rule
 from tracejit.runtime.cuda.arrays import as_device_array, to_gpu
 
 _PYTHON_NUMBERS = {"b": bool, "i": int, "f": float, "c": complex}
@@ -78,7 +78,7 @@ class Traced:
     """The kernels that make the leaves store them in the bucket, and those that use the results read them from it."""
 
     def read(self, leaf: Any) -> Any:
-        refuse_if_tripwire(leaf)
+        refuse_if_poison(leaf)
         is_numeric = _is_numeric(leaf) or (isinstance(leaf, np.ndarray) and not issubclass(type(leaf), np.ndarray))
         return as_array(leaf, INT64 if python_type(leaf) is int else None).read() if is_numeric else None
 

@@ -56,15 +56,15 @@ def _touches_of_kernel(kernel: Kernel, parameters: tuple[Buffer, ...]) -> list[_
             if isinstance(access, Read) and (slot := slots.get(access.buffer)) is not None:
                 offset, type = access.offset, access.buffer.type
                 count = min(volume(offset.variables), type.size)
-                is_dense = access.mask is TRUE and not (kernel.limits or offset.lookups())
+                is_dense = access.mask is TRUE and not (kernel.dynamic_bounds or offset.lookups())
                 is_dense = is_dense and count == offset.high - offset.low + 1
                 touch = _Touch(slot, is_write, offset.low, offset.high, count, is_dense, type_text(type, kernel))
                 found[slot, is_write, offset.low, offset.high] = touch
     return [touch for touch in found.values() if touch.elements]
 
 
-def _touch_of_view(slot: int, view: View, is_write: bool, turns: int = 1, step: int = 0) -> _Touch:
-    shape, strides = ((turns, *view.shape), (step, *view.strides)) if step else (view.shape, view.strides)
+def _touch_of_view(slot: int, view: View, is_write: bool, iterations: int = 1, step: int = 0) -> _Touch:
+    shape, strides = ((iterations, *view.shape), (step, *view.strides)) if step else (view.shape, view.strides)
     return _touch_of_layout(slot, is_write, view.buffer.type.with_shape(shape), strides)
 
 
@@ -76,13 +76,13 @@ def _touch_of_layout(slot: int, is_write: bool, type: ArrayType, strides: tuple[
 
 def _touches_of_loop(loop: Loop) -> list[_Touch]:
     """A branch may not be taken, so none of its writes is certain."""
-    turns, inputs, touches = loop.count or 1, len(loop.body.inputs), []
+    iterations, inputs, touches = loop.count or 1, len(loop.body.inputs), []
     if loop.flag is not None:
         touches.append(_touch_of_view(1 + len(loop.views), loop.flag, False))
     for is_write in (False, True):
         for place, (view, step) in enumerate(zip(loop.views, loop.steps)):
             if view.buffer in loop.written if is_write else place < inputs:
-                touch = _touch_of_view(1 + place, view, is_write, turns, step)
+                touch = _touch_of_view(1 + place, view, is_write, iterations, step)
                 touches.append(touch._replace(is_dense=False) if loop.name == "cond" else touch)
     return [*touches, _Touch(0, False, 0, 0, loop.arena.type.size, False, "the body's temporaries")]
 
@@ -115,16 +115,18 @@ class Flow:
                 groups.setdefault((placed(each.made_by), placed(each.used_by), each.reason), []).append(each)
         return sorted((Obstacle(*key[:2], group) for key, group in groups.items()), key=lambda found: -found.bytes)
 
-    def _walk(self, plan: Plan, reports: Iterator[KernelReport | StepReport], parent: Item | None, turns: int) -> None:
+    def _walk(
+        self, plan: Plan, reports: Iterator[KernelReport | StepReport], parent: Item | None, iterations: int
+    ) -> None:
         for step in plan.launches:
             item = self._item(step, None if isinstance(step, Loop) else next(reports), parent)
             position = len(self.order)
-            self._run(item, step, turns)
+            self._run(item, step, iterations)
             if isinstance(step, Loop):
-                self._carry(item, step, position, turns)
+                self._carry(item, step, position, iterations)
                 for inner, view in zip(step.body.inputs + step.body.outputs, step.views):
                     self._names[inner] = self._names.get(view.buffer)
-                self._walk(step.body, reports, item, turns * (step.count or 1))
+                self._walk(step.body, reports, item, iterations * (step.count or 1))
             self._reasons.has_run(item, position)
 
     def _item(self, step: _Step, report: KernelReport | StepReport | None, parent: Item | None) -> Item:
@@ -150,7 +152,7 @@ class Flow:
             touches = [_touch_of_view(slot, view, slot >= len(step.operands)) for slot, view in views]
         return [touch for touch in touches if touch.elements]
 
-    def _run(self, item: Item, step: _Step, turns: int) -> None:
+    def _run(self, item: Item, step: _Step, iterations: int) -> None:
         position, arguments = len(self.order), step.arguments
         self.order.append(item)
         item.runs += 1
@@ -166,7 +168,7 @@ class Flow:
                     self.births[buffer] = Birth(item, touch.type, position)
                 self.deaths[buffer] = position
             if is_wide(dtype := buffer.type.dtype) and item.report is not None:
-                item.wide_bytes += min(touch.elements, buffer.type.size) * dtype.itemsize * turns
+                item.wide_bytes += min(touch.elements, buffer.type.size) * dtype.itemsize * iterations
             low, high = start + touch.low, start + touch.high
             if touch.is_write:
                 item.writes_a_result |= buffer.role is Role.OUTPUT and item.parent is None
@@ -176,7 +178,7 @@ class Flow:
                     before = charged.get(key := (handover.producer, buffer), 0)
                     charged[key] = min(before + touch.elements, written.elements, buffer.type.size)
                     handover.types[written.type] = None
-                    handover.bytes += (charged[key] - before) * dtype.itemsize * turns
+                    handover.bytes += (charged[key] - before) * dtype.itemsize * iterations
 
     def _write(self, item: Item, buffer: Buffer, new: _Written) -> None:
         writers = self._writers.setdefault(buffer, {})
@@ -200,7 +202,7 @@ class Flow:
             consumer.incoming[producer] = self._reasons.handover(producer, consumer, buffer, written_at, wrote_last)
         return consumer.incoming[producer]
 
-    def _carry(self, item: Item, loop: Loop, position: int, turns: int) -> None:
+    def _carry(self, item: Item, loop: Loop, position: int, iterations: int) -> None:
         """What a loop hands from each turn to the next."""
         for view, step in zip(loop.views[: len(loop.body.inputs)], loop.steps):
             if loop.count != 1 and not step and view.buffer in loop.written:
@@ -209,4 +211,4 @@ class Flow:
                     view.buffer.type.with_shape(view.shape),
                 )
                 handover.types[str(type)] = None
-                handover.bytes += type.size * type.dtype.itemsize * turns * (loop.count or 1)
+                handover.bytes += type.size * type.dtype.itemsize * iterations * (loop.count or 1)

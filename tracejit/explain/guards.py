@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from tracejit.explain.words import Line, Names, line_of, listed
-from tracejit.frontend.recording import Recording
+from tracejit.frontend.recording.record import Recording
 
 _LAYOUT, _VALUE = "the shape, dtype or layout of {} changes", "the value of {} changes"
 
@@ -49,7 +49,7 @@ def _spelled(outcomes: Counter[str]) -> str:
 def _changes(recording: Recording, names: Names) -> list[str]:
     """Guards on the identity of functions and modules, and on the structure of containers, go without saying."""
     subjects: dict[str, dict[str, bool]] = defaultdict(dict)  # whether each is an argument, which goes first
-    for reason, label in recording.script.conditions():
+    for reason, label in recording.guard_function.conditions():
         if label and not _is_ours(label) and (reason in (_LAYOUT, _VALUE) or " at " in reason):
             subjects[reason][f"`{names(label).partition('[')[0]}`"] = label.startswith("argument ")
     changes = [

@@ -112,7 +112,7 @@ def find_promotions(graph: Graph, names: Mapping[Value, str | None], frozen: Seq
     if all(is_wide(dtype) or not is_inexact(dtype) for dtype in _dtypes(graph)):
         return []
     search = _Search(names, {array.ctypes.data for array in frozen})
-    search.sweep(graph, [search.of_input(value) for value in graph.inputs])
+    search.inner_loop(graph, [search.of_input(value) for value in graph.inputs])
     return list(search.found.values())
 
 
@@ -134,7 +134,7 @@ class _Search:
         kind = "input" if value.shape else "scalar"
         return Cause(kind, value.dtype, None, self._names.get(value)) if is_wide(value.dtype) else None
 
-    def sweep(self, graph: Graph, inputs: Sequence[_State]) -> list[_State]:
+    def inner_loop(self, graph: Graph, inputs: Sequence[_State]) -> list[_State]:
         self._states.update(zip(graph.inputs, inputs))
         for node in graph.nodes:
             if any(is_wide(value.dtype) for value in (*node.inputs, *node.outputs)) or node.op.regions:
@@ -150,7 +150,7 @@ class _Search:
                 self._deliberate.update(
                     new for new, old in zip(region.inputs, node.inputs[taken]) if old in self._deliberate
                 )
-                for value, state in zip(node.outputs, self.sweep(region, states[taken])):
+                for value, state in zip(node.outputs, self.inner_loop(region, states[taken])):
                     self._states[value] = self._states.get(value) or state
             return
         wide = [(value, state) for value, state in zip(node.inputs, states) if is_wide(value.dtype)]

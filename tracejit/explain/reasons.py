@@ -14,7 +14,7 @@ from tracejit.ir.graph import BOOL, Graph, Value
 from tracejit.ir.loops import Buffer
 from tracejit.ir.ops import Movement
 from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, Refusal
-from tracejit.passes.sites import Sites
+from tracejit.passes.schedule.sites import Sites
 
 
 class Reasons:
@@ -29,7 +29,7 @@ class Reasons:
         self._groups: dict[object, Item] = {}
         # Nothing is fused across these: the latest step that is not a kernel, and the latest kernel of a Python loop.
         self._pause: tuple[int, Item] | None = None
-        self._turn: tuple[int, Item] | None = None
+        self._iteration: tuple[int, Item] | None = None
         self._is_repeated: dict[Item, bool] = {}
         self._survey(graph)
         for each in plan.plans():
@@ -53,7 +53,7 @@ class Reasons:
     def has_run(self, item: Item, position: int) -> None:
         if isinstance(item.step, Launch):
             self._groups[item.step.kernel.group] = item
-            self._turn = (position, item) if self._repeats(item) else self._turn
+            self._iteration = (position, item) if self._repeats(item) else self._iteration
         else:
             self._pause = position, item
 
@@ -105,8 +105,8 @@ class Reasons:
         elif self._repeats(producer) or self._repeats(consumer):
             repeated = "{producer}" if self._repeats(producer) else "{consumer}"
             reason = repeated + " is repeated, as in a loop, and so is compiled apart from the code around it"
-        elif self._turn and self._turn[0] > written_at:
-            between, other = self._turn[1], self._turn[1].last_source
+        elif self._iteration and self._iteration[0] > written_at:
+            between, other = self._iteration[1], self._iteration[1].last_source
             reason = "{other} runs between them, and nothing is fused across a Python loop"
         elif not wrote_last:
             reason = "the array is written part by part, and {consumer} has to wait for every part"

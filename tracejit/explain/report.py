@@ -23,7 +23,7 @@ from tracejit.explain.reasons import Reasons
 from tracejit.explain.steps import KernelReport, StepReport, describe_steps
 from tracejit.explain.text import as_text
 from tracejit.explain.words import Names, counted, size
-from tracejit.frontend.recording import Recording
+from tracejit.frontend.recording.record import Recording
 from tracejit.ir.graph import Graph, Value
 from tracejit.ir.ops import Movement, Store
 from tracejit.ir.plan import Plan
@@ -174,5 +174,5 @@ def _gate(traced: Graph) -> Source | None:
 
 
 def _input_names(recording: Recording, names: Names) -> dict[Value, str | None]:
-    labels = {value: recording.script.label(expression) for value, expression in recording.inputs.items()}
+    labels = {value: recording.guard_function.label(expression) for value, expression in recording.inputs.items()}
     return {value: label and names(label) for value, label in labels.items()}

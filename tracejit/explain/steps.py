@@ -70,7 +70,9 @@ def sources_of(step: Launch | LibraryCall) -> tuple[Source, ...]:
 
 def type_text(type: ArrayType, kernel: Kernel) -> str:
     """An extent that changes from launch to launch is planned as a bound, which would mean nothing to the user."""
-    bounds = {atom.extent - 1 for limit in kernel.limits.values() for atom in limit.terms if isinstance(atom, Lookup)}
+    bounds = {
+        atom.extent - 1 for limit in kernel.dynamic_bounds.values() for atom in limit.terms if isinstance(atom, Lookup)
+    }
     return f"{type.dtype}[{','.join('n' if extent in bounds else str(extent) for extent in type.shape)}]"
 
 

@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tracejit.errors import TraceError
+from tracejit.frontend.core.numbers import Number, compute
+from tracejit.frontend.core.overlap import may_overlap
+from tracejit.frontend.core.trace import Trace, current_trace, refuse, run_operation
+from tracejit.frontend.core.tracer import Origin, Tracer
 from tracejit.frontend.library.known import impure_methods
 from tracejit.frontend.library.steps import Assembled, call_step, is_compressed, without_drawing
 from tracejit.frontend.operands import from_array, traced_within
-from tracejit.frontend.replay.overlap import may_overlap
 from tracejit.frontend.scalars import choices
-from tracejit.frontend.scalars.numbers import Number, compute
-from tracejit.frontend.trace import Trace, current_trace, refuse, run_operation
-from tracejit.frontend.tracer import Origin, Tracer
 from tracejit.ir.dtypes import DTYPES
 from tracejit.ir.graph import current_builder
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend import strides
-from tracejit.frontend.scalars.numbers import Number
-from tracejit.frontend.trace import current_trace, refuse
-from tracejit.frontend.tracer import Tracer
+from tracejit.frontend.core import strides
+from tracejit.frontend.core.numbers import Number
+from tracejit.frontend.core.trace import current_trace, refuse
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import DTYPES, is_float, part_dtype
 from tracejit.ir.graph import ArrayType, Shape, Value, current_builder

@@ -33,14 +33,14 @@ class _Listing:
 
     def text(self) -> str:
         kernel = self._kernel
-        self._define([value for limit in kernel.limits.values() for value in limit.lookups()], depth=0)
+        self._define([value for limit in kernel.dynamic_bounds.values() for value in limit.lookups()], depth=0)
         self._lengths = self._values
         self._lines.append(f"parallel {self._ranges(kernel.axes)}:")
         if kernel.product:
             self._product(kernel.product)
         for step in kernel.steps:
             order = " in order" * kernel.ordered
-            self._lines.append(_INDENT + (f"for {self._ranges(kernel.inner)}{order}:" if step.sweeps else "once:"))
+            self._lines.append(_INDENT + (f"for {self._ranges(kernel.inner)}{order}:" if step.inner_loops else "once:"))
             self._define(evaluated(step.statements))
             for target, value, combine in step.statements:
                 result = f"{combine}.reduce({self._values[value]})" if combine else self._values[value]
@@ -63,9 +63,10 @@ class _Listing:
         return self._variables.setdefault(variable, f"i{len(self._variables)}")
 
     def _ranges(self, variables: Iterable[Variable]) -> str:
-        limits = self._kernel.limits
+        dynamic_bounds = self._kernel.dynamic_bounds
         return ", ".join(
-            f"{self._variable(v)} < " + (f"min({v.extent}, {self._index(limits[v])})" if v in limits else f"{v.extent}")
+            f"{self._variable(v)} < "
+            + (f"min({v.extent}, {self._index(dynamic_bounds[v])})" if v in dynamic_bounds else f"{v.extent}")
             for v in variables
         )
 

@@ -56,7 +56,7 @@ def contiguous_axis(kernel: Kernel) -> Variable | None:
 
     candidates = kernel.axes if kernel.ordered else kernel.axes + kernel.inner
     # The lanes must agree on how long each loop is.
-    bounding = {variable for limit in kernel.limits.values() for variable in limit.variables}
+    bounding = {variable for limit in kernel.dynamic_bounds.values() for variable in limit.variables}
     return min((variable for variable in reversed(candidates) if variable not in bounding), key=cost, default=None)
 
 
@@ -69,16 +69,16 @@ def coalesced(kernel: Kernel) -> Kernel:
             tuple(merged if v is inner else v for v in group if v is not outer) for group in (kernel.axes, kernel.inner)
         )
         kernel = kernel.rewritten(Rewriter({outer: ZERO, inner: Index.of(merged)}), axes=axes, inner=swept)
-        if outer in kernel.limits:
-            limits = dict(kernel.limits)
-            limits[merged] = limits.pop(outer) * inner.extent
-            kernel = replace(kernel, limits=limits)
+        if outer in kernel.dynamic_bounds:
+            dynamic_bounds = dict(kernel.dynamic_bounds)
+            dynamic_bounds[merged] = dynamic_bounds.pop(outer) * inner.extent
+            kernel = replace(kernel, dynamic_bounds=dynamic_bounds)
     return kernel
 
 
 def _mergeable_pair(kernel: Kernel) -> tuple[Variable, Variable] | None:
     indices = [index for expression in kernel.expressions for index in expression.indices]
-    indices += kernel.limits.values()
+    indices += kernel.dynamic_bounds.values()
 
     def walks_as_one(index: Index, outer: Variable, inner: Variable) -> bool:
         stride = index.stride(inner)
@@ -87,7 +87,7 @@ def _mergeable_pair(kernel: Kernel) -> tuple[Variable, Variable] | None:
     for group in (kernel.axes,) if kernel.ordered else (kernel.axes, kernel.inner):
         for outer in group:
             for inner in group:
-                mergeable = outer is not inner and inner not in kernel.limits
+                mergeable = outer is not inner and inner not in kernel.dynamic_bounds
                 if mergeable and all(walks_as_one(index, outer, inner) for index in indices):
                     return outer, inner
     return None

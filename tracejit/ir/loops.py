@@ -328,7 +328,7 @@ def evaluated(statements: Iterable[Statement]) -> list[Expression]:
 class Step(NamedTuple):
     """Statements that run together: at each point, every value is computed before any is stored."""
 
-    sweeps: bool  # whether they loop over the inner axes
+    inner_loops: bool  # whether they loop over the inner axes
     statements: tuple[Statement, ...]
 
 
@@ -364,7 +364,7 @@ class Kernel:
     steps: tuple[Step, ...]
     sources: tuple[Source, ...] = ()
     product: Product | None = None
-    limits: Mapping[Variable, Index] = field(default_factory=dict)  # loops that may stop before their extent
+    dynamic_bounds: Mapping[Variable, Index] = field(default_factory=dict)  # loops that may stop before their extent
     ordered: bool = False  # stores may collide, so the inner axes must run one by one, in order
     group: object = None  # by which refusals name it. The parts of a split kernel share one
     stages: tuple[tuple[Source, ...], ...] = ()  # once fused: the sources of its first step, and of what finishes it
@@ -393,12 +393,12 @@ class Kernel:
         return accesses([self.product.left, self.product.right, *roots] if self.product else roots)
 
     def rewritten(self, rewrite: Rewriter, **changes: Any) -> Kernel:
-        steps = tuple(Step(s.sweeps, tuple(t.rewritten(rewrite) for t in s.statements)) for s in self.steps)
+        steps = tuple(Step(s.inner_loops, tuple(t.rewritten(rewrite) for t in s.statements)) for s in self.steps)
         product = self.product and replace(
             self.product, left=rewrite(self.product.left), right=rewrite(self.product.right)
         )
-        limits = {variable: rewrite.index(limit) for variable, limit in self.limits.items()}
-        return replace(self, **{"steps": steps, "product": product, "limits": limits, **changes})
+        dynamic_bounds = {variable: rewrite.index(limit) for variable, limit in self.dynamic_bounds.items()}
+        return replace(self, **{"steps": steps, "product": product, "dynamic_bounds": dynamic_bounds, **changes})
 
 
 def single(target: Access, value: Expression, axes: Iterable[Variable], **options: Any) -> Kernel:

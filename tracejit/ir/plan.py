@@ -127,12 +127,12 @@ class Loop:
     def placed(self, launch: Launch) -> Iterator[Launch]:
         """A launch of the body with the addresses that it has outside, in the first two turns."""
         outside = dict(zip(self.body.inputs + self.body.outputs, zip(self.views, self.steps)))
-        for turn in range(1 + any(self.steps)):
+        for iteration in range(1 + any(self.steps)):
             arguments = list(launch.arguments)
             for position, (buffer, offset) in enumerate(arguments):
                 if buffer in outside:
                     view, step = outside[buffer]
-                    arguments[position] = view.buffer, view.offset + offset + turn * step
+                    arguments[position] = view.buffer, view.offset + offset + iteration * step
             yield launch._replace(arguments=tuple(arguments))
 
 

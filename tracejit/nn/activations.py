@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend.derivatives import call_with_tangent
+from tracejit.frontend.numpy_api.derivatives import call_with_tangent
 from tracejit.frontend.operands import as_array, as_result
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_float

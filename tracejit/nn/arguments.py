@@ -9,14 +9,14 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from tracejit.compiled import Compiled
+from tracejit.frontend.core.strides import elementwise
+from tracejit.frontend.core.trace import current_trace, operation
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.operands import as_array, as_value, python_type, specimen, traced_within
-from tracejit.frontend.strides import elementwise
-from tracejit.frontend.trace import current_trace, operation
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_float, working_dtype
 from tracejit.ir.graph import INT64, Shape, Value
+from tracejit.jit.compiled import Compiled
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

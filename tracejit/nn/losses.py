@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.operands import as_array, as_result, as_value
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.nn.activations import log_softmax
 from tracejit.nn.arguments import class_numbers, floating, operator_function

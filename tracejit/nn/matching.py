@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.operands import as_array
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.graph import Shape
 from tracejit.ir.index import ceil_divide

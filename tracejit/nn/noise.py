@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.effects.keys import random_words
 from tracejit.frontend.operands import as_array, as_result, as_value
-from tracejit.frontend.random.keys import random_words
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import working_dtype
 from tracejit.nn.arguments import constant, floating, like, operator_function

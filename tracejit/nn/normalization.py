@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tracejit.frontend.derivatives import call_with_tangent
+from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.numpy_api.derivatives import call_with_tangent
 from tracejit.frontend.operands import as_array
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.nn.arguments import constant, floating, like, operator_function, updatable, widened
 

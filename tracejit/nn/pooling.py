@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend.derivatives import call_with_tangent
+from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.numpy_api.derivatives import call_with_tangent
 from tracejit.frontend.operands import as_array
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.graph import Shape, Value
 from tracejit.nn.arguments import (

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit.frontend.capture.sparse import CapturedMatrix, Origin, origin_of
-from tracejit.frontend.capture.tripwire import is_tripwire
-from tracejit.frontend.derivatives import call_with_tangent
+from tracejit.frontend.core.poison import is_poison
+from tracejit.frontend.core.trace import current_trace, refuse
+from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.numpy_api.derivatives import call_with_tangent
 from tracejit.frontend.operands import as_array, as_value, python_type
-from tracejit.frontend.trace import current_trace, refuse
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_float, working_dtype
 from tracejit.ir.graph import INT64, ArrayType, Shape, Value
@@ -80,7 +80,7 @@ def _whole_maps(x: Any, pairs: list[tuple[int, int]], dtype: np.dtype) -> Value:
 def _origin(matrix: Any) -> Origin:
     wanted = "matrix must be a SciPy sparse matrix in CSR or BSR format"
     if type(matrix) is not CapturedMatrix:
-        kind = matrix.__class__ if is_tripwire(matrix) else python_type(matrix)
+        kind = matrix.__class__ if is_poison(matrix) else python_type(matrix)
         raise TypeError(f"{wanted}, not {kind.__name__}. Convert it with scipy.sparse.csr_array.")
     origin = origin_of(matrix)
     if origin.real.format not in ("csr", "bsr"):
@@ -100,8 +100,8 @@ def _pattern(origin: Origin) -> tuple[Outline, Any]:
         origin.fixed("shape")
         return outline, Tracer.holding(ops.constant(tables))
     trace = current_trace()
-    name = trace.script.assign(f"{trace.script.constant(pattern_of)}({origin.name})")
-    trace.script.require(f"{name}.outline == {trace.script.constant(outline)}")
+    name = trace.guard_function.assign(f"{trace.guard_function.constant(pattern_of)}({origin.name})")
+    trace.guard_function.require(f"{name}.outline == {trace.guard_function.constant(outline)}")
     return outline, Tracer.holding(trace.input(f"{name}.tables", ArrayType(tables.shape, INT64), (1,)))
 
 

@@ -1,1 +1,1 @@
-"""Transformations of the graph and of the loop IR. `tracejit.pipeline` orders them."""
+"""Transformations of the graph and of the loop IR. `order.py` lists them."""

@@ -152,20 +152,20 @@ class _Sequence:
 def _loop_in_python(loop: Loop, body: _Sequence, views: _Views) -> Piece:
     """For a body that has a library step."""
 
-    def every_turn(view: View, step: int) -> View:
+    def every_iteration(view: View, step: int) -> View:
         return view._replace(shape=(loop.count or 0, *view.shape), strides=(step, *view.strides)) if step else view
 
-    numbers = [views.number(every_turn(*pair), False, False) for pair in zip(loop.views, loop.steps)]
+    numbers = [views.number(every_iteration(*pair), False, False) for pair in zip(loop.views, loop.steps)]
     moving = [(position, number) for position, number in enumerate(numbers) if loop.steps[position]]
     flag = None if loop.flag is None else views.number(loop.flag, True, False)
 
     def run(made: list[np.ndarray]) -> None:
         arena, arrays = take_arena(body.arena_bytes), [made[number] for number in numbers]
-        for turn in itertools.count() if loop.count is None else range(loop.count):
+        for iteration in itertools.count() if loop.count is None else range(loop.count):
             if flag is not None and bool(made[flag]) != loop.runs_if:
                 break
             for position, number in moving:
-                arrays[position] = made[number][turn, ...]
+                arrays[position] = made[number][iteration, ...]
             body.run(arena, *arrays)
         give_back_arena(arena)
 

@@ -26,7 +26,7 @@ from tracejit.runtime.loader import LoadedCode
 
 ABSOLUTE = -1
 _LOOP, _ENDLESS = 1, -1
-_MOST_TURNS_AT_ONCE = 1024
+_MOST_ITERATIONS_AT_ONCE = 1024
 _LEAST_WORK = 64  # of a row, in additions, so that an empty loop too reaches the clock
 
 # Of each buffer: a position among a call's arrays, of which the arena is the first; a byte offset; the item size.
@@ -90,17 +90,17 @@ class Tables:
             return [row(self._rows(loop.body.launches, places_in(loop.body, self._constants)), count)]
         # Its kernel is called for a limited number of turns, so that the walker gets to look for signals.
         bases += [base(buffer, 0) for buffer in loop.body.constants()]
-        address, work = self._kernels[loop].address, _turn_work(loop)
-        at_once = min(_MOST_TURNS_AT_ONCE, ceil_divide(POLLED_WORK, work))
+        address, work = self._kernels[loop].address, _iteration_work(loop)
+        at_once = min(_MOST_ITERATIONS_AT_ONCE, ceil_divide(POLLED_WORK, work))
         runs, rest = (_ENDLESS, 0) if loop.count is None else divmod(count, at_once)
         found = [row([[address, 1, -at_once, work * at_once]], runs, 0, at_once)] if runs else []
         return [*found, row([[address, 1, -rest, work * rest]], 1, count - rest)] if rest else found
 
 
-def _turn_work(loop: Loop) -> int:
+def _iteration_work(loop: Loop) -> int:
     """Of a small loop, in which there are only launches and loops with a count."""
     steps: Sequence[Any] = loop.body.launches
-    return 1 + sum(kernel_work(s.kernel) if type(s) is Launch else s.count * _turn_work(s) for s in steps)
+    return 1 + sum(kernel_work(s.kernel) if type(s) is Launch else s.count * _iteration_work(s) for s in steps)
 
 
 def _block(rows: list[list[int]], runs_if: bool = True, moves: Sequence[tuple[int, int]] = ()) -> list[int]:

@@ -13,22 +13,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.api import Function, require_callable
-from tracejit.compiled import Compiled
 from tracejit.errors import Source
-from tracejit.frontend import regions
+from tracejit.frontend.capture import regions
+from tracejit.frontend.capture.regions import Body, Region
+from tracejit.frontend.core.trace import active_trace, current_trace, run_operation
+from tracejit.frontend.core.tracer import Storage, Tracer
 from tracejit.frontend.operands import as_array, as_value, python_type
-from tracejit.frontend.regions import Body, Region
 from tracejit.frontend.scalars.choices import Choice, as_dtype, either, require_steady, sides_of
-from tracejit.frontend.trace import active_trace, current_trace, run_operation
-from tracejit.frontend.tracer import Storage, Tracer
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, ArrayType, Graph, Value, building, current_builder, inline
 from tracejit.ir.interpret import interpret
 from tracejit.ir.numbering import Numbering
 from tracejit.ir.ops.looping import Cond, Scan
 from tracejit.ir.regions import graph_of, types_of
-from tracejit.passes.control import batching, derivatives  # noqa: F401 (they register their rules)
+from tracejit.jit.api import Function, require_callable
+from tracejit.jit.compiled import Compiled
+from tracejit.passes.autodiff import region_derivatives  # noqa: F401 (they register their rules)
+from tracejit.passes.graph import batch_regions  # noqa: F401 (they register their rules)
 from tracejit.transforms.forms import Form, Nest, Rows, converted, copied, form_of, reject, split, stacked
 from tracejit.transforms.tape import is_numeric
 
@@ -91,7 +92,7 @@ def _read(nest: Nest, region: Region) -> list[Value]:
     return nest.read()
 
 
-class _Turn(NamedTuple):
+class _Iteration(NamedTuple):
     """A loop's body, from (holds, *state, *rows, *captured) to (holds, *state, *extras).
 
     The state is the carry, in these `forms`, and then the arrays from outside that the body writes.
@@ -103,7 +104,9 @@ class _Turn(NamedTuple):
     written: list[Storage]
     first: list[Value]
 
-    def raise_error(self, carry: Nest, turns: Iterable[Sequence[np.ndarray]], again: Function, is_while: bool) -> None:
+    def raise_error(
+        self, carry: Nest, iterations: Iterable[Sequence[np.ndarray]], again: Function, is_while: bool
+    ) -> None:
         """For a call whose data may have an error: find the first turn that fails, and run that one as plain Python.
 
         A long loop could not be traced that way as a whole. That is left for a turn that fails and raises nothing.
@@ -114,7 +117,7 @@ class _Turn(NamedTuple):
         if self.written and trace.differentiates:  # they would be constants for code that catches the error
             return
         state, captured = ([*map(trace.actual, values)] for values in (self.first, self.body.captured))
-        for rows in turns:
+        for rows in iterations:
             holds, *new = interpret(self.body.graph, [np.array(True), *state, *rows, *captured])
             if not holds:
                 trace.depth, source = 0, current_builder().source
@@ -136,12 +139,12 @@ class _Turn(NamedTuple):
 Step = Callable[[Any, list[Value]], tuple[Nest, list[Value]]]
 
 # The first turn computes with a Python number that later ones get in another type, so it has to stand before the loop.
-_FIRST_TURN_DIFFERS: Any = object()
+_FIRST_ITERATION_DIFFERS: Any = object()
 
 
-def _trace_turn(
+def _trace_iteration(
     name: str, carry: Nest, samples: Sequence[Value], step: Step, functions: tuple, may_peel: bool
-) -> _Turn:
+) -> _Iteration:
     """Trace a loop's body on the types that its carry settles on, or give `_FIRST_TURN_DIFFERS`.
 
     It is traced again whenever the carry turns out to change its types, or an array to be written. `functions` are the
@@ -162,23 +165,23 @@ def _trace_turn(
             outputs = _read(new, region)
         joint = [*map(operator.or_, forms, new.forms)]
         if not carry.has_containers_of(new):
-            return _FIRST_TURN_DIFFERS if may_peel else region.give_up("a carry whose containers keep changing")
+            return _FIRST_ITERATION_DIFFERS if may_peel else region.give_up("a carry whose containers keep changing")
         if joint == forms and [*region.written] == written:
             outputs = [*converted(new.forms, outputs, forms), *region.written.values(), *extras]
             body = region.close(outputs)
             if opening is not None and not _is_like_the_rest(opening, carry.forms, body, forms):
-                return _FIRST_TURN_DIFFERS
-            return _Turn(region, body, forms, written, first)
+                return _FIRST_ITERATION_DIFFERS
+            return _Iteration(region, body, forms, written, first)
         if [*region.written] != written:
             written = [*region.written]
         elif opening is not None:
-            return _FIRST_TURN_DIFFERS
+            return _FIRST_ITERATION_DIFFERS
         elif may_peel and joint != new.forms and forms == carry.forms:
             forms, opening = new.forms, region.close([*outputs, *region.written.values(), *extras])
         elif all(form.is_traceable for form in joint):
             forms = joint
         else:
-            return _FIRST_TURN_DIFFERS if may_peel else region.give_up("a carry of more than two types")
+            return _FIRST_ITERATION_DIFFERS if may_peel else region.give_up("a carry of more than two types")
 
 
 def _is_like_the_rest(opening: Body, initial: Sequence[Form], body: Body, forms: Sequence[Form]) -> bool:
@@ -213,13 +216,13 @@ def _scan(f: Function, init: Any, xs: Any, length: Any, reverse: bool) -> tuple[
         return _scan_region(f, step, carry, arrays, count - done, reverse, may_peel=done <= len(carry.leaves))
 
     ys: list[tuple[Nest, list[Any]]] = []
-    result = _FIRST_TURN_DIFFERS
-    for done, turn in enumerate(range(count)[:: -1 if reverse else 1]):
-        if result is _FIRST_TURN_DIFFERS:
+    result = _FIRST_ITERATION_DIFFERS
+    for done, iteration in enumerate(range(count)[:: -1 if reverse else 1]):
+        if result is _FIRST_ITERATION_DIFFERS:
             result = _as_region("scan", partial(as_region, done))
-        if result is not _FIRST_TURN_DIFFERS and result is not NotImplemented:
+        if result is not _FIRST_ITERATION_DIFFERS and result is not NotImplemented:
             return result[0], _joined([*ys, result[1]], reverse)
-        new, y = step(carry.copy(), [copied(x[turn]) for x in sequences.leaves])
+        new, y = step(carry.copy(), [copied(x[iteration]) for x in sequences.leaves])
         carry.require_match(new)
         carry = Nest(new.items, carry.role)
         ys.append((y, [*map(copied, y.leaves)]))
@@ -287,20 +290,22 @@ def _scan_region(
         ys.append(y)
         return new, y.read()
 
-    if (turn := _trace_turn("scan", start, [*map(sample, sequences)], traced, (f,), may_peel)) is _FIRST_TURN_DIFFERS:
-        return turn
-    if any(type(x) is Tracer and x.storage in turn.written for x in arrays):
-        turn.region.give_up("a write to `xs`, which later turns would see")
-    turn.raise_error(carry, _rows(sequences, count, reverse), traced, is_while=False)
-    (graph, captured), carried, y = turn.body, 1 + len(turn.first), ys[-1]
+    if (
+        iteration := _trace_iteration("scan", start, [*map(sample, sequences)], traced, (f,), may_peel)
+    ) is _FIRST_ITERATION_DIFFERS:
+        return iteration
+    if any(type(x) is Tracer and x.storage in iteration.written for x in arrays):
+        iteration.region.give_up("a write to `xs`, which later turns would see")
+    iteration.raise_error(carry, _rows(sequences, count, reverse), traced, is_while=False)
+    (graph, captured), carried, y = iteration.body, 1 + len(iteration.first), ys[-1]
     state, rows, shared = (
         graph.inputs[a:b] for a, b in [(0, carried), (carried, carried + len(arrays)), (carried + len(arrays), None)]
     )
     op = Scan(Graph(state + shared + rows, graph.nodes, graph.outputs), count, carried, len(shared), reverse)
-    holds, *results = op.results(regions.gate(), *turn.first, *captured, *sequences)
-    turn.region.require(holds)
+    holds, *results = op.results(regions.gate(), *iteration.first, *captured, *sequences)
+    iteration.region.require(holds)
     stacks = [*map(Rows, y.forms, split(y.forms, results[carried - 1 :]))]
-    return turn.bound(carry, turn.forms, results[: carried - 1]), (y, stacks)
+    return iteration.bound(carry, iteration.forms, results[: carried - 1]), (y, stacks)
 
 
 def _entering(carry: Nest) -> Nest | None:
@@ -318,8 +323,8 @@ def _entering(carry: Nest) -> Nest | None:
 
 def _rows(sequences: Sequence[Value], count: int, reverse: bool) -> Iterator[list[np.ndarray]]:
     arrays = [*map(current_trace().actual, sequences)]
-    for turn in range(count)[:: -1 if reverse else 1]:
-        yield [array[turn, ...] for array in arrays]
+    for iteration in range(count)[:: -1 if reverse else 1]:
+        yield [array[iteration, ...] for array in arrays]
 
 
 def _while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
@@ -328,22 +333,24 @@ def _while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
         goes_on = _truth(cond_fun(state := carry.copy()), "what `cond_fun` returns")
         return Nest(state, "`init_val`"), goes_on
 
-    def turn(state: Any) -> tuple[Nest, Any]:
+    def iteration(state: Any) -> tuple[Nest, Any]:
         before = Nest(state, "`init_val`")
         before.require_match(new := Nest(body_fun(state), "what `body_fun` returns"))
         return tested(new)
 
     def loop(carry: Nest, goes_on: Any, peels: int) -> Any:
         if _is_unknown(goes_on) or goes_on:
-            result = _as_region("while_loop", lambda: _while_region((cond_fun, body_fun), turn, carry, goes_on, peels))
-            if result is _FIRST_TURN_DIFFERS:
+            result = _as_region(
+                "while_loop", lambda: _while_region((cond_fun, body_fun), iteration, carry, goes_on, peels)
+            )
+            if result is _FIRST_ITERATION_DIFFERS:
                 trace = current_trace()  # in one for single use, an error is looked for outside any region
                 starts = bool(goes_on) if trace.single_use and trace.region is None else goes_on
-                return _cond(starts, lambda: loop(*turn(carry.copy()), peels - 1), lambda: carry.items)
+                return _cond(starts, lambda: loop(*iteration(carry.copy()), peels - 1), lambda: carry.items)
             if result is not NotImplemented:
                 return result
         while goes_on:
-            carry, goes_on = turn(carry.items)
+            carry, goes_on = iteration(carry.items)
         return carry.items
 
     start = Nest(init_val, "`init_val`")
@@ -360,35 +367,37 @@ def _while_region(functions: tuple, step: Function, carry: Nest, starts: Any, pe
         new, goes_on = step(state)
         return new, [as_value(goes_on, BOOL)]
 
-    if (turn := _trace_turn("while_loop", start, [], traced, functions, peels > 0)) is _FIRST_TURN_DIFFERS:
-        return turn
+    if (
+        iteration := _trace_iteration("while_loop", start, [], traced, functions, peels > 0)
+    ) is _FIRST_ITERATION_DIFFERS:
+        return iteration
     # If it never turns, the result has the types that it started with.
-    forms = turn.forms if is_entered.known else [*map(operator.or_, start.forms, turn.forms)]
+    forms = iteration.forms if is_entered.known else [*map(operator.or_, start.forms, iteration.forms)]
     if not all(form.is_traceable for form in forms):
-        return _FIRST_TURN_DIFFERS
+        return _FIRST_ITERATION_DIFFERS
 
-    def turns() -> Iterator[list[np.ndarray]]:
+    def iterations() -> Iterator[list[np.ndarray]]:
         if current_trace().actual(is_entered):
             yield from itertools.repeat([])
 
-    turn.raise_error(carry, turns(), traced, is_while=True)
+    iteration.raise_error(carry, iterations(), traced, is_while=True)
 
     def body(goes_on: Value, _: Value, *rest: Value) -> list[Value]:
-        holds, *state, again = inline(turn.body.graph, [goes_on, *rest])
+        holds, *state, again = inline(iteration.body.graph, [goes_on, *rest])
         return [holds & again, holds, *state]
 
     gate = regions.gate()
-    operands = [gate & is_entered, gate, *turn.first, *turn.body.captured]
+    operands = [gate & is_entered, gate, *iteration.first, *iteration.body.captured]
     graph = graph_of(body, types_of(operands), current_builder().source)
-    _, holds, *state = Scan(graph, None, 2 + len(turn.first), len(turn.body.captured)).results(*operands)
-    turn.region.require(holds)
+    _, holds, *state = Scan(graph, None, 2 + len(iteration.first), len(iteration.body.captured)).results(*operands)
+    iteration.region.require(holds)
     remaining, results = iter(state), []
-    for initial, leaf, last, form in zip(start.forms, start.leaves, turn.forms, forms):
+    for initial, leaf, last, form in zip(start.forms, start.leaves, iteration.forms, forms):
         values = last.converted(last.take(remaining), form)
         if initial != last and not is_entered.known:
             values = [*map(partial(ops.where, is_entered), values, initial.converted(initial.read(leaf), form))]
         results += values
-    return turn.bound(carry, forms, [*results, *remaining])
+    return iteration.bound(carry, forms, [*results, *remaining])
 
 
 def _cond(pred: Any, true_fun: Function, false_fun: Function, *operands: Any) -> Any:

@@ -11,20 +11,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit import foreign, pickling, tree
-from tracejit.api import Function, require_callable
-from tracejit.frontend import masks, regions, strides
-from tracejit.frontend.capture.tripwire import refuse_if_tripwire
+from tracejit import foreign, tree
+from tracejit.frontend.capture import regions
+from tracejit.frontend.core import strides
+from tracejit.frontend.core.poison import refuse_if_poison
+from tracejit.frontend.core.trace import active_trace, current_trace, refuse, run_operation
+from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.core.wrapper import Wrapper
+from tracejit.frontend.numpy_api import masks
 from tracejit.frontend.operands import as_array, as_value, python_type
 from tracejit.frontend.scalars import choices
-from tracejit.frontend.trace import active_trace, current_trace, refuse, run_operation
-from tracejit.frontend.tracer import Tracer
-from tracejit.frontend.wrapper import Wrapper
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Graph, Value, current_builder, inline
 from tracejit.ir.regions import dependents, graph_of, pruned, types_of
-from tracejit.passes.custom_rules import linear_call, with_backward_rule
+from tracejit.jit import pickling
+from tracejit.jit.api import Function, require_callable
+from tracejit.passes.autodiff.custom_rules import linear_call, with_backward_rule
 from tracejit.transforms.tape import (
     RuleRegion,
     counterparts,
@@ -36,7 +39,7 @@ from tracejit.transforms.tape import (
     rebuilt,
     recording_on,
     running_tapes,
-    stretch_since,
+    segment_since,
 )
 
 
@@ -51,7 +54,7 @@ def stop_gradient(x: Any) -> Any:
 def _stopped(leaf: Any) -> Any:
     if type(leaf) is choices.Choice:
         return choices.call(_stopped, leaf)
-    refuse_if_tripwire(leaf)
+    refuse_if_poison(leaf)
     if masks.is_selected(leaf):
         return masks.selected(_stopped(leaf.selection.full), leaf.selection.mask, leaf.selection.axis)
     if type(leaf) is Tracer:
@@ -106,7 +109,7 @@ def _call(fn: Function, nondiff_argnums: tuple[int, ...], fwd: Any, bwd: Any, /,
     held = sorted(positions_of("nondiff_argnums", nondiff_argnums, len(args)))
     varied = tuple(argument for position, argument in enumerate(args) if position not in held)
     for leaf in tree.leaves(varied):
-        refuse_if_tripwire(leaf)
+        refuse_if_poison(leaf)
         if not (leaf is None or isinstance(leaf, str) or is_numeric(leaf)):
             found = python_type(leaf).__name__
             raise TypeError(f"`{name}` is given a {found}, which has no cotangent. List it in nondiff_argnums.")
@@ -176,7 +179,7 @@ def _with_rule(call: _Call, fwd: Function, bwd: Function) -> Any:
         outputs = [as_array(items[n]).read() for n in covered]
         rule, coefficients = _backward_rule(call, bwd, result, residuals, moving)
         if call.is_nested:
-            coefficients = _in_terms_of(arguments, constants, stretch_since(start, constants, coefficients))
+            coefficients = _in_terms_of(arguments, constants, segment_since(start, constants, coefficients))
         linear = linear_call(call.name, rule, len(coefficients), call.goes_forward or bool(call.enclosing))
         if call.is_nested and call.enclosing - {"vmap"} and not (linear.is_additive or call.goes_forward):
             # The derivative of a loop or branch computes its body again, which would share out the cotangent.
@@ -194,13 +197,13 @@ def _shaped_like(leaf: Any, value: Value) -> Any:
     return Tracer.holding(value, None, kind_of(leaf, value.dtype))
 
 
-def _in_terms_of(arguments: list[Value], constants: list[Value], stretch: Graph) -> list[Value]:
+def _in_terms_of(arguments: list[Value], constants: list[Value], segment: Graph) -> list[Value]:
     """The outputs of `stretch`, with their derivatives. What is computed twice is merged once those are taken."""
-    varying = dependents(stretch, constants)
-    nodes = tuple(node for node in stretch.nodes if node.outputs[0] in varying)
+    varying = dependents(segment, constants)
+    nodes = tuple(node for node in segment.nodes if node.outputs[0] in varying)
     if any(node.op.has_effects or current_trace().last_draw in node.outputs for node in nodes):
         refuse("a forward rule that draws or communicates can be differentiated only once. Do that outside it.")
-    return inline(Graph(stretch.inputs, nodes, stretch.outputs), arguments)
+    return inline(Graph(segment.inputs, nodes, segment.outputs), arguments)
 
 
 def _backward_rule(call: _Call, bwd: Function, result: Any, residuals: Any, moving: list[int]) -> tuple[Graph, list]:

@@ -15,12 +15,12 @@ import numpy as np
 
 from tracejit import tree
 from tracejit.errors import Source
-from tracejit.frontend.capture.tripwire import refuse_if_tripwire
+from tracejit.frontend.core.poison import refuse_if_poison
+from tracejit.frontend.core.trace import active_trace, current_trace, run_operation
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.operands import as_value, python_type, supported
 from tracejit.frontend.scalars import choices
 from tracejit.frontend.scalars.choices import Choice, sides_of
-from tracejit.frontend.trace import active_trace, current_trace, run_operation
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import BOOL, ArrayType, Value
@@ -155,7 +155,7 @@ class Nest:
         self.forms = [*map(form_of, self.leaves)]
 
     def _checked(self, leaf: Any) -> Any:
-        refuse_if_tripwire(leaf)
+        refuse_if_poison(leaf)
         if leaf is not None and not is_number_or_array(leaf):
             raise TypeError(
                 f"{self.role} must be arrays and numbers, nested in tuples, lists, dicts, named tuples or dataclasses, "

@@ -8,17 +8,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tracejit import tree
-from tracejit.api import Function, require_callable
-from tracejit.compiled import Compiled, Parameters
+from tracejit.frontend.core.trace import run_operation
+from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.core.wrapper import Immutable
 from tracejit.frontend.operands import as_array, as_value, python_type
 from tracejit.frontend.scalars.choices import as_numpy
-from tracejit.frontend.trace import run_operation
-from tracejit.frontend.tracer import Tracer
-from tracejit.frontend.wrapper import Immutable
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_float
 from tracejit.ir.graph import Graph, Value, inline
-from tracejit.passes.differentiate import pullback_graph, transpose
+from tracejit.jit.api import Function, require_callable
+from tracejit.jit.compiled import Compiled, Parameters
+from tracejit.passes.autodiff.differentiate import pullback_graph, transpose
 from tracejit.transforms.tape import (
     Tape,
     compiled_like,

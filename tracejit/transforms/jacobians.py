@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 
 from tracejit import tree
-from tracejit.api import Function, require_callable
-from tracejit.compiled import Compiled, Parameters
 from tracejit.errors import TraceError, printable
-from tracejit.frontend import strides
+from tracejit.frontend.core import strides
+from tracejit.frontend.core.trace import run_operation
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.operands import as_array, as_value, python_type
 from tracejit.frontend.scalars.choices import as_numpy
-from tracejit.frontend.trace import run_operation
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_complex
 from tracejit.ir.graph import Value, inline
-from tracejit.passes.differentiate import Linearization, pullback_graph
-from tracejit.passes.forward import pushforward_graph, require_known_tangents
-from tracejit.passes.unit_vectors import on_unit_vectors, starts_of
+from tracejit.jit.api import Function, require_callable
+from tracejit.jit.compiled import Compiled, Parameters
+from tracejit.passes.autodiff.differentiate import Linearization, pullback_graph
+from tracejit.passes.autodiff.forward import pushforward_graph, require_known_tangents
+from tracejit.passes.autodiff.unit_vectors import on_unit_vectors, starts_of
 from tracejit.transforms.tape import (
     Slot,
     Tape,

@@ -10,19 +10,19 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from tracejit import tree
-from tracejit.api import Function, require_callable, wrapping
-from tracejit.compiled import Compiled, Parameters
 from tracejit.errors import Source, printable
-from tracejit.frontend import regions
-from tracejit.frontend.capture.tripwire import refuse_if_tripwire
+from tracejit.frontend.capture import regions
+from tracejit.frontend.core.poison import refuse_if_poison
+from tracejit.frontend.core.trace import active_trace, run_operation
+from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.effects.keys import RegionWithKeys
 from tracejit.frontend.operands import as_array, python_type
-from tracejit.frontend.random.keys import RegionWithKeys
 from tracejit.frontend.scalars.choices import Choice
-from tracejit.frontend.trace import active_trace, run_operation
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.graph import Value
-from tracejit.passes.batch import batched, for_each_example
+from tracejit.jit.api import Function, require_callable, wrapping
+from tracejit.jit.compiled import Compiled, Parameters
+from tracejit.passes.graph.batch import batched, for_each_example
 from tracejit.transforms.forms import Rows, form_of, is_number_or_array, reject, stacked
 from tracejit.transforms.tape import is_numeric, rebuilt
 
@@ -97,7 +97,7 @@ def _arguments(in_axes: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[list[
 def _mappable(leaf: _Leaf) -> _Leaf:
     item, axis, name = leaf
     assert axis is not None
-    refuse_if_tripwire(item)
+    refuse_if_poison(item)
     if not isinstance(item, np.ndarray) or not -item.ndim <= axis < item.ndim:
         found = f"has shape {item.shape}" if isinstance(item, np.ndarray) else f"is a {python_type(item).__name__}"
         raise (ValueError if is_numeric(item) else TypeError)(

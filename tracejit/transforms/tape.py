@@ -13,21 +13,21 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tracejit import tree
-from tracejit.api import Function, require_callable, wrapping
-from tracejit.compiled import Compiled
 from tracejit.errors import Source, TraceError
-from tracejit.frontend import strides
-from tracejit.frontend.capture.tripwire import refuse_if_tripwire
+from tracejit.frontend.capture.regions import Region
+from tracejit.frontend.core import strides
+from tracejit.frontend.core.poison import refuse_if_poison
+from tracejit.frontend.core.trace import current_trace, refuse, run_operation
+from tracejit.frontend.core.tracer import Storage, Tracer
+from tracejit.frontend.core.wrapper import Immutable
 from tracejit.frontend.operands import as_array, as_value, is_weak, python_type
-from tracejit.frontend.regions import Region
-from tracejit.frontend.trace import current_trace, refuse, run_operation
-from tracejit.frontend.tracer import Storage, Tracer
-from tracejit.frontend.wrapper import Immutable
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Builder, Graph, Value, current_builder
-from tracejit.passes.differentiate import Linearization, linearize
-from tracejit.passes.selections import has_steep_slopes
+from tracejit.jit.api import Function, require_callable, wrapping
+from tracejit.jit.compiled import Compiled
+from tracejit.passes.autodiff.differentiate import Linearization, linearize
+from tracejit.passes.autodiff.selections import has_steep_slopes
 
 _running: ContextVar[tuple[Tape, ...]] = ContextVar("tapes", default=())
 running_tapes = _running.get  # the outermost first
@@ -207,7 +207,7 @@ class Tape:
                 raise
 
     def _independent(self, leaf: Any) -> Any:
-        refuse_if_tripwire(leaf)
+        refuse_if_poison(leaf)
         if leaf is None or isinstance(leaf, str | bool) or callable(leaf):
             return leaf
         if not is_numeric(leaf) or as_array(leaf).dtype.kind == "b":
@@ -231,7 +231,7 @@ class Tape:
         return Slot(strides.compact(leaf.shape, leaf.element_strides), leaf.python_type is np.ndarray)
 
     def close(self, outputs: Sequence[Value]) -> Linearization:
-        recorded = stretch_since(self._start, self.inputs, outputs)
+        recorded = segment_since(self._start, self.inputs, outputs)
         self.is_steep = has_steep_slopes(recorded)
         self._write_back()
         return linearize(recorded, forward=self.goes_forward)
@@ -253,7 +253,7 @@ class Tape:
             (original.write if copy.storage.is_overwritten else original.write_changes)(copy.read())
 
 
-def stretch_since(start: int, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
+def segment_since(start: int, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
     """What `outputs` need of the current builder's nodes from `start` on."""
     return Builder(nodes=current_builder().nodes[start:]).finish(inputs, outputs)
 

@@ -109,7 +109,7 @@ class Guard:
                 with run.loops(_whole(places.values())) as row:
                     rating, share = rating_of(row).load(), (shares + row.first(position([*places.values()]))).load()
                     rating = select((rating >= level * share) | rating.equal(0), rating, math.nan)
-                    for local, limit in self._tiles.rows.limits.items():  # rows beyond the end are never stored
+                    for local, limit in self._tiles.rows.dynamic_bounds.items():  # rows beyond the end are never stored
                         rating = select(row.first(limit - at[local]) > 0, rating, 1)
                     rating_of(row).store(rating)
 
@@ -124,7 +124,7 @@ class Guard:
         exact = dict(zip(product.depth, self._stager.depth_counts(scope).items()))
         covered = {}
         for variable, (local, _) in exact.items():
-            length, limit = lengths.get(variable, 1), self._tiles.depth.limits.get(local)
+            length, limit = lengths.get(variable, 1), self._tiles.depth.dynamic_bounds.get(local)
             covered[variable] = local, scope.count(local, limit and (limit + length - 1) // length * length)
 
         boxes = dict(zip(self._stager.boxes, product.left_index))
@@ -139,7 +139,7 @@ class Guard:
             others = [v for other in boxes if other is not box for v in axes[other] if v.extent > 1]
             others.sort(key=lambda variable: -own.offset.terms[variable])
             axes[box] = kept[box]
-            ragged = any(v in self._kernel.limits or v.extent % lengths.get(v, 1) for v in swept[box])
+            ragged = any(v in self._kernel.dynamic_bounds or v.extent % lengths.get(v, 1) for v in swept[box])
             reduced = []
             for source, counts in [(own, exact), (read, covered)][: 1 + (ragged or own is not read)]:
                 source = Read(source.buffer, source.offset.substitute({box.local: box.inside}), TRUE)
@@ -167,7 +167,7 @@ class Guard:
         taps = _written_out(inner, steps)
         beside = None if taps else _written_out(_whole(rows), steps)
         variable = self._scheme.channel
-        masked = channel in inner and (variable.extent % lanes or variable in self._kernel.limits)
+        masked = channel in inner and (variable.extent % lanes or variable in self._kernel.dynamic_bounds)
 
         corner = source.offset.substitute(dict.fromkeys((taps or beside or [{}])[0], ZERO))
 

@@ -57,12 +57,14 @@ class LoopTemplate:
         tiled = kernel.rewritten(Rewriter(tiling.mapping), axes=tuple(tiling.locals))
         if axis in kernel.axes:
             axis = tiling.local(axis)
-        limits = {variable: limit for variable, limit in tiled.limits.items() if variable in kernel.inner}
-        limits |= tiling.limits
+        dynamic_bounds = {
+            variable: limit for variable, limit in tiled.dynamic_bounds.items() if variable in kernel.inner
+        }
+        dynamic_bounds |= tiling.dynamic_bounds
         # What is left of each parallel loop that may stop early, from where a task starts.
-        self._left = {v: kernel.limits[v] - tiling.start(v) for v in kernel.axes if v in kernel.limits}
-        limits |= {local: left for variable, left in self._left.items() if (local := tiling.local(variable))}
-        self._nest = Nest(replace(tiled, limits=limits), axis, target)
+        self._left = {v: kernel.dynamic_bounds[v] - tiling.start(v) for v in kernel.axes if v in kernel.dynamic_bounds}
+        dynamic_bounds |= {local: left for variable, left in self._left.items() if (local := tiling.local(variable))}
+        self._nest = Nest(replace(tiled, dynamic_bounds=dynamic_bounds), axis, target)
         self.task_axes: list[Variable] = tiling.tiles
 
     def emit(self, scope: CpuScope) -> None:

@@ -61,16 +61,16 @@ class RowSweep:
         self,
         scope: CpuScope,
         rows: Sequence[Variable],
-        limits: Mapping[Variable, Index],
+        dynamic_bounds: Mapping[Variable, Index],
         offset: Index,
         depth: Sequence[DepthLoop],
         height: int,
         width: int,
     ) -> None:
         self._scope, self._depth, self._height, self._width = scope, depth, height, width
-        self.turns = ceil_divide(volume(rows), height)
-        self._ragged = bool(rows) and rows[0] in limits
-        outermost = scope.count(rows[0], limits.get(rows[0])) if rows else 1
+        self.iterations = ceil_divide(volume(rows), height)
+        self._ragged = bool(rows) and rows[0] in dynamic_bounds
+        outermost = scope.count(rows[0], dynamic_bounds.get(rows[0])) if rows else 1
         self._count = scope.number(outermost * volume(rows[1:]))
         self._starts = table(scope.builder, np.pad(row_starts(rows, offset), (0, height), mode="edge"))
 
@@ -87,7 +87,7 @@ class RowSweep:
         scope, height, lanes = self._scope, self._height, self._scope.target.lanes(sums.dtype)
         work = height * self._width * math.prod(each.most for each in self._depth) // PRODUCTS_PER_ADDITION
         with loop(scope.builder, 0, self._count, height) as row:
-            if work * self.turns > POLLED_WORK // 4:  # the depth of a very long filter cannot always be cut
+            if work * self.iterations > POLLED_WORK // 4:  # the depth of a very long filter cannot always be cut
                 scope.poll(work)
             for prefetcher in prefetchers:
                 prefetcher.advance()

@@ -136,7 +136,7 @@ class Nest:
         kernel = self._kernel
         for step in kernel.steps:
             for target, _, combine in step.statements:
-                if target.buffer.role is Role.LOCAL and step.sweeps and not combine:
+                if target.buffer.role is Role.LOCAL and step.inner_loops and not combine:
                     count = volume(kernel.inner) * (1 if self._axis_is_inner else self._lanes)
                     scope.pointers[target.buffer] = scope.scratch.take(target.dtype, count)
                     self._rows.add(target.buffer)
@@ -148,7 +148,7 @@ class Nest:
             call(scope.builder, "llvm.x86.sse.sfence", ir.VoidType(), [])
 
     def _count(self, scope: CpuScope, variable: Variable) -> Vector | int:
-        limit = self._kernel.limits.get(variable)
+        limit = self._kernel.dynamic_bounds.get(variable)
         count = scope.count(variable, limit)
         return intrinsic("smax", count, 0) if limit is not None and limit.low < 0 else count
 
@@ -172,13 +172,13 @@ class Nest:
                 body(scope)
             return
 
-        def turn(counter: Vector, lanes: int) -> None:
+        def iteration(counter: Vector, lanes: int) -> None:
             spread = variable is self._axis
             body(scope.spread(variable, counter, lanes, lanes) if spread else scope.bind(variable, counter))
 
         def run(start: Vector | int, stop: Vector | int, lanes: int) -> None:
             with loop(scope.builder, start, stop, lanes) as counter:
-                turn(counter, lanes)
+                iteration(counter, lanes)
 
         whole = count & -lanes
         if block and variable.extent >= lanes:
@@ -187,12 +187,12 @@ class Nest:
                 block[1]()
         elif variable.extent >= lanes:
             with self._polled_loop(scope, variable, whole, lanes) as counter:
-                turn(counter, lanes)
+                iteration(counter, lanes)
 
         # A ragged end is one narrower vector if its length is known, and otherwise single registers, then scalars.
         rests = {variable.extent % lanes}
         if isinstance(count, Vector):
-            limit = self._kernel.limits[variable]
+            limit = self._kernel.dynamic_bounds[variable]
             rests |= {limit.constant % lanes} if not any(f % lanes for f in limit.terms.values()) else {0, 1, 2}
         if len(rests - {0}) > 1 and lanes > 1:
             if lanes > self._register > 1 and not self._across:
@@ -269,7 +269,7 @@ class Nest:
         }
         scope = replace(scope, slots=slots)
         for step in self._kernel.steps:
-            if step.sweeps:
+            if step.inner_loops:
                 self._sweep(scope.nested(), step)
             else:
                 self._statements(scope.nested(), step, {})
@@ -324,8 +324,8 @@ class Nest:
 
     def _upcoming(self, step: Step) -> list[tuple[Buffer, Index]]:
         """Memory would idle while a row is swept again, so the second sweep fetches the next row of each array."""
-        kernel, sweeps = self._kernel, [other for other in self._kernel.steps if other.sweeps]
-        if not (self._axis_is_inner and kernel.axes and sweeps[1:2] == [step]):
+        kernel, inner_loops = self._kernel, [other for other in self._kernel.steps if other.inner_loops]
+        if not (self._axis_is_inner and kernel.axes and inner_loops[1:2] == [step]):
             return []
         row = kernel.axes[-1]
         return [
@@ -348,7 +348,7 @@ class Nest:
         ]
 
     def _statements(self, scope: CpuScope, step: Step, accumulators: dict) -> None:
-        for read in self._kernel.reads if step.sweeps else ():
+        for read in self._kernel.reads if step.inner_loops else ():
             if read.buffer in self._rows and any(read in walk([s.value]) for s in step.statements):
                 scope.values[read] = self._row_place(scope, read.buffer).load()
         stores: list[tuple[Access, Vector, Vector | None]] = []

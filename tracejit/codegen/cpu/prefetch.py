@@ -31,11 +31,16 @@ class Prefetcher:
     """
 
     def __init__(
-        self, scope: CpuScope, access: Access, variables: Sequence[Variable], turns: int, wanted: Vector | None = None
+        self,
+        scope: CpuScope,
+        access: Access,
+        variables: Sequence[Variable],
+        iterations: int,
+        wanted: Vector | None = None,
     ) -> None:
         offset = access.offset
         self._scope, self._pointer = scope, scope.pointers[access.buffer]
-        self._turn = Slot(scope.number(0) if wanted is None else select(wanted, scope.number(0), 1 << 62))
+        self._iteration = Slot(scope.number(0) if wanted is None else select(wanted, scope.number(0), 1 << 62))
         self._line = _LINE_BYTES // access.dtype.itemsize
         self._others: list[Variable] = []
         run = 1
@@ -48,7 +53,7 @@ class Prefetcher:
             else:
                 self._others.insert(0, variable)
         lines = ceil_divide(run, self._line)
-        share = min(ceil_divide(lines * volume(self._others), turns), _MOST_LINES)
+        share = min(ceil_divide(lines * volume(self._others), iterations), _MOST_LINES)
         self._lines = ceil_divide(lines, ceil_divide(lines, share))
         self._piece = Variable(ceil_divide(lines, self._lines))
         self._offset = offset + Index.of(self._piece) * (self._lines * self._line)
@@ -57,9 +62,9 @@ class Prefetcher:
     def advance(self) -> None:
         if not self._runs:
             return
-        builder, turn, variables = self._scope.builder, self._turn.get(), [*self._others, self._piece]
-        self._turn.set(turn + self._runs)
-        with builder.if_then((turn < volume(variables)).value):
+        builder, iteration, variables = self._scope.builder, self._iteration.get(), [*self._others, self._piece]
+        self._iteration.set(iteration + self._runs)
+        with builder.if_then((iteration < volume(variables)).value):
             for run in range(self._runs):
-                start = self._pointer + self._scope.enter(variables, turn + run).first(self._offset)
+                start = self._pointer + self._scope.enter(variables, iteration + run).first(self._offset)
                 prefetch(start, self._lines * self._line)

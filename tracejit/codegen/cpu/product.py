@@ -89,17 +89,19 @@ class ProductTemplate:
         depth, stager = self._depth, self._stager
         loops = depth_loops(stager.depth_counts(scope), left.offset, right.offset)
         # The innermost loop is unrolled, so it must not be a short one whose length is unknown.
-        if self._kernel.limits.keys() & set(self._product.depth[1:]):
+        if self._kernel.dynamic_bounds.keys() & set(self._product.depth[1:]):
             loops.append(loops.pop(0))
-        sweep = RowSweep(scope, self._rows.locals, self._rows.limits, left.offset, loops, self._height, self._width)
+        inner_loop = RowSweep(
+            scope, self._rows.locals, self._rows.dynamic_bounds, left.offset, loops, self._height, self._width
+        )
         first_line = right.offset.substitute(dict.fromkeys(depth.locals, ZERO))
-        turns = sweep.turns * stager.panel.extent
-        upcoming = stager.for_next_block(scope, block, turns)
-        upcoming += stager.for_epilogue(scope, turns, block.equal(volume(depth.tiles) - 1))
+        iterations = inner_loop.iterations * stager.panel.extent
+        upcoming = stager.for_next_block(scope, block, iterations)
+        upcoming += stager.for_epilogue(scope, iterations, block.equal(volume(depth.tiles) - 1))
         with loop(scope.builder, 0, stager.panels(scope)) as number:
             panel = scope.pointers[right.buffer] + scope.bind(stager.panel, number).first(first_line)
-            following = stager.for_panel(scope.bind(stager.panel, number + 1), right, sweep.turns)
-            sweep.emit(
+            following = stager.for_panel(scope.bind(stager.panel, number + 1), right, inner_loop.iterations)
+            inner_loop.emit(
                 scope.pointers[left.buffer],
                 panel,
                 scope.pointers[sums.buffer] + number * self._width,

@@ -32,11 +32,18 @@ _FAR_BYTES = 8 << 10
 
 def jammed_rows(kernel: Kernel, row: Variable, axis: Variable, registers: int, target_registers: int) -> int:
     """How many rows to run at once, if each running value takes `registers`."""
-    sweeps = [step for step in kernel.steps if step.sweeps]
-    if len(sweeps) != 1 or kernel.ordered or volume(kernel.inner) < _LEAST_TERMS or point_cost(kernel) > _MOST_COST:
+    inner_loops = [step for step in kernel.steps if step.inner_loops]
+    if (
+        len(inner_loops) != 1
+        or kernel.ordered
+        or volume(kernel.inner) < _LEAST_TERMS
+        or point_cost(kernel) > _MOST_COST
+    ):
         return 1
-    statements = sweeps[0].statements
-    if not all(s.combine for s in statements) or any(row in limit.variables for limit in kernel.limits.values()):
+    statements = inner_loops[0].statements
+    if not all(s.combine for s in statements) or any(
+        row in limit.variables for limit in kernel.dynamic_bounds.values()
+    ):
         return 1
     reads = [read for read in accesses(s.value for s in statements) if not read.variables.isdisjoint(kernel.inner)]
     if not any(axis in read.variables and row not in read.variables for read in reads):
@@ -53,7 +60,7 @@ def jammed(kernel: Kernel, row: Variable, others: list[Variable]) -> Kernel:
     """
     copies = [kernel, *[kernel.rewritten(_renaming(row, other)) for other in others]]
     steps = [
-        Step(step.sweeps, tuple(statement for copy in copies for statement in copy.steps[number].statements))
+        Step(step.inner_loops, tuple(statement for copy in copies for statement in copy.steps[number].statements))
         for number, step in enumerate(kernel.steps)
     ]
     return replace(kernel, steps=tuple(steps))
@@ -74,19 +81,21 @@ def in_bands(kernel: Kernel, axis: Variable) -> Kernel:
         return kernel
     band, row = Variable(ceil_divide(down.extent, _BAND)), Variable(_BAND)
     start = Index.of(band) * _BAND
-    rewrite, sweep, merges = Rewriter({down: start + Index.of(row)}), [], []
+    rewrite, inner_loop, merges = Rewriter({down: start + Index.of(row)}), [], []
     for target, value, combine in kernel.statements:
         part = Read(Buffer(ArrayType((1,), target.dtype), Role.LOCAL), ZERO, TRUE)
-        sweep.append(Statement(part, rewrite(value), combine))
+        inner_loop.append(Statement(part, rewrite(value), combine))
         merged = Apply(combine or "", target.dtype, (target, part))
         merges.append(Statement(target, select(within(Index.of(band), 1), part, merged)))
-    limits = {variable: limit for variable, limit in kernel.limits.items() if variable is not down}
+    dynamic_bounds = {variable: limit for variable, limit in kernel.dynamic_bounds.items() if variable is not down}
     # Where a limit may exceed the extent, the last band could overrun it.
-    if down in kernel.limits and down.extent % _BAND:
+    if down in kernel.dynamic_bounds and down.extent % _BAND:
         return kernel
-    limits[row] = kernel.limits.get(down, Index(down.extent)) - start
+    dynamic_bounds[row] = kernel.dynamic_bounds.get(down, Index(down.extent)) - start
     axes = (*[variable for variable in kernel.axes if variable is not axis], band, axis)
-    return Kernel(axes, (row,), (Step(True, tuple(sweep)), Step(False, tuple(merges))), limits=limits)
+    return Kernel(
+        axes, (row,), (Step(True, tuple(inner_loop)), Step(False, tuple(merges))), dynamic_bounds=dynamic_bounds
+    )
 
 
 def _renaming(row: Variable, other: Variable) -> Rewriter:

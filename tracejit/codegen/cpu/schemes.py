@@ -80,7 +80,7 @@ class Runs(NamedTuple):
     """The loops over the runs of a tile's rows or depth."""
 
     variables: list[Variable]
-    limits: dict[Variable, Index]
+    dynamic_bounds: dict[Variable, Index]
     firsts: dict[Variable, Index]  # each of the tile's own variables, at the start of a run
 
 
@@ -92,8 +92,11 @@ def in_runs(variables: Sequence[Variable], tiling: Tiling, scheme: Scheme) -> Ru
             number = Variable(local.extent // length) if length > 1 else local
             runs.firsts[local] = Index.of(number) * length
             runs.variables.extend([number] * (number.extent > 1))
-            if local in tiling.limits and (limit := (tiling.limits[local] + length - 1) // length).low < number.extent:
-                runs.limits[number] = limit
+            if (
+                local in tiling.dynamic_bounds
+                and (limit := (tiling.dynamic_bounds[local] + length - 1) // length).low < number.extent
+            ):
+                runs.dynamic_bounds[number] = limit
     return runs
 
 
@@ -126,7 +129,7 @@ def in_phases(kernel: Kernel) -> Kernel:
         steps = {index.stride(v) or 0: (v, group) for group in groups for v in group if v in index.variables}
         stride, (tap, group) = max(steps, default=0), steps.get(1, (Variable(1), []))
         whole = len(steps) == len(index.terms) == 2 and 1 < stride < tap.extent and tap.extent % stride == 0
-        if not whole or tap in kernel.limits:
+        if not whole or tap in kernel.dynamic_bounds:
             left_axes.append(axis)
             left_index.append(index)
             continue
@@ -164,7 +167,7 @@ def choose_scheme(kernel: Kernel, target: CpuTarget) -> Scheme | None:
         return None
 
     rows, columns = volume(product.rows), product.column.extent
-    taken = math.prod((max(limit.low, 0) + v.extent) / (2 * v.extent) for v, limit in kernel.limits.items())
+    taken = math.prod((max(limit.low, 0) + v.extent) / (2 * v.extent) for v, limit in kernel.dynamic_bounds.items())
     direct = rows * volume(product.depth) * taken * round_up(columns, target.panel_width(dtype, columns)) / (2 * lanes)
 
     def cycles(scheme: Scheme) -> float:

@@ -66,16 +66,16 @@ class _Inlined(NamedTuple):
     addresses: tuple[_Address, ...]
 
 
-class _Turns(NamedTuple):
+class _Iterations(NamedTuple):
     length: int | None  # None for the outermost, whose length is up to the caller
     flag: _Address | None
     runs_if: bool
-    steps: tuple[_Inlined | _Turns, ...]
+    steps: tuple[_Inlined | _Iterations, ...]
 
     def listing(self) -> Iterator[str]:
         yield f"for {self.length or 'task + 1'} turns" + (f", while {self.flag} is {self.runs_if}" if self.flag else "")
         for step in self.steps:
-            if isinstance(step, _Turns):
+            if isinstance(step, _Iterations):
                 lines = list(step.listing())
             else:
                 lines = [f"on {step.addresses}", *format_launch(step.launch).splitlines()]
@@ -90,7 +90,7 @@ class _Layout:
         self.temporaries: list[int] = []  # their bytes
         starts = [*map(_Address, range(len(views)))]
         flag = outer.flag and starts[views.index(outer.flag)]
-        self.turns = self._turns(outer, starts, flag, 0)._replace(length=None)
+        self.iterations = self._iterations(outer, starts, flag, 0)._replace(length=None)
         # Nothing else views the memory that a loop writes, so a copy can stand in for it.
         self.carried = {
             number: size
@@ -98,7 +98,7 @@ class _Layout:
             if view.buffer in outer.written and not step and 0 < (size := _dense_bytes(view)) <= _MOST_CARRIED_BYTES
         }
 
-    def _turns(self, outer: Loop, starts: Sequence[_Address], flag: _Address | None, depth: int) -> _Turns:
+    def _iterations(self, outer: Loop, starts: Sequence[_Address], flag: _Address | None, depth: int) -> _Iterations:
         body, known = outer.body, dict(self._constants)
         for buffer, start, step in zip(body.inputs + body.outputs, starts, outer.steps):
             known[buffer] = start.moved(buffer, 0, depth, step)
@@ -109,16 +109,16 @@ class _Layout:
                 self.temporaries.append(buffer.type.size * buffer.type.dtype.itemsize)
             return known[buffer].moved(buffer, offset)
 
-        steps: list[_Inlined | _Turns] = []
+        steps: list[_Inlined | _Iterations] = []
         for inner in body.launches:
             if isinstance(inner, Loop):
                 views = [find(view.buffer, view.offset) for view in inner.views]
-                steps.append(self._turns(inner, views, inner.flag and find(*inner.flag[:2]), depth + 1))
+                steps.append(self._iterations(inner, views, inner.flag and find(*inner.flag[:2]), depth + 1))
             else:
                 assert isinstance(inner, Launch)
                 addresses = tuple(find(*argument) for argument in inner.arguments)
                 steps.append(_Inlined(Launch(inner.kernel, inner.parameters, ()), addresses))
-        return _Turns(outer.count, flag, outer.runs_if, tuple(steps))
+        return _Iterations(outer.count, flag, outer.runs_if, tuple(steps))
 
 
 def _dense_bytes(view: View) -> int:
@@ -133,9 +133,9 @@ class SmallLoop(NumbaKernel):
     def __init__(self, step: Loop, target: CpuTarget) -> None:
         layout = _Layout(step)
         self._arguments, self._temporaries = layout.arguments, layout.temporaries
-        self._carried, self._turns = layout.carried, layout.turns
+        self._carried, self._iterations = layout.carried, layout.iterations
         memory = f"{self._arguments} arguments, of which {self._carried} are carried; temporaries {self._temporaries}"
-        super().__init__("\n".join([memory, *self._turns.listing()]), target)
+        super().__init__("\n".join([memory, *self._iterations.listing()]), target)
 
     def emit(self, scope: CpuScope, table: ir.Value, task: Vector) -> int:
         builder = scope.builder
@@ -144,16 +144,19 @@ class SmallLoop(NumbaKernel):
         memories = [copies.get(number, pointer) for number, pointer in enumerate(given)]
         memories += [_on_stack(builder, size) for size in self._temporaries]
 
-        def emit_turns(turns: _Turns, counters: list[Vector]) -> None:
-            with _while(builder, task + 1 if turns.length is None else turns.length) as (turn, stop_unless):
-                if turns.flag:
-                    stop_unless(_pointer(turns.flag, BOOL, memories, counters).load().equal(turns.runs_if))
-                for step in turns.steps:
-                    if isinstance(step, _Turns):
-                        emit_turns(step, [*counters, turn])
+        def emit_iterations(iterations: _Iterations, counters: list[Vector]) -> None:
+            with _while(builder, task + 1 if iterations.length is None else iterations.length) as (
+                iteration,
+                stop_unless,
+            ):
+                if iterations.flag:
+                    stop_unless(_pointer(iterations.flag, BOOL, memories, counters).load().equal(iterations.runs_if))
+                for step in iterations.steps:
+                    if isinstance(step, _Iterations):
+                        emit_iterations(step, [*counters, iteration])
                     else:
                         pointers = {
-                            parameter: _pointer(address, parameter.type.dtype, memories, [*counters, turn])
+                            parameter: _pointer(address, parameter.type.dtype, memories, [*counters, iteration])
                             for parameter, address in zip(step.launch.parameters, step.addresses)
                         }
                         template = LoopTemplate(step.launch.kernel, self.target, threads=1)
@@ -162,7 +165,7 @@ class SmallLoop(NumbaKernel):
 
         for number, size in self._carried.items():
             _copy(given[number], copies[number], size)
-        emit_turns(self._turns, [])
+        emit_iterations(self._iterations, [])
         for number, size in self._carried.items():
             _copy(copies[number], given[number], size)
         return 1
@@ -197,7 +200,7 @@ def _while(builder: ir.IRBuilder, count: Vector | int) -> Iterator[tuple]:
         builder.cbranch(condition.value, rest := builder.append_basic_block(), after)
         builder.position_at_end(rest)
 
-    with loop(builder, 0, count) as turn:
-        yield turn, stop_unless
+    with loop(builder, 0, count) as iteration:
+        yield iteration, stop_unless
     builder.branch(after)
     builder.position_at_end(after)

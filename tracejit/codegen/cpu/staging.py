@@ -93,10 +93,10 @@ def _run(scope: CpuScope, kernel: Kernel) -> None:
     Nest(kernel, contiguous_axis(kernel), scope.target, prefetched=True).emit(scope.nested())
 
 
-def _clear(scope: CpuScope, buffer: Buffer, limits: Mapping[Variable, Index]) -> None:
+def _clear(scope: CpuScope, buffer: Buffer, dynamic_bounds: Mapping[Variable, Index]) -> None:
     """Zero the buffer if any of the loops that fill it is going to stop early."""
-    if limits:
-        short = [scope.first(limit) < variable.extent for variable, limit in limits.items()]
+    if dynamic_bounds:
+        short = [scope.first(limit) < variable.extent for variable, limit in dynamic_bounds.items()]
         with scope.builder.if_then(reduce(operator.or_, short).value):
             element = Variable(buffer.type.size)
             _run(scope, single(Read(buffer, Index.of(element), TRUE), literal(0, buffer.type.dtype), [element]))
@@ -137,15 +137,15 @@ class Stager:
         wanted = order if order[-1] in inner else sorted(order, key=inner.__contains__)
         # A copy can transpose in registers only if its source has no masks. Otherwise that takes a second one.
         first = wanted if all(read.operands == (TRUE,) for read in accesses([self._left])) else order
-        limits = {
+        dynamic_bounds = {
             box.local: box.start * -1 + axis.extent
             for axis, box in zip(self._product.left_axes, boxes)
             if box.start.high + box.local.extent > axis.extent
         }
         place = self._laid_out(scope, first)
         if channel:
-            _clear(scope, place.buffer, limits)
-        _run(scope, single(place, self._left, first, limits=limits))
+            _clear(scope, place.buffer, dynamic_bounds)
+        _run(scope, single(place, self._left, first, dynamic_bounds=dynamic_bounds))
         if first != wanted:
             source, place = place, self._laid_out(scope, wanted)
             _run(scope, single(place, source, wanted))
@@ -159,8 +159,8 @@ class Stager:
         """For each variable of the depth, its loop in this block and how many terms that has."""
         depth, counts = self._depth, {}
         for variable in self._product.depth:
-            local, limit = depth.local(variable) or Variable(1), self._kernel.limits.get(variable)
-            counts[local] = scope.count(local, depth.limits.get(local), limit and limit - depth.start(variable))
+            local, limit = depth.local(variable) or Variable(1), self._kernel.dynamic_bounds.get(variable)
+            counts[local] = scope.count(local, depth.dynamic_bounds.get(local), limit and limit - depth.start(variable))
         return counts
 
     def _laid_out(self, scope: CpuScope, order: Sequence[Variable]) -> Read:
@@ -174,7 +174,7 @@ class Stager:
         """Where the panels start, in terms of the panel and the depth. Beyond the ends of `padded` they hold zeros."""
         column, width, panel = self._product.column, self._width, Index.of(self.panel)
         start = self._columns.start(column) + panel * width
-        ragged = {variable: limit for variable, limit in self._depth.limits.items() if variable in padded}
+        ragged = {variable: limit for variable, limit in self._depth.dynamic_bounds.items() if variable in padded}
         if self._product.packed and not ragged:
             return Rewriter(self._depth.mapping | {column: start})(self._product.right)
         pitch = (volume(self._depth.locals) | 1) * width  # odd, so that the panels start in different cache sets
@@ -188,8 +188,15 @@ class Stager:
         def stage(value: Expression, lane: Variable, mapping: dict[Variable, Index], *loops: Variable) -> None:
             mapping = mapping | self._depth.mapping | {column: start.substitute(mapping) + Index.of(lane)}
             place = Read(buffer, line.substitute(mapping) + Index.of(lane), TRUE)
-            limits = self._depth.limits | {variable: ahead for variable in loops if ahead.low < variable.extent}
-            _run(scope, single(place, Rewriter(mapping)(value), [*loops, *self._depth.locals, lane], limits=limits))
+            dynamic_bounds = self._depth.dynamic_bounds | {
+                variable: ahead for variable in loops if ahead.low < variable.extent
+            }
+            _run(
+                scope,
+                single(
+                    place, Rewriter(mapping)(value), [*loops, *self._depth.locals, lane], dynamic_bounds=dynamic_bounds
+                ),
+            )
 
         if whole:
             with scope.builder.if_then((scope.first(ahead) > 0).value):
@@ -202,18 +209,18 @@ class Stager:
 
     def panels(self, scope: CpuScope) -> Vector | int:
         """How many this task has."""
-        limit = self._columns.limits.get(self.column)
+        limit = self._columns.dynamic_bounds.get(self.column)
         return scope.count(self.panel, limit and (limit + self._width - 1) // self._width)
 
     def _span(self, lane: Variable | None) -> tuple[Variable, dict[Variable, Index], dict[Variable, Index]]:
         """The loop over the task's columns, or with a `lane` over one panel's, with the tile's mapping and limits."""
         if lane is None:
-            return self.column, self._tiles.mapping, self._rows.limits | self._columns.limits
-        column, limits = self._product.column, dict(self._rows.limits)
+            return self.column, self._tiles.mapping, self._rows.dynamic_bounds | self._columns.dynamic_bounds
+        column, dynamic_bounds = self._product.column, dict(self._rows.dynamic_bounds)
         start = self._columns.start(column) + Index.of(self.panel) * self._width
         if column.extent % self._width:
-            limits[lane] = start * -1 + column.extent
-        return lane, self._tiles.mapping | {column: start + Index.of(lane)}, limits
+            dynamic_bounds[lane] = start * -1 + column.extent
+        return lane, self._tiles.mapping | {column: start + Index.of(lane)}, dynamic_bounds
 
     def epilogue(self, scope: CpuScope, total: Read, lane: Variable | None = None) -> None:
         """`total` is the sum, in terms of the tile's rows and of its column or a `lane` of the current panel."""
@@ -221,25 +228,29 @@ class Stager:
         def found(read: Read) -> Expression:
             return total if read.buffer is self._product.result else read
 
-        column, mapping, limits = self._span(lane)
-        tiled = replace(self._kernel, product=None, limits={}).rewritten(Rewriter(mapping, found))
-        _run(scope, replace(tiled, axes=(*self._rows.locals, column), limits=limits))
+        column, mapping, dynamic_bounds = self._span(lane)
+        tiled = replace(self._kernel, product=None, dynamic_bounds={}).rewritten(Rewriter(mapping, found))
+        _run(scope, replace(tiled, axes=(*self._rows.locals, column), dynamic_bounds=dynamic_bounds))
 
-    def for_epilogue(self, scope: CpuScope, turns: int, last: Vector, lane: Variable | None = None) -> list[Prefetcher]:
+    def for_epilogue(
+        self, scope: CpuScope, iterations: int, last: Vector, lane: Variable | None = None
+    ) -> list[Prefetcher]:
         """For all that it reads or writes element by element. They do nothing unless this block is the `last`."""
         column, mapping, _ = self._span(lane)
         points, rewrite = volume([*self._product.rows, self._product.column]), Rewriter(mapping)
         touched = accesses(root for statement in self._kernel.statements for root in statement[:2])
         large = [a for a in touched if a.buffer.role is not Role.LOCAL and volume(a.variables) >= points]
-        return [Prefetcher(scope, rewrite(access), [*self._rows.locals, column], turns, last) for access in large[:3]]
+        return [
+            Prefetcher(scope, rewrite(access), [*self._rows.locals, column], iterations, last) for access in large[:3]
+        ]
 
-    def for_panel(self, scope: CpuScope, start: Read, turns: int) -> Prefetcher:
+    def for_panel(self, scope: CpuScope, start: Read, iterations: int) -> Prefetcher:
         """One block of the panel that `scope` is at. A row of it may be several cache lines long."""
         lane = Variable(self._width)
         rows = Read(start.buffer, start.offset + Index.of(lane), TRUE)
-        return Prefetcher(scope, rows, [*self._depth.locals, lane], turns)
+        return Prefetcher(scope, rows, [*self._depth.locals, lane], iterations)
 
-    def for_next_block(self, scope: CpuScope, block: Vector, turns: int) -> list[Prefetcher]:
+    def for_next_block(self, scope: CpuScope, block: Vector, iterations: int) -> list[Prefetcher]:
         """For what it stages. It may be the next task's first."""
         product, depth = self._product, self._depth
         first = scope.first(position(self.task_axes) * volume(depth.tiles))
@@ -248,4 +259,4 @@ class Stager:
         if not product.packed:
             right = Rewriter(self._tiles.mapping)(product.right)
             regions += [(read, [*depth.locals, self.column]) for read in largest(accesses([right]))]
-        return [Prefetcher(ahead, *region, turns) for region in regions]
+        return [Prefetcher(ahead, *region, iterations) for region in regions]

@@ -21,7 +21,7 @@ class Tiling:
     tiles: list[Variable] = field(default_factory=list)
     locals: list[Variable] = field(default_factory=list)
     mapping: dict[Variable, Index] = field(default_factory=dict)
-    limits: dict[Variable, Index] = field(default_factory=dict)
+    dynamic_bounds: dict[Variable, Index] = field(default_factory=dict)
 
     def start(self, variable: Variable) -> Index:
         return self.mapping[variable].substitute(dict.fromkeys(self.locals, ZERO))
@@ -49,7 +49,7 @@ def tile(
         tiling.tiles[:0] = [which] * (which.extent > 1)
         tiling.locals[:0] = [local] * (size > 1)
         if variable.extent % size:
-            tiling.limits[local] = Index.of(which) * -size + variable.extent
+            tiling.dynamic_bounds[local] = Index.of(which) * -size + variable.extent
     return tiling
 
 

@@ -70,7 +70,7 @@ class WinogradTemplate:
         left = self._by_point(scope, position(self._left_order), volume(self._left_order))
         results = scratch(scope, self._dtype, volume(self._tiles.rows.locals) * self._width, Role.LOCAL)
         total = Read(results, position([*self._tiles.rows.locals, self._lane]), TRUE)
-        turns, builder = self._point.extent * rows // self._height, scope.builder
+        iterations, builder = self._point.extent * rows // self._height, scope.builder
         guarded = self._product.precision != "fast"
         guard = Guard(scope, self._kernel, self._scheme, self._tiles, stager, self._width) if guarded else None
 
@@ -94,12 +94,12 @@ class WinogradTemplate:
                 if guard:
                     guard.rate_rows(inside, image, self._rows, block)
                 self._transform_left(inside, stager.windows(image), left)
-            upcoming = stager.for_next_block(inside, block, turns * stager.panel.extent)
+            upcoming = stager.for_next_block(inside, block, iterations * stager.panel.extent)
             with loop(builder, 0, stager.panels(inside)) as number:
                 within = inside.bind(stager.panel, number)
                 with builder.if_then(first_pass.value, likely=True):
-                    soon = stager.for_epilogue(within, turns, last, self._lane)
-                    soon += [self._next_panel(scope, staged, block, number, turns)] if self._product.packed else []
+                    soon = stager.for_epilogue(within, iterations, last, self._lane)
+                    soon += [self._next_panel(scope, staged, block, number, iterations)] if self._product.packed else []
                     self._multiply(within, left, self._right(within, staged, guard), sums, block, upcoming + soon)
                 with builder.if_then((last | ~first_pass).value):
                     if guard is None:
@@ -134,9 +134,11 @@ class WinogradTemplate:
             [staged.offset.terms[local] for local in self._row_locals],
         )
         # The register tile runs over every row but the outermost's ragged end, so the others are filled in.
-        limits = self._depth.limits | {v: n for v, n in self._rows.limits.items() if v is self._rows.variables[0]}
+        dynamic_bounds = self._depth.dynamic_bounds | {
+            v: n for v, n in self._rows.dynamic_bounds.items() if v is self._rows.variables[0]
+        }
         transforms = [algorithm.left for algorithm in self._algorithms]
-        self._transform(scope, source, target, transforms, self._left_order, limits)
+        self._transform(scope, source, target, transforms, self._left_order, dynamic_bounds)
 
     def _right(self, scope: CpuScope, staged: Read, guard: Guard | None) -> _Grid:
         windows = zip(self._scheme.windows, self._depth_locals)
@@ -150,29 +152,29 @@ class WinogradTemplate:
         transforms = [algorithm.right for algorithm in self._algorithms]
         ahead = _WEIGHTS_AHEAD * self._product.packed
         peaks = Read(guard.column_peaks, position([self._stager.panel, self._lane]), TRUE) if guard else None
-        self._transform(scope, source, target, transforms, order, self._depth.limits, ahead, peaks)
+        self._transform(scope, source, target, transforms, order, self._depth.dynamic_bounds, ahead, peaks)
         return target
 
-    def _next_panel(self, scope: CpuScope, staged: Read, block: Vector, number: Vector, turns: int) -> Prefetcher:
+    def _next_panel(self, scope: CpuScope, staged: Read, block: Vector, number: Vector, iterations: int) -> Prefetcher:
         """Of packed weights. After a block's last panel comes the next block's first."""
         panel = self._stager.panel
         ahead = scope.enter([*self._tiles.depth.tiles, panel], block * panel.extent + number + 1)
-        return self._stager.for_panel(ahead, staged, turns)
+        return self._stager.for_panel(ahead, staged, iterations)
 
     def _multiply(
         self, scope: CpuScope, left: _Grid, right: _Grid, sums: _Grid, block: Vector, prefetchers: list[Prefetcher]
     ) -> None:
         rows, depth, offset = self._rows, self._depth, left.start.offset
-        counts = {variable: scope.count(variable, depth.limits.get(variable)) for variable in depth.variables}
+        counts = {variable: scope.count(variable, depth.dynamic_bounds.get(variable)) for variable in depth.variables}
         loops = depth_loops(counts, offset, right.start.offset)
-        sweep = RowSweep(scope, rows.variables, rows.limits, offset, loops, self._height, self._width)
+        inner_loop = RowSweep(scope, rows.variables, rows.dynamic_bounds, offset, loops, self._height, self._width)
         corner = sums.start.offset.substitute(dict.fromkeys([*rows.variables, self._lane], ZERO))
         with loop(scope.builder, 0, self._point.extent) as point:
             left_at, right_at, sums_at = (
                 scope.pointers[g.start.buffer] + point * g.strides[-1] for g in (left, right, sums)
             )
             adding = block > 0 if self._tiles.depth.tiles else None
-            sweep.emit(left_at, right_at, sums_at + scope.first(corner), self._width, adding, prefetchers)
+            inner_loop.emit(left_at, right_at, sums_at + scope.first(corner), self._width, adding, prefetchers)
 
     def _interpolate(self, scope: CpuScope, sums: _Grid, total: Read) -> None:
         target = _Grid(
@@ -181,7 +183,7 @@ class WinogradTemplate:
             [total.offset.terms[local] for local in self._row_locals],
         )
         transforms = [algorithm.result for algorithm in self._algorithms]
-        self._transform(scope, sums, target, transforms, [*self._rows.variables, self._lane], self._rows.limits)
+        self._transform(scope, sums, target, transforms, [*self._rows.variables, self._lane], self._rows.dynamic_bounds)
 
     def _transform(
         self,
@@ -190,7 +192,7 @@ class WinogradTemplate:
         target: _Grid,
         transforms: Sequence[toom_cook.Transform],
         variables: Sequence[Variable],
-        limits: Mapping[Variable, Index],
+        dynamic_bounds: Mapping[Variable, Index],
         ahead: int = 0,
         peaks: Read | None = None,
     ) -> None:
@@ -199,7 +201,7 @@ class WinogradTemplate:
         The source is prefetched `ahead` elements from where it is read, and `peaks` rises to its largest magnitudes.
         Each window's axis is a pass of its own, through the stack. Unrolled together they would spill as much.
         """
-        trips = {variable: scope.count(variable, limits.get(variable)) for variable in variables}
+        trips = {variable: scope.count(variable, dynamic_bounds.get(variable)) for variable in variables}
         factor = _factors(scope, transforms, self._lanes)
         moving = [source.start, target.start, *filter(None, [peaks])]
         corners = [each.offset.substitute(dict.fromkeys(variables, ZERO)) for each in moving]

@@ -35,7 +35,7 @@ class Matrix:
     free: Sequence[Variable]
     readable: int  # how many of those can be read, which for a packed operand includes its padding
     depth: Sequence[Variable]
-    limits: Mapping[Variable, Index]
+    dynamic_bounds: Mapping[Variable, Index]
 
 
 class _Pattern(NamedTuple):
@@ -89,7 +89,7 @@ class Operand:
         # Rows past the end may hold anything, since their sums are never stored. Depth past the end must be zero.
         length = volume(matrix.depth)
         conditions = [within(depth // lanes, length // lanes) if length % lanes == 0 else within(depth, length)]
-        conditions += [within(limit - places[v] - 1, max(limit.high, 1)) for v, limit in matrix.limits.items()]
+        conditions += [within(limit - places[v] - 1, max(limit.high, 1)) for v, limit in matrix.dynamic_bounds.items()]
         match value:
             case Apply(name="where", operands=(condition, inner, Literal(bits=bits))) if not any(bits):
                 value, conditions = inner, [*conditions, condition]

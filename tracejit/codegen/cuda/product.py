@@ -81,8 +81,8 @@ class ProductTemplate:
         readable = round_up(columns, target.panel_width(left.dtype, columns)) if product.packed else columns
         left, right = (left, product.right) if tiles.tensor else (widened(left), widened(product.right))
         matrices = (
-            Matrix(left, self._rows, volume(self._rows), depth, kernel.limits),
-            Matrix(right, [product.column], readable, depth, kernel.limits),
+            Matrix(left, self._rows, volume(self._rows), depth, kernel.dynamic_bounds),
+            Matrix(right, [product.column], readable, depth, kernel.dynamic_bounds),
         )
         self._operands = [Operand(m, size, tiles.depth, aligned) for m, size in zip(matrices, tiles)]
         self._grid = [*product.batch, *[operand.tile for operand in self._operands]]
@@ -95,7 +95,7 @@ class ProductTemplate:
         engine = (TensorEngine if tiles.tensor else FmaEngine)(scope, tiles, *operands)
         # A limit on the outermost variable of the depth ends the walk early. Others are only masks.
         outermost, blocks = self._depth[0], operands[0].block
-        limit = self._kernel.limits.get(outermost)
+        limit = self._kernel.dynamic_bounds.get(outermost)
         count = scope.count(blocks, limit and (limit * volume(self._depth[1:]) + tiles.depth - 1) // tiles.depth)
 
         def slots(block: Vector) -> list:

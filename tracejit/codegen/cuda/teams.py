@@ -68,8 +68,8 @@ class TeamTemplate:
         if axis is None or not moving:
             return 1
         multiples = [axis.extent] if kernel.inner or kernel.axes[1:] else []
-        if axis in kernel.limits:
-            multiples += [kernel.limits[axis].constant, *kernel.limits[axis].terms.values()]
+        if axis in kernel.dynamic_bounds:
+            multiples += [kernel.dynamic_bounds[axis].constant, *kernel.dynamic_bounds[axis].terms.values()]
         for lanes in min(lane_choices(access.dtype) for access in moving):
             wide = any(isinstance(access, Read) and is_wide(access, axis, lanes, aligned) for access in moving)
             if wide and not any(number % lanes for number in multiples):
@@ -114,8 +114,8 @@ class TeamTemplate:
         self, scope: CudaScope, variables: Sequence[Variable], valid: Vector | None
     ) -> tuple[CudaScope, Vector | None]:
         """A thread past the end of a loop that stops early redoes its first point, and is not `valid`."""
-        for variable in filter(self._kernel.limits.__contains__, variables):
-            counter, stop = scope.counters[variable], scope.first(self._kernel.limits[variable])
+        for variable in filter(self._kernel.dynamic_bounds.__contains__, variables):
+            counter, stop = scope.counters[variable], scope.first(self._kernel.dynamic_bounds[variable])
             valid = both(valid, counter < stop)
             scope = replace(scope, counters=scope.counters | {variable: select(counter < stop, counter, 0)})
         return scope, valid
@@ -128,11 +128,11 @@ class TeamTemplate:
         self._rows = {}
         for step in kernel.steps:
             for target, _, combine in step.statements:
-                if step.sweeps and not combine and target.buffer.role is Role.LOCAL and not self._unrolled:
+                if step.inner_loops and not combine and target.buffer.role is Role.LOCAL and not self._unrolled:
                     size = self.blocks * self.threads * self._trips * self._lanes
                     self._rows[target] = scope.scratch.take(target.dtype, size)
         for step in kernel.steps:
-            if step.sweeps:
+            if step.inner_loops:
                 results = self._sweep(scope, step)
             else:
                 results = [(statement, scope.evaluate(statement.value)) for statement in step.statements]
@@ -142,7 +142,7 @@ class TeamTemplate:
             leader = self._member.equal(0) if self._team > 1 else None
             scope.store_if(both(self._live, leader), stores)
             for values in (scope.values, *self._kept):
-                _forget(values, {statement.target.buffer for statement in step.statements if not step.sweeps})
+                _forget(values, {statement.target.buffer for statement in step.statements if not step.inner_loops})
             scope.values.update((statement.target, value) for statement, value in results)
 
     def _sweep(self, scope: CudaScope, step: Step) -> list[tuple[Statement, Vector]]:

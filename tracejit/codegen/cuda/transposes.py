@@ -23,7 +23,7 @@ def transposed_axes(kernel: Kernel) -> tuple[Variable, Variable] | None:
     """The axis that the kernel writes along and one that it reads along, if they differ."""
     axes = (
         []
-        if kernel.inner or kernel.ordered or kernel.limits
+        if kernel.inner or kernel.ordered or kernel.dynamic_bounds
         else [v for v in kernel.axes if v.extent >= _SHORTEST_SIDE]
     )
     written = [axis for axis in axes if kernel.writes[0].offset.stride(axis) == 1]

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend.capture.flow import callee_given, is_used_as_a_class
 from tracejit.frontend.capture.logs import Log, holder_of
-from tracejit.frontend.capture.tripwire import Tripwire, refuse_if_tripwire
-from tracejit.frontend.facade import Facade
+from tracejit.frontend.core.bytecode import callee_given, is_used_as_a_class
+from tracejit.frontend.core.facade import Facade
+from tracejit.frontend.core.mentions import EVERYTHING
+from tracejit.frontend.core.numbers import Number, compute
+from tracejit.frontend.core.poison import Poison, refuse_if_poison
+from tracejit.frontend.core.trace import active_trace, operation, refuse
+from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.core.wrapper import Wrapper
 from tracejit.frontend.library import known
 from tracejit.frontend.library.steps import Assembled
-from tracejit.frontend.mentions import EVERYTHING
 from tracejit.frontend.numpy_api.complex_numbers import to_complex
 from tracejit.frontend.numpy_api.protocols import length, to_float
-from tracejit.frontend.scalars.numbers import Number, compute
-from tracejit.frontend.trace import active_trace, operation, refuse
-from tracejit.frontend.tracer import Tracer
-from tracejit.frontend.wrapper import Wrapper
 
 
 class Supplement:
@@ -54,7 +54,7 @@ def _ask(question: Callable[..., Any], x: Any, *rest: Any) -> Any:
 
 def class_of(x: Any) -> type:
     """The class of what `x` stands for. For an object of the user's, that is the clone."""
-    refuse_if_tripwire(x)
+    refuse_if_poison(x)
     kind = _ask(type, x)
     if not str(kind.__module__).startswith("tracejit.frontend"):
         return kind
@@ -93,7 +93,7 @@ def _int(*args: Any, **kwargs: Any) -> Any:
 
 def _is_ours(x: Any) -> bool:
     """Whether it is a stand-in whose own class has other methods than the one that it stands for."""
-    return issubclass(type(x), Facade | Tripwire | Wrapper | Assembled)
+    return issubclass(type(x), Facade | Poison | Wrapper | Assembled)
 
 
 def _callable(x: Any, /) -> bool:

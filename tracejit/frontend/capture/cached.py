@@ -17,13 +17,13 @@ import numpy as np
 
 from tracejit.frontend.capture.builtin_functions import class_of
 from tracejit.frontend.capture.immutables import is_constant
+from tracejit.frontend.core.mentions import names_used_by
+from tracejit.frontend.core.trace import outside_trace, refuse
 from tracejit.frontend.library import known
 from tracejit.frontend.library.replacement import Replacement
-from tracejit.frontend.mentions import names_used_by
-from tracejit.frontend.trace import outside_trace, refuse
 
 if TYPE_CHECKING:
-    from tracejit.frontend.capture.world import World
+    from tracejit.frontend.capture.environment import Environment
 
 CACHED_FUNCTION = type(functools.cache(id))
 _DISPATCHER: Any = functools.singledispatch(id)
@@ -63,7 +63,7 @@ def _is_value(x: Any) -> bool:
     return home is not None and (known.is_numeric(x, home) or (home.module == "builtins" and type(x) is type))
 
 
-def _is_self_contained(function: Any, world: World) -> bool:
+def _is_self_contained(function: Any, environment: Environment) -> bool:
     """Whether it reaches nothing but NumPy, SciPy, `math` and unchanged constants, so that it may run at any time."""
     if type(function) is not types.FunctionType or function.__closure__:
         return False
@@ -76,50 +76,54 @@ def _is_self_contained(function: Any, world: World) -> bool:
                 return False
         elif not _is_value(item):
             return False
-    changed = {key for change in world.changes() for key in change.objects[:1] if type(key) is str}
+    changed = {key for change in environment.changes() for key in change.objects[:1] if type(key) is str}
     stores = any(step.opname == "STORE_GLOBAL" for step in dis.get_instructions(function))
     return not stores and names.isdisjoint(_WITH_EFFECTS | (changed & variables.keys()))
 
 
-def call_cached(world: World, real: Any, label: str, /, *args: Any, **kwargs: Any) -> Any:
+def call_cached(environment: Environment, real: Any, label: str, /, *args: Any, **kwargs: Any) -> Any:
     """A miss runs the user's code on the real objects, which have yet to see what this call has changed."""
-    script = world.script
-    (values, spelled), (pairs, spelled_pairs) = map(world.counterpart, (args, tuple(kwargs.items())))
+    guard_function = environment.guard_function
+    (values, spelled), (pairs, spelled_pairs) = map(environment.counterpart, (args, tuple(kwargs.items())))
     is_plain = all(map(_is_value, (*values, *dict(pairs).values())))
-    if not (is_plain and _is_self_contained(real.__wrapped__, world)):
+    if not (is_plain and _is_self_contained(real.__wrapped__, environment)):
         is_cached = functools.partial(_is_cached, _table_of(real), real.cache_parameters()["typed"])
-        if not is_cached(values, pairs) and (world.may_leave or world.is_rehearsal or world.has_effects()):
-            world.leave_call(
+        if not is_cached(values, pairs) and (
+            environment.may_leave or environment.is_dry_run or environment.has_effects()
+        ):
+            environment.leave_call(
                 f"`{real.__name__}` has no result for these arguments in its cache, and has to run in plain Python. "
                 "Call it once beforehand."
             )
         reason = f"the cache of {real.__name__} lacks the arguments"
-        script.require(f"{script.constant(is_cached)}({spelled}, {spelled_pairs})", reason)
+        guard_function.require(f"{guard_function.constant(is_cached)}({spelled}, {spelled_pairs})", reason)
     try:
         result = outside_trace(real, *values, **dict(pairs))
     except Exception as error:
-        world.leave_call(f"`{real.__name__}` raises {type(error).__name__}. Call it outside the function.")
-    return world.lift(result, f"{script.constant(real)}(*{spelled}, **dict({spelled_pairs}))", f"{label}()")
+        environment.leave_call(f"`{real.__name__}` raises {type(error).__name__}. Call it outside the function.")
+    return environment.capture(
+        result, f"{guard_function.constant(real)}(*{spelled}, **dict({spelled_pairs}))", f"{label}()"
+    )
 
 
 def is_dispatcher(function: Callable[..., Any]) -> bool:
     return function.__code__ in (_DISPATCHER.__code__, _DISPATCHER.dispatch.__code__)
 
 
-def lift_dispatcher(world: World, real: Any, name: str, label: str) -> Any:
+def capture_dispatcher(environment: Environment, real: Any, name: str, label: str) -> Any:
     """For what `singledispatch` returns, and for its `dispatch`."""
-    world.require_same(name, real)
+    environment.require_same(name, real)
     choose = getattr(real, "dispatch", real)
 
     def implementation(kind: type) -> Any:
-        if (original := world.original_of(kind)) is kind and known.is_users_class(kind):
+        if (original := environment.original_of(kind)) is kind and known.is_users_class(kind):
             refuse("dispatching on a class that is made in the function cannot be compiled. Define it outside.")
-        spelled = f"{world.script.constant(choose)}({world.script.constant(original)})"
-        return world.lift(choose(original), spelled, label)
+        spelled = f"{environment.guard_function.constant(choose)}({environment.guard_function.constant(original)})"
+        return environment.capture(choose(original), spelled, label)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return implementation(class_of(args[0]))(*args, **kwargs) if args else real()
 
     if real is choose:
-        return world.remember(real, name, Replacement(real, implementation))
-    return world.remember(real, name, Replacement(real, call, dispatch=implementation))
+        return environment.remember(real, name, Replacement(real, implementation))
+    return environment.remember(real, name, Replacement(real, call, dispatch=implementation))

@@ -20,14 +20,14 @@ from typing import TYPE_CHECKING, Any
 
 from tracejit.frontend.capture.builtin_functions import Supplement
 from tracejit.frontend.capture.holders import UNREAD, Change, Holder
-from tracejit.frontend.capture.tripwire import Descriptor, is_tripwire, untraceable
+from tracejit.frontend.core.mentions import EVERYTHING
+from tracejit.frontend.core.poison import Descriptor, is_poison, untraceable
+from tracejit.frontend.core.trace import refuse
+from tracejit.frontend.core.wrapper import Wrapper
 from tracejit.frontend.library.known import is_users_class
-from tracejit.frontend.mentions import EVERYTHING
-from tracejit.frontend.trace import refuse
-from tracejit.frontend.wrapper import Wrapper
 
 if TYPE_CHECKING:
-    from tracejit.frontend.capture.world import World
+    from tracejit.frontend.capture.environment import Environment
 
 VALUE_BASES = (int, float, str)
 _PLAIN_BASES = (type, tuple, list, dict, *VALUE_BASES, types.SimpleNamespace, *argparse.Namespace.__mro__)
@@ -74,12 +74,12 @@ def reads_lazily(kind: type) -> bool:
 class _Lazy:
     """A member that is lifted when it is first looked up."""
 
-    def __init__(self, lift: Callable[[], Any]) -> None:
-        object.__setattr__(self, "lift", functools.cache(lift))
+    def __init__(self, capture: Callable[[], Any]) -> None:
+        object.__setattr__(self, "capture", functools.cache(capture))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        lifted = _resolved(self)
-        return type(lifted).__get__(lifted, instance, owner) if hasattr(type(lifted), "__get__") else lifted
+        captured = _resolved(self)
+        return type(captured).__get__(captured, instance, owner) if hasattr(type(captured), "__get__") else captured
 
     def __getattribute__(self, name: str) -> Any:
         """For code that takes it straight out of the class's dictionary."""
@@ -96,7 +96,7 @@ class _Lazy:
 
 
 def _resolved(member: _Lazy) -> Any:
-    return object.__getattribute__(member, "lift")()
+    return object.__getattribute__(member, "capture")()
 
 
 class _Method(Supplement, partial):
@@ -141,40 +141,42 @@ class _ClassHolder(Holder):
         ]
 
 
-def lift_class(world: World, real: type, name: str) -> Any:
-    world.require_same(name, real)
+def capture_class(environment: Environment, real: type, name: str) -> Any:
+    environment.require_same(name, real)
     if not is_clonable(real):
-        return world.remember(real, name, untraceable(real, f"the class {real.__qualname__}"))
+        return environment.remember(real, name, untraceable(real, f"the class {real.__qualname__}"))
 
     def cloned(kind: type) -> Any:
-        return world.lift_constant(kind) if is_clonable(kind) else kind
+        return environment.capture_constant(kind) if is_clonable(kind) else kind
 
     metaclass, bases = cloned(type(real)), tuple(map(cloned, real.__bases__))
-    if (clone := world.copy_of(real)) is not None:  # a base's member led here first
+    if (clone := environment.copy_of(real)) is not None:  # a base's member led here first
         return clone
     members = {key: value for key, value in vars(real).items() if key in _AT_CREATION}
     create: Any = abc.ABCMeta.__new__ if issubclass(metaclass, abc.ABCMeta) else type.__new__
-    with world.cloning():
+    with environment.cloning():
         clone = create(metaclass, real.__name__, bases, members | {"__qualname__": real.__qualname__})
-    holder = _ClassHolder(name, world.remember(real, name, clone), {})
-    world.holders.append(holder)
+    holder = _ClassHolder(name, environment.remember(real, name, clone), {})
+    environment.holders.append(holder)
     holder.begin()
-    table = world.script.constant(vars(real))
-    world.script.require(f"[*{table}] == {list(vars(real))!r}", f"the members of {real.__qualname__} change")
-    _add_members(world, real, holder, table)
-    for key, member in _supplements(world, real, clone):
+    table = environment.guard_function.constant(vars(real))
+    environment.guard_function.require(
+        f"[*{table}] == {list(vars(real))!r}", f"the members of {real.__qualname__} change"
+    )
+    _add_members(environment, real, holder, table)
+    for key, member in _supplements(environment, real, clone):
         holder.set(key, member)
-    _guard_descriptions(world, real, holder)
+    _guard_descriptions(environment, real, holder)
     return clone
 
 
-def _add_members(world: World, real: type, holder: _ClassHolder, table: str) -> None:
+def _add_members(environment: Environment, real: type, holder: _ClassHolder, table: str) -> None:
     eager, data = [], []
     for key, member in list(vars(real).items()):
         if key in (*_AT_CREATION, *_KEPT_BY_PYTHON, "__del__") or isinstance(member, types.MemberDescriptorType):
             continue
-        lift = partial(_lift_member, world, member, f"{table}[{key!r}]", f"{real.__qualname__}.{key}")
-        holder.set(key, lazy := _Lazy(lift))
+        capture = partial(_capture_member, environment, member, f"{table}[{key!r}]", f"{real.__qualname__}.{key}")
+        holder.set(key, lazy := _Lazy(capture))
         # Python goes by the type of these, without looking them up.
         if member is None or key in _CALLED_UNBOUND or {"__set__", "__delete__"} & {*dir(type(member))}:
             eager.append((key, lazy))
@@ -189,54 +191,54 @@ def _add_members(world: World, real: type, holder: _ClassHolder, table: str) -> 
     if "__init_subclass__" in vars(real):
         hook = vars(holder.copy)["__init_subclass__"]
         data = [pair for pair in data if pair[1] is not hook]
-        holder.set("__init_subclass__", classmethod(partial(_init_subclass, world, hook)))
+        holder.set("__init_subclass__", classmethod(partial(_init_subclass, environment, hook)))
     if isinstance(real, abc.ABCMeta):
         type.__setattr__(holder.copy, "__abstractmethods__", real.__abstractmethods__)
     resolve(eager)
     # Code that goes through the class's dictionary has to find the data itself there. Special names count if named.
     for key, lazy in data:
         is_special = key.startswith("_") and key.endswith("_")
-        reveal = partial(world.trace.mentions.when, [key], partial(resolve, [(key, lazy)]))
-        world.trace.mentions.when(EVERYTHING, reveal if is_special else partial(resolve, [(key, lazy)]))
+        reveal = partial(environment.trace.mentions.when, [key], partial(resolve, [(key, lazy)]))
+        environment.trace.mentions.when(EVERYTHING, reveal if is_special else partial(resolve, [(key, lazy)]))
 
 
-def _init_subclass(world: World, hook: _Lazy, kind: type, /, **options: Any) -> None:
-    if not world.is_cloning:
+def _init_subclass(environment: Environment, hook: _Lazy, kind: type, /, **options: Any) -> None:
+    if not environment.is_cloning:
         _Lazy.__get__(hook, None, kind)(**options)
 
 
-def _lift_member(world: World, member: Any, expression: str, label: str) -> Any:
+def _capture_member(environment: Environment, member: Any, expression: str, label: str) -> Any:
     kind = type(member)
     if kind in _ACCESSORS:
-        world.require_same(expression, member)
+        environment.require_same(expression, member)
         parts = [getattr(member, part) for part in _ACCESSORS[kind]]
-        copy = kind(*[world.lift_constant(part, label) if callable(part) else part for part in parts])
+        copy = kind(*[environment.capture_constant(part, label) if callable(part) else part for part in parts])
         if isinstance(copy, functools.cached_property):
             copy.attrname = member.attrname
         return copy
     if kind.__module__ in ("collections", "_collections") and hasattr(kind, "__get__"):  # a field of a named tuple
-        world.require_same(expression, member)
+        environment.require_same(expression, member)
         return member
-    copy = world.lift(member, expression, label)
-    return Descriptor(copy) if is_tripwire(copy) and hasattr(kind, "__set__") else copy
+    copy = environment.capture(member, expression, label)
+    return Descriptor(copy) if is_poison(copy) and hasattr(kind, "__set__") else copy
 
 
-def _supplements(world: World, real: type, clone: type) -> Iterable[tuple[str, Any]]:
+def _supplements(environment: Environment, real: type, clone: type) -> Iterable[tuple[str, Any]]:
     """The members that make the clone and its instances answer as the originals would."""
     if reads_lazily(real) and not issubclass(real, BaseException):
-        yield "__getattribute__", _Method(_read_attribute, world)
+        yield "__getattribute__", _Method(_read_attribute, environment)
     if real.__repr__ is object.__repr__:
-        yield "__repr__", _Method(_default_repr, world)
+        yield "__repr__", _Method(_default_repr, environment)
     if any("__del__" in vars(base) for base in real.__mro__):
         message = f"making a {real.__qualname__} cannot be compiled, since it has a `__del__`. Make it outside."
         yield "__new__", _StaticMethod(lambda *args, **kwargs: refuse(message))
     if isinstance(real, abc.ABCMeta):
-        yield "__subclasshook__", _ClassMethod(partial(_subclass_hook, world))
+        yield "__subclasshook__", _ClassMethod(partial(_subclass_hook, environment))
 
 
-def _read_attribute(world: World, self: Any, key: str) -> Any:
+def _read_attribute(environment: Environment, self: Any, key: str) -> Any:
     """Attributes are lifted as they are read, so those that a method ignores cost no guard and no retrace."""
-    if (holder := world.attributes.get(id(self))) is not None:
+    if (holder := environment.attributes.get(id(self))) is not None:
         if key in EVERYTHING and key.startswith("__"):
             holder.load_all()
         elif key != "__class__":
@@ -244,43 +246,52 @@ def _read_attribute(world: World, self: Any, key: str) -> Any:
     return object.__getattribute__(self, key)
 
 
-def _default_repr(world: World, self: Any) -> str:
-    if world.original_of(self) is not self:
-        world.real_id(self)
-    return object.__repr__(world.original_of(self))
+def _default_repr(environment: Environment, self: Any) -> str:
+    if environment.original_of(self) is not self:
+        environment.real_id(self)
+    return object.__repr__(environment.original_of(self))
 
 
-def _subclass_hook(world: World, kind: type, other: type) -> Any:
+def _subclass_hook(environment: Environment, kind: type, other: type) -> Any:
     """Only the original knows what has been registered with it."""
-    real, real_other, constant = world.original_of(kind), world.original_of(other), world.script.constant
+    real, real_other, constant = (
+        environment.original_of(kind),
+        environment.original_of(other),
+        environment.guard_function.constant,
+    )
     if real is kind or (real_other is other and is_users_class(other)):
         return NotImplemented
     answer = issubclass(real_other, real)
     if real not in real_other.__mro__:
-        world.script.require(f"issubclass({constant(real_other)}, {constant(real)}) is {answer}")
+        environment.guard_function.require(f"issubclass({constant(real_other)}, {constant(real)}) is {answer}")
     return answer
 
 
 _subclasses: Callable[[type], list[type]] = type.__subclasses__
 
 
-def _guard_descriptions(world: World, real: type, holder: _ClassHolder) -> None:
+def _guard_descriptions(environment: Environment, real: type, holder: _ClassHolder) -> None:
     """What can be asked about a class is guarded once traced code may ask it."""
-    script, when, name, clone = world.script, world.trace.mentions.when, world.script.constant(real), holder.copy
+    guard_function, when, name, clone = (
+        environment.guard_function,
+        environment.trace.mentions.when,
+        environment.guard_function.constant(real),
+        holder.copy,
+    )
 
     def subclasses(kind: type) -> list[type]:
-        made = [other for other in _subclasses(kind) if world.original_of(other) is other]
-        if (original := world.original_of(kind)) is kind:
+        made = [other for other in _subclasses(kind) if environment.original_of(other) is other]
+        if (original := environment.original_of(kind)) is kind:
             return made
-        spelled = f"(*type.__subclasses__({script.constant(original)}),)"
-        return [*world.lift((*_subclasses(original),), spelled, "subclasses"), *made]
+        spelled = f"(*type.__subclasses__({guard_function.constant(original)}),)"
+        return [*environment.capture((*_subclasses(original),), spelled, "subclasses"), *made]
 
     def register(base: abc.ABCMeta) -> None:
-        script.require(f"issubclass({name}, {script.constant(base)}) is {issubclass(real, base)}")
+        guard_function.require(f"issubclass({name}, {guard_function.constant(base)}) is {issubclass(real, base)}")
         if issubclass(real, base):
             base.register(clone)
 
-    world.guard_when_named(real, name, _DESCRIPTIVE)
+    environment.guard_when_named(real, name, _DESCRIPTIVE)
     for base in _ABSTRACT:
         when([base.__name__], partial(register, base))
     if not hasattr(real, "__subclasses__") or isinstance(real.__subclasses__, types.BuiltinMethodType):

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from tracejit.frontend.capture.holders import UNREAD, Change, FixedHolder, Holder, listed, moved_keys
 from tracejit.frontend.capture.immutables import PLAIN, is_constant
-from tracejit.frontend.scalars.numbers import Number
+from tracejit.frontend.core.numbers import Number
 
 if TYPE_CHECKING:
-    from tracejit.frontend.capture.world import World
+    from tracejit.frontend.capture.environment import Environment
 
 _LONG_LIST = 64  # of numbers, beyond which it is compared as a whole instead of traced one by one
 
@@ -96,69 +96,78 @@ class DictHolder(Holder):
         return [item for item in self.before.values() if id(item) not in kept]
 
 
-def _lift_items(world: World, items: list[Any], expression: str, label: str) -> list[Any]:
-    script = world.script
+def _capture_items(environment: Environment, items: list[Any], expression: str, label: str) -> list[Any]:
+    guard_function = environment.guard_function
     if (snapshot := snapshot_of(items)) is not None:
-        script.require(f"{script.constant(marshal.dumps)}([*{expression}], 2) == {script.constant(snapshot)}")
+        guard_function.require(
+            f"{guard_function.constant(marshal.dumps)}([*{expression}], 2) == {guard_function.constant(snapshot)}"
+        )
         return items
-    parts = zip(items, script.unpack(expression, len(items)))
-    return [world.lift(item, part, f"{label}[{number}]") for number, (item, part) in enumerate(parts)]
+    parts = zip(items, guard_function.unpack(expression, len(items)))
+    return [environment.capture(item, part, f"{label}[{number}]") for number, (item, part) in enumerate(parts)]
 
 
-def _unbound(world: World, real: Any, base: type, method: str, name: str) -> str:
+def _unbound(environment: Environment, real: Any, base: type, method: str, name: str) -> str:
     """The script's call of a method of `base`, which a subclass of the user's may have overridden."""
     if getattr(type(real), method) is not getattr(base, method):
-        return f"{world.script.constant(base)}.{method}({name})"
+        return f"{environment.guard_function.constant(base)}.{method}({name})"
     return name if method == "__iter__" else f"{name}.{method}()"
 
 
-def lift_tuple(world: World, real: tuple, kind: Any, name: str, label: str) -> Any:
+def capture_tuple(environment: Environment, real: tuple, kind: Any, name: str, label: str) -> Any:
     """As an instance of `kind`, which may be the clone of a subclass. So it is for lists and dicts."""
-    items = _lift_items(world, list(tuple.__iter__(real)), _unbound(world, real, tuple, "__iter__", name), label)
+    items = _capture_items(
+        environment, list(tuple.__iter__(real)), _unbound(environment, real, tuple, "__iter__", name), label
+    )
     copy = tuple.__new__(kind, items)
-    if world.views and any(id(item) in world.views or id(item) in world.tuples_with_views for item in items):
-        world.tuples_with_views.add(id(copy))
-    world.note_origin(real, name, copy)
+    if environment.views and any(
+        id(item) in environment.views or id(item) in environment.tuples_with_views for item in items
+    ):
+        environment.tuples_with_views.add(id(copy))
+    environment.note_origin(real, name, copy)
     return copy
 
 
-def lift_list(world: World, real: list, kind: Any, name: str, label: str) -> Any:
-    copy = world.remember(real, name, list.__new__(kind), mutable=True)
-    items = _lift_items(world, list.copy(real), _unbound(world, real, list, "__iter__", name), label)
+def capture_list(environment: Environment, real: list, kind: Any, name: str, label: str) -> Any:
+    copy = environment.remember(real, name, list.__new__(kind), mutable=True)
+    items = _capture_items(environment, list.copy(real), _unbound(environment, real, list, "__iter__", name), label)
     list.extend(copy, items)
-    world.holders.append(ListHolder(name, copy, list.copy(copy), "list"))
+    environment.holders.append(ListHolder(name, copy, list.copy(copy), "list"))
     return copy
 
 
-def lift_deque(world: World, real: deque, name: str, label: str) -> Any:
-    world.script.require(f"{name}.maxlen == {real.maxlen}")
-    copy = world.remember(real, name, deque(maxlen=real.maxlen), mutable=True)
-    copy.extend(_lift_items(world, list(real), name, label))
-    world.holders.append(DequeHolder(name, copy, list(copy), world.script.constant(deque)))
+def capture_deque(environment: Environment, real: deque, name: str, label: str) -> Any:
+    environment.guard_function.require(f"{name}.maxlen == {real.maxlen}")
+    copy = environment.remember(real, name, deque(maxlen=real.maxlen), mutable=True)
+    copy.extend(_capture_items(environment, list(real), name, label))
+    environment.holders.append(DequeHolder(name, copy, list(copy), environment.guard_function.constant(deque)))
     return copy
 
 
-def lift_dict(world: World, real: dict, kind: Any, name: str, label: str) -> Any:
-    script = world.script
+def capture_dict(environment: Environment, real: dict, kind: Any, name: str, label: str) -> Any:
+    guard_function = environment.guard_function
     base: Any = next(base for base in (OrderedDict, defaultdict, dict) if isinstance(real, base))
-    copy = world.remember(real, name, base.__new__(kind), mutable=True)
+    copy = environment.remember(real, name, base.__new__(kind), mutable=True)
     if base is defaultdict:
-        world.lift_slots(real, name, copy, ["default_factory"], label)
+        environment.capture_slots(real, name, copy, ["default_factory"], label)
     pairs = list(base.items(real))
-    keys, listing = [key for key, _ in pairs], _unbound(world, real, base, "__iter__", name)
+    keys, listing = [key for key, _ in pairs], _unbound(environment, real, base, "__iter__", name)
     if all(type(key) is str for key in keys):
-        script.require(f"[*{listing}] == {keys!r}")
+        guard_function.require(f"[*{listing}] == {keys!r}")
     else:
-        keys = [_lift_key(world, key, part, label) for key, part in zip(keys, script.unpack(listing, len(keys)))]
-    parts = script.unpack(_unbound(world, real, base, "values", name), len(keys))
+        keys = [
+            _capture_key(environment, key, part, label)
+            for key, part in zip(keys, guard_function.unpack(listing, len(keys)))
+        ]
+    parts = guard_function.unpack(_unbound(environment, real, base, "values", name), len(keys))
     for key, (_, item), part in zip(keys, pairs, parts):
-        base.__setitem__(copy, key, world.lift(item, part, f"{label}[{key if type(key) in PLAIN else ''}]"))
-    world.holders.append(DictHolder(name, copy, dict(base.items(copy)), base))
+        base.__setitem__(copy, key, environment.capture(item, part, f"{label}[{key if type(key) in PLAIN else ''}]"))
+    environment.holders.append(DictHolder(name, copy, dict(base.items(copy)), base))
     return copy
 
 
-def _lift_key(world: World, key: Any, name: str, label: str) -> Any:
-    copy = world.lift(key, name, f"{label} key {key if type(key) in PLAIN else ''}")
+def _capture_key(environment: Environment, key: Any, name: str, label: str) -> Any:
+    copy = environment.capture(key, name, f"{label} key {key if type(key) in PLAIN else ''}")
     return copy.pin() if type(copy) is Number else copy
 
 
@@ -178,18 +187,18 @@ class _OrderedSet(set):
         return f"{{{repr(self.order)[1:-1]}}}"
 
 
-def lift_set(world: World, real: set | frozenset, name: str) -> Any:
+def capture_set(environment: Environment, real: set | frozenset, name: str) -> Any:
     """None unless its items are constants. Equal sets may list them in different orders, so the order is guarded."""
     if not all(map(is_constant, items := list(real))):
         return None
     if all(type(item) is str for item in items):
-        world.script.require(f"[*{name}] == {world.script.constant(items)}")
+        environment.guard_function.require(f"[*{name}] == {environment.guard_function.constant(items)}")
     else:
-        world.script.require(f"repr([*{name}]) == {repr(items)!r}")
+        environment.guard_function.require(f"repr([*{name}]) == {repr(items)!r}")
     if type(real) is frozenset:
         return real
     if list(copy := set(real)) != items:
         copy = _OrderedSet(real)
         copy.order = items
-    world.holders.append(FixedHolder(name, copy, set(real)))
-    return world.remember(real, name, copy, mutable=True)
+    environment.holders.append(FixedHolder(name, copy, set(real)))
+    return environment.remember(real, name, copy, mutable=True)

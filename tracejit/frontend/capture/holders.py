@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from types import CellType
 from typing import Any, NamedTuple
 
-from tracejit.frontend.trace import refuse
+from tracejit.frontend.core.trace import refuse
 
 UNREAD = object()
 
@@ -67,7 +67,7 @@ class NamespaceHolder(Holder):
     """Globals or an object's attributes. An entry is lifted, and so guarded, only when it is first read."""
 
     real: dict[str, Any]
-    lift: Callable[[Any, str, str], Any]  # of the object, the script's expression for it, and its name
+    capture: Callable[[Any, str, str], Any]  # of the object, the script's expression for it, and its name
     require: Callable[[str], None]
     before: dict[str, Any] = field(default_factory=dict)
     _absent: set[str] = field(default_factory=set)
@@ -76,7 +76,7 @@ class NamespaceHolder(Holder):
         if dict.get(self.copy, key, UNREAD) is not UNREAD or self.before.get(key, UNREAD) is not UNREAD:
             return
         if key in self.real and (dict.__contains__(self.copy, key) or key not in self.before):
-            self.before[key] = self.copy[key] = self.lift(self.real[key], f"{self.name}[{key!r}]", key)
+            self.before[key] = self.copy[key] = self.capture(self.real[key], f"{self.name}[{key!r}]", key)
         elif key not in self.real and key not in self._absent:
             self._absent.add(key)
             self.require(f"{key!r} not in {self.name}")

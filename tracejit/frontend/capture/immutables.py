@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracejit.frontend.core.guard_function import GuardFunction
+from tracejit.frontend.core.mentions import ANY
+from tracejit.frontend.core.trace import refuse
+from tracejit.frontend.core.wrapper import Immutable
 from tracejit.frontend.library import known
-from tracejit.frontend.mentions import ANY
-from tracejit.frontend.replay.script import Script
-from tracejit.frontend.trace import refuse
-from tracejit.frontend.wrapper import Immutable
 
 PLAIN = (type(None), bool, int, str, bytes, types.EllipsisType, np.bool_, range)
 _BY_IDENTITY = (
@@ -89,7 +89,7 @@ def comparisons_in(code: types.CodeType) -> Comparisons:
     return Comparisons(frozenset(names), frozenset(booleans))
 
 
-class _Lifted(NamedTuple):
+class _Captured(NamedTuple):
     real: Any
     name: str
     copy: Any
@@ -98,9 +98,9 @@ class _Lifted(NamedTuple):
 class Identities:
     """`shared` has, by id, the objects that an earlier attempt found to need one stand-in, and whether it is itself."""
 
-    def __init__(self, script: Script, shared: dict[int, tuple[Any, bool]]) -> None:
-        self._script, self._shared = script, shared
-        self._lifted: dict[int, list[_Lifted]] = defaultdict(list)
+    def __init__(self, guard_function: GuardFunction, shared: dict[int, tuple[Any, bool]]) -> None:
+        self._guard_function, self._shared = guard_function, shared
+        self._captured: dict[int, list[_Captured]] = defaultdict(list)
         self._labels = {ANY}
 
     def stand_in(self, real: Any, name: str) -> list[Any]:
@@ -108,12 +108,12 @@ class Identities:
         if id(real) not in self._shared:
             return []
         if self._shared[id(real)][1]:
-            self._script.require(f"{name} is {self._script.constant(real)}", _REASON)
+            self._guard_function.require(f"{name} is {self._guard_function.constant(real)}", _REASON)
             return [real]
-        return [lifted.copy for lifted in self._lifted[id(real)][:1]]
+        return [captured.copy for captured in self._captured[id(real)][:1]]
 
     def note(self, real: Any, name: str, label: str, copy: Any) -> Any:
-        self._lifted[id(real)].append(_Lifted(real, name, copy))
+        self._captured[id(real)].append(_Captured(real, name, copy))
         self._labels.add(label.rpartition(".")[2])
         return copy
 
@@ -123,22 +123,22 @@ class Identities:
     def unshared(self) -> dict[int, tuple[Any, bool]]:
         """The objects that were given several stand-ins, and that another attempt would treat otherwise."""
         found = {
-            key: (group[0].real, any(lifted.copy is lifted.real for lifted in group))
-            for key, group in self._lifted.items()
-            if len({id(lifted.copy) for lifted in group}) > 1
+            key: (group[0].real, any(captured.copy is captured.real for captured in group))
+            for key, group in self._captured.items()
+            if len({id(captured.copy) for captured in group}) > 1
         }
         return {
             key: entry for key, entry in found.items() if key not in self._shared or entry[1] > self._shared[key][1]
         }
 
     def require_same_pattern(self) -> None:
-        firsts: dict[type, list[_Lifted]] = defaultdict(list)
-        for first, *others in filter(None, self._lifted.values()):
+        firsts: dict[type, list[_Captured]] = defaultdict(list)
+        for first, *others in filter(None, self._captured.values()):
             firsts[type(first.real)].append(first)
             for other in others:
                 if other.copy is not first.copy:
                     refuse("`is` cannot be compiled beside a tuple that holds itself. Use a list.")
-                self._script.require(f"{other.name} is {first.name}", _REASON)
+                self._guard_function.require(f"{other.name} is {first.name}", _REASON)
         for group in firsts.values():
-            if any(lifted.copy is not lifted.real for lifted in group):
-                self._script.require_distinct([lifted.name for lifted in group], _REASON)
+            if any(captured.copy is not captured.real for captured in group):
+                self._guard_function.require_distinct([captured.name for captured in group], _REASON)

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 from tracejit.frontend.capture import containers
 from tracejit.frontend.capture.classes import VALUE_BASES, is_clonable, reads_lazily, slot_names
 from tracejit.frontend.capture.holders import UNREAD, Change, Holder, read_slot
-from tracejit.frontend.trace import refuse
+from tracejit.frontend.core.trace import refuse
 
 if TYPE_CHECKING:
-    from tracejit.frontend.capture.world import World
+    from tracejit.frontend.capture.environment import Environment
 
 # The libraries' classes of that kind. They need no clone, since their methods reach nothing but the object.
 RECORDS = (
@@ -46,52 +46,58 @@ class _InstanceHolder(Holder):
         ]
 
 
-def lift_instance(world: World, real: Any, name: str, label: str) -> Any:
+def capture_instance(environment: Environment, real: Any, name: str, label: str) -> Any:
     """None if the object has state that we cannot see."""
     kind = type(real)
     if isinstance(real, BaseException) or not (kind in RECORDS or is_clonable(kind)):
         return None
-    clone = kind if kind in RECORDS else world.lift_constant(kind)
-    if (copy := world.copy_of(real)) is not None:  # it is a member of its own class
-        world.script.require(f"{name} is {world.origins[id(copy)]}")
+    clone = kind if kind in RECORDS else environment.capture_constant(kind)
+    if (copy := environment.copy_of(real)) is not None:  # it is a member of its own class
+        environment.guard_function.require(f"{name} is {environment.origins[id(copy)]}")
         return copy
-    if (copy := _without_attributes(world, real, clone, name, label)) is None:
+    if (copy := _without_attributes(environment, real, clone, name, label)) is None:
         return None
     if (attributes := read_slot(real, "__dict__")) is not UNREAD:
-        _lift_attributes(world, attributes, copy, name, label, lazily=kind not in RECORDS and reads_lazily(kind))
-    world.lift_slots(real, name, copy, slot_names(kind), label)
-    world.holders.append(_InstanceHolder(name, copy, clone, read_slot(copy, "__dict__")))
+        _capture_attributes(
+            environment, attributes, copy, name, label, lazily=kind not in RECORDS and reads_lazily(kind)
+        )
+    environment.capture_slots(real, name, copy, slot_names(kind), label)
+    environment.holders.append(_InstanceHolder(name, copy, clone, read_slot(copy, "__dict__")))
     return copy
 
 
-def _without_attributes(world: World, real: Any, clone: type, name: str, label: str) -> Any:
-    for base, lift in (tuple, containers.lift_tuple), (list, containers.lift_list), (dict, containers.lift_dict):
+def _without_attributes(environment: Environment, real: Any, clone: type, name: str, label: str) -> Any:
+    for base, capture in (
+        (tuple, containers.capture_tuple),
+        (list, containers.capture_list),
+        (dict, containers.capture_dict),
+    ):
         if issubclass(type(real), base):
-            return lift(world, real, clone, name, label)
+            return capture(environment, real, clone, name, label)
     create: Any = next(base for base in (*VALUE_BASES, types.SimpleNamespace, object) if issubclass(type(real), base))
     value = create.__getnewargs__(real) if create in VALUE_BASES else ()
     if value:
-        world.script.require(f"repr({create.__name__}.__getnewargs__({name})) == {repr(value)!r}")
+        environment.guard_function.require(f"repr({create.__name__}.__getnewargs__({name})) == {repr(value)!r}")
     try:
-        return world.remember(real, name, create.__new__(clone, *value), mutable=True)
+        return environment.remember(real, name, create.__new__(clone, *value), mutable=True)
     except TypeError:  # a base keeps state of its own, as deque does
         return None
 
 
-def _lift_attributes(world: World, real: Any, owner: Any, name: str, label: str, lazily: bool) -> None:
+def _capture_attributes(environment: Environment, real: Any, owner: Any, name: str, label: str, lazily: bool) -> None:
     """The dict of attributes is an object like any other, which may be the owner itself or have other owners."""
     spelled = f"{name}.__dict__" if lazily else f"object.__getattribute__({name}, '__dict__')"
-    if type(real) is dict and world.copy_of(real) is None:
+    if type(real) is dict and environment.copy_of(real) is None:
         copy = object.__getattribute__(owner, "__dict__")
         copy.update(dict.fromkeys(real, UNREAD))
-        holder = world.namespace(real, world.script.assign(spelled), copy, label)
+        holder = environment.namespace(real, environment.guard_function.assign(spelled), copy, label)
     elif type(owner) is types.SimpleNamespace:
         refuse("a namespace whose `__dict__` has another name cannot be compiled. Use one of the two.")
     else:
-        object.__setattr__(owner, "__dict__", world.lift_whole(real, spelled, f"{label}.__dict__"))
+        object.__setattr__(owner, "__dict__", environment.capture_whole(real, spelled, f"{label}.__dict__"))
         return
-    world.attributes[id(owner)] = holder
+    environment.attributes[id(owner)] = holder
     if lazily:  # `object.__getattribute__` would go round the clone's own
-        world.trace.mentions.when(["__getattribute__"], holder.load_all)
+        environment.trace.mentions.when(["__getattribute__"], holder.load_all)
     else:
         holder.load_all()

@@ -16,25 +16,25 @@ import numpy as np
 
 from tracejit.frontend.capture.builtin_functions import REPLACEMENTS
 from tracejit.frontend.capture.holders import Change, Holder
-from tracejit.frontend.capture.tripwire import untraceable
+from tracejit.frontend.core.poison import untraceable
+from tracejit.frontend.core.trace import run_operation
 from tracejit.frontend.dispatch import IMPLEMENTATIONS, dispatch, refuse_impure_methods
+from tracejit.frontend.effects.distributions import Distribution, is_distribution, is_frozen_distribution
+from tracejit.frontend.effects.draws import random_stand_in
 from tracejit.frontend.library import known
 from tracejit.frontend.library.filters import FILTERING
+from tracejit.frontend.library.generators import shared_generators
 from tracejit.frontend.library.known import Home
 from tracejit.frontend.library.replacement import Replacement
 from tracejit.frontend.numpy_api.assembling import SUBSCRIPTED
 from tracejit.frontend.numpy_api.creation import trace_conversions_to
 from tracejit.frontend.numpy_api.special import recognise
 from tracejit.frontend.operands import as_array, traced_within
-from tracejit.frontend.random.distributions import Distribution, is_distribution, is_frozen_distribution
-from tracejit.frontend.random.draws import random_stand_in
-from tracejit.frontend.random.generators import shared_generators
 from tracejit.frontend.scalars import choices
-from tracejit.frontend.trace import run_operation
 from tracejit.ir.dtypes import bfloat16_type
 
 if TYPE_CHECKING:
-    from tracejit.frontend.capture.world import World
+    from tracejit.frontend.capture.environment import Environment
 
 _MATRIX_QUESTIONS = ("issparse", "isspmatrix")
 
@@ -67,7 +67,7 @@ def called_form(member: Any) -> Any:
     return _dispatched(member) if converts or str(member.__module__).startswith("scipy.sparse") else None
 
 
-def _stand_in(world: World, member: Any, home: Home, judged: Any) -> Any:
+def _stand_in(environment: Environment, member: Any, home: Home, judged: Any) -> Any:
     """None if it may not be used."""
     is_class = isinstance(member, type)
     if is_class and issubclass(member, BaseException):
@@ -75,55 +75,55 @@ def _stand_in(world: World, member: Any, home: Home, judged: Any) -> Any:
     if home.module.startswith("numpy.random") or home.package == "random":
         return random_stand_in(member, getattr(member, "__name__", home.name))
     if member is id:
-        return Replacement(member, world.real_id)
+        return Replacement(member, environment.real_id)
     if home.module == "builtins" and home.name in REPLACEMENTS and not isinstance(judged, type):
         return Replacement(member, REPLACEMENTS[home.name])
     if home.module == "warnings" and home.name in FILTERING:
         return Replacement(member, FILTERING[home.name])
     if known.is_transparent(judged, home) or (home.package == "scipy" and home.name in _MATRIX_QUESTIONS):
         if home.package == "decimal":
-            watch_decimals(world)
+            watch_decimals(environment)
         return member
     if not known.is_numeric(judged, home):
         return None
-    world.require_no_traps()
+    environment.require_no_traps()
     if is_class:
         if member is bfloat16_type():
             trace_conversions_to(judged)  # only now, since it may have been loaded after this package
-        refuse_impure_methods(world.trace, member)
+        refuse_impure_methods(environment.trace, member)
         return member
     if home.package == "scipy":
         recognise(member)
     return _dispatched(member)
 
 
-def lift_callable(world: World, real: Any, home: Home, name: str, judged_by: type | None = None) -> Any:
+def capture_callable(environment: Environment, real: Any, home: Home, name: str, judged_by: type | None = None) -> Any:
     """The version of a library's function or class that traced code may use. A method is judged by its class."""
-    world.require_same(name, real)
-    if (copy := _stand_in(world, real, home, judged_by or real)) is None:
-        return world.remember(real, name, untraceable(real, f"`{home}`"))
+    environment.require_same(name, real)
+    if (copy := _stand_in(environment, real, home, judged_by or real)) is None:
+        return environment.remember(real, name, untraceable(real, f"`{home}`"))
     # A rehearsal has the library as it is, less what would leave a mark, such as files and random state.
-    is_itself = copy is real or (world.is_rehearsal and real is not id)
-    return real if is_itself else world.remember(real, name, copy)
+    is_itself = copy is real or (environment.is_dry_run and real is not id)
+    return real if is_itself else environment.remember(real, name, copy)
 
 
-def lift_member(world: World, real: Any, expression: str, label: str) -> Any:
+def capture_member(environment: Environment, real: Any, expression: str, label: str) -> Any:
     """Something from a library's module. Its numbers are constants, and its tables are read an entry at a time."""
     if type(real) in (float, complex):
-        world.require_same(expression, real)
-        return world.identities.note(real, world.script.constant(real), label, real)
+        environment.require_same(expression, real)
+        return environment.identities.note(real, environment.guard_function.constant(real), label, real)
     if type(real) in (types.MethodType, types.BuiltinMethodType) and id(real.__self__) in map(id, shared_generators()):
-        return lift_callable(world, real, Home("random", label), world.script.assign(expression))
+        return capture_callable(environment, real, Home("random", label), environment.guard_function.assign(expression))
     if type(real) is dict:
-        world.history.presume_log(label)
-    return world.lift(real, expression, label)
+        environment.history.presume_log(label)
+    return environment.capture(real, expression, label)
 
 
-def lift_object(world: World, real: Any, name: str, label: str) -> Any:
+def capture_object(environment: Environment, real: Any, name: str, label: str) -> Any:
     """The stand-in for one of a library's objects that is no function and no class. None if there is none."""
 
     def attribute(key: str) -> Any:
-        return world.lift(getattr(real, key), f"{name}.{key}", f"{label}.{key}")
+        return environment.capture(getattr(real, key), f"{name}.{key}", f"{label}.{key}")
 
     if id(real) in SUBSCRIPTED:
         copy: Any = SUBSCRIPTED[id(real)]
@@ -133,8 +133,8 @@ def lift_object(world: World, real: Any, name: str, label: str) -> Any:
         copy = Distribution(real)
     else:
         return None
-    world.require_same(name, real)
-    return real if world.is_rehearsal else world.remember(real, name, copy)
+    environment.require_same(name, real)
+    return real if environment.is_dry_run else environment.remember(real, name, copy)
 
 
 def _decimal_context() -> str:
@@ -143,17 +143,19 @@ def _decimal_context() -> str:
 
 @dataclass(eq=False)
 class _DecimalHolder(Holder):
-    world: World
+    environment: Environment
 
     def changes(self) -> list[Change]:
         if _decimal_context() != self.copy:  # its flags stay set, so this happens once
-            self.world.leave_call("this sets a flag of the decimal context. Compute it outside the function.")
+            self.environment.leave_call("this sets a flag of the decimal context. Compute it outside the function.")
         return []
 
 
-def watch_decimals(world: World) -> None:
+def watch_decimals(environment: Environment) -> None:
     """Arithmetic on decimals is pure, but for its context."""
-    if not any(type(holder) is _DecimalHolder for holder in world.holders):
+    if not any(type(holder) is _DecimalHolder for holder in environment.holders):
         now = _decimal_context()
-        world.script.require(f"{world.script.constant(_decimal_context)}() == {now!r}", "the decimal context changes")
-        world.holders.append(_DecimalHolder("", now, world))
+        environment.guard_function.require(
+            f"{environment.guard_function.constant(_decimal_context)}() == {now!r}", "the decimal context changes"
+        )
+        environment.holders.append(_DecimalHolder("", now, environment))

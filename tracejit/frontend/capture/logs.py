@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from tracejit.frontend.capture.containers import snapshot_of
 from tracejit.frontend.capture.holders import Change, Holder, listed
 from tracejit.frontend.capture.immutables import is_constant
-from tracejit.frontend.capture.tripwire import Tripwire
-from tracejit.frontend.scalars.numbers import Number
-from tracejit.frontend.trace import refuse
+from tracejit.frontend.core.numbers import Number
+from tracejit.frontend.core.poison import Poison
+from tracejit.frontend.core.trace import refuse
 
 if TYPE_CHECKING:
-    from tracejit.frontend.capture.world import World
+    from tracejit.frontend.capture.environment import Environment
 
 _NEED_REAL_LISTS = ("heapify", "heappop", "heappush", "heappushpop", "heapreplace")
 _MOST_STORES = 64  # that a read is compared with
@@ -39,13 +39,13 @@ def _has_text(items: Any) -> bool:
 
 
 class LogHolder(Holder):
-    def __init__(self, world: World, real: Any, name: str, label: str) -> None:
+    def __init__(self, environment: Environment, real: Any, name: str, label: str) -> None:
         super().__init__(name, (_DictLog if type(real) is dict else _ListLog)(self))
         self.label, self.was_read = label, False
         self.added = Added()
         self._stores: list[tuple[Any, Any]] = []
-        self._world, self._real = world, real
-        world.trace.mentions.when(_NEED_REAL_LISTS, self.give_up)
+        self._environment, self._real = environment, real
+        environment.trace.mentions.when(_NEED_REAL_LISTS, self.give_up)
 
     def give_up(self) -> None:
         self.was_read = True
@@ -57,10 +57,12 @@ class LogHolder(Holder):
     def length(self) -> Any:
         if type(self._real) is not list and (self.added or self._stores):  # a deque may have dropped some
             self.read_whole()
-        return self._world.lift(len(self._real), f"len({self.name})", f"length of {self.label}") + len(self.added)
+        return self._environment.capture(len(self._real), f"len({self.name})", f"length of {self.label}") + len(
+            self.added
+        )
 
     def _spelled(self, key: Any) -> str:
-        return key.name if type(key) is Number else self._world.script.literal(key)
+        return key.name if type(key) is Number else self._environment.guard_function.literal(key)
 
     def _found(self, key: Any) -> list[Any]:
         """The item that the container has at `key` by now, if any."""
@@ -74,10 +76,10 @@ class LogHolder(Holder):
         if not (real in self._real if is_dict else -len(self._real) <= real < len(self._real)):
             if not is_dict:
                 self.read_whole()
-            self._world.script.require(f"{spelled} not in {self.name}")
+            self._environment.guard_function.require(f"{spelled} not in {self.name}")
             return []
         label = f"{self.label}[{'' if type(key) is Number else key}]"
-        return [self._world.lift(self._real[real], f"{self.name}[{spelled}]", label)]
+        return [self._environment.capture(self._real[real], f"{self.name}[{spelled}]", label)]
 
     def entry(self, key: Any) -> list[Any]:
         """The item of a dict, if it has one."""
@@ -115,7 +117,7 @@ class LogHolder(Holder):
         return stores + [Change(f"{self.name}.extend({listed(self.added)})", [*self.added])] * bool(self.added)
 
 
-class Log(Tripwire):
+class Log(Poison):
     """`methods` gives those that need not read the whole, by name."""
 
     def __init__(self, holder: LogHolder) -> None:

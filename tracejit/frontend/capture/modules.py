@@ -14,13 +14,13 @@ import numpy as np
 
 from tracejit.frontend.capture import libraries
 from tracejit.frontend.capture.builtin_functions import REPLACEMENTS, type_as_a_value
-from tracejit.frontend.capture.flow import asked_for, is_being_called
 from tracejit.frontend.capture.holders import UNREAD, NamespaceHolder
+from tracejit.frontend.core.bytecode import asked_for, is_being_called
+from tracejit.frontend.core.trace import outside_trace, refuse
 from tracejit.frontend.library.known import is_library
-from tracejit.frontend.trace import outside_trace, refuse
 
 if TYPE_CHECKING:
-    from tracejit.frontend.capture.world import World
+    from tracejit.frontend.capture.environment import Environment
 
 # Python itself reads these from a function's globals, without going through `__missing__`.
 _DESCRIPTIVE = ("__name__", "__file__", "__package__", "__spec__")
@@ -91,22 +91,22 @@ class Globals(dict):
 class Builtins(dict):
     """The builtins of traced code. Some types have another form where they are called, so those are never stored."""
 
-    def __init__(self, world: World) -> None:
-        super().__init__(__import__=partial(_import, world))
-        self._world, self._types = world, dict[str, type]()
+    def __init__(self, environment: Environment) -> None:
+        super().__init__(__import__=partial(_import, environment))
+        self._environment, self._types = environment, dict[str, type]()
         # An iterator's or a method's `__reduce__` looks these up without going through `__missing__`.
         for key in ("getattr", "iter", "reversed"):
-            world.trace.mentions.when(["__reduce__", "__reduce_ex__"], partial(self.__getitem__, key))
+            environment.trace.mentions.when(["__reduce__", "__reduce_ex__"], partial(self.__getitem__, key))
 
     def __missing__(self, key: str) -> Any:
-        world, frame = self._world, sys._getframe(1)
+        environment, frame = self._environment, sys._getframe(1)
         if (kind := self._types.get(key)) is None:
-            table = world.script.constant(vars(builtins))
+            table = environment.guard_function.constant(vars(builtins))
             if key not in vars(builtins):
-                world.script.require(f"{key!r} not in {table}")
+                environment.guard_function.require(f"{key!r} not in {table}")
                 raise KeyError(key)
-            item = world.lift(vars(builtins)[key], f"{table}[{key!r}]", key)
-            if world.is_rehearsal or type(item) is not type or item.__name__ != key or key not in REPLACEMENTS:
+            item = environment.capture(vars(builtins)[key], f"{table}[{key!r}]", key)
+            if environment.is_dry_run or type(item) is not type or item.__name__ != key or key not in REPLACEMENTS:
                 return self.setdefault(key, item)
             kind = self._types[key] = item
         if is_being_called(frame):
@@ -114,31 +114,31 @@ class Builtins(dict):
         return type_as_a_value(frame) if kind is type else kind
 
 
-def lift_globals(world: World, real: dict[str, Any]) -> Globals:
-    if (copy := world.copy_of(real)) is not None:
+def capture_globals(environment: Environment, real: dict[str, Any]) -> Globals:
+    if (copy := environment.copy_of(real)) is not None:
         return copy if type(copy) is Globals else refuse("a dict that is also a module's globals cannot be compiled.")
-    script, label = world.script, real.get("__name__", "")
-    copy = Globals({key: real[key] for key in _DESCRIPTIVE if key in real}, __builtins__=world.builtins)
-    copy.replaces_types, copy.types, name = not world.is_rehearsal, {}, script.constant(real)
+    guard_function, label = environment.guard_function, real.get("__name__", "")
+    copy = Globals({key: real[key] for key in _DESCRIPTIVE if key in real}, __builtins__=environment.builtins)
+    copy.replaces_types, copy.types, name = not environment.is_dry_run, {}, guard_function.constant(real)
 
-    def lift(item: Any, expression: str, key: str) -> Any:
-        return world.lift(item, expression, f"{label}.{key}")
+    def capture(item: Any, expression: str, key: str) -> Any:
+        return environment.capture(item, expression, f"{label}.{key}")
 
     def describe(key: str) -> None:
         if key in real and dict.__getitem__(copy, key) is real[key]:
-            copy.holder.before[key] = copy[key] = lift(real[key], f"{name}[{key!r}]", key)
+            copy.holder.before[key] = copy[key] = capture(real[key], f"{name}[{key!r}]", key)
 
-    copy.holder = _GlobalsHolder(name, copy, real, lift, script.require, before=dict(dict.items(copy)))
-    world.holders.append(copy.holder)
-    world.remember(real, name, copy, mutable=True, rarely_aliased=True)
+    copy.holder = _GlobalsHolder(name, copy, real, capture, guard_function.require, before=dict(dict.items(copy)))
+    environment.holders.append(copy.holder)
+    environment.remember(real, name, copy, mutable=True, rarely_aliased=True)
     for key in _DESCRIPTIVE:
-        world.trace.mentions.when([key], partial(describe, key))
+        environment.trace.mentions.when([key], partial(describe, key))
     return copy
 
 
 class _Module(ModuleType):
-    def __init__(self, world: World, real: ModuleType, name: str) -> None:
-        object.__setattr__(self, "state", (world, real, name, {}))
+    def __init__(self, environment: Environment, real: ModuleType, name: str) -> None:
+        object.__setattr__(self, "state", (environment, real, name, {}))
 
     def __repr__(self) -> str:
         return repr(_state(self)[1])
@@ -148,7 +148,7 @@ class _Module(ModuleType):
         return list(variables["__dir__"]() if "__dir__" in variables else variables)
 
 
-def _state(module: _Module) -> tuple[World, ModuleType, str, dict[str, Any]]:
+def _state(module: _Module) -> tuple[Environment, ModuleType, str, dict[str, Any]]:
     return object.__getattribute__(module, "state")
 
 
@@ -168,8 +168,8 @@ def _missing(module: _Module, key: str) -> Any:
 
 class _UserModule(_Module):
     def __getattribute__(self, key: str) -> Any:
-        world, real, _, _ = _state(self)
-        variables = lift_globals(world, vars(real))
+        environment, real, _, _ = _state(self)
+        variables = capture_globals(environment, vars(real))
         if key == "__dict__":
             return variables
         if key != "__class__" and key in variables:
@@ -194,14 +194,14 @@ class _LibraryModule(_Module):
     """NumPy's dispatch never sees `np.zeros`, so this is how it comes to return a tracer without being patched."""
 
     def __getattribute__(self, key: str) -> Any:
-        world, real, name, members = _state(self)
+        environment, real, name, members = _state(self)
         if (member := members.get(key, UNREAD)) is UNREAD:
             if _is_of_its_class(real, key):
                 return _missing(self, key)
             if not hasattr(real, key):
-                world.script.require(f"not hasattr({name}, {key!r})")
-            member = members[key] = libraries.lift_member(world, getattr(real, key), f"{name}.{key}", key)
-        if world.is_rehearsal or not issubclass(kind := type(member), type | np.ufunc):
+                environment.guard_function.require(f"not hasattr({name}, {key!r})")
+            member = members[key] = libraries.capture_member(environment, getattr(real, key), f"{name}.{key}", key)
+        if environment.is_dry_run or not issubclass(kind := type(member), type | np.ufunc):
             return member
         if kind is np.ufunc and asked_for(sys._getframe(1)) in _UFUNC_METHODS:
             return SimpleNamespace(**{key: libraries.called_form(getattr(member, key)) for key in _UFUNC_METHODS})
@@ -213,13 +213,13 @@ class _LibraryModule(_Module):
     __delattr__ = __setattr__
 
 
-def lift_module(world: World, real: ModuleType, name: str) -> Any:
-    world.require_same(name, real)
-    if world.is_rehearsal and real.__name__ == _ASSERTION_HELPERS:
+def capture_module(environment: Environment, real: ModuleType, name: str) -> Any:
+    environment.require_same(name, real)
+    if environment.is_dry_run and real.__name__ == _ASSERTION_HELPERS:
         return real
-    copy = (_LibraryModule if is_library(real.__name__) else _UserModule)(world, real, name)
-    _state(copy)[3].update(world.output.members_of(real))
-    return world.remember(real, name, copy)
+    copy = (_LibraryModule if is_library(real.__name__) else _UserModule)(environment, real, name)
+    _state(copy)[3].update(environment.output.members_of(real))
+    return environment.remember(real, name, copy)
 
 
 def _fails(load: Callable[[], Any]) -> bool:
@@ -231,18 +231,21 @@ def _fails(load: Callable[[], Any]) -> bool:
 
 
 def _import(
-    world: World, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    environment: Environment, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
 ) -> Any:
     if level:
         name = importlib.util.resolve_name("." * level + name, globals["__package__"])
-    load, script = partial(outside_trace, __import__, name, None, None, fromlist), world.script
+    load, guard_function = partial(outside_trace, __import__, name, None, None, fromlist), environment.guard_function
     if fromlist == [] and globals is not None and locals is globals:  # this is how C code asks for its own modules
         return load()
     try:
         module = load()
     except ImportError:
-        script.require(f"{script.constant(_fails)}({script.constant(load)})", f"whether {name} can be imported changes")
+        guard_function.require(
+            f"{guard_function.constant(_fails)}({guard_function.constant(load)})",
+            f"whether {name} can be imported changes",
+        )
         raise
-    modules = script.constant(sys.modules)
-    script.require(f"{name!r} in {modules}")
-    return world.lift(module, f"{modules}[{name if fromlist else name.partition('.')[0]!r}]", name)
+    modules = guard_function.constant(sys.modules)
+    guard_function.require(f"{name!r} in {modules}")
+    return environment.capture(module, f"{modules}[{name if fromlist else name.partition('.')[0]!r}]", name)

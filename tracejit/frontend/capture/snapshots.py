@@ -15,14 +15,14 @@ import numpy as np
 
 from tracejit.frontend.capture.holders import UNREAD, read_slot
 from tracejit.frontend.capture.immutables import PLAIN
-from tracejit.frontend.capture.tripwire import Tripwire
+from tracejit.frontend.core.numbers import Number
+from tracejit.frontend.core.poison import Poison
+from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.core.wrapper import Wrapper
 from tracejit.frontend.library.known import is_users_class
-from tracejit.frontend.scalars.numbers import Number
-from tracejit.frontend.tracer import Tracer
-from tracejit.frontend.wrapper import Wrapper
 
 if TYPE_CHECKING:
-    from tracejit.frontend.capture.world import World
+    from tracejit.frontend.capture.environment import Environment
 
 _LEAVES = frozenset((*PLAIN, float, complex, np.float32, np.float64, np.int64, np.ufunc, Tracer, Number))
 
@@ -45,16 +45,16 @@ def _parts(x: Any) -> list[Any]:
 
 def _is_opaque_iterator(kind: type) -> bool:
     """Its position cannot be seen, so it is taken to have moved."""
-    return hasattr(kind, "__next__") and not (is_users_class(kind) or issubclass(kind, Tripwire))
+    return hasattr(kind, "__next__") and not (is_users_class(kind) or issubclass(kind, Poison))
 
 
 class Snapshot:
-    def __init__(self, world: World, roots: Iterable[Any]) -> None:
-        changes = world.changes()
+    def __init__(self, environment: Environment, roots: Iterable[Any]) -> None:
+        changes = environment.changes()
         self._held = [item for change in changes for item in change.objects]  # which keeps their ids in use
         self._state: list[Any] = [(change.template, [*map(id, change.objects)]) for change in changes]
         self._has_iterator = False
-        pending, seen = [*roots, *self._held], set(world.origins)
+        pending, seen = [*roots, *self._held], set(environment.origins)
         while pending:
             if type(item := pending.pop()) in _LEAVES or id(item) in seen:
                 continue

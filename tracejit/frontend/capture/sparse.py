@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from tracejit import tree
-from tracejit.frontend.capture.tripwire import Tripwire
+from tracejit.frontend.core.poison import Poison
+from tracejit.frontend.core.trace import current_trace, refuse, run_operation
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.patterns import attributes_of
 from tracejit.frontend.library.steps import Assembled, call_step, is_compressed
 from tracejit.frontend.operands import from_array
-from tracejit.frontend.trace import current_trace, refuse, run_operation
-from tracejit.frontend.tracer import Tracer
 
 _MESSAGE = (
     "this use of a sparse matrix cannot be compiled. It can be multiplied, solved with, converted, and passed to "
@@ -36,15 +36,15 @@ class Origin:
 
     real: Any
     name: str
-    lift: Callable[[Any, str], Any]  # of an object and the script's expression for it
+    capture: Callable[[Any, str], Any]  # of an object and the script's expression for it
     attributes: dict[str, Any] = field(default_factory=dict)  # all of them, once a library step has needed them
 
     def array(self, key: str) -> Any:
-        return self.lift(getattr(self.real, key), f"{self.name}.{key}")
+        return self.capture(getattr(self.real, key), f"{self.name}.{key}")
 
     def fixed(self, key: str) -> Any:
-        value, script = getattr(self.real, key), current_trace().script
-        script.require(f"{self.name}.{key} == {script.constant(value)}")
+        value, guard_function = getattr(self.real, key), current_trace().guard_function
+        guard_function.require(f"{self.name}.{key} == {guard_function.constant(value)}")
         return value
 
 
@@ -72,7 +72,7 @@ def _require_canonical(origin: Origin, name: str, is_certain: bool) -> None:
     if hasattr(origin.real, "has_canonical_format") and not origin.fixed("has_canonical_format"):
         message = f"`{name}` would sort this matrix's entries in place. Call its sum_duplicates() beforehand."
         if is_certain and (name != "todia" or origin.real.format == "coo"):
-            current_trace().world.leave_call(message)
+            current_trace().environment.leave_call(message)
         refuse(message)
 
 
@@ -123,11 +123,11 @@ class MadeMatrix(_Matrix):
 Assembled.of = MadeMatrix
 
 
-class CapturedMatrix(_Matrix, Tripwire):
+class CapturedMatrix(_Matrix, Poison):
     """Its `data` is an array like any other, so a training step can update the values in place."""
 
     def __init__(self, origin: Origin) -> None:
-        Tripwire.__init__(self, origin.real, _MESSAGE)
+        Poison.__init__(self, origin.real, _MESSAGE)
         object.__setattr__(self, "origin", origin)
 
     def kind(self) -> type:

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend.capture.tripwire import OPERATORS, Tripwire
+from tracejit.frontend.core.poison import OPERATORS, Poison
 
 _MESSAGE = "only arithmetic compiles on a byte-swapped array. Convert it first, as with astype(float)."
 _AS_FOR_NATIVE = frozenset("shape ndim size sum prod mean var std min max argmin argmax any all".split())
 
 
-class Swapped(Tripwire):
+class Swapped(Poison):
     outranks_tracers = True  # whose operators defer to its own
 
     def __init__(self, dtype: np.dtype, native: Any) -> None:
@@ -29,7 +29,7 @@ class Swapped(Tripwire):
             return object.__getattribute__(self, "contents")[0]
         if name == "astype":  # NumPy's would have to copy
             return lambda *args, copy=True, **kwargs: _native(self).astype(*args[:4], **kwargs)
-        return getattr(_native(self), name) if name in _AS_FOR_NATIVE else Tripwire.__getattribute__(self, name)
+        return getattr(_native(self), name) if name in _AS_FOR_NATIVE else Poison.__getattribute__(self, name)
 
     def __len__(self) -> int:
         return len(_native(self))
@@ -40,7 +40,7 @@ class Swapped(Tripwire):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method == "at" or "out" in kwargs:
-            Tripwire.__getattribute__(self, method)
+            Poison.__getattribute__(self, method)
         return getattr(ufunc, method)(*map(_native, inputs), **kwargs)
 
 
@@ -56,4 +56,4 @@ for _name in (*OPERATORS, *"lt le gt ge eq ne neg pos abs invert".split()):
     setattr(Swapped, f"__{_name}__", _method(_name))
 for _name in OPERATORS:
     setattr(Swapped, f"__r{_name}__", _method(_name, -1))
-    setattr(Swapped, f"__i{_name}__", vars(Tripwire)["__setitem__"])
+    setattr(Swapped, f"__i{_name}__", vars(Poison)["__setitem__"])

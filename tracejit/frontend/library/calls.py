@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracejit.frontend.core.guard_function import GuardFunction
 from tracejit.frontend.library.filters import filtered
 from tracejit.frontend.library.patterns import Leaf, Nested, Pattern
-from tracejit.frontend.replay.script import Script
 from tracejit.ir.graph import ArrayType, Shape
 from tracejit.ir.index import reach
 
@@ -95,8 +95,8 @@ def _takes_out(call: Call) -> bool:
 @lru_cache(maxsize=4096)
 def function_of(step: Step) -> Callable[..., list[Any]]:
     """One for equal steps, so that they merge. It has the step as an attribute."""
-    script, call, outcome = Script(), step.call, step.outcome
-    constant, operands = script.constant, [leaf.spell(script.constant) for leaf in call.leaves]
+    guard_function, call, outcome = GuardFunction(), step.call, step.outcome
+    constant, operands = guard_function.constant, [leaf.spell(guard_function.constant) for leaf in call.leaves]
     lines = [
         f"{name} = {name}[()]" if issubclass(leaf.kind, np.generic) else f"{name} = {name}.item()"
         for name, leaf in zip(operands, call.leaves)
@@ -127,7 +127,7 @@ def function_of(step: Step) -> Callable[..., list[Any]]:
     gate = [f"if not gate: return {constant(step.without_results)}(None) + {token}"] * step.gated
     parameters = operands + ["gate"] * step.gated + ["out=None"] * takes_out
     source = "\n    ".join([f"def step({', '.join(parameters)}):", *gate, *lines])
-    exec(compile(source, "<tracejit step>", "exec"), script.namespace)
-    function = script.namespace.pop("step")
+    exec(compile(source, "<tracejit step>", "exec"), guard_function.namespace)
+    function = guard_function.namespace.pop("step")
     function.step, function.takes_out = step, takes_out
     return function

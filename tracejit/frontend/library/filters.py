@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from tracejit.frontend.trace import current_trace, refuse
+from tracejit.frontend.core.trace import current_trace, refuse
 
 _MESSAGE = "compiled code can ignore warnings, but not raise or record them. Test the values instead."
 
@@ -16,7 +16,7 @@ _MESSAGE = "compiled code can ignore warnings, but not raise or record them. Tes
 def _add_filter(add: Callable[..., None], action: str, *args: Any, **kwargs: Any) -> None:
     if action != "ignore":
         refuse(_MESSAGE)
-    real = (trace := current_trace()).world.original_of  # a category may be the clone of the user's
+    real = (trace := current_trace()).environment.original_of  # a category may be the clone of the user's
     args, kwargs = tuple(map(real, args)), {key: real(item) for key, item in kwargs.items()}
     add(action, *args, **kwargs)
     trace.filters += ((add, args, tuple(kwargs.items())),)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any
 
-from tracejit.frontend.trace import refuse
+from tracejit.frontend.core.trace import refuse
 
 _DESCRIPTIVE = frozenset(("__class__", "__doc__", "__module__", "__name__", "__qualname__"))
 

@@ -18,9 +18,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit import tree
-from tracejit.frontend import strides
+from tracejit.frontend.core import strides
+from tracejit.frontend.core.numbers import Number
+from tracejit.frontend.core.overlap import may_overlap, strides_of
+from tracejit.frontend.core.trace import Trace, current_trace, outside_trace, refuse
+from tracejit.frontend.core.tracer import Origin, Tracer
 from tracejit.frontend.library import purity
 from tracejit.frontend.library.calls import Call, Copied, Raised, Step, function_of, laid_out
+from tracejit.frontend.library.generators import global_generator, state_of, taken_back
 from tracejit.frontend.library.patterns import (
     Fixed,
     Instance,
@@ -33,11 +38,6 @@ from tracejit.frontend.library.patterns import (
 )
 from tracejit.frontend.library.replacement import Replacement, replaced_by
 from tracejit.frontend.operands import as_array, as_value, python_type, traced_within
-from tracejit.frontend.random.generators import global_generator, state_of, taken_back
-from tracejit.frontend.replay.overlap import may_overlap, strides_of
-from tracejit.frontend.scalars.numbers import Number
-from tracejit.frontend.trace import Trace, current_trace, outside_trace, refuse
-from tracejit.frontend.tracer import Origin, Tracer
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import BOOL, DTYPES, INT64, ArrayType, Node, Shape, Value, current_builder
 from tracejit.ir.ops.library import Library, Tangents

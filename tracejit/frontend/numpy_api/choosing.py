@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from tracejit.frontend import masks
 from tracejit.frontend.capture.snapshots import Snapshot
+from tracejit.frontend.core.facade import Facade
+from tracejit.frontend.core.trace import current_trace, operation, refuse
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import implements
-from tracejit.frontend.facade import Facade
-from tracejit.frontend.numpy_api import creation, indexing, shapes
+from tracejit.frontend.numpy_api import creation, indexing, masks, shapes
 from tracejit.frontend.numpy_api.matrices import broadcast_arrays, counting
 from tracejit.frontend.numpy_api.overlaps import as_assigned
 from tracejit.frontend.operands import as_array, as_mask, as_operand, is_weak, specimen
-from tracejit.frontend.trace import current_trace, operation, refuse
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, INT64
 
@@ -293,9 +292,9 @@ def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> An
 
 def _piece(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """NumPy skips a function that no element is left for, so one that has effects cannot be traced for all inputs."""
-    world = current_trace().world
-    before, effects = Snapshot(world, [function]), world.effect_count()
+    environment = current_trace().environment
+    before, effects = Snapshot(environment, [function]), environment.effect_count()
     result = _called_back(function, *args, **kwargs)
-    if effects != world.effect_count() or not before.is_same_as(Snapshot(world, [function])):
+    if effects != environment.effect_count() or not before.is_same_as(Snapshot(environment, [function])):
         refuse("`piecewise` cannot be compiled with a function that has effects. Select with np.where.")
     return result

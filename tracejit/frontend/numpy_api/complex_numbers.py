@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend import strides
+from tracejit.frontend.core import strides
+from tracejit.frontend.core.numbers import compute
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.operands import as_array, as_result, as_value, is_weak, python_type, specimen
-from tracejit.frontend.scalars.numbers import compute
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_complex
 from tracejit.ir.ops.complex import Component, conjugate, imaginary_part, join, real_part

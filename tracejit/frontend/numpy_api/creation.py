@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend import strides
+from tracejit.frontend.core import strides
+from tracejit.frontend.core.trace import current_trace, refuse
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import call_library, implements
 from tracejit.frontend.numpy_api.shapes import as_shape, reshape
 from tracejit.frontend.operands import as_array, assignable, python_type, specimen, supported, traced_within
-from tracejit.frontend.trace import current_trace, refuse
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Shape, Value

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.numpy_api.step_derivatives import derivative_of, inverse_of, singular_triples, solution
 from tracejit.frontend.operands import as_value
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, ArrayType, Node
 from tracejit.ir.ops.library import Library, Tangents

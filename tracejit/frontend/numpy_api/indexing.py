@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.frontend import strides
+from tracejit.frontend.core import strides
+from tracejit.frontend.core.numbers import Number, compute
+from tracejit.frontend.core.trace import current_trace, refuse
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.numpy_api.overlaps import as_assigned
 from tracejit.frontend.numpy_api.shapes import transpose
 from tracejit.frontend.numpy_api.shortcuts import is_already_there
@@ -23,9 +26,6 @@ from tracejit.frontend.operands import (
     require_storable,
     specimen,
 )
-from tracejit.frontend.scalars.numbers import Number, compute
-from tracejit.frontend.trace import current_trace, refuse
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, INT64, Shape, Value
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from tracejit.frontend import strides
+from tracejit.frontend.core import strides
+from tracejit.frontend.core.trace import refuse
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api.shapes import along, as_shape, flatten, reshape
 from tracejit.frontend.operands import as_array, assignable, is_weak, specimen, supported, traced_within
-from tracejit.frontend.trace import refuse
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 
 

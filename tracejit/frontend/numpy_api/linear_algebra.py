@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from tracejit.frontend.core.numbers import Number
+from tracejit.frontend.core.trace import current_trace, refuse
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import implements
-from tracejit.frontend.masks import is_selected
 from tracejit.frontend.numpy_api import reductions
+from tracejit.frontend.numpy_api.masks import is_selected
 from tracejit.frontend.operands import as_array
-from tracejit.frontend.scalars.numbers import Number
-from tracejit.frontend.trace import current_trace, refuse
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir.dtypes import FLOAT16, FLOAT32
 
 

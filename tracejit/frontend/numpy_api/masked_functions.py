@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from tracejit.frontend import masks
+from tracejit.frontend.core.trace import current_trace, refuse
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import IMPLEMENTATIONS, implements
-from tracejit.frontend.masks import is_selected, selected, unselected
-from tracejit.frontend.numpy_api import creation, products, reductions, shapes, statistics, ufuncs  # noqa: F401
+from tracejit.frontend.numpy_api import creation, masks, products, reductions, shapes, statistics, ufuncs  # noqa: F401
+from tracejit.frontend.numpy_api.masks import is_selected, selected, unselected
 from tracejit.frontend.operands import as_array, as_result
-from tracejit.frontend.trace import current_trace, refuse
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, Value
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend import strides as layouts
-from tracejit.frontend.trace import refuse
-from tracejit.frontend.tracer import Tracer
-from tracejit.frontend.views import Part
+from tracejit.frontend.core import strides as layouts
+from tracejit.frontend.core.trace import refuse
+from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.core.views import Part
 from tracejit.ir import ops
 
 

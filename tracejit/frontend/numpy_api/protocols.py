@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 
 from tracejit.errors import TraceError, is_user_file
+from tracejit.frontend.core.numbers import Number, compute
+from tracejit.frontend.core.trace import current_trace, operation, refuse, run_operation
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import are_scalars, attempt, call_library, dispatch
-from tracejit.frontend.masks import is_selected
 from tracejit.frontend.numpy_api import (
     choosing,
     complex_numbers,
@@ -27,11 +29,9 @@ from tracejit.frontend.numpy_api import (
     subscripts,
     ufuncs,
 )
+from tracejit.frontend.numpy_api.masks import is_selected
 from tracejit.frontend.operands import as_array, as_value, assignable, python_type, require_storable, specimen
 from tracejit.frontend.scalars import choices, integers
-from tracejit.frontend.scalars.numbers import Number, compute
-from tracejit.frontend.trace import current_trace, operation, refuse, run_operation
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.graph import Value
 

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from tracejit.frontend import strides
-from tracejit.frontend.derivatives import call_with_tangent
+from tracejit.frontend.core import strides
+from tracejit.frontend.core.trace import current_trace, refuse
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api import convolutions
 from tracejit.frontend.numpy_api.complex_numbers import squared_modulus
+from tracejit.frontend.numpy_api.derivatives import call_with_tangent
 from tracejit.frontend.operands import as_array, as_mask, as_result, as_value, assignable, specimen, supported
-from tracejit.frontend.trace import current_trace, refuse
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_half, is_inexact, working_dtype
 from tracejit.ir.graph import INT64, Shape, Value

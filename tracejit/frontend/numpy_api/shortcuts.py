@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend import strides
+from tracejit.frontend.core import strides
+from tracejit.frontend.core.numbers import Number
+from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.core.views import Part
 from tracejit.frontend.operands import as_result, as_value
-from tracejit.frontend.scalars.numbers import Number
-from tracejit.frontend.tracer import Tracer
-from tracejit.frontend.views import Part
 from tracejit.ir import ops
 from tracejit.ir.graph import ArrayType, Value
 

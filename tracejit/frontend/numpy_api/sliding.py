@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracejit.frontend.core.trace import current_trace
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.numpy_api import indexing
 from tracejit.frontend.operands import as_value, assignable, require_storable
-from tracejit.frontend.trace import current_trace
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.graph import INT64, ArrayType, Value
 

@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend import strides
+from tracejit.frontend.core import strides
+from tracejit.frontend.core.trace import refuse
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import IMPLEMENTATIONS, implements
 from tracejit.frontend.numpy_api.special_derivatives import SLOPES, psi, step
 from tracejit.frontend.numpy_api.ufuncs import UFUNCS
 from tracejit.frontend.operands import as_array, is_weak, specimen
-from tracejit.frontend.trace import refuse
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.graph import Value
 from tracejit.ir.ops import apply, where

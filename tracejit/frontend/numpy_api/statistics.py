@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from tracejit.frontend import strides
+from tracejit.frontend.core import strides
+from tracejit.frontend.core.trace import current_trace, refuse
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import implements
-from tracejit.frontend.masks import is_selected, shared
 from tracejit.frontend.numpy_api import creation, reductions, special
 from tracejit.frontend.numpy_api.complex_numbers import conjugated
+from tracejit.frontend.numpy_api.masks import is_selected, shared
 from tracejit.frontend.numpy_api.matrices import counting
 from tracejit.frontend.numpy_api.shapes import along, flatten, reshape
 from tracejit.frontend.operands import as_array, as_mask, is_weak, specimen, supported
-from tracejit.frontend.trace import current_trace, refuse
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import working_dtype
 

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.patterns import Fixed, Instance, Leaf, Pattern, pattern_of
 from tracejit.frontend.library.steps import DERIVATIVES, call_step
 from tracejit.frontend.operands import as_array, as_value, traced_within
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import INT64, ArrayType, Node, Shape, Value

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.frontend import masks, strides
-from tracejit.frontend.masks import is_selected, selected
-from tracejit.frontend.numpy_api import indexing, shortcuts, sliding
+from tracejit.frontend.core import strides
+from tracejit.frontend.core.trace import current_trace
+from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.numpy_api import indexing, masks, shortcuts, sliding
 from tracejit.frontend.numpy_api.indexing import is_basic, is_mask
+from tracejit.frontend.numpy_api.masks import is_selected, selected
 from tracejit.frontend.numpy_api.shapes import reshape
 from tracejit.frontend.operands import assignable, python_type, specimen
-from tracejit.frontend.trace import current_trace
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.graph import INT64, ArrayType, Shape, Value
 

@@ -11,9 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend import strides
-from tracejit.frontend.derivatives import call_with_tangent
+from tracejit.frontend.core import strides
+from tracejit.frontend.core.numbers import Number, compute
+from tracejit.frontend.core.trace import current_trace, refuse
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import implements
+from tracejit.frontend.numpy_api.derivatives import call_with_tangent
 from tracejit.frontend.operands import (
     WEAK_TYPES,
     as_array,
@@ -27,9 +30,6 @@ from tracejit.frontend.operands import (
     specimen,
     supported,
 )
-from tracejit.frontend.scalars.numbers import Number, compute
-from tracejit.frontend.trace import current_trace, refuse
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT64, is_complex, is_float, is_half, is_inexact
 from tracejit.ir.graph import BOOL, Shape, Value

@@ -16,6 +16,9 @@ import numpy as np
 
 from tracejit import tree
 from tracejit.errors import Source
+from tracejit.frontend.core.numbers import is_number_type
+from tracejit.frontend.core.trace import current_trace, operation, refuse, run_operation
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.operands import (
     as_value,
     assignable,
@@ -25,9 +28,6 @@ from tracejit.frontend.operands import (
     specimen,
     traced_within,
 )
-from tracejit.frontend.scalars.numbers import is_number_type
-from tracejit.frontend.trace import current_trace, operation, refuse, run_operation
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, INT64, Value, current_builder
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.frontend.core.numbers import Number
+from tracejit.frontend.core.trace import current_trace, refuse
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.operands import as_value, python_type
-from tracejit.frontend.scalars.numbers import Number
-from tracejit.frontend.trace import current_trace, refuse
-from tracejit.frontend.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT64, is_float
 from tracejit.ir.graph import INT64, Value

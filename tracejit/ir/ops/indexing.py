@@ -98,9 +98,9 @@ class Scatter(Linear):
         if self.accumulate or self.distinct or indices[0].type.size == 1:
             return gathered
         # Of the stores to one place, only the last reaches the result.
-        turn = Iota(indices[0].type)()
-        survives = apply("equal", _last_turns(turn, indices, base.shape[: len(indices)]), turn)
-        survives = reshape(survives, turn.shape + (1,) * (len(base.shape) - len(indices)))
+        iteration = Iota(indices[0].type)()
+        survives = apply("equal", _last_turns(iteration, indices, base.shape[: len(indices)]), iteration)
+        survives = reshape(survives, iteration.shape + (1,) * (len(base.shape) - len(indices)))
         return where(broadcast(survives, part.shape), gathered, 0)
 
     def batch(self, base: Value, part: Value, *indices: Value) -> Value:
@@ -108,13 +108,13 @@ class Scatter(Linear):
         return replace(self, distinct=distinct)(base, part, _example_numbers(indices[0]), *indices)
 
 
-def _last_turns(turn: Value, indices: Sequence[Value], extents: tuple[int, ...]) -> Value:
+def _last_turns(iteration: Value, indices: Sequence[Value], extents: tuple[int, ...]) -> Value:
     """For each store, the last one to the same place. A few are compared in pairs, rather than fill a whole table."""
     from tracejit.ir.ops.reduction import Reduce  # whose derivatives gather
 
-    count = turn.type.size
+    count = iteration.type.size
     if count * count >= math.prod(extents):
-        table = Scatter(accumulate=False)(full(0, turn.type.with_shape(extents)), turn, *indices)
+        table = Scatter(accumulate=False)(full(0, iteration.type.with_shape(extents)), iteration, *indices)
         return Gather()(table, *indices)
 
     def spread(value: Value, shape: tuple[int, int]) -> Value:
@@ -122,5 +122,5 @@ def _last_turns(turn: Value, indices: Sequence[Value], extents: tuple[int, ...])
 
     places = [apply("minimum", apply("maximum", index, 0), extent - 1) for index, extent in zip(indices, extents)]
     matches = [apply("equal", spread(place, (count, 1)), spread(place, (1, count))) for place in places]
-    turns = where(reduce(operator.and_, matches), spread(turn, (1, count)), 0)
-    return reshape(Reduce("maximum", (1,))(turns), turn.shape)
+    iterations = where(reduce(operator.and_, matches), spread(iteration, (1, count)), 0)
+    return reshape(Reduce("maximum", (1,))(iterations), iteration.shape)

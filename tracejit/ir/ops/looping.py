@@ -74,14 +74,14 @@ class Scan(Control):
     def evaluate(self, *operands: np.ndarray) -> list[np.ndarray]:
         carried, shared, sequences = self.parts(operands)
         stacks = [np.empty(*self.stacked(value.type)) for value in self.body.outputs[self.carried :]]
-        turns = itertools.count() if self.length is None else range(self.length)[:: -1 if self.reverse else 1]
-        for turn in turns:
+        iterations = itertools.count() if self.length is None else range(self.length)[:: -1 if self.reverse else 1]
+        for iteration in iterations:
             if self.length is None and not carried[0]:
                 break
-            results = interpret(self.body, [*carried, *shared, *[sequence[turn, ...] for sequence in sequences]])
+            results = interpret(self.body, [*carried, *shared, *[sequence[iteration, ...] for sequence in sequences]])
             carried = results[: self.carried]
             for stack, row in zip(stacks, results[self.carried :]):
-                stack[turn] = row
+                stack[iteration] = row
         return [*carried, *stacks]
 
 

@@ -73,10 +73,10 @@ def _loop(loop: Loop, body: Piece, places: dict, bases: list[int], stream: int) 
     first = [0, bases[_SCRATCH], bases[slot] + start, *[_located(view, places, bases).address for view in loop.views]]
     moves = [0] * _FIRST_ARRAY + [step * view.buffer.type.dtype.itemsize for view, step in zip(loop.views, loop.steps)]
     flag = None if loop.flag is None else _located(loop.flag, places, bases)
-    for turn in itertools.count() if loop.count is None else range(loop.count):
+    for iteration in itertools.count() if loop.count is None else range(loop.count):
         if flag is not None and bool(download(flag, stream)) != loop.runs_if:
             break
-        body([base + turn * move for base, move in zip(first, moves)], stream)
+        body([base + iteration * move for base, move in zip(first, moves)], stream)
 
 
 def _in_turn(pieces: Sequence[Piece], bases: list[int], stream: int) -> None:

@@ -1,0 +1,133 @@
+"""Kernels at real sizes, assembled for real cards and read. Nothing here needs a driver."""
+
+import re
+import subprocess
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+import tracejit
+from tests.passes.kernels.test_fusion import adam, layer_norm, softmax
+from tracejit import nn
+from tracejit.explain import report
+from tracejit.ir.target import H100, CudaTarget
+
+TARGETS = {"sm_80": CudaTarget((8, 0), 108, 163 << 10), "sm_90": H100}
+
+
+def array(*shape, channels_last=False):
+    """Its pages are never touched."""
+    if channels_last:
+        return np.moveaxis(np.empty((shape[0], *shape[2:], shape[1]), np.float32), -1, 1)
+    return np.empty(shape, np.float32)
+
+
+def block(x, w, *statistics):
+    return nn.leaky_relu(nn.batch_norm(nn.conv(x, w, padding=1), *statistics), 0.1)
+
+
+def training_block(x, w, scale, bias):
+    y, _, _ = nn.batch_norm_train(nn.conv(x, w, stride=2, padding=1), scale, bias)
+    return nn.max_pool(nn.leaky_relu(y, 0.1), 2).sum()
+
+
+def gelu(x):
+    return 0.5 * x * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x**3)))
+
+
+WIDE = [r"LDG\.E\.128", r"STG\.E\.128"]
+TENSOR = [r"HMMA\.1688\.F32\.TF32", r"LDGSTS\.E\.BYPASS\.128"]
+IMAGES, FILTERS, CHANNELS = (32, 128, 52, 52), array(256, 128, 3, 3), [array(256) for _ in range(4)]
+
+# The program, its arguments, and instructions that one of its kernels must have.
+PROGRAMS = {
+    "gelu": (gelu, [array(4096, 1000)], WIDE),
+    "gelu of an odd size": (gelu, [array(777, 1003)], WIDE),
+    "adam": (adam, [array(1 << 20) for _ in range(4)], WIDE),
+    "softmax": (softmax, [array(4096, 1024)], [*WIDE, r"SHFL\.BFLY"]),
+    "layer norm": (layer_norm, [array(4096, 4096), array(4096)], [*WIDE, r"SHFL\.BFLY", "STS"]),
+    "column sum": (lambda x: x.sum(0), [array(1 << 16, 256)], [WIDE[0]]),
+    "transpose": (lambda x: x.T.copy(), [array(4000, 3000)], ["STS", "LDS"]),
+    "gather": (lambda x, i: x[i], [array(5000, 512), np.empty(9000, int)], WIDE),
+    "matmul": (np.matmul, [array(4096, 4096), array(4096, 4096)], ["FFMA", r"LDS\.128", TENSOR[1], WIDE[1]]),
+    "conv": (block, [array(*IMAGES, channels_last=True), FILTERS, *CHANNELS], [*TENSOR, "LDSM"]),
+    "conv in float32": (block, [array(*IMAGES, channels_last=True), FILTERS, *CHANNELS], ["FFMA", TENSOR[1]]),
+    "conv from channels first": (block, [array(*IMAGES), FILTERS, *CHANNELS], TENSOR),
+    "conv, odd": (block, [array(3, 37, 45, 45), array(50, 37, 3, 3), *[array(50) for _ in range(4)]], TENSOR[:1]),
+    "training": (tracejit.grad(training_block, (0, 1, 2, 3)), [array(*IMAGES), FILTERS, *CHANNELS[:2]], TENSOR[:1]),
+}
+
+
+def disassembled(cubin, folder):
+    from cuda import pathfinder
+
+    (path := folder / "kernel.cubin").write_bytes(cubin)
+    return subprocess.check_output(
+        [pathfinder.find_nvidia_binary_utility("nvdisasm") or "nvdisasm", "-c", path], text=True
+    )
+
+
+def kernels_for(monkeypatch, target, function, args, precision="default"):
+    monkeypatch.setattr(report, "_target", lambda device: target)
+    return tracejit.compile(function, device="cuda", strict=True, precision=precision).explain(*args).kernels
+
+
+def assembled_kernels(monkeypatch, tmp_path, card, function, args, precision="default"):
+    """The kind and the disassembly of each, once it is seen to keep to registers and narrow arithmetic."""
+    from tracejit.codegen.cuda.compiler import assemble
+
+    for kernel in kernels_for(monkeypatch, TARGETS[card], function, args, precision):
+        assembled = assemble(kernel.ptx, TARGETS[card].capability)
+        assert f".target {card}" in kernel.ptx and "cuda.threadIdx" in kernel.source
+        assert assembled.registers and (assembled.spilled_bytes, assembled.stack_bytes) == (0, 0), kernel.description
+        assert ".f64" not in kernel.ptx
+        assert not re.search(r"\b(div|rem|mul\.hi)\.[su]64", kernel.ptx)
+        yield kernel.kind, disassembled(assembled.cubin, tmp_path)
+
+
+@pytest.mark.parametrize("card", TARGETS)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_assembled(monkeypatch, tmp_path, card, name):
+    function, args, wanted = PROGRAMS[name]
+    precision = "fast" if TENSOR[0] in wanted else "default"
+    kernels = list(assembled_kernels(monkeypatch, tmp_path, card, function, args, precision))
+    assert all(("HMMA" in listing) == (kind == "conv" and precision == "fast") for kind, listing in kernels)
+    assert any(all(re.search(pattern, listing) for pattern in wanted) for _, listing in kernels)
+
+
+def gradients_of_conv(x, w, cotangent):
+    return tracejit.vjp(lambda x, w: nn.conv(x, w, stride=2, padding=1), x, w)[1](cotangent)
+
+
+STAGED = [TENSOR[1], r"LDSM\.16\.MT88\.4"]
+STRIDED = [array(*IMAGES, channels_last=True), FILTERS, array(32, 256, 26, 26, channels_last=True)]
+HALF_PROGRAMS = {
+    **{name: PROGRAMS[name] for name in ("gelu", "softmax")},
+    **{name: (*PROGRAMS[name][:2], STAGED) for name in ("matmul", "conv", "conv from channels first")},
+    "gradients of conv": (gradients_of_conv, STRIDED, STAGED),
+}
+
+
+@pytest.mark.parametrize(("card", "dtype"), [("sm_80", np.float16), ("sm_90", bfloat16)])
+@pytest.mark.parametrize("name", HALF_PROGRAMS)
+def test_assembled_in_half_floats(monkeypatch, tmp_path, card, dtype, name):
+    function, args, wanted = HALF_PROGRAMS[name]
+    args = [np.empty_like(x, dtype) for x in args]
+    kernels = list(assembled_kernels(monkeypatch, tmp_path, card, function, args))
+    instruction = "HMMA.16816.F32" + ".BF16" * (dtype is bfloat16)
+    for kind, listing in kernels:
+        assert set(re.findall(r"HMMA\S+", listing)) == ({instruction} if kind in ("conv", "matmul") else set())
+    assert any(all(re.search(pattern, listing) for pattern in wanted) for _, listing in kernels)
+
+
+@pytest.mark.parametrize("name", ["softmax", "layer norm", "adam", "conv, odd"])
+def test_is_one_kernel(monkeypatch, name):
+    function, args, _ = PROGRAMS[name]
+    assert len([k for k in kernels_for(monkeypatch, H100, function, args) if k.operations != ("pack",)]) == 1
+
+
+def test_an_older_card_gets_the_fma_path(monkeypatch):
+    function, args, _ = PROGRAMS["conv"]
+    ptx = kernels_for(monkeypatch, CudaTarget((7, 5), 40, 64 << 10), function, args, "fast")[-1].ptx
+    assert "fma.rn.f32" in ptx and "mma." not in ptx and "cp.async" not in ptx

@@ -1,0 +1,101 @@
+"""What costs too much is noticed, and its cause is named."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import tracejit
+from tests.support import assert_same, check, interpreting, normal, strict
+from tracejit import pipeline
+from tracejit.frontend.capture import long_loops
+from tracejit.frontend.core import trace
+from tracejit.ir import evaluator, ops
+from tracejit.ir.graph import ArrayType, Value, building
+
+SCALE = {"power": 0}
+
+
+@pytest.fixture(autouse=True)
+def _interpreted():
+    with interpreting():
+        yield
+
+
+def test_the_budget_is_at_least_what_is_promised():
+    assert trace.MOST_OPERATIONS >= 250_000
+
+
+def test_a_long_loop_is_refused_from_its_first_turns(monkeypatch):
+    monkeypatch.setattr(trace, "MOST_OPERATIONS", 1000)
+    monkeypatch.setattr(long_loops, "_SAMPLE", 50)
+
+    def counted(x, steps):
+        for _ in range(steps):
+            x = x + 1
+        return x
+
+    def stopped(x, steps):
+        for step in range(10**9):
+            if step == steps:
+                break
+            x = x + 1
+        return x
+
+    for function, most in ((counted, 200), (stopped, 1001)):
+        check(function, np.zeros(1), 900)
+        with (
+            mock.patch.object(trace, "user_source", wraps=trace.user_source) as operations,
+            pytest.warns(tracejit.FallbackWarning, match="1,000 operations.*tracejit.scan, or decorate a function"),
+        ):
+            assert_same(tracejit.compile(function)(np.zeros(1), 5000), np.array([5000.0]))
+        assert operations.call_count <= most
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda f, n: f(np.ones(n), size=1), "shape, dtype or layout of argument 0 changes"),
+        (lambda f, n: f(np.ones(1), size=n), r"argument size changes, and its value is needed at test_budgets.py:\d+"),
+        (lambda f, n: SCALE.update(power="a" * n) or f(np.ones(1), size=1), r"SCALE\[power\] changes"),
+    ],
+)
+def test_retracing_warns_once_with_its_cause(call, cause):
+    compiled = strict(lambda x, size: (x, np.ones(size), SCALE["power"]))
+    with pytest.warns(tracejit.RetraceWarning, match=cause) as caught:
+        for n in range(1, 40):
+            call(compiled, n)
+    assert len(caught) == 1
+
+
+def test_numbers_of_one_dtype_share_an_input():
+    def function(x, step):
+        for turn in range(50):
+            x = x * (1 - step) + turn * step
+        return x, np.float32(2) * step * x.astype(np.float32)
+
+    with mock.patch.object(pipeline, "build", wraps=pipeline.build) as build:
+        compiled = strict(function)
+        for step in (0.1, 0.25):
+            check(function, normal(3), step, compiled=compiled)
+    (boundary, *_), _ = build.call_args
+    assert sorted(value.shape for value in boundary.graph.inputs) == [(), (3,), (51,)]
+
+
+def test_evaluating_a_loop_takes_linear_time_and_bounded_memory(monkeypatch):
+    monkeypatch.setattr(evaluator, "_FIRST_BUDGET", 1 << 16)
+    start, steps = np.zeros(1 << 14), 300
+    with building() as builder, mock.patch.object(evaluator, "evaluate", wraps=evaluator.evaluate) as evaluate:
+        values = evaluator.Evaluator(builder.nodes, lambda _: start)
+        x = total = Value(ArrayType(start.shape, start.dtype))
+        memory = set()
+        for step in range(steps):
+            element = ops.Section.box([step], [1])
+            x = ops.Update(element)(x, ops.Slice(element)(x) + 1)
+            total = total + 1
+            assert [part[0] for part in values.arrays([ops.Slice(element)(v) for v in (x, total)])] == [1, step + 1]
+            memory.add(values._arrays[x].ctypes.data if x in values._arrays else None)
+        assert sum(array.nbytes for array in values._arrays.values() if all(array.strides)) < 40 * start.nbytes
+    assert evaluate.call_count < 10 * steps
+    assert len(memory) < 10
+    assert not start.any()

@@ -1,0 +1,44 @@
+import numpy as np
+
+from tracejit.ir import ops
+from tracejit.ir.graph import ArrayType, Value, building
+from tracejit.passes.graph.simplify import simplify
+
+VECTOR = ArrayType((5,), np.dtype(np.float32))
+
+
+def simplified(function):
+    x = Value(VECTOR)
+    with building() as builder:
+        return simplify(builder.finish([x], [function(x)]))
+
+
+def names(graph):
+    return [getattr(node.op, "name", type(node.op).__name__) for node in graph.nodes]
+
+
+def test_constants_fold():
+    graph = simplified(lambda x: x + ops.apply("sqrt", ops.constant(np.arange(5, dtype=np.float32) ** 2)) * 2)
+    assert names(graph) == ["Const", "add"]
+    assert graph.nodes[0].op.array.tolist() == [0, 2, 4, 6, 8]
+
+
+def test_common_subexpressions_merge():
+    assert names(simplified(lambda x: ops.apply("exp", x) + ops.apply("exp", x))) == ["exp", "add"]
+
+
+def test_dead_code_goes():
+    assert names(simplified(lambda x: (ops.apply("exp", x), -x)[1])) == ["negative"]
+
+
+def test_movements_cancel():
+    def there_and_back(x):
+        flip = ops.Slice(ops.Section((4,), (-1,), (5,)))
+        return ops.reshape(ops.reshape(flip(flip(x)), (5, 1)), (5,))
+
+    assert names(simplified(there_and_back)) == []
+
+
+def test_identities_that_fail_for_nan_or_signed_zero_are_left_alone():
+    kept = [name for name in names(simplified(lambda x: x * 0.0 + (x - x) + 0.0 + x * -0.0)) if name != "Full"]
+    assert kept == ["multiply", "subtract", "add", "add", "multiply", "add"]

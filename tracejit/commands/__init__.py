@@ -1,0 +1,1 @@
+"""The `tracejit` command and `tracejit.benchmark`."""

@@ -1,0 +1,1 @@
+"""Tools that look inside a compiled call: `debug_nans` and `profile`."""

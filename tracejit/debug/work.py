@@ -1,0 +1,162 @@
+"""How much arithmetic a launch does, and how much memory it touches.
+
+Both are counted from the loop IR, so they are the same on every device and know nothing of tiles, caches or Winograd.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracejit.ir.dtypes import is_float
+from tracejit.ir.index import Index, Lookup, Quotient, Variable
+from tracejit.ir.loops import Access, Apply, Buffer, Expression, Kernel, Read, Role, accesses, evaluated, walk
+from tracejit.ir.plan import Launch, LibraryCall
+
+_FLOPS = {"cast": 0, "where": 0, "multiply_add": 2}  # any other function with a floating-point result counts as one
+
+
+class Work(NamedTuple):
+    flops: int
+    bytes: int
+
+
+def bytes_of(call: LibraryCall) -> int:
+    views = call.operands + call.results
+    counts = [math.prod(n if stride else min(n, 1) for n, stride in zip(view.shape, view.strides)) for view in views]
+    return sum(count * view.buffer.type.dtype.itemsize for count, view in zip(counts, views))
+
+
+class WorkCounter:
+    """A loop launches few kernels at few extents, many times each."""
+
+    def __init__(self) -> None:
+        self._counted: dict[tuple, Work] = {}
+
+    def __call__(self, launch: Launch) -> Work:
+        lengths = _lengths(launch)
+        buffers = [buffer for buffer, _ in launch.arguments]
+        firsts = [buffers.index(buffer) for buffer in buffers]
+        gaps = [offset - launch.arguments[first][1] for (_, offset), first in zip(launch.arguments, firsts)]
+        key = launch.kernel, *lengths.values(), *firsts, *gaps, *[buffer.type.size for buffer in buffers]
+        if key not in self._counted:
+            loops = _Loops(launch.kernel, lengths)
+            self._counted[key] = Work(_flops(launch.kernel, loops), _bytes(launch, loops))
+        return self._counted[key]
+
+
+def _lengths(launch: Launch) -> dict[Expression, int]:
+    """What the kernel's limits read on this launch, where that is a constant."""
+    found: dict[Expression, int] = {}
+    for value in (value for limit in launch.kernel.dynamic_bounds.values() for value in limit.lookups()):
+        if isinstance(value, Read) and not value.index.terms:
+            buffer, offset = launch.arguments[launch.parameters.index(value.buffer)]
+            if buffer.data is not None:
+                found[value] = int(buffer.data.flat[offset + value.index.constant])
+    return found
+
+
+class _Loops:
+    """A kernel's loops, as far as they run on one launch."""
+
+    def __init__(self, kernel: Kernel, lengths: Mapping[Expression, int]) -> None:
+        self._lengths = lengths
+        self._ragged = {variable: limit for variable, limit in kernel.dynamic_bounds.items() if limit.variables}
+        self._shortened = {
+            variable: max(min(self._value(limit, {}), variable.extent), 0)
+            for variable, limit in kernel.dynamic_bounds.items()
+            if not limit.variables
+        }
+
+    def points(self, variables: Collection[Variable]) -> int:
+        """How many values these take together. A ragged loop's limit depends on other loops' counters."""
+        ragged = [variable for variable in variables if variable in self._ragged]
+        bounding = list({other for variable in ragged for other in self._ragged[variable].variables})
+        total = math.prod(self._shortened.get(v, v.extent) for v in variables if v not in ragged + bounding)
+        if ragged:
+            counters = dict(zip(bounding, np.indices([variable.extent for variable in bounding])))
+            counts = [np.clip(self._value(self._ragged[variable], counters), 0, variable.extent) for variable in ragged]
+            total *= int(np.prod(counts, axis=0).sum())
+        return total
+
+    def _value(self, index: Index, counters: Mapping[Variable, Any]) -> Any:
+        total: Any = index.constant
+        for atom, factor in index.terms.items():
+            if isinstance(atom, Variable):
+                part = counters[atom]
+            elif isinstance(atom, Lookup):
+                part = self._lengths.get(atom.value, atom.extent - 1)
+            else:
+                part = divmod(self._value(atom.numerator, counters), atom.divisor)[not isinstance(atom, Quotient)]
+            total = total + factor * part
+        return total
+
+    def reach(self, index: Index) -> tuple[int, int]:
+        """The least and greatest value that it takes."""
+        low, high = index.low, index.high
+        for atom, factor in index.terms.items():
+            if isinstance(atom, Variable) and atom in self._shortened:
+                unused = factor * (atom.extent - max(self._shortened[atom], 1))
+                low, high = low - min(unused, 0), high - max(unused, 0)
+        return low, high
+
+
+def _flops(kernel: Kernel, loops: _Loops) -> int:
+    everywhere, product = kernel.axes + kernel.inner, kernel.product
+    total = loops.points(everywhere) * sum(bool(s.combine) and is_float(s.value.dtype) for s in kernel.statements)
+    roots = [statement.value for statement in kernel.statements]
+    if product:
+        total += 2 * loops.points(kernel.axes + product.depth)
+        roots += product.left, product.right
+    # A value is computed once for each point of the loops that it varies with.
+    varies: dict[Expression, frozenset[Variable]] = {}
+    for expression in walk(roots):
+        varies[expression] = expression.variables.union(*[varies[operand] for operand in expression.operands])
+        if isinstance(expression, Access) and expression.buffer.role is Role.LOCAL:
+            varies[expression] |= set(kernel.axes)
+        if isinstance(expression, Apply) and is_float(expression.dtype):
+            total += _FLOPS.get(expression.name, 1) * loops.points(everywhere if kernel.ordered else varies[expression])
+    return total
+
+
+def _fetched(kernel: Kernel) -> Iterator[Access]:
+    """The reads, less those of what an earlier step has just stored."""
+    stored: set[Access] = set()
+    if kernel.product:
+        yield from accesses([kernel.product.left, kernel.product.right])
+    for _, statements in kernel.steps:
+        roots = evaluated(statements)
+        yield from (read for read in accesses(roots) if read not in stored)
+        stored.update(statement.target for statement in statements)
+
+
+def _bytes(launch: Launch, loops: _Loops) -> int:
+    """Each element counts once if it is read and once if it is written, however often that happens."""
+    places, total = dict(zip(launch.parameters, launch.arguments)), 0
+    for used in (_fetched(launch.kernel), launch.kernel.writes):
+        offsets: dict[Buffer, set[Index]] = defaultdict(set)
+        for access in used:
+            if access.buffer in places:
+                buffer, start = places[access.buffer]
+                offsets[buffer].add(access.offset + start)
+        for buffer, indices in offsets.items():
+            total += min(_elements(indices, loops), buffer.type.size) * buffer.type.dtype.itemsize
+    return total
+
+
+def _elements(offsets: Collection[Index], loops: _Loops) -> int:
+    """Windows and shifted slices show the same elements again, and no more of them than their range holds."""
+    runs: list[tuple[int, int, int, int]] = []  # of offsets whose ranges overlap: the ends, the spacing, the points
+    for offset in sorted(offsets, key=loops.reach):
+        (low, high), spacing = loops.reach(offset), math.gcd(*offset.terms.values())
+        points = loops.points(offset.variables)
+        if runs and low <= runs[-1][1]:
+            first, last, step, earlier = runs.pop()
+            runs.append((first, max(last, high), math.gcd(step, spacing, low - first), earlier + points))
+        else:
+            runs.append((low, high, spacing, points))
+    return sum(min(points, (high - low) // (spacing or 1) + 1) for low, high, spacing, points in runs)

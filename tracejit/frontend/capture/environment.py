@@ -1,0 +1,493 @@
+"""Builds the world that traced code runs in: a private copy of whatever it can reach.
+
+Arguments, globals, closures and attributes are all lifted the same way. An array becomes a tracer and an input
+of the graph, before the user's code can compute with it. A float becomes a `Number`. A function or class is
+cloned, so that it too sees the copy. Each step adds to the script a guard on what was found there.
+
+Only the kinds of object that are listed here have a copy. Anything else becomes a tripwire, which refuses every use.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import re
+import types
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tracejit import foreign, tree
+from tracejit.errors import DeviceError, TraceError
+from tracejit.frontend.capture import callables, classes, containers, dlpack, instances, libraries, modules
+from tracejit.frontend.capture.history import History
+from tracejit.frontend.capture.holders import UNREAD, Change, Holder, NamespaceHolder, read_slot, slots_holder
+from tracejit.frontend.capture.immutables import PLAIN, Identities, is_constant, is_fixed
+from tracejit.frontend.capture.logs import Log, LogHolder, holder_of
+from tracejit.frontend.capture.sparse import CapturedMatrix, Origin
+from tracejit.frontend.capture.swapped import Swapped
+from tracejit.frontend.core import error_state
+from tracejit.frontend.core.mentions import DELETING
+from tracejit.frontend.core.numbers import Number, is_number_type
+from tracejit.frontend.core.overlap import lies_in, offset_in, strides_of, view_like
+from tracejit.frontend.core.poison import Poison, untraceable
+from tracejit.frontend.core.trace import Trace, refuse
+from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.effects.draws import GENERATORS, CapturedGenerator
+from tracejit.frontend.effects.output import Output
+from tracejit.frontend.library import known
+from tracejit.frontend.library.replacement import Replacement, replaced_by
+from tracejit.frontend.operands import from_array
+from tracejit.ir.dtypes import DTYPES
+from tracejit.ir.graph import ArrayType
+
+_BY_REPRESENTATION = (complex, range, Decimal, Fraction, np.finfo, np.iinfo)
+_ALIASED = "which of its inputs are one object changes"
+
+
+# A view of any GPU array, with an ndarray's shape, dtype, strides, flags and base; None for anything else.
+DeviceView = Callable[[Any], Any]
+
+
+class Environment:
+    """With `rehearsal`, arrays are lifted to copies instead, to run the function in NumPy without effects.
+
+    `shared` is for `Identities`. A function that `runs_plainly` has a meaning without tracing, so NumPy can run a call.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        history: History,
+        device_view: DeviceView,
+        *,
+        is_dry_run: bool = False,
+        runs_plainly: bool = False,
+        shared: dict[int, tuple[Any, bool]] | None = None,
+    ) -> None:
+        self._device_view, self.has_device_arrays, self._runs_plainly = device_view, False, runs_plainly
+        self.trace, self.guard_function, self.history, self.is_dry_run = (
+            trace,
+            trace.guard_function,
+            history,
+            is_dry_run,
+        )
+        self.holders: list[Holder] = []
+        self.arrays: dict[str, Tracer] = {}  # by name in the script
+        self.copied: list[str] = []  # the arrays that the program is given a copy of
+        self.views: dict[int, str] = {}  # the script's NumPy view of another library's array, by its copy's id
+        self.tuples_with_views: set[int] = set()  # the ids of copies
+        self._inputs: dict[str, np.ndarray] = {}  # the originals of those `arrays` that are in main memory
+        self.frozen: list[weakref.ref] = []
+        self.output = Output(self.guard_function)
+        self.identities = Identities(self.guard_function, shared or {})
+        self.origins: dict[int, str] = {}  # the script's name for the original of each copy, by the copy's id
+        self.attributes: dict[int, NamespaceHolder] = {}  # by the id of the object's copy, and of its dict's
+        self.builtins, self.is_cloning = modules.Builtins(self), False
+        self._copies: dict[int, tuple[Any, str, Any]] = {}  # by the original's id
+        self._originals: dict[int, tuple[Any, Any]] = {}  # with the copy, by its id
+        # What might be one object in a later call, by the type or the code that other guards fix.
+        self._mutable: dict[Any, list[str]] = defaultdict(list)
+        self._rarely_aliased: dict[Any, list[str]] = defaultdict(list)
+        self._traps_are_guarded = is_dry_run
+        trace.environment = self
+
+    def release(self) -> None:
+        """The copies form cycles, which would keep the user's arrays alive until the next collection."""
+        for table in (self.holders, self.attributes, self._copies, self._originals, self._inputs):
+            table.clear()
+        self.identities = Identities(self.guard_function, {})
+
+    @property
+    def may_leave(self) -> bool:
+        """Whether NumPy could run the call that is being traced."""
+        return self._runs_plainly and self.trace.is_called and not self.has_device_arrays
+
+    def leave_call(self, refusal: str) -> NoReturn:
+        """End the trace, so that NumPy runs this one call. It leaves a state in which the next one compiles."""
+        self.trace.is_left_to_numpy = self.may_leave
+        refuse(refusal)
+
+    @contextmanager
+    def cloning(self) -> Iterator[None]:
+        self.is_cloning = True
+        try:
+            yield
+        finally:
+            self.is_cloning = False
+
+    def find_logs(self) -> bool:
+        """Whether a list that was given the text of a value could be taken for a log, which cannot read it back."""
+        names = [self.origins[id(items)] for items in self.trace.text_lists if id(items) in self.origins]
+        labels = {self.guard_function.labels[name] for name in names} - self.history.read_lists
+        news = [label for label in labels if self.history.integers.get(f"length of {label}") is not None]
+        for label in news:
+            self.history.presume_log(label)
+        return bool(news)
+
+    def give_up_logs(self) -> None:
+        for holder in self.holders:
+            if isinstance(holder, LogHolder):
+                holder.give_up()
+
+    def misjudged_logs(self) -> set[str]:
+        return {holder.label for holder in self.holders if isinstance(holder, LogHolder) and holder.was_read}
+
+    def unshared(self) -> dict[int, tuple[Any, bool]]:
+        """The numbers and tuples that have several stand-ins, which traced code may have compared."""
+        return self.identities.unshared() if self.identities.matter(self.trace.compared) else {}
+
+    def changes(self) -> list[Change]:
+        """The stores that would bring the user's objects to where traced code has brought their copies."""
+        return [change for holder in list(self.holders) for change in holder.changes()]
+
+    def effect_count(self) -> int:
+        """Of the arrays written, the lines printed and the generators drawn from."""
+        written = sum(array.storage.written_at is not None for array in self.arrays.values())
+        return written + self.output.count + len(self.trace.generators)
+
+    def has_effects(self) -> bool:
+        return bool(self.effect_count() or self.changes())
+
+    def require_no_finalizers(self) -> None:
+        """An object that loses its last reference would run its `__del__` there and then."""
+        for item in (self.original_of(item) for holder in self.holders for item in holder.dropped()):
+            callbacks = [ref.__callback__ for ref in weakref.getweakrefs(item) if type(ref) is weakref.ref]
+            has_hook = known.is_users_class(type(item)) and hasattr(type(item), "__del__")
+            if has_hook or weakref.finalize in map(type, callbacks):
+                kind = type(item).__qualname__
+                refuse(f"letting go of a {kind} cannot be compiled, since it has a finalizer. Do that outside.")
+
+    def require_distinct(self, has_changes: bool) -> None:
+        """What were different objects while tracing must not be one object in a later call.
+
+        For some, that takes a guard only if they are changed or their identities are compared.
+        """
+        if compares := self.identities.matter(self.trace.compared):
+            self.identities.require_same_pattern()
+        for key, names in self._rarely_aliased.items():
+            self._mutable[key] += names * (compares or bool(self.trace.compared) or (has_changes and key is dict))
+        for names in self._mutable.values():
+            self.guard_function.require_distinct(names, _ALIASED)
+
+    def require_no_traps(self) -> None:
+        """For code that NumPy's error state applies to. This package's own operators are not such code."""
+        if not self._traps_are_guarded:
+            self._traps_are_guarded, constant = True, self.guard_function.constant
+            current, traps = f"{constant(error_state.current)}()", f"{constant(error_state.traps)}()"
+            same = f"{current} is {constant(self.trace.error_state)} or {traps} is {self.trace.traps}"
+            self.guard_function.require(same, "NumPy's handling of floating-point errors changes")
+            if self.trace.traps:
+                refuse(error_state.REFUSAL)
+
+    def note_origin(self, real: Any, name: str, copy: Any) -> None:
+        """Equal tuples are often one object by chance, which is not worth a guard. So one is filed under its copy."""
+        self.origins[id(copy)], self._originals[id(copy)] = name, (real, copy)
+
+    def remember(self, real: Any, name: str, copy: Any, mutable: bool = False, rarely_aliased: bool = False) -> Any:
+        self._copies[id(real)] = real, name, copy
+        self.note_origin(real, name, copy)
+        if mutable:
+            key = Tracer if type(copy) is Tracer else real.__code__ if type(real) is types.FunctionType else type(real)
+            (self._rarely_aliased if rarely_aliased else self._mutable)[key].append(name)
+        return copy
+
+    def copy_of(self, real: Any) -> Any:
+        return self._copies.get(id(real), (None, None, None))[2]
+
+    def original_of(self, copy: Any) -> Any:
+        return self._originals.get(id(copy), (copy,))[0]
+
+    def require_type(self, name: str, real: Any) -> None:
+        self.guard_function.require(f"type({name}) is {self.guard_function.constant(type(real))}")
+
+    def require_same(self, name: str, real: Any) -> None:
+        if name != self.guard_function.constant(real):
+            self.guard_function.require(f"{name} is {self.guard_function.constant(real)}")
+
+    def guard_when_named(self, real: Any, name: str, keys: Iterable[str]) -> None:
+        """For attributes that the copy has as they are now, and that nothing but their names leads to."""
+
+        def guard(key: str) -> None:
+            same = f"{name}.{key} == {self.guard_function.constant(getattr(real, key))}"
+            self.guard_function.require(same, f"`{key}` of {{}} changes")
+
+        for key in keys:
+            self.trace.mentions.when([key], functools.partial(guard, key))
+
+    def capture(self, real: Any, expression: str, label: str) -> Any:
+        """The copy of `real`, which the script reaches by `expression`. `label` is the same in every trace."""
+        try:
+            self.guard_function.labels.setdefault(name := self.guard_function.assign(expression), label)
+            return self._capture(real, name, label)
+        except (TraceError, MemoryError):
+            raise
+        except (DeviceError, foreign.NeedsAutograd) as error:
+            self.trace.usage_error = error
+            raise
+        except Exception as error:  # it is not the user's mistake, and must not be raised as one
+            refuse(f"using this {type(real).__qualname__} cannot be compiled ({type(error).__name__}: {error}).")
+
+    def capture_whole(self, real: Any, expression: str, label: str) -> Any:
+        """For a dict that Python itself will read, so that no log can stand in for it."""
+        self.history.read_lists.add(label)
+        copy = self.capture(real, expression, label)
+        return holder_of(copy).read_whole() if issubclass(type(copy), Log) else copy
+
+    def capture_constant(self, real: Any, label: str = "") -> Any:
+        """The copy of something that other guards have fixed."""
+        return self.capture(real, self.guard_function.constant(real), label)
+
+    def _capture(self, real: Any, name: str, label: str) -> Any:
+        guard_function, kind = self.guard_function, type(real)
+        if id(real) in self._copies:
+            _, first, copy = self._copies[id(real)]
+            if name != first:
+                guard_function.require(f"{name} is {first}")
+            if kind is dict and id(copy) in self.attributes:
+                self.attributes[id(copy)].load_all()
+            return copy
+        if kind in (tuple, types.MethodType) or is_number_type(kind):
+            shared = self.identities.stand_in(real, name)
+            return self.identities.note(real, name, label, shared[0] if shared else self._immutable(real, name, label))
+        if kind is not range and (kind in PLAIN or isinstance(real, np.dtype)):
+            return self._equal(real, name)
+        if kind in (np.ndarray, np.memmap):
+            return self._array(real, name, label)
+        if kind in (list, deque, dict, defaultdict):
+            return self._container(real, name, label)
+        if (copy := self.output.stand_in(real, name)) is not None:
+            return self.remember(real, name, copy, mutable=True, rarely_aliased=True)
+        if issubclass(kind, types.ModuleType):
+            return modules.capture_module(self, real, name)
+        if kind is np.ufunc and known.is_pure_ufunc(real):
+            self.require_no_traps()
+            self.require_same(name, real)
+            return real
+        if callable(real) and (home := known.home_of(real)) is not None:
+            return libraries.capture_callable(self, real, home, name)
+        if issubclass(kind, type):
+            return classes.capture_class(self, real, name)
+        for kinds, method in callables.CAPTURERS:
+            if issubclass(kind, kinds):
+                return method(self, real, name, label)
+        if (view := self._device_view(real)) is not None:
+            return self._device_array(real, view, name)
+        if foreign.is_dlpack_type(kind):
+            return dlpack.capture_dlpack_array(self, real, name, label)
+        return self._other(real, name, label)
+
+    def _equal(self, real: Any, name: str) -> Any:
+        guard_function = self.guard_function
+        same = f"type({name}) is {guard_function.constant(type(real))} and {name} == {guard_function.constant(real)}"
+        same = f"{name} is {real}" if real is None or type(real) is bool else same
+        guard_function.require(same, "the value of {} changes")
+        return real
+
+    def _immutable(self, real: Any, name: str, label: str) -> Any:
+        kind = type(real)
+        if kind is types.MethodType:
+            return callables.capture_method(self, real, name, label)
+        if kind is not tuple and (self.is_dry_run or (kind is int and not self.history.has_changed(real, label))):
+            return self._equal(real, name)
+        self.require_type(name, real)
+        return (
+            containers.capture_tuple(self, real, kind, name, label) if kind is tuple else Number(real, name, self.trace)
+        )
+
+    def _container(self, real: Any, name: str, label: str) -> Any:
+        self.require_type(name, real)
+        if type(real) is not defaultdict and self.history.is_log(real, label):
+            self.holders.append(holder := LogHolder(self, real, name, label))
+            return self.remember(real, name, holder.copy, mutable=True)
+        if type(real) is deque:
+            return containers.capture_deque(self, real, name, label)
+        if type(real) is list:
+            return containers.capture_list(self, real, list, name, label)
+        return containers.capture_dict(self, real, type(real), name, label)
+
+    def _array(self, real: np.ndarray, name: str, label: str) -> Any:
+        guard_function = self.guard_function
+        if tree.is_frozen(real) and real.dtype in DTYPES and not self.is_dry_run:
+            # The program holds a view, and the guard a weak reference, so the trace can go when the original does.
+            self.frozen.append(weakref.ref(real))
+            guard_function.require(f"{name} is {guard_function.constant(self.frozen[-1])}() is not None")
+            constant = from_array(real.view(), copy=False).read()
+            return self.remember(real, name, Tracer.holding(constant, writable=False))
+        self.require_type(name, real)
+        copy = self.remember(real, name, self.contents(real, name, label), mutable=True)
+        self.trace.array_classes[id(copy)] = type(real)
+        if type(real) is np.memmap:
+            message = "the `__class__` of a memmap cannot be compiled. Use isinstance."
+            self.trace.mentions.when(["__class__"], functools.partial(refuse, message))
+        return copy
+
+    def contents(self, real: np.ndarray, name: str, label: str) -> Any:
+        """The copy of an array that may change. Arrays that overlap are one input, so that each shows all writes."""
+        if self.is_dry_run:
+            copy = real.copy(order="K")
+            copy.flags.writeable = real.flags.writeable
+            return copy
+        if label in self.trace.joined and real.dtype in DTYPES:
+            for whole in self._wholes(real, name, label):
+                if (view := self._part(real, name, *whole)) is not None:
+                    return view
+        return self._input(real, name)
+
+    def _wholes(self, real: np.ndarray, name: str, label: str) -> Iterator[tuple[np.ndarray, str, Any]]:
+        """Arrays that it lies in, with their names and copies. Between libraries, only addresses tell."""
+
+        def holds(whole: np.ndarray) -> bool:
+            return whole.dtype == real.dtype and whole.flags.writeable and lies_in(real, whole)
+
+        if type(base := real.base) is np.ndarray and holds(base):
+            yield base, f"{name}.base", self.capture(base, f"{name}.base", f"{label}.base")
+        yield from ((whole, key, self.arrays[key]) for key, whole in self._inputs.items() if holds(whole))
+
+    def _part(self, real: np.ndarray, name: str, whole: np.ndarray, whole_name: str, whole_copy: Any) -> Any:
+        if (view := view_like(real, whole, whole_copy)) is None:
+            return None
+        self._require_layout(real, name)
+        self.guard_function.require(
+            f"{self.guard_function.constant(offset_in)}({name}, {whole_name}) == {offset_in(real, whole)} "
+            f"and {name}.flags.writeable is {real.flags.writeable}",
+            "the way in which {} overlaps another array changes",
+        )
+        return Tracer(view.storage, view.views, view.shape, strides_of(real), np.ndarray, real.flags.writeable)
+
+    def _device_array(self, real: Any, view: Any, name: str) -> Any:
+        self.has_device_arrays = True
+        if self.is_dry_run:
+            return self.remember(real, name, np.array(view))
+        view_name = self.guard_function.assign(f"{self.guard_function.constant(self._device_view)}({name})")
+        if foreign.is_tensor(real):
+            self.require_type(name, real)
+        dlpack.report_writes(self, real, name, copy := self._input(view, view_name))
+        return self.remember(real, name, copy, mutable=True)
+
+    def _require_layout(self, real: Any, name: str) -> None:
+        dtype = self.guard_function.constant(real.dtype)
+        # A vector's strides show that it is one, and its length is quicker to get than its shape.
+        shape = f"len({name}) == {real.shape[0]}" if len(real.shape) == 1 else f"{name}.shape == {real.shape}"
+        self.guard_function.require(
+            f"{shape} and ({name}.dtype is {dtype} or {name}.dtype == {dtype})"
+            + f" and {name}.strides == {real.strides}" * bool(real.shape),
+            "the shape, dtype or layout of {} changes",
+        )
+
+    def _input(self, real: Any, name: str) -> Any:
+        self._require_layout(real, name)
+        if isinstance(real, np.ndarray) and not real.dtype.isnative and (native := real.dtype.newbyteorder()) in DTYPES:
+            self.copied.append(name)
+            converted = self.guard_function.assign(f"{name}.astype({self.guard_function.constant(native)})")
+            return Swapped(real.dtype, self._input(real.astype(native), converted))
+        if real.dtype not in DTYPES or any(stride % real.itemsize for stride in real.strides):
+            problem = f"the dtype {real.dtype}" if real.dtype not in DTYPES else "a field of a packed record"
+            message = f"{problem} cannot be compiled. Convert the array to a native integer, float32 or float64 one."
+            return Poison(real, message)
+        strides = strides_of(real)
+        if (contents := real if isinstance(real, np.ndarray) else None) is not None:
+            self._inputs[name] = contents
+        value = self.trace.input(name, ArrayType(real.shape, real.dtype), strides, contents)
+        self.arrays[name] = Tracer.holding(value, strides, writable=real.flags.writeable)
+        self.arrays[name].storage.region = None  # even if a loop's body was the first to reach it
+        return self.arrays[name]
+
+    def namespace(self, real: dict[str, Any], name: str, copy: dict[str, Any], label: str) -> NamespaceHolder:
+        """The holder of a dict of attributes, whose entries are lifted as they are read."""
+
+        def capture(item: Any, expression: str, key: str) -> Any:
+            return self.capture(item, expression, f"{label}.{key}")
+
+        holder = NamespaceHolder(name, copy, real, capture, self.guard_function.require, before=dict(copy))
+        self.holders.append(holder)
+        self.trace.mentions.when(DELETING, holder.require_keys)
+        self.attributes[id(self.remember(real, name, copy, mutable=True, rarely_aliased=True))] = holder
+        return holder
+
+    def capture_slots(self, real: Any, name: str, copy: Any, keys: Iterable[str], label: str) -> None:
+        for key in (keys := list(keys)):
+            if (item := read_slot(real, key)) is UNREAD:
+                self.guard_function.require(
+                    f"{self.guard_function.constant(read_slot)}({name}, {key!r}) "
+                    f"is {self.guard_function.constant(item)}"
+                )
+            else:
+                captured = self.capture(item, f"object.__getattribute__({name}, {key!r})", f"{label}.{key}")
+                object.__setattr__(copy, key, captured)
+        if keys:
+            self.holders.append(slots_holder(name, copy, keys))
+
+    def counterpart(self, copy: Any) -> tuple[Any, str]:
+        """The real object that `copy` stands for, and the script's expression for it."""
+        if id(copy) in self._originals:
+            return self.original_of(copy), self.origins[id(copy)]
+        if type(copy) is tuple:
+            parts = [self.counterpart(item) for item in copy]
+            return tuple(real for real, _ in parts), f"({''.join(f'{part}, ' for _, part in parts)})"
+        real = copy.pin() if type(copy) is Number else replaced_by(copy) if type(copy) is Replacement else copy
+        if not (is_constant(real) or isinstance(real, np.dtype | np.ufunc) or (callable(real) and known.home_of(real))):
+            refuse("this needs a value that is made anew on each call. Make it outside the function.")
+        return real, self.guard_function.constant(real)
+
+    def real_id(self, copy: Any, /) -> int:
+        """State is often filed under the id of an array, so it has to be the real one's."""
+        if id(copy) not in self._originals:
+            refuse("the `id` of something made in the function cannot be compiled. Use a name or a position instead.")
+        real, name = self.counterpart(copy)
+        self.guard_function.require(f"id({name}) == {id(real)}")
+        return id(real)
+
+    def _other(self, real: Any, name: str, label: str) -> Any:
+        guard_function, kind = self.guard_function, type(real)
+        if is_fixed(real):
+            self.require_same(name, real)
+            return real
+        self.require_type(name, real)
+        if kind is re.Pattern:
+            return self._equal(real, name)
+        if kind in _BY_REPRESENTATION or (is_constant(real) and kind not in (frozenset, np.void)):
+            if kind is Decimal:
+                libraries.watch_decimals(self)
+            guard_function.require(f"repr({name}) == {repr(real)!r}", "the value of {} changes")
+            return real
+        if kind is slice:
+            return slice(
+                *[self.capture(getattr(real, k), f"{name}.{k}", f"{label}.{k}") for k in ("start", "stop", "step")]
+            )
+        if kind is tree.FrozenDict:
+            return self.remember(real, name, tree.FrozenDict(self.capture_whole(real._items, f"{name}._items", label)))
+        if kind is types.MappingProxyType:
+            shown = self.capture(
+                gc.get_referents(real)[0], f"{guard_function.constant(gc.get_referents)}({name})[0]", label
+            )
+            self.note_origin(real, name, proxy := types.MappingProxyType(shown))
+            return proxy
+        if kind in (set, frozenset) and (copy := containers.capture_set(self, real, name)) is not None:
+            return copy
+        if (copy := instances.capture_instance(self, real, name, label)) is not None:
+            return copy
+        if tree.is_sparse(real):
+            matrix = CapturedMatrix(Origin(real, name, functools.partial(self.capture, label=label)))
+            return self.remember(real, name, deepcopy(real) if self.is_dry_run else matrix, mutable=True)
+        if kind in GENERATORS:
+            copy = deepcopy(real) if self.is_dry_run else CapturedGenerator(real, name)
+            return self.remember(real, name, copy, mutable=True)
+        if (copy := libraries.capture_object(self, real, name, label)) is not None:
+            return copy
+        return self.remember(real, name, _poison(real), mutable=True, rarely_aliased=True)
+
+
+def _poison(real: Any) -> Poison:
+    kind = type(real)
+    if not issubclass(kind, np.ndarray):
+        return untraceable(real, f"using a {kind.__module__}.{kind.__qualname__}")
+    advice = "Pass its data and its mask as plain arrays." if hasattr(real, "mask") else "Pass np.asarray of it."
+    return Poison(real, f"a {kind.__qualname__} has its own arithmetic, which cannot be compiled. {advice}")

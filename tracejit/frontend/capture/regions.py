@@ -1,0 +1,147 @@
+"""Traces a function once, on parameters that stand for many values: a loop's body, a branch, a mapped function.
+
+Its nodes go into the surrounding trace like any others, so it can use whatever is in scope. They are then copied into a
+closed graph, and the originals die. What one closed graph cannot express (a random draw, a change to a Python
+object, an exception) makes the region give up. The call is then traced again, with that construct as plain Python.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from tracejit.errors import Source, TraceError
+from tracejit.frontend.capture.snapshots import Snapshot
+from tracejit.frontend.core.trace import current_trace, refuse
+from tracejit.frontend.core.tracer import Storage
+from tracejit.ir import ops
+from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Value, current_builder
+from tracejit.ir.ops.looping import Parameter
+from tracejit.ir.regions import closed
+
+FLAG = ArrayType((), BOOL)
+
+
+def rebind(storage: Storage, contents: Value) -> None:
+    """Give an array what a region has written to it."""
+    if storage.trace.region is not None:
+        storage.trace.region.note_write(storage)
+    storage.rebound[contents], storage.value = storage.value, contents
+
+
+class Body(NamedTuple):
+    """`graph` maps (holds, *parameters, *captured) to (holds, *outputs).
+
+    `holds` says that no test of the call has failed so far: no index was out of range, say. Once it is false, values
+    are nonsense, and neither a library nor a `while_loop` is let loose on them. It comes from `gate`, and goes to
+    `Region.require`.
+    """
+
+    graph: Graph
+    captured: list[Value]
+
+
+def may_open() -> bool:
+    """False if this line's region has given up in an earlier trace."""
+    return current_trace().may_roll(current_builder().source)
+
+
+def gate() -> Value:
+    """Whether every test has held so far."""
+    return current_trace().gate() or ops.full(True, FLAG)
+
+
+class Region:
+    """A context, opened within an operation. The user's operations in it count as their own.
+
+    Arrays from outside that it writes are listed in `written` with their new contents, and get their old ones back when
+    the context ends. `advice` says what to write instead of a branch on a parameter. `body` has the user's functions
+    and what they are given besides parameters, for a construct that has a plain form.
+    """
+
+    def __init__(
+        self, name: str, advice: str = "Select with np.where, or branch with tracejit.cond.", body: Sequence[Any] = ()
+    ) -> None:
+        self._trace, self._builder = current_trace(), current_builder()
+        self.name, self.advice, self.source = name, advice, self._builder.source
+        self.outer, self.is_open, self._body = self._trace.region, False, body
+        self._start, self._depth = len(self._builder.nodes), self._trace.depth
+        self.written: dict[Storage, Value] = {}
+        self._before: dict[Storage, Value] = {}
+        self._parameters: list[Value] = []
+        self._dependent: set[Value] = set()
+        self._surveyed = self._stop = self._start
+        self.holds = self.parameter(ops.full(True, FLAG))
+
+    def __enter__(self) -> Region:
+        self._trace.region, self._trace.depth, self.is_open = self, 0, True
+        self._trace.regions.append(self)
+        self._state = self._body and Snapshot(self._trace.environment, self._body)
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, _: Any) -> None:
+        self._trace.region, self._trace.depth, self.is_open = self.outer, self._depth, False
+        self._builder.source, self._stop = self.source, len(self._builder.nodes)
+        for storage, contents in self._before.items():
+            self.written[storage], storage.value = storage.value, contents
+        if self._state and error is None and not self._state.is_same_as(Snapshot(self._trace.environment, self._body)):
+            self.give_up("a change to a Python object")
+        is_users = isinstance(error, Exception) and not isinstance(error, TraceError)
+        if self._state and is_users and error is not self._trace.usage_error:  # plain Python might never get there
+            self.give_up(f"raising {kind.__name__}")
+
+    def parameter(self, sample: Value) -> Value:
+        """Stands for any value of that type. `sample` is what a library step is tried on."""
+        self._parameters.append(value := Parameter(self)(sample))
+        self._dependent.add(value)
+        return value
+
+    @property
+    def has_tests(self) -> bool:
+        return self.holds is not self._parameters[0]
+
+    def spans(self, position: int) -> bool:
+        """Whether the builder's node at `position` was made in it."""
+        return self._start <= position and (self.is_open or position < self._stop)
+
+    def note_write(self, storage: Storage) -> None:
+        if storage.region is not self:
+            self._before.setdefault(storage, storage.value)
+
+    def varies(self, value: Value) -> bool:
+        """Whether it depends on a parameter."""
+        for node in self._builder.nodes[self._surveyed :]:
+            if not self._dependent.isdisjoint(node.inputs):
+                self._dependent.update(node.outputs)
+        self._surveyed = len(self._builder.nodes)
+        return value in self._dependent
+
+    def give_up(self, cause: str, source: Source | None = None) -> NoReturn:
+        self._trace.deferred.add(self.source)
+        self._trace.misjudged.add(self.source)
+        refuse(f"{cause} cannot be compiled inside `{self.name}`.", source)
+
+    def close(self, outputs: Sequence[Value]) -> Body:
+        """After the context."""
+        own = set(self._parameters)
+        nodes = [node for node in self._builder.nodes[self._start : self._stop] if node.outputs[0] not in own]
+        graph = Builder(nodes=nodes).finish(self._parameters, [self.holds, *outputs])
+        return Body(*closed(graph))
+
+    def require(self, holds: Value) -> None:
+        """After the context: pass on what its tests found, from all iterations or examples.
+
+        A call that fails here is traced again as plain Python, which raises the error where it belongs.
+        """
+        if not self.has_tests:
+            return
+        trace = self._trace
+        holds = ops.Reduce("minimum", tuple(range(len(holds.shape))))(holds) if holds.shape else holds
+        if (holds.known or (trace.single_use and trace.region is None)) and not trace.actual(holds):
+            for region in trace.regions[trace.regions.index(self) :]:
+                if region.has_tests:
+                    trace.deferred.add(region.source)
+                    trace.misjudged.add(region.source)
+            self.give_up("an error in the data")
+        wrong = ops.apply("equal", holds, False)
+        trace.check(wrong, wrong, AssertionError, "")

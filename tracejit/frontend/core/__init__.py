@@ -1,0 +1,1 @@
+"""The trace, and the stand-ins for arrays and numbers that record into it."""

@@ -1,0 +1,126 @@
+"""The Python function that stands in for a traced call.
+
+It checks every fact that the trace relied on, gathers the inputs, runs the program, replays side effects and
+builds the result. Generating it flat, once, is what makes a cached call cheap.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+MISS = object()
+_MOST_COMPARED = 6  # objects; up to here comparing each pair is quicker than a set
+_NAME = re.compile(r"\b[vc]\d+\b")
+
+
+class GuardFunction:
+    def __init__(self) -> None:
+        self.namespace: dict[str, Any] = {"MISS": MISS}
+        self.labels: dict[str, str] = {}  # what the user would call the thing that a name holds
+        self._names: dict[int, str] = {}
+        self._guards: list[str] = []
+        self._reasons: dict[str, str] = {}  # by guard: what it means for it to fail, with a {} for the label
+        self.body: list[str] = []  # what follows the guards
+        self._lines, self._count = self._guards, 0
+        self._scope: dict[str, Any] = {}  # the variables of this call, as far as `_evaluated` guards
+        self._evaluated = 0
+
+    def start(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> None:
+        self._scope = {"function": function, "args": args, "kwargs": kwargs}
+
+    def release(self) -> None:
+        self._scope = {}
+
+    def evaluate(self, expression: str) -> Any:
+        """On the call that is being traced."""
+        lines, self._evaluated = self._guards[self._evaluated :], len(self._guards)
+        exec("\n".join(line for line in lines if line not in self._reasons), self.namespace, self._scope)
+        return eval(expression, self.namespace, self._scope)
+
+    def constant(self, value: Any) -> str:
+        name = self._names.setdefault(id(value), f"c{len(self._names)}")
+        self.namespace[name] = value
+        return name
+
+    def literal(self, value: Any) -> str:
+        """Unlike with `constant`, equal numbers are spelled alike."""
+        is_short = (type(value) is int and abs(value) < 1 << 64) or (type(value) is float and math.isfinite(value))
+        return f"({value!r})" if is_short else self.constant(value)
+
+    def fresh(self) -> str:
+        self._count += 1
+        return f"v{self._count}"
+
+    def add(self, line: str) -> None:
+        self._lines.append(line)
+
+    def assign(self, expression: str) -> str:
+        if expression.isidentifier():
+            return expression
+        self.add(f"{(name := self.fresh())} = {expression}")
+        return name
+
+    def unpack(self, expression: str, count: int) -> list[str]:
+        """Names for the items. A different count raises, which is a miss."""
+        names = [self.fresh() for _ in range(count)]
+        self.add(f"[{', '.join(names)}] = {expression}")
+        return names
+
+    def require(self, condition: str, reason: str = "{} changes") -> None:
+        if (line := f"if not ({condition}): return MISS") not in self._reasons:
+            self._reasons[line] = reason
+            self._guards.append(line)
+
+    def require_distinct(self, names: list[str], reason: str) -> None:
+        if len(names) > _MOST_COMPARED:
+            self.require(f"len({{{', '.join(f'id({name})' for name in names)}}}) == {len(names)}", reason)
+        else:
+            for first, second in itertools.combinations(names, 2):
+                self.require(f"{first} is not {second}", reason)
+
+    def end_guards(self) -> None:
+        """From here on the trace is known to apply, so lines may have effects and raise errors."""
+        self._lines = self.body
+
+    def finish(self, result: str | None) -> Callable[..., Any]:
+        """call(function, args, kwargs). Without a `result` it only checks, and then returns None."""
+        lines = [
+            "def call(function, args, kwargs):",
+            "    try:",
+            *[f"        {line}" for line in self._guards or ["pass"]],
+            "    except Exception:",
+            "        return MISS",
+            *[f"    {line}" for line in self.body if result],
+            f"    return {result}",
+        ]
+        exec(compile("\n".join(lines), "<tracejit call>", "exec"), self.namespace)
+        return self.namespace.pop("call")
+
+    def cause_of_miss(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> str | None:
+        """In words, the first guard that a call fails."""
+        scope = self.namespace | {"function": function, "args": args, "kwargs": kwargs}
+        for line in self._guards:
+            try:
+                if line not in self._reasons:
+                    exec(line, scope)
+                    continue
+                if not eval(line.removeprefix("if ").removesuffix(": return MISS"), scope):
+                    continue
+            except Exception:
+                pass
+            subject = line if line in self._reasons else line.partition(" = ")[2]
+            reason = self._reasons.get(line, "the length or structure of {} changes")
+            return reason.replace("{}", self.label(subject) or "the call")
+        return None
+
+    def label(self, expression: str) -> str | None:
+        """What the user would call the first thing that it mentions."""
+        return next((self.labels[name] for name in _NAME.findall(expression) if self.labels.get(name)), None)
+
+    def conditions(self) -> list[tuple[str, str | None]]:
+        """For each guard: what it means for it to fail, and the label to put at its {}."""
+        return [(reason, self.label(line)) for line, reason in self._reasons.items()]

@@ -1,0 +1,64 @@
+"""What traced code is given in place of something that cannot be traced."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tracejit.frontend.core.trace import refuse
+
+
+class Poison:
+    """Stands for something that cannot be traced. Holding it is harmless; using it is a refusal."""
+
+    def __init__(self, real: Any, message: str) -> None:
+        object.__setattr__(self, "state", (real if issubclass(type(real), type) else None, message))
+
+    def __getattribute__(self, name: str, *_: Any, **__: Any) -> Any:
+        refuse(object.__getattribute__(self, "state")[1])
+
+    def __instancecheck__(self, instance: Any) -> bool:
+        return isinstance(instance, object.__getattribute__(self, "state")[0] or trip(self))
+
+
+class Descriptor(Poison):
+    """A tripwire in a class, where the original would have had a say in assignments to instances."""
+
+    def __init__(self, poison: Poison) -> None:
+        object.__setattr__(self, "state", object.__getattribute__(poison, "state"))
+
+    def __set__(self, *_: Any) -> None:
+        trip(self)
+
+    __get__ = __delete__ = __set__
+
+
+def is_poison(x: Any) -> bool:
+    """`isinstance` would ask it for its class, and trip it."""
+    return issubclass(type(x), Poison)
+
+
+def trip(self: Poison, *_: Any, **__: Any) -> Any:
+    """Some stand-ins answer to a few names, such as `__class__`, but none to this one."""
+    self.tripped  # noqa: B018
+
+
+def refuse_if_poison(x: Any) -> None:
+    """For code that would otherwise pass over it, or blame its type."""
+    if is_poison(x):
+        trip(x)
+
+
+OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
+for _name in (
+    *OPERATORS,
+    *[f"r{name}" for name in OPERATORS],
+    *"lt le gt ge eq ne neg pos abs invert bool int float complex index hash str repr format len iter next".split(),
+    *"call getitem setitem delitem contains setattr delattr enter exit array array_ufunc array_function".split(),
+    *"divmod rdivmod round trunc floor ceil bytes fspath reversed dir sizeof subclasscheck await aiter anext".split(),
+):
+    setattr(Poison, f"__{_name}__", trip)
+
+
+def untraceable(real: Any, what: str) -> Poison:
+    advice = "Do that outside the function, and pass in plain arrays."
+    return Poison(real, f"{what} cannot be compiled, since a trace cannot follow its state or effects. {advice}")

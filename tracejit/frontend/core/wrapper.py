@@ -1,0 +1,28 @@
+"""The two kinds of our own objects that capture has to recognise."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+from tracejit.frontend.core.trace import active_trace
+
+
+class Wrapper:
+    """A callable that, inside a trace, is just the function that it wraps."""
+
+    def __init__(self, function: Callable[..., Any], precision: str = "default") -> None:
+        self.function, self.precision = function, precision
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.precision == "highest" and (trace := active_trace.get()) is not None:
+            trace.needs_highest = True
+        return self.function(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+
+class Immutable:
+    """It never changes and holds no tracer, so it passes in and out of traces as it is."""

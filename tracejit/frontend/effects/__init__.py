@@ -1,0 +1,1 @@
+"""Side effects of a traced call: random draws, output, clocks and collectives."""

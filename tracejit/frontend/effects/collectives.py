@@ -1,0 +1,161 @@
+"""Collectives in a trace.
+
+They enter it with no order, since derivatives and batching make them too. Before anything is computed, each becomes a
+library step that takes its number in the `journal` from the one before, which keeps them apart, alive and in program
+order. A step also takes whether every test so far has held: after one has failed, its operand is nonsense, and the call
+will begin again, so nothing is sent.
+
+A region's body may be run again for a gradient, or for a branch that is not taken. So one with a collective gives up.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tracejit.frontend.core.trace import Trace, active_trace, current_trace, refuse
+from tracejit.frontend.effects import journal
+from tracejit.frontend.effects.journal import Exchange
+from tracejit.frontend.library.steps import TOKEN
+from tracejit.ir.graph import ArrayType, Node, Op, Value, current_builder
+from tracejit.ir.ops.library import Tangents, UnknownTangent
+
+
+@dataclass(frozen=True)
+class Collective(Op):
+    """(x) -> (result, number). A derivative is (x, number) -> result, so that ranks can tell whose it is."""
+
+    exchange: Exchange
+    is_derivative: bool = False
+
+    foldable, is_library, has_effects = False, True, True
+
+    @property
+    def name(self) -> str:
+        return self.exchange.name
+
+    def infer(self, x: ArrayType, *origin: ArrayType) -> Any:
+        return x if self.is_derivative else (x, TOKEN)
+
+    def evaluate(self, x: np.ndarray, *origin: np.ndarray) -> Any:
+        """Only a region is ever evaluated with no order, to find the shapes of its library steps' results."""
+        assert active_trace.get() is not None, "a program holds only ordered collectives"
+        return [self.exchange.imagine(x), np.array(journal.ALONE)][: 2 - self.is_derivative]
+
+    def _origin(self, node: Node) -> Value:
+        return node.inputs[1] if self.is_derivative else node.outputs[1]
+
+    def jvp(self, node: Node, tangents: Tangents) -> Tangents:
+        assert tangents[0] is not None
+        if (exchange := self.exchange.derived(transposed=False)) is None:
+            tangent = UnknownTangent(self.name, tangents[0].type, node.source)(tangents[0])
+        else:
+            tangent = Collective(exchange, True)(tangents[0], self._origin(node))
+        return [tangent, None][: len(node.outputs)]
+
+    def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
+        exchange = self.exchange.derived(transposed=True)
+        assert exchange is not None
+        return Collective(exchange, True)(cotangent, self._origin(node))
+
+
+@dataclass(frozen=True)
+class _Step:
+    exchange: Exchange
+    is_derivative: bool
+    is_gated: bool
+
+    takes_out = True
+
+    def __call__(self, x: np.ndarray, *rest: np.ndarray, out: np.ndarray | None = None) -> list[Any]:
+        out, number = np.empty(x.shape, x.dtype) if out is None else out, int(rest[self.is_derivative])
+        if self.is_gated and not rest[-1]:
+            out[...] = x
+        else:
+            number = journal.perform(self.exchange, number, x, int(rest[0]) if self.is_derivative else -1, out)
+        return [out, np.array(number)]
+
+
+@dataclass(frozen=True)
+class _Ordered(Collective):
+    """It also takes the token that the last one gave and perhaps a gate, and always gives a token."""
+
+    is_gated: bool = False
+
+    @property
+    def function(self) -> _Step:
+        return _Step(self.exchange, self.is_derivative, self.is_gated)
+
+    def infer(self, x: ArrayType, *rest: ArrayType) -> Any:
+        return x, TOKEN
+
+    def evaluate(self, x: np.ndarray, *rest: np.ndarray) -> Any:
+        return self.function(x, *rest)
+
+
+def collective(exchange: Exchange, x: Value) -> Value:
+    trace = current_trace()
+    if refusal := trace.refusal or trace.late_refusal:  # the function went on as it would not have in NumPy
+        raise refusal
+    if trace.has_hidden_booleans:  # likewise, and this trace is about to be made again
+        refuse("a collective cannot be compiled after `is` has been asked of a traced boolean.")
+    result, _ = current_builder().add(Collective(exchange), (x,))
+    trace.order_effects()
+    return result
+
+
+class Order:
+    """That of one trace's collectives."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace, self._seen, self._first_tests, self._name = trace, 0, 0, ""
+        self._start = journal.begin() if trace.is_called else np.array(journal.ALONE)
+        self.token: Value | None = None
+        trace.order_effects = self.extend
+
+    def extend(self) -> None:
+        """Over the nodes that have been added since. They change in place, since others use their results."""
+        trace = self._trace
+        start, self._seen = self._seen, len(trace.builder.nodes)
+        for position, node in enumerate(trace.builder.nodes[start:], start):
+            if type(op := node.op) is Collective and trace.refusal is None:
+                if regions := [region for region in trace.regions if region.spans(position)]:
+                    trace.misjudged.update(region.source for region in regions)
+                    regions[-1].give_up("a collective")
+                gate = () if trace.holds is None else (trace.holds,)
+                node.op = _Ordered(op.exchange, op.is_derivative, bool(gate))
+                node.inputs = (*node.inputs, self.token or self._first_token(), *gate)
+                node.outputs += (Value(TOKEN, node),) * op.is_derivative
+                self.token = node.outputs[1]
+
+    def _first_token(self) -> Value:
+        trace = self._trace
+        self._first_tests = len(trace.tests)
+        token = trace.draw("", TOKEN, (), self._start)
+        self._name = next(reversed(trace.draws))
+        return token
+
+    def catch_up(self) -> None:
+        """Make the collectives that have been traced so far."""
+        self.extend()
+        if self.token is not None and journal.failure() is None:
+            self._trace.array(self.token)
+
+    def complete(self) -> None:
+        """For a call that has raised: NumPy would have made the collectives before the error, and others wait."""
+        try:
+            self.catch_up()
+        finally:
+            journal.deliver()
+
+    def finish(self) -> None:
+        trace = self._trace
+        self.extend()
+        if self.token is not None:
+            if (failure := journal.failure()) is not None:  # the function has caught it, as later calls need not
+                raise failure
+            constant, may_repeat = trace.guard_function.constant, len(trace.tests) > self._first_tests
+            real = f"{constant(journal.begin)}({may_repeat})"
+            trace.draws[self._name] = real if trace.is_called else constant(self._start)

@@ -1,0 +1,409 @@
+"""Random draws, as library steps on the user's own generators.
+
+A token passes from each draw to the next, which keeps them in order and alive. Its upper half names the call's
+`Streams`, where a step finds its generator, and its lower half counts the draws so far.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import random
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tracejit.errors import Source
+from tracejit.frontend.core.facade import Facade
+from tracejit.frontend.core.numbers import Number
+from tracejit.frontend.core.overlap import strides_of
+from tracejit.frontend.core.trace import Trace, active_trace, current_trace, refuse, run_operation
+from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.dispatch import call_now
+from tracejit.frontend.library import locks
+from tracejit.frontend.library.generators import (
+    checkpoint,
+    entropy,
+    global_generator,
+    set_state,
+    state_of,
+    take_back_too,
+)
+from tracejit.frontend.library.patterns import is_plain
+from tracejit.frontend.library.steps import TOKEN, call_step
+from tracejit.frontend.operands import as_array, python_type, supported, traced_within
+from tracejit.ir.graph import ArrayType
+
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_MOST_FOLDED_DRAWS, _MOST_FOLDED_BYTES = 32, 32 << 20
+_TAKE_BOUNDS = frozenset("seed integers randint randrange random_integers".split())  # integers that are no sizes
+_REARRANGE = frozenset("shuffle permutation permuted choice".split())
+_PICK = frozenset(("choice", "choices", "sample"))
+_ON_STATE = frozenset(("seed", "get_state", "set_state"))
+_ADVICE = "Do that outside the function, and pass in the generator or its numbers."
+
+_open: weakref.WeakValueDictionary[int, Streams] = weakref.WeakValueDictionary()
+_serials = itertools.count()
+
+
+class Streams:
+    """The generators of one call, by number. The script holds it for as long as the program runs."""
+
+    def __init__(self, generators: dict[int, Any]) -> None:
+        serial = next(_serials) % 2**31
+        self.generators, self.token, _open[serial] = generators, np.array(serial << 32), self
+
+    def lend(self, number: int, token: int) -> Any:
+        return self.generators[number]
+
+    def keep(self, number: int, token: int, generator: Any) -> None:
+        self.generators[number] = generator
+
+
+class _TracedStreams(Streams):
+    """Copies to draw from while tracing, where a step may be run again and must then give the same numbers."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+        self.name, self.expressions = "", {}  # type: ignore[var-annotated]
+        self.copies: dict[int, Any] = {}  # deepcopy's, so that generators that share their bits still do
+        self.spares: dict[int, Any] = {}  # likewise, for the script's own copies
+        self.numbers: dict[str, int] = {}  # by name: two that are one generator now may be two on the next call
+        self.folded_draws = self.folded_bytes = self._latest = 0
+        self.lines: set[Source] = set()  # those that have drawn in the script
+        self._states: dict[int, Any] = {}
+
+    def lend(self, number: int, token: int) -> Any:
+        generator = self.generators[number]
+        if token in self._states:
+            generator = generator if token == self._latest else copy.deepcopy(generator)
+            set_state(generator, self._states[token])
+        else:
+            self._states[token], self._latest = state_of(generator), token
+        return generator
+
+    def keep(self, number: int, token: int, generator: Any) -> None:
+        if token >= self._latest:
+            self.generators[number], self._latest = generator, token
+
+
+_traced: weakref.WeakKeyDictionary[Trace, _TracedStreams] = weakref.WeakKeyDictionary()
+
+
+def _streams() -> _TracedStreams:
+    if (trace := current_trace()) not in _traced:
+        _traced[trace] = _TracedStreams()
+    return _traced[trace]
+
+
+def start_drawing(trace: Trace) -> tuple[str, str | None]:
+    """Add to the script what comes before its draws.
+
+    It gives the expression for the function that takes them back, and the line, if any, that follows the last test.
+    """
+    guard_function, listed = trace.guard_function, ", ".join(dict.fromkeys(trace.generators))
+    rewinds = bool(trace.tests and listed)
+    holds = rewinds or not all(locks.locks_itself(guard_function.evaluate(name)) for name in trace.generators)
+    if holds := holds and trace.is_called:
+        guard_function.add(f"{guard_function.constant(locks.hold)}({listed})")
+    if rewinds:
+        guard_function.add(f"rewind = {guard_function.constant(checkpoint)}({listed})")
+    return "rewind" if rewinds else "None", f"{guard_function.constant(locks.release)}()" if holds else None
+
+
+def _token() -> Any:
+    trace, streams = current_trace(), _streams()
+    streams.name = streams.name or trace.guard_function.fresh()
+    listed = ", ".join(f"{number}: {expression}" for number, expression in streams.expressions.items())
+    trace.draws[streams.name] = f"{trace.guard_function.constant(Streams)}({{{listed}}})"
+    return Tracer.holding(trace.last_draw or trace.draw(f"{streams.name}.token", TOKEN, (), streams.token))
+
+
+@dataclass(frozen=True)
+class _Draw:
+    number: int
+    method: Callable[..., Any]
+
+    def __call__(self, token: np.ndarray, /, *args: Any, **kwargs: Any) -> Any:
+        position = int(token)
+        return self.method(_open[position >> 32].lend(self.number, position), *args, **kwargs)
+
+
+@dataclass(frozen=True)
+class _Make:
+    number: int
+    make: Callable[..., Any]
+    kind: type
+
+    def __call__(self, token: np.ndarray, /, *args: Any) -> None:
+        position = int(token)
+        try:
+            generator = self.make(*args)
+        except Exception:
+            # The call is abandoned, but not before its later steps have run.
+            spare = np.random.default_rng() if self.kind is np.random.Generator else self.kind()
+            _open[position >> 32].keep(self.number, position, spare)
+            raise
+        _open[position >> 32].keep(self.number, position, generator)
+
+
+class CapturedGenerator(Facade):
+    """The user's generator, which the script reaches by `name`; or one made in the function, which has none.
+
+    One made from a fixed seed gives the same numbers on every call, so its first draws become constants.
+    """
+
+    __slots__ = ("_kind", "_name", "_number", "_real")
+    _what = "a generator"
+
+    def __init__(self, real: Any, name: str | None) -> None:
+        self._real, self._name, self._kind = real, name, type(real)
+        self._number: int | None = None
+
+    def _attribute(self, name: str) -> Any:
+        if not callable(getattr(self._kind, name, None)) or name.startswith("_") or name == "spawn":
+            refuse(f"`.{name}` of a generator cannot be compiled. {_ADVICE}")
+        return partial(call_method, name, self)
+
+
+def captured(generator: Any) -> CapturedGenerator:
+    """`generator` is captured already, or is one that belongs to a library."""
+    if type(generator) is CapturedGenerator:
+        return generator
+    return CapturedGenerator(generator, current_trace().guard_function.constant(generator))
+
+
+def _number_of(generator: CapturedGenerator) -> int:
+    """Its place among the call's streams, from now on."""
+    if generator._number is not None:
+        return generator._number
+    streams, real = _streams(), generator._real
+    if generator._kind not in GENERATORS:
+        refuse(f"draws from a {generator._kind.__qualname__} cannot be compiled. {_ADVICE}")
+    if generator._name is None:
+        return _make_on_each_call(generator, partial(copy.deepcopy, real))
+    if generator._name not in streams.numbers:
+        number = streams.numbers[generator._name] = len(streams.generators)
+        trace, expression = current_trace(), generator._name
+        if not trace.is_called:  # a profile runs the script, and must leave the user's generator alone
+            expression = trace.guard_function.constant(copy.deepcopy(real, streams.spares))
+        elif trace.single_use:  # which has no guards, so its call must draw the very same numbers
+            locks.hold(real)
+        streams.generators[number], streams.expressions[number] = copy.deepcopy(real, streams.copies), expression
+        trace.generators.append(expression)
+    generator._number = streams.numbers[generator._name]
+    return generator._number
+
+
+def _make_on_each_call(generator: CapturedGenerator, make: Callable[..., Any], *args: Any) -> int:
+    number = generator._number = len(_streams().generators)
+    name, step = generator._kind.__name__, _Make(number, make, generator._kind)
+    call_step(name, step, (_token(), *args), {}, draws=True, harmless=1, keeps_integers=True)
+    return number
+
+
+def name_of(generator: CapturedGenerator) -> str:
+    """The script's expression for it, once the program has run."""
+    if generator._name is not None:
+        return generator._name
+    number = _number_of(generator)
+    return f"{_streams().name}.generators[{number}]"
+
+
+def _draw_in_guard_function(generator: CapturedGenerator, method: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    """As an input of the program, which saves a step and a copy, and spares a GPU the trip to the host."""
+    trace, streams = current_trace(), _streams()
+    result = method(streams.generators[number := _number_of(generator)], *args, **kwargs)
+    array, constant = np.asarray(result), trace.guard_function.constant
+    supported(array.dtype)
+    expression = f"{constant(method)}({streams.expressions[number]}, *{constant(args)}, **{constant(kwargs)})"
+    strides = strides_of(array)
+    expression = expression if type(result) is np.ndarray else f"{constant(np.array)}({expression})"
+    value = trace.draw(expression, ArrayType(array.shape, array.dtype), strides, array)
+    streams.lines.add(trace.builder.source)
+    return Tracer.holding(value, strides, type(result))
+
+
+def _settled(x: Any) -> Any:
+    """With pinned numbers as themselves."""
+    return tuple(map(_settled, x)) if type(x) is tuple else x.current if type(x) is Number and x.is_pinned else x
+
+
+def _are_plain(args: Any) -> bool:
+    return all(is_plain(x) or (type(x) is tuple and all(map(is_plain, x))) or type(x) is type for x in args)
+
+
+def _are_values(items: Any) -> bool:
+    """Whether a step can pick among them. Lists and objects have to stay themselves."""
+    return all(_are_values(x) if type(x) is tuple else type(x) in (Tracer, Number) or is_plain(x) for x in items)
+
+
+def _seed_integer(source: np.random.Generator) -> int:
+    return int(source.integers(2**62))
+
+
+def _seed_words(source: np.random.Generator) -> np.ndarray:
+    return source.integers(2**32, size=4, dtype=np.uint32)
+
+
+def _fresh_seed(kind: type) -> Any:
+    source = CapturedGenerator(entropy(), f"{current_trace().guard_function.constant(entropy)}()")
+    return draw("entropy", _seed_integer if kind is random.Random else _seed_words, source)
+
+
+def _is_fixed(args: Any) -> bool:
+    return all(x.is_pinned if type(x) is Number else x.known for x in traced_within(args))
+
+
+def draw(name: str, method: Callable[..., Any], generator: CapturedGenerator, /, *args: Any, **kwargs: Any) -> Any:
+    """method(generator, *args, **kwargs)"""
+    current_trace().require_no_region("a random draw")
+    streams, is_python = _streams(), generator._kind is random.Random
+    if name == "seed" and all(x is None for x in (*args, *kwargs.values())):
+        args, kwargs = (_fresh_seed(generator._kind),), {}
+    if name == "shuffle" and args and python_type(args[0]) is not np.ndarray:
+        return _shuffle_list(method, generator, *args, **kwargs)
+    if is_python and name in _PICK and args and type(args[0]) in (list, tuple) and not _are_values(args[0]):
+        picked = draw(name, method, generator, range(len(args[0])), *args[1:], **kwargs)
+        return args[0][picked] if name == "choice" else [args[0][position] for position in picked]
+    sizes = [args[2 * (name in _TAKE_BOUNDS) :], kwargs.get("size")]
+    for size in traced_within(sizes):
+        if type(size) is Number and isinstance(size, int | np.integer):
+            size.pin()
+    args, kwargs = _settled(args), {key: _settled(item) for key, item in kwargs.items()}
+    affordable = streams.folded_draws < _MOST_FOLDED_DRAWS and streams.folded_bytes < _MOST_FOLDED_BYTES
+    is_constant = generator._name is None and generator._number is None and name != "seed"
+    if is_constant and affordable and _is_fixed([args, kwargs]):
+        result = call_now(name, partial(method, generator._real), args, kwargs)
+        streams.folded_draws += 1
+        streams.folded_bytes += getattr(result, "nbytes", 0)
+        return result
+    harmless, trace = _harmless_arguments(name, generator._kind, args, kwargs), current_trace()
+    # A line that draws again is in a loop, whose numbers had better not all be in memory at once.
+    is_early = generator._name and trace.last_draw is None and trace.builder.source not in streams.lines
+    if is_early and harmless and name not in _ON_STATE and _are_plain([*args, *kwargs.values()]):
+        return _draw_in_guard_function(generator, method, args, kwargs)
+    step = _Draw(_number_of(generator), method)
+    return call_step(name, step, (_token(), *args), kwargs, draws=True, harmless=harmless, keeps_integers=True)
+
+
+def _harmless_arguments(name: str, kind: type, args: tuple, kwargs: dict) -> int:
+    """As in `purity`, and counting the token. What is picked from a list may be of any type."""
+    if kind is random.Random:
+        return int(name == "random")
+    if name in _REARRANGE and args and python_type(args[0]) is not int:
+        return 2 if type(args[0]) is Tracer and args[0].shape else 0
+    return int(name != "bytes" and "a" not in kwargs)
+
+
+@dataclass(frozen=True)
+class _ShuffledRange:
+    method: Callable[..., Any]
+
+    def __call__(self, generator: Any, count: int) -> np.ndarray:
+        self.method(generator, order := list(range(count)))
+        return np.array(order, np.int64)
+
+
+def _shuffle_list(
+    method: Callable[..., Any], generator: CapturedGenerator, items: Any, *rest: Any, **more: Any
+) -> None:
+    message = "this shuffle cannot be compiled. Shuffle an array, or a list of numbers of one type."
+    if rest or more or type(items) is not list:
+        refuse(message)
+    order, kinds = draw("permutation", _ShuffledRange(method), generator, len(items)), {*map(python_type, items)}
+    if order.known:
+        items[:] = [items[position] for position in order.tolist()]
+    elif kinds <= {int} or kinds == {float}:
+        items[:] = [Tracer.holding(as_array(item).read(), (), python_type(items[0])) for item in as_array(items)[order]]
+    else:
+        refuse(message)
+
+
+def call_method(name: str, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    generator = captured(generator)
+    return run_operation(name, draw, name, getattr(generator._kind, name), generator, *args, **kwargs)
+
+
+@dataclass(frozen=True)
+class _Wrapping:
+    kind: type
+    bits: type
+
+    def __call__(self, *seed: Any) -> Any:
+        return self.kind(self.bits(*seed))
+
+
+class _Bits(Facade):
+    """A bit generator made in the function, such as PCG64(seed). All it can do is be wrapped, once."""
+
+    __slots__ = ("_kind", "_recipes")
+    _what = "a bit generator"
+
+    def __init__(self, kind: type, seed: Any = None) -> None:
+        self._kind, self._recipes = kind, [(kind, seed)]
+
+
+def _make(make: Callable[..., Any], kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    if active_trace.get() is None:
+        return make(*args, **kwargs)
+    seeds = [*args, *kwargs.values()]
+    if len(seeds) > 1 or kwargs.keys() - {"seed", "x", "bit_generator"}:
+        make(*args, **kwargs)  # which says what is wrong
+    seed: Any = seeds[0] if seeds else None
+    if type(seed) is CapturedGenerator and make is np.random.default_rng and seed._kind is kind:
+        return seed
+    if type(seed) is _Bits:
+        if not seed._recipes:
+            refuse(f"two generators on one bit generator cannot be compiled. {_ADVICE}")
+        bits, seed = seed._recipes.pop()
+        make = _Wrapping(kind, bits)
+    if issubclass(python_type(seed), int | np.integer) and _is_fixed(seed):
+        return CapturedGenerator(make(int(seed)), None)
+    generator = CapturedGenerator(None, None)
+    generator._kind = kind
+    seed = run_operation(kind.__name__, _fresh_seed, kind) if seed is None else seed
+    run_operation(kind.__name__, _make_on_each_call, generator, make, seed)
+    return generator
+
+
+class _Constructor(Facade):
+    """Stands for a class of generators. The real one would make generators that the trace cannot see."""
+
+    __slots__ = ("_make", "_real")
+    _what, _kind = "a class of generators", type
+
+    def __init__(self, real: type, make: Callable[..., Any]) -> None:
+        self._real, self._make = real, make
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._make(*args, **kwargs)
+
+    def __instancecheck__(self, instance: Any) -> bool:
+        return isinstance(instance, self._real)
+
+    def __or__(self, other: Any) -> Any:
+        return self._real | (other._real if type(other) is _Constructor else other)
+
+    __ror__ = __or__
+
+
+def random_stand_in(member: Any, name: str) -> Any:
+    """For a member of `numpy.random` or `random`. None if there is none."""
+    if member is np.random.default_rng:
+        return partial(_make, member, np.random.Generator)
+    if member in GENERATORS:
+        return _Constructor(member, partial(_make, member, member))
+    if isinstance(member, type):
+        return _Constructor(member, partial(_Bits, member)) if issubclass(member, np.random.BitGenerator) else None
+    if type(owner := getattr(member, "__self__", None)) in GENERATORS:
+        take_back_too(owner)  # a rehearsal is given the member itself
+        return partial(call_method, member.__name__, owner)
+    if getattr(member, "__qualname__", "").partition(".")[0] in ("Generator", "RandomState", "Random"):
+        return partial(call_method, name)
+    name = {"ranf": "random_sample", "sample": "random_sample"}.get(name, name)
+    return partial(call_method, name, global_generator()) if hasattr(global_generator(), name) else None

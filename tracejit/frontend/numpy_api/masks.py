@@ -1,0 +1,147 @@
+"""What a boolean mask selects, kept at full length for as long as nothing asks how many elements that is.
+
+`x[mask]` is a tracer without a shape or storage, and a `Selection`. Functions that know of selections work on its
+full array, which has a fixed shape. Any other code reaches for the shape, and thereby makes it an ordinary tracer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tracejit.frontend.core import strides
+from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.operands import as_array, specimen
+from tracejit.ir import ops
+from tracejit.ir.graph import INT64, ArrayType, Value
+
+_MOST_COMPARED = 256  # nodes, in telling whether two masks are the same
+
+
+@dataclass(eq=False)
+class Selection:
+    full: Any  # a tracer with every element of the mask along `axis`, chosen or not
+    mask: Value
+    axis: int
+    coordinate: int | None = None  # it is this result of np.nonzero(mask), unless it has been written to
+    owner: Tracer | None = None  # the selection whose memory it shares
+    views: list[tuple[Tracer, Callable[[Any], Any]]] = field(default_factory=list)  # and how each is made
+
+    @property
+    def chosen(self) -> Value:
+        """The mask, in the shape of `full`."""
+        trailing = (1,) * (self.full.ndim - 1 - self.axis)
+        return ops.broadcast(ops.reshape(self.mask, (self.mask.type.size, *trailing)), self.full.shape)
+
+    def filled(self, number: Any) -> Any:
+        """The full array, with `number` for what is not chosen."""
+        return Tracer.holding(ops.where(self.chosen, self.full.read(), number), self.full.element_strides)
+
+    def traced_shape(self) -> tuple[Any, ...]:
+        length, shape = Tracer.holding(count(self.mask), (), int), self.full.shape
+        return (*shape[: self.axis], length, *shape[self.axis + 1 :])
+
+    def settle(self, tracer: Tracer) -> None:
+        """Give `tracer`, and all that share its memory, their true length."""
+        if self.owner is not None:
+            self.owner.shape  # noqa: B018
+            return
+        purpose = "the length of what a boolean mask selects"
+        length = int(Tracer.holding(count(self.mask), (), np.int64).concrete(purpose))
+        moved = np.moveaxis(self.full, self.axis, 0)
+        value = ops.Gather()(moved.read(), _positions(self.mask, length))
+        gathered = Tracer.holding(value, strides.selection(value.shape, 0, moved.element_strides[1:]))
+        tracer.become(np.moveaxis(gathered, 0, self.axis))
+        pending = [(tracer, self)]
+        while pending:
+            owner, selection = pending.pop()
+            for view, make in selection.views:
+                assert view.selection is not None
+                pending.append((view, view.selection))
+                view.become(make(owner))
+
+
+def is_selected(x: Any) -> bool:
+    return type(x) is Tracer and x.selection is not None
+
+
+def selected(full: Any, mask: Value, axis: int, tame: bool = False) -> Any:
+    """With `tame`, what is not chosen is replaced by ones, so that no NaN and no derivative passes through it."""
+    selection = Selection(full, mask, axis)
+    if tame and full.dtype.kind not in "biu":
+        selection.full = selection.filled(1)
+    return Tracer.selecting(selection)
+
+
+def count(mask: Value) -> Value:
+    return ops.Reduce("add", tuple(range(len(mask.shape))))(ops.cast(mask, INT64))
+
+
+def ranks(mask: Value) -> Value:
+    """Flat: where each chosen element lies in the selection."""
+    return ops.Cumulative("add", 0)(ops.cast(ops.reshape(mask, (mask.type.size,)), INT64)) - 1
+
+
+def _positions(mask: Value, length: int) -> Value:
+    """Flat, of the chosen elements. The others are stored after them, each in a place of its own."""
+    flat = ops.reshape(mask, (mask.type.size,))
+    everywhere, rank = ops.Iota(ArrayType(flat.shape, INT64))(), ranks(mask)
+    places = ops.where(flat, rank, everywhere - rank + (length - 1))
+    room = ops.full(0, ArrayType((max(mask.type.size, 1),), INT64))
+    packed = ops.Scatter(accumulate=False, distinct=True)(room, everywhere, places)
+    return ops.Slice(ops.Section.box((0,), (length,)))(packed)
+
+
+def nonzero(mask: Value) -> tuple[Any, ...]:
+    found = []
+    for axis, extent in enumerate(mask.shape):
+        line = ops.Iota(ArrayType((extent, *[1] * (len(mask.shape) - 1 - axis)), INT64))()
+        full = Tracer.holding(ops.reshape(ops.broadcast(line, mask.shape), (mask.type.size,)))
+        found.append(Tracer.selecting(Selection(full, mask, 0, coordinate=axis)))
+    return tuple(found)
+
+
+def are_same(first: Value, second: Value) -> bool:
+    """Whether they are computed alike, as the two masks of `x[x > 0] = x[x > 0] * 2` are."""
+    pending = [(first, second)]
+    seen: set[tuple[Value, Value]] = set()
+    while pending:
+        a, b = pair = pending.pop()
+        if a is b or pair in seen:
+            continue
+        if a.node is None or b.node is None or len(seen) > _MOST_COMPARED:
+            return False
+        if (a.op, a.type, a.node.outputs.index(a)) != (b.op, b.type, b.node.outputs.index(b)):
+            return False
+        if len(a.operands) != len(b.operands):
+            return False
+        seen.add(pair)
+        pending += zip(a.operands, b.operands)
+    return True
+
+
+def shared(operands: Sequence[Any]) -> tuple[Value, int] | None:
+    """The mask and its axis, counted from the end, if the operands broadcast together whatever it holds."""
+    shapes = [np.shape(specimen(x)) for x in operands if not is_selected(x)]
+    selections = [x.selection for x in operands if is_selected(x)]
+    if not selections:
+        return None
+    mask, axis = selections[0].mask, selections[0].axis - selections[0].full.ndim
+    if any(other.axis - other.full.ndim != axis or not are_same(other.mask, mask) for other in selections[1:]):
+        return None
+    return (mask, axis) if all(len(shape) < -axis or shape[axis] == 1 for shape in shapes) else None
+
+
+def unselected(x: Any) -> Any:
+    return x.selection.full if is_selected(x) else x
+
+
+def viewed(x: Any, make: Callable[[Any], Any], axis: int) -> Any:
+    """The view make(x), which must keep the selection's axis whole and put it at `axis`."""
+    view = selected(as_array(make(x.selection.full)), x.selection.mask, axis)
+    view.selection.owner = x
+    x.selection.views.append((view, make))
+    return view

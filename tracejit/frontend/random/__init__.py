@@ -1,1 +1,0 @@
-"""Random numbers: NumPy's generators as library steps, and keys for kernels."""

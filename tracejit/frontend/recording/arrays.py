@@ -1,0 +1,141 @@
+"""Works out the graph's outputs from the arrays and scalars that traced code returned or stored.
+
+An array that shares memory in NumPy, with an argument or with another result, is no output itself. The script makes it
+as a view, once the program has run.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tracejit.frontend.capture.environment import Environment
+from tracejit.frontend.core import strides
+from tracejit.frontend.core.trace import refuse
+from tracejit.frontend.core.tracer import Origin, Storage, Tracer
+from tracejit.frontend.core.views import Part, View
+from tracejit.ir import ops
+from tracejit.ir.graph import Shape, Value
+from tracejit.ir.index import dense_strides, overlaps_itself
+
+
+def array_results(
+    environment: Environment, tracers: dict[str, Tracer]
+) -> tuple[dict[str, tuple[Value, Shape]], list[str]]:
+    """Returns the graph's results by name, and the lines that make the tracers' counterparts from them."""
+    arrays = _Arrays(environment, list(tracers.values()))
+    for name, tracer in tracers.items():
+        arrays.define(name, tracer)
+    return arrays.outputs, arrays.lines
+
+
+class _Arrays:
+    def __init__(self, environment: Environment, tracers: Sequence[Tracer]) -> None:
+        self._guard_function, self._on_device = environment.guard_function, environment.has_device_arrays
+        self.outputs: dict[str, tuple[Value, Shape]] = {}
+        self.lines: list[str] = []
+        self._arguments = {tracer.storage.identity: (name, tracer) for name, tracer in environment.arrays.items()}
+        self._users = Counter([*self._arguments, *[tracer.storage.identity for tracer in tracers]])
+        self._wholes = {identity: name for identity, (name, _) in self._arguments.items()}
+        self._remade: dict[Any, str] = {}  # the results of each library call that the script repeats
+
+    def define(self, name: str, tracer: Tracer) -> None:
+        """Binds `name` to the real counterpart of `tracer`."""
+        storage, is_array = tracer.storage, tracer.python_type is np.ndarray
+        is_shared = self._users[storage.identity] > 1 or self._is_linked(storage)
+        if is_array and (is_shared or (tracer.writable and overlaps_itself(tracer.shape, tracer.element_strides))):
+            self.lines.append(f"{name} = {self._view(tracer, remakes=self._is_linked(storage))}")
+            return
+        self.outputs[name] = tracer.read(), strides.compact(tracer.shape, tracer.element_strides)
+        if tracer.python_type in (float, bool, int, complex):
+            self.lines.append(f"{name} = {name}.item()")
+        elif not is_array and not self._on_device:  # a device array serves as a scalar too
+            self.lines.append(f"{name} = {name}[()]")
+        elif is_array and not tracer.writable:
+            self.lines.append(f"{name}.flags.writeable = False")
+
+    def _is_linked(self, storage: Storage) -> bool:
+        """Whether a library call has made it share memory with an argument or with another result."""
+        others = [reference() for reference in storage.untracked_views]
+        return any(type(other) is Storage and self._users[other.identity] for other in others)
+
+    def _view(self, tracer: Tracer, remakes: bool) -> str:
+        """Returns an expression for the tracer as a view of its storage."""
+        whole = self._whole(tracer.storage, remakes)
+        computed = [position for view in tracer.views if isinstance(view, Part) for _, position in view.computed]
+        positions = "".join(f", {self._output(position, ())}" for position in computed)
+        if tracer.storage.identity in self._arguments and not self._arguments[tracer.storage.identity][1].writable:
+            self._guard_function.require(f"not {whole}.flags.writeable", "{} becomes writable")
+        views = [_without_values(view) for view in tracer.views]
+        replay = self._guard_function.constant(_replay_on_device if self._on_device else _replay)
+        return f"{replay}({whole}, {self._guard_function.constant(views)}, {tracer.writable}{positions})"
+
+    def _output(self, value: Value, element_strides: Shape) -> str:
+        self.outputs[name := self._guard_function.fresh()] = value, strides.compact(value.shape, element_strides)
+        return name
+
+    def _whole(self, storage: Storage, remakes: bool) -> str:
+        """Returns the name of the array that a storage stands for."""
+        if storage.identity not in self._wholes:
+            if remakes and storage.origin is not None:
+                self._wholes[storage.identity] = f"{self._results_of(storage.origin)}[{storage.origin.number}]"
+            else:
+                self._wholes[storage.identity] = self._output(storage.value, storage.strides)
+        return self._wholes[storage.identity]
+
+    def _results_of(self, origin: Origin) -> str:
+        """Repeats the call on the real arrays. Nothing can have written to those that its results show."""
+        if origin.repeat is None or (self._on_device and origin.name != "view"):
+            refuse(
+                f"what `{origin.name}` returns here shares memory with an argument or another result, so it cannot be "
+                "returned or stored. Use a copy of it.",
+                origin.source,
+            )
+        if origin.repeat not in self._remade:
+            operands = [
+                self._output(x, dense_strides(x.shape)) if isinstance(x, Value) else self._view(x, remakes=True)
+                for x in origin.operands
+            ]
+            call = [self._guard_function.constant(origin.repeat), *operands]
+            call = [self._guard_function.constant(_repeat_on_device), *call] if self._on_device else call
+            self._remade[origin.repeat] = name = self._guard_function.fresh()
+            self.lines.append(f"{name} = {call[0]}({', '.join(call[1:])})")
+        return self._remade[origin.repeat]
+
+
+def _without_values(view: View) -> Any:
+    """A cached script must not keep the graph alive, so each computed position is replaced by a blank."""
+    if not isinstance(view, Part):
+        return view
+    return view._replace(computed=tuple((axis, Value(position.type)) for axis, position in view.computed))
+
+
+def _replay(array: np.ndarray, views: Sequence[Any], is_writable: bool, *positions: Any) -> np.ndarray:
+    remaining = iter(positions)
+    for view in views:
+        if type(view) is Part and view.computed:
+            array = view.at([int(next(remaining)) for _ in view.computed]).evaluate(array)
+        elif type(view) is ops.Window or type(view) is ops.Broadcast:  # which `as_strided` leaves writable
+            repeated = view.evaluate(array)
+            array = as_strided(array, repeated.shape, repeated.strides)
+        else:
+            array = view.evaluate(array)
+    if not is_writable:
+        array = array.view()
+        array.flags.writeable = False
+    return array
+
+
+def _replay_on_device(array: Any, views: Sequence[Any], is_writable: bool, *positions: Any) -> Any:
+    """Some of the arguments of a call on the GPU may be NumPy's."""
+    if isinstance(array, np.ndarray):
+        return _replay(array, views, is_writable, *positions)
+    return array.view_at(_replay(array.address_map(), views, is_writable, *positions))
+
+
+def _repeat_on_device(repeat: Any, array: Any) -> list[Any]:
+    return repeat(array) if isinstance(array, np.ndarray) else [*map(array.view_at, repeat(array.address_map()))]

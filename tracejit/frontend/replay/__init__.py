@@ -1,1 +1,0 @@
-"""What a cached call does in Python, round its program: guards, results and effects."""

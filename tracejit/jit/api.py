@@ -1,0 +1,129 @@
+"""`compile`, and the choice of device."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any, overload
+
+import numpy as np
+
+from tracejit import foreign
+from tracejit.errors import DeviceError, printable
+from tracejit.frontend.core.trace import refuse
+from tracejit.frontend.core.tracer import Tracer
+from tracejit.ir.dtypes import is_float
+from tracejit.jit.compiled import Compiled, Parameters, Result
+from tracejit.runtime.cuda.arrays import as_device_array, to_gpu
+from tracejit.runtime.cuda.driver import gpu
+from tracejit.tree import is_frozen, map_leaves
+
+Function = Callable[..., Any]
+
+
+@overload
+def compile(  # a ufunc's signature is a set of overloads, of which `Parameters` would keep only the first
+    fn: np.ufunc, *, device: str | None = ..., strict: bool = ..., precision: str = ..., debug_nans: bool = ...
+) -> Compiled[..., Any]: ...
+
+
+@overload
+def compile(
+    fn: Callable[Parameters, Result],
+    *,
+    device: str | None = ...,
+    strict: bool = ...,
+    precision: str = ...,
+    debug_nans: bool = ...,
+) -> Compiled[Parameters, Result]: ...
+
+
+@overload
+def compile(
+    fn: None = None, *, device: str | None = ..., strict: bool = ..., precision: str = ..., debug_nans: bool = ...
+) -> Callable[[Callable[Parameters, Result]], Compiled[Parameters, Result]]: ...
+
+
+def compile(
+    fn: Function | None = None,
+    *,
+    device: str | None = None,
+    strict: bool = False,
+    precision: str = "default",
+    debug_nans: bool = False,
+) -> Any:
+    """Compile a NumPy function. It is traced once for each signature, on first use.
+
+    Code that cannot be compiled runs in NumPy with a FallbackWarning; with `strict` it raises TraceError.
+    `device` is "cpu", "cuda", or None for wherever the inputs live.
+    `precision` is "default", "fast" or "highest": how much accuracy the compiler may trade for speed.
+    With `debug_nans`, a call that would give a NaN raises FloatingPointError, naming the line that made it.
+    """
+    if device is not None:
+        _require_device(device)
+    if precision not in ("default", "fast", "highest"):
+        raise ValueError(f"precision must be 'default', 'fast' or 'highest', not {precision!r}.")
+    if fn is None:
+        return functools.partial(compile, device=device, strict=strict, precision=precision, debug_nans=debug_nans)
+    require_callable("compile", fn)
+    if isinstance(fn, staticmethod | classmethod):
+        return type(fn)(Compiled(fn.__func__, strict, False, device, precision, debug_nans))
+    return wrapping(fn, fn, strict, False, device, precision, debug_nans)
+
+
+def wrapping(
+    inner: Any,
+    function: Function,
+    strict: bool,
+    needs_trace: bool = False,
+    device: str | None = None,
+    precision: str = "default",
+    debug_nans: bool = False,
+) -> Compiled:
+    """If `inner` is compiled already, its options stand wherever none is given."""
+    if isinstance(inner, Compiled):
+        needs_trace, device = needs_trace or inner.needs_trace, device or inner.device
+        precision = inner.precision if precision == "default" else precision
+        debug_nans = debug_nans or inner.debug_nans
+    return Compiled(function, strict, needs_trace, device, precision, debug_nans)
+
+
+def _require_device(device: Any) -> None:
+    if device not in ("cpu", "cuda"):
+        raise ValueError(f"device must be 'cpu' or 'cuda', not {device!r}.")
+
+
+def devices() -> tuple[str, ...]:
+    """The devices that can be used, the fastest first: ("cuda", "cpu") or ("cpu",)."""
+    try:
+        gpu()
+    except DeviceError:
+        return ("cpu",)
+    return ("cuda", "cpu") if importlib.util.find_spec("numba_cuda") else ("cpu",)
+
+
+def to_device(tree: Any, device: str) -> Any:
+    """Nested arrays, moved to "cpu" or "cuda". Those already there, frozen ones and other leaves stay as they are."""
+    _require_device(device)
+
+    def moved(leaf: Any) -> Any:
+        if type(leaf) is Tracer:
+            refuse("`to_device` cannot be compiled. Move arrays outside the function.")
+        leaf = foreign.as_numpy(leaf)
+        if device == "cpu":
+            return leaf if (view := as_device_array(leaf)) is None else np.asarray(view)
+        if not isinstance(leaf, np.ndarray) or is_frozen(leaf):
+            return leaf
+        if type(leaf) not in (np.ndarray, np.memmap) or not (leaf.dtype.kind in "biuc" or is_float(leaf.dtype)):
+            raise TypeError(
+                f"only plain arrays of numbers can go to the GPU, not {printable(type(leaf).__name__)} of {leaf.dtype}."
+            )
+        return to_gpu(leaf)
+
+    return map_leaves(moved, tree)
+
+
+def require_callable(transform: str, fn: Any) -> None:
+    if not callable(fn) and not isinstance(fn, classmethod):
+        raise TypeError(printable(f"{transform} takes a function, not {type(fn).__name__}. Its options are keywords."))

@@ -1,0 +1,1 @@
+"""Automatic differentiation: linearisation of a graph, and transposition of its linear part."""

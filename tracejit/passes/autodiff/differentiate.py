@@ -1,0 +1,230 @@
+"""Reverse-mode differentiation: linearise, then transpose. Both yield ordinary graphs, so they nest.
+
+Every node made here has the very source object of the node that it is a derivative of, which is how the iterations of
+a loop are found again in its backward pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from tracejit.errors import TraceError
+from tracejit.ir import ops
+from tracejit.ir.derived import derived
+from tracejit.ir.dtypes import is_inexact
+from tracejit.ir.graph import Builder, Graph, Node, Value, building, current_builder
+from tracejit.ir.ops.library import Library
+from tracejit.passes.autodiff.composites import operand_tangents, tangent_of_power
+from tracejit.passes.autodiff.cotangents import Cotangents
+from tracejit.passes.autodiff.liveness import Liveness
+from tracejit.passes.autodiff.masks import Mask, Masked, Masks, labels_of, nonzero, nothing, projected, scales
+from tracejit.passes.autodiff.selections import Selections
+
+# For ops whose rules need these passes: in place of `jvp`, with `forward`.
+TANGENTS: dict[type, Callable[[Node, Sequence[Value | None], bool], Sequence[Value | None]]] = {}
+# And for those with several results: rule(node, their cotangents, which operands are linear, whose masks are wanted,
+# masks) gives the cotangents of the operands.
+Transpose = Callable[[Node, Sequence[Masked | None], Sequence[bool], Sequence[bool], Masks], Sequence[Masked | None]]
+TRANSPOSES: dict[type, Transpose] = {}
+
+_WHERE, _STOP = ops.Map("where"), ops.Map("stop_gradient")
+
+
+class Linearization(NamedTuple):
+    """The derivative of a graph at a point: linear `nodes` from input tangents to output tangents.
+
+    Their other operands are values of the graph under construction, or `coefficients`, which are computed from those
+    and belong to no graph yet.
+    """
+
+    inputs: list[Value]
+    nodes: list[Node]
+    outputs: list[Value | None]
+    coefficients: dict[Node, None]  # in order
+
+
+def linearize(graph: Graph, forward: bool = False) -> Linearization:
+    """`graph` is a part of the current builder's, and may use its other values as constants.
+
+    A derivative that only goes `forward` need not be one that can be transposed.
+    """
+    tangents = {value: Value(value.type) for value in graph.inputs}
+    found, selections = Linearization([*tangents.values()], [], [], {}), Selections(graph)
+    linear = set(found.inputs)
+    with building() as builder:
+        for node in graph.nodes:
+            given = [*map(tangents.get, node.inputs)]
+            if not any(given) or not any([is_inexact(value.dtype) for value in node.outputs]):
+                continue
+            builder.source = derived(node.source)
+            smooth = tangent_of_power(node, tangents)
+            results = [smooth] if smooth else _tangents(node, operand_tangents(node, given), forward)
+            for made in builder.nodes:
+                if made.op is _STOP and made.inputs[0] in linear:  # what a rule holds constant is no part of it
+                    made.op, made.inputs = ops.Full(bytes(made.outputs[0].dtype.itemsize), made.outputs[0].type), ()
+                if _file(made, linear, found) and made.op is _WHERE:
+                    made.op = ops.Select(selections.reach(node))
+            builder.nodes.clear()
+            for value, tangent in zip(node.outputs, results, strict=True):
+                if tangent is not None and tangent in linear:
+                    tangents[value] = tangent
+    found.outputs.extend(map(tangents.get, graph.outputs))
+    return found
+
+
+def linear_part(graph: Graph) -> Linearization:
+    """Of a graph that is linear in its inputs already."""
+    linear, found = set(graph.inputs), Linearization([*graph.inputs], [], [], {})
+    for node in graph.nodes:
+        _file(node, linear, found)
+    found.outputs.extend(tangent if tangent in linear else None for tangent in graph.outputs)
+    return found
+
+
+def _file(node: Node, linear: set[Value], derivative: Linearization) -> bool:
+    """Add `node` to the derivative, and say whether it is linear."""
+    if linear.isdisjoint(node.inputs):
+        derivative.coefficients[node] = None
+        return False
+    linear.update(node.outputs)
+    derivative.nodes.append(node)
+    return True
+
+
+def _tangents(node: Node, given: Sequence[Value | None], forward: bool) -> Sequence[Value | None]:
+    if rule := TANGENTS.get(type(node.op)):
+        return rule(node, given, forward)
+    try:
+        return node.op.jvp(node, given)
+    except NotImplementedError:
+        message = f"`{node.source.operation}` has no derivative. Hold its operands constant with stop_gradient."
+        raise TraceError(message, node.source) from None
+
+
+def transpose(derivative: Linearization, seeds: Sequence[Value], are_directions: bool = False) -> list[Value]:
+    """Add to the current builder the cotangents of the inputs, given those of the outputs.
+
+    If the seeds `are_directions`, as a Jacobian's are, their zeros leave those outputs out.
+    """
+    masked = [(seed, nonzero(seed) if are_directions else None) for seed in seeds]
+    return [cotangent for cotangent, _ in transpose_masked(derivative, masked, ())]
+
+
+def transpose_masked(derivative: Linearization, seeds: Sequence[Masked], wanted: Iterable[Value]) -> list[Masked]:
+    """Like `transpose`, with masks for the seeds and for the `wanted` inputs."""
+    builder = current_builder()
+    outer_source, backward = builder.source, _Backward(derivative, wanted)
+    for output, seed in zip(derivative.outputs, seeds, strict=True):
+        if output is not None:
+            backward.add(output, *seed)
+    for node in reversed(derivative.nodes):
+        if any(map(backward.cotangents.__contains__, node.outputs)):
+            builder.source = node.source
+            backward.step(node)
+    gradients = [backward.take(x) or backward.zeros(x) for x in derivative.inputs]
+    builder.source = outer_source
+    return gradients
+
+
+class _Backward:
+    """The state of a transposition: the cotangents so far, and their masks."""
+
+    def __init__(self, derivative: Linearization, wanted: Iterable[Value]) -> None:
+        self._unplaced = set(derivative.coefficients)
+        self._linear = {*derivative.inputs, *(value for node in derivative.nodes for value in node.outputs)}
+        self.cotangents = Cotangents(derivative.nodes, self._linear)
+        self._live = Liveness(derivative.nodes, self._linear, wanted)
+        self._masks = self._live.masks
+
+    def add(self, value: Value, part: Value, mask: Mask | None) -> None:
+        self.cotangents.add(value, part)
+        self._live.add(value, mask)
+
+    def take(self, value: Value) -> Masked | None:
+        return (self.cotangents.take(value), self._live.take(value)) if value in self.cotangents else None
+
+    def zeros(self, value: Value) -> Masked:
+        return ops.full(0, value.type), nothing(value.shape) if value in self._live.wanted else None
+
+    def step(self, node: Node) -> None:
+        op, (result, *_) = node.op, node.outputs
+        if isinstance(op, ops.Update):
+            self.cotangents.through_update(node)
+            self._live.through_update(node)
+            return
+        _place_coefficients(node, self._unplaced, current_builder())
+        if rule := TRANSPOSES.get(type(op)):
+            linear, wanted = ([x in found for x in node.inputs] for found in (self._linear, self._live.wanted))
+            parts = rule(node, [*map(self.take, node.outputs)], linear, wanted, self._masks)
+            for operand, is_linear, masked in zip(node.inputs, linear, parts, strict=True):
+                if is_linear and masked is not None:
+                    self.add(operand, *masked)
+            return
+        cotangent, mask = self.cotangents.take(result), self._live.take(result)
+        if isinstance(op, ops.Slice):
+            self.cotangents.add_at(node.inputs[0], op.section, cotangent)
+            self._live.add_at(node.inputs[0], op.section, mask)
+            return
+        # Backwards, so that a scatter's cotangent is read before it is cleared, and can be cleared in place.
+        sections = op.sections(result.shape) if isinstance(op, ops.Concat) else []
+        for position in reversed(range(len(node.inputs))):
+            if (operand := node.inputs[position]) not in self._linear:
+                continue
+            if sections:
+                self.cotangents.add(operand, ops.Slice(sections[position])(cotangent))
+                self._live.add(
+                    operand, mask and self._masks.computed(ops.Slice(sections[position]), [mask], mask.reach)
+                )
+            elif isinstance(op, ops.Bilinear):
+                self.add(operand, *self._through_product(node, cotangent, mask, position))
+            elif op.is_library:  # what a collective brings from other ranks, this one has not left out
+                kept = self._masks.past_step(op, mask, operand.shape) if isinstance(op, Library) else None
+                self.add(operand, self._masks.guarded(op.adjoint(node, cotangent, position), kept), kept)
+            else:
+                part = op.adjoint(node, cotangent, position)
+                is_at_risk = mask is not None and scales(node, self._linear)
+                self.cotangents.add(operand, self._masks.guarded(part, mask) if is_at_risk else part)
+                self._live.through(node, mask, position)
+
+    def _through_product(self, node: Node, cotangent: Value, mask: Mask | None, position: int) -> Masked:
+        """The other operand loses the elements that meet only results that were left out.
+
+        A NaN or infinity there spoils every result that it reaches, so a finite loss uses none of them.
+        """
+        op, masks = node.op, self._masks
+        assert isinstance(op, ops.Bilinear)
+        if mask is None or (labels := labels_of(op, mask)) is None:
+            return op.adjoint(node, cotangent, position), None
+
+        def used(side: int) -> Mask | None:
+            return masks.past_product(mask, lambda kept: projected(kept, labels[2], labels[side], inputs[side].shape))
+
+        inputs = list(node.inputs)
+        inputs[1 - position] = masks.guarded(inputs[1 - position], used(1 - position))
+        part = op.adjoint(Node(op, tuple(inputs), node.source), cotangent, position)
+        return part, used(position) if inputs[position] in self._live.wanted else None
+
+
+def _place_coefficients(user: Node, unplaced: set[Node], builder: Builder) -> None:
+    """Each is computed just before its first use, so that it fuses there instead of being stored until then."""
+    pending = [value.node for value in user.inputs if value.node in unplaced]
+    while pending:
+        node = pending[-1]
+        assert node is not None
+        if missing := [value.node for value in node.inputs if value.node in unplaced]:
+            pending += missing
+        elif pending.pop() in unplaced:
+            unplaced.remove(node)
+            builder.nodes.append(node)
+
+
+def pullback_graph(
+    derivative: Linearization, seeds: Sequence[Value], are_directions: bool = False
+) -> tuple[Graph, list[Value]]:
+    """The transpose as a closed graph from (*residuals, *seeds), and the residuals that it needs."""
+    with building(Builder(current_builder().source)) as builder:
+        graph = builder.finish(seeds, transpose(derivative, seeds, are_directions))
+    own = {*seeds, *(value for node in graph.nodes for value in node.outputs)}
+    residuals = list(dict.fromkeys(value for node in graph.nodes for value in node.inputs if value not in own))
+    return Graph((*residuals, *seeds), graph.nodes, graph.outputs), residuals

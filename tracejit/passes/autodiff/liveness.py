@@ -1,0 +1,135 @@
+"""The masks of a backward pass's cotangents, which follow the cotangents themselves step by step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from tracejit.ir import ops
+from tracejit.ir.graph import Node, Value
+from tracejit.ir.ops import Reach, Section
+from tracejit.ir.ops.movement import Linear
+from tracejit.passes.autodiff.cotangents import Cotangents
+from tracejit.passes.autodiff.masks import ELEMENTWISE, Mask, Masks, any_along, boolean_twin, fixed, scales
+
+
+class Liveness:
+    """For each value, the elements that some use of it has kept. As with cotangents, a step costs what it touches.
+
+    Only the masks that may yet meet a slope are `wanted`: those of the `inputs` that are given, and of later products.
+    """
+
+    def __init__(self, nodes: Sequence[Node], linear: set[Value], inputs: Iterable[Value]) -> None:
+        self.masks, self.wanted, self._linear = Masks(), set(inputs), linear
+        for node in nodes:
+            only_moves = isinstance(node.op, (*ELEMENTWISE, Linear, ops.Reduce, ops.Cumulative))
+            if not only_moves or scales(node, linear) or not self.wanted.isdisjoint(node.inputs):
+                self.wanted.update(node.outputs)
+        # A mask is the union of its entries in these.
+        self._whole: set[Value] = set()
+        self._plain: dict[Value, Mask] = {}
+        self._sections: dict[Value, np.ndarray] = {}  # what is known of slices and updates, changed in place
+        self._running = Cotangents(nodes, linear)  # and what is not known
+        self._reach: dict[Value, Reach] = {}  # of those two
+        self._read: dict[Value, int] = {}  # how many elements its slices have
+
+    def _is_open(self, value: Value) -> bool:
+        return value in self.wanted and value not in self._whole
+
+    def add(self, value: Value, mask: Mask | None) -> None:
+        if self._is_open(value):
+            if value in self._plain:
+                mask = self.masks.either(self._plain.pop(value), mask)
+            if mask is None:
+                self._whole.add(value)
+            else:
+                self._plain[value] = mask
+
+    def _extend(self, value: Value, reach: Reach) -> None:
+        self._reach[value] = max(self._reach.get(value, reach), reach)
+
+    def add_at(self, value: Value, section: Section, mask: Mask | None) -> None:
+        if not self._is_open(value):
+            return
+        self._extend(value, mask.reach if mask else Reach.ELEMENTS)
+        self._read[value] = self._read.get(value, 0) + math.prod(section.counts)
+        if mask is not None and isinstance(mask.kept, Value):
+            self._running.add_at(value, section, mask.kept)
+            return
+        if value not in self._sections:
+            self._sections[value] = np.zeros(value.shape, bool)
+        self._sections[value][section.slices] |= True if mask is None else mask.kept
+
+    def _take_reach(self, value: Value) -> Reach:
+        """Slices select, unless they only split an array into parts that have masks of their own."""
+        reach, read = self._reach.pop(value, Reach.ELEMENTS), self._read.pop(value, None)
+        is_split = read is None or (read >= value.type.size and value in self._running)
+        return reach if is_split else max(reach, Reach.PRODUCTS)
+
+    def take(self, value: Value) -> Mask | None:
+        if not self._is_open(value):
+            return None
+        reach = self._take_reach(value)
+        parts: list[Mask | None] = [self._plain.pop(value)] if value in self._plain else []
+        if value in self._sections:
+            parts.append(fixed(self._sections.pop(value), reach))
+        if value in self._running:
+            parts.append(Mask(self._running.take(value), reach))
+        mask = parts[0]
+        for part in parts[1:]:
+            mask = self.masks.either(mask, part)
+        return mask
+
+    def through_update(self, node: Node) -> None:
+        """The running masks pass from the result to the base, without its overwritten section."""
+        assert isinstance(node.op, ops.Update)
+        (base, part), (result,), section = node.inputs, node.outputs, node.op.section
+        if result not in self.wanted:
+            return
+        if result in self._whole:
+            self._sections[result] = np.ones(result.shape, bool)
+        elif (plain := self._plain.pop(result, None)) is not None:
+            self.add_at(result, Section.box((0,) * len(result.shape), result.shape), plain)
+        reach, known = self._take_reach(result), self._sections.pop(result, None)
+        if known is not None:
+            self.add(part, fixed(known[section.slices].copy(), reach))
+            known[section.slices] = False
+            if self._is_open(base):
+                self._sections[base] = known | self._sections[base] if base in self._sections else known
+        if result in self._running and result not in self._whole:
+            self._running.through_update(node)
+            self._extend(part, reach)
+        self._extend(base, max(reach, Reach.PRODUCTS))
+
+    def through(self, node: Node, mask: Mask | None, position: int) -> None:
+        """From the result of a node without slopes to one of its operands."""
+        op, operand = node.op, node.inputs[position]
+        if not self._is_open(operand):
+            return
+        if isinstance(op, ops.Select):
+            return self.add(operand, self.masks.chosen(mask, node, position))
+        has_gaps = isinstance(op, ops.Gather | ops.Window) or (isinstance(op, ops.Scatter) and not op.accumulate)
+        if isinstance(op, ELEMENTWISE) or (mask is None and not has_gaps):
+            return self.add(operand, mask)
+        if mask is None and isinstance(op, ops.Window) and _is_covered(op, operand):
+            return self.add(operand, None)
+        mask = mask or Mask(np.broadcast_to(True, node.outputs[0].shape), Reach.ELEMENTS)
+        reach = max(mask.reach, Reach.NEAREST_PRODUCT) if isinstance(op, ops.Gather | ops.Scatter) else mask.reach
+        if isinstance(op, ops.Broadcast):
+            axes = [axis for axis, extent in enumerate(operand.shape) if extent == 1]
+            return self.add(operand, self.masks.computed(lambda kept: any_along(kept, axes), [mask], reach))
+        twin = boolean_twin(node, self._linear)
+        found = self.masks.computed(lambda kept: op.adjoint(twin, kept, position), [mask], reach)
+        if found is not None and isinstance(found.kept, Value) and (has_gaps or operand in self._running):
+            self._running.add(operand, found.kept)
+            self._extend(operand, reach)
+        else:
+            self.add(operand, found)
+
+
+def _is_covered(op: ops.Window, x: Value) -> bool:
+    """Whether every element is in some window."""
+    axes = zip(x.shape[-len(op.sizes) :], op.sizes, op.strides)
+    return all(step <= size and (extent - size) % step == 0 for extent, size, step in axes)

@@ -1,0 +1,1 @@
+"""Rewrites of the graph: simplification, batching, and the splitting of complex numbers."""

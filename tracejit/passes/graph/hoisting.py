@@ -1,0 +1,60 @@
+"""Moves out of a loop what does not wait for the turn before."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tracejit.ir import ops
+from tracejit.ir.graph import Builder, Graph, Node, Op, Value
+from tracejit.ir.ops.looping import Control, Scan
+from tracejit.ir.regions import dependents, free_values, pruned, remade
+from tracejit.passes.graph.batch import batched
+
+_THIN_PRODUCT = 1 << 15  # elements of a result, up to which a product spends much of its time fetching the weights
+_MOST_STACKED = 1 << 24  # elements
+
+
+def _runs_each_iteration(op: Op) -> bool:
+    """A backward rule that is not additive cannot be applied once to the sum of all turns' cotangents."""
+    if isinstance(op, Control):
+        return any(_runs_each_iteration(node.op) for region in op.regions for node in region.nodes)
+    return isinstance(op, ops.LinearCall) and not op.is_additive
+
+
+def hoisted(op: Scan, operands: Sequence[Value], may_stack: bool = False) -> list[Value]:
+    """The loop's results. What is the same in all turns is computed once, and rows meet a shared matrix at once.
+
+    With `may_stack`, so does what is computed from rows.
+    """
+    carried, shared, rows = op.parts(op.body.inputs)
+    pinned = [value for node in op.body.nodes if _runs_each_iteration(node.op) for value in node.outputs]
+    waiting, by_row = dependents(op.body, carried + pinned), dependents(op.body, rows)
+
+    def leaves(node: Node) -> bool:
+        result = node.outputs[0]
+        if result in waiting or result.known or isinstance(node.op, ops.Movement | ops.Pad):
+            return False
+        if result not in by_row:
+            return True
+        is_small = result.type.size <= _THIN_PRODUCT and result.type.size * (op.length or 0) <= _MOST_STACKED
+        return type(node.op) is ops.Contract and is_small and is_at_hand(node)
+
+    def is_at_hand(product: Node) -> bool:
+        """Whether it has a shared operand, and the other would need no stack of its own."""
+        changing = [value for value in product.inputs if value in by_row]
+        row = changing[0]
+        while isinstance(row.op, ops.Movement | ops.Cast):
+            (row,) = row.operands
+        return len(changing) == 1 and (may_stack or row.node is None)
+
+    rest = Builder(nodes=[node for node in op.body.nodes if not leaves(node)]).finish(op.body.inputs, op.body.outputs)
+    if not (taken := free_values(rest)):
+        return [*op.results(*operands)]
+    is_row = [position >= op.carried + op.shared for position in range(len(operands))]
+    found = dict(zip(taken, batched(pruned(op.body, taken), operands, is_row, op.length or 0)[0]))
+    once, stacked = [value for value in taken if value not in by_row], [value for value in taken if value in by_row]
+    body = remade(Graph((*carried, *shared, *once, *rows, *stacked), rest.nodes, rest.outputs))
+    first, same, sequences = op.parts(operands)
+    new = replace(op, body=body, shared=op.shared + len(once))
+    return [*new.results(*first, *same, *[found[x] for x in once], *sequences, *[found[x] for x in stacked])]

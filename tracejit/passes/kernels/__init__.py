@@ -1,0 +1,1 @@
+"""Turns one segment of a graph into kernels: lowering, layout, fusion and memory planning."""

@@ -1,0 +1,341 @@
+"""Graph to loop IR: one kernel of one statement for each stored value, with its producers inlined."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from tracejit.errors import Source
+from tracejit.ir import ops
+from tracejit.ir.dtypes import is_half, working_dtype
+from tracejit.ir.graph import ArrayType, Node, Op, Shape, Value
+from tracejit.ir.index import Coordinates, Index, Lookup, fresh_axes, ravel
+from tracejit.ir.loops import (
+    Access,
+    Apply,
+    Buffer,
+    Expression,
+    Kernel,
+    Literal,
+    Load,
+    Position,
+    Role,
+    accesses,
+    cast,
+    every,
+    inside,
+    literal,
+    masked,
+    select,
+    single,
+    widened,
+    within,
+)
+from tracejit.ir.plan import STORING, Boundary
+from tracejit.ir.target import Parallelism
+from tracejit.passes.kernels.lower_cumulative import lower_cumulative
+from tracejit.passes.kernels.lower_products import lower_product
+from tracejit.passes.kernels.materialize import choose_storage, is_inlinable
+
+_Place = Callable[[Coordinates], Coordinates]  # from a view to its buffer
+
+
+class Lowered(NamedTuple):
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    kernels: list[Kernel]  # in an order that gives the program's meaning
+
+
+def lower(boundary: Boundary, wanted: Parallelism, precision: str) -> Lowered:
+    return _Lowering(boundary, wanted, precision).run()
+
+
+def _constant_buffer(array: np.ndarray) -> Buffer:
+    data = array if array.flags.c_contiguous or array.flags.f_contiguous else np.ascontiguousarray(array)
+    strides = tuple(stride // data.itemsize for stride in data.strides)
+    return Buffer(ArrayType(data.shape, data.dtype), Role.CONSTANT, strides, data)
+
+
+def _apart(first: Coordinates, second: Coordinates) -> bool:
+    return any(a.high < b.low or b.high < a.low for a, b in zip(first, second))
+
+
+def _through(path: Sequence[Op], types: Sequence[ArrayType], index: Coordinates) -> Coordinates:
+    """Returns where an element of a view lies in its base. `types` has the operand's type for each movement."""
+    for op, operand in reversed(list(zip(path, types))):
+        assert isinstance(op, ops.Movement)
+        index = op.source_index(index, operand.shape)
+    return index
+
+
+class _Lowering:
+    def __init__(self, boundary: Boundary, wanted: Parallelism, precision: str) -> None:
+        self._boundary, self._wanted, self._precision = boundary, wanted, precision
+        self._storage = choose_storage(boundary)
+        self._buffers: dict[Value, Buffer] = {
+            value: Buffer(value.type, Role.INPUT, strides)
+            for value, strides in zip(boundary.graph.inputs, boundary.input_strides, strict=True)
+        }
+        self._in_argument = {node for nodes in boundary.stores().values() for node in nodes}
+        self._kernels: list[Kernel] = []
+        # Both are per kernel: the elements already built, and the lines that they came from.
+        self._elements: dict[tuple[Value, Coordinates], Expression] = {}
+        self._sources: dict[Source, None] = {}
+
+    def run(self) -> Lowered:
+        boundary, graph = self._boundary, self._boundary.graph
+        inputs = list(self._buffers.values())
+        for node in graph.nodes:
+            if node.outputs[0] in self._storage.stored:
+                self._buffers[node.outputs[0]] = self._store(node)
+            elif isinstance(node.op, ops.Const):
+                self._buffers[node.outputs[0]] = _constant_buffer(node.op.array)
+        finals = [self._buffers[value] for value in graph.outputs]
+        outputs = [self._claim(buffer, strides) for buffer, strides in zip(finals, boundary.result_strides)]
+        # New contents that still lie in another argument are saved before any argument changes.
+        pending = [
+            (inputs[position], self._copy(buffer, Buffer(buffer.type)) if buffer.role is Role.INPUT else buffer)
+            for position, buffer in zip(boundary.written, finals[len(outputs) :], strict=True)
+            if buffer is not inputs[position]
+        ]
+        for argument, contents in pending:
+            self._copy(contents, argument)
+        return Lowered(inputs, outputs, self._kernels)
+
+    def _claim(self, buffer: Buffer, strides: tuple[int, ...]) -> Buffer:
+        """Make `buffer` a result. No two results share memory, and none shares an argument's."""
+        if buffer.role is not Role.TEMPORARY:
+            buffer = self._copy(buffer, Buffer(buffer.type))
+        buffer.role, buffer.strides = Role.OUTPUT, strides
+        return buffer
+
+    def _copy(self, source: Buffer, target: Buffer) -> Buffer:
+        return self._fill(target, partial(Load, source))
+
+    def _note(self, node: Node) -> None:
+        """A kernel's last source is the operation whose result it stores."""
+        self._sources.pop(node.source, None)
+        self._sources[node.source] = None
+
+    def _emit(self, *kernels: Kernel) -> None:
+        for kernel in kernels:
+            if all(variable.extent for variable in kernel.axes):
+                self._kernels.append(replace(kernel, sources=tuple(self._sources)))
+        self._elements, self._sources = {}, {}
+
+    def _fill(self, buffer: Buffer, element: Callable[[Coordinates], Expression]) -> Buffer:
+        axes, index = fresh_axes(buffer.type.shape)
+        if buffer.type.size:
+            self._emit(single(Load(buffer, index), element(index), axes))
+        return buffer
+
+    def _store(self, node: Node) -> Buffer:
+        op, buffer = node.op, Buffer(node.outputs[0].type)
+        if is_inlinable(node):
+            return self._fill(buffer, partial(self._inlined, node))
+        if isinstance(op, ops.Snapshot):
+            return self._fill(buffer, partial(self._element, node.inputs[0]))
+        if isinstance(op, STORING):
+            buffer = self._memory_for(node)
+        if isinstance(op, ops.Update):
+            self._assign(node, buffer, op.section.place, node.inputs[1])
+        elif isinstance(op, ops.Store):
+            base, part, mask, *indices = node.inputs
+            types = op.view_types(base.type)
+            place = partial(_through, op.path, types)
+            if op.scatter:
+                self._scatter(node, op.scatter, buffer, place, types[-1].shape, indices, mask)
+            else:
+                self._assign(node, buffer, place, part, mask)
+        elif isinstance(op, ops.Concat):
+            for section, part in zip(op.sections(buffer.type.shape), node.inputs):
+                self._assign(node, buffer, section.place, part)
+        elif isinstance(op, ops.Scatter):
+            self._scatter(node, op, buffer, tuple, buffer.type.shape, node.inputs[2:])
+        elif isinstance(op, ops.Cumulative):
+            kernels = lower_cumulative(op, partial(self._element, node.inputs[0]), buffer, self._wanted.running_length)
+            self._note(node)
+            self._emit(*kernels)
+        else:
+            # Sums of 16-bit floats are float32. Their rounding fuses into the same kernel, like any other map.
+            sums = Buffer(ArrayType(buffer.type.shape, working_dtype(buffer.type.dtype)))
+            kernels = self._reduction(node, sums)
+            self._note(node)
+            self._emit(*kernels)
+            if not is_half(buffer.type.dtype):
+                return sums
+            self._note(node)
+            self._fill(buffer, lambda index: cast(Load(sums, index), buffer.type.dtype))
+        return buffer
+
+    def _memory_for(self, node: Node) -> Buffer:
+        """Returns the buffer that an update runs in, which holds its base.
+
+        If the base is still needed and lies in an argument, it is the old contents that move to the copy.
+        """
+        base = node.inputs[0]
+        if node in self._storage.in_place:
+            return self._buffers[base]
+        buffer = self._fill(Buffer(base.type), partial(self._element, base))
+        if node in self._in_argument:
+            buffer, self._buffers[base] = self._buffers[base], buffer
+        return buffer
+
+    def _reduction(self, node: Node, buffer: Buffer) -> list[Kernel]:
+        op, x = node.op, node.inputs[0]
+        if isinstance(op, ops.Bilinear):
+            return lower_product(node, buffer, self._padded, self._wanted, self._precision)
+        axes, index = fresh_axes(buffer.type.shape)
+        if isinstance(op, ops.Fold):
+            inner, taps = fresh_axes(op.overlaps)
+            combine, value = "add", self._fold_term(op, x, index, taps)
+        else:
+            assert isinstance(op, ops.Reduce)
+            inner, reduced = fresh_axes(op.extents(x.shape))
+            combine, value = op.combine, self._element(x, _interleaved(op, index, reduced))
+        return [single(Load(buffer, index), widened(value), axes, inner=inner, combine=combine)]
+
+    def _assign(self, node: Node, buffer: Buffer, place: _Place, part: Value, mask: Value | None = None) -> None:
+        axes, index = fresh_axes(part.shape)
+        target = Load(buffer, place(index))
+
+        def clashes(read: Access) -> bool:
+            return read.buffer is buffer and read is not target and not _apart(read.indices, target.indices)
+
+        value = self._read_ahead(part, index, clashes)
+        if mask is not None:
+            value = masked(self._read_ahead(mask, index[: len(mask.shape)], clashes), value, target)
+        self._note(node)
+        self._emit(single(target, value, axes))
+
+    def _read_ahead(self, value: Value, index: Coordinates, clashes: Callable[[Access], bool]) -> Expression:
+        """Returns an element of `value`, from a copy if a store could change it first, as in `a[1:] += a[:-1]`."""
+        direct = self._element(value, index)
+        if not any(map(clashes, accesses([direct]))):
+            return direct
+        return Load(self._fill(Buffer(value.type), partial(self._element, value)), index)
+
+    def _scatter(
+        self,
+        node: Node,
+        op: ops.Scatter,
+        buffer: Buffer,
+        place: _Place,
+        shape: Shape,
+        indices: Sequence[Value],
+        mask: Value | None = None,
+    ) -> None:
+        """The indices point into a view of the buffer, which has `shape`."""
+        element = partial(self._read_ahead, clashes=lambda read: read.buffer is buffer)
+        inner, iteration = fresh_axes(indices[0].shape)
+        axes, rest = fresh_axes(shape[len(indices) :])
+        target = Load(buffer, place((*_lookups([element(i, iteration) for i in indices], shape), *rest)))
+        value = element(node.inputs[1], iteration + rest)
+        if op.accumulate:
+            value = Apply(op.combine, value.dtype, (target, value))
+        if mask is not None:
+            value = masked(element(mask, (iteration + rest)[: len(mask.shape)]), value, target)
+        self._note(node)
+        # Stores at different values of a counter that is a coordinate by itself, and no part of a lookup, never meet.
+        looked_up = {v for index in target.indices if index.lookups() for v in index.variables}
+        apart = {v for index in target.indices if len(index.terms) == 1 for v in index.terms} - looked_up
+        apart = {*inner} if op.distinct else apart
+        axes = (*[v for v in inner if v in apart], *axes)
+        self._emit(single(target, value, axes, inner=[v for v in inner if v not in apart], ordered=True))
+
+    def _element(self, value: Value, index: Coordinates) -> Expression:
+        if value in self._buffers:
+            return Load(self._buffers[value], index)
+        if (value, index) not in self._elements:
+            assert value.node is not None
+            self._elements[value, index] = self._inlined(value.node, index)
+        return self._elements[value, index]
+
+    def _padded(self, value: Value, index: Coordinates) -> Expression:
+        """Zero outside the value. The mask comes after any inlined map, since f(0) need not be 0."""
+        return select(inside(index, value.shape), self._element(value, index), literal(0, value.dtype))
+
+    def _inlined(self, node: Node, index: Coordinates) -> Expression:
+        expression = self._formula(node, index)
+        # A view is no work of its own, so it is named only when a kernel does nothing but copy it.
+        if node.inputs and (not isinstance(node.op, ops.Movement) or node.outputs[0] in self._storage.stored):
+            self._note(node)
+        return expression
+
+    def _formula(self, node: Node, index: Coordinates) -> Expression:
+        op, operands, dtype = node.op, node.inputs, node.outputs[0].dtype
+        match op:
+            case ops.Full():
+                return Literal(op.bits, dtype)
+            case ops.Const():
+                return Load(_constant_buffer(op.array), index)
+            case ops.Iota():
+                return Apply("cast", dtype, (Position(ravel(index, op.type.shape)),))
+            case ops.Map() | ops.Cast():
+                name = op.name if isinstance(op, ops.Map) else "cast"
+                return Apply(name, dtype, tuple(self._element(operand, index) for operand in operands))
+            case ops.Movement():
+                return self._element(operands[0], op.source_index(index, operands[0].shape))
+            case ops.Pad():
+                moved = [(i - start) * (1 if step > 0 else -1) for i, start, step, _ in zip(index, *op.section)]
+                source = tuple(i // abs(step) for i, step in zip(moved, op.section.steps))
+                aligned = [within(i % abs(step), 1) for i, step in zip(moved, op.section.steps)]
+                present = every([inside(source, operands[0].shape), *aligned])
+                return select(present, self._element(operands[0], source), literal(op.fill, dtype))
+            case ops.Gather():
+                x, *indices = operands
+                rank = len(indices[0].shape)
+                found = _lookups([self._element(i, index[:rank]) for i in indices], x.shape)
+                return self._element(x, (*found, *index[rank:]))
+            case ops.Fold():
+                taps = itertools.product(*[map(Index, range(count)) for count in op.overlaps])
+                return _combined("add", [self._fold_term(op, operands[0], index, tap) for tap in taps])
+        assert isinstance(op, ops.Reduce)
+        places = itertools.product(*[map(Index, range(extent)) for extent in op.extents(operands[0].shape)])
+        terms = [self._element(operands[0], _interleaved(op, index, place)) for place in places]
+        return _combined(op.combine, terms + [literal(0, dtype)] * (op.combine == "add"))  # sum(-0.0) is 0.0
+
+    def _fold_term(self, op: ops.Fold, windows: Value, index: Coordinates, taps: Coordinates) -> Expression:
+        """A fold is a gather: element i is entry i % stride + stride * j of window i // stride - j."""
+        axes = list(zip(index[-len(taps) :], op.window.strides, taps))
+        which = [position // step - tap for position, step, tap in axes]
+        entry = [position % step + tap * step for position, step, tap in axes]
+        return self._padded(windows, (*index[: -len(taps)], *which, *entry))
+
+
+def _combined(name: str, terms: list[Expression]) -> Expression:
+    if len(terms) == 1:
+        return terms[0]
+    return cast(
+        reduce(lambda total, term: Apply(name, total.dtype, (total, term)), map(widened, terms)), terms[0].dtype
+    )
+
+
+def _lookups(values: Sequence[Expression], shape: Sequence[int]) -> list[Index]:
+    return [
+        index if (index := _affine(value)) is not None and index.within(extent) else Index.of(Lookup(value, extent))
+        for value, extent in zip(values, shape)
+    ]
+
+
+def _affine(value: Expression) -> Index | None:
+    """The int64 `value` as an index, if it is only counters and constants."""
+    match value:
+        case Literal():
+            return Index(int(value.number))
+        case Apply("cast", _, (Position(index),)):
+            return index
+        case Apply("add" | "multiply" as name, _, (operand, Literal() as constant)):
+            if (inner := _affine(operand)) is not None:
+                return inner + int(constant.number) if name == "add" else inner * int(constant.number)
+    return None
+
+
+def _interleaved(op: ops.Reduce, kept: Coordinates, reduced: Coordinates) -> Coordinates:
+    sources = {False: iter(kept), True: iter(reduced)}
+    return tuple(next(sources[axis in op.axes]) for axis in range(len(kept) + len(reduced)))

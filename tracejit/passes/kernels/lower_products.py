@@ -1,0 +1,254 @@
+"""Contractions and the three modes of convolution, lowered to one form: `Product`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from tracejit.ir import ops
+from tracejit.ir.dtypes import FLOAT32, is_float, is_half
+from tracejit.ir.graph import Node, Value
+from tracejit.ir.index import Coordinates, Index, Variable, ceil_divide, fresh_axes, round_up, volume
+from tracejit.ir.loops import (
+    Apply,
+    Buffer,
+    Expression,
+    Kernel,
+    Literal,
+    Load,
+    Product,
+    Role,
+    literal,
+    select,
+    single,
+    walk,
+    widened,
+)
+from tracejit.ir.target import Parallelism
+
+# element(value, coordinates), which is zero outside the value.
+Element = Callable[[Value, Coordinates], Expression]
+
+_SHORTEST_PART = 1024
+_LONGEST_PART = 1 << 19  # three times as many equal terms can be 1e-4 off in float32
+_FEWEST_SMALL_PRODUCTS = 16
+_SMALL_PRODUCT = 2048  # multiplications
+
+
+@dataclass(frozen=True)
+class _Form:
+    """result[output] = sum over depth of left[left_index] * right[right_index]"""
+
+    batch: list[Variable]
+    rows: list[Variable]
+    column: Variable
+    depth: list[Variable]
+    left: Value
+    left_index: Coordinates
+    right: Value
+    right_index: Coordinates
+    output: Coordinates
+    dynamic_bounds: dict[Variable, Index] = field(default_factory=dict)
+    precision: str = "highest"
+    half_operands: bool = False
+
+
+def lower_product(node: Node, buffer: Buffer, element: Element, wanted: Parallelism, precision: str) -> list[Kernel]:
+    op = node.op
+    if isinstance(op, ops.Conv):
+        form = _convolution(op, *node.inputs)
+    else:
+        assert isinstance(op, ops.Contract)
+        form = _contraction(op, *node.inputs)
+    form = replace(form, batch=_looping(form.batch), rows=_looping(form.rows), depth=_looping(form.depth))
+    if not is_float(buffer.type.dtype) or 1 in (volume(form.rows), form.column.extent, volume(form.depth)):
+        return [_as_reduction(form, buffer, element)]
+    if isinstance(op, ops.Contract) and _are_small_products(form):
+        return [_as_reduction(form, buffer, element)]
+    if precision == "default" and (not isinstance(op, ops.Conv) or op.geometry.exact):
+        precision = "highest"
+    form = replace(form, precision=precision, half_operands=wanted.half_operands)
+    # Parts cost a second kernel, which only a sum over many examples repays.
+    shortest = _SHORTEST_PART if isinstance(op, ops.Conv) else 4 * _SHORTEST_PART
+    parts = min(4 * wanted.product_outputs // buffer.type.size, volume(form.depth) // shortest, wanted.most_parts // 4)
+    parts = parts if buffer.type.size < wanted.product_outputs else 1
+    if isinstance(op, ops.Conv):
+        for_accuracy = min(ceil_divide(volume(form.depth), _LONGEST_PART), wanted.most_parts)
+        parts = max(parts, for_accuracy) if op.mode == "w" else 1
+    if parts < 2:
+        return [_as_product(form, buffer, element)]
+    return _in_parts(form, parts, buffer, element)
+
+
+def _are_small_products(form: _Form) -> bool:
+    """A stack of them, as `vmap` makes. Each would cost more to stage as a tile than to compute."""
+    each = volume([*form.rows, form.column, *form.depth])
+    return volume(form.batch) >= _FEWEST_SMALL_PRODUCTS and each <= _SMALL_PRODUCT
+
+
+def _looping(variables: Iterable[Variable]) -> list[Variable]:
+    return [variable for variable in variables if variable.extent > 1]
+
+
+def _at(variables: Iterable[Variable]) -> Coordinates:
+    return tuple(map(Index.of, variables))
+
+
+def _contraction(op: ops.Contract, left: Value, right: Value) -> _Form:
+    variables = {label: Variable(extent) for label, extent in op.extents(left.shape, right.shape).items()}
+    free = [label for label in op.result if (label in op.left) != (label in op.right)]
+
+    def merit(label: int) -> float:
+        """The share of vector lanes at work, with a bonus for the result's contiguous axis."""
+        extent = variables[label].extent
+        return extent / round_up(extent, 16) * (2 if label == op.result[-1] else 1)
+
+    column = max(reversed(free), key=merit, default=None)
+    left_labels, right_labels = op.left, op.right
+    if column in op.left:
+        left, right, left_labels, right_labels = right, left, op.right, op.left
+    return _Form(
+        batch=[variables[label] for label in op.result if label in right_labels and label != column],
+        rows=[variables[label] for label in op.result if label not in right_labels],
+        column=Variable(1) if column is None else variables[column],
+        depth=[variables[label] for label in left_labels if label not in op.result],
+        left=left,
+        left_index=_at(variables[label] for label in left_labels),
+        right=right,
+        right_index=_at(variables[label] for label in right_labels),
+        output=_at(variables[label] for label in op.result),
+    )
+
+
+def _convolution(op: ops.Conv, first: Value, second: Value) -> _Form:
+    form = op.geometry
+    image, group = Variable(form.x[0]), Variable(form.groups)
+    channel, feature = Variable(form.w[1]), Variable(form.w[0] // form.groups)
+    n, g, c, f = _at([image, group, channel, feature])
+    x_channel, y_channel = g * channel.extent + c, g * feature.extent + f
+    if op.mode != "x":
+        places, taps = [Variable(extent) for extent in form.y[2:]], [Variable(size) for size in form.w[2:]]
+        axes = zip(_at(places), form.strides, _at(taps), form.dilations, form.before)
+        x = (n, x_channel, *[o * stride + k * dilation - before for o, stride, k, dilation, before in axes])
+        w, y = (y_channel, c, *_at(taps)), (n, y_channel, *_at(places))
+        if op.mode == "y":
+            return _Form([group], [image, *places], feature, [channel, *taps], first, x, second, w, y)
+        return _Form([group], [channel, *taps], feature, [image, *places], first, x, second, y, w)
+
+    # Stride and dilation are coprime, so the taps k = phase + stride * j are exactly those that reach one
+    # residue class of inputs. Each phase is a dense convolution, and no inserted zero is ever multiplied.
+    phases = [Variable(stride) for stride in form.strides]
+    places = [Variable(ceil_divide(extent, stride)) for extent, stride in zip(form.x[2:], form.strides)]
+    taps = [Variable(ceil_divide(size, stride)) for size, stride in zip(form.w[2:], form.strides)]
+    x, w, y, dynamic_bounds = (n, x_channel), (y_channel, c), (n, y_channel), {}
+    for axis, (r, q, j) in enumerate(zip(_at(phases), _at(places), _at(taps))):
+        stride, dilation, size = form.strides[axis], form.dilations[axis], form.w[2 + axis]
+        if form.x[2 + axis] == 1:  # such an axis has no coordinate by which to mask the phases that miss it
+            phases[axis], r = Variable(1), Index(form.before[axis] * pow(dilation, -1, stride) % stride)
+        shift = r * dilation - form.before[axis]
+        x += (q * stride + shift % stride,)
+        w += (r + j * stride,)
+        y += (q - shift // stride - j * dilation,)
+        if size % stride:
+            dynamic_bounds[taps[axis]] = (r * -1 + size + stride - 1) // stride
+    # A lone tap that some phase lacks must keep its loop, since the loop's limit is what skips it.
+    for tap in [tap for tap in dynamic_bounds if tap.extent == 1]:
+        taps[taps.index(tap)] = longer = Variable(2)
+        dynamic_bounds[longer] = dynamic_bounds.pop(tap)
+    return _Form([group, *phases], [image, *places], channel, [feature, *taps], second, y, first, w, x, dynamic_bounds)
+
+
+def _as_reduction(form: _Form, buffer: Buffer, element: Element) -> Kernel:
+    """For products with no reuse to exploit (vectors, depthwise filters), and for integers."""
+    factors = (widened(element(form.left, form.left_index)), widened(element(form.right, form.right_index)))
+    axes = _looping([*form.batch, *form.rows, form.column])
+    term = Apply("multiply", buffer.type.dtype, factors)
+    return single(
+        Load(buffer, form.output), term, axes, inner=form.depth, combine="add", dynamic_bounds=form.dynamic_bounds
+    )
+
+
+def _as_product(form: _Form, buffer: Buffer, element: Element) -> Kernel:
+    left_axes, left_index, source = [], [], []
+    for seen in form.left_index:
+        step = math.gcd(*seen.terms.values()) or 1  # positions that are skipped are not staged
+        axis = Variable((seen.high - seen.low) // step + 1)
+        source.append(Index.of(axis) * step + seen.low)
+        if axis.extent > 1:
+            left_axes.append(axis)
+            left_index.append((seen - seen.low) // step)
+    operands = [widened(element(form.left, tuple(source))), widened(element(form.right, form.right_index))]
+    left, right = _in_half(operands) if form.half_operands else operands
+    axes, index = fresh_axes(buffer.type.shape)
+    product = Product(
+        batch=tuple(form.batch),
+        rows=tuple(form.rows),
+        column=form.column,
+        depth=tuple(form.depth),
+        left_axes=tuple(left_axes),
+        left_index=tuple(left_index),
+        left=left,
+        right=right,
+        result=Buffer(buffer.type, Role.LOCAL, (0,) * len(index)),
+        coordinates=tuple(place for place, extent in zip(form.output, buffer.type.shape) if extent != 1),
+        precision=form.precision,
+    )
+    return single(
+        Load(buffer, index), Load(product.result, index), axes, product=product, dynamic_bounds=form.dynamic_bounds
+    )
+
+
+def _in_half(operands: list[Expression]) -> list[Expression]:
+    """As 16-bit floats, if that is all they hold. NumPy itself widens bfloat16 before a matmul."""
+    if operands[0].dtype == FLOAT32:
+        for dtype in dict.fromkeys(e.dtype for e in walk(operands) if is_half(e.dtype)):
+            left, right = (_narrowed(operand, dtype) for operand in operands)
+            if left and right:
+                return [left, right]
+    return operands
+
+
+def _narrowed(x: Expression, dtype: np.dtype) -> Expression | None:
+    """The same numbers in `dtype`, or None if it might not hold them."""
+    match x:
+        case Apply(name="cast", operands=(operand,)) if operand.dtype == dtype:
+            return operand
+        case Apply(name="where", operands=(condition, *choices)):
+            chosen, otherwise = (_narrowed(choice, dtype) for choice in choices)
+            return select(condition, chosen, otherwise) if chosen and otherwise else None
+        case Literal(number=number):
+            with np.errstate(all="ignore"):
+                narrow = literal(number, dtype)
+            return narrow if float(narrow.number) == float(number) else None
+    return None
+
+
+def _in_parts(form: _Form, parts: int, buffer: Buffer, element: Element) -> list[Kernel]:
+    """Split a long sum with a small result, as a weight gradient is, and add the parts in a fixed order."""
+    depth, outer = list(form.depth), []
+    while len(depth) > 1 and depth[0].extent <= parts:
+        parts //= depth[0].extent
+        outer.append(depth.pop(0))
+    mapping, dynamic_bounds, whole = {}, {}, depth[0]
+    within = Variable(max(2, ceil_divide(whole.extent, parts)))
+    if within.extent < whole.extent:
+        outer.append(Variable(ceil_divide(whole.extent, within.extent)))
+        start, depth[0] = Index.of(outer[-1]) * within.extent, within
+        mapping[whole] = start + Index.of(within)
+        dynamic_bounds = {within: start * -1 + whole.extent} if whole.extent % within.extent else {}
+    split = replace(
+        form,
+        batch=[*outer, *form.batch],
+        depth=depth,
+        left_index=tuple(index.substitute(mapping) for index in form.left_index),
+        right_index=tuple(index.substitute(mapping) for index in form.right_index),
+        output=(*_at(outer), *form.output),
+        dynamic_bounds=dynamic_bounds,
+    )
+    partial = Buffer(buffer.type.with_shape((*[part.extent for part in outer], *buffer.type.shape)))
+    axes, index = fresh_axes(buffer.type.shape)
+    total = single(Load(buffer, index), Load(partial, (*_at(outer), *index)), axes, inner=outer, combine="add")
+    return [_as_product(split, partial, element), total]

@@ -1,0 +1,50 @@
+"""The order of the passes, from a traced graph to a plan."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from tracejit.ir.plan import Boundary, Plan
+from tracejit.ir.target import Target
+from tracejit.passes.graph.complex_parts import separate_parts
+from tracejit.passes.graph.simplify import simplify
+from tracejit.passes.graph.simplify_regions import simplify_control
+from tracejit.passes.kernels.flatten import flatten
+from tracejit.passes.kernels.fuse import fuse
+from tracejit.passes.kernels.layout import assign_layouts, pack_operands
+from tracejit.passes.kernels.lower import lower
+from tracejit.passes.kernels.memory import bind, plan_arena, separate_setup
+from tracejit.passes.kernels.split import split_reductions
+from tracejit.passes.schedule.segments import cut
+from tracejit.passes.schedule.shared_plans import expand
+from tracejit.passes.schedule.sites import Sites
+from tracejit.passes.schedule.symbolic_sizes import SymbolicSizes
+
+
+def optimize(boundary: Boundary) -> Boundary:
+    boundary = separate_parts(boundary)
+    return replace(boundary, graph=simplify_control(simplify(boundary.graph)))
+
+
+def make_plan(boundary: Boundary, target: Target, precision: str = "default") -> Plan:
+    """`boundary` must have been through `optimize`."""
+    planner, sites = partial(_plan_segment, target, precision), Sites(boundary.graph)
+    if not sites.looping and not any(node.op.is_library or node.op.regions for node in boundary.graph.nodes):
+        plan = planner(boundary, SymbolicSizes())
+    else:
+        plan = expand(cut(boundary, sites, partial(make_plan, target=target, precision=precision)), planner)
+    offsets, arena_bytes = plan_arena(plan.setup + plan.launches)
+    return replace(plan, offsets=offsets, arena_bytes=arena_bytes)
+
+
+def _plan_segment(target: Target, precision: str, boundary: Boundary, symbolic_sizes: SymbolicSizes) -> Plan:
+    inputs, outputs, kernels = lower(boundary, target.parallelism, precision)
+    assign_layouts(kernels)
+    constants, kernels = separate_setup(kernels, symbolic_sizes.varies)
+    kernels, refusals = fuse(kernels, target.parallelism)
+    packing, kernels = separate_setup(pack_operands(kernels, target), symbolic_sizes.varies)
+    setup = tuple(map(bind, flatten(pack_operands(constants, target) + packing)))
+    kernels = split_reductions(flatten([*map(symbolic_sizes.limited, kernels)]), target.parallelism)
+    launches = tuple(bind(symbolic_sizes.addressed(kernel)) for kernel in kernels)
+    return Plan(tuple(inputs), tuple(outputs), setup, launches, tuple(refusals))

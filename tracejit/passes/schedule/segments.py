@@ -1,0 +1,524 @@
+"""Cuts a graph into stretches of computation between which values lie in memory.
+
+A loop's iterations become stretches that differ only in addresses, sizes and constants, so they can share code.
+Slices never enter them: they are views, which become the offsets and strides of a stretch's operands. A stretch
+that ends in an update writes straight into the array. Library steps, and the loops and branches
+that the graph has as such, lie between stretches.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from tracejit.errors import Source
+from tracejit.ir import ops
+from tracejit.ir.graph import ArrayType, Node, Shape, Value
+from tracejit.ir.index import dense_strides, overlaps_itself
+from tracejit.ir.loops import Buffer, Role
+from tracejit.ir.ops.looping import Control
+from tracejit.ir.ops.rotation import Rotate
+from tracejit.ir.ops.stores import cover
+from tracejit.ir.plan import Boundary, LibraryCall, Loop, View
+from tracejit.passes.schedule import views
+from tracejit.passes.schedule.constant_pool import Numbers
+from tracejit.passes.schedule.regions import Planner, loops_for, overwritten_operands
+from tracejit.passes.schedule.sites import Sites
+
+_MOST_UNROLLED = 40  # nodes of an elementwise loop that share a stretch, and so a pass over memory
+_WORTH_UNROLLING = 1 << 13  # elements, which no longer fit the nearest cache
+_WORTH_A_BORDER = 1 << 12  # elements that are not copied, at the price of a launch for each side
+_MOST_SECTIONS = 16  # of an argument, that are copied back one by one
+_RESHAPING = (ops.Broadcast, ops.Reshape, ops.Iota)  # their results' shapes do not follow from their operands'
+_row_major = lru_cache(maxsize=1024)(dense_strides)
+
+
+class Segment(NamedTuple):
+    """`nodes` compute `outputs` from `inputs`, which lie at `results` and `operands`. Without nodes, it copies."""
+
+    form: Hashable  # everything but addresses, extents and strides
+    shapes: tuple[Shape, ...]  # of the inputs, and then of the nodes that have one of their own
+    nodes: list[Node]
+    inputs: list[Value]
+    outputs: list[Value]
+    operands: list[View]
+    results: list[View]
+    overwritten: tuple[int, ...]  # the operands that have the same elements as the last results
+    source: Source
+
+
+class Cut(NamedTuple):
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    steps: list[Segment | LibraryCall | Loop]
+    numbers: Numbers
+
+
+def cut(boundary: Boundary, sites: Sites, plan_body: Planner) -> Cut:
+    return _Cutter(boundary, sites, plan_body).run()
+
+
+def _is_view(node: Node) -> bool:
+    return isinstance(node.op, ops.Movement) and type(node.op) is not Rotate
+
+
+def _allocated(type: ArrayType, strides: Shape) -> View:
+    return View(Buffer(type.with_shape((type.size,)), strides=(1,)), 0, type.shape, strides)
+
+
+def _dense(type: ArrayType) -> View:
+    return _allocated(type, _row_major(type.shape))
+
+
+@lru_cache(maxsize=1024)
+def _kinds(strides: Shape) -> Shape:
+    """What decides how a kernel walks them: none, neighbours or apart, and which way."""
+    return tuple([max(-2, min(stride, 2)) for stride in strides])
+
+
+def _few_sections(stores: list[Node]) -> list[ops.Section] | None:
+    """Returns the sections that `stores` write, or None unless they are all updates and the sections are few."""
+    sections = [node.op.section for node in stores if isinstance(node.op, ops.Update)]
+    distinct = list(dict.fromkeys(sections))
+    return distinct if len(sections) == len(stores) and len(distinct) <= _MOST_SECTIONS else None
+
+
+class _Cutter:
+    def __init__(self, boundary: Boundary, sites: Sites, plan_body: Planner) -> None:
+        self._plan_body = plan_body
+        self._boundary, self._sites, graph = boundary, sites, boundary.graph
+        self._last_use = {value: position for position, node in enumerate(graph.nodes) for value in node.inputs}
+        self._last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))
+        self._steps: list[Segment | LibraryCall | Loop] = []
+        self._numbers = Numbers()
+        self._views: dict[Value, View] = {}
+        self._viewers: dict[Buffer, list[Value]] = defaultdict(list)  # with some that are dead
+        self._regions: dict[Value, tuple[View, ops.Section]] = {}  # a part of a larger view that holds the value
+        self._inputs = [Buffer(v.type, Role.INPUT, strides) for v, strides in zip(graph.inputs, boundary.input_strides)]
+        self._writable = {self._inputs[position] for position in boundary.written}
+        for value, buffer, strides in zip(graph.inputs, self._inputs, boundary.input_strides):
+            self._place(value, View(buffer, 0, value.shape, strides))
+        self._position, self._source = 0, Source()
+        finals = graph.outputs[len(boundary.result_strides) :]
+        self._writes = [(v, self._views[graph.inputs[position]]) for v, position in zip(finals, boundary.written)]
+        self._destinations = dict(self._writes)
+        # An argument that is written in part is changed where it lies, unless a few sections can be copied back.
+        self._sections: dict[Buffer, list[ops.Section] | None] = {}
+        self._own_stores: dict[Node, Buffer] = {}
+        for position, stores in boundary.stores().items():
+            self._sections[self._inputs[position]] = _few_sections(stores)
+            self._own_stores |= dict.fromkeys(stores, self._inputs[position])
+        # The stretch in the making. Its values have no views yet.
+        self._open: list[tuple[Node, Hashable]] = []
+        self._loops = False
+        self._visited: dict[Source, Source] = {}
+        self._common_shape: Shape | None = None  # while it is all elementwise
+
+    def run(self) -> Cut:
+        looping, placed = self._sites.looping, self._views
+        for position, node in enumerate(self._boundary.graph.nodes):
+            if node.outputs[0] in placed:  # a store that has joined the one before it
+                continue
+            self._position, self._source, op, kind = position, node.source, node.op, type(node.op)
+            loops = node.source in looping
+            if kind is ops.Full or kind is ops.Const:
+                self._constant(node)
+            elif op.is_library:
+                self._call_library(node)
+            elif isinstance(op, Control):
+                self._control(node)
+            elif loops and (kind is ops.Slice or (_is_view(node) and node.inputs[0] in placed)):
+                self._require(node.inputs)
+                self._move(node)
+            elif kind is ops.Update and (loops or node.inputs[0] in placed):
+                self._update(node)
+            elif kind is ops.Scatter and (loops or node.inputs[0] in placed):
+                self._scatter(node)
+            elif kind is ops.Store:
+                self._store([node] if loops else self._stores_from(position), loops)
+            elif kind is ops.Concat and loops:
+                self._concatenate(node)
+            elif (form := self._sites.form(node)) is not None:
+                self._compute(node, form, loops)
+            elif _is_view(node):
+                self._close()
+                self._move(node)
+            elif kind is Rotate:
+                self._rotate(node)
+            elif kind is ops.Pad:
+                self._pad(node)
+            else:
+                self._call_library(node)
+        self._position = len(self._boundary.graph.nodes)
+        return Cut(self._inputs, self._finish(), self._steps, self._numbers)
+
+    def _place(self, value: Value, view: View) -> None:
+        self._views[value] = view
+        if view.buffer.role is not Role.CONSTANT:
+            self._viewers[view.buffer].append(value)
+
+    def _require(self, values: Iterable[Value]) -> None:
+        if not all(map(self._views.__contains__, values)):
+            self._close()
+
+    def _uniform(self, bits: bytes, type: ArrayType) -> View:
+        return View(*self._numbers.place(bits, type.dtype), type.shape, (0,) * len(type.shape))
+
+    def _constant(self, node: Node) -> None:
+        op, (value,) = node.op, node.outputs
+        if isinstance(op, ops.Full):
+            self._views[value] = self._uniform(op.bits, value.type)
+            return
+        assert isinstance(op, ops.Const)
+        view = _dense(value.type)
+        view.buffer.role, view.buffer.data = Role.CONSTANT, np.ascontiguousarray(op.array).reshape(-1)
+        self._views[value] = view
+
+    def _move(self, node: Node) -> None:
+        op, (operand,), (value,) = node.op, node.inputs, node.outputs
+        assert isinstance(op, ops.Movement)
+        source = self._views[operand]
+        if (view := views.moved(source, op, value.shape)) is None:
+            dense = self._copy(source, _dense(operand.type))
+            view = views.moved(dense, op, value.shape)
+            assert view is not None
+        elif type(op) is ops.Slice:
+            self._regions[value] = source, op.section
+        elif operand in self._regions:
+            self._regions[value] = self._regions[operand]
+        self._place(value, view)
+
+    def _copy(self, source: View, target: View) -> View:
+        if 0 not in source.shape:
+            form = source.buffer.type.dtype, _kinds(source.strides), _kinds(target.strides)
+            self._steps.append(Segment(form, (source.shape,), [], [], [], [source], [target], (), self._source))
+        return target
+
+    def _compute(self, node: Node, form: Hashable, loops: bool) -> None:
+        source, shape = node.source, node.outputs[0].shape
+        if loops != self._loops:
+            self._close()
+        if loops and self._visited.setdefault(source, source) is not source:  # the next iteration begins
+            if not self._is_worth_unrolling(shape):
+                self._close()
+            self._visited = {source: source}
+        if not self._open:
+            self._common_shape, self._loops = shape, loops
+        if shape != self._common_shape or not isinstance(node.op, ops.Map | ops.Cast | Rotate):
+            self._common_shape = None
+        self._open.append((node, form))
+
+    def _is_worth_unrolling(self, shape: Shape) -> bool:
+        """It saves a pass over memory if the last result only feeds the next iteration, and costs more kernels."""
+        feeds_next = self._last_use[self._open[-1][0].outputs[0]] < self._position + 4 * _MOST_UNROLLED
+        has_room = len(self._open) < _MOST_UNROLLED
+        return shape == self._common_shape and math.prod(shape) >= _WORTH_UNROLLING and has_room and feeds_next
+
+    def _open_inputs(self) -> list[Value]:
+        placed = self._views
+        return list({value: None for node, _ in self._open for value in node.inputs if value in placed})
+
+    def _close(self, targets: dict[Value, View] | None = None, overwritten: dict[Value, Value] | None = None) -> None:
+        """End the open stretch. Its values go to `targets`, or else to memory of their own if they are needed.
+
+        `overwritten` has the input that lies at a value's target, if one does.
+        """
+        if not self._open:
+            return
+        targets, inputs, opened = targets or {}, self._open_inputs(), self._open
+        self._open, self._visited, overwritten = [], {}, dict(overwritten or {})
+        results, moves, moved = {}, [], set()
+        for node, _ in reversed(opened):
+            value = node.outputs[0]
+            if value not in targets and (self._last_use[value] >= self._position or value in moved):
+                if _is_view(node):
+                    moves.append(node)
+                    moved.add(node.inputs[0])
+                else:
+                    results[value] = _dense(value.type)
+        for value in [value for value in results if value in self._destinations]:
+            argument = self._destinations[value]
+            readers = [other for other in inputs if self._views[other].buffer is argument.buffer]
+            if moved.isdisjoint(readers) and self._is_spent(argument, readers, targets):
+                results[value] = argument
+                overwritten |= zip([value], readers)
+        results = dict(sorted((results | targets).items(), key=lambda result: result[0] in overwritten))
+
+        operands = [self._views[value] for value in inputs]
+        numbers = {value: number for number, value in enumerate(inputs)}
+        form: list[Hashable] = [(view.buffer.type.dtype, _kinds(view.strides)) for view in operands]
+        shapes = [value.shape for value in inputs]
+        for node, node_form in opened:
+            form.append((node_form, *[numbers[value] for value in node.inputs]))
+            numbers[node.outputs[0]] = len(numbers)
+            if type(node.op) in _RESHAPING:
+                shapes.append(node.outputs[0].shape)
+        form.append(tuple([(numbers[value], _kinds(view.strides)) for value, view in results.items()]))
+        form.append(taken := tuple([numbers[overwritten[value]] for value in results if value in overwritten]))
+        nodes = [node for node, _ in opened]
+        if results:
+            stored = list(results.values())
+            self._steps.append(
+                Segment(tuple(form), tuple(shapes), nodes, inputs, [*results], operands, stored, taken, self._source)
+            )
+        for value, view in results.items():
+            self._place(value, view)
+        for node in reversed(moves):
+            self._move(node)
+
+    def _is_spent(self, argument: View, readers: list[Value], targets: dict[Value, View]) -> bool:
+        """Whether the stretch that is ending can give an argument its final contents."""
+        buffer = argument.buffer
+        return (
+            all(self._last_use.get(value, -1) < self._position for value in self._viewers[buffer])
+            and all(target.buffer is not buffer for target in targets.values())
+            and len(readers) <= 1
+            and all(views.same_elements(self._views[reader], argument) for reader in readers)
+        )
+
+    def _take_over(self, base: Value, also: Iterable[Value] = ()) -> bool:
+        """Whether `base` may be overwritten. If so, whatever else still needs its memory has been moved away."""
+        view, position, last_use = self._views[base], self._position, self._last_use
+        buffer = view.buffer
+        if last_use[base] > position or not (buffer.role is Role.TEMPORARY or buffer in self._writable):
+            return False
+        if overlaps_itself(view.shape, view.strides):
+            return False
+        if buffer in self._sections and self._boundary.graph.nodes[position] not in self._own_stores:
+            return False
+        alive = [value for value in self._viewers[buffer] if last_use.get(value, -1) > position]
+        others = {v: self._views[v] for v in (*alive, *also) if v is not base and self._views[v].buffer is buffer}
+        if others and sum(math.prod(views.unbroadcast(other).shape) for other in others.values()) > base.type.size:
+            self._viewers[buffer] = alive
+            return False
+        self._viewers[buffer] = [base]
+        for value in others:
+            self._move_away(value)
+        return True
+
+    def _must_stay(self, node: Node) -> bool:
+        """Whether the node writes to an argument, and has to do so in the argument's own memory."""
+        return node in self._own_stores and self._sections[self._own_stores[node]] is None
+
+    def _vacate(self, buffer: Buffer) -> None:
+        """Moves away every value that lies in `buffer` and is needed after the present node."""
+        for value in dict.fromkeys(self._viewers.pop(buffer, ())):
+            if self._last_use.get(value, -1) > self._position and self._views[value].buffer is buffer:
+                self._move_away(value)
+
+    def _move_away(self, value: Value) -> None:
+        view = self._views[value]
+        distinct = views.unbroadcast(view)
+        copy = self._copy(distinct, _dense(value.type.with_shape(distinct.shape)))
+        strides = tuple([new if old else 0 for old, new in zip(view.strides, copy.strides)])
+        self._regions.pop(value, None)
+        self._place(value, View(copy.buffer, 0, view.shape, strides))
+
+    def _update(self, node: Node) -> None:
+        op, (base, part), (value,) = node.op, node.inputs, node.outputs
+        assert isinstance(op, ops.Update)
+        if base not in self._views or part in self._views or not self._loops:
+            self._close()
+        section, old, overwritten = op.section, self._views[base], {}
+        in_place, target = self._take_over(base), views.sliced(old, section)
+        # Filling fresh memory and copying the border round it beats copying all that has been computed.
+        mostly = part.type.size >= max(_WORTH_A_BORDER, base.type.size // 2) and set(section.steps) == {1}
+        if self._must_stay(node):
+            if not in_place:
+                self._vacate(old.buffer)
+            in_place, mostly = True, False
+        if in_place and (clashes := self._clashes(self._open_inputs() or [part], old, section)):
+            if self._open and len(clashes) == 1 and views.same_elements(self._views[clashes[0]], target):
+                overwritten[part] = clashes[0]
+            elif mostly:
+                in_place = False
+            elif self._open:
+                self._close()
+            else:
+                self._move_away(part)
+        new = old if in_place else _dense(value.type)
+        if not in_place:
+            target = views.sliced(new, section)
+            for box in (
+                views.border(section, base.shape) if mostly else [ops.Section.box([0] * len(base.shape), base.shape)]
+            ):
+                self._copy(views.sliced(old, box), views.sliced(new, box))
+        if self._open:
+            self._close({part: target}, overwritten)
+            self._regions[part] = new, section
+        else:
+            self._copy(self._views[part], target)
+        self._place(value, new)
+
+    def _clashes(self, values: list[Value], whole: View, section: ops.Section) -> list[Value]:
+        """Those that may share memory with a section of `whole`."""
+        found = []
+        for value in values:
+            if self._views[value].buffer is whole.buffer:
+                region = self._regions.get(value)
+                if region is None or region[0] != whole or not views.are_apart(region[1], section):
+                    found.append(value)
+        return found
+
+    def _scatter(self, node: Node) -> None:
+        base, (value,) = node.inputs[0], node.outputs
+        if base not in self._views or not self._loops:
+            self._close()
+        self._open.append((node, self._sites.form(node)))
+        old = self._views[base]
+        if not self._take_over(base, self._open_inputs()):
+            if self._must_stay(node):
+                self._open.pop()
+                return self._store([node], self._loops)
+            self._views[base] = self._copy(old, _dense(value.type))
+        self._position += 1  # the node is part of the stretch, so it needs none of its values stored
+        self._close({value: self._views[base]}, {value: base})
+        self._views[base] = old
+
+    def _stores_from(self, position: int) -> list[Node]:
+        """Returns the run of stores to different arguments that starts there. They can share their kernels."""
+        found: list[Node] = []
+        for node in islice(self._boundary.graph.nodes, position, None):
+            if type(node.op) is not ops.Store or node.source in self._sites.looping:
+                break
+            if any(earlier.outputs[0] in node.inputs for earlier in found):
+                break
+            found.append(node)
+        return found
+
+    def _store(self, nodes: list[Node], loops: bool) -> None:
+        """Ends a stretch with stores, each of which runs in the argument's own memory."""
+        wholes = [self._views[node.inputs[0]] for node in nodes]
+        buffers = {whole.buffer for whole in wholes}
+        if loops != self._loops or self._has_lasting_views():
+            self._close()
+        stores, section = nodes, None
+        if loops and isinstance(op := nodes[0].op, ops.Store) and op.path:
+            stores = [self._narrowed(nodes[0], op)]
+            section = op.path[0].section if isinstance(op.path[0], ops.Slice) else None
+        bases = {store.inputs[0]: self._views[store.inputs[0]] for store in stores}
+
+        def clashes(values: Iterable[Value]) -> list[Value]:
+            found = [v for v in values if v in self._views and v not in bases and self._views[v].buffer in buffers]
+            return self._clashes(found, wholes[0], section) if section else found
+
+        if clashes(self._open_inputs()):
+            self._close()
+        for value in clashes({value: None for store in stores for value in store.inputs}):
+            self._move_away(value)
+        self._position += len(nodes) - 1
+        for buffer in buffers:
+            self._vacate(buffer)
+        self._position += 1  # the nodes are part of the stretch, so they need none of its values stored
+        moved = {base: self._views[base] for base in bases}
+        self._views |= bases
+        self._open += [(store, self._sites.form(store)) for store in stores]
+        overwritten = {store.outputs[0]: store.inputs[0] for store in stores}
+        self._close({value: bases[base] for value, base in overwritten.items()}, overwritten)
+        self._views |= moved
+        for node, whole in zip(nodes, wholes):
+            self._place(node.outputs[0], whole)
+
+    def _has_lasting_views(self) -> bool:
+        """Whether the open stretch has a view of memory outside it that is needed after the present node."""
+        lasting: set[Value] = set()
+        for node, _ in reversed(self._open):
+            if _is_view(node) and (self._last_use[node.outputs[0]] > self._position or node.outputs[0] in lasting):
+                lasting.add(node.inputs[0])
+        return any(value in self._views and self._views[value].buffer in self._writable for value in lasting)
+
+    def _narrowed(self, node: Node, op: ops.Store) -> Node:
+        """Returns the same store, with as much of its path as possible turned into the address of a new base."""
+        base, *operands = node.inputs
+        view, path = self._views[base], list(op.path)
+        for moved in op.view_types(base.type)[1:]:
+            assert isinstance(path[0], ops.Movement)
+            if (found := views.moved(view, path[0], moved.shape)) is None:
+                break
+            view, path = found, path[1:]
+        # As in `a[i] += b`, the stretch may already read these very elements.
+        readers = [value for value in self._open_inputs() if views.same_elements(self._views[value], view)]
+        base = next((x for x in readers if x.shape == view.shape), Value(base.type.with_shape(view.shape)))
+        self._views.setdefault(base, view)
+        return Node(ops.Store(tuple(path), op.scatter), (base, *operands), node.source)
+
+    def _fill(self, whole: View, parts: Iterable[tuple[Value, ops.Section]]) -> None:
+        """Put values into sections of fresh memory."""
+        places = [(part, views.sliced(whole, section)) for part, section in parts]
+        if targets := {part: target for part, target in places if part not in self._views}:
+            self._close(targets)
+        for part, target in places:
+            if targets.get(part) is not target:
+                self._copy(self._views[part], target)
+
+    def _concatenate(self, node: Node) -> None:
+        assert isinstance(node.op, ops.Concat)
+        self._place(value := node.outputs[0], whole := _dense(value.type))
+        self._fill(whole, zip(node.inputs, node.op.sections(value.shape)))
+
+    def _pad(self, node: Node) -> None:
+        assert isinstance(node.op, ops.Pad)
+        self._place(value := node.outputs[0], whole := _dense(value.type))
+        self._copy(self._uniform(np.array(node.op.fill, value.dtype).tobytes(), value.type), whole)
+        self._fill(whole, [(node.inputs[0], node.op.section)])
+
+    def _rotate(self, node: Node) -> None:
+        assert isinstance(node.op, Rotate)
+        self._require(node.inputs)
+        self._place(value := node.outputs[0], whole := _dense(value.type))
+        for source, target in node.op.pieces(value.shape):
+            self._copy(views.sliced(self._views[node.inputs[0]], source), views.sliced(whole, target))
+
+    def _call_library(self, node: Node) -> None:
+        self._require(node.inputs)
+        results = tuple([_dense(value.type) for value in node.outputs])
+        self._steps.append(LibraryCall(node.op, tuple(self._views[v] for v in node.inputs), results, node.source))
+        for value, view in zip(node.outputs, results):
+            self._place(value, view)
+
+    def _control(self, node: Node) -> None:
+        self._close()
+        taken, own = overwritten_operands(node), {}
+        for position in taken.values():
+            value = node.inputs[position]
+            is_free = node.inputs.count(value) == 1 and self._take_over(value, node.inputs)
+            own[position] = self._views[value] if is_free else self._copy(self._views[value], _dense(value.type))
+        operands = [own.get(position) or self._views[value] for position, value in enumerate(node.inputs)]
+        results = [own[taken[n]] if n in taken else _dense(value.type) for n, value in enumerate(node.outputs)]
+        self._steps += loops_for(node, operands, results, self._plan_body)
+        for value, view in zip(node.outputs, results):
+            self._place(value, view)
+
+    def _finish(self) -> list[Buffer]:
+        """Results get memory that nothing else has, and then the written arguments get their new contents."""
+        boundary, graph, self._source = self._boundary, self._boundary.graph, Source()
+        results = [_allocated(v.type, strides) for v, strides in zip(graph.outputs, boundary.result_strides)]
+        self._close({value: view for value, view in zip(graph.outputs, results) if value not in self._views})
+        outputs = []
+        for value, wanted in zip(graph.outputs, results):
+            view = self._views[value]
+            fits = view.buffer.role is Role.TEMPORARY and view.buffer.type == wanted.buffer.type
+            if not (fits and views.same_elements(view, wanted._replace(buffer=view.buffer))):
+                view = self._copy(view, _allocated(value.type, wanted.strides))
+            view.buffer.role, view.buffer.type, view.buffer.strides = Role.OUTPUT, value.type, wanted.strides
+            outputs.append(view.buffer)
+        pending = []
+        for value, argument in self._writes:
+            if not views.same_elements(self._views[value], argument):
+                if self._views[value].buffer in self._writable:
+                    self._move_away(value)
+                contents, sections = self._views[value], self._sections.get(argument.buffer)
+                if sections is None or cover(sections, argument.shape):
+                    pending.append((contents, argument))
+                else:
+                    pending += [(views.sliced(contents, part), views.sliced(argument, part)) for part in sections]
+        for contents, argument in pending:
+            self._copy(contents, argument)
+        self._numbers.publish()
+        return outputs
