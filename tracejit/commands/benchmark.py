@@ -19,7 +19,7 @@ import numpy as np
 
 from tracejit import config, foreign, tree
 from tracejit.commands.outcomes import Outcome, difference, outcome_of
-from tracejit.commands.state import Place, State
+from tracejit.commands.state import SavedLocation, State
 from tracejit.debug.tables import Table, Tabulated, duration, figure
 from tracejit.debug.timing import rounds
 from tracejit.errors import DeviceError, TraceError, printable
@@ -129,7 +129,7 @@ class _Calls:
     def __init__(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> None:
         self._args, self._kwargs = args, kwargs
         self.state = State(function, args, kwargs)
-        self._changed: list[Place] = []
+        self._changed: list[SavedLocation] = []
 
     def once(self, function: Callable[..., Any]) -> tuple[float, Outcome]:
         try:

@@ -40,7 +40,7 @@ _HOLDERS: dict[Any, tuple[str, ...]] = {
 }
 
 
-class Place(NamedTuple):
+class SavedLocation(NamedTuple):
     owner: Any
     has_changed: Callable[[], bool]
     restore: Callable[[], None]
@@ -50,7 +50,7 @@ class State:
     """All that `roots` lead to, through containers, attributes, closures and the globals that code names."""
 
     def __init__(self, *roots: Any) -> None:
-        self._places: list[Place] = []
+        self._places: list[SavedLocation] = []
         self._named: set[tuple[int, str]] = set()
         self.has_device_arrays = False
         self._seen: dict[int, Any] = {}
@@ -63,7 +63,7 @@ class State:
     def reaches(self, item: Any) -> bool:
         return id(item) in self._seen
 
-    def changed(self) -> list[Place]:
+    def changed(self) -> list[SavedLocation]:
         return [place for place in self._places if place.has_changed()]
 
     def restore(self) -> None:
@@ -98,18 +98,22 @@ class State:
             saved = state_of(generator)
             restore = partial(set_state, generator, saved)
             self._places.append(
-                Place(generator, lambda: pickle.dumps(state_of(generator)) != pickle.dumps(saved), restore)
+                SavedLocation(generator, lambda: pickle.dumps(state_of(generator)) != pickle.dumps(saved), restore)
             )
 
     def _array(self, owner: Any, array: Any) -> None:
         if array.flags.writeable:
             saved = array.copy() if isinstance(array, np.ndarray) else np.array(array)
             restore = partial(overwrite, array, saved)
-            self._places.append(Place(owner, lambda: np.asanyarray(array).tobytes() != saved.tobytes(), restore))
+            self._places.append(
+                SavedLocation(owner, lambda: np.asanyarray(array).tobytes() != saved.tobytes(), restore)
+            )
 
     def _references(self, owner: Any, read: Callable[[], list], write: Callable[[list], None]) -> list:
         saved = read()
-        self._places.append(Place(owner, lambda: [*map(id, read())] != [*map(id, saved)], partial(write, saved)))
+        self._places.append(
+            SavedLocation(owner, lambda: [*map(id, read())] != [*map(id, saved)], partial(write, saved))
+        )
         return saved
 
     def _container(self, items: Any) -> Iterable[Any]:

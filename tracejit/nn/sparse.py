@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.frontend.capture.sparse import CapturedMatrix, Origin, origin_of
+from tracejit.frontend.capture.sparse import CapturedMatrix, MatrixSource, source_of
 from tracejit.frontend.core.poison import is_poison
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
@@ -77,12 +77,12 @@ def _whole_maps(x: Any, pairs: list[tuple[int, int]], dtype: np.dtype) -> Value:
     return ops.Slice(ops.Section.along(stored.shape, 0, 1, shape[0]))(stored)
 
 
-def _origin(matrix: Any) -> Origin:
+def _origin(matrix: Any) -> MatrixSource:
     wanted = "matrix must be a SciPy sparse matrix in CSR or BSR format"
     if type(matrix) is not CapturedMatrix:
         kind = matrix.__class__ if is_poison(matrix) else python_type(matrix)
         raise TypeError(f"{wanted}, not {kind.__name__}. Convert it with scipy.sparse.csr_array.")
-    origin = origin_of(matrix)
+    origin = source_of(matrix)
     if origin.real.format not in ("csr", "bsr"):
         raise TypeError(f"{wanted}, not {origin.real.format.upper()}. Convert it with tocsr().")
     if origin.real.dtype.kind not in "biuf":
@@ -90,7 +90,7 @@ def _origin(matrix: Any) -> Origin:
     return origin
 
 
-def _pattern(origin: Origin) -> tuple[Outline, Any]:
+def _pattern(origin: MatrixSource) -> tuple[Outline, Any]:
     """The tables are constants if the matrix is frozen. Otherwise each call looks them up, and they are an input."""
     outline, tables = pattern_of(origin.real)
     structure = [origin.array("indices"), origin.array("indptr")]

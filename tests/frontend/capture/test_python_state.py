@@ -461,7 +461,7 @@ def test_what_is_not_modelled_runs_for_real(scenario):
 
 
 def test_a_fallback_that_looks_for_tensors_keeps_nothing_alive():
-    with mock.patch.object(zero_copy.census, "has_exporters", lambda: True), pytest.warns(tracejit.FallbackWarning):
+    with mock.patch.object(zero_copy.census, "has_dlpack_arrays", lambda: True), pytest.warns(tracejit.FallbackWarning):
         assert a_finalizer(tracejit.compile) == 1
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracejit.frontend.capture.logs import Log, holder_of
+from tracejit.frontend.capture.long_loops import watched_range
 from tracejit.frontend.core.bytecode import callee_given, is_used_as_a_class
 from tracejit.frontend.core.facade import Facade
 from tracejit.frontend.core.mentions import EVERYTHING
@@ -161,6 +162,7 @@ REPLACEMENTS: dict[str, Any] = {
     "float": operation("float", lambda x=0.0: to_float(x)),
     "complex": operation("complex", to_complex),
     "int": _int,
+    "range": watched_range,
     "type": _type,
     "callable": _callable,
     "delattr": _changing(delattr),

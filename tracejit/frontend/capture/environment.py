@@ -31,7 +31,7 @@ from tracejit.frontend.capture.history import History
 from tracejit.frontend.capture.holders import UNREAD, Change, Holder, NamespaceHolder, read_slot, slots_holder
 from tracejit.frontend.capture.immutables import PLAIN, Identities, is_constant, is_fixed
 from tracejit.frontend.capture.logs import Log, LogHolder, holder_of
-from tracejit.frontend.capture.sparse import CapturedMatrix, Origin
+from tracejit.frontend.capture.sparse import CapturedMatrix, MatrixSource
 from tracejit.frontend.capture.swapped import Swapped
 from tracejit.frontend.core import error_state
 from tracejit.frontend.core.mentions import DELETING
@@ -475,7 +475,7 @@ class Environment:
         if (copy := instances.capture_instance(self, real, name, label)) is not None:
             return copy
         if tree.is_sparse(real):
-            matrix = CapturedMatrix(Origin(real, name, functools.partial(self.capture, label=label)))
+            matrix = CapturedMatrix(MatrixSource(real, name, functools.partial(self.capture, label=label)))
             return self.remember(real, name, deepcopy(real) if self.is_dry_run else matrix, mutable=True)
         if kind in GENERATORS:
             copy = deepcopy(real) if self.is_dry_run else CapturedGenerator(real, name)

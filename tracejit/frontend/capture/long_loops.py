@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from tracejit.frontend.capture.builtin_functions import REPLACEMENTS
 from tracejit.frontend.core import trace as tracing
 from tracejit.frontend.core.bytecode import runs_to_its_end
 
@@ -28,10 +27,7 @@ def _watched(iterations: range) -> Iterator[int]:
         yield iteration
 
 
-def _range(*args: Any) -> Any:
+def watched_range(*args: Any) -> Any:
     iterations, frame = range(*args), sys._getframe(1)
     is_long = iterations[_FEWEST_ITERATIONS:] and not iterations[sys.maxsize :]
     return _watched(iterations) if is_long and runs_to_its_end(frame.f_code, frame.f_lasti) else iterations
-
-
-REPLACEMENTS["range"] = _range

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from tracejit.errors import Source, TraceError
-from tracejit.frontend.capture.snapshots import Snapshot
+from tracejit.frontend.capture.snapshots import StateSnapshot
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Storage
 from tracejit.ir import ops
@@ -76,7 +76,7 @@ class Region:
     def __enter__(self) -> Region:
         self._trace.region, self._trace.depth, self.is_open = self, 0, True
         self._trace.regions.append(self)
-        self._state = self._body and Snapshot(self._trace.environment, self._body)
+        self._state = self._body and StateSnapshot(self._trace.environment, self._body)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, _: Any) -> None:
@@ -84,7 +84,11 @@ class Region:
         self._builder.source, self._stop = self.source, len(self._builder.nodes)
         for storage, contents in self._before.items():
             self.written[storage], storage.value = storage.value, contents
-        if self._state and error is None and not self._state.is_same_as(Snapshot(self._trace.environment, self._body)):
+        if (
+            self._state
+            and error is None
+            and not self._state.is_same_as(StateSnapshot(self._trace.environment, self._body))
+        ):
             self.give_up("a change to a Python object")
         is_users = isinstance(error, Exception) and not isinstance(error, TraceError)
         if self._state and is_users and error is not self._trace.usage_error:  # plain Python might never get there

@@ -48,7 +48,7 @@ def _is_opaque_iterator(kind: type) -> bool:
     return hasattr(kind, "__next__") and not (is_users_class(kind) or issubclass(kind, Poison))
 
 
-class Snapshot:
+class StateSnapshot:
     def __init__(self, environment: Environment, roots: Iterable[Any]) -> None:
         changes = environment.changes()
         self._held = [item for change in changes for item in change.objects]  # which keeps their ids in use
@@ -66,5 +66,5 @@ class Snapshot:
                 self._state.append(np.asarray(item).tobytes())
             pending += parts if not _LEAVES.issuperset(map(type, parts)) else ()
 
-    def is_same_as(self, other: Snapshot) -> bool:
+    def is_same_as(self, other: StateSnapshot) -> bool:
         return self._state == other._state and not self._has_iterator

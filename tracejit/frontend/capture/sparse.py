@@ -31,7 +31,7 @@ _SORT_IN_PLACE = frozenset(("abs", "max", "min", "power", "todia"))
 
 
 @dataclass(frozen=True)
-class Origin:
+class MatrixSource:
     """The user's matrix, which the script reaches by `name`. A part is lifted, and so guarded, when it is read."""
 
     real: Any
@@ -67,7 +67,7 @@ class _Matrix(Assembled):
         raise NotImplementedError
 
 
-def _require_canonical(origin: Origin, name: str, is_certain: bool) -> None:
+def _require_canonical(origin: MatrixSource, name: str, is_certain: bool) -> None:
     """If the method is certain to sort the entries, one call in NumPy leaves a matrix that later calls can take."""
     if hasattr(origin.real, "has_canonical_format") and not origin.fixed("has_canonical_format"):
         message = f"`{name}` would sort this matrix's entries in place. Call its sum_duplicates() beforehand."
@@ -79,7 +79,7 @@ def _require_canonical(origin: Origin, name: str, is_certain: bool) -> None:
 def _call(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     has_axis = len(args) > 1 or kwargs.get("axis") is not None
     if type(args[0]) is CapturedMatrix and (name in _SORT_IN_PLACE or (name == "sum" and not has_axis)):
-        _require_canonical(origin_of(args[0]), name, is_certain=name == "power" or not has_axis)
+        _require_canonical(source_of(args[0]), name, is_certain=name == "power" or not has_axis)
     # A product with a dense array cannot fail, and its type follows from its operands' alone.
     is_product = name == "matmul" and any(type(x) is Tracer and x.shape for x in args)
     return call_step(name, function, args, kwargs, harmless=2 * is_product)
@@ -126,15 +126,15 @@ Assembled.of = MadeMatrix
 class CapturedMatrix(_Matrix, Poison):
     """Its `data` is an array like any other, so a training step can update the values in place."""
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: MatrixSource) -> None:
         Poison.__init__(self, origin.real, _MESSAGE)
         object.__setattr__(self, "origin", origin)
 
     def kind(self) -> type:
-        return type(origin_of(self).real)
+        return type(source_of(self).real)
 
     def parts(self) -> tuple[type, dict[str, Any]]:
-        origin = origin_of(self)
+        origin = source_of(self)
         if not is_compressed(origin.real):
             refuse(f"a sparse matrix in {origin.real.format.upper()} format cannot be compiled. Convert it with tocsr.")
         if not origin.attributes:
@@ -144,7 +144,7 @@ class CapturedMatrix(_Matrix, Poison):
         return type(origin.real), origin.attributes
 
     def __getattribute__(self, name: str, *_: Any, **__: Any) -> Any:
-        origin = origin_of(self)
+        origin = source_of(self)
         if name in ("data", "indices", "indptr") and origin.real.format in ("csr", "csc", "bsr"):
             return origin.array(name)
         if name in ("shape", "dtype", "ndim", "format", "nnz"):
@@ -171,5 +171,5 @@ for _name in "iadd isub imul itruediv setitem eq ne bool iter len array repr".sp
     setattr(_Matrix, f"__{_name}__", _refuse)
 
 
-def origin_of(matrix: CapturedMatrix) -> Origin:
+def source_of(matrix: CapturedMatrix) -> MatrixSource:
     return object.__getattribute__(matrix, "origin")

@@ -36,16 +36,16 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 _UNKNOWN = object()
 TEXT_TYPES: set[type] = {str}  # whose `+` only joins
 
-Names = frozenset[str]
+_StaleNames = frozenset[str]
 
 
-class Place(NamedTuple):
+class _TextSite(NamedTuple):
     """An instruction whose result will hold the text that is being followed."""
 
     frame: Any
     number: int
     in_sequence: bool = False  # as an item of a list or tuple, and not as a part of a string
-    stale: Names = frozenset()  # the variables and attributes that may have been assigned to by then
+    stale: _StaleNames = frozenset()  # the variables and attributes that may have been assigned to by then
 
 
 def _single(instruction: Any) -> list[dis.Instruction]:
@@ -151,7 +151,7 @@ def _producer(code: CodeType, number: int, above: int) -> int:
     return number
 
 
-def _value(frame: Any, last: int, stale: Names) -> Any:
+def _value(frame: Any, last: int, stale: _StaleNames) -> Any:
     """The value of the expression that ends at `last`, if that is a name, a constant, or attributes of one."""
     instructions, attributes, number = _instructions(frame.f_code)[0], [], last
     while instructions[number].opname in ("LOAD_ATTR", "LOAD_METHOD", "EXTENDED_ARG"):
@@ -176,7 +176,7 @@ def _value(frame: Any, last: int, stale: Names) -> Any:
     return found
 
 
-def _callee(frame: Any, call: int, stale: Names = frozenset()) -> Any:
+def _callee(frame: Any, call: int, stale: _StaleNames = frozenset()) -> Any:
     """What instruction `call` calls, or None if that cannot be told."""
     instructions = _instructions(frame.f_code)[0]
     last = _producer(frame.f_code, call, -1 - _effect(instructions[call]))
@@ -225,7 +225,7 @@ def _makes_text(frame: FrameType, number: int) -> bool:
     return callee is str or callee is repr or callee is format
 
 
-def _operand_is_text(frame: Any, number: int, above: int, stale: Names, assumed: frozenset = frozenset()) -> bool:
+def _operand_is_text(frame: Any, number: int, above: int, stale: _StaleNames, assumed: frozenset = frozenset()) -> bool:
     """Whether an operand of instruction `number` is sure to be a `str`, from either arm of a conditional."""
     instructions = _instructions(frame.f_code)[0]
     last = _producer(frame.f_code, number, above)
@@ -236,7 +236,7 @@ def _operand_is_text(frame: Any, number: int, above: int, stale: Names, assumed:
     )
 
 
-def _is_text(frame: Any, number: int, stale: Names, assumed: frozenset) -> bool:
+def _is_text(frame: Any, number: int, stale: _StaleNames, assumed: frozenset) -> bool:
     """Whether the result of an instruction is sure to be a `str`. Those of the `assumed` are being asked about."""
     code, instructions = frame.f_code, _instructions(frame.f_code)[0]
     instruction = instructions[number]
@@ -258,7 +258,7 @@ def _is_text(frame: Any, number: int, stale: Names, assumed: frozenset) -> bool:
     return type(_value(frame, number, stale)) in TEXT_TYPES
 
 
-def _returns_text(callee: Any, stale: Names, assumed: frozenset) -> bool:
+def _returns_text(callee: Any, stale: _StaleNames, assumed: frozenset) -> bool:
     if type(callee) is BuiltinMethodType and type(callee.__self__) in TEXT_TYPES:
         return callee.__name__ in _GIVE_TEXT
     function = callee.__func__ if type(callee) is MethodType else callee
@@ -273,7 +273,7 @@ def _returns_text(callee: Any, stale: Names, assumed: frozenset) -> bool:
     )
 
 
-def _assigned(instructions: Sequence[dis.Instruction]) -> Names:
+def _assigned(instructions: Sequence[dis.Instruction]) -> _StaleNames:
     return frozenset(other.argval for other in instructions if other.opname.startswith(("STORE_", "DELETE_")))
 
 
@@ -290,7 +290,7 @@ def _successors(code: CodeType) -> list[list[int]]:
 
 
 @lru_cache(maxsize=4096)
-def _reads(code: CodeType, variable: str, start: int) -> list[tuple[int, Names]] | None:
+def _reads(code: CodeType, variable: str, start: int) -> list[tuple[int, _StaleNames]] | None:
     """Where the value that a local variable has at `start` is put on top of the stack, and what is assigned on the way.
 
     None if it may be read in some other way.
@@ -313,7 +313,7 @@ def _reads(code: CodeType, variable: str, start: int) -> list[tuple[int, Names]]
     ]
 
 
-def _through_variable(place: Place, variable: str, start: int) -> list[Place] | None:
+def _through_variable(place: _TextSite, variable: str, start: int) -> list[_TextSite] | None:
     if (reads := _reads(place.frame.f_code, variable, start)) is None:
         return None
     return [place._replace(number=number, stale=place.stale | stale) for number, stale in reads]
@@ -328,7 +328,9 @@ class _Unstarted:
         self.f_locals: dict[str, Any] = dict.fromkeys(inspect.getargs(self.f_code).args)
 
 
-def _into_call(place: Place, call: int, above: int, is_output_sink: Callable[[Any], bool]) -> list[Place] | None:
+def _into_call(
+    place: _TextSite, call: int, above: int, is_output_sink: Callable[[Any], bool]
+) -> list[_TextSite] | None:
     frame = place.frame
     instructions, callee = _instructions(frame.f_code)[0], _callee(frame, call, place.stale)
     if is_output_sink(callee):
@@ -347,7 +349,9 @@ def _into_call(place: Place, call: int, above: int, is_output_sink: Callable[[An
     return _through_variable(place._replace(frame=inner), names[position], 0)
 
 
-def _into_caller(place: Place, use: dis.Instruction, is_output_sink: Callable[[Any], bool]) -> list[Place] | None:
+def _into_caller(
+    place: _TextSite, use: dis.Instruction, is_output_sink: Callable[[Any], bool]
+) -> list[_TextSite] | None:
     frame = place.frame
     if (caller := frame.f_back) is None:
         return None
@@ -368,7 +372,7 @@ def _into_caller(place: Place, use: dis.Instruction, is_output_sink: Callable[[A
     return [onwards] if is_followed else None
 
 
-def _onwards(place: Place, is_output_sink: Callable[[Any], bool]) -> list[Place] | None:
+def _onwards(place: _TextSite, is_output_sink: Callable[[Any], bool]) -> list[_TextSite] | None:
     """The instructions whose results hold the text that is the result of this one. None if it may be read."""
     frame = place.frame
     number, above = _consumer(frame.f_code, place.number)
@@ -398,7 +402,7 @@ def text_only_reaches(frame: FrameType, is_output_sink: Callable[[Any], bool], i
     """
     if not (is_whole or _makes_text(frame, _running(frame))):
         return False
-    pending = [Place(frame, _running(frame))]
+    pending = [_TextSite(frame, _running(frame))]
     seen = set(pending)
     while pending:
         if (places := _onwards(pending.pop(), is_output_sink)) is None or len(seen) > _MOST_PLACES:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from tracejit.frontend.capture.snapshots import Snapshot
+from tracejit.frontend.capture.snapshots import StateSnapshot
 from tracejit.frontend.core.facade import Facade
 from tracejit.frontend.core.trace import current_trace, operation, refuse
 from tracejit.frontend.core.tracer import Tracer
@@ -293,8 +293,8 @@ def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> An
 def _piece(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """NumPy skips a function that no element is left for, so one that has effects cannot be traced for all inputs."""
     environment = current_trace().environment
-    before, effects = Snapshot(environment, [function]), environment.effect_count()
+    before, effects = StateSnapshot(environment, [function]), environment.effect_count()
     result = _called_back(function, *args, **kwargs)
-    if effects != environment.effect_count() or not before.is_same_as(Snapshot(environment, [function])):
+    if effects != environment.effect_count() or not before.is_same_as(StateSnapshot(environment, [function])):
         refuse("`piecewise` cannot be compiled with a function that has effects. Select with np.where.")
     return result

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from tracejit.errors import Source, TraceError, error_source, is_raised_by_user, locate
-from tracejit.frontend.capture import long_loops  # noqa: F401
 from tracejit.frontend.capture.environment import DeviceView, Environment
 from tracejit.frontend.capture.history import History
 from tracejit.frontend.capture.immutables import is_constant
