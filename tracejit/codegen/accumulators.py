@@ -6,7 +6,7 @@ import math
 
 from tracejit.codegen import scalars
 from tracejit.codegen.scope import Scope
-from tracejit.codegen.vectors import Slot, Vector, constant, intrinsic, select
+from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, select
 from tracejit.ir.loops import Statement
 from tracejit.ir.ops import identity
 
@@ -25,11 +25,11 @@ class Accumulator:
         assert statement.combine is not None
         self._combine, dtype = statement.combine, statement.value.dtype
         self._identity = constant(scope.builder, identity(self._combine, dtype), dtype, lanes)
-        self._running = Slot(self._identity)
+        self._running = StackSlot(self._identity)
         self.in_blocks = long and self._combine == "add" and dtype.kind == "f"
         self._compensated, self._kept = blocks is None or blocks > _FEW_BLOCKS, min(kept or lanes, lanes)
         if self.in_blocks:
-            self._total, self._error = (Slot(constant(scope.builder, 0, dtype, self._kept)) for _ in range(2))
+            self._total, self._error = (StackSlot(constant(scope.builder, 0, dtype, self._kept)) for _ in range(2))
 
     def add(self, term: Vector, active: int) -> None:
         """Only the first `active` lanes of `term` count. One that is too wide is folded in halves first."""
@@ -90,7 +90,7 @@ class Extreme(Accumulator):
 
     def __init__(self, scope: Scope, statement: Statement, lanes: int) -> None:
         super().__init__(scope, statement, lanes, long=False)
-        self._unordered = Slot(constant(scope.builder, 0, f"i{statement.value.dtype.itemsize}", lanes // 2))
+        self._unordered = StackSlot(constant(scope.builder, 0, f"i{statement.value.dtype.itemsize}", lanes // 2))
 
     def add(self, term: Vector, active: int) -> None:
         term, seen = self._padded(term, active), self._unordered.get()

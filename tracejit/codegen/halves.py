@@ -91,7 +91,7 @@ def cast(x: Vector, dtype: np.dtype, conversions: Conversions) -> Vector:
     return scalars.cast(wide, dtype)
 
 
-def apply(name: str, *operands: Vector, elementary: scalars.Table, conversions: Conversions) -> Vector:
+def apply(name: str, *operands: Vector, elementary: scalars.FunctionTable, conversions: Conversions) -> Vector:
     """A scalar function of any dtype."""
     dtype = operands[-1].dtype
     if name == "bits_differ":

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from tracejit.codegen.vectors import Slot, Vector, fma, intrinsic, libm, loop, select, unify
+from tracejit.codegen.vectors import StackSlot, Vector, fma, intrinsic, libm, loop, select, unify
 from tracejit.ir.ops.scalar import scramble
 
 
@@ -55,7 +55,7 @@ def _integer_divmod(a: Vector, b: Vector) -> tuple[Vector, Vector]:
 
 def _integer_power(base: Vector, exponent: Vector) -> Vector:
     base, exponent = unify(base, exponent)
-    result, square = Slot(base.constant(1)), Slot(base)
+    result, square = StackSlot(base.constant(1)), StackSlot(base)
     with loop(base.builder, 0, 8 * base.dtype.itemsize) as bit:
         wanted = ((exponent >> bit.convert(base.dtype)) & 1).not_equal(0)
         result.set(select(wanted, result.get() * square.get(), result.get()))
@@ -72,7 +72,7 @@ def _shift(x: Vector, count: Vector, left: bool) -> Vector:
     return shifted if x.dtype.kind == "i" and not left else select(fits, shifted, 0)
 
 
-def _logaddexp(elementary: Table, a: Vector, b: Vector) -> Vector:
+def _logaddexp(elementary: FunctionTable, a: Vector, b: Vector) -> Vector:
     apart = select(a > b, a, b) + elementary["log1p"](elementary["exp"](-abs(a - b)))
     return select(a.equal(b), a + math.log(2), apart)
 
@@ -117,9 +117,9 @@ def _ldexp(x: Vector, exponent: Vector) -> Vector:
     return x * (field.convert(_bits(x).dtype) << dynamic_bounds.nmant).view(x.dtype)
 
 
-Table = dict[str, Callable[..., Vector]]
+FunctionTable = dict[str, Callable[..., Vector]]
 
-_ANY_DTYPE: Table = {
+_ANY_DTYPE: FunctionTable = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -136,14 +136,14 @@ _ANY_DTYPE: Table = {
     "bitwise_xor": operator.xor,
     "invert": operator.invert,
 }
-_BOOLEAN: Table = {
+_BOOLEAN: FunctionTable = {
     "add": operator.or_,
     "maximum": operator.or_,
     "multiply": operator.and_,
     "minimum": operator.and_,
     "absolute": lambda x: x,
 }
-_INTEGER: Table = {
+_INTEGER: FunctionTable = {
     "maximum": lambda a, b: select(a > b, a, b),
     "minimum": lambda a, b: select(a < b, a, b),
     "floor_divide": lambda a, b: _integer_divmod(a, b)[0],
@@ -154,7 +154,7 @@ _INTEGER: Table = {
     "left_shift": partial(_shift, left=True),
     "right_shift": partial(_shift, left=False),
 }
-_FLOAT: Table = {
+_FLOAT: FunctionTable = {
     "divide": operator.truediv,
     "scale": lambda tangent, factor: select(tangent.equal(0), 0, tangent * factor),
     "maximum": lambda a, b: select(_is_nan(a), a, select(a > b, a, b)),
@@ -176,7 +176,7 @@ _FLOAT: Table = {
 ELEMENTARY = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh", "erf", "sin", "cos", "power")
 
 
-def apply(name: str, *operands: Vector, elementary: Table | None = None) -> Vector:
+def apply(name: str, *operands: Vector, elementary: FunctionTable | None = None) -> Vector:
     kind = operands[-1].dtype.kind
     if kind == "f" and elementary and name in (*ELEMENTARY, "logaddexp"):
         return _logaddexp(elementary, *operands) if name == "logaddexp" else elementary[name](*operands)

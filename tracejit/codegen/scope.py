@@ -15,7 +15,7 @@ from llvmlite import ir
 
 from tracejit.codegen import halves, scalars
 from tracejit.codegen.pointers import Pointer
-from tracejit.codegen.vectors import Slot, Vector, constant, intrinsic, lane_numbers
+from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, lane_numbers
 from tracejit.ir.graph import INT64
 from tracejit.ir.index import Atom, Index, Lookup, Quotient, Variable, ceil_divide, round_up, unravel, variables_of
 from tracejit.ir.loops import Apply, Buffer, Expression, Literal, Position, Read, Within, walk
@@ -35,7 +35,7 @@ class Scratch:
         return pointer
 
 
-class Place(Protocol):
+class Address(Protocol):
     def load(self) -> Vector: ...
 
     def store(self, vector: Vector) -> None: ...
@@ -45,13 +45,13 @@ class Place(Protocol):
 class Scope:
     """A back end adds how memory is reached, its elementary functions, and its conversions of 16-bit floats."""
 
-    elementary: ClassVar[scalars.Table]
+    elementary: ClassVar[scalars.FunctionTable]
 
     builder: ir.IRBuilder
     pointers: dict[Buffer, Pointer]
     counters: dict[Variable, Vector] = field(default_factory=dict)  # outermost first; lane 0's for `axis`
     values: dict[Expression, Vector] = field(default_factory=dict)
-    slots: dict[Buffer, Slot] = field(default_factory=dict)
+    slots: dict[Buffer, StackSlot] = field(default_factory=dict)
     axis: Variable | None = None
     lanes: int = 1
     active: int = 1
@@ -139,7 +139,7 @@ class Scope:
         else:
             self.place(target).store(vector)
 
-    def place(self, read: Read) -> Place:
+    def place(self, read: Read) -> Address:
         raise NotImplementedError
 
     def narrowest(self, index: Index) -> np.dtype:

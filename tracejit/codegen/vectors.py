@@ -300,7 +300,7 @@ def on_stack(builder: ir.IRBuilder, kind: ir.Type, count: int | None = None) -> 
     return memory
 
 
-class Slot:
+class StackSlot:
     """A mutable Vector. It lives on the stack until LLVM promotes it to registers."""
 
     def __init__(self, initial: Vector) -> None:
@@ -364,7 +364,7 @@ def libm(name: str, *operands: Operand) -> Vector:
     element = llvm_type(first.dtype)
     if first.lanes == 1 or on_device(builder):
         return _lane_by_lane("__nv_" * on_device(builder) + name, vectors)
-    slots = [Slot(vector) for vector in vectors]
+    slots = [StackSlot(vector) for vector in vectors]
     with loop(builder, 0, first.lanes) as lane:
         places = [builder.gep(builder.bitcast(s.pointer, element.as_pointer()), [lane.value]) for s in slots]
         builder.store(call(builder, name, element, [builder.load(place) for place in places]), places[0])
@@ -373,7 +373,7 @@ def libm(name: str, *operands: Operand) -> Vector:
 
 def rarely(condition: Vector, repair: Callable[[], Vector], usual: Vector) -> Vector:
     """select(condition, repair(), usual), where `repair` runs only if some lane needs it."""
-    result = Slot(usual)
+    result = StackSlot(usual)
     with usual.builder.if_then(condition.any().value, likely=False):
         result.set(select(condition, repair(), usual))
     return result.get()

@@ -11,7 +11,7 @@ import tracejit
 from tests.support import normal
 from tracejit import nn, vjp
 from tracejit.codegen.cpu import kernel
-from tracejit.codegen.cpu.guard import Guard
+from tracejit.codegen.cpu.guard import AccuracyGuard
 
 BOUND = 1e-4  # of the largest magnitude in a result's window, times its filter's sum of magnitudes
 FILL = 9.96921e36  # netCDF's mark for a missing value
@@ -225,7 +225,7 @@ def test_ordinary_data_has_the_bits_of_the_unguarded_method():
 
 
 def test_fast_precision_has_no_guard(schemes, monkeypatch):
-    monkeypatch.delattr(Guard, "rate_rows")
+    monkeypatch.delattr(AccuracyGuard, "rate_rows")
     actual = tracejit.compile(nn.conv, strict=True, precision="fast")(X, W)
     assert all(schemes) and schemes
     np.testing.assert_allclose(actual, nn.conv(X.astype(float), W.astype(float)), atol=2e-3)

@@ -14,7 +14,7 @@ from llvmlite import ir
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import (
     INT32,
-    Slot,
+    StackSlot,
     Vector,
     call,
     constant,
@@ -31,7 +31,7 @@ _WIDEST_SHUFFLED_STRIDE = 3
 
 
 @dataclass(frozen=True)
-class Place:
+class CpuAddress:
     """The elements base[offsets]. Only the first `active` of the `lanes` count.
 
     `offsets` has every lane, or else lane 0 alone and a `stride`. Where `mask` is false an offset may be
@@ -52,7 +52,7 @@ class Place:
         if self.stride is None or self.stride == 0:
             return select(self.mask, replace(self, offsets=self._clamped(self.offsets))._load_all(), 0)
         builder, reach = self.base.builder, self.stride * (self.active - 1)
-        result = Slot(constant(builder, 0, self.base.dtype, self.lanes))
+        result = StackSlot(constant(builder, 0, self.base.dtype, self.lanes))
         if self.mask.lanes == 1:
             with builder.if_then(self.mask.value):
                 result.set(self._load_all())

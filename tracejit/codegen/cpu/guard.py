@@ -21,9 +21,9 @@ from tracejit.codegen.cpu.access import table
 from tracejit.codegen.cpu.microkernel import depth_loops, multiply, row_starts
 from tracejit.codegen.cpu.schemes import Runs, Scheme
 from tracejit.codegen.cpu.scope import CpuScope
-from tracejit.codegen.cpu.staging import Stager, Tiles, scratch
+from tracejit.codegen.cpu.staging import ProductTiling, Stager, scratch
 from tracejit.codegen.pointers import Pointer
-from tracejit.codegen.vectors import Slot, Vector, constant, intrinsic, lane_numbers, loop, select
+from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, lane_numbers, loop, select
 from tracejit.ir.dtypes import FLOAT32
 from tracejit.ir.index import ZERO, Index, Variable, position, volume
 from tracejit.ir.loops import TRUE, Kernel, Read
@@ -62,13 +62,15 @@ class Verdict(NamedTuple):
         return rating.equal(0) & (self.highest > 0)
 
 
-class Guard:
+class AccuracyGuard:
     """Emits the checks of one task, in the order of its methods.
 
     A row's rating is the largest magnitude in its window, or NaN if that is too far below its run's level.
     """
 
-    def __init__(self, scope: CpuScope, kernel: Kernel, scheme: Scheme, tiles: Tiles, stager: Stager, width: int):
+    def __init__(
+        self, scope: CpuScope, kernel: Kernel, scheme: Scheme, tiles: ProductTiling, stager: Stager, width: int
+    ):
         assert kernel.product is not None
         self._kernel, self._product, self._scheme, self._tiles = kernel, kernel.product, scheme, tiles
         self._stager, self._width, self._lanes = stager, width, scope.target.lanes(FLOAT32)
@@ -100,7 +102,7 @@ class Guard:
         with scope.builder.if_then(last.value):
             (self._ratings + self._rows).store(constant(scope.builder, 1, FLOAT32, self._lanes))
             with scope.loops(_whole(rows.variables)) as run:
-                squares = Slot(constant(scope.builder, 0, np.float64))
+                squares = StackSlot(constant(scope.builder, 0, np.float64))
                 with run.loops(_whole(places.values())) as row:
                     rating_of(row).store(rating := peak(row, own))
                     seen = (rating if read is own else peak(row, read)).convert(np.float64)
@@ -179,7 +181,7 @@ class Guard:
             return values
 
         with scope.loops(_whole(outer if beside else [*outer, *rows]), steps) as point:
-            peaks = [(row, Slot(constant(builder, 0, _BITS, lanes))) for row in beside or [{}]]
+            peaks = [(row, StackSlot(constant(builder, 0, _BITS, lanes))) for row in beside or [{}]]
             with point.loops({} if taps else inner, steps) as inside:
                 start = _pointer(inside, source, corner)
                 for row, peak in peaks:
@@ -200,7 +202,7 @@ class Guard:
         usable, terms = (most <= _LARGEST) & (least >= _SMALLEST), most * volume(self._product.depth)
         lowest = _SMALLEST / select(least < 1, least, 1)
         highest = select(usable, _LARGEST / select(terms > 1, terms, 1), 0)
-        found, count = Slot(constant(builder, 0, _BITS, lanes)), Slot(scope.number(0))
+        found, count = StackSlot(constant(builder, 0, _BITS, lanes)), StackSlot(scope.number(0))
         verdict = Verdict(lowest, highest, usable, count.get())
         with loop(builder, 0, self._rows, lanes) as row:
             found.set(select(verdict.replaces((self._ratings + row).load(lanes)), 1, found.get()))

@@ -10,8 +10,8 @@ from dataclasses import replace
 from llvmlite import ir
 
 from tracejit.codegen.cpu.machine import object_code
-from tracejit.codegen.cpu.nest import Nest, choose_lanes, transposing_axis
-from tracejit.codegen.cpu.product import ProductTemplate
+from tracejit.codegen.cpu.nest import LoopNest, choose_lanes, transposing_axis
+from tracejit.codegen.cpu.product import CpuProductTemplate
 from tracejit.codegen.cpu.schemes import choose_scheme, in_phases
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.tiling import tile
@@ -64,7 +64,7 @@ class LoopTemplate:
         # What is left of each parallel loop that may stop early, from where a task starts.
         self._left = {v: kernel.dynamic_bounds[v] - tiling.start(v) for v in kernel.axes if v in kernel.dynamic_bounds}
         dynamic_bounds |= {local: left for variable, left in self._left.items() if (local := tiling.local(variable))}
-        self._nest = Nest(replace(tiled, dynamic_bounds=dynamic_bounds), axis, target)
+        self._nest = LoopNest(replace(tiled, dynamic_bounds=dynamic_bounds), axis, target)
         self.task_axes: list[Variable] = tiling.tiles
 
     def emit(self, scope: CpuScope) -> None:
@@ -74,11 +74,11 @@ class LoopTemplate:
             self._nest.emit(scope)
 
 
-def _template(kernel: Kernel, target: CpuTarget) -> LoopTemplate | ProductTemplate | WinogradTemplate:
+def _template(kernel: Kernel, target: CpuTarget) -> LoopTemplate | CpuProductTemplate | WinogradTemplate:
     if not kernel.product:
         return LoopTemplate(kernel, target, target.threads)
     scheme = choose_scheme(phased := in_phases(kernel), target)
-    return WinogradTemplate(phased, scheme, target) if scheme else ProductTemplate(kernel, target)
+    return WinogradTemplate(phased, scheme, target) if scheme else CpuProductTemplate(kernel, target)
 
 
 class NumbaKernel(ABC):

@@ -12,7 +12,7 @@ from tracejit.codegen.cpu.access import table
 from tracejit.codegen.cpu.prefetch import Prefetcher, prefetch
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.pointers import Pointer
-from tracejit.codegen.vectors import Slot, Vector, constant, intrinsic, loop
+from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, loop
 from tracejit.ir.index import Index, Variable, ceil_divide, power_of_two, volume
 from tracejit.ir.locality import PRODUCTS_PER_ADDITION
 from tracejit.ir.plan import POLLED_WORK
@@ -50,7 +50,7 @@ def tile_height(target: CpuTarget, dtype: np.dtype, width: int, rows: int) -> in
     return min(range(most, most // 2, -1), key=lambda height: ceil_divide(rows, height) * (height + 1))
 
 
-class RowSweep:
+class RowLoop:
     """Runs the register tile down the rows of a staged tile, against one panel. Only the first row loop may end early.
 
     A constant table says where each row starts. Rows past the end repeat the last one, so a ragged register tile
@@ -99,7 +99,7 @@ class RowSweep:
             places = [corner + (i * pitch + j) for i in range(height) for j in range(0, self._width, lanes)]
             for step in range(height) if pitch > self._width else ():  # apart, the processor cannot foresee them
                 prefetch(corner + step * pitch, self._width, level=1)
-            totals = [Slot(total) for total in multiply(scope, rows, panel, self._width, self._depth)]
+            totals = [StackSlot(total) for total in multiply(scope, rows, panel, self._width, self._depth)]
             if adding is not None:
                 with scope.builder.if_then(adding.value):
                     for total, place in zip(totals, places):
@@ -119,7 +119,7 @@ def multiply(
     """For each row and then each vector of the panel, the sum over `depth` of an element times that vector."""
     lanes = scope.target.lanes(panel.dtype)
     zero = constant(scope.builder, 0, panel.dtype, lanes)
-    sums = [[Slot(zero) for _ in range(0, width, lanes)] for _ in rows]
+    sums = [[StackSlot(zero) for _ in range(0, width, lanes)] for _ in rows]
 
     def unrolled(left: Vector, right: Vector, steps: list[tuple[int, int]]) -> None:
         starts, line = [(row + left).anchored() for row in rows], (panel + right).anchored()

@@ -11,11 +11,11 @@ from dataclasses import replace
 from llvmlite import ir
 
 from tracejit.codegen.accumulators import BLOCK, Accumulator, Extreme
-from tracejit.codegen.cpu.access import Place, stack_array, stream, transposed
+from tracejit.codegen.cpu.access import CpuAddress, stack_array, stream, transposed
 from tracejit.codegen.cpu.prefetch import prefetch
 from tracejit.codegen.cpu.rows import in_bands, jammed, jammed_rows
 from tracejit.codegen.cpu.scope import CpuScope
-from tracejit.codegen.vectors import Slot, Vector, call, constant, intrinsic, loop
+from tracejit.codegen.vectors import StackSlot, Vector, call, constant, intrinsic, loop
 from tracejit.ir.index import Index, Variable, ceil_divide, position, power_of_two, volume
 from tracejit.ir.locality import point_cost
 from tracejit.ir.loops import (
@@ -38,7 +38,7 @@ from tracejit.ir.loops import (
 from tracejit.ir.plan import POLLED_WORK
 from tracejit.ir.target import CpuTarget
 
-Body = Callable[[CpuScope], None]
+LoopBody = Callable[[CpuScope], None]
 
 _SHORT_TERM = 12  # additions
 _STREAMED_BYTES = 24 << 20
@@ -104,7 +104,7 @@ def _streamed(kernel: Kernel, axis: Variable, lanes: int) -> set[Read]:
     }
 
 
-class Nest:
+class LoopNest:
     def __init__(self, kernel: Kernel, axis: Variable | None, target: CpuTarget, prefetched: bool = False) -> None:
         """`prefetched` says that what the kernel stores to has been brought into the cache."""
         self._lanes = choose_lanes(kernel, axis, target)
@@ -153,7 +153,12 @@ class Nest:
         return intrinsic("smax", count, 0) if limit is not None and limit.low < 0 else count
 
     def _loops(
-        self, scope: CpuScope, variables: Sequence[Variable], roots: list[Expression], changing: set[Buffer], body: Body
+        self,
+        scope: CpuScope,
+        variables: Sequence[Variable],
+        roots: list[Expression],
+        changing: set[Buffer],
+        body: LoopBody,
     ) -> None:
         if not variables:
             body(scope.nested())
@@ -162,7 +167,9 @@ class Nest:
         scope.hoist(roots, changing)
         self._loop(scope, variables[0], lambda inside: self._loops(inside, variables[1:], roots, changing, body))
 
-    def _loop(self, scope: CpuScope, variable: Variable, body: Body, block: tuple[int, Callable] | None = None) -> None:
+    def _loop(
+        self, scope: CpuScope, variable: Variable, body: LoopBody, block: tuple[int, Callable] | None = None
+    ) -> None:
         """One loop. `block` is a number of iterations, and what to emit after each run of that many."""
         count, lanes = self._count(scope, variable), self._lanes if variable is self._axis else 1
         if others := self._beside.get(variable):
@@ -263,7 +270,7 @@ class Nest:
     def _steps(self, scope: CpuScope) -> None:
         private = [access.buffer for access in self._kernel.writes if access.buffer.role is Role.LOCAL]
         slots = {
-            buffer: Slot(constant(scope.builder, 0, buffer.type.dtype, scope.lanes))
+            buffer: StackSlot(constant(scope.builder, 0, buffer.type.dtype, scope.lanes))
             for buffer in private
             if buffer not in self._rows
         }
@@ -285,7 +292,7 @@ class Nest:
         changing = {statement.target.buffer for statement in step.statements} | self._rows
         upcoming, strip = self._upcoming(step), self._next_strip()
 
-        def loops(scope: CpuScope, variables: Sequence[Variable], body: Body) -> None:
+        def loops(scope: CpuScope, variables: Sequence[Variable], body: LoopBody) -> None:
             self._loops(scope, variables, roots, changing, body)
 
         def point(scope: CpuScope) -> None:
@@ -374,7 +381,7 @@ class Nest:
             else:
                 scope.store(target, value)
 
-    def _row_place(self, scope: CpuScope, buffer: Buffer) -> Place:
+    def _row_place(self, scope: CpuScope, buffer: Buffer) -> CpuAddress:
         """A private row is laid out as these loops walk it, with the lanes innermost."""
         offset = scope.first(position(self._inner) * (1 if self._axis_is_inner else self._lanes))
-        return Place(scope.pointers[buffer], offset, 1, scope.lanes, scope.active)
+        return CpuAddress(scope.pointers[buffer], offset, 1, scope.lanes, scope.active)

@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.pointers import Pointer
-from tracejit.codegen.vectors import INT32, Slot, Vector, call, select
+from tracejit.codegen.vectors import INT32, StackSlot, Vector, call, select
 from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, volume
 from tracejit.ir.loops import Access
 
@@ -40,7 +40,7 @@ class Prefetcher:
     ) -> None:
         offset = access.offset
         self._scope, self._pointer = scope, scope.pointers[access.buffer]
-        self._iteration = Slot(scope.number(0) if wanted is None else select(wanted, scope.number(0), 1 << 62))
+        self._iteration = StackSlot(scope.number(0) if wanted is None else select(wanted, scope.number(0), 1 << 62))
         self._line = _LINE_BYTES // access.dtype.itemsize
         self._others: list[Variable] = []
         run = 1

@@ -6,9 +6,9 @@ that stays in the cache. Then the epilogue runs over the sums.
 
 from __future__ import annotations
 
-from tracejit.codegen.cpu.microkernel import RowSweep, depth_loops, tile_height
+from tracejit.codegen.cpu.microkernel import RowLoop, depth_loops, tile_height
 from tracejit.codegen.cpu.scope import CpuScope
-from tracejit.codegen.cpu.staging import Stager, Tiles, backward_axes, scratch
+from tracejit.codegen.cpu.staging import ProductTiling, Stager, backward_axes, scratch
 from tracejit.codegen.cpu.tiling import column_tilings, elapsed, tile
 from tracejit.codegen.vectors import Vector, loop
 from tracejit.ir.index import ZERO, Index, position, round_up, volume
@@ -26,14 +26,14 @@ _LEFT_COST = 2.0  # which is often padded or transposed as well, and comes from 
 _STREAMING_COST = 0.15
 
 
-def _choose_tiles(product: Product, width: int, target: CpuTarget) -> Tiles:
+def _choose_tiles(product: Product, width: int, target: CpuTarget) -> ProductTiling:
     """The tiling with the least estimated time. The depth's blocks, which fix the rounding, never vary."""
     dtype, backwards = product.left.dtype, backward_axes(product)
     points = max(_PANEL_BYTES // (2 * target.vector_bytes), volume(product.depth[-len(backwards) :]) * bool(backwards))
     depth = tile(product.depth, points, backwards)
     blocks, length = volume(depth.tiles), volume(product.depth)
 
-    def time(tiles: Tiles, staged: int) -> float:
+    def time(tiles: ProductTiling, staged: int) -> float:
         rows, columns = volume(tiles.rows.locals), round_up(volume(tiles.columns.locals), width)
         height = tile_height(target, dtype, width, rows)
         task = round_up(rows, height) * columns * length / (2 * target.lanes(dtype)) + rows * columns + 500
@@ -50,8 +50,8 @@ def _choose_tiles(product: Product, width: int, target: CpuTarget) -> Tiles:
     sizes = [size << power for power in range(10) for size in (6, 8, 9)]
     columns, candidates = column_tilings(product.column, width), []
     for rows in {volume(t.locals): t for t in (tile(product.rows, size) for size in sizes)}.values():
-        staged = volume(box.local for box in Tiles(rows, columns[0], depth).boxes(product))
-        candidates += [(Tiles(rows, share, depth), staged) for share in columns]
+        staged = volume(box.local for box in ProductTiling(rows, columns[0], depth).boxes(product))
+        candidates += [(ProductTiling(rows, share, depth), staged) for share in columns]
     return min(candidates, key=lambda candidate: time(*candidate))[0]
 
 
@@ -63,7 +63,7 @@ def _panel_width(product: Product, target: CpuTarget) -> int:
     return target.panel_width(dtype, columns)
 
 
-class ProductTemplate:
+class CpuProductTemplate:
     def __init__(self, kernel: Kernel, target: CpuTarget) -> None:
         assert kernel.product is not None
         self._kernel, self._product, self._dtype = kernel, kernel.product, kernel.product.left.dtype
@@ -91,7 +91,7 @@ class ProductTemplate:
         # The innermost loop is unrolled, so it must not be a short one whose length is unknown.
         if self._kernel.dynamic_bounds.keys() & set(self._product.depth[1:]):
             loops.append(loops.pop(0))
-        inner_loop = RowSweep(
+        inner_loop = RowLoop(
             scope, self._rows.locals, self._rows.dynamic_bounds, left.offset, loops, self._height, self._width
         )
         first_line = right.offset.substitute(dict.fromkeys(depth.locals, ZERO))

@@ -13,7 +13,7 @@ import numpy as np
 
 from tracejit.codegen.cpu import toom_cook
 from tracejit.codegen.cpu.microkernel import tile_height
-from tracejit.codegen.cpu.staging import Tiles, backward_axes, largest
+from tracejit.codegen.cpu.staging import ProductTiling, backward_axes, largest
 from tracejit.codegen.cpu.tiling import Tiling, column_tilings, elapsed, tile
 from tracejit.ir.index import Index, Variable, ceil_divide, position, round_up, volume
 from tracejit.ir.locality import rough_stride
@@ -194,7 +194,7 @@ def choose_scheme(kernel: Kernel, target: CpuTarget) -> Scheme | None:
     return best if direct * volume(product.batch) > _LEAST_CYCLES and direct > _LEAST_GAIN * cycles(best) else None
 
 
-def choose_tiles(product: Product, scheme: Scheme, width: int, target: CpuTarget) -> Tiles:
+def choose_tiles(product: Product, scheme: Scheme, width: int, target: CpuTarget) -> ProductTiling:
     dtype, runs = product.left.dtype, scheme.runs
     multiples = runs | {scheme.channel: target.lanes(dtype)} | backward_axes(product)
 
@@ -204,7 +204,7 @@ def choose_tiles(product: Product, scheme: Scheme, width: int, target: CpuTarget
     depth = cut(product.depth, _BLOCK)
     block, length = scheme.count(product.depth, depth), scheme.count(product.depth)
 
-    def time(tiles: Tiles) -> float:
+    def time(tiles: ProductTiling) -> float:
         rows, columns = scheme.count(product.rows, tiles.rows), volume(tiles.columns.locals)
         overflow = max(block / _LEFT_BYTES, columns * bool(depth.tiles) / _SUMS_BYTES) * rows * scheme.points
         tasks = volume([*product.batch, *tiles.rows.tiles, *tiles.columns.tiles])
@@ -217,4 +217,4 @@ def choose_tiles(product: Product, scheme: Scheme, width: int, target: CpuTarget
     sizes = [size << power for power in range(7) for size in (4, 5, 6, 7)]
     row_tilings = {volume(t.locals): t for t in (cut(product.rows, size) for size in sizes)}.values()
     shares = column_tilings(product.column, width)
-    return min((Tiles(rows, columns, depth) for rows in row_tilings for columns in shares), key=time)
+    return min((ProductTiling(rows, columns, depth) for rows in row_tilings for columns in shares), key=time)

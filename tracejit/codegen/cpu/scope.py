@@ -11,8 +11,8 @@ from llvmlite import ir
 
 from tracejit.codegen import halves, scalars
 from tracejit.codegen.cpu import vector_math
-from tracejit.codegen.cpu.access import Place
-from tracejit.codegen.cpu.wrapping import WrappingPlace
+from tracejit.codegen.cpu.access import CpuAddress
+from tracejit.codegen.cpu.wrapping import WrappingAddress
 from tracejit.codegen.scope import Scope, Scratch
 from tracejit.codegen.vectors import Vector, loop
 from tracejit.ir.graph import INT64
@@ -25,7 +25,7 @@ _SHOULD_STOP = ir.FunctionType(ir.IntType(1), [ir.IntType(8).as_pointer(), ir.In
 
 @dataclass(frozen=True, kw_only=True)
 class CpuScope(Scope):
-    elementary: ClassVar[scalars.Table] = {name: getattr(vector_math, name) for name in scalars.ELEMENTARY}
+    elementary: ClassVar[scalars.FunctionTable] = {name: getattr(vector_math, name) for name in scalars.ELEMENTARY}
 
     target: CpuTarget
     scratch: Scratch
@@ -55,7 +55,7 @@ class CpuScope(Scope):
                 scope = scope.bind(variable, counter)
             yield scope
 
-    def place(self, read: Read) -> Place:
+    def place(self, read: Read) -> CpuAddress:
         offset, span = read.offset, read.buffer.span or (0, 0)
         mask = None if read.mask is TRUE else self.evaluate(read.mask)
         stride = offset.stride(self.axis) if self.axis else 0
@@ -63,10 +63,10 @@ class CpuScope(Scope):
         if wrap and wrap.divisor >= self.active:
             start, position = self.first(offset), self.first(Index.of(wrap))
             pointer = self.pointers[read.buffer]
-            return WrappingPlace(pointer, start, 1, self.lanes, self.active, position=position, length=wrap.divisor)
+            return WrappingAddress(pointer, start, 1, self.lanes, self.active, position=position, length=wrap.divisor)
         if stride is None:
             dtype = self.narrowest(offset) if max(map(abs, span)) < 2**31 else INT64
             offsets = self.across(offset, dtype).splat(self.lanes)
         else:
             offsets = self.first(offset)
-        return Place(self.pointers[read.buffer], offsets, stride, self.lanes, self.active, mask, span)
+        return CpuAddress(self.pointers[read.buffer], offsets, stride, self.lanes, self.active, mask, span)

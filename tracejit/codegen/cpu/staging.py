@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracejit.codegen.cpu.nest import Nest
+from tracejit.codegen.cpu.nest import LoopNest
 from tracejit.codegen.cpu.prefetch import Prefetcher
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.tiling import Tiling
@@ -42,7 +42,7 @@ _COLUMNS_WORTH_TRANSPOSING = 64
 _ALIASING_BYTES = 256  # a pitch that is a multiple of this would use few of the cache's sets
 
 
-class Box(NamedTuple):
+class Footprint(NamedTuple):
     """The part of one of the left operand's axes that a tile sees."""
 
     start: Index
@@ -50,7 +50,7 @@ class Box(NamedTuple):
     inside: Index  # where a point of the tile lies in it
 
 
-class Tiles(NamedTuple):
+class ProductTiling(NamedTuple):
     rows: Tiling
     columns: Tiling
     depth: Tiling
@@ -63,12 +63,14 @@ class Tiles(NamedTuple):
         """Of one of the rows or of the depth."""
         return (self.rows if variable in self.rows.mapping else self.depth).local(variable)
 
-    def boxes(self, product: Product) -> list[Box]:
+    def boxes(self, product: Product) -> list[Footprint]:
         boxes, locals = [], {*self.rows.locals, *self.depth.locals}
         for index in product.left_index:
             index = index.substitute(self.mapping)
             moving = Index(0, {atom: factor for atom, factor in index.terms.items() if atom in locals})
-            boxes.append(Box(index - moving + moving.low, Variable(moving.high - moving.low + 1), moving - moving.low))
+            boxes.append(
+                Footprint(index - moving + moving.low, Variable(moving.high - moving.low + 1), moving - moving.low)
+            )
         return boxes
 
 
@@ -90,7 +92,7 @@ def scratch(scope: CpuScope, dtype: np.dtype, count: int, role: Role = Role.TEMP
 
 def _run(scope: CpuScope, kernel: Kernel) -> None:
     kernel = coalesced(replace(kernel, axes=in_memory_order(kernel, [v for v in kernel.axes if v.extent > 1])))
-    Nest(kernel, contiguous_axis(kernel), scope.target, prefetched=True).emit(scope.nested())
+    LoopNest(kernel, contiguous_axis(kernel), scope.target, prefetched=True).emit(scope.nested())
 
 
 def _clear(scope: CpuScope, buffer: Buffer, dynamic_bounds: Mapping[Variable, Index]) -> None:
@@ -103,7 +105,7 @@ def _clear(scope: CpuScope, buffer: Buffer, dynamic_bounds: Mapping[Variable, In
 
 
 class Stager:
-    def __init__(self, kernel: Kernel, tiles: Tiles, width: int) -> None:
+    def __init__(self, kernel: Kernel, tiles: ProductTiling, width: int) -> None:
         assert kernel.product is not None
         self._kernel, self._product, self._dtype = kernel, kernel.product, kernel.product.left.dtype
         self._tiles, self._width, self.boxes = tiles, width, tiles.boxes(kernel.product)

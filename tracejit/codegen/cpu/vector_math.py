@@ -16,7 +16,7 @@ from fractions import Fraction
 import numpy as np
 
 from tracejit.codegen.cpu import coefficients
-from tracejit.codegen.vectors import Operand, Slot, Vector, fma, intrinsic, libm, rarely, select, unify
+from tracejit.codegen.vectors import Operand, StackSlot, Vector, fma, intrinsic, libm, rarely, select, unify
 
 LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
 LN10 = Fraction("2.302585092994045684017991454684364207601101488628772976033328")
@@ -130,7 +130,7 @@ def _scale(value: Vector, exponent: Vector, x: Vector) -> Vector:
 
 def exp(x: Vector) -> Vector:
     """While every result is a normal number, n is simply added to the exponent's bits. Both ways round alike."""
-    result = Slot(x)
+    result = StackSlot(x)
     with x.builder.if_else(_any_exceeds(x, (_bias(x) - 3) * float(LN2)).value, likely=False) as (extreme, usual):
         with extreme:
             clamped = _clamp_exponent(x, float(LN2))

@@ -19,13 +19,13 @@ import numpy as np
 
 from tracejit.codegen.cpu import toom_cook
 from tracejit.codegen.cpu.access import stack_array, table
-from tracejit.codegen.cpu.guard import Guard, largest_magnitude
-from tracejit.codegen.cpu.microkernel import RowSweep, depth_loops, tile_height
+from tracejit.codegen.cpu.guard import AccuracyGuard, largest_magnitude
+from tracejit.codegen.cpu.microkernel import RowLoop, depth_loops, tile_height
 from tracejit.codegen.cpu.prefetch import Prefetcher, prefetch
 from tracejit.codegen.cpu.schemes import Scheme, choose_tiles, in_runs
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.staging import Stager, scratch
-from tracejit.codegen.vectors import Operand, Slot, Vector, loop, select
+from tracejit.codegen.vectors import Operand, StackSlot, Vector, loop, select
 from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, dense_strides, position, round_up, volume
 from tracejit.ir.loops import TRUE, Kernel, Read, Role
 from tracejit.ir.target import CpuTarget
@@ -72,7 +72,7 @@ class WinogradTemplate:
         total = Read(results, position([*self._tiles.rows.locals, self._lane]), TRUE)
         iterations, builder = self._point.extent * rows // self._height, scope.builder
         guarded = self._product.precision != "fast"
-        guard = Guard(scope, self._kernel, self._scheme, self._tiles, stager, self._width) if guarded else None
+        guard = AccuracyGuard(scope, self._kernel, self._scheme, self._tiles, stager, self._width) if guarded else None
 
         def finish(scope: CpuScope, repair: Callable[[], None] = lambda: None) -> None:
             self._interpolate(scope, sums, total)
@@ -81,7 +81,7 @@ class WinogradTemplate:
 
         # A verdict needs the whole depth. Where that is several blocks, a panel with unsafe rows has to wait for a
         # second pass over them, which stages the operands again for the direct sums.
-        passes, waiting = 2 if guard and blocks else 1, Slot(scope.number(0))
+        passes, waiting = 2 if guard and blocks else 1, StackSlot(scope.number(0))
         with (
             loop(builder, 0, passes) as again,
             builder.if_then((again <= waiting.get()).value),
@@ -140,7 +140,7 @@ class WinogradTemplate:
         transforms = [algorithm.left for algorithm in self._algorithms]
         self._transform(scope, source, target, transforms, self._left_order, dynamic_bounds)
 
-    def _right(self, scope: CpuScope, staged: Read, guard: Guard | None) -> _Grid:
+    def _right(self, scope: CpuScope, staged: Read, guard: AccuracyGuard | None) -> _Grid:
         windows = zip(self._scheme.windows, self._depth_locals)
         source = _Grid(
             Read(staged.buffer, staged.offset.substitute(self._firsts()) + Index.of(self._lane), TRUE),
@@ -167,7 +167,7 @@ class WinogradTemplate:
         rows, depth, offset = self._rows, self._depth, left.start.offset
         counts = {variable: scope.count(variable, depth.dynamic_bounds.get(variable)) for variable in depth.variables}
         loops = depth_loops(counts, offset, right.start.offset)
-        inner_loop = RowSweep(scope, rows.variables, rows.dynamic_bounds, offset, loops, self._height, self._width)
+        inner_loop = RowLoop(scope, rows.variables, rows.dynamic_bounds, offset, loops, self._height, self._width)
         corner = sums.start.offset.substitute(dict.fromkeys([*rows.variables, self._lane], ZERO))
         with loop(scope.builder, 0, self._point.extent) as point:
             left_at, right_at, sums_at = (
@@ -212,7 +212,7 @@ class WinogradTemplate:
                 for each, base, corner in zip(moving, bases, corners)
             )
             counts, strides = list(source.counts), source.strides
-            most = Slot(noted[0].load(self._lanes)) if peaks else None
+            most = StackSlot(noted[0].load(self._lanes)) if peaks else None
             for axis, transform in enumerate(transforms):
                 length, counts[axis] = counts[axis], target.counts[axis]
                 into, steps = write, target.strides

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from tracejit.codegen.cpu.access import Place, stack_array
-from tracejit.codegen.vectors import Slot, Vector, constant, select
+from tracejit.codegen.cpu.access import CpuAddress, stack_array
+from tracejit.codegen.vectors import StackSlot, Vector, constant, select
 
 
 @dataclass(frozen=True, kw_only=True)
-class WrappingPlace(Place):
+class WrappingAddress(CpuAddress):
     """Lane 0 is at `position` in a row of `length`, which is no shorter than the active lanes."""
 
     position: Vector
@@ -17,8 +17,8 @@ class WrappingPlace(Place):
 
     def load(self) -> Vector:
         builder, count = self.base.builder, self.active
-        plain = Place(self.base, self.offsets, 1, self.lanes, count)
-        result = Slot(constant(builder, 0, self.base.dtype, self.lanes))
+        plain = CpuAddress(self.base, self.offsets, 1, self.lanes, count)
+        result = StackSlot(constant(builder, 0, self.base.dtype, self.lanes))
         with builder.if_else((self.position <= self.length - count).value, likely=True) as (straight, wrapping):
             with straight:
                 result.set(plain.load())

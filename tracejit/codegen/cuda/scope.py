@@ -43,7 +43,7 @@ def is_wide(read: Read, axis: Variable, lanes: int, aligned: frozenset[Buffer]) 
 
 
 @dataclass(frozen=True)
-class Place:
+class CudaAddress:
     """One wide access, or one for each lane. A masked one is redirected to `safe`, so loads need no branch."""
 
     base: Pointer
@@ -81,7 +81,7 @@ class Place:
 
 @dataclass(frozen=True, kw_only=True)
 class CudaScope(Scope):
-    elementary: ClassVar[scalars.Table] = {
+    elementary: ClassVar[scalars.FunctionTable] = {
         name: partial(libm, "pow" if name == "power" else name) for name in scalars.ELEMENTARY
     }
 
@@ -96,16 +96,16 @@ class CudaScope(Scope):
     def conversions(self) -> DeviceConversions:
         return DeviceConversions(self.capability)
 
-    def place(self, read: Read) -> Place:
+    def place(self, read: Read) -> CudaAddress:
         axis, pointer, (safe, _) = self.axis, self.pointers[read.buffer], read.buffer.span or (0, 0)
         mask = None if read.mask is TRUE else self.evaluate(read.mask)
         if axis is None or axis not in read.variables:
-            return Place(pointer, [(self.first(read.offset), mask)], 1, self.lanes, safe)
+            return CudaAddress(pointer, [(self.first(read.offset), mask)], 1, self.lanes, safe)
         if self.active == self.lanes and is_wide(read, axis, self.lanes, self.aligned):
-            return Place(pointer, [(self.first(read.offset), mask)], self.lanes, self.lanes, safe)
+            return CudaAddress(pointer, [(self.first(read.offset), mask)], self.lanes, self.lanes, safe)
         offsets = self.across(read.offset, self.index_dtype)
         pieces = [(offsets.shuffle([n]), None if mask is None else mask.shuffle([n])) for n in range(self.active)]
-        return Place(pointer, pieces, 1, self.lanes, safe)
+        return CudaAddress(pointer, pieces, 1, self.lanes, safe)
 
     def store_if(self, condition: Vector | None, stores: list[tuple[Statement, Vector]]) -> None:
         """Stores each statement's value, which has been computed, at its target."""
