@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
+from tracejit.ir.checkpoints import checkpoint
 from tracejit.ir.plan import Boundary, Plan
 from tracejit.ir.target import Target
 from tracejit.passes.graph.complex_parts import separate_parts
@@ -23,8 +24,10 @@ from tracejit.passes.schedule.symbolic_sizes import SymbolicSizes
 
 
 def optimize(boundary: Boundary) -> Boundary:
-    boundary = separate_parts(boundary)
-    return replace(boundary, graph=simplify_control(simplify(boundary.graph)))
+    checkpoint("trace", boundary)
+    boundary = checkpoint("separate_parts", separate_parts(boundary))
+    boundary = checkpoint("simplify", replace(boundary, graph=simplify(boundary.graph)))
+    return checkpoint("simplify_control", replace(boundary, graph=simplify_control(boundary.graph)))
 
 
 def make_plan(boundary: Boundary, target: Target, precision: str = "default") -> Plan:
@@ -35,16 +38,22 @@ def make_plan(boundary: Boundary, target: Target, precision: str = "default") ->
     else:
         plan = expand(cut(boundary, sites, partial(make_plan, target=target, precision=precision)), planner)
     offsets, arena_bytes = plan_arena(plan.setup + plan.launches)
-    return replace(plan, offsets=offsets, arena_bytes=arena_bytes)
+    return checkpoint("plan_arena", replace(plan, offsets=offsets, arena_bytes=arena_bytes))
 
 
 def _plan_segment(target: Target, precision: str, boundary: Boundary, symbolic_sizes: SymbolicSizes) -> Plan:
-    inputs, outputs, kernels = lower(boundary, target.parallelism, precision)
+    inputs, outputs, kernels = lower(checkpoint("segment", boundary), target.parallelism, precision)
+    checkpoint("lower", kernels)
     assign_layouts(kernels)
+    checkpoint("assign_layouts", kernels)
     constants, kernels = separate_setup(kernels, symbolic_sizes.varies)
     kernels, refusals = fuse(kernels, target.parallelism)
-    packing, kernels = separate_setup(pack_operands(kernels, target), symbolic_sizes.varies)
-    setup = tuple(map(bind, flatten(pack_operands(constants, target) + packing)))
-    kernels = split_reductions(flatten([*map(symbolic_sizes.limited, kernels)]), target.parallelism)
+    checkpoint("fuse", kernels)
+    kernels = checkpoint("pack_operands", pack_operands(kernels, target))
+    packing, kernels = separate_setup(kernels, symbolic_sizes.varies)
+    constants = checkpoint("pack_operands", pack_operands(constants, target))
+    setup = tuple(map(bind, checkpoint("flatten", flatten(constants + packing))))
+    kernels = checkpoint("flatten", flatten([*map(symbolic_sizes.limited, kernels)]))
+    kernels = checkpoint("split_reductions", split_reductions(kernels, target.parallelism))
     launches = tuple(bind(symbolic_sizes.addressed(kernel)) for kernel in kernels)
     return Plan(tuple(inputs), tuple(outputs), setup, launches, tuple(refusals))
