@@ -48,7 +48,10 @@ class Errors:
 
 
 def measure(triples: Iterable[Triple], inherited: float = 0) -> Errors:
-    """`inherited` is the twin's error in what these arrays were computed from."""
+    """Measure how far both systems' arrays are from the truth.
+
+    `inherited` is the twin's error in what these arrays were computed from.
+    """
     names, rows = [], []
     for name, ours, single, truth in triples:
         names.append(name)
@@ -63,7 +66,7 @@ def measure(triples: Iterable[Triple], inherited: float = 0) -> Errors:
 
 
 def perturbed(arrays: Arrays, rng: np.random.Generator) -> Arrays:
-    """Biases of 0 and scales of 1 would hide a mistake in their use."""
+    """Add noise to the constant arrays, since biases of 0 and scales of 1 would hide a mistake in their use."""
     return {
         name: array + rng.uniform(-0.2, 0.2, array.shape).astype(np.float32) if np.ptp(array) == 0 else array
         for name, array in arrays.items()
@@ -75,12 +78,12 @@ def cast(arrays: Arrays, dtype: str) -> Arrays:
 
 
 def compiler(device: str) -> Any:
-    """TF32 is ruled out, being far coarser than the yardstick."""
+    """Return the `compile` to use on this device. TF32 is ruled out, being far coarser than the yardstick."""
     return tracejit.compile(strict=True, device=device, precision="highest" if device == "cuda" else "default")
 
 
 def compare(name: str, batch: int, dtypes: list[str], device: str) -> Iterator[tuple[str, str, Errors]]:
-    """Inference with frozen weights, then one training step, at the model's published input size and in each dtype."""
+    """Compare a model with its twin in each dtype: inference with frozen weights, then one training step."""
     from benchmarks import twins
 
     model, adam, rng = MODELS[name], "resnet" in name, np.random.default_rng(0)
@@ -108,7 +111,10 @@ def compare(name: str, batch: int, dtypes: list[str], device: str) -> Iterator[t
         return y, loss, gradients
 
     def updated(key: str, after: np.ndarray, gradient: np.ndarray) -> Triple:
-        """From tracejit's gradient, as Adam's first step would blow the rounding of a tiny one up to the whole rate."""
+        """Return the twin's parameters after an optimiser step from tracejit's gradient.
+
+        With its own, Adam's first step would blow the rounding of a tiny gradient up to the whole rate.
+        """
         single, truth = (twins.optimised(start[key].astype(d), gradient, adam, RATE, MOMENTUM) for d in ALLOWANCE)
         return key, after, single, truth
 
@@ -140,13 +146,13 @@ def check_models(names: list[str], batch: int, dtypes: list[str], device: str) -
             line = (
                 f"{name:<19}{shape:<13}{dtype:<9}{quantity:<11}{errors.ours:9.1e}{errors.twin:9.1e}{errors.worst:9.2g}"
             )
-            print(line + f"  DISAGREES in {errors.culprit}" * (not passed), flush=True)
+            print(line if passed else f"{line}  DISAGREES in {errors.culprit}", flush=True)
             agreed &= passed
     return agreed
 
 
 def check_photo(path: Path, device: str) -> bool:
-    """The pretrained networks' logits, against those of PyTorch in float32."""
+    """Compare the pretrained networks' logits with those of PyTorch in float32."""
     from benchmarks import twins
 
     x, agreed = classify.to_input(read_photo(path)), True
@@ -159,7 +165,7 @@ def check_photo(path: Path, device: str) -> bool:
         passed = bool(error <= PHOTO_TOLERANCE and ours.argmax() == theirs.argmax())
         print(
             f"{name}: class {ours.argmax()} (PyTorch: {theirs.argmax()}). The largest difference is {error:.1e} of "
-            f"the largest logit, and may reach {PHOTO_TOLERANCE:g}." + " DISAGREES" * (not passed)
+            f"the largest logit, and may reach {PHOTO_TOLERANCE:g}." + ("" if passed else " DISAGREES")
         )
         agreed &= passed
     return agreed

@@ -17,7 +17,7 @@ SMALLEST_COPY = 128 << 10
 
 
 def _best_rate(tasks: list[Callable[[], object]], seconds: float) -> float:
-    """Calls per second, with each task repeated on a thread of its own. The tasks must release the GIL."""
+    """Return the calls per second, with each task repeated on a thread of its own. The tasks must release the GIL."""
 
     def repeat(task: Callable[[], object], deadline: float) -> int:
         count = 0
@@ -36,7 +36,10 @@ def _best_rate(tasks: list[Callable[[], object]], seconds: float) -> float:
 
 
 def _multiply_add_loop(lanes: int) -> str:
-    """The sums come from memory and return to it, so that none can be folded, merged or dropped."""
+    """Compile a loop of nothing but multiply-adds.
+
+    The sums come from memory and return to it, so that none can be folded, merged or dropped.
+    """
     vector, fma, chains = f"<{lanes} x float>", f"@llvm.fmuladd.v{lanes}f32", range(CHAINS)
     lines = [
         f"declare {vector} {fma}({vector}, {vector}, {vector})",
@@ -61,7 +64,7 @@ def _multiply_add_loop(lanes: int) -> str:
 
 
 def peak_operations(threads: int, seconds: float) -> float:
-    """float32 operations per second, with a multiply-add as two."""
+    """Return the processor's peak in float32 operations per second, with a multiply-add as two."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     features = llvm.get_host_cpu_features()
@@ -76,7 +79,7 @@ def peak_operations(threads: int, seconds: float) -> float:
 
 
 def copy_bandwidth(bytes_moved: int, threads: int, seconds: float) -> float | None:
-    """Bytes read plus bytes written per second, by a copy that moves as many and so fits the same cache."""
+    """Return the bytes read plus bytes written per second, by a copy that moves as many and so fits the same cache."""
     size = bytes_moved // (2 * threads)
     if size < SMALLEST_COPY:
         return None

@@ -17,7 +17,7 @@ STYLE = {"font.size": 8.5, "svg.fonttype": "none", "svg.hashsalt": "chart"}
 
 
 def _columns(suites: dict[str, list[Row]]) -> list[list[str]]:
-    """The suites, in order, in one column or in the two that are closest in height."""
+    """Arrange the suites, in order, in one column or in the two that are closest in height."""
     names = list(suites)
     splits = [[names[:cut], names[cut:]] for cut in range(1, len(names))] or [[names]]
     return min(splits, key=lambda columns: max(_height(suites, column) for column in columns))
@@ -54,7 +54,10 @@ def _draw_column(axes: Any, suites: dict[str, list[Row]], column: list[str]) -> 
 
 
 def draw(results: Results, file: Path) -> None:
-    """The scale is logarithmic, so that being twice as fast and half as fast give bars of one length."""
+    """Save the chart of a run's ratios.
+
+    The scale is logarithmic, so that being twice as fast and half as fast give bars of one length.
+    """
     compared = {suite: [row for row in rows if row.get("ratio")] for suite, rows in results.suites.items()}
     suites = {suite: rows for suite, rows in compared.items() if rows}
     rows, columns = [row for members in suites.values() for row in members], _columns(suites)

@@ -52,7 +52,7 @@ class Engine(NamedTuple):
 
 
 def environment(threads: int) -> dict[str, str]:
-    """Settings that libraries read once, as they load, and so must be there when the worker starts."""
+    """Return the settings that libraries read once, as they load, and so must be there when the worker starts."""
     return dict.fromkeys(_THREAD_VARIABLES, str(threads)) | {
         "JAX_PLATFORMS": "cpu",
         "JAX_ENABLE_COMPILATION_CACHE": "false",
@@ -110,7 +110,7 @@ def load_tracejit(program: Program, threads: int) -> Start:
 
 
 def use_tracejit_cache(folder: Path) -> None:
-    """Code in memory is looked up by its folder too."""
+    """Make tracejit compile into this folder. Code in memory is looked up by its folder too."""
     os.environ["TRACEJIT_CACHE_DIR"] = str(folder)
 
 

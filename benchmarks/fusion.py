@@ -43,7 +43,7 @@ class LayerNorm(MatrixFunction):
 
 
 class LayerNormGradient(LayerNorm):
-    """From the input and a cotangent to the gradients of the input, the scale and the bias."""
+    """The backward pass of layer norm: the gradients of the input, the scale and the bias."""
 
     passes = 3
     peers = WITHOUT_ONNX
@@ -71,7 +71,7 @@ class LayerNormGradient(LayerNorm):
         return jax.vjp(lambda *arguments: layer_norm(jax.numpy, *arguments), *inputs[:3])[1](inputs[3])
 
     def in_torch(self, torch: Any, held: Any, *inputs: Any) -> Any:
-        """The two operators that autograd would call. Called directly, they compile as one graph."""
+        """Run the two operators that autograd would call. Called directly, they compile as one graph."""
         x, scale, bias, cotangent = inputs
         _, mean, factor = torch.native_layer_norm(x, (self.columns,), scale, bias, EPSILON)
         backward = torch.ops.aten.native_layer_norm_backward
@@ -79,7 +79,10 @@ class LayerNormGradient(LayerNorm):
 
 
 class Rrelu(MatrixFunction):
-    """In training, with fresh slopes on every call. Each library draws its own, so their quantiles are checked."""
+    """Randomised leaky ReLU, with fresh slopes on every call.
+
+    Each library draws its own, so their quantiles are checked.
+    """
 
     peers = WITHOUT_ONNX
     lower: ClassVar[float] = 1 / 8
@@ -87,7 +90,7 @@ class Rrelu(MatrixFunction):
     levels: ClassVar[np.ndarray] = np.linspace(0, 1, 11)
 
     def state(self) -> Arrays:
-        """Only JAX uses this: its generators have no state of their own."""
+        """Return the random key. Only JAX uses it, since its generators have no state of their own."""
         return {"calls": np.zeros((), np.int32)}
 
     def apply(self, library: ModuleType, weights: Any, *inputs: Any) -> Any:
@@ -127,7 +130,7 @@ _GENERATOR = np.random.default_rng(1)
 
 
 class Adam(MatrixFunction):
-    """One step in place, with bias correction. The input is the gradient."""
+    """One step of Adam in place, with bias correction. The input is the gradient."""
 
     passes = 7
     peers = WITHOUT_ONNX
@@ -199,7 +202,10 @@ class PairwiseDistances(Program):
         return library.sqrt((differences * differences).sum(axis=-1)).mean(axis=1)
 
     def in_torch(self, torch: Any, held: Any, *inputs: Any) -> Any:
-        """Inductor fuses the differences away. Without it, the way to avoid them is cdist's matrix product."""
+        """Compute the distances in the form that is fastest for the engine.
+
+        Inductor fuses the differences away. Without it, the way to avoid them is cdist's matrix product.
+        """
         if torch.compiler.is_compiling():
             return self.apply(torch, held, *inputs)
         return torch.cdist(*inputs).mean(dim=1)
@@ -210,7 +216,7 @@ class PairwiseDistances(Program):
 
 @dataclass(frozen=True)
 class Tiny(Program):
-    """So little arithmetic that the time is the cost of a cached call."""
+    """A function with so little arithmetic that its time is the cost of a cached call."""
 
     size: int
 

@@ -19,7 +19,7 @@ MOMENTUM = 0.1
 
 @dataclass
 class Maps:
-    """Holds (N, H, W, C), and looks like (N, C, H, W) to a model."""
+    """Feature maps that are stored as (N, H, W, C), and look like (N, C, H, W) to a model."""
 
     array: Any
 
@@ -59,7 +59,7 @@ class Running:
 
 @contextmanager
 def standing_in(package: str) -> Iterator[None]:
-    """Makes this module the `nn` of each of the package's modules."""
+    """Make this module the `nn` of each of the package's modules."""
     with ExitStack() as stack:
         for name, module in list(sys.modules.items()):
             if name.startswith(f"{package}.") and hasattr(module, "nn"):
@@ -68,7 +68,10 @@ def standing_in(package: str) -> Iterator[None]:
 
 
 def as_kernels(parameters: dict[str, Any]) -> dict[str, Any]:
-    """From (H, W, C, F) to the shape that a model expects. XLA cancels this against the transpose in `conv`."""
+    """Transpose weights from (H, W, C, F) to the shape that a model expects.
+
+    XLA cancels this against the transpose in `conv`.
+    """
     return {name: w.transpose(3, 2, 0, 1) if w.ndim == 4 else w for name, w in parameters.items()}
 
 

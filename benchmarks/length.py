@@ -4,16 +4,19 @@ The exit status is 1 if a result is wrong.
 """
 
 import argparse
+import json
 import math
 import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import tracejit
+from benchmarks.report import describe_machine
 from benchmarks.science import APPLICATIONS
 from benchmarks.timing import checked_error
 from benchmarks.whole_programs import outcome
@@ -35,7 +38,7 @@ class Cost(NamedTuple):
 
 
 def first_call(name: str, count: int) -> Cost:
-    """With an empty cache. Raises EngineError for a wrong result."""
+    """Time a program's first call, with an empty cache. Raises EngineError for a wrong result."""
     application = APPLICATIONS[name]
     ours, theirs = (list(application.make(*SIZES[name](count))) for _ in range(2))
     function = tracejit.compile(application.function, strict=True)
@@ -56,20 +59,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.length", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(SIZES), default=list(SIZES), help="default: all")
     parser.add_argument("--counts", nargs="+", type=int, default=COUNTS, metavar="N", help="default: %(default)s")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the measurements here")
     options = parser.parse_args()
     if not all(100 <= count <= 100_000 for count in options.counts):
         parser.error("--counts must be from 100 to 100,000")
 
     print(f"{'':14}{'operations':>12}{'first call':>12}{'per operation':>16}{'kernels':>9}")
+    programs: dict[str, dict[int, dict[str, float]]] = {name: {} for name in options.only}
     try:
         first_call("heat", 100)  # starts the compiler, so that no row pays for that
         for name in options.only:
             for count in options.counts:
                 seconds, kernels = first_call(name, count)
+                programs[name][count] = Cost(seconds, kernels)._asdict()
                 times = f"{seconds:10.2f} s{1e6 * seconds / count:13.1f} us"
                 print(f"{name:14}{count:12,}{times}{kernels:9}", flush=True)
     except EngineError as error:
         sys.exit(f"error: {error}")
+    if options.json:
+        options.json.write_text(json.dumps(describe_machine() | {"programs": programs}) + "\n")
 
 
 if __name__ == "__main__":

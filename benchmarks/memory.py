@@ -40,7 +40,7 @@ def reset_peak() -> int:
 
 
 def growth(calls: int, shapes: int) -> dict[str, Any]:
-    """Readings at even intervals while a compiled function is called on one shape, then on ever new ones."""
+    """Read the resident size at even intervals while a function is called on one shape, then on ever new ones."""
     import tracejit
 
     @tracejit.compile(strict=True)

@@ -43,7 +43,10 @@ class Network(Program):
         return normal(0, self.batch, *self.model.input_shape)
 
     def stored(self, folder: Path) -> Self:
-        """Creating a model's arrays runs tracejit, which no timed process may do before its clock starts."""
+        """Return the program with its arrays saved in `folder`.
+
+        Creating a model's arrays runs tracejit, which no timed process may do before its clock starts.
+        """
         file = folder / f"{self.name}-{self.side}.npz"
         if not file.exists():
             parameters, statistics = self.model.initialise()
@@ -98,7 +101,7 @@ class Inference(Network):
         return TorchForm(compile(self.twin(torch)), {})
 
     def _ends(self, batch: np.ndarray) -> np.ndarray:
-        """Checking the first and the last example keeps the float64 reference quick."""
+        """Return the first and the last example. Checking only those keeps the float64 reference quick."""
         return batch[:: max(1, self.batch - 1)]
 
     def observed(self, outcome: Arrays) -> Arrays:
@@ -120,7 +123,10 @@ class Training(Network, TrainingStep):
     peers = (TORCH, TORCH_COMPILE, JAX)
 
     def inputs(self) -> list[np.ndarray]:
-        """A classifier gets labels among its first few classes, and an autoencoder reconstructs its input."""
+        """Return a batch and its targets.
+
+        A classifier gets labels among its first few classes, and an autoencoder reconstructs its input.
+        """
         generator = np.random.default_rng(1)
         if self.model.classifier:
             return [self.images(), generator.integers(5, size=self.batch)]

@@ -50,30 +50,33 @@ class Program(ABC):
         return {}
 
     def state(self) -> Arrays:
-        """Arrays that every call updates."""
+        """Return the arrays that every call updates."""
         return {}
 
     def stored(self, folder: Path) -> Self:
-        """The same program, reading from `folder` whatever is too costly for each engine to make."""
+        """Return the same program, reading from `folder` whatever is too costly for each engine to make."""
         return self
 
     @abstractmethod
     def apply(self, library: ModuleType, weights: Any, *inputs: Any) -> Any:
-        """The computation in array notation. `library` is `numpy`, `jax.numpy` or `torch`."""
+        """Compute the result in array notation. `library` is `numpy`, `jax.numpy` or `torch`."""
 
     def in_tracejit(self) -> Callable[..., Any]:
-        """The function of `held` and the inputs that a user would compile."""
+        """Return the function of `held` and the inputs that a user would compile."""
         return partial(self.apply, np)
 
     def in_jax(self, jax: Any, held: Any, *inputs: Any) -> Any:
-        """Images are (N, H, W, C) here, which is how JAX spells channels-last, and kernels are (H, W, C, F)."""
+        """Compute the result in JAX.
+
+        Images are (N, H, W, C) here, which is how JAX spells channels-last, and kernels are (H, W, C, F).
+        """
         return self.apply(jax.numpy, held, *inputs)
 
     def in_torch(self, torch: Any, held: Any, *inputs: Any) -> Any:
         return self.apply(torch, held, *inputs)
 
     def torch_form(self, torch: Any, compile: Callable[[Any], Any]) -> TorchForm:
-        """`compile` is torch.compile or the identity."""
+        """Return the PyTorch form of the program. `compile` is torch.compile or the identity."""
         weights, state = (
             {name: torch.from_numpy(value) for name, value in arrays.items()}
             for arrays in (self.weights(), self.state())
@@ -82,7 +85,7 @@ class Program(ABC):
         return TorchForm(compile(lambda *inputs: self.in_torch(torch, held, *inputs)), state)
 
     def observed(self, outcome: Arrays) -> Arrays:
-        """What is checked, given the `named` results and the state after one call."""
+        """Return what is checked, given the `named` results and the state after one call."""
         return outcome
 
     def tolerance_of(self, name: str) -> float:
@@ -96,11 +99,11 @@ class Program(ABC):
         return Reference(self.observed(named(result) | state), self.operation_count())
 
     def operation_count(self) -> int | None:
-        """Floating-point operations of the textbook algorithm, where arithmetic is the bottleneck."""
+        """Return the floating-point operations of the textbook algorithm, if arithmetic is the bottleneck."""
         return None
 
     def bytes_moved(self) -> int | None:
-        """Each input read once and each output written once, where memory is the bottleneck."""
+        """Return the bytes of the inputs and outputs, if memory is the bottleneck."""
         return None
 
 
@@ -149,7 +152,10 @@ class MatrixFunction(Program):
         return self.passes * np.dtype(self.dtype).itemsize * self.rows * self.columns
 
     def in_tracejit(self) -> Callable[..., Any]:
-        """A plain function, as the peers get. Given a method, each call would check this whole class for changes."""
+        """Return a plain function, as the peers get.
+
+        Given a method, each call would check this whole class for changes.
+        """
         apply: Any = type(self).apply
         return lambda held, *inputs: apply(None, np, held, *inputs)
 
@@ -231,7 +237,7 @@ class ConvBlock(Program):
         return Reference(named(self.reference_for(self.inputs()[0])), self.operation_count())
 
     def reference_for(self, images: np.ndarray) -> np.ndarray:
-        """Plain NumPy, because `apply` would check tracejit against itself."""
+        """Compute the reference in plain NumPy, because `apply` would check tracejit against itself."""
         weights = {name: value.astype(np.float64) for name, value in self.weights().items()}
         margin = (self.padding, self.padding)
         padded = np.pad(images.astype(np.float64), [(0, 0), (0, 0), margin, margin])

@@ -85,22 +85,23 @@ def heading(suite: str, engines: list[str]) -> str:
 
 def timings(row: Row, engines: list[str]) -> str:
     times = [
-        "failed" if engine in row["failures"] else _milliseconds(_of(row, engine, "seconds")) for engine in engines
+        "failed" if engine in row["failures"] else _milliseconds(engine_figure(row, engine, "seconds"))
+        for engine in engines
     ]
     spreads = [
-        np.ptp(_of(row, engine, "round_seconds")) / seconds
+        np.ptp(engine_figure(row, engine, "round_seconds")) / seconds
         for engine in (OURS, row.get("fastest_peer", OURS))
-        if (seconds := _of(row, engine, "seconds"))
+        if (seconds := engine_figure(row, engine, "seconds"))
     ]
     figures = [
         _cell(row.get("ratio"), "{:.2f}x*" if lacks_peers(row) else "{:.2f}x"),
         _cell(max(spreads, default=None), "{:.0%}"),
         _cell(row["peak_share"], "{:.0%} FMA") if "peak_share" in row else _cell(row.get("copy_share"), "{:.0%} copy"),
-        _cell(_quotient(row.get("one_thread", {}).get("seconds"), _of(row, OURS, "seconds")), "{:.2f}x"),
-        _cell(_of(row, OURS, "error"), "{:.0e}"),
+        _cell(_quotient(row.get("one_thread", {}).get("seconds"), engine_figure(row, OURS, "seconds")), "{:.2f}x"),
+        _cell(engine_figure(row, OURS, "error"), "{:.0e}"),
     ]
     if row["suite"] == WHOLE_PROGRAMS:
-        figures[2:4] = [_cell(_of(row, engine, "first_seconds"), "{:.2f}") for engine in (OURS, NUMBA)]
+        figures[2:4] = [_cell(engine_figure(row, engine, "first_seconds"), "{:.2f}") for engine in (OURS, NUMBA)]
         figures[:1] = [_cell(ratio_to(row, peer), "{:.2f}x") for peer in (NUMPY, NUMBA)]
     return "\n".join([_line(f"  {row['name']}", times, figures), *_failures(row)])
 
@@ -110,7 +111,7 @@ def lacks_peers(row: Row) -> bool:
 
 
 def closing(results: Results) -> str:
-    """What follows the timings: the costs other than a call's time, and the summary."""
+    """Return what follows the timings: the costs other than a call's time, and the summary."""
     lines = []
     if costs := [line for row in results.workloads if (line := _costs(row))]:
         titles = ["cold", "cold " + TORCH_COMPILE, "cold " + JAX, "warm", "memory", "memory " + TORCH]
@@ -120,12 +121,18 @@ def closing(results: Results) -> str:
         lines += _summary(suite, rows)
         if suite == WHOLE_PROGRAMS:
             lines += [line for peer in (NUMPY, NUMBA) for line in _summary(f"{suite} against {peer}", rows, peer)]
-            if firsts := [(seconds, row["name"]) for row in rows if (seconds := _of(row, OURS, "first_seconds"))]:
+            if firsts := [
+                (seconds, row["name"]) for row in rows if (seconds := engine_figure(row, OURS, "first_seconds"))
+            ]:
                 lines.append("{}: the longest first call took {:.2f} s ({})".format(suite, *max(firsts)))
     shares = {
         row["name"]: share
         for row in results.workloads
-        if (share := _quotient(_of(row, OURS, "first_seconds"), _of(row, TORCH_COMPILE, "first_seconds")))
+        if (
+            share := _quotient(
+                engine_figure(row, OURS, "first_seconds"), engine_figure(row, TORCH_COMPILE, "first_seconds")
+            )
+        )
     }
     if shares:
         worst = max(shares, key=shares.__getitem__)
@@ -147,7 +154,7 @@ def closing(results: Results) -> str:
 
 
 def whole(results: Results) -> str:
-    """What a run prints as it goes, from saved results."""
+    """Return what a run prints as it goes, from saved results."""
     parts = [*map(setup, results.runs), LEGEND]
     for suite, rows in results.suites.items():
         engines = [engine for engine in ENGINES if any(engine in row["engines"] for row in rows)]
@@ -160,14 +167,15 @@ def _summary(title: str, rows: list[Row], peer: str | None = None) -> list[str]:
     if not compared:
         return []
     (lowest, name, _), starred = min(compared), 0 if peer else sum(lacks for *_, lacks in compared)
-    return [
+    line = (
         f"{title}: geometric mean {mean_ratio(rows, peer):.2f}x over {len(compared)} of {len(rows)} rows, lowest "
-        f"{lowest:.2f}x ({name})" + f"; {starred} without some peer" * bool(starred)
-    ]
+        f"{lowest:.2f}x ({name})"
+    )
+    return [f"{line}; {starred} without some peer" if starred else line]
 
 
 def _costs(row: Row) -> str | None:
-    seconds = [_of(row, engine, "first_seconds") for engine in (OURS, TORCH_COMPILE, JAX)]
+    seconds = [engine_figure(row, engine, "first_seconds") for engine in (OURS, TORCH_COMPILE, JAX)]
     seconds.append(row.get("warm_start", {}).get("seconds"))
     sizes = [_quotient(row.get("peak_bytes", {}).get(engine), MEGABYTE) for engine in (OURS, TORCH)]
     cells = [_cell(each, "{:.2f}") for each in seconds] + [_cell(each, "{:.0f}") for each in sizes]
@@ -178,7 +186,8 @@ def _failures(row: Row) -> list[str]:
     return [f"    {what}: {reason}" for what, reason in row["failures"].items()]
 
 
-def _of(row: Row, engine: str, name: str) -> Any:
+def engine_figure(row: Row, engine: str, name: str) -> Any:
+    """Return one figure of one engine on a workload, or None if that engine did not run."""
     return row["engines"].get(engine, {}).get(name)
 
 

@@ -1,7 +1,7 @@
 """The figures of one run or of several, as they are kept in JSON."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, Self
@@ -29,8 +29,11 @@ class Results:
         return any(row and row["failures"] for row in [*self.workloads, self.growth])
 
     def save(self, file: Path | None) -> None:
+        """Write the figures as JSON, with a line for each run and each workload."""
         if file:
-            file.write_text(json.dumps(asdict(self), indent=1) + "\n")
+            runs, workloads = (",\n".join(map(json.dumps, rows)) for rows in (self.runs, self.workloads))
+            growth = json.dumps(self.growth)
+            file.write_text(f'{{"runs": [\n{runs}\n], "workloads": [\n{workloads}\n], "growth": {growth}}}\n')
 
     @classmethod
     def read(cls, file: Path) -> Self:
@@ -41,7 +44,10 @@ class Results:
 
 
 def merge(files: list[Path]) -> Results:
-    """A later file's row replaces an earlier one's whole, so no ratio compares times from different runs."""
+    """Combine the results in several files.
+
+    A later file's row replaces an earlier one's whole, so no ratio compares times from different runs.
+    """
     parts = [Results.read(file) for file in files]
     rows = {row["name"]: row for part in parts for row in part.workloads}
     if not rows:
@@ -57,7 +63,7 @@ def merge(files: list[Path]) -> Results:
 
 
 def ratio_to(row: Row, peer: str | None = None) -> float | None:
-    """The peer's time over tracejit's. By default, the fastest peer's."""
+    """Return a peer's time over tracejit's. The default is the fastest peer."""
     return row.get("ratios", {}).get(peer) if peer else row.get("ratio")
 
 

@@ -28,13 +28,16 @@ SMALL_GROWTH_COUNTS = (100, 5)
 
 
 def _source_digest() -> str:
-    """Stored arrays and references are good for as long as the code that made them stays the same."""
+    """Hash the benchmarks' source.
+
+    Stored arrays and references are good for as long as the code that made them stays the same.
+    """
     files = sorted([*ROOT.glob("benchmarks/**/*.py"), *ROOT.glob("examples/models/*.py")])
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
 class Run:
-    """Its workers end, and its temporary folder goes, when `stack` closes."""
+    """One run of the benchmark. Its workers end, and its temporary folder goes, when `stack` closes."""
 
     def __init__(self, options: argparse.Namespace, stack: ExitStack) -> None:
         self.options, self.stack = options, stack
@@ -120,7 +123,10 @@ class Run:
         return row
 
     def measure_new_processes(self, row: Row, program: Program, reference: Arrays, caches: Path) -> None:
-        """These have the default allocator on both sides, since one that keeps freed memory would raise a peak."""
+        """Measure the warm start and the peak memory, each in a new process.
+
+        Both sides have the default allocator, since one that keeps freed memory would raise a peak.
+        """
         extras, threads = self.options.extras, self.options.threads
         if "warm" in extras:
             with recording(row, "warm start"), self.new_worker(OURS, threads) as worker:
@@ -150,7 +156,10 @@ def recording(row: Row, what: str) -> Iterator[None]:
 
 
 def run_on_cpu(options: argparse.Namespace, workloads: list[Workload]) -> Results:
-    """Each row is printed and saved as soon as it is complete, so an interrupted run keeps what it has."""
+    """Measure the workloads.
+
+    Each row is printed and saved as soon as it is complete, so an interrupted run keeps what it has.
+    """
     with ExitStack() as stack:
         run = Run(options, stack)
         setup = run.start(workloads)

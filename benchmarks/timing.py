@@ -25,7 +25,7 @@ OUTCLASSED = 2.5
 
 @dataclass
 class Measurement:
-    """One engine on one workload."""
+    """The figures of one engine on one workload."""
 
     round_seconds: list[float] = field(default_factory=list)  # the median call of each round
     error: float | None = None  # as a share of the reference's norm
@@ -83,7 +83,10 @@ def checked_error(
 
 
 def largest_error(outcome: Arrays, reference: Arrays, program: Program) -> float:
-    """Raises EngineError unless every array of the reference is matched within its tolerance."""
+    """Return the largest error of an outcome.
+
+    Raises EngineError unless every array of the reference is matched within its tolerance.
+    """
     errors = []
     for name, expected in reference.items():
         if name not in outcome:
@@ -99,7 +102,10 @@ def largest_error(outcome: Arrays, reference: Arrays, program: Program) -> float
 def compare(
     program: Program, reference: Arrays, workers: dict[str, Worker], caches: Path, rounds: int, seconds: float
 ) -> dict[str, Measurement]:
-    """Each worker compiles into the folder of its label in `caches`, while the others are idle."""
+    """Check and time each engine on a program.
+
+    Each worker compiles into the folder of its label in `caches`, while the others are idle.
+    """
     measurements = {label: Measurement() for label in workers}
 
     def healthy() -> list[str]:

@@ -21,7 +21,7 @@ Tensors = dict[str, Any]
 
 
 def split(state: Any) -> tuple[Any, Any, Any]:
-    """The parameters, their velocities under the same names, and the running statistics."""
+    """Split a state into the parameters, their velocities under the same names, and the running statistics."""
     velocities = {name.removeprefix(VELOCITY): state[name] for name in state if name.startswith(VELOCITY)}
     others = {name: state[name] for name in state if name not in velocities and not name.startswith(VELOCITY)}
     return {name: state[name] for name in velocities}, velocities, others
@@ -39,7 +39,7 @@ def _sample(array: np.ndarray) -> np.ndarray:
 
 
 class TrainingStep(Program):
-    """The inputs are a batch and its targets, and the result is the loss."""
+    """One training step of a network. The inputs are a batch and its targets, and the result is the loss."""
 
     tolerance: ClassVar[float] = 1e-4
     # An activation that rounds across zero, or a pooling window with another winner, moves a whole term of a gradient.
@@ -49,22 +49,25 @@ class TrainingStep(Program):
 
     @abstractmethod
     def arrays(self) -> tuple[Arrays, Arrays]:
-        """The initial parameters and running statistics."""
+        """Return the initial parameters and running statistics."""
 
     @abstractmethod
     def tracejit_loss(self) -> Callable[..., Any]:
-        """A function of the parameters, the statistics and the inputs, which updates the statistics."""
+        """Return the loss as a function of the parameters, the statistics (which it updates) and the inputs."""
 
     @abstractmethod
     def jax_loss(self, parameters: Any, statistics: Any, x: Any, targets: Any) -> tuple[Any, Any]:
-        """The loss and the new statistics."""
+        """Return the loss and the new statistics."""
 
     @abstractmethod
     def torch_loss(self, torch: Any) -> tuple[Callable[..., Any], Tensors, Tensors]:
-        """A function of the inputs, with the parameters and the statistics that it uses."""
+        """Return the loss as a function of the inputs, with the parameters and the statistics that it uses."""
 
     def state(self) -> Arrays:
-        """Velocities start at zero, so after one step they are the gradients, which the check then sees undiluted."""
+        """Return the parameters, velocities and statistics.
+
+        Velocities start at zero, so after one step they are the gradients, which the check then sees undiluted.
+        """
         parameters, statistics = self.arrays()
         return parameters | {VELOCITY + name: np.zeros_like(value) for name, value in parameters.items()} | statistics
 
@@ -89,7 +92,10 @@ class TrainingStep(Program):
         return value
 
     def torch_form(self, torch: Any, compile: Callable[[Any], Any]) -> TorchForm:
-        """Compiling the loss compiles its backward pass too. The optimiser is one fused kernel already."""
+        """Return the PyTorch form of the step.
+
+        Compiling the loss compiles its backward pass too. The optimiser is one fused kernel already.
+        """
         loss, parameters, statistics = self.torch_loss(torch)
         loss = compile(loss)
         optimiser = torch.optim.SGD(parameters.values(), RATE, MOMENTUM, fused=True)
@@ -108,7 +114,10 @@ class TrainingStep(Program):
         return TorchForm(step, parameters | velocities | statistics)
 
     def observed(self, outcome: Arrays) -> Arrays:
-        """Vectors are checked together, because the gradient of a bias before batch norm is nothing but rounding."""
+        """Return the arrays to check.
+
+        Vectors are checked together, because the gradient of a bias before batch norm is nothing but rounding.
+        """
         parameters, gradients, statistics = split({name: outcome[name] for name in sorted(outcome.keys() - {"result"})})
         initial, _ = self.arrays()
         groups = {
@@ -142,7 +151,7 @@ class Mlp(TrainingStep):
         return parameters, {}
 
     def _activations(self, parameters: Any, x: Any, relu: Any, affine: Any = lambda b, x, w: x @ w + b) -> list[Any]:
-        """Each layer's input, and last the logits."""
+        """Return each layer's input, and last the logits."""
         values, last = [x], len(self.widths) - 2
         for layer in range(last + 1):
             y = affine(parameters[f"bias{layer}"], values[-1], parameters[f"weights{layer}"])
@@ -150,7 +159,7 @@ class Mlp(TrainingStep):
         return values
 
     def apply(self, library: ModuleType, weights: Any, *inputs: Any) -> Any:
-        """NumPy has no differentiation, so the backward pass is written out."""
+        """Take one step in NumPy, with the backward pass written out."""
         (x, labels), state = inputs, weights
         *values, logits = self._activations(state, x, lambda y: np.maximum(y, 0, out=y))
         rows, logits = np.arange(self.batch), logits - logits.max(axis=1, keepdims=True)
@@ -189,6 +198,6 @@ class Mlp(TrainingStep):
         return loss, parameters, {}
 
     def operation_count(self) -> int:
-        """Three products for each layer, but nothing needs the gradient of the first one's input."""
+        """Count three products for each layer, less the gradient of the first one's input, which nothing needs."""
         sizes = [inputs * outputs for inputs, outputs in itertools.pairwise(self.widths)]
         return 2 * self.batch * (3 * sum(sizes) - sizes[0])

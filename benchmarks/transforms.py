@@ -118,7 +118,10 @@ MODELS = {
 
 
 class Transformed(Program):
-    """Parameters are inputs, since they change from step to step. The reference is torch.func in float64."""
+    """A derivative, or a mapped function, to time.
+
+    Parameters are inputs, since they change from step to step. The reference is torch.func in float64.
+    """
 
     # As in training: an activation that rounds across zero moves a whole term of a gradient.
     norm: ClassVar[float] = 2
@@ -127,7 +130,7 @@ class Transformed(Program):
 
     @abstractmethod
     def function(self, kit: Toolkit) -> Function:
-        """Of the inputs."""
+        """Return the transformed function of the inputs."""
 
     def apply(self, library: ModuleType, weights: Any, *inputs: Any) -> Any:
         return self.function(_torch_toolkit(library))(*inputs)
@@ -148,7 +151,10 @@ class Transformed(Program):
 
 @dataclass(frozen=True)
 class PerExampleGradients(Transformed):
-    """With `clipped`, each is scaled to a length of at most 1 and they are summed, as in private training."""
+    """The gradient of each example's loss.
+
+    With `clipped`, each is scaled to a length of at most 1 and they are summed, as in private training.
+    """
 
     model: str
     batch: int
@@ -198,7 +204,7 @@ class HessianProduct(Transformed):
 
 @dataclass(frozen=True)
 class Jacobian(Transformed):
-    """Of a dense network's outputs in its inputs, at each of a few points."""
+    """The Jacobian of a dense network's outputs in its inputs, at each of a few points."""
 
     width: int
     points: int
@@ -214,7 +220,7 @@ class Jacobian(Transformed):
 
 @dataclass(frozen=True)
 class Hessian(Transformed):
-    """Of the loss of a nonlinear regression."""
+    """The Hessian of the loss of a nonlinear regression."""
 
     rows: int
     features: int
@@ -231,7 +237,7 @@ class Hessian(Transformed):
 
 @dataclass(frozen=True)
 class RecurrentGradient(Transformed):
-    """In the weights of a recurrent network, through every step of one long sequence."""
+    """The gradient in the weights of a recurrent network, through every step of one long sequence."""
 
     steps: int
     width: int
@@ -255,7 +261,7 @@ class RecurrentGradient(Transformed):
 
 @dataclass(frozen=True)
 class OdeGradient(Transformed):
-    """In the coefficients of a forced scalar equation, through every step of Euler's method."""
+    """The gradient in the coefficients of a forced scalar equation, through every step of Euler's method."""
 
     steps: int
 

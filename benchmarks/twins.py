@@ -92,7 +92,7 @@ def vgg16() -> nn.Module:
 
 
 def _path(inputs: int, *steps: tuple[Any, ...]) -> nn.Module:
-    """Each step has the arguments of `_unit`, from `outputs` on."""
+    """Build one branch of a block. Each step has the arguments of `_unit`, from `outputs` on."""
     return nn.Sequential(*[_unit(width, *step) for width, step in zip([inputs, *[s[0] for s in steps]], steps)])
 
 
@@ -186,7 +186,7 @@ class Bottleneck(nn.Module):
 
 
 def resnet(block: Any, counts: tuple[int, ...], imagenet: bool) -> nn.Module:
-    """With `imagenet`, its state dict has the keys of a torchvision or timm checkpoint."""
+    """Build a ResNet. With `imagenet`, its state dict has the keys of a torchvision or timm checkpoint."""
     network, inputs = nn.Sequential(), 64
     network.conv1 = nn.Conv2d(3, 64, 7, stride=2, padding=3 if imagenet else 0, bias=False)
     network.bn1, network.relu = nn.BatchNorm2d(64), nn.ReLU(inplace=True)
@@ -242,7 +242,10 @@ def running_statistics(module: nn.Module) -> list[Tensor]:
 
 
 def twin(name: str, parameters: dict[str, np.ndarray], statistics: dict[str, np.ndarray]) -> nn.Module:
-    """The named model in evaluation mode, with copies of the arrays. They are matched in the order of first use."""
+    """Return the named model in evaluation mode, with copies of the arrays.
+
+    They are matched in the order of first use.
+    """
     module = TWINS[name]().to(torch.tensor(next(iter(parameters.values()))).dtype)
     tensors = [*module.parameters(), *running_statistics(module)]
     for tensor, (key, array) in zip(tensors, (parameters | statistics).items(), strict=True):
@@ -255,7 +258,7 @@ def twin(name: str, parameters: dict[str, np.ndarray], statistics: dict[str, np.
 
 
 def loss(outputs: Tensor, targets: Tensor) -> Tensor:
-    """The mean over the batch: cross-entropy for class numbers, and otherwise half of the squared distance."""
+    """Return the mean loss of a batch: cross-entropy for class numbers, and otherwise half of the squared distance."""
     if targets.is_floating_point():
         return functional.mse_loss(outputs, targets, reduction="sum") / (2 * len(outputs))
     return functional.cross_entropy(outputs, targets)
@@ -269,7 +272,10 @@ def infer(module: nn.Module, x: np.ndarray) -> np.ndarray:
 def differentiate(
     module: nn.Module, x: np.ndarray, targets: np.ndarray, mask: Callable[[np.ndarray, float], np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray, list[np.ndarray], list[np.ndarray]]:
-    """The training outputs, loss, gradients and new running statistics. Dropout multiplies by `mask(ones, ratio)`."""
+    """Return the training outputs, loss, gradients and new running statistics.
+
+    Dropout multiplies by `mask(ones, ratio)`.
+    """
 
     def masked(dropout: nn.Module, inputs: tuple[Tensor], _: Tensor) -> Tensor:
         return inputs[0] * torch.tensor(mask(torch.ones_like(inputs[0]).numpy(), dropout.p))
@@ -284,7 +290,7 @@ def differentiate(
 
 
 def optimised(parameter: np.ndarray, gradient: np.ndarray, adam: bool, rate: float, momentum: float) -> np.ndarray:
-    """The parameter after a first step of Adam, or of SGD with `momentum`."""
+    """Return the parameter after a first step of Adam, or of SGD with `momentum`."""
     tensor = torch.tensor(parameter)
     tensor.grad = torch.tensor(gradient, dtype=tensor.dtype)
     (torch.optim.Adam([tensor], rate) if adam else torch.optim.SGD([tensor], rate, momentum)).step()
@@ -292,7 +298,7 @@ def optimised(parameter: np.ndarray, gradient: np.ndarray, adam: bool, rate: flo
 
 
 def pretrained(depth: int, weights: dict[str, np.ndarray]) -> nn.Module:
-    """An ImageNet ResNet-18 or -50, loaded by PyTorch itself from a checkpoint's names."""
+    """Return an ImageNet ResNet-18 or -50, loaded by PyTorch itself from a checkpoint's names."""
     module = TWINS[f"imagenet_resnet{depth}"]()
     module.load_state_dict({key: torch.tensor(array) for key, array in weights.items()})
     return module.eval()

@@ -45,7 +45,9 @@ class WholeProgram(Program):
 
 
 def outcome(result: Any, arguments: list[Any]) -> Arrays:
-    """Every number that a call leaves behind: in its result, its arguments, their attributes and their next draws."""
+    """Collect every number that a call leaves behind: in its result, its arguments, their attributes and their next
+    draws.
+    """
     found: Arrays = {}
 
     def visit(name: str, value: Any) -> None:

@@ -35,7 +35,10 @@ class EngineError(Exception):
 
 
 def settle() -> None:
-    """Idle thread pools spin before they sleep, and would take cores from the next engine."""
+    """Wait until this process's threads are asleep.
+
+    Idle thread pools spin before they sleep, and would take cores from the next engine.
+    """
     for _ in range(50):
         before = time.process_time()
         time.sleep(0.02)
@@ -63,7 +66,7 @@ class Server:
         return seconds
 
     def reference(self, program: Program, folder: Path) -> tuple[Program, Reference]:
-        """The program `stored` in the folder, and its reference, which is kept there too."""
+        """Return the program `stored` in the folder, and its reference, which is kept there too."""
         program, file = program.stored(folder), folder / f"{program!r}.pickle"
         if not file.exists():
             (unfinished := folder / "unfinished.pickle").write_bytes(pickle.dumps(program.reference()))
@@ -79,7 +82,7 @@ class Server:
         self.program, self.start = program, self.engine.load(program, self.threads)
 
     def prepare(self, program: Program, cache: Path) -> tuple[float, Arrays]:
-        """The seconds that compiling and the first call took, and that call's outcome."""
+        """Compile a program, and return the seconds that compiling and the first call took, and that call's outcome."""
         self._load(program, cache)
         start = time.perf_counter()
         self.prepared = self.start()
@@ -114,7 +117,7 @@ class Server:
         return median(durations)
 
     def finish(self) -> Arrays:
-        """The outcome of one more call on the initial state. The program's memory is then given up."""
+        """Return the outcome of one more call on the initial state. The program's memory is then given up."""
         self.prepared.restore()
         outcome = self.program.observed(self.prepared.fetch(self.prepared.call()))
         del self.prepared, self.start
@@ -123,7 +126,7 @@ class Server:
         return outcome
 
     def warm_start(self, program: Program, cache: Path) -> dict[str, Any]:
-        """For a new tracejit worker, given a cache that another has filled."""
+        """Time the import and the first call in a new tracejit worker, given a cache that another has filled."""
         if "tracejit" in sys.modules:
             raise EngineError("tracejit was imported before the clock started")
         entries = set(cache.rglob("*"))
@@ -136,7 +139,7 @@ class Server:
         return {"seconds": import_seconds + seconds, "import_seconds": import_seconds, "outcome": outcome}
 
     def peak_memory(self, program: Program, cache: Path) -> int:
-        """For a new worker: the most bytes that the first calls add to a process that holds the state and inputs."""
+        """Return the most bytes that the first calls add to a new worker that holds the state and inputs."""
         self._load(program, cache)
         before = memory.reset_peak()
         call = self.start().call
@@ -150,7 +153,10 @@ class Server:
 
 
 class Worker:
-    """Starts on the first request, and again after a crash, so that a crash costs only one workload."""
+    """A process that runs one engine.
+
+    It starts on the first request, and again after a crash, so that a crash costs only one workload.
+    """
 
     def __init__(self, engine: str, threads: int, variables: dict[str, str] | None = None) -> None:
         self.engine = engine
@@ -188,7 +194,7 @@ class Worker:
         return result
 
     def kill(self) -> None:
-        """For another thread to call. The request in progress then fails."""
+        """End the process, from another thread. The request in progress then fails."""
         if process := self._process:
             process.kill()
 

@@ -25,7 +25,8 @@ def _sized(suite: str, name: str, kind: Callable[..., Program], *shapes: tuple[i
 
 
 def _block(size: int, channels_in: int, channels_out: int, side: int, batch: int, stride: int = 1) -> Workload:
-    name = f"conv{size}x{size}{f's{stride}' * (stride > 1)}-{channels_in}to{channels_out}-{side}x{side}-n{batch}"
+    strided = f"s{stride}" if stride > 1 else ""
+    name = f"conv{size}x{size}{strided}-{channels_in}to{channels_out}-{side}x{side}-n{batch}"
     return Workload(name, "inference", ConvBlock(size, channels_in, channels_out, side, batch, stride))
 
 

@@ -35,7 +35,7 @@ class ModelError(Exception):
 
 
 def to_input(photo: Image.Image) -> np.ndarray:
-    """The central square, scaled and normalised as in training, as a batch of one."""
+    """Return the central square, scaled and normalised as in training, as a batch of one."""
     (width, height), side = photo.size, CROP * min(photo.size)
     box = ((width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2)
     pixels = np.asarray(photo.resize((SIDE, SIDE), Image.Resampling.BICUBIC, box), np.float32) / 255
@@ -43,7 +43,7 @@ def to_input(photo: Image.Image) -> np.ndarray:
 
 
 def network(net: Layers, x: np.ndarray, weights: Arrays) -> np.ndarray:
-    """The ResNet of the size that `weights` has."""
+    """Return the ResNet of the size that `weights` has."""
     convolutions = sum(name.startswith("layer") and ".conv" in name for name in weights)
     depth = min(BLOCKS, key=lambda depth: abs(depth - 2 - convolutions))
     return imagenet_resnet(net, x, depth, classes=len(weights["fc.bias"]), width=len(weights["conv1.weight"]))
@@ -64,7 +64,7 @@ def download(repository: str, filename: str) -> Path:
 
 
 def read_weights(source: str) -> Arrays:
-    """From a safetensors file, or by name from Hugging Face."""
+    """Read weights from a safetensors file, or by name from Hugging Face."""
     path = download(source, "model.safetensors") if PLAIN_RESNET.fullmatch(source) else Path(source)
     way_out = f"Give the safetensors file of a torchvision or timm ResNet, or a name such as {DEFAULT_MODEL}."
     if not path.is_file():
@@ -80,7 +80,10 @@ def read_weights(source: str) -> Arrays:
 
 
 def first_fault(weights: Arrays) -> str | None:
-    """An array left over is a fault too, for it belongs to a layer that would be skipped."""
+    """Describe the first way in which the weights do not fit the network.
+
+    An array left over is a fault too, for it belongs to a layer that would be skipped.
+    """
     for name in ("conv1.weight", "fc.bias"):
         if name not in weights or weights[name].ndim == 0 or weights[name].size == 0:
             return f"has no array {name}"
@@ -112,7 +115,10 @@ def read_labels(path: Path, count: int) -> list[str]:
 
 
 def class_names(path: Path | None, count: int) -> list[str]:
-    """Without a file: ImageNet's names if they fit and can be had, or else the classes' numbers."""
+    """Return the name of each class.
+
+    Without a file, they are ImageNet's if those fit and can be had, or else numbers.
+    """
     if path:
         return read_labels(path, count)
     if count == IMAGENET_CLASSES:

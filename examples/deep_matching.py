@@ -26,7 +26,7 @@ MOST_LINES = 40
 
 
 def memory_limit() -> int:
-    """The machine's memory in bytes, or the container's if that is less."""
+    """Return the machine's memory in bytes, or the container's if that is less."""
     limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with contextlib.suppress(OSError, ValueError):
         limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -34,7 +34,7 @@ def memory_limit() -> int:
 
 
 def way_out(pyramid: Pyramid, limit: int) -> str:
-    """Options with which the pair fits in `limit` bytes, if there are any."""
+    """Suggest options with which the pair fits in `limit` bytes, if there are any."""
     coarser = [replace(pyramid, downscale=downscale) for downscale in DOWNSCALES[pyramid.downscale :]]
     narrower = [replace(other, radius=radius) for other in coarser for radius in (256, 128, 64, 32)]
     advice = []
@@ -49,7 +49,7 @@ def way_out(pyramid: Pyramid, limit: int) -> str:
 
 def objection(pyramid: Pyramid) -> str | None:
     if min(pyramid.grid(0)) < 2:
-        remedy = "Enlarge them" + ", or lower --downscale" * (pyramid.downscale > 0)
+        remedy = "Enlarge them, or lower --downscale" if pyramid.downscale > 0 else "Enlarge them"
         size = f"{pyramid.width} x {pyramid.height}"
         return f"the pictures are {size}, but each side needs at least {2 * pyramid.step} pixels. {remedy}."
     if pyramid.radius is not None and (pyramid.radius < 1 or pyramid.radius % pyramid.factor):
@@ -58,7 +58,7 @@ def objection(pyramid: Pyramid) -> str | None:
 
 
 def draw(first: Image.Image, second: Image.Image, matches: np.ndarray, step: int) -> Image.Image:
-    """The pictures side by side. Both ends of a match have one colour, and lines join an even sample of them."""
+    """Draw the pictures side by side. Both ends of a match have one colour, and lines join an even sample of them."""
     zoom = -(-NARROWEST_PANEL // max(first.size))
     width, height, dot = zoom * first.width, zoom * first.height, max(zoom * step / 5, 1)
     sheet = Image.new("RGB", (2 * width, height))

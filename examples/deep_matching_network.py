@@ -25,7 +25,10 @@ MATCH = np.dtype([("x0", int), ("y0", int), ("x1", int), ("y1", int), ("score", 
 
 @dataclass(frozen=True)
 class Pyramid:
-    """Its geometry. The sides and the search radius are in image pixels; descriptors have 2 ** downscale fewer."""
+    """The geometry of the pyramid of patches.
+
+    The sides and the search radius are in image pixels, and descriptors have 2 ** downscale fewer.
+    """
 
     height: int
     width: int
@@ -50,7 +53,7 @@ class Pyramid:
         return self.height // self.step + (level > 0), self.width // self.step + (level > 0)
 
     def sides(self) -> list[tuple[int, int]]:
-        """Of the maps at each level."""
+        """The sides of the maps at each level."""
         rows, columns = self.grid(0)
         sides = [(PATCH * rows + 1, PATCH * columns + 1)]
         if self.radius is not None:
@@ -63,7 +66,7 @@ class Pyramid:
         return sides
 
     def quarters(self, level: int) -> list[tuple[int, ...]]:
-        """For each child of a patch: how far off it is on the grid, and then on the pooled maps."""
+        """Return how far off each child of a patch is on the grid, and then on the pooled maps."""
         apart = {side: (side - 1) // 2 if level == 1 else side * 2 ** (level - 2) for side in (-1, 1)}
         return [(apart[v], apart[u], *((v, u) if self.radius is None else (0, 0))) for v, u in QUARTERS]
 
@@ -82,7 +85,7 @@ class Pyramid:
         return sparse.csr_array((1 / np.bincount(rows)[rows], (rows, columns)), (len(j), below[0] * below[1] * 9))
 
     def memory(self) -> int:
-        """A little more than the bytes that matching float32 images takes."""
+        """Estimate the bytes that matching float32 images takes, erring a little high."""
         entries = sum(np.prod([*self.grid(level), *sides], dtype=float) for level, sides in enumerate(self.sides()))
         return int(4 * (2.5 * entries + 64 * self.height * self.width))
 
@@ -97,7 +100,7 @@ def smoothed(x: np.ndarray, sigma: float, padding: int = 2) -> np.ndarray:
 
 @tracejit.compile(strict=True)
 def descriptors(images: np.ndarray, factor: int) -> np.ndarray:
-    """From (N, H, W, 3) in 0..255 to each pixel's gradient in eight directions: (N, 9, H / factor, W / factor)."""
+    """Turn (N, H, W, 3) in 0..255 into each pixel's gradient in eight directions: (N, 9, H / factor, W / factor)."""
     grey = smoothed(images.mean(axis=3)[:, None], 1 / 0.996, padding=3)
     across, down = grey[..., 1:-1, 2:] - grey[..., 1:-1, :-2], grey[..., 2:, 1:-1] - grey[..., :-2, 1:-1]
     angles = np.arange(8).reshape(8, 1, 1) * np.pi / 4
@@ -114,7 +117,7 @@ def pooled(maps: np.ndarray) -> np.ndarray:
 # Small differences between neighbouring entries decide each path, so the sums are the most accurate ones.
 @tracejit.compile(strict=True, precision="highest")
 def responses(features: np.ndarray, pyramid: Pyramid, matrices: Sequence[Any]) -> list[np.ndarray]:
-    """For each level, (1, patches, *sides): how well each patch of the first image fits each place in the second."""
+    """Score each patch of the first image at each place in the second: (1, patches, *sides) for each level."""
     radius = None if pyramid.radius is None else pyramid.radius // pyramid.factor
     both = features.reshape(1, -1, *features.shape[2:])
     levels = [nn.power_law(nn.patch_correlation(both, PATCH, radius=radius, normalize="static"), POWER)]
@@ -130,7 +133,7 @@ def shifted(x: np.ndarray, offsets: Sequence[int], shape: Sequence[int]) -> np.n
 
 
 def descended(scores: np.ndarray, maps: np.ndarray, pyramid: Pyramid, level: int) -> np.ndarray:
-    """From the best score of a path through each entry of `level`, (*grid, *sides), to the same for the level below.
+    """Turn the best score of a path through each entry of `level`, (*grid, *sides), into the same for the level below.
 
     `maps` are that level's responses. Each entry asks those above it, so no two threads write to one place.
     """

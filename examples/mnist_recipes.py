@@ -32,7 +32,10 @@ def logits(layers: Layers, x: np.ndarray) -> np.ndarray:
 
 
 def summed_loss(layers: Layers, x: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """The rate is meant for the sum over the batch: with the mean, learning is 1,000 times slower."""
+    """Return the loss summed over a batch.
+
+    The rate is meant for the sum over the batch: with the mean, learning is 1,000 times slower.
+    """
     return nn.softmax_cross_entropy(logits(layers, x), targets).sum()
 
 

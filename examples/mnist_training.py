@@ -50,5 +50,5 @@ def train(model: Model, x: np.ndarray, targets: np.ndarray, epochs: int, rate: f
 
 
 def one_of_each(digits: Digits) -> np.ndarray:
-    """Where the first 0, the first 1 and so on are."""
+    """Return the positions of the first 0, the first 1 and so on."""
     return np.unique(digits.labels, return_index=True)[1]

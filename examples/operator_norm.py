@@ -31,7 +31,9 @@ def iterate(x: np.ndarray, w: np.ndarray, stride: tuple[int, ...], padding: tupl
 
 
 def operator_norm(w: np.ndarray, sides: tuple[int, ...], stride: int = 1, padding: int = 0, seed: int = 0) -> float:
-    """For inputs with these sides. Power iteration approaches from below, so a margin for what remains is added.
+    """Estimate the convolution's norm for inputs with these sides.
+
+    Power iteration approaches from below, so a margin for what remains is added.
 
     The margin grows as the root of the last step's change, so float32's rounding alone would make it about 1%.
     """

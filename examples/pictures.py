@@ -53,7 +53,7 @@ def read_photo(path: Path) -> Image.Image:
 
 
 def png_path(text: str) -> Path:
-    """An argparse type, so that a bad path is found before the work and not after it."""
+    """Check the path of a PNG to write. This is an argparse type, so that a bad path is found before the work."""
     path = Path(text)
     if path.suffix.lower() != ".png" or path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"{text} must name a .png file in a folder that exists")
@@ -61,7 +61,7 @@ def png_path(text: str) -> Path:
 
 
 def write_grid(rows: Sequence[np.ndarray], path: Path) -> None:
-    """Each row has shape (N, 1, H, W), with 0 for black and 1 for white."""
+    """Save rows of images as one picture. Each row has shape (N, 1, H, W), with 0 for black and 1 for white."""
     cells = np.stack(rows)[:, :, 0].clip(0, 1).repeat(ZOOM, axis=2).repeat(ZOOM, axis=3)
     framed = np.pad(cells, [(0, 0), (0, 0), (GAP // 2, GAP // 2), (GAP // 2, GAP // 2)], constant_values=1)
     grid = np.block([list(row) for row in framed])

@@ -175,7 +175,8 @@ def main() -> None:
     training, held_out = load_or_exit(options.data)
     print(f"MNIST: {len(training.labels):,} training digits, {len(held_out.labels):,} held out")
     device = choose_device(options.device)
-    print(f"Device: {device}" + f", on each of {distributed.size()} ranks" * (distributed.size() > 1))
+    ranks = f", on each of {distributed.size()} ranks" if distributed.size() > 1 else ""
+    print(f"Device: {device}{ranks}")
     trained = train(training, options.epochs, options.seed, device)
     if distributed.rank() == 0:  # all have the same weights
         accuracy = evaluate(*trained, held_out, device)

@@ -24,13 +24,16 @@ def channel_mean(maps: Array) -> Array:
 
 
 def rescaled(masks: Array) -> Array:
-    """Each example from 0 to 1. A constant one becomes 0."""
+    """Scale each example to run from 0 to 1. A constant one becomes 0."""
     masks = masks - masks.min(axis=(1, 2, 3), keepdims=True)
     return masks / np.maximum(masks.max(axis=(1, 2, 3), keepdims=True), np.finfo(masks.dtype).tiny)
 
 
 def general_mask(maps: Sequence[Array], windows: Sequence[tuple[int, int]]) -> Array:
-    """For any chain of convolutions and poolings. Layer i turns maps[i] into maps[i + 1] with (stride, padding) i."""
+    """Return the mask for any chain of convolutions and poolings.
+
+    Layer i turns maps[i] into maps[i + 1] with (stride, padding) i.
+    """
     mask = channel_mean(maps[-1])
     for below, (stride, padding) in reversed(list(zip(maps[:-1], windows, strict=True))):
         sides = below.shape[2:]
@@ -41,7 +44,10 @@ def general_mask(maps: Sequence[Array], windows: Sequence[tuple[int, int]]) -> A
 
 
 def fixed_mask(maps: Sequence[Array]) -> Array:
-    """For the network of LAYERS. It spreads the mask only where a layer halved the maps, and leaves the input out."""
+    """Return the mask for the network of LAYERS.
+
+    It is spread only where a layer halved the maps, and leaves the input out.
+    """
 
     def doubled(mask: Array) -> Array:
         return nn.conv_transpose(mask, np.ones((1, 1, 4, 4), mask.dtype), stride=2, padding=1)
@@ -51,7 +57,7 @@ def fixed_mask(maps: Sequence[Array]) -> Array:
 
 
 def feature_maps(net: Layers, x: Array) -> list[Array]:
-    """The input, and then each layer's output."""
+    """Return the input, and then each layer's output."""
     maps = [x]
     for layer in LAYERS:
         maps.append(nn.leaky_relu(net.conv(maps[-1], *layer, bias=True), 0.2))

@@ -84,7 +84,7 @@ def _statement(block):
     return f"__import__('subprocess').run({['bash', '-euo', 'pipefail', '-c', os.linesep.join(lines)]!r}, check=True)"
 
 
-def _guard_function(blocks):
+def _script(blocks):
     lines = []
     for block in blocks:
         steps = [f"print(end={BETWEEN_BLOCKS!r}, flush=True)"]
@@ -124,7 +124,7 @@ def run(name, blocks, folder):
     (inside := folder / "page").mkdir()
     for linked in LINKED:
         (inside / linked).symlink_to(ROOT / linked)
-    (script := inside / f"{name.lower().replace('-', '_')}_page.py").write_text(_guard_function(blocks))
+    (script := inside / f"{name.lower().replace('-', '_')}_page.py").write_text(_script(blocks))
     emulated = any(block.kind == "python gpu" for block in blocks) and not has_real_gpu()
     command = [sys.executable, *["-m", "tests.emulator"] * emulated, script]
     result = subprocess.run(

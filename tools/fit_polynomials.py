@@ -19,7 +19,9 @@ mp.mp.dps = 60
 
 @dataclass(frozen=True)
 class Fit:
-    """Choose P so that `offset(v) + factor(v) * P(v)` is close to `target(v)`, in units of `unit(v)`."""
+    """A fitting problem: choose P so that `offset(v) + factor(v) * P(v)` is close to `target(v)`, in units of
+    `unit(v)`.
+    """
 
     name: str
     formula: str
@@ -46,7 +48,7 @@ def minimax(basis: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def solve(fit: Fit, size: int) -> tuple[list[float], float]:
-    """The coefficients and their error in ulp. Each is rounded in turn, and the later ones make up for it."""
+    """Return the coefficients and their error in ulp. Each is rounded in turn, and the later ones make up for it."""
     terms, low, high = fit.cases[size]
     dtype = np.dtype(f"f{size}")
     grid = low + (high - low) * (1 - np.cos(np.pi * (np.arange(400) + 0.5) / 400)) / 2

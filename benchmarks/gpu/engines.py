@@ -72,7 +72,7 @@ def prepare_tracejit(program: GpuProgram, device: str) -> Prepared:
 
 
 def prepare_torch(mode: str | None, program: GpuProgram, device: str) -> Prepared:
-    """`mode` is that of torch.compile, or None to run eagerly."""
+    """Prepare a program to run in PyTorch. `mode` is that of torch.compile, or None to run eagerly."""
     import torch
 
     torch.set_grad_enabled(False)

@@ -19,7 +19,9 @@ def widened(arrays: Arrays) -> Arrays:
 
 
 class GpuProgram(Program):
-    """A program may have `weights` or `state`. Either is the `held` argument of its forms.
+    """A computation to time on the GPU.
+
+    It may have `weights` or `state`, and either is the `held` argument of its forms.
 
     `held[name] += ...` writes in place in NumPy and PyTorch. In JAX it rebinds, and the engine returns the dictionary.
     """
@@ -31,28 +33,28 @@ class GpuProgram(Program):
     checked_rows: ClassVar[int] = 128
 
     def state(self) -> Arrays:
-        """Arrays that every call updates."""
+        """Return the arrays that every call updates."""
         return {}
 
     def bytes_moved(self) -> int | None:
-        """Each input read once and each output written once, where memory is the bottleneck."""
+        """Return the bytes of the inputs and outputs, if memory is the bottleneck."""
         return None
 
     def sample(self, array: np.ndarray) -> np.ndarray:
         return array[np.unique(np.linspace(0, len(array) - 1, self.checked_rows, dtype=int))]
 
     def expected(self) -> Arrays:
-        """The `sample` of the "result" and of the state after one call. By default, rows are independent."""
+        """Return the `sample` of the "result" and of the state after one call. By default, rows are independent."""
         state = widened({name: self.sample(value) for name, value in self.state().items()})
         result = self.apply(np, state, *(self.sample(value).astype(np.float64) for value in self.inputs()))
         return state if result is None else state | {"result": result}
 
     @abstractmethod
     def torch_function(self, torch: Any, device: str) -> Callable[..., Any]:
-        """A function of the state and the inputs."""
+        """Return the PyTorch form, as a function of the state and the inputs."""
 
     def in_jax(self, jax: Any, held: Any, *inputs: Any) -> Any:
-        """Images are (N, H, W, C) here, which is how JAX spells channels-last."""
+        """Compute the result in JAX. Images are (N, H, W, C) here, which is how JAX spells channels-last."""
         return self.apply(jax.numpy, held, *inputs)
 
 
@@ -91,7 +93,7 @@ class LayerNorm(MemoryBound):
 
 
 class Adam(MemoryBound):
-    """The input is the gradient. Bias correction is taken to be folded into the rate."""
+    """One step of Adam in place. The input is the gradient. Bias correction is taken to be folded into the rate."""
 
     passes = 7
 
@@ -181,7 +183,7 @@ class ConvBlock(programs.ConvBlock, GpuProgram):
 
 
 class ConvBlockTf32(ConvBlock):
-    """PyTorch and JAX convolve in TF32 unless they are told not to."""
+    """The convolution block in TF32, which PyTorch and JAX use unless they are told not to."""
 
     precision = "fast"
     tolerance = TF32_TOLERANCE

@@ -34,7 +34,7 @@ def copy_share(comparison: Comparison, bandwidth: float | None) -> float | None:
 
 
 def verdicts(comparison: Comparison, bandwidth: float | None) -> dict[str, str]:
-    """Each target of the workload, and "met", "missed" or "unknown"."""
+    """Return each target of the workload, with "met", "missed" or "unknown"."""
     target = TARGETS[comparison.workload.suite]
     goals = [
         (target.ratio, compile_ratio(comparison), "{:.1f}x"),

@@ -19,7 +19,7 @@ from benchmarks.workloads import Workload
 
 
 def start(workers: list[GpuWorker]) -> tuple[dict[str, str], dict[str, str]]:
-    """The device and the versions, and the reason for each peer that cannot run."""
+    """Start the workers, and return the device and the versions, and the reason for each peer that cannot run."""
     versions: dict[str, str] = {}
     skipped: dict[str, str] = {}
     with ThreadPoolExecutor(len(workers)) as pool:

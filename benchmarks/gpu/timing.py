@@ -17,7 +17,7 @@ TURN_SECONDS = 0.04
 
 
 def checked_outcome(outcome: Arrays, expected: Arrays, program: GpuProgram) -> float:
-    """The largest error of any array."""
+    """Check an outcome against the expected one, and return the largest error of any array."""
     errors = []
     for name, reference in expected.items():
         try:
@@ -29,7 +29,10 @@ def checked_outcome(outcome: Arrays, expected: Arrays, program: GpuProgram) -> f
 
 
 def compare(workload: Workload, workers: list[GpuWorker], reference: GpuWorker, rounds: int) -> Comparison:
-    """Raises OutOfTime if the budget ends first, unless tracejit had failed by then."""
+    """Check and time each engine on a workload.
+
+    Raises OutOfTime if the budget ends first, unless tracejit had failed by then.
+    """
     program = workload.program
     assert isinstance(program, GpuProgram)
     measurements = {worker.engine: Measurement() for worker in workers}

@@ -30,7 +30,10 @@ def parameters_of(state: Any) -> Any:
 
 
 def with_velocities(parameters: Arrays) -> Arrays:
-    """They start at zero, so after one step they are the gradients, which the check then sees undiluted."""
+    """Add a velocity for each parameter.
+
+    They start at zero, so after one step they are the gradients, which the check then sees undiluted.
+    """
     return parameters | {f"velocity_{name}": np.zeros_like(value) for name, value in parameters.items()}
 
 
@@ -45,7 +48,10 @@ def update(state: Any, gradients: Any, measured: Any) -> None:
 
 @dataclass(frozen=True)
 class TrainingStep(GpuProgram):
-    """Each library's network returns the logits, and the batch statistics that it measured."""
+    """One training step of a network.
+
+    Each library's network returns the logits, and the batch statistics that it measured.
+    """
 
     batch: int
     example_shape: ClassVar[tuple[int, ...]]
@@ -66,7 +72,10 @@ class TrainingStep(GpuProgram):
         return array
 
     def expected(self) -> Arrays:
-        """The gradients are tracejit's own, interpreted in float64. The peers' agreement with them checks that."""
+        """Return the expected outcome of one step.
+
+        The gradients are tracejit's own, interpreted in float64. The peers' agreement with them checks that.
+        """
         state, (x, labels) = widened(self.state()), self.inputs()
         loss = self.apply(np, state, x.astype(np.float64), labels)
         return state | {"result": np.asarray(loss)}

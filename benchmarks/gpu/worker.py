@@ -33,7 +33,10 @@ class OutOfTime(EngineError):
 
 
 def seconds_per_call(call: Callable[[], Any], wait: Callable[[Any], object], count: int) -> float:
-    """Calls are queued back to back, so this is the slower of the host's and the device's time for each."""
+    """Time one call.
+
+    Calls are queued back to back, so this is the slower of the host's and the device's time for each.
+    """
     wait(call())
     start = time.perf_counter()
     for _ in range(count - 1):
@@ -75,7 +78,7 @@ class Server:
         return self.prepared.call(*next(self.rotation))
 
     def outcome(self) -> Arrays:
-        """What the program's `expected` describes, from one call on the initial state."""
+        """Return what the program's `expected` describes, from one call on the initial state."""
         self.prepared.set_state(self.initial_state)
         result = self.call()
         arrays = self.prepared.get_state() | ({} if result is None else {"result": self.prepared.fetch(result)})
@@ -86,7 +89,7 @@ class Server:
         return seconds_per_call(self.call, self.prepared.wait, max(FEWEST_CALLS, int(seconds / estimate)))
 
     def copy_bandwidth(self, size: int = COPIED_BYTES) -> float:
-        """Bytes read plus bytes written each second, by the driver's own copy within the device."""
+        """Return the bytes read plus bytes written each second, by the driver's own copy within the device."""
         import tracejit
 
         arrays = tracejit.to_device([normal(seed, size // np.float32().itemsize) for seed in range(2)], "cuda")
@@ -96,7 +99,7 @@ class Server:
 
 
 class GpuWorker(Worker):
-    """`deadline` is a reading of time.monotonic."""
+    """A worker that is ended at a deadline. `deadline` is a reading of time.monotonic."""
 
     def __init__(self, engine: str, device: str, deadline: float) -> None:
         super().__init__(engine, threads=1)

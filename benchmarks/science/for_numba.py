@@ -18,7 +18,7 @@ OPPOSITES = tuple(OPPOSITE)
 
 
 def jitted(function: Any) -> Callable[..., Any]:
-    """As if it and its helpers were decorated, each in the form that this module gives it, if any."""
+    """Decorate a function and its helpers with `numba.njit`, each in the form that this module gives it, if any."""
     function = globals().get(function.__name__, function)
     names = function.__globals__
     helpers = {

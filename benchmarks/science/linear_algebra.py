@@ -41,7 +41,7 @@ def cholesky_inputs(n: int) -> tuple[Any, ...]:
 
 
 def gram_schmidt(a: ndarray) -> tuple[ndarray, ndarray]:
-    """The modified process: `a = q @ r`."""
+    """The modified Gram-Schmidt process: `a = q @ r`."""
     m, n = a.shape
     q = np.zeros((m, n))
     r = np.zeros((n, n))

@@ -35,7 +35,7 @@ def darknet19(net: Layers, x: Array, classes: int = 1000) -> Array:
 
 
 def yolov2(net: Layers, x: Array, classes: int = 20, boxes: int = 5) -> Array:
-    """For each 32x32 cell and each box: four coordinates, a confidence and the class scores."""
+    """Return four coordinates, a confidence and the class scores for each box of each 32x32 cell."""
     if x.shape[2] % 32 or x.shape[3] % 32:
         raise ValueError(f"YOLOv2 needs sides that are multiples of 32, but x has shape {x.shape}. Resize or pad it.")
     *_, fine, coarse = trunk(net, x)

@@ -14,7 +14,7 @@ def dense_encoder(
     dropout: float = 0,
     keep_vertical: bool = False,
 ) -> Array:
-    """With `keep_vertical` only the width shrinks."""
+    """Encode images by a densely connected network. With `keep_vertical` only the width shrinks."""
     stride = (1, 2) if keep_vertical else (2, 2)
     x = net.dropout(net.conv(x, 8, 5, stride, bias=True), dropout)
     x = nn.max_pool(x, 3, stride=1, padding=1)

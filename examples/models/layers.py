@@ -32,7 +32,7 @@ class Layers:
         return f"{kind}{self.counts[kind] - 1}"
 
     def array(self, arrays: Arrays, name: str, shape: Shape, fill: float | None = None) -> Array:
-        """`fill` is the value that the array starts from, or None for random weights."""
+        """Return a layer's array. `fill` is the value that the array starts from, or None for random weights."""
         if name not in arrays or arrays[name].shape != shape:
             found = f"it has shape {arrays[name].shape}" if name in arrays else "there is none"
             raise ValueError(f"the model needs an array {name!r} of shape {shape}, but {found}.")
@@ -48,7 +48,7 @@ class Layers:
         bias: bool = False,
         name: str = "",
     ) -> Array:
-        """The padding defaults to half of the kernel, on both sides and at any stride."""
+        """Apply a convolution. The padding defaults to half of the kernel, on both sides and at any stride."""
         name, kernel = name or self.numbered("conv"), (size, size) if isinstance(size, int) else size
         w = self.array(self.parameters, f"{name}.weight", (channels, x.shape[1], *kernel))
         b = self.array(self.parameters, f"{name}.bias", (channels,), 0) if bias else None

@@ -33,11 +33,11 @@ def trunk(net: Layers, x: Array, depth: int, width: int, padded: bool) -> Array:
 
 
 def tinyflow_resnet(net: Layers, x: Array, depth: int, classes: int = 6, width: int = 64) -> Array:
-    """For 230x230 inputs: no padding in the stem, and a hidden layer in the head."""
+    """TinyFlow's ResNet for 230x230 inputs, with no padding in the stem and a hidden layer in the head."""
     features = trunk(net, x, depth, width, padded=False).mean(axis=(2, 3))
     return net.dense(net.dropout(nn.relu(net.dense(features, 50)), 0.5), classes)
 
 
 def imagenet_resnet(net: Layers, x: Array, depth: int, classes: int = 1000, width: int = 64) -> Array:
-    """The form that pretrained weights come in, for 224x224 inputs."""
+    """The ResNet that pretrained weights come in, for 224x224 inputs."""
     return net.dense(trunk(net, x, depth, width, padded=True).mean(axis=(2, 3)), classes, name="fc")
