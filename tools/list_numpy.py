@@ -1,4 +1,4 @@
-"""Write the tables of docs/numpy.md from what the front end has registered."""
+"""Write the tables of docs/reference/numpy.md from what the front end has registered."""
 
 import textwrap
 from collections import defaultdict
@@ -18,7 +18,7 @@ from tracejit.frontend.numpy_api.assembling import SUBSCRIPTED
 from tracejit.frontend.numpy_api.reductions import COMBINES
 from tracejit.frontend.numpy_api.ufuncs import UFUNCS
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "numpy.md"
+PAGE = Path(__file__).resolve().parents[1] / "docs/reference/numpy.md"
 MARK = "<!-- tools/list_numpy.py writes the rest of this page. -->\n"
 
 # By the module that implements them.

@@ -186,7 +186,7 @@ def test_mistakes_name_the_line_and_the_shapes(call, error, message):
 
 @pytest.mark.parametrize("module", [nn, optim])
 def test_the_reference_lists_every_operator(module):
-    text = (ROOT / "docs/reference.md").read_text()
+    text = (ROOT / "docs/reference/api.md").read_text()
     assert [name for name in module.__all__ if not re.search(rf"[` ]{name}\(", text)] == []
 
 

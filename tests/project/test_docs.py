@@ -10,7 +10,7 @@ import tracejit
 from tests import pages
 from tests.support import ROOT
 
-REFERENCE = (ROOT / "docs/reference.md").read_text()
+REFERENCE = (ROOT / "docs/reference/api.md").read_text()
 MODULES = [
     tracejit,
     tracejit.distributed,
@@ -89,8 +89,8 @@ def test_the_modules_that_a_page_names_exist(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"\]\((docs/[\w-]+\.md)\)", (ROOT / "README.md").read_text()))
-    assert listed == {path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/*.md")}
+    listed = set(re.findall(r"\]\((docs/[\w/-]+\.md)\)", (ROOT / "README.md").read_text()))
+    assert listed == {path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/**/*.md")}
 
 
 def test_the_reference_lists_every_public_name_with_its_parameters():

@@ -1,6 +1,6 @@
 """Imports run one way, so that each part can be read, and replaced, without the ones above it.
 
-The table of parts in docs/architecture.md is the rule, so the page cannot disagree with the code.
+The table of parts in docs/internals/architecture.md is the rule, so the page cannot disagree with the code.
 """
 
 import ast
@@ -20,7 +20,7 @@ OPEN_TO_ALL = {"config", "errors", "foreign", "launcher", "tree"}
 
 def read_table():
     """What each part may import, in the order of the rows."""
-    section = (ROOT / "docs/architecture.md").read_text().partition("## The parts")[2].partition("\n## ")[0]
+    section = (ROOT / "docs/internals/architecture.md").read_text().partition("## The parts")[2].partition("\n## ")[0]
     rows = re.findall(r"^\| `(\w+)(?:/|\.py)` \|.*\|(.*)\|$", section, re.MULTILINE)
     return {part: set(re.findall(r"`(\w+)`", allowed)) for part, allowed in rows}
 
