@@ -8,7 +8,7 @@ from tests.support import run_python
 from tracejit.errors import Source
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.loops import Buffer, Role
-from tracejit.ir.ops.library import Library
+from tracejit.ir.ops.library import Library, Routine
 from tracejit.ir.plan import LibraryCall, Plan, View
 from tracejit.runtime.cuda.program import CudaProgram
 from tracejit.runtime.program import Program
@@ -28,7 +28,9 @@ def row(buffer, number):
 
 
 def step(function, operands, result):
-    op = Library("step", function, (result.buffer.type.with_shape(result.shape),))
+    routine = Routine()
+    routine.run = function
+    op = Library("step", routine, (result.buffer.type.with_shape(result.shape),))
     return LibraryCall(op, tuple(operands), (result,), Source())
 
 

@@ -15,7 +15,7 @@ from tracejit.ir.dtypes import complex_dtype
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import Lookup
 from tracejit.ir.loops import Apply, Kernel, Role, walk
-from tracejit.ir.ops.library import OnPairs
+from tracejit.ir.ops.library import OnPairs, routine_of
 from tracejit.ir.plan import Launch, LibraryCall, Plan
 from tracejit.ir.target import CudaTarget, Target
 from tracejit.runtime.loader import Counts, fetch
@@ -78,11 +78,11 @@ def type_text(type: ArrayType, kernel: Kernel) -> str:
 
 def result_types(step: Launch | LibraryCall) -> list[str]:
     if isinstance(step, LibraryCall):
-        types, function = (
+        types, routine = (
             [view.buffer.type.with_shape(view.shape) for view in step.results],
-            getattr(step.op, "function", None),
+            routine_of(step.op),
         )
-        paired = function.paired[len(step.operands) :] if isinstance(function, OnPairs) else [False] * len(types)
+        paired = routine.paired[len(step.operands) :] if isinstance(routine, OnPairs) else [False] * len(types)
         return [str(ArrayType(t.shape[:-1], complex_dtype(t.dtype)) if both else t) for t, both in zip(types, paired)]
     written = {access.buffer for access in step.kernel.writes if access.buffer.role is not Role.LOCAL}
     # Stores at several offsets of one array are several parameters.

@@ -16,13 +16,13 @@ from tracejit.frontend.core.overlap import may_overlap
 from tracejit.frontend.core.trace import Trace, current_trace, refuse, run_operation
 from tracejit.frontend.core.tracer import Origin, Tracer
 from tracejit.frontend.library.known import impure_methods
-from tracejit.frontend.library.steps import Assembled, call_step, is_compressed, without_drawing
+from tracejit.frontend.library.steps import SparseStandIn, call_step, is_compressed, without_drawing
 from tracejit.frontend.operands import from_array, traced_within
 from tracejit.frontend.scalars import choices
 from tracejit.ir.dtypes import DTYPES
 from tracejit.ir.graph import current_builder
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 
 IMPLEMENTATIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 _CREATORS: set[Callable[..., Any]] = set()
@@ -30,13 +30,13 @@ _CAST_TO_OUT = frozenset(("concatenate", "stack", "clip", "round"))  # the other
 _signature = cache(inspect.signature)
 
 
-def implements(*functions: Callable[..., Any], creates: bool = False) -> Callable[[Function], Function]:
+def implements(*functions: Callable[..., Any], creates: bool = False) -> Callable[[Implementation], Implementation]:
     """Parameters that the implementation leaves out are refused. `out=` is handled here.
 
     One that `creates` arrays is used even when no argument is traced.
     """
 
-    def register(implementation: Function) -> Function:
+    def register(implementation: Implementation) -> Implementation:
         IMPLEMENTATIONS.update(dict.fromkeys(functions, implementation))
         _CREATORS.update(functions if creates else ())
         return implementation
@@ -143,7 +143,7 @@ def call_library(name: str, function: Callable[..., Any], /, *args: Any, **kwarg
             name, without_drawing(name, function, partial(compute, by_position, *args, *kwargs.values())), [], []
         )
     traced = traced_within([args, kwargs])
-    if not _are_known(traced) or any(issubclass(type(x), Assembled) for x in (*args, *kwargs.values())):
+    if not _are_known(traced) or any(issubclass(type(x), SparseStandIn) for x in (*args, *kwargs.values())):
         return call_step(name, function, args, kwargs)
     if Tracer in map(type, traced) and any(type(x) is Number and isinstance(x, float | np.floating) for x in traced):
         # A float that meets an array may well change, and should not cost a trace when it does.
@@ -203,7 +203,7 @@ def _adopt(
 ) -> Any:
     """Makes constants of the arrays in a call's result. `earlier` collects them, each with its tracer."""
     if type(result) is not Number and is_compressed(result):
-        return Assembled.of(result)
+        return SparseStandIn.of(result)
     if (
         isinstance(result, list | tuple)
         and not hasattr(result, "__dict__")

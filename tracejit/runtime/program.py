@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from tracejit.ir.loops import Buffer
 from tracejit.ir.ops.complex import from_pairs
-from tracejit.ir.ops.library import OnPairs
+from tracejit.ir.ops.library import OnPairs, routine_of
 from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
 from tracejit.runtime.memory import aligned_bytes, allocator, give_back_arena, take_arena
 from tracejit.runtime.pool import ThreadPool
@@ -111,14 +111,14 @@ def _step_maker(operands: int, results: int, takes_out: bool, needs_cores: bool)
 
 def _library_step(call: LibraryCall, views: _Views, pool: ThreadPool) -> Piece:
     op, used, count = call.op, call.operands + call.results, len(call.operands)
-    paired, function = (False,) * len(used), getattr(op, "function", None)
-    if isinstance(function, OnPairs) and all(v.strides[-1] == 1 for v, both in zip(used, function.paired) if both):
-        op, paired, function = function.op, function.paired, getattr(function.op, "function", None)
+    paired, routine = (False,) * len(used), routine_of(op)
+    if isinstance(routine, OnPairs) and all(v.strides[-1] == 1 for v, both in zip(used, routine.paired) if both):
+        op, paired, routine = routine.op, routine.paired, routine_of(routine.op)
     numbers = [views.number(view, place < count, paired[place]) for place, view in enumerate(used)]
-    takes_out = getattr(function, "takes_out", False) and call.results[0].is_dense()
+    takes_out = routine is not None and routine.takes_out and call.results[0].is_dense()
     needs_cores = pool.threads > 1 and any(math.prod(view.shape) >= _THREADED_FROM for view in call.operands)
     make = _step_maker(count, len(call.results), takes_out, needs_cores)
-    return make(function if takes_out else op.evaluate, needs_cores and pool.rest, *numbers)
+    return make(routine.run if routine and takes_out else op.evaluate, needs_cores and pool.rest, *numbers)
 
 
 class _Sequence:

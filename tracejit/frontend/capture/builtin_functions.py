@@ -19,7 +19,7 @@ from tracejit.frontend.core.trace import active_trace, operation, refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.core.wrapper import Wrapper
 from tracejit.frontend.library import known
-from tracejit.frontend.library.steps import Assembled
+from tracejit.frontend.library.steps import SparseStandIn
 from tracejit.frontend.numpy_api.complex_numbers import to_complex
 from tracejit.frontend.numpy_api.protocols import length, to_float
 
@@ -94,7 +94,7 @@ def _int(*args: Any, **kwargs: Any) -> Any:
 
 def _is_ours(x: Any) -> bool:
     """Whether it is a stand-in whose own class has other methods than the one that it stands for."""
-    return issubclass(type(x), Facade | Poison | Wrapper | Assembled)
+    return issubclass(type(x), Facade | Poison | Wrapper | SparseStandIn)
 
 
 def _callable(x: Any, /) -> bool:

@@ -15,7 +15,7 @@ from tracejit.frontend.core.poison import Poison
 from tracejit.frontend.core.trace import current_trace, refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.patterns import attributes_of
-from tracejit.frontend.library.steps import Assembled, call_step, is_compressed
+from tracejit.frontend.library.steps import SparseStandIn, call_step, is_compressed
 from tracejit.frontend.operands import from_array
 
 _MESSAGE = (
@@ -48,7 +48,7 @@ class MatrixSource:
         return value
 
 
-class _Matrix(Assembled):
+class _Matrix(SparseStandIn):
     """Its operators, and the methods that leave it as it is, are library steps."""
 
     __array_ufunc__ = None  # so that NumPy's scalars leave an operator to it
@@ -120,7 +120,7 @@ class MadeMatrix(_Matrix):
             refuse(_MESSAGE)
 
 
-Assembled.of = MadeMatrix
+SparseStandIn.of = MadeMatrix
 
 
 class CapturedMatrix(_Matrix, Poison):

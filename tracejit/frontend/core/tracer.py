@@ -16,7 +16,7 @@ import numpy as np
 
 from tracejit.errors import Source, TraceError
 from tracejit.frontend.core.trace import Trace, current_trace, refuse
-from tracejit.frontend.core.views import Part, View, Write, look, put, stored_part, whole
+from tracejit.frontend.core.views import BasicView, ViewStep, Write, look, put, stored_part, whole
 from tracejit.ir import ops
 from tracejit.ir.dtypes import part_dtype
 from tracejit.ir.graph import BOOL, ArrayType, Shape, Value, current_builder
@@ -99,7 +99,7 @@ class Tracer:
     )
 
     storage: Storage
-    views: tuple[View, ...]
+    views: tuple[ViewStep, ...]
     shape: Shape
     dtype: np.dtype
     element_strides: Shape
@@ -109,7 +109,13 @@ class Tracer:
     _seen: tuple[Value, Value] | None
 
     def __init__(
-        self, storage: Storage, views: tuple[View, ...], shape: Shape, strides: Shape, python_type: type, writable: bool
+        self,
+        storage: Storage,
+        views: tuple[ViewStep, ...],
+        shape: Shape,
+        strides: Shape,
+        python_type: type,
+        writable: bool,
     ) -> None:
         _set_storage(self, storage)
         _set_views(self, views)
@@ -143,17 +149,17 @@ class Tracer:
         Tracer.__init__(self, other.storage, other.views, other.shape, other.element_strides, np.ndarray, True)
 
     @property
-    def part(self) -> Part:
+    def part(self) -> BasicView:
         """The last view, if basic indexing can go on from it, and otherwise the whole of what that shows."""
         views = self.views
-        return views[-1] if views and type(views[-1]) is Part else whole(self.shape)
+        return views[-1] if views and type(views[-1]) is BasicView else whole(self.shape)
 
-    def viewed(self, view: View, shape: Shape, strides: Shape) -> Any:
-        """A `Part` must be derived from `self.part`. Like a reshape of a reshape, it takes the other's place."""
+    def viewed(self, view: ViewStep, shape: Shape, strides: Shape) -> Any:
+        """A `BasicView` must be derived from `self.part`. Like a reshape of a reshape, it takes the other's place."""
         if self.python_type is not np.ndarray:  # a scalar's views are of a copy
             return Tracer.holding(self.read()).viewed(view, shape, strides)
         views, kind = self.views, type(view)
-        merges = (kind is Part or kind is ops.Reshape) and views and type(views[-1]) is kind
+        merges = (kind is BasicView or kind is ops.Reshape) and views and type(views[-1]) is kind
         writable = self.writable and kind is not ops.Broadcast and kind is not ops.Window
         return Tracer(self.storage, (*(views[:-1] if merges else views), view), shape, strides, np.ndarray, writable)
 
@@ -184,7 +190,7 @@ class Tracer:
     def known(self) -> bool:
         if self.selection is not None:
             return False
-        positions = [position for view in self.views if isinstance(view, Part) for _, position in view.computed]
+        positions = [position for view in self.views if isinstance(view, BasicView) for _, position in view.computed]
         return self.storage.value.known and all(position.known for position in positions)
 
     def _current(self) -> Value:
@@ -207,16 +213,16 @@ class Tracer:
         _set_seen(self, (base, value))
         return value
 
-    def read_part(self, part: Part) -> Value:
+    def read_part(self, part: BasicView) -> Value:
         """What the view `part` shows, without a tracer for it."""
         value = self._current()
         for view in self._views_before_part():
             value = look(view, value)
         return part.look(value)
 
-    def _views_before_part(self) -> tuple[View, ...]:
+    def _views_before_part(self) -> tuple[ViewStep, ...]:
         views = self.views
-        return views[:-1] if views and type(views[-1]) is Part else views
+        return views[:-1] if views and type(views[-1]) is BasicView else views
 
     def write(self, value: Value, mask: Value | None = None) -> None:
         """Stores `value` in every element, or only where `mask` is true."""
@@ -227,7 +233,7 @@ class Tracer:
         """Takes on the contents of a copy in which some elements, nobody knows which, have been written."""
         self._change(self.part.put, value, None, is_exact=False)
 
-    def write_part(self, part: Part, value: Value) -> None:
+    def write_part(self, part: BasicView, value: Value) -> None:
         self._change(part.put, value, None)
 
     def scatter(self, value: Value, indices: Sequence[Value], combine: str | None, mask: Value | None = None) -> None:

@@ -1,6 +1,6 @@
 """How one array shows another's memory.
 
-Any chain of slices, integer indices, unit axes and transposes is one `Part`. So it reads with one slice or gather
+Any chain of slices, integer indices, unit axes and transposes is one `BasicView`. So it reads with one slice or gather
 and writes with one update or scatter, and touches no element that it does not show.
 """
 
@@ -18,11 +18,11 @@ from tracejit.ir.dtypes import is_complex
 from tracejit.ir.graph import INT64, ArrayType, Op, Shape, Value, current_builder
 from tracejit.ir.ops.complex import Component
 
-Path = tuple[Op, ...]  # the movements that make a view, and perhaps the choice of a complex component
+Movements = tuple[Op, ...]  # the movements that make a view, and perhaps the choice of a complex component
 NEW = -1  # an axis that the base does not have
 
 
-class Part(NamedTuple):
+class BasicView(NamedTuple):
     """A section of the base with its axes rearranged. Those left out have one element."""
 
     section: ops.Section
@@ -30,17 +30,19 @@ class Part(NamedTuple):
     shape: Shape
     computed: tuple[tuple[int, Value], ...] = ()  # axes of the base whose one position only the call can tell
 
-    def transposed(self, order: Shape) -> Part:
-        return Part(self.section, ops.permute(self.axes, order), ops.permute(self.shape, order), self.computed)
+    def transposed(self, order: Shape) -> BasicView:
+        return BasicView(self.section, ops.permute(self.axes, order), ops.permute(self.shape, order), self.computed)
 
-    def with_unit_axes(self, shape: Shape) -> Part | None:
+    def with_unit_axes(self, shape: Shape) -> BasicView | None:
         """The reshape to `shape`, if that only adds and drops unit axes."""
         if [n for n in shape if n != 1] != [n for n in self.shape if n != 1]:
             return None
         kept = (axis for axis, extent in zip(self.axes, self.shape) if extent != 1)
-        return Part(self.section, tuple(NEW if extent == 1 else next(kept) for extent in shape), shape, self.computed)
+        return BasicView(
+            self.section, tuple(NEW if extent == 1 else next(kept) for extent in shape), shape, self.computed
+        )
 
-    def indexed(self, items: Sequence[Any], strides: Shape) -> tuple[Part, Shape] | None:
+    def indexed(self, items: Sequence[Any], strides: Shape) -> tuple[BasicView, Shape] | None:
         """The part that a basic subscript picks, and its strides. None if the subscript is wrong, or of another kind.
 
         An item may be a Value, which must be within its axis and not negative.
@@ -83,7 +85,7 @@ class Part(NamedTuple):
                 starts[axis], steps[axis], counts[axis] = 0, 1, 1
             own += 1
         section = ops.Section(tuple(starts), tuple(steps), tuple(counts))
-        part = Part(section, (*axes, *own_axes[own:]), (*shape, *extents[own:]), computed)
+        part = BasicView(section, (*axes, *own_axes[own:]), (*shape, *extents[own:]), computed)
         return part, (*new_strides, *strides[own:])
 
     def _order(self) -> Shape | None:
@@ -96,12 +98,12 @@ class Part(NamedTuple):
         shown = [axis for axis in self.axes if axis != NEW]
         return (*shown, *[axis for axis in range(len(self.section.counts)) if axis not in shown])
 
-    def at(self, positions: Sequence[int]) -> Part:
+    def at(self, positions: Sequence[int]) -> BasicView:
         """Returns the part that it is when its computed positions are these."""
         starts = list(self.section.starts)
         for (axis, _), position in zip(self.computed, positions, strict=True):
             starts[axis] = position
-        return Part(self.section._replace(starts=tuple(starts)), self.axes, self.shape)
+        return BasicView(self.section._replace(starts=tuple(starts)), self.axes, self.shape)
 
     def evaluate(self, base: np.ndarray) -> np.ndarray:
         assert not self.computed
@@ -109,7 +111,7 @@ class Part(NamedTuple):
             return np.empty(self.shape, base.dtype)
         return base[self.section.slices].transpose(self._order() or range(base.ndim)).reshape(self.shape)
 
-    def path(self) -> Path:
+    def path(self) -> Movements:
         """Returns the movements that show it. It must not be computed."""
         order = self._order()
         return ops.Slice(self.section), *([ops.Transpose(order)] if order else []), ops.Reshape(self.shape)
@@ -204,8 +206,8 @@ def _placed(position: Value, start: int, step: int) -> Value:
 
 
 @lru_cache(maxsize=1024)
-def whole(shape: Shape) -> Part:
-    return Part(ops.Section.box((0,) * len(shape), shape), tuple(range(len(shape))), shape)
+def whole(shape: Shape) -> BasicView:
+    return BasicView(ops.Section.box((0,) * len(shape), shape), tuple(range(len(shape))), shape)
 
 
 @dataclass(frozen=True)
@@ -224,22 +226,22 @@ class Diagonal:
         return ops.Scatter(accumulate=False, distinct=True)(base, seen, positions, positions)
 
 
-View = Part | Diagonal | Component | ops.Reshape | ops.Broadcast | ops.Window
+ViewStep = BasicView | Diagonal | Component | ops.Reshape | ops.Broadcast | ops.Window
 
 
-def look(view: View, base: Value) -> Value:
-    return view.look(base) if isinstance(view, (Part, Diagonal)) else view(base)
+def look(view: ViewStep, base: Value) -> Value:
+    return view.look(base) if isinstance(view, (BasicView, Diagonal)) else view(base)
 
 
-def put(view: View, base: Value, seen: Value) -> Value:
+def put(view: ViewStep, base: Value, seen: Value) -> Value:
     if isinstance(view, Component):
         return view.replaced(base, seen)
-    return view.put(base, seen) if isinstance(view, (Part, Diagonal)) else ops.reshape(seen, base.shape)
+    return view.put(base, seen) if isinstance(view, (BasicView, Diagonal)) else ops.reshape(seen, base.shape)
 
 
-def is_computed(view: View) -> bool:
+def is_computed(view: ViewStep) -> bool:
     """Whether its place in the base depends on a value of the graph."""
-    return isinstance(view, Part) and bool(view.computed)
+    return isinstance(view, BasicView) and bool(view.computed)
 
 
 class Edit(NamedTuple):
@@ -258,7 +260,7 @@ class Write(NamedTuple):
 
     before: Value
     after: Value
-    views: tuple[View, ...]
+    views: tuple[ViewStep, ...]
     old: Value
     new: Value
     part: Value  # the elements that it stored
@@ -279,15 +281,15 @@ class Write(NamedTuple):
         """Whether it is one update or scatter that the back ends can run in the array's own memory."""
         return not self.views and self.mask is None and not is_complex(self.old.dtype)
 
-    def _path(self) -> Path | None:
+    def _path(self) -> Movements | None:
         path: list[Op] = []
         for view in self.views:
             if isinstance(view, Diagonal) or is_computed(view):
                 return None
-            path += view.path() if isinstance(view, Part) else [view]
+            path += view.path() if isinstance(view, BasicView) else [view]
         return tuple(path)
 
-    def region(self) -> Path | None:
+    def region(self) -> Movements | None:
         """Returns the path to the elements that it wrote, or None if no slice shows exactly those."""
         path, op = self._path(), None if self.part is self.new else self.new.op
         if path is None or self.mask is not None or isinstance(op, ops.Scatter):

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.frontend.library.calls import Step, function_of
+from tracejit.frontend.library.calls import CallStep
 from tracejit.frontend.library.patterns import Fixed, Leaf, Nested
+from tracejit.frontend.library.routines import CallRoutine, routine_for
 from tracejit.frontend.library.steps import TOKEN
 from tracejit.ir import ops
 from tracejit.ir.graph import INT64, Graph, Node, Value, building
-from tracejit.ir.ops.library import Library
+from tracejit.ir.ops.library import Library, Routine, routine_of
 
 _MOST_BYTES = 128 << 10  # of a batch, which should still be in the cache when it is used
 _MOST_KINDS, _FEWEST_REPEATS = 8, 4
@@ -40,13 +41,13 @@ class _Kind(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Batch:
+class _Batch(Routine):
     """Each result of each kind of draw is stacked, with a row for each draw."""
 
     kinds: tuple[_Kind, ...]
     order: tuple[int, ...]  # the kind of each draw
 
-    def __call__(self, token: np.ndarray, *operands: np.ndarray) -> list[Any]:
+    def run(self, token: np.ndarray, *operands: np.ndarray) -> list[Any]:
         draws = [partial(function, token, *[operands[n] for n in given]) for function, given, _ in self.kinds]
         results = [draws[kind]() for kind in self.order]
         stacks = [[*zip(*map(results.__getitem__, kind.members))][:-1] for kind in self.kinds]
@@ -54,10 +55,11 @@ class _Batch:
 
 
 def _step_of(node: Node) -> Any:
-    return getattr(getattr(node.op, "function", None), "step", None) if node.op.is_library else None
+    routine = routine_of(node.op) if node.op.is_library else None
+    return routine.step if isinstance(routine, CallRoutine) else None
 
 
-def _repeated(step: Step, count: int) -> Step | None:
+def _repeated(step: CallStep, count: int) -> CallStep | None:
     """The draw that gives what `count` of these would, if there is one."""
     call, outcome = step.call, step.outcome
     owner, _, name = getattr(getattr(call.function, "method", None), "__qualname__", "").partition(".")
@@ -116,12 +118,12 @@ def _batched(run: list[Node], copies: dict[Value, Value]) -> dict[Node, tuple[Se
     groups = [[n for n, kind in enumerate(order) if kind == number] for number in numbers.values()]
     types = [[v.type.with_shape((len(group), *v.shape)) for v in run[group[0]].outputs[:-1]] for group in groups]
     if len(groups) == 1 and (whole := _repeated(_step_of(run[0]), len(run))):
-        op = Library("draws", function_of(whole), (*whole.types, *[value.type for value in run[0].outputs[1:]]))
+        op = Library("draws", routine_for(whole), (*whole.types, *[value.type for value in run[0].outputs[1:]]))
         *stacks, token = op.results(*[copies.get(value, value) for value in run[0].inputs])
         stacks = [ops.broadcast(stack, type.shape) for stack, type in zip(stacks, types[0])]
     else:
         kinds = tuple(
-            _Kind(op.function, tuple(operands.index(value) - 1 for value in given), tuple(group))
+            _Kind(op.routine.run, tuple(operands.index(value) - 1 for value in given), tuple(group))
             for (op, given), group in zip(numbers, groups)
         )
         op = Library("draws", _Batch(kinds, order), (*itertools.chain(*types), TOKEN))

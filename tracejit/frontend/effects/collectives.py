@@ -20,7 +20,7 @@ from tracejit.frontend.effects import journal
 from tracejit.frontend.effects.journal import Exchange
 from tracejit.frontend.library.steps import TOKEN
 from tracejit.ir.graph import ArrayType, Node, Op, Value, current_builder
-from tracejit.ir.ops.library import Tangents, UnknownTangent
+from tracejit.ir.ops.library import Routine, Tangents, UnknownTangent
 
 
 @dataclass(frozen=True)
@@ -62,14 +62,14 @@ class Collective(Op):
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Step(Routine):
     exchange: Exchange
     is_derivative: bool
-    is_gated: bool
+    is_gated: bool = False
 
     takes_out = True
 
-    def __call__(self, x: np.ndarray, *rest: np.ndarray, out: np.ndarray | None = None) -> list[Any]:
+    def run(self, x: np.ndarray, *rest: np.ndarray, out: np.ndarray | None = None) -> list[Any]:
         out, number = np.empty(x.shape, x.dtype) if out is None else out, int(rest[self.is_derivative])
         if self.is_gated and not rest[-1]:
             out[...] = x
@@ -85,14 +85,14 @@ class _Ordered(Collective):
     is_gated: bool = False
 
     @property
-    def function(self) -> _Step:
+    def routine(self) -> _Step:
         return _Step(self.exchange, self.is_derivative, self.is_gated)
 
     def infer(self, x: ArrayType, *rest: ArrayType) -> Any:
         return x, TOKEN
 
     def evaluate(self, x: np.ndarray, *rest: np.ndarray) -> Any:
-        return self.function(x, *rest)
+        return self.routine.run(x, *rest)
 
 
 def collective(exchange: Exchange, x: Value) -> Value:

@@ -115,7 +115,7 @@ def _made(kind: type, attributes: dict[str, Any], items: tuple | None) -> Any:
     return made
 
 
-Pattern = Leaf | Fixed | Nested | Instance
+ValuePattern = Leaf | Fixed | Nested | Instance
 
 
 def is_plain(x: Any) -> bool:
@@ -127,7 +127,7 @@ def attributes_of(x: Any) -> dict[str, Any]:
     return {key: item for key, item in vars(x).items() if not key.startswith("_has_")}
 
 
-def pattern_of(x: Any, other: Callable[[Any], Pattern]) -> Pattern:
+def pattern_of(x: Any, other: Callable[[Any], ValuePattern]) -> ValuePattern:
     """`other` describes whatever is no container. Leaves are met in the order in which `collect` finds them."""
     kind = type(x)
     if kind is dict and all(type(key) is str for key in x):

@@ -24,19 +24,20 @@ from tracejit.frontend.core.overlap import may_overlap, strides_of
 from tracejit.frontend.core.trace import Trace, current_trace, outside_trace, refuse
 from tracejit.frontend.core.tracer import Origin, Tracer
 from tracejit.frontend.library import purity
-from tracejit.frontend.library.calls import Call, Copied, Raised, Step, function_of, laid_out
+from tracejit.frontend.library.calls import BoundCall, CallStep, Copied, Raised, laid_out
 from tracejit.frontend.library.generators import global_generator, state_of, taken_back
 from tracejit.frontend.library.patterns import (
     Fixed,
     Instance,
     Leaf,
     Nested,
-    Pattern,
+    ValuePattern,
     attributes_of,
     is_plain,
     pattern_of,
 )
 from tracejit.frontend.library.replacement import Replacement, replaced_by
+from tracejit.frontend.library.routines import routine_for
 from tracejit.frontend.operands import as_array, as_value, python_type, traced_within
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import BOOL, DTYPES, INT64, ArrayType, Node, Shape, Value, current_builder
@@ -47,7 +48,7 @@ TOKEN = ArrayType((), INT64)
 _RETURN_THEIR_ARGUMENT = ("asarray_chkfinite", "real_if_close")
 _MOST_RESULTS = 256
 _WRITE_ALL = ("sort", "partition", "shuffle")  # others, unless they fill an `out`, may leave elements as they were
-_ADVICE = "Call it outside the function, or write it with operations that can be."
+_ADVICE = "BoundCall it outside the function, or write it with operations that can be."
 
 # rule(result, tangent_of, *args, **kwargs) gives the result's tangents, nested like it, or NotImplemented.
 DERIVATIVES: dict[Any, Callable[..., Any]] = {}
@@ -55,10 +56,10 @@ DERIVATIVES: dict[Any, Callable[..., Any]] = {}
 _made: weakref.WeakKeyDictionary[Trace, dict[tuple, tuple[_Trial, tuple[Value, ...]]]] = weakref.WeakKeyDictionary()
 
 
-class Assembled:
+class SparseStandIn:
     """Stands for a sparse matrix, which is no more than its attributes. `sparse` supplies the rest."""
 
-    of: Callable[[Any], Assembled]  # a matrix whose arrays are tracers
+    of: Callable[[Any], SparseStandIn]  # a matrix whose arrays are tracers
 
     def parts(self) -> tuple[type, dict[str, Any]]:
         raise NotImplementedError
@@ -79,13 +80,13 @@ class _Arguments:
         self.leaves: list[Leaf] = []
         self._numbers: dict[int, int] = {}
 
-    def describe(self, x: Any) -> Pattern:
+    def describe(self, x: Any) -> ValuePattern:
         kind = type(x)
         if kind is Number and (x.is_pinned or (isinstance(x, int | np.integer) and not self._keeps_integers)):
             return Fixed.of(x.pin())  # an integer is usually a size or an axis
         if kind in (Tracer, Number) or (kind is np.ndarray and x.dtype in DTYPES):
             return self._operand(x)
-        if issubclass(kind, Assembled):
+        if issubclass(kind, SparseStandIn):
             real, attributes = kind.parts(x)
             return Instance(real, pattern_of(attributes, self.describe), None)  # type: ignore[arg-type]
         if kind is np.ndarray and not x.dtype.hasobject:
@@ -120,7 +121,7 @@ class _Trial(NamedTuple):
     """What one run of a call showed."""
 
     written: tuple[int, ...]
-    outcome: Pattern | Raised
+    outcome: ValuePattern | Raised
     leaves: list[Leaf]
     layouts: list[Shape]
     writable: list[bool]
@@ -143,7 +144,7 @@ def _containers(items: Iterable[Any]) -> dict[int, list[int]]:
 
 
 def _run_with(
-    name: str, call: Call, layouts: Sequence[Copied], arrays: Sequence[np.ndarray], writable: Sequence[int]
+    name: str, call: BoundCall, layouts: Sequence[Copied], arrays: Sequence[np.ndarray], writable: Sequence[int]
 ) -> Any:
     """(result or exception, operands). Only the operands in `writable` are."""
     operands = list(arrays)
@@ -161,7 +162,9 @@ def _run_with(
     return result, operands
 
 
-def _try(name: str, call: Call, layouts: Sequence[Copied], arrays: Sequence[np.ndarray], overwrites: bool) -> _Trial:
+def _try(
+    name: str, call: BoundCall, layouts: Sequence[Copied], arrays: Sequence[np.ndarray], overwrites: bool
+) -> _Trial:
     """A function is found to write to an operand by its failing when that one is read-only."""
     everything = [copy.number for copy in layouts]
     written = everything[: 1 if getattr(call.function, "__name__", "") == "at" else None] if overwrites else []
@@ -180,7 +183,7 @@ def _try(name: str, call: Call, layouts: Sequence[Copied], arrays: Sequence[np.n
     contents: list[Any] = []
     leaves: list[Leaf] = []
 
-    def describe(x: Any) -> Pattern:
+    def describe(x: Any) -> ValuePattern:
         if x is result and is_compressed(x):
             attributes: Any = pattern_of(attributes_of(x), lambda y: Fixed.of(y) if is_plain(y) else describe(y))
             return Instance(type(x), attributes, None)
@@ -217,7 +220,7 @@ def _kept_strides(array: np.ndarray) -> Shape:
 
 
 @lru_cache(maxsize=1024)
-def _try_on_specimens(name: str, call: Call, layouts: tuple[Copied, ...]) -> _Trial:
+def _try_on_specimens(name: str, call: BoundCall, layouts: tuple[Copied, ...]) -> _Trial:
     with warnings.catch_warnings(action="ignore"):
         trial = _try(name, call, layouts, [np.zeros(*leaf.type) for leaf in call.leaves], overwrites=False)
     return trial._replace(contents=[], error=None)
@@ -257,7 +260,7 @@ def call_step(
     safe = len(taken.leaves)
     rest: Any = pattern_of(args[harmless:], taken.describe)
     keywords: Any = pattern_of(kwargs, taken.describe)
-    call = Call(function, Nested(tuple, leading.parts + rest.parts), keywords, tuple(taken.leaves))
+    call = BoundCall(function, Nested(tuple, leading.parts + rest.parts), keywords, tuple(taken.leaves))
     others = traced_within([args[harmless:], kwargs])
     varies = not all(x.is_pinned if type(x) is Number else x.known for x in others)
     checked = varies or not harmless or any(leaf.kind is int for leaf in call.leaves)  # which may overflow
@@ -289,7 +292,7 @@ def call_step(
     sizes = [x for x in taken.given[1:] if type(x) is Tracer and x.dtype.kind in "iu" and x.ndim == 0]
     inputs: list[Any] = sizes if draws else taken.values
     gated = checked and (trace.holds or trace.region) is not None and not all(x.known for x in inputs)
-    step = Step(call, trial.outcome, types, checked, draws, gated, trace.filters)
+    step = CallStep(call, trial.outcome, types, checked, draws, gated, trace.filters)
     values = _add_step(name, step, taken.values, trial.contents)
     if trial.error is not None:
         raise trial.error.with_traceback(None)  # Cython's frames would be taken for the user's
@@ -308,13 +311,13 @@ def _spells_floats(name: str, operands: Sequence[Value], trial: _Trial) -> bool:
     return isinstance(trial.outcome, Fixed) and isinstance(trial.outcome.value, str | bytes)
 
 
-def _add_step(name: str, step: Step, operands: list[Value], contents: Sequence[np.ndarray]) -> tuple[Value, ...]:
+def _add_step(name: str, step: CallStep, operands: list[Value], contents: Sequence[np.ndarray]) -> tuple[Value, ...]:
     trace, types = current_trace(), step.types + (ArrayType((), BOOL),) * step.checked + (TOKEN,) * step.draws
     if step.gated and (gate := trace.gate()) is not None:
         trace.remember(gate, np.array(True))
         operands = [*operands, gate]
     tangent = _tangent if _rule_for(step.call.function) else None
-    values = Library(name, function_of(step), types, tangent).results(*operands)
+    values = Library(name, routine_for(step), types, tangent).results(*operands)
     for value, array in zip(values, contents):
         trace.remember(value, array, keep=False)
     if step.checked:
@@ -325,7 +328,7 @@ def _add_step(name: str, step: Step, operands: list[Value], contents: Sequence[n
     return values
 
 
-def _deliver(name: str, taken: _Arguments, call: Call, draws: bool, trial: _Trial, values: Sequence[Value]) -> Any:
+def _deliver(name: str, taken: _Arguments, call: BoundCall, draws: bool, trial: _Trial, values: Sequence[Value]) -> Any:
     given, keywords = taken.given, call.keywords.keys or ()
     writes_all = name in _WRITE_ALL or ("out" in keywords and "where" not in keywords)
     for number, value in zip(trial.written, values[len(trial.leaves) :]):
@@ -344,10 +347,10 @@ def _deliver(name: str, taken: _Arguments, call: Call, draws: bool, trial: _Tria
         _link_views(name, taken, trial, results, None if draws else call)
     assert not isinstance(trial.outcome, Raised)
     built = trial.outcome.build(results)
-    return Assembled.of(built) if tree.is_sparse(built) else built
+    return SparseStandIn.of(built) if tree.is_sparse(built) else built
 
 
-def _link_views(name: str, taken: _Arguments, trial: _Trial, results: list[Any], call: Call | None) -> None:
+def _link_views(name: str, taken: _Arguments, trial: _Trial, results: list[Any], call: BoundCall | None) -> None:
     """Notes which memory each result shares, and how the script can make it anew if it leaves the function."""
     assert not isinstance(trial.outcome, Raised)
     shown = {number for bases in trial.bases for number in bases if type(taken.given[number]) is Tracer}
@@ -363,7 +366,7 @@ def _link_views(name: str, taken: _Arguments, trial: _Trial, results: list[Any],
                 result.storage.share_memory(owner.storage, apart=siblings - {owner.storage})
 
 
-def _repeat(call: Call, outcome: Pattern, *operands: np.ndarray) -> list[Any]:
+def _repeat(call: BoundCall, outcome: ValuePattern, *operands: np.ndarray) -> list[Any]:
     """Makes a call again, without copying its operands, and returns the leaves of its result."""
     args, kwargs = call.build([*map(np.asarray, operands)])
     found: list[Any] = []
@@ -380,7 +383,7 @@ def _rule_for(function: Callable[..., Any]) -> Callable[..., Any] | None:
 
 def _tangent(node: Node, tangents: Tangents) -> Tangents:
     op: Any = node.op
-    step: Step = op.function.step
+    step: CallStep = op.routine.step
     call, rule = step.call, _rule_for(step.call.function)
     operands = [Tracer.holding(value, None, leaf.kind) for value, leaf in zip(node.inputs, call.leaves)]
     by_operand = {id(operand): tangent for operand, tangent in zip(operands, tangents)}

@@ -19,7 +19,6 @@ from tracejit.frontend.numpy_api import (  # noqa: F401
     sample_derivatives,
     shapes,
     special,
-    stacked_steps,
     statistics,
     step_derivatives,
     ufuncs,

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.numpy_api.step_derivatives import derivative_of, inverse_of, singular_triples, solution
+from tracejit.frontend.library.linalg import singular_triples, solution
+from tracejit.frontend.numpy_api.step_derivatives import derivative_of, inverse_of
 from tracejit.frontend.operands import as_value
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, ArrayType, Node
-from tracejit.ir.ops.library import Library, Tangents
+from tracejit.ir.ops.library import Library, Routine, Tangents
 
 
 def _inverses(a: np.ndarray) -> np.ndarray:
@@ -25,7 +28,7 @@ def _products_of_others(x: np.ndarray) -> np.ndarray:
     return before * after
 
 
-def adjugate_of(a: np.ndarray) -> np.ndarray:
+def _adjugate(a: np.ndarray) -> np.ndarray:
     """det(a) * inv(a). The determinant is applied as two factors, since it may be out of range when this is not."""
     with np.errstate(all="ignore"):
         inverse, determinant = _inverses(a), np.linalg.det(a)[..., None, None]
@@ -56,6 +59,19 @@ def _curvatures(a: np.ndarray) -> tuple[np.ndarray, ...]:
     return is_close[..., None, None], u, vh, minors
 
 
+@dataclass(frozen=True)
+class _Adjugate(Routine):
+    run = staticmethod(_adjugate)
+
+    def vectorized(self, is_batched: tuple[bool, ...], size: int) -> Callable[..., Any]:
+        return _adjugate
+
+
+@dataclass(frozen=True)
+class _Curvatures(Routine):
+    run = staticmethod(_curvatures)
+
+
 def _unknown(node: Node, tangents: Tangents) -> Tangents:
     return [None, *[tangents[0] and tangents[0] * np.nan] * 3]
 
@@ -67,7 +83,7 @@ def _adjugate_tangent(node: Node, tangents: Tangents) -> Tangents:
     inverse = inverse_of(a)
     usual = inverse * (adjugate.mT * da).sum((-2, -1), keepdims=True) - adjugate @ da @ inverse
     types = (ArrayType((*a.shape[:-2], 1, 1), BOOL), *[a.read().type] * 3)
-    is_close, u, vh, minors = map(Tracer.holding, Library("det", _curvatures, types, _unknown).results(a.read()))
+    is_close, u, vh, minors = map(Tracer.holding, Library("det", _Curvatures(), types, _unknown).results(a.read()))
     inner, identity = u.mT.conj() @ da @ vh.mT.conj(), np.eye(a.shape[-1], dtype=a.dtype)
     diagonal = minors @ (inner * identity).sum(-1, keepdims=True)
     rotated = vh.mT.conj() @ (diagonal * identity - minors * inner) @ u.mT.conj()
@@ -79,5 +95,5 @@ def _adjugate_tangent(node: Node, tangents: Tangents) -> Tangents:
 @derivative_of(np.linalg.det, "scipy.linalg.det")
 def _determinant(x: Any, d: Any, a: Any, **options: Any) -> Any:
     matrix = as_value(a, x.dtype)
-    adjugate = Tracer.holding(Library("det", adjugate_of, (matrix.type,), _adjugate_tangent)(matrix))
+    adjugate = Tracer.holding(Library("det", _Adjugate(), (matrix.type,), _adjugate_tangent)(matrix))
     return (adjugate.mT * d(a)).sum((-2, -1))

@@ -14,7 +14,7 @@ import numpy as np
 from tracejit.frontend.core import strides as layouts
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.core.views import Part
+from tracejit.frontend.core.views import BasicView
 from tracejit.ir import ops
 
 
@@ -24,7 +24,7 @@ def start_of(a: Tracer) -> int | None:
     for view in a.views:
         if isinstance(view, ops.Reshape):
             shape, strides = view.shape, layouts.reshaped(shape, strides, view.shape) or ()
-        elif isinstance(view, Part) and not view.computed:
+        elif isinstance(view, BasicView) and not view.computed:
             start += sum(map(operator.mul, view.section.starts, strides))
             shape, strides = view.shape, tuple(strides[n] * view.section.steps[n] if n >= 0 else 0 for n in view.axes)
         else:

@@ -402,7 +402,7 @@ _install(
     real=property(_part("real", complex_numbers.real)),
     imag=property(_part("imag", complex_numbers.imag)),
     size=property(_size),
-    flags=property(shapes.Flags),
+    flags=property(shapes.TracedFlags),
     flat=property(choosing.Flat),
     strides=property(lambda self: tuple(stride * self.dtype.itemsize for stride in self.element_strides)),
     compress=lambda self, condition, *args, **options: dispatch(np.compress, condition, self, *args, **options),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from tracejit.frontend.numpy_api.step_derivatives import derivative_of
 from tracejit.frontend.operands import as_array, as_value, traced_within
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, INT64, Node, Shape, Value
-from tracejit.ir.ops.library import Library, Tangents
+from tracejit.ir.ops.library import Library, Routine, Tangents
 
 
 @derivative_of(np.bincount)
@@ -119,14 +120,17 @@ derivative_of("scipy.spatial.squareform")(partial(_rearranged, "scipy.spatial.di
 
 
 @dataclass(frozen=True)
-class Fourier:
+class Fourier(Routine):
     """A discrete Fourier transform without scaling. Its matrix is symmetric, so it is its own transpose."""
 
     axes: tuple[int, ...]
     inverse: bool
 
-    def __call__(self, z: np.ndarray) -> np.ndarray:
+    def run(self, z: np.ndarray) -> np.ndarray:
         return np.fft.ifftn(z, axes=self.axes, norm="forward") if self.inverse else np.fft.fftn(z, axes=self.axes)
+
+    def vectorized(self, is_batched: tuple[bool, ...], size: int) -> Callable[..., Any]:
+        return Fourier(tuple(axis + 1 for axis in self.axes), self.inverse).run
 
 
 def _same_on_tangent(node: Node, tangents: Tangents) -> Tangents:

@@ -133,7 +133,7 @@ implements(np.flipud)(lambda m: flip(m, 0))
 implements(np.fliplr)(lambda m: flip(m, 1))
 
 
-class Flags(Facade):
+class TracedFlags(Facade):
     """`a.flags`, as far as they follow from the strides."""
 
     __slots__ = ("_a",)

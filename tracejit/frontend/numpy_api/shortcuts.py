@@ -12,7 +12,7 @@ import numpy as np
 from tracejit.frontend.core import strides
 from tracejit.frontend.core.numbers import Number
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.core.views import Part
+from tracejit.frontend.core.views import BasicView
 from tracejit.frontend.operands import as_result, as_value
 from tracejit.ir import ops
 from tracejit.ir.graph import ArrayType, Value
@@ -97,7 +97,7 @@ def setitem(a: Tracer, key: Any, new: Any) -> bool:
     return True
 
 
-def is_already_there(new: Any, a: Tracer, part: Part) -> bool:
+def is_already_there(new: Any, a: Tracer, part: BasicView) -> bool:
     """As in the store that ends `a[key] += b`, after the view has been updated."""
     if type(new) is not Tracer or new.storage is not a.storage or not a.writable:
         return False

@@ -24,7 +24,7 @@ Polynomial = dict[tuple[Value, ...], int]  # the coefficient of each product of 
 _DEEPEST = 6  # operations in a bound
 
 
-class Window(NamedTuple):
+class SlidingWindow(NamedTuple):
     view: Any  # with the sliding axes whole, and first
     indices: list[Value]
     axes: list[int]  # where those belong in the result
@@ -43,7 +43,7 @@ class Window(NamedTuple):
         self.view.scatter(ops.Transpose(order)(value), self.indices, None)
 
 
-def window(a: Tracer, key: Any) -> Window | None:
+def window(a: Tracer, key: Any) -> SlidingWindow | None:
     """None unless the subscript is a basic one with such slices."""
     given = key if type(key) is tuple else (key,)
     if not any(map(_slides, given)) or not all(map(indexing.is_basic, given)):
@@ -61,7 +61,7 @@ def window(a: Tracer, key: Any) -> Window | None:
         current_trace().expect((start >= 0) & (stop <= view.shape[axis]) & ops.apply("equal", stop - start, length))
         steps = ops.Iota(ArrayType((length, *[1] * (len(axes) - 1 - n)), INT64))()
         indices.append(ops.broadcast(steps, lengths) + ops.broadcast(start, lengths))
-    return Window(np.moveaxis(view, axes, range(len(axes))), indices, axes)
+    return SlidingWindow(np.moveaxis(view, axes, range(len(axes))), indices, axes)
 
 
 def _slides(item: Any) -> bool:

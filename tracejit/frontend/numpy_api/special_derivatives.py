@@ -11,13 +11,14 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
 from tracejit.ir import ops
 from tracejit.ir.graph import Node, Value
 from tracejit.ir.ops import apply, scale, where
-from tracejit.ir.ops.library import Library, Tangents, UnknownTangent
+from tracejit.ir.ops.library import Library, Routine, Tangents, UnknownTangent
 
 _ROOT_PI, _ROOT_TAU = math.sqrt(math.pi), math.sqrt(math.tau)
 NEAR_EDGE = 1e-3  # of the support of a distribution
@@ -25,12 +26,17 @@ _TERMS = 14  # of an asymptotic series
 
 
 @dataclass(frozen=True)
-class InSciPy:
+class InSciPy(Routine):
+    """The routine that calls the ufunc of scipy.special with this name."""
+
     name: str
 
-    def __call__(self, *operands: np.ndarray) -> np.ndarray:
+    def run(self, *operands: np.ndarray) -> np.ndarray:
         function = getattr(sys.modules["scipy.special"], self.name)
         return np.asarray(function(*operands), operands[-1].dtype)
+
+    def vectorized(self, is_batched: tuple[bool, ...], size: int) -> Callable[..., Any]:
+        return self.run
 
 
 def step(name: str, *operands: Value | float) -> Value:

@@ -17,21 +17,23 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.library.patterns import Fixed, Instance, Leaf, Pattern, pattern_of
+from tracejit.frontend.library.linalg import eigenpairs, singular_triples, solution
+from tracejit.frontend.library.patterns import Fixed, Instance, Leaf, ValuePattern, pattern_of
 from tracejit.frontend.library.steps import DERIVATIVES, call_step
+from tracejit.frontend.library.vectorizing import solve_examples
 from tracejit.frontend.operands import as_array, as_value, traced_within
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import INT64, ArrayType, Node, Shape, Value
-from tracejit.ir.ops.library import Library, Tangents
+from tracejit.ir.ops.library import Library, Routine, Tangents
 
-Rule = Callable[..., Any]
+DerivativeRule = Callable[..., Any]
 
 _ROUNDINGS = 16
 
 
-def derivative_of(*functions: Any) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
+def derivative_of(*functions: Any) -> Callable[[DerivativeRule], DerivativeRule]:
+    def register(rule: DerivativeRule) -> DerivativeRule:
         DERIVATIVES.update(dict.fromkeys(functions, rule))
         return rule
 
@@ -56,14 +58,15 @@ def mirrored(a: Any, lower: Any) -> Any:
     return _triangle(a, lower) + _triangle(a, lower, -1).mT
 
 
-# The steps that derivatives are made of cannot fail. Where they have no answer, it is NaN.
+@dataclass(frozen=True)
+class _Solve(Routine):
+    """The routine that solves a stack of linear systems, giving NaN for the singular ones."""
 
+    def run(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return solution(a, b)
 
-def solution(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    try:
-        return np.linalg.solve(a, b)
-    except np.linalg.LinAlgError:
-        return np.full_like(b, np.nan) if a.ndim == 2 else np.stack([*map(solution, a, b)])
+    def vectorized(self, is_batched: tuple[bool, ...], size: int) -> Callable[..., Any]:
+        return partial(solve_examples, solution, is_batched)
 
 
 def _solve_tangent(node: Node, tangents: Tangents) -> Tangents:
@@ -83,21 +86,7 @@ def solved(a: Any, b: Any) -> Any:
     """Linear in `b`, which is a stack of matrices."""
     dtype, batch = np.result_type(a.dtype, b.dtype, np.float32), np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (as_value(x, dtype, batch + x.shape[-2:]) for x in (a, b))
-    return Tracer.holding(Library("solve", solution, (b.type,), _solve_tangent, _solve_transposed, len(batch))(a, b))
-
-
-def eigenpairs(a: np.ndarray, UPLO: Any) -> tuple[np.ndarray, ...]:
-    try:
-        return tuple(np.linalg.eigh(a, UPLO))
-    except np.linalg.LinAlgError:
-        return tuple(part * np.nan for part in np.linalg.eigh(np.zeros_like(a)))
-
-
-def singular_triples(a: np.ndarray) -> tuple[np.ndarray, ...]:
-    try:
-        return tuple(np.linalg.svd(a, full_matrices=False))
-    except np.linalg.LinAlgError:
-        return tuple(part * np.nan for part in np.linalg.svd(np.zeros_like(a), full_matrices=False))
+    return Tracer.holding(Library("solve", _Solve(), (b.type,), _solve_tangent, _solve_transposed, len(batch))(a, b))
 
 
 def _change_of_solution(a: Any, da: Any, x: Any, db: Any) -> Any:
@@ -251,13 +240,13 @@ def _svd(result: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _SparseProduct:
+class _SparseProduct(Routine):
     """Of the matrix that all but the last operand make up, or its transpose, and the last."""
 
     matrix: Instance
     transposed: bool
 
-    def __call__(self, *operands: np.ndarray) -> np.ndarray:
+    def run(self, *operands: np.ndarray) -> np.ndarray:
         matrix = self.matrix.build(operands)
         return (matrix.T if self.transposed else matrix) @ operands[-1]
 
@@ -276,7 +265,7 @@ def _sparse_tangent(node: Node, tangents: Tangents) -> Tangents:
 
 
 def _sparse_transposed(node: Node, cotangent: Value, position: int) -> Value:
-    function = node.op.function  # type: ignore[attr-defined]
+    function = node.op.routine  # type: ignore[attr-defined]
     *parts, x = node.inputs
     return _sparse_product(replace(function, transposed=not function.transposed), parts, cotangent, x.type)
 
@@ -292,7 +281,7 @@ def _sparse_matmul(result: Any, d: Any, left: Any, right: Any) -> Any:
         return NotImplemented
     parts: list[Value] = []
 
-    def describe(x: Any) -> Pattern:
+    def describe(x: Any) -> ValuePattern:
         if type(x) is not Tracer:
             return Fixed.of(x)
         parts.append(x.read())

@@ -17,7 +17,7 @@ from tracejit.frontend.capture.environment import Environment
 from tracejit.frontend.core import strides
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Origin, Storage, Tracer
-from tracejit.frontend.core.views import Part, View
+from tracejit.frontend.core.views import BasicView, ViewStep
 from tracejit.ir import ops
 from tracejit.ir.graph import Shape, Value
 from tracejit.ir.index import dense_strides, overlaps_itself
@@ -66,7 +66,7 @@ class _Arrays:
     def _view(self, tracer: Tracer, remakes: bool) -> str:
         """Returns an expression for the tracer as a view of its storage."""
         whole = self._whole(tracer.storage, remakes)
-        computed = [position for view in tracer.views if isinstance(view, Part) for _, position in view.computed]
+        computed = [position for view in tracer.views if isinstance(view, BasicView) for _, position in view.computed]
         positions = "".join(f", {self._output(position, ())}" for position in computed)
         if tracer.storage.identity in self._arguments and not self._arguments[tracer.storage.identity][1].writable:
             self._guard_function.require(f"not {whole}.flags.writeable", "{} becomes writable")
@@ -107,9 +107,9 @@ class _Arrays:
         return self._remade[origin.repeat]
 
 
-def _without_values(view: View) -> Any:
+def _without_values(view: ViewStep) -> Any:
     """A cached script must not keep the graph alive, so each computed position is replaced by a blank."""
-    if not isinstance(view, Part):
+    if not isinstance(view, BasicView):
         return view
     return view._replace(computed=tuple((axis, Value(position.type)) for axis, position in view.computed))
 
@@ -117,7 +117,7 @@ def _without_values(view: View) -> Any:
 def _replay(array: np.ndarray, views: Sequence[Any], is_writable: bool, *positions: Any) -> np.ndarray:
     remaining = iter(positions)
     for view in views:
-        if type(view) is Part and view.computed:
+        if type(view) is BasicView and view.computed:
             array = view.at([int(next(remaining)) for _ in view.computed]).evaluate(array)
         elif type(view) is ops.Window or type(view) is ops.Broadcast:  # which `as_strided` leaves writable
             repeated = view.evaluate(array)

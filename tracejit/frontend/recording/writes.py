@@ -19,7 +19,7 @@ from tracejit.frontend.capture.environment import Environment
 from tracejit.frontend.core.overlap import Separation
 from tracejit.frontend.core.trace import Trace, refuse
 from tracejit.frontend.core.tracer import Storage
-from tracejit.frontend.core.views import Path, Write
+from tracejit.frontend.core.views import Movements, Write
 from tracejit.frontend.recording.branch_writes import BranchWrite, branch_write
 from tracejit.frontend.recording.overlays import overlay
 from tracejit.ir import ops
@@ -70,7 +70,7 @@ class _Stores:
             finals.append(self._write_back(original, final, paths) if paths else final)
         return finals
 
-    def _choose(self, original: Value, storage: Storage) -> list[Path]:
+    def _choose(self, original: Value, storage: Storage) -> list[Movements]:
         """Chooses how an array is written, and returns the regions of it that are to be stored at the end."""
         writes = _writes_since(original, storage)
         if writes is not None:
@@ -136,7 +136,7 @@ class _Stores:
                     value = store(value, part, self._gated(mask and self._renamed.get(mask, mask)), *indices)
                 current[original] = self._renamed[write.after] = value
 
-    def _write_back(self, original: Value, final: Value, paths: list[Path]) -> Value:
+    def _write_back(self, original: Value, final: Value, paths: list[Movements]) -> Value:
         stored = original
         for path in paths:
             part, mask = _seen_through(path, final), None
@@ -172,7 +172,7 @@ def _rename(node: Node, names: dict[Value, Value]) -> None:
     node.inputs = tuple(map(names.get, node.inputs, node.inputs))
 
 
-def _seen_through(path: Path, value: Value) -> Value:
+def _seen_through(path: Movements, value: Value) -> Value:
     return reduce(lambda seen, op: op(seen), path, value)
 
 

@@ -15,36 +15,49 @@ from tracejit.ir.ops.complex import as_pairs, from_pairs
 
 Tangents = Sequence[Value | None]
 
-# Each is asked finder(function, is_batched, size) for a function that does many examples of a step in one call, and
-# declines with None. That function is given the batched operands with a first axis of examples, and the rest as they
-# are. It may itself return None, and the examples are then done one by one.
-AT_ONCE: list[Callable[[Any, tuple[bool, ...], int], Callable[..., Any] | None]] = []
+
+class Routine:
+    """The Python code that a library step runs, and what the passes and runtimes may assume about it.
+
+    `run(*operands)` returns the step's results: an array, or a list or tuple of arrays. The operands are read-only
+    arrays with any strides, and must not be kept. It should not raise, since the program may have written to its
+    arguments by then: a failure is better returned as a result.
+    """
+
+    run: Callable[..., Any]  # a method, or a generated function
+    takes_out = False  # `run` can store its first result in a C-contiguous array that is passed as `out=`
+    is_gated = False  # the last operand is a boolean that says whether the others are valid, and the work is to be done
+
+    def vectorized(self, is_batched: tuple[bool, ...], size: int) -> Callable[..., Any] | None:
+        """Return a function that runs `size` examples in one call, or None if the library has no way to.
+
+        The function takes the batched operands with a first axis of examples, and the others as they are. It may itself
+        return None, and the examples are then run one by one.
+        """
+        return None
+
+
+def routine_of(op: Op) -> Routine | None:
+    """Return the routine of an op that runs one, as every `Library` does."""
+    return getattr(op, "routine", None)
 
 
 @dataclass(frozen=True)
 class Library(Op):
-    """`function(*operands)`, which returns an array, or a list or tuple of them, of exactly these `types`.
+    """A library step: a call of `routine`, whose results have exactly these `types`.
 
-    The function is given read-only arrays with any strides, and must not keep them. It should not raise either, since
-    arguments may have been written by then: a failure is better returned as a result. Steps merge if their functions
-    are equal. `tangent` and `transposed` are the rules `jvp` and `adjoint`, where there are any.
-    A function marked `takes_out` can store its first result itself, in a C-contiguous array given as `out`.
-    A linear step does each position of its first `stacked` axes apart.
+    Steps merge if their routines are equal. `tangent` and `transposed` are the rules `jvp` and `adjoint`, where there
+    are any. A linear step treats each position of its first `stacked` axes independently.
     """
 
     name: str
-    function: Callable[..., Any] = field(repr=False)
+    routine: Routine = field(repr=False)
     types: tuple[ArrayType, ...] = field(repr=False)
     tangent: Callable[[Node, Tangents], Tangents] | None = field(default=None, repr=False)
     transposed: Callable[[Node, Value, int], Value] | None = field(default=None, repr=False)
     stacked: int = field(default=0, repr=False)
 
     is_library = True
-
-    @property
-    def is_gated(self) -> bool:
-        """Its last operand only says whether the others make sense, and so whether it may be called."""
-        return getattr(getattr(self.function, "step", None), "gated", False)
 
     def results(self, *operands: Value) -> tuple[Value, ...]:
         return current_builder().add(self, operands)
@@ -53,7 +66,7 @@ class Library(Op):
         return self.types
 
     def evaluate(self, *operands: np.ndarray) -> list[Any]:
-        results = self.function(*operands)
+        results = self.routine.run(*operands)
         return results if type(results) is list else [*results] if isinstance(results, tuple) else [results]
 
     def jvp(self, node: Node, tangents: Tangents) -> Tangents:
@@ -72,13 +85,13 @@ class Library(Op):
 
 
 @dataclass(frozen=True)
-class OnPairs:
-    """Evaluates `op`, taking and giving its complex arrays as pairs of real numbers."""
+class OnPairs(Routine):
+    """A routine that evaluates `op`, taking and returning its complex arrays as pairs of real numbers."""
 
     op: Op
     paired: tuple[bool, ...]  # of the operands, then the results
 
-    def __call__(self, *operands: np.ndarray) -> list[np.ndarray]:
+    def run(self, *operands: np.ndarray) -> list[np.ndarray]:
         results = self.op.evaluate(*[from_pairs(x) if paired else x for x, paired in zip(operands, self.paired)])
         arrays = map(np.asarray, results if isinstance(results, list) else [results])
         return [as_pairs(array) if paired else array for array, paired in zip(arrays, self.paired[len(operands) :])]
@@ -86,7 +99,10 @@ class OnPairs:
 
 @dataclass(frozen=True)
 class UnknownTangent(Op):
-    """It raises only once it is needed, so a step that feeds only comparisons needs no derivative."""
+    """The tangent of a step that has no derivative.
+
+    It raises only once it is needed, so a step that feeds only comparisons can be part of a differentiated function.
+    """
 
     name: str
     type: ArrayType

@@ -14,7 +14,7 @@ import numpy as np
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import ArrayType, Builder, Graph, Node, Op, Value, building, current_builder
-from tracejit.ir.ops.library import AT_ONCE, Library, Tangents
+from tracejit.ir.ops.library import Library, Routine, Tangents, routine_of
 from tracejit.ir.ops.looping import Control
 
 Flags = Sequence[bool]
@@ -85,7 +85,7 @@ def _batch_node(node: Node, operands: Sequence[Value], flags: Flags, size: int) 
         return rule(op, operands, flags, size)
     if size == 0:
         return [ops.full(0, batched_type(value.type, 0)) for value in node.outputs], everything
-    if isinstance(op, Library) and op.is_gated and not any(flags[:-1]):
+    if isinstance(op, Library) and op.routine.is_gated and not any(flags[:-1]):
         return op.results(*operands[:-1], ops.Reduce("maximum", (0,))(operands[-1])), [False] * len(everything)
     if type(op).batch is Op.batch:
         return _as_one_step(node, operands, flags, size), everything
@@ -122,7 +122,7 @@ def _linear_call(
 
 
 @dataclass(frozen=True)
-class _EachExample:
+class _EachExample(Routine):
     """The function of a step that does `op` for each example. Its derivatives are those of `op`, batched."""
 
     op: Op
@@ -131,7 +131,7 @@ class _EachExample:
     size: int
     at_once: Callable[..., Any] | None = field(compare=False)
 
-    def __call__(self, *operands: np.ndarray) -> Any:
+    def run(self, *operands: np.ndarray) -> Any:
         if self.at_once is not None and (results := self.at_once(*operands)) is not None:
             return results
         types = self.op.infer(*self.operands)
@@ -148,10 +148,10 @@ class _EachExample:
 
 
 def _as_one_step(node: Node, operands: Sequence[Value], flags: Flags, size: int) -> Sequence[Value]:
-    op, function = node.op, getattr(node.op, "function", None)
-    if type(function) is _EachExample:
-        return _with_axes_merged(node, function, operands, flags, size)
-    at_once = next(filter(None, (find(function, tuple(flags), size) for find in AT_ONCE)), None)
+    op, routine = node.op, routine_of(node.op)
+    if type(routine) is _EachExample:
+        return _with_axes_merged(node, routine, operands, flags, size)
+    at_once = None if routine is None else routine.vectorized(tuple(flags), size)
     each = _EachExample(op, tuple(x.type for x in node.inputs), tuple(flags), size, at_once)
     types = tuple(batched_type(value.type, size) for value in node.outputs)
     stacked = 1 + getattr(op, "stacked", 0) if flags[-1] else 0  # a linear step is linear in its last operand
@@ -178,7 +178,7 @@ def _through_example(
     node: Node, given: Tangents, flags: Flags, rule: Callable[[Node, Tangents], Tangents]
 ) -> list[Value | None]:
     """rule(example, its share of `given`) for all the examples of a step. `flags` say which of `given` are batched."""
-    each: _EachExample = node.op.function  # type: ignore[attr-defined]
+    each: _EachExample = node.op.routine  # type: ignore[attr-defined]
     example = each.example(node)
     shares = [x and Value(x.type.with_shape(x.shape[flag:])) for x, flag in zip(given, flags)]
     with building(Builder(current_builder().source)) as builder:
@@ -190,12 +190,12 @@ def _through_example(
 
 
 def _tangents(node: Node, tangents: Tangents) -> Tangents:
-    each: _EachExample = node.op.function  # type: ignore[attr-defined]
+    each: _EachExample = node.op.routine  # type: ignore[attr-defined]
     return _through_example(node, tangents, each.is_batched, each.op.jvp)
 
 
 def _cotangent(node: Node, cotangent: Value, position: int) -> Value:
-    each: _EachExample = node.op.function  # type: ignore[attr-defined]
+    each: _EachExample = node.op.routine  # type: ignore[attr-defined]
 
     def adjoint(example: Node, shares: Any) -> Tangents:
         return [each.op.adjoint(example, shares[0], position)]

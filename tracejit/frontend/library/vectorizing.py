@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,16 +11,10 @@ import numpy as np
 
 from tracejit import tree
 from tracejit.frontend.library import purity
-from tracejit.frontend.library.calls import Call, Raised, Step
+from tracejit.frontend.library.calls import BoundCall, CallStep, Raised
 from tracejit.frontend.library.filters import filtered
+from tracejit.frontend.library.linalg import eigenpairs, singular_triples
 from tracejit.frontend.library.patterns import Leaf
-from tracejit.frontend.numpy_api.determinants import adjugate_of
-from tracejit.frontend.numpy_api.sample_derivatives import Fourier
-from tracejit.frontend.numpy_api.special_derivatives import InSciPy
-from tracejit.frontend.numpy_api.step_derivatives import eigenpairs, singular_triples, solution
-from tracejit.ir.ops.library import AT_ONCE
-
-Function = Callable[..., Any]
 
 _ON_MATRICES = (
     *[getattr(np.linalg, name) for name in "inv det slogdet cholesky eigh eigvalsh svd svdvals qr pinv".split()],
@@ -35,24 +28,17 @@ _ALONG_AXES = frozenset(
 _QUERIES = {np.searchsorted: 1, np.interp: 0}
 
 
-def _at_once(function: Any, is_batched: tuple[bool, ...], size: int) -> Function | None:
-    if type(function) is Fourier:
-        return replace(function, axes=tuple(axis + 1 for axis in function.axes))
-    if type(function) is InSciPy or function is adjugate_of:
-        return function
-    if function is solution:
-        return partial(_solve, solution, is_batched)
-    step: Step | None = getattr(function, "step", None)
-    if step is None or step.draws or step.call.copied or isinstance(step.outcome, Raised):
+def vectorize_step(step: CallStep, is_batched: tuple[bool, ...], size: int) -> Callable[..., Any] | None:
+    """Return a function that runs `step` for `size` examples in one call, or None if its function has no such form."""
+    if step.draws or step.call.copied or isinstance(step.outcome, Raised):
         return None
     stacked = _stacked(step.call, is_batched[: len(step.call.leaves)])
-    return stacked and partial(_run, step, stacked, is_batched, size)
+    return None if stacked is None else partial(_run, step, stacked, is_batched, size)
 
 
-AT_ONCE.append(_at_once)
-
-
-def _run(step: Step, stacked: Function, is_batched: Sequence[bool], size: int, *operands: np.ndarray) -> Any:
+def _run(
+    step: CallStep, stacked: Callable[..., Any], is_batched: Sequence[bool], size: int, *operands: np.ndarray
+) -> Any:
     """None unless every example had the step's outcome, since only calls of their own can tell which did not."""
     if step.gated and not operands[-1].all():
         return None
@@ -71,7 +57,7 @@ def _run(step: Step, stacked: Function, is_batched: Sequence[bool], size: int, *
     return results + [np.ones(size, bool)] * step.checked
 
 
-def _stacked(call: Call, is_batched: Sequence[bool]) -> Function | None:
+def _stacked(call: BoundCall, is_batched: Sequence[bool]) -> Callable[..., Any] | None:
     """A function with the arguments of `call`, of which some have a first axis of examples."""
     function, arguments = call.function, call.arguments.parts
     flags = [type(part) is Leaf and is_batched[part.number] for part in arguments]
@@ -83,7 +69,7 @@ def _stacked(call: Call, is_batched: Sequence[bool]) -> Function | None:
     if isinstance(function, np.ufunc):
         return None if function.signature or call.keywords.parts else partial(_elementwise, function, flags)
     if function is np.linalg.solve and len(ranks) == 2 and ranks[0] == 2 and ranks[1] in (1, 2):
-        return partial(_solve_vectors if ranks[1] == 1 else _solve, function, flags)
+        return partial(_solve_vectors if ranks[1] == 1 else solve_examples, function, flags)
     if flags.count(True) > 1:
         return None
     if _QUERIES.get(function) == flags.index(True):
@@ -110,7 +96,7 @@ def _elementwise(function: np.ufunc, flags: Sequence[bool], *args: Any) -> Any:
     return function(*[x[(slice(None), *[None] * (rank + 1 - x.ndim))] if flag else x for x, flag in zip(args, flags)])
 
 
-def _solve(solve: Function, flags: Sequence[bool], a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def solve_examples(solve: Callable[..., Any], flags: Sequence[bool], a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """A matrix that the examples share is factored once, with all their columns beside each other."""
     if flags[0]:
         return solve(a, b if flags[1] else np.broadcast_to(b, (len(a), *b.shape)))
@@ -119,11 +105,13 @@ def _solve(solve: Function, flags: Sequence[bool], a: np.ndarray, b: np.ndarray)
     return np.moveaxis(solved.reshape(columns.shape), -2, 0)
 
 
-def _solve_vectors(solve: Function, flags: Sequence[bool], a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return _solve(solve, flags, a, b[..., None])[..., 0]
+def _solve_vectors(solve: Callable[..., Any], flags: Sequence[bool], a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return solve_examples(solve, flags, a, b[..., None])[..., 0]
 
 
-def _along_axes(function: Function, signature: inspect.Signature, x: np.ndarray, *args: Any, **kwargs: Any) -> Any:
+def _along_axes(
+    function: Callable[..., Any], signature: inspect.Signature, x: np.ndarray, *args: Any, **kwargs: Any
+) -> Any:
     bound = signature.bind(x, *args, **kwargs)
     name = "axis" if "axis" in signature.parameters else "axes"
     axes = bound.arguments.get(name, signature.parameters[name].default)

@@ -1,0 +1,98 @@
+"""The code that makes a traced library call at run time.
+
+It is generated as one flat function for each step, since a loop may hold thousands of small ones.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tracejit.frontend.core.guard_function import GuardFunction
+from tracejit.frontend.library.calls import CallStep, Raised, laid_out
+from tracejit.frontend.library.filters import filtered
+from tracejit.frontend.library.patterns import Leaf
+from tracejit.frontend.library.vectorizing import vectorize_step
+from tracejit.ir.ops.library import Routine
+
+# Random generators take an `out` too, but are no quicker for it, since they store one number at a time.
+_TRANSFORMS_WITH_OUT = ("fft", "ifft", "rfft", "irfft")
+
+
+class CallRoutine(Routine):
+    """The routine that makes the call which `step` describes. Get one from `routine_for`."""
+
+    def __init__(self, step: CallStep) -> None:
+        self.step, self.takes_out, self.is_gated = step, _takes_out(step), step.gated
+        self.run = _generate(step, self.takes_out)
+
+    def vectorized(self, is_batched: tuple[bool, ...], size: int) -> Callable[..., Any] | None:
+        return vectorize_step(self.step, is_batched, size)
+
+
+@lru_cache(maxsize=4096)
+def routine_for(step: CallStep) -> CallRoutine:
+    """Return the one routine for all steps that equal `step`, so that they merge and are cheap to compare."""
+    return CallRoutine(step)
+
+
+def _takes_out(step: CallStep) -> bool:
+    """Return whether the call always gives one array, and its function can be told where to put it."""
+    call, outcome = step.call, step.outcome
+    if step.checked or call.copied or not (isinstance(outcome, Leaf) and outcome.kind is np.ndarray):
+        return False
+    function, count, name = call.function, len(call.arguments.parts), getattr(call.function, "__name__", "")
+    if isinstance(function, np.ufunc):
+        return count == function.nin and not call.keywords.parts
+    is_transform = name in _TRANSFORMS_WITH_OUT and function is getattr(np.fft, name)
+    return is_transform and count <= 3 and "out" not in (call.keywords.keys or ())
+
+
+def _generate(step: CallStep, takes_out: bool) -> Callable[..., list[Any]]:
+    """Compile a function of the step's operands that makes the call, and returns the results that `CallStep` lists."""
+    scope, call, outcome = GuardFunction(), step.call, step.outcome
+    constant = scope.constant
+    operands = [leaf.spell(constant) for leaf in call.leaves]
+    token = [f"int({operands[0]}) + 1"] if step.draws else []
+
+    def failure(error: str) -> str:
+        return f"return {constant(step.without_results)}({error}) + [{', '.join(token)}]"
+
+    parameters, lines = list(operands), []
+    if step.gated:
+        parameters.append("gate")
+        lines.append(f"if not gate: {failure('None')}")
+    for name, leaf in zip(operands, call.leaves):
+        if leaf.kind is not np.ndarray:
+            lines.append(f"{name} = {name}[()]" if issubclass(leaf.kind, np.generic) else f"{name} = {name}.item()")
+    lines += [f"{operands[n]} = {constant(laid_out)}({operands[n]}, {strides})" for n, strides, _ in call.copied]
+
+    arguments = [part.spell(constant) for part in call.arguments.parts]
+    if call.keywords.parts:
+        arguments.append(f"**{call.keywords.spell(constant)}")
+    if takes_out:
+        parameters.append("out=None")
+        arguments.append("out=out")
+    lines += [
+        "try:",
+        f"    result = {constant(filtered(call.function, step.filters))}({', '.join(arguments)})",
+        "except Exception as error:",
+        f"    {failure('error')}",
+    ]
+
+    as_expected = ["True"] if step.checked else []
+    rest = ", ".join([*[operands[n] for n in call.written], *as_expected, *token])
+    if isinstance(outcome, Leaf) and outcome.kind is not int:
+        tests = [f"type(result) is {constant(outcome.kind)}"]
+        if outcome.kind is np.ndarray:
+            tests += [f"result.shape == {outcome.type.shape}", f"result.dtype == {constant(outcome.type.dtype)}"]
+        lines.append(f"if {' and '.join(tests)}: return [result, {rest}]")
+    elif not isinstance(outcome, Raised):
+        lines.append(f"if {constant(outcome.collect)}(result, found := []): return [*found, {rest}]")
+    lines.append(failure("None"))
+    source = "\n    ".join([f"def step({', '.join(parameters)}):", *lines])
+    exec(compile(source, "<tracejit step>", "exec"), scope.namespace)
+    return scope.namespace.pop("step")
