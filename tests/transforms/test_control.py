@@ -10,7 +10,7 @@ import tracejit
 from tests.nested_programs import Plain
 from tests.support import assert_same, check, interpreting, normal, strict
 from tracejit import FallbackWarning, TraceError, nn, tree
-from tracejit.ir.ops.looping import Control
+from tracejit.ir.ops import Control
 from tracejit.transforms import control
 
 

@@ -17,12 +17,11 @@ from tracejit.errors import printable, user_source
 from tracejit.frontend.core.poison import refuse_if_poison
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.effects import journal
-from tracejit.frontend.effects.collectives import Collective, collective
+from tracejit.frontend.effects.collectives import collective
 from tracejit.frontend.operands import as_array, python_type
 from tracejit.ir import ops
 from tracejit.ir.dtypes import DTYPES, is_inexact, working_dtype
 from tracejit.ir.graph import INT64, ArrayType, Shape, Value, current_builder
-from tracejit.passes.graph.batch import Flags, batch_rule
 from tracejit.runtime.cuda.arrays import as_device_array, to_gpu
 
 _PYTHON_NUMBERS = {"b": bool, "i": int, "f": float, "c": complex}
@@ -106,13 +105,6 @@ class Traced:
 
 
 Side = Any  # a `Real` with arrays, or a `Traced` with values
-
-
-@batch_rule(Collective)
-def _for_all_examples(op: Collective, operands: Sequence[Value], flags: Flags, size: int) -> tuple[Any, Flags]:
-    """It works element by element, so one transfer carries every example."""
-    results = current_builder().add(op, tuple(operands))
-    return results, [True, False][: len(results)]
 
 
 class _Leaf(NamedTuple):

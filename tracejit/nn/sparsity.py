@@ -23,7 +23,7 @@ class Outline(NamedTuple):
     by_column: tuple[tuple[int, int], ...]  # likewise for the transpose
 
 
-class Pattern(NamedTuple):
+class SparsityPattern(NamedTuple):
     """`tables` holds these, end to end, so that they are one input:
 
     the row of each entry, and its column; then, for the matrix and for its transpose, each row's place in the order
@@ -34,10 +34,12 @@ class Pattern(NamedTuple):
     tables: np.ndarray
 
 
-_patterns: dict[int, tuple[tuple, Pattern]] = {}  # by the id of a live matrix, with what the pattern was made from
+_patterns: dict[
+    int, tuple[tuple, SparsityPattern]
+] = {}  # by the id of a live matrix, with what the pattern was made from
 
 
-def pattern_of(matrix: Any) -> Pattern:
+def pattern_of(matrix: Any) -> SparsityPattern:
     """Of a CSR or BSR matrix. A pattern is reused only after all of the structure has been compared."""
     indices, pointers = matrix.indices, matrix.indptr
     structure = (matrix.shape, matrix.data.shape, indices.dtype, pointers.dtype, indices.tobytes(), pointers.tobytes())
@@ -48,7 +50,7 @@ def pattern_of(matrix: Any) -> Pattern:
     by_row, row_tables = _grouped(rows, columns, matrix.shape[0])
     by_column, column_tables = _grouped(columns, rows, matrix.shape[1])
     tables = np.concatenate([rows, columns, *row_tables, *column_tables], axis=None, dtype=np.int64)
-    pattern = Pattern(Outline(matrix.shape, len(rows), by_row, by_column), tables)
+    pattern = SparsityPattern(Outline(matrix.shape, len(rows), by_row, by_column), tables)
     if known is None:
         weakref.finalize(matrix, _patterns.pop, id(matrix), None)
     _patterns[id(matrix)] = structure, pattern

@@ -24,12 +24,10 @@ from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, ArrayType, Graph, Value, building, current_builder, inline
 from tracejit.ir.interpret import interpret
 from tracejit.ir.numbering import Numbering
-from tracejit.ir.ops.looping import Cond, Scan
+from tracejit.ir.ops import Cond, Scan
 from tracejit.ir.regions import graph_of, types_of
 from tracejit.jit.api import Function, require_callable
 from tracejit.jit.compiled import Compiled
-from tracejit.passes.autodiff import region_derivatives  # noqa: F401 (they register their rules)
-from tracejit.passes.graph import batch_regions  # noqa: F401 (they register their rules)
 from tracejit.transforms.forms import Form, Nest, Rows, converted, copied, form_of, reject, split, stacked
 from tracejit.transforms.tape import is_numeric
 

@@ -19,9 +19,10 @@ from tracejit.frontend.scalars.choices import as_numpy
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_complex
 from tracejit.ir.graph import Value, inline
+from tracejit.ir.ops.compound import Linearization
 from tracejit.jit.api import Function, require_callable
 from tracejit.jit.compiled import Compiled, Parameters
-from tracejit.passes.autodiff.differentiate import Linearization, pullback_graph
+from tracejit.passes.autodiff.differentiate import pullback_graph
 from tracejit.passes.autodiff.forward import pushforward_graph, require_known_tangents
 from tracejit.passes.autodiff.unit_vectors import on_unit_vectors, starts_of
 from tracejit.transforms.tape import (

@@ -24,9 +24,10 @@ from tracejit.frontend.operands import as_array, as_value, is_weak, python_type
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Builder, Graph, Value, current_builder
+from tracejit.ir.ops.compound import Linearization
 from tracejit.jit.api import Function, require_callable, wrapping
 from tracejit.jit.compiled import Compiled
-from tracejit.passes.autodiff.differentiate import Linearization, linearize
+from tracejit.passes.autodiff.differentiate import linearize
 from tracejit.passes.autodiff.selections import has_steep_slopes
 
 _running: ContextVar[tuple[Tape, ...]] = ContextVar("tapes", default=())

@@ -16,7 +16,7 @@ from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Storage
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Value, current_builder
-from tracejit.ir.ops.looping import Parameter
+from tracejit.ir.ops import Parameter
 from tracejit.ir.regions import closed
 
 FLAG = ArrayType((), BOOL)

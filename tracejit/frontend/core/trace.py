@@ -17,7 +17,7 @@ from tracejit.frontend.core.paths import Guard, Path
 from tracejit.ir import ops
 from tracejit.ir.evaluator import Evaluator
 from tracejit.ir.graph import BOOL, INT64, ArrayType, Builder, Graph, Value, current_builder
-from tracejit.ir.ops.looping import Parameter
+from tracejit.ir.ops import Parameter
 
 if TYPE_CHECKING:
     from tracejit.frontend.capture.environment import Environment

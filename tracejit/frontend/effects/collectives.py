@@ -10,6 +10,7 @@ A region's body may be run again for a gradient, or for a branch that is not tak
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,12 +20,13 @@ from tracejit.frontend.core.trace import Trace, active_trace, current_trace, ref
 from tracejit.frontend.effects import journal
 from tracejit.frontend.effects.journal import Exchange
 from tracejit.frontend.library.steps import TOKEN
-from tracejit.ir.graph import ArrayType, Node, Op, Value, current_builder
+from tracejit.ir.graph import ArrayType, Node, Value, current_builder
+from tracejit.ir.ops.compound import Batched, Batcher, Compound
 from tracejit.ir.ops.library import Routine, Tangents, UnknownTangent
 
 
 @dataclass(frozen=True)
-class Collective(Op):
+class Collective(Compound):
     """(x) -> (result, number). A derivative is (x, number) -> result, so that ranks can tell whose it is."""
 
     exchange: Exchange
@@ -59,6 +61,11 @@ class Collective(Op):
         exchange = self.exchange.derived(transposed=True)
         assert exchange is not None
         return Collective(exchange, True)(cotangent, self._origin(node))
+
+    def batch_node(self, operands: Sequence[Value], is_batched: Sequence[bool], batcher: Batcher) -> Batched:
+        # It works element by element, so one transfer carries every example.
+        results = self.results(*operands)
+        return results, [True, False][: len(results)]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tracejit.frontend.core.views import Edit
 from tracejit.ir import ops
 from tracejit.ir.graph import Graph, Node, Value, building
-from tracejit.ir.ops.looping import Cond, Control
+from tracejit.ir.ops import Cond, Control
 
 
 class BranchWrite(NamedTuple):

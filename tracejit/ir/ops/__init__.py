@@ -1,8 +1,10 @@
 """The primitives. Everything else, batch norm and softmax included, is composed from these."""
 
+from tracejit.ir.ops.calls import Call, CustomRule, Length, LinearCall
+from tracejit.ir.ops.compound import Compound, Control, Parameter
+from tracejit.ir.ops.cond import Cond
 from tracejit.ir.ops.constants import Const, Full, Iota, constant, full, or_zeros
 from tracejit.ir.ops.contraction import Bilinear, Contract, Conv, Geometry
-from tracejit.ir.ops.control import Call, CustomRule, Independent, Length, LinearCall
 from tracejit.ir.ops.indexing import Gather, Scatter
 from tracejit.ir.ops.movement import (
     Broadcast,
@@ -25,5 +27,66 @@ from tracejit.ir.ops.movement import (
 )
 from tracejit.ir.ops.reduction import Cumulative, Reduce, identity, neutral
 from tracejit.ir.ops.scalar import FUNCTIONS, Cast, Map, apply, cast, scale, sigmoid, where, widen
-from tracejit.ir.ops.selection import Kink, Reach, Select
+from tracejit.ir.ops.scan import Scan
+from tracejit.ir.ops.selection import Independent, Kink, Reach, Select
 from tracejit.ir.ops.stores import Snapshot, Store
+
+__all__ = [
+    "FUNCTIONS",
+    "Bilinear",
+    "Broadcast",
+    "Call",
+    "Cast",
+    "Compound",
+    "Concat",
+    "Cond",
+    "Const",
+    "Contract",
+    "Control",
+    "Conv",
+    "Cumulative",
+    "CustomRule",
+    "Fold",
+    "Full",
+    "Gather",
+    "Geometry",
+    "Independent",
+    "Iota",
+    "Kink",
+    "Length",
+    "LinearCall",
+    "Map",
+    "Movement",
+    "Pad",
+    "Parameter",
+    "Reach",
+    "Reduce",
+    "Reshape",
+    "Scan",
+    "Scatter",
+    "Section",
+    "Select",
+    "Slice",
+    "Snapshot",
+    "Store",
+    "Transpose",
+    "Update",
+    "Window",
+    "apply",
+    "broadcast",
+    "cast",
+    "concat",
+    "constant",
+    "full",
+    "identity",
+    "inverse",
+    "move_axis",
+    "neutral",
+    "or_zeros",
+    "permute",
+    "reshape",
+    "scale",
+    "sigmoid",
+    "where",
+    "widen",
+]

@@ -16,10 +16,10 @@ from tracejit.ir.graph import ArrayType, Node, Op, Shape, Value
 from tracejit.ir.index import ZERO, Coordinates, ravel, unravel
 from tracejit.ir.ops.constants import full, or_zeros
 
-Item = TypeVar("Item")
+T = TypeVar("T")
 
 
-def permute(items: Sequence[Item], order: Sequence[int]) -> tuple[Item, ...]:
+def permute(items: Sequence[T], order: Sequence[int]) -> tuple[T, ...]:
     return tuple(items[axis] for axis in order)
 
 

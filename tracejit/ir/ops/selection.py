@@ -77,3 +77,25 @@ class Kink(Op):
 
     def batch(self, *operands: Value) -> Value:
         return self(*operands)
+
+
+@dataclass(frozen=True)
+class Independent(Linear):
+    """A copy to differentiate with respect to, apart from every other use of the same value.
+
+    It is never `known`: reading its number while tracing would silently drop a derivative.
+    """
+
+    foldable = False
+
+    def infer(self, x: ArrayType) -> ArrayType:
+        return x
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
+        return cotangent
+
+    def batch(self, x: Value) -> Value:
+        return self(x)

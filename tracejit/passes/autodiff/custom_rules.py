@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
-from functools import reduce
 
 from tracejit.errors import TraceError
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
-from tracejit.ir.graph import BOOL, Builder, Graph, Node, Value, current_builder, inline
+from tracejit.ir.graph import Builder, Graph, Node, Value, current_builder, inline
+from tracejit.ir.ops import Control
 from tracejit.ir.ops.library import UnknownTangent
-from tracejit.ir.ops.looping import Control
 from tracejit.ir.ops.movement import Linear
 from tracejit.ir.regions import dependents, graph_of, pruned, types_of
-from tracejit.passes.autodiff.differentiate import TRANSPOSES, linearize, pullback_graph
+from tracejit.passes.autodiff.differentiate import linearize, pullback_graph
 from tracejit.passes.autodiff.forward import pushforward_graph
-from tracejit.passes.autodiff.masks import ELEMENTWISE, Mask, Masked, Masks, by_stack
 
 _SUMS = ops.Map("add"), ops.Map("subtract"), ops.Map("where")
 
@@ -127,35 +124,3 @@ def _tangents(graph: Graph, arguments: Sequence[Value], tangents: Sequence[Value
     varied = {x: tangent for x, tangent in zip(arguments, tangents) if is_inexact(x.dtype)}
     recorded = _recorded(graph, arguments, [*varied])
     return inline(pushforward_graph(linearize(recorded), [*recorded.outputs]), [*varied.values()])
-
-
-def _cotangents(
-    node: Node, cotangents: Sequence[Masked | None], is_linear: Sequence[bool], has_mask: Sequence[bool], masks: Masks
-) -> list[Masked | None]:
-    """The user's rule has the last word on a result that was left out, unless all that it makes of it is NaN."""
-    op = node.op
-    assert isinstance(op, ops.LinearCall)
-    seeds = [given[0] if given else ops.full(0, y.type) for given, y in zip(cotangents, node.outputs)]
-    parts, found = inline(op.transposed, [*node.inputs[: op.coefficients], *seeds]), [*[None] * op.coefficients]
-    given = [mask for _, mask in filter(None, cotangents)]
-    if not all(given):
-        return [*found, *[(part, None) for part in parts]]
-    varying = dependents(op.transposed, op.transposed.inputs[op.coefficients :])
-    mixes = any(
-        x.outputs[0] in varying and not isinstance(x.op, (*ELEMENTWISE, ops.Select)) for x in op.transposed.nodes
-    )
-
-    def with_mask(part: Value) -> Masked:
-        kept, reach = (
-            [masks.value(mask, mask.kept.shape) for mask in filter(None, given)],
-            max(m.reach for m in given if m),
-        )
-        kept = [by_stack(x, op.stacked, part.shape) if mixes or x.shape != part.shape else x for x in kept]
-        used = reduce(operator.or_, kept)
-        part = masks.guarded(part, Mask(used | ops.apply("equal", part, part), reach))
-        return part, Mask(used | ops.cast(part, BOOL), reach)
-
-    return [*found, *map(with_mask, parts)]
-
-
-TRANSPOSES[ops.LinearCall] = _cotangents

@@ -6,42 +6,28 @@ a loop are found again in its backward pass.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple
 
 from tracejit.errors import TraceError
 from tracejit.ir import ops
+from tracejit.ir.checkpoints import Fragment, checkpoint
 from tracejit.ir.derived import derived
 from tracejit.ir.dtypes import is_inexact
-from tracejit.ir.graph import Builder, Graph, Node, Value, building, current_builder
+from tracejit.ir.graph import Builder, Graph, Node, Value, building, current_builder, inline
+from tracejit.ir.ops.compound import Linearization
 from tracejit.ir.ops.library import Library
+from tracejit.ir.ops.masks import Mask, Masked, labels_of, nonzero, nothing, projected, scales
+from tracejit.ir.regions import types_of
 from tracejit.passes.autodiff.composites import operand_tangents, tangent_of_power
 from tracejit.passes.autodiff.cotangents import Cotangents
 from tracejit.passes.autodiff.liveness import Liveness
-from tracejit.passes.autodiff.masks import Mask, Masked, Masks, labels_of, nonzero, nothing, projected, scales
 from tracejit.passes.autodiff.selections import Selections
-
-# For ops whose rules need these passes: in place of `jvp`, with `forward`.
-TANGENTS: dict[type, Callable[[Node, Sequence[Value | None], bool], Sequence[Value | None]]] = {}
-# And for those with several results: rule(node, their cotangents, which operands are linear, whose masks are wanted,
-# masks) gives the cotangents of the operands.
-Transpose = Callable[[Node, Sequence[Masked | None], Sequence[bool], Sequence[bool], Masks], Sequence[Masked | None]]
-TRANSPOSES: dict[type, Transpose] = {}
+from tracejit.passes.graph.hoisting import hoisted
 
 _WHERE, _STOP = ops.Map("where"), ops.Map("stop_gradient")
-
-
-class Linearization(NamedTuple):
-    """The derivative of a graph at a point: linear `nodes` from input tangents to output tangents.
-
-    Their other operands are values of the graph under construction, or `coefficients`, which are computed from those
-    and belong to no graph yet.
-    """
-
-    inputs: list[Value]
-    nodes: list[Node]
-    outputs: list[Value | None]
-    coefficients: dict[Node, None]  # in order
 
 
 def linearize(graph: Graph, forward: bool = False) -> Linearization:
@@ -70,10 +56,11 @@ def linearize(graph: Graph, forward: bool = False) -> Linearization:
                 if tangent is not None and tangent in linear:
                     tangents[value] = tangent
     found.outputs.extend(map(tangents.get, graph.outputs))
+    checkpoint("linearize", Fragment([*found.coefficients, *found.nodes], found.outputs, types_of(graph.outputs)))
     return found
 
 
-def linear_part(graph: Graph) -> Linearization:
+def _linear_part(graph: Graph) -> Linearization:
     """Of a graph that is linear in its inputs already."""
     linear, found = set(graph.inputs), Linearization([*graph.inputs], [], [], {})
     for node in graph.nodes:
@@ -92,9 +79,21 @@ def _file(node: Node, linear: set[Value], derivative: Linearization) -> bool:
     return True
 
 
+class _Linearizer(NamedTuple):
+    """This pass, as the rules of loops and branches use it. It implements `Linearizer`."""
+
+    forward: bool
+
+    def region(self, graph: Graph, varied: Sequence[bool], forward: bool) -> Linearization:
+        return linearize(Graph(tuple(compress(graph.inputs, varied)), graph.nodes, graph.outputs), forward)
+
+    def hoist(self, loop: ops.Scan, operands: Sequence[Value]) -> list[Value]:
+        return hoisted(loop, operands, may_stack=True)
+
+
 def _tangents(node: Node, given: Sequence[Value | None], forward: bool) -> Sequence[Value | None]:
-    if rule := TANGENTS.get(type(node.op)):
-        return rule(node, given, forward)
+    if isinstance(node.op, ops.Control):
+        return node.op.linearize_node(node, given, _Linearizer(forward))
     try:
         return node.op.jvp(node, given)
     except NotImplementedError:
@@ -108,13 +107,14 @@ def transpose(derivative: Linearization, seeds: Sequence[Value], are_directions:
     If the seeds `are_directions`, as a Jacobian's are, their zeros leave those outputs out.
     """
     masked = [(seed, nonzero(seed) if are_directions else None) for seed in seeds]
-    return [cotangent for cotangent, _ in transpose_masked(derivative, masked, ())]
+    return [cotangent for cotangent, _ in _transpose_masked(derivative, masked, ())]
 
 
-def transpose_masked(derivative: Linearization, seeds: Sequence[Masked], wanted: Iterable[Value]) -> list[Masked]:
+def _transpose_masked(derivative: Linearization, seeds: Sequence[Masked], wanted: Iterable[Value]) -> list[Masked]:
     """Like `transpose`, with masks for the seeds and for the `wanted` inputs."""
     builder = current_builder()
     outer_source, backward = builder.source, _Backward(derivative, wanted)
+    start = len(builder.nodes)
     for output, seed in zip(derivative.outputs, seeds, strict=True):
         if output is not None:
             backward.add(output, *seed)
@@ -124,6 +124,7 @@ def transpose_masked(derivative: Linearization, seeds: Sequence[Masked], wanted:
             backward.step(node)
     gradients = [backward.take(x) or backward.zeros(x) for x in derivative.inputs]
     builder.source = outer_source
+    checkpoint("transpose", Fragment(builder.nodes[start:], [x for x, _ in gradients], types_of(derivative.inputs)))
     return gradients
 
 
@@ -135,7 +136,7 @@ class _Backward:
         self._linear = {*derivative.inputs, *(value for node in derivative.nodes for value in node.outputs)}
         self.cotangents = Cotangents(derivative.nodes, self._linear)
         self._live = Liveness(derivative.nodes, self._linear, wanted)
-        self._masks = self._live.masks
+        self.masks = self._live.masks
 
     def add(self, value: Value, part: Value, mask: Mask | None) -> None:
         self.cotangents.add(value, part)
@@ -147,6 +148,22 @@ class _Backward:
     def zeros(self, value: Value) -> Masked:
         return ops.full(0, value.type), nothing(value.shape) if value in self._live.wanted else None
 
+    def region(
+        self,
+        graph: Graph,
+        coefficients: Sequence[Masked],
+        is_linear: Sequence[bool],
+        has_mask: Sequence[bool],
+        seeded: Sequence[Value],
+        seeds: Sequence[Masked],
+    ) -> list[Masked]:
+        remaining = iter(coefficients)
+        inputs = [Value(x.type) if flag else next(remaining)[0] for x, flag in zip(graph.inputs, is_linear)]
+        with building(Builder(current_builder().source)) as builder:
+            outputs = inline(replace(graph, outputs=tuple(seeded)), inputs)
+        derivative = _linear_part(Graph(tuple(compress(inputs, is_linear)), tuple(builder.nodes), tuple(outputs)))
+        return _transpose_masked(derivative, seeds, compress(inputs, has_mask))
+
     def step(self, node: Node) -> None:
         op, (result, *_) = node.op, node.outputs
         if isinstance(op, ops.Update):
@@ -154,9 +171,9 @@ class _Backward:
             self._live.through_update(node)
             return
         _place_coefficients(node, self._unplaced, current_builder())
-        if rule := TRANSPOSES.get(type(op)):
+        if isinstance(op, ops.Control | ops.LinearCall):
             linear, wanted = ([x in found for x in node.inputs] for found in (self._linear, self._live.wanted))
-            parts = rule(node, [*map(self.take, node.outputs)], linear, wanted, self._masks)
+            parts = op.transpose_node(node, [*map(self.take, node.outputs)], linear, wanted, self)
             for operand, is_linear, masked in zip(node.inputs, linear, parts, strict=True):
                 if is_linear and masked is not None:
                     self.add(operand, *masked)
@@ -173,18 +190,16 @@ class _Backward:
                 continue
             if sections:
                 self.cotangents.add(operand, ops.Slice(sections[position])(cotangent))
-                self._live.add(
-                    operand, mask and self._masks.computed(ops.Slice(sections[position]), [mask], mask.reach)
-                )
+                self._live.add(operand, mask and self.masks.computed(ops.Slice(sections[position]), [mask], mask.reach))
             elif isinstance(op, ops.Bilinear):
                 self.add(operand, *self._through_product(node, cotangent, mask, position))
             elif op.is_library:  # what a collective brings from other ranks, this one has not left out
-                kept = self._masks.past_step(op, mask, operand.shape) if isinstance(op, Library) else None
-                self.add(operand, self._masks.guarded(op.adjoint(node, cotangent, position), kept), kept)
+                kept = self.masks.past_step(op, mask, operand.shape) if isinstance(op, Library) else None
+                self.add(operand, self.masks.guarded(op.adjoint(node, cotangent, position), kept), kept)
             else:
                 part = op.adjoint(node, cotangent, position)
                 is_at_risk = mask is not None and scales(node, self._linear)
-                self.cotangents.add(operand, self._masks.guarded(part, mask) if is_at_risk else part)
+                self.cotangents.add(operand, self.masks.guarded(part, mask) if is_at_risk else part)
                 self._live.through(node, mask, position)
 
     def _through_product(self, node: Node, cotangent: Value, mask: Mask | None, position: int) -> Masked:
@@ -192,7 +207,7 @@ class _Backward:
 
         A NaN or infinity there spoils every result that it reaches, so a finite loss uses none of them.
         """
-        op, masks = node.op, self._masks
+        op, masks = node.op, self.masks
         assert isinstance(op, ops.Bilinear)
         if mask is None or (labels := labels_of(op, mask)) is None:
             return op.adjoint(node, cotangent, position), None

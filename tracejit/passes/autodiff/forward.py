@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 
 import numpy as np
 
 from tracejit.ir import ops
+from tracejit.ir.checkpoints import Fragment, checkpoint
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Builder, Graph, Node, Value, building, current_builder
 from tracejit.ir.ops import Reach
+from tracejit.ir.ops.compound import Linearization
 from tracejit.ir.ops.library import Library, UnknownTangent
-from tracejit.ir.ops.movement import Linear
-from tracejit.passes.autodiff.differentiate import Linearization
-from tracejit.passes.autodiff.masks import (
+from tracejit.ir.ops.masks import (
     ELEMENTWISE,
     Mask,
     Masked,
@@ -26,10 +26,8 @@ from tracejit.passes.autodiff.masks import (
     projected,
     scales,
 )
-
-# For ops with regions: rule(op, operands, which of them are linear, masks) gives the results, and which are linear.
-Push = Callable[..., tuple[Sequence[Masked], Sequence[bool]]]
-PUSHES: dict[type, Push] = {}
+from tracejit.ir.ops.movement import Linear
+from tracejit.ir.regions import types_of
 
 _SUMS = ops.Map("add"), ops.Map("subtract")
 
@@ -51,13 +49,13 @@ def pushforward_graph(derivative: Linearization, outputs: list[Value], are_direc
         graph = builder.finish(derivative.inputs, [*map(ops.or_zeros, derivative.outputs, outputs)])
     with building(Builder(current_builder().source)) as builder:
         seeds = [(x, nonzero(x) if are_directions else None) for x in graph.inputs]
-        return builder.finish(graph.inputs, [value for value, _ in pushed(graph, seeds, [True] * len(seeds))[0]])
+        return builder.finish(graph.inputs, [value for value, _ in _pushed(graph, seeds, [True] * len(seeds))[0]])
 
 
-def pushed(graph: Graph, arguments: Sequence[Masked], is_linear: Sequence[bool]) -> tuple[list[Masked], list[bool]]:
+def _pushed(graph: Graph, arguments: Sequence[Masked], is_linear: Sequence[bool]) -> tuple[list[Masked], list[bool]]:
     """Inline `graph`, keeping at zero the tangents that a selection left out. Says which outputs are linear too."""
     builder, forward = current_builder(), _Forward()
-    outer_source = builder.source
+    outer_source, start = builder.source, len(builder.nodes)
     last_users = {value: node for node in graph.nodes for value in node.inputs} | dict.fromkeys(graph.outputs)
     forward.define(graph.inputs, arguments, is_linear)
     for node in graph.nodes:
@@ -65,7 +63,9 @@ def pushed(graph: Graph, arguments: Sequence[Masked], is_linear: Sequence[bool])
         forward.step(node)
         forward.release([value for value in node.inputs if last_users[value] is node])
     builder.source = outer_source
-    return [*map(forward.operand, graph.outputs)], [value in forward.linear for value in graph.outputs]
+    outputs = [*map(forward.operand, graph.outputs)]
+    checkpoint("push", Fragment(builder.nodes[start:], [value for value, _ in outputs], types_of(graph.outputs)))
+    return outputs, [value in forward.linear for value in graph.outputs]
 
 
 class _Forward:
@@ -74,7 +74,7 @@ class _Forward:
     def __init__(self) -> None:
         self.linear: set[Value] = set()
         self._copies: dict[Value, Masked] = {}
-        self._masks = Masks()
+        self.masks = Masks()
 
     def define(self, values: Sequence[Value], copies: Sequence[Masked], is_linear: Sequence[bool]) -> None:
         self._copies.update(zip(values, copies, strict=True))
@@ -88,11 +88,16 @@ class _Forward:
     def operand(self, value: Value) -> Masked:
         return self._copies.get(value) or (value, None)
 
+    def region(
+        self, graph: Graph, arguments: Sequence[Masked], is_linear: Sequence[bool]
+    ) -> tuple[list[Masked], list[bool]]:
+        return _pushed(graph, arguments, is_linear)
+
     def step(self, node: Node) -> None:
         op, flags = node.op, [value in self.linear for value in node.inputs]
         operands = [*map(self.operand, node.inputs)]
-        if any(flags) and (rule := PUSHES.get(type(op))):
-            return self.define(node.outputs, *rule(op, operands, flags, self._masks))
+        if any(flags) and isinstance(op, ops.Control):
+            return self.define(node.outputs, *op.push_node(operands, flags, self))
         if any(flags) and (op in _SUMS or isinstance(op, Linear)):
             # A term that holds no tangent is zero, even if it was computed as zero times an infinite slope.
             for n, x in enumerate(node.inputs):
@@ -105,12 +110,12 @@ class _Forward:
         assert result.node is not None
         mask = self._mask(result.node, flags, masks)
         if mask is not None and (scales(node, self.linear) or isinstance(op, Library)):
-            result = self._masks.guarded(result, mask)
+            result = self.masks.guarded(result, mask)
         self.define(node.outputs, [(result, mask)], [True])
 
     def _mask(self, node: Node, flags: list[bool], given: list[Mask | None]) -> Mask | None:
         """Of the result of a linear node, whose linear operands have the `given` masks."""
-        op, shape, masks, first = node.op, node.outputs[0].shape, self._masks, given[0]
+        op, shape, masks, first = node.op, node.outputs[0].shape, self.masks, given[0]
         if isinstance(op, ops.Select):
             return masks.either(masks.chosen(first, node, 1), masks.chosen(given[1], node, 2))
         if isinstance(op, ELEMENTWISE):

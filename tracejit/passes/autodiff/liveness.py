@@ -10,9 +10,9 @@ import numpy as np
 from tracejit.ir import ops
 from tracejit.ir.graph import Node, Value
 from tracejit.ir.ops import Reach, Section
+from tracejit.ir.ops.masks import ELEMENTWISE, Mask, Masks, any_along, boolean_twin, fixed, scales
 from tracejit.ir.ops.movement import Linear
 from tracejit.passes.autodiff.cotangents import Cotangents
-from tracejit.passes.autodiff.masks import ELEMENTWISE, Mask, Masks, any_along, boolean_twin, fixed, scales
 
 
 class Liveness:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from tracejit.ir import ops
 from tracejit.ir.graph import Graph, Node, Value
-from tracejit.ir.ops import Reach
-from tracejit.ir.ops.looping import Control
+from tracejit.ir.ops import Control, Reach
 
 # NumPy's ways to leave elements out. Other operations select too, but only to compute.
 _MASKING = ("where", "select", "assign", "sum", "mean", "var", "std", "nan")

@@ -6,26 +6,17 @@ A value is *batched* if it has that axis. Whatever depends on no batched value i
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from tracejit.ir import ops
+from tracejit.ir.checkpoints import Fragment, checkpoint
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import ArrayType, Builder, Graph, Node, Op, Value, building, current_builder
+from tracejit.ir.ops.compound import Batched
 from tracejit.ir.ops.library import Library, Routine, Tangents, routine_of
-from tracejit.ir.ops.looping import Control
-
-Flags = Sequence[bool]
-# rule(op, operands, is_batched, size) gives the results, and which of them are batched.
-Rule = Callable[[Any, Sequence[Value], Flags, int], tuple[Sequence[Value], Flags]]
-_RULES: dict[type, Rule] = {}
-
-
-def batch_rule(kind: type) -> Callable[[Rule], Rule]:
-    """For an op whose rule needs this pass, as one with regions does. Other rules are methods of their ops."""
-    return lambda rule: _RULES.setdefault(kind, rule)
 
 
 def batched_type(type: ArrayType, size: int) -> ArrayType:
@@ -37,7 +28,9 @@ def for_each_example(x: Value, is_batched: bool, size: int) -> Value:
     return x if is_batched else ops.broadcast(x, (size, *x.shape))
 
 
-def batched(graph: Graph, arguments: Sequence[Value], is_batched: Flags, size: int) -> tuple[list[Value], list[bool]]:
+def batched(
+    graph: Graph, arguments: Sequence[Value], is_batched: Sequence[bool], size: int
+) -> tuple[list[Value], list[bool]]:
     """Add `graph` for `size` examples to the current builder. Returns its outputs, and which of them are batched.
 
     Values from outside the graph are used as they are.
@@ -45,10 +38,11 @@ def batched(graph: Graph, arguments: Sequence[Value], is_batched: Flags, size: i
     builder = current_builder()
     copies, outer_source = dict(zip(graph.inputs, arguments, strict=True)), builder.source
     varying = {value for value, flag in zip(graph.inputs, is_batched, strict=True) if flag}
+    start = len(builder.nodes)
     for node in graph.nodes:
         builder.source = node.source
         operands, flags = tuple(map(copies.get, node.inputs, node.inputs)), [x in varying for x in node.inputs]
-        if not any(flags) and has_rule_per_example(node.op):
+        if not any(flags) and isinstance(node.op, ops.Compound) and node.op.has_rule_per_example:
             flags = [is_inexact(x.dtype) for x in operands]
             operands = tuple([for_each_example(x, False, size) if flag else x for x, flag in zip(operands, flags)])
         if any(flags):
@@ -58,31 +52,40 @@ def batched(graph: Graph, arguments: Sequence[Value], is_batched: Flags, size: i
             results = builder.add(node.op, operands)
         copies.update(zip(node.outputs, results, strict=True))
     builder.source = outer_source
-    return [copies.get(value, value) for value in graph.outputs], [value in varying for value in graph.outputs]
+    outputs = [copies.get(value, value) for value in graph.outputs]
+    types = [batched_type(value.type, size) if value in varying else value.type for value in graph.outputs]
+    checkpoint("batch", Fragment(builder.nodes[start:], outputs, types))
+    return outputs, [value in varying for value in graph.outputs]
 
 
-def has_rule_per_example(op: Op) -> bool:
-    """Whether it holds a backward rule that is not additive, so that examples cannot share one call of it."""
-    if isinstance(op, Control):
-        return any(has_rule_per_example(node.op) for region in op.regions for node in region.nodes)
-    return isinstance(op, ops.CustomRule) and op.per_example
+@dataclass(frozen=True)
+class _Batcher:
+    """This pass for `size` examples, as the rules of compound ops use it. It implements `Batcher`."""
+
+    size: int
+
+    def stack(self, x: Value, is_batched: bool) -> Value:
+        return for_each_example(x, is_batched, self.size)
+
+    def inline(self, graph: Graph, arguments: Sequence[Value], is_batched: Sequence[bool]) -> Batched:
+        return batched(graph, arguments, is_batched, self.size)
+
+    def region(self, graph: Graph, is_batched: Sequence[bool], forced: Sequence[bool] = ()) -> tuple[Graph, list[bool]]:
+        inputs = [
+            Value(batched_type(x.type, self.size) if flag else x.type) for x, flag in zip(graph.inputs, is_batched)
+        ]
+        with building(Builder(current_builder().source)) as builder:
+            outputs, flags = batched(graph, inputs, is_batched, self.size)
+            for position, is_forced in enumerate(forced):
+                if is_forced:
+                    outputs[position], flags[position] = self.stack(outputs[position], flags[position]), True
+            return builder.finish(inputs, outputs), flags
 
 
-def batched_graph(graph: Graph, is_batched: Flags, size: int, forced: Flags = ()) -> tuple[Graph, list[bool]]:
-    """`batched`, from one closed graph to another. The leading outputs that are `forced` come out batched."""
-    inputs = [Value(batched_type(x.type, size) if flag else x.type) for x, flag in zip(graph.inputs, is_batched)]
-    with building(Builder(current_builder().source)) as builder:
-        outputs, flags = batched(graph, inputs, is_batched, size)
-        for position, is_forced in enumerate(forced):
-            if is_forced:
-                outputs[position], flags[position] = for_each_example(outputs[position], flags[position], size), True
-        return builder.finish(inputs, outputs), flags
-
-
-def _batch_node(node: Node, operands: Sequence[Value], flags: Flags, size: int) -> tuple[Sequence[Value], Flags]:
+def _batch_node(node: Node, operands: Sequence[Value], flags: Sequence[bool], size: int) -> Batched:
     op, everything = node.op, [True] * len(node.outputs)
-    if (rule := _RULES.get(type(op))) is not None:
-        return rule(op, operands, flags, size)
+    if isinstance(op, ops.Compound):
+        return op.batch_node(operands, flags, _Batcher(size))
     if size == 0:
         return [ops.full(0, batched_type(value.type, 0)) for value in node.outputs], everything
     if isinstance(op, Library) and op.routine.is_gated and not any(flags[:-1]):
@@ -91,34 +94,6 @@ def _batch_node(node: Node, operands: Sequence[Value], flags: Flags, size: int) 
         return _as_one_step(node, operands, flags, size), everything
     result = None if all(flags) else op.batch_some(operands, flags)
     return [result or op.batch(*[for_each_example(x, flag, size) for x, flag in zip(operands, flags)])], everything
-
-
-@batch_rule(ops.Call)
-@batch_rule(ops.CustomRule)
-@batch_rule(ops.Length)
-def _call(op: ops.Call, operands: Sequence[Value], flags: Flags, size: int) -> tuple[Sequence[Value], Flags]:
-    """A result and its tangent have one type, so each is batched if the other is."""
-    wanted: Flags = ()
-    while True:
-        body, results = batched_graph(op.body, flags, size, wanted)
-        tangent, wanted = batched_graph(op.tangent, [*flags, *results, *flags], size, results)
-        if wanted == results:
-            return current_builder().add(replace(op, body=body, tangent=tangent), tuple(operands)), results
-
-
-@batch_rule(ops.LinearCall)
-def _linear_call(
-    op: ops.LinearCall, operands: Sequence[Value], flags: Flags, size: int
-) -> tuple[Sequence[Value], Flags]:
-    """Each example has a cotangent of its own for every linear operand, so those that are shared are broadcast."""
-    count, results = op.coefficients, [True] * len(op.body.outputs)
-    linear = [for_each_example(x, flag, size) for x, flag in zip(operands[count:], flags[count:])]
-    flags = [*flags[:count], *[True] * len(linear)]
-    body, _ = batched_graph(op.body, flags, size, results)
-    tangent, _ = batched_graph(op.tangent, [*flags, *results, *flags], size, results)
-    transposed, _ = batched_graph(op.transposed, [*flags[:count], *results], size, flags[count:])
-    op = replace(op, body=body, tangent=tangent, transposed=transposed, stacked=op.stacked + 1)
-    return current_builder().add(op, (*operands[:count], *linear)), results
 
 
 @dataclass(frozen=True)
@@ -147,7 +122,7 @@ class _EachExample(Routine):
         return Node(self.op, tuple(map(Value, self.operands)), node.source)
 
 
-def _as_one_step(node: Node, operands: Sequence[Value], flags: Flags, size: int) -> Sequence[Value]:
+def _as_one_step(node: Node, operands: Sequence[Value], flags: Sequence[bool], size: int) -> Sequence[Value]:
     op, routine = node.op, routine_of(node.op)
     if type(routine) is _EachExample:
         return _with_axes_merged(node, routine, operands, flags, size)
@@ -161,7 +136,7 @@ def _as_one_step(node: Node, operands: Sequence[Value], flags: Flags, size: int)
 
 
 def _with_axes_merged(
-    node: Node, inner: _EachExample, operands: Sequence[Value], flags: Flags, size: int
+    node: Node, inner: _EachExample, operands: Sequence[Value], flags: Sequence[bool], size: int
 ) -> list[Value]:
     """Batches of batches are one longer batch, which a library may be able to do in one call."""
     example, total, merged = inner.example(node), size * inner.size, []
@@ -175,7 +150,7 @@ def _with_axes_merged(
 
 
 def _through_example(
-    node: Node, given: Tangents, flags: Flags, rule: Callable[[Node, Tangents], Tangents]
+    node: Node, given: Tangents, flags: Sequence[bool], rule: Callable[[Node, Tangents], Tangents]
 ) -> list[Value | None]:
     """rule(example, its share of `given`) for all the examples of a step. `flags` say which of `given` are batched."""
     each: _EachExample = node.op.routine  # type: ignore[attr-defined]

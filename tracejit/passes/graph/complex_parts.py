@@ -16,15 +16,15 @@ import numpy as np
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_complex, part_dtype
 from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Node, Op, Shape, Value, building, current_builder
+from tracejit.ir.ops import Cond, Scan
 from tracejit.ir.ops.complex import Complex, Component
 from tracejit.ir.ops.library import Library, OnPairs
-from tracejit.ir.ops.looping import Cond, Scan
 from tracejit.ir.ops.movement import Linear
 from tracejit.ir.plan import Boundary
 from tracejit.ir.regions import graph_of
 from tracejit.passes.graph.complex_formulas import FORMULAS, Pair
 
-Lowered = Value | Pair
+RealForm = Value | Pair
 
 
 def separate_parts(boundary: Boundary) -> Boundary:
@@ -68,14 +68,14 @@ class _Separation:
         self._builder, self._rows = builder, rows
         self._interleaved: dict[Pair, Value] = {}
 
-    def run(self, graph: Graph, arguments: Sequence[Lowered]) -> list[Lowered]:
+    def run(self, graph: Graph, arguments: Sequence[RealForm]) -> list[RealForm]:
         lowered = dict(zip(graph.inputs, arguments, strict=True))
         for node in graph.nodes:
             self._builder.source = node.source
             lowered.update(zip(node.outputs, self._node(node, [lowered[value] for value in node.inputs]), strict=True))
         return [lowered[value] for value in graph.outputs]
 
-    def from_memory(self, value: Value, original: Value) -> Lowered:
+    def from_memory(self, value: Value, original: Value) -> RealForm:
         if not is_complex(original.dtype):
             return value
         sections = [ops.Section.along(value.shape, len(original.shape), start, 1) for start in (0, 1)]
@@ -83,7 +83,7 @@ class _Separation:
         self._interleaved[pair] = value
         return pair
 
-    def in_memory(self, x: Lowered) -> Value:
+    def in_memory(self, x: RealForm) -> Value:
         if not isinstance(x, Pair):
             return x
         if x not in self._interleaved:
@@ -94,7 +94,7 @@ class _Separation:
             self._builder.source = asking
         return self._interleaved[x]
 
-    def _node(self, node: Node, operands: list[Any]) -> Sequence[Lowered]:
+    def _node(self, node: Node, operands: list[Any]) -> Sequence[RealForm]:
         op = node.op
         if isinstance(op, ops.Call):
             return self.run(op.body, operands)
@@ -115,7 +115,7 @@ class _Separation:
         step = Library(str(name), function, tuple(_paired(value.type) for value in node.outputs))
         return [*map(self.from_memory, step.results(*map(self.in_memory, operands)), node.outputs)]
 
-    def _stored(self, op: ops.Store, base: Pair, part: Lowered, mask: Value, *indices: Value) -> Value:
+    def _stored(self, op: ops.Store, base: Pair, part: RealForm, mask: Value, *indices: Value) -> Value:
         """Stores into the pairs as they lie in the argument's memory, and returns those."""
         pairs, shape = self.in_memory(base), base.real.shape
         path: list[Op] = [step for step in op.path if not isinstance(step, Component)]
@@ -157,11 +157,11 @@ def _on_pairs(op: Op) -> Op:
     return ops.Reshape((*op.shape, 2))
 
 
-def _parts(values: Sequence[Lowered]) -> list[Value]:
+def _parts(values: Sequence[RealForm]) -> list[Value]:
     return [part for value in values for part in (value if isinstance(value, Pair) else (value,))]
 
 
-def _joined(parts: Sequence[Value], like: Sequence[Value]) -> list[Lowered]:
+def _joined(parts: Sequence[Value], like: Sequence[Value]) -> list[RealForm]:
     remaining = iter(parts)
     return [Pair(next(remaining), next(remaining)) if is_complex(value.dtype) else next(remaining) for value in like]
 
@@ -199,7 +199,7 @@ def _alternate_elements(x: Value, axis: int) -> Pair:
     return Pair(*[_merged(half, axis) for half in halves])
 
 
-def _formula(node: Node, operands: list[Any]) -> Lowered | None:
+def _formula(node: Node, operands: list[Any]) -> RealForm | None:
     op, (shape, dtype) = node.op, node.outputs[0].type
     part = ArrayType(shape, part_dtype(dtype))
     if isinstance(op, ops.Map):
@@ -240,7 +240,7 @@ def _linear(op: Op, operands: list[Any], which: int, result: ArrayType) -> Value
     return current_builder().add(op, parts, result)[0]
 
 
-def _cast(x: Lowered, dtype: np.dtype) -> Lowered:
+def _cast(x: RealForm, dtype: np.dtype) -> RealForm:
     if not isinstance(x, Pair):
         real = ops.cast(x, part_dtype(dtype))
         return Pair(real, ops.full(0, real.type))

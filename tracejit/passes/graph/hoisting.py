@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tracejit.ir import ops
 from tracejit.ir.graph import Builder, Graph, Node, Op, Value
-from tracejit.ir.ops.looping import Control, Scan
+from tracejit.ir.ops import Control, Scan
 from tracejit.ir.regions import dependents, free_values, pruned, remade
 from tracejit.passes.graph.batch import batched
 

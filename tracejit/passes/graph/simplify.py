@@ -17,7 +17,7 @@ from tracejit.ir.dtypes import has_exact_reciprocal, is_float, is_half
 from tracejit.ir.graph import ArrayType, Builder, Graph, Node, Op, Shape, Value, building, inline
 from tracejit.ir.index import round_up
 from tracejit.ir.interpret import evaluate
-from tracejit.ir.ops.looping import Control
+from tracejit.ir.ops import Control
 from tracejit.ir.ops.rotation import Rotate
 
 # Larger constants are computed by kernels, once, when the program is loaded.

@@ -10,7 +10,7 @@ from itertools import compress
 from tracejit.errors import Source
 from tracejit.ir import ops
 from tracejit.ir.graph import Graph, Node, Value, current_builder, inline
-from tracejit.ir.ops.looping import Cond, Control, Scan
+from tracejit.ir.ops import Cond, Control, Scan
 from tracejit.ir.regions import graph_of, pruned, types_of, used_inputs
 from tracejit.passes.graph.hoisting import hoisted
 from tracejit.passes.graph.simplify import simplify

@@ -42,7 +42,7 @@ from tracejit.passes.kernels.lower_cumulative import lower_cumulative
 from tracejit.passes.kernels.lower_products import lower_product
 from tracejit.passes.kernels.materialize import choose_storage, is_inlinable
 
-_Place = Callable[[Coordinates], Coordinates]  # from a view to its buffer
+_Addressing = Callable[[Coordinates], Coordinates]  # from a view to its buffer
 
 
 class Lowered(NamedTuple):
@@ -200,7 +200,7 @@ class _Lowering:
             combine, value = op.combine, self._element(x, _interleaved(op, index, reduced))
         return [single(Load(buffer, index), widened(value), axes, inner=inner, combine=combine)]
 
-    def _assign(self, node: Node, buffer: Buffer, place: _Place, part: Value, mask: Value | None = None) -> None:
+    def _assign(self, node: Node, buffer: Buffer, place: _Addressing, part: Value, mask: Value | None = None) -> None:
         axes, index = fresh_axes(part.shape)
         target = Load(buffer, place(index))
 
@@ -225,7 +225,7 @@ class _Lowering:
         node: Node,
         op: ops.Scatter,
         buffer: Buffer,
-        place: _Place,
+        place: _Addressing,
         shape: Shape,
         indices: Sequence[Value],
         mask: Value | None = None,

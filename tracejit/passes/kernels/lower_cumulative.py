@@ -9,10 +9,10 @@ from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import Coordinates, Index, Variable, ceil_divide, fresh_axes
 from tracejit.ir.loops import Apply, Buffer, Expression, Kernel, Load, Statement, Step, literal, select, single, within
 
-Element = Callable[[Coordinates], Expression]
+ElementAt = Callable[[Coordinates], Expression]
 
 
-def lower_cumulative(op: ops.Cumulative, element: Element, result: Buffer, longest: int | None) -> list[Kernel]:
+def lower_cumulative(op: ops.Cumulative, element: ElementAt, result: Buffer, longest: int | None) -> list[Kernel]:
     """An axis over `longest` is cut into runs, each of which starts from the running result of the runs' totals."""
     (shape, dtype), axis = result.type, op.axis
     # Partial products could overflow, or meet a zero, where the running product does not.

@@ -30,7 +30,7 @@ from tracejit.ir.loops import (
 from tracejit.ir.target import Parallelism
 
 # element(value, coordinates), which is zero outside the value.
-Element = Callable[[Value, Coordinates], Expression]
+PaddedElement = Callable[[Value, Coordinates], Expression]
 
 _SHORTEST_PART = 1024
 _LONGEST_PART = 1 << 19  # three times as many equal terms can be 1e-4 off in float32
@@ -56,7 +56,9 @@ class _Form:
     half_operands: bool = False
 
 
-def lower_product(node: Node, buffer: Buffer, element: Element, wanted: Parallelism, precision: str) -> list[Kernel]:
+def lower_product(
+    node: Node, buffer: Buffer, element: PaddedElement, wanted: Parallelism, precision: str
+) -> list[Kernel]:
     op = node.op
     if isinstance(op, ops.Conv):
         form = _convolution(op, *node.inputs)
@@ -161,7 +163,7 @@ def _convolution(op: ops.Conv, first: Value, second: Value) -> _Form:
     return _Form([group, *phases], [image, *places], channel, [feature, *taps], second, y, first, w, x, dynamic_bounds)
 
 
-def _as_reduction(form: _Form, buffer: Buffer, element: Element) -> Kernel:
+def _as_reduction(form: _Form, buffer: Buffer, element: PaddedElement) -> Kernel:
     """For products with no reuse to exploit (vectors, depthwise filters), and for integers."""
     factors = (widened(element(form.left, form.left_index)), widened(element(form.right, form.right_index)))
     axes = _looping([*form.batch, *form.rows, form.column])
@@ -171,7 +173,7 @@ def _as_reduction(form: _Form, buffer: Buffer, element: Element) -> Kernel:
     )
 
 
-def _as_product(form: _Form, buffer: Buffer, element: Element) -> Kernel:
+def _as_product(form: _Form, buffer: Buffer, element: PaddedElement) -> Kernel:
     left_axes, left_index, source = [], [], []
     for seen in form.left_index:
         step = math.gcd(*seen.terms.values()) or 1  # positions that are skipped are not staged
@@ -226,7 +228,7 @@ def _narrowed(x: Expression, dtype: np.dtype) -> Expression | None:
     return None
 
 
-def _in_parts(form: _Form, parts: int, buffer: Buffer, element: Element) -> list[Kernel]:
+def _in_parts(form: _Form, parts: int, buffer: Buffer, element: PaddedElement) -> list[Kernel]:
     """Split a long sum with a small result, as a weight gradient is, and add the parts in a fixed order."""
     depth, outer = list(form.depth), []
     while len(depth) > 1 and depth[0].extent <= parts:

@@ -22,7 +22,7 @@ _LONGEST_INLINED_REDUCTION = 4
 _FEW_ELEMENTS = 16  # times fewer than its operand has
 
 
-class Storage(NamedTuple):
+class StorageChoice(NamedTuple):
     stored: set[Value]
     in_place: set[Node]  # updates that take over their first operand's buffer
 
@@ -163,7 +163,7 @@ def _samples(boundary: Boundary) -> dict[Value, set[Value]]:
     return found
 
 
-def choose_storage(boundary: Boundary) -> Storage:
+def choose_storage(boundary: Boundary) -> StorageChoice:
     """One sweep from the outputs back, so that every use of a value is known before the value is met."""
     graph, recipes = boundary.graph, _recipes(boundary)
     positions: dict[Node | None, int] = {node: position for position, node in enumerate(graph.nodes)}
@@ -201,4 +201,4 @@ def choose_storage(boundary: Boundary) -> Storage:
             inlined[use.sink] += use.copies
             for operand in node.inputs:
                 uses[operand].add(_operand_use(node, operand, use, recipes[value]))
-    return Storage(stored, set(overwriter.values()))
+    return StorageChoice(stored, set(overwriter.values()))

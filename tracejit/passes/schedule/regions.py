@@ -10,7 +10,7 @@ import numpy as np
 from tracejit.ir import ops
 from tracejit.ir.graph import ArrayType, Graph, Node
 from tracejit.ir.loops import Buffer
-from tracejit.ir.ops.looping import Cond, Scan
+from tracejit.ir.ops import Cond, Scan
 from tracejit.ir.plan import Boundary, Loop, Plan, View
 
 Planner = Callable[[Boundary], Plan]

@@ -22,7 +22,7 @@ from tracejit.ir import ops
 from tracejit.ir.graph import ArrayType, Node, Shape, Value
 from tracejit.ir.index import dense_strides, overlaps_itself
 from tracejit.ir.loops import Buffer, Role
-from tracejit.ir.ops.looping import Control
+from tracejit.ir.ops import Control
 from tracejit.ir.ops.rotation import Rotate
 from tracejit.ir.ops.stores import cover
 from tracejit.ir.plan import Boundary, LibraryCall, Loop, View

@@ -11,18 +11,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Node, Shape, Value, building, current_builder
 from tracejit.ir.interpret import interpret
-from tracejit.ir.ops import Reach
 from tracejit.ir.ops.complex import Complex, Component
+from tracejit.ir.ops.constants import Full, constant, full
+from tracejit.ir.ops.contraction import Bilinear, Contract, Conv
+from tracejit.ir.ops.indexing import Scatter
 from tracejit.ir.ops.library import Library
+from tracejit.ir.ops.movement import Broadcast, Pad, Section, Transpose, broadcast, reshape
+from tracejit.ir.ops.reduction import Reduce
+from tracejit.ir.ops.scalar import Cast, Map, cast
+from tracejit.ir.ops.selection import Independent, Kink, Reach, Select
 
 _MOST_EVALUATED = 100  # nodes
-_AND, _INVERT = ops.Map("bitwise_and"), ops.Map("invert")
-_SCALING = frozenset(map(ops.Map, ("multiply", "divide", "scale", "multiply_add")))
-ELEMENTWISE = ops.Map, ops.Cast, ops.Independent, ops.Kink, Component, Complex
+_AND, _INVERT = Map("bitwise_and"), Map("invert")
+_SCALING = frozenset(map(Map, ("multiply", "divide", "scale", "multiply_add")))
+ELEMENTWISE = Map, Cast, Independent, Kink, Component, Complex
 
 
 class Mask(NamedTuple):
@@ -42,7 +47,7 @@ def nothing(shape: Shape) -> Mask:
 
 def nonzero(direction: Value) -> Mask:
     """The mask of a direction that is itself never differentiated. Its zeros hold their elements constant."""
-    return Mask(ops.cast(direction, BOOL), Reach.ELEMENTS)
+    return Mask(cast(direction, BOOL), Reach.ELEMENTS)
 
 
 def fixed(kept: np.ndarray, reach: Reach) -> Mask | None:
@@ -75,7 +80,7 @@ def scales(node: Node, linear: set[Value]) -> bool:
 
 
 def _is_finite(x: Value) -> bool:
-    return isinstance(x.op, ops.Full) and bool(np.isfinite(x.op.number))
+    return isinstance(x.op, Full) and bool(np.isfinite(x.op.number))
 
 
 def boolean_twin(node: Node, linear: set[Value]) -> Node:
@@ -87,28 +92,28 @@ def boolean_twin(node: Node, linear: set[Value]) -> Node:
 def any_along(kept: Value, axes: Sequence[int]) -> Value:
     """It keeps the axes, with one element each."""
     shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(kept.shape))
-    if isinstance(kept.op, ops.Full) and kept.type.size:
-        return ops.full(kept.op.number, kept.type.with_shape(shape))
-    if isinstance(kept.op, ops.Broadcast) and kept.type.size:
-        return ops.broadcast(any_along(kept.operands[0], axes), shape)
-    if isinstance(kept.op, ops.Scatter) and kept.op.accumulate and not kept.known:
+    if isinstance(kept.op, Full) and kept.type.size:
+        return full(kept.op.number, kept.type.with_shape(shape))
+    if isinstance(kept.op, Broadcast) and kept.type.size:
+        return broadcast(any_along(kept.operands[0], axes), shape)
+    if isinstance(kept.op, Scatter) and kept.op.accumulate and not kept.known:
         # One pick from each row, as a label makes, keeps the row whichever it is. The mask may then be known.
         base, part, *indices = kept.operands
-        indices = [ops.full(0, index.type) if axis in axes else index for axis, index in enumerate(indices)]
+        indices = [full(0, index.type) if axis in axes else index for axis, index in enumerate(indices)]
         if all(x.known for x in (base, part, *indices)):
             front = tuple(axis for axis in axes if axis < len(indices))
             kept = kept.op(any_along(base, front), part, *indices)
     if not (long := tuple(axis for axis in sorted(axes) if kept.shape[axis] != 1)):
         return kept
-    return ops.reshape(ops.Reduce("maximum", long)(kept), shape)
+    return reshape(Reduce("maximum", long)(kept), shape)
 
 
 def projected(kept: Value, labels: Shape, wanted: Shape, shape: Shape) -> Value:
     """From one array of a product to another: the elements that meet any that is kept."""
     kept = any_along(kept, [axis for axis, label in enumerate(labels) if label not in wanted])
     order = sorted(range(len(labels)), key=lambda axis: (*wanted, *labels).index(labels[axis]))
-    kept = ops.reshape(ops.Transpose(tuple(order))(kept), [n if w in labels else 1 for w, n in zip(wanted, shape)])
-    return ops.broadcast(kept, shape)
+    kept = reshape(Transpose(tuple(order))(kept), [n if w in labels else 1 for w, n in zip(wanted, shape)])
+    return broadcast(kept, shape)
 
 
 def by_stack(kept: Value, stacked: int, shape: Shape) -> Value:
@@ -122,7 +127,7 @@ def _complement(first: Value, second: Value) -> Value | None:
     """Their disjunction, if they are the two sides of one selection."""
     if first.op is second.op is _AND and first.operands[0] is second.operands[0]:
         return first.operands[0] if _are_opposite(first.operands[1], second.operands[1]) else None
-    return ops.full(True, first.type) if _are_opposite(first, second) else None
+    return full(True, first.type) if _are_opposite(first, second) else None
 
 
 def _are_opposite(first: Value, second: Value) -> bool:
@@ -138,11 +143,11 @@ class Masks:
 
     def value(self, mask: Mask | None, shape: Shape) -> Value:
         if mask is None:
-            return ops.full(True, ArrayType(shape, BOOL))
+            return full(True, ArrayType(shape, BOOL))
         if isinstance(kept := mask.kept, Value):
             return kept
         if self._latest is None or self._latest[0] is not kept:
-            self._latest = kept, ops.broadcast(self._constant(kept), shape)
+            self._latest = kept, broadcast(self._constant(kept), shape)
         return self._latest[1]
 
     def _constant(self, kept: np.ndarray) -> Value:
@@ -153,10 +158,10 @@ class Masks:
                 kept = first
         if kept.size > 1:
             lines = [np.flatnonzero(kept.any(tuple({*range(kept.ndim)} - {axis}))) for axis in range(kept.ndim)]
-            box = ops.Section.box([int(line[0]) for line in lines], [int(line[-1] - line[0]) + 1 for line in lines])
+            box = Section.box([int(line[0]) for line in lines], [int(line[-1] - line[0]) + 1 for line in lines])
             if kept[box.slices].all():
-                return ops.Pad(box, kept.shape)(ops.full(True, ArrayType(box.counts, BOOL)))
-        return ops.constant(self._constants.setdefault((kept.shape, kept.tobytes()), kept.copy()))
+                return Pad(box, kept.shape)(full(True, ArrayType(box.counts, BOOL)))
+        return constant(self._constants.setdefault((kept.shape, kept.tobytes()), kept.copy()))
 
     def computed(self, function: Callable[..., Value], masks: Sequence[Mask], reach: Reach) -> Mask | None:
         """function(*their values). If the result is known, it leaves no nodes behind."""
@@ -164,7 +169,7 @@ class Masks:
         if len(arrays) < len(masks):
             return _mask_of(function(*[self.value(mask, mask.kept.shape) for mask in masks]), reach)
         with building(Builder(current_builder().source)) as scratch:
-            found = _mask_of(function(*[ops.broadcast(ops.constant(_narrowed(x)), x.shape) for x in arrays]), reach)
+            found = _mask_of(function(*[broadcast(constant(_narrowed(x)), x.shape) for x in arrays]), reach)
         if found is not None and isinstance(found.kept, Value):
             current_builder().nodes += scratch.nodes
         return found
@@ -183,7 +188,7 @@ class Masks:
 
     def chosen(self, mask: Mask | None, node: Node, position: int) -> Mask | None:
         """What a `Select` leaves of `mask` on the side of its operand at `position`."""
-        assert isinstance(node.op, ops.Select)
+        assert isinstance(node.op, Select)
         if not (reach := node.op.reach):
             return mask
         condition = node.inputs[0] if position == 1 else _INVERT(node.inputs[0])
@@ -193,7 +198,7 @@ class Masks:
 
     def guarded(self, x: Value, mask: Mask | None) -> Value:
         """`x` with zeros where the mask leaves it out."""
-        return x if mask is None else ops.Select(mask.reach)(self.value(mask, x.shape), x, ops.full(0, x.type))
+        return x if mask is None else Select(mask.reach)(self.value(mask, x.shape), x, full(0, x.type))
 
     def past_product(self, mask: Mask, function: Callable[[Value], Value]) -> Mask | None:
         return self.computed(function, [mask], Reach.ELEMENTS if mask.reach is Reach.NEAREST_PRODUCT else mask.reach)
@@ -204,11 +209,11 @@ class Masks:
         return self.past_product(mask, lambda kept: by_stack(kept, op.stacked, shape))
 
 
-def labels_of(op: ops.Bilinear, mask: Mask | None) -> tuple[Shape, Shape, Shape] | None:
+def labels_of(op: Bilinear, mask: Mask | None) -> tuple[Shape, Shape, Shape] | None:
     """The axes of a product's operands and result, if the mask reaches into it. Axes that correspond share a label."""
-    if isinstance(op, ops.Contract) and mask is not None and mask.reach >= Reach.NEAREST_PRODUCT:
+    if isinstance(op, Contract) and mask is not None and mask.reach >= Reach.NEAREST_PRODUCT:
         return op.left, op.right, op.result
-    if isinstance(op, ops.Conv) and mask is not None and mask.reach >= Reach.CONVOLUTIONS:
+    if isinstance(op, Conv) and mask is not None and mask.reach >= Reach.CONVOLUTIONS:
         rank = len(op.geometry.x)  # only the images are told apart
         left, right, result = (
             (0 if role != "w" else -1, *range(n * rank + 1, (n + 1) * rank))
