@@ -6,10 +6,10 @@ import typing as _typing
 from tracejit import nn, optim
 from tracejit.commands.benchmark import benchmark
 from tracejit.config import VERSION as __version__
+from tracejit.config import may_have_peers as _may_have_peers
 from tracejit.errors import DeviceError, FallbackWarning, RetraceWarning, TraceError
 from tracejit.interop.torch import to_torch
 from tracejit.jit.api import compile, devices, to_device
-from tracejit.launcher import expects_collectives as _expects_collectives
 from tracejit.transforms.control import cond, scan, while_loop
 from tracejit.transforms.custom import custom_vjp, stop_gradient
 from tracejit.transforms.gradients import grad, value_and_grad, vjp
@@ -58,5 +58,9 @@ else:
     def __dir__():
         return sorted({*globals(), "distributed"})
 
-    if _expects_collectives():
-        __getattr__("distributed")
+    if _may_have_peers():
+        from tracejit import launcher as _launcher
+
+        _launcher.become_rank()
+        if _launcher.expects_collectives():
+            __getattr__("distributed")

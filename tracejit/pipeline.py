@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit import config, launcher
+from tracejit import config
 from tracejit.codegen.cpu.kernel import CpuKernel, NumbaKernel
 from tracejit.codegen.cpu.machine import host_target
 from tracejit.codegen.cpu.scheduler import Scheduler
@@ -69,13 +69,13 @@ def build(
     plan = make_plan(optimize(boundary), target, placement.precision)
     observer = observer_for(plan, target) if observer_for else None
     if isinstance(target, CudaTarget):
-        launches = dict(launcher.staggered(list(plan.distinct_launches().items())))
+        launches = dict(config.staggered(list(plan.distinct_launches().items())))
         # Tuning times kernels on this process's GPU, so no other can help.
         candidates = [tuned(launch, target, partial(time_kernel, launch)) for launch in launches.values()]
         cubins = dict(zip(launches, load_all(candidates, counts, LoadedCubin, _report_kernels, in_parallel=False)))
         program: Runner = CudaProgram(plan, cubins, boundary.written, placement.keeps_results, observer)
     else:
-        kernels = dict(launcher.staggered(list(_cpu_kernels(plan, target, joins_loops=observer is None).items())))
+        kernels = dict(config.staggered(list(_cpu_kernels(plan, target, joins_loops=observer is None).items())))
         codes = load_all(list(kernels.values()), counts, LoadedCode, _report_kernels)
         pool = thread_pool(lambda: load(Scheduler(target), Counts(), LoadedCode), target.threads)
         program = Program(plan, dict(zip(kernels, codes)), pool, observer).run

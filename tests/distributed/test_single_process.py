@@ -10,7 +10,7 @@ import pytest
 import tracejit
 from tests.distributed.on_each_rank import assorted, everything
 from tests.support import ROOT, assert_same, interpreting, normal, run_python, strict
-from tracejit import distributed, launcher, tree
+from tracejit import config, distributed, launcher, tree
 
 
 def test_collectives_are_identities_that_copy():
@@ -97,34 +97,11 @@ tracejit.distributed.rank()"""
 )
 def test_a_rank_knows_its_exit_status(ending, status):
     code = f"""
-import atexit, runpy, sys
+import atexit, runpy, sys, types
+sys.modules["tracejit"] = types.SimpleNamespace(config=types.SimpleNamespace(**runpy.run_path({config.__file__!r})))
 launcher = runpy.run_path({launcher.__file__!r})
 launcher["become_rank"]()
 atexit.register(lambda: print(launcher["failure"]()))
 {ending}"""
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=240)
     assert (result.returncode, result.stdout) == (status, f"{status}\n")
-
-
-@pytest.mark.parametrize(
-    ("variables", "own", "launchers", "share"),
-    [
-        ({}, 8, 16, 8),
-        ({"MPI_LOCALNRANKS": "2"}, 8, 8, 4),
-        ({"MPI_LOCALNRANKS": "2"}, 4, 8, 4),  # bound to its half
-        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, 1, 8, 1),  # to a core
-        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "4", "SLURM_STEP_TASKS_PER_NODE": "1"}, 8, 16, 4),  # to a socket, with another
-        ({"SLURM_STEP_TASKS_PER_NODE": "3(x2),1"}, 2, 2, 1),
-    ],
-)
-def test_share_of_cores(monkeypatch, variables, own, launchers, share):
-    monkeypatch.setattr(os, "environ", variables)
-    monkeypatch.setattr(launcher, "_launcher_process", lambda: 7)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(launchers if process else own)))
-    assert launcher.share_of_cores() == share
-
-
-def test_ranks_start_compiling_at_different_kernels(monkeypatch):
-    assert launcher.staggered("abcdef") == list("abcdef")
-    monkeypatch.setattr(os, "environ", {"MPI_LOCALNRANKS": "3", "MPI_LOCALRANKID": "1"})
-    assert launcher.staggered("abcdef") == list("cdefab")

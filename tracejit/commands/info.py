@@ -28,7 +28,7 @@ from tracejit.runtime import disk_cache
 from tracejit.runtime.cuda.driver import gpu
 
 _PATIENCE_SECONDS = 60
-_PROBE = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from tracejit import diagnosis; diagnosis.serve()"
+_PROBE = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {__name__} import serve; serve()"
 _ANSWER = "\ntracejit found: "
 _REQUIRED = ("NumPy", "numba", "llvmlite")
 _CUDA_EXTRA = 'pip install ".[cuda]" in a checkout'

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from tracejit import launcher
+from tracejit import config, launcher
 from tracejit.errors import Source
 
 TAG_BYTES = 24
@@ -128,7 +128,7 @@ _job: Job | None = None
 
 
 def _start_mpi() -> Any:
-    announced = launcher.announced_size()
+    announced = config.announced_size()
     started = f"this process is one of {announced or 'several'} that a launcher started"
     try:
         if is_ours := "mpi4py.MPI" not in sys.modules:
@@ -156,8 +156,8 @@ def _start_mpi() -> Any:
 def current() -> Job | None:
     """None in a single process. MPI is started only under a launcher, but is used if the program has started it."""
     global _job
-    if _job is None and not launcher.is_child_of_a_rank():
-        mpi = _start_mpi() if launcher.may_have_peers() else launcher.running_mpi()
+    if _job is None and not config.is_child_of_a_rank():
+        mpi = _start_mpi() if config.may_have_peers() else launcher.running_mpi()
         if mpi is not None and mpi.COMM_WORLD.Get_size() > 1:
             launcher.become_rank()
             _job = Job(mpi)
@@ -181,7 +181,7 @@ _to_finalise: list[Any] = []  # MPI, if it was started here
 @atexit.register
 def _leave() -> None:
     """A rank that has not joined yet does so now, since the others may be waiting for it."""
-    if launcher.failure() or launcher.is_child_of_a_rank():
+    if launcher.failure() or config.is_child_of_a_rank():
         return
     with suppress(RuntimeError):  # without MPI, no rank can be waiting
         current()
