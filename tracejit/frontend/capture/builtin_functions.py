@@ -10,7 +10,7 @@ import numpy as np
 
 from tracejit.frontend.capture.logs import Log, holder_of
 from tracejit.frontend.capture.long_loops import watched_range
-from tracejit.frontend.core.bytecode import callee_given, is_used_as_a_class
+from tracejit.frontend.core import bytecode
 from tracejit.frontend.core.facade import Facade
 from tracejit.frontend.core.mentions import EVERYTHING
 from tracejit.frontend.core.numbers import Number, compute
@@ -76,9 +76,11 @@ def _type(*args: Any, **kwargs: Any) -> type:
 
 def type_as_a_value(frame: FrameType) -> Any:
     """`type`, where it is not called at once. As a function it would show the stand-ins' own classes."""
-    if is_used_as_a_class(frame):
+    if not bytecode.IS_KNOWN:
+        refuse(bytecode.unknown_bytecode("a use of `type`"))
+    if bytecode.is_used_as_a_class(frame):
         return type
-    callee = callee_given(frame)
+    callee = bytecode.receiving_function(frame)
     if callee is map:
         return REPLACEMENTS["type"]
     if getattr(callee, "__name__", None) not in ("isinstance", "issubclass"):

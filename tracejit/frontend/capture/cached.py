@@ -5,7 +5,6 @@ What is in the table is state like any other, so the script asks the real functi
 
 from __future__ import annotations
 
-import dis
 import functools
 import gc
 import itertools
@@ -17,6 +16,7 @@ import numpy as np
 
 from tracejit.frontend.capture.builtin_functions import class_of
 from tracejit.frontend.capture.immutables import is_constant
+from tracejit.frontend.core.bytecode import assigns_globals
 from tracejit.frontend.core.mentions import names_used_by
 from tracejit.frontend.core.trace import outside_trace, refuse
 from tracejit.frontend.library import known
@@ -77,8 +77,7 @@ def _is_self_contained(function: Any, environment: Environment) -> bool:
         elif not _is_value(item):
             return False
     changed = {key for change in environment.changes() for key in change.objects[:1] if type(key) is str}
-    stores = any(step.opname == "STORE_GLOBAL" for step in dis.get_instructions(function))
-    return not stores and names.isdisjoint(_WITH_EFFECTS | (changed & variables.keys()))
+    return not assigns_globals(function.__code__) and names.isdisjoint(_WITH_EFFECTS | (changed & variables.keys()))
 
 
 def call_cached(environment: Environment, real: Any, label: str, /, *args: Any, **kwargs: Any) -> Any:

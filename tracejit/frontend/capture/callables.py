@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dis
 import functools
-import inspect
 import types
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -14,12 +12,12 @@ import numpy as np
 
 from tracejit.frontend.capture import cached, libraries
 from tracejit.frontend.capture.holders import UNREAD, NamespaceHolder, cell_holder, read_slot, slots_holder
-from tracejit.frontend.capture.immutables import comparisons_in
 from tracejit.frontend.capture.modules import capture_globals
 from tracejit.frontend.capture.sparse import CapturedMatrix
-from tracejit.frontend.core.mentions import EVERYTHING, names_used_by
+from tracejit.frontend.core import bytecode
+from tracejit.frontend.core.mentions import ANY, EVERYTHING, names_used_by
 from tracejit.frontend.core.poison import is_poison, untraceable
-from tracejit.frontend.core.trace import refuse
+from tracejit.frontend.core.trace import Trace, refuse
 from tracejit.frontend.core.wrapper import Wrapper
 from tracejit.frontend.effects.distributions import Distribution
 from tracejit.frontend.effects.draws import CapturedGenerator
@@ -30,7 +28,8 @@ if TYPE_CHECKING:
     from tracejit.frontend.capture.environment import Environment
 
 _DESCRIPTIVE = ("__name__", "__qualname__", "__module__", "__doc__")
-_CAPTURED_WHEN_NAMED = ("__annotations__", *["__type_params__"] * hasattr(types.FunctionType, "__type_params__"))
+_CAPTURED_WHEN_NAMED = tuple(key for key in ("__annotations__", "__type_params__") if hasattr(types.FunctionType, key))
+_HAS_LAZY_ANNOTATIONS = hasattr(types.FunctionType, "__annotate__")  # from Python 3.14 on
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 
 
@@ -90,13 +89,23 @@ def _clone(
         trace.mentions.when(["__globals__", "__builtins__"], partial(refuse, message))
         return clone
     environment.require_no_traps()
-    comparisons = comparisons_in(code)
-    trace.compared |= comparisons.names
-    trace.identified_booleans |= comparisons.booleans
+    _note_identity_tests(trace, code)
     trace.mentions.add(names_used_by(code))
-    for key in _names_needed_at_once(code):
+    for key in bytecode.globals_accessed_directly(code):
         variables.holder.load(key)
     return clone
+
+
+def _note_identity_tests(trace: Trace, code: types.CodeType) -> None:
+    """Tell the trace what the code compares with `is`, since a stand-in does not have its original's identity."""
+    tests = bytecode.identity_tests_in(code)
+    trace.compared |= tests.names
+    if tests.has_others:
+        trace.compared.add(ANY)
+    if tests.has_python_booleans:
+        trace.identified_booleans.add(bool)
+    if tests.has_numpy_booleans:
+        trace.identified_booleans.add(np.bool_)
 
 
 def _capture_attributes(environment: Environment, real: Any, name: str, clone: Any) -> None:
@@ -104,10 +113,12 @@ def _capture_attributes(environment: Environment, real: Any, name: str, clone: A
     guard_function, when = environment.guard_function, environment.trace.mentions.when
 
     def capture(key: str) -> None:
-        holder.before[key] = environment.capture_whole(
-            getattr(real, key), f"{name}.{key}", f"{real.__qualname__}.{key}"
-        )
-        setattr(clone, key, holder.before[key])
+        copy = environment.capture_whole(getattr(real, key), f"{name}.{key}", f"{real.__qualname__}.{key}")
+        holder.before[key] = copy
+        if key == "__annotations__" and _HAS_LAZY_ANNOTATIONS:
+            clone.__annotate__ = lambda _: copy  # which is what `functools.wraps` passes on
+        else:
+            setattr(clone, key, copy)
 
     for key in _DESCRIPTIVE:
         setattr(clone, key, getattr(real, key))
@@ -117,6 +128,8 @@ def _capture_attributes(environment: Environment, real: Any, name: str, clone: A
         capture(key) if getattr(real, key) else when([key], partial(capture, key))
     for key in _CAPTURED_WHEN_NAMED:
         when([key], partial(capture, key))
+    if _HAS_LAZY_ANNOTATIONS:
+        when(["__annotate__"], partial(refuse, "`__annotate__` cannot be compiled. Use `__annotations__`."))
     if vars(real):
         capture("__dict__")
     else:
@@ -209,6 +222,8 @@ class SealedWrapper(Wrapper):
             return found
         if name in (*_CAPTURED_WHEN_NAMED, "__dict__"):  # for `functools.wraps`; code that names them has lifted them
             return own(name) if name == "__dict__" else type(found)()
+        if name == "__annotate__":
+            return lambda _: dict(self.__annotations__)
         refuse(f"`.{name}` of a compiled or cached function cannot be compiled. Use it outside the function.")
 
     def __setattr__(self, name: str, *_: Any) -> None:
@@ -243,14 +258,6 @@ def _cached_function(environment: Environment, real: Any, name: str, label: str)
 def _wraps_user_code(function: types.FunctionType) -> bool:
     inner = getattr(function, "__wrapped__", None)
     return inner is not None and not known.is_library(getattr(inner, "__module__", None))
-
-
-def _names_needed_at_once(code: types.CodeType) -> list[str]:
-    """The globals that a class body reads and that `del` removes, neither of which goes through `__missing__`."""
-    inner = [name for item in code.co_consts if type(item) is types.CodeType for name in _names_needed_at_once(item)]
-    if dis.opmap["DELETE_GLOBAL"] in code.co_code[::2]:
-        inner += [step.argval for step in dis.get_instructions(code) if step.opname == "DELETE_GLOBAL"]
-    return inner if code.co_flags & inspect.CO_OPTIMIZED else [*code.co_names, *inner]
 
 
 CAPTURERS: list[tuple[Any, Callable[..., Any]]] = [

@@ -6,14 +6,12 @@ right until traced code compares identities. Then those that were one object get
 
 from __future__ import annotations
 
-import dis
 import enum
-import itertools
+import functools
 import sys
 import types
 import typing
 from collections import defaultdict
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,10 +25,9 @@ from tracejit.frontend.library import known
 PLAIN = (type(None), bool, int, str, bytes, types.EllipsisType, np.bool_, range)
 _BY_IDENTITY = (
     *(Immutable, np.errstate, typing.TypeVar, typing.ParamSpec, types.NotImplementedType),
+    type(getattr(functools, "Placeholder", NotImplemented)),  # new in Python 3.14
     *map(type, (np.s_, sys.float_info, sys.version_info, typing.Any, typing.Optional)),
 )
-_NAMED = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_DEREF")
-_STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
 _REASON = "which of its numbers or tuples are one object changes"
 
 
@@ -55,38 +52,6 @@ def is_fixed(x: Any) -> bool:
         return all(is_constant(part) or known.home_of(part) or is_fixed(part) for part in parts)
     # Such as `dataclasses.MISSING`, of which nothing matters but its identity.
     return kind.__module__ == "dataclasses" and kind.__name__.endswith(("_TYPE", "_BASE", "_CLASS"))
-
-
-class Comparisons(NamedTuple):
-    """What some code has on the right of an `is`."""
-
-    names: frozenset[str]  # of variables and attributes from outside; ANY for whatever else may be a number
-    booleans: frozenset[type]  # the kinds of boolean, whose identity no stand-in can have
-
-
-@lru_cache(maxsize=4096)
-def comparisons_in(code: types.CodeType) -> Comparisons:
-    codes, instructions = [code], list[dis.Instruction]()
-    for each in codes:
-        codes += [constant for constant in each.co_consts if type(constant) is types.CodeType]
-        instructions += [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
-    assigned = {step.argval for step in instructions if step.opname in _STORES}
-    assigned.update(name for each in codes for name in each.co_cellvars)
-    names, booleans = set(), set[type]()
-    for operand, step in itertools.pairwise(instructions):
-        if step.opname != "IS_OP":
-            continue
-        if type(operand.argval) is bool or operand.opname == "COMPARE_OP":
-            booleans.add(bool)
-        elif operand.argval in ("True_", "False_"):
-            booleans.add(np.bool_)
-        elif operand.opname in _NAMED and operand.argval not in assigned and not step.is_jump_target:
-            names.add(operand.argval)
-        elif operand.opname != "LOAD_CONST" or step.is_jump_target:
-            names.add(ANY)
-    if {"is_", "is_not"} & {name for each in codes for name in each.co_names}:
-        names.add(ANY)
-    return Comparisons(frozenset(names), frozenset(booleans))
 
 
 class _Captured(NamedTuple):

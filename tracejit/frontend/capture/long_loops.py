@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tracejit.frontend.core import trace as tracing
-from tracejit.frontend.core.bytecode import runs_to_its_end
+from tracejit.frontend.core.bytecode import heads_unbroken_loop
 
 _FEWEST_ITERATIONS = 16
 _SAMPLE = 20_000  # operations, from which the rest of a loop is foretold
@@ -30,4 +30,4 @@ def _watched(iterations: range) -> Iterator[int]:
 def watched_range(*args: Any) -> Any:
     iterations, frame = range(*args), sys._getframe(1)
     is_long = iterations[_FEWEST_ITERATIONS:] and not iterations[sys.maxsize :]
-    return _watched(iterations) if is_long and runs_to_its_end(frame.f_code, frame.f_lasti) else iterations
+    return _watched(iterations) if is_long and heads_unbroken_loop(frame) else iterations

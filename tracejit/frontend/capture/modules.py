@@ -15,7 +15,7 @@ import numpy as np
 from tracejit.frontend.capture import libraries
 from tracejit.frontend.capture.builtin_functions import REPLACEMENTS, type_as_a_value
 from tracejit.frontend.capture.holders import UNREAD, NamespaceHolder
-from tracejit.frontend.core.bytecode import asked_for, is_being_called
+from tracejit.frontend.core.bytecode import is_being_called, next_attribute
 from tracejit.frontend.core.trace import outside_trace, refuse
 from tracejit.frontend.library.known import is_library
 
@@ -203,7 +203,7 @@ class _LibraryModule(_Module):
             member = members[key] = libraries.capture_member(environment, getattr(real, key), f"{name}.{key}", key)
         if environment.is_dry_run or not issubclass(kind := type(member), type | np.ufunc):
             return member
-        if kind is np.ufunc and asked_for(sys._getframe(1)) in _UFUNC_METHODS:
+        if kind is np.ufunc and next_attribute(sys._getframe(1)) in _UFUNC_METHODS:
             return SimpleNamespace(**{key: libraries.called_form(getattr(member, key)) for key in _UFUNC_METHODS})
         return (is_being_called(sys._getframe(1)) and libraries.called_form(member)) or member
 

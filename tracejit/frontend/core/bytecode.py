@@ -1,462 +1,406 @@
-"""Reads a running function's bytecode, to learn what it will do with the value that it is computing.
+"""Answers questions about the user's bytecode, chiefly what a running function will do with the value it is computing.
 
-Every answer errs towards "it may do anything", so an instruction that is not recognised costs only speed.
+Bytecode changes with every release of Python, so the front end's knowledge of it is kept here and in `text_flow`.
+Every answer errs towards "the code may do anything", and on a Python that is not in `KNOWN_VERSIONS` that is the only
+answer. Such an answer costs guards or a refusal, never a wrong result.
 """
 
 from __future__ import annotations
 
 import dis
 import inspect
+import itertools
 import operator
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
-from string import Formatter
-from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MethodType
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-_IDLE = ("NOP", "PRECALL", "KW_NAMES", "EXTENDED_ARG", "NOT_TAKEN")
-_CALLS = ("CALL", "CALL_KW")
-_SEQUENCES = ("BUILD_TUPLE", "BUILD_LIST")
-_FORMATS = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
-_PUSHES = ("LOAD_CONST", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CLOSURE", "LOAD_SMALL", "PUSH_NULL", "BUILD_")
-_LOCAL_LOADS = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW")
+KNOWN_VERSIONS = ((3, 11), (3, 12), (3, 13), (3, 14))
+IS_KNOWN = sys.implementation.name == "cpython" and sys.version_info[:2] in KNOWN_VERSIONS
+
+UNKNOWN = object()  # stands for a value that the bytecode does not determine
+
+CALLS = ("CALL", "CALL_KW")
+NO_OPS = ("NOP", "PRECALL", "KW_NAMES", "EXTENDED_ARG", "NOT_TAKEN")
+LOCAL_LOADS = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW")
+EXITS = ("RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE")
+_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_NONLOCAL_LOADS = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_DEREF")
+_NONLOCAL_STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
+_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")  # the unconditional ones
+_NO_FALL_THROUGH = (*_JUMPS, "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
+# These three hold prefixes of instruction names.
+_PUSHES = (*_CONSTANT_LOADS, "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CLOSURE", "PUSH_NULL", "BUILD_")
+_BRANCHES = ("POP_JUMP", "JUMP_IF")
+_TOUCH_ONLY_THE_TOP = (*_BRANCHES, "POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR", "STORE_FAST", "LIST_APPEND")
 _LOCAL_ACCESS = re.compile("(?:LOAD|STORE)_FAST")
-_WAYS_OUT = ("RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE")
-_HAS_SPECIFICATION, _CONVERSION = 4, 3  # in the argument of FORMAT_VALUE
-_MOST_PLACES = 200  # that a text is followed to
 
-_READ_VARIABLES = frozenset(("locals", "vars", "f_locals", "eval", "exec"))
-_ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
-_GIVE_TEXT = frozenset(
-    "capitalize center format join ljust lower lstrip replace rjust rstrip strip title upper zfill".split()
-)
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_UNKNOWN = object()
-TEXT_TYPES: set[type] = {str}  # whose `+` only joins
-
-_StaleNames = frozenset[str]
+VariableNames = frozenset[str]
 
 
-class _TextSite(NamedTuple):
-    """An instruction whose result will hold the text that is being followed."""
+class Use(NamedTuple):
+    """An instruction that takes a value off the stack."""
 
-    frame: Any
     number: int
-    in_sequence: bool = False  # as an item of a list or tuple, and not as a part of a string
-    stale: _StaleNames = frozenset()  # the variables and attributes that may have been assigned to by then
+    above: int  # how many other values lie above it on the stack when the instruction starts
 
 
-def _single(instruction: Any) -> list[dis.Instruction]:
-    """Python 3.13 joins two accesses to local variables into one instruction. This takes them apart again."""
-    if len(halves := _LOCAL_ACCESS.findall(instruction.opname)) != 2:
+class Disassembly:
+    """The instructions of one code object, numbered from zero, with their control flow and their flow of values."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.code = code
+        self.instructions = [half for whole in dis.get_instructions(code) for half in _split(whole)]
+        self.numbers: dict[int, int] = {}  # by offset; the inline caches after an instruction count as part of it
+        ends = [*[instruction.offset for instruction in self.instructions[1:]], len(code.co_code)]
+        for number, (instruction, end) in enumerate(zip(self.instructions, ends)):
+            self.numbers.update(dict.fromkeys(range(instruction.offset + 2, end, 2), number))
+            self.numbers.setdefault(instruction.offset, number)
+        self._uses: dict[int, list[Use]] = {}
+
+    def __getitem__(self, number: int) -> dis.Instruction:
+        return self.instructions[number]
+
+    def running_at(self, offset: int) -> int:
+        """Return the number of the instruction that a frame is running when its `f_lasti` is `offset`."""
+        number = self.numbers[offset]
+        return number + 1 if self[number].opname == "PRECALL" else number  # on 3.11, PRECALL makes some calls itself
+
+    def edges(self, number: int) -> Iterator[tuple[int, int]]:
+        """Yield each instruction that may run next if nothing is raised, with the change in stack depth on the way."""
+        instruction = self[number]
+        if instruction.opname not in _NO_FALL_THROUGH and number + 1 < len(self.instructions):
+            yield number + 1, _stack_effect(instruction)
+        # The argument of END_ASYNC_FOR is listed as a jump target, but only a debugger uses it.
+        if instruction.opcode in dis.hasjrel and instruction.opname != "END_ASYNC_FOR":
+            yield self.numbers[instruction.argval], _stack_effect(instruction, jump=True)
+
+    @cached_property
+    def successors(self) -> list[list[int]]:
+        """The instructions that may run after each one, exception handlers included."""
+        handlers = dis.Bytecode(self.code).exception_entries  # type: ignore[attr-defined]
+        return [
+            [target for target, _ in self.edges(number)]
+            + [self.numbers[handler.target] for handler in handlers if handler.start <= step.offset < handler.end]
+            for number, step in enumerate(self.instructions)
+        ]
+
+    @cached_property
+    def _incoming_edges(self) -> list[list[tuple[int, int]]]:
+        incoming: list[list[tuple[int, int]]] = [[] for _ in self.instructions]
+        for number in range(len(self.instructions)):
+            for target, effect in self.edges(number):
+                incoming[target].append((number, effect))
+        return incoming
+
+    def uses(self, number: int) -> list[Use]:
+        """Return the instructions that may take the result of instruction `number`, one for each path.
+
+        The result of a LIST_APPEND is the list that it appends to.
+        """
+        if number in self._uses:
+            return self._uses[number]
+        start = (self[number].arg or 0) - 1 if self[number].opname == "LIST_APPEND" else 0
+        pending = [Use(target, start) for target, _ in self.edges(number)]
+        found, seen = [], set[int]()
+        while pending:
+            use = pending.pop()
+            if use.number in seen:
+                continue
+            seen.add(use.number)
+            instruction, above = self[use.number], use.above
+            if instruction.opname == "SWAP":
+                other = (instruction.arg or 0) - 1
+                above = {0: other, other: 0}.get(above, above)
+            elif _reaches(instruction, above):
+                found.append(use)
+                continue
+            pending += [Use(target, above + effect) for target, effect in self.edges(use.number)]
+        self._uses[number] = found
+        return found
+
+    def producers(self, number: int, above: int) -> set[int]:
+        """Return the instructions that may compute the operand of instruction `number` that lies under `above` others.
+
+        A conditional expression has one for each arm. Instruction 0, which computes nothing, stands for any that
+        cannot be traced back, such as an exception that is being handled.
+        """
+        found, seen, pending = set[int](), set[int](), [(number, above)]
+        while pending:
+            number, above = pending.pop()
+            if number in seen:
+                continue
+            seen.add(number)
+            if not self._incoming_edges[number]:
+                found.add(0)
+            for source, effect in self._incoming_edges[number]:
+                if _leaves_alone(self[source], above, effect):
+                    # From Python 3.13 on, a callee lies under the NULL that PUSH_NULL adds, so the count stays at 0.
+                    pending.append((source, max(above - effect, 0)))
+                else:
+                    found.add(source)
+        return found
+
+    @cached_property
+    def callee_spans(self) -> frozenset[dis.Positions]:
+        """The source spans of the names and attributes that the code calls directly."""
+        start, end = operator.attrgetter("lineno", "col_offset"), operator.attrgetter("end_lineno", "end_col_offset")
+        located: list[Any] = [step for step in self.instructions if step.positions and None not in step.positions]
+        loads = defaultdict(list)
+        for step in located:
+            if step.opname.startswith("LOAD"):
+                loads[start(step.positions)].append(step.positions)
+        callees = set()
+        # A callee is the longest load that starts where its call does and ends inside it.
+        for call in (step.positions for step in located if step.opname in (*CALLS, "CALL_FUNCTION_EX")):
+            if inside := [span for span in loads[start(call)] if end(span) < end(call)]:
+                callees.add(max(inside, key=end))
+        return frozenset(callees)
+
+
+@lru_cache(maxsize=1024)
+def disassemble(code: CodeType) -> Disassembly:
+    """Return the shared disassembly of a code object."""
+    return Disassembly(code)
+
+
+def _split(instruction: Any) -> list[dis.Instruction]:
+    """Take apart an instruction into which Python 3.13 or later has joined two accesses to local variables."""
+    halves = _LOCAL_ACCESS.findall(instruction.opname)
+    if len(halves) != 2:
         return [instruction]
-    first, second = (
+    return [
         instruction._replace(opname=name, opcode=dis.opmap[name], argval=variable)
         for name, variable in zip(halves, instruction.argval)
-    )
-    return [first, second._replace(label=None)]
+    ]
 
 
-@lru_cache(maxsize=1024)
-def _instructions(code: CodeType) -> tuple[list[dis.Instruction], dict[int, int]]:
-    """And the number of the instruction at each offset, counting its caches as its own."""
-    instructions, numbers = [half for whole in dis.get_instructions(code) for half in _single(whole)], {}
-    ends = [*[instruction.offset for instruction in instructions[1:]], len(code.co_code)]
-    for number, (instruction, end) in enumerate(zip(instructions, ends)):
-        numbers.update(dict.fromkeys(range(instruction.offset + 2, end, 2), number))
-        numbers.setdefault(instruction.offset, number)
-    return instructions, numbers
-
-
-def _running(frame: FrameType) -> int:
-    instructions, numbers = _instructions(frame.f_code)
-    number = numbers[frame.f_lasti]
-    return number + (instructions[number].opname == "PRECALL")  # which makes some calls itself
-
-
-_start, _end = operator.attrgetter("lineno", "col_offset"), operator.attrgetter("end_lineno", "end_col_offset")
-
-
-@lru_cache(maxsize=1024)
-def _callee_spans(code: CodeType) -> frozenset[dis.Positions]:
-    """The source spans of the names and attributes that `code` calls directly."""
-    instructions: list[Any] = [i for i in _instructions(code)[0] if i.positions and None not in i.positions]
-    loads = defaultdict(list)
-    for instruction in instructions:
-        if instruction.opname.startswith("LOAD"):
-            loads[_start(instruction.positions)].append(instruction.positions)
-    callees = set()
-    # A callee is the longest load that starts where its call does and ends inside it.
-    for call in (i.positions for i in instructions if i.opname in (*_CALLS, "CALL_FUNCTION_EX")):
-        if inside := [span for span in loads[_start(call)] if _end(span) < _end(call)]:
-            callees.add(max(inside, key=_end))
-    return frozenset(callees)
-
-
-def is_being_called(frame: FrameType) -> bool:
-    """Whether the name that `frame` is looking up is called at once: `np.float32(x)`, not `dtype=np.float32`.
-
-    A type must stay itself wherever it might be compared, and can be replaced only where it is just called.
-    """
-    instructions, numbers = _instructions(frame.f_code)
-    return instructions[numbers[frame.f_lasti]].positions in _callee_spans(frame.f_code)
-
-
-def asked_for(frame: FrameType) -> str | None:
-    """The attribute that is at once taken of what `frame` is looking up: "reduce" for `np.add` in `np.add.reduce`."""
-    instructions, number = _instructions(frame.f_code)[0], _running(frame) + 1
-    while instructions[number].opname == "EXTENDED_ARG":
-        number += 1
-    load = instructions[number]
-    return load.argval if load.opname in ("LOAD_ATTR", "LOAD_METHOD") and not load.is_jump_target else None
-
-
-def _effect(instruction: dis.Instruction) -> int:
-    if instruction.opname in _IDLE:
+def _stack_effect(instruction: dis.Instruction, jump: bool = False) -> int:
+    """Return the change in stack depth. Python 3.11 shares a call's between PRECALL and CALL; here CALL has it all."""
+    if instruction.opname in NO_OPS:
         return 0
     if instruction.opname == "CALL":
         return -1 - (instruction.arg or 0)
-    return dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
+    return dis.stack_effect(instruction.opcode, instruction.arg, jump=jump)
 
 
-def _consumer(code: CodeType, number: int) -> tuple[int, int]:
-    """The instruction that takes the value which instruction `number` leaves, and how many lie above it by then."""
-    (instructions, numbers), above = _instructions(code), 0
-    while True:
-        number += 1
-        while instructions[number].opname == "JUMP_FORWARD":
-            number = numbers[instructions[number].argval]
-        instruction = instructions[number]
-        if instruction.opname in _IDLE:
-            continue
-        is_abrupt = instruction.opname in ("COPY", "SWAP", "RAISE_VARARGS", *_WAYS_OUT)
-        if is_abrupt or above + _effect(instruction) <= 0 or not (above or instruction.opname.startswith(_PUSHES)):
-            return number, above
-        above += _effect(instruction)
+def _reaches(instruction: dis.Instruction, above: int) -> bool:
+    """Return whether the instruction may take or read the value that lies under `above` others when it starts."""
+    name = instruction.opname
+    if name in NO_OPS or name in _JUMPS:
+        return False
+    if name in EXITS or name in ("RAISE_VARARGS", "RERAISE"):
+        return True
+    if name == "COPY":
+        return (instruction.arg or 0) > above
+    left_above = above + _stack_effect(instruction)
+    if above == 0:
+        return left_above <= 0 or not name.startswith(_PUSHES)
+    # Most instructions leave a result. If nothing is left above the value, then that result has taken its place.
+    return left_above < 0 if name.startswith(_TOUCH_ONLY_THE_TOP) else left_above <= 0
 
 
-def _is_between_values(instruction: dis.Instruction) -> bool:
-    return instruction.opcode in dis.hasjrel or instruction.opname in ("PUSH_NULL", "EXTENDED_ARG", "PRECALL")
+def _leaves_alone(instruction: dis.Instruction, above: int, effect: int) -> bool:
+    """Return whether the value that lies under `above` others after the instruction was there before it too."""
+    name = instruction.opname
+    if name in (*NO_OPS, *_JUMPS, "PUSH_NULL", "POP_TOP") or name.startswith(_BRANCHES):
+        return True
+    if name == "SWAP":
+        return (instruction.arg or 0) <= above
+    return above >= max(effect, 1)
 
 
-def _producer(code: CodeType, number: int, above: int) -> int:
-    """The last instruction of the operand that lies under `above` others when instruction `number` starts."""
-    instructions, number = _instructions(code)[0], number - 1
-    while number > 0 and (above > 0 or _is_between_values(instructions[number])):
-        # Only one arm of a conditional expression leaves its value.
-        above -= -1 if instructions[number].opname == "JUMP_FORWARD" else _effect(instructions[number])
-        number -= 1
-    return number
+def result_of(frame: Any, number: int, stale: VariableNames) -> Any:
+    """Return the result of an instruction that loads a constant, a variable or an attribute of one, or else UNKNOWN.
 
-
-def _value(frame: Any, last: int, stale: _StaleNames) -> Any:
-    """The value of the expression that ends at `last`, if that is a name, a constant, or attributes of one."""
-    instructions, attributes, number = _instructions(frame.f_code)[0], [], last
-    while instructions[number].opname in ("LOAD_ATTR", "LOAD_METHOD", "EXTENDED_ARG"):
-        attributes += [instructions[number].argval] * (instructions[number].opname != "EXTENDED_ARG")
-        number -= 1
-    root = instructions[number]
-    if any(other.is_jump_target for other in instructions[number + 1 : last + 1]) or not stale.isdisjoint(attributes):
-        return _UNKNOWN
+    The value is read from `frame` as it is now. `stale` names the variables and attributes that may have been
+    assigned by the time that the instruction runs.
+    """
+    instruction = disassemble(frame.f_code)[number]
+    operation, name = instruction.opname, instruction.argval
+    if operation in ("LOAD_CONST", "LOAD_SMALL_INT"):
+        return instruction.argval
+    if operation not in (*_ATTRIBUTE_LOADS, *_NONLOCAL_LOADS, *LOCAL_LOADS) or name in stale:
+        return UNKNOWN
     try:
-        if root.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            found = root.argval
-        elif root.opname == "LOAD_GLOBAL" and root.argval not in stale:
-            found = _global(frame, root.argval)
-        elif root.opname in (*_LOCAL_LOADS, "LOAD_DEREF") and root.argval not in stale:
-            found = frame.f_locals[root.argval]
-        else:
-            return _UNKNOWN
-        for name in reversed(attributes):
-            found = _attribute(found, name)
+        if operation in _ATTRIBUTE_LOADS:
+            owner = operand_of(frame, number, 0, stale)
+            # Reading a property would run the user's code a second time.
+            if owner is UNKNOWN or isinstance(getattr(type(owner), name, None), property):
+                return UNKNOWN
+            return getattr(owner, name)
+        return _global(frame, name) if operation == "LOAD_GLOBAL" else frame.f_locals[name]
     except (KeyError, AttributeError):
-        return _UNKNOWN
-    return found
-
-
-def _callee(frame: Any, call: int, stale: _StaleNames = frozenset()) -> Any:
-    """What instruction `call` calls, or None if that cannot be told."""
-    instructions = _instructions(frame.f_code)[0]
-    last = _producer(frame.f_code, call, -1 - _effect(instructions[call]))
-    found = _UNKNOWN if instructions[last + 1].is_jump_target else _value(frame, last, stale)  # it is one of several
-    return None if found is _UNKNOWN else found
+        return UNKNOWN
 
 
 def _global(frame: FrameType, name: str) -> Any:
     try:
-        return frame.f_globals[name]  # not `get`, which would pass over one that is lifted when it is first read
+        return frame.f_globals[name]  # `get` would pass over a global that is captured when it is first read
     except KeyError:
         return frame.f_builtins[name]
 
 
-def _attribute(owner: Any, name: str) -> Any:
-    """A property would run the user's code a second time."""
-    return None if isinstance(getattr(type(owner), name, None), property) else getattr(owner, name)
+def operand_of(frame: Any, number: int, above: int, stale: VariableNames) -> Any:
+    """Return the operand of instruction `number` that lies under `above` others, or UNKNOWN."""
+    first, *others = disassemble(frame.f_code).producers(number, above)
+    return UNKNOWN if others else result_of(frame, first, stale)
 
 
-def _is_method_of_text(callee: Any, name: str) -> bool:
-    return type(callee) is BuiltinMethodType and isinstance(callee.__self__, str) and callee.__name__ == name
-
-
-def _has_plain_fields(template: str) -> bool:
-    """Whether `template.format` gives each argument its own specification, and does nothing more with the text."""
-    try:
-        fields = [field for field in Formatter().parse(template) if field[1] is not None]
-    except ValueError:
-        return False
-    return not any(
-        conversion or set(".[") & set(name or "") or "{" in (spec or "") for _, name, spec, conversion in fields
-    )
-
-
-def _makes_text(frame: FrameType, number: int) -> bool:
-    """Whether the instruction's result is the text of its operands, with nothing cut or padded afterwards."""
-    instructions, _ = _instructions(frame.f_code)
-    instruction = instructions[number]
-    if instruction.opname == "FORMAT_VALUE":
-        return not ((instruction.arg or 0) & _HAS_SPECIFICATION and (instruction.arg or 0) & _CONVERSION)
-    if instruction.opname not in _CALLS:
-        return instruction.opname in _FORMATS
-    callee = _callee(frame, number)
-    if _is_method_of_text(callee, "format"):
-        return _has_plain_fields(callee.__self__)
-    return callee is str or callee is repr or callee is format
-
-
-def _operand_is_text(frame: Any, number: int, above: int, stale: _StaleNames, assumed: frozenset = frozenset()) -> bool:
-    """Whether an operand of instruction `number` is sure to be a `str`, from either arm of a conditional."""
-    instructions = _instructions(frame.f_code)[0]
-    last = _producer(frame.f_code, number, above)
-    jumps = [n for n, other in enumerate(instructions) if other.opcode in dis.hasjrel]
-    arms = [n for n in jumps if instructions[n].argval == instructions[last + 1].offset]
-    return _is_text(frame, last, stale, assumed) and all(
-        instructions[n].opname == "JUMP_FORWARD" and _operand_is_text(frame, n, 0, stale, assumed) for n in arms
-    )
-
-
-def _is_text(frame: Any, number: int, stale: _StaleNames, assumed: frozenset) -> bool:
-    """Whether the result of an instruction is sure to be a `str`. Those of the `assumed` are being asked about."""
-    code, instructions = frame.f_code, _instructions(frame.f_code)[0]
-    instruction = instructions[number]
-    if (code, number) in assumed or instruction.opname in (*_FORMATS, "BUILD_STRING"):
-        return True
-    assumed |= {(code, number)}
-    if instruction.opname == "BINARY_OP":
-        left, right = (partial(_operand_is_text, frame, number, n, stale, assumed) for n in (1, 0))
-        if instruction.argrepr in ("*", "*="):
-            return left() and not instruction.is_jump_target and isinstance(_value(frame, number - 1, stale), int)
-        return left() and (instruction.argrepr == "%" or (instruction.argrepr in ("+", "+=") and right()))
-    if instruction.opname in _CALLS:
-        return _returns_text(_callee(frame, number, stale), stale, assumed)
-    if instruction.opname in _LOCAL_LOADS and (name := instruction.argval) in stale:
-        # It holds what it does now, or what some assignment gives it.
-        stores = [n for n, other in enumerate(instructions) if (other.opname, other.argval) == ("STORE_FAST", name)]
-        is_text_now = type(frame.f_locals.get(name, "")) is str
-        return is_text_now and all(_operand_is_text(frame, n, 0, stale, assumed) for n in stores)
-    return type(_value(frame, number, stale)) in TEXT_TYPES
-
-
-def _returns_text(callee: Any, stale: _StaleNames, assumed: frozenset) -> bool:
-    if type(callee) is BuiltinMethodType and type(callee.__self__) in TEXT_TYPES:
-        return callee.__name__ in _GIVE_TEXT
-    function = callee.__func__ if type(callee) is MethodType else callee
-    if type(function) is not FunctionType or function.__code__.co_flags & _SUSPENDS or len(assumed) > _MOST_PLACES:
-        return callee is str or callee is repr or callee is format
-    frame, instructions = _Unstarted(function), _instructions(function.__code__)[0]
-    stale |= _assigned(instructions)
-    return all(
-        type(other.argval) is str if other.opname == "RETURN_CONST" else _operand_is_text(frame, n, 0, stale, assumed)
-        for n, other in enumerate(instructions)
-        if other.opname in _WAYS_OUT
-    )
-
-
-def _assigned(instructions: Sequence[dis.Instruction]) -> _StaleNames:
-    return frozenset(other.argval for other in instructions if other.opname.startswith(("STORE_", "DELETE_")))
-
-
-@lru_cache(maxsize=1024)
-def _successors(code: CodeType) -> list[list[int]]:
-    """The instructions that may run after each one, handlers of exceptions included."""
-    (instructions, numbers), handlers = _instructions(code), dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
-    return [
-        [number + 1] * (not other.opname.startswith(_ENDS) and number + 1 < len(instructions))
-        + ([numbers[other.argval]] if other.opcode in dis.hasjrel else [])
-        + [numbers[handler.target] for handler in handlers if handler.start <= other.offset < handler.end]
-        for number, other in enumerate(instructions)
-    ]
-
-
-@lru_cache(maxsize=4096)
-def _reads(code: CodeType, variable: str, start: int) -> list[tuple[int, _StaleNames]] | None:
-    """Where the value that a local variable has at `start` is put on top of the stack, and what is assigned on the way.
-
-    None if it may be read in some other way.
-    """
-    if variable in code.co_cellvars or not _READ_VARIABLES.isdisjoint(code.co_names):
+def callee_of(frame: Any, number: int, stale: VariableNames = frozenset()) -> Any:
+    """Return what instruction `number` calls, or None if it is no call or its callee cannot be told."""
+    instruction = disassemble(frame.f_code)[number]
+    if instruction.opname not in CALLS:
         return None
-    instructions, successors = _instructions(code)[0], _successors(code)
-    reached, pending = {start: frozenset[str]()}, [start]
-    while pending:
-        instruction = instructions[number := pending.pop()]
-        if instruction.opname == "STORE_FAST" and instruction.argval == variable:
-            continue
-        stale = reached[number] | _assigned([instruction])
-        for following in successors[number]:
-            if following not in reached or not stale <= reached[following]:
-                reached[following] = reached.get(following, stale) | stale
-                pending.append(following)
-    return [
-        (n, reached[n]) for n in reached if "LOAD_FAST" in instructions[n].opname and instructions[n].argval == variable
-    ]
+    found = operand_of(frame, number, -1 - _stack_effect(instruction), stale)
+    return None if found is UNKNOWN else found
 
 
-def _through_variable(place: _TextSite, variable: str, start: int) -> list[_TextSite] | None:
-    if (reads := _reads(place.frame.f_code, variable, start)) is None:
-        return None
-    return [place._replace(number=number, stale=place.stale | stale) for number, stale in reads]
-
-
-class _Unstarted:
-    """What is known of a frame that a call is going to make. Its parameters are None until they are told."""
-
-    def __init__(self, function: Any) -> None:
-        self.f_code, self.f_globals, self.f_back = function.__code__, function.__globals__, None
-        self.f_builtins = function.__builtins__
-        self.f_locals: dict[str, Any] = dict.fromkeys(inspect.getargs(self.f_code).args)
-
-
-def _into_call(
-    place: _TextSite, call: int, above: int, is_output_sink: Callable[[Any], bool]
-) -> list[_TextSite] | None:
-    frame = place.frame
-    instructions, callee = _instructions(frame.f_code)[0], _callee(frame, call, place.stale)
-    if is_output_sink(callee):
+def _uses_of_running(frame: FrameType) -> list[tuple[int, dis.Instruction]]:
+    """Return the instructions, with their numbers, that may take the value which `frame` is computing."""
+    if not IS_KNOWN:
         return []
-    if _is_method_of_text(callee, "join"):  # which would take a string apart
-        return [place._replace(number=call, in_sequence=False)] if place.in_sequence else None
-    function, count = callee.__func__ if type(callee) is MethodType else callee, instructions[call].arg or 0
-    has_keywords = any(other.opname in ("KW_NAMES", "CALL_KW") for other in instructions[call - 2 : call + 1])
-    position = count - 1 - above + (function is not callee)
-    if type(function) is not FunctionType or has_keywords or not 0 <= position < function.__code__.co_argcount:
-        return None
-    inner, names = _Unstarted(function), function.__code__.co_varnames[: function.__code__.co_argcount]
-    given = ["" if _operand_is_text(frame, call, n, place.stale) else None for n in reversed(range(count))]
-    inner.f_locals.update(zip(reversed(names), reversed(function.__defaults__ or ())))
-    inner.f_locals.update(zip(names, given if function is callee else [callee.__self__, *given]))
-    return _through_variable(place._replace(frame=inner), names[position], 0)
+    code = disassemble(frame.f_code)
+    return [(use.number, code[use.number]) for use in code.uses(code.running_at(frame.f_lasti))]
 
 
-def _into_caller(
-    place: _TextSite, use: dis.Instruction, is_output_sink: Callable[[Any], bool]
-) -> list[_TextSite] | None:
-    frame = place.frame
-    if (caller := frame.f_back) is None:
-        return None
-    if use.opname == "RETURN_VALUE" and is_output_sink(caller.f_code):
-        return []
-    instructions, call = _instructions(caller.f_code)[0], _running(caller)
-    callee = _callee(caller, call) if instructions[call].opname in _CALLS else None
-    onwards = place._replace(frame=caller, number=call)
-    if use.opname == "YIELD_VALUE":
-        # Nothing may stand between the two, as `map` might.
-        before = [other.opname for other in instructions[:call] if other.opname not in _IDLE][-2:]
-        is_followed = _is_method_of_text(callee, "join") and before == ["GET_ITER", "CALL"] and not place.in_sequence
-    elif use.opname == "LIST_APPEND":
-        is_followed = frame.f_code.co_name == "<listcomp>" and use.arg != 1  # which builds some other list
-        onwards = onwards._replace(in_sequence=True)
-    else:
-        is_followed = getattr(callee, "__code__", None) is frame.f_code or _makes_text(caller, call)
-    return [onwards] if is_followed else None
+def is_being_called(frame: FrameType) -> bool:
+    """Return whether the name that `frame` is looking up is called at once: `np.float32(x)`, not `dtype=np.float32`.
 
-
-def _onwards(place: _TextSite, is_output_sink: Callable[[Any], bool]) -> list[_TextSite] | None:
-    """The instructions whose results hold the text that is the result of this one. None if it may be read."""
-    frame = place.frame
-    number, above = _consumer(frame.f_code, place.number)
-    use = _instructions(frame.f_code)[0][number]
-    if use.opname in _SEQUENCES:
-        return [place._replace(number=number, in_sequence=True)]
-    if use.opname == "STORE_FAST":
-        return _through_variable(place._replace(stale=place.stale | {use.argval}), use.argval, number + 1)
-    if use.opname in _CALLS:
-        return _into_call(place, number, above, is_output_sink)
-    if use.opname in ("RETURN_VALUE", "YIELD_VALUE", "LIST_APPEND") and not above:
-        return _into_caller(place, use, is_output_sink)
-    if use.opname == "BINARY_OP" and use.argrepr in ("+", "+="):
-        is_kept = _operand_is_text(frame, number, 1 - above, place.stale)  # anything else has a `+` of its own
-    else:
-        is_kept = use.opname in ("BUILD_STRING", "FORMAT_SIMPLE") or (use.opname == "FORMAT_VALUE" and not use.arg)
-    if is_kept and not place.in_sequence:
-        return [place._replace(number=number)]
-    return [] if use.opname == "POP_TOP" else None
-
-
-def text_only_reaches(frame: FrameType, is_output_sink: Callable[[Any], bool], is_whole: bool = False) -> bool:
-    """Whether the text that `frame` is making is only ever joined to other strings and handed to an outlet, unread.
-
-    An outlet is a function that is called with it, or the code of a frame that it is returned to.
-    With `is_whole`, the running instruction is known to give the text as it is.
+    A type must stay itself wherever it might be compared, and can be replaced only where it is just called.
     """
-    if not (is_whole or _makes_text(frame, _running(frame))):
+    if not IS_KNOWN:
         return False
-    pending = [_TextSite(frame, _running(frame))]
-    seen = set(pending)
-    while pending:
-        if (places := _onwards(pending.pop(), is_output_sink)) is None or len(seen) > _MOST_PLACES:
-            return False
-        pending += [place for place in places if place not in seen]
-        seen.update(places)
-    return True
+    code = disassemble(frame.f_code)
+    return code[code.numbers[frame.f_lasti]].positions in code.callee_spans
 
 
-@lru_cache(maxsize=1024)
-def percent_templates(code: CodeType) -> frozenset[str]:
-    """The string constants that it uses as the left side of `%` and in no other way."""
-    instructions = _instructions(code)[0]
-
-    def is_formatted(number: int, may_be_stored: bool) -> bool:
-        number, above = _consumer(code, number)
-        use = instructions[number]
-        if use.opname == "STORE_FAST" and may_be_stored and (reads := _reads(code, use.argval, number + 1)):
-            return all(is_formatted(read, False) for read, _ in reads)
-        return use.opname == "BINARY_OP" and use.argrepr == "%" and above == 1
-
-    loads = [(n, other.argval) for n, other in enumerate(instructions) if other.opname == "LOAD_CONST"]
-    uses = [(text, is_formatted(n, True)) for n, text in loads if type(text) is str and "%" in text]
-    return frozenset(text for text, _ in uses) - {text for text, is_template in uses if not is_template}
-
-
-def names_in(code: CodeType) -> list[str]:
-    """The globals and attributes that it, or any code nested in it, mentions."""
-    return [*code.co_names, *[name for item in code.co_consts if type(item) is CodeType for name in names_in(item)]]
+def next_attribute(frame: FrameType) -> str | None:
+    """Return the attribute that is at once taken of what `frame` is looking up: "reduce" in `np.add.reduce`."""
+    match _uses_of_running(frame):
+        case [(_, use)] if use.opname in _ATTRIBUTE_LOADS:
+            return use.argval
+    return None
 
 
 def is_used_as_a_class(frame: FrameType) -> bool:
-    """Whether what `frame` is looking up is only compared, subscripted, matched or asked for an attribute."""
-    use = _instructions(frame.f_code)[0][_consumer(frame.f_code, _running(frame))[0]]
-    return use.opname.startswith(("LOAD_ATTR", "LOAD_METHOD", "BINARY_", "IS_OP", "COMPARE_OP", "BUILD_TUPLE", "MATCH"))
+    """Return whether what `frame` is looking up is only compared, subscripted, matched or asked for an attribute."""
+    harmless = (*_ATTRIBUTE_LOADS, "BINARY_", "IS_OP", "COMPARE_OP", "BUILD_TUPLE", "MATCH")
+    uses = _uses_of_running(frame)
+    return bool(uses) and all(use.opname.startswith(harmless) for _, use in uses)
 
 
-def callee_given(frame: FrameType) -> Any:
-    """The function that is given what `frame` is looking up. None if that is not known."""
-    number, _ = _consumer(frame.f_code, _running(frame))
-    return _callee(frame, number) if _instructions(frame.f_code)[0][number].opname in _CALLS else None
+def receiving_function(frame: FrameType) -> Any:
+    """Return the function that is passed what `frame` is looking up, or None if that cannot be told."""
+    callees = [callee_of(frame, number) for number, _ in _uses_of_running(frame)]
+    return callees[0] if len(set(map(id, callees))) == 1 else None
+
+
+def heads_unbroken_loop(frame: FrameType) -> bool:
+    """Return whether the call that `frame` is making heads a `for` loop that nothing but an error leaves early."""
+    return IS_KNOWN and _heads_unbroken_loop(frame.f_code, frame.f_lasti)
 
 
 @lru_cache(maxsize=1024)
-def runs_to_its_end(code: CodeType, offset: int) -> bool:
-    """Whether the call at `offset` is the head of a `for` loop that nothing but an error leaves early."""
-    instructions, numbers = _instructions(code)
-    call = numbers[offset] + (instructions[numbers[offset]].opname == "PRECALL")
-    following = [other for other in instructions[call + 1 :][:5] if other.opname not in _IDLE]
-    if [other.opname for other in following[:2]] != ["GET_ITER", "FOR_ITER"]:
+def _heads_unbroken_loop(code_object: CodeType, offset: int) -> bool:
+    code = disassemble(code_object)
+    call = code.running_at(offset)
+    following = [step for step in code.instructions[call + 1 : call + 6] if step.opname not in NO_OPS]
+    if [step.opname for step in following[:2]] != ["GET_ITER", "FOR_ITER"]:
         return False
     head = following[1]
-    body = instructions[numbers[head.offset] + 1 : numbers[head.argval]]
-    jumps = [other for other in body if other.opcode in dis.hasjrel]
-    goes_round = bool(body) and body[-1].opname == "JUMP_BACKWARD"
-    stays = all(head.offset - 4 <= jump.argval < head.argval for jump in jumps)
-    return goes_round and stays and not any(other.opname in _WAYS_OUT for other in body)
+    body = code.instructions[code.numbers[head.offset] + 1 : code.numbers[head.argval]]
+    targets = [step.argval for step in body if step.opcode in dis.hasjrel]
+    repeats = bool(body) and body[-1].opname == "JUMP_BACKWARD"
+    # A jump back to the head may land on one of two EXTENDED_ARG instructions before it.
+    stays = all(head.offset - 4 <= target < head.argval for target in targets)
+    return repeats and stays and not any(step.opname in EXITS for step in body)
+
+
+def nested_code(code: CodeType) -> list[CodeType]:
+    """Return a code object and those of all the functions, classes and comprehensions inside it."""
+    return [code, *[inner for item in code.co_consts if type(item) is CodeType for inner in nested_code(item)]]
+
+
+def names_in(code: CodeType) -> list[str]:
+    """Return the names of the globals and attributes that a code object, or any nested in it, uses."""
+    return [name for inner in nested_code(code) for name in inner.co_names]
+
+
+def _operands_of(code: CodeType, operation: str) -> list[str]:
+    """Return the globals or attributes to which a code object may apply an instruction."""
+    if not IS_KNOWN:
+        return list(code.co_names)
+    if dis.opmap[operation] not in code.co_code[::2]:  # which is far quicker than disassembling
+        return []
+    return [step.argval for step in disassemble(code).instructions if step.opname == operation]
+
+
+def deletes_attributes(code: CodeType) -> bool:
+    """Return whether the code may have a `del x.name`."""
+    return bool(_operands_of(code, "DELETE_ATTR"))
+
+
+def assigns_globals(code: CodeType) -> bool:
+    """Return whether the code, or any nested in it, may assign to a global."""
+    return any(_operands_of(inner, "STORE_GLOBAL") for inner in nested_code(code))
+
+
+def globals_accessed_directly(code: CodeType) -> list[str]:
+    """Return the globals that a class body reads or a `del` removes, neither of which goes through `__missing__`."""
+    names: list[str] = []
+    for inner in nested_code(code):
+        is_function = inner.co_flags & inspect.CO_OPTIMIZED
+        names += _operands_of(inner, "DELETE_GLOBAL") if is_function else inner.co_names
+    return names
+
+
+class IdentityTests(NamedTuple):
+    """What some code has on the right of an `is`."""
+
+    names: frozenset[str]  # of globals, attributes and free variables that the code never assigns
+    has_others: bool  # whether there is any other operand that may be a number or a tuple
+    has_python_booleans: bool  # True, False or the result of a comparison
+    has_numpy_booleans: bool  # np.True_ or np.False_
+
+
+def identity_tests_in(code: CodeType) -> IdentityTests:
+    """Return what a code object, and any nested in it, compares by identity."""
+    return _identity_tests_in(code) if IS_KNOWN else IdentityTests(frozenset(), True, True, True)
+
+
+@lru_cache(maxsize=4096)
+def _identity_tests_in(code: CodeType) -> IdentityTests:
+    codes = nested_code(code)
+    steps = [step for inner in codes for step in disassemble(inner).instructions if step.opname != "EXTENDED_ARG"]
+    assigned = {step.argval for step in steps if step.opname in _NONLOCAL_STORES}
+    assigned.update(name for inner in codes for name in inner.co_cellvars)
+    names, has_python_booleans, has_numpy_booleans = set(), False, False
+    has_others = not {"is_", "is_not"}.isdisjoint(names_in(code))
+    for operand, step in itertools.pairwise(steps):
+        if step.opname != "IS_OP":
+            continue
+        if type(operand.argval) is bool or operand.opname == "COMPARE_OP":
+            has_python_booleans = True
+        elif operand.argval in ("True_", "False_"):
+            has_numpy_booleans = True
+        elif operand.opname in _NONLOCAL_LOADS and operand.argval not in assigned and not step.is_jump_target:
+            names.add(operand.argval)
+        elif operand.opname not in _CONSTANT_LOADS or step.is_jump_target:
+            has_others = True
+    return IdentityTests(frozenset(names), has_others, has_python_booleans, has_numpy_booleans)
+
+
+def unknown_bytecode(what: str) -> str:
+    """Return the message that refuses `what` because this Python's bytecode is not known."""
+    oldest, newest = ("{}.{}".format(*version) for version in (KNOWN_VERSIONS[0], KNOWN_VERSIONS[-1]))
+    running = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
+    return (
+        f"compiling {what} means reading bytecode, and that of {running} is not known to this version of tracejit. "
+        f"Upgrade tracejit, or use CPython {oldest} to {newest}."
+    )

@@ -6,12 +6,13 @@ call. Code names an attribute before it reads it, though, so the guard or the re
 
 from __future__ import annotations
 
-import dis
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from types import CodeType
+
+from tracejit.frontend.core.bytecode import deletes_attributes
 
 _WORD = re.compile(r"\w+")
 _LONGEST_PATH = 200  # of a string that may spell out attributes, as those of `attrgetter` and `format` do
@@ -25,7 +26,8 @@ EVERYTHING = ("__dict__", "__dir__", "__getstate__", "__reduce__", "__reduce_ex_
 @lru_cache(maxsize=4096)
 def names_used_by(code: CodeType) -> frozenset[str]:
     names, pending = set(code.co_names), list(code.co_consts)
-    names.update(["delattr"] * (dis.opmap["DELETE_ATTR"] in code.co_code[::2]))
+    if deletes_attributes(code):
+        names.add("delattr")
     while pending:
         constant = pending.pop()
         if type(constant) is CodeType:

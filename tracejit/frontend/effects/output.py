@@ -23,11 +23,11 @@ import numpy as np
 from tracejit.errors import Source, TraceError, is_user_file, user_source
 from tracejit.frontend.capture.holders import Spell
 from tracejit.frontend.capture.logs import Added
-from tracejit.frontend.core.bytecode import TEXT_TYPES, percent_templates, text_only_reaches
 from tracejit.frontend.core.facade import Facade
 from tracejit.frontend.core.guard_function import GuardFunction
 from tracejit.frontend.core.numbers import Number
 from tracejit.frontend.core.poison import Poison
+from tracejit.frontend.core.text_flow import TEXT_TYPES, percent_templates, text_only_reaches
 from tracejit.frontend.core.trace import active_trace, current_trace, refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.effects.clocks import CLOCKS, Reading

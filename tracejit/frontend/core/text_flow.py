@@ -1,0 +1,283 @@
+"""An escape analysis, over bytecode, for the text of a traced value.
+
+`f"{loss:.3f}"` must give a `str` while tracing, before the value exists, so it gives a marker that is replaced after
+each call. That is right only if nothing reads the marker. This module follows the string forwards from the instruction
+that makes it, through variables, concatenations, lists, calls and returns, until every path ends in an output sink.
+"""
+
+from __future__ import annotations
+
+import dis
+import inspect
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
+from string import Formatter
+from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from tracejit.frontend.core import bytecode
+from tracejit.frontend.core.bytecode import CALLS, Use, VariableNames, callee_of, disassemble
+from tracejit.frontend.core.trace import refuse
+
+TEXT_TYPES: set[type] = {str}  # the types whose `+` only concatenates
+
+_FORMATS = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
+_HAS_SPECIFICATION, _CONVERSION = 4, 3  # bit masks for the argument of FORMAT_VALUE
+_MOST_SITES = 200  # the analysis gives up after following a text this far
+_READ_ANY_VARIABLE = frozenset(("locals", "vars", "f_locals", "eval", "exec"))
+_METHODS_GIVING_TEXT = frozenset(
+    "capitalize center format join ljust lower lstrip replace rjust rstrip strip title upper zfill".split()
+)
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+# Tells whether a function that is passed the text, or the code of a frame that it is returned to, never reads it.
+SinkTest = Callable[[Any], bool]
+
+
+class _TextSite(NamedTuple):
+    """An instruction whose result will hold the text that is being followed."""
+
+    frame: Any
+    number: int
+    in_sequence: bool = False  # the text is an item of a list or tuple there, and not a part of a string
+    stale: VariableNames = frozenset()  # the variables and attributes that may have been assigned by then
+
+
+class _FutureFrame:
+    """What is known of the frame that a call is going to make. A parameter whose value is not known is None."""
+
+    def __init__(self, function: Any) -> None:
+        self.f_code, self.f_globals, self.f_back = function.__code__, function.__globals__, None
+        self.f_builtins = function.__builtins__
+        self.f_locals: dict[str, Any] = dict.fromkeys(inspect.getargs(self.f_code).args)
+
+
+def text_only_reaches(frame: FrameType, is_output_sink: SinkTest, is_whole: bool = False) -> bool:
+    """Return whether the text that `frame` is making is only joined to other strings and handed to output sinks.
+
+    With `is_whole`, the caller knows that the running instruction gives the text as it is, without cutting or padding.
+    """
+    if not bytecode.IS_KNOWN:
+        refuse(bytecode.unknown_bytecode("the text of a traced value"))
+    running = disassemble(frame.f_code).running_at(frame.f_lasti)
+    if not (is_whole or _gives_whole_text(frame, running)):
+        return False
+    pending = [_TextSite(frame, running)]
+    seen = set(pending)
+    while pending:
+        site = pending.pop()
+        for use in disassemble(site.frame.f_code).uses(site.number):
+            sites = _follow(site, use, is_output_sink)
+            if sites is None or len(seen) > _MOST_SITES:
+                return False
+            pending += [other for other in sites if other not in seen]
+            seen.update(sites)
+    return True
+
+
+def _follow(site: _TextSite, use: Use, is_output_sink: SinkTest) -> list[_TextSite] | None:
+    """Return the sites that hold the text once `use` has taken it, or None if it may be read there."""
+    code = disassemble(site.frame.f_code)
+    instruction = code[use.number]
+    operation = instruction.opname
+    if operation in ("BUILD_TUPLE", "BUILD_LIST"):
+        return [site._replace(number=use.number, in_sequence=True)]
+    if operation == "LIST_APPEND":
+        # From Python 3.12 on, a comprehension runs in its function's frame, and hides variables there while it lasts.
+        hidden = {step.argval for step in code.instructions if step.opname == "LOAD_FAST_AND_CLEAR"}
+        return [site._replace(number=use.number, in_sequence=True, stale=site.stale | hidden)]
+    if operation == "STORE_FAST":
+        variable = instruction.argval
+        return _follow_variable(site._replace(stale=site.stale | {variable}), variable, use.number + 1)
+    if operation in CALLS:
+        return _follow_into_call(site, use, is_output_sink)
+    if operation in ("RETURN_VALUE", "YIELD_VALUE") and not use.above:
+        return _follow_into_caller(site, operation, is_output_sink)
+    if operation == "BINARY_OP" and instruction.argrepr in ("+", "+="):
+        # Anything but a string has a `+` of its own, which might read the text.
+        is_kept = _operand_is_text(site.frame, use.number, 1 - use.above, site.stale)
+    else:
+        is_plain_field = operation == "FORMAT_SIMPLE" or (operation == "FORMAT_VALUE" and not instruction.arg)
+        is_kept = is_plain_field or operation == "BUILD_STRING"
+    if is_kept and not site.in_sequence:
+        return [site._replace(number=use.number)]
+    return [] if operation == "POP_TOP" else None
+
+
+def _follow_variable(site: _TextSite, variable: str, start: int) -> list[_TextSite] | None:
+    reads = _reads(site.frame.f_code, variable, start)
+    if reads is None:
+        return None
+    return [site._replace(number=number, stale=site.stale | stale) for number, stale in reads]
+
+
+def _follow_into_call(site: _TextSite, use: Use, is_output_sink: SinkTest) -> list[_TextSite] | None:
+    frame, call = site.frame, use.number
+    code, callee = disassemble(frame.f_code), callee_of(frame, call, site.stale)
+    if is_output_sink(callee):
+        return []
+    if _is_method_of_text(callee, "join"):  # given a string instead of a sequence, it would take the text apart
+        return [site._replace(number=call, in_sequence=False)] if site.in_sequence else None
+    is_method, count = type(callee) is MethodType, code[call].arg or 0
+    function = callee.__func__ if is_method else callee
+    has_keywords = any(step.opname in ("KW_NAMES", "CALL_KW") for step in code.instructions[call - 2 : call + 1])
+    position = count - use.above if is_method else count - use.above - 1
+    if type(function) is not FunctionType or has_keywords or not 0 <= position < function.__code__.co_argcount:
+        return None
+    inner, names = _FutureFrame(function), function.__code__.co_varnames[: function.__code__.co_argcount]
+    given = ["" if _operand_is_text(frame, call, above, site.stale) else None for above in reversed(range(count))]
+    inner.f_locals.update(zip(reversed(names), reversed(function.__defaults__ or ())))
+    inner.f_locals.update(zip(names, [callee.__self__, *given] if is_method else given))
+    return _follow_variable(site._replace(frame=inner), names[position], 0)
+
+
+def _follow_into_caller(site: _TextSite, operation: str, is_output_sink: SinkTest) -> list[_TextSite] | None:
+    frame, caller = site.frame, site.frame.f_back
+    if caller is None:
+        return None
+    if operation == "RETURN_VALUE" and is_output_sink(caller.f_code):
+        return []
+    code = disassemble(caller.f_code)
+    call = code.running_at(caller.f_lasti)
+    callee = callee_of(caller, call)
+    if operation == "YIELD_VALUE":
+        # The generator expression must be the very argument of `join`, with nothing such as `map` between the two.
+        before = [step.opname for step in code.instructions[:call] if step.opname not in bytecode.NO_OPS][-2:]
+        is_followed = _is_method_of_text(callee, "join") and before == ["GET_ITER", "CALL"] and not site.in_sequence
+    else:
+        is_direct_call = frame.f_code.co_name == "<listcomp>" or getattr(callee, "__code__", None) is frame.f_code
+        is_followed = is_direct_call or _gives_whole_text(caller, call)
+    return [site._replace(frame=caller, number=call)] if is_followed else None
+
+
+def _assigned(instructions: Iterable[dis.Instruction]) -> VariableNames:
+    return frozenset(step.argval for step in instructions if step.opname.startswith(("STORE_", "DELETE_")))
+
+
+@lru_cache(maxsize=4096)
+def _reads(code_object: CodeType, variable: str, start: int) -> list[tuple[int, VariableNames]] | None:
+    """Return the loads that see the value which a local variable has at `start`, or None if it may be read otherwise.
+
+    Each load comes with the names that may be assigned on the way to it.
+    """
+    if variable in code_object.co_cellvars or not _READ_ANY_VARIABLE.isdisjoint(code_object.co_names):
+        return None
+    code = disassemble(code_object)
+    reached, pending = {start: frozenset[str]()}, [start]
+    while pending:
+        number = pending.pop()
+        if code[number].opname == "STORE_FAST" and code[number].argval == variable:
+            continue
+        stale = reached[number] | _assigned([code[number]])
+        for following in code.successors[number]:
+            if following not in reached or not stale <= reached[following]:
+                reached[following] = reached.get(following, stale) | stale
+                pending.append(following)
+    loads = [number for number in reached if "LOAD_FAST" in code[number].opname and code[number].argval == variable]
+    if any(code[number].opname not in bytecode.LOCAL_LOADS for number in loads):  # a comprehension sets it aside
+        return None
+    return [(number, reached[number]) for number in loads]
+
+
+def _is_method_of_text(callee: Any, name: str) -> bool:
+    return type(callee) is BuiltinMethodType and isinstance(callee.__self__, str) and callee.__name__ == name
+
+
+def _has_plain_fields(template: str) -> bool:
+    """Return whether `template.format` only formats each argument with a fixed specification."""
+    try:
+        fields = [field for field in Formatter().parse(template) if field[1] is not None]
+    except ValueError:
+        return False
+    return not any(
+        conversion or set(".[") & set(name or "") or "{" in (spec or "") for _, name, spec, conversion in fields
+    )
+
+
+def _gives_whole_text(frame: FrameType, number: int) -> bool:
+    """Return whether the instruction's result is the text of its operands, with nothing cut or padded afterwards."""
+    instruction = disassemble(frame.f_code)[number]
+    if instruction.opname == "FORMAT_VALUE":
+        flags = instruction.arg or 0
+        return not (flags & _HAS_SPECIFICATION and flags & _CONVERSION)
+    if instruction.opname not in CALLS:
+        return instruction.opname in _FORMATS
+    callee = callee_of(frame, number)
+    if _is_method_of_text(callee, "format"):
+        return _has_plain_fields(callee.__self__)
+    return callee is str or callee is repr or callee is format
+
+
+def _operand_is_text(
+    frame: Any, number: int, above: int, stale: VariableNames, assumed: frozenset = frozenset()
+) -> bool:
+    """Return whether the operand of instruction `number` that lies under `above` others is sure to be a `str`."""
+    producers = disassemble(frame.f_code).producers(number, above)
+    return all(_is_text(frame, producer, stale, assumed) for producer in sorted(producers))
+
+
+def _is_text(frame: Any, number: int, stale: VariableNames, assumed: frozenset) -> bool:
+    """Return whether the result of an instruction is sure to be a `str`.
+
+    `assumed` holds the instructions that are being asked about already. Taking those for text ends any cycle.
+    """
+    code = disassemble(frame.f_code)
+    instruction = code[number]
+    if (frame.f_code, number) in assumed or instruction.opname in (*_FORMATS, "BUILD_STRING"):
+        return True
+    assumed |= {(frame.f_code, number)}
+    if instruction.opname == "BINARY_OP":
+        left, right = (partial(_operand_is_text, frame, number, above, stale, assumed) for above in (1, 0))
+        if instruction.argrepr in ("*", "*="):
+            return left() and isinstance(bytecode.operand_of(frame, number, 0, stale), int)
+        return left() and (instruction.argrepr == "%" or (instruction.argrepr in ("+", "+=") and right()))
+    if instruction.opname in CALLS:
+        return _returns_text(callee_of(frame, number, stale), stale, assumed)
+    if instruction.opname in bytecode.LOCAL_LOADS and instruction.argval in stale:
+        # The variable holds either what it does now, or what one of its assignments gives it.
+        store = "STORE_FAST", instruction.argval
+        stores = [n for n, step in enumerate(code.instructions) if (step.opname, step.argval) == store]
+        is_text_now = type(frame.f_locals.get(instruction.argval, "")) is str
+        return is_text_now and all(_operand_is_text(frame, n, 0, stale, assumed) for n in stores)
+    return type(bytecode.result_of(frame, number, stale)) in TEXT_TYPES
+
+
+def _returns_text(callee: Any, stale: VariableNames, assumed: frozenset) -> bool:
+    if type(callee) is BuiltinMethodType and type(callee.__self__) in TEXT_TYPES:
+        return callee.__name__ in _METHODS_GIVING_TEXT
+    function = callee.__func__ if type(callee) is MethodType else callee
+    if type(function) is not FunctionType or function.__code__.co_flags & _SUSPENDS or len(assumed) > _MOST_SITES:
+        return callee is str or callee is repr or callee is format
+    frame, instructions = _FutureFrame(function), disassemble(function.__code__).instructions
+    stale |= _assigned(instructions)
+    return all(
+        type(step.argval) is str if step.opname == "RETURN_CONST" else _operand_is_text(frame, n, 0, stale, assumed)
+        for n, step in enumerate(instructions)
+        if step.opname in bytecode.EXITS
+    )
+
+
+def percent_templates(code: CodeType) -> frozenset[str]:
+    """Return the string constants that a code object uses as the left side of `%` and in no other way."""
+    return _percent_templates(code) if bytecode.IS_KNOWN else frozenset()
+
+
+@lru_cache(maxsize=1024)
+def _percent_templates(code_object: CodeType) -> frozenset[str]:
+    code = disassemble(code_object)
+
+    def is_formatted(use: Use, may_be_stored: bool) -> bool:
+        instruction = code[use.number]
+        if instruction.opname == "STORE_FAST" and may_be_stored:
+            reads = _reads(code_object, instruction.argval, use.number + 1) or []
+            return bool(reads) and all(is_formatted(later, False) for read, _ in reads for later in code.uses(read))
+        return instruction.opname == "BINARY_OP" and instruction.argrepr == "%" and use.above == 1
+
+    templates, others = set(), set()
+    for number, step in enumerate(code.instructions):
+        if step.opname == "LOAD_CONST" and type(step.argval) is str and "%" in step.argval:
+            if all(is_formatted(use, True) for use in code.uses(number)):
+                templates.add(step.argval)
+            else:
+                others.add(step.argval)
+    return frozenset(templates - others)
