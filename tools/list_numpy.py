@@ -11,11 +11,10 @@ import scipy.special
 
 import tracejit  # noqa: F401 (registers the functions)
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.dispatch import IMPLEMENTATIONS
-from tracejit.frontend.library.steps import DERIVATIVES
 from tracejit.frontend.numpy_api import densities, special
 from tracejit.frontend.numpy_api.assembling import SUBSCRIPTED
 from tracejit.frontend.numpy_api.reductions import COMBINES
+from tracejit.frontend.numpy_api.tables import DERIVATIVES, FUNCTIONS
 from tracejit.frontend.numpy_api.ufuncs import UFUNCS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/reference/numpy.md"
@@ -60,7 +59,7 @@ def table(rows: dict[str, Iterable[str | None]]) -> str:
 
 def compiled() -> dict[str, Iterable[str | None]]:
     rows: dict[str, list[str | None]] = defaultdict(list, {kind: [] for kind in KINDS.values()})
-    for function, implementation in IMPLEMENTATIONS.items():
+    for function, implementation in FUNCTIONS.items():
         if getattr(function, "__module__", None) == "math":
             rows["`math`"].append(function.__name__)
         elif not (isinstance(function, type) and issubclass(function, np.generic)):

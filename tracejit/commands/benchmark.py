@@ -25,7 +25,7 @@ from tracejit.debug.timing import rounds
 from tracejit.errors import DeviceError, TraceError, printable
 from tracejit.frontend.core.trace import active_trace, refuse
 from tracejit.frontend.effects import journal
-from tracejit.frontend.recording.record import Recording
+from tracejit.frontend.recording.finishing import Recording
 from tracejit.jit import zero_copy
 from tracejit.jit.api import wrapping
 from tracejit.jit.compiled import Compiled

@@ -19,7 +19,7 @@ from tracejit import pipeline, tree
 from tracejit.errors import Source, user_source
 from tracejit.explain.words import Names
 from tracejit.frontend.core.invalid import nans_of, watching_numbers
-from tracejit.frontend.recording.record import Recording
+from tracejit.frontend.recording.finishing import Recording
 from tracejit.ir import ops
 from tracejit.ir.derived import DerivedSource, marking_derivatives
 from tracejit.ir.dtypes import is_inexact

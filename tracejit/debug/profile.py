@@ -18,7 +18,7 @@ from tracejit.explain.words import Line
 from tracejit.frontend.core.paths import Failed
 from tracejit.frontend.effects import journal
 from tracejit.frontend.library.generators import checkpoint
-from tracejit.frontend.recording.record import Recording
+from tracejit.frontend.recording.finishing import Recording
 from tracejit.ir.index import volume
 from tracejit.ir.plan import Launch, LibraryCall, Plan
 from tracejit.ir.target import CudaTarget, Target

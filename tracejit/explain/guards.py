@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from tracejit.explain.words import Line, Names, line_of, listed
-from tracejit.frontend.recording.record import Recording
+from tracejit.frontend.recording.finishing import Recording
 
 _LAYOUT, _VALUE = "the shape, dtype or layout of {} changes", "the value of {} changes"
 

@@ -23,7 +23,7 @@ from tracejit.explain.reasons import Reasons
 from tracejit.explain.steps import KernelReport, StepReport, describe_steps
 from tracejit.explain.text import as_text
 from tracejit.explain.words import Names, counted, size
-from tracejit.frontend.recording.record import Recording
+from tracejit.frontend.recording.finishing import Recording
 from tracejit.ir.graph import Graph, Value
 from tracejit.ir.ops import Movement, Store
 from tracejit.ir.plan import Plan

@@ -6,13 +6,14 @@ import inspect
 from collections import deque
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from tracejit.errors import TraceError
 from tracejit.frontend.core.numbers import Number, compute
 from tracejit.frontend.core.overlap import may_overlap
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import Trace, current_trace, refuse, run_operation
 from tracejit.frontend.core.tracer import Origin, Tracer
 from tracejit.frontend.library.known import impure_methods
@@ -22,26 +23,19 @@ from tracejit.frontend.scalars import choices
 from tracejit.ir.dtypes import DTYPES
 from tracejit.ir.graph import current_builder
 
-Implementation = TypeVar("Implementation", bound=Callable[..., Any])
+# `@implements(np.function)` registers a traced form at run time, over any that `numpy_api` has. A program may do so,
+# and capture does when it first reaches SciPy or bfloat16. A call is refused if it uses a parameter that the
+# implementation leaves out, except for `out=`, which is handled here.
+implements = Registry()
 
-IMPLEMENTATIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
-_CREATORS: set[Callable[..., Any]] = set()
 _CAST_TO_OUT = frozenset(("concatenate", "stack", "clip", "round"))  # the others compute in its dtype
 _signature = cache(inspect.signature)
 
 
-def implements(*functions: Callable[..., Any], creates: bool = False) -> Callable[[Implementation], Implementation]:
-    """Parameters that the implementation leaves out are refused. `out=` is handled here.
-
-    One that `creates` arrays is used even when no argument is traced.
-    """
-
-    def register(implementation: Implementation) -> Implementation:
-        IMPLEMENTATIONS.update(dict.fromkeys(functions, implementation))
-        _CREATORS.update(functions if creates else ())
-        return implementation
-
-    return register
+def registry_for(function: Callable[..., Any]) -> Registry | None:
+    """Return the table that has a traced form of `function`, if one does."""
+    registry = implements if function in implements else current_trace().semantics.functions
+    return registry if function in registry else None
 
 
 def dispatch(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -50,8 +44,9 @@ def dispatch(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         args = tuple(list(x) if type(x) is deque else x for x in args)
     if choices.is_among(function, args, kwargs):
         return run_operation(name, choices.call_library, dispatch, function, args, kwargs)
-    if function in IMPLEMENTATIONS and (function in _CREATORS or _needs_tracing(args, kwargs)):
-        compiled = partial(_call_implementation, name, function)
+    registry = registry_for(function)
+    if registry is not None and (function in registry.creators or _needs_tracing(args, kwargs)):
+        compiled = partial(_call_implementation, name, function, registry[function])
         return run_operation(name, attempt, name, compiled, function, args, kwargs)
     return run_operation(name, call_library, name, function, *args, **kwargs)
 
@@ -75,18 +70,18 @@ def _are_known(traced: list[Any]) -> bool:
 def attempt(name: str, compiled: Callable[..., Any], function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     """Call `compiled`; or, if it refuses, NumPy's own `function`. If that cannot be done either, it was right."""
     trace = current_trace()
-    earlier = trace.refusal
+    earlier = trace.verdict.refusal
     try:
         return compiled(*args, **kwargs)
     except TraceError as error:
-        refusal, remembered = error, trace.refusal
+        refusal, remembered = error, trace.verdict.refusal
     if name == "as_strided":  # on a copy, it would read beyond the end
         raise refusal
-    trace.refusal = earlier
+    trace.verdict.refusal = earlier
     try:
         return call_library(name, function, *args, **kwargs)
     except TraceError:
-        trace.refusal = remembered or trace.refusal
+        trace.verdict.refusal = remembered or trace.verdict.refusal
     raise refusal
 
 
@@ -109,8 +104,10 @@ def _objection(function: Callable[..., Any], count: int, keywords: tuple[str, ..
     return None
 
 
-def _call_implementation(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    implementation, names = IMPLEMENTATIONS[function], _positional_names(function)
+def _call_implementation(
+    name: str, function: Callable[..., Any], implementation: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    names = _positional_names(function)
     is_described = kwargs and names and inspect.isfunction(inspect.unwrap(function))
     if is_described and (mistake := _objection(function, len(args), tuple(kwargs))):
         raise TypeError(mistake)  # what NumPy would reject too is a mistake, not a refusal
@@ -129,7 +126,7 @@ def _call_implementation(name: str, function: Callable[..., Any], /, *args: Any,
     casting: Any = "same_kind" if name in _CAST_TO_OUT else "no"
     if type(out) is not Tracer or out.shape != result.shape or not np.can_cast(result.dtype, out.dtype, casting):
         refuse(f"`{name}` can only be compiled with an `out` of the result's own shape and dtype.")
-    out[...] = result  # type: ignore[index]
+    out[...] = result
     return out
 
 
@@ -148,11 +145,11 @@ def call_library(name: str, function: Callable[..., Any], /, *args: Any, **kwarg
     if Tracer in map(type, traced) and any(type(x) is Number and isinstance(x, float | np.floating) for x in traced):
         # A float that meets an array may well change, and should not cost a trace when it does.
         trace = current_trace()
-        earlier = trace.refusal
+        earlier = trace.verdict.refusal
         try:
             return call_step(name, function, args, kwargs)
         except TraceError:
-            trace.refusal = earlier
+            trace.verdict.refusal = earlier
     return call_now(name, function, args, kwargs)
 
 
@@ -203,7 +200,7 @@ def _adopt(
 ) -> Any:
     """Makes constants of the arrays in a call's result. `earlier` collects them, each with its tracer."""
     if type(result) is not Number and is_compressed(result):
-        return SparseStandIn.of(result)
+        return current_trace().environment.sparse_stand_in(result)
     if (
         isinstance(result, list | tuple)
         and not hasattr(result, "__dict__")

@@ -33,11 +33,13 @@ from tracejit.frontend.core import error_state
 from tracejit.frontend.core.guard_function import MISS
 from tracejit.frontend.core.overlap import Overlap
 from tracejit.frontend.core.paths import Diverged, Failed
-from tracejit.frontend.core.trace import Trace, active_trace
+from tracejit.frontend.core.trace import active_trace
+from tracejit.frontend.core.trace_state import TraceOptions
 from tracejit.frontend.core.wrapper import Wrapper
 from tracejit.frontend.effects import journal
 from tracejit.frontend.library import locks
-from tracejit.frontend.recording.record import LeftToNumpy, Recording, Unusable, dry_run_call, record
+from tracejit.frontend.recording.finishing import Recording
+from tracejit.frontend.recording.record import LeftToNumpy, Unusable, UserCall, dry_run_call, record
 from tracejit.jit import pickling, zero_copy
 from tracejit.jit.traces import HITS_FOR_A_TRACE, NO_ENTRY, Cache, Entry, Search, Stopped
 from tracejit.runtime import progress
@@ -153,8 +155,13 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
 
     def _record(self, args: tuple, kwargs: dict, history: History, **options: Any) -> Recording:
         progress.report("tracing")
-        new_trace = functools.partial(Trace, **options)
-        return record(self.function, args, kwargs, history, as_device_array, not self.needs_trace, new_trace)
+        return record(
+            UserCall(self.function, args, kwargs),
+            TraceOptions(**options),
+            history,
+            as_device_array,
+            not self.needs_trace,
+        )
 
     def _record_call(self, search: Search, **options: Any) -> Recording:
         with nans.tracing() if self._debugs_nans() else contextlib.nullcontext():
@@ -287,7 +294,7 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
             message = f"{refusal} `{self._name()}` is first run in NumPy on each call, to look for them."
             self._warn_once(line, message, FallbackWarning, line)
         sprung: list[str] = []
-        error = dry_run_call(as_device_array, primal, args, kwargs, error_state.noting_traps(sprung))
+        error = dry_run_call(as_device_array, UserCall(primal, args, kwargs), error_state.noting_traps(sprung))
         if not sprung and not isinstance(error, TraceError):
             with np.errstate(all="ignore"):
                 return self(*args, **kwargs)

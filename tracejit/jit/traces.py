@@ -12,7 +12,7 @@ from tracejit.errors import Source, TraceError
 from tracejit.frontend.core.guard_function import MISS, GuardFunction
 from tracejit.frontend.core.overlap import Overlap
 from tracejit.frontend.core.paths import Diverged, Failed, Path
-from tracejit.frontend.recording.record import Recording
+from tracejit.frontend.recording.finishing import Recording
 
 _MOST_TRACES = 256  # for one function; the least recently used goes first
 # Further paths are compiled for a function that NumPy could run instead, and for one that it could not or may not.

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit.errors import Source
-from tracejit.frontend.capture import regions
-from tracejit.frontend.capture.regions import Body, Region
+from tracejit.frontend.core import regions
+from tracejit.frontend.core.regions import Body, Region
 from tracejit.frontend.core.trace import active_trace, current_trace, run_operation
 from tracejit.frontend.core.tracer import Storage, Tracer
 from tracejit.frontend.operands import as_array, as_value, python_type
@@ -110,7 +110,7 @@ class _Iteration(NamedTuple):
         A long loop could not be traced that way as a whole. That is left for a turn that fails and raises nothing.
         """
         trace = current_trace()
-        if not (trace.single_use and trace.region is None and self.region.has_tests):
+        if not (trace.options.single_use and trace.region is None and self.region.has_tests):
             return
         if self.written and trace.differentiates:  # they would be constants for code that catches the error
             return
@@ -343,7 +343,7 @@ def _while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
             )
             if result is _FIRST_ITERATION_DIFFERS:
                 trace = current_trace()  # in one for single use, an error is looked for outside any region
-                starts = bool(goes_on) if trace.single_use and trace.region is None else goes_on
+                starts = bool(goes_on) if trace.options.single_use and trace.region is None else goes_on
                 return _cond(starts, lambda: loop(*iteration(carry.copy()), peels - 1), lambda: carry.items)
             if result is not NotImplemented:
                 return result

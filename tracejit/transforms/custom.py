@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit import foreign, tree
-from tracejit.frontend.capture import regions
-from tracejit.frontend.core import strides
+from tracejit.frontend.core import regions, strides
 from tracejit.frontend.core.poison import refuse_if_poison
 from tracejit.frontend.core.trace import active_trace, current_trace, refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.core.wrapper import Wrapper
+from tracejit.frontend.effects.draws import Draws
 from tracejit.frontend.numpy_api import masks
 from tracejit.frontend.operands import as_array, as_value, python_type
 from tracejit.frontend.scalars import choices
@@ -201,7 +201,7 @@ def _in_terms_of(arguments: list[Value], constants: list[Value], segment: Graph)
     """The outputs of `stretch`, with their derivatives. What is computed twice is merged once those are taken."""
     varying = dependents(segment, constants)
     nodes = tuple(node for node in segment.nodes if node.outputs[0] in varying)
-    if any(node.op.has_effects or current_trace().last_draw in node.outputs for node in nodes):
+    if any(node.op.has_effects or current_trace().effect(Draws).token in node.outputs for node in nodes):
         refuse("a forward rule that draws or communicates can be differentiated only once. Do that outside it.")
     return inline(Graph(segment.inputs, nodes, segment.outputs), arguments)
 
@@ -263,7 +263,7 @@ def _raise_early(name: str, rule: Graph, captured: list[Value], run: Callable[[]
     trace, always = current_trace(), ops.full(True, regions.FLAG)
     passed = inline(pruned(rule, tests), [always, *seeds, *captured])
     wrong = ops.apply("invert", functools.reduce(operator.and_, passed, always))
-    if trace.single_use and trace.region is None and trace.actual(wrong):
+    if trace.options.single_use and trace.region is None and trace.actual(wrong):
         run()
     trace.check(wrong, wrong, ValueError, f"the backward rule of `{name}` fails on its residuals.")
 

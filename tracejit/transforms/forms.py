@@ -204,7 +204,7 @@ def reject(message: str, kind: Callable[[str], Exception] = TypeError) -> NoRetu
     """Raise for a mistake that a run in plain Python may miss, as it does one on the side that is not taken."""
     error = kind(message)
     if (trace := active_trace.get()) is not None:
-        trace.usage_error = error
+        trace.verdict.usage_error = error
     raise error
 
 

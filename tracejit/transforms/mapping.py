@@ -11,7 +11,7 @@ import numpy as np
 
 from tracejit import tree
 from tracejit.errors import Source, printable
-from tracejit.frontend.capture import regions
+from tracejit.frontend.core import regions
 from tracejit.frontend.core.poison import refuse_if_poison
 from tracejit.frontend.core.trace import active_trace, run_operation
 from tracejit.frontend.core.tracer import Tracer

@@ -14,9 +14,9 @@ import numpy as np
 
 from tracejit import tree
 from tracejit.errors import Source, TraceError
-from tracejit.frontend.capture.regions import Region
 from tracejit.frontend.core import strides
 from tracejit.frontend.core.poison import refuse_if_poison
+from tracejit.frontend.core.regions import Region
 from tracejit.frontend.core.trace import current_trace, refuse, run_operation
 from tracejit.frontend.core.tracer import Storage, Tracer
 from tracejit.frontend.core.wrapper import Immutable

@@ -13,15 +13,17 @@ from tracejit.frontend.capture.long_loops import watched_range
 from tracejit.frontend.core import bytecode
 from tracejit.frontend.core.facade import Facade
 from tracejit.frontend.core.mentions import EVERYTHING
-from tracejit.frontend.core.numbers import Number, compute
+from tracejit.frontend.core.numbers import Number
 from tracejit.frontend.core.poison import Poison, refuse_if_poison
-from tracejit.frontend.core.trace import active_trace, operation, refuse
+from tracejit.frontend.core.trace import active_trace, operation, refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.core.wrapper import Wrapper
 from tracejit.frontend.library import known
 from tracejit.frontend.library.steps import SparseStandIn
 from tracejit.frontend.numpy_api.complex_numbers import to_complex
-from tracejit.frontend.numpy_api.protocols import length, to_float
+from tracejit.frontend.numpy_api.conversions import to_float, to_int, traced_max, traced_min
+from tracejit.frontend.numpy_api.methods import length
+from tracejit.frontend.scalars.choices import Choice, give_up
 
 
 class Supplement:
@@ -67,6 +69,8 @@ def class_of(x: Any) -> type:
 def _type(*args: Any, **kwargs: Any) -> type:
     if len(args) != 1 or kwargs:
         return type(*args, **kwargs)
+    if type(args[0]) is Choice:
+        run_operation("type", give_up, *args)
     home = known.home_of(kind := class_of(*args))
     is_offered = home is None or issubclass(kind, BaseException) or known.is_transparent(kind, home)
     if not (is_offered or (home and known.is_numeric(kind, home))):  # its name gives traced code something else
@@ -86,12 +90,6 @@ def type_as_a_value(frame: FrameType) -> Any:
     if getattr(callee, "__name__", None) not in ("isinstance", "issubclass"):
         refuse("passing `type` around cannot be compiled. Pass `lambda x: type(x)`.")
     return type
-
-
-def _int(*args: Any, **kwargs: Any) -> Any:
-    if args and type(args[0]) is Number:
-        return compute(int, *args)
-    return int(*args, **kwargs)
 
 
 def _is_ours(x: Any) -> bool:
@@ -161,9 +159,11 @@ def _hash(x: Any, /) -> int:
 
 # A function is replaced wherever it is used. A type is replaced only where it is called, since it may be compared.
 REPLACEMENTS: dict[str, Any] = {
-    "float": operation("float", lambda x=0.0: to_float(x)),
+    "float": operation("float", to_float),
     "complex": operation("complex", to_complex),
-    "int": _int,
+    "int": to_int,
+    "max": traced_max,
+    "min": traced_min,
     "range": watched_range,
     "type": _type,
     "callable": _callable,

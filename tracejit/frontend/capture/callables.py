@@ -99,13 +99,13 @@ def _clone(
 def _note_identity_tests(trace: Trace, code: types.CodeType) -> None:
     """Tell the trace what the code compares with `is`, since a stand-in does not have its original's identity."""
     tests = bytecode.identity_tests_in(code)
-    trace.compared |= tests.names
+    trace.identity.compared |= tests.names
     if tests.has_others:
-        trace.compared.add(ANY)
+        trace.identity.compared.add(ANY)
     if tests.has_python_booleans:
-        trace.identified_booleans.add(bool)
+        trace.identity.identified_booleans.add(bool)
     if tests.has_numpy_booleans:
-        trace.identified_booleans.add(np.bool_)
+        trace.identity.identified_booleans.add(np.bool_)
 
 
 def _capture_attributes(environment: Environment, real: Any, name: str, clone: Any) -> None:

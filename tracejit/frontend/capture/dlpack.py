@@ -47,7 +47,7 @@ def capture_dlpack_array(environment: Environment, real: Any, name: str, label: 
         )
         if foreign.is_lazy(real):
             environment.copied.append(guard_function.assign(f"{guard_function.constant(foreign.memory_of)}({name})"))
-        elif label in environment.trace.joined:
+        elif label in environment.trace.options.joined:
             _capture_base(environment, real, name, label)
     copy = environment.contents(view, view_name, label)
     environment.views[id(copy)] = view_name

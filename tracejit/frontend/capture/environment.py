@@ -31,7 +31,8 @@ from tracejit.frontend.capture.history import History
 from tracejit.frontend.capture.holders import UNREAD, Change, Holder, NamespaceHolder, read_slot, slots_holder
 from tracejit.frontend.capture.immutables import PLAIN, Identities, is_constant, is_fixed
 from tracejit.frontend.capture.logs import Log, LogHolder, holder_of
-from tracejit.frontend.capture.sparse import CapturedMatrix, MatrixSource
+from tracejit.frontend.capture.snapshots import StateSnapshot
+from tracejit.frontend.capture.sparse import CapturedMatrix, MadeMatrix, MatrixSource
 from tracejit.frontend.capture.swapped import Swapped
 from tracejit.frontend.core import error_state
 from tracejit.frontend.core.mentions import DELETING
@@ -86,7 +87,7 @@ class Environment:
         self.tuples_with_views: set[int] = set()  # the ids of copies
         self._inputs: dict[str, np.ndarray] = {}  # the originals of those `arrays` that are in main memory
         self.frozen: list[weakref.ref] = []
-        self.output = Output(self.guard_function)
+        self.output = trace.effect(Output)
         self.identities = Identities(self.guard_function, shared or {})
         self.origins: dict[int, str] = {}  # the script's name for the original of each copy, by the copy's id
         self.attributes: dict[int, NamespaceHolder] = {}  # by the id of the object's copy, and of its dict's
@@ -108,11 +109,11 @@ class Environment:
     @property
     def may_leave(self) -> bool:
         """Whether NumPy could run the call that is being traced."""
-        return self._runs_plainly and self.trace.is_called and not self.has_device_arrays
+        return self._runs_plainly and self.trace.options.is_called and not self.has_device_arrays
 
     def leave_call(self, refusal: str) -> NoReturn:
         """End the trace, so that NumPy runs this one call. It leaves a state in which the next one compiles."""
-        self.trace.is_left_to_numpy = self.may_leave
+        self.trace.verdict.is_left_to_numpy = self.may_leave
         refuse(refusal)
 
     @contextmanager
@@ -125,7 +126,7 @@ class Environment:
 
     def find_logs(self) -> bool:
         """Whether a list that was given the text of a value could be taken for a log, which cannot read it back."""
-        names = [self.origins[id(items)] for items in self.trace.text_lists if id(items) in self.origins]
+        names = [self.origins[id(items)] for items in self.output.text_lists if id(items) in self.origins]
         labels = {self.guard_function.labels[name] for name in names} - self.history.read_lists
         news = [label for label in labels if self.history.integers.get(f"length of {label}") is not None]
         for label in news:
@@ -142,16 +143,22 @@ class Environment:
 
     def unshared(self) -> dict[int, tuple[Any, bool]]:
         """The numbers and tuples that have several stand-ins, which traced code may have compared."""
-        return self.identities.unshared() if self.identities.matter(self.trace.compared) else {}
+        return self.identities.unshared() if self.identities.matter(self.trace.identity.compared) else {}
 
     def changes(self) -> list[Change]:
         """The stores that would bring the user's objects to where traced code has brought their copies."""
         return [change for holder in list(self.holders) for change in holder.changes()]
 
+    def snapshot(self, roots: Iterable[Any]) -> StateSnapshot:
+        return StateSnapshot(self, roots)
+
+    def sparse_stand_in(self, matrix: Any) -> MadeMatrix:
+        return MadeMatrix(matrix)
+
     def effect_count(self) -> int:
         """Of the arrays written, the lines printed and the generators drawn from."""
         written = sum(array.storage.written_at is not None for array in self.arrays.values())
-        return written + self.output.count + len(self.trace.generators)
+        return written + sum(effect.count for effect in self.trace.effects.values())
 
     def has_effects(self) -> bool:
         return bool(self.effect_count() or self.changes())
@@ -170,10 +177,12 @@ class Environment:
 
         For some, that takes a guard only if they are changed or their identities are compared.
         """
-        if compares := self.identities.matter(self.trace.compared):
+        if compares := self.identities.matter(self.trace.identity.compared):
             self.identities.require_same_pattern()
         for key, names in self._rarely_aliased.items():
-            self._mutable[key] += names * (compares or bool(self.trace.compared) or (has_changes and key is dict))
+            self._mutable[key] += names * (
+                compares or bool(self.trace.identity.compared) or (has_changes and key is dict)
+            )
         for names in self._mutable.values():
             self.guard_function.require_distinct(names, _ALIASED)
 
@@ -230,7 +239,7 @@ class Environment:
         except (TraceError, MemoryError):
             raise
         except (DeviceError, foreign.NeedsAutograd) as error:
-            self.trace.usage_error = error
+            self.trace.verdict.usage_error = error
             raise
         except Exception as error:  # it is not the user's mistake, and must not be raised as one
             refuse(f"using this {type(real).__qualname__} cannot be compiled ({type(error).__name__}: {error}).")
@@ -335,7 +344,7 @@ class Environment:
             copy = real.copy(order="K")
             copy.flags.writeable = real.flags.writeable
             return copy
-        if label in self.trace.joined and real.dtype in DTYPES:
+        if label in self.trace.options.joined and real.dtype in DTYPES:
             for whole in self._wholes(real, name, label):
                 if (view := self._part(real, name, *whole)) is not None:
                     return view

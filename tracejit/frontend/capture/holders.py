@@ -12,12 +12,10 @@ from dataclasses import dataclass, field
 from types import CellType
 from typing import Any, NamedTuple
 
+from tracejit.frontend.core.effect import Spell
 from tracejit.frontend.core.trace import refuse
 
 UNREAD = object()
-
-# spell(object) is the script's expression for something that traced code holds.
-Spell = Callable[[Any], str]
 
 
 class Change(NamedTuple):

@@ -18,7 +18,7 @@ from tracejit.frontend.capture.builtin_functions import REPLACEMENTS
 from tracejit.frontend.capture.holders import Change, Holder
 from tracejit.frontend.core.poison import untraceable
 from tracejit.frontend.core.trace import run_operation
-from tracejit.frontend.dispatch import IMPLEMENTATIONS, dispatch, refuse_impure_methods
+from tracejit.frontend.dispatch import dispatch, implements, refuse_impure_methods, registry_for
 from tracejit.frontend.effects.distributions import Distribution, is_distribution, is_frozen_distribution
 from tracejit.frontend.effects.draws import random_stand_in
 from tracejit.frontend.library import known
@@ -27,7 +27,7 @@ from tracejit.frontend.library.generators import shared_generators
 from tracejit.frontend.library.known import Home
 from tracejit.frontend.library.replacement import Replacement
 from tracejit.frontend.numpy_api.assembling import SUBSCRIPTED
-from tracejit.frontend.numpy_api.creation import trace_conversions_to
+from tracejit.frontend.numpy_api.creation import convert_scalar
 from tracejit.frontend.numpy_api.special import recognise
 from tracejit.frontend.operands import as_array, traced_within
 from tracejit.frontend.scalars import choices
@@ -63,7 +63,7 @@ def called_form(member: Any) -> Any:
         return partial(_call_ufunc, member)
     if not issubclass(kind, type):
         return None
-    converts = (kind is type and member in IMPLEMENTATIONS) or member is np.datetime64
+    converts = (kind is type and registry_for(member) is not None) or member is np.datetime64
     return _dispatched(member) if converts or str(member.__module__).startswith("scipy.sparse") else None
 
 
@@ -89,7 +89,7 @@ def _stand_in(environment: Environment, member: Any, home: Home, judged: Any) ->
     environment.require_no_traps()
     if is_class:
         if member is bfloat16_type():
-            trace_conversions_to(judged)  # only now, since it may have been loaded after this package
+            implements(judged)(partial(convert_scalar, judged))  # ml_dtypes may be loaded after this package
         refuse_impure_methods(environment.trace, member)
         return member
     if home.package == "scipy":

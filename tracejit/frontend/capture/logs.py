@@ -16,6 +16,7 @@ from tracejit.frontend.capture.immutables import is_constant
 from tracejit.frontend.core.numbers import Number
 from tracejit.frontend.core.poison import Poison
 from tracejit.frontend.core.trace import refuse
+from tracejit.frontend.effects.output import Appended
 
 if TYPE_CHECKING:
     from tracejit.frontend.capture.environment import Environment
@@ -30,10 +31,6 @@ def outline_of(real: Any) -> int:
     return hash((type(real) is list and snapshot_of(items)) or tuple(map(type, items)))
 
 
-class Added(list):
-    """What a call has appended to a log."""
-
-
 def _has_text(items: Any) -> bool:
     return any(type(x) is str or (type(x) in (list, tuple) and _has_text(x)) for x in items)
 
@@ -42,7 +39,7 @@ class LogHolder(Holder):
     def __init__(self, environment: Environment, real: Any, name: str, label: str) -> None:
         super().__init__(name, (_DictLog if type(real) is dict else _ListLog)(self))
         self.label, self.was_read = label, False
-        self.added = Added()
+        self.added = Appended()
         self._stores: list[tuple[Any, Any]] = []
         self._environment, self._real = environment, real
         environment.trace.mentions.when(_NEED_REAL_LISTS, self.give_up)

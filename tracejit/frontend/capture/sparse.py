@@ -120,9 +120,6 @@ class MadeMatrix(_Matrix):
             refuse(_MESSAGE)
 
 
-SparseStandIn.of = MadeMatrix
-
-
 class CapturedMatrix(_Matrix, Poison):
     """Its `data` is an array like any other, so a training step can update the values in place."""
 

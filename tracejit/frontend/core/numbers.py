@@ -15,6 +15,7 @@ import numpy as np
 from tracejit.errors import user_source
 from tracejit.frontend.core.invalid import watch
 from tracejit.frontend.core.mentions import ANY
+from tracejit.frontend.core.special_methods import Operand, special, text_method
 from tracejit.frontend.core.trace import Trace, active_trace, current_trace
 from tracejit.ir import ops
 from tracejit.ir.dtypes import DTYPES
@@ -33,13 +34,23 @@ def is_number_type(kind: type) -> bool:
     return issubclass(kind, np.generic) and kind is not np.bool_ and np.dtype(kind) in DTYPES
 
 
-class Number:
-    """`numpy_api.protocols` adds the operators."""
+def _pinned_text(function: Callable[..., str]) -> Any:
+    return text_method(function, lambda number, *args: function(number.pin(), *args))
+
+
+class Number(Operand):
+    """A scalar whose value on this call is `current`, and which the guard function holds in the variable `name`."""
 
     __slots__ = ("current", "is_pinned", "name", "trace")
 
     def __init__(self, current: Any, name: str, trace: Trace) -> None:
         self.current, self.name, self.trace, self.is_pinned = current, name, trace, False
+        self._methods = trace.semantics.number_methods
+
+    __str__, __repr__, __format__ = _pinned_text(str), _pinned_text(repr), _pinned_text(format)
+    __hash__, __bytes__, __trunc__ = special("hash"), special("bytes"), special("trunc")
+    __doc__ = property(special("doc"))
+    __iter__ = None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -55,7 +66,7 @@ class Number:
             reason = f"{{}} changes, and its value is needed at {user_source()}"
             self.trace.guard_function.require(f"{subject} == {self.trace.guard_function.constant(wanted)}", reason)
             if self.current != self.current:  # a container finds a NaN by its identity
-                self.trace.compared.add(ANY)
+                self.trace.identity.compared.add(ANY)
         return self.current
 
     def as_input(self, dtype: np.dtype) -> Value:
@@ -120,6 +131,6 @@ def _require_no_shared_nan(trace: Trace, args: tuple, names: list[str]) -> None:
     if args[0] is args[1] or any(type(x) is not Number and x == x for x in args) or type(first) is int:
         return
     if first is second:
-        trace.compared.add(ANY)
+        trace.identity.compared.add(ANY)
     else:
         trace.guard_function.require(f"{names[0]} is not {names[1]} or {names[0]} == {names[0]}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,12 +35,8 @@ class Diverged(Exception):
         return len(path) > last and self.start[last] in (None, path[last]) and path[:last] == self.start[:last]
 
 
-def fail(
-    tests: Sequence[Guard | None], path: Path, rewind: Callable[[], None] | None, passed: np.ndarray, culprit: Any
-) -> None:
+def fail(tests: Sequence[Guard | None], path: Path, passed: np.ndarray, culprit: Any) -> None:
     """What a call does when only the first `passed` of its tests have held."""
-    if rewind is not None:
-        rewind()
     test = tests[int(passed)]
     if test is None:
         raise Failed

@@ -1,7 +1,7 @@
 """The stand-in for an array. Views and mutation end here, and never reach the graph.
 
 A tracer is a storage cell and a chain of views. A read replays the chain on the cell's current value. A write
-inverts the chain and rebinds the cell, so every alias sees it. `numpy_api.protocols` adds the methods.
+inverts the chain and rebinds the cell, so every alias sees it.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit.errors import Source, TraceError
+from tracejit.frontend.core.special_methods import Operand, special, text_method
 from tracejit.frontend.core.trace import Trace, current_trace, refuse
 from tracejit.frontend.core.views import BasicView, ViewStep, Write, look, put, stored_part, whole
 from tracejit.ir import ops
@@ -83,8 +84,11 @@ class Storage:
         return write is not None
 
 
-class Tracer:
-    """`python_type` is what it stands for: ndarray, a NumPy scalar type, bool, or float (which is weakly typed)."""
+class Tracer(Operand):
+    """The stand-in for an array, or for a scalar that is computed from arrays.
+
+    `python_type` is what it stands for: ndarray, a NumPy scalar type, or one of Python's weakly typed numbers.
+    """
 
     __slots__ = (
         "_seen",
@@ -117,6 +121,7 @@ class Tracer:
         python_type: type,
         writable: bool,
     ) -> None:
+        _set_methods(self, storage.trace.semantics.array_methods)
         _set_storage(self, storage)
         _set_views(self, views)
         _set_shape(self, shape)
@@ -140,6 +145,7 @@ class Tracer:
     @staticmethod
     def selecting(selection: Any) -> Any:
         tracer = object.__new__(Tracer)
+        _set_methods(tracer, selection.full._methods)
         _set_dtype(tracer, selection.full.dtype)
         _set_python_type(tracer, np.ndarray)
         _set_selection(tracer, selection)
@@ -184,7 +190,7 @@ class Tracer:
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        return math.prod(self.shape) if self.selection is None else self._methods["size"](self)
 
     @property
     def known(self) -> bool:
@@ -287,14 +293,28 @@ class Tracer:
         array = np.array(trace.array(value) if value.known else trace.guard(value))
         return array if self.python_type is np.ndarray else self.python_type(array[()])
 
-    def __repr__(self) -> str:
+    def _summary(self, specification: str = "") -> str:
         return f"Tracer({self.dtype}{list(self.shape) if self.selection is None else ' selection'})"
+
+    __str__, __repr__, __format__ = (
+        text_method(str, _summary),
+        text_method(repr, _summary),
+        text_method(format, _summary),
+    )
+    __iadd__, __isub__, __imul__, __itruediv__ = map(special, ("iadd", "isub", "imul", "itruediv"))
+    __ifloordiv__, __imod__, __ipow__, __imatmul__ = map(special, ("ifloordiv", "imod", "ipow", "imatmul"))
+    __iand__, __ior__, __ixor__, __ilshift__, __irshift__ = map(special, ("iand", "ior", "ixor", "ilshift", "irshift"))
+    __len__, __iter__, __contains__ = map(special, ("len", "iter", "contains"))
+    __setitem__, __delitem__, __setattr__ = map(special, ("setitem", "delitem", "setattr"))
+    __doc__ = property(special("doc"))
+    __hash__ = property(special("hash"))
 
 
 # Assigning to an attribute is refused, for the user's sake, so the slots are filled through their descriptors.
 _set_storage, _set_views, _set_shape, _set_dtype, _set_strides = (
     vars(Tracer)[name].__set__ for name in ("storage", "views", "shape", "dtype", "element_strides")
 )
+_set_methods = vars(Operand)["_methods"].__set__
 _set_python_type, _set_writable, _set_selection, _set_seen = (
     vars(Tracer)[name].__set__ for name in ("python_type", "writable", "selection", "_seen")
 )

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.frontend.core.effect import Effect
 from tracejit.frontend.core.trace import Trace, active_trace, current_trace, refuse
 from tracejit.frontend.effects import journal
 from tracejit.frontend.effects.journal import Exchange
@@ -104,51 +105,53 @@ class _Ordered(Collective):
 
 def collective(exchange: Exchange, x: Value) -> Value:
     trace = current_trace()
-    if refusal := trace.refusal or trace.late_refusal:  # the function went on as it would not have in NumPy
+    if (
+        refusal := trace.verdict.refusal or trace.verdict.late_refusal
+    ):  # the function went on as it would not have in NumPy
         raise refusal
-    if trace.has_hidden_booleans:  # likewise, and this trace is about to be made again
+    if trace.identity.has_hidden_booleans:  # likewise, and this trace is about to be made again
         refuse("a collective cannot be compiled after `is` has been asked of a traced boolean.")
     result, _ = current_builder().add(Collective(exchange), (x,))
-    trace.order_effects()
+    trace.effect(Collectives).flush()
     return result
 
 
-class Order:
-    """That of one trace's collectives."""
+class Collectives(Effect):
+    """The effect of exchanging arrays with other ranks, which all have to do so in the same order."""
 
     def __init__(self, trace: Trace) -> None:
-        self._trace, self._seen, self._first_tests, self._name = trace, 0, 0, ""
-        self._start = journal.begin() if trace.is_called else np.array(journal.ALONE)
+        super().__init__(trace)
+        self._seen, self._first_tests, self._name = 0, 0, ""
+        self._start = journal.begin() if trace.options.is_called else np.array(journal.ALONE)
         self.token: Value | None = None
-        trace.order_effects = self.extend
 
-    def extend(self) -> None:
-        """Over the nodes that have been added since. They change in place, since others use their results."""
-        trace = self._trace
+    def flush(self) -> None:
+        """Order the collectives added since the last flush. They change in place, as others use their results."""
+        trace = self.trace
         start, self._seen = self._seen, len(trace.builder.nodes)
         for position, node in enumerate(trace.builder.nodes[start:], start):
-            if type(op := node.op) is Collective and trace.refusal is None:
+            if type(op := node.op) is Collective and trace.verdict.refusal is None:
                 if regions := [region for region in trace.regions if region.spans(position)]:
-                    trace.misjudged.update(region.source for region in regions)
+                    trace.verdict.misjudged.update(region.source for region in regions)
                     regions[-1].give_up("a collective")
-                gate = () if trace.holds is None else (trace.holds,)
+                gate = () if trace.tests.holds is None else (trace.tests.holds,)
                 node.op = _Ordered(op.exchange, op.is_derivative, bool(gate))
                 node.inputs = (*node.inputs, self.token or self._first_token(), *gate)
                 node.outputs += (Value(TOKEN, node),) * op.is_derivative
                 self.token = node.outputs[1]
 
     def _first_token(self) -> Value:
-        trace = self._trace
-        self._first_tests = len(trace.tests)
-        token = trace.draw("", TOKEN, (), self._start)
-        self._name = next(reversed(trace.draws))
+        trace = self.trace
+        self._first_tests = len(trace.tests.sites)
+        token = trace.late_input("", TOKEN, (), self._start)
+        self._name = next(reversed(trace.late_inputs))
         return token
 
     def catch_up(self) -> None:
         """Make the collectives that have been traced so far."""
-        self.extend()
+        self.flush()
         if self.token is not None and journal.failure() is None:
-            self._trace.array(self.token)
+            self.trace.array(self.token)
 
     def complete(self) -> None:
         """For a call that has raised: NumPy would have made the collectives before the error, and others wait."""
@@ -157,12 +160,16 @@ class Order:
         finally:
             journal.deliver()
 
-    def finish(self) -> None:
-        trace = self._trace
-        self.extend()
+    def outputs(self) -> dict[str, Value]:
+        trace = self.trace
+        self.flush()
         if self.token is not None:
             if (failure := journal.failure()) is not None:  # the function has caught it, as later calls need not
                 raise failure
-            constant, may_repeat = trace.guard_function.constant, len(trace.tests) > self._first_tests
+            constant, may_repeat = trace.guard_function.constant, len(trace.tests.sites) > self._first_tests
             real = f"{constant(journal.begin)}({may_repeat})"
-            trace.draws[self._name] = real if trace.is_called else constant(self._start)
+            trace.late_inputs[self._name] = real if trace.options.is_called else constant(self._start)
+        return {} if self.token is None else {"last_collective": self.token}
+
+    def epilogue(self) -> list[str]:
+        return [] if self.token is None else [f"{self.trace.guard_function.constant(journal.deliver)}(last_collective)"]

@@ -18,12 +18,14 @@ from typing import Any
 import numpy as np
 
 from tracejit.errors import Source
+from tracejit.frontend.core.effect import Effect
 from tracejit.frontend.core.facade import Facade
 from tracejit.frontend.core.numbers import Number
 from tracejit.frontend.core.overlap import strides_of
 from tracejit.frontend.core.trace import Trace, active_trace, current_trace, refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import call_now
+from tracejit.frontend.effects.batches import batch_draws
 from tracejit.frontend.library import locks
 from tracejit.frontend.library.generators import (
     checkpoint,
@@ -36,7 +38,7 @@ from tracejit.frontend.library.generators import (
 from tracejit.frontend.library.patterns import is_plain
 from tracejit.frontend.library.steps import TOKEN, call_step
 from tracejit.frontend.operands import as_array, python_type, supported, traced_within
-from tracejit.ir.graph import ArrayType
+from tracejit.ir.graph import ArrayType, Graph, Value
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _MOST_FOLDED_DRAWS, _MOST_FOLDED_BYTES = 32, 32 << 20
@@ -91,36 +93,64 @@ class _TracedStreams(Streams):
             self.generators[number], self._latest = generator, token
 
 
-_traced: weakref.WeakKeyDictionary[Trace, _TracedStreams] = weakref.WeakKeyDictionary()
+class Draws(Effect):
+    """The effect of drawing random numbers. A call that fails a test rewinds its generators."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
+        self.streams = _TracedStreams()
+        self.generators: list[str] = []  # the guard function's expression for each of the user's
+        self.token: Value | None = None  # from the latest draw
+
+    @property
+    def count(self) -> int:
+        return len(self.generators)
+
+    def advance(self, token: Value) -> None:
+        self.token = token
+
+    def outputs(self) -> dict[str, Value]:
+        """Return the last token, so that draws happen whether or not their numbers are used."""
+        return {} if self.token is None else {"last_draw": self.token}
+
+    def rewrite(self, graph: Graph) -> Graph:
+        return graph if self.token is None else batch_draws(graph)
+
+    def _may_rewind(self) -> bool:
+        return bool(self.trace.tests.sites and self.generators)
+
+    def _takes_locks(self) -> bool:
+        real = map(self.trace.guard_function.evaluate, self.generators)
+        return self.trace.options.is_called and (self._may_rewind() or not all(map(locks.locks_itself, real)))
+
+    def prologue(self) -> list[str]:
+        constant, listed = self.trace.guard_function.constant, ", ".join(dict.fromkeys(self.generators))
+        lines = [f"{constant(locks.hold)}({listed})"] if self._takes_locks() else []
+        if self._may_rewind():
+            lines.append(f"rewind = {constant(checkpoint)}({listed})")
+        return lines
+
+    def undo(self) -> list[str]:
+        return ["rewind()"] if self._may_rewind() else []
+
+    def epilogue(self) -> list[str]:
+        return [f"{self.trace.guard_function.constant(locks.release)}()"] if self._takes_locks() else []
+
+
+def _draws() -> Draws:
+    return current_trace().effect(Draws)
 
 
 def _streams() -> _TracedStreams:
-    if (trace := current_trace()) not in _traced:
-        _traced[trace] = _TracedStreams()
-    return _traced[trace]
-
-
-def start_drawing(trace: Trace) -> tuple[str, str | None]:
-    """Add to the script what comes before its draws.
-
-    It gives the expression for the function that takes them back, and the line, if any, that follows the last test.
-    """
-    guard_function, listed = trace.guard_function, ", ".join(dict.fromkeys(trace.generators))
-    rewinds = bool(trace.tests and listed)
-    holds = rewinds or not all(locks.locks_itself(guard_function.evaluate(name)) for name in trace.generators)
-    if holds := holds and trace.is_called:
-        guard_function.add(f"{guard_function.constant(locks.hold)}({listed})")
-    if rewinds:
-        guard_function.add(f"rewind = {guard_function.constant(checkpoint)}({listed})")
-    return "rewind" if rewinds else "None", f"{guard_function.constant(locks.release)}()" if holds else None
+    return _draws().streams
 
 
 def _token() -> Any:
     trace, streams = current_trace(), _streams()
     streams.name = streams.name or trace.guard_function.fresh()
     listed = ", ".join(f"{number}: {expression}" for number, expression in streams.expressions.items())
-    trace.draws[streams.name] = f"{trace.guard_function.constant(Streams)}({{{listed}}})"
-    return Tracer.holding(trace.last_draw or trace.draw(f"{streams.name}.token", TOKEN, (), streams.token))
+    trace.late_inputs[streams.name] = f"{trace.guard_function.constant(Streams)}({{{listed}}})"
+    return Tracer.holding(_draws().token or trace.late_input(f"{streams.name}.token", TOKEN, (), streams.token))
 
 
 @dataclass(frozen=True)
@@ -189,12 +219,12 @@ def _number_of(generator: CapturedGenerator) -> int:
     if generator._name not in streams.numbers:
         number = streams.numbers[generator._name] = len(streams.generators)
         trace, expression = current_trace(), generator._name
-        if not trace.is_called:  # a profile runs the script, and must leave the user's generator alone
+        if not trace.options.is_called:  # a profile runs the script, and must leave the user's generator alone
             expression = trace.guard_function.constant(copy.deepcopy(real, streams.spares))
-        elif trace.single_use:  # which has no guards, so its call must draw the very same numbers
+        elif trace.options.single_use:  # which has no guards, so its call must draw the very same numbers
             locks.hold(real)
         streams.generators[number], streams.expressions[number] = copy.deepcopy(real, streams.copies), expression
-        trace.generators.append(expression)
+        _draws().generators.append(expression)
     generator._number = streams.numbers[generator._name]
     return generator._number
 
@@ -202,7 +232,7 @@ def _number_of(generator: CapturedGenerator) -> int:
 def _make_on_each_call(generator: CapturedGenerator, make: Callable[..., Any], *args: Any) -> int:
     number = generator._number = len(_streams().generators)
     name, step = generator._kind.__name__, _Make(number, make, generator._kind)
-    call_step(name, step, (_token(), *args), {}, draws=True, harmless=1, keeps_integers=True)
+    call_step(name, step, (_token(), *args), {}, on_draw=_draws().advance, harmless=1, keeps_integers=True)
     return number
 
 
@@ -223,7 +253,7 @@ def _draw_in_guard_function(generator: CapturedGenerator, method: Callable[..., 
     expression = f"{constant(method)}({streams.expressions[number]}, *{constant(args)}, **{constant(kwargs)})"
     strides = strides_of(array)
     expression = expression if type(result) is np.ndarray else f"{constant(np.array)}({expression})"
-    value = trace.draw(expression, ArrayType(array.shape, array.dtype), strides, array)
+    value = trace.late_input(expression, ArrayType(array.shape, array.dtype), strides, array)
     streams.lines.add(trace.builder.source)
     return Tracer.holding(value, strides, type(result))
 
@@ -284,11 +314,13 @@ def draw(name: str, method: Callable[..., Any], generator: CapturedGenerator, /,
         return result
     harmless, trace = _harmless_arguments(name, generator._kind, args, kwargs), current_trace()
     # A line that draws again is in a loop, whose numbers had better not all be in memory at once.
-    is_early = generator._name and trace.last_draw is None and trace.builder.source not in streams.lines
+    is_early = generator._name and _draws().token is None and trace.builder.source not in streams.lines
     if is_early and harmless and name not in _ON_STATE and _are_plain([*args, *kwargs.values()]):
         return _draw_in_guard_function(generator, method, args, kwargs)
     step = _Draw(_number_of(generator), method)
-    return call_step(name, step, (_token(), *args), kwargs, draws=True, harmless=harmless, keeps_integers=True)
+    return call_step(
+        name, step, (_token(), *args), kwargs, on_draw=_draws().advance, harmless=harmless, keeps_integers=True
+    )
 
 
 def _harmless_arguments(name: str, kind: type, args: tuple, kwargs: dict) -> int:

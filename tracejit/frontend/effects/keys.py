@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend.capture.regions import Region
+from tracejit.frontend.core.regions import Region
 from tracejit.frontend.core.trace import current_trace
 from tracejit.frontend.effects.draws import CapturedGenerator, captured, draw, name_of
 from tracejit.frontend.library.generators import global_generator

@@ -21,20 +21,17 @@ from typing import Any
 import numpy as np
 
 from tracejit.errors import Source, TraceError, is_user_file, user_source
-from tracejit.frontend.capture.holders import Spell
-from tracejit.frontend.capture.logs import Added
+from tracejit.frontend.core.effect import Effect, Spell
 from tracejit.frontend.core.facade import Facade
-from tracejit.frontend.core.guard_function import GuardFunction
 from tracejit.frontend.core.numbers import Number
 from tracejit.frontend.core.poison import Poison
 from tracejit.frontend.core.text_flow import TEXT_TYPES, percent_templates, text_only_reaches
-from tracejit.frontend.core.trace import active_trace, current_trace, refuse, run_operation
+from tracejit.frontend.core.trace import Trace, active_trace, current_trace, refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.effects.clocks import CLOCKS, Reading
 from tracejit.frontend.effects.journal import is_dry_running
 from tracejit.frontend.library.filters import filtered, may_raise
 from tracejit.frontend.library.patterns import is_plain
-from tracejit.frontend.numpy_api import protocols  # noqa: F401 (gives tracers the methods that are wrapped here)
 from tracejit.frontend.operands import specimen
 from tracejit.frontend.scalars.choices import Choice, copied, give_up, sides_of
 
@@ -46,6 +43,10 @@ _LEVELS = {"debug": 10, "info": 20, "warning": 30, "error": 40, "critical": 50}
 _BAR_METHODS = ("update", "set_description", "set_description_str", "set_postfix", "set_postfix_str", "close", "write")
 _LENGTH_IS_UNKNOWN = "the length of the text of a traced value cannot be read. Leave the result of `write` unused."
 OUTPUT_SINKS: set[types.CodeType] = set()  # what is returned to one of these is not read
+
+
+class Appended(list):
+    """The items that a call has appended to a list which it never reads."""
 
 
 def _snapshot(x: Any) -> Any:
@@ -66,8 +67,8 @@ def _snapshot(x: Any) -> Any:
 
 
 def _is_output_sink(x: Any) -> bool:
-    if type(x) is types.BuiltinMethodType and x.__name__ == "append" and type(x.__self__) is not Added:
-        current_trace().text_lists.append(x.__self__)
+    if type(x) is types.BuiltinMethodType and x.__name__ == "append" and type(x.__self__) is not Appended:
+        current_trace().effect(Output).text_lists.append(x.__self__)
     elif type(x) is types.BuiltinMethodType:
         return x.__name__ == "append"
     return x in OUTPUT_SINKS if type(x) is types.CodeType else type(x) is OutputSink
@@ -87,11 +88,11 @@ def _sample(x: Any) -> Any:
 
 
 def _marker(function: Callable[..., str], *args: Any) -> str:
-    trace = current_trace()
+    texts = current_trace().effect(Output).texts
     if function in (format, operator.mod):
         function(*map(_sample, args))  # so that a format that does not suit the type raises at the user's line
-    trace.texts.append((function, _snapshot(args)))
-    return f"<tracejit:{_STAMP}\t{len(trace.texts) - 1}>"
+    texts.append((function, _snapshot(args)))
+    return f"<tracejit:{_STAMP}\t{len(texts) - 1}>"
 
 
 def _text_now(function: Callable[..., str], x: Any, *args: Any) -> str:
@@ -108,31 +109,20 @@ def _text_now(function: Callable[..., str], x: Any, *args: Any) -> str:
     if x.known or (x.dtype.kind in "biu" and x.size == 1):
         return function(run_operation("format", x.concrete, "formatting"), *args)
     # It is refused only if the function goes on to return. This may be the message of an error.
-    trace.late_refusal = trace.late_refusal or TraceError(
+    trace.verdict.late_refusal = trace.verdict.late_refusal or TraceError(
         "the text of a traced value can be printed, logged or returned, but not read. Keep the value itself."
     )
     array = trace.actual(run_operation("format", x.read))
     return function(array if issubclass(x.python_type, type(array)) else x.python_type(array[()]), *args)
 
 
-def _text_method(function: Callable[..., str], outside: Callable[..., str]) -> Callable[..., str]:
-    def method(x: Any, *args: Any) -> str:
-        trace, frame = active_trace.get(), sys._getframe(1)
-        if trace is None or (trace.depth and not is_user_file(frame.f_code.co_filename)):
-            return outside(x, *args)
-        # The text of an array depends on NumPy's print options, which may change.
-        is_constant = x.is_pinned if type(x) is Number else type(x) is Tracer and x.known and not x.ndim
-        if not is_constant and (frame.f_code in OUTPUT_SINKS or text_only_reaches(frame, _is_output_sink)):
-            return _marker(function, x, *args)
-        return _text_now(function, x, *args)
-
-    return method
-
-
-for _function in (str, repr, format):
-    for _kind in _TRACED:
-        _name = f"__{_function.__name__}__"
-        setattr(_kind, _name, _text_method(_function, getattr(_kind, _name)))
+def text_of(function: Callable[..., str], frame: types.FrameType, x: Any, *args: Any) -> str:
+    """Return `str`, `repr` or `format` of a stand-in: a marker if `frame` only outputs it, or else the real text."""
+    # The text of an array depends on NumPy's print options, which may change.
+    is_constant = x.is_pinned if type(x) is Number else type(x) is Tracer and x.known and not x.ndim
+    if not is_constant and (frame.f_code in OUTPUT_SINKS or text_only_reaches(frame, _is_output_sink)):
+        return _marker(function, x, *args)
+    return _text_now(function, x, *args)
 
 
 class Template(str):
@@ -223,9 +213,14 @@ class _Bar(_Recorded):
         self.close()
 
 
-class Output:
-    def __init__(self, guard_function: GuardFunction) -> None:
-        self._guard_function = guard_function
+class Output(Effect):
+    """The effect of printing, logging, warning and showing progress. The calls are made again after the program."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
+        self._guard_function = trace.guard_function
+        self.texts: list[tuple[Callable[..., str], tuple]] = []  # the call that each marker in a string stands for
+        self.text_lists: list[Any] = []  # the lists that such a string would have been appended to
         self._calls: list[tuple[str, tuple, dict]] = []  # the script's expression for each function
         self.print = OutputSink(self._print)
 
@@ -233,7 +228,7 @@ class Output:
     def count(self) -> int:
         return len(self._calls)
 
-    def lines(self, spell: Spell) -> list[str]:
+    def replay(self, spell: Spell) -> list[str]:
         """A rehearsal may call something compiled, such as `cond`, which must then be as silent as the rest of it."""
         return [
             f"if not {self._guard_function.constant(is_dry_running)}(): "

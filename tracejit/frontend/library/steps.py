@@ -48,18 +48,14 @@ TOKEN = ArrayType((), INT64)
 _RETURN_THEIR_ARGUMENT = ("asarray_chkfinite", "real_if_close")
 _MOST_RESULTS = 256
 _WRITE_ALL = ("sort", "partition", "shuffle")  # others, unless they fill an `out`, may leave elements as they were
-_ADVICE = "BoundCall it outside the function, or write it with operations that can be."
+_ADVICE = "Call it outside the function, or write it with operations that can be."
 
-# rule(result, tangent_of, *args, **kwargs) gives the result's tangents, nested like it, or NotImplemented.
-DERIVATIVES: dict[Any, Callable[..., Any]] = {}
 # The guarded steps of each trace. Equal ones have to be merged here, since each has another gate.
 _made: weakref.WeakKeyDictionary[Trace, dict[tuple, tuple[_Trial, tuple[Value, ...]]]] = weakref.WeakKeyDictionary()
 
 
 class SparseStandIn:
     """Stands for a sparse matrix, which is no more than its attributes. `sparse` supplies the rest."""
-
-    of: Callable[[Any], SparseStandIn]  # a matrix whose arrays are tracers
 
     def parts(self) -> tuple[type, dict[str, Any]]:
         raise NotImplementedError
@@ -245,11 +241,15 @@ def call_step(
     args: tuple,
     kwargs: dict,
     *,
-    draws: bool = False,
+    on_draw: Callable[[Value], None] | None = None,
     harmless: int | None = None,
     keeps_integers: bool = False,
 ) -> Any:
-    """function(*args, **kwargs), as a step. It needs no guard if only the first `harmless` arguments can vary."""
+    """function(*args, **kwargs), as a step. It needs no guard if only the first `harmless` arguments can vary.
+
+    A step that draws random numbers takes a token first, and gives `on_draw` the token for the next draw.
+    """
+    draws = on_draw is not None
     if purity.sees_memory(name):
         refuse(f"`{name}` depends on where an array lies in memory, and cannot be compiled. {_ADVICE}")
     trace, taken = current_trace(), _Arguments(name, keeps_integers or isinstance(function, np.ufunc))
@@ -291,9 +291,11 @@ def call_step(
     # A gate would keep the draws of a loop apart, so they have one only if they take what may be a size.
     sizes = [x for x in taken.given[1:] if type(x) is Tracer and x.dtype.kind in "iu" and x.ndim == 0]
     inputs: list[Any] = sizes if draws else taken.values
-    gated = checked and (trace.holds or trace.region) is not None and not all(x.known for x in inputs)
+    gated = checked and (trace.tests.holds or trace.region) is not None and not all(x.known for x in inputs)
     step = CallStep(call, trial.outcome, types, checked, draws, gated, trace.filters)
     values = _add_step(name, step, taken.values, trial.contents)
+    if on_draw is not None:
+        on_draw(values[-1])
     if trial.error is not None:
         raise trial.error.with_traceback(None)  # Cython's frames would be taken for the user's
     if checked and not draws:
@@ -324,7 +326,6 @@ def _add_step(name: str, step: CallStep, operands: list[Value], contents: Sequen
         trace.expect(values[len(step.types)])
     if step.draws:
         trace.remember(values[-1], np.asarray(trace.actual(operands[0]) + 1))
-        trace.last_draw = values[-1]
     return values
 
 
@@ -347,7 +348,7 @@ def _deliver(name: str, taken: _Arguments, call: BoundCall, draws: bool, trial: 
         _link_views(name, taken, trial, results, None if draws else call)
     assert not isinstance(trial.outcome, Raised)
     built = trial.outcome.build(results)
-    return SparseStandIn.of(built) if tree.is_sparse(built) else built
+    return current_trace().environment.sparse_stand_in(built) if tree.is_sparse(built) else built
 
 
 def _link_views(name: str, taken: _Arguments, trial: _Trial, results: list[Any], call: BoundCall | None) -> None:
@@ -376,9 +377,13 @@ def _repeat(call: BoundCall, outcome: ValuePattern, *operands: np.ndarray) -> li
 
 
 def _rule_for(function: Callable[..., Any]) -> Callable[..., Any] | None:
-    """SciPy's functions are filed by name, since it is never imported."""
+    """Return a library function's tangent rule, if it has one. SciPy's are filed by name, since it is never imported.
+
+    rule(result, tangent_of, *args, **kwargs) gives the result's tangents, nested like it, or NotImplemented.
+    """
     package = ".".join(purity.module_of(function).split(".")[:2])
-    return DERIVATIVES.get(function) or DERIVATIVES.get(f"{package}.{getattr(function, '__name__', '')}")
+    rules = current_trace().semantics.derivatives
+    return rules.get(function) or rules.get(f"{package}.{getattr(function, '__name__', '')}")
 
 
 def _tangent(node: Node, tangents: Tangents) -> Tangents:
@@ -396,9 +401,9 @@ def _tangent(node: Node, tangents: Tangents) -> Tangents:
     if rule is not None and not isinstance(step.outcome, Raised) and not call.written:
         result = step.outcome.build([Tracer.holding(value) for value in node.outputs])
         args, kwargs = call.arguments.build(operands), call.keywords.build(operands)
-        tests = len(current_trace().tests)
+        tests = len(current_trace().tests.sites)
         found = rule(result, lambda x: as_array(tree.map_leaves(of_leaf, x)), *args, **kwargs)
-        assert len(current_trace().tests) == tests, "what a rule computes may be dropped, so it cannot be tested"
+        assert len(current_trace().tests.sites) == tests, "what a rule computes may be dropped, so it cannot be tested"
     if found is NotImplemented:
         return replace(op, tangent=None).jvp(node, tangents)
     parts = [None if x is None else as_value(x, y.dtype, y.shape) for x, y in zip(tree.leaves(found), node.outputs)]

@@ -11,14 +11,17 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from tracejit.frontend.core.facade import Facade
 from tracejit.frontend.core.numbers import Number
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.dispatch import call_library, implements
+from tracejit.frontend.dispatch import call_library
 from tracejit.frontend.numpy_api import creation, indexing
 from tracejit.frontend.numpy_api.joining import concatenate
 from tracejit.frontend.numpy_api.matrices import counting
 from tracejit.frontend.numpy_api.shapes import along, flatten, split
 from tracejit.frontend.operands import as_array, as_operand, is_weak, specimen, traced_within
+
+implements = Registry()
 
 implements(np.dstack)(lambda tup: concatenate([np.atleast_3d(as_array(a)) for a in tup], 2))
 implements(np.unstack)(lambda x, *, axis=0: tuple(np.moveaxis(x, axis, 0)))

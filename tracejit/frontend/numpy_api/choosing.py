@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from tracejit.frontend.capture.snapshots import StateSnapshot
 from tracejit.frontend.core.facade import Facade
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, operation, refuse
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api import creation, indexing, masks, shapes
 from tracejit.frontend.numpy_api.matrices import broadcast_arrays, counting
 from tracejit.frontend.numpy_api.overlaps import as_assigned
 from tracejit.frontend.operands import as_array, as_mask, as_operand, is_weak, specimen
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, INT64
+
+implements = Registry()
 
 
 def _common_dtype(operands: list[Any]) -> np.dtype:
@@ -293,8 +294,8 @@ def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> An
 def _piece(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """NumPy skips a function that no element is left for, so one that has effects cannot be traced for all inputs."""
     environment = current_trace().environment
-    before, effects = StateSnapshot(environment, [function]), environment.effect_count()
+    before, effects = environment.snapshot([function]), environment.effect_count()
     result = _called_back(function, *args, **kwargs)
-    if effects != environment.effect_count() or not before.is_same_as(StateSnapshot(environment, [function])):
+    if effects != environment.effect_count() or not before.is_same_as(environment.snapshot([function])):
         refuse("`piecewise` cannot be compiled with a function that has effects. Select with np.where.")
     return result

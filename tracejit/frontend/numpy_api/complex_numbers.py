@@ -9,12 +9,14 @@ import numpy as np
 
 from tracejit.frontend.core import strides
 from tracejit.frontend.core.numbers import compute
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.dispatch import implements
 from tracejit.frontend.operands import as_array, as_result, as_value, is_weak, python_type, specimen
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_complex
 from tracejit.ir.ops.complex import Component, conjugate, imaginary_part, join, real_part
+
+implements = Registry()
 
 
 def _component(z: Tracer, component: Component) -> Any:

@@ -11,17 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.frontend.capture.builtin_functions import REPLACEMENTS
 from tracejit.frontend.core.numbers import Number, compute
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, operation, run_operation
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.dispatch import are_scalars, call_library, implements
+from tracejit.frontend.dispatch import are_scalars, call_library
 from tracejit.frontend.operands import as_value, python_type, specimen
 from tracejit.frontend.scalars.choices import Choice, as_dtype, give_up, select
 from tracejit.frontend.scalars.integers import to_integer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT64, is_float
 from tracejit.ir.graph import BOOL, INT64, Value
+
+implements = Registry()
 
 
 def _truth(x: Tracer) -> bool:
@@ -51,12 +53,11 @@ def _round(x: Any, digits: Any = None) -> Any:
     return np.round(x, digits) if issubclass(x.python_type, np.generic) else call_library("round", round, x, digits)
 
 
-for _name, _method in {
+SPECIAL_METHODS = {
     "bool": operation("branch", _truth),
     "int": operation("int", partial(_rounded, int, "trunc", lazily=False)),
     "round": operation("round", _round),
-}.items():
-    setattr(Tracer, f"__{_name}__", _method)
+}
 
 
 def _is_traced(x: Any) -> bool:
@@ -190,24 +191,21 @@ for _name in _MATH:
     implements(getattr(math, _name), creates=True)(partial(_math_function, _name))
 
 
-def _extended(name: str, traced: Callable[[Any], Any], applies: Callable[[Any], bool]) -> Callable[..., Any]:
-    other = REPLACEMENTS[name]
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        is_traced = len(args) == 1 and not kwargs and applies(args[0])
-        return run_operation(name, traced, *args) if is_traced else other(*args, **kwargs)
-
-    return call
+def to_int(*args: Any, **kwargs: Any) -> Any:
+    """Return `int(...)`, which stays traced if its one argument is."""
+    if len(args) == 1 and not kwargs and _is_traced(args[0]):
+        return run_operation("int", _rounded, int, "trunc", *args)
+    return compute(int, *args) if args and type(args[0]) is Number else int(*args, **kwargs)
 
 
-def _is_choice(x: Any) -> bool:
-    return type(x) is Choice
+def to_float(x: Any = 0.0) -> Any:
+    """Return `float(x)`, which stays traced if `x` is."""
+    if type(x) is Choice:
+        return Tracer.holding(_as_float(x), (), float)
+    if type(x) is not Tracer or x.known:
+        return compute(float, x)
+    float(specimen(x))  # which arrays convert depends on NumPy's version
+    return Tracer.holding(ops.reshape(as_value(x, np.dtype(float)), ()), (), float)
 
 
-REPLACEMENTS.update(
-    int=_extended("int", partial(_rounded, int, "trunc"), _is_traced),
-    float=_extended("float", lambda choice: Tracer.holding(_as_float(choice), (), float), _is_choice),
-    type=_extended("type", give_up, _is_choice),
-    max=_extreme(max, operator.gt),
-    min=_extreme(min, operator.lt),
-)
+traced_max, traced_min = _extreme(max, operator.gt), _extreme(min, operator.lt)

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tracejit.frontend.core import strides
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.dispatch import call_library, implements
+from tracejit.frontend.dispatch import call_library
 from tracejit.frontend.numpy_api.shapes import as_shape, reshape
 from tracejit.frontend.operands import as_array, assignable, python_type, specimen, supported, traced_within
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Shape, Value
 from tracejit.ir.index import dense_strides
+
+implements = Registry()
 
 
 def _ordered(shape: Shape, order: str | None, like: Tracer | None = None) -> Shape:
@@ -110,18 +114,14 @@ def astype(x: Any, dtype: Any, order: str = "K", casting: Any = "unsafe", *, cop
     return converted if isinstance(x, np.ndarray) else converted[()]
 
 
-def trace_conversions_to(kind: type) -> None:
-    """Makes a scalar type, such as np.float32, callable on traced values."""
-
-    def convert(x: Any) -> Any:
-        converted = as_array(x, kind)
-        return converted if converted.ndim else converted[()]
-
-    implements(kind)(convert)
+def convert_scalar(kind: type, x: Any) -> Any:
+    """Return `kind(x)` for a scalar type, such as np.float32, and a traced value."""
+    converted = as_array(x, kind)
+    return converted if converted.ndim else converted[()]
 
 
 for _code in "?bBhHiIlLqQefdFD":
-    trace_conversions_to(np.dtype(_code).type)
+    implements(np.dtype(_code).type)(partial(convert_scalar, np.dtype(_code).type))
 
 
 @implements(np.linspace, creates=True)

@@ -10,12 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.numpy_api.special_derivatives import NEAR_EDGE
-from tracejit.frontend.numpy_api.step_derivatives import derivative_of, mirrored, solved
+from tracejit.frontend.numpy_api.step_derivatives import mirrored, solved
 from tracejit.frontend.operands import as_array, as_value
 from tracejit.ir import ops
+
+derivative_of = Registry()
 
 _ROOT_TAU = math.sqrt(math.tau)
 

@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.linalg import singular_triples, solution
-from tracejit.frontend.numpy_api.step_derivatives import derivative_of, inverse_of
+from tracejit.frontend.numpy_api.step_derivatives import inverse_of
 from tracejit.frontend.operands import as_value
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, ArrayType, Node
 from tracejit.ir.ops.library import Library, Routine, Tangents
+
+derivative_of = Registry()
 
 
 def _inverses(a: np.ndarray) -> np.ndarray:

@@ -12,14 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit.frontend.core import strides
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import refuse
-from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api import convolutions
 from tracejit.frontend.numpy_api.matrices import writable_diagonal
 from tracejit.frontend.numpy_api.shapes import transpose
 from tracejit.frontend.operands import as_array, as_result, supported
 from tracejit.ir import ops
 from tracejit.ir.graph import Shape, Value
+
+implements = Registry()
 
 # A label is its letter's place here. The axes of an ellipsis are -1, -2, ... from the right.
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase

@@ -9,12 +9,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tracejit.frontend.core import strides
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api.shapes import along, as_shape, flatten, reshape
 from tracejit.frontend.operands import as_array, assignable, is_weak, specimen, supported, traced_within
 from tracejit.ir import ops
+
+implements = Registry()
 
 
 @implements(np.concatenate)

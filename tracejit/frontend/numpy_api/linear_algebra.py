@@ -10,13 +10,15 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from tracejit.frontend.core.numbers import Number
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api import reductions
 from tracejit.frontend.numpy_api.masks import is_selected
 from tracejit.frontend.operands import as_array
 from tracejit.ir.dtypes import FLOAT16, FLOAT32
+
+implements = Registry()
 
 
 @implements(np.linalg.norm)

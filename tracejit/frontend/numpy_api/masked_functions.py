@@ -9,14 +9,19 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.dispatch import IMPLEMENTATIONS, implements
-from tracejit.frontend.numpy_api import creation, masks, products, reductions, shapes, statistics, ufuncs  # noqa: F401
+from tracejit.frontend.numpy_api import choosing, creation, masks, products, reductions, shapes, statistics, ufuncs
 from tracejit.frontend.numpy_api.masks import is_selected, selected, unselected
 from tracejit.frontend.operands import as_array, as_result
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, Value
+
+implements = Registry()
+_ORDINARY = Registry(
+    *[module.implements for module in (choosing, creation, products, reductions, shapes, statistics, ufuncs)]
+)
 
 # These make nothing wild of tame operands.
 _GENTLE = (np.add, np.subtract, np.multiply, np.negative, np.absolute, np.square, np.maximum, np.minimum)
@@ -74,7 +79,7 @@ def _wraps(*functions: Any) -> Callable[[Callable[..., Any]], None]:
 
     def register(wrapper: Callable[..., Any]) -> None:
         for function in functions:
-            implements(function)(install(wrapper, IMPLEMENTATIONS[function]))
+            implements(function)(install(wrapper, _ORDINARY[function]))
 
     return register
 
@@ -202,7 +207,7 @@ def _where_or_nonzero(where: Callable[..., Any]) -> Callable[..., Any]:
     return implementation
 
 
-implements(np.where)(_where_or_nonzero(IMPLEMENTATIONS[np.where]))
+implements(np.where)(_where_or_nonzero(_ORDINARY[np.where]))
 implements(np.flatnonzero)(lambda a: nonzero(shapes.flatten(a))[0])
 
 

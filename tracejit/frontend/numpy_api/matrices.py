@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.core.views import Diagonal
-from tracejit.frontend.dispatch import call_library, implements
+from tracejit.frontend.dispatch import call_library
 from tracejit.frontend.numpy_api import creation
 from tracejit.frontend.numpy_api.shapes import as_shape, flatten, reshape, transpose
 from tracejit.frontend.operands import as_array, as_result, python_type, specimen, supported
 from tracejit.ir import ops
 from tracejit.ir.graph import INT64, ArrayType
+
+implements = Registry()
 
 
 def counting(extent: int) -> Any:

@@ -56,4 +56,4 @@ def as_assigned(target: Tracer, new: Any) -> Any:
     written, read = (memory[start - min(ends) :: step][:count] for start, step in zip((first, second), steps))
     read[...] = positions = np.arange(count)
     written[...] = read
-    return new if np.array_equal(written, positions) else new[..., written.copy()]  # type: ignore[index]
+    return new if np.array_equal(written, positions) else new[..., written.copy()]

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api import convolutions
 from tracejit.frontend.numpy_api.shapes import as_shape, flatten
 from tracejit.frontend.numpy_api.shortcuts import plain_product
@@ -20,6 +20,8 @@ from tracejit.frontend.operands import as_array, as_result, supported
 from tracejit.ir import ops
 from tracejit.ir.graph import Value
 from tracejit.ir.ops.complex import join, parts
+
+implements = Registry()
 
 
 def _contract(a: Tracer, left: Sequence[int], b: Tracer, right: Sequence[int], result: Sequence[int]) -> Any:

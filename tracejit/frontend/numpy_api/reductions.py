@@ -11,9 +11,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tracejit.frontend.core import strides
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api import convolutions
 from tracejit.frontend.numpy_api.complex_numbers import squared_modulus
 from tracejit.frontend.numpy_api.derivatives import call_with_tangent
@@ -22,6 +22,8 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import is_half, is_inexact, working_dtype
 from tracejit.ir.graph import INT64, Shape, Value
 from tracejit.ir.ops.complex import conjugate
+
+implements = Registry()
 
 COMBINES = {
     np.add: "add",
@@ -86,7 +88,7 @@ def delivered(result: Any, out: tuple[Any] | None) -> Any:
         return result
     if type(out[0]) is not Tracer or (out[0].shape, out[0].dtype) != (result.shape, result.dtype):
         refuse("this can only be compiled with an `out` of the result's own shape and dtype.")
-    out[0][...] = result  # type: ignore[index]
+    out[0][...] = result
     return out[0]
 
 

@@ -13,12 +13,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.numpy_api.step_derivatives import derivative_of
 from tracejit.frontend.operands import as_array, as_value, traced_within
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, INT64, Node, Shape, Value
 from tracejit.ir.ops.library import Library, Routine, Tangents
+
+derivative_of = Registry()
 
 
 @derivative_of(np.bincount)

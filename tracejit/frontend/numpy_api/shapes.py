@@ -11,13 +11,15 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tracejit.frontend.core import strides
 from tracejit.frontend.core.facade import Facade
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api.masks import is_selected
 from tracejit.frontend.operands import as_array, specimen
 from tracejit.ir import ops
 from tracejit.ir.graph import Shape
+
+implements = Registry()
 
 
 def as_shape(shape: Any) -> Shape:

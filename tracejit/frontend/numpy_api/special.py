@@ -17,9 +17,8 @@ import numpy as np
 from tracejit.frontend.core import strides
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.dispatch import IMPLEMENTATIONS, implements
+from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api.special_derivatives import SLOPES, psi, step
-from tracejit.frontend.numpy_api.ufuncs import UFUNCS
 from tracejit.frontend.operands import as_array, is_weak, specimen
 from tracejit.ir import ops
 from tracejit.ir.graph import Value
@@ -65,24 +64,22 @@ def _huber(delta: Value, residual: Value) -> Value:
     return where(delta < 0, math.inf, where(size <= delta, 0.5 * residual * residual, delta * (size - 0.5 * delta)))
 
 
-UFUNCS.update(
-    logit=_logit,
-    log_expit=_log_expit,
-    ndtr=_ndtr,
-    xlogy=_times_logarithm("log"),
-    xlog1py=_times_logarithm("log1p"),
-    entr=_entr,
-    huber=_huber,
-)
-
-
 def _ufunc(name: str, *operands: Value) -> Value:
     if len({operand.dtype for operand in operands}) > 1 or operands[0].dtype.kind != "f":
         refuse(f"`{name}` compiles only for real operands. Call it outside the function.")
     return step(name, *operands)
 
 
-UFUNCS.update({name: partial(_ufunc, name) for name in SLOPES})
+SPECIAL_UFUNCS: dict[str, Callable[..., Any]] = {
+    "logit": _logit,
+    "log_expit": _log_expit,
+    "ndtr": _ndtr,
+    "xlogy": _times_logarithm("log"),
+    "xlog1py": _times_logarithm("log1p"),
+    "entr": _entr,
+    "huber": _huber,
+    **{name: partial(_ufunc, name) for name in SLOPES},
+}
 
 
 def _real(x: Any, name: str) -> Any:
@@ -157,5 +154,5 @@ def recognise(function: Any) -> None:
     """Register the implementation of one of SciPy's functions, now that traced code has reached it."""
     name = getattr(function, "__name__", "")
     is_known = name in _FUNCTIONS and function is getattr(sys.modules.get("scipy.special"), name, None)
-    if is_known and function not in IMPLEMENTATIONS:
+    if is_known and function not in implements:
         implements(function)(_FUNCTIONS[name])

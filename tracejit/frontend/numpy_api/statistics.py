@@ -10,9 +10,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tracejit.frontend.core import strides
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api import creation, reductions, special
 from tracejit.frontend.numpy_api.complex_numbers import conjugated
 from tracejit.frontend.numpy_api.masks import is_selected, shared
@@ -21,6 +21,8 @@ from tracejit.frontend.numpy_api.shapes import along, flatten, reshape
 from tracejit.frontend.operands import as_array, as_mask, is_weak, specimen, supported
 from tracejit.ir import ops
 from tracejit.ir.dtypes import working_dtype
+
+implements = Registry()
 
 
 def accumulate(ufunc: Any, array: Any, axis: int = 0, dtype: Any = None, *, out: Any = None) -> Any:

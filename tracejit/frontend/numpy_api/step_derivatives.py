@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.linalg import eigenpairs, singular_triples, solution
 from tracejit.frontend.library.patterns import Fixed, Instance, Leaf, ValuePattern, pattern_of
-from tracejit.frontend.library.steps import DERIVATIVES, call_step
+from tracejit.frontend.library.steps import call_step
 from tracejit.frontend.library.vectorizing import solve_examples
 from tracejit.frontend.operands import as_array, as_value, traced_within
 from tracejit.ir import ops
@@ -27,17 +28,11 @@ from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import INT64, ArrayType, Node, Shape, Value
 from tracejit.ir.ops.library import Library, Routine, Tangents
 
+derivative_of = Registry()
+
 DerivativeRule = Callable[..., Any]
 
 _ROUNDINGS = 16
-
-
-def derivative_of(*functions: Any) -> Callable[[DerivativeRule], DerivativeRule]:
-    def register(rule: DerivativeRule) -> DerivativeRule:
-        DERIVATIVES.update(dict.fromkeys(functions, rule))
-        return rule
-
-    return register
 
 
 def _is_complex(*arrays: Any) -> bool:

@@ -13,10 +13,11 @@ import numpy as np
 
 from tracejit.frontend.core import strides
 from tracejit.frontend.core.numbers import Number, compute
+from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api.derivatives import call_with_tangent
+from tracejit.frontend.numpy_api.special import SPECIAL_UFUNCS
 from tracejit.frontend.operands import (
     WEAK_TYPES,
     as_array,
@@ -35,6 +36,8 @@ from tracejit.ir.dtypes import FLOAT64, is_complex, is_float, is_half, is_inexac
 from tracejit.ir.graph import BOOL, Shape, Value
 from tracejit.ir.ops.complex import conjugate, join, parts
 from tracejit.ir.ops.scalar import TAKE_COMPLEX
+
+implements = Registry()
 
 _BEYOND_EXPONENTS = 4096
 
@@ -205,6 +208,7 @@ UFUNCS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("rad2deg", "degrees"), _times(180 / math.pi)),
     "heaviside": lambda x, middle: ops.where(ops.apply("equal", x, 0), middle, (ops.apply("sign", x) + 1) * 0.5),
     "expit": ops.sigmoid,
+    **SPECIAL_UFUNCS,
 }
 _ALSO_COMPLEX = (
     "greater greater_equal positive conjugate square float_power fmax fmin isnan "

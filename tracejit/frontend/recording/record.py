@@ -1,67 +1,37 @@
-"""Traces one call, from the user's function and arguments to a graph and the script that runs it."""
+"""Traces one call, as often as it takes to find out what the function needs.
+
+Each attempt runs the function once and ends in one of the `Outcome`s below. docs/internals/frontend.md draws them.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
+import enum
 import warnings
-import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.errors import Source, TraceError, error_source, is_raised_by_user, locate
+from tracejit.errors import TraceError, error_source, is_raised_by_user, locate
 from tracejit.frontend.capture.environment import DeviceView, Environment
 from tracejit.frontend.capture.history import History
 from tracejit.frontend.capture.immutables import is_constant
-from tracejit.frontend.core.guard_function import GuardFunction
-from tracejit.frontend.core.paths import Guard, Path, fail
 from tracejit.frontend.core.trace import CheckFailed, Trace, active_trace, current_trace
+from tracejit.frontend.core.trace_state import TraceOptions
 from tracejit.frontend.effects import journal
-from tracejit.frontend.effects.batches import batch_draws
-from tracejit.frontend.effects.collectives import Order
-from tracejit.frontend.effects.draws import start_drawing
+from tracejit.frontend.effects.collectives import Collectives
 from tracejit.frontend.effects.output import OUTPUT_SINKS
 from tracejit.frontend.library.generators import taken_back
 from tracejit.frontend.library.known import is_users_class
-from tracejit.frontend.numpy_api import conversions  # noqa: F401
-from tracejit.frontend.recording.arrays import array_results
-from tracejit.frontend.recording.packing import pack_scalars
-from tracejit.frontend.recording.results import Results
-from tracejit.frontend.recording.writes import require_separation, written_arrays
-from tracejit.ir.graph import Value, building
-from tracejit.ir.index import dense_strides
-from tracejit.ir.plan import Boundary
+from tracejit.frontend.recording.finishing import Recording, finish
+from tracejit.frontend.recording.semantics import new_trace
+from tracejit.ir.graph import building
 
-
-@dataclass
-class Recording:
-    """A traced call, or the reason that there is none. Either holds for the calls that pass its guards."""
-
-    guard_function: GuardFunction
-    frozen: list[weakref.ref]
-    boundary: Boundary | None = None
-    refusal: TraceError | None = None
-    result: str | None = field(default=None, repr=False)
-    has_device_arrays: bool = False
-    needs_highest: bool = False
-    path: Path = ()
-    flips: int = 0
-    is_too_long: bool = False
-    inputs: dict[Value, str] = field(default_factory=dict)  # the script's expression for each, before any is packed
-    tests: tuple[Guard | None, ...] = ()
-    results: tuple[str, ...] = ()  # the script's name for each of the program's
-    generators: tuple[Any, ...] = ()  # those that this call draws from
-
-    def bind(self, program: Callable[..., list[np.ndarray]] | None) -> Callable[..., Any]:
-        """call(function, args, kwargs), which returns MISS when a guard fails."""
-        if program is not None and "last_collective" in self.results:
-            program = journal.delivering_on_error(program)
-        self.guard_function.namespace["program"] = program
-        return self.guard_function.finish(self.result)
+# Runs the call in NumPy on copies, and returns what it raises.
+DryRun = Callable[[], BaseException | None]
 
 
 class Unusable(Exception):
@@ -78,100 +48,135 @@ class LeftToNumpy(Exception):
     """
 
 
+class Outcome(enum.Enum):
+    """How one attempt at tracing has ended."""
+
+    RETURNED = enum.auto()  # the function returned, so there is a graph
+    RAISED = enum.auto()  # it raised, and the error may be the user's or ours
+    REFUSED = enum.auto()  # it did something that cannot be compiled
+    MISJUDGED = enum.auto()  # it asked a stand-in for more than that can do, and the next attempt will use another
+    UNUSABLE = enum.auto()  # it ran past an error in its data, or down a forced path that led to one
+    LEFT_TO_NUMPY = enum.auto()  # NumPy has to run this call, but not later ones
+
+
+class UserCall(NamedTuple):
+    """One call of the user's function."""
+
+    function: Callable[..., Any]
+    args: tuple
+    kwargs: dict
+
+
 def record(
-    function: Callable[..., Any],
-    args: tuple,
-    kwargs: dict,
-    history: History,
-    device_view: DeviceView,
-    runs_plainly: bool,
-    new_trace: Callable[..., Trace] = Trace,
+    call: UserCall, options: TraceOptions, history: History, device_view: DeviceView, runs_plainly: bool
 ) -> Recording:
-    """Trace a call, as often as it takes to find out what it needs. Nothing of the user's changes.
+    """Trace a call without changing anything of the user's, and return its graph or the reason that it has none.
 
     If the function `runs_plainly`, an unexpected error is checked against a run in plain NumPy, since it may be ours.
     """
     eager, booleans, shared = history.eager_lines, set[type](), dict[int, tuple[Any, bool]]()
     while True:
-        trace = new_trace(eager=eager)
-        trace.identified_booleans |= booleans
+        trace = new_trace(options._replace(eager=eager))
+        trace.identity.identified_booleans |= booleans
         environment = Environment(trace, history, device_view, runs_plainly=runs_plainly, shared=shared)
-        order = Order(trace)
-        dry_run = partial(_dry_run, device_view, order, function, args, kwargs) if runs_plainly else None
+        dry_run = partial(_dry_run, trace, device_view, call) if runs_plainly else None
         try:
-            with contextlib.nullcontext() if trace.is_called else journal.alone():
-                recording = _attempt(environment, order, partial(_run, environment, function, args, kwargs), dry_run)
-        except _Misjudged:
-            recording = None
+            with contextlib.nullcontext() if options.is_called else journal.alone():
+                recording = _attempt(environment, call, dry_run)
         except (Unusable, LeftToNumpy):
             raise
         except Exception:
-            if trace.is_called:
-                order.complete()
+            if options.is_called:
+                trace.effect(Collectives).complete()
             raise
         finally:
-            booleans, shared = trace.identified_booleans, shared | environment.unshared()
+            booleans, shared = trace.identity.identified_booleans, shared | environment.unshared()
             history.read_lists |= environment.misjudged_logs()
             environment.release()
             trace.release()
         if recording is None:
             continue
+        verdict = trace.verdict
+        if recording.refusal and verdict.deferred and not verdict.is_too_long:
+            eager = eager | (verdict.misjudged - eager or verdict.deferred)
+            continue
+        if not recording.refusal:
+            history.eager_lines = eager
         recording.has_device_arrays, recording.needs_highest = environment.has_device_arrays, trace.needs_highest
-        recording.path, recording.flips, recording.is_too_long = tuple(trace.path), trace.flips, trace.is_too_long
-        if recording.refusal and trace.deferred and not recording.is_too_long:
-            eager = eager | (trace.misjudged - eager or trace.deferred)
-        else:
-            history.eager_lines = history.eager_lines if recording.refusal else eager
-            return recording
+        recording.path, recording.flips = tuple(trace.tests.path), trace.tests.flips
+        recording.is_too_long = verdict.is_too_long
+        return recording
 
 
-class _Misjudged(Exception):
-    """The trace has given the function a stand-in that cannot do what it went on to ask. The next one will not."""
-
-
-def _attempt(
-    environment: Environment, order: Order, run: Callable[[], Any], dry_run: Callable[[], BaseException | None] | None
-) -> Recording:
-    trace = environment.trace
+def _attempt(environment: Environment, call: UserCall, dry_run: DryRun | None) -> Recording | None:
+    """Trace the call once. Return None if it has to be traced again with other stand-ins."""
+    trace, verdict = environment.trace, environment.trace.verdict
     token = active_trace.set(trace)
     try:
         with building(trace.builder):
-            result, error = _outcome(run)
-            if isinstance(error, TypeError):  # C code may have wanted a real list or dict
-                environment.give_up_logs()
-            if (
-                trace.has_hidden_booleans
-                or environment.unshared()
-                or environment.misjudged_logs()
-                or environment.find_logs()
-            ):
-                raise _Misjudged
-            is_sound = trace.refusal is None and not trace.is_spoilt
-            if is_sound and error is None and trace.late_refusal is None:
-                return _finish(environment, order, result)
-            if is_sound and error is None:
-                trace.refusal = trace.late_refusal
-            elif is_sound and error is not None and not trace.was_overruled:
-                return _raising(environment, order, error, dry_run)
+            result, error = _result_or_error(partial(_run, environment, *call))
+            outcome = _outcome(environment, error)
+            if outcome is Outcome.RETURNED:
+                return finish(environment, result)
+            if outcome is Outcome.RAISED:
+                assert error is not None
+                return _raising(environment, error, dry_run)
     except TraceError as refusal:
-        trace.refusal = trace.refusal or refusal
+        verdict.refusal = verdict.refusal or refusal
+        outcome = _failure(trace)
     except CheckFailed:
-        pass
+        outcome = _failure(trace)
     finally:
         active_trace.reset(token)
-    if trace.is_left_to_numpy:
-        raise LeftToNumpy
-    if trace.was_overruled or trace.is_spoilt or trace.refusal is None:
-        raise Unusable
-    # What was refused may be no more than the making of a message, on the way to a `raise`.
-    if trace.path and dry_run and not trace.is_too_long and (real := dry_run()) and is_raised_by_user(real):
+    match outcome:
+        case Outcome.MISJUDGED:
+            return None
+        case Outcome.LEFT_TO_NUMPY:
+            raise LeftToNumpy
+        case Outcome.UNUSABLE:
+            raise Unusable
+    return _refused(environment, dry_run)
+
+
+def _outcome(environment: Environment, error: BaseException | None) -> Outcome:
+    """Decide how an attempt has ended, given what the function raised, if anything."""
+    trace, verdict = environment.trace, environment.trace.verdict
+    if isinstance(error, TypeError):  # C code may have wanted a real list or dict
+        environment.give_up_logs()
+    if trace.identity.has_hidden_booleans or environment.unshared():
+        return Outcome.MISJUDGED
+    if environment.misjudged_logs() or environment.find_logs():
+        return Outcome.MISJUDGED
+    if verdict.refusal is not None or verdict.is_spoiled:
+        return _failure(trace)
+    if error is not None:
+        return _failure(trace) if trace.tests.was_overruled else Outcome.RAISED
+    verdict.refusal = verdict.late_refusal
+    return Outcome.RETURNED if verdict.refusal is None else _failure(trace)
+
+
+def _failure(trace: Trace) -> Outcome:
+    """Decide how an attempt has ended that gives no graph."""
+    if trace.verdict.is_left_to_numpy:
+        return Outcome.LEFT_TO_NUMPY
+    if trace.tests.was_overruled or trace.verdict.is_spoiled or trace.verdict.refusal is None:
+        return Outcome.UNUSABLE
+    return Outcome.REFUSED
+
+
+def _refused(environment: Environment, dry_run: DryRun | None) -> Recording:
+    """Return the recording of a refusal, unless what was refused was only the making of an error's message."""
+    trace, refusal = environment.trace, environment.trace.verdict.refusal
+    assert refusal is not None
+    real = dry_run() if dry_run and trace.tests.path and not trace.verdict.is_too_long else None
+    if real and is_raised_by_user(real):
         if environment.may_leave:
             raise LeftToNumpy
-        if not (trace.is_called and environment.has_effects()):
+        if not (trace.options.is_called and environment.has_effects()):
             raise real
     # The refusal is kept with the trace, and its frames would keep the arguments with it.
-    trace.refusal.__traceback__ = trace.refusal.__context__ = None
-    return Recording(trace.guard_function, environment.frozen, refusal=trace.refusal)
+    refusal.__traceback__ = refusal.__context__ = None
+    return Recording(trace.guard_function, environment.frozen, refusal=refusal)
 
 
 def _is_interrupt(error: BaseException) -> bool:
@@ -179,13 +184,13 @@ def _is_interrupt(error: BaseException) -> bool:
     return not (isinstance(error, Exception) or is_raised_by_user(error))
 
 
-def _outcome(run: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+def _result_or_error(run: Callable[[], Any]) -> tuple[Any, BaseException | None]:
     """The function's result, or else its own exception. A refusal is left in the trace."""
     try:
         return run(), None
     except TraceError as refusal:
         trace = current_trace()
-        trace.refusal = trace.refusal or refusal
+        trace.verdict.refusal = trace.verdict.refusal or refusal
     except CheckFailed:
         pass
     except BaseException as error:
@@ -195,27 +200,25 @@ def _outcome(run: Callable[[], Any]) -> tuple[Any, BaseException | None]:
     return None, None
 
 
-def _raising(
-    environment: Environment, order: Order, error: BaseException, dry_run: Callable[[], BaseException | None] | None
-) -> Recording:
+def _raising(environment: Environment, error: BaseException, dry_run: DryRun | None) -> Recording:
     """For a call that has raised. If NumPy cannot run it, this is a recording that has its effects and then raises."""
     trace = environment.trace
-    if error is trace.usage_error:
+    if error is trace.verdict.usage_error:
         raise _located(error)
-    real = error if dry_run is None or error is trace.data_error else dry_run()
+    real = error if dry_run is None or error is trace.verdict.data_error else dry_run()
     if real is None or (isinstance(real, TraceError) and not is_raised_by_user(error)):
         raise TraceError(f"this cannot be compiled ({type(error).__name__}: {error}).", error_source(error))
     if environment.may_leave:
         raise LeftToNumpy
     is_real = not is_users_class(type(error)) and is_constant(error.args)
-    if not trace.is_called:
+    if not trace.options.is_called:
         raise _located(error if is_real or isinstance(real, TraceError) else real)
     if is_real and not environment.has_effects():
         raise _located(error)
-    if not trace.single_use:
+    if not trace.options.single_use:
         raise Unusable
     _located(error)
-    recording = _finish(environment, order, None if is_real else error)
+    recording = finish(environment, None if is_real else error)
     constant = trace.guard_function.constant
     trace.guard_function.add(
         f"raise {constant(error) if is_real else recording.result}.with_traceback({constant(error.__traceback__)})"
@@ -242,23 +245,19 @@ def _run(environment: Environment, function: Callable[..., Any], args: tuple, kw
 OUTPUT_SINKS.add(_run.__code__)
 
 
-def _dry_run(
-    device_view: DeviceView, order: Order, function: Callable[..., Any], args: tuple, kwargs: dict
-) -> BaseException | None:
-    order.catch_up()
-    return dry_run_call(device_view, function, args, kwargs, np.errstate(all="ignore"))
+def _dry_run(trace: Trace, device_view: DeviceView, call: UserCall) -> BaseException | None:
+    trace.effect(Collectives).catch_up()
+    return dry_run_call(device_view, call, np.errstate(all="ignore"))
 
 
-def dry_run_call(
-    device_view: DeviceView, function: Callable[..., Any], args: tuple, kwargs: dict, errors: np.errstate
-) -> BaseException | None:
+def dry_run_call(device_view: DeviceView, call: UserCall, errors: np.errstate) -> BaseException | None:
     """What the function raises in NumPy, on copies. A TraceError means that the rehearsal cannot tell."""
 
     def dry_run() -> None:
         active_trace.set(None)
         with warnings.catch_warnings(), errors, journal.dry_running():
             warnings.simplefilter("ignore")
-            _run(Environment(Trace(), History(), device_view, is_dry_run=True), function, args, kwargs)
+            _run(Environment(new_trace(TraceOptions()), History(), device_view, is_dry_run=True), *call)
 
     try:
         with taken_back():
@@ -268,58 +267,3 @@ def dry_run_call(
             raise
         return error
     return None
-
-
-def _finish(environment: Environment, order: Order, result: Any) -> Recording:
-    trace, guard_function, results = environment.trace, environment.guard_function, Results(environment)
-    trace.builder.source = Source()
-    spelled = results.spell_result(result)
-    effects = [change.spelled(results.spell) for change in environment.changes()]
-    environment.require_no_finalizers()
-    environment.require_distinct(has_changes=bool(effects))
-    effects += environment.output.lines(results.spell)
-    outputs, scalars = array_results(environment, results.tracers)
-    order.finish()
-    extras = {"passed": trace.passed, "culprit": trace.culprit}
-    extras |= {"last_draw": trace.last_draw, "last_collective": order.token}
-    outputs |= {name: (value, dense_strides(value.shape)) for name, value in extras.items() if value is not None}
-
-    written = written_arrays(environment)
-    graph = trace.builder.finish([], [*(value for value, _ in outputs.values()), *written.values()])
-    trace.require_closed(graph)
-    graph = graph if trace.last_draw is None else batch_draws(graph)
-    used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
-    inputs = {name: entry for name, entry in trace.inputs.items() if entry[0] in used or name in written}
-    graph, inputs = pack_scalars(trace, graph, inputs)
-    positions = {name: position for position, name in enumerate(inputs)}
-    boundary = Boundary(
-        type(graph)(tuple(value for value, _ in inputs.values()), graph.nodes, graph.outputs),
-        tuple(strides for _, strides in inputs.values()),
-        tuple(strides for _, strides in outputs.values()),
-        tuple(positions[name] for name in written),
-    )
-
-    arguments = ", ".join([guard_function.assign(name) for name in inputs])
-    guard_function.end_guards()
-    require_separation(environment)
-    rewind, release = start_drawing(trace)
-    for name, expression in trace.draws.items():
-        guard_function.add(f"{name} = {expression}")
-    if graph.outputs:
-        guard_function.add(f"[{', '.join(outputs)}] = program({arguments})")
-    if trace.tests:
-        failed = guard_function.constant(partial(fail, trace.tests, tuple(trace.path)))
-        details = f"{rewind}, passed, {'culprit' if trace.culprit else None}"
-        guard_function.add(f"if int(passed) != {len(trace.tests)}: {failed}({details})")
-    if release is not None:
-        guard_function.add(release)
-    if order.token is not None:
-        guard_function.add(f"{guard_function.constant(journal.deliver)}(last_collective)")
-    for line in (*trace.readings, *scalars, *results.lines, *effects):
-        guard_function.add(line)
-    expressions = {value: expression for expression, (value, _) in trace.inputs.items()}
-    recording = Recording(
-        guard_function, environment.frozen, boundary, result=spelled, inputs=expressions, tests=tuple(trace.tests)
-    )
-    recording.results, recording.generators = tuple(outputs), tuple(map(guard_function.evaluate, trace.generators))
-    return recording

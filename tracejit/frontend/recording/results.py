@@ -78,7 +78,7 @@ class Results:
             return (
                 f"({self.spell(first)} if {self.spell(Tracer.holding(is_first, (), bool))} else {self.spell(second)})"
             )
-        if kind is Template or (kind is str and self._environment.trace.texts):
+        if kind is Template or (kind is str and self._environment.output.texts):
             return self._text(x)
         if kind in PLAIN or kind is bfloat16_type() or _is_constant(x):
             return guard_function.constant(x)
@@ -122,7 +122,7 @@ class Results:
         parts = MARKER.split(text)
         spelled = [repr(str(part)) for part in parts]
         for place in range(1, len(parts), 3):
-            function, args = self._environment.trace.texts[int(parts[place + 1])]
+            function, args = self._environment.output.texts[int(parts[place + 1])]
             made = f"{self._guard_function.constant(function)}({', '.join(map(self.spell, args))})"
             spelled[place : place + 2] = made if parts[place] == "\t" else f"repr({made})[1:-1]", "''"
         return f"''.join(({', '.join(spelled)},))"

@@ -49,7 +49,7 @@ class _Stores:
     """Adds the stores to a trace whose function has returned."""
 
     def __init__(self, trace: Trace) -> None:
-        self._builder, self._gate = trace.builder, trace.holds
+        self._builder, self._gate = trace.builder, trace.tests.holds
         self._early: set[Node] | None = None
         self._contents = trace.array
         # Each write that becomes stores, with the array's first value, by the node that makes its result.
@@ -188,6 +188,6 @@ def require_separation(environment: Environment) -> None:
         ]  # they are distinct objects, so they are apart if each owns its memory
         has_views = " or ".join(f"{name}.base is not None" for name in arrays)
         separation = Separation(
-            sources, [guard_function.labels.get(name, name) for name in arrays], environment.trace.joined
+            sources, [guard_function.labels.get(name, name) for name in arrays], environment.trace.options.joined
         )
         guard_function.add(f"if {has_views}: {guard_function.constant(separation)}({', '.join(arrays)})")

@@ -17,6 +17,7 @@ import numpy as np
 from tracejit import tree
 from tracejit.errors import Source
 from tracejit.frontend.core.numbers import is_number_type
+from tracejit.frontend.core.special_methods import text_method
 from tracejit.frontend.core.trace import current_trace, operation, refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.operands import (
@@ -34,7 +35,7 @@ from tracejit.ir.graph import BOOL, INT64, Value, current_builder
 _LARGEST_INTEGER = 2**53  # that every signed 64-bit type holds
 _ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
 _UNARY = "neg pos abs invert round".split()
-_UNSUPPORTED = "int float complex index hash str repr format len iter setitem delitem array array_function".split()
+_UNSUPPORTED = "int float complex index hash len iter setitem delitem array array_function".split()
 # These make one array of a list before they do anything else, so a Python number in it counts as a NumPy scalar.
 _TAKE_LISTS = (np.array, np.asarray, np.stack, np.hstack, np.sum, np.mean, np.max, np.min)
 
@@ -59,6 +60,8 @@ class Choice:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         return call_ufunc(ufunc, *inputs, **kwargs) if method == "__call__" else give_up(self)
 
+    __str__, __repr__, __format__ = (text_method(f, lambda self, *_: give_up(self)) for f in (str, repr, format))
+
 
 _SIDES = vars(Choice)["sides"]
 sides_of: Callable[[Choice], Sides] = _SIDES.__get__
@@ -67,8 +70,8 @@ tree.OPAQUE.add(Choice)
 
 def give_up(choice: Choice, *_: Any, **__: Any) -> NoReturn:
     trace, lines = current_trace(), sides_of(choice).lines
-    trace.misjudged |= lines
-    trace.deferred |= lines
+    trace.verdict.misjudged |= lines
+    trace.verdict.deferred |= lines
     refuse("the type of this number depends on the data. Give all the numbers that it may be the same type.")
 
 
@@ -164,7 +167,9 @@ def is_among(function: Callable[..., Any], args: tuple, kwargs: dict) -> bool:
         return getattr(function, "__module__", None) != "math"
     is_listed = bool(args) and type(args[0]) in (list, tuple) and function in _TAKE_LISTS
     return (
-        is_listed and bool(current_trace().deferred or current_trace().regions) and Choice in map(type, _flat(args[0]))
+        is_listed
+        and bool(current_trace().verdict.deferred or current_trace().regions)
+        and Choice in map(type, _flat(args[0]))
     )
 
 
@@ -345,9 +350,9 @@ def require_steady(test: Value, what: str, advice: str) -> None:
 def either(is_first: Value, first: Any, second: Any, line: Source) -> Any:
     """One of two scalars of different types, for the construct on `line`. It is guarded if a choice has not served."""
     trace = current_trace()
-    if not is_first.known and trace.may_roll(line) and not (trace.single_use and trace.region is None):
+    if not is_first.known and trace.may_roll(line) and not (trace.options.single_use and trace.region is None):
         if trace.region is None:
-            trace.deferred.add(line)
+            trace.verdict.deferred.add(line)
         return Choice(Sides(is_first, first, second, frozenset([line])))
     names = " or ".join(python_type(side).__name__ for side in (first, second))
     advice = "Use one type throughout: np.float32(0) in place of 0.0 beside float32, say."

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from tracejit.errors import Source, TraceError
-from tracejit.frontend.capture.snapshots import StateSnapshot
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Storage
 from tracejit.ir import ops
@@ -76,7 +75,7 @@ class Region:
     def __enter__(self) -> Region:
         self._trace.region, self._trace.depth, self.is_open = self, 0, True
         self._trace.regions.append(self)
-        self._state = self._body and StateSnapshot(self._trace.environment, self._body)
+        self._state = self._body and self._trace.environment.snapshot(self._body)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, _: Any) -> None:
@@ -84,14 +83,12 @@ class Region:
         self._builder.source, self._stop = self.source, len(self._builder.nodes)
         for storage, contents in self._before.items():
             self.written[storage], storage.value = storage.value, contents
-        if (
-            self._state
-            and error is None
-            and not self._state.is_same_as(StateSnapshot(self._trace.environment, self._body))
-        ):
+        if self._state and error is None and not self._state.is_same_as(self._trace.environment.snapshot(self._body)):
             self.give_up("a change to a Python object")
         is_users = isinstance(error, Exception) and not isinstance(error, TraceError)
-        if self._state and is_users and error is not self._trace.usage_error:  # plain Python might never get there
+        if (
+            self._state and is_users and error is not self._trace.verdict.usage_error
+        ):  # plain Python might never get there
             self.give_up(f"raising {kind.__name__}")
 
     def parameter(self, sample: Value) -> Value:
@@ -121,8 +118,8 @@ class Region:
         return value in self._dependent
 
     def give_up(self, cause: str, source: Source | None = None) -> NoReturn:
-        self._trace.deferred.add(self.source)
-        self._trace.misjudged.add(self.source)
+        self._trace.verdict.deferred.add(self.source)
+        self._trace.verdict.misjudged.add(self.source)
         refuse(f"{cause} cannot be compiled inside `{self.name}`.", source)
 
     def close(self, outputs: Sequence[Value]) -> Body:
@@ -141,11 +138,11 @@ class Region:
             return
         trace = self._trace
         holds = ops.Reduce("minimum", tuple(range(len(holds.shape))))(holds) if holds.shape else holds
-        if (holds.known or (trace.single_use and trace.region is None)) and not trace.actual(holds):
+        if (holds.known or (trace.options.single_use and trace.region is None)) and not trace.actual(holds):
             for region in trace.regions[trace.regions.index(self) :]:
                 if region.has_tests:
-                    trace.deferred.add(region.source)
-                    trace.misjudged.add(region.source)
+                    trace.verdict.deferred.add(region.source)
+                    trace.verdict.misjudged.add(region.source)
             self.give_up("an error in the data")
         wrong = ops.apply("equal", holds, False)
         trace.check(wrong, wrong, AssertionError, "")

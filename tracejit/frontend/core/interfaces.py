@@ -1,0 +1,49 @@
+"""What the core needs from the layers above it, which it cannot import. Each trace is handed both."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+from tracejit.frontend.core.registry import Registry
+
+# The implementation of each special method of a stand-in, by the method's name.
+SpecialMethods = Mapping[str, Callable[..., Any]]
+
+
+class Semantics(NamedTuple):
+    """How NumPy's and Python's operations are traced. `recording/semantics.py` has the one instance."""
+
+    functions: Registry  # the traced form of each NumPy function
+    derivatives: Registry  # the tangent rule of each function that runs as a library step
+    array_methods: SpecialMethods
+    number_methods: SpecialMethods
+    text_of: Callable[..., str]  # text_of(function, frame, stand_in, *args) is `str`, `repr` or `format` in `frame`
+
+
+class Snapshot(Protocol):
+    """The Python state that some objects could reach at one moment."""
+
+    def is_same_as(self, other: Any) -> bool: ...
+
+
+class Surroundings(Protocol):
+    """The private copy of Python's state that a traced function runs in. `capture/environment.py` implements it."""
+
+    def snapshot(self, roots: Iterable[Any]) -> Snapshot:
+        """Record the state that `roots` can reach, to show later whether it has changed."""
+
+    def effect_count(self) -> int:
+        """Return a number that grows when traced code writes to an input, prints, or first uses a generator."""
+
+    def original_of(self, copy: Any) -> Any:
+        """Return the real object that `copy` stands for, or `copy` itself if traced code made it."""
+
+    def counterpart(self, copy: Any) -> tuple[Any, str]:
+        """Return the real object that `copy` stands for, and the guard function's expression for it."""
+
+    def sparse_stand_in(self, matrix: Any) -> Any:
+        """Return a stand-in for a sparse matrix that a library has returned to traced code."""
+
+    def leave_call(self, refusal: str) -> NoReturn:
+        """End the trace, so that NumPy runs this one call."""

@@ -1,0 +1,33 @@
+"""Tables of NumPy's functions and what stands for each in a trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Registry(dict[Any, Callable[..., Any]]):
+    """A table that is filled by using it as a decorator: `@table(np.sum)` files a function under `np.sum`.
+
+    Each module has a table of its own, and `numpy_api` merges them, so importing a module changes nothing elsewhere.
+    """
+
+    def __init__(self, *parts: Registry) -> None:
+        """Start with the entries of `parts`. A later part overrides an earlier one."""
+        super().__init__(entry for part in parts for entry in part.items())
+        self.creators: set[Any] = {key for part in parts for key in part.creators}
+
+    def __call__(self, *keys: Any, creates: bool = False) -> Callable[[Function], Function]:
+        """Return a decorator that files its function under each key.
+
+        A function that `creates` arrays is used even when none of its arguments is traced.
+        """
+
+        def register(function: Function) -> Function:
+            self.update(dict.fromkeys(keys, function))
+            self.creators.update(keys if creates else ())
+            return function
+
+        return register

@@ -1,0 +1,50 @@
+"""Every NumPy function that is traced, and every library step that has a derivative."""
+
+from tracejit.frontend.core.registry import Registry
+from tracejit.frontend.numpy_api import (
+    assembling,
+    choosing,
+    complex_numbers,
+    conversions,
+    creation,
+    densities,
+    determinants,
+    einsum,
+    joining,
+    linear_algebra,
+    masked_functions,
+    matrices,
+    products,
+    reductions,
+    sample_derivatives,
+    shapes,
+    statistics,
+    step_derivatives,
+    ufuncs,
+    windows,
+)
+
+FUNCTIONS = Registry(
+    assembling.implements,
+    choosing.implements,
+    complex_numbers.implements,
+    conversions.implements,
+    creation.implements,
+    einsum.implements,
+    joining.implements,
+    linear_algebra.implements,
+    matrices.implements,
+    products.implements,
+    reductions.implements,
+    shapes.implements,
+    statistics.implements,
+    ufuncs.implements,
+    windows.implements,
+    masked_functions.implements,  # last, since it wraps some of the others
+)
+DERIVATIVES = Registry(
+    densities.derivative_of,
+    determinants.derivative_of,
+    sample_derivatives.derivative_of,
+    step_derivatives.derivative_of,
+)

@@ -1,0 +1,125 @@
+"""Turns a finished trace into a graph and the guard function that runs it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tracejit.errors import Source, TraceError
+from tracejit.frontend.capture.environment import Environment
+from tracejit.frontend.core.guard_function import GuardFunction
+from tracejit.frontend.core.paths import Guard, Path, fail
+from tracejit.frontend.core.trace import Trace
+from tracejit.frontend.effects import journal
+from tracejit.frontend.effects.draws import Draws
+from tracejit.frontend.recording.arrays import array_results
+from tracejit.frontend.recording.packing import pack_scalars
+from tracejit.frontend.recording.results import Results
+from tracejit.frontend.recording.writes import require_separation, written_arrays
+from tracejit.ir.graph import Value
+from tracejit.ir.index import dense_strides
+from tracejit.ir.plan import Boundary
+
+
+@dataclass
+class Recording:
+    """A traced call, or the reason that there is none. Either holds for the calls that pass its guards."""
+
+    guard_function: GuardFunction
+    frozen: list[weakref.ref]
+    boundary: Boundary | None = None
+    refusal: TraceError | None = None
+    result: str | None = field(default=None, repr=False)
+    has_device_arrays: bool = False
+    needs_highest: bool = False
+    path: Path = ()
+    flips: int = 0
+    is_too_long: bool = False
+    inputs: dict[Value, str] = field(default_factory=dict)  # the script's expression for each, before any is packed
+    tests: tuple[Guard | None, ...] = ()
+    results: tuple[str, ...] = ()  # the script's name for each of the program's
+    generators: tuple[Any, ...] = ()  # those that this call draws from
+
+    def bind(self, program: Callable[..., list[np.ndarray]] | None) -> Callable[..., Any]:
+        """call(function, args, kwargs), which returns MISS when a guard fails."""
+        if program is not None and "last_collective" in self.results:
+            program = journal.delivering_on_error(program)
+        self.guard_function.namespace["program"] = program
+        return self.guard_function.finish(self.result)
+
+
+def finish(environment: Environment, result: Any) -> Recording:
+    """Return the recording of a trace whose function has returned `result`."""
+    trace, guard_function, results = environment.trace, environment.guard_function, Results(environment)
+    trace.builder.source = Source()
+    spelled = results.spell_result(result)
+    effects = list(trace.effects.values())
+    changes = [change.spelled(results.spell) for change in environment.changes()]
+    environment.require_no_finalizers()
+    environment.require_distinct(has_changes=bool(changes))
+    replayed = [line for effect in effects for line in effect.replay(results.spell)]
+    outputs, scalars = array_results(environment, results.tracers)
+    extras = {"passed": trace.tests.passed, "culprit": trace.tests.culprit}
+    for effect in effects:
+        extras |= effect.outputs()
+    outputs |= {name: (value, dense_strides(value.shape)) for name, value in extras.items() if value is not None}
+    boundary, inputs = _boundary(trace, outputs, written_arrays(environment))
+
+    arguments = ", ".join([guard_function.assign(name) for name in inputs])
+    guard_function.end_guards()
+    require_separation(environment)
+    lines = [line for effect in effects for line in effect.prologue()]
+    lines += [f"{name} = {expression}" for name, expression in trace.late_inputs.items()]
+    if boundary.graph.outputs:
+        lines.append(f"[{', '.join(outputs)}] = program({arguments})")
+    lines += _on_failed_test(trace)
+    lines += [line for effect in effects for line in effect.epilogue()]
+    for line in (*lines, *scalars, *results.lines, *changes, *replayed):
+        guard_function.add(line)
+    return Recording(
+        guard_function,
+        environment.frozen,
+        boundary,
+        result=spelled,
+        inputs={value: expression for expression, (value, _) in trace.inputs.items()},
+        tests=tuple(trace.tests.sites),
+        results=tuple(outputs),
+        generators=tuple(map(guard_function.evaluate, trace.effect(Draws).generators)),
+    )
+
+
+def _boundary(
+    trace: Trace, outputs: dict[str, tuple[Value, tuple[int, ...]]], written: dict[str, Value]
+) -> tuple[Boundary, list[str]]:
+    """Return the closed graph with its layouts, and the guard function's expression for each of its inputs."""
+    graph = trace.builder.finish([], [*(value for value, _ in outputs.values()), *written.values()])
+    trace.require_closed(graph)
+    for effect in trace.effects.values():
+        graph = effect.rewrite(graph)
+    used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
+    inputs = {name: entry for name, entry in trace.inputs.items() if entry[0] in used or name in written}
+    graph, inputs = pack_scalars(trace, graph, inputs)
+    positions = {name: position for position, name in enumerate(inputs)}
+    boundary = Boundary(
+        type(graph)(tuple(value for value, _ in inputs.values()), graph.nodes, graph.outputs),
+        tuple(strides for _, strides in inputs.values()),
+        tuple(strides for _, strides in outputs.values()),
+        tuple(positions[name] for name in written),
+    )
+    return boundary, list(inputs)
+
+
+def _on_failed_test(trace: Trace) -> list[str]:
+    """Return the lines that take a call's effects back and raise, unless the program has passed all its tests."""
+    tests = trace.tests
+    if not tests.sites:
+        return []
+    failed = trace.guard_function.constant(partial(fail, tests.sites, tuple(tests.path)))
+    steps = [line for effect in trace.effects.values() for line in effect.undo()]
+    steps.append(f"{failed}(passed, {'culprit' if tests.culprit else None})")
+    return [f"if int(passed) != {len(tests.sites)}: {'; '.join(steps)}"]

@@ -1,0 +1,19 @@
+"""Gathers what the layers of the front end provide, and starts a trace with it."""
+
+from tracejit.frontend.core.interfaces import Semantics
+from tracejit.frontend.core.trace import Trace
+from tracejit.frontend.core.trace_state import TraceOptions
+from tracejit.frontend.effects.clocks import Clocks
+from tracejit.frontend.effects.collectives import Collectives
+from tracejit.frontend.effects.draws import Draws
+from tracejit.frontend.effects.output import Output, text_of
+from tracejit.frontend.numpy_api.methods import ARRAY_METHODS, NUMBER_METHODS
+from tracejit.frontend.numpy_api.tables import DERIVATIVES, FUNCTIONS
+
+SEMANTICS = Semantics(FUNCTIONS, DERIVATIVES, ARRAY_METHODS, NUMBER_METHODS, text_of)
+EFFECTS = (Draws, Collectives, Clocks, Output)  # in the order in which their lines run
+
+
+def new_trace(options: TraceOptions) -> Trace:
+    """Return an empty trace."""
+    return Trace(SEMANTICS, options, EFFECTS)
