@@ -12,8 +12,8 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def verified_graphs():
-    """Every graph that any test traces is verified, before and after it is simplified."""
+def verified_passes():
+    """Every graph, kernel and plan that any test makes is verified after each pass."""
     with verifying():
         yield
 

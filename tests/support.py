@@ -16,8 +16,9 @@ import numpy as np
 import tracejit
 from tests.emulator import install
 from tracejit import pipeline, tree
+from tracejit.ir.checkpoints import observing_passes
 from tracejit.ir.dtypes import is_float, is_half
-from tracejit.ir.verify import verify
+from tracejit.ir.verify import verify_pass
 from tracejit.runtime.cuda import memory, program
 
 ROOT = Path(__file__).parents[1]
@@ -38,19 +39,9 @@ def interpreting():
         yield
 
 
-@contextmanager
 def verifying():
-    """Graphs compiled in here are verified, before and after they are simplified."""
-    optimize = pipeline.optimize
-
-    def checked(boundary):
-        verify(boundary.graph)
-        optimized = optimize(boundary)
-        verify(optimized.graph)
-        return optimized
-
-    with mock.patch.object(pipeline, "optimize", checked):
-        yield
+    """Return a context in which the result of every pass is verified."""
+    return observing_passes(verify_pass)
 
 
 def assert_same(actual, expected, exact=False, looseness=1):

@@ -4,31 +4,24 @@ from __future__ import annotations
 
 import os
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tracejit import config
-from tracejit.codegen.cpu.kernel import CpuKernel, NumbaKernel
+from tracejit.codegen.choice import choose_kernels
 from tracejit.codegen.cpu.machine import host_target
 from tracejit.codegen.cpu.scheduler import Scheduler
-from tracejit.codegen.cpu.small_loops import SmallLoop, is_small
-from tracejit.codegen.cuda.kernel import tuned
+from tracejit.errors import DeviceError
+from tracejit.ir.executable import Executable
 from tracejit.ir.interpret import interpret
-from tracejit.ir.loops import Kernel
-from tracejit.ir.plan import Boundary, Launch, Loop, Plan
-from tracejit.ir.target import CpuTarget, CudaTarget, Target
+from tracejit.ir.plan import Boundary
+from tracejit.ir.target import H100, CpuTarget, Target
 from tracejit.passes.order import make_plan, optimize
 from tracejit.runtime import progress
-from tracejit.runtime.copies import store_changes
-from tracejit.runtime.cuda.arrays import to_gpu
-from tracejit.runtime.cuda.driver import gpu
-from tracejit.runtime.cuda.launch import LoadedCubin, time_kernel
-from tracejit.runtime.cuda.program import CudaProgram
+from tracejit.runtime.devices import to_gpu
 from tracejit.runtime.loader import Counts, LoadedCode, load, load_all
 from tracejit.runtime.memory import allocator
 from tracejit.runtime.pairs import with_complex_arrays
@@ -62,38 +55,53 @@ def build(
     boundary: Boundary,
     placement: Placement,
     counts: Counts,
-    observer_for: Callable[[Plan, Target], Observer] | None = None,
+    observer_for: Callable[[Executable], Observer] | None = None,
 ) -> Runner:
+    """Return the program that runs a traced graph. An observer, made from the plan, sees each of its steps."""
     progress.report("planning")
-    target = gpu().target if placement.device == "cuda" else host_target()
-    plan = make_plan(optimize(boundary), target, placement.precision)
-    observer = observer_for(plan, target) if observer_for else None
-    if isinstance(target, CudaTarget):
-        launches = dict(config.staggered(list(plan.distinct_launches().items())))
-        # Tuning times kernels on this process's GPU, so no other can help.
-        candidates = [tuned(launch, target, partial(time_kernel, launch)) for launch in launches.values()]
-        cubins = dict(zip(launches, load_all(candidates, counts, LoadedCubin, _report_kernels, in_parallel=False)))
-        program: Runner = CudaProgram(plan, cubins, boundary.written, placement.keeps_results, observer)
-    else:
-        kernels = dict(config.staggered(list(_cpu_kernels(plan, target, joins_loops=observer is None).items())))
-        codes = load_all(list(kernels.values()), counts, LoadedCode, _report_kernels)
-        pool = thread_pool(lambda: load(Scheduler(target), Counts(), LoadedCode), target.threads)
-        program = Program(plan, dict(zip(kernels, codes)), pool, observer).run
+    executable = prepare(optimize(boundary), placement, joins_loops=observer_for is None)
+    observer = observer_for(executable) if observer_for else None
+    program = load_program(executable, counts, boundary.written, placement.keeps_results, observer)
     return with_complex_arrays(program, boundary)
 
 
-def _cpu_kernels(plan: Plan, target: CpuTarget, joins_loops: bool) -> dict[Kernel | Loop, NumbaKernel]:
-    kernels: dict[Kernel | Loop, NumbaKernel] = {}
-    pending = deque([*[launch for each in plan.plans() for launch in each.setup], *plan.launches])
-    while pending:
-        step = pending.popleft()
-        if isinstance(step, Launch) and step.kernel not in kernels:
-            kernels[step.kernel] = CpuKernel(step, target)
-        elif isinstance(step, Loop) and joins_loops and is_small(step):
-            kernels[step] = SmallLoop(step, target)
-        elif isinstance(step, Loop):
-            pending += step.body.launches
-    return kernels
+def prepare(boundary: Boundary, placement: Placement, joins_loops: bool = True, needs_gpu: bool = True) -> Executable:
+    """Plan an optimized graph and choose its kernels. Unless it `needs_gpu`, an H100 stands in for a missing one."""
+    target: Target
+    timer = None
+    if placement.device == "cpu":
+        target = host_target()
+    else:
+        from tracejit.runtime.cuda import driver, launch
+
+        try:
+            target, timer = driver.gpu().target, launch.time_kernel
+        except DeviceError:
+            if needs_gpu:
+                raise
+            target = H100
+    return choose_kernels(make_plan(boundary, target, placement.precision), target, timer, joins_loops)
+
+
+def load_program(
+    executable: Executable,
+    counts: Counts,
+    written: Sequence[int],
+    keeps_results: bool = False,
+    observer: Observer | None = None,
+) -> Runner:
+    """Compile or fetch an executable's kernels, and hand it to its device's runtime. It writes the inputs `written`."""
+    target, kernels = executable.target, dict(config.staggered(list(executable.kernels.items())))
+    if isinstance(target, CpuTarget):
+        codes = load_all(list(kernels.values()), counts, LoadedCode, _report_kernels)
+        pool = thread_pool(lambda: load(Scheduler(target), Counts(), LoadedCode), target.threads)
+        return Program(executable, dict(zip(kernels, codes)), pool, observer).run
+    from tracejit.runtime.cuda.launch import LoadedCubin
+    from tracejit.runtime.cuda.program import CudaProgram
+
+    # Tuning times kernels on this process's GPU, so no other can help.
+    cubins = load_all(list(kernels.values()), counts, LoadedCubin, _report_kernels, in_parallel=False)
+    return CudaProgram(executable, dict(zip(kernels, cubins)), written, keeps_results, observer)
 
 
 def _report_kernels(done: int, total: int) -> None:
@@ -104,6 +112,7 @@ def interpreted(
     boundary: Boundary, keeps_results: bool = False, run_graph: Callable[..., list[np.ndarray]] = interpret
 ) -> Runner:
     """A stand-in for the program that runs the graph, as traced, in NumPy."""
+    from tracejit.runtime.copies import store_changes
 
     def run(*inputs: Any) -> list[Any]:
         arrays, count = [*map(np.asarray, inputs)], len(boundary.result_strides)

@@ -201,7 +201,7 @@ def test_options_of_a_compiled_function_stand(cuda):
     wrapped = to_torch(tracejit.compile(np.exp, device=cuda, precision="highest"))
     x = leaf(3)
     torch.testing.assert_close(torch.autograd.grad(wrapped(x).sum(), x)[0], x.detach().exp())
-    assert {(p.device, p.precision) for p in (wrapped._forward, wrapped._backward)} == {(cuda, "highest")}
+    assert {(p.options.device, p.precision) for p in (wrapped._forward, wrapped._backward)} == {(cuda, "highest")}
 
 
 def test_bfloat16(interpreted):

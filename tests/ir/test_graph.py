@@ -8,7 +8,7 @@ from tracejit.ir import ops
 from tracejit.ir.graph import ArrayType, Builder, Graph, Value, building
 from tracejit.ir.interpret import interpret
 from tracejit.ir.printer import format_graph
-from tracejit.ir.verify import InvalidGraphError, verify
+from tracejit.ir.verify import VerificationError, verify
 
 VECTOR = ArrayType((2,), np.dtype(np.float32))
 
@@ -67,5 +67,5 @@ BROKEN = {
 
 @pytest.mark.parametrize("fault", BROKEN)
 def test_the_verifier_finds(fault):
-    with pytest.raises(InvalidGraphError, match=fault):
+    with pytest.raises(VerificationError, match=fault):
         verify(BROKEN[fault])

@@ -86,7 +86,7 @@ def test_what_has_an_importable_name_goes_by_it(duplicate):
 
 def test_anything_else_takes_its_options_along(duplicate):
     twin = duplicate(tracejit.compile(energy, device="cuda", strict=True, precision="fast", debug_nans=True))
-    assert (twin.device, twin.strict, twin.precision, twin.debug_nans) == ("cuda", True, "fast", True)
+    assert twin.options == (True, False, "cuda", "fast", True)
 
 
 def with_nothing_saved(x):

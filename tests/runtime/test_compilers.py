@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import normal, strict
 from tracejit import grad, nn
-from tracejit.ir.plan import Code
+from tracejit.ir.executable import Code
 from tracejit.runtime.compilers import compilers
 
 

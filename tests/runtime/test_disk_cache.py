@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import run_python
 from tracejit import config
-from tracejit.ir.plan import Code
+from tracejit.ir.executable import Code
 from tracejit.runtime import disk_cache
 
 CODE = Code(b"\x7fELF\nwith a newline", "symbol", 3, 64)
@@ -200,7 +200,7 @@ def test_a_read_only_cache_is_still_read(tmp_path, monkeypatch):
 CROWD = """
 import sys, warnings
 from pathlib import Path
-from tracejit.ir.plan import Code
+from tracejit.ir.executable import Code
 from tracejit.runtime import disk_cache
 
 warnings.simplefilter("error")

@@ -86,8 +86,8 @@ def cast(x: Vector, dtype: np.dtype, conversions: Conversions) -> Vector:
         direct = dtype == FLOAT16 and wide.dtype.kind != "f"
         return conversions.narrow(wide.convert(FLOAT32) if direct else _to_odd_float32(wide), dtype)
     if is_bfloat16(x.dtype) and dtype.kind in "iu":
-        dynamic_bounds = np.iinfo(dtype)  # ml_dtypes gives zero for whatever lies outside them
-        wide = select((wide >= float(dynamic_bounds.min)) & (wide < float(dynamic_bounds.max + 1)), wide, 0)
+        limits = np.iinfo(dtype)  # ml_dtypes gives zero for whatever lies outside them
+        wide = select((wide >= float(limits.min)) & (wide < float(limits.max + 1)), wide, 0)
     return scalars.cast(wide, dtype)
 
 

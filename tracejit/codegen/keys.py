@@ -16,7 +16,7 @@ def _generator_digest() -> str:
     return digest.hexdigest()
 
 
-def describe(text: str, target: Target) -> str:
+def describe(text: str, target: Target | None) -> str:
     """All that this package contributes to the object code for `text`."""
     return f"{text}\n{target}\n{_generator_digest()}"
 

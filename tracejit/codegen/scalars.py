@@ -98,23 +98,23 @@ def _nextafter(x: Vector, target: Vector) -> Vector:
 
 def _exponent(x: Vector) -> Vector:
     """As frexp gives it, which is zero for zero, infinity and NaN."""
-    dynamic_bounds, size = np.finfo(x.dtype), abs(x)
-    subnormal = size < dynamic_bounds.tiny
-    field = (_bits(select(subnormal, size * 2.0**64, size)) >> dynamic_bounds.nmant).convert(np.int32).convert(x.dtype)
-    return select((size > 0) & (size < math.inf), select(subnormal, field - 64, field) + dynamic_bounds.minexp, 0)
+    limits, size = np.finfo(x.dtype), abs(x)
+    subnormal = size < limits.tiny
+    field = (_bits(select(subnormal, size * 2.0**64, size)) >> limits.nmant).convert(np.int32).convert(x.dtype)
+    return select((size > 0) & (size < math.inf), select(subnormal, field - 64, field) + limits.minexp, 0)
 
 
 def _ldexp(x: Vector, exponent: Vector) -> Vector:
     """Three factors span the range. A step down leaves room for every digit, so only the last can round."""
     x, exponent = unify(x, exponent)
-    dynamic_bounds, count = np.finfo(x.dtype), exponent.convert(np.int32)
-    high, low = dynamic_bounds.maxexp - 1, dynamic_bounds.minexp
-    down = low + dynamic_bounds.nmant + 1
+    limits, count = np.finfo(x.dtype), exponent.convert(np.int32)
+    high, low = limits.maxexp - 1, limits.minexp
+    down = low + limits.nmant + 1
     for _ in range(2):
         x = select(count > high, x * 2.0**high, select(count < low, x * 2.0**down, x))
         count = select(count > high, count - high, select(count < low, count - down, count))
     field = select(count > high, high, select(count < low, low, count)) + high
-    return x * (field.convert(_bits(x).dtype) << dynamic_bounds.nmant).view(x.dtype)
+    return x * (field.convert(_bits(x).dtype) << limits.nmant).view(x.dtype)
 
 
 FunctionTable = dict[str, Callable[..., Vector]]
@@ -189,11 +189,9 @@ def cast(x: Vector, dtype: np.dtype) -> Vector:
         return x.convert(dtype)
     if platform.machine().lower() not in ("x86_64", "amd64"):
         wide = np.dtype(f"{dtype.kind}{max(dtype.itemsize, 4)}")
-        dynamic_bounds = np.iinfo(wide)
-        held = select(x >= float(dynamic_bounds.max + 1), int(dynamic_bounds.max), x.convert(wide))
-        return select(_is_nan(x), 0, select(x <= float(dynamic_bounds.min), int(dynamic_bounds.min), held)).convert(
-            dtype
-        )
+        limits = np.iinfo(wide)
+        held = select(x >= float(limits.max + 1), int(limits.max), x.convert(wide))
+        return select(_is_nan(x), 0, select(x <= float(limits.min), int(limits.min), held)).convert(dtype)
     if dtype == np.uint64:
         upper = cast(x - 2.0**63, np.dtype(np.int64)) ^ -(2**63)
         return select(x >= 2.0**63, upper, cast(x, np.dtype(np.int64))).convert(dtype)

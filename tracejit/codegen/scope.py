@@ -173,10 +173,10 @@ class Scope:
             clamped = intrinsic("smin", intrinsic("smax", self.evaluate(atom.value), 0), atom.extent - 1)
             return clamped.convert(self.index_dtype if across is None else across)
         # Shifted to be non-negative, floor division is the cheap unsigned kind.
-        capture = ceil_divide(max(0, -atom.numerator.low), atom.divisor)
-        captured = atom.numerator + capture * atom.divisor
-        numerator = self.first(captured) if across is None else self.across(captured, across)
+        shift = ceil_divide(max(0, -atom.numerator.low), atom.divisor)
+        shifted = atom.numerator + shift * atom.divisor
+        numerator = self.first(shifted) if across is None else self.across(shifted, across)
         operands = numerator.value, numerator.constant(atom.divisor).value
         if isinstance(atom, Quotient):
-            return numerator.like(self.builder.udiv(*operands)) - capture
+            return numerator.like(self.builder.udiv(*operands)) - shift
         return numerator.like(self.builder.urem(*operands))

@@ -7,7 +7,6 @@ import functools
 import math
 import os
 import tempfile
-import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -25,14 +24,13 @@ from tracejit.debug.timing import rounds
 from tracejit.errors import DeviceError, TraceError, printable
 from tracejit.frontend.core.trace import active_trace, refuse
 from tracejit.frontend.effects import journal
-from tracejit.frontend.recording.finishing import Recording
 from tracejit.jit import zero_copy
 from tracejit.jit.api import wrapping
-from tracejit.jit.compiled import Compiled
-from tracejit.jit.traces import Entry
+from tracejit.jit.compiled import Compiled, interceptor
+from tracejit.jit.options import Options
 from tracejit.runtime import loader
-from tracejit.runtime.cuda.arrays import as_device_array
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
+from tracejit.runtime.devices import device_view
 from tracejit.transforms import control, mapping
 
 _MOST_ROUNDS = 1000
@@ -117,7 +115,7 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Benchmark
         foreign.undoing_writes(),
     ):
         arguments = args, kwargs
-        if any(as_device_array(leaf) is not None for leaf in tree.leaves(arguments)):
+        if any(device_view(leaf) is not None for leaf in tree.leaves(arguments)):
             arguments = tree.map_leaves(_on_host, arguments)
         plain, expected = zero_copy.run_on_views(_in_numpy, (fn, *arguments), {})
         return _compiled(fn, _Calls(fn, args, kwargs), plain, expected)
@@ -174,8 +172,10 @@ def _in_numpy(function: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[
             seconds, expected = measured(function)
         notes = [_CONTROL_NOTE] * any(_module_of(compiled) == control.__name__ for compiled in called)
     except _NoPlainForm:
+        interpreted: Compiled = Compiled(function, Options(strict=True))
+        interpreted.traces.compiles = False
         try:
-            seconds, expected = measured(_Interpreted(function, strict=True))
+            seconds, expected = measured(interpreted)
         except (TraceError, DeviceError):
             return Benchmark(name, notes=(_NO_FORM_NOTE,)), None
         notes = [_GRAPH_NOTE]
@@ -186,7 +186,7 @@ def _in_numpy(function: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[
 def _compiled(inner: Callable[..., Any], calls: _Calls, plain: Benchmark, expected: Outcome | None) -> Benchmark:
     def fresh() -> Callable[..., Any]:
         """The function as a new process would meet it, and with no fallback to pass for a compiled call."""
-        compiled = wrapping(inner, inner.function if isinstance(inner, Compiled) else inner, strict=True)
+        compiled = wrapping(inner, inner.function if isinstance(inner, Compiled) else inner, Options(strict=True))
         return functools.partial(_finished, compiled) if calls.state.has_device_arrays else compiled
 
     with tempfile.TemporaryDirectory(prefix="tracejit-benchmark-") as folder:
@@ -194,7 +194,7 @@ def _compiled(inner: Callable[..., Any], calls: _Calls, plain: Benchmark, expect
             with loader.elsewhere(Path(folder)):
                 first, actual = calls.once(fresh())
         except TraceError as refusal:
-            if (isinstance(inner, Compiled) and inner.strict) or calls.state.has_device_arrays:
+            if (isinstance(inner, Compiled) and inner.options.strict) or calls.state.has_device_arrays:
                 raise
             note = f"It cannot be compiled, and would run in NumPy. {refusal}"
             return replace(plain, fallback=str(refusal), notes=(*plain.notes, note))
@@ -210,7 +210,7 @@ def _compiled(inner: Callable[..., Any], calls: _Calls, plain: Benchmark, expect
 
 
 def _on_host(leaf: Any) -> Any:
-    return leaf if (view := as_device_array(leaf)) is None else np.array(view)
+    return leaf if (view := device_view(leaf)) is None else np.array(view)
 
 
 def _finished(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -225,41 +225,26 @@ class _NoPlainForm(BaseException):
     """A function means something only when it is traced. The user's own `except` must not see this."""
 
 
-class _Interpreted(Compiled):
-    def _entry(self, recording: Recording, compiles: bool) -> Entry:
-        return super()._entry(recording, compiles=False)
-
-
 def _module_of(compiled: Compiled) -> str | None:
     """That of the code which it runs, whoever's name it has taken."""
     function = compiled.function.func if type(compiled.function) is functools.partial else compiled.function
     return getattr(function, "__module__", None)
 
 
-_swapping = threading.RLock()
-
-
 @contextlib.contextmanager
 def _uncompiled() -> Iterator[set[Compiled]]:
-    """Compiled functions that this thread calls run in NumPy, however deep they lie. It yields those.
+    """Make this thread's calls of compiled functions run in NumPy, however deep they lie. Yield the set of those."""
+    called = set[Compiled]()
 
-    The method is swapped, since a switch that it had to consult would slow every cached call.
-    """
-    thread, called = threading.get_ident(), set[Compiled]()
-
-    def call(self: Compiled, /, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread:
-            return usual(self, *args, **kwargs)
+    def call(compiled: Compiled, args: tuple, kwargs: dict) -> Any:
         # The plain form of `vmap` is a loop over the examples, which nobody would write in NumPy.
-        if self.needs_trace or _module_of(self) == mapping.__name__:
+        if compiled.options.needs_trace or _module_of(compiled) == mapping.__name__:
             raise _NoPlainForm
-        called.add(self)
-        return self.function(*args, **kwargs)
+        called.add(compiled)
+        return compiled.function(*args, **kwargs)
 
-    with _swapping:
-        usual = Compiled.__call__
-        try:
-            Compiled.__call__ = call  # type: ignore[method-assign]
-            yield called
-        finally:
-            Compiled.__call__ = usual  # type: ignore[method-assign]
+    token = interceptor.set(call)
+    try:
+        yield called
+    finally:
+        interceptor.reset(token)

@@ -11,7 +11,7 @@ import numpy as np
 from tracejit import foreign, tree
 from tracejit.frontend.library.known import is_library
 from tracejit.ir.dtypes import is_half, is_inexact
-from tracejit.runtime.cuda.arrays import as_device_array
+from tracejit.runtime.devices import device_view
 
 Outcome = dict[tuple, np.ndarray]  # by what each array is, in words, and then the keys that lead to it
 
@@ -23,7 +23,7 @@ def _as_array(x: Any) -> np.ndarray | None:
     if isinstance(x, np.ndarray | np.generic | int | float | complex):
         return np.asarray(x)
     with contextlib.suppress(BufferError, foreign.NeedsAutograd):
-        if (view := as_device_array(x)) is not None:
+        if (view := device_view(x)) is not None:
             return np.asarray(view)
         if foreign.is_dlpack_type(type(x)):
             return foreign.host_view(x)

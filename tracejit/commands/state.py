@@ -26,7 +26,7 @@ from tracejit.frontend.effects.draws import GENERATORS
 from tracejit.frontend.library.generators import set_state, shared_generators, state_of
 from tracejit.frontend.library.known import is_library
 from tracejit.runtime.copies import overwrite
-from tracejit.runtime.cuda.arrays import as_device_array
+from tracejit.runtime.devices import device_view
 
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _HOLDERS: dict[Any, tuple[str, ...]] = {
@@ -76,7 +76,7 @@ class State:
             self._generator(item)
         elif isinstance(item, np.ndarray):
             self._array(item, item)
-        elif (view := as_device_array(item)) is not None:
+        elif (view := device_view(item)) is not None:
             self.has_device_arrays = True
             self._array(item, view)
         elif foreign.is_dlpack_type(type(item)):

@@ -19,9 +19,10 @@ from tracejit.frontend.core.paths import Failed
 from tracejit.frontend.effects import journal
 from tracejit.frontend.library.generators import checkpoint
 from tracejit.frontend.recording.finishing import Recording
+from tracejit.ir.executable import Executable
 from tracejit.ir.index import volume
-from tracejit.ir.plan import Launch, LibraryCall, Plan
-from tracejit.ir.target import CudaTarget, Target
+from tracejit.ir.plan import Launch, LibraryCall
+from tracejit.ir.target import CudaTarget
 from tracejit.runtime.copies import duplicate
 from tracejit.runtime.loader import Counts
 from tracejit.runtime.steps import Observer, Piece
@@ -109,8 +110,9 @@ class _Profiler:
     def __init__(self) -> None:
         self._tallies: dict[Hashable, _Tally] = {}
 
-    def observer(self, plan: Plan, target: Target) -> Observer:
-        reports = dict(zip(map(id, plan.steps()), describe_steps(plan, target), strict=True))
+    def observer(self, executable: Executable) -> Observer:
+        plan, target = executable.plan, executable.target
+        reports = dict(zip(map(id, plan.steps()), describe_steps(executable), strict=True))
         clock, work_of = DeviceClock() if isinstance(target, CudaTarget) else None, WorkCounter()
 
         def observe(step: Launch | LibraryCall, piece: Piece) -> Piece:

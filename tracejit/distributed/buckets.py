@@ -22,7 +22,8 @@ from tracejit.frontend.operands import as_array, python_type
 from tracejit.ir import ops
 from tracejit.ir.dtypes import DTYPES, is_inexact, working_dtype
 from tracejit.ir.graph import INT64, ArrayType, Shape, Value, current_builder
-from tracejit.runtime.cuda.arrays import as_device_array, to_gpu
+from tracejit.runtime.cuda.arrays import to_gpu
+from tracejit.runtime.devices import device_view
 
 _PYTHON_NUMBERS = {"b": bool, "i": int, "f": float, "c": complex}
 
@@ -44,7 +45,7 @@ class Real:
 
     def read(self, leaf: Any) -> Any:
         """None unless it is an array or a number."""
-        if (on_device := as_device_array(leaf)) is not None:
+        if (on_device := device_view(leaf)) is not None:
             return np.asarray(on_device)
         leaf = foreign.as_numpy(leaf)
         return np.asarray(leaf, INT64 if type(leaf) is int else None) if _is_numeric(leaf) else None
@@ -70,7 +71,7 @@ class Real:
     def like(self, leaf: Any, x: np.ndarray) -> Any:
         if (scalar := _scalar_type(leaf, x.dtype)) is not None:
             return scalar(x[()])
-        return x if as_device_array(leaf) is None else to_gpu(x)
+        return x if device_view(leaf) is None else to_gpu(x)
 
 
 class Traced:

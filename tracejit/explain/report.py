@@ -11,8 +11,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from tracejit import pipeline
-from tracejit.codegen.cpu.machine import host_target
-from tracejit.errors import DeviceError, Source, printable
+from tracejit.errors import Source, printable
 from tracejit.explain.findings import Findings, strays_of
 from tracejit.explain.flow import Flow
 from tracejit.explain.guards import find_guards
@@ -28,8 +27,6 @@ from tracejit.ir.graph import Graph, Value
 from tracejit.ir.ops import Movement, Store
 from tracejit.ir.plan import Plan
 from tracejit.ir.printer import format_graph
-from tracejit.ir.target import H100, Target
-from tracejit.runtime.cuda.driver import gpu
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -91,13 +88,6 @@ class Report:
         return {name: getattr(self, name) for name in names}
 
 
-def _target(device: str) -> Target:
-    try:
-        return host_target() if device == "cpu" else gpu().target
-    except DeviceError:
-        return H100
-
-
 def explain(
     name: str, recording: Recording, placement: pipeline.Placement, function: object = None, retraced: str | None = None
 ) -> Report:
@@ -108,9 +98,8 @@ def explain(
         overview: tuple[str, ...] = (f"{name} runs in NumPy. {recording.refusal}",)
         return Report(name, (), (), None, overview, partial(Findings, name, overview, [], [], [], None, [], guards))
     boundary = pipeline.optimize(recording.boundary)
-    target = _target(placement.device)
-    plan = pipeline.make_plan(boundary, target, placement.precision)
-    reports = describe_steps(plan, target)
+    executable = pipeline.prepare(boundary, placement, needs_gpu=False)
+    plan, reports = executable.plan, describe_steps(executable)
     kernels = tuple(report for report in reports if isinstance(report, KernelReport))
     steps = tuple(report for report in reports if isinstance(report, StepReport))
     overview = _overview(name, boundary.graph, plan, kernels, steps)

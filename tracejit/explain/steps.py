@@ -5,20 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
-from tracejit import pipeline
-from tracejit.codegen.cpu.kernel import CpuKernel
-from tracejit.codegen.cuda.kernel import CudaKernel, ptx_of
+from tracejit import migrations, pipeline
+from tracejit.codegen.cpu.kernel import NumbaKernel
+from tracejit.codegen.source.modules import cpu_module, cuda_module
 from tracejit.errors import Source
 from tracejit.explain.words import Line, lines_of
 from tracejit.ir.dtypes import complex_dtype
+from tracejit.ir.executable import Compilable, Executable
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import Lookup
+from tracejit.ir.listing import format_launch
 from tracejit.ir.loops import Apply, Kernel, Role, walk
 from tracejit.ir.ops.library import OnPairs, routine_of
-from tracejit.ir.plan import Launch, LibraryCall, Plan
-from tracejit.ir.target import CudaTarget, Target
+from tracejit.ir.plan import Launch, LibraryCall
 from tracejit.runtime.loader import Counts, fetch
+from tracejit.runtime.shells import fetch_shell
 
 
 @dataclass(frozen=True)
@@ -27,17 +30,37 @@ class KernelReport:
     operations: tuple[str, ...]  # the user's operations that it does
     description: str
     lines: tuple[Line, ...] = field(repr=False)
-    _generated: CpuKernel | CudaKernel = field(repr=False, compare=False)
+    _launch: Launch = field(repr=False, compare=False)
+    _code: Compilable = field(repr=False, compare=False)
+
+    @cached_property
+    def source(self) -> str:
+        """A Python module with the kernel as plain loops under `@numba.njit` or `@cuda.jit`."""
+        return cpu_module(self._launch) if isinstance(self._code, NumbaKernel) else cuda_module(self._launch)
 
     @property
-    def source(self) -> str:
-        return self._generated.source
+    def listing(self) -> str:
+        """The kernel's loop IR, as text."""
+        return format_launch(self._launch)
+
+    @cached_property
+    def llvm(self) -> str | None:
+        """The LLVM module that is compiled for a CPU kernel. For a kernel in a small loop, it is the whole loop's."""
+        with pipeline.compiling:
+            return self._code.llvm(fetch_shell) if isinstance(self._code, NumbaKernel) else None
 
     @cached_property
     def ptx(self) -> str | None:
-        """Of a CUDA kernel, compiled when first asked for. Timing on a GPU may prefer other tiles than these."""
+        """The PTX of a CUDA kernel, which is compiled, and on a GPU tuned, when it is first asked for."""
+        if isinstance(self._code, NumbaKernel):
+            return None
+        from tracejit.codegen.cuda.kernel import ptx_of
+
         with pipeline.compiling:
-            return ptx_of(fetch(self._generated, Counts())) if isinstance(self._generated, CudaKernel) else None
+            return ptx_of(fetch(self._code, Counts()))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migrations.kernel_report(state))
 
 
 @dataclass(frozen=True)
@@ -99,12 +122,12 @@ def _kind(kernel: Kernel) -> str:
     return "map" if any(isinstance(value, Apply) for value in values) else "copy"
 
 
-def _describe_launch(launch: Launch, generated: CpuKernel | CudaKernel) -> KernelReport:
+def _describe_launch(launch: Launch, code: Compilable) -> KernelReport:
     sources, kind = [source for source in sources_of(launch) if source.line], _kind(launch.kernel)
     operations, lines = tuple(dict.fromkeys(source.operation for source in sources)), lines_of(sources)
     description = f"{kind:<7} {' + '.join(operations) or 'result'} -> {', '.join(result_types(launch))}"
     places = f"  ({', '.join(map(str, lines))})" * bool(lines)
-    return KernelReport(kind, operations, description + places, lines, generated)
+    return KernelReport(kind, operations, description + places, lines, launch._replace(arguments=()), code)
 
 
 def _describe_call(call: LibraryCall) -> StepReport:
@@ -113,20 +136,17 @@ def _describe_call(call: LibraryCall) -> StepReport:
     return StepReport(name, description, lines_of([call.source]))
 
 
-def describe_steps(plan: Plan, target: Target) -> list[KernelReport | StepReport]:
+def describe_steps(executable: Executable) -> list[KernelReport | StepReport]:
     """One for each of `plan.steps()`. The turns of a Python loop share their kernels, and so their reports."""
-    generated = {
-        kernel: CudaKernel(launch, target) if isinstance(target, CudaTarget) else CpuKernel(launch, target)
-        for kernel, launch in plan.distinct_launches().items()
-    }
     shared: dict[tuple, KernelReport | StepReport] = {}
     reports = []
-    for step in plan.steps():
+    for step, code in executable.steps():
         if isinstance(step, LibraryCall):
             results = [(view.shape, view.buffer.type.dtype) for view in step.results]
             if (key := (getattr(step.op, "name", None), step.source, *results)) not in shared:
                 shared[key] = _describe_call(step)
-        elif (key := (step.kernel, *sources_of(step))) not in shared:
-            shared[key] = _describe_launch(step, generated[step.kernel])
+        elif (key := (step.kernel, id(code), *sources_of(step))) not in shared:
+            assert code is not None
+            shared[key] = _describe_launch(step, code)
         reports.append(shared[key])
     return reports

@@ -21,6 +21,7 @@ from tracejit.ir.dtypes import is_bfloat16
 from tracejit.jit import pickling
 from tracejit.jit.api import Function, require_callable, wrapping
 from tracejit.jit.compiled import Compiled
+from tracejit.jit.options import ALWAYS_TRACED, Options
 from tracejit.runtime.cuda.arrays import DeviceArray
 from tracejit.transforms.gradients import vjp
 
@@ -43,14 +44,14 @@ class TorchFunction:
         functools.update_wrapper(self, function, updated=())
         self._function = function
 
-        def compiled(body: Function, strict: bool, needs_trace: bool) -> Compiled:
+        def compiled(body: Function, options: Options) -> Compiled:
             body = functools.update_wrapper(functools.partial(body), function, updated=())
-            return wrapping(function, body, strict, needs_trace, None, "default")
+            return wrapping(function, body, options)
 
-        strict = isinstance(function, Compiled) and function.strict
-        self._plain = compiled(functools.partial(_without_gradients, function), strict, False)
-        self._forward = compiled(functools.partial(_forward, function), True, True)
-        self._backward = compiled(_backward, True, True)
+        strict = isinstance(function, Compiled) and function.options.strict
+        self._plain = compiled(functools.partial(_without_gradients, function), Options(strict=strict))
+        self._forward = compiled(functools.partial(_forward, function), ALWAYS_TRACED)
+        self._backward = compiled(_backward, ALWAYS_TRACED)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         torch = _torch()

@@ -197,17 +197,3 @@ def _least_aligned(arguments: Sequence[tuple[Buffer, int]]) -> tuple[Buffer, int
     lowest = reduce(operator.or_, [offset for _, offset in arguments])
     lowest &= -lowest
     return next((argument for argument in arguments if argument[1] & lowest), arguments[0])
-
-
-class Code(NamedTuple):
-    """A compiled kernel. `symbol` runs one of its `tasks`, which on a GPU are blocks of `threads`.
-
-    `scratch_bytes` is for each thread of a CPU, and for the whole grid of a GPU.
-    """
-
-    object_code: bytes
-    symbol: str
-    tasks: int
-    scratch_bytes: int
-    threads: int = 1
-    shared_bytes: int = 0

@@ -1,34 +1,162 @@
-"""Checks the invariants that every pass may assume and must keep."""
+"""Checks the invariants that every pass may assume and must keep, in graphs, kernels and plans."""
 
+from collections.abc import Iterable
+from typing import Any
+
+from tracejit.ir.checkpoints import Fragment
 from tracejit.ir.dtypes import DTYPES
-from tracejit.ir.graph import ArrayType, Graph
+from tracejit.ir.graph import BOOL, ArrayType, Graph
+from tracejit.ir.loops import Apply, Buffer, Expression, Kernel, Load, Read, Role, is_masked, walk
+from tracejit.ir.ops import Map
+from tracejit.ir.plan import Boundary, Launch, Plan
 
 
-class InvalidGraphError(Exception):
+class VerificationError(Exception):
     """A fault of the compiler's, never of the user's."""
 
 
+def verify_pass(name: str, program: Any) -> None:
+    """Verify the result of the pass called `name`. This is an observer for `checkpoints.observing_passes`."""
+    try:
+        if isinstance(program, Boundary):
+            verify_boundary(program)
+        elif isinstance(program, Fragment):
+            _verify_fragment(program)
+        elif isinstance(program, Plan):
+            verify_plan(program)
+        else:
+            for kernel in program:
+                verify_kernel(kernel)
+    except VerificationError as error:
+        raise VerificationError(f"after {name}: {error}") from error
+
+
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise VerificationError(fault)
+
+
+def _verify_fragment(fragment: Fragment) -> None:
+    defined = {value for node in fragment.nodes for value in node.outputs}
+    outside = {value: None for node in fragment.nodes for value in node.inputs if value not in defined}
+    verify(Graph(tuple(outside), tuple(fragment.nodes), ()))
+    for value, promised in zip(fragment.outputs, fragment.types, strict=True):
+        _require(value is None or value.type == promised, f"a result is not the {promised} that was promised")
+
+
+def verify_boundary(boundary: Boundary) -> None:
+    """Check a graph, and that there are strides for each of its inputs and results."""
+    graph = boundary.graph
+    verify(graph)
+    _require(len(boundary.input_strides) == len(graph.inputs), "an input has no strides")
+    _require(len(graph.outputs) == len(boundary.result_strides) + len(boundary.written), "an output has no place")
+    for position, value in zip(boundary.written, graph.outputs[len(boundary.result_strides) :]):
+        _require(value.type == graph.inputs[position].type, "an input is written with another type")
+
+
 def verify(graph: Graph) -> None:
+    """Check that each value is defined once, before it is used, with the type that its op infers."""
     defined = set(graph.inputs)
     if len(defined) != len(graph.inputs):
-        raise InvalidGraphError("an input is listed twice")
+        raise VerificationError("an input is listed twice")
     for node in graph.nodes:
         where = f"{node.op} at {node.source}"
         if not defined.issuperset(node.inputs):
-            raise InvalidGraphError(f"{where} uses a value before its definition")
+            raise VerificationError(f"{where} uses a value before its definition")
         try:
             types = node.op.infer(*[value.type for value in node.inputs])
         except (AssertionError, ValueError) as error:
-            raise InvalidGraphError(f"{where} has operands of the wrong types") from error
+            raise VerificationError(f"{where} has operands of the wrong types") from error
         if [v.type for v in node.outputs] != ([types] if isinstance(types, ArrayType) else list(types)):
-            raise InvalidGraphError(f"{where} has results of the wrong types")
+            raise VerificationError(f"{where} has results of the wrong types")
         for value in node.outputs:
             if value in defined or value.node is not node:
-                raise InvalidGraphError(f"{where} defines a value twice")
+                raise VerificationError(f"{where} defines a value twice")
             if value.dtype not in DTYPES:
-                raise InvalidGraphError(f"{where} makes the unsupported dtype {value.dtype}")
+                raise VerificationError(f"{where} makes the unsupported dtype {value.dtype}")
             defined.add(value)
         for region in node.op.regions:
             verify(region)
     if not defined.issuperset(graph.outputs):
-        raise InvalidGraphError("an output is never defined")
+        raise VerificationError("an output is never defined")
+
+
+def verify_kernel(kernel: Kernel) -> None:
+    """Check that a kernel's expressions are well typed, and use only the variables of the loops around them."""
+    axes, inner = frozenset(kernel.axes), frozenset(kernel.inner)
+    _require(len(axes | inner) == len(kernel.axes) + len(kernel.inner), "a loop variable is used twice")
+    if product := kernel.product:
+        points = frozenset((*product.batch, *product.rows, product.column, *product.depth))
+        _require(product.left.variables <= set(product.left_axes), "a product's left operand has a free variable")
+        _require(product.right.variables <= points, "a product's right operand has a free variable")
+        _require(all(index.variables <= points for index in product.left_index), "a product reads at a free variable")
+        _verify_types(walk([product.left, product.right]))
+    for step in kernel.steps:
+        for target, value, combine in step.statements:
+            in_scope = axes | inner if step.inner_loops else axes
+            _require(value.variables <= in_scope, "a value has a free variable")
+            _require(target.variables <= (axes if combine else in_scope), "a store has a free variable")
+            _require(target.dtype == value.dtype, f"a {value.dtype} is stored as {target.dtype}")
+            _require(combine is None or step.inner_loops, "a reduction has no inner loop")
+    _verify_types(kernel.expressions)
+    whole = {statement.value for statement in kernel.statements}
+    _require(all(value in whole for value in kernel.expressions if is_masked(value)), "a mask is inside a value")
+
+
+def _verify_types(expressions: Iterable[Expression]) -> None:
+    for expression in expressions:
+        if isinstance(expression, Load):
+            _require(len(expression.coordinates) == len(expression.buffer.type.shape), "a load has the wrong rank")
+        elif isinstance(expression, Read):
+            _require(expression.mask.dtype == BOOL, "a mask is not boolean")
+        elif isinstance(expression, Apply) and expression.name != "cast":
+            name = "where" if expression.name == "masked" else expression.name
+            try:
+                inferred = Map(name).infer(*[ArrayType((), operand.dtype) for operand in expression.operands])
+            except (AssertionError, KeyError) as error:
+                raise VerificationError(f"`{name}` has operands of the wrong types") from error
+            _require(inferred.dtype == expression.dtype, f"`{name}` has a result of the wrong type")
+
+
+def verify_plan(plan: Plan) -> None:
+    """Check that each step's buffers have a place, and that no two live temporaries share memory."""
+    places = {*plan.inputs, *plan.outputs, *plan.offsets}
+    steps = plan.setup + plan.launches
+    lives: dict[Buffer, tuple[int, int]] = {}
+    checked: set[Kernel] = set()
+    for number, step in enumerate(steps):
+        for buffer, _ in step.arguments:
+            _require(buffer in places or buffer.role is Role.CONSTANT or not buffer.type.size, "a buffer has no place")
+            if buffer in plan.offsets:
+                lives[buffer] = lives.get(buffer, (number,))[0], number
+        if isinstance(step, Launch):
+            _verify_arguments(step)
+            if step.kernel not in checked:
+                checked.add(step.kernel)
+                _verify_bound_kernel(step)
+    _verify_arena(plan, lives)
+
+
+def _verify_arguments(launch: Launch) -> None:
+    _require(len(launch.parameters) == len(launch.arguments), "a launch has the wrong number of arguments")
+    for parameter, (buffer, _) in zip(launch.parameters, launch.arguments):
+        _require(parameter.type.dtype == buffer.type.dtype, "an argument has the wrong dtype")
+
+
+def _verify_bound_kernel(launch: Launch) -> None:
+    verify_kernel(launch.kernel)
+    for access in launch.kernel.reads + launch.kernel.writes:
+        _require(isinstance(access, Read), "a planned kernel has not been flattened")
+        _require(access.buffer.role is Role.LOCAL or access.buffer in launch.parameters, "a buffer is not a parameter")
+
+
+def _verify_arena(plan: Plan, lives: dict[Buffer, tuple[int, int]]) -> None:
+    """`lives` has the first and last step that uses each temporary, in order of the first."""
+    live: list[tuple[int, int, int]] = []  # the first byte, the end and the last step of each
+    for buffer, (first, last) in lives.items():
+        start = plan.offsets[buffer]
+        end = start + buffer.type.size * buffer.type.dtype.itemsize
+        _require(start >= 0 and end <= plan.arena_bytes, "a temporary lies outside the arena")
+        live = [other for other in live if other[2] >= first]
+        _require(all(end <= other[0] or other[1] <= start for other in live), "two live temporaries overlap")
+        live.append((start, end, last))

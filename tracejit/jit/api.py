@@ -15,8 +15,8 @@ from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.ir.dtypes import is_float
 from tracejit.jit.compiled import Compiled, Parameters, Result
-from tracejit.runtime.cuda.arrays import as_device_array, to_gpu
-from tracejit.runtime.cuda.driver import gpu
+from tracejit.jit.options import Options
+from tracejit.runtime.devices import device_view, to_gpu
 from tracejit.tree import is_frozen, map_leaves
 
 Function = Callable[..., Any]
@@ -67,26 +67,15 @@ def compile(
     if fn is None:
         return functools.partial(compile, device=device, strict=strict, precision=precision, debug_nans=debug_nans)
     require_callable("compile", fn)
+    options = Options(strict=strict, device=device, precision=precision, debug_nans=debug_nans)
     if isinstance(fn, staticmethod | classmethod):
-        return type(fn)(Compiled(fn.__func__, strict, False, device, precision, debug_nans))
-    return wrapping(fn, fn, strict, False, device, precision, debug_nans)
+        return type(fn)(Compiled(fn.__func__, options))
+    return wrapping(fn, fn, options)
 
 
-def wrapping(
-    inner: Any,
-    function: Function,
-    strict: bool,
-    needs_trace: bool = False,
-    device: str | None = None,
-    precision: str = "default",
-    debug_nans: bool = False,
-) -> Compiled:
-    """If `inner` is compiled already, its options stand wherever none is given."""
-    if isinstance(inner, Compiled):
-        needs_trace, device = needs_trace or inner.needs_trace, device or inner.device
-        precision = inner.precision if precision == "default" else precision
-        debug_nans = debug_nans or inner.debug_nans
-    return Compiled(function, strict, needs_trace, device, precision, debug_nans)
+def wrapping(inner: Any, function: Function, options: Options) -> Compiled:
+    """Compile `function`, which wraps `inner`. If that is compiled already, its options stand where none is given."""
+    return Compiled(function, options.around(inner.options) if isinstance(inner, Compiled) else options)
 
 
 def _require_device(device: Any) -> None:
@@ -96,6 +85,8 @@ def _require_device(device: Any) -> None:
 
 def devices() -> tuple[str, ...]:
     """The devices that can be used, the fastest first: ("cuda", "cpu") or ("cpu",)."""
+    from tracejit.runtime.cuda.driver import gpu
+
     try:
         gpu()
     except DeviceError:
@@ -112,7 +103,7 @@ def to_device(tree: Any, device: str) -> Any:
             refuse("`to_device` cannot be compiled. Move arrays outside the function.")
         leaf = foreign.as_numpy(leaf)
         if device == "cpu":
-            return leaf if (view := as_device_array(leaf)) is None else np.asarray(view)
+            return leaf if (view := device_view(leaf)) is None else np.asarray(view)
         if not isinstance(leaf, np.ndarray) or is_frozen(leaf):
             return leaf
         if type(leaf) not in (np.ndarray, np.memmap) or not (leaf.dtype.kind in "biuc" or is_float(leaf.dtype)):

@@ -8,11 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tracejit import config
 from tracejit.errors import Source, TraceError
+from tracejit.frontend.capture.history import History
 from tracejit.frontend.core.guard_function import MISS, GuardFunction
 from tracejit.frontend.core.overlap import Overlap
 from tracejit.frontend.core.paths import Diverged, Failed, Path
 from tracejit.frontend.recording.finishing import Recording
+from tracejit.frontend.recording.record import UserCall
+from tracejit.runtime.loader import Counts
 
 _MOST_TRACES = 256  # for one function; the least recently used goes first
 # Further paths are compiled for a function that NumPy could run instead, and for one that it could not or may not.
@@ -43,8 +47,8 @@ class Entry:
 class Search:
     """What one call has learnt from the traces that it tried."""
 
-    def __init__(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> None:
-        self.call = function, args, kwargs
+    def __init__(self, call: UserCall) -> None:
+        self.call = call
         self.tried: set[Entry] = set()
         self.furthest: Diverged | None = None
         self.joined: frozenset[str] = frozenset()  # the labels of arrays that overlap
@@ -104,12 +108,24 @@ def _no_trace(function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
 NO_ENTRY = Entry(_no_trace, GuardFunction(), (), None, [], False)
 
 
-class Cache:
-    """One function's traces. `entries` is replaced whole, so that calls need no lock."""
+class Traces:
+    """One function's traces, and the counts that decide whether it may have more.
+
+    `entries` is replaced whole, so that calls need no lock.
+    """
 
     def __init__(self, strict: bool) -> None:
         self.entries: tuple[Entry, ...] = ()
         self.latest = NO_ENTRY
+        self.history, self.counts = History(), Counts()
+        self.is_disabled = config.disabled()
+        self.compiles = not self.is_disabled  # or else graphs are interpreted
+        self.hits = self.misses = 0
+        self.signatures = 0  # traces made for other reasons than that a guard on a value failed
+        self.recoveries = 0  # calls that returned although their data had an error
+        self.instability: TraceError | None = None  # set once no more paths are compiled
+        self.retrace_cause: str | None = None  # why the latest trace was needed, unless it was the first
+        self.warned: set[Source | None] = set()
         self._strict, self._paths = strict, 0
         self._refusals: Counter[Source] = Counter()
 
@@ -137,5 +153,5 @@ class Cache:
         if recording.boundary and not is_needed:
             self._paths += len(recording.boundary.graph.nodes) // _NODES_IN_A_PATH + recording.flips // _FLIPS_IN_A_PATH
 
-    def affords_a_path(self, hits: int, is_needed: bool) -> bool:
-        return self._paths < (_MOST_NEEDED_PATHS if is_needed else _MOST_PATHS) + hits // HITS_FOR_A_TRACE
+    def affords_a_path(self, is_needed: bool) -> bool:
+        return self._paths < (_MOST_NEEDED_PATHS if is_needed else _MOST_PATHS) + self.hits // HITS_FOR_A_TRACE

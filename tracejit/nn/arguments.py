@@ -17,6 +17,7 @@ from tracejit.ir import ops
 from tracejit.ir.dtypes import is_float, working_dtype
 from tracejit.ir.graph import INT64, Shape, Value
 from tracejit.jit.compiled import Compiled
+from tracejit.jit.options import ALWAYS_TRACED
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -31,7 +32,7 @@ def operator_function(function: Function) -> Function:
                 raise TypeError(f"{function.__name__} needs real numbers, not {dtype}. Apply it to each part.")
         return function(*args, **kwargs)
 
-    return cast(Function, Compiled(operation(function.__name__, on_real_numbers), strict=True, needs_trace=True))
+    return cast(Function, Compiled(operation(function.__name__, on_real_numbers), ALWAYS_TRACED))
 
 
 def floating(name: str, x: Any) -> Any:

@@ -15,10 +15,10 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
 
 from tracejit import config
-from tracejit.ir.plan import Code
+from tracejit.ir.executable import Code, Compilable
+from tracejit.runtime.shells import fetch_shell
 
 _KERNELS_PER_PROCESS = 10  # starting one takes as long as compiling about half of these
 _MOST_PROCESSES = 7
@@ -29,13 +29,6 @@ _START = (
 )
 
 
-class Compilable(Protocol):
-    @property
-    def description(self) -> str: ...
-
-    def compile(self) -> Code: ...
-
-
 class Compilers:
     def __init__(self, kernels: Sequence[Compilable]) -> None:
         self._waiting = deque(kernels)
@@ -44,7 +37,7 @@ class Compilers:
     def compile(self, kernel: Compilable) -> Code:
         with contextlib.suppress(ValueError, IndexError):  # another process has taken it
             self._waiting.remove(kernel)
-        return self._done.pop(kernel.description, None) or kernel.compile()
+        return self._done.pop(kernel.description, None) or kernel.compile(fetch_shell)
 
     def feed(self, process: subprocess.Popen[bytes]) -> None:
         assert process.stdin and process.stdout
@@ -88,4 +81,4 @@ def serve() -> None:
             pickle.dump(reply, replies)
             replies.flush()
             kernel: Compilable = pickle.load(sys.stdin.buffer)
-            reply = {kernel.description: kernel.compile()}
+            reply = {kernel.description: kernel.compile(fetch_shell)}

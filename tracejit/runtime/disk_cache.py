@@ -24,10 +24,10 @@ from typing import NamedTuple
 
 from tracejit import config
 from tracejit.errors import printable
-from tracejit.ir.plan import Code
+from tracejit.ir.executable import Code
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_NAME = re.compile(r"(?P<key>\w+)-(?P<mark>[0-9a-f]{8})\.(?P<kind>kernel|tally|\w+\.partial)", re.ASCII)
+_NAME = re.compile(r"(?P<key>\w+)-(?P<mark>[0-9a-f]{8})\.(?P<kind>kernel|shell|tally|\w+\.partial)", re.ASCII)
 _UNIT = 1024  # bytes of entries, for each of which the tally is one byte longer
 _ROOM = 8  # an eviction frees this fraction of the limit, so that the next one is far off
 _ABANDONED_SECONDS = 3600
@@ -93,11 +93,11 @@ def has(root: Path, key: str) -> bool:
         return False
 
 
-def read(root: Path, key: str) -> Code | None:
+def read(root: Path, key: str, kind: str = "kernel") -> Code | None:
     config.cache_limit()  # so that a mistake in it does not wait for the next compilation
     try:
         # Without O_NONBLOCK, a pipe in an entry's place would hang the program.
-        with open(os.open(_path(_folder(root), key), os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        with open(os.open(_path(_folder(root), key, kind), os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             status = os.fstat(file.fileno())
             data = file.read() if stat.S_ISREG(status.st_mode) and _is_private(status) else b""
             checksum, body = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
@@ -116,7 +116,7 @@ def _note_use(file: int | str) -> None:
         os.utime(file, ns=(now := time.time_ns(), now))
 
 
-def write(root: Path, key: str, code: Code) -> None:
+def write(root: Path, key: str, code: Code, kind: str = "kernel") -> None:
     body, limit = json.dumps(code[1:]).encode() + b"\n" + code.object_code, config.cache_limit()
     data = _checksum(key, body) + body
     try:
@@ -125,20 +125,20 @@ def write(root: Path, key: str, code: Code) -> None:
         if data or os.path.isdir(root / f"kernels-{os.geteuid()}"):
             folder = _folder(root, create=True)
             if data:
-                _store(folder, key, data)
+                _store(folder, key, kind, data)
             _keep_within(folder, limit, len(data))
     except OSError as problem:
         _warn(root, problem)
 
 
-def _store(folder: Path, key: str, data: bytes) -> None:
+def _store(folder: Path, key: str, kind: str, data: bytes) -> None:
     descriptor, name = tempfile.mkstemp(".partial", _path(folder, key, "").name, folder)
     try:
         with open(descriptor, "wb") as file:
             file.write(data)
         _note_use(name)
         with contextlib.suppress(FileNotFoundError):  # the cache has just been cleared
-            os.replace(name, _path(folder, key))
+            os.replace(name, _path(folder, key, kind))
     finally:
         _remove(name)
 
@@ -175,7 +175,7 @@ def _tidy(folder: Path, most: int, is_full: bool) -> int:
     for file in files:
         if file.kind == "partial" and file.used < long_ago:
             _remove(file.path)
-    entries = sorted(file for file in files if file.kind == "kernel")
+    entries = sorted(file for file in files if file.kind in ("kernel", "shell"))
     total = sum(_units(entry.size) for entry in entries)
     goal = most - most // _ROOM if is_full or total > most else most
     for entry in entries:

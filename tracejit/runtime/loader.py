@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import importlib.util
-import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-import llvmlite
 import llvmlite.binding as llvm
 
 from tracejit import config
-from tracejit.ir.plan import Code
+from tracejit.ir.executable import Code, Compilable
 from tracejit.runtime import disk_cache
-from tracejit.runtime.compilers import Compilable, Compilers, compilers
+from tracejit.runtime.cache_keys import key_of
+from tracejit.runtime.compilers import Compilers, compilers
+from tracejit.runtime.shells import fetch_shell
 
 Loaded = TypeVar("Loaded")
 
@@ -95,33 +92,18 @@ def elsewhere(root: Path) -> Iterator[None]:
             _loaded.pop(place, None)
 
 
-@cache
-def _versions() -> str:
-    """numba's is read from its file, because importing it would take longer than a whole warm start."""
-    spec = importlib.util.find_spec("numba")
-    try:
-        numba_version = Path((spec and spec.origin) or "").with_name("_version.py").read_text()
-    except (OSError, ValueError):
-        numba_version = importlib.import_module("numba").__version__
-    return f"{config.VERSION} {llvmlite.__version__} {sys.version} {numba_version}"
-
-
-def _key(kernel: Compilable) -> str:
-    return hashlib.sha256((_versions() + kernel.description).encode()).hexdigest()
-
-
 def fetch(kernel: Compilable, counts: Counts, shared: Compilers | None = None) -> Code:
-    root, key = _root(), _key(kernel)
+    root, key = _root(), key_of(kernel)
     if code := disk_cache.read(root, key):
         counts.loaded += 1
     else:
-        disk_cache.write(root, key, code := shared.compile(kernel) if shared else kernel.compile())
+        disk_cache.write(root, key, code := shared.compile(kernel) if shared else kernel.compile(fetch_shell))
         counts.compiled += 1
     return code
 
 
 def load(kernel: Compilable, counts: Counts, kind: Callable[[Code], Loaded], shared: Compilers | None = None) -> Loaded:
-    place = _root(), _key(kernel)
+    place = _root(), key_of(kernel)
     if (loaded := _loaded.get(place)) is None:
         loaded = _loaded[place] = kind(fetch(kernel, counts, shared))
         if _other_root.get() is None:
@@ -138,7 +120,7 @@ def load_all(
 ) -> list[Loaded]:
     """In this order. Each is preceded by a `report` of how many are done."""
     root, distinct = _root(), {kernel.description: kernel for kernel in kernels}
-    keys = {_key(kernel): kernel for kernel in distinct.values()}
+    keys = {key_of(kernel): kernel for kernel in distinct.values()}
     missing = [kernel for key, kernel in keys.items() if (root, key) not in _loaded and not disk_cache.has(root, key)]
     loaded: dict[str, Loaded] = {}
     with compilers(missing if in_parallel else []) as shared:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from tracejit.ir.executable import ABSOLUTE, ARENA, Addresses, Executable, iterations
 from tracejit.ir.loops import Buffer
 from tracejit.ir.ops.complex import from_pairs
 from tracejit.ir.ops.library import OnPairs, routine_of
@@ -18,7 +18,7 @@ from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
 from tracejit.runtime.memory import aligned_bytes, allocator, give_back_arena, take_arena
 from tracejit.runtime.pool import ThreadPool
 from tracejit.runtime.steps import Batch, InPieces, Observer, Part, Piece, in_batches, observed
-from tracejit.runtime.tables import ABSOLUTE, Kernels, Places, Tables, places_in
+from tracejit.runtime.tables import Kernels, Tables
 
 _NO_ARENA = aligned_bytes(0)
 _THREADED_FROM = 8192  # elements, below which BLAS and LAPACK keep to one thread
@@ -39,24 +39,16 @@ def _window(array: np.ndarray, view: View) -> np.ndarray:
 class _Views:
     """The ndarrays that steps read and write. A loop uses few distinct ones, so each is made once in a call."""
 
-    def __init__(self, places: Places, constants: dict[Buffer, np.ndarray]) -> None:
-        self._places, self._constants = places, constants
+    def __init__(self, addresses: Addresses, constants: dict[Buffer, np.ndarray]) -> None:
+        self._addresses, self._constants = addresses, constants
         self._numbers: dict[tuple, int] = {}
         self._makers: list[Callable[[_Arrays], np.ndarray]] = []
         self._read_only: list[int] = []
 
     def number(self, view: View, is_read: bool, is_complex: bool) -> int:
         """Its place in what `make` returns. With `is_complex`, its last axis holds the parts of one number."""
-        position, start, itemsize = self._places[view.buffer] if all(view.shape) else (0, 0, 0)
-        key = (
-            position,
-            start + view.offset * itemsize,
-            view.shape,
-            view.strides,
-            view.buffer.type.dtype,
-            is_read,
-            is_complex,
-        )
+        address = self._addresses.of(view.buffer, view.offset) if all(view.shape) else None
+        key = address, view.shape, view.strides, view.buffer.type.dtype, is_read, is_complex
         if key not in self._numbers:
             self._numbers[key] = len(self._makers)
             self._read_only += [len(self._makers)] * is_read
@@ -68,7 +60,7 @@ class _Views:
         buffer, shape, dtype = view.buffer, view.shape, view.buffer.type.dtype
         if 0 in shape:
             return lambda _: np.empty(shape, dtype)
-        position, start, itemsize = self._places[buffer]
+        (position, start), itemsize = self._addresses.of(buffer), dtype.itemsize
         offset, strides = view.offset * itemsize, tuple(stride * itemsize for stride in view.strides)
         if position == ABSOLUTE:
             array = self._constants[buffer]
@@ -77,7 +69,7 @@ class _Views:
 
         def make(arrays: _Arrays) -> np.ndarray:
             array = arrays[position]
-            if position and not array.flags.forc:
+            if position != ARENA and not array.flags.forc:
                 return _window(array, view)
             return np.ndarray(shape, dtype, array, start + offset, strides)
 
@@ -133,8 +125,9 @@ class _Sequence:
         pool: ThreadPool,
         observer: Observer | None = None,
     ) -> None:
-        self._tables, places = Tables(kernels, constants), places_in(plan, constants)
-        parts, views = in_batches(steps, observer, with_loops=True), _Views(places, constants)
+        self._tables = Tables(kernels, constants)
+        addresses = self._tables.addresses(plan)
+        parts, views = in_batches(steps, observer, with_loops=True), _Views(addresses, constants)
 
         def piece(part: Part) -> Piece:
             if isinstance(part, LibraryCall):
@@ -142,7 +135,7 @@ class _Sequence:
             if isinstance(part, Loop):
                 body = _Sequence(part.body, part.body.launches, kernels, constants, pool, observer)
                 return _loop_in_python(part, body, views)
-            return pool.runner(self._tables.table(part.steps, places, plan.arena_bytes))
+            return pool.runner(self._tables.table(part.steps, addresses, plan.arena_bytes))
 
         pieces = [observed(part, piece(part), observer) for part in parts]
         self.arena_bytes = plan.arena_bytes + self._tables.scratch_bytes * pool.threads
@@ -157,13 +150,11 @@ def _loop_in_python(loop: Loop, body: _Sequence, views: _Views) -> Piece:
 
     numbers = [views.number(every_iteration(*pair), False, False) for pair in zip(loop.views, loop.steps)]
     moving = [(position, number) for position, number in enumerate(numbers) if loop.steps[position]]
-    flag = None if loop.flag is None else views.number(loop.flag, True, False)
+    flag = 0 if loop.flag is None else views.number(loop.flag, True, False)
 
     def run(made: list[np.ndarray]) -> None:
         arena, arrays = take_arena(body.arena_bytes), [made[number] for number in numbers]
-        for iteration in itertools.count() if loop.count is None else range(loop.count):
-            if flag is not None and bool(made[flag]) != loop.runs_if:
-                break
+        for iteration in iterations(loop, lambda: bool(made[flag])):
             for position, number in moving:
                 arrays[position] = made[number][iteration, ...]
             body.run(arena, *arrays)
@@ -173,8 +164,13 @@ def _loop_in_python(loop: Loop, body: _Sequence, views: _Views) -> Piece:
 
 
 class Program:
-    def __init__(self, plan: Plan, kernels: Kernels, pool: ThreadPool, observer: Observer | None = None) -> None:
+    """An executable on the CPU. `run(*inputs)` returns its results."""
+
+    def __init__(
+        self, executable: Executable, kernels: Kernels, pool: ThreadPool, observer: Observer | None = None
+    ) -> None:
         """An observer does not see the set-up."""
+        plan = executable.plan
         constants = {
             buffer: aligned_bytes(buffer.type.size * buffer.type.dtype.itemsize) if buffer.data is None else buffer.data
             for buffer in plan.constants(with_setup=True)

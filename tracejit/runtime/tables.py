@@ -18,27 +18,18 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.ir.executable import ABSOLUTE, Addresses
 from tracejit.ir.index import ceil_divide
 from tracejit.ir.locality import kernel_work
 from tracejit.ir.loops import Buffer, Kernel
 from tracejit.ir.plan import POLLED_WORK, Launch, Loop, Plan
 from tracejit.runtime.loader import LoadedCode
 
-ABSOLUTE = -1
 _LOOP, _ENDLESS = 1, -1
 _MOST_ITERATIONS_AT_ONCE = 1024
 _LEAST_WORK = 64  # of a row, in additions, so that an empty loop too reaches the clock
 
-# Of each buffer: a position among a call's arrays, of which the arena is the first; a byte offset; the item size.
-Places = dict[Buffer, tuple[int, int, int]]
 Kernels = Mapping[Kernel | Loop, LoadedCode]  # a small loop is a kernel as a whole
-
-
-def places_in(plan: Plan, constants: Mapping[Buffer, np.ndarray]) -> Places:
-    starts = {buffer: (number, 0) for number, buffer in enumerate(plan.inputs + plan.outputs, 1)}
-    starts |= {buffer: (0, offset) for buffer, offset in plan.offsets.items()}
-    starts |= {buffer: (ABSOLUTE, array.ctypes.data) for buffer, array in constants.items()}
-    return {buffer: (*start, buffer.type.dtype.itemsize) for buffer, start in starts.items()}
 
 
 class Tables:
@@ -50,31 +41,32 @@ class Tables:
         self._blocks: list[np.ndarray] = []
         self._work: dict[Kernel, int] = {}
 
-    def table(self, steps: Sequence[Launch | Loop], places: Places, scratch_offset: int) -> list[int]:
-        return [self.scratch_bytes, scratch_offset, *_block(self._rows(steps, places))]
+    def addresses(self, plan: Plan) -> Addresses:
+        return Addresses(plan, {buffer: array.ctypes.data for buffer, array in self._constants.items()})
 
-    def _rows(self, steps: Sequence, places: Places) -> list[list[int]]:
+    def table(self, steps: Sequence[Launch | Loop], addresses: Addresses, scratch_offset: int) -> list[int]:
+        return [self.scratch_bytes, scratch_offset, *_block(self._rows(steps, addresses))]
+
+    def _rows(self, steps: Sequence, addresses: Addresses) -> list[list[int]]:
         rows = []
         for step in steps:
-            rows += [self._launch(step, places)] if type(step) is Launch else self._loop(step, places)
+            rows += [self._launch(step, addresses)] if type(step) is Launch else self._loop(step, addresses)
         return rows
 
-    def _launch(self, launch: Launch, places: Places) -> list[int]:
+    def _launch(self, launch: Launch, addresses: Addresses) -> list[int]:
         kernel = self._kernels[launch.kernel]
         if (work := self._work.get(launch.kernel)) is None:
             work = self._work[launch.kernel] = _LEAST_WORK + min(kernel_work(launch.kernel) // kernel.tasks, 1 << 40)
         tasks = -kernel.tasks if kernel.tasks > 1 and launch.alone else kernel.tasks
         row = [kernel.address, tasks, len(launch.arguments), work]
         for buffer, offset in launch.arguments:
-            position, start, itemsize = places[buffer]
-            row += position, start + offset * itemsize
+            row += addresses.of(buffer, offset)
         return row
 
-    def _loop(self, loop: Loop, places: Places) -> list[list[int]]:
+    def _loop(self, loop: Loop, addresses: Addresses) -> list[list[int]]:
         def base(buffer: Buffer, offset: int, step: int = 0) -> tuple[int, int, int]:
             """As an argument, and the bytes by which it moves."""
-            position, start, itemsize = places[buffer]
-            return position, start + offset * itemsize, step * itemsize
+            return *addresses.of(buffer, offset), step * buffer.type.dtype.itemsize
 
         def row(rows: list[list[int]], count: int, skipped: int = 0, at_once: int = 1) -> list[int]:
             moves = [(position, step * at_once) for position, (*_, step) in enumerate(bases) if step]
@@ -87,7 +79,7 @@ class Tables:
         flag, count = loop.flag and base(*loop.flag[:2]), _ENDLESS if loop.count is None else loop.count
         if loop not in self._kernels:
             bases.insert(0, base(loop.arena, 0))
-            return [row(self._rows(loop.body.launches, places_in(loop.body, self._constants)), count)]
+            return [row(self._rows(loop.body.launches, self.addresses(loop.body)), count)]
         # Its kernel is called for a limited number of turns, so that the walker gets to look for signals.
         bases += [base(buffer, 0) for buffer in loop.body.constants()]
         address, work = self._kernels[loop].address, _iteration_work(loop)

@@ -28,6 +28,7 @@ from tracejit.ir.ops import Cond, Scan
 from tracejit.ir.regions import graph_of, types_of
 from tracejit.jit.api import Function, require_callable
 from tracejit.jit.compiled import Compiled
+from tracejit.jit.options import Options
 from tracejit.transforms.forms import Form, Nest, Rows, converted, copied, form_of, reject, split, stacked
 from tracejit.transforms.tape import is_numeric
 
@@ -447,7 +448,7 @@ def _cond_region(choice: Value, run: Callable[[bool], Nest], body: tuple) -> Any
 
 def _compiled(function: Function, name: str) -> Compiled:
     """Its traces are shared by all calls from outside a compiled function."""
-    compiled: Compiled = Compiled(function, strict=False)
+    compiled: Compiled = Compiled(function, Options())
     compiled.__qualname__ = name
     return compiled
 

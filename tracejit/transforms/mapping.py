@@ -22,6 +22,7 @@ from tracejit.ir import ops
 from tracejit.ir.graph import Value
 from tracejit.jit.api import Function, require_callable, wrapping
 from tracejit.jit.compiled import Compiled, Parameters
+from tracejit.jit.options import Options
 from tracejit.passes.graph.batch import batched, for_each_example
 from tracejit.transforms.forms import Rows, form_of, is_number_or_array, reject, stacked
 from tracejit.transforms.tape import is_numeric, rebuilt
@@ -40,7 +41,7 @@ def vmap(fn: Callable[Parameters, Any], in_axes: Any = 0, out_axes: Any = 0) -> 
         raise TypeError(f"in_axes must be an int, None, or a tuple with an entry for each argument, not {found}.")
     mapped = functools.partial(_mapped, fn, _checked("in_axes", in_axes), _checked("out_axes", out_axes))
     functools.update_wrapper(mapped, fn, updated=())
-    return wrapping(fn, mapped, strict=False, needs_trace=False, device=None, precision="default")
+    return wrapping(fn, mapped, Options())
 
 
 def _checked(option: str, axes: Any) -> Any:

@@ -27,6 +27,7 @@ from tracejit.ir.graph import Builder, Graph, Value, current_builder
 from tracejit.ir.ops.compound import Linearization
 from tracejit.jit.api import Function, require_callable, wrapping
 from tracejit.jit.compiled import Compiled
+from tracejit.jit.options import ALWAYS_TRACED, Options
 from tracejit.passes.autodiff.differentiate import linearize
 from tracejit.passes.autodiff.selections import has_steep_slopes
 
@@ -52,18 +53,17 @@ def derivative_function(name: str, body: Function, fn: Function, argnums: Any, h
         raise TypeError(f"argnums must be an int or a sequence of ints, not {argnums!r}.") from None
     derivative = functools.partial(body, fn, argnums, bool(has_aux))
     functools.update_wrapper(derivative, fn, updated=())
-    return wrapping(fn, derivative, strict=True, needs_trace=True, device=None, precision="default")
+    return wrapping(fn, derivative, ALWAYS_TRACED)
 
 
 def compiled_like(fn: Function, body: Function) -> Compiled:
     """For a transform that takes `fn` as an argument on each call. Its traces are shared by all such calls."""
-    options = (fn.device, fn.precision, fn.debug_nans) if type(fn) is Compiled else (None, "default", False)
-    return _shared(body, *options)
+    return _shared(body, ALWAYS_TRACED.around(fn.options) if type(fn) is Compiled else ALWAYS_TRACED)
 
 
 @functools.cache
-def _shared(body: Function, device: str | None, precision: str, debug_nans: bool) -> Compiled:
-    return Compiled(body, strict=True, needs_trace=True, device=device, precision=precision, debug_nans=debug_nans)
+def _shared(body: Function, options: Options) -> Compiled:
+    return Compiled(body, options)
 
 
 def positions_of(option: str, argnums: int | tuple[int, ...], count: int) -> list[int]:

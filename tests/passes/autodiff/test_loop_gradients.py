@@ -5,8 +5,8 @@ import pytest
 
 import tracejit
 from tests.support import assert_same, interpreting, normal, strict
-from tracejit import pipeline
 from tracejit.ir import ops
+from tracejit.passes import order
 
 
 def slope(function, x, direction):
@@ -105,8 +105,8 @@ def stacked(x):
     "loop", [recurrence, in_place, through_other_shapes, at_computed_rows, at_repeated_places, stacked]
 )
 def test_the_backward_pass_of_a_loop_is_linear(loop, monkeypatch):
-    cuts, cut = [], pipeline.cut
-    monkeypatch.setattr(pipeline, "cut", lambda *args: cuts.append(cut(*args)) or cuts[-1])
+    cuts, cut = [], order.cut
+    monkeypatch.setattr(order, "cut", lambda *args: cuts.append(cut(*args)) or cuts[-1])
     gradient = tracejit.grad(loop)
     assert_gradient(gradient(normal(40, 5)), loop, normal(40, 5))
     gradient.explain(normal(160, 5))

@@ -1,8 +1,8 @@
-"""Lowers a kernel's source with numba. Nothing else in the CPU back end imports it."""
+"""Lowers the shell of CPU kernels with numba. Nothing else in the CPU back end imports it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -15,11 +15,6 @@ from numba.extending import intrinsic
 
 _BYTES = CPointer(types.uint8)
 _ARGUMENTS = (CPointer(_BYTES), types.int64, _BYTES, _BYTES)
-_ADDRESS = ir.IntType(8).as_pointer()
-_BODY = "vector_loops"
-_BODY_TYPE = ir.FunctionType(ir.VoidType(), [_ADDRESS.as_pointer(), ir.IntType(64), _ADDRESS, _ADDRESS])
-
-Emitter = Callable[[ir.IRBuilder, Sequence[ir.Value]], None]
 
 
 class _KeptModule(JITCodeLibrary):
@@ -38,14 +33,17 @@ class _KeptModule(JITCodeLibrary):
 @intrinsic
 def vector_loops(typing_context, arguments, task, scratch, watch):  # type: ignore[no-untyped-def]
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[ir.Value]) -> Any:
-        builder.call(ir.Function(builder.module, _BODY_TYPE, _BODY), values)
+        builder.call(
+            ir.Function(builder.module, ir.FunctionType(ir.VoidType(), [v.type for v in values]), "vector_loops"),
+            values,
+        )
         return context.get_dummy_value()
 
     return types.void(arguments, task, scratch, watch), generate
 
 
 @cache
-def _lower_shell(source: str) -> tuple[str, str]:
+def lower_shell(source: str) -> tuple[str, str]:
     """The LLVM text of the function in `source`, without its intrinsic's body, and its symbol."""
     namespace: dict[str, Any] = {"__name__": __name__, "numba": numba, "vector_loops": vector_loops}
     exec(compile(source, "<tracejit kernel>", "exec"), namespace)
@@ -61,18 +59,3 @@ def _lower_shell(source: str) -> tuple[str, str]:
     )
     # Only the function: the body's module brings the rest, and nothing here uses numba's environment.
     return str(library.module.get_global(result.fndesc.mangled_name)), result.fndesc.mangled_name
-
-
-def lower_with_numba(source: str, name: str, emit: Emitter) -> str:
-    """The LLVM text of the function `kernel` in `source`, under the symbol `name`. `emit` is its one intrinsic.
-
-    Kernels differ only in that intrinsic, so numba, which takes as long as LLVM over a small one, lowers the rest once.
-    """
-    shell, symbol = _lower_shell(source)
-    module = ir.Module(name)
-    body = ir.Function(module, _BODY_TYPE, _BODY)
-    body.linkage = "internal"
-    body.attributes.add("alwaysinline")
-    emit(builder := ir.IRBuilder(body.append_basic_block()), body.args)
-    builder.ret_void()
-    return f"{module}\n{shell.replace(symbol, name)}"

@@ -30,7 +30,7 @@ def _machine(target: CpuTarget) -> llvm.TargetMachine:
     )
 
 
-def _optimized(text: str, target: CpuTarget) -> llvm.ModuleRef:
+def optimized(text: str, target: CpuTarget) -> llvm.ModuleRef:
     """The emitter has already vectorised, unrolled and hoisted, so a few clean-up passes are enough."""
     machine, module = _machine(target), llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -44,8 +44,8 @@ def _optimized(text: str, target: CpuTarget) -> llvm.ModuleRef:
 
 
 def object_code(text: str, target: CpuTarget) -> bytes:
-    return _machine(target).emit_object(_optimized(text, target))
+    return _machine(target).emit_object(optimized(text, target))
 
 
 def assembly(text: str, target: CpuTarget) -> str:
-    return _machine(target).emit_assembly(_optimized(text, target))
+    return _machine(target).emit_assembly(optimized(text, target))

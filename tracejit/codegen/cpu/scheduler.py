@@ -17,7 +17,7 @@ from string import Template
 from tracejit.codegen.cpu.machine import object_code
 from tracejit.codegen.cpu.walker import WALKER
 from tracejit.codegen.keys import describe
-from tracejit.ir.plan import Code
+from tracejit.ir.executable import Code, Fetch, compile_now
 from tracejit.ir.target import CpuTarget
 
 _TEXT = Template("""
@@ -310,5 +310,5 @@ class Scheduler:
     def description(self) -> str:
         return describe(self._text, self.target)
 
-    def compile(self) -> Code:
+    def compile(self, fetch: Fetch = compile_now) -> Code:
         return Code(object_code(self._text, self.target), "run", 0, 0)

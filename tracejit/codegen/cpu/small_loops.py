@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from tracejit.codegen.cpu.kernel import LoopTemplate, NumbaKernel
+from tracejit.codegen.cpu.kernel import NumbaKernel
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Vector, loop, on_stack
@@ -134,10 +134,15 @@ class SmallLoop(NumbaKernel):
         layout = _Layout(step)
         self._arguments, self._temporaries = layout.arguments, layout.temporaries
         self._carried, self._iterations = layout.carried, layout.iterations
+        super().__init__(target)
+
+    def listing(self) -> str:
         memory = f"{self._arguments} arguments, of which {self._carried} are carried; temporaries {self._temporaries}"
-        super().__init__("\n".join([memory, *self._iterations.listing()]), target)
+        return "\n".join([memory, *self._iterations.listing()])
 
     def emit(self, scope: CpuScope, table: ir.Value, task: Vector) -> int:
+        from tracejit.codegen.cpu.templates import LoopTemplate  # which a warm start never needs
+
         builder = scope.builder
         given = [Pointer(builder, address, _BYTE) for address in self.addresses(builder, table, self._arguments)]
         copies = {number: _on_stack(builder, size) for number, size in self._carried.items()}

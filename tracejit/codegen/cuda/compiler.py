@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +15,6 @@ from tracejit.errors import missing_cuda_extra
 
 if importlib.util.find_spec("numba_cuda") is None:
     raise missing_cuda_extra()
-
-# NumPy 2.5 removed this name, and numba-cuda 0.30 looks it up at its first compile.
-if not hasattr(np, "row_stack"):
-    vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
 
 from cuda.bindings import nvjitlink
 from numba import cuda, types
@@ -41,6 +38,19 @@ class _Shell(NamedTuple):
 _shells: dict[tuple[int, int], _Shell] = {}
 
 
+@contextlib.contextmanager
+def row_stack_restored() -> Iterator[None]:
+    """Give NumPy its `row_stack` within the block. NumPy 2.5 removed it, and numba-cuda 0.30 looks it up."""
+    is_missing = not hasattr(np, "row_stack")
+    if is_missing:
+        vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+    try:
+        yield
+    finally:
+        if is_missing:
+            del vars(np)["row_stack"]
+
+
 def _lower_shell(function: Callable[..., None], threads: int, capability: tuple[int, int]) -> _Shell:
     calls = []
 
@@ -61,7 +71,8 @@ def _lower_shell(function: Callable[..., None], threads: int, capability: tuple[
     function.__globals__["thread_code"] = thread_code
     signature = (types.CPointer(types.uint8),) * function.__code__.co_argcount
     options = {"device": False, "abi": "numba", "debug": False, "opt": True, "cc": capability, "launch_bounds": threads}
-    library, _ = _compile_pyfunc_with_fixup(function, signature, **options)
+    with row_stack_restored():
+        library, _ = _compile_pyfunc_with_fixup(function, signature, **options)
     return _Shell(library.llvm_strs, calls[0])
 
 

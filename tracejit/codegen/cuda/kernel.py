@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -21,10 +20,11 @@ from tracejit.codegen.keys import describe, kernel_name
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.scope import Scratch
 from tracejit.codegen.vectors import Vector
+from tracejit.ir.executable import Code, Fetch, compile_now
 from tracejit.ir.index import volume
 from tracejit.ir.listing import format_launch
 from tracejit.ir.loops import walk
-from tracejit.ir.plan import Code, Launch
+from tracejit.ir.plan import Launch
 from tracejit.ir.target import CudaTarget
 
 # An image is the cubin followed by the PTX that it was assembled from. The driver reads only the first.
@@ -34,15 +34,11 @@ _REGISTERS = 1 << 16  # of a multiprocessor
 _CANDIDATES = 3
 _WORTH_TIMING = 1 << 28  # multiply-adds
 
-_SOURCE = '''\
+_SHELL = """\
 def {name}({parameters}scratch):
-    """{plan}
-
-{listing}
-    """
     shared = cuda.shared.array(0, uint8, alignment=16)
-    thread_code({parameters}scratch, shared, cuda.blockIdx.x, cuda.threadIdx.x)  # an intrinsic: the loops above
-'''
+    thread_code({parameters}scratch, shared, cuda.blockIdx.x, cuda.threadIdx.x)
+"""
 
 
 @cache
@@ -67,8 +63,7 @@ class CudaKernel:
         self._tiles = tiles or (ranked_tiles(kernel.product, target)[0] if kernel.product else None)
         aligned = [offset * buffer.type.dtype.itemsize % ACCESS_BYTES == 0 for buffer, offset in launch.arguments]
         self._aligned = frozenset(parameter for parameter, is_aligned in zip(launch.parameters, aligned) if is_aligned)
-        self._listing = format_launch(launch)
-        self.description = describe(f"{self._listing}\n{aligned} {self._tiles} {_toolchain()}", target)
+        self.description = describe(f"{format_launch(launch)}\n{aligned} {self._tiles} {_toolchain()}", target)
         self._name = kernel_name(self.description)
 
     @cached_property
@@ -88,14 +83,12 @@ class CudaKernel:
         bounds += [abs(bound) for parameter in self._launch.parameters for bound in parameter.span or ()]
         return np.dtype(np.int32 if max(bounds) < _NARROW else np.int64)
 
-    @property
-    def source(self) -> str:
-        plan = f"{self._template.blocks} blocks of {self._template.threads} threads. {self._tiles or ''}".strip()
+    def _shell(self) -> str:
+        """Return the numba.cuda function whose one intrinsic is the kernel's code."""
         parameters = "".join(f"p{number}, " for number in range(len(self._launch.parameters)))
-        listing = textwrap.indent(self._listing, "    ")
-        return _SOURCE.format(name=self._name, parameters=parameters, plan=plan, listing=listing)
+        return _SHELL.format(name=self._name, parameters=parameters)
 
-    def compile(self) -> Code:
+    def compile(self, fetch: Fetch = compile_now) -> Code:
         from tracejit.codegen.cuda import compiler
 
         template, parameters, dtype = self._template, self._launch.parameters, self._index_dtype()
@@ -118,7 +111,7 @@ class CudaKernel:
             template.emit(scope)
 
         capability = self._target.capability
-        ptx = compiler.to_ptx(self.source, self._name, thread_code, template.threads, capability)
+        ptx = compiler.to_ptx(self._shell(), self._name, thread_code, template.threads, capability)
         assembled = compiler.assemble(ptx, capability)
         # A few registers too many would leave one block to a multiprocessor, and nothing to run at its barriers.
         alone = 2 * assembled.registers * template.threads > _REGISTERS
@@ -141,7 +134,7 @@ class TunedKernel:
     def description(self) -> str:
         return "\n".join(candidate.description for candidate in self.candidates)
 
-    def compile(self) -> Code:
+    def compile(self, fetch: Fetch = compile_now) -> Code:
         return min((candidate.compile() for candidate in self.candidates), key=self.time)
 
 

@@ -207,7 +207,7 @@ def _where_or_nonzero(where: Callable[..., Any]) -> Callable[..., Any]:
     return implementation
 
 
-implements(np.where)(_where_or_nonzero(_ORDINARY[np.where]))
+implements(np.where)(_where_or_nonzero(implements[np.where]))
 implements(np.flatnonzero)(lambda a: nonzero(shapes.flatten(a))[0])
 
 

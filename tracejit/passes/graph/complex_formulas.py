@@ -142,9 +142,9 @@ def _sin(z: Pair) -> Pair:
 
 def _rescaled(z: Pair) -> tuple[Pair, Callable[[float, float, float], Value]]:
     """z times 1/4, 1 or 2**64, so that its modulus is a normal number; and a choice among numbers in that order."""
-    dynamic_bounds = np.finfo(z.real.dtype)
+    limits = np.finfo(z.real.dtype)
     larger = apply("maximum", *map(_size, z))
-    huge, tiny = larger > float(dynamic_bounds.max) / 4, larger < float(dynamic_bounds.tiny) * 2
+    huge, tiny = larger > float(limits.max) / 4, larger < float(limits.tiny) * 2
 
     def pick(if_huge: float, usually: float, if_tiny: float) -> Value:
         return where(huge, if_huge, where(tiny, if_tiny, ops.full(usually, larger.type)))

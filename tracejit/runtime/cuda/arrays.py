@@ -14,7 +14,6 @@ from tracejit.errors import DeviceError
 from tracejit.foreign import (
     DLPACK_BFLOAT,
     DLPACK_CUDA,
-    DLPACK_MANAGED,
     allows_writes,
     capsule_of,
     is_immutable,
@@ -184,19 +183,10 @@ def to_gpu(array: np.ndarray) -> DeviceArray:
     return placed
 
 
-def is_on_gpu(x: Any) -> bool:
-    kind = type(x)
-    if hasattr(kind, "__dlpack_device__"):
-        return x.__dlpack_device__()[0] in (DLPACK_CUDA, DLPACK_MANAGED)
-    return hasattr(kind, "__cuda_array_interface__") or "__cuda_array_interface__" in getattr(x, "__dict__", ())
-
-
-def as_device_array(x: Any) -> DeviceArray | None:
-    """A view of any library's GPU array, or None for anything else."""
+def view_of(x: Any) -> DeviceArray:
+    """Return a view of any library's GPU array."""
     if type(x) is DeviceArray:
         return x
-    if not is_on_gpu(x):
-        return None
     if is_tensor(x):
         require_detached(x)
         torch = sys.modules["torch"]

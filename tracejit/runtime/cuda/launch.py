@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.ir.plan import Code, Launch
+from tracejit.ir.executable import Code
+from tracejit.ir.plan import Launch
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
 from tracejit.runtime.cuda.memory import Allocation
 

@@ -7,13 +7,13 @@ So does a loop, which the host drives.
 from __future__ import annotations
 
 import datetime
-import itertools
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from tracejit.ir.executable import ABSOLUTE, Addresses, Executable, iterations
 from tracejit.ir.index import round_up
 from tracejit.ir.loops import Buffer, Kernel
 from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
@@ -25,7 +25,7 @@ from tracejit.runtime.cuda.memory import Allocation
 from tracejit.runtime.steps import Observer, Part, Piece, in_batches, observed
 
 _ALIGNMENT = 16  # which the kernels assume of every array's first element
-_ABSOLUTE, _SCRATCH, _ARENA, _FIRST_ARRAY = range(4)  # positions among a launch's base addresses
+_SCRATCH = -2  # the base address of the kernels' scratch memory comes just before the zero
 _CAPSULE = type(vars(datetime)["datetime_CAPI"])  # which has no name before Python 3.13
 
 # Calls are ordered on the device, so one arena serves every program and thread.
@@ -46,20 +46,21 @@ def _empty(buffer: Buffer) -> DeviceArray:
     return DeviceArray(allocation.address, shape, dtype, tuple(step * dtype.itemsize for step in strides), allocation)
 
 
-def _located(view: View, places: dict, bases: list[int]) -> DeviceArray:
-    dtype, (slot, start) = view.buffer.type.dtype, places[view.buffer] if all(view.shape) else (_ABSOLUTE, 0)
+def _located(view: View, addresses: Addresses, bases: list[int]) -> DeviceArray:
+    dtype = view.buffer.type.dtype
+    slot, start = addresses.of(view.buffer, view.offset) if all(view.shape) else (ABSOLUTE, 0)
     strides = tuple(stride * dtype.itemsize for stride in view.strides)
-    return DeviceArray(bases[slot] + start + view.offset * dtype.itemsize, view.shape, dtype, strides, None)
+    return DeviceArray(bases[slot] + start, view.shape, dtype, strides, None)
 
 
-def _library_step(call: LibraryCall, places: dict, bases: list[int], stream: int) -> None:
-    operands = [download(_located(view, places, bases), stream) for view in call.operands]
+def _library_step(call: LibraryCall, addresses: Addresses, bases: list[int], stream: int) -> None:
+    operands = [download(_located(view, addresses, bases), stream) for view in call.operands]
     for operand in operands:
         operand.flags.writeable = False
     with np.errstate(all="ignore"):
         values = call.op.evaluate(*operands)
     for view, value in zip(call.results, values if type(values) is list else [values]):
-        if (target := _located(view, places, bases)).size:
+        if (target := _located(view, addresses, bases)).size:
             offset, size = span_of(target)
             dense = np.ndarray(target.shape, target.dtype, np.empty(size, np.uint8), -offset, target.strides)
             staged = dense if size == target.nbytes else download(target, stream)  # gaps keep what they hold
@@ -67,15 +68,13 @@ def _library_step(call: LibraryCall, places: dict, bases: list[int], stream: int
             copy_span(target, staged, stream)
 
 
-def _loop(loop: Loop, body: Piece, places: dict, bases: list[int], stream: int) -> None:
+def _loop(loop: Loop, body: Piece, addresses: Addresses, bases: list[int], stream: int) -> None:
     """Only a loop with a flag waits for the device between its turns."""
-    slot, start = places[loop.arena]
-    first = [0, bases[_SCRATCH], bases[slot] + start, *[_located(view, places, bases).address for view in loop.views]]
-    moves = [0] * _FIRST_ARRAY + [step * view.buffer.type.dtype.itemsize for view, step in zip(loop.views, loop.steps)]
-    flag = None if loop.flag is None else _located(loop.flag, places, bases)
-    for iteration in itertools.count() if loop.count is None else range(loop.count):
-        if flag is not None and bool(download(flag, stream)) != loop.runs_if:
-            break
+    slot, start = addresses.of(loop.arena)
+    first = [bases[slot] + start, *[_located(view, addresses, bases).address for view in loop.views], *bases[_SCRATCH:]]
+    moves = [0, *[step * view.buffer.type.dtype.itemsize for view, step in zip(loop.views, loop.steps)], 0, 0]
+    flag = None if loop.flag is None else _located(loop.flag, addresses, bases)
+    for iteration in iterations(loop, lambda: flag is not None and bool(download(flag, stream))):
         body([base + iteration * move for base, move in zip(first, moves)], stream)
 
 
@@ -89,12 +88,13 @@ class CudaProgram:
 
     def __init__(
         self,
-        plan: Plan,
-        kernels: Mapping[Kernel, LoadedCubin],
+        executable: Executable,
+        kernels: Mapping[Kernel | Loop, LoadedCubin],
         written: Sequence[int],
         keep_results: bool,
         observer: Observer | None = None,
     ) -> None:
+        plan = executable.plan
         self._outputs, self._written, self._keep_results = plan.outputs, written, keep_results
         self._kernels = kernels
         self._scratch = round_up(plan.arena_bytes, 256)
@@ -104,36 +104,32 @@ class CudaProgram:
                 buffer: _empty(buffer) if buffer.data is None else to_gpu(buffer.data)
                 for buffer in plan.constants(with_setup=True)
             }
-            self._addresses = {buffer: (_ABSOLUTE, array.address) for buffer, array in constants.items()}
+            self._addresses = {buffer: array.address for buffer, array in constants.items()}
             for each in plan.plans():
-                self._sequence(each, each.setup, None)(self._first_bases(), HOME_STREAM)
+                self._sequence(each, each.setup, None)(self._bases([]), HOME_STREAM)
         self._run = self._sequence(plan, plan.launches, observer)
         self._constants = [constants[buffer] for buffer in plan.constants(with_setup=False)]
 
-    def _first_bases(self) -> list[int]:
+    def _bases(self, arrays: Sequence[DeviceArray]) -> list[int]:
         arena = _arena_address(self._arena_bytes)
-        return [0, arena + self._scratch, arena]
+        return [arena, *[array.address for array in arrays], arena + self._scratch, 0]
 
     def _sequence(self, plan: Plan, steps: Sequence[Launch | LibraryCall | Loop], observer: Observer | None) -> Piece:
         """A function of the base addresses and a stream."""
-        places = self._addresses | {buffer: (_ARENA, offset) for buffer, offset in plan.offsets.items()}
-        places |= {buffer: (slot, 0) for slot, buffer in enumerate(plan.inputs + plan.outputs, _FIRST_ARRAY)}
+        addresses = Addresses(plan, self._addresses)
 
         def piece(part: Part) -> Piece:
             if isinstance(part, LibraryCall):
-                return partial(_library_step, part, places)
+                return partial(_library_step, part, addresses)
             if isinstance(part, Loop):
-                return partial(_loop, part, self._sequence(part.body, part.body.launches, observer), places)
-            return self._graph_of(part.steps, places).launch
+                return partial(_loop, part, self._sequence(part.body, part.body.launches, observer), addresses)
+            return self._graph_of(part.steps, addresses).launch
 
         pieces = [observed(part, piece(part), observer) for part in in_batches(steps, observer, with_loops=False)]
         return pieces[0] if len(pieces) == 1 else partial(_in_turn, pieces)
 
-    def _graph_of(self, launches: Sequence[Launch], places: dict) -> Graph:
-        rows = [
-            [(places[b][0], places[b][1] + offset * b.type.dtype.itemsize) for b, offset in launch.arguments]
-            for launch in launches
-        ]
+    def _graph_of(self, launches: Sequence[Launch], addresses: Addresses) -> Graph:
+        rows = [[addresses.of(*argument) for argument in launch.arguments] for launch in launches]
         return Graph([self._kernels[launch.kernel] for launch in launches], [[*row, (_SCRATCH, 0)] for row in rows])
 
     def __call__(self, *inputs: Any) -> list[Any]:
@@ -142,7 +138,7 @@ class CudaProgram:
             # Everything is allocated first, so running out of memory leaves the arguments as they were.
             outputs = [_empty(buffer) for buffer in self._outputs]
             placed = [x if type(x) is DeviceArray and not x.address % _ALIGNMENT else empty_like(x) for x in inputs]
-            bases = [*self._first_bases(), *[array.address for array in placed + outputs]]
+            bases = self._bases(placed + outputs)
             streams = [x.stream for x in inputs if type(x) is DeviceArray and x.stream != HOME_STREAM]
             uploaded = list(inputs)
             for position in self._written:

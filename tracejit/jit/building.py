@@ -1,0 +1,73 @@
+"""Traces a call of a compiled function, and builds the entry that serves such calls."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from tracejit import config, pipeline
+from tracejit.errors import DeviceError, user_source
+from tracejit.frontend.capture.history import History
+from tracejit.frontend.core.trace_state import TraceOptions
+from tracejit.frontend.library import locks
+from tracejit.frontend.recording.finishing import Recording
+from tracejit.frontend.recording.record import UserCall, record
+from tracejit.jit.fallback import name_of
+from tracejit.jit.traces import Entry
+from tracejit.runtime import progress
+from tracejit.runtime.devices import device_view
+
+if TYPE_CHECKING:
+    from tracejit.jit.compiled import Compiled
+
+
+@contextlib.contextmanager
+def compiling(compiled: Compiled) -> Iterator[None]:
+    """Hold the lock under which one thread at a time traces or compiles."""
+    with locks.compiling(pipeline.compiling), pipeline.working_on(name_of(compiled)):
+        yield
+
+
+def _debugs_nans(compiled: Compiled) -> bool:
+    return compiled.options.debug_nans or config.debugs_nans()
+
+
+def trace(compiled: Compiled, call: UserCall, options: TraceOptions, history: History) -> Recording:
+    """Trace one call."""
+    progress.report("tracing")
+    with contextlib.ExitStack() as stack:
+        if options.is_called and _debugs_nans(compiled):
+            from tracejit.debug import nans
+
+            stack.enter_context(nans.tracing())
+        return record(call, options, history, device_view, runs_plainly=not compiled.options.needs_trace)
+
+
+def placement_of(compiled: Compiled, recording: Recording) -> pipeline.Placement:
+    """Choose the device and the precision for a traced call."""
+    options = compiled.options
+    if recording.has_device_arrays and (options.device == "cpu" or compiled.traces.is_disabled):
+        raise DeviceError(
+            f"{user_source().describe()}: an input is on the GPU, and this function runs on the CPU. "
+            'Move it with tracejit.to_device(x, "cpu").'
+        )
+    precision = "highest" if recording.needs_highest else options.precision
+    device = options.device or ("cuda" if recording.has_device_arrays else "cpu")
+    return pipeline.Placement(device, precision, recording.has_device_arrays)
+
+
+def build_entry(compiled: Compiled, recording: Recording, compiles: bool) -> Entry:
+    """Return the entry for a recording. Unless it `compiles`, its graph is run by the NumPy interpreter."""
+    boundary, placement = recording.boundary, placement_of(compiled, recording)
+    if boundary is None:
+        return Entry.of(recording, None)
+    if _debugs_nans(compiled):
+        from tracejit.debug import nans
+
+        compiles = compiles and nans.can_run_twice(recording)
+        fast = pipeline.build(boundary, placement, compiled.traces.counts) if compiles else None
+        return Entry.of(recording, nans.checked(recording, compiled.function, fast, placement.keeps_results))
+    if compiles:
+        return Entry.of(recording, pipeline.build(boundary, placement, compiled.traces.counts))
+    return Entry.of(recording, pipeline.interpreted(boundary, placement.keeps_results))

@@ -1,0 +1,97 @@
+"""Runs a call in NumPy when it cannot be compiled, and gives each warning once."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tracejit import config
+from tracejit.errors import FallbackWarning, Source, TraceError, locate
+from tracejit.frontend.core import error_state
+from tracejit.frontend.library import locks
+from tracejit.frontend.recording.record import UserCall, dry_run_call
+from tracejit.jit import zero_copy
+from tracejit.runtime.devices import device_view
+
+if TYPE_CHECKING:
+    from tracejit.jit.compiled import Compiled
+
+
+def warn_once(compiled: Compiled, key: Source | None, message: str, category: type[Warning], source: Source) -> None:
+    """Issue a warning at `source`, unless the function has already issued one for `key`."""
+    if key not in compiled.traces.warned:
+        warnings.warn_explicit(message, category, source.file, source.line)
+        compiled.traces.warned.add(key)  # only now, since a filter may have made the warning an error
+
+
+def fall_back(compiled: Compiled, call: UserCall, refusal: TraceError, has_device_arrays: bool) -> Any:
+    """Run a refused call in NumPy with a warning, or raise the refusal if NumPy may not or cannot run it."""
+    options, line = compiled.options, Source(*refusal.source[:2])
+    if options.needs_trace and error_state.traps() and not has_device_arrays and (primal := _primal(compiled)):
+        message = f"{refusal} `{name_of(compiled)}` is first run in NumPy on each call, to look for them."
+        warn_once(compiled, line, message, FallbackWarning, line)
+        return _run_under_traps(compiled, call._replace(function=primal), refusal)
+    if options.strict or has_device_arrays:
+        raise TraceError(*refusal.args)
+    if line not in compiled.traces.warned:  # which saves making the message
+        warn_once(compiled, line, f"{refusal} `{name_of(compiled)}` runs in NumPy instead.", FallbackWarning, line)
+    return run_in_numpy(compiled, call)
+
+
+def name_of(compiled: Compiled) -> str:
+    """Return what messages call a compiled function."""
+    return getattr(compiled, "__qualname__", "function")
+
+
+def _primal(compiled: Compiled) -> Callable[..., Any] | None:
+    """Return the function that `compiled` is a derivative of, if the two take the same arguments."""
+    found: Any = compiled
+    while isinstance(found, type(compiled)) and found.options.needs_trace:
+        inner = found.function
+        if type(inner) is functools.partial and found.options.strict:
+            found = vars(inner).get("__wrapped__")
+        else:
+            found = inner if isinstance(inner, type(compiled)) else None
+    return found
+
+
+def _run_under_traps(derivative: Compiled, primal: UserCall, refusal: TraceError) -> Any:
+    """Compute a derivative while floating-point errors are trapped, by first trying the function itself in NumPy."""
+    function, args, kwargs = primal
+    sprung: list[str] = []
+    error = dry_run_call(device_view, primal, error_state.noting_traps(sprung))
+    if not sprung and not isinstance(error, TraceError):
+        with np.errstate(all="ignore"):
+            return derivative(*args, **kwargs)
+    if isinstance(error, FloatingPointError) and set(np.geterr().values()) <= {"raise", "warn", "ignore"}:
+        function(*args, **kwargs)  # which raises, after its effects
+    raise TraceError(*refusal.args)
+
+
+def run_once_in_numpy(compiled: Compiled, call: UserCall) -> Any:
+    """Run one call in NumPy without a warning, because it raises or fills a cache. An error names the user's line."""
+    try:
+        return run_in_numpy(compiled, call)
+    except Exception as error:
+        locate(error)
+        raise
+
+
+def run_in_numpy(compiled: Compiled, call: UserCall) -> Any:
+    """Call the user's function itself, with other libraries' arrays as NumPy views."""
+    locks.release()
+
+    def run() -> Any:
+        if compiled.traces.is_disabled or zero_copy.census.has_dlpack_arrays():
+            return zero_copy.run_on_views(*call)
+        return call.function(*call.args, **call.kwargs)
+
+    if not (compiled.options.debug_nans or config.debugs_nans()):
+        return run()
+    from tracejit.debug import nans
+
+    return nans.checked_in_numpy(run)
