@@ -5,6 +5,7 @@
 
 import sys
 import types
+from unittest import mock
 
 import numpy as np
 
@@ -81,16 +82,20 @@ def run_emulated(module, memory, places):
 
     from tracejit.codegen.cuda.compiler import row_stack_restored
 
-    signature = tuple(numba.types.CPointer(numba.from_dtype(memory[buffer].dtype)) for buffer, _, _ in places)
-    with row_stack_restored():
-        ptx, _ = module.cuda.compile_ptx(module.kernel.py_func, signature, cc=(9, 0))
+    signature = tuple(numba.from_dtype(memory[buffer].dtype)[::1] for buffer, _, _ in places)
+    h100 = types.SimpleNamespace(compute_capability=(9, 0))
+    with row_stack_restored(), mock.patch("numba.cuda.dispatcher.get_current_device", return_value=h100):
+        ptx, _ = module.cuda.compile_ptx(module.kernel.py_func, signature, cc=h100.compute_capability)
     card = GlobalMemory()
     (kernel,) = Module(ptx, card).kernels.values()
     addresses = {buffer: card.allocate(array.nbytes) for buffer, array in memory.items()}
     for buffer, array in memory.items():
         card.write(addresses[buffer], array.view(np.uint8))
-    pointers = [addresses[buffer] + start * memory[buffer].itemsize for buffer, start, _ in places]
-    emulate(kernel, card, module.BLOCKS, module.THREADS, pointers, 0)
+    words = []
+    for buffer, start, length in places:  # numba's array: two owners, size, item size, address, extent and stride
+        size = memory[buffer].itemsize
+        words += 0, 0, length, size, addresses[buffer] + start * size, length, size
+    emulate(kernel, card, module.BLOCKS, module.THREADS, words, 0)
     for buffer, array in memory.items():
         array.view(np.uint8)[:] = card.read(addresses[buffer], array.nbytes)
 

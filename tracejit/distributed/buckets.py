@@ -21,7 +21,7 @@ from tracejit.frontend.effects.collectives import collective
 from tracejit.frontend.operands import as_array, python_type
 from tracejit.ir import ops
 from tracejit.ir.dtypes import DTYPES, is_inexact, working_dtype
-from tracejit.ir.graph import INT64, ArrayType, Shape, Value, current_builder
+from tracejit.ir.graph import INT64, ArrayType, Shape, Value
 from tracejit.runtime.cuda.arrays import to_gpu
 from tracejit.runtime.devices import device_view
 
@@ -84,12 +84,7 @@ class Traced:
 
     def pack(self, parts: Sequence[Value], dtype: np.dtype) -> Value:
         flat = [ops.reshape(ops.cast(part, dtype), (part.type.size,)) for part in parts]
-        # Joining many parts counts as a loop, and the work on each must not, or it would not fuse with its producer.
-        builder = current_builder()
-        source, builder.source = builder.source, builder.source._replace(expression=-1 - builder.source.expression)
-        bucket = ops.concat(flat, 0) if flat else ops.full(0, ArrayType((0,), dtype))
-        builder.source = source
-        return bucket
+        return ops.concat(flat, 0) if flat else ops.full(0, ArrayType((0,), dtype))
 
     def exchange(self, transfer: Transfer, bucket: Value) -> Value:
         return collective(transfer, bucket)

@@ -14,7 +14,7 @@ from tracejit.ir.graph import BOOL, Graph, Value
 from tracejit.ir.loops import Buffer
 from tracejit.ir.ops import Movement
 from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, Refusal
-from tracejit.passes.schedule.sites import Sites
+from tracejit.passes.graph.repeats import find_sites
 
 
 class Reasons:
@@ -37,7 +37,7 @@ class Reasons:
                 self._refusals.setdefault(refusal.groups, refusal)
 
     def _survey(self, graph: Graph) -> None:
-        self.looping |= Sites(graph).looping
+        self.looping |= {node.source for node in find_sites(graph.nodes)}
         origins: dict[Value, Source] = {}
         for node in graph.nodes:
             source = node.source

@@ -23,8 +23,8 @@ _ANY_DTYPE = {
     "stop_gradient": "{a}",
 }
 _BOOLEAN = {
-    **dict.fromkeys(("add", "maximum", "bitwise_or"), "{a} or {b}"),
-    **dict.fromkeys(("multiply", "minimum", "bitwise_and"), "{a} and {b}"),
+    **dict.fromkeys(("add", "maximum", "bitwise_or"), "{a} | {b}"),
+    **dict.fromkeys(("multiply", "minimum", "bitwise_and"), "{a} & {b}"),
     **dict.fromkeys(("bitwise_xor", "bits_differ"), "{a} != {b}"),
     "invert": "not {a}",
     "absolute": "{a}",

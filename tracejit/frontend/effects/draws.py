@@ -17,7 +17,6 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.errors import Source
 from tracejit.frontend.core.effect import Effect
 from tracejit.frontend.core.facade import Facade
 from tracejit.frontend.core.numbers import Number
@@ -42,6 +41,7 @@ from tracejit.ir.graph import ArrayType, Graph, Value
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _MOST_FOLDED_DRAWS, _MOST_FOLDED_BYTES = 32, 32 << 20
+_MOST_EARLY_DRAWS, _MOST_EARLY_BYTES = 8, 1 << 20
 _TAKE_BOUNDS = frozenset("seed integers randint randrange random_integers".split())  # integers that are no sizes
 _REARRANGE = frozenset("shuffle permutation permuted choice".split())
 _PICK = frozenset(("choice", "choices", "sample"))
@@ -76,7 +76,7 @@ class _TracedStreams(Streams):
         self.spares: dict[int, Any] = {}  # likewise, for the script's own copies
         self.numbers: dict[str, int] = {}  # by name: two that are one generator now may be two on the next call
         self.folded_draws = self.folded_bytes = self._latest = 0
-        self.lines: set[Source] = set()  # those that have drawn in the script
+        self.early_draws = self.early_bytes = 0  # made by the guard function, before the program
         self._states: dict[int, Any] = {}
 
     def lend(self, number: int, token: int) -> Any:
@@ -254,7 +254,8 @@ def _draw_in_guard_function(generator: CapturedGenerator, method: Callable[..., 
     strides = strides_of(array)
     expression = expression if type(result) is np.ndarray else f"{constant(np.array)}({expression})"
     value = trace.late_input(expression, ArrayType(array.shape, array.dtype), strides, array)
-    streams.lines.add(trace.builder.source)
+    streams.early_draws += 1
+    streams.early_bytes += array.nbytes
     return Tracer.holding(value, strides, type(result))
 
 
@@ -312,9 +313,10 @@ def draw(name: str, method: Callable[..., Any], generator: CapturedGenerator, /,
         streams.folded_draws += 1
         streams.folded_bytes += getattr(result, "nbytes", 0)
         return result
-    harmless, trace = _harmless_arguments(name, generator._kind, args, kwargs), current_trace()
-    # A line that draws again is in a loop, whose numbers had better not all be in memory at once.
-    is_early = generator._name and _draws().token is None and trace.builder.source not in streams.lines
+    harmless = _harmless_arguments(name, generator._kind, args, kwargs)
+    # Early draws are all in memory at once, which a long loop's numbers had better not be.
+    has_room = streams.early_draws < _MOST_EARLY_DRAWS and streams.early_bytes < _MOST_EARLY_BYTES
+    is_early = generator._name and _draws().token is None and has_room
     if is_early and harmless and name not in _ON_STATE and _are_plain([*args, *kwargs.values()]):
         return _draw_in_guard_function(generator, method, args, kwargs)
     step = _Draw(_number_of(generator), method)

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from tracejit.errors import Source
 from tracejit.ir import ops
 from tracejit.ir.graph import Node, Value, current_builder
 from tracejit.ir.ops import Section
+from tracejit.passes.graph.repeats import find_sites
 
 Box = tuple[tuple[int, int], ...]  # the least and greatest position along each axis
 
 _DENSE_SHARE = 4  # a slice with at least one element in this many is worth a pass over the whole array
-_LOOP_VISITS = 12
 
 
 class _Overwritten(NamedTuple):
@@ -82,8 +82,11 @@ class Cotangents:
     def __init__(self, nodes: Sequence[Node], linear: set[Value]) -> None:
         self._linear = linear
         self._totals: dict[Value, _Total] = {}
-        visits = Counter({id(node.source): node.source for node in nodes if type(node.op) is ops.Slice}.values())
-        self._looping = {source for source, count in visits.items() if count >= _LOOP_VISITS}
+        self._nodes = nodes
+
+    @cached_property
+    def _looping(self) -> Container[Node]:
+        return find_sites(self._nodes)
 
     def __contains__(self, value: Value) -> bool:
         return value in self._totals
@@ -102,18 +105,19 @@ class Cotangents:
         else:
             total.array = total.settled() + part
 
-    def add_at(self, value: Value, section: Section, part: Value) -> None:
+    def add_at(self, node: Node, value: Value, section: Section, part: Value) -> None:
+        """Add `part` to a section of a value's cotangent, on behalf of the forward `node`."""
         if (total := self._running(value)) is None:
             self._totals[value] = _Total(ops.Pad(section, value.shape)(part))
-        elif self._is_worth_padding(total, part):
+        elif self._is_worth_padding(node, total, part):
             total.array = total.settled() + ops.Pad(section, value.shape)(part)
         elif part.type.size:
             total.add_at(section, part)
 
-    def _is_worth_padding(self, total: _Total, part: Value) -> bool:
+    def _is_worth_padding(self, node: Node, total: _Total, part: Value) -> bool:
         """Outside a loop, large slices are better padded, since their sum then fuses into whatever reads it."""
         is_large = _DENSE_SHARE * part.type.size > total.array.type.size
-        return is_large and not total.overwritten and current_builder().source not in self._looping
+        return is_large and not total.overwritten and node not in self._looping
 
     def through_update(self, node: Node) -> None:
         """The running array passes from the result to the base, without its overwritten section."""

@@ -180,8 +180,8 @@ class _Backward:
             return
         cotangent, mask = self.cotangents.take(result), self._live.take(result)
         if isinstance(op, ops.Slice):
-            self.cotangents.add_at(node.inputs[0], op.section, cotangent)
-            self._live.add_at(node.inputs[0], op.section, mask)
+            self.cotangents.add_at(node, node.inputs[0], op.section, cotangent)
+            self._live.through_slice(node, mask)
             return
         # Backwards, so that a scatter's cotangent is read before it is cleared, and can be cleared in place.
         sections = op.sections(result.shape) if isinstance(op, ops.Concat) else []

@@ -50,13 +50,18 @@ class Liveness:
     def _extend(self, value: Value, reach: Reach) -> None:
         self._reach[value] = max(self._reach.get(value, reach), reach)
 
-    def add_at(self, value: Value, section: Section, mask: Mask | None) -> None:
+    def through_slice(self, node: Node, mask: Mask | None) -> None:
+        """Add the mask of a slice to that of the array which it was taken from."""
+        assert isinstance(node.op, ops.Slice)
+        self._add_at(node, node.inputs[0], node.op.section, mask)
+
+    def _add_at(self, node: Node, value: Value, section: Section, mask: Mask | None) -> None:
         if not self._is_open(value):
             return
         self._extend(value, mask.reach if mask else Reach.ELEMENTS)
         self._read[value] = self._read.get(value, 0) + math.prod(section.counts)
         if mask is not None and isinstance(mask.kept, Value):
-            self._running.add_at(value, section, mask.kept)
+            self._running.add_at(node, value, section, mask.kept)
             return
         if value not in self._sections:
             self._sections[value] = np.zeros(value.shape, bool)
@@ -91,7 +96,7 @@ class Liveness:
         if result in self._whole:
             self._sections[result] = np.ones(result.shape, bool)
         elif (plain := self._plain.pop(result, None)) is not None:
-            self.add_at(result, Section.box((0,) * len(result.shape), result.shape), plain)
+            self._add_at(node, result, Section.box((0,) * len(result.shape), result.shape), plain)
         reach, known = self._take_reach(result), self._sections.pop(result, None)
         if known is not None:
             self.add(part, fixed(known[section.slices].copy(), reach))

@@ -26,6 +26,7 @@ from tracejit.ir.ops import Control
 from tracejit.ir.ops.rotation import Rotate
 from tracejit.ir.ops.stores import cover
 from tracejit.ir.plan import Boundary, LibraryCall, Loop, View
+from tracejit.passes.graph.repeats import Site, is_view
 from tracejit.passes.schedule import views
 from tracejit.passes.schedule.constant_pool import Numbers
 from tracejit.passes.schedule.regions import Planner, loops_for, overwritten_operands
@@ -62,10 +63,6 @@ class Cut(NamedTuple):
 
 def cut(boundary: Boundary, sites: Sites, plan_body: Planner) -> Cut:
     return _Cutter(boundary, sites, plan_body).run()
-
-
-def _is_view(node: Node) -> bool:
-    return isinstance(node.op, ops.Movement) and type(node.op) is not Rotate
 
 
 def _allocated(type: ArrayType, strides: Shape) -> View:
@@ -117,7 +114,7 @@ class _Cutter:
         # The stretch in the making. Its values have no views yet.
         self._open: list[tuple[Node, Hashable]] = []
         self._loops = False
-        self._visited: dict[Source, Source] = {}
+        self._visited: set[Site] = set()  # those of the current iteration that are in it
         self._common_shape: Shape | None = None  # while it is all elementwise
 
     def run(self) -> Cut:
@@ -126,14 +123,14 @@ class _Cutter:
             if node.outputs[0] in placed:  # a store that has joined the one before it
                 continue
             self._position, self._source, op, kind = position, node.source, node.op, type(node.op)
-            loops = node.source in looping
+            loops = node in looping
             if kind is ops.Full or kind is ops.Const:
                 self._constant(node)
             elif op.is_library:
                 self._call_library(node)
             elif isinstance(op, Control):
                 self._control(node)
-            elif loops and (kind is ops.Slice or (_is_view(node) and node.inputs[0] in placed)):
+            elif loops and (kind is ops.Slice or (is_view(node) and node.inputs[0] in placed)):
                 self._require(node.inputs)
                 self._move(node)
             elif kind is ops.Update and (loops or node.inputs[0] in placed):
@@ -146,7 +143,7 @@ class _Cutter:
                 self._concatenate(node)
             elif (form := self._sites.form(node)) is not None:
                 self._compute(node, form, loops)
-            elif _is_view(node):
+            elif is_view(node):
                 self._close()
                 self._move(node)
             elif kind is Rotate:
@@ -201,13 +198,15 @@ class _Cutter:
         return target
 
     def _compute(self, node: Node, form: Hashable, loops: bool) -> None:
-        source, shape = node.source, node.outputs[0].shape
+        site, shape = self._sites.looping.get(node), node.outputs[0].shape
         if loops != self._loops:
             self._close()
-        if loops and self._visited.setdefault(source, source) is not source:  # the next iteration begins
+        if site in self._visited:  # the next iteration begins
             if not self._is_worth_unrolling(shape):
                 self._close()
-            self._visited = {source: source}
+            self._visited = set()
+        if site is not None:
+            self._visited.add(site)
         if not self._open:
             self._common_shape, self._loops = shape, loops
         if shape != self._common_shape or not isinstance(node.op, ops.Map | ops.Cast | Rotate):
@@ -232,12 +231,12 @@ class _Cutter:
         if not self._open:
             return
         targets, inputs, opened = targets or {}, self._open_inputs(), self._open
-        self._open, self._visited, overwritten = [], {}, dict(overwritten or {})
+        self._open, self._visited, overwritten = [], set(), dict(overwritten or {})
         results, moves, moved = {}, [], set()
         for node, _ in reversed(opened):
             value = node.outputs[0]
             if value not in targets and (self._last_use[value] >= self._position or value in moved):
-                if _is_view(node):
+                if is_view(node):
                     moves.append(node)
                     moved.add(node.inputs[0])
                 else:
@@ -385,7 +384,7 @@ class _Cutter:
         """Returns the run of stores to different arguments that starts there. They can share their kernels."""
         found: list[Node] = []
         for node in islice(self._boundary.graph.nodes, position, None):
-            if type(node.op) is not ops.Store or node.source in self._sites.looping:
+            if type(node.op) is not ops.Store or node in self._sites.looping:
                 break
             if any(earlier.outputs[0] in node.inputs for earlier in found):
                 break
@@ -429,7 +428,7 @@ class _Cutter:
         """Whether the open stretch has a view of memory outside it that is needed after the present node."""
         lasting: set[Value] = set()
         for node, _ in reversed(self._open):
-            if _is_view(node) and (self._last_use[node.outputs[0]] > self._position or node.outputs[0] in lasting):
+            if is_view(node) and (self._last_use[node.outputs[0]] > self._position or node.outputs[0] in lasting):
                 lasting.add(node.inputs[0])
         return any(value in self._views and self._views[value].buffer in self._writable for value in lasting)
 

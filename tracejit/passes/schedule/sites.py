@@ -1,18 +1,15 @@
-"""What the places in the user's code say about its loops. The graph has none, but a loop visits its places again."""
+"""Decides which nodes of a loop can share a kernel, although their shapes differ from one iteration to the next."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable
 
-from tracejit.errors import Source
 from tracejit.ir import ops
 from tracejit.ir.graph import Graph, Node, Shape
+from tracejit.passes.graph.repeats import find_sites
 
-_LOOP_VISITS = 12
-# A network's layers repeat their lines too, but it is better compiled whole, since layouts spread through it.
-_NETWORK_LOOP_VISITS = 512
 _MOST_FORMS = 12  # of one operation, each with a kernel of its own
 _LARGE_PRODUCT = 1 << 19  # multiplications, from which BLAS beats a plain sum despite the call
 _ANY_SHAPE = (ops.Map, ops.Cast, ops.Transpose, ops.Reduce, ops.Gather, ops.Scatter, ops.Snapshot)
@@ -60,19 +57,15 @@ def _exact(node: Node) -> Hashable:
 
 
 class Sites:
+    """The loops of a graph, and the form of each node."""
+
     def __init__(self, graph: Graph) -> None:
-        # Every operation that the user's code performs has a source object of its own.
-        visits: Counter[Source] = Counter({id(node.source): node.source for node in graph.nodes}.values())
-        is_network = any(type(node.op) is ops.Conv for node in graph.nodes)
-        least = _NETWORK_LOOP_VISITS if is_network else _LOOP_VISITS
-        self.looping = {source for source, count in visits.items() if count >= least}
-        # What a loop has collected is often joined in one go.
-        self.looping |= {node.source for node in graph.nodes if len(node.inputs) >= least}
+        self.looping = find_sites(graph.nodes)
         self._forms: dict[tuple, set[Hashable]] = defaultdict(set)
-        for node in graph.nodes if self.looping else ():
+        for node, site in self.looping.items():
             kind = type(node.op)
             if kind not in _ANY_SHAPE and kind not in (ops.Slice, ops.Update, ops.Store, ops.Full, ops.Broadcast):
-                forms = self._forms[node.source, kind]
+                forms = self._forms[site.group, kind]
                 if len(forms) <= _MOST_FORMS and _shapeless(node) is None:
                     forms.add(_exact(node))
 
@@ -80,7 +73,7 @@ class Sites:
         """What two nodes must have in common to share code. None if the node's site would need too many kernels."""
         if (shapeless := _shapeless(node)) is not None:
             return shapeless
-        op = node.op
-        if node.source not in self.looping or len(self._forms[node.source, type(op)]) <= _MOST_FORMS:
+        op, site = node.op, self.looping.get(node)
+        if site is None or len(self._forms[site.group, type(op)]) <= _MOST_FORMS:
             return _exact(node)
         return op if _is_small_product(node) else None
