@@ -16,7 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
-_LIBRARIES = (_PACKAGE, os.path.dirname(np.__file__) + os.sep, "<frozen ", "<tracejit ")
+_LIBRARY_PACKAGES = ("ml_dtypes", "numpy", "scipy", "tracejit")
+_LIBRARY_FILES = (_PACKAGE, os.path.dirname(np.__file__) + os.sep, "<frozen ", "<tracejit ")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _POSITIONS: dict[int, tuple[list[tuple[int, int]], CodeType]] = {}
 
@@ -90,11 +91,20 @@ def missing_cuda_extra() -> DeviceError:
 
 @lru_cache(maxsize=1024)
 def is_user_file(name: str) -> bool:
+    """Return whether a file holds the user's code. That is any but the standard library's and `_LIBRARY_PACKAGES`."""
     if name.startswith(_STANDARD_LIBRARY) and "-packages" not in name:
         return False
-    if name.endswith((".pyx", ".pxi", ".pxd")):
+    if name.endswith((".pyx", ".pxi", ".pxd")) or name.startswith(_LIBRARY_FILES):
         return False
-    return not name.startswith(_LIBRARIES) and f"-packages{os.sep}scipy{os.sep}" not in name
+    return not any(f"-packages{os.sep}{package}{os.sep}" in name for package in _LIBRARY_PACKAGES)
+
+
+def is_library(module_name: object) -> bool:
+    """Return whether a module is not the user's, by the same rule. Its code is then trusted to stay as it is."""
+    package = module_name.partition(".")[0] if type(module_name) is str else ""
+    if package in sys.stdlib_module_names:  # unless a file of the user's has taken the name
+        return not is_user_file(getattr(sys.modules.get(package), "__file__", None) or "<frozen built-in>")
+    return package in _LIBRARY_PACKAGES
 
 
 def _positions(code: CodeType) -> list[tuple[int, int]]:

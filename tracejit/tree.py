@@ -6,8 +6,8 @@ import copy
 import dataclasses
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -81,6 +81,39 @@ def leaves(tree: Any) -> list[Any]:
     found: list[Any] = []
     map_leaves(found.append, tree)
     return found
+
+
+def with_leaves(tree: Any, items: Iterable[Any]) -> Any:
+    """Return a tree of the same structure that holds `items` in the order of `leaves`."""
+    remaining = iter(items)
+    return map_leaves(lambda _: next(remaining), tree)
+
+
+class Match(NamedTuple):
+    """A node of one tree, and what another tree has in its place."""
+
+    node: Any
+    counterpart: Any
+    place: str  # as subscripts, such as "[0]['bias']"
+
+
+class Mismatch(Exception):
+    """Two trees differ in structure. Its argument is the `Match` at which they do."""
+
+
+def match(tree: Any, other: Any, covers: Callable[[Any], bool] | None = None, place: str = "") -> list[Match]:
+    """Pair each leaf of `tree` with what `other` has there, by key, position or field name.
+
+    A leaf of `other` for which `covers` is true stands for every leaf of the branch in its place.
+    """
+    own, given = branches(tree), branches(other)
+    if own is None:
+        return [Match(tree, other, place)]
+    if given is None and covers is not None and covers(other):
+        given = dict.fromkeys(own, other)
+    elif given is None or set(given) != set(own) or isinstance(tree, tuple | list) != isinstance(other, tuple | list):
+        raise Mismatch(Match(tree, other, place))
+    return [pair for key in own for pair in match(own[key], given[key], covers, f"{place}[{key!r}]")]
 
 
 _frozen_arrays: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()

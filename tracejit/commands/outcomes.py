@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from tracejit import foreign, tree
-from tracejit.frontend.library.known import is_library
+from tracejit import foreign
+from tracejit.frontend.capture.reach import holdings, is_users
 from tracejit.ir.dtypes import is_half, is_inexact
 from tracejit.runtime.devices import device_view
 
 Outcome = dict[tuple, np.ndarray]  # by what each array is, in words, and then the keys that lead to it
 
 _CAPTURED = "a captured array"
+_HIDDEN = ("__dict__", "_items")  # steps that the user would not write in a path
 _LOOSE = 2.0**-5  # for arithmetic that keeps about ten bits
 
 
@@ -40,10 +41,13 @@ def _arrays_in(root: Any, name: str) -> Iterator[tuple[tuple, Any, np.ndarray]]:
             yield path, item, array
         elif isinstance(item, tuple) or id(item) not in seen:  # equal tuples may be one object by chance
             seen.add(id(item))
-            branches = tree.branches(item)
-            if branches is None and (tree.is_sparse(item) or not is_library(type(item).__module__)):
-                branches = getattr(item, "__dict__", None)
-            pending += reversed([((*path, key), branch) for key, branch in (branches or {}).items()])
+            is_data = not callable(item) or _is_instance(item)
+            entries = [entry for holding in holdings(item) for entry in holding.entries()] if is_data else []
+            pending += reversed([(path if key in _HIDDEN else (*path, key), held) for key, held in entries])
+
+
+def _is_instance(item: Any) -> bool:
+    return not isinstance(item, type) and is_users(type(item).__module__)
 
 
 def outcome_of(result: Any, arguments: Any, written: Iterable[Any], existed: Callable[[Any], bool]) -> Outcome:

@@ -6,10 +6,9 @@ Each state is a method of `Miss` that returns the next state. docs/internals/fro
 from __future__ import annotations
 
 import enum
-import sys
 from typing import TYPE_CHECKING, Any
 
-from tracejit.errors import RetraceWarning, TraceError, is_user_file, user_source
+from tracejit.errors import RetraceWarning, TraceError, is_library, user_source
 from tracejit.frontend.core.guard_function import MISS
 from tracejit.frontend.core.trace_state import TraceOptions
 from tracejit.frontend.recording.finishing import Recording
@@ -153,7 +152,7 @@ class Miss:
         cause = traces.entries[0].guard_function.cause_of_miss(*self._search.call)
         traces.retrace_cause = cause or "the way in which its arrays overlap changes"
         is_churning = traces.signatures > _QUIET_TRACES + traces.hits // HITS_FOR_A_TRACE
-        if is_churning and is_user_file(getattr(sys.modules.get(compiled.__module__), "__file__", None) or ""):
+        if is_churning and not is_library(compiled.__module__):
             message = (
                 f"`{fallback.name_of(compiled)}` has been traced {traces.signatures} times, most recently because "
                 f"{traces.retrace_cause}. Keep that the same from call to call, or pass what varies as an array of a "

@@ -12,33 +12,19 @@ import operator
 import os
 import sys
 import threading
-import types
 import zlib
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tracejit import foreign, tree
-from tracejit.errors import user_source
-from tracejit.frontend.capture.classes import slot_names
+from tracejit.errors import is_library, user_source
 from tracejit.frontend.capture.holders import UNREAD, read_slot
-from tracejit.frontend.core.bytecode import names_in
-from tracejit.frontend.core.wrapper import Wrapper
-from tracejit.frontend.library.known import is_library
+from tracejit.frontend.capture.reach import holdings
 
 _LEAVES = frozenset((type(None), bool, int, float, complex, str, bytes, np.ufunc, np.float32, np.float64, np.int64))
-_PARTS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__func__", "__self__"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    property: ("fget", "fset"),
-    functools.cached_property: ("func",),
-    Wrapper: ("function",),
-    tree.FrozenDict: ("_items",),
-}
 _NOTE = (
     "A compiled function sees tensors and other libraries' arrays as NumPy arrays, so it needs no `.numpy()`. "
     "Use their own methods and functions outside it."
@@ -46,13 +32,13 @@ _NOTE = (
 
 
 @dataclass
-class _Loan:
+class _Swap:
     original: Any
     substitute: Any  # a view, or a tuple that holds one
     calls: int = 0  # that use it: threads share what they capture
 
 
-_loans: dict[int, _Loan] = {}  # by the substitute's id
+_swaps: dict[int, _Swap] = {}  # by the substitute's id
 _exchanging = threading.RLock()
 
 
@@ -111,66 +97,17 @@ class _Walk:
             self._seen[id(item)] = item, result
         return self._seen[id(item)][1]
 
-    def _update(self, places: Iterable[tuple[Any, Any]], store: Callable[[Any, Any], None]) -> None:
-        for key, item in list(places):
-            if item is not UNREAD and (result := self._visit(item)) is not item:
-                store(key, result)
-
-    def _update_slots(self, owner: Any, keys: Iterable[str]) -> None:
-        self._update(((key, read_slot(owner, key)) for key in keys), functools.partial(object.__setattr__, owner))
-
     def _is_followed(self, module_name: Any) -> bool:
         package = _package(module_name)
         return not _is_installed(package) or (package == self._home and not is_library(package))
 
     def _open(self, item: Any) -> None:
-        kind = type(item)
-        for base in (list, deque):
-            if issubclass(kind, base) and not _LEAVES.issuperset(map(type, base.__iter__(item))):
-                self._update(enumerate(base.__iter__(item)), functools.partial(base.__setitem__, item))
-        if issubclass(kind, dict):
-            self._update(dict.items(item), functools.partial(dict.__setitem__, item))
-        if kind is types.FunctionType:
-            self._open_function(item)
-        elif issubclass(kind, functools.partial):
-            self._visit(item.func), self._visit(item.keywords)
-            if (args := self._visit(item.args)) is not item.args:
-                item.__setstate__((item.func, args, item.keywords, vars(item)))
-        elif issubclass(kind, type):
-            for base in item.__mro__:
-                if self._is_followed(base.__module__):
-                    self._update(vars(base).items(), functools.partial(type.__setattr__, base))
-        elif parts := next((parts for base, parts in _PARTS.items() if issubclass(kind, base)), None):
-            for part in parts:
-                self._visit(getattr(item, part))
-        elif self._is_record(kind):
-            self._visit(kind), self._visit(read_slot(item, "__dict__"))
-            self._update_slots(item, slot_names(kind))
-
-    def _is_record(self, kind: type) -> bool:
-        if kind is types.SimpleNamespace or (kind.__module__, kind.__name__) == ("argparse", "Namespace"):
-            return True
-        if not self._is_followed(kind.__module__) or foreign.is_dlpack_type(kind):
-            return False
-        return all(self._is_followed(base.__module__) or is_library(base.__module__) for base in kind.__mro__)
-
-    def _open_function(self, function: types.FunctionType) -> None:
-        if not self._is_followed(function.__globals__.get("__name__")):
-            self._visit(vars(function).get("__wrapped__"))
+        if type(item) is list and _LEAVES.issuperset(map(type, item)):
             return
-        names, spaces = names_in(function.__code__), [function.__globals__]
-        cells = function.__closure__ or ()
-        held = [read_slot(cell, "cell_contents") for cell in cells]
-        for space in spaces:  # which grows by the user's modules that are named
-            places = [(name, space[name]) for name in names if name in space]
-            self._update(places, space.__setitem__)
-            for item in [*held, *(item for _, item in places)]:
-                is_followed = type(item) is types.ModuleType and self._is_followed(item.__name__)
-                if is_followed and all(vars(item) is not other for other in spaces):
-                    spaces.append(vars(item))
-        for cell in cells:
-            self._update_slots(cell, ["cell_contents"])
-        self._update_slots(function, ["__defaults__", "__kwdefaults__", "__dict__"])
+        for holding in holdings(item, self._is_followed):
+            for key, held in holding.entries():
+                if (result := self._visit(held)) is not held:
+                    holding.store(key, result)
 
 
 class _Census:
@@ -212,7 +149,7 @@ def reaches_dlpack_arrays(function: Callable[..., Any], args: tuple, kwargs: dic
     found = []
 
     def notice(item: Any) -> Any:
-        if id(item) in _loans or foreign.is_dlpack_type(type(item)):
+        if id(item) in _swaps or foreign.is_dlpack_type(type(item)):
             found.append(item)
         return item
 
@@ -228,37 +165,37 @@ def note_views(error: Exception, function: Callable[..., Any], args: tuple, kwar
         error.add_note(_NOTE)
 
 
-class _Lender:
+class _Swapper:
     def __init__(self) -> None:
-        self.loans: list[_Loan] = []
+        self.swaps: list[_Swap] = []
         self.has_met_autograd = False
 
-    def _lend(self, loan: _Loan) -> Any:
-        loan.calls += 1
-        self.loans.append(_loans.setdefault(id(loan.substitute), loan))
-        return loan.substitute
+    def _begin(self, swap: _Swap) -> Any:
+        swap.calls += 1
+        self.swaps.append(_swaps.setdefault(id(swap.substitute), swap))
+        return swap.substitute
 
     def exchange(self, item: Any) -> Any:
-        if id(item) in _loans:
-            return self._lend(_loans[id(item)])
+        if id(item) in _swaps:
+            return self._begin(_swaps[id(item)])
         try:
             view = foreign.as_numpy(item)
         except (BufferError, foreign.NeedsAutograd) as error:
             self.has_met_autograd |= type(error) is foreign.NeedsAutograd
             return item  # it may never be used
-        return item if view is item else self._lend(_Loan(item, view))
+        return item if view is item else self._begin(_Swap(item, view))
 
     def rebuild(self, original: tuple, items: list[Any]) -> Any:
-        return self._lend(_Loan(original, _tuple_like(original, items)))
+        return self._begin(_Swap(original, _tuple_like(original, items)))
 
-    def take_back(self, function: Callable[..., Any], lent_from: list[Any]) -> None:
-        for loan in self.loans:
-            loan.calls -= 1
-        if ended := {id(loan.substitute): loan.original for loan in self.loans if not loan.calls}:
+    def take_back(self, function: Callable[..., Any], visited: list[Any]) -> None:
+        for swap in self.swaps:
+            swap.calls -= 1
+        if ended := {id(swap.substitute): swap.original for swap in self.swaps if not swap.calls}:
             for key in ended:
-                del _loans[key]
+                del _swaps[key]
             # By now a container may be out of the function's reach, and still in the caller's.
-            _Walk(function, lambda item: ended.get(id(item), item), _tuple_like).through(*lent_from)
+            _Walk(function, lambda item: ended.get(id(item), item), _tuple_like).through(*visited)
 
 
 def _tuple_like(original: tuple, items: list[Any]) -> tuple:
@@ -268,9 +205,9 @@ def _tuple_like(original: tuple, items: list[Any]) -> tuple:
     return rebuilt
 
 
-def _is_versioned(loan: _Loan) -> bool:
+def _is_versioned(swap: _Swap) -> bool:
     """Whether autograd has to be told if it is written. NumPy keeps no record of writes, so its contents must show."""
-    return foreign.is_tensor(loan.original) and loan.substitute.flags.writeable
+    return foreign.is_tensor(swap.original) and swap.substitute.flags.writeable
 
 
 def _checksum(array: np.ndarray) -> int:
@@ -278,27 +215,27 @@ def _checksum(array: np.ndarray) -> int:
 
 
 def run_on_views(function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-    lender, kwargs, checksums = _Lender(), dict(kwargs), []
-    walk, lent_from = _Walk(function, lender.exchange, lender.rebuild), []
+    swapper, kwargs, checksums = _Swapper(), dict(kwargs), []
+    walk, visited = _Walk(function, swapper.exchange, swapper.rebuild), []
     try:
         with _exchanging:
             try:
                 *given, _, _ = walk.through(*args, kwargs, function)
             finally:
-                lent_from = walk.finish() * bool(lender.loans)
-        if lender.has_met_autograd:
+                visited = walk.finish() * bool(swapper.swaps)
+        if swapper.has_met_autograd:
             for tensor in filter(foreign.is_tensor, tree.leaves((args, kwargs))):
                 foreign.require_detached(tensor)
-        checksums = [(loan, _checksum(loan.substitute)) for loan in lender.loans if _is_versioned(loan)]
+        checksums = [(swap, _checksum(swap.substitute)) for swap in swapper.swaps if _is_versioned(swap)]
         result = function(*given, **kwargs)
     finally:
         with _exchanging:
-            lender.take_back(function, lent_from)
-        for loan, checksum in checksums:
-            if _checksum(loan.substitute) != checksum:
-                foreign.note_write(loan.original)
-    for loan in lender.loans:
-        if foreign.is_lazy(loan.original) and foreign.as_numpy(loan.original).tobytes() != loan.substitute.tobytes():
+            swapper.take_back(function, visited)
+        for swap, checksum in checksums:
+            if _checksum(swap.substitute) != checksum:
+                foreign.note_write(swap.original)
+    for swap in swapper.swaps:
+        if foreign.is_lazy(swap.original) and foreign.as_numpy(swap.original).tobytes() != swap.substitute.tobytes():
             raise ValueError(
                 f"{user_source().describe()}: the function wrote to the memory of a tensor that has PyTorch's "
                 "conjugate or negative bit, and read its old values. Call resolve_conj().resolve_neg() on it first."

@@ -36,7 +36,6 @@ from tracejit.transforms.tape import (
     keeping_entries,
     kind_of,
     positions_of,
-    rebuilt,
     recording_on,
     running_tapes,
     segment_since,
@@ -161,7 +160,7 @@ def _with_rule(call: _Call, fwd: Function, bwd: Function) -> Any:
     for n in moving:
         leaves[n] = run_operation(call.name, _stopped, leaves[n])
     constants, start = [leaves[n].read() for n in moving], len(current_builder().nodes)
-    remaining = iter(copies := rebuilt(call.varied, leaves))
+    remaining = iter(copies := tree.with_leaves(call.varied, leaves))
     with keeping_entries(copies):
         pair = fwd(*[item if position in call.held else next(remaining) for position, item in enumerate(call.args)])
     if not (isinstance(pair, tuple | list) and len(pair) == 2):
@@ -188,7 +187,7 @@ def _with_rule(call: _Call, fwd: Function, bwd: Function) -> Any:
         for n, value in zip(covered, marked):
             original = items[n] if type(items[n]) is Tracer else None
             items[n] = _like(original, value) if original is not None else _shaped_like(items[n], value)
-        return rebuilt(result, items)
+        return tree.with_leaves(result, items)
 
     return run_operation(call.name, attach)
 

@@ -184,11 +184,11 @@ class Nest:
 
     def arranged(self, other: Nest, leaves: Iterable[Any]) -> list[Any]:
         """Something for each leaf of `other`, in the order of this one's."""
-        return [leaf for leaf, _ in _pairs(self.items, other.holding(leaves), f"{other.role} must keep its form", "")]
+        return [leaf for leaf, _ in _pairs(self.items, other.holding(leaves), f"{other.role} must keep its form")]
 
     def require_match(self, other: Nest) -> None:
         demand = f"{other.role} must match {self.role}"
-        for form, (leaf, place) in zip(self.forms, _pairs(self.items, other.items, demand, ""), strict=True):
+        for form, (leaf, place) in zip(self.forms, _pairs(self.items, other.items, demand), strict=True):
             if not any(own.suits(found) for own in form.variants for found in form_of(leaf).variants):
                 reject(
                     f"{demand}, but has {form_of(leaf)} in place of {form}{place and ' at ' + place}. "
@@ -213,16 +213,20 @@ def _containers(node: Any) -> Any:
     return branches and (type(node), [(key, _containers(item)) for key, item in branches.items()])
 
 
-def _pairs(pattern: Any, other: Any, demand: str, place: str) -> list[tuple[Any, str]]:
-    branches, given = tree.branches(pattern), tree.branches(other)
-    if (wanted := _outline(pattern, branches)) != (found := _outline(other, given)):
-        reject(f"{demand}, but has {found} in place of {wanted}{place and ' at ' + place}.")
-    if branches is None or given is None:
-        return [] if pattern is None else [(other, place)]
-    return [pair for key in branches for pair in _pairs(branches[key], given[key], demand, f"{place}[{key!r}]")]
+def _pairs(pattern: Any, other: Any, demand: str) -> list[tuple[Any, str]]:
+    """Return what `other` has for each leaf of `pattern` that is not None, and its place. The two must be alike."""
+    try:
+        pairs = tree.match(pattern, other)
+    except tree.Mismatch as mismatch:
+        pairs = [mismatch.args[0]]
+    for node, counterpart, place in pairs:
+        if (wanted := _outline(node)) != (found := _outline(counterpart)) or tree.branches(node) is not None:
+            reject(f"{demand}, but has {found} in place of {wanted}{place and ' at ' + place}.")
+    return [(counterpart, place) for node, counterpart, place in pairs if node is not None]
 
 
-def _outline(node: Any, branches: Any) -> str:
+def _outline(node: Any) -> str:
+    branches = tree.branches(node)
     if branches is None:
         return "None" if node is None else "one array or number"
     return f"a sequence of {len(node)}" if isinstance(node, tuple | list) else f"the keys {sorted(map(str, branches))}"

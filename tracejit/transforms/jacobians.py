@@ -36,7 +36,6 @@ from tracejit.transforms.tape import (
     is_numeric,
     kind_of,
     main_result,
-    rebuilt,
     run_on_tape,
 )
 
@@ -64,7 +63,7 @@ def _jvp(fn: Function, args: tuple, tangents: tuple, has_aux: bool) -> tuple:
         leaves[n] = copy
     moving = [changes[n] for n, slot in zip(varied, tape.layout) if slot is not None]
     seeds = [run_operation("jvp", _seed, change, x) for change, x in zip(moving, tape.inputs)]
-    tape.copied = rebuilt(args, leaves)
+    tape.copied = tree.with_leaves(args, leaves)
     result = tape.run(fn, tape.copied, {})
     value = run_operation("jvp", tree.map_leaves, as_numpy, returned := main_result(result, has_aux))
 

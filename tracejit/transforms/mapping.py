@@ -25,7 +25,7 @@ from tracejit.jit.compiled import Compiled, Parameters
 from tracejit.jit.options import Options
 from tracejit.passes.graph.batch import batched, for_each_example
 from tracejit.transforms.forms import Rows, form_of, is_number_or_array, reject, stacked
-from tracejit.transforms.tape import is_numeric, rebuilt
+from tracejit.transforms.tape import is_numeric
 
 
 def vmap(fn: Callable[Parameters, Any], in_axes: Any = 0, out_axes: Any = 0) -> Compiled[Parameters, Any]:
@@ -63,17 +63,16 @@ class _Leaf(NamedTuple):
 
 def _with_axes(option: str, items: Any, axes: Any, name: str) -> list[_Leaf]:
     """The leaves of `items`. An entry of `axes` holds for the whole branch that it stands at."""
-    branches, given = tree.branches(items), tree.branches(axes)
-    if given is not None and (branches is None or set(branches) != set(given)):
-        found = f"is a single {python_type(items).__name__}" if branches is None else f"has {list(branches)}"
-        raise ValueError(f"{option} has the entries {list(given)} for {name}, which {found}.")
-    if branches is None:
-        return [_Leaf(items, None if items is None else axes, name)]
-    return [
-        leaf
-        for key, item in branches.items()
-        for leaf in _with_axes(option, item, axes if given is None else given[key], f"{name}[{key!r}]")
-    ]
+    try:
+        pairs = tree.match(items, axes, covers=lambda axis: True, place=name)
+    except tree.Mismatch as mismatch:
+        pairs = [mismatch.args[0]]
+    for item, axis, place in pairs:
+        if (given := tree.branches(axis)) is not None:
+            branches = tree.branches(item)
+            found = f"is a single {python_type(item).__name__}" if branches is None else f"has {list(branches)}"
+            raise ValueError(f"{option} has the entries {list(given)} for {place}, which {found}.")
+    return [_Leaf(item, None if item is None else axis, place) for item, axis, place in pairs]
 
 
 def _arguments(in_axes: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[list[_Leaf], int]:
@@ -116,7 +115,7 @@ def _called(fn: Function, args: tuple, kwargs: dict[str, Any], leaves: list[_Lea
         own = [next(pairs) for _ in tree.leaves(argument)]
         if all(leaf.axis is None for leaf in own):
             return argument
-        return rebuilt(argument, [leaf.item if leaf.axis is None else next(remaining) for leaf in own])
+        return tree.with_leaves(argument, [leaf.item if leaf.axis is None else next(remaining) for leaf in own])
 
     positional = [*map(example_of, args)]
     return fn(*positional, **{key: example_of(item) for key, item in kwargs.items()})
@@ -169,7 +168,7 @@ def _one_by_one(call: Function, mapped: list[_Leaf], size: int, out_axes: Any) -
         return first.item
 
     columns = zip(*[_results(out_axes, result) for result in results], strict=True)
-    return rebuilt(results[0], [joined(*column) for column in columns])
+    return tree.with_leaves(results[0], [joined(*column) for column in columns])
 
 
 def _with_axis(stack: Any, axis: int) -> Any:
@@ -225,7 +224,7 @@ def _all_at_once(call: functools.partial, mapped: list[_Leaf], size: int, out_ax
     for n, (value, flag) in zip(written, found):
         write = mapped[n].item.write if n in overwritten else mapped[n].item.write_changes
         write(ops.move_axis(for_each_example(value, flag, size), 0, mapped[n].axis or 0))
-    return rebuilt(result, items)
+    return tree.with_leaves(result, items)
 
 
 def _first_of(stack: Value) -> Value:

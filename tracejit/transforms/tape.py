@@ -96,22 +96,15 @@ def has_derivative(transform: str, leaf: Any) -> bool:
     return is_inexact(as_array(leaf).dtype)
 
 
-def counterparts(pattern: Any, other: Any, demand: str, place: str = "") -> list[Any]:
-    """What `other` has in the place of each leaf of `pattern`. None stands for a whole branch."""
-    if (branches := tree.branches(pattern)) is None:
-        return [other]
-    if other is None:
-        return [None] * len(tree.leaves(pattern))
-    given = tree.branches(other)
-    if given is None or set(given) != set(branches):
-        found = f"is of type {python_type(other).__name__}" if given is None else f"has {list(given)}"
-        raise ValueError(f"{demand}, with the entries {list(branches)}{place and ' at ' + place}, but {found}.")
-    return [leaf for key in branches for leaf in counterparts(branches[key], given[key], demand, f"{place}[{key!r}]")]
-
-
-def rebuilt(pattern: Any, leaves: Sequence[Any]) -> Any:
-    remaining = iter(leaves)
-    return tree.map_leaves(lambda _: next(remaining), pattern)
+def counterparts(pattern: Any, other: Any, demand: str) -> list[Any]:
+    """Return what `other` has in the place of each leaf of `pattern`. None stands for a whole branch."""
+    try:
+        return [pair.counterpart for pair in tree.match(pattern, other, covers=lambda leaf: leaf is None)]
+    except tree.Mismatch as mismatch:
+        node, counterpart, place = mismatch.args[0]
+    wanted, given = list(tree.branches(node) or ()), tree.branches(counterpart)
+    found = f"is of type {python_type(counterpart).__name__}" if given is None else f"has {list(given)}"
+    raise ValueError(f"{demand}, with the entries {wanted}{place and ' at ' + place}, but {found}.")
 
 
 def kind_of(leaf: Any, dtype: np.dtype) -> type:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tracejit.errors import is_library
 from tracejit.frontend.capture import cached, libraries
 from tracejit.frontend.capture.holders import UNREAD, NamespaceHolder, cell_holder, read_slot, slots_holder
 from tracejit.frontend.capture.modules import capture_globals
@@ -38,7 +39,7 @@ def _function(environment: Environment, real: types.FunctionType, name: str, lab
     if cached.is_dispatcher(real):
         environment.guard_when_named(real, name, _DESCRIPTIVE)
         return cached.capture_dispatcher(environment, real, name, label)
-    if not known.is_library(module) or module == "builtins":
+    if not is_library(module) or module == "builtins":
         return _clone(environment, real, name, capture_globals)
     if module.startswith("tracejit"):
         environment.require_same(name, real)
@@ -257,7 +258,7 @@ def _cached_function(environment: Environment, real: Any, name: str, label: str)
 
 def _wraps_user_code(function: types.FunctionType) -> bool:
     inner = getattr(function, "__wrapped__", None)
-    return inner is not None and not known.is_library(getattr(inner, "__module__", None))
+    return inner is not None and not is_library(getattr(inner, "__module__", None))
 
 
 CAPTURERS: list[tuple[Any, Callable[..., Any]]] = [

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tracejit.errors import is_library
 from tracejit.frontend.capture import libraries
 from tracejit.frontend.capture.builtin_functions import REPLACEMENTS, type_as_a_value
 from tracejit.frontend.capture.holders import UNREAD, NamespaceHolder
 from tracejit.frontend.core.bytecode import is_being_called, next_attribute
 from tracejit.frontend.core.trace import outside_trace, refuse
-from tracejit.frontend.library.known import is_library
 
 if TYPE_CHECKING:
     from tracejit.frontend.capture.environment import Environment

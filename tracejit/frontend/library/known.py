@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.errors import is_user_file
+from tracejit.errors import is_library
 from tracejit.frontend.library.purity import has_impure_parameter
 
 
@@ -99,16 +99,6 @@ class Home(NamedTuple):
 
     def __str__(self) -> str:
         return self.name if self.module == "builtins" else f"{self.module}.{self.name}"
-
-
-def is_library(module_name: Any) -> bool:
-    """Whether a module's code is trusted to stay as it is. Any other module is the user's, and is followed."""
-    package = module_name.partition(".")[0] if type(module_name) is str else ""
-    if package in ("ml_dtypes", "numpy", "scipy", "tracejit"):
-        return True
-    return package in sys.stdlib_module_names and not is_user_file(
-        getattr(sys.modules.get(package), "__file__", None) or "<frozen built-in>"
-    )
 
 
 def _offers(module_name: str, path: list[str], member: Any) -> bool:

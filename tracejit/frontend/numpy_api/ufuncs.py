@@ -327,13 +327,19 @@ def _deliver(result: Value, element_strides: Shape, out: Any, mask: Any) -> Any:
     return out
 
 
+def _wrapped_by_where(number: Any, dtype: np.dtype) -> Any:
+    """Return a Python integer that does not fit `dtype` as an array that will wrap. NumPy 2.5 raises instead."""
+    np.where(True, dtype.type(0), specimen(number))
+    return as_array(number)
+
+
 @implements(np.where)
 def where(condition: Any, x: Any, y: Any) -> Any:
     condition, x, y = as_array(condition), as_operand(x), as_operand(y)
     dtype = supported(np.result_type(specimen(x), specimen(y)))
     shape, element_strides = _layout([condition, x, y])
-    # Unlike a ufunc, np.where wraps a Python integer that does not fit.
-    x, y = (as_array(v) if dtype.kind in "iu" and not _fits(v, dtype) else v for v in (x, y))
+    if dtype.kind in "iu":
+        x, y = (v if _fits(v, dtype) else _wrapped_by_where(v, dtype) for v in (x, y))
     chosen = ops.where(as_value(condition, BOOL, shape), as_value(x, dtype, shape), as_value(y, dtype, shape))
     return Tracer.holding(chosen, element_strides)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.errors import is_library
 from tracejit.frontend.capture.classes import VALUE_BASES, slot_names
 from tracejit.frontend.capture.environment import Environment
 from tracejit.frontend.capture.holders import UNREAD, read_slot
