@@ -22,7 +22,7 @@ def blamed(function, *args, compiled=None):
     (line,) = [number for number, text in enumerate(lines, first) if text.rstrip().endswith("# here")]
     with pytest.raises(FloatingPointError) as caught:
         (compiled or debugged(function))(*args)
-    assert re.findall(r"test_debug_nans.py:(\d+)", str(caught.value)) == [str(line)]
+    assert re.findall(r"test_nans.py:(\d+)", str(caught.value)) == [str(line)]
     return str(caught.value)
 
 

@@ -137,7 +137,7 @@ def test_bias_and_activation_fuse(target):
 
 def test_after_a_convolution_maps_are_read_in_runs_and_without_masks():
     layers = strict(lambda x, w, m: nn.sparse_conv(nn.conv(x, w), m, size=3, padding=1))
-    source = layers.explain(normal(1, 4, 9, 40), normal(32, 4, 1, 1), ragged([5, 4, 5], 288)).kernels[-1].source
+    source = layers.explain(normal(1, 4, 9, 40), normal(32, 4, 1, 1), ragged([5, 4, 5], 288)).kernels[-1].listing
     across = re.search(r"(i\d) < 40", source)[1]
     (read,) = [line for line in source.splitlines() if "clamp" in line and across in line]
     assert re.search(rf"{across}\b(?!\*)", read) and " if " not in read

@@ -23,7 +23,7 @@ class Signed:
     parent: int
     trouble: str = ""
 
-    def compile(self):
+    def compile(self, fetch=None):
         if os.getpid() != self.parent:
             exec(self.trouble, {"os": os, "time": time})
         return Code(b"", self.description, os.getpid(), 0)
@@ -67,4 +67,4 @@ def test_kernels_survive_the_journey():
     report = strict(grad(loss, (0, 1))).explain(normal(5, 3, 3, 3), normal(4, 3, 9, 9), np.array([2, 0]))
     assert len(report.kernels) > 5
     for kernel in report.kernels:
-        assert pickle.loads(pickle.dumps(kernel._generated)).description == kernel._generated.description
+        assert pickle.loads(pickle.dumps(kernel._code)).description == kernel._code.description

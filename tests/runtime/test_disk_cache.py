@@ -34,8 +34,11 @@ def run(folder, scale=2):
 def test_a_second_process_compiles_nothing_and_a_damaged_entry_is_rebuilt(tmp_path):
     assert run(tmp_path) == (2, 0, True, "")
     assert run(tmp_path) == (0, 2, False, "")
-    assert run(tmp_path, scale=3)[:2] == (1, 1)
+    assert run(tmp_path, scale=3) == (1, 1, False, "")
     for entry in tmp_path.rglob("*.kernel"):
+        entry.write_bytes(entry.read_bytes()[:-40] + bytes(40))
+    assert run(tmp_path) == (2, 0, False, "")  # numba's part of every kernel is in the cache too
+    for entry in [*tmp_path.rglob("*.kernel"), *tmp_path.rglob("*.shell")]:
         entry.write_bytes(entry.read_bytes()[:-40] + bytes(40))
     assert run(tmp_path) == (2, 0, True, "")
     assert run(tmp_path) == (0, 2, False, "")

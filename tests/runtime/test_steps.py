@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import run_python
 from tracejit.errors import Source
+from tracejit.ir.executable import Executable
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.loops import Buffer, Role
 from tracejit.ir.ops.library import Library, Routine
@@ -58,7 +59,10 @@ def test_steps_see_and_fill_views_of_any_buffer(layout, dtype, device):
     )
     plan = Plan((given,), (output,), setup, launches, (), offsets={between: 64}, arena_bytes=128)
     total, last = x[1] - table[1], x[1].copy()
-    (result,) = Program(plan, {}, Alone()).run(x) if device == "cpu" else CudaProgram(plan, {}, [0], False)(x)
+    executable = Executable(plan, None, {})
+    (result,) = (
+        Program(executable, {}, Alone()).run(x) if device == "cpu" else CudaProgram(executable, {}, [0], False)(x)
+    )
     np.testing.assert_array_equal(result, [total[::-1], table[0] ** 2])
     np.testing.assert_array_equal(x, [total, last])
 
@@ -80,7 +84,11 @@ def test_an_interrupted_call_writes_all_of_its_arguments_or_none(interrupted, ex
     places = [row(between, 0), *[row(given, number) for number in range(np.count_nonzero(expected) or 3)]]
     launches = tuple(step(counting(number), [], place) for number, place in enumerate(places))
     with pytest.raises(KeyboardInterrupt):
-        Program(Plan((given,), (), (), launches, (), offsets={between: 0}, arena_bytes=64), {}, Alone()).run(x)
+        Program(
+            Executable(Plan((given,), (), (), launches, (), offsets={between: 0}, arena_bytes=64), None, {}),
+            {},
+            Alone(),
+        ).run(x)
     assert x.ravel().tolist() == expected
 
 

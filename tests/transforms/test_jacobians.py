@@ -217,5 +217,5 @@ def test_jvp_of_a_new_gradient_function_is_not_traced_again(monkeypatch):
         return jvp(grad(rosenbrock), (x,), (p,))[1]
 
     product(X, V)
-    monkeypatch.setattr(tracejit.jit.compiled, "record", None)
+    monkeypatch.setattr("tracejit.jit.building.record", None)
     assert_same(product(V, X), scipy.optimize.rosen_hess_prod(V, X))

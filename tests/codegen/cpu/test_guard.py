@@ -10,7 +10,7 @@ import pytest
 import tracejit
 from tests.support import normal
 from tracejit import nn, vjp
-from tracejit.codegen.cpu import kernel
+from tracejit.codegen.cpu import templates
 from tracejit.codegen.cpu.guard import AccuracyGuard
 
 BOUND = 1e-4  # of the largest magnitude in a result's window, times its filter's sum of magnitudes
@@ -139,9 +139,9 @@ def check_geometry(seed, x, w, before=lambda x: x, **options):
 
 @pytest.fixture
 def schemes(monkeypatch, tmp_path):
-    chosen, choose = [], kernel.choose_scheme
+    chosen, choose = [], templates.choose_scheme
     monkeypatch.setenv("TRACEJIT_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(kernel, "choose_scheme", lambda *given: chosen.append(choose(*given)) or chosen[-1])
+    monkeypatch.setattr(templates, "choose_scheme", lambda *given: chosen.append(choose(*given)) or chosen[-1])
     return chosen
 
 

@@ -8,7 +8,7 @@ import pytest
 import tracejit
 from tests.nested_programs import Plain
 from tests.support import assert_same, normal, strict
-from tracejit import pipeline
+from tracejit.codegen import choice
 from tracejit.codegen.cpu.small_loops import SmallLoop
 
 WEIGHTS = np.array([0.5, -0.25, 0.125])
@@ -66,7 +66,7 @@ def nested(c, xs):
 @pytest.fixture
 def joined(monkeypatch):
     found = []
-    monkeypatch.setattr(pipeline, "SmallLoop", lambda *args: found.append(SmallLoop(*args)) or found[-1])
+    monkeypatch.setattr(choice, "SmallLoop", lambda *args: found.append(SmallLoop(*args)) or found[-1])
     return found
 
 

@@ -11,7 +11,7 @@ import tracejit
 from tests import references
 from tests.support import interpreting, normal, run_python
 from tracejit import nn, vjp
-from tracejit.codegen.cpu import kernel, toom_cook
+from tracejit.codegen.cpu import templates, toom_cook
 
 TOLERANCE = 2e-5  # of the largest result
 
@@ -19,7 +19,7 @@ TOLERANCE = 2e-5  # of the largest result
 @pytest.fixture
 def schemes(monkeypatch, tmp_path):
     """What was chosen for each product compiled, as (outputs, taps) for each window."""
-    chosen, choose = [], kernel.choose_scheme
+    chosen, choose = [], templates.choose_scheme
 
     def recording(*arguments):
         scheme = choose(*arguments)
@@ -27,7 +27,7 @@ def schemes(monkeypatch, tmp_path):
         return scheme
 
     monkeypatch.setenv("TRACEJIT_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(kernel, "choose_scheme", recording)
+    monkeypatch.setattr(templates, "choose_scheme", recording)
     return chosen
 
 

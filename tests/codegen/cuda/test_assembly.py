@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,9 +10,9 @@ from ml_dtypes import bfloat16
 
 import tracejit
 from tests.passes.kernels.test_fusion import adam, layer_norm, softmax
-from tracejit import nn
-from tracejit.explain import report
+from tracejit import nn, pipeline
 from tracejit.ir.target import H100, CudaTarget
+from tracejit.runtime.cuda import driver
 
 TARGETS = {"sm_80": CudaTarget((8, 0), 108, 163 << 10), "sm_90": H100}
 
@@ -69,7 +70,8 @@ def disassembled(cubin, folder):
 
 
 def kernels_for(monkeypatch, target, function, args, precision="default"):
-    monkeypatch.setattr(report, "_target", lambda device: target)
+    monkeypatch.setattr(driver, "gpu", mock.Mock(side_effect=tracejit.DeviceError))
+    monkeypatch.setattr(pipeline, "H100", target)
     return tracejit.compile(function, device="cuda", strict=True, precision=precision).explain(*args).kernels
 
 
@@ -79,7 +81,7 @@ def assembled_kernels(monkeypatch, tmp_path, card, function, args, precision="de
 
     for kernel in kernels_for(monkeypatch, TARGETS[card], function, args, precision):
         assembled = assemble(kernel.ptx, TARGETS[card].capability)
-        assert f".target {card}" in kernel.ptx and "cuda.threadIdx" in kernel.source
+        assert f".target {card}" in kernel.ptx and "@cuda.jit" in kernel.source
         assert assembled.registers and (assembled.spilled_bytes, assembled.stack_bytes) == (0, 0), kernel.description
         assert ".f64" not in kernel.ptx
         assert not re.search(r"\b(div|rem|mul\.hi)\.[su]64", kernel.ptx)

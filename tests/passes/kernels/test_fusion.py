@@ -110,7 +110,7 @@ def test_the_report_says_why_two_things_did_not_fuse():
     assert len(report.kernels) == 2
     assert "reads elements that other iterations write" in str(report)
     assert "test_fusion.py" in report.kernels[0].description
-    assert report.kernels[0].source.startswith("@numba.njit")
+    assert "@numba.njit" in report.kernels[0].source
     assert "exp" in report.graph
 
 

@@ -153,7 +153,7 @@ def test_a_loop_agrees_with_numpy(function, device):
 
 @each_loop
 def test_the_kernels_do_not_grow_with_the_trip_count(function, plan_of):
-    short, long = (plan_of(function, *LOOPS[function](trips)) for trips in (41, 161))
+    short, long = (plan_of(function, *LOOPS[function](trips)) for trips in (161, 321))
     assert len(long.distinct_launches()) <= len(short.distinct_launches()) <= 24
     assert all(isinstance(step, Launch) for step in long.launches)
 

@@ -12,7 +12,7 @@ from ml_dtypes import bfloat16
 
 import tracejit
 from tests.support import assert_same, check, has_real_gpu, normal, run_python, strict
-from tracejit import foreign, pipeline, to_device
+from tracejit import foreign, to_device
 from tracejit.codegen.cuda.kernel import CudaKernel
 from tracejit.runtime.cuda import memory
 from tracejit.runtime.cuda.driver import gpu
@@ -318,7 +318,7 @@ def test_a_kernels_time_is_that_of_its_least_disturbed_run(cuda, monkeypatch):
         timed.append(time((kernel := CudaKernel(launch, target)).compile()))
         return kernel
 
-    monkeypatch.setattr(pipeline, "tuned", timing)
+    monkeypatch.setattr("tracejit.codegen.cuda.kernel.tuned", timing)
     check(np.matmul, normal(9, 9), normal(9, 9, seed=1), device=cuda)
     assert timed == [2.0]
 

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from tracejit.frontend.capture.environment import Environment
 
 _DESCRIPTIVE = ("__name__", "__qualname__", "__module__", "__doc__")
-_CAPTURED_WHEN_NAMED = tuple(key for key in ("__annotations__", "__type_params__") if hasattr(types.FunctionType, key))
+_CAPTURED_WHEN_NAMED = tuple(key for key in ("__annotations__", "__type_params__") if key in vars(types.FunctionType))
 _HAS_LAZY_ANNOTATIONS = hasattr(types.FunctionType, "__annotate__")  # from Python 3.14 on
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 

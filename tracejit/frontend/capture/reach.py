@@ -195,6 +195,6 @@ def _function_holdings(function: types.FunctionType, follows: Callable[[Any], bo
     for space in spaces:  # which grows by the modules that are named
         yield _Variables(space, names)
         for item in [*enclosed, *map(space.get, names)]:
-            is_followed = issubclass(type(item), types.ModuleType) and follows(item.__name__)
+            is_followed = issubclass(type(item), types.ModuleType) and follows(vars(item).get("__name__"))
             if is_followed and all(vars(item) is not other for other in spaces):
                 spaces.append(vars(item))

@@ -25,7 +25,7 @@ from tracejit.frontend.core.wrapper import Wrapper
 from tracejit.frontend.effects.clocks import Reading, name_of_reading
 from tracejit.frontend.effects.draws import CapturedGenerator, call_method, name_of
 from tracejit.frontend.effects.output import MARKER, Template
-from tracejit.frontend.library.known import home_of, is_library, is_pure_ufunc, is_users_class
+from tracejit.frontend.library.known import home_of, is_pure_ufunc, is_users_class
 from tracejit.frontend.library.replacement import Replacement, replaced_by
 from tracejit.frontend.scalars.choices import Choice, sides_of
 from tracejit.ir.dtypes import bfloat16_type
