@@ -10,7 +10,7 @@ from tracejit.errors import Source
 
 
 class DerivedSource(Source):
-    """Of a node in a derivative. It is equal to the source of the operation itself."""
+    """The source of a node in a derivative. It is equal to the source of the operation itself."""
 
 
 _is_marking: ContextVar[bool] = ContextVar("is_marking", default=False)
@@ -18,7 +18,10 @@ _is_marking: ContextVar[bool] = ContextVar("is_marking", default=False)
 
 @contextmanager
 def marking_derivatives() -> Iterator[None]:
-    """For reports and debugging. Marks cost time, and do not change the program."""
+    """Mark the nodes of derivatives within the block, for reports and debugging.
+
+    Marks cost time, and do not change the program.
+    """
     token = _is_marking.set(True)
     try:
         yield

@@ -19,7 +19,7 @@ _NUMPY_DTYPES = frozenset(np.dtype(code) for code in "?bBhHiIqQefdFD")
 
 
 def bfloat16_type() -> type | None:
-    """None unless the user has loaded ml_dtypes."""
+    """Return the bfloat16 scalar type, or None unless the user has loaded ml_dtypes."""
     return getattr(sys.modules.get("ml_dtypes"), "bfloat16", None)
 
 
@@ -36,12 +36,12 @@ def is_complex(dtype: np.dtype) -> bool:
 
 
 def is_inexact(dtype: np.dtype) -> bool:
-    """Float or complex: what has a derivative, and can be NaN."""
+    """Return whether a dtype is float or complex, and so has derivatives and NaNs."""
     return dtype.kind in "fc" or is_bfloat16(dtype)
 
 
 def part_dtype(dtype: np.dtype) -> np.dtype:
-    """That of the real part. A real dtype is its own."""
+    """Return the dtype of the real part. A real dtype is its own."""
     return _PARTS.get(dtype, dtype)
 
 
@@ -50,7 +50,10 @@ def complex_dtype(part: np.dtype) -> np.dtype:
 
 
 def is_half(dtype: np.dtype) -> bool:
-    """float16 or bfloat16. These only hold numbers: each operation works in float32 and rounds its result."""
+    """Return whether a dtype is float16 or bfloat16.
+
+    These only hold numbers: each operation works in float32 and rounds its result.
+    """
     return dtype.itemsize == 2 and is_float(dtype)
 
 

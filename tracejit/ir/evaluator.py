@@ -21,7 +21,10 @@ _OVERWRITTEN_FROM = 32 << 10  # a smaller array is copied sooner than it is kept
 
 
 class Evaluator:
-    """`nodes` is the graph so far, in order. `read_input` gives the contents of a value that has no node."""
+    """Computes a growing graph's values in NumPy, on demand.
+
+    `nodes` is the graph so far, in order. `read_input` gives the contents of a value that has no node.
+    """
 
     def __init__(self, nodes: Sequence[Node], read_input: Callable[[Value], np.ndarray]) -> None:
         self._nodes, self._read_input = nodes, read_input
@@ -35,7 +38,7 @@ class Evaluator:
         self._copying: set[Source] = set()  # the lines whose updates turned out to need their bases
 
     def give(self, value: Value, array: np.ndarray, keep: bool = True) -> None:
-        """Without `keep` it may be forgotten, and computed from its node."""
+        """Supply the contents of a value. Without `keep` it may be forgotten, and computed from its node."""
         if keep:
             self._arrays.pop(value, None)
             self._sharers.pop(value, None)
@@ -45,7 +48,7 @@ class Evaluator:
             self._make_room(Counter([value]))
 
     def arrays(self, values: Sequence[Value]) -> list[np.ndarray]:
-        """They never change, and the caller must not change them either."""
+        """Return the contents of these values. They never change, and the caller must not change them either."""
         nodes = self._missing(values)
         uses = Counter([*values, *[operand for node in nodes for operand in node.inputs]])
         for node in nodes:
@@ -148,7 +151,10 @@ class Evaluator:
 
 
 def _cost(array: np.ndarray) -> int:
-    """A view is charged for what it shows, since it keeps at least that alive. Repeats are free."""
+    """Return what it costs to keep an array.
+
+    A view is charged for what it shows, since it keeps at least that alive. Repeats are free.
+    """
     return _ENTRY_BYTES + (array.nbytes if all(array.strides) else 0)
 
 

@@ -69,7 +69,7 @@ class Addresses:
     """Where the buffers of a plan lie, each as the number of a base address and an offset in bytes from it."""
 
     def __init__(self, plan: Plan, constants: Mapping[Buffer, int]) -> None:
-        """`constants` has the absolute address of each constant."""
+        """Place a plan's buffers. `constants` has the absolute address of each constant."""
         starts = {buffer: (base, 0) for base, buffer in enumerate(plan.inputs + plan.outputs, FIRST_ARRAY)}
         starts |= {buffer: (ARENA, offset) for buffer, offset in plan.offsets.items()}
         self._starts = starts | {buffer: (ABSOLUTE, address) for buffer, address in constants.items()}

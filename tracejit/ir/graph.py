@@ -21,6 +21,8 @@ INT64 = np.dtype(np.int64)
 
 
 class ArrayType(NamedTuple):
+    """The shape and dtype of a value."""
+
     shape: Shape
     dtype: np.dtype
 
@@ -80,10 +82,12 @@ class Value:
 
 
 class Node:
+    """One application of an op, with its operands, its results and the user's line."""
+
     __slots__ = ("inputs", "op", "outputs", "source")
 
     def __init__(self, op: Op, inputs: tuple[Value, ...], source: Source, result: ArrayType | None = None) -> None:
-        """`result` spares the type rule, for the copy of a node."""
+        """Create a node and its results. `result` spares the type rule, for the copy of a node."""
         self.op, self.inputs, self.source = op, inputs, source
         known, operands = op.foldable, []
         for value in inputs:
@@ -99,7 +103,7 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Nodes in an order where each follows its operands."""
+    """A closed SSA graph, in which each node follows its operands."""
 
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
@@ -176,7 +180,7 @@ class Op:
 
     @property
     def has_effects(self) -> bool:
-        """Its node is kept even if nothing uses its results."""
+        """Whether the op's node is kept even if nothing uses its results."""
         return any(node.op.has_effects for region in self.regions for node in region.nodes)
 
     def infer(self, *args: Any, **kwargs: Any) -> ArrayType | Sequence[ArrayType]:
@@ -200,5 +204,6 @@ class Op:
         raise NotImplementedError(f"{self} takes one example at a time")
 
     def batch_some(self, operands: Sequence[Value], is_batched: Sequence[bool]) -> Value | None:
-        """Like `batch`, where the examples share some operands. None has those broadcast and given to `batch`."""
+        """Return the result for many examples that share some operands. None has those broadcast and given to `batch`.
+        """
         return None

@@ -23,12 +23,16 @@ class Variable:
 
 @dataclass(frozen=True)
 class Quotient:
+    """The floor division of an index by a constant."""
+
     numerator: Index
     divisor: int
 
 
 @dataclass(frozen=True)
 class Remainder:
+    """The remainder of an index by a constant."""
+
     numerator: Index
     divisor: int
 
@@ -57,7 +61,7 @@ def variables_of(atom: Atom) -> frozenset[Variable]:
 
 
 class Index:
-    """constant + sum(coefficient * atom), which lies in [low, high]. Immutable."""
+    """An immutable affine expression, constant + sum(coefficient * atom), whose value lies in [low, high]."""
 
     __slots__ = ("_hash", "constant", "high", "low", "terms", "variables")
 
@@ -98,7 +102,7 @@ class Index:
         return self if factor == 1 else weighted_sum([self], [factor])
 
     def _separate(self, divisor: int) -> tuple[Index, Index]:
-        """(whole, rest) such that self == whole * divisor + rest."""
+        """Return (whole, rest) such that self == whole * divisor + rest."""
         whole = {atom: factor // divisor for atom, factor in self.terms.items() if factor % divisor == 0}
         rest = {atom: factor for atom, factor in self.terms.items() if factor % divisor}
         return Index(self.constant // divisor, whole), Index(self.constant % divisor, rest)
@@ -159,7 +163,7 @@ class Index:
         return self.terms[variable]
 
     def wrap(self, variable: Variable) -> Remainder | None:
-        """If this grows by one with `variable`, except where one remainder starts again: that remainder."""
+        """Return the remainder at which this index starts again, if it otherwise grows by one with `variable`."""
         moving = [atom for atom in self.terms if variable in variables_of(atom)]
         if len(moving) == 1 and isinstance(atom := moving[0], Remainder) and self.terms[atom] == 1:
             return atom if atom.numerator.stride(variable) == 1 else None
@@ -219,7 +223,7 @@ def weighted_sum(indices: Iterable[Index], weights: Iterable[int]) -> Index:
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
-    """Strides, in elements, with the axes laid out from outermost to innermost as in `order`."""
+    """Return strides, in elements, with the axes laid out from outermost to innermost as in `order`."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
@@ -234,7 +238,8 @@ def reach(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
 
 
 def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """It may answer True for a strange layout that does not."""
+    """Return whether two elements of a layout may share memory. It may answer True for a strange layout that does not.
+    """
     covered = 0
     for stride, extent in sorted((abs(stride), extent) for stride, extent in zip(strides, shape) if extent > 1):
         if stride <= covered:
@@ -262,7 +267,7 @@ def unravel(number: Index, shape: Sequence[int]) -> Coordinates:
 
 
 def fresh_axes(shape: Sequence[int]) -> tuple[tuple[Variable, ...], Coordinates]:
-    """Loop variables that cover `shape`, and the coordinates they form. Unit axes get no variable."""
+    """Return loop variables that cover `shape`, and the coordinates they form. Unit axes get no variable."""
     variables = [Variable(extent) for extent in shape]
     return tuple(v for v in variables if v.extent != 1), tuple(Index.of(v) for v in variables)
 

@@ -25,7 +25,7 @@ _stand_in: ContextVar[Evaluate] = ContextVar("evaluate", default=evaluate)
 
 @contextmanager
 def evaluating(stand_in: Evaluate) -> Iterator[None]:
-    """In here `interpret` calls it in place of `evaluate`, for the nodes of regions too."""
+    """Make `interpret` call `stand_in` in place of `evaluate` within the block, for the nodes of regions too."""
     token = _stand_in.set(stand_in)
     try:
         yield

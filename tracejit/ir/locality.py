@@ -37,7 +37,7 @@ def _offsets(kernel: Kernel) -> list[Index]:
 
 
 def in_memory_order(kernel: Kernel, variables: Sequence[Variable]) -> tuple[Variable, ...]:
-    """Outermost first, following the access that touches the most elements; on a tie, a store."""
+    """Sort loop variables, outermost first, to follow the access that touches the most elements. A store wins a tie."""
     offsets = sorted(reversed(_offsets(kernel)), key=lambda offset: -volume(offset.variables))
     return tuple(sorted(variables, key=lambda variable: [-rough_stride(o, variable) for o in offsets]))
 

@@ -37,6 +37,8 @@ else:
 
 
 class Role(Enum):
+    """Where a buffer lives, and for how long."""
+
     INPUT = "input"
     OUTPUT = "output"
     CONSTANT = "constant"
@@ -46,6 +48,8 @@ class Role(Enum):
 
 @dataclass(eq=False)
 class Buffer:
+    """An array in memory that kernels read or write."""
+
     type: ArrayType
     role: Role = Role.TEMPORARY
     strides: tuple[int, ...] | None = None  # in elements; None until layout assignment
@@ -96,6 +100,8 @@ class Expression(metaclass=_Interned):
 
 @dataclass(eq=False)
 class Literal(Expression):
+    """A constant, held as its bits."""
+
     bits: bytes
     dtype: np.dtype = field()
 
@@ -121,7 +127,7 @@ class Position(Expression):
 
 @dataclass(eq=False)
 class Within(Expression):
-    """0 <= index < extent"""
+    """The test 0 <= index < extent."""
 
     index: Index
     extent: int
@@ -166,6 +172,8 @@ class Access(Expression):
 
 @dataclass(eq=False)
 class Load(Access):
+    """An access by logical coordinates, before layouts are fixed."""
+
     coordinates: Coordinates
 
     @property
@@ -187,6 +195,8 @@ class Load(Access):
 
 @dataclass(eq=False)
 class Read(Access):
+    """An access by a flat offset, which happens only where `mask` is true."""
+
     index: Index
     mask: Expression
 
@@ -263,7 +273,7 @@ def widened(x: Expression) -> Expression:
 
 
 def walk(roots: Iterable[Expression], skip: Container[Expression] = ()) -> Iterator[Expression]:
-    """Each distinct subexpression once, children first, without recursion."""
+    """Yield each distinct subexpression once, children first, without recursion."""
     seen: set[Expression] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -310,7 +320,7 @@ class Rewriter:
 
 
 class Statement(NamedTuple):
-    """target = value; or, with `combine`, the reduction of value over the kernel's inner axes."""
+    """An assignment, target = value. With `combine`, the value is first reduced over the kernel's inner axes."""
 
     target: Access
     value: Expression
@@ -357,7 +367,7 @@ class Product:
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """For each point of `axes`, in any order or at once, run the steps in turn."""
+    """A loop nest: at each point of `axes`, in any order or at once, its steps run in turn."""
 
     axes: tuple[Variable, ...]
     inner: tuple[Variable, ...]
@@ -380,7 +390,7 @@ class Kernel:
 
     @cached_property
     def expressions(self) -> list[Expression]:
-        """Of the statements, children first."""
+        """Every expression of the statements, children first."""
         return list(walk(root for statement in self.statements for root in (statement.target, statement.value)))
 
     @cached_property

@@ -9,14 +9,20 @@ from tracejit.ir.ops import Const
 
 
 class Numbering:
-    """Ops that hold Python functions, which are made anew each time, are told apart by their types alone."""
+    """Numbers values by how they are computed, so that equal computations can be recognised.
+
+    Ops that hold Python functions, which are made anew each time, are told apart by their types alone.
+    """
 
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
         self._values: dict[Value, int] = {}
 
     def of(self, parameters: Sequence[Value], nodes: Iterable[Node], outputs: Iterable[Value]) -> tuple[int, ...]:
-        """Parameters are known by their positions. A value that none of the nodes so far has made is just itself."""
+        """Return the number of each output.
+
+        Parameters are known by their positions. A value that none of the nodes so far has made is just itself.
+        """
         own = {value: self._number((position, value.type)) for position, value in enumerate(parameters)}
         self._values |= own
         for node in nodes:

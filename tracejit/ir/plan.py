@@ -65,7 +65,7 @@ class Launch(NamedTuple):
 
 
 class View(NamedTuple):
-    """Elements of a buffer. The offset and strides are in elements, and strides may be zero or negative."""
+    """A strided part of a buffer. The offset and strides are in elements, and strides may be zero or negative."""
 
     buffer: Buffer
     offset: int
@@ -148,6 +148,8 @@ class Refusal(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """A whole program: its buffers, the launches that prepare its constants, and the steps of one call."""
+
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     setup: tuple[Launch, ...]  # run once, to compute constants
@@ -157,14 +159,14 @@ class Plan:
     arena_bytes: int = 0
 
     def plans(self) -> Iterator[Plan]:
-        """Itself, and the bodies of its loops at any depth."""
+        """Yield this plan, and the bodies of its loops at any depth."""
         yield self
         for step in self.launches:
             if type(step) is Loop:
                 yield from step.body.plans()
 
     def steps(self) -> Iterator[Launch | LibraryCall]:
-        """Those of a call, in order. A loop's are given once."""
+        """Yield the launches and library steps of a call, in order. A loop's are given once."""
         for step in self.launches:
             yield from step.body.steps() if isinstance(step, Loop) else (step,)
 
@@ -177,13 +179,14 @@ class Plan:
                     yield from step.placed(launch)
 
     def constants(self, with_setup: bool = False) -> list[Buffer]:
-        """Those that its steps use, at any depth."""
+        """Return the constant buffers that the steps use, at any depth."""
         steps = [step for each in self.plans() for step in each.setup * with_setup + each.launches]
         used = {buffer: None for step in steps for buffer, _ in step.arguments}
         return [buffer for buffer in used if buffer.role is Role.CONSTANT]
 
     def distinct_launches(self) -> dict[Kernel, Launch]:
-        """One for each kernel, with the least aligned of each of its arguments, so that its code suits them all."""
+        """Return one launch of each kernel. It has the least aligned of each argument, so that its code suits them all.
+        """
         groups: dict[Kernel, list[Launch]] = defaultdict(list)
         for launch in self._placed_launches():
             groups[launch.kernel].append(launch)

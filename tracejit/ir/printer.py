@@ -10,7 +10,7 @@ _LONGEST_LINE = 400  # of a text that is cut short anyway
 
 
 def format_graph(graph: Graph, most: int | None = None) -> str:
-    """With `most`, no more than so many lines."""
+    """Return a graph as text, in at most `most` lines if that is given."""
     lines = _lines(graph, "")
     if most is None:
         return "\n".join(lines)

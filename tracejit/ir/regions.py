@@ -25,7 +25,7 @@ def remade(graph: Graph) -> Graph:
 
 
 def free_values(graph: Graph) -> list[Value]:
-    """Those that it uses but does not define."""
+    """Return the values that a graph uses but does not define."""
     own = {*graph.inputs, *(value for node in graph.nodes for value in node.outputs)}
     used = (*(value for node in graph.nodes for value in node.inputs), *graph.outputs)
     return list(dict.fromkeys(value for value in used if value not in own))
@@ -38,7 +38,7 @@ def closed(graph: Graph) -> tuple[Graph, list[Value]]:
 
 
 def pruned(graph: Graph, outputs: Iterable[Value]) -> Graph:
-    """With these of its values as outputs, and only the nodes that they need."""
+    """Return the graph with these outputs, and only the nodes that they need."""
     return Builder(nodes=list(graph.nodes)).finish(graph.inputs, list(outputs))
 
 
@@ -48,7 +48,7 @@ def used_inputs(graph: Graph) -> list[bool]:
 
 
 def dependents(graph: Graph, roots: Iterable[Value]) -> set[Value]:
-    """`roots`, and all that is computed from them."""
+    """Return `roots`, and all that is computed from them."""
     found = set(roots)
     for node in graph.nodes:
         if not found.isdisjoint(node.inputs):

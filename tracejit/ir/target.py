@@ -23,6 +23,8 @@ class Parallelism(NamedTuple):
 
 @dataclass(frozen=True)
 class CpuTarget:
+    """A processor, as LLVM names it, and the number of threads to use on it."""
+
     parallelism: ClassVar = Parallelism(16, 1 << 17, 1 << 14, 128, 1 << 16, 16)
 
     triple: str
@@ -57,6 +59,8 @@ class CpuTarget:
 
 @dataclass(frozen=True)
 class CudaTarget:
+    """A GPU: its compute capability, multiprocessors and shared memory."""
+
     parallelism: ClassVar = Parallelism(
         256, 1 << 16, 1 << 13, 512, 1 << 19, None, half_operands=True, running_length=128
     )

@@ -151,7 +151,10 @@ def _verify_bound_kernel(launch: Launch) -> None:
 
 
 def _verify_arena(plan: Plan, lives: dict[Buffer, tuple[int, int]]) -> None:
-    """`lives` has the first and last step that uses each temporary, in order of the first."""
+    """Check that live temporaries lie apart in the arena.
+
+    `lives` has the first and last step that uses each temporary, in order of the first.
+    """
     live: list[tuple[int, int, int]] = []  # the first byte, the end and the last step of each
     for buffer, (first, last) in lives.items():
         start = plan.offsets[buffer]

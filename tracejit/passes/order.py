@@ -31,7 +31,7 @@ def optimize(boundary: Boundary) -> Boundary:
 
 
 def make_plan(boundary: Boundary, target: Target, precision: str = "default") -> Plan:
-    """`boundary` must have been through `optimize`."""
+    """Turn a graph into the launches that compute it. `boundary` must have been through `optimize`."""
     planner, sites = partial(_plan_segment, target, precision), Sites(boundary.graph)
     if not sites.looping and not any(node.op.is_library or node.op.regions for node in boundary.graph.nodes):
         plan = planner(boundary, SymbolicSizes())

@@ -112,13 +112,13 @@ LOOPS = {
     substitute: lambda n: (dominant(n), normal(n)),
     reflect: lambda n: (normal(n) / 4,),
     attend: lambda n: (normal(n, 5), normal(3, n, 5)),
-    drive: lambda n: (normal(9000), n),
+    drive: lambda n: (normal(9000), 4 * n),  # fewer would be one kernel
     advect: lambda n: (normal(5, 37), n),
     count_prefixes: lambda n: (normal(n), np.arange(n) * 3 % 7),
     sieve: lambda n: (np.arange(8 * n),),
     flatten_corners: lambda n: (normal(n, n),),
     square_corners: lambda n: (normal(n // 3 + 10, n // 3 + 10),),
-    count_matches: lambda n: (np.resize(normal(41), n),),
+    count_matches: lambda n: (np.resize(normal(41), 4 * n),),
     use_corners: lambda n: (normal(n, n),),
     update_blocks: lambda n: (dominant(2 * n),),
 }
@@ -153,7 +153,7 @@ def test_a_loop_agrees_with_numpy(function, device):
 
 @each_loop
 def test_the_kernels_do_not_grow_with_the_trip_count(function, plan_of):
-    short, long = (plan_of(function, *LOOPS[function](trips)) for trips in (161, 321))
+    short, long = (plan_of(function, *LOOPS[function](trips)) for trips in (41, 161))
     assert len(long.distinct_launches()) <= len(short.distinct_launches()) <= 24
     assert all(isinstance(step, Launch) for step in long.launches)
 

@@ -18,7 +18,10 @@ from tracejit.ir.ops.constants import full, or_zeros
 
 
 def from_parts(real: np.ndarray, imaginary: np.ndarray) -> np.ndarray:
-    """`real + 1j * imaginary` would spread a NaN or infinity from one part to the other."""
+    """Return the complex array with these parts.
+
+    `real + 1j * imaginary` would spread a NaN or infinity from one part to the other.
+    """
     joined = np.empty(real.shape, complex_dtype(real.dtype))
     joined.real, joined.imag = real, imaginary
     return joined
@@ -63,7 +66,7 @@ class Component(Op):
         return join(zero, -cotangent) if self.imaginary else join(cotangent, zero)
 
     def replaced(self, z: Value, part: Value) -> Value:
-        """`z` with `part` in the place of this one."""
+        """Return `z` with `part` in the place of this one."""
         return join(real_part(z), part) if self.imaginary else join(part, imaginary_part(z))
 
     def batch(self, z: Value) -> Value:
@@ -72,6 +75,8 @@ class Component(Op):
 
 @dataclass(frozen=True)
 class Complex(Op):
+    """The op that makes a complex array of a real and an imaginary part."""
+
     def infer(self, real: ArrayType, imaginary: ArrayType) -> ArrayType:
         assert real == imaginary
         return ArrayType(real.shape, complex_dtype(real.dtype))
@@ -97,5 +102,5 @@ def parts(z: Value) -> tuple[Value, Value]:
 
 
 def conjugate(z: Value) -> Value:
-    """A real value is its own."""
+    """Return the complex conjugate. A real value is its own."""
     return join(real_part(z), -imaginary_part(z)) if is_complex(z.dtype) else z

@@ -15,7 +15,7 @@ _COMPARED_BYTES = 1 << 16
 
 @dataclass(frozen=True)
 class Full(Op):
-    """One number everywhere. It is held as bits, because 0.0 == -0.0 and NaN != NaN."""
+    """An array with one number everywhere. It is held as bits, because 0.0 == -0.0 and NaN != NaN."""
 
     bits: bytes
     type: ArrayType
@@ -60,7 +60,7 @@ class Const(Op):
 
 @dataclass(frozen=True)
 class Iota(Op):
-    """0, 1, 2, ... in row-major order."""
+    """An array of 0, 1, 2, ... in row-major order."""
 
     type: ArrayType
 

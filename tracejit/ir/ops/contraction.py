@@ -16,6 +16,8 @@ from tracejit.ir.ops.scalar import Map
 
 
 class Bilinear(Op):
+    """The base of ops that are linear in each of two operands: products and convolutions."""
+
     def evaluate(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         wide = [operand.astype(working_dtype(operand.dtype), copy=False) for operand in (left, right)]
         return self._sum_of_products(*wide).astype(left.dtype, copy=False)
@@ -85,7 +87,7 @@ class Geometry(NamedTuple):
 
     @property
     def reach(self) -> Shape:
-        """Per spatial axis, the extent of padded input that the windows span."""
+        """The extent of padded input that the windows span, for each spatial axis."""
         axes = zip(self.y[2:], self.strides, self.w[2:], self.dilations)
         return tuple((count - 1) * step + (size - 1) * gap + 1 for count, step, size, gap in axes)
 

@@ -32,6 +32,8 @@ def _example_numbers(index: Value) -> Value:
 
 @dataclass(frozen=True)
 class Gather(Linear):
+    """The op that reads an array at computed indices along its leading axes."""
+
     def infer(self, x: ArrayType, *indices: ArrayType) -> ArrayType:
         assert set(indices) == {ArrayType(indices[0].shape, INT64)} and len(indices) <= len(x.shape)
         return x.with_shape(indices[0].shape + x.shape[len(indices) :])
@@ -79,7 +81,7 @@ class Scatter(Linear):
         return base
 
     def jvp(self, node: Node, tangents: Sequence[Value | None]) -> list[Value | None]:
-        """Tied extremes share the derivative."""
+        """Return the result's tangent. Tied extremes share the derivative."""
         if self.combine == "add":
             return super().jvp(node, tangents)
         if self.combine == "multiply":
@@ -109,7 +111,10 @@ class Scatter(Linear):
 
 
 def _last_turns(iteration: Value, indices: Sequence[Value], extents: tuple[int, ...]) -> Value:
-    """For each store, the last one to the same place. A few are compared in pairs, rather than fill a whole table."""
+    """Return, for each store, the last store to the same element.
+
+    A few are compared in pairs, rather than fill a whole table.
+    """
     from tracejit.ir.ops.reduction import Reduce  # whose derivatives gather
 
     count = iteration.type.size

@@ -55,7 +55,7 @@ def fixed(kept: np.ndarray, reach: Reach) -> Mask | None:
 
 
 def _mask_of(kept: Value, reach: Reach) -> Mask | None:
-    """A known mask is computed now, unless that takes many steps."""
+    """Return the mask that keeps these elements. A known mask is computed now, unless that takes many steps."""
     nodes: dict[Node, None] = {}
     pending = [kept.node] if kept.known else []
     while pending and len(nodes) + len(pending) < _MOST_EVALUATED:
@@ -90,7 +90,7 @@ def boolean_twin(node: Node, linear: set[Value]) -> Node:
 
 
 def any_along(kept: Value, axes: Sequence[int]) -> Value:
-    """It keeps the axes, with one element each."""
+    """Return whether any element is kept along some axes, which remain with one element each."""
     shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(kept.shape))
     if isinstance(kept.op, Full) and kept.type.size:
         return full(kept.op.number, kept.type.with_shape(shape))
@@ -109,7 +109,7 @@ def any_along(kept: Value, axes: Sequence[int]) -> Value:
 
 
 def projected(kept: Value, labels: Shape, wanted: Shape, shape: Shape) -> Value:
-    """From one array of a product to another: the elements that meet any that is kept."""
+    """Carry a mask from one array of a product to another, keeping the elements that meet any that is kept."""
     kept = any_along(kept, [axis for axis, label in enumerate(labels) if label not in wanted])
     order = sorted(range(len(labels)), key=lambda axis: (*wanted, *labels).index(labels[axis]))
     kept = reshape(Transpose(tuple(order))(kept), [n if w in labels else 1 for w, n in zip(wanted, shape)])
@@ -117,14 +117,17 @@ def projected(kept: Value, labels: Shape, wanted: Shape, shape: Shape) -> Value:
 
 
 def by_stack(kept: Value, stacked: int, shape: Shape) -> Value:
-    """For a step that mixes all elements, but does each position of its first `stacked` axes apart."""
+    """Carry a mask through a step.
+
+    It is for a step that mixes all elements, but does each position of its first `stacked` axes apart.
+    """
     axes = tuple(range(max(len(kept.shape), len(shape))))
     others = [axis if axis < stacked else -1 - axis for axis in axes]
     return projected(kept, axes[: len(kept.shape)], tuple(others[: len(shape)]), shape)
 
 
 def _complement(first: Value, second: Value) -> Value | None:
-    """Their disjunction, if they are the two sides of one selection."""
+    """Return the disjunction of two masks, if they are the two sides of one selection."""
     if first.op is second.op is _AND and first.operands[0] is second.operands[0]:
         return first.operands[0] if _are_opposite(first.operands[1], second.operands[1]) else None
     return full(True, first.type) if _are_opposite(first, second) else None
@@ -151,7 +154,7 @@ class Masks:
         return self._latest[1]
 
     def _constant(self, kept: np.ndarray) -> Value:
-        """As small as it can be, since a kernel has to read it."""
+        """Return a known mask as the smallest constant that can hold it, since a kernel has to read it."""
         kept = _narrowed(kept)
         for axis in range(kept.ndim):
             if kept.shape[axis] > 1 and (kept == (first := kept.take([0], axis))).all():
@@ -164,7 +167,10 @@ class Masks:
         return constant(self._constants.setdefault((kept.shape, kept.tobytes()), kept.copy()))
 
     def computed(self, function: Callable[..., Value], masks: Sequence[Mask], reach: Reach) -> Mask | None:
-        """function(*their values). If the result is known, it leaves no nodes behind."""
+        """Return the mask that `function` computes from the values of `masks`.
+
+        If the result is known, it leaves no nodes behind.
+        """
         arrays = [mask.kept for mask in masks if isinstance(mask.kept, np.ndarray)]
         if len(arrays) < len(masks):
             return _mask_of(function(*[self.value(mask, mask.kept.shape) for mask in masks]), reach)
@@ -197,7 +203,7 @@ class Masks:
         return _mask_of(self.value(mask, condition.shape) & condition, max(reach, mask.reach))
 
     def guarded(self, x: Value, mask: Mask | None) -> Value:
-        """`x` with zeros where the mask leaves it out."""
+        """Return `x` with zeros where the mask leaves it out."""
         return x if mask is None else Select(mask.reach)(self.value(mask, x.shape), x, full(0, x.type))
 
     def past_product(self, mask: Mask, function: Callable[[Value], Value]) -> Mask | None:

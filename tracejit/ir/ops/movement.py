@@ -74,7 +74,7 @@ class Section(NamedTuple):
 
 
 class Linear(Op):
-    """Linear in its floating-point operands together, so it is its own derivative."""
+    """The base of ops that are linear in their floating-point operands together, and so are their own derivative."""
 
     def jvp(self, node: Node, tangents: Sequence[Value | None]) -> list[Value | None]:
         operands = [or_zeros(t, x) if is_inexact(x.dtype) else x for t, x in zip(tangents, node.inputs)]
@@ -82,7 +82,7 @@ class Linear(Op):
 
 
 class Movement(Linear):
-    """Each result element is one operand element."""
+    """The base of ops in which each result element is one operand element."""
 
     def source_index(self, index: Coordinates, operand_shape: Shape) -> Coordinates:
         raise NotImplementedError
@@ -90,6 +90,8 @@ class Movement(Linear):
 
 @dataclass(frozen=True)
 class Reshape(Movement):
+    """The op that gives the same elements another shape, in row-major order."""
+
     shape: Shape
 
     def infer(self, x: ArrayType) -> ArrayType:
@@ -120,6 +122,8 @@ class Reshape(Movement):
 
 @dataclass(frozen=True)
 class Transpose(Movement):
+    """The op that permutes axes."""
+
     order: Shape
 
     def infer(self, x: ArrayType) -> ArrayType:
@@ -141,7 +145,7 @@ class Transpose(Movement):
 
 @dataclass(frozen=True)
 class Broadcast(Movement):
-    """Stretch unit axes. The rank does not change."""
+    """The op that repeats an array along its unit axes. The rank does not change."""
 
     shape: Shape
 
@@ -168,6 +172,8 @@ class Broadcast(Movement):
 
 @dataclass(frozen=True)
 class Slice(Movement):
+    """The op that takes a strided section."""
+
     section: Section
 
     def infer(self, x: ArrayType) -> ArrayType:
@@ -240,6 +246,8 @@ class Update(Linear):
 
 @dataclass(frozen=True)
 class Concat(Linear):
+    """The op that joins arrays along one axis."""
+
     axis: int
     extents: Shape
 
@@ -265,7 +273,7 @@ class Concat(Linear):
 
 @dataclass(frozen=True)
 class Window(Movement):
-    """Sliding windows over the last axes: x[..., stride * o + k] at [..., *o, *k]."""
+    """The op that shows sliding windows over the last axes: x[..., stride * o + k] at [..., *o, *k]."""
 
     sizes: Shape
     strides: Shape
@@ -302,7 +310,7 @@ class Fold(Linear):
 
     @property
     def overlaps(self) -> Shape:
-        """Per axis, the most windows that can show one element."""
+        """The most windows that can show one element, for each axis."""
         return tuple(-(-size // step) for size, step in zip(self.window.sizes, self.window.strides))
 
     def infer(self, windows: ArrayType) -> ArrayType:

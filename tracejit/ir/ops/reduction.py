@@ -30,7 +30,7 @@ def identity(combine: str, dtype: np.dtype) -> Any:
 
 
 def neutral(combine: str, dtype: np.dtype) -> Any:
-    """Like `identity`, but it leaves the sign of a zero unchanged too."""
+    """Return the identity of `combine`, chosen so that it leaves the sign of a zero unchanged too."""
     return -dtype.type(0) if combine == "add" and dtype.kind not in "biu" else identity(combine, dtype)
 
 
@@ -91,7 +91,7 @@ class Reduce(Op):
         return self.spread(cotangent, node.inputs[0].shape)
 
     def positions(self, shape: Shape, dtype: np.dtype = INT64) -> Value:
-        """Each element's row-major position among those reduced with it."""
+        """Return each element's row-major position among those reduced with it."""
         reduced = tuple(extent if axis in self.axes else 1 for axis, extent in enumerate(shape))
         return broadcast(Iota(ArrayType(reduced, dtype))(), shape)
 
@@ -108,7 +108,7 @@ class Reduce(Op):
 
 @dataclass(frozen=True)
 class Cumulative(Op):
-    """Each element combined with all before it along `axis`. The operand is no 16-bit float."""
+    """The op that gives each element combined with all before it along `axis`. The operand is no 16-bit float."""
 
     combine: str
     axis: int

@@ -21,6 +21,8 @@ TangentRule = Callable[..., Value]
 
 @dataclass(frozen=True)
 class ScalarFunction:
+    """A row of the table of scalar functions: its NumPy form, its derivatives and its cost."""
+
     evaluate: Callable[..., Any]
     rules: Sequence[TangentRule | None]  # None where the function is piecewise constant
     cost: int  # roughly, in additions
@@ -85,6 +87,8 @@ class Map(Op):
 
 @dataclass(frozen=True)
 class Cast(Op):
+    """The op that converts each element to another dtype."""
+
     dtype: np.dtype
 
     def infer(self, x: ArrayType) -> ArrayType:
@@ -128,7 +132,7 @@ def where(condition: Value, chosen: Value | float, otherwise: Value | float) -> 
 
 
 def scale(weight: Value, factor: Value | float) -> Value:
-    """weight * factor, except that a weight of zero gives zero whatever the factor."""
+    """Return weight * factor, except that a weight of zero gives zero whatever the factor."""
     return apply("scale", weight, factor)
 
 
@@ -162,7 +166,7 @@ def _same(tangent: Value, *_: Value) -> Value:
 
 
 def _share(tangent: Value, wins: Value, left: Value, right: Value) -> Value:
-    """Tied operands get half each."""
+    """Return one operand's share of the tangent of a maximum or minimum. Tied operands get half each."""
     return where(wins, tangent, where(apply("equal", left, right), tangent * 0.5, 0))
 
 
@@ -175,20 +179,20 @@ def _power_by_base(y: Value, x: Value, exponent: Value) -> Value:
 
 
 def _over_squared_length(x: Value, y: Value) -> Value:
-    """x / (x^2 + y^2), without the squares that could overflow."""
+    """Return x / (x^2 + y^2), without the squares that could overflow."""
     length = apply("hypot", x, y)
     return x / length / length
 
 
 def _softmax_share(x: Value, other: Value) -> Value:
-    """exp(x) / (exp(x) + exp(other)). It is not taken from logaddexp's result, which rounds the gap away."""
+    """Return exp(x) / (exp(x) + exp(other)). It is not taken from logaddexp's result, which rounds the gap away."""
     gap = other - x
     equal_infinities = apply("equal", x, other) & apply("not_equal", gap, gap)
     return sigmoid(where(equal_infinities, 0, -gap))
 
 
 def sigmoid(x: Value) -> Value:
-    """1 / (1 + exp(-x)). The exponent is never positive, so neither the value nor any derivative overflows."""
+    """Return 1 / (1 + exp(-x)). The exponent is never positive, so neither the value nor any derivative overflows."""
     wide = widen(x)
     negative = wide < 0
     small = apply("exp", where(negative, wide, -wide))
@@ -204,7 +208,10 @@ def _arcsinh_slope(y: Value, x: Value) -> Value:
 
 
 def _multiply_add(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-    """NumPy has no such function, but where it fuses at all, it is the real part of a complex product."""
+    """Return a * b + c, rounded once where the processor can.
+
+    NumPy has no such function, but where it fuses at all, it is the real part of a complex product.
+    """
     left, right = from_parts(a, c), from_parts(b, np.full_like(b, -1))
     return (left.ravel() * right.ravel()).real.reshape(a.shape)
 
@@ -223,7 +230,10 @@ def _scale_by_factor(tangent: Value, y: Value, weight: Value, factor: Value) -> 
 
 
 def _is_finite(x: Value) -> Value:
-    """A logarithm is judged by its operand, so that the gradient of a cross-entropy need not compute it."""
+    """Return whether each element is finite.
+
+    A logarithm is judged by its operand, so that the gradient of a cross-entropy need not compute it.
+    """
     if x.op in (Map("log"), Map("log1p")) and not is_complex(x.dtype):
         return (x.operands[0] > (0 if x.op is Map("log") else -1)) & (x.operands[0] < math.inf)
     return apply("equal", x - x, 0)

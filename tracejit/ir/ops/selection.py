@@ -28,7 +28,7 @@ class Reach(IntEnum):
 
 @dataclass(frozen=True)
 class Select(Linear):
-    """`where` on tangents or cotangents."""
+    """The op that is `where` on tangents or cotangents."""
 
     reach: Reach
 
@@ -48,7 +48,9 @@ class Select(Linear):
 
 @dataclass(frozen=True)
 class Kink(Op):
-    """(change, x, at) -> change. It is the tangent or cotangent of `x`, whose length has a kink where `at` is true.
+    """A marker op, (change, x, at) -> change.
+
+    It is the tangent or cotangent of `x`, whose length has a kink where `at` is true.
 
     The slope there is 0 by convention, which loses the curvature of a smooth function of that length, such as its
     cosine. So the next derivative is NaN, unless it is taken in a direction that leaves `x` alone.

@@ -21,7 +21,9 @@ _ADD, _MULTIPLY, _POWER, _EXP = map(ops.Map, ("add", "multiply", "power", "exp")
 
 
 def operand_tangents(node: Node, tangents: Sequence[Value | None]) -> Sequence[Value | None]:
-    """As the node's rule should see them: marked at the kink of a length, or left out of a saturated quotient."""
+    """Return the tangents as the node's rule should see them: marked at the kink of a length, or left out of a
+    saturated quotient.
+    """
     if node.op in _LENGTHS:
         at = ops.apply("equal", node.outputs[0], 0)
         return [tangent and ops.Kink()(tangent, x, at) for tangent, x in zip(tangents, node.inputs)]
@@ -40,7 +42,10 @@ def _logistic_exponent(divisor: Value) -> Value | None:
 
 
 def tangent_of_power(node: Node, tangents: Mapping[Value, Value]) -> Value | None:
-    """If `node` is the square of a length or a higher power, its tangent by way of the sum of squares."""
+    """Return the tangent of the square, or a higher power, of a length by way of the sum of squares.
+
+    Return None for any other node.
+    """
     if node.op is _MULTIPLY and node.inputs[0] is node.inputs[1]:
         exponent = 2.0
     elif node.op is _POWER and isinstance(given := node.inputs[1].op, ops.Full) and given.number.real >= 2:
@@ -53,7 +58,10 @@ def tangent_of_power(node: Node, tangents: Mapping[Value, Value]) -> Value | Non
 
 
 def _tangent_of_square(length: Value, tangents: Mapping[Value, Value], moves: int = _MOST_MOVES) -> Value | None:
-    """None unless it is a length, or is made of lengths that have only been moved."""
+    """Return the tangent of a length's square.
+
+    Return None unless it is a length, or is made of lengths that have only been moved.
+    """
     op = length.op
     if length not in tangents or length.node is None or length.dtype.kind == "c":
         return None

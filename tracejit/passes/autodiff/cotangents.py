@@ -79,6 +79,8 @@ class _Total:
 
 
 class Cotangents:
+    """The running cotangent of each value in a backward pass."""
+
     def __init__(self, nodes: Sequence[Node], linear: set[Value]) -> None:
         self._linear = linear
         self._totals: dict[Value, _Total] = {}
@@ -115,7 +117,10 @@ class Cotangents:
             total.add_at(section, part)
 
     def _is_worth_padding(self, node: Node, total: _Total, part: Value) -> bool:
-        """Outside a loop, large slices are better padded, since their sum then fuses into whatever reads it."""
+        """Return whether to pad a part to the whole array rather than add it in place.
+
+        Outside a loop, large slices are better padded, since their sum then fuses into whatever reads it.
+        """
         is_large = _DENSE_SHARE * part.type.size > total.array.type.size
         return is_large and not total.overwritten and node not in self._looping
 

@@ -25,7 +25,7 @@ def with_backward_rule(
     coefficients: Sequence[Value],
     is_mapped: bool,
 ) -> tuple[Value, ...]:
-    """`results`, with a derivative in `arguments` that is added to whatever they have.
+    """Return `results`, with a derivative in `arguments` that is added to whatever they have.
 
     `is_mapped` says that the call is in a `vmap` that is being differentiated.
     """
@@ -73,7 +73,10 @@ def linear_call(name: str, rule: Graph, count: int, is_examined: bool) -> ops.Li
 
 
 def _unless_failed(holds: Value, *values: Value) -> list[Value]:
-    """A derivative may be dropped, so it cannot raise. Where a rule has no answer for a cotangent, it is NaN."""
+    """Return a rule's results, or NaN where its tests have failed.
+
+    A derivative may be dropped, so it cannot raise. Where a rule has no answer for a cotangent, it is NaN.
+    """
     if holds.known:
         return [*values]
     return [ops.where(ops.broadcast(holds, value.shape), value, float("nan")) for value in values]
@@ -110,7 +113,7 @@ def _hides_a_bend(node: Node, varying: set[Value]) -> bool:
 
 
 def _are_terms(values: Sequence[Value], varying: set[Value]) -> bool:
-    """Of a linear sum: each floating-point one varies or is zero."""
+    """Return whether these can be the terms of a linear sum: each floating-point one varies or is zero."""
 
     def is_zero(x: Value) -> bool:
         while isinstance(x.op, ops.Movement | ops.Cast):

@@ -31,7 +31,9 @@ _WHERE, _STOP = ops.Map("where"), ops.Map("stop_gradient")
 
 
 def linearize(graph: Graph, forward: bool = False) -> Linearization:
-    """`graph` is a part of the current builder's, and may use its other values as constants.
+    """Return the linear graph that maps a graph's input tangents to its output tangents.
+
+    `graph` is a part of the current builder's, and may use its other values as constants.
 
     A derivative that only goes `forward` need not be one that can be transposed.
     """
@@ -61,7 +63,7 @@ def linearize(graph: Graph, forward: bool = False) -> Linearization:
 
 
 def _linear_part(graph: Graph) -> Linearization:
-    """Of a graph that is linear in its inputs already."""
+    """Return the linearization of a graph that is linear in its inputs already."""
     linear, found = set(graph.inputs), Linearization([*graph.inputs], [], [], {})
     for node in graph.nodes:
         _file(node, linear, found)
@@ -80,7 +82,7 @@ def _file(node: Node, linear: set[Value], derivative: Linearization) -> bool:
 
 
 class _Linearizer(NamedTuple):
-    """This pass, as the rules of loops and branches use it. It implements `Linearizer`."""
+    """The interface through which the rules of loops and branches use this pass. It implements `Linearizer`."""
 
     forward: bool
 
@@ -111,7 +113,7 @@ def transpose(derivative: Linearization, seeds: Sequence[Value], are_directions:
 
 
 def _transpose_masked(derivative: Linearization, seeds: Sequence[Masked], wanted: Iterable[Value]) -> list[Masked]:
-    """Like `transpose`, with masks for the seeds and for the `wanted` inputs."""
+    """Transpose a derivative as `transpose` does, with masks for the seeds and for the `wanted` inputs."""
     builder = current_builder()
     outer_source, backward = builder.source, _Backward(derivative, wanted)
     start = len(builder.nodes)
@@ -222,7 +224,7 @@ class _Backward:
 
 
 def _place_coefficients(user: Node, unplaced: set[Node], builder: Builder) -> None:
-    """Each is computed just before its first use, so that it fuses there instead of being stored until then."""
+    """Compute each coefficient just before its first use, so that it fuses there instead of being stored until then."""
     pending = [value.node for value in user.inputs if value.node in unplaced]
     while pending:
         node = pending[-1]

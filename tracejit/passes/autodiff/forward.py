@@ -33,7 +33,9 @@ _SUMS = ops.Map("add"), ops.Map("subtract")
 
 
 def pushforward_graph(derivative: Linearization, outputs: list[Value], are_directions: bool = False) -> Graph:
-    """From the tangents of the inputs to those of `outputs`. It uses values of the current builder as they are.
+    """Return the graph that leads from the tangents of the inputs to those of `outputs`.
+
+    It uses values of the current builder as they are.
 
     If the tangents `are_directions`, their zeros hold those inputs constant.
     """
@@ -81,7 +83,7 @@ class _Forward:
         self.linear.update(value for value, flag in zip(values, is_linear, strict=True) if flag)
 
     def release(self, values: Sequence[Value]) -> None:
-        """A long loop would otherwise keep a known mask for each iteration."""
+        """Forget the masks of dead values. A long loop would otherwise keep a known mask for each iteration."""
         for value in values:
             self._copies.pop(value, None)
 
@@ -114,7 +116,7 @@ class _Forward:
         self.define(node.outputs, [(result, mask)], [True])
 
     def _mask(self, node: Node, flags: list[bool], given: list[Mask | None]) -> Mask | None:
-        """Of the result of a linear node, whose linear operands have the `given` masks."""
+        """Return the mask of the result of a linear node, whose linear operands have the `given` masks."""
         op, shape, masks, first = node.op, node.outputs[0].shape, self.masks, given[0]
         if isinstance(op, ops.Select):
             return masks.either(masks.chosen(first, node, 1), masks.chosen(given[1], node, 2))
@@ -139,12 +141,12 @@ class _Forward:
 
 
 def _on_masks(node: Node, *kept: Value) -> Value:
-    """The linear operands come first. Any others are indices."""
+    """Apply a linear node to masks in place of tangents. The linear operands come first. Any others are indices."""
     return node.op(*kept, *node.inputs[len(kept) :])
 
 
 def require_known_tangents(graph: Graph) -> None:
-    """Transposing does this by itself."""
+    """Refuse a derivative that needs a tangent which no rule gives. Transposing does this by itself."""
     pending = [graph]
     while pending:
         for node in pending.pop().nodes:

@@ -16,7 +16,9 @@ from tracejit.passes.autodiff.cotangents import Cotangents
 
 
 class Liveness:
-    """For each value, the elements that some use of it has kept. As with cotangents, a step costs what it touches.
+    """A backward analysis of the elements of each value that some use of it has kept.
+
+    As with cotangents, a step costs what it touches.
 
     Only the masks that may yet meet a slope are `wanted`: those of the `inputs` that are given, and of later products.
     """
@@ -68,7 +70,10 @@ class Liveness:
         self._sections[value][section.slices] |= True if mask is None else mask.kept
 
     def _take_reach(self, value: Value) -> Reach:
-        """Slices select, unless they only split an array into parts that have masks of their own."""
+        """Remove and return how far a value's mask reaches.
+
+        Slices select, unless they only split an array into parts that have masks of their own.
+        """
         reach, read = self._reach.pop(value, Reach.ELEMENTS), self._read.pop(value, None)
         is_split = read is None or (read >= value.type.size and value in self._running)
         return reach if is_split else max(reach, Reach.PRODUCTS)
@@ -109,7 +114,7 @@ class Liveness:
         self._extend(base, max(reach, Reach.PRODUCTS))
 
     def through(self, node: Node, mask: Mask | None, position: int) -> None:
-        """From the result of a node without slopes to one of its operands."""
+        """Pass a mask from the result of a node without slopes to one of its operands."""
         op, operand = node.op, node.inputs[position]
         if not self._is_open(operand):
             return

@@ -17,7 +17,9 @@ _GENTLE = frozenset(
 
 
 class Selections:
-    """An activation is a selection after a product, with no steep function between it and the products around it.
+    """Tells a network's activations from other selections.
+
+    An activation is a selection after a product, with no steep function between it and the products around it.
 
     What it leaves out meets an infinite slope only if the network's numbers are not finite, so it is not followed.
     """
@@ -46,7 +48,7 @@ class Selections:
                 self._before_steep.update(node.inputs)
 
     def reach(self, node: Node) -> Reach:
-        """Of the selections in the derivative of `node`."""
+        """Return the reach of the selections in the derivative of `node`."""
         if node.op is _WHERE and node.source.operation == "cond":
             return Reach.CONVOLUTIONS
         if node.op is _WHERE and node.source.operation.startswith(_MASKING) and not _compares_its_choice(node):
@@ -56,7 +58,10 @@ class Selections:
 
 
 def _compares_its_choice(selection: Node) -> bool:
-    """`where(h > 0, h, 0.1 * h)` is an activation rather than a mask."""
+    """Return whether a selection tests the very value that it chooses.
+
+    `where(h > 0, h, 0.1 * h)` is an activation rather than a mask.
+    """
     condition, *choices = selection.inputs
     return condition.op in _COMPARISONS and not set(condition.operands).isdisjoint(choices)
 

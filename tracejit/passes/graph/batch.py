@@ -24,7 +24,7 @@ def batched_type(type: ArrayType, size: int) -> ArrayType:
 
 
 def for_each_example(x: Value, is_batched: bool, size: int) -> Value:
-    """`x` as a batched value."""
+    """Return `x` as a batched value."""
     return x if is_batched else ops.broadcast(x, (size, *x.shape))
 
 
@@ -60,7 +60,10 @@ def batched(
 
 @dataclass(frozen=True)
 class _Batcher:
-    """This pass for `size` examples, as the rules of compound ops use it. It implements `Batcher`."""
+    """The interface through which the rules of compound ops use this pass, for `size` examples.
+
+    It implements `Batcher`.
+    """
 
     size: int
 
@@ -138,7 +141,10 @@ def _as_one_step(node: Node, operands: Sequence[Value], flags: Sequence[bool], s
 def _with_axes_merged(
     node: Node, inner: _EachExample, operands: Sequence[Value], flags: Sequence[bool], size: int
 ) -> list[Value]:
-    """Batches of batches are one longer batch, which a library may be able to do in one call."""
+    """Batch a step that is batched already.
+
+    Batches of batches are one longer batch, which a library may be able to do in one call.
+    """
     example, total, merged = inner.example(node), size * inner.size, []
     for x, type, is_outer, is_inner in zip(operands, inner.operands, flags, inner.is_batched):
         if is_outer or is_inner:
@@ -152,7 +158,10 @@ def _with_axes_merged(
 def _through_example(
     node: Node, given: Tangents, flags: Sequence[bool], rule: Callable[[Node, Tangents], Tangents]
 ) -> list[Value | None]:
-    """rule(example, its share of `given`) for all the examples of a step. `flags` say which of `given` are batched."""
+    """Return rule(example, its share of `given`) for all the examples of a step.
+
+    `flags` say which of `given` are batched.
+    """
     each: _EachExample = node.op.routine  # type: ignore[attr-defined]
     example = each.example(node)
     shares = [x and Value(x.type.with_shape(x.shape[flag:])) for x, flag in zip(given, flags)]

@@ -21,6 +21,8 @@ _MOST_MULTIPLIED = 99  # the largest exponent that NumPy turns into products
 
 
 class Pair(NamedTuple):
+    """A complex value as its real and imaginary parts."""
+
     real: Value
     imaginary: Value
 
@@ -47,7 +49,7 @@ def _plain_product(z: Pair, w: Pair) -> Pair:
 
 
 def _multiply(z: Pair, w: Pair) -> Pair:
-    """NumPy's scalars never fuse, even where its arrays do."""
+    """Return a complex product. NumPy's scalars never fuse, even where its arrays do."""
     (a, b), (c, d) = z, w
     if not (a.shape and numpy_fuses_products()):
         return _plain_product(z, w)
@@ -60,7 +62,9 @@ def _scale(tangent: Pair, factor: Pair) -> Pair:
 
 
 def _divide(z: Pair, w: Pair) -> Pair:
-    """Smith's method: dividing through by the divisor's larger part keeps its square from overflowing."""
+    """Return a complex quotient by smith's method: dividing through by the divisor's larger part keeps its square from
+    overflowing.
+    """
     (a, b), (c, d) = z, w
     wide = _size(c) >= _size(d)
     larger, smaller = where(wide, c, d), where(wide, d, c)
@@ -103,7 +107,10 @@ def _power(z: Pair, exponent: Pair) -> Pair | None:
 
 
 def _halved_if_huge(x: Value) -> tuple[Value, Value]:
-    """exp(x) may overflow although its product with a sine does not. It is then applied as two factors."""
+    """Return two factors whose product is exp(x). exp(x) may overflow although its product with a sine does not.
+
+    It is then applied as two factors.
+    """
     huge = x > math.floor(math.log(np.finfo(x.dtype).max))
     return huge, where(huge, x * 0.5, x)
 
@@ -141,7 +148,8 @@ def _sin(z: Pair) -> Pair:
 
 
 def _rescaled(z: Pair) -> tuple[Pair, Callable[[float, float, float], Value]]:
-    """z times 1/4, 1 or 2**64, so that its modulus is a normal number; and a choice among numbers in that order."""
+    """Return z times 1/4, 1 or 2**64, so that its modulus is a normal number; and a choice among numbers in that order.
+    """
     limits = np.finfo(z.real.dtype)
     larger = apply("maximum", *map(_size, z))
     huge, tiny = larger > float(limits.max) / 4, larger < float(limits.tiny) * 2
@@ -167,7 +175,10 @@ def _log(z: Pair) -> Pair:
 
 
 def _sqrt(z: Pair) -> Pair:
-    """The larger part of the root is a sum of positive terms, and the smaller follows from it."""
+    """Return the principal square root.
+
+    The larger part of the root is a sum of positive terms, and the smaller follows from it.
+    """
     (x, y), (scaled, pick) = z, _rescaled(z)
     larger = apply("sqrt", (apply("hypot", *scaled) + _size(scaled.real)) * 0.5) * pick(2, 1, 2.0**-32)
     smaller = where(_equal(x, 0) | _equal(_size(y), math.inf), larger, _size(y) / (larger * 2))
@@ -177,7 +188,10 @@ def _sqrt(z: Pair) -> Pair:
 
 
 def _ordered(name: str) -> Callable[[Pair, Pair], Value]:
-    """NumPy orders by the real parts and then by the imaginary ones. A NaN in either compares false."""
+    """Return a comparison of complex numbers.
+
+    NumPy orders by the real parts and then by the imaginary ones. A NaN in either compares false.
+    """
 
     def compare(z: Pair, w: Pair) -> Value:
         (a, b), (c, d) = z, w

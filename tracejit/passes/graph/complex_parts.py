@@ -64,7 +64,7 @@ def _is_zero(value: Value) -> bool:
 
 class _Separation:
     def __init__(self, builder: Builder, rows: set[Value]) -> None:
-        """`rows` are the arrays in memory whose last axis has no gaps."""
+        """Start the pass. `rows` are the arrays in memory whose last axis has no gaps."""
         self._builder, self._rows = builder, rows
         self._interleaved: dict[Pair, Value] = {}
 
@@ -129,7 +129,10 @@ class _Separation:
         return replace(op, path=tuple(path))(pairs, part, mask, *indices)
 
     def _product_by_rows(self, op: ops.Contract, left: Pair, right: Pair) -> Pair | None:
-        """With a vector, reading the matrix is the cost, so its rows are read as they lie, both parts together."""
+        """Return the product of a complex matrix and a vector, or None for any other.
+
+        With a vector, reading the matrix is the cost, so its rows are read as they lie, both parts together.
+        """
         if left.real.type.size < right.real.type.size:
             op, left, right = ops.Contract(op.right, op.left, op.result), right, left
         paired = self._interleaved.get(left)
@@ -184,7 +187,7 @@ def _on_parts(op: Scan | Cond) -> Scan | Cond:
 
 
 def _merged(x: Value, axis: int) -> Value:
-    """`axis` and the one after it, as one."""
+    """Return `x` with `axis` and the next one merged into one."""
     return ops.reshape(x, (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :]))
 
 
@@ -231,7 +234,10 @@ def _formula(node: Node, operands: list[Any]) -> RealForm | None:
 
 
 def _linear(op: Op, operands: list[Any], which: int, result: ArrayType) -> Value:
-    """Zeros stay recognisable, which makes a product with a real operand half the work."""
+    """Apply a linear op to one part of its operands.
+
+    Zeros stay recognisable, which makes a product with a real operand half the work.
+    """
     parts = tuple([x[which] if type(x) is Pair else x for x in operands])
     if isinstance(uniform := parts[0].op, ops.Full):
         pairs = [x[which] for x in operands if type(x) is Pair]
@@ -256,7 +262,8 @@ def _product(op: Op, left: Pair, right: Pair) -> Pair:
 
 
 def _part_product(op: Op, left: Value, right: Value) -> Value:
-    """op(left, right). One with zeros is still NaN where it meets an infinity, but one row of them shows that."""
+    """Return op(left, right). One with zeros is still NaN where it meets an infinity, but one row of them shows that.
+    """
     if not isinstance(op, ops.Contract) or not (_is_zero(left) or _is_zero(right)):
         return op(left, right)
     shape = op.infer(left.type, right.type).shape

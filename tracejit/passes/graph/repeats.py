@@ -150,7 +150,7 @@ def _alignment(ours: str, theirs: str) -> Iterator[tuple[int, int, int]]:
         for mine, yours in skips:
             start, other = here + mine, there + yours
             length = sum(itertools.takewhile(bool, map(operator.eq, ours[start:], theirs[other:])))
-            if length >= (_LEAST_MATCHED if mine or yours else 1):
+            if length >= (_LEAST_MATCHED if mine or yours else 2):
                 break
         else:
             return

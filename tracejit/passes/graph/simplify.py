@@ -101,7 +101,7 @@ def select_with_where(op: ops.Select, *operands: Value) -> Value:
 
 @rule(ops.Independent, ops.Kink, ops.Map)
 def drop_derivative_markers(op: Op, x: Value, *_: Value) -> Value | None:
-    """Differentiation happens while tracing, so they have done their work."""
+    """Remove the ops that only steer differentiation. That happens while tracing, so they have done their work."""
     return x if type(op) is not ops.Map or op.name == "stop_gradient" else None
 
 
@@ -225,7 +225,8 @@ def separate_common_stride(op: ops.Conv, left: Value, right: Value) -> Value | N
 
 @rule(ops.Conv)
 def spread_from_inputs(op: ops.Conv, w: Value, y: Value) -> Value | None:
-    """Transposed convolution as a matmul that stamps out every window, and a fold that adds up their overlaps.
+    """Rewrite a transposed convolution as a matmul that stamps out every window, and a fold that adds up their
+    overlaps.
 
     Gathering into each output wastes vector lanes if there are few channels, and multiplies padding if the input
     is smaller than the kernel. Only a large saving repays the second kernel.
@@ -297,7 +298,10 @@ def use_known_operand(op: ops.Map, *operands: Value) -> Value | None:
 
 @rule(ops.Map)
 def expand_small_power(op: ops.Map, base: Value, *rest: Value) -> Value | None:
-    """Up to the fourth power, products stay within the error allowed to `power`. Integers are exact."""
+    """Turn a small whole power into products.
+
+    Up to the fourth power, products stay within the error allowed to `power`. Integers are exact.
+    """
     exponent = _number(rest[0]) if op.name == "power" else None
     if exponent is None or exponent not in (range(-1, 5) if is_float(base.dtype) else range(65)):
         return None

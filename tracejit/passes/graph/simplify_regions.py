@@ -22,7 +22,10 @@ Rewrite = Callable[[Node, list[Value]], Sequence[Value | None]]
 
 
 def simplify_control(graph: Graph) -> Graph:
-    """Merging goes first, since it goes by operands, and the others change those."""
+    """Merge, trim and specialise a graph's loops and branches.
+
+    Merging goes first, since it goes by operands, and the others change those.
+    """
     return _trimmed(_refined(_trimmed(_merged(graph)))) if _has_control(graph) else graph
 
 
@@ -31,7 +34,7 @@ def _has_control(graph: Graph) -> bool:
 
 
 def _rewritten(graph: Graph, rewrite: Rewrite) -> Graph:
-    """With each loop and branch rewritten."""
+    """Return the graph with each loop and branch rewritten."""
 
     def build(*inputs: Value) -> list[Value]:
         builder, copies = current_builder(), dict(zip(graph.inputs, inputs))
@@ -48,7 +51,7 @@ def _rewritten(graph: Graph, rewrite: Rewrite) -> Graph:
 
 
 def _merged(graph: Graph) -> Graph:
-    """Loops that carry the same values through the same turns become one, with all their stacks."""
+    """Merge the loops that carry the same values through the same iterations into one, with all their stacks."""
     alike: dict[tuple, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         if isinstance(op := node.op, Scan):
@@ -94,7 +97,7 @@ def _with_branches(op: Cond, change: Callable[[Graph], Graph]) -> Cond:
 
 
 def _trimmed(graph: Graph) -> Graph:
-    """Without the results that nothing uses, and the operands that only those need."""
+    """Return the graph without the results that nothing uses, and the operands that only those need."""
     live, kept = set(graph.outputs), []
     trimmed: dict[Node, tuple[Control, list[bool], list[bool]]] = {}
     for node in reversed(graph.nodes):
@@ -155,7 +158,9 @@ def _refined(graph: Graph) -> Graph:
 
 
 def _specialized(body: Graph, operands: Sequence[Value | None]) -> Graph:
-    """For these operands, where they are given: constants are built in, and one that comes twice is read once."""
+    """Return a body specialised for the operands that are given: constants are built in, and one that comes twice is
+    read once.
+    """
 
     def build(*inputs: Value) -> list[Value]:
         first: dict[tuple, Value] = {}
@@ -212,7 +217,10 @@ def _refine_cond(op: Cond, operands: list[Value]) -> Sequence[Value]:
 
 
 def _work(node: Node) -> float:
-    """Infinite for what cannot join the kernel that selects."""
+    """Return the cost of computing a node although its branch is not taken.
+
+    It is Infinite for what cannot join the kernel that selects.
+    """
     if isinstance(node.op, ops.Map):
         return node.outputs[0].type.size * ops.FUNCTIONS[node.op.name].cost
     return 0 if not node.inputs or isinstance(node.op, ops.Cast | ops.Movement | ops.Gather) else float("inf")

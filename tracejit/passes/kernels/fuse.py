@@ -40,7 +40,10 @@ _JOINED_ANOTHER = "{consumer} can join only one kernel, and has joined another t
 
 
 class _Refused(Exception):
-    """Its arguments are the `reason` of a `Refusal`, in a user's words, and perhaps its `other`."""
+    """Two kernels cannot fuse.
+
+    Its arguments are the `reason` of a `Refusal`, in a user's words, and perhaps its `other`.
+    """
 
 
 @dataclass(eq=False)
@@ -93,7 +96,10 @@ def fuse(kernels: list[Kernel], wanted: Parallelism) -> tuple[list[Kernel], list
 
 
 def _stages(kernel: Kernel) -> tuple[tuple[Source, ...], ...]:
-    """Until it is fused, a kernel is one statement, whose last source is its reduction if it has one."""
+    """Return the sources of a kernel's first step, and of what finishes it.
+
+    Until it is fused, a kernel is one statement, whose last source is its reduction if it has one.
+    """
     return kernel.stages or (kernel.sources, kernel.sources[-1:] if kernel.statements[0].combine else ())
 
 

@@ -44,8 +44,10 @@ def _axis_order(kernel: Kernel) -> list[int]:
 
 
 def pack_operands(kernels: list[Kernel], target: Target) -> list[Kernel]:
-    """Products stage their operands tile by tile. This lays the right one out in advance where that pays:
-    once and for all if it is constant, and once a call if many tiles would each have to transpose it.
+    """Add kernels that pack the right operands of products.
+
+    Products stage their operands tile by tile. This lays the right one out in advance where that pays: once and for all
+    if it is constant, and once a call if many tiles would each have to transpose it.
     """
     result = []
     for kernel in kernels:

@@ -46,6 +46,8 @@ _Addressing = Callable[[Coordinates], Coordinates]  # from a view to its buffer
 
 
 class Lowered(NamedTuple):
+    """A graph as kernels of one statement each, with its input and output buffers."""
+
     inputs: list[Buffer]
     outputs: list[Buffer]
     kernels: list[Kernel]  # in an order that gives the program's meaning
@@ -118,7 +120,10 @@ class _Lowering:
         return self._fill(target, partial(Load, source))
 
     def _note(self, node: Node) -> None:
-        """A kernel's last source is the operation whose result it stores."""
+        """Record that the current kernel computes a node.
+
+        A kernel's last source is the operation whose result it stores.
+        """
         self._sources.pop(node.source, None)
         self._sources[node.source] = None
 
@@ -257,7 +262,10 @@ class _Lowering:
         return self._elements[value, index]
 
     def _padded(self, value: Value, index: Coordinates) -> Expression:
-        """Zero outside the value. The mask comes after any inlined map, since f(0) need not be 0."""
+        """Return an element of a value, or zero outside it.
+
+        The mask comes after any inlined map, since f(0) need not be 0.
+        """
         return select(inside(index, value.shape), self._element(value, index), literal(0, value.dtype))
 
     def _inlined(self, node: Node, index: Coordinates) -> Expression:
@@ -301,7 +309,10 @@ class _Lowering:
         return _combined(op.combine, terms + [literal(0, dtype)] * (op.combine == "add"))  # sum(-0.0) is 0.0
 
     def _fold_term(self, op: ops.Fold, windows: Value, index: Coordinates, taps: Coordinates) -> Expression:
-        """A fold is a gather: element i is entry i % stride + stride * j of window i // stride - j."""
+        """Return one term of a fold.
+
+        A fold is a gather: element i is entry i % stride + stride * j of window i // stride - j.
+        """
         axes = list(zip(index[-len(taps) :], op.window.strides, taps))
         which = [position // step - tap for position, step, tap in axes]
         entry = [position % step + tap * step for position, step, tap in axes]

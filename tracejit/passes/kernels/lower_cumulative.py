@@ -13,7 +13,10 @@ ElementAt = Callable[[Coordinates], Expression]
 
 
 def lower_cumulative(op: ops.Cumulative, element: ElementAt, result: Buffer, longest: int | None) -> list[Kernel]:
-    """An axis over `longest` is cut into runs, each of which starts from the running result of the runs' totals."""
+    """Return the kernels of a running sum, product or extreme.
+
+    An axis over `longest` is cut into runs, each of which starts from the running result of the runs' totals.
+    """
     (shape, dtype), axis = result.type, op.axis
     # Partial products could overflow, or meet a zero, where the running product does not.
     length = shape[axis] if longest is None or op.combine == "multiply" else min(longest, shape[axis])

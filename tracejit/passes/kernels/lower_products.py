@@ -40,7 +40,7 @@ _SMALL_PRODUCT = 2048  # multiplications
 
 @dataclass(frozen=True)
 class _Form:
-    """result[output] = sum over depth of left[left_index] * right[right_index]"""
+    """A product in index notation: result[output] = sum over depth of left[left_index] * right[right_index]."""
 
     batch: list[Variable]
     rows: list[Variable]
@@ -164,7 +164,10 @@ def _convolution(op: ops.Conv, first: Value, second: Value) -> _Form:
 
 
 def _as_reduction(form: _Form, buffer: Buffer, element: PaddedElement) -> Kernel:
-    """For products with no reuse to exploit (vectors, depthwise filters), and for integers."""
+    """Return a product as a plain reduction.
+
+    This is for products with no reuse to exploit (vectors, depthwise filters), and for integers.
+    """
     factors = (widened(element(form.left, form.left_index)), widened(element(form.right, form.right_index)))
     axes = _looping([*form.batch, *form.rows, form.column])
     term = Apply("multiply", buffer.type.dtype, factors)
@@ -204,7 +207,7 @@ def _as_product(form: _Form, buffer: Buffer, element: PaddedElement) -> Kernel:
 
 
 def _in_half(operands: list[Expression]) -> list[Expression]:
-    """As 16-bit floats, if that is all they hold. NumPy itself widens bfloat16 before a matmul."""
+    """Return the operands as 16-bit floats, if that is all they hold. NumPy itself widens bfloat16 before a matmul."""
     if operands[0].dtype == FLOAT32:
         for dtype in dict.fromkeys(e.dtype for e in walk(operands) if is_half(e.dtype)):
             left, right = (_narrowed(operand, dtype) for operand in operands)

@@ -23,6 +23,8 @@ _FEW_ELEMENTS = 16  # times fewer than its operand has
 
 
 class StorageChoice(NamedTuple):
+    """Which values are stored in memory, and which are computed inside the kernels that use them."""
+
     stored: set[Value]
     in_place: set[Node]  # updates that take over their first operand's buffer
 
@@ -73,7 +75,10 @@ def _cost(node: Node) -> int:
 
 
 def _only_moves(node: Node) -> bool:
-    """Widening a 16-bit float counts, so that what is stored is its operand, at half the size."""
+    """Return whether a node computes nothing.
+
+    Widening a 16-bit float counts, so that what is stored is its operand, at half the size.
+    """
     widens = node.op == ops.Cast(FLOAT32) and is_half(node.inputs[0].dtype)
     return widens or isinstance(node.op, ops.Movement | ops.Pad | ops.Full | ops.Iota | ops.Const)
 
@@ -126,7 +131,10 @@ def _worth_storing(value: Value, recipe: _Recipe, uses: set[_Use]) -> bool:
 
 
 def _unrolls_into_reduction(node: Node, uses: set[_Use]) -> bool:
-    """A kernel has one set of inner axes, so a short reduction can only join a longer one by being unrolled."""
+    """Return whether to unroll a short reduction inside the one that uses it.
+
+    A kernel has one set of inner axes, so a short reduction can only join a longer one by being unrolled.
+    """
     (sink, _, repeat, _), *others = uses
     is_short = isinstance(node.op, ops.Reduce) and _copies(node) <= _LONGEST_INLINED_REDUCTION
     return is_short and not others and repeat is _Repeat.NEVER and sink is not None and isinstance(sink.op, ops.Reduce)
@@ -164,7 +172,10 @@ def _samples(boundary: Boundary) -> dict[Value, set[Value]]:
 
 
 def choose_storage(boundary: Boundary) -> StorageChoice:
-    """One sweep from the outputs back, so that every use of a value is known before the value is met."""
+    """Decide which values to store.
+
+    It goes from the outputs back, so that every use of a value is known before the value is met.
+    """
     graph, recipes = boundary.graph, _recipes(boundary)
     positions: dict[Node | None, int] = {node: position for position, node in enumerate(graph.nodes)}
     positions[None] = len(graph.nodes)

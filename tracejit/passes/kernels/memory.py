@@ -51,7 +51,7 @@ def bind(kernel: Kernel) -> Launch:
 
 
 def plan_arena(launches: Sequence[Launch | LibraryCall | Loop]) -> tuple[dict[Buffer, int], int]:
-    """Each temporary's offset, and the arena's size. Memory is reused as soon as its buffer is dead."""
+    """Return each temporary's offset, and the arena's size. Memory is reused as soon as its buffer is dead."""
     used = [[buffer for buffer, _ in launch.arguments if buffer.role is Role.TEMPORARY] for launch in launches]
     dying = defaultdict(list)
     for buffer, last in {buffer: number for number, buffers in enumerate(used) for buffer in buffers}.items():
@@ -72,7 +72,7 @@ def _bytes(buffer: Buffer) -> int:
 
 
 class _Arena:
-    """Best fit over a sorted list of gaps, which never touch one another."""
+    """An allocator that uses best fit over a sorted list of gaps, which never touch one another."""
 
     def __init__(self) -> None:
         self.size = 0

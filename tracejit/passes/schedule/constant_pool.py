@@ -9,7 +9,7 @@ from tracejit.ir.loops import Buffer, Role
 
 
 class Numbers:
-    """Constants that kernels read rather than contain."""
+    """A pool of the constants that kernels read rather than contain."""
 
     def __init__(self) -> None:
         self._pools: dict[np.dtype, tuple[Buffer, dict[bytes, int], bytearray]] = {}

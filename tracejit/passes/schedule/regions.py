@@ -17,7 +17,7 @@ Planner = Callable[[Boundary], Plan]
 
 
 def overwritten_operands(node: Node) -> dict[int, int]:
-    """By the position of a result, that of the operand whose memory it takes over."""
+    """Return the position of the operand whose memory each result takes over, by the result's position."""
     if isinstance(node.op, Scan):
         return {position: position for position in range(node.op.carried)}
     found: dict[int, int] = {}

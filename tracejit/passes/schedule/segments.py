@@ -41,7 +41,10 @@ _row_major = lru_cache(maxsize=1024)(dense_strides)
 
 
 class Segment(NamedTuple):
-    """`nodes` compute `outputs` from `inputs`, which lie at `results` and `operands`. Without nodes, it copies."""
+    """A run of nodes that is planned as a unit, between which and the next all values lie in memory.
+
+    `nodes` compute `outputs` from `inputs`, which lie at `results` and `operands`. Without nodes, it copies.
+    """
 
     form: Hashable  # everything but addresses, extents and strides
     shapes: tuple[Shape, ...]  # of the inputs, and then of the nodes that have one of their own
@@ -55,6 +58,8 @@ class Segment(NamedTuple):
 
 
 class Cut(NamedTuple):
+    """A graph as a list of segments, library steps and loops, with the buffers of its inputs and results."""
+
     inputs: list[Buffer]
     outputs: list[Buffer]
     steps: list[Segment | LibraryCall | Loop]
@@ -214,7 +219,10 @@ class _Cutter:
         self._open.append((node, form))
 
     def _is_worth_unrolling(self, shape: Shape) -> bool:
-        """It saves a pass over memory if the last result only feeds the next iteration, and costs more kernels."""
+        """Return whether the next iteration should join the open segment.
+
+        It saves a pass over memory if the last result only feeds the next iteration, and costs more kernels.
+        """
         feeds_next = self._last_use[self._open[-1][0].outputs[0]] < self._position + 4 * _MOST_UNROLLED
         has_room = len(self._open) < _MOST_UNROLLED
         return shape == self._common_shape and math.prod(shape) >= _WORTH_UNROLLING and has_room and feeds_next
@@ -356,7 +364,7 @@ class _Cutter:
         self._place(value, new)
 
     def _clashes(self, values: list[Value], whole: View, section: ops.Section) -> list[Value]:
-        """Those that may share memory with a section of `whole`."""
+        """Return the values that may share memory with a section of `whole`."""
         found = []
         for value in values:
             if self._views[value].buffer is whole.buffer:
@@ -495,7 +503,9 @@ class _Cutter:
             self._place(value, view)
 
     def _finish(self) -> list[Buffer]:
-        """Results get memory that nothing else has, and then the written arguments get their new contents."""
+        """Give the results memory that nothing else has, store the written arguments' new contents, and return the
+        output buffers.
+        """
         boundary, graph, self._source = self._boundary, self._boundary.graph, Source()
         results = [_allocated(v.type, strides) for v, strides in zip(graph.outputs, boundary.result_strides)]
         self._close({value: view for value, view in zip(graph.outputs, results) if value not in self._views})

@@ -56,7 +56,10 @@ def expand(cut: Cut, planner: Planner) -> Plan:
 
 
 def _sharing_code(family: list[Segment]) -> list[list[Segment]]:
-    """Planning stretches apart is worth it for a few layouts or shapes, and to pack each one's constant weights."""
+    """Group segments of one form by the plan that they will share.
+
+    Planning stretches apart is worth it for a few layouts or shapes, and to pack each one's constant weights.
+    """
     nodes = family[0].nodes
     layouts = _grouped(family, _strides)
     if len(layouts) > _MOST_LAYOUTS and all(takes_any_strides(node) for node in nodes):
@@ -84,7 +87,10 @@ def _grouped(segments: list[Segment], key: Callable[[Segment], Hashable]) -> lis
 
 
 def _are_alike(shapes: list[tuple[Shape, ...]]) -> bool:
-    """Temporaries get the largest extent of every axis, which a tall array and a wide one would make enormous."""
+    """Return whether segments of these shapes can share one plan.
+
+    Temporaries get the largest extent of every axis, which a tall array and a wide one would make enormous.
+    """
     return all(
         math.prod(map(max, zip(*alternatives))) <= _MOST_WASTE * max(map(math.prod, alternatives))
         for alternatives in zip(*shapes)
@@ -105,7 +111,7 @@ def _strides(segment: Segment) -> tuple[Shape, ...]:
 
 
 def _numbers(segment: Segment) -> tuple[int, ...]:
-    """Its extents, and then its strides."""
+    """Return a segment's extents, and then its strides."""
     return tuple(chain(*segment.shapes, *_strides(segment)))
 
 
@@ -183,7 +189,7 @@ class _Template:
 
 
 def _work(kernel: Kernel, symbolic_sizes: SymbolicSizes) -> tuple[float, list[int]]:
-    """A launch's cost is this number times these of the unknowns."""
+    """Return a number, and the symbolic sizes by which to multiply it to get a launch's cost."""
     lengths = [atom for limit in kernel.dynamic_bounds.values() for atom in limit.terms if isinstance(atom, Lookup)]
     bounds = [length.extent - 1 for length in lengths]
     work = volume(kernel.axes + kernel.inner) * point_cost(kernel) / math.prod(bounds)
@@ -191,7 +197,7 @@ def _work(kernel: Kernel, symbolic_sizes: SymbolicSizes) -> tuple[float, list[in
 
 
 def _loop_extents(segment: Segment, planner: Planner) -> frozenset[int]:
-    """Those of its shapes, and those that lowering derives from them."""
+    """Return the extents of a segment's shapes, and those that lowering derives from them."""
     found = {*chain(*segment.shapes, *[node.outputs[0].shape for node in segment.nodes])}
     found |= {count for node in segment.nodes if isinstance(node.op, ops.Fold) for count in node.op.overlaps}
     if any(isinstance(node.op, ops.Bilinear) or not takes_any_strides(node) for node in segment.nodes):
@@ -256,7 +262,8 @@ def _resized(
 
 
 def _plain_sum(op: ops.Contract, left: Value, right: Value) -> Value:
-    """A product's tiles cannot stop early, but a reduction's loops can."""
+    """Return a product as a multiplication and a sum. A product's tiles cannot stop early, but a reduction's loops can.
+    """
     extents = op.extents(left.shape, right.shape)
     labels = [*op.result, *[label for label in op.left if label not in op.result]]
 

@@ -17,8 +17,10 @@ _RADIX = 1 << 56  # the stand-ins of strides are its powers, so an offset's digi
 
 
 class SymbolicSizes:
+    """The extents and strides that a shared plan reads from memory at each launch."""
+
     def __init__(self, taken: frozenset[int] = frozenset()) -> None:
-        """`taken` holds the extents of the fixed loops."""
+        """Start with no symbolic size. `taken` holds the extents of the fixed loops."""
         self.buffer = Buffer(ArrayType((0,), INT64), Role.INPUT, (1,))  # has the unknowns, in the order they were made
         self.bounds: dict[int, int] = {}  # each one's place in the buffer
         self.extents_met: set[int] = set()
@@ -36,7 +38,10 @@ class SymbolicSizes:
         return bound
 
     def stride(self, sign: int) -> int:
-        """The buffer holds its magnitude. Only reads without a mask may use it."""
+        """Return a number that stands for a new symbolic stride.
+
+        The buffer holds its magnitude. Only reads without a mask may use it.
+        """
         self._strides.append((self._next_place(), sign))
         return sign * _RADIX ** len(self._strides)
 
@@ -50,7 +55,10 @@ class SymbolicSizes:
         return not extents.isdisjoint(self.bounds)
 
     def limited(self, kernel: Kernel) -> Kernel:
-        """Before loops are merged or split, while their extents still tell which they are."""
+        """Give dynamic bounds to a kernel's loops over symbolic extents.
+
+        Call it before loops are merged or split, while their extents still tell which they are.
+        """
         if not self.varies(kernel):
             return kernel
         loops = [variable for variable in kernel.axes + kernel.inner if variable.extent in self.bounds]
@@ -60,14 +68,14 @@ class SymbolicSizes:
         )
 
     def addressed(self, kernel: Kernel) -> Kernel:
-        """Once the kernel is flat."""
+        """Replace the symbolic strides in a flat kernel's addresses with reads of their values."""
         return kernel.rewritten(Rewriter(on_access=self._located)) if self.buffer.type.size else kernel
 
     def _read(self, place: int) -> Read:
         return Read(self.buffer, Index(place), TRUE)
 
     def _clamped(self, atom: Atom) -> Atom:
-        """A computed index must stay within the real extent, and not just its bound."""
+        """Clamp a computed index to the real extent, and not just to its bound."""
         if not isinstance(atom, Lookup) or atom.extent not in self.bounds:
             return atom
         last = Apply("subtract", INT64, (self._read(self.bounds[atom.extent]), literal(1, INT64)))
@@ -85,7 +93,9 @@ class SymbolicSizes:
 
 
 def _lowest_digits(index: Index) -> tuple[Index, Index]:
-    """(low, high) such that index == low + high * _RADIX, where the numbers in `low` are small and of either sign."""
+    """Return (low, high) such that index == low + high * _RADIX, where the numbers in `low` are small and of either
+    sign.
+    """
     low: dict[Atom, int] = {}
     high: dict[Atom, int] = {}
     for atom, factor in index.terms.items():

@@ -56,7 +56,7 @@ def _axes(view: View) -> list[tuple[int, int]]:
 
 
 def same_elements(first: View, second: View) -> bool:
-    """In the same order. Only axes of one element may differ."""
+    """Return whether two views show the same elements in the same order. Only axes of one element may differ."""
     return first.buffer is second.buffer and first.offset == second.offset and _axes(first) == _axes(second)
 
 
@@ -72,7 +72,7 @@ def are_apart(first: ops.Section, second: ops.Section) -> bool:
 
 
 def border(section: ops.Section, shape: Shape) -> list[ops.Section]:
-    """Boxes that cover whatever the box `section` leaves of `shape`."""
+    """Return boxes that cover whatever the box `section` leaves of `shape`."""
     boxes = []
     for axis, (start, count, extent) in enumerate(zip(section.starts, section.counts, shape)):
         for first, length in ((0, start), (start + count, extent - start - count)):
