@@ -12,7 +12,7 @@ from typing import TypeVar
 # This cannot wait for the first call: it registers an exit handler, which fails once the main thread has ended.
 import loky
 
-Job = TypeVar("Job")
+SomeJob = TypeVar("SomeJob")
 
 VERSION = "0.1.0"
 MOST_THREADS = 256
@@ -132,7 +132,7 @@ def may_have_peers() -> bool:
     return not is_child_of_a_rank() and ("PMIX_RANK" in os.environ if size is None else size > 1)
 
 
-def staggered(work: Sequence[Job]) -> list[Job]:
+def staggered(work: Sequence[SomeJob]) -> list[SomeJob]:
     """Return `work` rotated so that each rank on a host starts elsewhere, and finds the rest in the disk cache."""
     start = len(work) * (_first_number(_LOCAL_RANKS) or 0) // _ranks_on_host()
     return [*work[start:], *work[:start]]

@@ -68,7 +68,7 @@ def test_a_gpu_that_is_there_and_fails_is_a_problem(monkeypatch):
     monkeypatch.setattr(info, "gpu", broken)
     monkeypatch.setattr(info, "_is_installed", lambda _: True)
     monkeypatch.setattr(info.shutil, "which", lambda name: name)
-    (findings := info.Findings()).add("GPU", info.describe_gpu)
+    (findings := info.Diagnosis()).add("GPU", info.describe_gpu)
     assert findings.problems == ["GPU: the driver is too old."]
 
 

@@ -96,10 +96,10 @@ def test_loops_count_the_extents_of_each_launch(device):
     assert totals(profile) == (sum(2 * n * n for n in range(15)), sum(8 * (2 * n * n + 2 * n) for n in range(15)))
 
 
-@pytest.mark.parametrize("turns", [5, 40])
-def test_repeats_of_a_kernel_are_added_up(turns):
+@pytest.mark.parametrize("iterations", [5, 40])
+def test_repeats_of_a_kernel_are_added_up(iterations):
     def relax(x, w):
-        for _ in range(turns):
+        for _ in range(iterations):
             x = np.tanh(x @ w)
         return x
 
@@ -107,7 +107,7 @@ def test_repeats_of_a_kernel_are_added_up(turns):
     with mock.patch.object(timing.time, "perf_counter", lambda: next(ticks) / 1024):
         profile = strict(relax).profile(normal(16, 16), normal(16, 16, seed=1))
     most = max(profile.kernels, key=lambda kernel: kernel.count)
-    assert most.count == turns and most.seconds == most.count / 1024
+    assert most.count == iterations and most.seconds == most.count / 1024
     assert most.flops == most.count * (2 * 16**3 + 16**2)
 
 

@@ -23,9 +23,9 @@ def track(state, matrix, readings):
     return state, tracejit.cond(sums.max() > 0, np.sort, np.square, sums)
 
 
-def report_of(turns, device=None):
+def report_of(iterations, device=None):
     compiled = tracejit.compile(track, device=device, strict=True)
-    return compiled.explain(normal(8, dtype=F4), np.eye(8, dtype=F4), normal(turns, 8, dtype=F4))
+    return compiled.explain(normal(8, dtype=F4), np.eye(8, dtype=F4), normal(iterations, 8, dtype=F4))
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
@@ -34,7 +34,7 @@ def test_a_body_is_listed_once_inside_its_loop(device):
     assert len(report.kernels) == len(report_of(50, device).kernels)
     assert [step.operation for step in report.library_steps] == ["solve", "sort"]
     for pattern in (
-        r"^ +\d+\. loop +scan  \(10,000 turns\)",
+        r"^ +\d+\. loop +scan  \(10,000 iterations\)",
         r"^ +\| \d+\. loop +while_loop  \(while its test holds\)",
         r"^ +\| \| \d+\. \w+ +divide",
         r"^ +\| \d+\. library solve",
@@ -48,14 +48,14 @@ def test_what_goes_into_round_and_out_of_a_loop_has_a_reason():
     text = flat(report_of(1000))
     assert "the body of `scan` has kernels of its own, which take its operands from memory" in text
     assert "the body of `scan` has kernels of its own, which leave its results in memory" in text
-    assert "each turn of `scan` starts from what the turn before has left in memory" in text
-    assert re.search(r"32\.0 kB `\w+` at \S+ into `solve`", text)  # 8 floats on each of 1,000 turns
+    assert "each iteration of `scan` starts from what the iteration before has left in memory" in text
+    assert re.search(r"32\.0 kB `\w+` at \S+ into `solve`", text)  # 8 floats on each of 1,000 iterations
 
 
 def test_the_page_nests_cards_and_boxes():
     page = parse(report_of(10_000).html())
     scan, inner = page.all("div", "loop")
-    assert "10,000 turns" in scan.all("div", "heading")[0].text
+    assert "10,000 iterations" in scan.all("div", "heading")[0].text
     assert inner in scan.all("div", "card") and len(inner.all("pre")) == 1
     (picture,) = page.all("svg")
     frames = [g for g in picture.all("g") if "tj-loop" in getattr(g.children[0], "attributes", {}).get("class", "")]

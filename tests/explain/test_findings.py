@@ -109,8 +109,8 @@ REASONS = {
     "a step's result": (lambda x: np.sort(x) * 2, [SQUARE], "`sort` is a library call, which leaves its results"),
     "a step between": (around_a_step, [SQUARE, SQUARE + 1], "runs between them, and nothing is fused across a library"),
     "before a loop": (looped, [SQUARE], "is repeated, as in a loop"),
-    "the next turn": (looped, [SQUARE], "one turn of a Python loop hands it to a later one"),
-    "within a turn": (swept, [SQUARE.copy()], "a Python loop is cut at each turn, assignment and slice"),
+    "the next iteration": (looped, [SQUARE], "one iteration of a Python loop hands it to a later one"),
+    "within an iteration": (swept, [SQUARE.copy()], "a Python loop is cut at each iteration, assignment and slice"),
     "a loop between": (around_a_loop, [SQUARE, SQUARE + 1], "nothing is fused across a Python loop"),
     "a check": (checked, [normal(5, 40), SQUARE, np.arange(7)], "known to pass the test of `index`"),
 }

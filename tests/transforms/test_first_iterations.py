@@ -1,4 +1,4 @@
-"""Loops whose turns are not all alike, although their bodies are traced only a few times."""
+"""Loops whose iterations are not all alike, although their bodies are traced only a few times."""
 
 import numpy as np
 import pytest
@@ -34,12 +34,12 @@ def test_the_first_turn_of_a_scan_has_its_python_number(name, length, reverse, d
 def test_the_first_turn_of_a_while_loop_has_its_python_number(name):
     body, init, dtype = BODIES[name]
 
-    def program(c, x, turns):
-        return c.while_loop(lambda s: s[0] < turns, lambda s: (s[0] + 1, body(s[1], x[0])), (0, init))[1]
+    def program(c, x, iterations):
+        return c.while_loop(lambda s: s[0] < iterations, lambda s: (s[0] + 1, body(s[1], x[0])), (0, init))[1]
 
     compiled, x = strict(lambda *args: program(tracejit, *args)), np.ones(1, dtype)
-    for turns in map(np.array, [1, 2, 4]):
-        assert_same(compiled(x, turns), program(Plain, x, turns), exact=True)
+    for iterations in map(np.array, [1, 2, 4]):
+        assert_same(compiled(x, iterations), program(Plain, x, iterations), exact=True)
     assert compiled.cache_info().misses == 1
 
 
@@ -92,12 +92,12 @@ def test_an_array_written_in_place_leaves_the_loop_whole():
     def program(xs):
         total = np.zeros(2)
 
-        def turn(c, x):
+        def iteration(c, x):
             nonlocal total
             total += x
             return c + total[0], None
 
-        return tracejit.scan(turn, 0.0, xs)[0]
+        return tracejit.scan(iteration, 0.0, xs)[0]
 
     compiled, xs = strict(program), np.ones(100)
     assert compiled(xs) == 5050 and "Scan(" in compiled.explain(xs).graph

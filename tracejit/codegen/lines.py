@@ -13,7 +13,7 @@ from llvmlite import ir
 _numbers = itertools.count()
 
 
-class _Line(ir.Value):
+class _TextInstruction(ir.Value):
     def __init__(self, kind: ir.Type, reference: str, text: str) -> None:
         self.type, self._reference, self._text = kind, reference, text
 
@@ -31,10 +31,10 @@ def typed(value: ir.Value) -> str:
 def define(builder: ir.IRBuilder, kind: ir.Type, text: str) -> ir.Value:
     """The result, of type `kind`, of the instruction `text`."""
     reference = f"%v{next(_numbers)}"
-    builder._insert(line := _Line(kind, reference, f"{reference} = {text}"))
+    builder._insert(line := _TextInstruction(kind, reference, f"{reference} = {text}"))
     return line
 
 
 def perform(builder: ir.IRBuilder, text: str) -> None:
     """An instruction with no result."""
-    builder._insert(_Line(ir.VoidType(), "", text))
+    builder._insert(_TextInstruction(ir.VoidType(), "", text))

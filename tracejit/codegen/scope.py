@@ -24,7 +24,7 @@ _INT32 = np.dtype(np.int32)
 
 
 class Scratch:
-    """A stretch of working memory, handed out as the kernel is emitted."""
+    """A region of working memory, handed out as the kernel is emitted."""
 
     def __init__(self, builder: ir.IRBuilder, start: ir.Value) -> None:
         self._start, self.size = Pointer(builder, start, np.dtype(np.uint8)), 0

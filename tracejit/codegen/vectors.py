@@ -292,7 +292,7 @@ def fma(left: Operand, right: Operand, addend: Operand) -> Vector:
 
 
 def on_stack(builder: ir.IRBuilder, kind: ir.Type, count: int | None = None) -> ir.Value:
-    """It is reserved as the function starts, since elsewhere the stack would grow on each turn of a loop."""
+    """It is reserved as the function starts, since elsewhere the stack would grow on each iteration of a loop."""
     block = builder.block
     builder.position_at_start(builder.function.entry_basic_block)
     memory = builder.alloca(kind, count)

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from tracejit import config, foreign, tree
-from tracejit.commands.outcomes import Outcome, difference, outcome_of
-from tracejit.commands.state import SavedLocation, State
+from tracejit.commands.outcomes import ArraysByPath, difference, outcome_of
+from tracejit.commands.state import SavedLocation, SavedState
 from tracejit.debug.tables import Table, Tabulated, duration, figure
 from tracejit.debug.timing import rounds
 from tracejit.errors import DeviceError, TraceError, printable
@@ -126,10 +126,10 @@ class _Calls:
 
     def __init__(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> None:
         self._args, self._kwargs = args, kwargs
-        self.state = State(function, args, kwargs)
+        self.state = SavedState(function, args, kwargs)
         self._changed: list[SavedLocation] = []
 
-    def once(self, function: Callable[..., Any]) -> tuple[float, Outcome]:
+    def once(self, function: Callable[..., Any]) -> tuple[float, ArraysByPath]:
         try:
             start = time.perf_counter()
             result = function(*self._args, **self._kwargs)
@@ -154,14 +154,14 @@ class _Calls:
         return float(np.median(samples))
 
 
-def _in_numpy(function: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[Benchmark, Outcome | None]:
+def _in_numpy(function: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[Benchmark, ArraysByPath | None]:
     """Also the outcome that a compiled call should have, if there is just one."""
     name, calls = getattr(function, "__qualname__", "function"), _Calls(function, args, kwargs)
     # Once malloc has freed a block, it reuses smaller ones instead of paging them in anew. Without this, NumPy's
     # time would depend severalfold on what else is in the heap, our own copies included.
     np.empty(_LARGEST_REUSED_BYTES, np.uint8)
 
-    def measured(form: Callable[..., Any]) -> tuple[float, Outcome | None]:
+    def measured(form: Callable[..., Any]) -> tuple[float, ArraysByPath | None]:
         _, expected = calls.once(form)
         with warnings.catch_warnings(action="ignore"):  # the first call has given them
             repeats = difference(calls.once(form)[1], expected) is None
@@ -183,7 +183,7 @@ def _in_numpy(function: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[
     return Benchmark(name, seconds, notes=tuple(notes)), expected
 
 
-def _compiled(inner: Callable[..., Any], calls: _Calls, plain: Benchmark, expected: Outcome | None) -> Benchmark:
+def _compiled(inner: Callable[..., Any], calls: _Calls, plain: Benchmark, expected: ArraysByPath | None) -> Benchmark:
     def fresh() -> Callable[..., Any]:
         """The function as a new process would meet it, and with no fallback to pass for a compiled call."""
         compiled = wrapping(inner, inner.function if isinstance(inner, Compiled) else inner, Options(strict=True))

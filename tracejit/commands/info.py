@@ -44,7 +44,7 @@ _INSTRUCTION_SETS = {"avx512f": "AVX-512", "avx2": "AVX2", "avx": "AVX", "sse2":
 
 
 @dataclass
-class Findings:
+class Diagnosis:
     rows: list[tuple[str, str]] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
@@ -165,8 +165,8 @@ def _probe(describe: Callable[[], str]) -> str:
     return text
 
 
-def examine() -> Findings:
-    findings = Findings([("tracejit", config.VERSION), ("Python", f"{platform.python_version()} ({sys.executable})")])
+def examine() -> Diagnosis:
+    findings = Diagnosis([("tracejit", config.VERSION), ("Python", f"{platform.python_version()} ({sys.executable})")])
     add = findings.add
     for package in _REQUIRED:
         add(package, lambda: _version(package))  # noqa: B023

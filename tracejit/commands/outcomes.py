@@ -13,7 +13,7 @@ from tracejit.frontend.capture.reach import holdings, is_users
 from tracejit.ir.dtypes import is_half, is_inexact
 from tracejit.runtime.devices import device_view
 
-Outcome = dict[tuple, np.ndarray]  # by what each array is, in words, and then the keys that lead to it
+ArraysByPath = dict[tuple, np.ndarray]  # by what each array is, in words, and then the keys that lead to it
 
 _CAPTURED = "a captured array"
 _HIDDEN = ("__dict__", "_items")  # steps that the user would not write in a path
@@ -50,7 +50,7 @@ def _is_instance(item: Any) -> bool:
     return not isinstance(item, type) and is_users(type(item).__module__)
 
 
-def outcome_of(result: Any, arguments: Any, written: Iterable[Any], existed: Callable[[Any], bool]) -> Outcome:
+def outcome_of(result: Any, arguments: Any, written: Iterable[Any], existed: Callable[[Any], bool]) -> ArraysByPath:
     """What `existed` before the call and is not among the things `written` stays as it is, so it needs no copy."""
     outcome = {path: array.copy() for path, _, array in _arrays_in(result, "a result")}
     changed = {id(item): item for item in written}
@@ -64,7 +64,7 @@ def outcome_of(result: Any, arguments: Any, written: Iterable[Any], existed: Cal
     return outcome
 
 
-def difference(actual: Outcome, expected: Outcome, is_approximate: bool = False) -> str | None:
+def difference(actual: ArraysByPath, expected: ArraysByPath, is_approximate: bool = False) -> str | None:
     """The first one that rounding does not explain. Half of the digits of each array's largest element must agree."""
     for what, *_ in actual.keys() ^ expected.keys():
         if what != _CAPTURED:  # which rounding may have left as it was

@@ -29,7 +29,7 @@ class SavedLocation(NamedTuple):
     restore: Callable[[], None]
 
 
-class State:
+class SavedState:
     """All that `roots` lead to, through containers, attributes, closures and the globals that code names."""
 
     def __init__(self, *roots: Any) -> None:

@@ -83,7 +83,7 @@ def _healed(array: np.ndarray, but_for: int = 0) -> np.ndarray:
     return np.where(np.isin(_origins(array), (0, but_for)), array, array.dtype.type(1))
 
 
-class _Origin(NamedTuple):
+class _NanOrigin(NamedTuple):
     source: Source | None = None  # None for an input
     is_derived: bool = False
     label: str = ""
@@ -109,20 +109,20 @@ class _Origin(NamedTuple):
 class _Hunt:
     """Runs a graph in NumPy, and numbers the origins of its NaNs in the order in which they first make one."""
 
-    def __init__(self, inputs: Mapping[Value, _Origin]) -> None:
+    def __init__(self, inputs: Mapping[Value, _NanOrigin]) -> None:
         self._inputs = inputs
-        self._numbers: dict[_Origin, int] = {}
+        self._numbers: dict[_NanOrigin, int] = {}
         self._examples: dict[int, str] = {}
 
     def run(self, graph: Graph, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
         with evaluating(self._evaluate), np.errstate(all="ignore"):
             return interpret(graph, [*map(self._given, graph.inputs, arguments)])
 
-    def _number(self, origin: _Origin) -> int:
+    def _number(self, origin: _NanOrigin) -> int:
         return self._numbers.setdefault(origin, len(self._numbers) + 1)
 
     def _given(self, value: Value, array: np.ndarray) -> np.ndarray:
-        origin = self._inputs.get(value, _Origin(label="an input"))
+        origin = self._inputs.get(value, _NanOrigin(label="an input"))
         return _stamped(array, self._number(origin)) if _has_nan(array) else array
 
     def _evaluate(self, node: Node, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -157,7 +157,7 @@ class _Hunt:
         return _stamped(result, origins)
 
     def _made_by(self, node: Node, operands: Sequence[np.ndarray], made: np.ndarray) -> int:
-        number = self._number(_Origin(node.source, type(node.source) is DerivedSource))
+        number = self._number(_NanOrigin(node.source, type(node.source) is DerivedSource))
         if number not in self._examples and isinstance(node.op, ops.Map):
             first, name = np.argmax(np.isnan(made)), "multiply" if node.op.name == "scale" else node.op.name
             self._examples[number] = f"{name}({', '.join(str(operand.flat[first]) for operand in operands)})"
@@ -184,17 +184,17 @@ def tracing() -> Iterator[None]:
         yield
 
 
-def _origin_in_guard_function(recording: Recording, function: Any, code: str) -> _Origin:
-    """That of a NaN in what this code of the script computes."""
+def _origin_in_guard_function(recording: Recording, function: Any, code: str) -> _NanOrigin:
+    """That of a NaN in what this code of the guard function computes."""
     known = nans_of(recording.guard_function)
     found = next((known[name] for name in _WORD.findall(code) if name in known), recording.guard_function.label(code))
     if isinstance(found, Source):
-        return _Origin(found)
+        return _NanOrigin(found)
     if not found:
-        return _Origin(label="an input")
+        return _NanOrigin(label="an input")
     name = Names(function)(found)  # which is the label itself for an argument that has no name
     is_argument = found.startswith("argument ")
-    return _Origin(label=found if is_argument and name == found else "argument " * is_argument + f"`{name}`")
+    return _NanOrigin(label=found if is_argument and name == found else "argument " * is_argument + f"`{name}`")
 
 
 def _frozen_values(recording: Recording, graph: Graph) -> Iterator[Value]:
@@ -207,8 +207,8 @@ def _frozen_values(recording: Recording, graph: Graph) -> Iterator[Value]:
                 yield node.outputs[0]
 
 
-def _escaping_number(recording: Recording, function: Any) -> _Origin | None:
-    """The origin of a NaN that the script itself computes, and then returns or stores."""
+def _escaping_number(recording: Recording, function: Any) -> _NanOrigin | None:
+    """The origin of a NaN that the guard function itself computes, and then returns or stores."""
     used = {*_WORD.findall(" ".join([*recording.guard_function.body, recording.result or ""]))}
     name = next((name for name in nans_of(recording.guard_function) if name in used), None)
     return None if name is None else _origin_in_guard_function(recording, function, name)
@@ -221,7 +221,7 @@ def checked(
     boundary, names, tests = recording.boundary, recording.results, len(recording.tests)
     assert boundary is not None
     origins = {value: _origin_in_guard_function(recording, function, code) for value, code in recording.inputs.items()}
-    origins |= dict.fromkeys(_frozen_values(recording, boundary.graph), _Origin(label="a frozen array"))
+    origins |= dict.fromkeys(_frozen_values(recording, boundary.graph), _NanOrigin(label="a frozen array"))
     # What `vjp` keeps for its pullback is no result, and may hold NaNs that the pullback discards.
     watched = [n for n in range(len(names)) if not isinstance(boundary.graph.outputs[n].op, ops.Independent)]
 
@@ -231,7 +231,7 @@ def checked(
         if escaping is not None:
             raise FloatingPointError(escaping.message())
 
-    if not boundary.graph.outputs:  # so the script never calls a program
+    if not boundary.graph.outputs:  # so the guard function never calls a program
         recording.guard_function.body.insert(0, f"{recording.guard_function.constant(check_numbers)}()")
 
     def outcome(run: pipeline.Runner, inputs: Sequence[Any]) -> tuple[list[Any], list[np.ndarray] | None]:

@@ -121,7 +121,7 @@ class _Profiler:
                 key: Hashable = step.source, getattr(step.op, "name", None)
                 work, timed = Work(0, bytes_of(step)), clock.step if clock else on_host
             else:
-                # The turns of a short loop are planned one by one, and may differ in layout.
+                # The iterations of a short loop are planned one by one, and may differ in layout.
                 kernel, depth = step.kernel, step.kernel.product.depth if step.kernel.product else ()
                 key = report.description, volume(kernel.axes + kernel.inner + depth)
                 work, timed = work_of(step), clock.launch if clock else on_host
@@ -174,7 +174,7 @@ def _timing(tally: _Tally, seconds: float, share: float) -> Timing:
 
 
 class _Measured(Exception):
-    """Leaves a call's script before it replays the function's effects. Its argument is the profile."""
+    """Leaves a call's guard function before it replays the function's effects. Its argument is the profile."""
 
 
 def profile(name: str, recording: Recording, placement: pipeline.Placement, call: tuple) -> Profile:

@@ -14,7 +14,7 @@ from tracejit.frontend.core.trace import active_trace, run_operation
 __all__ = ["all_reduce", "broadcast", "rank", "size"]
 
 
-def _place() -> job.Place:
+def _place() -> job.Membership:
     place, trace = job.place(), active_trace.get()
     if trace is not None and place.size > 1:  # a forked child has the rank's traces, and is no rank
         trace.guard_function.require(

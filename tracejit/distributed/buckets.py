@@ -103,7 +103,7 @@ class Traced:
 Side = Any  # a `Real` with arrays, or a `Traced` with values
 
 
-class _Leaf(NamedTuple):
+class _BucketedLeaf(NamedTuple):
     number: int
     array: Any
 
@@ -126,16 +126,16 @@ def _result_dtype(kind: str, dtype: np.dtype) -> np.dtype:
     return INT64 if kind == "sum" and dtype.kind == "b" else dtype
 
 
-def _by_dtype(leaves: Sequence[_Leaf], kind: str) -> dict[np.dtype, list[_Leaf]]:
+def _by_dtype(leaves: Sequence[_BucketedLeaf], kind: str) -> dict[np.dtype, list[_BucketedLeaf]]:
     """There is always a bucket, so that ranks with nothing to send still meet. 16-bit floats are summed in float32."""
-    buckets: dict[np.dtype, list[_Leaf]] = {}
+    buckets: dict[np.dtype, list[_BucketedLeaf]] = {}
     for leaf in leaves:
         dtype = _result_dtype(kind, leaf.array.dtype)
         buckets.setdefault(dtype if kind == "max" else working_dtype(dtype), []).append(leaf)
     return buckets or {INT64: []}
 
 
-def _survey(given: list[Any], paths: dict[int, str], side: Side, call: str) -> tuple[list[_Leaf], list[str]]:
+def _survey(given: list[Any], paths: dict[int, str], side: Side, call: str) -> tuple[list[_BucketedLeaf], list[str]]:
     """The numeric leaves and a line about every leaf, by path, since a dict's order may differ between ranks."""
     leaves, lines = [], []
     for number, path in sorted(paths.items(), key=lambda entry: entry[1]):
@@ -150,12 +150,12 @@ def _survey(given: list[Any], paths: dict[int, str], side: Side, call: str) -> t
                 f"{user_source().describe()}: in {call}, {printable(f'{path} is {found}')}. Use arrays, numbers, "
                 "strings and None, nested in tuples, lists, dicts, named tuples or dataclasses."
             )
-        leaves.append(_Leaf(number, array))
+        leaves.append(_BucketedLeaf(number, array))
         lines.append(f"{path} of {array.dtype.name}{list(array.shape)}")
     return leaves, lines
 
 
-def _exchanged(leaves: list[_Leaf], transfer: Transfer, kind: str, divisor: int, side: Side) -> dict[int, Any]:
+def _exchanged(leaves: list[_BucketedLeaf], transfer: Transfer, kind: str, divisor: int, side: Side) -> dict[int, Any]:
     """Every bucket is packed before any is sent, so that no step comes between a leaf's kernel and its bucket."""
     groups, results = _by_dtype(leaves, kind), {}
     packed = [side.pack([leaf.array for leaf in members], dtype) for dtype, members in groups.items()]

@@ -25,12 +25,12 @@ _FAREWELL = bytes(TAG_BYTES)
 _PATIENCE, _SLEEPING_SHARE, _LONGEST_SLEEP = 2e-3, 1 / 32, 2e-3
 
 
-class Place(NamedTuple):
+class Membership(NamedTuple):
     rank: int
     size: int
 
 
-_SINGLE = Place(0, 1)
+_SINGLE = Membership(0, 1)
 
 
 def wait(request: Any, patience: float = _PATIENCE) -> None:
@@ -46,7 +46,7 @@ def wait(request: Any, patience: float = _PATIENCE) -> None:
 class Job:
     def __init__(self, mpi: Any) -> None:
         self.mpi, self.process = mpi, os.getpid()
-        self.place = Place(mpi.COMM_WORLD.Get_rank(), mpi.COMM_WORLD.Get_size())
+        self.place = Membership(mpi.COMM_WORLD.Get_rank(), mpi.COMM_WORLD.Get_size())
         self._communicator: Any = None
         self._departed: list[int] = []
         self._is_out_of_step = False
@@ -166,7 +166,7 @@ def current() -> Job | None:
     return _job if _job is not None and _job.process == os.getpid() else None
 
 
-def place() -> Place:
+def place() -> Membership:
     return _SINGLE if (job := current()) is None else job.place
 
 

@@ -19,7 +19,7 @@ from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
 
 _MOST_WRITERS = 64  # of one array, that a reader is compared with
 
-_Step = Launch | LibraryCall | Loop
+_PlanStep = Launch | LibraryCall | Loop
 
 
 class Birth(NamedTuple):
@@ -129,7 +129,7 @@ class Flow:
                 self._walk(step.body, reports, item, iterations * (step.count or 1))
             self._reasons.has_run(item, position)
 
-    def _item(self, step: _Step, report: KernelReport | StepReport | None, parent: Item | None) -> Item:
+    def _item(self, step: _PlanStep, report: KernelReport | StepReport | None, parent: Item | None) -> Item:
         key: tuple = parent, id(step.body if isinstance(step, Loop) else report)
         if isinstance(step, LibraryCall) and isinstance(report, StepReport) and step.source in self._reasons.looping:
             key = parent, step.source, report.operation  # whatever its shapes
@@ -141,7 +141,7 @@ class Flow:
                 parent.children.append(item)
         return item
 
-    def _touches(self, step: _Step) -> list[_Touch]:
+    def _touches(self, step: _PlanStep) -> list[_Touch]:
         """The reads come first."""
         if isinstance(step, Launch):
             return self._touches_of_kernel(step.kernel, step.parameters)
@@ -152,7 +152,7 @@ class Flow:
             touches = [_touch_of_view(slot, view, slot >= len(step.operands)) for slot, view in views]
         return [touch for touch in touches if touch.elements]
 
-    def _run(self, item: Item, step: _Step, iterations: int) -> None:
+    def _run(self, item: Item, step: _PlanStep, iterations: int) -> None:
         position, arguments = len(self.order), step.arguments
         self.order.append(item)
         item.runs += 1
@@ -203,7 +203,7 @@ class Flow:
         return consumer.incoming[producer]
 
     def _carry(self, item: Item, loop: Loop, position: int, iterations: int) -> None:
-        """What a loop hands from each turn to the next."""
+        """What a loop hands from each iteration to the next."""
         for view, step in zip(loop.views[: len(loop.body.inputs)], loop.steps):
             if loop.count != 1 and not step and view.buffer in loop.written:
                 handover, type = (

@@ -60,7 +60,7 @@ class Item:
 
     @property
     def repeats(self) -> str:
-        """How often it runs, for each turn of the loop that it is in. Empty if that is just once."""
+        """How often it runs, for each iteration of the loop that it is in. Empty if that is just once."""
         runs = self.runs // (self.parent.runs if self.parent else 1)
         words = [f"{runs:,} times"] * (runs > 1)
         if isinstance(loop := self.step, Loop):
@@ -69,7 +69,7 @@ class Item:
             elif loop.count is None:
                 words.append("while its test holds")
             else:
-                words.append("up to " * (loop.flag is not None) + counted(loop.count, "turn"))
+                words.append("up to " * (loop.flag is not None) + counted(loop.count, "iteration"))
         return ", ".join(words)
 
 
@@ -84,7 +84,7 @@ class Handover:
     reason: str
     between: Item | None = None  # the step that the reason speaks of
     types: dict[str, None] = field(default_factory=dict)
-    bytes: int = 0  # in a call, if each `while_loop` takes one turn
+    bytes: int = 0  # in a call, if each `while_loop` takes one iteration
 
     @property
     def full_reason(self) -> str:

@@ -65,7 +65,7 @@ def measure_memory(plan: Plan, flow: Flow) -> Memory:
         changes[flow.births[buffer].position] += (count := _bytes([buffer]))
         changes[flow.deaths[buffer] + 1] -= count
     alive = list(accumulate(changes))
-    # The turns of a loop each have temporaries of their own, which would fill the list.
+    # The iterations of a loop each have temporaries of their own, which would fill the list.
     distinct = {
         (life.item, life.type, buffer.role): buffer for buffer, life in flow.births.items() if buffer.role in _ROLES
     }

@@ -1,6 +1,6 @@
 """Finds where a stray float64 makes a program of narrower floats compute in double precision.
 
-One sweep over the graph as it was traced gives every wide value a state. A narrow array that an operation widens is
+One pass over the graph as it was traced gives every wide value a state. A narrow array that an operation widens is
 `_Widened`. If that operation then combines it with a wide value, the `Cause` of that value is to blame, and all that
 follows belongs to one `Promotion`. What the user widens on purpose has no state, and nor does anything made from it.
 """
@@ -104,14 +104,14 @@ class _Widened(NamedTuple):
     beside: Cause | None = None  # a constant of the same operation, which is ours unless the result stays wide
 
 
-_State = Cause | Promotion | _Widened | None
+_Provenance = Cause | Promotion | _Widened | None
 
 
 def find_promotions(graph: Graph, names: Mapping[Value, str | None], frozen: Sequence[np.ndarray]) -> list[Promotion]:
     """`names` has the inputs, with the numbers that were packed into one of them."""
     if all(is_wide(dtype) or not is_inexact(dtype) for dtype in _dtypes(graph)):
         return []
-    search = _Search(names, {array.ctypes.data for array in frozen})
+    search = _PromotionSearch(names, {array.ctypes.data for array in frozen})
     search.inner_loop(graph, [search.of_input(value) for value in graph.inputs])
     return list(search.found.values())
 
@@ -121,20 +121,20 @@ def _dtypes(graph: Graph) -> set[np.dtype]:
     return found.union(*[_dtypes(region) for node in graph.nodes for region in node.op.regions])
 
 
-class _Search:
+class _PromotionSearch:
     def __init__(self, names: Mapping[Value, str | None], frozen: set[int]) -> None:
         self._names, self._frozen = names, frozen
         self.found: dict[Cause, Promotion] = {}
-        self._states: dict[Value, _State] = {}
+        self._states: dict[Value, _Provenance] = {}
         self._deliberate: set[Value] = set()
         # By operation: the wide value that it was given. Its derivative has the same source, and widens again.
-        self._given: dict[int, _State] = {}
+        self._given: dict[int, _Provenance] = {}
 
-    def of_input(self, value: Value) -> _State:
+    def of_input(self, value: Value) -> _Provenance:
         kind = "input" if value.shape else "scalar"
         return Cause(kind, value.dtype, None, self._names.get(value)) if is_wide(value.dtype) else None
 
-    def inner_loop(self, graph: Graph, inputs: Sequence[_State]) -> list[_State]:
+    def inner_loop(self, graph: Graph, inputs: Sequence[_Provenance]) -> list[_Provenance]:
         self._states.update(zip(graph.inputs, inputs))
         for node in graph.nodes:
             if any(is_wide(value.dtype) for value in (*node.inputs, *node.outputs)) or node.op.regions:
@@ -165,7 +165,7 @@ class _Search:
             state.sources[node.source] = None
         self._states.update({value: state for value in node.outputs if is_wide(value.dtype)})
 
-    def _operand(self, value: Value, node: Node) -> _State:
+    def _operand(self, value: Value, node: Node) -> _Provenance:
         if not is_wide(value.dtype):
             return None
         if value.node is not None and value.node.source is node.source and value not in self._names:
@@ -174,7 +174,7 @@ class _Search:
         self._given.setdefault(id(node.source), state)
         return state
 
-    def _first(self, node: Node) -> _State:
+    def _first(self, node: Node) -> _Provenance:
         """Of a wide value that is made from no other."""
         op, source, dtype = node.op, node.source, next(v.dtype for v in node.outputs if is_wide(v.dtype))
         if isinstance(op, ops.Const) and op.array.ctypes.data in self._frozen:
@@ -190,7 +190,7 @@ class _Search:
             return Cause("integers", node.inputs[0].dtype, source)
         return Cause("made", dtype, source)
 
-    def _combined(self, node: Node, operands: list[tuple[Value, _State]]) -> _State:
+    def _combined(self, node: Node, operands: list[tuple[Value, _Provenance]]) -> _Provenance:
         states = [state for _, state in operands]
         # Beside a wide value a Python float becomes wide too, so a scalar is blamed only if nothing else can be.
         causes = sorted((s for s in states if isinstance(s, Cause)), key=lambda cause: cause.kind == "scalar")
@@ -213,7 +213,7 @@ class _Search:
         promotion.sources[source] = None
         return promotion
 
-    def _handed_on(self, value: Value) -> _State:
+    def _handed_on(self, value: Value) -> _Provenance:
         """The state of a value that has left the operation that made it, which shows that it is not one of our own."""
         state, node = self._states.get(value), value.node
         if node is None:

@@ -1,7 +1,7 @@
 """Why a value goes through memory between two steps.
 
 Fusion says why it kept two kernels apart. It never sees the other pairs: those with a library step or a loop, those
-that a later pass makes out of one kernel, and those in different stretches. Their reasons are read off the plan.
+that a later pass makes out of one kernel, and those in different segments. Their reasons are read off the plan.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ class Reasons:
     def __init__(self, plan: Plan, graph: Graph, gate: Source | None) -> None:
         """`plan` was made from `graph`. `gate` makes the test that arguments wait for before they are changed."""
         self._gate = gate
-        self.looping: set[Source] = set()  # the operations that are compiled as turns of a Python loop
+        self.looping: set[Source] = set()  # the operations that are compiled as iterations of a Python loop
         self._feeds: set[tuple[Source, Source]] = set()  # pairs of which the second takes a result of the first
         self._refusals: dict[tuple[object, ...], Refusal] = {}
         self._groups: dict[object, Item] = {}
@@ -75,7 +75,7 @@ class Reasons:
         elif isinstance(first, Loop):
             reason = "the body of {producer} has kernels of its own, which leave its results in memory"
             if producer is consumer:
-                reason = "each turn of {producer} starts from what the turn before has left in memory"
+                reason = "each iteration of {producer} starts from what the iteration before has left in memory"
         elif isinstance(second, Loop):
             reason = "the body of {consumer} has kernels of its own, which take its operands from memory"
         elif refusal := self._refusals.get((first.kernel.group, second.kernel.group)):
@@ -95,13 +95,13 @@ class Reasons:
             made_by = used_by = consumer.sources[0] if consumer.sources else used_by
             reason = "the reduction is long, so its parts are computed in parallel, and then combined"
         elif self._repeats(producer) and self._repeats(consumer) and producer.number >= consumer.number:
-            reason = "one turn of a Python loop hands it to a later one, and turns are launched one by one"
+            reason = "one iteration of a Python loop hands it to a later one, and iterations are launched one by one"
         elif self._pause and self._pause[0] > written_at:
             between, other = self._pause[1], self._pause[1].last_source
             what = "library call" if between.kind == "library" else between.kind
             reason = f"{{other}} runs between them, and nothing is fused across a {what}"
         elif self._repeats(producer) and self._repeats(consumer):
-            reason = "a Python loop is cut at each turn, assignment and slice, so that its turns share kernels"
+            reason = "a Python loop is cut at each iteration, assignment and slice, so that iterations share kernels"
         elif self._repeats(producer) or self._repeats(consumer):
             repeated = "{producer}" if self._repeats(producer) else "{consumer}"
             reason = repeated + " is repeated, as in a loop, and so is compiled apart from the code around it"

@@ -91,7 +91,7 @@ class Report:
 def explain(
     name: str, recording: Recording, placement: pipeline.Placement, function: object = None, retraced: str | None = None
 ) -> Report:
-    """`function` lends the names of its parameters. `retraced` completes "It was last traced again because"."""
+    """`function` gives the names of its parameters. `retraced` completes "It was last traced again because"."""
     names = Names(function)
     guards = find_guards(recording, names, retraced)
     if recording.boundary is None:

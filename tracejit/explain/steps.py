@@ -137,7 +137,7 @@ def _describe_call(call: LibraryCall) -> StepReport:
 
 
 def describe_steps(executable: Executable) -> list[KernelReport | StepReport]:
-    """One for each of `plan.steps()`. The turns of a Python loop share their kernels, and so their reports."""
+    """One for each of `plan.steps()`. The iterations of a Python loop share their kernels, and so their reports."""
     shared: dict[tuple, KernelReport | StepReport] = {}
     reports = []
     for step, code in executable.steps():

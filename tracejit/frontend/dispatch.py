@@ -173,7 +173,7 @@ def _with_keywords(function: Callable[..., Any], keywords: tuple[str, ...], *val
 
 def call_now(name: str, function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     """Run a function on known values. Arrays that it returns become constants of the trace."""
-    lent: list[tuple[Tracer | None, np.ndarray]] = []
+    passed: list[tuple[Tracer | None, np.ndarray]] = []
 
     def real(x: Any) -> Any:
         if type(x) is Number:
@@ -184,19 +184,19 @@ def call_now(name: str, function: Callable[..., Any], args: tuple, kwargs: dict)
             return {key: real(item) for key, item in x.items()}
         array = x.concrete(name) if type(x) is Tracer else x
         if type(array) is np.ndarray:
-            lent.append((x if type(x) is Tracer else None, array))
+            passed.append((x if type(x) is Tracer else None, array))
         return array
 
     call = partial(function, *map(real, args), **{key: real(value) for key, value in kwargs.items()})
     result = without_drawing(name, function, call)
-    for tracer, array in lent:
+    for tracer, array in passed:
         if tracer is not None and array.tobytes() != tracer.concrete(name).tobytes():
             tracer.write(from_array(array).read())
-    return _adopt(name, result, lent, [])
+    return _adopt(name, result, passed, [])
 
 
 def _adopt(
-    name: str, result: Any, lent: list[tuple[Tracer | None, np.ndarray]], earlier: list[tuple[Tracer, np.ndarray]]
+    name: str, result: Any, passed: list[tuple[Tracer | None, np.ndarray]], earlier: list[tuple[Tracer, np.ndarray]]
 ) -> Any:
     """Makes constants of the arrays in a call's result. `earlier` collects them, each with its tracer."""
     if type(result) is not Number and is_compressed(result):
@@ -206,15 +206,15 @@ def _adopt(
         and not hasattr(result, "__dict__")
         and any(type(item) is np.ndarray for item in result)
     ):
-        items = [_adopt(name, item, lent, earlier) for item in result]
+        items = [_adopt(name, item, passed, earlier) for item in result]
         return items if isinstance(result, list) else tuple.__new__(type(result), items)
     if type(result) is not np.ndarray or result.dtype not in DTYPES:
         refuse_impure_methods(current_trace(), type(result))
         return result
-    owners: list[Any] = [tracer for tracer, array in lent if np.may_share_memory(array, result)]
+    owners: list[Any] = [tracer for tracer, array in passed if np.may_share_memory(array, result)]
     if any(owner is None for owner in owners):
         return result
-    for tracer, array in lent:
+    for tracer, array in passed:
         if array is result:
             return tracer
     adopted = from_array(result).with_writable(result.flags.writeable and all(owner.writable for owner in owners))

@@ -80,7 +80,7 @@ class TorchFunction:
         outputs = [leaf for leaf in tree.leaves(result) if _is_differentiable(leaf)]
         # What the function itself updates, such as running statistics, may be updated again before the backward pass.
         watched = [tensor for tensor, version in versions if tensor._version == version]
-        step = _Step(self._backward, pullback, result, outputs, watched)
+        step = _TorchCall(self._backward, pullback, result, outputs, watched)
         attached = iter(_operation().apply(step, *inputs) if outputs else ())
         return tree.map_leaves(lambda leaf: next(attached) if _is_differentiable(leaf) else leaf, result)
 
@@ -166,7 +166,7 @@ def _tensors_of(result: Any) -> Any:
     return tree.map_leaves(converted, result)
 
 
-class _Step:
+class _TorchCall:
     """One call. Autograd keeps the residuals, so that it frees them after the backward pass, and hooks see them."""
 
     def __init__(self, backward: Function, pullback: Any, result: Any, outputs: list, watched: list) -> None:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 from tracejit.ir.graph import ArrayType, Node, Value
 
 
-class Fragment(NamedTuple):
+class AddedNodes(NamedTuple):
     """Nodes that a transform has added to a graph under construction. They may use that graph's other values."""
 
     nodes: Sequence[Node]
@@ -24,7 +24,7 @@ class Fragment(NamedTuple):
     types: Sequence[ArrayType]  # those that the transform promises for the outputs
 
 
-# It is given the pass's name and its result: a `Fragment`, a `Boundary`, a list of kernels or a `Plan`.
+# It is given the pass's name and its result: a `AddedNodes`, a `Boundary`, a list of kernels or a `Plan`.
 PassObserver = Callable[[str, Any], None]
 Stage = TypeVar("Stage")
 

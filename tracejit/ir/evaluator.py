@@ -31,7 +31,7 @@ class Evaluator:
         self._positions: dict[Node, int] = {}
         self._given: dict[Value, np.ndarray] = {}  # never forgotten
         self._arrays: dict[Value, np.ndarray] = {}  # the least recently used first
-        self._bytes, self._budget, self._sweep_at = 0, _FIRST_BUDGET, _FIRST_BUDGET
+        self._bytes, self._budget, self._evict_at = 0, _FIRST_BUDGET, _FIRST_BUDGET
         # For each value in memory that an update made, and so may overwrite, all the values in that memory.
         self._sharers: dict[Value, list[Value]] = {}
         self._lost: dict[Value, Source | None] = {}  # to the update on that line, or else to the budget
@@ -77,7 +77,7 @@ class Evaluator:
                     is_short_of_room = is_short_of_room or line is None
                     self._copying.update([line] if line else [])
         if is_short_of_room:
-            self._budget = self._sweep_at = 2 * max(self._budget, self._bytes)
+            self._budget = self._evict_at = 2 * max(self._budget, self._bytes)
         if overwrites:  # in the program's own order, most reads of a base come before its update
             known = len(self._positions)
             self._positions.update((node, number) for number, node in enumerate(self._nodes[known:], known))
@@ -143,11 +143,11 @@ class Evaluator:
         return True
 
     def _make_room(self, uses: Counter[Value]) -> None:
-        if self._bytes > self._sweep_at:
+        if self._bytes > self._evict_at:
             for value in list(self._arrays):
                 if self._bytes > self._budget // 2 and not uses[value]:
                     self._forget(value, None)
-            self._sweep_at = max(self._budget, 2 * self._bytes)
+            self._evict_at = max(self._budget, 2 * self._bytes)
 
 
 def _cost(array: np.ndarray) -> int:

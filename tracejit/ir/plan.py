@@ -94,7 +94,7 @@ class LibraryCall(NamedTuple):
 class Loop:
     """Runs `body` up to `count` times, while the boolean at `flag` equals `runs_if`. A branch has a count of 1.
 
-    The body's inputs and outputs lie at `views`, which move on by `steps` elements after each turn.
+    The body's inputs and outputs lie at `views`, which move on by `steps` elements after each iteration.
     """
 
     name: str  # "scan", "while_loop" or "cond"
@@ -115,7 +115,7 @@ class Loop:
 
     @property
     def points(self) -> float:
-        """The most that the kernels of one turn visit."""
+        """The most that the kernels of one iteration visit."""
         total = 0.0
         for step in self.body.launches:
             if isinstance(step, Loop):
@@ -125,7 +125,7 @@ class Loop:
         return total
 
     def placed(self, launch: Launch) -> Iterator[Launch]:
-        """A launch of the body with the addresses that it has outside, in the first two turns."""
+        """A launch of the body with the addresses that it has outside, in the first two iterations."""
         outside = dict(zip(self.body.inputs + self.body.outputs, zip(self.views, self.steps)))
         for iteration in range(1 + any(self.steps)):
             arguments = list(launch.arguments)
@@ -185,8 +185,7 @@ class Plan:
         return [buffer for buffer in used if buffer.role is Role.CONSTANT]
 
     def distinct_launches(self) -> dict[Kernel, Launch]:
-        """Return one launch of each kernel. It has the least aligned of each argument, so that its code suits them all.
-        """
+        """Return one launch of each kernel. It has the least aligned of each argument, so that its code suits them all."""
         groups: dict[Kernel, list[Launch]] = defaultdict(list)
         for launch in self._placed_launches():
             groups[launch.kernel].append(launch)

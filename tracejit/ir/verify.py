@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tracejit.ir.checkpoints import Fragment
+from tracejit.ir.checkpoints import AddedNodes
 from tracejit.ir.dtypes import DTYPES
 from tracejit.ir.graph import BOOL, ArrayType, Graph
 from tracejit.ir.loops import Apply, Buffer, Expression, Kernel, Load, Read, Role, is_masked, walk
@@ -20,7 +20,7 @@ def verify_pass(name: str, program: Any) -> None:
     try:
         if isinstance(program, Boundary):
             verify_boundary(program)
-        elif isinstance(program, Fragment):
+        elif isinstance(program, AddedNodes):
             _verify_fragment(program)
         elif isinstance(program, Plan):
             verify_plan(program)
@@ -36,7 +36,7 @@ def _require(holds: bool, fault: str) -> None:
         raise VerificationError(fault)
 
 
-def _verify_fragment(fragment: Fragment) -> None:
+def _verify_fragment(fragment: AddedNodes) -> None:
     defined = {value for node in fragment.nodes for value in node.outputs}
     outside = {value: None for node in fragment.nodes for value in node.inputs if value not in defined}
     verify(Graph(tuple(outside), tuple(fragment.nodes), ()))

@@ -21,7 +21,8 @@ from tracejit.runtime.loader import Counts
 _MOST_TRACES = 256  # for one function; the least recently used goes first
 # Further paths are compiled for a function that NumPy could run instead, and for one that it could not or may not.
 _MOST_PATHS, _MOST_NEEDED_PATHS = 24, 128
-# In the first case a path counts as several if it is long, or if it turns so often that it will hardly be taken again.
+# In the first case a path counts as several if it is long, or if its branches flip so often that it will hardly be
+# taken again.
 _NODES_IN_A_PATH, _FLIPS_IN_A_PATH = 20_000, 8
 _PATIENCE = 3  # how often a refusal on one path is met before other paths are taken to meet it too
 HITS_FOR_A_TRACE = 32  # so many cached calls pay for one more

@@ -19,10 +19,10 @@ from tracejit.ir.graph import INT64, Shape, Value
 from tracejit.jit.compiled import Compiled
 from tracejit.jit.options import ALWAYS_TRACED
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+SomeOperator = TypeVar("SomeOperator", bound=Callable[..., Any])
 
 
-def operator_function(function: Function) -> Function:
+def operator_function(function: SomeOperator) -> SomeOperator:
     """One operation of the trace that it is called in, or else a compiled function of its own."""
 
     @functools.wraps(function)
@@ -32,7 +32,7 @@ def operator_function(function: Function) -> Function:
                 raise TypeError(f"{function.__name__} needs real numbers, not {dtype}. Apply it to each part.")
         return function(*args, **kwargs)
 
-    return cast(Function, Compiled(operation(function.__name__, on_real_numbers), ALWAYS_TRACED))
+    return cast(SomeOperator, Compiled(operation(function.__name__, on_real_numbers), ALWAYS_TRACED))
 
 
 def floating(name: str, x: Any) -> Any:

@@ -105,12 +105,12 @@ def _pattern(origin: MatrixSource) -> tuple[Outline, Any]:
     return outline, Tracer.holding(trace.input(f"{name}.tables", ArrayType(tables.shape, INT64), (1,)))
 
 
-class _Rows(NamedTuple):
+class _SiteRows(NamedTuple):
     places: Value
     groups: list[tuple[Value, Value]]  # the entry in each slot, and its column
 
 
-def _unpacked(outline: Outline, tables: Any) -> tuple[Value, Value, _Rows, _Rows]:
+def _unpacked(outline: Outline, tables: Any) -> tuple[Value, Value, _SiteRows, _SiteRows]:
     """Each entry's row, each entry's column, the rows of the matrix, and those of its transpose."""
     start = 0
 
@@ -119,8 +119,8 @@ def _unpacked(outline: Outline, tables: Any) -> tuple[Value, Value, _Rows, _Rows
         start += math.prod(shape)
         return tables[start - math.prod(shape) : start].reshape(shape).read()
 
-    def rows(count: int, shapes: tuple[Shape, ...]) -> _Rows:
-        return _Rows(table(count), [(table(*shape), table(*shape)) for shape in shapes])
+    def rows(count: int, shapes: tuple[Shape, ...]) -> _SiteRows:
+        return _SiteRows(table(count), [(table(*shape), table(*shape)) for shape in shapes])
 
     entries, (height, width) = outline.entries, outline.shape
     return table(entries), table(entries), rows(height, outline.by_row), rows(width, outline.by_column)
@@ -162,14 +162,14 @@ def _weighted(slots: Value, weights: Value, terms: Value) -> Value:
     return ops.where(_spread(slots >= 0, terms.shape), terms * factors, 0)
 
 
-def _gathered(rows: _Rows, weights: Value, maps: Value) -> Value:
+def _gathered(rows: _SiteRows, weights: Value, maps: Value) -> Value:
     """The matrix of these rows, times `maps`."""
     total = ops.Reduce("add", (1,))
     sums = [total(_weighted(slots, weights, ops.Gather()(maps, columns))) for slots, columns in rows.groups]
     return ops.Gather()(ops.concat(sums, 0), rows.places) if sums[1:] else sums[0]
 
 
-def _scattered(rows: _Rows, weights: Value, maps: Value, total: Value) -> Value:
+def _scattered(rows: _SiteRows, weights: Value, maps: Value, total: Value) -> Value:
     """`total` plus the transpose of that matrix times `maps`: the steps of `_gathered`, transposed."""
     add, start = ops.Scatter(accumulate=True), 0
     if rows.groups[1:]:

@@ -53,7 +53,7 @@ def _plan_segment(target: Target, precision: str, boundary: Boundary, symbolic_s
     packing, kernels = separate_setup(kernels, symbolic_sizes.varies)
     constants = checkpoint("pack_operands", pack_operands(constants, target))
     setup = tuple(map(bind, checkpoint("flatten", flatten(constants + packing))))
-    kernels = checkpoint("flatten", flatten([*map(symbolic_sizes.limited, kernels)]))
+    kernels = checkpoint("flatten", flatten([*map(symbolic_sizes.bounded, kernels)]))
     kernels = checkpoint("split_reductions", split_reductions(kernels, target.parallelism))
     launches = tuple(bind(symbolic_sizes.addressed(kernel)) for kernel in kernels)
     return Plan(tuple(inputs), tuple(outputs), setup, launches, tuple(refusals))

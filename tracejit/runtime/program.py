@@ -17,13 +17,13 @@ from tracejit.ir.ops.library import OnPairs, routine_of
 from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
 from tracejit.runtime.memory import aligned_bytes, allocator, give_back_arena, take_arena
 from tracejit.runtime.pool import ThreadPool
-from tracejit.runtime.steps import Batch, InPieces, Observer, Part, Piece, in_batches, observed
+from tracejit.runtime.steps import InPieces, LaunchRun, Observer, Part, Piece, in_batches, observed
 from tracejit.runtime.tables import Kernels, Tables
 
 _NO_ARENA = aligned_bytes(0)
 _THREADED_FROM = 8192  # elements, below which BLAS and LAPACK keep to one thread
 
-_Arrays = tuple[np.ndarray, ...]
+_ArrayTuple = tuple[np.ndarray, ...]
 
 
 def _window(array: np.ndarray, view: View) -> np.ndarray:
@@ -42,7 +42,7 @@ class _Views:
     def __init__(self, addresses: Addresses, constants: dict[Buffer, np.ndarray]) -> None:
         self._addresses, self._constants = addresses, constants
         self._numbers: dict[tuple, int] = {}
-        self._makers: list[Callable[[_Arrays], np.ndarray]] = []
+        self._makers: list[Callable[[_ArrayTuple], np.ndarray]] = []
         self._read_only: list[int] = []
 
     def number(self, view: View, is_read: bool, is_complex: bool) -> int:
@@ -56,7 +56,7 @@ class _Views:
             self._makers.append((lambda arrays: from_pairs(make(arrays))) if is_complex else make)
         return self._numbers[key]
 
-    def _maker(self, view: View) -> Callable[[_Arrays], np.ndarray]:
+    def _maker(self, view: View) -> Callable[[_ArrayTuple], np.ndarray]:
         buffer, shape, dtype = view.buffer, view.shape, view.buffer.type.dtype
         if 0 in shape:
             return lambda _: np.empty(shape, dtype)
@@ -67,7 +67,7 @@ class _Views:
             fixed = np.ndarray(shape, dtype, array, offset, strides) if array.flags.forc else _window(array, view)
             return lambda _: fixed
 
-        def make(arrays: _Arrays) -> np.ndarray:
+        def make(arrays: _ArrayTuple) -> np.ndarray:
             array = arrays[position]
             if position != ARENA and not array.flags.forc:
                 return _window(array, view)
@@ -75,7 +75,7 @@ class _Views:
 
         return make
 
-    def make(self, arrays: _Arrays) -> list[np.ndarray]:
+    def make(self, arrays: _ArrayTuple) -> list[np.ndarray]:
         views = [make(arrays) for make in self._makers]
         for number in self._read_only:
             views[number].setflags(False)  # type: ignore[call-arg]  # a keyword takes twice as long
@@ -139,7 +139,7 @@ class _Sequence:
 
         pieces = [observed(part, piece(part), observer) for part in parts]
         self.arena_bytes = plan.arena_bytes + self._tables.scratch_bytes * pool.threads
-        self.run = pieces[0] if [*map(type, parts)] == [Batch] else InPieces(parts, pieces, views.make)
+        self.run = pieces[0] if [*map(type, parts)] == [LaunchRun] else InPieces(parts, pieces, views.make)
 
 
 def _loop_in_python(loop: Loop, body: _Sequence, views: _Views) -> Piece:

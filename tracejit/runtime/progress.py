@@ -20,7 +20,7 @@ _REFRESH_SECONDS = 0.1
 _USUAL_COLUMNS = 80
 
 
-class _Line:
+class _StatusLine:
     """It is written with carriage returns and spaces alone, which every terminal understands."""
 
     def __init__(self, stream: TextIO, name: str) -> None:
@@ -71,7 +71,7 @@ class _Line:
             self._stream.flush()
 
 
-_line: _Line | None = None
+_line: _StatusLine | None = None
 
 
 def _is_terminal(stream: TextIO) -> bool:
@@ -88,7 +88,7 @@ def showing(name: str) -> Iterator[None]:
     if _line is not None or not _is_terminal(sys.stderr):
         yield
         return
-    line = _Line(sys.stderr, name)
+    line = _StatusLine(sys.stderr, name)
     try:
         _line = line
         line.start()

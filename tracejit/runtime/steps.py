@@ -17,11 +17,11 @@ Piece = Callable[..., object]
 Observer = Callable[[Launch | LibraryCall, Piece], Piece]
 
 
-class Batch(NamedTuple):
+class LaunchRun(NamedTuple):
     steps: list[Any]  # launches, and loops if the device runs them by itself
 
 
-Part = Batch | LibraryCall | Loop
+Part = LaunchRun | LibraryCall | Loop
 
 
 def in_batches(steps: Sequence[Launch | LibraryCall | Loop], observer: Observer | None, with_loops: bool) -> list[Part]:
@@ -35,18 +35,18 @@ def in_batches(steps: Sequence[Launch | LibraryCall | Loop], observer: Observer 
     parts: list[Any] = []
     for is_batch, group in itertools.groupby(steps, needs_no_python):
         run = list(group)
-        parts += run if not is_batch else [Batch([step]) for step in run] if observer else [Batch(run)]
+        parts += run if not is_batch else [LaunchRun([step]) for step in run] if observer else [LaunchRun(run)]
     return parts
 
 
 def observed(part: Part, piece: Piece, observer: Observer | None) -> Piece:
     if observer is None or isinstance(part, Loop):
         return piece
-    return observer(part.steps[0] if isinstance(part, Batch) else part, piece)
+    return observer(part.steps[0] if isinstance(part, LaunchRun) else part, piece)
 
 
 def _writes_an_argument(part: Part | Launch) -> bool:
-    if isinstance(part, Batch):
+    if isinstance(part, LaunchRun):
         return any(map(_writes_an_argument, part.steps))
     if isinstance(part, Launch):
         inputs = {p for p, (buffer, _) in zip(part.parameters, part.arguments) if buffer.role is Role.INPUT}
@@ -64,7 +64,7 @@ class InPieces:
 
     def __init__(self, parts: Sequence[Part], pieces: Sequence[Piece], make_views: Callable[[tuple], Any]) -> None:
         first = next((number for number, part in enumerate(parts) if _writes_an_argument(part)), len(parts))
-        marked = [(piece, type(part) is not Batch, type(part)) for part, piece in zip(parts, pieces, strict=True)]
+        marked = [(piece, type(part) is not LaunchRun, type(part)) for part, piece in zip(parts, pieces, strict=True)]
         self._harmless, self._writing, self._make_views = marked[:first], marked[first:], make_views
 
     @np.errstate(all="ignore")

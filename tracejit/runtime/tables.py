@@ -2,11 +2,11 @@
 
 A table is the scratch bytes for each thread, the scratch's offset in the first array, and a block.
 A block is the value that its flag must have, the most arguments of a row, the number of moves, the moves, and the rows.
-A move is a position among the bases, and the bytes to add to that base after each turn.
+A move is a position among the bases, and the bytes to add to that base after each iteration.
 A row is a kernel's address, its tasks, the number of arguments, the work of a task, and the arguments.
 The last has no kernel.
 An argument is a position among the bases and a byte offset. Position -1 has the base 0. A row with -n
-arguments is a small loop's: its kernel takes the bases as they are, and does n turns.
+arguments is a small loop's: its kernel takes the bases as they are, and does n iterations.
 A loop's row has the kernel 1, its count for tasks, and as arguments its block, its flag, and its own bases from -1 on.
 """
 
@@ -80,7 +80,7 @@ class Tables:
         if loop not in self._kernels:
             bases.insert(0, base(loop.arena, 0))
             return [row(self._rows(loop.body.launches, self.addresses(loop.body)), count)]
-        # Its kernel is called for a limited number of turns, so that the walker gets to look for signals.
+        # Its kernel is called for a limited number of iterations, so that the walker gets to look for signals.
         bases += [base(buffer, 0) for buffer in loop.body.constants()]
         address, work = self._kernels[loop].address, _iteration_work(loop)
         at_once = min(_MOST_ITERATIONS_AT_ONCE, ceil_divide(POLLED_WORK, work))

@@ -1,1 +1,1 @@
-"""The public transforms. Each records a stretch of the trace that it runs in, and gives it to a pass."""
+"""The public transforms. Each records a part of the trace that it runs in, and gives it to a pass."""

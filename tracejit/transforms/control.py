@@ -46,7 +46,7 @@ def scan(f: Function, init: Any, xs: Any = None, length: int | None = None, reve
 def while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
     """`value = body_fun(value)` for as long as `cond_fun(value)`, from `init_val`. Returns the last value.
 
-    The loop is compiled once, however often it turns. It has a `jvp`, but no `grad`.
+    The loop is compiled once, whatever its trip count. It has a `jvp`, but no `grad`.
     """
     require_callable("while_loop", cond_fun)
     require_callable("while_loop", body_fun)
@@ -106,9 +106,11 @@ class _Iteration(NamedTuple):
     def raise_error(
         self, carry: Nest, iterations: Iterable[Sequence[np.ndarray]], again: Function, is_while: bool
     ) -> None:
-        """For a call whose data may have an error: find the first turn that fails, and run that one as plain Python.
+        """For a call whose data may have an error: find the first iteration that fails, and run that one as plain
+        Python.
 
-        A long loop could not be traced that way as a whole. That is left for a turn that fails and raises nothing.
+        A long loop could not be traced that way as a whole. That is left for an iteration that fails and raises
+        nothing.
         """
         trace = current_trace()
         if not (trace.options.single_use and trace.region is None and self.region.has_tests):
@@ -135,14 +137,15 @@ class _Iteration(NamedTuple):
 
 
 # step(carry, rows) gives the new carry, and the body's further outputs.
-Step = Callable[[Any, list[Value]], tuple[Nest, list[Value]]]
+BodyFunction = Callable[[Any, list[Value]], tuple[Nest, list[Value]]]
 
-# The first turn computes with a Python number that later ones get in another type, so it has to stand before the loop.
+# The first iteration computes with a Python number that later ones get in another type, so it has to stand before the
+# loop.
 _FIRST_ITERATION_DIFFERS: Any = object()
 
 
 def _trace_iteration(
-    name: str, carry: Nest, samples: Sequence[Value], step: Step, functions: tuple, may_peel: bool
+    name: str, carry: Nest, samples: Sequence[Value], step: BodyFunction, functions: tuple, may_peel: bool
 ) -> _Iteration:
     """Trace a loop's body on the types that its carry settles on, or give `_FIRST_TURN_DIFFERS`.
 
@@ -184,7 +187,7 @@ def _trace_iteration(
 
 
 def _is_like_the_rest(opening: Body, initial: Sequence[Form], body: Body, forms: Sequence[Form]) -> bool:
-    """Whether the first turn computes just what `body` does, once its carry has been converted to `forms`."""
+    """Whether the first iteration computes just what `body` does, once its carry has been converted to `forms`."""
     inputs = opening.graph.inputs[: len(opening.graph.inputs) - len(opening.captured)]
     holds, *given = (Value(value.type) for value in inputs)
     with building() as builder:
@@ -203,7 +206,7 @@ def _scan(f: Function, init: Any, xs: Any, length: Any, reverse: bool) -> tuple[
         if not isinstance(result, tuple | list) or len(result) != 2:
             found = f"{len(result)} items" if isinstance(result, tuple | list) else f"a {python_type(result).__name__}"
             raise TypeError(f"scan needs a function that returns a pair, (carry, y), not {found}. y may be None.")
-        return Nest(result[0], "the carry that scan's function returns"), Nest(result[1], "the y of each turn")
+        return Nest(result[0], "the carry that scan's function returns"), Nest(result[1], "the y of each iteration")
 
     if not count:
         return carry.copy(), _no_rows(f, step, carry, sequences.leaves)
@@ -211,7 +214,7 @@ def _scan(f: Function, init: Any, xs: Any, length: Any, reverse: bool) -> tuple[
     def as_region(done: int) -> Any:
         left = slice(count - done) if reverse else slice(done, None)
         arrays = [x[left] if done else x for x in sequences.leaves]
-        # A turn settles at least one leaf, unless Python numbers only change places with arrays.
+        # An iteration settles at least one leaf, unless Python numbers only change places with arrays.
         return _scan_region(f, step, carry, arrays, count - done, reverse, may_peel=done <= len(carry.leaves))
 
     ys: list[tuple[Nest, list[Any]]] = []
@@ -229,14 +232,14 @@ def _scan(f: Function, init: Any, xs: Any, length: Any, reverse: bool) -> tuple[
 
 
 def _joined(ys: Sequence[tuple[Nest, list[Any]]], reverse: bool) -> Any:
-    """The stacked `y`, given that of each turn or run of turns, with what stands for its leaves."""
+    """The stacked `y`, given that of each iteration or run of iterations, with what stands for its leaves."""
     last = ys[-1][0]
     columns = zip(*[last.arranged(y, leaves) for y, leaves in ys[:: -1 if reverse else 1]])
     return last.holding([stacked("scan", column) for column in columns])
 
 
 def _no_rows(f: Function, step: Function, carry: Nest, arrays: Sequence[Any]) -> Any:
-    """The stacked `y` of a scan that never turns. A turn on zeros shows what it is made of, and must leave no mark."""
+    """The stacked `y` of a scan with no rows. An iteration on zeros shows what it is made of, and must leave no mark."""
 
     def tried(rows: Iterable[Any], start: Any) -> Nest:
         new, y = step(start, rows)
@@ -294,7 +297,7 @@ def _scan_region(
     ) is _FIRST_ITERATION_DIFFERS:
         return iteration
     if any(type(x) is Tracer and x.storage in iteration.written for x in arrays):
-        iteration.region.give_up("a write to `xs`, which later turns would see")
+        iteration.region.give_up("a write to `xs`, which later iterations would see")
     iteration.raise_error(carry, _rows(sequences, count, reverse), traced, is_while=False)
     (graph, captured), carried, y = iteration.body, 1 + len(iteration.first), ys[-1]
     state, rows, shared = (
@@ -370,7 +373,7 @@ def _while_region(functions: tuple, step: Function, carry: Nest, starts: Any, pe
         iteration := _trace_iteration("while_loop", start, [], traced, functions, peels > 0)
     ) is _FIRST_ITERATION_DIFFERS:
         return iteration
-    # If it never turns, the result has the types that it started with.
+    # If it has no iteration, the result has the types that it started with.
     forms = iteration.forms if is_entered.known else [*map(operator.or_, start.forms, iteration.forms)]
     if not all(form.is_traceable for form in forms):
         return _FIRST_ITERATION_DIFFERS

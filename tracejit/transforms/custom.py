@@ -119,7 +119,7 @@ def _call(fn: Function, nondiff_argnums: tuple[int, ...], fwd: Any, bwd: Any, /,
     for tape in tapes:
         tape.has_custom_rule = True
     enclosing = {region.name for region in tapes[0].open_regions() if type(region) is not RuleRegion}
-    call = _Call(name, args, held, varied, len(tapes) > 1, any(tape.goes_forward for tape in tapes), enclosing)
+    call = _CustomCall(name, args, held, varied, len(tapes) > 1, any(tape.goes_forward for tape in tapes), enclosing)
     # The rules usually call the function, which needs its rule again only for the derivatives further out.
     with recording_on(tapes[:-1]):
         return _with_rule(call, fwd, bwd)
@@ -142,7 +142,7 @@ def _may_vary(leaf: Any) -> bool:
     return type(leaf) is Tracer and is_inexact(leaf.dtype) and not leaf.known
 
 
-class _Call(NamedTuple):
+class _CustomCall(NamedTuple):
     name: str
     args: tuple
     held: list[int]  # the positions of those that the rule does not cover
@@ -152,7 +152,7 @@ class _Call(NamedTuple):
     enclosing: set[str]  # the names of the loops, branches and maps around it that are being differentiated
 
 
-def _with_rule(call: _Call, fwd: Function, bwd: Function) -> Any:
+def _with_rule(call: _CustomCall, fwd: Function, bwd: Function) -> Any:
     """`fwd` runs on constants, so it needs no derivative unless it closes over something that has one."""
     leaves = tree.leaves(call.varied)
     moving = [n for n, leaf in enumerate(leaves) if _may_vary(leaf)]
@@ -197,7 +197,7 @@ def _shaped_like(leaf: Any, value: Value) -> Any:
 
 
 def _in_terms_of(arguments: list[Value], constants: list[Value], segment: Graph) -> list[Value]:
-    """The outputs of `stretch`, with their derivatives. What is computed twice is merged once those are taken."""
+    """The outputs of the recorded part, with their derivatives. What is computed twice is merged once those are taken."""
     varying = dependents(segment, constants)
     nodes = tuple(node for node in segment.nodes if node.outputs[0] in varying)
     if any(node.op.has_effects or current_trace().effect(Draws).token in node.outputs for node in nodes):
@@ -205,7 +205,9 @@ def _in_terms_of(arguments: list[Value], constants: list[Value], segment: Graph)
     return inline(Graph(segment.inputs, nodes, segment.outputs), arguments)
 
 
-def _backward_rule(call: _Call, bwd: Function, result: Any, residuals: Any, moving: list[int]) -> tuple[Graph, list]:
+def _backward_rule(
+    call: _CustomCall, bwd: Function, result: Any, residuals: Any, moving: list[int]
+) -> tuple[Graph, list]:
     """The graph and the coefficients that `with_backward_rule` takes."""
 
     def run(stand_in: Callable[[Value], Value]) -> Any:

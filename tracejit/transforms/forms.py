@@ -233,7 +233,7 @@ def _outline(node: Any) -> str:
 
 
 class Rows:
-    """Leaves of one form, from several turns or examples. Each of the form's values has a first axis for them."""
+    """Leaves of one form, from several iterations or examples. Each of the form's values has a first axis for them."""
 
     def __init__(self, form: Form, values: Sequence[Value]) -> None:
         self.form, self.values = form, values

@@ -55,13 +55,13 @@ def _checked(option: str, axes: Any) -> Any:
     return tree.map_leaves(checked, axes)
 
 
-class _Leaf(NamedTuple):
+class _MappedLeaf(NamedTuple):
     item: Any
     axis: int | None
     name: str
 
 
-def _with_axes(option: str, items: Any, axes: Any, name: str) -> list[_Leaf]:
+def _with_axes(option: str, items: Any, axes: Any, name: str) -> list[_MappedLeaf]:
     """The leaves of `items`. An entry of `axes` holds for the whole branch that it stands at."""
     try:
         pairs = tree.match(items, axes, covers=lambda axis: True, place=name)
@@ -72,10 +72,10 @@ def _with_axes(option: str, items: Any, axes: Any, name: str) -> list[_Leaf]:
             branches = tree.branches(item)
             found = f"is a single {python_type(item).__name__}" if branches is None else f"has {list(branches)}"
             raise ValueError(f"{option} has the entries {list(given)} for {place}, which {found}.")
-    return [_Leaf(item, None if item is None else axis, place) for item, axis, place in pairs]
+    return [_MappedLeaf(item, None if item is None else axis, place) for item, axis, place in pairs]
 
 
-def _arguments(in_axes: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[list[_Leaf], int]:
+def _arguments(in_axes: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[list[_MappedLeaf], int]:
     """The leaves of (args, kwargs), with their axes counted from the front, and the number of examples."""
     each = in_axes if isinstance(in_axes, tuple | list) else [in_axes] * len(args)
     if len(each) != len(args):
@@ -94,7 +94,7 @@ def _arguments(in_axes: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[list[
     return leaves, next(iter(sizes))
 
 
-def _mappable(leaf: _Leaf) -> _Leaf:
+def _mappable(leaf: _MappedLeaf) -> _MappedLeaf:
     item, axis, name = leaf
     assert axis is not None
     refuse_if_poison(item)
@@ -104,10 +104,10 @@ def _mappable(leaf: _Leaf) -> _Leaf:
             f"vmap cannot map over axis {axis} of {name}, which {found}. Pass an array with that axis. To share it "
             "among the examples, give it None in in_axes, or bind a keyword with functools.partial."
         )
-    return _Leaf(item, axis % item.ndim, name)
+    return _MappedLeaf(item, axis % item.ndim, name)
 
 
-def _called(fn: Function, args: tuple, kwargs: dict[str, Any], leaves: list[_Leaf], examples: list[Any]) -> Any:
+def _called(fn: Function, args: tuple, kwargs: dict[str, Any], leaves: list[_MappedLeaf], examples: list[Any]) -> Any:
     """An argument of which nothing is mapped is passed as itself."""
     remaining, pairs = iter(examples), iter(leaves)
 
@@ -121,7 +121,7 @@ def _called(fn: Function, args: tuple, kwargs: dict[str, Any], leaves: list[_Lea
     return fn(*positional, **{key: example_of(item) for key, item in kwargs.items()})
 
 
-def _results(out_axes: Any, result: Any) -> list[_Leaf]:
+def _results(out_axes: Any, result: Any) -> list[_MappedLeaf]:
     leaves = []
     for item, axis, name in _with_axes("out_axes", result, out_axes, "the result"):
         if not (is_number_or_array(item) or item is None or (axis is None and isinstance(item, str))):
@@ -132,11 +132,11 @@ def _results(out_axes: Any, result: Any) -> list[_Leaf]:
             if not -rank <= axis < rank:
                 raise ValueError(f"out_axes is {axis} for {name}, which has {rank} axes once it is stacked.")
             axis %= rank
-        leaves.append(_Leaf(item, axis, name))
+        leaves.append(_MappedLeaf(item, axis, name))
     return leaves
 
 
-def _reject_unshared(leaf: _Leaf) -> NoReturn:
+def _reject_unshared(leaf: _MappedLeaf) -> NoReturn:
     reject(f"out_axes is None for {leaf.name}, which differs between the examples. Give it an axis.", ValueError)
 
 
@@ -152,13 +152,13 @@ def _mapped(fn: Function, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: 
     return _one_by_one(call, mapped, size, out_axes)
 
 
-def _one_by_one(call: Function, mapped: list[_Leaf], size: int, out_axes: Any) -> Any:
+def _one_by_one(call: Function, mapped: list[_MappedLeaf], size: int, out_axes: Any) -> Any:
     """The loop that `vmap` stands for, on arrays or tracers. With no examples, one of zeros shows the results' form."""
     stacks = [np.moveaxis(leaf.item, leaf.axis or 0, 0) for leaf in mapped]
     stacks = stacks if size else [np.zeros_like(stack, shape=(1, *stack.shape[1:])) for stack in stacks]
     results = [call([stack[n] for stack in stacks]) for n in range(max(size, 1))]
 
-    def joined(first: _Leaf, *others: _Leaf) -> Any:
+    def joined(first: _MappedLeaf, *others: _MappedLeaf) -> Any:
         items = [leaf.item for leaf in (first, *others)]
         if first.axis is not None:
             return _with_axis(stacked("vmap", items)[:size], first.axis)
@@ -181,14 +181,14 @@ class _Example(NamedTuple):
 
     region: RegionWithKeys
     result: Any
-    leaves: list[_Leaf]
+    leaves: list[_MappedLeaf]
     traced: list[int]  # the leaves that `outputs` starts with
     written: list[int]  # the mapped arrays whose new contents follow those
     overwritten: list[int]  # those of them that have every element written
     outputs: list[Value]
 
 
-def _trace_example(call: functools.partial, mapped: list[_Leaf], samples: list[Value], out_axes: Any) -> _Example:
+def _trace_example(call: functools.partial, mapped: list[_MappedLeaf], samples: list[Value], out_axes: Any) -> _Example:
     arrays = [as_array(leaf.item) for leaf in mapped]
     uses = [array.storage.uses for array in arrays]
     region = RegionWithKeys("vmap", body=call.args[:3])
@@ -209,7 +209,7 @@ def _trace_example(call: functools.partial, mapped: list[_Leaf], samples: list[V
     return _Example(region, result, leaves, traced, written, overwritten, outputs)
 
 
-def _all_at_once(call: functools.partial, mapped: list[_Leaf], size: int, out_axes: Any) -> Any:
+def _all_at_once(call: functools.partial, mapped: list[_MappedLeaf], size: int, out_axes: Any) -> Any:
     stacks = [ops.move_axis(as_array(leaf.item).read(), leaf.axis or 0, 0) for leaf in mapped]
     samples = [*map(_first_of, stacks)]
     region, result, leaves, traced, written, overwritten, outputs = _trace_example(call, mapped, samples, out_axes)
@@ -239,7 +239,7 @@ def _indexed(array: Tracer, axis: int, contents: Value) -> Any:
     return Tracer.holding(contents, strides, np.ndarray if strides else array.dtype.type, array.writable or not strides)
 
 
-def _stacked(leaf: _Leaf, found: list[tuple[Value, bool]], size: int, source: Source) -> Any:
+def _stacked(leaf: _MappedLeaf, found: list[tuple[Value, bool]], size: int, source: Source) -> Any:
     """`found` has each of the leaf's values, and whether that has an axis of examples."""
     form = form_of(leaf.item)
     if leaf.axis is not None:

@@ -1,4 +1,4 @@
-"""What every kind of differentiation shares: the stretch of a trace in which a function ran, and trees of values."""
+"""What every kind of differentiation shares: the part of a trace in which a function ran, and trees of values."""
 
 from __future__ import annotations
 
@@ -168,7 +168,7 @@ def _open_regions(outer: Region | None) -> list[Region]:
 
 
 class Tape:
-    """The stretch of the current trace in which a function runs on its own copies of some arguments.
+    """The part of the current trace in which a function runs on its own copies of some arguments.
 
     If it `goes_forward`, tangents will be pushed through it, and not only cotangents pulled back.
     """

@@ -1,4 +1,4 @@
-"""Loops that run as one kernel, around the number of turns that one call of it does."""
+"""Loops that run as one kernel, around the number of iterations that one call of it does."""
 
 import pickle
 
@@ -21,21 +21,21 @@ def both_ways(c, xs):
 def delay_line(c, xs):
     """Its launches differ in shape, one reads a constant, and the carry moves along itself."""
 
-    def turn(past, x):
+    def iteration(past, x):
         y = x + (past * WEIGHTS).sum()
         return np.concatenate([y[None], past[:-1]]), (y, past.max())
 
-    return c.scan(turn, np.zeros(3), xs)
+    return c.scan(iteration, np.zeros(3), xs)
 
 
 def mixed_carry(c, xs):
     """One part is too long for registers, and the others are of every width."""
 
-    def turn(carry, x):
+    def iteration(carry, x):
         wide, count, small, seen = carry
         return (wide * 0.5 + x, count + (x > 0), small + np.int8(3), seen ^ (x > 1)), wide[count % 70]
 
-    return c.scan(turn, (np.arange(70.0), np.int32(0), np.zeros(5, np.int8), np.False_), xs)
+    return c.scan(iteration, (np.arange(70.0), np.int32(0), np.zeros(5, np.int8), np.False_), xs)
 
 
 def strided_carry(c, xs):
@@ -45,22 +45,22 @@ def strided_carry(c, xs):
 
 
 def searching(c, xs):
-    def turn(state):
+    def iteration(state):
         n, total = state
         return n + 1, total * 0.5 + xs[n]
 
-    return c.while_loop(lambda state: state[0] < len(xs) - 1, turn, (np.int64(0), np.zeros(2)))
+    return c.while_loop(lambda state: state[0] < len(xs) - 1, iteration, (np.int64(0), np.zeros(2)))
 
 
 def nested(c, xs):
-    def turn(state, x):
+    def iteration(state, x):
         def settle():
             return c.scan(lambda v, k: (np.sin(v) * k, None), state + x, WEIGHTS)[0]
 
         state = c.cond(x > 0, settle, lambda: state[::-1] * 0.5)
         return state, state.sum()
 
-    return c.scan(turn, np.arange(2.0), xs)
+    return c.scan(iteration, np.arange(2.0), xs)
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ _MOST_UNROLLED = 8
 _DIRECT_ROWS = 4  # at a time
 _BITS, _MAGNITUDE, _ONE = np.dtype(np.int32), 0x7FFFFFFF, 0x3F800000
 
-_Counts = Mapping[Variable, Vector | int]
+_TripCounts = Mapping[Variable, Vector | int]
 
 
 def largest_magnitude(bits: Vector, values: Iterable[Vector]) -> Vector:
@@ -47,7 +47,7 @@ def largest_magnitude(bits: Vector, values: Iterable[Vector]) -> Vector:
     return reduce(lambda most, value: intrinsic("smax", most, value.view(_BITS) & _MAGNITUDE), values, bits)
 
 
-class Verdict(NamedTuple):
+class RowSafety(NamedTuple):
     """Of a task's rows, against one panel."""
 
     lowest: Vector  # the range of safe ratings
@@ -156,7 +156,7 @@ class AccuracyGuard:
         source: Read,
         outer: Sequence[Variable],
         rows: Sequence[Variable],
-        inner: _Counts,
+        inner: _TripCounts,
         adding: Vector | bool,
     ) -> Read:
         """The largest magnitude over `inner`, at each point of `outer` and `rows`. It may be added to the last one."""
@@ -193,7 +193,7 @@ class AccuracyGuard:
                 place.store(most)
         return target
 
-    def judge(self, scope: CpuScope, panel: Vector) -> Verdict:
+    def judge(self, scope: CpuScope, panel: Vector) -> RowSafety:
         """Lists the rows that need the direct sum. The panel's last block must have been transformed."""
         builder, lanes = scope.builder, self._lanes
         peaks = (scope.pointers[self.column_peaks] + panel * self._width).load(self._width)
@@ -203,7 +203,7 @@ class AccuracyGuard:
         lowest = _SMALLEST / select(least < 1, least, 1)
         highest = select(usable, _LARGEST / select(terms > 1, terms, 1), 0)
         found, count = StackSlot(constant(builder, 0, _BITS, lanes)), StackSlot(scope.number(0))
-        verdict = Verdict(lowest, highest, usable, count.get())
+        verdict = RowSafety(lowest, highest, usable, count.get())
         with loop(builder, 0, self._rows, lanes) as row:
             found.set(select(verdict.replaces((self._ratings + row).load(lanes)), 1, found.get()))
         any_replaced = found.get().not_equal(0).any()
@@ -211,10 +211,10 @@ class AccuracyGuard:
             rating = (self._ratings + row).load()
             (self._listed + count.get()).store(row)
             count.set(count.get() + (verdict.replaces(rating) & ~verdict.is_zero(rating)).convert(np.int64))
-        return Verdict(lowest, highest, any_replaced, count.get())
+        return RowSafety(lowest, highest, any_replaced, count.get())
 
     def sum_directly(
-        self, scope: CpuScope, verdict: Verdict, left: Read, right: Read, panel: Vector, block: Vector
+        self, scope: CpuScope, verdict: RowSafety, left: Read, right: Read, panel: Vector, block: Vector
     ) -> None:
         """Add one block to the sums of the listed rows."""
         lanes, counts = self._lanes, self._stager.depth_counts(scope)
@@ -236,7 +236,7 @@ class AccuracyGuard:
             for total, place in zip(totals, places):
                 place.store(total)
 
-    def replace(self, scope: CpuScope, verdict: Verdict, results: Pointer, panel: Vector) -> None:
+    def replace(self, scope: CpuScope, verdict: RowSafety, results: Pointer, panel: Vector) -> None:
         """Overwrite the unsafe rows of a panel's results."""
         builder = scope.builder
         with builder.if_then(verdict.any_replaced.value, likely=False), loop(builder, 0, self._rows) as row:
@@ -253,11 +253,11 @@ def _pointer(scope: CpuScope, read: Read, offset: Index) -> Pointer:
     return (scope.pointers[read.buffer] + scope.first(offset)).anchored()
 
 
-def _whole(variables: Iterable[Variable]) -> _Counts:
+def _whole(variables: Iterable[Variable]) -> _TripCounts:
     return {variable: variable.extent for variable in variables}
 
 
-def _written_out(counts: _Counts, steps: Mapping[Variable, int]) -> list[dict[Variable, Index]] | None:
+def _written_out(counts: _TripCounts, steps: Mapping[Variable, int]) -> list[dict[Variable, Index]] | None:
     """Every point of these loops, if they are known and few."""
     points: list[dict[Variable, Index]] = [{}]
     for variable, count in counts.items():

@@ -212,7 +212,7 @@ class LoopNest:
 
     @contextmanager
     def _polled_loop(self, scope: CpuScope, variable: Variable, stop: Vector | int, step: int) -> Iterator[Vector]:
-        """A loop from zero. If it and those within it are long work, it polls for signals every so many turns."""
+        """A loop from zero. If it and those within it are long work, it polls for signals every so many iterations."""
         loops = [*self._outer, *self._inner]
         each = self._cost * volume(loops[loops.index(variable) + 1 :])
         if each * variable.extent <= POLLED_WORK:
@@ -277,11 +277,11 @@ class LoopNest:
         scope = replace(scope, slots=slots)
         for step in self._kernel.steps:
             if step.inner_loops:
-                self._sweep(scope.nested(), step)
+                self._inner_loop(scope.nested(), step)
             else:
                 self._statements(scope.nested(), step, {})
 
-    def _sweep(self, scope: CpuScope, step: Step) -> None:
+    def _inner_loop(self, scope: CpuScope, step: Step) -> None:
         trips = [ceil_divide(v.extent, self._lanes if v is self._axis else 1) for v in self._inner]
         level, nested_trips = len(trips) - 1, 1
         while level >= 0 and nested_trips * trips[level] <= BLOCK:
@@ -330,7 +330,7 @@ class LoopNest:
         return Accumulator(scope, statement, lanes, blocks > 0, blocks, kept=self._register)
 
     def _upcoming(self, step: Step) -> list[tuple[Buffer, Index]]:
-        """Memory would idle while a row is swept again, so the second sweep fetches the next row of each array."""
+        """Memory would idle while a row is read again, so the second pass fetches the next row of each array."""
         kernel, inner_loops = self._kernel, [other for other in self._kernel.steps if other.inner_loops]
         if not (self._axis_is_inner and kernel.axes and inner_loops[1:2] == [step]):
             return []

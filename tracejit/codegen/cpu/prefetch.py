@@ -25,7 +25,7 @@ def prefetch(start: Pointer, count: int, level: int = 2) -> None:
 
 
 class Prefetcher:
-    """Covers what `access` touches as `variables` vary, over about `turns` calls of `advance`.
+    """Covers what `access` touches as `variables` vary, over about `iterations` calls of `advance`.
 
     An address outside the buffer is harmless, so ragged ends and masks are ignored.
     """

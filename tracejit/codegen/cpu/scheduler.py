@@ -81,8 +81,8 @@ entry:
   br label %look
 look:
   %visited = phi i64 [0, %entry], [%visited, %claim], [%visited, %work], [%more, %move_on]
-  %turn = add i64 %thread, %visited
-  %owner = urem i64 %turn, $threads
+  %iteration = add i64 %thread, %visited
+  %owner = urem i64 %iteration, $threads
   %share = getelementptr %Pool, ptr %pool, i64 0, i32 4, i64 %owner
   %left = load atomic i64, ptr %share monotonic, align 8
   %any = icmp sgt i64 %left, 0

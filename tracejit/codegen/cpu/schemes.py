@@ -36,7 +36,7 @@ _LEFT_COST, _RIGHT_COST, _RESULT_COST = 9.0, 3.0, 3.0
 _FETCH_COST = 9.0  # of the left operand, again for each task that shares it
 
 
-class _Window(NamedTuple):
+class _WindowAxis(NamedTuple):
     row: Variable
     depth: Variable
     backwards: bool  # the index is row - depth
@@ -44,7 +44,7 @@ class _Window(NamedTuple):
 
 
 class Scheme(NamedTuple):
-    windows: tuple[_Window, ...]
+    windows: tuple[_WindowAxis, ...]
     channel: Variable  # which the left operand's transform spreads over the lanes
 
     @property
@@ -100,7 +100,7 @@ def in_runs(variables: Sequence[Variable], tiling: Tiling, scheme: Scheme) -> Ru
     return runs
 
 
-def _windows(product: Product, index: Index) -> list[_Window]:
+def _windows(product: Product, index: Index) -> list[_WindowAxis]:
     """The ways to run one axis of the left operand, if it is a window."""
     rows, depths = ([v for v in group if v in index.variables] for group in (product.rows, product.depth))
     if [index.stride(v) for v in rows] != [1] or [index.stride(v) for v in depths] not in ([1], [-1]):
@@ -109,7 +109,7 @@ def _windows(product: Product, index: Index) -> list[_Window]:
     backwards = index.stride(depth) == -1
     # Backwards, a ragged run of the depth would start before the operand does.
     return [
-        _Window(row, depth, backwards, toom_cook.algorithm(outputs, taps))
+        _WindowAxis(row, depth, backwards, toom_cook.algorithm(outputs, taps))
         for taps in range(depth.extent if backwards else 2, min(depth.extent, most) + 1)
         for outputs in range(2, min(row.extent, most + 1 - taps) + 1)
         if taps == depth.extent or outputs == row.extent or min(row.extent, depth.extent) > most - 3

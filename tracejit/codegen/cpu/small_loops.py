@@ -1,8 +1,8 @@
-"""A loop with a small body as one kernel, which runs `task + 1` turns of it.
+"""A loop with a small body as one kernel, which runs `task + 1` iterations of it.
 
-A launch takes longer than such a body's arithmetic, and so does a trip through memory from one turn to the next. Here
-the body's kernels follow one another in line. Its temporaries and what it carries are on the stack, from where LLVM
-lifts them into registers.
+A launch takes longer than such a body's arithmetic, and so does a trip through memory from one iteration to the next.
+Here the body's kernels follow one another in line. Its temporaries and what it carries are on the stack, from where
+LLVM promotes them to registers.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from tracejit.ir.loops import Buffer
 from tracejit.ir.plan import Launch, Loop, View
 from tracejit.ir.target import CpuTarget
 
-_MOST_POINTS = 1 << 12  # of a turn
+_MOST_POINTS = 1 << 12  # of an iteration
 _MOST_LAUNCHES = 32
 _MOST_STACK_BYTES = 1 << 14
 _MOST_CARRIED_BYTES = 256  # of one array, beyond which registers would not hold it anyway
@@ -46,34 +46,38 @@ def is_small(step: Loop) -> bool:
     )
 
 
-class _Address(NamedTuple):
+class _LoopAddress(NamedTuple):
     """In bytes from the start of an argument or, after the last of those, of a temporary."""
 
     memory: int
     offset: int = 0
-    moves: tuple[tuple[int, int], ...] = ()  # the depth of a loop, and the bytes for each of its turns
+    moves: tuple[tuple[int, int], ...] = ()  # the depth of a loop, and the bytes for each of its iterations
 
-    def moved(self, buffer: Buffer, offset: int, depth: int = 0, step: int = 0) -> _Address:
+    def moved(self, buffer: Buffer, offset: int, depth: int = 0, step: int = 0) -> _LoopAddress:
         size = buffer.type.dtype.itemsize
-        return _Address(self.memory, self.offset + offset * size, self.moves + ((depth, step * size),) * bool(step))
+        return _LoopAddress(self.memory, self.offset + offset * size, self.moves + ((depth, step * size),) * bool(step))
 
     def __repr__(self) -> str:
-        return f"m{self.memory} + {self.offset}" + "".join(f" + {step} * turn{depth}" for depth, step in self.moves)
+        return f"m{self.memory} + {self.offset}" + "".join(
+            f" + {step} * iteration{depth}" for depth, step in self.moves
+        )
 
 
 class _Inlined(NamedTuple):
     launch: Launch  # without its arguments, which hold constants' data
-    addresses: tuple[_Address, ...]
+    addresses: tuple[_LoopAddress, ...]
 
 
 class _Iterations(NamedTuple):
     length: int | None  # None for the outermost, whose length is up to the caller
-    flag: _Address | None
+    flag: _LoopAddress | None
     runs_if: bool
     steps: tuple[_Inlined | _Iterations, ...]
 
     def listing(self) -> Iterator[str]:
-        yield f"for {self.length or 'task + 1'} turns" + (f", while {self.flag} is {self.runs_if}" if self.flag else "")
+        yield f"for {self.length or 'task + 1'} iterations" + (
+            f", while {self.flag} is {self.runs_if}" if self.flag else ""
+        )
         for step in self.steps:
             if isinstance(step, _Iterations):
                 lines = list(step.listing())
@@ -82,13 +86,13 @@ class _Iterations(NamedTuple):
             yield from ("    " + line for line in lines)
 
 
-class _Layout:
+class _Frame:
     def __init__(self, outer: Loop) -> None:
         views, constants = outer.views, outer.body.constants()
-        self._constants = {buffer: _Address(number) for number, buffer in enumerate(constants, len(views))}
+        self._constants = {buffer: _LoopAddress(number) for number, buffer in enumerate(constants, len(views))}
         self.arguments = len(views) + len(constants)
         self.temporaries: list[int] = []  # their bytes
-        starts = [*map(_Address, range(len(views)))]
+        starts = [*map(_LoopAddress, range(len(views)))]
         flag = outer.flag and starts[views.index(outer.flag)]
         self.iterations = self._iterations(outer, starts, flag, 0)._replace(length=None)
         # Nothing else views the memory that a loop writes, so a copy can stand in for it.
@@ -98,14 +102,16 @@ class _Layout:
             if view.buffer in outer.written and not step and 0 < (size := _dense_bytes(view)) <= _MOST_CARRIED_BYTES
         }
 
-    def _iterations(self, outer: Loop, starts: Sequence[_Address], flag: _Address | None, depth: int) -> _Iterations:
+    def _iterations(
+        self, outer: Loop, starts: Sequence[_LoopAddress], flag: _LoopAddress | None, depth: int
+    ) -> _Iterations:
         body, known = outer.body, dict(self._constants)
         for buffer, start, step in zip(body.inputs + body.outputs, starts, outer.steps):
             known[buffer] = start.moved(buffer, 0, depth, step)
 
-        def find(buffer: Buffer, offset: int) -> _Address:
+        def find(buffer: Buffer, offset: int) -> _LoopAddress:
             if buffer not in known:
-                known[buffer] = _Address(self.arguments + len(self.temporaries))
+                known[buffer] = _LoopAddress(self.arguments + len(self.temporaries))
                 self.temporaries.append(buffer.type.size * buffer.type.dtype.itemsize)
             return known[buffer].moved(buffer, offset)
 
@@ -131,7 +137,7 @@ class SmallLoop(NumbaKernel):
     """Its arguments are the loop's views, and then its constants."""
 
     def __init__(self, step: Loop, target: CpuTarget) -> None:
-        layout = _Layout(step)
+        layout = _Frame(step)
         self._arguments, self._temporaries = layout.arguments, layout.temporaries
         self._carried, self._iterations = layout.carried, layout.iterations
         super().__init__(target)
@@ -176,7 +182,9 @@ class SmallLoop(NumbaKernel):
         return 1
 
 
-def _pointer(address: _Address, dtype: np.dtype, memories: Sequence[Pointer], counters: Sequence[Vector]) -> Pointer:
+def _pointer(
+    address: _LoopAddress, dtype: np.dtype, memories: Sequence[Pointer], counters: Sequence[Vector]
+) -> Pointer:
     pointer = memories[address.memory] + address.offset
     for depth, step in address.moves:
         pointer += counters[depth] * step
@@ -198,7 +206,7 @@ def _copy(source: Pointer, target: Pointer, size: int) -> None:
 
 @contextmanager
 def _while(builder: ir.IRBuilder, count: Vector | int) -> Iterator[tuple]:
-    """`for turn in range(count)`, and a function that leaves it unless a condition holds."""
+    """`for iteration in range(count)`, and a function that leaves it unless a condition holds."""
     after = builder.append_basic_block()
 
     def stop_unless(condition: Vector) -> None:

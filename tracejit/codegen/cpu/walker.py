@@ -107,12 +107,12 @@ entry:
   %fuel_field = getelementptr %Walk, ptr %walk, i64 0, i32 2
   br label %test
 test:
-  %turn = phi i64 [0, %entry], [%next_turn, %move]
+  %iteration = phi i64 [0, %entry], [%next_turn, %move]
   %byte = load i8, ptr %flag
   %is_set = icmp ne i8 %byte, 0
   %found = zext i1 %is_set to i64
   %allowed = icmp eq i64 %found, %expected
-  %within = icmp ult i64 %turn, %count
+  %within = icmp ult i64 %iteration, %count
   %again = and i1 %allowed, %within
   br i1 %again, label %step, label %exit
 step:
@@ -190,7 +190,7 @@ loop:
   br i1 %broken, label %interrupted, label %step
 move:
   %moved = phi i64 [0, %read], [%next_move, %shift]
-  %next_turn = add i64 %turn, 1
+  %next_turn = add i64 %iteration, 1
   %any_left = icmp slt i64 %moved, %moving
   br i1 %any_left, label %shift, label %test
 shift:

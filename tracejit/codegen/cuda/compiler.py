@@ -27,7 +27,7 @@ _BODY = "thread_code"
 _REPORTED = ("registers", "bytes spill stores", "bytes stack frame")
 
 
-class _Shell(NamedTuple):
+class _CudaShell(NamedTuple):
     """A kernel as numba lowers it, with its intrinsic left as a call."""
 
     modules: list[str]
@@ -35,7 +35,7 @@ class _Shell(NamedTuple):
 
 
 # numba takes longer over the shell than NVVM over the whole kernel, and shells differ only in these two numbers.
-_shells: dict[tuple[int, int], _Shell] = {}
+_shells: dict[tuple[int, int], _CudaShell] = {}
 
 
 @contextlib.contextmanager
@@ -51,7 +51,7 @@ def row_stack_restored() -> Iterator[None]:
             del vars(np)["row_stack"]
 
 
-def _lower_shell(function: Callable[..., None], threads: int, capability: tuple[int, int]) -> _Shell:
+def _lower_shell(function: Callable[..., None], threads: int, capability: tuple[int, int]) -> _CudaShell:
     calls = []
 
     @intrinsic
@@ -73,7 +73,7 @@ def _lower_shell(function: Callable[..., None], threads: int, capability: tuple[
     options = {"device": False, "abi": "numba", "debug": False, "opt": True, "cc": capability, "launch_bounds": threads}
     with row_stack_restored():
         library, _ = _compile_pyfunc_with_fixup(function, signature, **options)
-    return _Shell(library.llvm_strs, calls[0])
+    return _CudaShell(library.llvm_strs, calls[0])
 
 
 def to_ptx(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tracejit.codegen.cuda import instructions
-from tracejit.codegen.cuda.operands import StagedOperand
+from tracejit.codegen.cuda.operands import Operand
 from tracejit.codegen.cuda.scope import CudaScope, widest_lanes
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, constant, fma, loop
@@ -35,7 +35,7 @@ class Engine:
     columns: list[Vector]
     run: int
 
-    def __init__(self, scope: CudaScope, tiles: Tiles, left: StagedOperand, right: StagedOperand) -> None:
+    def __init__(self, scope: CudaScope, tiles: Tiles, left: Operand, right: Operand) -> None:
         self._scope, self._tiles, self._operands = scope, tiles, (left, right)
         self._assign()
         zero = constant(scope.builder, 0, working_dtype(left.dtype))
@@ -112,13 +112,11 @@ class FmaEngine(Engine):
         self.columns = self._positions(right, across, tiles.workers_across, tiles.columns)
         self.run = 1 if right.deep else self._lanes
 
-    def _positions(self, operand: StagedOperand, worker: Vector, workers: int, size: int) -> list[Vector]:
+    def _positions(self, operand: Operand, worker: Vector, workers: int, size: int) -> list[Vector]:
         run = 1 if operand.deep else self._lanes
         return [worker * run + (start + n) for start in range(0, size, workers * run) for n in range(run)]
 
-    def _elements(
-        self, operand: StagedOperand, tile: Pointer, positions: list[Vector], depth: Vector
-    ) -> list[list[Vector]]:
+    def _elements(self, operand: Operand, tile: Pointer, positions: list[Vector], depth: Vector) -> list[list[Vector]]:
         """By step of the depth, then by position."""
         lanes = range(self._lanes)
         if operand.deep:

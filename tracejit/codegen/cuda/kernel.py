@@ -12,7 +12,7 @@ import numpy as np
 from llvmlite import ir
 
 from tracejit.codegen.cuda.engines import Tiles
-from tracejit.codegen.cuda.product import CudaProductTemplate, ranked_tiles
+from tracejit.codegen.cuda.product import ProductTemplate, ranked_tiles
 from tracejit.codegen.cuda.scope import ACCESS_BYTES, CudaScope
 from tracejit.codegen.cuda.teams import TeamTemplate
 from tracejit.codegen.cuda.transposes import TransposeTemplate, transposed_axes
@@ -67,10 +67,10 @@ class CudaKernel:
         self._name = kernel_name(self.description)
 
     @cached_property
-    def _template(self) -> CudaProductTemplate | TransposeTemplate | TeamTemplate:
+    def _template(self) -> ProductTemplate | TransposeTemplate | TeamTemplate:
         kernel = self._launch.kernel
         if self._tiles:
-            return CudaProductTemplate(kernel, self._tiles, self._target, self._aligned)
+            return ProductTemplate(kernel, self._tiles, self._target, self._aligned)
         axes = transposed_axes(kernel)
         return TransposeTemplate(kernel, *axes) if axes else TeamTemplate(kernel, self._aligned)
 

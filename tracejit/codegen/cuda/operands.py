@@ -49,7 +49,7 @@ class _Pattern(NamedTuple):
     present: Expression
 
 
-class StagedOperand:
+class Operand:
     """A tile keeps the direction in which the operand is contiguous, so that it can be copied 16 bytes at a time."""
 
     def __init__(self, matrix: Matrix, size: int, step: int, aligned: frozenset[Buffer]) -> None:

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from tracejit.codegen.cuda import instructions
 from tracejit.codegen.cuda.engines import Engine, FmaEngine, TensorEngine, Tiles
-from tracejit.codegen.cuda.operands import Matrix, StagedOperand, digits
+from tracejit.codegen.cuda.operands import Matrix, Operand, digits
 from tracejit.codegen.cuda.scope import CudaScope, both
 from tracejit.codegen.vectors import Vector, intrinsic, joined, loop
 from tracejit.ir.dtypes import is_half
@@ -68,7 +68,7 @@ def _contiguous_last(variables: Sequence[Variable], *operands: Expression) -> li
     return sorted(variables, key=merit)
 
 
-class CudaProductTemplate:
+class ProductTemplate:
     def __init__(self, kernel: Kernel, tiles: Tiles, target: CudaTarget, aligned: frozenset[Buffer]) -> None:
         product = kernel.product
         assert product is not None
@@ -84,7 +84,7 @@ class CudaProductTemplate:
             Matrix(left, self._rows, volume(self._rows), depth, kernel.dynamic_bounds),
             Matrix(right, [product.column], readable, depth, kernel.dynamic_bounds),
         )
-        self._operands = [StagedOperand(m, size, tiles.depth, aligned) for m, size in zip(matrices, tiles)]
+        self._operands = [Operand(m, size, tiles.depth, aligned) for m, size in zip(matrices, tiles)]
         self._grid = [*product.batch, *[operand.tile for operand in self._operands]]
         self.blocks, self.threads = volume(self._grid), tiles.threads
 

@@ -1,6 +1,6 @@
 """The template for maps, reductions and scatters: a team of threads works on each point of the parallel axes.
 
-A team shares the sweep over the inner axes, and merges its sums by warp shuffles and then shared memory, always
+A team shares the loop over the inner axes, and merges its sums by warp shuffles and then shared memory, always
 in the same order. Its members are neighbours when the inner axes are the contiguous ones, and a row of points
 apart when the parallel axes are, so a warp's accesses coalesce either way. A map is a team of one.
 
@@ -98,7 +98,7 @@ class TeamTemplate:
         self._point, self._owner, which = point, Variable(self._owners), Variable(self._points)
         scope = scope.enter([self._owner, which], point)
         scope = self._entered(scope, self._outer, scope.counters[which])
-        scope, self._live = self._within_limits(scope, self._outer, self._live)
+        scope, self._live = self._within_bounds(scope, self._outer, self._live)
         axis = self._axis
         if axis is None or axis.extent % self._lanes == 0:
             self._steps(scope)
@@ -110,7 +110,7 @@ class TeamTemplate:
             with ragged:
                 self._steps(scope.spread(axis, start, self._lanes, rest))
 
-    def _within_limits(
+    def _within_bounds(
         self, scope: CudaScope, variables: Sequence[Variable], valid: Vector | None
     ) -> tuple[CudaScope, Vector | None]:
         """A thread past the end of a loop that stops early redoes its first point, and is not `valid`."""
@@ -133,7 +133,7 @@ class TeamTemplate:
                     self._rows[target] = scope.scratch.take(target.dtype, size)
         for step in kernel.steps:
             if step.inner_loops:
-                results = self._sweep(scope, step)
+                results = self._inner_loop(scope, step)
             else:
                 results = [(statement, scope.evaluate(statement.value)) for statement in step.statements]
             stores = [(s, value) for s, value in results if s.target.buffer.role is not Role.LOCAL]
@@ -145,7 +145,7 @@ class TeamTemplate:
                 _forget(values, {statement.target.buffer for statement in step.statements if not step.inner_loops})
             scope.values.update((statement.target, value) for statement, value in results)
 
-    def _sweep(self, scope: CudaScope, step: Step) -> list[tuple[Statement, Vector]]:
+    def _inner_loop(self, scope: CudaScope, step: Step) -> list[tuple[Statement, Vector]]:
         lanes = self._lanes if self._by_rows else scope.lanes
         sums = {s: Accumulator(scope, s, lanes, long=self._trips > BLOCK) for s in step.statements if s.combine}
         changing = {statement.target.buffer for statement in step.statements} | {row.buffer for row in self._rows}
@@ -165,7 +165,7 @@ class TeamTemplate:
         position, valid = trip * self._team + self._member, None
         if may_overrun and self._length % self._team:
             valid, position = position < self._length, intrinsic("smin", position, self._length - 1)
-        scope, valid = self._within_limits(self._entered(scope, self._inner, position), self._inner, valid)
+        scope, valid = self._within_bounds(self._entered(scope, self._inner, position), self._inner, valid)
         scope.values.update(kept)
         # A private row too long for registers lies in global memory, in an order that coalesces.
         slot = ((scope.block * self._trips + trip) * self.threads + scope.thread) * self._lanes

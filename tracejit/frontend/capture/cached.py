@@ -1,6 +1,6 @@
 """Functions that keep a table of their own: `functools.lru_cache` and `functools.singledispatch`.
 
-What is in the table is state like any other, so the script asks the real function for it on every call.
+What is in the table is state like any other, so the guard function asks the real function for it on every call.
 """
 
 from __future__ import annotations

@@ -110,7 +110,7 @@ def _note_identity_tests(trace: Trace, code: types.CodeType) -> None:
 
 
 def _capture_attributes(environment: Environment, real: Any, name: str, clone: Any) -> None:
-    """Those that a call needs are lifted now, and the others when traced code first names them."""
+    """Those that a call needs are captured now, and the others when traced code first names them."""
     guard_function, when = environment.guard_function, environment.trace.mentions.when
 
     def capture(key: str) -> None:
@@ -221,7 +221,7 @@ class SealedWrapper(Wrapper):
         found = getattr(own("_real"), name) if name.startswith("__") else None
         if name in ("__class__", *_DESCRIPTIVE):
             return found
-        if name in (*_CAPTURED_WHEN_NAMED, "__dict__"):  # for `functools.wraps`; code that names them has lifted them
+        if name in (*_CAPTURED_WHEN_NAMED, "__dict__"):  # for `functools.wraps`; code that names them has captured them
             return own(name) if name == "__dict__" else type(found)()
         if name == "__annotate__":
             return lambda _: dict(self.__annotations__)

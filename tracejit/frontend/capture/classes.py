@@ -1,7 +1,7 @@
 """Clones of the user's classes.
 
 A class is cloned with its bases, so that its methods, `super()` included, see the traced world. No hook of the
-user's (a metaclass's `__new__`, `__init_subclass__`) runs for a clone. Its members are lifted when they are first
+user's (a metaclass's `__new__`, `__init_subclass__`) runs for a clone. Its members are captured when they are first
 looked up, so those that a call never uses cost it no guards.
 """
 
@@ -72,7 +72,7 @@ def reads_lazily(kind: type) -> bool:
 
 
 class _Lazy:
-    """A member that is lifted when it is first looked up."""
+    """A member that is captured when it is first looked up."""
 
     def __init__(self, capture: Callable[[], Any]) -> None:
         object.__setattr__(self, "capture", functools.cache(capture))
@@ -99,7 +99,7 @@ def _resolved(member: _Lazy) -> Any:
     return object.__getattribute__(member, "capture")()
 
 
-class _Method(Supplement, partial):
+class _CloneMethod(Supplement, partial):
     """A method that only the clone has."""
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -226,9 +226,9 @@ def _capture_member(environment: Environment, member: Any, expression: str, labe
 def _supplements(environment: Environment, real: type, clone: type) -> Iterable[tuple[str, Any]]:
     """The members that make the clone and its instances answer as the originals would."""
     if reads_lazily(real) and not issubclass(real, BaseException):
-        yield "__getattribute__", _Method(_read_attribute, environment)
+        yield "__getattribute__", _CloneMethod(_read_attribute, environment)
     if real.__repr__ is object.__repr__:
-        yield "__repr__", _Method(_default_repr, environment)
+        yield "__repr__", _CloneMethod(_default_repr, environment)
     if any("__del__" in vars(base) for base in real.__mro__):
         message = f"making a {real.__qualname__} cannot be compiled, since it has a `__del__`. Make it outside."
         yield "__new__", _StaticMethod(lambda *args, **kwargs: refuse(message))
@@ -237,7 +237,7 @@ def _supplements(environment: Environment, real: type, clone: type) -> Iterable[
 
 
 def _read_attribute(environment: Environment, self: Any, key: str) -> Any:
-    """Attributes are lifted as they are read, so those that a method ignores cost no guard and no retrace."""
+    """Attributes are captured as they are read, so those that a method ignores cost no guard and no retrace."""
     if (holder := environment.attributes.get(id(self))) is not None:
         if key in EVERYTHING and key.startswith("__"):
             holder.load_all()

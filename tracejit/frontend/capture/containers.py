@@ -32,7 +32,7 @@ def _common_start(first: Iterable[Any], second: Iterable[Any]) -> int:
 @dataclass(eq=False)
 class _SequenceHolder(Holder):
     before: list[Any]
-    base: Any  # the script's name for list or deque, whose methods reach the items without the user's overrides
+    base: Any  # the guard function's name for list or deque, whose methods reach the items without the user's overrides
 
     def _items(self) -> list[Any]:
         return list.copy(self.copy) if isinstance(self.copy, list) else list(self.copy)
@@ -108,7 +108,7 @@ def _capture_items(environment: Environment, items: list[Any], expression: str, 
 
 
 def _unbound(environment: Environment, real: Any, base: type, method: str, name: str) -> str:
-    """The script's call of a method of `base`, which a subclass of the user's may have overridden."""
+    """The guard function's call of a method of `base`, which a subclass of the user's may have overridden."""
     if getattr(type(real), method) is not getattr(base, method):
         return f"{environment.guard_function.constant(base)}.{method}({name})"
     return name if method == "__iter__" else f"{name}.{method}()"

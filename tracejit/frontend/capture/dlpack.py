@@ -1,4 +1,4 @@
-"""Other libraries' arrays. Traced code takes each for a NumPy array, and so does the script, through a view."""
+"""Other libraries' arrays. Traced code takes each for a NumPy array, and so does the guard function, through a view."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class _TensorHolder(Holder):
-    note_write: str  # the script's name for that function
+    note_write: str  # the guard function's name for that function
 
     def changes(self) -> list[Change]:
         return [] if self.copy.storage.written_at is None else [Change(f"{self.note_write}({self.name})")]

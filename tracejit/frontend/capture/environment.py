@@ -1,10 +1,11 @@
-"""Builds the world that traced code runs in: a private copy of whatever it can reach.
+"""Builds the environment that traced code runs in: a private copy of whatever it can reach.
 
-Arguments, globals, closures and attributes are all lifted the same way. An array becomes a tracer and an input
+Arguments, globals, closures and attributes are all captured the same way. An array becomes a tracer and an input
 of the graph, before the user's code can compute with it. A float becomes a `Number`. A function or class is
-cloned, so that it too sees the copy. Each step adds to the script a guard on what was found there.
+cloned, so that it too sees the copy. Each step adds to the guard function a guard on what was found there.
 
-Only the kinds of object that are listed here have a copy. Anything else becomes a tripwire, which refuses every use.
+Only the kinds of object that are listed here have a copy. Anything else becomes a poison value, which refuses every
+use.
 """
 
 from __future__ import annotations
@@ -58,7 +59,7 @@ DeviceView = Callable[[Any], Any]
 
 
 class Environment:
-    """With `rehearsal`, arrays are lifted to copies instead, to run the function in NumPy without effects.
+    """With `dry_run`, arrays are captured to copies instead, to run the function in NumPy without effects.
 
     `shared` is for `Identities`. A function that `runs_plainly` has a meaning without tracing, so NumPy can run a call.
     """
@@ -81,15 +82,15 @@ class Environment:
             is_dry_run,
         )
         self.holders: list[Holder] = []
-        self.arrays: dict[str, Tracer] = {}  # by name in the script
+        self.arrays: dict[str, Tracer] = {}  # by name in the guard function
         self.copied: list[str] = []  # the arrays that the program is given a copy of
-        self.views: dict[int, str] = {}  # the script's NumPy view of another library's array, by its copy's id
+        self.views: dict[int, str] = {}  # the guard function's NumPy view of another library's array, by its copy's id
         self.tuples_with_views: set[int] = set()  # the ids of copies
         self._inputs: dict[str, np.ndarray] = {}  # the originals of those `arrays` that are in main memory
         self.frozen: list[weakref.ref] = []
         self.output = trace.effect(Output)
         self.identities = Identities(self.guard_function, shared or {})
-        self.origins: dict[int, str] = {}  # the script's name for the original of each copy, by the copy's id
+        self.origins: dict[int, str] = {}  # the guard function's name for the original of each copy, by the copy's id
         self.attributes: dict[int, NamespaceHolder] = {}  # by the id of the object's copy, and of its dict's
         self.builtins, self.is_cloning = modules.Builtins(self), False
         self._copies: dict[int, tuple[Any, str, Any]] = {}  # by the original's id
@@ -232,7 +233,7 @@ class Environment:
             self.trace.mentions.when([key], functools.partial(guard, key))
 
     def capture(self, real: Any, expression: str, label: str) -> Any:
-        """The copy of `real`, which the script reaches by `expression`. `label` is the same in every trace."""
+        """The copy of `real`, which the guard function reaches by `expression`. `label` is the same in every trace."""
         try:
             self.guard_function.labels.setdefault(name := self.guard_function.assign(expression), label)
             return self._capture(real, name, label)
@@ -410,7 +411,7 @@ class Environment:
         return self.arrays[name]
 
     def namespace(self, real: dict[str, Any], name: str, copy: dict[str, Any], label: str) -> NamespaceHolder:
-        """The holder of a dict of attributes, whose entries are lifted as they are read."""
+        """The holder of a dict of attributes, whose entries are captured as they are read."""
 
         def capture(item: Any, expression: str, key: str) -> Any:
             return self.capture(item, expression, f"{label}.{key}")
@@ -435,7 +436,7 @@ class Environment:
             self.holders.append(slots_holder(name, copy, keys))
 
     def counterpart(self, copy: Any) -> tuple[Any, str]:
-        """The real object that `copy` stands for, and the script's expression for it."""
+        """The real object that `copy` stands for, and the guard function's expression for it."""
         if id(copy) in self._originals:
             return self.original_of(copy), self.origins[id(copy)]
         if type(copy) is tuple:

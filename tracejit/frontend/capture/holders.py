@@ -1,8 +1,9 @@
 """The mutable places of the user's program, as traced code sees them.
 
 Traced code works on a private copy of each. Afterwards the holder compares the copy with what it first held, and gives
-the stores that make the same difference to the original. They go into the call's script, so effects happen on every
-call and never while tracing. A store touches only the key or slot that changed, since other threads may own the rest.
+the stores that make the same difference to the original. They go into the call's guard function, so effects happen on
+every call and never while tracing. A store touches only the key or slot that changed, since other threads may own the
+rest.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ UNREAD = object()
 
 
 class Change(NamedTuple):
-    """A line of the script, with a {} for each of some objects that traced code holds."""
+    """A line of the guard function, with a {} for each of some objects that traced code holds."""
 
     template: str
     objects: Sequence[Any] = ()
@@ -49,7 +50,7 @@ def moved_keys(before: Iterable[Any], now: Iterable[Any]) -> list[Any]:
 
 @dataclass(eq=False)
 class Holder:
-    name: str  # of the real one, in the script
+    name: str  # of the real one, in the guard function
     copy: Any
 
     def changes(self) -> list[Change]:
@@ -62,10 +63,10 @@ class Holder:
 
 @dataclass(eq=False)
 class NamespaceHolder(Holder):
-    """Globals or an object's attributes. An entry is lifted, and so guarded, only when it is first read."""
+    """Globals or an object's attributes. An entry is captured, and so guarded, only when it is first read."""
 
     real: dict[str, Any]
-    capture: Callable[[Any, str, str], Any]  # of the object, the script's expression for it, and its name
+    capture: Callable[[Any, str, str], Any]  # of the object, the guard function's expression for it, and its name
     require: Callable[[str], None]
     before: dict[str, Any] = field(default_factory=dict)
     _absent: set[str] = field(default_factory=set)

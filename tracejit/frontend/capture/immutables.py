@@ -1,6 +1,6 @@
 """Numbers, strings and tuples, and the guards that make `is` give Python's answer about them.
 
-Equal ones are often one object by chance, so each is lifted on its own, whatever else it is identical to. That is
+Equal ones are often one object by chance, so each is captured on its own, whatever else it is identical to. That is
 right until traced code compares identities. Then those that were one object get one stand-in, and all are guarded.
 """
 

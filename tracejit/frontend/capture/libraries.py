@@ -1,6 +1,6 @@
 """What traced code gets when it reaches for one of a library's functions, classes or objects.
 
-Whatever `library.known` does not list as pure is a tripwire.
+Whatever `library.known` does not list as pure is a poison value.
 """
 
 from __future__ import annotations
@@ -102,7 +102,7 @@ def capture_callable(environment: Environment, real: Any, home: Home, name: str,
     environment.require_same(name, real)
     if (copy := _stand_in(environment, real, home, judged_by or real)) is None:
         return environment.remember(real, name, untraceable(real, f"`{home}`"))
-    # A rehearsal has the library as it is, less what would leave a mark, such as files and random state.
+    # A dry run has the library as it is, less what would leave a mark, such as files and random state.
     is_itself = copy is real or (environment.is_dry_run and real is not id)
     return real if is_itself else environment.remember(real, name, copy)
 

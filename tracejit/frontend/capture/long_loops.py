@@ -11,7 +11,7 @@ from tracejit.frontend.core.bytecode import heads_unbroken_loop
 
 _FEWEST_ITERATIONS = 16
 _SAMPLE = 20_000  # operations, from which the rest of a loop is foretold
-_MARGIN = 3  # the first turns of a triple loop over a shrinking matrix cost this many times the average
+_MARGIN = 3  # the first iterations of a triple loop over a shrinking matrix cost this many times the average
 
 
 def _watched(iterations: range) -> Iterator[int]:
@@ -19,7 +19,7 @@ def _watched(iterations: range) -> Iterator[int]:
     since, start = 0, trace.operations
     for done, iteration in enumerate(iterations):
         if trace.operations - start > _SAMPLE:
-            # The first turn is no guide, since it may set things up.
+            # The first iteration is no guide, since it may set things up.
             rate = (trace.operations - start) / (done - since) if done > 1 else 0
             if rate * (len(iterations) - done) > _MARGIN * tracing.MOST_OPERATIONS:
                 tracing.refuse_length()

@@ -1,4 +1,4 @@
-"""Stand-ins for modules, for their globals and for the builtins. Each name is lifted when it is first read."""
+"""Stand-ins for modules, for their globals and for the builtins. Each name is captured when it is first read."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Snapshots of the Python state that a function can reach, which show whether calling it has changed any.
 
 The body of a loop or a branch is traced once and run any number of times, so it must not change Python's own objects.
-The world's holders report changes to what was captured. Objects that traced code has made are walked here.
+The environment's holders report changes to what was captured. Objects that traced code has made are walked here.
 """
 
 from __future__ import annotations

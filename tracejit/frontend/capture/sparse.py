@@ -32,11 +32,14 @@ _SORT_IN_PLACE = frozenset(("abs", "max", "min", "power", "todia"))
 
 @dataclass(frozen=True)
 class MatrixSource:
-    """The user's matrix, which the script reaches by `name`. A part is lifted, and so guarded, when it is read."""
+    """The user's matrix, which the guard function reaches by `name`.
+
+    A part is captured, and so guarded, when it is read.
+    """
 
     real: Any
     name: str
-    capture: Callable[[Any, str], Any]  # of an object and the script's expression for it
+    capture: Callable[[Any, str], Any]  # of an object and the guard function's expression for it
     attributes: dict[str, Any] = field(default_factory=dict)  # all of them, once a library step has needed them
 
     def array(self, key: str) -> Any:
@@ -48,7 +51,7 @@ class MatrixSource:
         return value
 
 
-class _Matrix(SparseStandIn):
+class _SparseMatrix(SparseStandIn):
     """Its operators, and the methods that leave it as it is, are library steps."""
 
     __array_ufunc__ = None  # so that NumPy's scalars leave an operator to it
@@ -90,7 +93,7 @@ def _operator(name: str, reflected: bool) -> Callable[..., Any]:
     return lambda *operands: run_operation(name, _call, name, function, *operands[:: -1 if reflected else 1])
 
 
-class MadeMatrix(_Matrix):
+class MadeMatrix(_SparseMatrix):
     """One that a library returned to traced code."""
 
     def __init__(self, matrix: Any) -> None:
@@ -120,7 +123,7 @@ class MadeMatrix(_Matrix):
             refuse(_MESSAGE)
 
 
-class CapturedMatrix(_Matrix, Poison):
+class CapturedMatrix(_SparseMatrix, Poison):
     """Its `data` is an array like any other, so a training step can update the values in place."""
 
     def __init__(self, origin: MatrixSource) -> None:
@@ -146,7 +149,7 @@ class CapturedMatrix(_Matrix, Poison):
             return origin.array(name)
         if name in ("shape", "dtype", "ndim", "format", "nnz"):
             return origin.fixed(name)
-        return _Matrix._attribute(self, name)
+        return _SparseMatrix._attribute(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # `matrix.data -= step` ends by storing the array where it already is.
@@ -159,13 +162,13 @@ def _refuse(*_: Any, **__: Any) -> Any:
 
 
 for _name in "add sub mul truediv matmul pow".split():
-    setattr(_Matrix, f"__{_name}__", _operator(_name, reflected=False))
-    setattr(_Matrix, f"__r{_name}__", _operator(_name, reflected=True))
+    setattr(_SparseMatrix, f"__{_name}__", _operator(_name, reflected=False))
+    setattr(_SparseMatrix, f"__r{_name}__", _operator(_name, reflected=True))
 for _name in "neg abs getitem".split():
-    setattr(_Matrix, f"__{_name}__", _operator(_name, reflected=False))
+    setattr(_SparseMatrix, f"__{_name}__", _operator(_name, reflected=False))
 # In place, these would change what another name sees. The others would otherwise answer as for any object.
 for _name in "iadd isub imul itruediv setitem eq ne bool iter len array repr".split():
-    setattr(_Matrix, f"__{_name}__", _refuse)
+    setattr(_SparseMatrix, f"__{_name}__", _refuse)
 
 
 def source_of(matrix: CapturedMatrix) -> MatrixSource:

@@ -21,7 +21,7 @@ class Semantics(NamedTuple):
     text_of: Callable[..., str]  # text_of(function, frame, stand_in, *args) is `str`, `repr` or `format` in `frame`
 
 
-class Snapshot(Protocol):
+class ChangeDetector(Protocol):
     """The Python state that some objects could reach at one moment."""
 
     def is_same_as(self, other: Any) -> bool: ...
@@ -30,7 +30,7 @@ class Snapshot(Protocol):
 class Surroundings(Protocol):
     """The private copy of Python's state that a traced function runs in. `capture/environment.py` implements it."""
 
-    def snapshot(self, roots: Iterable[Any]) -> Snapshot:
+    def snapshot(self, roots: Iterable[Any]) -> ChangeDetector:
         """Record the state that `roots` can reach, to show later whether it has changed."""
 
     def effect_count(self) -> int:

@@ -1,4 +1,4 @@
-"""For `debug_nans`: the NaNs of arithmetic on numbers, which happens in the script and never reaches the graph.
+"""For `debug_nans`: the NaNs of arithmetic on numbers, which happens in the guard function and never reaches the graph.
 
 Whether each number is NaN becomes a guard, so a trace knows all of its NaNs and the lines that make them.
 """

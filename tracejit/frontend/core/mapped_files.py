@@ -16,12 +16,12 @@ _MAPS = Path("/proc/self/maps")
 _FIRST_ADDRESS = 1 << 48  # which stands for the start of a file, since NumPy takes no null pointer
 
 
-class _Placement(NamedTuple):
+class _FileRange(NamedTuple):
     file: tuple[bytes, bytes] | None  # its device and inode, or None where the system does not tell
     shift: int  # from an address in the map to the position in the file
 
 
-_placements: weakref.WeakKeyDictionary[mmap.mmap, _Placement] = weakref.WeakKeyDictionary()
+_placements: weakref.WeakKeyDictionary[mmap.mmap, _FileRange] = weakref.WeakKeyDictionary()
 
 
 def as_laid_out_in_files(arrays: Sequence[Any]) -> list[dict[int, np.ndarray]]:
@@ -50,14 +50,14 @@ def as_laid_out_in_files(arrays: Sequence[Any]) -> list[dict[int, np.ndarray]]:
     ]
 
 
-def _placement(address: int) -> _Placement:
+def _placement(address: int) -> _FileRange:
     """Where the system does not tell, every map is taken to begin at the same byte of one file."""
     for line in _MAPS.read_bytes().splitlines() if _MAPS.exists() else ():
         span, _, offset, device, inode, *_ = line.split()
         start, stop = (int(bound, 16) for bound in span.split(b"-"))
         if start <= address < stop:
-            return _Placement((device, inode), int(offset, 16) - start)
-    return _Placement(None, -address)
+            return _FileRange((device, inode), int(offset, 16) - start)
+    return _FileRange(None, -address)
 
 
 def _moved(array: np.ndarray, shift: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The stand-in for a scalar that may differ on the next call, such as a learning rate.
 
-Arithmetic on numbers is recorded in the call's script and redone there by Python, with Python's own rules.
+Arithmetic on numbers is recorded in the call's guard function and redone there by Python, with Python's own rules.
 A comparison becomes a guard on its outcome. Only code that needs the number itself pins it to its value.
 """
 
@@ -15,7 +15,7 @@ import numpy as np
 from tracejit.errors import user_source
 from tracejit.frontend.core.invalid import watch
 from tracejit.frontend.core.mentions import ANY
-from tracejit.frontend.core.special_methods import Operand, special, text_method
+from tracejit.frontend.core.special_methods import OperatorMixin, special, text_method
 from tracejit.frontend.core.trace import Trace, active_trace, current_trace
 from tracejit.ir import ops
 from tracejit.ir.dtypes import DTYPES
@@ -38,7 +38,7 @@ def _pinned_text(function: Callable[..., str]) -> Any:
     return text_method(function, lambda number, *args: function(number.pin(), *args))
 
 
-class Number(Operand):
+class Number(OperatorMixin):
     """A scalar whose value on this call is `current`, and which the guard function holds in the variable `name`."""
 
     __slots__ = ("current", "is_pinned", "name", "trace")
@@ -112,7 +112,7 @@ def compute(function: Callable[..., Any], *args: Any) -> Any:
         if function is operator.eq and not result:
             _require_no_shared_nan(trace, args, names)
     elif is_number_type(type(result)):
-        if call not in trace.numbers:  # a loop may well compute the same number on each turn
+        if call not in trace.numbers:  # a loop may well compute the same number on each iteration
             trace.numbers[call] = number = Number(result, guard_function.assign(call), trace)
             guard_function.labels[number.name] = guard_function.labels.get(numbers[0].name, "")
             if function not in _KEEPS_TYPE:

@@ -21,7 +21,7 @@ class Poison:
 
 
 class Descriptor(Poison):
-    """A tripwire in a class, where the original would have had a say in assignments to instances."""
+    """A poison value in a class, where the original would have had a say in assignments to instances."""
 
     def __init__(self, poison: Poison) -> None:
         object.__setattr__(self, "state", object.__getattribute__(poison, "state"))

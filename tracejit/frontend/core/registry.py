@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+SomeImplementation = TypeVar("SomeImplementation", bound=Callable[..., Any])
 
 
 class Registry(dict[Any, Callable[..., Any]]):
@@ -19,13 +19,13 @@ class Registry(dict[Any, Callable[..., Any]]):
         super().__init__(entry for part in parts for entry in part.items())
         self.creators: set[Any] = {key for part in parts for key in part.creators}
 
-    def __call__(self, *keys: Any, creates: bool = False) -> Callable[[Function], Function]:
+    def __call__(self, *keys: Any, creates: bool = False) -> Callable[[SomeImplementation], SomeImplementation]:
         """Return a decorator that files its function under each key.
 
         A function that `creates` arrays is used even when none of its arguments is traced.
         """
 
-        def register(function: Function) -> Function:
+        def register(function: SomeImplementation) -> SomeImplementation:
             self.update(dict.fromkeys(keys, function))
             self.creators.update(keys if creates else ())
             return function

@@ -33,7 +33,7 @@ def text_method(function: Callable[..., str], plain: Callable[..., str]) -> Any:
     return method
 
 
-class Operand:
+class OperatorMixin:
     """The operators and protocols that stand-ins for arrays and for numbers have in common."""
 
     __slots__ = ("_methods",)

@@ -89,7 +89,7 @@ class Trace:
     def input(
         self, expression: str, type: ArrayType, strides: tuple[int, ...] = (), contents: np.ndarray | None = None
     ) -> Value:
-        """Without its `contents` on this call, the script is asked for them if they are needed."""
+        """Without its `contents` on this call, the guard function is asked for them if they are needed."""
         if expression not in self.inputs:
             self.inputs[expression] = (value := Value(type)), strides
             self._expressions[value] = expression
@@ -100,7 +100,9 @@ class Trace:
     def late_input(
         self, expression: str, type: ArrayType, strides: tuple[int, ...], contents: np.ndarray | None = None
     ) -> Value:
-        """An input whose expression has an effect, so it is evaluated once, after the script's guards have passed."""
+        """An input whose expression has an effect, so it is evaluated once, after the guard function's guards have
+        passed.
+        """
         self.require_no_region("a random draw")
         self.late_inputs[name := self.guard_function.fresh()] = expression
         return self.input(name, type, strides, contents)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit.errors import Source, TraceError
-from tracejit.frontend.core.special_methods import Operand, special, text_method
+from tracejit.frontend.core.special_methods import OperatorMixin, special, text_method
 from tracejit.frontend.core.trace import Trace, current_trace, refuse
 from tracejit.frontend.core.views import BasicView, ViewStep, Write, look, put, stored_part, whole
 from tracejit.ir import ops
@@ -84,7 +84,7 @@ class Storage:
         return write is not None
 
 
-class Tracer(Operand):
+class Tracer(OperatorMixin):
     """The stand-in for an array, or for a scalar that is computed from arrays.
 
     `python_type` is what it stands for: ndarray, a NumPy scalar type, or one of Python's weakly typed numbers.
@@ -314,7 +314,7 @@ class Tracer(Operand):
 _set_storage, _set_views, _set_shape, _set_dtype, _set_strides = (
     vars(Tracer)[name].__set__ for name in ("storage", "views", "shape", "dtype", "element_strides")
 )
-_set_methods = vars(Operand)["_methods"].__set__
+_set_methods = vars(OperatorMixin)["_methods"].__set__
 _set_python_type, _set_writable, _set_selection, _set_seen = (
     vars(Tracer)[name].__set__ for name in ("python_type", "writable", "selection", "_seen")
 )

@@ -41,7 +41,7 @@ class _Kind(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Batch(Routine):
+class _DrawBatch(Routine):
     """Each result of each kind of draw is stacked, with a row for each draw."""
 
     kinds: tuple[_Kind, ...]
@@ -126,7 +126,7 @@ def _batched(run: list[Node], copies: dict[Value, Value]) -> dict[Node, tuple[Se
             _Kind(op.routine.run, tuple(operands.index(value) - 1 for value in given), tuple(group))
             for (op, given), group in zip(numbers, groups)
         )
-        op = Library("draws", _Batch(kinds, order), (*itertools.chain(*types), TOKEN))
+        op = Library("draws", _DrawBatch(kinds, order), (*itertools.chain(*types), TOKEN))
         *stacks, token = op.results(*[copies.get(value, value) for value in operands])
     copies[run[-1].outputs[-1]] = token
     firsts = itertools.accumulate(map(len, types), initial=0)

@@ -44,7 +44,7 @@ def _method(function: Callable[..., Any], order: int = 1) -> Callable[..., Readi
 
 
 class Reading(Poison):
-    """A number that the script has by `name` once the program has run."""
+    """A number that the guard function has by `name` once the program has run."""
 
     outranks_tracers = True  # whose operators defer to its own
 

@@ -70,7 +70,7 @@ class Collective(Compound):
 
 
 @dataclass(frozen=True)
-class _Step(Routine):
+class _CollectiveRoutine(Routine):
     exchange: Exchange
     is_derivative: bool
     is_gated: bool = False
@@ -93,8 +93,8 @@ class _Ordered(Collective):
     is_gated: bool = False
 
     @property
-    def routine(self) -> _Step:
-        return _Step(self.exchange, self.is_derivative, self.is_gated)
+    def routine(self) -> _CollectiveRoutine:
+        return _CollectiveRoutine(self.exchange, self.is_derivative, self.is_gated)
 
     def infer(self, x: ArrayType, *rest: ArrayType) -> Any:
         return x, TOKEN

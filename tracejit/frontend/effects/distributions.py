@@ -45,7 +45,7 @@ def _frozen_class(distribution: Any) -> type:
 
 
 @dataclass(frozen=True)
-class _Method:
+class _DistributionMethod:
     """Called with the arguments that the distribution was frozen with, if it was, and then with the method's own."""
 
     distribution: Any
@@ -87,9 +87,9 @@ class Distribution(Facade):
     def _attribute(self, name: str) -> Any:
         if name not in _METHODS:
             self._refuse(f"`.{name}`")
-        return partial(run_operation, name, self._call, _Method(self._real, name))
+        return partial(run_operation, name, self._call, _DistributionMethod(self._real, name))
 
-    def _call(self, method: _Method, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, method: _DistributionMethod, /, *args: Any, **kwargs: Any) -> Any:
         has_formula = type(self._real).__name__ == "norm_gen" and method.name in densities.NORMAL
         if has_formula and any(type(x) is Tracer and not x.known for x in traced_within([self._frozen, args, kwargs])):
             return attempt(method.name, partial(densities.normal, method.name), method, (self._frozen, *args), kwargs)

@@ -53,13 +53,13 @@ _serials = itertools.count()
 
 
 class Streams:
-    """The generators of one call, by number. The script holds it for as long as the program runs."""
+    """The generators of one call, by number. The guard function holds it for as long as the program runs."""
 
     def __init__(self, generators: dict[int, Any]) -> None:
         serial = next(_serials) % 2**31
         self.generators, self.token, _open[serial] = generators, np.array(serial << 32), self
 
-    def lend(self, number: int, token: int) -> Any:
+    def generator_for(self, number: int, token: int) -> Any:
         return self.generators[number]
 
     def keep(self, number: int, token: int, generator: Any) -> None:
@@ -73,13 +73,13 @@ class _TracedStreams(Streams):
         super().__init__({})
         self.name, self.expressions = "", {}  # type: ignore[var-annotated]
         self.copies: dict[int, Any] = {}  # deepcopy's, so that generators that share their bits still do
-        self.spares: dict[int, Any] = {}  # likewise, for the script's own copies
+        self.spares: dict[int, Any] = {}  # likewise, for the guard function's own copies
         self.numbers: dict[str, int] = {}  # by name: two that are one generator now may be two on the next call
         self.folded_draws = self.folded_bytes = self._latest = 0
         self.early_draws = self.early_bytes = 0  # made by the guard function, before the program
         self._states: dict[int, Any] = {}
 
-    def lend(self, number: int, token: int) -> Any:
+    def generator_for(self, number: int, token: int) -> Any:
         generator = self.generators[number]
         if token in self._states:
             generator = generator if token == self._latest else copy.deepcopy(generator)
@@ -160,7 +160,7 @@ class _Draw:
 
     def __call__(self, token: np.ndarray, /, *args: Any, **kwargs: Any) -> Any:
         position = int(token)
-        return self.method(_open[position >> 32].lend(self.number, position), *args, **kwargs)
+        return self.method(_open[position >> 32].generator_for(self.number, position), *args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,7 @@ class _Make:
 
 
 class CapturedGenerator(Facade):
-    """The user's generator, which the script reaches by `name`; or one made in the function, which has none.
+    """The user's generator, which the guard function reaches by `name`; or one made in the function, which has none.
 
     One made from a fixed seed gives the same numbers on every call, so its first draws become constants.
     """
@@ -219,7 +219,7 @@ def _number_of(generator: CapturedGenerator) -> int:
     if generator._name not in streams.numbers:
         number = streams.numbers[generator._name] = len(streams.generators)
         trace, expression = current_trace(), generator._name
-        if not trace.options.is_called:  # a profile runs the script, and must leave the user's generator alone
+        if not trace.options.is_called:  # a profile runs the guard function, and must leave the user's generator alone
             expression = trace.guard_function.constant(copy.deepcopy(real, streams.spares))
         elif trace.options.single_use:  # which has no guards, so its call must draw the very same numbers
             locks.hold(real)
@@ -237,7 +237,7 @@ def _make_on_each_call(generator: CapturedGenerator, make: Callable[..., Any], *
 
 
 def name_of(generator: CapturedGenerator) -> str:
-    """The script's expression for it, once the program has run."""
+    """The guard function's expression for it, once the program has run."""
     if generator._name is not None:
         return generator._name
     number = _number_of(generator)
@@ -435,7 +435,7 @@ def random_stand_in(member: Any, name: str) -> Any:
     if isinstance(member, type):
         return _Constructor(member, partial(_Bits, member)) if issubclass(member, np.random.BitGenerator) else None
     if type(owner := getattr(member, "__self__", None)) in GENERATORS:
-        take_back_too(owner)  # a rehearsal is given the member itself
+        take_back_too(owner)  # a dry run is given the member itself
         return partial(call_method, member.__name__, owner)
     if getattr(member, "__qualname__", "").partition(".")[0] in ("Generator", "RandomState", "Random"):
         return partial(call_method, name)

@@ -1,8 +1,9 @@
 """Makes each collective of a call happen once, however often the call is begun.
 
-A call may be traced, rehearsed, run up to a guard that fails, and run again or left to NumPy, all on one rank alone.
-The others must see none of that. So collectives are numbered in program order, and the outcome of each is kept until
-the call has delivered it. Whichever run reaches a number first communicates, and later ones are given what it got.
+A call may be traced, given a dry run, run up to a guard that fails, and run again or left to NumPy, all on one rank
+alone. The others must see none of that. So collectives are numbered in program order, and the outcome of each is kept
+until the call has delivered it. Whichever run reaches a number first communicates, and later ones are given what it
+got.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ class Exchange(Protocol):
 
 
 class NoDryRun(BaseException):
-    """A rehearsal has come to a collective that has not happened. It lacks files and such, so it must send nothing."""
+    """A dry run has come to a collective that has not happened. It lacks files and such, so it must send nothing."""
 
 
 class _Journal(threading.local):

@@ -125,7 +125,7 @@ def text_of(function: Callable[..., str], frame: types.FrameType, x: Any, *args:
     return _text_now(function, x, *args)
 
 
-class Template(str):
+class FormatString(str):
     """A string constant of code that uses `%`, which would otherwise ask a tracer for a real float."""
 
     __slots__ = ()
@@ -139,7 +139,7 @@ class Template(str):
         return str.__mod__(self, values)
 
 
-TEXT_TYPES.add(Template)
+TEXT_TYPES.add(FormatString)
 
 
 def with_templates(code: types.CodeType) -> types.CodeType:
@@ -147,7 +147,7 @@ def with_templates(code: types.CodeType) -> types.CodeType:
         if type(constant) is types.CodeType:
             return with_templates(constant)
         return (
-            Template(constant)
+            FormatString(constant)
             if type(constant) is str and "%" in constant and constant in percent_templates(code)
             else constant
         )
@@ -221,7 +221,7 @@ class Output(Effect):
         self._guard_function = trace.guard_function
         self.texts: list[tuple[Callable[..., str], tuple]] = []  # the call that each marker in a string stands for
         self.text_lists: list[Any] = []  # the lists that such a string would have been appended to
-        self._calls: list[tuple[str, tuple, dict]] = []  # the script's expression for each function
+        self._calls: list[tuple[str, tuple, dict]] = []  # the guard function's expression for each function
         self.print = OutputSink(self._print)
 
     @property
@@ -229,7 +229,7 @@ class Output(Effect):
         return len(self._calls)
 
     def replay(self, spell: Spell) -> list[str]:
-        """A rehearsal may call something compiled, such as `cond`, which must then be as silent as the rest of it."""
+        """A dry run may call something compiled, such as `cond`, which must then be as silent as the rest of it."""
         return [
             f"if not {self._guard_function.constant(is_dry_running)}(): "
             f"{function}({', '.join([*map(spell, args), *[f'{key}={spell(item)}' for key, item in kwargs.items()]])})"
@@ -271,7 +271,7 @@ class Output(Effect):
         while stacklevel > 1 and frame.f_back and is_user_file(frame.f_back.f_code.co_filename):
             frame, stacklevel = frame.f_back, stacklevel - 1
         place = Source(frame.f_code.co_filename, frame.f_lineno), frame.f_globals.get("__name__", "")
-        if (trace := active_trace.get()) is None:  # a rehearsal
+        if (trace := active_trace.get()) is None:  # a dry run
             return
         category, constant = trace.environment.counterpart(category)[0], self._guard_function.constant
         self._guard_function.require(f"not {constant(filtered(partial(may_raise, category), trace.filters))}()")
@@ -304,7 +304,7 @@ class Output(Effect):
         return {"getLogger": get_logger, **self._logging_methods("None")}
 
     def stand_in(self, real: Any, name: str) -> Any:
-        """For something that the script reaches by `name`, or None if it is not one of these."""
+        """For something that the guard function reaches by `name`, or None if it is not one of these."""
         guard_function, kind, logging = self._guard_function, type(real), sys.modules.get("logging")
         if logging is not None and kind in (logging.Logger, logging.RootLogger):
             copy: Any = self._logger(name, kind)

@@ -29,6 +29,9 @@ class CallRoutine(Routine):
         self.step, self.takes_out, self.is_gated = step, _takes_out(step), step.gated
         self.run = _generate(step, self.takes_out)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return routine_for, (self.step,)
+
     def vectorized(self, is_batched: tuple[bool, ...], size: int) -> Callable[..., Any] | None:
         return vectorize_step(self.step, is_batched, size)
 

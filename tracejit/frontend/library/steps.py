@@ -352,7 +352,7 @@ def _deliver(name: str, taken: _Arguments, call: BoundCall, draws: bool, trial: 
 
 
 def _link_views(name: str, taken: _Arguments, trial: _Trial, results: list[Any], call: BoundCall | None) -> None:
-    """Notes which memory each result shares, and how the script can make it anew if it leaves the function."""
+    """Notes which memory each result shares, and how the guard function can make it anew if it leaves the function."""
     assert not isinstance(trial.outcome, Raised)
     shown = {number for bases in trial.bases for number in bases if type(taken.given[number]) is Tracer}
     operands = tuple(taken.given[n].stand_in() if n in shown else value for n, value in enumerate(taken.values))

@@ -185,8 +185,8 @@ def place(arr: Any, mask: Any, vals: Any) -> None:
     mask, values = _mask_for(arr, mask), shapes.flatten(as_array(vals, arr.dtype))
     if not (arr.size and values.size) or (isinstance(vals, np.ndarray) and not np.can_cast(vals.dtype, arr.dtype)):
         refuse("this form of `place` cannot be compiled. Assign to arr[mask].")
-    turns = Tracer.holding(masks.ranks(mask.read())) % values.size
-    copyto(arr, shapes.reshape(values[turns], arr.shape), where=mask)
+    iterations = Tracer.holding(masks.ranks(mask.read())) % values.size
+    copyto(arr, shapes.reshape(values[iterations], arr.shape), where=mask)
 
 
 @implements(np.put)

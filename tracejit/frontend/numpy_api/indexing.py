@@ -161,12 +161,12 @@ def select(a: Tracer, items: list[Any]) -> Picked:
         raise IndexError(
             f"shape mismatch: indexing arrays could not be broadcast together with shapes {listed}"
         ) from None
-    turns = [turn for turn, item in enumerate(items) if type(item) is Tracer or is_integer(item)]
-    place = min(chosen) if turns[-1] - turns[0] == len(turns) - 1 else 0
+    iterations = [iteration for iteration, item in enumerate(items) if type(item) is Tracer or is_integer(item)]
+    place = min(chosen) if iterations[-1] - iterations[0] == len(iterations) - 1 else 0
     arrays = [(item.shape, item.element_strides) for item in items if type(item) is Tracer]
     # The result follows the index arrays' own order of axes only where they pick single elements.
     layout = strides.elementwise(common, arrays if math.prod(view.shape[len(chosen) :]) == 1 else [])
-    is_element = not common and len(turns) == len(items)
+    is_element = not common and len(iterations) == len(items)
     return Picked(view, [ops.broadcast(index, common) for index in chosen.values()], place, is_element, layout)
 
 

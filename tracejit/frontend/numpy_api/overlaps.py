@@ -51,7 +51,7 @@ def as_assigned(target: Tracer, new: Any) -> Any:
     first, second = start_of(target), start_of(new)
     if first is None or second is None:
         refuse("assigning between lines of one array that may cross cannot be compiled. Copy the right side.")
-    ends = [start + step * turn for start, step in zip((first, second), steps) for turn in (0, count - 1)]
+    ends = [start + step * iteration for start, step in zip((first, second), steps) for iteration in (0, count - 1)]
     memory = np.empty(max(ends) - min(ends) + 1, np.intp)  # only the pages that the two lines touch are used
     written, read = (memory[start - min(ends) :: step][:count] for start, step in zip((first, second), steps))
     read[...] = positions = np.arange(count)

@@ -1,4 +1,4 @@
-"""Slices such as `x[i : i + 3]`, where `i` differs between the examples of a `vmap` or the turns of a `scan`.
+"""Slices such as `x[i : i + 3]`, where `i` differs between the examples of a `vmap` or the iterations of a `scan`.
 
 Anywhere else a slice's bounds are guarded. Here they cannot be, so if its length is the same whatever `i` is, it
 gathers or scatters. One that runs over an end fails the region's tests, and the call is left to plain Python.

@@ -96,25 +96,25 @@ def _items(a: Tracer, key: Any) -> list[Any]:
     return items
 
 
-class _Masked(NamedTuple):
+class _MaskSubscript(NamedTuple):
     view: Any  # of the array, with the mask's axes where the result has its one
     mask: Value
     axis: int
     shape: Shape  # of the result, if everything were chosen
 
 
-def _masked(a: Tracer, items: list[Any], even_if_known: bool = False) -> _Masked | None:
+def _masked(a: Tracer, items: list[Any], even_if_known: bool = False) -> _MaskSubscript | None:
     """For a subscript whose only array is a mask."""
-    arrays = [turn for turn, item in enumerate(items) if not is_basic(item)]
+    arrays = [slot for slot, item in enumerate(items) if not is_basic(item)]
     if len(arrays) != 1 or not is_mask(mask := items[arrays[0]]) or not mask.size or (mask.known and not even_if_known):
         return None
-    (turn,), rank = arrays, mask.ndim
-    view = indexing.select(a, [*items[:turn], *[_ALL] * rank, *items[turn + 1 :]]).view
-    axis = sum(item is None or type(item) is slice for item in items[:turn])
-    picks = [other for other, item in enumerate(items) if other == turn or indexing.is_integer(item)]
+    (slot,), rank = arrays, mask.ndim
+    view = indexing.select(a, [*items[:slot], *[_ALL] * rank, *items[slot + 1 :]]).view
+    axis = sum(item is None or type(item) is slice for item in items[:slot])
+    picks = [other for other, item in enumerate(items) if other == slot or indexing.is_integer(item)]
     if picks[-1] - picks[0] >= len(picks):  # beside an array, integers are arrays too, and apart they all go first
         view, axis = np.moveaxis(view, range(axis, axis + rank), range(rank)), 0
-    return _Masked(view, mask.read(), axis, (*view.shape[:axis], mask.size, *view.shape[axis + rank :]))
+    return _MaskSubscript(view, mask.read(), axis, (*view.shape[:axis], mask.size, *view.shape[axis + rank :]))
 
 
 def _selected_indices(a: Tracer, items: list[Any]) -> tuple[Value, list[Any]] | None:
@@ -163,12 +163,12 @@ def _scatter_selected(a: Tracer, mask: Value, items: list[Any], new: Any, combin
     if combine:
         view.scatter(ops.where(chosen, part, ops.neutral(combine, a.dtype)), indices, combine, chosen)
         return
-    turns = ops.Iota(ArrayType(flat.shape, INT64))()
-    last = ops.Reduce("maximum", (0,))(ops.where(flat, turns, -1))
-    turns = ops.where(flat, turns, ops.broadcast(last, flat.shape))
-    indices = [ops.Gather()(index, turns) for index in indices]
+    order = ops.Iota(ArrayType(flat.shape, INT64))()
+    last = ops.Reduce("maximum", (0,))(ops.where(flat, order, -1))
+    order = ops.where(flat, order, ops.broadcast(last, flat.shape))
+    indices = [ops.Gather()(index, order) for index in indices]
     present = ops.broadcast(ops.Gather()(view.read(), *[ops.Gather()(index, last) for index in indices]), part.shape)
-    view.scatter(ops.where(along_first(last < 0), present, ops.Gather()(part, turns)), indices, None, chosen)
+    view.scatter(ops.where(along_first(last < 0), present, ops.Gather()(part, order)), indices, None, chosen)
 
 
 def _within_selection(a: Any, key: Any) -> Any:
@@ -179,11 +179,11 @@ def _within_selection(a: Any, key: Any) -> Any:
     if not all(map(is_basic, key if type(key) is tuple else (key,))):
         return None
     items, used = indexing.expanded(selection.full, key), 0
-    for turn, item in enumerate(items):
+    for slot, item in enumerate(items):
         if used == selection.axis and indexing.axes_used(item):
             if type(item) is not slice or (item.start, item.stop, item.step) != (None, None, None):
                 return None
-            return masks.viewed(a, lambda x: x[key], sum(i is None or type(i) is slice for i in items[:turn]))
+            return masks.viewed(a, lambda x: x[key], sum(i is None or type(i) is slice for i in items[:slot]))
         used += indexing.axes_used(item)
     return None
 

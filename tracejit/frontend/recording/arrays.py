@@ -1,7 +1,7 @@
 """Works out the graph's outputs from the arrays and scalars that traced code returned or stored.
 
-An array that shares memory in NumPy, with an argument or with another result, is no output itself. The script makes it
-as a view, once the program has run.
+An array that shares memory in NumPy, with an argument or with another result, is no output itself. The guard function
+makes it as a view, once the program has run.
 """
 
 from __future__ import annotations
@@ -27,13 +27,13 @@ def array_results(
     environment: Environment, tracers: dict[str, Tracer]
 ) -> tuple[dict[str, tuple[Value, Shape]], list[str]]:
     """Returns the graph's results by name, and the lines that make the tracers' counterparts from them."""
-    arrays = _Arrays(environment, list(tracers.values()))
+    arrays = _ResultArrays(environment, list(tracers.values()))
     for name, tracer in tracers.items():
         arrays.define(name, tracer)
     return arrays.outputs, arrays.lines
 
 
-class _Arrays:
+class _ResultArrays:
     def __init__(self, environment: Environment, tracers: Sequence[Tracer]) -> None:
         self._guard_function, self._on_device = environment.guard_function, environment.has_device_arrays
         self.outputs: dict[str, tuple[Value, Shape]] = {}
@@ -41,7 +41,7 @@ class _Arrays:
         self._arguments = {tracer.storage.identity: (name, tracer) for name, tracer in environment.arrays.items()}
         self._users = Counter([*self._arguments, *[tracer.storage.identity for tracer in tracers]])
         self._wholes = {identity: name for identity, (name, _) in self._arguments.items()}
-        self._remade: dict[Any, str] = {}  # the results of each library call that the script repeats
+        self._remade: dict[Any, str] = {}  # the results of each library call that the guard function repeats
 
     def define(self, name: str, tracer: Tracer) -> None:
         """Binds `name` to the real counterpart of `tracer`."""
@@ -108,7 +108,7 @@ class _Arrays:
 
 
 def _without_values(view: ViewStep) -> Any:
-    """A cached script must not keep the graph alive, so each computed position is replaced by a blank."""
+    """A cached guard function must not keep the graph alive, so each computed position is replaced by a blank."""
     if not isinstance(view, BasicView):
         return view
     return view._replace(computed=tuple((axis, Value(position.type)) for axis, position in view.computed))

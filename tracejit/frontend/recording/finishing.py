@@ -40,9 +40,9 @@ class Recording:
     path: Path = ()
     flips: int = 0
     is_too_long: bool = False
-    inputs: dict[Value, str] = field(default_factory=dict)  # the script's expression for each, before any is packed
+    inputs: dict[Value, str] = field(default_factory=dict)  # the guard function's expression for each
     tests: tuple[Guard | None, ...] = ()
-    results: tuple[str, ...] = ()  # the script's name for each of the program's
+    results: tuple[str, ...] = ()  # the guard function's name for each of the program's
     generators: tuple[Any, ...] = ()  # those that this call draws from
 
     def bind(self, program: Callable[..., list[np.ndarray]] | None) -> Callable[..., Any]:

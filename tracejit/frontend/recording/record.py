@@ -251,7 +251,7 @@ def _dry_run(trace: Trace, device_view: DeviceView, call: UserCall) -> BaseExcep
 
 
 def dry_run_call(device_view: DeviceView, call: UserCall, errors: np.errstate) -> BaseException | None:
-    """What the function raises in NumPy, on copies. A TraceError means that the rehearsal cannot tell."""
+    """What the function raises in NumPy, on copies. A TraceError means that the dry run cannot tell."""
 
     def dry_run() -> None:
         active_trace.set(None)

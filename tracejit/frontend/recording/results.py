@@ -24,7 +24,7 @@ from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.core.wrapper import Wrapper
 from tracejit.frontend.effects.clocks import Reading, name_of_reading
 from tracejit.frontend.effects.draws import CapturedGenerator, call_method, name_of
-from tracejit.frontend.effects.output import MARKER, Template
+from tracejit.frontend.effects.output import MARKER, FormatString
 from tracejit.frontend.library.known import home_of, is_pure_ufunc, is_users_class
 from tracejit.frontend.library.replacement import Replacement, replaced_by
 from tracejit.frontend.scalars.choices import Choice, sides_of
@@ -66,7 +66,7 @@ class Results:
         return spelled
 
     def spell(self, x: Any) -> str:
-        """The script's expression for the real counterpart of `x`. One object stays one object."""
+        """The guard function's expression for the real counterpart of `x`. One object stays one object."""
         kind, guard_function = type(x), self._guard_function
         if kind is Number:
             return x.name
@@ -79,7 +79,7 @@ class Results:
             return (
                 f"({self.spell(first)} if {self.spell(Tracer.holding(is_first, (), bool))} else {self.spell(second)})"
             )
-        if kind is Template or (kind is str and self._environment.output.texts):
+        if kind is FormatString or (kind is str and self._environment.output.texts):
             return self._text(x)
         if kind in PLAIN or kind is bfloat16_type() or _is_constant(x):
             return guard_function.constant(x)

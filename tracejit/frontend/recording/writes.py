@@ -33,7 +33,7 @@ _FEW = 8  # regions or writes, each of which may need a kernel of its own
 
 
 def written_arrays(environment: Environment) -> dict[str, Value]:
-    """Returns the final contents of each array that the call writes, by the script's name for the array."""
+    """Returns the final contents of each array that the call writes, by the guard function's name for the array."""
     storages = {}
     for name, tracer in environment.arrays.items():
         if (source := tracer.storage.written_at) is not None:

@@ -101,7 +101,7 @@ class Scatter(Linear):
             return gathered
         # Of the stores to one place, only the last reaches the result.
         iteration = Iota(indices[0].type)()
-        survives = apply("equal", _last_turns(iteration, indices, base.shape[: len(indices)]), iteration)
+        survives = apply("equal", _last_iterations(iteration, indices, base.shape[: len(indices)]), iteration)
         survives = reshape(survives, iteration.shape + (1,) * (len(base.shape) - len(indices)))
         return where(broadcast(survives, part.shape), gathered, 0)
 
@@ -110,7 +110,7 @@ class Scatter(Linear):
         return replace(self, distinct=distinct)(base, part, _example_numbers(indices[0]), *indices)
 
 
-def _last_turns(iteration: Value, indices: Sequence[Value], extents: tuple[int, ...]) -> Value:
+def _last_iterations(iteration: Value, indices: Sequence[Value], extents: tuple[int, ...]) -> Value:
     """Return, for each store, the last store to the same element.
 
     A few are compared in pairs, rather than fill a whole table.

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tracejit.errors import TraceError
 from tracejit.ir import ops
-from tracejit.ir.checkpoints import Fragment, checkpoint
+from tracejit.ir.checkpoints import AddedNodes, checkpoint
 from tracejit.ir.derived import derived
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Builder, Graph, Node, Value, building, current_builder, inline
@@ -58,7 +58,7 @@ def linearize(graph: Graph, forward: bool = False) -> Linearization:
                 if tangent is not None and tangent in linear:
                     tangents[value] = tangent
     found.outputs.extend(map(tangents.get, graph.outputs))
-    checkpoint("linearize", Fragment([*found.coefficients, *found.nodes], found.outputs, types_of(graph.outputs)))
+    checkpoint("linearize", AddedNodes([*found.coefficients, *found.nodes], found.outputs, types_of(graph.outputs)))
     return found
 
 
@@ -81,7 +81,7 @@ def _file(node: Node, linear: set[Value], derivative: Linearization) -> bool:
     return True
 
 
-class _Linearizer(NamedTuple):
+class _LinearizingPass(NamedTuple):
     """The interface through which the rules of loops and branches use this pass. It implements `Linearizer`."""
 
     forward: bool
@@ -95,7 +95,7 @@ class _Linearizer(NamedTuple):
 
 def _tangents(node: Node, given: Sequence[Value | None], forward: bool) -> Sequence[Value | None]:
     if isinstance(node.op, ops.Control):
-        return node.op.linearize_node(node, given, _Linearizer(forward))
+        return node.op.linearize_node(node, given, _LinearizingPass(forward))
     try:
         return node.op.jvp(node, given)
     except NotImplementedError:
@@ -115,7 +115,7 @@ def transpose(derivative: Linearization, seeds: Sequence[Value], are_directions:
 def _transpose_masked(derivative: Linearization, seeds: Sequence[Masked], wanted: Iterable[Value]) -> list[Masked]:
     """Transpose a derivative as `transpose` does, with masks for the seeds and for the `wanted` inputs."""
     builder = current_builder()
-    outer_source, backward = builder.source, _Backward(derivative, wanted)
+    outer_source, backward = builder.source, _Transposition(derivative, wanted)
     start = len(builder.nodes)
     for output, seed in zip(derivative.outputs, seeds, strict=True):
         if output is not None:
@@ -126,11 +126,11 @@ def _transpose_masked(derivative: Linearization, seeds: Sequence[Masked], wanted
             backward.step(node)
     gradients = [backward.take(x) or backward.zeros(x) for x in derivative.inputs]
     builder.source = outer_source
-    checkpoint("transpose", Fragment(builder.nodes[start:], [x for x, _ in gradients], types_of(derivative.inputs)))
+    checkpoint("transpose", AddedNodes(builder.nodes[start:], [x for x, _ in gradients], types_of(derivative.inputs)))
     return gradients
 
 
-class _Backward:
+class _Transposition:
     """The state of a transposition: the cotangents so far, and their masks."""
 
     def __init__(self, derivative: Linearization, wanted: Iterable[Value]) -> None:

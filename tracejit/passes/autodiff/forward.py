@@ -8,7 +8,7 @@ from functools import partial, reduce
 import numpy as np
 
 from tracejit.ir import ops
-from tracejit.ir.checkpoints import Fragment, checkpoint
+from tracejit.ir.checkpoints import AddedNodes, checkpoint
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Builder, Graph, Node, Value, building, current_builder
 from tracejit.ir.ops import Reach
@@ -66,7 +66,7 @@ def _pushed(graph: Graph, arguments: Sequence[Masked], is_linear: Sequence[bool]
         forward.release([value for value in node.inputs if last_users[value] is node])
     builder.source = outer_source
     outputs = [*map(forward.operand, graph.outputs)]
-    checkpoint("push", Fragment(builder.nodes[start:], [value for value, _ in outputs], types_of(graph.outputs)))
+    checkpoint("push", AddedNodes(builder.nodes[start:], [value for value, _ in outputs], types_of(graph.outputs)))
     return outputs, [value in forward.linear for value in graph.outputs]
 
 

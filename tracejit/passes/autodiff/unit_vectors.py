@@ -19,7 +19,7 @@ def starts_of(values: Sequence[Value]) -> list[int]:
 
 
 def on_unit_vectors(graph: Graph, coefficients: Sequence[Value]) -> list[Value]:
-    """The outputs, with a first axis for those turns. The graph is linear in the inputs after its `coefficients`."""
+    """The outputs, with a first axis for the unit vectors. The graph is linear in the inputs after its `coefficients`."""
     variables = graph.inputs[len(coefficients) :]
     *starts, count = starts_of(variables)
     if count == 1:
@@ -55,7 +55,7 @@ def _unit_vectors(type: ArrayType, start: int, count: int) -> Value:
 
 
 def _rows_of(product: Node, places: dict[Value, int], count: int, copies: dict[Value, Value]) -> Value | None:
-    """The product for every turn, if it sums over the whole of a variable."""
+    """The product for every unit vector, if it sums over the whole of a variable."""
     op, (result,) = product.op, product.outputs
     assert isinstance(op, ops.Contract)
     sides = [*zip(product.inputs, (op.left, op.right))]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tracejit.ir import ops
-from tracejit.ir.checkpoints import Fragment, checkpoint
+from tracejit.ir.checkpoints import AddedNodes, checkpoint
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import ArrayType, Builder, Graph, Node, Op, Value, building, current_builder
 from tracejit.ir.ops.compound import Batched
@@ -54,12 +54,12 @@ def batched(
     builder.source = outer_source
     outputs = [copies.get(value, value) for value in graph.outputs]
     types = [batched_type(value.type, size) if value in varying else value.type for value in graph.outputs]
-    checkpoint("batch", Fragment(builder.nodes[start:], outputs, types))
+    checkpoint("batch", AddedNodes(builder.nodes[start:], outputs, types))
     return outputs, [value in varying for value in graph.outputs]
 
 
 @dataclass(frozen=True)
-class _Batcher:
+class _BatchingPass:
     """The interface through which the rules of compound ops use this pass, for `size` examples.
 
     It implements `Batcher`.
@@ -88,7 +88,7 @@ class _Batcher:
 def _batch_node(node: Node, operands: Sequence[Value], flags: Sequence[bool], size: int) -> Batched:
     op, everything = node.op, [True] * len(node.outputs)
     if isinstance(op, ops.Compound):
-        return op.batch_node(operands, flags, _Batcher(size))
+        return op.batch_node(operands, flags, _BatchingPass(size))
     if size == 0:
         return [ops.full(0, batched_type(value.type, 0)) for value in node.outputs], everything
     if isinstance(op, Library) and op.routine.is_gated and not any(flags[:-1]):

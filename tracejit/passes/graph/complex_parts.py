@@ -34,7 +34,7 @@ def separate_parts(boundary: Boundary) -> Boundary:
     inputs = [Value(_paired(value.type)) for value in graph.inputs]
     with building() as builder:
         rows = {x for x, strides in zip(inputs, boundary.input_strides) if strides[-1:] == (1,)}
-        separation = _Separation(builder, rows)
+        separation = _PartSplitter(builder, rows)
         results = separation.run(graph, [*map(separation.from_memory, inputs, graph.inputs)])
         real = builder.finish(inputs, [*map(separation.in_memory, results)])
     return replace(
@@ -62,7 +62,7 @@ def _is_zero(value: Value) -> bool:
     return isinstance(value.op, ops.Full) and not any(value.op.bits)
 
 
-class _Separation:
+class _PartSplitter:
     def __init__(self, builder: Builder, rows: set[Value]) -> None:
         """Start the pass. `rows` are the arrays in memory whose last axis has no gaps."""
         self._builder, self._rows = builder, rows
@@ -176,7 +176,7 @@ def _part_types(values: Sequence[Value]) -> list[ArrayType]:
 def _on_parts(op: Scan | Cond) -> Scan | Cond:
     def separated(graph: Graph) -> Graph:
         def run(*inputs: Value) -> list[Value]:
-            return _parts(_Separation(current_builder(), set()).run(graph, _joined(inputs, graph.inputs)))
+            return _parts(_PartSplitter(current_builder(), set()).run(graph, _joined(inputs, graph.inputs)))
 
         return graph_of(run, _part_types(graph.inputs), current_builder().source)
 
@@ -262,8 +262,7 @@ def _product(op: Op, left: Pair, right: Pair) -> Pair:
 
 
 def _part_product(op: Op, left: Value, right: Value) -> Value:
-    """Return op(left, right). One with zeros is still NaN where it meets an infinity, but one row of them shows that.
-    """
+    """Return op(left, right). One with zeros is still NaN where it meets an infinity, but one row of them shows that."""
     if not isinstance(op, ops.Contract) or not (_is_zero(left) or _is_zero(right)):
         return op(left, right)
     shape = op.infer(left.type, right.type).shape

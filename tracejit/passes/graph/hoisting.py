@@ -1,4 +1,4 @@
-"""Moves out of a loop what does not wait for the turn before."""
+"""Moves out of a loop what does not wait for the iteration before."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ _MOST_STACKED = 1 << 24  # elements
 
 
 def _runs_each_iteration(op: Op) -> bool:
-    """A backward rule that is not additive cannot be applied once to the sum of all turns' cotangents."""
+    """A backward rule that is not additive cannot be applied once to the sum of all iterations' cotangents."""
     if isinstance(op, Control):
         return any(_runs_each_iteration(node.op) for region in op.regions for node in region.nodes)
     return isinstance(op, ops.LinearCall) and not op.is_additive
 
 
 def hoisted(op: Scan, operands: Sequence[Value], may_stack: bool = False) -> list[Value]:
-    """The loop's results. What is the same in all turns is computed once, and rows meet a shared matrix at once.
+    """The loop's results. What is the same in all iterations is computed once, and rows meet a shared matrix at once.
 
     With `may_stack`, so does what is computed from rows.
     """

@@ -1,4 +1,4 @@
-"""Inlining, constant folding, algebraic rewrites, common subexpressions and dead code, in one sweep.
+"""Inlining, constant folding, algebraic rewrites, common subexpressions and dead code, in one pass.
 
 Rewrites of arithmetic are exact, NaN and signed zero included, so there is no x * 0 or x - x here.
 """

@@ -214,7 +214,7 @@ def _match_loops(host: Kernel, guest: Kernel, is_consumer: bool) -> dict[Variabl
     mapping = max((match for match in matches if match is not None), key=len, default=None)
     if mapping is None:
         raise _Refused(_mismatch(host, guest))
-    # What is left over can only be a sweep over the host's rows, as when a row's sum is broadcast back.
+    # What is left over can only be an inner loop over the host's rows, as when a row's sum is broadcast back.
     rest = sorted((variable for variable in variables if variable not in mapping), key=lambda v: v.extent)
     if rest:
         inner = sorted(host.inner, key=lambda variable: variable.extent)

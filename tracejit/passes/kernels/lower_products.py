@@ -39,7 +39,7 @@ _SMALL_PRODUCT = 2048  # multiplications
 
 
 @dataclass(frozen=True)
-class _Form:
+class _Einsum:
     """A product in index notation: result[output] = sum over depth of left[left_index] * right[right_index]."""
 
     batch: list[Variable]
@@ -85,7 +85,7 @@ def lower_product(
     return _in_parts(form, parts, buffer, element)
 
 
-def _are_small_products(form: _Form) -> bool:
+def _are_small_products(form: _Einsum) -> bool:
     """A stack of them, as `vmap` makes. Each would cost more to stage as a tile than to compute."""
     each = volume([*form.rows, form.column, *form.depth])
     return volume(form.batch) >= _FEWEST_SMALL_PRODUCTS and each <= _SMALL_PRODUCT
@@ -99,7 +99,7 @@ def _at(variables: Iterable[Variable]) -> Coordinates:
     return tuple(map(Index.of, variables))
 
 
-def _contraction(op: ops.Contract, left: Value, right: Value) -> _Form:
+def _contraction(op: ops.Contract, left: Value, right: Value) -> _Einsum:
     variables = {label: Variable(extent) for label, extent in op.extents(left.shape, right.shape).items()}
     free = [label for label in op.result if (label in op.left) != (label in op.right)]
 
@@ -112,7 +112,7 @@ def _contraction(op: ops.Contract, left: Value, right: Value) -> _Form:
     left_labels, right_labels = op.left, op.right
     if column in op.left:
         left, right, left_labels, right_labels = right, left, op.right, op.left
-    return _Form(
+    return _Einsum(
         batch=[variables[label] for label in op.result if label in right_labels and label != column],
         rows=[variables[label] for label in op.result if label not in right_labels],
         column=Variable(1) if column is None else variables[column],
@@ -125,7 +125,7 @@ def _contraction(op: ops.Contract, left: Value, right: Value) -> _Form:
     )
 
 
-def _convolution(op: ops.Conv, first: Value, second: Value) -> _Form:
+def _convolution(op: ops.Conv, first: Value, second: Value) -> _Einsum:
     form = op.geometry
     image, group = Variable(form.x[0]), Variable(form.groups)
     channel, feature = Variable(form.w[1]), Variable(form.w[0] // form.groups)
@@ -137,8 +137,8 @@ def _convolution(op: ops.Conv, first: Value, second: Value) -> _Form:
         x = (n, x_channel, *[o * stride + k * dilation - before for o, stride, k, dilation, before in axes])
         w, y = (y_channel, c, *_at(taps)), (n, y_channel, *_at(places))
         if op.mode == "y":
-            return _Form([group], [image, *places], feature, [channel, *taps], first, x, second, w, y)
-        return _Form([group], [channel, *taps], feature, [image, *places], first, x, second, y, w)
+            return _Einsum([group], [image, *places], feature, [channel, *taps], first, x, second, w, y)
+        return _Einsum([group], [channel, *taps], feature, [image, *places], first, x, second, y, w)
 
     # Stride and dilation are coprime, so the taps k = phase + stride * j are exactly those that reach one
     # residue class of inputs. Each phase is a dense convolution, and no inserted zero is ever multiplied.
@@ -160,10 +160,12 @@ def _convolution(op: ops.Conv, first: Value, second: Value) -> _Form:
     for tap in [tap for tap in dynamic_bounds if tap.extent == 1]:
         taps[taps.index(tap)] = longer = Variable(2)
         dynamic_bounds[longer] = dynamic_bounds.pop(tap)
-    return _Form([group, *phases], [image, *places], channel, [feature, *taps], second, y, first, w, x, dynamic_bounds)
+    return _Einsum(
+        [group, *phases], [image, *places], channel, [feature, *taps], second, y, first, w, x, dynamic_bounds
+    )
 
 
-def _as_reduction(form: _Form, buffer: Buffer, element: PaddedElement) -> Kernel:
+def _as_reduction(form: _Einsum, buffer: Buffer, element: PaddedElement) -> Kernel:
     """Return a product as a plain reduction.
 
     This is for products with no reuse to exploit (vectors, depthwise filters), and for integers.
@@ -176,7 +178,7 @@ def _as_reduction(form: _Form, buffer: Buffer, element: PaddedElement) -> Kernel
     )
 
 
-def _as_product(form: _Form, buffer: Buffer, element: PaddedElement) -> Kernel:
+def _as_product(form: _Einsum, buffer: Buffer, element: PaddedElement) -> Kernel:
     left_axes, left_index, source = [], [], []
     for seen in form.left_index:
         step = math.gcd(*seen.terms.values()) or 1  # positions that are skipped are not staged
@@ -231,7 +233,7 @@ def _narrowed(x: Expression, dtype: np.dtype) -> Expression | None:
     return None
 
 
-def _in_parts(form: _Form, parts: int, buffer: Buffer, element: PaddedElement) -> list[Kernel]:
+def _in_parts(form: _Einsum, parts: int, buffer: Buffer, element: PaddedElement) -> list[Kernel]:
     """Split a long sum with a small result, as a weight gradient is, and add the parts in a fixed order."""
     depth, outer = list(form.depth), []
     while len(depth) > 1 and depth[0].extent <= parts:

@@ -29,7 +29,7 @@ class StorageChoice(NamedTuple):
     in_place: set[Node]  # updates that take over their first operand's buffer
 
 
-class _Repeat(Enum):
+class _Reuse(Enum):
     """Why one element may be asked for many times."""
 
     NEVER = 0
@@ -38,10 +38,10 @@ class _Repeat(Enum):
     WINDOW = 3  # by a sliding window or a product
 
 
-class _Use(NamedTuple):
+class _Consumer(NamedTuple):
     sink: Node | None  # the stored node that the value would be inlined into; None for a final copy
     path: tuple[ops.Movement | Node, ...] = ()  # the movements between, so equal paths mean equal indices
-    repeat: _Repeat = _Repeat.NEVER
+    repeat: _Reuse = _Reuse.NEVER
     copies: int = 1
 
 
@@ -116,42 +116,42 @@ def _recipes(boundary: Boundary) -> dict[Value, _Recipe]:
     return recipes
 
 
-def _worth_storing(value: Value, recipe: _Recipe, uses: set[_Use]) -> bool:
+def _worth_storing(value: Value, recipe: _Recipe, uses: set[_Consumer]) -> bool:
     repeats = {use.repeat for use in uses}
     cheap = recipe.work is not None and len(recipe.buffers) <= 1
     if value.known and recipe.work is None and any(use.sink and not use.sink.outputs[0].known for use in uses):
         return True  # it is then computed once, when the program is loaded
-    if _Repeat.WINDOW in repeats and (recipe.is_epilogue or not cheap):
+    if _Reuse.WINDOW in repeats and (recipe.is_epilogue or not cheap):
         return True
-    if value.type.size > 1 and _Repeat.BROADCAST in repeats and recipe.cost > _TRIVIAL:
+    if value.type.size > 1 and _Reuse.BROADCAST in repeats and recipe.cost > _TRIVIAL:
         return True
-    if value.type.size > 1 and _Repeat.EPILOGUE in repeats and recipe.work is None:
+    if value.type.size > 1 and _Reuse.EPILOGUE in repeats and recipe.work is None:
         return True
     return len(uses) > (_MOST_USES if cheap else 1)
 
 
-def _unrolls_into_reduction(node: Node, uses: set[_Use]) -> bool:
+def _unrolls_into_reduction(node: Node, uses: set[_Consumer]) -> bool:
     """Return whether to unroll a short reduction inside the one that uses it.
 
     A kernel has one set of inner axes, so a short reduction can only join a longer one by being unrolled.
     """
     (sink, _, repeat, _), *others = uses
     is_short = isinstance(node.op, ops.Reduce) and _copies(node) <= _LONGEST_INLINED_REDUCTION
-    return is_short and not others and repeat is _Repeat.NEVER and sink is not None and isinstance(sink.op, ops.Reduce)
+    return is_short and not others and repeat is _Reuse.NEVER and sink is not None and isinstance(sink.op, ops.Reduce)
 
 
-def _operand_use(node: Node, operand: Value, use: _Use, recipe: _Recipe) -> _Use:
+def _operand_use(node: Node, operand: Value, use: _Consumer, recipe: _Recipe) -> _Consumer:
     op, repeat = node.op, use.repeat
     if isinstance(op, ops.Bilinear | ops.Window):
-        repeat = _Repeat.WINDOW
+        repeat = _Reuse.WINDOW
     elif isinstance(op, ops.Broadcast | ops.Gather) and node.outputs[0].type.size > operand.type.size:
-        repeat = _Repeat.EPILOGUE if repeat is _Repeat.EPILOGUE else _Repeat.BROADCAST
+        repeat = _Reuse.EPILOGUE if repeat is _Reuse.EPILOGUE else _Reuse.BROADCAST
     elif isinstance(op, ops.Map) and isinstance(operand.op, ops.Broadcast) and recipe.is_epilogue:
-        repeat = _Repeat.EPILOGUE
+        repeat = _Reuse.EPILOGUE
     path = use.path
     if not isinstance(op, ops.Map | ops.Cast):
         path += (op if isinstance(op, ops.Movement) else node,)
-    return _Use(use.sink, path, repeat, use.copies * (1 if use.sink is node else _copies(node)))
+    return _Consumer(use.sink, path, repeat, use.copies * (1 if use.sink is node else _copies(node)))
 
 
 def _samples(boundary: Boundary) -> dict[Value, set[Value]]:
@@ -181,7 +181,7 @@ def choose_storage(boundary: Boundary) -> StorageChoice:
     positions[None] = len(graph.nodes)
     writable = {graph.inputs[position] for position in boundary.written}
     outputs, samples = set(graph.outputs), _samples(boundary)
-    uses: dict[Value, set[_Use]] = defaultdict(set, {value: {_Use(None)} for value in outputs})
+    uses: dict[Value, set[_Consumer]] = defaultdict(set, {value: {_Consumer(None)} for value in outputs})
     inlined: Counter[Node | None] = Counter()
     overwriter: dict[Value, Node] = {}
     stored: set[Value] = set()
@@ -207,7 +207,7 @@ def choose_storage(boundary: Boundary) -> StorageChoice:
                 overwriter[base] = node
         if store:
             stored.add(value)
-            own = {_Use(node)}
+            own = {_Consumer(node)}
         for use in own:
             inlined[use.sink] += use.copies
             for operand in node.inputs:

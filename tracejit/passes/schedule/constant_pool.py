@@ -1,4 +1,4 @@
-"""The constants that the stretches of a program read from memory, so that they can share their kernels."""
+"""The constants that the segments of a program read from memory, so that they can share their kernels."""
 
 from __future__ import annotations
 

@@ -32,7 +32,7 @@ def overwritten_operands(node: Node) -> dict[int, int]:
 
 
 class _Walked(NamedTuple):
-    """A view in a loop's first turn, and how far it moves."""
+    """A view in a loop's first iteration, and how far it moves."""
 
     view: View
     step: int = 0

@@ -1,9 +1,9 @@
-"""Cuts a graph into stretches of computation between which values lie in memory.
+"""Cuts a graph into segments of computation between which values lie in memory.
 
-A loop's iterations become stretches that differ only in addresses, sizes and constants, so they can share code.
-Slices never enter them: they are views, which become the offsets and strides of a stretch's operands. A stretch
+A loop's iterations become segments that differ only in addresses, sizes and constants, so they can share code.
+Slices never enter them: they are views, which become the offsets and strides of a segment's operands. A segment
 that ends in an update writes straight into the array. Library steps, and the loops and branches
-that the graph has as such, lie between stretches.
+that the graph has as such, lie between segments.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from tracejit.passes.schedule.constant_pool import Numbers
 from tracejit.passes.schedule.regions import Planner, loops_for, overwritten_operands
 from tracejit.passes.schedule.sites import Sites
 
-_MOST_UNROLLED = 40  # nodes of an elementwise loop that share a stretch, and so a pass over memory
+_MOST_UNROLLED = 40  # nodes of an elementwise loop that share a segment, and so a pass over memory
 _WORTH_UNROLLING = 1 << 13  # elements, which no longer fit the nearest cache
 _WORTH_A_BORDER = 1 << 12  # elements that are not copied, at the price of a launch for each side
 _MOST_SECTIONS = 16  # of an argument, that are copied back one by one
@@ -116,7 +116,7 @@ class _Cutter:
         for position, stores in boundary.stores().items():
             self._sections[self._inputs[position]] = _few_sections(stores)
             self._own_stores |= dict.fromkeys(stores, self._inputs[position])
-        # The stretch in the making. Its values have no views yet.
+        # The segment in the making. Its values have no views yet.
         self._open: list[tuple[Node, Hashable]] = []
         self._loops = False
         self._visited: set[Site] = set()  # those of the current iteration that are in it
@@ -232,7 +232,7 @@ class _Cutter:
         return list({value: None for node, _ in self._open for value in node.inputs if value in placed})
 
     def _close(self, targets: dict[Value, View] | None = None, overwritten: dict[Value, Value] | None = None) -> None:
-        """End the open stretch. Its values go to `targets`, or else to memory of their own if they are needed.
+        """End the open segment. Its values go to `targets`, or else to memory of their own if they are needed.
 
         `overwritten` has the input that lies at a value's target, if one does.
         """
@@ -280,7 +280,7 @@ class _Cutter:
             self._move(node)
 
     def _is_spent(self, argument: View, readers: list[Value], targets: dict[Value, View]) -> bool:
-        """Whether the stretch that is ending can give an argument its final contents."""
+        """Whether the segment that is ending can give an argument its final contents."""
         buffer = argument.buffer
         return (
             all(self._last_use.get(value, -1) < self._position for value in self._viewers[buffer])
@@ -384,7 +384,7 @@ class _Cutter:
                 self._open.pop()
                 return self._store([node], self._loops)
             self._views[base] = self._copy(old, _dense(value.type))
-        self._position += 1  # the node is part of the stretch, so it needs none of its values stored
+        self._position += 1  # the node is part of the segment, so it needs none of its values stored
         self._close({value: self._views[base]}, {value: base})
         self._views[base] = old
 
@@ -400,7 +400,7 @@ class _Cutter:
         return found
 
     def _store(self, nodes: list[Node], loops: bool) -> None:
-        """Ends a stretch with stores, each of which runs in the argument's own memory."""
+        """Ends a segment with stores, each of which runs in the argument's own memory."""
         wholes = [self._views[node.inputs[0]] for node in nodes]
         buffers = {whole.buffer for whole in wholes}
         if loops != self._loops or self._has_lasting_views():
@@ -422,7 +422,7 @@ class _Cutter:
         self._position += len(nodes) - 1
         for buffer in buffers:
             self._vacate(buffer)
-        self._position += 1  # the nodes are part of the stretch, so they need none of its values stored
+        self._position += 1  # the nodes are part of the segment, so they need none of its values stored
         moved = {base: self._views[base] for base in bases}
         self._views |= bases
         self._open += [(store, self._sites.form(store)) for store in stores]
@@ -433,7 +433,7 @@ class _Cutter:
             self._place(node.outputs[0], whole)
 
     def _has_lasting_views(self) -> bool:
-        """Whether the open stretch has a view of memory outside it that is needed after the present node."""
+        """Whether the open segment has a view of memory outside it that is needed after the present node."""
         lasting: set[Value] = set()
         for node, _ in reversed(self._open):
             if is_view(node) and (self._last_use[node.outputs[0]] > self._position or node.outputs[0] in lasting):
@@ -449,7 +449,7 @@ class _Cutter:
             if (found := views.moved(view, path[0], moved.shape)) is None:
                 break
             view, path = found, path[1:]
-        # As in `a[i] += b`, the stretch may already read these very elements.
+        # As in `a[i] += b`, the segment may already read these very elements.
         readers = [value for value in self._open_inputs() if views.same_elements(self._views[value], view)]
         base = next((x for x in readers if x.shape == view.shape), Value(base.type.with_shape(view.shape)))
         self._views.setdefault(base, view)

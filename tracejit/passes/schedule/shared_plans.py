@@ -1,6 +1,6 @@
-"""Plans each kind of stretch once, and launches it wherever it recurs.
+"""Plans each kind of segment once, and launches it wherever it recurs.
 
-A constant that differs between the stretches of one form becomes an operand. So do extents and strides.
+A constant that differs between the segments of one form becomes an operand. So do extents and strides.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from tracejit.passes.schedule.segments import Cut, Segment
 from tracejit.passes.schedule.sites import takes_any_strides
 from tracejit.passes.schedule.symbolic_sizes import SymbolicSizes
 
-Planner = Callable[[Boundary, SymbolicSizes], Plan]
+SegmentPlanner = Callable[[Boundary, SymbolicSizes], Plan]
 
 _MOST_SHAPES = 2  # that are compiled one by one
 _MOST_LAYOUTS = 6
@@ -34,17 +34,17 @@ _WORTH_PACKING = 1 << 12  # elements
 _WORTH_SHARING = 1 << 17  # additions, among threads
 
 
-def expand(cut: Cut, planner: Planner) -> Plan:
+def expand(cut: Cut, planner: SegmentPlanner) -> Plan:
     families: dict[Hashable, list[Segment]] = defaultdict(list)
     for step in cut.steps:
         if type(step) is Segment:
             families[step.form].append(step)
-    templates: dict[int, _Template] = {}
+    templates: dict[int, _SharedPlan] = {}
     setup: list[Launch] = []
     refusals: list[Refusal] = []
     for family in families.values():
         for members in _sharing_code(family):
-            template = _Template(members, planner, cut.numbers)
+            template = _SharedPlan(members, planner, cut.numbers)
             templates |= dict.fromkeys(map(id, members), template)
             setup += template.plan.setup
             refusals += template.plan.refusals
@@ -58,7 +58,7 @@ def expand(cut: Cut, planner: Planner) -> Plan:
 def _sharing_code(family: list[Segment]) -> list[list[Segment]]:
     """Group segments of one form by the plan that they will share.
 
-    Planning stretches apart is worth it for a few layouts or shapes, and to pack each one's constant weights.
+    Planning segments apart is worth it for a few layouts or shapes, and to pack each one's constant weights.
     """
     nodes = family[0].nodes
     layouts = _grouped(family, _strides)
@@ -115,8 +115,8 @@ def _numbers(segment: Segment) -> tuple[int, ...]:
     return tuple(chain(*segment.shapes, *_strides(segment)))
 
 
-class _Template:
-    def __init__(self, members: list[Segment], planner: Planner, numbers: Numbers) -> None:
+class _SharedPlan:
+    def __init__(self, members: list[Segment], planner: SegmentPlanner, numbers: Numbers) -> None:
         first, self._numbers = members[0], numbers
         self._sources = _sources(first)
         columns = list(zip(*set(map(_numbers, members))))
@@ -196,7 +196,7 @@ def _work(kernel: Kernel, symbolic_sizes: SymbolicSizes) -> tuple[float, list[in
     return work, [symbolic_sizes.bounds[bound] for bound in bounds]
 
 
-def _loop_extents(segment: Segment, planner: Planner) -> frozenset[int]:
+def _loop_extents(segment: Segment, planner: SegmentPlanner) -> frozenset[int]:
     """Return the extents of a segment's shapes, and those that lowering derives from them."""
     found = {*chain(*segment.shapes, *[node.outputs[0].shape for node in segment.nodes])}
     found |= {count for node in segment.nodes if isinstance(node.op, ops.Fold) for count in node.op.overlaps}
@@ -262,8 +262,7 @@ def _resized(
 
 
 def _plain_sum(op: ops.Contract, left: Value, right: Value) -> Value:
-    """Return a product as a multiplication and a sum. A product's tiles cannot stop early, but a reduction's loops can.
-    """
+    """Return a product as a multiplication and a sum. A product's tiles cannot stop early, but a reduction's loops can."""
     extents = op.extents(left.shape, right.shape)
     labels = [*op.result, *[label for label in op.left if label not in op.result]]
 

@@ -21,7 +21,7 @@ class SymbolicSizes:
 
     def __init__(self, taken: frozenset[int] = frozenset()) -> None:
         """Start with no symbolic size. `taken` holds the extents of the fixed loops."""
-        self.buffer = Buffer(ArrayType((0,), INT64), Role.INPUT, (1,))  # has the unknowns, in the order they were made
+        self.buffer = Buffer(ArrayType((0,), INT64), Role.INPUT, (1,))  # has the sizes, in the order they were made
         self.bounds: dict[int, int] = {}  # each one's place in the buffer
         self.extents_met: set[int] = set()
         self._taken, self._strides = taken, list[tuple[int, int]]()  # place and sign
@@ -54,7 +54,7 @@ class SymbolicSizes:
         self.extents_met |= extents
         return not extents.isdisjoint(self.bounds)
 
-    def limited(self, kernel: Kernel) -> Kernel:
+    def bounded(self, kernel: Kernel) -> Kernel:
         """Give dynamic bounds to a kernel's loops over symbolic extents.
 
         Call it before loops are merged or split, while their extents still tell which they are.

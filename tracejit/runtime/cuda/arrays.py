@@ -74,13 +74,13 @@ class DeviceArray:
         view.base, view.flags.writeable = self if self.base is None else self.base, writeable
         return view
 
-    def _lend(self) -> None:
+    def _mark_exported(self) -> None:
         if type(self._owner) is Allocation:
-            self._owner.is_lent = True
+            self._owner.is_exported = True
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        self._lend()  # this protocol never tells us which stream the consumer uses
+        self._mark_exported()  # this protocol never tells us which stream the consumer uses
         dense = self.strides == tuple(step * self.itemsize for step in dense_strides(self.shape))
         interface = self._interface() | {"stream": self.stream, "strides": None if dense else self.strides}
         return interface if self.size else interface | {"data": (0, False)}
@@ -94,7 +94,7 @@ class DeviceArray:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a device array is exported only in place. Use tracejit.to_device to move it.")
         if stream not in (None, 0, self.stream):
-            self._lend()
+            self._mark_exported()
             if stream != _UNNAMED_STREAM:
                 with gpu().current():
                     gpu().order(self.stream, stream)

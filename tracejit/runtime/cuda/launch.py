@@ -30,7 +30,7 @@ class LoadedCubin:
                 device.call("cuFuncSetAttribute", self.function, limit, code.shared_bytes)
 
 
-class Graph:
+class CudaGraph:
     """Kernels in a chain. Argument n of the whole chain is bases[slots[n]] + offsets[n].
 
     The graph is instantiated once. When bases move between runs, only the nodes that use them are patched.
@@ -97,7 +97,7 @@ def time_kernel(launch: Launch, code: Code) -> float:
             device.call("cuMemsetD8Async", block.address, 0x3C, block.size, HOME_STREAM)  # zeros would run faster
         bases = [m.address - b.reach[0] // 4 * 4 * b.type.dtype.itemsize for m, b in zip(memory, buffers)]
         arguments = [(buffers.index(b), offset * b.type.dtype.itemsize) for b, offset in launch.arguments]
-        graph = Graph([kernel], [[*arguments, (0, 0)]])
+        graph = CudaGraph([kernel], [[*arguments, (0, 0)]])
         events = [device.call("cuEventCreate", 0) for _ in range(_TIMED_RUNS + 1)]
         for event in events:  # the first run only warms up
             graph.launch(bases, HOME_STREAM)

@@ -10,7 +10,7 @@ from tracejit.runtime.cuda.driver import gpu
 _SMALLEST = 512
 _MOST_SPARE_SIZES = 128
 
-# (address, whether it was lent) by size. Finalizers only append, which needs no lock.
+# (address, whether it was exported) by size. Finalizers only append, which needs no lock.
 _spare: dict[int, list[tuple[int, bool]]] = defaultdict(list)
 
 
@@ -33,11 +33,11 @@ class Allocation:
 
     def __init__(self, size: int) -> None:
         self.size, self.address = _size_class(size), 0
-        self.is_lent = False  # whether streams other than the home stream may have work queued on it
+        self.is_exported = False  # whether streams other than the home stream may have work queued on it
         self._pool, device = _spare[self.size], gpu()
         if self._pool:
-            self.address, was_lent = self._pool.pop()
-            if was_lent:
+            self.address, was_exported = self._pool.pop()
+            if was_exported:
                 # The borrower's stream may be unknown, or destroyed by now, and the driver can crash on a dead handle.
                 device.call("cuCtxSynchronize")
             return
@@ -51,4 +51,4 @@ class Allocation:
 
     def __del__(self) -> None:
         if self.address:
-            self._pool.append((self.address, self.is_lent))
+            self._pool.append((self.address, self.is_exported))

@@ -20,7 +20,7 @@ from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
 from tracejit.runtime.copies import duplicate, store_changes
 from tracejit.runtime.cuda.arrays import DeviceArray, copy_span, download, empty_like, span_of, to_gpu
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
-from tracejit.runtime.cuda.launch import Graph, LoadedCubin
+from tracejit.runtime.cuda.launch import CudaGraph, LoadedCubin
 from tracejit.runtime.cuda.memory import Allocation
 from tracejit.runtime.steps import Observer, Part, Piece, in_batches, observed
 
@@ -69,7 +69,7 @@ def _library_step(call: LibraryCall, addresses: Addresses, bases: list[int], str
 
 
 def _loop(loop: Loop, body: Piece, addresses: Addresses, bases: list[int], stream: int) -> None:
-    """Only a loop with a flag waits for the device between its turns."""
+    """Only a loop with a flag waits for the device between its iterations."""
     slot, start = addresses.of(loop.arena)
     first = [bases[slot] + start, *[_located(view, addresses, bases).address for view in loop.views], *bases[_SCRATCH:]]
     moves = [0, *[step * view.buffer.type.dtype.itemsize for view, step in zip(loop.views, loop.steps)], 0, 0]
@@ -128,9 +128,9 @@ class CudaProgram:
         pieces = [observed(part, piece(part), observer) for part in in_batches(steps, observer, with_loops=False)]
         return pieces[0] if len(pieces) == 1 else partial(_in_turn, pieces)
 
-    def _graph_of(self, launches: Sequence[Launch], addresses: Addresses) -> Graph:
+    def _graph_of(self, launches: Sequence[Launch], addresses: Addresses) -> CudaGraph:
         rows = [[addresses.of(*argument) for argument in launch.arguments] for launch in launches]
-        return Graph([self._kernels[launch.kernel] for launch in launches], [[*row, (_SCRATCH, 0)] for row in rows])
+        return CudaGraph([self._kernels[launch.kernel] for launch in launches], [[*row, (_SCRATCH, 0)] for row in rows])
 
     def __call__(self, *inputs: Any) -> list[Any]:
         device = gpu()
