@@ -23,7 +23,7 @@ _POSITIONS: dict[int, tuple[list[tuple[int, int]], CodeType]] = {}
 
 
 def printable(text: str) -> str:
-    """The text with an escape for each character that a terminal would obey, or that UTF-8 could not hold.
+    """Return the text with an escape for each character that a terminal would obey, or that UTF-8 could not hold.
 
     Those are the controls, line breaks among them, and the invisible marks that reorder text. Every kind of space
     stays, and so do the joiners that some scripts are spelled with.
@@ -53,7 +53,7 @@ class Source(NamedTuple):
 
 
 class TraceError(Exception):
-    """The function does something that cannot be compiled without changing its meaning."""
+    """Raised when the function does something that cannot be compiled without changing its meaning."""
 
     def __init__(self, message: str, source: Source | None = None) -> None:
         super().__init__(printable(message), source or user_source())
@@ -64,22 +64,25 @@ class TraceError(Exception):
 
 
 class _Printable(Exception):
-    """Its message is escaped, since it may quote the user's names."""
+    """An error or warning that is safe to print.
+
+    Its message is escaped, since it may quote the user's names.
+    """
 
     def __init__(self, *args: object) -> None:
         super().__init__(*[printable(x) if isinstance(x, str) else x for x in args])
 
 
 class FallbackWarning(_Printable, UserWarning):
-    """A function could not be compiled and runs in NumPy instead."""
+    """The warning that a function could not be compiled and runs in NumPy instead."""
 
 
 class RetraceWarning(_Printable, UserWarning):
-    """A function is traced again and again, which costs far more than running it."""
+    """The warning that a function is traced again and again, which costs far more than running it."""
 
 
 class DeviceError(_Printable, RuntimeError):
-    """The GPU cannot be used, or a call to its driver failed."""
+    """Raised when the GPU cannot be used, or a call to its driver failed."""
 
 
 def missing_cuda_extra() -> DeviceError:
@@ -108,7 +111,7 @@ def is_library(module_name: object) -> bool:
 
 
 def _positions(code: CodeType) -> list[tuple[int, int]]:
-    """Each instruction's line, and a number for its expression. Offsets would shift as the code warms up."""
+    """Return each instruction's line, and a number for its expression. Offsets would shift as the code warms up."""
     if (known := _POSITIONS.get(id(code))) is None:
         if len(_POSITIONS) > 1024:
             _POSITIONS.clear()
@@ -119,7 +122,7 @@ def _positions(code: CodeType) -> list[tuple[int, int]]:
 
 
 def user_source(operation: str = "") -> Source:
-    """The innermost line on the stack that is not library code."""
+    """Return the innermost line on the stack that is not library code."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if is_user_file((code := frame.f_code).co_filename):
@@ -130,7 +133,7 @@ def user_source(operation: str = "") -> Source:
 
 
 def error_source(error: BaseException) -> Source:
-    """The innermost line of the user's that `error` passed through."""
+    """Return the innermost line of the user's that `error` passed through."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         if is_user_file(frame.f_code.co_filename):
             return Source(frame.f_code.co_filename, line, frame.f_code.co_name)
@@ -138,7 +141,7 @@ def error_source(error: BaseException) -> Source:
 
 
 def _raising_file(error: BaseException) -> str | None:
-    """The file of the `raise` statement that `error` comes from. None if it comes from an operator or from C."""
+    """Return the file of the `raise` statement that `error` comes from. None if it comes from an operator or from C."""
     step = error.__traceback__
     while step is not None and step.tb_next is not None:
         step = step.tb_next
@@ -148,7 +151,10 @@ def _raising_file(error: BaseException) -> str | None:
 
 
 def is_raised_by_user(error: BaseException) -> bool:
-    """By a `raise` of theirs. An operator's error starts in their frame too, but is NumPy's."""
+    """Return whether an error comes from a `raise` of the user's.
+
+    An operator's error starts in their frame too, but is NumPy's.
+    """
     return (file := _raising_file(error)) is not None and is_user_file(file)
 
 

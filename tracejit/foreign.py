@@ -63,7 +63,10 @@ def capsule_of(dlpack_array: Any, **options: Any) -> Any:
 
 
 def allows_writes(capsule: Any) -> bool:
-    """Whether a capsule says that it holds the array's own memory, which may be written. One before 1.0 cannot."""
+    """Return whether a capsule says that it holds the array's own memory, which may be written.
+
+    One before 1.0 cannot.
+    """
     if _capsule_name(capsule) != b"dltensor_versioned":
         return False
     flags = ctypes.c_uint64.from_address(_capsule_pointer(capsule, b"dltensor_versioned") + _FLAGS_OFFSET)
@@ -71,21 +74,24 @@ def allows_writes(capsule: Any) -> bool:
 
 
 def is_immutable(x: Any) -> bool:
-    """Whether it belongs to a library whose arrays never change, whatever their capsules and interfaces say."""
+    """Return whether it belongs to a library whose arrays never change, whatever their capsules and interfaces say."""
     return any(base.__module__.partition(".")[0] in _IMMUTABLE_LIBRARIES for base in type(x).__mro__)
 
 
 class NeedsAutograd(TypeError):
-    """To go on would cut a tensor off from PyTorch's gradients without a word."""
+    """Raised for a tensor that needs PyTorch's gradients.
+
+    To go on would cut a tensor off from PyTorch's gradients without a word.
+    """
 
 
 def is_dlpack_type(kind: type) -> bool:
-    """Whether it is the type of another library's arrays, on any device."""
+    """Return whether it is the type of another library's arrays, on any device."""
     return not issubclass(kind, _NUMPY_TYPES) and any("__dlpack__" in vars(base) for base in kind.__mro__)
 
 
 def is_tensor(x: Any) -> bool:
-    """PyTorch's."""
+    """Return whether x is a PyTorch tensor."""
     return issubclass(type(x), getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
@@ -99,14 +105,14 @@ def require_detached(tensor: Any) -> None:
 
 
 def note_write(tensor: Any) -> None:
-    """So that autograd knows that a tensor which it has saved is no longer what it was."""
+    """Advance a tensor's version, so that autograd knows that what it has saved has changed."""
     if not _writes_are_undone.get():
         sys.modules["torch"].autograd.graph.increment_version(tensor)
 
 
 @contextmanager
 def undoing_writes() -> Iterator[None]:
-    """For a caller that puts back whatever is written in here, so that autograd has nothing to be told."""
+    """Return the context for a caller that puts back whatever is written in it, so that autograd need not be told."""
     token = _writes_are_undone.set(True)
     try:
         yield
@@ -115,23 +121,25 @@ def undoing_writes() -> Iterator[None]:
 
 
 def is_lazy(x: Any) -> bool:
-    """Whether it is a tensor whose memory holds the conjugates or the negatives of its values."""
+    """Return whether it is a tensor whose memory holds the conjugates or the negatives of its values."""
     return is_tensor(x) and (x.is_conj() or x.is_neg())
 
 
 def memory_of(tensor: Any) -> np.ndarray:
-    """The bytes that a tensor's storage holds."""
+    """Return the bytes that a tensor's storage holds."""
     torch = sys.modules["torch"]
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage()).numpy()
 
 
 def as_numpy(x: Any) -> Any:
-    """`host_view(x)` if there is one, and otherwise `x`."""
+    """Return `host_view(x)` if there is one, and otherwise `x`."""
     return x if not is_dlpack_type(type(x)) or (view := host_view(x)) is None else view
 
 
 def host_view(dlpack_array: Any) -> np.ndarray | None:
-    """None if it is on a GPU, and a BufferError if NumPy cannot see it for another reason.
+    """Return a NumPy view of a DLPack array.
+
+    None if it is on a GPU, and a BufferError if NumPy cannot see it for another reason.
 
     That of a lazy tensor is a read-only copy.
     """
@@ -146,7 +154,10 @@ def host_view(dlpack_array: Any) -> np.ndarray | None:
 
 
 def _view_of_tensor(tensor: Any) -> np.ndarray | None:
-    """PyTorch's own conversion is several times quicker than its DLPack, which also overlooks the negative bit."""
+    """Return a NumPy view of a PyTorch tensor.
+
+    PyTorch's own conversion is several times quicker than its DLPack, which also overlooks the negative bit.
+    """
     if tensor.is_cuda:
         return None
     require_detached(tensor)

@@ -10,6 +10,11 @@ from typing import Any
 _MOVED = {
     "tracejit.benchmarking": {"Benchmark": "commands.benchmark"},
     "tracejit.compiled": {"Compiled": "migrations", "CacheInfo": "jit.compiled", "_Method": "jit.compiled"},
+    "tracejit.ir.ops.control": {
+        **dict.fromkeys(["Call", "CustomRule", "LinearCall"], "ir.ops.calls"),
+        "Independent": "ir.ops.selection",
+    },
+    "tracejit.ir.ops.looping": {"Cond": "ir.ops.cond", "Scan": "ir.ops.scan"},
     "tracejit.measuring": {},
     "tracejit.measuring.profile": {"Profile": "debug.profile", "Timing": "debug.profile"},
     "tracejit.pytorch": {"TorchFunction": "interop.torch"},
@@ -47,4 +52,5 @@ def kernel_report(state: dict[str, Any]) -> dict[str, Any]:
         kernel["dynamic_bounds"] = kernel.pop("limits")
     if kernel["product"] and "tolerant" in (product := vars(kernel["product"])):
         product["precision"] = "default" if product.pop("tolerant") else "highest"
+    vars(code).pop("_template", None)  # the emitter is made again when it is needed
     return state | {"_launch": code._launch, "_code": code}

@@ -17,7 +17,10 @@ __all__ = ["adam", "adam_state", "sgd", "sgd_state"]
 
 
 def _zeros(params: Any) -> Any:
-    """Narrow floats would round a small squared gradient to zero, so their state is float32."""
+    """Return zeros for each parameter.
+
+    Narrow floats would round a small squared gradient to zero, so their state is float32.
+    """
 
     def zeros(leaf: Any) -> Any:
         if leaf is None or isinstance(leaf, str | bool) or callable(leaf):
@@ -30,19 +33,22 @@ def _zeros(params: Any) -> Any:
 
 @operator_function
 def sgd_state(params: Any) -> dict[str, Any]:
-    """The state that `sgd` needs for momentum."""
+    """Return the state that `sgd` needs for momentum."""
     return {"velocity": _zeros(params)}
 
 
 @operator_function
 def adam_state(params: Any) -> dict[str, Any]:
-    """The state that `adam` needs."""
+    """Return the state that `adam` needs."""
     return {"step": np.zeros_like(as_array(0)), "mean": _zeros(params), "square": _zeros(params)}
 
 
 @operator_function
 def sgd(params: Any, grads: Any, state: Any = None, *, rate: Any, momentum: Any = 0, weight_decay: Any = 0) -> None:
-    """velocity = momentum * velocity + gradient; parameter -= rate * velocity. Momentum needs `sgd_state(params)`."""
+    """Take one step of SGD in place: velocity = momentum * velocity + gradient; parameter -= rate * velocity.
+
+    Momentum needs `sgd_state(params)`.
+    """
     _require_within(momentum=momentum)
     if state is None and momentum != 0:
         raise TypeError("momentum needs a state. Make it once with sgd_state(params), and pass it on every step.")
@@ -66,7 +72,7 @@ def adam(
     eps: Any = 1e-8,
     weight_decay: Any = 0,
 ) -> None:
-    """One step of Adam, with bias correction. `state` comes from `adam_state(params)`."""
+    """Take one step of Adam, with bias correction. `state` comes from `adam_state(params)`."""
     _require_within(beta1=beta1, beta2=beta2)
     slots = _slots(state, "adam_state", "mean", "square", "step")
     step = slots.pop("state['step']")
@@ -98,7 +104,7 @@ def _slots(state: Any, maker: str, *keys: str) -> dict[str, Any]:
 
 
 def _rows(path: str, params: Any, others: dict[str, Any]) -> list[list[Any]]:
-    """Each parameter with its counterparts, matched by key. One whose gradient is None is left alone."""
+    """Return each parameter with its counterparts, matched by key. One whose gradient is None is left alone."""
     if others["grads"] is None:
         return []
     branches = tree.branches(params)

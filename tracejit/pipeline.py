@@ -38,7 +38,7 @@ os.register_at_fork(before=compiling.acquire, after_in_parent=compiling.release,
 
 @contextmanager
 def working_on(name: str) -> Iterator[None]:
-    """Around the tracing and building of the function of this name."""
+    """Enclose the tracing and building of the function of this name."""
     with compiling, config.few_collections(), progress.showing(name):
         yield
 
@@ -111,7 +111,7 @@ def _report_kernels(done: int, total: int) -> None:
 def interpreted(
     boundary: Boundary, keeps_results: bool = False, run_graph: Callable[..., list[np.ndarray]] = interpret
 ) -> Runner:
-    """A stand-in for the program that runs the graph, as traced, in NumPy."""
+    """Return a stand-in for the program that runs the graph, as traced, in NumPy."""
     from tracejit.runtime.copies import store_changes
 
     def run(*inputs: Any) -> list[Any]:

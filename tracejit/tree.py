@@ -42,7 +42,7 @@ def _is_record(node: Any) -> bool:
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, frozen: bool = False) -> Any:
-    """A tree of the same structure holding function(leaf). With `frozen`, its containers are immutable."""
+    """Return a tree of the same structure holding function(leaf). With `frozen`, its containers are immutable."""
 
     def visit(node: Any) -> Any:
         if type(node) in OPAQUE:
@@ -69,7 +69,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, frozen: bool = False) 
 
 
 def branches(node: Any) -> Mapping | None:
-    """The children by key, position or field name. None for a leaf."""
+    """Return the children by key, position or field name. None for a leaf."""
     if type(node) in OPAQUE:
         return None
     if _is_record(node):
@@ -98,7 +98,7 @@ class Match(NamedTuple):
 
 
 class Mismatch(Exception):
-    """Two trees differ in structure. Its argument is the `Match` at which they do."""
+    """Raised when two trees differ in structure. Its argument is the `Match` at which they do."""
 
 
 def match(tree: Any, other: Any, covers: Callable[[Any], bool] | None = None, place: str = "") -> list[Match]:
@@ -124,7 +124,10 @@ def is_frozen(array: Any) -> bool:
 
 
 def is_sparse(leaf: Any) -> bool:
-    """Whether it is one of SciPy's sparse matrices or arrays. There can be none until SciPy has been imported."""
+    """Return whether it is one of SciPy's sparse matrices or arrays.
+
+    There can be none until SciPy has been imported.
+    """
     issparse = getattr(sys.modules.get("scipy.sparse"), "issparse", None)
     return issparse is not None and issparse(leaf)
 
@@ -153,7 +156,7 @@ def _freeze_leaf(leaf: Any) -> Any:
 
 
 def freeze(tree: Any) -> Any:
-    """An immutable snapshot of nested arrays, indexed and iterated like the original.
+    """Return an immutable snapshot of nested arrays, indexed and iterated like the original.
 
     A compiled function treats frozen arrays as constants, so it may fold and pack them once.
     """

@@ -269,3 +269,8 @@ def test_a_type_checker_sees_the_signature(tmp_path):
     command = [sys.executable, "-m", "mypy", "--config-file", settings, script]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
+
+
+def test_a_pullback_through_a_library_step(duplicate):
+    result, pullback = tracejit.vjp(lambda x: np.linalg.solve(x @ x.T + np.eye(3), x[:, 0]), normal(3, 4))
+    assert_same(duplicate(pullback)(result), pullback(result))

@@ -17,7 +17,10 @@ _FEW_BLOCKS = 4
 
 
 class Accumulator:
-    """A `long` sum is cut into blocks, of which there may be a known number. Its total has `kept` lanes."""
+    """The running value of a reduction.
+
+    A `long` sum is cut into blocks, of which there may be a known number. Its total has `kept` lanes.
+    """
 
     def __init__(
         self, scope: Scope, statement: Statement, lanes: int, long: bool, blocks: int | None = None, kept: int = 0
@@ -32,12 +35,15 @@ class Accumulator:
             self._total, self._error = (StackSlot(constant(scope.builder, 0, dtype, self._kept)) for _ in range(2))
 
     def add(self, term: Vector, active: int) -> None:
-        """Only the first `active` lanes of `term` count. One that is too wide is folded in halves first."""
+        """Add a term to the running value.
+
+        Only the first `active` lanes of `term` count. One that is too wide is folded in halves first.
+        """
         term = self._narrowed(self._padded(term, active), self._identity.lanes)
         self._running.set(self._merged(term, self._running.get()))
 
     def add_square(self, root: Vector, active: int) -> None:
-        """Rounds once where the processor can. Squares cannot cancel, so that only makes their sum more accurate."""
+        """Round once where the processor can. Squares cannot cancel, so that only makes their sum more accurate."""
         if root.lanes > self._identity.lanes:
             self.add(root * root, active)
             return

@@ -17,7 +17,10 @@ _REBIAS = (127 - 15) << 23  # between the exponent fields of float16 and float32
 
 
 class Conversions:
-    """To float32, which is exact, and back to the nearest, ties to even. These need no special instruction."""
+    """Conversions of 16-bit floats to float32, which are exact, and back to the nearest, ties to even.
+
+    These need no special instruction.
+    """
 
     def widen(self, x: Vector) -> Vector:
         bits = x.view(np.uint16).convert(np.uint32)
@@ -42,7 +45,7 @@ class Conversions:
 
 
 class NativeFloat16(Conversions):
-    """For processors on which LLVM converts float16 in one instruction."""
+    """The conversions for processors on which LLVM converts float16 in one instruction."""
 
     def widen(self, x: Vector) -> Vector:
         if x.dtype != FLOAT16:
@@ -60,12 +63,15 @@ def _half(lanes: int) -> ir.Type:
 
 
 def _rounded(bits: Vector, dropped: int) -> Vector:
-    """Adds what makes cutting off the `dropped` lowest bits round to even."""
+    """Add what makes cutting off the `dropped` lowest bits round to even."""
     return bits + ((bits >> dropped & 1) + ((1 << dropped - 1) - 1))
 
 
 def _to_odd_float32(x: Vector) -> Vector:
-    """An inexact result gets an odd last bit. It is then never a tie, so a second rounding acts as the only one."""
+    """Round to float32 by the rule of rounding to odd.
+
+    An inexact result gets an odd last bit. It is then never a tie, so a second rounding acts as the only one.
+    """
     if x.dtype.itemsize < 4 or x.dtype == FLOAT32:
         return x.convert(FLOAT32)
     if x.dtype.kind in "iu" and x.dtype.itemsize == 8:
@@ -79,7 +85,7 @@ def _to_odd_float32(x: Vector) -> Vector:
 
 
 def cast(x: Vector, dtype: np.dtype, conversions: Conversions) -> Vector:
-    """Between any two dtypes."""
+    """Convert between any two dtypes."""
     wide = conversions.widen(x) if is_half(x.dtype) else x
     if is_half(dtype):
         # An integer that float32 would round is far beyond the range of float16.
@@ -92,7 +98,7 @@ def cast(x: Vector, dtype: np.dtype, conversions: Conversions) -> Vector:
 
 
 def apply(name: str, *operands: Vector, elementary: scalars.FunctionTable, conversions: Conversions) -> Vector:
-    """A scalar function of any dtype."""
+    """Apply a scalar function of any dtype."""
     dtype = operands[-1].dtype
     if name == "bits_differ":
         first, second = (x if dtype.kind in "biu" else x.view(f"u{dtype.itemsize}") for x in operands)

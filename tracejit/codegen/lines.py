@@ -29,12 +29,12 @@ def typed(value: ir.Value) -> str:
 
 
 def define(builder: ir.IRBuilder, kind: ir.Type, text: str) -> ir.Value:
-    """The result, of type `kind`, of the instruction `text`."""
+    """Return the result, of type `kind`, of the instruction `text`."""
     reference = f"%v{next(_numbers)}"
     builder._insert(line := _TextInstruction(kind, reference, f"{reference} = {text}"))
     return line
 
 
 def perform(builder: ir.IRBuilder, text: str) -> None:
-    """An instruction with no result."""
+    """Emit an instruction with no result."""
     builder._insert(_TextInstruction(ir.VoidType(), "", text))

@@ -34,27 +34,41 @@ class Pointer:
         return Pointer(self.builder, self.builder.bitcast(moved, self.value.type), self.dtype)
 
     def anchored(self) -> Pointer:
-        """The same address, as a base for many at fixed distances, which LLVM's loop passes then need not analyse."""
+        """Return the same address, as a base for many at fixed distances, which LLVM's loop passes then need not
+        analyse.
+        """
         return replace(self, value=define(self.builder, self.value.type, f"freeze {typed(self.value)}"))
 
     def opaque(self) -> Pointer:
-        """The same address, of which LLVM knows nothing. What is read through it stays a load, where it is written."""
+        """Return the same address, of which LLVM knows nothing.
+
+        What is read through it stays a load, where it is written.
+        """
         slot = on_stack(self.builder, kind := self.value.type)
         self.builder.store(self.value, slot)
         return replace(self, value=define(self.builder, kind, f"load volatile {kind}, {typed(slot)}"))
 
     def _typed(self, lanes: int) -> ir.Value:
-        """Only NVVM tells one type of pointer from another."""
+        """Return the pointer, typed for a vector of `lanes`.
+
+        Only NVVM tells one type of pointer from another.
+        """
         if not on_device(self.builder):
             return self.value
         return self.builder.bitcast(self.value, llvm_type(self.stored, lanes).as_pointer())
 
     def _alignment(self, lanes: int, aligned: bool) -> int:
-        """An `aligned` vector starts at a multiple of its size or of 16. On the host, even an element may not."""
+        """Return the alignment that an access may assume, in bytes.
+
+        An `aligned` vector starts at a multiple of its size or of 16. On the host, even an element may not.
+        """
         return min(self.dtype.itemsize * (lanes if aligned else 1), 16) if on_device(self.builder) else 1
 
     def _moves_in_words(self, lanes: int, aligned: bool) -> bool:
-        """A GPU's widest access has four elements, so eight 16-bit floats must travel in pairs."""
+        """Return whether an access has to move 16-bit floats as 32-bit words.
+
+        A GPU's widest access has four elements, so eight 16-bit floats must travel in pairs.
+        """
         return on_device(self.builder) and is_half(self.dtype) and aligned and lanes > 4
 
     def load(self, lanes: int = 1, aligned: bool = False) -> Vector:

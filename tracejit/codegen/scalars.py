@@ -25,7 +25,9 @@ def _sign(x: Vector) -> Vector:
 
 
 def _float_divmod(a: Vector, b: Vector) -> tuple[Vector, Vector]:
-    """Python's definition: the remainder is exact, and the quotient is made to agree with it."""
+    """Return quotient and remainder by Python's definition: the remainder is exact, and the quotient is made to agree
+    with it.
+    """
     remainder = libm("fmod", a, b)
     quotient = (a - remainder) / b
     opposed = remainder.not_equal(0) & ((b < 0) ^ (remainder < 0))
@@ -38,7 +40,10 @@ def _float_divmod(a: Vector, b: Vector) -> tuple[Vector, Vector]:
 
 
 def _truncated_divmod(a: Vector, b: Vector) -> tuple[Vector, Vector]:
-    """The processor traps on a zero divisor and on the least integer over -1; NumPy gives 0 and wraps."""
+    """Return the quotient and remainder of integers, rounded towards zero.
+
+    The processor traps on a zero divisor and on the least integer over -1; NumPy gives 0 and wraps.
+    """
     a, b = unify(a, b)
     signed, zero = a.dtype.kind == "i", b.equal(0)
     safe = select(zero | b.equal(-1) if signed else zero, 1, b)
@@ -64,7 +69,10 @@ def _integer_power(base: Vector, exponent: Vector) -> Vector:
 
 
 def _shift(x: Vector, count: Vector, left: bool) -> Vector:
-    """LLVM leaves a shift by the whole width undefined; in NumPy every bit falls off."""
+    """Shift integers by any count.
+
+    LLVM leaves a shift by the whole width undefined; in NumPy every bit falls off.
+    """
     width = 8 * x.dtype.itemsize
     fits = (count >= 0) & (count < width)
     count = select(fits, count, width - 1)
@@ -89,7 +97,10 @@ def _bits(x: Vector) -> Vector:
 
 
 def _nextafter(x: Vector, target: Vector) -> Vector:
-    """Floats of one sign are ordered as their bits are."""
+    """Return the next float after x, towards `target`.
+
+    Floats of one sign are ordered as their bits are.
+    """
     x, target = unify(x, target)
     moved = select((x < target) ^ (x < 0), _bits(x) + 1, _bits(x) - 1).view(x.dtype)
     moved = select(x.equal(0), intrinsic("copysign", np.finfo(x.dtype).smallest_subnormal, target), moved)
@@ -97,7 +108,7 @@ def _nextafter(x: Vector, target: Vector) -> Vector:
 
 
 def _exponent(x: Vector) -> Vector:
-    """As frexp gives it, which is zero for zero, infinity and NaN."""
+    """Return the exponent of x as frexp gives it, which is zero for zero, infinity and NaN."""
     limits, size = np.finfo(x.dtype), abs(x)
     subnormal = size < limits.tiny
     field = (_bits(select(subnormal, size * 2.0**64, size)) >> limits.nmant).convert(np.int32).convert(x.dtype)
@@ -105,7 +116,10 @@ def _exponent(x: Vector) -> Vector:
 
 
 def _ldexp(x: Vector, exponent: Vector) -> Vector:
-    """Three factors span the range. A step down leaves room for every digit, so only the last can round."""
+    """Return x * 2**exponent.
+
+    Three factors span the range. A step down leaves room for every digit, so only the last can round.
+    """
     x, exponent = unify(x, exponent)
     limits, count = np.finfo(x.dtype), exponent.convert(np.int32)
     high, low = limits.maxexp - 1, limits.minexp
@@ -184,7 +198,10 @@ def apply(name: str, *operands: Vector, elementary: FunctionTable | None = None)
 
 
 def cast(x: Vector, dtype: np.dtype) -> Vector:
-    """C leaves a float outside an integer's range undefined, so NumPy gives what the host's processor does."""
+    """Convert x to `dtype`.
+
+    C leaves a float outside an integer's range undefined, so NumPy gives what the host's processor does.
+    """
     if x.dtype.kind != "f" or dtype.kind not in "iu":
         return x.convert(dtype)
     if platform.machine().lower() not in ("x86_64", "amd64"):

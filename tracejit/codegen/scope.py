@@ -43,7 +43,10 @@ class Address(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Scope:
-    """A back end adds how memory is reached, its elementary functions, and its conversions of 16-bit floats."""
+    """Where code is being emitted: the values of the loop variables, and the expressions that are already computed.
+
+    A back end adds how memory is reached, its elementary functions, and its conversions of 16-bit floats.
+    """
 
     elementary: ClassVar[scalars.FunctionTable]
 
@@ -62,7 +65,7 @@ class Scope:
         raise NotImplementedError
 
     def nested(self) -> Self:
-        """A scope for code that may not run, or may run again: what it computes is forgotten outside."""
+        """Return a scope for code that may not run, or may run again: what it computes is forgotten outside."""
         return replace(self, values=dict(self.values))
 
     def bind(self, variable: Variable, counter: Vector | int) -> Self:
@@ -85,7 +88,7 @@ class Scope:
         return scope
 
     def count(self, variable: Variable, *dynamic_bounds: Index | None) -> Vector | int:
-        """How many times a loop over `variable` runs."""
+        """Return how many times a loop over `variable` runs."""
         count: Vector | int = variable.extent
         for limit in dynamic_bounds:
             if limit is not None and limit.low < variable.extent:
@@ -143,11 +146,11 @@ class Scope:
         raise NotImplementedError
 
     def narrowest(self, index: Index) -> np.dtype:
-        """Narrow indices fit twice as many lanes in a register."""
+        """Return the narrowest dtype that holds an index. Narrow ones fit twice as many lanes in a register."""
         return _INT32 if index.magnitude < 2**30 else INT64
 
     def first(self, index: Index) -> Vector:
-        """The index in lane 0. Outer terms are added first, so that LLVM can hoist their sum."""
+        """Return the index in lane 0. Outer terms are added first, so that LLVM can hoist their sum."""
         depth = {variable: level for level, variable in enumerate(self.counters)}
         total = self.number(0)
         for atom in sorted(index.terms, key=lambda a: max((depth[v] for v in variables_of(a)), default=-1)):
@@ -155,7 +158,7 @@ class Scope:
         return total + index.constant
 
     def across(self, index: Index, dtype: np.dtype) -> Vector:
-        """The index in every lane."""
+        """Return the index in every lane."""
         varying = {atom: factor for atom, factor in index.terms.items() if self.axis in variables_of(atom)}
         total = self.first(index - Index(0, varying)).convert(dtype)
         for atom, factor in varying.items():
@@ -163,7 +166,7 @@ class Scope:
         return total
 
     def _atom(self, atom: Atom, across: np.dtype | None) -> Vector:
-        """In every lane with the dtype `across`, or else in lane 0."""
+        """Return an atom of an index in every lane with the dtype `across`, or else in lane 0."""
         if isinstance(atom, Variable):
             counter = self.counters[atom]
             return (

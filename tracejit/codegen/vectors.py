@@ -41,7 +41,7 @@ def on_device(builder: ir.IRBuilder) -> bool:
 
 @cache
 def llvm_type(dtype: np.dtype, lanes: int = 1) -> ir.Type:
-    """The type in registers, where a boolean is one bit and a 16-bit float is an integer."""
+    """Return the type in registers, where a boolean is one bit and a 16-bit float is an integer."""
     if dtype.kind == "f" and not is_half(dtype):
         element = ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
     else:
@@ -50,7 +50,7 @@ def llvm_type(dtype: np.dtype, lanes: int = 1) -> ir.Type:
 
 
 def type_suffix(kind: ir.Type) -> str:
-    """How LLVM spells a type in the name of an overloaded intrinsic."""
+    """Return how LLVM spells a type in the name of an overloaded intrinsic."""
     if isinstance(kind, ir.VectorType):
         return f"v{kind.count}{kind.element.intrinsic_name}"
     return str(kind.intrinsic_name)
@@ -89,14 +89,14 @@ def constant(builder: ir.IRBuilder, number: Any, dtype: DTypeLike, lanes: int = 
 
 
 def lane_numbers(builder: ir.IRBuilder, dtype: DTypeLike, lanes: int) -> Vector:
-    """0, 1, 2, ... across the lanes."""
+    """Return 0, 1, 2, ... across the lanes."""
     dtype = np.dtype(dtype)
     numbers = list(range(lanes)) if lanes > 1 else 0
     return Vector(builder, ir.Constant(llvm_type(dtype, lanes), numbers), dtype, lanes)
 
 
 def _known(operand: Operand) -> int | None:
-    """The value of a signed integer scalar, if it is a constant."""
+    """Return the value of a signed integer scalar, if it is a constant."""
     if not isinstance(operand, Vector):
         return operand if type(operand) is int else None
     if type(operand.value) is not ir.Constant or operand.lanes > 1 or operand.dtype.kind != "i":
@@ -106,7 +106,10 @@ def _known(operand: Operand) -> int | None:
 
 
 def _folded(name: str, left: Vector, right: Vector) -> Vector | None:
-    """Most index arithmetic is on constants. Doing it here spares LLVM the text, and branches that cannot be taken."""
+    """Return the result of an operation if it is known while compiling.
+
+    Most index arithmetic is on constants. Doing it here spares LLVM the text, and branches that cannot be taken.
+    """
     first, second = _known(left), _known(right)
     if first is not None and second is not None and name in _FOLDS:
         exact = left.constant(_FOLDS[name](first, second))
@@ -202,7 +205,7 @@ class Vector:
         return Vector(self.builder, define(self.builder, kind, text), self.dtype, lanes)
 
     def shuffle(self, positions: Sequence[int], other: Vector | None = None) -> Vector:
-        """The chosen lanes of this vector followed by `other`."""
+        """Return the chosen lanes of this vector followed by `other`."""
         if other is None and list(positions) == list(range(self.lanes)):
             return self
         if self.lanes == 1 or len(positions) == 1:
@@ -221,11 +224,11 @@ class Vector:
         return self.shuffle(range(half)), self.shuffle(range(half, 2 * half))
 
     def view(self, dtype: DTypeLike) -> Vector:
-        """The same bits as another dtype of the same size."""
+        """Return the same bits as another dtype of the same size."""
         return self.like(self.builder.bitcast(self.value, llvm_type(np.dtype(dtype), self.lanes)), dtype)
 
     def convert(self, dtype: DTypeLike) -> Vector:
-        """A C cast. A float that the integer type cannot hold gives poison, so callers select it away."""
+        """Convert as by a C cast. A float that the integer type cannot hold gives poison, so callers select it away."""
         source, target = self.dtype, np.dtype(dtype)
         if source == target:
             return self
@@ -245,19 +248,19 @@ class Vector:
         return self.like(getattr(self.builder, name)(self.value, llvm_type(target, self.lanes)), target)
 
     def reduced(self, operation: str) -> Vector:
-        """The lanes of an integer or boolean vector, combined by LLVM's "or", "smin", "smax" or the like."""
+        """Return the lanes of an integer or boolean vector, combined by LLVM's "or", "smin", "smax" or the like."""
         if self.lanes == 1:
             return self
         name = f"llvm.vector.reduce.{operation}.{type_suffix(self.value.type)}"
         return Vector(self.builder, call(self.builder, name, llvm_type(self.dtype), [self.value]), self.dtype)
 
     def any(self) -> Vector:
-        """Whether any lane of a boolean vector is set."""
+        """Return whether any lane of a boolean vector is set."""
         return self.reduced("or")
 
 
 def unify(*operands: Operand) -> list[Vector]:
-    """The operands with one dtype and one lane count. At least one must be a Vector."""
+    """Return the operands with one dtype and one lane count. At least one must be a Vector."""
     widest, *others = [operand for operand in operands if isinstance(operand, Vector)]
     for other in others:
         assert other.dtype == widest.dtype, (other.dtype, widest.dtype)
@@ -273,7 +276,7 @@ def select(condition: Vector, chosen: Operand, otherwise: Operand) -> Vector:
 
 
 def intrinsic(name: str, *operands: Operand) -> Vector:
-    """`llvm.<name>`, for those whose operands and result share one type (sqrt, floor, copysign, smin)."""
+    """Call `llvm.<name>`, for those whose operands and result share one type (sqrt, floor, copysign, smin)."""
     vectors = unify(*operands)
     if name in _FOLDS and (folded := _folded(name, *vectors)) is not None:
         return folded
@@ -287,12 +290,15 @@ def intrinsic(name: str, *operands: Operand) -> Vector:
 
 
 def fma(left: Operand, right: Operand, addend: Operand) -> Vector:
-    """left * right + addend with one rounding."""
+    """Return left * right + addend with one rounding."""
     return intrinsic("fma", left, right, addend)
 
 
 def on_stack(builder: ir.IRBuilder, kind: ir.Type, count: int | None = None) -> ir.Value:
-    """It is reserved as the function starts, since elsewhere the stack would grow on each iteration of a loop."""
+    """Reserve memory on the stack.
+
+    It is reserved as the function starts, since elsewhere the stack would grow on each iteration of a loop.
+    """
     block = builder.block
     builder.position_at_start(builder.function.entry_basic_block)
     memory = builder.alloca(kind, count)
@@ -317,7 +323,7 @@ class StackSlot:
 
 @contextmanager
 def loop(builder: ir.IRBuilder, start: Operand, stop: Operand, step: int = 1, hot: bool = False) -> Iterator[Vector]:
-    """`for counter in range(start, stop, step)` with a counter of start's dtype, or else int64.
+    """Emit `for counter in range(start, stop, step)` with a counter of start's dtype, or else int64.
 
     A `hot` loop has the first claim on registers.
     """
@@ -341,7 +347,7 @@ def loop(builder: ir.IRBuilder, start: Operand, stop: Operand, step: int = 1, ho
 
 
 def joined(elements: Sequence[Vector]) -> Vector:
-    """The vector whose lanes are these scalars."""
+    """Return the vector whose lanes are these scalars."""
     first = elements[0]
     if len(elements) == 1:
         return first
@@ -357,7 +363,7 @@ def _lane_by_lane(function: str, vectors: Sequence[Vector]) -> Vector:
 
 
 def libm(name: str, *operands: Operand) -> Vector:
-    """The C library's function, one lane at a time. `name` is the float64 spelling."""
+    """Call the C library's function, one lane at a time. `name` is the float64 spelling."""
     vectors = unify(*operands)
     first, builder = vectors[0], vectors[0].builder
     name += "f" if first.dtype.itemsize == 4 else ""
@@ -372,7 +378,7 @@ def libm(name: str, *operands: Operand) -> Vector:
 
 
 def rarely(condition: Vector, repair: Callable[[], Vector], usual: Vector) -> Vector:
-    """select(condition, repair(), usual), where `repair` runs only if some lane needs it."""
+    """Return select(condition, repair(), usual), where `repair` runs only if some lane needs it."""
     result = StackSlot(usual)
     with usual.builder.if_then(condition.any().value, likely=False):
         result.set(select(condition, repair(), usual))

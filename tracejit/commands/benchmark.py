@@ -58,7 +58,7 @@ class Benchmark(Tabulated):
 
     @property
     def speedup(self) -> float | None:
-        """Of a cached call over plain NumPy."""
+        """The speed-up of a cached call over plain NumPy."""
         return self.numpy_seconds / self.cached_seconds if self.numpy_seconds and self.cached_seconds else None
 
     @property
@@ -140,7 +140,10 @@ class _Calls:
             self.state.restore()
 
     def typical(self, function: Callable[..., Any]) -> float:
-        """It follows `once`, which has found the few places that need restoring between calls."""
+        """Return the typical time of a call.
+
+        It follows `once`, which has found the few places that need restoring between calls.
+        """
         args, kwargs, samples = self._args, self._kwargs, []
         try:
             for _ in rounds(_MOST_ROUNDS):
@@ -155,7 +158,10 @@ class _Calls:
 
 
 def _in_numpy(function: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[Benchmark, ArraysByPath | None]:
-    """Also the outcome that a compiled call should have, if there is just one."""
+    """Time the function in plain NumPy.
+
+    Also the outcome that a compiled call should have, if there is just one.
+    """
     name, calls = getattr(function, "__qualname__", "function"), _Calls(function, args, kwargs)
     # Once malloc has freed a block, it reuses smaller ones instead of paging them in anew. Without this, NumPy's
     # time would depend severalfold on what else is in the heap, our own copies included.
@@ -185,7 +191,7 @@ def _in_numpy(function: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[
 
 def _compiled(inner: Callable[..., Any], calls: _Calls, plain: Benchmark, expected: ArraysByPath | None) -> Benchmark:
     def fresh() -> Callable[..., Any]:
-        """The function as a new process would meet it, and with no fallback to pass for a compiled call."""
+        """Return the function as a new process would meet it, and with no fallback to pass for a compiled call."""
         compiled = wrapping(inner, inner.function if isinstance(inner, Compiled) else inner, Options(strict=True))
         return functools.partial(_finished, compiled) if calls.state.has_device_arrays else compiled
 
@@ -214,7 +220,10 @@ def _on_host(leaf: Any) -> Any:
 
 
 def _finished(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A call whose results stay on the GPU returns before they have been computed."""
+    """Wait for the GPU.
+
+    A call whose results stay on the GPU returns before they have been computed.
+    """
     result = function(*args, **kwargs)
     with gpu().current():
         gpu().call("cuStreamSynchronize", HOME_STREAM)
@@ -222,11 +231,11 @@ def _finished(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 
 
 class _NoPlainForm(BaseException):
-    """A function means something only when it is traced. The user's own `except` must not see this."""
+    """Raised when a function means something only when it is traced. The user's own `except` must not see this."""
 
 
 def _module_of(compiled: Compiled) -> str | None:
-    """That of the code which it runs, whoever's name it has taken."""
+    """Return the module of the code that a compiled function runs, whoever's name it has taken."""
     function = compiled.function.func if type(compiled.function) is functools.partial else compiled.function
     return getattr(function, "__module__", None)
 

@@ -136,7 +136,7 @@ class _ProbeFailed(Exception):
 
 
 def serve() -> None:
-    """The other end of `_probe`."""
+    """Answer a `_probe`, in the process that it has started."""
     try:
         answer = True, globals()[sys.argv[2]]()
     except BaseException as error:
@@ -145,7 +145,7 @@ def serve() -> None:
 
 
 def _probe(describe: Callable[[], str]) -> str:
-    """`describe()` in another process, with an empty cache and none of our settings, which are judged apart."""
+    """Run `describe()` in another process, with an empty cache and none of our settings, which are judged apart."""
     variables = {name: value for name, value in os.environ.items() if not name.startswith("TRACEJIT_")}
     command = [sys.executable, "-P", "-c", _PROBE, json.dumps(sys.path), describe.__name__]
     with tempfile.TemporaryDirectory() as cache:

@@ -32,7 +32,7 @@ def _as_array(x: Any) -> np.ndarray | None:
 
 
 def _arrays_in(root: Any, name: str) -> Iterator[tuple[tuple, Any, np.ndarray]]:
-    """The path to each array or number in containers and attributes, the thing itself, and its contents."""
+    """Return the path to each array or number in containers and attributes, the thing itself, and its contents."""
     pending: list[tuple[tuple, Any]] = [((name,), root)]
     seen = set()
     while pending:
@@ -51,7 +51,10 @@ def _is_instance(item: Any) -> bool:
 
 
 def outcome_of(result: Any, arguments: Any, written: Iterable[Any], existed: Callable[[Any], bool]) -> ArraysByPath:
-    """What `existed` before the call and is not among the things `written` stays as it is, so it needs no copy."""
+    """Return all that a call has produced.
+
+    What `existed` before the call and is not among the things `written` stays as it is, so it needs no copy.
+    """
     outcome = {path: array.copy() for path, _, array in _arrays_in(result, "a result")}
     changed = {id(item): item for item in written}
     captured = dict(changed)
@@ -65,7 +68,10 @@ def outcome_of(result: Any, arguments: Any, written: Iterable[Any], existed: Cal
 
 
 def difference(actual: ArraysByPath, expected: ArraysByPath, is_approximate: bool = False) -> str | None:
-    """The first one that rounding does not explain. Half of the digits of each array's largest element must agree."""
+    """Describe the first difference that rounding does not explain.
+
+    Half of the digits of each array's largest element must agree.
+    """
     for what, *_ in actual.keys() ^ expected.keys():
         if what != _CAPTURED:  # which rounding may have left as it was
             return f"{what} has another structure"

@@ -30,7 +30,7 @@ class SavedLocation(NamedTuple):
 
 
 class SavedState:
-    """All that `roots` lead to, through containers, attributes, closures and the globals that code names."""
+    """A copy of all that `roots` lead to, through containers, attributes, closures and the globals that code names."""
 
     def __init__(self, *roots: Any) -> None:
         self._places: list[SavedLocation] = []

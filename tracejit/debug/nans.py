@@ -42,14 +42,14 @@ def _parts(array: np.ndarray) -> list[np.ndarray]:
 
 @cache
 def _nan_bits(dtype: np.dtype) -> tuple[np.dtype, int, int]:
-    """An integer dtype of the same size; the bits that make a quiet NaN; and the spare ones below those."""
+    """Return an integer dtype of the same size, the bits that make a quiet NaN, and the spare ones below those."""
     word = np.dtype(f"u{dtype.itemsize}")
     quiet = int(np.abs(np.array([np.nan], dtype)).view(word)[0])
     return word, quiet, min((quiet & -quiet) - 1, _UNKNOWN)
 
 
 def _origins(array: np.ndarray) -> np.ndarray:
-    """The number that each NaN holds, and zero for the other elements."""
+    """Return the number that each NaN holds, and zero for the other elements."""
     found = np.zeros(array.shape, np.int64)
     for part in _parts(array):
         word, _, spare = _nan_bits(part.dtype)
@@ -59,7 +59,7 @@ def _origins(array: np.ndarray) -> np.ndarray:
 
 
 def _stamped(array: np.ndarray, origins: Any) -> np.ndarray:
-    """A copy whose NaNs hold these numbers."""
+    """Return a copy whose NaNs hold these numbers."""
     for part in _parts(copy := np.array(array)):
         word, quiet, spare = _nan_bits(part.dtype)
         bits = (part.view(word) & (1 << 8 * word.itemsize - 1)) | quiet | np.minimum(origins, spare).astype(word)
@@ -77,7 +77,7 @@ def _numbers_in(arrays: Iterable[np.ndarray]) -> list[int]:
 
 
 def _healed(array: np.ndarray, but_for: int = 0) -> np.ndarray:
-    """With an ordinary number for each NaN, unless it is of that origin."""
+    """Return a copy with an ordinary number for each NaN, unless it is of that origin."""
     if not _has_nan(array):
         return array
     return np.where(np.isin(_origins(array), (0, but_for)), array, array.dtype.type(1))
@@ -142,7 +142,10 @@ class _Hunt:
     def _traced(
         self, node: Node, operands: Sequence[np.ndarray], results: list[np.ndarray], place: int, inherited: list[int]
     ) -> np.ndarray:
-        """A NaN of the result is due to the first origin that would cause it alone. It is new if it needs none."""
+        """Find the origin of a NaN in a node's result.
+
+        A NaN of the result is due to the first origin that would cause it alone. It is new if it needs none.
+        """
         if not _has_nan(result := results[place]):
             return result
 
@@ -164,7 +167,7 @@ class _Hunt:
         return number
 
     def verdict(self, results: Iterable[np.ndarray]) -> str:
-        """On the NaNs among the results of `run`, of which a compiled program has given some."""
+        """Report on the NaNs among the results of `run`, of which a compiled program has given some."""
         origins, found = {number: origin for origin, number in self._numbers.items()}, _numbers_in(results)
         if known := [number for number in found if number in origins]:
             number = min(known, key=lambda number: (origins[number].source is not None, number))
@@ -179,13 +182,13 @@ class _Hunt:
 
 @contextmanager
 def tracing() -> Iterator[None]:
-    """Around the making of a recording that will be `checked`."""
+    """Return the context in which to make a recording that will be `checked`."""
     with marking_derivatives(), watching_numbers():
         yield
 
 
 def _origin_in_guard_function(recording: Recording, function: Any, code: str) -> _NanOrigin:
-    """That of a NaN in what this code of the guard function computes."""
+    """Return the origin of a NaN in what this code of the guard function computes."""
     known = nans_of(recording.guard_function)
     found = next((known[name] for name in _WORD.findall(code) if name in known), recording.guard_function.label(code))
     if isinstance(found, Source):
@@ -198,7 +201,10 @@ def _origin_in_guard_function(recording: Recording, function: Any, code: str) ->
 
 
 def _frozen_values(recording: Recording, graph: Graph) -> Iterator[Value]:
-    """They are constants of the graph, but inputs to the user. Their nodes have no source, or another operation's."""
+    """Return the values of the frozen arrays.
+
+    They are constants of the graph, but inputs to the user. Their nodes have no source, or another operation's.
+    """
     spoilt = [array for reference in recording.frozen if (array := reference()) is not None and _has_nan(array)]
     for node in graph.nodes if spoilt else ():
         if isinstance(node.op, ops.Const | ops.Full):
@@ -208,7 +214,7 @@ def _frozen_values(recording: Recording, graph: Graph) -> Iterator[Value]:
 
 
 def _escaping_number(recording: Recording, function: Any) -> _NanOrigin | None:
-    """The origin of a NaN that the guard function itself computes, and then returns or stores."""
+    """Return the origin of a NaN that the guard function itself computes, and then returns or stores."""
     used = {*_WORD.findall(" ".join([*recording.guard_function.body, recording.result or ""]))}
     name = next((name for name in nans_of(recording.guard_function) if name in used), None)
     return None if name is None else _origin_in_guard_function(recording, function, name)
@@ -217,7 +223,7 @@ def _escaping_number(recording: Recording, function: Any) -> _NanOrigin | None:
 def checked(
     recording: Recording, function: Any, program: pipeline.Runner | None, keeps_results: bool
 ) -> pipeline.Runner:
-    """`program`, which raises instead of giving a NaN. Without one, every call is interpreted."""
+    """Wrap `program` so that it raises instead of giving a NaN. Without one, every call is interpreted."""
     boundary, names, tests = recording.boundary, recording.results, len(recording.tests)
     assert boundary is not None
     origins = {value: _origin_in_guard_function(recording, function, code) for value, code in recording.inputs.items()}
@@ -235,7 +241,7 @@ def checked(
         recording.guard_function.body.insert(0, f"{recording.guard_function.constant(check_numbers)}()")
 
     def outcome(run: pipeline.Runner, inputs: Sequence[Any]) -> tuple[list[Any], list[np.ndarray] | None]:
-        """The results, and the arrays with NaNs if the call fails. After a failed guard it only starts anew."""
+        """Return the results, and the arrays with NaNs if the call fails. After a failed guard it only starts anew."""
         results = run(*inputs)
         if tests and int(results[names.index("passed")]) != tests:
             return results, None
@@ -247,7 +253,7 @@ def checked(
         before = {position: duplicate(inputs[position]) for position in boundary.written}
 
         def attempt(runner: pipeline.Runner, may_succeed: bool) -> tuple[list[Any], list[np.ndarray] | None]:
-            """Runs on copies of the written arguments, so that a call that makes a NaN changes nothing."""
+            """Run on copies of the written arguments, so that a call that makes a NaN changes nothing."""
             copies = [duplicate(before[n]) if n in before else array for n, array in enumerate(inputs)]
             results, spoilt = outcome(runner, copies)
             for position in before if may_succeed and spoilt is None else ():
@@ -270,12 +276,16 @@ def checked(
 
 
 def can_run_twice(recording: Recording) -> bool:
-    """Not if its library steps draw numbers or talk to other ranks."""
+    """Return whether a call can be repeated, which it cannot if its library steps draw numbers or talk to other
+    ranks.
+    """
     return "last_draw" not in recording.results and "last_collective" not in recording.results
 
 
 def checked_in_numpy(call: Callable[[], Any]) -> Any:
-    """For a call that is not compiled. NumPy tells where it made a NaN, but not what became of it."""
+    """Run a call that is not compiled, and raise if it gives a NaN. NumPy tells where it made a NaN, but not what
+    became of it.
+    """
     sources: dict[Source, None] = {}
     with np.errstate(invalid="call", call=lambda *_: sources.setdefault(user_source())):
         result = call()

@@ -33,7 +33,7 @@ _MOST_LISTED = 40
 
 @dataclass(frozen=True)
 class Timing:
-    """One kernel or library step. Its figures are totals over the times that one call runs it."""
+    """The time of one kernel or library step. Its figures are totals over the times that one call runs it."""
 
     kind: str  # as in `explain`, or "library"
     operations: tuple[str, ...]
@@ -97,7 +97,7 @@ def _row(timing: Timing) -> tuple[str, ...]:
 
 @dataclass
 class _Tally:
-    """Of one row. All but `samples` belong to the latest run."""
+    """The running totals of one row. All but `samples` belong to the latest run."""
 
     report: KernelReport | StepReport
     samples: list[float] = field(default_factory=list)
@@ -136,7 +136,10 @@ class _Profiler:
         return program(*inputs)
 
     def profile(self, name: str, device: str) -> Profile:
-        """The first run only warms up. A branch that is not taken has no row."""
+        """Run the program repeatedly, and return its profile.
+
+        The first run only warms up. A branch that is not taken has no row.
+        """
         measured = [(tally, float(np.median(tally.samples[1:]))) for tally in self._tallies.values() if tally.count]
         total = sum(seconds for _, seconds in measured)
         timings = [_timing(tally, seconds, seconds / total if total else 0.0) for tally, seconds in measured]
@@ -178,7 +181,10 @@ class _Measured(Exception):
 
 
 def profile(name: str, recording: Recording, placement: pipeline.Placement, call: tuple) -> Profile:
-    """`call` is the function, arguments and keywords that were recorded. Bad data in them raises `Failed`."""
+    """Return the profile of a recorded call.
+
+    `call` is the function, arguments and keywords that were recorded. Bad data in them raises `Failed`.
+    """
     if (boundary := recording.boundary) is None:
         return Profile(name, placement.device, fallback=str(recording.refusal))
     if not boundary.graph.outputs:
@@ -196,14 +202,17 @@ def profile(name: str, recording: Recording, placement: pipeline.Placement, call
 
 
 def _measure(name: str, recording: Recording, placement: pipeline.Placement, inputs: Sequence[Any]) -> Profile:
-    """Every run starts from the same contents and draws the same numbers, so it does the same work."""
+    """Time each step of the program.
+
+    Every run starts from the same contents and draws the same numbers, so it does the same work.
+    """
     profiler, boundary, rewind = _Profiler(), recording.boundary, checkpoint(*recording.generators)
     assert boundary is not None
     with pipeline.working_on(name):
         program = pipeline.build(boundary, placement._replace(keeps_results=True), Counts(), profiler.observer)
 
     def run() -> int:
-        """How many of the recording's tests hold."""
+        """Return how many of the recording's tests hold."""
         rewind()
         results = profiler.run(program, [duplicate(x) if n in boundary.written else x for n, x in enumerate(inputs)])
         return int(results[recording.results.index("passed")]) if recording.tests else 0

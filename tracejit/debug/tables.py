@@ -15,7 +15,7 @@ def duration(seconds: float) -> str:
 
 
 def figure(number: float) -> str:
-    """About three digits, and never an exponent."""
+    """Format a number with about three digits, and never an exponent."""
     return f"{number:,.{0 if number >= 100 else 1 if number >= 10 else 2}f}"
 
 
@@ -48,7 +48,10 @@ class Table(NamedTuple):
 
 
 class Tabulated:
-    """It shows as its table in `print`, at the prompt and in Jupyter."""
+    """A result that has a table.
+
+    It shows as its table in `print`, at the prompt and in Jupyter.
+    """
 
     def _table(self) -> Table:
         raise NotImplementedError

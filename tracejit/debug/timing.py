@@ -15,7 +15,7 @@ _FEWEST_ROUNDS = 3
 
 
 def rounds(most: int) -> Iterator[int]:
-    """Many for quick work, and at least one for slow work."""
+    """Count rounds: many for quick work, and at least one for slow work."""
     start = time.perf_counter()
     for number in range(most):
         yield number
@@ -24,7 +24,7 @@ def rounds(most: int) -> Iterator[int]:
 
 
 def on_host(piece: Piece, *arguments: Any) -> float:
-    """The seconds that it takes."""
+    """Return the seconds that some work takes on the host."""
     start = time.perf_counter()
     piece(*arguments)
     return time.perf_counter() - start
@@ -47,7 +47,10 @@ class DeviceClock:
         return device.call("cuEventElapsedTime", start, end) / 1000
 
     def step(self, piece: Piece, bases: Any, stream: int) -> float:
-        """A library step runs on the host, and its copies both ways are part of it."""
+        """Time one step.
+
+        A library step runs on the host, and its copies both ways are part of it.
+        """
         device = gpu()
         device.call("cuStreamSynchronize", stream)
         return on_host(piece, bases, stream) + on_host(device.call, "cuStreamSynchronize", stream)

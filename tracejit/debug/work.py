@@ -32,7 +32,10 @@ def bytes_of(call: LibraryCall) -> int:
 
 
 class WorkCounter:
-    """A loop launches few kernels at few extents, many times each."""
+    """A counter of the arithmetic and memory traffic of launches.
+
+    A loop launches few kernels at few extents, many times each.
+    """
 
     def __init__(self) -> None:
         self._counted: dict[tuple, Work] = {}
@@ -50,7 +53,7 @@ class WorkCounter:
 
 
 def _lengths(launch: Launch) -> dict[Expression, int]:
-    """What the kernel's limits read on this launch, where that is a constant."""
+    """Return what the kernel's limits read on this launch, where that is a constant."""
     found: dict[Expression, int] = {}
     for value in (value for limit in launch.kernel.dynamic_bounds.values() for value in limit.lookups()):
         if isinstance(value, Read) and not value.index.terms:
@@ -73,7 +76,7 @@ class _Loops:
         }
 
     def points(self, variables: Collection[Variable]) -> int:
-        """How many values these take together. A ragged loop's limit depends on other loops' counters."""
+        """Return how many values these take together. A ragged loop's limit depends on other loops' counters."""
         ragged = [variable for variable in variables if variable in self._ragged]
         bounding = list({other for variable in ragged for other in self._ragged[variable].variables})
         total = math.prod(self._shortened.get(v, v.extent) for v in variables if v not in ragged + bounding)
@@ -96,7 +99,7 @@ class _Loops:
         return total
 
     def reach(self, index: Index) -> tuple[int, int]:
-        """The least and greatest value that it takes."""
+        """Return the least and greatest value that it takes."""
         low, high = index.low, index.high
         for atom, factor in index.terms.items():
             if isinstance(atom, Variable) and atom in self._shortened:
@@ -124,7 +127,7 @@ def _flops(kernel: Kernel, loops: _Loops) -> int:
 
 
 def _fetched(kernel: Kernel) -> Iterator[Access]:
-    """The reads, less those of what an earlier step has just stored."""
+    """Return the reads, less those of what an earlier step has just stored."""
     stored: set[Access] = set()
     if kernel.product:
         yield from accesses([kernel.product.left, kernel.product.right])
@@ -135,7 +138,10 @@ def _fetched(kernel: Kernel) -> Iterator[Access]:
 
 
 def _bytes(launch: Launch, loops: _Loops) -> int:
-    """Each element counts once if it is read and once if it is written, however often that happens."""
+    """Return the bytes that a launch moves.
+
+    Each element counts once if it is read and once if it is written, however often that happens.
+    """
     places, total = dict(zip(launch.parameters, launch.arguments)), 0
     for used in (_fetched(launch.kernel), launch.kernel.writes):
         offsets: dict[Buffer, set[Index]] = defaultdict(set)
@@ -149,7 +155,10 @@ def _bytes(launch: Launch, loops: _Loops) -> int:
 
 
 def _elements(offsets: Collection[Index], loops: _Loops) -> int:
-    """Windows and shifted slices show the same elements again, and no more of them than their range holds."""
+    """Return how many distinct elements some accesses touch.
+
+    Windows and shifted slices show the same elements again, and no more of them than their range holds.
+    """
     runs: list[tuple[int, int, int, int]] = []  # of offsets whose ranges overlap: the ends, the spacing, the points
     for offset in sorted(offsets, key=loops.reach):
         (low, high), spacing = loops.reach(offset), math.gcd(*offset.terms.values())

@@ -24,12 +24,12 @@ def _place() -> job.Membership:
 
 
 def rank() -> int:
-    """This process's number, from 0 to size() - 1."""
+    """Return this process's number, from 0 to size() - 1."""
     return _place().rank
 
 
 def size() -> int:
-    """How many processes the launcher started."""
+    """Return how many processes the launcher started."""
     return _place().size
 
 
@@ -40,7 +40,7 @@ def _combine(name: str, tree: Any, kind: str, root: int) -> Any:
 
 
 def all_reduce(tree: Any, op: str = "sum") -> Any:
-    """The "sum", "mean" or "max" over all ranks of nested arrays and numbers, element by element, in new arrays.
+    """Return the "sum", "mean" or "max" over all ranks of nested arrays and numbers, element by element, in new arrays.
 
     Every rank gets the same bits. Give it all that is to be reduced at once, since it sends one bucket for each dtype.
     """
@@ -50,7 +50,10 @@ def all_reduce(tree: Any, op: str = "sum") -> Any:
 
 
 def broadcast(tree: Any, root: int = 0) -> Any:
-    """Rank `root`'s nested arrays and numbers, in new arrays. The others pass theirs, of the same shapes and dtypes."""
+    """Return rank `root`'s nested arrays and numbers, in new arrays.
+
+    The others pass theirs, of the same shapes and dtypes.
+    """
     if not 0 <= (root := operator.index(root)) < size():
         raise ValueError(f"root must be a rank, from 0 to {size() - 1}, but is {root}.")
     return _combine("broadcast", tree, "broadcast", root)

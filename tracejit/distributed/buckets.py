@@ -29,7 +29,7 @@ _PYTHON_NUMBERS = {"b": bool, "i": int, "f": float, "c": complex}
 
 
 def _scalar_type(leaf: Any, dtype: np.dtype) -> type | None:
-    """That of the result for a scalar leaf. None for an array."""
+    """Return the type of the result for a scalar leaf. None for an array."""
     if issubclass(kind := python_type(leaf), np.generic):
         return dtype.type
     return _PYTHON_NUMBERS[dtype.kind] if issubclass(kind, int | float | complex) else None
@@ -44,7 +44,7 @@ class Real:
     """Leaves outside any trace."""
 
     def read(self, leaf: Any) -> Any:
-        """None unless it is an array or a number."""
+        """Return a leaf as an array, or None unless it is an array or a number."""
         if (on_device := device_view(leaf)) is not None:
             return np.asarray(on_device)
         leaf = foreign.as_numpy(leaf)
@@ -58,7 +58,10 @@ class Real:
         return journal.perform_now(transfer, bucket)
 
     def unpack(self, bucket: np.ndarray, start: int, shape: Shape, divisor: int, dtype: np.dtype) -> np.ndarray:
-        """A copy unless it is the whole bucket, which a small part would otherwise keep alive."""
+        """Return one leaf's part of a bucket.
+
+        A copy unless it is the whole bucket, which a small part would otherwise keep alive.
+        """
         part = bucket[start : start + math.prod(shape)].reshape(shape)
         with np.errstate(all="ignore"):
             if divisor > 1:
@@ -75,7 +78,10 @@ class Real:
 
 
 class Traced:
-    """The kernels that make the leaves store them in the bucket, and those that use the results read them from it."""
+    """The packing of buckets inside a trace.
+
+    The kernels that make the leaves store them in the bucket, and those that use the results read them from it.
+    """
 
     def read(self, leaf: Any) -> Any:
         refuse_if_poison(leaf)
@@ -109,7 +115,7 @@ class _BucketedLeaf(NamedTuple):
 
 
 def _paths(numbered: Any) -> dict[int, str]:
-    """Of a tree whose leaves are numbers."""
+    """Return the paths of a tree whose leaves are numbers."""
     paths, pending = {}, [("tree", numbered)]
     while pending:
         path, node = pending.pop()
@@ -127,7 +133,10 @@ def _result_dtype(kind: str, dtype: np.dtype) -> np.dtype:
 
 
 def _by_dtype(leaves: Sequence[_BucketedLeaf], kind: str) -> dict[np.dtype, list[_BucketedLeaf]]:
-    """There is always a bucket, so that ranks with nothing to send still meet. 16-bit floats are summed in float32."""
+    """Group leaves into buckets by dtype.
+
+    There is always a bucket, so that ranks with nothing to send still meet. 16-bit floats are summed in float32.
+    """
     buckets: dict[np.dtype, list[_BucketedLeaf]] = {}
     for leaf in leaves:
         dtype = _result_dtype(kind, leaf.array.dtype)
@@ -136,7 +145,7 @@ def _by_dtype(leaves: Sequence[_BucketedLeaf], kind: str) -> dict[np.dtype, list
 
 
 def _survey(given: list[Any], paths: dict[int, str], side: Side, call: str) -> tuple[list[_BucketedLeaf], list[str]]:
-    """The numeric leaves and a line about every leaf, by path, since a dict's order may differ between ranks."""
+    """Return the numeric leaves and a line about every leaf, by path, since a dict's order may differ between ranks."""
     leaves, lines = [], []
     for number, path in sorted(paths.items(), key=lambda entry: entry[1]):
         if (leaf := given[number]) is None or issubclass(type(leaf), str | bytes):
@@ -156,7 +165,10 @@ def _survey(given: list[Any], paths: dict[int, str], side: Side, call: str) -> t
 
 
 def _exchanged(leaves: list[_BucketedLeaf], transfer: Transfer, kind: str, divisor: int, side: Side) -> dict[int, Any]:
-    """Every bucket is packed before any is sent, so that no step comes between a leaf's kernel and its bucket."""
+    """Exchange the leaves with the other ranks.
+
+    Every bucket is packed before any is sent, so that no step comes between a leaf's kernel and its bucket.
+    """
     groups, results = _by_dtype(leaves, kind), {}
     packed = [side.pack([leaf.array for leaf in members], dtype) for dtype, members in groups.items()]
     for members, bucket in zip(groups.values(), [side.exchange(transfer, bucket) for bucket in packed]):
@@ -168,7 +180,10 @@ def _exchanged(leaves: list[_BucketedLeaf], transfer: Transfer, kind: str, divis
 
 
 def combine(nested: Any, kind: str, root: int, size: int, side: Side) -> Any:
-    """`kind` is "broadcast", or an op of `all_reduce`."""
+    """Broadcast or reduce a tree over all ranks.
+
+    `kind` is "broadcast", or an op of `all_reduce`.
+    """
     given: list[Any] = []
 
     def numbered(leaf: Any) -> int:

@@ -34,7 +34,10 @@ _SINGLE = Membership(0, 1)
 
 
 def wait(request: Any, patience: float = _PATIENCE) -> None:
-    """MPI's own wait would spin on a core that another rank may need, and could not be interrupted."""
+    """Wait for an MPI request.
+
+    MPI's own wait would spin on a core that another rank may need, and could not be interrupted.
+    """
     start = time.perf_counter()
     while not request.Test():
         if (waited := time.perf_counter() - start) < patience:
@@ -54,7 +57,10 @@ class Job:
         self._lock = threading.Lock()
 
     def wait(self, request: Any, is_transfer: bool = False) -> None:
-        """A transfer advances only while it is waited for, and all ranks are there, so none sleeps through it."""
+        """Wait for a request of this job.
+
+        A transfer advances only while it is waited for, and all ranks are there, so none sleeps through it.
+        """
         self._unfinished = request
         wait(request, float("inf") if is_transfer else _PATIENCE)
         self._unfinished = None
@@ -69,7 +75,7 @@ class Job:
 
     @contextmanager
     def meeting(self, tag: bytes, description: Sequence[str], source: Source) -> Iterator[Any]:
-        """The communicator, once every rank has come with this `tag`, which stands for the `description`."""
+        """Return the communicator, once every rank has come with this `tag`, which stands for the `description`."""
         if self._is_out_of_step or self.mpi.Is_finalized() or not self._lock.acquire(blocking=False):
             cause = "MPI has been finalised" if self.mpi.Is_finalized() else "an earlier collective was interrupted"
             cause = "another thread is in a collective" if self._lock.locked() else cause
@@ -154,7 +160,10 @@ def _start_mpi() -> Any:
 
 
 def current() -> Job | None:
-    """None in a single process. MPI is started only under a launcher, but is used if the program has started it."""
+    """Return this process's job, or None in a single process.
+
+    MPI is started only under a launcher, but is used if the program has started it.
+    """
     global _job
     if _job is None and not config.is_child_of_a_rank():
         mpi = _start_mpi() if config.may_have_peers() else launcher.running_mpi()
@@ -180,7 +189,10 @@ _to_finalise: list[Any] = []  # MPI, if it was started here
 
 @atexit.register
 def _leave() -> None:
-    """A rank that has not joined yet does so now, since the others may be waiting for it."""
+    """Leave the job as the process exits.
+
+    A rank that has not joined yet does so now, since the others may be waiting for it.
+    """
     if launcher.failure() or config.is_child_of_a_rank():
         return
     with suppress(RuntimeError):  # without MPI, no rank can be waiting

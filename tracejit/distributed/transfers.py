@@ -90,7 +90,10 @@ def _broadcast(ours: job.Job, communicator: Any, root: int, x: np.ndarray, out: 
 
 
 def _max(ours: job.Job, communicator: Any, root: int, x: np.ndarray, out: np.ndarray) -> None:
-    """MPI's own may lose a NaN, on some ranks only, and knows neither complex numbers nor 16-bit floats."""
+    """Take the maximum over all ranks.
+
+    MPI's own may lose a NaN, on some ranks only, and knows neither complex numbers nor 16-bit floats.
+    """
     gathered = np.empty((ours.place.size, x.size), x.dtype)
     ours.wait(communicator.Iallgather(x.view(np.uint8), gathered.view(np.uint8)), is_transfer=True)
     with np.errstate(all="ignore"):

@@ -40,7 +40,10 @@ class Findings(NamedTuple):
 
 
 def strays_of(promotions: Sequence[Promotion], flow: Flow) -> list[Stray]:
-    """The costliest first. One that is all done while the constants are prepared costs nothing."""
+    """Return the stray float64 values, the costliest first.
+
+    One that is all done while the constants are prepared costs nothing.
+    """
     wide = [item for item in flow.items if _is_wide(item)]
     found = []
     for promotion in promotions:

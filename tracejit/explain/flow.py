@@ -75,7 +75,10 @@ def _touch_of_layout(slot: int, is_write: bool, type: ArrayType, strides: tuple[
 
 
 def _touches_of_loop(loop: Loop) -> list[_Touch]:
-    """A branch may not be taken, so none of its writes is certain."""
+    """Return how a loop or branch uses its arguments.
+
+    A branch may not be taken, so none of its writes is certain.
+    """
     iterations, inputs, touches = loop.count or 1, len(loop.body.inputs), []
     if loop.flag is not None:
         touches.append(_touch_of_view(1 + len(loop.views), loop.flag, False))
@@ -95,7 +98,10 @@ class Flow:
         reports: Sequence[KernelReport | StepReport],
         names: Mapping[Buffer, str | None],
     ) -> None:
-        """`reports` describe the plan's steps, and `names` has its inputs."""
+        """Follow the data through a plan.
+
+        `reports` describe the plan's steps, and `names` has its inputs.
+        """
         self.items: list[Item] = []  # each loop is followed by its body
         self.order: list[Item] = []  # of every launch
         # Of the buffers outside any loop, and of all constants.
@@ -108,7 +114,7 @@ class Flow:
         self._walk(plan, iter(reports), None, 1)
 
     def obstacles(self) -> list[Obstacle]:
-        """Those that cost the most memory traffic first."""
+        """Return the obstacles to fusion, those that cost the most memory traffic first."""
         groups: dict[tuple[str, str, str], list[Handover]] = {}
         for item in self.items:
             for each in item.incoming.values():
@@ -142,7 +148,10 @@ class Flow:
         return item
 
     def _touches(self, step: _PlanStep) -> list[_Touch]:
-        """The reads come first."""
+        """Return how a step uses its arguments.
+
+        The reads come first.
+        """
         if isinstance(step, Launch):
             return self._touches_of_kernel(step.kernel, step.parameters)
         if isinstance(step, Loop):
@@ -189,7 +198,7 @@ class Flow:
         writers[item] = new
 
     def _sources(self, item: Item, buffer: Buffer, low: int, high: int) -> Iterator[tuple[Handover, _Touch]]:
-        """The writes that a read of these offsets may see, the latest first."""
+        """Return the writes that a read of these offsets may see, the latest first."""
         writers = islice(reversed(self._writers[buffer].items()), _MOST_WRITERS)
         for age, (producer, written) in enumerate(writers):
             if written.low <= high and low <= written.high:
@@ -203,7 +212,7 @@ class Flow:
         return consumer.incoming[producer]
 
     def _carry(self, item: Item, loop: Loop, position: int, iterations: int) -> None:
-        """What a loop hands from each iteration to the next."""
+        """Record what a loop hands from each iteration to the next."""
         for view, step in zip(loop.views[: len(loop.body.inputs)], loop.steps):
             if loop.count != 1 and not step and view.buffer in loop.written:
                 handover, type = (

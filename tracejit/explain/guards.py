@@ -60,5 +60,8 @@ def _changes(recording: Recording, names: Names) -> list[str]:
 
 
 def _is_ours(label: str) -> bool:
-    """The options that a transform has bound, and defaults, which nobody changes."""
+    """Return whether a label names something of tracejit's, not of the user's.
+
+    The options that a transform has bound, and defaults, which nobody changes.
+    """
     return label.startswith(("function.args", "function.keywords", "tracejit.")) or "defaults__" in label

@@ -26,7 +26,10 @@ class Layout(NamedTuple):
 
 
 def lay_out(sizes: Sequence[Point], edges: Sequence[Edge]) -> Layout:
-    """An edge is two positions in `sizes`, the smaller first."""
+    """Lay out a graph of boxes in rows.
+
+    An edge is two positions in `sizes`, the smaller first.
+    """
     if not sizes:
         return Layout(0, 0, [], [])
     above: list[list[int]] = [[] for _ in sizes]
@@ -56,7 +59,10 @@ def lay_out(sizes: Sequence[Point], edges: Sequence[Edge]) -> Layout:
 
 
 def _rows(sizes: Sequence[Point], above: list[list[int]]) -> tuple[list[int], list[list[int]]]:
-    """Boxes keep their order, and one shares the latest row if it needs nothing in it and there is room."""
+    """Assign boxes to rows.
+
+    Boxes keep their order, and one shares the latest row if it needs nothing in it and there is room.
+    """
     levels: list[int] = []
     rows: list[list[int]] = []
     for box in range(len(sizes)):
@@ -72,7 +78,7 @@ def _width(row: Sequence[int], sizes: Sequence[Point]) -> float:
 
 
 def _centres(sizes: Sequence[Point], above: list[list[int]], rows: list[list[int]]) -> tuple[list[float], list[float]]:
-    """Of each box, with each row's half width. A row is ordered by where its boxes' operands lie."""
+    """Return the centre of each box, and each row's half width. A row is ordered by where its boxes' operands lie."""
     centres, reaches = [0.0] * len(sizes), [_width(row, sizes) / 2 for row in rows]
     for row, reach in zip(rows, reaches):
         left = -reach
@@ -83,7 +89,7 @@ def _centres(sizes: Sequence[Point], above: list[list[int]], rows: list[list[int
 
 
 def _lanes(edges: Sequence[Edge], levels: list[int], centres: list[float], reaches: list[float]) -> dict[int, float]:
-    """For each box with edges that skip rows, the place of its lane."""
+    """Return, for each box with edges that skip rows, the place of its lane."""
     users = defaultdict(list)
     for upper, lower in edges:
         if levels[lower] - levels[upper] > 1:
@@ -101,7 +107,7 @@ def _lanes(edges: Sequence[Edge], levels: list[int], centres: list[float], reach
 
 
 def _ports(ends: list[tuple[int, float]], sizes: Sequence[Point], centres: list[float]) -> list[float]:
-    """Where each edge meets its box: towards its other end, and apart from edges that go elsewhere."""
+    """Return where each edge meets its box: towards its other end, and apart from edges that go elsewhere."""
     others: dict[int, set[float]] = defaultdict(set)
     for box, other in ends:
         others[box].add(other)

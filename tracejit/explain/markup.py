@@ -29,7 +29,10 @@ def joined(content: Content) -> Markup:
 
 
 def tag(name: str, /, *content: Content, **attributes: object) -> Markup:
-    """`name` may go on with classes, as in "div.card.wide". Those get a prefix that no notebook's styles select."""
+    """Return an HTML element.
+
+    `name` may go on with classes, as in "div.card.wide". Those get a prefix that no notebook's styles select.
+    """
     name, *classes = name.split(".")
     given = {
         "class": " ".join(f"tj-{each}" for each in classes if each) or None,
@@ -41,5 +44,5 @@ def tag(name: str, /, *content: Content, **attributes: object) -> Markup:
 
 
 def prose(text: str) -> Markup:
-    """With what stands between backticks as code."""
+    """Return text as HTML, with what stands between backticks as code."""
     return joined(tag("code", part) if number % 2 else part for number, part in enumerate(_QUOTED.split(text)))

@@ -41,11 +41,11 @@ class Memory(NamedTuple):
 
     @property
     def peak(self) -> int:
-        """Beyond the arguments, which the caller holds anyway."""
+        """The most memory that a call holds, beyond the arguments, which the caller holds anyway."""
         return self.results + self.constants + self.arena
 
     def parts(self) -> list[tuple[str, int, str]]:
-        """Each with a remark."""
+        """Return the parts of the memory, each with a remark."""
         fullest = f"in one arena, which is fullest at step {self.busiest.number}" if self.busiest else ""
         return [
             ("temporaries", self.arena, fullest),

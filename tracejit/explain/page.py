@@ -51,7 +51,10 @@ class Fragment(NamedTuple):
     text: str
 
     def with_new_ids(self) -> str:
-        """Even one report may be shown twice in a notebook."""
+        """Return the HTML with ids of its own.
+
+        Even one report may be shown twice in a notebook.
+        """
         return self.text.replace(self.root, _new_id())
 
 
@@ -97,7 +100,10 @@ def _names(names: Iterable[str]) -> Markup:
 
 class _Sections:
     def __init__(self, findings: Findings, graph: Graph | None, root: str, room: _Room, folds: bool = False) -> None:
-        """With `folds`, sections can be closed, and have no headings for a notebook to add to its contents."""
+        """Prepare the sections of a report.
+
+        With `folds`, sections can be closed, and have no headings for a notebook to add to its contents.
+        """
         self._findings, self._graph, self._root, self._room, self._folds = findings, graph, root, room, folds
         self._source_left = room.source
 

@@ -24,7 +24,10 @@ class _Drawing(NamedTuple):
 
 
 def picture(items: Sequence[Item], anchor: Callable[[Item], str], slowed: Container[Item]) -> Markup:
-    """Each box links to `anchor(item)`. Those that are `slowed` by a stray float64 are marked."""
+    """Draw the steps as SVG.
+
+    Each box links to `anchor(item)`. Those that are `slowed` by a stray float64 are marked.
+    """
     drawings: dict[Item, _Drawing] = {}
 
     def graph(members: Sequence[Item]) -> _Drawing:
@@ -67,7 +70,10 @@ def _graph(items: Sequence[Item], boxes: Sequence[_Drawing]) -> _Drawing:
 
 
 def _edge(route: list[Point], handovers: list[Handover]) -> Markup:
-    """It points up as well, or instead, where a loop hands a value back to an earlier step."""
+    """Draw one edge.
+
+    It points up as well, or instead, where a loop hands a value back to an earlier step.
+    """
     (start_x, start_y), (end_x, end_y) = route[0], route[-1]
     downwards = {each.producer.number < each.consumer.number for each in handovers}
     points = [*route[:-1], (end_x, end_y - _ARROW * (True in downwards))]

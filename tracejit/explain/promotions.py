@@ -32,7 +32,10 @@ _WIDE_DTYPE = re.compile(r"""dtype\s*=\s*["']?(\w+\.)?(float|float64|double|f8|c
 
 
 def _names_a_wide_dtype(source: Source) -> bool:
-    """The graph does not tell a `dtype=` that was asked for from a promotion, but the line does."""
+    """Return whether a line of source asks for a wide dtype.
+
+    The graph does not tell a `dtype=` that was asked for from a promotion, but the line does.
+    """
     return _WIDE_DTYPE.search(line_of(source).text) is not None
 
 
@@ -50,7 +53,7 @@ class Cause(NamedTuple):
     name: str | None = None
 
     def explained(self, narrow: np.dtype) -> tuple[str, str]:
-        """What it is, and what to do about it."""
+        """Say what it is, and what to do about it."""
         wanted = np.promote_types(part_dtype(narrow), np.complex64) if self.dtype.kind == "c" else part_dtype(narrow)
         spelled = f"{'np' if wanted.kind in 'fc' else 'ml_dtypes'}.{wanted}"
         convert, source = f"`.astype({spelled})`", self.source or Source()
@@ -108,7 +111,10 @@ _Provenance = Cause | Promotion | _Widened | None
 
 
 def find_promotions(graph: Graph, names: Mapping[Value, str | None], frozen: Sequence[np.ndarray]) -> list[Promotion]:
-    """`names` has the inputs, with the numbers that were packed into one of them."""
+    """Find where narrow floats are promoted to wide ones.
+
+    `names` has the inputs, with the numbers that were packed into one of them.
+    """
     if all(is_wide(dtype) or not is_inexact(dtype) for dtype in _dtypes(graph)):
         return []
     search = _PromotionSearch(names, {array.ctypes.data for array in frozen})
@@ -175,7 +181,7 @@ class _PromotionSearch:
         return state
 
     def _first(self, node: Node) -> _Provenance:
-        """Of a wide value that is made from no other."""
+        """Return the state of a wide value that is made from no other."""
         op, source, dtype = node.op, node.source, next(v.dtype for v in node.outputs if is_wide(v.dtype))
         if isinstance(op, ops.Const) and op.array.ctypes.data in self._frozen:
             return Cause("constant", dtype, None, "frozen")
@@ -214,7 +220,9 @@ class _PromotionSearch:
         return promotion
 
     def _handed_on(self, value: Value) -> _Provenance:
-        """The state of a value that has left the operation that made it, which shows that it is not one of our own."""
+        """Return the state of a value that has left the operation that made it, which shows that it is not one of our
+        own.
+        """
         state, node = self._states.get(value), value.node
         if node is None:
             return state
@@ -237,5 +245,5 @@ class _PromotionSearch:
 
 
 def _is_elementwise(operation: str) -> bool:
-    """Whether its result's dtype follows from its operands', as against being float64 whatever they are."""
+    """Return whether its result's dtype follows from its operands', as against being float64 whatever they are."""
     return isinstance(getattr(np, operation, None), np.ufunc) or operation in ("where", "clip", "dot")

@@ -18,10 +18,16 @@ from tracejit.passes.graph.repeats import find_sites
 
 
 class Reasons:
-    """It must be told of each launch, in order."""
+    """The reasons why kernels are not fused.
+
+    It must be told of each launch, in order.
+    """
 
     def __init__(self, plan: Plan, graph: Graph, gate: Source | None) -> None:
-        """`plan` was made from `graph`. `gate` makes the test that arguments wait for before they are changed."""
+        """Collect the refusals of a plan.
+
+        `plan` was made from `graph`. `gate` makes the test that arguments wait for before they are changed.
+        """
         self._gate = gate
         self.looping: set[Source] = set()  # the operations that are compiled as iterations of a Python loop
         self._feeds: set[tuple[Source, Source]] = set()  # pairs of which the second takes a result of the first
@@ -63,7 +69,10 @@ class Reasons:
         return self._is_repeated[item]
 
     def handover(self, producer: Item, consumer: Item, buffer: Buffer, written_at: int, wrote_last: bool) -> Handover:
-        """The producer wrote `buffer` at the position `written_at`, and the consumer is about to."""
+        """Return why two steps that share a buffer are not one kernel.
+
+        The producer wrote `buffer` at the position `written_at`, and the consumer is about to.
+        """
         first, second = producer.step, consumer.step
         pairs = ((made, used) for made in reversed(producer.sources) for used in consumer.sources)
         made_by, used_by = next(filter(self._feeds.__contains__, pairs), (producer.last_source, consumer.last_source))

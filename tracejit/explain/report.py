@@ -65,7 +65,7 @@ class Report:
         return "\n".join(map(printable, self._overview))
 
     def html(self) -> str:
-        """One page that needs no other file and no network."""
+        """Return one page that needs no other file and no network."""
         return self._page
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -83,7 +83,10 @@ class Report:
     __repr__ = __str__
 
     def __getstate__(self) -> dict[str, object]:
-        """The graph and the plan may hold closures, so what is made from them goes in their place."""
+        """Return the state to pickle.
+
+        The graph and the plan may hold closures, so what is made from them goes in their place.
+        """
         names = "name", "kernels", "library_steps", "graph", "_overview", "_text", "_page", "_fragment"
         return {name: getattr(self, name) for name in names}
 
@@ -91,7 +94,10 @@ class Report:
 def explain(
     name: str, recording: Recording, placement: pipeline.Placement, function: object = None, retraced: str | None = None
 ) -> Report:
-    """`function` gives the names of its parameters. `retraced` completes "It was last traced again because"."""
+    """Return the report on a recorded call.
+
+    `function` gives the names of its parameters. `retraced` completes "It was last traced again because".
+    """
     names = Names(function)
     guards = find_guards(recording, names, retraced)
     if recording.boundary is None:
@@ -152,7 +158,7 @@ def _overview(
 
 
 def _gate(traced: Graph) -> Source | None:
-    """Returns the line of the last test. Its outcome is the mask of each store, or the mask's broadcast operand."""
+    """Return the line of the last test. Its outcome is the mask of each store, or the mask's broadcast operand."""
     if not isinstance(traced.outputs[-1].op, Store):
         return None
     holds = traced.outputs[-1].operands[2]

@@ -73,7 +73,7 @@ class StepReport:
 
 
 def renaming(launch: Launch) -> Callable[[Source], Source]:
-    """From the sources that a kernel was planned for to those of one launch of it."""
+    """Return the map from the sources that a kernel was planned for to those of one launch of it."""
     renamed = launch.renamed or {}
 
     def rename(source: Source) -> Source:
@@ -92,7 +92,10 @@ def sources_of(step: Launch | LibraryCall) -> tuple[Source, ...]:
 
 
 def type_text(type: ArrayType, kernel: Kernel) -> str:
-    """An extent that changes from launch to launch is planned as a bound, which would mean nothing to the user."""
+    """Return a type as text.
+
+    An extent that changes from launch to launch is planned as a bound, which would mean nothing to the user.
+    """
     bounds = {
         atom.extent - 1 for limit in kernel.dynamic_bounds.values() for atom in limit.terms if isinstance(atom, Lookup)
     }
@@ -137,7 +140,10 @@ def _describe_call(call: LibraryCall) -> StepReport:
 
 
 def describe_steps(executable: Executable) -> list[KernelReport | StepReport]:
-    """One for each of `plan.steps()`. The iterations of a Python loop share their kernels, and so their reports."""
+    """Return a report for each of `plan.steps()`.
+
+    The iterations of a Python loop share their kernels, and so their reports.
+    """
     shared: dict[tuple, KernelReport | StepReport] = {}
     reports = []
     for step, code in executable.steps():

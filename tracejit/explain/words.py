@@ -62,7 +62,10 @@ def steps_named(numbers: Sequence[int]) -> str:
 
 
 def operation_of(source: Source) -> str:
-    """What has no line is the copy that gives a result, or a changed argument, memory of its own."""
+    """Return the name of the operation at a source.
+
+    What has no line is the copy that gives a result, or a changed argument, memory of its own.
+    """
     return source.operation if source.line else "copy"
 
 

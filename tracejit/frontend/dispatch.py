@@ -52,7 +52,9 @@ def dispatch(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _needs_tracing(args: tuple, kwargs: dict) -> bool:
-    """Whether there is a tracer, or a changing number meets an array, so that NumPy's own function would pin it."""
+    """Return whether there is a tracer, or a changing number meets an array, so that NumPy's own function would
+    pin it.
+    """
     if Tracer in map(type, args):
         return True
     traced = traced_within([args, kwargs])
@@ -96,7 +98,7 @@ def _positional_names(function: Callable[..., Any]) -> list[str]:
 
 @lru_cache(maxsize=4096)
 def _objection(function: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> str | None:
-    """Why `function` cannot be called with this many positional arguments and these keywords."""
+    """Return why `function` cannot be called with this many positional arguments and these keywords."""
     try:
         _signature(function).bind(*range(count), **dict.fromkeys(keywords))
     except TypeError as error:
@@ -154,14 +156,20 @@ def call_library(name: str, function: Callable[..., Any], /, *args: Any, **kwarg
 
 
 def _names_the_present(x: Any) -> bool:
-    """NumPy takes these two strings for dates."""
+    """Return whether x is the string "now" or "today".
+
+    NumPy takes these two strings for dates.
+    """
     if type(x) in (list, tuple):
         return not {str, list, tuple}.isdisjoint(map(type, x)) and any(map(_names_the_present, x))
     return type(x) is str and x.lower() in ("now", "today")
 
 
 def refuse_impure_methods(trace: Trace, kind: type) -> None:
-    """A library's class and its instances are used as they are, for as long as no impure method is named."""
+    """Refuse a library's class once traced code names one of its impure methods.
+
+    A library's class and its instances are used as they are, for as long as no impure method is named.
+    """
     for method in impure_methods(kind):
         message = f"`{kind.__name__}.{method}` cannot be compiled, since it is not pure. Use it outside the function."
         trace.mentions.when([method], partial(refuse, message))
@@ -198,7 +206,7 @@ def call_now(name: str, function: Callable[..., Any], args: tuple, kwargs: dict)
 def _adopt(
     name: str, result: Any, passed: list[tuple[Tracer | None, np.ndarray]], earlier: list[tuple[Tracer, np.ndarray]]
 ) -> Any:
-    """Makes constants of the arrays in a call's result. `earlier` collects them, each with its tracer."""
+    """Make constants of the arrays in a call's result. `earlier` collects them, each with its tracer."""
     if type(result) is not Number and is_compressed(result):
         return current_trace().environment.sparse_stand_in(result)
     if (

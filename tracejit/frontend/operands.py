@@ -29,7 +29,7 @@ def supported(dtype: Any) -> np.dtype:
 
 
 def converted(value: Value, dtype: np.dtype) -> Value:
-    """A cast that the user asked for, so it warns as NumPy does."""
+    """Cast a value as the user asked, with NumPy's warnings."""
     if value.dtype.kind == "c" and dtype.kind not in "bc":
         source, message = current_builder().source, "Casting complex values to real discards the imaginary part"
         warnings.warn_explicit(message, np.exceptions.ComplexWarning, source.file, source.line)
@@ -37,17 +37,20 @@ def converted(value: Value, dtype: np.dtype) -> Value:
 
 
 def python_type(x: Any) -> type:
-    """The type that `x` would have outside the trace."""
+    """Return the type that `x` would have outside the trace."""
     return x.__class__ if type(x) in (Tracer, Number) else type(x)
 
 
 def is_weak(x: Any) -> bool:
-    """Python's numbers adapt to the other operand's dtype."""
+    """Return whether x is a Python number.
+
+    Python's numbers adapt to the other operand's dtype.
+    """
     return (x.python_type if type(x) is Tracer else python_type(x)) in WEAK_TYPES
 
 
 def traced_within(x: Any) -> list[Any]:
-    """The tracers and numbers in nested lists, tuples and dicts."""
+    """Return the tracers and numbers in nested lists, tuples and dicts."""
     if type(x) in (Tracer, Number):
         return [x]
     if isinstance(x, list | tuple | dict):
@@ -56,7 +59,7 @@ def traced_within(x: Any) -> list[Any]:
 
 
 def specimen(x: Any) -> Any:
-    """Something with the same shape and dtype and no memory, to ask NumPy what it would do."""
+    """Return something with the same shape and dtype and no memory, to ask NumPy what it would do."""
     if type(x) is Tracer:
         return np.broadcast_to(x.dtype.type(0), x.shape) if x.python_type is np.ndarray else x.python_type(0)
     if isinstance(x, list | tuple):
@@ -71,7 +74,7 @@ def from_array(array: np.ndarray, copy: bool = True) -> Tracer:
 
 
 def as_array(x: Any, dtype: Any = None) -> Any:
-    """np.asarray: a tracer of an ndarray."""
+    """Return x as the tracer of an ndarray, as `np.asarray` would."""
     if type(x) is Tracer:
         if dtype is None or x.dtype == dtype:
             return x if x.python_type is np.ndarray else Tracer.holding(x.read())
@@ -90,12 +93,12 @@ def as_array(x: Any, dtype: Any = None) -> Any:
 
 
 def as_operand(x: Any) -> Any:
-    """An array, unless it is a number that adapts to the others."""
+    """Return x as an array, unless it is a number that adapts to the others."""
     return x if is_weak(x) else as_array(x)
 
 
 def as_mask(where: Any) -> Any:
-    """A `where=` argument."""
+    """Return a `where=` argument as a mask."""
     if isinstance(where, np.ndarray) and where.dtype != bool:
         raise TypeError(f"Cannot cast array data from {where.dtype} to bool according to the rule 'safe'")
     return as_array(where, bool)
@@ -112,7 +115,7 @@ def _survey(x: Any) -> tuple[Shape, np.dtype]:
 
 
 def as_value(x: Any, dtype: np.dtype, shape: Shape | None = None) -> Value:
-    """`x` cast and then broadcast."""
+    """Return `x` cast and then broadcast."""
     kind = type(x)
     if kind is Tracer:
         value = x.read()
@@ -132,7 +135,7 @@ def as_value(x: Any, dtype: np.dtype, shape: Shape | None = None) -> Value:
 
 
 def as_result(value: Value, element_strides: Shape | None = None) -> Any:
-    """What a NumPy computation returns: an array, or a scalar if there are no axes."""
+    """Return what a NumPy computation returns: an array, or a scalar if there are no axes."""
     if value.shape:
         return Tracer.holding(value, element_strides)
     # A known scalar is immutable, so the real thing can stand in for it, as a size or a dict key too.
@@ -140,7 +143,10 @@ def as_result(value: Value, element_strides: Shape | None = None) -> Any:
 
 
 def require_storable(x: Any, dtype: np.dtype) -> None:
-    """A store into a view wraps an array's elements, but rejects a scalar that a signed integer cannot hold."""
+    """Raise if NumPy would refuse to store x.
+
+    A store into a view wraps an array's elements, but rejects a scalar that a signed integer cannot hold.
+    """
     if type(x) is not Tracer:
         if isinstance(x, np.generic):
             np.empty(1, dtype)[0] = specimen(x)
@@ -158,7 +164,7 @@ def require_storable(x: Any, dtype: np.dtype) -> None:
 
 
 def assignable(x: Any, dtype: np.dtype, shape: Shape) -> Value:
-    """The value that `destination[...] = x` stores."""
+    """Return the value that `destination[...] = x` stores."""
     if not (is_weak(x) or (type(x) is Tracer and x.shape == shape)):
         x = as_array(x, dtype if isinstance(x, list | tuple) else None)
         given = x.shape

@@ -29,7 +29,7 @@ _ARRAYS = (np.ndarray, np.generic, float, complex, DeviceArray)
 
 
 def to_torch(fn: Function) -> Function:
-    """`fn`, compiled, as a function of PyTorch tensors that autograd can differentiate once.
+    """Return `fn`, compiled, as a function of PyTorch tensors that autograd can differentiate once.
 
     `fn` sees NumPy arrays in place of the tensors in its nested arguments. The arrays and floats that it returns
     become tensors. If it is compiled already, its options stand.
@@ -102,7 +102,10 @@ def _torch() -> Any:
 
 
 def _replaced(replacements: dict[int, Any], args: Any, kwargs: dict) -> tuple[list, dict]:
-    """By id. An argument that holds none of them stays the same object, so that changes to it reach the caller."""
+    """Return the arguments with some objects replaced, by id.
+
+    An argument that holds none of them stays the same object, so that changes to it reach the caller.
+    """
 
     def argument(nested: Any) -> Any:
         if not any(id(leaf) in replacements for leaf in tree.leaves(nested)):
@@ -113,7 +116,10 @@ def _replaced(replacements: dict[int, Any], args: Any, kwargs: dict) -> tuple[li
 
 
 def _without_gradients(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """A result may be an argument or a captured array, which a write to the tensor must not reach."""
+    """Run the function for a call that needs no gradients.
+
+    A result may be an argument or a captured array, which a write to the tensor must not reach.
+    """
     result = function(*args, **kwargs)
     return tree.map_leaves(lambda leaf: leaf.copy("K") if isinstance(leaf, np.ndarray) else leaf, result)
 
@@ -132,7 +138,10 @@ def _forward(function: Function, inputs: list[Any], args: list[Any], kwargs: dic
 
 
 def _backward(pullback: Function, cotangents: Any) -> list[Any]:
-    """PyTorch's gradients in complex numbers are the conjugates of ours."""
+    """Run the backward pass.
+
+    PyTorch's gradients in complex numbers are the conjugates of ours.
+    """
 
     def conjugate(x: Any) -> Any:
         return as_array(np.conj(x)) if x is not None and x.dtype.kind == "c" else x
@@ -145,7 +154,7 @@ def _is_differentiable(leaf: Any) -> bool:
 
 
 def _tensor(array: Any) -> Any:
-    """Without a copy."""
+    """Return an array as a tensor, without a copy."""
     torch = _torch()
     if type(array) is DeviceArray:
         return torch.from_dlpack(array)
@@ -167,7 +176,10 @@ def _tensors_of(result: Any) -> Any:
 
 
 class _TorchCall:
-    """One call. Autograd keeps the residuals, so that it frees them after the backward pass, and hooks see them."""
+    """One call, as an operation of PyTorch's autograd.
+
+    Autograd keeps the residuals, so that it frees them after the backward pass, and hooks see them.
+    """
 
     def __init__(self, backward: Function, pullback: Any, result: Any, outputs: list, watched: list) -> None:
         *fixed, residuals = pullback.args

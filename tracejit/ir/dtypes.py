@@ -63,7 +63,7 @@ def working_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def has_exact_reciprocal(number: Any) -> bool:
-    """Whether this NumPy scalar is a power of two whose reciprocal its own dtype holds."""
+    """Return whether this NumPy scalar is a power of two whose reciprocal its own dtype holds."""
     size, limit = abs(float(number)), 2.0**15 if number.dtype == FLOAT16 else 2.0**99
     return math.frexp(size)[0] == 0.5 and 1 / limit <= size <= limit
 
@@ -77,6 +77,6 @@ DTYPES = _Supported()
 
 
 def bits_differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Compares real arrays of one dtype bit for bit, so a NaN equals itself and the two zeros differ."""
+    """Compare real arrays of one dtype bit for bit, so a NaN equals itself and the two zeros differ."""
     unsigned = f"u{first.dtype.itemsize}"
     return first.view(unsigned) != second.view(unsigned)

@@ -204,5 +204,8 @@ class Op:
         raise NotImplementedError(f"{self} takes one example at a time")
 
     def batch_some(self, operands: Sequence[Value], is_batched: Sequence[bool]) -> Value | None:
-        """Return the result for many examples that share some operands. None has those broadcast and given to `batch`."""
+        """Return the result for many examples that share some operands.
+
+        None has those broadcast and given to `batch`.
+        """
         return None

@@ -238,7 +238,10 @@ def reach(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
 
 
 def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Return whether two elements of a layout may share memory. It may answer True for a strange layout that does not."""
+    """Return whether two elements of a layout may share memory.
+
+    It may answer True for a strange layout that does not.
+    """
     covered = 0
     for stride, extent in sorted((abs(stride), extent) for stride, extent in zip(strides, shape) if extent > 1):
         if stride <= covered:

@@ -252,7 +252,7 @@ def select(condition: Expression, chosen: Expression, otherwise: Expression) -> 
 
 
 def masked(mask: Expression, value: Expression, target: Access) -> Expression:
-    """Returns the value for a statement that leaves `target` untouched wherever `mask` is false.
+    """Return the value for a statement that leaves `target` untouched wherever `mask` is false.
 
     It computes what `select` does, so passes treat it alike. It may only be the whole value of such a statement.
     """

@@ -73,7 +73,7 @@ class View(NamedTuple):
     strides: tuple[int, ...]
 
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
-        """Whether it has no gaps, with its axes from outermost to innermost as in `order`."""
+        """Return whether it has no gaps, with its axes from outermost to innermost as in `order`."""
         return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense_strides(self.shape, order)))
 
 
@@ -185,7 +185,10 @@ class Plan:
         return [buffer for buffer in used if buffer.role is Role.CONSTANT]
 
     def distinct_launches(self) -> dict[Kernel, Launch]:
-        """Return one launch of each kernel. It has the least aligned of each argument, so that its code suits them all."""
+        """Return one launch of each kernel.
+
+        It has the least aligned of each argument, so that its code suits them all.
+        """
         groups: dict[Kernel, list[Launch]] = defaultdict(list)
         for launch in self._placed_launches():
             groups[launch.kernel].append(launch)

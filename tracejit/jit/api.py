@@ -84,7 +84,7 @@ def _require_device(device: Any) -> None:
 
 
 def devices() -> tuple[str, ...]:
-    """The devices that can be used, the fastest first: ("cuda", "cpu") or ("cpu",)."""
+    """Return the devices that can be used, the fastest first: ("cuda", "cpu") or ("cpu",)."""
     from tracejit.runtime.cuda.driver import gpu
 
     try:
@@ -95,7 +95,9 @@ def devices() -> tuple[str, ...]:
 
 
 def to_device(tree: Any, device: str) -> Any:
-    """Nested arrays, moved to "cpu" or "cuda". Those already there, frozen ones and other leaves stay as they are."""
+    """Return nested arrays, moved to "cpu" or "cuda". Those already there, frozen ones and other leaves stay as they
+    are.
+    """
     _require_device(device)
 
     def moved(leaf: Any) -> Any:

@@ -133,7 +133,10 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
 
 
 class _Method(functools.partial):
-    """A bound method would pass `explain` and `profile` through without its instance."""
+    """A compiled function that is bound to an instance.
+
+    A bound method would pass `explain` and `profile` through without its instance.
+    """
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         return self.func.explain(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
@@ -161,7 +164,10 @@ class _Method(functools.partial):
         return f"<compiled method {getattr(self.func, '__qualname__', '?')} of {self.__self__!r}>"
 
     def __getattribute__(self, name: str) -> Any:
-        """Every class has these two, so `__getattr__` is never asked for them."""
+        """Answer `__doc__` and `__module__` for the function.
+
+        Every class has these two, so `__getattr__` is never asked for them.
+        """
         return getattr(self.func, name) if name in ("__doc__", "__module__") else super().__getattribute__(name)
 
     def __getattr__(self, name: str) -> Any:

@@ -11,7 +11,7 @@ _SENDING_CODE = ("cloudpickle", "dill")
 
 
 def reduced(wrapper: Any, *arguments: Any) -> str | tuple:
-    """For the `__reduce__` of what `type(wrapper)(*arguments)` makes. Its traces stay behind."""
+    """Return the `__reduce__` of what `type(wrapper)(*arguments)` makes. Its traces stay behind."""
     # The function may still be unfinished when the wrapper is rebuilt, if it refers to the wrapper.
     identity = {key: vars(wrapper)[key] for key in _IDENTITY if key in vars(wrapper)}
     return _importable_name(wrapper) or (type(wrapper), arguments, identity)
@@ -31,7 +31,10 @@ def _importable_name(wrapper: Any) -> str | None:
 
 
 def _pickler_sends_code() -> bool:
-    """Such picklers serve processes that have another `__main__`. Nothing but the stack tells which is at work."""
+    """Return whether the pickler at work sends functions as code.
+
+    Such picklers serve processes that have another `__main__`. Nothing but the stack tells which is at work.
+    """
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         parts = frame.f_globals.get("__name__", "").split(".")

@@ -57,7 +57,7 @@ class Search:
         self.has_device_arrays = self.has_bad_data = False
 
     def learn(self, entry: Entry, outcome: Any) -> bool:
-        """Whether that settles the call, with a result or with a refusal."""
+        """Return whether that settles the call, with a result or with a refusal."""
         self.tried.add(entry)
         if outcome is MISS:
             return False
@@ -80,7 +80,7 @@ class Search:
         self.tried, self.furthest = set(), None
 
     def attempt(self, entry: Entry) -> Any:
-        """MISS unless it settles the call."""
+        """Try one trace, and return MISS unless it settles the call."""
         try:
             outcome = entry.call(*self.call)
         except (Diverged, Failed, TraceError) as reason:
@@ -88,7 +88,10 @@ class Search:
         return outcome if self.learn(entry, outcome) else MISS
 
     def choose(self, entries: tuple[Entry, ...]) -> Entry | None:
-        """Of the paths that are left the longest goes first, since it shows where a shorter loop ends."""
+        """Return the next trace to try.
+
+        Of the paths that are left the longest goes first, since it shows where a shorter loop ends.
+        """
         left = [entry for entry in entries if entry not in self.tried]
         if self.furthest is not None:
             left = [entry for entry in left if self.furthest.allows(entry.path)]
@@ -97,7 +100,7 @@ class Search:
 
 
 class Stopped(NamedTuple):
-    """Before anything was written: a guard failed, say, or arguments overlap."""
+    """The program stopped before anything was written: a guard failed, say, or arguments overlap."""
 
     reason: Any
 
@@ -149,7 +152,10 @@ class Traces:
                 self.entries = (*alive, entry)
 
     def count_path(self, recording: Recording, is_needed: bool) -> None:
-        """A path `is_needed` if NumPy cannot or may not run the call instead."""
+        """Charge a new path to the function's allowance.
+
+        A path `is_needed` if NumPy cannot or may not run the call instead.
+        """
         self._paths += 1
         if recording.boundary and not is_needed:
             self._paths += len(recording.boundary.graph.nodes) // _NODES_IN_A_PATH + recording.flips // _FLIPS_IN_A_PATH

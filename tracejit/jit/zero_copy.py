@@ -43,7 +43,10 @@ _exchanging = threading.RLock()
 
 
 def _renew_lock() -> None:
-    """The thread that held it does not exist in a forked child."""
+    """Replace the lock in a forked child.
+
+    The thread that held it does not exist in a forked child.
+    """
     global _exchanging
     _exchanging = threading.RLock()
 
@@ -159,7 +162,10 @@ def reaches_dlpack_arrays(function: Callable[..., Any], args: tuple, kwargs: dic
 
 
 def note_views(error: Exception, function: Callable[..., Any], args: tuple, kwargs: dict) -> None:
-    """Code that was written for a tensor fails on its view, with a complaint about an array that it never mentions."""
+    """Add a note to an error, saying which arguments were NumPy views.
+
+    Code that was written for a tensor fails on its view, with a complaint about an array that it never mentions.
+    """
     is_puzzling = isinstance(error, AttributeError | TypeError) and "ndarray" in str(error)
     if is_puzzling and _NOTE not in getattr(error, "__notes__", ()) and reaches_dlpack_arrays(function, args, kwargs):
         error.add_note(_NOTE)
@@ -206,7 +212,10 @@ def _tuple_like(original: tuple, items: list[Any]) -> tuple:
 
 
 def _is_versioned(swap: _Swap) -> bool:
-    """Whether autograd has to be told if it is written. NumPy keeps no record of writes, so its contents must show."""
+    """Return whether autograd has to be told if it is written.
+
+    NumPy keeps no record of writes, so its contents must show.
+    """
     return foreign.is_tensor(swap.original) and swap.substitute.flags.writeable
 
 

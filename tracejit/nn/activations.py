@@ -28,7 +28,7 @@ def _relu(x: Any) -> list[Any]:
 
 @operator_function
 def relu(x: Any) -> Any:
-    """max(x, 0), whose derivative at 0 is 0."""
+    """Return max(x, 0), whose derivative at 0 is 0."""
     x = as_array(x)
     if not is_float(x.dtype):
         return _scalar_if_0d(*_relu(x))
@@ -39,40 +39,43 @@ def relu(x: Any) -> Any:
 
 @operator_function
 def leaky_relu(x: Any, slope: Any = 0.01) -> Any:
-    """x if x > 0, else slope * x."""
+    """Return x if x > 0, else slope * x."""
     x = _inexact(x)
     return _scalar_if_0d(np.where(x > 0, x, x * as_array(slope, x.dtype)))
 
 
 @operator_function
 def sigmoid(x: Any) -> Any:
-    """1 / (1 + exp(-x)), without overflow."""
+    """Return 1 / (1 + exp(-x)), without overflow."""
     x = _inexact(x)
     return as_result(ops.sigmoid(x.read()), like(x))
 
 
 @operator_function
 def rectified_sigmoid(x: Any) -> Any:
-    """2 * sigmoid(x) - 1, which runs from -1 to 1."""
+    """Return 2 * sigmoid(x) - 1, which runs from -1 to 1."""
     return np.tanh(_inexact(x) / 2)
 
 
 @operator_function
 def power_law(x: Any, power: Any, *, scale: Any = 1, shift: Any = 0) -> Any:
-    """(shift + scale * x) ** power. If `power` or `scale` is 0 it is a constant, whatever x holds."""
+    """Return (shift + scale * x) ** power. If `power` or `scale` is 0 it is a constant, whatever x holds."""
     x = _inexact(x)
     base = np.zeros_like(x) if power == 0 or scale == 0 else as_array(scale, x.dtype) * x
     return (as_array(shift, x.dtype) + base) ** as_array(power, x.dtype)
 
 
 def _shifted(x: Any, axis: Any) -> Any:
-    """The shift cancels, so it has no part in the derivative."""
+    """Return x less its maximum along the axis.
+
+    The shift cancels, so it has no part in the derivative.
+    """
     return x - constant(x.max(axis, keepdims=True))
 
 
 @operator_function
 def softmax(x: Any, axis: Any = -1) -> Any:
-    """exp(x) / sum(exp(x)) along `axis`."""
+    """Return exp(x) / sum(exp(x)) along `axis`."""
 
     def softmax(x: Any) -> list[Any]:
         powers = np.exp(_shifted(x, axis))
@@ -88,7 +91,7 @@ def softmax(x: Any, axis: Any = -1) -> Any:
 
 @operator_function
 def log_softmax(x: Any, axis: Any = -1) -> Any:
-    """log(softmax(x)), which stays finite where the softmax underflows."""
+    """Return log(softmax(x)), which stays finite where the softmax underflows."""
     x = _inexact(x)
     shifted = _shifted(widened(x), axis)
     return (shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))).astype(x.dtype, copy=False)

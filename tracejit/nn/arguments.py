@@ -23,7 +23,9 @@ SomeOperator = TypeVar("SomeOperator", bound=Callable[..., Any])
 
 
 def operator_function(function: SomeOperator) -> SomeOperator:
-    """One operation of the trace that it is called in, or else a compiled function of its own."""
+    """Decorate an operator, so that it is one operation of the trace that it is called in, or else a compiled function
+    of its own.
+    """
 
     @functools.wraps(function)
     def on_real_numbers(*args: Any, **kwargs: Any) -> Any:
@@ -43,12 +45,15 @@ def floating(name: str, x: Any) -> Any:
 
 
 def widened(x: Any) -> Any:
-    """16-bit floats as float32, for an operator whose inner sums and squares would overflow float16."""
+    """Return 16-bit floats as float32, for an operator whose inner sums and squares would overflow float16."""
     return as_array(x, working_dtype(x.dtype))
 
 
 def updatable(name: str, x: Any) -> Any:
-    """State that is changed in place. A number or a list would be changed in a copy, and the update lost."""
+    """Check and return state that is changed in place.
+
+    A number or a list would be changed in a copy, and the update lost.
+    """
     if not isinstance(x, np.ndarray):
         raise TypeError(f"{name} is updated in place, so it must be an array, not {python_type(x).__name__}.")
     array = floating(name, x)
@@ -58,12 +63,15 @@ def updatable(name: str, x: Any) -> Any:
 
 
 def constant(x: Any) -> Any:
-    """x, with no part in any derivative."""
+    """Return x, with no part in any derivative."""
     return Tracer.holding(ops.apply("stop_gradient", as_array(x).read()))
 
 
 def class_numbers(name: str, labels: Any, classes: int) -> Value:
-    """Checked on every call. Unlike an index, a negative one is a mistake."""
+    """Return labels as class numbers.
+
+    Checked on every call. Unlike an index, a negative one is a mistake.
+    """
     numbers = as_value(labels, INT64)
     message = f"{name} {{}} is out of bounds for {classes} classes"
     current_trace().check((numbers < 0) | (numbers >= classes), numbers, IndexError, message)
@@ -71,7 +79,7 @@ def class_numbers(name: str, labels: Any, classes: int) -> Value:
 
 
 def like(x: Any, shape: Shape | None = None) -> Shape:
-    """Strides for a result whose axes are in the order of x's, so that channels-last stays channels-last."""
+    """Return strides for a result whose axes are in the order of x's, so that channels-last stays channels-last."""
     return elementwise(x.shape if shape is None else shape, [(x.shape, x.element_strides)])
 
 
@@ -82,7 +90,7 @@ def spatial_rank(x: Any) -> int:
 
 
 def per_axis(name: str, option: Any, rank: int) -> Shape:
-    """A positive int for each spatial axis."""
+    """Return a positive int for each spatial axis."""
     values = tuple(map(operator.index, option)) if np.iterable(option) else (operator.index(option),) * rank
     if len(values) != rank or min(values) < 1:
         raise ValueError(f"{name} must be a positive int, or one for each of the {rank} spatial axes, not {values}.")
@@ -90,7 +98,7 @@ def per_axis(name: str, option: Any, rank: int) -> Shape:
 
 
 def paddings(padding: Any, extents: Shape, spans: Shape, strides: Shape) -> list[tuple[int, int]]:
-    """(before, after) for each spatial axis. "same" gives ceil(n / stride) outputs, with any odd cell last."""
+    """Return (before, after) for each spatial axis. "same" gives ceil(n / stride) outputs, with any odd cell last."""
     if isinstance(padding, str):
         if padding not in ("same", "valid"):
             raise ValueError(f"padding must be 'same', 'valid', an int or one entry per axis, not {padding!r}.")
@@ -116,7 +124,7 @@ def window_counts(extents: Shape, spans: Shape, strides: Shape, pairs: list[tupl
 
 
 def per_channel(name: str, parameter: Any, x: Any, channels: int) -> Any:
-    """A vector, shaped to broadcast along axis 1."""
+    """Return a vector, shaped to broadcast along axis 1."""
     if parameter.shape != (channels,):
         raise ValueError(
             f"{name} must have shape ({channels},), one value per channel, but has shape {parameter.shape}."

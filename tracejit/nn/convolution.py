@@ -54,7 +54,9 @@ def conv_transpose(
     groups: int = 1,
     output_size: Any = None,
 ) -> Any:
-    """The adjoint of `conv`, from x (N, C, *spatial) and w (C, F / groups, *kernel), plus b (F,). It has x's dtype.
+    """Return the adjoint of `conv`, from x (N, C, *spatial) and w (C, F / groups, *kernel), plus b (F,).
+
+    It has x's dtype.
 
     `output_size` moves the far edge, either way, by less than the stride. "same" padding gives n * stride outputs.
     """
@@ -85,7 +87,7 @@ def conv_transpose(
 
 
 def _window(x: Any, w: Any, layout: str, stride: Any, dilation: Any) -> tuple[Shape, Shape, Shape]:
-    """Per spatial axis: the stride, the dilation, and how far the kernel spans."""
+    """Return, per spatial axis: the stride, the dilation, and how far the kernel spans."""
     rank = spatial_rank(x)
     if w.ndim != x.ndim or 0 in w.shape[2:]:
         raise ValueError(f"w must have shape {layout} with {rank} kernel axes, but has shape {w.shape}.")

@@ -15,7 +15,7 @@ from tracejit.nn.arguments import class_numbers, floating, operator_function
 
 @operator_function
 def softmax_cross_entropy(logits: Any, targets: Any) -> Any:
-    """-sum(targets * log_softmax(logits)) over the classes, which lie along axis 1 (or a vector's only axis).
+    """Return -sum(targets * log_softmax(logits)) over the classes, which lie along axis 1 (or a vector's only axis).
 
     `targets` has the logits' shape, or holds a class number for each row.
     """
@@ -26,14 +26,14 @@ def softmax_cross_entropy(logits: Any, targets: Any) -> Any:
 
 @operator_function
 def cross_entropy(probabilities: Any, targets: Any) -> Any:
-    """-sum(targets * log(probabilities)) over the classes, with targets as in `softmax_cross_entropy`."""
+    """Return -sum(targets * log(probabilities)) over the classes, with targets as in `softmax_cross_entropy`."""
     probabilities = floating("probabilities", probabilities)
     return _surprise(np.log(probabilities), as_array(targets), _class_axis("probabilities", probabilities))
 
 
 @operator_function
 def binary_cross_entropy(probabilities: Any, targets: Any) -> Any:
-    """-(t * log(p) + (1 - t) * log(1 - p)), summed over each row. A term with no weight adds nothing."""
+    """Return -(t * log(p) + (1 - t) * log(1 - p)), summed over each row. A term with no weight adds nothing."""
     p = floating("probabilities", probabilities)
     t = _matching(p, targets)
     terms = ops.scale(t.read(), as_array(np.log(p)).read()) + ops.scale((1 - t).read(), as_array(np.log1p(-p)).read())
@@ -42,18 +42,21 @@ def binary_cross_entropy(probabilities: Any, targets: Any) -> Any:
 
 @operator_function
 def l1_loss(x: Any, targets: Any = None) -> Any:
-    """sum(abs(x - targets)) over each row. Without targets it is the l1 regulariser."""
+    """Return sum(abs(x - targets)) over each row. Without targets it is the l1 regulariser."""
     return _row_sums(np.abs(_residuals(x, targets)))
 
 
 @operator_function
 def l2_loss(x: Any, targets: Any = None) -> Any:
-    """sum((x - targets) ** 2) / 2 over each row. Without targets it is the l2 regulariser."""
+    """Return sum((x - targets) ** 2) / 2 over each row. Without targets it is the l2 regulariser."""
     return _row_sums(np.square(_residuals(x, targets))) / 2
 
 
 def _matching(x: Any, targets: Any) -> Any:
-    """Broadcasting (N,) against (N, 1) would give a plausible but meaningless loss."""
+    """Return the targets, once their shape is checked.
+
+    Broadcasting (N,) against (N, 1) would give a plausible but meaningless loss.
+    """
     targets = as_array(targets, x.dtype)
     if targets.shape not in (x.shape, ()):
         raise ValueError(f"targets must be one number or have the predictions' shape {x.shape}, not {targets.shape}.")

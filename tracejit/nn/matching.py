@@ -22,7 +22,7 @@ _MOST_WASTE = 3  # the factor of extra arithmetic that a product's speed still m
 
 @operator_function
 def pixel_norm(x: Any, squared_length: Any = 1, *, eps: Any = 1e-16) -> Any:
-    """x * sqrt(squared_length / (sum(x ** 2) + eps)), where the sum is over each pixel's channels."""
+    """Return x * sqrt(squared_length / (sum(x ** 2) + eps)), where the sum is over each pixel's channels."""
     x = floating("x", x)
     if x.ndim < 2:
         raise ValueError(f"x must have shape (N, C, *spatial), but has shape {x.shape}.")
@@ -94,7 +94,7 @@ def patch_correlation(x: Any, size: int, *, radius: Any = None, padding: Any = N
 
 
 def _crop(size: int, radius: int | None, padding: Any) -> int:
-    """How many pixels A loses at each edge."""
+    """Return how many pixels A loses at each edge."""
     if size < 1:
         raise ValueError(f"size must be positive, but is {size}.")
     if radius is not None and radius < 0:
@@ -108,13 +108,13 @@ def _crop(size: int, radius: int | None, padding: Any) -> int:
 
 
 def _taps_inside(places: np.ndarray, extent: int, size: int) -> np.ndarray:
-    """A new last axis, of whether each tap falls inside B. None does for a place beyond 0..extent."""
+    """Return a new last axis, of whether each tap falls inside B. None does for a place beyond 0..extent."""
     taps = places[..., None] - size // 2 + np.arange(size)
     return (taps >= 0) & (taps < extent) & ((places >= 0) & (places <= extent))[..., None]
 
 
 def _energy_inside(patches: Any, down: np.ndarray, across: np.ndarray) -> Any:
-    """For each entry of each map, the sum of the patch's squares at the taps inside B."""
+    """Return for each entry of each map, the sum of the patch's squares at the taps inside B."""
     count, rows, columns, _, size, _ = patches.shape
     by_row = ((patches * patches).sum(3)[..., None, :] * across[:, None]).sum(5)
     by_row = by_row.reshape(count, rows * columns, size, across.shape[1])
@@ -124,7 +124,10 @@ def _energy_inside(patches: Any, down: np.ndarray, across: np.ndarray) -> Any:
 
 
 def _correlated(filters: Any, images: Any, before: int | None = None) -> Any:
-    """Each image (G, C, H, W) with filters of its own (G, F, C, k, k). Padding `before` gives H + 1 by W + 1 maps."""
+    """Return each image (G, C, H, W) with filters of its own (G, F, C, k, k).
+
+    Padding `before` gives H + 1 by W + 1 maps.
+    """
     count, features, channels, size, _ = filters.shape
     groups = max(count, 1)
     maps = conv(
@@ -137,7 +140,9 @@ def _correlated(filters: Any, images: Any, before: int | None = None) -> Any:
 
 
 def _correlated_nearby(patches: Any, second: Any, radius: int, margin: int) -> Any:
-    """One patch alone has nothing to reuse. So a tile of them is correlated with all that any of them needs of B,
+    """Correlate each patch with the pixels near it.
+
+    One patch alone has nothing to reuse. So a tile of them is correlated with all that any of them needs of B,
     which is a product, and each then keeps its own square.
     """
     count, rows, columns, channels, size, _ = patches.shape
@@ -169,7 +174,7 @@ def _embedded(x: Any, starts: Shape, shape: Shape) -> Any:
 
 
 def _staggered(x: Any, axes: tuple[int, int], step: int, length: int) -> Any:
-    """x[i, i * step : i * step + length] over two axes. Rereading rows at a longer pitch needs no gather."""
+    """Return x[i, i * step : i * step + length] over two axes. Rereading rows at a longer pitch needs no gather."""
     x = np.moveaxis(x, axes, (-2, -1))
     *rest, count, pitch = x.shape
     flat = _embedded(x.reshape(*rest, count * pitch), (0,) * (x.ndim - 1), (*rest, count * (pitch + step)))

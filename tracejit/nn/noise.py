@@ -17,7 +17,7 @@ _BITS = 24  # all that a float32 holds
 
 
 def _draw(rng: Any, x: Any) -> Any:
-    """int32 numbers below 2 ** _BITS, which every processor converts to floats in one instruction."""
+    """Return int32 numbers below 2 ** _BITS, which every processor converts to floats in one instruction."""
     words = ops.apply("right_shift", random_words(rng, x.shape), 32 - _BITS)
     return Tracer.holding(ops.cast(words, np.dtype(np.int32)), like(x))
 
@@ -46,7 +46,10 @@ def rrelu(
     train: bool = True,
     return_r: bool = False,
 ) -> Any:
-    """x if x >= 0, else r * x. In training r is given or uniform in [lower, upper); otherwise it is their mean."""
+    """Return x if x >= 0, else r * x.
+
+    In training r is given or uniform in [lower, upper); otherwise it is their mean.
+    """
     x = floating("x", x)
     if not 0 <= lower < upper < 1:
         raise ValueError(f"the slopes need 0 <= lower < upper < 1, but lower is {lower} and upper is {upper}.")

@@ -23,7 +23,7 @@ def _with_channels(x: Any) -> Any:
 
 
 def _parameter(name: str, parameter: Any, x: Any, axes: tuple[int, ...]) -> Any:
-    """With x's dtype, and shaped to broadcast over `axes`."""
+    """Return a parameter with x's dtype, and shaped to broadcast over `axes`."""
     parameter = as_array(parameter, x.dtype)
     kept = tuple(extent for axis, extent in enumerate(x.shape) if axis not in axes)
     spread = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
@@ -33,13 +33,16 @@ def _parameter(name: str, parameter: Any, x: Any, axes: tuple[int, ...]) -> Any:
 
 
 def _normalized(x: Any, scale: Any, bias: Any, mean: Any, var: Any, eps: Any) -> Any:
-    """Centring first keeps the digits that x * factor - mean * factor would cancel."""
+    """Normalise x with these statistics.
+
+    Centring first keeps the digits that x * factor - mean * factor would cancel.
+    """
     return (x - mean) * (scale / np.sqrt(var + eps)) + bias
 
 
 @operator_function
 def batch_norm(x: Any, scale: Any, bias: Any, mean: Any, var: Any, *, eps: Any = 1e-5) -> Any:
-    """scale * (x - mean) / sqrt(var + eps) + bias. The four arrays cover x's axes from 1 on: usually (C,)."""
+    """Return scale * (x - mean) / sqrt(var + eps) + bias. The four arrays cover x's axes from 1 on: usually (C,)."""
     given = _with_channels(x)
     x = widened(given)
     rank = np.ndim(scale)
@@ -72,7 +75,10 @@ def batch_norm_train(
         return [_normalized(x, scale, bias, mean, var, eps), mean, var, drift]
 
     def tangent(x: Any, scale: Any, bias: Any, eps: Any, *results_and_tangents: Any) -> list[Any]:
-        """Arranged so that its transpose is one reduction with two results, then one map."""
+        """Return the tangent of batch norm.
+
+        Arranged so that its transpose is one reduction with two results, then one map.
+        """
         _, mean, var, drift, dx, dscale, dbias, deps = results_and_tangents
         centred, deviation = x - mean, np.sqrt(var + eps)
         factor = scale / deviation
@@ -106,7 +112,8 @@ def _track(running: Any, statistics: list[Any], x: Any, axes: tuple[int, ...], m
 
 @operator_function
 def spectral_norm(w: Any, u: Any, *, eps: Any = 1e-12, axis: int = 0, persistent: bool = False) -> Any:
-    """w over its largest singular value, estimated by one power iteration from u, which has w.shape[axis] elements.
+    """Return w over its largest singular value, estimated by one power iteration from u, which has w.shape[axis]
+    elements.
 
     Gradients flow through the iteration, unless it is `persistent`: then u is advanced in place, as a constant.
     """

@@ -49,7 +49,7 @@ class _Pool:
         return ops.Window(self.sizes, self.strides)(ops.Pad(section, shape, fill)(x.read()))
 
     def first_cells(self) -> np.ndarray:
-        """Each window's row-major position of its first cell that is not padding."""
+        """Return each window's row-major position of its first cell that is not padding."""
         skipped = [
             np.maximum(before - np.arange(count) * step, 0)
             for (before, _), step, count in zip(self.pairs, self.strides, self.counts)
@@ -57,7 +57,7 @@ class _Pool:
         return np.asarray(np.ravel_multi_index(np.ix_(*skipped), self.sizes))
 
     def cells(self, count_padding: bool) -> np.ndarray:
-        """How many cells each window averages. An overhang never counts."""
+        """Return how many cells each window averages. An overhang never counts."""
         per_axis_cells = []
         for extent, size, step, (before, after), count in zip(
             self.extents, self.sizes, self.strides, self.pairs, self.counts
@@ -72,7 +72,7 @@ class _Pool:
 def max_pool(
     x: Any, size: Any, *, stride: Any = None, padding: Any = 0, ceil_mode: bool = False, cover_all: bool = False
 ) -> Any:
-    """The maximum of each window. Padding never wins, and the first maximum takes the whole gradient.
+    """Return the maximum of each window. Padding never wins, and the first maximum takes the whole gradient.
 
     `cover_all` rounds the count up as `ceil_mode` does, but keeps a last window that starts beyond the input.
     """
@@ -100,7 +100,7 @@ def max_pool(
 def avg_pool(
     x: Any, size: Any, *, stride: Any = None, padding: Any = 0, ceil_mode: bool = False, count_padding: bool = True
 ) -> Any:
-    """The mean of each window. With `count_padding`, padded cells count as zeros."""
+    """Return the mean of each window. With `count_padding`, padded cells count as zeros."""
     x = floating("x", x)
     pool = _Pool(x, size, stride, padding, ceil_mode)
     total = ops.Reduce("add", pool.axes)(pool.windows(widened(x), 0))
@@ -111,13 +111,13 @@ def avg_pool(
 
 @operator_function
 def global_max_pool(x: Any) -> Any:
-    """The maximum of each map, with shape (N, C, 1, ...). The first maximum takes the whole gradient."""
+    """Return the maximum of each map, with shape (N, C, 1, ...). The first maximum takes the whole gradient."""
     return max_pool(x, _whole_map(x))
 
 
 @operator_function
 def global_avg_pool(x: Any) -> Any:
-    """The mean of each map, with shape (N, C, 1, ...)."""
+    """Return the mean of each map, with shape (N, C, 1, ...)."""
     return avg_pool(x, _whole_map(x))
 
 

@@ -28,7 +28,7 @@ def reorg(x: Any, stride: Any = 2) -> Any:
 
 @operator_function
 def reshape(x: Any, shape: Any) -> Any:
-    """np.reshape, except that a 0 keeps x's extent at that position, so (0, -1) flattens each example."""
+    """Return np.reshape, except that a 0 keeps x's extent at that position, so (0, -1) flattens each example."""
     x, extents = as_array(x), [operator.index(extent) for extent in shape]
     if 0 in extents[x.ndim :]:
         raise ValueError(f"the shape {tuple(extents)} keeps an axis that x, of shape {x.shape}, does not have.")
@@ -37,7 +37,7 @@ def reshape(x: Any, shape: Any) -> Any:
 
 @operator_function
 def one_hot(labels: Any, classes: int, *, dtype: Any = np.float32) -> Any:
-    """A new last axis, with 1 at each label and 0 elsewhere."""
+    """Return a new last axis, with 1 at each label and 0 elsewhere."""
     labels, classes = as_array(labels), operator.index(classes)
     if labels.dtype.kind not in "iu":
         raise TypeError(f"labels must be integers, not {labels.dtype}.")

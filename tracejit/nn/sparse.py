@@ -33,7 +33,7 @@ from tracejit.nn.sparsity import Outline, pattern_of
 def sparse_conv(
     x: Any, matrix: Any, b: Any = None, *, size: Any = 1, stride: Any = 1, padding: Any = 0, values: Any = None
 ) -> Any:
-    """`conv` with w = matrix.toarray().reshape(F, C, *size), at a cost that follows the stored entries.
+    """Return `conv` with w = matrix.toarray().reshape(F, C, *size), at a cost that follows the stored entries.
 
     `matrix` is SciPy's CSR, or BSR with square blocks. `values` takes the place of matrix.data, and has a gradient.
     """
@@ -66,7 +66,10 @@ def sparse_conv(
 
 
 def _whole_maps(x: Any, pairs: list[tuple[int, int]], dtype: np.dtype) -> Value:
-    """x, padded and as (C, N, *spatial), in memory where each map is one run. Entries then read it without masks."""
+    """Return x, padded and as (C, N, *spatial), in memory where each map is one run.
+
+    Entries then read it without masks.
+    """
     maps = as_value(x.swapaxes(0, 1), dtype)
     if x.read().node is None and x.element_strides[-1] == 1 and not any(map(any, pairs)):
         return maps
@@ -91,7 +94,10 @@ def _origin(matrix: Any) -> MatrixSource:
 
 
 def _pattern(origin: MatrixSource) -> tuple[Outline, Any]:
-    """The tables are constants if the matrix is frozen. Otherwise each call looks them up, and they are an input."""
+    """Return the sparsity pattern of a matrix.
+
+    The tables are constants if the matrix is frozen. Otherwise each call looks them up, and they are an input.
+    """
     outline, tables = pattern_of(origin.real)
     structure = [origin.array("indices"), origin.array("indptr")]
     if any(array.storage.written_at for array in structure):
@@ -111,7 +117,7 @@ class _SiteRows(NamedTuple):
 
 
 def _unpacked(outline: Outline, tables: Any) -> tuple[Value, Value, _SiteRows, _SiteRows]:
-    """Each entry's row, each entry's column, the rows of the matrix, and those of its transpose."""
+    """Return each entry's row, each entry's column, the rows of the matrix, and those of its transpose."""
     start = 0
 
     def table(*shape: int) -> Value:
@@ -127,7 +133,7 @@ def _unpacked(outline: Outline, tables: Any) -> tuple[Value, Value, _SiteRows, _
 
 
 def _product(outline: Outline, tables: Any, weights: Any, maps: Any) -> Value:
-    """The matrix times `maps`, along their first axis.
+    """Return the matrix times `maps`, along their first axis.
 
     The adjoint of a gather is a scatter, which takes its indices one by one. So the tangent is written in scatters,
     and the backward pass is then made of gathers and sums as the forward pass is.
@@ -157,20 +163,23 @@ def _spread(table: Value, shape: Shape) -> Value:
 
 
 def _weighted(slots: Value, weights: Value, terms: Value) -> Value:
-    """Padding is masked, since a weight of zero would not cancel an infinity."""
+    """Return the weighted sum of terms.
+
+    Padding is masked, since a weight of zero would not cancel an infinity.
+    """
     factors = _spread(ops.Gather()(weights, slots), terms.shape)
     return ops.where(_spread(slots >= 0, terms.shape), terms * factors, 0)
 
 
 def _gathered(rows: _SiteRows, weights: Value, maps: Value) -> Value:
-    """The matrix of these rows, times `maps`."""
+    """Return the matrix of these rows, times `maps`."""
     total = ops.Reduce("add", (1,))
     sums = [total(_weighted(slots, weights, ops.Gather()(maps, columns))) for slots, columns in rows.groups]
     return ops.Gather()(ops.concat(sums, 0), rows.places) if sums[1:] else sums[0]
 
 
 def _scattered(rows: _SiteRows, weights: Value, maps: Value, total: Value) -> Value:
-    """`total` plus the transpose of that matrix times `maps`: the steps of `_gathered`, transposed."""
+    """Return `total` plus the transpose of that matrix times `maps`: the steps of `_gathered`, transposed."""
     add, start = ops.Scatter(accumulate=True), 0
     if rows.groups[1:]:
         maps = add(ops.full(0, maps.type), maps, rows.places)

@@ -24,7 +24,9 @@ class Outline(NamedTuple):
 
 
 class SparsityPattern(NamedTuple):
-    """`tables` holds these, end to end, so that they are one input:
+    """The positions of a sparse matrix's entries.
+
+    `tables` holds these, end to end, so that they are one input:
 
     the row of each entry, and its column; then, for the matrix and for its transpose, each row's place in the order
     of the groups, and for each group the entry in every slot (-1 for padding) and that entry's column.
@@ -40,7 +42,10 @@ _patterns: dict[
 
 
 def pattern_of(matrix: Any) -> SparsityPattern:
-    """Of a CSR or BSR matrix. A pattern is reused only after all of the structure has been compared."""
+    """Return the sparsity pattern of a CSR or BSR matrix.
+
+    A pattern is reused only after all of the structure has been compared.
+    """
     indices, pointers = matrix.indices, matrix.indptr
     structure = (matrix.shape, matrix.data.shape, indices.dtype, pointers.dtype, indices.tobytes(), pointers.tobytes())
     known = _patterns.get(id(matrix))
@@ -58,7 +63,7 @@ def pattern_of(matrix: Any) -> SparsityPattern:
 
 
 def _coordinates(matrix: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The row and column of each stored value, in the order of `matrix.data.ravel()`.
+    """Return the row and column of each stored value, in the order of `matrix.data.ravel()`.
 
     SciPy checks no index unless asked to, and nothing after an edit in place.
     """
@@ -89,7 +94,7 @@ def _coordinates(matrix: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _grouped(rows: np.ndarray, columns: np.ndarray, count: int) -> tuple[tuple[tuple[int, int], ...], list[np.ndarray]]:
-    """The shapes of the groups, and the tables. A lone group has its rows in their own order."""
+    """Return the shapes of the groups, and the tables. A lone group has its rows in their own order."""
     lengths, entries = np.bincount(rows, minlength=count), np.argsort(rows, kind="stable")
     starts, waiting = np.cumsum(lengths) - lengths, np.argsort(-lengths, kind="stable")
     places, placed = np.empty(count, np.int64), 0

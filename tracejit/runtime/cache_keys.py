@@ -14,7 +14,10 @@ from tracejit.ir.executable import Compilable
 
 @cache
 def _versions() -> str:
-    """numba's is read from its file, because importing it would take longer than a whole warm start."""
+    """Return the versions that a cache key depends on.
+
+    numba's is read from its file, because importing it would take longer than a whole warm start.
+    """
     spec = importlib.util.find_spec("numba")
     try:
         numba_version = Path((spec and spec.origin) or "").with_name("_version.py").read_text()

@@ -54,7 +54,7 @@ class Compilers:
 
 @contextlib.contextmanager
 def compilers(kernels: Sequence[Compilable]) -> Iterator[Compilers]:
-    """For compiling these distinct kernels, in this order."""
+    """Start processes that compile these distinct kernels, in this order."""
     shared, processes = Compilers(kernels), []
     # Where Python is embedded, `sys.executable` is the application, which must not be started again.
     is_python = Path(sys.executable or "").name.startswith("python") and not hasattr(sys, "frozen")

@@ -13,7 +13,9 @@ from tracejit.runtime.cuda.driver import gpu
 
 
 def duplicate(array: Any) -> Any:
-    """On the same device and with the same strides, so that a program can be given it in the original's place."""
+    """Return a copy of an array on the same device and with the same strides, so that a program can be given it in the
+    original's place.
+    """
     if type(array) is DeviceArray:
         with gpu().borrowing([array.stream]) as stream:
             copy_span(placed := empty_like(array), array, stream)
@@ -25,7 +27,10 @@ def duplicate(array: Any) -> Any:
 
 
 def overwrite(target: Any, contents: np.ndarray) -> None:
-    """Only the target's own elements change, since its gaps may hold another array."""
+    """Store `contents` in `target`.
+
+    Only the target's own elements change, since its gaps may hold another array.
+    """
     merged = np.asarray(target) if type(target) is DeviceArray else target
     merged[...] = contents
     if merged is not target:
@@ -34,7 +39,7 @@ def overwrite(target: Any, contents: np.ndarray) -> None:
 
 
 def store_changes(target: Any, before: Any, after: Any) -> None:
-    """Stores the elements of `after` that differ from `before`. Other threads may be writing the target's others."""
+    """Store the elements of `after` that differ from `before`. Other threads may be writing the target's others."""
     if type(target) is not DeviceArray:
         _copy_changes(target, np.asarray(before), np.asarray(after))
         return

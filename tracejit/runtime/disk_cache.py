@@ -47,7 +47,10 @@ class _File(NamedTuple):
 
 
 def _checksum(key: str, body: bytes) -> bytes:
-    """It covers the key, so a sound entry under another's name is damaged too."""
+    """Return the checksum of an entry.
+
+    It covers the key, so a sound entry under another's name is damaged too.
+    """
     return hashlib.sha256(key.encode() + body).digest()
 
 
@@ -75,7 +78,7 @@ def _warn(root: Path, problem: OSError) -> None:
 
 
 def _folder(root: Path, create: bool = False) -> Path:
-    """The user's own folder under `root`, which may itself be shared, as /tmp is."""
+    """Return the user's own folder under `root`, which may itself be shared, as /tmp is."""
     folder = root / f"kernels-{os.geteuid()}"
     if create:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -86,7 +89,7 @@ def _folder(root: Path, create: bool = False) -> Path:
 
 
 def has(root: Path, key: str) -> bool:
-    """Whether there is an entry, which may yet prove damaged."""
+    """Return whether there is an entry, which may yet prove damaged."""
     try:
         return _path(_folder(root), key).exists()
     except OSError:
@@ -111,7 +114,10 @@ def read(root: Path, key: str, kind: str = "kernel") -> Code | None:
 
 
 def _note_use(file: int | str) -> None:
-    """The system's own stamps are coarser than the time between two loads."""
+    """Stamp an entry with the time of its use.
+
+    The system's own stamps are coarser than the time between two loads.
+    """
     with contextlib.suppress(OSError):
         os.utime(file, ns=(now := time.time_ns(), now))
 
@@ -148,7 +154,9 @@ def _units(size: int) -> int:
 
 
 def _keep_within(folder: Path, limit: int, added: int) -> None:
-    """Listing a full cache takes longer than compiling a kernel, so a tally says when it is worth while.
+    """Evict entries until the cache is within its limit.
+
+    Listing a full cache takes longer than compiling a kernel, so a tally says when it is worth while.
 
     The count is the tally's length, since appending is the one way to add to it without a lock. Races and files
     that others delete make it drift, and each listing puts it right.
@@ -187,7 +195,7 @@ def _tidy(folder: Path, most: int, is_full: bool) -> int:
 
 
 def _files(folder: Path) -> list[_File]:
-    """Ours, and no links."""
+    """List the cache's own files, without links."""
     files = []
     with os.scandir(folder) as listing:
         for item in listing:
@@ -216,12 +224,15 @@ def _usage_of(files: list[_File]) -> Usage:
 
 
 def usage(root: Path) -> Usage:
-    """Unlike reading and writing, this and `clear` raise OSError if the folder cannot be used."""
+    """Return how much the cache holds.
+
+    Unlike reading and writing, this and `clear` raise OSError if the folder cannot be used.
+    """
     return _usage_of(_existing_files(root))
 
 
 def clear(root: Path) -> Usage:
-    """Returns what it has removed."""
+    """Return what it has removed."""
     files = _existing_files(root)
     for file in files:
         _remove(file.path)

@@ -30,7 +30,10 @@ class Counts:
 
 
 class _Linker:
-    """LLVM's linker weighs several times as much as a kernel, so a few kernels share one, and are freed together."""
+    """A linker that a few kernels share.
+
+    LLVM's linker weighs several times as much as a kernel, so a few kernels share one, and are freed together.
+    """
 
     def __init__(self) -> None:
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
@@ -44,7 +47,10 @@ _newest_linker: deque[_Linker] = deque(maxlen=1)
 
 
 def _linked(code: Code) -> _Linker:
-    """Threads take the linker out while they use it."""
+    """Link object code into the process.
+
+    Threads take the linker out while they use it.
+    """
     try:
         linker = _newest_linker.pop()
     except IndexError:
@@ -59,7 +65,7 @@ def _linked(code: Code) -> _Linker:
 
 
 class LoadedCode:
-    """Executable for as long as this object lives."""
+    """A kernel's machine code, which can run for as long as this object lives."""
 
     def __init__(self, code: Code) -> None:
         self._linker = _linked(code)
@@ -82,7 +88,7 @@ def _root() -> Path:
 
 @contextlib.contextmanager
 def elsewhere(root: Path) -> Iterator[None]:
-    """In here the disk cache is at `root`, and no kernel is in memory yet."""
+    """Enclose code that has its disk cache at `root`, and no kernel in memory yet."""
     token = _other_root.set(root)
     try:
         yield
@@ -118,7 +124,10 @@ def load_all(
     report: Callable[[int, int], None] = lambda done, total: None,
     in_parallel: bool = True,
 ) -> list[Loaded]:
-    """In this order. Each is preceded by a `report` of how many are done."""
+    """Load these kernels in order, compiling those that are not cached.
+
+    Each is preceded by a `report` of how many are done.
+    """
     root, distinct = _root(), {kernel.description: kernel for kernel in kernels}
     keys = {key_of(kernel): kernel for kernel in distinct.values()}
     missing = [kernel for key, kernel in keys.items() if (root, key) not in _loaded and not disk_cache.has(root, key)]

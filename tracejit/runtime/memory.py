@@ -35,7 +35,10 @@ def aligned_bytes(size: int, alignment: int = 64) -> np.ndarray:
 
 
 def take_arena(size: int) -> np.ndarray:
-    """Every program shares these, so there is one for each call in flight, as large as the largest need."""
+    """Take an arena from the pool.
+
+    Every program shares these, so there is one for each call in flight, as large as the largest need.
+    """
     try:
         if (arena := _arenas.pop()).size >= size:
             return arena
@@ -68,7 +71,10 @@ def _release(watcher: weakref.ref) -> None:
 
 
 def _trim(wanted: int) -> None:
-    """Blocks of the size last in use go last."""
+    """Free pooled blocks.
+
+    Blocks of the size last in use go last.
+    """
     shelves = sorted(_spare.copy().items(), key=lambda shelf: shelf[0] == wanted)
     excess = sum(size * len(blocks) for size, blocks in shelves) - _MOST_SPARE_BYTES
     for size, blocks in shelves:
@@ -91,7 +97,7 @@ def _recycled(shape: Shape, dtype: np.dtype, strides: tuple[int, ...], size: int
 
 
 def allocator(type: ArrayType, strides: tuple[int, ...]) -> Callable[[], np.ndarray]:
-    """Makes results with these strides, which are in elements and dense."""
+    """Make results with these strides, which are in elements and dense."""
     size, byte_strides = (type.size * type.dtype.itemsize, tuple(step * type.dtype.itemsize for step in strides))
     if size >= _RECYCLED_FROM:
         # Nearby sizes share blocks, so that ever new shapes leave no trail of them. Pages never touched cost nothing.

@@ -13,7 +13,7 @@ from tracejit.ir.plan import Boundary
 
 
 def _retyped(array: Any, dtype: np.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
-    """A view of a device array, with the same owner and stream."""
+    """Return a view of a device array, with the same owner and stream."""
     view = object.__new__(type(array))
     vars(view).update(vars(array), dtype=dtype, itemsize=dtype.itemsize, shape=shape, strides=strides)
     view.ndim, view.size = len(shape), array.nbytes // dtype.itemsize
@@ -34,7 +34,10 @@ def _result(pairs: Any) -> Any:
 
 
 def with_complex_arrays(program: Callable[..., list[Any]], boundary: Boundary) -> Callable[..., list[Any]]:
-    """`boundary` is the one that was traced, and `program` was built from its real form."""
+    """Wrap a program so that it takes and returns complex arrays.
+
+    `boundary` is the one that was traced, and `program` was built from its real form.
+    """
     graph = boundary.graph
     inputs, outputs = (
         [position for position, value in enumerate(values) if is_complex(value.dtype)]

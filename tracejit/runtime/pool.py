@@ -42,7 +42,7 @@ class ThreadPool:
         os.register_at_fork(after_in_child=self._start)
 
     def runner(self, table: list[int]) -> Callable[..., object]:
-        """A function that walks `table` over the arrays that it is given."""
+        """Return a function that walks `table` over the arrays that it is given."""
         words = np.array([ctypes.addressof(self._state), *table], np.int64)
         return _new_function(ctypes.addressof(self._definition), words, None)
 
@@ -51,7 +51,10 @@ class ThreadPool:
         self._words[_RESTING] = self._words[_EPOCH] + 1
 
     def _start(self) -> None:
-        """A forked child has no workers, and its copy of the state may be mid-launch, so it starts anew."""
+        """Start the workers.
+
+        A forked child has no workers, and its copy of the state may be mid-launch, so it starts anew.
+        """
         words = aligned_bytes(8 * (_HEADER + _LINE * self.threads), 8 * _LINE).view("i8")
         words[:] = 0
         words.view("u8")[_MAIN_THREAD] = threading.main_thread().ident

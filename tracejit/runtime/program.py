@@ -27,7 +27,10 @@ _ArrayTuple = tuple[np.ndarray, ...]
 
 
 def _window(array: np.ndarray, view: View) -> np.ndarray:
-    """`view` of an array that need not be contiguous. A complex array is seen as real, so the dtypes may differ."""
+    """Return `view` of an array that need not be contiguous.
+
+    A complex array is seen as real, so the dtypes may differ.
+    """
     dtype, reaches = view.buffer.type.dtype, [(n - 1) * stride for n, stride in zip(array.shape, array.strides)]
     lowest = np.flip(array, tuple(axis for axis, stride in enumerate(array.strides) if stride < 0))
     count = sum(map(abs, reaches)) // array.itemsize + 1
@@ -46,7 +49,10 @@ class _Views:
         self._read_only: list[int] = []
 
     def number(self, view: View, is_read: bool, is_complex: bool) -> int:
-        """Its place in what `make` returns. With `is_complex`, its last axis holds the parts of one number."""
+        """Return a view's position in what `make` returns.
+
+        With `is_complex`, its last axis holds the parts of one number.
+        """
         address = self._addresses.of(view.buffer, view.offset) if all(view.shape) else None
         key = address, view.shape, view.strides, view.buffer.type.dtype, is_read, is_complex
         if key not in self._numbers:
@@ -84,7 +90,10 @@ class _Views:
 
 @cache
 def _step_maker(operands: int, results: int, takes_out: bool, needs_cores: bool) -> Callable[..., Piece]:
-    """make(evaluate, rest, *numbers) gives step(views). Written out, it costs a third of what loops would."""
+    """Generate the function that makes a step.
+
+    make(evaluate, rest, *numbers) gives step(views). Written out, it costs a third of what loops would.
+    """
     names = [f"number{place}" for place in range(operands + results)]
     given = [f"views[{name}]" for name in names[:operands]]
     stored = [f"views[{name}][...]" for name in names[operands:]]
@@ -114,7 +123,10 @@ def _library_step(call: LibraryCall, views: _Views, pool: ThreadPool) -> Piece:
 
 
 class _Sequence:
-    """`run(arena, *inputs, *outputs)` does all of `steps`, which are a plan's launches or its set-up."""
+    """A run of steps, compiled to one Python function.
+
+    `run(arena, *inputs, *outputs)` does all of `steps`, which are a plan's launches or its set-up.
+    """
 
     def __init__(
         self,
@@ -143,7 +155,7 @@ class _Sequence:
 
 
 def _loop_in_python(loop: Loop, body: _Sequence, views: _Views) -> Piece:
-    """For a body that has a library step."""
+    """Return a function that runs a loop from Python, for a body that has a library step."""
 
     def every_iteration(view: View, step: int) -> View:
         return view._replace(shape=(loop.count or 0, *view.shape), strides=(step, *view.strides)) if step else view
@@ -169,7 +181,10 @@ class Program:
     def __init__(
         self, executable: Executable, kernels: Kernels, pool: ThreadPool, observer: Observer | None = None
     ) -> None:
-        """An observer does not see the set-up."""
+        """Bind an executable to its loaded kernels.
+
+        An observer does not see the set-up.
+        """
         plan = executable.plan
         constants = {
             buffer: aligned_bytes(buffer.type.size * buffer.type.dtype.itemsize) if buffer.data is None else buffer.data
@@ -185,7 +200,10 @@ class Program:
 
 
 def _entry(plan: Plan, sequence: _Sequence) -> Callable[..., list[np.ndarray]]:
-    """`run(*inputs)`, for inputs of the plan's types and strides. Written out flat, it packs no argument lists."""
+    """Return `run(*inputs)`, for inputs of the plan's types and strides.
+
+    Written out flat, it packs no argument lists.
+    """
     inputs = "".join(f"x{number}, " for number in range(len(plan.inputs)))
     outputs = "".join(f"y{number}, " for number in range(len(plan.outputs)))
     namespace: dict[str, Any] = {"sequence": sequence, "walk": sequence.run, "arena": _NO_ARENA}

@@ -21,7 +21,10 @@ _USUAL_COLUMNS = 80
 
 
 class _StatusLine:
-    """It is written with carriage returns and spaces alone, which every terminal understands."""
+    """The line that shows progress on a terminal.
+
+    It is written with carriage returns and spaces alone, which every terminal understands.
+    """
 
     def __init__(self, stream: TextIO, name: str) -> None:
         self._stream, self._name, self._stage, self._start = stream, name, "", time.monotonic()
@@ -34,7 +37,10 @@ class _StatusLine:
             self._ticker.start()
 
     def _tick(self) -> None:
-        """Tracing and planning do not report as they go."""
+        """Redraw the line now and then.
+
+        Tracing and planning do not report as they go.
+        """
         while not self._ended.wait(_REFRESH_SECONDS):
             self.draw()
 
@@ -83,7 +89,7 @@ def _is_terminal(stream: TextIO) -> bool:
 
 @contextlib.contextmanager
 def showing(name: str) -> Iterator[None]:
-    """Stages that are reported in here are shown, once they have taken a while."""
+    """Stage that are reported in here are shown, once they have taken a while."""
     global _line
     if _line is not None or not _is_terminal(sys.stderr):
         yield

@@ -25,7 +25,10 @@ Part = LaunchRun | LibraryCall | Loop
 
 
 def in_batches(steps: Sequence[Launch | LibraryCall | Loop], observer: Observer | None, with_loops: bool) -> list[Part]:
-    """For an observer, each launch is a batch of its own."""
+    """Group consecutive launches, so that each run takes one native call.
+
+    For an observer, each launch is a batch of its own.
+    """
 
     def needs_no_python(step: Any) -> bool:
         if type(step) is Loop and with_loops and observer is None:

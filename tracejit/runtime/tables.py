@@ -33,7 +33,10 @@ Kernels = Mapping[Kernel | Loop, LoadedCode]  # a small loop is a kernel as a wh
 
 
 class Tables:
-    """It must outlive the tables that it makes, since it holds the blocks of their loops."""
+    """The maker of a program's native tables.
+
+    It must outlive the tables that it makes, since it holds the blocks of their loops.
+    """
 
     def __init__(self, kernels: Kernels, constants: Mapping[Buffer, np.ndarray]) -> None:
         self._kernels, self._constants = kernels, constants
@@ -65,7 +68,7 @@ class Tables:
 
     def _loop(self, loop: Loop, addresses: Addresses) -> list[list[int]]:
         def base(buffer: Buffer, offset: int, step: int = 0) -> tuple[int, int, int]:
-            """As an argument, and the bytes by which it moves."""
+            """Return a buffer as an argument, and the bytes by which it moves."""
             return *addresses.of(buffer, offset), step * buffer.type.dtype.itemsize
 
         def row(rows: list[list[int]], count: int, skipped: int = 0, at_once: int = 1) -> list[int]:
@@ -90,7 +93,7 @@ class Tables:
 
 
 def _iteration_work(loop: Loop) -> int:
-    """Of a small loop, in which there are only launches and loops with a count."""
+    """Return the work in one iteration of a small loop, in which there are only launches and loops with a count."""
     steps: Sequence[Any] = loop.body.launches
     return 1 + sum(kernel_work(s.kernel) if type(s) is Launch else s.count * _iteration_work(s) for s in steps)
 

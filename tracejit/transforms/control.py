@@ -34,7 +34,7 @@ from tracejit.transforms.tape import is_numeric
 
 
 def scan(f: Function, init: Any, xs: Any = None, length: int | None = None, reverse: bool = False) -> tuple[Any, Any]:
-    """`carry, y = f(carry, x)` for each row `x` of `xs`, from `init`. Returns the last carry and the stacked `y`.
+    """Run `carry, y = f(carry, x)` for each row `x` of `xs`, from `init`. Returns the last carry and the stacked `y`.
 
     All of them may be nested, and `xs` may be None if there is a `length`. `f` is compiled once, however many rows
     there are, so the carry has to keep its shapes and dtypes.
@@ -44,7 +44,7 @@ def scan(f: Function, init: Any, xs: Any = None, length: int | None = None, reve
 
 
 def while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
-    """`value = body_fun(value)` for as long as `cond_fun(value)`, from `init_val`. Returns the last value.
+    """Run `value = body_fun(value)` for as long as `cond_fun(value)`, from `init_val`. Returns the last value.
 
     The loop is compiled once, whatever its trip count. It has a `jvp`, but no `grad`.
     """
@@ -54,14 +54,17 @@ def while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
 
 
 def cond(pred: Any, true_fun: Function, false_fun: Function, *operands: Any) -> Any:
-    """`true_fun(*operands) if pred else false_fun(*operands)`, in one program for both. The results must match."""
+    """Return `true_fun(*operands) if pred else false_fun(*operands)`, in one program for both.
+
+    The results must match.
+    """
     require_callable("cond", true_fun)
     require_callable("cond", false_fun)
     return _COND(pred, true_fun, false_fun, *operands)
 
 
 def _as_region(name: str, build: Callable[[], Any]) -> Any:
-    """NotImplemented if the plain form has to serve."""
+    """Trace a construct as a region, or return NotImplemented if the plain form has to serve."""
     if active_trace.get() is None:
         return NotImplemented
     return run_operation(name, lambda: build() if regions.may_open() else NotImplemented)
@@ -81,7 +84,9 @@ def _is_unknown(test: Any) -> bool:
 
 
 def _line(construct: Source, part: str) -> Source:
-    """What stands for a part of a construct, among the lines where a choice between types may have to be guarded."""
+    """Return what stands for a part of a construct, among the lines where a choice between types may have to be
+    guarded.
+    """
     return construct._replace(operation=f"the {part} of `{construct.operation}`")
 
 
@@ -106,7 +111,7 @@ class _Iteration(NamedTuple):
     def raise_error(
         self, carry: Nest, iterations: Iterable[Sequence[np.ndarray]], again: Function, is_while: bool
     ) -> None:
-        """For a call whose data may have an error: find the first iteration that fails, and run that one as plain
+        """Find the first iteration that fails, in a call whose data may have an error, and run that one as plain
         Python.
 
         A long loop could not be traced that way as a whole. That is left for an iteration that fails and raises
@@ -130,7 +135,7 @@ class _Iteration(NamedTuple):
             state = new[: len(state)]
 
     def bound(self, carry: Nest, forms: Sequence[Form], state: Sequence[Value]) -> Any:
-        """The carry in `state`. The arrays that the body writes get their contents from it too."""
+        """Return the carry in `state`. The arrays that the body writes get their contents from it too."""
         for storage, contents in zip(self.written, state[len(state) - len(self.written) :]):
             regions.rebind(storage, contents)
         return carry.traced(forms, state, _line(self.region.source, "result"))
@@ -187,7 +192,9 @@ def _trace_iteration(
 
 
 def _is_like_the_rest(opening: Body, initial: Sequence[Form], body: Body, forms: Sequence[Form]) -> bool:
-    """Whether the first iteration computes just what `body` does, once its carry has been converted to `forms`."""
+    """Return whether the first iteration computes just what `body` does, once its carry has been converted to
+    `forms`.
+    """
     inputs = opening.graph.inputs[: len(opening.graph.inputs) - len(opening.captured)]
     holds, *given = (Value(value.type) for value in inputs)
     with building() as builder:
@@ -232,14 +239,17 @@ def _scan(f: Function, init: Any, xs: Any, length: Any, reverse: bool) -> tuple[
 
 
 def _joined(ys: Sequence[tuple[Nest, list[Any]]], reverse: bool) -> Any:
-    """The stacked `y`, given that of each iteration or run of iterations, with what stands for its leaves."""
+    """Return the stacked `y`, given that of each iteration or run of iterations, with what stands for its leaves."""
     last = ys[-1][0]
     columns = zip(*[last.arranged(y, leaves) for y, leaves in ys[:: -1 if reverse else 1]])
     return last.holding([stacked("scan", column) for column in columns])
 
 
 def _no_rows(f: Function, step: Function, carry: Nest, arrays: Sequence[Any]) -> Any:
-    """The stacked `y` of a scan with no rows. An iteration on zeros shows what it is made of, and must leave no mark."""
+    """Return the stacked `y` of a scan with no rows.
+
+    An iteration on zeros shows what it is made of, and must leave no mark.
+    """
 
     def tried(rows: Iterable[Any], start: Any) -> Nest:
         new, y = step(start, rows)
@@ -279,7 +289,7 @@ def _length(sequences: Sequence[Any], length: Any) -> int:
 def _scan_region(
     f: Function, step: Function, carry: Nest, arrays: Sequence[Any], count: int, reverse: bool, may_peel: bool
 ) -> Any:
-    """The last carry, and a `y` with the `Rows` of each of its leaves."""
+    """Return the last carry, and a `y` with the `Rows` of each of its leaves."""
     if (start := _entering(carry)) is None:
         return NotImplemented
     sequences, ys = [as_array(x).read() for x in arrays], []
@@ -311,7 +321,7 @@ def _scan_region(
 
 
 def _entering(carry: Nest) -> Nest | None:
-    """The carry that a region starts from, or None if it can have none.
+    """Return the carry that a region starts from, or None if it can have none.
 
     A choice between types in it is guarded, if the body has turned out to need the type.
     """
@@ -331,7 +341,7 @@ def _rows(sequences: Sequence[Value], count: int, reverse: bool) -> Iterator[lis
 
 def _while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
     def tested(carry: Nest) -> tuple[Nest, Any]:
-        """A copy of the carry, which `cond_fun` may have written to, and whether the loop goes on."""
+        """Return a copy of the carry, which `cond_fun` may have written to, and whether the loop goes on."""
         goes_on = _truth(cond_fun(state := carry.copy()), "what `cond_fun` returns")
         return Nest(state, "`init_val`"), goes_on
 
@@ -360,7 +370,10 @@ def _while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
 
 
 def _while_region(functions: tuple, step: Function, carry: Nest, starts: Any, peels: int) -> Any:
-    """The loop also ends when a test fails, since on nonsense it might not end at all."""
+    """Trace a `while_loop` as a region.
+
+    The loop also ends when a test fails, since on nonsense it might not end at all.
+    """
     if (start := _entering(carry)) is None:
         return NotImplemented
     is_entered = as_value(starts if _is_unknown(starts) else True, BOOL)
@@ -450,7 +463,10 @@ def _cond_region(choice: Value, run: Callable[[bool], Nest], body: tuple) -> Any
 
 
 def _compiled(function: Function, name: str) -> Compiled:
-    """Its traces are shared by all calls from outside a compiled function."""
+    """Return the compiled form of a construct.
+
+    Its traces are shared by all calls from outside a compiled function.
+    """
     compiled: Compiled = Compiled(function, Options())
     compiled.__qualname__ = name
     return compiled

@@ -43,7 +43,7 @@ from tracejit.transforms.tape import (
 
 
 def stop_gradient(x: Any) -> Any:
-    """A copy of nested arrays and numbers, which every derivative takes for a constant."""
+    """Return a copy of nested arrays and numbers, which every derivative takes for a constant."""
     if active_trace.get() is None:
         arrays = tree.map_leaves(foreign.as_numpy, x)
         return tree.map_leaves(lambda leaf: leaf.copy(order="K") if isinstance(leaf, np.ndarray) else leaf, arrays)
@@ -69,7 +69,10 @@ def _like(original: Tracer, value: Value) -> Any:
 
 
 def custom_vjp(fn: Function, nondiff_argnums: Sequence[int] = ()) -> CustomVjp:
-    """`fn`, with the derivative that its `defvjp` is then given. The arguments at `nondiff_argnums` have none."""
+    """Return `fn`, with the derivative that its `defvjp` is then given.
+
+    The arguments at `nondiff_argnums` have none.
+    """
     require_callable("custom_vjp", fn)
     try:
         return CustomVjp(fn, tuple(sorted(map(operator.index, nondiff_argnums))))
@@ -78,7 +81,10 @@ def custom_vjp(fn: Function, nondiff_argnums: Sequence[int] = ()) -> CustomVjp:
 
 
 class CustomVjp(Wrapper):
-    """Unless it is being differentiated, it is just the function."""
+    """A function with a derivative rule of the user's.
+
+    Unless it is being differentiated, it is just the function.
+    """
 
     def __init__(self, fn: Function, nondiff_argnums: tuple[int, ...]) -> None:
         functools.update_wrapper(self, fn, updated=())
@@ -86,7 +92,9 @@ class CustomVjp(Wrapper):
         super().__init__(functools.partial(_call, *self._definition, None, None))
 
     def defvjp(self, fwd: Function, bwd: Function) -> None:
-        """fwd(*args) returns (result, residuals), and bwd(*nondiff_args, residuals, cotangent of the result) returns
+        """Give the function its forward and backward rules.
+
+        fwd(*args) returns (result, residuals), and bwd(*nondiff_args, residuals, cotangent of the result) returns
         a tuple with a cotangent for each other argument. None stands for zeros.
         """
         require_callable("defvjp", fwd)
@@ -126,7 +134,7 @@ def _call(fn: Function, nondiff_argnums: tuple[int, ...], fwd: Any, bwd: Any, /,
 
 
 def _by_position(fn: Any, args: tuple, kwargs: dict[str, Any]) -> tuple:
-    """With the defaults too, so that the rules always meet the same arguments."""
+    """Return the arguments by position, with the defaults too, so that the rules always meet the same arguments."""
     while issubclass(type(fn), Wrapper):
         fn = fn.function
     if type(fn) is types.FunctionType:
@@ -153,7 +161,10 @@ class _CustomCall(NamedTuple):
 
 
 def _with_rule(call: _CustomCall, fwd: Function, bwd: Function) -> Any:
-    """`fwd` runs on constants, so it needs no derivative unless it closes over something that has one."""
+    """Trace a call with its rules attached.
+
+    `fwd` runs on constants, so it needs no derivative unless it closes over something that has one.
+    """
     leaves = tree.leaves(call.varied)
     moving = [n for n, leaf in enumerate(leaves) if _may_vary(leaf)]
     arguments = run_operation(call.name, lambda: [leaves[n].read() for n in moving])
@@ -197,7 +208,10 @@ def _shaped_like(leaf: Any, value: Value) -> Any:
 
 
 def _in_terms_of(arguments: list[Value], constants: list[Value], segment: Graph) -> list[Value]:
-    """The outputs of the recorded part, with their derivatives. What is computed twice is merged once those are taken."""
+    """Return the outputs of the recorded part, with their derivatives.
+
+    What is computed twice is merged once those are taken.
+    """
     varying = dependents(segment, constants)
     nodes = tuple(node for node in segment.nodes if node.outputs[0] in varying)
     if any(node.op.has_effects or current_trace().effect(Draws).token in node.outputs for node in nodes):
@@ -208,7 +222,7 @@ def _in_terms_of(arguments: list[Value], constants: list[Value], segment: Graph)
 def _backward_rule(
     call: _CustomCall, bwd: Function, result: Any, residuals: Any, moving: list[int]
 ) -> tuple[Graph, list]:
-    """The graph and the coefficients that `with_backward_rule` takes."""
+    """Return the graph and the coefficients that `with_backward_rule` takes."""
 
     def run(stand_in: Callable[[Value], Value]) -> Any:
         """Call `bwd` on stand_in(ones) for each floating-point result."""

@@ -40,7 +40,9 @@ class Variant(NamedTuple):
         return not issubclass(self.kind, np.ndarray | np.generic)
 
     def suits(self, other: Variant) -> bool:
-        """Whether one may take the other's place: they have one shape and dtype, or a Python number fits the other."""
+        """Return whether one may take the other's place: they have one shape and dtype, or a Python number fits the
+        other.
+        """
         if self.is_python == other.is_python:
             return self.is_python or self.type == other.type
         (_, number), (shape, dtype) = (self.type, other.type) if self.is_python else (other.type, self.type)
@@ -84,15 +86,15 @@ class Form:
         return list(dict.fromkeys(supported(variant.type.dtype) for variant in self.variants))
 
     def stack_type(self, count: int) -> ArrayType:
-        """That of an array which holds so many leaves, whichever types they have."""
+        """Return the type of an array that holds so many leaves, whichever types they have."""
         return ArrayType((count, *self.variants[0].type.shape), np.result_type(*self.dtypes))
 
     def take(self, values: Iterator[Any]) -> list[Any]:
-        """As many as it has in the graph."""
+        """Take as many values as the form has in the graph."""
         return list(itertools.islice(values, len(self.variants) - 1 + len(self.dtypes)))
 
     def read(self, leaf: Any) -> list[Value]:
-        """The values of a leaf that has this very form."""
+        """Return the values of a leaf that has this very form."""
         if type(leaf) is not Choice:
             return [as_value(leaf, self.dtypes[0])]
         is_first, first, second, _ = sides_of(leaf)
@@ -103,7 +105,7 @@ class Form:
         return [is_first, *map(as_value, (first, second), self.dtypes)]
 
     def converted(self, values: Sequence[Value], other: Form) -> list[Value]:
-        """Its values, in another form. Nothing is lost if that includes this one."""
+        """Return its values, in another form. Nothing is lost if that includes this one."""
         if other == self:
             return list(values)
         if len(other.variants) == 1 or self.variants[0] not in other.variants or len(values) > 1:
@@ -115,7 +117,7 @@ class Form:
         return [is_first, *[value if dtype == value.dtype else ops.cast(unused, dtype) for dtype in other.dtypes]]
 
     def holding(self, values: Sequence[Value], line: Source) -> Any:
-        """The leaf that has these values. `line` stands for the construct that they come from."""
+        """Return the leaf that has these values. `line` stands for the construct that they come from."""
         last = Tracer.holding(values[-1], None, self.variants[-1].kind)
         if len(self.variants) == 1:
             return last
@@ -130,13 +132,13 @@ def form_of(leaf: Any) -> Form:
 
 
 def split(forms: Iterable[Form], values: Iterable[Value]) -> list[list[Value]]:
-    """Each form's own values, from the front of `values`."""
+    """Return each form's own values, from the front of `values`."""
     remaining = iter(values)
     return [form.take(remaining) for form in forms]
 
 
 def converted(forms: Sequence[Form], values: Iterable[Value], others: Sequence[Form]) -> list[Value]:
-    """`values` with those of `forms`, which come first, turned into those of `others`."""
+    """Return `values` with those of `forms`, which come first, turned into those of `others`."""
     remaining = iter(values)
     return [*[x for form, other in zip(forms, others) for x in form.converted(form.take(remaining), other)], *remaining]
 
@@ -168,22 +170,22 @@ class Nest:
         return tree.map_leaves(lambda leaf: None if leaf is None else next(remaining), self.items)
 
     def copy(self) -> Any:
-        """The tree, with containers and arrays of its own."""
+        """Return the tree, with containers and arrays of its own."""
         return self.holding(map(copied, self.leaves))
 
     def read(self) -> list[Value]:
         return [value for form, leaf in zip(self.forms, self.leaves) for value in form.read(leaf)]
 
     def traced(self, forms: Sequence[Form], values: Iterable[Value], line: Source) -> Any:
-        """The tree with leaves of these forms, made from the first of `values`."""
+        """Return the tree with leaves of these forms, made from the first of `values`."""
         return self.holding([form.holding(own, line) for form, own in zip(forms, split(forms, values))])
 
     def has_containers_of(self, other: Nest) -> bool:
-        """Whether they are of the same types, and have their keys in the same order."""
+        """Return whether they are of the same types, and have their keys in the same order."""
         return _containers(self.items) == _containers(other.items)
 
     def arranged(self, other: Nest, leaves: Iterable[Any]) -> list[Any]:
-        """Something for each leaf of `other`, in the order of this one's."""
+        """Return something for each leaf of `other`, in the order of this one's."""
         return [leaf for leaf, _ in _pairs(self.items, other.holding(leaves), f"{other.role} must keep its form")]
 
     def require_match(self, other: Nest) -> None:
@@ -244,7 +246,9 @@ class Rows:
         return Rows(form, [ops.reshape(value, (1, *value.shape)) for value in form.read(leaf)])
 
     def dtypes(self) -> list[tuple[np.dtype, Value | None]]:
-        """Each with flags for the rows that have it, or None if it counts in any case."""
+        """Return the dtypes of the rows, each with flags for the rows that have it, or None if it counts in any
+        case.
+        """
         if len(dtypes := self.form.dtypes) == 1 or not self.values[0].type.size:
             return [(dtype, None) for dtype in dtypes]
         return list(zip(dtypes, (self.values[0], ops.apply("invert", self.values[0]))))
@@ -256,12 +260,15 @@ class Rows:
 
 
 def stacked(name: str, items: Sequence[Any]) -> Any:
-    """np.array(items), where an item may be several `Rows`."""
+    """Return np.array(items), where an item may be several `Rows`."""
     return np.array(items) if active_trace.get() is None else run_operation(name, _stacked, items)
 
 
 def _stacked(items: Sequence[Any]) -> Tracer:
-    """The dtype depends on the data if a Python number may be among the rows. That is guarded, once for them all."""
+    """Stack rows into one array.
+
+    The dtype depends on the data if a Python number may be among the rows. That is guarded, once for them all.
+    """
     parts = [item if type(item) is Rows else Rows.of(item) for item in items]
     if len(shapes := {part.values[-1].shape[1:] for part in parts}) > 1:
         raise ValueError(f"the results to be stacked must have one shape, but have {sorted(shapes)}.")

@@ -35,14 +35,14 @@ from tracejit.transforms.tape import (
 def value_and_grad(
     fn: Callable[Parameters, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Compiled[Parameters, Any]:
-    """Like `grad`, but the function returns (value, gradient), or ((value, aux), gradient)."""
+    """Return a function like that of `grad`, but which returns (value, gradient), or ((value, aux), gradient)."""
     return derivative_function("grad", _value_and_gradient, fn, argnums, has_aux)
 
 
 def grad(
     fn: Callable[Parameters, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Compiled[Parameters, Any]:
-    """The gradient of a scalar function in the arguments at `argnums`, which may be nested.
+    """Return the gradient of a scalar function in the arguments at `argnums`, which may be nested.
 
     With `has_aux`, `fn` returns (value, aux) and the new function returns (gradient, aux).
     For a complex argument x + iy it is df/dx - i df/dy, as in JAX, so its conjugate is the way uphill.
@@ -93,7 +93,7 @@ def _pull_back(backward: _Backward, layout: Any, wanted: Any, residuals: list[An
 
 
 def _vjp(fn: Function, *args: Any) -> tuple[Any, tuple]:
-    """The result, and what `_pull_back` needs."""
+    """Return the result, and what `_pull_back` needs."""
     tape = Tape("grad", args)
     result = tape.run(fn, tape.arguments, {})
 
@@ -110,7 +110,7 @@ def _vjp(fn: Function, *args: Any) -> tuple[Any, tuple]:
 
 
 def vjp(fn: Function, *args: Any) -> tuple[Any, Function]:
-    """(fn(*args), pullback). The pullback maps a cotangent of the result to one for each argument.
+    """Return (fn(*args), pullback). The pullback maps a cotangent of the result to one for each argument.
 
     The cotangent is nested like the result. What it holds for integer and boolean results is ignored.
     """

@@ -43,7 +43,9 @@ Blocks = list[list[Value]]  # for each output and input, in the shape of the one
 
 
 def jvp(fn: Function, args: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False) -> tuple:
-    """(fn(*args), its derivative along `tangents`). Both are tuples with an entry for each argument, nested alike.
+    """Return (fn(*args), its derivative along `tangents`).
+
+    Both are tuples with an entry for each argument, nested alike.
 
     A tangent of None holds its argument constant. With `has_aux`, `fn` returns (value, aux), and aux comes third.
     """
@@ -104,7 +106,7 @@ def _seed(tangent: Any, argument: Value) -> Value:
 def jacobian(
     fn: Callable[Parameters, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Compiled[Parameters, Any]:
-    """The derivative of every element of the result in every element of the arguments at `argnums`.
+    """Return the derivative of every element of the result in every element of the arguments at `argnums`.
 
     It is nested like the result, and within each leaf of that like the arguments. A block has the shape of its
     result followed by that of its argument. With `has_aux`, `fn` returns (value, aux) and this (jacobian, aux).
@@ -115,7 +117,7 @@ def jacobian(
 def hessian(
     fn: Callable[Parameters, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Compiled[Parameters, Any]:
-    """The `jacobian` of the `jacobian`, taken forwards over backwards."""
+    """Return the `jacobian` of the `jacobian`, taken forwards over backwards."""
     return derivative_function("hessian", _hessian, fn, argnums, has_aux)
 
 
@@ -164,7 +166,7 @@ def _real_output(name: str, leaf: Any) -> Value:
 
 
 def _blocks(name: str, tape: Tape, outputs: list[Value]) -> Blocks:
-    """Column by column or row by row, whichever there are fewer of."""
+    """Compute a Jacobian column by column or row by row, whichever there are fewer of."""
     inputs = tape.inputs
     has_complex_input, has_complex_output = (any(is_complex(x.dtype) for x in side) for side in (inputs, outputs))
     if has_complex_input and has_complex_output:

@@ -29,7 +29,7 @@ from tracejit.transforms.tape import is_numeric
 
 
 def vmap(fn: Callable[Parameters, Any], in_axes: Any = 0, out_axes: Any = 0) -> Compiled[Parameters, Any]:
-    """`fn` for each example along an axis of its arguments, with the results stacked.
+    """Return a function that runs `fn` for each example along an axis of its arguments, and stacks the results.
 
     `in_axes` is an axis, None for an argument that all examples share, or a tuple with such an entry for each
     positional argument, which may be nested as that is. Keyword arguments are mapped along axis 0. `out_axes` says in
@@ -62,7 +62,7 @@ class _MappedLeaf(NamedTuple):
 
 
 def _with_axes(option: str, items: Any, axes: Any, name: str) -> list[_MappedLeaf]:
-    """The leaves of `items`. An entry of `axes` holds for the whole branch that it stands at."""
+    """Return the leaves of `items`. An entry of `axes` holds for the whole branch that it stands at."""
     try:
         pairs = tree.match(items, axes, covers=lambda axis: True, place=name)
     except tree.Mismatch as mismatch:
@@ -76,7 +76,7 @@ def _with_axes(option: str, items: Any, axes: Any, name: str) -> list[_MappedLea
 
 
 def _arguments(in_axes: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[list[_MappedLeaf], int]:
-    """The leaves of (args, kwargs), with their axes counted from the front, and the number of examples."""
+    """Return the leaves of (args, kwargs), with their axes counted from the front, and the number of examples."""
     each = in_axes if isinstance(in_axes, tuple | list) else [in_axes] * len(args)
     if len(each) != len(args):
         raise ValueError(
@@ -108,7 +108,10 @@ def _mappable(leaf: _MappedLeaf) -> _MappedLeaf:
 
 
 def _called(fn: Function, args: tuple, kwargs: dict[str, Any], leaves: list[_MappedLeaf], examples: list[Any]) -> Any:
-    """An argument of which nothing is mapped is passed as itself."""
+    """Call the function on one example.
+
+    An argument of which nothing is mapped is passed as itself.
+    """
     remaining, pairs = iter(examples), iter(leaves)
 
     def example_of(argument: Any) -> Any:
@@ -153,7 +156,10 @@ def _mapped(fn: Function, in_axes: Any, out_axes: Any, /, *args: Any, **kwargs: 
 
 
 def _one_by_one(call: Function, mapped: list[_MappedLeaf], size: int, out_axes: Any) -> Any:
-    """The loop that `vmap` stands for, on arrays or tracers. With no examples, one of zeros shows the results' form."""
+    """Run the loop that `vmap` stands for, on arrays or tracers.
+
+    With no examples, one of zeros shows the results' form.
+    """
     stacks = [np.moveaxis(leaf.item, leaf.axis or 0, 0) for leaf in mapped]
     stacks = stacks if size else [np.zeros_like(stack, shape=(1, *stack.shape[1:])) for stack in stacks]
     results = [call([stack[n] for stack in stacks]) for n in range(max(size, 1))]
@@ -172,12 +178,12 @@ def _one_by_one(call: Function, mapped: list[_MappedLeaf], size: int, out_axes: 
 
 
 def _with_axis(stack: Any, axis: int) -> Any:
-    """A new array, with the examples along `axis`."""
+    """Return a new array, with the examples along `axis`."""
     return np.moveaxis(stack, 0, axis).copy() if axis else stack
 
 
 class _Example(NamedTuple):
-    """The function, traced on one."""
+    """The function, traced on one example."""
 
     region: RegionWithKeys
     result: Any
@@ -234,13 +240,16 @@ def _first_of(stack: Value) -> Value:
 
 
 def _indexed(array: Tracer, axis: int, contents: Value) -> Any:
-    """What indexing along `axis` gives: a view, or a scalar."""
+    """Return what indexing along `axis` gives: a view, or a scalar."""
     strides = array.element_strides[:axis] + array.element_strides[axis + 1 :]
     return Tracer.holding(contents, strides, np.ndarray if strides else array.dtype.type, array.writable or not strides)
 
 
 def _stacked(leaf: _MappedLeaf, found: list[tuple[Value, bool]], size: int, source: Source) -> Any:
-    """`found` has each of the leaf's values, and whether that has an axis of examples."""
+    """Return a leaf of the result, with its axis of examples.
+
+    `found` has each of the leaf's values, and whether that has an axis of examples.
+    """
     form = form_of(leaf.item)
     if leaf.axis is not None:
         return _with_axis(stacked("vmap", [Rows(form, [for_each_example(*pair, size) for pair in found])]), leaf.axis)

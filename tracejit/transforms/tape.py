@@ -45,7 +45,7 @@ def recording_on(tapes: tuple[Tape, ...]) -> Iterator[None]:
 
 
 def derivative_function(name: str, body: Function, fn: Function, argnums: Any, has_aux: bool) -> Compiled:
-    """body(fn, argnums, has_aux, *args, **kwargs), compiled, under the name of `fn`."""
+    """Return body(fn, argnums, has_aux, *args, **kwargs), compiled, under the name of `fn`."""
     require_callable(name, fn)
     try:
         argnums = tuple(map(operator.index, argnums)) if isinstance(argnums, Sequence) else operator.index(argnums)
@@ -57,7 +57,10 @@ def derivative_function(name: str, body: Function, fn: Function, argnums: Any, h
 
 
 def compiled_like(fn: Function, body: Function) -> Compiled:
-    """For a transform that takes `fn` as an argument on each call. Its traces are shared by all such calls."""
+    """Compile `body` with the options of `fn`, for a transform that takes `fn` as an argument on each call.
+
+    Its traces are shared by all such calls.
+    """
     return _shared(body, ALWAYS_TRACED.around(fn.options) if type(fn) is Compiled else ALWAYS_TRACED)
 
 
@@ -87,7 +90,10 @@ def is_numeric(leaf: Any) -> bool:
 
 
 def has_derivative(transform: str, leaf: Any) -> bool:
-    """Of a leaf of a result. An object that might hide arrays is an error: skipping it would drop their derivatives."""
+    """Return whether a leaf of a result has a derivative.
+
+    An object that might hide arrays is an error: skipping it would drop their derivatives.
+    """
     if leaf is None or isinstance(leaf, str):
         return False
     if not is_numeric(leaf):
@@ -108,7 +114,7 @@ def counterparts(pattern: Any, other: Any, demand: str) -> list[Any]:
 
 
 def kind_of(leaf: Any, dtype: np.dtype) -> type:
-    """The type of something of `dtype` that is an array if `leaf` is."""
+    """Return the type of something of `dtype` that is an array if `leaf` is."""
     return np.ndarray if isinstance(leaf, np.ndarray) else dtype.type
 
 
@@ -123,13 +129,13 @@ class Slot(Immutable):
 
 
 def filled(layout: Any, items: Sequence[Any], fill: Function = Slot.holding) -> Any:
-    """`layout`, with fill(slot, item) in each slot."""
+    """Return `layout`, with fill(slot, item) in each slot."""
     remaining = iter(items)
     return tree.map_leaves(lambda leaf: fill(leaf, next(remaining)) if type(leaf) is Slot else leaf, layout)
 
 
 def _entries(node: Any) -> list[tuple[Any, Any]]:
-    """The key and the item of every entry of nested containers."""
+    """Return the key and the item of every entry of nested containers."""
     if (branches := tree.branches(node)) is None:
         return []
     own = [*branches.items(), *getattr(node, "__dict__", {}).items()]
@@ -138,7 +144,7 @@ def _entries(node: Any) -> list[tuple[Any, Any]]:
 
 @contextmanager
 def keeping_entries(copies: Any) -> Iterator[None]:
-    """Around a function that is given `copies` of its caller's containers, where a change would be lost."""
+    """Enclose a function that is given `copies` of its caller's containers, and refuse a change that would be lost."""
     before = _entries(copies)
     yield
     for old, new in itertools.zip_longest(before, _entries(copies)):
@@ -153,13 +159,16 @@ class RuleRegion(Region):
     """The region in which a backward rule of the user's is traced."""
 
     def give_up(self, cause: str, source: Source | None = None) -> NoReturn:
-        """There is no plain Python to turn to, since the rule runs in a backward pass that does not exist yet."""
+        """Refuse the rule.
+
+        There is no plain Python to turn to, since the rule runs in a backward pass that does not exist yet.
+        """
         advice = "A backward rule only computes, so print, store and draw in the forward rule."
         refuse(f"{cause} cannot be compiled inside `{self.name}`. {advice}", source)
 
 
 def _open_regions(outer: Region | None) -> list[Region]:
-    """Those within `outer`, from the innermost on."""
+    """List the open regions within `outer`, from the innermost on."""
     found, region = [], current_trace().region
     while region is not None and region is not outer:
         found.append(region)
@@ -188,7 +197,7 @@ class Tape:
         self._start = len(current_builder().nodes)
 
     def open_regions(self) -> list[Region]:
-        """Those that its function has entered and not yet left."""
+        """Return the regions that the tape's function has entered and not yet left."""
         return _open_regions(self._region)
 
     def run(self, fn: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -231,7 +240,10 @@ class Tape:
         return linearize(recorded, forward=self.goes_forward)
 
     def _write_back(self) -> None:
-        """The copies behaved as the originals would have, unless one was written and also had another name."""
+        """Write the copies' changes to the originals.
+
+        The copies behaved as the originals would have, unless one was written and also had another name.
+        """
         shared = "this writes to an array that is being differentiated and also has another name. Pass a copy of it."
         changed = [pair for pair in self._copies if type(pair[0]) is Tracer and pair[1].storage.written_at]
         for storage, (contents, _) in self._borrowed.items():
@@ -248,14 +260,14 @@ class Tape:
 
 
 def segment_since(start: int, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
-    """What `outputs` need of the current builder's nodes from `start` on."""
+    """Return what `outputs` need of the current builder's nodes from `start` on."""
     return Builder(nodes=current_builder().nodes[start:]).finish(inputs, outputs)
 
 
 def run_on_tape(
     transform: str, fn: Function, argnums: Any, args: tuple, kwargs: dict[str, Any], goes_forward: bool = False
 ) -> tuple[Tape, Any]:
-    """The tape of the arguments at `argnums`, and the result."""
+    """Return the tape of the arguments at `argnums`, and the result."""
     positions = positions_of("argnums", argnums, len(args))
     tape = Tape(transform, [args[position] for position in positions], goes_forward)
     replaced = dict(zip(positions, tape.arguments))

@@ -104,7 +104,7 @@ class CpuAddress:
                 self._store_lanes(packed, vector.splat(self.lanes))
 
     def _store_lanes(self, packed: ir.Value, vector: Vector) -> None:
-        """Visits the set bits of `packed`, which costs one mispredicted branch where a test of each would cost many."""
+        """Visit the set bits of `packed`, which costs one mispredicted branch where a test of each would cost many."""
         builder, kind = vector.builder, packed.type
         (values := stack_array(builder, self.base.dtype, self.lanes)).store(vector)
         if self.stride is None:
@@ -171,7 +171,7 @@ def stack_array(builder: ir.IRBuilder, dtype: np.dtype, count: int) -> Pointer:
 
 
 def table(builder: ir.IRBuilder, numbers: np.ndarray) -> Pointer:
-    """A constant array in the kernel's object code."""
+    """Return a constant array in the kernel's object code."""
     kind = ir.ArrayType(llvm_type(numbers.dtype), numbers.size)
     memory = ir.GlobalVariable(builder.module, kind, builder.module.get_unique_name("table"))
     memory.initializer, memory.global_constant, memory.linkage = kind(numbers.ravel().tolist()), True, "private"

@@ -44,7 +44,7 @@ def vector_loops(typing_context, arguments, task, scratch, watch):  # type: igno
 
 @cache
 def lower_shell(source: str) -> tuple[str, str]:
-    """The LLVM text of the function in `source`, without its intrinsic's body, and its symbol."""
+    """Return the LLVM text of the function in `source`, without its intrinsic's body, and its symbol."""
     namespace: dict[str, Any] = {"__name__": __name__, "numba": numba, "vector_loops": vector_loops}
     exec(compile(source, "<tracejit kernel>", "exec"), namespace)
     function = namespace["kernel"]

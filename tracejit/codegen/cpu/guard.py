@@ -43,12 +43,15 @@ _TripCounts = Mapping[Variable, Vector | int]
 
 
 def largest_magnitude(bits: Vector, values: Iterable[Vector]) -> Vector:
-    """The largest of `bits` and of the bits of each abs(value). As integers they keep their order, with NaN last."""
+    """Return the largest of `bits` and of the bits of each abs(value).
+
+    As integers they keep their order, with NaN last.
+    """
     return reduce(lambda most, value: intrinsic("smax", most, value.view(_BITS) & _MAGNITUDE), values, bits)
 
 
 class RowSafety(NamedTuple):
-    """Of a task's rows, against one panel."""
+    """Which of a task's rows Winograd's method is safe for, against one panel."""
 
     lowest: Vector  # the range of safe ratings
     highest: Vector
@@ -116,7 +119,7 @@ class AccuracyGuard:
                     rating_of(row).store(rating)
 
     def _window_peaks(self, scope: CpuScope, image: Read, adding: Vector) -> tuple[Read, Read]:
-        """For each row, the largest magnitude in its window, and in what Winograd's method reads of the window.
+        """Return, for each row, the largest magnitude in its window, and in what Winograd's method reads of the window.
 
         The second also covers the padding of ragged runs. The axes are reduced one at a time, in vectors along the
         channel, and those that shrink most go first. If the channel is part of the depth, its lanes are left apart.
@@ -159,7 +162,10 @@ class AccuracyGuard:
         inner: _TripCounts,
         adding: Vector | bool,
     ) -> Read:
-        """The largest magnitude over `inner`, at each point of `outer` and `rows`. It may be added to the last one."""
+        """Return the largest magnitude over `inner`, at each point of `outer` and `rows`.
+
+        It may be added to the last one.
+        """
         builder, lanes, channel = scope.builder, self._lanes, self._tiles.local(self._scheme.channel)
         order = sorted([*outer, *rows], key=lambda variable: variable is channel)
         spread = 1 if channel in order else lanes
@@ -194,7 +200,7 @@ class AccuracyGuard:
         return target
 
     def judge(self, scope: CpuScope, panel: Vector) -> RowSafety:
-        """Lists the rows that need the direct sum. The panel's last block must have been transformed."""
+        """List the rows that need the direct sum. The panel's last block must have been transformed."""
         builder, lanes = scope.builder, self._lanes
         peaks = (scope.pointers[self.column_peaks] + panel * self._width).load(self._width)
         most = peaks.reduced("smax").view(FLOAT32)
@@ -258,7 +264,7 @@ def _whole(variables: Iterable[Variable]) -> _TripCounts:
 
 
 def _written_out(counts: _TripCounts, steps: Mapping[Variable, int]) -> list[dict[Variable, Index]] | None:
-    """Every point of these loops, if they are known and few."""
+    """Return every point of these loops, if they are known and few."""
     points: list[dict[Variable, Index]] = [{}]
     for variable, count in counts.items():
         if isinstance(count, Vector) or len(points) * count > _MOST_UNROLLED * steps.get(variable, 1):

@@ -81,7 +81,10 @@ class CpuKernel(NumbaKernel):
         return format_launch(self._launch)
 
     def __reduce__(self) -> tuple:
-        """For another process to compile. The arguments, which hold constants' data, play no part in that."""
+        """Pickle the kernel, so that another process can compile it.
+
+        For another process to compile. The arguments, which hold constants' data, play no part in that.
+        """
         return CpuKernel, (self._launch._replace(arguments=()), self.target)
 
     def emit(self, scope: CpuScope, table: ir.Value, task: Vector) -> int:

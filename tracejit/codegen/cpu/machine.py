@@ -31,7 +31,10 @@ def _machine(target: CpuTarget) -> llvm.TargetMachine:
 
 
 def optimized(text: str, target: CpuTarget) -> llvm.ModuleRef:
-    """The emitter has already vectorised, unrolled and hoisted, so a few clean-up passes are enough."""
+    """Return the module after LLVM's passes.
+
+    The emitter has already vectorised, unrolled and hoisted, so a few clean-up passes are enough.
+    """
     machine, module = _machine(target), llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()

@@ -34,7 +34,7 @@ def depth_loops(counts: Mapping[Variable, Vector | int], left: Index, right: Ind
 
 
 def row_starts(rows: Sequence[Variable], offset: Index) -> np.ndarray:
-    """The offset at each point of `rows`, in row-major order, where every other variable is zero."""
+    """Return the offset at each point of `rows`, in row-major order, where every other variable is zero."""
     starts = np.array(offset.constant)
     for variable in rows:
         starts = np.add.outer(starts, np.arange(variable.extent) * offset.terms.get(variable, 0))
@@ -42,7 +42,9 @@ def row_starts(rows: Sequence[Variable], offset: Index) -> np.ndarray:
 
 
 def tile_height(target: CpuTarget, dtype: np.dtype, width: int, rows: int) -> int:
-    """As many rows as leave registers for a line of the right operand, and that waste the least."""
+    """Return the height of a register tile: as many rows as leave registers for a line of the right operand, and that
+    waste the least.
+    """
     vectors = width // target.lanes(dtype)
     # NEON multiplies by a lane of another register, so it holds every left element at once.
     most = (target.registers - vectors - 1) // (vectors + (not target.is_x86))
@@ -83,7 +85,10 @@ class RowLoop:
         adding: Vector | None,
         prefetchers: Sequence[Prefetcher],
     ) -> None:
-        """Row i's sums go to `sums + i * pitch`, on top of what is there if `adding` is true."""
+        """Emit the loop over rows.
+
+        Row i's sums go to `sums + i * pitch`, on top of what is there if `adding` is true.
+        """
         scope, height, lanes = self._scope, self._height, self._scope.target.lanes(sums.dtype)
         work = height * self._width * math.prod(each.most for each in self._depth) // PRODUCTS_PER_ADDITION
         with loop(scope.builder, 0, self._count, height) as row:
@@ -116,7 +121,7 @@ def multiply(
     depth: Sequence[DepthLoop],
     most_unrolled: int = _MOST_UNROLLED,
 ) -> list[Vector]:
-    """For each row and then each vector of the panel, the sum over `depth` of an element times that vector."""
+    """Return, for each row and then each vector of the panel, the sum over `depth` of an element times that vector."""
     lanes = scope.target.lanes(panel.dtype)
     zero = constant(scope.builder, 0, panel.dtype, lanes)
     sums = [[StackSlot(zero) for _ in range(0, width, lanes)] for _ in rows]

@@ -49,12 +49,15 @@ def _varying(kernel: Kernel, axis: Variable | None) -> list[Expression]:
 
 
 def register_lanes(kernel: Kernel, axis: Variable | None, target: CpuTarget) -> int:
-    """As many as one register holds of the widest value."""
+    """Return how many lanes to use: as many as one register holds of the widest value."""
     return min((target.lanes(expression.dtype) for expression in _varying(kernel, axis)), default=1)
 
 
 def choose_lanes(kernel: Kernel, axis: Variable | None, target: CpuTarget) -> int:
-    """Several registers a step hide latency, until they spill or only make the code longer."""
+    """Return the width of a step along `axis`.
+
+    Several registers a step hide latency, until they spill or only make the code longer.
+    """
     if axis is None:
         return 1
     varying, lanes = _varying(kernel, axis), register_lanes(kernel, axis, target)
@@ -68,7 +71,7 @@ def choose_lanes(kernel: Kernel, axis: Variable | None, target: CpuTarget) -> in
 
 
 def transposing_axis(kernel: Kernel, axis: Variable | None) -> Variable | None:
-    """An axis along which some read is contiguous, though it is strided along the vector's."""
+    """Return an axis along which some read is contiguous, though it is strided along the vector's."""
     if axis is None or kernel.inner or axis.extent < 4:
         return None
     return next((v for v in reversed(kernel.axes) if v.extent >= 4 and _crosswise(kernel, axis, v)), None)
@@ -84,7 +87,7 @@ def _crosswise(kernel: Kernel, axis: Variable, other: Variable) -> list[Read]:
 
 
 def _squared(term: Expression) -> Expression | None:
-    """What `term` is the square of, if it is a float32 or float64."""
+    """Return what `term` is the square of, if it is a float32 or float64."""
     match term:
         case Apply(name="multiply", operands=(first, second)) if first is second and term.dtype.char in "fd":
             return first
@@ -92,7 +95,7 @@ def _squared(term: Expression) -> Expression | None:
 
 
 def _streamed(kernel: Kernel, axis: Variable, lanes: int) -> set[Read]:
-    """The stores that fill whole cache lines of more memory than the cache could keep."""
+    """Return the stores that fill whole cache lines of more memory than the cache could keep."""
     read = {access.buffer for access in kernel.reads}
     return {
         target
@@ -106,7 +109,10 @@ def _streamed(kernel: Kernel, axis: Variable, lanes: int) -> set[Read]:
 
 class LoopNest:
     def __init__(self, kernel: Kernel, axis: Variable | None, target: CpuTarget, prefetched: bool = False) -> None:
-        """`prefetched` says that what the kernel stores to has been brought into the cache."""
+        """Plan the loops, with vectors along `axis`.
+
+        `prefetched` says that what the kernel stores to has been brought into the cache.
+        """
         self._lanes = choose_lanes(kernel, axis, target)
         kernel = in_bands(kernel, axis) if axis else kernel
         self._kernel, self._axis, self._cost = kernel, axis, point_cost(kernel)
@@ -170,7 +176,7 @@ class LoopNest:
     def _loop(
         self, scope: CpuScope, variable: Variable, body: LoopBody, block: tuple[int, Callable] | None = None
     ) -> None:
-        """One loop. `block` is a number of iterations, and what to emit after each run of that many."""
+        """Emit one loop. `block` is a number of iterations, and what to emit after each run of that many."""
         count, lanes = self._count(scope, variable), self._lanes if variable is self._axis else 1
         if others := self._beside.get(variable):
             with self._polled_loop(scope, variable, count, 1 + len(others)) as first:
@@ -212,7 +218,10 @@ class LoopNest:
 
     @contextmanager
     def _polled_loop(self, scope: CpuScope, variable: Variable, stop: Vector | int, step: int) -> Iterator[Vector]:
-        """A loop from zero. If it and those within it are long work, it polls for signals every so many iterations."""
+        """Emit a loop from zero.
+
+        If it and those within it are long work, it polls for signals every so many iterations.
+        """
         loops = [*self._outer, *self._inner]
         each = self._cost * volume(loops[loops.index(variable) + 1 :])
         if each * variable.extent <= POLLED_WORK:
@@ -330,7 +339,10 @@ class LoopNest:
         return Accumulator(scope, statement, lanes, blocks > 0, blocks, kept=self._register)
 
     def _upcoming(self, step: Step) -> list[tuple[Buffer, Index]]:
-        """Memory would idle while a row is read again, so the second pass fetches the next row of each array."""
+        """Return the reads to prefetch during a step.
+
+        Memory would idle while a row is read again, so the second pass fetches the next row of each array.
+        """
         kernel, inner_loops = self._kernel, [other for other in self._kernel.steps if other.inner_loops]
         if not (self._axis_is_inner and kernel.axes and inner_loops[1:2] == [step]):
             return []
@@ -343,7 +355,10 @@ class LoopNest:
         ]
 
     def _next_strip(self) -> list[tuple[Buffer, Index]]:
-        """Rows that run side by side walk down a strip of columns, in steps too long for the processor to follow."""
+        """Prefetch for the next strip of columns.
+
+        Rows that run side by side walk down a strip of columns, in steps too long for the processor to follow.
+        """
         axis = self._axis
         if not self._beside or axis is None or self._axis_is_inner:
             return []
@@ -382,6 +397,9 @@ class LoopNest:
                 scope.store(target, value)
 
     def _row_place(self, scope: CpuScope, buffer: Buffer) -> CpuAddress:
-        """A private row is laid out as these loops walk it, with the lanes innermost."""
+        """Return the layout of a private row.
+
+        A private row is laid out as these loops walk it, with the lanes innermost.
+        """
         offset = scope.first(position(self._inner) * (1 if self._axis_is_inner else self._lanes))
         return CpuAddress(scope.pointers[buffer], offset, 1, scope.lanes, scope.active)

@@ -18,7 +18,7 @@ _MOST_RUNS = 4
 
 
 def prefetch(start: Pointer, count: int, level: int = 2) -> None:
-    """`count` elements, into the cache of that level."""
+    """Prefetch `count` elements, into the cache of that level."""
     for element in range(0, count, _LINE_BYTES // start.dtype.itemsize):
         arguments = [(start + element).value, INT32(0), INT32(4 - level), INT32(1)]
         call(start.builder, "llvm.prefetch.p0", ir.VoidType(), arguments)

@@ -27,7 +27,7 @@ _STREAMING_COST = 0.15
 
 
 def _choose_tiles(product: Product, width: int, target: CpuTarget) -> ProductTiling:
-    """The tiling with the least estimated time. The depth's blocks, which fix the rounding, never vary."""
+    """Return the tiling with the least estimated time. The depth's blocks, which fix the rounding, never vary."""
     dtype, backwards = product.left.dtype, backward_axes(product)
     points = max(_PANEL_BYTES // (2 * target.vector_bytes), volume(product.depth[-len(backwards) :]) * bool(backwards))
     depth = tile(product.depth, points, backwards)
@@ -56,14 +56,17 @@ def _choose_tiles(product: Product, width: int, target: CpuTarget) -> ProductTil
 
 
 def _panel_width(product: Product, target: CpuTarget) -> int:
-    """In 16 registers, four rows of three load less than six rows of two, which pays if it adds little padding."""
+    """Return how many columns a panel has.
+
+    In 16 registers, four rows of three load less than six rows of two, which pays if it adds little padding.
+    """
     dtype, columns = product.left.dtype, product.column.extent
     if target.registers == 16 and not product.packed and columns >= _WIDE * target.lanes(dtype):
         return 3 * target.lanes(dtype)
     return target.panel_width(dtype, columns)
 
 
-class CpuProductTemplate:
+class DirectProductTemplate:
     def __init__(self, kernel: Kernel, target: CpuTarget) -> None:
         assert kernel.product is not None
         self._kernel, self._product, self._dtype = kernel, kernel.product, kernel.product.left.dtype

@@ -31,7 +31,7 @@ _FAR_BYTES = 8 << 10
 
 
 def jammed_rows(kernel: Kernel, row: Variable, axis: Variable, registers: int, target_registers: int) -> int:
-    """How many rows to run at once, if each running value takes `registers`."""
+    """Return how many rows to run at once, if each running value takes `registers`."""
     inner_loops = [step for step in kernel.steps if step.inner_loops]
     if (
         len(inner_loops) != 1
@@ -53,7 +53,9 @@ def jammed_rows(kernel: Kernel, row: Variable, axis: Variable, registers: int, t
 
 
 def jammed(kernel: Kernel, row: Variable, others: list[Variable]) -> Kernel:
-    """Each step also does its work for `others` in place of `row`, so that what they all read is loaded once.
+    """Return the kernel with several rows unrolled and jammed together.
+
+    Each step also does its work for `others` in place of `row`, so that what they all read is loaded once.
 
     This is the register tile of a product, for any term: distances, or a matrix times a vector.
     A step stores nothing until it has read everything, so it is harmless for two of them to be the same row.
@@ -67,7 +69,7 @@ def jammed(kernel: Kernel, row: Variable, others: list[Variable]) -> Kernel:
 
 
 def in_bands(kernel: Kernel, axis: Variable) -> Kernel:
-    """Reduces long rows into their target a band at a time, since many distant streams defeat the caches.
+    """Reduce long rows into their target a band at a time, since many distant streams defeat the caches.
 
     The bands are a new axis, the innermost but for `axis`, which has to run in order.
     """

@@ -53,7 +53,7 @@ class Scheme(NamedTuple):
 
     @property
     def worst_magnifications(self) -> np.ndarray:
-        """Of rounding errors, for each output of a run."""
+        """The worst magnification of rounding errors, for each output of a run."""
         return reduce(np.multiply.outer, [toom_cook.worst_magnifications(*w.algorithm[:2]) for w in self.windows])
 
     @property
@@ -62,12 +62,12 @@ class Scheme(NamedTuple):
         return {v: n for w in self.windows for v, n in ((w.row, w.algorithm.outputs), (w.depth, w.algorithm.taps))}
 
     def count(self, variables: Sequence[Variable], tiling: Tiling | None = None) -> int:
-        """Runs in all of `variables`, or in one tile of them."""
+        """Run in all of `variables`, or in one tile of them."""
         runs, locals = self.runs, [tiling.local(v) if tiling else v for v in variables]
         return math.prod(ceil_divide(local.extent, runs.get(v, 1)) for v, local in zip(variables, locals) if local)
 
     def cycles(self, rows: int, depth: int, columns: int, target: CpuTarget, dtype: np.dtype) -> float:
-        """Of one task, whose rows and depth are counted in runs."""
+        """Return the estimated cycles of one task, whose rows and depth are counted in runs."""
         width = target.panel_width(dtype, columns)
         columns = round_up(columns, width)
         steps = depth + 4 * ceil_divide(depth, _BLOCK)  # starting and storing a register tile is worth four
@@ -101,7 +101,7 @@ def in_runs(variables: Sequence[Variable], tiling: Tiling, scheme: Scheme) -> Ru
 
 
 def _windows(product: Product, index: Index) -> list[_WindowAxis]:
-    """The ways to run one axis of the left operand, if it is a window."""
+    """Return the ways to run one axis of the left operand, if it is a window."""
     rows, depths = ([v for v in group if v in index.variables] for group in (product.rows, product.depth))
     if [index.stride(v) for v in rows] != [1] or [index.stride(v) for v in depths] not in ([1], [-1]):
         return []
@@ -117,7 +117,7 @@ def _windows(product: Product, index: Index) -> list[_WindowAxis]:
 
 
 def in_phases(kernel: Kernel) -> Kernel:
-    """The same product with its strides turned into channels, so that its windows move by one.
+    """Return the same product with its strides turned into channels, so that its windows move by one.
 
     stride * place + tap is stride * (place + tap // stride) + tap % stride, if the taps come in whole strides.
     """
@@ -145,7 +145,7 @@ def in_phases(kernel: Kernel) -> Kernel:
 
 
 def _channel(product: Product, lanes: int) -> Variable | None:
-    """The outermost of the rows or of the depth, if it has an axis to itself, fills vectors, and lies closer."""
+    """Return the outermost of the rows or of the depth, if it has an axis to itself, fills vectors, and lies closer."""
     moving, offsets = {*product.rows, *product.depth}, [read.offset for read in largest(accesses([product.left]))]
     costs = {
         variable: (round_up(variable.extent, lanes) > 1.25 * variable.extent, [rough_stride(o, axis) for o in offsets])
@@ -157,7 +157,10 @@ def _channel(product: Product, lanes: int) -> Variable | None:
 
 
 def choose_scheme(kernel: Kernel, target: CpuTarget) -> Scheme | None:
-    """The quickest, if it is clearly quicker than the direct sum. It fixes the rounding, so threads play no part."""
+    """Return the quickest scheme, if it is clearly quicker than the direct sum.
+
+    It fixes the rounding, so threads play no part.
+    """
     product = kernel.product
     assert product is not None
     dtype, lanes = product.left.dtype, target.lanes(product.left.dtype)
@@ -185,7 +188,10 @@ def choose_scheme(kernel: Kernel, target: CpuTarget) -> Scheme | None:
     ]
 
     def is_allowed(scheme: Scheme) -> bool:
-        """The errors of a weight gradient's many runs average out."""
+        """Return whether a scheme's rounding errors are acceptable.
+
+        The errors of a weight gradient's many runs average out.
+        """
         if product.precision == "fast" or any(w.depth.extent > w.row.extent for w in scheme.windows):
             return True
         return bool(scheme.worst_magnifications.max() <= _MOST_GUARDED_MAGNIFICATION)

@@ -47,7 +47,7 @@ class CpuScope(Scope):
     def loops(
         self, counts: Mapping[Variable, Vector | int], steps: Mapping[Variable, int] | None = None
     ) -> Iterator[CpuScope]:
-        """The scope inside a nest of plain loops, outermost first."""
+        """Yield the scope inside a nest of plain loops, outermost first."""
         scope = self
         with ExitStack() as stack:
             for variable, count in counts.items():

@@ -35,7 +35,10 @@ _BYTE = np.dtype(np.uint8)
 
 
 def is_small(step: Loop) -> bool:
-    """A branch has nothing to gain by itself, but may be part of a loop."""
+    """Return whether a loop is small enough to be one kernel.
+
+    A branch has nothing to gain by itself, but may be part of a loop.
+    """
     inner = list(step.body.steps())
     return (
         step.count != 1
@@ -47,7 +50,7 @@ def is_small(step: Loop) -> bool:
 
 
 class _LoopAddress(NamedTuple):
-    """In bytes from the start of an argument or, after the last of those, of a temporary."""
+    """An address in bytes from the start of an argument or, after the last of those, of a temporary."""
 
     memory: int
     offset: int = 0
@@ -128,13 +131,19 @@ class _Frame:
 
 
 def _dense_bytes(view: View) -> int:
-    """Zero if it has gaps, which may be another array's."""
+    """Return how many bytes a view covers.
+
+    Zero if it has gaps, which may be another array's.
+    """
     order = sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis])
     return view.is_dense(order) * math.prod(view.shape) * view.buffer.type.dtype.itemsize
 
 
 class SmallLoop(NumbaKernel):
-    """Its arguments are the loop's views, and then its constants."""
+    """A small loop, compiled as one kernel.
+
+    Its arguments are the loop's views, and then its constants.
+    """
 
     def __init__(self, step: Loop, target: CpuTarget) -> None:
         layout = _Frame(step)
@@ -192,13 +201,16 @@ def _pointer(
 
 
 def _on_stack(builder: ir.IRBuilder, size: int) -> Pointer:
-    """As one array, since LLVM leaves a counted allocation in memory."""
+    """Reserve `size` bytes of the stack as one array, since LLVM leaves a counted allocation in memory."""
     (memory := on_stack(builder, ir.ArrayType(ir.IntType(8), size))).align = 32
     return Pointer(builder, builder.bitcast(memory, ir.IntType(8).as_pointer()), _BYTE)
 
 
 def _copy(source: Pointer, target: Pointer, size: int) -> None:
-    """LLVM takes this apart along the lines of the other accesses, whatever their types."""
+    """Copy `size` bytes.
+
+    LLVM takes this apart along the lines of the other accesses, whatever their types.
+    """
     builder, length = source.builder, ir.IntType(64)
     memcpy = builder.module.declare_intrinsic("llvm.memcpy", [target.value.type, source.value.type, length])
     builder.call(memcpy, [target.value, source.value, length(size), ir.IntType(1)(0)])
@@ -206,7 +218,7 @@ def _copy(source: Pointer, target: Pointer, size: int) -> None:
 
 @contextmanager
 def _while(builder: ir.IRBuilder, count: Vector | int) -> Iterator[tuple]:
-    """`for iteration in range(count)`, and a function that leaves it unless a condition holds."""
+    """Emit `for iteration in range(count)`, and give a function that leaves it unless a condition holds."""
     after = builder.append_basic_block()
 
     def stop_unless(condition: Vector) -> None:

@@ -60,7 +60,7 @@ class ProductTiling(NamedTuple):
         return self.rows.mapping | self.columns.mapping | self.depth.mapping
 
     def local(self, variable: Variable) -> Variable | None:
-        """Of one of the rows or of the depth."""
+        """Return the position within a tile, for a variable of the rows or of the depth."""
         return (self.rows if variable in self.rows.mapping else self.depth).local(variable)
 
     def boxes(self, product: Product) -> list[Footprint]:
@@ -75,12 +75,15 @@ class ProductTiling(NamedTuple):
 
 
 def backward_axes(product: Product) -> dict[Variable, int]:
-    """Each with its extent, since it must stay whole: a ragged block would start before the left operand does."""
+    """Return the axes that run backwards through the left operand.
+
+    Each with its extent, since it must stay whole: a ragged block would start before the left operand does.
+    """
     return {v: v.extent for v in product.depth if any(index.terms.get(v, 0) < 0 for index in product.left_index)}
 
 
 def largest(candidates: list[Access]) -> list[Access]:
-    """The one that covers the most elements, if there is any."""
+    """Return the candidate that covers the most elements, if there is any."""
     return sorted(candidates, key=lambda access: -volume(access.variables))[:1]
 
 
@@ -117,7 +120,7 @@ class Stager:
         self.task_axes = [*self._product.batch, *self._rows.tiles, *self._columns.tiles]
 
     def poll(self, scope: CpuScope) -> None:
-        """Before each block of the depth, if the task is a long one."""
+        """Poll for signals before each block of the depth, if the task is a long one."""
         block = volume([*self._rows.locals, self.column, *self._depth.locals]) // PRODUCTS_PER_ADDITION
         block += volume(box.local for box in self.boxes) + volume([self.column, *self._depth.locals])  # staging
         if block * volume(self._depth.tiles) > POLLED_WORK // 4:
@@ -154,11 +157,11 @@ class Stager:
         return place
 
     def windows(self, image: Read) -> Read:
-        """What `left` staged, in terms of the tile's rows and depth."""
+        """Return what `left` staged, in terms of the tile's rows and depth."""
         return Rewriter({box.local: box.inside for box in self.boxes})(image)
 
     def depth_counts(self, scope: CpuScope) -> dict[Variable, Vector | int]:
-        """For each variable of the depth, its loop in this block and how many terms that has."""
+        """Return, for each variable of the depth, its loop in this block and how many terms that has."""
         depth, counts = self._depth, {}
         for variable in self._product.depth:
             local, limit = depth.local(variable) or Variable(1), self._kernel.dynamic_bounds.get(variable)
@@ -173,7 +176,10 @@ class Stager:
         return Read(scratch(scope, self._dtype, size), weighted_sum(map(Index.of, strides), strides.values()), TRUE)
 
     def right(self, scope: CpuScope, padded: Sequence[Variable] = ()) -> Read:
-        """Where the panels start, in terms of the panel and the depth. Beyond the ends of `padded` they hold zeros."""
+        """Return where the panels start, in terms of the panel and the depth.
+
+        Beyond the ends of `padded` they hold zeros.
+        """
         column, width, panel = self._product.column, self._width, Index.of(self.panel)
         start = self._columns.start(column) + panel * width
         ragged = {variable: limit for variable, limit in self._depth.dynamic_bounds.items() if variable in padded}
@@ -210,12 +216,14 @@ class Stager:
         return Read(buffer, line, TRUE)
 
     def panels(self, scope: CpuScope) -> Vector | int:
-        """How many this task has."""
+        """Return how many panels this task has."""
         limit = self._columns.dynamic_bounds.get(self.column)
         return scope.count(self.panel, limit and (limit + self._width - 1) // self._width)
 
     def _span(self, lane: Variable | None) -> tuple[Variable, dict[Variable, Index], dict[Variable, Index]]:
-        """The loop over the task's columns, or with a `lane` over one panel's, with the tile's mapping and limits."""
+        """Return the loop over the task's columns, or with a `lane` over one panel's, with the tile's mapping and
+        limits.
+        """
         if lane is None:
             return self.column, self._tiles.mapping, self._rows.dynamic_bounds | self._columns.dynamic_bounds
         column, dynamic_bounds = self._product.column, dict(self._rows.dynamic_bounds)
@@ -225,7 +233,10 @@ class Stager:
         return lane, self._tiles.mapping | {column: start + Index.of(lane)}, dynamic_bounds
 
     def epilogue(self, scope: CpuScope, total: Read, lane: Variable | None = None) -> None:
-        """`total` is the sum, in terms of the tile's rows and of its column or a `lane` of the current panel."""
+        """Emit the epilogue.
+
+        `total` is the sum, in terms of the tile's rows and of its column or a `lane` of the current panel.
+        """
 
         def found(read: Read) -> Expression:
             return total if read.buffer is self._product.result else read
@@ -237,7 +248,10 @@ class Stager:
     def for_epilogue(
         self, scope: CpuScope, iterations: int, last: Vector, lane: Variable | None = None
     ) -> list[Prefetcher]:
-        """For all that it reads or writes element by element. They do nothing unless this block is the `last`."""
+        """Return prefetchers for all that the epilogue reads or writes element by element.
+
+        They do nothing unless this block is the `last`.
+        """
         column, mapping, _ = self._span(lane)
         points, rewrite = volume([*self._product.rows, self._product.column]), Rewriter(mapping)
         touched = accesses(root for statement in self._kernel.statements for root in statement[:2])
@@ -247,13 +261,16 @@ class Stager:
         ]
 
     def for_panel(self, scope: CpuScope, start: Read, iterations: int) -> Prefetcher:
-        """One block of the panel that `scope` is at. A row of it may be several cache lines long."""
+        """Return a prefetcher for one block of the panel that `scope` is at.
+
+        A row of it may be several cache lines long.
+        """
         lane = Variable(self._width)
         rows = Read(start.buffer, start.offset + Index.of(lane), TRUE)
         return Prefetcher(scope, rows, [*self._depth.locals, lane], iterations)
 
     def for_next_block(self, scope: CpuScope, block: Vector, iterations: int) -> list[Prefetcher]:
-        """For what it stages. It may be the next task's first."""
+        """Return prefetchers for what the next block stages. It may be the next task's first."""
         product, depth = self._product, self._depth
         first = scope.first(position(self.task_axes) * volume(depth.tiles))
         ahead = scope.enter([*self.task_axes, *depth.tiles], first + block + 1)

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from tracejit.codegen.cpu.nest import LoopNest, choose_lanes, transposing_axis
-from tracejit.codegen.cpu.product import CpuProductTemplate
+from tracejit.codegen.cpu.product import DirectProductTemplate
 from tracejit.codegen.cpu.schemes import choose_scheme, in_phases
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.tiling import tile
@@ -21,7 +21,7 @@ _TASKS_PER_THREAD = 8
 
 
 class LoopTemplate:
-    """Every kernel that is not a product: a task is a run of the parallel axes."""
+    """The emitter of every kernel that is not a product: a task is a run of the parallel axes."""
 
     def __init__(self, kernel: Kernel, target: CpuTarget, threads: int) -> None:
         axis = contiguous_axis(kernel)
@@ -53,9 +53,9 @@ class LoopTemplate:
             self._nest.emit(scope)
 
 
-def template_for(kernel: Kernel, target: CpuTarget) -> LoopTemplate | CpuProductTemplate | WinogradTemplate:
+def template_for(kernel: Kernel, target: CpuTarget) -> LoopTemplate | DirectProductTemplate | WinogradTemplate:
     """Return the emitter that suits a kernel."""
     if not kernel.product:
         return LoopTemplate(kernel, target, target.threads)
     scheme = choose_scheme(phased := in_phases(kernel), target)
-    return WinogradTemplate(phased, scheme, target) if scheme else CpuProductTemplate(kernel, target)
+    return WinogradTemplate(phased, scheme, target) if scheme else DirectProductTemplate(kernel, target)

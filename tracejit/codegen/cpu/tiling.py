@@ -12,7 +12,7 @@ _SHORTEST_TASK = 20_000  # cycles
 
 @dataclass
 class Tiling:
-    """variable = start + local, with the starts written in terms of `tiles`.
+    """A split of loops into tiles: variable = start + local, with the starts written in terms of `tiles`.
 
     At most one axis is cut: those inside it stay whole and those outside are fixed. A tile is thus a run
     in row-major order, and only its outermost loop can end early.
@@ -33,7 +33,7 @@ class Tiling:
 def tile(
     axes: Sequence[Variable], points: int, multiples: dict[Variable, int] | None = None, overhang: bool = False
 ) -> Tiling:
-    """Tiles of about `points`, evenly sized.
+    """Return tiles of about `points`, evenly sized.
 
     A cut axis keeps a multiple of its entry in `multiples`. With `overhang` so does a whole one, and it ends early.
     """
@@ -54,13 +54,16 @@ def tile(
 
 
 def column_tilings(column: Variable, width: int) -> list[Tiling]:
-    """The ways worth trying to share out a product's panels, narrowest first."""
+    """Return the ways worth trying to share out a product's panels, narrowest first."""
     panels = ceil_divide(column.extent, width)
     shares = {ceil_divide(panels, parts) for parts in range(1, min(panels, 8) + 1)} | {1, 2, 4, 8, 16, 32}
     return [tile([column], share * width, {column: width}) for share in sorted(shares) if share <= panels]
 
 
 def elapsed(tasks: int, cycles: float, threads: int) -> float:
-    """For tasks of `cycles` each. Threads never finish quite together, so more and shorter tasks end sooner."""
+    """Return the cycles that pass for tasks of `cycles` each.
+
+    Threads never finish quite together, so more and shorter tasks end sooner.
+    """
     threads = threads if tasks * cycles > 2 * _SHORTEST_TASK else 1
     return (ceil_divide(tasks, threads) + 0.3 * (threads > 1)) * cycles

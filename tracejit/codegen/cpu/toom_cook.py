@@ -78,7 +78,7 @@ def algorithm(outputs: int, taps: int) -> Algorithm:
 
 @cache
 def worst_magnifications(outputs: int, taps: int) -> np.ndarray:
-    """Each output's rounding error, over the root mean square of the largest magnitudes in the outputs' windows.
+    """Return each output's rounding error, over the root mean square of the largest magnitudes in the outputs' windows.
 
     The error is greatest where one tap holds all of the filter's weight, and some set of inputs dwarfs the others.
     """

@@ -44,12 +44,15 @@ def _bits_of(number: float, like: Vector) -> int:
 
 
 def _has_sign_bit(x: Vector) -> Vector:
-    """As the condition of a select this is free on x86, whose blends read the sign bit."""
+    """Return whether the sign bit is set.
+
+    As the condition of a select this is free on x86, whose blends read the sign bit.
+    """
     return x.view(f"i{x.dtype.itemsize}") < 0
 
 
 def _parts(number: Fraction, like: Vector, count: int = 2) -> list[float]:
-    """Floats of decreasing size that add up to `number`."""
+    """Return floats of decreasing size that add up to `number`."""
     parts = []
     for _ in range(count):
         parts.append(float(like.dtype.type(float(number))))
@@ -63,7 +66,7 @@ def _at_most(x: Vector, limit: float) -> Vector:
 
 
 def _any_exceeds(x: Vector, limit: float) -> Vector:
-    """Whether some lane is NaN or of greater magnitude. Working in integers leaves the multipliers free."""
+    """Return whether some lane is NaN or of greater magnitude. Working in integers leaves the multipliers free."""
     spare = _bits_of(limit, x) - abs(x).view(f"i{x.dtype.itemsize}")
     while spare.lanes * x.dtype.itemsize > 32:
         spare = operator.or_(*spare.halves())
@@ -75,7 +78,7 @@ def _clamp(x: Vector, low: float, high: float) -> Vector:
 
 
 def _polynomial(x: Vector, table: dict[int, list[float]], leading: Sequence[float] = ()) -> Vector:
-    """Horner's rule over `leading` followed by the table. Callers hide its latency with wide vectors."""
+    """Evaluate Horner's rule over `leading` followed by the table. Callers hide its latency with wide vectors."""
     *lower, highest = [*leading, *table[x.dtype.itemsize]]
     result = x.constant(highest)
     for coefficient in reversed(lower):
@@ -84,7 +87,7 @@ def _polynomial(x: Vector, table: dict[int, list[float]], leading: Sequence[floa
 
 
 def _nearest_integer(x: Vector, factor: Fraction | int, offset: int) -> tuple[Vector, Vector]:
-    """n = round(x * factor) as a float, and an integer whose low bits are those of n + offset.
+    """Return n = round(x * factor) as a float, and an integer whose low bits are those of n + offset.
 
     The shifter is so large that the last place of the sum is worth 1.
     """
@@ -94,7 +97,7 @@ def _nearest_integer(x: Vector, factor: Fraction | int, offset: int) -> tuple[Ve
 
 
 def _reduce(x: Vector, period: Fraction, parts: int, offset: int) -> tuple[Vector, Vector]:
-    """x - n * period for the nearest n, and n + offset as `_nearest_integer` gives it.
+    """Return x - n * period for the nearest n, and n + offset as `_nearest_integer` gives it.
 
     The first subtraction is exact, so the remainder is accurate even when nearly all of x cancels.
     """
@@ -118,7 +121,7 @@ def _clamp_exponent(x: Vector, unit: float) -> Vector:
 
 
 def _scale(value: Vector, exponent: Vector, x: Vector) -> Vector:
-    """value * 2^n, where `exponent` holds n plus twice the bias and n does not differ in sign from x.
+    """Return value * 2^n, where `exponent` holds n plus twice the bias and n does not differ in sign from x.
 
     Results span more powers of two than one float can, so 2^n is applied as two factors. The first is
     exactly zero for the lowest n: masked inputs never enter the processor's slow path for subnormals.
@@ -129,7 +132,10 @@ def _scale(value: Vector, exponent: Vector, x: Vector) -> Vector:
 
 
 def exp(x: Vector) -> Vector:
-    """While every result is a normal number, n is simply added to the exponent's bits. Both ways round alike."""
+    """Return e to the power of x.
+
+    While every result is a normal number, n is simply added to the exponent's bits. Both ways round alike.
+    """
     result = StackSlot(x)
     with x.builder.if_else(_any_exceeds(x, (_bias(x) - 3) * float(LN2)).value, likely=False) as (extreme, usual):
         with extreme:
@@ -150,7 +156,9 @@ def exp2(x: Vector) -> Vector:
 
 
 def expm1(x: Vector) -> Vector:
-    """2^n expm1(r) + (2^n - 1), computed at half size because 2^n may overflow when the result does not."""
+    """Return exp(x) - 1 as 2^n expm1(r) + (2^n - 1), computed at half size because 2^n may overflow when the result
+    does not.
+    """
     clamped = _clamp(x, -40, (_bias(x) + 1.25) * float(LN2))
     remainder, exponent = _reduce(clamped, LN2, parts=2, offset=_bias(x) - 1)
     reduced = fma(remainder * remainder, _polynomial(remainder, coefficients.EXPM1), remainder)
@@ -160,7 +168,8 @@ def expm1(x: Vector) -> Vector:
 
 
 def tanh(x: Vector) -> Vector:
-    """The addition formula for x = n ln(2) / 2 + r, whose first term has the tanh (2^n - 1) / (2^n + 1).
+    """Return tanh(x), by the addition formula for x = n ln(2) / 2 + r, whose first term has the tanh (2^n - 1) / (2^n +
+    1).
 
     One expression serves both signs and all sizes, and its numerator never exceeds its denominator.
     """
@@ -178,7 +187,7 @@ def tanh(x: Vector) -> Vector:
 
 
 def _decompose(x: Vector) -> tuple[Vector, Vector]:
-    """k and m such that a positive, normal x is 2^k * m, with m between sqrt(1/2) and sqrt(2)."""
+    """Return k and m such that a positive, normal x is 2^k * m, with m between sqrt(1/2) and sqrt(2)."""
     width, lowest = _mantissa_bits(x), _bits_of(math.sqrt(0.5), x)
     carried = _bits(x) + (_bits_of(1, x) - lowest)
     exponent = ((carried >> width) | _bits_of(2.0**width, x)).view(x.dtype) - (2.0**width + _bias(x))
@@ -191,7 +200,7 @@ def _is_positive_normal(x: Vector) -> Vector:
 
 
 def _assemble_logarithm(exponent: Vector, fraction: Vector, ln_base: Fraction | int) -> Vector:
-    """The logarithm of 2^exponent * (1 + fraction).
+    """Return the logarithm of 2^exponent * (1 + fraction).
 
     With s = f / (2 + f), ln(1 + f) = 2 atanh(s) and 2s = f - s f. So the leading term is f itself,
     which is exact, and the rounding of s only reaches a smaller one.
@@ -211,7 +220,7 @@ def _assemble_logarithm(exponent: Vector, fraction: Vector, ln_base: Fraction | 
 
 
 def _unusual_logarithm(x: Vector, ln_base: Fraction | int) -> Vector:
-    """The logarithm of anything. It stays in vectors because some data is full of zeros or NaN."""
+    """Return the logarithm of anything. It stays in vectors because some data is full of zeros or NaN."""
     width = _mantissa_bits(x)
     small = x < 1
     exponent, mantissa = _decompose(select(small, x * 2.0**width, x))
@@ -239,7 +248,10 @@ def log10(x: Vector) -> Vector:
 
 
 def log1p(x: Vector) -> Vector:
-    """The rounded 1 + x only chooses k. The fraction, x 2^-k + (2^-k - 1), comes from x itself."""
+    """Return log(1 + x).
+
+    The rounded 1 + x only chooses k. The fraction, x 2^-k + (2^-k - 1), comes from x itself.
+    """
     total = x + 1
     exponent, mantissa = _decompose(total)
     scale = (_bits(mantissa) - _bits(total) + _bits_of(1, x)).view(x.dtype)
@@ -251,7 +263,7 @@ def log1p(x: Vector) -> Vector:
 
 
 def _shifted_sine(magnitude: Vector, quarter_turns: int) -> Vector:
-    """sin(magnitude + quarter_turns * pi / 2)."""
+    """Return sin(magnitude + quarter_turns * pi / 2)."""
     remainder, quadrant = _reduce(magnitude, HALF_PI, parts=3, offset=quarter_turns)
     square = remainder * remainder
     sine = fma(remainder * square, _polynomial(square, coefficients.SIN), remainder)
@@ -266,7 +278,10 @@ def _flip_sign(x: Vector, where_top_bit: Vector) -> Vector:
 
 
 def _is_huge_angle(magnitude: Vector) -> Vector:
-    """Beyond this, the rounding of 2 / pi pushes the remainder out of the interval that was fitted."""
+    """Return whether an angle is too large for the usual range reduction.
+
+    Beyond this, the rounding of 2 / pi pushes the remainder out of the interval that was fitted.
+    """
     return magnitude > (2.0**18 if _is_single(magnitude) else 2.0**40)
 
 
@@ -282,7 +297,10 @@ def cos(x: Vector) -> Vector:
 
 
 def erf(x: Vector) -> Vector:
-    """Past 1, the eighth root of erfc is gentle enough for a polynomial, which saves an exponential."""
+    """Return the error function of x.
+
+    Past 1, the eighth root of erfc is gentle enough for a polynomial, which saves an exponential.
+    """
     magnitude = _at_most(abs(x), 4 if _is_single(x) else 6)
     near = fma(magnitude, _polynomial(magnitude * magnitude, coefficients.ERF), magnitude)
     excess = magnitude - 1
@@ -296,19 +314,19 @@ def erf(x: Vector) -> Vector:
 
 
 def _exact_product(left: Vector, right: Operand) -> tuple[Vector, Vector]:
-    """The rounded product, and what rounding took from it."""
+    """Return the rounded product, and what rounding took from it."""
     product = left * right
     return product, fma(left, right, -product)
 
 
 def _exact_sum(larger: Operand, smaller: Vector) -> tuple[Vector, Vector]:
-    """The rounded sum, and what rounding took from it. `larger` may also be zero."""
+    """Return the rounded sum, and what rounding took from it. `larger` may also be zero."""
     total = smaller + larger
     return total, smaller - (total - larger)
 
 
 def _extended_log(x: Vector) -> tuple[Vector, Vector]:
-    """ln(x) = k ln(2) + 2s + s^3 (2/3 + s^2 P(s^2)), as the sum of two floats."""
+    """Return ln(x) = k ln(2) + 2s + s^3 (2/3 + s^2 P(s^2)), as the sum of two floats."""
     exponent, mantissa = _decompose(x)
     fraction = mantissa - 1
     ratio = fraction / (fraction + 2)
@@ -333,7 +351,7 @@ def _extended_log(x: Vector) -> tuple[Vector, Vector]:
 
 
 def _extended_exp(high: Vector, low: Vector) -> Vector:
-    """exp(high + low). Only the last sum rounds by much, so powers such as 10^3 come out exact."""
+    """Return exp(high + low). Only the last sum rounds by much, so powers such as 10^3 come out exact."""
     x = _clamp_exponent(high, float(LN2))
     low = select(x.equal(high), low, 0)
     whole, exponent = _nearest_integer(x, 1 / LN2, offset=2 * _bias(x))
@@ -352,7 +370,10 @@ def _double_power(x: Vector, y: Vector) -> Vector:
 
 
 def _single_power(x: Vector, y: Vector) -> Vector:
-    """In float64, whose last conversion takes care of overflow and subnormal results."""
+    """Return x ** y for float32.
+
+    In float64, whose last conversion takes care of overflow and subnormal results.
+    """
     exponent, mantissa = (part.convert(np.float64) for part in _decompose(x))
     ratio = (mantissa - 1) / (mantissa + 1)
     logarithm = fma(ratio, _polynomial(ratio * ratio, coefficients.WIDENED_LOG2), exponent)
@@ -363,7 +384,10 @@ def _single_power(x: Vector, y: Vector) -> Vector:
 
 
 def _unusual_power(x: Vector, y: Vector, of_magnitude: Vector) -> Vector:
-    """Zero and negative bases are ordinary data, so they stay in vectors. The C library has the rest."""
+    """Return x ** y where the base or the exponent is a special case.
+
+    Zero and negative bases are ordinary data, so they stay in vectors. The C library has the rest.
+    """
     zero = x.equal(0)
     result = select(zero, select(y < 0, x.constant(math.inf), y.equal(0).convert(x.dtype)), of_magnitude)
     whole = intrinsic("floor", y).equal(y)

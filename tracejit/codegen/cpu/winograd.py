@@ -114,7 +114,7 @@ class WinogradTemplate:
                                 finish(within, lambda: guard.replace(within, verdict, scope.pointers[results], number))
 
     def _by_point(self, scope: CpuScope, offset: Index, size: int, outer: Sequence[Variable] = ()) -> _Grid:
-        """A matrix for each point. An odd number of cache lines apart, they start in different sets."""
+        """Return a matrix for each point. An odd number of cache lines apart, they start in different sets."""
         line = 64 // self._dtype.itemsize
         pitch, counts = (ceil_divide(size, line) | 1) * line, [algorithm.points for algorithm in self._algorithms]
         buffer = scratch(scope, self._dtype, volume([*outer, self._point]) * pitch)
@@ -122,7 +122,10 @@ class WinogradTemplate:
         return _Grid(start, counts, [pitch * math.prod(counts[axis + 1 :]) for axis in range(len(counts))])
 
     def _firsts(self) -> dict[Variable, Index]:
-        """Backwards, a run is taken from its last tap, which meets the first element of the left operand."""
+        """Return where each run starts.
+
+        Backwards, a run is taken from its last tap, which meets the first element of the left operand.
+        """
         windows = zip(self._scheme.windows, self._depth_locals)
         lasts = {local: Index(window.algorithm.taps - 1) for window, local in windows if window.backwards}
         return self._rows.firsts | self._depth.firsts | lasts
@@ -156,7 +159,7 @@ class WinogradTemplate:
         return target
 
     def _next_panel(self, scope: CpuScope, staged: Read, block: Vector, number: Vector, iterations: int) -> Prefetcher:
-        """Of packed weights. After a block's last panel comes the next block's first."""
+        """Prefetch the next panel of packed weights. After a block's last panel comes the next block's first."""
         panel = self._stager.panel
         ahead = scope.enter([*self._tiles.depth.tiles, panel], block * panel.extent + number + 1)
         return self._stager.for_panel(ahead, staged, iterations)
@@ -196,7 +199,9 @@ class WinogradTemplate:
         ahead: int = 0,
         peaks: Read | None = None,
     ) -> None:
-        """The last of `variables` is contiguous in both grids, and a whole number of vectors long.
+        """Emit one of Winograd's transforms.
+
+        The last of `variables` is contiguous in both grids, and a whole number of vectors long.
 
         The source is prefetched `ahead` elements from where it is read, and `peaks` rises to its largest magnitudes.
         Each window's axis is a pass of its own, through the stack. Unrolled together they would spill as much.
@@ -237,7 +242,7 @@ class WinogradTemplate:
 
 
 def _factors(scope: CpuScope, transforms: Sequence[toom_cook.Transform], lanes: int) -> Callable[[float], Operand]:
-    """How the transforms get each of their factors.
+    """Return how the transforms get each of their factors.
 
     Sixteen registers cannot hold them all, and LLVM would make each anew from an address of its own. In one table of
     whole vectors, they are operands of the multiplications themselves.

@@ -10,7 +10,10 @@ from tracejit.codegen.vectors import StackSlot, Vector, constant, select
 
 @dataclass(frozen=True, kw_only=True)
 class WrappingAddress(CpuAddress):
-    """Lane 0 is at `position` in a row of `length`, which is no shorter than the active lanes."""
+    """An address whose lanes may run on into the next row.
+
+    Lane 0 is at `position` in a row of `length`, which is no shorter than the active lanes.
+    """
 
     position: Vector
     length: int

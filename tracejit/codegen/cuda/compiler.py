@@ -83,7 +83,7 @@ def to_ptx(
     threads: int,
     capability: tuple[int, int],
 ) -> str:
-    """The PTX of the function `name` in `source`, which is also its symbol. `emit` is its one intrinsic."""
+    """Return the PTX of the function `name` in `source`, which is also its symbol. `emit` is its one intrinsic."""
     namespace: dict[str, Any] = {"__name__": "tracejit", "cuda": cuda, "uint8": types.uint8}
     exec(compile(source, "<tracejit kernel>", "exec"), namespace)
     if (key := (namespace[name].__code__.co_argcount, threads)) not in _shells:
@@ -111,7 +111,10 @@ class Assembled(NamedTuple):
 
 
 def assemble(ptx: str, capability: tuple[int, int]) -> Assembled:
-    """Drivers load a cubin of any toolkit of their major version, but reject PTX that is newer than they are."""
+    """Assemble PTX into a cubin.
+
+    Drivers load a cubin of any toolkit of their major version, but reject PTX that is newer than they are.
+    """
     options = ["-arch=sm_{}{}".format(*capability), "-Xptxas=-v", "-no-cache"]
     linker, data = nvjitlink.create(len(options), options), ptx.encode() + b"\0"
 

@@ -29,7 +29,10 @@ class Tiles(NamedTuple):
 
 
 class Engine:
-    """This thread sums `rows` x `columns` of the tile. Its columns come in runs of `run` neighbours."""
+    """The arithmetic of one thread of a product.
+
+    This thread sums `rows` x `columns` of the tile. Its columns come in runs of `run` neighbours.
+    """
 
     rows: list[Vector]
     columns: list[Vector]
@@ -53,7 +56,9 @@ class Engine:
 
 
 class TensorEngine(Engine):
-    """Fragments are built from matrices of 8 rows by 16 bytes of depth.
+    """The engine that uses tensor cores.
+
+    Fragments are built from matrices of 8 rows by 16 bytes of depth.
 
     Those are the unit of `mma` for every input type, so float16 and bfloat16 differ only in the instruction.
     """
@@ -71,7 +76,7 @@ class TensorEngine(Engine):
         ]
 
     def _matrices(self, side: int, tile: Pointer, start: int, depth: int) -> list[Vector]:
-        """This thread's word of the four matrices at (start, depth), then 8 further, then both again deeper."""
+        """Return this thread's word of the four matrices at (start, depth), then 8 further, then both again deeper."""
         operand, thread = self._operands[side], self._scope.thread
         corner, deeper = self._corner[side] + start, widest_lanes(operand.dtype)
         if operand.deep:
@@ -102,7 +107,9 @@ class TensorEngine(Engine):
 
 
 class FmaEngine(Engine):
-    """Exact float32 and float64. Every read of shared memory is 16 bytes, whichever way a tile lies."""
+    """The engine that multiplies and adds in registers, for exact float32 and float64. Every read of shared memory is
+    16 bytes, whichever way a tile lies.
+    """
 
     def _assign(self) -> None:
         tiles, (left, right) = self._tiles, self._operands
@@ -117,7 +124,7 @@ class FmaEngine(Engine):
         return [worker * run + (start + n) for start in range(0, size, workers * run) for n in range(run)]
 
     def _elements(self, operand: Operand, tile: Pointer, positions: list[Vector], depth: Vector) -> list[list[Vector]]:
-        """By step of the depth, then by position."""
+        """Return an operand's elements, by step of the depth, then by position."""
         lanes = range(self._lanes)
         if operand.deep:
             runs = [operand.at(tile, position, depth).load(self._lanes, aligned=True) for position in positions]

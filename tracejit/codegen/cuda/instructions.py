@@ -18,7 +18,7 @@ _CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "float": "f"}
 
 
 def _assembly(builder: ir.IRBuilder, text: str, results: Sequence[np.dtype], *operands: ir.Value) -> list[Vector]:
-    """One PTX statement, which stays where it is among the other memory operations."""
+    """Emit one PTX statement, which stays where it is among the other memory operations."""
     kinds = [llvm_type(dtype) for dtype in results]
     constraints = [f"={_CONSTRAINTS[str(kind)]}" for kind in kinds] + [_CONSTRAINTS[str(o.type)] for o in operands]
     result = ir.LiteralStructType(kinds) if len(kinds) > 1 else kinds[0] if kinds else ir.VoidType()
@@ -29,7 +29,7 @@ def _assembly(builder: ir.IRBuilder, text: str, results: Sequence[np.dtype], *op
 
 
 def _computed(text: str, dtype: np.dtype, *operands: Vector) -> Vector:
-    """One PTX statement on scalars. It has no effects, so the compiler may move, merge or drop it."""
+    """Emit one PTX statement on scalars. It has no effects, so the compiler may move, merge or drop it."""
     result, values = llvm_type(dtype), [operand.value for operand in operands]
     constraints = [f"={_CONSTRAINTS[str(result)]}", *[_CONSTRAINTS[str(value.type)] for value in values]]
     signature, first = ir.FunctionType(result, [value.type for value in values]), operands[0]
@@ -41,7 +41,10 @@ def _half_name(dtype: np.dtype) -> str:
 
 
 class DeviceConversions(Conversions):
-    """Every card converts float16. From 8.0 on, one instruction rounds two numbers to either type."""
+    """The GPU's conversions of 16-bit floats.
+
+    Every card converts float16. From 8.0 on, one instruction rounds two numbers to either type.
+    """
 
     def __init__(self, capability: tuple[int, int]) -> None:
         self._rounds_pairs = capability >= (8, 0)
@@ -68,7 +71,7 @@ def barrier(builder: ir.IRBuilder) -> None:
 
 
 def exchange(x: Vector, distance: int) -> Vector:
-    """What the thread whose number is this one's xor `distance` holds. The whole warp must take part."""
+    """Return what the thread whose number is this one's xor `distance` holds. The whole warp must take part."""
     if x.lanes > 1:
         return joined([exchange(x.shuffle([lane]), distance) for lane in range(x.lanes)])
     if x.dtype.itemsize == 8:
@@ -106,7 +109,7 @@ def wait_for_copies(builder: ir.IRBuilder, leaving: int) -> None:
 
 
 def load_matrices(row: Pointer, transposed: bool = False) -> list[Vector]:
-    """Four matrices of 8 rows of 16 bytes. Thread t names row t % 8 of matrix t // 8.
+    """Load four matrices of 8 rows of 16 bytes. Thread t names row t % 8 of matrix t // 8.
 
     Of each matrix it receives word t % 4 of row t // 4, which is the layout that `multiply` takes.
     Only matrices of 16-bit elements can be `transposed` on the way.
@@ -116,12 +119,12 @@ def load_matrices(row: Pointer, transposed: bool = False) -> list[Vector]:
 
 
 def to_tf32(x: Vector) -> Vector:
-    """Rounded to nearest. The tensor core would truncate, which biases long sums."""
+    """Return x as TF32, rounded to nearest. The tensor core would truncate, which biases long sums."""
     return _assembly(x.builder, "cvt.rna.tf32.f32 $0, $1;", [_WORD], x.value)[0]
 
 
 def multiply(dtype: np.dtype, left: Sequence[Vector], right: Sequence[Vector], sums: Sequence[Vector]) -> list[Vector]:
-    """A warp's 16 x 8 float32 sums, plus the product of fragments of 16 rows and of 8 columns, 32 bytes deep."""
+    """Return a warp's 16 x 8 float32 sums, plus the product of fragments of 16 rows and of 8 columns, 32 bytes deep."""
     kind = _half_name(dtype) if is_half(dtype) else "tf32"
     text = (
         f"mma.sync.aligned.m16n8k{32 // dtype.itemsize}.row.col.f32.{kind}.{kind}.f32 "

@@ -43,7 +43,7 @@ def {name}({parameters}scratch):
 
 @cache
 def _toolchain() -> str:
-    """The installed compilers' versions, without the seconds that importing them takes."""
+    """Return the installed compilers' versions, without the seconds that importing them takes."""
     from importlib import metadata  # a tenth of the time that importing tracejit would take
 
     found = []
@@ -75,7 +75,10 @@ class CudaKernel:
         return TransposeTemplate(kernel, *axes) if axes else TeamTemplate(kernel, self._aligned)
 
     def _index_dtype(self) -> np.dtype:
-        """A GPU has no 64-bit integer unit, so indices are 32 bits wherever they fit."""
+        """Return the dtype of indices.
+
+        A GPU has no 64-bit integer unit, so indices are 32 bits wherever they fit.
+        """
         kernel, product = self._launch.kernel, self._launch.kernel.product
         expressions = [*kernel.expressions, *walk([product.left, product.right] if product else [])]
         bounds = [index.magnitude for expression in expressions for index in expression.indices]

@@ -23,7 +23,7 @@ _LEAST_COPY_BYTES = 4
 
 
 def digits(variables: Sequence[Variable], position: Index, count: int | None = None) -> dict[Variable, Index]:
-    """The variables at a flat position. One past the end wraps round, so it is always safe to read there."""
+    """Return the variables at a flat position. One past the end wraps round, so it is always safe to read there."""
     return dict(zip(variables, unravel(position % (count or volume(variables)), [v.extent for v in variables])))
 
 
@@ -50,7 +50,10 @@ class _Pattern(NamedTuple):
 
 
 class Operand:
-    """A tile keeps the direction in which the operand is contiguous, so that it can be copied 16 bytes at a time."""
+    """One operand of a product, staged in shared memory.
+
+    A tile keeps the direction in which the operand is contiguous, so that it can be copied 16 bytes at a time.
+    """
 
     def __init__(self, matrix: Matrix, size: int, step: int, aligned: frozenset[Buffer]) -> None:
         self.dtype: np.dtype = matrix.value.dtype
@@ -72,7 +75,10 @@ class Operand:
         self.elements = pattern.line.extent * self.pitch
 
     def _distance(self, variables: Sequence[Variable]) -> float:
-        """Between neighbours along the innermost variable. A short one fills little of a memory transaction."""
+        """Return the distance between neighbours along the innermost variable.
+
+        A short one fills little of a memory transaction.
+        """
         reads = accesses([self._matrix.value])
         stride = max((rough_stride(read.offset, variables[-1]) for read in reads), default=0)
         return (stride or np.inf) + 1 / variables[-1].extent
@@ -99,7 +105,10 @@ class Operand:
         return tile + (free * self.pitch + depth if self.deep else depth * self.pitch + free)
 
     def stage(self, scope: CudaScope, tile: Pointer, threads: int, asynchronous: bool) -> None:
-        """A plain read is copied straight to shared memory. Anything else, a fused prologue, goes through registers."""
+        """Copy a tile into shared memory.
+
+        A plain read is copied straight to shared memory. Anything else, a fused prologue, goes through registers.
+        """
         _, line, chunk, lane, value, present = self._cover
         first_line = Variable(threads // chunk.extent)
         scope = scope.enter([first_line, chunk], scope.thread).spread(lane, 0, lane.extent, lane.extent)

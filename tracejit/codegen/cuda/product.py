@@ -38,7 +38,7 @@ _STAGING_COST = 40  # of an element, in multiply-adds
 
 
 def ranked_tiles(product: Product, target: CudaTarget) -> list[Tiles]:
-    """The configurations that fit the card, the most promising first."""
+    """Return the configurations that fit the card, the most promising first."""
     itemsize, half = product.result.type.dtype.itemsize, is_half(product.left.dtype)
     tensor = (half or (product.precision == "fast" and itemsize == 4)) and target.capability >= (8, 0)
 
@@ -59,7 +59,10 @@ def ranked_tiles(product: Product, target: CudaTarget) -> list[Tiles]:
 
 
 def _contiguous_last(variables: Sequence[Variable], *operands: Expression) -> list[Variable]:
-    """The order of a flattened axis is free, so the variable that memory runs along goes innermost."""
+    """Return the variables with the contiguous one last.
+
+    The order of a flattened axis is free, so the variable that memory runs along goes innermost.
+    """
 
     def merit(variable: Variable) -> list[bool]:
         strides = [[read.offset.stride(variable) for read in accesses([operand])] for operand in operands]
@@ -130,7 +133,7 @@ class ProductTemplate:
         changing = {product.result, *[access.buffer for access in kernel.writes]}
 
         def line(variable: Variable, side: int, position: Vector, lanes: int) -> tuple[CudaScope, Vector | None]:
-            """A row or a run of columns, clamped into the result, with what depends on it alone worked out."""
+            """Return a row or a run of columns, clamped into the result, with what depends on it alone worked out."""
             counter, valid = scope.counters[self._operands[side].tile] * tiles[side] + position, None
             if variable.extent % tiles[side]:
                 valid, counter = counter < variable.extent, intrinsic("smin", counter, variable.extent - lanes)

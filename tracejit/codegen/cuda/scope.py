@@ -25,12 +25,12 @@ def widest_lanes(dtype: np.dtype) -> int:
 
 
 def lane_choices(dtype: np.dtype) -> list[int]:
-    """The widths of access worth trying, widest first. Fewer rows are a multiple of 8 long than of 4 or 2."""
+    """Return the widths of access worth trying, widest first. Fewer rows are a multiple of 8 long than of 4 or 2."""
     return [8, 4, 2] if is_half(dtype) else [widest_lanes(dtype)]
 
 
 def is_wide(read: Read, axis: Variable, lanes: int, aligned: frozenset[Buffer]) -> bool:
-    """Whether `lanes` elements along `axis`, from a multiple of `lanes`, can move as one."""
+    """Return whether `lanes` elements along `axis`, from a multiple of `lanes`, can move as one."""
     offset, (low, high) = read.offset, read.buffer.span or (0, lanes)
     others = [factor for atom, factor in offset.terms.items() if atom is not axis]
     return (
@@ -44,7 +44,10 @@ def is_wide(read: Read, axis: Variable, lanes: int, aligned: frozenset[Buffer]) 
 
 @dataclass(frozen=True)
 class CudaAddress:
-    """One wide access, or one for each lane. A masked one is redirected to `safe`, so loads need no branch."""
+    """An address on the GPU, which takes one wide access or one for each lane.
+
+    A masked one is redirected to `safe`, so loads need no branch.
+    """
 
     base: Pointer
     pieces: list[tuple[Vector, Vector | None]]  # the offset and the mask of each access
@@ -63,7 +66,10 @@ class CudaAddress:
         return parts[0] if len(parts) == 1 else joined(parts + parts[-1:] * (self.lanes - len(parts)))
 
     def store(self, vector: Vector, chosen: Vector | None = None) -> None:
-        """With `chosen`, the memory of the other lanes is not touched."""
+        """Store a vector.
+
+        With `chosen`, the memory of the other lanes is not touched.
+        """
         vector = vector.splat(self.lanes)
         if chosen is not None and chosen.lanes > 1 and self.width > 1:
             ((start, mask),) = self.pieces
@@ -108,7 +114,7 @@ class CudaScope(Scope):
         return CudaAddress(pointer, pieces, 1, self.lanes, safe)
 
     def store_if(self, condition: Vector | None, stores: list[tuple[Statement, Vector]]) -> None:
-        """Stores each statement's value, which has been computed, at its target."""
+        """Store each statement's value, which has been computed, at its target."""
         places = [
             (self.place(cast(Read, target)), value, self.evaluate(term.operands[0]) if is_masked(term) else None)
             for (target, term, _), value in stores
@@ -123,5 +129,8 @@ class CudaScope(Scope):
 
 
 def both(first: Vector | None, second: Vector | None) -> Vector | None:
-    """None is a condition that always holds."""
+    """Return the conjunction of two conditions.
+
+    None is a condition that always holds.
+    """
     return second if first is None else first if second is None else first & second

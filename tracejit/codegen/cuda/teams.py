@@ -113,7 +113,10 @@ class TeamTemplate:
     def _within_bounds(
         self, scope: CudaScope, variables: Sequence[Variable], valid: Vector | None
     ) -> tuple[CudaScope, Vector | None]:
-        """A thread past the end of a loop that stops early redoes its first point, and is not `valid`."""
+        """Apply the dynamic bounds of these loops.
+
+        A thread past the end of a loop that stops early redoes its first point, and is not `valid`.
+        """
         for variable in filter(self._kernel.dynamic_bounds.__contains__, variables):
             counter, stop = scope.counters[variable], scope.first(self._kernel.dynamic_bounds[variable])
             valid = both(valid, counter < stop)
@@ -121,7 +124,10 @@ class TeamTemplate:
         return scope, valid
 
     def _steps(self, scope: CudaScope) -> None:
-        """What a thread has computed or stored is looked up in `values`, so it never waits on memory for it."""
+        """Emit the kernel's steps.
+
+        What a thread has computed or stored is looked up in `values`, so it never waits on memory for it.
+        """
         kernel = self._kernel
         self._written = {access.buffer for access in kernel.writes}
         self._kept: list[dict[Expression, Vector]] = [{} for _ in range(self._trips if self._unrolled else 0)]
@@ -197,7 +203,10 @@ class TeamTemplate:
         kept.update((statement.target, value) for statement, value in results if not statement.combine)
 
     def _merge(self, scope: CudaScope, combine: str | None, value: Vector) -> Vector:
-        """Every member ends with the team's result."""
+        """Merge the members' partial results.
+
+        Every member ends with the team's result.
+        """
         assert combine is not None
         distance, stop = self._spacing, self._spacing * self._team
         while distance < min(stop, WARP):

@@ -20,7 +20,7 @@ def _crosswise(kernel: Kernel, along: Variable, across: Variable) -> list[Read]:
 
 
 def transposed_axes(kernel: Kernel) -> tuple[Variable, Variable] | None:
-    """The axis that the kernel writes along and one that it reads along, if they differ."""
+    """Return the axis that the kernel writes along and one that it reads along, if they differ."""
     axes = (
         []
         if kernel.inner or kernel.ordered or kernel.dynamic_bounds
@@ -45,7 +45,7 @@ class TransposeTemplate:
         tiles = {read: scope.shared.take(read.dtype, WARP * _PITCH) for read in _crosswise(self._kernel, along, across)}
 
         def at(steps: dict[Variable, Vector]) -> tuple[CudaScope, Vector]:
-            """A point of the tile, clamped into the array, and whether it was inside."""
+            """Return a point of the tile, clamped into the array, and whether it was inside."""
             inside, (first, second) = scope, [scope.counters[axis] + step for axis, step in steps.items()]
             for axis, counter in zip(steps, (first, second)):
                 inside = inside.bind(axis, intrinsic("smin", counter, axis.extent - 1))

@@ -56,7 +56,7 @@ def _ask(question: Callable[..., Any], x: Any, *rest: Any) -> Any:
 
 
 def class_of(x: Any) -> type:
-    """The class of what `x` stands for. For an object of the user's, that is the clone."""
+    """Return the class of what `x` stands for. For an object of the user's, that is the clone."""
     refuse_if_poison(x)
     kind = _ask(type, x)
     if not str(kind.__module__).startswith("tracejit.frontend"):
@@ -79,7 +79,10 @@ def _type(*args: Any, **kwargs: Any) -> type:
 
 
 def type_as_a_value(frame: FrameType) -> Any:
-    """`type`, where it is not called at once. As a function it would show the stand-ins' own classes."""
+    """Return the stand-in for `type`, where it is not called at once.
+
+    As a function it would show the stand-ins' own classes.
+    """
     if not bytecode.IS_KNOWN:
         refuse(bytecode.unknown_bytecode("a use of `type`"))
     if bytecode.is_used_as_a_class(frame):
@@ -93,7 +96,7 @@ def type_as_a_value(frame: FrameType) -> Any:
 
 
 def _is_ours(x: Any) -> bool:
-    """Whether it is a stand-in whose own class has other methods than the one that it stands for."""
+    """Return whether it is a stand-in whose own class has other methods than the one that it stands for."""
     return issubclass(type(x), Facade | Poison | Wrapper | SparseStandIn)
 
 

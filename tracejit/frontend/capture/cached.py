@@ -31,12 +31,12 @@ _WITH_EFFECTS = frozenset(("__import__", "exec", "globals", "input", "open", "pr
 
 
 def _table_of(cached: Any) -> dict:
-    """The dict in which it keeps its results, which has no name in Python."""
+    """Return the dict in which a cached function keeps its results, which has no name in Python."""
     return next(item for item in gc.get_referents(cached) if type(item) is dict and item is not vars(cached))
 
 
 def _keyword_mark() -> Any:
-    """What stands between the positional arguments and the keywords in a key."""
+    """Return what stands between the positional arguments and the keywords in a key."""
     cached: Any = functools.cache(dict)
     cached(name=None)
     return next(iter(_table_of(cached)))[0]
@@ -46,7 +46,7 @@ _KEYWORD_MARK = _keyword_mark()
 
 
 def _is_cached(table: dict, is_typed: bool, args: tuple, keywords: tuple) -> bool:
-    """Whether a call would be a hit. Were the keys to change their form, it would only ever say no."""
+    """Return whether a call would be a hit. Were the keys to change their form, it would only ever say no."""
     if len(args) == 1 and type(args[0]) in (int, str) and not (keywords or is_typed):
         return args[0] in table
     key = (*args, _KEYWORD_MARK, *itertools.chain(*keywords)) if keywords else args
@@ -54,7 +54,7 @@ def _is_cached(table: dict, is_typed: bool, args: tuple, keywords: tuple) -> boo
 
 
 def _is_value(x: Any) -> bool:
-    """Whether it is a constant or a pure piece of a numeric library."""
+    """Return whether it is a constant or a pure piece of a numeric library."""
     if is_constant(x) or issubclass(type(x), np.dtype):
         return True
     if type(x) is np.ufunc:
@@ -64,7 +64,9 @@ def _is_value(x: Any) -> bool:
 
 
 def _is_self_contained(function: Any, environment: Environment) -> bool:
-    """Whether it reaches nothing but NumPy, SciPy, `math` and unchanged constants, so that it may run at any time."""
+    """Return whether it reaches nothing but NumPy, SciPy, `math` and unchanged constants, so that it may run at any
+    time.
+    """
     if type(function) is not types.FunctionType or function.__closure__:
         return False
     if not is_constant((function.__defaults__, *(function.__kwdefaults__ or {}).values())):
@@ -81,7 +83,10 @@ def _is_self_contained(function: Any, environment: Environment) -> bool:
 
 
 def call_cached(environment: Environment, real: Any, label: str, /, *args: Any, **kwargs: Any) -> Any:
-    """A miss runs the user's code on the real objects, which have yet to see what this call has changed."""
+    """Call a cached function from traced code.
+
+    A miss runs the user's code on the real objects, which have yet to see what this call has changed.
+    """
     guard_function = environment.guard_function
     (values, spelled), (pairs, spelled_pairs) = map(environment.counterpart, (args, tuple(kwargs.items())))
     is_plain = all(map(_is_value, (*values, *dict(pairs).values())))
@@ -110,7 +115,7 @@ def is_dispatcher(function: Callable[..., Any]) -> bool:
 
 
 def capture_dispatcher(environment: Environment, real: Any, name: str, label: str) -> Any:
-    """For what `singledispatch` returns, and for its `dispatch`."""
+    """Capture what `singledispatch` returns, or its `dispatch`."""
     environment.require_same(name, real)
     choose = getattr(real, "dispatch", real)
 

@@ -54,7 +54,7 @@ def _function(environment: Environment, real: types.FunctionType, name: str, lab
 def _clone(
     environment: Environment, real: Any, name: str, capture_globals: Callable[[Environment, dict], Any] | None
 ) -> Any:
-    """Without `lift_globals`, it is a library's, and keeps its own."""
+    """Clone a function. Without `capture_globals`, it is a library's, and keeps its own globals."""
     guard_function, trace, code = environment.guard_function, environment.trace, real.__code__
     guard_function.require(
         f"{name}.__code__ is {guard_function.constant(code)} "
@@ -110,7 +110,10 @@ def _note_identity_tests(trace: Trace, code: types.CodeType) -> None:
 
 
 def _capture_attributes(environment: Environment, real: Any, name: str, clone: Any) -> None:
-    """Those that a call needs are captured now, and the others when traced code first names them."""
+    """Capture a function's attributes.
+
+    Those that a call needs are captured now, and the others when traced code first names them.
+    """
     guard_function, when = environment.guard_function, environment.trace.mentions.when
 
     def capture(key: str) -> None:
@@ -141,7 +144,10 @@ def _capture_attributes(environment: Environment, real: Any, name: str, clone: A
 def _capture_when_named(
     environment: Environment, real: Any, name: str, copy: Any, keys: Iterable[str]
 ) -> NamespaceHolder:
-    """These entries of a wrapper's `__dict__`. Few are ever read, and they lead to all that it wraps."""
+    """Capture these entries of a wrapper's `__dict__` when traced code names them.
+
+    Few are ever read, and they lead to all that it wraps.
+    """
     holder, when = (
         environment.namespace(vars(real), f"{name}.__dict__", vars(copy), ""),
         environment.trace.mentions.when,
@@ -152,7 +158,7 @@ def _capture_when_named(
 
 
 def _built_in_method(environment: Environment, real: Any, name: str, label: str) -> Any:
-    """A method of a built-in type, whether or not it is bound."""
+    """Capture a method of a built-in type, whether or not it is bound."""
     if (owner := getattr(real, "__self__", None)) is not None and not isinstance(owner, types.ModuleType | type):
         environment.guard_function.require(f"{name}.__name__ == {real.__name__!r}")
         copy = environment.capture(owner, f"{name}.__self__", label)

@@ -52,7 +52,7 @@ def _is_plain_base(kind: type) -> bool:
 
 
 def is_clonable(kind: type) -> bool:
-    """Whether it is the user's, and all the state of its instances can be seen."""
+    """Return whether it is the user's, and all the state of its instances can be seen."""
     bases = [*kind.__mro__, *type(kind).__mro__]
     return is_users_class(kind) and all(is_users_class(base) or _is_plain_base(base) for base in bases)
 
@@ -63,7 +63,9 @@ def slot_names(kind: type) -> list[str]:
 
 
 def reads_lazily(kind: type) -> bool:
-    """Not if the class defines `__getattribute__` or calls `object`'s, which would go around ours."""
+    """Return whether attributes can be captured on first use, which they cannot if the class defines `__getattribute__`
+    or calls `object`'s.
+    """
     members = [item for base in filter(is_users_class, kind.__mro__) for item in vars(base).items()]
     return not issubclass(kind, type) and not any(
         "__getattribute__" in (key, *(member.__code__.co_names if type(member) is types.FunctionType else ()))
@@ -82,7 +84,7 @@ class _Lazy:
         return type(captured).__get__(captured, instance, owner) if hasattr(type(captured), "__get__") else captured
 
     def __getattribute__(self, name: str) -> Any:
-        """For code that takes it straight out of the class's dictionary."""
+        """Answer for the member, to code that takes it straight out of the class's dictionary."""
         return getattr(_resolved(self), name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -224,7 +226,7 @@ def _capture_member(environment: Environment, member: Any, expression: str, labe
 
 
 def _supplements(environment: Environment, real: type, clone: type) -> Iterable[tuple[str, Any]]:
-    """The members that make the clone and its instances answer as the originals would."""
+    """Return the members that make the clone and its instances answer as the originals would."""
     if reads_lazily(real) and not issubclass(real, BaseException):
         yield "__getattribute__", _CloneMethod(_read_attribute, environment)
     if real.__repr__ is object.__repr__:
@@ -237,7 +239,10 @@ def _supplements(environment: Environment, real: type, clone: type) -> Iterable[
 
 
 def _read_attribute(environment: Environment, self: Any, key: str) -> Any:
-    """Attributes are captured as they are read, so those that a method ignores cost no guard and no retrace."""
+    """Capture one attribute of an instance.
+
+    Attributes are captured as they are read, so those that a method ignores cost no guard and no retrace.
+    """
     if (holder := environment.attributes.get(id(self))) is not None:
         if key in EVERYTHING and key.startswith("__"):
             holder.load_all()
@@ -253,7 +258,10 @@ def _default_repr(environment: Environment, self: Any) -> str:
 
 
 def _subclass_hook(environment: Environment, kind: type, other: type) -> Any:
-    """Only the original knows what has been registered with it."""
+    """Answer `issubclass` for a clone.
+
+    Only the original knows what has been registered with it.
+    """
     real, real_other, constant = (
         environment.original_of(kind),
         environment.original_of(other),
@@ -271,7 +279,10 @@ _subclasses: Callable[[type], list[type]] = type.__subclasses__
 
 
 def _guard_descriptions(environment: Environment, real: type, holder: _ClassHolder) -> None:
-    """What can be asked about a class is guarded once traced code may ask it."""
+    """Guard a class's name, members and other descriptions.
+
+    What can be asked about a class is guarded once traced code may ask it.
+    """
     guard_function, when, name, clone = (
         environment.guard_function,
         environment.trace.mentions.when,

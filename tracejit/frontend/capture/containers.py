@@ -20,7 +20,7 @@ _LONG_LIST = 64  # of numbers, beyond which it is compared as a whole instead of
 
 
 def snapshot_of(items: list[Any]) -> bytes | None:
-    """The contents of a long list of numbers. Version 2 gives equal lists equal bytes, and tells 1 from 1.0."""
+    """Return the contents of a long list of numbers. Version 2 gives equal lists equal bytes, and tells 1 from 1.0."""
     is_long = len(items) > _LONG_LIST and {int, float, bool, str}.issuperset(map(type, items))
     return marshal.dumps(items, 2) if is_long else None
 
@@ -65,7 +65,7 @@ class ListHolder(_SequenceHolder):
 
 class DequeHolder(_SequenceHolder):
     def changes(self) -> list[Change]:
-        """The fewer of the stores that move a window along, and of those that leave the items where they are."""
+        """Return the fewer of the stores that move a window along, and of those that leave the items where they are."""
         items, before = self._items(), self.before
         in_place = self._stores(items) + [Change(f"{self.name}.pop()")] * (len(before) - len(items))
         in_place += self._extension(items[len(before) :])
@@ -108,14 +108,14 @@ def _capture_items(environment: Environment, items: list[Any], expression: str, 
 
 
 def _unbound(environment: Environment, real: Any, base: type, method: str, name: str) -> str:
-    """The guard function's call of a method of `base`, which a subclass of the user's may have overridden."""
+    """Return the guard function's call of a method of `base`, which a subclass of the user's may have overridden."""
     if getattr(type(real), method) is not getattr(base, method):
         return f"{environment.guard_function.constant(base)}.{method}({name})"
     return name if method == "__iter__" else f"{name}.{method}()"
 
 
 def capture_tuple(environment: Environment, real: tuple, kind: Any, name: str, label: str) -> Any:
-    """As an instance of `kind`, which may be the clone of a subclass. So it is for lists and dicts."""
+    """Capture a tuple as an instance of `kind`, which may be the clone of a subclass. So it is for lists and dicts."""
     items = _capture_items(
         environment, list(tuple.__iter__(real)), _unbound(environment, real, tuple, "__iter__", name), label
     )
@@ -188,7 +188,10 @@ class _OrderedSet(set):
 
 
 def capture_set(environment: Environment, real: set | frozenset, name: str) -> Any:
-    """None unless its items are constants. Equal sets may list them in different orders, so the order is guarded."""
+    """Return the copy of a set, or None unless its items are constants.
+
+    Equal sets may list them in different orders, so the order is guarded.
+    """
     if not all(map(is_constant, items := list(real))):
         return None
     if all(type(item) is str for item in items):

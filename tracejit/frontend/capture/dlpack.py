@@ -28,7 +28,7 @@ def report_writes(environment: Environment, real: Any, name: str, copy: Any) -> 
 
 
 def capture_dlpack_array(environment: Environment, real: Any, name: str, label: str) -> Any:
-    """For one that is not on a GPU."""
+    """Capture another library's array that is not on a GPU."""
     guard_function = environment.guard_function
     environment.require_type(name, real)
     try:
@@ -56,7 +56,10 @@ def capture_dlpack_array(environment: Environment, real: Any, name: str, label: 
 
 
 def _capture_base(environment: Environment, tensor: Any, name: str, label: str) -> None:
-    """Tensors that overlap can be traced as views of the one that they are parts of."""
+    """Capture the tensor that a tensor is a part of.
+
+    Tensors that overlap can be traced as views of the one that they are parts of.
+    """
     base = tensor._base
     if base is not None and base.dtype == tensor.dtype and not (base.requires_grad or foreign.is_lazy(base)):
         environment.capture(base, f"{name}._base", f"{label}.base")

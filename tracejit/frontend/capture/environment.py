@@ -59,7 +59,9 @@ DeviceView = Callable[[Any], Any]
 
 
 class Environment:
-    """With `dry_run`, arrays are captured to copies instead, to run the function in NumPy without effects.
+    """The private copy of all that a traced function can reach.
+
+    With `dry_run`, arrays are captured to copies instead, to run the function in NumPy without effects.
 
     `shared` is for `Identities`. A function that `runs_plainly` has a meaning without tracing, so NumPy can run a call.
     """
@@ -102,7 +104,10 @@ class Environment:
         trace.environment = self
 
     def release(self) -> None:
-        """The copies form cycles, which would keep the user's arrays alive until the next collection."""
+        """Drop the copies.
+
+        The copies form cycles, which would keep the user's arrays alive until the next collection.
+        """
         for table in (self.holders, self.attributes, self._copies, self._originals, self._inputs):
             table.clear()
         self.identities = Identities(self.guard_function, {})
@@ -126,7 +131,9 @@ class Environment:
             self.is_cloning = False
 
     def find_logs(self) -> bool:
-        """Whether a list that was given the text of a value could be taken for a log, which cannot read it back."""
+        """Return whether a list that was given the text of a value could be taken for a log, which cannot read
+        it back.
+        """
         names = [self.origins[id(items)] for items in self.output.text_lists if id(items) in self.origins]
         labels = {self.guard_function.labels[name] for name in names} - self.history.read_lists
         news = [label for label in labels if self.history.integers.get(f"length of {label}") is not None]
@@ -143,11 +150,11 @@ class Environment:
         return {holder.label for holder in self.holders if isinstance(holder, LogHolder) and holder.was_read}
 
     def unshared(self) -> dict[int, tuple[Any, bool]]:
-        """The numbers and tuples that have several stand-ins, which traced code may have compared."""
+        """Return the numbers and tuples that have several stand-ins, which traced code may have compared."""
         return self.identities.unshared() if self.identities.matter(self.trace.identity.compared) else {}
 
     def changes(self) -> list[Change]:
-        """The stores that would bring the user's objects to where traced code has brought their copies."""
+        """Return the stores that would bring the user's objects to where traced code has brought their copies."""
         return [change for holder in list(self.holders) for change in holder.changes()]
 
     def snapshot(self, roots: Iterable[Any]) -> StateSnapshot:
@@ -157,7 +164,7 @@ class Environment:
         return MadeMatrix(matrix)
 
     def effect_count(self) -> int:
-        """Of the arrays written, the lines printed and the generators drawn from."""
+        """Return a count of the arrays written, the lines printed and the generators drawn from."""
         written = sum(array.storage.written_at is not None for array in self.arrays.values())
         return written + sum(effect.count for effect in self.trace.effects.values())
 
@@ -165,7 +172,10 @@ class Environment:
         return bool(self.effect_count() or self.changes())
 
     def require_no_finalizers(self) -> None:
-        """An object that loses its last reference would run its `__del__` there and then."""
+        """Refuse a trace that lets go of an object with a `__del__`.
+
+        An object that loses its last reference would run its `__del__` there and then.
+        """
         for item in (self.original_of(item) for holder in self.holders for item in holder.dropped()):
             callbacks = [ref.__callback__ for ref in weakref.getweakrefs(item) if type(ref) is weakref.ref]
             has_hook = known.is_users_class(type(item)) and hasattr(type(item), "__del__")
@@ -174,7 +184,9 @@ class Environment:
                 refuse(f"letting go of a {kind} cannot be compiled, since it has a finalizer. Do that outside.")
 
     def require_distinct(self, has_changes: bool) -> None:
-        """What were different objects while tracing must not be one object in a later call.
+        """Guard that distinct objects stay distinct.
+
+        What were different objects while tracing must not be one object in a later call.
 
         For some, that takes a guard only if they are changed or their identities are compared.
         """
@@ -188,7 +200,10 @@ class Environment:
             self.guard_function.require_distinct(names, _ALIASED)
 
     def require_no_traps(self) -> None:
-        """For code that NumPy's error state applies to. This package's own operators are not such code."""
+        """Refuse code that NumPy's error state applies to, if that state has traps.
+
+        This package's own operators are not such code.
+        """
         if not self._traps_are_guarded:
             self._traps_are_guarded, constant = True, self.guard_function.constant
             current, traps = f"{constant(error_state.current)}()", f"{constant(error_state.traps)}()"
@@ -198,7 +213,10 @@ class Environment:
                 refuse(error_state.REFUSAL)
 
     def note_origin(self, real: Any, name: str, copy: Any) -> None:
-        """Equal tuples are often one object by chance, which is not worth a guard. So one is filed under its copy."""
+        """Remember which real object a copy stands for.
+
+        Equal tuples are often one object by chance, which is not worth a guard. So one is filed under its copy.
+        """
         self.origins[id(copy)], self._originals[id(copy)] = name, (real, copy)
 
     def remember(self, real: Any, name: str, copy: Any, mutable: bool = False, rarely_aliased: bool = False) -> Any:
@@ -223,7 +241,7 @@ class Environment:
             self.guard_function.require(f"{name} is {self.guard_function.constant(real)}")
 
     def guard_when_named(self, real: Any, name: str, keys: Iterable[str]) -> None:
-        """For attributes that the copy has as they are now, and that nothing but their names leads to."""
+        """Guard attributes that the copy has as they are now, once traced code names them."""
 
         def guard(key: str) -> None:
             same = f"{name}.{key} == {self.guard_function.constant(getattr(real, key))}"
@@ -233,7 +251,10 @@ class Environment:
             self.trace.mentions.when([key], functools.partial(guard, key))
 
     def capture(self, real: Any, expression: str, label: str) -> Any:
-        """The copy of `real`, which the guard function reaches by `expression`. `label` is the same in every trace."""
+        """Return the copy of `real`, which the guard function reaches by `expression`.
+
+        `label` is the same in every trace.
+        """
         try:
             self.guard_function.labels.setdefault(name := self.guard_function.assign(expression), label)
             return self._capture(real, name, label)
@@ -246,13 +267,13 @@ class Environment:
             refuse(f"using this {type(real).__qualname__} cannot be compiled ({type(error).__name__}: {error}).")
 
     def capture_whole(self, real: Any, expression: str, label: str) -> Any:
-        """For a dict that Python itself will read, so that no log can stand in for it."""
+        """Capture a dict that Python itself will read, so that no log can stand in for it."""
         self.history.read_lists.add(label)
         copy = self.capture(real, expression, label)
         return holder_of(copy).read_whole() if issubclass(type(copy), Log) else copy
 
     def capture_constant(self, real: Any, label: str = "") -> Any:
-        """The copy of something that other guards have fixed."""
+        """Return the copy of something that other guards have fixed."""
         return self.capture(real, self.guard_function.constant(real), label)
 
     def _capture(self, real: Any, name: str, label: str) -> Any:
@@ -340,7 +361,10 @@ class Environment:
         return copy
 
     def contents(self, real: np.ndarray, name: str, label: str) -> Any:
-        """The copy of an array that may change. Arrays that overlap are one input, so that each shows all writes."""
+        """Return the copy of an array that may change.
+
+        Arrays that overlap are one input, so that each shows all writes.
+        """
         if self.is_dry_run:
             copy = real.copy(order="K")
             copy.flags.writeable = real.flags.writeable
@@ -352,7 +376,7 @@ class Environment:
         return self._input(real, name)
 
     def _wholes(self, real: np.ndarray, name: str, label: str) -> Iterator[tuple[np.ndarray, str, Any]]:
-        """Arrays that it lies in, with their names and copies. Between libraries, only addresses tell."""
+        """Return the arrays that it lies in, with their names and copies. Between libraries, only addresses tell."""
 
         def holds(whole: np.ndarray) -> bool:
             return whole.dtype == real.dtype and whole.flags.writeable and lies_in(real, whole)
@@ -411,7 +435,7 @@ class Environment:
         return self.arrays[name]
 
     def namespace(self, real: dict[str, Any], name: str, copy: dict[str, Any], label: str) -> NamespaceHolder:
-        """The holder of a dict of attributes, whose entries are captured as they are read."""
+        """Return the holder of a dict of attributes, whose entries are captured as they are read."""
 
         def capture(item: Any, expression: str, key: str) -> Any:
             return self.capture(item, expression, f"{label}.{key}")
@@ -436,7 +460,7 @@ class Environment:
             self.holders.append(slots_holder(name, copy, keys))
 
     def counterpart(self, copy: Any) -> tuple[Any, str]:
-        """The real object that `copy` stands for, and the guard function's expression for it."""
+        """Return the real object that `copy` stands for, and the guard function's expression for it."""
         if id(copy) in self._originals:
             return self.original_of(copy), self.origins[id(copy)]
         if type(copy) is tuple:
@@ -448,7 +472,10 @@ class Environment:
         return real, self.guard_function.constant(real)
 
     def real_id(self, copy: Any, /) -> int:
-        """State is often filed under the id of an array, so it has to be the real one's."""
+        """Return the `id` of the object that a copy stands for.
+
+        State is often filed under the id of an array, so it has to be the real one's.
+        """
         if id(copy) not in self._originals:
             refuse("the `id` of something made in the function cannot be compiled. Use a name or a position instead.")
         real, name = self.counterpart(copy)

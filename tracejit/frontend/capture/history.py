@@ -11,7 +11,7 @@ from tracejit.frontend.capture.logs import outline_of
 
 @dataclass
 class History:
-    """The findings, by label.
+    """What earlier traces of a function have found out, by label.
 
     An integer that has changed is traced as a `Number`, so a step counter does not cost a trace for each value.
     A container whose outline has changed is taken for a log, until it is seen to be read whole.

@@ -30,7 +30,7 @@ class Change(NamedTuple):
 
 
 def listed(items: Sequence[Any]) -> str:
-    """The template of a list of these."""
+    """Return the format string for a list of these."""
     return f"[{'{}, ' * len(items)}]"
 
 
@@ -42,7 +42,9 @@ def read_slot(owner: Any, key: str) -> Any:
 
 
 def moved_keys(before: Iterable[Any], now: Iterable[Any]) -> list[Any]:
-    """The keys of a dict that were inserted, or removed and inserted again, to get from one order to the other."""
+    """Return the keys of a dict that were inserted, or removed and inserted again, to get from one order to the
+    other.
+    """
     remaining, now = map(id, before), list(now)
     kept = next((place for place, key in enumerate(now) if id(key) not in remaining), len(now))
     return now[kept:]
@@ -57,13 +59,16 @@ class Holder:
         raise NotImplementedError
 
     def dropped(self) -> Iterable[Any]:
-        """What it held at first and holds no more: the copy, or the original if that was never read."""
+        """Return what it held at first and holds no more: the copy, or the original if that was never read."""
         return ()
 
 
 @dataclass(eq=False)
 class NamespaceHolder(Holder):
-    """Globals or an object's attributes. An entry is captured, and so guarded, only when it is first read."""
+    """The holder of globals or an object's attributes.
+
+    An entry is captured, and so guarded, only when it is first read.
+    """
 
     real: dict[str, Any]
     capture: Callable[[Any, str, str], Any]  # of the object, the guard function's expression for it, and its name
@@ -81,7 +86,10 @@ class NamespaceHolder(Holder):
             self.require(f"{key!r} not in {self.name}")
 
     def require_keys(self) -> None:
-        """For code that deletes. Whether a key was there before cannot be told from what is there afterwards."""
+        """Guard the set of keys, for code that deletes.
+
+        Whether a key was there before cannot be told from what is there afterwards.
+        """
         keys = list(self.real)
         if not all(type(key) is str for key in keys):
             refuse("attributes whose names are no strings cannot be compiled. Keep them in a dict of their own.")
@@ -142,7 +150,7 @@ def cell_holder(name: str, cell: CellType) -> Holder:
 
 @dataclass(eq=False)
 class FixedHolder(Holder):
-    """Something that traced code may read but not change."""
+    """The holder of something that traced code may read but not change."""
 
     before: Any
 

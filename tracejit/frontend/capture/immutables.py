@@ -32,14 +32,14 @@ _REASON = "which of its numbers or tuples are one object changes"
 
 
 def is_constant(x: Any) -> bool:
-    """Whether it is a value that nothing can change, and that its text describes."""
+    """Return whether it is a value that nothing can change, and that its text describes."""
     if type(x) in (tuple, frozenset):
         return all(map(is_constant, x))
     return type(x) in PLAIN or type(x) in (float, complex) or (type(x).__module__ == "numpy" and np.isscalar(x))
 
 
 def is_fixed(x: Any) -> bool:
-    """Whether it never changes and leads to nothing of the user's, so that it can stand for itself."""
+    """Return whether it never changes and leads to nothing of the user's, so that it can stand for itself."""
     kind = type(x)
     if kind is object or issubclass(kind, _BY_IDENTITY):
         return True
@@ -61,7 +61,10 @@ class _Captured(NamedTuple):
 
 
 class Identities:
-    """`shared` has, by id, the objects that an earlier attempt found to need one stand-in, and whether it is itself."""
+    """The stand-ins of numbers and tuples, for code that compares them with `is`.
+
+    `shared` has, by id, the objects that an earlier attempt found to need one stand-in, and whether it is itself.
+    """
 
     def __init__(self, guard_function: GuardFunction, shared: dict[int, tuple[Any, bool]]) -> None:
         self._guard_function, self._shared = guard_function, shared
@@ -69,7 +72,7 @@ class Identities:
         self._labels = {ANY}
 
     def stand_in(self, real: Any, name: str) -> list[Any]:
-        """The stand-in that `real` has to share, if any."""
+        """Return the stand-in that `real` has to share, if any."""
         if id(real) not in self._shared:
             return []
         if self._shared[id(real)][1]:
@@ -86,7 +89,7 @@ class Identities:
         return not compared.isdisjoint(self._labels)
 
     def unshared(self) -> dict[int, tuple[Any, bool]]:
-        """The objects that were given several stand-ins, and that another attempt would treat otherwise."""
+        """Return the objects that were given several stand-ins, and that another attempt would treat otherwise."""
         found = {
             key: (group[0].real, any(captured.copy is captured.real for captured in group))
             for key, group in self._captured.items()

@@ -47,7 +47,7 @@ class _InstanceHolder(Holder):
 
 
 def capture_instance(environment: Environment, real: Any, name: str, label: str) -> Any:
-    """None if the object has state that we cannot see."""
+    """Return the copy of an object, or None if it has state that we cannot see."""
     kind = type(real)
     if isinstance(real, BaseException) or not (kind in RECORDS or is_clonable(kind)):
         return None
@@ -85,7 +85,10 @@ def _without_attributes(environment: Environment, real: Any, clone: type, name: 
 
 
 def _capture_attributes(environment: Environment, real: Any, owner: Any, name: str, label: str, lazily: bool) -> None:
-    """The dict of attributes is an object like any other, which may be the owner itself or have other owners."""
+    """Capture an object's attributes.
+
+    The dict of attributes is an object like any other, which may be the owner itself or have other owners.
+    """
     spelled = f"{name}.__dict__" if lazily else f"object.__getattribute__({name}, '__dict__')"
     if type(real) is dict and environment.copy_of(real) is None:
         copy = object.__getattribute__(owner, "__dict__")

@@ -40,7 +40,10 @@ _MATRIX_QUESTIONS = ("issparse", "isspmatrix")
 
 
 def _call_ufunc(ufunc: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """NumPy does not look inside a list for tracers."""
+    """Call a ufunc from traced code.
+
+    NumPy does not look inside a list for tracers.
+    """
     if choices.Choice in map(type, args) and type(ufunc) is np.ufunc:
         return choices.call_ufunc(ufunc, *args, **kwargs)
     operands = {"outer": 2, "reduceat": 2}.get(ufunc.__name__, getattr(ufunc, "nargs", 1))  # an axis may follow
@@ -52,12 +55,18 @@ def _call_ufunc(ufunc: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 @cache
 def _dispatched(function: Callable[..., Any]) -> Replacement:
-    """One stand-in for each function, so that `reduction is np.sum` still holds."""
+    """Return the stand-in for a NumPy function.
+
+    One stand-in for each function, so that `reduction is np.sum` still holds.
+    """
     return Replacement(function, dispatch, function)
 
 
 def called_form(member: Any) -> Any:
-    """What replaces a type such as np.float32, or a ufunc or its method, where it is called. None for anything else."""
+    """Return what replaces a type such as np.float32, or a ufunc or its method, where it is called.
+
+    None for anything else.
+    """
     kind = type(member)
     if kind is np.ufunc or (kind is types.BuiltinMethodType and type(member.__self__) is np.ufunc):
         return partial(_call_ufunc, member)
@@ -68,7 +77,7 @@ def called_form(member: Any) -> Any:
 
 
 def _stand_in(environment: Environment, member: Any, home: Home, judged: Any) -> Any:
-    """None if it may not be used."""
+    """Return the stand-in for a library's member, or None if it may not be used."""
     is_class = isinstance(member, type)
     if is_class and issubclass(member, BaseException):
         return member
@@ -98,7 +107,7 @@ def _stand_in(environment: Environment, member: Any, home: Home, judged: Any) ->
 
 
 def capture_callable(environment: Environment, real: Any, home: Home, name: str, judged_by: type | None = None) -> Any:
-    """The version of a library's function or class that traced code may use. A method is judged by its class."""
+    """Return the version of a library's function or class that traced code may use. A method is judged by its class."""
     environment.require_same(name, real)
     if (copy := _stand_in(environment, real, home, judged_by or real)) is None:
         return environment.remember(real, name, untraceable(real, f"`{home}`"))
@@ -108,7 +117,10 @@ def capture_callable(environment: Environment, real: Any, home: Home, name: str,
 
 
 def capture_member(environment: Environment, real: Any, expression: str, label: str) -> Any:
-    """Something from a library's module. Its numbers are constants, and its tables are read an entry at a time."""
+    """Capture something from a library's module.
+
+    Its numbers are constants, and its tables are read an entry at a time.
+    """
     if type(real) in (float, complex):
         environment.require_same(expression, real)
         return environment.identities.note(real, environment.guard_function.constant(real), label, real)
@@ -120,7 +132,7 @@ def capture_member(environment: Environment, real: Any, expression: str, label: 
 
 
 def capture_object(environment: Environment, real: Any, name: str, label: str) -> Any:
-    """The stand-in for one of a library's objects that is no function and no class. None if there is none."""
+    """Return the stand-in for one of a library's objects that is no function and no class. None if there is none."""
 
     def attribute(key: str) -> Any:
         return environment.capture(getattr(real, key), f"{name}.{key}", f"{label}.{key}")
@@ -152,7 +164,10 @@ class _DecimalHolder(Holder):
 
 
 def watch_decimals(environment: Environment) -> None:
-    """Arithmetic on decimals is pure, but for its context."""
+    """Guard the context of `decimal`.
+
+    Arithmetic on decimals is pure, but for its context.
+    """
     if not any(type(holder) is _DecimalHolder for holder in environment.holders):
         now = _decimal_context()
         environment.guard_function.require(

@@ -26,7 +26,7 @@ _MOST_STORES = 64  # that a read is compared with
 
 
 def outline_of(real: Any) -> int:
-    """A number that changes when an ordinary copy of the container would need another trace."""
+    """Return a number that changes when an ordinary copy of the container would need another trace."""
     items = list(real.values() if type(real) is dict else real)
     return hash((type(real) is list and snapshot_of(items)) or tuple(map(type, items)))
 
@@ -62,7 +62,7 @@ class LogHolder(Holder):
         return key.name if type(key) is Number else self._environment.guard_function.literal(key)
 
     def _found(self, key: Any) -> list[Any]:
-        """The item that the container has at `key` by now, if any."""
+        """Return the item that the container has at `key` by now, if any."""
         if len(self._stores) > _MOST_STORES:
             self.read_whole()
         for stored, item in reversed(self._stores):
@@ -79,7 +79,7 @@ class LogHolder(Holder):
         return [self._environment.capture(self._real[real], f"{self.name}[{spelled}]", label)]
 
     def entry(self, key: Any) -> list[Any]:
-        """The item of a dict, if it has one."""
+        """Return the item of a dict, if it has one."""
         return self._found(self._checked_key(key))
 
     def store_entry(self, key: Any, item: Any) -> None:
@@ -115,7 +115,10 @@ class LogHolder(Holder):
 
 
 class Log(Poison):
-    """`methods` gives those that need not read the whole, by name."""
+    """The stand-in for a container that keeps changing, of which single items are guarded.
+
+    `methods` gives those that need not read the whole, by name.
+    """
 
     def __init__(self, holder: LogHolder) -> None:
         object.__setattr__(self, "holder", holder)

@@ -34,7 +34,10 @@ class _GlobalsHolder(NamespaceHolder):
 
 
 class Globals(dict):
-    """Python looks a global up through `__missing__` when a function's globals are a subclass of dict."""
+    """The globals of traced code, each captured on first use.
+
+    Python looks a global up through `__missing__` when a function's globals are a subclass of dict.
+    """
 
     holder: NamespaceHolder
     replaces_types: bool
@@ -157,7 +160,7 @@ def _is_of_its_class(module: ModuleType, key: str) -> bool:
 
 
 def _missing(module: _Module, key: str) -> Any:
-    """For a name that the module's dictionary lacks."""
+    """Look up a name that the module's dictionary lacks."""
     real = _state(module)[1]
     if key == "__class__":
         return type(real)
@@ -191,7 +194,10 @@ class _UserModule(_Module):
 
 
 class _LibraryModule(_Module):
-    """NumPy's dispatch never sees `np.zeros`, so this is how it comes to return a tracer without being patched."""
+    """The stand-in for a library's module.
+
+    NumPy's dispatch never sees `np.zeros`, so this is how it comes to return a tracer without being patched.
+    """
 
     def __getattribute__(self, key: str) -> Any:
         environment, real, name, members = _state(self)

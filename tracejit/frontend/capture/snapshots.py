@@ -28,7 +28,7 @@ _LEAVES = frozenset((*PLAIN, float, complex, np.float32, np.float64, np.int64, n
 
 
 def _parts(x: Any) -> list[Any]:
-    """The objects that `x` holds, as far as traced code could change them."""
+    """Return the objects that `x` holds, as far as traced code could change them."""
     kind = type(x)
     if issubclass(kind, type):
         return [*vars(x).keys(), *vars(x).values(), *x.__bases__] if is_users_class(x) else []
@@ -44,7 +44,10 @@ def _parts(x: Any) -> list[Any]:
 
 
 def _is_opaque_iterator(kind: type) -> bool:
-    """Its position cannot be seen, so it is taken to have moved."""
+    """Return whether a type is an iterator that we cannot look into.
+
+    Its position cannot be seen, so it is taken to have moved.
+    """
     return hasattr(kind, "__next__") and not (is_users_class(kind) or issubclass(kind, Poison))
 
 

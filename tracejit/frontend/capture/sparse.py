@@ -52,7 +52,10 @@ class MatrixSource:
 
 
 class _SparseMatrix(SparseStandIn):
-    """Its operators, and the methods that leave it as it is, are library steps."""
+    """The stand-in for a SciPy sparse matrix.
+
+    Its operators, and the methods that leave it as it is, are library steps.
+    """
 
     __array_ufunc__ = None  # so that NumPy's scalars leave an operator to it
 
@@ -71,7 +74,10 @@ class _SparseMatrix(SparseStandIn):
 
 
 def _require_canonical(origin: MatrixSource, name: str, is_certain: bool) -> None:
-    """If the method is certain to sort the entries, one call in NumPy leaves a matrix that later calls can take."""
+    """Refuse a method that would sort a matrix's entries in place.
+
+    If the method is certain to sort the entries, one call in NumPy leaves a matrix that later calls can take.
+    """
     if hasattr(origin.real, "has_canonical_format") and not origin.fixed("has_canonical_format"):
         message = f"`{name}` would sort this matrix's entries in place. Call its sum_duplicates() beforehand."
         if is_certain and (name != "todia" or origin.real.format == "coo"):
@@ -94,7 +100,7 @@ def _operator(name: str, reflected: bool) -> Callable[..., Any]:
 
 
 class MadeMatrix(_SparseMatrix):
-    """One that a library returned to traced code."""
+    """A sparse matrix that a library returned to traced code."""
 
     def __init__(self, matrix: Any) -> None:
         def traced(item: Any) -> Any:
@@ -124,7 +130,10 @@ class MadeMatrix(_SparseMatrix):
 
 
 class CapturedMatrix(_SparseMatrix, Poison):
-    """Its `data` is an array like any other, so a training step can update the values in place."""
+    """A sparse matrix of the user's.
+
+    Its `data` is an array like any other, so a training step can update the values in place.
+    """
 
     def __init__(self, origin: MatrixSource) -> None:
         Poison.__init__(self, origin.real, _MESSAGE)

@@ -29,7 +29,7 @@ def traps() -> bool:
 
 
 def noting_traps(sprung: list[str]) -> np.errstate:
-    """The settings in force, except that each trap adds its error to `sprung` and then raises."""
+    """Use the error settings in force, except that each trap adds its error to `sprung` and then raises."""
 
     def spring(error: str, flag: int) -> None:
         sprung.append(error)

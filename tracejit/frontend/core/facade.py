@@ -15,7 +15,9 @@ def _is_special(name: str) -> bool:
 
 
 class Facade:
-    """It has the attributes that its subclass defines, and those that `_attribute` gives. It refuses all others.
+    """A stand-in that refuses every attribute which it does not model.
+
+    It has the attributes that its subclass defines, and those that `_attribute` gives. It refuses all others.
 
     A subclass keeps its own state in `__slots__`. `_kind` is the class that it stands for, and `_what` describes that.
     """

@@ -36,7 +36,7 @@ class GuardFunction:
         self._scope = {}
 
     def evaluate(self, expression: str) -> Any:
-        """On the call that is being traced."""
+        """Return the value of an expression on the call that is being traced."""
         lines, self._evaluated = self._guards[self._evaluated :], len(self._guards)
         exec("\n".join(line for line in lines if line not in self._reasons), self.namespace, self._scope)
         return eval(expression, self.namespace, self._scope)
@@ -47,7 +47,10 @@ class GuardFunction:
         return name
 
     def literal(self, value: Any) -> str:
-        """Unlike with `constant`, equal numbers are spelled alike."""
+        """Return the expression for a number.
+
+        Unlike with `constant`, equal numbers are spelled alike.
+        """
         is_short = (type(value) is int and abs(value) < 1 << 64) or (type(value) is float and math.isfinite(value))
         return f"({value!r})" if is_short else self.constant(value)
 
@@ -65,7 +68,7 @@ class GuardFunction:
         return name
 
     def unpack(self, expression: str, count: int) -> list[str]:
-        """Names for the items. A different count raises, which is a miss."""
+        """Name for the items. A different count raises, which is a miss."""
         names = [self.fresh() for _ in range(count)]
         self.add(f"[{', '.join(names)}] = {expression}")
         return names
@@ -83,11 +86,17 @@ class GuardFunction:
                 self.require(f"{first} is not {second}", reason)
 
     def end_guards(self) -> None:
-        """From here on the trace is known to apply, so lines may have effects and raise errors."""
+        """Mark the end of the guards.
+
+        From here on the trace is known to apply, so lines may have effects and raise errors.
+        """
         self._lines = self.body
 
     def finish(self, result: str | None) -> Callable[..., Any]:
-        """call(function, args, kwargs). Without a `result` it only checks, and then returns None."""
+        """Compile the lines into `call(function, args, kwargs)`.
+
+        Without a `result` it only checks, and then returns None.
+        """
         lines = [
             "def call(function, args, kwargs):",
             "    try:",
@@ -101,7 +110,7 @@ class GuardFunction:
         return self.namespace.pop("call")
 
     def cause_of_miss(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> str | None:
-        """In words, the first guard that a call fails."""
+        """Describe, in words, the first guard that a call fails."""
         scope = self.namespace | {"function": function, "args": args, "kwargs": kwargs}
         for line in self._guards:
             try:
@@ -118,9 +127,9 @@ class GuardFunction:
         return None
 
     def label(self, expression: str) -> str | None:
-        """What the user would call the first thing that it mentions."""
+        """Return what the user would call the first thing that it mentions."""
         return next((self.labels[name] for name in _NAME.findall(expression) if self.labels.get(name)), None)
 
     def conditions(self) -> list[tuple[str, str | None]]:
-        """For each guard: what it means for it to fail, and the label to put at its {}."""
+        """Return, for each guard: what it means for it to fail, and the label to put at its {}."""
         return [(reason, self.label(line)) for line, reason in self._reasons.items()]

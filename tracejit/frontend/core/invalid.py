@@ -29,12 +29,17 @@ def watching_numbers() -> Iterator[None]:
 
 
 def nans_of(guard_function: GuardFunction) -> dict[str, Source | str]:
-    """For each computed number that is NaN, by name: the line that made it, or the label of an input that was."""
+    """Return, for each computed number that is NaN, by name: the line that made it, or the label of an input
+    that was.
+    """
     return _origins.setdefault(guard_function, {})
 
 
 def watch(result: Any, operands: Sequence[Any], function: Any) -> None:
-    """`result` is the `Number` that `function` has just computed from these."""
+    """Note where a NaN comes from.
+
+    `result` is the `Number` that `function` has just computed from these.
+    """
     if not _is_watching.get():
         return
     guard_function, origins = result.trace.guard_function, nans_of(result.trace.guard_function)

@@ -51,7 +51,10 @@ def as_laid_out_in_files(arrays: Sequence[Any]) -> list[dict[int, np.ndarray]]:
 
 
 def _placement(address: int) -> _FileRange:
-    """Where the system does not tell, every map is taken to begin at the same byte of one file."""
+    """Return the part of a file that an address is mapped to.
+
+    Where the system does not tell, every map is taken to begin at the same byte of one file.
+    """
     for line in _MAPS.read_bytes().splitlines() if _MAPS.exists() else ():
         span, _, offset, device, inode, *_ = line.split()
         start, stop = (int(bound, 16) for bound in span.split(b"-"))

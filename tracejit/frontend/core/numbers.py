@@ -57,7 +57,7 @@ class Number(OperatorMixin):
         return type(self.current)
 
     def pin(self) -> Any:
-        """The value, which every call that reuses this trace must then have too."""
+        """Return the value, and guard it, so that every call that reuses this trace has it too."""
         if not self.is_pinned and self.trace is active_trace.get():
             self.is_pinned = True
             # Equality alone would confuse the two zeros and never match a NaN.
@@ -92,7 +92,7 @@ def _evaluate(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def compute(function: Callable[..., Any], *args: Any) -> Any:
-    """function(*args) on numbers and immutable constants. The function must be pure."""
+    """Trace function(*args) on numbers and immutable constants. The function must be pure."""
     result = _evaluate(function, *args)
     numbers = [argument for argument in args if type(argument) is Number]
     if all(number.is_pinned for number in numbers):
@@ -126,7 +126,10 @@ def compute(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _require_no_shared_nan(trace: Trace, args: tuple, names: list[str]) -> None:
-    """`in`, `index` and the `==` of containers take one NaN for equal to itself, but would not its two stand-ins."""
+    """Refuse to compare containers that share a NaN.
+
+    `in`, `index` and the `==` of containers take one NaN for equal to itself, but would not its two stand-ins.
+    """
     first, second = (x.current if type(x) is Number else x for x in args)
     if args[0] is args[1] or any(type(x) is not Number and x == x for x in args) or type(first) is int:
         return

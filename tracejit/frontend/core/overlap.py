@@ -20,12 +20,15 @@ _MOST_WORK = 10_000  # for NumPy's exact test, which is exponential at worst
 
 
 def strides_of(array: Any) -> Shape:
-    """In elements."""
+    """Return an array's strides in elements."""
     return tuple(stride // array.itemsize for stride in array.strides)
 
 
 class Overlap(TraceError):
-    """Another trace may do, which takes the arrays with these `labels` as views of their bases."""
+    """The outcome of a call whose arrays overlap.
+
+    Another trace may do, which takes the arrays with these `labels` as views of their bases.
+    """
 
     def __init__(self, source: Source, labels: frozenset[str], tried: frozenset[str]) -> None:
         super().__init__(
@@ -41,13 +44,16 @@ def offset_in(array: np.ndarray, whole: np.ndarray) -> int:
 
 
 def lies_in(array: np.ndarray, whole: np.ndarray) -> bool:
-    """Whether `whole` is contiguous and has all of its memory."""
+    """Return whether `whole` is contiguous and has all of its memory."""
     offset, (low, high) = offset_in(array, whole), _byte_span(array)
     return whole.flags.forc and offset + low >= 0 and offset + high <= whole.nbytes
 
 
 def view_like(array: np.ndarray, real: np.ndarray, base: Any) -> Any:
-    """What `array` is to `real`, which it lies in, made of `base` by slices and reshapes. None if it cannot be."""
+    """Return what `array` is to `real`, which it lies in, made of `base` by slices and reshapes.
+
+    None if it cannot be.
+    """
     offset, size = offset_in(array, real), array.itemsize
     if not array.size or any(step % size for step in (offset, *array.strides)):
         return None
@@ -71,7 +77,10 @@ def view_like(array: np.ndarray, real: np.ndarray, base: Any) -> Any:
 
 
 class Separation:
-    """The check for one trace, whose guards have fixed each array's size and strides. `written` is by position."""
+    """The check that arrays do not overlap, for one trace, whose guards have fixed each array's size and strides.
+
+    `written` is by position.
+    """
 
     def __init__(self, written: Mapping[int, Source], labels: Sequence[str], joined: frozenset[str]) -> None:
         self._written, self._labels, self._joined = written, labels, joined
@@ -101,13 +110,13 @@ class Separation:
 
 
 def _byte_span(array: Any) -> tuple[int, int]:
-    """Where its memory starts and stops, from its first element."""
+    """Return where its memory starts and stops, from its first element."""
     low, high = reach(array.shape, array.strides)
     return low, high + array.itemsize
 
 
 def _overlapping(arrays: Mapping[int, Any], written: Mapping[int, Source]) -> set[int]:
-    """Exactly, for arrays that may interleave."""
+    """Find the arrays that overlap a written one, exactly, even where they interleave."""
     arrays = {number: x.address_map() if hasattr(x, "address_map") else x for number, x in arrays.items()}
     spans = sorted((*byte_bounds(array), number) for number, array in arrays.items() if array.size)
     open_spans: list[tuple[int, int]] = []
@@ -122,7 +131,7 @@ def _overlapping(arrays: Mapping[int, Any], written: Mapping[int, Source]) -> se
 
 
 def may_overlap(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether two arrays have a byte in common. It errs towards True only if that is too hard to tell."""
+    """Return whether two arrays have a byte in common. It errs towards True only if that is too hard to tell."""
     try:
         return np.shares_memory(first, second, max_work=_MOST_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

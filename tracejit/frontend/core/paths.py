@@ -20,23 +20,26 @@ class Guard(NamedTuple):
 
 
 class Failed(Exception):
-    """A check has found an error in the data, and the call has changed nothing."""
+    """The outcome of a call in which a check has found an error in the data, and the call has changed nothing."""
 
 
 class Diverged(Exception):
-    """A guard failed, and the call has changed nothing. `start` is its own path, up to and including that guard."""
+    """The outcome of a call in which a guard failed, and the call has changed nothing.
+
+    `start` is its own path, up to and including that guard.
+    """
 
     def __init__(self, start: Path, source: Source) -> None:
         self.start, self.source = start, source
 
     def allows(self, path: Path) -> bool:
-        """Whether a trace of `path` might serve the call."""
+        """Return whether a trace of `path` might serve the call."""
         last = len(self.start) - 1
         return len(path) > last and self.start[last] in (None, path[last]) and path[:last] == self.start[:last]
 
 
 def fail(tests: Sequence[Guard | None], path: Path, passed: np.ndarray, culprit: Any) -> None:
-    """What a call does when only the first `passed` of its tests have held."""
+    """Return what a call does when only the first `passed` of its tests have held."""
     test = tests[int(passed)]
     if test is None:
         raise Failed

@@ -33,17 +33,23 @@ class Descriptor(Poison):
 
 
 def is_poison(x: Any) -> bool:
-    """`isinstance` would ask it for its class, and trip it."""
+    """Return whether x is a poison value.
+
+    `isinstance` would ask it for its class, and trip it.
+    """
     return issubclass(type(x), Poison)
 
 
 def trip(self: Poison, *_: Any, **__: Any) -> Any:
-    """Some stand-ins answer to a few names, such as `__class__`, but none to this one."""
+    """Refuse the use of a poison value.
+
+    Some stand-ins answer to a few names, such as `__class__`, but none to this one.
+    """
     self.tripped  # noqa: B018
 
 
 def refuse_if_poison(x: Any) -> None:
-    """For code that would otherwise pass over it, or blame its type."""
+    """Refuse a poison value, in code that would otherwise pass over it or blame its type."""
     if is_poison(x):
         trip(x)
 

@@ -29,7 +29,9 @@ def rebind(storage: Storage, contents: Value) -> None:
 
 
 class Body(NamedTuple):
-    """`graph` maps (holds, *parameters, *captured) to (holds, *outputs).
+    """The closed graph of a region.
+
+    `graph` maps (holds, *parameters, *captured) to (holds, *outputs).
 
     `holds` says that no test of the call has failed so far: no index was out of range, say. Once it is false, values
     are nonsense, and neither a library nor a `while_loop` is let loose on them. It comes from `gate`, and goes to
@@ -41,17 +43,19 @@ class Body(NamedTuple):
 
 
 def may_open() -> bool:
-    """False if this line's region has given up in an earlier trace."""
+    """Return whether this line may open a region, which it may not if one has given up there in an earlier trace."""
     return current_trace().may_roll(current_builder().source)
 
 
 def gate() -> Value:
-    """Whether every test has held so far."""
+    """Return whether every test has held so far."""
     return current_trace().gate() or ops.full(True, FLAG)
 
 
 class Region:
-    """A context, opened within an operation. The user's operations in it count as their own.
+    """The body of a loop, branch or `vmap` while it is traced.
+
+    It is a context manager, opened within an operation. The user's operations in it count as their own.
 
     Arrays from outside that it writes are listed in `written` with their new contents, and get their old ones back when
     the context ends. `advice` says what to write instead of a branch on a parameter. `body` has the user's functions
@@ -92,7 +96,7 @@ class Region:
             self.give_up(f"raising {kind.__name__}")
 
     def parameter(self, sample: Value) -> Value:
-        """Stands for any value of that type. `sample` is what a library step is tried on."""
+        """Stand for any value of that type. `sample` is what a library step is tried on."""
         self._parameters.append(value := Parameter(self)(sample))
         self._dependent.add(value)
         return value
@@ -102,7 +106,7 @@ class Region:
         return self.holds is not self._parameters[0]
 
     def spans(self, position: int) -> bool:
-        """Whether the builder's node at `position` was made in it."""
+        """Return whether the builder's node at `position` was made in it."""
         return self._start <= position and (self.is_open or position < self._stop)
 
     def note_write(self, storage: Storage) -> None:
@@ -110,7 +114,7 @@ class Region:
             self._before.setdefault(storage, storage.value)
 
     def varies(self, value: Value) -> bool:
-        """Whether it depends on a parameter."""
+        """Return whether it depends on a parameter."""
         for node in self._builder.nodes[self._surveyed :]:
             if not self._dependent.isdisjoint(node.inputs):
                 self._dependent.update(node.outputs)
@@ -123,14 +127,16 @@ class Region:
         refuse(f"{cause} cannot be compiled inside `{self.name}`.", source)
 
     def close(self, outputs: Sequence[Value]) -> Body:
-        """After the context."""
+        """Finish the region and return its body as a closed graph. Call it once the `with` block has ended."""
         own = set(self._parameters)
         nodes = [node for node in self._builder.nodes[self._start : self._stop] if node.outputs[0] not in own]
         graph = Builder(nodes=nodes).finish(self._parameters, [self.holds, *outputs])
         return Body(*closed(graph))
 
     def require(self, holds: Value) -> None:
-        """After the context: pass on what its tests found, from all iterations or examples.
+        """Pass on what the region's tests found, from all iterations or examples.
+
+        Call it once the `with` block has ended.
 
         A call that fails here is traced again as plain Python, which raises the error where it belongs.
         """

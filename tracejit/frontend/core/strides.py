@@ -14,7 +14,7 @@ from tracejit.ir.index import dense_strides
 
 
 def reshaped(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
-    """The strides of a view with the new shape, or None if it takes a copy."""
+    """Return the strides of a view with the new shape, or None if it takes a copy."""
     if math.prod(shape) <= 1:
         return dense_strides(new_shape)
     runs: list[tuple[int, int]] = []  # (extent, stride) of the evenly spaced runs, outermost first
@@ -38,7 +38,7 @@ def is_contiguous(shape: Shape, strides: Shape) -> bool:
 
 
 def is_only_fortran(shape: Shape, strides: Shape) -> bool:
-    """What makes order="A" mean "F"."""
+    """Return whether strides are Fortran's and not C's, which makes order="A" mean "F"."""
     return is_contiguous(shape[::-1], strides[::-1]) and not is_contiguous(shape, strides)
 
 
@@ -47,14 +47,17 @@ def fortran(shape: Shape) -> Shape:
 
 
 def compact(shape: Shape, strides: Sequence[int]) -> Shape:
-    """Dense strides in the same order of axes: what a copy with order="K" has."""
+    """Return dense strides in the same order of axes: what a copy with order="K" has."""
     if is_contiguous(shape, tuple(strides)):
         return dense_strides(shape)
     return dense_strides(shape, sorted(range(len(shape)), key=lambda axis: -abs(strides[axis])))
 
 
 def selection(shape: Shape, axis: int, others: Shape) -> Shape:
-    """What a mask selects along `axis` lies outermost, and the other axes keep the order of their strides."""
+    """Return the strides of a selection by a mask.
+
+    What a mask selects along `axis` lies outermost, and the other axes keep the order of their strides.
+    """
     rest = shape[:axis] + shape[axis + 1 :]
     inner = compact(rest, others)
     return (*inner[:axis], math.prod(rest), *inner[axis:])
@@ -65,7 +68,10 @@ def _is_descending(strides: Shape) -> bool:
 
 
 def elementwise(shape: Shape, operands: Sequence[tuple[Shape, Shape]]) -> Shape:
-    """A ufunc's result follows its operands' order of axes where they agree, and C's where they do not."""
+    """Return the strides of a ufunc's result.
+
+    A ufunc's result follows its operands' order of axes where they agree, and C's where they do not.
+    """
     if all(_is_descending(strides) for _, strides in operands):
         return dense_strides(shape)
     aligned = [

@@ -82,14 +82,17 @@ class Trace:
             effect.flush()
 
     def require_no_traps(self) -> None:
-        """For an error state that the function has set itself."""
+        """Refuse if the function has set an error state that traps."""
         if error_state.current() is not self.error_state and error_state.traps():
             refuse(error_state.REFUSAL)
 
     def input(
         self, expression: str, type: ArrayType, strides: tuple[int, ...] = (), contents: np.ndarray | None = None
     ) -> Value:
-        """Without its `contents` on this call, the guard function is asked for them if they are needed."""
+        """Return the graph input that the guard function computes by `expression`.
+
+        Without its `contents` on this call, the guard function is asked for them if they are needed.
+        """
         if expression not in self.inputs:
             self.inputs[expression] = (value := Value(type)), strides
             self._expressions[value] = expression
@@ -100,8 +103,8 @@ class Trace:
     def late_input(
         self, expression: str, type: ArrayType, strides: tuple[int, ...], contents: np.ndarray | None = None
     ) -> Value:
-        """An input whose expression has an effect, so it is evaluated once, after the guard function's guards have
-        passed.
+        """Return an input whose expression has an effect, so it is evaluated once, after the guard function's guards
+        have passed.
         """
         self.require_no_region("a random draw")
         self.late_inputs[name := self.guard_function.fresh()] = expression
@@ -114,12 +117,12 @@ class Trace:
         return np.asarray(self.guard_function.evaluate(expression))
 
     def array(self, value: Value) -> np.ndarray:
-        """The contents of a `known` value, which the caller must not modify."""
+        """Return the contents of a `known` value, which the caller must not modify."""
         self._flush_effects()
         return self._evaluator.arrays([value])[0]
 
     def actual(self, value: Value) -> np.ndarray:
-        """The contents of any value on this call, which the caller must not modify. Other calls' will differ."""
+        """Return the contents of any value on this call, which the caller must not modify. Other calls' will differ."""
         self._flush_effects()
         if self._unseen:  # what follows a failed check is computed from nonsense
             unseen, self._unseen = self._unseen, []
@@ -129,11 +132,16 @@ class Trace:
         return self.array(value)
 
     def remember(self, value: Value, contents: np.ndarray, keep: bool = True) -> None:
-        """Spare `actual` from computing it. Without `keep` it may yet be computed, to save memory."""
+        """Give a value's contents on this call, so that `actual` need not compute them.
+
+        Without `keep` it may yet be computed, to save memory.
+        """
         self._evaluator.give(value, contents, keep)
 
     def guard(self, value: Value) -> np.ndarray:
-        """The contents of an integer or boolean value, which every call that uses this trace must then have too."""
+        """Return the contents of an integer or boolean value, and guard them, so that only calls with the same use this
+        trace.
+        """
         assert value.dtype.kind in "biu", "to fix a float would drop its derivative"
         if value.known:
             return self.array(value)
@@ -165,7 +173,7 @@ class Trace:
         return contents
 
     def may_defer(self) -> bool:
-        """Whether this line may put off a guard, in the hope that none will be needed."""
+        """Return whether this line may put off a guard, in the hope that none will be needed."""
         if (source := current_builder().source) in self.options.eager or (
             self.options.single_use and self.region is None
         ):
@@ -183,7 +191,7 @@ class Trace:
             region = region.outer
 
     def require_no_region(self, effect: str) -> None:
-        """For what has to happen anew each time that the code runs."""
+        """Give up the open regions, for something that has to happen anew each time that the code runs."""
         if regions := [*self._open_regions()]:
             self.verdict.misjudged.update(region.source for region in regions)
             regions[0].give_up(effect)
@@ -194,13 +202,13 @@ class Trace:
                 node.op.region.give_up("keeping a value for later", node.source)
 
     def gate(self) -> Value | None:
-        """Whether every test has held so far. None if there has been none."""
+        """Return whether every test has held so far. None if there has been none."""
         if self.region is None or self.tests.holds is None:
             return self.tests.holds if self.region is None else self.region.holds
         return both(self.tests.holds, self.region.holds)
 
     def expect(self, condition: Value) -> None:
-        """A guard on a boolean scalar that the caller knows to be true on this call."""
+        """Add a guard on a boolean scalar that the caller knows to be true on this call."""
         if condition.known:
             return
         if self.region is None:
@@ -210,7 +218,7 @@ class Trace:
             self.region.holds = both(self.region.holds, condition)
 
     def is_usual(self, condition: Value) -> bool:
-        """A guard on what is hardly ever false, which a region may therefore take for granted."""
+        """Guard a condition that is hardly ever false, and return it. A region takes it for granted."""
         if self.region is None or condition.known:
             return bool(self.guard(condition))
         self.expect(condition)
@@ -261,7 +269,10 @@ def outside_trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
 
 
 def refuse(message: str, source: Source | None = None) -> NoReturn:
-    """The trace remembers it, so that neither the user's `except` nor NumPy's can swallow it."""
+    """Raise a `TraceError` for something that cannot be compiled.
+
+    The trace remembers it, so that neither the user's `except` nor NumPy's can swallow it.
+    """
     error = TraceError(message, source)
     if (trace := active_trace.get()) is not None:
         trace.verdict.refusal = trace.verdict.refusal or error
@@ -277,7 +288,7 @@ def refuse_length() -> NoReturn:
 
 
 def _start_operation(name: str) -> Trace:
-    """The user's own operation, rather than one that it is made of."""
+    """Count one of the user's own operations, and mark the nodes that follow with its line."""
     trace = current_trace()
     current_builder().source = user_source(name)
     trace.operations += 1

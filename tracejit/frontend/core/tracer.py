@@ -55,17 +55,17 @@ class Storage:
 
     @property
     def identity(self) -> Storage:
-        """What it has in common with its stand-in, and with no other storage."""
+        """A key that is what it has in common with its stand-in, and with no other storage."""
         return self._stand_in or self
 
     def stand_in(self) -> Storage:
-        """Returns a storage for the same memory as it is now, to refer to without keeping this one alive."""
+        """Return a storage for the same memory as it is now, to refer to without keeping this one alive."""
         if self._stand_in is None:
             self._stand_in = Storage(self.value, self.strides, self.trace, self.region, origin=self.origin)
         return self._stand_in
 
     def share_memory(self, other: Storage, apart: Container[Storage] = ()) -> None:
-        """Notes that in NumPy it is a view of `other`, and so may overlap the other views of that, except `apart`.
+        """Note that in NumPy it is a view of `other`, and so may overlap the other views of that, except `apart`.
 
         Neither of two such arrays may be written while the other is alive.
         """
@@ -137,7 +137,7 @@ class Tracer(OperatorMixin):
     def holding(
         value: Value, strides: Shape | None = None, python_type: type = np.ndarray, writable: bool = True
     ) -> Any:
-        """A tracer with memory of its own."""
+        """Return a tracer with memory of its own."""
         strides = dense_strides(value.shape) if strides is None else strides
         trace = current_trace()
         return Tracer(Storage(value, strides, trace, trace.region), (), value.shape, strides, python_type, writable)
@@ -161,7 +161,10 @@ class Tracer(OperatorMixin):
         return views[-1] if views and type(views[-1]) is BasicView else whole(self.shape)
 
     def viewed(self, view: ViewStep, shape: Shape, strides: Shape) -> Any:
-        """A `BasicView` must be derived from `self.part`. Like a reshape of a reshape, it takes the other's place."""
+        """Return a tracer for a view of this one.
+
+        A `BasicView` must be derived from `self.part`. Like a reshape of a reshape, it takes the other's place.
+        """
         if self.python_type is not np.ndarray:  # a scalar's views are of a copy
             return Tracer.holding(self.read()).viewed(view, shape, strides)
         views, kind = self.views, type(view)
@@ -176,12 +179,15 @@ class Tracer(OperatorMixin):
         return Tracer(self.storage, self.views, self.shape, self.element_strides, self.python_type, writable)
 
     def stand_in(self) -> Tracer:
-        """Returns the same view of its storage's stand-in."""
+        """Return the same view of its storage's stand-in."""
         return Tracer(self.storage.stand_in(), self.views, self.shape, self.element_strides, np.ndarray, self.writable)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """So that the user's `isinstance(x, np.ndarray)` holds. Our own code must use `type(x)`."""
+        """The class that the tracer stands for, so that the user's `isinstance(x, np.ndarray)` holds.
+
+        Our own code must use `type(x)`.
+        """
         return self.python_type
 
     @property
@@ -220,7 +226,7 @@ class Tracer(OperatorMixin):
         return value
 
     def read_part(self, part: BasicView) -> Value:
-        """What the view `part` shows, without a tracer for it."""
+        """Return what the view `part` shows, without a tracer for it."""
         value = self._current()
         for view in self._views_before_part():
             value = look(view, value)
@@ -231,12 +237,12 @@ class Tracer(OperatorMixin):
         return views[:-1] if views and type(views[-1]) is BasicView else views
 
     def write(self, value: Value, mask: Value | None = None) -> None:
-        """Stores `value` in every element, or only where `mask` is true."""
+        """Store `value` in every element, or only where `mask` is true."""
         assert value.shape == self.shape and value.dtype == self.dtype
         self._change(self.part.put, value if mask is None else ops.where(mask, value, self.read()), mask)
 
     def write_changes(self, value: Value) -> None:
-        """Takes on the contents of a copy in which some elements, nobody knows which, have been written."""
+        """Take on the contents of a copy in which some elements, nobody knows which, have been written."""
         self._change(self.part.put, value, None, is_exact=False)
 
     def write_part(self, part: BasicView, value: Value) -> None:
@@ -253,7 +259,7 @@ class Tracer(OperatorMixin):
     def _change(
         self, change: Callable[[Value, Value], Value], part: Value, mask: Value | None, is_exact: bool = True
     ) -> None:
-        """Replaces the array that `self.part` is a part of with change(array, part)."""
+        """Replace the array that `self.part` is a part of with change(array, part)."""
         storage = self.storage
         if not self.writable:
             raise ValueError("assignment destination is read-only")
@@ -283,7 +289,10 @@ class Tracer(OperatorMixin):
         storage.value = value
 
     def concrete(self, purpose: str) -> Any:
-        """A copy of the contents. If they depend on the inputs, they must be one integer, which becomes a guard."""
+        """Return a copy of the contents.
+
+        If they depend on the inputs, they must be one integer, which becomes a guard.
+        """
         if not self.known and not (self.dtype.kind in "biu" and self.size == 1):
             refuse(
                 f"{purpose} needs the contents of a {self.dtype}{list(self.shape)} array, which are not known until "

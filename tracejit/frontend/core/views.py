@@ -34,7 +34,7 @@ class BasicView(NamedTuple):
         return BasicView(self.section, ops.permute(self.axes, order), ops.permute(self.shape, order), self.computed)
 
     def with_unit_axes(self, shape: Shape) -> BasicView | None:
-        """The reshape to `shape`, if that only adds and drops unit axes."""
+        """Return the reshape to `shape`, if that only adds and drops unit axes."""
         if [n for n in shape if n != 1] != [n for n in self.shape if n != 1]:
             return None
         kept = (axis for axis, extent in zip(self.axes, self.shape) if extent != 1)
@@ -43,7 +43,9 @@ class BasicView(NamedTuple):
         )
 
     def indexed(self, items: Sequence[Any], strides: Shape) -> tuple[BasicView, Shape] | None:
-        """The part that a basic subscript picks, and its strides. None if the subscript is wrong, or of another kind.
+        """Return the part that a basic subscript picks, and its strides.
+
+        None if the subscript is wrong, or of another kind.
 
         An item may be a Value, which must be within its axis and not negative.
         """
@@ -89,7 +91,7 @@ class BasicView(NamedTuple):
         return part, (*new_strides, *strides[own:])
 
     def _order(self) -> Shape | None:
-        """The transpose of the section that leaves only unit axes to add or drop. None if it needs none."""
+        """Return the transpose of the section that leaves only unit axes to add or drop. None if it needs none."""
         if len(self.axes) < 2:
             return None
         moved = [axis for axis, extent in zip(self.axes, self.shape) if extent != 1]
@@ -99,7 +101,7 @@ class BasicView(NamedTuple):
         return (*shown, *[axis for axis in range(len(self.section.counts)) if axis not in shown])
 
     def at(self, positions: Sequence[int]) -> BasicView:
-        """Returns the part that it is when its computed positions are these."""
+        """Return the part that it is when its computed positions are these."""
         starts = list(self.section.starts)
         for (axis, _), position in zip(self.computed, positions, strict=True):
             starts[axis] = position
@@ -112,7 +114,7 @@ class BasicView(NamedTuple):
         return base[self.section.slices].transpose(self._order() or range(base.ndim)).reshape(self.shape)
 
     def path(self) -> Movements:
-        """Returns the movements that show it. It must not be computed."""
+        """Return the movements that show it. It must not be computed."""
         order = self._order()
         return ops.Slice(self.section), *([ops.Transpose(order)] if order else []), ops.Reshape(self.shape)
 
@@ -127,7 +129,7 @@ class BasicView(NamedTuple):
         return ops.reshape(ops.Transpose(order)(seen) if order else seen, self.shape)
 
     def put(self, base: Value, seen: Value) -> Value:
-        """`base`, changed so that this part shows `seen`."""
+        """Return `base`, changed so that this part shows `seen`."""
         if 0 in self.shape:
             return base
         counts = self.section.counts
@@ -143,7 +145,7 @@ class BasicView(NamedTuple):
         return current_builder().add(ops.Update(self.section), (base, seen), base.type)[0]
 
     def _indices(self, base: Shape) -> list[Value]:
-        """Every element's position along the leading axes of the base. The axes after them are taken whole."""
+        """Return every element's position along the leading axes of the base. The axes after them are taken whole."""
         computed = dict(self.computed)
         runs = self.section.counts[: self._leading(base, computed)]
         grid = tuple(count for count in runs if count != 1)
@@ -158,7 +160,7 @@ class BasicView(NamedTuple):
         return 1 + max(a for a, extent in enumerate(base) if a in chosen or starts[a] or counts[a] != extent)
 
     def _run(self, axis: int, grid: Shape, place: int) -> Value:
-        """The section's positions along `axis`, laid along the axis `place` of `grid`."""
+        """Return the section's positions along `axis`, laid along the axis `place` of `grid`."""
         start, step, count = (field[axis] for field in self.section)
         if count == 1:
             return ops.full(start, ArrayType(grid, INT64))
@@ -166,7 +168,7 @@ class BasicView(NamedTuple):
         return ops.broadcast(_placed(line, start, step), grid)
 
     def scatter(self, base: Value, part: Value, indices: Sequence[Value], combine: str | None) -> Value:
-        """`base` after a scatter into this part, whose leading axes `indices` apply to."""
+        """Return `base` after a scatter into this part, whose leading axes `indices` apply to."""
         if 0 in self.shape:
             return base
         if not base.shape:
@@ -196,7 +198,7 @@ class BasicView(NamedTuple):
 
 
 def _sliced(base: Value, section: ops.Section) -> Value:
-    """A part fits its base by construction, and checking that again would be much of what a subscript costs."""
+    """Return a part fits its base by construction, and checking that again would be much of what a subscript costs."""
     return current_builder().add(ops.Slice(section), (base,), ArrayType(section.counts, base.dtype))[0]
 
 
@@ -240,7 +242,7 @@ def put(view: ViewStep, base: Value, seen: Value) -> Value:
 
 
 def is_computed(view: ViewStep) -> bool:
-    """Whether its place in the base depends on a value of the graph."""
+    """Return whether its place in the base depends on a value of the graph."""
     return isinstance(view, BasicView) and bool(view.computed)
 
 
@@ -290,7 +292,7 @@ class Write(NamedTuple):
         return tuple(path)
 
     def region(self) -> Movements | None:
-        """Returns the path to the elements that it wrote, or None if no slice shows exactly those."""
+        """Return the path to the elements that it wrote, or None if no slice shows exactly those."""
         path, op = self._path(), None if self.part is self.new else self.new.op
         if path is None or self.mask is not None or isinstance(op, ops.Scatter):
             return None
@@ -320,6 +322,6 @@ class Write(NamedTuple):
 
 
 def stored_part(old: Value, new: Value) -> Value:
-    """Returns the part of the update or scatter that made `new` from `old`, or else all of `new`."""
+    """Return the part of the update or scatter that made `new` from `old`, or else all of `new`."""
     is_partial = isinstance(new.op, ops.Update | ops.Scatter) and new.operands[0] is old
     return new.operands[1] if is_partial else new

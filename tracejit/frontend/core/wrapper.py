@@ -25,4 +25,7 @@ class Wrapper:
 
 
 class Immutable:
-    """It never changes and holds no tracer, so it passes in and out of traces as it is."""
+    """The base of objects that need no copy in a trace.
+
+    It never changes and holds no tracer, so it passes in and out of traces as it is.
+    """

@@ -42,7 +42,10 @@ class _Kind(NamedTuple):
 
 @dataclass(frozen=True)
 class _DrawBatch(Routine):
-    """Each result of each kind of draw is stacked, with a row for each draw."""
+    """Consecutive draws, made in one step.
+
+    Each result of each kind of draw is stacked, with a row for each draw.
+    """
 
     kinds: tuple[_Kind, ...]
     order: tuple[int, ...]  # the kind of each draw
@@ -60,7 +63,7 @@ def _step_of(node: Node) -> Any:
 
 
 def _repeated(step: CallStep, count: int) -> CallStep | None:
-    """The draw that gives what `count` of these would, if there is one."""
+    """Return the draw that gives what `count` of these would, if there is one."""
     call, outcome = step.call, step.outcome
     owner, _, name = getattr(getattr(call.function, "method", None), "__qualname__", "").partition(".")
     if owner not in ("Generator", "RandomState") or not isinstance(outcome, Leaf) or call.copied:
@@ -88,7 +91,7 @@ def _kind(node: Node) -> tuple:
 
 
 def _runs(graph: Graph) -> Iterator[list[Node]]:
-    """Consecutive draws whose operands all precede the first of them."""
+    """Find consecutive draws whose operands all precede the first of them."""
     positions = {node: position for position, node in enumerate(graph.nodes)}
     run: list[Node] = []
     kinds: set[tuple] = set()
@@ -111,7 +114,7 @@ def _runs(graph: Graph) -> Iterator[list[Node]]:
 
 
 def _batched(run: list[Node], copies: dict[Value, Value]) -> dict[Node, tuple[Sequence[Value], int]]:
-    """Adds the step for `run`. Gives, for each draw, the stacks that hold its results, and its row."""
+    """Add the step for `run`. Gives, for each draw, the stacks that hold its results, and its row."""
     operands = [run[0].inputs[0], *dict.fromkeys(value for node in run for value in node.inputs[1:])]
     numbers: dict[tuple, int] = {}
     order = tuple(numbers.setdefault(_kind(node), len(numbers)) for node in run)

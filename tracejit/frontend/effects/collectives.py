@@ -28,7 +28,10 @@ from tracejit.ir.ops.library import Routine, Tangents, UnknownTangent
 
 @dataclass(frozen=True)
 class Collective(Compound):
-    """(x) -> (result, number). A derivative is (x, number) -> result, so that ranks can tell whose it is."""
+    """The op of a collective: (x) -> (result, number).
+
+    A derivative is (x, number) -> result, so that ranks can tell whose it is.
+    """
 
     exchange: Exchange
     is_derivative: bool = False
@@ -43,7 +46,10 @@ class Collective(Compound):
         return x if self.is_derivative else (x, TOKEN)
 
     def evaluate(self, x: np.ndarray, *origin: np.ndarray) -> Any:
-        """Only a region is ever evaluated with no order, to find the shapes of its library steps' results."""
+        """Return the result as if all ranks were alike.
+
+        Only a region is ever evaluated with no order, to find the shapes of its library steps' results.
+        """
         assert active_trace.get() is not None, "a program holds only ordered collectives"
         return [self.exchange.imagine(x), np.array(journal.ALONE)][: 2 - self.is_derivative]
 
@@ -88,7 +94,10 @@ class _CollectiveRoutine(Routine):
 
 @dataclass(frozen=True)
 class _Ordered(Collective):
-    """It also takes the token that the last one gave and perhaps a gate, and always gives a token."""
+    """A collective that has its place in the order.
+
+    It also takes the token that the last one gave and perhaps a gate, and always gives a token.
+    """
 
     is_gated: bool = False
 
@@ -154,7 +163,10 @@ class Collectives(Effect):
             self.trace.array(self.token)
 
     def complete(self) -> None:
-        """For a call that has raised: NumPy would have made the collectives before the error, and others wait."""
+        """Make the collectives of a call that has raised.
+
+        For a call that has raised: NumPy would have made the collectives before the error, and others wait.
+        """
         try:
             self.catch_up()
         finally:

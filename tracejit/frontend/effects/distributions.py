@@ -23,7 +23,7 @@ _METHODS = _OF_A_POINT | frozenset("mean median var std entropy interval moment 
 
 
 def is_distribution(x: Any) -> bool:
-    """One of the objects, such as `norm`, that `scipy.stats` itself holds."""
+    """Return whether x is one of the objects, such as `norm`, that `scipy.stats` itself holds."""
     kind = type(x)
     if not (kind.__module__.startswith("scipy.stats") and kind.__name__.endswith("_gen")):
         return False
@@ -31,7 +31,10 @@ def is_distribution(x: Any) -> bool:
 
 
 def is_frozen_distribution(x: Any) -> bool:
-    """Of one variable, such as `norm(0, 2)`. Its `dist` is a private copy of SciPy's own."""
+    """Return whether x is a frozen distribution of one variable, such as `norm(0, 2)`.
+
+    Its `dist` is a private copy of SciPy's own.
+    """
     kind = type(x)
     return kind.__module__.startswith("scipy.stats") and kind.__name__ in ("rv_continuous_frozen", "rv_discrete_frozen")
 
@@ -46,19 +49,25 @@ def _frozen_class(distribution: Any) -> type:
 
 @dataclass(frozen=True)
 class _DistributionMethod:
-    """Called with the arguments that the distribution was frozen with, if it was, and then with the method's own."""
+    """A method of a SciPy distribution.
+
+    Called with the arguments that the distribution was frozen with, if it was, and then with the method's own.
+    """
 
     distribution: Any
     name: str
 
     @property
     def __objclass__(self) -> type:
-        """It marks the method as SciPy's, so that it is watched for draws, which `cdf` may make."""
+        """The class that defines the method.
+
+        It marks the method as SciPy's, so that it is watched for draws, which `cdf` may make.
+        """
         return type(self.distribution)
 
     @property
     def __name__(self) -> str:
-        """Such as `gamma.logpdf`, under which its derivative is filed."""
+        """The method's name, such as `gamma.logpdf`, under which its derivative is filed."""
         return f"{type(self.distribution).__name__.removesuffix('_gen')}.{self.name}"
 
     def __call__(self, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:

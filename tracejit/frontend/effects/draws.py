@@ -201,14 +201,17 @@ class CapturedGenerator(Facade):
 
 
 def captured(generator: Any) -> CapturedGenerator:
-    """`generator` is captured already, or is one that belongs to a library."""
+    """Return a generator as a captured one.
+
+    `generator` is captured already, or is one that belongs to a library.
+    """
     if type(generator) is CapturedGenerator:
         return generator
     return CapturedGenerator(generator, current_trace().guard_function.constant(generator))
 
 
 def _number_of(generator: CapturedGenerator) -> int:
-    """Its place among the call's streams, from now on."""
+    """Return a generator's number among the call's streams, giving it one if need be."""
     if generator._number is not None:
         return generator._number
     streams, real = _streams(), generator._real
@@ -237,7 +240,7 @@ def _make_on_each_call(generator: CapturedGenerator, make: Callable[..., Any], *
 
 
 def name_of(generator: CapturedGenerator) -> str:
-    """The guard function's expression for it, once the program has run."""
+    """Return the guard function's expression for it, once the program has run."""
     if generator._name is not None:
         return generator._name
     number = _number_of(generator)
@@ -245,7 +248,9 @@ def name_of(generator: CapturedGenerator) -> str:
 
 
 def _draw_in_guard_function(generator: CapturedGenerator, method: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-    """As an input of the program, which saves a step and a copy, and spares a GPU the trip to the host."""
+    """Draw in the guard function, as an input of the program, which saves a step and a copy, and spares a GPU the trip
+    to the host.
+    """
     trace, streams = current_trace(), _streams()
     result = method(streams.generators[number := _number_of(generator)], *args, **kwargs)
     array, constant = np.asarray(result), trace.guard_function.constant
@@ -260,7 +265,7 @@ def _draw_in_guard_function(generator: CapturedGenerator, method: Callable[..., 
 
 
 def _settled(x: Any) -> Any:
-    """With pinned numbers as themselves."""
+    """Return x with pinned numbers as themselves."""
     return tuple(map(_settled, x)) if type(x) is tuple else x.current if type(x) is Number and x.is_pinned else x
 
 
@@ -269,7 +274,7 @@ def _are_plain(args: Any) -> bool:
 
 
 def _are_values(items: Any) -> bool:
-    """Whether a step can pick among them. Lists and objects have to stay themselves."""
+    """Return whether a step can pick among them. Lists and objects have to stay themselves."""
     return all(_are_values(x) if type(x) is tuple else type(x) in (Tracer, Number) or is_plain(x) for x in items)
 
 
@@ -291,7 +296,7 @@ def _is_fixed(args: Any) -> bool:
 
 
 def draw(name: str, method: Callable[..., Any], generator: CapturedGenerator, /, *args: Any, **kwargs: Any) -> Any:
-    """method(generator, *args, **kwargs)"""
+    """Trace method(generator, *args, **kwargs)"""
     current_trace().require_no_region("a random draw")
     streams, is_python = _streams(), generator._kind is random.Random
     if name == "seed" and all(x is None for x in (*args, *kwargs.values())):
@@ -326,7 +331,10 @@ def draw(name: str, method: Callable[..., Any], generator: CapturedGenerator, /,
 
 
 def _harmless_arguments(name: str, kind: type, args: tuple, kwargs: dict) -> int:
-    """As in `purity`, and counting the token. What is picked from a list may be of any type."""
+    """Return how many leading arguments of a draw may hold anything, as in `purity`, counting the token.
+
+    What is picked from a list may be of any type.
+    """
     if kind is random.Random:
         return int(name == "random")
     if name in _REARRANGE and args and python_type(args[0]) is not int:
@@ -427,7 +435,7 @@ class _Constructor(Facade):
 
 
 def random_stand_in(member: Any, name: str) -> Any:
-    """For a member of `numpy.random` or `random`. None if there is none."""
+    """Return the stand-in for a member of `numpy.random` or `random`. None if there is none."""
     if member is np.random.default_rng:
         return partial(_make, member, np.random.Generator)
     if member in GENERATORS:

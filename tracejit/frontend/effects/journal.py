@@ -30,17 +30,23 @@ class Exchange(Protocol):
     def name(self) -> str: ...
 
     def perform(self, x: np.ndarray, origin: int, out: np.ndarray) -> None:
-        """`origin` is the number of the collective that this is a derivative of, or else -1."""
+        """Do the exchange.
+
+        `origin` is the number of the collective that this is a derivative of, or else -1.
+        """
 
     def imagine(self, x: np.ndarray) -> np.ndarray:
-        """The result if every rank had `x`."""
+        """Return the result if every rank had `x`."""
 
     def derived(self, transposed: bool) -> Exchange | None:
-        """What its tangents go through, or its cotangents. None unless it is linear."""
+        """Return what its tangents go through, or its cotangents. None unless it is linear."""
 
 
 class NoDryRun(BaseException):
-    """A dry run has come to a collective that has not happened. It lacks files and such, so it must send nothing."""
+    """Raised when a dry run has come to a collective that has not happened.
+
+    It lacks files and such, so it must send nothing.
+    """
 
 
 class _Journal(threading.local):
@@ -56,7 +62,7 @@ _journal = _Journal()
 
 
 def begin(may_repeat: bool = True) -> np.ndarray:
-    """The number of a run's first collective."""
+    """Return the number of a run's first collective."""
     if _journal.solitary:
         return np.array(ALONE)
     if _journal.outcomes and not _journal.calls:  # left by a call that was interrupted
@@ -92,7 +98,10 @@ def perform(exchange: Exchange, number: int, x: np.ndarray, origin: int, out: np
 
 
 def deliver(number: Any = None) -> None:
-    """The collectives before `number` will not be asked for again. By default, those that the latest run reached."""
+    """Forget the outcomes of earlier collectives.
+
+    The collectives before `number` will not be asked for again. By default, those that the latest run reached.
+    """
     journal = _journal
     if not journal.solitary:
         journal.cursor = max(journal.cursor, journal.reached if number is None else int(number))
@@ -101,7 +110,7 @@ def deliver(number: Any = None) -> None:
 
 
 def perform_now(exchange: Exchange, x: np.ndarray) -> np.ndarray:
-    """Outside any trace or program."""
+    """Do an exchange outside any trace or program."""
     try:
         perform(exchange, int(begin(may_repeat=False)), x, -1, out := np.empty(x.shape, x.dtype))
     finally:
@@ -110,7 +119,7 @@ def perform_now(exchange: Exchange, x: np.ndarray) -> np.ndarray:
 
 
 def failure() -> BaseException | None:
-    """What a collective that the latest run reached has raised."""
+    """Return what a collective that the latest run reached has raised."""
     outcomes = [_journal.outcomes.get(number, ((), None))[1] for number in range(_journal.cursor, _journal.reached)]
     return next((outcome for outcome in outcomes if isinstance(outcome, BaseException)), None)
 
@@ -128,7 +137,7 @@ def delivering_on_error(program: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def one_call() -> Iterator[None]:
-    """Around all the runs of a call but perhaps its first, so that the next call is given nothing of theirs."""
+    """Enclose all the runs of a call but perhaps its first, so that the next call is given nothing of theirs."""
     journal = _journal
     journal.calls += 1
     try:
@@ -147,7 +156,10 @@ def is_dry_running() -> bool:
 
 @contextmanager
 def dry_running() -> Iterator[None]:
-    """In here collectives are only replayed, and are kept for the run that follows. A new one ends the block."""
+    """Enclose a dry run, in which collectives are only replayed, and are kept for the run that follows.
+
+    A new one ends the block.
+    """
     journal, before = _journal, (_journal.cursor, _journal.reached, _journal.keeps)
     journal.dry_runs += 1
     try:
@@ -160,7 +172,9 @@ def dry_running() -> Iterator[None]:
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """For looking at a function on one rank: in here collectives send nothing, and act as if all ranks were alike."""
+    """Enclose a look at a function on one rank, in which collectives send nothing, and act as if all ranks were
+    alike.
+    """
     _journal.solitary += 1
     try:
         yield

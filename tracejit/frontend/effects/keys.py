@@ -27,14 +27,17 @@ def draw_key(rng: Any, shape: int | Shape = 2) -> np.ndarray:
 
 
 class RegionWithKeys(Region):
-    """For `vmap`. A key is one more parameter, and all are drawn afterwards, in the order that a loop would have."""
+    """A region that has a random key for each example of a `vmap`.
+
+    A key is one more parameter, and all are drawn afterwards, in the order that a loop would have.
+    """
 
     def __init__(self, name: str, body: Sequence[Any]) -> None:
         super().__init__(name, body=body)
         self.requests: list[tuple[CapturedGenerator, int]] = []
 
     def keys(self, size: int) -> list[Value]:
-        """After the context: those parameters, for `size` examples."""
+        """Return the keys for `size` examples. Call it once the `with` block has ended."""
         generators = {name_of(generator): generator for generator, _ in self.requests}
         found: dict[int, Value] = {}
         for name, generator in generators.items():
@@ -55,14 +58,17 @@ def _keys(generator: CapturedGenerator, count: int) -> Value:
 
 
 def _key(rng: Any) -> Value:
-    """None stands for NumPy's global state, which `np.random.seed` sets."""
+    """Return a key drawn from `rng`.
+
+    None stands for NumPy's global state, which `np.random.seed` sets.
+    """
     if rng is not None and not isinstance(rng, np.random.Generator | np.random.RandomState):
         raise TypeError(f"rng must be a Generator, such as np.random.default_rng(0), not {python_type(rng).__name__}.")
     return ops.reshape(_keys(captured(global_generator() if rng is None else rng), 1), (2,))
 
 
 def random_words(rng: Any, shape: Shape) -> Value:
-    """Independent, uniform uint32 numbers."""
+    """Return independent, uniform uint32 numbers."""
     key, words = _key(rng), ArrayType(shape, _WORD)
     first, second = (ops.broadcast(ops.reshape(ops.Slice(ops.Section.box([n], [1]))(key), ()), shape) for n in (0, 1))
     if words.size > 1 << 32:

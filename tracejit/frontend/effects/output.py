@@ -50,7 +50,7 @@ class Appended(list):
 
 
 def _snapshot(x: Any) -> Any:
-    """Later writes do not reach it."""
+    """Return a copy of x that later writes do not reach."""
     if type(x) in (tuple, list):
         return type(x)(map(_snapshot, x))
     if type(x) is dict:
@@ -75,7 +75,7 @@ def _is_output_sink(x: Any) -> bool:
 
 
 def _sample(x: Any) -> Any:
-    """Something of the same type that can be formatted now."""
+    """Return something of the same type that can be formatted now."""
     if type(x) is tuple:
         return tuple(map(_sample, x))
     if type(x) is dict:
@@ -168,7 +168,7 @@ class OutputSink(partial):
 
 
 def _log(logger: Any, source: Source, level: int, message: Any, *args: Any) -> None:
-    """As `logger.log` would from the user's own line. None stands for the module's functions."""
+    """Log a message as `logger.log` would from the user's own line. None stands for the module's functions."""
     logging = sys.modules["logging"]
     if logger is None and not (logger := logging.root).handlers:
         logging.basicConfig()
@@ -229,7 +229,10 @@ class Output(Effect):
         return len(self._calls)
 
     def replay(self, spell: Spell) -> list[str]:
-        """A dry run may call something compiled, such as `cond`, which must then be as silent as the rest of it."""
+        """Return the lines that print and log.
+
+        A dry run may call something compiled, such as `cond`, which must then be as silent as the rest of it.
+        """
         return [
             f"if not {self._guard_function.constant(is_dry_running)}(): "
             f"{function}({', '.join([*map(spell, args), *[f'{key}={spell(item)}' for key, item in kwargs.items()]])})"
@@ -290,7 +293,7 @@ class Output(Effect):
         return _Bar("a progress bar", _Bar, _items=items, **methods)
 
     def members_of(self, module: types.ModuleType) -> dict[str, Any]:
-        """The stand-ins for a library module's functions that only write, and for clocks."""
+        """Return the stand-ins for a library module's functions that only write, and for clocks."""
         if module is time:
             return {clock.__name__: reader for clock, reader in CLOCKS.items()}
         if module is warnings:
@@ -304,7 +307,9 @@ class Output(Effect):
         return {"getLogger": get_logger, **self._logging_methods("None")}
 
     def stand_in(self, real: Any, name: str) -> Any:
-        """For something that the guard function reaches by `name`, or None if it is not one of these."""
+        """Return the stand-in for an output sink or clock that the guard function reaches by `name`, or None if it is
+        neither.
+        """
         guard_function, kind, logging = self._guard_function, type(real), sys.modules.get("logging")
         if logging is not None and kind in (logging.Logger, logging.RootLogger):
             copy: Any = self._logger(name, kind)

@@ -45,7 +45,7 @@ class BoundCall(NamedTuple):
         return [copy.number for copy in self.copied if copy.is_written]
 
     def build(self, operands: list[np.ndarray]) -> tuple[tuple, dict]:
-        """The arguments, with the operands as they are, without copies."""
+        """Return the arguments, with the operands as they are, without copies."""
         items = [x if leaf.kind is np.ndarray else leaf.kind(x[()]) for leaf, x in zip(self.leaves, operands)]
         return self.arguments.build(items), self.keywords.build(items)
 
@@ -57,7 +57,9 @@ class Raised(NamedTuple):
 
 @dataclass(frozen=True)
 class CallStep:
-    """Its results are the outcome's leaves, the written operands, and if `checked` whether the outcome was this one.
+    """The description of a library step.
+
+    Its results are the outcome's leaves, the written operands, and if `checked` whether the outcome was this one.
 
     If it `draws`, its first operand is a token, and the next token comes last. See `random/draws.py`.
     If it is `gated`, a last operand says whether the call's guards have held so far. After one has failed the
@@ -73,7 +75,7 @@ class CallStep:
     filters: tuple  # of warnings
 
     def without_results(self, error: Exception | None) -> list[Any]:
-        """After an error, or results of another form."""
+        """Return the step's results after an error, or results of another form."""
         if not self.checked:
             raise error or AssertionError(f"the results of {self.call.function} changed their form")
         return [*[np.zeros(*type) for type in self.types], self.outcome == Raised(type(error), str(error))]

@@ -44,7 +44,7 @@ FILTERING: dict[str, Callable[..., Any]] = {
 
 
 def may_raise(category: type[Warning]) -> bool:
-    """Whether the filters in force could turn a warning of this category into an exception."""
+    """Return whether the filters in force could turn a warning of this category into an exception."""
     for action, message, kind, module, line in warnings.filters:
         if issubclass(category, kind) and (action == "error" or not (message or module or line)):
             return action == "error"

@@ -20,7 +20,7 @@ os.register_at_fork(after_in_child=lambda: vars(_local).clear())
 
 
 def entropy() -> np.random.Generator:
-    """This thread's source of seeds, which unlike the system's can be rewound.
+    """Return this thread's source of seeds, which unlike the system's can be rewound.
 
     A call that starts again on another path must draw the same numbers, or the first path tried would be favoured.
     """
@@ -30,12 +30,12 @@ def entropy() -> np.random.Generator:
 
 
 def global_generator() -> np.random.RandomState:
-    """The one behind `np.random.rand` and `np.random.seed`."""
+    """Return the generator behind `np.random.rand` and `np.random.seed`."""
     return np.random.random.__self__  # type: ignore[attr-defined]
 
 
 def shared_generators() -> tuple[Any, Any]:
-    """The ones that any code can draw from, without being handed them."""
+    """Return the generators that any code can draw from, without being handed them."""
     return global_generator(), random.random.__self__  # type: ignore[attr-defined]
 
 
@@ -57,7 +57,7 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def checkpoint(*generators: Any) -> Callable[[], None]:
-    """A function that puts the generators back as they are now."""
+    """Return a function that puts the generators back as they are now."""
     states = [*map(state_of, generators)]
 
     def rewind() -> None:
@@ -69,7 +69,10 @@ def checkpoint(*generators: Any) -> Callable[[], None]:
 
 @contextlib.contextmanager
 def taken_back() -> Iterator[None]:
-    """What is drawn in here from NumPy's global generator is undone. Only the thread that compiles may use it."""
+    """Enclose code whose draws from NumPy's global generator are to be undone.
+
+    Only the thread that compiles may use it.
+    """
     with contextlib.ExitStack() as stack:
         stack.callback(_undoing.reset, _undoing.set(stack))
         take_back_too(global_generator())
@@ -77,7 +80,10 @@ def taken_back() -> Iterator[None]:
 
 
 def take_back_too(generator: Any) -> None:
-    """In `taken_back`, undo the draws from this one as well. Other threads' wait, or they would be undone with them."""
+    """Undo the draws from this generator as well, inside `taken_back`.
+
+    Other threads' wait, or they would be undone with them.
+    """
     if (stack := _undoing.get()) is not None:
         stack.enter_context(lock_of(generator))
         stack.callback(checkpoint(generator))

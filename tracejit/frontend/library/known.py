@@ -109,7 +109,10 @@ def _offers(module_name: str, path: list[str], member: Any) -> bool:
 
 
 def home_of(member: Any) -> Home | None:
-    """Where a library offers this function or class by name. None for one that is the user's or was made later."""
+    """Return where a library offers this function or class by name.
+
+    None for one that is the user's or was made later.
+    """
     kind = type(member)
     if not issubclass(kind, type) and is_users_class(kind):  # whose attributes may run the user's code
         return None
@@ -129,14 +132,17 @@ def home_of(member: Any) -> Home | None:
 
 
 def is_users_class(kind: type) -> bool:
-    """Whether it is written in Python and no library offers it. One from `make_dataclass` only claims to be theirs."""
+    """Return whether it is written in Python and no library offers it.
+
+    One from `make_dataclass` only claims to be theirs.
+    """
     if kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
         return False
     return not str(kind.__module__).startswith("tracejit.") and home_of(kind) is None
 
 
 def is_transparent(member: Any, home: Home) -> bool:
-    """Whether it is pure, and may be handed tracers."""
+    """Return whether it is pure, and may be handed tracers."""
     is_built_in_type = home.module == "builtins" and isinstance(member, type)
     return is_built_in_type or home.name in _TRANSPARENT.get(home.package, ())
 
@@ -146,7 +152,7 @@ def is_transparent_module(module_name: str) -> bool:
 
 
 def is_numeric(member: Any, home: Home) -> bool:
-    """Whether it is pure, given real numbers and arrays."""
+    """Return whether it is pure, given real numbers and arrays."""
     if isinstance(member, type):
         if issubclass(member, np.generic):
             return True
@@ -163,13 +169,13 @@ def is_numeric(member: Any, home: Home) -> bool:
 
 
 def is_pure_ufunc(ufunc: np.ufunc) -> bool:
-    """Not one from `np.frompyfunc`, which calls a Python function, and has loops for objects only."""
+    """Return whether a ufunc is pure. One from `np.frompyfunc` is not, since it calls a Python function."""
     return not ufunc.types or any("O" not in loop for loop in ufunc.types)
 
 
 @lru_cache(maxsize=1024)
 def impure_methods(kind: type) -> tuple[str, ...]:
-    """The methods of a numeric library's class that draw random numbers or pictures."""
+    """Return the methods of a numeric library's class that draw random numbers or pictures."""
     if kind.__module__.partition(".")[0] not in ("scipy", "statistics"):
         return ()
     methods = {name: getattr(kind, name, None) for name in dir(kind) if not name.startswith("_")}

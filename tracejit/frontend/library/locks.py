@@ -34,7 +34,10 @@ _thread = _Thread()
 
 
 def _free_in_child() -> None:
-    """The other threads do not exist there, so they would never let go."""
+    """Free the locks in a forked child.
+
+    The other threads do not exist there, so they would never let go.
+    """
     for held in _by_thread.values():
         for lock in held if held is not _thread.held else ():
             lock._at_fork_reinit()
@@ -44,7 +47,7 @@ os.register_at_fork(after_in_child=_free_in_child)
 
 
 def lock_of(generator: Any) -> Any:
-    """NumPy's own where that will do, since every draw takes it, compiled or not."""
+    """Return a generator's lock: NumPy's own where that will do, since every draw takes it, compiled or not."""
     if type(generator) is not random.Random:
         generator = generator.bit_generator if type(generator) is np.random.Generator else generator._bit_generator
         if type(generator.lock) is _REENTRANT:
@@ -53,7 +56,7 @@ def lock_of(generator: Any) -> Any:
 
 
 def locks_itself(generator: Any) -> bool:
-    """Whether its own draws wait for a thread that holds it."""
+    """Return whether its own draws wait for a thread that holds it."""
     return lock_of(generator) not in _SPARE_LOCKS
 
 

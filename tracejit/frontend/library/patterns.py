@@ -15,7 +15,7 @@ _INTEGERS = range(-(2**63), 2**63)
 
 
 class Leaf(NamedTuple):
-    """The array or scalar at `number` in a list of them."""
+    """The pattern of the array or scalar at `number` in a list of them."""
 
     number: int
     kind: type
@@ -25,7 +25,7 @@ class Leaf(NamedTuple):
         return items[self.number]
 
     def spell(self, constant: Callable[[Any], str]) -> str:
-        """An expression that does what `build` does, given a name for each constant."""
+        """Return an expression that does what `build` does, given a name for each constant."""
         return f"item{self.number}"
 
     def collect(self, x: Any, found: list[Any]) -> bool:
@@ -38,7 +38,7 @@ class Leaf(NamedTuple):
 
 @dataclass(frozen=True)
 class Fixed:
-    """Something that never changes. The `key` tells 1 from 1.0, and one zero from the other."""
+    """The pattern of something that never changes. The `key` tells 1 from 1.0, and one zero from the other."""
 
     value: Any = field(compare=False)
     key: Any
@@ -58,7 +58,7 @@ class Fixed:
 
 
 class Nested(NamedTuple):
-    """A tuple or list, or with `keys` a dict."""
+    """The pattern of a tuple or list, or with `keys` a dict."""
 
     kind: type
     parts: tuple[Any, ...]
@@ -88,7 +88,7 @@ class Nested(NamedTuple):
 
 
 class Instance(NamedTuple):
-    """An object that is wholly described by its attributes, and by its `items` if it is a tuple."""
+    """The pattern of an object that is wholly described by its attributes, and by its `items` if it is a tuple."""
 
     kind: type
     attributes: Nested
@@ -123,12 +123,18 @@ def is_plain(x: Any) -> bool:
 
 
 def attributes_of(x: Any) -> dict[str, Any]:
-    """A sparse matrix remembers whether its indices are sorted, and works that out again if it is left out."""
+    """Return the attributes that describe an object.
+
+    A sparse matrix remembers whether its indices are sorted, and works that out again if it is left out.
+    """
     return {key: item for key, item in vars(x).items() if not key.startswith("_has_")}
 
 
 def pattern_of(x: Any, other: Callable[[Any], ValuePattern]) -> ValuePattern:
-    """`other` describes whatever is no container. Leaves are met in the order in which `collect` finds them."""
+    """Return the pattern of nested containers.
+
+    `other` describes whatever is no container. Leaves are met in the order in which `collect` finds them.
+    """
     kind = type(x)
     if kind is dict and all(type(key) is str for key in x):
         return Nested(dict, tuple(pattern_of(item, other) for item in x.values()), tuple(x))

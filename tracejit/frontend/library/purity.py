@@ -45,12 +45,12 @@ def sees_memory(name: str) -> bool:
 
 
 def has_impure_parameter(function: Callable[..., Any]) -> bool:
-    """Whether it takes a seed, or axes to plot on."""
+    """Return whether it takes a seed, or axes to plot on."""
     return not _IMPURE_PARAMETERS.isdisjoint(parameter_names(function))
 
 
 def harmless_arguments(function: Callable[..., Any]) -> int:
-    """How many leading arguments may hold anything, without the call failing or its results changing type."""
+    """Return how many leading arguments may hold anything, without the call failing or its results changing type."""
     if isinstance(function, np.ufunc):
         return 0 if function in (np.power, np.float_power) else function.nin
     known = module_of(function).startswith(("numpy", "scipy.fft")) and not module_of(function).startswith("numpy.ma")
@@ -58,7 +58,10 @@ def harmless_arguments(function: Callable[..., Any]) -> int:
 
 
 def may_overwrite(function: Callable[..., Any], args: tuple, kwargs: dict) -> bool:
-    """SciPy's wrappers of LAPACK then write to an array even if it is read-only, and so may `ufunc.at`."""
+    """Return whether a call may write to an operand unnoticed.
+
+    SciPy's wrappers of LAPACK then write to an array even if it is read-only, and so may `ufunc.at`.
+    """
     if isinstance(getattr(function, "__self__", None), np.ufunc):
         return function.__name__ == "at"
     if type(function).__name__ == "fortran" and function.__name__.endswith(_ALWAYS_OVERWRITE):

@@ -15,7 +15,10 @@ _DESCRIPTIVE = frozenset(("__class__", "__doc__", "__module__", "__name__", "__q
 
 
 class Replacement(partial):
-    """It calls another function and has some `attributes` of its own. Otherwise it is like the original, or refuses."""
+    """The stand-in for a library's function.
+
+    It calls another function and has some `attributes` of its own. Otherwise it is like the original, or refuses.
+    """
 
     def __new__(cls, original: Any, function: Callable[..., Any], /, *args: Any, **attributes: Any) -> Replacement:
         self = super().__new__(cls, function, *args)

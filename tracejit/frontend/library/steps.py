@@ -62,7 +62,7 @@ class SparseStandIn:
 
 
 def is_compressed(x: Any) -> bool:
-    """Whether it is a sparse matrix that keeps its entries in arrays."""
+    """Return whether it is a sparse matrix that keeps its entries in arrays."""
     return tree.is_sparse(x) and x.format in ("csr", "csc", "bsr", "coo", "dia")
 
 
@@ -129,7 +129,7 @@ class _Trial(NamedTuple):
 
 
 def _containers(items: Iterable[Any]) -> dict[int, list[int]]:
-    """The ids of the lists and dicts among nested items, each with the ids of what it holds."""
+    """Return the ids of the lists and dicts among nested items, each with the ids of what it holds."""
     found, pending = {}, list(items)
     while pending:
         if isinstance(x := pending.pop(), tuple | list | dict):
@@ -142,7 +142,7 @@ def _containers(items: Iterable[Any]) -> dict[int, list[int]]:
 def _run_with(
     name: str, call: BoundCall, layouts: Sequence[Copied], arrays: Sequence[np.ndarray], writable: Sequence[int]
 ) -> Any:
-    """(result or exception, operands). Only the operands in `writable` are."""
+    """Run a call, and return its result or exception, and its operands. Only the operands in `writable` are."""
     operands = list(arrays)
     for number, element_strides, _ in layouts:
         operands[number] = laid_out(arrays[number], element_strides)
@@ -161,7 +161,10 @@ def _run_with(
 def _try(
     name: str, call: BoundCall, layouts: Sequence[Copied], arrays: Sequence[np.ndarray], overwrites: bool
 ) -> _Trial:
-    """A function is found to write to an operand by its failing when that one is read-only."""
+    """Run a call once, to find its outcome and what it writes.
+
+    A function is found to write to an operand by its failing when that one is read-only.
+    """
     everything = [copy.number for copy in layouts]
     written = everything[: 1 if getattr(call.function, "__name__", "") == "at" else None] if overwrites else []
     run = partial(_run_with, name, call, layouts, arrays)
@@ -223,7 +226,10 @@ def _try_on_specimens(name: str, call: BoundCall, layouts: tuple[Copied, ...]) -
 
 
 def without_drawing(name: str, function: Callable[..., Any], run: Callable[[], Any]) -> Any:
-    """Some of SciPy's functions draw from NumPy's global generator without saying so, to estimate a norm, say."""
+    """Run a call, and refuse it if it draws random numbers.
+
+    Some of SciPy's functions draw from NumPy's global generator without saying so, to estimate a norm, say.
+    """
     if not purity.module_of(function).startswith("scipy"):
         return run()
     with taken_back():
@@ -245,7 +251,7 @@ def call_step(
     harmless: int | None = None,
     keeps_integers: bool = False,
 ) -> Any:
-    """function(*args, **kwargs), as a step. It needs no guard if only the first `harmless` arguments can vary.
+    """Trace function(*args, **kwargs), as a step. It needs no guard if only the first `harmless` arguments can vary.
 
     A step that draws random numbers takes a token first, and gives `on_draw` the token for the next draw.
     """
@@ -352,7 +358,7 @@ def _deliver(name: str, taken: _Arguments, call: BoundCall, draws: bool, trial: 
 
 
 def _link_views(name: str, taken: _Arguments, trial: _Trial, results: list[Any], call: BoundCall | None) -> None:
-    """Notes which memory each result shares, and how the guard function can make it anew if it leaves the function."""
+    """Note which memory each result shares, and how the guard function can make it anew if it leaves the function."""
     assert not isinstance(trial.outcome, Raised)
     shown = {number for bases in trial.bases for number in bases if type(taken.given[number]) is Tracer}
     operands = tuple(taken.given[n].stand_in() if n in shown else value for n, value in enumerate(taken.values))

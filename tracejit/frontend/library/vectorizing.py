@@ -39,7 +39,10 @@ def vectorize_step(step: CallStep, is_batched: tuple[bool, ...], size: int) -> C
 def _run(
     step: CallStep, stacked: Callable[..., Any], is_batched: Sequence[bool], size: int, *operands: np.ndarray
 ) -> Any:
-    """None unless every example had the step's outcome, since only calls of their own can tell which did not."""
+    """Run a step for all examples at once.
+
+    None unless every example had the step's outcome, since only calls of their own can tell which did not.
+    """
     if step.gated and not operands[-1].all():
         return None
     items = [
@@ -58,7 +61,7 @@ def _run(
 
 
 def _stacked(call: BoundCall, is_batched: Sequence[bool]) -> Callable[..., Any] | None:
-    """A function with the arguments of `call`, of which some have a first axis of examples."""
+    """Return a function with the arguments of `call`, of which some have a first axis of examples."""
     function, arguments = call.function, call.arguments.parts
     flags = [type(part) is Leaf and is_batched[part.number] for part in arguments]
     # A batched operand must be a whole positional argument, and appear nowhere else.
@@ -97,7 +100,10 @@ def _elementwise(function: np.ufunc, flags: Sequence[bool], *args: Any) -> Any:
 
 
 def solve_examples(solve: Callable[..., Any], flags: Sequence[bool], a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """A matrix that the examples share is factored once, with all their columns beside each other."""
+    """Solve the systems of all examples.
+
+    A matrix that the examples share is factored once, with all their columns beside each other.
+    """
     if flags[0]:
         return solve(a, b if flags[1] else np.broadcast_to(b, (len(a), *b.shape)))
     columns = np.moveaxis(b, 0, -2)

@@ -149,7 +149,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
 
 
 def _cycled(values: Any, dtype: np.dtype, count: int) -> Any:
-    """Flat, and repeated or cut to `count` elements. None if there is nothing to repeat."""
+    """Return the values flat, and repeated or cut to `count` elements. None if there is nothing to repeat."""
     flat = shapes.flatten(as_array(values, dtype))
     if flat.size <= 1:
         return np.broadcast_to(flat, count) if flat.size else None
@@ -195,12 +195,15 @@ def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
 
 
 def _flat_view(a: Any) -> Any:
-    """Unlike `ravel`, it writes through whatever the strides."""
+    """Return a flat view of an array.
+
+    Unlike `ravel`, it writes through whatever the strides.
+    """
     return a if a.ndim == 1 else a.viewed(ops.Reshape((a.size,)), (a.size,), (1,))
 
 
 class Flat(Facade):
-    """`a.flat`. Like NumPy's, it is its own iterator, and a subscript rewinds it."""
+    """The stand-in for `a.flat`. Like NumPy's, it is its own iterator, and a subscript rewinds it."""
 
     __slots__ = ("_base", "_index", "_view")
     _what, _kind = "`.flat`", np.flatiter
@@ -251,7 +254,10 @@ def ndenumerate(arr: Any) -> Iterator[tuple[tuple[int, ...], Any]]:
 
 
 def _called_back(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The operations of the user's function are the user's own, with their own lines."""
+    """Wrap a function of the user's that NumPy calls back.
+
+    The operations of the user's function are the user's own, with their own lines.
+    """
     trace = current_trace()
     depth, trace.depth = trace.depth, 0
     try:
@@ -292,7 +298,10 @@ def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> An
 
 
 def _piece(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """NumPy skips a function that no element is left for, so one that has effects cannot be traced for all inputs."""
+    """Trace one piece of `np.piecewise`.
+
+    NumPy skips a function that no element is left for, so one that has effects cannot be traced for all inputs.
+    """
     environment = current_trace().environment
     before, effects = environment.snapshot([function]), environment.effect_count()
     result = _called_back(function, *args, **kwargs)

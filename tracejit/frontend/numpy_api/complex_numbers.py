@@ -46,7 +46,7 @@ def imag(val: Any) -> Any:
 
 
 def set_part(z: Tracer, name: str, new: Any) -> None:
-    """`z.real = new` or `z.imag = new`."""
+    """Trace `z.real = new` or `z.imag = new`."""
     if z.python_type is not np.ndarray:
         raise AttributeError(f"attribute '{name}' of '{z.python_type.__name__}' objects is not writable")
     if name == "imag" and not is_complex(z.dtype):
@@ -55,7 +55,7 @@ def set_part(z: Tracer, name: str, new: Any) -> None:
 
 
 def conjugated(z: Any) -> Any:
-    """The method, which unlike the ufunc returns a real array itself."""
+    """Trace the method `conjugate`, which unlike the ufunc returns a real array itself."""
     if not is_complex(z.dtype):
         return z
     return Tracer.holding(conjugate(z.read()), (), complex) if is_weak(z) else np.conjugate(z)
@@ -66,7 +66,7 @@ def squared_modulus(z: Any) -> Any:
 
 
 def to_complex(real: Any = 0, imag: Any = None) -> Any:
-    """`complex(real, imag)`, which stays traced."""
+    """Return `complex(real, imag)`, which stays traced."""
     given = [real] if imag is None else [real, imag]
     if not any(type(x) is Tracer and not x.known for x in given):
         return compute(complex, *given)

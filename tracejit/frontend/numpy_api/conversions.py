@@ -40,7 +40,7 @@ def _rounded(convert: Callable[[Any], int], rounding: str, x: Any, lazily: bool 
 
 
 def _exact_float(x: Choice) -> np.dtype:
-    """float64, once it is known to hold the integer part of `x` exactly."""
+    """Return x as float64, once it is known to hold the integer part of `x` exactly."""
     if not abs(x) < 2.0**53:
         give_up(x)
     return FLOAT64
@@ -65,7 +65,10 @@ def _is_traced(x: Any) -> bool:
 
 
 def _extreme_of_vector(x: Any, is_largest: bool) -> Tracer:
-    """The first of equals wins, and a NaN only if it comes first."""
+    """Return Python's `min` or `max` of a vector.
+
+    The first of equals wins, and a NaN only if it comes first.
+    """
     keys = np.where(x != x, -math.inf if is_largest else math.inf, x) if is_float(x.dtype) else x
     position = np.where(x[0] != x[0], 0, keys.argmax() if is_largest else keys.argmin())
     return Tracer.holding(ops.Gather()(x.read(), as_value(position, INT64)), (), x.dtype.type)
@@ -122,7 +125,10 @@ def _through(ufunc: Any, *values: Value) -> Value:
 
 
 def _float_function(ufunc: Any, *args: Any, errors: str = "") -> Any:
-    """`errors` has "nan" if a NaN out of numbers is one, and "pole" or "overflow" if an infinity out of finite is."""
+    """Return the traced form of a function of `math`.
+
+    `errors` has "nan" if a NaN out of numbers is one, and "pole" or "overflow" if an infinity out of finite is.
+    """
     values, check = [*map(_as_float, args)], current_trace().check
     result = _through(ufunc, *values)
     if "nan" in errors:
@@ -140,7 +146,10 @@ def _float_function(ufunc: Any, *args: Any, errors: str = "") -> Any:
 
 
 def _power(base: Value, exponent: Value) -> Value:
-    """NumPy takes a half for a square root, which minus infinity does not have."""
+    """Trace `math.pow`.
+
+    NumPy takes a half for a square root, which minus infinity does not have.
+    """
     is_root = ops.apply("equal", exponent, 0.5) & ops.apply("equal", base, -math.inf)
     return ops.apply("power", ops.where(is_root, math.inf, base), exponent)
 

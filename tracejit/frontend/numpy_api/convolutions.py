@@ -36,7 +36,7 @@ def contract(op: ops.Contract, left: Value, right: Value) -> Value:
 
 
 def summed_product(product: Value, axes: Shape) -> Value | None:
-    """The sum of `product` over `axes`, if that is a convolution."""
+    """Return the sum of `product` over `axes`, if that is a convolution."""
     if product.op != _MULTIPLY or len(product.shape) < 3 or not any(map(_movements, product.operands)):
         return None
     factors = [x.operands[0] if isinstance(x.op, ops.Broadcast) else x for x in product.operands]
@@ -55,7 +55,7 @@ def _convolution(op: ops.Contract, left: Value, right: Value) -> Value | None:
 
 
 def _movements(windows: Value) -> list[Value]:
-    """The movements and casts from the first sliding window to `windows`, if there is one."""
+    """Return the movements and casts from the first sliding window to `windows`, if there is one."""
     chain: list[Value] = []
     value = windows
     while isinstance(value.op, ops.Movement | ops.Cast) and len(chain) < _LONGEST_CHAIN:
@@ -67,7 +67,7 @@ def _movements(windows: Value) -> list[Value]:
 
 
 def _moved(op: Op | None, axes: _Axes, shape: Shape, starts: list[int]) -> _Axes | None:
-    """The digits of the result of `op`, which has `shape`. A slice adds to `starts`."""
+    """Return the digits of the result of `op`, which has `shape`. A slice adds to `starts`."""
     match op:
         case ops.Cast():
             return axes

@@ -36,7 +36,7 @@ def _ordered(shape: Shape, order: str | None, like: Tracer | None = None) -> Sha
 
 
 def target(a: Any) -> Any:
-    """An argument that a function writes into."""
+    """Return an argument that a function writes into."""
     if type(a) is not Tracer:
         refuse("this writes into an array that NumPy made by itself. Make it with np.zeros, np.empty or np.array.")
     if a.python_type is not np.ndarray:
@@ -45,7 +45,10 @@ def target(a: Any) -> Any:
 
 
 def copied(source: Any, dtype: np.dtype, shape: Shape) -> Value:
-    """Unlike an assignment, np.copyto casts a Python float as it would an array. Only an int must fit."""
+    """Return what `np.copyto` stores.
+
+    Unlike an assignment, np.copyto casts a Python float as it would an array. Only an int must fit.
+    """
     return assignable(source if python_type(source) is int else as_array(source), dtype, shape)
 
 

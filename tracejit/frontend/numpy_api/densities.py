@@ -41,7 +41,7 @@ NORMAL: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def _unfrozen(frozen: Any, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
-    """The arguments of a frozen distribution's method, as the distribution's own method takes them."""
+    """Return the arguments of a frozen distribution's method, as the distribution's own method takes them."""
     return (args, kwargs) if frozen is None else ((*args, *kwargs.values(), *frozen[0]), frozen[1])
 
 
@@ -62,18 +62,18 @@ def _student(z: Any, df: Any) -> list[Any]:
 
 
 def _weighted(weight: Any, x: Any) -> Any:
-    """weight * x, which is 0 when the weight is, whatever x."""
+    """Return weight * x, which is 0 when the weight is, whatever x."""
     shape = np.broadcast_shapes(np.shape(weight), np.shape(x))
     return Tracer.holding(ops.scale(*[as_value(y, np.dtype(float), shape) for y in (weight, x)]))
 
 
 def _ratio(count: Any, x: Any) -> Any:
-    """The slope of count * log(x)."""
+    """Return the slope of count * log(x)."""
     return _weighted(count, 1 / x)
 
 
 def _power_slope(count: Any, x: Any) -> Any:
-    """Of x ** count."""
+    """Return the slope of x ** count."""
     return _weighted(count, x ** (count - 1))
 
 
@@ -126,7 +126,7 @@ _DISCRETE: dict[str, tuple[tuple[str, ...], Callable[..., tuple[Any, ...]]]] = {
 
 
 def _named(shapes: tuple[str, ...], frozen: Any, args: tuple, kwargs: dict) -> list[Any]:
-    """The point, the shape parameters, the location and the scale."""
+    """Return the point, the shape parameters, the location and the scale."""
     args, kwargs = _unfrozen(frozen, args, {"x" if key == "k" else key: item for key, item in kwargs.items()})
     names = ("x", *shapes, "loc", "scale")
     given = {"loc": 0, "scale": 1} | dict(zip(names, args)) | kwargs

@@ -24,7 +24,7 @@ def call_with_tangent(
     *operands: Tracer,
     kind: type[ops.Call] = ops.Call,
 ) -> tuple[Value, ...]:
-    """body(*operands), whose results' tangents are tangent(*operands, *results, *operand tangents).
+    """Return body(*operands), whose results' tangents are tangent(*operands, *results, *operand tangents).
 
     Both are NumPy code that closes over no traced value.
     """

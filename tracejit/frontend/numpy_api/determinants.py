@@ -25,14 +25,17 @@ def _inverses(a: np.ndarray) -> np.ndarray:
 
 
 def _products_of_others(x: np.ndarray) -> np.ndarray:
-    """Along the last axis, without dividing."""
+    """Return each element's product of the others along the last axis, without dividing."""
     before, after = np.ones_like(x), np.ones_like(x)
     before[..., 1:], after[..., :-1] = x[..., :-1].cumprod(-1), x[..., :0:-1].cumprod(-1)[..., ::-1]
     return before * after
 
 
 def _adjugate(a: np.ndarray) -> np.ndarray:
-    """det(a) * inv(a). The determinant is applied as two factors, since it may be out of range when this is not."""
+    """Return det(a) * inv(a).
+
+    The determinant is applied as two factors, since it may be out of range when this is not.
+    """
     with np.errstate(all="ignore"):
         inverse, determinant = _inverses(a), np.linalg.det(a)[..., None, None]
         adjugate = determinant * inverse
@@ -47,7 +50,8 @@ def _adjugate(a: np.ndarray) -> np.ndarray:
 
 
 def _curvatures(a: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Which matrices are too close to singular for their inverses to be of use, and for those u, vh and the minors.
+    """Return which matrices are too close to singular for their inverses to be of use, and for those u, vh and the
+    minors.
 
     The minor at (i, j) is det(u @ vh) times the product of all singular values but those two. The diagonal is zero.
     """
@@ -80,7 +84,10 @@ def _unknown(node: Node, tangents: Tangents) -> Tangents:
 
 
 def _adjugate_tangent(node: Node, tangents: Tangents) -> Tangents:
-    """Its own derivative is NaN for a matrix that is close to singular."""
+    """Return the tangent of the adjugate.
+
+    Its own derivative is NaN for a matrix that is close to singular.
+    """
     assert tangents[0] is not None
     a, da, adjugate = map(Tracer.holding, (node.inputs[0], tangents[0], node.outputs[0]))
     inverse = inverse_of(a)

@@ -57,7 +57,7 @@ def _spelled_out(labels: list[Any], hidden: int) -> Shape:
 
 
 def _parsed(arguments: tuple) -> tuple[list[Any], list[Shape], Shape]:
-    """The operands, their labels and the result's."""
+    """Return the operands, their labels and the result's."""
     if isinstance(arguments[0], str):
         left, arrow, right = arguments[0].partition("->")
         operands, terms, wanted = arguments[1:], [*map(_letters, left.split(","))], _letters(right) if arrow else None
@@ -97,7 +97,7 @@ def _summed(term: _Term, needed: set[int]) -> _Term:
 
 
 def _arranged(term: _Term, labels: Shape, extents: dict[int, int]) -> Value:
-    """Transposed and broadcast."""
+    """Return a term, transposed and broadcast."""
     order = tuple(term.labels.index(label) for label in labels if label in term.labels)
     value = term.value if list(order) == sorted(order) else ops.Transpose(order)(term.value)
     value = ops.reshape(value, [extents[label] if label in term.labels else 1 for label in labels])
@@ -113,7 +113,9 @@ def _product(left: _Term, right: _Term, labels: Shape, extents: dict[int, int]) 
 
 
 def _contracted(terms: list[_Term], result: Shape, extents: dict[int, int]) -> _Term:
-    """Greedily: next comes the pair that shares a label, shrinks the most, and then takes the least work."""
+    """Contract the terms greedily: next comes the pair that shares a label, shrinks the most, and then takes the least
+    work.
+    """
 
     def needed(*excluded: int) -> set[int]:
         return {*result, *(label for n, term in enumerate(terms) if n not in excluded for label in term.labels)}
@@ -140,7 +142,10 @@ def _contracted(terms: list[_Term], result: Shape, extents: dict[int, int]) -> _
 
 @implements(np.einsum)
 def einsum(*operands: Any, dtype: Any = None, casting: Any = "safe", optimize: Any = False) -> Any:
-    """The order of contraction is chosen here, whatever `optimize` says."""
+    """Trace `np.einsum`.
+
+    The order of contraction is chosen here, whatever `optimize` says.
+    """
     arrays, all_labels, result = _parsed(operands)
     reduced = [_diagonals(a, labels) for a, labels in zip(arrays, all_labels)]
     if len(reduced) == 1 and len(result) == len(reduced[0][1]):
@@ -166,7 +171,10 @@ def einsum(*operands: Any, dtype: Any = None, casting: Any = "safe", optimize: A
 
 
 def _layout(operands: list[tuple[Any, Shape]], result: Shape, extents: dict[int, int]) -> Shape:
-    """NumPy orders the loops over all labels as it does a ufunc's, and the result's axes follow them."""
+    """Return the strides of an einsum's result.
+
+    NumPy orders the loops over all labels as it does a ufunc's, and the result's axes follow them.
+    """
     summed = sorted(extents.keys() - set(result))
     labels, walks = (*result, *summed), []
     shape = tuple(extents[label] for label in labels)

@@ -40,7 +40,7 @@ class Picked(NamedTuple):
     index_strides: Shape = ()  # of the index arrays, broadcast together
 
     def strides(self) -> Shape:
-        """Of a gather. NumPy puts the indices' axes outermost, and keeps the order of the others."""
+        """Return the strides of a gather. NumPy puts the indices' axes outermost, and keeps the order of the others."""
         shape = self.view.shape[len(self.indices) :]
         inner = strides.compact(shape, self.view.element_strides[len(self.indices) :])
         return (*[stride * math.prod(shape) for stride in self.index_strides], *inner)
@@ -49,7 +49,7 @@ class Picked(NamedTuple):
         return ops.permute(self.indices[0].shape + self.view.shape[len(self.indices) :], self.order())
 
     def order(self) -> tuple[int, ...]:
-        """From a gather's axes to the result's."""
+        """Return the permutation from a gather's axes to the result's."""
         rank, others = len(self.indices[0].shape), self.view.ndim - len(self.indices)
         return (*range(rank, rank + self.place), *range(rank), *range(rank + self.place, rank + others))
 
@@ -68,7 +68,9 @@ def index_array(item: Any) -> Any:
 
 
 def _parsed(item: Any) -> Any:
-    """None, Ellipsis, a slice, an integer (which may be traced) or a tracer of an array."""
+    """Return an item of a subscript as None, Ellipsis, a slice, an integer (which may be traced) or a tracer of an
+    array.
+    """
     if is_basic(item):
         return item
     if not isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):
@@ -90,7 +92,7 @@ def axes_used(item: Any) -> int:
 
 
 def expanded(a: Tracer, key: Any) -> list[Any]:
-    """The items, with the ellipsis kept as a separator and its slices written out after it."""
+    """Return the items, with the ellipsis kept as a separator and its slices written out after it."""
     items = [_parsed(item) for item in (key if type(key) is tuple else (key,))]
     ellipses = [position for position, item in enumerate(items) if item is ...]
     used = sum(map(axes_used, items))
@@ -111,7 +113,7 @@ def expanded(a: Tracer, key: Any) -> list[Any]:
 
 
 def checked_position(item: Any, extent: int, axis: int) -> int | Value:
-    """A checked, non-negative index."""
+    """Return a checked, non-negative index."""
     message = f"index {{}} is out of bounds for axis {axis} with size {extent}"
     if type(item) is not Tracer:
         if not -extent <= item < extent:
@@ -195,7 +197,7 @@ def setitem(a: Tracer, items: list[Any], new: Any) -> None:
 
 
 def _in_numpy_order(picked: Picked, items: list[Any], new: Any) -> list[Value]:
-    """Returns the part and the indices of a scatter, such that of the stores to one element NumPy's last is last.
+    """Return the part and the indices of a scatter, such that of the stores to one element NumPy's last is last.
 
     NumPy goes in row-major order, except that it walks several indices, or one with several axes, in their order in
     memory if they pick single elements and the values agree with them.
@@ -224,7 +226,10 @@ def _scattered(picked: Picked, new: Any) -> Value:
 
 
 def _acts_as_weak(number: Any, dtype: np.dtype) -> bool:
-    """Unlike a call, `ufunc.at` computes with a Python number in its own dtype, and casts each result back."""
+    """Return whether a Python number gives the same in `ufunc.at` as in a call.
+
+    Unlike a call, `ufunc.at` computes with a Python number in its own dtype, and casts each result back.
+    """
     if dtype.kind in "iu":
         return dtype != np.uint64 and np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
     with np.errstate(all="ignore"):
@@ -232,7 +237,7 @@ def _acts_as_weak(number: Any, dtype: np.dtype) -> bool:
 
 
 def combining(ufunc: np.ufunc, a: Any, operand: Any) -> tuple[str, Any]:
-    """The scatter that does `ufunc.at(a, ..., operand)`, and its operand."""
+    """Return the scatter that does `ufunc.at(a, ..., operand)`, and its operand."""
     operand = as_operand(operand)
     is_real = as_array(a).dtype.kind != "c"
     if ufunc not in (np.add, np.subtract, *[np.multiply, np.maximum, np.minimum] * is_real):

@@ -65,7 +65,7 @@ def append(arr: Any, values: Any, axis: Any = None) -> Any:
 
 
 def _repeated(a: Tracer, outer: list[int], inner: list[int]) -> Any:
-    """Along each axis, `outer` copies of the whole with each element `inner` times."""
+    """Return, along each axis, `outer` copies of the whole with each element `inner` times."""
     spaced = ops.reshape(a.read(), [size for extent in a.shape for size in (1, extent, 1)])
     spread = ops.broadcast(spaced, tuple(size for sizes in zip(outer, a.shape, inner) for size in sizes))
     if min(spread.shape, default=0) < 0:
@@ -131,7 +131,7 @@ _PAD_OPTIONS = {
 
 
 def _border(a: Any, axis: int, width: int, mode: str, option: Any) -> Any:
-    """What goes before `a` along `axis`, in the modes that compute it from the contents."""
+    """Return what goes before `a` along `axis`, in the modes that compute it from the contents."""
     if mode == "linear_ramp":
         steps = np.arange(width).reshape(-1, *[1] * (a.ndim - 1 - axis))
         return (

@@ -49,7 +49,7 @@ def matmul(a: Any, b: Any, **options: Any) -> Any:
 
 
 def _product(product: Callable[..., Any], a: Any, b: Any) -> Any:
-    """Of vectors and matrices."""
+    """Trace a product of vectors and matrices."""
     left, right = (x.selection if is_selected(x) else None for x in (a, b))
     if not (left or right) or not all(1 <= as_array(x).ndim <= 2 for x in (a, b)):
         return product(a, b)
@@ -66,7 +66,10 @@ def _product(product: Callable[..., Any], a: Any, b: Any) -> Any:
 
 
 def _wraps(*functions: Any) -> Callable[[Callable[..., Any]], None]:
-    """wrapper(ordinary, *args, **kwargs) takes the calls that have a selection among their arguments."""
+    """Return a decorator that extends a function to masked selections.
+
+    wrapper(ordinary, *args, **kwargs) takes the calls that have a selection among their arguments.
+    """
 
     def install(wrapper: Callable[..., Any], ordinary: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(ordinary)
@@ -112,7 +115,10 @@ def _transposed(ordinary: Callable[..., Any], a: Any, axes: Any = None) -> Any:
 
 
 def _reduction(over_selection: Callable[..., Any]) -> Callable[..., Any]:
-    """over_selection(reduce, selection, axes) gets a function of (array, axis, **options)."""
+    """Extend a reduction to masked selections.
+
+    over_selection(reduce, selection, axes) gets a function of (array, axis, **options).
+    """
 
     def wrapper(ordinary: Callable[..., Any], a: Any, axis: Any = None, *args: Any, **options: Any) -> Any:
         if not is_selected(a) or "where" in options:

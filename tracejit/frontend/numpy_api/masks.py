@@ -37,7 +37,7 @@ class Selection:
         return ops.broadcast(ops.reshape(self.mask, (self.mask.type.size, *trailing)), self.full.shape)
 
     def filled(self, number: Any) -> Any:
-        """The full array, with `number` for what is not chosen."""
+        """Return the full array, with `number` for what is not chosen."""
         return Tracer.holding(ops.where(self.chosen, self.full.read(), number), self.full.element_strides)
 
     def traced_shape(self) -> tuple[Any, ...]:
@@ -69,7 +69,10 @@ def is_selected(x: Any) -> bool:
 
 
 def selected(full: Any, mask: Value, axis: int, tame: bool = False) -> Any:
-    """With `tame`, what is not chosen is replaced by ones, so that no NaN and no derivative passes through it."""
+    """Return the selection that a mask makes.
+
+    With `tame`, what is not chosen is replaced by ones, so that no NaN and no derivative passes through it.
+    """
     selection = Selection(full, mask, axis)
     if tame and full.dtype.kind not in "biu":
         selection.full = selection.filled(1)
@@ -81,12 +84,15 @@ def count(mask: Value) -> Value:
 
 
 def ranks(mask: Value) -> Value:
-    """Flat: where each chosen element lies in the selection."""
+    """Return, flattened, where each chosen element lies in the selection."""
     return ops.Cumulative("add", 0)(ops.cast(ops.reshape(mask, (mask.type.size,)), INT64)) - 1
 
 
 def _positions(mask: Value, length: int) -> Value:
-    """Flat, of the chosen elements. The others are stored after them, each in a place of its own."""
+    """Return the flat positions of the chosen elements.
+
+    The others are stored after them, each in a place of its own.
+    """
     flat = ops.reshape(mask, (mask.type.size,))
     everywhere, rank = ops.Iota(ArrayType(flat.shape, INT64))(), ranks(mask)
     places = ops.where(flat, rank, everywhere - rank + (length - 1))
@@ -105,7 +111,7 @@ def nonzero(mask: Value) -> tuple[Any, ...]:
 
 
 def are_same(first: Value, second: Value) -> bool:
-    """Whether they are computed alike, as the two masks of `x[x > 0] = x[x > 0] * 2` are."""
+    """Return whether they are computed alike, as the two masks of `x[x > 0] = x[x > 0] * 2` are."""
     pending = [(first, second)]
     seen: set[tuple[Value, Value]] = set()
     while pending:
@@ -124,7 +130,7 @@ def are_same(first: Value, second: Value) -> bool:
 
 
 def shared(operands: Sequence[Any]) -> tuple[Value, int] | None:
-    """The mask and its axis, counted from the end, if the operands broadcast together whatever it holds."""
+    """Return the mask and its axis, counted from the end, if the operands broadcast together whatever it holds."""
     shapes = [np.shape(specimen(x)) for x in operands if not is_selected(x)]
     selections = [x.selection for x in operands if is_selected(x)]
     if not selections:
@@ -140,7 +146,7 @@ def unselected(x: Any) -> Any:
 
 
 def viewed(x: Any, make: Callable[[Any], Any], axis: int) -> Any:
-    """The view make(x), which must keep the selection's axis whole and put it at `axis`."""
+    """Return the view make(x), which must keep the selection's axis whole and put it at `axis`."""
     view = selected(as_array(make(x.selection.full)), x.selection.mask, axis)
     view.selection.owner = x
     x.selection.views.append((view, make))

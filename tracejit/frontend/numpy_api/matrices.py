@@ -43,7 +43,7 @@ def arange(*args: Any, **options: Any) -> Any:
 
 
 def _offsets(rows: Any, columns: Any) -> Any:
-    """Each element's diagonal."""
+    """Return each element's diagonal."""
     return counting(operator.index(rows if columns is None else columns)) - counting(operator.index(rows))[:, None]
 
 
@@ -85,7 +85,7 @@ for _function in (np.triu_indices_from, np.tril_indices_from, np.diag_indices_fr
 
 
 def writable_diagonal(a: Any, first: int, second: int, offset: int = 0) -> Any:
-    """With the diagonal's axis last."""
+    """Return a writable view of a diagonal, with the diagonal's axis last."""
     a = transpose(a, (first, second, *[axis for axis in range(a.ndim) if axis not in (first, second)]))
     a = a[max(-offset, 0) :, max(offset, 0) :]
     a = a[: min(a.shape[:2]), : min(a.shape[:2])]

@@ -42,7 +42,10 @@ def _concretely(purpose: str, function: Callable[..., Any]) -> Callable[..., Any
 
 
 def _to_array(self: Tracer, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-    """Read-only, and the tracer is too while it lives: a write to either would not reach the other."""
+    """Return a real array for a tracer.
+
+    Read-only, and the tracer is too while it lives: a write to either would not reach the other.
+    """
     array = np.asarray(self.concrete("code that is not traced"), dtype)
     if not copy:
         array.flags.writeable = False
@@ -74,12 +77,15 @@ def _size(self: Tracer) -> Any:
 
 
 def length(x: Any, /) -> Any:
-    """`len(x)`, which unlike `__len__` may give a traced integer."""
+    """Return `len(x)`, which unlike `__len__` may give a traced integer."""
     return run_operation("len", x.selection.traced_shape)[0] if is_selected(x) else len(x)
 
 
 def _require_attribute(kind: type, name: str) -> None:
-    """A special attribute that the user's code names is refused. NumPy probes for several, and finds none."""
+    """Refuse an attribute that the stand-in lacks.
+
+    A special attribute that the user's code names is refused. NumPy probes for several, and finds none.
+    """
     frame = sys._getframe(3)
     if name.startswith("_") and hasattr(kind, name) and name in frame.f_code.co_names and _is_asked_by_user(4):
         refuse(f"`.{name}` of a traced value cannot be compiled. Use it outside the function.")
@@ -114,7 +120,10 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _gathered(sizes: tuple) -> Any:
-    """Methods take `2, 3` as well as `(2, 3)`."""
+    """Return a method's sizes as one tuple.
+
+    Methods take `2, 3` as well as `(2, 3)`.
+    """
     return sizes[0] if len(sizes) == 1 else sizes
 
 
@@ -142,7 +151,7 @@ def _contains(self: Tracer, item: Any) -> bool:
 
 
 def _part(name: str, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """`real`, `imag` or `conjugate`. Those of Python's booleans are integers."""
+    """Return the method for `real`, `imag` or `conjugate`. Those of Python's booleans are integers."""
     return operation(name, lambda self: function(+self if self.python_type is bool else self))
 
 
@@ -179,7 +188,10 @@ def _fill(self: Tracer, value: Any) -> None:
 def _astype(
     self: Tracer, dtype: Any, order: str = "K", casting: str = "unsafe", subok: bool = True, copy: bool = True
 ) -> Any:
-    """The method has more parameters than `np.astype`, and takes them all by name."""
+    """Trace the method `astype`.
+
+    The method has more parameters than `np.astype`, and takes them all by name.
+    """
     if (order, casting) == ("K", "unsafe"):
         return dispatch(np.astype, self, dtype, copy=copy)
     return run_operation("astype", creation.astype, self, dtype, order, casting, copy=copy)
@@ -259,7 +271,7 @@ def _number_attribute(self: Number, name: str) -> Any:
 
 
 def _item_of_number(self: Number, key: Any) -> Any:
-    """As in `label[None]`. Only NumPy's scalars can be subscripted."""
+    """Index a scalar, as in `label[None]`. Only NumPy's scalars can be subscripted."""
     if not isinstance(self.current, np.generic):
         return self.current[key]
     return run_operation("index", as_array, self)[()][key]

@@ -115,13 +115,19 @@ def _python_operator(name: str, ufunc: np.ufunc, *operands: Any) -> Any:
 
 
 def _is_complex_root(base: Any, exponent: Any, *_: Any) -> bool:
-    """An array's `** 0.5` is its square root, which differs from the complex power at infinities."""
+    """Return whether a power is the square root of a complex array.
+
+    An array's `** 0.5` is its square root, which differs from the complex power at infinities.
+    """
     is_given = type(exponent) is not Tracer and python_type(exponent) is float
     return is_given and isinstance(base, np.ndarray) and base.dtype.kind == "c" and exponent == 0.5
 
 
 def _on_python_numbers(name: str, ufunc: np.ufunc, operands: tuple) -> Any:
-    """Python's own numbers keep Python's types and errors, even when they were computed from arrays."""
+    """Trace an operator on Python's own numbers.
+
+    Python's own numbers keep Python's types and errors, even when they were computed from arrays.
+    """
     if name != "truediv" and all(python_type(x) in (bool, int) for x in operands):
         return integers.operate(name, ufunc, operands)
     kind = type(getattr(operator, f"__{name}__")(*[python_type(x)(1) for x in operands]))

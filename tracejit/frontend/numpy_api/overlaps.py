@@ -19,7 +19,7 @@ from tracejit.ir import ops
 
 
 def start_of(a: Tracer) -> int | None:
-    """How many elements from the start of its storage an array begins. None if that is not known."""
+    """Return how many elements from the start of its storage an array begins. None if that is not known."""
     start, shape, strides = 0, a.storage.value.shape, a.storage.strides
     for view in a.views:
         if isinstance(view, ops.Reshape):
@@ -33,14 +33,14 @@ def start_of(a: Tracer) -> int | None:
 
 
 def _mirror_each_other(first: Tracer, second: Tracer) -> bool:
-    """Whether they are a row and a column of one computed number, which meet only where they agree."""
+    """Return whether they are a row and a column of one computed number, which meet only where they agree."""
     parts = [a.part for a in (first, second) if len(a.views) == 1 and len(a.storage.value.shape) == 2]
     ways = {(sum(p.section.starts), p.section.steps, *[position for _, position in p.computed]) for p in parts}
     return len(parts) == 2 and len(ways) == 1 and all(part.computed for part in parts)
 
 
 def as_assigned(target: Tracer, new: Any) -> Any:
-    """The values that `target[...] = new` stores."""
+    """Return the values that `target[...] = new` stores."""
     if type(new) is not Tracer or new.selection or target.selection or new.storage is not target.storage:
         return new
     if target.ndim != 1 or new.shape[-1:] != target.shape or new.size != target.size or target.size < 2:

@@ -25,7 +25,10 @@ implements = Registry()
 
 
 def _contract(a: Tracer, left: Sequence[int], b: Tracer, right: Sequence[int], result: Sequence[int]) -> Any:
-    """A label of the result may have extent 1 on one side. It is dropped there, rather than broadcast."""
+    """Return the contraction of two labelled operands.
+
+    A label of the result may have extent 1 on one side. It is dropped there, rather than broadcast.
+    """
     first, second = dict(zip(left, a.shape)), dict(zip(right, b.shape))
     for label in set(left) & set(right):
         if first[label] != second[label]:
@@ -45,7 +48,10 @@ def _contract(a: Tracer, left: Sequence[int], b: Tracer, right: Sequence[int], r
 
 
 def _with_nans_of_blas(product: Value, of_vectors: bool) -> Value:
-    """A BLAS may end a complex product by multiplying by 1 + 0j or by 1j, whose zero turns infinity into NaN."""
+    """Return a complex product with NaN where NumPy's BLAS gives it.
+
+    A BLAS may end a complex product by multiplying by 1 + 0j or by 1j, whose zero turns infinity into NaN.
+    """
     (real, imaginary), (spoils_real, spoils_imaginary) = parts(product), _blas_spoils(of_vectors)
     zeros = [ops.apply("stop_gradient", part) * 0 for part in (imaginary, real)]
     return join(real + zeros[0] if spoils_real else real, imaginary + zeros[1] if spoils_imaginary else imaginary)
@@ -53,7 +59,7 @@ def _with_nans_of_blas(product: Value, of_vectors: bool) -> Value:
 
 @cache
 def _blas_spoils(of_vectors: bool) -> tuple[bool, bool]:
-    """For each part of a product whose direct sum is infinite in both, whether NumPy gives NaN."""
+    """Return, for each part of a product whose direct sum is infinite in both, whether NumPy gives NaN."""
     shape = (2,) if of_vectors else (2, 2)
     with np.errstate(all="ignore"):
         product = np.ravel(np.full(shape, complex(np.inf, 0)) @ np.full(shape, 1 + 1j))[0]
@@ -85,7 +91,7 @@ def matmul(a: Any, b: Any, out: Any = None, **rest: Any) -> Any:
 
 
 def vector_product(ufunc: np.ufunc, a: Any, b: Any, axis: Any = None, **rest: Any) -> Any:
-    """np.vecdot, np.matvec or np.vecmat."""
+    """Trace np.vecdot, np.matvec or np.vecmat."""
     a, b, name = as_array(a), as_array(b), ufunc.__name__
     if rest or name not in ("vecdot", "matvec", "vecmat") or (axis is not None and name != "vecdot"):
         refuse(f"this form of `{name}` cannot be compiled. Write it with @ or einsum.")

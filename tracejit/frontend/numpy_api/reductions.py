@@ -83,7 +83,7 @@ def reduce(
 
 
 def delivered(result: Any, out: tuple[Any] | None) -> Any:
-    """For the `out` of a ufunc's method."""
+    """Store a result in the `out` of a ufunc's method, if it has one."""
     if out is None:
         return result
     if type(out[0]) is not Tracer or (out[0].shape, out[0].dtype) != (result.shape, result.dtype):
@@ -118,7 +118,10 @@ def _averaging_dtype(a: Tracer, dtype: Any) -> np.dtype:
 
 
 def _in_float32(statistic: Callable[..., Any]) -> Callable[..., Any]:
-    """A statistic of 16-bit floats is rounded once, at the end: its sums and counts would overflow float16."""
+    """Wrap a statistic so that it is computed in float32 at least.
+
+    A statistic of 16-bit floats is rounded once, at the end: its sums and counts would overflow float16.
+    """
 
     @functools.wraps(statistic)
     def widened(a: Any, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
@@ -132,7 +135,10 @@ def _in_float32(statistic: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _divided(total: Any, count: Any) -> Any:
-    """A count beyond 2**24 is not exact in float32, but its error is below the sum's own."""
+    """Return total / count.
+
+    A count beyond 2**24 is not exact in float32, but its error is below the sum's own.
+    """
     with np.errstate(all="ignore"):
         return total / count
 
@@ -143,7 +149,10 @@ def _mean_square(x: Any, count: Any, axis: Any, dtype: Any, keepdims: bool) -> A
 
 
 def _root_mean_square(x: Any, count: Any, axis: Any, dtype: Any, keepdims: bool) -> Any:
-    """At its kink the derivative is 0, like that of `abs`."""
+    """Return the root mean square.
+
+    At its kink the derivative is 0, like that of `abs`.
+    """
     squares = as_array(_mean_square(x, count, axis, dtype, keepdims))
     if not current_trace().differentiates or squares.dtype.kind == "c":
         return as_result(ops.apply("sqrt", squares.read()), squares.element_strides)
@@ -181,12 +190,12 @@ def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False,
 def var(
     a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False, where: Any = True
 ) -> Any:
-    """Two passes. E[x^2] - E[x]^2 would cancel to noise when the mean is large."""
+    """Trace `np.var`, in two passes. E[x^2] - E[x]^2 would cancel to noise when the mean is large."""
     return _mean_square(*_deviations(as_array(a), axis, dtype, ddof, keepdims, where), axis, dtype, keepdims)
 
 
 def _deviations(a: Any, axis: Any, dtype: Any, ddof: Any, keepdims: bool, where: Any) -> tuple[Any, Any]:
-    """From the mean, with zeros for what is left out; and the degrees of freedom."""
+    """Return the deviations from the mean, with zeros for what is left out, and the degrees of freedom."""
     centred = as_array(a - mean(a, axis, dtype, keepdims=True, where=where))
     if where is True:
         return centred, float(max(_count(a, axis) - ddof, 0))

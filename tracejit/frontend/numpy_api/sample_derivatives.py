@@ -35,7 +35,7 @@ def _unwrap(result: Any, d: Any, p: Any, *args: Any, **options: Any) -> Any:
 
 
 def _convolved(a: Any, b: Any, starts: list[int], shape: Shape) -> Any:
-    """The box of the full convolution that has `shape` and begins at `starts`."""
+    """Return the box of the full convolution that has `shape` and begins at `starts`."""
     image, taps = (a, b) if a.size >= b.size else (b, a)
     padded = np.pad(image, [(extent - 1, extent - 1) for extent in taps.shape])
     needed = tuple(slice(start, start + count + extent - 1) for start, count, extent in zip(starts, shape, taps.shape))
@@ -59,20 +59,26 @@ for _name in ("convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve
 
 
 def _kinked(change: Any, x: Any, at: Any) -> Any:
-    """The tangent of `x`, whose length is zero `at` some places."""
+    """Return the tangent of `x`, whose length is zero `at` some places."""
     operands = [as_value(y, dtype, x.shape) for y, dtype in ((change, x.dtype), (x, x.dtype), (at, BOOL))]
     return Tracer.holding(ops.Kink()(*operands))
 
 
 def _change_of_length(length: Any, x: Any, change: Any, axis: Any) -> Any:
-    """`length` has kept its axes. Where it has underflowed or overflowed, the direction of `x` is lost."""
+    """Return the tangent of a length.
+
+    `length` has kept its axes. Where it has underflowed or overflowed, the direction of `x` is lost.
+    """
     inverse = as_value(np.where(length == np.inf, np.nan, 1 / length), x.dtype, x.shape)
     direction: Any = Tracer.holding(ops.scale(x.read(), inverse))
     return (direction.conj() * _kinked(change, x, length == 0)).real.sum(axis)
 
 
 def _change_of_distances(distances: Any, gaps: Any, change: Any, metric: Any) -> Any:
-    """Between equal points it is 0, like that of `abs`."""
+    """Return the tangent of distances.
+
+    Between equal points it is 0, like that of `abs`.
+    """
     if metric == "cityblock":
         return (np.sign(gaps) * _kinked(change, gaps, gaps == 0)).sum(-1)
     if metric == "euclidean":
@@ -104,7 +110,10 @@ def _norm(result: Any, d: Any, a: Any, ord: Any = None, axis: Any = None, *args:
 
 
 def _rearranged(module: str, name: str, result: Any, d: Any, *arrays: Any, **options: Any) -> Any:
-    """For a function that only places elements among zeros. It is given their numbers, and so shows where they go."""
+    """Return the tangent of a function that only places elements among zeros.
+
+    It is given their numbers, and so shows where they go.
+    """
     if options or any(x is None or isinstance(x, str) or as_array(x).dtype.kind == "c" for x in arrays):
         return NotImplemented
     changes = [d(x) for x in arrays]

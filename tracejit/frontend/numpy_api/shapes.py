@@ -46,7 +46,7 @@ def reshape(a: Any, shape: Any, order: str = "C") -> Any:
 
 
 def _in_order(a: Tracer, order: str) -> Any:
-    """Transposed, so that C's order reads it in `order`."""
+    """Return an array transposed, so that C's order reads it in `order`."""
     if order == "K" and all(stride or extent == 1 for extent, stride in zip(a.shape, a.element_strides)):
         return transpose(a, sorted(range(a.ndim), key=lambda axis: -abs(a.element_strides[axis])))
     return transpose(a) if _is_fortran(a, order) else a
@@ -80,7 +80,10 @@ def transpose(a: Any, axes: Any = None) -> Any:
 
 
 def _as_transpose(function: Callable[..., np.ndarray]) -> Callable[..., Any]:
-    """NumPy works out the order of the axes, on an empty array whose extents are their numbers."""
+    """Return the traced form of a function that only permutes axes.
+
+    NumPy works out the order of the axes, on an empty array whose extents are their numbers.
+    """
 
     def implementation(a: Any, *args: Any, **kwargs: Any) -> Any:
         return transpose(a, function(np.empty(range(np.ndim(specimen(a))), bool), *args, **kwargs).shape)
@@ -136,7 +139,7 @@ implements(np.fliplr)(lambda m: flip(m, 1))
 
 
 class TracedFlags(Facade):
-    """`a.flags`, as far as they follow from the strides."""
+    """The stand-in for `a.flags`, as far as they follow from the strides."""
 
     __slots__ = ("_a",)
     _what, _kind = "an array's flags", type(np.empty(0).flags)

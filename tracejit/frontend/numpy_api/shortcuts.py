@@ -27,7 +27,7 @@ _FLOATS = (np.float64, np.float32)
 
 
 def leader(left: Any, right: Any) -> Tracer | None:
-    """The operand whose shape and dtype the result has, if the other has them too or is a scalar that adapts."""
+    """Return the operand whose shape and dtype the result has, if the other has them too or is a scalar that adapts."""
     if (type(left) is Tracer and left.selection) or (type(right) is Tracer and right.selection):
         return None
     if type(left) is not Tracer or left.python_type is float or (type(right) is Tracer and right.shape):
@@ -68,7 +68,7 @@ def in_place(ufunc: np.ufunc, target: Tracer, other: Any) -> Tracer:
 
 
 def getitem(a: Tracer, key: Any) -> Any:
-    """None unless the subscript is basic and constant."""
+    """Return a[key], or None unless the subscript is basic and constant."""
     if not (found := a.part.indexed(key if type(key) is tuple else (key,), a.element_strides)):
         return None
     part, layout = found
@@ -76,7 +76,7 @@ def getitem(a: Tracer, key: Any) -> Any:
 
 
 def setitem(a: Tracer, key: Any, new: Any) -> bool:
-    """Whether the store was plain enough to be made."""
+    """Return whether the store was plain enough to be made."""
     kind = type(new)
     if kind is Tracer:
         if new.dtype != a.dtype or new.selection:
@@ -98,14 +98,14 @@ def setitem(a: Tracer, key: Any, new: Any) -> bool:
 
 
 def is_already_there(new: Any, a: Tracer, part: BasicView) -> bool:
-    """As in the store that ends `a[key] += b`, after the view has been updated."""
+    """Return whether a store changes nothing, as when `a[key] += b` ends after the view has been updated."""
     if type(new) is not Tracer or new.storage is not a.storage or not a.writable:
         return False
     return new.views == a.viewed(part, part.shape, new.element_strides).views
 
 
 def plain_product(a: Any, b: Any) -> Any:
-    """`a @ b`, or None unless one is a vector, the other at most a matrix, and they agree."""
+    """Return `a @ b`, or None unless one is a vector, the other at most a matrix, and they agree."""
     if type(a) is not Tracer or type(b) is not Tracer or a.selection or b.selection:
         return None
     op = _PRODUCTS.get((len(a.shape), len(b.shape)))

@@ -30,7 +30,10 @@ class SlidingWindow(NamedTuple):
     axes: list[int]  # where those belong in the result
 
     def read(self) -> Any:
-        """A copy. NumPy's would be a view, so neither it nor its base may be written while both are in use."""
+        """Return a copy of the window's contents.
+
+        NumPy's would be a view, so neither it nor its base may be written while both are in use.
+        """
         copy = Tracer.holding(ops.Gather()(self.view.read(), *self.indices), writable=self.view.writable)
         copy.storage.share_memory(self.view.storage)
         return np.moveaxis(copy, range(len(self.axes)), self.axes)
@@ -44,7 +47,7 @@ class SlidingWindow(NamedTuple):
 
 
 def window(a: Tracer, key: Any) -> SlidingWindow | None:
-    """None unless the subscript is a basic one with such slices."""
+    """Return the window that a subscript picks, or None unless it is a basic one with such slices."""
     given = key if type(key) is tuple else (key,)
     if not any(map(_slides, given)) or not all(map(indexing.is_basic, given)):
         return None
@@ -79,7 +82,7 @@ def _varies(value: Value) -> bool:
 
 
 def _length(start: Value, stop: Value) -> int:
-    """0 if it may vary."""
+    """Return the length of a slice, or 0 if it may vary."""
     trace, terms = current_trace(), _combined(_expanded(stop, _DEEPEST), _expanded(start, _DEEPEST), -1)
     if any(_varies(factor) for factors in terms for factor in factors):
         return 0

@@ -34,7 +34,10 @@ def _log(x: Value) -> Value:
 
 
 def _logit(p: Value) -> Value:
-    """Near a half the odds round to 1, so there the logarithm is of their exact distance from it."""
+    """Return log(p / (1 - p)).
+
+    Near a half the odds round to 1, so there the logarithm is of their exact distance from it.
+    """
     central = p > 0.25
     return where(central, apply("log1p", (2 * p - 1) / (1 - p)), _log(p / (1 - p)))
 
@@ -46,12 +49,18 @@ def _log_expit(x: Value) -> Value:
 
 
 def _ndtr(x: Value) -> Value:
-    """The tail magnifies the rounding of the argument, so float32 would lose digits that SciPy keeps."""
+    """Return the normal distribution function.
+
+    The tail magnifies the rounding of the argument, so float32 would lose digits that SciPy keeps.
+    """
     return ops.cast(apply("erfc", ops.cast(x, np.dtype(float)) * -math.sqrt(0.5)) * 0.5, x.dtype)
 
 
 def _times_logarithm(name: str) -> Callable[[Value, Value], Value]:
-    """Zero times an infinite or undefined logarithm is zero, unless y is NaN."""
+    """Return the traced form of `xlogy` or `xlog1py`.
+
+    Zero times an infinite or undefined logarithm is zero, unless y is NaN.
+    """
     return lambda x, y: where(apply("equal", y, y), ops.scale(x, apply(name, y)), y)
 
 
@@ -90,7 +99,7 @@ def _real(x: Any, name: str) -> Any:
 
 
 def _held(x: Any) -> Any:
-    """A shift that cancels, and so needs no derivative."""
+    """Return a shift that cancels, and so needs no derivative."""
     x = as_array(x)
     return Tracer.holding(apply("stop_gradient", x.read()), x.element_strides)
 

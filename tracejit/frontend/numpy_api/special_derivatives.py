@@ -69,7 +69,10 @@ def _log(x: Value) -> Value:
 
 
 def _gamma_density(y: Value, a: Value, x: Value) -> Value:
-    """Near zero it is written with a power, since the derivatives of the logarithm would cancel or be infinite."""
+    """Return the density of the gamma distribution.
+
+    Near zero it is written with a power, since the derivatives of the logarithm would cancel or be infinite.
+    """
     usual = _exp((a - 1) * _log(x) - x - step("gammaln", a))
     return where(x < NEAR_EDGE, apply("power", x, a - 1) * _exp(-x) * step("rgamma", a), usual)
 
@@ -82,7 +85,10 @@ def _beta_density(y: Value, a: Value, b: Value, x: Value) -> Value:
 
 
 def _rgamma_slope(y: Value, x: Value) -> Value:
-    """The reflection formula has no pole where gamma has."""
+    """Return the slope of 1 / gamma(x).
+
+    The reflection formula has no pole where gamma has.
+    """
     whole = apply("rint", x)
     angle, sign = (x - whole) * math.pi, 1 - 2 * apply("remainder", whole, 2)
     reflected = sign * step("gamma", 1 - x) * (apply("cos", angle) - apply("sin", angle) * psi(1 - x) / math.pi)
@@ -94,12 +100,18 @@ def _log_ndtr_slope(y: Value, x: Value) -> Value:
 
 
 def polynomial(coefficients: Sequence[float], x: Value) -> Value:
-    """The constant term comes first."""
+    """Evaluate a polynomial.
+
+    The constant term comes first.
+    """
     return reduce(lambda total, number: total * x + number, coefficients[-2::-1], ops.full(coefficients[-1], x.type))
 
 
 def _gaussian_tail(x: Value, sign: int) -> Value:
-    """The sum of (2n - 1)!! * (sign / (2 x^2))^n from n = 1 on. The closed forms that it replaces cancel to noise."""
+    """Return the sum of (2n - 1)!! * (sign / (2 x^2))^n from n = 1 on.
+
+    The closed forms that it replaces cancel to noise.
+    """
     return polynomial([0, *[float(math.prod(range(1, 2 * n, 2))) for n in range(1, _TERMS)]], 0.5 * sign / x / x)
 
 
@@ -112,7 +124,10 @@ def _dawsn_slope(y: Value, x: Value) -> Value:
 
 
 def _scaled_bessel_slope(order: int, y: Value, x: Value) -> Value:
-    """Of i0e and i1e. Far out, the difference cancels to noise, so it is Hankel's expansion that is differentiated."""
+    """Return the slope of i0e and i1e.
+
+    Far out, the difference cancels to noise, so it is Hankel's expansion that is differentiated.
+    """
     near = step("i1e", x) if order == 0 else (step("i0e", x) + step("ive", 2, x)) * 0.5
     size, sign = apply("absolute", x), apply("sign", x)
     terms = [math.prod(((2 * k + 1) ** 2 - 4 * order**2) / (8 * k + 8) for k in range(n)) for n in range(_TERMS)]
@@ -121,7 +136,10 @@ def _scaled_bessel_slope(order: int, y: Value, x: Value) -> Value:
 
 
 def _neighbours(name: str, below: float, above: float) -> Callable[..., Value]:
-    """A Bessel function's derivative is a mean of those one order below and above."""
+    """Return the derivative rule of a Bessel function.
+
+    A Bessel function's derivative is a mean of those one order below and above.
+    """
     return lambda y, order, x: step(name, order - 1, x) * below + step(name, order + 1, x) * above
 
 

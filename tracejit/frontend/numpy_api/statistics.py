@@ -246,14 +246,19 @@ def ediff1d(ary: Any) -> Any:
 
 
 def _parabola_slope(values: list[Any], near: Any, far: Any, at: int) -> Any:
-    """Of the parabola through three points, `near` and then `far` apart, at the point numbered `at`."""
+    """Return the slope of the parabola through three points, `near` and then `far` apart, at the point numbered
+    `at`.
+    """
     first, second, third = values
     before, after = (second - first) / near, (third - second) / far
     return before + (after - before) * ((-near, near, near + 2 * far)[at] / (near + far))
 
 
 def _slopes(f: Any, axis: int, spacing: Any, order: int) -> Any:
-    """`spacing` is a scalar, or the gaps between the samples. The ends are selected, so that it all fuses."""
+    """Return the slopes of samples along an axis.
+
+    `spacing` is a scalar, or the gaps between the samples. The ends are selected, so that it all fuses.
+    """
     count, trailing = f.shape[axis], (None,) * (f.ndim - 1 - axis)
 
     def run(start: int, length: int = 1) -> Any:

@@ -49,7 +49,7 @@ def _triangle(a: Any, lower: Any, diagonal: int = 0) -> Any:
 
 
 def mirrored(a: Any, lower: Any) -> Any:
-    """The symmetric matrix that one triangle stands for."""
+    """Return the symmetric matrix that one triangle stands for."""
     return _triangle(a, lower) + _triangle(a, lower, -1).mT
 
 
@@ -78,7 +78,10 @@ def _solve_transposed(node: Node, cotangent: Value, position: int) -> Value:
 
 
 def solved(a: Any, b: Any) -> Any:
-    """Linear in `b`, which is a stack of matrices."""
+    """Return the solution of a x = b.
+
+    Linear in `b`, which is a stack of matrices.
+    """
     dtype, batch = np.result_type(a.dtype, b.dtype, np.float32), np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (as_value(x, dtype, batch + x.shape[-2:]) for x in (a, b))
     return Tracer.holding(Library("solve", _Solve(), (b.type,), _solve_tangent, _solve_transposed, len(batch))(a, b))
@@ -160,25 +163,34 @@ def _numpy_cholesky(factor: Any, d: Any, a: Any, *, upper: Any = False) -> Any:
 
 @derivative_of("scipy.linalg.cholesky", "scipy.linalg.cho_factor")
 def _scipy_cholesky(result: Any, d: Any, a: Any, lower: Any = False, **options: Any) -> Any:
-    """What `cho_factor` leaves in the other triangle is unspecified."""
+    """Return the tangent of SciPy's Cholesky factor.
+
+    What `cho_factor` leaves in the other triangle is unspecified.
+    """
     factor = result[0] if type(result) is tuple else result
     return NotImplemented if traced_within(lower) else _cholesky(factor, d(a), lower)
 
 
 def _resolution(values: Any) -> Any:
-    """Eigenvalues or singular values that are closer than this may be equal ones that rounding has split."""
+    """Return the least gap that tells two values apart.
+
+    Eigenvalues or singular values that are closer than this may be equal ones that rounding has split.
+    """
     return abs(values).max(-1, keepdims=True, initial=0)[..., None] * (_ROUNDINGS * float(np.finfo(values.dtype).eps))
 
 
 def _reciprocal_gaps(values: Any) -> Any:
-    """1 / (values[j] - values[i]) at (i, j), and 0 on the diagonal. It is infinite for values that may be equal."""
+    """Return 1 / (values[j] - values[i]) at (i, j), and 0 on the diagonal.
+
+    It is infinite for values that may be equal.
+    """
     gaps = values[..., None, :] - values[..., :, None]
     reciprocals = np.where(abs(gaps) <= _resolution(values), np.inf, 1 / gaps)
     return np.where(np.eye(values.shape[-1], dtype=bool), 0, reciprocals)
 
 
 def _undefined(gaps: Any, moved: Any, also: Any = False) -> Any:
-    """A row with NaN for each vector whose value is repeated, and else 0.
+    """Return a row with NaN for each vector whose value is repeated, and else 0.
 
     Such a vector has no derivative, and a cotangent that merely happens to be zero must not hide that. In a product
     it does not, whereas a vector that is never read still does no harm.
@@ -236,7 +248,7 @@ def _svd(result: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
 
 @dataclass(frozen=True)
 class _SparseProduct(Routine):
-    """Of the matrix that all but the last operand make up, or its transpose, and the last."""
+    """The product of the matrix that all but the last operand make up, or its transpose, and the last."""
 
     matrix: Instance
     transposed: bool
@@ -267,7 +279,10 @@ def _sparse_transposed(node: Node, cotangent: Value, position: int) -> Value:
 
 @derivative_of(operator.matmul)
 def _sparse_matmul(result: Any, d: Any, left: Any, right: Any) -> Any:
-    """In the dense operand. The values of a matrix are differentiated by `nn.sparse_conv`."""
+    """Return the tangent of a sparse product in its dense operand.
+
+    The values of a matrix are differentiated by `nn.sparse_conv`.
+    """
     is_right = type(left) is Tracer
     matrix, dense = (right, left) if is_right else (left, right)
     if type(dense) is not Tracer or type(result) is not Tracer or len(matrix.shape) != 2 or dense.ndim > 2:
@@ -289,13 +304,15 @@ def _sparse_matmul(result: Any, d: Any, left: Any, right: Any) -> Any:
 
 
 def _picked(x: Any, *positions: Any) -> Any:
-    """x[positions], without the check that indexing makes: a rule must leave the trace's tests alone."""
+    """Return x[positions], without the check that indexing makes: a rule must leave the trace's tests alone."""
     shape = np.broadcast_shapes(*[np.shape(position) for position in positions])
     return Tracer.holding(ops.Gather()(x.read(), *[as_value(position, INT64, shape) for position in positions]))
 
 
 def _in_order(change: Any, a: Any, axis: Any) -> tuple[Any, Shape]:
-    """`change`, in the order that sorts `a` along `axis` (which may be several), as columns; and the other axes."""
+    """Return `change`, in the order that sorts `a` along `axis` (which may be several), as columns; and the
+    other axes.
+    """
     axes = tuple(range(a.ndim)) if axis is None else normalize_axis_tuple(axis, a.ndim)
     others = tuple(extent for number, extent in enumerate(a.shape) if number not in axes)
     shape = math.prod(a.shape[number] for number in axes), math.prod(others)
@@ -313,7 +330,10 @@ def _sort(result: Any, d: Any, a: Any, axis: Any = -1, *args: Any, **options: An
 
 @derivative_of(np.partition)
 def _partition(result: Any, d: Any, a: Any, kth: Any, axis: Any = -1, *args: Any, **options: Any) -> Any:
-    """The order within each part is the library's own, so elements are matched by their ranks."""
+    """Return the tangent of `np.partition`.
+
+    The order within each part is the library's own, so elements are matched by their ranks.
+    """
     columns, others = _in_order(d(a), as_array(a), axis)
     lines = np.moveaxis(result, axis or 0, 0).reshape(columns.shape)
     ranks = np.argsort(np.argsort(lines, 0, kind="stable"), 0)
@@ -356,7 +376,10 @@ def _interp(result: Any, d: Any, x: Any, xp: Any, fp: Any, *args: Any, **options
 
 @derivative_of(np.linalg.pinv, "scipy.linalg.pinv")
 def _pseudoinverse(x: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
-    """It holds wherever the rank is constant and only zeros are cut off."""
+    """Return the tangent of the pseudoinverse.
+
+    It holds wherever the rank is constant and only zeros are cut off.
+    """
     if args or options or _is_complex(a):
         return NotImplemented
     a, turned = as_array(a), d(a).mT
@@ -365,7 +388,9 @@ def _pseudoinverse(x: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
 
 
 def _change_of_fit(a: Any, da: Any, b: Any, db: Any, x: Any, rank: Any) -> tuple[Any, Any, Any]:
-    """Of the least solution of least squares, the squared residuals and the singular values, while the rank holds."""
+    """Return the tangents of the least solution of least squares, the squared residuals and the singular values, while
+    the rank holds.
+    """
     u, s, vh = call_step("svd", singular_triples, (a,), {}, harmless=1)
     kept = np.arange(len(s)) < rank
     inverse = (vh.T * np.where(kept, 1 / np.where(kept, s, 1), 0)) @ u.T

@@ -67,7 +67,7 @@ def setitem(a: Tracer, key: Any, new: Any) -> None:
 
 
 def combine_at(ufunc: np.ufunc, a: Any, key: Any, operand: Any) -> None:
-    """`ufunc.at`, in which repeated indices count each time."""
+    """Trace `ufunc.at`, in which repeated indices count each time."""
     combine, operand = indexing.combining(ufunc, a, operand)
     items = _items(a, key)
     if lookups := _selected_indices(a, items):
@@ -77,14 +77,19 @@ def combine_at(ufunc: np.ufunc, a: Any, key: Any, operand: Any) -> None:
 
 
 def _with_vector_mask(a: Any, key: Any) -> tuple[Any, Any]:
-    """A single boolean selects from a new axis of one element."""
+    """Rewrite a subscript so that its mask is a vector.
+
+    A single boolean selects from a new axis of one element.
+    """
     if python_type(key) in (bool, np.bool_) or (is_mask(key) and key.ndim == 0):
         return a[None], reshape(key, 1)
     return a, key
 
 
 def _items(a: Tracer, key: Any) -> list[Any]:
-    """Expanded, and with the untouched results of np.nonzero turned back into their mask."""
+    """Return a subscript's items, expanded, and with the untouched results of np.nonzero turned back into their
+    mask.
+    """
     items = indexing.expanded(a, key)
     for start, item in enumerate(items):
         if is_selected(item) and item.selection.coordinate == 0:
@@ -104,7 +109,7 @@ class _MaskSubscript(NamedTuple):
 
 
 def _masked(a: Tracer, items: list[Any], even_if_known: bool = False) -> _MaskSubscript | None:
-    """For a subscript whose only array is a mask."""
+    """Return the selection for a subscript whose only array is a mask."""
     arrays = [slot for slot, item in enumerate(items) if not is_basic(item)]
     if len(arrays) != 1 or not is_mask(mask := items[arrays[0]]) or not mask.size or (mask.known and not even_if_known):
         return None
@@ -118,7 +123,7 @@ def _masked(a: Tracer, items: list[Any], even_if_known: bool = False) -> _MaskSu
 
 
 def _selected_indices(a: Tracer, items: list[Any]) -> tuple[Value, list[Any]] | None:
-    """For a subscript whose arrays are all vectors that one mask has selected: that, and the items without masks."""
+    """Return the mask that has selected all of a subscript's arrays, and the items without masks."""
     if not a.size or not any(is_selected(item) or (is_mask(item) and not item.known) for item in items):
         return None
     items = indexing.without_masks(items)
@@ -128,12 +133,15 @@ def _selected_indices(a: Tracer, items: list[Any]) -> tuple[Value, list[Any]] | 
 
 
 def _filled(items: list[Any]) -> list[Any]:
-    """An index that is not chosen may be out of range."""
+    """Return the items with a valid index wherever the mask is false.
+
+    An index that is not chosen may be out of range.
+    """
     return [item.selection.filled(0) if is_selected(item) else item for item in items]
 
 
 def _spread(new: Any, dtype: np.dtype, shape: Shape, mask: Value, axis: int) -> Value:
-    """What is stored into a selection, at the places of the chosen elements along `axis` of `shape`."""
+    """Return what is stored into a selection, at the places of the chosen elements along `axis` of `shape`."""
     back = axis - len(shape)
     if is_selected(new) and new.selection.axis - new.ndim == back and masks.are_same(new.selection.mask, mask):
         return assignable(new.selection.full, dtype, shape)
@@ -151,7 +159,10 @@ def _spread(new: Any, dtype: np.dtype, shape: Shape, mask: Value, axis: int) -> 
 
 
 def _scatter_selected(a: Tracer, mask: Value, items: list[Any], new: Any, combine: str | None) -> None:
-    """What is not chosen must leave no mark: it combines a neutral number, or repeats the last store that is chosen."""
+    """Scatter at indices that a mask has selected.
+
+    What is not chosen must leave no mark: it combines a neutral number, or repeats the last store that is chosen.
+    """
     picked = indexing.select(a, _filled(items))
     view, indices, flat = picked.view, picked.indices, ops.reshape(mask, (mask.type.size,))
     part = ops.Transpose(ops.inverse(picked.order()))(_spread(new, a.dtype, picked.shape(), mask, picked.place))
@@ -172,7 +183,10 @@ def _scatter_selected(a: Tracer, mask: Value, items: list[Any], new: Any, combin
 
 
 def _within_selection(a: Any, key: Any) -> Any:
-    """A view that keeps the selection's axis whole, or a selection from the selection. None for anything else."""
+    """Return a view that keeps the selection's axis whole, or a selection from the selection.
+
+    None for anything else.
+    """
     selection = a.selection
     if (narrower := _narrower(a, key)) is not None:
         return selected(Tracer.holding(selection.full.read(), selection.full.element_strides), narrower, 0)
@@ -189,7 +203,7 @@ def _within_selection(a: Any, key: Any) -> Any:
 
 
 def _narrower(a: Any, key: Any) -> Value | None:
-    """The mask of `a[key]`, if `key` is a mask that was selected as `a` was."""
+    """Return the mask of `a[key]`, if `key` is a mask that was selected as `a` was."""
     if not (is_selected(key) and is_mask(key) and key.ndim == 1 and a.selection.axis == 0):
         return None
     mask = a.selection.mask

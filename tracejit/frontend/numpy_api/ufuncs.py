@@ -55,7 +55,10 @@ def _rounding(name: str) -> Callable[[Value], Value]:
 
 
 def _reciprocal(x: Value) -> Value:
-    """NumPy divides integers as floats, and casts back."""
+    """Trace `np.reciprocal`.
+
+    NumPy divides integers as floats, and casts back.
+    """
     return ops.apply("reciprocal", x) if is_inexact(x.dtype) else ops.cast(1 / ops.cast(x, FLOAT64), x.dtype)
 
 
@@ -76,7 +79,7 @@ def _modulus(z: Value) -> Value:
 
 
 def _direction(z: Value) -> Value:
-    """z / |z|. An infinite length gives a unit along one axis, unless both parts are infinite."""
+    """Return z / |z|. An infinite length gives a unit along one axis, unless both parts are infinite."""
     (x, y), length = parts(z), ops.apply("hypot", *parts(z))
     far_x = ops.where(_is_infinite(x), ops.where(_is_infinite(y), math.nan, ops.apply("sign", x)), 0)
     far_y = ops.where(_is_infinite(x), ops.apply("absolute", far_x * 0), ops.apply("sign", y))
@@ -138,7 +141,10 @@ def _power(base: Value, exponent: Value) -> Value:
 
 
 def _power_of_one_exponent(base: Value, exponent: Value) -> Value:
-    """NumPy takes a square root if it is 0.5, and the two differ at -0.0 and -inf."""
+    """Return a power whose exponent is one number.
+
+    NumPy takes a square root if it is 0.5, and the two differ at -0.0 and -inf.
+    """
     if isinstance(exponent.op, ops.Full):
         return ops.apply("sqrt", base) if exponent.op.number == 0.5 else _power(base, exponent)
     differs = ops.apply("equal", base, 0) | ops.apply("equal", base, -math.inf)
@@ -152,7 +158,7 @@ def _is_one_float(x: Any) -> bool:
 
 
 def as_scalar_power(base: Tracer, exponent: Any) -> Any:
-    """The base for `**` between scalars, which is C's pow and has no special case for a square root."""
+    """Return the base for `**` between scalars, which is C's pow and has no special case for a square root."""
     varies = type(exponent) in (Tracer, Number)
     if not is_float(base.dtype) or (
         np.asarray(specimen(exponent)).dtype.kind != "f" if varies else np.any(exponent != 0.5)
@@ -170,7 +176,10 @@ def _ignoring_nan(name: str) -> Callable[[Value, Value], Value]:
 
 
 def _times(factor: float) -> Callable[[Value], Value]:
-    """The factor keeps the digits that a 16-bit float would round away."""
+    """Multiply by a constant factor.
+
+    The factor keeps the digits that a 16-bit float would round away.
+    """
     return lambda x: ops.cast(ops.widen(x) * factor, x.dtype)
 
 
@@ -230,7 +239,7 @@ def _layout(operands: Sequence[Any]) -> tuple[Shape, Shape]:
 
 @lru_cache(maxsize=4096)
 def _broadcast_layout(*arrays: tuple[Shape, Shape]) -> tuple[Shape, Shape]:
-    """The result's shape and strides, given those of the operands that have axes."""
+    """Return the result's shape and strides, given those of the operands that have axes."""
     shapes = [shape for shape, _ in arrays]
     try:
         shape = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
@@ -242,7 +251,10 @@ def _broadcast_layout(*arrays: tuple[Shape, Shape]) -> tuple[Shape, Shape]:
 
 @cache
 def _operand_dtypes(ufunc: np.ufunc, dtype: Any, casting: Any, *given: Any) -> tuple[np.dtype, ...]:
-    """`given` has a dtype or a weak type for each operand, and a dtype or None for each result."""
+    """Return the dtypes in which a ufunc computes.
+
+    `given` has a dtype or a weak type for each operand, and a dtype or None for each result.
+    """
     signature = (*[None] * ufunc.nin, *[dtype] * ufunc.nout)
     return tuple(map(supported, ufunc.resolve_dtypes(given, signature=signature, casting=casting)))[: ufunc.nin]
 
@@ -252,7 +264,10 @@ def _fits(x: Any, dtype: np.dtype) -> bool:
 
 
 def _compare_integers(name: str, operands: Sequence[Any], dtypes: Sequence[np.dtype], shape: Shape) -> Value:
-    """NumPy compares integers by their true values, even where no dtype holds both."""
+    """Compare integers of any two dtypes.
+
+    NumPy compares integers by their true values, even where no dtype holds both.
+    """
     if not all(map(_fits, operands, dtypes)):
         outcome = compute(
             getattr(np, name), *[x if is_weak(x) else dtype.type(0) for x, dtype in zip(operands, dtypes)]
@@ -346,7 +361,10 @@ def where(condition: Any, x: Any, y: Any) -> Any:
 
 @implements(np.clip)
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    """The derivative is 1 between the bounds and at them."""
+    """Trace `np.clip`.
+
+    The derivative is 1 between the bounds and at them.
+    """
     a, low, high = as_array(a), min if a_min is None else a_min, max if a_max is None else a_max
     if a.dtype.kind in "iu":
         low = None if python_type(low) is int and low <= np.iinfo(a.dtype).min else low
@@ -386,7 +404,10 @@ def _sinc(angle: Any) -> list[Any]:
 
 
 def _sinc_tangent(angle: Any, y: Any, change: Any) -> list[Any]:
-    """Near zero the quotient's derivatives cancel to noise, and the series takes over."""
+    """Return the tangent of sinc.
+
+    Near zero the quotient's derivatives cancel to noise, and the series takes over.
+    """
     series, square = 0, angle * angle
     for n in range(16, 0, -1):
         series = series * square + (-1) ** n * 2 * n / math.factorial(2 * n + 1)

@@ -24,7 +24,7 @@ implements = Registry()
 
 
 def _windows(a: Any, size: int, step: int = 1) -> Any:
-    """Along the last axis, which becomes two."""
+    """Return the windows along the last axis, which becomes two."""
     window, stride = ops.Window((size,), (step,)), a.element_strides[-1]
     shape = (*a.shape[:-1], (a.shape[-1] - size) // step + 1, size)
     return a.viewed(window, shape, (*a.element_strides[:-1], stride * step, stride))
@@ -41,7 +41,7 @@ def sliding_windows(x: Any, window_shape: Any, axis: Any = None, *, writeable: b
 
 
 def _stepped(a: Any, start: int, steps: list[tuple[int, int]]) -> Any:
-    """The last axis replaced by one for each (count, step), beginning at `start`. None if it is too short."""
+    """Return the last axis replaced by one for each (count, step), beginning at `start`. None if it is too short."""
     start += sum((count - 1) * step for count, step in steps if step < 0)
     span = 1 + sum((count - 1) * abs(step) for count, step in steps)
     if start < 0 or start + span > a.shape[-1]:
@@ -55,7 +55,10 @@ def _stepped(a: Any, start: int, steps: list[tuple[int, int]]) -> Any:
 
 
 def _strided(a: Any, starts: Shape, moves: dict[int, tuple[int, int]]) -> Any:
-    """`moves` gives each new axis its count and stride. Each steps along the coarsest axis of `a` that it can."""
+    """Return a strided view.
+
+    `moves` gives each new axis its count and stride. Each steps along the coarsest axis of `a` that it can.
+    """
     steps: list[dict[int, tuple[int, int]]] = [{} for _ in a.shape]
     for new, (count, stride) in sorted(moves.items(), key=lambda move: -abs(move[1][1])):
         fitting = [axis for axis, own in enumerate(a.element_strides) if a.shape[axis] > 1 and own and not stride % own]
@@ -70,7 +73,7 @@ def _strided(a: Any, starts: Shape, moves: dict[int, tuple[int, int]]) -> Any:
 
 
 def _memory(a: Tracer) -> tuple[Any, int] | None:
-    """All of the storage as a vector, and where `a` starts in it."""
+    """Return all of the storage as a vector, and where `a` starts in it."""
     shape, strides = a.storage.value.shape, a.storage.strides
     order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
     whole = transpose(Tracer(a.storage, (), shape, strides, np.ndarray, a.writable), order)
@@ -104,7 +107,10 @@ def strided(x: Any, shape: Any = None, strides: Any = None, subok: bool = False,
 
 
 def _correlated(long: Any, short: Any, mode: str, lead: int) -> Any:
-    """`lead` is the padding before the longer vector in mode "same"."""
+    """Return the correlation of two vectors.
+
+    `lead` is the padding before the longer vector in mode "same".
+    """
     np.correlate([0], [0], mode)  # type: ignore[call-overload]
     extra = len(short) - 1
     widths = {"valid": (0, 0), "same": (lead, extra - lead), "full": (extra, extra)}.get(mode)
@@ -117,7 +123,10 @@ def _correlated(long: Any, short: Any, mode: str, lead: int) -> Any:
 
 
 def _with_exact_ends(sums: Any, windows: Any, taps: Any, widths: tuple[int, int]) -> Any:
-    """Padding takes no part in NumPy's sums, whereas zero times an infinite tap would be NaN."""
+    """Correct the ends of a correlation.
+
+    Padding takes no part in NumPy's sums, whereas zero times an infinite tap would be NaN.
+    """
     if taps.known and np.isfinite(taps.concrete("convolve")).all():
         return sums
     real = _windows(np.pad(np.ones_like(sums, bool, shape=len(sums) + len(taps) - 1 - sum(widths)), widths), len(taps))

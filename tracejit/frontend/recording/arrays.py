@@ -26,7 +26,7 @@ from tracejit.ir.index import dense_strides, overlaps_itself
 def array_results(
     environment: Environment, tracers: dict[str, Tracer]
 ) -> tuple[dict[str, tuple[Value, Shape]], list[str]]:
-    """Returns the graph's results by name, and the lines that make the tracers' counterparts from them."""
+    """Return the graph's results by name, and the lines that make the tracers' counterparts from them."""
     arrays = _ResultArrays(environment, list(tracers.values()))
     for name, tracer in tracers.items():
         arrays.define(name, tracer)
@@ -44,7 +44,7 @@ class _ResultArrays:
         self._remade: dict[Any, str] = {}  # the results of each library call that the guard function repeats
 
     def define(self, name: str, tracer: Tracer) -> None:
-        """Binds `name` to the real counterpart of `tracer`."""
+        """Bind `name` to the real counterpart of `tracer`."""
         storage, is_array = tracer.storage, tracer.python_type is np.ndarray
         is_shared = self._users[storage.identity] > 1 or self._is_linked(storage)
         if is_array and (is_shared or (tracer.writable and overlaps_itself(tracer.shape, tracer.element_strides))):
@@ -59,12 +59,12 @@ class _ResultArrays:
             self.lines.append(f"{name}.flags.writeable = False")
 
     def _is_linked(self, storage: Storage) -> bool:
-        """Whether a library call has made it share memory with an argument or with another result."""
+        """Return whether a library call has made it share memory with an argument or with another result."""
         others = [reference() for reference in storage.untracked_views]
         return any(type(other) is Storage and self._users[other.identity] for other in others)
 
     def _view(self, tracer: Tracer, remakes: bool) -> str:
-        """Returns an expression for the tracer as a view of its storage."""
+        """Return an expression for the tracer as a view of its storage."""
         whole = self._whole(tracer.storage, remakes)
         computed = [position for view in tracer.views if isinstance(view, BasicView) for _, position in view.computed]
         positions = "".join(f", {self._output(position, ())}" for position in computed)
@@ -79,7 +79,7 @@ class _ResultArrays:
         return name
 
     def _whole(self, storage: Storage, remakes: bool) -> str:
-        """Returns the name of the array that a storage stands for."""
+        """Return the name of the array that a storage stands for."""
         if storage.identity not in self._wholes:
             if remakes and storage.origin is not None:
                 self._wholes[storage.identity] = f"{self._results_of(storage.origin)}[{storage.origin.number}]"
@@ -88,7 +88,7 @@ class _ResultArrays:
         return self._wholes[storage.identity]
 
     def _results_of(self, origin: Origin) -> str:
-        """Repeats the call on the real arrays. Nothing can have written to those that its results show."""
+        """Repeat the call on the real arrays. Nothing can have written to those that its results show."""
         if origin.repeat is None or (self._on_device and origin.name != "view"):
             refuse(
                 f"what `{origin.name}` returns here shares memory with an argument or another result, so it cannot be "
@@ -108,7 +108,10 @@ class _ResultArrays:
 
 
 def _without_values(view: ViewStep) -> Any:
-    """A cached guard function must not keep the graph alive, so each computed position is replaced by a blank."""
+    """Return a view that holds no graph values.
+
+    A cached guard function must not keep the graph alive, so each computed position is replaced by a blank.
+    """
     if not isinstance(view, BasicView):
         return view
     return view._replace(computed=tuple((axis, Value(position.type)) for axis, position in view.computed))
@@ -131,7 +134,10 @@ def _replay(array: np.ndarray, views: Sequence[Any], is_writable: bool, *positio
 
 
 def _replay_on_device(array: Any, views: Sequence[Any], is_writable: bool, *positions: Any) -> Any:
-    """Some of the arguments of a call on the GPU may be NumPy's."""
+    """Make views of an array, on whichever device it lies.
+
+    Some of the arguments of a call on the GPU may be NumPy's.
+    """
     if isinstance(array, np.ndarray):
         return _replay(array, views, is_writable, *positions)
     return array.view_at(_replay(array.address_map(), views, is_writable, *positions))

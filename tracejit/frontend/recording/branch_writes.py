@@ -40,7 +40,7 @@ class BranchWrite(NamedTuple):
 
 
 def branch_write(before: Value, after: Value) -> BranchWrite | None:
-    """Returns None unless a `cond` made `after`, with no loop or branch inside it that writes.
+    """Return None unless a `cond` made `after`, with no loop or branch inside it that writes.
 
     Each update and scatter in it must be one that the user's code made as such, without a mask.
     """
@@ -64,7 +64,7 @@ def branch_write(before: Value, after: Value) -> BranchWrite | None:
 
 
 def _also_returned(node: Node, side: int, values: tuple[Value, ...]) -> tuple[Value, ...]:
-    """Adds these values of one branch to the results of a `cond`. The other branch gives zeros."""
+    """Add these values of one branch to the results of a `cond`. The other branch gives zeros."""
     branches = []
     for number, branch in enumerate(node.op.regions):
         with building() as builder:

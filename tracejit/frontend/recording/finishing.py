@@ -46,7 +46,7 @@ class Recording:
     generators: tuple[Any, ...] = ()  # those that this call draws from
 
     def bind(self, program: Callable[..., list[np.ndarray]] | None) -> Callable[..., Any]:
-        """call(function, args, kwargs), which returns MISS when a guard fails."""
+        """Return the compiled guard function, `call(function, args, kwargs)`, which returns MISS when a guard fails."""
         if program is not None and "last_collective" in self.results:
             program = journal.delivering_on_error(program)
         self.guard_function.namespace["program"] = program

@@ -13,7 +13,7 @@ _WORTH_AVOIDING = 16  # times the size of the part
 
 
 def overlay(node: Node, contents: Callable[[Value], np.ndarray]) -> Value | None:
-    """Returns the result of an update or scatter as where(is written, new, old), or None if that is no gain.
+    """Return the result of an update or scatter as where(is written, new, old), or None if that is no gain.
 
     Each index of a scatter has to be one position or a constant run. `contents` computes a constant.
     """
@@ -50,7 +50,7 @@ def overlay(node: Node, contents: Callable[[Value], np.ndarray]) -> Value | None
 
 
 def _run(index: np.ndarray, after: int) -> tuple[int, int, int, int] | None:
-    """Returns (axis, start, step, count) if `index` moves evenly along one axis beyond `after`, and along no other."""
+    """Return (axis, start, step, count) if `index` moves evenly along one axis beyond `after`, and along no other."""
     moving = [axis for axis in range(index.ndim) if np.diff(index, axis=axis).any()]
     if not moving:
         return after, int(index.flat[0]), 1, 1

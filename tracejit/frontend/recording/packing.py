@@ -14,7 +14,10 @@ Inputs = dict[str, tuple[Value, Shape]]
 
 
 def pack_scalars(trace: Trace, graph: Graph, inputs: Inputs) -> tuple[Graph, Inputs]:
-    """The inputs that are packed become results of nodes, each just before its first use."""
+    """Pack scalar inputs into one array.
+
+    The inputs that are packed become results of nodes, each just before its first use.
+    """
     groups: dict[np.dtype, list[str]] = defaultdict(list)
     for expression, (value, _) in inputs.items():
         if expression in trace.scalars:

@@ -35,14 +35,14 @@ DryRun = Callable[[], BaseException | None]
 
 
 class Unusable(Exception):
-    """Only a trace for single use can serve this call.
+    """Raised when only a trace for single use can serve this call.
 
     Its data has an error, or the path that it was made to follow, against NumPy's rounding, leads to one.
     """
 
 
 class LeftToNumpy(Exception):
-    """NumPy has to run this one call, of which nothing has happened yet.
+    """Raised when NumPy has to run this one call, of which nothing has happened yet.
 
     That is how a call that raises comes to leave all that NumPy would have left.
     """
@@ -180,12 +180,12 @@ def _refused(environment: Environment, dry_run: DryRun | None) -> Recording:
 
 
 def _is_interrupt(error: BaseException) -> bool:
-    """Whether it comes from outside the function, as Ctrl-C does."""
+    """Return whether it comes from outside the function, as Ctrl-C does."""
     return not (isinstance(error, Exception) or is_raised_by_user(error))
 
 
 def _result_or_error(run: Callable[[], Any]) -> tuple[Any, BaseException | None]:
-    """The function's result, or else its own exception. A refusal is left in the trace."""
+    """Return the function's result, or else its own exception. A refusal is left in the trace."""
     try:
         return run(), None
     except TraceError as refusal:
@@ -201,7 +201,10 @@ def _result_or_error(run: Callable[[], Any]) -> tuple[Any, BaseException | None]
 
 
 def _raising(environment: Environment, error: BaseException, dry_run: DryRun | None) -> Recording:
-    """For a call that has raised. If NumPy cannot run it, this is a recording that has its effects and then raises."""
+    """Finish the trace of a call that has raised.
+
+    If NumPy cannot run it, this is a recording that has its effects and then raises.
+    """
     trace = environment.trace
     if error is trace.verdict.usage_error:
         raise _located(error)
@@ -251,7 +254,7 @@ def _dry_run(trace: Trace, device_view: DeviceView, call: UserCall) -> BaseExcep
 
 
 def dry_run_call(device_view: DeviceView, call: UserCall, errors: np.errstate) -> BaseException | None:
-    """What the function raises in NumPy, on copies. A TraceError means that the dry run cannot tell."""
+    """Return what the function raises in NumPy, on copies. A TraceError means that the dry run cannot tell."""
 
     def dry_run() -> None:
         active_trace.set(None)

@@ -36,7 +36,7 @@ _BASES = (tuple, list, OrderedDict, defaultdict, dict, types.SimpleNamespace, *V
 
 
 def _is_constant(x: Any) -> bool:
-    """Whether it is a value or a piece of a library, which every call may return as it is."""
+    """Return whether it is a value or a piece of a library, which every call may return as it is."""
     if issubclass(kind := type(x), _CONSTANTS):
         is_mutable = kind is np.void or (kind is np.ufunc and not is_pure_ufunc(x))
         return not (is_mutable or is_users_class(kind))
@@ -56,7 +56,10 @@ class Results:
         self.lines: list[str] = []  # to follow those that define the tracers' names
 
     def spell_result(self, x: Any) -> str:
-        """Another library's array is returned as a NumPy array, although it stays itself where it is stored."""
+        """Return the guard function's expression for the function's result.
+
+        Another library's array is returned as a NumPy array, although it stays itself where it is stored.
+        """
         if not (views := self._environment.views):
             return self.spell(x)
         originals = {key: self._names.pop(key) for key in (*views, *self._environment.tuples_with_views)}
@@ -66,7 +69,7 @@ class Results:
         return spelled
 
     def spell(self, x: Any) -> str:
-        """The guard function's expression for the real counterpart of `x`. One object stays one object."""
+        """Return the guard function's expression for the real counterpart of `x`. One object stays one object."""
         kind, guard_function = type(x), self._guard_function
         if kind is Number:
             return x.name
@@ -148,7 +151,10 @@ class Results:
             self.lines.append(f"{name}.__cause__ = {self.spell(error.__cause__)}")
 
     def _build(self, name: str, x: Any) -> None:
-        """A container or an object that traced code made. It is created empty first, since it may hold itself."""
+        """Add the lines that build a container or an object that traced code made.
+
+        It is created empty first, since it may hold itself.
+        """
         kind = type(x)
         base: Any = next(base for base in _BASES if issubclass(kind, base))
         is_result_type = base is tuple and is_library(kind.__module__)  # such as what np.linalg.svd returns

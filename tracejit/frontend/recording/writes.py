@@ -33,7 +33,7 @@ _FEW = 8  # regions or writes, each of which may need a kernel of its own
 
 
 def written_arrays(environment: Environment) -> dict[str, Value]:
-    """Returns the final contents of each array that the call writes, by the guard function's name for the array."""
+    """Return the final contents of each array that the call writes, by the guard function's name for the array."""
     storages = {}
     for name, tracer in environment.arrays.items():
         if (source := tracer.storage.written_at) is not None:
@@ -58,7 +58,7 @@ class _Stores:
         self._renamed: dict[Value, Value] = {}  # the result of each replayed write, as it lies in the array
 
     def finals(self, originals: Sequence[Value], storages: Sequence[Storage]) -> list[Value]:
-        """Returns the new contents of each array, given the value that it had when the call began."""
+        """Return the new contents of each array, given the value that it had when the call began."""
         traced = list(self._builder.nodes)
         regions = [self._choose(original, storage) for original, storage in zip(originals, storages)]
         if self._replayed or self._snapshots:
@@ -97,7 +97,7 @@ class _Stores:
         return [(real_part,), (imaginary_part,)] if is_complex(original.dtype) else [()]
 
     def _early_nodes(self) -> set[Node]:
-        """Returns the nodes that must see every write before them, even on a call that goes on to fail a test.
+        """Return the nodes that must see every write before them, even on a call that goes on to fail a test.
 
         These are the tests, and whatever comes before the last test and cannot be run on nonsense.
         """
@@ -111,7 +111,7 @@ class _Stores:
         return self._early
 
     def _rewrite(self, traced: list[Node]) -> None:
-        """Puts the snapshots first, and then each replayed store after its write and after all the tests."""
+        """Put the snapshots first, and then each replayed store after its write and after all the tests."""
         builder, early = self._builder, self._early_nodes() if self._replayed else set()
         first = next((number for number, node in enumerate(traced) if node in self._replayed), len(traced))
         for node in traced if self._snapshots else ():
@@ -152,7 +152,7 @@ class _Stores:
 
 
 def _writes_since(start: Value, storage: Storage) -> list[Write | BranchWrite] | None:
-    """Returns the writes that lead from `start`, or from the last that covered the array, to its final contents.
+    """Return the writes that lead from `start`, or from the last that covered the array, to its final contents.
 
     None means that something, such as a `scan`, has changed elements without saying which.
     """
@@ -177,7 +177,7 @@ def _seen_through(path: Movements, value: Value) -> Value:
 
 
 def require_separation(environment: Environment) -> None:
-    """Adds the line that refuses a call in which a written array shares memory with another."""
+    """Add the line that refuses a call in which a written array shares memory with another."""
     guard_function = environment.guard_function
     places = [tracer.storage.written_at for tracer in environment.arrays.values()]
     sources = {position: source for position, source in enumerate(places) if source is not None}

@@ -76,7 +76,10 @@ def give_up(choice: Choice, *_: Any, **__: Any) -> NoReturn:
 
 
 def _on_each_side(choice: Choice, function: Callable[[Any], Any]) -> list[Any]:
-    """Neither side may raise, and its checks count only where it is the one that is taken."""
+    """Apply a function to both sides of a choice.
+
+    Neither side may raise, and its checks count only where it is the one that is taken.
+    """
     trace, (is_first, first, second, _) = current_trace(), sides_of(choice)
     outer, results = trace.only_if, []
     try:
@@ -92,7 +95,7 @@ def _on_each_side(choice: Choice, function: Callable[[Any], Any]) -> list[Any]:
 
 
 def as_dtype(x: Any, dtype: np.dtype) -> Value:
-    """Any scalar, as an element of an array of `dtype` would hold it."""
+    """Return any scalar, as an element of an array of `dtype` would hold it."""
 
     def stored(side: Any) -> Value:
         require_storable(side, dtype)
@@ -105,7 +108,9 @@ def as_dtype(x: Any, dtype: np.dtype) -> Value:
 
 
 def _are_alike(first: Value, second: Value, depth: int = 4) -> bool:
-    """Whether a few equal steps compute them from the same values, as they do `i + 1` for two types of integer."""
+    """Return whether a few equal steps compute them from the same values, as they do `i + 1` for two types of
+    integer.
+    """
     if first is second or not depth or not isinstance(first.op, ops.Map | ops.Full | ops.Cast):
         return first is second
     return first.op == second.op and all(map(partial(_are_alike, depth=depth - 1), first.operands, second.operands))
@@ -116,17 +121,17 @@ def _as_scalar(choice: Choice, dtype: np.dtype) -> Tracer:
 
 
 def _dtypes(x: Any) -> set[np.dtype]:
-    """Those that np.asarray(x) may have."""
+    """Return the dtypes that np.asarray(x) may have."""
     return {np.asarray(specimen(side)).dtype for side in (sides_of(x)[1:3] if type(x) is Choice else (x,))}
 
 
 def as_numpy(x: Any) -> Any:
-    """`x`, or for a choice the NumPy scalar that its sides promote to. Its derivatives have that type."""
+    """Return `x`, or for a choice the NumPy scalar that its sides promote to. Its derivatives have that type."""
     return _as_scalar(x, np.result_type(*map(specimen, sides_of(x)[1:3]))) if type(x) is Choice else x
 
 
 def copied(choice: Choice) -> Choice:
-    """A choice that later writes to this one do not reach."""
+    """Return a choice that later writes to this one do not reach."""
     sides = sides_of(choice)
     first, second = (side.copy() if python_type(side) is np.ndarray else side for side in sides[1:3])
     return Choice(sides._replace(first=first, second=second))
@@ -137,7 +142,7 @@ def stored_in(array: Tracer, choice: Choice) -> Tracer:
 
 
 def as_subscript(key: Any) -> Any:
-    """`key` with a plain integer for each choice between integers, whose types make no difference there."""
+    """Return `key` with a plain integer for each choice between integers, whose types make no difference there."""
     if type(key) is tuple:
         return tuple(map(as_subscript, key)) if Choice in map(type, key) or slice in map(type, key) else key
     if type(key) is slice and Choice in (type(key.start), type(key.stop)):
@@ -150,7 +155,7 @@ def as_subscript(key: Any) -> Any:
 
 
 def beside(other: Any, choice: Choice) -> Any:
-    """A plain tracer if arithmetic with `other` promotes both sides alike, and otherwise None."""
+    """Return a plain tracer if arithmetic with `other` promotes both sides alike, and otherwise None."""
     if type(other) is not Tracer or is_weak(other) or other.python_type is bool:
         return None
     first, second = (np.result_type(other.dtype, specimen(side)) for side in sides_of(choice)[1:3])
@@ -162,7 +167,10 @@ def operand_of(array: Tracer, choice: Choice) -> Any:
 
 
 def is_among(function: Callable[..., Any], args: tuple, kwargs: dict) -> bool:
-    """Whether a call of a library's function has a choice that `call` has to deal with. `math` takes them itself."""
+    """Return whether a call of a library's function has a choice that `call` has to deal with.
+
+    `math` takes them itself.
+    """
     if Choice in map(type, args) or Choice in map(type, kwargs.values()):
         return getattr(function, "__module__", None) != "math"
     is_listed = bool(args) and type(args[0]) in (list, tuple) and function in _TAKE_LISTS
@@ -178,7 +186,9 @@ def _flat(items: Any) -> list[Any]:
 
 
 def _listed(items: Any, dtype: Any) -> Any:
-    """A list with plain scalars for its choices, if NumPy makes an array of the same dtype of it whichever they are."""
+    """Return a list with plain scalars for its choices, if NumPy makes an array of the same dtype of it whichever they
+    are.
+    """
     dtypes = {np.dtype(bool if dtype is None else dtype)}
     for item in _flat(items) if dtype is None else ():
         dtypes = {np.result_type(so_far, own) for so_far in dtypes for own in _dtypes(item)}
@@ -192,7 +202,7 @@ def _listed(items: Any, dtype: Any) -> Any:
 
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A pure function of choices, traced for each of their sides."""
+    """Call a pure function of choices, traced for each of their sides."""
 
     def by_position(*values: Any) -> Any:
         return function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :])))
@@ -201,7 +211,7 @@ def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def call_ufunc(ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
-    """For arguments that have a choice among them. NumPy's own dispatch might ask that for its class."""
+    """Call a ufunc for arguments that have a choice among them. NumPy's own dispatch might ask that for its class."""
     choice = next(x for x in (*args, *kwargs.values(), *_flat(kwargs.get("out"))) if type(x) is Choice)
     if len(args) == ufunc.nin and not kwargs:
         return run_operation(ufunc.__name__, call, ufunc, *args)
@@ -213,7 +223,7 @@ def call_ufunc(ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def call_library(dispatch: Callable[..., Any], function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-    """dispatch(function, *args, **kwargs), where the arguments have a choice among them."""
+    """Call dispatch(function, *args, **kwargs), where the arguments have a choice among them."""
     if function in _TAKE_LISTS and args and type(args[0]) in (list, tuple):
         dtype = (args[1] if args[1:] else kwargs.get("dtype")) if function in (np.array, np.asarray) else None
         args = (_listed(args[0], dtype), *args[1:])
@@ -259,13 +269,13 @@ def _apply(function: Callable[..., Any], *operands: Any, promotes: bool = False)
 
 
 def _are_equal_constants(first: Any, second: Any) -> bool:
-    """As the `ndim`, `shape` and `dtype` of two sides may be."""
+    """Return whether two objects are equal constants, as the `ndim`, `shape` and `dtype` of two sides may be."""
     is_plain = type(first) is int or issubclass(type(first), np.dtype) or (type(first) is tuple and not first)
     return is_plain and type(first) is type(second) and first == second
 
 
 def _select_arrays(sides: Sides, first: Any, second: Any, operands: tuple) -> Any:
-    """None unless the arrays are new ones, since a selection is a view of neither."""
+    """Select between two arrays. Return None unless they are new ones, since a selection is a view of neither."""
     given = [side for x in operands for side in (sides_of(x)[1:3] if type(x) is Choice else (x,))]
     storages = [x.storage for x in traced_within(given) if type(x) is Tracer and x.selection is None]
     arrays = [x for x in (first, second) if python_type(x) is np.ndarray]
@@ -282,7 +292,10 @@ def _select_arrays(sides: Sides, first: Any, second: Any, operands: tuple) -> An
 
 
 def _in_place(function: Callable[[Any, Any], Any], choice: Choice, other: Any) -> Any:
-    """A side that is an array changes, which every other name for the choice then sees."""
+    """Apply an in-place operator to a choice.
+
+    A side that is an array changes, which every other name for the choice then sees.
+    """
     sides = sides_of(choice)
     if np.ndarray not in map(python_type, sides[1:3]):
         return NotImplemented
@@ -313,7 +326,7 @@ def _has_type(x: Any, kind: type) -> Value:
 
 
 def select(condition: Value, chosen: Any, otherwise: Any, lines: frozenset[Source] = frozenset()) -> Any:
-    """`chosen if condition else otherwise` for scalars, or None if that takes a guard."""
+    """Return `chosen if condition else otherwise` for scalars, or None if that takes a guard."""
     trace, left, right = current_trace(), _by_type(chosen), _by_type(otherwise)
     kinds = list(left | right)
     if len(kinds) > 2 or not all(_is_selectable(*item) for side in (left, right) for item in side.items()):
@@ -348,7 +361,10 @@ def require_steady(test: Value, what: str, advice: str) -> None:
 
 
 def either(is_first: Value, first: Any, second: Any, line: Source) -> Any:
-    """One of two scalars of different types, for the construct on `line`. It is guarded if a choice has not served."""
+    """Return one of two scalars of different types, for the construct on `line`.
+
+    It is guarded if a choice has not served.
+    """
     trace = current_trace()
     if not is_first.known and trace.may_roll(line) and not (trace.options.single_use and trace.region is None):
         if trace.region is None:

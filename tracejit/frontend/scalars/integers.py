@@ -26,7 +26,10 @@ _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
 def _held(value: Value) -> Any:
-    """It becomes a guard only where Python needs the number itself, as it does for a size."""
+    """Return a traced Python integer.
+
+    It becomes a guard only where Python needs the number itself, as it does for a size.
+    """
     trace = current_trace()
     return Tracer.holding(value, (), int) if trace.may_defer() else trace.guard(value).item()
 
@@ -36,7 +39,7 @@ def _is_small(value: Value) -> Value:
 
 
 def to_integer(x: Tracer, convert: Callable[[Any], int], rounding: str, lazily: bool = True) -> Any:
-    """convert(x), where `rounding` names the ufunc that it amounts to."""
+    """Return convert(x), where `rounding` names the ufunc that it amounts to."""
     if x.known:
         return convert(x.concrete("`int`"))
     trace, value = current_trace(), ops.reshape(x.read(), ())
@@ -55,7 +58,7 @@ def _itself(x: Any) -> Any:
 
 
 def operate(name: str, ufunc: np.ufunc, operands: tuple) -> Any:
-    """An operator other than `/` on Python's integers and booleans, at least one of them traced."""
+    """Trace an operator other than `/` on Python's integers and booleans, at least one of them traced."""
     function, trace = getattr(operator, f"__{name}__"), current_trace()
     if name == "pow" and type(operands[1]) is int and 0 < operands[1] <= _MOST_FACTORS:
         product = 1

@@ -40,7 +40,9 @@ def from_pairs(pairs: np.ndarray) -> np.ndarray:
 
 @cache
 def numpy_fuses_products() -> bool:
-    """Whether NumPy multiplies complex arrays with fused multiply-adds, as it does on processors that have them."""
+    """Return whether NumPy multiplies complex arrays with fused multiply-adds, as it does on processors that
+    have them.
+    """
     left, right = np.full(4, complex(1 + 2.0**-30, 1)), np.full(4, complex(1 - 2.0**-30, 1))
     return bool((left * right).real.all())
 

@@ -75,7 +75,7 @@ def _narrowed(array: np.ndarray) -> np.ndarray:
 
 
 def scales(node: Node, linear: set[Value]) -> bool:
-    """Whether this linear node multiplies element by element with something that may not be finite."""
+    """Return whether this linear node multiplies element by element with something that may not be finite."""
     return node.op in _SCALING and not all(x in linear or _is_finite(x) for x in node.inputs)
 
 

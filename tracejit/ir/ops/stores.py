@@ -35,7 +35,7 @@ class Store(Op):
         return base
 
     def view_types(self, base: ArrayType) -> list[ArrayType]:
-        """Returns the type of the base, and then the type after each step of the path."""
+        """Return the type of the base, and then the type after each step of the path."""
         types = [base]
         for op in self.path:
             types.append(op.infer(types[-1]))  # type: ignore[arg-type]
@@ -75,7 +75,7 @@ class Snapshot(Linear):
 
 
 def cover(sections: Sequence[Section], shape: Shape) -> bool:
-    """Whether the sections together hold every position of `shape`."""
+    """Return whether the sections together hold every position of `shape`."""
     if sum(math.prod(section.counts) for section in sections) < math.prod(shape):
         return False
     marks = np.zeros(shape, bool)

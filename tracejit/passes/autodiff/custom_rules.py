@@ -101,7 +101,7 @@ def _transposed(rule: Graph, coefficients: Sequence[Value], tangents: Sequence[V
 
 
 def _hides_a_bend(node: Node, varying: set[Value]) -> bool:
-    """Whether it may not be linear although its derivative is constant, as for `sign(x)` or `x + 1`."""
+    """Return whether it may not be linear although its derivative is constant, as for `sign(x)` or `x + 1`."""
     op, flags = node.op, [x in varying and is_inexact(x.dtype) for x in node.inputs]
     if not any(flags):
         return False

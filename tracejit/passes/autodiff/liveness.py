@@ -140,6 +140,6 @@ class Liveness:
 
 
 def _is_covered(op: ops.Window, x: Value) -> bool:
-    """Whether every element is in some window."""
+    """Return whether every element is in some window."""
     axes = zip(x.shape[-len(op.sizes) :], op.sizes, op.strides)
     return all(step <= size and (extent - size) % step == 0 for extent, size, step in axes)

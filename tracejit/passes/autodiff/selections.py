@@ -67,7 +67,7 @@ def _compares_its_choice(selection: Node) -> bool:
 
 
 def has_steep_slopes(graph: Graph) -> bool:
-    """Whether any slope in it could be infinite at a finite point."""
+    """Return whether any slope in it could be infinite at a finite point."""
     return any(map(_is_steep, graph.nodes))
 
 

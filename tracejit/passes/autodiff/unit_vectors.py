@@ -19,7 +19,10 @@ def starts_of(values: Sequence[Value]) -> list[int]:
 
 
 def on_unit_vectors(graph: Graph, coefficients: Sequence[Value]) -> list[Value]:
-    """The outputs, with a first axis for the unit vectors. The graph is linear in the inputs after its `coefficients`."""
+    """The outputs, with a first axis for the unit vectors.
+
+    The graph is linear in the inputs after its `coefficients`.
+    """
     variables = graph.inputs[len(coefficients) :]
     *starts, count = starts_of(variables)
     if count == 1:

@@ -148,7 +148,9 @@ def _sin(z: Pair) -> Pair:
 
 
 def _rescaled(z: Pair) -> tuple[Pair, Callable[[float, float, float], Value]]:
-    """Return z times 1/4, 1 or 2**64, so that its modulus is a normal number; and a choice among numbers in that order."""
+    """Return z times 1/4, 1 or 2**64, so that its modulus is a normal number; and a choice among numbers in
+    that order.
+    """
     limits = np.finfo(z.real.dtype)
     larger = apply("maximum", *map(_size, z))
     huge, tiny = larger > float(limits.max) / 4, larger < float(limits.tiny) * 2

@@ -150,7 +150,7 @@ class _PartSplitter:
 
 
 def _on_pairs(op: Op) -> Op:
-    """Returns the same movement for an array that has a last axis of 2 more."""
+    """Return the same movement for an array that has a last axis of 2 more."""
     if isinstance(op, ops.Slice):
         starts, steps, counts = op.section
         return ops.Slice(ops.Section((*starts, 0), (*steps, 1), (*counts, 2)))
@@ -262,7 +262,10 @@ def _product(op: Op, left: Pair, right: Pair) -> Pair:
 
 
 def _part_product(op: Op, left: Value, right: Value) -> Value:
-    """Return op(left, right). One with zeros is still NaN where it meets an infinity, but one row of them shows that."""
+    """Return op(left, right).
+
+    One with zeros is still NaN where it meets an infinity, but one row of them shows that.
+    """
     if not isinstance(op, ops.Contract) or not (_is_zero(left) or _is_zero(right)):
         return op(left, right)
     shape = op.infer(left.type, right.type).shape

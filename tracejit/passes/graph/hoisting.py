@@ -41,7 +41,7 @@ def hoisted(op: Scan, operands: Sequence[Value], may_stack: bool = False) -> lis
         return type(node.op) is ops.Contract and is_small and is_at_hand(node)
 
     def is_at_hand(product: Node) -> bool:
-        """Whether it has a shared operand, and the other would need no stack of its own."""
+        """Return whether it has a shared operand, and the other would need no stack of its own."""
         changing = [value for value in product.inputs if value in by_row]
         row = changing[0]
         while isinstance(row.op, ops.Movement | ops.Cast):

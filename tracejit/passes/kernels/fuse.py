@@ -194,7 +194,7 @@ def _same_element(first: Access, second: Access) -> bool:
 
 
 def _interleaved(first: Access, second: Access) -> bool:
-    """Whether they keep to different columns, as the two parts of a complex array do."""
+    """Return whether they keep to different columns, as the two parts of a complex array do."""
     assert isinstance(first, Load) and isinstance(second, Load)
     if not first.indices or first.mask is not TRUE or second.mask is not TRUE:
         return False
@@ -246,7 +246,7 @@ def _digits(position: Index) -> list[tuple[int, Variable]]:
 
 
 def _is_dense(position: Index) -> bool:
-    """Whether it counts through a range, once each, as its variables do."""
+    """Return whether it counts through a range, once each, as its variables do."""
     digits, step = _digits(position), 1
     for factor, variable in digits:
         if factor != step:

@@ -68,7 +68,7 @@ def _apart(first: Coordinates, second: Coordinates) -> bool:
 
 
 def _through(path: Sequence[Op], types: Sequence[ArrayType], index: Coordinates) -> Coordinates:
-    """Returns where an element of a view lies in its base. `types` has the operand's type for each movement."""
+    """Return where an element of a view lies in its base. `types` has the operand's type for each movement."""
     for op, operand in reversed(list(zip(path, types))):
         assert isinstance(op, ops.Movement)
         index = op.source_index(index, operand.shape)
@@ -179,7 +179,7 @@ class _Lowering:
         return buffer
 
     def _memory_for(self, node: Node) -> Buffer:
-        """Returns the buffer that an update runs in, which holds its base.
+        """Return the buffer that an update runs in, which holds its base.
 
         If the base is still needed and lies in an argument, it is the old contents that move to the copy.
         """
@@ -219,7 +219,7 @@ class _Lowering:
         self._emit(single(target, value, axes))
 
     def _read_ahead(self, value: Value, index: Coordinates, clashes: Callable[[Access], bool]) -> Expression:
-        """Returns an element of `value`, from a copy if a store could change it first, as in `a[1:] += a[:-1]`."""
+        """Return an element of `value`, from a copy if a store could change it first, as in `a[1:] += a[:-1]`."""
         direct = self._element(value, index)
         if not any(map(clashes, accesses([direct]))):
             return direct

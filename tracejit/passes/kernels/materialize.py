@@ -155,7 +155,7 @@ def _operand_use(node: Node, operand: Value, use: _Consumer, recipe: _Recipe) ->
 
 
 def _samples(boundary: Boundary) -> dict[Value, set[Value]]:
-    """Returns the values that pick a few elements, however indirectly, of contents that an argument is about to lose.
+    """Return the values that pick a few elements, however indirectly, of contents that an argument is about to lose.
 
     Each comes with those contents. Storing it spares a copy of a whole view of them.
     """

@@ -23,7 +23,7 @@ def _reduces_columns(kernel: Kernel) -> bool:
 
 
 def has_long_rows(kernel: Kernel, wanted: Parallelism) -> bool:
-    """Whether sweeping the inner axes within one task would idle the other cores or overflow the cache."""
+    """Return whether sweeping the inner axes within one task would idle the other cores or overflow the cache."""
     length = volume(kernel.inner)
     if length <= _LONG_COLUMN:
         return False

@@ -85,7 +85,7 @@ def _kinds(strides: Shape) -> Shape:
 
 
 def _few_sections(stores: list[Node]) -> list[ops.Section] | None:
-    """Returns the sections that `stores` write, or None unless they are all updates and the sections are few."""
+    """Return the sections that `stores` write, or None unless they are all updates and the sections are few."""
     sections = [node.op.section for node in stores if isinstance(node.op, ops.Update)]
     distinct = list(dict.fromkeys(sections))
     return distinct if len(sections) == len(stores) and len(distinct) <= _MOST_SECTIONS else None
@@ -280,7 +280,7 @@ class _Cutter:
             self._move(node)
 
     def _is_spent(self, argument: View, readers: list[Value], targets: dict[Value, View]) -> bool:
-        """Whether the segment that is ending can give an argument its final contents."""
+        """Return whether the segment that is ending can give an argument its final contents."""
         buffer = argument.buffer
         return (
             all(self._last_use.get(value, -1) < self._position for value in self._viewers[buffer])
@@ -290,7 +290,7 @@ class _Cutter:
         )
 
     def _take_over(self, base: Value, also: Iterable[Value] = ()) -> bool:
-        """Whether `base` may be overwritten. If so, whatever else still needs its memory has been moved away."""
+        """Return whether `base` may be overwritten. If so, whatever else still needs its memory has been moved away."""
         view, position, last_use = self._views[base], self._position, self._last_use
         buffer = view.buffer
         if last_use[base] > position or not (buffer.role is Role.TEMPORARY or buffer in self._writable):
@@ -310,7 +310,7 @@ class _Cutter:
         return True
 
     def _must_stay(self, node: Node) -> bool:
-        """Whether the node writes to an argument, and has to do so in the argument's own memory."""
+        """Return whether the node writes to an argument, and has to do so in the argument's own memory."""
         return node in self._own_stores and self._sections[self._own_stores[node]] is None
 
     def _vacate(self, buffer: Buffer) -> None:
@@ -389,7 +389,7 @@ class _Cutter:
         self._views[base] = old
 
     def _stores_from(self, position: int) -> list[Node]:
-        """Returns the run of stores to different arguments that starts there. They can share their kernels."""
+        """Return the run of stores to different arguments that starts there. They can share their kernels."""
         found: list[Node] = []
         for node in islice(self._boundary.graph.nodes, position, None):
             if type(node.op) is not ops.Store or node in self._sites.looping:
@@ -400,7 +400,7 @@ class _Cutter:
         return found
 
     def _store(self, nodes: list[Node], loops: bool) -> None:
-        """Ends a segment with stores, each of which runs in the argument's own memory."""
+        """End a segment with stores, each of which runs in the argument's own memory."""
         wholes = [self._views[node.inputs[0]] for node in nodes]
         buffers = {whole.buffer for whole in wholes}
         if loops != self._loops or self._has_lasting_views():
@@ -433,7 +433,7 @@ class _Cutter:
             self._place(node.outputs[0], whole)
 
     def _has_lasting_views(self) -> bool:
-        """Whether the open segment has a view of memory outside it that is needed after the present node."""
+        """Return whether the open segment has a view of memory outside it that is needed after the present node."""
         lasting: set[Value] = set()
         for node, _ in reversed(self._open):
             if is_view(node) and (self._last_use[node.outputs[0]] > self._position or node.outputs[0] in lasting):
@@ -441,7 +441,7 @@ class _Cutter:
         return any(value in self._views and self._views[value].buffer in self._writable for value in lasting)
 
     def _narrowed(self, node: Node, op: ops.Store) -> Node:
-        """Returns the same store, with as much of its path as possible turned into the address of a new base."""
+        """Return the same store, with as much of its path as possible turned into the address of a new base."""
         base, *operands = node.inputs
         view, path = self._views[base], list(op.path)
         for moved in op.view_types(base.type)[1:]:

@@ -262,7 +262,10 @@ def _resized(
 
 
 def _plain_sum(op: ops.Contract, left: Value, right: Value) -> Value:
-    """Return a product as a multiplication and a sum. A product's tiles cannot stop early, but a reduction's loops can."""
+    """Return a product as a multiplication and a sum.
+
+    A product's tiles cannot stop early, but a reduction's loops can.
+    """
     extents = op.extents(left.shape, right.shape)
     labels = [*op.result, *[label for label in op.left if label not in op.result]]
 

@@ -43,7 +43,7 @@ def _shapeless(node: Node) -> Hashable | None:
 
 
 def takes_any_strides(node: Node) -> bool:
-    """Whether it can be plain loops over its own shapes, with no masks and no tiles."""
+    """Return whether it can be plain loops over its own shapes, with no masks and no tiles."""
     return _shapeless(node) is not None or _is_small_product(node)
 
 

@@ -46,7 +46,7 @@ class SymbolicSizes:
         return sign * _RADIX ** len(self._strides)
 
     def affects(self, shape: Shape) -> bool:
-        """Whether an array of this shape may have an unknown extent or stride."""
+        """Return whether an array of this shape may have an unknown extent or stride."""
         return bool(self._strides) or any(extent in self.bounds for extent in shape)
 
     def varies(self, kernel: Kernel) -> bool:

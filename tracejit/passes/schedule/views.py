@@ -61,7 +61,7 @@ def same_elements(first: View, second: View) -> bool:
 
 
 def are_apart(first: ops.Section, second: ops.Section) -> bool:
-    """Whether no position is in both. It may err towards False."""
+    """Return whether no position is in both. It may err towards False."""
     for start, step, count, other_start, other_step, other_count in zip(*first, *second):
         end, other_end = start + step * (count - 1), other_start + other_step * (other_count - 1)
         if max(start, end) < min(other_start, other_end) or max(other_start, other_end) < min(start, end):

@@ -62,12 +62,12 @@ class DeviceArray:
         return {"shape": self.shape, "typestr": self.dtype.str, "data": data, "strides": self.strides, "version": 3}
 
     def address_map(self) -> np.ndarray:
-        """An ndarray at this one's addresses, for NumPy's reasoning about them. Reading it would crash."""
+        """Return an ndarray at this one's addresses, for NumPy's reasoning about them. Reading it would crash."""
         interface = self._interface() | {"data": (self.address or 1, False)}
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self)).view(self.dtype)
 
     def view_at(self, addresses: np.ndarray) -> DeviceArray:
-        """Returns the view of this array's memory that `addresses` is of its `address_map`."""
+        """Return the view of this array's memory that `addresses` is of its `address_map`."""
         address = addresses.__array_interface__["data"][0] if addresses.size else self.address
         writeable = self.flags.writeable and addresses.flags.writeable
         view = DeviceArray(address, addresses.shape, addresses.dtype, addresses.strides, self._owner, self.stream)
@@ -143,7 +143,7 @@ class DeviceArray:
 
 
 def span_of(array: Any) -> tuple[int, int]:
-    """The bytes that an array's elements lie within, as (offset from its first element, size)."""
+    """Return the bytes that an array's elements lie within, as (offset from its first element, size)."""
     if not array.size:
         return 0, 0
     low, high = reach(array.shape, array.strides)
@@ -151,7 +151,7 @@ def span_of(array: Any) -> tuple[int, int]:
 
 
 def empty_like(array: Any) -> DeviceArray:
-    """With the same strides, and a first element as aligned as any allocation."""
+    """Return an empty array with the same strides, and a first element as aligned as any allocation."""
     offset, size = span_of(array)
     lead = -offset + offset % 256
     allocation = Allocation(lead + offset + size)
@@ -159,7 +159,7 @@ def empty_like(array: Any) -> DeviceArray:
 
 
 def copy_span(target: Any, source: Any, stream: int) -> None:
-    """Between arrays of the same strides, gaps included. A copy to the host has finished when this returns."""
+    """Copy between arrays of the same strides, gaps included. A copy to the host has finished when this returns."""
     (offset, size), device = span_of(source), gpu()
     sides = ["D" if type(array) is DeviceArray else "H" for array in (source, target)]
     addresses = [a.address + offset if type(a) is DeviceArray else byte_bounds(a)[0] for a in (target, source)]
@@ -224,7 +224,10 @@ def _from_interface(interface: dict[str, Any], owner: Any, stream: int | None) -
 
 
 def _from_capsule(capsule: Any, writeable: bool) -> DeviceArray:
-    """The capsule is kept rather than consumed, so its own destructor hands the memory back."""
+    """Return a device array for a DLPack capsule.
+
+    The capsule is kept rather than consumed, so its own destructor hands the memory back.
+    """
     tensor = tensor_in(capsule)
     dtype = np.dtype(f"{_DLPACK_KINDS.get(tensor.code, 'V')}{tensor.bits // 8}")
     dtype = _bfloat16() if (tensor.code, tensor.bits) == (DLPACK_BFLOAT, 16) else dtype

@@ -79,13 +79,19 @@ class Gpu:
         return results[0] if results else None
 
     def is_page_locked(self, address: int) -> bool:
-        """The driver knows no other host memory, and says so with an error that leaves nothing behind."""
+        """Return whether host memory is page-locked.
+
+        The driver knows no other host memory, and says so with an error that leaves nothing behind.
+        """
         ordinal = self.api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
         return self.api.cuPointerGetAttribute(ordinal, address)[0] != self.api.CUresult.CUDA_ERROR_INVALID_VALUE
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """One thread at a time submits work. Its own context, perhaps another GPU's, is restored afterwards."""
+        """Make the context current.
+
+        One thread at a time submits work. Its own context, perhaps another GPU's, is restored afterwards.
+        """
         with self._lock:
             self.call("cuCtxPushCurrent", self._context)
             try:
@@ -101,7 +107,7 @@ class Gpu:
 
     @contextmanager
     def borrowing(self, streams: list[int]) -> Iterator[int]:
-        """The stream to work on: the first of `streams`, in order with the others and with the home stream."""
+        """Choose the stream to work on: the first of `streams`, in order with the others and with the home stream."""
         stream, *others = dict.fromkeys([*streams, HOME_STREAM])
         with self.current():
             for other in others:

@@ -31,7 +31,7 @@ class LoadedCubin:
 
 
 class CudaGraph:
-    """Kernels in a chain. Argument n of the whole chain is bases[slots[n]] + offsets[n].
+    """A CUDA graph of kernels in a chain. Argument n of the whole chain is bases[slots[n]] + offsets[n].
 
     The graph is instantiated once. When bases move between runs, only the nodes that use them are patched.
     """
@@ -67,7 +67,10 @@ class CudaGraph:
         weakref.finalize(self, device.release, *ending).atexit = False
 
     def launch(self, bases: list[int], stream: int) -> None:
-        """The context must be current."""
+        """Launch the graph.
+
+        The context must be current.
+        """
         if not self._kernels:
             return
         device = gpu()
@@ -85,7 +88,7 @@ class CudaGraph:
 
 
 def time_kernel(launch: Launch, code: Code) -> float:
-    """Milliseconds for the quickest of a few runs, since another process on the card may hold up any one.
+    """Return milliseconds for the quickest of a few runs, since another process on the card may hold up any one.
 
     The buffers are stand-ins. Indices are clamped, so any contents are safe.
     """

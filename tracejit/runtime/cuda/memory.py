@@ -15,7 +15,10 @@ _spare: dict[int, list[tuple[int, bool]]] = defaultdict(list)
 
 
 def _size_class(size: int) -> int:
-    """At most an eighth is wasted."""
+    """Return a size, rounded up to one that the pool keeps.
+
+    At most an eighth is wasted.
+    """
     return round_up(max(size, 1), max(_SMALLEST, 1 << max(size.bit_length() - 4, 0)))
 
 
@@ -29,7 +32,10 @@ def release_spare() -> None:
 
 
 class Allocation:
-    """It is ready for use on the home stream, and returns to the pool when dropped. The context must be current."""
+    """A block of the GPU's memory.
+
+    It is ready for use on the home stream, and returns to the pool when dropped. The context must be current.
+    """
 
     def __init__(self, size: int) -> None:
         self.size, self.address = _size_class(size), 0

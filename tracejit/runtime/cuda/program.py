@@ -69,7 +69,10 @@ def _library_step(call: LibraryCall, addresses: Addresses, bases: list[int], str
 
 
 def _loop(loop: Loop, body: Piece, addresses: Addresses, bases: list[int], stream: int) -> None:
-    """Only a loop with a flag waits for the device between its iterations."""
+    """Run a loop of launches.
+
+    Only a loop with a flag waits for the device between its iterations.
+    """
     slot, start = addresses.of(loop.arena)
     first = [bases[slot] + start, *[_located(view, addresses, bases).address for view in loop.views], *bases[_SCRATCH:]]
     moves = [0, *[step * view.buffer.type.dtype.itemsize for view, step in zip(loop.views, loop.steps)], 0, 0]
@@ -84,7 +87,10 @@ def _in_turn(pieces: Sequence[Piece], bases: list[int], stream: int) -> None:
 
 
 class CudaProgram:
-    """With `keep_results` they stay on the device. Otherwise they come back as NumPy arrays."""
+    """An executable on the GPU.
+
+    With `keep_results` they stay on the device. Otherwise they come back as NumPy arrays.
+    """
 
     def __init__(
         self,
@@ -115,7 +121,7 @@ class CudaProgram:
         return [arena, *[array.address for array in arrays], arena + self._scratch, 0]
 
     def _sequence(self, plan: Plan, steps: Sequence[Launch | LibraryCall | Loop], observer: Observer | None) -> Piece:
-        """A function of the base addresses and a stream."""
+        """Return a function of the base addresses and a stream."""
         addresses = Addresses(plan, self._addresses)
 
         def piece(part: Part) -> Piece:
@@ -157,7 +163,7 @@ class CudaProgram:
 
 
 def _must_wait_for(array: Any) -> bool:
-    """Whether its owner, once the call returns, could reuse its memory while the GPU is still at work there.
+    """Return whether its owner, once the call returns, could reuse its memory while the GPU is still at work there.
 
     DLPack does not name the owner's stream. Only an upload from pageable memory has read its source on return.
     """
@@ -167,7 +173,10 @@ def _must_wait_for(array: Any) -> bool:
 
 
 def _write_back(original: Any, uploaded: Any, copy: DeviceArray, stream: int) -> None:
-    """Only the array's own elements: what lies in its gaps may be another argument, written by the same call."""
+    """Copy a written argument back to the host.
+
+    Only the array's own elements: what lies in its gaps may be another argument, written by the same call.
+    """
     if copy is original:
         return
     if type(original) is not DeviceArray:

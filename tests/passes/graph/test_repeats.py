@@ -1,0 +1,62 @@
+"""A plan depends on what the operations are, never on the lines where they were written."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from tests.support import check, normal, strict
+
+STEPS = {
+    "elementwise": ["np.tanh(x)", "x * 1.5", "x + y", "np.sin(x)", "x - 0.25"],
+    "one operation": ["np.tanh(x)"],
+    "layers": ["x @ w", "x + y", "np.tanh(x)"],
+    "reductions": ["x - x.mean(1, keepdims=True)", "np.exp(-x * x)", "x / x.sum(0)", "x * y"],
+    "shifts": ["np.roll(x, 1, 0) * 0.5", "x[::-1] + y", "np.cos(x)"],
+}
+ARGUMENTS = normal(6, 8), normal(8, seed=1), normal(8, 8, seed=2)
+
+
+def defined(lines):
+    namespace = {"np": np}
+    exec(compile("\n    ".join(["def model(x, y, w):", *lines, "return x"]), "model.py", "exec"), namespace)
+    return namespace["model"]
+
+
+def written_out(steps):
+    return defined([f"x = {step}" for step in steps])
+
+
+def from_one_line(steps):
+    """As an importer applies the nodes of a model file."""
+    return defined([f"for step in ({''.join(f'lambda x: {step}, ' for step in steps)}): x = step(x)"])
+
+
+def from_one_call(steps):
+    """Each distinct operation has a single expression, as in a Python loop."""
+    table = ", ".join(f"{step!r}: lambda x: {step}" for step in dict.fromkeys(steps))
+    return defined([f"table = {{{table}}}", f"for step in {steps!r}: x = table[step](x)"])
+
+
+def listings(function):
+    return [kernel.listing for kernel in strict(function).explain(*ARGUMENTS).kernels]
+
+
+@pytest.mark.parametrize("count", [11, 12, 60, 240])
+@pytest.mark.parametrize("name", STEPS)
+def test_the_same_operations_give_the_same_kernels(name, count):
+    steps = list(itertools.islice(itertools.cycle(STEPS[name]), count))
+    assert listings(written_out(steps)) == listings(from_one_line(steps)) == listings(from_one_call(steps))
+
+
+def test_sixty_ufuncs_from_one_expression_are_one_kernel():
+    ufuncs = [np.sin, np.tanh, np.cos, np.negative, np.square, np.arctan] * 10
+
+    def applied(x, y, w):
+        for ufunc in ufuncs:
+            x = ufunc(x)
+        return x
+
+    assert listings(applied) == listings(written_out([f"np.{ufunc.__name__}(x)" for ufunc in ufuncs]))
+    assert len(listings(applied)) == 1
+    check(applied, *ARGUMENTS)
