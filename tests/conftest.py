@@ -34,3 +34,12 @@ def cuda(emulator):
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks the tests that need the `cuda` extra, so that `-m "not gpu"` can leave them out."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "emulator" in item.fixturenames or any(type(p) is str and p.startswith("cuda") for p in parameters.values()):
+            item.add_marker("gpu")

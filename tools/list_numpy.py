@@ -13,6 +13,7 @@ import tracejit  # noqa: F401 (registers the functions)
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.numpy_api import densities, special
 from tracejit.frontend.numpy_api.assembling import SUBSCRIPTED
+from tracejit.frontend.numpy_api.methods import ARRAY_ATTRIBUTES
 from tracejit.frontend.numpy_api.reductions import COMBINES
 from tracejit.frontend.numpy_api.tables import DERIVATIVES, FUNCTIONS
 from tracejit.frontend.numpy_api.ufuncs import UFUNCS
@@ -68,13 +69,14 @@ def compiled() -> dict[str, Iterable[str | None]]:
     rows["Joining"] += [name for name in np.__all__ if id(vars(np).get(name)) in SUBSCRIPTED]
     ours = {name for name in UFUNCS if isinstance(vars(np).get(name), np.ufunc)}
     theirs = {name for name in UFUNCS.keys() - ours if hasattr(scipy.special, name)}
+    attributes = {*vars(Tracer), *ARRAY_ATTRIBUTES}
     return {
         "Ufuncs": ours,
         "Ufuncs with `.reduce` and `.accumulate`": [ufunc.__name__ for ufunc in COMBINES],
         **rows,
         "`scipy.special`": (theirs | special._FUNCTIONS.keys()) - special.SLOPES.keys() - {"polygamma"},
         "`scipy.stats.norm`": densities.NORMAL,
-        "Methods and attributes": [name for name in vars(Tracer) if name[0] != "_" and hasattr(np.ndarray, name)],
+        "Methods and attributes": [name for name in dir(np.ndarray) if name[0] != "_" and name in attributes],
     }
 
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from tracejit import foreign, tree
 from tracejit.errors import TraceError
+from tracejit.frontend.core.wrapper import WrappedAnnotations
 from tracejit.frontend.operands import as_array
 from tracejit.ir.dtypes import is_bfloat16
 from tracejit.jit import pickling
@@ -39,6 +40,8 @@ def to_torch(fn: Function) -> Function:
 
 
 class TorchFunction:
+    __annotations__ = WrappedAnnotations()
+
     def __init__(self, function: Function) -> None:
         _torch()
         functools.update_wrapper(self, function, updated=())

@@ -12,7 +12,7 @@ from tracejit.errors import TraceError, escape_message
 from tracejit.frontend.core.guard_function import MISS
 from tracejit.frontend.core.paths import Diverged, Failed
 from tracejit.frontend.core.trace import active_trace
-from tracejit.frontend.core.wrapper import Wrapper
+from tracejit.frontend.core.wrapper import WrappedAnnotations, Wrapper
 from tracejit.frontend.effects import journal
 from tracejit.frontend.library import locks
 from tracejit.frontend.recording.record import UserCall
@@ -47,6 +47,8 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
     __name__: str
     __qualname__: str
     __wrapped__: Callable[Parameters, Result]
+
+    __annotations__ = WrappedAnnotations()
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -83,15 +85,6 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
             raise
         finally:
             locks.release()
-
-    @property
-    def __annotations__(self) -> dict[str, Any]:
-        """The wrapped function's annotations. From Python 3.14 on they are lazy, and `update_wrapper` leaves them."""
-        return vars(self).get("__annotations__", None) or getattr(self.__wrapped__, "__annotations__", {})
-
-    @__annotations__.setter
-    def __annotations__(self, annotations: dict[str, Any]) -> None:
-        vars(self)["__annotations__"] = annotations
 
     # A type checker cannot tell here whether it is a `classmethod`, so on a class its parameters are left open.
     @overload

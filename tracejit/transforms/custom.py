@@ -16,7 +16,7 @@ from tracejit.frontend.core import regions, strides
 from tracejit.frontend.core.poison import refuse_if_poison
 from tracejit.frontend.core.trace import active_trace, current_trace, refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.core.wrapper import Wrapper
+from tracejit.frontend.core.wrapper import WrappedAnnotations, Wrapper
 from tracejit.frontend.effects.draws import Draws
 from tracejit.frontend.numpy_api import masks
 from tracejit.frontend.operands import as_array, as_value, python_type
@@ -85,6 +85,8 @@ class CustomVjp(Wrapper):
 
     Unless it is being differentiated, it is just the function.
     """
+
+    __annotations__ = WrappedAnnotations()
 
     def __init__(self, fn: Function, nondiff_argnums: tuple[int, ...]) -> None:
         functools.update_wrapper(self, fn, updated=())

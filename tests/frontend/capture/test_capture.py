@@ -335,9 +335,10 @@ def test_records_go_in_and_come_out(kind):
         return kind(scaled), replaced, copy.deepcopy(record), copy.copy(record)
 
     compiled = strict(function)
-    for rate in (0.5, 0.25):
+    for rate in (0.75, 0.25):
         check(function, kind(normal(3), rate), compiled=compiled)
     assert compiled.cache_info().misses == 1
+    check(function, kind(normal(3)))  # the rate is now the very object that the class holds as its default
 
 
 def test_nested_containers_and_keywords():

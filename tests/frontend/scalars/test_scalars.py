@@ -161,3 +161,13 @@ def test_a_computed_python_integer_meets_an_array_of_any_width(dtype):
     if dtype[0] == "u":
         with pytest.raises(OverflowError):
             compiled(x, np.ones(4))
+
+
+def test_a_class_method_is_not_given_the_scalar_that_it_is_reached_through():
+    def function(x):
+        try:
+            return x.sum().fromhex("0x1.8p1")
+        except TypeError:
+            return -1.0
+
+    assert strict(function)(np.ones(2)) == 3.0

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _DESCRIPTIVE = ("__name__", "__qualname__", "__module__", "__doc__")
 _CAPTURED_WHEN_NAMED = tuple(key for key in ("__annotations__", "__type_params__") if key in vars(types.FunctionType))
-_HAS_LAZY_ANNOTATIONS = hasattr(types.FunctionType, "__annotate__")  # from Python 3.14 on
+_HAS_LAZY_ANNOTATIONS = "__annotate__" in vars(types.FunctionType)  # from Python 3.14 on
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 
 
@@ -248,6 +248,9 @@ def _sealed(environment: Environment, real: Any, name: str, make_function: Calla
     copy = environment.remember(real, name, SealedWrapper(real), mutable=True, rarely_aliased=True)
     object.__setattr__(copy, "function", make_function())
     _capture_when_named(environment, real, name, copy, _CAPTURED_WHEN_NAMED)
+    if _HAS_LAZY_ANNOTATIONS:
+        message = "the annotations of a compiled or cached function cannot be compiled. Read them outside the function."
+        environment.trace.mentions.when(["__annotate__", "__annotations__"], partial(refuse, message))
     return copy
 
 

@@ -73,6 +73,16 @@ def reads_lazily(kind: type) -> bool:
     )
 
 
+class _DocstringOf:
+    """A clone's `__doc__`, which is the original's whenever it is read."""
+
+    def __init__(self, real: type) -> None:
+        self._real = real
+
+    def __get__(self, instance: Any, owner: type) -> str | None:
+        return self._real.__doc__
+
+
 class _Lazy:
     """A member that is captured when it is first looked up."""
 
@@ -155,6 +165,8 @@ def capture_class(environment: Environment, real: type, name: str) -> Any:
     if (clone := environment.copy_of(real)) is not None:  # a base's member led here first
         return clone
     members = {key: value for key, value in vars(real).items() if key in _AT_CREATION}
+    if type(members.get("__doc__")).__module__ == "dataclasses":  # Python 3.15 writes it when it is first read
+        members["__doc__"] = _DocstringOf(real)
     create: Any = abc.ABCMeta.__new__ if issubclass(metaclass, abc.ABCMeta) else type.__new__
     with environment.cloning():
         clone = create(metaclass, real.__name__, bases, members | {"__qualname__": real.__qualname__})

@@ -19,7 +19,7 @@ from functools import cached_property, lru_cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-KNOWN_VERSIONS = ((3, 11), (3, 12), (3, 13), (3, 14))
+KNOWN_VERSIONS = ((3, 11), (3, 12), (3, 13), (3, 14), (3, 15))
 IS_KNOWN = sys.implementation.name == "cpython" and sys.version_info[:2] in KNOWN_VERSIONS
 
 UNKNOWN = object()  # stands for a value that the bytecode does not determine
@@ -28,7 +28,7 @@ CALLS = ("CALL", "CALL_KW")
 NO_OPS = ("NOP", "PRECALL", "KW_NAMES", "EXTENDED_ARG", "NOT_TAKEN")
 LOCAL_LOADS = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW")
 EXITS = ("RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE")
-_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
+_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _NONLOCAL_LOADS = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_DEREF")
 _NONLOCAL_STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
@@ -55,7 +55,7 @@ class Disassembly:
 
     def __init__(self, code: CodeType) -> None:
         self.code = code
-        self.instructions = [half for whole in dis.get_instructions(code) for half in _split(whole)]
+        self.instructions = [part for whole in dis.get_instructions(code) for part in _normalized(whole)]
         self.numbers: dict[int, int] = {}  # by offset; the inline caches after an instruction count as part of it
         ends = [*[instruction.offset for instruction in self.instructions[1:]], len(code.co_code)]
         for number, (instruction, end) in enumerate(zip(self.instructions, ends)):
@@ -169,8 +169,13 @@ def disassemble(code: CodeType) -> Disassembly:
     return Disassembly(code)
 
 
-def _split(instruction: Any) -> list[dis.Instruction]:
-    """Take apart an instruction into which Python 3.13 or later has joined two accesses to local variables."""
+def _normalized(instruction: Any) -> list[dis.Instruction]:
+    """Return the plain instructions that one stands for.
+
+    Python 3.13 joins two accesses to local variables, and 3.15 has an instruction for constants such as "" and True.
+    """
+    if instruction.opname == "LOAD_COMMON_CONSTANT":
+        return [instruction._replace(opname="LOAD_CONST", argval=vars(dis)["_common_constants"][instruction.arg])]
     halves = _LOCAL_ACCESS.findall(instruction.opname)
     if len(halves) != 2:
         return [instruction]

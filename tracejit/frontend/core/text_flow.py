@@ -22,6 +22,7 @@ from tracejit.frontend.core.trace import refuse
 TEXT_TYPES: set[type] = {str}  # the types whose `+` only concatenates
 
 _FORMATS = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
+_MAKE_FUNCTIONS = ("MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE")
 _HAS_SPECIFICATION, _CONVERSION = 4, 3  # bit masks for the argument of FORMAT_VALUE
 _MOST_SITES = 200  # the analysis gives up after following a text this far
 _READ_ANY_VARIABLE = frozenset(("locals", "vars", "f_locals", "eval", "exec"))
@@ -142,12 +143,19 @@ def _follow_into_caller(site: _TextSite, operation: str, is_output_sink: SinkTes
     callee = callee_of(caller, call)
     if operation == "YIELD_VALUE":
         # The generator expression must be the very argument of `join`, with nothing such as `map` between the two.
-        before = [step.opname for step in code.instructions[:call] if step.opname not in bytecode.NO_OPS][-2:]
-        is_followed = _is_method_of_text(callee, "join") and before == ["GET_ITER", "CALL"] and not site.in_sequence
+        is_followed = _is_method_of_text(callee, "join") and not site.in_sequence
+        is_followed = is_followed and all(_starts_generator(code, number) for number in code.producers(call, 0))
     else:
         is_direct_call = frame.f_code.co_name == "<listcomp>" or getattr(callee, "__code__", None) is frame.f_code
         is_followed = is_direct_call or _gives_whole_text(caller, call)
     return [site._replace(frame=caller, number=call)] if is_followed else None
+
+
+def _starts_generator(code: bytecode.Disassembly, number: int) -> bool:
+    """Return whether an instruction is the call that turns a generator expression's code into a generator."""
+    if code[number].opname != "CALL" or code[number].arg or code[number - 1].opname == "PUSH_NULL":
+        return False
+    return all(code[maker].opname in _MAKE_FUNCTIONS for maker in code.producers(number, 1))
 
 
 def _assigned(instructions: Iterable[dis.Instruction]) -> VariableNames:

@@ -9,6 +9,18 @@ from typing import Any
 from tracejit.frontend.core.trace import active_trace
 
 
+class WrappedAnnotations:
+    """The `__annotations__` of an object that `functools.update_wrapper` was applied to: those of its function.
+
+    From Python 3.14 on, annotations are lazy, and `update_wrapper` no longer copies them.
+    """
+
+    def __get__(self, wrapper: Any, owner: type) -> dict[str, Any]:
+        while "__annotations__" not in getattr(wrapper, "__dict__", ()) and hasattr(wrapper, "__wrapped__"):
+            wrapper = wrapper.__wrapped__
+        return getattr(wrapper, "__annotations__", {})
+
+
 class Wrapper:
     """A callable that, inside a trace, is just the function that it wraps."""
 

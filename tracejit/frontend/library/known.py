@@ -124,7 +124,7 @@ def home_of(member: Any) -> Home | None:
     name = getattr(member, "__qualname__", None) or getattr(member, "__name__", "")
     packages, path = str(module).split("."), name.split(".")
     candidates = [".".join(packages[:count]) for count in range(1, len(packages) + 1)]
-    for candidate in ("builtins", packages[0].lstrip("_"), *candidates):
+    for candidate in ("builtins", packages[0].removeprefix("_py_").lstrip("_"), *candidates):
         if _offers(candidate, path, member):
             return Home(candidate, path[0])
     is_built_in = issubclass(kind, type) and member.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE

@@ -94,8 +94,8 @@ def _require_attribute(kind: type, name: str) -> None:
 
 
 def _array_attribute(self: Tracer, name: str) -> Any:
-    if name in _ARRAY_ATTRIBUTES:
-        return _ARRAY_ATTRIBUTES[name].__get__(self)
+    if name in ARRAY_ATTRIBUTES:
+        return ARRAY_ATTRIBUTES[name].__get__(self)
     if name == "shape" and _is_asked_by_user():
         return run_operation("shape", self.selection.traced_shape)
     if name in ("storage", "views", "shape", "element_strides", "writable"):
@@ -104,7 +104,9 @@ def _array_attribute(self: Tracer, name: str) -> Any:
     _require_attribute(self.python_type, name)
     if not callable(getattr(self.python_type, name)) or name in ("resize", "setflags", "tofile", "dump"):
         refuse(f"`.{name}` of a traced array cannot be compiled.")
-    return partial(run_operation, name, call_library, name, getattr(self.python_type, name), self)
+    method = getattr(self.python_type, name)
+    is_bound = hasattr(method, "__self__")  # a class method, such as `fromhex`
+    return partial(run_operation, name, call_library, name, method, *([] if is_bound else [self]))
 
 
 def _set_attribute(self: Tracer, name: str, value: Any) -> None:
@@ -203,7 +205,7 @@ def _copy(self: Any, order: str = "C") -> Any:
     return creation.array(self, order=order) if self.python_type is np.ndarray else self
 
 
-_ARRAY_ATTRIBUTES: dict[str, Any] = dict(
+ARRAY_ATTRIBUTES: dict[str, Any] = dict(
     **{name: _method(getattr(np, name)) for name in _AS_FUNCTIONS.split()},
     T=property(lambda self: np.transpose(self) if self.ndim else self),
     mT=property(np.matrix_transpose),
@@ -265,7 +267,7 @@ def _number_attribute(self: Number, name: str) -> Any:
         return compute(operator.attrgetter(name), self)
     if name == "conjugate":
         return partial(compute, operator.methodcaller(name), self)
-    if (name in _ARRAY_ATTRIBUTES or hasattr(Tracer, name)) and isinstance(self.current, np.generic):
+    if (name in ARRAY_ATTRIBUTES or hasattr(Tracer, name)) and isinstance(self.current, np.generic):
         return getattr(run_operation(name, as_array, self)[()], name)
     return getattr(self.pin(), name)
 

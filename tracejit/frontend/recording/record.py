@@ -123,7 +123,7 @@ def _attempt(environment: Environment, call: UserCall, dry_run: DryRun | None) -
                 return _raising(environment, error, dry_run)
     except TraceError as refusal:
         verdict.refusal = verdict.refusal or refusal
-        outcome = _failure(trace)
+        outcome = Outcome.MISJUDGED if environment.unshared() else _failure(trace)  # finishing may capture more
     except CheckFailed:
         outcome = _failure(trace)
     finally:
