@@ -8,6 +8,7 @@ A page runs from top to bottom as one script, in a folder of its own that links 
     python file=NAME  saved as NAME, for a later block to run or import
     sh                run by bash, which stops at a failure. Lines that `.ci/run` has word for word are left to it
     text              all that the block before it prints, with `...` for anything that varies
+    mermaid           a diagram
 """
 
 import os
@@ -67,7 +68,7 @@ def unchecked(text):
         elif block.kind == "text":
             if not (number and blocks[number - 1].runs):
                 yield f"line {block.line}: this is not the output of the block before it"
-        elif not block.runs:
+        elif not block.runs and block.kind != "mermaid":
             yield f"line {block.line}: nothing runs a block of kind {block.kind!r}"
     for found in re.findall(r"(?:\n\n {4}|```|~~~|<pre).*", prose_of(text)):
         yield f"code outside a fenced block: {found.strip()}"

@@ -1,9 +1,10 @@
 """Imports run one way, so that each part can be read, and replaced, without the ones above it.
 
-The table of parts in docs/internals/architecture.md is the rule, so the page cannot disagree with the code.
+The tables in docs/internals/architecture.md are the rule, so the page cannot disagree with the code.
 """
 
 import ast
+import collections
 import functools
 import graphlib
 import inspect
@@ -15,17 +16,16 @@ import tracejit
 from tests.support import ROOT
 
 PACKAGE = ROOT / "tracejit"
-OPEN_TO_ALL = {"config", "errors", "foreign", "launcher", "tree"}
+OPEN_TO_ALL = {"config", "errors", "foreign", "launcher", "migrations", "tree"}
 
 
-def read_table():
-    """What each part may import, in the order of the rows."""
-    section = (ROOT / "docs/internals/architecture.md").read_text().partition("## The parts")[2].partition("\n## ")[0]
-    rows = re.findall(r"^\| `(\w+)(?:/|\.py)` \|.*\|(.*)\|$", section, re.MULTILINE)
-    return {part: set(re.findall(r"`(\w+)`", allowed)) for part, allowed in rows}
+def read_table(heading):
+    """The last cell of each row under a heading, by the module or folder that the row names."""
+    section = (ROOT / "docs/internals/architecture.md").read_text().partition(f"## {heading}")[2].partition("\n## ")[0]
+    return dict(re.findall(r"^\| `(\w+)(?:/|\.py)` (?:\|.*)?\|(.*)\|$", section, re.MULTILINE))
 
 
-ALLOWED = read_table()
+ALLOWED = {part: set(re.findall(r"`(\w+)`", cell)) for part, cell in read_table("The parts").items()}
 
 
 @functools.cache
@@ -43,8 +43,8 @@ def imports(path):
             yield from (".".join(filter(None, [*package, node.module, alias.name])) for alias in node.names)
 
 
-def part_of(path):
-    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+def part_of(path, within=PACKAGE):
+    return path.relative_to(within).parts[0].removesuffix(".py")
 
 
 def test_every_module_is_in_the_table():
@@ -64,6 +64,42 @@ def test_imports_run_one_way(part):
     names = [f"{name}.__init__".split(".") for path in paths for name in imports(path)]
     used = {name[1] for name in names if name[0] == "tracejit"} - {part}
     assert used - (set() if part in OPEN_TO_ALL else OPEN_TO_ALL) <= ALLOWED[part]
+
+
+@pytest.mark.parametrize("part", ["frontend", "passes"])
+def test_no_layer_imports_one_that_is_built_on_it(part):
+    layers = list(read_table(f"The layers of `{part}`"))
+    paths = {
+        path: path.relative_to(PACKAGE / part).parts[0].removesuffix(".py") for path in (PACKAGE / part).rglob("*.py")
+    }
+    assert {*paths.values()} == {*layers, "__init__"}
+    for path, layer in paths.items():
+        used = {name.split(".")[2] for name in imports(path) if name.startswith(f"tracejit.{part}.")}
+        assert used <= set(layers[: layers.index(layer) + 1] if layer in layers else ()), path
+
+
+def test_the_root_has_at_most_ten_modules():
+    assert len([*PACKAGE.glob("*.py")]) <= 10
+
+
+def test_the_tests_mirror_the_package():
+    across_the_package = {"benchmarks", "emulator", "examples", "programs", "project"}
+    folders = {path.parent.relative_to(ROOT / "tests") for path in (ROOT / "tests").rglob("test_*.py")}
+    mirrored = {folder for folder in folders if across_the_package.isdisjoint(folder.parts[:1])}
+    assert not [folder for folder in mirrored if not (PACKAGE / folder).is_dir()]
+    parts = {path.name for path in PACKAGE.iterdir() if (path / "__init__.py").exists()}
+    assert parts == {folder.parts[0] for folder in mirrored if folder.parts}
+
+
+def test_nothing_is_imported_for_its_effect():
+    """ruff reports an unused import, unless it is told not to."""
+    assert not [path for path in PACKAGE.rglob("*.py") if "F401" in path.read_text()]
+
+
+def test_each_class_name_has_one_meaning():
+    classes = [node for path in PACKAGE.rglob("*.py") for node in tree_of(path).body if isinstance(node, ast.ClassDef)]
+    counts = collections.Counter(node.name.lstrip("_") for node in classes)
+    assert not [name for name, count in counts.items() if count > 1]
 
 
 def test_no_modules_import_each_other_as_they_load():

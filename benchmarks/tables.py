@@ -1,0 +1,190 @@
+"""Write the manual's performance tables from the measurements in `benchmarks/recorded`.
+
+A page marks the place of a table with the two lines `<!-- table: NAME -->` and `<!-- end -->`.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import median
+
+from benchmarks.engines import ENGINES, OURS
+from benchmarks.programs import JAX, NUMBA, NUMPY, ONNX_RUNTIME, TORCH, TORCH_COMPILE
+from benchmarks.report import MEGABYTE, engine_figure, lacks_peers
+from benchmarks.results import Results, Row, mean_ratio, merge, ratio_to
+from benchmarks.worker import ROOT
+from benchmarks.workloads import WHOLE_PROGRAMS
+
+RECORDED = ROOT / "benchmarks/recorded"
+PAGES = ROOT / "README.md", ROOT / "docs/reference/performance.md"
+MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+ENGINE_TITLES = {
+    OURS: "tracejit",
+    NUMPY: "NumPy",
+    NUMBA: "numba",
+    TORCH: "PyTorch",
+    TORCH_COMPILE: "torch.compile",
+    JAX: "JAX",
+    ONNX_RUNTIME: "ONNX Runtime",
+}
+SUITE_TITLES = {
+    "inference": "Inference of convolutional networks",
+    "training": "A training step",
+    "fusion": "Fused loops: softmax, layer norm, Adam, stencils",
+    "matmul": "Matrix multiplication",
+    "transforms": "Per-example gradients, Jacobians and Hessians",
+    WHOLE_PROGRAMS: "Scientific programs",
+}
+
+
+def markdown(titles: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
+    """Return a table whose first `labels` columns are text and whose others are numbers. Empty columns are dropped."""
+    rows = list(rows)
+    kept = [column for column in range(len(titles)) if any(row[column] for row in rows)]
+    header, *body = [f"| {' | '.join(row[column] for column in kept)} |" for row in [titles, *rows]]
+    rule = "|" + "".join("---|" if column < labels else "--:|" for column in kept)
+    return "\n".join([header, rule, *body])
+
+
+def number(value: float | None, scale: float = 1) -> str:
+    """Return `value * scale` with three significant digits and no exponent, or nothing if it was not measured."""
+    if value is None:
+        return ""
+    rounded = f"{value * scale:.2e}"
+    decimals = max(0, 2 - int(rounded.partition("e")[2]))
+    return f"{float(rounded):,.{decimals}f}"
+
+
+def ratio_cell(ratio: float | None, starred: bool = False) -> str:
+    """Return a ratio, in bold if it is a loss."""
+    if ratio is None:
+        return ""
+    text = f"**{ratio:.2f}**" if round(ratio, 2) < 1 else f"{ratio:.2f}"
+    return f"{text} (a peer did not run)" if starred else text
+
+
+def machine(results: Results) -> str:
+    """Describe the machine and the versions of everything that was timed."""
+    first = results.runs[0]
+    versions = {name: version for run in results.runs for name, version in run["versions"].items()}
+    peak = median(run["peak_operations"] for run in results.runs)
+    rows = [
+        ("Processor", f"{first['processor']}, with a peak of {peak / 1e9:.0f} GFLOP/s"),
+        ("Threads", str(first["threads"])),
+        ("Python", first["python"]),
+        ("Packages", ", ".join(f"{name} {version}" for name, version in sorted(versions.items()))),
+        ("BLAS", first["blas"]),
+    ]
+    return markdown(["Measured on", ", ".join(sorted({run["started"][:10] for run in results.runs}))], rows, labels=2)
+
+
+def commands(results: Results) -> str:
+    """List the command that repeats each run."""
+    rows = []
+    for run in results.runs:
+        suites = " ".join(dict.fromkeys(row["suite"] for row in results.workloads if row["run"] == run["started"]))
+        options = f"--only {suites} --rounds {run['rounds']} --seconds {run['turn_seconds']}"
+        rows.append([f"`python -m benchmarks {options}`"])
+    return markdown(["Command"], rows)
+
+
+def summary(results: Results) -> str:
+    """Give the geometric mean and the worst ratio of each suite."""
+    rows = []
+    for suite in sorted(results.suites, key=list(SUITE_TITLES).index):
+        for peer in (NUMPY, NUMBA) if suite == WHOLE_PROGRAMS else (None,):
+            ratios = [ratio for row in results.suites[suite] if (ratio := ratio_to(row, peer))]
+            if ratios:
+                against = ENGINE_TITLES[peer] if peer else "The fastest peer"
+                mean = mean_ratio(results.suites[suite], peer)
+                rows.append([SUITE_TITLES[suite], against, str(len(ratios)), f"{mean:.2f}x", f"{min(ratios):.2f}x"])
+    return markdown(["Workloads", "Against", "Count", "Mean speed-up", "Worst"], rows, labels=2)
+
+
+def timings(rows: list[Row]) -> str:
+    """Give each engine's milliseconds for the workloads of one suite, and the ratios."""
+    peers: list[str | None] = [NUMPY, NUMBA] if rows[0]["suite"] == WHOLE_PROGRAMS else [None]
+    titles = ["Workload", *(ENGINE_TITLES[engine] for engine in ENGINES)]
+    titles += [f"Over {ENGINE_TITLES[peer]}" if peer else "Ratio" for peer in peers]
+
+    def cells(row: Row) -> list[str]:
+        alone, together = row.get("one_thread", {}).get("seconds"), engine_figure(row, OURS, "seconds")
+        return [
+            row["name"],
+            *(number(engine_figure(row, engine, "seconds"), 1e3) for engine in ENGINES),
+            *(ratio_cell(ratio_to(row, peer), starred=not peer and lacks_peers(row)) for peer in peers),
+            number(alone / together) if alone and together else "",
+        ]
+
+    return markdown([*titles, "Over one thread"], map(cells, rows))
+
+
+def starts(results: Results) -> str:
+    """Give the seconds to a first result, cold and warm, for the networks and the whole programs."""
+    compilers = OURS, TORCH_COMPILE, JAX, NUMBA
+    titles = ["Workload", *(f"Cold, {ENGINE_TITLES[engine]}" for engine in compilers), "Warm, tracejit"]
+    rows = [
+        [
+            row["name"],
+            *(number(engine_figure(row, engine, "first_seconds")) for engine in compilers),
+            number(row.get("warm_start", {}).get("seconds")),
+        ]
+        for row in results.workloads
+        if row["suite"] in ("inference", "training", WHOLE_PROGRAMS) or row.get("call_overhead")
+    ]
+    once: dict[str, list[float]] = {engine: [] for engine in compilers}
+    for run in results.runs:
+        for engine in once.keys() & run["compiler_start_seconds"].keys():
+            once[engine].append(run["compiler_start_seconds"][engine])
+    rows.insert(0, ["Starting the compiler", *(number(median(each)) if each else "" for each in once.values()), ""])
+    return markdown(titles, rows)
+
+
+def memory(results: Results) -> str:
+    """Give the megabytes that training steps add to the peak, and the resident size of a long-running process."""
+    rows = [
+        [f"{row['name']}, peak", *(number(row["peak_bytes"].get(engine), 1 / MEGABYTE) for engine in (OURS, TORCH))]
+        for row in results.workloads
+        if "peak_bytes" in row
+    ]
+    for kind in "calls", "shapes":
+        if results.growth and kind in results.growth:
+            sizes = results.growth[kind]["resident_bytes"]
+            change = f"{number(sizes[0], 1 / MEGABYTE)} to {number(sizes[-1], 1 / MEGABYTE)}"
+            rows.append([f"Resident, over {results.growth[kind]['count']:,} {kind}", change, ""])
+    return markdown(["Megabytes", ENGINE_TITLES[OURS], ENGINE_TITLES[TORCH]], rows)
+
+
+def lengths(programs: dict[str, dict[str, Row]]) -> str:
+    """Give the seconds of a first call by the number of operations, from the JSON of `benchmarks.length`."""
+    counts = list(next(iter(programs.values())))
+    rows = [
+        [name, *(number(costs[count]["seconds"]) for count in counts), str(costs[counts[-1]]["kernels"])]
+        for name, costs in programs.items()
+    ]
+    return markdown(["Program", *(f"{int(count):,}" for count in counts), "Kernels"], rows)
+
+
+def tables(folder: Path = RECORDED) -> dict[str, str]:
+    """Return every table by name. Raises ValueError if the measurements come from more than one machine."""
+    results, length = merge([folder / "suites.json"]), json.loads((folder / "length.json").read_text())
+    if length["processor"] != results.runs[0]["processor"]:
+        raise ValueError(f"length.json and suites.json in {folder} come from different machines. Measure both on one.")
+    return {
+        **{table.__name__: table(results) for table in (machine, commands, summary, starts, memory)},
+        **{suite: timings(rows) for suite, rows in results.suites.items()},
+        "lengths": lengths(length["programs"]),
+    }
+
+
+def filled(text: str, named: dict[str, str]) -> str:
+    """Return the text of a page with the current table in each marked place."""
+    return MARKED.sub(lambda place: f"{place[1]}\n{named[place[2]]}\n\n{place[3]}", text)
+
+
+if __name__ == "__main__":
+    current = tables()
+    for page in PAGES:
+        page.write_text(filled(page.read_text(), current))
