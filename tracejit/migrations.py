@@ -1,46 +1,75 @@
-"""Opens the pickles of release 9eea3a6, which name modules and fields that have since moved."""
+"""Opens the pickles of release 9eea3a6, which name modules, classes and fields that have since moved."""
 
 import importlib
 import sys
 import types
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
-# For each module that such a pickle may name: the module where each of its names is now.
-_MOVED = {
-    "tracejit.benchmarking": {"Benchmark": "commands.benchmark"},
-    "tracejit.compiled": {"Compiled": "migrations", "CacheInfo": "jit.compiled", "_Method": "jit.compiled"},
-    "tracejit.ir.ops.control": {
+# For each module that is gone: where each of its names is now, as "module" or "module:name".
+_GONE = {
+    "benchmarking": {"Benchmark": "commands.benchmark"},
+    "compiled": {"Compiled": "migrations:_compiled", "CacheInfo": "jit.compiled", "_Method": "jit.compiled"},
+    "ir.ops.control": {
         **dict.fromkeys(["Call", "CustomRule", "LinearCall"], "ir.ops.calls"),
         "Independent": "ir.ops.selection",
     },
-    "tracejit.ir.ops.looping": {"Cond": "ir.ops.cond", "Scan": "ir.ops.scan"},
-    "tracejit.measuring": {},
-    "tracejit.measuring.profile": {"Profile": "debug.profile", "Timing": "debug.profile"},
-    "tracejit.pytorch": {"TorchFunction": "interop.torch"},
+    "ir.ops.looping": {"Cond": "ir.ops.cond", "Scan": "ir.ops.scan"},
+    "measuring": {},
+    "measuring.profile": {"Profile": "debug.profile", "Timing": "debug.profile"},
+    "frontend.numpy_api.stacked_steps": {"_solve": "frontend.library.vectorizing:solve_examples"},
+    "passes.batch": dict.fromkeys(["_EachExample", "_tangents", "_cotangent"], "passes.graph.batch"),
+    "pytorch": {"TorchFunction": "interop.torch"},
+}
+# The same for names that have left a module which still exists. It needs `__getattr__ = finder(__name__)`.
+_LEFT = {
+    "frontend.numpy_api.special": dict.fromkeys(["InSciPy", "_tangent"], "frontend.numpy_api.special_derivatives"),
+    "frontend.numpy_api.step_derivatives": {
+        "_adjugate_tangent": "frontend.numpy_api.determinants",
+        "adjugate_of": "frontend.numpy_api.determinants:_Adjugate",
+    },
 }
 
 
-def _find(module: str, name: str) -> Any:
-    if (home := _MOVED[module].get(name)) is None:
-        raise AttributeError(f"module {module!r} has no attribute {name!r}")
-    return _compiled if home == "migrations" else _find_current(home, name)
+def finder(module: str) -> Callable[[str], Any]:
+    """Return the `__getattr__` by which `pickle` finds the names that a module once had."""
+    homes = (_GONE | _LEFT)[module.removeprefix("tracejit.")]
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return _resolve(homes[name] if ":" in homes[name] else f"{homes[name]}:{name}")
+
+    return find
 
 
 def install() -> None:
-    """Let `pickle` find the modules that have moved."""
-    for name in _MOVED:
-        sys.modules[name] = module = types.ModuleType(name)
-        vars(module)["__getattr__"] = partial(_find, name)
+    """Let `pickle` find the modules that are gone."""
+    for name in _GONE:
+        module = types.ModuleType(f"tracejit.{name}")
+        vars(module)["__getattr__"] = finder(module.__name__)
+        sys.modules[module.__name__] = module
+
+
+def _resolve(path: str) -> Any:
+    module, _, name = path.partition(":")
+    return getattr(importlib.import_module(f"tracejit.{module}"), name)
 
 
 def _compiled(function: Any, *options: Any) -> Any:
     """Rebuild a compiled function whose options were stored one by one."""
-    return _find_current("jit.compiled", "Compiled")(function, _find_current("jit.options", "Options")(*options))
+    return _resolve("jit.compiled:Compiled")(function, _resolve("jit.options:Options")(*options))
 
 
-def _find_current(module: str, name: str) -> Any:
-    return getattr(importlib.import_module(f"tracejit.{module}"), name)
+def library_step(state: dict[str, Any]) -> dict[str, Any]:
+    """Return the stored state of a `Library` op in today's form, in which a plain function has become a routine."""
+    if (function := state.pop("function", None)) is None:
+        return state
+    if hasattr(function, "at_once"):  # a batched step, which is as right when it takes its examples one by one
+        vars(function)["at_once"] = None
+    if function is _resolve("frontend.library.linalg:solution"):
+        function = _resolve("frontend.numpy_api.step_derivatives:_Solve")
+    return state | {"routine": function() if isinstance(function, type) else function}
 
 
 def kernel_report(state: dict[str, Any]) -> dict[str, Any]:

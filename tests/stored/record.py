@@ -15,7 +15,7 @@ from tests.stored import functions
 
 X = np.linspace(0.1, 1.2, 12).reshape(3, 4)
 TRACED = "layer", "solved", "scanned", "stepped"
-PULLED_BACK = "layer", "scanned", "stepped"
+PULLED_BACK = "layer", "scanned", "stepped", "with_library_steps", "with_batched_steps", "branched"
 
 
 def refusal():

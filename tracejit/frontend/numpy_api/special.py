@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from tracejit import migrations
 from tracejit.frontend.core import strides
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Tracer
@@ -165,3 +166,6 @@ def recognise(function: Any) -> None:
     is_known = name in _FUNCTIONS and function is getattr(sys.modules.get("scipy.special"), name, None)
     if is_known and function not in implements:
         implements(function)(_FUNCTIONS[name])
+
+
+__getattr__ = migrations.finder(__name__)

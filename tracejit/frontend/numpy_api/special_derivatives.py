@@ -6,8 +6,8 @@ one formula fails, another takes over that holds in a whole neighbourhood.
 
 from __future__ import annotations
 
+import importlib
 import math
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -32,7 +32,7 @@ class InSciPy(Routine):
     name: str
 
     def run(self, *operands: np.ndarray) -> np.ndarray:
-        function = getattr(sys.modules["scipy.special"], self.name)
+        function = getattr(importlib.import_module("scipy.special"), self.name)
         return np.asarray(function(*operands), operands[-1].dtype)
 
     def vectorized(self, is_batched: tuple[bool, ...], size: int) -> Callable[..., Any]:

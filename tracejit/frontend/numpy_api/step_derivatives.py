@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from tracejit import migrations
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.linalg import eigenpairs, singular_triples, solution
@@ -432,3 +433,6 @@ def _qr(result: Any, d: Any, a: Any, mode: str = "reduced") -> Any:
     inner = q.mT @ moved
     upper = inner - _triangle(inner, True, -1) + _triangle(inner, True, -1).mT
     return moved - q @ upper, _triangle(upper @ r, False)
+
+
+__getattr__ = migrations.finder(__name__)

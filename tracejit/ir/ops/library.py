@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tracejit import migrations
 from tracejit.errors import Source, TraceError
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import ArrayType, Node, Op, Value, current_builder
@@ -58,6 +59,9 @@ class Library(Op):
     stacked: int = field(default=0, repr=False)
 
     is_library = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migrations.library_step(state))
 
     def results(self, *operands: Value) -> tuple[Value, ...]:
         return current_builder().add(self, operands)
