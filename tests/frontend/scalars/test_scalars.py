@@ -171,3 +171,21 @@ def test_a_class_method_is_not_given_the_scalar_that_it_is_reached_through():
             return -1.0
 
     assert strict(function)(np.ones(2)) == 3.0
+
+
+SUMS = {
+    "computed": lambda x, a: sum(x.tolist()),
+    "arguments": lambda x, a: sum([a, 1.0, -a]),
+    "both": lambda x, a: sum((float(v) for v in x), start=a),
+    "integers": lambda x, a: sum([2, float(x[0]), 1, int(x[1]), float(x[2])]),
+    "only integers": lambda x, a: sum([int(x[1]), 3]),
+    "then NumPy's": lambda x, a: sum([*x.tolist(), x[0], a, x]),
+}
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_sum_rounds_as_this_python_does(name):
+    compiled = strict(SUMS[name])
+    for large in 1e16, 0.1, np.inf:
+        check(SUMS[name], np.array([large, 1.0, -1e16]), large, compiled=compiled, exact=True)
+    assert_same(tracejit.grad(SUMS["computed"])(np.array([1e16, 1.0, 3.0]), 0), np.ones(3), exact=True)

@@ -20,6 +20,7 @@ from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.core.wrapper import Wrapper
 from tracejit.frontend.library import known
 from tracejit.frontend.library.steps import SparseStandIn
+from tracejit.frontend.numpy_api import sums
 from tracejit.frontend.numpy_api.complex_numbers import to_complex
 from tracejit.frontend.numpy_api.conversions import to_float, to_int, traced_max, traced_min
 from tracejit.frontend.numpy_api.methods import length
@@ -179,4 +180,5 @@ REPLACEMENTS: dict[str, Any] = {
     "len": lambda x, /: holder_of(x).length() if issubclass(type(x), Log) else length(x),
     "setattr": _changing(setattr),
     "vars": _vars,
+    **({"sum": sums.traced_sum} if sums.IS_COMPENSATED else {}),
 }
