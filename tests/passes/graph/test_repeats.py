@@ -60,3 +60,21 @@ def test_sixty_ufuncs_from_one_expression_are_one_kernel():
     assert listings(applied) == listings(written_out([f"np.{ufunc.__name__}(x)" for ufunc in ufuncs]))
     assert len(listings(applied)) == 1
     check(applied, *ARGUMENTS)
+
+
+def test_a_loop_whose_iterations_differ_shares_its_kernels():
+    def irregular(count):
+        def run(x, y, w):
+            for i in range(count):
+                x = np.tanh(x + y) if i % 3 == 0 else np.sin(x) * 0.9
+                if i % 7 == 0:
+                    x = x - x.mean()
+                if i % 11 == 0:
+                    y = y * 0.9
+            return x
+
+        return run
+
+    for count in 200, 600:
+        assert len(set(listings(irregular(count)))) <= 16
+    check(irregular(200), *ARGUMENTS)

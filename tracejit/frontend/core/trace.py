@@ -55,15 +55,18 @@ class Trace:
         self.depth = 0  # of operations in progress; only the outermost is the user's
         self.region: Region | None = None  # the innermost that is open
         self.regions: list[Region] = []
-        self.only_if: Value | None = None  # where checks count, while one side of a choice is traced
+        # While one side of `a if test else b` is traced without a guard: whether that side is the one taken. An error
+        # on the other side must not be raised.
+        self.only_if: Value | None = None
         self.filters: tuple = ()  # the warning filters that the function has set
+        # The caller's `np.errstate`, and whether it makes a floating-point error raise or call something.
         self.error_state, self.traps = error_state.current(), error_state.traps()
         self.needs_highest = False  # some compiled function in it asked for precision="highest"
         self.differentiates = False  # a derivative has been begun, so a float's bits would hide a part of it
         self.effects: dict[type[Effect], Any] = {kind: kind(self) for kind in effects}
         self._expressions: dict[Value, str] = {}
         self._guarded: dict[Value, np.ndarray] = {}
-        self._unseen: list[Value] = []  # the checks that this call has yet to be put to
+        self._pending_checks: list[Value] = []  # recorded, but not yet evaluated on this call's data
         self._evaluator = Evaluator(self.builder.nodes, self._read_input)
 
     def release(self) -> None:
@@ -124,9 +127,9 @@ class Trace:
     def actual(self, value: Value) -> np.ndarray:
         """Return the contents of any value on this call, which the caller must not modify. Other calls' will differ."""
         self._flush_effects()
-        if self._unseen:  # what follows a failed check is computed from nonsense
-            unseen, self._unseen = self._unseen, []
-            if any(wrong.any() for wrong in self._evaluator.arrays(unseen)):
+        if self._pending_checks:  # what follows a failed check is computed from nonsense
+            pending, self._pending_checks = self._pending_checks, []
+            if any(wrong.any() for wrong in self._evaluator.arrays(pending)):
                 self.verdict.is_spoiled = True
                 raise CheckFailed
         return self.array(value)
@@ -159,6 +162,11 @@ class Trace:
         return self._guarded[value]
 
     def _guard_element(self, value: Value, contents: np.ndarray) -> np.ndarray:
+        """Guard a single boolean or integer, and return the contents that tracing goes on with.
+
+        Near a tie, compiled code may round to another outcome than NumPy. Its outcome is then in `options.forced`
+        and wins, or the new trace would fail the same guard again.
+        """
         outcome, place = int(contents.astype(INT64).item()), len(self.tests.path)
         if place < len(self.options.forced) and (forced := self.options.forced[place]) not in (None, outcome):
             outcome, self.tests.was_overruled = forced, True
@@ -182,6 +190,7 @@ class Trace:
         return True
 
     def may_roll(self, source: Source) -> bool:
+        """Return whether this line's loop or branch may become a region, which no earlier attempt has ruled out."""
         return source not in self.options.eager
 
     def _open_regions(self) -> Iterator[Region]:
@@ -202,7 +211,7 @@ class Trace:
                 node.op.region.give_up("keeping a value for later", node.source)
 
     def gate(self) -> Value | None:
-        """Return whether every test has held so far. None if there has been none."""
+        """Return the graph's boolean that says whether every test so far has held, or None before the first test."""
         if self.region is None or self.tests.holds is None:
             return self.tests.holds if self.region is None else self.region.holds
         return both(self.tests.holds, self.region.holds)
@@ -225,6 +234,7 @@ class Trace:
         return True
 
     def _add_guard(self, holds: Value, outcome: int | None, culprit: Value | None) -> None:
+        """Record that `holds` must be true. `culprit` is the guarded integer, which is reported if it is not."""
         if current_builder() is not self.builder:
             refuse("a branch on a value cannot be compiled here. Select with np.where.")
         if not self.options.single_use:
@@ -247,11 +257,11 @@ class Trace:
                 raise self.verdict.data_error
             return
         self._add_test(None, ops.apply("equal", _largest(wrong), False), None)
-        self._unseen.append(wrong)
+        self._pending_checks.append(wrong)
 
-    def _add_test(self, site: Guard | None, holds: Value, culprit: Value | None) -> None:
+    def _add_test(self, guard: Guard | None, holds: Value, culprit: Value | None) -> None:
         self._flush_effects()
-        self.tests.add(site, holds, culprit)
+        self.tests.add(guard, holds, culprit)
 
 
 def _largest(x: Value) -> Value:
@@ -306,6 +316,7 @@ def run_operation(name: str, function: Callable[..., Any], *args: Any, **kwargs:
     trace = _start_operation(name)
     try:
         result = function(*args, **kwargs)
+        # `tracer is True` cannot be intercepted, so code that asks it gets a real boolean, at the cost of a guard.
         if hasattr(type(result), "python_type") and (kind := result.python_type) in (bool, np.bool_):
             if kind in trace.identity.identified_booleans:
                 return kind(bool(result))

@@ -41,8 +41,8 @@ class Tests:
     culprit: Value | None = None  # the integer that the first failing guard saw
     _latest: dict[Source, int | None] = field(default_factory=dict)
 
-    def add(self, site: Guard | None, holds: Value, culprit: Value | None) -> None:
-        self.sites.append(site)
+    def add(self, guard: Guard | None, holds: Value, culprit: Value | None) -> None:
+        self.sites.append(guard)
         if culprit is not None and self.holds is not None and self.culprit is not None:
             self.culprit = _WHERE(self.holds, culprit, self.culprit)
         elif culprit is not None:

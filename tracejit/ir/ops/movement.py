@@ -88,8 +88,12 @@ class Movement(Linear):
         raise NotImplementedError
 
 
+class StridedMovement(Movement):
+    """The base of movements that an offset and strides can express, so that they can be views of dense memory."""
+
+
 @dataclass(frozen=True)
-class Reshape(Movement):
+class Reshape(StridedMovement):
     """The op that gives the same elements another shape, in row-major order."""
 
     shape: Shape
@@ -121,7 +125,7 @@ class Reshape(Movement):
 
 
 @dataclass(frozen=True)
-class Transpose(Movement):
+class Transpose(StridedMovement):
     """The op that permutes axes."""
 
     order: Shape
@@ -144,7 +148,7 @@ class Transpose(Movement):
 
 
 @dataclass(frozen=True)
-class Broadcast(Movement):
+class Broadcast(StridedMovement):
     """The op that repeats an array along its unit axes. The rank does not change."""
 
     shape: Shape
@@ -171,7 +175,7 @@ class Broadcast(Movement):
 
 
 @dataclass(frozen=True)
-class Slice(Movement):
+class Slice(StridedMovement):
     """The op that takes a strided section."""
 
     section: Section
@@ -272,7 +276,7 @@ class Concat(Linear):
 
 
 @dataclass(frozen=True)
-class Window(Movement):
+class Window(StridedMovement):
     """The op that shows sliding windows over the last axes: x[..., stride * o + k] at [..., *o, *k]."""
 
     sizes: Shape

@@ -13,7 +13,7 @@ from tracejit.ir.ops.movement import Movement, Section
 
 @dataclass(frozen=True)
 class Rotate(Movement):
-    """The op that rolls an array: along `axis` it gives the elements from `first` on, and then those before it."""
+    """Along `axis`, the elements from `first` on and then those before it."""
 
     axis: int
     first: int

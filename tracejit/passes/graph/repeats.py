@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from tracejit.ir import ops
 from tracejit.ir.graph import Node
+from tracejit.ir.ops.movement import StridedMovement
 from tracejit.ir.ops.rotation import Rotate
 
 _LEAST_ITERATIONS = 12
@@ -26,6 +27,7 @@ _NESTING = 4  # a loop with few iterations counts if the loops around it bring i
 _MOST_UNROLLED = 96  # operations of a loop that is better left as it is, since they can fuse
 _MOST_TRIP_COUNTS = 3  # of a loop that stays unrolled, since each needs a kernel of its own
 _MOST_UNMATCHED = 512  # operations of one kind outside loops, beyond which they count as an irregular loop's
+_PHRASE = 4  # operations in a row that show an irregular loop, if they keep recurring
 # For lining up a first or last iteration with its neighbour, all in operations.
 _LONGEST_ALIGNED, _MOST_SKIPPED, _LEAST_MATCHED = 1024, 8, 3
 _PERIODS = (4, 16, 64, 256, 1024, 4096)
@@ -49,7 +51,7 @@ class _Repeat(NamedTuple):
 
 def is_view(node: Node) -> bool:
     """Return whether a node only rearranges its operand, in a way that an offset and strides can express."""
-    return isinstance(node.op, ops.Movement) and type(node.op) is not Rotate
+    return isinstance(node.op, StridedMovement)
 
 
 def find_sites(nodes: Sequence[Node]) -> dict[Node, Site]:
@@ -110,10 +112,31 @@ def _sites_of_operations(operations: list[Node], least: int) -> dict[Node, Site]
             sites[position] = Site(group, copy)
     for run in sorted(rolled, key=lambda run: -run.period):
         _add_ragged_ends(text, run, sites)
-    unmatched = Counter(letter for letter, site in zip(text, sites) if site is None)
-    irregular = {letter: Site(letter, 0) for letter in unmatched if unmatched[letter] > max(_MOST_UNMATCHED, least)}
-    found = [site or irregular.get(letter) for letter, site in zip(text, sites)]
-    return {node: site for node, site in zip(operations, found) if site is not None}
+    for position in _in_irregular_loops(text, sites, least):
+        sites[position] = Site(text[position], 0)
+    return {node: site for node, site in zip(operations, sites) if site is not None}
+
+
+def _in_irregular_loops(text: str, sites: list[Site | None], least: int) -> set[int]:
+    """Return the positions without a site that lie in loops whose iterations differ, as when a body has branches.
+
+    Such a loop has no adjacent copies. It shows as a long run that is mostly made of the same few short phrases.
+    """
+    unmatched = [position for position, site in enumerate(sites) if site is None]
+    letters = Counter(text[position] for position in unmatched)
+    found = {position for position in unmatched if letters[text[position]] > max(_MOST_UNMATCHED, least)}
+    phrases = Counter(text[position : position + _PHRASE] for position in range(len(text)))
+    common = [position for position in range(len(text)) if phrases[text[position : position + _PHRASE]] >= least]
+    runs: list[list[int]] = []
+    for position in common:
+        if not runs or position - runs[-1][-1] > _MOST_SKIPPED + _PHRASE:
+            runs.append([])
+        runs[-1].append(position)
+    for run in runs:
+        rest = [position for position in range(run[0], min(run[-1] + _PHRASE, len(text))) if sites[position] is None]
+        if len(rest) > _MOST_UNROLLED and 2 * len(run) >= run[-1] - run[0]:
+            found.update(rest)
+    return found
 
 
 def _fuses(node: Node) -> bool:

@@ -1,9 +1,12 @@
 """Cuts a graph into segments of computation between which values lie in memory.
 
 A loop's iterations become segments that differ only in addresses, sizes and constants, so they can share code.
-Slices never enter them: they are views, which become the offsets and strides of a segment's operands. A segment
-that ends in an update writes straight into the array. Library steps, and the loops and branches
-that the graph has as such, lie between segments.
+In a loop, a slice is no part of a segment: it becomes the offset and strides of an operand. Library steps, `Scan` and
+`Cond` lie between segments.
+
+Three ops assign into an array, and each ends its segment. `Update` replaces a slice and `Scatter` the elements at
+computed indices; both reuse the old array's memory if nothing needs it. `Store` writes to an argument of the
+function, and must do so in the argument's own memory.
 """
 
 from __future__ import annotations
@@ -41,9 +44,10 @@ _row_major = lru_cache(maxsize=1024)(dense_strides)
 
 
 class Segment(NamedTuple):
-    """A run of nodes that is planned as a unit, between which and the next all values lie in memory.
+    """A run of nodes that is planned as a unit. It reads its inputs from memory and leaves its outputs there.
 
-    `nodes` compute `outputs` from `inputs`, which lie at `results` and `operands`. Without nodes, it copies.
+    `operands` says where each of `inputs` lies, and `results` where each of `outputs` goes. A segment without nodes
+    copies its one operand to its one result.
     """
 
     form: Hashable  # everything but addresses, extents and strides
@@ -79,8 +83,8 @@ def _dense(type: ArrayType) -> View:
 
 
 @lru_cache(maxsize=1024)
-def _kinds(strides: Shape) -> Shape:
-    """What decides how a kernel walks them: none, neighbours or apart, and which way."""
+def _stride_classes(strides: Shape) -> Shape:
+    """Return each stride as 0 (broadcast), 1 (adjacent) or 2 (further apart), with its sign. Code depends on it."""
     return tuple([max(-2, min(stride, 2)) for stride in strides])
 
 
@@ -100,8 +104,8 @@ class _Cutter:
         self._steps: list[Segment | LibraryCall | Loop] = []
         self._numbers = Numbers()
         self._views: dict[Value, View] = {}
-        self._viewers: dict[Buffer, list[Value]] = defaultdict(list)  # with some that are dead
-        self._regions: dict[Value, tuple[View, ops.Section]] = {}  # a part of a larger view that holds the value
+        self._viewers: dict[Buffer, list[Value]] = defaultdict(list)  # the values in each buffer, dead ones too
+        self._slices: dict[Value, tuple[View, ops.Section]] = {}  # the larger view and the section that a value is
         self._inputs = [Buffer(v.type, Role.INPUT, strides) for v, strides in zip(graph.inputs, boundary.input_strides)]
         self._writable = {self._inputs[position] for position in boundary.written}
         for value, buffer, strides in zip(graph.inputs, self._inputs, boundary.input_strides):
@@ -191,14 +195,14 @@ class _Cutter:
             view = views.moved(dense, op, value.shape)
             assert view is not None
         elif type(op) is ops.Slice:
-            self._regions[value] = source, op.section
-        elif operand in self._regions:
-            self._regions[value] = self._regions[operand]
+            self._slices[value] = source, op.section
+        elif operand in self._slices:
+            self._slices[value] = self._slices[operand]
         self._place(value, view)
 
     def _copy(self, source: View, target: View) -> View:
         if 0 not in source.shape:
-            form = source.buffer.type.dtype, _kinds(source.strides), _kinds(target.strides)
+            form = source.buffer.type.dtype, _stride_classes(source.strides), _stride_classes(target.strides)
             self._steps.append(Segment(form, (source.shape,), [], [], [], [source], [target], (), self._source))
         return target
 
@@ -259,14 +263,14 @@ class _Cutter:
 
         operands = [self._views[value] for value in inputs]
         numbers = {value: number for number, value in enumerate(inputs)}
-        form: list[Hashable] = [(view.buffer.type.dtype, _kinds(view.strides)) for view in operands]
+        form: list[Hashable] = [(view.buffer.type.dtype, _stride_classes(view.strides)) for view in operands]
         shapes = [value.shape for value in inputs]
         for node, node_form in opened:
             form.append((node_form, *[numbers[value] for value in node.inputs]))
             numbers[node.outputs[0]] = len(numbers)
             if type(node.op) in _RESHAPING:
                 shapes.append(node.outputs[0].shape)
-        form.append(tuple([(numbers[value], _kinds(view.strides)) for value, view in results.items()]))
+        form.append(tuple([(numbers[value], _stride_classes(view.strides)) for value, view in results.items()]))
         form.append(taken := tuple([numbers[overwritten[value]] for value in results if value in overwritten]))
         nodes = [node for node, _ in opened]
         if results:
@@ -314,7 +318,7 @@ class _Cutter:
         return node in self._own_stores and self._sections[self._own_stores[node]] is None
 
     def _vacate(self, buffer: Buffer) -> None:
-        """Moves away every value that lies in `buffer` and is needed after the present node."""
+        """Move away every value that lies in `buffer` and is needed after the present node."""
         for value in dict.fromkeys(self._viewers.pop(buffer, ())):
             if self._last_use.get(value, -1) > self._position and self._views[value].buffer is buffer:
                 self._move_away(value)
@@ -324,10 +328,11 @@ class _Cutter:
         distinct = views.unbroadcast(view)
         copy = self._copy(distinct, _dense(value.type.with_shape(distinct.shape)))
         strides = tuple([new if old else 0 for old, new in zip(view.strides, copy.strides)])
-        self._regions.pop(value, None)
+        self._slices.pop(value, None)
         self._place(value, View(copy.buffer, 0, view.shape, strides))
 
     def _update(self, node: Node) -> None:
+        """End the open segment with an assignment to a slice, in place unless the old contents are still needed."""
         op, (base, part), (value,) = node.op, node.inputs, node.outputs
         assert isinstance(op, ops.Update)
         if base not in self._views or part in self._views or not self._loops:
@@ -358,7 +363,7 @@ class _Cutter:
                 self._copy(views.sliced(old, box), views.sliced(new, box))
         if self._open:
             self._close({part: target}, overwritten)
-            self._regions[part] = new, section
+            self._slices[part] = new, section
         else:
             self._copy(self._views[part], target)
         self._place(value, new)
@@ -368,12 +373,13 @@ class _Cutter:
         found = []
         for value in values:
             if self._views[value].buffer is whole.buffer:
-                region = self._regions.get(value)
-                if region is None or region[0] != whole or not views.are_apart(region[1], section):
+                part = self._slices.get(value)
+                if part is None or part[0] != whole or not views.are_apart(part[1], section):
                     found.append(value)
         return found
 
     def _scatter(self, node: Node) -> None:
+        """End the open segment with an assignment at computed indices, into the old array or a copy of it."""
         base, (value,) = node.inputs[0], node.outputs
         if base not in self._views or not self._loops:
             self._close()
@@ -490,6 +496,7 @@ class _Cutter:
             self._place(value, view)
 
     def _control(self, node: Node) -> None:
+        """Add the steps of a `Scan` or `Cond`, giving each operand that it overwrites memory of its own."""
         self._close()
         taken, own = overwritten_operands(node), {}
         for position in taken.values():
