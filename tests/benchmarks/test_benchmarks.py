@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tracejit
-from benchmarks import ceilings, length, memory, results, whole_programs, worker, workloads
+from benchmarks import ceilings, length, memory, results, tables, whole_programs, worker, workloads
 from benchmarks import report as cpu_report
 from benchmarks.__main__ import main
 from benchmarks.engines import OURS
@@ -311,3 +311,10 @@ def test_the_check_tells_success_failure_and_overrun_apart(tmp_path):
     results = gpu_check.run({name: ["sh", "-c", script] for name, script in scripts.items()}, tmp_path, 2)
     assert [outcome for outcome, _ in results] == [("passed", "fine"), ("FAILED", "why"), ("TIMED OUT", "waiting")]
     assert gpu_check.combine(results) == ("FAILED", "1 of 3 processes passed; why")
+
+
+@pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
+def test_the_manual_shows_the_recorded_measurements(page):
+    text = page.read_text()
+    assert tables.MARKED.search(text)
+    assert text == tables.filled(text, tables.tables()), "run `python -m benchmarks.tables`"
