@@ -5,7 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
+import tracejit
 from tests.support import check, normal, strict
+from tracejit import nn, optim
 
 STEPS = {
     "elementwise": ["np.tanh(x)", "x * 1.5", "x + y", "np.sin(x)", "x - 0.25"],
@@ -78,3 +80,20 @@ def test_a_loop_whose_iterations_differ_shares_its_kernels():
     for count in 200, 600:
         assert len(set(listings(irregular(count)))) <= 16
     check(irregular(200), *ARGUMENTS)
+
+
+def test_a_deep_networks_training_step_fuses_as_a_shallow_ones_does():
+    def loss(layers, x):
+        for w, scale, bias in layers:
+            x = nn.relu(nn.batch_norm_train(nn.conv(x, w, padding=1), scale, bias)[0])
+        return x.mean()
+
+    def step(layers, state, x):
+        optim.sgd(layers, tracejit.grad(loss)(layers, x), state, rate=0.1, momentum=0.9, weight_decay=1e-4)
+
+    def kinds(depth):
+        layers = [(normal(4, 4, 3, 3), normal(4), normal(4)) for _ in range(depth)]
+        report = strict(step).explain(layers, optim.sgd_state(layers), normal(2, 4, 6, 6))
+        return {frozenset(kernel.operations) for kernel in report.kernels}
+
+    assert kinds(40) == kinds(4)

@@ -27,6 +27,7 @@ _NESTING = 4  # a loop with few iterations counts if the loops around it bring i
 _MOST_UNROLLED = 96  # operations of a loop that is better left as it is, since they can fuse
 _MOST_TRIP_COUNTS = 3  # of a loop that stays unrolled, since each needs a kernel of its own
 _MOST_UNMATCHED = 512  # operations of one kind outside loops, beyond which they count as an irregular loop's
+_PER_CONVOLUTION = 32  # further ones that a network's normalisation, gradients and optimiser may add
 _PHRASE = 4  # operations in a row that show an irregular loop, if they keep recurring
 # For lining up a first or last iteration with its neighbour, all in operations.
 _LONGEST_ALIGNED, _MOST_SKIPPED, _LEAST_MATCHED = 1024, 8, 3
@@ -58,9 +59,11 @@ def find_sites(nodes: Sequence[Node]) -> dict[Node, Site]:
     """Return the site of each node that lies in a loop."""
     # Views and constants are left out, since the simplifier shares them between iterations.
     operations = [node for node in nodes if node.inputs and not is_view(node)]
-    is_network = any(type(node.op) is ops.Conv for node in operations)
-    least = _LEAST_NETWORK_ITERATIONS if is_network else _LEAST_ITERATIONS
-    sites = _sites_of_operations(operations, least)
+    convolutions = sum(type(node.op) is ops.Conv for node in operations)
+    least = _LEAST_NETWORK_ITERATIONS if convolutions else _LEAST_ITERATIONS
+    # A layer and its two gradients are three convolutions. Any more than this must come from a loop.
+    in_layers = _PER_CONVOLUTION * convolutions if convolutions < 3 * least else 0
+    sites = _sites_of_operations(operations, least, in_layers)
     # What a loop has collected is often joined in one go.
     sites |= {node: Site(node, 0) for node in operations if len(node.inputs) >= least and node not in sites}
     if sites:
@@ -79,7 +82,7 @@ def _kind(node: Node) -> Hashable:
     return op if type(op) is ops.Map else type(op).__name__, node.outputs[0].dtype
 
 
-def _sites_of_operations(operations: list[Node], least: int) -> dict[Node, Site]:
+def _sites_of_operations(operations: list[Node], least: int, in_layers: int) -> dict[Node, Site]:
     letters: dict[Hashable, str] = {}
     text = "".join([letters.setdefault(_kind(node), chr(len(letters))) for node in operations])
     if max(Counter(text).values(), default=0) < least:
@@ -112,7 +115,7 @@ def _sites_of_operations(operations: list[Node], least: int) -> dict[Node, Site]
             sites[position] = Site(group, copy)
     for run in sorted(rolled, key=lambda run: -run.period):
         _add_ragged_ends(text, run, sites)
-    for position in _in_irregular_loops(text, sites, least):
+    for position in _in_irregular_loops(text, sites, least + in_layers):
         sites[position] = Site(text[position], 0)
     return {node: site for node, site in zip(operations, sites) if site is not None}
 
