@@ -97,3 +97,21 @@ def test_a_deep_networks_training_step_fuses_as_a_shallow_ones_does():
         return {frozenset(kernel.operations) for kernel in report.kernels}
 
     assert kinds(40) == kinds(4)
+
+
+def test_a_few_dense_blocks_are_not_taken_for_a_loop():
+    def normalised(x):
+        return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+
+    def loss(blocks, x):
+        for up, down in blocks:
+            x = x + np.tanh(normalised(x) @ up)
+            x = x * np.exp(normalised(x) @ down)
+        return x.mean()
+
+    def report(depth):
+        blocks = [(normal(64, 64), normal(64, 64)) for _ in range(depth)]
+        return strict(tracejit.grad(loss)).explain(blocks, normal(128, 64))
+
+    two, three, eight = (len(report(depth).kernels) for depth in (2, 3, 8))
+    assert eight == two + 6 * (three - two)

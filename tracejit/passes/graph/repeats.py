@@ -9,6 +9,7 @@ iterations of the loop around them match too.
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 import re
 from collections import Counter, defaultdict
@@ -27,7 +28,9 @@ _NESTING = 4  # a loop with few iterations counts if the loops around it bring i
 _MOST_UNROLLED = 96  # operations of a loop that is better left as it is, since they can fuse
 _MOST_TRIP_COUNTS = 3  # of a loop that stays unrolled, since each needs a kernel of its own
 _MOST_UNMATCHED = 512  # operations of one kind outside loops, beyond which they count as an irregular loop's
-_PER_CONVOLUTION = 32  # further ones that a network's normalisation, gradients and optimiser may add
+_PER_LAYER = 32  # further ones that a layer's normalisation, activation and optimiser may add
+_MOST_LAYERS = 3 * _LEAST_NETWORK_ITERATIONS  # counting each one's two gradients. Any more come from a loop.
+_LARGE_PRODUCT = 1 << 19  # multiplications, from which BLAS beats a plain sum despite the call
 _PHRASE = 4  # operations in a row that show an irregular loop, if they keep recurring
 # For lining up a first or last iteration with its neighbour, all in operations.
 _LONGEST_ALIGNED, _MOST_SKIPPED, _LEAST_MATCHED = 1024, 8, 3
@@ -55,15 +58,21 @@ def is_view(node: Node) -> bool:
     return isinstance(node.op, StridedMovement)
 
 
+def is_large_product(node: Node) -> bool:
+    """Return whether a node is a matrix product that is worth tiling."""
+    if not isinstance(op := node.op, ops.Contract):
+        return False
+    return math.prod(op.extents(*[operand.shape for operand in node.inputs]).values()) >= _LARGE_PRODUCT
+
+
 def find_sites(nodes: Sequence[Node]) -> dict[Node, Site]:
     """Return the site of each node that lies in a loop."""
     # Views and constants are left out, since the simplifier shares them between iterations.
     operations = [node for node in nodes if node.inputs and not is_view(node)]
-    convolutions = sum(type(node.op) is ops.Conv for node in operations)
-    least = _LEAST_NETWORK_ITERATIONS if convolutions else _LEAST_ITERATIONS
-    # A layer and its two gradients are three convolutions. Any more than this must come from a loop.
-    in_layers = _PER_CONVOLUTION * convolutions if convolutions < 3 * least else 0
-    sites = _sites_of_operations(operations, least, in_layers)
+    layers = [node for node in operations if type(node.op) is ops.Conv or is_large_product(node)]
+    is_network = any(type(node.op) is ops.Conv for node in layers)
+    least = _LEAST_NETWORK_ITERATIONS if is_network else _LEAST_ITERATIONS
+    sites = _sites_of_operations(operations, least, _PER_LAYER * len(layers) if len(layers) < _MOST_LAYERS else 0)
     # What a loop has collected is often joined in one go.
     sites |= {node: Site(node, 0) for node in operations if len(node.inputs) >= least and node not in sites}
     if sites:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Hashable
 
 from tracejit.ir import ops
 from tracejit.ir.graph import Graph, Node, Shape
-from tracejit.passes.graph.repeats import find_sites
+from tracejit.passes.graph.repeats import find_sites, is_large_product
 
 _MOST_FORMS = 12  # of one operation, each with a kernel of its own
-_LARGE_PRODUCT = 1 << 19  # multiplications, from which BLAS beats a plain sum despite the call
 _ANY_SHAPE = (ops.Map, ops.Cast, ops.Transpose, ops.Reduce, ops.Gather, ops.Scatter, ops.Snapshot)
 
 
@@ -48,8 +46,7 @@ def takes_any_strides(node: Node) -> bool:
 
 
 def _is_small_product(node: Node) -> bool:
-    op, shapes = node.op, [operand.shape for operand in node.inputs]
-    return isinstance(op, ops.Contract) and math.prod(op.extents(*shapes).values()) < _LARGE_PRODUCT
+    return isinstance(node.op, ops.Contract) and not is_large_product(node)
 
 
 def _exact(node: Node) -> Hashable:
