@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -35,37 +36,78 @@ class FrozenDict(Mapping):
 
 
 OPAQUE: set[type] = set()  # the types of leaves that must not be asked for their class
+_SCALARS = (int, float, complex, str, bytes, np.generic, type(None))
 
 
 def _is_record(node: Any) -> bool:
     return dataclasses.is_dataclass(type(node)) and not foreign.is_dlpack_type(type(node))
 
 
+def _fields(record: Any) -> dict[str, Any]:
+    """Return the fields of a dataclass that have been set."""
+    names = [field.name for field in dataclasses.fields(record)]
+    return {name: getattr(record, name) for name in names if hasattr(record, name)}
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any, frozen: bool = False) -> Any:
-    """Return a tree of the same structure holding function(leaf). With `frozen`, its containers are immutable."""
+    """Return a tree of the same structure holding function(leaf). With `frozen`, its containers are immutable.
+
+    A container's other attributes are kept. Where one refers to a part of the old tree, it gets that of the new one.
+    """
+    images: dict[int, Any] = {}
+    attributes: list[tuple[dict[str, Any], str]] = []
 
     def visit(node: Any) -> Any:
-        if type(node) in OPAQUE:
-            return function(node)
+        image = function(node) if type(node) in OPAQUE else rebuild(node)
+        # Equal numbers and strings are often one object by chance, so they cannot be followed by identity.
+        if not issubclass(type(node), _SCALARS) and not issubclass(type(image), int):
+            images[id(node)] = image
+        return image
+
+    def rebuild(node: Any) -> Any:
+        fields: dict[str, Any] = {}
+        rebuilt: Any
         if isinstance(node, tuple):
-            return tuple.__new__(type(node), [visit(item) for item in node])
-        if isinstance(node, list):
-            return (tuple if frozen else list)(visit(item) for item in node)
-        if isinstance(node, dict | FrozenDict):
+            rebuilt = tuple.__new__(type(node), [visit(item) for item in node])
+            getattr(rebuilt, "__dict__", {}).update(getattr(node, "__dict__", {}))
+        elif isinstance(node, list):
+            if frozen:
+                return tuple([visit(item) for item in node])
+            list.__init__(rebuilt := copy.copy(node), [visit(item) for item in node])
+        elif isinstance(node, dict | FrozenDict):
             items = {key: visit(item) for key, item in node.items()}
             if frozen or isinstance(node, FrozenDict):
                 return FrozenDict(items) if frozen else items
-            rebuilt = copy.copy(node)
-            rebuilt.update(items)
-            return rebuilt
-        if _is_record(node):
-            rebuilt = copy.copy(node)
-            for field in dataclasses.fields(node):
-                object.__setattr__(rebuilt, field.name, visit(getattr(node, field.name)))
-            return rebuilt
-        return function(node)
+            (rebuilt := copy.copy(node)).update(items)
+            if getattr(node, "__dict__", None) is node:  # its entries are its attributes
+                object.__setattr__(rebuilt, "__dict__", rebuilt)
+                return rebuilt
+        elif _is_record(node):
+            rebuilt, fields = copy.copy(node), _fields(node)
+            for name, item in fields.items():
+                object.__setattr__(rebuilt, name, visit(item))
+        else:
+            return function(node)
+        own = getattr(rebuilt, "__dict__", {})
+        attributes.extend((own, name) for name in own if name not in fields)
+        return rebuilt
 
-    return visit(tree)
+    mapped = visit(tree)
+    for own, name in attributes:
+        own[name] = _relinked(own[name], images)
+    return mapped
+
+
+def _relinked(item: Any, images: dict[int, Any]) -> Any:
+    """Return an item's image. A plain container without one is copied if something inside it has one."""
+    kind = type(item)
+    if id(item) not in images and kind in (tuple, list, dict):
+        images[id(item)] = item  # in case it holds itself
+        old = list(item.values() if kind is dict else item)
+        new = [_relinked(part, images) for part in old]
+        if any(map(operator.is_not, old, new)):
+            images[id(item)] = kind(zip(item, new) if kind is dict else new)
+    return images.get(id(item), item)
 
 
 def branches(node: Any) -> Mapping | None:
@@ -73,7 +115,7 @@ def branches(node: Any) -> Mapping | None:
     if type(node) in OPAQUE:
         return None
     if _is_record(node):
-        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+        return _fields(node)
     return dict(enumerate(node)) if isinstance(node, tuple | list) else node if isinstance(node, Mapping) else None
 
 

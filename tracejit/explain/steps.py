@@ -17,7 +17,7 @@ from tracejit.ir.executable import Compilable, Executable
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import Lookup
 from tracejit.ir.listing import format_launch
-from tracejit.ir.loops import Apply, Kernel, Role, walk
+from tracejit.ir.loops import Apply, Buffer, Kernel, Role, walk
 from tracejit.ir.ops.library import OnPairs, routine_of
 from tracejit.ir.plan import Launch, LibraryCall
 from tracejit.runtime.loader import Counts, fetch
@@ -130,7 +130,9 @@ def _describe_launch(launch: Launch, code: Compilable) -> KernelReport:
     operations, lines = tuple(dict.fromkeys(source.operation for source in sources)), lines_of(sources)
     description = f"{kind:<7} {' + '.join(operations) or 'result'} -> {', '.join(result_types(launch))}"
     places = f"  ({', '.join(map(str, lines))})" * bool(lines)
-    return KernelReport(kind, operations, description + places, lines, launch._replace(arguments=()), code)
+    # A report must not keep the constants' data alive.
+    layouts = tuple((Buffer(buffer.type, strides=buffer.strides), offset) for buffer, offset in launch.arguments)
+    return KernelReport(kind, operations, description + places, lines, launch._replace(arguments=layouts), code)
 
 
 def _describe_call(call: LibraryCall) -> StepReport:

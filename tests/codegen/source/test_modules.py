@@ -1,5 +1,7 @@
 """The printed source of kernels runs, and agrees with their tuned form. `make oracle` does this for the whole table."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -54,3 +56,17 @@ def test_the_source_is_a_program_that_needs_no_tracejit():
     assert "@numba.njit" in kernel.source and "tracejit" not in kernel.source
     assert run_python(kernel.source).stdout == "[3. 3. 3.]\n"
     assert "fmul" in kernel.llvm and kernel.ptx is None
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_strides_that_are_read_at_run_time(sign):
+    def sums(x, y):
+        for i in range(2, 30):
+            x[i] = y[:: sign * i][:3].sum()
+
+    source = strict(sums).explain(normal(30), normal(90)).kernels[0].source
+    assert run_python(source).stdout == "[3.]\n"
+    y, total = normal(90), np.zeros(1)
+    arrays = {"int64[1]": np.array([7]), "float64[90]": y, "float64[1]": total}
+    oracle.imported(source).kernel(*[arrays[type] for type in re.findall(r"p\d: (\S+),", source)])
+    assert total[0] == pytest.approx(y[:: sign * 7][:3].sum())

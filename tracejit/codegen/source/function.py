@@ -34,6 +34,8 @@ from tracejit.ir.loops import (
 from tracejit.ir.ops import identity
 from tracejit.ir.plan import Launch
 
+_BEYOND_MEMORY = 1 << 48  # elements. Only a stride that is read at run time lets an offset range so far.
+
 
 class FlatArray(NamedTuple):
     """A parameter of the source: a flat array whose first element is `origin` elements from the launch's address."""
@@ -54,6 +56,10 @@ def flat_arrays(launch: Launch) -> dict[Buffer, FlatArray]:
     for number, buffer in enumerate(launch.parameters):
         read, written = ([a.offset for a in group if a.buffer is buffer] for group in (reads, kernel.writes))
         low, high = buffer.span or (min(o.low for o in read + written), max(o.high for o in read + written))
+        if high - low > _BEYOND_MEMORY:
+            argument, start = launch.arguments[number]
+            first, last = argument.reach
+            low, high = max(low, first - start), min(high, last - start)
         arrays[buffer] = FlatArray(f"p{number}", buffer.type.dtype, low, high - low + 1, bool(read), bool(written))
     return arrays
 
