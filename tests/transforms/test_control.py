@@ -11,6 +11,7 @@ from tests.nested_programs import Plain
 from tests.support import assert_same, check, interpreting, normal, strict
 from tracejit import FallbackWarning, TraceError, nn, tree
 from tracejit.ir.ops import Control
+from tracejit.jit import zero_copy
 from tracejit.transforms import control
 
 
@@ -403,7 +404,9 @@ def test_an_error_late_in_a_loop_too_long_to_unroll(monkeypatch):
             strict(function)(np.ones(3, int), argument)
 
 
-def test_a_library_error_is_raised_as_itself():
+@pytest.mark.parametrize("has_tensors", [False, True])
+def test_a_library_error_is_raised_as_itself(has_tensors, monkeypatch):
+    monkeypatch.setattr(type(zero_copy.census), "has_dlpack_arrays", lambda _: has_tensors)
     factors = strict(lambda a: tracejit.scan(lambda _, x: (None, np.linalg.cholesky(x)), None, a)[1])
     for signs in [1, -1], [-1, 1]:
         with pytest.raises(np.linalg.LinAlgError):

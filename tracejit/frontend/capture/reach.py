@@ -195,6 +195,7 @@ def _function_holdings(function: types.FunctionType, follows: Callable[[Any], bo
     for space in spaces:  # which grows by the modules that are named
         yield _Variables(space, names)
         for item in [*enclosed, *map(space.get, names)]:
-            is_followed = issubclass(type(item), types.ModuleType) and follows(vars(item).get("__name__"))
-            if is_followed and all(vars(item) is not other for other in spaces):
-                spaces.append(vars(item))
+            if issubclass(type(item), types.ModuleType):
+                variables = read_slot(item, "__dict__")  # `vars` would run a stand-in's or a lazy module's code
+                if follows(variables.get("__name__")) and all(variables is not other for other in spaces):
+                    spaces.append(variables)
