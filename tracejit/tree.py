@@ -92,10 +92,14 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, frozen: bool = False) 
         attributes.extend((own, name) for name in own if name not in fields)
         return rebuilt
 
-    mapped = visit(tree)
-    for own, name in attributes:
-        own[name] = _relinked(own[name], images)
-    return mapped
+    try:
+        mapped = visit(tree)
+        for own, name in attributes:
+            own[name] = _relinked(own[name], images)
+        return mapped
+    finally:  # the two functions form a cycle, which would keep the arrays until the next garbage collection
+        images.clear()
+        attributes.clear()
 
 
 def _relinked(item: Any, images: dict[int, Any]) -> Any:
