@@ -54,30 +54,42 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, frozen: bool = False) 
 
     A container's other attributes are kept. Where one refers to a part of the old tree, it gets that of the new one.
     """
-    images: dict[int, Any] = {}
-    attributes: list[tuple[dict[str, Any], str]] = []
+    mapper = _Mapper(function, frozen)
+    mapped = mapper.visit(tree)
+    for own, name in mapper.attributes:
+        own[name] = mapper.relinked(own[name])
+    return mapped
 
-    def visit(node: Any) -> Any:
-        image = function(node) if type(node) in OPAQUE else rebuild(node)
+
+class _Mapper:
+    """The state of one `map_leaves`. Recursive closures would form a cycle, which keeps arrays until a collection."""
+
+    def __init__(self, function: Callable[[Any], Any], frozen: bool) -> None:
+        self._function, self._frozen = function, frozen
+        self._images: dict[int, Any] = {}  # by the id of the old node
+        self.attributes: list[tuple[dict[str, Any], str]] = []  # of the new containers, other than their fields
+
+    def visit(self, node: Any) -> Any:
+        image = self._function(node) if type(node) in OPAQUE else self._rebuild(node)
         # Equal numbers and strings are often one object by chance, so they cannot be followed by identity.
         if not issubclass(type(node), _SCALARS) and not issubclass(type(image), int):
-            images[id(node)] = image
+            self._images[id(node)] = image
         return image
 
-    def rebuild(node: Any) -> Any:
+    def _rebuild(self, node: Any) -> Any:
         fields: dict[str, Any] = {}
         rebuilt: Any
         if isinstance(node, tuple):
-            rebuilt = tuple.__new__(type(node), [visit(item) for item in node])
+            rebuilt = tuple.__new__(type(node), [self.visit(item) for item in node])
             getattr(rebuilt, "__dict__", {}).update(getattr(node, "__dict__", {}))
         elif isinstance(node, list):
-            if frozen:
-                return tuple([visit(item) for item in node])
-            list.__init__(rebuilt := copy.copy(node), [visit(item) for item in node])
+            if self._frozen:
+                return tuple([self.visit(item) for item in node])
+            list.__init__(rebuilt := copy.copy(node), [self.visit(item) for item in node])
         elif isinstance(node, dict | FrozenDict):
-            items = {key: visit(item) for key, item in node.items()}
-            if frozen or isinstance(node, FrozenDict):
-                return FrozenDict(items) if frozen else items
+            items = {key: self.visit(item) for key, item in node.items()}
+            if self._frozen or isinstance(node, FrozenDict):
+                return FrozenDict(items) if self._frozen else items
             (rebuilt := copy.copy(node)).update(items)
             if getattr(node, "__dict__", None) is node:  # its entries are its attributes
                 object.__setattr__(rebuilt, "__dict__", rebuilt)
@@ -85,33 +97,23 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, frozen: bool = False) 
         elif _is_record(node):
             rebuilt, fields = copy.copy(node), _fields(node)
             for name, item in fields.items():
-                object.__setattr__(rebuilt, name, visit(item))
+                object.__setattr__(rebuilt, name, self.visit(item))
         else:
-            return function(node)
+            return self._function(node)
         own = getattr(rebuilt, "__dict__", {})
-        attributes.extend((own, name) for name in own if name not in fields)
+        self.attributes += [(own, name) for name in own if name not in fields]
         return rebuilt
 
-    try:
-        mapped = visit(tree)
-        for own, name in attributes:
-            own[name] = _relinked(own[name], images)
-        return mapped
-    finally:  # the two functions form a cycle, which would keep the arrays until the next garbage collection
-        images.clear()
-        attributes.clear()
-
-
-def _relinked(item: Any, images: dict[int, Any]) -> Any:
-    """Return an item's image. A plain container without one is copied if something inside it has one."""
-    kind = type(item)
-    if id(item) not in images and kind in (tuple, list, dict):
-        images[id(item)] = item  # in case it holds itself
-        old = list(item.values() if kind is dict else item)
-        new = [_relinked(part, images) for part in old]
-        if any(map(operator.is_not, old, new)):
-            images[id(item)] = kind(zip(item, new) if kind is dict else new)
-    return images.get(id(item), item)
+    def relinked(self, item: Any) -> Any:
+        """Return an item's image. A plain container without one is copied if something inside it has one."""
+        kind, images = type(item), self._images
+        if id(item) not in images and kind in (tuple, list, dict):
+            images[id(item)] = item  # in case it holds itself
+            old = list(item.values() if kind is dict else item)
+            new = [self.relinked(part) for part in old]
+            if any(map(operator.is_not, old, new)):
+                images[id(item)] = kind(zip(item, new) if kind is dict else new)
+        return images.get(id(item), item)
 
 
 def branches(node: Any) -> Mapping | None:
@@ -124,9 +126,19 @@ def branches(node: Any) -> Mapping | None:
 
 
 def leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, tree)
-    return found
+    """Return the leaves in the order in which `map_leaves` meets them."""
+    children: Iterable[Any]
+    if type(tree) in OPAQUE:
+        return [tree]
+    if isinstance(tree, tuple | list):
+        children = tree
+    elif isinstance(tree, dict | FrozenDict):
+        children = tree.values()
+    elif _is_record(tree):
+        children = _fields(tree).values()
+    else:
+        return [tree]
+    return [leaf for child in children for leaf in leaves(child)]
 
 
 def with_leaves(tree: Any, items: Iterable[Any]) -> Any:
