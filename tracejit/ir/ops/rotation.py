@@ -13,7 +13,7 @@ from tracejit.ir.ops.movement import Movement, Section
 
 @dataclass(frozen=True)
 class Rotate(Movement):
-    """Along `axis`, the elements from `first` on and then those before it."""
+    """The op that rolls an array along `axis`, so that the element at `first` comes first."""
 
     axis: int
     first: int

@@ -137,8 +137,9 @@ def _in_irregular_loops(text: str, sites: list[Site | None], least: int) -> set[
     unmatched = [position for position, site in enumerate(sites) if site is None]
     letters = Counter(text[position] for position in unmatched)
     found = {position for position in unmatched if letters[text[position]] > max(_MOST_UNMATCHED, least)}
-    phrases = Counter(text[position : position + _PHRASE] for position in range(len(text)))
-    common = [position for position in range(len(text)) if phrases[text[position : position + _PHRASE]] >= least]
+    phrases = [text[position : position + _PHRASE] for position in range(len(text))]
+    counts = Counter(phrases)
+    common = [position for position, phrase in enumerate(phrases) if counts[phrase] >= least]
     runs: list[list[int]] = []
     for position in common:
         if not runs or position - runs[-1][-1] > _MOST_SKIPPED + _PHRASE:
