@@ -69,3 +69,41 @@ def test_other_attributes_are_kept():
     mapped = tree.map_leaves(float, given)
     assert type(mapped.w) is float and type(mapped.count) is int
     assert mapped.log is given.log and mapped.owner is mapped
+
+
+@dataclasses.dataclass
+class Tied:
+    w: np.ndarray
+
+    def __post_init__(self):
+        self.view, self.rows, self.own = self.w.T, [self.w[:1]], self.w * 2
+
+
+DERIVATIVES = {
+    "grad": lambda f, p: tracejit.grad(f)(p),
+    "vjp": lambda f, p: tracejit.vjp(f, p)[0],
+    "jvp": lambda f, p: tracejit.jvp(f, (p,), (p,)),
+    "hessian": lambda f, p: tracejit.hessian(f)(p),
+    "made in the trace": lambda f, p: strict(lambda w: tracejit.grad(f)(Tied(w + 1)).w)(p.w),
+}
+
+
+@pytest.mark.parametrize("name", DERIVATIVES)
+def test_a_view_of_a_field_is_refused_only_if_it_is_read(name):
+    given = Tied(np.arange(6.0).reshape(2, 3))
+    for attribute, loss in ("view", lambda p: (p.view**2).sum()), ("rows", lambda p: p.rows[0].sum()):
+        with pytest.raises(tracejit.TraceError, match=f"'{attribute}'.* shares memory"):
+            DERIVATIVES[name](loss, given)
+    DERIVATIVES[name](lambda p: (p.w * p.own).sum(), given)
+
+
+def test_each_call_is_checked_for_views(device):
+    gradient = strict(tracejit.grad(lambda p: (p.w * p.own).sum()), device=device)
+    given = Tied(np.arange(6.0).reshape(2, 3))
+    given.w, own = tracejit.to_device((given.w, given.own), device)
+    for _ in range(2):
+        given.own = own
+        np.testing.assert_array_equal(np.asarray(gradient(given).w), [[0, 2, 4], [6, 8, 10]])
+        given.own = strict(lambda w: w[:], device=device)(given.w)
+        with pytest.raises(tracejit.TraceError, match="'own' shares memory"):
+            gradient(given)

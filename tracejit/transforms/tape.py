@@ -30,6 +30,7 @@ from tracejit.jit.compiled import Compiled
 from tracejit.jit.options import ALWAYS_TRACED, Options
 from tracejit.passes.autodiff.differentiate import linearize
 from tracejit.passes.autodiff.selections import has_steep_slopes
+from tracejit.transforms.attribute_views import refusing_attribute_views
 
 _running: ContextVar[tuple[Tape, ...]] = ContextVar("tapes", default=())
 running_tapes = _running.get  # the outermost first
@@ -201,7 +202,8 @@ class Tape:
         return _open_regions(self._region)
 
     def run(self, fn: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        with recording_on((*running_tapes(), self)), keeping_entries(self.copied):
+        views = refusing_attribute_views(self.copied, [original for original, _ in self._copies])
+        with recording_on((*running_tapes(), self)), keeping_entries(self.copied), views:
             try:
                 return fn(*args, **kwargs)
             except Exception as error:

@@ -76,7 +76,7 @@ class Environment:
         runs_plainly: bool = False,
         shared: dict[int, tuple[Any, bool]] | None = None,
     ) -> None:
-        self._device_view, self.has_device_arrays, self._runs_plainly = device_view, False, runs_plainly
+        self.device_view, self.has_device_arrays, self._runs_plainly = device_view, False, runs_plainly
         self.trace, self.guard_function, self.history, self.is_dry_run = (
             trace,
             trace.guard_function,
@@ -309,7 +309,7 @@ class Environment:
         for kinds, method in callables.CAPTURERS:
             if issubclass(kind, kinds):
                 return method(self, real, name, label)
-        if (view := self._device_view(real)) is not None:
+        if (view := self.device_view(real)) is not None:
             return self._device_array(real, view, name)
         if foreign.is_dlpack_type(kind):
             return dlpack.capture_dlpack_array(self, real, name, label)
@@ -400,7 +400,7 @@ class Environment:
         self.has_device_arrays = True
         if self.is_dry_run:
             return self.remember(real, name, np.array(view))
-        view_name = self.guard_function.assign(f"{self.guard_function.constant(self._device_view)}({name})")
+        view_name = self.guard_function.assign(f"{self.guard_function.constant(self.device_view)}({name})")
         if foreign.is_tensor(real):
             self.require_type(name, real)
         dlpack.report_writes(self, real, name, copy := self._input(view, view_name))

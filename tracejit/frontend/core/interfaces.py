@@ -30,6 +30,8 @@ class ChangeDetector(Protocol):
 class Surroundings(Protocol):
     """The private copy of Python's state that a traced function runs in. `capture/environment.py` implements it."""
 
+    device_view: Callable[[Any], Any]  # gives a view of any GPU array, and None for anything else
+
     def snapshot(self, roots: Iterable[Any]) -> ChangeDetector:
         """Record the state that `roots` can reach, to show later whether it has changed."""
 

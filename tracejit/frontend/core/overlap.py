@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -89,7 +89,7 @@ class Separation:
 
     def __call__(self, *arrays: Any) -> None:
         for in_file in as_laid_out_in_files(arrays):
-            if found := _overlapping(in_file, self._written):  # no array of the user's is a base of both
+            if found := overlapping(in_file, self._written):  # no array of the user's is a base of both
                 raise Overlap(self._written[min(found & self._written.keys())], self._joined, self._joined)
         addresses = [_word_at(id(x) + _DATA).value if isinstance(x, np.ndarray) else x.address for x in arrays]
         if addresses == self._passed:
@@ -100,7 +100,7 @@ class Separation:
         end = written_end = 0
         for start, stop, is_written in sorted(spans):
             if start < (end if is_written else written_end):
-                if found := _overlapping(dict(enumerate(arrays)), self._written):
+                if found := overlapping(dict(enumerate(arrays)), self._written):
                     labels = frozenset(self._labels[number] for number in found)
                     raise Overlap(self._written[min(found & self._written.keys())], labels | self._joined, self._joined)
                 break
@@ -115,7 +115,7 @@ def _byte_span(array: Any) -> tuple[int, int]:
     return low, high + array.itemsize
 
 
-def _overlapping(arrays: Mapping[int, Any], written: Mapping[int, Source]) -> set[int]:
+def overlapping(arrays: Mapping[int, Any], written: Container[int]) -> set[int]:
     """Find the arrays that overlap a written one, exactly, even where they interleave."""
     arrays = {number: x.address_map() if hasattr(x, "address_map") else x for number, x in arrays.items()}
     spans = sorted((*byte_bounds(array), number) for number, array in arrays.items() if array.size)
