@@ -72,10 +72,10 @@ def prepare(boundary: Boundary, placement: Placement, joins_loops: bool = True, 
     if placement.device == "cpu":
         target = host_target()
     else:
-        from tracejit.runtime.cuda import driver, launch
+        from tracejit.runtime.cuda import driver, tuning
 
         try:
-            target, timer = driver.gpu().target, launch.time_kernel
+            target, timer = driver.gpu().target, tuning.time_kernel
         except DeviceError:
             if needs_gpu:
                 raise

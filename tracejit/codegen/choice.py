@@ -28,7 +28,8 @@ def choose_kernels(plan: Plan, target: Target, timer: Timer | None = None, joins
 
 
 def _cuda_kernels(plan: Plan, target: CudaTarget, timer: Timer | None) -> dict[Kernel | Loop, Compilable]:
-    from tracejit.codegen.cuda.kernel import CudaKernel, tuned
+    from tracejit.codegen.cuda.kernel import CudaKernel
+    from tracejit.codegen.cuda.tuning import tuned
 
     return {
         kernel: tuned(launch, target, partial(timer, launch)) if timer else CudaKernel(launch, target)

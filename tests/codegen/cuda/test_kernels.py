@@ -8,8 +8,8 @@ from tests import references
 from tests.passes.kernels.test_fusion import layer_norm, softmax
 from tests.support import assert_same, check, interpreting, normal, strict
 from tracejit import nn
-from tracejit.codegen.cuda import kernel, product
-from tracejit.runtime.cuda import launch
+from tracejit.codegen.cuda import kernel, product, tuning
+from tracejit.runtime.cuda import tuning as trials
 
 F4 = np.float32
 
@@ -136,10 +136,10 @@ def test_an_inner_function_keeps_its_highest_precision(cuda):
 
 
 def test_timing_chooses_tiles_once(cuda, monkeypatch, tmp_path):
-    monkeypatch.setattr(kernel, "_WORTH_TIMING", 0)
+    monkeypatch.setattr(tuning, "_WORTH_TIMING", 0)
     monkeypatch.setenv("TRACEJIT_CACHE_DIR", str(tmp_path))
-    timed, time_kernel = {}, launch.time_kernel
-    monkeypatch.setattr(launch, "time_kernel", lambda *args: timed.setdefault(args[1], time_kernel(*args)))
+    timed, time_kernel = {}, trials.time_kernel
+    monkeypatch.setattr(trials, "time_kernel", lambda *args: timed.setdefault(args[1], time_kernel(*args)))
     a, b = normal(70, 50), normal(50, 90)[::-1]
     check(np.matmul, a, b, device=cuda)
     (entry,) = tmp_path.rglob("*.kernel")

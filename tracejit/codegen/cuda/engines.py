@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tracejit.codegen.cuda import instructions
+from tracejit.codegen.cuda import instructions, tensor_cores
 from tracejit.codegen.cuda.operands import Operand
 from tracejit.codegen.cuda.scope import CudaScope, widest_lanes
 from tracejit.codegen.pointers import Pointer
@@ -81,14 +81,14 @@ class TensorEngine(Engine):
         corner, deeper = self._corner[side] + start, widest_lanes(operand.dtype)
         if operand.deep:
             row = operand.at(tile, corner + (thread & 15), (thread >> 4 & 1) * deeper + depth)
-            words = instructions.load_matrices(row)
+            words = tensor_cores.load_matrices(row)
         elif is_half(operand.dtype):
             row = operand.at(tile, corner + (thread & 8), (thread >> 4 & 1) * deeper + (thread & 7) + depth)
-            words = instructions.load_matrices(row, transposed=True)
+            words = tensor_cores.load_matrices(row, transposed=True)
         else:
             places = [(corner + self._group + n, self._member + (depth + d)) for d in (0, deeper) for n in (0, 8)]
             words = [operand.at(tile, *place).load() for place in places]
-        return words if is_half(operand.dtype) else [instructions.to_tf32(word.view(operand.dtype)) for word in words]
+        return words if is_half(operand.dtype) else [tensor_cores.to_tf32(word.view(operand.dtype)) for word in words]
 
     def multiply(self, left: Pointer, right: Pointer) -> None:
         totals = [[slot.get() for slot in row] for row in self.sums]
@@ -99,7 +99,7 @@ class TensorEngine(Engine):
                 rows = self._matrices(0, left, start, depth)
                 for number, fragment in enumerate(columns):
                     pair = slice(2 * number, 2 * number + 2)
-                    result = instructions.multiply(left.dtype, rows, fragment, upper[pair] + lower[pair])
+                    result = tensor_cores.multiply(left.dtype, rows, fragment, upper[pair] + lower[pair])
                     upper[pair], lower[pair] = result[:2], result[2:]
         for slots, row in zip(self.sums, totals):
             for slot, total in zip(slots, row):

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cache, cached_property
 
 import numpy as np
 from llvmlite import ir
 
 from tracejit.codegen.cuda.engines import Tiles
-from tracejit.codegen.cuda.product import ProductTemplate, ranked_tiles
+from tracejit.codegen.cuda.product import ranked_tiles
 from tracejit.codegen.cuda.scope import ACCESS_BYTES, CudaScope
-from tracejit.codegen.cuda.teams import TeamTemplate
-from tracejit.codegen.cuda.transposes import TransposeTemplate, transposed_axes
+from tracejit.codegen.cuda.templates import Template, choose_template
 from tracejit.codegen.keys import describe, kernel_name
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.scope import Scratch
@@ -31,8 +29,6 @@ from tracejit.ir.target import CudaTarget
 _PTX_MARKER = b"\0PTX\0"
 _NARROW = 1 << 30
 _REGISTERS = 1 << 16  # of a multiprocessor
-_CANDIDATES = 3
-_WORTH_TIMING = 1 << 28  # multiply-adds
 
 _SHELL = """\
 def {name}({parameters}scratch):
@@ -67,12 +63,8 @@ class CudaKernel:
         self._name = kernel_name(self.description)
 
     @cached_property
-    def _template(self) -> ProductTemplate | TransposeTemplate | TeamTemplate:
-        kernel = self._launch.kernel
-        if self._tiles:
-            return ProductTemplate(kernel, self._tiles, self._target, self._aligned)
-        axes = transposed_axes(kernel)
-        return TransposeTemplate(kernel, *axes) if axes else TeamTemplate(kernel, self._aligned)
+    def _template(self) -> Template:
+        return choose_template(self._launch.kernel, self._tiles, self._target, self._aligned)
 
     def _index_dtype(self) -> np.dtype:
         """Return the dtype of indices.
@@ -124,25 +116,3 @@ class CudaKernel:
                 ptx, assembled = paired, tighter
         image = assembled.cubin + _PTX_MARKER + ptx.encode() + b"\0"
         return Code(image, self._name, template.blocks, scopes[0].scratch.size, template.threads, scopes[0].shared.size)
-
-
-@dataclass(frozen=True)
-class TunedKernel:
-    """The fastest of a product's best few configurations. The cache keeps the winner, and so the choice."""
-
-    candidates: list[CudaKernel]
-    time: Callable[[Code], float]
-
-    @property
-    def description(self) -> str:
-        return "\n".join(candidate.description for candidate in self.candidates)
-
-    def compile(self, fetch: Fetch = compile_now) -> Code:
-        return min((candidate.compile() for candidate in self.candidates), key=self.time)
-
-
-def tuned(launch: Launch, target: CudaTarget, time: Callable[[Code], float]) -> CudaKernel | TunedKernel:
-    product = launch.kernel.product
-    if product is None or volume(launch.kernel.axes + product.depth) < _WORTH_TIMING:
-        return CudaKernel(launch, target)
-    return TunedKernel([CudaKernel(launch, target, t) for t in ranked_tiles(product, target)[:_CANDIDATES]], time)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracejit.codegen.cuda.instructions import copy_async
 from tracejit.codegen.cuda.scope import CudaScope, is_wide, lane_choices, widest_lanes
+from tracejit.codegen.cuda.tensor_cores import copy_async
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Vector, constant, select
 from tracejit.ir.dtypes import is_half

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tracejit.codegen.cuda import instructions
+from tracejit.codegen.cuda import instructions, tensor_cores
 from tracejit.codegen.cuda.engines import Engine, FmaEngine, TensorEngine, Tiles
 from tracejit.codegen.cuda.operands import Matrix, Operand, digits
 from tracejit.codegen.cuda.scope import CudaScope, both
@@ -110,13 +110,13 @@ class ProductTemplate:
                 for operand, slot in zip(operands, slots(block)):
                     operand.stage(scope.bind(operand.block, block), slot, tiles.threads, self._asynchronous)
             if self._asynchronous:
-                instructions.commit_copies(builder)  # even an empty group, so that the waits below can count
+                tensor_cores.commit_copies(builder)  # even an empty group, so that the waits below can count
 
         with loop(builder, scope.number(0), tiles.stages - 1) as block:
             fetch(block)
         with loop(builder, scope.number(0), count) as block:
             if self._asynchronous:
-                instructions.wait_for_copies(builder, leaving=tiles.stages - 2)
+                tensor_cores.wait_for_copies(builder, leaving=tiles.stages - 2)
             # This block has arrived for every thread, and all are done with the slot that is filled next.
             instructions.barrier(builder)
             fetch(block + (tiles.stages - 1))

@@ -13,14 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.ir.executable import ABSOLUTE, Addresses, Executable, iterations
+from tracejit.ir.executable import Addresses, Executable, iterations
 from tracejit.ir.index import round_up
 from tracejit.ir.loops import Buffer, Kernel
-from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
+from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan
 from tracejit.runtime.copies import duplicate, store_changes
 from tracejit.runtime.cuda.arrays import DeviceArray, copy_span, download, empty_like, span_of, to_gpu
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
 from tracejit.runtime.cuda.launch import CudaGraph, LoadedCubin
+from tracejit.runtime.cuda.library import library_step, located
 from tracejit.runtime.cuda.memory import Allocation
 from tracejit.runtime.steps import Observer, Part, Piece, in_batches, observed
 
@@ -46,37 +47,15 @@ def _empty(buffer: Buffer) -> DeviceArray:
     return DeviceArray(allocation.address, shape, dtype, tuple(step * dtype.itemsize for step in strides), allocation)
 
 
-def _located(view: View, addresses: Addresses, bases: list[int]) -> DeviceArray:
-    dtype = view.buffer.type.dtype
-    slot, start = addresses.of(view.buffer, view.offset) if all(view.shape) else (ABSOLUTE, 0)
-    strides = tuple(stride * dtype.itemsize for stride in view.strides)
-    return DeviceArray(bases[slot] + start, view.shape, dtype, strides, None)
-
-
-def _library_step(call: LibraryCall, addresses: Addresses, bases: list[int], stream: int) -> None:
-    operands = [download(_located(view, addresses, bases), stream) for view in call.operands]
-    for operand in operands:
-        operand.flags.writeable = False
-    with np.errstate(all="ignore"):
-        values = call.op.evaluate(*operands)
-    for view, value in zip(call.results, values if type(values) is list else [values]):
-        if (target := _located(view, addresses, bases)).size:
-            offset, size = span_of(target)
-            dense = np.ndarray(target.shape, target.dtype, np.empty(size, np.uint8), -offset, target.strides)
-            staged = dense if size == target.nbytes else download(target, stream)  # gaps keep what they hold
-            staged[...] = value
-            copy_span(target, staged, stream)
-
-
 def _loop(loop: Loop, body: Piece, addresses: Addresses, bases: list[int], stream: int) -> None:
     """Run a loop of launches.
 
     Only a loop with a flag waits for the device between its iterations.
     """
     slot, start = addresses.of(loop.arena)
-    first = [bases[slot] + start, *[_located(view, addresses, bases).address for view in loop.views], *bases[_SCRATCH:]]
+    first = [bases[slot] + start, *[located(view, addresses, bases).address for view in loop.views], *bases[_SCRATCH:]]
     moves = [0, *[step * view.buffer.type.dtype.itemsize for view, step in zip(loop.views, loop.steps)], 0, 0]
-    flag = None if loop.flag is None else _located(loop.flag, addresses, bases)
+    flag = None if loop.flag is None else located(loop.flag, addresses, bases)
     for iteration in iterations(loop, lambda: flag is not None and bool(download(flag, stream))):
         body([base + iteration * move for base, move in zip(first, moves)], stream)
 
@@ -126,7 +105,7 @@ class CudaProgram:
 
         def piece(part: Part) -> Piece:
             if isinstance(part, LibraryCall):
-                return partial(_library_step, part, addresses)
+                return partial(library_step, part, addresses)
             if isinstance(part, Loop):
                 return partial(_loop, part, self._sequence(part.body, part.body.launches, observer), addresses)
             return self._graph_of(part.steps, addresses).launch
