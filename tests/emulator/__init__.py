@@ -4,7 +4,7 @@
 `library` poses as libcuda and forwards to `driver` and `launching`, which keep their state in `device` and `streams`.
 
 It cannot see: speed; anything that ptxas does, such as fusing a plain mul and add; the error of approximate
-instructions and the rounding inside tensor cores; races within a warp, or through global memory within a launch;
+instructions and the rounding inside tensor cores; races within a warp, or within a block through global memory;
 overruns that stay inside one allocation; the host reading a copy's result before waiting for it; reused addresses.
 """
 

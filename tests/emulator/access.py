@@ -5,10 +5,15 @@ Each returns the first problem and the thread that met it.
 """
 
 import numba
+import numpy as np
 
 UNWRITTEN, WRITTEN, IN_FLIGHT = range(3)
 LOAD, STORE, BEGIN_COPY, END_COPY = range(4)
 FINE, OUT_OF_BOUNDS, MISALIGNED, READ_UNWRITTEN, COPY_PENDING, AFTER_WRITE, AFTER_READ = range(7)
+BLOCK_WROTE, BLOCK_READ, NOT_READ_ONLY = range(7, 10)
+# Volatile, atomic, acquiring and releasing accesses are STRONG, as PTX calls them. ld.global.nc is READ_ONLY.
+WEAK, STRONG, READ_ONLY = range(3)
+SECTOR_BITS = 5
 PROBLEMS = {
     OUT_OF_BOUNDS: "out-of-bounds access",
     MISALIGNED: "misaligned access",
@@ -16,10 +21,15 @@ PROBLEMS = {
     COPY_PENDING: "access to cp.async data that has not been waited for",
     AFTER_WRITE: "missing barrier: race with another warp's write",
     AFTER_READ: "missing barrier: race with another warp's read",
+    BLOCK_WROTE: "race with another block's write",
+    BLOCK_READ: "race with another block's read",
+    NOT_READ_ONLY: "one launch both writes this memory and reads it with ld.global.nc",
 }
 # A stamp is a block's epoch plus a warp's number. The epoch advances by EPOCH at each barrier.
 EPOCH = 64
 SEVERAL_WARPS = EPOCH - 1
+# A global byte is stamped with the launch's first stamp plus one of these. Block b adds 2 * b to the last two.
+READ_BY_SEVERAL, READ_AS_CONSTANT, READ_BY_BLOCK, WRITTEN_BY_BLOCK = range(4)
 
 
 @numba.njit(cache=True)
@@ -43,6 +53,53 @@ def access_plain(data, state, start, size, stride, action, addresses, threads, v
             else:
                 return READ_UNWRITTEN, thread
     return FINE, 0
+
+
+@numba.njit(cache=True)
+def find_race(stamps, start, launch, first_block, block_size, action, strength, addresses, threads, width):
+    """Stamps accesses to global memory, which are in bounds. Stamps below `launch` are from earlier launches."""
+    for thread in threads:
+        first = addresses[thread if len(addresses) > 1 else 0] - start
+        own = 2 * (first_block + numba.uint32(thread) // numba.uint32(block_size))
+        for byte in range(width):
+            place = numba.uint64(first + byte)
+            old = numba.int64(stamps[place]) - launch
+            was_written = old >= WRITTEN_BY_BLOCK and old & 1
+            if (action == STORE and old == READ_AS_CONSTANT) or (strength == READ_ONLY and was_written):
+                return NOT_READ_ONLY, thread
+            if strength == STRONG or old == own + WRITTEN_BY_BLOCK or old == READ_AS_CONSTANT:
+                continue
+            if was_written:
+                return BLOCK_WROTE, thread
+            is_private = old < 0 or old == own + READ_BY_BLOCK
+            if action == STORE:
+                if not is_private:
+                    return BLOCK_READ, thread
+                stamps[place] = launch + own + WRITTEN_BY_BLOCK
+            elif strength == READ_ONLY:
+                stamps[place] = launch + READ_AS_CONSTANT
+            else:
+                stamps[place] = launch + (own + READ_BY_BLOCK if is_private else READ_BY_SEVERAL)
+    return FINE, 0
+
+
+@numba.njit(cache=True)
+def count_sectors(addresses, threads):
+    """The distinct 32-byte sectors of each warp, summed. An aligned access lies in one sector."""
+    seen = np.empty(32, np.int64)
+    total, count, warp = 0, 0, -1
+    for thread in threads:
+        if thread >> 5 != warp:
+            count, warp = 0, thread >> 5
+        sector = numba.int64(addresses[thread if len(addresses) > 1 else 0]) >> SECTOR_BITS
+        position = count - 1
+        while position >= 0 and seen[position] != sector:
+            position -= 1
+        if position < 0:
+            seen[count] = sector
+            count += 1
+            total += 1
+    return total
 
 
 @numba.njit(cache=True)

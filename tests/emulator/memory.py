@@ -5,6 +5,7 @@ So no overrun lands in a neighbour, and no stale pointer comes back to life.
 """
 
 import itertools
+from collections import Counter
 from functools import cached_property
 
 import numpy as np
@@ -33,6 +34,11 @@ class Allocation:
     def __str__(self):
         return f"the {self.size}-byte allocation at {self.address:#x}"
 
+    @cached_property
+    def stamps(self):
+        """Which block last used each byte, and how."""
+        return np.zeros(self.size, np.uint32)
+
     def access(self, action, addresses, threads, values, alignment):
         return access.access_plain(
             self.data, self.state, self.address, self.size, 0, action, addresses, threads, values, alignment
@@ -43,12 +49,32 @@ class Allocation:
 
 
 class GlobalMemory:
+    """Tests may read or clear `sectors`.
+
+    It counts the 32-byte sectors of each warp's "load" and "store" instructions, before any cache.
+    """
+
     def __init__(self):
         self.allocations = {}
         self.windows = itertools.count(FIRST_GLOBAL_WINDOW)
         self.newest_window = 0
         self.used = 0
         self.touched = {}  # allocation: whether it was written; emptied by whoever checks stream order
+        self.sectors = Counter()
+        self.stamps = range(1)  # those of the latest launch
+
+    def begin_launch(self, blocks):
+        self.stamps = range(self.stamps.stop, self.stamps.stop + access.READ_BY_BLOCK + 2 * blocks)
+
+    def record(self, allocation, batch, action, strength, addresses, threads, width):
+        """Counts the sectors of a kernel's access, and returns the first race and the thread that met it."""
+        if allocation.is_table:
+            return access.FINE, 0
+        self.sectors["store" if action == access.STORE else "load"] += access.count_sectors(addresses, threads)
+        launch = self.stamps.start, batch.first_block, batch.block_size
+        return access.find_race(
+            allocation.stamps, allocation.address, *launch, action, strength, addresses, threads, width
+        )
 
     def allocate(self, size):
         self.newest_window = window = next(self.windows)
@@ -151,13 +177,15 @@ class LocalMemory:
         return f"offset {address} of {self.size} bytes of local memory"
 
 
-def transfer(batch, space, action, addresses, threads, values, alignment=None):
+def transfer(batch, space, action, addresses, threads, values, alignment=None, strength=access.WEAK):
     """Moves a row of `values` for each of `threads`. A `space` of None means generic addresses."""
     if not len(threads):
         return
     values = values.view(np.uint8)
     region, relative = locate(batch, space, action, addresses, threads[0])
     problem, thread = region.access(action, relative, threads, values, alignment or values.shape[1])
+    if problem == access.FINE and isinstance(region, Allocation):
+        problem, thread = batch.memory.record(region, batch, action, strength, addresses, threads, values.shape[1])
     if problem == access.FINE:
         return
     if problem == access.OUT_OF_BOUNDS and space not in ("shared", "local") and len(addresses) > 1:
@@ -165,7 +193,7 @@ def transfer(batch, space, action, addresses, threads, values, alignment=None):
         windows = addresses[threads] >> WINDOW_BITS
         if (windows != windows[0]).any():
             for window in np.unique(windows):
-                transfer(batch, space, action, addresses, threads[windows == window], values, alignment)
+                transfer(batch, space, action, addresses, threads[windows == window], values, alignment, strength)
             return
     place = region.describe(int(relative[thread % len(relative)]))
     status = {access.OUT_OF_BOUNDS: "ILLEGAL_ADDRESS", access.MISALIGNED: "MISALIGNED_ADDRESS"}.get(problem)

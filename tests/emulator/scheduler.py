@@ -70,6 +70,7 @@ def launch(kernel, memory, grid, block_size, arguments, dynamic_shared=0):
     shared_size = kernel.static_shared + dynamic_shared
     stride = max(1, min(BATCH_THREADS // block_size, BATCH_SHARED_BYTES // max(shared_size, 1)))
     executed = 0
+    memory.begin_launch(grid)
     with np.errstate(all="ignore"):
         for first in range(0, grid, stride):
             batch = Batch(kernel, memory, first, min(stride, grid - first), block_size, dynamic_shared)

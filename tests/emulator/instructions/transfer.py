@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..access import BEGIN_COPY, END_COPY, LOAD, STORE
+from ..access import BEGIN_COPY, END_COPY, LOAD, READ_ONLY, STORE, STRONG, WEAK
 from ..errors import Fault, Refusal
 from ..memory import LOCAL_WINDOW, SHARED_WINDOW, WINDOW_BITS, transfer
 from ..operands import TYPES, elements, literal, split_address, table, unsigned
@@ -10,6 +10,8 @@ from ..rounding import flush
 from .registry import instruction
 
 ELEMENT = r"(?:\.v([24]))?\.([bsu](?:8|16|32|64)|f32|f64)"
+SCOPE = r"\.(?:cta|gpu|sys)"
+ORDERING = rf"(?:\.(?:relaxed|acquire|release|acq_rel))?(?:{SCOPE})?"
 WINDOWS = {"global": 0, "const": 0, "shared": SHARED_WINDOW, "local": LOCAL_WINDOW}
 ATOMICS = {
     # Global float32 atomics flush subnormal numbers.
@@ -31,31 +33,38 @@ def vector(text, count):
     return members
 
 
-@instruction(rf"ld(?:\.volatile)?(?:\.(global|shared|local|const))?{ELEMENT}")
-@instruction(rf"ld\.(global)\.nc{ELEMENT}")
-@instruction(rf"ldu\.(global){ELEMENT}")
-def load(operands, space, count, kind):
+@instruction(rf"ld(\.volatile|\.(?:relaxed|acquire){SCOPE})?(?:\.(global|shared|local|const))?{ELEMENT}")
+def load(operands, ordering, space, count, kind):
+    return loading(operands, STRONG if ordering else WEAK, space, count, kind)
+
+
+@instruction(rf"(?:ld\.global\.nc|ldu\.global){ELEMENT}")
+def load_read_only(operands, count, kind):
+    return loading(operands, READ_ONLY, "global", count, kind)
+
+
+def loading(operands, strength, space, count, kind):
     destination, address = operands.expect(2)
     members = vector(destination, count)
     locate, write = operands.address(address), operands.writer(members, kind)
 
     def step(registers, batch):
         values = np.zeros((batch.size, len(members)), TYPES[kind])
-        transfer(batch, space, LOAD, locate(registers), batch.threads, values)
+        transfer(batch, space, LOAD, locate(registers), batch.threads, values, strength=strength)
         write(registers, np.ascontiguousarray(values.T))
 
     return step
 
 
-@instruction(rf"st(?:\.volatile)?(?:\.(global|shared|local))?{ELEMENT}")
-def store(operands, space, count, kind):
+@instruction(rf"st(\.volatile|\.(?:relaxed|release){SCOPE})?(?:\.(global|shared|local))?{ELEMENT}")
+def store(operands, ordering, space, count, kind):
     address, source = operands.expect(2)
     locate = operands.address(address)
     readers = [operands.reader(member, kind) for member in vector(source, count)]
 
     def step(registers, batch):
         values = table(readers, registers, batch.size, TYPES[kind])
-        transfer(batch, space, STORE, locate(registers), batch.threads, values)
+        transfer(batch, space, STORE, locate(registers), batch.threads, values, strength=STRONG if ordering else WEAK)
 
     return step
 
@@ -101,7 +110,7 @@ def convert_address(operands, from_generic, space):
     return operands.compute(lambda address: move(address, base), "u64", "u64")
 
 
-@instruction(rf"(atom|red)(?:\.global)?\.({'|'.join(ATOMICS)})\.([bsuf](?:32|64))")
+@instruction(rf"(atom|red){ORDERING}(?:\.global)?\.({'|'.join(ATOMICS)})\.([bsuf](?:32|64))")
 def atomic(operands, name, operation, kind):
     texts = operands.expect(2 + (name == "atom") + (operation == "cas"))
     destination, address, *sources = texts if name == "atom" else ["_", *texts]
@@ -117,14 +126,15 @@ def atomic(operands, name, operation, kind):
             # Each round serves one thread per address.
             chosen = np.unique(addresses[waiting], return_index=True)[1]
             threads, waiting = waiting[chosen], np.delete(waiting, chosen)
-            transfer(batch, "global", LOAD, addresses, threads, old)
+            transfer(batch, "global", LOAD, addresses, threads, old, strength=STRONG)
             new[threads, 0] = ATOMICS[operation](old[threads, 0], *arguments[:, threads])
-            transfer(batch, "global", STORE, addresses, threads, new)
+            transfer(batch, "global", STORE, addresses, threads, new, strength=STRONG)
         write(registers, old.T)
 
     return step
 
 
+@instruction(rf"fence\.(?:sc|acq_rel){SCOPE}")
 @instruction(r"membar\.(?:cta|gl|sys)")
 def fence(operands):
     return lambda registers, batch: None
