@@ -75,7 +75,7 @@ def prepare(boundary: Boundary, placement: Placement, joins_loops: bool = True, 
         from tracejit.runtime.cuda import driver, tuning
 
         try:
-            target, timer = driver.gpu().target, tuning.time_kernel
+            target, timer = driver.gpu().target, tuning.trials
         except DeviceError:
             if needs_gpu:
                 raise
@@ -99,8 +99,7 @@ def load_program(
     from tracejit.runtime.cuda.launch import LoadedCubin
     from tracejit.runtime.cuda.program import CudaProgram
 
-    # Tuning times kernels on this process's GPU, so no other can help.
-    cubins = load_all(list(kernels.values()), counts, LoadedCubin, _report_kernels, in_parallel=False)
+    cubins = load_all(list(kernels.values()), counts, LoadedCubin, _report_kernels)
     return CudaProgram(executable, dict(zip(kernels, cubins)), written, keeps_results, observer)
 
 

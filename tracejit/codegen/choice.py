@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from tracejit.codegen.cpu.kernel import CpuKernel
@@ -13,8 +13,8 @@ from tracejit.ir.loops import Kernel
 from tracejit.ir.plan import Launch, Loop, Plan
 from tracejit.ir.target import CpuTarget, CudaTarget, Target
 
-# timer(launch, code) runs a candidate on the GPU and returns its time.
-Timer = Callable[[Launch, Code], float]
+# timer(launch, codes) runs candidates on the GPU, and returns the time of each that agrees with the first.
+Timer = Callable[[Launch, Sequence[Code]], Sequence[float | None]]
 
 
 def choose_kernels(plan: Plan, target: Target, timer: Timer | None = None, joins_loops: bool = True) -> Executable:

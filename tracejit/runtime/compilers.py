@@ -21,7 +21,7 @@ from tracejit.ir.executable import Code, Compilable
 from tracejit.runtime.shells import fetch_shell
 
 _KERNELS_PER_PROCESS = 10  # starting one takes as long as compiling about half of these
-_MOST_PROCESSES = 7
+_MOST_PROCESSES = 15
 
 _START = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
@@ -31,10 +31,16 @@ _START = (
 
 class Compilers:
     def __init__(self, kernels: Sequence[Compilable]) -> None:
-        self._waiting = deque(kernels)
+        # Choosing among candidates takes this process's GPU, so only they themselves are handed out.
+        self._waiting = deque(each for kernel in kernels for each in getattr(kernel, "candidates", [kernel]))
         self._done: dict[str, Code] = {}
 
+    def __len__(self) -> int:
+        return len(self._waiting)
+
     def compile(self, kernel: Compilable) -> Code:
+        if hasattr(kernel, "candidates"):
+            return kernel.compile(self.compile)
         with contextlib.suppress(ValueError, IndexError):  # another process has taken it
             self._waiting.remove(kernel)
         return self._done.pop(kernel.description, None) or kernel.compile(fetch_shell)
@@ -58,7 +64,7 @@ def compilers(kernels: Sequence[Compilable]) -> Iterator[Compilers]:
     shared, processes = Compilers(kernels), []
     # Where Python is embedded, `sys.executable` is the application, which must not be started again.
     is_python = Path(sys.executable or "").name.startswith("python") and not hasattr(sys, "frozen")
-    count = min(config.thread_count() - 1, len(kernels) // _KERNELS_PER_PROCESS, _MOST_PROCESSES) * is_python
+    count = min(config.thread_count() - 1, len(shared) // _KERNELS_PER_PROCESS, _MOST_PROCESSES) * is_python
     try:
         with contextlib.suppress(OSError, RuntimeError):
             for _ in range(count):

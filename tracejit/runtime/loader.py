@@ -103,7 +103,9 @@ def fetch(kernel: Compilable, counts: Counts, shared: Compilers | None = None) -
     if code := disk_cache.read(root, key):
         counts.loaded += 1
     else:
-        disk_cache.write(root, key, code := shared.compile(kernel) if shared else kernel.compile(fetch_shell))
+        disk_cache.write(
+            root, key, code := shared.compile(kernel) if shared is not None else kernel.compile(fetch_shell)
+        )
         counts.compiled += 1
     return code
 
@@ -122,7 +124,6 @@ def load_all(
     counts: Counts,
     kind: Callable[[Code], Loaded],
     report: Callable[[int, int], None] = lambda done, total: None,
-    in_parallel: bool = True,
 ) -> list[Loaded]:
     """Load these kernels in order, compiling those that are not cached.
 
@@ -132,7 +133,7 @@ def load_all(
     keys = {key_of(kernel): kernel for kernel in distinct.values()}
     missing = [kernel for key, kernel in keys.items() if (root, key) not in _loaded and not disk_cache.has(root, key)]
     loaded: dict[str, Loaded] = {}
-    with compilers(missing if in_parallel else []) as shared:
+    with compilers(missing) as shared:
         for description, kernel in distinct.items():
             report(len(loaded), len(distinct))
             loaded[description] = load(kernel, counts, kind, shared)

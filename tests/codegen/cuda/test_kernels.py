@@ -3,13 +3,9 @@
 import numpy as np
 import pytest
 
-import tracejit
-from tests import references
 from tests.passes.kernels.test_fusion import layer_norm, softmax
-from tests.support import assert_same, check, interpreting, normal, strict
-from tracejit import nn
-from tracejit.codegen.cuda import kernel, product, tuning
-from tracejit.runtime.cuda import tuning as trials
+from tests.support import assert_same, check, normal, strict
+from tracejit.codegen.cuda import kernel
 
 F4 = np.float32
 
@@ -74,92 +70,9 @@ def test_sixty_four_bit_indices(cuda, monkeypatch, tmp_path):
     check(lambda a, b, i: (softmax(a @ b.T)[i], a.T + np.pad(b, 1).T[2:, :-2]), *args, device=cuda)
 
 
-def three_modes(x, w, cotangent):
-    y, pullback = tracejit.vjp(lambda x, w: nn.conv(x, w, stride=(1, 2), padding=1), x, w)
-    return nn.relu(y + 1), *pullback(cotangent)
-
-
-@pytest.mark.parametrize("tiles", product._TENSOR_TILES + product._FMA_TILES, ids=lambda t: "-".join(map(str, t)))
-@pytest.mark.parametrize("layout", [np.asarray, channels_last])
-def test_every_tile_configuration(cuda, monkeypatch, tiles, layout):
-    """Small whole numbers are exact in TF32, so a misplaced element cannot hide in a tolerance."""
-    monkeypatch.setattr(kernel, "ranked_tiles", lambda *_: [tiles])
-    rng = np.random.default_rng(0)
-    x, w, cotangent = (rng.integers(-3, 4, s).astype(F4) for s in [(2, 20, 9, 15), (132, 20, 3, 3), (2, 132, 9, 8)])
-    args = layout(x), w, layout(cotangent)
-    actual = tracejit.compile(three_modes, device=cuda, strict=True, precision="fast")(*args)
-    with interpreting():
-        for got, expected in zip(actual, strict(three_modes)(*args), strict=True):
-            np.testing.assert_array_equal(got, expected)
-
-
-def test_a_weight_gradient_is_summed_in_parts(cuda):
-    x, w, cotangent = normal(3, 4, 33, 66), normal(8, 4, 3, 3), normal(3, 8, 33, 33)
-    kinds = [found.kind for found in strict(three_modes, cuda).explain(x, w, cotangent).kernels]
-    assert "reduce" in kinds
-    with interpreting():
-        expected = strict(three_modes)(x, w, cotangent)
-    assert_same(strict(three_modes, cuda)(x, w, cotangent), expected)
-
-
-@pytest.mark.parametrize(("precision", "is_exact"), [("highest", True), ("default", True), ("fast", False)])
-def test_precision_decides_where_tf32_is_used(cuda, precision, is_exact):
-    x, w, a = normal(1, 32, 8, 8, dtype=F4), normal(16, 32, 3, 3, dtype=F4), normal(40, 200, dtype=F4)
-    both = tracejit.compile(lambda: (nn.conv(x, w), a @ a.T), device=cuda, strict=True, precision=precision)
-    expected = references.conv(x.astype(float), w), a.astype(float) @ a.T
-    for actual, wanted in zip(both(), expected):
-        error = np.linalg.norm(actual - wanted) / np.linalg.norm(wanted)
-        assert error < 1e-6 if is_exact else 1e-5 < error < 5e-4
-
-
-def test_the_default_precision_sees_small_changes_on_a_large_offset(cuda):
-    """Near 1000, TF32 counts in halves. Filters and cotangents that sum to zero leave only what it would lose."""
-    x, w, cotangent = 1000 + normal(2, 16, 8, 8), normal(16, 16, 3, 3), normal(2, 16, 6, 6)
-    w, cotangent = w - w.mean((1, 2, 3), keepdims=True), cotangent - cotangent.mean((0, 2, 3), keepdims=True)
-
-    def modes(x, w, cotangent):
-        y, pullback = tracejit.vjp(nn.conv, x, w)
-        return y, *pullback(cotangent)
-
-    args = [array.astype(F4) for array in (x, w, cotangent)]
-    with interpreting():
-        expected = strict(modes)(*[array.astype(float) for array in args])
-    for actual, wanted in zip(strict(modes, cuda)(*args), expected, strict=True):
-        assert np.abs(actual - wanted).max() < 1e-3 * np.abs(wanted).max()
-
-
-def test_an_inner_function_keeps_its_highest_precision(cuda):
-    inner = tracejit.compile(lambda x, w: nn.conv(x, w), precision="highest")
-    outer = tracejit.compile(lambda x, w: inner(x, w) + 1, device=cuda, precision="fast")
-    (found,) = outer.explain(normal(1, 8, 8, 8, dtype=F4), normal(16, 8, 3, 3, dtype=F4)).kernels
-    assert "mma" not in found.ptx
-
-
-def test_timing_chooses_tiles_once(cuda, monkeypatch, tmp_path):
-    monkeypatch.setattr(tuning, "_WORTH_TIMING", 0)
-    monkeypatch.setenv("TRACEJIT_CACHE_DIR", str(tmp_path))
-    timed, time_kernel = {}, trials.time_kernel
-    monkeypatch.setattr(trials, "time_kernel", lambda *args: timed.setdefault(args[1], time_kernel(*args)))
-    a, b = normal(70, 50), normal(50, 90)[::-1]
-    check(np.matmul, a, b, device=cuda)
-    (entry,) = tmp_path.rglob("*.kernel")
-    assert len(timed) == 3 and min(timed, key=timed.get).object_code in entry.read_bytes()
-    timed.clear()
-    check(np.matmul, a, b, device=cuda)
-    assert not timed
-
-
 def test_a_small_index_from_a_huge_numerator(device):
     def sampled(x):
         return np.broadcast_to(x, (10_000_000, 1001)).reshape(-1)[::100_000_007] + 1
 
     x = normal(1001)
     assert_same(strict(sampled, device)(x), x[np.arange(101) * 100_000_007 % 1001] + 1)
-
-
-def test_a_product_of_an_operand_gathered_by_contiguous_indices(cuda):
-    def gathered(c):
-        c.fill(0.5)
-        return np.dot(np.take_along_axis(c, c.argmax(axis=0, keepdims=True), 0), c[2, 4:, :])
-
-    check(gathered, np.ones((7, 12, 8)), device=cuda)

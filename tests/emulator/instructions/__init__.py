@@ -1,6 +1,17 @@
 """The instruction set, a family to a module. Importing a family registers it."""
 
-from . import bits, conversion, floating, integer, selection, tensor, transfer, warp
+from . import bits, conversion, floating, integer, selection, tensor, transfer, warp, warpgroup
 from .registry import decode
 
-__all__ = ["bits", "conversion", "decode", "floating", "integer", "selection", "tensor", "transfer", "warp"]
+__all__ = [
+    "bits",
+    "conversion",
+    "decode",
+    "floating",
+    "integer",
+    "selection",
+    "tensor",
+    "transfer",
+    "warp",
+    "warpgroup",
+]

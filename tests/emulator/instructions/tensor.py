@@ -86,3 +86,27 @@ def load_matrices(operands, number, transposed, space):
         write(registers, np.ascontiguousarray(matrices).reshape(count, -1).view(np.uint32))
 
     return step
+
+
+@instruction(r"mma\.sync\.aligned\.(m16n8k8|m8n8k4)\.row\.col\.f64\.f64\.f64\.f64")
+def multiply_doubles(operands, shape):
+    """The larger shape has the layouts of TF32, and the smaller their first quarter."""
+    layouts = [TF32_LEFT, TF32_RIGHT, ACCUMULATOR]
+    if shape == "m8n8k4":
+        layouts = [TF32_LEFT[:8, :4] // 4, TF32_RIGHT[:4] // 2, ACCUMULATOR[:8] // 4 * 2 + ACCUMULATOR[:8] % 4]
+    destination, *sources = operands.expect(4)
+    readers = [[operands.reader(m, "f64") for m in vector(t, each.size // WARP)] for t, each in zip(sources, layouts)]
+    write, order = operands.writer(vector(destination, len(readers[2])), "f64"), np.argsort(layouts[2], axis=None)
+    operands.gathers = "warp"
+
+    def step(registers, batch):
+        batch.require_whole_groups(WARP, DIVERGENT_WARP)
+        warps = batch.size // WARP
+        left, right, addend = (
+            table(each, registers, batch.size, np.float64).reshape(warps, -1).take(indices, axis=1)
+            for each, indices in zip(readers, layouts)
+        )
+        fragments = (left @ right + addend).reshape(warps, -1).take(order, axis=1).reshape(batch.size, -1)
+        write(registers, np.ascontiguousarray(fragments.T))
+
+    return step

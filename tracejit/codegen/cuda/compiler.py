@@ -11,17 +11,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from tracejit.errors import missing_cuda_extra
+from tracejit.errors import DeviceError, missing_cuda_extra
 
 if importlib.util.find_spec("numba_cuda") is None:
     raise missing_cuda_extra()
 
-from cuda.bindings import nvjitlink
-from numba import cuda, types
-from numba.cuda.codegen import CUDA_TRIPLE
-from numba.cuda.compiler import _compile_pyfunc_with_fixup
-from numba.cuda.cudadrv import nvvm
-from numba.cuda.extending import intrinsic
+try:
+    from cuda.bindings import nvjitlink
+    from numba import cuda, types
+    from numba.cuda.codegen import CUDA_TRIPLE
+    from numba.cuda.compiler import _compile_pyfunc_with_fixup
+    from numba.cuda.cudadrv import nvvm
+    from numba.cuda.extending import intrinsic
+except ImportError as error:
+    raise DeviceError(f"the CUDA packages do not fit together ({error}). Upgrade tracejit's `cuda` extra.") from error
 
 _BODY = "thread_code"
 _REPORTED = ("registers", "bytes spill stores", "bytes stack frame")
@@ -100,6 +103,9 @@ def to_ptx(
     modules = [*_shells[key].modules, str(module)]
     ptx = nvvm.compile_ir(modules, arch="compute_{}{}".format(*capability), opt=3).decode().strip("\0").strip()
     (symbol,) = re.findall(r"\.entry\s+([\w$]+)", ptx)
+    if "wgmma" in ptx:  # which only the target for Hopper alone has, and whose tiles start at multiples of 1,024 bytes
+        ptx = re.sub(r"\.target sm_90\b", ".target sm_90a", ptx)
+        ptx = re.sub(r"\.extern \.shared \.align \d+", ".extern .shared .align 1024", ptx)
     return ptx.replace(symbol, name)
 
 
@@ -108,6 +114,7 @@ class Assembled(NamedTuple):
     registers: int
     spilled_bytes: int
     stack_bytes: int
+    log: str
 
 
 def assemble(ptx: str, capability: tuple[int, int]) -> Assembled:
@@ -115,7 +122,7 @@ def assemble(ptx: str, capability: tuple[int, int]) -> Assembled:
 
     Drivers load a cubin of any toolkit of their major version, but reject PTX that is newer than they are.
     """
-    options = ["-arch=sm_{}{}".format(*capability), "-Xptxas=-v", "-no-cache"]
+    options = ["-arch=sm_{}{}".format(*capability) + "a" * (".target sm_90a" in ptx), "-Xptxas=-v", "-no-cache"]
     linker, data = nvjitlink.create(len(options), options), ptx.encode() + b"\0"
 
     def fetched(size: Callable[..., int], fill: Callable[..., None]) -> bytes:
@@ -127,7 +134,7 @@ def assemble(ptx: str, capability: tuple[int, int]) -> Assembled:
         nvjitlink.complete(linker)
         log = fetched(nvjitlink.get_info_log_size, nvjitlink.get_info_log).decode()
         usage = [max(map(int, re.findall(rf"(\d+) {what}", log)), default=0) for what in _REPORTED]
-        return Assembled(fetched(nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin), *usage)
+        return Assembled(fetched(nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin), *usage, log)
     except nvjitlink.nvJitLinkError as error:
         log = fetched(nvjitlink.get_error_log_size, nvjitlink.get_error_log).decode()
         raise RuntimeError(f"a kernel could not be assembled for {options[0]}: {log}") from error

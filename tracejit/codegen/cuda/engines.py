@@ -1,48 +1,40 @@
-"""The two ways of multiplying staged tiles into sums held in registers."""
+"""The ways of multiplying staged tiles into sums held in registers."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from tracejit.codegen.cuda import instructions, tensor_cores
+from tracejit.codegen.cuda import tensor_cores
 from tracejit.codegen.cuda.operands import Operand
 from tracejit.codegen.cuda.scope import CudaScope, widest_lanes
+from tracejit.codegen.cuda.tiles import Tiles
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, constant, fma, loop
+from tracejit.ir.arithmetic import SPLIT_SCALE, Arithmetic
 from tracejit.ir.dtypes import is_half, working_dtype
 
-
-class Tiles(NamedTuple):
-    """A block's tile, shared by a grid of warps (tensor cores) or of threads (FMA), with `stages` in flight."""
-
-    rows: int
-    columns: int
-    depth: int
-    workers_down: int
-    workers_across: int
-    stages: int
-    tensor: bool
-
-    @property
-    def threads(self) -> int:
-        return self.workers_down * self.workers_across * (instructions.WARP if self.tensor else 1)
+Table = list[list[Vector]]  # a value for each of a thread's rows and columns
 
 
 class Engine:
     """The arithmetic of one thread of a product.
 
-    This thread sums `rows` x `columns` of the tile. Its columns come in runs of `run` neighbours.
+    This thread sums `rows` x `columns` of the tile. Its columns come in runs of `run` neighbours. The operands are the
+    left one and then the right one, which is two if it was split in advance.
     """
 
     rows: list[Vector]
     columns: list[Vector]
     run: int
 
-    def __init__(self, scope: CudaScope, tiles: Tiles, left: Operand, right: Operand) -> None:
-        self._scope, self._tiles, self._operands = scope, tiles, (left, right)
+    def __init__(self, scope: CudaScope, tiles: Tiles, method: Arithmetic, operands: Sequence[Operand]) -> None:
+        self._scope, self._tiles, self._method, self._operands = scope, tiles, method, operands
         self._assign()
-        zero = constant(scope.builder, 0, working_dtype(left.dtype))
-        self.sums = [[StackSlot(zero) for _ in self.columns] for _ in self.rows]
+        self._zero = constant(scope.builder, 0, working_dtype(operands[0].dtype))
+        self._sums = self.zeros()
+
+    def zeros(self) -> list[list[StackSlot]]:
+        return [[StackSlot(self._zero) for _ in self.columns] for _ in self.rows]
 
     def _assign(self) -> None:
         raise NotImplementedError
@@ -51,16 +43,32 @@ class Engine:
         across = self._tiles.workers_across
         return number >> across.bit_length() - 1, number & across - 1
 
-    def multiply(self, left: Pointer, right: Pointer) -> None:
+    def multiply(self, staged: Sequence[Pointer]) -> None:
+        """Add the product of these tiles, one of each operand."""
         raise NotImplementedError
+
+    def finish(self) -> Table:
+        """Return the sums."""
+        sums = read(self._sums)
+        return (
+            [[total * SPLIT_SCALE**-2 for total in row] for row in sums] if self._method is Arithmetic.SPLIT else sums
+        )
+
+
+def read(slots: list[list[StackSlot]]) -> Table:
+    return [[slot.get() for slot in row] for row in slots]
+
+
+def write(slots: list[list[StackSlot]], values: Table) -> None:
+    for row, numbers in zip(slots, values, strict=True):
+        for slot, number in zip(row, numbers, strict=True):
+            slot.set(number)
 
 
 class TensorEngine(Engine):
-    """The engine that uses tensor cores.
+    """The engine in which each warp multiplies fragments on the tensor cores, with `mma`.
 
-    Fragments are built from matrices of 8 rows by 16 bytes of depth.
-
-    Those are the unit of `mma` for every input type, so float16 and bfloat16 differ only in the instruction.
+    Fragments are built from matrices of 8 rows by 16 bytes of depth, or 32 bytes of float64.
     """
 
     run = 2
@@ -70,16 +78,20 @@ class TensorEngine(Engine):
         self._spans = tiles.rows // tiles.workers_down, tiles.columns // tiles.workers_across
         self._corner = [worker * span for worker, span in zip(self._worker(thread >> 5), self._spans)]
         self._group, self._member = thread >> 2 & 7, thread & 3
+        self._step = 16 if self._method is Arithmetic.HALF else 8  # of the depth, by one instruction
         self.rows = [self._corner[0] + self._group + row for row in range(0, self._spans[0], 8)]
         self.columns = [
             self._corner[1] + self._member * 2 + (c + n) for c in range(0, self._spans[1], 8) for n in (0, 1)
         ]
 
-    def _matrices(self, side: int, tile: Pointer, start: int, depth: int) -> list[Vector]:
-        """Return this thread's word of the four matrices at (start, depth), then 8 further, then both again deeper."""
+    def _matrices(self, side: int, tile: Pointer, start: int, depth: int) -> list[list[Vector]]:
+        """Return this thread's word of the four matrices at (start, depth), then 8 further, then both again deeper.
+
+        There is one list of four, or in split TF32 one of high parts and one of low.
+        """
         operand, thread = self._operands[side], self._scope.thread
-        corner, deeper = self._corner[side] + start, widest_lanes(operand.dtype)
-        if operand.deep:
+        corner, deeper = self._corner[side] + start, self._step // 2
+        if operand.deep and self._method is not Arithmetic.DOUBLE:
             row = operand.at(tile, corner + (thread & 15), (thread >> 4 & 1) * deeper + depth)
             words = tensor_cores.load_matrices(row)
         elif is_half(operand.dtype):
@@ -88,27 +100,115 @@ class TensorEngine(Engine):
         else:
             places = [(corner + self._group + n, self._member + (depth + d)) for d in (0, deeper) for n in (0, 8)]
             words = [operand.at(tile, *place).load() for place in places]
-        return words if is_half(operand.dtype) else [tensor_cores.to_tf32(word.view(operand.dtype)) for word in words]
+        if self._method is Arithmetic.TF32:
+            return [[tensor_cores.to_tf32(word.view(operand.dtype), self._scope.capability) for word in words]]
+        if self._method is Arithmetic.SPLIT:
+            parts = [tensor_cores.split_tf32(word.view(operand.dtype) * SPLIT_SCALE) for word in words]
+            return [list(each) for each in zip(*parts)]
+        return [words]
 
-    def multiply(self, left: Pointer, right: Pointer) -> None:
-        totals = [[slot.get() for slot in row] for row in self.sums]
-        for depth in range(0, self._tiles.depth, 2 * widest_lanes(left.dtype)):
+    def _accumulated(self, left: list[list[Vector]], right: list[list[Vector]], sums: list[Vector]) -> list[Vector]:
+        dtype = self._operands[0].dtype
+        if self._method is Arithmetic.DOUBLE:
+            return tensor_cores.multiply_doubles(left[0], right[0], sums, self._scope.capability)
+        if self._method is not Arithmetic.SPLIT:
+            return tensor_cores.multiply(dtype, left[0], right[0], sums)
+        # A tensor core truncates its sums, so it is given only short ones, and the small terms first.
+        terms = [self._zero] * 4
+        for first, second in (1, 0), (0, 1), (0, 0):
+            terms = tensor_cores.multiply(dtype, left[first], right[second], terms)
+        return [total + term for total, term in zip(sums, terms)]
+
+    def multiply(self, staged: Sequence[Pointer]) -> None:
+        (left, right), totals = staged, read(self._sums)
+        for depth in range(0, self._tiles.depth, self._step):
             quads = [self._matrices(1, right, start, depth) for start in range(0, self._spans[1], 16)]
-            columns = [quad[half::2] for quad in quads for half in (0, 1)]
+            columns = [[part[half::2] for part in quad] for quad in quads for half in (0, 1)]
             for start, upper, lower in zip(range(0, self._spans[0], 16), totals[::2], totals[1::2]):
                 rows = self._matrices(0, left, start, depth)
                 for number, fragment in enumerate(columns):
                     pair = slice(2 * number, 2 * number + 2)
-                    result = tensor_cores.multiply(left.dtype, rows, fragment, upper[pair] + lower[pair])
+                    result = self._accumulated(rows, fragment, upper[pair] + lower[pair])
                     upper[pair], lower[pair] = result[:2], result[2:]
-        for slots, row in zip(self.sums, totals):
-            for slot, total in zip(slots, row):
-                slot.set(total)
+        write(self._sums, totals)
+
+
+class WarpgroupEngine(TensorEngine):
+    """The engine in which each four warps multiply whole tiles with `wgmma`, while the next ones are being fetched.
+
+    16-bit operands are read from shared memory. In TF32 the left one passes through registers, to be rounded or split.
+    """
+
+    def __init__(self, scope: CudaScope, tiles: Tiles, method: Arithmetic, operands: Sequence[Operand]) -> None:
+        super().__init__(scope, tiles, method, operands)
+        self._running = self.zeros() if method is Arithmetic.SPLIT else self._sums
+
+    def _assign(self) -> None:
+        super()._assign()
+        tiles, thread = self._tiles, self._scope.thread
+        self._starts = range(0, tiles.rows, 16 * tiles.workers_down)
+        self._corner[0] = (thread >> 5) * 16
+        self.rows = [self._corner[0] + self._group + (start + row) for start in self._starts for row in (0, 8)]
+
+    def _held(self) -> list[Vector]:
+        """Return the sums that the tensor cores work on, in the order of their registers."""
+        rows = read(self._running)
+        pairs = [slice(start, start + 2) for start in range(0, len(self.columns), 2)]
+        return [x for upper, lower in zip(rows[::2], rows[1::2]) for pair in pairs for x in upper[pair] + lower[pair]]
+
+    def _hold(self, held: list[Vector]) -> None:
+        count = 2 * len(self.columns)
+        blocks = [held[start : start + count] for start in range(0, len(held), count)]
+        write(self._running, [[x for n, x in enumerate(b) if n >> 1 & 1 == half] for b in blocks for half in (0, 1)])
+
+    def _described(self, side: int, tile: Pointer, start: Vector | int) -> list[Vector]:
+        """Return a descriptor for each step of the depth, of the rows or columns from `start` on."""
+        operand = self._operands[side]
+        first = operand.at(tile, self._scope.number(start), self._scope.number(0))
+        described = tensor_cores.descriptor(first, 16 if operand.deep else operand.panel * operand.dtype.itemsize)
+        moved = operand.dtype.itemsize * (1 if operand.deep else operand.pitch)
+        return [described + (depth * moved >> 4) for depth in range(0, self._tiles.depth, self._step)]
+
+    def _settle(self) -> None:
+        """Wait for the tensor cores. They truncate their sums, so in split TF32 each tile's is added up apart."""
+        self._hold(tensor_cores.await_products(self._held(), leaving=0))
+        if self._running is not self._sums:
+            write(self._sums, [[a + b for a, b in zip(*rows)] for rows in zip(read(self._sums), read(self._running))])
+
+    def multiply(self, staged: Sequence[Pointer]) -> None:
+        is_split, depths = self._method is Arithmetic.SPLIT, range(0, self._tiles.depth, self._step)
+        right = [self._described(side, staged[side], 0) for side in range(1, len(staged))]
+        if self._method is Arithmetic.HALF:
+            first = (self._scope.thread >> 7) * 64
+            left = [[[[each]] for each in self._described(0, staged[0], first + start)] for start in self._starts]
+        else:
+            left = [[self._matrices(0, staged[0], start, depth) for depth in depths] for start in self._starts]
+            self._settle()  # the last tile's fragments are in use until then
+            left = [[[tensor_cores.copied(part) for part in parts] for parts in block] for block in left]
+        held, count = tensor_cores.begin_products(self._held()), 2 * len(self.columns)
+        pairs = [(1, 0), (0, 1), (0, 0)] if is_split else [(0, 0)]
+        for number, (ours, theirs, step) in enumerate((*pair, step) for pair in pairs for step in range(len(depths))):
+            for start, block in zip(range(0, len(held), count), left):
+                held[start : start + count] = tensor_cores.start_product(
+                    self._operands[0].dtype,
+                    block[step][ours],
+                    right[theirs][step],
+                    held[start : start + count],
+                    adds=number > 0 or not is_split,
+                    transposed=[not operand.deep for operand in self._operands],
+                )
+        tensor_cores.commit_products(self._scope.builder)
+        self._hold(tensor_cores.await_products(held, leaving=1) if self._method is Arithmetic.HALF else held)
+
+    def finish(self) -> Table:
+        self._settle()
+        return super().finish()
 
 
 class FmaEngine(Engine):
-    """The engine that multiplies and adds in registers, for exact float32 and float64. Every read of shared memory is
-    16 bytes, whichever way a tile lies.
+    """The engine that multiplies and adds in registers.
+
+    Every read of shared memory is 16 bytes, whichever way a tile lies.
     """
 
     def _assign(self) -> None:
@@ -133,13 +233,19 @@ class FmaEngine(Engine):
         lines = [[operand.at(tile, s, depth + step).load(self._lanes, aligned=True) for s in starts] for step in lanes]
         return [[run.shuffle([lane]) for run in line for lane in lanes] for line in lines]
 
-    def multiply(self, left: Pointer, right: Pointer) -> None:
+    def multiply(self, staged: Sequence[Pointer]) -> None:
         with loop(self._scope.builder, self._scope.number(0), self._tiles.depth, self._lanes) as depth:
-            rows = self._elements(self._operands[0], left, self.rows, depth)
-            columns = self._elements(self._operands[1], right, self.columns, depth)
-            totals = [[slot.get() for slot in row] for row in self.sums]
+            rows = self._elements(self._operands[0], staged[0], self.rows, depth)
+            columns = self._elements(self._operands[1], staged[1], self.columns, depth)
+            totals = read(self._sums)
             for downs, acrosses in zip(rows, columns):
-                totals = [[fma(a, b, total) for b, total in zip(acrosses, row)] for a, row in zip(downs, totals)]
-            for slots, row in zip(self.sums, totals):
-                for slot, total in zip(slots, row):
-                    slot.set(total)
+                totals = outer_product(downs, acrosses, totals)
+            write(self._sums, totals)
+
+
+def outer_product(downs: Sequence[Vector], acrosses: Sequence[Vector], totals: Table) -> Table:
+    """Return the totals with one more term each."""
+    return [[fma(a, b, total) for b, total in zip(acrosses, row)] for a, row in zip(downs, totals)]
+
+
+ENGINES: dict[str, type[Engine]] = {"fma": FmaEngine, "mma": TensorEngine, "wgmma": WarpgroupEngine}

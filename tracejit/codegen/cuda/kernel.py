@@ -10,10 +10,9 @@ from functools import cache, cached_property
 import numpy as np
 from llvmlite import ir
 
-from tracejit.codegen.cuda.engines import Tiles
-from tracejit.codegen.cuda.product import ranked_tiles
 from tracejit.codegen.cuda.scope import ACCESS_BYTES, CudaScope
 from tracejit.codegen.cuda.templates import Template, choose_template
+from tracejit.codegen.cuda.tiles import Tiles, ranked_tiles
 from tracejit.codegen.keys import describe, kernel_name
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.scope import Scratch

@@ -12,9 +12,9 @@ import numpy as np
 from tracejit.codegen.cuda.scope import CudaScope, is_wide, lane_choices, widest_lanes
 from tracejit.codegen.cuda.tensor_cores import copy_async
 from tracejit.codegen.pointers import Pointer
-from tracejit.codegen.vectors import Vector, constant, select
+from tracejit.codegen.vectors import Vector, select
+from tracejit.ir.arithmetic import WARPGROUP_LINE
 from tracejit.ir.dtypes import is_half
-from tracejit.ir.graph import BOOL
 from tracejit.ir.index import Index, Variable, ceil_divide, unravel, volume
 from tracejit.ir.locality import rough_stride
 from tracejit.ir.loops import TRUE, Apply, Buffer, Expression, Literal, Read, Rewriter, accesses, every, within
@@ -53,11 +53,15 @@ class Operand:
     """One operand of a product, staged in shared memory.
 
     A tile keeps the direction in which the operand is contiguous, so that it can be copied 16 bytes at a time.
+    Its lines are padded, or else `swizzled` as wgmma wants them: cut into panels 128 bytes wide, within which the
+    pieces of 16 bytes are permuted by the line's number.
     """
 
-    def __init__(self, matrix: Matrix, size: int, step: int, aligned: frozenset[Buffer]) -> None:
+    def __init__(
+        self, matrix: Matrix, size: int, step: int, aligned: frozenset[Buffer], swizzled: bool = False
+    ) -> None:
         self.dtype: np.dtype = matrix.value.dtype
-        self._matrix, self._size, self._step = matrix, size, step
+        self._matrix, self._size, self._step, self._swizzled = matrix, size, step, swizzled
         self.tile = Variable(ceil_divide(volume(matrix.free), size))
         self.block = Variable(ceil_divide(volume(matrix.depth), step))
         for lanes, deep in itertools.product(lane_choices(self.dtype), (True, False)):
@@ -70,9 +74,10 @@ class Operand:
             pattern = self._pattern(self._distance(matrix.depth) < self._distance(matrix.free), 1)
         self._cover, self.deep = pattern, pattern.deep
         # The padding spreads the rows that a warp reads at once over all the banks.
-        padding = widest_lanes(self.dtype) * (1 if self.deep or is_half(self.dtype) else 2)
-        self.pitch = (step if self.deep else size) + padding
-        self.elements = pattern.line.extent * self.pitch
+        padding = 8 if is_half(self.dtype) or (self.dtype.itemsize == 4 and not self.deep) else 4
+        self.pitch = WARPGROUP_LINE // self.dtype.itemsize if swizzled else (step if self.deep else size) + padding
+        self.panel = pattern.line.extent * self.pitch
+        self.elements = size * step if swizzled else self.panel
 
     def _distance(self, variables: Sequence[Variable]) -> float:
         """Return the distance between neighbours along the innermost variable.
@@ -102,7 +107,13 @@ class Operand:
         return _Pattern(deep, line, chunk, lane, value, every(conditions))
 
     def at(self, tile: Pointer, free: Vector, depth: Vector) -> Pointer:
-        return tile + (free * self.pitch + depth if self.deep else depth * self.pitch + free)
+        return tile + (self._offset(free, depth) if self.deep else self._offset(depth, free))
+
+    def _offset(self, line: Vector, along: Vector) -> Vector:
+        if not self._swizzled:
+            return line * self.pitch + along
+        within_panel = along & self.pitch - 1 ^ (line & 7) * widest_lanes(self.dtype)
+        return (along >> self.pitch.bit_length() - 1) * self.panel + line * self.pitch + within_panel
 
     def stage(self, scope: CudaScope, tile: Pointer, threads: int, asynchronous: bool) -> None:
         """Copy a tile into shared memory.
@@ -115,14 +126,14 @@ class Operand:
         for skipped in range(0, line.extent, first_line.extent):
             scope.hoist([value, present], ())
             inside = scope.bind(line, scope.counters[first_line] + skipped)
-            target = tile + (inside.counters[line] * self.pitch + inside.counters[chunk] * lane.extent)
+            start = self._offset(scope.counters[first_line] + skipped % 8, scope.counters[chunk] * lane.extent)
+            target = tile + start + skipped // 8 * 8 * self.pitch
             wanted = inside.evaluate(present)
             copies = asynchronous and lane.extent * self.dtype.itemsize >= _LEAST_COPY_BYTES
             # A gather's indices may be what is wide, and not its elements.
             if copies and isinstance(value, Read) and (place := inside.place(value)).width == lane.extent:
                 ((offset, mask),) = place.pieces
-                mask = constant(scope.builder, True, BOOL) if mask is None else mask
-                copy_async(target, place.address(offset, mask), lane.extent, wanted & mask)
+                copy_async(target, place.base + offset, lane.extent, wanted if mask is None else wanted & mask)
             else:
                 loaded = inside.evaluate(value).splat(lane.extent)
                 target.store(loaded if present is TRUE else select(wanted, loaded, 0), aligned=True)

@@ -1,74 +1,30 @@
 """The template for matmul and for convolution in all three modes, as an implicit matrix product.
 
-A block owns a tile of the result. It walks the depth with several tiles of each operand in flight to shared
-memory, and then runs the epilogue on the sums in its registers.
+A block owns a tile of the result. It walks the depth with several tiles of each operand in flight to shared memory.
+The sums then pass through shared memory too, so that the epilogue's accesses are wide and coalesce.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tracejit.codegen.cuda import instructions, tensor_cores
-from tracejit.codegen.cuda.engines import Engine, FmaEngine, TensorEngine, Tiles
+from tracejit.codegen.cuda import tensor_cores
+from tracejit.codegen.cuda.engines import ENGINES, Engine, Table, outer_product, read, write
+from tracejit.codegen.cuda.instructions import barrier
 from tracejit.codegen.cuda.operands import Matrix, Operand, digits
-from tracejit.codegen.cuda.scope import CudaScope, both
-from tracejit.codegen.vectors import Vector, intrinsic, joined, loop
-from tracejit.ir.dtypes import is_half
-from tracejit.ir.index import Index, Variable, ceil_divide, round_up, volume
-from tracejit.ir.loops import Buffer, Expression, Kernel, Product, Rewriter, accesses, evaluated, widened
+from tracejit.codegen.cuda.scope import CudaScope, both, widest_lanes
+from tracejit.codegen.cuda.tiles import Tiles
+from tracejit.codegen.pointers import Pointer
+from tracejit.codegen.vectors import Vector, fma, intrinsic, joined, loop, select
+from tracejit.ir.arithmetic import Arithmetic, arithmetic, contiguous_last, left_matrix, packs_by_depth
+from tracejit.ir.index import ZERO, Index, Variable, round_up, volume
+from tracejit.ir.loops import Buffer, Kernel, Rewriter, Role, accesses, evaluated, widened
 from tracejit.ir.target import CudaTarget
 
-_TENSOR_TILES = [
-    Tiles(128, 128, 32, 2, 4, 3, True),
-    Tiles(128, 64, 32, 2, 2, 3, True),
-    Tiles(64, 64, 32, 2, 2, 4, True),
-    Tiles(128, 32, 32, 4, 1, 3, True),
-    Tiles(32, 32, 32, 2, 2, 4, True),
-]
-_FMA_TILES = [
-    Tiles(128, 128, 16, 16, 16, 3, False),
-    Tiles(128, 64, 16, 16, 16, 3, False),
-    Tiles(64, 64, 16, 16, 16, 3, False),
-    Tiles(128, 32, 16, 16, 8, 3, False),
-    Tiles(32, 32, 16, 8, 8, 3, False),
-]
-_MOST_SUMS_BYTES = 256  # for one thread
-_STAGING_COST = 40  # of an element, in multiply-adds
-
-
-def ranked_tiles(product: Product, target: CudaTarget) -> list[Tiles]:
-    """Return the configurations that fit the card, the most promising first."""
-    itemsize, half = product.result.type.dtype.itemsize, is_half(product.left.dtype)
-    tensor = (half or (product.precision == "fast" and itemsize == 4)) and target.capability >= (8, 0)
-
-    def fits(tiles: Tiles) -> bool:
-        staged = tiles.stages * (tiles.rows + tiles.columns + 16) * (tiles.depth + 4) * itemsize
-        return (
-            staged <= target.shared_bytes and tiles.rows * tiles.columns * itemsize <= _MOST_SUMS_BYTES * tiles.threads
-        )
-
-    def time(tiles: Tiles) -> float:
-        blocks = ceil_divide(volume(product.rows), tiles.rows) * ceil_divide(product.column.extent, tiles.columns)
-        waves = ceil_divide(blocks * volume(product.batch), target.multiprocessors)
-        return waves * (tiles.rows * tiles.columns + _STAGING_COST * (tiles.rows + tiles.columns))
-
-    ranked = sorted(filter(fits, _TENSOR_TILES if tensor else _FMA_TILES), key=time)
-    # The same memory holds 16-bit operands twice as deep.
-    return [t._replace(depth=2 * t.depth) if tensor and half and volume(product.depth) > t.depth else t for t in ranked]
-
-
-def _contiguous_last(variables: Sequence[Variable], *operands: Expression) -> list[Variable]:
-    """Return the variables with the contiguous one last.
-
-    The order of a flattened axis is free, so the variable that memory runs along goes innermost.
-    """
-
-    def merit(variable: Variable) -> list[bool]:
-        strides = [[read.offset.stride(variable) for read in accesses([operand])] for operand in operands]
-        return [variable.extent >= 8 and 1 in found for found in strides]
-
-    return sorted(variables, key=merit)
+_BAND = 8  # rows of tiles that are walked together, column by column, so that their operands stay in the L2 cache
+_EPILOGUE_TRIPS = 4  # whose loads are in flight together
 
 
 class ProductTemplate:
@@ -76,77 +32,167 @@ class ProductTemplate:
         product = kernel.product
         assert product is not None
         self._kernel, self._product, self._tiles = kernel, product, tiles
-        self._asynchronous = target.capability >= (8, 0)
-        left = Rewriter(dict(zip(product.left_axes, product.left_index)))(product.left)
-        self._rows, depth = _contiguous_last(product.rows, left), _contiguous_last(product.depth, left, product.right)
-        self._depth = depth
-        columns = product.column.extent
-        readable = round_up(columns, target.panel_width(left.dtype, columns)) if product.packed else columns
-        left, right = (left, product.right) if tiles.tensor else (widened(left), widened(product.right))
-        matrices = (
-            Matrix(left, self._rows, volume(self._rows), depth, kernel.dynamic_bounds),
-            Matrix(right, [product.column], readable, depth, kernel.dynamic_bounds),
-        )
-        self._operands = [Operand(m, size, tiles.depth, aligned) for m, size in zip(matrices, tiles)]
-        self._grid = [*product.batch, *[operand.tile for operand in self._operands]]
-        self.blocks, self.threads = volume(self._grid), tiles.threads
+        self._method, self._asynchronous = arithmetic(product, target), target.capability >= (8, 0)
+        left, right, columns = left_matrix(product), product.right, product.column.extent
+        self._is_prepared = product.packed and packs_by_depth(product, target)
+        self._rows = contiguous_last(product.rows, left)
+        self._depth = depth = product.depth if self._is_prepared else contiguous_last(product.depth, left, right)
+        if tiles.engine == "fma":
+            left, right = widened(left), widened(right)
+        matrices = [Matrix(left, self._rows, volume(self._rows), depth, kernel.dynamic_bounds)]
+        if self._is_prepared:
+            flat = Variable(round_up(volume(depth), tiles.depth))
+            flattened = Rewriter(dict.fromkeys(depth, ZERO) | {depth[-1]: Index.of(flat)})
+            matrices += [Matrix(flattened(part), [product.column], columns, [flat], {}) for part in accesses([right])]
+        else:
+            readable = round_up(columns, target.panel_width(left.dtype, columns)) if product.packed else columns
+            matrices.append(Matrix(right, [product.column], readable, depth, kernel.dynamic_bounds))
+        is_grouped = tiles.engine == "wgmma"
+        self._operands = [
+            Operand(matrices[0], tiles.rows, tiles.depth, aligned, is_grouped and self._method is Arithmetic.HALF),
+            *[Operand(matrix, tiles.columns, tiles.depth, aligned, is_grouped) for matrix in matrices[1:]],
+        ]
+        self.blocks = volume([*product.batch, *[operand.tile for operand in self._operands[:2]]])
+        self.threads = tiles.threads
+
+    def _placed(self, scope: CudaScope) -> CudaScope:
+        """Return the scope in which the block knows its tile."""
+        down, across = (operand.tile for operand in self._operands[:2])
+        member = Variable(math.gcd(down.extent, _BAND) if across.extent > _BAND else 1)
+        band = Variable(down.extent // member.extent)
+        scope = scope.enter([*self._product.batch, band, across, member], scope.block)
+        scope = scope.bind(down, scope.counters[band] * member.extent + scope.counters[member])
+        for operand in self._operands[2:]:
+            scope = scope.bind(operand.tile, scope.counters[across])
+        return scope
 
     def emit(self, scope: CudaScope) -> None:
         builder, tiles, operands = scope.builder, self._tiles, self._operands
-        scope = scope.enter(self._grid, scope.block)
-        rings = [scope.shared.take(operand.dtype, operand.elements * tiles.stages) for operand in operands]
-        engine = (TensorEngine if tiles.tensor else FmaEngine)(scope, tiles, *operands)
+        scope = self._placed(scope)
+        # Swizzled tiles must start at multiples of 1,024 bytes, so the left ring, which may be padded, comes last.
+        rings = [scope.shared.take(o.dtype, o.elements * tiles.stages) for o in reversed(operands)][::-1]
+        engine = ENGINES[tiles.engine](scope, tiles, self._method, operands)
         # A limit on the outermost variable of the depth ends the walk early. Others are only masks.
-        outermost, blocks = self._depth[0], operands[0].block
-        limit = self._kernel.dynamic_bounds.get(outermost)
-        count = scope.count(blocks, limit and (limit * volume(self._depth[1:]) + tiles.depth - 1) // tiles.depth)
+        limit = self._kernel.dynamic_bounds.get(self._depth[0])
+        count = scope.count(
+            operands[0].block, limit and (limit * volume(self._depth[1:]) + tiles.depth - 1) // tiles.depth
+        )
+        ahead = tiles.stages - (2 if tiles.engine == "wgmma" else 1)  # wgmma is still reading the tile before
 
-        def slots(block: Vector) -> list:
+        def slots(block: Vector) -> list[Pointer]:
             stage = block.like(builder.urem(block.value, block.constant(tiles.stages).value))
             return [ring + stage * operand.elements for ring, operand in zip(rings, operands)]
 
         def fetch(block: Vector) -> None:
             with builder.if_then((block < count).value):
-                for operand, slot in zip(operands, slots(block)):
-                    operand.stage(scope.bind(operand.block, block), slot, tiles.threads, self._asynchronous)
+                self._stage(scope, block, slots(block))
             if self._asynchronous:
                 tensor_cores.commit_copies(builder)  # even an empty group, so that the waits below can count
 
-        with loop(builder, scope.number(0), tiles.stages - 1) as block:
+        with loop(builder, scope.number(0), ahead) as block:
             fetch(block)
         with loop(builder, scope.number(0), count) as block:
             if self._asynchronous:
-                tensor_cores.wait_for_copies(builder, leaving=tiles.stages - 2)
+                tensor_cores.wait_for_copies(builder, leaving=ahead - 1)
+            if tiles.engine == "wgmma":
+                tensor_cores.publish_shared(builder)
             # This block has arrived for every thread, and all are done with the slot that is filled next.
-            instructions.barrier(builder)
-            fetch(block + (tiles.stages - 1))
-            engine.multiply(*slots(block))
-        self._epilogue(scope, engine)
+            barrier(builder)
+            fetch(block + ahead)
+            engine.multiply(slots(block))
+        sums = engine.finish()
+        if self._method is Arithmetic.SPLIT:
+            sums = self._guarded(scope, engine, sums, rings, count)
+        barrier(builder)
+        self._epilogue(scope, engine, sums, replace(rings[-1], dtype=sums[0][0].dtype))
 
-    def _epilogue(self, scope: CudaScope, engine: Engine) -> None:
+    def _stage(self, scope: CudaScope, block: Vector, slots: Sequence[Pointer]) -> None:
+        for operand, slot in zip(self._operands, slots):
+            operand.stage(scope.bind(operand.block, block), slot, self.threads, self._asynchronous)
+
+    def _guarded(
+        self, scope: CudaScope, engine: Engine, sums: Table, slots: Sequence[Pointer], count: Vector | int
+    ) -> Table:
+        """Return the sums of split TF32, with the direct sum in place of each that is not finite.
+
+        The parts of an infinite or huge operand give NaN, or an infinity of either sign, whatever the direct sum is.
+        """
+        builder, (left, *right), probe = scope.builder, self._operands, sums[0][0].constant(0)
+        for total in (total for row in sums for total in row):
+            probe = fma(total, 0, probe)
+        results, parts = engine.zeros(), accesses([self._product.right])
+        write(results, sums)
+
+        def column_at(column: Vector, depth: Vector) -> Vector:
+            loaded = [operand.at(slot, column, depth).load() for operand, slot in zip(right, slots[1:])]
+            return (
+                replace(scope, values=dict(zip(parts, loaded))).evaluate(self._product.right)
+                if right[1:]
+                else loaded[0]
+            )
+
+        with builder.if_then(tensor_cores.any_thread(probe.not_equal(probe)).value):
+            direct = engine.zeros()
+            with loop(builder, scope.number(0), count) as block:
+                self._stage(scope, block, slots)
+                tensor_cores.commit_copies(builder)
+                tensor_cores.wait_for_copies(builder, leaving=0)
+                barrier(builder)
+                with loop(builder, scope.number(0), self._tiles.depth) as depth:
+                    tensor_cores.keep_rolled(builder)
+                    downs = [left.at(slots[0], row, depth).load() for row in engine.rows]
+                    write(direct, outer_product(downs, [column_at(c, depth) for c in engine.columns], read(direct)))
+                barrier(builder)
+            pairs = zip(sums, read(direct))
+            write(results, [[select(abs(a) < math.inf, a, b) for a, b in zip(*rows)] for rows in pairs])
+        return read(results)
+
+    def _epilogue(self, scope: CudaScope, engine: Engine, sums: Table, memory: Pointer) -> None:
+        """Run the kernel's statements on the sums. `memory` is the start of shared memory, which is free by now."""
         product, tiles = self._product, self._tiles
-        lanes = engine.run if product.column.extent % engine.run == 0 else 1
         row, column = Variable(volume(self._rows)), product.column
         kernel = replace(self._kernel, product=None).rewritten(Rewriter(digits(self._rows, Index.of(row))))
-        (total,) = [read for read in kernel.reads if read.buffer is product.result]
-        roots = evaluated(kernel.statements)
-        changing = {product.result, *[access.buffer for access in kernel.writes]}
+        (total,) = [access for access in kernel.reads if access.buffer is product.result]
+        roots, changing = evaluated(kernel.statements), {product.result, *[access.buffer for access in kernel.writes]}
 
-        def line(variable: Variable, side: int, position: Vector, lanes: int) -> tuple[CudaScope, Vector | None]:
-            """Return a row or a run of columns, clamped into the result, with what depends on it alone worked out."""
-            counter, valid = scope.counters[self._operands[side].tile] * tiles[side] + position, None
-            if variable.extent % tiles[side]:
-                valid, counter = counter < variable.extent, intrinsic("smin", counter, variable.extent - lanes)
-            inside = scope.spread(variable, counter, lanes, lanes)
-            inside.hoist(roots, changing)
-            return inside, valid
+        # Neighbouring threads take neighbouring elements of the first result.
+        stored = next(access for access in self._kernel.writes if access.buffer.role is not Role.LOCAL)
+        by_columns = stored.offset.stride(column) != 1 and stored.offset.stride(self._rows[-1]) == 1
+        sides = [(row, tiles.rows, self._operands[0].tile), (column, tiles.columns, self._operands[1].tile)]
+        (outer, lines, outer_tile), (inner, length, inner_tile) = sides[::-1] if by_columns else sides
+        lanes = math.gcd(widest_lanes(stored.dtype), self._rows[-1].extent if by_columns else column.extent)
+        pitch = length + (4 if by_columns else 8)
+        scope.shared.size = max(scope.shared.size, lines * pitch * memory.dtype.itemsize)
+        run = 1 if by_columns else engine.run
+        for down, values in zip(engine.rows, sums):
+            for number in range(0, len(values), run):
+                across = engine.columns[number]
+                place = memory + (across * pitch + down if by_columns else down * pitch + across)
+                place.store(joined(values[number : number + run]), aligned=True)
+        barrier(scope.builder)
 
+        def clamped(variable: Variable, counter: Vector, size: int, lanes: int) -> tuple[Vector, Vector | None]:
+            if variable.extent % size == 0:
+                return counter, None
+            return intrinsic("smin", counter, variable.extent - lanes), counter < variable.extent
+
+        line, chunk = Variable(self.threads * lanes // length), Variable(length // lanes)
+        scope = scope.enter([line, chunk], scope.thread)
+        along = scope.counters[chunk] * lanes
+        start, is_inside = clamped(inner, scope.counters[inner_tile] * length + along, length, lanes)
+        scope = scope.spread(inner, start, lanes, lanes)
         scope.hoist(roots, changing)
-        rows = [line(row, 0, position, 1) for position in engine.rows]
-        for number in range(0, len(engine.columns), lanes):
-            across, column_valid = line(column, 1, engine.columns[number], lanes)
-            for (down, row_valid), sums in zip(rows, engine.sums):
-                inside = across.bind(row, down.counters[row])
-                inside.values.update(down.values | {total: joined([s.get() for s in sums[number : number + lanes]])})
+        trips, piece = min(_EPILOGUE_TRIPS, lines // line.extent), min(lanes, widest_lanes(memory.dtype))
+        with loop(scope.builder, scope.number(0), lines, trips * line.extent) as first:
+            tensor_cores.keep_rolled(scope.builder)
+            pending = []
+            for trip in range(trips):
+                number = first + scope.counters[line] + trip * line.extent
+                counter, is_valid = clamped(outer, scope.counters[outer_tile] * lines + number, lines, 1)
+                inside, place = scope.bind(outer, counter), memory + (number * pitch + along)
+                pieces = [(place + offset).load(piece, aligned=True) for offset in range(0, lanes, piece)]
+                inside.values[total] = joined([each.shuffle([lane]) for each in pieces for lane in range(piece)])
                 stores = [(statement, inside.evaluate(statement.value)) for statement in kernel.statements]
-                inside.store_if(both(row_valid, column_valid), stores)
+                pending.append((inside, both(is_inside, is_valid), stores))
+            for inside, condition, stores in pending:
+                inside.store_if(condition, stores)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from tracejit.codegen.cuda.engines import Tiles
 from tracejit.codegen.cuda.product import ProductTemplate
 from tracejit.codegen.cuda.scope import CudaScope
 from tracejit.codegen.cuda.teams import TeamTemplate
+from tracejit.codegen.cuda.tiles import Tiles
 from tracejit.codegen.cuda.transposes import TransposeTemplate, transposed_axes
 from tracejit.ir.loops import Buffer, Kernel
 from tracejit.ir.target import CudaTarget

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tracejit.codegen.cuda.kernel import CudaKernel
-from tracejit.codegen.cuda.product import ranked_tiles
+from tracejit.codegen.cuda.tiles import ranked_tiles
+from tracejit.ir.arithmetic import multiplications
 from tracejit.ir.executable import Code, Fetch, compile_now
-from tracejit.ir.index import volume
 from tracejit.ir.plan import Launch
 from tracejit.ir.target import CudaTarget
 
 _CANDIDATES = 3
 _WORTH_TIMING = 1 << 28  # multiply-adds
+
+# Runs candidates on the GPU, and returns the time of each that agrees with the first.
+Trials = Callable[[Sequence[Code]], Sequence[float | None]]
 
 
 @dataclass(frozen=True)
@@ -21,18 +24,20 @@ class TunedKernel:
     """The fastest of a product's best few configurations. The cache keeps the winner, and so the choice."""
 
     candidates: list[CudaKernel]
-    time: Callable[[Code], float]
+    trials: Trials
 
     @property
     def description(self) -> str:
-        return "\n".join(candidate.description for candidate in self.candidates)
+        return "\n".join(["the fastest of", *[candidate.description for candidate in self.candidates]])
 
     def compile(self, fetch: Fetch = compile_now) -> Code:
-        return min((candidate.compile() for candidate in self.candidates), key=self.time)
+        codes = [fetch(candidate) for candidate in self.candidates]
+        times = {code: time for code, time in zip(codes, self.trials(codes)) if time is not None}
+        return min(times, key=times.__getitem__)
 
 
-def tuned(launch: Launch, target: CudaTarget, time: Callable[[Code], float]) -> CudaKernel | TunedKernel:
+def tuned(launch: Launch, target: CudaTarget, trials: Trials) -> CudaKernel | TunedKernel:
     product = launch.kernel.product
-    if product is None or volume(launch.kernel.axes + product.depth) < _WORTH_TIMING:
+    if product is None or multiplications(product) < _WORTH_TIMING:
         return CudaKernel(launch, target)
-    return TunedKernel([CudaKernel(launch, target, t) for t in ranked_tiles(product, target)[:_CANDIDATES]], time)
+    return TunedKernel([CudaKernel(launch, target, t) for t in ranked_tiles(product, target)[:_CANDIDATES]], trials)

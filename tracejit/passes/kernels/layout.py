@@ -10,13 +10,42 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tracejit.errors import Source
+from tracejit.ir.arithmetic import (
+    WARPGROUP_LINE,
+    Arithmetic,
+    arithmetic,
+    contiguous_last,
+    left_matrix,
+    multiplications,
+    packs_by_depth,
+    rejoined,
+    rounded_to_tf32,
+    split,
+)
 from tracejit.ir.graph import ArrayType
-from tracejit.ir.index import Index, Variable, ceil_divide, dense_strides, round_up, volume
+from tracejit.ir.index import Index, Variable, ceil_divide, dense_strides, position, round_up, unravel, volume
 from tracejit.ir.locality import contiguous_axis, rough_stride
-from tracejit.ir.loops import Buffer, Expression, Kernel, Load, Rewriter, Role, accesses, single
+from tracejit.ir.loops import (
+    Buffer,
+    Expression,
+    Kernel,
+    Load,
+    Rewriter,
+    Role,
+    Statement,
+    Step,
+    accesses,
+    every,
+    literal,
+    select,
+    single,
+    within,
+)
 from tracejit.ir.target import CudaTarget, Target
 
 _ROWS_WORTH_PACKING = 1024
+_ROWS_WORTH_WGMMA = 512
+_WORTH_A_LAUNCH = 1 << 27  # multiply-adds
 _POINTS_WORTH_REARRANGING = 1 << 18
 _LEAST_REUSE = 16
 _MOST_REARRANGED = 4
@@ -60,6 +89,10 @@ def pack_operands(kernels: list[Kernel], target: Target) -> list[Kernel]:
                 read.offset.stride(product.column) not in (0, 1) and 1 not in map(read.offset.stride, runs)
                 for read in reads
             )
+            if isinstance(target, CudaTarget) and packs_by_depth(product, target):
+                is_reused = volume(product.rows) >= _ROWS_WORTH_WGMMA and multiplications(product) >= _WORTH_A_LAUNCH
+                result += _packed_by_depth(kernel, target) if constant or is_reused else [kernel]
+                continue
             if constant or (scattered and volume(product.rows) >= _ROWS_WORTH_PACKING):
                 result += _packed(kernel, target)
                 continue
@@ -109,3 +142,27 @@ def _packed(kernel: Kernel, target: Target) -> list[Kernel]:
     column = Index.of(product.column)
     coordinates = (*map(Index.of, batch), column // width, *map(Index.of, product.depth), column % width)
     return [pack, replace(kernel, product=replace(product, right=Load(buffer, coordinates), packed=True))]
+
+
+def _packed_by_depth(kernel: Kernel, target: CudaTarget) -> list[Kernel]:
+    """Lay the right operand out as [..., column, flattened depth], in TF32 or as its two parts, with zeros after it."""
+    product = kernel.product
+    assert product is not None
+    depth, dtype = contiguous_last(product.depth, left_matrix(product), product.right), product.right.dtype
+    used = product.right.variables.union(*[limit.variables for limit in kernel.dynamic_bounds.values()])
+    outer = [*[variable for variable in product.batch if variable in used], product.column]
+    shape = (*[variable.extent for variable in outer], round_up(volume(depth), WARPGROUP_LINE // dtype.itemsize))
+    present = [within(limit - Index.of(v) - 1, max(limit.high, 1)) for v, limit in kernel.dynamic_bounds.items()]
+    value, axes, along = select(every(present), product.right, literal(0, dtype)), depth, position(depth)
+    if shape[-1] > volume(depth):
+        axes = [Variable(shape[-1])]
+        along = Index.of(axes[0])
+        value = Rewriter(dict(zip(depth, unravel(along % volume(depth), [v.extent for v in depth]))))(value)
+        value = select(within(along, volume(depth)), value, literal(0, dtype))
+    parts = split(value) if arithmetic(product, target) is Arithmetic.SPLIT else (rounded_to_tf32(value),)
+    buffers = [Buffer(ArrayType(shape, dtype), strides=dense_strides(shape)) for _ in parts]
+    stores = [Statement(Load(buffer, (*map(Index.of, outer), along)), part) for buffer, part in zip(buffers, parts)]
+    pack = Kernel((*outer, *axes), (), (Step(False, tuple(stores)),), _packing(kernel))
+    loads = [Load(buffer, (*map(Index.of, outer), position(depth))) for buffer in buffers]
+    right = rejoined(*loads) if loads[1:] else loads[0]
+    return [pack, replace(kernel, product=replace(product, depth=tuple(depth), right=right, packed=True))]

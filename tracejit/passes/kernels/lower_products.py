@@ -70,7 +70,7 @@ def lower_product(
         return [_as_reduction(form, buffer, element)]
     if isinstance(op, ops.Contract) and _are_small_products(form):
         return [_as_reduction(form, buffer, element)]
-    if precision == "default" and (not isinstance(op, ops.Conv) or op.geometry.exact):
+    if precision == "default" and isinstance(op, ops.Conv) and op.geometry.exact:
         precision = "highest"
     form = replace(form, precision=precision, half_operands=wanted.half_operands)
     # Parts cost a second kernel, which only a sum over many examples repays.

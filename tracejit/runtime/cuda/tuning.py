@@ -1,37 +1,95 @@
-"""Runs the candidates for a kernel on stand-in data."""
+"""Runs the candidates for a kernel on stand-in data, to check them against each other and to time them."""
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
+import numpy as np
+
+from tracejit.ir.dtypes import is_float
 from tracejit.ir.executable import Code
+from tracejit.ir.loops import Buffer
 from tracejit.ir.plan import Launch
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
 from tracejit.runtime.cuda.launch import CudaGraph, LoadedCubin
 from tracejit.runtime.cuda.memory import Allocation
 
-_TIMED_RUNS = 5
+_ROUNDS = 3
+_RUNS = 3  # in a round
+_PERIOD = 65_521  # elements of random data, which then repeat. It is prime, so that no two rows are alike
+_COMPARED_BYTES = 1 << 21  # at each end of a result
+_LEAD = 8  # elements, by multiples of which a stand-in is shifted, so that it is aligned as the real buffer is
 
 
-def time_kernel(launch: Launch, code: Code) -> float:
-    """Return milliseconds for the quickest of a few runs, since another process on the card may hold up any one.
+@cache
+def _pattern(dtype: np.dtype) -> np.ndarray:
+    """Return random elements. Integers may be indices, which kernels clamp, so any are safe."""
+    generator = np.random.default_rng(0)
+    return (generator.standard_normal(_PERIOD) if is_float(dtype) else generator.integers(0, 4096, _PERIOD)).astype(
+        dtype
+    )
 
-    The buffers are stand-ins. Indices are clamped, so any contents are safe.
+
+class _StandIn:
+    """Memory in place of a buffer."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self._dtype, (low, high) = buffer.type.dtype, buffer.reach
+        lead = -(low // _LEAD) * _LEAD
+        self._size = (lead + high + 1) * self._dtype.itemsize
+        self._memory = Allocation(self._size)
+        self.address = self._memory.address + lead * self._dtype.itemsize
+        self.fill()
+
+    def fill(self) -> None:
+        device, start, pattern = gpu(), self._memory.address, _pattern(self._dtype)
+        done = min(pattern.nbytes, self._size)
+        device.call("cuMemcpyHtoDAsync", start, pattern.ctypes.data, done, HOME_STREAM)
+        while done < self._size:
+            device.call("cuMemcpyDtoDAsync", start + done, start, min(done, self._size - done), HOME_STREAM)
+            done *= 2
+
+    def sample(self) -> bytes:
+        ends = np.empty((2, size := min(self._size, _COMPARED_BYTES)), np.uint8)
+        for end, offset in zip(ends, (0, self._size - size)):
+            gpu().call("cuMemcpyDtoHAsync", end.ctypes.data, self._memory.address + offset, size, HOME_STREAM)
+        gpu().call("cuStreamSynchronize", HOME_STREAM)
+        return ends.tobytes()
+
+
+def trials(launch: Launch, codes: Sequence[Code]) -> list[float | None]:
+    """Return each candidate's time in milliseconds, or None if its result has other bits than the first one's.
+
+    So whichever is chosen, the program's results are the same.
     """
-    device, kernel = gpu(), LoadedCubin(code)
-    buffers = list(dict.fromkeys(buffer for buffer, _ in launch.arguments))
-    with device.current():
-        memory = [Allocation(b.type.dtype.itemsize * (b.reach[1] - b.reach[0] + 4)) for b in buffers]
-        for block in memory:
-            device.call("cuMemsetD8Async", block.address, 0x3C, block.size, HOME_STREAM)  # zeros would run faster
-        bases = [m.address - b.reach[0] // 4 * 4 * b.type.dtype.itemsize for m, b in zip(memory, buffers)]
-        arguments = [(buffers.index(b), offset * b.type.dtype.itemsize) for b, offset in launch.arguments]
-        graph = CudaGraph([kernel], [[*arguments, (0, 0)]])
-        events = [device.call("cuEventCreate", 0) for _ in range(_TIMED_RUNS + 1)]
-        for event in events:  # the first run only warms up
-            graph.launch(bases, HOME_STREAM)
-            device.call("cuEventRecord", event, HOME_STREAM)
-        device.call("cuEventSynchronize", events[-1])
-        elapsed = min(device.call("cuEventElapsedTime", *pair) for pair in itertools.pairwise(events))
-        device.release(*[("cuEventDestroy", event) for event in events])
-    return elapsed
+    stored = {access.buffer for access in launch.kernel.writes}
+    with gpu().current():
+        memory = {buffer: _StandIn(buffer) for buffer in dict.fromkeys(buffer for buffer, _ in launch.arguments)}
+        results = {
+            memory[b]: None for parameter, (b, _) in zip(launch.parameters, launch.arguments) if parameter in stored
+        }
+        row = [(0, memory[b].address + offset * b.type.dtype.itemsize) for b, offset in launch.arguments]
+        runs = [partial(CudaGraph([LoadedCubin(code)], [[*row, (0, 0)]]).launch, [0], HOME_STREAM) for code in codes]
+        samples = []
+        for run in runs:
+            for result in results:
+                result.fill()
+            run()
+            samples.append([result.sample() for result in results])
+        return [time if sample == samples[0] else None for time, sample in zip(_times(runs), samples)]
+
+
+def _times(runs: Sequence[Callable[[], object]]) -> list[float]:
+    """Return the time of each one's quickest round, since another process on the card may hold up any one."""
+    device = gpu()
+    events = [device.call("cuEventCreate", 0) for _ in range(_ROUNDS * len(runs) + 1)]
+    for event, run in zip(events, [runs[0], *[*runs] * _ROUNDS]):  # the first round only keeps the card busy
+        for _ in range(_RUNS):
+            run()
+        device.call("cuEventRecord", event, HOME_STREAM)
+    device.call("cuEventSynchronize", events[-1])
+    elapsed = [device.call("cuEventElapsedTime", *pair) / _RUNS for pair in itertools.pairwise(events)]
+    device.release(*[("cuEventDestroy", event) for event in events])
+    return [min(elapsed[number :: len(runs)]) for number in range(len(runs))]

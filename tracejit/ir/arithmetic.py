@@ -1,0 +1,114 @@
+"""How a GPU multiplies the operands of a product. The choice depends on the product and the card, never on timing.
+
+Split TF32 writes each float32 as the sum of two TF32 numbers, and adds three of the four products of those parts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import Enum
+
+from tracejit.ir.dtypes import FLOAT32, is_half
+from tracejit.ir.graph import BOOL
+from tracejit.ir.index import Variable, volume
+from tracejit.ir.loops import Apply, Expression, Product, Rewriter, accesses, literal, select
+from tracejit.ir.target import CudaTarget
+
+# Operands are multiplied by this before they are split, so that no part of any float32 is subnormal.
+SPLIT_SCALE = 2.0**24
+WARPGROUP_LINE = 128  # bytes in a line of a tile that wgmma reads
+
+_WORTH_SPLITTING = 1 << 22  # multiply-adds
+_SHALLOWEST_SPLIT = 16
+_NARROWEST_WARPGROUP = 32
+_LONG_RUN = 8
+
+
+class Arithmetic(Enum):
+    FMA = "fused multiply-adds"
+    DOUBLE = "float64 on tensor cores"
+    SPLIT = "split TF32"
+    TF32 = "TF32"
+    HALF = "16-bit floats on tensor cores"
+
+
+def multiplications(product: Product) -> int:
+    return volume((*product.batch, *product.rows, product.column, *product.depth))
+
+
+def arithmetic(product: Product, target: CudaTarget) -> Arithmetic:
+    if target.capability < (8, 0):
+        return Arithmetic.FMA
+    if is_half(product.left.dtype):
+        return Arithmetic.HALF
+    if product.left.dtype == FLOAT32 and product.precision == "fast":
+        return Arithmetic.TF32
+    # Only the tensor cores of data-centre cards have float64, or are over three times as fast as FMA in TF32.
+    if target.capability not in ((8, 0), (9, 0), (10, 0)):
+        return Arithmetic.FMA
+    if product.left.dtype != FLOAT32:
+        return Arithmetic.DOUBLE
+    is_large = multiplications(product) >= _WORTH_SPLITTING and volume(product.depth) >= _SHALLOWEST_SPLIT
+    return Arithmetic.SPLIT if is_large and product.precision == "default" else Arithmetic.FMA
+
+
+def has_warpgroups(target: CudaTarget) -> bool:
+    """Return whether the card has wgmma, which only Hopper does."""
+    return target.capability == (9, 0)
+
+
+def packs_by_depth(product: Product, target: CudaTarget) -> bool:
+    """Return whether packing the right operand prepares it for wgmma.
+
+    That instruction reads TF32 straight from shared memory, and only along the depth.
+    """
+    in_tf32 = arithmetic(product, target) in (Arithmetic.TF32, Arithmetic.SPLIT)
+    return in_tf32 and has_warpgroups(target) and product.column.extent >= _NARROWEST_WARPGROUP
+
+
+def left_matrix(product: Product) -> Expression:
+    """Return the left operand over the product's own variables."""
+    return Rewriter(dict(zip(product.left_axes, product.left_index)))(product.left)
+
+
+def contiguous_last(variables: Sequence[Variable], *operands: Expression) -> list[Variable]:
+    """Return the variables with the contiguous one last.
+
+    The order of a flattened axis is free, so the variable that memory runs along goes innermost.
+    """
+
+    def merit(variable: Variable) -> list[bool]:
+        strides = [[read.offset.stride(variable) for read in accesses([operand])] for operand in operands]
+        return [variable.extent >= _LONG_RUN and 1 in found for found in strides]
+
+    return sorted(variables, key=merit)
+
+
+def _apply(name: str, *operands: Expression | float) -> Expression:
+    return Apply(name, FLOAT32, tuple(literal(x, FLOAT32) if isinstance(x, float) else x for x in operands))
+
+
+def _is_finite(x: Expression) -> Expression:
+    return Apply("less", BOOL, (_apply("absolute", x), literal(float("inf"), FLOAT32)))
+
+
+def _leading_bits(x: Expression) -> Expression:
+    """Return x rounded to TF32's 11 bits by Veltkamp's method, which gives NaN near overflow."""
+    shifted = _apply("multiply", x, 2.0**13 + 1)
+    return _apply("subtract", shifted, _apply("subtract", shifted, x))
+
+
+def rounded_to_tf32(x: Expression) -> Expression:
+    """Return x with the digits of TF32. A tensor core would truncate it, which biases long sums."""
+    return select(_is_finite(high := _leading_bits(x)), high, x)
+
+
+def split(x: Expression) -> tuple[Expression, Expression]:
+    """Return the high and low parts of x * SPLIT_SCALE. Where that is too large, they are NaN and x itself."""
+    high = _leading_bits(scaled := _apply("multiply", x, SPLIT_SCALE))
+    return high, select(_is_finite(high), _apply("subtract", scaled, high), x)
+
+
+def rejoined(high: Expression, low: Expression) -> Expression:
+    """Return exactly the number that was `split`."""
+    return select(_is_finite(high), _apply("multiply", _apply("add", high, low), 1 / SPLIT_SCALE), low)
