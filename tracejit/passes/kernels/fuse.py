@@ -61,11 +61,11 @@ def fuse(kernels: list[Kernel], wanted: Parallelism) -> tuple[list[Kernel], list
     written_by: dict[Buffer, Source] = {}
     refusals = []
     for kernel in kernels:
-        written = kernel.writes[0].buffer
+        written = list(dict.fromkeys(access.buffer for access in kernel.writes))
         read = list(dict.fromkeys(a.buffer for a in sorted(kernel.reads, key=lambda a: -a.buffer.type.size)))
         producers = sorted({writer[b] for b in read if b in writer}, key=lambda group: -group.position)
         siblings = [group for buffer in read for group in readers[buffer][: -_SIBLINGS - 1 : -1]]
-        needs = {*producers, *readers[written], *([writer[written]] if written in writer else [])}
+        needs = {*producers, *[g for b in written for g in readers[b]], *[writer[b] for b in written if b in writer]}
         reasons: dict[_Group, tuple] = {}
         for group in dict.fromkeys(producers + [group for group in siblings if not group.kernel.product]):
             try:
@@ -91,7 +91,8 @@ def fuse(kernels: list[Kernel], wanted: Parallelism) -> tuple[list[Kernel], list
         group.needs |= needs - {group}
         for buffer in read:
             readers[buffer].append(group)
-        writer[written], written_by[written], readers[written] = group, _last_source(kernel), []
+        for buffer in written:
+            writer[buffer], written_by[buffer], readers[buffer] = group, _last_source(kernel), []
     return [replace(g.kernel, group=g.name, stages=_stages(g.kernel)) for g in order], refusals
 
 
