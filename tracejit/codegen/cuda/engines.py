@@ -11,7 +11,7 @@ from tracejit.codegen.cuda.tiles import Tiles
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, constant, fma, loop
 from tracejit.ir.arithmetic import SPLIT_SCALE, Arithmetic
-from tracejit.ir.dtypes import is_half, working_dtype
+from tracejit.ir.dtypes import FLOAT32, is_half, working_dtype
 
 Table = list[list[Vector]]  # a value for each of a thread's rows and columns
 
@@ -42,6 +42,9 @@ class Engine:
     def _worker(self, number: Vector) -> tuple[Vector, Vector]:
         across = self._tiles.workers_across
         return number >> across.bit_length() - 1, number & across - 1
+
+    def prepare(self, staged: Sequence[Pointer]) -> None:
+        """Get ready for the tiles that `multiply` is given next."""
 
     def multiply(self, staged: Sequence[Pointer]) -> None:
         """Add the product of these tiles, one of each operand."""
@@ -84,11 +87,8 @@ class TensorEngine(Engine):
             self._corner[1] + self._member * 2 + (c + n) for c in range(0, self._spans[1], 8) for n in (0, 1)
         ]
 
-    def _matrices(self, side: int, tile: Pointer, start: int, depth: int) -> list[list[Vector]]:
-        """Return this thread's word of the four matrices at (start, depth), then 8 further, then both again deeper.
-
-        There is one list of four, or in split TF32 one of high parts and one of low.
-        """
+    def _matrices(self, side: int, tile: Pointer, start: int, depth: int) -> list[Vector]:
+        """Return this thread's word of the four matrices at (start, depth), then 8 further, then both again deeper."""
         operand, thread = self._operands[side], self._scope.thread
         corner, deeper = self._corner[side] + start, self._step // 2
         if operand.deep and self._method is not Arithmetic.DOUBLE:
@@ -100,10 +100,14 @@ class TensorEngine(Engine):
         else:
             places = [(corner + self._group + n, self._member + (depth + d)) for d in (0, deeper) for n in (0, 8)]
             words = [operand.at(tile, *place).load() for place in places]
+        return words
+
+    def _parts(self, words: list[Vector]) -> list[list[Vector]]:
+        """Return a fragment as the tensor cores take it: in one part, or in split TF32 as a high and a low one."""
         if self._method is Arithmetic.TF32:
-            return [[tensor_cores.to_tf32(word.view(operand.dtype), self._scope.capability) for word in words]]
+            return [[tensor_cores.to_tf32(word.view(FLOAT32), self._scope.capability) for word in words]]
         if self._method is Arithmetic.SPLIT:
-            parts = [tensor_cores.split_tf32(word.view(operand.dtype) * SPLIT_SCALE) for word in words]
+            parts = [tensor_cores.split_tf32(word.view(FLOAT32) * SPLIT_SCALE) for word in words]
             return [list(each) for each in zip(*parts)]
         return [words]
 
@@ -122,10 +126,10 @@ class TensorEngine(Engine):
     def multiply(self, staged: Sequence[Pointer]) -> None:
         (left, right), totals = staged, read(self._sums)
         for depth in range(0, self._tiles.depth, self._step):
-            quads = [self._matrices(1, right, start, depth) for start in range(0, self._spans[1], 16)]
+            quads = [self._parts(self._matrices(1, right, start, depth)) for start in range(0, self._spans[1], 16)]
             columns = [[part[half::2] for part in quad] for quad in quads for half in (0, 1)]
             for start, upper, lower in zip(range(0, self._spans[0], 16), totals[::2], totals[1::2]):
-                rows = self._matrices(0, left, start, depth)
+                rows = self._parts(self._matrices(0, left, start, depth))
                 for number, fragment in enumerate(columns):
                     pair = slice(2 * number, 2 * number + 2)
                     result = self._accumulated(rows, fragment, upper[pair] + lower[pair])
@@ -142,6 +146,7 @@ class WarpgroupEngine(TensorEngine):
     def __init__(self, scope: CudaScope, tiles: Tiles, method: Arithmetic, operands: Sequence[Operand]) -> None:
         super().__init__(scope, tiles, method, operands)
         self._running = self.zeros() if method is Arithmetic.SPLIT else self._sums
+        self._fragments: list[list[StackSlot]] = []
 
     def _assign(self) -> None:
         super()._assign()
@@ -169,10 +174,24 @@ class WarpgroupEngine(TensorEngine):
         moved = operand.dtype.itemsize * (1 if operand.deep else operand.pitch)
         return [described + (depth * moved >> 4) for depth in range(0, self._tiles.depth, self._step)]
 
-    def _settle(self) -> None:
-        """Wait for the tensor cores. They truncate their sums, so in split TF32 each tile's is added up apart."""
-        self._hold(tensor_cores.await_products(self._held(), leaving=0))
-        if self._running is not self._sums:
+    def prepare(self, staged: Sequence[Pointer]) -> None:
+        """Load the left operand's next fragments while the tensor cores work, and then wait for those."""
+        if self._method is Arithmetic.HALF:
+            return
+        depths = range(0, self._tiles.depth, self._step)
+        words = [word for s in self._starts for depth in depths for word in self._matrices(0, staged[0], s, depth)]
+        # The fragments before are in use until the wait, so these are rounded or split, into their registers, after it.
+        held = self._held()
+        if self._fragments:
+            waited = tensor_cores.await_products(held + words, leaving=0)
+            held, words = waited[: len(held)], waited[len(held) :]
+        parts = [part for start in range(0, len(words), 4) for part in self._parts(words[start : start + 4])]
+        if not self._fragments:
+            self._fragments = [[StackSlot(word) for word in part] for part in parts]
+            return
+        self._hold(held)
+        write(self._fragments, parts)
+        if self._running is not self._sums:  # tensor cores truncate their sums, so each tile's is added up apart
             write(self._sums, [[a + b for a, b in zip(*rows)] for rows in zip(read(self._sums), read(self._running))])
 
     def multiply(self, staged: Sequence[Pointer]) -> None:
@@ -182,9 +201,8 @@ class WarpgroupEngine(TensorEngine):
             first = (self._scope.thread >> 7) * 64
             left = [[[[each]] for each in self._described(0, staged[0], first + start)] for start in self._starts]
         else:
-            left = [[self._matrices(0, staged[0], start, depth) for depth in depths] for start in self._starts]
-            self._settle()  # the last tile's fragments are in use until then
-            left = [[[tensor_cores.copied(part) for part in parts] for parts in block] for block in left]
+            parts = iter(read(self._fragments))
+            left = [[[next(parts) for _ in right] for _ in depths] for _ in self._starts]
         held, count = tensor_cores.begin_products(self._held()), 2 * len(self.columns)
         pairs = [(1, 0), (0, 1), (0, 0)] if is_split else [(0, 0)]
         for number, (ours, theirs, step) in enumerate((*pair, step) for pair in pairs for step in range(len(depths))):
@@ -201,7 +219,8 @@ class WarpgroupEngine(TensorEngine):
         self._hold(tensor_cores.await_products(held, leaving=1) if self._method is Arithmetic.HALF else held)
 
     def finish(self) -> Table:
-        self._settle()
+        if self._method is Arithmetic.HALF:
+            self._hold(tensor_cores.await_products(self._held(), leaving=0))
         return super().finish()
 
 

@@ -77,33 +77,41 @@ class ProductTemplate:
         count = scope.count(
             operands[0].block, limit and (limit * volume(self._depth[1:]) + tiles.depth - 1) // tiles.depth
         )
-        ahead = tiles.stages - (2 if tiles.engine == "wgmma" else 1)  # wgmma is still reading the tile before
+        ahead = tiles.stages - (tiles.engine == "wgmma")  # which is still reading a tile while the next is fetched
+        last = intrinsic("smax", scope.number(count) - 1, 0)
 
         def slots(block: Vector) -> list[Pointer]:
             stage = block.like(builder.urem(block.value, block.constant(tiles.stages).value))
             return [ring + stage * operand.elements for ring, operand in zip(rings, operands)]
 
         def fetch(block: Vector) -> None:
-            with builder.if_then((block < count).value):
+            with builder.if_then((block <= last).value):
                 self._stage(scope, block, slots(block))
             if self._asynchronous:
                 tensor_cores.commit_copies(builder)  # even an empty group, so that the waits below can count
 
-        with loop(builder, scope.number(0), ahead) as block:
-            fetch(block)
-        with loop(builder, scope.number(0), count) as block:
+        def await_tile(leaving: int) -> None:
             if self._asynchronous:
-                tensor_cores.wait_for_copies(builder, leaving=ahead - 1)
+                tensor_cores.wait_for_copies(builder, leaving)
             if tiles.engine == "wgmma":
                 tensor_cores.publish_shared(builder)
-            # This block has arrived for every thread, and all are done with the slot that is filled next.
             barrier(builder)
-            fetch(block + ahead)
+
+        with loop(builder, scope.number(0), ahead) as block:
+            fetch(block)
+        await_tile(leaving=ahead - 1)
+        engine.prepare(rings)
+        with loop(builder, scope.number(0), count) as block:
+            tensor_cores.keep_rolled(builder)
             engine.multiply(slots(block))
+            await_tile(leaving=ahead - 2)  # after which all are done with the slot that is filled next
+            fetch(block + ahead)
+            engine.prepare(slots(intrinsic("smin", block + 1, last)))
         sums = engine.finish()
         if self._method is Arithmetic.SPLIT:
             sums = self._guarded(scope, engine, sums, rings, count)
-        barrier(builder)
+        else:
+            barrier(builder)
         self._epilogue(scope, engine, sums, replace(rings[-1], dtype=sums[0][0].dtype))
 
     def _stage(self, scope: CudaScope, block: Vector, slots: Sequence[Pointer]) -> None:

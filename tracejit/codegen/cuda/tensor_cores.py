@@ -159,11 +159,6 @@ def await_products(held: Sequence[Vector], leaving: int) -> list[Vector]:
     return _statement(f"wgmma.wait_group.sync.aligned {leaving};", held, [], in_place=True)
 
 
-def copied(words: Sequence[Vector]) -> list[Vector]:
-    """Return the words in other registers, written here and no earlier."""
-    return [assembly(word.builder, "mov.b32 $0, $1;", [WORD], word.value)[0] for word in words]
-
-
 def keep_rolled(builder: ir.IRBuilder) -> None:
     """Ask the assembler not to unroll the loop whose body begins here."""
     assembly(builder, ".pragma \\22nounroll\\22;", [])
