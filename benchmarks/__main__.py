@@ -1,6 +1,7 @@
 """Time tracejit beside its peers. The exit status is 1 if an engine failed or gave a wrong result.
 
-On the GPU, a peer that fails is reported and skipped, and only a failure of tracejit gives that status.
+On the GPU, a peer that fails is reported and skipped, and only a failure of tracejit gives that status. A run that
+its budget or a signal cuts short has status 3.
 """
 
 import argparse
@@ -11,13 +12,15 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.engines import ENGINES
-from benchmarks.gpu import timing as gpu_timing
+from benchmarks.gpu import report as gpu_report
+from benchmarks.gpu import results as gpu_results
 from benchmarks.results import Results, merge
 from benchmarks.run import EXTRAS, run_on_cpu
 from benchmarks.timing import ROUNDS, TURN_SECONDS
 from benchmarks.workloads import SMALL, WORKLOADS, Workload
 
-GPU_ROUNDS = 7
+GPU_BUDGET_SECONDS = 420
+GPU_TURN_SECONDS = 0.02
 QUICK_ROUNDS = 3
 
 
@@ -35,25 +38,25 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     add("--skip", action="extend", nargs="+", metavar="NAME", help="the same, to leave out")
     add("--list", action="store_true", help="print the chosen workloads, and run nothing")
     add("--threads", type=int, default=len(usable_cores()), metavar="N", help="default: %(default)s")
-    add("--rounds", type=int, metavar="N", help=f"turns of each engine; default: {ROUNDS}, or {GPU_ROUNDS} on the GPU")
+    add("--rounds", type=int, metavar="N", help=f"turns of each engine; default: {ROUNDS}")
+    add("--seconds", type=float, metavar="S", help=f"of a turn; default: {TURN_SECONDS}, or {GPU_TURN_SECONDS} on cuda")
+    add("--engines", nargs="+", metavar="NAME", help="default: all, but no JAX on the GPU; tracejit always runs")
+    add("--merge", type=Path, nargs="+", metavar="FILE", help="run nothing, and report on these JSON files")
     add("--json", type=Path, metavar="FILE", help="also write every measurement here")
     add = parser.add_argument_group("with --device cpu").add_argument
     only_for = {
         "cpu": [
-            add("--engines", nargs="+", choices=list(ENGINES), help="default: all; tracejit always runs"),
             add("--extras", nargs="*", choices=EXTRAS, help="default: all, but growth only in a whole run"),
             add("--quick", action="store_true", help=f"by default no peers, no extras and {QUICK_ROUNDS} rounds"),
-            add("--seconds", type=float, metavar="S", help=f"the length of a turn; default: {TURN_SECONDS}"),
             add("--small", action="store_true", help="small sizes, which show only that everything works"),
             add("--keep", type=Path, metavar="DIR", help="reuse compiled code and references; no cold times"),
             add("--chart", type=Path, metavar="FILE", help="draw the ratios in this .svg or .png file"),
-            add("--merge", type=Path, nargs="+", metavar="FILE", help="run nothing, and report on these JSON files"),
         ]
     }
     add = parser.add_argument_group("with --device cuda").add_argument
-    budget = f"skip what does not fit; default: {gpu_timing.BUDGET_SECONDS}"
     only_for["cuda"] = [
-        add("--budget", type=float, metavar="SECONDS", help=budget),
+        add("--budget", type=float, metavar="SECONDS", help=f"end the run then; default: {GPU_BUDGET_SECONDS}"),
+        add("--profile", action="store_true", help="also print tracejit's time for each kernel"),
         add("--dry-run", action="store_true", help="try every engine's code on the CPU, at tiny sizes"),
     ]
     options = parser.parse_args()
@@ -67,15 +70,23 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
 def complete(options: argparse.Namespace) -> None:
     """Fill in the defaults that depend on other options. Raises ValueError for a mistake."""
     if options.rounds is None:
-        options.rounds = GPU_ROUNDS if options.device == "cuda" else QUICK_ROUNDS if options.quick else ROUNDS
+        options.rounds = QUICK_ROUNDS if options.quick else ROUNDS
     if options.seconds is None:
-        options.seconds = TURN_SECONDS
-    if options.engines is None:
-        options.engines = [] if options.quick else list(ENGINES)
+        options.seconds = GPU_TURN_SECONDS if options.device == "cuda" else TURN_SECONDS
+    if options.budget is None:
+        options.budget = GPU_BUDGET_SECONDS
+    known, usual = list(ENGINES), [] if options.quick else list(ENGINES)
+    if options.device == "cuda":
+        from benchmarks.gpu import engines as gpu_engines
+
+        known, usual = list(gpu_engines.ENGINES), list(gpu_engines.PYTORCH)
+    options.engines = options.engines or usual
+    if unknown := [name for name in options.engines if name not in known]:
+        raise ValueError(f"--engines {unknown[0]}: choose from {', '.join(known)}")
     if options.extras is None:
         options.extras = [] if options.quick else [each for each in EXTRAS if each != "growth" or not options.only]
     for name in "budget", "seconds":
-        if (seconds := getattr(options, name)) is not None and not 0 < seconds < 1e6:
+        if not 0 < getattr(options, name) < 1e6:
             raise ValueError(f"--{name} must be a positive number of seconds")
     if options.threads < 1 or options.rounds < 1:
         raise ValueError("--threads and --rounds must be at least 1")
@@ -131,12 +142,16 @@ def main() -> int:
     try:
         complete(options)
         workloads = choose(options)
-        merged = merge(options.merge) if options.merge else None
+        merged = (gpu_results.merge if options.device == "cuda" else merge)(options.merge) if options.merge else None
     except ValueError as error:
         parser.error(str(error))
     if options.list:
         print("\n".join(f"{workload.suite:12}{workload.name}" for workload in workloads))
         return 0
+    if merged and options.device == "cuda":
+        merged.save(options.json)
+        print(gpu_report.whole(merged))
+        return gpu_results.exit_status(merged)
     if merged:
         print(report.whole(merged))
         return conclude(options, merged)

@@ -120,7 +120,7 @@ class Inference(Network):
 class Training(Network, TrainingStep):
     # Flipped activations add up over the layers: in ResNet-50, every engine in float32 is a few percent from float64.
     gradient_tolerance: ClassVar[float] = 0.2
-    peers = (TORCH, TORCH_COMPILE, JAX)
+    peers: ClassVar[tuple[str, ...]] = (TORCH, TORCH_COMPILE, JAX)
 
     def inputs(self) -> list[np.ndarray]:
         """Return a batch and its targets.

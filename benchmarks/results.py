@@ -40,7 +40,7 @@ class Results:
         try:
             return cls(**json.loads(file.read_text()))
         except (OSError, TypeError, ValueError) as error:
-            raise ValueError(f"{file} cannot be read as the --json output of a run on the CPU: {error}") from None
+            raise ValueError(f"{file} cannot be read as the --json output of a run: {error}") from None
 
 
 def merge(files: list[Path]) -> Results:

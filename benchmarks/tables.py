@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.engines import ENGINES, OURS
+from benchmarks.gpu import results as gpu
 from benchmarks.programs import JAX, NUMBA, NUMPY, ONNX_RUNTIME, TORCH, TORCH_COMPILE
 from benchmarks.report import MEGABYTE, engine_figure, lacks_peers
 from benchmarks.results import Results, Row, mean_ratio, merge, ratio_to
@@ -167,12 +168,42 @@ def lengths(programs: dict[str, dict[str, Row]]) -> str:
     return markdown(["Program", *(f"{int(count):,}" for count in counts), "Kernels"], rows)
 
 
+def gpu_machine(results: Results) -> str:
+    """Describe the GPU and the versions of everything that was timed on it."""
+    first = results.runs[0]
+    versions = {name: version for run in results.runs for name, version in run["versions"].items()}
+    bandwidth = median(run["copy_bandwidth"] for run in results.runs if run["copy_bandwidth"])
+    rows = [
+        ("GPU", f"{first['device']}, which copies {bandwidth / 1e9:,.0f} GB/s, read plus written"),
+        ("Processor", first["processor"]),
+        ("Python", first["python"]),
+        ("Packages", ", ".join(f"{name} {version}" for name, version in sorted(versions.items()))),
+        *(("Command", f"`{run['command']}`") for run in results.runs),
+    ]
+    return markdown(["Measured on", ", ".join(sorted({run["started"][:10] for run in results.runs}))], rows, labels=2)
+
+
+def gpu_timings(results: Results) -> str:
+    """Give each engine's microseconds on the GPU, the ratio to PyTorch's fastest mode, and tracejit's rate."""
+    engines = gpu.engines_of(results)
+
+    def cells(row: Row) -> list[str]:
+        times = [number(gpu.seconds_of(row, engine), 1e6) or gpu.absence(row, engine) for engine in engines]
+        return [row["name"], *times, ratio_cell(gpu.ratio(row), gpu.lacks_peers(row)), gpu.rate(results, row)]
+
+    titles = ["Workload", *(ENGINE_TITLES.get(engine, engine) for engine in engines), "Ratio", "Rate"]
+    mean = ["Geometric mean", *[""] * len(engines), ratio_cell(gpu.mean_ratio(results)), ""]
+    return markdown(titles, [*map(cells, results.workloads), mean])
+
+
 def tables(folder: Path = RECORDED) -> dict[str, str]:
     """Return every table by name. Raises ValueError if the measurements come from more than one machine."""
     results, length = merge([folder / "suites.json"]), json.loads((folder / "length.json").read_text())
     if length["processor"] != results.runs[0]["processor"]:
         raise ValueError(f"length.json and suites.json in {folder} come from different machines. Measure both on one.")
+    on_gpu = gpu.merge([folder / "gpu.json"]) if (folder / "gpu.json").exists() else None
     return {
+        **({"gpu_machine": gpu_machine(on_gpu), "gpu": gpu_timings(on_gpu)} if on_gpu else {}),
         **{table.__name__: table(results) for table in (machine, commands, summary, starts, memory)},
         **{suite: timings(rows) for suite, rows in results.suites.items()},
         "lengths": lengths(length["programs"]),

@@ -158,6 +158,8 @@ class Worker:
     It starts on the first request, and again after a crash, so that a crash costs only one workload.
     """
 
+    process_group: int | None = None  # as in subprocess.Popen
+
     def __init__(self, engine: str, threads: int, variables: dict[str, str] | None = None) -> None:
         self.engine = engine
         self.threads = threads
@@ -179,6 +181,7 @@ class Worker:
                 env=os.environ | self.settings(),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
+                process_group=self.process_group,
             )
         process = self._process
         assert process.stdin and process.stdout

@@ -1,7 +1,8 @@
-"""Check the CUDA back end on a real GPU in under eight minutes: versions, tests, compute-sanitizer and the benchmark.
+"""Check the CUDA back end on a real GPU in under ten minutes: versions, tests, compute-sanitizer and the benchmark.
 
 It uses this checkout and the packages already installed, and leaves the card's settings alone. Logs go to $OUT, or
-to a temporary folder. The exit status is 1 if a stage failed or overran.
+to a temporary folder. The exit status is 1 if a stage failed, overran or was cut short. A call for each `--only`
+stage gives each the whole time.
 """
 
 import argparse
@@ -10,25 +11,29 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-TOTAL_SECONDS = 465
+TOTAL_SECONDS = 570
 GRACE_SECONDS = 5
+# By exit status. The benchmark ends with 3 when its budget does.
+STATUSES = {None: "TIMED OUT", 0: "passed", 3: "CUT SHORT"}
 # Each process holds a CUDA context, which takes some hundreds of megabytes of the card.
 MOST_PROCESSES = 16
 
-PACKAGES = "numpy numba numba-cuda cuda-bindings torch triton jax pytest pytest-xdist".split()
+PACKAGES = "numpy numba numba-cuda cuda-bindings torch triton cupy-cuda13x jax pytest pytest-xdist".split()
 PYTEST_OPTIONS = ["-q", "--tb=short", "-p", "no:cacheprovider"]
-CUDA_TESTS = [*PYTEST_OPTIONS, "-k", "cuda", "tests", "--ignore", "tests/emulator"]
+CUDA_TESTS = [*PYTEST_OPTIONS, "-m", "gpu", "tests", "--ignore", "tests/emulator"]
 # These use shuffles, shared memory, scatter and both kinds of product. Each gets a process under each tool.
 SANITIZED = {
     "reductions": "test_programs and float32",
@@ -49,7 +54,7 @@ print(f"{gpu().name}, capability {gpu().target.capability}, driver for CUDA {gpu
 
 
 class Outcome(NamedTuple):
-    status: str  # "passed", "skipped", "FAILED" or "TIMED OUT"
+    status: str  # "passed", "skipped", "FAILED", "TIMED OUT" or "CUT SHORT"
     detail: str
 
 
@@ -73,8 +78,8 @@ def wait(processes: list[subprocess.Popen[bytes]], seconds: float) -> None:
             process.wait(max(0, deadline - time.monotonic()))
 
 
-def run(commands: dict[str, list[str]], logs: Path, seconds: float) -> list[tuple[Outcome, str]]:
-    """Run the commands side by side, each with a log of its name, and return their outcomes and output."""
+def run(commands: dict[str, list[str]], log: Path, seconds: float) -> list[tuple[Outcome, str]]:
+    """Run the commands side by side, and return their outcomes and output, all of which goes into `log` too."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",
@@ -83,19 +88,23 @@ def run(commands: dict[str, list[str]], logs: Path, seconds: float) -> list[tupl
     if len(commands) > 1 or "tests" in commands:
         environment |= dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
     processes = []
-    try:
-        for name, command in commands.items():
-            with (logs / f"{name}.log").open("wb") as log:
-                processes.append(
-                    subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log, process_group=0)
-                )
-        wait(processes, seconds)
-        codes = [process.poll() for process in processes]
-    finally:
-        stop([process for process in processes if process.poll() is None])
-    texts = [(logs / f"{name}.log").read_text(errors="replace") for name in commands]
-    statuses = ["TIMED OUT" if code is None else "FAILED" if code else "passed" for code in codes]
-    return [(Outcome(status, last_line(text)), text) for status, text in zip(statuses, texts)]
+    with tempfile.TemporaryDirectory() as folder:
+        # A lone command writes straight to the log, which then outlives this process being killed.
+        files = [log] if len(commands) == 1 else [Path(folder, name) for name in commands]
+        try:
+            for file, command in zip(files, commands.values()):
+                with file.open("wb") as out:
+                    processes.append(
+                        subprocess.Popen(command, cwd=ROOT, env=environment, stdout=out, stderr=out, process_group=0)
+                    )
+            wait(processes, seconds)
+            codes = [process.poll() for process in processes]
+        finally:
+            stop([process for process in processes if process.poll() is None])
+        texts = [file.read_text(errors="replace") for file in files]
+    if len(commands) > 1:
+        log.write_text("".join(f"== {name}\n{text}\n" for name, text in zip(commands, texts)))
+    return [(Outcome(STATUSES.get(code, "FAILED"), last_line(text)), text) for code, text in zip(codes, texts)]
 
 
 def combine(results: list[tuple[Outcome, str]]) -> Outcome:
@@ -118,7 +127,7 @@ def check_device(logs: Path, seconds: float) -> Outcome:
             versions.append(f"{name} absent")
     print(", ".join(versions))
     (logs / "versions.log").write_text("\n".join(versions) + "\n")
-    ((outcome, _),) = run({"device": [sys.executable, "-c", PROBE]}, logs, seconds)
+    ((outcome, _),) = run({"device": [sys.executable, "-c", PROBE]}, logs / "device.log", seconds)
     if outcome.detail.startswith("ModuleNotFoundError"):
         advice = "Choose a Python that has tracejit's packages: make gpu-check PYTHON=.venv/bin/python"
         return Outcome(outcome.status, f"{outcome.detail} in {sys.executable}. {advice}")
@@ -133,14 +142,14 @@ def check_tests(logs: Path, seconds: float) -> Outcome:
         commands = {"tests": [sys.executable, "-m", "pytest", *CUDA_TESTS, "-n", str(count), "--dist", "worksteal"]}
     else:
         commands = {f"tests-{n}": [sys.executable, __file__, "--shard", str(n), str(count)] for n in range(count)}
-    return combine(run(commands, logs, seconds))
+    return combine(run(commands, logs / "tests.log", seconds))
 
 
 def run_shard(position: int, count: int) -> int:
     import pytest
 
     class Shard:
-        @pytest.hookimpl(trylast=True)  # after -k has made its choice
+        @pytest.hookimpl(trylast=True)  # after -m has made its choice
         def pytest_collection_modifyitems(self, items: list[Any]) -> None:
             items[:] = items[position::count]
 
@@ -161,24 +170,25 @@ def check_sanitizer(logs: Path, seconds: float) -> Outcome:
         for name, chosen in SANITIZED.items():
             tests = [*PYTEST_OPTIONS, "tests/codegen/cuda/test_kernels.py", "-k", chosen]
             commands[f"{tool}-{name}"] = [*prefix, sys.executable, "-m", "pytest", *tests]
-    results = run(commands, logs, seconds)
+    results = run(commands, logs / "sanitizer.log", seconds)
     if all("Device not supported" in text for _, text in results):
         return Outcome("skipped", "compute-sanitizer does not support this device")
     return combine(results)
 
 
-def check_benchmark(logs: Path, seconds: float) -> Outcome:
+def check_benchmark(logs: Path, seconds: float, chosen: Sequence[str] = ()) -> Outcome:
     # The benchmark keeps to a budget of its own, so that it has time to say what it left out.
-    options = ["--device", "cuda", "--budget", f"{max(1, seconds - 15):.0f}", "--json", str(logs / "benchmark.json")]
-    ((outcome, text),) = run({"benchmark": [sys.executable, "-m", "benchmarks", *options]}, logs, seconds)
-    print("\n".join(line[:200] for line in text.splitlines()[-70:]))
-    return Outcome(outcome.status, next((line for line in text.splitlines() if "targets met" in line), outcome.detail))
+    options = ["--device", "cuda", "--budget", f"{max(1, seconds - 10):.0f}", "--json", str(logs / "benchmark.json")]
+    command = [sys.executable, "-m", "benchmarks", *options, *chosen]
+    ((outcome, text),) = run({"benchmark": command}, logs / "benchmark.log", seconds)
+    print("\n".join(line[:200] for line in text[max(0, text.rfind("The run took")) :].splitlines()[-70:]))
+    return outcome
 
 
 # Each stage and its limit in seconds. The benchmark gets whatever the others leave.
-STAGES: dict[str, tuple[Callable[[Path, float], Outcome], float]] = {
+STAGES: dict[str, tuple[Callable[..., Outcome], float]] = {
     "device": (check_device, 40),
-    "tests": (check_tests, 180),
+    "tests": (check_tests, 220),
     "sanitizer": (check_sanitizer, 60),
     "benchmark": (check_benchmark, TOTAL_SECONDS),
 }
@@ -187,6 +197,7 @@ STAGES: dict[str, tuple[Callable[[Path, float], Outcome], float]] = {
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=list(STAGES), help="a stage to run; may be repeated")
+    parser.add_argument("--benchmark", default="", metavar="OPTIONS", help='as in --benchmark="--only memory loops"')
     parser.add_argument("--shard", type=int, nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.shard:
@@ -201,7 +212,9 @@ def main() -> int:
             continue
         print(f"== {name}", flush=True)
         start = time.monotonic()
-        outcome = check(logs, min(limit, deadline - start))
+        if name == "benchmark":
+            check = partial(check, chosen=shlex.split(options.benchmark))
+        outcome = check(logs, deadline - start if options.only == [name] else min(limit, deadline - start))
         rows.append(f"{name:11}{outcome.status:11}{time.monotonic() - start:4.0f} s  {outcome.detail}")
         failed |= outcome.status not in ("passed", "skipped")
         # The tests would fall back on the emulator, and pass without having met a GPU.

@@ -1,1 +1,1 @@
-"""The GPU suites. `programs` and `training` say what is computed, and `run` leads the other modules."""
+"""The GPU suites. `workloads` lists what is computed, `timing` decides who runs when, and `run` leads them."""

@@ -3,6 +3,7 @@
 Every engine gets its data on the device, its images channels-last, and the same leave to use TF32.
 """
 
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,51 +12,58 @@ import numpy as np
 
 from benchmarks.engines import OURS
 from benchmarks.gpu import card
-from benchmarks.gpu.programs import GpuProgram
-from benchmarks.programs import Arrays
+from benchmarks.gpu.programs import GpuProgram, from_tensor, to_tensor
+from benchmarks.programs import JAX, TORCH, TORCH_COMPILE, Arrays
 
-REFERENCE = "reference"  # not an engine, but it too is given a process
-TORCH_COMPILE = ("torch.compile", "reduce-overhead")
+REFERENCE = "reference"  # not a library, but it too is given processes
+REDUCE_OVERHEAD = "reduce-overhead"
+PYTORCH = TORCH, TORCH_COMPILE, REDUCE_OVERHEAD
 
 
 class Prepared(NamedTuple):
     place: Callable[[np.ndarray], Any]  # makes a new copy of an input on the device
     call: Callable[..., Any]  # takes placed inputs, and may return before the work is done
     wait: Callable[[Any], object]  # takes the last call's result, and returns once every call is complete
-    fetch: Callable[[Any], np.ndarray]  # takes a result
+    fetch: Callable[[Any], np.ndarray]  # takes one array of a result
     set_state: Callable[[Arrays], object]
     get_state: Callable[[], Arrays]
+    profile: Callable[..., object] | None = None  # takes placed inputs, and returns the time of each kernel
+
+
+class Library(NamedTuple):
+    """What the engines that can share a process have in common."""
+
+    packages: tuple[str, ...]
+    device_name: Callable[[], str]  # raises if the library cannot use the GPU
+    release: Callable[[], object]  # gives back the device memory of earlier programs
 
 
 class Engine(NamedTuple):
     prepare: Callable[[GpuProgram, str], Prepared]
-    packages: tuple[str, ...]
-    device_name: Callable[[], str]  # raises if the library cannot use the GPU
+    library: str
 
 
-def environment(engine: str, device: str) -> dict[str, str]:
-    return {
+def environment(library: str, device: str, threads: int) -> dict[str, str]:
+    names = "TORCHINDUCTOR_COMPILE_THREADS", "TRACEJIT_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"
+    return dict.fromkeys(names, str(threads)) | {
         # The engines share the card, and JAX would take three quarters of it.
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         "JAX_PLATFORMS": device,
-        "TORCHINDUCTOR_COMPILE_THREADS": "4",
-        "TRACEJIT_DISABLE": "1" if engine == REFERENCE else "0",
+        "TRACEJIT_DISABLE": "1" if library == REFERENCE else "0",
     }
 
 
 def prepare_tracejit(program: GpuProgram, device: str) -> Prepared:
     import tracejit
 
-    weights, state = tracejit.freeze(program.weights()), {}
-
-    @tracejit.compile(strict=True, device=device, precision=program.precision)
-    def function(state: Any, *inputs: Any) -> Any:
-        return program.apply(np, state or weights, *inputs)
+    function = tracejit.compile(program.in_tracejit(), strict=True, device=device, precision=program.precision)
+    state: dict[str, Any] = {}
+    held = tracejit.freeze(weights) if (weights := program.weights()) else state
 
     def place(array: np.ndarray) -> Any:
-        if array.ndim == 4:
+        if array.ndim == 4 and program.has_images:
             array = np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1)
-        return tracejit.to_device(array, device)
+        return tracejit.to_device(array, device) if device == "cuda" else array.copy(order="K")
 
     def fetch(result: Any) -> np.ndarray:
         array = np.asarray(result)
@@ -64,11 +72,15 @@ def prepare_tracejit(program: GpuProgram, device: str) -> Prepared:
             raise TypeError("the result is not contiguous")
         return array
 
-    def set_state(arrays: Arrays) -> None:
-        state.update(tracejit.to_device({name: value.copy() for name, value in arrays.items()}, device))
-
-    wait = card.wait if device == "cuda" else lambda _: None
-    return Prepared(place, partial(function, state), wait, fetch, set_state, lambda: tracejit.to_device(state, "cpu"))
+    return Prepared(
+        place,
+        partial(function, held),
+        card.wait if device == "cuda" else lambda _: None,
+        fetch,
+        lambda arrays: state.update({name: place(value) for name, value in arrays.items()}),
+        lambda: {name: np.asarray(value) for name, value in state.items()},
+        partial(function.profile, held),
+    )
 
 
 def prepare_torch(mode: str | None, program: GpuProgram, device: str) -> Prepared:
@@ -80,39 +92,35 @@ def prepare_torch(mode: str | None, program: GpuProgram, device: str) -> Prepare
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = program.precision == "fast"
 
     def place(array: np.ndarray) -> Any:
-        layout = torch.channels_last if array.ndim == 4 else torch.contiguous_format
-        return torch.from_numpy(array).to(device, memory_format=layout, copy=True)
+        layout = torch.channels_last if array.ndim == 4 and program.has_images else torch.contiguous_format
+        return to_tensor(torch, array).to(device, memory_format=layout, copy=True)
 
-    state = {name: place(value) for name, value in program.state().items()}
-    function = program.torch_function(torch, device)
-    if mode:
-        import torch._inductor.config
-
-        # Earlier workloads would count towards the limit on recompiles, and keep their CUDA graphs' memory.
-        torch.compiler.reset()
+    def compile(function: Any) -> Any:
+        if mode is None:
+            return function
+        importlib.import_module("torch._inductor.config")
         # Freezing folds batch norm into the convolution, as tracejit.freeze does.
         torch._inductor.config.freezing = bool(program.weights())
-        for tensor in state.values():
+        for tensor in given.values():
             # A function that writes to its arguments gets a CUDA graph only if they never move.
             torch._dynamo.mark_static_address(tensor)
-        function = torch.compile(function, mode=mode, fullgraph=True, dynamic=False)
-    if device == "cuda":
-        torch.cuda.empty_cache()
+        compiled = torch.compile(function, mode=mode, fullgraph=True, dynamic=False)
 
-    def call_as_step(*inputs: Any) -> Any:
-        torch.compiler.cudagraph_mark_step_begin()
-        return function(state, *inputs)
+        def call_as_step(*arguments: Any) -> Any:
+            torch.compiler.cudagraph_mark_step_begin()
+            return compiled(*arguments)
 
-    def fetch(tensor: Any) -> np.ndarray:
-        return tensor.detach().cpu().numpy()
+        return call_as_step if mode == REDUCE_OVERHEAD else compiled
 
+    given = {name: place(value) for name, value in program.state().items()}
+    function, state = program.torch_form_on(torch, device, compile, given)
     return Prepared(
         place,
-        call_as_step if mode == "reduce-overhead" else partial(function, state),
+        function,
         lambda _: getattr(torch, device).synchronize(),
-        fetch,
-        lambda arrays: [state[name].copy_(torch.from_numpy(value)) for name, value in arrays.items()],
-        lambda: {name: fetch(tensor) for name, tensor in state.items()},
+        partial(from_tensor, torch),
+        lambda arrays: [state[name].copy_(to_tensor(torch, value)) for name, value in arrays.items()],
+        lambda: {name: from_tensor(torch, tensor) for name, tensor in state.items()},
     )
 
 
@@ -165,10 +173,29 @@ def jax_device() -> str:
     return jax.devices("cuda")[0].device_kind
 
 
+def release_tracejit() -> None:
+    import tracejit
+
+    getattr(tracejit, "empty_cache", lambda: None)()
+
+
+def release_torch() -> None:
+    import torch
+
+    # Earlier workloads would count towards the limit on recompiles, and keep their CUDA graphs' memory.
+    torch.compiler.reset()
+    torch.cuda.empty_cache()
+
+
+LIBRARIES = {
+    OURS: Library(("tracejit", "numpy"), tracejit_device, release_tracejit),
+    "PyTorch": Library(("torch",), torch_device, release_torch),
+    "JAX": Library(("jax", "jaxlib"), jax_device, lambda: None),
+}
 ENGINES = {
-    OURS: Engine(prepare_tracejit, ("tracejit", "numpy"), tracejit_device),
-    "torch eager": Engine(partial(prepare_torch, None), ("torch",), torch_device),
-    "torch.compile": Engine(partial(prepare_torch, "default"), ("torch",), torch_device),
-    "reduce-overhead": Engine(partial(prepare_torch, "reduce-overhead"), ("torch",), torch_device),
-    "jax.jit": Engine(prepare_jax, ("jax", "jaxlib"), jax_device),
+    OURS: Engine(prepare_tracejit, OURS),
+    TORCH: Engine(partial(prepare_torch, None), "PyTorch"),
+    TORCH_COMPILE: Engine(partial(prepare_torch, "default"), "PyTorch"),
+    REDUCE_OVERHEAD: Engine(partial(prepare_torch, REDUCE_OVERHEAD), "PyTorch"),
+    JAX: Engine(prepare_jax, "JAX"),
 }

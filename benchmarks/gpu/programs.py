@@ -1,78 +1,140 @@
-"""The computations that are timed on the GPU, each in the form that a user of each library would write."""
+"""What a computation on the GPU must provide, and the dense operations, each as a library's user would write it."""
 
-from abc import abstractmethod
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any, ClassVar
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from benchmarks import programs
-from benchmarks.programs import Arrays, MatrixFunction, Program, normal
+from benchmarks.programs import (
+    TORCH,
+    TORCH_COMPILE,
+    Arrays,
+    MatrixFunction,
+    Program,
+    TorchForm,
+    named,
+    normal,
+    to_float64,
+)
 
 TF32_TOLERANCE = 3e-3
+BFLOAT16_TOLERANCE = 2e-2
+WITHOUT_JAX = TORCH, TORCH_COMPILE
+# A prime, so that the rows of an array all differ.
+_PERIOD = 1_000_003
+
+Compile = Callable[[Any], Any]  # torch.compile or the identity
+
+
+def noise(seed: int, *shape: int, dtype: Any = np.float32) -> np.ndarray:
+    """Return normal numbers that repeat after a million or so. Copying them is far quicker than drawing more."""
+    return np.resize(normal(seed, min(math.prod(shape), _PERIOD)).astype(dtype), shape)
 
 
 def widened(arrays: Arrays) -> Arrays:
     return {name: value.astype(np.float64) for name, value in arrays.items()}
 
 
+def to_tensor(torch: Any, array: np.ndarray) -> Any:
+    if array.dtype == bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def from_tensor(torch: Any, tensor: Any) -> np.ndarray:
+    tensor = tensor.detach().cpu()
+    return tensor.view(torch.int16).numpy().view(bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+
+
+def torch_gradients(torch: Any, loss: Callable[..., Any], leaves: list[Any], *others: Any) -> tuple[Any, Any]:
+    """Return the gradients of `loss(leaves, *others)`, and what it returns: the loss and anything else."""
+    # Only torch.func lets both passes compile as one graph, but autograd is quicker when run eagerly.
+    if torch.compiler.is_compiling():
+        return torch.func.grad_and_value(loss, has_aux=True)(leaves, *others)
+    with torch.enable_grad():
+        leaves = [leaf.detach().requires_grad_() for leaf in leaves]
+        results = loss(leaves, *others)
+        return torch.autograd.grad(results[0], leaves), results
+
+
 class GpuProgram(Program):
-    """A computation to time on the GPU.
-
-    It may have `weights` or `state`, and either is the `held` argument of its forms.
-
-    `held[name] += ...` writes in place in NumPy and PyTorch. In JAX it rebinds, and the engine returns the dictionary.
-    """
+    """A computation to time on the GPU."""
 
     # As in tracejit.compile: "fast" allows every engine TF32, in convolutions and matrix products. "default" does not.
     precision: ClassVar[str] = "default"
     state_tolerance: ClassVar[float] = 1e-5
     # Checking this many rows keeps the float64 reference quick. The first and the last are among them.
     checked_rows: ClassVar[int] = 128
-
-    def state(self) -> Arrays:
-        """Return the arrays that every call updates."""
-        return {}
-
-    def bytes_moved(self) -> int | None:
-        """Return the bytes of the inputs and outputs, if memory is the bottleneck."""
-        return None
+    has_images: ClassVar[bool] = True  # whether arrays with four axes are laid out channels-last
+    compiles_slowly: ClassVar[bool] = False  # so that each engine starts on it at once, in a process of its own
 
     def sample(self, array: np.ndarray) -> np.ndarray:
         return array[np.unique(np.linspace(0, len(array) - 1, self.checked_rows, dtype=int))]
 
-    def expected(self) -> Arrays:
-        """Return the `sample` of the "result" and of the state after one call. By default, rows are independent."""
-        state = widened({name: self.sample(value) for name, value in self.state().items()})
-        result = self.apply(np, state, *(self.sample(value).astype(np.float64) for value in self.inputs()))
-        return state if result is None else state | {"result": result}
+    def observed(self, outcome: Arrays) -> Arrays:
+        return {name: self.sample(value) for name, value in outcome.items()}
 
-    @abstractmethod
+    def tolerance_of(self, name: str) -> float:
+        return self.tolerance if name.startswith("result") else self.state_tolerance
+
+    def expected(self) -> Arrays:
+        """Return what `observed` makes of one call in float64. By default, rows are independent."""
+        state = widened(self.observed(self.state()))
+        return named(self.apply(np, state, *(to_float64(self.sample(value)) for value in self.inputs()))) | state
+
     def torch_function(self, torch: Any, device: str) -> Callable[..., Any]:
         """Return the PyTorch form, as a function of the state and the inputs."""
+        return partial(self.in_torch, torch)
 
-    def in_jax(self, jax: Any, held: Any, *inputs: Any) -> Any:
-        """Compute the result in JAX. Images are (N, H, W, C) here, which is how JAX spells channels-last."""
-        return self.apply(jax.numpy, held, *inputs)
+    def torch_form_on(self, torch: Any, device: str, compile: Compile, state: dict[str, Any]) -> TorchForm:
+        """Return the PyTorch form, given the state on the device. By default, all of it is compiled as one graph."""
+        return TorchForm(partial(compile(self.torch_function(torch, device)), state), state)
 
 
 class MemoryBound(MatrixFunction, GpuProgram):
-    passes: ClassVar[int] = 2
-
-    def bytes_moved(self) -> int:
-        return self.passes * 4 * self.rows * self.columns
+    def inputs(self) -> list[np.ndarray]:
+        return [noise(0, self.rows, self.columns)]
 
 
 class Gelu(programs.Gelu, MemoryBound):
-    def torch_function(self, torch: Any, device: str) -> Callable[..., Any]:
-        return lambda _, x: torch.nn.functional.gelu(x, approximate="tanh")
+    pass
 
 
 class Softmax(programs.Softmax, MemoryBound):
+    pass
+
+
+class CrossEntropyGradient(MemoryBound):
+    """The gradient of the mean loss of a batch by its logits, with integer labels."""
+
+    peers = WITHOUT_JAX
+
+    def inputs(self) -> list[np.ndarray]:
+        return [*super().inputs(), np.random.default_rng(1).integers(self.columns, size=self.rows)]
+
+    def apply(self, library: ModuleType, weights: Any, *inputs: Any) -> Any:
+        import tracejit
+
+        return tracejit.grad(lambda logits, labels: tracejit.nn.softmax_cross_entropy(logits, labels).mean())(*inputs)
+
+    def expected(self) -> Arrays:
+        logits, labels = map(self.sample, self.inputs())
+        powers = np.exp(logits.astype(np.float64))
+        gradient = powers / powers.sum(axis=1, keepdims=True)
+        gradient[np.arange(len(labels)), labels] -= 1
+        return named(gradient / self.rows)
+
     def torch_function(self, torch: Any, device: str) -> Callable[..., Any]:
-        return lambda _, x: torch.softmax(x, -1)
+        def loss(leaves: list[Any], labels: Any) -> tuple[Any, Any]:
+            return torch.nn.functional.cross_entropy(leaves[0], labels), {}
+
+        return lambda _, logits, labels: torch_gradients(torch, loss, [logits], labels)[0][0]
 
 
 class LayerNorm(MemoryBound):
@@ -98,7 +160,7 @@ class Adam(MemoryBound):
     passes = 7
 
     def state(self) -> Arrays:
-        parameters, mean, root = normal(1, 3, self.rows, self.columns)
+        parameters, mean, root = noise(1, 3, self.rows, self.columns)
         return {"parameters": parameters, "mean": mean, "variance": root * root + 0.1}
 
     def apply(self, library: ModuleType, weights: Any, *inputs: Any) -> None:
@@ -144,6 +206,15 @@ class Matmul(programs.Matmul, GpuProgram):
     # Libraries add thousands of terms in one chain. TF32 would still be several times beyond this.
     tolerance = 3e-5
 
+    def inputs(self) -> list[np.ndarray]:
+        return [noise(0, self.rows, self.depth, dtype=self.dtype), noise(1, self.depth, self.columns, dtype=self.dtype)]
+
+    def apply(self, library: ModuleType, weights: Any, *inputs: Any) -> Any:
+        return library.dot(*inputs)  # NumPy's `@` would widen bfloat16
+
+    def in_tracejit(self) -> Callable[..., Any]:
+        return lambda _, left, right: np.dot(left, right)
+
     def expected(self) -> Arrays:
         left, right = self.inputs()
         return {"result": self.sample(left).astype(np.float64) @ right.astype(np.float64)}
@@ -155,6 +226,17 @@ class Matmul(programs.Matmul, GpuProgram):
 class MatmulTf32(Matmul):
     precision = "fast"
     tolerance = TF32_TOLERANCE
+
+
+class MatmulBfloat16(Matmul):
+    dtype = bfloat16
+    tolerance = BFLOAT16_TOLERANCE
+
+
+class MatmulFloat64(Matmul):
+    dtype = np.float64
+    tolerance = 1e-13
+    peers = WITHOUT_JAX
 
 
 def jax_conv(jax: Any, x: Any, kernel: Any, stride: int = 1) -> Any:
@@ -169,11 +251,18 @@ class ConvBlock(programs.ConvBlock, GpuProgram):
     tolerance: ClassVar[float] = 3e-5
     checked_rows: ClassVar[int] = 2
 
+    def inputs(self) -> list[np.ndarray]:
+        return [noise(0, self.batch, self.channels_in, self.side, self.side, dtype=self.dtype)]
+
+    def weights(self) -> Arrays:
+        return {name: value.astype(self.dtype) for name, value in super().weights().items()}
+
     def expected(self) -> Arrays:
         return {"result": self.reference_for(self.sample(self.inputs()[0]))}
 
     def torch_function(self, torch: Any, device: str) -> Callable[..., Any]:
-        module = self.torch_module().eval().to(device, memory_format=torch.channels_last)
+        module = programs.ConvBlock(**asdict(self)).torch_module().eval()
+        module.to(device, getattr(torch, np.dtype(self.dtype).name), memory_format=torch.channels_last)
         return lambda _, x: module(x)
 
     def in_jax(self, jax: Any, held: Any, *inputs: Any) -> Any:
@@ -187,3 +276,9 @@ class ConvBlockTf32(ConvBlock):
 
     precision = "fast"
     tolerance = TF32_TOLERANCE
+
+
+class ConvBlockBfloat16(ConvBlock):
+    dtype = bfloat16
+    tolerance = BFLOAT16_TOLERANCE
+    peers = WITHOUT_JAX

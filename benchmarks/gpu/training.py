@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from benchmarks.gpu.programs import TF32_TOLERANCE, GpuProgram, jax_conv, widened
+from benchmarks.gpu.programs import TF32_TOLERANCE, GpuProgram, jax_conv, torch_gradients, widened
 from benchmarks.programs import Arrays, normal
 
 # The examples are scripts that import their neighbours, not a package.
@@ -109,14 +109,7 @@ class TrainingStep(GpuProgram):
 
         def step(state: Any, x: Any, labels: Any) -> Any:
             parameters, velocities = [state[name] for name in names], [state[f"velocity_{name}"] for name in names]
-            # Only torch.func lets the whole step compile as one graph, but autograd is quicker when run eagerly.
-            if torch.compiler.is_compiling():
-                gradients, (value, measured) = torch.func.grad_and_value(loss, has_aux=True)(parameters, x, labels)
-            else:
-                with torch.enable_grad():
-                    leaves = [parameter.detach().requires_grad_() for parameter in parameters]
-                    value, measured = loss(leaves, x, labels)
-                    gradients = torch.autograd.grad(value, leaves)
+            gradients, (value, measured) = torch_gradients(torch, loss, parameters, x, labels)
             # These are the calls that torch.optim.SGD makes.
             torch._foreach_mul_(velocities, MOMENTUM)
             torch._foreach_add_(velocities, gradients)

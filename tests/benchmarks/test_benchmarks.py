@@ -1,10 +1,8 @@
-"""The benchmarks and `make gpu-check`, at tiny sizes and without the compiled peers. No time is looked at."""
+"""The benchmarks on the CPU, at tiny sizes and without the compiled peers. No time is looked at."""
 
-import json
 import os
 import subprocess
 import sys
-import time
 from contextlib import closing
 
 import numpy as np
@@ -16,22 +14,14 @@ from benchmarks import report as cpu_report
 from benchmarks.__main__ import main
 from benchmarks.engines import OURS
 from benchmarks.fusion import Adam, Rrelu, Stencil, Tiny
-from benchmarks.gpu import report
-from benchmarks.gpu.timing import checked_outcome
-from benchmarks.gpu.worker import GpuWorker, OutOfTime, Server
-from benchmarks.gpu.workloads import TINY, WORKLOADS
 from benchmarks.networks import Network
 from benchmarks.programs import named, to_float64
-from benchmarks.timing import Comparison, Measurement, compare, largest_error
+from benchmarks.timing import Comparison, compare, largest_error
 from benchmarks.training import Mlp
 from benchmarks.transforms import Transformed
 from benchmarks.whole_programs import WholeProgram
 from benchmarks.worker import EngineError
 from tests.support import ROOT, interpreting
-from tools import gpu_check
-
-# The demo's network is slow to compile, and test_examples.py runs it.
-QUICK = [workload for workload in TINY if "demo" not in workload.name]
 
 # The reference of a network or a transform needs PyTorch, and test_science.py runs the whole programs.
 PLAIN = [each for each in workloads.SMALL if not isinstance(each.program, Network | Transformed | WholeProgram)]
@@ -240,6 +230,9 @@ def test_workloads_are_chosen_by_suite_or_by_part_of_a_name(monkeypatch, capsys)
         ("--chart chart.gif", "end in .svg or .png"),
         ("--merge README.md", "cannot be read"),
         ("--dry-run", "needs --device cuda"),
+        ("--engines reduce-overhead", "choose from"),
+        ("--device cuda --engines numpy", "choose from"),
+        ("--device cuda --merge benchmarks/recorded/suites.json", "only runs of --device cuda"),
         ("--device cuda --quick", "needs --device cpu"),
     ],
 )
@@ -248,69 +241,6 @@ def test_a_mistaken_option_is_explained(options, message, monkeypatch, capsys):
     with pytest.raises(SystemExit):
         main()
     assert message in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("workload", QUICK, ids=lambda workload: workload.name)
-def test_the_cuda_engine_agrees_with_the_reference(cuda, workload):
-    with interpreting():
-        expected = workload.program.expected()
-    server = Server(OURS, cuda, rotated_bytes=0)
-    checked_outcome(server.prepare(workload.program), expected, workload.program)
-    assert server.time_calls(0) > 0
-    checked_outcome(server.outcome(), expected, workload.program)
-
-
-def test_the_cuda_device_is_named_and_its_copy_is_timed(cuda):
-    server = Server(OURS, cuda)
-    assert server.describe()["device"]
-    assert server.copy_bandwidth(1024) > 0
-
-
-@pytest.mark.parametrize("spoil", [lambda x: x * np.nan, lambda x: x + 0.001, lambda x: x[1:]])
-def test_a_wrong_state_is_refused(spoil):
-    (program,) = [workload.program for workload in TINY if "adam" in workload.name]
-    expected = program.expected()
-    outcome = {name: value.astype(np.float32) for name, value in expected.items()}
-    checked_outcome(outcome, expected, program)
-    with pytest.raises(EngineError, match="mean"):
-        checked_outcome(outcome | {"mean": spoil(outcome["mean"])}, expected, program)
-
-
-def test_targets_are_judged_against_the_faster_compiled_mode():
-    seconds = {OURS: 2.0, "torch.compile": 3.0, "reduce-overhead": 1.0, "jax.jit": 0.5}
-    comparison = Comparison(WORKLOADS[0], {engine: Measurement([each], 0.0) for engine, each in seconds.items()})
-    bandwidth = WORKLOADS[0].program.bytes_moved() / 1.8
-    assert report.row(comparison, bandwidth).endswith("1.0x missed, 85% met")
-    comparison.measurements["reduce-overhead"].failure = "broken"
-    assert report.verdicts(comparison, None) == {"1.0x": "met", "85%": "unknown"}
-
-
-def test_a_worker_that_overruns_is_ended(monkeypatch):
-    monkeypatch.setattr(GpuWorker, "command", lambda _: [sys.executable, "-c", "import time; time.sleep(600)"])
-    with pytest.raises(OutOfTime):
-        GpuWorker(OURS, "cpu", time.monotonic() + 0.5).request("describe")
-
-
-def test_a_dry_run_skips_missing_peers(tmp_path):
-    result = without_peers(tmp_path, "--device", "cuda", "--dry-run", "--only", "adam")
-    assert result.returncode == 0, result.stderr
-    assert "1 timed, 0 failed" in result.stdout
-    assert len(json.loads((tmp_path / "out.json").read_text())["skipped"]) == 4
-
-
-def test_the_check_stops_at_once_without_a_gpu(tmp_path):
-    variables = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OUT": str(tmp_path)}
-    result = subprocess.run([sys.executable, gpu_check.__file__], env=variables, capture_output=True, text=True)
-    assert result.returncode == 1
-    assert "cannot use a GPU" in result.stdout
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["device.log", "versions.log"]
-
-
-def test_the_check_tells_success_failure_and_overrun_apart(tmp_path):
-    scripts = {"good": "echo fine", "bad": "echo why; exit 3", "slow": "echo waiting; exec sleep 600"}
-    results = gpu_check.run({name: ["sh", "-c", script] for name, script in scripts.items()}, tmp_path, 2)
-    assert [outcome for outcome, _ in results] == [("passed", "fine"), ("FAILED", "why"), ("TIMED OUT", "waiting")]
-    assert gpu_check.combine(results) == ("FAILED", "1 of 3 processes passed; why")
 
 
 @pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)

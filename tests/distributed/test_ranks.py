@@ -20,7 +20,7 @@ def two_ranks():
     return launch(*ON_EACH_RANK, *CHECKS)
 
 
-@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.gpu) if "device" in n else n for n in CHECKS])
 def test_on_two_ranks(two_ranks, name):
     assert all(f"{name} passed on {rank}\n" in two_ranks.stdout for rank in (0, 1)), two_ranks.stderr
 
