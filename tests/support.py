@@ -19,7 +19,7 @@ from tracejit import pipeline, tree
 from tracejit.ir.checkpoints import observing_passes
 from tracejit.ir.dtypes import is_float, is_half
 from tracejit.ir.verify import verify_pass
-from tracejit.runtime.cuda import memory, program
+from tracejit.runtime.cuda import memory
 
 ROOT = Path(__file__).parents[1]
 
@@ -105,7 +105,7 @@ def careful_emulator():
     """The emulated device, or None where there is a real GPU."""
     if has_real_gpu():
         return None
-    device, allocate, arena_address = install(), memory.Allocation.__init__, program._arena_address
+    device, allocate, arena_address = install(), memory.Allocation.__init__, memory.arena_address
 
     # Recycled memory would hide a kernel that reads what this call never wrote.
     def forgetting(allocation, size):
@@ -116,5 +116,5 @@ def careful_emulator():
         device.forget(address := arena_address(size), size)
         return address
 
-    memory.Allocation.__init__, program._arena_address = forgetting, fresh_arena
+    memory.Allocation.__init__, memory.arena_address = forgetting, fresh_arena
     return device

@@ -23,6 +23,7 @@ __all__ = [
     "cond",
     "custom_vjp",
     "devices",
+    "empty_cache",
     "freeze",
     "grad",
     "hessian",
@@ -47,7 +48,7 @@ if _typing.TYPE_CHECKING:
     from tracejit import nn, optim
     from tracejit.commands.benchmark import benchmark
     from tracejit.interop.torch import to_torch
-    from tracejit.jit.api import compile, devices, to_device
+    from tracejit.jit.api import compile, devices, empty_cache, to_device
     from tracejit.transforms.control import cond, scan, while_loop
     from tracejit.transforms.custom import custom_vjp, stop_gradient
     from tracejit.transforms.gradients import grad, value_and_grad, vjp
@@ -60,7 +61,7 @@ else:
     _HOMES = {
         "commands.benchmark": ("benchmark",),
         "interop.torch": ("to_torch",),
-        "jit.api": ("compile", "devices", "to_device"),
+        "jit.api": ("compile", "devices", "empty_cache", "to_device"),
         "transforms.control": ("cond", "scan", "while_loop"),
         "transforms.custom": ("custom_vjp", "stop_gradient"),
         "transforms.gradients": ("grad", "value_and_grad", "vjp"),

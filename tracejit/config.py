@@ -116,6 +116,11 @@ def _ranks_on_host() -> int:
     return _first_number(_LOCAL_SIZES) or 1
 
 
+def local_rank() -> int:
+    """Return this rank's number among those on its host, or 0 if no launcher has started it."""
+    return _first_number(_LOCAL_RANKS) or 0
+
+
 def announced_size() -> int | None:
     """Return the number of ranks in the job, if a launcher such as `mpiexec` has announced it."""
     return _first_number(_SIZES)
@@ -134,7 +139,7 @@ def may_have_peers() -> bool:
 
 def staggered(work: Sequence[SomeJob]) -> list[SomeJob]:
     """Return `work` rotated so that each rank on a host starts elsewhere, and finds the rest in the disk cache."""
-    start = len(work) * (_first_number(_LOCAL_RANKS) or 0) // _ranks_on_host()
+    start = len(work) * local_rank() // _ranks_on_host()
     return [*work[start:], *work[:start]]
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 DLPACK_UNSIGNED, DLPACK_BFLOAT = 1, 4
-DLPACK_CUDA, DLPACK_MANAGED = 2, 13
+DLPACK_CPU, DLPACK_CUDA, DLPACK_MANAGED = 1, 2, 13
 _IN_MAIN_MEMORY = (1, 3, 11)  # plain, and page-locked for CUDA or ROCm
 _VERSION_HEADER_BYTES, _FLAGS_OFFSET = 32, 24
 _READ_ONLY, _IS_COPY = 1, 2  # flags of a versioned capsule
@@ -69,8 +69,17 @@ def allows_writes(capsule: Any) -> bool:
     """
     if _capsule_name(capsule) != b"dltensor_versioned":
         return False
-    flags = ctypes.c_uint64.from_address(_capsule_pointer(capsule, b"dltensor_versioned") + _FLAGS_OFFSET)
-    return not flags.value & (_READ_ONLY | _IS_COPY)
+    return not _flags_of(capsule).value & (_READ_ONLY | _IS_COPY)
+
+
+def mark_as_copy(capsule: Any) -> None:
+    """Say in a capsule that it holds a copy of the array, if its version can."""
+    if _capsule_name(capsule) == b"dltensor_versioned":
+        _flags_of(capsule).value |= _IS_COPY
+
+
+def _flags_of(capsule: Any) -> ctypes.c_uint64:
+    return ctypes.c_uint64.from_address(_capsule_pointer(capsule, b"dltensor_versioned") + _FLAGS_OFFSET)
 
 
 def is_immutable(x: Any) -> bool:

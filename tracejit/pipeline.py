@@ -49,6 +49,7 @@ class Placement(NamedTuple):
     device: str = "cpu"
     precision: str = "default"
     keeps_results: bool = False  # on the device, because some input lives there
+    awaited: int | None = None  # a result on the device that the caller reads at once, and so gets as a number
 
 
 def build(
@@ -61,7 +62,7 @@ def build(
     progress.report("planning")
     executable = prepare(optimize(boundary), placement, joins_loops=observer_for is None)
     observer = observer_for(executable) if observer_for else None
-    program = load_program(executable, counts, boundary.written, placement.keeps_results, observer)
+    program = load_program(executable, counts, boundary.written, placement.keeps_results, observer, placement.awaited)
     return with_complex_arrays(program, boundary)
 
 
@@ -89,6 +90,7 @@ def load_program(
     written: Sequence[int],
     keeps_results: bool = False,
     observer: Observer | None = None,
+    awaited: int | None = None,
 ) -> Runner:
     """Compile or fetch an executable's kernels, and hand it to its device's runtime. It writes the inputs `written`."""
     target, kernels = executable.target, dict(config.staggered(list(executable.kernels.items())))
@@ -100,7 +102,7 @@ def load_program(
     from tracejit.runtime.cuda.program import CudaProgram
 
     cubins = load_all(list(kernels.values()), counts, LoadedCubin, _report_kernels)
-    return CudaProgram(executable, dict(zip(kernels, cubins)), written, keeps_results, observer)
+    return CudaProgram(executable, dict(zip(kernels, cubins)), written, keeps_results, observer, awaited)
 
 
 def _report_kernels(done: int, total: int) -> None:

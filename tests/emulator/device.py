@@ -38,16 +38,21 @@ class ThreadState(threading.local):
 
 
 class Device:
-    """Tests may set `capability`, `multiprocessors` and `memory_limit`, and read or clear the counters and `faults`."""
+    """Tests may set `capability`, `multiprocessors`, `count` and `memory_limit`, and read the counters and `faults`."""
 
     def __init__(self, capability):
         self.capability = tuple(capability)
         self.multiprocessors = 132
+        self.count = 1  # of the cards that it poses as, of which a process may use one
+        self.ordinal = 0
         self.memory_limit = 4 << 30
         self.launches = 0
         self.instructions = 0
         self.calls = Counter()
         self.faults = []
+        self.uploaded_bytes = 0
+        self.page_locked = {}  # host address: the allocation through which kernels reach it
+        self.unread = []  # queued copies from page-locked memory: (start, stop, stream, time)
         self.memory = GlobalMemory()
         self.timeline = Timeline()
         self.initialized = False

@@ -25,6 +25,7 @@ STATUSES = {
     "NO_BINARY_FOR_GPU": 209,
     "INVALID_HANDLE": 400,
     "NOT_FOUND": 500,
+    "NOT_READY": 600,
     "ILLEGAL_ADDRESS": 700,
     "LAUNCH_TIMEOUT": 702,
     "MISALIGNED_ADDRESS": 716,
@@ -112,13 +113,13 @@ def error_description(device, status, result):
 
 @entry("cuDeviceGetCount", "p", needs="driver")
 def device_count(device, result):
-    put(result, 1, c_int)
+    put(result, device.count, c_int)
 
 
 @entry("cuDeviceGet", "pi", needs="driver")
 def get_device(device, result, ordinal):
-    put(result, 0, c_int)
-    return "INVALID_DEVICE" if ordinal else None
+    put(result, ordinal, c_int)
+    return None if 0 <= ordinal < device.count else "INVALID_DEVICE"
 
 
 @entry("cuDeviceGetName", "pii", needs="driver")
@@ -146,7 +147,8 @@ def device_attribute(device, result, attribute, ordinal):
 @entry("cuDevicePrimaryCtxRetain", "pi", needs="driver")
 def retain_context(device, result, ordinal):
     put(result, CONTEXT)
-    return "INVALID_DEVICE" if ordinal else None
+    device.ordinal = ordinal
+    return None if 0 <= ordinal < device.count else "INVALID_DEVICE"
 
 
 @entry("cuCtxGetCurrent", "p", needs="driver")
@@ -180,6 +182,12 @@ def synchronize_context(device):
     device.timeline.wait_on_host(device.timeline.issued)
 
 
+@entry("cuCtxRecordEvent", "pp")
+def record_context(device, context, handle):
+    event = device.get(handle, Event)
+    event.clock, event.time = dict(device.timeline.issued), device.instructions
+
+
 # Memory
 
 
@@ -198,6 +206,34 @@ def free(device, address):
         device.memory.free(address)
 
 
+@entry("cuMemHostAlloc", "ppu")
+def allocate_page_locked(device, result, size, flags):
+    allocation = device.memory.find(device.memory.allocate_table(b"", size))
+    device.page_locked[allocation.data.ctypes.data] = allocation
+    put(result, allocation.data.ctypes.data)
+
+
+@entry("cuMemHostGetDevicePointer", "ppu")
+def map_page_locked(device, result, address, flags):
+    if address not in device.page_locked:
+        raise Fault(f"{address:#x} is not the start of page-locked memory", "INVALID_VALUE")
+    put(result, device.page_locked[address].address)
+
+
+@entry("cuMemFreeHost", "p")
+def free_page_locked(device, address):
+    allocation = device.page_locked.pop(address)
+    require_read(device, address, allocation.size)
+    device.memory.free(allocation.address)
+
+
+def require_read(device, start, size):
+    """A copy reads page-locked memory at any time until the host has waited for it."""
+    device.unread = [copy for copy in device.unread if not device.timeline.is_finished({copy[2]: copy[3]})]
+    if any(start < stop and begin < start + size for begin, stop, *_ in device.unread):
+        raise Fault(f"page-locked memory at {start:#x} is reused while a copy may yet read it", "INVALID_VALUE")
+
+
 @entry("cuPointerGetAttribute", "pip", needs="driver")
 def pointer_attribute(device, result, attribute, address):
     if attribute != 9:  # DEVICE_ORDINAL
@@ -206,7 +242,7 @@ def pointer_attribute(device, result, attribute, address):
         allocation = device.memory.find(address)
     except Fault:
         return "INVALID_VALUE"
-    put(result, 0, c_int)
+    put(result, device.ordinal, c_int)
     return None if 0 <= address - allocation.address < allocation.size else "INVALID_VALUE"
 
 
@@ -215,6 +251,12 @@ def upload(device, destination, source, size, stream):
     with device.operation(stream):
         if size:
             device.memory.write(destination, host_bytes(source, size))
+    device.uploaded_bytes += size
+    if any(0 <= source - start <= block.size - size for start, block in device.page_locked.items()):
+        require_read(device, source, size)
+        device.unread.append((source, source + size, queue := device.stream(stream), queue.clock[queue]))
+    else:  # the driver may wait for the stream before it stages pageable memory
+        device.calls["pageable upload"] += 1
 
 
 @entry("cuMemcpyDtoHAsync", "pppp")
@@ -261,6 +303,12 @@ def synchronize_stream(device, stream):
     device.timeline.wait_on_host(device.timeline.now(device.stream(stream)))
 
 
+@entry("cuStreamQuery", "p")
+def query_stream(device, stream):
+    """Work is as late as it can be: only what the host has waited for is done."""
+    return None if device.timeline.is_finished(device.timeline.now(device.stream(stream))) else "NOT_READY"
+
+
 @entry("cuStreamWaitEvent", "ppu")
 def wait_for_event(device, stream, event, flags):
     join(device.stream(stream).clock, device.get(event, Event).clock or {})
@@ -280,6 +328,11 @@ def record_event(device, handle, stream):
 @entry("cuEventSynchronize", "p")
 def synchronize_event(device, event):
     device.timeline.wait_on_host(device.get(event, Event).clock or {})
+
+
+@entry("cuEventQuery", "p")
+def query_event(device, event):
+    return None if device.timeline.is_finished(device.get(event, Event).clock or {}) else "NOT_READY"
 
 
 @entry("cuEventElapsedTime", "ppp")

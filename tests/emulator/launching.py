@@ -1,17 +1,24 @@
 """The driver's entry points for modules, launches and graphs."""
 
 import ctypes
+import re
 import struct
-from ctypes import c_uint, c_uint64
+from ctypes import c_int, c_uint, c_uint64
 from dataclasses import dataclass, field
 
 from .device import DEFAULT_SHARED_LIMIT, Function, Launch
-from .driver import entry, put
+from .driver import CONTEXT, entry, put
 from .errors import Fault
 from .program import Module
 
 MARKER = b"\0PTX\0"
 MOST_PADDING = 64
+# The driver supplies this function. Here a condition is a word of device memory, and its handle is that word's address.
+SET_CONDITIONAL = """.func cudaGraphSetConditional(.param .b64 handle, .param .b32 value) {
+    .reg .b64 %address; .reg .b32 %value;
+    ld.param.b64 %address, [handle]; ld.param.b32 %value, [value]; st.global.b32 [%address], %value; ret;
+}"""
+CONDITIONAL_NODE, IF, WHILE = 13, 0, 1
 
 
 @dataclass
@@ -22,13 +29,36 @@ class LoadedModule:
 
 @dataclass
 class Graph:
-    launches: dict = field(default_factory=dict)  # node: launch
+    nodes: dict = field(default_factory=dict)  # node: its launch, or a Conditional
     dependencies: dict = field(default_factory=dict)  # node: nodes
+    conditions: dict = field(default_factory=dict)  # handle: whether a node has taken it
+    is_body: bool = False
+
+
+@dataclass
+class Conditional:
+    condition: int
+    repeats: bool
+    body: Graph
+    handles: ctypes.Array  # of the body, which the driver owns
 
 
 @dataclass
 class ExecutableGraph:
-    launches: dict  # node: launch, in the order of execution
+    launches: dict  # node: launch, at any depth
+    steps: list  # in the order of execution: a kernel's node, or (Conditional, the steps of its body)
+
+
+class ConditionalNodeParameters(ctypes.Structure):
+    _fields_ = (
+        ("node_type", c_int),
+        ("reserved", c_int * 3),
+        ("condition", c_uint64),
+        ("type", c_int),
+        ("size", c_uint),
+        ("bodies", c_uint64),
+        ("context", c_uint64),
+    )
 
 
 class KernelNodeParameters(ctypes.Structure):
@@ -61,9 +91,11 @@ def embedded_ptx(image):
 
 @entry("cuModuleLoadData", "pp")
 def load_module(device, result, image):
-    module = Module(embedded_ptx(image), device.memory)
+    is_ptx = ctypes.string_at(image, 8) == b".version"  # which the driver assembles for any later card
+    ptx = ctypes.string_at(image).decode() if is_ptx else embedded_ptx(image)
+    module = Module(re.sub(r"\.extern \.func cudaGraphSetConditional[^;]*;", SET_CONDITIONAL, ptx), device.memory)
     major, minor = module.source.target
-    if major != device.capability[0] or minor > device.capability[1]:
+    if (major, minor) > device.capability or (major != device.capability[0] and not is_ptx):
         raise Fault(f"a cubin for sm_{major}{minor} cannot run on capability {device.capability}", "NO_BINARY_FOR_GPU")
     loaded = LoadedModule(module)
     for name, kernel in module.kernels.items():
@@ -130,27 +162,64 @@ def create_graph(device, result, flags):
     put(result, device.add(Graph()))
 
 
+def add_node(device, handle, earlier, contents):
+    graph = device.get(handle, Graph)
+    if len(graph.nodes.keys() & earlier) != len(earlier):
+        raise Fault("a dependency is repeated, or is not a node of this graph", "INVALID_VALUE")
+    node = device.add(contents)
+    graph.nodes[node], graph.dependencies[node] = contents, earlier
+    return node
+
+
 @entry("cuGraphAddKernelNode", "ppppp")
 def add_kernel_node(device, result, handle, dependencies, count, parameters):
-    graph, earlier = device.get(handle, Graph), words(dependencies, count)
-    if len(graph.launches.keys() & earlier) != count:
-        raise Fault("a dependency is repeated, or is not a node of this graph", "INVALID_VALUE")
-    launch = prepare_node(device, parameters)
-    node = device.add(launch)
-    graph.launches[node], graph.dependencies[node] = launch, earlier
-    put(result, node)
+    put(result, add_node(device, handle, words(dependencies, count), prepare_node(device, parameters)))
+
+
+@entry("cuGraphConditionalHandleCreate", "pppuu")
+def create_condition(device, result, handle, context, default, flags):
+    if context != CONTEXT or flags:
+        raise Fault("a condition needs the context, and default values are not emulated", "INVALID_VALUE")
+    condition = device.memory.allocate_table(b"", 4)
+    device.get(handle, Graph).conditions[condition] = False
+    put(result, condition)
+
+
+@entry("cuGraphAddNode", "pppppp")
+def add_conditional_node(device, result, handle, dependencies, edges, count, pointer):
+    given, graph = ConditionalNodeParameters.from_address(pointer), device.get(handle, Graph)
+    if (given.node_type, given.size, given.context, edges) != (CONDITIONAL_NODE, 1, CONTEXT, 0) or given.type > WHILE:
+        raise Fault("only `if` and `while` nodes with one body and plain edges are emulated", "NOT_SUPPORTED")
+    if graph.conditions.get(given.condition, True):
+        raise Fault("the condition belongs to another graph or node", "INVALID_VALUE")
+    graph.conditions[given.condition], body = True, Graph(is_body=True)
+    conditional = Conditional(given.condition, given.type == WHILE, body, (c_uint64 * 1)(device.add(body)))
+    given.bodies = ctypes.addressof(conditional.handles)
+    put(result, add_node(device, handle, words(dependencies, count), conditional))
+
+
+def in_order(graph, launches):
+    """Runs the newest node that is ready first: the order of insertion would hide a missing dependency."""
+    if not all(graph.conditions.values()):
+        raise Fault("a condition has no node", "INVALID_VALUE")
+    steps, waiting = [], dict(graph.dependencies)
+    while waiting:
+        node = next(node for node in reversed(waiting) if waiting.keys().isdisjoint(waiting[node]))
+        if isinstance(contents := graph.nodes[node], Conditional):
+            steps.append((contents, in_order(contents.body, launches)))
+        else:
+            steps.append(node)
+            launches[node] = contents
+        del waiting[node]
+    return steps
 
 
 @entry("cuGraphInstantiateWithFlags", "ppp")
 def instantiate_graph(device, result, handle, flags):
-    """Runs the newest node that is ready first: the order of insertion would hide a missing dependency."""
-    graph = device.get(handle, Graph)
-    ordered, waiting = {}, dict(graph.dependencies)
-    while waiting:
-        node = max(node for node, earlier in waiting.items() if all(other in ordered for other in earlier))
-        ordered[node] = graph.launches[node]
-        del waiting[node]
-    put(result, device.add(ExecutableGraph(ordered)))
+    if (graph := device.get(handle, Graph)).is_body:
+        raise Fault("the body of a conditional node cannot be instantiated", "INVALID_VALUE")
+    launches = {}
+    put(result, device.add(ExecutableGraph(launches, in_order(graph, launches))))
 
 
 @entry("cuGraphExecKernelNodeSetParams", "ppp")
@@ -162,17 +231,38 @@ def update_kernel_node(device, handle, node, parameters):
     launches[node] = prepare_node(device, parameters)
 
 
+def take_condition(device, condition):
+    """Reads a condition, and forgets it, so that it is a fault to test one that no kernel has set since."""
+    holds = device.memory.read(condition, 4).any()
+    device.memory.forget(condition, 4)
+    return holds
+
+
+def run_steps(device, launches, steps):
+    for step in steps:
+        if isinstance(step, int):
+            device.run(launches[step])
+            continue
+        conditional, body = step
+        while take_condition(device, conditional.condition):
+            run_steps(device, launches, body)
+            if not conditional.repeats:
+                break
+
+
 @entry("cuGraphLaunch", "pp")
 def launch_graph(device, handle, stream):
+    graph = device.get(handle, ExecutableGraph)
     with device.operation(stream):
-        for launch in device.get(handle, ExecutableGraph).launches.values():
-            device.run(launch)
+        run_steps(device, graph.launches, graph.steps)
 
 
 @entry("cuGraphDestroy", "p")
 def destroy_graph(device, handle):
-    for node in device.remove(handle, Graph).launches:
+    for node, contents in device.remove(handle, Graph).nodes.items():
         del device.objects[node]
+        if isinstance(contents, Conditional):
+            destroy_graph(device, contents.handles[0])
 
 
 @entry("cuGraphExecDestroy", "p")

@@ -45,6 +45,10 @@ class Timeline:
             join(stream.clock, self.legacy.clock)
         return stream.clock
 
+    def is_finished(self, clock):
+        """Whether the host has waited for all of it."""
+        return all(time <= self.finished.get(stream, 0) for stream, time in clock.items())
+
     def wait_on_host(self, clock):
         join(self.finished, clock)
 

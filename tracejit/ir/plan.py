@@ -62,6 +62,7 @@ class Launch(NamedTuple):
     arguments: tuple[tuple[Buffer, int], ...]
     alone: bool = False  # its loops stop so early this time that one thread had best run every task
     renamed: Mapping[Source, Source] | None = None  # if the kernel was planned for other lines: this launch's for each
+    moving: frozenset[int] = frozenset()  # once it is placed: the positions of the arguments that a loop moves
 
 
 class View(NamedTuple):
@@ -128,12 +129,13 @@ class Loop:
         """A launch of the body with the addresses that it has outside, in the first two iterations."""
         outside = dict(zip(self.body.inputs + self.body.outputs, zip(self.views, self.steps)))
         for iteration in range(1 + any(self.steps)):
-            arguments = list(launch.arguments)
+            arguments, moving = list(launch.arguments), set(launch.moving)
             for position, (buffer, offset) in enumerate(arguments):
                 if buffer in outside:
                     view, step = outside[buffer]
                     arguments[position] = view.buffer, view.offset + offset + iteration * step
-            yield launch._replace(arguments=tuple(arguments))
+                    moving.update([position] if step else [])
+            yield launch._replace(arguments=tuple(arguments), moving=frozenset(moving))
 
 
 class Refusal(NamedTuple):
@@ -187,13 +189,16 @@ class Plan:
     def distinct_launches(self) -> dict[Kernel, Launch]:
         """Return one launch of each kernel.
 
-        It has the least aligned of each argument, so that its code suits them all.
+        Its code suits them all: each argument is the least aligned, and moves if it does in any of them.
         """
         groups: dict[Kernel, list[Launch]] = defaultdict(list)
         for launch in self._placed_launches():
             groups[launch.kernel].append(launch)
         return {
-            kernel: group[0]._replace(arguments=tuple(map(_least_aligned, zip(*[each.arguments for each in group]))))
+            kernel: group[0]._replace(
+                arguments=tuple(map(_least_aligned, zip(*[each.arguments for each in group]))),
+                moving=frozenset().union(*[each.moving for each in group]),
+            )
             for kernel, group in groups.items()
         }
 

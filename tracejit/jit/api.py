@@ -11,12 +11,13 @@ import numpy as np
 
 from tracejit import foreign
 from tracejit.errors import DeviceError, printable
-from tracejit.frontend.core.trace import refuse
+from tracejit.frontend.core.trace import active_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.ir.dtypes import is_float
 from tracejit.jit.compiled import Compiled, Parameters, Result
 from tracejit.jit.options import Options
-from tracejit.runtime.devices import device_view, to_gpu
+from tracejit.runtime import memory
+from tracejit.runtime.devices import device_view, release_spare, to_gpu
 from tracejit.tree import is_frozen, map_leaves
 
 Function = Callable[..., Any]
@@ -115,6 +116,14 @@ def to_device(tree: Any, device: str) -> Any:
         return to_gpu(leaf)
 
     return map_leaves(moved, tree)
+
+
+def empty_cache() -> None:
+    """Give pooled memory back to the system and to the GPU's driver. Arrays and compiled functions stay valid."""
+    if active_trace.get() is not None:
+        refuse("`empty_cache` cannot be compiled. Call it outside the function.")
+    memory.release_spare()
+    release_spare()
 
 
 def require_callable(transform: str, fn: Any) -> None:

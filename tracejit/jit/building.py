@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tracejit import config, pipeline
 from tracejit.errors import DeviceError, user_source
 from tracejit.frontend.capture.history import History
+from tracejit.frontend.core.strides import compact
 from tracejit.frontend.core.trace_state import TraceOptions
 from tracejit.frontend.library import locks
 from tracejit.frontend.recording.finishing import Recording
 from tracejit.frontend.recording.record import UserCall, record
+from tracejit.ir.index import reach
+from tracejit.jit.checks import build_with_early_outcome
 from tracejit.jit.fallback import name_of
 from tracejit.jit.traces import Entry
 from tracejit.runtime import progress
@@ -41,7 +45,23 @@ def trace(compiled: Compiled, call: UserCall, options: TraceOptions, history: Hi
             from tracejit.debug import nans
 
             stack.enter_context(nans.tracing())
-        return record(call, options, history, device_view, runs_plainly=not compiled.options.needs_trace)
+        recording = record(call, options, history, device_view, runs_plainly=not compiled.options.needs_trace)
+    if recording.has_device_arrays or compiled.options.device == "cuda":
+        _close_gaps(recording)
+    return recording
+
+
+def _close_gaps(recording: Recording) -> None:
+    """Plan for dense copies of the strided NumPy arrays that go to the GPU, so that no gaps are uploaded."""
+    if (boundary := recording.boundary) is None:
+        return
+    strides = list(boundary.input_strides)
+    for position, given in recording.on_host.items():
+        array = boundary.graph.inputs[position].type
+        low, high = reach(array.shape, given)
+        if high - low >= array.size > 0:
+            strides[position] = compact(array.shape, given)
+    recording.boundary = replace(boundary, input_strides=tuple(strides))
 
 
 def placement_of(compiled: Compiled, recording: Recording) -> pipeline.Placement:
@@ -68,6 +88,8 @@ def build_entry(compiled: Compiled, recording: Recording, compiles: bool) -> Ent
         compiles = compiles and nans.can_run_twice(recording)
         fast = pipeline.build(boundary, placement, compiled.traces.counts) if compiles else None
         return Entry.of(recording, nans.checked(recording, compiled.function, fast, placement.keeps_results))
+    if compiles and placement.keeps_results and recording.tests:
+        return Entry.of(recording, build_with_early_outcome(recording, placement, compiled.traces.counts))
     if compiles:
         return Entry.of(recording, pipeline.build(boundary, placement, compiled.traces.counts))
     return Entry.of(recording, pipeline.interpreted(boundary, placement.keeps_results))

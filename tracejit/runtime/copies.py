@@ -8,7 +8,7 @@ import numpy as np
 
 from tracejit.ir.dtypes import bits_differ, is_complex
 from tracejit.ir.ops.complex import as_pairs
-from tracejit.runtime.cuda.arrays import DeviceArray, copy_span, empty_like, span_of
+from tracejit.runtime.cuda.arrays import DeviceArray, copy_of, copy_span, host_like
 from tracejit.runtime.cuda.driver import gpu
 
 
@@ -17,11 +17,8 @@ def duplicate(array: Any) -> Any:
     original's place.
     """
     if type(array) is DeviceArray:
-        with gpu().borrowing([array.stream]) as stream:
-            copy_span(placed := empty_like(array), array, stream)
-        return placed
-    offset, size = span_of(array)
-    copy = np.ndarray(array.shape, array.dtype, np.empty(size, np.uint8), -offset, array.strides if size else None)
+        return copy_of(array)
+    copy = host_like(array)
     copy[...] = array
     return copy
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from tracejit.foreign import DLPACK_CUDA, DLPACK_MANAGED
 
 if TYPE_CHECKING:
     from tracejit.runtime.cuda.arrays import DeviceArray
+
+_ARRAYS = "tracejit.runtime.cuda.arrays"
 
 
 def is_on_gpu(x: Any) -> bool:
@@ -22,6 +25,8 @@ def is_on_gpu(x: Any) -> bool:
 
 def device_view(x: Any) -> DeviceArray | None:
     """Return a view of any library's GPU array, or None for anything else."""
+    if type(x).__module__ == _ARRAYS:  # every call asks this of each of its device arrays
+        return x
     if not is_on_gpu(x):
         return None
     from tracejit.runtime.cuda import arrays
@@ -34,3 +39,15 @@ def to_gpu(array: np.ndarray) -> DeviceArray:
     from tracejit.runtime.cuda import arrays
 
     return arrays.to_gpu(array)
+
+
+def release_spare() -> None:
+    """Give the GPU's driver all the memory that no array or program is using, if this process has used a GPU."""
+    if _ARRAYS not in sys.modules:
+        return
+    from tracejit.runtime.cuda import driver, memory, staging
+
+    if driver.is_open():
+        staging.release_staging()
+        memory.release_arena()
+        memory.release_spare()

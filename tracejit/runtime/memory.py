@@ -84,6 +84,13 @@ def _trim(wanted: int) -> None:
                 excess -= size
 
 
+def release_spare() -> None:
+    """Free every arena and block that no call or result is using."""
+    _arenas.clear()
+    for blocks in _spare.copy().values():
+        blocks.clear()
+
+
 def _recycled(shape: Shape, dtype: np.dtype, strides: tuple[int, ...], size: int) -> np.ndarray:
     try:
         block = _spare[size].pop()

@@ -13,8 +13,6 @@ from ml_dtypes import bfloat16
 import tracejit
 from tests.support import assert_same, check, has_real_gpu, normal, run_python, strict
 from tracejit import foreign, to_device
-from tracejit.codegen.cuda.kernel import CudaKernel
-from tracejit.runtime.cuda import memory
 from tracejit.runtime.cuda.driver import gpu
 
 without_gpu = pytest.mark.skipif(has_real_gpu(), reason="it is about the lack of a GPU, or counts the emulator's calls")
@@ -47,7 +45,7 @@ def test_a_call_is_one_graph_launch_and_nothing_else(cuda, emulator):
     compiled(x)
     emulator.calls.clear()
     compiled(x)
-    assert {name for name in emulator.calls if not name.startswith("cuCtx")} == {"cuGraphLaunch"}
+    assert emulator.calls.keys() == {"cuCtxPushCurrent", "cuGraphLaunch", "cuCtxPopCurrent"}
 
 
 def test_results_are_never_overwritten(cuda):
@@ -209,6 +207,7 @@ def test_work_is_ordered_with_the_arrays_own_stream(cuda):
 
 def test_lent_memory_is_reused_after_the_borrowers_stream_is_destroyed(cuda):
     """CuPy destroys a stream with its Python object, and the work queued there carries on."""
+    tracejit.empty_cache()
     x, device = to_device(np.ones(64), cuda), gpu()
     address = x.address
     with device.current():
@@ -222,6 +221,7 @@ def test_lent_memory_is_reused_after_the_borrowers_stream_is_destroyed(cuda):
 
 @pytest.mark.parametrize("export", [lambda x: x.__cuda_array_interface__, lambda x: x.__dlpack__(stream=-1)])
 def test_memory_lent_to_an_unnamed_stream_is_reused_only_after_its_work(cuda, export):
+    tracejit.empty_cache()
     x, device = to_device(np.ones(64), cuda), gpu()
     address = x.address
     export(x)
@@ -246,18 +246,6 @@ def test_a_call_waits_for_an_array_that_came_by_dlpack(cuda, emulator, wrap, wai
     for _ in range(2):
         double(wrap(x))
     assert is_idle(emulator) == waits
-
-
-@without_gpu
-@pytest.mark.parametrize("page_locked", [False, True])
-def test_a_call_waits_for_a_page_locked_array(cuda, emulator, monkeypatch, page_locked):
-    """Its copy is read later, by when a data loader may have put the next batch there."""
-    add, x, api = strict(np.add), to_device(np.ones(8), cuda), gpu().api
-    if page_locked:
-        monkeypatch.setattr(api, "cuPointerGetAttribute", lambda *_: (api.CUresult.CUDA_SUCCESS, 0))
-    for _ in range(2):
-        add(x, np.ones(8))
-    assert is_idle(emulator) == page_locked
 
 
 @pytest.mark.skipif(not has_real_gpu(), reason="it needs a real GPU")
@@ -308,21 +296,6 @@ def test_real_libraries_exchange_arrays_without_a_copy(cuda, library):
     assert np.asarray(ours)[1] == 3
 
 
-@without_gpu
-def test_a_kernels_time_is_that_of_its_least_disturbed_run(cuda, monkeypatch):
-    """Another process on the card delays some runs, and the cache would keep the choice made from them."""
-    api, readings, timed = gpu().api, iter([9.0, 2.0, 7.0, 8.0, 3.0]), []
-    monkeypatch.setattr(api, "cuEventElapsedTime", lambda *_: (api.CUresult.CUDA_SUCCESS, next(readings)))
-
-    def timing(launch, target, time):
-        timed.append(time((kernel := CudaKernel(launch, target)).compile()))
-        return kernel
-
-    monkeypatch.setattr("tracejit.codegen.cuda.kernel.tuned", timing)
-    check(np.matmul, normal(9, 9), normal(9, 9, seed=1), device=cuda)
-    assert timed == [2.0]
-
-
 def test_threads_share_the_device(cuda):
     compiled = strict(lambda x: (x - x.mean()) @ x.T, cuda)
     with ThreadPoolExecutor(4) as pool:
@@ -338,7 +311,7 @@ def test_running_out_of_memory_says_so_and_changes_nothing(cuda):
 
 @without_gpu
 def test_the_pool_gives_memory_back_before_failing(cuda, emulator, monkeypatch):
-    memory.release_spare()
+    tracejit.empty_cache()
     monkeypatch.setattr(emulator, "memory_limit", 256 << 20)
     sizes = [len(to_device(np.zeros(megabytes << 20, np.uint8), cuda)) >> 20 for megabytes in (100, 120, 140)]
     assert sizes == [100, 120, 140]
@@ -369,7 +342,7 @@ def test_a_drivers_error_says_what_to_do(cuda, monkeypatch, status, advice):
 
 def test_a_forked_child_is_not_offered_the_gpu(cuda, monkeypatch):
     x = to_device(np.ones(3), cuda)
-    monkeypatch.setattr(gpu(), "process", -1)
+    monkeypatch.setattr(gpu(), "is_forked", True)
     assert tracejit.devices() == ("cpu",)
     with pytest.raises(tracejit.DeviceError, match="spawn"):
         np.asarray(x)

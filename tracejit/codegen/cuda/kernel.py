@@ -1,8 +1,11 @@
-"""One launch as a numba.cuda kernel `kernel(p0, p1, ..., scratch)` over a one-dimensional grid."""
+"""One launch as a numba.cuda kernel `kernel(p0, p1, ..., scratch)` over a one-dimensional grid.
+
+If a loop moves any of its arguments, a cursor for each follows. That is null, or points at a distance in bytes to add.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import os
 import re
 from collections.abc import Sequence
 from functools import cache, cached_property
@@ -30,10 +33,12 @@ _NARROW = 1 << 30
 _REGISTERS = 1 << 16  # of a multiprocessor
 
 _SHELL = """\
-def {name}({parameters}scratch):
+def {name}({parameters}):
     shared = cuda.shared.array(0, uint8, alignment=16)
-    thread_code({parameters}scratch, shared, cuda.blockIdx.x, cuda.threadIdx.x)
+    thread_code({parameters}, shared, cuda.blockIdx.x, cuda.threadIdx.x)
 """
+# The packages of the compilers, and the library of a CUDA toolkit that is used where one is missing.
+_COMPILERS = {"numba-cuda": None, "nvidia-nvvm": "nvvm", "nvidia-nvjitlink": "nvJitLink"}
 
 
 @cache
@@ -42,10 +47,33 @@ def _toolchain() -> str:
     from importlib import metadata  # a tenth of the time that importing tracejit would take
 
     found = []
-    for package in ("numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink"):
-        with contextlib.suppress(metadata.PackageNotFoundError):
+    for package, library in _COMPILERS.items():
+        try:
             found.append(f"{package} {metadata.version(package)}")
+        except metadata.PackageNotFoundError:
+            found += [_library_identity(library)] if library else []
     return ", ".join(found)
+
+
+def _library_identity(name: str) -> str:
+    """Return the file name and size of a toolkit's library, which tell its releases apart."""
+    try:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        path = os.path.realpath(load_nvidia_dynamic_lib(name).abs_path or "")
+        return f"{os.path.basename(path)} {os.path.getsize(path)}"
+    except (ImportError, OSError, RuntimeError):  # `explain` needs no compiler
+        return f"no {name}"
+
+
+def _moved(builder: ir.IRBuilder, address: ir.Value, cursor: ir.Value) -> ir.Value:
+    word, before = ir.IntType(64), builder.block
+    with builder.if_then(builder.icmp_unsigned("!=", cursor, cursor.type(None))):
+        loaded, inside = builder.load(builder.bitcast(cursor, word.as_pointer()), align=8), builder.block
+    distance = builder.phi(word)
+    distance.add_incoming(word(0), before)
+    distance.add_incoming(loaded, inside)
+    return builder.gep(address, [distance])
 
 
 def ptx_of(code: Code) -> str:
@@ -58,7 +86,8 @@ class CudaKernel:
         self._tiles = tiles or (ranked_tiles(kernel.product, target)[0] if kernel.product else None)
         aligned = [offset * buffer.type.dtype.itemsize % ACCESS_BYTES == 0 for buffer, offset in launch.arguments]
         self._aligned = frozenset(parameter for parameter, is_aligned in zip(launch.parameters, aligned) if is_aligned)
-        self.description = describe(f"{format_launch(launch)}\n{aligned} {self._tiles} {_toolchain()}", target)
+        details = f"{aligned} {sorted(launch.moving)} {self._tiles} {_toolchain()}"
+        self.description = describe(f"{format_launch(launch)}\n{details}", target)
         self._name = kernel_name(self.description)
 
     @cached_property
@@ -79,8 +108,10 @@ class CudaKernel:
 
     def _shell(self) -> str:
         """Return the numba.cuda function whose one intrinsic is the kernel's code."""
-        parameters = "".join(f"p{number}, " for number in range(len(self._launch.parameters)))
-        return _SHELL.format(name=self._name, parameters=parameters)
+        numbers = range(len(self._launch.parameters))
+        cursors = [f"cursor{number}" for number in numbers if self._launch.moving]
+        parameters = [*[f"p{number}" for number in numbers], "scratch", *cursors]
+        return _SHELL.format(name=self._name, parameters=", ".join(parameters))
 
     def compile(self, fetch: Fetch = compile_now) -> Code:
         from tracejit.codegen.cuda import compiler
@@ -89,7 +120,10 @@ class CudaKernel:
         scopes = []
 
         def thread_code(builder: ir.IRBuilder, arguments: Sequence[ir.Value]) -> None:
-            *addresses, scratch, shared, block, thread = arguments
+            addresses = list(arguments[: len(parameters)])
+            scratch, *cursors, shared, block, thread = arguments[len(parameters) :]
+            for position in sorted(self._launch.moving):
+                addresses[position] = _moved(builder, addresses[position], cursors[position])
             scope = CudaScope(
                 builder=builder,
                 pointers={p: Pointer(builder, address, p.type.dtype) for p, address in zip(parameters, addresses)},

@@ -85,6 +85,7 @@ class Environment:
         )
         self.holders: list[Holder] = []
         self.arrays: dict[str, Tracer] = {}  # by name in the guard function
+        self.on_device: set[str] = set()  # those of them that are on the GPU
         self.copied: list[str] = []  # the arrays that the program is given a copy of
         self.views: dict[int, str] = {}  # the guard function's NumPy view of another library's array, by its copy's id
         self.tuples_with_views: set[int] = set()  # the ids of copies
@@ -401,6 +402,7 @@ class Environment:
         if self.is_dry_run:
             return self.remember(real, name, np.array(view))
         view_name = self.guard_function.assign(f"{self.guard_function.constant(self.device_view)}({name})")
+        self.on_device.add(view_name)
         if foreign.is_tensor(real):
             self.require_type(name, real)
         dlpack.report_writes(self, real, name, copy := self._input(view, view_name))

@@ -41,6 +41,7 @@ class Recording:
     flips: int = 0
     is_too_long: bool = False
     inputs: dict[Value, str] = field(default_factory=dict)  # the guard function's expression for each
+    on_host: dict[int, tuple[int, ...]] = field(default_factory=dict)  # the strides of each NumPy input, by position
     tests: tuple[Guard | None, ...] = ()
     results: tuple[str, ...] = ()  # the guard function's name for each of the program's
     generators: tuple[Any, ...] = ()  # those that this call draws from
@@ -87,6 +88,7 @@ def finish(environment: Environment, result: Any) -> Recording:
         boundary,
         result=spelled,
         inputs={value: expression for expression, (value, _) in trace.inputs.items()},
+        on_host={n: boundary.input_strides[n] for n, name in enumerate(inputs) if name not in environment.on_device},
         tests=tuple(trace.tests.sites),
         results=tuple(outputs),
         generators=tuple(map(guard_function.evaluate, trace.effect(Draws).generators)),

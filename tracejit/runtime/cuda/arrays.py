@@ -2,32 +2,39 @@
 
 from __future__ import annotations
 
+import datetime
 import math
 import sys
+from collections.abc import Callable
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from tracejit.errors import DeviceError
 from tracejit.foreign import (
     DLPACK_BFLOAT,
+    DLPACK_CPU,
     DLPACK_CUDA,
     allows_writes,
     capsule_of,
     is_immutable,
     is_tensor,
+    mark_as_copy,
     require_detached,
     tensor_in,
 )
 from tracejit.ir.dtypes import bfloat16_type, is_bfloat16
 from tracejit.ir.graph import Shape
 from tracejit.ir.index import dense_strides, reach
-from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
+from tracejit.ir.loops import Buffer
+from tracejit.runtime.cuda import staging
+from tracejit.runtime.cuda.driver import ALIGNMENT, HOME_STREAM, gpu
 from tracejit.runtime.cuda.memory import Allocation
 
 _UNNAMED_STREAM = -1  # by which a DLPack consumer says that it orders its work itself
+_CAPSULE = type(vars(datetime)["datetime_CAPI"])  # which has no name before Python 3.13
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
 _BFLOAT16_TYPESTR = "<V2"  # as ml_dtypes and PyTorch spell it. Two plain bytes have no byte order: "|V2"
 
@@ -51,7 +58,16 @@ class DeviceArray:
         self.strides = tuple(step * dtype.itemsize for step in dense_strides(shape)) if strides is None else strides
         self.ndim, self.size = len(shape), math.prod(shape)
         self.base, self._owner = None if type(owner) is Allocation else owner, owner
-        self.stream, self.flags = stream, SimpleNamespace(writeable=writeable)
+        # DLPack does not name the owner's stream, on which the memory may be reused as soon as a call returns.
+        self.stream, self.is_on_unknown_stream = stream, type(owner) is _CAPSULE
+        # Whether a kernel can be given it with nothing to copy or to wait for.
+        self.is_ready = stream == HOME_STREAM and not address % ALIGNMENT and not self.is_on_unknown_stream
+        if not writeable:
+            self.flags.writeable = False
+
+    @cached_property
+    def flags(self) -> SimpleNamespace:
+        return SimpleNamespace(writeable=True)
 
     @property
     def nbytes(self) -> int:
@@ -76,7 +92,7 @@ class DeviceArray:
 
     def _mark_exported(self) -> None:
         if type(self._owner) is Allocation:
-            self._owner.is_exported = True
+            self._owner.mark_exported()
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -86,26 +102,31 @@ class DeviceArray:
         return interface if self.size else interface | {"data": (0, False)}
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return DLPACK_CUDA, 0
+        return DLPACK_CUDA, gpu().ordinal
 
     def __dlpack__(
         self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
     ) -> Any:
-        if copy or dl_device not in (None, self.__dlpack_device__()):
-            raise BufferError("a device array is exported only in place. Use tracejit.to_device to move it.")
+        if dl_device == (DLPACK_CPU, 0) and copy is not False:
+            capsule = _capsule(self.__array__(), dl_device, max_version)
+        elif dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a device array can be exported only on its own GPU, or as a copy in main memory.")
+        elif copy:
+            capsule = copy_of(self).__dlpack__(stream=stream, max_version=max_version)
+        else:
+            return self._export(stream, max_version)
+        mark_as_copy(capsule)
+        return capsule
+
+    def _export(self, stream: int | None, max_version: Any) -> Any:
         if stream not in (None, 0, self.stream):
             self._mark_exported()
             if stream != _UNNAMED_STREAM:
                 with gpu().current():
                     gpu().order(self.stream, stream)
-        # NumPy builds the capsule, whose deleter must be native code. What it cannot know is then put right.
-        as_bits = is_bfloat16(self.dtype)
-        stand_in = self.address_map().view(np.uint16 if as_bits else self.dtype)
+        stand_in = self.address_map()
         stand_in.flags.writeable = self.flags.writeable
-        capsule = stand_in.__dlpack__(max_version=max_version)
-        tensor = tensor_in(capsule)
-        tensor.device_type, tensor.code = DLPACK_CUDA, DLPACK_BFLOAT if as_bits else tensor.code
-        return capsule
+        return _capsule(stand_in, self.__dlpack_device__(), max_version)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
@@ -142,6 +163,18 @@ class DeviceArray:
         return to_gpu, (self.__array__(),)
 
 
+def _capsule(array: np.ndarray, device: tuple[int, int], max_version: Any) -> Any:
+    """Return a DLPack capsule for the memory at an array's addresses on `device`.
+
+    NumPy builds it, since its deleter must be native code. What NumPy cannot know is then put right.
+    """
+    as_bits = is_bfloat16(array.dtype)
+    capsule = (array.view(np.uint16) if as_bits else array).__dlpack__(max_version=max_version)
+    tensor = tensor_in(capsule)
+    (tensor.device_type, tensor.device_id), tensor.code = device, DLPACK_BFLOAT if as_bits else tensor.code
+    return capsule
+
+
 def span_of(array: Any) -> tuple[int, int]:
     """Return the bytes that an array's elements lie within, as (offset from its first element, size)."""
     if not array.size:
@@ -150,34 +183,77 @@ def span_of(array: Any) -> tuple[int, int]:
     return low, high - low + array.itemsize
 
 
-def empty_like(array: Any) -> DeviceArray:
-    """Return an empty array with the same strides, and a first element as aligned as any allocation."""
+def _allocator_like(array: Any) -> Callable[[], DeviceArray]:
+    """Return a function that makes empty arrays with these strides, whose first elements are aligned."""
     offset, size = span_of(array)
     lead = -offset + offset % 256
-    allocation = Allocation(lead + offset + size)
-    return DeviceArray(allocation.address + lead, array.shape, array.dtype, array.strides, allocation)
+    size += lead + offset
+    fields, new = vars(DeviceArray(0, array.shape, array.dtype, array.strides, None)), object.__new__
+
+    def allocate() -> DeviceArray:
+        made = new(DeviceArray)  # a call makes one for each result, and `__init__` would take five times as long
+        made.__dict__ = fields.copy()
+        made._owner = allocation = Allocation(size)
+        made.address = allocation.address + lead
+        return made
+
+    return allocate
+
+
+def allocator(buffer: Buffer) -> Callable[[], DeviceArray]:
+    """Return a function that makes arrays for a buffer. It needs the context to be current."""
+    (shape, dtype), strides = buffer.type, buffer.strides or ()
+    return _allocator_like(DeviceArray(0, shape, dtype, tuple(step * dtype.itemsize for step in strides), None))
+
+
+def empty_like(array: Any) -> DeviceArray:
+    return _allocator_like(array)()
+
+
+def host_like(array: Any) -> np.ndarray:
+    """Return an empty NumPy array with the same strides."""
+    offset, size = span_of(array)
+    return np.ndarray(array.shape, array.dtype, np.empty(size, np.uint8), -offset, array.strides if size else None)
 
 
 def copy_span(target: Any, source: Any, stream: int) -> None:
-    """Copy between arrays of the same strides, gaps included. A copy to the host has finished when this returns."""
-    (offset, size), device = span_of(source), gpu()
-    sides = ["D" if type(array) is DeviceArray else "H" for array in (source, target)]
-    addresses = [a.address + offset if type(a) is DeviceArray else byte_bounds(a)[0] for a in (target, source)]
-    if size:
-        device.call("cuMemcpy{}to{}Async".format(*sides), *addresses, size, stream)
-    if sides[1] == "H":
-        device.call("cuStreamSynchronize", stream)
+    """Copy between arrays of the same strides, gaps included. A host array is done with when this returns."""
+    offset, size = (0, source.nbytes) if type(source) is np.ndarray and source.flags.forc else span_of(source)
+    if type(source) is not DeviceArray:
+        staging.upload(target.address + offset, source.ctypes.data + offset, size, stream)
+    elif type(target) is not DeviceArray:
+        if size:
+            gpu().call("cuMemcpyDtoHAsync", target.ctypes.data + offset, source.address + offset, size, stream)
+        gpu().call("cuStreamSynchronize", stream)
+    elif size:
+        gpu().call("cuMemcpyDtoDAsync", target.address + offset, source.address + offset, size, stream)
+
+
+def upload(target: DeviceArray, source: np.ndarray, stream: int) -> None:
+    """Copy a NumPy array of any strides. What lies in the target's gaps is lost."""
+    if source.strides != target.strides:
+        source, original = host_like(target), source
+        source[...] = original
+    copy_span(target, source, stream)
 
 
 def download(array: DeviceArray, stream: int) -> np.ndarray:
-    offset, size = span_of(array)
-    host = np.ndarray(array.shape, array.dtype, np.empty(size, np.uint8), -offset, array.strides if size else None)
-    copy_span(host, array, stream)
+    copy_span(host := host_like(array), array, stream)
     return host
 
 
+def copy_of(array: DeviceArray) -> DeviceArray:
+    """Return a copy with the same strides."""
+    with gpu().current():
+        copy = empty_like(array)
+        with gpu().borrowing([array.stream]) as stream:
+            copy_span(copy, array, stream)
+    return copy
+
+
 def to_gpu(array: np.ndarray) -> DeviceArray:
-    array = array.astype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="), order="K")
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    array = array.astype(dtype, order="K", copy=not array.flags.forc)
     with gpu().current():
         copy_span(placed := empty_like(array), array, HOME_STREAM)
     return placed
@@ -203,8 +279,11 @@ def view_of(x: Any) -> DeviceArray:
     if view.size:
         with (device := gpu()).current():
             ordinal = device.api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-            if (found := device.call("cuPointerGetAttribute", ordinal, view.address)) != 0:
-                raise DeviceError(f"an array is on GPU {found}, and tracejit uses GPU 0. Set CUDA_VISIBLE_DEVICES.")
+            if (found := device.call("cuPointerGetAttribute", ordinal, view.address)) != device.ordinal:
+                raise DeviceError(
+                    f"an array is on GPU {found}, and this process uses GPU {device.ordinal}. Move the array there, "
+                    "or choose the GPU with CUDA_VISIBLE_DEVICES."
+                )
     return view
 
 

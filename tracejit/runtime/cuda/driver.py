@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
 
+from tracejit import config
 from tracejit.errors import DeviceError, missing_cuda_extra
 from tracejit.ir.target import CudaTarget
 
 HOME_STREAM = 1  # the legacy default stream, which PyTorch and CuPy use too unless told otherwise
+ALIGNMENT = 16  # which the kernels assume of every array's first element
 _OLDEST_CAPABILITY = (7, 5)
 _OLDEST_DRIVER = 13_000
 _USE_THE_CPU = 'or use device="cpu".'
@@ -31,19 +33,48 @@ _ADVICE = {
 }
 
 
+class _Current:
+    """Makes a context current. One thread at a time submits work, and gets back its own context afterwards."""
+
+    def __init__(self, device: Gpu) -> None:
+        self._device, self._lock = device, threading.RLock()
+
+    def __enter__(self) -> None:
+        device = self._device
+        try:
+            self._lock.acquire()
+            (status,) = device.api.cuCtxPushCurrent(device.context)
+            if status:
+                device.fail("cuCtxPushCurrent", status)
+        except BaseException:
+            with suppress(RuntimeError):  # Ctrl-C may have come while another thread held the lock
+                self._lock.release()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._device.api.cuCtxPopCurrent()
+        finally:
+            self._lock.release()
+
+
 class Gpu:
-    """Device 0, in the primary context that other libraries share."""
+    """This process's device, in the primary context that other libraries share.
+
+    It is device 0, except that the MPI ranks on one host take the visible devices in turn.
+    """
 
     def __init__(self) -> None:
         try:
             from cuda.bindings import driver
         except ImportError:
             raise missing_cuda_extra() from None
-        self.api, self.process = driver, os.getpid()
-        self._lock = threading.RLock()
+        self.api, self.is_forked = driver, False
+        self._current, self._released = _Current(self), list[tuple[str, Any]]()
         try:
             self.call("cuInit", 0)
-            self._device = self.call("cuDeviceGet", 0)
+            self.ordinal = config.local_rank() % self.call("cuDeviceGetCount")
+            self._device = self.call("cuDeviceGet", self.ordinal)
         except Exception as error:  # the bindings raise their own kinds when there is no driver to load
             raise DeviceError(
                 f"no NVIDIA GPU can be used ({str(error).splitlines()[0]}). Check that `nvidia-smi` works and that "
@@ -59,45 +90,48 @@ class Gpu:
         self.target = CudaTarget(
             capability, self._attribute("MULTIPROCESSOR_COUNT"), self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         )
-        self._context = self.call("cuDevicePrimaryCtxRetain", self._device)
+        self.context = self.call("cuDevicePrimaryCtxRetain", self._device)
+        self._home = driver.CUstream(HOME_STREAM)
         with self.current():
-            self._event = self.call("cuEventCreate", driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            self._event = self.new_event()
+        os.register_at_fork(after_in_child=lambda: setattr(self, "is_forked", True))
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return self.call("cuDeviceGetAttribute", attribute, self._device)
 
     def call(self, name: str, *args: Any) -> Any:
-        status, *results = getattr(self.api, name)(*args)
+        results = getattr(self.api, name)(*args)
+        if results[0]:
+            self.fail(name, results[0])
+        return results[1] if len(results) > 1 else None
+
+    def fail(self, name: str, status: Any) -> NoReturn:
+        """Raise the error for a driver call that has returned `status`."""
         if status == self.api.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             raise MemoryError(
                 f"the GPU is out of memory ({name}). Use a smaller batch, free other arrays, {_USE_THE_CPU}"
             )
-        if status:
-            advice = [text for part, text in _ADVICE.items() if part in status.name]
-            raise DeviceError(" ".join([f"the CUDA driver call {name} failed with {status.name}.", *advice]))
-        return results[0] if results else None
+        advice = [text for part, text in _ADVICE.items() if part in status.name]
+        raise DeviceError(" ".join([f"the CUDA driver call {name} failed with {status.name}.", *advice]))
 
-    def is_page_locked(self, address: int) -> bool:
-        """Return whether host memory is page-locked.
+    def is_done(self, query: str, handle: Any) -> bool:
+        """Return the answer of cuEventQuery or cuStreamQuery."""
+        (status,) = getattr(self.api, query)(handle)
+        if status and status != self.api.CUresult.CUDA_ERROR_NOT_READY:
+            self.fail(query, status)
+        return not status
 
-        The driver knows no other host memory, and says so with an error that leaves nothing behind.
-        """
-        ordinal = self.api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-        return self.api.cuPointerGetAttribute(ordinal, address)[0] != self.api.CUresult.CUDA_ERROR_INVALID_VALUE
+    def handle_of(self, stream: int) -> Any:
+        """Return a stream in the form that the bindings take most quickly."""
+        return self._home if stream == HOME_STREAM else stream
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        """Make the context current.
+    def new_event(self) -> Any:
+        return self.call("cuEventCreate", self.api.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
-        One thread at a time submits work. Its own context, perhaps another GPU's, is restored afterwards.
-        """
-        with self._lock:
-            self.call("cuCtxPushCurrent", self._context)
-            try:
-                yield
-            finally:
-                self.call("cuCtxPopCurrent")
+    def current(self) -> _Current:
+        """Return the context manager within which this thread may use the driver."""
+        return self._current
 
     def order(self, earlier: int, later: int) -> None:
         """Make the stream `later` wait for what `earlier` holds now. The context must be current."""
@@ -105,26 +139,55 @@ class Gpu:
             self.call("cuEventRecord", self._event, earlier)
             self.call("cuStreamWaitEvent", later, self._event, 0)
 
+    def order_after_all(self, stream: int) -> None:
+        """Make a stream wait for what every stream holds now. The context must be current."""
+        self.call("cuCtxRecordEvent", self.context, self._event)
+        self.call("cuStreamWaitEvent", stream, self._event, 0)
+
+    def borrow(self, streams: Sequence[int]) -> int:
+        """Return the stream to work on, once it follows all of `streams` and the home stream."""
+        stream, others = _working_stream(streams)
+        for other in others:
+            self.order(other, stream)
+        return stream
+
+    def give_back(self, streams: Sequence[int]) -> None:
+        """Make the streams that were borrowed follow the work that has been queued since."""
+        stream, others = _working_stream(streams)
+        for other in others:
+            self.order(stream, other)
+
     @contextmanager
-    def borrowing(self, streams: list[int]) -> Iterator[int]:
-        """Choose the stream to work on: the first of `streams`, in order with the others and with the home stream."""
-        stream, *others = dict.fromkeys([*streams, HOME_STREAM])
+    def borrowing(self, streams: Sequence[int]) -> Iterator[int]:
+        """Make the context current, and borrow `streams`."""
         with self.current():
-            for other in others:
-                self.order(other, stream)
+            stream = self.borrow(streams)
             try:
                 yield stream
             finally:
-                for other in others:
-                    self.order(stream, other)
+                self.give_back(streams)
 
     def release(self, *calls: tuple[str, Any]) -> None:
-        """Destroy things that queued work may still use. It is for finalizers, which also run in forked children."""
-        if os.getpid() == self.process:
-            with self.current():
-                self.call("cuStreamSynchronize", HOME_STREAM)
-                for name, handle in calls:
-                    self.call(name, handle)
+        """Note the calls that destroy some things, which queued work may still use.
+
+        It is for finalizers. They run at any moment, such as within another library's capture, so they call no driver.
+        """
+        self._released += calls
+
+    def destroy_released(self) -> None:
+        """Destroy what has been released, once the work that may use it has ended. The context must be current."""
+        if calls := [self._released.pop() for _ in range(len(self._released))]:
+            self.call("cuStreamSynchronize", HOME_STREAM)
+            for name, handle in calls:
+                self.call(name, handle)
+
+
+def _working_stream(streams: Sequence[int]) -> tuple[int, Sequence[int]]:
+    """Return the first of `streams` that is not the home stream, if there is one, and the others with that."""
+    if not streams:
+        return HOME_STREAM, ()
+    stream, *others = dict.fromkeys([*[each for each in streams if each != HOME_STREAM], HOME_STREAM])
+    return stream, others
 
 
 _gpu: Gpu | None = None
@@ -136,6 +199,11 @@ def gpu() -> Gpu:
     if _gpu is None:
         with _opening:
             _gpu = _gpu or Gpu()
-    if os.getpid() != _gpu.process:
+    if _gpu.is_forked:
         raise DeviceError(_SPAWN)
     return _gpu
+
+
+def is_open() -> bool:
+    """Return whether this process has used the GPU."""
+    return _gpu is not None and not _gpu.is_forked

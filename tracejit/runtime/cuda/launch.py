@@ -1,17 +1,18 @@
-"""Loaded cubins, and the CUDA graph that runs a list of them."""
+"""Loaded cubins, and calls of them with their arguments."""
 
 from __future__ import annotations
 
 import weakref
+from array import array
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from tracejit.ir.executable import Code
 from tracejit.runtime.cuda.driver import gpu
 
 _SHARED_WITHOUT_ASKING = 48 << 10
+
+Argument = tuple[int, int]  # the number of a base address, and an offset in bytes from it
 
 
 class LoadedCubin:
@@ -26,58 +27,41 @@ class LoadedCubin:
                 device.call("cuFuncSetAttribute", self.function, limit, code.shared_bytes)
 
 
-class CudaGraph:
-    """A CUDA graph of kernels in a chain. Argument n of the whole chain is bases[slots[n]] + offsets[n].
+class KernelCall:
+    """A kernel with its arguments, each of which is a 64-bit word.
 
-    The graph is instantiated once. When bases move between runs, only the nodes that use them are patched.
+    A kernel that a loop moves takes a cursor for each of its pointers, after the others. Those not given are null.
     """
 
-    def __init__(self, kernels: Sequence[LoadedCubin], arguments: Sequence[Sequence[tuple[int, int]]]) -> None:
-        flat = np.array([argument for row in arguments for argument in row], np.int64).reshape(-1, 2)
-        self._kernels, (self._slots, self._offsets) = kernels, flat.T
-        self._owners = np.repeat(np.arange(len(kernels)), [len(row) for row in arguments])
-        self._values = np.zeros(len(flat), np.int64)
-        self._pointers = self._values.ctypes.data + 8 * np.arange(len(flat))
-        self._parameters = [
-            self._describe(k, n) for k, n in zip(kernels, np.searchsorted(self._owners, range(len(kernels))))
-        ]
-        self._bases: list[int] = []
-        self._nodes: list[Any] = []
+    def __init__(self, kernel: LoadedCubin, arguments: Sequence[Argument]) -> None:
+        self.kernel, self.arguments, code = kernel, arguments, kernel.code
+        self.words = array("Q", bytes(16 * len(arguments)))
+        first, count = self.words.buffer_info()
+        self._pointers = array("Q", range(first, first + 8 * count, 8))
+        self._table = self._pointers.buffer_info()[0]
+        self._configuration = kernel.function, code.tasks, 1, 1, code.threads, 1, 1, code.shared_bytes
 
-    def _describe(self, kernel: LoadedCubin, first_argument: int) -> Any:
-        node = gpu().api.CUDA_KERNEL_NODE_PARAMS()
-        node.func, node.sharedMemBytes = kernel.function, kernel.code.shared_bytes
-        node.gridDimX, node.gridDimY, node.gridDimZ = kernel.code.tasks, 1, 1
-        node.blockDimX, node.blockDimY, node.blockDimZ = kernel.code.threads, 1, 1
-        node.kernelParams = self._pointers.ctypes.data + 8 * int(first_argument)
+    def bind(self, bases: Sequence[int]) -> None:
+        words = self.words
+        for position, (slot, offset) in enumerate(self.arguments):
+            words[position] = bases[slot] + offset
+
+    def launch(self, bases: Sequence[int], stream: int) -> None:
+        """Launch the kernel by itself. The context must be current."""
+        self.bind(bases)
+        self.submit(stream)
+
+    def submit(self, stream: int) -> None:
+        """Launch the kernel with the words that it has."""
+        device = gpu()
+        (status,) = device.api.cuLaunchKernel(*self._configuration, device.handle_of(stream), self._table, 0)
+        if status:
+            device.fail("cuLaunchKernel", status)
+
+    def node_parameters(self) -> Any:
+        """Return the driver's description of the call as a node of a graph. It refers to `words`."""
+        node, code = gpu().api.CUDA_KERNEL_NODE_PARAMS(), self.kernel.code
+        node.func, node.sharedMemBytes, node.kernelParams = self.kernel.function, code.shared_bytes, self._table
+        node.gridDimX, node.gridDimY, node.gridDimZ = code.tasks, 1, 1
+        node.blockDimX, node.blockDimY, node.blockDimZ = code.threads, 1, 1
         return node
-
-    def _instantiate(self) -> None:
-        device = gpu()
-        nodes: list[Any] = []
-        graph = device.call("cuGraphCreate", 0)
-        for parameters in self._parameters:
-            nodes.append(device.call("cuGraphAddKernelNode", graph, nodes[-1:] or None, len(nodes[-1:]), parameters))
-        self._executable, self._nodes = device.call("cuGraphInstantiate", graph, 0), nodes
-        ending = ("cuGraphExecDestroy", self._executable), ("cuGraphDestroy", graph)
-        weakref.finalize(self, device.release, *ending).atexit = False
-
-    def launch(self, bases: list[int], stream: int) -> None:
-        """Launch the graph.
-
-        The context must be current.
-        """
-        if not self._kernels:
-            return
-        device = gpu()
-        if bases != self._bases:
-            values = np.array(bases, np.int64)[self._slots] + self._offsets
-            moved = np.unique(self._owners[values != self._values]) if self._bases else range(len(self._nodes))
-            self._values[:], self._bases = values, []  # unknown until every patch has gone through
-            if self._nodes:
-                for n in moved:
-                    device.call("cuGraphExecKernelNodeSetParams", self._executable, self._nodes[n], self._parameters[n])
-            else:
-                self._instantiate()
-            self._bases = bases
-        device.call("cuGraphLaunch", self._executable, stream)

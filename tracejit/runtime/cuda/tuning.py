@@ -13,7 +13,7 @@ from tracejit.ir.executable import Code
 from tracejit.ir.loops import Buffer
 from tracejit.ir.plan import Launch
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
-from tracejit.runtime.cuda.launch import CudaGraph, LoadedCubin
+from tracejit.runtime.cuda.launch import KernelCall, LoadedCubin
 from tracejit.runtime.cuda.memory import Allocation
 
 _ROUNDS = 3
@@ -71,7 +71,7 @@ def trials(launch: Launch, codes: Sequence[Code]) -> list[float | None]:
             memory[b]: None for parameter, (b, _) in zip(launch.parameters, launch.arguments) if parameter in stored
         }
         row = [(0, memory[b].address + offset * b.type.dtype.itemsize) for b, offset in launch.arguments]
-        runs = [partial(CudaGraph([LoadedCubin(code)], [[*row, (0, 0)]]).launch, [0], HOME_STREAM) for code in codes]
+        runs = [partial(KernelCall(LoadedCubin(code), [*row, (0, 0)]).launch, [0], HOME_STREAM) for code in codes]
         samples = []
         for run in runs:
             for result in results:
