@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tracejit.foreign import DLPACK_CUDA, DLPACK_MANAGED
+from tracejit.foreign import DLPACK_CUDA, DLPACK_MANAGED, is_tensor
 
 if TYPE_CHECKING:
     from tracejit.runtime.cuda.arrays import DeviceArray
@@ -15,8 +17,15 @@ if TYPE_CHECKING:
 _ARRAYS = "tracejit.runtime.cuda.arrays"
 
 
+@cache
+def _arrays() -> Any:
+    return importlib.import_module(_ARRAYS)
+
+
 def is_on_gpu(x: Any) -> bool:
     """Return whether `x` is an array of any library that lives on a GPU."""
+    if is_tensor(x):
+        return x.is_cuda
     kind = type(x)
     if hasattr(kind, "__dlpack_device__"):
         return x.__dlpack_device__()[0] in (DLPACK_CUDA, DLPACK_MANAGED)
@@ -29,16 +38,12 @@ def device_view(x: Any) -> DeviceArray | None:
         return x
     if not is_on_gpu(x):
         return None
-    from tracejit.runtime.cuda import arrays
-
-    return arrays.view_of(x)
+    return _arrays().view_of(x)
 
 
 def to_gpu(array: np.ndarray) -> DeviceArray:
     """Return a copy of an array in the GPU's memory."""
-    from tracejit.runtime.cuda import arrays
-
-    return arrays.to_gpu(array)
+    return _arrays().to_gpu(array)
 
 
 def release_spare() -> None:

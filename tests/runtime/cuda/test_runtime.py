@@ -261,14 +261,25 @@ def test_a_page_locked_array_can_be_refilled_at_once(cuda):
 
 def test_a_torch_tensor_runs_on_torchs_current_stream(cuda, monkeypatch):
     class Tensor(Packed):
-        device, negated = "cuda:0", False
+        is_cuda, dtype, shape, lazy_bit, ordinal = True, "torch.float64", (4,), None, 0
 
         def is_neg(self):
-            return self.negated
+            return self.lazy_bit == "neg"
 
-        def detach(self):
-            interface = self._array.__cuda_array_interface__ | {"version": 2}
-            return types.SimpleNamespace(__cuda_array_interface__={k: v for k, v in interface.items() if k != "stream"})
+        def is_conj(self):
+            return self.lazy_bit == "conj"
+
+        def get_device(self):
+            return self.ordinal
+
+        def is_contiguous(self):
+            return False
+
+        def stride(self):
+            return (2,)
+
+        def data_ptr(self):
+            return self._array.address
 
     x, device = to_device(np.ones(8), cuda), gpu()
     with device.current():
@@ -277,10 +288,28 @@ def test_a_torch_tensor_runs_on_torchs_current_stream(cuda, monkeypatch):
         device.call("cuMemsetD8Async", x.address, 0, x.nbytes, stream.cuda_stream)
     torch = types.SimpleNamespace(Tensor=Tensor, cuda=types.SimpleNamespace(current_stream=lambda _: stream))
     monkeypatch.setitem(sys.modules, "torch", torch)
-    assert np.asarray(strict(lambda x: x + 2)(Tensor(x))).tolist() == [2] * 8
-    Tensor.negated = True
-    with pytest.raises(tracejit.DeviceError, match="resolve_neg"):
-        strict(lambda x: x + 2)(Tensor(x))
+    assert np.asarray(strict(lambda x: x + 2)(Tensor(x))).tolist() == [2] * 4
+    for attribute, value, advice in [
+        ("lazy_bit", "neg", "resolve_neg"),
+        ("lazy_bit", "conj", "resolve_conj"),
+        ("ordinal", 3, "on GPU 3"),
+        ("dtype", "torch.qint8", "qint8"),
+        ("data_ptr", lambda: 0, "no memory"),
+    ]:
+        setattr(tensor := Tensor(x), attribute, value)
+        with pytest.raises(tracejit.DeviceError, match=advice):
+            strict(lambda x: x + 2)(tensor)
+
+
+@pytest.mark.skipif(not has_real_gpu(), reason="it needs a real GPU")
+def test_real_tensors_of_any_layout_and_dtype(cuda):
+    torch, twice = pytest.importorskip("torch"), strict(lambda x: x + x)
+    for dtype in (torch.bool, torch.uint8, torch.int64, torch.float16, torch.bfloat16, torch.complex64):
+        x = torch.arange(24, device="cuda").reshape(4, 6).to(dtype)
+        for view in (x, x.T, x[1:, 1::2], x[2, 3], x[:0]):
+            assert torch.equal(torch.from_dlpack(twice(view)), view + view)
+    with pytest.raises(tracejit.DeviceError, match="resolve_conj"):
+        twice(x.conj())
 
 
 @pytest.mark.skipif(not has_real_gpu(), reason="it needs a real GPU")

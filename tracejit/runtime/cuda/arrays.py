@@ -6,7 +6,7 @@ import datetime
 import math
 import sys
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -39,6 +39,11 @@ _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
 _BFLOAT16_TYPESTR = "<V2"  # as ml_dtypes and PyTorch spell it. Two plain bytes have no byte order: "|V2"
 
 
+@lru_cache(maxsize=1024)
+def _dense_byte_strides(shape: Shape, itemsize: int) -> Shape:
+    return tuple(step * itemsize for step in dense_strides(shape))
+
+
 class DeviceArray:
     """An array in the GPU's memory. Compute with it in compiled functions; `np.asarray` copies it back."""
 
@@ -55,7 +60,7 @@ class DeviceArray:
         writeable: bool = True,
     ) -> None:
         self.address, self.shape, self.dtype, self.itemsize = address, shape, dtype, dtype.itemsize
-        self.strides = tuple(step * dtype.itemsize for step in dense_strides(shape)) if strides is None else strides
+        self.strides = _dense_byte_strides(shape, self.itemsize) if strides is None else strides
         self.ndim, self.size = len(shape), math.prod(shape)
         self.base, self._owner = None if type(owner) is Allocation else owner, owner
         # DLPack does not name the owner's stream, on which the memory may be reused as soon as a call returns.
@@ -97,7 +102,7 @@ class DeviceArray:
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         self._mark_exported()  # this protocol never tells us which stream the consumer uses
-        dense = self.strides == tuple(step * self.itemsize for step in dense_strides(self.shape))
+        dense = self.strides == _dense_byte_strides(self.shape, self.itemsize)
         interface = self._interface() | {"stream": self.stream, "strides": None if dense else self.strides}
         return interface if self.size else interface | {"data": (0, False)}
 
@@ -148,7 +153,9 @@ class DeviceArray:
         return bool(self.__array__())
 
     def __len__(self) -> int:
-        return len(self.address_map())
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
 
     def __format__(self, form: str) -> str:
         return format(self.__array__(), form)
@@ -264,27 +271,60 @@ def view_of(x: Any) -> DeviceArray:
     if type(x) is DeviceArray:
         return x
     if is_tensor(x):
-        require_detached(x)
-        torch = sys.modules["torch"]
-        if x.is_neg():
-            raise DeviceError("this tensor's memory holds the negatives of its values. Call resolve_neg() first.")
-        # Its interface names no stream, and refuses a tensor that requires grad.
-        view = _from_interface(x.detach().__cuda_array_interface__, x, torch.cuda.current_stream(x.device).cuda_stream)
-    elif "stream" in (interface := getattr(x, "__cuda_array_interface__", {})) or not hasattr(x, "__dlpack__"):
+        return _from_tensor(x)
+    if "stream" in (interface := getattr(x, "__cuda_array_interface__", {})) or not hasattr(x, "__dlpack__"):
         view = _from_interface(interface, x, interface.get("stream"))
     else:
         capsule = capsule_of(x, stream=HOME_STREAM)
         view = _from_capsule(capsule, writeable=not interface["data"][1] if interface else allows_writes(capsule))
-    view.flags.writeable &= not is_immutable(x)
+    if is_immutable(x):
+        view.flags.writeable = False
     if view.size:
-        with (device := gpu()).current():
-            ordinal = device.api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-            if (found := device.call("cuPointerGetAttribute", ordinal, view.address)) != device.ordinal:
-                raise DeviceError(
-                    f"an array is on GPU {found}, and this process uses GPU {device.ordinal}. Move the array there, "
-                    "or choose the GPU with CUDA_VISIBLE_DEVICES."
-                )
+        attribute = gpu().api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        with gpu().current():
+            _require_our_gpu(gpu().call("cuPointerGetAttribute", attribute, view.address))
     return view
+
+
+def _require_our_gpu(ordinal: int) -> None:
+    if ordinal != gpu().ordinal:
+        raise DeviceError(
+            f"an array is on GPU {ordinal}, and this process uses GPU {gpu().ordinal}. Move the array there, "
+            "or choose the GPU with CUDA_VISIBLE_DEVICES."
+        )
+
+
+def _from_tensor(tensor: Any) -> DeviceArray:
+    """Return a view of a PyTorch tensor. Its array interface is slow, names no stream, and hides the lazy bits."""
+    require_detached(tensor)
+    if tensor.is_neg() or tensor.is_conj():
+        held, resolve = ("negatives", "resolve_neg") if tensor.is_neg() else ("conjugates", "resolve_conj")
+        raise DeviceError(f"this tensor's memory holds the {held} of its values. Call {resolve}() first.")
+    _require_our_gpu(ordinal := tensor.get_device())
+    dtype, stream = _dtype_named(tensor.dtype), _stream_finder(sys.modules["torch"])(ordinal)
+    # PyTorch leaves any stride on an axis of one element, which would make a new signature of a dense tensor.
+    strides = None if tensor.is_contiguous() else tuple([step * dtype.itemsize for step in tensor.stride()])
+    view = DeviceArray(tensor.data_ptr(), tuple(tensor.shape), dtype, strides, tensor, stream or HOME_STREAM)
+    if view.size and not view.address:
+        raise DeviceError("this tensor has no memory of its own. Pass a plain, dense tensor.")
+    return view
+
+
+@cache
+def _dtype_named(torch_dtype: Any) -> np.dtype:
+    name = str(torch_dtype).removeprefix("torch.")
+    if name != "bfloat16" and name not in np.sctypeDict:
+        raise DeviceError(f"a tensor holds {name}, which NumPy does not have. Convert it to another dtype.")
+    return _bfloat16() if name == "bfloat16" else np.dtype(name)
+
+
+def _stream_finder(torch: Any) -> Callable[[int], int]:
+    """Return the function that gives the handle of PyTorch's current stream on a device.
+
+    The public way builds a `Stream`, which takes longer than all the rest of a view.
+    """
+    quick = getattr(getattr(torch, "_C", None), "_cuda_getCurrentRawStream", None)
+    return quick or (lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream)
 
 
 def _bfloat16() -> np.dtype:
