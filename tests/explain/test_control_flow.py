@@ -20,7 +20,7 @@ def track(state, matrix, readings):
         return state, state.sum()
 
     state, sums = tracejit.scan(advance, np.exp(state), readings)
-    return state, tracejit.cond(sums.max() > 0, np.sort, np.square, sums)
+    return state, tracejit.cond(sums.max() > 0, lambda v: np.fft.irfft(v, len(v)), np.square, sums)
 
 
 def report_of(iterations, device=None):
@@ -32,13 +32,13 @@ def report_of(iterations, device=None):
 def test_a_body_is_listed_once_inside_its_loop(device):
     report = report_of(10_000, device)
     assert len(report.kernels) == len(report_of(50, device).kernels)
-    assert [step.operation for step in report.library_steps] == ["solve", "sort"]
+    assert [step.operation for step in report.library_steps] == ["solve", "irfft"]
     for pattern in (
         r"^ +\d+\. loop +scan  \(10,000 iterations\)",
         r"^ +\| \d+\. loop +while_loop  \(while its test holds\)",
         r"^ +\| \| \d+\. \w+ +divide",
         r"^ +\| \d+\. library solve",
-        r"^ +\d+\. branch +cond  \(if true\)\n(?: {8}.*\n)+ +\| \d+\. library sort",
+        r"^ +\d+\. branch +cond  \(if true\)\n(?: {8}.*\n)+ +\| \d+\. library irfft",
         r"^ +\d+\. branch +cond  \(if false\)",
     ):
         assert len(re.findall(pattern, str(report), re.MULTILINE)) == 1, pattern

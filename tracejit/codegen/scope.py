@@ -127,6 +127,8 @@ class Scope:
                 return halves.cast(self.across(index, self.narrowest(index)), dtype, self.conversions)
             case Apply(name="cast", operands=(operand,), dtype=dtype):
                 return halves.cast(self.values[operand], dtype, self.conversions)
+            case Apply(name="view", operands=(operand,), dtype=dtype):
+                return self.values[operand].view(dtype)
             case Apply(name=name, operands=operands):
                 values = [self.values[operand] for operand in operands]
                 name = "where" if name == "masked" else name

@@ -12,6 +12,7 @@ from tracejit.codegen.cpu.kernel import NumbaKernel
 from tracejit.codegen.source.modules import cpu_module, cuda_module
 from tracejit.errors import Source
 from tracejit.explain.words import Line, lines_of
+from tracejit.ir.collectives import Sorted
 from tracejit.ir.dtypes import complex_dtype
 from tracejit.ir.executable import Compilable, Executable
 from tracejit.ir.graph import ArrayType
@@ -119,6 +120,8 @@ def result_types(step: Launch | LibraryCall) -> list[str]:
 def _kind(kernel: Kernel) -> str:
     if kernel.product:
         return "conv" if any("conv" in source.operation for source in kernel.sources) else "matmul"
+    if any(isinstance(collective, Sorted) for collective in kernel.collectives):
+        return "sort"
     if kernel.inner:
         return "running" if kernel.is_cumulative else "scatter" if kernel.ordered else "reduce"
     values = walk(statement.value for statement in kernel.statements)

@@ -6,7 +6,20 @@ from collections.abc import Iterable
 from functools import cache
 
 from tracejit.ir.index import Index, Lookup, Quotient, Variable
-from tracejit.ir.loops import TRUE, Apply, Buffer, Expression, Literal, Position, Product, Read, Within, evaluated, walk
+from tracejit.ir.loops import (
+    TRUE,
+    Apply,
+    Buffer,
+    Expression,
+    Literal,
+    LoopCollective,
+    Position,
+    Product,
+    Read,
+    Within,
+    evaluated,
+    walk,
+)
 from tracejit.ir.plan import Launch
 
 _INDENT = "    "
@@ -99,7 +112,10 @@ class _Listing:
                 return self._index(index)
             case Within(index=index, extent=extent):
                 return f"0 <= {self._index(index)} < {extent}"
-            case Apply(name=name, dtype=dtype, operands=operands):
+            case (
+                Apply(name=name, dtype=dtype, operands=operands)
+                | LoopCollective(name=name, dtype=dtype, operands=operands)
+            ):
                 return f"{_name(dtype) if name == 'cast' else name}({', '.join(self._values[o] for o in operands)})"
         assert isinstance(expression, Read)
         buffer = expression.buffer

@@ -143,7 +143,7 @@ class Within(Expression):
 
 @dataclass(eq=False)
 class Apply(Expression):
-    """A function of the scalar table, or "cast"."""
+    """A function of the scalar table, "cast", or "view", which reads the same bits as another dtype."""
 
     name: str
     dtype: np.dtype = field()
@@ -213,6 +213,17 @@ class Read(Access):
 
     def rebuilt(self, operands: tuple[Expression, ...], indices: Coordinates) -> Expression:
         return Read(self.buffer, indices[0].recombined(), operands[0])
+
+
+class LoopCollective(Expression):
+    """A value that depends on other iterations of an ordered kernel's one inner loop. See `ir/collectives.py`."""
+
+    name: str
+    iteration: Index  # that loop's counter
+
+    @property
+    def indices(self) -> Coordinates:
+        return (self.iteration,)
 
 
 def literal(number: Any, dtype: np.dtype) -> Literal:
@@ -381,8 +392,12 @@ class Kernel:
 
     @property
     def is_cumulative(self) -> bool:
-        """A running sum stores each element and its carry. A scatter, which is ordered too, stores one thing."""
-        return self.ordered and len(self.statements) > 1
+        """Whether an iteration needs the others, through a carry or a collective. A scatter's are only ordered."""
+        return self.ordered and (len(self.statements) > 1 or bool(self.collectives))
+
+    @property
+    def collectives(self) -> list[LoopCollective]:
+        return [expression for expression in self.expressions if isinstance(expression, LoopCollective)]
 
     @property
     def statements(self) -> list[Statement]:

@@ -99,6 +99,8 @@ def verify_kernel(kernel: Kernel) -> None:
             _require(target.dtype == value.dtype, f"a {value.dtype} is stored as {target.dtype}")
             _require(combine is None or step.inner_loops, "a reduction has no inner loop")
     _verify_types(kernel.expressions)
+    for collective in kernel.collectives:
+        _require(kernel.ordered and kernel.inner == (collective.iteration.atom,), "a collective has no loop of its own")
     whole = {statement.value for statement in kernel.statements}
     _require(all(value in whole for value in kernel.expressions if is_masked(value)), "a mask is inside a value")
 
@@ -109,7 +111,7 @@ def _verify_types(expressions: Iterable[Expression]) -> None:
             _require(len(expression.coordinates) == len(expression.buffer.type.shape), "a load has the wrong rank")
         elif isinstance(expression, Read):
             _require(expression.mask.dtype == BOOL, "a mask is not boolean")
-        elif isinstance(expression, Apply) and expression.name != "cast":
+        elif isinstance(expression, Apply) and expression.name not in ("cast", "view"):
             name = "where" if expression.name == "masked" else expression.name
             try:
                 inferred = Map(name).infer(*[ArrayType((), operand.dtype) for operand in expression.operands])

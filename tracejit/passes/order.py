@@ -7,8 +7,9 @@ from functools import partial
 
 from tracejit.ir.checkpoints import checkpoint
 from tracejit.ir.plan import Boundary, Plan
-from tracejit.ir.target import Target
+from tracejit.ir.target import CudaTarget, Target
 from tracejit.passes.graph.complex_parts import separate_parts
+from tracejit.passes.graph.decompose import decompose
 from tracejit.passes.graph.simplify import simplify
 from tracejit.passes.graph.simplify_regions import simplify_control
 from tracejit.passes.kernels.flatten import flatten
@@ -32,6 +33,8 @@ def optimize(boundary: Boundary) -> Boundary:
 
 def make_plan(boundary: Boundary, target: Target, precision: str = "default") -> Plan:
     """Turn a graph into the launches that compute it. `boundary` must have been through `optimize`."""
+    if isinstance(target, CudaTarget):
+        boundary = checkpoint("decompose", replace(boundary, graph=decompose(boundary.graph)))
     planner, sites = partial(_plan_segment, target, precision), Sites(boundary.graph)
     if not sites.looping and not any(node.op.is_library or node.op.regions for node in boundary.graph.nodes):
         plan = planner(boundary, SymbolicSizes())
@@ -42,7 +45,8 @@ def make_plan(boundary: Boundary, target: Target, precision: str = "default") ->
 
 
 def _plan_segment(target: Target, precision: str, boundary: Boundary, symbolic_sizes: SymbolicSizes) -> Plan:
-    inputs, outputs, kernels = lower(checkpoint("segment", boundary), target.parallelism, precision)
+    is_symbolic = symbolic_sizes.buffer.type.size > 0
+    inputs, outputs, kernels = lower(checkpoint("segment", boundary), target, precision, is_symbolic)
     checkpoint("lower", kernels)
     assign_layouts(kernels)
     checkpoint("assign_layouts", kernels)

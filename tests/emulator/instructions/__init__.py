@@ -1,6 +1,6 @@
 """The instruction set, a family to a module. Importing a family registers it."""
 
-from . import bits, conversion, floating, integer, selection, tensor, transfer, warp, warpgroup
+from . import bits, conversion, floating, integer, selection, shared_atomics, tensor, transfer, warp, warpgroup
 from .registry import decode
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "floating",
     "integer",
     "selection",
+    "shared_atomics",
     "tensor",
     "transfer",
     "warp",

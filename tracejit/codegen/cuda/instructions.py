@@ -13,6 +13,7 @@ from tracejit.ir.dtypes import FLOAT16, FLOAT32
 
 WARP = 32
 WORD = np.dtype(np.int32)
+_SHUFFLES = {"idx": 0, "up": 1, "bfly": 3}  # NVVM's numbers for the modes
 _CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "float": "f"}
 
 
@@ -69,16 +70,54 @@ def barrier(builder: ir.IRBuilder) -> None:
     call(builder, "llvm.nvvm.barrier0", ir.VoidType(), [])
 
 
+def warp_barrier(builder: ir.IRBuilder) -> None:
+    assembly(builder, "bar.warp.sync -1;", [])
+
+
+def shuffle(x: Vector, mode: str, operand: Vector | int) -> Vector:
+    """Return what another thread of the warp holds. The whole warp must take part.
+
+    Its number is `operand` for "idx", this one's minus that for "up", and this one's xor that for "bfly".
+    """
+    if x.lanes > 1:
+        return joined([shuffle(x.shuffle([lane]), mode, operand) for lane in range(x.lanes)])
+    number = operand.convert(WORD).value if isinstance(operand, Vector) else INT32(operand)
+    result, limit = ir.LiteralStructType([INT32, ir.IntType(1)]), INT32(0 if mode == "up" else WARP - 1)
+    moved = []
+    for word in to_words(x):
+        operands = [INT32(-1), INT32(_SHUFFLES[mode]), word.value, number, limit]
+        moved.append(
+            word.like(x.builder.extract_value(call(x.builder, "llvm.nvvm.shfl.sync.i32", result, operands), 0))
+        )
+    return from_words(moved, x.dtype)
+
+
 def exchange(x: Vector, distance: int) -> Vector:
     """Return what the thread whose number is this one's xor `distance` holds. The whole warp must take part."""
-    if x.lanes > 1:
-        return joined([exchange(x.shuffle([lane]), distance) for lane in range(x.lanes)])
+    return shuffle(x, "bfly", distance)
+
+
+def agreeing(word: Vector, bit: int) -> Vector:
+    """Return a mask of the warp's threads whose words have the same `bit` as this one's. All must take part."""
+    test = f"and.b32 $0, $1, {1 << bit}; setp.ne.b32 p, $0, 0;"
+    text = f"{{ .reg .pred p; {test} vote.sync.ballot.b32 $0, p, -1; @!p not.b32 $0, $0; }}"
+    return assembly(word.builder, text, [WORD], word.value)[0]
+
+
+def count_bits(word: Vector) -> Vector:
+    return computed("popc.b32 $0, $1;", WORD, word)
+
+
+def to_words(x: Vector) -> list[Vector]:
+    """Return a scalar as one or two 32-bit words."""
     if x.dtype.itemsize == 8:
         bits = x.view(np.uint64)
-        low, high = (exchange(half.convert(np.uint32), distance).convert(np.uint64) for half in (bits, bits >> 32))
-        return (low | high << 32).view(x.dtype)
-    word = x.view(WORD) if x.dtype == FLOAT32 else x.convert(WORD)
-    butterfly, result = INT32(3), ir.LiteralStructType([INT32, ir.IntType(1)])
-    operands = [INT32(-1), butterfly, word.value, INT32(distance), INT32(WARP - 1)]
-    word = word.like(x.builder.extract_value(call(x.builder, "llvm.nvvm.shfl.sync.i32", result, operands), 0))
-    return word.view(FLOAT32) if x.dtype == FLOAT32 else word.convert(x.dtype)
+        return [bits.convert(WORD), (bits >> 32).convert(WORD)]
+    return [x.view(WORD) if x.dtype.itemsize == 4 else x.convert(WORD)]
+
+
+def from_words(words: Sequence[Vector], dtype: np.dtype) -> Vector:
+    if dtype.itemsize == 8:
+        low, high = (word.view(np.uint32).convert(np.uint64) for word in words)
+        return (low | high << 32).view(dtype)
+    return words[0].view(dtype) if dtype.itemsize == 4 else words[0].convert(dtype)

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from typing import Protocol
 
+from tracejit.codegen.cuda.atomics import AtomicTemplate, atomic_update
 from tracejit.codegen.cuda.product import ProductTemplate
+from tracejit.codegen.cuda.scans import ScanTemplate
 from tracejit.codegen.cuda.scope import CudaScope
+from tracejit.codegen.cuda.sorts import SortTemplate
 from tracejit.codegen.cuda.teams import TeamTemplate
 from tracejit.codegen.cuda.tiles import Tiles
 from tracejit.codegen.cuda.transposes import TransposeTemplate, transposed_axes
+from tracejit.ir.collectives import Running
 from tracejit.ir.loops import Buffer, Kernel
 from tracejit.ir.target import CudaTarget
 
@@ -27,5 +31,9 @@ def choose_template(kernel: Kernel, tiles: Tiles | None, target: CudaTarget, ali
     """Return the template for a kernel. `tiles` is the configuration of its product, if it has one."""
     if tiles:
         return ProductTemplate(kernel, tiles, target, aligned)
+    if collectives := kernel.collectives:
+        return ScanTemplate(kernel) if isinstance(collectives[0], Running) else SortTemplate(kernel)
+    if update := atomic_update(kernel):
+        return AtomicTemplate(kernel, update)
     axes = transposed_axes(kernel)
     return TransposeTemplate(kernel, *axes) if axes else TeamTemplate(kernel, aligned)

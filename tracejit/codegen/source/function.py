@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracejit.codegen.source import scalars
+from tracejit.ir.collectives import Running, Sorted
 from tracejit.ir.dtypes import FLOAT64
 from tracejit.ir.index import Index, Lookup, Quotient, Variable, dense_strides, volume
 from tracejit.ir.loops import (
@@ -76,6 +77,7 @@ class BodyWriter:
         self._variables: dict[Variable, str] = {}
         self._values: dict[Expression, str] = {}  # those that are defined at this point
         self._numbers = itertools.count()
+        self._collected: dict[Expression, str] = {}  # the carry of each running result, and each sorted element
 
     def text(self) -> str:
         """Return the body, indented for a function."""
@@ -156,7 +158,9 @@ class BodyWriter:
 
     def _step(self, step: Step) -> None:
         totals = {s: self._start_total(s.combine, s.value.dtype) for s in step.statements if s.combine}
+        self._start_collectives()
         with self._loops(self._kernel.inner if step.inner_loops else ()):
+            self._values |= {value: text for value, text in self._collected.items() if isinstance(value, Sorted)}
             self._define(evaluated(step.statements))
             for statement in step.statements:
                 if statement.combine:
@@ -168,6 +172,33 @@ class BodyWriter:
         self._define(child for statement in totals for child in statement.target.children)
         for (target, value, _), (total, dtype) in totals.items():
             self._store_if(target, scalars.cast(total, dtype, value.dtype), [])
+
+    def _start_collectives(self) -> None:
+        """Declare the carries of running results, and sort what the inner loop will take in sorted order."""
+        for value in self._kernel.collectives:
+            if isinstance(value, Running):
+                self._collected[value], _ = self._start_total(value.combine, value.dtype)
+            elif isinstance(value, Sorted):
+                (variable,), allocate = self._kernel.inner, "cuda.local.array" if self._on_gpu else "np.empty"
+                keys, values = (
+                    self._assign(f"{allocate}({variable.extent}, {scalars.storage_type(operand.dtype)})", prefix)
+                    for operand, prefix in zip(value.operands, ("keys", "values"))
+                )
+                with self._loops([variable]):
+                    self._define(value.operands)
+                    for array, operand in zip((keys, values), value.operands):
+                        self._write(f"{array}[{self._variable(variable)}] = {self._values[operand]}")
+                self._write(f"sort_by_key({keys}, {values})")
+                self._collected[value] = f"{values}[{self._variable(variable)}]"
+
+    def _advance(self, running: Running) -> str:
+        """Take this iteration's term into a running result's carry, and return the result."""
+        carry, is_sum = self._collected[running], running.combine == "add" and running.dtype.kind == "f"
+        dtype = FLOAT64 if is_sum else running.dtype
+        term, restart = self._assign(self._cast(running.term, dtype)), self._values[running.restart]
+        combined = self._assign(self._apply(running.combine, [carry, term], dtype))
+        self._write(f"{carry} = {term} if {restart} or {self._index(running.iteration)} == 0 else {combined}")
+        return scalars.cast(carry, dtype, running.dtype)
 
     def _store(self, statement: Statement) -> None:
         if is_masked(statement.value):
@@ -204,6 +235,11 @@ class BodyWriter:
                 return f"0 <= {self._index(index)} < {extent}"
             case Apply(name="cast", operands=(operand,), dtype=dtype):
                 return self._cast(operand, dtype)
+            case Apply(name="view", operands=(operand,), dtype=dtype):
+                source, result = scalars.storage_type(operand.dtype), scalars.storage_type(dtype)
+                return f"{source}({self._values[operand]})" + ("" if source == result else f".view({result})")
+            case Running():
+                return self._advance(expression)
             case Apply(name=name, operands=operands, dtype=dtype):
                 return self._apply(name, [self._values[operand] for operand in operands], operands[-1].dtype, dtype)
         assert isinstance(expression, Read)

@@ -4,6 +4,16 @@
 """
 
 HELPERS = {
+    "sort_by_key": '''
+def sort_by_key(keys, values):
+    """Sort both arrays in place, stably, by insertion."""
+    for position in range(1, len(keys)):
+        key, value, place = keys[position], values[position], position
+        while place > 0 and keys[place - 1] > key:
+            keys[place], values[place] = keys[place - 1], values[place - 1]
+            place -= 1
+        keys[place], values[place] = key, value
+''',
     "float_remainder": '''
 def float_remainder(a, b):
     """Return a % b, which has the sign of b."""

@@ -13,9 +13,11 @@ import numpy as np
 
 from tracejit.frontend.core.guard_function import GuardFunction
 from tracejit.frontend.library.calls import CallStep, Raised, laid_out
+from tracejit.frontend.library.decompositions import decompose_step
 from tracejit.frontend.library.filters import filtered
 from tracejit.frontend.library.patterns import Leaf
 from tracejit.frontend.library.vectorizing import vectorize_step
+from tracejit.ir.graph import Value
 from tracejit.ir.ops.library import Routine
 
 # Random generators take an `out` too, but are no quicker for it, since they store one number at a time.
@@ -34,6 +36,9 @@ class CallRoutine(Routine):
 
     def vectorized(self, is_batched: tuple[bool, ...], size: int) -> Callable[..., Any] | None:
         return vectorize_step(self.step, is_batched, size)
+
+    def decomposed(self, *operands: Value) -> list[Value] | None:
+        return decompose_step(self.step, operands)
 
 
 @lru_cache(maxsize=4096)

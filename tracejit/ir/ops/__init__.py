@@ -29,6 +29,7 @@ from tracejit.ir.ops.reduction import Cumulative, Reduce, identity, neutral
 from tracejit.ir.ops.scalar import FUNCTIONS, Cast, Map, apply, cast, scale, sigmoid, where, widen
 from tracejit.ir.ops.scan import Scan
 from tracejit.ir.ops.selection import Independent, Kink, Reach, Select
+from tracejit.ir.ops.sorting import SearchSorted, Sort
 from tracejit.ir.ops.stores import Snapshot, Store
 
 __all__ = [
@@ -64,10 +65,12 @@ __all__ = [
     "Reshape",
     "Scan",
     "Scatter",
+    "SearchSorted",
     "Section",
     "Select",
     "Slice",
     "Snapshot",
+    "Sort",
     "Store",
     "Transpose",
     "Update",

@@ -37,6 +37,10 @@ class Routine:
         """
         return None
 
+    def decomposed(self, *operands: Value) -> Sequence[Value] | None:
+        """Return the results as ops that a GPU compiles, added to the current builder, or None if there are none."""
+        return None
+
 
 def routine_of(op: Op) -> Routine | None:
     """Return the routine of an op that runs one, as every `Library` does."""

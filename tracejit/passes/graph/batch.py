@@ -120,6 +120,15 @@ class _EachExample(Routine):
                 stack[n] = result
         return stacks
 
+    def decomposed(self, *operands: Value) -> list[Value] | None:
+        inputs, routine = [*map(Value, self.operands)], routine_of(self.op)
+        with building(Builder(current_builder().source)) as builder:
+            if routine is None or (results := routine.decomposed(*inputs)) is None:
+                return None
+            graph = builder.finish(inputs, results)
+        outputs, flags = batched(graph, operands, self.is_batched, self.size)
+        return [for_each_example(x, flag, self.size) for x, flag in zip(outputs, flags)]
+
     def example(self, node: Node) -> Node:
         """What `node` does for one example, on operands that belong to no graph."""
         return Node(self.op, tuple(map(Value, self.operands)), node.source)

@@ -16,6 +16,7 @@ from tracejit.ir.dtypes import is_half, working_dtype
 from tracejit.ir.graph import ArrayType, Node, Op, Shape, Value
 from tracejit.ir.index import Coordinates, Index, Lookup, fresh_axes, ravel
 from tracejit.ir.loops import (
+    TRUE,
     Access,
     Apply,
     Buffer,
@@ -37,9 +38,11 @@ from tracejit.ir.loops import (
     within,
 )
 from tracejit.ir.plan import STORING, Boundary
-from tracejit.ir.target import Parallelism
+from tracejit.ir.target import CudaTarget, Target
 from tracejit.passes.kernels.lower_cumulative import lower_cumulative
 from tracejit.passes.kernels.lower_products import lower_product
+from tracejit.passes.kernels.lower_scatter import ScatterLoops, lower_at_once
+from tracejit.passes.kernels.lower_sort import lower_sort, search
 from tracejit.passes.kernels.materialize import choose_storage, is_inlinable
 
 _Addressing = Callable[[Coordinates], Coordinates]  # from a view to its buffer
@@ -53,8 +56,9 @@ class Lowered(NamedTuple):
     kernels: list[Kernel]  # in an order that gives the program's meaning
 
 
-def lower(boundary: Boundary, wanted: Parallelism, precision: str) -> Lowered:
-    return _Lowering(boundary, wanted, precision).run()
+def lower(boundary: Boundary, target: Target, precision: str, is_symbolic: bool) -> Lowered:
+    """Return the kernels of a graph. If it `is_symbolic`, some extents or strides only stand for the real ones."""
+    return _Lowering(boundary, target, precision, is_symbolic).run()
 
 
 def _constant_buffer(array: np.ndarray) -> Buffer:
@@ -76,8 +80,9 @@ def _through(path: Sequence[Op], types: Sequence[ArrayType], index: Coordinates)
 
 
 class _Lowering:
-    def __init__(self, boundary: Boundary, wanted: Parallelism, precision: str) -> None:
-        self._boundary, self._wanted, self._precision = boundary, wanted, precision
+    def __init__(self, boundary: Boundary, target: Target, precision: str, is_symbolic: bool) -> None:
+        self._boundary, self._wanted, self._precision = boundary, target.parallelism, precision
+        self._on_gpu, self._is_symbolic = isinstance(target, CudaTarget), is_symbolic
         self._storage = choose_storage(boundary)
         self._buffers: dict[Value, Buffer] = {
             value: Buffer(value.type, Role.INPUT, strides)
@@ -163,9 +168,15 @@ class _Lowering:
         elif isinstance(op, ops.Scatter):
             self._scatter(node, op, buffer, tuple, buffer.type.shape, node.inputs[2:])
         elif isinstance(op, ops.Cumulative):
-            kernels = lower_cumulative(op, partial(self._element, node.inputs[0]), buffer, self._wanted.running_length)
+            kernels = lower_cumulative(op, partial(self._element, node.inputs[0]), buffer, self._on_gpu)
             self._note(node)
             self._emit(*kernels)
+        elif isinstance(op, ops.Sort):
+            kernels = lower_sort(op, node.inputs[0].type, partial(self._element, node.inputs[0]), buffer)
+            self._note(node)
+            self._emit(*kernels)
+        elif isinstance(op, ops.SearchSorted):
+            self._search(node, op, buffer)
         else:
             # Sums of 16-bit floats are float32. Their rounding fuses into the same kernel, like any other map.
             sums = Buffer(ArrayType(buffer.type.shape, working_dtype(buffer.type.dtype)))
@@ -239,19 +250,37 @@ class _Lowering:
         element = partial(self._read_ahead, clashes=lambda read: read.buffer is buffer)
         inner, iteration = fresh_axes(indices[0].shape)
         axes, rest = fresh_axes(shape[len(indices) :])
-        target = Load(buffer, place((*_lookups([element(i, iteration) for i in indices], shape), *rest)))
-        value = element(node.inputs[1], iteration + rest)
-        if op.accumulate:
-            value = Apply(op.combine, value.dtype, (target, value))
-        if mask is not None:
-            value = masked(element(mask, (iteration + rest)[: len(mask.shape)]), value, target)
+        picks = tuple(_lookups([element(i, iteration) for i in indices], shape))
+        term = element(node.inputs[1], iteration + rest)
+        allowed = TRUE if mask is None else element(mask, (iteration + rest)[: len(mask.shape)])
         self._note(node)
-        # Stores at different values of a counter that is a coordinate by itself, and no part of a lookup, never meet.
-        looked_up = {v for index in target.indices if index.lookups() for v in index.variables}
-        apart = {v for index in target.indices if len(index.terms) == 1 for v in index.terms} - looked_up
+
+        def picked(leading: Coordinates) -> Load:
+            return Load(buffer, place((*leading, *rest)))
+
+        # Stores at different values of a counter that is a coordinate by itself never meet. A CPU runs it in order all
+        # the same if it is part of a lookup, since its lanes would have to store one by one.
+        coordinates = picked(picks).indices
+        apart = {v for index in coordinates if len(index.terms) == 1 for v in index.terms}
+        if not self._on_gpu:
+            apart -= {v for index in coordinates if index.lookups() for v in index.variables}
         apart = {*inner} if op.distinct else apart
-        axes = (*[v for v in inner if v in apart], *axes)
-        self._emit(single(target, value, axes, inner=[v for v in inner if v not in apart], ordered=True))
+        axes, inner = (*[v for v in inner if v in apart], *axes), tuple(v for v in inner if v not in apart)
+        combine, base = op.combine if op.accumulate else None, node.inputs[0].op
+        initial = Literal(base.bits, term.dtype) if isinstance(base, ops.Full) else None
+        loops = ScatterLoops(axes, inner, picks, shape[: len(picks)], picked, term, allowed, combine, initial)
+        self._emit(*lower_at_once(loops) if self._on_gpu and not self._is_symbolic else [loops.in_order()])
+
+    def _search(self, node: Node, op: ops.SearchSorted, buffer: Buffer) -> None:
+        rows, values = node.inputs
+        table = self._buffers.get(rows) or self._fill(Buffer(rows.type), partial(self._element, rows))
+
+        def found(index: Coordinates) -> Expression:
+            value = self._element(values, index)
+            self._note(node)
+            return search(op, lambda position: Load(table, (*index[:-1], position)), rows.shape[-1], value)
+
+        self._fill(buffer, found)
 
     def _element(self, value: Value, index: Coordinates) -> Expression:
         if value in self._buffers:

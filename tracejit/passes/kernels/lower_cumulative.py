@@ -1,48 +1,27 @@
-"""Running sums, products and extremes as kernels whose inner loop runs in order."""
+"""Running sums, products and extremes as kernels whose inner loop is ordered."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from tracejit.ir import ops
-from tracejit.ir.graph import ArrayType
-from tracejit.ir.index import Coordinates, Index, Variable, ceil_divide, fresh_axes
-from tracejit.ir.loops import Apply, Buffer, Expression, Kernel, Load, Statement, Step, literal, select, single, within
+from tracejit.ir.collectives import Running
+from tracejit.ir.index import fresh_axes
+from tracejit.ir.loops import FALSE, Apply, Buffer, Kernel, Load, Statement, Step, literal, single
+from tracejit.passes.kernels.lower_sort import ElementAt
 
-ElementAt = Callable[[Coordinates], Expression]
 
-
-def lower_cumulative(op: ops.Cumulative, element: ElementAt, result: Buffer, longest: int | None) -> list[Kernel]:
-    """Return the kernels of a running sum, product or extreme.
-
-    An axis over `longest` is cut into runs, each of which starts from the running result of the runs' totals.
-    """
+def lower_cumulative(op: ops.Cumulative, element: ElementAt, result: Buffer, has_collectives: bool) -> list[Kernel]:
+    """Return the kernels of a running result. Without collectives, each row's is carried in a buffer."""
     (shape, dtype), axis = result.type, op.axis
-    # Partial products could overflow, or meet a zero, where the running product does not.
-    length = shape[axis] if longest is None or op.combine == "multiply" else min(longest, shape[axis])
-    runs = ArrayType((*shape[:axis], ceil_divide(shape[axis], length), *shape[axis + 1 :]), dtype)
-    neutral, carry = literal(ops.neutral(op.combine, dtype), dtype), Buffer(runs)
-
-    def inner_loop() -> tuple[tuple[Variable, ...], Coordinates, tuple[Variable, ...], Coordinates, Expression]:
-        (axes, run), (inner, (step,)) = fresh_axes(runs.shape), fresh_axes((length,))
-        index = _moved(run, axis, run[axis] * length + step)
-        return axes, run, inner, index, select(within(index[axis], shape[axis]), element(index), neutral)
-
-    kernels: list[Kernel] = []
-    totals, reached = Buffer(runs), Buffer(runs)
-    if length < shape[axis]:
-        axes, run, inner, _, term = inner_loop()
-        kernels.append(single(Load(totals, run), term, axes, inner=inner, combine=op.combine))
-        kernels += lower_cumulative(op, lambda index: Load(totals, index), reached, longest)
-    axes, run = fresh_axes(runs.shape)
-    before = _moved(run, axis, run[axis] - 1)
-    start = select(within(before[axis], runs.shape[axis]), Load(reached, before), neutral)
-    kernels.append(single(Load(carry, run), start, axes))
-    axes, run, inner, index, term = inner_loop()
-    value = Apply(op.combine, dtype, (Load(carry, run), term))
-    statements = Statement(Load(result, index), value), Statement(Load(carry, run), value)
-    return [*kernels, Kernel(axes, inner, (Step(bool(inner), statements),), ordered=True)]
-
-
-def _moved(index: Coordinates, axis: int, position: Index) -> Coordinates:
-    return (*index[:axis], position, *index[axis + 1 :])
+    rows = (*shape[:axis], 1, *shape[axis + 1 :])
+    (axes, row), (inner, (step,)) = fresh_axes(rows), fresh_axes((shape[axis],))
+    index = (*row[:axis], step, *row[axis + 1 :])
+    target, term = Load(result, index), element(index)
+    if not inner:
+        return [single(target, term, axes)]
+    if has_collectives:
+        return [single(target, Running(op.combine, term, FALSE, step), axes, inner=inner, ordered=True)]
+    carry, (first_axes, first_row) = Buffer(result.type.with_shape(rows)), fresh_axes(rows)
+    start = single(Load(carry, first_row), literal(ops.neutral(op.combine, dtype), dtype), first_axes)
+    value = Apply(op.combine, dtype, (Load(carry, row), term))
+    statements = Statement(target, value), Statement(Load(carry, row), value)
+    return [start, Kernel(axes, inner, (Step(True, statements),), ordered=True)]

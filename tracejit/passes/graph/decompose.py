@@ -1,0 +1,73 @@
+"""Replaces the library steps that have a form in ops, such as sorts, so that a GPU runs them as kernels."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tracejit.ir import ops
+from tracejit.ir.graph import Graph, Node, Value, current_builder
+from tracejit.ir.ops.library import routine_of
+from tracejit.ir.regions import graph_of, types_of
+from tracejit.passes.graph.simplify import simplify
+
+# Given a node and its new operands, the new results, or None to keep the node.
+Rewrite = Callable[[Node, list[Value]], Sequence[Value] | None]
+
+
+def decompose(graph: Graph) -> Graph:
+    """Return the graph with those steps replaced. The bodies of its loops and branches are left as they are."""
+    replaced: list[Node] = []
+
+    def rewrite(node: Node, operands: list[Value]) -> Sequence[Value] | None:
+        routine = routine_of(node.op)
+        results = None if routine is None else routine.decomposed(*operands)
+        if results is not None:
+            replaced.append(node)
+        return results
+
+    if not any(node.op.is_library for node in graph.nodes):
+        return graph
+    rewritten = _rewritten(graph, rewrite)
+    return _narrowed_sorts(simplify(rewritten)) if replaced else graph
+
+
+def _rewritten(graph: Graph, rewrite: Rewrite) -> Graph:
+    def build(*inputs: Value) -> list[Value]:
+        builder, copies = current_builder(), dict(zip(graph.inputs, inputs))
+        for node in graph.nodes:
+            builder.source, operands = node.source, [copies[value] for value in node.inputs]
+            results = rewrite(node, operands) or builder.add(node.op, tuple(operands))
+            copies.update(zip(node.outputs, results, strict=True))
+        return [copies[value] for value in graph.outputs]
+
+    return graph_of(build, types_of(graph.inputs), graph.nodes[0].source)
+
+
+def _narrowed_sorts(graph: Graph) -> Graph:
+    """Return the graph with each sort that is only ever sliced giving just the ranks that the slices span."""
+    used: dict[Value, list[int]] = defaultdict(list)  # the first and last rank of each use
+    for user, operands in [(None, graph.outputs), *[(node.op, node.inputs) for node in graph.nodes]]:
+        for value in operands:
+            if isinstance(op := value.op, ops.Sort):
+                section = (
+                    user.section
+                    if isinstance(user, ops.Slice)
+                    else ops.Section.box([0] * len(value.shape), value.shape)
+                )
+                start, step, count = (numbers[op.axis] for numbers in section)
+                used[value] += start, start + step * (count - 1)
+
+    def rewrite(node: Node, operands: list[Value]) -> Sequence[Value] | None:
+        op = node.op
+        if isinstance(op, ops.Sort):
+            ranks = used[node.outputs[0]]
+            return [replace(op, ranks=op.ranks[min(ranks) : max(ranks) + 1])(*operands)]
+        if isinstance(op, ops.Slice) and isinstance(sort := node.inputs[0].op, ops.Sort):
+            starts = list(op.section.starts)
+            starts[sort.axis] -= min(used[node.inputs[0]])
+            return [ops.Slice(op.section._replace(starts=tuple(starts)))(*operands)]
+        return None
+
+    return simplify(_rewritten(graph, rewrite)) if used else graph
