@@ -23,6 +23,8 @@ _GONE = {
 }
 # The same for names that have left a module which still exists. It needs `__getattr__ = finder(__name__)`.
 _LEFT = {
+    "codegen.cuda.kernel": {"TunedKernel": "codegen.cuda.tuning"},
+    "runtime.cuda.launch": {"time_kernel": "runtime.cuda.tuning:trials"},
     "frontend.numpy_api.special": dict.fromkeys(["InSciPy", "_tangent"], "frontend.numpy_api.special_derivatives"),
     "frontend.numpy_api.step_derivatives": {
         "_adjugate_tangent": "frontend.numpy_api.determinants",
@@ -76,10 +78,15 @@ def kernel_report(state: dict[str, Any]) -> dict[str, Any]:
     """Return the stored state of a `KernelReport` in today's form."""
     if (code := state.pop("_generated", None)) is None:
         return state
+    code = vars(code).get("candidates", [code])[0]
     kernel = vars(code._launch.kernel)
     if "limits" in kernel:
         kernel["dynamic_bounds"] = kernel.pop("limits")
     if kernel["product"] and "tolerant" in (product := vars(kernel["product"])):
         product["precision"] = "default" if product.pop("tolerant") else "highest"
     vars(code).pop("_template", None)  # the emitter is made again when it is needed
+    if "_tiles" in vars(code):  # a GPU's configurations have changed, and so has its packing of operands
+        if kernel["product"]:
+            vars(kernel["product"])["packed"] = False
+        code = type(code)(code._launch, code._target)
     return state | {"_launch": code._launch, "_code": code}

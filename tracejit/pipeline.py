@@ -98,10 +98,10 @@ def load_program(
         codes = load_all(list(kernels.values()), counts, LoadedCode, _report_kernels)
         pool = thread_pool(lambda: load(Scheduler(target), Counts(), LoadedCode), target.threads)
         return Program(executable, dict(zip(kernels, codes)), pool, observer).run
-    from tracejit.runtime.cuda.launch import LoadedCubin
+    from tracejit.runtime.cuda import cublas
     from tracejit.runtime.cuda.program import CudaProgram
 
-    cubins = load_all(list(kernels.values()), counts, LoadedCubin, _report_kernels)
+    cubins = load_all(list(kernels.values()), counts, cublas.load, _report_kernels)
     return CudaProgram(executable, dict(zip(kernels, cubins)), written, keeps_results, observer, awaited)
 
 

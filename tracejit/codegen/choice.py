@@ -31,8 +31,11 @@ def _cuda_kernels(plan: Plan, target: CudaTarget, timer: Timer | None) -> dict[K
     from tracejit.codegen.cuda.kernel import CudaKernel
     from tracejit.codegen.cuda.tuning import tuned
 
+    outermost = {step.kernel for step in plan.launches if isinstance(step, Launch)}
     return {
-        kernel: tuned(launch, target, partial(timer, launch)) if timer else CudaKernel(launch, target)
+        kernel: tuned(launch, target, partial(timer, launch), kernel in outermost)
+        if timer
+        else CudaKernel(launch, target)
         for kernel, launch in plan.distinct_launches().items()
     }
 

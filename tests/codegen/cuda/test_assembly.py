@@ -14,7 +14,15 @@ from tracejit import nn, pipeline
 from tracejit.ir.target import H100, CudaTarget
 from tracejit.runtime.cuda import driver
 
-TARGETS = {"sm_80": CudaTarget((8, 0), 108, 163 << 10), "sm_90": H100}
+TARGETS = {
+    "sm_75": CudaTarget((7, 5), 40, 64 << 10),
+    "sm_80": CudaTarget((8, 0), 108, 163 << 10),
+    "sm_86": CudaTarget((8, 6), 84, 99 << 10),
+    "sm_89": CudaTarget((8, 9), 128, 99 << 10),
+    "sm_90": H100,
+    "sm_100": CudaTarget((10, 0), 148, 227 << 10),
+    "sm_120": CudaTarget((12, 0), 170, 99 << 10),
+}
 
 
 def array(*shape, channels_last=False):
@@ -38,7 +46,7 @@ def gelu(x):
 
 
 WIDE = [r"LDG\.E\.128", r"STG\.E\.128"]
-TENSOR = [r"HMMA\.1688\.F32\.TF32", r"LDGSTS\.E\.BYPASS\.128"]
+TENSOR = [r"HG?MMA\.\w+\.F32\.TF32", r"LDGSTS\.E\.BYPASS\.128"]
 IMAGES, FILTERS, CHANNELS = (32, 128, 52, 52), array(256, 128, 3, 3), [array(256) for _ in range(4)]
 
 # The program, its arguments, and instructions that one of its kernels must have.
@@ -51,13 +59,15 @@ PROGRAMS = {
     "column sum": (lambda x: x.sum(0), [array(1 << 16, 256)], [WIDE[0]]),
     "transpose": (lambda x: x.T.copy(), [array(4000, 3000)], ["STS", "LDS"]),
     "gather": (lambda x, i: x[i], [array(5000, 512), np.empty(9000, int)], WIDE),
-    "matmul": (np.matmul, [array(4096, 4096), array(4096, 4096)], ["FFMA", r"LDS\.128", TENSOR[1], WIDE[1]]),
+    "matmul": (np.matmul, [array(4096, 4096), array(4096, 4096)], [*TENSOR, WIDE[1]]),
+    "direct matmul": (np.matmul, [array(4096, 4096), array(4096, 4096)], ["FFMA", r"LDS\.128", TENSOR[1], WIDE[1]]),
     "conv": (block, [array(*IMAGES, channels_last=True), FILTERS, *CHANNELS], [*TENSOR, "LDSM"]),
-    "conv in float32": (block, [array(*IMAGES, channels_last=True), FILTERS, *CHANNELS], ["FFMA", TENSOR[1]]),
+    "conv in float32": (block, [array(*IMAGES, channels_last=True), FILTERS, *CHANNELS], TENSOR),
     "conv from channels first": (block, [array(*IMAGES), FILTERS, *CHANNELS], TENSOR),
     "conv, odd": (block, [array(3, 37, 45, 45), array(50, 37, 3, 3), *[array(50) for _ in range(4)]], TENSOR[:1]),
     "training": (tracejit.grad(training_block, (0, 1, 2, 3)), [array(*IMAGES), FILTERS, *CHANNELS[:2]], TENSOR[:1]),
 }
+PRECISIONS = {"matmul": "default", "conv in float32": "default", "direct matmul": "highest"}
 
 
 def disassembled(cubin, folder):
@@ -83,18 +93,19 @@ def assembled_kernels(monkeypatch, tmp_path, card, function, args, precision="de
         assembled = assemble(kernel.ptx, TARGETS[card].capability)
         assert f".target {card}" in kernel.ptx and "@cuda.jit" in kernel.source
         assert assembled.registers and (assembled.spilled_bytes, assembled.stack_bytes) == (0, 0), kernel.description
-        assert ".f64" not in kernel.ptx
+        assert "serialized" not in assembled.log
+        assert ".f64" not in kernel.ptx or args[0].dtype == float
         assert not re.search(r"\b(div|rem|mul\.hi)\.[su]64", kernel.ptx)
         yield kernel.kind, disassembled(assembled.cubin, tmp_path)
 
 
-@pytest.mark.parametrize("card", TARGETS)
+@pytest.mark.parametrize("card", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_assembled(monkeypatch, tmp_path, card, name):
     function, args, wanted = PROGRAMS[name]
-    precision = "fast" if TENSOR[0] in wanted else "default"
+    precision = PRECISIONS.get(name, "fast")
     kernels = list(assembled_kernels(monkeypatch, tmp_path, card, function, args, precision))
-    assert all(("HMMA" in listing) == (kind == "conv" and precision == "fast") for kind, listing in kernels)
+    assert all(("MMA." in text) == (kind in ("conv", "matmul") and precision != "highest") for kind, text in kernels)
     assert any(all(re.search(pattern, listing) for pattern in wanted) for _, listing in kernels)
 
 
@@ -102,7 +113,7 @@ def gradients_of_conv(x, w, cotangent):
     return tracejit.vjp(lambda x, w: nn.conv(x, w, stride=2, padding=1), x, w)[1](cotangent)
 
 
-STAGED = [TENSOR[1], r"LDSM\.16\.MT88\.4"]
+STAGED = [TENSOR[1], r"LDSM\.16\.MT88\.4|HGMMA"]
 STRIDED = [array(*IMAGES, channels_last=True), FILTERS, array(32, 256, 26, 26, channels_last=True)]
 HALF_PROGRAMS = {
     **{name: PROGRAMS[name] for name in ("gelu", "softmax")},
@@ -117,10 +128,19 @@ def test_assembled_in_half_floats(monkeypatch, tmp_path, card, dtype, name):
     function, args, wanted = HALF_PROGRAMS[name]
     args = [np.empty_like(x, dtype) for x in args]
     kernels = list(assembled_kernels(monkeypatch, tmp_path, card, function, args))
-    instruction = "HMMA.16816.F32" + ".BF16" * (dtype is bfloat16)
+    instruction = ("HGMMA", ".BF16") if card == "sm_90" else ("HMMA", "")
     for kind, listing in kernels:
-        assert set(re.findall(r"HMMA\S+", listing)) == ({instruction} if kind in ("conv", "matmul") else set())
+        found = set(re.findall(r"(HG?MMA)\.\w+\.F32(\S*)", listing))
+        assert found == ({instruction} if kind in ("conv", "matmul") else set())
     assert any(all(re.search(pattern, listing) for pattern in wanted) for _, listing in kernels)
+
+
+@pytest.mark.parametrize("card", TARGETS)
+def test_only_cards_with_fast_tensor_cores_use_them_for_float64_and_split_tf32(monkeypatch, tmp_path, card):
+    for dtype, instruction in (np.float64, "DMMA"), (np.float32, ".TF32"):
+        args = [np.empty((1024, 1024), dtype)] * 2
+        *_, (_, listing) = assembled_kernels(monkeypatch, tmp_path, card, np.matmul, args)
+        assert (instruction in listing) == (card in ("sm_80", "sm_90", "sm_100"))
 
 
 @pytest.mark.parametrize("name", ["softmax", "layer norm", "adam", "conv, odd"])
@@ -131,5 +151,5 @@ def test_is_one_kernel(monkeypatch, name):
 
 def test_an_older_card_gets_the_fma_path(monkeypatch):
     function, args, _ = PROGRAMS["conv"]
-    ptx = kernels_for(monkeypatch, CudaTarget((7, 5), 40, 64 << 10), function, args, "fast")[-1].ptx
+    ptx = kernels_for(monkeypatch, TARGETS["sm_75"], function, args, "fast")[-1].ptx
     assert "fma.rn.f32" in ptx and "mma." not in ptx and "cp.async" not in ptx

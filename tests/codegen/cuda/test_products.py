@@ -8,11 +8,14 @@ from ml_dtypes import bfloat16
 
 import tracejit
 from tests import references
+from tests.codegen.cuda.test_assembly import kernels_for
 from tests.codegen.cuda.test_kernels import F4, channels_last
 from tests.support import assert_same, check, interpreting, normal, strict
-from tracejit import nn
-from tracejit.codegen.cuda import kernel, tiles, tuning
+from tracejit import nn, pipeline
+from tracejit.codegen.cuda import gemm, kernel, tiles, tuning
 from tracejit.ir import arithmetic
+from tracejit.ir.gemm import Gemm
+from tracejit.ir.target import H100
 from tracejit.passes.kernels import layout
 from tracejit.runtime.cuda import tuning as timing
 from tracejit.runtime.cuda.driver import gpu
@@ -46,16 +49,21 @@ METHODS = {
 
 
 @pytest.mark.parametrize(
-    ("configuration", "dtype", "precision", "arrange"),
+    ("configuration", "dtype", "precision", "arrange", "is_sampled"),
     [
-        pytest.param(each, dtype, precision, arrange, id=f"{'-'.join(map(str, each))}-{dtype.__name__}-{precision}")
+        pytest.param(each, dtype, precision, arrange, is_sampled, id=f"{number}-{dtype.__name__}-{precision}-{side}")
         for number, each in enumerate(tiles.TILES)
         for place, (dtype, precision) in enumerate(METHODS[each.engine])
-        for arrange in [(np.asarray, channels_last)[(number + place) % 2]]
+        for side, arrange in enumerate([np.asarray, channels_last])
+        for is_sampled in [place == number % len(METHODS[each.engine]) and side == number % 2]
     ],
 )
-def test_every_tile_configuration(cuda, monkeypatch, eager_tensor_cores, configuration, dtype, precision, arrange):
+def test_every_tile_configuration(
+    cuda, emulator, monkeypatch, eager_tensor_cores, configuration, dtype, precision, arrange, is_sampled
+):
     """Small whole numbers are exact in every format, so a misplaced element cannot hide in a tolerance."""
+    if emulator and not is_sampled:
+        pytest.skip("the emulator is slow, so it runs one case of each configuration")
     use_engine(monkeypatch, configuration.engine)
     ranked = tiles.ranked_tiles
 
@@ -178,7 +186,7 @@ def test_timing_chooses_tiles_once(cuda, monkeypatch, tmp_path):
     a, b = normal(70, 50), normal(50, 90)[::-1]
     check(np.matmul, a, b, device=cuda)
     (entry,) = tmp_path.rglob("*.kernel")
-    assert len(timed) == 3 and min(timed, key=timed.get).object_code in entry.read_bytes()
+    assert len(timed) > 1 and min(timed, key=timed.get).object_code in entry.read_bytes()
     timed.clear()
     check(np.matmul, a, b, device=cuda)
     assert not timed
@@ -204,3 +212,62 @@ def test_a_product_of_an_operand_gathered_by_contiguous_indices(cuda):
         return np.dot(np.take_along_axis(c, c.argmax(axis=0, keepdims=True), 0), c[2, 4:, :])
 
     check(gathered, np.ones((7, 12, 8)), device=cuda)
+
+
+def as_blas_would(code, launch, arrays):
+    """The product that a call of cuBLASLt describes, from the arrays that the launch's arguments start at."""
+    described = Gemm.from_code(code)
+
+    def stack(matrix):
+        first = arrays[launch.arguments[matrix.argument][0]].ravel("K")[launch.arguments[matrix.argument][1] :]
+        shape, steps = (described.batch, matrix.rows, matrix.columns), (matrix.batch_stride, 1, matrix.column_stride)
+        lying = np.lib.stride_tricks.as_strided(first, shape, [step * first.itemsize for step in steps])
+        return lying.swapaxes(1, 2) if matrix.transposed else lying
+
+    stack(described.result)[...] = stack(described.left) @ stack(described.right)
+
+
+PLAIN_PRODUCTS = {
+    "matrices": (np.matmul, [(24, 16), (16, 40)], True),
+    "transposes": (lambda a, b: a.T @ b.T, [(16, 24), (40, 16)], True),
+    "stacks": (np.matmul, [(3, 2, 24, 16), (3, 2, 16, 40)], True),
+    "a stack of rows": (np.matmul, [(3, 24, 16), (16, 40)], True),
+    "a narrow result": (np.matmul, [(48, 16), (16, 3)], True),
+    "slices": (lambda a, b: a[2:, 4:20] @ b[:, :20], [(26, 24), (16, 40)], True),
+    "a misaligned slice": (lambda a, b: a[:, 1:] @ b, [(24, 17), (16, 40)], False),
+    "reversed rows": (lambda a, b: a[::-1] @ b, [(24, 16), (16, 40)], False),
+    "a prologue": (lambda a, b: -a @ b, [(24, 16), (16, 40)], False),
+    "an epilogue": (lambda a, b: a @ b + 1, [(24, 16), (16, 40)], False),
+}
+
+
+@pytest.mark.parametrize("name", PLAIN_PRODUCTS)
+def test_plain_products_are_described_to_the_library(monkeypatch, name):
+    function, shapes, is_plain = PLAIN_PRODUCTS[name]
+    monkeypatch.setattr(gemm, "_library_version", lambda: "13")
+    plans, choose = [], pipeline.choose_kernels
+    monkeypatch.setattr(pipeline, "choose_kernels", lambda plan, *rest: (plans.append(plan), choose(plan, *rest))[1])
+    args = [normal(*shape) for shape in shapes]
+    kernels_for(monkeypatch, H100, function, args)
+    (launch,), result = plans[-1].launches, np.zeros_like(function(*args), order="C")
+    candidates = gemm.library_candidates(launch, H100, 1)
+    assert bool(candidates) == is_plain
+    for candidate in candidates:
+        as_blas_would(candidate.compile(), launch, dict(zip(plans[-1].inputs + plans[-1].outputs, [*args, result])))
+        assert_same(result, function(*args))
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [(bfloat16, "default"), (np.float64, "default"), (F4, "fast")])
+def test_the_library_runs_between_kernels(cuda, emulator, monkeypatch, tmp_path, dtype, precision):
+    if emulator or not gemm._library_version():
+        pytest.skip("cuBLASLt needs its package and a real GPU")
+    monkeypatch.setenv("TRACEJIT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "_WORTH_A_LIBRARY", 0)
+    trials = timing.trials
+    monkeypatch.setattr(timing, "trials", lambda *a: [t and t * bool(c.tasks) for t, c in zip(trials(*a), a[1])])
+    monkeypatch.setattr(timing, "_pattern", lambda kind: (np.arange(1009) % 7 - 3).astype(kind))
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-1, 2, shape).astype(dtype) for shape in [(1024, 256), (256, 1280)])
+    compiled = tracejit.compile(lambda a, b: np.dot(a, b).max(0), device=cuda, strict=True, precision=precision)
+    np.testing.assert_array_equal(compiled(a, b), (a.astype(F4) @ b.astype(F4)).max(0).astype(dtype))
+    assert [found.ptx for found in compiled.explain(a, b).kernels if found.operations == ("dot",)] == [None]

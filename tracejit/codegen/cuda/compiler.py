@@ -79,6 +79,13 @@ def _lower_shell(function: Callable[..., None], threads: int, capability: tuple[
     return _CudaShell(library.llvm_strs, calls[0])
 
 
+def _new_module(name: str) -> ir.Module:
+    module = ir.Module(name)
+    module.triple, module.data_layout = CUDA_TRIPLE, nvvm.NVVM().data_layout
+    nvvm.add_ir_version(module)
+    return module
+
+
 def to_ptx(
     source: str,
     name: str,
@@ -92,9 +99,7 @@ def to_ptx(
     if (key := (namespace[name].__code__.co_argcount, threads)) not in _shells:
         _shells[key] = _lower_shell(namespace[name], threads, capability)
 
-    module = ir.Module(name)
-    module.triple, module.data_layout = CUDA_TRIPLE, nvvm.NVVM().data_layout
-    nvvm.add_ir_version(module)
+    module = _new_module(name)
     body = ir.Function(module, _shells[key].call, _BODY)
     body.linkage = "linkonce_odr"  # so that no copy is left once it is inlined
     body.attributes.add("alwaysinline")
@@ -117,24 +122,42 @@ class Assembled(NamedTuple):
     log: str
 
 
+def _for_whole_program(ptx: str, architecture: str) -> bytes:
+    """Return PTX wrapped as input for link-time optimisation.
+
+    nvJitLink assembles plain PTX as relocatable code. There the slow path of a division is a call to another unit,
+    which costs registers, and makes every wgmma of the kernel wait for the one before.
+    """
+    body = re.split(r"\.address_size 64", ptx, maxsplit=1)[1]
+    escaped = re.sub(r'[\\"\n]', lambda match: f"\\{ord(match[0]):02X}", body)
+    module = f'{_new_module("wrapper")}\nmodule asm "{escaped}"\n'
+    return nvvm.compile_ir([module], arch=f"compute_{architecture}", gen_lto=None)
+
+
 def assemble(ptx: str, capability: tuple[int, int]) -> Assembled:
     """Assemble PTX into a cubin.
 
     Drivers load a cubin of any toolkit of their major version, but reject PTX that is newer than they are.
     """
-    options = ["-arch=sm_{}{}".format(*capability) + "a" * (".target sm_90a" in ptx), "-Xptxas=-v", "-no-cache"]
-    linker, data = nvjitlink.create(len(options), options), ptx.encode() + b"\0"
+    architecture = "{}{}".format(*capability) + "a" * (".target sm_90a" in ptx)
+    options, data = (
+        [f"-arch=sm_{architecture}", "-lto", "-Xptxas=-v", "-no-cache"],
+        _for_whole_program(ptx, architecture),
+    )
+    linker = nvjitlink.create(len(options), options)
 
     def fetched(size: Callable[..., int], fill: Callable[..., None]) -> bytes:
         fill(linker, contents := bytearray(size(linker)))
         return bytes(contents)
 
     try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, data, len(data), "kernel")
+        nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, data, len(data), "kernel")
         nvjitlink.complete(linker)
         log = fetched(nvjitlink.get_info_log_size, nvjitlink.get_info_log).decode()
-        usage = [max(map(int, re.findall(rf"(\d+) {what}", log)), default=0) for what in _REPORTED]
-        return Assembled(fetched(nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin), *usage, log)
+        registers, spilled, stack = (max(map(int, re.findall(rf"(\d+) {what}", log)), default=0) for what in _REPORTED)
+        return Assembled(
+            fetched(nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin), registers, spilled, stack, log
+        )
     except nvjitlink.nvJitLinkError as error:
         log = fetched(nvjitlink.get_error_log_size, nvjitlink.get_error_log).decode()
         raise RuntimeError(f"a kernel could not be assembled for {options[0]}: {log}") from error

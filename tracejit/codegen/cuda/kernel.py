@@ -13,6 +13,7 @@ from functools import cache, cached_property
 import numpy as np
 from llvmlite import ir
 
+from tracejit import migrations
 from tracejit.codegen.cuda.scope import ACCESS_BYTES, CudaScope
 from tracejit.codegen.cuda.templates import Template, choose_template
 from tracejit.codegen.cuda.tiles import Tiles, ranked_tiles
@@ -76,8 +77,10 @@ def _moved(builder: ir.IRBuilder, address: ir.Value, cursor: ir.Value) -> ir.Val
     return builder.gep(address, [distance])
 
 
-def ptx_of(code: Code) -> str:
-    return code.object_code.rpartition(_PTX_MARKER)[2].rstrip(b"\0").decode()
+def ptx_of(code: Code) -> str | None:
+    """Return the PTX that a kernel was assembled from. A call of cuBLASLt has none."""
+    _, marker, ptx = code.object_code.rpartition(_PTX_MARKER)
+    return ptx.rstrip(b"\0").decode() if marker else None
 
 
 class CudaKernel:
@@ -113,6 +116,12 @@ class CudaKernel:
         parameters = [*[f"p{number}" for number in numbers], "scratch", *cursors]
         return _SHELL.format(name=self._name, parameters=", ".join(parameters))
 
+    def _lighter(self) -> CudaKernel | None:
+        """Return the product in the best configuration that leaves each thread fewer sums, if there is one."""
+        product, own = self._launch.kernel.product, self._tiles
+        options = [t for t in ranked_tiles(product, self._target) if t.sums < own.sums] if product and own else []
+        return CudaKernel(self._launch, self._target, options[0]) if options else None
+
     def compile(self, fetch: Fetch = compile_now) -> Code:
         from tracejit.codegen.cuda import compiler
 
@@ -141,6 +150,8 @@ class CudaKernel:
         capability = self._target.capability
         ptx = compiler.to_ptx(self._shell(), self._name, thread_code, template.threads, capability)
         assembled = compiler.assemble(ptx, capability)
+        if assembled.spilled_bytes and (lighter := self._lighter()):
+            return lighter.compile()
         # A few registers too many would leave one block to a multiprocessor, and nothing to run at its barriers.
         alone = 2 * assembled.registers * template.threads > _REGISTERS
         if alone and 2 * scopes[0].shared.size < self._target.shared_bytes:
@@ -149,3 +160,6 @@ class CudaKernel:
                 ptx, assembled = paired, tighter
         image = assembled.cubin + _PTX_MARKER + ptx.encode() + b"\0"
         return Code(image, self._name, template.blocks, scopes[0].scratch.size, template.threads, scopes[0].shared.size)
+
+
+__getattr__ = migrations.finder(__name__)

@@ -31,6 +31,11 @@ class Tiles(NamedTuple):
     def threads(self) -> int:
         return self.workers_down * self.workers_across * (1 if self.engine == "fma" else WARP)
 
+    @property
+    def sums(self) -> int:
+        """How many each thread holds."""
+        return self.rows * self.columns // self.threads
+
 
 # A tensor core's depth is given for float32. The same bytes hold twice as many 16-bit floats, and half as many float64.
 TILES = [

@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
+from tracejit import migrations
 from tracejit.ir.executable import Code
 from tracejit.runtime.cuda.driver import gpu
 
@@ -65,3 +66,6 @@ class KernelCall:
         node.gridDimX, node.gridDimY, node.gridDimZ = code.tasks, 1, 1
         node.blockDimX, node.blockDimY, node.blockDimZ = code.threads, 1, 1
         return node
+
+
+__getattr__ = migrations.finder(__name__)

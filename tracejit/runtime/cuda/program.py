@@ -19,6 +19,7 @@ from tracejit.ir.plan import UNBROKEN_SECONDS, Launch, LibraryCall, Loop, Plan
 from tracejit.runtime.copies import duplicate, store_changes
 from tracejit.runtime.cuda import memory
 from tracejit.runtime.cuda.arrays import DeviceArray, allocator, copy_span, download, span_of, to_gpu, upload
+from tracejit.runtime.cuda.cublas import LoadedGemm
 from tracejit.runtime.cuda.driver import ALIGNMENT, HOME_STREAM, gpu
 from tracejit.runtime.cuda.graph import Node, launcher
 from tracejit.runtime.cuda.launch import LoadedCubin
@@ -38,6 +39,7 @@ from tracejit.runtime.steps import Observer, Piece
 _SLICE_SECONDS = 0.02  # as estimated for a fast card
 
 Step = Launch | LibraryCall | Loop
+Loaded = LoadedCubin | LoadedGemm
 
 
 def _bases_of_body(loop: Loop, addresses: Addresses, bases: list[int]) -> list[int]:
@@ -88,8 +90,10 @@ def _may_write(step: Step, buffer: Buffer) -> bool:
 class _Pieces:
     """Cuts a program's steps into pieces, each a function of the base addresses and a stream."""
 
-    def __init__(self, kernels: Mapping[Kernel | Loop, LoadedCubin], constants: Mapping[Buffer, int]) -> None:
-        self._builder, self._constants = NodeBuilder(kernels, constants), constants
+    def __init__(self, kernels: Mapping[Kernel | Loop, Loaded], constants: Mapping[Buffer, int]) -> None:
+        cubins = {kernel: loaded for kernel, loaded in kernels.items() if isinstance(loaded, LoadedCubin)}
+        self._gemms = {kernel: loaded for kernel, loaded in kernels.items() if isinstance(loaded, LoadedGemm)}
+        self._builder, self._constants = NodeBuilder(cubins, constants), constants
 
     def sequence(
         self, plan: Plan, steps: Sequence[Step], observer: Observer | None = None, posted: Buffer | None = None
@@ -99,7 +103,7 @@ class _Pieces:
         frame, pieces, nodes = GraphFrame(addresses), list[Piece](), list[Node]()
         last_write = max((n for n, step in enumerate(steps) if posted and _may_write(step, posted)), default=None)
         for number, step in enumerate(steps):
-            if observer is None and (isinstance(step, Launch) or expected_seconds(step) <= UNBROKEN_SECONDS):
+            if observer is None and self._fits_a_graph(step):
                 nodes += self._builder.nodes([step], frame)
             else:
                 pieces += [launcher(nodes)] if nodes else []
@@ -110,11 +114,18 @@ class _Pieces:
         pieces += [launcher(nodes)] if nodes else []
         return pieces[0] if len(pieces) == 1 else partial(_in_turn, pieces)
 
+    def _fits_a_graph(self, step: Step) -> bool:
+        if isinstance(step, Launch):
+            return step.kernel not in self._gemms
+        return expected_seconds(step) <= UNBROKEN_SECONDS
+
     def _alone(self, step: Step, addresses: Addresses, observer: Observer | None) -> Piece:
         if isinstance(step, Loop):
             return partial(_in_slices, step, *self._slices(step, observer), addresses)
-        if isinstance(step, Launch):
-            piece: Piece = launcher(self._builder.nodes([step], GraphFrame(addresses)))
+        if isinstance(step, Launch) and step.kernel in self._gemms:
+            piece: Piece = partial(self._gemms[step.kernel].launch, [addresses.of(*each) for each in step.arguments])
+        elif isinstance(step, Launch):
+            piece = launcher(self._builder.nodes([step], GraphFrame(addresses)))
         else:
             piece = partial(library_step, step, addresses)
         return observer(step, piece) if observer else piece
@@ -145,7 +156,7 @@ class CudaProgram:
     def __init__(
         self,
         executable: Executable,
-        kernels: Mapping[Kernel | Loop, LoadedCubin],
+        kernels: Mapping[Kernel | Loop, Loaded],
         written: Sequence[int],
         keep_results: bool,
         observer: Observer | None = None,

@@ -8,12 +8,15 @@ from functools import cache, partial
 
 import numpy as np
 
+from tracejit.errors import DeviceError
 from tracejit.ir.dtypes import is_float
 from tracejit.ir.executable import Code
+from tracejit.ir.gemm import SYMBOL
 from tracejit.ir.loops import Buffer
 from tracejit.ir.plan import Launch
+from tracejit.runtime.cuda.cublas import LoadedGemm
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
-from tracejit.runtime.cuda.launch import KernelCall, LoadedCubin
+from tracejit.runtime.cuda.launch import Argument, KernelCall, LoadedCubin
 from tracejit.runtime.cuda.memory import Allocation
 
 _ROUNDS = 3
@@ -71,14 +74,25 @@ def trials(launch: Launch, codes: Sequence[Code]) -> list[float | None]:
             memory[b]: None for parameter, (b, _) in zip(launch.parameters, launch.arguments) if parameter in stored
         }
         row = [(0, memory[b].address + offset * b.type.dtype.itemsize) for b, offset in launch.arguments]
-        runs = [partial(KernelCall(LoadedCubin(code), [*row, (0, 0)]).launch, [0], HOME_STREAM) for code in codes]
+        runs = {code: run for code in codes if (run := _prepared(code, [*row, (0, 0)]))}
         samples = []
-        for run in runs:
+        for run in runs.values():
             for result in results:
                 result.fill()
             run()
             samples.append([result.sample() for result in results])
-        return [time if sample == samples[0] else None for time, sample in zip(_times(runs), samples)]
+        times = {c: time for c, time, sample in zip(runs, _times([*runs.values()]), samples) if sample == samples[0]}
+    return [times.get(code) for code in codes]
+
+
+def _prepared(code: Code, arguments: list[Argument]) -> Callable[[], object] | None:
+    """Return a function that launches a candidate, or None if it is an algorithm that the library cannot supply."""
+    if code.symbol != SYMBOL:
+        return partial(KernelCall(LoadedCubin(code), arguments).launch, [0], HOME_STREAM)
+    try:
+        return partial(LoadedGemm(code).launch, arguments, [0], HOME_STREAM)
+    except DeviceError:
+        return None
 
 
 def _times(runs: Sequence[Callable[[], object]]) -> list[float]:
