@@ -19,6 +19,8 @@ import numpy as np
 import tracejit
 from tracejit import nn
 
+_DISTINCT = 9  # inputs in turn: more than a program has instances of its graph, so each call is patched
+
 # It poses as an H100, hands out addresses, and reports at once that a call's one test has held.
 _DRIVER = r"""
 #include <stdlib.h>
@@ -103,18 +105,21 @@ def _train(weights: Any, x: Any, labels: Any) -> Any:
 
 def cases() -> Iterator[tuple[str, Callable[..., Any], list[tuple]]]:
     """Yield each case's name, its function, and the arguments that its calls take in turn."""
-    x, y, weights = _on_gpu(64, 64), _on_gpu(64, 64), _on_gpu(64, 64)
+    x, weights = _on_gpu(64, 64), _on_gpu(64, 64)
+    others = [(_on_gpu(64, 64),) for _ in range(_DISTINCT)]
     yield "a write in place", _increment, [(x,)]
     yield "one result", _scale, [(x,)]
-    yield "one result, and another input each time", _scale, [(x,), (y,)]
-    yield "three kernels, and another input each time", lambda x: np.tanh(x @ x) @ x @ x, [(x,), (y,)]
+    yield "one result, and another input each time", _scale, others
+    yield "three kernels, and another input each time", lambda x: np.tanh(x @ x) @ x @ x, others
     yield "a Python float that stays", _scale, [(x, 0.5)]
     yield "a Python float that changes", _scale, [(x, 0.5), (x, 0.25)]
     yield "a NumPy input of 16 KB", np.add, [(x, np.zeros((64, 64), np.float32))]
     yield "160 inputs and results", lambda xs: [*map(_scale, xs)], [([_on_gpu(64, 64) for _ in range(160)],)]
     yield "a training step, labels on the host", _train, [(weights, x, np.zeros(64, np.int64))]
     yield "a training step, labels on the GPU", _train, [(weights, x, _on_gpu(64, dtype=np.int64))]
-    yield "a scan of 1,000 steps", _recurrence, [(x, weights, _on_gpu(1000, 64, 64)) for _ in range(2)]
+    sequences = [(x, weights, _on_gpu(1000, 64, 64)) for _ in range(_DISTINCT)]
+    yield "a scan of 1,000 steps", _recurrence, sequences[:1]
+    yield "the same, and another input each time", _recurrence, sequences
 
 
 def _caller(function: Callable[..., Any], arguments: list[tuple]) -> Callable[[], None]:
