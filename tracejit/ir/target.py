@@ -18,7 +18,7 @@ class Parallelism(NamedTuple):
     product_outputs: int  # enough to need no splitting of the sum
     streams: int | None  # sequential reads that the prefetcher follows, where that matters
     half_operands: bool = False  # whether products take 16-bit floats as they are, rather than as float32
-    running_length: int | None = None  # of a running sum that one thread takes alone; None for any, as in NumPy
+    teams: bool = False  # whether many threads share each reduction, and a launch costs as much as a megabyte moved
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,7 @@ class CpuTarget:
 class CudaTarget:
     """A GPU: its compute capability, multiprocessors and shared memory."""
 
-    parallelism: ClassVar = Parallelism(
-        256, 1 << 16, 1 << 13, 512, 1 << 19, None, half_operands=True, running_length=128
-    )
+    parallelism: ClassVar = Parallelism(256, 1 << 16, 1 << 13, 512, 1 << 19, None, half_operands=True, teams=True)
 
     capability: tuple[int, int]
     multiprocessors: int

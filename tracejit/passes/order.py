@@ -39,7 +39,8 @@ def make_plan(boundary: Boundary, target: Target, precision: str = "default") ->
     if not sites.looping and not any(node.op.is_library or node.op.regions for node in boundary.graph.nodes):
         plan = planner(boundary, SymbolicSizes())
     else:
-        plan = expand(cut(boundary, sites, partial(make_plan, target=target, precision=precision)), planner)
+        plan_body = partial(make_plan, target=target, precision=precision)
+        plan = expand(cut(boundary, sites, plan_body, target.parallelism), planner)
     offsets, arena_bytes = plan_arena(plan.setup + plan.launches)
     return checkpoint("plan_arena", replace(plan, offsets=offsets, arena_bytes=arena_bytes))
 

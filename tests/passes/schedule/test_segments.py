@@ -12,6 +12,7 @@ from tracejit import pipeline
 from tracejit.ir.interpret import evaluate
 from tracejit.ir.loops import Role
 from tracejit.ir.plan import LibraryCall, View
+from tracejit.ir.target import CpuTarget
 from tracejit.passes.schedule.segments import cut
 from tracejit.passes.schedule.sites import Sites
 from tracejit.passes.schedule.views import same_elements
@@ -20,7 +21,7 @@ from tracejit.passes.schedule.views import same_elements
 def stepwise(boundary, *_):
     """A stand-in for the program. Kernels may store while they read, so no result may overlap another operand."""
     boundary = pipeline.optimize(boundary)
-    pieces = cut(boundary, Sites(boundary.graph), plan_body=None)
+    pieces = cut(boundary, Sites(boundary.graph), plan_body=None, wanted=CpuTarget.parallelism)
 
     def run(*inputs):
         memory = dict(zip(pieces.inputs, inputs))

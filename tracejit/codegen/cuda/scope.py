@@ -14,7 +14,7 @@ from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.scope import Scope, Scratch
 from tracejit.codegen.vectors import Vector, joined, libm, select
 from tracejit.ir.dtypes import is_half
-from tracejit.ir.index import Variable
+from tracejit.ir.index import ZERO, Index, Variable
 from tracejit.ir.loops import TRUE, Buffer, Read, Statement, is_masked
 
 ACCESS_BYTES = 16
@@ -29,9 +29,9 @@ def lane_choices(dtype: np.dtype) -> list[int]:
     return [8, 4, 2] if is_half(dtype) else [widest_lanes(dtype)]
 
 
-def is_wide(read: Read, axis: Variable, lanes: int, aligned: frozenset[Buffer]) -> bool:
-    """Return whether `lanes` elements along `axis`, from a multiple of `lanes`, can move as one."""
-    offset, (low, high) = read.offset, read.buffer.span or (0, lanes)
+def is_wide(read: Read, axis: Variable, lanes: int, aligned: frozenset[Buffer], phase: Index = ZERO) -> bool:
+    """Return whether `lanes` elements along `axis` can move as one, from where it plus `phase` is their multiple."""
+    offset, (low, high) = read.offset - phase, read.buffer.span or (0, lanes)
     others = [factor for atom, factor in offset.terms.items() if atom is not axis]
     return (
         read.buffer in aligned
@@ -97,6 +97,7 @@ class CudaScope(Scope):
     scratch: Scratch  # in global memory, for the whole grid
     aligned: frozenset[Buffer]  # the parameters that start at a multiple of ACCESS_BYTES
     capability: tuple[int, int]
+    phase: Index = ZERO  # the first lane's counter plus this is a multiple of `lanes`
 
     @property
     def conversions(self) -> DeviceConversions:
@@ -107,7 +108,7 @@ class CudaScope(Scope):
         mask = None if read.mask is TRUE else self.evaluate(read.mask)
         if axis is None or axis not in read.variables:
             return CudaAddress(pointer, [(self.first(read.offset), mask)], 1, self.lanes, safe)
-        if self.active == self.lanes and is_wide(read, axis, self.lanes, self.aligned):
+        if self.active == self.lanes and is_wide(read, axis, self.lanes, self.aligned, self.phase):
             return CudaAddress(pointer, [(self.first(read.offset), mask)], self.lanes, self.lanes, safe)
         offsets = self.across(read.offset, self.index_dtype)
         pieces = [(offsets.shuffle([n]), None if mask is None else mask.shuffle([n])) for n in range(self.active)]

@@ -1,114 +1,81 @@
-"""The template for maps, reductions and scatters: a team of threads works on each point of the parallel axes.
+"""The template for reductions: a team of threads works on each point of the parallel axes.
 
 A team shares the loop over the inner axes, and merges its sums by warp shuffles and then shared memory, always
 in the same order. Its members are neighbours when the inner axes are the contiguous ones, and a row of points
-apart when the parallel axes are, so a warp's accesses coalesce either way. A map is a team of one.
+apart when the parallel axes are, so a warp's accesses coalesce either way.
 
-No thread leaves early, since all must reach each barrier: one past the end redoes the last point, and stores nothing.
+A kernel with several inner loops, such as a softmax, reads its row from memory once. A short row stays in registers,
+and a longer one in shared memory if the card has enough.
+
+No thread leaves early, since all must reach each barrier: one past the end redoes a point, and stores nothing.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from typing import NamedTuple
 
 from tracejit.codegen import scalars
 from tracejit.codegen.accumulators import BLOCK, Accumulator
 from tracejit.codegen.cuda.instructions import WARP, barrier, exchange
-from tracejit.codegen.cuda.scope import CudaScope, both, is_wide, lane_choices
+from tracejit.codegen.cuda.lanes import choose_lanes, in_memory
+from tracejit.codegen.cuda.rows import is_private_row, recomputing, reread
+from tracejit.codegen.cuda.scope import CudaScope, both
+from tracejit.codegen.cuda.team_layout import lay_out
+from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Vector, constant, intrinsic, loop, select
-from tracejit.ir.index import Index, Lookup, Variable, ceil_divide, power_of_two, volume
-from tracejit.ir.locality import contiguous_axis, point_cost
-from tracejit.ir.loops import Buffer, Expression, Kernel, Read, Role, Statement, Step, accesses
+from tracejit.ir.index import Variable, ceil_divide, round_up
+from tracejit.ir.loops import Buffer, Expression, Kernel, Read, Role, Statement, Step, accesses, evaluated
 from tracejit.ir.ops import identity
+from tracejit.ir.target import CudaTarget
 
-_THREADS = 256
-_LARGEST_TEAM = 512  # any more, and a thread is left too few registers
-_BUSY_THREADS = 1 << 17  # not the card's own figure, so that sums have the same bits on every card
-_TRIPS = 4  # loads in flight for each thread
-_MOST_UNROLLED = 8
-_MOST_UNROLLED_COST = 1200
+_Values = dict[Expression, Vector]
+_Sums = dict[Statement, Accumulator]
+
+
+class _Trip(NamedTuple):
+    """One member's turn at one point of the inner axes."""
+
+    scope: CudaScope
+    valid: Vector | None
+    kept: _Values | None  # in registers, for the same trip through the later inner loops
+    slot: Vector | None = None  # otherwise, its place in the rows
 
 
 class TeamTemplate:
-    def __init__(self, kernel: Kernel, aligned: frozenset[Buffer]) -> None:
-        self._kernel, axis = kernel, contiguous_axis(kernel)
-        self._axis, self._lanes = axis, self._choose_lanes(axis, aligned)
-        self._units = {axis: self._lanes} if axis else {}
-        self._outer, self._inner = (sorted(group, key=lambda v: v is axis) for group in (kernel.axes, kernel.inner))
-        self._points, self._length = self._count(self._outer), self._count(self._inner)
-        self._by_rows = axis in kernel.inner
-
-        # Colliding stores keep their order if one thread makes all that can reach an element.
-        self._owned: Index | None = None
-        if kernel.ordered:
-            lookups = [atom for atom in kernel.writes[0].offset.terms if isinstance(atom, Lookup)]
-            self._owned = Index.of(max(lookups, key=lambda lookup: lookup.extent)) if lookups else None
-        spare = power_of_two(_BUSY_THREADS // self._points)
-        self._owners = min(spare, power_of_two(self._owned.high), self._length) if self._owned else 1
-
-        team = power_of_two(ceil_divide(self._length, _TRIPS))
-        if kernel.ordered:
-            team = 1
-        elif self._by_rows:
-            team = max(team, min(power_of_two(self._length), 8))
-        else:
-            team = min(team, spare, _THREADS // min(WARP, power_of_two(self._points)))
-        self._team = min(team, _LARGEST_TEAM)
-        wanted = self._points * self._owners * self._team
-        self.threads = max(self._team, WARP, min(_THREADS, power_of_two(wanted)))
-        self.blocks = ceil_divide(wanted, self.threads)
-        self._trips = ceil_divide(self._length, self._team)
-        cost = self._trips * self._lanes * point_cost(kernel)
-        self._unrolled = not kernel.ordered and self._trips <= _MOST_UNROLLED and cost <= _MOST_UNROLLED_COST
-
-    def _choose_lanes(self, axis: Variable | None, aligned: frozenset[Buffer]) -> int:
-        kernel = self._kernel
-        moving = [a for a in kernel.reads + kernel.writes if a.buffer.role is not Role.LOCAL and axis in a.variables]
-        if axis is None or not moving:
-            return 1
-        multiples = [axis.extent] if kernel.inner or kernel.axes[1:] else []
-        if axis in kernel.dynamic_bounds:
-            multiples += [kernel.dynamic_bounds[axis].constant, *kernel.dynamic_bounds[axis].terms.values()]
-        for lanes in min(lane_choices(access.dtype) for access in moving):
-            wide = any(isinstance(access, Read) and is_wide(access, axis, lanes, aligned) for access in moving)
-            if wide and not any(number % lanes for number in multiples):
-                return lanes
-        return 1
-
-    def _count(self, variables: Sequence[Variable]) -> int:
-        return volume(Variable(ceil_divide(v.extent, self._units.get(v, 1))) for v in variables)
-
-    def _entered(self, scope: CudaScope, variables: Sequence[Variable], number: Vector) -> CudaScope:
-        scope = scope.enter(variables, number, self._units)
-        if self._axis is not None and self._axis in variables:
-            scope = scope.spread(self._axis, scope.counters[self._axis], self._lanes, self._lanes)
-        return scope
+    def __init__(self, kernel: Kernel, target: CudaTarget, aligned: frozenset[Buffer]) -> None:
+        self._lanes, self._shared_bytes = choose_lanes(kernel, aligned), target.shared_bytes
+        self._layout = layout = lay_out(kernel, self._lanes)
+        self._kernel = kernel if layout.unrolled else recomputing(kernel)
+        self._outer, self._inner = self._lanes.ordered(kernel.axes), self._lanes.ordered(kernel.inner)
+        self._by_rows = self._lanes.axis in kernel.inner
+        self.blocks, self.threads = layout.blocks, layout.threads
 
     def emit(self, scope: CudaScope) -> None:
-        per_block, thread = self.threads // self._team, scope.thread
-        self._spacing = 1 if self._by_rows else per_block
-        self._member = thread >> self._spacing.bit_length() - 1 & self._team - 1
-        point = scope.block * per_block + (
-            thread >> self._team.bit_length() - 1 if self._by_rows else thread & per_block - 1
-        )
-        total, self._live = self._points * self._owners, None
-        if total % per_block:
-            self._live, point = point < total, intrinsic("smin", point, total - 1)
-        self._point, self._owner, which = point, Variable(self._owners), Variable(self._points)
-        scope = scope.enter([self._owner, which], point)
-        scope = self._entered(scope, self._outer, scope.counters[which])
-        scope, self._live = self._within_bounds(scope, self._outer, self._live)
-        axis = self._axis
-        if axis is None or axis.extent % self._lanes == 0:
-            self._steps(scope)
-            return
-        start, rest = scope.counters[axis], axis.extent % self._lanes
-        with scope.builder.if_else((start < axis.extent - rest).value) as (whole, ragged):
-            with whole:
-                self._steps(scope.nested())
-            with ragged:
-                self._steps(scope.spread(axis, start, self._lanes, rest))
+        layout = self._layout
+        self._member = scope.thread >> layout.spacing.bit_length() - 1 & layout.members - 1
+        self._kept: list[_Values] = [{} for _ in range(layout.trips if layout.unrolled else 0)]
+        self._kept_at_ends: _Values = {}
+        self._reserve_memory(scope)
+        scope, self._live = self._enter_point(scope)
+        for step in self._kernel.steps:
+            self._step(scope, step)
+
+    def _enter_point(self, scope: CudaScope) -> tuple[CudaScope, Vector | None]:
+        """Return the scope of this thread's point, and whether that point exists."""
+        layout, lanes, live = self._layout, self._lanes, None
+        teams = layout.threads // layout.members
+        team = scope.thread >> layout.members.bit_length() - 1 if layout.spacing == 1 else scope.thread & teams - 1
+        point = scope.block * teams + team
+        if layout.points % teams:
+            live, point = point < layout.points, intrinsic("smin", point, layout.points - 1)
+        if layout.columns:
+            across, column = lanes.points(self._outer[-1:]), point & layout.columns - 1
+            live = both(live, column < across)
+            point = (point >> layout.columns.bit_length() - 1) * across + intrinsic("smin", column, across - 1)
+        return self._within_bounds(lanes.enter(scope, self._outer, point), self._outer, live)
 
     def _within_bounds(
         self, scope: CudaScope, variables: Sequence[Variable], valid: Vector | None
@@ -123,106 +90,174 @@ class TeamTemplate:
             scope = replace(scope, counters=scope.counters | {variable: select(counter < stop, counter, 0)})
         return scope, valid
 
-    def _steps(self, scope: CudaScope) -> None:
-        """Emit the kernel's steps.
+    def _reserve_memory(self, scope: CudaScope) -> None:
+        """Reserve the shared memory through which warps merge, and a place for each row that is not in registers.
+
+        Rows lie in the order that coalesces, and each thread reads only what it wrote.
+        """
+        kernel, layout = self._kernel, self._layout
+        sums = [statement.value.dtype for statement in kernel.statements if statement.combine]
+        self._exchanges: list[Pointer] = []
+        if sums and layout.members > 1 and layout.members * layout.spacing > WARP:
+            count = self.threads // WARP * min(layout.spacing, WARP) * (1 if self._by_rows else self._lanes.count)
+            widest = max(sums, key=lambda dtype: dtype.itemsize)
+            self._exchanges = [scope.shared.take(widest, count) for _ in sums[:2]]
+
+        self._rows: dict[Expression, Pointer] = {}
+        self._first_reads = {} if layout.unrolled or kernel.ordered else reread(kernel)
+        private = [s.target for step in kernel.steps for s in step.statements if is_private_row(step, s)]
+        size = self.threads * layout.trips * self._lanes.count
+        for row in dict.fromkeys([] if layout.unrolled else [*private, *self._first_reads]):
+            if round_up(scope.shared.size + size * row.dtype.itemsize, 64) <= self._shared_bytes:
+                self._rows[row] = scope.shared.take(row.dtype, size)
+            elif row in private:
+                self._rows[row] = scope.scratch.take(row.dtype, self.blocks * size) + scope.block * size
+
+    def _step(self, scope: CudaScope, step: Step) -> None:
+        """Emit one step.
 
         What a thread has computed or stored is looked up in `values`, so it never waits on memory for it.
         """
-        kernel = self._kernel
-        self._written = {access.buffer for access in kernel.writes}
-        self._kept: list[dict[Expression, Vector]] = [{} for _ in range(self._trips if self._unrolled else 0)]
-        self._rows = {}
-        for step in kernel.steps:
-            for target, _, combine in step.statements:
-                if step.inner_loops and not combine and target.buffer.role is Role.LOCAL and not self._unrolled:
-                    size = self.blocks * self.threads * self._trips * self._lanes
-                    self._rows[target] = scope.scratch.take(target.dtype, size)
-        for step in kernel.steps:
-            if step.inner_loops:
-                results = self._inner_loop(scope, step)
-            else:
-                results = [(statement, scope.evaluate(statement.value)) for statement in step.statements]
-            stores = [(s, value) for s, value in results if s.target.buffer.role is not Role.LOCAL]
-            if self._team > 1 and any(s.target in kernel.reads for s, _ in stores):
-                barrier(scope.builder)  # every member has read the old value
-            leader = self._member.equal(0) if self._team > 1 else None
-            scope.store_if(both(self._live, leader), stores)
-            for values in (scope.values, *self._kept):
-                _forget(values, {statement.target.buffer for statement in step.statements if not step.inner_loops})
-            scope.values.update((statement.target, value) for statement, value in results)
+        if step.inner_loops:
+            results = self._inner_loop(scope, step)
+        else:
+            results = [(statement, scope.evaluate(statement.value)) for statement in step.statements]
+        stores = [(s, value) for s, value in results if s.target.buffer.role is not Role.LOCAL]
+        is_shared = self._layout.members > 1
+        if is_shared and any(s.target in self._kernel.reads for s, _ in stores):
+            barrier(scope.builder)  # every member has read the old value
+        scope.store_if(both(self._live, self._member.equal(0) if is_shared else None), stores)
+        for values in (scope.values, *self._kept, self._kept_at_ends):
+            _forget(values, {statement.target.buffer for statement in step.statements if not step.inner_loops})
+        scope.values.update((statement.target, value) for statement, value in results)
 
     def _inner_loop(self, scope: CudaScope, step: Step) -> list[tuple[Statement, Vector]]:
-        lanes = self._lanes if self._by_rows else scope.lanes
-        sums = {s: Accumulator(scope, s, lanes, long=self._trips > BLOCK) for s in step.statements if s.combine}
-        changing = {statement.target.buffer for statement in step.statements} | {row.buffer for row in self._rows}
+        layout, lanes = self._layout, self._lanes
+        is_long, kept = layout.trips > BLOCK, 1 if self._by_rows else lanes.count
+        sums = {s: Accumulator(scope, s, lanes.count, is_long, kept=kept) for s in step.statements if s.combine}
+        changing = {statement.target.buffer for statement in step.statements}
+        changing |= {s.target.buffer for each in self._kernel.steps for s in each.statements if is_private_row(each, s)}
         scope.hoist([statement.value for statement in step.statements], changing)
-        if self._unrolled:
-            for trip, kept in enumerate(self._kept):
-                self._trip(scope, step, sums, scope.number(trip), kept, trip == self._trips - 1)
-        else:
-            with loop(scope.builder, scope.number(0), self._trips, BLOCK) as start:
-                with loop(scope.builder, start, intrinsic("smin", start + BLOCK, self._trips)) as number:
-                    self._trip(scope, step, sums, number, {}, may_overrun=True)
-                for accumulator in sums.values():
-                    accumulator.end_block()
+
+        length = lanes.points(self._inner)
+        vectors, ends = self._peel(scope) if lanes.peeled else (None, [])
+        whole = 0 if layout.unrolled else length // layout.members // layout.batch * layout.batch
+        with nullcontext() if vectors is None else scope.builder.if_then((vectors > 0).value):
+            if whole:
+                with loop(scope.builder, scope.number(0), whole, layout.batch) as start:
+                    self._run(step, sums, [self._trip(scope, start + n, vectors) for n in range(layout.batch)])
+                    for accumulator in sums.values():
+                        accumulator.end_block()
+            for first in range(whole, layout.trips, layout.batch):
+                numbers = range(first, min(first + layout.batch, layout.trips))
+                trips = [self._trip(scope, number, vectors) for number in numbers]
+                if vectors is None and numbers.stop == layout.trips:
+                    trips, ends = trips + ends, []
+                self._run(step, sums, trips)
+        self._run(step, sums, ends)
         return [(s, self._merge(scope, s.combine, a.result(self._by_rows))) for s, a in sums.items()]
 
-    def _trip(self, scope: CudaScope, step: Step, sums: dict, trip: Vector, kept: dict, may_overrun: bool) -> None:
-        position, valid = trip * self._team + self._member, None
-        if may_overrun and self._length % self._team:
-            valid, position = position < self._length, intrinsic("smin", position, self._length - 1)
-        scope, valid = self._within_bounds(self._entered(scope, self._inner, position), self._inner, valid)
-        scope.values.update(kept)
-        # A private row too long for registers lies in global memory, in an order that coalesces.
-        slot = ((scope.block * self._trips + trip) * self.threads + scope.thread) * self._lanes
-        for read in accesses(statement.value for statement in step.statements):
-            if read in self._rows:
-                scope.values[read] = (self._rows[read] + slot).load(self._lanes, aligned=True)
+    def _peel(self, scope: CudaScope) -> tuple[Vector | None, list[_Trip]]:
+        """Return a row's number of vectors if it is not known yet, and the trip that takes the elements around them."""
+        (axis,), lanes = self._inner, self._lanes
+        head, length, vectors = lanes.head(scope), scope.number(axis.extent), None
+        covered = scope.number(lanes.extent(axis) * lanes.count)
+        if axis in self._kernel.dynamic_bounds:
+            length = scope.number(scope.count(axis, self._kernel.dynamic_bounds[axis]))
+            vectors = intrinsic("smax", length - head, 0) >> lanes.count.bit_length() - 1
+            vectors = intrinsic("smin", vectors, lanes.extent(axis))
+            covered = vectors * lanes.count
+        position = select(self._member < head, self._member, self._member + covered)
+        valid = position < length
+        return vectors, [_Trip(scope.bind(axis, select(valid, position, 0)), valid, self._kept_at_ends)]
 
-        if self._owned is not None and self._owners > 1:
-            mine = scope.first(self._owned % self._owners).equal(scope.counters[self._owner])
-            others = both(self._live, valid)
-            with scope.builder.if_then((mine if others is None else mine & others).value):
-                (statement,) = step.statements
-                scope.store_if(None, [(statement, scope.evaluate(statement.value))])
-            return
+    def _trip(self, scope: CudaScope, number: Vector | int, vectors: Vector | None) -> _Trip:
+        """Return a trip over whole vectors. One whose number is computed in a loop cannot pass the static length."""
+        layout, lanes, valid = self._layout, self._lanes, None
+        position, length = scope.number(number) * layout.members + self._member, lanes.points(self._inner)
+        if vectors is not None or (isinstance(number, int) and (number + 1) * layout.members > length):
+            stop = scope.number(length) if vectors is None else vectors
+            valid, position = position < stop, intrinsic("smin", position, stop - 1)
+        inside = lanes.enter(scope, self._inner, position)
+        if vectors is None:
+            inside, valid = self._within_bounds(inside, self._inner, valid)
+        if isinstance(number, int) and layout.unrolled:
+            return _Trip(inside, valid, self._kept[number])
+        return _Trip(inside, valid, None, (scope.number(number) * self.threads + scope.thread) * lanes.count)
+
+    def _run(self, step: Step, sums: _Sums, trips: Sequence[_Trip]) -> None:
+        """Emit some trips, with all their loads first."""
+        reads = accesses(evaluated(step.statements))
+        fresh = [read for read in self._rows if self._first_reads.get(read) is step]
+        for scope, _, kept, slot in trips:
+            scope.values.update(kept or {})
+            for read in reads:
+                if slot is not None and read in self._rows and read not in fresh:
+                    scope.values[read] = (self._rows[read] + slot).load(self._lanes.count, aligned=True)
+            for read in in_memory(reads):
+                scope.evaluate(read)
+        for trip in trips:
+            self._finish(step, sums, trip, fresh)
+
+    def _finish(self, step: Step, sums: _Sums, trip: _Trip, fresh: Sequence[Expression]) -> None:
+        scope, valid, kept, slot = trip
         results = [(statement, scope.evaluate(statement.value)) for statement in step.statements]
-        stores = []
         for statement, value in results:
             if statement.combine:
                 neutral = constant(scope.builder, identity(statement.combine, value.dtype), value.dtype)
                 term = value if valid is None else select(valid, value, neutral)
                 sums[statement].add(term.splat(scope.lanes), scope.lanes)
-            elif statement.target in self._rows:
-                (self._rows[statement.target] + slot).store(value.splat(self._lanes), aligned=True)
-            elif statement.target.buffer.role is not Role.LOCAL:
-                stores.append((statement, value))
+        assigned: _Values = {statement.target: value for statement, value in results if not statement.combine}
+        stores = [(s, value) for s, value in results if not s.combine and s.target.buffer.role is not Role.LOCAL]
         scope.store_if(both(self._live, valid), stores)
-        kept.update((e, value) for e, value in scope.values.items() if not e.variables.isdisjoint(self._inner))
-        _forget(kept, {statement.target.buffer for statement, _ in stores})
-        kept.update((statement.target, value) for statement, value in results if not statement.combine)
+        if kept is not None:
+            kept.update((e, value) for e, value in scope.values.items() if not e.variables.isdisjoint(self._inner))
+            _forget(kept, {statement.target.buffer for statement, _ in stores})
+            kept.update(assigned)
+        elif slot is not None:
+            rows = {read: scope.values[read] for read in fresh}
+            rows |= {s.target: assigned[s.target] for s in step.statements if is_private_row(step, s)}
+            for row, value in rows.items():
+                (self._rows[row] + slot).store(value.splat(self._lanes.count), aligned=True)
 
     def _merge(self, scope: CudaScope, combine: str | None, value: Vector) -> Vector:
         """Merge the members' partial results.
 
-        Every member ends with the team's result.
+        Every member ends with the team's result. Merges use two buffers in turn, so one barrier for each is enough.
         """
         assert combine is not None
-        distance, stop = self._spacing, self._spacing * self._team
-        while distance < min(stop, WARP):
-            value, distance = scalars.apply(combine, value, exchange(value, distance)), 2 * distance
-        if distance < stop:
-            memory = scope.shared.take(value.dtype, self.threads * value.lanes)
-            (memory + scope.thread * value.lanes).store(value, aligned=True)
-            barrier(scope.builder)
-            first = memory + (scope.thread & ~(stop - distance)) * value.lanes
-            value, *others = ((first + n * value.lanes).load(value.lanes, True) for n in range(0, stop, distance))
-            for other in others:
-                value = scalars.apply(combine, value, other)
-        return value
+        members, spacing, thread = self._layout.members, self._layout.spacing, scope.thread
+        in_warp = min(ceil_divide(WARP, spacing), members)
+        value = _butterfly(combine, value, spacing, in_warp)
+        if in_warp == members:
+            return value
+        self._exchanges.reverse()
+        memory, across = replace(self._exchanges[0], dtype=value.dtype), min(spacing, WARP)
+
+        def place(thread: Vector) -> Pointer:
+            return memory + ((thread >> 5) * across + (thread & across - 1)) * value.lanes
+
+        with scope.builder.if_then(((thread & WARP - 1) < across).value):
+            place(thread).store(value, aligned=True)
+        barrier(scope.builder)
+        # The members in each warp share out the warps' results, and merge again.
+        warps, distance = members // in_warp, spacing * in_warp
+        readers = min(in_warp, warps)
+        first = (thread & ~(distance * (warps - 1))) + (self._member & readers - 1) * distance
+        value, *others = (place(first + n * distance).load(value.lanes, True) for n in range(0, warps, readers))
+        for other in others:
+            value = scalars.apply(combine, value, other)
+        return _butterfly(combine, value, spacing, readers)
 
 
-def _forget(values: dict[Expression, Vector], overwritten: set[Buffer]) -> None:
+def _butterfly(combine: str, value: Vector, spacing: int, count: int) -> Vector:
+    """Combine the values of `count` threads of a warp, which lie `spacing` apart."""
+    for level in range(count.bit_length() - 1):
+        value = scalars.apply(combine, value, exchange(value, spacing << level))
+    return value
+
+
+def _forget(values: _Values, overwritten: set[Buffer]) -> None:
     """Drop what was computed from the old contents. `values` has children before their parents."""
     stale: set[Expression] = set()
     for expression in list(values):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Protocol
 
 from tracejit.codegen.cuda.atomics import AtomicTemplate, atomic_update
+from tracejit.codegen.cuda.maps import MapTemplate, is_map
 from tracejit.codegen.cuda.product import ProductTemplate
 from tracejit.codegen.cuda.scans import ScanTemplate
 from tracejit.codegen.cuda.scope import CudaScope
@@ -35,5 +36,6 @@ def choose_template(kernel: Kernel, tiles: Tiles | None, target: CudaTarget, ali
         return ScanTemplate(kernel) if isinstance(collectives[0], Running) else SortTemplate(kernel)
     if update := atomic_update(kernel):
         return AtomicTemplate(kernel, update)
-    axes = transposed_axes(kernel)
-    return TransposeTemplate(kernel, *axes) if axes else TeamTemplate(kernel, aligned)
+    if axes := transposed_axes(kernel):
+        return TransposeTemplate(kernel, *axes)
+    return MapTemplate(kernel, aligned) if is_map(kernel) else TeamTemplate(kernel, target, aligned)

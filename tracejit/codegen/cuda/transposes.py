@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from tracejit.codegen.cuda.instructions import WARP, barrier
-from tracejit.codegen.cuda.scope import CudaScope
+from tracejit.codegen.cuda.scope import CudaScope, both
 from tracejit.codegen.vectors import Vector, intrinsic
 from tracejit.ir.index import Variable, ceil_divide, volume
+from tracejit.ir.locality import point_cost
 from tracejit.ir.loops import Kernel, Read
 
-_LINES = 8  # of a tile at a time
-_PITCH = WARP + 1  # so that a column of the tile lies in 32 different banks
+_THREADS = 256
+_BUSY_BLOCKS = 512
+_MOST_COST = 24
 _SHORTEST_SIDE = 16
 _MOST_TILES = 4
 
@@ -31,32 +33,49 @@ def transposed_axes(kernel: Kernel) -> tuple[Variable, Variable] | None:
 
 
 class TransposeTemplate:
-    threads = WARP * _LINES
+    threads = _THREADS
 
     def __init__(self, kernel: Kernel, along: Variable, across: Variable) -> None:
         self._kernel, self._along, self._across = kernel, along, across
+        self._reads = _crosswise(kernel, along, across)
         self._axes = [*[axis for axis in kernel.axes if axis not in (along, across)], across, along]
-        self.blocks = volume(self._axes[:-2]) * ceil_divide(along.extent, WARP) * ceil_divide(across.extent, WARP)
+        # A larger tile has more loads in flight for each thread, but pads more and makes fewer blocks.
+        is_light = sum(read.dtype.itemsize for read in self._reads) <= 8 and point_cost(kernel) <= _MOST_COST
+        self._side = WARP
+        if is_light and self._tiles(2 * WARP) >= _BUSY_BLOCKS and 3 * self._tiles(2 * WARP) <= self._tiles(WARP):
+            self._side = 2 * WARP
+        self.blocks = self._tiles(self._side)
+
+    def _tiles(self, side: int) -> int:
+        return volume(self._axes[:-2]) * ceil_divide(self._along.extent, side) * ceil_divide(self._across.extent, side)
 
     def emit(self, scope: CudaScope) -> None:
-        along, across = self._along, self._across
-        scope = scope.enter(self._axes, scope.block, {along: WARP, across: WARP})
-        lane, lines = scope.thread & WARP - 1, [(scope.thread >> 5) + line for line in range(0, WARP, _LINES)]
-        tiles = {read: scope.shared.take(read.dtype, WARP * _PITCH) for read in _crosswise(self._kernel, along, across)}
+        along, across, side = self._along, self._across, self._side
+        scope = scope.enter(self._axes, scope.block, {along: side, across: side})
+        lane, first = scope.thread & side - 1, scope.thread >> side.bit_length() - 1
+        lines = [first + line for line in range(0, side, _THREADS // side)]
+        pitch = side + 1  # so that a column of the tile is spread over the banks
+        tiles = {read: scope.shared.take(read.dtype, side * pitch) for read in self._reads}
 
-        def at(steps: dict[Variable, Vector]) -> tuple[CudaScope, Vector]:
+        def at(steps: dict[Variable, Vector]) -> tuple[CudaScope, Vector | None]:
             """Return a point of the tile, clamped into the array, and whether it was inside."""
-            inside, (first, second) = scope, [scope.counters[axis] + step for axis, step in steps.items()]
-            for axis, counter in zip(steps, (first, second)):
-                inside = inside.bind(axis, intrinsic("smin", counter, axis.extent - 1))
-            return inside, (first < along.extent) & (second < across.extent)
+            inside, valid = scope, None
+            for axis, step in steps.items():
+                counter = scope.counters[axis] + step
+                if axis.extent % side:
+                    valid, counter = both(valid, counter < axis.extent), intrinsic("smin", counter, axis.extent - 1)
+                inside = inside.bind(axis, counter)
+            return inside, valid
 
         for line in lines:
             inside, _ = at({along: line, across: lane})
             for read, tile in tiles.items():
-                (tile + (line * _PITCH + lane)).store(inside.evaluate(read))
+                (tile + (line * pitch + lane)).store(inside.evaluate(read))
         barrier(scope.builder)
+        results = []
         for line in lines:
             inside, valid = at({along: lane, across: line})
-            inside.values.update({read: (tile + (lane * _PITCH + line)).load() for read, tile in tiles.items()})
-            inside.store_if(valid, [(s, inside.evaluate(s.value)) for s in self._kernel.statements])
+            inside.values.update({read: (tile + (lane * pitch + line)).load() for read, tile in tiles.items()})
+            results.append((inside, valid, [(s, inside.evaluate(s.value)) for s in self._kernel.statements]))
+        for inside, valid, stores in results:
+            inside.store_if(valid, stores)

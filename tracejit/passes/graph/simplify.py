@@ -14,7 +14,7 @@ import numpy as np
 
 from tracejit.ir import ops
 from tracejit.ir.dtypes import has_exact_reciprocal, is_float, is_half
-from tracejit.ir.graph import ArrayType, Builder, Graph, Node, Op, Shape, Value, building, inline
+from tracejit.ir.graph import INT64, ArrayType, Builder, Graph, Node, Op, Shape, Value, building, inline
 from tracejit.ir.index import round_up
 from tracejit.ir.interpret import evaluate
 from tracejit.ir.ops import Control
@@ -23,6 +23,7 @@ from tracejit.ir.ops.rotation import Rotate
 # Larger constants are computed by kernels, once, when the program is loaded.
 _FOLDED_ELEMENTS = 4096
 _MOST_FOLDED_ELEMENTS = 1 << 22  # or a long loop would leave a constant behind at every step
+_WORTH_A_GATHER = 256  # elements of a row, which would otherwise be compared in vectors
 
 # For comparing ways to convolve, in multiplications.
 _LANES, _FOLDING_COST, _LARGE_PRODUCT = 8, 32, 1 << 23
@@ -179,6 +180,40 @@ def drop_empty_scatter(op: Op, base: Value, part: Value, *_: Value) -> Value | N
 @rule(ops.Reduce)
 def reduce_nothing(op: ops.Reduce, x: Value) -> Value | None:
     return ops.full(ops.identity(op.combine, x.dtype), op.infer(x.type)) if x.type.size == 0 else None
+
+
+def _hot_positions(chosen: Value, axis: int) -> Value | None:
+    """Return where a one-hot mask is set along `axis`, if it compares each position there with one index."""
+    if chosen.op != ops.Map("equal"):
+        return None
+    sides = [side.operands[0] if isinstance(side.op, ops.Broadcast) else side for side in chosen.operands]
+    for counter, index in (sides, sides[::-1]):
+        source = counter.operands[0] if isinstance(counter.op, ops.Reshape) else counter
+        counts = isinstance(source.op, ops.Iota) and counter.type.size == counter.shape[axis] == chosen.shape[axis]
+        if counts and index.dtype == INT64 and index.shape[axis] == 1:
+            kept = chosen.shape[:axis] + chosen.shape[axis + 1 :]
+            return ops.broadcast(ops.reshape(index, index.shape[:axis] + index.shape[axis + 1 :]), kept)
+    return None
+
+
+@rule(ops.Reduce)
+def pick_one_hot(op: ops.Reduce, x: Value) -> Value | None:
+    """A reduction over a one-hot selection has one term, which a gather finds without a pass over the others."""
+    if len(op.axes) != 1 or op.extents(x.shape)[0] < _WORTH_A_GATHER:
+        return None
+    (axis,), negates = op.axes, x.op == ops.Map("negative")
+    selection = x.operands[0] if negates else x
+    is_sum = op.combine == "add" and selection.op == ops.Map("where") and _number(selection.operands[2]) == 0
+    if not is_sum and op.combine != "maximum":
+        return None
+    if (index := _hot_positions(selection.operands[0] if is_sum else x, axis)) is None:
+        return None
+    present = ops.apply("less", ops.cast(index, np.dtype(np.uint64)), x.shape[axis])  # a negative one wraps
+    if not is_sum:
+        return present
+    places = [ops.Reduce("add", (number,)).positions(index.shape) for number in range(len(index.shape))]
+    term = ops.where(present, ops.Gather()(selection.operands[1], *places[:axis], index, *places[axis:]), 0)
+    return (-term if negates else term) + 0  # a sum starts from 0.0, so it is never -0.0
 
 
 @rule(ops.Contract, ops.Conv)

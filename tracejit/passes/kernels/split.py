@@ -7,15 +7,30 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tracejit.ir.graph import ArrayType
+from tracejit.ir.graph import INT64, ArrayType
 from tracejit.ir.index import Index, Variable, ceil_divide, position, round_up, volume
-from tracejit.ir.locality import contiguous_axis
-from tracejit.ir.loops import TRUE, Buffer, Kernel, Read, Rewriter, Statement, Step
+from tracejit.ir.locality import coalesced, contiguous_axis
+from tracejit.ir.loops import (
+    TRUE,
+    Apply,
+    Buffer,
+    Expression,
+    Kernel,
+    Position,
+    Read,
+    Rewriter,
+    Statement,
+    Step,
+    literal,
+)
 from tracejit.ir.target import Parallelism
+from tracejit.passes.kernels.second_loops import corrections
 
 _LONG_COLUMN = 1 << 11  # a column brings its neighbours into the cache with it
 _SHORTEST_PART = 64
 _WIDE = 256  # rows this long are each read as a stream of their own when summed down
+_TEAM_COLUMN = 256  # the shortest part of a column that keeps a block of threads busy
+_BUSY_COLUMNS, _BUSY_ROWS = 1 << 16, 1 << 11  # parts of each that fill a large GPU
 
 
 def _reduces_columns(kernel: Kernel) -> bool:
@@ -30,9 +45,14 @@ def has_long_rows(kernel: Kernel, wanted: Parallelism) -> bool:
     return _reduces_columns(kernel) or (length > wanted.long_row and volume(kernel.axes) < wanted.rows)
 
 
-def is_splittable(kernel: Kernel) -> bool:
-    inner_loops = [step.inner_loops for step in kernel.steps]
-    return inner_loops[0] and not any(inner_loops[1:]) and not kernel.ordered and not kernel.dynamic_bounds
+def _inner_loops(kernel: Kernel) -> list[int]:
+    return [number for number, step in enumerate(kernel.steps) if step.inner_loops]
+
+
+def is_splittable(kernel: Kernel, wanted: Parallelism) -> bool:
+    if not kernel.steps[0].inner_loops or kernel.ordered or kernel.dynamic_bounds:
+        return False
+    return len(_inner_loops(kernel)) == 1 or (wanted.teams and corrections(kernel) is not None)
 
 
 def split_reductions(kernels: list[Kernel], wanted: Parallelism) -> list[Kernel]:
@@ -57,35 +77,63 @@ def _part_length(kernel: Kernel, wanted: Parallelism) -> int:
     )
 
 
+def _part_length_for_teams(kernel: Kernel, wanted: Parallelism) -> int:
+    """How much of the reduction one part should cover, where a block of threads shares each part.
+
+    A part with two inner loops is kept short enough to stay in registers between them.
+    """
+    rows, length, rereads = volume(kernel.axes), volume(kernel.inner), len(_inner_loops(kernel)) > 1
+    if _reduces_columns(kernel):
+        if length <= _LONG_COLUMN:
+            return length
+        parts = _LONG_COLUMN if rereads else min(ceil_divide(_BUSY_COLUMNS, rows), _LONG_COLUMN)
+        return max(ceil_divide(length, parts), _TEAM_COLUMN) if rows < _BUSY_COLUMNS // 4 else length
+    if length <= 2 * wanted.part_elements or rows >= _BUSY_ROWS // 2:
+        return length
+    even = max(rows * length // _BUSY_ROWS, wanted.part_elements // 2)
+    return min(even, wanted.part_elements) if rereads else even
+
+
 def _split(kernel: Kernel, wanted: Parallelism) -> list[Kernel]:
-    if not is_splittable(kernel):
+    if not is_splittable(kernel, wanted):
         return [kernel]
-    whole, *rest = kernel.inner
-    share = ceil_divide(_part_length(kernel, wanted), volume(rest))
+    length = (_part_length_for_teams if wanted.teams else _part_length)(kernel, wanted)
+    outer, (whole, *rest) = list[Variable](), kernel.inner
+    while wanted.teams and volume(rest) >= 2 * length:
+        outer, (whole, *rest) = [*outer, whole], rest
+    share = ceil_divide(length, volume(rest))
     within = Variable(share if rest or share < _SHORTEST_PART else round_up(share, _SHORTEST_PART))
     part = Variable(ceil_divide(whole.extent, within.extent))
     if part.extent == 1:
         return [kernel]
 
     start = Index.of(part) * within.extent
-    rewrite = Rewriter({whole: start + Index.of(within)})
-    axes = (part, *kernel.axes)
-    place = position(axes)
-    partials, merges = [], []
-    for statement in kernel.steps[0].statements:
-        if statement.combine:
-            partial = Read(Buffer(ArrayType((volume(axes),), statement.value.dtype), strides=(1,)), place, TRUE)
-            merges.append(Statement(statement.target, partial, statement.combine))
-            statement = statement._replace(target=partial)
-        partials.append(statement.rewritten(rewrite))
-    summing, finishing = kernel.stages or (kernel.sources, kernel.sources)
+    rewrite, left = Rewriter({whole: start + Index.of(within)}), start * -1 + whole.extent
+    axes = (*outer, part, *kernel.axes)
+    partials: dict[tuple[Expression, str], Read] = {}
+
+    def partial(value: Expression, combine: str) -> Read:
+        result = Read(Buffer(ArrayType((volume(axes),), value.dtype), strides=(1,)), position(axes), TRUE)
+        return partials.setdefault((value, combine), result)
+
+    steps, (_, *second) = list(kernel.steps), _inner_loops(kernel)
+    statements = steps[0].statements
+    steps[0] = Step(True, tuple(s._replace(value=partial(s.value, s.combine)) for s in statements if s.combine))
+    loops = [[s._replace(target=partial(s.value, s.combine)) if s.combine else s for s in statements]]
+    if second:
+        known, found = len(partials), corrections(kernel) or {}
+        terms = Position(left * volume(rest)), literal(within.extent * volume(rest), INT64)
+        count = Apply("minimum", INT64, terms) if whole.extent % within.extent else terms[1]
+        steps[second[0]] = Step(True, tuple(s._replace(value=c.merged(partial, count)) for s, c in found.items()))
+        loops.append([Statement(target, *reduction) for reduction, target in list(partials.items())[known:]])
+    summing, finishing = (not second and kernel.stages) or (kernel.sources, kernel.sources)
     first = Kernel(
         axes,
         tuple(variable for variable in (within, *rest) if variable.extent > 1),
-        (Step(True, tuple(partials)),),
+        tuple(Step(True, tuple(statement.rewritten(rewrite) for statement in loop)) for loop in loops),
         summing,
-        dynamic_bounds={within: start * -1 + whole.extent} if whole.extent % within.extent else {},
+        dynamic_bounds={within: left} if whole.extent % within.extent else {},
         group=kernel.group,
     )
-    steps = Step(True, tuple(merges)), *kernel.steps[1:]
-    return [first, *_split(replace(kernel, inner=(part,), steps=steps, sources=finishing, stages=()), wanted)]
+    merge = replace(kernel, inner=(*outer, part), steps=tuple(steps), sources=finishing, stages=())
+    return [first, *_split(coalesced(merge) if outer else merge, wanted)]

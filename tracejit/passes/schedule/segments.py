@@ -12,7 +12,7 @@ function, and must do so in the argument's own memory.
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from itertools import islice
@@ -29,15 +29,18 @@ from tracejit.ir.ops import Control
 from tracejit.ir.ops.rotation import Rotate
 from tracejit.ir.ops.stores import cover
 from tracejit.ir.plan import Boundary, LibraryCall, Loop, View
+from tracejit.ir.target import Parallelism
 from tracejit.passes.graph.repeats import Site, is_view
 from tracejit.passes.schedule import views
 from tracejit.passes.schedule.constant_pool import Numbers
 from tracejit.passes.schedule.regions import Planner, loops_for, overwritten_operands
 from tracejit.passes.schedule.sites import Sites
+from tracejit.passes.schedule.spares import Spare, next_memory
 
 _MOST_UNROLLED = 40  # nodes of an elementwise loop that share a segment, and so a pass over memory
 _WORTH_UNROLLING = 1 << 13  # elements, which no longer fit the nearest cache
 _WORTH_A_BORDER = 1 << 12  # elements that are not copied, at the price of a launch for each side
+_WORTH_A_SPARE = 12  # updates of one section, of which only the first two copy a border
 _MOST_SECTIONS = 16  # of an argument, that are copied back one by one
 _RESHAPING = (ops.Broadcast, ops.Reshape, ops.Iota)  # their results' shapes do not follow from their operands'
 _row_major = lru_cache(maxsize=1024)(dense_strides)
@@ -70,8 +73,8 @@ class Cut(NamedTuple):
     numbers: Numbers
 
 
-def cut(boundary: Boundary, sites: Sites, plan_body: Planner) -> Cut:
-    return _Cutter(boundary, sites, plan_body).run()
+def cut(boundary: Boundary, sites: Sites, plan_body: Planner, wanted: Parallelism) -> Cut:
+    return _Cutter(boundary, sites, plan_body, wanted).run()
 
 
 def _allocated(type: ArrayType, strides: Shape) -> View:
@@ -96,8 +99,8 @@ def _few_sections(stores: list[Node]) -> list[ops.Section] | None:
 
 
 class _Cutter:
-    def __init__(self, boundary: Boundary, sites: Sites, plan_body: Planner) -> None:
-        self._plan_body = plan_body
+    def __init__(self, boundary: Boundary, sites: Sites, plan_body: Planner, wanted: Parallelism) -> None:
+        self._plan_body, self._worth_unrolling = plan_body, 0 if wanted.teams else _WORTH_UNROLLING
         self._boundary, self._sites, graph = boundary, sites, boundary.graph
         self._last_use = {value: position for position, node in enumerate(graph.nodes) for value in node.inputs}
         self._last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))
@@ -106,6 +109,8 @@ class _Cutter:
         self._views: dict[Value, View] = {}
         self._viewers: dict[Buffer, list[Value]] = defaultdict(list)  # the values in each buffer, dead ones too
         self._slices: dict[Value, tuple[View, ops.Section]] = {}  # the larger view and the section that a value is
+        self._updates = Counter(node.op.section for node in graph.nodes if type(node.op) is ops.Update)
+        self._spares: dict[Value, Spare] = {}
         self._inputs = [Buffer(v.type, Role.INPUT, strides) for v, strides in zip(graph.inputs, boundary.input_strides)]
         self._writable = {self._inputs[position] for position in boundary.written}
         for value, buffer, strides in zip(graph.inputs, self._inputs, boundary.input_strides):
@@ -229,7 +234,7 @@ class _Cutter:
         """
         feeds_next = self._last_use[self._open[-1][0].outputs[0]] < self._position + 4 * _MOST_UNROLLED
         has_room = len(self._open) < _MOST_UNROLLED
-        return shape == self._common_shape and math.prod(shape) >= _WORTH_UNROLLING and has_room and feeds_next
+        return shape == self._common_shape and math.prod(shape) >= self._worth_unrolling and has_room and feeds_next
 
     def _open_inputs(self) -> list[Value]:
         placed = self._views
@@ -338,9 +343,11 @@ class _Cutter:
         if base not in self._views or part in self._views or not self._loops:
             self._close()
         section, old, overwritten = op.section, self._views[base], {}
-        in_place, target = self._take_over(base), views.sliced(old, section)
+        in_place = is_free = self._take_over(base)
+        target = views.sliced(old, section)
         # Filling fresh memory and copying the border round it beats copying all that has been computed.
-        mostly = part.type.size >= max(_WORTH_A_BORDER, base.type.size // 2) and set(section.steps) == {1}
+        pays = part.type.size >= _WORTH_A_BORDER or (is_free and self._updates[section] >= _WORTH_A_SPARE)
+        mostly = pays and part.type.size >= base.type.size // 2 and set(section.steps) == {1}
         if self._must_stay(node):
             if not in_place:
                 self._vacate(old.buffer)
@@ -354,13 +361,15 @@ class _Cutter:
                 self._close()
             else:
                 self._move_away(part)
-        new = old if in_place else _dense(value.type)
+        new, spare = old, self._spares.pop(base, None)
         if not in_place:
+            new, stale = next_memory(spare if mostly else None, _dense(value.type), section if mostly else None)
             target = views.sliced(new, section)
-            for box in (
-                views.border(section, base.shape) if mostly else [ops.Section.box([0] * len(base.shape), base.shape)]
-            ):
+            for box in stale:
                 self._copy(views.sliced(old, box), views.sliced(new, box))
+            spare = Spare(old, ()) if is_free and old.buffer.role is Role.TEMPORARY and old.is_dense() else None
+        if spare and (spare := spare.after(section)):
+            self._spares[value] = spare
         if self._open:
             self._close({part: target}, overwritten)
             self._slices[part] = new, section
