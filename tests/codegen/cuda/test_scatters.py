@@ -29,6 +29,7 @@ def arguments(shape, count, dtype):
     [
         (assign, (300, 12), 1000, F4),
         (assign, (9000,), 60, np.int8),
+        (assign, (1,), 60, F4),
         (add_at, (200, 40), 1000, F4),
         (add_at, (9,), 60, np.float16),
         (add_at, (7,), 5000, np.int64),

@@ -50,7 +50,7 @@ from tracejit.passes.kernels.lower_sort import (
 )
 
 _MOST_IN_ORDER = 16
-_SPARSEST_TABLE = 32  # elements for each store, beyond which clearing a table of them costs more than sorting
+_SPARSEST_TABLE = 8  # elements for each store, beyond which going through them all costs more than sorting
 
 
 class ScatterLoops(NamedTuple):
@@ -90,7 +90,7 @@ class _PickedElements:
     """Numbers the elements that the inner loops may pick. Each point of `rows` picks in its own way."""
 
     def __init__(self, scatter: ScatterLoops) -> None:
-        self._picks = scatter.picks
+        self._picks, self._inner = scatter.picks, scatter.inner
         self._moving = [n for n, pick in enumerate(scatter.picks) if not pick.variables.isdisjoint(scatter.inner)]
         self._extents = [scatter.extents[n] for n in self._moving]
         self.size, self.number = math.prod(self._extents), ravel([self._picks[n] for n in self._moving], self._extents)
@@ -100,6 +100,11 @@ class _PickedElements:
         self.allowed: Expression = scatter.mask if is_uniform else TRUE
         self.rows = tuple(axis for axis in scatter.axes if axis in self.number.variables | self.counts.variables)
         self.row, self.shape = tuple(map(Index.of, self.rows)), tuple(axis.extent for axis in self.rows)
+
+    def at(self, value: Expression) -> ElementAt:
+        """Return `value` as a function of a row's coordinates and the number of an iteration."""
+        variables, extents = self.rows + self._inner, [variable.extent for variable in self._inner]
+        return lambda index: Rewriter(dict(zip(variables, (*index[:-1], *unravel(index[-1], extents)))))(value)
 
     def picks(self, number: Index) -> Coordinates:
         digits = dict(zip(self._moving, unravel(number, self._extents)))
@@ -111,22 +116,20 @@ def _last_stores(scatter: ScatterLoops, table: _PickedElements) -> list[Kernel]:
     latest, (axes, index) = temporary((*table.shape, table.size), dtype), fresh_axes((*table.shape, table.size))
     entry, iteration = latest((*table.row, table.number)), cast(Position(position(scatter.inner)), dtype)
     noted = masked(table.counts, applied("maximum", entry, iteration), entry)
-    is_last = every([table.allowed, applied("equal", entry, iteration)])
+    element, number = fresh_axes((table.size,))
+    last = latest((*table.row, *number))
+    term = table.at(scatter.term)((*table.row, looked_up(last, volume(scatter.inner))))
+    is_stored = every([table.allowed, applied("less", literal(-1, dtype), last)])
     return [
         single(latest(index), literal(-1, dtype), axes),
         single(entry, noted, table.rows, inner=scatter.inner, ordered=True),
-        _stores(scatter.place(scatter.picks), scatter.term, is_last, scatter.inner + scatter.axes),
+        _stores(scatter.place(table.picks(*number)), term, is_stored, element + scatter.axes),
     ]
 
 
 def _sorted_stores(scatter: ScatterLoops, table: _PickedElements) -> list[Kernel]:
-    count, extents = volume(scatter.inner), [variable.extent for variable in scatter.inner]
+    count, at = volume(scatter.inner), table.at
     shape, dtype = (*table.shape, count), np.dtype(np.uint32 if table.size < 2**32 else np.uint64)
-
-    def at(value: Expression) -> ElementAt:
-        variables = table.rows + scatter.inner
-        return lambda i: Rewriter(dict(zip(variables, (*i[:-1], *unravel(i[-1], extents)))))(value)
-
     # What the mask leaves out sorts after every element.
     key = select(table.counts, cast(Position(table.number), dtype), literal(table.size, dtype))
     bits = max(table.size - (table.counts is TRUE), 1).bit_length()
