@@ -14,7 +14,7 @@ import numpy as np
 
 from tracejit.ir.dtypes import is_float
 from tracejit.ir.index import Index, Lookup, Quotient, Variable
-from tracejit.ir.loops import Access, Apply, Buffer, Expression, Kernel, Read, Role, accesses, evaluated, walk
+from tracejit.ir.loops import Access, Apply, Buffer, Dot, Expression, Kernel, Read, Role, accesses, evaluated, walk
 from tracejit.ir.plan import Launch, LibraryCall
 
 _FLOPS = {"cast": 0, "where": 0, "multiply_add": 2}  # any other function with a floating-point result counts as one
@@ -110,7 +110,8 @@ class _Loops:
 
 def _flops(kernel: Kernel, loops: _Loops) -> int:
     everywhere, product = kernel.axes + kernel.inner, kernel.product
-    total = loops.points(everywhere) * sum(bool(s.combine) and is_float(s.value.dtype) for s in kernel.statements)
+    sums = [s.value for s in kernel.statements if s.combine and is_float(s.value.dtype)]
+    total = sum(loops.points(term.variables if kernel.chain else everywhere) for term in sums)
     roots = [statement.value for statement in kernel.statements]
     if product:
         total += 2 * loops.points(kernel.axes + product.depth)
@@ -119,8 +120,11 @@ def _flops(kernel: Kernel, loops: _Loops) -> int:
     varies: dict[Expression, frozenset[Variable]] = {}
     for expression in walk(roots):
         varies[expression] = expression.variables.union(*[varies[operand] for operand in expression.operands])
+        if isinstance(expression, Dot):
+            total += 2 * loops.points(varies[expression])
+            varies[expression] -= {expression.depth}
         if isinstance(expression, Access) and expression.buffer.role is Role.LOCAL:
-            varies[expression] |= set(kernel.axes)
+            varies[expression] |= set(kernel.axes) - {kernel.chain and kernel.chain.feature}
         if isinstance(expression, Apply) and is_float(expression.dtype):
             total += _FLOPS.get(expression.name, 1) * loops.points(everywhere if kernel.ordered else varies[expression])
     return total

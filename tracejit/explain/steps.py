@@ -118,7 +118,7 @@ def result_types(step: Launch | LibraryCall) -> list[str]:
 
 
 def _kind(kernel: Kernel) -> str:
-    if kernel.product:
+    if kernel.product or kernel.chain:
         return "conv" if any("conv" in source.operation for source in kernel.sources) else "matmul"
     if any(isinstance(collective, Sorted) for collective in kernel.collectives):
         return "sort"

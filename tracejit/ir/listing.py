@@ -10,6 +10,8 @@ from tracejit.ir.loops import (
     TRUE,
     Apply,
     Buffer,
+    Chain,
+    Dot,
     Expression,
     Literal,
     LoopCollective,
@@ -51,6 +53,8 @@ class _Listing:
         self._lines.append(f"parallel {self._ranges(kernel.axes)}:")
         if kernel.product:
             self._product(kernel.product)
+        if kernel.chain:
+            self._chain(kernel.chain)
         for step in kernel.steps:
             order = " in order" * kernel.ordered
             self._lines.append(_INDENT + (f"for {self._ranges(kernel.inner)}{order}:" if step.inner_loops else "once:"))
@@ -71,6 +75,14 @@ class _Listing:
         left = ", ".join(map(self._index, product.left_index))
         right = self._values[product.right] + " (packed)" * product.packed
         self._lines.append(f"{_INDENT * 2}product += left[{left}] * {right} ({product.precision} precision)")
+
+    def _chain(self, chain: Chain) -> None:
+        axes = ", ".join(self._variable(variable) for variable in (chain.row, chain.feature) if variable)
+        self._lines.append(f"{_INDENT}chain over {axes} ({chain.precision} precision{', shifted' * chain.shifted}):")
+        self._define([*chain.usual, *chain.live])
+        self._lines += [f"{_INDENT * 2}usually {self._values[test]}" for test in chain.usual]
+        if chain.live:
+            self._lines.append(f"{_INDENT * 2}live from {' to '.join(self._values[end] for end in chain.live)}")
 
     def _variable(self, variable: Variable) -> str:
         return self._variables.setdefault(variable, f"i{len(self._variables)}")
@@ -117,6 +129,8 @@ class _Listing:
                 | LoopCollective(name=name, dtype=dtype, operands=operands)
             ):
                 return f"{_name(dtype) if name == 'cast' else name}({', '.join(self._values[o] for o in operands)})"
+            case Dot(depth=depth, operands=operands):
+                return f"sum({' * '.join(self._values[o] for o in operands)} for {self._ranges([depth])})"
         assert isinstance(expression, Read)
         buffer = expression.buffer
         name = self._buffers.setdefault(buffer, f"local{len(self._buffers)}_{_name(buffer.type.dtype)}")

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tracejit.errors import Source
-from tracejit.ir.dtypes import FLOAT32, is_half
+from tracejit.ir.dtypes import FLOAT32, is_half, working_dtype
 from tracejit.ir.graph import BOOL, INT64, ArrayType
 from tracejit.ir.index import Coordinates, Index, Variable, reach, weighted_sum
 
@@ -154,6 +154,27 @@ class Apply(Expression):
 
 
 @dataclass(eq=False)
+class Dot(Expression):
+    """The sum over `depth` of the product of two operands: one element of a matrix product that is never stored.
+
+    It is float32 for 16-bit operands. Only a kernel with a `Chain` holds any.
+    """
+
+    depth: Variable
+    operands: tuple[Expression, ...] = field()
+
+    def __post_init__(self) -> None:
+        self.dtype = working_dtype(self.operands[0].dtype)
+
+    @cached_property
+    def variables(self) -> frozenset[Variable]:
+        return frozenset().union(*[operand.variables for operand in self.operands]) - {self.depth}
+
+    def rebuilt(self, operands: tuple[Expression, ...], indices: Coordinates) -> Expression:
+        return Dot(self.depth, operands)
+
+
+@dataclass(eq=False)
 class Access(Expression):
     """An element of a buffer. Outside the buffer a read gives zero and a store does nothing.
 
@@ -283,6 +304,21 @@ def widened(x: Expression) -> Expression:
     return cast(x, FLOAT32) if is_half(x.dtype) else x
 
 
+def unwidened(x: Expression) -> Expression:
+    """The 16-bit float that `x` only widens, or else `x`."""
+    widens = type(x) is Apply and x.name == "cast" and x.dtype == FLOAT32 and is_half(x.operands[0].dtype)
+    return x.operands[0] if widens else x
+
+
+def replaced(root: Expression, replacement: Callable[[Expression], Expression]) -> Expression:
+    """Rebuild an expression from its leaves up, passing each part through `replacement`. Indices stay as they are."""
+    done: dict[Expression, Expression] = {}
+    for old in walk([root]):
+        operands = tuple([done[operand] for operand in old.operands])
+        done[old] = replacement(old if operands == old.operands else old.rebuilt(operands, old.indices))
+    return done[root]
+
+
 def walk(roots: Iterable[Expression], skip: Container[Expression] = ()) -> Iterator[Expression]:
     """Yield each distinct subexpression once, children first, without recursion."""
     seen: set[Expression] = set()
@@ -376,6 +412,30 @@ class Product:
     packed: bool = False  # `right` reads a buffer laid out [..., panel, *depth, column in panel]
 
 
+CHAIN_ROWS = 64  # neighbouring rows of a chain that have the same `live` columns
+
+
+@dataclass(frozen=True)
+class Chain:
+    """How to tile a kernel whose reductions recompute matrix products, which their terms hold as `Dot`s.
+
+    The statements say what the kernel computes. This adds what a back end needs to compute it in tiles of `row` by
+    column, which is the last inner axis. One operand of each `Dot` varies with no inner axis, and the other not with
+    `row`. A term that varies with `feature` is weight * operand, where the weight does not vary with `feature` and the
+    operand not with `row`, so its sum is a second matrix product.
+
+    There may be two steps of reductions. The first is then one maximum m of x, and the terms of the second depend on
+    m only by a factor exp(x - m). So both fit in one sweep, which rescales its sums whenever the maximum grows.
+    """
+
+    row: Variable
+    feature: Variable | None
+    precision: str
+    shifted: bool = False  # every exponential is of a number less its row's maximum, so a subnormal one is negligible
+    usual: tuple[Expression, ...] = ()  # tests of indices that hold throughout most tiles
+    live: tuple[Expression, ...] = ()  # a start and a stop, for each row, of the columns that can change its results
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """A loop nest: at each point of `axes`, in any order or at once, its steps run in turn."""
@@ -389,6 +449,7 @@ class Kernel:
     ordered: bool = False  # stores may collide, so the inner axes must run one by one, in order
     group: object = None  # by which refusals name it. The parts of a split kernel share one
     stages: tuple[tuple[Source, ...], ...] = ()  # once fused: the sources of its first step, and of what finishes it
+    chain: Chain | None = None
 
     @property
     def is_cumulative(self) -> bool:
@@ -414,7 +475,7 @@ class Kernel:
 
     @cached_property
     def reads(self) -> list[Access]:
-        roots = evaluated(self.statements)
+        roots = [*evaluated(self.statements), *(self.chain.live if self.chain else ())]
         return accesses([self.product.left, self.product.right, *roots] if self.product else roots)
 
     def rewritten(self, rewrite: Rewriter, **changes: Any) -> Kernel:
@@ -423,6 +484,9 @@ class Kernel:
             self.product, left=rewrite(self.product.left), right=rewrite(self.product.right)
         )
         dynamic_bounds = {variable: rewrite.index(limit) for variable, limit in self.dynamic_bounds.items()}
+        if chain := self.chain:
+            usual, live = tuple(map(rewrite, chain.usual)), tuple(map(rewrite, chain.live))
+            changes = {"chain": replace(chain, usual=usual, live=live), **changes}
         return replace(self, **{"steps": steps, "product": product, "dynamic_bounds": dynamic_bounds, **changes})
 
 

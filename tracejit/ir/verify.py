@@ -1,12 +1,13 @@
 """Checks the invariants that every pass may assume and must keep, in graphs, kernels and plans."""
 
 from collections.abc import Iterable
+from itertools import permutations
 from typing import Any
 
 from tracejit.ir.checkpoints import AddedNodes
 from tracejit.ir.dtypes import DTYPES
 from tracejit.ir.graph import BOOL, ArrayType, Graph
-from tracejit.ir.loops import Apply, Buffer, Expression, Kernel, Load, Read, Role, is_masked, walk
+from tracejit.ir.loops import Apply, Buffer, Dot, Expression, Kernel, Load, Read, Role, is_masked, walk
 from tracejit.ir.ops import Map
 from tracejit.ir.plan import Boundary, Launch, Plan
 
@@ -101,6 +102,14 @@ def verify_kernel(kernel: Kernel) -> None:
     _verify_types(kernel.expressions)
     for collective in kernel.collectives:
         _require(kernel.ordered and kernel.inner == (collective.iteration.atom,), "a collective has no loop of its own")
+    for dot in (expression for expression in kernel.expressions if isinstance(expression, Dot)):
+        chain, (left, right) = kernel.chain, dot.operands
+        _require(left.dtype == right.dtype, "a dot has operands of two types")
+        sides = [
+            chain and inner.isdisjoint(a.variables) and chain.row not in b.variables
+            for a, b in permutations(dot.operands)
+        ]
+        _require(any(sides), "a dot cannot be computed in tiles")
     whole = {statement.value for statement in kernel.statements}
     _require(all(value in whole for value in kernel.expressions if is_masked(value)), "a mask is inside a value")
 

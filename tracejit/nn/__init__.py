@@ -1,6 +1,7 @@
 """Neural-network operators on arrays laid out (N, C, *spatial). Each also works outside `compile`."""
 
 from tracejit.nn.activations import leaky_relu, log_softmax, power_law, rectified_sigmoid, relu, sigmoid, softmax
+from tracejit.nn.attending import attention
 from tracejit.nn.convolution import conv, conv_transpose
 from tracejit.nn.losses import binary_cross_entropy, cross_entropy, l1_loss, l2_loss, softmax_cross_entropy
 from tracejit.nn.matching import border_rectification, patch_correlation, pixel_norm
@@ -11,6 +12,7 @@ from tracejit.nn.shapes import one_hot, reorg, reshape
 from tracejit.nn.sparse import sparse_conv
 
 __all__ = [
+    "attention",
     "avg_pool",
     "batch_norm",
     "batch_norm_train",

@@ -12,6 +12,7 @@ from tracejit.passes.graph.complex_parts import separate_parts
 from tracejit.passes.graph.decompose import decompose
 from tracejit.passes.graph.simplify import simplify
 from tracejit.passes.graph.simplify_regions import simplify_control
+from tracejit.passes.kernels.chains import chain_products, has_long_chains
 from tracejit.passes.kernels.flatten import flatten
 from tracejit.passes.kernels.fuse import fuse
 from tracejit.passes.kernels.layout import assign_layouts, pack_operands
@@ -35,7 +36,8 @@ def make_plan(boundary: Boundary, target: Target, precision: str = "default") ->
     """Turn a graph into the launches that compute it. `boundary` must have been through `optimize`."""
     if isinstance(target, CudaTarget):
         boundary = checkpoint("decompose", replace(boundary, graph=decompose(boundary.graph)))
-    planner, sites = partial(_plan_segment, target, precision), Sites(boundary.graph)
+    planner = partial(_plan_segment, target, precision)
+    sites = Sites(boundary.graph, has_long_chains(boundary.graph, target))
     if not sites.looping and not any(node.op.is_library or node.op.regions for node in boundary.graph.nodes):
         plan = planner(boundary, SymbolicSizes())
     else:
@@ -51,6 +53,8 @@ def _plan_segment(target: Target, precision: str, boundary: Boundary, symbolic_s
     checkpoint("lower", kernels)
     assign_layouts(kernels)
     checkpoint("assign_layouts", kernels)
+    if not symbolic_sizes.bounds:
+        kernels = checkpoint("chain_products", chain_products(kernels, target, precision))
     constants, kernels = separate_setup(kernels, symbolic_sizes.varies)
     kernels, refusals = fuse(kernels, target.parallelism)
     checkpoint("fuse", kernels)

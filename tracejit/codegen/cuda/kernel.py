@@ -105,7 +105,10 @@ class CudaKernel:
         kernel, product = self._launch.kernel, self._launch.kernel.product
         expressions = [*kernel.expressions, *walk([product.left, product.right] if product else [])]
         bounds = [index.magnitude for expression in expressions for index in expression.indices]
-        bounds += [volume(kernel.axes + kernel.inner), volume(product.depth) if product else 0]
+        bounds += [
+            volume(kernel.axes + (() if kernel.chain else kernel.inner)),
+            volume(product.depth) if product else 0,
+        ]
         bounds += [abs(bound) for parameter in self._launch.parameters for bound in parameter.span or ()]
         return np.dtype(np.int32 if max(bounds) < _NARROW else np.int64)
 

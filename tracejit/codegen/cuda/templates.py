@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Protocol
 
 from tracejit.codegen.cuda.atomics import AtomicTemplate, atomic_update
+from tracejit.codegen.cuda.chain import ChainTemplate
 from tracejit.codegen.cuda.maps import MapTemplate, is_map
 from tracejit.codegen.cuda.product import ProductTemplate
 from tracejit.codegen.cuda.scans import ScanTemplate
@@ -30,6 +31,8 @@ class Template(Protocol):
 
 def choose_template(kernel: Kernel, tiles: Tiles | None, target: CudaTarget, aligned: frozenset[Buffer]) -> Template:
     """Return the template for a kernel. `tiles` is the configuration of its product, if it has one."""
+    if kernel.chain:
+        return ChainTemplate(kernel, target, aligned)
     if tiles:
         return ProductTemplate(kernel, tiles, target, aligned)
     if collectives := kernel.collectives:

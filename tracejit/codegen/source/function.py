@@ -18,6 +18,7 @@ from tracejit.ir.loops import (
     Access,
     Apply,
     Buffer,
+    Dot,
     Expression,
     Literal,
     Position,
@@ -148,13 +149,18 @@ class BodyWriter:
 
     def _product(self, product: Product) -> None:
         left = Rewriter(dict(zip(product.left_axes, product.left_index)))(product.left)
-        total, dtype = self._start_total("add", product.result.type.dtype)
-        with self._loops(product.depth):
-            self._define([left, product.right])
-            factors = [self._cast(factor, dtype) for factor in (left, product.right)]
-            term = self._assign(self._apply("multiply", factors, dtype))
+        total = self._sum_of_products((left, product.right), product.depth, product.result.type.dtype)
+        self._locals[product.result] = total
+
+    def _sum_of_products(self, operands: Sequence[Expression], depth: Sequence[Variable], result: np.dtype) -> str:
+        total, dtype = self._start_total("add", result)
+        defined = self._values
+        with self._loops(depth):
+            self._define(operands)
+            term = self._assign(self._apply("multiply", [self._cast(factor, dtype) for factor in operands], dtype))
             self._write(f"{total} = {self._apply('add', [total, term], dtype)}")
-        self._locals[product.result] = self._assign(scalars.cast(total, dtype, product.result.type.dtype), "product")
+        self._values = defined
+        return self._assign(scalars.cast(total, dtype, result), "product")
 
     def _step(self, step: Step) -> None:
         totals = {s: self._start_total(s.combine, s.value.dtype) for s in step.statements if s.combine}
@@ -215,6 +221,10 @@ class BodyWriter:
         self._write(f"{'    ' if conditions else ''}{self._element(target)} = {value}")
 
     def _define(self, roots: Iterable[Expression]) -> None:
+        roots = list(roots)
+        for dot in [expression for expression in walk(roots, self._values) if isinstance(expression, Dot)]:
+            total = self._sum_of_products(dot.operands, [dot.depth], dot.dtype)
+            self._values[dot] = total
         for expression in walk(roots, self._values):
             if isinstance(expression, Literal):
                 self._values[expression] = scalars.literal(expression.number, expression.dtype)

@@ -25,6 +25,7 @@ from tracejit.ir.ops.scalar import Cast, Map, cast
 from tracejit.ir.ops.selection import Independent, Kink, Reach, Select
 
 _MOST_EVALUATED = 100  # nodes
+_LARGEST_TABLE = 4096  # elements of a known condition. A larger one is used by its formula, which may need no memory
 _AND, _INVERT = Map("bitwise_and"), Map("invert")
 _SCALING = frozenset(map(Map, ("multiply", "divide", "scale", "multiply_add")))
 ELEMENTWISE = Map, Cast, Independent, Kink, Component, Complex
@@ -143,12 +144,15 @@ class Masks:
     def __init__(self) -> None:
         self._constants: dict[tuple, np.ndarray] = {}  # so that a loop's iterations share theirs
         self._latest: tuple[np.ndarray, Value] | None = None
+        self._formulas: dict[int, tuple[np.ndarray, Value]] = {}  # by the id of the array, which this keeps alive
 
     def value(self, mask: Mask | None, shape: Shape) -> Value:
         if mask is None:
             return full(True, ArrayType(shape, BOOL))
         if isinstance(kept := mask.kept, Value):
             return kept
+        if id(kept) in self._formulas:
+            return broadcast(self._formulas[id(kept)][1], shape)
         if self._latest is None or self._latest[0] is not kept:
             self._latest = kept, broadcast(self._constant(kept), shape)
         return self._latest[1]
@@ -198,9 +202,12 @@ class Masks:
         if not (reach := node.op.reach):
             return mask
         condition = node.inputs[0] if position == 1 else _INVERT(node.inputs[0])
-        if mask is None:
-            return _mask_of(condition, reach)
-        return _mask_of(self.value(mask, condition.shape) & condition, max(reach, mask.reach))
+        if mask is not None:
+            condition, reach = self.value(mask, condition.shape) & condition, max(reach, mask.reach)
+        found = _mask_of(condition, reach)
+        if found and isinstance(found.kept, np.ndarray) and _narrowed(found.kept).size > _LARGEST_TABLE:
+            self._formulas[id(found.kept)] = found.kept, condition
+        return found
 
     def guarded(self, x: Value, mask: Mask | None) -> Value:
         """Return `x` with zeros where the mask leaves it out."""

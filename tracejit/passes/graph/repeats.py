@@ -65,12 +65,12 @@ def is_large_product(node: Node) -> bool:
     return math.prod(op.extents(*[operand.shape for operand in node.inputs]).values()) >= _LARGE_PRODUCT
 
 
-def find_sites(nodes: Sequence[Node]) -> dict[Node, Site]:
-    """Return the site of each node that lies in a loop."""
+def find_sites(nodes: Sequence[Node], is_network: bool = False) -> dict[Node, Site]:
+    """Return the site of each node that lies in a loop. A graph with a convolution is always taken for a network."""
     # Views and constants are left out, since the simplifier shares them between iterations.
     operations = [node for node in nodes if node.inputs and not is_view(node)]
     layers = [node for node in operations if type(node.op) is ops.Conv or is_large_product(node)]
-    is_network = any(type(node.op) is ops.Conv for node in layers)
+    is_network = is_network or any(type(node.op) is ops.Conv for node in layers)
     least = _LEAST_NETWORK_ITERATIONS if is_network else _LEAST_ITERATIONS
     sites = _sites_of_operations(operations, least, _PER_LAYER * len(layers) if len(layers) < _MOST_LAYERS else 0)
     # What a loop has collected is often joined in one go.

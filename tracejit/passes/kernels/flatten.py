@@ -33,7 +33,7 @@ def _flattened(kernel: Kernel, private: set[Buffer]) -> Kernel:
     if product := kernel.product:
         axes = (*product.batch, *product.rows, product.column)
         kernel = kernel.rewritten(Rewriter(dict(zip(kernel.axes, product.coordinates))), axes=axes)
-    else:
+    elif not kernel.chain:
         inner = kernel.inner if kernel.ordered else in_memory_order(kernel, kernel.inner)
         kernel = replace(kernel, axes=in_memory_order(kernel, kernel.axes), inner=inner)
 
@@ -52,4 +52,4 @@ def _flattened(kernel: Kernel, private: set[Buffer]) -> Kernel:
         return places.get(load.buffer) or Read(load.buffer, load.offset, load.mask)
 
     kernel = kernel.rewritten(Rewriter(on_access=flat))
-    return kernel if product else coalesced(kernel)
+    return kernel if product or kernel.chain else coalesced(kernel)

@@ -63,6 +63,7 @@ def fuse(kernels: list[Kernel], wanted: Parallelism) -> tuple[list[Kernel], list
     for kernel in kernels:
         written = list(dict.fromkeys(access.buffer for access in kernel.writes))
         read = list(dict.fromkeys(a.buffer for a in sorted(kernel.reads, key=lambda a: -a.buffer.type.size)))
+        read = [buffer for buffer in read if not (kernel.chain and buffer in written)]
         producers = sorted({writer[b] for b in read if b in writer}, key=lambda group: -group.position)
         siblings = [group for buffer in read for group in readers[buffer][: -_SIBLINGS - 1 : -1]]
         needs = {*producers, *[g for b in written for g in readers[b]], *[writer[b] for b in written if b in writer]}
@@ -125,7 +126,7 @@ def _must_precede(group: _Group, needs: set[_Group], count: int) -> set[_Group]:
 
 
 def _check_kinds(host: Kernel, guest: Kernel) -> None:
-    if guest.product:
+    if guest.product or guest.chain:
         raise _Refused("{consumer} reads each element many times, so computing it there would repeat the work")
     for kernel, name in ((guest, "{consumer}"), (host, "{producer}")):
         if kernel.is_cumulative:
@@ -151,6 +152,8 @@ def _merged(host: Kernel, guest: Kernel, wanted: Parallelism, is_consumer: bool)
         agree = (parallel, reduced) == (set(host.axes), set(host.inner))
     else:
         agree = parallel == set(host.axes + host.inner if inner_loops else host.axes)
+    if host.chain and (reduced or inner_loops or not is_consumer):
+        raise _Refused("products and convolutions are computed in tiles, and {consumer} may reduce across them")
     if not agree:
         if reduced and host.inner:
             raise _Refused("{consumer} reduces over other axes than the kernel of {producer} does")
@@ -158,7 +161,7 @@ def _merged(host: Kernel, guest: Kernel, wanted: Parallelism, is_consumer: bool)
 
     statement = guest.statements[0].rewritten(Rewriter(mapping))
     if any(index.atom not in host.axes + host.inner for index in mapping.values()):
-        axis = contiguous_axis(host)
+        axis = host.chain.feature if host.chain else contiguous_axis(host)
         if axis and any(a.offset.stride(axis) is None for a in accesses([statement.target, statement.value])):
             raise _Refused("a reshape lies between them, so one kernel would have to jump about in memory")
     merged = _with_statement(host, statement, inner_loops)
@@ -169,7 +172,7 @@ def _merged(host: Kernel, guest: Kernel, wanted: Parallelism, is_consumer: bool)
     size = sum(1 for _ in walk(statement.value for statement in merged.statements))
     if len(merged.statements) > _MOST_STATEMENTS or size > _MOST_EXPRESSIONS:
         raise _Refused("the kernel of {producer} is as large as a kernel may be, which bounds compile time")
-    if has_long_rows(merged, wanted) and not is_splittable(merged, wanted):
+    if not host.chain and has_long_rows(merged, wanted) and not is_splittable(merged, wanted):
         raise _Refused("the reduction is so long that it is finished in a pass of its own before its result is used")
     return merged
 

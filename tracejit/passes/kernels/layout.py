@@ -96,7 +96,7 @@ def pack_operands(kernels: list[Kernel], target: Target) -> list[Kernel]:
             if constant or (scattered and volume(product.rows) >= _ROWS_WORTH_PACKING):
                 result += _packed(kernel, target)
                 continue
-        result += [kernel] if product else _with_rearranged_reads(kernel)
+        result += [kernel] if product or kernel.chain else _with_rearranged_reads(kernel)
     return result
 
 

@@ -56,8 +56,8 @@ def _exact(node: Node) -> Hashable:
 class Sites:
     """The loops of a graph, and the form of each node."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.looping = find_sites(graph.nodes)
+    def __init__(self, graph: Graph, is_network: bool = False) -> None:
+        self.looping = find_sites(graph.nodes, is_network)
         self._forms: dict[tuple, set[Hashable]] = defaultdict(set)
         for node, site in self.looping.items():
             kind = type(node.op)

@@ -1,0 +1,145 @@
+"""Chains of products on the GPU: attention, its gradient, and their relatives."""
+
+import math
+from functools import partial
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+import tracejit
+from tests.oracle import check_kernels
+from tests.support import assert_same, check, in_numpy, normal, strict
+from tracejit import nn
+from tracejit.passes.kernels import chains, masked_tiles
+
+
+def softmax(scores):
+    powers = np.exp(scores - scores.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def attention(q, k, v):
+    return softmax(q @ k.mT / math.sqrt(q.shape[-1])) @ v
+
+
+def causal(q, k, v):
+    return softmax(np.where(np.tri(q.shape[-2], k.shape[-2], dtype=bool), q @ k.mT / 4, -np.inf)) @ v
+
+
+def operands(dtype, queries=130, keys=150, width=16, features=16):
+    shapes = (queries, width), (keys, width), (keys, features)
+    return [normal(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
+
+
+def gradients(function, *args):
+    result, pullback = tracejit.vjp(function, *args)
+    return pullback(result)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "looseness"),
+    [(np.float64, "default", 1), (np.float32, "highest", 1), (bfloat16, "default", 8), (np.float16, "default", 1)],
+)
+def test_attention_is_one_kernel(cuda, monkeypatch, dtype, precision, looseness):
+    monkeypatch.setattr(chains, "_LEAST_BYTES_FOR_DIRECT_SUMS", 0)
+    compiled = tracejit.compile(attention, device=cuda, strict=True, precision=precision)
+    args = operands(dtype, keys=149, width=12, features=7)
+    check(attention, *args, compiled=compiled, looseness=looseness)
+    assert len(compiled.explain(*args).kernels) == 1
+
+
+def test_infinities_and_nan_are_where_numpy_has_them(cuda, monkeypatch):
+    monkeypatch.setattr(masked_tiles, "_WORTH_SKIPPING", 1)
+    compiled = strict(causal, cuda)
+    assert "check range" in compiled.explain(*operands(np.float32)).kernels[0].operations
+    changes = [(0, (0, 0), 1), (0, (70, 3), np.nan), (1, (0, 2), np.inf), (1, (149, 0), np.nan)]
+    changes += [(2, (140, 1), np.nan), (2, (100, 5), np.inf), (2, (0, 5), -np.inf)]
+    for number, place, value in changes:
+        args = operands(np.float32)
+        args[number][place] = value
+        check(causal, *args, compiled=compiled, looseness=2)
+
+
+def test_masked_tiles_are_skipped(cuda, emulator, monkeypatch):
+    if emulator is None:
+        pytest.skip("only the emulator counts")
+    monkeypatch.setattr(masked_tiles, "_WORTH_SKIPPING", 1)
+    compiled, sectors = strict(causal, cuda), []
+    for last in (0, np.nan):
+        q, k, v = operands(np.float32)
+        v[-1] = last
+        emulator.memory.sectors.clear()
+        compiled(q, k, v)
+        sectors.append(emulator.memory.sectors["load"])
+    assert sectors[0] < 0.85 * sectors[1]
+
+
+def test_grouped_queries_with_a_soft_cap_a_bias_and_padding(cuda):
+    def function(q, k, v, bias, lengths):
+        scores = 5 * np.tanh(np.einsum("bihd,bjhd->bhij", q, np.repeat(k, 2, axis=2)) / 5) + bias
+        scores = np.where(np.arange(k.shape[1]) < lengths[:, None, None, None], scores, -np.inf)
+        weights = softmax(scores).astype(v.dtype)
+        return (weights @ np.repeat(v, 2, axis=2).swapaxes(1, 2)).astype(v.dtype)
+
+    q, k, v = normal(2, 40, 4, 16), normal(2, 72, 2, 16), normal(2, 72, 2, 16, seed=1)
+    args = q.astype(np.float32), k.astype(np.float32), v.astype(bfloat16), normal(4, 40, 72, dtype=np.float32)
+    result = check(function, *args, np.array([50, 0]), device=cuda)
+    assert np.isnan(result[1]).all() and len(strict(function, cuda).explain(*args, np.array([50, 0])).kernels) == 1
+
+
+def test_the_gradient_of_causal_attention(cuda, monkeypatch):
+    monkeypatch.setattr(masked_tiles, "_WORTH_SKIPPING", 1)
+    function, args = partial(gradients, partial(nn.attention, causal=True)), operands(bfloat16)
+    expected = strict(function, "cpu")(*[x.astype(np.float64) for x in args])
+    assert_same(strict(function, cuda)(*args), tuple(x.astype(bfloat16) for x in expected))
+
+
+def test_a_maximum_is_found_again_in_a_transposed_tile(cuda):
+    """Its gradient compares recomputed scores with it, so every kernel must give them the same bits."""
+    function = tracejit.grad(lambda a, b: (a @ b.T / 3).max(1).sum(), (0, 1))
+    a, b, _ = operands(np.float32)
+    assert_same(strict(function, cuda)(a, b), strict(function, "cpu")(a, b))
+
+
+def test_nearest_neighbours(cuda):
+    def nearest(a, b):
+        return ((b * b).sum(1) - 2 * a @ b.T).argmin(1)
+
+    check(nearest, *operands(np.float32)[:2], device=cuda)
+
+
+def test_an_operand_that_is_overwritten_before_the_second_product(cuda):
+    def function(q, k, v):
+        weights = softmax(q @ k.T)
+        k[1:] = 0
+        return weights @ v
+
+    check(function, *operands(np.float32), device=cuda, looseness=4)
+
+
+def test_the_printed_source_agrees(cuda):
+    args = operands(np.float32, queries=512, keys=32, width=2, features=2)
+    assert check_kernels(attention, *args, device=cuda) == 1
+
+
+@pytest.mark.parametrize("mask", [None, np.arange(6) != 2, normal(5, 6)])
+def test_nn_attention(mask):
+    q, k, v = normal(2, 4, 5, 3), normal(2, 2, 6, 3), normal(2, 1, 6, 7)
+    scores = 0.3 * q @ np.repeat(k, 2, axis=1).mT + np.triu(np.full((5, 6), -np.inf), 1)
+    if mask is not None:
+        scores += in_numpy(np.log, mask.astype(float)) if mask.dtype == bool else mask
+    assert_same(np.asarray(nn.attention(q, k, v, mask=mask, causal=True, scale=0.3)), softmax(scores) @ v)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ([(3,), (4, 3), (4, 3)], "heads, length"),
+        ([(5, 3), (4, 2), (4, 3)], "width of q"),
+        ([(4, 5, 3), (3, 5, 3), (3, 5, 3)], "divide"),
+    ],
+)
+def test_nn_attention_checks_shapes(shapes, message):
+    with pytest.raises(ValueError, match=message):
+        nn.attention(*map(np.ones, shapes))

@@ -1,0 +1,348 @@
+"""The arithmetic of a chain's products, for one tile.
+
+Every engine keeps a tile in the layout of a tensor core's sums. A warp has slabs of 16 rows. In each block of 8 columns
+of a slab, a thread has two neighbours in one row and the same two in the row 8 further down. The weights of a second
+product thus never leave the registers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from tracejit.codegen.cuda import tensor_cores
+from tracejit.codegen.cuda.instructions import WARP, WORD, computed, exchange, half_name
+from tracejit.codegen.cuda.panels import Panel
+from tracejit.codegen.cuda.scope import CudaScope, widest_lanes
+from tracejit.codegen.pointers import Pointer
+from tracejit.codegen.vectors import StackSlot, Vector, constant, fma, loop, select
+from tracejit.ir.arithmetic import Arithmetic
+from tracejit.ir.dtypes import FLOAT32, is_half, working_dtype
+
+SLAB = 16
+_SPLIT_BLOCKS = 4  # of 8 columns that are summed together in split TF32, which needs spare registers for each
+
+Slab = list[Vector]  # a thread's elements, by block of 8 columns, then row, then column
+Staged = Mapping[Panel, Pointer]
+
+
+class ChainTiles(NamedTuple):
+    """A block's share of a chain: the slabs of all its warps, by `columns` at a time."""
+
+    warps: int
+    slabs: int
+    columns: int
+    stages: int
+    warpgroups: bool = False  # whether it multiplies by wgmma
+    holds_rows: bool = True  # whether 16-bit operands that every tile uses stay in registers
+
+    @property
+    def rows(self) -> int:
+        return self.warps * self.slabs * SLAB
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP
+
+
+class FirstProduct(NamedTuple):
+    """A product that gives a tile, from a panel of the block's rows and a panel of the tile's columns."""
+
+    method: Arithmetic
+    rows: Panel
+    columns: Panel
+    is_swapped: bool  # whether `rows` is the right operand
+
+
+class SecondProduct(NamedTuple):
+    """A product of a tile of weights with a panel of its columns."""
+
+    method: Arithmetic
+    columns: Panel
+    splits_weights: bool  # whether float32 weights meet bfloat16, as two parts each
+
+
+def _packed(pair: Sequence[Vector], dtype: np.dtype) -> Vector:
+    """Return two float32 rounded to 16 bits each, in one word."""
+    return computed(f"cvt.rn.{half_name(dtype)}x2.f32 $0, $1, $2;", WORD, pair[1], pair[0])
+
+
+def _below(x: Vector) -> Vector:
+    """Return the bits of the largest bfloat16 that is nearer to zero than x, or of zero.
+
+    The rest then has the sign of x, so the two parts meet an infinity as x itself would, and an infinite x has no NaN.
+    """
+    bits = x.view(WORD)
+    return select(x.equal(0), bits, bits - 1) & -(1 << 16)
+
+
+def _half_fragments(product: SecondProduct, weights: Slab) -> list[list[list[Vector]]]:
+    """Return the weights as left operands of 16-bit floats, by step of the depth and then by part."""
+    dtype, pairs = product.columns.dtype, list(zip(weights[::2], weights[1::2]))
+    if product.splits_weights:
+        highs = [[_below(x) for x in pair] for pair in pairs]
+        parts = [
+            [_packed([x - high.view(FLOAT32) for x, high in zip(*each)], dtype) for each in zip(pairs, highs)],
+            [computed("prmt.b32 $0, $1, $2, 0x7632;", WORD, *pair) for pair in highs],
+        ]
+    else:
+        parts = [[_packed(pair, dtype) for pair in pairs]]
+    return [[part[start : start + 4] for part in parts] for start in range(0, len(pairs), 4)]
+
+
+class WarpArithmetic:
+    """The engine in which each warp multiplies by itself, on tensor cores or by direct sums.
+
+    For each tile it gives the `first_products` slab by slab, takes each slab's weights by `add`, and must `finish`.
+    """
+
+    def __init__(
+        self,
+        scope: CudaScope,
+        tiles: ChainTiles,
+        firsts: Sequence[FirstProduct],
+        seconds: Sequence[SecondProduct],
+        resident: Staged,
+    ) -> None:
+        self._scope, self._tiles, self._firsts, self._seconds, self._resident = scope, tiles, firsts, seconds, resident
+        self.group, self.member = scope.thread >> 2 & 7, scope.thread & 3
+        self._corner = (scope.thread >> 5) * SLAB
+        self._starts = range(0, tiles.rows, tiles.warps * SLAB)
+        self.rows = [self._corner + self.group + (start + half) for start in self._starts for half in (0, 8)]
+        self._held = {
+            product: [self._row_fragments(product, depth) for depth in self._steps(product.rows)]
+            for product in firsts
+            if product.method is Arithmetic.HALF and tiles.holds_rows
+        }
+        # By second product, then by slab.
+        self.sums = [
+            [[*map(StackSlot, self._zeros(product.columns, product.columns.width))] for _ in self._starts]
+            for product in seconds
+        ]
+        self._weights: list[Sequence[Slab]] = []
+
+    def _zeros(self, panel: Panel, columns: int) -> Slab:
+        return [constant(self._scope.builder, 0, working_dtype(panel.dtype))] * (columns // 2)
+
+    def _steps(self, panel: Panel) -> range:
+        return range(0, panel.width, 16 if is_half(panel.dtype) else 8)
+
+    def _matrices(self, panel: Panel, start: Pointer, corner: Vector, further: int, depth: int) -> list[Vector]:
+        """Return this thread's part of 16 lines, one step deep: of 8 lines, of the next 8, and of both again deeper."""
+        thread = self._scope.thread
+        if panel.dtype.itemsize == 8:
+            places = [(self.member + (depth + deeper), further + line) for deeper in (0, 4) for line in (0, 8)]
+            return [panel.at(start, corner + self.group, *place).load() for place in places]
+        along = (thread >> 4 & 1) * widest_lanes(panel.dtype) + depth
+        return tensor_cores.load_matrices(panel.at(start, corner + (thread & 15), along, further))
+
+    def _row_fragments(self, product: FirstProduct, depth: int) -> list[list[Vector]]:
+        start = self._resident[product.rows]
+        return [self._matrices(product.rows, start, self._corner, further, depth) for further in self._starts]
+
+    def first_products(self, staged: Staged) -> Iterator[Sequence[Slab]]:
+        """Yield each slab of every first product."""
+        return zip(*[self._first(product, staged[product.columns]) for product in self._firsts])
+
+    def _first(self, product: FirstProduct, start: Pointer) -> list[Slab]:
+        if product.method is Arithmetic.FMA:
+            return self._first_directly(product, start)
+        steps, origin = self._steps(product.rows), self._scope.number(0)
+
+        def left(step: int) -> list[list[list[Vector]]]:
+            slabs = self._held[product][step] if product in self._held else self._row_fragments(product, steps[step])
+            return [self._parts(product.method, fragment) for fragment in slabs]
+
+        def right(step: int, first: int) -> list[Vector]:
+            return self._matrices(product.columns, start, origin, first, steps[step])
+
+        sums = [self._zeros(product.rows, self._tiles.columns) for _ in self._starts]
+        return self._multiplied(product, left, right, len(steps), sums)
+
+    def add(self, slab: int, weights: Sequence[Slab], staged: Staged) -> None:
+        """Add a slab of each second product to its sums. 16-bit weights come as float32, and are rounded here."""
+        self._weights.append(weights)
+
+    def finish(self, staged: Staged) -> None:
+        for product, slots, weights in zip(self._seconds, self.sums, zip(*self._weights)):
+            sums = self._second(product, weights, staged[product.columns], [[s.get() for s in each] for each in slots])
+            for each, values in zip(slots, sums):
+                for slot, value in zip(each, values):
+                    slot.set(value)
+        self._weights = []
+
+    def _second(self, product: SecondProduct, weights: Sequence[Slab], start: Pointer, sums: list[Slab]) -> list[Slab]:
+        panel, thread = product.columns, self._scope.thread
+        if product.method is Arithmetic.FMA:
+            return self._second_directly(panel, weights, start, sums)
+        if product.method is Arithmetic.HALF:
+            fragments = [_half_fragments(product, slab) for slab in weights]
+        else:
+            # A thread has columns 2t and 2t + 1 where the instruction expects t and t + 4. The panel is read to match.
+            blocks = [[slab[first : first + 4] for first in range(0, len(slab), 4)] for slab in weights]
+            fragments = [[self._parts(product.method, [a, c, b, d]) for a, b, c, d in slab] for slab in blocks]
+
+        def right(step: int, first: int) -> list[Vector]:
+            if product.method is Arithmetic.HALF:
+                row = panel.at(start, (thread >> 1 & 8) + (thread & 7), (thread & 8) + first, 16 * step)
+                return tensor_cores.load_matrices(row, transposed=True)
+            places = [(self.member * 2 + line, self.group + (first + column)) for line in (0, 1) for column in (0, 8)]
+            return [panel.at(start, *place, 8 * step).load() for place in places]
+
+        return self._multiplied(
+            product, lambda step: [slab[step] for slab in fragments], right, len(fragments[0]), sums
+        )
+
+    def _parts(self, method: Arithmetic, fragment: list[Vector]) -> list[list[Vector]]:
+        """Return a fragment as the tensor cores take it. In split TF32 they cut off the high part themselves."""
+        if method in (Arithmetic.HALF, Arithmetic.DOUBLE):
+            return [fragment]
+        numbers = [x.view(FLOAT32) for x in fragment]
+        if method is Arithmetic.TF32:
+            return [[tensor_cores.to_tf32(x, self._scope.capability) for x in numbers]]
+        lows = [x - (x.view(WORD) & -(1 << 13)).view(FLOAT32) for x in numbers]
+        return [[x.view(WORD) for x in part] for part in (numbers, lows)]
+
+    def _multiplied(
+        self,
+        product: FirstProduct | SecondProduct,
+        left: Callable[[int], list[list[list[Vector]]]],
+        right: Callable[[int, int], list[Vector]],
+        steps: int,
+        sums: list[Slab],
+    ) -> list[Slab]:
+        """Return the sums plus a product. `left` gives the parts of each slab at a step, and `right` 16 columns.
+
+        In split TF32, the products of low parts are summed apart, and left out where an infinity has spoilt them. Their
+        order does not depend on which way round the tile is, so every kernel recomputes the same bits.
+        """
+        method, dtype, columns = product.method, product.columns.dtype, 2 * len(sums[0])
+        is_split = method is Arithmetic.SPLIT
+        crossings = [(0, 1), (1, 0)][:: -1 if isinstance(product, FirstProduct) and product.is_swapped else 1]
+        main, cross = ([self._zeros(product.columns, columns) for _ in sums] for _ in range(2))
+        main = main if is_split else [list(slab) for slab in sums]
+
+        def multiply(a: list[Vector], b: list[Vector], slab: Slab, block: slice) -> None:
+            if method is Arithmetic.DOUBLE:
+                slab[block] = tensor_cores.multiply_doubles(a, b, slab[block], self._scope.capability)
+            else:
+                slab[block] = tensor_cores.multiply(dtype, a, b, slab[block])
+
+        together = 8 * _SPLIT_BLOCKS if is_split else columns
+        for start in range(0, columns, together):
+            for step in range(steps):
+                slabs = left(step)
+                for first in range(start, min(start + together, columns), 16):
+                    quad = right(step, first)
+                    for half in (0, 1):
+                        b, block = (
+                            self._parts(method, quad[half::2]),
+                            slice(first // 2 + 4 * half, first // 2 + 4 * half + 4),
+                        )
+                        for a, own, crossed in zip(slabs, main, cross):
+                            for part in a[:1] if is_split else a:
+                                multiply(part, b[0], own, block)
+                            for ours, theirs in crossings if is_split else ():
+                                multiply(a[ours], b[theirs], crossed, block)
+        if not is_split:
+            return main
+        joined = [[select(abs(c) < math.inf, m + c, m) for m, c in zip(*slabs)] for slabs in zip(main, cross)]
+        return (
+            joined
+            if isinstance(product, FirstProduct)
+            else [[a + b for a, b in zip(*each)] for each in zip(sums, joined)]
+        )
+
+    def _first_directly(self, product: FirstProduct, start: Pointer) -> list[Slab]:
+        rows, columns, lanes = product.rows, product.columns, widest_lanes(product.rows.dtype)
+        slots = [[*map(StackSlot, self._zeros(rows, self._tiles.columns))] for _ in self._starts]
+        with loop(self._scope.builder, self._scope.number(0), rows.width, lanes) as depth:
+            tensor_cores.keep_rolled(self._scope.builder)
+            downs = [rows.at(self._resident[rows], row, depth).load(lanes, aligned=True) for row in self.rows]
+            for first, neighbour in np.ndindex(self._tiles.columns // 8, 2):
+                across = columns.at(start, self.member * 2 + neighbour, depth, 8 * first).load(lanes, aligned=True)
+                for number, down in enumerate(downs):
+                    slot = slots[number // 2][4 * first + 2 * (number % 2) + neighbour]
+                    for lane in range(lanes):
+                        slot.set(fma(down.shuffle([lane]), across.shuffle([lane]), slot.get()))
+        return [[slot.get() for slot in slab] for slab in slots]
+
+    def _second_directly(self, panel: Panel, weights: Sequence[Slab], start: Pointer, sums: list[Slab]) -> list[Slab]:
+        """The four threads that share a row pass their weights round. A tile is summed apart, for accuracy."""
+        slots = [[*map(StackSlot, self._zeros(panel, panel.width))] for _ in sums]
+        passed = [[*map(StackSlot, slab)] for slab in weights]
+        with loop(self._scope.builder, self._scope.number(0), 4) as turn:
+            tensor_cores.keep_rolled(self._scope.builder)
+            owner = self.member ^ turn ^ turn >> 1  # a Gray code, so that each turn is one exchange
+            for block, neighbour, first in np.ndindex(panel.lines // 8, 2, panel.width // 8):
+                pair = panel.at(start, owner * 2 + neighbour, self.member * 2 + 8 * first, 8 * block).load(
+                    2, aligned=True
+                )
+                for slab, half, lane in np.ndindex(len(sums), 2, 2):
+                    slot, weight = (
+                        slots[slab][4 * first + 2 * half + lane],
+                        passed[slab][4 * block + 2 * half + neighbour],
+                    )
+                    slot.set(fma(weight.get(), pair.shuffle([lane]), slot.get()))
+            for slot in (slot for slab in passed for slot in slab):
+                slot.set(select((turn & 1).equal(0), exchange(slot.get(), 1), exchange(slot.get(), 2)))
+        return [[total + slot.get() for total, slot in zip(*each)] for each in zip(sums, slots)]
+
+
+class WarpgroupArithmetic(WarpArithmetic):
+    """The engine for 16-bit floats on Hopper. Tensor cores work on the other slabs while the threads map one."""
+
+    def _descriptors(self, panel: Panel, start: Pointer, line: Vector | int = 0) -> list[Vector]:
+        """Return a descriptor for each step along the lines from `line` on, which is a multiple of 8."""
+        first, size = tensor_cores.descriptor(start + line * panel.pitch, 16), panel.dtype.itemsize
+        offsets = [
+            depth // panel.pitch * panel.lines * panel.pitch + depth % panel.pitch for depth in self._steps(panel)
+        ]
+        return [first + (offset * size >> 4) for offset in offsets]
+
+    def first_products(self, staged: Staged) -> Iterator[Sequence[Slab]]:
+        builder, started, count = self._scope.builder, [], self._tiles.columns // 2
+        unset = Vector(builder, ir.Constant(ir.FloatType(), ir.Undefined), FLOAT32)
+        for slab, first in enumerate(self._starts):
+            results: Slab = []
+            for product in self._firsts:
+                if product in self._held:
+                    lefts = [step[slab] for step in self._held[product]]
+                else:
+                    line = (self._scope.thread >> 7) * 64 + first
+                    lefts = [[each] for each in self._descriptors(product.rows, self._resident[product.rows], line)]
+                sums = tensor_cores.begin_products([unset] * count)
+                for step, operands in enumerate(
+                    zip(lefts, self._descriptors(product.columns, staged[product.columns]))
+                ):
+                    sums = tensor_cores.start_product(product.rows.dtype, *operands, sums, adds=step > 0)
+                results += sums
+            tensor_cores.commit_products(builder)
+            started.append(results)
+        for slab, results in enumerate(started):
+            results = tensor_cores.await_products(results, leaving=len(started) - 1 - (0 if self._seconds else slab))
+            yield [results[first : first + count] for first in range(0, len(results), count)]
+
+    def add(self, slab: int, weights: Sequence[Slab], staged: Staged) -> None:
+        fragments = [_half_fragments(*each) for each in zip(self._seconds, weights)]
+        for product, slots, steps in zip(self._seconds, self.sums, fragments):
+            panel, sums = product.columns, tensor_cores.begin_products([slot.get() for slot in slots[slab]])
+            line_bytes = panel.pitch * panel.dtype.itemsize
+            first = tensor_cores.descriptor(staged[panel], panel.lines * line_bytes)
+            for step, parts in enumerate(steps):
+                for part in parts:
+                    right = first + (16 * step * line_bytes >> 4)
+                    sums = tensor_cores.start_product(panel.dtype, part, right, sums, transposed=(False, True))
+            for slot, value in zip(slots[slab], sums):
+                slot.set(value)
+        if self._seconds:
+            tensor_cores.commit_products(self._scope.builder)
+
+    def finish(self, staged: Staged) -> None:
+        if slots := [slot for product in self.sums for slab in product for slot in slab]:
+            for slot, value in zip(slots, tensor_cores.await_products([slot.get() for slot in slots], leaving=0)):
+                slot.set(value)

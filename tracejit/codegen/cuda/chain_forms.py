@@ -1,0 +1,201 @@
+"""Takes a chain's kernel apart into its products, maps and reductions, and chooses its tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from tracejit.codegen.cuda.chain_engines import ChainTiles, FirstProduct, SecondProduct
+from tracejit.codegen.cuda.panels import Panel
+from tracejit.ir.arithmetic import Arithmetic, has_warpgroups
+from tracejit.ir.dtypes import FLOAT32, is_bfloat16, is_half
+from tracejit.ir.index import Index, Variable, ceil_divide, round_up, volume
+from tracejit.ir.loops import (
+    FALSE,
+    TRUE,
+    Apply,
+    Buffer,
+    Dot,
+    Expression,
+    Kernel,
+    Rewriter,
+    Within,
+    accesses,
+    replaced,
+    select,
+    unwidened,
+    walk,
+    widened,
+)
+from tracejit.ir.target import CudaTarget
+
+# The best first. A kernel takes the first that fits its registers and shared memory, and fills the card.
+WARPGROUP_TILES = [
+    ChainTiles(4, 2, 64, 3, warpgroups=True),
+    ChainTiles(8, 1, 64, 3, warpgroups=True),
+    ChainTiles(8, 1, 32, 3, warpgroups=True, holds_rows=False),
+    ChainTiles(4, 1, 64, 3, warpgroups=True),
+    ChainTiles(4, 1, 32, 3, warpgroups=True, holds_rows=False),
+]
+WARP_TILES = [
+    ChainTiles(4, 2, 64, 2),
+    ChainTiles(4, 2, 32, 2),
+    ChainTiles(4, 1, 64, 2),
+    ChainTiles(4, 1, 32, 2),
+    ChainTiles(4, 1, 32, 2, holds_rows=False),
+    ChainTiles(4, 1, 16, 2, holds_rows=False),
+    ChainTiles(2, 1, 16, 2, holds_rows=False),
+    ChainTiles(1, 1, 16, 2, holds_rows=False),
+]
+_MOST_REGISTERS = 176  # for tiles and sums, which leaves enough for addresses and maps
+
+
+class Terms(NamedTuple):
+    """What is computed at each element of a tile."""
+
+    maximum: Expression | None
+    totals: list[Expression]
+    weights: list[Expression]  # of the second products, before any rounding to 16 bits
+
+    @property
+    def roots(self) -> list[Expression]:
+        return [*([self.maximum] if self.maximum else []), *self.totals, *self.weights]
+
+    def given(self, truths: Mapping[Expression, Expression]) -> Terms:
+        """Return the terms where some tests are known to be TRUE or FALSE."""
+
+        def folded(x: Expression) -> Expression:
+            match x:
+                case Apply(name="where", operands=operands) if operands[0] in (TRUE, FALSE):
+                    return select(*operands)
+                case Apply(name="invert", operands=(operand,)) if operand in (TRUE, FALSE):
+                    return FALSE if operand is TRUE else TRUE
+            return truths.get(x, x)
+
+        totals, weights = ([replaced(term, folded) for term in terms] for terms in (self.totals, self.weights))
+        return Terms(self.maximum and replaced(self.maximum, folded), totals, weights)
+
+
+class ChainForm:
+    """The parts of a chain's kernel."""
+
+    def __init__(self, kernel: Kernel, target: CudaTarget, aligned: frozenset[Buffer]) -> None:
+        assert kernel.chain is not None
+        self.kernel, self.chain, self._target, self._aligned = kernel, kernel.chain, target, aligned
+        self.row, feature, (*self.outer, self.column) = kernel.chain.row, kernel.chain.feature, kernel.inner
+        self.batch = [variable for variable in kernel.axes if variable not in (self.row, feature)]
+        *earlier, last = [step.statements for step in kernel.steps if step.inner_loops]
+        self.maximum = earlier[0][0] if earlier else None
+        self.totals = [statement for statement in last if feature not in statement.value.variables]
+        self.products = [statement for statement in last if statement not in self.totals]
+        self._operands = [self._second_operands(*statement.value.operands) for statement in self.products]
+        self.general = Terms(
+            self.maximum.value if self.maximum else None,
+            [statement.value for statement in self.totals],
+            [weight for weight, _, _ in self._operands],
+        )
+        truths = dict(
+            (test, TRUE) if isinstance(test, Within) else (test.operands[0], FALSE) for test in self.chain.usual
+        )
+        self.usual = self.general.given(truths)
+        self.dots = [x for x in walk(self.general.roots) if isinstance(x, Dot)]
+        self.column_values = list(self._column_values())
+        for tiles in self._candidates():
+            self._arrange(tiles)
+            if self._fits():
+                break
+
+    def _method(self, operand: Expression) -> Arithmetic:
+        if self._target.capability < (8, 0):
+            return Arithmetic.FMA
+        if operand.dtype != FLOAT32:
+            return Arithmetic.HALF if is_half(operand.dtype) else Arithmetic.DOUBLE
+        return {"highest": Arithmetic.FMA, "default": Arithmetic.SPLIT, "fast": Arithmetic.TF32}[self.chain.precision]
+
+    def _second_operands(self, weight: Expression, operand: Expression) -> tuple[Expression, Expression, bool]:
+        """Return a second product's weight and operand as they are multiplied, and whether the weight is split."""
+        narrow, rounded = unwidened(operand), unwidened(weight)
+        if self._method(narrow) is Arithmetic.HALF:
+            if rounded.dtype == narrow.dtype:
+                is_cast = isinstance(rounded, Apply) and rounded.name == "cast" and rounded.operands[0].dtype == FLOAT32
+                return rounded.operands[0] if is_cast else weight, narrow, False
+            if is_bfloat16(narrow.dtype) and self.chain.precision != "highest":
+                return weight, narrow, True
+        return weight, operand, False
+
+    def _column_values(self) -> Iterator[Expression]:
+        """Yield the largest parts of the terms that read memory, and are the same all down a column."""
+        written, pending, seen = {access.buffer for access in self.kernel.writes}, self.general.roots[::-1], set()
+        while pending:
+            if (x := pending.pop()) in seen or isinstance(x, Dot) or self.column not in x.variables:
+                continue
+            seen.add(x)
+            read = {access.buffer for access in accesses([x])}
+            if self.row in x.variables or not read.isdisjoint(written):
+                pending += x.children
+            elif read:
+                yield x
+
+    def _candidates(self) -> list[ChainTiles]:
+        operands = [*[dot.operands[0] for dot in self.dots], *[operand for _, operand, _ in self._operands]]
+        is_half_alone = all(self._method(operand) is Arithmetic.HALF for operand in operands)
+        tiles = WARPGROUP_TILES if is_half_alone and has_warpgroups(self._target) else WARP_TILES
+
+        def is_too_tall(each: ChainTiles) -> bool:
+            blocks = volume(self.batch) * ceil_divide(self.row.extent, each.rows)
+            wasted = round_up(self.row.extent, each.rows) / round_up(self.row.extent, 64)
+            return each.rows > 64 and (blocks < self._target.multiprocessors or wasted > 1.25)
+
+        return [each for each in tiles if not is_too_tall(each)]
+
+    def _arrange(self, tiles: ChainTiles) -> None:
+        """Lay out the operands for these tiles. Products that read the same elements share a panel."""
+        self.tiles = tiles
+        self.row_tile = Variable(ceil_divide(self.row.extent, tiles.rows))
+        self.column_tile = Variable(ceil_divide(self.column.extent, tiles.columns))
+        widths: dict[int, Variable] = {}
+        panels: dict[bool, dict[tuple[Expression, int], Panel]] = {False: {}, True: {}}
+
+        def panel(value: Expression, width: Variable, is_resident: bool) -> Panel:
+            common = widths.setdefault(width.extent, width)
+            value = Rewriter({width: Index.of(common)})(
+                widened(value) if self._method(value) is Arithmetic.FMA else value
+            )
+            axis, tile, lines = (
+                (self.row, self.row_tile, tiles.rows) if is_resident else (self.column, self.column_tile, tiles.columns)
+            )
+            return panels[is_resident].setdefault(
+                (value, width.extent), Panel(value, axis, common, tile, lines, self._aligned)
+            )
+
+        self.firsts = []
+        for dot in self.dots:
+            is_swapped = self.row not in dot.operands[0].variables
+            ours, theirs = dot.operands[:: -1 if is_swapped else 1]
+            sides = panel(ours, dot.depth, True), panel(theirs, dot.depth, False)
+            self.firsts.append(FirstProduct(self._method(ours), *sides, is_swapped))
+        self.seconds = [
+            SecondProduct(self._method(operand), panel(operand, feature, False), is_split)
+            for _, operand, is_split in self._operands
+            if (feature := self.chain.feature)
+        ]
+        self.resident, self.streamed = list(panels[True].values()), list(panels[False].values())
+
+    def _fits(self) -> bool:
+        tiles = self.tiles
+
+        def words(product: FirstProduct | SecondProduct) -> int:
+            return 2 if product.columns.dtype.itemsize == 8 else 1
+
+        methods = {product.method for product in self.firsts} | {product.method for product in self.seconds}
+        registers = sum(words(product) * product.columns.width // 2 for product in self.seconds)
+        registers *= 1 + (Arithmetic.FMA in methods)
+        registers += sum(words(product) * tiles.columns // 2 for product in self.firsts)
+        registers += sum(tiles.columns // 4 * product.splits_weights for product in self.seconds)
+        registers += (tiles.columns + 32) * bool(methods & {Arithmetic.SPLIT, Arithmetic.FMA})
+        if tiles.holds_rows:
+            registers += sum(product.rows.width // 4 for product in self.firsts if product.method is Arithmetic.HALF)
+        shared = sum(panel.elements * panel.dtype.itemsize for panel in self.resident)
+        shared += tiles.stages * sum(panel.elements * panel.dtype.itemsize for panel in self.streamed)
+        shared += tiles.stages * tiles.columns * 8 * len(self.column_values)
+        return registers * tiles.slabs <= _MOST_REGISTERS and shared <= self._target.shared_bytes

@@ -1,0 +1,80 @@
+"""The operands of a chain, as they lie in shared memory."""
+
+from __future__ import annotations
+
+import contextlib
+
+from tracejit.codegen.cuda.scope import CudaScope, is_wide, lane_choices, widest_lanes
+from tracejit.codegen.cuda.tensor_cores import copy_async
+from tracejit.codegen.pointers import Pointer
+from tracejit.codegen.vectors import Vector
+from tracejit.ir.arithmetic import WARPGROUP_LINE
+from tracejit.ir.index import Index, Variable, power_of_two, round_up
+from tracejit.ir.loops import Buffer, Expression, Read, Rewriter, accesses, every, literal, select, within
+
+_LEAST_COPY_BYTES = 4
+_WIDTH_STEP = 16
+
+
+class Panel:
+    """A tile of one operand: a line for each of `lines` positions along `axis`, which runs the whole of `width`.
+
+    Lines are cut into pieces of 128 bytes and swizzled, as wgmma wants them, which also spares every other read a bank
+    conflict. Past the end of either axis the tile holds zeros. `tile` counts the tiles along the axis.
+    """
+
+    def __init__(
+        self, value: Expression, axis: Variable, width: Variable, tile: Variable, lines: int, aligned: frozenset[Buffer]
+    ) -> None:
+        self.dtype, self.lines, self.width = value.dtype, lines, round_up(width.extent, _WIDTH_STEP)
+        self.pitch = WARPGROUP_LINE // self.dtype.itemsize
+        self.elements = lines * round_up(self.width, self.pitch)
+        for lanes in (*lane_choices(self.dtype), 1):
+            self._line, self._lane = Variable(lines), Variable(lanes)
+            self._chunk = Variable(power_of_two(self.width) // lanes)
+            position = Index.of(tile) * lines + Index.of(self._line)
+            along = Index.of(self._chunk) * lanes + Index.of(self._lane)
+            present = [within(position, axis.extent), within(Index.of(self._chunk), width.extent // lanes)]
+            self._present = every(present)
+            self._value = Rewriter({axis: position, width: along}, self._guarded)(value)
+            reads = [read for read in accesses([self._value]) if isinstance(read, Read)]
+            if width.extent % lanes == 0 and any(is_wide(read, self._lane, lanes, aligned) for read in reads):
+                break
+
+    def _guarded(self, read: Read) -> Read:
+        """Return a read that touches no memory past the end of the tile."""
+        return Read(read.buffer, read.index, every([read.mask, self._present]))
+
+    def at(self, start: Pointer, line: Vector, along: Vector | int, further: int = 0) -> Pointer:
+        """Return the address of an element, `further` lines on, which is a multiple of 8."""
+        along = along if isinstance(along, Vector) else line.constant(along)
+        swizzled = along & self.pitch - 1 ^ (line & 7) * widest_lanes(self.dtype)
+        piece = along >> self.pitch.bit_length() - 1
+        return start + (line * self.pitch + swizzled) + (piece * (self.lines * self.pitch) + further * self.pitch)
+
+    def stage(self, scope: CudaScope, start: Pointer, threads: int) -> None:
+        """Copy the tile that `scope` is at. A plain read goes straight to shared memory, where the card allows."""
+        chunk, lane = self._chunk, self._lane
+        across = min(chunk.extent, threads // 8)
+        down = min(threads // across, self.lines)
+        first_line, first_chunk = Variable(down), Variable(across)
+        scope = scope.enter([first_line, first_chunk], scope.thread).spread(lane, 0, lane.extent, lane.extent)
+        copies = scope.capability >= (8, 0) and lane.extent * self.dtype.itemsize >= _LEAST_COPY_BYTES
+
+        def copy(skipped: int, passed: int) -> None:
+            line, along = scope.counters[first_line], scope.counters[first_chunk] + passed
+            inside = scope.bind(self._line, line + skipped).bind(chunk, along)
+            target = self.at(start, line, along * lane.extent, skipped)
+            if copies and isinstance(self._value, Read) and (place := inside.place(self._value)).width == lane.extent:
+                ((offset, mask),) = place.pieces
+                copy_async(target, place.address(offset, mask), lane.extent, inside.evaluate(self._value.mask))
+            else:
+                loaded = inside.evaluate(select(self._present, self._value, literal(0, self.dtype)))
+                target.store(loaded.splat(lane.extent), aligned=True)
+
+        stored = min(chunk.extent, self.elements // self.lines // lane.extent)
+        is_needed = scope.thread < down * across
+        with scope.builder.if_then(is_needed.value) if down * across < threads else contextlib.nullcontext():
+            for skipped in range(0, self.lines, down):
+                for passed in range(0, stored, across):
+                    copy(skipped, passed)

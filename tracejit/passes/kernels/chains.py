@@ -1,0 +1,299 @@
+"""Keeps the large result of a shallow matrix product out of memory, on the GPU.
+
+Such a result is cheaper to compute again than to store. If everything that is made from it, element by element, ends in
+reductions along one of its two axes or in further products, each of those recomputes the tiles that it needs. Attention
+is the best-known case, and its gradient is three more. A product with any other use is stored as usual.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from tracejit.errors import Source
+from tracejit.ir import ops
+from tracejit.ir.arithmetic import left_matrix
+from tracejit.ir.dtypes import FLOAT32, is_half
+from tracejit.ir.graph import Graph, Value
+from tracejit.ir.index import ZERO, Coordinates, Index, Variable, ravel, volume
+from tracejit.ir.loops import (
+    Apply,
+    Buffer,
+    Dot,
+    Expression,
+    Kernel,
+    Load,
+    Rewriter,
+    Role,
+    Statement,
+    accesses,
+    every,
+    literal,
+    select,
+    walk,
+    widened,
+    within,
+)
+from tracejit.ir.target import CudaTarget, Target
+from tracejit.passes.kernels.sweeps import MOST_DOTS, Sweep, merge_sweeps
+
+_WIDEST, _WIDEST_BYTES = 128, 512  # of a product's depth or of the next one's result, since rows stay on the chip
+_SHORTEST_SIDE = 32
+_LEAST_ELEMENTS = 1 << 14
+# Without tensor cores, recomputing takes longer than storing, and is done only to save much memory.
+_LEAST_BYTES_FOR_DIRECT_SUMS = 1 << 28
+_ENOUGH_ROWS, _SHORT_SWEEP = 4096, 1024
+_MOST_EXPRESSIONS = 128
+_WORTH_PLANNING_WHOLE, _FEW_PRODUCTS = 1 << 21, 4
+
+
+class _Formula(NamedTuple):
+    """The element of a buffer at `coordinates`, each of which is a variable or zero."""
+
+    coordinates: Coordinates
+    value: Expression
+    position: int  # of the kernel that would have stored it
+    anchors: Mapping[Buffer, Index]  # for each product in it, the number of the element that it takes
+    sources: tuple[Source, ...]
+
+
+def chain_products(kernels: list[Kernel], target: Target, precision: str) -> list[Kernel]:
+    """Replace the consumers of large, shallow products with kernels that recompute them."""
+    if not isinstance(target, CudaTarget):
+        return kernels
+    shallow = {kernel.writes[0].buffer for kernel in kernels if _is_worth_recomputing(kernel, target)}
+    while shallow:
+        inliner = _Inliner(kernels)
+        items, refused = inliner.run(shallow)
+        if not refused:
+            return _without_unused(merge_sweeps(items, inliner.expanded, precision), inliner.inlined)
+        shallow -= refused
+    return kernels
+
+
+def has_long_chains(graph: Graph, target: Target) -> bool:
+    """Return whether what is made from a large, shallow product is still needed layers later, as by a backward pass.
+
+    A chain lies within one segment, so such a graph has to be planned whole.
+    """
+    if not isinstance(target, CudaTarget):
+        return False
+    made_from: dict[Value, int] = {}  # the number of the earliest such product in each value
+    count = 0
+    for node in graph.nodes:
+        earliest = min([made_from[x] for x in node.inputs if x in made_from], default=None)
+        if earliest is not None and count - earliest > _FEW_PRODUCTS:
+            return True
+        if isinstance(op := node.op, ops.Contract) and node.outputs[0].type.size >= _WORTH_PLANNING_WHOLE:
+            extents = op.extents(*[x.shape for x in node.inputs])
+            depth = math.prod(extent for label, extent in extents.items() if label not in op.result)
+            sides = [[extents[label] for label in op.result if label not in other] for other in (op.left, op.right)]
+            if _is_shallow(depth, min(max(side, default=1) for side in sides)):
+                made_from[node.outputs[0]], count = count, count + 1
+        elif earliest is not None and isinstance(op, ops.Map | ops.Cast | ops.Reshape | ops.Transpose):
+            made_from[node.outputs[0]] = earliest
+    return False
+
+
+def _is_shallow(depth: int, shorter_side: int) -> bool:
+    return depth <= _WIDEST and shorter_side >= max(2 * depth, _SHORTEST_SIDE)
+
+
+def _fits_on_chip(width: Variable, operand: Expression) -> bool:
+    return width.extent <= _WIDEST and width.extent * operand.dtype.itemsize <= _WIDEST_BYTES
+
+
+def _is_worth_recomputing(kernel: Kernel, target: CudaTarget) -> bool:
+    product = kernel.product
+    if product is None or kernel.dynamic_bounds or len(product.depth) != 1:
+        return False
+    if not all(isinstance(index.atom, Variable) for index in product.coordinates):
+        return False
+    (depth,), result = product.depth, product.result.type
+    side = min(max(row.extent for row in product.rows), product.column.extent)
+    if not _fits_on_chip(depth, product.left) or not _is_shallow(depth.extent, side):
+        return False
+    if target.capability < (8, 0) or (product.precision == "highest" and product.left.dtype == FLOAT32):
+        return result.size * result.dtype.itemsize >= _LEAST_BYTES_FOR_DIRECT_SUMS
+    return result.size >= _LEAST_ELEMENTS
+
+
+class _Inliner:
+    """Writes the formulas of stored values into the kernels that read them."""
+
+    def __init__(self, kernels: list[Kernel]) -> None:
+        self._kernels = kernels
+        self._writers: dict[Buffer, list[int]] = defaultdict(list)
+        for position, kernel in enumerate(kernels):
+            for buffer in {access.buffer for access in kernel.writes}:
+                self._writers[buffer].append(position)
+        self._maps: dict[Buffer, _Formula] = {}  # of values that are stored, but could be computed where they are read
+        self._unstored: dict[Buffer, _Formula] = {}
+        self.inlined: set[Buffer] = set()
+
+    def run(self, shallow: set[Buffer]) -> tuple[list[Kernel | Sweep], set[Buffer]]:
+        """Return the program without the `shallow` products, and those of them that have to be stored after all."""
+        items: list[Kernel | Sweep] = []
+        refused: set[Buffer] = set()
+        for position, kernel in enumerate(self._kernels):
+            used = [read.buffer for read in kernel.reads if read.buffer in self._unstored]
+            products = {product for buffer in used for product in self._unstored[buffer].anchors}
+            written, formula = kernel.writes[0].buffer, self._formula(kernel, position)
+            if not all(self._holds(self._unstored[buffer], position) for buffer in used):
+                refused |= products
+            elif used and (kernel.product or kernel.inner):
+                if sweep := self._sweep(kernel, position):
+                    items.append(sweep)
+                else:
+                    refused |= products
+            elif formula and (used or written in shallow):
+                self._unstored[written] = formula
+            elif used:
+                refused |= products
+            else:
+                items.append(kernel)
+                if formula and not kernel.product:
+                    self._maps[written] = formula
+        return items, refused
+
+    def _holds(self, formula: _Formula, position: int) -> bool:
+        """Return whether nothing that a formula reads has been overwritten by the end of the kernel at `position`."""
+        writers = (self._writers[read.buffer] for read in accesses([formula.value]))
+        return all(bisect.bisect(each, formula.position) == bisect.bisect(each, position) for each in writers)
+
+    def _formula(self, kernel: Kernel, position: int) -> _Formula | None:
+        """Return what a kernel stores, if it alone fills a temporary and is a map or a plain matrix product."""
+        (target, value, _), *others = kernel.statements
+        buffer, product = target.buffer, kernel.product
+        if others or kernel.inner or kernel.dynamic_bounds or len(self._writers[buffer]) > 1:
+            return None
+        counters = [index.atom for index in target.indices if index != ZERO]
+        if buffer.role is not Role.TEMPORARY or counters != [*kernel.axes] or volume(kernel.axes) != buffer.type.size:
+            return None
+        if product is None:
+            value = self._substituted(value)
+            if len(list(walk([value]))) > _MOST_EXPRESSIONS:
+                return None
+            return _Formula(target.indices, value, position, *self._origins(kernel))
+        places = dict(zip(kernel.axes, product.coordinates))
+        coordinates = tuple(index.substitute(places) for index in target.indices)
+        dot = Dot(product.depth[0], (left_matrix(product), product.right))
+        return _Formula(coordinates, dot, position, {buffer: ravel(coordinates, buffer.type.shape)}, kernel.sources)
+
+    def _origins(self, kernel: Kernel) -> tuple[dict[Buffer, Index], tuple[Source, ...]]:
+        """Return the anchors and the sources that a kernel has once the values that are not stored are inlined."""
+        anchors: dict[Buffer, Index] = {}
+        sources: list[Source] = []
+        product = kernel.product
+        for read in accesses([left_matrix(product), product.right]) if product else kernel.reads:
+            if formula := self._unstored.get(read.buffer):
+                places = _places(formula, read.indices)
+                anchors |= {buffer: index.substitute(places).recombined() for buffer, index in formula.anchors.items()}
+                sources += formula.sources
+        return anchors, (*dict.fromkeys([*sources, *kernel.sources]),)
+
+    def _substituted(self, value: Expression) -> Expression:
+        def element(read: Load) -> Expression:
+            return _element(self._unstored[read.buffer], read) if read.buffer in self._unstored else read
+
+        return Rewriter(on_access=element)(value)
+
+    def expanded(self, read: Load, position: int) -> Expression:
+        """Return an element in terms of buffers that no map stores, as far as that holds at `position`."""
+        formula = self._maps.get(read.buffer)
+        if formula is None or not self._holds(formula, position):
+            return read
+        self.inlined.add(read.buffer)
+        return Rewriter(on_access=lambda inner: self.expanded(inner, position))(_element(formula, read))
+
+    def _sweep(self, kernel: Kernel, position: int) -> Sweep | None:
+        """Return a reduction or a product as a sweep over tiles, if it can be one."""
+        (target, value, combine), *others = kernel.statements
+        if others or kernel.ordered or (kernel.dynamic_bounds and not kernel.product):
+            return None
+        feature, axes, inner = None, list(kernel.axes), list(kernel.inner)
+        if product := kernel.product:
+            present = every(within(n - Index.of(v) - 1, max(n.high, 1)) for v, n in kernel.dynamic_bounds.items())
+            factors = [select(present, x, literal(0, x.dtype)) for x in (left_matrix(product), product.right)]
+            operand, weight = sorted(map(self._substituted, factors), key=lambda factor: bool(_dots(factor)))
+            axes, inner = [*product.batch, *product.rows, product.column], list(product.depth)
+            features = [variable for variable in axes if variable not in weight.variables]
+            if _dots(operand) or len(features) != 1 or features[0] not in operand.variables:
+                return None
+            if not _fits_on_chip(features[0], operand):
+                return None
+            axes.remove(feature := features[0])
+            target = Rewriter(dict(zip(kernel.axes, product.coordinates)))(target)
+            value, combine = Apply("multiply", target.dtype, (widened(weight), widened(operand))), "add"
+            rows = [variable for variable in axes if variable not in operand.variables]
+        else:
+            value, rows = self._substituted(value), axes
+        dots = _dots(value)
+        row = max((variable for variable in rows if _is_row(variable, inner, dots)), key=_extent, default=None)
+        columns = [variable for variable in inner if all(variable in dot.variables for dot in dots)]
+        if not (row and columns and combine) or is_half(value.dtype) or not 0 < len(dots) <= MOST_DOTS:
+            return None
+        column = max(columns, key=_extent)
+        # Blocks share out the rows alone, so a few rows with a long sweep would leave the card idle.
+        fills = volume(axes) >= _ENOUGH_ROWS or volume(inner) <= max(2 * volume(axes), _SHORT_SWEEP)
+        if not fills or min(row.extent, column.extent) < _SHORTEST_SIDE:
+            return None
+        value = self._without_outer_values(value, row, column, position)
+        batch = tuple(variable for variable in axes if variable is not row)
+        inner = [*[variable for variable in inner if variable is not column], column]
+        statement = Statement(target, value, combine)
+        return Sweep(batch, row, feature, tuple(inner), (statement,), position, *self._origins(kernel))
+
+    def _without_outer_values(self, term: Expression, row: Variable, column: Variable, position: int) -> Expression:
+        """Inline the masks and biases that vary along both axes, but are made of things that do not."""
+
+        def is_large(read: Expression) -> bool:
+            return {row, column} <= read.variables
+
+        def element(read: Load) -> Expression:
+            if not is_large(read):
+                return read
+            value = self.expanded(read, position)
+            parts = accesses([value])
+            is_made = not any(is_large(part) and part.buffer.type.size >= row.extent * column.extent for part in parts)
+            return value if is_made and len(list(walk([value]))) <= _MOST_EXPRESSIONS else read
+
+        return Rewriter(on_access=element)(term)
+
+
+def _extent(variable: Variable) -> int:
+    return variable.extent
+
+
+def _dots(value: Expression) -> list[Dot]:
+    return [expression for expression in walk([value]) if isinstance(expression, Dot)]
+
+
+def _is_row(variable: Variable, inner: Iterable[Variable], dots: list[Dot]) -> bool:
+    """Return whether just one operand of each product varies with `variable`, and that one with no inner axis."""
+    for dot in dots:
+        own = [operand for operand in dot.operands if variable in operand.variables]
+        if len(own) != 1 or not own[0].variables.isdisjoint(inner):
+            return False
+    return True
+
+
+def _places(formula: _Formula, coordinates: Coordinates) -> dict[Variable, Index]:
+    return {own.atom: index for own, index in zip(formula.coordinates, coordinates) if isinstance(own.atom, Variable)}
+
+
+def _element(formula: _Formula, read: Load) -> Expression:
+    return select(read.mask, Rewriter(_places(formula, read.coordinates))(formula.value), literal(0, read.dtype))
+
+
+def _without_unused(kernels: list[Kernel], inlined: set[Buffer]) -> list[Kernel]:
+    """Drop the maps that all their readers have inlined."""
+    kept, read = [], set[Buffer]()
+    for kernel in reversed(kernels):
+        if (written := kernel.writes[0].buffer) in read or written not in inlined:
+            kept.append(kernel)
+            read.update(access.buffer for access in kernel.reads)
+    return kept[::-1]

@@ -1,0 +1,259 @@
+"""Finds the tiles of a chain that a mask of indices rules out, and those that it leaves whole.
+
+A masked term is seldom zero by its form alone: exp(-inf - m) * v is NaN if v is infinite. So interval arithmetic finds
+bounds on the operands under which it is exactly zero, a small kernel checks those bounds on each call, and tiles are
+skipped only if they hold. Skipping thus never changes a result.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from tracejit.ir.dtypes import FLOAT32, is_float
+from tracejit.ir.graph import BOOL, ArrayType
+from tracejit.ir.index import Index, Variable, round_up
+from tracejit.ir.loops import (
+    CHAIN_ROWS,
+    Apply,
+    Buffer,
+    Dot,
+    Expression,
+    Kernel,
+    Literal,
+    Load,
+    Position,
+    Rewriter,
+    Role,
+    Statement,
+    Within,
+    accesses,
+    literal,
+    replaced,
+    select,
+    single,
+    walk,
+    widened,
+    within,
+)
+from tracejit.ir.ops import identity
+from tracejit.passes.kernels.intervals import EITHER, ZEROS, Interval, intervals
+
+_INT32 = np.dtype(np.int32)
+_MOST_TESTS = 4
+_MOST_TILES = 256  # along each axis, for the analysis
+_WORTH_SKIPPING = 1 << 24  # elements, which repay the launches that check the operands
+_BOUNDS = (2.0**30, 2.0**15, 2.0**10, 2.0**4)  # on the operands, of which the loosest that is enough is checked
+
+# What each test of indices gives throughout a tile: never, either or always.
+_NEVER, _SOMETIMES, _ALWAYS = range(3)
+_TRUTHS = (ZEROS, EITHER, Interval(1, 1))
+
+
+def skip_masked_tiles(kernel: Kernel) -> list[Kernel]:
+    """Return a chain with its `usual` tests and `live` columns, after any kernels that check its operands."""
+    steps = [
+        step._replace(statements=tuple(s._replace(value=replaced(s.value, _as_test)) for s in step.statements))
+        for step in kernel.steps
+    ]
+    kernel = replace(kernel, steps=tuple(steps))
+    tiles = _MaskedTiles(kernel)
+    return tiles.annotated() if 0 < len(tiles.tests) <= _MOST_TESTS else [kernel]
+
+
+def _as_index(x: Expression) -> Index | None:
+    """Return an integer as an index, if it is an affine function of counters that cannot overflow."""
+    if x.dtype.kind not in "iu":
+        return None
+    index = None
+    match x:
+        case Literal():
+            index = Index(int(x.number))
+        case Position():
+            index = x.index
+        case Apply(name="cast" | "negative" | "add" | "subtract" | "multiply" as name):
+            parts = [_as_index(operand) for operand in x.operands]
+            first, last = parts[0], parts[-1]
+            if first is None or last is None or (name == "multiply" and first.terms and last.terms):
+                return None
+            product = last * first.constant if last.terms else first * last.constant
+            index = {"cast": first, "negative": first * -1, "add": first + last, "subtract": first - last}.get(
+                name, product
+            )
+    limits = np.iinfo(x.dtype)
+    return (
+        index
+        if index is not None and max(limits.min, -(2**30)) <= index.low <= index.high <= min(limits.max, 2**30)
+        else None
+    )
+
+
+def _as_test(x: Expression) -> Expression:
+    """Return a comparison of counters as a test of an index, which needs no 64-bit arithmetic."""
+    match x:
+        case Apply(name="less" | "less_equal" as name, operands=(left, right)) if (
+            high := _as_index(right)
+        ) is not None:
+            high -= name == "less"
+            if (low := _as_index(left)) is not None:
+                return within(high - low, max((high - low).high, 0) + 1)
+            if isinstance(left, Apply) and left.name == "absolute" and not high.terms and high.constant >= 0:
+                distance = _as_index(left.operands[0])
+                if distance is not None and -distance.low <= np.iinfo(left.dtype).max:
+                    return within(distance + high, 2 * high.constant + 1)
+    return x
+
+
+class _MaskedTiles:
+    """The analysis of one chain."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        assert kernel.chain is not None
+        self._kernel, self._chain = kernel, kernel.chain
+        self._row, self._column = kernel.chain.row, kernel.inner[-1]
+        self._reductions = [statement for statement in kernel.statements if statement.combine]
+        self._terms = [statement.value for statement in self._reductions]
+        self._maximum = self._reductions[0] if sum(step.inner_loops for step in kernel.steps) > 1 else None
+        tests = [x for x in walk(self._terms) if isinstance(x, Within)]
+        self.tests = [test for test in tests if test.index.terms.keys() <= {self._row, self._column}]
+        self._size = round_up(max(self._row.extent, self._column.extent) // _MOST_TILES + 1, CHAIN_ROWS)
+
+    def _kinds(self, height: int, width: int) -> tuple[np.ndarray, list[dict[Expression, Interval | None]]]:
+        """Classify boxes by what the tests give in them. They are `height` apart, and a tile's width apart.
+
+        Return the kind of each box, and the tests' intervals for each kind.
+        """
+        rows, columns = np.ogrid[: self._row.extent : height, : self._column.extent : self._size]
+        kinds = np.zeros((rows.size, columns.size), np.uint8)
+        for test in self.tests:
+            down, across = (test.index.terms.get(variable, 0) for variable in (self._row, self._column))
+            low, high = (
+                extreme(down * rows, down * np.minimum(rows + height - 1, self._row.extent - 1))
+                + extreme(across * columns, across * np.minimum(columns + width - 1, self._column.extent - 1))
+                + test.index.constant
+                for extreme in (np.minimum, np.maximum)
+            )
+            kinds = 3 * kinds + ((high >= 0) & (low < test.extent)) + ((low >= 0) & (high < test.extent))
+        shape = (3,) * len(self.tests)
+        return kinds, [{test: _TRUTHS[n] for test, n in zip(self.tests, digits)} for digits in np.ndindex(shape)]
+
+    def annotated(self) -> list[Kernel]:
+        kinds, truths = self._kinds(self._size, self._size)
+        dead, bounds = self._dead_kinds({int(kind): truths[kind] for kind in np.unique(kinds)})
+        is_live = ~np.isin(kinds, dead)
+        counts = np.bincount(kinds[is_live], minlength=len(truths))
+        commonest = truths[
+            max(range(len(truths)), key=lambda kind: counts[kind] * (EITHER not in truths[kind].values()))
+        ]
+        usual = [test if truth != ZEROS else Apply("invert", BOOL, (test,)) for test, truth in commonest.items()]
+        chain = replace(self._chain, usual=tuple(usual))
+
+        # Every row keeps a tile, so that one which is wholly masked still meets its own NaN.
+        starts, stops = is_live.argmax(1), is_live.shape[1] - is_live[:, ::-1].argmax(1)
+        elements = math.prod(v.extent for v in self._kernel.axes + self._kernel.inner if v is not chain.feature)
+        if elements * (1 - (stops - starts).mean() / is_live.shape[1]) < _WORTH_SKIPPING:
+            return [replace(self._kernel, chain=chain)]
+        ends = np.minimum(np.stack([starts, stops], 1) * self._size, self._column.extent).astype(_INT32)
+        table = Buffer(ArrayType(ends.shape, _INT32), Role.CONSTANT, (2, 1), ends)
+        checks = [self._check(leaf, bound) for leaf, bound in bounds.items()]
+        live: list[Expression] = [Load(table, (Index.of(self._row) // self._size, Index(side))) for side in (0, 1)]
+        if checks:
+            is_wild = reduce(lambda a, b: Apply("bitwise_or", BOOL, (a, b)), [check[1] for check in checks])
+            live = [select(is_wild, literal(whole, _INT32), end) for whole, end in zip((0, self._column.extent), live)]
+        return [*[check[0] for check in checks], replace(self._kernel, chain=replace(chain, live=tuple(live)))]
+
+    def _leaves(self) -> Iterator[Expression]:
+        """Yield the largest floats that come from memory and vary along only one axis of the tile."""
+        results, pending, seen = {access.buffer for access in self._kernel.writes}, self._terms[::-1], set()
+        while pending:
+            if (x := pending.pop()) in seen:
+                continue
+            seen.add(x)
+            read = {access.buffer for access in accesses([x])}
+            if (self._row in x.variables and not x.variables.isdisjoint(self._kernel.inner)) or not read.isdisjoint(
+                results
+            ):
+                pending += x.operands
+            elif read and is_float(x.dtype):
+                yield x
+
+    def _dead_kinds(
+        self, kinds: Mapping[int, Mapping[Expression, Interval | None]]
+    ) -> tuple[list[int], dict[Expression, float]]:
+        """Return the kinds of tile that change no result, and the bounds on leaves under which that is so."""
+        samples, truths = self._kinds(1, 1)
+        seen_by_rows = [
+            [truths[kind] for kind in row] for row in {*map(frozenset, np.unique(samples, axis=0).tolist())}
+        ]
+
+        def dead(bounds: Mapping[Expression, float]) -> list[int]:
+            given: dict[Expression, Interval | None] = {leaf: Interval(-most, most) for leaf, most in bounds.items()}
+            floors = {s: _floor(s, given, seen_by_rows) for s in self._reductions if s.combine == "maximum"}
+            if maximum := self._maximum:
+                # A sweep shifts by a finite number while its maximum is -inf. If that is NaN, so are all its results.
+                given[maximum.target] = Interval(max(floors[maximum], -_largest(maximum.value)), math.inf)
+            return [
+                kind
+                for kind, tests in kinds.items()
+                if self._is_dead(intervals(self._terms, {**given, **tests}), floors)
+            ]
+
+        leaves = list(self._leaves())
+        bounds = max(({leaf: bound for leaf in leaves} for bound in _BOUNDS), key=lambda each: len(dead(each)))
+        found = dead(bounds)
+        for leaf in leaves:
+            if dead(fewer := {other: bound for other, bound in bounds.items() if other is not leaf}) == found:
+                bounds = fewer
+        return found, bounds
+
+    def _is_dead(self, found: Mapping[Expression, Interval | None], floors: Mapping[Statement, float]) -> bool:
+        for statement in self._reductions:
+            assert statement.combine is not None
+            interval, neutral = found[statement.value], float(identity(statement.combine, statement.value.dtype))
+            if interval is None or not (
+                interval == (neutral, neutral) or interval.high < floors.get(statement, math.nan)
+            ):
+                return False
+        return True
+
+    def _check(self, leaf: Expression, bound: float) -> tuple[Kernel, Expression]:
+        """Return a kernel that finds whether a leaf ever exceeds its bound or is NaN, and the result for a batch."""
+        depths = [x.depth for x in walk(self._terms) if isinstance(x, Dot)]
+        loops = [v for v in dict.fromkeys([*self._kernel.axes, *self._kernel.inner, *depths]) if v in leaf.variables]
+        own = {variable: Variable(variable.extent) for variable in loops}
+        size = Apply("absolute", widened(leaf).dtype, (widened(leaf),))
+        is_tame = Apply("less_equal", BOOL, (size, literal(bound, size.dtype)))
+        is_wild = Rewriter({variable: Index.of(copy) for variable, copy in own.items()})(
+            Apply("invert", BOOL, (is_tame,))
+        )
+        flag = Load(Buffer(ArrayType((), BOOL), strides=()), ())
+        sources = tuple(source._replace(operation="check range") for source in self._kernel.sources[:1])
+        return single(flag, is_wild, (), inner=own.values(), combine="maximum", sources=sources), flag
+
+
+def _largest(x: Expression) -> float:
+    """Return a finite number that no other of x's precision exceeds."""
+    narrow = x.operands[0] if isinstance(x, Apply) and x.name == "cast" and x.dtype == FLOAT32 else x
+    return (
+        float(np.nextafter(np.array(np.inf, narrow.dtype), np.array(0, narrow.dtype)))
+        if is_float(narrow.dtype)
+        else math.inf
+    )
+
+
+def _floor(
+    maximum: Statement,
+    given: Mapping[Expression, Interval | None],
+    seen_by_rows: Sequence[Sequence[Mapping[Expression, Interval | None]]],
+) -> float:
+    """Return a number that every row's maximum exceeds or is -inf, from what the tests give at some of its elements."""
+
+    def least(tests: Mapping[Expression, Interval | None]) -> float:
+        interval = intervals([maximum.value], {**given, **tests})[maximum.value]
+        return interval.low if interval else -math.inf
+
+    return min(max(map(least, seen)) for seen in seen_by_rows)

@@ -1,0 +1,326 @@
+"""Merges reductions that recompute the same tiles of a product, so that one sweep serves them all.
+
+Independent ones merge as they are. A sum that needs a row's maximum m merges with it by two identities:
+sum(exp(x - m) * g) can be rescaled as m grows, and a factor 1 / sum(exp(x - m)) can wait until the sum is complete.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+
+from tracejit.errors import Source
+from tracejit.ir.dtypes import is_float
+from tracejit.ir.index import Index, Variable, volume
+from tracejit.ir.loops import (
+    Access,
+    Apply,
+    Buffer,
+    Chain,
+    Dot,
+    Expression,
+    Kernel,
+    Literal,
+    Load,
+    Rewriter,
+    Statement,
+    Step,
+    accesses,
+    cast,
+    literal,
+    replaced,
+    single,
+    walk,
+    widened,
+)
+from tracejit.passes.kernels.masked_tiles import skip_masked_tiles
+
+MOST_DOTS = 2
+_MOST_SUMS_BYTES = 512  # of a row's results in further products, which stay in registers
+_MOST_REDUCTIONS = 8
+_REACH = 256  # how far back a sweep looks, which keeps the pass linear
+
+# expand(element, position) writes an element in terms of buffers that no map stores.
+Expand = Callable[[Load, int], Expression]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Reductions over the same tiles, on their way to being a kernel with a `Chain`."""
+
+    batch: tuple[Variable, ...]
+    row: Variable
+    feature: Variable | None
+    inner: tuple[Variable, ...]
+    reductions: tuple[Statement, ...]
+    position: int  # of its last reduction in the original program
+    anchors: Mapping[Buffer, Index]  # for each product in it, the number of the element that it takes
+    sources: tuple[Source, ...]
+    maximum: Statement | None = None  # on which all the `reductions` depend
+    finish: tuple[Statement, ...] = ()
+
+    @property
+    def statements(self) -> list[Statement]:
+        return [*([self.maximum] if self.maximum else []), *self.reductions, *self.finish]
+
+    @cached_property
+    def reads(self) -> list[Access]:
+        return accesses(statement.value for statement in self.statements)
+
+    @property
+    def writes(self) -> list[Access]:
+        return [statement.target for statement in self.statements]
+
+    def fits(self) -> bool:
+        terms = [statement.value for statement in self.statements if statement.combine]
+        width = self.feature.extent if self.feature else 0
+        sums = [width * term.dtype.itemsize for term in terms if self.feature in term.variables]
+        dots = sum(isinstance(expression, Dot) for expression in walk(terms))
+        return dots <= MOST_DOTS and len(terms) <= _MOST_REDUCTIONS and (len(sums) < 2 or sum(sums) <= _MOST_SUMS_BYTES)
+
+
+def merge_sweeps(items: Sequence[Kernel | Sweep], expand: Expand, precision: str) -> list[Kernel]:
+    """Return the program with its sweeps merged, and made into kernels."""
+    merger, order = _Merger(expand), list[Kernel | Sweep]()
+    for item in items:
+        if isinstance(item, Sweep):
+            merger.place(item, order)
+        else:
+            order.append(item)
+    kernels: list[Kernel] = []
+    for item in order:
+        kernels += skip_masked_tiles(merger.kernel(item, precision)) if isinstance(item, Sweep) else [item]
+    return kernels
+
+
+class _Merger:
+    def __init__(self, expand: Expand) -> None:
+        self._expand = expand
+        self._maxima: set[Buffer] = set()  # that have been subtracted from their own terms
+        self._normalizers: set[Buffer] = set()  # sums of exp(x - max(x)), which are at least 1 or else NaN
+
+    def place(self, guest: Sweep, order: list[Kernel | Sweep]) -> None:
+        """Add a sweep of one reduction to the program, as a part of an earlier one if possible."""
+        guest = _with_term(guest, replaced(guest.reductions[0].value, lambda x: self._without_division(x, guest)))
+        for position in reversed(range(max(len(order) - _REACH, 0), len(order))):
+            host = order[position]
+            if not isinstance(host, Sweep) or not (aligned := _aligned(guest, host)):
+                continue
+            merged = self._merged(host, aligned)
+            exchanged = merged and _exchanged(host, merged, guest.sources)
+            if exchanged and not any(_overwrites(other, host) for other in order[position + 1 :]):
+                order += exchanged
+                return
+            if merged and merged.fits():
+                before, after = _by_dependence(host, order[position + 1 :])
+                added = [statement for statement in merged.statements if statement not in host.statements]
+                newcomer = replace(guest, reductions=tuple(added))
+                products = {access.buffer for access in host.writes if host.feature in access.variables}
+                needs_product = any(_depends(statement.value, products) for statement in added)
+                if not needs_product and not any(_conflict(other, newcomer) for other in after):
+                    order[position:] = [*before, merged, *after]
+                    return
+        order.append(guest)
+
+    def _stored(self, x: Expression, sweep: Sweep) -> Expression:
+        """Return the element that `x` only rounds or widens, or else something that is no element."""
+        return _unrounded(Rewriter(on_access=lambda read: self._expand(read, sweep.position))(x))
+
+    def _is_normalizer(self, x: Expression, sweep: Sweep) -> bool:
+        is_small = not {sweep.row, sweep.inner[-1]} <= x.variables
+        return is_small and isinstance(read := self._stored(x, sweep), Load) and read.buffer in self._normalizers
+
+    def _without_division(self, x: Expression, sweep: Sweep) -> Expression:
+        """Multiply by the reciprocal of a divisor that many elements share, if that is sure to be a normal number."""
+        match x:
+            case Apply(name="divide", operands=(dividend, divisor)) if not isinstance(dividend, Literal):
+                dtype = widened(divisor).dtype
+                if isinstance(divisor, Literal) and 2.0**-64 < abs(float(divisor.number)) < 2.0**64:
+                    factor: Expression = literal(1 / float(divisor.number), dtype)
+                elif self._is_normalizer(divisor, sweep):
+                    factor = Apply("divide", dtype, (literal(1, dtype), widened(divisor)))
+                else:
+                    return x
+                return cast(Apply("multiply", dtype, (widened(dividend), factor)), x.dtype)
+        return x
+
+    def _merged(self, host: Sweep, guest: Sweep) -> Sweep | None:
+        results = {access.buffer for access in host.writes if host.feature not in access.variables}
+
+        def exposed(read: Load) -> Expression:
+            value = self._expand(read, guest.position)
+            return value if _depends(value, results) else read
+
+        (statement,) = guest.reductions
+        term = Rewriter(on_access=exposed)(statement.value)
+        merged = replace(
+            host,
+            feature=host.feature or guest.feature,
+            position=guest.position,
+            anchors={**guest.anchors, **host.anchors},
+            sources=(*dict.fromkeys(host.sources + guest.sources),),
+        )
+        if not _depends(term, results):
+            return None if host.maximum else replace(merged, reductions=(*host.reductions, statement))
+        maximum, *sums = [statement for statement in host.statements if statement.combine]
+        if maximum.combine != "maximum" or statement.combine != "add" or (sums and not host.maximum):
+            return None
+        normalizers = [each.target for each in sums if each.target.buffer in self._normalizers]
+        factors: list[Expression] = []
+        term = _rescalable(term, maximum, normalizers, results, factors)
+        if term is None:
+            return None
+        self._maxima.add(maximum.target.buffer)
+        target, finish = statement.target, host.finish
+        if factors:
+            total = Load(Buffer(target.buffer.type, strides=target.buffer.strides), target.indices)
+            target, finish = total, (*finish, Statement(target, _product([total, *factors])))
+        elif _is_exponential(_unrounded(term), maximum):
+            self._normalizers.add(target.buffer)
+        return replace(merged, maximum=maximum, reductions=(*sums, Statement(target, term, "add")), finish=finish)
+
+    def kernel(self, sweep: Sweep, precision: str) -> Kernel:
+        def is_shifted(exponent: Expression) -> bool:
+            match exponent:
+                case Apply(name="subtract", operands=(_, shift)):
+                    return isinstance(read := self._stored(shift, sweep), Load) and read.buffer in self._maxima
+            return False
+
+        expressions = walk(statement.value for statement in sweep.statements)
+        shifted = all(is_shifted(x.operands[0]) for x in expressions if isinstance(x, Apply) and x.name == "exp")
+        steps = [Step(True, (sweep.maximum,))] if sweep.maximum else []
+        steps += [Step(True, sweep.reductions), *([Step(False, sweep.finish)] if sweep.finish else [])]
+        axes = (*sweep.batch, sweep.row, *([sweep.feature] if sweep.feature else []))
+        chain = Chain(sweep.row, sweep.feature, precision, shifted)
+        return Kernel(axes, sweep.inner, tuple(steps), sweep.sources, chain=chain)
+
+
+def _factors(x: Expression) -> list[Expression]:
+    if isinstance(x, Apply) and x.name in ("negative", "multiply"):
+        factors = [factor for operand in x.operands for factor in _factors(operand)]
+        return factors + [literal(-1, x.dtype)] * (x.name == "negative")
+    return [x]
+
+
+def _exchanged(host: Sweep, merged: Sweep, sources: tuple[Source, ...]) -> list[Kernel] | None:
+    """Return kernels that find the newest sum of `merged` from a product that the host has, with no sweep at all.
+
+    The sum over j of w[j] * (a . b[j]) is a . (the sum over j of w[j] * b[j]). In the gradient of attention, that
+    turns the sum of the weights times their cotangents into the result times its cotangent.
+    """
+    (target, term, combine), feature = merged.reductions[-1], host.feature
+    factors = _factors(term)
+    dots = [x for x in factors if isinstance(x, Dot) and feature and x.depth.extent == feature.extent]
+    if combine != "add" or len(dots) != 1 or feature is None or merged.feature in term.variables:
+        return None
+    across = Rewriter({dots[0].depth: Index.of(feature)})
+    theirs, ours = sorted(map(across, dots[0].operands), key=lambda operand: host.row in operand.variables)
+    numbers = [x for x in factors if isinstance(x, Literal)]
+    wanted = Counter(factors) - Counter([*dots, *numbers])
+    for total, own, _ in host.reductions:
+        if feature not in own.variables or total.dtype != term.dtype or own.operands[1] is not widened(theirs):
+            continue
+        if Counter(_factors(own.operands[0])) == wanted:
+            axes, value = (*host.batch, host.row), _product([total, ours, *numbers])
+            kernels = [single(target, value, axes, inner=[feature], combine="add", sources=sources)]
+            return kernels + [
+                single(s.target, s.value, axes, sources=sources) for s in merged.finish[len(host.finish) :]
+            ]
+    return None
+
+
+def _product(factors: Sequence[Expression]) -> Expression:
+    """Return the product of some factors, in the dtype of the first."""
+    return reduce(lambda total, factor: Apply("multiply", total.dtype, (total, cast(factor, total.dtype))), factors)
+
+
+def _with_term(sweep: Sweep, term: Expression) -> Sweep:
+    return replace(sweep, reductions=(sweep.reductions[0]._replace(value=term),))
+
+
+def _aligned(guest: Sweep, host: Sweep) -> Sweep | None:
+    """Return the guest over the host's variables, such that both take the same element of a product at each point."""
+    shared = next((product for product in guest.anchors if product in host.anchors), None)
+    if shared is None or volume(guest.batch) != volume(host.batch):
+        return None
+    mine, theirs = guest.anchors[shared], host.anchors[shared]
+    loops = [*guest.batch, guest.row, *guest.inner]
+    if mine.constant != theirs.constant or set(mine.terms) != set(loops) or min(mine.terms.values()) < 0:
+        return None
+    mapping = {v: (theirs - theirs.constant) // mine.terms[v] % v.extent for v in loops}
+    if mine.substitute(mapping).recombined() != theirs or set(theirs.terms) != {*host.batch, host.row, *host.inner}:
+        return None
+    tiled, wanted = (guest.row, *guest.inner), (host.row, *host.inner)
+    if [(mapping[v].atom, v.extent) for v in tiled] != [(v, v.extent) for v in wanted]:
+        return None
+    if guest.feature and host.feature:
+        if guest.feature.extent != host.feature.extent:
+            return None
+        mapping[guest.feature] = Index.of(host.feature)
+    rewrite = Rewriter(mapping, lambda read: Load(read.buffer, tuple(index.recombined() for index in read.indices)))
+    reductions = tuple(statement.rewritten(rewrite) for statement in guest.reductions)
+    anchors = {product: index.substitute(mapping).recombined() for product, index in guest.anchors.items()}
+    return replace(guest, batch=host.batch, row=host.row, inner=host.inner, reductions=reductions, anchors=anchors)
+
+
+def _overwrites(writer: Kernel | Sweep, other: Kernel | Sweep) -> bool:
+    written = {access.buffer for access in writer.writes}
+    return any(access.buffer in written for access in other.reads + other.writes)
+
+
+def _conflict(first: Kernel | Sweep, second: Kernel | Sweep) -> bool:
+    return _overwrites(first, second) or _overwrites(second, first)
+
+
+def _by_dependence(host: Sweep, later: Sequence[Kernel | Sweep]) -> tuple[list[Kernel | Sweep], list[Kernel | Sweep]]:
+    """Return the later kernels that could run before the host, and those that must follow it."""
+    free, bound = list[Kernel | Sweep](), list[Kernel | Sweep]([host])
+    for item in later:
+        (bound if any(_conflict(other, item) for other in reversed(bound)) else free).append(item)
+    return free, bound[1:]
+
+
+def _depends(x: Expression, buffers: set[Buffer]) -> bool:
+    return any(read.buffer in buffers for read in accesses([x]))
+
+
+def _is_rounding(x: Expression) -> bool:
+    return isinstance(x, Apply) and x.name == "cast" and is_float(x.dtype) and is_float(x.operands[0].dtype)
+
+
+def _unrounded(x: Expression) -> Expression:
+    while _is_rounding(x):
+        x = x.operands[0]
+    return x
+
+
+def _is_exponential(x: Expression, maximum: Statement) -> bool:
+    """Return whether x is the exponential of the maximum's own term less the maximum."""
+    match x:
+        case Apply(name="exp", operands=(Apply(name="subtract", operands=(term, shift)),)):
+            return widened(term) is maximum.value and shift is cast(maximum.target, term.dtype)
+    return False
+
+
+def _rescalable(
+    x: Expression, maximum: Statement, normalizers: list[Access], results: set[Buffer], factors: list[Expression]
+) -> Expression | None:
+    """Return a term without the reciprocals of `normalizers` among its factors, which are added to `factors`.
+
+    What is left must be exp(x - maximum) times things that need none of the `results`. If it is not, return None.
+    """
+    if _is_exponential(x, maximum):
+        return x
+    if not isinstance(x, Apply) or not (_is_rounding(x) or x.name in ("negative", "multiply")):
+        return None
+    for factor, rest in zip(x.operands, reversed(x.operands)):
+        match _unrounded(factor):
+            case Apply(name="divide", operands=(Literal(number=1), total)) if _unrounded(total) in normalizers:
+                factors.append(factor)
+                return _rescalable(rest, maximum, normalizers, results, factors) if x.name == "multiply" else None
+    dependent = [operand for operand in x.operands if _depends(operand, results)]
+    if len(dependent) != 1 or not (inner := _rescalable(dependent[0], maximum, normalizers, results, factors)):
+        return None
+    return x.rebuilt(tuple(inner if operand is dependent[0] else operand for operand in x.operands), ())
