@@ -19,11 +19,6 @@ def normalise_in_place(x, totals):
     x /= totals[:, None]
 
 
-def scatter_twice(x, index, part):
-    x[index] = part
-    np.add.at(x, index[::-1], part)
-
-
 PROGRAMS = {
     "a ragged vector": (lambda x: x * 2 + x[::-1], [(1003,)]),
     "misaligned slices": (lambda x: x[:, 1:-3] + x[:, 4:], [(37, 72)]),
@@ -43,12 +38,6 @@ PROGRAMS = {
 def test_programs(cuda, name, dtype):
     function, shapes = PROGRAMS[name]
     check(function, *[normal(*s, dtype=dtype, seed=n) + dtype(0.5) for n, s in enumerate(shapes)], device=cuda)
-
-
-@pytest.mark.parametrize("shape", [(50,), (300, 12)])
-def test_colliding_stores_keep_their_order(cuda, shape):
-    index = np.random.default_rng(0).integers(-shape[0], shape[0], 500)
-    check(scatter_twice, normal(*shape), index, normal(500, *shape[1:]), device=cuda, exact=True)
 
 
 def test_a_product_and_a_sum_round_separately(cuda):

@@ -228,5 +228,5 @@ def test_a_resnet_step_fills_the_card():
     velocities = {name: np.empty_like(value) for name, value in parameters.items()}
     launches = planned(step, parameters, velocities, statistics, empty(32, 3, 224, 224), np.zeros(32, int))
     work = WorkCounter()
-    large = [kernel for launch, kernel in launches if work(launch).bytes > 10e6 and not launch.kernel.product]
+    large = [kernel for launch, kernel in launches if work(launch).bytes > 10e6]
     assert len(large) > 100 and min(kernel._template.blocks for kernel in large) >= H100.multiprocessors

@@ -174,7 +174,7 @@ def test_an_inner_function_keeps_its_highest_precision(cuda):
 
 
 def test_timing_chooses_tiles_once(cuda, monkeypatch, tmp_path):
-    monkeypatch.setattr(tuning, "_WORTH_TIMING", 0)
+    monkeypatch.setattr(tuning, "WORTH_TIMING", 0)
     monkeypatch.setenv("TRACEJIT_CACHE_DIR", str(tmp_path))
     timed, trials = {}, timing.trials
 
@@ -193,7 +193,7 @@ def test_timing_chooses_tiles_once(cuda, monkeypatch, tmp_path):
 
 
 def test_a_candidate_with_other_bits_is_not_chosen(cuda, monkeypatch, tmp_path):
-    monkeypatch.setattr(tuning, "_WORTH_TIMING", 0)
+    monkeypatch.setattr(tuning, "WORTH_TIMING", 0)
     monkeypatch.setenv("TRACEJIT_CACHE_DIR", str(tmp_path))
     trials, verdicts = timing.trials, []
 
@@ -271,3 +271,31 @@ def test_the_library_runs_between_kernels(cuda, emulator, monkeypatch, tmp_path,
     compiled = tracejit.compile(lambda a, b: np.dot(a, b).max(0), device=cuda, strict=True, precision=precision)
     np.testing.assert_array_equal(compiled(a, b), (a.astype(F4) @ b.astype(F4)).max(0).astype(dtype))
     assert [found.ptx for found in compiled.explain(a, b).kernels if found.operations == ("dot",)] == [None]
+
+
+@pytest.mark.parametrize(("engine", "precision"), [("fma", "highest"), ("mma", "fast"), ("wgmma", "default")])
+@pytest.mark.parametrize("arrange", [np.asarray, channels_last])
+def test_a_prologue_is_applied_to_the_copied_tiles(cuda, monkeypatch, eager_tensor_cores, engine, precision, arrange):
+    """Padding stays zero, although the prologue of zero is not. The infinity sends split TF32 round again."""
+    use_engine(monkeypatch, engine)
+
+    def layer(x, shift, w):
+        return nn.conv(np.maximum(x + shift, 1), w, padding=1)
+
+    rng = np.random.default_rng(0)
+    x, shift, w = (rng.integers(-3, 4, shape).astype(F4) for shape in [(2, 12, 7, 9), (12, 1, 1), (32, 12, 3, 3)])
+    x[1, 2, 3, 4] = np.inf
+    compiled = tracejit.compile(layer, device=cuda, strict=True, precision=precision)
+    assert compiled.explain(arrange(x), shift, w).kernels[-1].operations == ("add", "maximum", "conv")
+    with np.errstate(invalid="ignore"):
+        expected = references.conv(np.maximum(x + shift, 1), w, padding=1)
+    np.testing.assert_array_equal(compiled(arrange(x), shift, w), expected)
+
+
+def test_a_deep_product_with_few_results_is_summed_in_parts(cuda):
+    def layers(a, b, x, w):
+        return np.tanh(a @ b), nn.relu(nn.conv(x, w, padding=1))
+
+    args = normal(9, 2101) / 50, normal(2101, 20), channels_last(normal(1, 260, 3, 4)), normal(10, 260, 3, 3)
+    assert [found.kind for found in strict(layers, cuda).explain(*args).kernels].count("reduce") == 2
+    assert_same(strict(layers, cuda)(*args), strict(layers)(*args), looseness=4)

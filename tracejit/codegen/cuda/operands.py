@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -72,12 +72,27 @@ class Operand:
                 break
         else:
             pattern = self._pattern(self._distance(matrix.depth) < self._distance(matrix.free), 1)
-        self._cover, self.deep = pattern, pattern.deep
+        self._cover, self.deep, self._copied = pattern, pattern.deep, self._streamed(pattern, aligned)
         # The padding spreads the rows that a warp reads at once over all the banks.
         padding = 8 if is_half(self.dtype) or (self.dtype.itemsize == 4 and not self.deep) else 4
         self.pitch = WARPGROUP_LINE // self.dtype.itemsize if swizzled else (step if self.deep else size) + padding
         self.panel = pattern.line.extent * self.pitch
         self.elements = size * step if swizzled else self.panel
+
+    def _streamed(self, pattern: _Pattern, aligned: frozenset[Buffer]) -> Read | None:
+        """Return the largest read, if it can be copied straight to the operand's place in shared memory."""
+        lanes, reads = pattern.lane.extent, [read for read in accesses([pattern.value]) if isinstance(read, Read)]
+        # A gather's indices are read before its elements, and may be what is wide.
+        indices = accesses(value for read in reads for value in read.children)
+        read = max((r for r in reads if r not in indices), key=lambda r: volume(r.variables), default=None)
+        if (
+            read is None
+            or read.dtype.itemsize != self.dtype.itemsize
+            or lanes * read.dtype.itemsize < _LEAST_COPY_BYTES
+        ):
+            return None
+        is_whole = lanes == 1 or is_wide(read, pattern.lane, lanes, aligned)
+        return read if is_whole and pattern.line in read.variables else None
 
     def _distance(self, variables: Sequence[Variable]) -> float:
         """Return the distance between neighbours along the innermost variable.
@@ -115,25 +130,43 @@ class Operand:
         within_panel = along & self.pitch - 1 ^ (line & 7) * widest_lanes(self.dtype)
         return (along >> self.pitch.bit_length() - 1) * self.panel + line * self.pitch + within_panel
 
-    def stage(self, scope: CudaScope, tile: Pointer, threads: int, asynchronous: bool) -> None:
-        """Copy a tile into shared memory.
-
-        A plain read is copied straight to shared memory. Anything else, a fused prologue, goes through registers.
-        """
-        _, line, chunk, lane, value, present = self._cover
+    def _chunks(self, scope: CudaScope, tile: Pointer, threads: int) -> Iterator[tuple[CudaScope, Pointer]]:
+        """Yield the scope and the place of each chunk of a tile that is this thread's to stage."""
+        _, line, chunk, lane, _, _ = self._cover
         first_line = Variable(threads // chunk.extent)
         scope = scope.enter([first_line, chunk], scope.thread).spread(lane, 0, lane.extent, lane.extent)
+        scope.hoist([self._cover.value, self._cover.present], ())
         for skipped in range(0, line.extent, first_line.extent):
-            scope.hoist([value, present], ())
-            inside = scope.bind(line, scope.counters[first_line] + skipped)
             start = self._offset(scope.counters[first_line] + skipped % 8, scope.counters[chunk] * lane.extent)
-            target = tile + start + skipped // 8 * 8 * self.pitch
-            wanted = inside.evaluate(present)
-            copies = asynchronous and lane.extent * self.dtype.itemsize >= _LEAST_COPY_BYTES
-            # A gather's indices may be what is wide, and not its elements.
-            if copies and isinstance(value, Read) and (place := inside.place(value)).width == lane.extent:
+            yield scope.bind(line, scope.counters[first_line] + skipped), tile + start + skipped // 8 * 8 * self.pitch
+
+    def _store(self, scope: CudaScope, target: Pointer) -> None:
+        _, _, _, lane, value, present = self._cover
+        loaded = scope.evaluate(value).splat(lane.extent)
+        target.store(loaded if present is TRUE else select(scope.evaluate(present), loaded, 0), aligned=True)
+
+    def stage(self, scope: CudaScope, tile: Pointer, threads: int, asynchronous: bool) -> None:
+        """Start bringing a tile into shared memory. If that is `asynchronous`, `finish` has to follow the wait."""
+        for inside, target in self._chunks(scope, tile, threads):
+            if asynchronous and self._copied:
+                place, wanted = inside.place(self._copied), inside.evaluate(self._cover.present)
                 ((offset, mask),) = place.pieces
-                copy_async(target, place.base + offset, lane.extent, wanted if mask is None else wanted & mask)
+                copy_async(target, place.base + offset, place.width, wanted if mask is None else wanted & mask)
             else:
-                loaded = inside.evaluate(value).splat(lane.extent)
-                target.store(loaded if present is TRUE else select(wanted, loaded, 0), aligned=True)
+                self._store(inside, target)
+
+    @property
+    def has_prologue(self) -> bool:
+        """Whether what is copied is not yet the operand."""
+        return self._copied not in (None, self._cover.value)
+
+    def finish(self, scope: CudaScope, tile: Pointer, threads: int) -> None:
+        """Apply a fused prologue, in place, to the chunks that this thread has copied. It needs no barrier first."""
+        if self._copied and self.has_prologue:
+            chunks = list(self._chunks(scope, tile, threads))
+            for inside, target in chunks:
+                inside.values[self._copied] = replace(target, dtype=self._copied.dtype).load(
+                    self._cover.lane.extent, True
+                )
+            for inside, target in chunks:
+                self._store(inside, target)

@@ -90,21 +90,24 @@ class ProductTemplate:
             if self._asynchronous:
                 tensor_cores.commit_copies(builder)  # even an empty group, so that the waits below can count
 
-        def await_tile(leaving: int) -> None:
+        def await_tile(block: Vector, leaving: int) -> None:
             if self._asynchronous:
                 tensor_cores.wait_for_copies(builder, leaving)
+            if self._asynchronous and any(operand.has_prologue for operand in operands):
+                with builder.if_then((block <= last).value):
+                    self._finish(scope, block, slots(block))
             if tiles.engine == "wgmma":
                 tensor_cores.publish_shared(builder)
             barrier(builder)
 
         with loop(builder, scope.number(0), ahead) as block:
             fetch(block)
-        await_tile(leaving=ahead - 1)
+        await_tile(scope.number(0), leaving=ahead - 1)
         engine.prepare(rings)
         with loop(builder, scope.number(0), count) as block:
             tensor_cores.keep_rolled(builder)
             engine.multiply(slots(block))
-            await_tile(leaving=ahead - 2)  # after which all are done with the slot that is filled next
+            await_tile(block + 1, leaving=ahead - 2)  # after which all are done with the slot that is filled next
             fetch(block + ahead)
             engine.prepare(slots(intrinsic("smin", block + 1, last)))
         sums = engine.finish()
@@ -117,6 +120,10 @@ class ProductTemplate:
     def _stage(self, scope: CudaScope, block: Vector, slots: Sequence[Pointer]) -> None:
         for operand, slot in zip(self._operands, slots):
             operand.stage(scope.bind(operand.block, block), slot, self.threads, self._asynchronous)
+
+    def _finish(self, scope: CudaScope, block: Vector, slots: Sequence[Pointer]) -> None:
+        for operand, slot in zip(self._operands, slots):
+            operand.finish(scope.bind(operand.block, block), slot, self.threads)
 
     def _guarded(
         self, scope: CudaScope, engine: Engine, sums: Table, slots: Sequence[Pointer], count: Vector | int
@@ -145,6 +152,7 @@ class ProductTemplate:
                 self._stage(scope, block, slots)
                 tensor_cores.commit_copies(builder)
                 tensor_cores.wait_for_copies(builder, leaving=0)
+                self._finish(scope, block, slots)
                 barrier(builder)
                 with loop(builder, scope.number(0), self._tiles.depth) as depth:
                     tensor_cores.keep_rolled(builder)

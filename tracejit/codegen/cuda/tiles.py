@@ -11,9 +11,24 @@ from tracejit.ir.index import ceil_divide, volume
 from tracejit.ir.loops import Product
 from tracejit.ir.target import CudaTarget
 
-_WORTH_WARPGROUPS = 1 << 22  # multiply-adds
-_MOST_SUMS_BYTES = {"fma": 256, "mma": 512, "wgmma": 512}  # for one thread
-_STAGING_COST = 40  # of an element, in multiply-adds
+WORTH_TIMING = 1 << 28  # multiply-adds
+_WORTH_WARPGROUPS = 1 << 22
+_MOST_SUM_REGISTERS = {"fma": 64, "mma": 128, "wgmma": 128}
+_OTHER_REGISTERS, _REGISTERS = 60, 1 << 16  # of a thread, and of a multiprocessor
+
+# One multiprocessor of an H100, in cycles: its multiply-adds and bytes in each, and its waits.
+_RATES = {
+    ("fma", Arithmetic.FMA): 110,
+    ("mma", Arithmetic.DOUBLE): 120,
+    ("mma", Arithmetic.SPLIT): 170,
+    ("mma", Arithmetic.TF32): 550,
+    ("mma", Arithmetic.HALF): 1200,
+    ("wgmma", Arithmetic.SPLIT): 340,
+    ("wgmma", Arithmetic.TF32): 1024,
+    ("wgmma", Arithmetic.HALF): 2048,
+}
+_LOADED_BYTES, _STORED_BYTES = 40, 20
+_STEP_WAIT, _BLOCK_WAIT = 200, 2500
 
 
 class Tiles(NamedTuple):
@@ -72,24 +87,52 @@ def _engine(product: Product, target: CudaTarget) -> str:
 
 
 def ranked_tiles(product: Product, target: CudaTarget) -> list[Tiles]:
-    """Return the configurations that fit the card, the most promising first."""
-    engine, is_split = _engine(product, target), arithmetic(product, target) is Arithmetic.SPLIT
-    sum_bytes = working_dtype(product.left.dtype).itemsize
-    itemsize = sum_bytes if engine == "fma" else product.left.dtype.itemsize
+    """Return the configurations that fit the card, the most promising first.
 
-    def fits(tiles: Tiles) -> bool:
-        lines = tiles.rows + tiles.columns * (2 if is_split and engine == "wgmma" else 1)
-        staged = tiles.stages * (lines + 16) * (tiles.depth * itemsize + 16)
-        sums = tiles.rows * tiles.columns * sum_bytes
-        in_registers = sums * (2 if is_split else 1) <= _MOST_SUMS_BYTES[engine] * tiles.threads
-        return in_registers and max(staged, sums + tiles.rows * 8 * sum_bytes) <= target.shared_bytes
+    A large product's first has a block for each multiprocessor, if any has. Only timing can prefer fewer blocks.
+    """
+    model = _CostModel(product, target)
+    options = [tiles for tiles in TILES if tiles.engine == model.engine]
+    if model.engine != "fma":
+        options = [tiles._replace(depth=tiles.depth * 4 // model.itemsize) for tiles in options]
+    ranked = sorted(filter(model.fits, options), key=model.cycles)
+    filling = [tiles for tiles in ranked if model.blocks(tiles) >= target.multiprocessors]
+    return list(dict.fromkeys(filling[: multiplications(product) >= WORTH_TIMING] + ranked))
 
-    def time(tiles: Tiles) -> float:
-        blocks = ceil_divide(volume(product.rows), tiles.rows) * ceil_divide(product.column.extent, tiles.columns)
-        waves = ceil_divide(blocks * volume(product.batch), target.multiprocessors)
-        return waves * (tiles.rows * tiles.columns + _STAGING_COST * (tiles.rows + tiles.columns))
 
-    options = [tiles for tiles in TILES if tiles.engine == engine]
-    if engine != "fma":
-        options = [tiles._replace(depth=tiles.depth * 4 // itemsize) for tiles in options]
-    return sorted(filter(fits, options), key=time)
+class _CostModel:
+    def __init__(self, product: Product, target: CudaTarget) -> None:
+        self._product, self._target, self._method = product, target, arithmetic(product, target)
+        self.engine, self._sum_bytes = _engine(product, target), working_dtype(product.left.dtype).itemsize
+        self.itemsize = self._sum_bytes if self.engine == "fma" else product.left.dtype.itemsize
+
+    def blocks(self, tiles: Tiles) -> int:
+        down = ceil_divide(volume(self._product.rows), tiles.rows)
+        return down * ceil_divide(self._product.column.extent, tiles.columns) * volume(self._product.batch)
+
+    def _lines(self, tiles: Tiles) -> int:
+        return tiles.rows + tiles.columns * (2 if self._method is Arithmetic.SPLIT and self.engine == "wgmma" else 1)
+
+    def _shared_bytes(self, tiles: Tiles) -> int:
+        padding = tiles.rows if self.engine == "wgmma" else 2 * (tiles.rows + tiles.columns)
+        staged = tiles.stages * (self._lines(tiles) * tiles.depth * self.itemsize + 16 * padding)
+        return max(staged, (tiles.rows + 4) * (tiles.columns + 8) * self._sum_bytes)
+
+    def _sum_registers(self, tiles: Tiles) -> int:
+        return tiles.sums * self._sum_bytes // 4 * (2 if self._method is Arithmetic.SPLIT else 1)
+
+    def fits(self, tiles: Tiles) -> bool:
+        in_registers = self._sum_registers(tiles) <= _MOST_SUM_REGISTERS[self.engine]
+        return in_registers and self._shared_bytes(tiles) <= self._target.shared_bytes
+
+    def cycles(self, tiles: Tiles) -> float:
+        """Estimate the time. Blocks that share a multiprocessor hide each other's waiting, not their work."""
+        steps, each = ceil_divide(volume(self._product.depth), tiles.depth), self.blocks(tiles)
+        each = ceil_divide(each, self._target.multiprocessors)
+        registers = tiles.threads * min(self._sum_registers(tiles) + _OTHER_REGISTERS, 255)
+        together = max(1, min(self._target.shared_bytes // self._shared_bytes(tiles), _REGISTERS // registers, each))
+        multiplying = tiles.rows * tiles.columns * tiles.depth / _RATES[self.engine, self._method]
+        loading = self._lines(tiles) * tiles.depth * self.itemsize / _LOADED_BYTES
+        storing = tiles.rows * tiles.columns * self._sum_bytes / _STORED_BYTES
+        work = steps * (max(multiplying, loading) + min(multiplying, loading) / 4) + storing
+        return max(each * work, ceil_divide(each, together) * (work + steps * _STEP_WAIT + _BLOCK_WAIT))

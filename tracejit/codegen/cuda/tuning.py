@@ -7,15 +7,14 @@ from dataclasses import dataclass
 
 from tracejit.codegen.cuda.gemm import library_candidates
 from tracejit.codegen.cuda.kernel import CudaKernel
-from tracejit.codegen.cuda.tiles import ranked_tiles
+from tracejit.codegen.cuda.tiles import WORTH_TIMING, ranked_tiles
 from tracejit.ir.arithmetic import multiplications
 from tracejit.ir.executable import Code, Compilable, Fetch, compile_now
 from tracejit.ir.plan import Launch
 from tracejit.ir.target import CudaTarget
 
 _CANDIDATES = 3
-_WORTH_TIMING = 1 << 28  # multiply-adds
-_WORTH_A_LIBRARY = 1 << 32  # whose call cuts the program's graph in two
+_WORTH_A_LIBRARY = 1 << 32  # multiply-adds. Its call cuts the program's graph in two
 
 # Runs candidates on the GPU, and returns the time of each that agrees with the first.
 Trials = Callable[[Sequence[Code]], Sequence[float | None]]
@@ -44,7 +43,7 @@ class TunedKernel:
 def tuned(launch: Launch, target: CudaTarget, trials: Trials, may_leave_graph: bool) -> CudaKernel | TunedKernel:
     """Return the code for a launch. The library is tried only if it `may_leave_graph`, which a loop's body may not."""
     product = launch.kernel.product
-    if product is None or multiplications(product) < _WORTH_TIMING:
+    if product is None or multiplications(product) < WORTH_TIMING:
         return CudaKernel(launch, target)
     candidates: list[Compilable] = [CudaKernel(launch, target, t) for t in ranked_tiles(product, target)[:_CANDIDATES]]
     if may_leave_graph and multiplications(product) >= _WORTH_A_LIBRARY:

@@ -33,6 +33,7 @@ from tracejit.ir.target import Parallelism
 PaddedElement = Callable[[Value, Coordinates], Expression]
 
 _SHORTEST_PART = 1024
+_TILE_DEPTH = 32
 _LONGEST_PART = 1 << 19  # three times as many equal terms can be 1e-4 off in float32
 _FEWEST_SMALL_PRODUCTS = 16
 _SMALL_PRODUCT = 2048  # multiplications
@@ -73,16 +74,28 @@ def lower_product(
     if precision == "default" and isinstance(op, ops.Conv) and op.geometry.exact:
         precision = "highest"
     form = replace(form, precision=precision, half_operands=wanted.half_operands)
-    # Parts cost a second kernel, which only a sum over many examples repays.
-    shortest = _SHORTEST_PART if isinstance(op, ops.Conv) else 4 * _SHORTEST_PART
-    parts = min(4 * wanted.product_outputs // buffer.type.size, volume(form.depth) // shortest, wanted.most_parts // 4)
-    parts = parts if buffer.type.size < wanted.product_outputs else 1
-    if isinstance(op, ops.Conv):
-        for_accuracy = min(ceil_divide(volume(form.depth), _LONGEST_PART), wanted.most_parts)
-        parts = max(parts, for_accuracy) if op.mode == "w" else 1
+    parts = _parts_for_teams(form, buffer, wanted) if wanted.teams else _parts_for_threads(op, form, buffer, wanted)
+    if isinstance(op, ops.Conv) and op.mode == "w":
+        parts = max(parts, min(ceil_divide(volume(form.depth), _LONGEST_PART), wanted.most_parts))
     if parts < 2:
         return [_as_product(form, buffer, element)]
-    return _in_parts(form, parts, buffer, element)
+    return _in_parts(form, parts, buffer, element, _TILE_DEPTH if wanted.teams else 1)
+
+
+def _parts_for_threads(op: ops.Bilinear, form: _Einsum, buffer: Buffer, wanted: Parallelism) -> int:
+    """Return into how many parts a CPU cuts the sum. They cost a second kernel, which only many examples repay."""
+    if buffer.type.size >= wanted.product_outputs or (isinstance(op, ops.Conv) and op.mode != "w"):
+        return 1
+    shortest = _SHORTEST_PART if isinstance(op, ops.Conv) else 4 * _SHORTEST_PART
+    return min(4 * wanted.product_outputs // buffer.type.size, volume(form.depth) // shortest, wanted.most_parts // 4)
+
+
+def _parts_for_teams(form: _Einsum, buffer: Buffer, wanted: Parallelism) -> int:
+    """Return into how many parts a GPU cuts the sum. A second launch takes as long as a block's 2,000 terms."""
+    if volume(form.depth) < 2 * _SHORTEST_PART or form.dynamic_bounds:
+        return 1
+    filling = 4 * wanted.product_outputs // buffer.type.size
+    return min(filling, volume(form.depth) // (_SHORTEST_PART // 4), wanted.most_parts // 2)
 
 
 def _are_small_products(form: _Einsum) -> bool:
@@ -233,14 +246,17 @@ def _narrowed(x: Expression, dtype: np.dtype) -> Expression | None:
     return None
 
 
-def _in_parts(form: _Einsum, parts: int, buffer: Buffer, element: PaddedElement) -> list[Kernel]:
-    """Split a long sum with a small result, as a weight gradient is, and add the parts in a fixed order."""
+def _in_parts(form: _Einsum, parts: int, buffer: Buffer, element: PaddedElement, unit: int) -> list[Kernel]:
+    """Split a long sum with a small result, as a weight gradient is, and add the parts in a fixed order.
+
+    A long axis is cut at multiples of `unit`, which keeps the parts aligned.
+    """
     depth, outer = list(form.depth), []
     while len(depth) > 1 and depth[0].extent <= parts:
         parts //= depth[0].extent
         outer.append(depth.pop(0))
     mapping, dynamic_bounds, whole = {}, {}, depth[0]
-    within = Variable(max(2, ceil_divide(whole.extent, parts)))
+    within = Variable(round_up(max(2, ceil_divide(whole.extent, parts)), unit if whole.extent >= 4 * unit else 1))
     if within.extent < whole.extent:
         outer.append(Variable(ceil_divide(whole.extent, within.extent)))
         start, depth[0] = Index.of(outer[-1]) * within.extent, within
