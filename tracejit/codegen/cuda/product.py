@@ -203,9 +203,9 @@ class ProductTemplate:
             tensor_cores.keep_rolled(scope.builder)
             pending = []
             for trip in range(trips):
-                number = first + scope.counters[line] + trip * line.extent
-                counter, is_valid = clamped(outer, scope.counters[outer_tile] * lines + number, lines, 1)
-                inside, place = scope.bind(outer, counter), memory + (number * pitch + along)
+                which = first + scope.counters[line] + trip * line.extent
+                counter, is_valid = clamped(outer, scope.counters[outer_tile] * lines + which, lines, 1)
+                inside, place = scope.bind(outer, counter), memory + (which * pitch + along)
                 pieces = [(place + offset).load(piece, aligned=True) for offset in range(0, lanes, piece)]
                 inside.values[total] = joined([each.shuffle([lane]) for each in pieces for lane in range(piece)])
                 stores = [(statement, inside.evaluate(statement.value)) for statement in kernel.statements]
