@@ -138,7 +138,14 @@ def shift_after_use(x):
     return squares / total, squares.max(-1)
 
 
+def shrinking_in_place(x):
+    for step in range(14):
+        rows = x[: len(x) - step]
+        rows -= 0.5 * rows.max(1, keepdims=True)
+
+
 PROGRAMS = {
+    "rows whose number varies": (shrinking_in_place, [(70, 8)]),
     "a row whose operand changes": (shift_after_use, [(2, 17_001)]),
     "a row too long for shared memory": (softmax, [(2, 60_001)]),
     "odd rows with shared weights": (layer_norm, [(7, 1001), (1001,)]),

@@ -12,7 +12,7 @@ from tracejit.codegen import scalars
 from tracejit.codegen.cuda.instructions import DeviceConversions
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.scope import Scope, Scratch
-from tracejit.codegen.vectors import Vector, joined, libm, select
+from tracejit.codegen.vectors import StackSlot, Vector, constant, joined, libm, select
 from tracejit.ir.dtypes import is_half
 from tracejit.ir.index import ZERO, Index, Variable
 from tracejit.ir.loops import TRUE, Buffer, Read, Statement, is_masked
@@ -46,23 +46,29 @@ def is_wide(read: Read, axis: Variable, lanes: int, aligned: frozenset[Buffer], 
 class CudaAddress:
     """An address on the GPU, which takes one wide access or one for each lane.
 
-    A masked one is redirected to `safe`, so loads need no branch.
+    A masked one is redirected to `safe`, so loads need no branch. None is safe in memory that other blocks may write.
     """
 
     base: Pointer
     pieces: list[tuple[Vector, Vector | None]]  # the offset and the mask of each access
     width: int
     lanes: int
-    safe: int
+    safe: int | None
 
     def address(self, offset: Vector, mask: Vector | None) -> Pointer:
-        return self.base + (offset if mask is None else select(mask, offset, self.safe))
+        return self.base + (offset if mask is None else select(mask, offset, self.safe or 0))
 
     def load(self) -> Vector:
         parts = []
         for offset, mask in self.pieces:
-            part = self.address(offset, mask).load(self.width, aligned=True)
-            parts.append(part if mask is None else select(mask, part, 0))
+            if mask is not None and self.safe is None:
+                slot = StackSlot(constant(mask.builder, 0, self.base.dtype, self.width))
+                with mask.builder.if_then(mask.value):
+                    slot.set((self.base + offset).load(self.width, aligned=True))
+                parts.append(slot.get())
+            else:
+                part = self.address(offset, mask).load(self.width, aligned=True)
+                parts.append(part if mask is None else select(mask, part, 0))
         return parts[0] if len(parts) == 1 else joined(parts + parts[-1:] * (self.lanes - len(parts)))
 
     def store(self, vector: Vector, chosen: Vector | None = None) -> None:
@@ -98,14 +104,17 @@ class CudaScope(Scope):
     aligned: frozenset[Buffer]  # the parameters that start at a multiple of ACCESS_BYTES
     capability: tuple[int, int]
     phase: Index = ZERO  # the first lane's counter plus this is a multiple of `lanes`
+    written: frozenset[Buffer] = frozenset()  # where a read that is not needed could race with another block's store
+    live: Vector | None = None  # whether this thread may touch those at all
 
     @property
     def conversions(self) -> DeviceConversions:
         return DeviceConversions(self.capability)
 
     def place(self, read: Read) -> CudaAddress:
-        axis, pointer, (safe, _) = self.axis, self.pointers[read.buffer], read.buffer.span or (0, 0)
-        mask = None if read.mask is TRUE else self.evaluate(read.mask)
+        axis, pointer = self.axis, self.pointers[read.buffer]
+        safe = None if read.buffer in self.written else (read.buffer.span or (0, 0))[0]
+        mask = both(None if read.mask is TRUE else self.evaluate(read.mask), self.live if safe is None else None)
         if axis is None or axis not in read.variables:
             return CudaAddress(pointer, [(self.first(read.offset), mask)], 1, self.lanes, safe)
         if self.active == self.lanes and is_wide(read, axis, self.lanes, self.aligned, self.phase):

@@ -60,6 +60,9 @@ class TeamTemplate:
         self._kept_at_ends: _Values = {}
         self._reserve_memory(scope)
         scope, self._live = self._enter_point(scope)
+        scope = replace(scope, written=frozenset(access.buffer for access in self._kernel.writes))
+        if any(variable in self._kernel.dynamic_bounds for variable in self._outer):
+            scope = replace(scope, live=self._live)  # the point that it redoes is another block's
         for step in self._kernel.steps:
             self._step(scope, step)
 
