@@ -88,12 +88,14 @@ def load_matrices(operands, number, transposed, space):
     return step
 
 
-@instruction(r"mma\.sync\.aligned\.(m16n8k8|m8n8k4)\.row\.col\.f64\.f64\.f64\.f64")
-def multiply_doubles(operands, shape):
-    """The larger shape has the layouts of TF32, and the smaller their first quarter."""
-    layouts = [TF32_LEFT, TF32_RIGHT, ACCUMULATOR]
-    if shape == "m8n8k4":
-        layouts = [TF32_LEFT[:8, :4] // 4, TF32_RIGHT[:4] // 2, ACCUMULATOR[:8] // 4 * 2 + ACCUMULATOR[:8] % 4]
+@instruction(r"mma\.sync\.aligned\.m(8|16)n8k(4|8|16)\.row\.col\.f64\.f64\.f64\.f64")
+def multiply_doubles(operands, rows, depth):
+    halves, quarters = int(rows) // 8, int(depth) // 4
+    layouts = [
+        layout(halves * quarters, lambda group, place, i: (group + 8 * (i % halves), place + 4 * (i // halves))),
+        layout(quarters, lambda group, place, i: (place + 4 * i, group)),
+        layout(2 * halves, lambda group, place, i: (group + 8 * (i // 2), 2 * place + i % 2)),
+    ]
     destination, *sources = operands.expect(4)
     readers = [[operands.reader(m, "f64") for m in vector(t, each.size // WARP)] for t, each in zip(sources, layouts)]
     write, order = operands.writer(vector(destination, len(readers[2])), "f64"), np.argsort(layouts[2], axis=None)
