@@ -59,10 +59,12 @@ class Item:
         return self.parent.depth + 1 if self.parent else 0
 
     @property
-    def repeats(self) -> str:
-        """How often it runs, for each iteration of the loop that it is in. Empty if that is just once."""
+    def remark(self) -> str:
+        """How often it runs, for each iteration of the loop that it is in, and the route of a GPU's library step."""
         runs = self.runs // (self.parent.runs if self.parent else 1)
         words = [f"{runs:,} times"] * (runs > 1)
+        if isinstance(self.report, StepReport) and self.report.route:
+            words.append(self.report.route)
         if isinstance(loop := self.step, Loop):
             if self.kind == "branch":
                 words.append(f"if {str(loop.runs_if).lower()}")

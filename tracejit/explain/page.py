@@ -176,7 +176,7 @@ class _Sections:
         heading = [
             tag("span.chip", f"{item.number} {item.kind}"),
             tag("b", clipped(" + ".join(item.operations))),
-            tag("span", item.repeats) if item.repeats else None,
+            tag("span", item.remark) if item.remark else None,
             tag("code.faint", listed(item.results, 3)),
         ]
         handovers = sorted(item.incoming.values(), key=lambda each: -each.bytes)

@@ -127,14 +127,14 @@ def _hint(item: Item) -> Markup:
 
 def _frame(loop: Item, anchor: str, body: _Drawing) -> _Drawing:
     title = f"{loop.number} {loop.operations[0]}"
-    width = max(body.width, (len(title) + len(loop.repeats) + 2) * _CHARACTER) + 2 * _MARGIN
+    width = max(body.width, (len(title) + len(loop.remark) + 2) * _CHARACTER) + 2 * _MARGIN
     height = body.height + 26 + _MARGIN
     frame = tag(
         f"a.box.{loop.kind}",
         _hint(loop),
         tag("rect.frame", width=width, height=height, rx=10),
         tag("text.title", title, x=_MARGIN, y=17),
-        tag("text", loop.repeats, x=width - _MARGIN, y=17, text_anchor="end"),
+        tag("text", loop.remark, x=width - _MARGIN, y=17, text_anchor="end"),
         href=f"#{anchor}",
     )
     inside = tag("g", body.content, transform=f"translate({(width - body.width) / 2:.1f} 26)")
@@ -144,7 +144,7 @@ def _frame(loop: Item, anchor: str, body: _Drawing) -> _Drawing:
 def _box(item: Item, anchor: str, is_slowed: bool) -> _Drawing:
     rows, results = _rows(item.operations), item.results
     title = f"{item.number} {item.kind}"
-    note = item.repeats or ("result" if item.writes_a_result else "in place" * bool(item.updates))
+    note = item.remark or ("result" if item.writes_a_result else "in place" * bool(item.updates))
     foot = clipped(results[0], 30) + f" +{len(results) - 1}" * (len(results) > 1) if results else ""
     texts = [len(title) + len(note) + 2, len(foot)]
     width = max(_NARROWEST, max(*map(_row_width, rows), *[n * _CHARACTER for n in texts]) + 2 * _PADDING)

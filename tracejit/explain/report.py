@@ -145,12 +145,14 @@ def _overview(
     name: str, graph: Graph, plan: Plan, kernels: tuple[KernelReport, ...], steps: tuple[StepReport, ...]
 ) -> tuple[str, ...]:
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in Counter(kernel.kind for kernel in kernels).most_common())
+    routes = ", ".join(f"{count:,} {route}" for route, count in Counter(step.route for step in steps).items() if route)
     bodies = list(plan.plans())[1:]
     setup = {launch.kernel for each in (plan, *bodies) for launch in each.setup}
     return (
         f"{name}: {counted(_operations(graph), 'operation')} in {counted(len(kernels), 'kernel')}"
         + f" ({kinds})" * bool(kinds)
         + f" and {counted(len(steps), 'library step')}" * bool(steps)
+        + f" ({routes})" * bool(routes)
         + ", with the body of each loop and branch counted once" * bool(bodies),
         f"Temporaries take {plan.arena_bytes:,} bytes."
         + f" Constants are prepared once, by {counted(len(setup), 'more kernel')}." * bool(setup),

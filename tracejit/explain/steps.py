@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -21,8 +21,11 @@ from tracejit.ir.listing import format_launch
 from tracejit.ir.loops import Apply, Buffer, Kernel, Role, walk
 from tracejit.ir.ops.library import OnPairs, routine_of
 from tracejit.ir.plan import Launch, LibraryCall
+from tracejit.ir.target import CudaTarget
 from tracejit.runtime.loader import Counts, fetch
 from tracejit.runtime.shells import fetch_shell
+
+THROUGH_CUPY, THROUGH_THE_HOST = "through CuPy", "through the host"
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class StepReport:
     operation: str
     description: str
     lines: tuple[Line, ...] = field(repr=False)
+    route: str = ""  # in a program on the GPU, THROUGH_CUPY or THROUGH_THE_HOST
 
 
 def renaming(launch: Launch) -> Callable[[Source], Source]:
@@ -138,10 +142,19 @@ def _describe_launch(launch: Launch, code: Compilable) -> KernelReport:
     return KernelReport(kind, operations, description + places, lines, launch._replace(arguments=layouts), code)
 
 
-def _describe_call(call: LibraryCall) -> StepReport:
-    name = getattr(call.op, "name", call.source.operation)
-    description = f"library {name} -> {', '.join(result_types(call))}  ({call.source})"
-    return StepReport(name, description, lines_of([call.source]))
+def _route(call: LibraryCall) -> str:
+    from tracejit.runtime.cuda.library import cupy_form
+
+    return THROUGH_CUPY if cupy_form(call) else THROUGH_THE_HOST
+
+
+def describe_step(name: str, results: Sequence[str], source: Source, route: str) -> StepReport:
+    words = filter(None, [f"library {name} -> {', '.join(results)}", route])
+    return StepReport(name, f"{', '.join(words)}  ({source})", lines_of([source]), route)
+
+
+def _describe_call(call: LibraryCall, route: str) -> StepReport:
+    return describe_step(getattr(call.op, "name", call.source.operation), result_types(call), call.source, route)
 
 
 def describe_steps(executable: Executable) -> list[KernelReport | StepReport]:
@@ -154,8 +167,9 @@ def describe_steps(executable: Executable) -> list[KernelReport | StepReport]:
     for step, code in executable.steps():
         if isinstance(step, LibraryCall):
             results = [(view.shape, view.buffer.type.dtype) for view in step.results]
-            if (key := (getattr(step.op, "name", None), step.source, *results)) not in shared:
-                shared[key] = _describe_call(step)
+            route = _route(step) if isinstance(executable.target, CudaTarget) else ""
+            if (key := (getattr(step.op, "name", None), step.source, route, *results)) not in shared:
+                shared[key] = _describe_call(step, route)
         elif (key := (step.kernel, id(code), *sources_of(step))) not in shared:
             assert code is not None
             shared[key] = _describe_launch(step, code)

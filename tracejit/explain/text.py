@@ -62,7 +62,7 @@ def _steps(items: Sequence[Item]) -> Iterator[str]:
 
     def step(item: Item) -> Iterator[str]:
         results = f" -> {listed(item.results, 4)}" * bool(item.results)
-        text = " + ".join(item.operations) + results + f"  ({item.repeats})" * bool(item.repeats)
+        text = " + ".join(item.operations) + results + f"  ({item.remark})" * bool(item.remark)
         bars = "      | " + "| " * (min(item.depth, _DEEPEST) - 1) if item.depth else ""
         number = f"{item.number}." if bars else f"{item.number:4}."
         yield from _wrapped(text, head := f"{bars}{number} {item.kind:<7} ", bars.ljust(len(head)))

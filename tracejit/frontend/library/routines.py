@@ -6,7 +6,7 @@ It is generated as one flat function for each step, since a loop may hold thousa
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,12 @@ import numpy as np
 from tracejit.frontend.core.guard_function import GuardFunction
 from tracejit.frontend.library.calls import CallStep, Raised, laid_out
 from tracejit.frontend.library.decompositions import decompose_step
+from tracejit.frontend.library.device_forms import device_form
 from tracejit.frontend.library.filters import filtered
 from tracejit.frontend.library.patterns import Leaf
 from tracejit.frontend.library.vectorizing import vectorize_step
-from tracejit.ir.graph import Value
-from tracejit.ir.ops.library import Routine
+from tracejit.ir.graph import ArrayType, Value
+from tracejit.ir.ops.library import DeviceForm, Routine
 
 # Random generators take an `out` too, but are no quicker for it, since they store one number at a time.
 _TRANSFORMS_WITH_OUT = ("fft", "ifft", "rfft", "irfft")
@@ -33,6 +34,13 @@ class CallRoutine(Routine):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return routine_for, (self.step,)
+
+    @cached_property
+    def _device_form(self) -> DeviceForm | None:
+        return device_form(self.step)
+
+    def on_device(self, first: ArrayType) -> DeviceForm | None:
+        return self._device_form
 
     def vectorized(self, is_batched: tuple[bool, ...], size: int) -> Callable[..., Any] | None:
         return vectorize_step(self.step, is_batched, size)

@@ -10,11 +10,12 @@ import numpy as np
 
 from tracejit import migrations
 from tracejit.errors import Source, TraceError
-from tracejit.ir.dtypes import is_inexact
+from tracejit.ir.dtypes import is_inexact, part_dtype
 from tracejit.ir.graph import ArrayType, Node, Op, Value, current_builder
 from tracejit.ir.ops.complex import as_pairs, from_pairs
 
 Tangents = Sequence[Value | None]
+DeviceForm = Callable[..., list[Any]]
 
 
 class Routine:
@@ -28,6 +29,15 @@ class Routine:
     run: Callable[..., Any]  # a method, or a generated function
     takes_out = False  # `run` can store its first result in a C-contiguous array that is passed as `out=`
     is_gated = False  # the last operand is a boolean that says whether the others are valid, and the work is to be done
+
+    def on_device(self, first: ArrayType) -> DeviceForm | None:
+        """Return a function that does what `run` does on a GPU's arrays, or None if only the host gives its results.
+
+        `form(cupy, *operands)` takes the CuPy module and its arrays, which may all have more leading axes that
+        broadcast. It returns a list of arrays or True, which are converted as they are stored. It raises LinAlgError
+        to leave these operands to `run`. `first` is the type of the step's first result.
+        """
+        return None
 
     def vectorized(self, is_batched: tuple[bool, ...], size: int) -> Callable[..., Any] | None:
         """Return a function that runs `size` examples in one call, or None if the library has no way to.
@@ -45,6 +55,10 @@ class Routine:
 def routine_of(op: Op) -> Routine | None:
     """Return the routine of an op that runs one, as every `Library` does."""
     return getattr(op, "routine", None)
+
+
+def form_on_device(op: Op) -> DeviceForm | None:
+    return op.routine.on_device(op.types[0]) if isinstance(op, Library) and op.types else None
 
 
 @dataclass(frozen=True)
@@ -103,6 +117,18 @@ class OnPairs(Routine):
         results = self.op.evaluate(*[from_pairs(x) if paired else x for x, paired in zip(operands, self.paired)])
         arrays = map(np.asarray, results if isinstance(results, list) else [results])
         return [as_pairs(array) if paired else array for array, paired in zip(arrays, self.paired[len(operands) :])]
+
+    def on_device(self, first: ArrayType) -> DeviceForm | None:
+        if (form := form_on_device(self.op)) is None:
+            return None
+
+        def on_pairs(cupy: Any, *operands: Any) -> list[Any]:
+            dense = cupy.ascontiguousarray
+            results = form(cupy, *[from_pairs(dense(x)) if paired else x for x, paired in zip(operands, self.paired)])
+            flags = self.paired[len(operands) :]
+            return [dense(z[..., None]).view(part_dtype(z.dtype)) if paired else z for z, paired in zip(results, flags)]
+
+        return on_pairs
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from tracejit.ir.checkpoints import AddedNodes, checkpoint
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import ArrayType, Builder, Graph, Node, Op, Value, building, current_builder
 from tracejit.ir.ops.compound import Batched
-from tracejit.ir.ops.library import Library, Routine, Tangents, routine_of
+from tracejit.ir.ops.library import DeviceForm, Library, Routine, Tangents, form_on_device, routine_of
 
 
 def batched_type(type: ArrayType, size: int) -> ArrayType:
@@ -132,6 +132,10 @@ class _EachExample(Routine):
     def example(self, node: Node) -> Node:
         """What `node` does for one example, on operands that belong to no graph."""
         return Node(self.op, tuple(map(Value, self.operands)), node.source)
+
+    def on_device(self, first: ArrayType) -> DeviceForm | None:
+        form, flags = form_on_device(self.op), self.is_batched
+        return form and (lambda cupy, *xs: form(cupy, *[x if flag else x[None] for x, flag in zip(xs, flags)]))
 
 
 def _as_one_step(node: Node, operands: Sequence[Value], flags: Sequence[bool], size: int) -> Sequence[Value]:

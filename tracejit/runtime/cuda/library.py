@@ -1,12 +1,24 @@
-"""Library steps of a program on the GPU."""
+"""Library steps of a program on the GPU: through CuPy where that gives NumPy's results, and otherwise on the host."""
 
 from __future__ import annotations
+
+import functools
+import importlib
+import math
+import warnings
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
 from tracejit.ir.executable import ABSOLUTE, Addresses
+from tracejit.ir.ops.library import DeviceForm, form_on_device
 from tracejit.ir.plan import LibraryCall, View
-from tracejit.runtime.cuda.arrays import DeviceArray, copy_span, download, span_of
+from tracejit.runtime.cuda.arrays import DeviceArray, copy_span, download, host_like, span_of
+from tracejit.runtime.cuda.driver import ALIGNMENT, HOME_STREAM, gpu
+
+# On fewer elements than this, CuPy's many launches take longer than the trip to the host.
+_FEWEST_ELEMENTS = 1 << 14
 
 
 def located(view: View, addresses: Addresses, bases: list[int]) -> DeviceArray:
@@ -16,16 +28,69 @@ def located(view: View, addresses: Addresses, bases: list[int]) -> DeviceArray:
     return DeviceArray(bases[slot] + start, view.shape, dtype, strides, None)
 
 
+@functools.cache
+def _cupy() -> Any:
+    try:
+        return importlib.import_module("cupy")
+    except Exception:  # it is absent, or built for another version of CUDA
+        return None
+
+
+def cupy_form(call: LibraryCall) -> DeviceForm | None:
+    """Return the function that runs a step through CuPy, or None if the step always goes through the host."""
+    sizes = [math.prod(view.shape) for view in call.operands]
+    form = form_on_device(call.op) if all(sizes) and sum(sizes) >= _FEWEST_ELEMENTS else None
+    return form if form and _cupy() else None
+
+
 def library_step(call: LibraryCall, addresses: Addresses, bases: list[int], stream: int) -> None:
-    operands = [download(located(view, addresses, bases), stream) for view in call.operands]
-    for operand in operands:
-        operand.flags.writeable = False
+    operands, results = ([located(view, addresses, bases) for view in views] for views in (call.operands, call.results))
+    if (form := cupy_form(call)) is not None:
+        try:
+            return _through_cupy(form, operands, results, stream)
+        except np.linalg.LinAlgError:
+            pass
+        except Exception as error:  # CuPy may lack one of NVIDIA's libraries, or the memory for its work
+            message = (
+                f"{call.source}: CuPy failed, so this step goes through the host ({type(error).__name__}: {error})"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+    _through_host(call, operands, results, stream)
+
+
+def _in_cupy(array: DeviceArray, is_read_only: bool) -> Any:
+    """Return CuPy's view of an array. It names no stream, so CuPy waits for none."""
+    described = {"shape": array.shape, "strides": array.strides or None, "typestr": array.dtype.str, "version": 2}
+    described["data"] = array.address, is_read_only
+    return _cupy().asarray(SimpleNamespace(__cuda_array_interface__=described))
+
+
+def _through_cupy(form: DeviceForm, operands: list[DeviceArray], results: list[DeviceArray], stream: int) -> None:
+    """Run a step on the home stream. Raises LinAlgError, with nothing stored, if NumPy might give another answer."""
+    cupy, cupyx = _cupy(), importlib.import_module("cupyx")
+    gpu().order(stream, HOME_STREAM)
+    try:
+        with cupy.cuda.Stream.null, cupyx.errstate(linalg="raise"):
+            # cuFFT, and any view of pairs as complex numbers, need more than the alignment of an element.
+            arrays = [_in_cupy(x, True).copy() if x.address % ALIGNMENT else _in_cupy(x, True) for x in operands]
+            values = form(cupy, *arrays)
+            if not all(value is True or cupy.isfinite(value).all() for value in values):
+                raise np.linalg.LinAlgError("how infinities and NaN spread depends on the algorithm")
+            for result, value in zip(results, values, strict=True):
+                _in_cupy(result, False)[...] = value
+    finally:
+        gpu().order(HOME_STREAM, stream)
+
+
+def _through_host(call: LibraryCall, operands: list[DeviceArray], results: list[DeviceArray], stream: int) -> None:
+    arrays = [download(operand, stream) for operand in operands]
+    for array in arrays:
+        array.flags.writeable = False
     with np.errstate(all="ignore"):
-        values = call.op.evaluate(*operands)
-    for view, value in zip(call.results, values if type(values) is list else [values]):
-        if (target := located(view, addresses, bases)).size:
-            offset, size = span_of(target)
-            dense = np.ndarray(target.shape, target.dtype, np.empty(size, np.uint8), -offset, target.strides)
-            staged = dense if size == target.nbytes else download(target, stream)  # gaps keep what they hold
+        values = call.op.evaluate(*arrays)
+    for target, value in zip(results, values if type(values) is list else [values]):
+        if target.size:
+            has_gaps = span_of(target)[1] != target.nbytes
+            staged = download(target, stream) if has_gaps else host_like(target)  # gaps keep what they hold
             staged[...] = value
             copy_span(target, staged, stream)
