@@ -34,12 +34,14 @@ MOST_PROCESSES = 16
 PACKAGES = "numpy numba numba-cuda cuda-bindings torch triton cupy-cuda13x jax pytest pytest-xdist".split()
 PYTEST_OPTIONS = ["-q", "--tb=short", "-p", "no:cacheprovider"]
 CUDA_TESTS = [*PYTEST_OPTIONS, "-m", "gpu", "tests", "--ignore", "tests/emulator"]
-# These use shuffles, shared memory, scatter and both kinds of product. Each gets a process under each tool.
+# Tests of each kind of kernel, by their file in tests/codegen/cuda. Each file gets a process under each tool.
 SANITIZED = {
-    "reductions": "test_programs and float32",
-    "scatter": "test_colliding_stores_keep_their_order",
-    "products": "test_precision_decides_where_tf32_is_used and fast",
-    "gradients": "test_a_weight_gradient_is_summed_in_parts",
+    "test_kernels.py": "test_programs and float32",
+    "test_products.py": "(test_operands_lie_either_way_round and CC) or test_a_prologue_is_applied",
+    "test_scatters.py": "test_masks_views_and_several_indices or test_the_gradient_of_an_embedding_repeats",
+    "test_scans.py": "test_a_sum_is_one_coalesced_pass",
+    "test_sorts.py": "test_selection_keeps_the_order_of_ties or test_sorts_in_place_in_loops",
+    "test_chains.py": "test_attention_is_one_kernel or test_the_gradient_of_causal_attention",
 }
 PROBE = """
 import sys, numpy, tracejit
@@ -168,7 +170,7 @@ def check_sanitizer(logs: Path, seconds: float) -> Outcome:
             # The runtime checks every call itself, and the bindings ask for entry points that a driver may lack.
             prefix += ["--report-api-errors", "no"]
         for name, chosen in SANITIZED.items():
-            tests = [*PYTEST_OPTIONS, "tests/codegen/cuda/test_kernels.py", "-k", chosen]
+            tests = [*PYTEST_OPTIONS, f"tests/codegen/cuda/{name}", "-k", chosen]
             commands[f"{tool}-{name}"] = [*prefix, sys.executable, "-m", "pytest", *tests]
     results = run(commands, logs / "sanitizer.log", seconds)
     if all("Device not supported" in text for _, text in results):

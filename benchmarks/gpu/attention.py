@@ -37,6 +37,8 @@ class Attention(GpuProgram):
     width: int
     causal: bool = False
     gradient: bool = False
+    # Whether to call `nn.attention`. It rounds the gradient of the scores to bfloat16, as PyTorch does. NumPy does not.
+    is_operator: bool = False
 
     tolerance = 3e-5
     has_images = False
@@ -55,7 +57,7 @@ class Attention(GpuProgram):
     def in_tracejit(self) -> Callable[..., Any]:
         import tracejit
 
-        forward = partial(attend, causal=self.causal)
+        forward: Any = partial(tracejit.nn.attention if self.is_operator else attend, causal=self.causal)
 
         def both_ways(_: Any, q: Any, k: Any, v: Any, cotangent: Any) -> Any:
             output, pull_back = tracejit.vjp(forward, q, k, v)

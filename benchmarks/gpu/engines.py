@@ -176,7 +176,7 @@ def jax_device() -> str:
 def release_tracejit() -> None:
     import tracejit
 
-    getattr(tracejit, "empty_cache", lambda: None)()
+    tracejit.empty_cache()
 
 
 def release_torch() -> None:

@@ -89,4 +89,4 @@ def whole(results: Results) -> str:
 
 def _line(label: str, times: dict[str, str], figures: list[str], rate: str, targets: str) -> str:
     cells = [cell.rjust(max(10, len(engine) + 1)) for engine, cell in times.items()]
-    return f"{label:40}{''.join(cells)}{''.join(cell.rjust(8) for cell in figures)}{rate:>15}  {targets}"
+    return f"{label:42}{''.join(cells)}{''.join(cell.rjust(8) for cell in figures)}{rate:>15}  {targets}"

@@ -38,9 +38,9 @@ def _conv(name: str, kind: type[ConvBlock], size: int, *shape: int, batch: int =
     return title, "conv", kind(size, channels_in, channels_out, side, batch, stride), tiny
 
 
-def _attention(name: str, kind: type[Attention], causal: bool = False, gradient: bool = False) -> Entry:
-    words = ["attention", name, *(word for word, chosen in (("causal", causal), ("grad", gradient)) if chosen)]
-    program, tiny = (kind(*shape, causal, gradient) for shape in ((4, 12, 2048, 64), (2, 2, 9, 8)))
+def _attention(name: str, kind: type[Attention], causal: bool = False, grad: bool = False, nn: bool = False) -> Entry:
+    words = ["attention", name, *(word for word, is_on in (("nn", nn), ("causal", causal), ("grad", grad)) if is_on)]
+    program, tiny = (kind(*shape, causal, grad, nn) for shape in ((4, 12, 2048, 64), (2, 2, 9, 8)))
     return f"{'-'.join(words)}-4x12x2048x64", "attention", program, tiny
 
 
@@ -58,8 +58,8 @@ _TABLE: list[Entry] = [
     ("argsort-16777216", "indexing", Argsort(1 << 24), Argsort(50)),
     ("scan-rnn-1000x32x256", "loops", Recurrence(1000, 32, 256), Recurrence(20, 2, 8)),
     ("stencil-loop-100x1024x1024", "loops", HeatLoop(100, 1024), HeatLoop(10, 9)),
-    _attention("bf16", AttentionBfloat16, causal=True, gradient=True),
-    _attention("f32", Attention, gradient=True),
+    _attention("bf16", AttentionBfloat16, causal=True, grad=True, nn=True),
+    _attention("f32", Attention, grad=True),
     ("cross-entropy-grad-2048x50257", "memory", CrossEntropyGradient(2048, 50257), CrossEntropyGradient(9, 21)),
     ("cumsum-67108864", "memory", Cumsum(1 << 26), Cumsum(50)),
     ("top50-256x50257", "indexing", TopK(50, 256, 50257), TopK(3, 4, 21)),

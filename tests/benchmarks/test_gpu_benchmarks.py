@@ -1,6 +1,7 @@
 """The GPU benchmark and `make gpu-check`, at tiny sizes and without the peers. No time is looked at."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -126,6 +127,12 @@ def test_a_run_that_its_budget_cuts_short_says_so(tmp_path):
     assert gpu_check.STATUSES[process.returncode] == "CUT SHORT", process.stderr
     assert "CUT SHORT. Run the rest with --only adam" in process.stdout
     assert row["engines"]["torch"]["failure"] == gpu.UNFINISHED
+
+
+@pytest.mark.parametrize("file", gpu_check.SANITIZED)
+def test_the_tests_that_are_sanitized_exist(file):
+    source = (ROOT / "tests/codegen/cuda" / file).read_text()
+    assert not [name for name in re.findall(r"test_\w+", gpu_check.SANITIZED[file]) if f"def {name}" not in source]
 
 
 def test_the_check_stops_at_once_without_a_gpu(tmp_path):
