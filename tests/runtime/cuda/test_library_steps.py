@@ -105,6 +105,19 @@ def test_linear_algebra_stays_on_the_device(trips, dtype):
     assert not trips
 
 
+def test_batched_steps_and_derivatives_stay_on_the_device(trips):
+    def function(a, b):
+        def loss(a, b):
+            return np.fft.irfft(np.fft.rfft(np.linalg.solve(a, b)) ** 2)[0]
+
+        shared, stacked = tracejit.vmap(lambda b: np.linalg.solve(a, b)), tracejit.vmap(np.linalg.solve)
+        return tracejit.vmap(lambda b: tracejit.grad(loss)(a[0], b))(b), shared(b), stacked(a, b)
+
+    a, b = regular(3, 4), normal(3, 4)
+    assert_same(strict(function, "cuda")(a, b), strict(function, "cpu")(a, b), looseness=16)
+    assert not trips
+
+
 def test_an_answer_that_depends_on_the_algorithm_comes_from_the_host(trips):
     def function(a, z):
         return (

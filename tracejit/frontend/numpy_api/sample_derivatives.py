@@ -15,10 +15,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.library.device_forms import transform_form
 from tracejit.frontend.operands import as_array, as_value, traced_within
 from tracejit.ir import ops
-from tracejit.ir.graph import BOOL, INT64, Node, Shape, Value
-from tracejit.ir.ops.library import Library, Routine, Tangents
+from tracejit.ir.graph import BOOL, INT64, ArrayType, Node, Shape, Value
+from tracejit.ir.ops.library import DeviceForm, Library, Routine, Tangents
 
 derivative_of = Registry()
 
@@ -139,6 +140,10 @@ class Fourier(Routine):
 
     def run(self, z: np.ndarray) -> np.ndarray:
         return np.fft.ifftn(z, axes=self.axes, norm="forward") if self.inverse else np.fft.fftn(z, axes=self.axes)
+
+    def on_device(self, first: ArrayType) -> DeviceForm | None:
+        name, norm = ("ifftn", "forward") if self.inverse else ("fftn", None)
+        return transform_form(name, first, first, norm, axes=self.axes)
 
     def vectorized(self, is_batched: tuple[bool, ...], size: int) -> Callable[..., Any]:
         return Fourier(tuple(axis + 1 for axis in self.axes), self.inverse).run

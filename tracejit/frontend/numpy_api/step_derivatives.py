@@ -19,6 +19,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from tracejit import migrations
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.library.device_forms import solutions
 from tracejit.frontend.library.linalg import eigenpairs, singular_triples, solution
 from tracejit.frontend.library.patterns import Fixed, Instance, Leaf, ValuePattern, pattern_of
 from tracejit.frontend.library.steps import call_step
@@ -27,7 +28,7 @@ from tracejit.frontend.operands import as_array, as_value, traced_within
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import INT64, ArrayType, Node, Shape, Value
-from tracejit.ir.ops.library import Library, Routine, Tangents
+from tracejit.ir.ops.library import DeviceForm, Library, Routine, Tangents
 
 derivative_of = Registry()
 
@@ -60,6 +61,9 @@ class _Solve(Routine):
 
     def run(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return solution(a, b)
+
+    def on_device(self, first: ArrayType) -> DeviceForm:
+        return solutions
 
     def vectorized(self, is_batched: tuple[bool, ...], size: int) -> Callable[..., Any]:
         return partial(solve_examples, solution, is_batched)
