@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -19,11 +19,11 @@ from tracejit.explain.memory import measure_memory
 from tracejit.explain.page import Fragment, fragment, page
 from tracejit.explain.promotions import find_promotions
 from tracejit.explain.reasons import Reasons
-from tracejit.explain.steps import KernelReport, StepReport, describe_steps
+from tracejit.explain.steps import THROUGH_THE_HOST, KernelReport, StepReport, describe_step, describe_steps
 from tracejit.explain.text import as_text
 from tracejit.explain.words import Names, counted, size
 from tracejit.frontend.recording.finishing import Recording
-from tracejit.ir.graph import Graph, Value
+from tracejit.ir.graph import ArrayType, Graph, Value
 from tracejit.ir.ops import Movement, Store
 from tracejit.ir.plan import Plan
 from tracejit.ir.printer import format_graph
@@ -108,7 +108,13 @@ def explain(
     plan, reports = executable.plan, describe_steps(executable)
     kernels = tuple(report for report in reports if isinstance(report, KernelReport))
     steps = tuple(report for report in reports if isinstance(report, StepReport))
-    overview = _overview(name, boundary.graph, plan, kernels, steps)
+    # These come before the program and need no step of its own. But a GPU has to be sent their numbers.
+    draws = tuple(
+        describe_step(source.operation, [str(type)], source, THROUGH_THE_HOST)
+        for source, type in (recording.early_draws if placement.device == "cuda" else ())
+    )
+    steps = draws + steps
+    overview = _overview(name, boundary.graph, plan, kernels, steps) + _uploads(recording.early_draws if draws else ())
     traced, inputs = recording.boundary.graph, _input_names(recording, names)
     gate = _gate(traced) if recording.tests and boundary.written else None
     frozen: list[np.ndarray] = [array for reference in recording.frozen if (array := reference()) is not None]
@@ -156,6 +162,13 @@ def _overview(
         + ", with the body of each loop and branch counted once" * bool(bodies),
         f"Temporaries take {plan.arena_bytes:,} bytes."
         + f" Constants are prepared once, by {counted(len(setup), 'more kernel')}." * bool(setup),
+    )
+
+
+def _uploads(draws: Sequence[tuple[Source, ArrayType]]) -> tuple[str, ...]:
+    return tuple(
+        f"`{source.operation}` at {source} draws {size(type.size * type.dtype.itemsize)} on the host for every call."
+        for source, type in draws
     )
 
 

@@ -170,6 +170,24 @@ def test_a_call_on_another_stream_is_ordered_with_cupy(trips):
     assert not trips
 
 
+def noisy(x, rng):
+    return np.fft.irfft2(x) + rng.standard_normal(254), np.linalg.qr(x)[1], np.fft.irfft(x[0])
+
+
+@pytest.mark.parametrize("has_cupy", [True, False])
+def test_explain_says_which_way_each_step_goes(monkeypatch, has_cupy):
+    monkeypatch.setattr(library, "_cupy", lambda: has_cupy or None)
+    arguments = normal(128, 128), np.random.default_rng(0)
+    report = strict(noisy, "cuda").explain(*arguments)
+    routes = dict.fromkeys(["standard_normal", "irfft2", "qr", "irfft"], "through the host")
+    routes |= {"irfft2": "through CuPy"} if has_cupy else {}
+    assert {step.operation: step.route for step in report.library_steps} == routes
+    assert f"4 library steps ({4 - has_cupy} through the host" in report.summary()
+    assert "draws 2.0 kB on the host for every call" in report.summary()
+    assert all(f"({route})" in str(report) and route in report.html() for route in routes.values())
+    assert "through" not in str(strict(noisy, "cpu").explain(*arguments))
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not (has_real_gpu() and importlib.util.find_spec("jax")), reason="it needs JAX on a real GPU")
 def test_jax_arrays_on_the_gpu_are_read_and_never_written():

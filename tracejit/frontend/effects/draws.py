@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.errors import Source
 from tracejit.frontend.core.effect import Effect
 from tracejit.frontend.core.facade import Facade
 from tracejit.frontend.core.numbers import Number
@@ -76,7 +77,8 @@ class _TracedStreams(Streams):
         self.spares: dict[int, Any] = {}  # likewise, for the guard function's own copies
         self.numbers: dict[str, int] = {}  # by name: two that are one generator now may be two on the next call
         self.folded_draws = self.folded_bytes = self._latest = 0
-        self.early_draws = self.early_bytes = 0  # made by the guard function, before the program
+        self.early_draws: list[tuple[Source, ArrayType]] = []  # made by the guard function, before the program
+        self.early_bytes = 0
         self._states: dict[int, Any] = {}
 
     def generator_for(self, number: int, token: int) -> Any:
@@ -259,7 +261,7 @@ def _draw_in_guard_function(generator: CapturedGenerator, method: Callable[..., 
     strides = strides_of(array)
     expression = expression if type(result) is np.ndarray else f"{constant(np.array)}({expression})"
     value = trace.late_input(expression, ArrayType(array.shape, array.dtype), strides, array)
-    streams.early_draws += 1
+    streams.early_draws.append((trace.builder.source, value.type))
     streams.early_bytes += array.nbytes
     return Tracer.holding(value, strides, type(result))
 
@@ -320,7 +322,7 @@ def draw(name: str, method: Callable[..., Any], generator: CapturedGenerator, /,
         return result
     harmless = _harmless_arguments(name, generator._kind, args, kwargs)
     # Early draws are all in memory at once, which a long loop's numbers had better not be.
-    has_room = streams.early_draws < _MOST_EARLY_DRAWS and streams.early_bytes < _MOST_EARLY_BYTES
+    has_room = len(streams.early_draws) < _MOST_EARLY_DRAWS and streams.early_bytes < _MOST_EARLY_BYTES
     is_early = generator._name and _draws().token is None and has_room
     if is_early and harmless and name not in _ON_STATE and _are_plain([*args, *kwargs.values()]):
         return _draw_in_guard_function(generator, method, args, kwargs)

@@ -21,7 +21,7 @@ from tracejit.frontend.recording.arrays import array_results
 from tracejit.frontend.recording.packing import pack_scalars
 from tracejit.frontend.recording.results import Results
 from tracejit.frontend.recording.writes import require_separation, written_arrays
-from tracejit.ir.graph import Value
+from tracejit.ir.graph import ArrayType, Value
 from tracejit.ir.index import dense_strides
 from tracejit.ir.plan import Boundary
 
@@ -45,6 +45,7 @@ class Recording:
     tests: tuple[Guard | None, ...] = ()
     results: tuple[str, ...] = ()  # the guard function's name for each of the program's
     generators: tuple[Any, ...] = ()  # those that this call draws from
+    early_draws: tuple[tuple[Source, ArrayType], ...] = ()  # the numbers that the guard function draws as inputs
 
     def bind(self, program: Callable[..., list[np.ndarray]] | None) -> Callable[..., Any]:
         """Return the compiled guard function, `call(function, args, kwargs)`, which returns MISS when a guard fails."""
@@ -92,6 +93,7 @@ def finish(environment: Environment, result: Any) -> Recording:
         tests=tuple(trace.tests.sites),
         results=tuple(outputs),
         generators=tuple(map(guard_function.evaluate, trace.effect(Draws).generators)),
+        early_draws=tuple(trace.effect(Draws).streams.early_draws),
     )
 
 
