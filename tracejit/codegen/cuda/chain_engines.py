@@ -131,18 +131,25 @@ class WarpArithmetic:
     def _steps(self, panel: Panel) -> range:
         return range(0, panel.width, 16 if is_half(panel.dtype) else 8)
 
-    def _matrices(self, panel: Panel, start: Pointer, corner: Vector, further: int, depth: int) -> list[Vector]:
-        """Return this thread's part of 16 lines, one step deep: of 8 lines, of the next 8, and of both again deeper."""
-        thread = self._scope.thread
+    def _matrices(
+        self, panel: Panel, start: Pointer, corner: Vector, further: int, depth: int, is_left: bool
+    ) -> list[Vector]:
+        """Return this thread's part of 16 lines, one step deep: one left fragment, or two right ones.
+
+        They are four matrices of 8 lines by half a step, in the order that leaves each fragment in adjacent registers.
+        """
         if panel.dtype.itemsize == 8:
-            places = [(self.member + (depth + deeper), further + line) for deeper in (0, 4) for line in (0, 8)]
-            return [panel.at(start, corner + self.group, *place).load() for place in places]
-        along = (thread >> 4 & 1) * widest_lanes(panel.dtype) + depth
-        return tensor_cores.load_matrices(panel.at(start, corner + (thread & 15), along, further))
+            order = [(n % 2, n // 2) if is_left else (n // 2, n % 2) for n in range(4)]
+            line = corner + self.group
+            return [panel.at(start, line, self.member, further + 8 * a, depth + 4 * b).load() for a, b in order]
+        thread = self._scope.thread
+        lower, deeper = (thread >> bit & 1 for bit in ((3, 4) if is_left else (4, 3)))
+        line, along = corner + lower * 8 + (thread & 7), deeper * widest_lanes(panel.dtype)
+        return tensor_cores.load_matrices(panel.at(start, line, along, further, depth))
 
     def _row_fragments(self, product: FirstProduct, depth: int) -> list[list[Vector]]:
         start = self._resident[product.rows]
-        return [self._matrices(product.rows, start, self._corner, further, depth) for further in self._starts]
+        return [self._matrices(product.rows, start, self._corner, row, depth, is_left=True) for row in self._starts]
 
     def first_products(self, staged: Staged) -> Iterator[Sequence[Slab]]:
         """Yield each slab of every first product."""
@@ -158,7 +165,7 @@ class WarpArithmetic:
             return [self._parts(product.method, fragment) for fragment in slabs]
 
         def right(step: int, first: int) -> list[Vector]:
-            return self._matrices(product.columns, start, origin, first, steps[step])
+            return self._matrices(product.columns, start, origin, first, steps[step], is_left=False)
 
         sums = [self._zeros(product.rows, self._tiles.columns) for _ in self._starts]
         return self._multiplied(product, left, right, len(steps), sums)
@@ -188,10 +195,10 @@ class WarpArithmetic:
 
         def right(step: int, first: int) -> list[Vector]:
             if product.method is Arithmetic.HALF:
-                row = panel.at(start, (thread >> 1 & 8) + (thread & 7), (thread & 8) + first, 16 * step)
+                row = panel.at(start, thread & 15, thread >> 1 & 8, 16 * step, first)
                 return tensor_cores.load_matrices(row, transposed=True)
-            places = [(self.member * 2 + line, self.group + (first + column)) for line in (0, 1) for column in (0, 8)]
-            return [panel.at(start, *place, 8 * step).load() for place in places]
+            places = [(self.member * 2 + line, first + column) for column in (0, 8) for line in (0, 1)]
+            return [panel.at(start, line, self.group, 8 * step, column).load() for line, column in places]
 
         return self._multiplied(
             product, lambda step: [slab[step] for slab in fragments], right, len(fragments[0]), sums
@@ -240,7 +247,7 @@ class WarpArithmetic:
                     quad = right(step, first)
                     for half in (0, 1):
                         b, block = (
-                            self._parts(method, quad[half::2]),
+                            self._parts(method, quad[2 * half : 2 * half + 2]),
                             slice(first // 2 + 4 * half, first // 2 + 4 * half + 4),
                         )
                         for a, own, crossed in zip(slabs, main, cross):
@@ -279,7 +286,7 @@ class WarpArithmetic:
             tensor_cores.keep_rolled(self._scope.builder)
             owner = self.member ^ turn ^ turn >> 1  # a Gray code, so that each turn is one exchange
             for block, neighbour, first in np.ndindex(panel.lines // 8, 2, panel.width // 8):
-                pair = panel.at(start, owner * 2 + neighbour, self.member * 2 + 8 * first, 8 * block).load(
+                pair = panel.at(start, owner * 2 + neighbour, self.member * 2, 8 * block, 8 * first).load(
                     2, aligned=True
                 )
                 for slab, half, lane in np.ndindex(len(sums), 2, 2):

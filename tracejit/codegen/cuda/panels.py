@@ -3,17 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import math
+from dataclasses import replace
 
+from llvmlite import ir
+
+from tracejit.codegen.cuda.instructions import computed
 from tracejit.codegen.cuda.scope import CudaScope, is_wide, lane_choices, widest_lanes
 from tracejit.codegen.cuda.tensor_cores import copy_async
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Vector
 from tracejit.ir.arithmetic import WARPGROUP_LINE
+from tracejit.ir.graph import INT64
 from tracejit.ir.index import Index, Variable, power_of_two, round_up
 from tracejit.ir.loops import Buffer, Expression, Read, Rewriter, accesses, every, literal, select, within
 
 _LEAST_COPY_BYTES = 4
 _WIDTH_STEP = 16
+
+
+def _as_base(pointer: Pointer) -> Pointer:
+    """Return an address in shared memory that NVVM cannot take apart, so that constant offsets from it stay so."""
+    builder, shared = pointer.builder, ir.IntType(8).as_pointer(3)
+    address = Vector(builder, builder.ptrtoint(builder.addrspacecast(pointer.value, shared), ir.IntType(64)), INT64)
+    opaque = builder.inttoptr(computed("mov.b64 $0, $1;", INT64, address).value, shared)
+    return replace(pointer, value=builder.addrspacecast(opaque, pointer.value.type))
 
 
 class Panel:
@@ -31,7 +45,7 @@ class Panel:
         self.elements = lines * round_up(self.width, self.pitch)
         for lanes in (*lane_choices(self.dtype), 1):
             self._line, self._lane = Variable(lines), Variable(lanes)
-            self._chunk = Variable(power_of_two(self.width) // lanes)
+            self._chunk = Variable(min(power_of_two(self.width), self.elements // lines) // lanes)
             position = Index.of(tile) * lines + Index.of(self._line)
             along = Index.of(self._chunk) * lanes + Index.of(self._lane)
             present = [within(position, axis.extent), within(Index.of(self._chunk), width.extent // lanes)]
@@ -45,17 +59,20 @@ class Panel:
         """Return a read that touches no memory past the end of the tile."""
         return Read(read.buffer, read.index, every([read.mask, self._present]))
 
-    def at(self, start: Pointer, line: Vector, along: Vector | int, further: int = 0) -> Pointer:
-        """Return the address of an element, `further` lines on, which is a multiple of 8."""
-        along = along if isinstance(along, Vector) else line.constant(along)
-        swizzled = along & self.pitch - 1 ^ (line & 7) * widest_lanes(self.dtype)
-        piece = along >> self.pitch.bit_length() - 1
-        return start + (line * self.pitch + swizzled) + (piece * (self.lines * self.pitch) + further * self.pitch)
+    def at(self, start: Pointer, line: Vector, along: Vector, further: int = 0, onward: int = 0) -> Pointer:
+        """Return the address of the element `further` lines on from a place, and `onward` along its line.
+
+        `further` is a multiple of 8, and `onward` shares no bit with `along`. Both then cost few registers.
+        """
+        piece, rest = divmod(onward, self.pitch)
+        swizzled = along & self.pitch - 1 ^ (line & 7) * widest_lanes(self.dtype) ^ rest
+        varying = ((along >> self.pitch.bit_length() - 1) * self.lines + line) * self.pitch + swizzled
+        return _as_base(start + varying) + (piece * self.lines + further) * self.pitch
 
     def stage(self, scope: CudaScope, start: Pointer, threads: int) -> None:
         """Copy the tile that `scope` is at. A plain read goes straight to shared memory, where the card allows."""
         chunk, lane = self._chunk, self._lane
-        across = min(chunk.extent, threads // 8)
+        across = math.gcd(chunk.extent, threads // 8)
         down = min(threads // across, self.lines)
         first_line, first_chunk = Variable(down), Variable(across)
         scope = scope.enter([first_line, first_chunk], scope.thread).spread(lane, 0, lane.extent, lane.extent)
@@ -72,9 +89,8 @@ class Panel:
                 loaded = inside.evaluate(select(self._present, self._value, literal(0, self.dtype)))
                 target.store(loaded.splat(lane.extent), aligned=True)
 
-        stored = min(chunk.extent, self.elements // self.lines // lane.extent)
         is_needed = scope.thread < down * across
         with scope.builder.if_then(is_needed.value) if down * across < threads else contextlib.nullcontext():
             for skipped in range(0, self.lines, down):
-                for passed in range(0, stored, across):
+                for passed in range(0, chunk.extent, across):
                     copy(skipped, passed)
