@@ -13,6 +13,7 @@ from tracejit.passes.graph.decompose import decompose
 from tracejit.passes.graph.simplify import simplify
 from tracejit.passes.graph.simplify_regions import simplify_control
 from tracejit.passes.kernels.chains import chain_products, has_long_chains
+from tracejit.passes.kernels.column_sums import join_column_sums
 from tracejit.passes.kernels.flatten import flatten
 from tracejit.passes.kernels.fuse import fuse
 from tracejit.passes.kernels.layout import assign_layouts, pack_operands
@@ -63,6 +64,7 @@ def _plan_segment(target: Target, precision: str, boundary: Boundary, symbolic_s
     constants = checkpoint("pack_operands", pack_operands(constants, target))
     setup = tuple(map(bind, checkpoint("flatten", flatten(constants + packing))))
     kernels = checkpoint("flatten", flatten([*map(symbolic_sizes.bounded, kernels)]))
+    kernels = checkpoint("join_column_sums", join_column_sums(kernels, target.parallelism))
     kernels = checkpoint("split_reductions", split_reductions(kernels, target.parallelism))
     launches = tuple(bind(symbolic_sizes.addressed(kernel)) for kernel in kernels)
     return Plan(tuple(inputs), tuple(outputs), setup, launches, tuple(refusals))

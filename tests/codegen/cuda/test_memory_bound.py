@@ -9,13 +9,14 @@ from ml_dtypes import bfloat16
 import tracejit
 from examples.models import MODELS
 from tests.passes.kernels.test_fusion import layer_norm, softmax
-from tests.support import assert_same, check, interpreting, normal, strict
+from tests.support import check, interpreting, normal, strict
 from tracejit import nn, pipeline
 from tracejit.codegen.cuda import maps, transposes
 from tracejit.codegen.cuda.kernel import CudaKernel
 from tracejit.debug.work import WorkCounter
 from tracejit.ir.plan import Launch
 from tracejit.ir.target import H100, CudaTarget
+from tracejit.passes.kernels import column_sums
 from tracejit.runtime.cuda import driver
 
 F4, SECTOR = np.float32, 32
@@ -38,6 +39,10 @@ def planned(function, *args, target=H100):
         strict(function, "cuda").explain(*args)
     (executable,) = caught.value.args
     return [(step, executable.kernels[step.kernel]) for step in executable.plan.launches if isinstance(step, Launch)]
+
+
+def interpreted(function):
+    return interpreting()(strict(function))
 
 
 def empty(*shape):
@@ -168,9 +173,32 @@ def test_batch_norm_and_its_gradient_in_parts(cuda):
 
     x, cotangent = (np.moveaxis(normal(3, 29, 31, 12, seed=n) + 3 - 3 * n, -1, 1) for n in range(2))
     args = x, normal(12), normal(12, seed=1), cotangent
-    with interpreting():
-        expected = strict(gradients)(*args)
-    assert_same(strict(gradients, cuda)(*args), expected, looseness=4)
+    check(gradients, *args, device=cuda, reference=interpreted(gradients), looseness=4)
+
+
+def layer_norm_gradients(x, scale, cotangent):
+    return tracejit.vjp(layer_norm, x, scale)[1](cotangent)
+
+
+def sums_before_and_after(x, scale, y):
+    before = y.sum(0)
+    x[...] = softmax(x + y)
+    return before, (x * y).sum(0)
+
+
+@pytest.mark.parametrize("shape", [(32, 256), (37, 131)])
+@pytest.mark.parametrize("function", [layer_norm_gradients, sums_before_and_after])
+def test_column_sums_join_a_kernel_over_rows(cuda, monkeypatch, function, shape):
+    monkeypatch.setattr(column_sums, "_PARTIAL_SUMS", 1024)
+    args = normal(*shape), normal(shape[1]), normal(*shape, seed=1)
+    assert any(launch.kernel.serial for launch, _ in planned(function, *args))
+    check(function, *args, device=cuda, reference=interpreted(function))
+
+
+def test_a_layer_norm_gradient_reads_its_operands_once():
+    x, work = empty(4096, 4096), WorkCounter()
+    launches = planned(layer_norm_gradients, x, empty(4096), empty(4096, 4096))
+    assert sum(work(launch).bytes for launch, _ in launches) < 3.2 * x.nbytes
 
 
 def test_a_one_hot_sum_ignores_an_index_outside_the_row(device):

@@ -44,7 +44,8 @@ class TeamLayout:
 
 
 def lay_out(kernel: Kernel, lanes: Lanes) -> TeamLayout:
-    points, length, columns = lanes.points(kernel.axes), lanes.points(kernel.inner), None
+    points = lanes.points(axis for axis in kernel.axes if axis is not kernel.serial)
+    length, cost, columns = lanes.points(kernel.inner), lanes.count * point_cost(kernel), None
     width = max(map(lanes.width, in_memory(kernel.reads + kernel.writes)), default=1)
     narrowness = 1 if lanes.count > 1 else 2
     members = power_of_two(ceil_divide(length, _TRIPS * narrowness))
@@ -55,6 +56,8 @@ def lay_out(kernel: Kernel, lanes: Lanes) -> TeamLayout:
         members = 1
     elif by_rows:
         largest = _LARGEST_BLOCK if rereads or points < _BUSY_BLOCKS else _THREADS
+        if rereads:  # with fewer trips, it can be unrolled
+            members = max(members, power_of_two(ceil_divide(length, max(_MOST_UNROLLED_COST // cost, 1))))
         members = min(max(members, min(power_of_two(length), 8)), largest)
     else:
         assert lanes.axis is not None
@@ -68,9 +71,9 @@ def lay_out(kernel: Kernel, lanes: Lanes) -> TeamLayout:
     if not by_rows and members > 1:
         threads = min(max(threads, members * min(power_of_two(points), _SECTOR_BYTES // width)), _LARGEST_BLOCK)
 
-    trips, cost = ceil_divide(length, members), lanes.count * point_cost(kernel)
+    trips = ceil_divide(length, members)
     unrolled = trips <= _MOST_UNROLLED * narrowness and trips * cost <= _MOST_UNROLLED_COST
-    if kernel.ordered or (lanes.peeled and kernel.dynamic_bounds):
+    if kernel.ordered or (lanes.peeled and lanes.axis in kernel.dynamic_bounds):
         unrolled = False
     most = _MOST_UNROLLED * narrowness
     for loop in loops:

@@ -25,7 +25,7 @@ from tracejit.codegen.cuda.rows import is_private_row, recomputing, reread
 from tracejit.codegen.cuda.scope import CudaScope, both
 from tracejit.codegen.cuda.team_layout import lay_out
 from tracejit.codegen.pointers import Pointer
-from tracejit.codegen.vectors import Vector, constant, intrinsic, loop, select
+from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, loop, select
 from tracejit.ir.index import Variable, ceil_divide, round_up
 from tracejit.ir.loops import Buffer, Expression, Kernel, Read, Role, Statement, Step, accesses, evaluated
 from tracejit.ir.ops import identity
@@ -49,7 +49,8 @@ class TeamTemplate:
         self._lanes, self._shared_bytes = choose_lanes(kernel, aligned), target.shared_bytes
         self._layout = layout = lay_out(kernel, self._lanes)
         self._kernel = kernel if layout.unrolled else recomputing(kernel)
-        self._outer, self._inner = self._lanes.ordered(kernel.axes), self._lanes.ordered(kernel.inner)
+        self._outer = self._lanes.ordered(axis for axis in kernel.axes if axis is not kernel.serial)
+        self._inner = self._lanes.ordered(kernel.inner)
         self._by_rows = self._lanes.axis in kernel.inner
         self.blocks, self.threads = layout.blocks, layout.threads
 
@@ -63,8 +64,36 @@ class TeamTemplate:
         scope = replace(scope, written=frozenset(access.buffer for access in self._kernel.writes))
         if any(variable in self._kernel.dynamic_bounds for variable in self._outer):
             scope = replace(scope, live=self._live)  # the point that it redoes is another block's
-        for step in self._kernel.steps:
-            self._step(scope, step)
+        self._carried: set[Expression] = set()  # targets that are stored only in the serial axis's last turn
+        self._is_last: Vector | None = None
+        if self._kernel.serial:
+            self._take_turns(scope, self._kernel.serial)
+        else:
+            for step in self._kernel.steps:
+                self._step(scope, step)
+
+    def _take_turns(self, scope: CudaScope, serial: Variable) -> None:
+        """Emit the steps for each point of the serial axis. What one point leaves to the next stays in registers."""
+        kernel, live = self._kernel, self._live
+        targets = {target.buffer: target for target in in_memory(kernel.writes) if serial not in target.variables}
+        carries = [
+            (kept, read, StackSlot(constant(scope.builder, 0, read.dtype, self._lanes.count)))
+            for read in kernel.reads
+            for kept in self._kept
+            if read.buffer in targets
+        ]
+        last = scope.number(scope.count(serial, kernel.dynamic_bounds.get(serial))) - 1
+        with loop(scope.builder, scope.number(0), serial.extent) as turn:
+            inside, self._live = self._within_bounds(scope.bind(serial, turn), [serial], live)
+            self._carried, self._is_last = {targets[read.buffer] for _, read, _ in carries}, turn.equal(last)
+            for kept, read, slot in carries:
+                kept[read] = slot.get()
+            for step in kernel.steps:
+                self._step(inside, step)
+            for kept, read, slot in carries:
+                slot.set(kept[targets[read.buffer]])
+            if self._exchanges:
+                barrier(scope.builder)
 
     def _enter_point(self, scope: CudaScope) -> tuple[CudaScope, Vector | None]:
         """Return the scope of this thread's point, and whether that point exists."""
@@ -212,7 +241,9 @@ class TeamTemplate:
                 sums[statement].add(term.splat(scope.lanes), scope.lanes)
         assigned: _Values = {statement.target: value for statement, value in results if not statement.combine}
         stores = [(s, value) for s, value in results if not s.combine and s.target.buffer.role is not Role.LOCAL]
-        scope.store_if(both(self._live, valid), stores)
+        valid = both(self._live, valid)
+        scope.store_if(valid, [(s, value) for s, value in stores if s.target not in self._carried])
+        scope.store_if(both(valid, self._is_last), [(s, value) for s, value in stores if s.target in self._carried])
         if kept is not None:
             kept.update((e, value) for e, value in scope.values.items() if not e.variables.isdisjoint(self._inner))
             _forget(kept, {statement.target.buffer for statement, _ in stores})

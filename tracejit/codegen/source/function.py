@@ -84,7 +84,8 @@ class BodyWriter:
         """Return the body, indented for a function."""
         kernel = self._kernel
         self._declare_locals()
-        with self._threads(kernel.axes) if self._on_gpu else self._loops(kernel.axes):
+        parallel = [axis for axis in kernel.axes if axis is not kernel.serial]
+        with (self._threads if self._on_gpu else self._loops)(parallel), self._loops(kernel.axes[len(parallel) :]):
             if kernel.product:
                 self._product(kernel.product)
             for step in kernel.steps:

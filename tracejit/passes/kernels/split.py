@@ -50,7 +50,7 @@ def _inner_loops(kernel: Kernel) -> list[int]:
 
 
 def is_splittable(kernel: Kernel, wanted: Parallelism) -> bool:
-    if not kernel.steps[0].inner_loops or kernel.ordered or kernel.dynamic_bounds or kernel.chain:
+    if not kernel.steps[0].inner_loops or kernel.ordered or kernel.dynamic_bounds or kernel.chain or kernel.serial:
         return False
     return len(_inner_loops(kernel)) == 1 or (wanted.teams and corrections(kernel) is not None)
 
