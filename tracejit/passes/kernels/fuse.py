@@ -129,6 +129,8 @@ def _check_kinds(host: Kernel, guest: Kernel) -> None:
     if guest.product or guest.chain:
         raise _Refused("{consumer} reads each element many times, so computing it there would repeat the work")
     for kernel, name in ((guest, "{consumer}"), (host, "{producer}")):
+        if kernel.collectives:
+            raise _Refused(name + " needs its rows whole, so it has kernels to itself")
         if kernel.is_cumulative:
             raise _Refused(name + " takes its elements one after another, so it has a kernel to itself")
         if kernel.ordered:
