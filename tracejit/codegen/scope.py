@@ -15,12 +15,13 @@ from llvmlite import ir
 
 from tracejit.codegen import halves, scalars
 from tracejit.codegen.pointers import Pointer
-from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, lane_numbers
+from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, lane_numbers, select
 from tracejit.ir.graph import INT64
 from tracejit.ir.index import Atom, Index, Lookup, Quotient, Variable, ceil_divide, round_up, unravel, variables_of
 from tracejit.ir.loops import Apply, Buffer, Expression, Literal, Position, Read, Within, walk
 
 _INT32 = np.dtype(np.int32)
+_WORDS = (_INT32, np.dtype(np.uint32))
 
 
 class Scratch:
@@ -175,8 +176,7 @@ class Scope:
                 counter if across is None else counter.convert(across) + lane_numbers(self.builder, across, self.lanes)
             )
         if isinstance(atom, Lookup):
-            clamped = intrinsic("smin", intrinsic("smax", self.evaluate(atom.value), 0), atom.extent - 1)
-            return clamped.convert(self.index_dtype if across is None else across)
+            return self._clamped(atom).convert(self.index_dtype if across is None else across)
         # Shifted to be non-negative, floor division is the cheap unsigned kind.
         shift = ceil_divide(max(0, -atom.numerator.low), atom.divisor)
         shifted = atom.numerator + shift * atom.divisor
@@ -185,3 +185,13 @@ class Scope:
         if isinstance(atom, Quotient):
             return numerator.like(self.builder.udiv(*operands)) - shift
         return numerator.like(self.builder.urem(*operands))
+
+    def _clamped(self, lookup: Lookup) -> Vector:
+        """Return a looked-up index. Where indices are narrow, one that was widened is clamped as it was before."""
+        value, last = self.evaluate(lookup.value), lookup.extent - 1
+        match lookup.value:
+            case Apply(name="cast", operands=(narrow,)) if self.index_dtype == _INT32 and narrow.dtype in _WORDS:
+                value = value.convert(narrow.dtype)
+        if value.dtype.kind == "u":
+            return select(value < last, value, last)
+        return intrinsic("smin", intrinsic("smax", value, 0), last)

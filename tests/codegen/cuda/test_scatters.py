@@ -20,7 +20,7 @@ def add_at(x, index, part):
 def arguments(shape, count, dtype):
     """Small whole numbers, whose sums are exact. A third of the indices are the same."""
     rng = np.random.default_rng(count)
-    index = np.where(rng.random(count) < 1 / 3, 1, rng.integers(-shape[0], shape[0], count))
+    index = np.where(rng.random(count) < 1 / 3, 0, rng.integers(-shape[0], shape[0], count))
     return rng.integers(-3, 4, shape).astype(dtype), index, rng.integers(-3, 4, (count, *shape[1:])).astype(dtype)
 
 
