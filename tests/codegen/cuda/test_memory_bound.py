@@ -14,31 +14,27 @@ from tracejit import nn, pipeline
 from tracejit.codegen.cuda import maps, transposes
 from tracejit.codegen.cuda.kernel import CudaKernel
 from tracejit.debug.work import WorkCounter
-from tracejit.ir.plan import Launch
 from tracejit.ir.target import H100, CudaTarget
 from tracejit.passes.kernels import column_sums
-from tracejit.runtime.cuda import driver
+from tracejit.passes.order import make_plan
 
 F4, SECTOR = np.float32, 32
 TURING = CudaTarget((7, 5), 40, 64 << 10)
 
 
 class Planned(BaseException):
-    """Carries the executable out of `explain`, before any kernel is compiled."""
+    """Carries a plan out of `explain`, before any kernel is compiled."""
 
 
 def planned(function, *args, target=H100):
-    """The launches of a call on `target`, each with its kernel."""
-    choose = pipeline.choose_kernels
+    """The launches of a call on `target`. It needs no driver."""
 
-    def stop(*arguments):
-        raise Planned(choose(*arguments))
+    def stop(boundary, *_):
+        raise Planned(make_plan(boundary, target))
 
-    no_gpu = mock.patch.object(driver, "gpu", side_effect=tracejit.DeviceError)
-    with no_gpu, mock.patch.multiple(pipeline, H100=target, choose_kernels=stop), pytest.raises(Planned) as caught:
-        strict(function, "cuda").explain(*args)
-    (executable,) = caught.value.args
-    return [(step, executable.kernels[step.kernel]) for step in executable.plan.launches if isinstance(step, Launch)]
+    with mock.patch.object(pipeline, "make_plan", stop), pytest.raises(Planned) as caught:
+        strict(function, "cpu").explain(*args)
+    return caught.value.args[0].launches
 
 
 def interpreted(function):
@@ -191,14 +187,14 @@ def sums_before_and_after(x, scale, y):
 def test_column_sums_join_a_kernel_over_rows(cuda, monkeypatch, function, shape):
     monkeypatch.setattr(column_sums, "_PARTIAL_SUMS", 1024)
     args = normal(*shape), normal(shape[1]), normal(*shape, seed=1)
-    assert any(launch.kernel.serial for launch, _ in planned(function, *args))
+    assert any(launch.kernel.serial for launch in planned(function, *args))
     check(function, *args, device=cuda, reference=interpreted(function))
 
 
 def test_a_layer_norm_gradient_reads_its_operands_once():
     x, work = empty(4096, 4096), WorkCounter()
     launches = planned(layer_norm_gradients, x, empty(4096), empty(4096, 4096))
-    assert sum(work(launch).bytes for launch, _ in launches) < 3.2 * x.nbytes
+    assert sum(work(launch).bytes for launch in launches) < 3.2 * x.nbytes
 
 
 def test_a_one_hot_sum_ignores_an_index_outside_the_row(device):
@@ -211,7 +207,7 @@ def test_a_one_hot_sum_ignores_an_index_outside_the_row(device):
 
 
 def compiled_for(target, function, *args):
-    return [CudaKernel(launch, target).compile() for launch, _ in planned(function, *args, target=target)]
+    return [CudaKernel(launch, target).compile() for launch in planned(function, *args, target=target)]
 
 
 def test_many_sums_fit_the_smallest_shared_memory(cuda):
@@ -263,5 +259,6 @@ def test_a_resnet_step_fills_the_card():
     velocities = {name: np.empty_like(value) for name, value in parameters.items()}
     launches = planned(step, parameters, velocities, statistics, empty(32, 3, 224, 224), np.zeros(32, int))
     work = WorkCounter()
-    large = [kernel for launch, kernel in launches if work(launch).bytes > 10e6]
-    assert len(large) > 100 and min(kernel._template.blocks for kernel in large) >= H100.multiprocessors
+    large = [launch for launch in launches if work(launch).bytes > 10e6]
+    assert len(large) > 100
+    assert min(CudaKernel(launch, H100)._template.blocks for launch in large) >= H100.multiprocessors
