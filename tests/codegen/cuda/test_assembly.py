@@ -80,7 +80,8 @@ def disassembled(cubin, folder):
 
 
 def kernels_for(monkeypatch, target, function, args, precision="default"):
-    monkeypatch.setattr(driver, "gpu", mock.Mock(side_effect=tracejit.DeviceError))
+    monkeypatch.setattr(driver, "_gpu", None)
+    monkeypatch.setattr(driver, "Gpu", mock.Mock(side_effect=tracejit.DeviceError))
     monkeypatch.setattr(pipeline, "H100", target)
     return tracejit.compile(function, device="cuda", strict=True, precision=precision).explain(*args).kernels
 

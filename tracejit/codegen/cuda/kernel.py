@@ -77,6 +77,11 @@ def _moved(builder: ir.IRBuilder, address: ir.Value, cursor: ir.Value) -> ir.Val
     return builder.gep(address, [distance])
 
 
+def _with_blocks(ptx: str, count: int) -> str:
+    """Return a kernel's PTX, asking that a multiprocessor have registers for `count` of its blocks."""
+    return re.sub(r"(\.maxntid[^\n]*)(\n\.minnctapersm \d+)?", rf"\1\n.minnctapersm {count}", ptx)
+
+
 def ptx_of(code: Code) -> str | None:
     """Return the PTX that a kernel was assembled from. A call of cuBLASLt has none."""
     _, marker, ptx = code.object_code.rpartition(_PTX_MARKER)
@@ -153,12 +158,14 @@ class CudaKernel:
         capability = self._target.capability
         ptx = compiler.to_ptx(self._shell(), self._name, thread_code, template.threads, capability)
         assembled = compiler.assemble(ptx, capability)
+        if assembled.spilled_bytes:  # perhaps only because the assembler wished for more blocks at a time
+            assembled = compiler.assemble(ptx := _with_blocks(ptx, 1), capability)
         if assembled.spilled_bytes and (lighter := self._lighter()):
             return lighter.compile()
         # A few registers too many would leave one block to a multiprocessor, and nothing to run at its barriers.
         alone = 2 * assembled.registers * template.threads > _REGISTERS
         if alone and 2 * scopes[0].shared.size < self._target.shared_bytes:
-            paired = re.sub(r"\.maxntid[^\n]*", r"\g<0>\n.minnctapersm 2", ptx)
+            paired = _with_blocks(ptx, 2)
             if not (tighter := compiler.assemble(paired, capability)).spilled_bytes:
                 ptx, assembled = paired, tighter
         image = assembled.cubin + _PTX_MARKER + ptx.encode() + b"\0"
