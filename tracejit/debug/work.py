@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracejit.ir.collectives import Running
 from tracejit.ir.dtypes import is_float
 from tracejit.ir.index import Index, Lookup, Quotient, Variable
 from tracejit.ir.loops import Access, Apply, Buffer, Dot, Expression, Kernel, Read, Role, accesses, evaluated, walk
@@ -125,7 +126,7 @@ def _flops(kernel: Kernel, loops: _Loops) -> int:
             varies[expression] -= {expression.depth}
         if isinstance(expression, Access) and expression.buffer.role is Role.LOCAL:
             varies[expression] |= set(kernel.axes) - {kernel.chain and kernel.chain.feature}
-        if isinstance(expression, Apply) and is_float(expression.dtype):
+        if isinstance(expression, Apply | Running) and is_float(expression.dtype):
             total += _FLOPS.get(expression.name, 1) * loops.points(everywhere if kernel.ordered else varies[expression])
     return total
 

@@ -11,7 +11,8 @@ from tracejit.frontend.numpy_api.derivatives import call_with_tangent
 from tracejit.frontend.numpy_api.matrices import tri
 from tracejit.frontend.operands import as_array
 from tracejit.ir.dtypes import is_half
-from tracejit.nn.arguments import constant, floating, operator_function, widened
+from tracejit.nn.activations import softmax
+from tracejit.nn.arguments import floating, operator_function, widened
 
 
 def _check_shapes(q: Any, k: Any, v: Any) -> None:
@@ -34,22 +35,17 @@ def _rounded(x: Any, dtype: np.dtype) -> Any:
     return as_array(as_array(x, dtype), x.dtype)
 
 
-def _powers(scores: Any) -> tuple[Any, Any]:
-    powers = np.exp(scores - constant(scores.max(-1, keepdims=True)))
-    return powers, powers.sum(-1, keepdims=True)
-
-
 def _average(scores: Any, v: Any, dtype: np.dtype) -> Any:
-    """Return softmax(scores) @ v, with weights of the precision of `dtype`."""
+    """Return softmax(scores) @ v, with weights of the precision of `dtype`.
+
+    The tangent of the softmax's sum is applied to the result, so the backward pass needs no sweep of the scores for it.
+    """
 
     def attention(scores: Any, v: Any) -> list[Any]:
-        powers, total = _powers(scores)
-        return [_rounded(powers, dtype) @ v / total]
+        return [_rounded(softmax(scores), dtype) @ v]
 
     def tangent(scores: Any, v: Any, y: Any, change: Any, dv: Any) -> list[Any]:
-        powers, total = _powers(scores)
-        weights = powers * (1 / total)
-        moved = weights * change
+        moved = (weights := softmax(scores)) * change
         return [moved @ v - y * moved.sum(-1, keepdims=True) + _rounded(weights, dtype) @ dv]
 
     return Tracer.holding(*call_with_tangent(attention, tangent, scores, v))

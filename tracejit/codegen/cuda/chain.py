@@ -16,7 +16,7 @@ import numpy as np
 
 from tracejit.codegen import scalars
 from tracejit.codegen.cuda import tensor_cores
-from tracejit.codegen.cuda.chain_engines import Slab, Staged, WarpArithmetic, WarpgroupArithmetic
+from tracejit.codegen.cuda.chain_engines import ChainTiles, Slab, Staged, WarpArithmetic, WarpgroupArithmetic
 from tracejit.codegen.cuda.chain_forms import ChainForm, Terms
 from tracejit.codegen.cuda.chain_scope import ChainScope, without_factor
 from tracejit.codegen.cuda.instructions import barrier, computed, exchange
@@ -40,8 +40,8 @@ from tracejit.ir.target import CudaTarget
 
 
 class ChainTemplate:
-    def __init__(self, kernel: Kernel, target: CudaTarget, aligned: frozenset[Buffer]) -> None:
-        self._form = form = ChainForm(kernel, target, aligned)
+    def __init__(self, kernel: Kernel, tiles: ChainTiles, target: CudaTarget, aligned: frozenset[Buffer]) -> None:
+        self._form = form = ChainForm(kernel, target, aligned).arrange(tiles)
         self.blocks, self.threads = volume([*form.batch, form.row_tile]), form.tiles.threads
 
     def emit(self, scope: CudaScope) -> None:

@@ -24,7 +24,7 @@ from tracejit.ir.arithmetic import Arithmetic
 from tracejit.ir.dtypes import FLOAT32, is_half, working_dtype
 
 SLAB = 16
-_SPLIT_BLOCKS = 4  # of 8 columns that are summed together in split TF32, which needs spare registers for each
+_SPLIT_BLOCKS = 2  # of 8 columns that are summed together in split TF32, which needs spare registers for each
 
 Slab = list[Vector]  # a thread's elements, by block of 8 columns, then row, then column
 Staged = Mapping[Panel, Pointer]
@@ -47,6 +47,11 @@ class ChainTiles(NamedTuple):
     @property
     def threads(self) -> int:
         return self.warps * WARP
+
+    @property
+    def sums(self) -> int:
+        """The elements of a tile that one thread holds."""
+        return self.slabs * self.columns // 2
 
 
 class FirstProduct(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from tracejit.codegen.cuda.chain_engines import ChainTiles, FirstProduct, SecondProduct
 from tracejit.codegen.cuda.panels import Panel
@@ -77,9 +77,9 @@ class Terms(NamedTuple):
 
 
 class ChainForm:
-    """The parts of a chain's kernel."""
+    """The parts of a chain's kernel. Its products are known once it has been told to `arrange` them."""
 
-    def __init__(self, kernel: Kernel, target: CudaTarget, aligned: frozenset[Buffer]) -> None:
+    def __init__(self, kernel: Kernel, target: CudaTarget, aligned: frozenset[Buffer] = frozenset()) -> None:
         assert kernel.chain is not None
         self.kernel, self.chain, self._target, self._aligned = kernel, kernel.chain, target, aligned
         self.row, feature, (*self.outer, self.column) = kernel.chain.row, kernel.chain.feature, kernel.inner
@@ -100,10 +100,11 @@ class ChainForm:
         self.usual = self.general.given(truths)
         self.dots = [x for x in walk(self.general.roots) if isinstance(x, Dot)]
         self.column_values = list(self._column_values())
-        for tiles in self._candidates():
-            self._arrange(tiles)
-            if self._fits():
-                break
+
+    def ranked_tiles(self) -> list[ChainTiles]:
+        """Return the configurations that fit the card, the most promising first."""
+        candidates = self._candidates()
+        return [tiles for tiles in candidates if self.arrange(tiles)._fits()] or candidates[-1:]
 
     def _method(self, operand: Expression) -> Arithmetic:
         if self._target.capability < (8, 0):
@@ -148,7 +149,7 @@ class ChainForm:
 
         return [each for each in tiles if not is_too_tall(each)]
 
-    def _arrange(self, tiles: ChainTiles) -> None:
+    def arrange(self, tiles: ChainTiles) -> Self:
         """Lay out the operands for these tiles. Products that read the same elements share a panel."""
         self.tiles = tiles
         self.row_tile = Variable(ceil_divide(self.row.extent, tiles.rows))
@@ -180,6 +181,7 @@ class ChainForm:
             if (feature := self.chain.feature)
         ]
         self.resident, self.streamed = list(panels[True].values()), list(panels[False].values())
+        return self
 
     def _fits(self) -> bool:
         tiles = self.tiles

@@ -7,24 +7,9 @@ from dataclasses import dataclass
 
 from tracejit.codegen.cuda.instructions import computed
 from tracejit.codegen.cuda.scope import CudaScope
-from tracejit.codegen.vectors import Vector, fma, intrinsic, joined, select, unify
-from tracejit.ir.dtypes import FLOAT32, is_half, working_dtype
+from tracejit.codegen.vectors import Vector, fma, joined
+from tracejit.ir.dtypes import FLOAT32, is_half
 from tracejit.ir.loops import Apply, Chain, Expression, Literal
-
-
-def _each_lane(text: str, *operands: Vector) -> Vector:
-    vectors = unify(*operands)
-    return joined([computed(text, FLOAT32, *[x.shuffle([lane]) for x in vectors]) for lane in range(vectors[0].lanes)])
-
-
-def quotient(dividend: Vector, divisor: Vector) -> Vector:
-    """Return a quotient of float32, which is rounded correctly except very near a tie.
-
-    The IEEE division calls a function, and in a kernel with any call the assembler runs wgmma one at a time.
-    """
-    rough = _each_lane("div.full.f32 $0, $1, $2;", dividend, divisor)
-    refined = rough + _each_lane("div.full.f32 $0, $1, $2;", fma(-rough, divisor, dividend), divisor)
-    return select(abs(refined) < math.inf, intrinsic("copysign", refined, rough), rough)
 
 
 def without_factor(x: Expression) -> tuple[Expression, float]:
@@ -45,15 +30,15 @@ class ChainScope(CudaScope):
         """Return exp(x) by the card's own 2**y. Rounding y adds no more error than x has from its product."""
         if x.dtype != FLOAT32 or self.chain.precision == "highest" or not self.is_sweeping:
             return self.elementary["exp"](x)
-        return _each_lane(f"ex2.approx{'.ftz' * self.chain.shifted}.f32 $0, $1;", x * math.log2(math.e))
+        text = f"ex2.approx{'.ftz' * self.chain.shifted}.f32 $0, $1;"
+        return joined([computed(text, FLOAT32, x.shuffle([lane]) * math.log2(math.e)) for lane in range(x.lanes)])
 
     def _emit(self, expression: Expression) -> Vector:
         match expression:
-            case Apply(name="exp" | "divide" as name, dtype=dtype) if working_dtype(dtype) == FLOAT32:
-                operands = [self.values[operand] for operand in expression.operands]
-                operands = [self.conversions.widen(x) if is_half(dtype) else x for x in operands]
-                result = self.exp(*operands) if name == "exp" else quotient(*operands)
-                return self.conversions.narrow(result, dtype) if is_half(dtype) else result
+            case Apply(name="exp", operands=(exponent,), dtype=dtype) if is_half(dtype):
+                return self.conversions.narrow(self.exp(self.conversions.widen(self.values[exponent])), dtype)
+            case Apply(name="exp", operands=(exponent,)):
+                return self.exp(self.values[exponent])
             case Apply(name="subtract", operands=(scaled, shift)):
                 operand, factor = without_factor(scaled)
                 if factor < 1 and math.frexp(factor)[0] == 0.5:  # the product is exact, so fusing it changes nothing

@@ -15,8 +15,7 @@ from llvmlite import ir
 
 from tracejit import migrations
 from tracejit.codegen.cuda.scope import ACCESS_BYTES, CudaScope
-from tracejit.codegen.cuda.templates import Template, choose_template
-from tracejit.codegen.cuda.tiles import Tiles, ranked_tiles
+from tracejit.codegen.cuda.templates import Configuration, Template, choose_template, configurations
 from tracejit.codegen.keys import describe, kernel_name
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.scope import Scratch
@@ -89,9 +88,9 @@ def ptx_of(code: Code) -> str | None:
 
 
 class CudaKernel:
-    def __init__(self, launch: Launch, target: CudaTarget, tiles: Tiles | None = None) -> None:
+    def __init__(self, launch: Launch, target: CudaTarget, tiles: Configuration | None = None) -> None:
         self._launch, self._target, kernel = launch, target, launch.kernel
-        self._tiles = tiles or (ranked_tiles(kernel.product, target)[0] if kernel.product else None)
+        self._tiles = tiles or next(iter(configurations(kernel, target)), None)
         aligned = [offset * buffer.type.dtype.itemsize % ACCESS_BYTES == 0 for buffer, offset in launch.arguments]
         self._aligned = frozenset(parameter for parameter, is_aligned in zip(launch.parameters, aligned) if is_aligned)
         details = f"{aligned} {sorted(launch.moving)} {self._tiles} {_toolchain()}"
@@ -125,9 +124,9 @@ class CudaKernel:
         return _SHELL.format(name=self._name, parameters=", ".join(parameters))
 
     def _lighter(self) -> CudaKernel | None:
-        """Return the product in the best configuration that leaves each thread fewer sums, if there is one."""
-        product, own = self._launch.kernel.product, self._tiles
-        options = [t for t in ranked_tiles(product, self._target) if t.sums < own.sums] if product and own else []
+        """Return the kernel in the best configuration that leaves each thread fewer sums, if there is one."""
+        own = self._tiles
+        options = [t for t in configurations(self._launch.kernel, self._target) if own and t.sums < own.sums]
         return CudaKernel(self._launch, self._target, options[0]) if options else None
 
     def compile(self, fetch: Fetch = compile_now) -> Code:

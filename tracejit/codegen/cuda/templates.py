@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from tracejit.codegen.cuda.atomics import AtomicTemplate, atomic_update
 from tracejit.codegen.cuda.chain import ChainTemplate
+from tracejit.codegen.cuda.chain_engines import ChainTiles
+from tracejit.codegen.cuda.chain_forms import ChainForm
 from tracejit.codegen.cuda.maps import MapTemplate, is_map
 from tracejit.codegen.cuda.product import ProductTemplate
 from tracejit.codegen.cuda.scans import ScanTemplate
 from tracejit.codegen.cuda.scope import CudaScope
 from tracejit.codegen.cuda.sorts import SortTemplate
 from tracejit.codegen.cuda.teams import TeamTemplate
-from tracejit.codegen.cuda.tiles import Tiles
+from tracejit.codegen.cuda.tiles import Tiles, ranked_tiles
 from tracejit.codegen.cuda.transposes import TransposeTemplate, transposed_axes
 from tracejit.ir.collectives import Running
 from tracejit.ir.loops import Buffer, Kernel
 from tracejit.ir.target import CudaTarget
+
+Configuration = Tiles | ChainTiles
 
 
 class Template(Protocol):
@@ -29,10 +34,19 @@ class Template(Protocol):
         """Emit the code of one thread."""
 
 
-def choose_template(kernel: Kernel, tiles: Tiles | None, target: CudaTarget, aligned: frozenset[Buffer]) -> Template:
-    """Return the template for a kernel. `tiles` is the configuration of its product, if it has one."""
+def configurations(kernel: Kernel, target: CudaTarget) -> Sequence[Configuration]:
+    """Return the ways to tile a kernel's products, if it has any, the most promising first."""
     if kernel.chain:
-        return ChainTemplate(kernel, target, aligned)
+        return ChainForm(kernel, target).ranked_tiles()
+    return ranked_tiles(kernel.product, target) if kernel.product else []
+
+
+def choose_template(
+    kernel: Kernel, tiles: Configuration | None, target: CudaTarget, aligned: frozenset[Buffer]
+) -> Template:
+    """Return the template for a kernel. `tiles` is one of its `configurations`, if it has any."""
+    if isinstance(tiles, ChainTiles):
+        return ChainTemplate(kernel, tiles, target, aligned)
     if tiles:
         return ProductTemplate(kernel, tiles, target, aligned)
     if collectives := kernel.collectives:

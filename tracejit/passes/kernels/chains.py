@@ -33,12 +33,13 @@ from tracejit.ir.loops import (
     every,
     literal,
     select,
+    single,
     walk,
     widened,
     within,
 )
 from tracejit.ir.target import CudaTarget, Target
-from tracejit.passes.kernels.sweeps import MOST_DOTS, Sweep, merge_sweeps
+from tracejit.passes.kernels.sweeps import MOST_DOTS, Sweep, dense_element, merge_sweeps, recombined
 
 _WIDEST, _WIDEST_BYTES = 128, 512  # of a product's depth or of the next one's result, since rows stay on the chip
 _SHORTEST_SIDE = 32
@@ -147,6 +148,8 @@ class _Inliner:
             elif used and (kernel.product or kernel.inner):
                 if sweep := self._sweep(kernel, position):
                     items.append(sweep)
+                elif (stages := _by_rows(kernel)) and (sweep := self._sweep(stages[0], position)):
+                    items += [sweep, stages[1]]
                 else:
                     refused |= products
             elif formula and (used or written in shallow):
@@ -244,7 +247,7 @@ class _Inliner:
         value = self._without_outer_values(value, row, column, position)
         batch = tuple(variable for variable in axes if variable is not row)
         inner = [*[variable for variable in inner if variable is not column], column]
-        statement = Statement(target, value, combine)
+        statement = Statement(target, value, combine).rewritten(Rewriter(on_access=recombined))
         return Sweep(batch, row, feature, tuple(inner), (statement,), position, *self._origins(kernel))
 
     def _without_outer_values(self, term: Expression, row: Variable, column: Variable, position: int) -> Expression:
@@ -262,6 +265,18 @@ class _Inliner:
             return value if is_made and len(list(walk([value]))) <= _MOST_EXPRESSIONS else read
 
         return Rewriter(on_access=element)(term)
+
+
+def _by_rows(kernel: Kernel) -> tuple[Kernel, Kernel] | None:
+    """Return a reduction over several axes as one over the last of them, and one of its results."""
+    (target, value, combine), *others = kernel.statements
+    if others or not combine or kernel.ordered or kernel.dynamic_bounds or len(kernel.inner) < 2:
+        return None
+    *rows, column = kernel.inner
+    axes = (*kernel.axes, *rows)
+    partial = dense_element(axes, value.dtype)
+    first = single(partial, value, axes, inner=[column], combine=combine, sources=kernel.sources)
+    return first, single(target, partial, kernel.axes, inner=rows, combine=combine, sources=kernel.sources[-1:])
 
 
 def _extent(variable: Variable) -> int:
