@@ -450,6 +450,7 @@ class Kernel:
     group: object = None  # by which refusals name it. The parts of a split kernel share one
     stages: tuple[tuple[Source, ...], ...] = ()  # once fused: the sources of its first step, and of what finishes it
     chain: Chain | None = None
+    whole: Kernel | None = None  # of a product in parts, until `flatten`: what it and the next kernel compute together
     serial: Variable | None = None  # the last of `axes`, if its points must run one after another
 
     @property

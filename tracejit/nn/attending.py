@@ -48,7 +48,8 @@ def _average(scores: Any, v: Any, dtype: np.dtype) -> Any:
         moved = (weights := softmax(scores)) * change
         return [moved @ v - y * moved.sum(-1, keepdims=True) + _rounded(weights, dtype) @ dv]
 
-    return Tracer.holding(*call_with_tangent(attention, tangent, scores, v))
+    (result,) = call_with_tangent(attention, tangent, scores, v)
+    return Tracer.holding(result)
 
 
 @operator_function

@@ -10,21 +10,27 @@ from ml_dtypes import bfloat16
 import tracejit
 from tests.codegen.cuda.test_chains import attention, causal, gradients, softmax
 from tracejit import nn, pipeline
+from tracejit.codegen.choice import choose_kernels
+from tracejit.codegen.cpu.machine import host_target
 from tracejit.ir.checkpoints import observing_passes
 from tracejit.ir.plan import Launch, Plan
 from tracejit.ir.target import H100, CudaTarget
-from tracejit.runtime.cuda import driver
+from tracejit.passes.order import make_plan
 
 
-def planned(function, args, target=H100, device="cuda", precision="default"):
+def planned(function, args, target=H100, device="cuda"):
     """The plan of a call, and its report."""
     plans = []
+
+    def prepare(boundary, placement, *args, **options):
+        card = target if placement.device == "cuda" else host_target()
+        return choose_kernels(make_plan(boundary, card), card)
+
     with (
-        mock.patch.object(driver, "gpu", side_effect=tracejit.DeviceError),
-        mock.patch.object(pipeline, "H100", target),
+        mock.patch.object(pipeline, "prepare", prepare),
         observing_passes(lambda name, program: plans.append(program) if isinstance(program, Plan) else None),
     ):
-        report = tracejit.compile(function, device=device, strict=True, precision=precision).explain(*args)
+        report = tracejit.compile(function, device=device, strict=True).explain(*args)
     return plans[-1], report
 
 

@@ -11,6 +11,7 @@ import bisect
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from tracejit.errors import Source
@@ -139,14 +140,20 @@ class _Inliner:
         """Return the program without the `shallow` products, and those of them that have to be stored after all."""
         items: list[Kernel | Sweep] = []
         refused: set[Buffer] = set()
+        total_of_parts = None
         for position, kernel in enumerate(self._kernels):
+            if position == total_of_parts:
+                continue
             used = [read.buffer for read in kernel.reads if read.buffer in self._unstored]
             products = {product for buffer in used for product in self._unstored[buffer].anchors}
             written, formula = kernel.writes[0].buffer, self._formula(kernel, position)
             if not all(self._holds(self._unstored[buffer], position) for buffer in used):
                 refused |= products
             elif used and (kernel.product or kernel.inner):
-                if sweep := self._sweep(kernel, position):
+                if kernel.whole and (sweep := self._sweep(replace(kernel.whole, sources=kernel.sources), position)):
+                    items.append(sweep)
+                    total_of_parts = position + 1
+                elif sweep := self._sweep(kernel, position):
                     items.append(sweep)
                 elif (stages := _by_rows(kernel)) and (sweep := self._sweep(stages[0], position)):
                     items += [sweep, stages[1]]

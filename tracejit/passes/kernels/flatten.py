@@ -32,7 +32,7 @@ def _without_dead_stores(kernel: Kernel, private: set[Buffer]) -> Kernel:
 def _flattened(kernel: Kernel, private: set[Buffer]) -> Kernel:
     if product := kernel.product:
         axes = (*product.batch, *product.rows, product.column)
-        kernel = kernel.rewritten(Rewriter(dict(zip(kernel.axes, product.coordinates))), axes=axes)
+        kernel = kernel.rewritten(Rewriter(dict(zip(kernel.axes, product.coordinates))), axes=axes, whole=None)
     elif not kernel.chain:
         inner = kernel.inner if kernel.ordered else in_memory_order(kernel, kernel.inner)
         kernel = replace(kernel, axes=in_memory_order(kernel, kernel.axes), inner=inner)

@@ -79,7 +79,8 @@ def lower_product(
         parts = max(parts, min(ceil_divide(volume(form.depth), _LONGEST_PART), wanted.most_parts))
     if parts < 2:
         return [_as_product(form, buffer, element)]
-    return _in_parts(form, parts, buffer, element, _TILE_DEPTH if wanted.teams else 1)
+    split, total = _in_parts(form, parts, buffer, element, _TILE_DEPTH if wanted.teams else 1)
+    return [replace(split, whole=_as_product(form, buffer, element)) if wanted.teams else split, total]
 
 
 def _parts_for_threads(op: ops.Bilinear, form: _Einsum, buffer: Buffer, wanted: Parallelism) -> int:
