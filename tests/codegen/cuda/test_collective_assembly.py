@@ -18,7 +18,9 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize(("name", "card"), [*zip(PROGRAMS, ["sm_90", "sm_75", "sm_120"])])
+@pytest.mark.parametrize(
+    ("name", "card"), [*zip(PROGRAMS, ["sm_90", "sm_120", "sm_120"]), ("the last radix pass", "sm_75")]
+)
 def test_the_last_kernel_fits_without_spills(cuda, card, name):
     from tracejit.codegen.cuda.compiler import assemble
     from tracejit.codegen.cuda.kernel import CudaKernel, ptx_of
