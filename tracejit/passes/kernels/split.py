@@ -119,7 +119,8 @@ def _split(kernel: Kernel, wanted: Parallelism) -> list[Kernel]:
     steps, (_, *second) = list(kernel.steps), _inner_loops(kernel)
     statements = steps[0].statements
     steps[0] = Step(True, tuple(s._replace(value=partial(s.value, s.combine)) for s in statements if s.combine))
-    loops = [[s._replace(target=partial(s.value, s.combine)) if s.combine else s for s in statements]]
+    # Reductions of one value share a partial result, so they must share its statement too.
+    loops = [[*dict.fromkeys(s._replace(target=partial(s.value, s.combine)) if s.combine else s for s in statements)]]
     if second:
         known, found = len(partials), corrections(kernel) or {}
         terms = Position(left * volume(rest)), literal(within.extent * volume(rest), INT64)
