@@ -33,6 +33,8 @@ def expected_seconds(step: Launch | LibraryCall | Loop) -> float:
         kernel = step.kernel
         terms = volume(kernel.product.depth) if kernel.product else 0
         points = volume(kernel.axes + kernel.inner) * (1 + terms / _TERMS_PER_POINT)
+        if kernel.chain and kernel.chain.feature:  # its points are the terms of its second product
+            points /= min(kernel.chain.feature.extent, _TERMS_PER_POINT)
         return _LAUNCH_SECONDS + points / _POINTS_PER_SECOND
     if isinstance(step, LibraryCall) or step.count is None:
         return math.inf
