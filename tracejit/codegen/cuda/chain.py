@@ -11,14 +11,16 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from tracejit.codegen import scalars
 from tracejit.codegen.cuda import tensor_cores
-from tracejit.codegen.cuda.chain_engines import ChainTiles, Slab, Staged, WarpArithmetic, WarpgroupArithmetic
+from tracejit.codegen.cuda.chain_engines import ChainTiles, Staged, WarpArithmetic, WarpgroupArithmetic
 from tracejit.codegen.cuda.chain_forms import ChainForm, Terms
 from tracejit.codegen.cuda.chain_scope import ChainScope, without_factor
+from tracejit.codegen.cuda.engines import read
 from tracejit.codegen.cuda.instructions import barrier, computed, exchange
 from tracejit.codegen.cuda.scope import CudaScope, both
 from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, joined, loop, select
@@ -48,6 +50,30 @@ class ChainTemplate:
         _ChainWriter(self._form, ChainScope(**vars(scope), chain=self._form.chain)).write()
 
 
+class _ColumnRun(NamedTuple):
+    """One or two neighbouring columns that a thread has."""
+
+    scope: CudaScope
+    is_present: Vector | None
+    place: int  # in a slab, for its upper row
+
+    def in_row(self, row: CudaScope, variable: Variable) -> _ColumnRun:
+        scope = self.scope.bind(variable, row.counters[variable])
+        scope.values.update(row.values)
+        return self._replace(scope=scope)
+
+
+def _elements(runs: Sequence[_ColumnRun], term: Expression, combine: str | None) -> list[Vector]:
+    """Return a term in each column, or past the end the number that `combine` ignores."""
+    assert combine is not None
+    found = []
+    for scope, is_present, _ in runs:
+        value = scope.evaluate(term).splat(scope.lanes)
+        value = value if is_present is None else select(is_present, value, identity(combine, value.dtype))
+        found += [value.shuffle([lane]) for lane in range(value.lanes)]
+    return found
+
+
 class _ChainWriter:
     """Emits the code of one thread."""
 
@@ -59,6 +85,7 @@ class _ChainWriter:
         stages = form.tiles.stages
         self._rings = {panel: scope.shared.take(panel.dtype, panel.elements * stages) for panel in form.streamed}
         self._lines = {x: scope.shared.take(x.dtype, form.tiles.columns * stages) for x in form.column_values}
+        self._written = {access.buffer for access in form.kernel.writes}
         self._first, self._span = self._live_tiles()
         self._count = self._span * volume(form.outer)
 
@@ -112,8 +139,8 @@ class _ChainWriter:
         scope = self._at(intrinsic("smin", trip, self._count - 1))
         column = scope.counters[form.column_tile] * size + (scope.thread & size - 1)
         scope = scope.bind(form.column, self._clamped(form.column, column))
-        for read in accesses(form.column_values):
-            scope.evaluate(read)
+        for access in accesses(form.column_values):
+            scope.evaluate(access)
         return scope
 
     def _share_column(self, scope: CudaScope, trip: Vector) -> None:
@@ -134,7 +161,7 @@ class _ChainWriter:
         self._engine = engine = kind(scope, self._tiles, form.firsts, form.seconds, self._resident)
         self._rows = [scope.bind(form.row, self._clamped(form.row, self._top + row)) for row in engine.rows]
         for row in self._rows:
-            row.hoist([*form.general.roots, *form.usual.roots], {access.buffer for access in form.kernel.writes})
+            row.hoist([*form.general.roots, *form.usual.roots], self._written)
 
         def slots(combine: str | None, dtype: np.dtype) -> list[StackSlot]:
             assert combine is not None
@@ -146,7 +173,6 @@ class _ChainWriter:
             tensor_cores.keep_rolled(self._builder)
             # This tile has arrived for every thread, and all are done with the slot that is filled next.
             self._await(leaving=ahead - 1)
-            self._fetch(trip + ahead)
             coming, here = self._read_column(trip + ahead), self._at(trip)
             if (is_usual := self._is_usual(here)) is None:
                 self._tile(here, trip, form.usual)
@@ -175,73 +201,67 @@ class _ChainWriter:
         return result
 
     def _tile(self, here: CudaScope, trip: Vector, terms: Terms) -> None:
-        form, engine, staged = self._form, self._engine, self._staged(trip)
-        left_edge, lanes = here.counters[form.column_tile] * self._tiles.columns, 2 - form.column.extent % 2
-        places = [(block, lane) for block in range(self._tiles.columns // 8) for lane in range(0, 2, lanes)]
-        columns, present = [], []
-        for block, lane in places:
-            within_tile = engine.member * 2 + (8 * block + lane)
-            counter = left_edge + within_tile
-            is_ragged = terms is form.general and form.column.extent % self._tiles.columns
-            present.append(counter < form.column.extent if is_ragged else None)
-            column = here.spread(
-                form.column, self._clamped(form.column, counter, lanes) if is_ragged else counter, lanes, lanes
-            )
-            for x, line in self._lines.items():
-                column.values[x] = (line + (self._slot(trip) * self._tiles.columns + within_tile)).load(
-                    lanes, aligned=True
-                )
-            columns.append(column)
-
-        for slab, products in enumerate(engine.first_products(staged)):
-            halves = []
-            for half in (0, 1):
-                row, scopes = self._rows[2 * slab + half], []
-                for (block, lane), column in zip(places, columns):
-                    scope, first = column.bind(form.row, row.counters[form.row]), 4 * block + 2 * half + lane
-                    scope.values.update(row.values)
-                    scope.values.update({dot: joined(p[first : first + lanes]) for dot, p in zip(form.dots, products)})
-                    scopes.append(scope)
-                halves.append(self._row(2 * slab + half, scopes, present, terms))
-            weights = [
-                [x for first in range(0, len(upper), 2) for x in upper[first : first + 2] + lower[first : first + 2]]
-                for upper, lower in zip(*halves)
+        """Compute one tile. Each part is emitted as soon as the first products that it needs are there."""
+        form, engine = self._form, self._engine
+        engine.begin(self._staged(trip))
+        self._fetch(trip + (self._tiles.stages - 1))
+        columns = self._columns(here, trip, is_ragged=terms is form.general)
+        for slab in range(self._tiles.slabs):
+            halves = [
+                [column.in_row(row, form.row) for column in columns] for row in self._rows[2 * slab : 2 * slab + 2]
             ]
-            engine.add(slab, weights, staged)
-        engine.finish(staged)
+            waiting = dict(enumerate(terms.weights))
+            for number, dot in enumerate(form.dots):
+                values = engine.first(number, slab)
+                for half, runs in enumerate(halves):
+                    for scope, _, place in runs:
+                        scope.values[dot] = joined(values[place + 2 * half :][: scope.lanes])
+                        scope.hoist(terms.roots, self._written)
+                    if dot is form.dots[-1]:
+                        self._reduce_row(2 * slab + half, runs, terms)
+                for second, weight in list(waiting.items()):
+                    if dot is form.dots[-1] or (weight in halves[0][0].scope.values and not form.maximum):
+                        upper, lower = (_elements(runs, waiting[second], "add") for runs in halves)
+                        pairs = range(0, len(upper), 2)
+                        engine.add(second, slab, [x for n in pairs for x in upper[n : n + 2] + lower[n : n + 2]])
+                        del waiting[second]
+        engine.end()
 
-    def _row(self, number: int, scopes: list[CudaScope], present: list[Vector | None], terms: Terms) -> list[Slab]:
-        """Map this thread's part of one row of a tile, add it to the row's totals, and return its weights."""
+    def _columns(self, here: CudaScope, trip: Vector, is_ragged: bool) -> list[_ColumnRun]:
+        """Return this thread's columns of a tile, which may reach past the end only if it `is_ragged`."""
+        column, size, runs = self._form.column, self._tiles.columns, []
+        lanes, is_ragged = 2 - column.extent % 2, is_ragged and column.extent % size != 0
+        for start in range(0, size, 8):
+            for lane in range(0, 2, lanes):
+                within_tile = self._engine.member * 2 + (start + lane)
+                counter = here.counters[self._form.column_tile] * size + within_tile
+                scope = here.spread(
+                    column, self._clamped(column, counter, lanes) if is_ragged else counter, lanes, lanes
+                )
+                for x, line in self._lines.items():
+                    scope.values[x] = (line + (self._slot(trip) * size + within_tile)).load(lanes, aligned=True)
+                runs.append(_ColumnRun(scope, counter < column.extent if is_ragged else None, start // 2 + lane))
+        return runs
 
-        def elements(term: Expression, combine: str | None = "add") -> list[Vector]:
-            assert combine is not None
-            found = []
-            for scope, is_present in zip(scopes, present):
-                value = scope.evaluate(term).splat(scope.lanes)
-                value = value if is_present is None else select(is_present, value, identity(combine, value.dtype))
-                found += [value.shuffle([lane]) for lane in range(value.lanes)]
-            return found
-
+    def _reduce_row(self, number: int, runs: Sequence[_ColumnRun], terms: Terms) -> None:
+        """Add this thread's part of one row of a tile to the row's maximum and totals."""
         if (maximum := self._form.maximum) and terms.maximum:
             # Rounding is monotonic, so a positive factor can be applied to the largest term alone.
             term, factor = without_factor(terms.maximum)
-            largest = self._across_row("maximum", self._combined("maximum", elements(term, "maximum")))
+            largest = self._across_row("maximum", self._combined("maximum", _elements(runs, term, "maximum")))
             before = self._maxima[number].get()
-            self._maxima[number].set(
-                after := self._combined("maximum", [before, largest * factor if factor != 1 else largest])
-            )
+            after = self._combined("maximum", [before, largest if factor == 1 else largest * factor])
+            self._maxima[number].set(after)
             shift = select(after.equal(-math.inf), 0, after)
             scale, (slab, half) = self._scope.exp(before - shift), divmod(number, 2)
-            sums = [slot for product in self._engine.sums for n, slot in enumerate(product[slab]) if n >> 1 & 1 == half]
+            sums = [slot for each in self._engine.sums for n, slot in enumerate(each[slab]) if n >> 1 & 1 == half]
             for slot in [*sums, *[total[number] for total in self._totals]]:
                 slot.set(slot.get() * scale.convert(slot.get().dtype))
-            for scope in scopes:
-                scope.values[maximum.target] = shift
+            for run in runs:
+                run.scope.values[maximum.target] = shift
         for (_, _, combine), term, total in zip(self._form.totals, terms.totals, self._totals):
-            total[number].set(
-                self._combined(combine, [total[number].get(), self._combined(combine, elements(term, combine))])
-            )
-        return [elements(weight) for weight in terms.weights]
+            added = self._combined(combine, _elements(runs, term, combine))
+            total[number].set(self._combined(combine, [total[number].get(), added]))
 
     def _combined(self, combine: str | None, values: Sequence[Vector]) -> Vector:
         assert combine is not None
@@ -260,39 +280,27 @@ class _ChainWriter:
     def _epilogue(self) -> None:
         form, engine = self._form, self._engine
         for number, row in enumerate(self._rows):
-            is_inside = (
-                self._top + engine.rows[number] < form.row.extent if form.row.extent % self._tiles.rows else None
-            )
+            is_ragged = form.row.extent % self._tiles.rows
+            is_inside = self._top + engine.rows[number] < form.row.extent if is_ragged else None
             results = [
-                (statement, self._across_row(statement.combine, total[number].get()))
+                (statement, self._settled(number, self._across_row(statement.combine, total[number].get())))
                 for statement, total in zip(form.totals, self._totals)
             ]
-            maximum = self._maxima[number].get() if form.maximum else None
-
-            def shifted(total: Vector, maximum: Vector | None = maximum) -> Vector:
-                """Return a sum as it is with the row's own maximum for a shift, since -inf less -inf is NaN."""
-                return total if maximum is None else select(maximum.equal(-math.inf), math.nan, total)
-
-            results = [(statement, shifted(total)) for statement, total in results]
-            if form.maximum and maximum is not None:
-                results.append((form.maximum, maximum))
+            results += [(form.maximum, self._maxima[number].get())] if form.maximum else []
             is_first = both(is_inside, engine.member.equal(0))
             finished = _stored(replace(row, is_sweeping=False), is_first, results)
             if form.chain.feature is None:
                 _finish(finished, is_first, form.kernel)
                 continue
-            finished.hoist(
-                [s.value for s in form.kernel.statements if not s.combine], {a.buffer for a in form.kernel.writes}
-            )
-            for scope, is_valid, first in self._features(finished, form.chain.feature):
-                first += 2 * (number % 2)
-                sums = [
-                    [slot.get() for slot in product[number // 2][first : first + scope.lanes]]
-                    for product in engine.sums
-                ]
-                condition = both(is_inside, is_valid)
-                scope = _stored(scope, condition, [(s, shifted(joined(each))) for s, each in zip(form.products, sums)])
-                _finish(scope, condition, form.kernel)
+            finished.hoist([s.value for s in form.kernel.statements if not s.combine], self._written)
+            for scope, is_valid, place in self._features(finished, form.chain.feature):
+                slots = [product[number // 2][place + 2 * (number % 2) :][: scope.lanes] for product in engine.sums]
+                sums, condition = [self._settled(number, joined(run)) for run in read(slots)], both(is_inside, is_valid)
+                _finish(_stored(scope, condition, list(zip(form.products, sums))), condition, form.kernel)
+
+    def _settled(self, number: int, total: Vector) -> Vector:
+        """Return a row's sum as it is with the row's own maximum for a shift: -inf less -inf is NaN."""
+        return select(self._maxima[number].get().equal(-math.inf), math.nan, total) if self._maxima else total
 
     def _features(self, row: CudaScope, feature: Variable) -> Iterator[tuple[CudaScope, Vector | None, int]]:
         """Yield each run of a row's features that this thread has, whether it exists, and its place in a slab."""

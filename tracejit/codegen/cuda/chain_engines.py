@@ -8,13 +8,14 @@ product thus never leave the registers.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
 from tracejit.codegen.cuda import tensor_cores
+from tracejit.codegen.cuda.engines import read, write
 from tracejit.codegen.cuda.instructions import WARP, WORD, computed, exchange, half_name
 from tracejit.codegen.cuda.panels import Panel
 from tracejit.codegen.cuda.scope import CudaScope, widest_lanes
@@ -102,7 +103,7 @@ def _half_fragments(product: SecondProduct, weights: Slab) -> list[list[list[Vec
 class WarpArithmetic:
     """The engine in which each warp multiplies by itself, on tensor cores or by direct sums.
 
-    For each tile it gives the `first_products` slab by slab, takes each slab's weights by `add`, and must `finish`.
+    For each tile it is told to `begin`, gives each slab of each `first` product, takes weights by `add`, and `end`s.
     """
 
     def __init__(
@@ -128,7 +129,9 @@ class WarpArithmetic:
             [[*map(StackSlot, self._zeros(product.columns, product.columns.width))] for _ in self._starts]
             for product in seconds
         ]
-        self._weights: list[Sequence[Slab]] = []
+        self._staged: Staged = {}
+        self._results: list[list[Slab]] = []  # of the first products, by product and then by slab
+        self._weights: list[list[Slab]] = []
 
     def _zeros(self, panel: Panel, columns: int) -> Slab:
         return [constant(self._scope.builder, 0, working_dtype(panel.dtype))] * (columns // 2)
@@ -156,9 +159,14 @@ class WarpArithmetic:
         start = self._resident[product.rows]
         return [self._matrices(product.rows, start, self._corner, row, depth, is_left=True) for row in self._starts]
 
-    def first_products(self, staged: Staged) -> Iterator[Sequence[Slab]]:
-        """Yield each slab of every first product."""
-        return zip(*[self._first(product, staged[product.columns]) for product in self._firsts])
+    def begin(self, staged: Staged) -> None:
+        """Start on a tile, whose panels lie at `staged`."""
+        self._staged, self._weights = staged, [[] for _ in self._seconds]
+        self._results = [self._first(product, staged[product.columns]) for product in self._firsts]
+
+    def first(self, number: int, slab: int) -> Slab:
+        """Return a slab of a first product. They are asked for by slab, and then by number."""
+        return self._results[number][slab]
 
     def _first(self, product: FirstProduct, start: Pointer) -> list[Slab]:
         if product.method is Arithmetic.FMA:
@@ -175,17 +183,15 @@ class WarpArithmetic:
         sums = [self._zeros(product.rows, self._tiles.columns) for _ in self._starts]
         return self._multiplied(product, left, right, len(steps), sums)
 
-    def add(self, slab: int, weights: Sequence[Slab], staged: Staged) -> None:
-        """Add a slab of each second product to its sums. 16-bit weights come as float32, and are rounded here."""
-        self._weights.append(weights)
+    def add(self, number: int, slab: int, weights: Slab) -> None:
+        """Add a slab of a second product to its sums. 16-bit weights come as float32, and are rounded here."""
+        self._weights[number].append(weights)
 
-    def finish(self, staged: Staged) -> None:
-        for product, slots, weights in zip(self._seconds, self.sums, zip(*self._weights)):
-            sums = self._second(product, weights, staged[product.columns], [[s.get() for s in each] for each in slots])
-            for each, values in zip(slots, sums):
-                for slot, value in zip(each, values):
-                    slot.set(value)
-        self._weights = []
+    def end(self) -> None:
+        """Finish the tile, so that the sums hold it."""
+        for product, slots, weights in zip(self._seconds, self.sums, self._weights):
+            sums = self._second(product, weights, self._staged[product.columns], read(slots))
+            write(slots, sums)
 
     def _second(self, product: SecondProduct, weights: Sequence[Slab], start: Pointer, sums: list[Slab]) -> list[Slab]:
         panel, thread = product.columns, self._scope.thread
@@ -281,7 +287,7 @@ class WarpArithmetic:
                     slot = slots[number // 2][4 * first + 2 * (number % 2) + neighbour]
                     for lane in range(lanes):
                         slot.set(fma(down.shuffle([lane]), across.shuffle([lane]), slot.get()))
-        return [[slot.get() for slot in slab] for slab in slots]
+        return read(slots)
 
     def _second_directly(self, panel: Panel, weights: Sequence[Slab], start: Pointer, sums: list[Slab]) -> list[Slab]:
         """The four threads that share a row pass their weights round. A tile is summed apart, for accuracy."""
@@ -306,55 +312,53 @@ class WarpArithmetic:
 
 
 class WarpgroupArithmetic(WarpArithmetic):
-    """The engine for 16-bit floats on Hopper. Tensor cores work on the other slabs while the threads map one."""
+    """The engine for 16-bit floats on Hopper, whose tensor cores multiply while the threads map what they have done."""
+
+    _committed: int  # groups of products so far in this tile, each of one slab of one product
 
     def _descriptors(self, panel: Panel, start: Pointer, line: Vector | int = 0) -> list[Vector]:
         """Return a descriptor for each step along the lines from `line` on, which is a multiple of 8."""
         first, size = tensor_cores.descriptor(start + line * panel.pitch, 16), panel.dtype.itemsize
-        offsets = [
-            depth // panel.pitch * panel.lines * panel.pitch + depth % panel.pitch for depth in self._steps(panel)
-        ]
-        return [first + (offset * size >> 4) for offset in offsets]
+        places = [divmod(depth, panel.pitch) for depth in self._steps(panel)]
+        return [first + ((piece * panel.lines * panel.pitch + rest) * size >> 4) for piece, rest in places]
 
-    def first_products(self, staged: Staged) -> Iterator[Sequence[Slab]]:
-        builder, started, count = self._scope.builder, [], self._tiles.columns // 2
-        unset = Vector(builder, ir.Constant(ir.FloatType(), ir.Undefined), FLOAT32)
+    def _commit(self) -> None:
+        tensor_cores.commit_products(self._scope.builder)
+        self._committed += 1
+
+    def begin(self, staged: Staged) -> None:
+        self._staged, self._results, self._committed = staged, [[] for _ in self._firsts], 0
+        unset = Vector(self._scope.builder, ir.Constant(ir.FloatType(), ir.Undefined), FLOAT32)
         for slab, first in enumerate(self._starts):
-            results: Slab = []
-            for product in self._firsts:
+            for product, results in zip(self._firsts, self._results):
                 if product in self._held:
                     lefts = [step[slab] for step in self._held[product]]
                 else:
                     line = (self._scope.thread >> 7) * 64 + first
                     lefts = [[each] for each in self._descriptors(product.rows, self._resident[product.rows], line)]
-                sums = tensor_cores.begin_products([unset] * count)
-                for step, operands in enumerate(
-                    zip(lefts, self._descriptors(product.columns, staged[product.columns]))
-                ):
-                    sums = tensor_cores.start_product(product.rows.dtype, *operands, sums, adds=step > 0)
-                results += sums
-            tensor_cores.commit_products(builder)
-            started.append(results)
-        for slab, results in enumerate(started):
-            results = tensor_cores.await_products(results, leaving=len(started) - 1 - (0 if self._seconds else slab))
-            yield [results[first : first + count] for first in range(0, len(results), count)]
+                rights = self._descriptors(product.columns, staged[product.columns])
+                sums = tensor_cores.begin_products([unset] * (self._tiles.columns // 2))
+                for step, (left, right) in enumerate(zip(lefts, rights)):
+                    sums = tensor_cores.start_product(product.rows.dtype, left, right, sums, adds=step > 0)
+                results.append(sums)
+                self._commit()
 
-    def add(self, slab: int, weights: Sequence[Slab], staged: Staged) -> None:
-        fragments = [_half_fragments(*each) for each in zip(self._seconds, weights)]
-        for product, slots, steps in zip(self._seconds, self.sums, fragments):
-            panel, sums = product.columns, tensor_cores.begin_products([slot.get() for slot in slots[slab]])
-            line_bytes = panel.pitch * panel.dtype.itemsize
-            first = tensor_cores.descriptor(staged[panel], panel.lines * line_bytes)
-            for step, parts in enumerate(steps):
-                for part in parts:
-                    right = first + (16 * step * line_bytes >> 4)
-                    sums = tensor_cores.start_product(panel.dtype, part, right, sums, transposed=(False, True))
-            for slot, value in zip(slots[slab], sums):
-                slot.set(value)
-        if self._seconds:
-            tensor_cores.commit_products(self._scope.builder)
+    def first(self, number: int, slab: int) -> Slab:
+        later = self._committed - (slab * len(self._firsts) + number + 1)
+        return tensor_cores.await_products(self._results[number][slab], leaving=later)
 
-    def finish(self, staged: Staged) -> None:
+    def add(self, number: int, slab: int, weights: Slab) -> None:
+        panel, slots = self._seconds[number].columns, self.sums[number][slab]
+        steps, line_bytes = _half_fragments(self._seconds[number], weights), panel.pitch * panel.dtype.itemsize
+        first = tensor_cores.descriptor(self._staged[panel], panel.lines * line_bytes)
+        sums = tensor_cores.begin_products([slot.get() for slot in slots])
+        for step, parts in enumerate(steps):
+            for part in parts:
+                right = first + (16 * step * line_bytes >> 4)
+                sums = tensor_cores.start_product(panel.dtype, part, right, sums, transposed=(False, True))
+        write([slots], [sums])
+        self._commit()
+
+    def end(self) -> None:
         if slots := [slot for product in self.sums for slab in product for slot in slab]:
-            for slot, value in zip(slots, tensor_cores.await_products([slot.get() for slot in slots], leaving=0)):
-                slot.set(value)
+            write([slots], [tensor_cores.await_products([slot.get() for slot in slots], leaving=0)])

@@ -98,7 +98,9 @@ class ChainForm:
             (test, TRUE) if isinstance(test, Within) else (test.operands[0], FALSE) for test in self.chain.usual
         )
         self.usual = self.general.given(truths)
-        self.dots = [x for x in walk(self.general.roots) if isinstance(x, Dot)]
+        # A product under an exponential comes first, so that the others are computed while the threads work on it.
+        exponents = [x for x in walk(self.general.roots) if isinstance(x, Apply) and x.name == "exp"]
+        self.dots = [x for x in walk([*exponents, *self.general.roots]) if isinstance(x, Dot)]
         self.column_values = list(self._column_values())
 
     def ranked_tiles(self) -> list[ChainTiles]:
