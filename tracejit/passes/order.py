@@ -12,12 +12,14 @@ from tracejit.passes.graph.complex_parts import separate_parts
 from tracejit.passes.graph.decompose import decompose
 from tracejit.passes.graph.simplify import simplify
 from tracejit.passes.graph.simplify_regions import simplify_control
+from tracejit.passes.kernels.chain_operands import copy_chain_operands
 from tracejit.passes.kernels.chains import chain_products, has_long_chains
 from tracejit.passes.kernels.column_sums import join_column_sums
 from tracejit.passes.kernels.flatten import flatten
 from tracejit.passes.kernels.fuse import fuse
 from tracejit.passes.kernels.layout import assign_layouts, pack_operands
 from tracejit.passes.kernels.lower import lower
+from tracejit.passes.kernels.masked_tiles import skip_masked_tiles
 from tracejit.passes.kernels.memory import bind, plan_arena, separate_setup
 from tracejit.passes.kernels.split import split_reductions
 from tracejit.passes.schedule.segments import cut
@@ -52,10 +54,12 @@ def _plan_segment(target: Target, precision: str, boundary: Boundary, symbolic_s
     is_symbolic = symbolic_sizes.buffer.type.size > 0
     inputs, outputs, kernels = lower(checkpoint("segment", boundary), target, precision, is_symbolic)
     checkpoint("lower", kernels)
+    if not is_symbolic:
+        kernels = checkpoint("chain_products", chain_products(kernels, target, precision))
     assign_layouts(kernels)
     checkpoint("assign_layouts", kernels)
-    if not symbolic_sizes.bounds:
-        kernels = checkpoint("chain_products", chain_products(kernels, target, precision))
+    kernels = checkpoint("copy_chain_operands", copy_chain_operands(kernels))
+    kernels = checkpoint("skip_masked_tiles", skip_masked_tiles(kernels))
     constants, kernels = separate_setup(kernels, symbolic_sizes.varies)
     kernels, refusals = fuse(kernels, target.parallelism)
     checkpoint("fuse", kernels)

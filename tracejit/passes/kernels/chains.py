@@ -40,7 +40,8 @@ from tracejit.ir.loops import (
     within,
 )
 from tracejit.ir.target import CudaTarget, Target
-from tracejit.passes.kernels.sweeps import MOST_DOTS, Sweep, dense_element, merge_sweeps, recombined
+from tracejit.passes.kernels.chain_operands import element_of_temporary
+from tracejit.passes.kernels.sweeps import MOST_DOTS, Sweep, merge_sweeps, recombined
 
 _WIDEST, _WIDEST_BYTES = 128, 512  # of a product's depth or of the next one's result, since rows stay on the chip
 _SHORTEST_SIDE = 32
@@ -281,7 +282,7 @@ def _by_rows(kernel: Kernel) -> tuple[Kernel, Kernel] | None:
         return None
     *rows, column = kernel.inner
     axes = (*kernel.axes, *rows)
-    partial = dense_element(axes, value.dtype)
+    partial = element_of_temporary(axes, value.dtype)
     first = single(partial, value, axes, inner=[column], combine=combine, sources=kernel.sources)
     return first, single(target, partial, kernel.axes, inner=rows, combine=combine, sources=kernel.sources[-1:])
 

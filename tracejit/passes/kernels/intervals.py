@@ -25,12 +25,11 @@ class Interval(NamedTuple):
     high: float
 
 
+Intervals = Mapping[Expression, Interval | None]
 ZEROS, EITHER = Interval(0, 0), Interval(0, 1)
 
 
-def intervals(
-    roots: Iterable[Expression], given: Mapping[Expression, Interval | None]
-) -> dict[Expression, Interval | None]:
+def intervals(roots: Iterable[Expression], given: Intervals) -> Intervals:
     """Return the interval of every expression under `roots`. Memory that is not `given` may hold anything."""
     found = dict(given)
     with np.errstate(all="ignore"):
@@ -88,9 +87,5 @@ def _applied(x: Apply, operands: list[Interval]) -> Interval | None:
     result = _hull(FUNCTIONS[x.name].evaluate(*columns))
     if result is None or x.name not in ("exp", "tanh"):
         return result
-    if x.name == "exp" and result == ZEROS:
-        return ZEROS
-    return Interval(
-        result.low - abs(result.low) * _ROUNDING if math.isfinite(result.low) else 0,
-        result.high + abs(result.high) * _ROUNDING,
-    )
+    slack = min(max(-result.low, result.high), float(np.finfo(float).max)) * _ROUNDING
+    return Interval(result.low - slack, result.high + slack)

@@ -14,7 +14,7 @@ from functools import reduce
 
 import numpy as np
 
-from tracejit.ir.dtypes import FLOAT32, is_float
+from tracejit.ir.dtypes import is_float
 from tracejit.ir.graph import BOOL, ArrayType
 from tracejit.ir.index import Index, Variable, round_up
 from tracejit.ir.loops import (
@@ -36,26 +36,30 @@ from tracejit.ir.loops import (
     replaced,
     select,
     single,
+    unwidened,
     walk,
     widened,
     within,
 )
 from tracejit.ir.ops import identity
-from tracejit.passes.kernels.intervals import EITHER, ZEROS, Interval, intervals
+from tracejit.passes.kernels.intervals import EITHER, ZEROS, Interval, Intervals, intervals
 
 _INT32 = np.dtype(np.int32)
-_MOST_TESTS = 4
+_MOST_TESTS, _LARGEST_INDEX = 4, 1 << 28
 _MOST_TILES = 256  # along each axis, for the analysis
 _WORTH_SKIPPING = 1 << 24  # elements, which repay the launches that check the operands
 _BOUNDS = (2.0**30, 2.0**15, 2.0**10, 2.0**4)  # on the operands, of which the loosest that is enough is checked
 
-# What each test of indices gives throughout a tile: never, either or always.
-_NEVER, _SOMETIMES, _ALWAYS = range(3)
+# What a test of indices gives throughout a tile: never, sometimes or always.
 _TRUTHS = (ZEROS, EITHER, Interval(1, 1))
 
 
-def skip_masked_tiles(kernel: Kernel) -> list[Kernel]:
-    """Return a chain with its `usual` tests and `live` columns, after any kernels that check its operands."""
+def skip_masked_tiles(kernels: list[Kernel]) -> list[Kernel]:
+    """Give each chain its `usual` tests and `live` columns, after any kernels that check its operands."""
+    return [each for kernel in kernels for each in (_analysed(kernel) if kernel.chain else [kernel])]
+
+
+def _analysed(kernel: Kernel) -> list[Kernel]:
     steps = [
         step._replace(statements=tuple(s._replace(value=replaced(s.value, _as_test)) for s in step.statements))
         for step in kernel.steps
@@ -69,42 +73,34 @@ def _as_index(x: Expression) -> Index | None:
     """Return an integer as an index, if it is an affine function of counters that cannot overflow."""
     if x.dtype.kind not in "iu":
         return None
-    index = None
-    match x:
-        case Literal():
-            index = Index(int(x.number))
-        case Position():
-            index = x.index
-        case Apply(name="cast" | "negative" | "add" | "subtract" | "multiply" as name):
-            parts = [_as_index(operand) for operand in x.operands]
-            first, last = parts[0], parts[-1]
-            if first is None or last is None or (name == "multiply" and first.terms and last.terms):
-                return None
-            product = last * first.constant if last.terms else first * last.constant
-            index = {"cast": first, "negative": first * -1, "add": first + last, "subtract": first - last}.get(
-                name, product
-            )
+    match x, [_as_index(operand) for operand in x.operands]:
+        case Literal(number=number), _:
+            index = Index(int(number))
+        case (Position(index=index), _) | (Apply(name="cast"), [Index() as index]):
+            pass
+        case Apply(name="negative"), [Index() as first]:
+            index = first * -1
+        case Apply(name="add" | "subtract" as name), [Index() as first, Index() as second]:
+            index = first + second if name == "add" else first - second
+        case Apply(name="multiply"), [Index() as first, Index() as second] if not (first.terms and second.terms):
+            index = first * second.constant if first.terms else second * first.constant
+        case _:
+            return None
     limits = np.iinfo(x.dtype)
-    return (
-        index
-        if index is not None and max(limits.min, -(2**30)) <= index.low <= index.high <= min(limits.max, 2**30)
-        else None
-    )
+    return index if limits.min <= index.low and index.high <= limits.max and index.magnitude < _LARGEST_INDEX else None
 
 
 def _as_test(x: Expression) -> Expression:
     """Return a comparison of counters as a test of an index, which needs no 64-bit arithmetic."""
-    match x:
-        case Apply(name="less" | "less_equal" as name, operands=(left, right)) if (
-            high := _as_index(right)
-        ) is not None:
-            high -= name == "less"
-            if (low := _as_index(left)) is not None:
-                return within(high - low, max((high - low).high, 0) + 1)
-            if isinstance(left, Apply) and left.name == "absolute" and not high.terms and high.constant >= 0:
-                distance = _as_index(left.operands[0])
-                if distance is not None and -distance.low <= np.iinfo(left.dtype).max:
-                    return within(distance + high, 2 * high.constant + 1)
+    if not isinstance(x, Apply) or x.name not in ("less", "less_equal") or (high := _as_index(x.operands[1])) is None:
+        return x
+    left, high = x.operands[0], high - int(x.name == "less")
+    if (low := _as_index(left)) is not None:
+        return within(high - low, max((high - low).high, 0) + 1)
+    if isinstance(left, Apply) and left.name == "absolute" and not high.terms and high.constant >= 0:
+        distance = _as_index(left.operands[0])
+        if distance is not None and -distance.low <= np.iinfo(left.dtype).max:
+            return within(distance + high, 2 * high.constant + 1)
     return x
 
 
@@ -122,7 +118,7 @@ class _MaskedTiles:
         self.tests = [test for test in tests if test.index.terms.keys() <= {self._row, self._column}]
         self._size = round_up(max(self._row.extent, self._column.extent) // _MOST_TILES + 1, CHAIN_ROWS)
 
-    def _kinds(self, height: int, width: int) -> tuple[np.ndarray, list[dict[Expression, Interval | None]]]:
+    def _kinds(self, height: int, width: int) -> tuple[np.ndarray, list[Intervals]]:
         """Classify boxes by what the tests give in them. They are `height` apart, and a tile's width apart.
 
         Return the kind of each box, and the tests' intervals for each kind.
@@ -146,9 +142,8 @@ class _MaskedTiles:
         dead, bounds = self._dead_kinds({int(kind): truths[kind] for kind in np.unique(kinds)})
         is_live = ~np.isin(kinds, dead)
         counts = np.bincount(kinds[is_live], minlength=len(truths))
-        commonest = truths[
-            max(range(len(truths)), key=lambda kind: counts[kind] * (EITHER not in truths[kind].values()))
-        ]
+        decided = [kind for kind, tests in enumerate(truths) if EITHER not in tests.values()]
+        commonest = truths[max(decided, key=counts.__getitem__)]
         usual = [test if truth != ZEROS else Apply("invert", BOOL, (test,)) for test, truth in commonest.items()]
         chain = replace(self._chain, usual=tuple(usual))
 
@@ -174,33 +169,26 @@ class _MaskedTiles:
                 continue
             seen.add(x)
             read = {access.buffer for access in accesses([x])}
-            if (self._row in x.variables and not x.variables.isdisjoint(self._kernel.inner)) or not read.isdisjoint(
-                results
-            ):
+            is_two_sided = self._row in x.variables and not x.variables.isdisjoint(self._kernel.inner)
+            if is_two_sided or not read.isdisjoint(results):
                 pending += x.operands
             elif read and is_float(x.dtype):
                 yield x
 
-    def _dead_kinds(
-        self, kinds: Mapping[int, Mapping[Expression, Interval | None]]
-    ) -> tuple[list[int], dict[Expression, float]]:
+    def _dead_kinds(self, kinds: Mapping[int, Intervals]) -> tuple[list[int], dict[Expression, float]]:
         """Return the kinds of tile that change no result, and the bounds on leaves under which that is so."""
         samples, truths = self._kinds(1, 1)
-        seen_by_rows = [
-            [truths[kind] for kind in row] for row in {*map(frozenset, np.unique(samples, axis=0).tolist())}
-        ]
+        patterns = {frozenset(row) for row in np.unique(samples, axis=0).tolist()}
+        seen_by_rows = [[truths[kind] for kind in pattern] for pattern in patterns]
 
         def dead(bounds: Mapping[Expression, float]) -> list[int]:
-            given: dict[Expression, Interval | None] = {leaf: Interval(-most, most) for leaf, most in bounds.items()}
+            given = {leaf: Interval(-most, most) for leaf, most in bounds.items()}
             floors = {s: _floor(s, given, seen_by_rows) for s in self._reductions if s.combine == "maximum"}
             if maximum := self._maximum:
                 # A sweep shifts by a finite number while its maximum is -inf. If that is NaN, so are all its results.
                 given[maximum.target] = Interval(max(floors[maximum], -_largest(maximum.value)), math.inf)
-            return [
-                kind
-                for kind, tests in kinds.items()
-                if self._is_dead(intervals(self._terms, {**given, **tests}), floors)
-            ]
+            found = {kind: intervals(self._terms, {**given, **tests}) for kind, tests in kinds.items()}
+            return [kind for kind in kinds if all(_is_neutral(s, found[kind], floors) for s in self._reductions)]
 
         leaves = list(self._leaves())
         bounds = max(({leaf: bound for leaf in leaves} for bound in _BOUNDS), key=lambda each: len(dead(each)))
@@ -210,49 +198,37 @@ class _MaskedTiles:
                 bounds = fewer
         return found, bounds
 
-    def _is_dead(self, found: Mapping[Expression, Interval | None], floors: Mapping[Statement, float]) -> bool:
-        for statement in self._reductions:
-            assert statement.combine is not None
-            interval, neutral = found[statement.value], float(identity(statement.combine, statement.value.dtype))
-            if interval is None or not (
-                interval == (neutral, neutral) or interval.high < floors.get(statement, math.nan)
-            ):
-                return False
-        return True
-
     def _check(self, leaf: Expression, bound: float) -> tuple[Kernel, Expression]:
-        """Return a kernel that finds whether a leaf ever exceeds its bound or is NaN, and the result for a batch."""
+        """Return a kernel that finds whether a leaf ever exceeds its bound or is NaN, and where it says so."""
         depths = [x.depth for x in walk(self._terms) if isinstance(x, Dot)]
         loops = [v for v in dict.fromkeys([*self._kernel.axes, *self._kernel.inner, *depths]) if v in leaf.variables]
         own = {variable: Variable(variable.extent) for variable in loops}
         size = Apply("absolute", widened(leaf).dtype, (widened(leaf),))
         is_tame = Apply("less_equal", BOOL, (size, literal(bound, size.dtype)))
-        is_wild = Rewriter({variable: Index.of(copy) for variable, copy in own.items()})(
-            Apply("invert", BOOL, (is_tame,))
-        )
+        renamed = Rewriter({variable: Index.of(copy) for variable, copy in own.items()})
+        is_wild = Apply("invert", BOOL, (renamed(is_tame),))
         flag = Load(Buffer(ArrayType((), BOOL), strides=()), ())
         sources = tuple(source._replace(operation="check range") for source in self._kernel.sources[:1])
         return single(flag, is_wild, (), inner=own.values(), combine="maximum", sources=sources), flag
 
 
+def _is_neutral(reduction: Statement, found: Intervals, floors: Mapping[Statement, float]) -> bool:
+    """Return whether a term that lies in the interval `found` for it leaves the result as it is."""
+    assert reduction.combine is not None
+    interval, neutral = found[reduction.value], float(identity(reduction.combine, reduction.value.dtype))
+    return interval is not None and (interval == (neutral, neutral) or interval.high < floors.get(reduction, -math.inf))
+
+
 def _largest(x: Expression) -> float:
-    """Return a finite number that no other of x's precision exceeds."""
-    narrow = x.operands[0] if isinstance(x, Apply) and x.name == "cast" and x.dtype == FLOAT32 else x
-    return (
-        float(np.nextafter(np.array(np.inf, narrow.dtype), np.array(0, narrow.dtype)))
-        if is_float(narrow.dtype)
-        else math.inf
-    )
+    """Return the largest finite number that a float can be."""
+    dtype = unwidened(x).dtype
+    return float(np.nextafter(np.array(np.inf, dtype), np.array(0, dtype)))
 
 
-def _floor(
-    maximum: Statement,
-    given: Mapping[Expression, Interval | None],
-    seen_by_rows: Sequence[Sequence[Mapping[Expression, Interval | None]]],
-) -> float:
-    """Return a number that every row's maximum exceeds or is -inf, from what the tests give at some of its elements."""
+def _floor(maximum: Statement, given: Intervals, seen_by_rows: Sequence[Sequence[Intervals]]) -> float:
+    """Return a number that every row's maximum is at least, from what the tests give at some of its elements."""
 
-    def least(tests: Mapping[Expression, Interval | None]) -> float:
+    def least(tests: Intervals) -> float:
         interval = intervals([maximum.value], {**given, **tests})[maximum.value]
         return interval.low if interval else -math.inf
 

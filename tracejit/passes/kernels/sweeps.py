@@ -11,11 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
-import numpy as np
-
 from tracejit.errors import Source
 from tracejit.ir.dtypes import is_float
-from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import Index, Variable, dense_strides, volume
 from tracejit.ir.loops import (
     Access,
@@ -35,16 +32,13 @@ from tracejit.ir.loops import (
     literal,
     replaced,
     single,
-    unwidened,
     walk,
     widened,
 )
-from tracejit.passes.kernels.masked_tiles import skip_masked_tiles
 
 MOST_DOTS = 2
 _MOST_SUMS_BYTES = 512  # of a row's results in further products, which stay in registers
 _MOST_REDUCTIONS = 8
-_ROWS_WORTH_COPYING = 256
 _REACH = 256  # how far back a sweep looks, which keeps the pass linear
 
 # expand(element, position) writes an element in terms of buffers that no map stores.
@@ -94,59 +88,12 @@ def merge_sweeps(items: Sequence[Kernel | Sweep], expand: Expand, precision: str
             merger.place(item, order)
         else:
             order.append(item)
-    kernels: list[Kernel] = []
-    for item in order:
-        if isinstance(item, Sweep):
-            copies, sweep = _with_plain_operands(item)
-            kernels += [*copies, *skip_masked_tiles(merger.kernel(sweep, precision))]
-        else:
-            kernels.append(item)
-    return kernels
+    return [merger.kernel(item, precision) if isinstance(item, Sweep) else item for item in order]
 
 
 def recombined(read: Load) -> Load:
     """Return an access in a form that does not depend on the reshapes that led to it."""
     return Load(read.buffer, tuple(index.recombined() for index in read.indices))
-
-
-def dense_element(axes: Sequence[Variable], dtype: np.dtype) -> Load:
-    """Return the element of a new temporary that has one for each point of `axes`."""
-    shape = tuple(variable.extent for variable in axes)
-    return Load(Buffer(ArrayType(shape, dtype), strides=dense_strides(shape)), tuple(map(Index.of, axes)))
-
-
-def _with_plain_operands(sweep: Sweep) -> tuple[list[Kernel], Sweep]:
-    """Return kernels that store the operands which a block could not just copy, tile by tile, and a sweep of those.
-
-    Every block reads the whole of each, so computing or transposing it once is far cheaper.
-    """
-    copies: dict[tuple[Expression, int], tuple[Kernel, Variable]] = {}
-    sources = tuple(source._replace(operation="pack") for source in sweep.sources[:1])
-
-    def plain(operand: Expression, width: Variable) -> Expression:
-        is_plain = isinstance(operand, Load) and operand.offset.stride(width) == 1
-        if is_plain or sweep.row in operand.variables or sweep.row.extent < _ROWS_WORTH_COPYING:
-            return operand
-        for (value, extent), (copy, own) in copies.items():
-            if extent == width.extent and (renamed := Rewriter({own: Index.of(width)}))(value) is operand:
-                return renamed(copy.writes[0])
-        axes = [*[v for v in (*sweep.batch, *sweep.inner) if v in operand.variables], width]
-        copy = single(dense_element(axes, operand.dtype), operand, axes, sources=sources)
-        copies[operand, width.extent] = copy, width
-        return copy.writes[0]
-
-    def in_dot(x: Expression) -> Expression:
-        return Dot(x.depth, tuple(plain(each, x.depth) for each in x.operands)) if isinstance(x, Dot) else x
-
-    def rewritten(statement: Statement) -> Statement:
-        term = replaced(statement.value, in_dot)
-        if sweep.feature and sweep.feature in term.variables:
-            weight, operand = term.operands
-            term = term.rebuilt((weight, widened(plain(unwidened(operand), sweep.feature))), ())
-        return statement._replace(value=term)
-
-    maximum, reductions = sweep.maximum and rewritten(sweep.maximum), tuple(map(rewritten, sweep.reductions))
-    return [copy for copy, _ in copies.values()], replace(sweep, maximum=maximum, reductions=reductions)
 
 
 class _Merger:
@@ -229,13 +176,15 @@ class _Merger:
         self._maxima.add(maximum.target.buffer)
         target, finish = statement.target, host.finish
         if factors:
-            total = Load(Buffer(target.buffer.type, strides=target.buffer.strides), target.indices)
+            total = Load(Buffer(target.buffer.type), target.indices)
             target, finish = total, (*finish, Statement(target, _product([total, *factors])))
         elif _is_exponential(_unrounded(term), maximum):
             self._normalizers.add(target.buffer)
         return replace(merged, maximum=maximum, reductions=(*sums, Statement(target, term, "add")), finish=finish)
 
     def kernel(self, sweep: Sweep, precision: str) -> Kernel:
+        """Return a sweep as a kernel. Its results are laid out with their features innermost."""
+
         def is_shifted(exponent: Expression) -> bool:
             match exponent:
                 case Apply(name="subtract", operands=(_, shift)):
@@ -244,6 +193,9 @@ class _Merger:
 
         expressions = walk(statement.value for statement in sweep.statements)
         shifted = all(is_shifted(x.operands[0]) for x in expressions if isinstance(x, Apply) and x.name == "exp")
+        for target in (target for target in sweep.writes if target.buffer.strides is None):
+            order = sorted(range(len(target.indices)), key=lambda axis: sweep.feature in target.indices[axis].variables)
+            target.buffer.strides = dense_strides(target.buffer.type.shape, order)
         steps = [Step(True, (sweep.maximum,))] if sweep.maximum else []
         steps += [Step(True, sweep.reductions), *([Step(False, sweep.finish)] if sweep.finish else [])]
         axes = (*sweep.batch, sweep.row, *([sweep.feature] if sweep.feature else []))

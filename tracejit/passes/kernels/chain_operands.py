@@ -1,0 +1,74 @@
+"""Stores the operands of a chain that its blocks could not just copy, tile by tile, from where they lie.
+
+Every block reads the whole of each operand that runs along the columns, so computing or transposing it once is cheaper.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tracejit.ir.graph import ArrayType
+from tracejit.ir.index import Index, Variable, dense_strides
+from tracejit.ir.loops import (
+    Buffer,
+    Chain,
+    Dot,
+    Expression,
+    Kernel,
+    Load,
+    Rewriter,
+    Statement,
+    replaced,
+    single,
+    unwidened,
+    widened,
+)
+
+_ROWS_WORTH_COPYING = 256
+
+
+def element_of_temporary(axes: Sequence[Variable], dtype: np.dtype) -> Load:
+    """Return the element of a new row-major temporary that has one for each point of `axes`."""
+    shape = tuple(variable.extent for variable in axes)
+    return Load(Buffer(ArrayType(shape, dtype), strides=dense_strides(shape)), tuple(map(Index.of, axes)))
+
+
+def copy_chain_operands(kernels: list[Kernel]) -> list[Kernel]:
+    result = []
+    for kernel in kernels:
+        is_tall = kernel.chain and kernel.chain.row.extent >= _ROWS_WORTH_COPYING
+        result += _with_copies(kernel, kernel.chain) if kernel.chain and is_tall else [kernel]
+    return result
+
+
+def _with_copies(kernel: Kernel, chain: Chain) -> list[Kernel]:
+    copies: dict[Kernel, Variable] = {}  # each with the axis that it has innermost
+    sources = tuple(source._replace(operation="pack") for source in kernel.sources[:1])
+
+    def plain(operand: Expression, width: Variable) -> Expression:
+        if chain.row in operand.variables or (isinstance(operand, Load) and operand.offset.stride(width) == 1):
+            return operand
+        for copy, own in copies.items():
+            renamed, ((target, value, _),) = Rewriter({own: Index.of(width)}), copy.statements
+            if own.extent == width.extent and renamed(value) is operand:
+                return renamed(target)
+        axes = [*[v for v in kernel.axes + kernel.inner if v in operand.variables and v is not width], width]
+        target = element_of_temporary(axes, operand.dtype)
+        copies[single(target, operand, axes, sources=sources)] = width
+        return target
+
+    def in_dot(x: Expression) -> Expression:
+        return Dot(x.depth, tuple(plain(operand, x.depth) for operand in x.operands)) if isinstance(x, Dot) else x
+
+    def rewritten(statement: Statement) -> Statement:
+        term = replaced(statement.value, in_dot)
+        if statement.combine and chain.feature and chain.feature in term.variables:
+            weight, operand = term.operands
+            term = term.rebuilt((weight, widened(plain(unwidened(operand), chain.feature))), ())
+        return statement._replace(value=term)
+
+    steps = tuple(step._replace(statements=tuple(map(rewritten, step.statements))) for step in kernel.steps)
+    return [*copies, replace(kernel, steps=steps)]
