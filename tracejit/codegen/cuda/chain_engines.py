@@ -256,11 +256,8 @@ class WarpArithmetic:
                 slabs = left(step)
                 for first in range(start, min(start + together, columns), 16):
                     quad = right(step, first)
-                    for half in (0, 1):
-                        b, block = (
-                            self._parts(method, quad[2 * half : 2 * half + 2]),
-                            slice(first // 2 + 4 * half, first // 2 + 4 * half + 4),
-                        )
+                    for place, fragment in (first // 2, quad[:2]), (first // 2 + 4, quad[2:]):
+                        b, block = self._parts(method, fragment), slice(place, place + 4)
                         for a, own, crossed in zip(slabs, main, cross):
                             for part in a[:1] if is_split else a:
                                 multiply(part, b[0], own, block)
@@ -269,11 +266,9 @@ class WarpArithmetic:
         if not is_split:
             return main
         joined = [[select(abs(c) < math.inf, m + c, m) for m, c in zip(*slabs)] for slabs in zip(main, cross)]
-        return (
-            joined
-            if isinstance(product, FirstProduct)
-            else [[a + b for a, b in zip(*each)] for each in zip(sums, joined)]
-        )
+        if isinstance(product, FirstProduct):
+            return joined
+        return [[a + b for a, b in zip(*each)] for each in zip(sums, joined)]  # tensor cores would truncate a long sum
 
     def _first_directly(self, product: FirstProduct, start: Pointer) -> list[Slab]:
         rows, columns, lanes = product.rows, product.columns, widest_lanes(product.rows.dtype)
@@ -297,15 +292,12 @@ class WarpArithmetic:
             tensor_cores.keep_rolled(self._scope.builder)
             owner = self.member ^ turn ^ turn >> 1  # a Gray code, so that each turn is one exchange
             for block, neighbour, first in np.ndindex(panel.lines // 8, 2, panel.width // 8):
-                pair = panel.at(start, owner * 2 + neighbour, self.member * 2, 8 * block, 8 * first).load(
-                    2, aligned=True
-                )
+                place = panel.at(start, owner * 2 + neighbour, self.member * 2, 8 * block, 8 * first)
+                pair = place.load(2, aligned=True)
                 for slab, half, lane in np.ndindex(len(sums), 2, 2):
-                    slot, weight = (
-                        slots[slab][4 * first + 2 * half + lane],
-                        passed[slab][4 * block + 2 * half + neighbour],
-                    )
-                    slot.set(fma(weight.get(), pair.shuffle([lane]), slot.get()))
+                    weight = passed[slab][4 * block + 2 * half + neighbour].get()
+                    slot = slots[slab][4 * first + 2 * half + lane]
+                    slot.set(fma(weight, pair.shuffle([lane]), slot.get()))
             for slot in (slot for slab in passed for slot in slab):
                 slot.set(select((turn & 1).equal(0), exchange(slot.get(), 1), exchange(slot.get(), 2)))
         return [[total + slot.get() for total, slot in zip(*each)] for each in zip(sums, slots)]

@@ -94,10 +94,9 @@ class ChainForm:
             [statement.value for statement in self.totals],
             [weight for weight, _, _ in self._operands],
         )
-        truths = dict(
-            (test, TRUE) if isinstance(test, Within) else (test.operands[0], FALSE) for test in self.chain.usual
-        )
-        self.usual = self.general.given(truths)
+        holding = {test: TRUE for test in self.chain.usual if isinstance(test, Within)}
+        failing = {test.operands[0]: FALSE for test in self.chain.usual if test not in holding}
+        self.usual = self.general.given(holding | failing)
         # A product under an exponential comes first, so that the others are computed while the threads work on it.
         exponents = [x for x in walk(self.general.roots) if isinstance(x, Apply) and x.name == "exp"]
         self.dots = [x for x in walk([*exponents, *self.general.roots]) if isinstance(x, Dot)]
@@ -157,32 +156,28 @@ class ChainForm:
         self.row_tile = Variable(ceil_divide(self.row.extent, tiles.rows))
         self.column_tile = Variable(ceil_divide(self.column.extent, tiles.columns))
         widths: dict[int, Variable] = {}
-        panels: dict[bool, dict[tuple[Expression, int], Panel]] = {False: {}, True: {}}
+        panels: dict[tuple[Expression, Variable, Variable], Panel] = {}
+        sides = {self.row: (self.row_tile, tiles.rows), self.column: (self.column_tile, tiles.columns)}
 
-        def panel(value: Expression, width: Variable, is_resident: bool) -> Panel:
+        def panel(value: Expression, axis: Variable, width: Variable) -> Panel:
             common = widths.setdefault(width.extent, width)
-            value = Rewriter({width: Index.of(common)})(
-                widened(value) if self._method(value) is Arithmetic.FMA else value
-            )
-            axis, tile, lines = (
-                (self.row, self.row_tile, tiles.rows) if is_resident else (self.column, self.column_tile, tiles.columns)
-            )
-            return panels[is_resident].setdefault(
-                (value, width.extent), Panel(value, axis, common, tile, lines, self._aligned)
-            )
+            value = widened(value) if self._method(value) is Arithmetic.FMA else value
+            key = Rewriter({width: Index.of(common)})(value), axis, common
+            return panels.setdefault(key, Panel(*key, *sides[axis], self._aligned))
 
         self.firsts = []
         for dot in self.dots:
             is_swapped = self.row not in dot.operands[0].variables
             ours, theirs = dot.operands[:: -1 if is_swapped else 1]
-            sides = panel(ours, dot.depth, True), panel(theirs, dot.depth, False)
-            self.firsts.append(FirstProduct(self._method(ours), *sides, is_swapped))
+            rows, columns = panel(ours, self.row, dot.depth), panel(theirs, self.column, dot.depth)
+            self.firsts.append(FirstProduct(self._method(ours), rows, columns, is_swapped))
         self.seconds = [
-            SecondProduct(self._method(operand), panel(operand, feature, False), is_split)
+            SecondProduct(self._method(operand), panel(operand, self.column, feature), is_split)
             for _, operand, is_split in self._operands
             if (feature := self.chain.feature)
         ]
-        self.resident, self.streamed = list(panels[True].values()), list(panels[False].values())
+        self.resident = [each for (_, axis, _), each in panels.items() if axis is self.row]
+        self.streamed = [each for each in panels.values() if each not in self.resident]
         return self
 
     def _fits(self) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 
 from tracejit.errors import Source
 from tracejit.ir.dtypes import is_float
@@ -82,7 +82,9 @@ class Sweep:
 
 def merge_sweeps(items: Sequence[Kernel | Sweep], expand: Expand, precision: str) -> list[Kernel]:
     """Return the program with its sweeps merged, and made into kernels."""
-    merger, order = _Merger(expand), list[Kernel | Sweep]()
+    sweeps = [item for item in items if isinstance(item, Sweep)]
+    inexact = {product for sweep in sweeps if _exponents(sweep) for product in sweep.anchors}
+    merger, order = _Merger(expand, inexact), list[Kernel | Sweep]()
     for item in items:
         if isinstance(item, Sweep):
             merger.place(item, order)
@@ -97,14 +99,18 @@ def recombined(read: Load) -> Load:
 
 
 class _Merger:
-    def __init__(self, expand: Expand) -> None:
+    def __init__(self, expand: Expand, inexact: set[Buffer]) -> None:
         self._expand = expand
+        self._inexact = inexact  # products that lead to an exponential, so that no result of theirs is exact anyway
         self._maxima: set[Buffer] = set()  # that have been subtracted from their own terms
         self._normalizers: set[Buffer] = set()  # sums of exp(x - max(x)), which are at least 1 or else NaN
 
     def place(self, guest: Sweep, order: list[Kernel | Sweep]) -> None:
         """Add a sweep of one reduction to the program, as a part of an earlier one if possible."""
-        guest = _with_term(guest, replaced(guest.reductions[0].value, lambda x: self._without_division(x, guest)))
+        if self._inexact.issuperset(guest.anchors):
+            (statement,) = guest.reductions
+            term = replaced(statement.value, partial(self._without_division, guest))
+            guest = replace(guest, reductions=(statement._replace(value=term),))
         for position in reversed(range(max(len(order) - _REACH, 0), len(order))):
             host = order[position]
             if not isinstance(host, Sweep) or not (aligned := _aligned(guest, host)):
@@ -133,7 +139,7 @@ class _Merger:
         is_small = not {sweep.row, sweep.inner[-1]} <= x.variables
         return is_small and isinstance(read := self._stored(x, sweep), Load) and read.buffer in self._normalizers
 
-    def _without_division(self, x: Expression, sweep: Sweep) -> Expression:
+    def _without_division(self, sweep: Sweep, x: Expression) -> Expression:
         """Multiply by the reciprocal of a divisor that many elements share, if that is sure to be a normal number."""
         match x:
             case Apply(name="divide", operands=(dividend, divisor)) if not isinstance(dividend, Literal):
@@ -191,15 +197,13 @@ class _Merger:
                     return isinstance(read := self._stored(shift, sweep), Load) and read.buffer in self._maxima
             return False
 
-        expressions = walk(statement.value for statement in sweep.statements)
-        shifted = all(is_shifted(x.operands[0]) for x in expressions if isinstance(x, Apply) and x.name == "exp")
         for target in (target for target in sweep.writes if target.buffer.strides is None):
             order = sorted(range(len(target.indices)), key=lambda axis: sweep.feature in target.indices[axis].variables)
             target.buffer.strides = dense_strides(target.buffer.type.shape, order)
         steps = [Step(True, (sweep.maximum,))] if sweep.maximum else []
         steps += [Step(True, sweep.reductions), *([Step(False, sweep.finish)] if sweep.finish else [])]
         axes = (*sweep.batch, sweep.row, *([sweep.feature] if sweep.feature else []))
-        chain = Chain(sweep.row, sweep.feature, precision, shifted)
+        chain = Chain(sweep.row, sweep.feature, precision, shifted=all(map(is_shifted, _exponents(sweep))))
         return Kernel(axes, sweep.inner, tuple(steps), sweep.sources, chain=chain)
 
 
@@ -230,10 +234,8 @@ def _exchanged(host: Sweep, merged: Sweep, sources: tuple[Source, ...]) -> list[
             continue
         if Counter(_factors(own.operands[0])) == wanted:
             axes, value = (*host.batch, host.row), _product([total, ours, *numbers])
-            kernels = [single(target, value, axes, inner=[feature], combine="add", sources=sources)]
-            return kernels + [
-                single(s.target, s.value, axes, sources=sources) for s in merged.finish[len(host.finish) :]
-            ]
+            finish = [single(s.target, s.value, axes, sources=sources) for s in merged.finish[len(host.finish) :]]
+            return [single(target, value, axes, inner=[feature], combine="add", sources=sources), *finish]
     return None
 
 
@@ -242,8 +244,9 @@ def _product(factors: Sequence[Expression]) -> Expression:
     return reduce(lambda total, factor: Apply("multiply", total.dtype, (total, cast(factor, total.dtype))), factors)
 
 
-def _with_term(sweep: Sweep, term: Expression) -> Sweep:
-    return replace(sweep, reductions=(sweep.reductions[0]._replace(value=term),))
+def _exponents(sweep: Sweep) -> list[Expression]:
+    expressions = walk(statement.value for statement in sweep.statements)
+    return [x.operands[0] for x in expressions if isinstance(x, Apply) and x.name == "exp"]
 
 
 def _aligned(guest: Sweep, host: Sweep) -> Sweep | None:
