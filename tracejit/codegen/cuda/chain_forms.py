@@ -104,8 +104,11 @@ class ChainForm:
 
     def ranked_tiles(self) -> list[ChainTiles]:
         """Return the configurations that fit the card, the most promising first."""
-        candidates = self._candidates()
-        return [tiles for tiles in candidates if self.arrange(tiles)._fits()] or candidates[-1:]
+        fitting = [
+            tiles for tiles in self._candidates() if self.arrange(tiles)._shared_bytes() <= self._target.shared_bytes
+        ]
+        light = [tiles for tiles in fitting if self.arrange(tiles)._registers() <= _MOST_REGISTERS]
+        return light or sorted(fitting, key=lambda tiles: tiles.sums)
 
     def _method(self, operand: Expression) -> Arithmetic:
         if self._target.capability < (8, 0):
@@ -180,7 +183,8 @@ class ChainForm:
         self.streamed = [each for each in panels.values() if each not in self.resident]
         return self
 
-    def _fits(self) -> bool:
+    def _registers(self) -> int:
+        """Estimate the registers that a thread needs for its tiles and sums."""
         tiles = self.tiles
 
         def words(product: FirstProduct | SecondProduct) -> int:
@@ -194,7 +198,10 @@ class ChainForm:
         registers += (tiles.columns + 32) * bool(methods & {Arithmetic.SPLIT, Arithmetic.FMA})
         if tiles.holds_rows:
             registers += sum(product.rows.width // 4 for product in self.firsts if product.method is Arithmetic.HALF)
-        shared = sum(panel.elements * panel.dtype.itemsize for panel in self.resident)
-        shared += tiles.stages * sum(panel.elements * panel.dtype.itemsize for panel in self.streamed)
-        shared += tiles.stages * tiles.columns * 8 * len(self.column_values)
-        return registers * tiles.slabs <= _MOST_REGISTERS and shared <= self._target.shared_bytes
+        return registers * tiles.slabs
+
+    def _shared_bytes(self) -> int:
+        resident, streamed = (
+            sum(p.elements * p.dtype.itemsize for p in each) for each in (self.resident, self.streamed)
+        )
+        return resident + self.tiles.stages * (streamed + self.tiles.columns * 8 * len(self.column_values))

@@ -44,6 +44,7 @@ from tracejit.passes.kernels.chain_operands import element_of_temporary
 from tracejit.passes.kernels.sweeps import MOST_DOTS, Sweep, merge_sweeps, recombined
 
 _WIDEST, _WIDEST_BYTES = 128, 512  # of a product's depth or of the next one's result, since rows stay on the chip
+_LINES_IN_SHARED_MEMORY = 192  # that the smallest tiles may need
 _SHORTEST_SIDE = 32
 _LEAST_ELEMENTS = 1 << 14
 # Without tensor cores, recomputing takes longer than storing, and is done only to save much memory.
@@ -69,7 +70,7 @@ def chain_products(kernels: list[Kernel], target: Target, precision: str) -> lis
         return kernels
     shallow = {kernel.writes[0].buffer for kernel in kernels if _is_worth_recomputing(kernel, target)}
     while shallow:
-        inliner = _Inliner(kernels)
+        inliner = _Inliner(kernels, target)
         items, refused = inliner.run(shallow)
         if not refused:
             return _without_unused(merge_sweeps(items, inliner.expanded, precision), inliner.inlined)
@@ -105,8 +106,10 @@ def _is_shallow(depth: int, shorter_side: int) -> bool:
     return depth <= _WIDEST and shorter_side >= max(2 * depth, _SHORTEST_SIDE)
 
 
-def _fits_on_chip(width: Variable, operand: Expression) -> bool:
-    return width.extent <= _WIDEST and width.extent * operand.dtype.itemsize <= _WIDEST_BYTES
+def _fits_on_chip(width: Variable, operand: Expression, target: CudaTarget) -> bool:
+    """Return whether an operand's rows are short enough for registers, and for the card's shared memory."""
+    most_bytes = min(_WIDEST_BYTES, target.shared_bytes // _LINES_IN_SHARED_MEMORY)
+    return width.extent <= _WIDEST and width.extent * widened(operand).dtype.itemsize <= most_bytes
 
 
 def _is_worth_recomputing(kernel: Kernel, target: CudaTarget) -> bool:
@@ -117,7 +120,7 @@ def _is_worth_recomputing(kernel: Kernel, target: CudaTarget) -> bool:
         return False
     (depth,), result = product.depth, product.result.type
     side = min(max(row.extent for row in product.rows), product.column.extent)
-    if not _fits_on_chip(depth, product.left) or not _is_shallow(depth.extent, side):
+    if not _fits_on_chip(depth, product.left, target) or not _is_shallow(depth.extent, side):
         return False
     if target.capability < (8, 0) or (product.precision == "highest" and product.left.dtype == FLOAT32):
         return result.size * result.dtype.itemsize >= _LEAST_BYTES_FOR_DIRECT_SUMS
@@ -127,8 +130,8 @@ def _is_worth_recomputing(kernel: Kernel, target: CudaTarget) -> bool:
 class _Inliner:
     """Writes the formulas of stored values into the kernels that read them."""
 
-    def __init__(self, kernels: list[Kernel]) -> None:
-        self._kernels = kernels
+    def __init__(self, kernels: list[Kernel], target: CudaTarget) -> None:
+        self._kernels, self._target = kernels, target
         self._writers: dict[Buffer, list[int]] = defaultdict(list)
         for position, kernel in enumerate(kernels):
             for buffer in {access.buffer for access in kernel.writes}:
@@ -234,7 +237,7 @@ class _Inliner:
             features = [variable for variable in axes if variable not in weight.variables]
             if _dots(operand) or len(features) != 1 or features[0] not in operand.variables:
                 return None
-            if not _fits_on_chip(features[0], operand):
+            if not _fits_on_chip(features[0], operand, self._target):
                 return None
             axes.remove(feature := features[0])
             target = Rewriter(dict(zip(kernel.axes, product.coordinates)))(target)
