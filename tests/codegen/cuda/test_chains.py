@@ -88,9 +88,8 @@ def test_grouped_queries_with_a_soft_cap_a_bias_and_padding(cuda):
     assert np.isnan(result[1]).all() and len(strict(function, cuda).explain(*args, np.array([50, 0])).kernels) == 1
 
 
-def test_the_gradient_of_causal_attention(cuda, monkeypatch):
-    monkeypatch.setattr(masked_tiles, "_WORTH_SKIPPING", 1)
-    function, args = partial(gradients, partial(nn.attention, causal=True)), operands(bfloat16)
+def test_the_gradient_of_attention(cuda):
+    function, args = partial(gradients, nn.attention), operands(bfloat16, queries=128, keys=192)
     expected = strict(function, "cpu")(*[x.astype(np.float64) for x in args])
     assert_same(strict(function, cuda)(*args), tuple(x.astype(bfloat16) for x in expected))
 
