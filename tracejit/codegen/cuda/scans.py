@@ -7,19 +7,23 @@ totals, and looks back for those of earlier tiles. The results then leave in the
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from tracejit.codegen.cuda.instructions import WARP, WORD, barrier
 from tracejit.codegen.cuda.prefixes import LookBack, Monoid, State, Tile, scan_team
 from tracejit.codegen.cuda.scope import CudaScope, both
+from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, call, constant, intrinsic, select
 from tracejit.ir.collectives import Running
 from tracejit.ir.index import Index, Variable, ceil_divide, power_of_two, volume
-from tracejit.ir.loops import FALSE, Kernel, is_masked
+from tracejit.ir.loops import FALSE, Expression, Kernel, is_masked
 
 _THREADS = 256
 _LONGEST_RUN = 16
@@ -35,44 +39,57 @@ def _runs_across(kernel: Kernel) -> bool:
     return bool(kernel.axes) and scattered(kernel.axes[-1]) < scattered(kernel.inner[0])
 
 
+class _Element(NamedTuple):
+    """A point of a tile. A condition of None always holds."""
+
+    scope: CudaScope
+    exists: Vector | None  # within the kernel's loops
+    has_slot: Vector | None
+    slot: Vector  # in shared memory
+
+
 class ScanTemplate:
     def __init__(self, kernel: Kernel) -> None:
         (running,), (inner,) = kernel.collectives, kernel.inner
         assert isinstance(running, Running)
         self._kernel, self._running, self._across = kernel, running, _runs_across(kernel)
-        rows, least_width = volume(kernel.axes), min(WARP, power_of_two(kernel.axes[-1].extent)) if self._across else 1
+        rows, columns = volume(kernel.axes), kernel.axes[-1].extent if self._across else 1
+        least_width = min(WARP, power_of_two(columns))
         self._team = min(power_of_two(ceil_divide(inner.extent, _LONGEST_RUN)), _THREADS // least_width)
         self._tile = Variable(ceil_divide(inner.extent, self._team * _LONGEST_RUN))
         self._run = ceil_divide(inner.extent, self._team * self._tile.extent)
         self.threads = max(WARP, min(_THREADS, power_of_two(rows) * self._team))
         self._width, self._length = self.threads // self._team, self._team * self._run
-        self._strip = Variable(ceil_divide(rows, self._width))
+        # Rows that interleave in memory stay in one tile if they fit, though that may leave some teams idle.
+        self._interleaved = min(columns, self._width)
+        self._rows = self._width - self._width % self._interleaved
+        self._strip = Variable(ceil_divide(rows, self._rows))
         self.blocks = self._strip.extent * self._tile.extent
         # Odd distances spread a warp over the banks, whether its threads take runs or rows.
         self._run_pitch = self._run | 1
         self._row_pitch = self._team * self._run_pitch | self._across
 
-    def _elements(self, scope: CudaScope) -> Iterator[tuple[CudaScope, Vector | None, Vector]]:
-        """Yield this thread's points in the order of memory: each one's scope, whether it exists, and its slot.
+    def _elements(self, scope: CudaScope) -> Iterator[_Element]:
+        """Yield this thread's points, in the order of memory.
 
         One past the end is clamped into the loops. Its term can only reach results that are not stored.
         """
-        kernel, thread = self._kernel, Variable(self.threads)
-        scope = scope.bind(thread, scope.thread)
-        for trip in range(self._run):
-            number = Index.of(thread) + trip * self.threads
-            row, place = number // self._length, number % self._length
-            if self._across:
-                row, place = number % self._width, number // self._width
+        kernel, thread, interleaved = self._kernel, Variable(self.threads), self._interleaved
+        scope, size = scope.bind(thread, scope.thread), self._rows * self._length
+        for start in range(0, size, self.threads):
+            number = Index.of(thread) + start
+            row = number // (interleaved * self._length) * interleaved + number % interleaved
+            place = number // interleaved % self._length
             slot = row * self._row_pitch + place + place // self._run * (self._run_pitch - self._run)
-            inside, exists = scope, None
-            positions = Index.of(self._strip) * self._width + row, Index.of(self._tile) * self._length + place
+            in_tile = scope.first(number) < size if number.high >= size else None
+            inside, exists = scope, in_tile
+            positions = Index.of(self._strip) * self._rows + row, Index.of(self._tile) * self._length + place
             for variables, position in zip((kernel.axes, kernel.inner), positions):
                 counter, count = scope.first(position), volume(variables)
                 if position.high >= count:
                     exists, counter = both(exists, counter < count), intrinsic("smin", counter, count - 1)
                 inside = inside.enter(variables, counter)
-            yield inside, exists, scope.first(slot)
+            yield _Element(inside, exists, in_tile, scope.first(slot))
 
     def emit(self, scope: CudaScope) -> None:
         running, builder = self._running, scope.builder
@@ -90,12 +107,13 @@ class ScanTemplate:
         tile = Tile(number, self._tile.extent, strip * self._width + row, self._strip.extent * self._width)
         looks = [LookBack(scope, m, tile, self._team, self.threads) if tile.tiles > 1 else None for m in monoids]
 
-        loaded = [(slot, [inside.evaluate(operand) for operand in staged]) for inside, _, slot in self._elements(scope)]
-        for slot, values in loaded:
-            for memory, value in zip(tiles, values):
-                (memory + slot).store(value)
-        barrier(builder)
         run = [memory + (row * self._row_pitch + member * self._run_pitch) for memory in tiles]
+        self._stage(scope, staged, tiles)
+        if self._rows < self._width:
+            with builder.if_then((row >= self._rows).value):
+                for memory, step in itertools.product(run, range(self._run)):
+                    (memory + step).store(constant(builder, 0, memory.dtype))
+        barrier(builder)
 
         def terms() -> list[State]:
             return [tuple((memory + step).load() for memory in run) for step in range(self._run)]
@@ -118,10 +136,21 @@ class ScanTemplate:
             carry = plain.combine(carry, term)
             (run[0] + step).store(carry[0])
         barrier(builder)
+        self._finish(scope, tiles[0])
 
+    def _stage(self, scope: CudaScope, operands: Sequence[Expression], tiles: Sequence[Pointer]) -> None:
+        """Put a tile of each operand in shared memory. All loads are issued before any is waited for."""
+        loaded = [(element, [*map(element.scope.evaluate, operands)]) for element in self._elements(scope)]
+        for (_, _, has_slot, slot), values in loaded:
+            with nullcontext() if has_slot is None else scope.builder.if_then(has_slot.value):
+                for memory, value in zip(tiles, values):
+                    (memory + slot).store(value)
+
+    def _finish(self, scope: CudaScope, tile: Pointer) -> None:
+        """Run the kernel's statements, with the running results that lie in `tile`."""
         stores = []
-        for inside, exists, slot in self._elements(scope):
-            inside.values[running] = (tiles[0] + slot).load()
+        for inside, exists, has_slot, slot in self._elements(scope):
+            inside.values[self._running] = (tile + (slot if has_slot is None else select(has_slot, slot, 0))).load()
             self._read_targets(inside, exists)
             stores.append((inside, exists, [(s, inside.evaluate(s.value)) for s in self._kernel.statements]))
         for inside, exists, results in stores:
