@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test sweep oracle lint bench gpu-check
+.PHONY: demo test sweep oracle assemble lint bench gpu-check
 
 # The CUDA compiler is a large download, so only machines with an NVIDIA GPU get it.
 demo: .venv/.demo
@@ -18,6 +18,9 @@ sweep: .venv/.dev
 
 oracle: .venv/.dev
 	$(BIN)/python -m tests.oracle $(ARGS)
+
+assemble: .venv/.dev
+	$(BIN)/python -m tests.assemble $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
