@@ -12,7 +12,7 @@ from tests.codegen.cuda.test_assembly import kernels_for
 from tests.codegen.cuda.test_kernels import F4, channels_last
 from tests.support import assert_same, check, interpreting, normal, strict
 from tracejit import nn, pipeline
-from tracejit.codegen.cuda import gemm, kernel, tiles, tuning
+from tracejit.codegen.cuda import gemm, templates, tiles, tuning
 from tracejit.ir import arithmetic
 from tracejit.ir.gemm import Gemm
 from tracejit.ir.target import H100
@@ -71,7 +71,7 @@ def test_every_tile_configuration(
         options = ranked(product, target)
         return [t for t in options if t._replace(depth=configuration.depth) == configuration] or options
 
-    monkeypatch.setattr(kernel, "ranked_tiles", only_this)
+    monkeypatch.setattr(templates, "ranked_tiles", only_this)
     rng = np.random.default_rng(0)
     x, w, cotangent = (rng.integers(-2, 3, s).astype(dtype) for s in [(2, 40, 9, 15), (72, 40, 3, 3), (2, 72, 9, 8)])
     actual = tracejit.compile(three_modes, device=cuda, strict=True, precision=precision)(
@@ -87,7 +87,9 @@ def test_every_tile_configuration(
 @pytest.mark.parametrize("dtype", [bfloat16, F4])
 def test_operands_lie_either_way_round(cuda, monkeypatch, eager_tensor_cores, orders, dtype):
     use_engine(monkeypatch, "wgmma")
-    monkeypatch.setattr(kernel, "ranked_tiles", lambda *args: [max(tiles.ranked_tiles(*args), key=lambda t: t.columns)])
+    monkeypatch.setattr(
+        templates, "ranked_tiles", lambda *args: [max(tiles.ranked_tiles(*args), key=lambda t: t.columns)]
+    )
     rng = np.random.default_rng(0)
     a, b = (np.asarray(rng.integers(-3, 4, s), dtype, order=o) for s, o in zip([(136, 328), (328, 264)], orders))
     compiled = strict(np.matmul, cuda)
@@ -127,7 +129,7 @@ def test_a_long_split_sum_does_not_drift(cuda, emulator, monkeypatch, eager_tens
 
 
 def test_tiles_of_a_wide_result_are_walked_in_bands(cuda, monkeypatch):
-    monkeypatch.setattr(kernel, "ranked_tiles", lambda *args: [min(tiles.ranked_tiles(*args))])
+    monkeypatch.setattr(templates, "ranked_tiles", lambda *args: [min(tiles.ranked_tiles(*args))])
     check(np.matmul, normal(2, 190, 8), normal(2, 8, 300), device=cuda)
 
 

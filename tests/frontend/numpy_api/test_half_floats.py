@@ -17,7 +17,6 @@ from tests.runtime.cuda.test_runtime import Described, Packed
 from tests.support import assert_same, check, in_numpy, interpreting, normal, run_python, strict
 from tracejit import nn, pipeline, tree
 from tracejit.codegen.cpu.machine import host_target
-from tracejit.codegen.cuda import kernel, product
 from tracejit.foreign import tensor_in
 from tracejit.ir.target import CpuTarget
 from tracejit.runtime.cuda import arrays
@@ -233,15 +232,6 @@ def test_matmul_in_every_layout(device, half, shape):
     a, b = normal(*shape[:2], dtype=half), normal(*shape[1:], dtype=half)
     args = a, b, np.asfortranarray(a), np.asfortranarray(b)
     check(layouts, *args, reference=rounded_once(layouts, half), device=device, looseness=0.5)
-
-
-@pytest.mark.parametrize("rank", range(5))
-def test_every_tile_configuration(cuda, monkeypatch, rank):
-    monkeypatch.setattr(kernel, "ranked_tiles", lambda *args: product.ranked_tiles(*args)[rank:])
-    a, b = normal(150, 200, dtype=bfloat16), normal(200, 136, dtype=bfloat16)
-    compiled = strict(operator.matmul, cuda)
-    check(operator.matmul, a, b, compiled=compiled)
-    assert "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32" in compiled.explain(a, b).kernels[0].ptx
 
 
 def test_operands_that_are_not_all_halves_keep_their_digits(device):
