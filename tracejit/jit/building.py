@@ -40,13 +40,14 @@ def _debugs_nans(compiled: Compiled) -> bool:
 def trace(compiled: Compiled, call: UserCall, options: TraceOptions, history: History) -> Recording:
     """Trace one call."""
     progress.report("tracing")
+    options = options._replace(asks_for_gpu=compiled.options.device == "cuda")
     with contextlib.ExitStack() as stack:
         if options.is_called and _debugs_nans(compiled):
             from tracejit.debug import nans
 
             stack.enter_context(nans.tracing())
         recording = record(call, options, history, device_view, runs_plainly=not compiled.options.needs_trace)
-    if recording.has_device_arrays or compiled.options.device == "cuda":
+    if recording.has_device_arrays or options.asks_for_gpu:
         _close_gaps(recording)
     return recording
 

@@ -82,6 +82,21 @@ def test_partitions_are_valid(cuda):
     assert_same([np.sort(values), columns[[1, 4]]], [np.sort(top(x)[1]), top(x)[2][[1, 4]]], exact=True)
 
 
+@pytest.mark.parametrize("order", [np.argsort, lambda x: np.argpartition(x, 3)], ids=["sort", "partition"])
+def test_python_sees_the_kernels_order_of_ties(cuda, order):
+    def program(x):
+        first = order(x)[:3]
+        return np.zeros(first), first, tracejit.vmap(order)(x[None])[0, :3].tolist()
+
+    ties = np.ones(300, F4)
+    ties[0] = 2
+    for compiled, x in (strict(program, cuda), ties), (strict(program, None), tracejit.to_device(ties, cuda)):
+        for _ in range(2):
+            zeros, first, listed = compiled(x)
+            assert [*zeros.shape] == tracejit.to_device(first, "cpu").tolist() == listed == [1, 2, 3]
+        assert compiled.cache_info()[:2] == (1, 1)
+
+
 def test_sorts_in_place_in_loops_and_under_transforms(cuda):
     def program(x):
         x[1].sort()
@@ -167,3 +182,12 @@ def test_a_language_model_trains_and_decodes_without_the_host(cuda):
     weights, tokens = transformer_weights(50_257, 128, 16), np.zeros((8, 128), int)
     on_device(training_step, weights, tokens, tokens.copy())
     on_device(decoding_step, weights, tokens[:1], 0.5)
+
+
+def test_a_small_language_model_agrees_with_the_cpu(cuda):
+    weights = {name: normal(*x.shape, dtype=F4) / 2 for name, x in transformer_weights(70, 10, 4).items()}
+    tokens, labels = np.random.default_rng(0).integers(0, 70, (2, 2, 10))
+    check_on_device(training_step, weights, tokens, labels, reference=strict(training_step, "cpu"))
+    decode = on_device(decoding_step, weights, tokens[:1], 0.5)
+    for uniform in (0.0, 0.5, 0.9, 1.5):
+        check(decoding_step, weights, tokens[:1], uniform, compiled=decode)

@@ -31,6 +31,7 @@ class Surroundings(Protocol):
     """The private copy of Python's state that a traced function runs in. `capture/environment.py` implements it."""
 
     device_view: Callable[[Any], Any]  # gives a view of any GPU array, and None for anything else
+    has_device_arrays: bool  # among those that have been captured so far
 
     def snapshot(self, roots: Iterable[Any]) -> ChangeDetector:
         """Record the state that `roots` can reach, to show later whether it has changed."""

@@ -18,6 +18,7 @@ class TraceOptions(NamedTuple):
     """How one call is to be traced."""
 
     is_called: bool = False  # the user has called the function, rather than asked about it
+    asks_for_gpu: bool = False  # the function runs there even if none of its arrays is there
     single_use: bool = False  # the trace serves only this call, so it has no guards on values, and checks raise at once
     forced: Path = ()  # outcomes that compiled code saw at the first guards, which overrule NumPy's rounding
     joined: frozenset[str] = frozenset()  # the labels of arrays that overlap, which are traced as views of their bases

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.errors import Source
 from tracejit.frontend.core.guard_function import GuardFunction
 from tracejit.frontend.library.calls import CallStep, Raised, laid_out
 from tracejit.frontend.library.decompositions import decompose_step
@@ -18,7 +19,8 @@ from tracejit.frontend.library.device_forms import device_form
 from tracejit.frontend.library.filters import filtered
 from tracejit.frontend.library.patterns import Leaf
 from tracejit.frontend.library.vectorizing import vectorize_step
-from tracejit.ir.graph import ArrayType, Value
+from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Value, building, inline
+from tracejit.ir.interpret import evaluate, evaluating, interpret
 from tracejit.ir.ops.library import DeviceForm, Routine
 
 # Random generators take an `out` too, but are no quicker for it, since they store one number at a time.
@@ -45,14 +47,41 @@ class CallRoutine(Routine):
     def vectorized(self, is_batched: tuple[bool, ...], size: int) -> Callable[..., Any] | None:
         return vectorize_step(self.step, is_batched, size)
 
-    def decomposed(self, *operands: Value) -> list[Value] | None:
-        return decompose_step(self.step, operands)
-
 
 @lru_cache(maxsize=4096)
 def routine_for(step: CallStep) -> CallRoutine:
     """Return the one routine for all steps that equal `step`, so that they merge and are cheap to compare."""
     return CallRoutine(step)
+
+
+class DecomposedRoutine(Routine):
+    """The routine of a step that a GPU runs as the ops of `graph`. Get one from `decomposed_routine`.
+
+    Those may settle otherwise what NumPy leaves unspecified, such as the order of ties. So the host runs them too, when
+    it traces or interprets the step, and a guard sees what the kernels will.
+    """
+
+    def __init__(self, step: CallStep, graph: Graph) -> None:
+        self.step, self.is_gated, self._graph = step, step.gated, graph
+
+    def run(self, *operands: np.ndarray) -> list[np.ndarray]:
+        with evaluating(evaluate):  # the search for a NaN must blame the step, which has the user's line
+            return interpret(self._graph, operands)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return decomposed_routine, (self.step,)
+
+    def decomposed(self, *operands: Value) -> list[Value]:
+        return inline(self._graph, operands, keep_sources=False)
+
+
+@lru_cache(maxsize=4096)
+def decomposed_routine(step: CallStep) -> DecomposedRoutine | None:
+    """Return the one such routine for all steps that equal `step`, or None if they have no form in ops."""
+    operands = [Value(leaf.type) for leaf in step.call.leaves] + [Value(ArrayType((), BOOL))] * step.gated
+    with building(Builder(Source())) as builder:
+        results = decompose_step(step, operands)
+        return None if results is None else DecomposedRoutine(step, builder.finish(operands, results))
 
 
 def _takes_out(step: CallStep) -> bool:

@@ -37,7 +37,7 @@ from tracejit.frontend.library.patterns import (
     pattern_of,
 )
 from tracejit.frontend.library.replacement import Replacement, replaced_by
-from tracejit.frontend.library.routines import routine_for
+from tracejit.frontend.library.routines import decomposed_routine, routine_for
 from tracejit.frontend.operands import as_array, as_value, python_type, traced_within
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import BOOL, DTYPES, INT64, ArrayType, Node, Shape, Value, current_builder
@@ -325,8 +325,10 @@ def _add_step(name: str, step: CallStep, operands: list[Value], contents: Sequen
         trace.remember(gate, np.array(True))
         operands = [*operands, gate]
     tangent = _tangent if _rule_for(step.call.function) else None
-    values = Library(name, routine_for(step), types, tangent).results(*operands)
-    for value, array in zip(values, contents):
+    on_gpu = trace.options.asks_for_gpu or trace.environment.has_device_arrays
+    decomposed = decomposed_routine(step) if on_gpu else None
+    values = Library(name, decomposed or routine_for(step), types, tangent).results(*operands)
+    for value, array in zip(values, () if decomposed else contents):
         trace.remember(value, array, keep=False)
     if step.checked:
         trace.expect(values[len(step.types)])
