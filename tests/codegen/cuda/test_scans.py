@@ -16,8 +16,8 @@ def whole(*shape, dtype=F4):
 
 @pytest.mark.parametrize(
     ("shape", "axis"),
-    [((1_100_000,), 0), ((7, 5001), 1), ((3000, 17), 1), ((9000, 32), 0), ((5, 2000, 3), 1)],
-    ids=["two levels of tiles", "misaligned rows", "short rows", "three levels down columns", "a middle axis"],
+    [((1_100_000,), 0), ((7, 5001), 1), ((3000, 17), 1), ((9000, 32), 0), ((999, 37), 0), ((5, 2000, 3), 1)],
+    ids=["two levels of tiles", "misaligned rows", "short rows", "three levels", "odd columns", "a middle axis"],
 )
 def test_a_sum_is_one_coalesced_pass(cuda, emulator, shape, axis):
     def running(x):

@@ -54,7 +54,8 @@ class ScanTemplate:
         assert isinstance(running, Running)
         self._kernel, self._running, self._across = kernel, running, _runs_across(kernel)
         rows, columns = volume(kernel.axes), kernel.axes[-1].extent if self._across else 1
-        least_width = min(WARP, power_of_two(columns))
+        # A last strip of a few columns would fetch whole sectors for them, so up to two warps' worth stay together.
+        least_width = power_of_two(columns) if columns < 2 * WARP else WARP
         self._team = min(power_of_two(ceil_divide(inner.extent, _LONGEST_RUN)), _THREADS // least_width)
         self._tile = Variable(ceil_divide(inner.extent, self._team * _LONGEST_RUN))
         self._run = ceil_divide(inner.extent, self._team * self._tile.extent)
