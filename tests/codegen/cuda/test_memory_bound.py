@@ -131,6 +131,15 @@ def test_a_variance_in_parts_keeps_its_digits_and_its_infinities(cuda):
     assert np.isnan(variance(np.r_[noise[1:], np.inf].astype(F4)))
 
 
+def test_deviations_in_parts_are_numpys_where_the_sum_is_infinite(cuda):
+    def deviations(x, y):
+        return x.sum(), ((x - x.max()) ** 2).sum(), (y - y.mean()).sum()
+
+    compiled, huge = strict(deviations, cuda), np.full(40_003, 2.0**120, F4)
+    for x in (huge, np.r_[huge[1:] * 0, -np.inf].astype(F4)):
+        check(deviations, x, huge.copy(), compiled=compiled, exact=True)
+
+
 def shift_after_use(x):
     """The row of squares cannot be computed again, since x has changed by the time that it is used."""
     squares = x * x

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tracejit.ir.dtypes import is_float
 from tracejit.ir.graph import BOOL
 from tracejit.ir.loops import (
     Access,
@@ -30,7 +31,10 @@ Partial = Callable[[Expression, str], Access]
 
 
 class Moment(NamedTuple):
-    """The sum of (term - centre) ** order, where the first loop sums `term`."""
+    """The sum of (term - centre) ** order, where the first loop sums `term` and `centre` is a multiple of that sum.
+
+    A centre of any other kind may be finite where a part's mean is not, and nothing could correct for that.
+    """
 
     first: Statement
     centre: Expression
@@ -44,7 +48,8 @@ class Moment(NamedTuple):
             return Apply(name, dtype, operands)
 
         mean = apply("divide", partial(term, "add"), cast(count, dtype))
-        deviation, shift = apply("subtract", term, mean), apply("subtract", mean, self.centre)
+        deviation, is_centred = apply("subtract", term, mean), Apply("equal", BOOL, (mean, self.centre))
+        shift = select(is_centred, literal(0, dtype), apply("subtract", mean, self.centre))  # both may have overflowed
         residue = partial(deviation, "add")  # of the rounding of the part's mean
         linear = apply("add", residue, apply("multiply", cast(count, dtype), shift))
         if self.order == 1:
@@ -96,7 +101,7 @@ def corrections(kernel: Kernel) -> dict[Statement, Moment | FirstPosition] | Non
     for statement in kernel.steps[second].statements:
         for first in firsts:
             moment = _as_moment(statement, first)
-            if moment and moment.centre.variables.isdisjoint(kernel.inner):
+            if moment and _unscaled(moment.centre, definitions) is first.target:
                 found[statement] = moment
             elif (place := _as_position(statement, first, definitions)) and is_unchanged(place.position):
                 found[statement] = place
@@ -115,6 +120,17 @@ def _as_moment(statement: Statement, first: Statement) -> Moment | None:
         case Apply("subtract", _, (term, centre)) if term is first.value:
             return Moment(first, centre, order)
     return None
+
+
+def _unscaled(value: Expression, definitions: dict[Expression, Expression]) -> Expression:
+    """Return what `value` is a constant multiple of."""
+    match definitions.get(value, value):
+        case Apply("multiply" | "divide", _, (x, Literal())) | Apply("multiply", _, (Literal(), x)):
+            return _unscaled(x, definitions)
+        case Apply("cast", dtype, (x,)) if is_float(dtype):
+            return _unscaled(x, definitions)
+        case other:
+            return other
 
 
 def _as_position(
