@@ -62,6 +62,9 @@ class _Listing:
             for target, value, combine in step.statements:
                 result = f"{combine}.reduce({self._values[value]})" if combine else self._values[value]
                 self._lines.append(f"{_INDENT * 2}{self._spell(target)} = {result}")
+            if kernel.chain:
+                deferred = [x for x in walk(evaluated(step.statements)) if x in kernel.chain.deferred]
+                self._lines += [f"{_INDENT * 2}deferred {self._values[x]}" for x in deferred]
         return "\n".join(self._lines)
 
     def _product(self, product: Product) -> None:
@@ -78,7 +81,7 @@ class _Listing:
 
     def _chain(self, chain: Chain) -> None:
         axes = ", ".join(self._variable(variable) for variable in (chain.row, chain.feature) if variable)
-        self._lines.append(f"{_INDENT}chain over {axes} ({chain.precision} precision{', shifted' * chain.shifted}):")
+        self._lines.append(f"{_INDENT}chain over {axes} ({chain.precision} precision{', weights' * chain.weighs}):")
         self._define([*chain.usual, *chain.live])
         self._lines += [f"{_INDENT * 2}usually {self._values[test]}" for test in chain.usual]
         if chain.live:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tracejit.errors import Source
-from tracejit.ir.dtypes import FLOAT32, is_half, working_dtype
+from tracejit.ir.dtypes import FLOAT32, is_float, is_half, working_dtype
 from tracejit.ir.graph import BOOL, INT64, ArrayType
 from tracejit.ir.index import Coordinates, Index, Variable, reach, weighted_sum
 
@@ -310,6 +310,18 @@ def unwidened(x: Expression) -> Expression:
     return x.operands[0] if widens else x
 
 
+def is_rounding(x: Expression) -> bool:
+    """Return whether `x` converts one float to another."""
+    return isinstance(x, Apply) and x.name == "cast" and is_float(x.dtype) and is_float(x.operands[0].dtype)
+
+
+def unrounded(x: Expression) -> Expression:
+    """Return the float that `x` only rounds or widens, or else `x`."""
+    while is_rounding(x):
+        x = x.operands[0]
+    return x
+
+
 def replaced(root: Expression, replacement: Callable[[Expression], Expression]) -> Expression:
     """Rebuild an expression from its leaves up, passing each part through `replacement`. Indices stay as they are."""
     done: dict[Expression, Expression] = {}
@@ -431,7 +443,8 @@ class Chain:
     row: Variable
     feature: Variable | None
     precision: str
-    shifted: bool = False  # every exponential is of a number less its row's maximum, so a subnormal one is negligible
+    weighs: bool = False  # its exponentials only weigh the terms of products, so they need not be exact themselves
+    deferred: tuple[Expression, ...] = ()  # results sum * factor, whose factor the program applied to each term
     usual: tuple[Expression, ...] = ()  # tests of indices that hold throughout most tiles
     live: tuple[Expression, ...] = ()  # a start and a stop, for each row, of the columns that can change its results
 
@@ -487,8 +500,8 @@ class Kernel:
         )
         dynamic_bounds = {variable: rewrite.index(limit) for variable, limit in self.dynamic_bounds.items()}
         if chain := self.chain:
-            usual, live = tuple(map(rewrite, chain.usual)), tuple(map(rewrite, chain.live))
-            changes = {"chain": replace(chain, usual=usual, live=live), **changes}
+            deferred, usual, live = (tuple(map(rewrite, each)) for each in (chain.deferred, chain.usual, chain.live))
+            changes = {"chain": replace(chain, deferred=deferred, usual=usual, live=live), **changes}
         return replace(self, **{"steps": steps, "product": product, "dynamic_bounds": dynamic_bounds, **changes})
 
 

@@ -61,6 +61,58 @@ def test_infinities_and_nan_are_where_numpy_has_them(cuda, monkeypatch):
         check(causal, *args, compiled=compiled, looseness=2)
 
 
+def rounded(q, k, v):
+    return softmax(q @ k.mT / 4).astype(v.dtype) @ v
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "tolerance"),
+    [(attention, np.float32, 4e-6), (attention, bfloat16, 2e-5), (rounded, bfloat16, 1e-2)],
+)
+def test_attention_over_the_whole_range_of_floats(cuda, function, dtype, tolerance):
+    q, k, v = operands(np.float64, queries=128, keys=128)
+    cases = [(q * 1e-38, k * 5e37, v * 1e-37), (q, k, np.abs(v).clip(0, 1) * 3e38)]
+    for gap, value in (88, 3e38), (88, np.inf), (120, np.inf):  # the first weight is subnormal, or else zero
+        keys, values = np.zeros_like(k), np.ones_like(v)
+        keys[:127, 0], keys[0, 0], values[0] = -gap / 2, -gap, value
+        cases.append((np.full_like(q, 4), keys, values))
+    compiled = strict(function, cuda)
+    for case in cases:
+        args = [x.astype(dtype) for x in case]
+        expected = in_numpy(function, *args)
+        largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+        np.testing.assert_allclose(compiled(*args), expected, rtol=tolerance, atol=tolerance * largest)
+
+
+def test_exponentials_that_are_no_weights_are_accurate(cuda):
+    def function(a, b):
+        scores = a @ b.T
+        return np.exp(scores - scores.max(1, keepdims=True)).min(1)
+
+    a, b = (np.round(2 * x).astype(bfloat16) for x in operands(np.float64)[:2])
+    expected = in_numpy(function, a.astype(float), b.astype(float)).astype(np.float32)
+    assert 0 < expected[expected > 0].min() < 1e-38
+    np.testing.assert_array_max_ulp(strict(function, cuda)(a, b), expected, maxulp=4)
+
+
+def test_a_sum_that_is_found_from_a_product_of_huge_values(cuda):
+    def function(q, k, v, a):
+        weights = softmax(q @ k.T)
+        return weights @ v, (weights * (a @ v.T)).sum(1)
+
+    q, k, v = operands(np.float64)
+    args = [x.astype(bfloat16) for x in (q / 8, k, np.abs(v).clip(0, 1) * 3e38, q / 64)]
+    check(function, *args, device=cuda, looseness=16)
+
+
+def test_a_mask_of_indices_within_an_operand(cuda):
+    def function(a, b):
+        is_kept = np.arange(150) < 100
+        return np.where(is_kept, a @ np.where(is_kept[:, None], b, 0).T, -np.inf).max(1)
+
+    check(function, *operands(np.float16)[:2], device=cuda)
+
+
 def test_masked_tiles_are_skipped(cuda, emulator, monkeypatch):
     if emulator is None:
         pytest.skip("only the emulator counts")
@@ -88,8 +140,9 @@ def test_grouped_queries_with_a_soft_cap_a_bias_and_padding(cuda):
     assert np.isnan(result[1]).all() and len(strict(function, cuda).explain(*args, np.array([50, 0])).kernels) == 1
 
 
-def test_the_gradient_of_attention(cuda):
-    function, args = partial(gradients, nn.attention), operands(bfloat16, queries=128, keys=192)
+def test_the_gradient_of_attention(cuda, monkeypatch):
+    monkeypatch.setattr(masked_tiles, "_WORTH_SKIPPING", 1)
+    function, args = partial(gradients, partial(nn.attention, causal=True)), operands(bfloat16, queries=128, keys=192)
     expected = strict(function, "cpu")(*[x.astype(np.float64) for x in args])
     assert_same(strict(function, cuda)(*args), tuple(x.astype(bfloat16) for x in expected))
 

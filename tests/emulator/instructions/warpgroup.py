@@ -66,6 +66,8 @@ def start_product(operands, columns, kind):
 
         def tile(side, size):
             described = np.broadcast_to(descriptors[side](registers), batch.size).reshape(groups, GROUP)
+            active = batch.active[::GROUP]  # the other warpgroups are in another branch, and have no descriptor
+            described = np.where(active[:, None], described, described[active.argmax()])
             if (described != described[:, :1]).any():
                 raise Fault("the threads of a warpgroup disagree on a descriptor")
             addresses = chunk_addresses(described[:, 0], size, transposed[side])

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +17,12 @@ from llvmlite import ir
 
 from tracejit.codegen.cuda import tensor_cores
 from tracejit.codegen.cuda.engines import read, write
-from tracejit.codegen.cuda.instructions import WARP, WORD, computed, exchange, half_name
+from tracejit.codegen.cuda.instructions import WARP, WORD, computed, exchange, half_name, shuffle
 from tracejit.codegen.cuda.panels import Panel
 from tracejit.codegen.cuda.scope import CudaScope, widest_lanes
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, constant, fma, loop, select
-from tracejit.ir.arithmetic import Arithmetic
+from tracejit.ir.arithmetic import SPLIT_SCALE, Arithmetic
 from tracejit.ir.dtypes import FLOAT32, is_half, working_dtype
 
 SLAB = 16
@@ -71,26 +72,29 @@ class SecondProduct(NamedTuple):
     columns: Panel
     splits_weights: bool  # whether float32 weights meet bfloat16, as two parts each
 
+    @property
+    def gain(self) -> float:
+        """The factor by which its sums are too large. Numbers are scaled before they are split, so no part is lost."""
+        return SPLIT_SCALE**2 if self.method is Arithmetic.SPLIT else SPLIT_SCALE if self.splits_weights else 1
+
 
 def _packed(pair: Sequence[Vector], dtype: np.dtype) -> Vector:
     """Return two float32 rounded to 16 bits each, in one word."""
     return computed(f"cvt.rn.{half_name(dtype)}x2.f32 $0, $1, $2;", WORD, pair[1], pair[0])
 
 
-def _below(x: Vector) -> Vector:
-    """Return the bits of the largest bfloat16 that is nearer to zero than x, or of zero.
-
-    The rest then has the sign of x, so the two parts meet an infinity as x itself would, and an infinite x has no NaN.
-    """
-    bits = x.view(WORD)
-    return select(x.equal(0), bits, bits - 1) & -(1 << 16)
+def is_spoilt(values: Sequence[Vector]) -> Vector:
+    """Return whether any of some floats is NaN or infinite."""
+    probe = reduce(lambda total, x: fma(x, 0, total.convert(x.dtype)), values, values[0].constant(0))
+    return probe.not_equal(probe)
 
 
 def _half_fragments(product: SecondProduct, weights: Slab) -> list[list[list[Vector]]]:
     """Return the weights as left operands of 16-bit floats, by step of the depth and then by part."""
     dtype, pairs = product.columns.dtype, list(zip(weights[::2], weights[1::2]))
     if product.splits_weights:
-        highs = [[_below(x) for x in pair] for pair in pairs]
+        pairs = [(a * SPLIT_SCALE, b * SPLIT_SCALE) for a, b in pairs]
+        highs = [[x.view(WORD) & -(1 << 16) for x in pair] for pair in pairs]
         parts = [
             [_packed([x - high.view(FLOAT32) for x, high in zip(*each)], dtype) for each in zip(pairs, highs)],
             [computed("prmt.b32 $0, $1, $2, 0x7632;", WORD, *pair) for pair in highs],
@@ -104,6 +108,8 @@ class WarpArithmetic:
     """The engine in which each warp multiplies by itself, on tensor cores or by direct sums.
 
     For each tile it is told to `begin`, gives each slab of each `first` product, takes weights by `add`, and `end`s.
+    The panels of split TF32 come multiplied by SPLIT_SCALE. Where an infinite or huge number spoils a first product,
+    the direct sum takes its place. A spoilt second product must be done again by `add_directly`.
     """
 
     def __init__(
@@ -159,16 +165,16 @@ class WarpArithmetic:
         start = self._resident[product.rows]
         return [self._matrices(product.rows, start, self._corner, row, depth, is_left=True) for row in self._starts]
 
-    def begin(self, staged: Staged) -> None:
-        """Start on a tile, whose panels lie at `staged`."""
+    def begin(self, here: CudaScope, staged: Staged) -> None:
+        """Start on the tile that `here` is at, whose panels lie at `staged`."""
         self._staged, self._weights = staged, [[] for _ in self._seconds]
-        self._results = [self._first(product, staged[product.columns]) for product in self._firsts]
+        self._results = [self._first(product, here, staged[product.columns]) for product in self._firsts]
 
     def first(self, number: int, slab: int) -> Slab:
         """Return a slab of a first product. They are asked for by slab, and then by number."""
         return self._results[number][slab]
 
-    def _first(self, product: FirstProduct, start: Pointer) -> list[Slab]:
+    def _first(self, product: FirstProduct, here: CudaScope, start: Pointer) -> list[Slab]:
         if product.method is Arithmetic.FMA:
             return self._first_directly(product, start)
         steps, origin = self._steps(product.rows), self._scope.number(0)
@@ -181,11 +187,51 @@ class WarpArithmetic:
             return self._matrices(product.columns, start, origin, first, steps[step], is_left=False)
 
         sums = [self._zeros(product.rows, self._tiles.columns) for _ in self._starts]
-        return self._multiplied(product, left, right, len(steps), sums)
+        sums = self._multiplied(product, left, right, len(steps), sums)
+        return self._mended(product, here, sums) if product.method is Arithmetic.SPLIT else sums
+
+    def _mended(self, product: FirstProduct, here: CudaScope, scaled: list[Slab]) -> list[Slab]:
+        """Return a product in split TF32 at its true size, with the direct sum for each element that is not finite."""
+        builder, slots = here.builder, [[StackSlot(x * SPLIT_SCALE**-2) for x in slab] for slab in scaled]
+        with (
+            builder.if_then(is_spoilt([x for slab in scaled for x in slab]).value, likely=False),
+            loop(builder, here.number(0), self._tiles.columns // 4) as turn,
+        ):
+            tensor_cores.keep_rolled(builder)
+            column = (turn >> 1) * 8 + self.member * 2 + (turn & 1)
+            sums = [StackSlot(scaled[0][0].constant(0)) for _ in self.rows]
+            with loop(builder, here.number(0), product.rows.width) as depth:
+                tensor_cores.keep_rolled(builder)
+                across = product.columns.element(here, column, depth)
+                for total, row in zip(sums, self.rows):
+                    total.set(fma(product.rows.element(here, row, depth), across, total.get()))
+            for slab, block, half, neighbour in np.ndindex(len(slots), self._tiles.columns // 8, 2, 2):
+                slot = slots[slab][4 * block + 2 * half + neighbour]
+                is_kept = turn.not_equal(2 * block + neighbour) | (abs(slot.get()) < math.inf)
+                slot.set(select(is_kept, slot.get(), sums[2 * slab + half].get()))
+        return read(slots)
 
     def add(self, number: int, slab: int, weights: Slab) -> None:
         """Add a slab of a second product to its sums. 16-bit weights come as float32, and are rounded here."""
         self._weights[number].append(weights)
+
+    def add_directly(self, number: int, slab: int, weights: Slab, here: CudaScope) -> None:
+        """Do as `add` does by direct sums, with no gain and no `end`. This is slow, but needs few registers."""
+        product, slots, conversions = self._seconds[number], self.sums[number][slab], here.conversions
+        with loop(here.builder, here.number(0), self._tiles.columns) as column:
+            tensor_cores.keep_rolled(here.builder)
+            pair, owner = weights[:4:2], here.thread & WARP - 4 | column >> 1 & 3
+            for block, half, neighbour in np.ndindex(self._tiles.columns // 8, 2, 2):
+                is_wanted = (column & ~6).equal(8 * block + neighbour)
+                pair[half] = select(is_wanted, weights[4 * block + 2 * half + neighbour], pair[half])
+            pair = [shuffle(weight, "idx", owner) for weight in pair]
+            if product.method is Arithmetic.HALF and not product.splits_weights:
+                pair = [conversions.widen(conversions.narrow(weight, product.columns.dtype)) for weight in pair]
+            for block, neighbour in np.ndindex(product.columns.width // 8, 2):
+                x = product.columns.element(here, column, self.member * 2 + (8 * block + neighbour))
+                x = conversions.widen(x) if is_half(x.dtype) else x
+                for weight, slot in zip(pair, slots[4 * block + neighbour :: 2]):
+                    slot.set(fma(weight, x, slot.get()))
 
     def end(self) -> None:
         """Finish the tile, so that the sums hold it."""
@@ -201,6 +247,8 @@ class WarpArithmetic:
             fragments = [_half_fragments(product, slab) for slab in weights]
         else:
             # A thread has columns 2t and 2t + 1 where the instruction expects t and t + 4. The panel is read to match.
+            if product.method is Arithmetic.SPLIT:
+                weights = [[weight * SPLIT_SCALE for weight in slab] for slab in weights]
             blocks = [[slab[first : first + 4] for first in range(0, len(slab), 4)] for slab in weights]
             fragments = [[self._parts(product.method, [a, c, b, d]) for a, b, c, d in slab] for slab in blocks]
 
@@ -235,8 +283,8 @@ class WarpArithmetic:
     ) -> list[Slab]:
         """Return the sums plus a product. `left` gives the parts of each slab at a step, and `right` 16 columns.
 
-        In split TF32, the products of low parts are summed apart, and left out where an infinity has spoilt them. Their
-        order does not depend on which way round the tile is, so every kernel recomputes the same bits.
+        In split TF32, the products of low parts are summed apart. Their order does not depend on which way round the
+        tile is, so every kernel recomputes the same bits.
         """
         method, dtype, columns = product.method, product.columns.dtype, 2 * len(sums[0])
         is_split = method is Arithmetic.SPLIT
@@ -265,7 +313,7 @@ class WarpArithmetic:
                                 multiply(a[ours], b[theirs], crossed, block)
         if not is_split:
             return main
-        joined = [[select(abs(c) < math.inf, m + c, m) for m, c in zip(*slabs)] for slabs in zip(main, cross)]
+        joined = [[m + c for m, c in zip(*slabs)] for slabs in zip(main, cross)]
         if isinstance(product, FirstProduct):
             return joined
         return [[a + b for a, b in zip(*each)] for each in zip(sums, joined)]  # tensor cores would truncate a long sum
@@ -318,7 +366,7 @@ class WarpgroupArithmetic(WarpArithmetic):
         tensor_cores.commit_products(self._scope.builder)
         self._committed += 1
 
-    def begin(self, staged: Staged) -> None:
+    def begin(self, here: CudaScope, staged: Staged) -> None:
         self._staged, self._results, self._committed = staged, [[] for _ in self._firsts], 0
         unset = Vector(self._scope.builder, ir.Constant(ir.FloatType(), ir.Undefined), FLOAT32)
         for slab, first in enumerate(self._starts):

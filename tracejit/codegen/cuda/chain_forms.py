@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 
 from tracejit.codegen.cuda.chain_engines import ChainTiles, FirstProduct, SecondProduct
 from tracejit.codegen.cuda.panels import Panel
-from tracejit.ir.arithmetic import Arithmetic, has_warpgroups
-from tracejit.ir.dtypes import FLOAT32, is_bfloat16, is_half
+from tracejit.ir.arithmetic import SPLIT_SCALE, Arithmetic, has_warpgroups
+from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, is_bfloat16, is_half
 from tracejit.ir.index import Index, Variable, ceil_divide, round_up, volume
 from tracejit.ir.loops import (
     FALSE,
@@ -23,6 +23,7 @@ from tracejit.ir.loops import (
     accesses,
     replaced,
     select,
+    unrounded,
     unwidened,
     walk,
     widened,
@@ -62,7 +63,7 @@ class Terms(NamedTuple):
         return [*([self.maximum] if self.maximum else []), *self.totals, *self.weights]
 
     def given(self, truths: Mapping[Expression, Expression]) -> Terms:
-        """Return the terms where some tests are known to be TRUE or FALSE."""
+        """Return the terms where some tests are known to be TRUE or FALSE. Their products stay as they are."""
 
         def folded(x: Expression) -> Expression:
             match x:
@@ -70,10 +71,17 @@ class Terms(NamedTuple):
                     return select(*operands)
                 case Apply(name="invert", operands=(operand,)) if operand in (TRUE, FALSE):
                     return FALSE if operand is TRUE else TRUE
-            return truths.get(x, x)
+            return known.get(x, x)
 
+        known = dict(truths)
+        known |= {replaced(x, folded): x for x in walk(self.roots) if isinstance(x, Dot)}
         totals, weights = ([replaced(term, folded) for term in terms] for terms in (self.totals, self.weights))
         return Terms(self.maximum and replaced(self.maximum, folded), totals, weights)
+
+
+def is_exponential(x: Expression) -> bool:
+    """Return whether a term is an exponential, however it is rounded."""
+    return isinstance(inner := unrounded(x), Apply) and inner.name == "exp"
 
 
 class ChainForm:
@@ -101,6 +109,25 @@ class ChainForm:
         exponents = [x for x in walk(self.general.roots) if isinstance(x, Apply) and x.name == "exp"]
         self.dots = [x for x in walk([*exponents, *self.general.roots]) if isinstance(x, Dot)]
         self.column_values = list(self._column_values())
+        self.gain = self._gain()
+        assert set(self.chain.deferred) <= set(kernel.expressions)
+
+    def _gain(self) -> float | None:
+        """Return the gain of a softmax whose weights are 16-bit floats, which hide the rounding that it adds.
+
+        With it, no weight is flushed that would not be zero anyway. A softmax that is only summed needs none.
+        """
+        terms = [*self.general.totals, *self.general.weights]
+        if not (self.maximum and self.chain.weighs and all(map(is_exponential, terms))):
+            return None
+        if any(is_split or not is_half(operand.dtype) for _, operand, is_split in self._operands):
+            return None
+        if all(operand.dtype == FLOAT16 for _, operand, _ in self._operands):
+            return 1
+        operands = [operand for _, operand, _ in self._operands]
+        floats = {x.dtype for x in [*walk(terms), *operands] if is_exponential(x) or x in operands}
+        is_approximate = self.chain.precision != "highest" and FLOAT16 not in floats and FLOAT64 not in floats
+        return SPLIT_SCALE if is_approximate else None
 
     def ranked_tiles(self) -> list[ChainTiles]:
         """Return the configurations that fit the card, the most promising first."""
@@ -181,6 +208,7 @@ class ChainForm:
         ]
         self.resident = [each for (_, axis, _), each in panels.items() if axis is self.row]
         self.streamed = [each for each in panels.values() if each not in self.resident]
+        self.scaled = {each for (value, _, _), each in panels.items() if self._method(value) is Arithmetic.SPLIT}
         return self
 
     def _registers(self) -> int:

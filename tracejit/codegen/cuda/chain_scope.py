@@ -11,6 +11,12 @@ from tracejit.codegen.vectors import Vector, fma, joined
 from tracejit.ir.dtypes import FLOAT32, is_half
 from tracejit.ir.loops import Apply, Chain, Expression, Literal
 
+_LOG2_E = math.log2(math.e)
+
+
+def _exp2(y: Vector) -> Vector:
+    return joined([computed("ex2.approx.ftz.f32 $0, $1;", FLOAT32, y.shuffle([lane])) for lane in range(y.lanes)])
+
 
 def without_factor(x: Expression) -> tuple[Expression, float]:
     """Return a float as something else times a positive, finite number, which may be 1."""
@@ -25,13 +31,20 @@ def without_factor(x: Expression) -> tuple[Expression, float]:
 class ChainScope(CudaScope):
     chain: Chain
     is_sweeping: bool = True  # as against finishing the results
+    gain: float | None = None  # a power of two by which exponentials are too large, if subnormal ones may be flushed
 
     def exp(self, x: Vector) -> Vector:
-        """Return exp(x) by the card's own 2**y. Rounding y adds no more error than x has from its product."""
-        if x.dtype != FLOAT32 or self.chain.precision == "highest" or not self.is_sweeping:
+        """Return exp(x), by the card's own 2**y where it is only a weight.
+
+        That instruction is fast only if it flushes subnormal results. So either a gain lifts those that matter into its
+        range, or it finds the square root.
+        """
+        if x.dtype != FLOAT32 or self.chain.precision == "highest" or not (self.chain.weighs and self.is_sweeping):
             return self.elementary["exp"](x)
-        text = f"ex2.approx{'.ftz' * self.chain.shifted}.f32 $0, $1;"
-        return joined([computed(text, FLOAT32, x.shuffle([lane]) * math.log2(math.e)) for lane in range(x.lanes)])
+        if self.gain is None:
+            root = _exp2(x * (_LOG2_E / 2))
+            return root * root
+        return _exp2(x * _LOG2_E if self.gain == 1 else fma(x, _LOG2_E, math.log2(self.gain)))
 
     def _emit(self, expression: Expression) -> Vector:
         match expression:

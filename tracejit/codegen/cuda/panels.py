@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from llvmlite import ir
@@ -13,7 +15,7 @@ from tracejit.codegen.cuda.scope import CudaScope, is_wide, lane_choices, widest
 from tracejit.codegen.cuda.tensor_cores import copy_async
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Vector
-from tracejit.ir.arithmetic import WARPGROUP_LINE
+from tracejit.ir.arithmetic import SPLIT_SCALE, WARPGROUP_LINE
 from tracejit.ir.graph import INT64
 from tracejit.ir.index import Index, Variable, power_of_two, round_up
 from tracejit.ir.loops import Buffer, Expression, Read, Rewriter, accesses, every, literal, select, within
@@ -51,6 +53,7 @@ class Panel:
             present = [within(position, axis.extent), within(Index.of(self._chunk), width.extent // lanes)]
             self._present = every(present)
             self._value = Rewriter({axis: position, width: along}, self._guarded)(value)
+            self._padded = select(self._present, self._value, literal(0, self.dtype))
             reads = [read for read in accesses([self._value]) if isinstance(read, Read)]
             if width.extent % lanes == 0 and any(is_wide(read, self._lane, lanes, aligned) for read in reads):
                 break
@@ -69,28 +72,38 @@ class Panel:
         varying = ((along >> self.pitch.bit_length() - 1) * self.lines + line) * self.pitch + swizzled
         return _as_base(start + varying) + (piece * self.lines + further) * self.pitch
 
-    def stage(self, scope: CudaScope, start: Pointer, threads: int) -> None:
-        """Copy the tile that `scope` is at. A plain read goes straight to shared memory, where the card allows."""
+    def element(self, scope: CudaScope, line: Vector, along: Vector) -> Vector:
+        """Return an element of the tile that `scope` is at, from the operand itself."""
+        lanes = self._lane.extent
+        scope = scope.bind(self._chunk, along >> lanes.bit_length() - 1).bind(self._lane, along & lanes - 1)
+        return scope.bind(self._line, line).evaluate(self._padded)
+
+    def _own_chunks(self, scope: CudaScope, start: Pointer, threads: int) -> Iterator[tuple[CudaScope, Pointer]]:
+        """Yield the scope and the address of each chunk of the tile that this thread looks after."""
         chunk, lane = self._chunk, self._lane
         across = math.gcd(chunk.extent, threads // 8)
         down = min(threads // across, self.lines)
         first_line, first_chunk = Variable(down), Variable(across)
         scope = scope.enter([first_line, first_chunk], scope.thread).spread(lane, 0, lane.extent, lane.extent)
-        copies = scope.capability >= (8, 0) and lane.extent * self.dtype.itemsize >= _LEAST_COPY_BYTES
-
-        def copy(skipped: int, passed: int) -> None:
-            line, along = scope.counters[first_line], scope.counters[first_chunk] + passed
-            inside = scope.bind(self._line, line + skipped).bind(chunk, along)
-            target = self.at(start, line, along * lane.extent, skipped)
-            if copies and isinstance(self._value, Read) and (place := inside.place(self._value)).width == lane.extent:
-                ((offset, mask),) = place.pieces
-                copy_async(target, place.address(offset, mask), lane.extent, inside.evaluate(self._value.mask))
-            else:
-                loaded = inside.evaluate(select(self._present, self._value, literal(0, self.dtype)))
-                target.store(loaded.splat(lane.extent), aligned=True)
-
         is_needed = scope.thread < down * across
         with scope.builder.if_then(is_needed.value) if down * across < threads else contextlib.nullcontext():
-            for skipped in range(0, self.lines, down):
-                for passed in range(0, chunk.extent, across):
-                    copy(skipped, passed)
+            for skipped, passed in itertools.product(range(0, self.lines, down), range(0, chunk.extent, across)):
+                line, along = scope.counters[first_line], scope.counters[first_chunk] + passed
+                inside = scope.bind(self._line, line + skipped).bind(chunk, along)
+                yield inside, self.at(start, line, along * lane.extent, skipped)
+
+    def stage(self, scope: CudaScope, start: Pointer, threads: int) -> None:
+        """Copy the tile that `scope` is at. A plain read goes straight to shared memory, where the card allows."""
+        lanes = self._lane.extent
+        copies = scope.capability >= (8, 0) and lanes * self.dtype.itemsize >= _LEAST_COPY_BYTES
+        for inside, target in self._own_chunks(scope, start, threads):
+            if copies and isinstance(self._value, Read) and (place := inside.place(self._value)).width == lanes:
+                ((offset, mask),) = place.pieces
+                copy_async(target, place.address(offset, mask), lanes, inside.evaluate(self._value.mask))
+            else:
+                target.store(inside.evaluate(self._padded).splat(lanes), aligned=True)
+
+    def scale(self, scope: CudaScope, start: Pointer, threads: int) -> None:
+        """Multiply what this thread has staged by SPLIT_SCALE, once it has arrived."""
+        for _, chunk in self._own_chunks(scope, start, threads):
+            chunk.store(chunk.load(self._lane.extent, aligned=True) * SPLIT_SCALE, aligned=True)

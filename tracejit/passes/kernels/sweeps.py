@@ -11,8 +11,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 
+import numpy as np
+
 from tracejit.errors import Source
-from tracejit.ir.dtypes import is_float
 from tracejit.ir.index import Index, Variable, dense_strides, volume
 from tracejit.ir.loops import (
     Access,
@@ -29,9 +30,11 @@ from tracejit.ir.loops import (
     Step,
     accesses,
     cast,
+    is_rounding,
     literal,
     replaced,
     single,
+    unrounded,
     walk,
     widened,
 )
@@ -39,6 +42,7 @@ from tracejit.ir.loops import (
 MOST_DOTS = 2
 _MOST_SUMS_BYTES = 512  # of a row's results in further products, which stay in registers
 _MOST_REDUCTIONS = 8
+_LINEAR = frozenset("add subtract negative multiply divide where".split())
 _REACH = 256  # how far back a sweep looks, which keeps the pass linear
 
 # expand(element, position) writes an element in terms of buffers that no map stores.
@@ -83,7 +87,10 @@ class Sweep:
 def merge_sweeps(items: Sequence[Kernel | Sweep], expand: Expand, precision: str) -> list[Kernel]:
     """Return the program with its sweeps merged, and made into kernels."""
     sweeps = [item for item in items if isinstance(item, Sweep)]
-    inexact = {product for sweep in sweeps if _exponents(sweep) for product in sweep.anchors}
+    inexact = {product for sweep in sweeps if _exponentials(sweep) for product in sweep.anchors}
+    # Every sweep of one product must round alike, since the program may compare what two of them compute.
+    while more := {p for s in sweeps if not inexact.isdisjoint(s.anchors) for p in s.anchors} - inexact:
+        inexact |= more
     merger, order = _Merger(expand, inexact), list[Kernel | Sweep]()
     for item in items:
         if isinstance(item, Sweep):
@@ -118,7 +125,7 @@ class _Merger:
             merged = self._merged(host, aligned)
             exchanged = merged and _exchanged(host, merged, guest.sources)
             if exchanged and not any(_overwrites(other, host) for other in order[position + 1 :]):
-                order += exchanged
+                order.append(exchanged)
                 return
             if merged and merged.fits():
                 before, after = _by_dependence(host, order[position + 1 :])
@@ -133,7 +140,7 @@ class _Merger:
 
     def _stored(self, x: Expression, sweep: Sweep) -> Expression:
         """Return the element that `x` only rounds or widens, or else something that is no element."""
-        return _unrounded(Rewriter(on_access=lambda read: self._expand(read, sweep.position))(x))
+        return unrounded(Rewriter(on_access=lambda read: self._expand(read, sweep.position))(x))
 
     def _is_normalizer(self, x: Expression, sweep: Sweep) -> bool:
         is_small = not {sweep.row, sweep.inner[-1]} <= x.variables
@@ -183,27 +190,33 @@ class _Merger:
         target, finish = statement.target, host.finish
         if factors:
             total = Load(Buffer(target.buffer.type), target.indices)
-            target, finish = total, (*finish, Statement(target, _product([total, *factors])))
-        elif _is_exponential(_unrounded(term), maximum):
+            target, finish = total, (*finish, Statement(target, _product([total, _product(factors, total.dtype)])))
+        elif _is_exponential(unrounded(term), maximum):
             self._normalizers.add(target.buffer)
         return replace(merged, maximum=maximum, reductions=(*sums, Statement(target, term, "add")), finish=finish)
 
     def kernel(self, sweep: Sweep, precision: str) -> Kernel:
         """Return a sweep as a kernel. Its results are laid out with their features innermost."""
 
-        def is_shifted(exponent: Expression) -> bool:
-            match exponent:
+        def is_shifted(exponential: Expression) -> bool:
+            match exponential.operands[0]:
                 case Apply(name="subtract", operands=(_, shift)):
                     return isinstance(read := self._stored(shift, sweep), Load) and read.buffer in self._maxima
             return False
 
+        def only_weighs(reduction: Statement) -> bool:
+            is_weighted = sweep.feature in reduction.value.variables or reduction.target.buffer in self._normalizers
+            return _is_linear(reduction.value, found) if is_weighted else found.isdisjoint(walk([reduction.value]))
+
+        found = _exponentials(sweep)
+        weighs = all(map(is_shifted, found)) and all(only_weighs(s) for s in sweep.statements if s.combine)
         for target in (target for target in sweep.writes if target.buffer.strides is None):
             order = sorted(range(len(target.indices)), key=lambda axis: sweep.feature in target.indices[axis].variables)
             target.buffer.strides = dense_strides(target.buffer.type.shape, order)
         steps = [Step(True, (sweep.maximum,))] if sweep.maximum else []
         steps += [Step(True, sweep.reductions), *([Step(False, sweep.finish)] if sweep.finish else [])]
         axes = (*sweep.batch, sweep.row, *([sweep.feature] if sweep.feature else []))
-        chain = Chain(sweep.row, sweep.feature, precision, shifted=all(map(is_shifted, _exponents(sweep))))
+        chain = Chain(sweep.row, sweep.feature, precision, weighs, tuple(s.value for s in sweep.finish))
         return Kernel(axes, sweep.inner, tuple(steps), sweep.sources, chain=chain)
 
 
@@ -214,8 +227,8 @@ def _factors(x: Expression) -> list[Expression]:
     return [x]
 
 
-def _exchanged(host: Sweep, merged: Sweep, sources: tuple[Source, ...]) -> list[Kernel] | None:
-    """Return kernels that find the newest sum of `merged` from a product that the host has, with no sweep at all.
+def _exchanged(host: Sweep, merged: Sweep, sources: tuple[Source, ...]) -> Kernel | None:
+    """Return a kernel that finds the newest sum of `merged` from a product that the host has, with no sweep at all.
 
     The sum over j of w[j] * (a . b[j]) is a . (the sum over j of w[j] * b[j]). In the gradient of attention, that
     turns the sum of the weights times their cotangents into the result times its cotangent.
@@ -229,24 +242,34 @@ def _exchanged(host: Sweep, merged: Sweep, sources: tuple[Source, ...]) -> list[
     theirs, ours = sorted(map(across, dots[0].operands), key=lambda operand: host.row in operand.variables)
     numbers = [x for x in factors if isinstance(x, Literal)]
     wanted = Counter(factors) - Counter([*dots, *numbers])
+    target, later = _finished(target, merged)
     for total, own, _ in host.reductions:
         if feature not in own.variables or total.dtype != term.dtype or own.operands[1] is not widened(theirs):
             continue
-        if Counter(_factors(own.operands[0])) == wanted:
-            axes, value = (*host.batch, host.row), _product([total, ours, *numbers])
-            finish = [single(s.target, s.value, axes, sources=sources) for s in merged.finish[len(host.finish) :]]
-            return [single(target, value, axes, inner=[feature], combine="add", sources=sources), *finish]
+        result, applied = _finished(total, host)
+        if Counter(_factors(own.operands[0])) == wanted and applied <= later:
+            value = _product([result, ours, *numbers, *(later - applied).elements()])
+            return single(target, value, (*host.batch, host.row), inner=[feature], combine="add", sources=sources)
     return None
 
 
-def _product(factors: Sequence[Expression]) -> Expression:
-    """Return the product of some factors, in the dtype of the first."""
-    return reduce(lambda total, factor: Apply("multiply", total.dtype, (total, cast(factor, total.dtype))), factors)
+def _finished(total: Access, sweep: Sweep) -> tuple[Access, Counter[Expression]]:
+    """Return where a sum ends up, and the deferred factors that it has by then. Only there may it be read."""
+    for target, value, _ in sweep.finish:
+        if value.operands[0] is total:
+            return target, Counter(_factors(value.operands[1]))
+    return total, Counter()
 
 
-def _exponents(sweep: Sweep) -> list[Expression]:
+def _product(factors: Sequence[Expression], dtype: np.dtype | None = None) -> Expression:
+    """Return the product of some factors, by default in the dtype of the first."""
+    common = factors[0].dtype if dtype is None else dtype
+    return reduce(lambda a, b: Apply("multiply", common, (a, b)), [cast(factor, common) for factor in factors])
+
+
+def _exponentials(sweep: Sweep) -> set[Expression]:
     expressions = walk(statement.value for statement in sweep.statements)
-    return [x.operands[0] for x in expressions if isinstance(x, Apply) and x.name == "exp"]
+    return {x for x in expressions if isinstance(x, Apply) and x.name == "exp"}
 
 
 def _aligned(guest: Sweep, host: Sweep) -> Sweep | None:
@@ -295,14 +318,15 @@ def _depends(x: Expression, buffers: set[Buffer]) -> bool:
     return any(read.buffer in buffers for read in accesses([x]))
 
 
-def _is_rounding(x: Expression) -> bool:
-    return isinstance(x, Apply) and x.name == "cast" and is_float(x.dtype) and is_float(x.operands[0].dtype)
-
-
-def _unrounded(x: Expression) -> Expression:
-    while _is_rounding(x):
-        x = x.operands[0]
-    return x
+def _is_linear(term: Expression, exponentials: set[Expression]) -> bool:
+    """Return whether a term only adds, multiplies, rounds and selects what it makes from the `exponentials`."""
+    made = set(exponentials)
+    for x in walk([term]):
+        if not made.isdisjoint(x.operands):
+            if not (is_rounding(x) or (isinstance(x, Apply) and x.name in _LINEAR)):
+                return False
+            made.add(x)
+    return True
 
 
 def _is_exponential(x: Expression, maximum: Statement) -> bool:
@@ -322,11 +346,11 @@ def _rescalable(
     """
     if _is_exponential(x, maximum):
         return x
-    if not isinstance(x, Apply) or not (_is_rounding(x) or x.name in ("negative", "multiply")):
+    if not isinstance(x, Apply) or not (is_rounding(x) or x.name in ("negative", "multiply")):
         return None
     for factor, rest in zip(x.operands, reversed(x.operands)):
-        match _unrounded(factor):
-            case Apply(name="divide", operands=(Literal(number=1), total)) if _unrounded(total) in normalizers:
+        match unrounded(factor):
+            case Apply(name="divide", operands=(Literal(number=1), total)) if unrounded(total) in normalizers:
                 factors.append(factor)
                 return _rescalable(rest, maximum, normalizers, results, factors) if x.name == "multiply" else None
     dependent = [operand for operand in x.operands if _depends(operand, results)]
