@@ -322,10 +322,12 @@ class StackSlot:
 
 
 @contextmanager
-def loop(builder: ir.IRBuilder, start: Operand, stop: Operand, step: int = 1, hot: bool = False) -> Iterator[Vector]:
+def loop(
+    builder: ir.IRBuilder, start: Operand, stop: Operand, step: int = 1, hot: bool = False, rolled: bool = False
+) -> Iterator[Vector]:
     """Emit `for counter in range(start, stop, step)` with a counter of start's dtype, or else int64.
 
-    A `hot` loop has the first claim on registers.
+    A `hot` loop has the first claim on registers. A `rolled` one is never unrolled.
     """
     first = start if isinstance(start, Vector) else constant(builder, start, np.int64)
     if (low := _known(first)) is not None and (high := _known(stop)) is not None and low < high <= low + step:
@@ -343,6 +345,12 @@ def loop(builder: ir.IRBuilder, start: Operand, stop: Operand, step: int = 1, ho
     branch = builder.cbranch((following < stop).value, body, after)
     if hot:
         branch.set_weights([1000, 1])
+    if rolled:
+        module = builder.module
+        hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+        identity = ir.values.MDValue(module, [hint], name=str(len(module.metadata)))
+        identity.operands = (identity, hint)  # LLVM knows a loop's metadata by its naming itself first
+        branch.set_metadata("llvm.loop", identity)
     builder.position_at_end(after)
 
 

@@ -104,8 +104,7 @@ class ProductTemplate:
             fetch(block)
         await_tile(scope.number(0), leaving=ahead - 1)
         engine.prepare(rings)
-        with loop(builder, scope.number(0), count) as block:
-            tensor_cores.keep_rolled(builder)
+        with loop(builder, scope.number(0), count, rolled=True) as block:
             engine.multiply(slots(block))
             await_tile(block + 1, leaving=ahead - 2)  # after which all are done with the slot that is filled next
             fetch(block + ahead)
@@ -154,8 +153,7 @@ class ProductTemplate:
                 tensor_cores.wait_for_copies(builder, leaving=0)
                 self._finish(scope, block, slots)
                 barrier(builder)
-                with loop(builder, scope.number(0), self._tiles.depth) as depth:
-                    tensor_cores.keep_rolled(builder)
+                with loop(builder, scope.number(0), self._tiles.depth, rolled=True) as depth:
                     downs = [left.at(slots[0], row, depth).load() for row in engine.rows]
                     write(direct, outer_product(downs, [column_at(c, depth) for c in engine.columns], read(direct)))
                 barrier(builder)
@@ -199,8 +197,7 @@ class ProductTemplate:
         scope = scope.spread(inner, start, lanes, lanes)
         scope.hoist(roots, changing)
         trips, piece = min(_EPILOGUE_TRIPS, lines // line.extent), min(lanes, widest_lanes(memory.dtype))
-        with loop(scope.builder, scope.number(0), lines, trips * line.extent) as first:
-            tensor_cores.keep_rolled(scope.builder)
+        with loop(scope.builder, scope.number(0), lines, trips * line.extent, rolled=True) as first:
             pending = []
             for trip in range(trips):
                 which = first + scope.counters[line] + trip * line.extent

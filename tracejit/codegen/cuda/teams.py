@@ -176,7 +176,7 @@ class TeamTemplate:
         whole = 0 if layout.unrolled else length // layout.members // layout.batch * layout.batch
         with nullcontext() if vectors is None else scope.builder.if_then((vectors > 0).value):
             if whole:
-                with loop(scope.builder, scope.number(0), whole, layout.batch) as start:
+                with loop(scope.builder, scope.number(0), whole, layout.batch, rolled=True) as start:
                     self._run(step, sums, [self._trip(scope, start + n, vectors) for n in range(layout.batch)])
                     for accumulator in sums.values():
                         accumulator.end_block()
