@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests.support import careful_emulator, verifying
+from tracejit.runtime import compilers
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -24,7 +25,9 @@ def emulator():
 
 
 @pytest.fixture
-def cuda(emulator):
+def cuda(request, emulator):
+    if "monkeypatch" in request.fixturenames:  # other processes would compile without the test's patches
+        request.getfixturevalue("monkeypatch").setattr(compilers, "_MOST_PROCESSES", 0)
     yield "cuda"
     if emulator is not None:
         faults, emulator.faults[:] = list(emulator.faults), []
