@@ -2,7 +2,9 @@
 
 import gc
 import itertools
+import sys
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -117,3 +119,13 @@ print(tracejit.to_device(np.ones(3), "cuda").__dlpack_device__()[1], device.ordi
 @counts_calls
 def test_the_ranks_on_a_host_take_the_gpus_in_turn(cuda):
     assert run_python(RANK, MPI_LOCALRANKID=6).stdout == "2 2\n"
+
+
+def test_empty_cache_frees_what_library_steps_have_left_with_cupy(cuda, monkeypatch):
+    cupy = mock.Mock()
+    with gpu().current(), monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "cupy", cupy)
+        memory.release_excess()
+        cupy.get_default_memory_pool().free_all_blocks.assert_not_called()
+        memory.release_spare()
+        cupy.get_default_memory_pool().free_all_blocks.assert_called_once()

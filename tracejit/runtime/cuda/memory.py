@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache
@@ -103,11 +104,16 @@ def _trim(limit: int) -> None:
 
 
 def release_spare(kept_bytes: int = 0) -> None:
-    """Give the driver the free blocks beyond `kept_bytes`, and the graphs and modules that have been dropped."""
+    """Give the driver the free blocks beyond `kept_bytes`, and the graphs and modules that have been dropped.
+
+    If none are kept, CuPy's go too, since library steps leave their work there.
+    """
     global _allowance
     with (device := gpu()).current():
         device.destroy_released()
         _trim(kept_bytes)
+        if not kept_bytes and (find_pool := getattr(sys.modules.get("cupy"), "get_default_memory_pool", None)):
+            find_pool().free_all_blocks()
         _allowance = _USUAL_SPARE_BYTES
         _trimmed.clear()
 
