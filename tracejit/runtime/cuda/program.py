@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from tracejit.ir.index import round_up
 from tracejit.ir.loops import Buffer, Kernel
 from tracejit.ir.plan import UNBROKEN_SECONDS, Launch, LibraryCall, Loop, Plan
 from tracejit.runtime.copies import duplicate, store_changes
-from tracejit.runtime.cuda import memory
+from tracejit.runtime.cuda import interrupts, memory
 from tracejit.runtime.cuda.arrays import DeviceArray, allocator, copy_span, download, span_of, to_gpu, upload
 from tracejit.runtime.cuda.cublas import LoadedGemm
 from tracejit.runtime.cuda.driver import ALIGNMENT, HOME_STREAM, gpu
@@ -37,6 +38,7 @@ from tracejit.runtime.cuda.words import Scalars, mailbox
 from tracejit.runtime.steps import Observer, Piece
 
 _SLICE_SECONDS = 0.02  # as estimated for a fast card
+_AT_ONCE = nullcontext()
 
 Step = Launch | LibraryCall | Loop
 Loaded = LoadedCubin | LoadedGemm
@@ -61,6 +63,7 @@ def _in_slices(
     else:
         starts = _slice_starts(loop, length, flag, stream)
     for start in starts:
+        interrupts.deliver_overdue()
         piece = finish if finish and loop.count is not None and loop.count - start < length else run
         piece([base + start * move for base, move in zip(first, moves)], stream)
 
@@ -77,6 +80,7 @@ def _slice_starts(loop: Loop, length: int, flag: DeviceArray | None, stream: int
 
 def _in_turn(pieces: Sequence[Piece], bases: list[int], stream: int) -> None:
     for piece in pieces:
+        interrupts.deliver_overdue()
         piece(bases, stream)
 
 
@@ -103,7 +107,7 @@ class _Pieces:
         frame, pieces, nodes = GraphFrame(addresses), list[Piece](), list[Node]()
         last_write = max((n for n, step in enumerate(steps) if posted and _may_write(step, posted)), default=None)
         for number, step in enumerate(steps):
-            if observer is None and self._fits_a_graph(step):
+            if observer is None and self.fits_a_graph(step):
                 nodes += self._builder.nodes([step], frame)
             else:
                 pieces += [launcher(nodes)] if nodes else []
@@ -114,7 +118,7 @@ class _Pieces:
         pieces += [launcher(nodes)] if nodes else []
         return pieces[0] if len(pieces) == 1 else partial(_in_turn, pieces)
 
-    def _fits_a_graph(self, step: Step) -> bool:
+    def fits_a_graph(self, step: Step) -> bool:
         if isinstance(step, Launch):
             return step.kernel not in self._gemms
         return expected_seconds(step) <= UNBROKEN_SECONDS
@@ -182,6 +186,7 @@ class CudaProgram:
                 self._pieces.sequence(each, each.setup)([arena, arena + self._scratch, 0], HOME_STREAM)
             posted = None if self._awaited is None else plan.outputs[self._awaited]
             self._run = self._pieces.sequence(plan, plan.launches, observer, posted)
+            self._writes_in_pieces = bool(written) and not all(map(self._pieces.fits_a_graph, plan.launches))
             if self._awaited is not None:
                 self._allocators[self._awaited] = itertools.repeat(self._allocators[self._awaited]()).__next__
         self._constants = [constants[buffer] for buffer in plan.constants(with_setup=False)]
@@ -201,13 +206,13 @@ class CudaProgram:
             for output in outputs:
                 bases.append(output.address)
             bases += arena + self._scratch, 0
-            if unready:
+            if unready or self._writes_in_pieces:
                 return self._call_with(unready, inputs, outputs, bases)
             self._start(bases, HOME_STREAM)
             return self._results(outputs, HOME_STREAM)
 
     def _call_with(self, unready: list[int], inputs: Sequence[Any], outputs: list[Any], bases: list[int]) -> list[Any]:
-        """Finish a call of which some inputs have to be copied, or belong to other streams."""
+        """Finish a call of which some inputs have to be copied, belong to other streams, or are written in pieces."""
         on_host = tuple([position for position in unready if type(inputs[position]) is not DeviceArray])
         if (scalars := self._scalars.get(on_host)) is None:
             scalars = Scalars({n: self._inputs[n] for n in on_host if n not in self._written})
@@ -226,15 +231,15 @@ class CudaProgram:
                 is_compared = position in self._written and type(x) is not DeviceArray
                 copies.append((position, duplicate(x) if is_compared else x, copy := self._copiers[position]()))
                 bases[1 + position] = copy.address
-        device = gpu()
+        device, returning = gpu(), [each for each in copies if each[0] in self._written]
         stream = device.borrow(streams)
         try:
             scalars.send(inputs, stream)
             for _, source, copy in copies:
                 (copy_span if type(source) is DeviceArray else upload)(copy, source, stream)
-            self._start(bases, stream)
-            for position, source, copy in copies:
-                if position in self._written:
+            with interrupts.postponing() if returning or self._writes_in_pieces else _AT_ONCE:
+                self._start(bases, stream)
+                for position, source, copy in returning:
                     _write_back(inputs[position], source, copy, stream)
             if must_wait:
                 device.call("cuStreamSynchronize", stream)

@@ -1,0 +1,56 @@
+"""Ctrl-C in a call that the host runs in several steps."""
+
+import math
+import signal
+
+import numpy as np
+import pytest
+
+from tests.support import strict
+from tracejit import to_device, while_loop
+from tracejit.runtime.cuda import interrupts, program
+
+
+def interrupting(monkeypatch, name):
+    """Return a list of signals, of which one is raised after each call that the program makes of a function."""
+    function, presses = getattr(program, name), []
+
+    def interrupted(*args):
+        result = function(*args)
+        if presses:
+            signal.raise_signal(presses.pop())
+        return result
+
+    monkeypatch.setattr(program, name, interrupted)
+    return presses
+
+
+def around_a_library_step(first, second):
+    first += 1
+    second += np.median(first)
+
+
+@pytest.mark.parametrize(("where", "during"), [("cuda", "library_step"), ("cpu", "_write_back")])
+def test_a_short_call_writes_all_of_its_arguments(cuda, monkeypatch, where, during):
+    monkeypatch.setattr(interrupts, "UNBROKEN_SECONDS", math.inf)
+    presses, handler = interrupting(monkeypatch, during), signal.getsignal(signal.SIGINT)
+    compiled, args = strict(around_a_library_step, cuda), to_device((np.zeros(3), np.zeros(3)), where)
+    compiled(*args)
+    presses.append(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        compiled(*args)
+    assert np.array(to_device(args, "cpu")).tolist() == [[2] * 3, [3] * 3]
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+def test_an_early_interruption_ends_an_endless_call(cuda, monkeypatch):
+    def halve(x):
+        x[...] = while_loop(lambda v: v[0] > 1, lambda v: v / 2, x)
+
+    monkeypatch.setattr(interrupts, "UNBROKEN_SECONDS", 0.05)
+    monkeypatch.setattr(program, "_SLICE_SECONDS", 1e-5)
+    presses, compiled = interrupting(monkeypatch, "download"), strict(halve)
+    compiled(to_device(np.ones(3), cuda))
+    presses.append(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        compiled(to_device(np.full(3, np.inf), cuda))
