@@ -1,11 +1,13 @@
 """Sorting, selection and searching on the GPU, none of which goes through the host."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
 import tracejit
-from tests.support import assert_same, check, normal, strict
+from tests.support import assert_same, check, interpreting, normal, strict
 
 F4 = np.float32
 
@@ -184,10 +186,15 @@ def test_a_language_model_trains_and_decodes_without_the_host(cuda):
     on_device(decoding_step, weights, tokens[:1], 0.5)
 
 
-def test_a_small_language_model_agrees_with_the_cpu(cuda):
+def test_a_small_language_model_trains_and_decodes_rightly(cuda):
     weights = {name: normal(*x.shape, dtype=F4) / 2 for name, x in transformer_weights(70, 10, 4).items()}
     tokens, labels = np.random.default_rng(0).integers(0, 70, (2, 2, 10))
-    check_on_device(training_step, weights, tokens, labels, reference=strict(training_step, "cpu"))
-    decode = on_device(decoding_step, weights, tokens[:1], 0.5)
+
+    def interpreted(function, *args):
+        with interpreting():
+            return strict(function)(*args)
+
+    check(training_step, weights, tokens, labels, device=cuda, reference=partial(interpreted, training_step))
+    decode, expected = strict(decoding_step, cuda), partial(interpreted, decoding_step)
     for uniform in (0.0, 0.5, 0.9, 1.5):
-        check(decoding_step, weights, tokens[:1], uniform, compiled=decode)
+        check(decoding_step, weights, tokens[:1], uniform, compiled=decode, reference=expected)
