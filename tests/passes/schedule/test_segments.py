@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from tests.support import assert_same, in_numpy, normal, strict
+from tests.support import assert_same, check, in_numpy, normal, strict
 from tracejit import pipeline
 from tracejit.ir.interpret import evaluate
 from tracejit.ir.loops import Role
@@ -149,3 +149,14 @@ def test_no_step_overwrites_what_is_still_needed(seeds, monkeypatch):
 @pytest.mark.parametrize("seed", range(6))
 def test_the_kernels_of_a_random_loop_agree_with_numpy(seed, device):
     agrees(seed, device)
+
+
+def test_an_element_that_is_kept_survives_the_next_update():
+    def history(x):
+        u, kept = x.copy(), []
+        for step in range(14):
+            kept.append(u[0].copy())
+            u[:6] = x[:6] * 3 + step
+        return kept
+
+    check(history, np.arange(8))

@@ -219,6 +219,9 @@ class _Cutter:
             if not self._is_worth_unrolling(shape):
                 self._close()
             self._visited = set()
+        # Its operand may just have been placed. Inside the segment, an update would not see that the view needs it.
+        if loops and is_view(node) and node.inputs[0] in self._views:
+            return self._move(node)
         if site is not None:
             self._visited.add(site)
         if not self._open:
