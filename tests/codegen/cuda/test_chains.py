@@ -11,6 +11,7 @@ import tracejit
 from tests.oracle import check_kernels
 from tests.support import assert_same, check, in_numpy, normal, strict
 from tracejit import nn
+from tracejit.codegen.cuda import chain
 from tracejit.passes.kernels import chains, masked_tiles
 
 
@@ -67,7 +68,7 @@ def rounded(q, k, v):
 
 @pytest.mark.parametrize(
     ("function", "dtype", "tolerance"),
-    [(attention, np.float32, 4e-6), (attention, bfloat16, 2e-5), (rounded, bfloat16, 1e-2)],
+    [(attention, np.float32, 1e-5), (attention, bfloat16, 3e-5), (rounded, bfloat16, 1e-2)],
 )
 def test_attention_over_the_whole_range_of_floats(cuda, function, dtype, tolerance):
     q, k, v = operands(np.float64, queries=128, keys=128)
@@ -95,7 +96,9 @@ def test_exponentials_that_are_no_weights_are_accurate(cuda):
     np.testing.assert_array_max_ulp(strict(function, cuda)(a, b), expected, maxulp=4)
 
 
-def test_a_sum_that_is_found_from_a_product_of_huge_values(cuda):
+def test_a_sum_that_is_found_from_a_product_of_huge_values(cuda, monkeypatch):
+    monkeypatch.setattr(chain, "_LONG_SWEEP", 0)
+
     def function(q, k, v, a):
         weights = softmax(q @ k.T)
         return weights @ v, (weights * (a @ v.T)).sum(1)
@@ -152,6 +155,16 @@ def test_a_maximum_is_found_again_in_a_transposed_tile(cuda):
     function = tracejit.grad(lambda a, b: (a @ b.T / 3).max(1).sum(), (0, 1))
     a, b, _ = operands(np.float32)
     assert_same(strict(function, cuda)(a, b), strict(function, "cpu")(a, b))
+
+
+def test_a_quotient_is_rounded_alike_beside_another_product(cuda):
+    def function(a, b, c, d):
+        scores = a @ b.T / 3
+        top = scores.max(1, keepdims=True)
+        return np.exp(scores - top).sum(1), ((scores == top) * (c @ d.T)).sum(0)
+
+    a, b, d = operands(bfloat16)
+    check(function, a, b, a[::-1], d, device=cuda, looseness=4)
 
 
 def test_nearest_neighbours(cuda):

@@ -8,8 +8,8 @@ product thus never leave the registers.
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -84,9 +84,12 @@ def _packed(pair: Sequence[Vector], dtype: np.dtype) -> Vector:
 
 
 def is_spoilt(values: Sequence[Vector]) -> Vector:
-    """Return whether any of some floats is NaN or infinite."""
-    probe = reduce(lambda total, x: fma(x, 0, total.convert(x.dtype)), values, values[0].constant(0))
-    return probe.not_equal(probe)
+    """Return whether any of some floats is NaN or infinite. Huge ones may count too."""
+    totals = deque(values)
+    while len(totals) > 1:
+        first, second = totals.popleft(), totals.popleft()
+        totals.append(first + second.convert(first.dtype))
+    return ~(abs(totals[0]) < math.inf)
 
 
 def _half_fragments(product: SecondProduct, weights: Slab) -> list[list[list[Vector]]]:

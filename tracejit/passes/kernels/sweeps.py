@@ -231,12 +231,13 @@ def _exchanged(host: Sweep, merged: Sweep, sources: tuple[Source, ...]) -> Kerne
     """Return a kernel that finds the newest sum of `merged` from a product that the host has, with no sweep at all.
 
     The sum over j of w[j] * (a . b[j]) is a . (the sum over j of w[j] * b[j]). In the gradient of attention, that
-    turns the sum of the weights times their cotangents into the result times its cotangent.
+    turns the sum of the weights times their cotangents into the result times its cotangent. Only a softmax's
+    weights are sure to keep the inner sum in range.
     """
     (target, term, combine), feature = merged.reductions[-1], host.feature
     factors = _factors(term)
     dots = [x for x in factors if isinstance(x, Dot) and feature and x.depth.extent == feature.extent]
-    if combine != "add" or len(dots) != 1 or feature is None or merged.feature in term.variables:
+    if not host.maximum or combine != "add" or len(dots) != 1 or feature is None or merged.feature in term.variables:
         return None
     across = Rewriter({dots[0].depth: Index.of(feature)})
     theirs, ours = sorted(map(across, dots[0].operands), key=lambda operand: host.row in operand.variables)
