@@ -215,8 +215,7 @@ class _ChainWriter:
     def _sweep(self, factors: Factors | None = None) -> None:
         """Add up every tile. A second sweep knows the maxima, and is given the `factors` that the first deferred."""
         form, ahead = self._form, self._tiles.stages - 1
-        with loop(self._builder, self._scope.number(0), self._count) as trip:
-            tensor_cores.keep_rolled(self._builder)
+        with loop(self._builder, self._scope.number(0), self._count, rolled=True) as trip:
             self._await(self._staged(trip))
             coming, here = self._read_column(trip + ahead), self._at(trip)
             if factors is not None:

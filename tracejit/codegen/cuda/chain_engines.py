@@ -198,13 +198,11 @@ class WarpArithmetic:
         builder, slots = here.builder, [[StackSlot(x * SPLIT_SCALE**-2) for x in slab] for slab in scaled]
         with (
             builder.if_then(is_spoilt([x for slab in scaled for x in slab]).value, likely=False),
-            loop(builder, here.number(0), self._tiles.columns // 4) as turn,
+            loop(builder, here.number(0), self._tiles.columns // 4, rolled=True) as turn,
         ):
-            tensor_cores.keep_rolled(builder)
             column = (turn >> 1) * 8 + self.member * 2 + (turn & 1)
             sums = [StackSlot(scaled[0][0].constant(0)) for _ in self.rows]
-            with loop(builder, here.number(0), product.rows.width) as depth:
-                tensor_cores.keep_rolled(builder)
+            with loop(builder, here.number(0), product.rows.width, rolled=True) as depth:
                 across = product.columns.element(here, column, depth)
                 for total, row in zip(sums, self.rows):
                     total.set(fma(product.rows.element(here, row, depth), across, total.get()))
@@ -221,8 +219,7 @@ class WarpArithmetic:
     def add_directly(self, number: int, slab: int, weights: Slab, here: CudaScope) -> None:
         """Do as `add` does by direct sums, with no gain and no `end`. This is slow, but needs few registers."""
         product, slots, conversions = self._seconds[number], self.sums[number][slab], here.conversions
-        with loop(here.builder, here.number(0), self._tiles.columns) as column:
-            tensor_cores.keep_rolled(here.builder)
+        with loop(here.builder, here.number(0), self._tiles.columns, rolled=True) as column:
             pair, owner = weights[:4:2], here.thread & WARP - 4 | column >> 1 & 3
             for block, half, neighbour in np.ndindex(self._tiles.columns // 8, 2, 2):
                 is_wanted = (column & ~6).equal(8 * block + neighbour)
@@ -324,8 +321,7 @@ class WarpArithmetic:
     def _first_directly(self, product: FirstProduct, start: Pointer) -> list[Slab]:
         rows, columns, lanes = product.rows, product.columns, widest_lanes(product.rows.dtype)
         slots = [[*map(StackSlot, self._zeros(rows, self._tiles.columns))] for _ in self._starts]
-        with loop(self._scope.builder, self._scope.number(0), rows.width, lanes) as depth:
-            tensor_cores.keep_rolled(self._scope.builder)
+        with loop(self._scope.builder, self._scope.number(0), rows.width, lanes, rolled=True) as depth:
             downs = [rows.at(self._resident[rows], row, depth).load(lanes, aligned=True) for row in self.rows]
             for first, neighbour in np.ndindex(self._tiles.columns // 8, 2):
                 across = columns.at(start, self.member * 2 + neighbour, depth, 8 * first).load(lanes, aligned=True)
@@ -339,8 +335,7 @@ class WarpArithmetic:
         """The four threads that share a row pass their weights round. A tile is summed apart, for accuracy."""
         slots = [[*map(StackSlot, self._zeros(panel, panel.width))] for _ in sums]
         passed = [[*map(StackSlot, slab)] for slab in weights]
-        with loop(self._scope.builder, self._scope.number(0), 4) as turn:
-            tensor_cores.keep_rolled(self._scope.builder)
+        with loop(self._scope.builder, self._scope.number(0), 4, rolled=True) as turn:
             owner = self.member ^ turn ^ turn >> 1  # a Gray code, so that each turn is one exchange
             for block, neighbour, first in np.ndindex(panel.lines // 8, 2, panel.width // 8):
                 place = panel.at(start, owner * 2 + neighbour, self.member * 2, 8 * block, 8 * first)

@@ -157,8 +157,3 @@ def commit_products(builder: ir.IRBuilder) -> None:
 def await_products(held: Sequence[Vector], leaving: int) -> list[Vector]:
     """Wait until at most `leaving` groups of products are in flight. No use of the `held` values comes before that."""
     return _statement(f"wgmma.wait_group.sync.aligned {leaving};", held, [], in_place=True)
-
-
-def keep_rolled(builder: ir.IRBuilder) -> None:
-    """Ask the assembler not to unroll the loop whose body begins here."""
-    assembly(builder, ".pragma \\22nounroll\\22;", [])

@@ -86,13 +86,14 @@ def trials(launch: Launch, codes: Sequence[Code]) -> list[float | None]:
 
 
 def _prepared(code: Code, arguments: list[Argument]) -> Callable[[], object] | None:
-    """Return a function that launches a candidate, or None if it is an algorithm that the library cannot supply."""
+    """Return a function that launches a candidate, or None if it is an algorithm that the library cannot run."""
     if code.symbol != SYMBOL:
         return partial(KernelCall(LoadedCubin(code), arguments).launch, [0], HOME_STREAM)
     try:
-        return partial(LoadedGemm(code).launch, arguments, [0], HOME_STREAM)
+        (run := partial(LoadedGemm(code).launch, arguments, [0], HOME_STREAM))()
     except DeviceError:
         return None
+    return run
 
 
 def _times(runs: Sequence[Callable[[], object]]) -> list[float]:
