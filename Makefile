@@ -11,7 +11,7 @@ demo: .venv/.demo
 # The tests start many processes. Where Python is set not to write bytecode, each would compile the package anew.
 test: .venv/.dev
 	$(BIN)/python -m compileall -q tracejit benchmarks examples tests/emulator
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 sweep: .venv/.dev
 	$(BIN)/python -m tests.stateful_programs 0 3000 $(ARGS)

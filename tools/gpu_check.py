@@ -41,7 +41,7 @@ SANITIZED = {
     "test_scatters.py": "test_masks_views_and_several_indices or test_the_gradient_of_an_embedding_repeats",
     "test_scans.py": "test_a_sum_is_one_coalesced_pass",
     "test_sorts.py": "test_selection_keeps_the_order_of_ties or test_sorts_in_place_in_loops",
-    "test_chains.py": "test_attention_is_one_kernel or test_the_gradient_of_causal_attention",
+    "test_chains.py": "test_attention_is_one_kernel or test_the_gradient_of_attention",
 }
 PROBE = """
 import sys, numpy, tracejit

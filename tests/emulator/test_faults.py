@@ -83,7 +83,7 @@ def test_too_little_dynamic_shared_memory():
 @pytest.mark.parametrize(
     "line",
     [
-        "wgmma.fence.sync.aligned;",
+        "barrier.cluster.arrive;",
         "add.sat.s32 %r4, %r0, %r0;",
         "ld.global.acquire.gpu.u32 %r4, [%rd0];",
         "setp.ltu.s32 %p2, %r0, %r0;",

@@ -54,6 +54,8 @@ def test_programs_on_cuda(seed, cuda):
 
 @pytest.mark.parametrize("seed", sorted({*SEEDS, *STRIDED_UNIT_AXES}))
 def test_convolutions(seed, device):
+    if device == "cuda" and seed not in {*SEEDS[: len(SEEDS) // 2], *STRIDED_UNIT_AXES}:
+        pytest.skip("the emulator takes half the seeds")
     rng = np.random.default_rng(seed)
     rank, groups, dtype = pick(rng, [1, 2, 2, 2, 3]), pick(rng, [1, 1, 1, 2, 3]), pick(rng, ["f4", "f4", "f8"])
     sizes, stride, dilation = (

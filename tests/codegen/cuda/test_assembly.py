@@ -1,4 +1,4 @@
-"""Kernels at real sizes, assembled for real cards and read. Nothing here needs a driver."""
+"""Kernels at real sizes, assembled for real cards and read. `make assemble` takes more of both."""
 
 import re
 import subprocess
@@ -100,8 +100,7 @@ def assembled_kernels(monkeypatch, tmp_path, card, function, args, precision="de
         yield kernel.kind, disassembled(assembled.cubin, tmp_path)
 
 
-@pytest.mark.parametrize("card", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(("card", "name"), [*[("sm_90", name) for name in PROGRAMS], ("sm_80", "conv")])
 def test_assembled(monkeypatch, tmp_path, card, name):
     function, args, wanted = PROGRAMS[name]
     precision = PRECISIONS.get(name, "fast")
@@ -123,8 +122,9 @@ HALF_PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize(("card", "dtype"), [("sm_80", np.float16), ("sm_90", bfloat16)])
-@pytest.mark.parametrize("name", HALF_PROGRAMS)
+@pytest.mark.parametrize(
+    ("card", "dtype", "name"), [*[("sm_90", bfloat16, name) for name in HALF_PROGRAMS], ("sm_80", np.float16, "matmul")]
+)
 def test_assembled_in_half_floats(monkeypatch, tmp_path, card, dtype, name):
     function, args, wanted = HALF_PROGRAMS[name]
     args = [np.empty_like(x, dtype) for x in args]
@@ -136,12 +136,12 @@ def test_assembled_in_half_floats(monkeypatch, tmp_path, card, dtype, name):
     assert any(all(re.search(pattern, listing) for pattern in wanted) for _, listing in kernels)
 
 
-@pytest.mark.parametrize("card", TARGETS)
+@pytest.mark.parametrize("card", ["sm_80", "sm_90", "sm_120"])
 def test_only_cards_with_fast_tensor_cores_use_them_for_float64_and_split_tf32(monkeypatch, tmp_path, card):
     for dtype, instruction in (np.float64, "DMMA"), (np.float32, ".TF32"):
-        args = [np.empty((1024, 1024), dtype)] * 2
+        args = [np.empty((512, 512), dtype)] * 2
         *_, (_, listing) = assembled_kernels(monkeypatch, tmp_path, card, np.matmul, args)
-        assert (instruction in listing) == (card in ("sm_80", "sm_90", "sm_100"))
+        assert (instruction in listing) == (card in ("sm_80", "sm_90"))
 
 
 @pytest.mark.parametrize("name", ["softmax", "layer norm", "adam", "conv, odd"])

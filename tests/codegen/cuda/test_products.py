@@ -1,5 +1,6 @@
 """Matrix products and convolutions on each engine, and the choice among configurations."""
 
+import itertools
 import math
 
 import numpy as np
@@ -26,6 +27,10 @@ def three_modes(x, w, cotangent):
     return nn.relu(y + 1), *pullback(cotangent)
 
 
+def one_mode(mode, *args):
+    return three_modes(*args)[int(mode)]
+
+
 @pytest.fixture
 def eager_tensor_cores(monkeypatch):
     """Products of any size take the paths of large ones."""
@@ -48,24 +53,11 @@ METHODS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("configuration", "dtype", "precision", "arrange", "is_sampled"),
-    [
-        pytest.param(each, dtype, precision, arrange, is_sampled, id=f"{number}-{dtype.__name__}-{precision}-{side}")
-        for number, each in enumerate(tiles.TILES)
-        for place, (dtype, precision) in enumerate(METHODS[each.engine])
-        for side, arrange in enumerate([np.asarray, channels_last])
-        for is_sampled in [place == number % len(METHODS[each.engine]) and side == number % 2]
-    ],
-)
-def test_every_tile_configuration(
-    cuda, emulator, monkeypatch, eager_tensor_cores, configuration, dtype, precision, arrange, is_sampled
-):
+@pytest.mark.parametrize("number", range(len(tiles.TILES)))
+def test_every_tile_configuration(cuda, emulator, monkeypatch, eager_tensor_cores, number):
     """Small whole numbers are exact in every format, so a misplaced element cannot hide in a tolerance."""
-    if emulator and not is_sampled:
-        pytest.skip("the emulator is slow, so it runs one case of each configuration")
+    configuration, ranked = tiles.TILES[number], tiles.ranked_tiles
     use_engine(monkeypatch, configuration.engine)
-    ranked = tiles.ranked_tiles
 
     def only_this(product, target):
         options = ranked(product, target)
@@ -73,14 +65,15 @@ def test_every_tile_configuration(
 
     monkeypatch.setattr(templates, "ranked_tiles", only_this)
     rng = np.random.default_rng(0)
-    x, w, cotangent = (rng.integers(-2, 3, s).astype(dtype) for s in [(2, 40, 9, 15), (72, 40, 3, 3), (2, 72, 9, 8)])
-    actual = tracejit.compile(three_modes, device=cuda, strict=True, precision=precision)(
-        arrange(x), w, arrange(cotangent)
-    )
+    arrays = [rng.integers(-2, 3, shape).astype(F4) for shape in [(2, 40, 9, 15), (72, 40, 3, 3), (2, 72, 9, 8)]]
     with interpreting():
-        expected = strict(three_modes)(*[array.astype(F4) for array in (x, w, cotangent)])
-    for got, wanted in zip(actual, expected, strict=True):
-        np.testing.assert_array_equal(got, wanted)
+        expected = strict(three_modes)(*arrays)
+    cases = list(itertools.product(METHODS[configuration.engine], [np.asarray, channels_last], range(3)))
+    # The emulator is slow, so it runs one case of each configuration.
+    for (dtype, precision), arrange, mode in [cases[7 * number % len(cases)]] if emulator else cases:
+        x, w, cotangent = (array.astype(dtype) for array in arrays)
+        compiled = tracejit.compile(one_mode, device=cuda, strict=True, precision=precision)
+        np.testing.assert_array_equal(compiled(str(mode), arrange(x), w, arrange(cotangent)), expected[mode])
 
 
 @pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
@@ -296,8 +289,8 @@ def test_a_prologue_is_applied_to_the_copied_tiles(cuda, monkeypatch, eager_tens
 
 def test_a_deep_product_with_few_results_is_summed_in_parts(cuda):
     def layers(a, b, x, w):
-        return np.tanh(a @ b), nn.relu(nn.conv(x, w, padding=1))
+        return np.tanh(a @ b), nn.relu(nn.conv_transpose(x, w, padding=1))
 
-    args = normal(9, 2101) / 50, normal(2101, 20), channels_last(normal(1, 260, 3, 4)), normal(10, 260, 3, 3)
+    args = normal(9, 2101) / 50, normal(2101, 20), channels_last(normal(1, 260, 3, 4)), normal(260, 10, 3, 3)
     assert [found.kind for found in strict(layers, cuda).explain(*args).kernels].count("reduce") == 2
     assert_same(strict(layers, cuda)(*args), strict(layers)(*args), looseness=4)

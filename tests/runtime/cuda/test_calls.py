@@ -89,6 +89,7 @@ def test_scalars_go_by_value_and_only_when_they_change(cuda, emulator):
 @counts_calls
 def test_an_upload_is_staged_and_does_not_wait(cuda, emulator):
     add, x = strict(np.add), to_device(np.ones(100), cuda)
+    staging.release_staging()  # earlier tests may have left a segment nearly full
     add(x, np.ones(100))
     calls = calls_during(emulator, add, x, np.ones(100))
     assert (calls["cuMemcpyHtoDAsync"], calls["pageable upload"], total(calls, WAITS)) == (1, 0, 0)

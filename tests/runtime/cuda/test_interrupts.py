@@ -11,6 +11,14 @@ from tracejit import to_device, while_loop
 from tracejit.runtime.cuda import interrupts, program
 
 
+@pytest.fixture(autouse=True)
+def default_handler():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def interrupting(monkeypatch, name):
     """Return a list of signals, of which one is raised after each call that the program makes of a function."""
     function, presses = getattr(program, name), []

@@ -140,10 +140,8 @@ def assemble(ptx: str, capability: tuple[int, int]) -> Assembled:
     Drivers load a cubin of any toolkit of their major version, but reject PTX that is newer than they are.
     """
     architecture = "{}{}".format(*capability) + "a" * (".target sm_90a" in ptx)
-    options, data = (
-        [f"-arch=sm_{architecture}", "-lto", "-Xptxas=-v", "-no-cache"],
-        _for_whole_program(ptx, architecture),
-    )
+    options = [f"-arch=sm_{architecture}", "-lto", "-Xptxas=-v", "-no-cache"]
+    data = _for_whole_program(ptx, architecture)
     linker = nvjitlink.create(len(options), options)
 
     def fetched(size: Callable[..., int], fill: Callable[..., None]) -> bytes:
@@ -155,9 +153,8 @@ def assemble(ptx: str, capability: tuple[int, int]) -> Assembled:
         nvjitlink.complete(linker)
         log = fetched(nvjitlink.get_info_log_size, nvjitlink.get_info_log).decode()
         registers, spilled, stack = (max(map(int, re.findall(rf"(\d+) {what}", log)), default=0) for what in _REPORTED)
-        return Assembled(
-            fetched(nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin), registers, spilled, stack, log
-        )
+        cubin = fetched(nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin)
+        return Assembled(cubin, registers, spilled, stack, log)
     except nvjitlink.nvJitLinkError as error:
         log = fetched(nvjitlink.get_error_log_size, nvjitlink.get_error_log).decode()
         raise RuntimeError(f"a kernel could not be assembled for {options[0]}: {log}") from error

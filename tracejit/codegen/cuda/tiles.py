@@ -5,7 +5,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tracejit.codegen.cuda.instructions import WARP
-from tracejit.ir.arithmetic import Arithmetic, arithmetic, has_warpgroups, multiplications, packs_by_depth
+from tracejit.ir.arithmetic import (
+    WARPGROUP_LINE,
+    Arithmetic,
+    arithmetic,
+    has_warpgroups,
+    multiplications,
+    packs_by_depth,
+)
 from tracejit.ir.dtypes import working_dtype
 from tracejit.ir.index import ceil_divide, volume
 from tracejit.ir.loops import Product
@@ -63,6 +70,7 @@ TILES = [
     Tiles(128, 64, 32, 8, 1, 3, "wgmma"),
     Tiles(64, 128, 32, 4, 1, 4, "wgmma"),
     Tiles(64, 64, 32, 4, 1, 4, "wgmma"),
+    Tiles(64, 32, 32, 4, 1, 6, "wgmma"),
     Tiles(128, 128, 32, 2, 2, 3, "mma"),
     Tiles(128, 128, 32, 2, 4, 3, "mma"),
     Tiles(128, 64, 32, 2, 2, 3, "mma"),
@@ -122,6 +130,8 @@ class _CostModel:
         return tiles.sums * self._sum_bytes // 4 * (2 if self._method is Arithmetic.SPLIT else 1)
 
     def fits(self, tiles: Tiles) -> bool:
+        if self.engine == "wgmma" and tiles.columns * self.itemsize < WARPGROUP_LINE:
+            return False  # its lines may have to run along the columns
         in_registers = self._sum_registers(tiles) <= _MOST_SUM_REGISTERS[self.engine]
         return in_registers and self._shared_bytes(tiles) <= self._target.shared_bytes
 

@@ -74,7 +74,7 @@ def lower_product(
     if precision == "default" and isinstance(op, ops.Conv) and op.geometry.exact:
         precision = "highest"
     form = replace(form, precision=precision, half_operands=wanted.half_operands)
-    parts = _parts_for_teams(form, buffer, wanted) if wanted.teams else _parts_for_threads(op, form, buffer, wanted)
+    parts = (_parts_for_teams if wanted.teams else _parts_for_threads)(op, form, buffer, wanted)
     if isinstance(op, ops.Conv) and op.mode == "w":
         parts = max(parts, min(ceil_divide(volume(form.depth), _LONGEST_PART), wanted.most_parts))
     if parts < 2:
@@ -91,9 +91,13 @@ def _parts_for_threads(op: ops.Bilinear, form: _Einsum, buffer: Buffer, wanted: 
     return min(4 * wanted.product_outputs // buffer.type.size, volume(form.depth) // shortest, wanted.most_parts // 4)
 
 
-def _parts_for_teams(form: _Einsum, buffer: Buffer, wanted: Parallelism) -> int:
-    """Return into how many parts a GPU cuts the sum. A second launch takes as long as a block's 2,000 terms."""
-    if volume(form.depth) < 2 * _SHORTEST_PART or form.dynamic_bounds:
+def _parts_for_teams(op: ops.Bilinear, form: _Einsum, buffer: Buffer, wanted: Parallelism) -> int:
+    """Return into how many parts a GPU cuts the sum. A second launch takes as long as a block's 2,000 terms.
+
+    A forward convolution stays whole, so that it is one kernel with its normalisation and activation.
+    """
+    is_forward = isinstance(op, ops.Conv) and op.mode == "y"
+    if volume(form.depth) < 2 * _SHORTEST_PART or form.dynamic_bounds or is_forward:
         return 1
     filling = 4 * wanted.product_outputs // buffer.type.size
     return min(filling, volume(form.depth) // (_SHORTEST_PART // 4), wanted.most_parts // 2)
