@@ -52,18 +52,13 @@ def arithmetic(product: Product, target: CudaTarget) -> Arithmetic:
     return Arithmetic.SPLIT if is_large and product.precision == "default" else Arithmetic.FMA
 
 
-def has_warpgroups(target: CudaTarget) -> bool:
-    """Return whether the card has wgmma, which only Hopper does."""
-    return target.capability == (9, 0)
-
-
 def packs_by_depth(product: Product, target: CudaTarget) -> bool:
     """Return whether packing the right operand prepares it for wgmma.
 
     That instruction reads TF32 straight from shared memory, and only along the depth.
     """
     in_tf32 = arithmetic(product, target) in (Arithmetic.TF32, Arithmetic.SPLIT)
-    return in_tf32 and has_warpgroups(target) and product.column.extent >= _NARROWEST_WARPGROUP
+    return in_tf32 and target.warpgroups and product.column.extent >= _NARROWEST_WARPGROUP
 
 
 def left_matrix(product: Product) -> Expression:

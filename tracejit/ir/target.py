@@ -66,6 +66,9 @@ class CudaTarget:
     capability: tuple[int, int]
     multiprocessors: int
     shared_bytes: int  # for one block
+    # Whether to use Hopper's wgmma. It is asynchronous in ways that the emulator cannot check, so only tests set this
+    # until they have passed on a real card.
+    warpgroups: bool = False
 
     def panel_width(self, dtype: np.dtype, columns: int) -> int:
         return 32

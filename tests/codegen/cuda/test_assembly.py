@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -20,6 +21,7 @@ TARGETS = {
     "sm_86": CudaTarget((8, 6), 84, 99 << 10),
     "sm_89": CudaTarget((8, 9), 128, 99 << 10),
     "sm_90": H100,
+    "sm_90a": replace(H100, warpgroups=True),
     "sm_100": CudaTarget((10, 0), 148, 227 << 10),
     "sm_120": CudaTarget((12, 0), 170, 99 << 10),
 }
@@ -100,7 +102,7 @@ def assembled_kernels(monkeypatch, tmp_path, card, function, args, precision="de
         yield kernel.kind, disassembled(assembled.cubin, tmp_path)
 
 
-@pytest.mark.parametrize(("card", "name"), [*[("sm_90", name) for name in PROGRAMS], ("sm_80", "conv")])
+@pytest.mark.parametrize(("card", "name"), [*[("sm_90", name) for name in PROGRAMS], ("sm_90a", "conv")])
 def test_assembled(monkeypatch, tmp_path, card, name):
     function, args, wanted = PROGRAMS[name]
     precision = PRECISIONS.get(name, "fast")
@@ -123,13 +125,13 @@ HALF_PROGRAMS = {
 
 
 @pytest.mark.parametrize(
-    ("card", "dtype", "name"), [*[("sm_90", bfloat16, name) for name in HALF_PROGRAMS], ("sm_80", np.float16, "matmul")]
+    ("card", "dtype", "name"), [*[("sm_90", bfloat16, name) for name in HALF_PROGRAMS], ("sm_90a", bfloat16, "conv")]
 )
 def test_assembled_in_half_floats(monkeypatch, tmp_path, card, dtype, name):
     function, args, wanted = HALF_PROGRAMS[name]
     args = [np.empty_like(x, dtype) for x in args]
     kernels = list(assembled_kernels(monkeypatch, tmp_path, card, function, args))
-    instruction = ("HGMMA", ".BF16") if card == "sm_90" else ("HMMA", "")
+    instruction = ("HGMMA", ".BF16") if card == "sm_90a" else ("HMMA", ".BF16")
     for kind, listing in kernels:
         found = set(re.findall(r"(HG?MMA)\.\w+\.F32(\S*)", listing))
         assert found == ({instruction} if kind in ("conv", "matmul") else set())

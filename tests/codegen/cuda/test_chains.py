@@ -8,6 +8,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import tracejit
+from tests.codegen.cuda.test_products import use_engine
 from tests.oracle import check_kernels
 from tests.support import assert_same, check, in_numpy, normal, strict
 from tracejit import nn
@@ -143,7 +144,9 @@ def test_grouped_queries_with_a_soft_cap_a_bias_and_padding(cuda):
     assert np.isnan(result[1]).all() and len(strict(function, cuda).explain(*args, np.array([50, 0])).kernels) == 1
 
 
-def test_the_gradient_of_attention(cuda, monkeypatch):
+@pytest.mark.parametrize("engine", ["mma", "wgmma"])
+def test_the_gradient_of_attention(cuda, monkeypatch, engine):
+    use_engine(monkeypatch, engine)
     monkeypatch.setattr(masked_tiles, "_WORTH_SKIPPING", 1)
     function, args = partial(gradients, partial(nn.attention, causal=True)), operands(bfloat16, queries=128, keys=192)
     expected = strict(function, "cpu")(*[x.astype(np.float64) for x in args])

@@ -1,7 +1,7 @@
 """Matrix products and convolutions on each engine, and the choice among configurations."""
 
 import itertools
-import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -37,13 +37,13 @@ def eager_tensor_cores(monkeypatch):
     monkeypatch.setattr(arithmetic, "_WORTH_SPLITTING", 0)
     monkeypatch.setattr(tiles, "_WORTH_WARPGROUPS", 0)
     monkeypatch.setattr(layout, "_WORTH_A_LAUNCH", 0)
+    monkeypatch.setattr(layout, "_ROWS_WORTH_WGMMA", 0)
 
 
 def use_engine(monkeypatch, engine):
     if engine == "wgmma" and gpu().target.capability != (9, 0):
         pytest.skip("only Hopper has wgmma")
-    monkeypatch.setattr(layout, "_ROWS_WORTH_WGMMA", 0 if engine == "wgmma" else math.inf)
-    monkeypatch.setattr(tiles, "_WORTH_WARPGROUPS", 0 if engine == "wgmma" else math.inf)
+    monkeypatch.setattr(gpu(), "target", replace(gpu().target, warpgroups=engine == "wgmma"))
 
 
 METHODS = {
@@ -77,9 +77,9 @@ def test_every_tile_configuration(cuda, emulator, monkeypatch, eager_tensor_core
 
 
 @pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
-@pytest.mark.parametrize("dtype", [bfloat16, F4])
-def test_operands_lie_either_way_round(cuda, monkeypatch, eager_tensor_cores, orders, dtype):
-    use_engine(monkeypatch, "wgmma")
+@pytest.mark.parametrize(("dtype", "engine"), [(bfloat16, "wgmma"), (F4, "mma")])
+def test_operands_lie_either_way_round(cuda, monkeypatch, eager_tensor_cores, orders, dtype, engine):
+    use_engine(monkeypatch, engine)
     monkeypatch.setattr(
         templates, "ranked_tiles", lambda *args: [max(tiles.ranked_tiles(*args), key=lambda t: t.columns)]
     )
@@ -87,7 +87,7 @@ def test_operands_lie_either_way_round(cuda, monkeypatch, eager_tensor_cores, or
     a, b = (np.asarray(rng.integers(-3, 4, s), dtype, order=o) for s, o in zip([(136, 328), (328, 264)], orders))
     compiled = strict(np.matmul, cuda)
     np.testing.assert_array_equal(compiled(a, b), a.astype(F4) @ b.astype(F4))
-    assert "wgmma" in compiled.explain(a, b).kernels[-1].ptx
+    assert f"\t{engine}." in compiled.explain(a, b).kernels[-1].ptx
 
 
 @pytest.mark.parametrize("engine", ["mma", "wgmma"])

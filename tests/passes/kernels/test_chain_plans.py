@@ -1,5 +1,6 @@
 """Which products the GPU recomputes, and the memory and code that come of it. Nothing here runs a kernel."""
 
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -106,7 +107,8 @@ def test_other_products_are_stored(function, args, device):
 @pytest.mark.parametrize(
     ("target", "dtype", "instruction"),
     [
-        (H100, bfloat16, "wgmma"),
+        (H100, bfloat16, "mma.sync"),
+        (replace(H100, warpgroups=True), bfloat16, "wgmma"),
         (CudaTarget((12, 0), 170, 99 << 10), bfloat16, "mma.sync"),
         (CudaTarget((7, 5), 40, 64 << 10), np.float32, "fma.rn"),
     ],

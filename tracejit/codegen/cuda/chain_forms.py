@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from tracejit.codegen.cuda.chain_engines import ChainTiles, FirstProduct, SecondProduct
 from tracejit.codegen.cuda.panels import Panel
-from tracejit.ir.arithmetic import SPLIT_SCALE, Arithmetic, has_warpgroups
+from tracejit.ir.arithmetic import SPLIT_SCALE, Arithmetic
 from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, is_bfloat16, is_half
 from tracejit.ir.index import Index, Variable, ceil_divide, round_up, volume
 from tracejit.ir.loops import (
@@ -171,7 +171,7 @@ class ChainForm:
     def _candidates(self) -> list[ChainTiles]:
         operands = [*[dot.operands[0] for dot in self.dots], *[operand for _, operand, _ in self._operands]]
         is_half_alone = all(self._method(operand) is Arithmetic.HALF for operand in operands)
-        tiles = WARPGROUP_TILES if is_half_alone and has_warpgroups(self._target) else WARP_TILES
+        tiles = WARPGROUP_TILES if is_half_alone and self._target.warpgroups else WARP_TILES
 
         def is_too_tall(each: ChainTiles) -> bool:
             blocks = volume(self.batch) * ceil_divide(self.row.extent, each.rows)

@@ -9,7 +9,6 @@ from tracejit.ir.arithmetic import (
     WARPGROUP_LINE,
     Arithmetic,
     arithmetic,
-    has_warpgroups,
     multiplications,
     packs_by_depth,
 )
@@ -89,7 +88,7 @@ def _engine(product: Product, target: CudaTarget) -> str:
     method = arithmetic(product, target)
     if method is Arithmetic.FMA:
         return "fma"
-    if method is Arithmetic.HALF and has_warpgroups(target):
+    if method is Arithmetic.HALF and target.warpgroups:
         return "wgmma" if product.column.extent > 32 and multiplications(product) >= _WORTH_WARPGROUPS else "mma"
     return "wgmma" if product.packed and packs_by_depth(product, target) else "mma"
 
