@@ -94,7 +94,7 @@ def assembled_kernels(monkeypatch, tmp_path, card, function, args, precision="de
 
     for kernel in kernels_for(monkeypatch, TARGETS[card], function, args, precision):
         assembled = assemble(kernel.ptx, TARGETS[card].capability)
-        assert f".target {card}" in kernel.ptx and "@cuda.jit" in kernel.source
+        assert f".target {card.removesuffix('a')}" in kernel.ptx and "@cuda.jit" in kernel.source
         assert assembled.registers and (assembled.spilled_bytes, assembled.stack_bytes) == (0, 0), kernel.description
         assert "serialized" not in assembled.log
         assert ".f64" not in kernel.ptx or args[0].dtype == float

@@ -112,7 +112,7 @@ def test_other_products_are_stored(function, args, device):
         (CudaTarget((12, 0), 170, 99 << 10), bfloat16, "mma.sync"),
         (CudaTarget((7, 5), 40, 64 << 10), np.float32, "fma.rn"),
     ],
-    ids=["sm_90", "sm_120", "sm_75"],
+    ids=["sm_90", "sm_90a", "sm_120", "sm_75"],
 )
 def test_attention_keeps_to_registers(target, dtype, instruction):
     from tracejit.codegen.cuda.compiler import assemble
