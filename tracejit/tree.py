@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import operator
+import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -175,10 +176,21 @@ def match(tree: Any, other: Any, covers: Callable[[Any], bool] | None = None, pl
 
 
 _frozen_arrays: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+_snapshots: dict[int, int] = {}  # a serial number, by the id of the base that all views of a frozen array have
+_serials = itertools.count()
 
 
 def is_frozen(array: Any) -> bool:
     return _frozen_arrays.get(id(array)) is array
+
+
+def frozen_location(array: np.ndarray) -> tuple[int, int] | None:
+    """Return the serial number of the snapshot that an array is a view of, and its address, or None if there is none.
+
+    Unlike an address alone, the pair never stands for other data later.
+    """
+    serial = _snapshots.get(id(array.base))
+    return None if serial is None else (serial, array.ctypes.data)
 
 
 def is_sparse(leaf: Any) -> bool:
@@ -210,6 +222,8 @@ def _freeze_leaf(leaf: Any) -> Any:
     memory = np.array(leaf, order="C").reshape(-1).view(np.uint8).data.toreadonly()
     snapshot = np.frombuffer(memory, leaf.dtype).reshape(leaf.shape)
     _frozen_arrays[id(snapshot)] = snapshot
+    _snapshots[id(snapshot.base)] = next(_serials)
+    weakref.finalize(snapshot.base, _snapshots.pop, id(snapshot.base))
     return snapshot
 
 

@@ -48,16 +48,14 @@ def test_steps_see_and_fill_views_of_any_buffer(layout, dtype, device):
     whole = np.arange(24).reshape(4, 6).astype(dtype)
     x, table = LAYOUTS[layout](whole), np.array([[1, 2, 3], [4, 5, 6]], dtype)
     given, fixed = buffer_for(x, Role.INPUT), buffer_for(table, Role.CONSTANT)
-    prepared = Buffer(fixed.type, Role.CONSTANT, fixed.strides)
     between, output = buffer_for(table, Role.TEMPORARY), buffer_for(table, Role.OUTPUT)
-    setup = (step(np.negative, [row(fixed, 1)], row(prepared, 1)),)
     launches = (
-        step(np.add, [row(given, 1), row(prepared, 1)], row(between, 1)),
+        step(np.subtract, [row(given, 1), row(fixed, 1)], row(between, 1)),
         step(np.flip, [row(between, 1)], row(output, 0)),
         step(np.square, [row(fixed, 0)], row(output, 1)),
         step(np.positive, [row(between, 1)], row(given, 0)),
     )
-    plan = Plan((given,), (output,), setup, launches, (), offsets={between: 64}, arena_bytes=128)
+    plan = Plan((given,), (output,), (), launches, (), offsets={between: 64}, arena_bytes=128)
     total, last = x[1] - table[1], x[1].copy()
     executable = Executable(plan, None, {})
     (result,) = (

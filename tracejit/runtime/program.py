@@ -15,6 +15,7 @@ from tracejit.ir.loops import Buffer
 from tracejit.ir.ops.complex import from_pairs
 from tracejit.ir.ops.library import OnPairs, routine_of
 from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
+from tracejit.runtime.constants import Device, prepare_constants
 from tracejit.runtime.memory import aligned_bytes, allocator, give_back_arena, take_arena
 from tracejit.runtime.pool import ThreadPool
 from tracejit.runtime.steps import InPieces, LaunchRun, Observer, Part, Piece, in_batches, observed
@@ -175,6 +176,10 @@ def _loop_in_python(loop: Loop, body: _Sequence, views: _Views) -> Piece:
     return run
 
 
+def _empty_constant(buffer: Buffer) -> np.ndarray:
+    return aligned_bytes(buffer.type.size * buffer.type.dtype.itemsize)
+
+
 class Program:
     """An executable on the CPU. `run(*inputs)` returns its results."""
 
@@ -186,16 +191,13 @@ class Program:
         An observer does not see the set-up.
         """
         plan = executable.plan
-        constants = {
-            buffer: aligned_bytes(buffer.type.size * buffer.type.dtype.itemsize) if buffer.data is None else buffer.data
-            for buffer in plan.constants(with_setup=True)
-        }
-        for each in plan.plans():
-            if each.setup:
-                setup = _Sequence(each, each.setup, kernels, constants, pool)
-                setup.run(arena := take_arena(setup.arena_bytes))
-                give_back_arena(arena)
-        constants = {buffer: constants[buffer] for buffer in plan.constants(with_setup=False)} if constants else {}
+
+        def set_up(each: Plan, launches: Sequence[Launch], constants: dict[Buffer, np.ndarray]) -> None:
+            setup = _Sequence(each, launches, kernels, constants, pool)
+            setup.run(arena := take_arena(setup.arena_bytes))
+            give_back_arena(arena)
+
+        constants = prepare_constants(executable, Device("cpu", _empty_constant, np.asarray, set_up))
         self.run = _entry(plan, _Sequence(plan, plan.launches, kernels, constants, pool, observer))
 
 

@@ -17,6 +17,7 @@ from tracejit.ir.executable import Addresses, Executable, iterations
 from tracejit.ir.index import round_up
 from tracejit.ir.loops import Buffer, Kernel
 from tracejit.ir.plan import UNBROKEN_SECONDS, Launch, LibraryCall, Loop, Plan
+from tracejit.runtime.constants import Device, prepare_constants
 from tracejit.runtime.copies import duplicate, store_changes
 from tracejit.runtime.cuda import interrupts, memory
 from tracejit.runtime.cuda.arrays import DeviceArray, allocator, copy_span, download, span_of, to_gpu, upload
@@ -175,21 +176,22 @@ class CudaProgram:
         self._scalars: dict[tuple[int, ...], Scalars] = {}  # by the positions of the inputs that are on the host
         self._awaited = awaited if keep_results else None
         memory.release_excess()
+
+        def pieces(constants: dict[Buffer, DeviceArray]) -> _Pieces:
+            return _Pieces(kernels, {buffer: array.address for buffer, array in constants.items()})
+
+        def set_up(each: Plan, launches: Sequence[Launch], constants: dict[Buffer, DeviceArray]) -> None:
+            arena = memory.arena_address(self._arena_bytes)
+            pieces(constants).sequence(each, launches)([arena, arena + self._scratch, 0], HOME_STREAM)
+
         with gpu().current():
-            constants = {
-                buffer: allocator(buffer)() if buffer.data is None else to_gpu(buffer.data)
-                for buffer in plan.constants(with_setup=True)
-            }
-            self._pieces = _Pieces(kernels, {buffer: array.address for buffer, array in constants.items()})
-            for each in plan.plans():
-                arena = memory.arena_address(self._arena_bytes)
-                self._pieces.sequence(each, each.setup)([arena, arena + self._scratch, 0], HOME_STREAM)
+            self._constants = prepare_constants(executable, Device(gpu(), lambda b: allocator(b)(), to_gpu, set_up))
+            self._pieces = pieces(self._constants)
             posted = None if self._awaited is None else plan.outputs[self._awaited]
             self._run = self._pieces.sequence(plan, plan.launches, observer, posted)
             self._writes_in_pieces = bool(written) and not all(map(self._pieces.fits_a_graph, plan.launches))
             if self._awaited is not None:
                 self._allocators[self._awaited] = itertools.repeat(self._allocators[self._awaited]()).__next__
-        self._constants = [constants[buffer] for buffer in plan.constants(with_setup=False)]
 
     def __call__(self, *inputs: Any) -> list[Any]:
         with gpu().current():
