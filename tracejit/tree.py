@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import operator
 import itertools
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
