@@ -8,9 +8,10 @@ import numpy as np
 from llvmlite import ir
 
 from tracejit.codegen.lines import define, perform, typed
-from tracejit.codegen.vectors import Vector, joined, llvm_type, on_device, on_stack
+from tracejit.codegen.vectors import Vector, constant, joined, llvm_type, on_device, on_stack
 from tracejit.ir.dtypes import is_half
-from tracejit.ir.graph import BOOL
+from tracejit.ir.graph import BOOL, INT64
+from tracejit.ir.sizes import Size
 
 _WORD = np.dtype(np.uint32)
 
@@ -26,6 +27,8 @@ class Pointer:
         return np.dtype(np.uint8) if self.dtype == BOOL else self.dtype
 
     def __add__(self, elements: Vector | int) -> Pointer:
+        if type(elements) is Size:
+            elements = constant(self.builder, elements, INT64)
         if not isinstance(elements, Vector) and elements == 0:
             return self
         step = typed(elements.value) if isinstance(elements, Vector) else f"i64 {elements}"

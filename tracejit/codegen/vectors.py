@@ -21,8 +21,10 @@ from llvmlite import ir
 from numpy.typing import DTypeLike
 
 from tracejit.codegen.lines import define, perform, typed
+from tracejit.codegen.sizes import emit_size
 from tracejit.ir.dtypes import is_half
-from tracejit.ir.graph import BOOL
+from tracejit.ir.graph import BOOL, INT64
+from tracejit.ir.sizes import Size
 
 Operand: TypeAlias = "Vector | int | float"
 
@@ -77,7 +79,10 @@ class _Splat(ir.Constant):
 
 
 def constant(builder: ir.IRBuilder, number: Any, dtype: DTypeLike, lanes: int = 1) -> Vector:
+    """Return a number in every lane. A symbolic size is computed from the symbols that the kernel was given."""
     dtype = np.dtype(dtype)
+    if type(number) is Size:
+        return Vector(builder, emit_size(builder, number), INT64).convert(dtype).splat(lanes)
     if is_half(dtype):
         return replace(constant(builder, np.array(number, dtype).view(np.uint16), np.uint16, lanes), dtype=dtype)
     number = float(dtype.type(number)) if dtype.kind == "f" else int(number)

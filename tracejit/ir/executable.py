@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from tracejit.ir.loops import Buffer, Kernel
@@ -17,7 +17,9 @@ ARENA, FIRST_ARRAY, ABSOLUTE = 0, 1, -1
 class Code(NamedTuple):
     """A compiled kernel. `symbol` runs one of its `tasks`, which on a GPU are blocks of `threads`.
 
-    `scratch_bytes` is for each thread of a CPU, and for the whole grid of a GPU.
+    `scratch_bytes` is for each thread of a CPU, and for the whole grid of a GPU. Both it and `tasks` may be sizes
+    over the kernel's symbols. The code is right for values that pass `hard_guards`, and is the code that would be
+    generated for those that pass `guards`.
     """
 
     object_code: bytes
@@ -26,6 +28,8 @@ class Code(NamedTuple):
     scratch_bytes: int
     threads: int = 1
     shared_bytes: int = 0
+    guards: Sequence[str] = ()
+    hard_guards: Sequence[str] = ()
 
 
 class Compilable(Protocol):

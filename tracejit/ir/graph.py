@@ -1,4 +1,4 @@
-"""The SSA graph: static types, multi-result nodes, nested regions and no mutation."""
+"""The SSA graph: typed values, multi-result nodes, nested regions and no mutation."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tracejit.errors import Source
+from tracejit.ir.assumptions import has_symbols
 from tracejit.ir.dtypes import DTYPES as DTYPES
+from tracejit.ir.sizes import Size
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -47,7 +49,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Value]:
 
 
 class Value:
-    """A graph input (`node` is None) or one result of a node. `known` values depend on no input."""
+    """A graph input (`node` is None) or one result of a node. `known` values depend on no input and no size."""
 
     __slots__ = ("dtype", "known", "node", "shape", "type")
 
@@ -93,6 +95,7 @@ class Node:
         for value in inputs:
             known = known and value.known
             operands.append(value.type)
+        known = known and not (has_symbols() and has_sizes(op))
         types = result or op.infer(*operands)
         self.outputs: tuple[Value, ...] = (
             (Value(types, self, known),)
@@ -159,6 +162,15 @@ def inline(graph: Graph, arguments: Sequence[Value], keep_sources: bool = True) 
             copies.update(zip(results, builder.add(node.op, operands)))
     builder.source = outer_source
     return [copies.get(value, value) for value in graph.outputs]
+
+
+def has_sizes(x: Any) -> bool:
+    """Return whether an op, a type or a graph holds a symbolic size."""
+    if isinstance(x, tuple | list):
+        return any(map(has_sizes, x))
+    if type(x) is Graph:
+        return any(has_sizes(value.shape) for value in x.inputs) or any(has_sizes(node.op) for node in x.nodes)
+    return type(x) is Size or (is_dataclass(x) and any(has_sizes(getattr(x, each.name)) for each in fields(x)))
 
 
 class Op:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
+from tracejit.ir.sizes import Size, divide, exact_quotient, lowest, maximum, same, value_of
+
 if TYPE_CHECKING:
     from tracejit.ir.loops import Expression
 
@@ -23,7 +25,7 @@ class Variable:
 
 @dataclass(frozen=True)
 class Quotient:
-    """The floor division of an index by a constant."""
+    """The floor division of an index by a positive size."""
 
     numerator: Index
     divisor: int
@@ -31,7 +33,7 @@ class Quotient:
 
 @dataclass(frozen=True)
 class Remainder:
-    """The remainder of an index by a constant."""
+    """The remainder of an index by a positive size."""
 
     numerator: Index
     divisor: int
@@ -61,18 +63,22 @@ def variables_of(atom: Atom) -> frozenset[Variable]:
 
 
 class Index:
-    """An immutable affine expression, constant + sum(coefficient * atom), whose value lies in [low, high]."""
+    """An immutable affine expression, constant + sum(coefficient * atom), whose value lies in [low, high].
+
+    Any of its numbers may be a symbolic size.
+    """
 
     __slots__ = ("_hash", "constant", "high", "low", "terms", "variables")
 
     def __init__(self, constant: int = 0, terms: Mapping[Atom, int] | None = None) -> None:
         self.constant = self.low = self.high = constant
-        self.terms: dict[Atom, int] = {atom: factor for atom, factor in (terms or {}).items() if factor}
+        self.terms: dict[Atom, int] = {atom: x for atom, x in (terms or {}).items() if type(x) is Size or x}
         self.variables: frozenset[Variable] = frozenset()
         for atom, factor in self.terms.items():
             low, high = _bounds(atom)
-            self.low += factor * (low if factor > 0 else high)
-            self.high += factor * (high if factor > 0 else low)
+            low, high = (low, high) if factor >= 0 else (high, low)
+            self.low += factor * low
+            self.high += factor * high
             self.variables |= variables_of(atom)
         self._hash = hash((constant, frozenset(self.terms.items())))
 
@@ -82,34 +88,45 @@ class Index:
         return Index(low) if low == high else Index(0, {atom: 1})
 
     def __reduce__(self) -> tuple:
-        return Index, (self.constant, self.terms)  # the hash is another in another process
+        return _restored_index, (self.constant, self.terms, self.low, self.high)
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Index) and self.constant == other.constant and self.terms == other.terms
+        if not isinstance(other, Index) or self._hash != other._hash:  # so sizes are compared by their form
+            return False
+        return self.constant == other.constant and self.terms == other.terms
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):
-            return Index(self.constant + other, self.terms) if other else self
+            return Index(self.constant + other, self.terms) if type(other) is Size or other else self
         return weighted_sum([self, other], [1, 1])
 
     def __sub__(self, other: Index | int) -> Index:
         return self + other * -1
 
     def __mul__(self, factor: int) -> Index:
-        return self if factor == 1 else weighted_sum([self], [factor])
+        return self if same(factor, 1) else weighted_sum([self], [factor])
 
     def _separate(self, divisor: int) -> tuple[Index, Index]:
         """Return (whole, rest) such that self == whole * divisor + rest."""
-        whole = {atom: factor // divisor for atom, factor in self.terms.items() if factor % divisor == 0}
-        rest = {atom: factor for atom, factor in self.terms.items() if factor % divisor}
-        return Index(self.constant // divisor, whole), Index(self.constant % divisor, rest)
+        whole = {atom: x for atom, factor in self.terms.items() if (x := exact_quotient(factor, divisor)) is not None}
+        rest = {atom: factor for atom, factor in self.terms.items() if atom not in whole}
+        upper, lower = divide(self.constant, divisor)
+        return Index(upper, whole), Index(lower, rest)
+
+    def _fixed_quotient(self, divisor: int) -> int | None:
+        """Return the floor division of this index, if that is the same throughout its range."""
+        if not self.terms:
+            return self.constant // divisor
+        if Size in (type(self.low), type(self.high), type(divisor)):
+            return 0 if self.within(divisor) else None
+        return self.low // divisor if self.low // divisor == self.high // divisor else None
 
     def _common_step(self, divisor: int) -> int:
         """A factor of `divisor` below which the lower digits of this index cannot carry, or 1."""
-        for step in sorted({math.gcd(factor, divisor) for factor in self.terms.values()} - {1}, reverse=True):
+        for step in sorted({_common_factor(x, divisor) for x in self.terms.values()} - {1}, key=value_of, reverse=True):
             if self._separate(step)[1].within(step):
                 return step
         return 1
@@ -118,30 +135,30 @@ class Index:
         if divisor == 1:
             return self
         whole, rest = self._separate(divisor)
-        if rest.low // divisor == rest.high // divisor:
-            return whole + rest.low // divisor
-        if (step := rest._common_step(divisor)) > 1:
+        if (fixed := rest._fixed_quotient(divisor)) is not None:
+            return whole + fixed
+        if not same(step := rest._common_step(divisor), 1):
             return whole + rest._separate(step)[0] // (divisor // step)
         for inner, factor in rest.terms.items():
-            if isinstance(inner, Quotient) and factor == 1:  # (a + n // d) // e is (a * d + n) // (d * e)
+            if isinstance(inner, Quotient) and same(factor, 1):  # (a + n // d) // e is (a * d + n) // (d * e)
                 return whole + ((rest - Index.of(inner)) * inner.divisor + inner.numerator) // (inner.divisor * divisor)
         return whole + Index.of(Quotient(rest, divisor))
 
     def __mod__(self, divisor: int) -> Index:
         rest = self._separate(divisor)[1]
-        if rest.low // divisor == rest.high // divisor:
-            return rest - rest.low // divisor * divisor
-        if (step := rest._common_step(divisor)) > 1:
+        if (fixed := rest._fixed_quotient(divisor)) is not None:
+            return rest - fixed * divisor
+        if not same(step := rest._common_step(divisor), 1):
             upper, lower = rest._separate(step)
             return upper % (divisor // step) * step + lower
-        if isinstance(inner := rest.atom, Remainder) and inner.divisor % divisor == 0:
+        if isinstance(inner := rest.atom, Remainder) and exact_quotient(inner.divisor, divisor) is not None:
             return inner.numerator % divisor
         return Index.of(Remainder(rest, divisor))
 
     @property
     def atom(self) -> Atom | None:
         """The atom that this index is, if it is nothing more."""
-        if self.constant == 0 and list(self.terms.values()) == [1]:
+        if same(self.constant, 0) and len(self.terms) == 1 and same(*self.terms.values(), 1):
             return next(iter(self.terms))
         return None
 
@@ -149,7 +166,7 @@ class Index:
     def magnitude(self) -> int:
         """The largest number met in computing this, which may be a numerator."""
         numerators = [atom.numerator for atom in self.terms if isinstance(atom, Quotient | Remainder)]
-        return max(-self.low, self.high, *[numerator.magnitude for numerator in numerators])
+        return maximum(-self.low, self.high, *[numerator.magnitude for numerator in numerators])
 
     def within(self, extent: int) -> bool:
         return self.low >= 0 and self.high < extent
@@ -191,6 +208,14 @@ class Index:
                 found += [atom.value] if isinstance(atom, Lookup) else atom.numerator.lookups()
         return found
 
+    def numbers(self) -> list[int]:
+        """Return its constant, coefficients, divisors and clamping extents."""
+        found = [self.constant, *self.terms.values()]
+        for atom in self.terms:
+            if not isinstance(atom, Variable):
+                found += [atom.extent] if isinstance(atom, Lookup) else [atom.divisor, *atom.numerator.numbers()]
+        return found
+
     def recombined(self) -> Index:
         """Join digits that a reshape took apart: (i // n) * n + i % n is i."""
         if not any(isinstance(atom, Remainder) for atom in self.terms):
@@ -206,6 +231,24 @@ class Index:
 
     def _divisions(self) -> int:
         return sum(isinstance(atom, Quotient | Remainder) for atom in self.terms)
+
+
+def _restored_index(constant: int, terms: dict[Atom, int], low: int, high: int) -> Index:
+    """Unpickle an index, whose hash is another in another process, without comparing its sizes."""
+    index = object.__new__(Index)
+    index.constant, index.terms, index.low, index.high = constant, terms, low, high
+    index.variables = frozenset().union(*map(variables_of, terms))
+    index._hash = hash((constant, frozenset(terms.items())))
+    return index
+
+
+def _common_factor(a: int, b: int) -> int:
+    """Return the greatest common divisor, or for sizes one that their forms show."""
+    if type(a) is not Size and type(b) is not Size:
+        return math.gcd(a, b)
+    if type(a) is Size and lowest(a) >= 0 and exact_quotient(b, a) is not None:
+        return a
+    return math.gcd(*[x for each in (a, b) for x in (each.terms.values() if type(each) is Size else [each])])
 
 
 Coordinates: TypeAlias = tuple[Index, ...]
@@ -279,7 +322,7 @@ def volume(variables: Iterable[Variable]) -> int:
 
 
 def ceil_divide(numerator: int, divisor: int) -> int:
-    return -(-numerator // divisor)
+    return (numerator + divisor - 1) // divisor
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -287,4 +330,8 @@ def round_up(number: int, multiple: int) -> int:
 
 
 def power_of_two(at_least: int) -> int:
-    return 1 << max(at_least - 1, 0).bit_length()
+    """Return the least power of two that is no smaller. A symbolic size is guarded to give the same one."""
+    power = 1 << max(value_of(at_least) - 1, 0).bit_length()
+    is_least = at_least <= power and (power == 1 or at_least > power // 2)
+    assert is_least
+    return power

@@ -8,14 +8,19 @@ from contextvars import ContextVar
 
 import numpy as np
 
+from tracejit.ir.assumptions import has_symbols
 from tracejit.ir.graph import Graph, Node, Value
+from tracejit.ir.specialize import specialized
 
 
 def evaluate(node: Node, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+    op, types = node.op, [value.type for value in node.outputs]
+    if has_symbols():
+        op, types = specialized((op, types))
     with np.errstate(all="ignore"):
-        results = node.op.evaluate(*operands)
+        results = op.evaluate(*operands)
     arrays = [np.asarray(result) for result in (results if isinstance(results, list) else [results])]
-    assert [(a.shape, a.dtype) for a in arrays] == [value.type for value in node.outputs], node.op
+    assert [(a.shape, a.dtype) for a in arrays] == types, op
     return arrays
 
 

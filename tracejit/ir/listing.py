@@ -23,6 +23,7 @@ from tracejit.ir.loops import (
     walk,
 )
 from tracejit.ir.plan import Launch
+from tracejit.ir.sizes import same
 
 _INDENT = "    "
 _name = cache(str)  # of a dtype, which NumPy works out in Python each time
@@ -107,8 +108,8 @@ class _Listing:
                 text = f"clamp({self._values[atom.value]}, {atom.extent})"
             else:
                 text = f"(({self._index(atom.numerator)}) {'//' if isinstance(atom, Quotient) else '%'} {atom.divisor})"
-            terms.append(text if factor == 1 else f"{text}*{factor}")
-        return " + ".join(sorted(terms) + [str(index.constant)] * bool(index.constant or not terms))
+            terms.append(text if same(factor, 1) else f"{text}*{factor}")
+        return " + ".join(sorted(terms) + [str(index.constant)] * (not (terms and same(index.constant, 0))))
 
     def _define(self, roots: list[Expression], depth: int = 2) -> None:
         self._values = dict(self._lengths)

@@ -18,6 +18,7 @@ from tracejit.errors import Source
 from tracejit.ir.dtypes import FLOAT32, is_float, is_half, working_dtype
 from tracejit.ir.graph import BOOL, INT64, ArrayType
 from tracejit.ir.index import Coordinates, Index, Variable, reach, weighted_sum
+from tracejit.ir.sizes import symbols_of
 
 if TYPE_CHECKING:
     from functools import cached_property
@@ -492,6 +493,27 @@ class Kernel:
     def reads(self) -> list[Access]:
         roots = [*evaluated(self.statements), *(self.chain.live if self.chain else ())]
         return accesses([self.product.left, self.product.right, *roots] if self.product else roots)
+
+    @cached_property
+    def symbols(self) -> tuple[str, ...]:
+        """The names of the symbols that its loops, indices and private buffers depend on, in order."""
+        product, chain = self.product, self.chain
+        loops, indices = [*self.axes, *self.inner], [*self.dynamic_bounds.values()]
+        roots = [*self.expressions, *[value for index in indices for value in index.lookups()]]
+        if product:
+            loops += [*product.depth, *product.left_axes]
+            indices += product.left_index
+            roots += [product.left, product.right]
+        numbers = []
+        for expression in walk([*roots, *((*chain.usual, *chain.live) if chain else ())]):
+            indices += expression.indices
+            loops += [expression.depth] if isinstance(expression, Dot) else []
+            numbers += [expression.extent] if isinstance(expression, Within) else []
+            if isinstance(expression, Load) or (isinstance(expression, Read) and expression.buffer.role is Role.LOCAL):
+                numbers += [*expression.buffer.type.shape, *(expression.buffer.strides or ())]
+            numbers += expression.buffer.span or () if isinstance(expression, Read) else ()
+        numbers += [variable.extent for variable in loops] + [x for index in indices for x in index.numbers()]
+        return tuple(sorted(symbol.text for symbol in symbols_of(numbers)))
 
     def rewritten(self, rewrite: Rewriter, **changes: Any) -> Kernel:
         steps = tuple(Step(s.inner_loops, tuple(t.rewritten(rewrite) for t in s.statements)) for s in self.steps)

@@ -34,6 +34,7 @@ class Boundary:
     input_strides: tuple[tuple[int, ...], ...]
     result_strides: tuple[tuple[int, ...], ...]
     written: tuple[int, ...]
+    symbols: tuple[str, ...] = ()  # their names. The program takes their values as integers, after the inputs
 
     def stores(self) -> dict[int, list[Node]]:
         """Returns the updates, scatters and stores that lead from each input to its new contents, by its position.
@@ -63,6 +64,7 @@ class Launch(NamedTuple):
     alone: bool = False  # its loops stop so early this time that one thread had best run every task
     renamed: Mapping[Source, Source] | None = None  # if the kernel was planned for other lines: this launch's for each
     moving: frozenset[int] = frozenset()  # once it is placed: the positions of the arguments that a loop moves
+    sizes: tuple[tuple[str, int], ...] = ()  # each of the kernel's symbols, and its value in terms of the plan's
 
 
 class View(NamedTuple):
@@ -159,6 +161,7 @@ class Plan:
     refusals: tuple[Refusal, ...]
     offsets: dict[Buffer, int] = field(default_factory=dict)  # of the temporaries, in bytes from the arena's start
     arena_bytes: int = 0
+    symbols: tuple[str, ...] = ()  # as in `Boundary`
 
     def plans(self) -> Iterator[Plan]:
         """Yield this plan, and the bodies of its loops at any depth."""

@@ -25,6 +25,7 @@ from typing import NamedTuple
 from tracejit import config
 from tracejit.errors import printable
 from tracejit.ir.executable import Code
+from tracejit.ir.sizes import Size, parse
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _NAME = re.compile(r"(?P<key>\w+)-(?P<mark>[0-9a-f]{8})\.(?P<kind>kernel|shell|tally|\w+\.partial)", re.ASCII)
@@ -110,7 +111,11 @@ def read(root: Path, key: str, kind: str = "kernel") -> Code | None:
     except OSError:
         return None  # writing the entry will warn, if the folder is to blame
     header, _, object_code = body.partition(b"\n")
-    return Code(object_code, *json.loads(header))
+    return Code(object_code, *[parse(x["size"]) if type(x) is dict else x for x in json.loads(header)])
+
+
+def _spelled(field: object) -> object:
+    return {"size": field.text} if type(field) is Size else field
 
 
 def _note_use(file: int | str) -> None:
@@ -123,7 +128,7 @@ def _note_use(file: int | str) -> None:
 
 
 def write(root: Path, key: str, code: Code, kind: str = "kernel") -> None:
-    body, limit = json.dumps(code[1:]).encode() + b"\n" + code.object_code, config.cache_limit()
+    body, limit = json.dumps([_spelled(field) for field in code[1:]]).encode() + b"\n" + code.object_code, config.cache_limit()
     data = _checksum(key, body) + body
     try:
         if _units(len(data)) * _UNIT > limit:

@@ -3,7 +3,7 @@
 from tracejit.ir.ops.calls import Call, CustomRule, Length, LinearCall
 from tracejit.ir.ops.compound import Compound, Control, Parameter
 from tracejit.ir.ops.cond import Cond
-from tracejit.ir.ops.constants import Const, Full, Iota, constant, full, or_zeros
+from tracejit.ir.ops.constants import Const, Full, Iota, SizeValue, constant, full, or_zeros
 from tracejit.ir.ops.contraction import Bilinear, Contract, Conv, Geometry
 from tracejit.ir.ops.indexing import Gather, Scatter
 from tracejit.ir.ops.movement import (
@@ -68,6 +68,7 @@ __all__ = [
     "SearchSorted",
     "Section",
     "Select",
+    "SizeValue",
     "Slice",
     "Snapshot",
     "Sort",

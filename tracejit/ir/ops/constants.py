@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracejit.ir.graph import ArrayType, Op, Value, current_builder
+from tracejit.ir.sizes import Size
 
 _COMPARED_BYTES = 1 << 16
 
@@ -71,6 +72,20 @@ class Iota(Op):
         return np.arange(self.type.size).astype(self.type.dtype).reshape(self.type.shape)
 
 
+@dataclass(frozen=True)
+class SizeValue(Op):
+    """A symbolic size as a scalar of the graph."""
+
+    size: int
+    dtype: np.dtype
+
+    def infer(self) -> ArrayType:
+        return ArrayType((), self.dtype)
+
+    def evaluate(self) -> np.ndarray:
+        return np.array(self.size).astype(self.dtype)
+
+
 def _uniform(number: Any, type: ArrayType) -> Full:
     return Full(np.array(number, type.dtype).tobytes(), type)
 
@@ -79,6 +94,11 @@ _remembered = lru_cache(maxsize=4096, typed=True)(_uniform)
 
 
 def full(number: Any, type: ArrayType) -> Value:
+    """Return an array with one number everywhere, which may be a symbolic size."""
+    if isinstance(number, Size):
+        from tracejit.ir.ops.movement import broadcast  # whose rules need constants
+
+        return broadcast(SizeValue(number, type.dtype)(), type.shape)
     # As keys, the two zeros of a float would be one.
     is_key = number.__class__ is int or (isinstance(number, float) and number != 0)
     return current_builder().add((_remembered if is_key else _uniform)(number, type), ())[0]

@@ -110,6 +110,7 @@ class Reshape(StridedMovement):
         result: list = []
         given, wanted = 0, 0
         ends = dict(zip(accumulate(self.shape, lambda a, b: a * b), range(1, len(self.shape) + 1)))
+        ends[math.prod(operand_shape)] = len(self.shape)  # the two volumes may be equal sizes of different forms
         for stop, size in enumerate(accumulate(operand_shape, lambda a, b: a * b), 1):
             if size in ends:
                 run = slice(given, ends[size])
