@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +16,12 @@ from tracejit.codegen.choice import choose_kernels
 from tracejit.codegen.cpu.machine import host_target
 from tracejit.codegen.cpu.scheduler import Scheduler
 from tracejit.errors import DeviceError
+from tracejit.ir.assumptions import assuming
 from tracejit.ir.executable import Executable
 from tracejit.ir.interpret import interpret
 from tracejit.ir.plan import Boundary
+from tracejit.ir.sizes import Size
+from tracejit.ir.specialize import specialized
 from tracejit.ir.target import H100, CpuTarget, Target
 from tracejit.passes.order import make_plan, optimize
 from tracejit.runtime import progress
@@ -28,8 +32,7 @@ from tracejit.runtime.pairs import with_complex_arrays
 from tracejit.runtime.pool import thread_pool
 from tracejit.runtime.program import Program
 from tracejit.runtime.steps import Observer
-
-Runner = Callable[..., list[Any]]  # of a graph: it takes the inputs, writes to some, and returns the results
+from tracejit.runtime.variants import Runner, Variant, Variants
 
 # One thread traces or compiles at a time. A fork waits for it, or the child would inherit LLVM's locks held.
 compiling = threading.RLock()
@@ -57,8 +60,37 @@ def build(
     placement: Placement,
     counts: Counts,
     observer_for: Callable[[Executable], Observer] | None = None,
+    planning_again: Callable[[], AbstractContextManager[object]] = lambda: compiling,
 ) -> Runner:
-    """Return the program that runs a traced graph. An observer, made from the plan, sees each of its steps."""
+    """Return the program that runs a traced graph. An observer, made from the plan, sees each of its steps.
+
+    A call whose sizes are of a new class plans the graph again, within `planning_again()`, before it changes anything.
+    """
+    if not boundary.symbols:
+        return _build(boundary, placement, counts, observer_for)
+
+    def variant(values: Mapping[str, int]) -> Variant:
+        with assuming(values) as assumptions:
+            if placement.device in _GENERIC_DEVICES:
+                run = _build(boundary, placement, counts, observer_for)
+            else:
+                fixed = _build(replace(specialized(boundary, Size.pin), symbols={}), placement, counts, observer_for)
+                run = lambda *arguments: fixed(*arguments[: -len(values)])  # noqa: E731
+        return Variant(assumptions.guards, run)
+
+    def further_variant(values: Mapping[str, int]) -> Variant:
+        with planning_again():
+            return variant(values)
+
+    return Variants([*boundary.symbols], variant(boundary.symbols), further_variant)
+
+
+_GENERIC_DEVICES = os.environ.get("TRACEJIT_GENERIC", "").split(",")  # temporary, while the back ends learn sizes
+
+
+def _build(
+    boundary: Boundary, placement: Placement, counts: Counts, observer_for: Callable[[Executable], Observer] | None
+) -> Runner:
     progress.report("planning")
     executable = prepare(optimize(boundary), placement, joins_loops=observer_for is None)
     observer = observer_for(executable) if observer_for else None
@@ -115,7 +147,12 @@ def interpreted(
     """Return a stand-in for the program that runs the graph, as traced, in NumPy."""
     from tracejit.runtime.copies import store_changes
 
-    def run(*inputs: Any) -> list[Any]:
+    def run(*arguments: Any) -> list[Any]:
+        count = len(boundary.graph.inputs)
+        with assuming(dict(zip(boundary.symbols, arguments[count:]))):
+            return run_arrays(specialized(boundary) if boundary.symbols else boundary, arguments[:count])
+
+    def run_arrays(boundary: Boundary, inputs: Sequence[Any]) -> list[Any]:
         arrays, count = [*map(np.asarray, inputs)], len(boundary.result_strides)
         for position in boundary.written:
             arrays[position] = arrays[position].copy("K")

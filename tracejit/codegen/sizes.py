@@ -40,7 +40,9 @@ class _Prologue:
             builder = ir.IRBuilder()
             builder.position_before(self._block.terminator)
             if factor.name != "//":
-                value = builder.select(builder.icmp_signed(">" if factor.name == "max" else "<", left, right), left, right)
+                value = builder.select(
+                    builder.icmp_signed(">" if factor.name == "max" else "<", left, right), left, right
+                )
             elif lowest(factor.operands[0]) >= 0:
                 value = builder.udiv(left, right)
             else:  # a negative number's floor is the complement of its complement's

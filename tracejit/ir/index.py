@@ -322,7 +322,9 @@ def volume(variables: Iterable[Variable]) -> int:
 
 
 def ceil_divide(numerator: int, divisor: int) -> int:
-    return (numerator + divisor - 1) // divisor
+    if type(numerator) is Size or type(divisor) is Size:  # in this form, its least value is known
+        return (numerator + divisor - 1) // divisor
+    return -(-numerator // divisor)
 
 
 def round_up(number: int, multiple: int) -> int:

@@ -34,7 +34,8 @@ class Boundary:
     input_strides: tuple[tuple[int, ...], ...]
     result_strides: tuple[tuple[int, ...], ...]
     written: tuple[int, ...]
-    symbols: tuple[str, ...] = ()  # their names. The program takes their values as integers, after the inputs
+    # The symbols' values on the traced call, by name. The program takes them as integers, after the inputs.
+    symbols: Mapping[str, int] = field(default_factory=dict)
 
     def stores(self) -> dict[int, list[Node]]:
         """Returns the updates, scatters and stores that lead from each input to its new contents, by its position.
@@ -161,7 +162,7 @@ class Plan:
     refusals: tuple[Refusal, ...]
     offsets: dict[Buffer, int] = field(default_factory=dict)  # of the temporaries, in bytes from the arena's start
     arena_bytes: int = 0
-    symbols: tuple[str, ...] = ()  # as in `Boundary`
+    symbols: tuple[str, ...] = ()  # their names, in the order in which a call gives their values
 
     def plans(self) -> Iterator[Plan]:
         """Yield this plan, and the bodies of its loops at any depth."""

@@ -128,7 +128,10 @@ def _note_use(file: int | str) -> None:
 
 
 def write(root: Path, key: str, code: Code, kind: str = "kernel") -> None:
-    body, limit = json.dumps([_spelled(field) for field in code[1:]]).encode() + b"\n" + code.object_code, config.cache_limit()
+    body, limit = (
+        json.dumps([_spelled(field) for field in code[1:]]).encode() + b"\n" + code.object_code,
+        config.cache_limit(),
+    )
     data = _checksum(key, body) + body
     try:
         if _units(len(data)) * _UNIT > limit:

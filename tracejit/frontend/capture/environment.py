@@ -48,7 +48,8 @@ from tracejit.frontend.library import known
 from tracejit.frontend.library.replacement import Replacement, replaced_by
 from tracejit.frontend.operands import from_array
 from tracejit.ir.dtypes import DTYPES
-from tracejit.ir.graph import ArrayType
+from tracejit.ir.graph import ArrayType, Shape
+from tracejit.ir.index import dense_strides
 
 _BY_REPRESENTATION = (complex, range, Decimal, Fraction, np.finfo, np.iinfo)
 _ALIASED = "which of its inputs are one object changes"
@@ -374,7 +375,7 @@ class Environment:
             for whole in self._wholes(real, name, label):
                 if (view := self._part(real, name, *whole)) is not None:
                     return view
-        return self._input(real, name)
+        return self._input(real, name, label)
 
     def _wholes(self, real: np.ndarray, name: str, label: str) -> Iterator[tuple[np.ndarray, str, Any]]:
         """Return the arrays that it lies in, with their names and copies. Between libraries, only addresses tell."""
@@ -418,8 +419,24 @@ class Environment:
             "the shape, dtype or layout of {} changes",
         )
 
-    def _input(self, real: Any, name: str) -> Any:
-        self._require_layout(real, name)
+    def _changing_layout(self, real: Any, name: str, label: str) -> tuple[Shape, Shape] | None:
+        """Return an array's shape and strides with a symbol for each extent that has changed, if any has."""
+        changed = [
+            self.history.has_changed(n, f"{label}.shape[{axis}] of {real.ndim}") for axis, n in enumerate(real.shape)
+        ]
+        if not (label and any(changed) and real.flags.c_contiguous and real.dtype in DTYPES):
+            return None
+        guard_function, dtype = self.guard_function, self.guard_function.constant(real.dtype)
+        extents = guard_function.unpack(f"{name}.shape", real.ndim)
+        shape = tuple(self.trace.sizes.extent(n, text, varies) for n, text, varies in zip(real.shape, extents, changed))
+        guard_function.require(
+            f"{name}.dtype == {dtype} and {name}.flags.c_contiguous", "the dtype or layout of {} changes"
+        )
+        return shape, dense_strides(shape)
+
+    def _input(self, real: Any, name: str, label: str = "") -> Any:
+        if (layout := self._changing_layout(real, name, label)) is None:
+            self._require_layout(real, name)
         if isinstance(real, np.ndarray) and not real.dtype.isnative and (native := real.dtype.newbyteorder()) in DTYPES:
             self.copied.append(name)
             converted = self.guard_function.assign(f"{name}.astype({self.guard_function.constant(native)})")
@@ -428,10 +445,10 @@ class Environment:
             problem = f"the dtype {real.dtype}" if real.dtype not in DTYPES else "a field of a packed record"
             message = f"{problem} cannot be compiled. Convert the array to a native integer, float32 or float64 one."
             return Poison(real, message)
-        strides = strides_of(real)
+        shape, strides = layout or (real.shape, strides_of(real))
         if (contents := real if isinstance(real, np.ndarray) else None) is not None:
             self._inputs[name] = contents
-        value = self.trace.input(name, ArrayType(real.shape, real.dtype), strides, contents)
+        value = self.trace.input(name, ArrayType(shape, real.dtype), strides, contents)
         self.arrays[name] = Tracer.holding(value, strides, writable=real.flags.writeable)
         self.arrays[name].storage.region = None  # even if a loop's body was the first to reach it
         return self.arrays[name]

@@ -16,6 +16,7 @@ from tracejit.frontend.core.guard_function import GuardFunction
 from tracejit.frontend.core.interfaces import Semantics, Surroundings
 from tracejit.frontend.core.mentions import Mentions
 from tracejit.frontend.core.paths import Guard
+from tracejit.frontend.core.symbols import Symbols
 from tracejit.frontend.core.trace_state import IdentityUses, Tests, TraceOptions, Verdict, both
 from tracejit.ir import ops
 from tracejit.ir.evaluator import Evaluator
@@ -44,6 +45,7 @@ class Trace:
         self.semantics, self.options = semantics, options
         self.builder, self.guard_function = Builder(), GuardFunction()
         self.environment: Surroundings
+        self.sizes = Symbols(self.guard_function)
         self.tests, self.verdict, self.identity, self.mentions = Tests(), Verdict(), IdentityUses(), Mentions()
         # The program's inputs with their strides, by the guard function's expression for each.
         self.inputs: dict[str, tuple[Value, tuple[int, ...]]] = {}

@@ -72,7 +72,7 @@ def finish(environment: Environment, result: Any) -> Recording:
     outputs |= {name: (value, dense_strides(value.shape)) for name, value in extras.items() if value is not None}
     boundary, inputs = _boundary(trace, outputs, written_arrays(environment))
 
-    arguments = ", ".join([guard_function.assign(name) for name in inputs])
+    arguments = ", ".join([*map(guard_function.assign, inputs), *boundary.symbols])
     guard_function.end_guards()
     require_separation(environment)
     lines = [line for effect in effects for line in effect.prologue()]
@@ -114,6 +114,7 @@ def _boundary(
         tuple(strides for _, strides in inputs.values()),
         tuple(strides for _, strides in outputs.values()),
         tuple(positions[name] for name in written),
+        trace.sizes.values,
     )
     return boundary, list(inputs)
 

@@ -113,7 +113,7 @@ def _attempt(environment: Environment, call: UserCall, dry_run: DryRun | None) -
     trace, verdict = environment.trace, environment.trace.verdict
     token = active_trace.set(trace)
     try:
-        with building(trace.builder):
+        with building(trace.builder), trace.sizes.in_force():
             result, error = _result_or_error(partial(_run, environment, *call))
             outcome = _outcome(environment, error)
             if outcome is Outcome.RETURNED:
