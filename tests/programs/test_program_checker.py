@@ -1,5 +1,6 @@
 """The comparison of random programs sees small faults, allows other rounding, and shrinks what it finds."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 import tracejit
 from tests.random_programs import compare
-from tests.random_programs.compare import Expectation, expectations, find_fault, runnable
+from tests.random_programs.compare import expectations, find_fault, runnable
 from tests.random_programs.generate import generate
 from tests.random_programs.rounding import Undetermined
 from tests.random_programs.shrink import shrink
@@ -21,10 +22,11 @@ def source(*lines, differentiated=False):
     body = "\n    ".join(lines)
     return f"""import numpy as np
 DIFFERENTIATED = {differentiated}
+SIZES = [50, 48, 0]
 
-def arguments(seed):
-    values = np.random.default_rng(seed)
-    return (values.standard_normal(50), values.integers(-3, 4, 50) * 1.0)
+def arguments(call):
+    values = np.random.default_rng(call)
+    return (values.standard_normal(SIZES[call]), values.integers(-3, 4, SIZES[call]) * 1.0)
 
 def program(a, b):
     {body}
@@ -61,7 +63,7 @@ def test_a_small_fault_is_found(wanted, done, monkeypatch):
 @pytest.mark.parametrize(
     ("wanted", "done"),
     [
-        ("v = a - a.sum()", "v = a - np.cumsum(a[::-1])[-1]"),
+        ("v = a - a.sum()", "v = a - np.cumsum(a[::-1])[-1:]"),
         ("v = np.exp(a) - 1", "v = np.nextafter(np.exp(a), 99) - 1"),
     ],
 )
@@ -75,7 +77,22 @@ def test_other_rounding_is_allowed(wanted, done, monkeypatch):
 )
 def test_a_program_without_a_defined_result_is_set_aside(line):
     with pytest.raises(Undetermined):
-        Expectation(source(line, differentiated=True), 0)
+        expectations(source(line, differentiated=True).replace(", 0]", "]"))
+
+
+def test_an_error_at_one_size_must_be_raised(monkeypatch):
+    assert fault_of_doing(monkeypatch, "v = a.max()", "v = a.max()") is None
+    assert fault_of_doing(monkeypatch, "v = a.max()", "v = a.max(initial=-9)").kind == "no error"
+    assert fault_of_doing(monkeypatch, "v = a.max()", "v = a[0] * 0 + a.max()").kind == "IndexError"
+
+
+def test_rounding_that_depends_on_earlier_calls_is_found(monkeypatch):
+    def forgetful(*_):
+        directions = itertools.chain([-99], itertools.repeat(99))
+        return lambda a, b: ((), (np.nextafter(np.exp(a), next(directions)),))
+
+    monkeypatch.setattr(compare, "strict", forgetful)
+    assert find_fault(expectations(source("v = np.exp(a)")), "cpu").kind == "other bits"
 
 
 def test_a_gradient_that_is_slightly_wrong_is_found(monkeypatch):

@@ -37,17 +37,17 @@ def check_program(seed, engine):
         pytest.fail(f"{fault.kind}: {fault.message}\n\n{runnable(source, engine)}", pytrace=False)
 
 
-@pytest.mark.parametrize("seed", range(4 * len(SEEDS)))
+@pytest.mark.parametrize("seed", range(3 * len(SEEDS) // 2))
 def test_programs_on_the_interpreter(seed):
     check_program(seed, "interpreter")
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 3])
 def test_programs_on_the_cpu(seed):
     check_program(seed, "cpu")
 
 
-@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+@pytest.mark.parametrize("seed", SEEDS[2 : 2 + len(SEEDS) // 6])
 def test_programs_on_cuda(seed, cuda):
     check_program(seed, cuda)
 

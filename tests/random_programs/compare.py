@@ -2,13 +2,17 @@
 
 import contextlib
 import copy
+import functools
 import linecache
+import re
 import traceback
+import warnings
 from typing import NamedTuple
 
 import numpy as np
 
 import tracejit
+from tests.random_programs.plain import in_plain_numpy
 from tests.random_programs.rounding import Rounding, Undetermined, leeway, marked, parts, strict_numpy
 from tests.support import in_numpy, interpreting, strict
 
@@ -16,11 +20,12 @@ ENGINES = "interpreter", "cpu", "cuda"
 # A few rounded runs show that nearly every right result is right. A result is called wrong only after many.
 FEW_RUNS, MANY_RUNS = 3, 100
 STEP, SLOPE_TOLERANCE = 2.0**-18, 1e-6
-CALLS = 2  # the second has other values, so it may take other branches
+# What NumPy raises at a size that a program does not suit. An engine must raise the same.
+ERRORS = ValueError, IndexError, ZeroDivisionError, AssertionError
 
 
 class Fault(NamedTuple):
-    kind: str  # "mismatch", "wrong gradient", or the name of an exception
+    kind: str  # "mismatch", "wrong gradient", "other bits", "no error", or the name of an exception
     message: str
     place: str = ""  # where the exception was raised
 
@@ -29,8 +34,14 @@ def load(source):
     """Errors can quote its lines."""
     name, namespace = f"<program {hash(source) % 10**8}>", {"__name__": "random_program"}
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
-    exec(compile(source, name, "exec"), namespace)
+    with warnings.catch_warnings(action="ignore", category=SyntaxWarning):  # of what shrinking tries
+        exec(compile(source, name, "exec"), namespace)
     return namespace
+
+
+@functools.lru_cache(1)
+def _plain_module(source):
+    return in_plain_numpy(load(source))
 
 
 def _named(results, arguments):
@@ -58,21 +69,31 @@ def loss(results):
 
 
 class Expectation:
-    """What one call may give. Raises Undetermined if that is not defined well enough, or if NumPy raises."""
+    """What one call may give, or the error that it raises. Raises Undetermined if that is not defined well enough.
 
-    def __init__(self, source, seed):
-        self.seed, self.rounded = seed, []
+    Rounded runs are made only once an engine's result differs from NumPy's, or `widen` asks for them.
+    """
+
+    def __init__(self, source, call):
+        self.source, self.call, self.rounded, self.error, self.slopes = source, call, [], None, []
         try:
             with strict_numpy():
-                self.module, self.code = load(source), marked(source)
-                self.values = self._run(self.module["program"])
-                self.widen(FEW_RUNS)
+                self.module = _plain_module(source)
+                try:
+                    self.values = self._run(self.module["program"])
+                except ERRORS as error:
+                    self.error = error
+                    return
+                self.widen(0)
                 self.slopes = list(self._slopes()) if self.module["DIFFERENTIATED"] else []
         except Exception as error:
             raise Undetermined(f"{type(error).__name__}: {error}") from error
 
+    def __str__(self):
+        return f"call {self.call}, at {self.module['SIZES'][self.call]}"
+
     def arguments(self):
-        return self.module["arguments"](self.seed)
+        return self.module["arguments"](self.call)
 
     def _run(self, program):
         arguments = self.arguments()
@@ -81,8 +102,11 @@ class Expectation:
     def widen(self, runs):
         with strict_numpy():
             while len(self.rounded) < runs:
-                exec(self.code, namespace := {"rounding": Rounding(len(self.rounded))})
-                self.rounded.append(self._run(namespace["program"]))
+                exec(marked(self.source), namespace := {"rounding": Rounding(len(self.rounded))})
+                try:
+                    self.rounded.append(self._run(in_plain_numpy(namespace)["program"]))
+                except Exception as error:
+                    raise Undetermined(f"{type(error).__name__}: {error}") from error
             self.leeways = {name: leeway(v, [each[name] for each in self.rounded]) for name, v in self.values.items()}
 
     def _slopes(self):
@@ -109,8 +133,10 @@ class Expectation:
 
     def mismatch(self, actual):
         """The first difference, in words, or None. Raises Undetermined if more rounded runs show the program to be."""
-        if self._difference(actual):
-            self.widen(MANY_RUNS)
+        for runs in FEW_RUNS, MANY_RUNS:
+            if not self._difference(actual):
+                return None
+            self.widen(runs)
         return self._difference(actual)
 
     def _difference(self, actual):
@@ -143,18 +169,23 @@ class Expectation:
         return None
 
 
-def expectations(source):
-    """One for each call that is determined, which the first must be."""
-    found = [Expectation(source, 0)]
-    for seed in range(1, CALLS):
+def expectations(source, least=1):
+    """One for each call that may be determined. NumPy must answer at least so many, and the first is checked now."""
+    found = []
+    for call in range(len(_plain_module(source)["SIZES"])):
         with contextlib.suppress(Undetermined):
-            found.append(Expectation(source, seed))
+            found.append(Expectation(source, call))
+    answered = [each for each in found if each.error is None]
+    if len(answered) < least:
+        raise Undetermined("NumPy answers too few calls")
+    answered[0].widen(FEW_RUNS)
     return found
 
 
-def _with_gradients(expectation):
+def _with_gradients(expected):
     """A function that gives the gradients, if there are any to check, and the results."""
-    program, positions = expectation.module["program"], tuple(position for position, *_ in expectation.slopes)
+    program = load(expected[0].source)["program"]
+    positions = tuple(position for position, *_ in max((each.slopes for each in expected), key=len))
 
     def loss_and_results(*arguments):
         results = program(*arguments)
@@ -163,27 +194,87 @@ def _with_gradients(expectation):
     return tracejit.grad(loss_and_results, positions, has_aux=True) if positions else lambda *args: ((), program(*args))
 
 
-def find_fault(expected, engine):
-    """`expected` is a program's `expectations`. Raises Undetermined if they turn out not to decide."""
-    compiled = strict(_with_gradients(expected[0]), "cuda" if engine == "cuda" else "cpu")
-    outcomes = []
-    for expectation in expected:
-        arguments = expectation.arguments()
-        try:
-            with interpreting() if engine == "interpreter" else contextlib.nullcontext():
-                gradients, results = in_numpy(compiled, *arguments)
-        except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            place = frame.name if frame.filename.startswith("<") else f"{frame.filename}:{frame.lineno}"
-            return Fault(type(error).__name__, f"call {expectation.seed}: {error} ({place})", place)
-        outcomes.append((gradients, _named(results, arguments)))
-    # Only now, so that a result which a later call overwrote is seen.
-    for expectation, (gradients, values) in zip(expected, outcomes):
-        if message := expectation.mismatch(values):
-            return Fault("mismatch", f"call {expectation.seed}: {message}")
-        if message := expectation.wrong_gradient(gradients):
-            return Fault("wrong gradient", f"call {expectation.seed}: {message}")
+def _outcome(compiled, expectation, engine):
+    """The gradients and the named values of one call, or its exception."""
+    arguments = expectation.arguments()
+    try:
+        with interpreting() if engine == "interpreter" else contextlib.nullcontext():
+            gradients, results = in_numpy(compiled, *arguments)
+    except Exception as error:
+        return error
+    return gradients, _named(results, arguments)
+
+
+def _fault(expectation, outcome):
+    """Raises Undetermined if the call turns out not to decide."""
+    if isinstance(outcome, Exception):
+        if re.search(r"boolean index of shape \([^)]*\b0\b", str(outcome)) and expectation.error is None:
+            raise Undetermined("NumPy overlooks that an empty mask does not fit")
+        if expectation.error is None:
+            expectation.widen(FEW_RUNS)
+        elif isinstance(outcome, type(expectation.error)) and not isinstance(outcome, tracejit.TraceError):
+            return None
+        return _raised(expectation, outcome)
+    if expectation.error is not None:
+        return Fault("no error", f"{expectation}: NumPy raises {expectation.error!r}")
+    if message := expectation.mismatch(outcome[1]):
+        return Fault("mismatch", f"{expectation}: {message}")
+    if message := expectation.wrong_gradient(outcome[0]):
+        return Fault("wrong gradient", f"{expectation}: {message}")
     return None
+
+
+def _raised(expectation, error):
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = frame.name if frame.filename.startswith("<") else f"{frame.filename}:{frame.lineno}"
+    if isinstance(error, tracejit.TraceError):  # all are raised in one place
+        place = re.sub(r"[^a-z ]", "", str(error).rpartition("`")[2])[:40]
+    instead = f". NumPy raises {expectation.error!r}" if expectation.error else ""
+    return Fault(type(error).__name__, f"{expectation}: {error} ({place}){instead}", place)
+
+
+def _other_bits(expectation, used, fresh):
+    """The fault, if a function that has seen other sizes and one that has not disagree in any bit but a NaN's."""
+    for outcome in used, fresh:
+        if isinstance(outcome, Exception):
+            return _raised(expectation, outcome)
+    used, fresh = (values | {f"gradient {n}": x for n, x in enumerate(slopes)} for slopes, values in (used, fresh))
+    for name in fresh:
+        for one, other in zip(parts(used[name]), parts(fresh[name])):
+            if one.shape != other.shape or one[one == one].tobytes() != other[other == other].tobytes():
+                return Fault("other bits", f"{expectation}: {name} depends on the calls that came before")
+    return None
+
+
+def find_fault(expected, engine, counts=None):
+    """Make a program's calls, given its `expectations`. `counts` is a dict for how many traces and kernels they took.
+
+    One later call is also the first of a fresh function, and the first call is repeated at the end.
+    """
+
+    def compiled():
+        return strict(_with_gradients(expected), "cuda" if engine == "cuda" else "cpu")
+
+    used, answered = compiled(), []
+    outcomes = [_outcome(used, expectation, engine) for expectation in expected]
+    if counts is not None:
+        info = used.cache_info()
+        counts.update(calls=len(expected), traces=info.misses, kernels=info.compiled + info.loaded)
+    # Only now, so that a result which a later call overwrote is seen.
+    for expectation, outcome in zip(expected, outcomes):
+        with contextlib.suppress(Undetermined):
+            if fault := _fault(expectation, outcome):
+                return fault
+            answered += [(expectation, outcome)] * (expectation.error is None)
+    if not answered:
+        raise Undetermined("no call decides")
+    first, outcome = answered[0]
+    if fault := _other_bits(first, _outcome(used, first, engine), outcome):
+        return fault
+    if len(answered) == 1 or engine == "interpreter":
+        return None
+    largest, outcome = max(answered[1:], key=lambda pair: sum(map(np.size, pair[1][1].values())))
+    return _other_bits(largest, outcome, _outcome(compiled(), largest, engine))
 
 
 def runnable(source, engine):
@@ -196,7 +287,10 @@ if __name__ == "__main__":
     import tracejit
 
     for function in program, tracejit.compile(program, strict=True, device="{device}", precision="highest"):
-        for seed in range({CALLS}):
-            inputs = arguments(seed)
-            print(function(*inputs), inputs)
+        for call in range(len(SIZES)):
+            inputs = arguments(call)
+            try:
+                print(function(*inputs), inputs)
+            except Exception as error:
+                print(repr(error))
 """

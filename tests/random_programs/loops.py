@@ -6,9 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from tests.random_programs.scope import Affine, affine
+from tests.random_programs.sizes import MOST_TRIPS
 from tests.random_programs.statements import CONDITIONS, EXPRESSIONS, WRITES, choose, fill, pick
-
-MOST_TRIPS = 40
 
 
 def _block(heading, statements):
@@ -144,8 +143,9 @@ def loop(scope, names):
     rng = scope.rng
     extents = [extent for value in scope.variables.values() for extent in value.shape if 13 <= extent <= MOST_TRIPS]
     n = pick(rng, [*extents, *extents, 2, 3, 14, MOST_TRIPS] if extents else [2, 3, 14, 25])
-    heading = pick(rng, [f"range({n})"] * 3 + [f"range(1, {n})", f"range({n} - 1, -1, -1)", f"range(0, {n}, 2)"])
-    inside = replace(scope, variables=dict(scope.variables), points=[{"i": i} for i in eval(heading)])
+    form = pick(rng, ["range({})"] * 3 + ["range(1, {})", "range({} - 1, -1, -1)", "range(0, {}, 2)"])
+    heading = form.format(scope.changing.get(n, n))
+    inside = replace(scope, variables=dict(scope.variables), points=[{"i": i} for i in eval(form.format(n))])
     before, after = [], []
     body = [each for _ in range(pick(rng, [1, 1, 2, 2, 3])) if (each := _statement(inside, names, before, after))]
     return "\n".join([*before, _block(f"for i in {heading}:", body), *after]) if body else None

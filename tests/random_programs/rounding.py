@@ -6,6 +6,7 @@ Sums of small multiples of a quarter are exact in any order, and are not moved.
 """
 
 import ast
+import functools
 import itertools
 import math
 import operator
@@ -24,16 +25,17 @@ COMPLEX_MATH = set("truediv itruediv divide reciprocal sqrt abs absolute sign sq
 PRODUCTS = set("mul imul multiply outer multiply.outer kron polyval".split())
 SUMS = set(
     "sum add.reduce cumsum add.accumulate trace trapezoid matmul dot inner vdot vecdot tensordot einsum convolve "
-    "correlate".split()
+    "correlate conv".split()
 )
-MEANS = set("mean average nansum nanmean".split())
+MEANS = set("mean average nansum nanmean avg_pool".split())
 LONG_PRODUCTS = set("prod cumprod multiply.reduce".split())
 SPREADS = set("var std".split())
 # Accurate as a share of the largest element, or of 1.
 NORMWISE = set("norm logaddexp logsumexp softmax fft ifft rfft irfft fft2 solve inv cholesky det eigvalsh".split())
 # NumPy's choice between 0.0 and -0.0 depends on the processor.
 CHOICES = set(
-    "max min nanmax maximum minimum fmax fmin clip ptp maximum.reduce maximum.accumulate sort median unique".split()
+    "max min nanmax maximum minimum fmax fmin clip ptp maximum.reduce maximum.accumulate sort median unique "
+    "max_pool".split()
 )
 
 
@@ -84,6 +86,7 @@ class _Marker(ast.NodeTransformer):
         return node
 
 
+@functools.lru_cache(64)
 def marked(source):
     return compile(ast.fix_missing_locations(_Marker().visit(ast.parse(source))), "<rounded>", "exec")
 
@@ -199,6 +202,17 @@ class Rounding:
             if signless:
                 np.negative(part, out=part, where=(part == 0) & (self.rng.random(part.shape) < 0.5))
         return array if array is result else array[()]
+
+
+class Measuring(Rounding):
+    """A run that rounds as NumPy does, and notes the largest array that any call makes."""
+
+    largest = 0
+
+    def call(self, function, /, *arguments, **options):
+        result = function(*arguments, **options)
+        self.largest = max(self.largest, getattr(result, "size", 0))
+        return result
 
 
 def parts(value):

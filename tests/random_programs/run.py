@@ -28,13 +28,14 @@ def check(subject, engines, shrinks):
     faulthandler.enable()
     faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
     emulator = careful_emulator() if "cuda" in engines else None
+    start = time.perf_counter()
     source, expected = generate(subject) if isinstance(subject, int) else (subject, expectations(subject))
-    record = {"outcome": PASSED, "seconds": {}}
+    record = {"outcome": PASSED, "seconds": {"writing": round(time.perf_counter() - start, 3)}, "counts": {}}
     with verifying():
         for engine in engines:
             start = time.perf_counter()
             try:
-                fault = find_fault(expected, engine)
+                fault = find_fault(expected, engine, record["counts"].setdefault(engine, {}))
             except Undetermined:
                 return record | {"outcome": UNDETERMINED}
             record["seconds"][engine] = round(time.perf_counter() - start, 3)
@@ -47,6 +48,10 @@ def check(subject, engines, shrinks):
     return record
 
 
+def engines_of(seed, options):
+    return [engine for engine in options.engines if engine != "cuda" or seed % options.cuda_every == 0]
+
+
 def outcomes(seeds, options):
     """Each seed with its record, as they finish."""
 
@@ -57,7 +62,7 @@ def outcomes(seeds, options):
     while waiting or running:
         while idle and waiting:
             worker, seed = idle.pop(), waiting.pop()
-            running[worker.submit(check, seed, options.engines, options.shrink)] = worker, seed
+            running[worker.submit(check, seed, engines_of(seed, options), options.shrink)] = worker, seed
         for future in wait(running, return_when=FIRST_COMPLETED).done:
             worker, seed = running.pop(future)
             try:
@@ -75,10 +80,24 @@ def show(title, record):
         print(f"# {title}: {record['outcome']} on {record['engine']}\n# {message}\n{record['source']}", flush=True)
 
 
-def logged(file, engines):
-    """The latest record of each seed that was run on all these engines."""
-    lines = file.read_text().splitlines() if file and file.exists() else []
-    return {each["seed"]: each for each in map(json.loads, lines) if set(engines) <= set(each["engines"])}
+def logged(options):
+    """The latest record of each seed that was run on all its engines."""
+    lines = options.log.read_text().splitlines() if options.log and options.log.exists() else []
+    records = map(json.loads, lines)
+    return {each["seed"]: each for each in records if set(engines_of(each["seed"], options)) <= set(each["engines"])}
+
+
+def show_traces(records, engine):
+    """Print how many programs took each number of traces, and the seeds that took one for every call."""
+    counts = {seed: found for seed, each in records.items() if (found := each.get("counts", {}).get(engine))}
+    if not counts:
+        return
+    totals = sum(map(Counter, counts.values()), Counter())
+    tally = sorted(Counter(each["traces"] for each in counts.values()).items())
+    always = sorted(seed for seed, each in counts.items() if each["traces"] >= each["calls"])
+    print(f"# {engine}: {len(counts)} programs, " + ", ".join(f"{total} {name}" for name, total in totals.items()))
+    print("#   programs by their traces: " + ", ".join(f"{count} with {traces}" for traces, count in tally))
+    print(f"#   a trace for every call: seeds {always[:20]}")
 
 
 def main():
@@ -87,29 +106,32 @@ def main():
     add("--start", type=int, default=0, metavar="SEED", help="default: %(default)s")
     add("--count", type=int, default=100, metavar="N", help="default: %(default)s")
     add("--engines", nargs="+", choices=ENGINES, default=ENGINES, help="beside NumPy; default: all")
+    add("--cuda-every", type=int, default=1, metavar="N", help="run only every Nth seed on CUDA, which is slowest")
     add("--jobs", type=int, default=1, metavar="N", help="processes; default: %(default)s")
     add("--log", type=Path, metavar="FILE", help="a line of JSON for each seed; those that passed are not run again")
     add("--no-shrink", dest="shrink", action="store_false", help="print failing programs whole")
     add("--file", type=Path, help="check a program that was printed earlier, in this process")
     options = parser.parse_args()
-    if options.start < 0 or options.count < 1 or options.jobs < 1:
-        parser.error("--start must be at least 0, and --count and --jobs at least 1")
+    if options.start < 0 or min(options.count, options.jobs, options.cuda_every) < 1:
+        parser.error("--start must be at least 0, and --count, --jobs and --cuda-every at least 1")
     if options.file:
         text = options.file.read_text().partition('\n\nif __name__ == "__main__":')[0]
         show(options.file, record := check(text, options.engines, options.shrink))
         print(record["outcome"])
         return int(record["outcome"] not in (PASSED, UNDETERMINED))
 
-    seeds, earlier = range(options.start, options.start + options.count), logged(options.log, options.engines)
+    seeds, earlier = range(options.start, options.start + options.count), logged(options)
     records = {seed: each for seed, each in earlier.items() if seed in seeds and each["outcome"] == PASSED}
     for seed, record in outcomes([seed for seed in seeds if seed not in records], options):
         records[seed] = record
         show(f"seed {seed}", record)
         if options.log:
             with options.log.open("a") as log:
-                log.write(json.dumps({"seed": seed, "engines": options.engines, **record}) + "\n")
+                log.write(json.dumps({"seed": seed, "engines": engines_of(seed, options), **record}) + "\n")
     counts = Counter(record["outcome"] for record in records.values())
     seconds = sum((Counter(record.get("seconds")) for record in records.values()), Counter())
     print(f"# {len(records)} programs: " + ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
     print("# seconds: " + ", ".join(f"{engine} {total:.0f}" for engine, total in seconds.items()))
+    for engine in options.engines:
+        show_traces(records, engine)
     return int(bool(counts.keys() - {PASSED, UNDETERMINED}))

@@ -40,6 +40,7 @@ class Scope:
     rng: np.random.Generator
     smooth: bool  # the program will be differentiated
     variables: dict  # oldest first; only shapes and dtypes matter
+    changing: dict  # each extent that changes from call to call, by its present value: an expression that gives it
     points: list = field(default_factory=lambda: [{}])  # the counters' values in each iteration
 
     @property
@@ -94,6 +95,10 @@ class Scope:
         return None
 
     def _slice(self, length, extent):
+        if not length.terms and length.constant in self.changing:
+            return self._changing_slice(length.constant, extent)
+        if extent in self.changing and not length.terms and 0 < extent - length.constant <= 2:
+            return self._changing_slice(length.constant, extent)
         step = pick(self.rng, [1, 1, 1, 1, 1, 1, -1, 2])
         span = length * 2 if step == 2 and self.within(length * 2, 0, extent) else length
         starts = [Affine(0), Affine(1), Affine(2), Affine(extent) - span, Affine(extent - 1) - span]
@@ -106,14 +111,19 @@ class Scope:
         stop = start + span
         if step == -1:
             return f"{start * -1 - 1}:{stop * -1 - 1}:-1"
-        if not stop.terms and extent - 2 <= stop.constant:
+        if not stop.terms and extent - 2 <= stop.constant and extent not in self.changing:
             stop = stop.constant - extent or ""
         return f"{'' if start == Affine(0) else start}:{stop}" + ":2" * (span != length)
+
+    def _changing_slice(self, length, extent):
+        options = {0: [":", ":", ":", "::-1"], 1: ["1:", ":-1"], 2: ["1:-1", "2:", ":-2"]}.get(extent - length)
+        return pick(self.rng, options) if options else f":{self.changing[length]}" if length < extent else None
 
     def _index(self, extent):
         if not extent:
             return None
-        options = [str(self.rng.integers(-extent, extent))]
+        least = min(extent, 2) if extent in self.changing else extent
+        options = [str(self.rng.integers(-least, least))]
         for name, i in [(name, affine(name)) for name in self.counters]:
             moving = [i, i, i, i - 1, i + 1, i - 2, Affine(extent - 1) - i]
             options += [str(each) for each in moving if self.within(each, -extent, extent - 1)]

@@ -13,6 +13,9 @@ def _edits(tree):
     """Each is a list or a node's fields, a key, and what to put there. The largest cuts come first."""
     making, program = (node for node in tree.body if isinstance(node, ast.FunctionDef))
     results = program.body[-1].value.elts
+    (calls,) = (node.value.elts for node in tree.body if ast.unparse(node).startswith("SIZES = "))
+    for position in reversed(range(len(calls))):
+        yield calls, slice(position, position + 1), []
     for end, statement in enumerate(program.body[:-1], 1):
         for target in getattr(statement, "targets", []):
             if isinstance(target, ast.Name):

@@ -97,10 +97,46 @@ LIBRARY = _forms("""
     np.fft.fft({x}, axis={axis}); np.fft.irfft(np.fft.rfft({x}) * 2); np.fft.ifft({x}).real
     np.linalg.solve({regular}, {square}[0]); np.linalg.inv({regular}); np.linalg.det({regular})
     np.linalg.cholesky({regular} @ {regular}.conj().T); !np.histogram({x}, 4, (-3, 3))[0]
-    np.searchsorted([-1, 0, 2], {x}); !np.bincount({computed}.ravel(), minlength={extent})
+    np.searchsorted([-1, 0, 2], {x}); !np.bincount({computed}.ravel(), minlength={length})
     {x} + {draw}; {x} * ({draw} > 0.5)
     !np.unique({x}); np.linalg.eigvalsh({square} + {square}.conj().T + np.diag(9.0 * np.arange(len({square}))))
     !rng.permutation({x}); np.interp({x}, [-2, 0, 3], [1.0, -1.0, 2.0]); np.isin({x}, [0, 1]); np.digitize({x}, [0, 1])
+""")
+# These use sizes as numbers. {n} is any size, {length} is that of {x} on {axis}, and {k} is a position.
+SIZED = _forms("""
+    {x} / {n}; {x}.sum({over}) / {n}; {x} * {n}; {x} - {n} // 2; {x} * {n} ** -0.5; {x} / np.sqrt({n}); {x} + {n} % 3
+    {x} / math.sqrt({n} + 1); {x} * (1 / {n}); {x} + min({n}, {limit}); {x} - max({n}, {k}); {x} * float({n}); {x} + {k}
+    {x} + 1 if {test} else {x} * 2; {x}[1:] if {test} else {x}; {x} * ({test}); np.array({x}.shape) * {n}
+    {x}.reshape(-1); {x}.reshape(len({x}), -1); {x}.reshape(-1, {x}.shape[-1]); {x}.reshape({x}.shape[::-1])
+    {x}.T.reshape(1, {x}.size); {vector}[: len({vector}) // 2 * 2].reshape(-1, 2); {x}.ravel().reshape({x}.shape)
+    np.stack([{x}, {whole}], -1).reshape(*{x}.shape[:-1], -1); np.repeat({x}, 3, -1).reshape(*{x}.shape, 3).sum(-1)
+    np.concatenate([{x}, {x}[{before}:{k}]], {axis}); np.concatenate([{x}.ravel(), {vector}]); np.tile({row}, ({n}, 1))
+    np.concatenate([{x}[{before}{k}:], {whole}, {x}[{before}-1:]], {axis}); np.pad({vector}, (0, -len({vector}) % 8))
+    np.arange({n}); np.arange({k}, {k} + {n}); np.arange({n}, 0, -2); np.arange({n}) < {k}; np.linspace(0, 1, {n})
+    np.tri({n}); np.tri({n}, {other_n}, {k}, dtype=bool); np.where(np.tri(*{matrix}.shape, dtype=bool), {matrix}, -1)
+    np.triu({matrix}, {k}); np.eye({n}, {other_n}); np.zeros(({n}, 3)); np.ones({n} + 1, "{dtype}"); np.full({k}, {n})
+    {x} + np.zeros({x}.shape); np.broadcast_to({row}, ({n}, len({row}))); np.roll({x}, {k}, {axis})
+    {x}[{before}:{k}]; {x}[{before}{k}:]; {x}[{before}{k} : {k} + 2]; {x}[{before}-{k}:]; {x}[{before}: {k} + {n}]
+    {x}[{before}{k}::-1]; {x}[{before}{k}::3]; {x}[{before}{k}]; {x}[{before}{length} - 1]; {x}[{before}{length} // 2]
+    {x}[{before}: {length} // 2]; {x}[{before}{k} : {k} + {n}].sum({over}); np.split({x}, [{k}], {axis})[1]
+    {x}[{before}np.arange({length})[::-1]]; {x}[{before}{k} + np.arange(2)]; {matrix}[:{k}] @ {matrix}[{k}:].T
+    np.array([{x}[i].sum() for i in range(len({x}))]); sum({x}[{before}i] for i in range({length}))
+    {x} * len(range({n})); {x} + {{0: 3, 1: 4, 16: 5}}.get({n}, 1); {x} * len([0] * ({n} % 4)); {x} + len(str({n}))
+    vmap(lambda row: row * row.sum())({matrix}); vmap(lambda row: row[:{k}] / len(row))({matrix})
+    vmap(lambda u, w: np.concatenate([u, w[1:]]))({matrix}, {matrix} * 2); vmap(lambda row: {matrix} @ row)({matrix})
+""")
+LAYERS = _forms("""
+    nn.conv({signals}, {filters}, {window}); nn.conv({maps}, {filters}[..., None] * {filters}[:, :, None], {window})
+    nn.max_pool({signals}, 3, {window}); nn.max_pool({maps}, 2, {window}); nn.avg_pool({signals}, 2, {window})
+    nn.avg_pool({maps}, 2, {window})
+""")
+# The lengths of these come from the data.
+SELECTIONS = _forms("""
+    {x}[{mask}]; {x}[{row_mask}]; np.sort({x}[{mask}]); !np.unique({x}); np.nonzero({mask})[-1]; np.argwhere({mask})
+    np.concatenate([{x}[{mask}], {vector}]); np.concatenate([{x}[{mask}], {whole}[{other_mask}]]); {x}[{mask}][::-1]
+    !np.concatenate([np.unique({x}), np.sort({x}[{mask}])]); !np.unique({x}[{mask}], return_counts=True)[1]
+    {x}[{mask}][:{k}]; np.cumsum({x}[{mask}]); np.arange(len({x}[{mask}])); np.diff(np.flatnonzero({mask}))
+    {x}.ravel()[np.flatnonzero({mask})]; {x}[{mask}].sum() / ({x}[{mask}].size + 1); np.zeros({mask}.sum())
 """)
 # Those that give a value, with the weight of each group.
 EXPRESSIONS = [
@@ -112,6 +148,9 @@ EXPRESSIONS = [
     (COPIES, 2),
     (GATHERS, 2),
     (LIBRARY, 1),
+    (SIZED, 14),
+    (LAYERS, 2),
+    (SELECTIONS, 2),
 ]
 # These keep every variable's shape and dtype, so they can stand in branches and loops.
 WRITES = _forms("""
@@ -128,10 +167,14 @@ WRITES = _forms("""
     np.putmask({x}, {mask}, {y}); np.put({x}[...], [0, -1], {c}); {x}.flat[1::2] = {c}; {x}[np.nonzero({mask})] -= 1
     np.subtract.at({x}, {first_indices}, 1); {x}[{mask}] = {whole}[{mask}]; np.cumsum({x}, axis={axis}, out={x})
     np.put_along_axis({x}, {whole}.argmin(axis={axis}, keepdims=True), {c}, {axis}); {x}[{mask}] -= {x}[{mask}].mean()
+    {x}[{before}:{k}] = {c}; {x}[{before}{k}:] += {whole}[{before}{k}:]; {x}[{before}{k}] = {c}; {x} /= {n}
+    {x}[{before}{k} : {k} + 2] = {whole}[{before}:2]; {x}[{before}{k} : {k} + 1] = {whole}[{before}-1:] * 2
+    {x}[{before}{length} // 2 :] *= 2; {x}[{before}{length} - 1] -= {n}
 """)
 CONDITIONS = _forms("""
     {x}.sum() > {c}; {mask}.any(); {mask}.all(); {x}.max() < {x}.size; {scalar} > {c}; not {scalar} < 0; {scalar}
     {scalar} > 0 and {mask}.any(); np.isfinite({x}).all(); max({scalar}, 0) > 1
+    {test}; {test}; {test}; {test} and {mask}.any()
 """)
 
 
@@ -167,6 +210,40 @@ class Blanks(dict):
 
     def _c(self):
         return self.scope.constant()
+
+    def _n(self):
+        name = self.scope.recent(lambda value: value.ndim)
+        axis = self.rng.integers(self.scope.variables[name].ndim)
+        return pick(self.rng, [f"len({name})", f"{name}.shape[{axis}]", f"{name}.shape[-1]", f"{name}.size"])
+
+    _other_n = _n
+
+    def _length(self):
+        return f"{self['x']}.shape[{self['axis']}]"
+
+    def _k(self):
+        """A Python integer, a NumPy integer or a 0-d array."""
+        return pick(self.rng, "kpq")
+
+    def _limit(self):
+        return pick(self.rng, [0, 1, 2, 5, 12, 16, 30, 100])
+
+    def _test(self):
+        n, relation = self[pick(self.rng, "nnnk")], pick(self.rng, [">", ">", "<", "==", ">=", "!="])
+        return pick(self.rng, [f"{n} {relation} {self['limit']}"] * 3 + [f"{n} {relation} {self._n()}", f"{n} % 2"])
+
+    def _signals(self):
+        return f"np.stack([{self['matrix']}, -{self['matrix']}], 1)"
+
+    def _maps(self):
+        return f"np.stack([{self['matrix']}, {self['matrix']} * 2])[None]"
+
+    def _filters(self):
+        features, width = pick(self.rng, [1, 3, 8]), pick(self.rng, [1, 2, 3, 3])
+        return f"np.resize({self['matrix']}[-1, :3], ({features}, 2, {width}))"
+
+    def _window(self):
+        return f"stride={pick(self.rng, [1, 1, 2, 3])}, padding={self.rng.integers(2)}"
 
     def _mask(self):
         return f"({self.scope.view(self.shape) or self['x']} {pick(self.rng, ['>', '<', '!='])} {pick(self.rng, '01')})"
@@ -226,12 +303,13 @@ class Blanks(dict):
         return self.rng.permutation(len(self.shape)).tolist()
 
     def _regrouped(self):
-        size = math.prod(self.shape)
+        size = math.prod(extent for extent in self.shape if extent not in self.scope.changing)
         divisor = pick(self.rng, [each for each in range(1, 20) if size % each == 0])
-        return pick(self.rng, [(size // divisor, divisor), (divisor, 1, -1), (size,)])
+        return pick(self.rng, [(-1, divisor), (divisor, 1, -1), (f"{self['x']}.size")])
 
     def _section(self):
         def one(extent):
+            extent = min(extent, 5) if extent in self.scope.changing else extent
             start, stop = sorted(self.rng.integers(0, extent + 1, 2).tolist())
             element = str(self.rng.integers(-extent, extent)) if extent else ":"
             return pick(
@@ -244,16 +322,19 @@ class Blanks(dict):
         return ", ".join(entries)
 
     def _fitting(self):
+        if self.rng.random() < 0.3:
+            return f"{self['whole']}[{self['section']}]"
         return self.scope.operand(eval(f"x[{self['section']}]", {"x": np.broadcast_to(0, self.shape)}).shape)
 
     def _indices(self):
-        return self.rng.integers(-self["extent"], self["extent"], pick(self.rng, [3, 5, (2, 2)])).tolist()
+        extent = min(self["extent"], 3) if self["extent"] in self.scope.changing else self["extent"]
+        return self.rng.integers(-extent, extent, pick(self.rng, [3, 5, (2, 2)])).tolist()
 
     def _computed(self, extent=None):
-        return f"({self.scope.view((pick(self.rng, [1, 2, 5]),))}.real.astype(int) % {extent or self['extent']})"
+        return f"({self.scope.view((pick(self.rng, [1, 2, 5]),))}.real.astype(int) % {extent or self['length']})"
 
     def _first_indices(self):
-        return pick(self.rng, ["[0, -1, 0]", self._computed(self.shape[0])])
+        return pick(self.rng, ["[0, -1, 0]", self._computed(f"len({self['x']})")])
 
     def _shift(self):
         return pick(self.rng, [1, -1, 2, 5, *self.scope.counters])
@@ -269,7 +350,7 @@ class Blanks(dict):
 
     def _draw(self):
         return pick(self.rng, ["rng.random({})", "rng.standard_normal({})", "rng.integers(-2, 3, {})"]).format(
-            self.shape
+            self["x"] + ".shape"
         )
 
 
