@@ -26,7 +26,7 @@ from tracejit.ir.target import H100, CpuTarget, Target
 from tracejit.passes.order import make_plan, optimize
 from tracejit.runtime import progress
 from tracejit.runtime.devices import to_gpu
-from tracejit.runtime.loader import Counts, LoadedCode, load, load_all
+from tracejit.runtime.loader import Counts, LoadedCode, load, load_kernels
 from tracejit.runtime.memory import allocator
 from tracejit.runtime.pairs import with_complex_arrays
 from tracejit.runtime.pool import thread_pool
@@ -125,16 +125,15 @@ def load_program(
     awaited: int | None = None,
 ) -> Runner:
     """Compile or fetch an executable's kernels, and hand it to its device's runtime. It writes the inputs `written`."""
-    target, kernels = executable.target, dict(config.staggered(list(executable.kernels.items())))
-    if isinstance(target, CpuTarget):
-        codes = load_all(list(kernels.values()), counts, LoadedCode, _report_kernels)
+    if isinstance(target := executable.target, CpuTarget):
+        codes = load_kernels(executable, counts, LoadedCode, _report_kernels)
         pool = thread_pool(lambda: load(Scheduler(target), Counts(), LoadedCode), target.threads)
-        return Program(executable, dict(zip(kernels, codes)), pool, observer).run
+        return Program(executable, codes, pool, observer).run
     from tracejit.runtime.cuda import cublas
     from tracejit.runtime.cuda.program import CudaProgram
 
-    cubins = load_all(list(kernels.values()), counts, cublas.load, _report_kernels)
-    return CudaProgram(executable, dict(zip(kernels, cubins)), written, keeps_results, observer, awaited)
+    cubins = load_kernels(executable, counts, cublas.load, _report_kernels)
+    return CudaProgram(executable, cubins, written, keeps_results, observer, awaited)
 
 
 def _report_kernels(done: int, total: int) -> None:

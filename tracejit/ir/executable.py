@@ -33,7 +33,10 @@ class Code(NamedTuple):
 
 
 class Compilable(Protocol):
-    """Something that becomes code on demand, such as a kernel."""
+    """Something that becomes code on demand, such as a kernel.
+
+    One with symbols is also a `Generic`.
+    """
 
     @property
     def description(self) -> str:
@@ -41,6 +44,16 @@ class Compilable(Protocol):
 
     def compile(self, fetch: Fetch = ...) -> Code:
         """Generate the code. `fetch` supplies any part that other kernels share."""
+
+
+class Generic(Compilable, Protocol):
+    """A kernel that may have symbols. It is compiled for their `values`, and serves all that pass the code's guards."""
+
+    sizes: tuple[tuple[str, int], ...]  # as in `Launch`
+    values: Mapping[str, int]
+
+    def for_launch(self, launch: Launch) -> Generic:
+        """Return the same kernel, to be compiled for the sizes of another of its launches."""
 
 
 Fetch = Callable[[Compilable], Code]
@@ -84,9 +97,9 @@ class Addresses:
         return base, start + offset * buffer.type.dtype.itemsize
 
 
-def iterations(loop: Loop, read_flag: Callable[[], bool]) -> Iterator[int]:
+def iterations(loop: Loop, read_flag: Callable[[], bool], count: int | None) -> Iterator[int]:
     """Yield the number of each iteration of a loop that Python drives, reading its flag, if it has one, before each."""
-    for iteration in itertools.count() if loop.count is None else range(loop.count):
+    for iteration in itertools.count() if count is None else range(count):
         if loop.flag is not None and read_flag() != loop.runs_if:
             return
         yield iteration

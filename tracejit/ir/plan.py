@@ -15,6 +15,7 @@ from tracejit.ir.graph import Graph, Node, Op, Shape
 from tracejit.ir.index import dense_strides, volume
 from tracejit.ir.loops import Buffer, Kernel, Role
 from tracejit.ir.ops import Scatter, Store, Update
+from tracejit.ir.sizes import named, symbols_of, value_of
 
 # A signal does not break off a plan this early, so that a short call writes all of its arguments or none.
 UNBROKEN_SECONDS = 0.5
@@ -67,6 +68,11 @@ class Launch(NamedTuple):
     moving: frozenset[int] = frozenset()  # once it is placed: the positions of the arguments that a loop moves
     sizes: tuple[tuple[str, int], ...] = ()  # each of the kernel's symbols, and its value in terms of the plan's
 
+    @property
+    def values(self) -> dict[str, int]:
+        """The present values of the kernel's symbols."""
+        return {name: value_of(size) for name, size in self.sizes}
+
 
 class View(NamedTuple):
     """A strided part of a buffer. The offset and strides are in elements, and strides may be zero or negative."""
@@ -116,6 +122,19 @@ class Loop:
     def arguments(self) -> tuple[tuple[Buffer, int], ...]:
         views = self.views if self.flag is None else (*self.views, self.flag)
         return ((self.arena, 0), *[(view.buffer, view.offset) for view in views])
+
+    @property
+    def symbols(self) -> tuple[str, ...]:
+        """The names of the symbols that an iteration depends on, in order."""
+        sizes = [*self.steps]
+        for step in self.body.launches:
+            sizes += [offset for _, offset in step.arguments]
+            sizes += [buffer.type.size for buffer, _ in step.arguments if buffer.role is Role.TEMPORARY]
+            if isinstance(step, Loop):
+                sizes += [*map(named, step.symbols), *([] if step.count is None else [step.count])]
+            elif isinstance(step, Launch):
+                sizes += [size for _, size in step.sizes]
+        return tuple(sorted(symbol.text for symbol in symbols_of(sizes)))
 
     @property
     def points(self) -> float:

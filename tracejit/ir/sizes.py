@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tracejit.ir.assumptions import Guard, current_assumptions
+from tracejit.ir.assumptions import Guard, conjunction, current_assumptions
 
 _SMALLEST_EXTENT = 2  # an axis of 0 or 1 elements broadcasts, and has strides, by other rules
 
@@ -261,7 +261,7 @@ class Size(int if TYPE_CHECKING else object):  # type: ignore[misc]
 
     @cached_property
     def low(self) -> float:
-        """A number that it is never below. Written over each factor's excess over its least, no term may be negative."""
+        """A number that it is never below, if it has no negative term over each factor's excess over its least."""
         shifted: Terms = {}
         for monomial, factor in self.terms.items():
             if any(each.low == -math.inf for each in monomial):
@@ -448,6 +448,11 @@ def _compiled(text: str) -> CodeType:
 def parse(text: str, sizes: Mapping[str, int] | None = None) -> Any:
     """Evaluate the text of a size or a guard. `sizes` replaces symbols, by name, with integers or other sizes."""
     return eval(_compiled(text), {}, _Names(sizes or (), max=maximum, min=minimum, quotient=_quotient))
+
+
+def holds(guards: Iterable[str], sizes: Mapping[str, int]) -> bool:
+    """Return whether guards hold for these values of their symbols. Values that are sizes leave guards in turn."""
+    return bool(parse(conjunction(guards), sizes))
 
 
 def substituted(x: int, sizes: Mapping[str, int]) -> int:

@@ -47,7 +47,9 @@ def make_plan(boundary: Boundary, target: Target, precision: str = "default") ->
         plan_body = partial(make_plan, target=target, precision=precision)
         plan = expand(cut(boundary, sites, plan_body, target.parallelism), planner)
     offsets, arena_bytes = plan_arena(plan.setup + plan.launches)
-    return checkpoint("plan_arena", replace(plan, offsets=offsets, arena_bytes=arena_bytes))
+    return checkpoint(
+        "plan_arena", replace(plan, offsets=offsets, arena_bytes=arena_bytes, symbols=(*boundary.symbols,))
+    )
 
 
 def _plan_segment(target: Target, precision: str, boundary: Boundary, symbolic_sizes: SymbolicSizes) -> Plan:

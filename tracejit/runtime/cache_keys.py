@@ -26,6 +26,6 @@ def _versions() -> str:
     return f"{config.VERSION} {llvmlite.__version__} {sys.version} {numba_version}"
 
 
-def key_of(kernel: Compilable) -> str:
-    """Return a hash of the kernel's description and of every compiler's version."""
-    return hashlib.sha256((_versions() + kernel.description).encode()).hexdigest()
+def key_of(kernel: Compilable, variant: object = 0) -> str:
+    """Return a hash of the kernel's description and of every compiler's version, for one variant of its code."""
+    return hashlib.sha256(f"{_versions()}{kernel.description}{variant}".encode()).hexdigest()

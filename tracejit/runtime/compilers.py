@@ -18,6 +18,7 @@ from pathlib import Path
 
 from tracejit import config
 from tracejit.ir.executable import Code, Compilable
+from tracejit.ir.sizes import holds
 from tracejit.runtime.shells import fetch_shell
 
 _KERNELS_PER_PROCESS = 10  # starting one takes as long as compiling about half of these
@@ -43,7 +44,9 @@ class Compilers:
             return kernel.compile(self.compile)
         with contextlib.suppress(ValueError, IndexError):  # another process has taken it
             self._waiting.remove(kernel)
-        return self._done.pop(kernel.description, None) or kernel.compile(fetch_shell)
+        code = self._done.pop(kernel.description, None)
+        is_suited = code and (not code.guards or holds(code.guards, getattr(kernel, "values", {})))
+        return code if code and is_suited else kernel.compile(fetch_shell)
 
     def feed(self, process: subprocess.Popen[bytes]) -> None:
         assert process.stdin and process.stdout

@@ -103,12 +103,23 @@ def _recycled(shape: Shape, dtype: np.dtype, strides: tuple[int, ...], size: int
     return np.ndarray(shape, dtype, lease, 0, strides)
 
 
+def _block_size(size: int) -> int:
+    """Round up, so that ever new shapes leave no trail of blocks. Pages that are never touched cost nothing."""
+    return round_up(size, power_of_two(size) // 8)
+
+
 def allocator(type: ArrayType, strides: tuple[int, ...]) -> Callable[[], np.ndarray]:
     """Make results with these strides, which are in elements and dense."""
     size, byte_strides = (type.size * type.dtype.itemsize, tuple(step * type.dtype.itemsize for step in strides))
     if size >= _RECYCLED_FROM:
-        # Nearby sizes share blocks, so that ever new shapes leave no trail of them. Pages never touched cost nothing.
-        return partial(_recycled, type.shape, type.dtype, byte_strides, round_up(size, power_of_two(size) // 8))
+        return partial(_recycled, type.shape, type.dtype, byte_strides, _block_size(size))
     if np.ndarray(type.shape, type.dtype, None, 0, byte_strides if size else None).flags.c_contiguous:
         return partial(np.empty, type.shape, type.dtype)
     return lambda: np.ndarray(type.shape, type.dtype, None, 0, byte_strides)
+
+
+def allocate(shape: Shape, dtype: np.dtype, byte_strides: tuple[int, ...], size: int) -> np.ndarray:
+    """Make one result of `size` bytes, with dense strides."""
+    if size >= _RECYCLED_FROM:
+        return _recycled(shape, dtype, byte_strides, _block_size(size))
+    return np.ndarray(shape, dtype, None, 0, byte_strides if size else None)

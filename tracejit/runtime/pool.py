@@ -41,10 +41,14 @@ class ThreadPool:
         self._start()
         os.register_at_fork(after_in_child=self._start)
 
-    def runner(self, table: list[int]) -> Callable[..., object]:
+    @property
+    def address(self) -> int:
+        """Where a table finds the pool."""
+        return ctypes.addressof(self._state)
+
+    def runner(self, table: np.ndarray) -> Callable[..., object]:
         """Return a function that walks `table` over the arrays that it is given."""
-        words = np.array([ctypes.addressof(self._state), *table], np.int64)
-        return _new_function(ctypes.addressof(self._definition), words, None)
+        return _new_function(ctypes.addressof(self._definition), table, None)
 
     def rest(self) -> None:
         """Send the workers to sleep until the next launch, since a library's own threads want the cores."""

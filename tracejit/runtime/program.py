@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tracejit.ir.executable import ABSOLUTE, ARENA, Addresses, Executable, iterations
+from tracejit.ir.executable import ARENA, Addresses, Executable, iterations
+from tracejit.ir.graph import Shape, has_sizes
 from tracejit.ir.loops import Buffer
 from tracejit.ir.ops.complex import from_pairs
 from tracejit.ir.ops.library import OnPairs, routine_of
 from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
+from tracejit.ir.sizes import Size, named, substituted, value_of
+from tracejit.ir.specialize import specialized
 from tracejit.runtime.constants import Device, prepare_constants
-from tracejit.runtime.memory import aligned_bytes, allocator, give_back_arena, take_arena
+from tracejit.runtime.formulas import Formulas, Numbers
+from tracejit.runtime.loader import Kernels, LoadedCode
+from tracejit.runtime.memory import aligned_bytes, allocate, allocator, give_back_arena, take_arena
 from tracejit.runtime.pool import ThreadPool
 from tracejit.runtime.steps import InPieces, LaunchRun, Observer, Part, Piece, in_batches, observed
-from tracejit.runtime.tables import Kernels, Tables
+from tracejit.runtime.tables import Table, Tables
 
 _NO_ARENA = aligned_bytes(0)
 _THREADED_FROM = 8192  # elements, below which BLAS and LAPACK keep to one thread
@@ -27,30 +32,43 @@ _THREADED_FROM = 8192  # elements, below which BLAS and LAPACK keep to one threa
 _ArrayTuple = tuple[np.ndarray, ...]
 
 
-def _window(array: np.ndarray, view: View) -> np.ndarray:
-    """Return `view` of an array that need not be contiguous.
+_Maker = Callable[[_ArrayTuple], np.ndarray]
+
+
+def _window(array: np.ndarray, shape: Shape, dtype: np.dtype, offset: int, strides: Shape) -> np.ndarray:
+    """Return a view of an array that need not be contiguous. The offset and the strides are in bytes.
 
     A complex array is seen as real, so the dtypes may differ.
     """
-    dtype, reaches = view.buffer.type.dtype, [(n - 1) * stride for n, stride in zip(array.shape, array.strides)]
+    reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides)]
     lowest = np.flip(array, tuple(axis for axis, stride in enumerate(array.strides) if stride < 0))
     count = sum(map(abs, reaches)) // array.itemsize + 1
     memory = as_strided(lowest.view(f"V{array.itemsize}"), (count,), (array.itemsize,))
-    offset = view.offset * dtype.itemsize - sum(min(reach, 0) for reach in reaches)
-    return np.ndarray(view.shape, dtype, memory, offset, [stride * dtype.itemsize for stride in view.strides])
+    return np.ndarray(shape, dtype, memory, offset - sum(min(reach, 0) for reach in reaches), strides)
+
+
+class _Call(NamedTuple):
+    """The sizes of one call: the values of the symbols, and every number that follows from them in two forms."""
+
+    sizes: tuple[int, ...]
+    numbers: Numbers
+    words: np.ndarray
+
+
+_Binder = Callable[[_Call], Piece]
 
 
 class _Views:
     """The ndarrays that steps read and write. A loop uses few distinct ones, so each is made once in a call."""
 
-    def __init__(self, addresses: Addresses, constants: dict[Buffer, np.ndarray]) -> None:
-        self._addresses, self._constants = addresses, constants
+    def __init__(self, addresses: Addresses, constants: dict[Buffer, np.ndarray], formulas: Formulas) -> None:
+        self._addresses, self._constants, self._formulas = addresses, constants, formulas
         self._numbers: dict[tuple, int] = {}
-        self._makers: list[Callable[[_ArrayTuple], np.ndarray]] = []
+        self._makers: list[Callable[[Numbers], _Maker]] = []
         self._read_only: list[int] = []
 
     def number(self, view: View, is_read: bool, is_complex: bool) -> int:
-        """Return a view's position in what `make` returns.
+        """Return a view's position in what `bound` makes.
 
         With `is_complex`, its last axis holds the parts of one number.
         """
@@ -59,34 +77,44 @@ class _Views:
         if key not in self._numbers:
             self._numbers[key] = len(self._makers)
             self._read_only += [len(self._makers)] * is_read
-            make = self._maker(view)
-            self._makers.append((lambda arrays: from_pairs(make(arrays))) if is_complex else make)
+            self._makers.append(self._maker(view, is_complex))
         return self._numbers[key]
 
-    def _maker(self, view: View) -> Callable[[_ArrayTuple], np.ndarray]:
-        buffer, shape, dtype = view.buffer, view.shape, view.buffer.type.dtype
-        if 0 in shape:
-            return lambda _: np.empty(shape, dtype)
-        (position, start), itemsize = self._addresses.of(buffer), dtype.itemsize
-        offset, strides = view.offset * itemsize, tuple(stride * itemsize for stride in view.strides)
-        if position == ABSOLUTE:
-            array = self._constants[buffer]
-            fixed = np.ndarray(shape, dtype, array, offset, strides) if array.flags.forc else _window(array, view)
-            return lambda _: fixed
+    def _maker(self, view: View, is_complex: bool) -> Callable[[Numbers], _Maker]:
+        dtype, rank = view.buffer.type.dtype, len(view.shape)
+        position, start = (ARENA, 0) if 0 in view.shape else self._addresses.of(view.buffer)
+        constant, in_bytes = (
+            self._constants.get(view.buffer),
+            [n * dtype.itemsize for n in (view.offset, *view.strides)],
+        )
+        layout = self._formulas.getter([start, *view.shape, *in_bytes])
 
-        def make(arrays: _ArrayTuple) -> np.ndarray:
-            array = arrays[position]
-            if position != ARENA and not array.flags.forc:
-                return _window(array, view)
-            return np.ndarray(shape, dtype, array, start + offset, strides)
+        def bind(numbers: Numbers) -> _Maker:
+            sizes = layout(numbers)
+            start, shape, offset, strides = sizes[0], sizes[1 : rank + 1], sizes[rank + 1], sizes[rank + 2 :]
 
-        return make
+            def make(arrays: _ArrayTuple) -> np.ndarray:
+                array = arrays[position] if constant is None else constant
+                if position != ARENA and not array.flags.forc:
+                    return _window(array, shape, dtype, offset, strides)
+                return np.ndarray(shape, dtype, array, offset if array is constant else start + offset, strides)
 
-    def make(self, arrays: _ArrayTuple) -> list[np.ndarray]:
-        views = [make(arrays) for make in self._makers]
-        for number in self._read_only:
-            views[number].setflags(False)  # type: ignore[call-arg]  # a keyword takes twice as long
-        return views
+            plain: _Maker = (lambda _: np.empty(shape, dtype)) if 0 in shape else make
+            return (lambda arrays: from_pairs(plain(arrays))) if is_complex else plain
+
+        return bind
+
+    def bound(self, numbers: Numbers) -> Callable[[_ArrayTuple], list[np.ndarray]]:
+        """Return the function that makes every view from a call's arrays."""
+        makers, read_only = [bind(numbers) for bind in self._makers], self._read_only
+
+        def make_all(arrays: _ArrayTuple) -> list[np.ndarray]:
+            views = [make(arrays) for make in makers]
+            for number in read_only:
+                views[number].setflags(False)  # type: ignore[call-arg]  # a keyword takes twice as long
+            return views
+
+        return make_all
 
 
 @cache
@@ -111,69 +139,106 @@ def _step_maker(operands: int, results: int, takes_out: bool, needs_cores: bool)
     return namespace["make"]
 
 
-def _library_step(call: LibraryCall, views: _Views, pool: ThreadPool) -> Piece:
-    op, used, count = call.op, call.operands + call.results, len(call.operands)
+def _library_step(call: LibraryCall, views: _Views, shared: _Shared) -> _Binder:
+    op, used, count, pool = call.op, call.operands + call.results, len(call.operands), shared.pool
     paired, routine = (False,) * len(used), routine_of(op)
     if isinstance(routine, OnPairs) and all(v.strides[-1] == 1 for v, both in zip(used, routine.paired) if both):
         op, paired, routine = routine.op, routine.paired, routine_of(routine.op)
     numbers = [views.number(view, place < count, paired[place]) for place, view in enumerate(used)]
     takes_out = routine is not None and routine.takes_out and call.results[0].is_dense()
-    needs_cores = pool.threads > 1 and any(math.prod(view.shape) >= _THREADED_FROM for view in call.operands)
-    make = _step_maker(count, len(call.results), takes_out, needs_cores)
-    return make(routine.run if routine and takes_out else op.evaluate, needs_cores and pool.rest, *numbers)
+    lengths = shared.formulas.getter([0, *[math.prod(view.shape) for view in call.operands]])
+    is_symbolic = bool(shared.symbols) and has_sizes(op)
+
+    def bind(sized: _Call) -> Piece:
+        own: Any = op
+        if is_symbolic:
+            values = dict(zip(shared.symbols, sized.sizes))
+            own = specialized(op, lambda size: substituted(size, values))
+        needs_cores = pool.threads > 1 and max(lengths(sized.numbers)) >= _THREADED_FROM
+        make = _step_maker(count, len(call.results), takes_out, needs_cores)
+        evaluate = routine_of(own).run if takes_out else own.evaluate  # type: ignore[union-attr]
+        return make(evaluate, needs_cores and pool.rest, *numbers)
+
+    return bind
+
+
+class _Shared(NamedTuple):
+    """What the sequences of one program have in common."""
+
+    kernels: Kernels[LoadedCode]
+    constants: dict[Buffer, np.ndarray]
+    pool: ThreadPool
+    observer: Observer | None
+    symbols: tuple[str, ...]
+    formulas: Formulas
+
+    def call(self, sizes: tuple[int, ...]) -> _Call:
+        numbers = self.formulas.evaluate(*sizes)
+        try:
+            return _Call(sizes, numbers, np.array(numbers, np.int64))
+        except OverflowError:
+            raise MemoryError(f"unable to allocate {max(numbers)} bytes") from None
 
 
 class _Sequence:
-    """A run of steps, compiled to one Python function.
+    """A run of steps, which are a plan's launches or its set-up.
 
-    `run(arena, *inputs, *outputs)` does all of `steps`, which are a plan's launches or its set-up.
+    `bound(call)` gives the bytes of the arena, and `run(arena, *inputs, *outputs)`, which does all the steps.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        steps: Sequence[Launch | LibraryCall | Loop],
-        kernels: Kernels,
-        constants: dict[Buffer, np.ndarray],
-        pool: ThreadPool,
-        observer: Observer | None = None,
-    ) -> None:
-        self._tables = Tables(kernels, constants)
-        addresses = self._tables.addresses(plan)
-        parts, views = in_batches(steps, observer, with_loops=True), _Views(addresses, constants)
+    def __init__(self, plan: Plan, steps: Sequence[Launch | LibraryCall | Loop], shared: _Shared) -> None:
+        self._tables = tables = Tables(shared.kernels, shared.constants)
+        addresses, pool, observer = tables.addresses(plan), shared.pool, shared.observer
+        self._parts = parts = in_batches(steps, observer, with_loops=True)
+        self._views, self._observer = _Views(addresses, shared.constants, shared.formulas), observer
 
-        def piece(part: Part) -> Piece:
+        def binder(part: Part) -> _Binder:
             if isinstance(part, LibraryCall):
-                return _library_step(part, views, pool)
+                return _library_step(part, self._views, shared)
             if isinstance(part, Loop):
-                body = _Sequence(part.body, part.body.launches, kernels, constants, pool, observer)
-                return _loop_in_python(part, body, views)
-            return pool.runner(self._tables.table(part.steps, addresses, plan.arena_bytes))
+                return _loop_in_python(part, self._views, shared)
+            table = Table([pool.address, *tables.words(part.steps, addresses, plan.arena_bytes)], shared.formulas)
+            return lambda call: pool.runner(table.filled(call.words))
 
-        pieces = [observed(part, piece(part), observer) for part in parts]
-        self.arena_bytes = plan.arena_bytes + self._tables.scratch_bytes * pool.threads
-        self.run = pieces[0] if [*map(type, parts)] == [LaunchRun] else InPieces(parts, pieces, views.make)
+        self._binders = [*map(binder, parts)]
+        self._arena_bytes = shared.formulas.place(plan.arena_bytes + tables.scratch_bytes * pool.threads)
+        self._in_pieces = None if [*map(type, parts)] == [LaunchRun] else InPieces(parts, (), tuple)
+
+    def bound(self, call: _Call) -> tuple[int, Piece]:
+        pieces = [bind(call) for bind in self._binders]
+        if self._observer:
+            pieces = [observed(part, piece, self._observer) for part, piece in zip(self._parts, pieces)]
+        whole = self._in_pieces
+        run = whole.with_pieces(pieces, self._views.bound(call.numbers)) if whole else pieces[0]
+        return call.numbers[self._arena_bytes], run
 
 
-def _loop_in_python(loop: Loop, body: _Sequence, views: _Views) -> Piece:
-    """Return a function that runs a loop from Python, for a body that has a library step."""
+def _loop_in_python(loop: Loop, views: _Views, shared: _Shared) -> _Binder:
+    """Return what runs a loop from Python, for a body that has a library step."""
 
     def every_iteration(view: View, step: int) -> View:
         return view._replace(shape=(loop.count or 0, *view.shape), strides=(step, *view.strides)) if step else view
 
+    body = _Sequence(loop.body, loop.body.launches, shared)
     numbers = [views.number(every_iteration(*pair), False, False) for pair in zip(loop.views, loop.steps)]
     moving = [(position, number) for position, number in enumerate(numbers) if loop.steps[position]]
     flag = 0 if loop.flag is None else views.number(loop.flag, True, False)
+    count = None if loop.count is None else shared.formulas.place(loop.count)
 
-    def run(made: list[np.ndarray]) -> None:
-        arena, arrays = take_arena(body.arena_bytes), [made[number] for number in numbers]
-        for iteration in iterations(loop, lambda: bool(made[flag])):
-            for position, number in moving:
-                arrays[position] = made[number][iteration, ...]
-            body.run(arena, *arrays)
-        give_back_arena(arena)
+    def bind(call: _Call) -> Piece:
+        (arena_bytes, run_body), length = body.bound(call), None if count is None else call.numbers[count]
 
-    return run
+        def run(made: list[np.ndarray]) -> None:
+            arena, arrays = take_arena(arena_bytes), [made[number] for number in numbers]
+            for iteration in iterations(loop, lambda: bool(made[flag]), length):
+                for position, number in moving:
+                    arrays[position] = made[number][iteration, ...]
+                run_body(arena, *arrays)
+            give_back_arena(arena)
+
+        return run
+
+    return bind
 
 
 def _empty_constant(buffer: Buffer) -> np.ndarray:
@@ -181,10 +246,10 @@ def _empty_constant(buffer: Buffer) -> np.ndarray:
 
 
 class Program:
-    """An executable on the CPU. `run(*inputs)` returns its results."""
+    """An executable on the CPU. `run(*inputs, *sizes)` returns its results."""
 
     def __init__(
-        self, executable: Executable, kernels: Kernels, pool: ThreadPool, observer: Observer | None = None
+        self, executable: Executable, kernels: Kernels[LoadedCode], pool: ThreadPool, observer: Observer | None = None
     ) -> None:
         """Bind an executable to its loaded kernels.
 
@@ -193,32 +258,55 @@ class Program:
         plan = executable.plan
 
         def set_up(each: Plan, launches: Sequence[Launch], constants: dict[Buffer, np.ndarray]) -> None:
-            setup = _Sequence(each, launches, kernels, constants, pool)
-            setup.run(arena := take_arena(setup.arena_bytes))
+            shared = _Shared(kernels, constants, pool, None, plan.symbols, Formulas(plan.symbols))
+            setup = _Sequence(each, launches, shared)
+            arena_bytes, run = setup.bound(shared.call(tuple(value_of(named(name)) for name in plan.symbols)))
+            run(arena := take_arena(arena_bytes))
             give_back_arena(arena)
 
         constants = prepare_constants(executable, Device("cpu", _empty_constant, np.asarray, set_up))
-        self.run = _entry(plan, _Sequence(plan, plan.launches, kernels, constants, pool, observer))
+        shared = _Shared(kernels, constants, pool, observer, plan.symbols, Formulas(plan.symbols))
+        self.run = _entry(plan, _Sequence(plan, plan.launches, shared), shared)
 
 
-def _entry(plan: Plan, sequence: _Sequence) -> Callable[..., list[np.ndarray]]:
-    """Return `run(*inputs)`, for inputs of the plan's types and strides.
+def _entry(plan: Plan, sequence: _Sequence, shared: _Shared) -> Callable[..., list[np.ndarray]]:
+    """Return `run(*inputs, *sizes)`, for inputs of the plan's types and strides.
 
-    Written out flat, it packs no argument lists.
+    Written out flat, it packs no argument lists. It keeps the tables of the latest sizes.
     """
     inputs = "".join(f"x{number}, " for number in range(len(plan.inputs)))
     outputs = "".join(f"y{number}, " for number in range(len(plan.outputs)))
-    namespace: dict[str, Any] = {"sequence": sequence, "walk": sequence.run, "arena": _NO_ARENA}
+    sizes = "".join(f"{name}, " for name in plan.symbols)
+    namespace: dict[str, Any] = {"sequence": sequence, "arena": _NO_ARENA, "allocate": allocate}
     namespace |= {"take_arena": take_arena, "give_back_arena": give_back_arena}
-    lines = [f"def run({inputs}):"]
+
+    def spelled(numbers: Iterable[int]) -> str:
+        return "".join(f"numbers[{shared.formulas.place(n)}], " if type(n) is Size else f"{n}, " for n in numbers)
+
+    lines = []
     for number, buffer in enumerate(plan.outputs):
-        namespace[f"allocate{number}"] = allocator(buffer.type, buffer.strides or ())
-        lines.append(f"y{number} = allocate{number}()")
-    call = [f"walk(arena, {inputs}{outputs})"]
-    lines += (
-        [f"arena = take_arena({sequence.arena_bytes})", *call, "give_back_arena(arena)"]
-        if sequence.arena_bytes
-        else call
-    )
-    exec("\n    ".join([*lines, f"return [{outputs}]"]), namespace)
+        (shape, dtype), strides = buffer.type, buffer.strides or ()
+        if has_sizes((shape, strides)):
+            namespace[f"dtype{number}"], steps = dtype, spelled(step * dtype.itemsize for step in strides)
+            size = spelled([buffer.type.size * dtype.itemsize])
+            lines.append(f"y{number} = allocate(({spelled(shape)}), dtype{number}, ({steps}), {size})")
+        else:
+            namespace[f"allocate{number}"] = allocator(buffer.type, strides)
+            lines.append(f"y{number} = allocate{number}()")
+    call = f"walk(arena, {inputs}{outputs})"
+    if plan.symbols:
+
+        def bind(*values: int) -> tuple:
+            latest[0] = bound = values, (sized := shared.call(values)).numbers, *sequence.bound(sized)
+            return bound
+
+        latest: list[tuple] = [((), (), 0, None)]
+        namespace |= {"latest": latest, "bind": bind}
+        found = "sizes, numbers, arena_bytes, walk = "
+        lines = [f"{found}latest[0]", f"if sizes != ({sizes}): {found}bind({sizes})", *lines]
+    else:
+        namespace["arena_bytes"], namespace["walk"] = sequence.bound(shared.call(()))
+    needs_arena = plan.symbols or namespace["arena_bytes"]
+    lines += ["arena = take_arena(arena_bytes)", call, "give_back_arena(arena)"] if needs_arena else [call]
+    exec("\n    ".join([f"def run({inputs}{sizes}):", *lines, f"return [{outputs}]"]), namespace)
     return namespace.pop("run")

@@ -66,9 +66,20 @@ class InPieces:
     """
 
     def __init__(self, parts: Sequence[Part], pieces: Sequence[Piece], make_views: Callable[[tuple], Any]) -> None:
-        first = next((number for number, part in enumerate(parts) if _writes_an_argument(part)), len(parts))
-        marked = [(piece, type(part) is not LaunchRun, type(part)) for part, piece in zip(parts, pieces, strict=True)]
-        self._harmless, self._writing, self._make_views = marked[:first], marked[first:], make_views
+        self._first = next((number for number, part in enumerate(parts) if _writes_an_argument(part)), len(parts))
+        self._kinds = [*map(type, parts)]
+        self._take(pieces, make_views)
+
+    def _take(self, pieces: Sequence[Piece], make_views: Callable[[tuple], Any]) -> None:
+        marked = [(piece, kind is not LaunchRun, kind) for kind, piece in zip(self._kinds, pieces)]
+        self._harmless, self._writing, self._make_views = marked[: self._first], marked[self._first :], make_views
+
+    def with_pieces(self, pieces: Sequence[Piece], make_views: Callable[[tuple], Any]) -> InPieces:
+        """Return the same parts as they run for other sizes."""
+        other = object.__new__(InPieces)
+        other._first, other._kinds = self._first, self._kinds
+        other._take(pieces, make_views)
+        return other
 
     @np.errstate(all="ignore")
     def __call__(self, *arrays: Any) -> None:

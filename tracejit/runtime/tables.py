@@ -1,6 +1,7 @@
 """The tables that native code walks (codegen/cpu/walker.py), in 64-bit words.
 
-A table is the scratch bytes for each thread, the scratch's offset in the first array, and a block.
+A table is the thread pool, the scratch bytes for each thread, the scratch's offset in the first array, and a block.
+The blocks of its loops follow.
 A block is the value that its flag must have, the most arguments of a row, the number of moves, the moves, and the rows.
 A move is a position among the bases, and the bytes to add to that base after each iteration.
 A row is a kernel's address, its tasks, the number of arguments, the work of a task, and the arguments.
@@ -8,13 +9,14 @@ The last has no kernel.
 An argument is a position among the bases and a byte offset. Position -1 has the base 0. A row with -n
 arguments is a small loop's: its kernel takes the bases as they are, and does n iterations.
 A loop's row has the kernel 1, its count for tasks, and as arguments its block, its flag, and its own bases from -1 on.
+The values of a kernel's symbols are further arguments, at position -1.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,32 +25,67 @@ from tracejit.ir.index import ceil_divide
 from tracejit.ir.locality import kernel_work
 from tracejit.ir.loops import Buffer, Kernel
 from tracejit.ir.plan import POLLED_WORK, Launch, Loop, Plan
-from tracejit.runtime.loader import LoadedCode
+from tracejit.ir.size_classes import estimate
+from tracejit.ir.sizes import Size, maximum, minimum, named, same, substituted
+from tracejit.runtime.formulas import Formulas
+from tracejit.runtime.loader import Kernels, LoadedCode, code_for
 
 _LOOP, _ENDLESS = 1, -1
 _MOST_ITERATIONS_AT_ONCE = 1024
+_ALWAYS = np.ones(1, np.uint8)  # the flag of a loop that has none
 _LEAST_WORK = 64  # of a row, in additions, so that an empty loop too reaches the clock
 
-Kernels = Mapping[Kernel | Loop, LoadedCode]  # a small loop is a kernel as a whole
+
+class _Block(NamedTuple):
+    """A word that is the address of a block, which is known once the table has been laid out."""
+
+    words: list[Any]
+
+
+class Table:
+    """A table whose words may be sizes. `filled(numbers)` is the table for one call."""
+
+    def __init__(self, words: list[Any], formulas: Formulas) -> None:
+        words, links = list(words), []
+        for position, word in enumerate(words):  # which grows as it goes
+            if type(word) is _Block:
+                links.append(position)
+                words[position] = 8 * len(words)
+                words += word.words
+        holes = [position for position, word in enumerate(words) if type(word) is Size]
+        self._places = np.array([formulas.place(words[position]) for position in holes], np.intp)
+        for position in holes:
+            words[position] = 0
+        self._words, self._holes, self._links = np.array(words, np.int64), np.array(holes, np.intp), links
+
+    def filled(self, numbers: np.ndarray) -> np.ndarray:
+        words = self._words.copy()
+        words[self._holes] = numbers[self._places]
+        if self._links:
+            words[self._links] += words.ctypes.data
+        return words
 
 
 class Tables:
-    """The maker of a program's native tables.
+    """The maker of a program's native tables. It keeps alive the code and the constants that they point to."""
 
-    It must outlive the tables that it makes, since it holds the blocks of their loops.
-    """
-
-    def __init__(self, kernels: Kernels, constants: Mapping[Buffer, np.ndarray]) -> None:
+    def __init__(self, kernels: Kernels[LoadedCode], constants: Mapping[Buffer, np.ndarray]) -> None:
         self._kernels, self._constants = kernels, constants
-        self.scratch_bytes = max((kernel.scratch_bytes for kernel in kernels.values()), default=0)
-        self._blocks: list[np.ndarray] = []
         self._work: dict[Kernel, int] = {}
+        self._needs: dict[int, None] = {}  # of scratch memory, by the rows so far
+
+    @property
+    def scratch_bytes(self) -> int:
+        """What each thread needs for the rows that have been made."""
+        return maximum(0, *self._needs)
 
     def addresses(self, plan: Plan) -> Addresses:
         return Addresses(plan, {buffer: array.ctypes.data for buffer, array in self._constants.items()})
 
-    def table(self, steps: Sequence[Launch | Loop], addresses: Addresses, scratch_offset: int) -> list[int]:
-        return [self.scratch_bytes, scratch_offset, *_block(self._rows(steps, addresses))]
+    def words(self, steps: Sequence[Launch | Loop], addresses: Addresses, scratch_offset: int) -> list[Any]:
+        """Return a table without its first word."""
+        rows = self._rows(steps, addresses)
+        return [self.scratch_bytes, scratch_offset, *_block(rows)]
 
     def _rows(self, steps: Sequence, addresses: Addresses) -> list[list[int]]:
         rows = []
@@ -57,13 +94,24 @@ class Tables:
         return rows
 
     def _launch(self, launch: Launch, addresses: Addresses) -> list[int]:
-        kernel = self._kernels[launch.kernel]
+        loaded = code_for(launch, self._kernels)
         if (work := self._work.get(launch.kernel)) is None:
-            work = self._work[launch.kernel] = _LEAST_WORK + min(kernel_work(launch.kernel) // kernel.tasks, 1 << 40)
-        tasks = -kernel.tasks if kernel.tasks > 1 and launch.alone else kernel.tasks
-        row = [kernel.address, tasks, len(launch.arguments), work]
+            work = self._work[launch.kernel] = kernel_work(launch.kernel)
+        tasks, scratch_bytes = loaded.code.tasks, loaded.code.scratch_bytes
+        if sizes := dict(launch.sizes):
+            work, tasks, scratch_bytes = (substituted(size, sizes) for size in (work, tasks, scratch_bytes))
+        self._needs[scratch_bytes] = None
+        work = _LEAST_WORK + minimum(work // maximum(tasks, 1), 1 << 40)
+        row = [
+            loaded.address,
+            -tasks if launch.alone and tasks > 1 else tasks,
+            len(launch.arguments) + len(sizes),
+            work,
+        ]
         for buffer, offset in launch.arguments:
             row += addresses.of(buffer, offset)
+        for size in sizes.values():
+            row += ABSOLUTE, size
         return row
 
     def _loop(self, loop: Loop, addresses: Addresses) -> list[list[int]]:
@@ -72,11 +120,11 @@ class Tables:
             return *addresses.of(buffer, offset), step * buffer.type.dtype.itemsize
 
         def row(rows: list[list[int]], count: int, skipped: int = 0, at_once: int = 1) -> list[int]:
-            moves = [(position, step * at_once) for position, (*_, step) in enumerate(bases) if step]
-            self._blocks.append(block := np.array(_block(rows, loop.runs_if, moves), np.int64))
-            arguments = [address := (ABSOLUTE, block.ctypes.data, 0), flag or address, (ABSOLUTE, 0, 0), *bases]
+            moves = [(position, step * at_once) for position, (*_, step) in enumerate(bases) if not same(step, 0)]
+            arguments = [flag or (ABSOLUTE, _ALWAYS.ctypes.data, 0), (ABSOLUTE, 0, 0), *bases]
             words = [word for position, offset, step in arguments for word in (position, offset + skipped * step)]
-            return [_LOOP, count, len(arguments), _LEAST_WORK, *words]
+            block: Any = _Block(_block(rows, loop.runs_if, moves))
+            return [_LOOP, count, 1 + len(arguments), _LEAST_WORK, ABSOLUTE, block, *words]
 
         bases = [base(view.buffer, view.offset, step) for view, step in zip(loop.views, loop.steps)]
         flag, count = loop.flag and base(*loop.flag[:2]), _ENDLESS if loop.count is None else loop.count
@@ -85,11 +133,15 @@ class Tables:
             return [row(self._rows(loop.body.launches, self.addresses(loop.body)), count)]
         # Its kernel is called for a limited number of iterations, so that the walker gets to look for signals.
         bases += [base(buffer, 0) for buffer in loop.body.constants()]
-        address, work = self._kernels[loop].address, _iteration_work(loop)
+        bases += [(ABSOLUTE, named(name), 0) for name in loop.symbols]
+        address, work = self._kernels[loop].address, estimate(_iteration_work(loop), POLLED_WORK)
+        self._needs[self._kernels[loop].code.scratch_bytes] = None
         at_once = min(_MOST_ITERATIONS_AT_ONCE, ceil_divide(POLLED_WORK, work))
         runs, rest = (_ENDLESS, 0) if loop.count is None else divmod(count, at_once)
-        found = [row([[address, 1, -at_once, work * at_once]], runs, 0, at_once)] if runs else []
-        return [*found, row([[address, 1, -rest, work * rest]], 1, count - rest)] if rest else found
+        found = [row([[address, 1, -at_once, work * at_once]], runs, 0, at_once)] if not same(runs, 0) else []
+        if same(rest, 0):
+            return found
+        return [*found, row([[address, 1, -rest, work * rest]], minimum(rest, 1), count - rest)]
 
 
 def _iteration_work(loop: Loop) -> int:
@@ -99,5 +151,5 @@ def _iteration_work(loop: Loop) -> int:
 
 
 def _block(rows: list[list[int]], runs_if: bool = True, moves: Sequence[tuple[int, int]] = ()) -> list[int]:
-    most = max([0, *[row[2] for row in rows]])
+    most = max([0, *[row[2] for row in rows if type(row[2]) is not Size]])
     return [runs_if, most, len(moves), *chain(*moves), *chain.from_iterable(rows), 0, 0, 0, _LEAST_WORK]

@@ -15,20 +15,24 @@ from tracejit.codegen.cpu.shell import in_shell
 from tracejit.codegen.keys import describe, kernel_name
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.scope import Scratch
+from tracejit.codegen.sizes import bind_symbols
 from tracejit.codegen.vectors import INT32, Vector
+from tracejit.ir.assumptions import assuming
 from tracejit.ir.executable import Code, Fetch, compile_now
 from tracejit.ir.graph import INT64
 from tracejit.ir.index import volume
 from tracejit.ir.listing import format_launch
 from tracejit.ir.plan import Launch
+from tracejit.ir.sizes import value_of
 from tracejit.ir.target import CpuTarget
 
 
 class NumbaKernel(ABC):
     """Code for the CPU: vector loops inside the numba shell."""
 
-    def __init__(self, target: CpuTarget) -> None:
-        self.target = target
+    def __init__(self, target: CpuTarget, sizes: tuple[tuple[str, int], ...] = ()) -> None:
+        self.target, self.sizes = target, sizes
+        self.values = {name: value_of(size) for name, size in sizes}
 
     @abstractmethod
     def listing(self) -> str:
@@ -50,6 +54,10 @@ class NumbaKernel(ABC):
     def addresses(builder: ir.IRBuilder, table: ir.Value, count: int) -> list[ir.Value]:
         return [builder.load(builder.gep(table, [INT32(number)])) for number in range(count)]
 
+    def bind_symbols(self, builder: ir.IRBuilder, words: Sequence[ir.Value]) -> None:
+        """Give the symbols their values, which lie in the table in the place of addresses."""
+        bind_symbols(builder, {name: builder.ptrtoint(word, ir.IntType(64)) for name, word in zip(self.values, words)})
+
     def lower(self, fetch: Fetch = compile_now) -> tuple[str, Code]:
         """Return the LLVM module as text, and the kernel's `Code` without its object code."""
         codes = []
@@ -61,7 +69,9 @@ class NumbaKernel(ABC):
             tasks = self.emit(scope, table, Vector(builder, task, INT64))
             codes.append(Code(b"", self._name, tasks, scratch.size))
 
-        return in_shell(self._name, vector_loops, fetch), codes[0]
+        with assuming(self.values) as assumptions:
+            text = in_shell(self._name, vector_loops, fetch)
+        return text, codes[0]._replace(guards=assumptions.guards, hard_guards=assumptions.hard_guards)
 
     def llvm(self, fetch: Fetch = compile_now) -> str:
         """Return the LLVM module from which the machine code is generated."""
@@ -74,8 +84,11 @@ class NumbaKernel(ABC):
 
 class CpuKernel(NumbaKernel):
     def __init__(self, launch: Launch, target: CpuTarget) -> None:
-        super().__init__(target)
+        super().__init__(target, launch.sizes)
         self._launch = launch
+
+    def for_launch(self, launch: Launch) -> CpuKernel:
+        return CpuKernel(launch, self.target)
 
     def listing(self) -> str:
         return format_launch(self._launch)
@@ -85,13 +98,14 @@ class CpuKernel(NumbaKernel):
 
         For another process to compile. The arguments, which hold constants' data, play no part in that.
         """
-        return CpuKernel, (self._launch._replace(arguments=()), self.target)
+        return CpuKernel, (self._launch._replace(arguments=(), sizes=tuple(self.values.items())), self.target)
 
     def emit(self, scope: CpuScope, table: ir.Value, task: Vector) -> int:
         from tracejit.codegen.cpu.templates import template_for  # which a warm start never needs
 
         template, parameters = template_for(self._launch.kernel, self.target), self._launch.parameters
-        addresses = self.addresses(scope.builder, table, len(parameters))
+        addresses = self.addresses(scope.builder, table, len(parameters) + len(self.values))
+        self.bind_symbols(scope.builder, addresses[len(parameters) :])
         pointers = {p: Pointer(scope.builder, address, p.type.dtype) for p, address in zip(parameters, addresses)}
         template.emit(replace(scope, pointers=pointers).enter(template.task_axes, task))
         return volume(template.task_axes)

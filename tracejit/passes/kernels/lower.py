@@ -311,6 +311,8 @@ class _Lowering:
                 return Literal(op.bits, dtype)
             case ops.Const():
                 return Load(_constant_buffer(op.array), index)
+            case ops.SizeValue():
+                return Apply("cast", dtype, (Position(Index(op.size)),))
             case ops.Iota():
                 return Apply("cast", dtype, (Position(ravel(index, op.type.shape)),))
             case ops.Map() | ops.Cast():

@@ -80,7 +80,7 @@ def _only_moves(node: Node) -> bool:
     Widening a 16-bit float counts, so that what is stored is its operand, at half the size.
     """
     widens = node.op == ops.Cast(FLOAT32) and is_half(node.inputs[0].dtype)
-    return widens or isinstance(node.op, ops.Movement | ops.Pad | ops.Full | ops.Iota | ops.Const)
+    return widens or isinstance(node.op, ops.Movement | ops.Pad | ops.Full | ops.Iota | ops.SizeValue | ops.Const)
 
 
 def is_inlinable(node: Node) -> bool:

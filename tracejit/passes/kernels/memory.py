@@ -5,10 +5,13 @@ from __future__ import annotations
 import bisect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
+from tracejit.ir.assumptions import has_symbols
 from tracejit.ir.index import round_up
 from tracejit.ir.loops import TRUE, Buffer, Expression, Kernel, Read, Rewriter, Role
 from tracejit.ir.plan import Launch, LibraryCall, Loop
+from tracejit.ir.sizes import Size, maximum, named, value_of
 
 ALIGNMENT = 64
 
@@ -24,6 +27,7 @@ def separate_setup(kernels: list[Kernel], varies: Callable[[Kernel], bool]) -> t
         written = {access.buffer for access in kernel.writes if access.buffer.role is not Role.LOCAL}
         read = {access.buffer for access in kernel.reads} - written
         fixed = all(buffer.role in (Role.CONSTANT, Role.LOCAL) for buffer in read) and not varies(kernel)
+        fixed = fixed and not (has_symbols() and kernel.symbols)
         if fixed and all(buffer.role is Role.TEMPORARY and writers[buffer] == 1 for buffer in written):
             for buffer in written:
                 buffer.role = Role.CONSTANT
@@ -47,7 +51,8 @@ def bind(kernel: Kernel) -> Launch:
         return Read(parameter, read.offset - start, read.mask)
 
     kernel = kernel.rewritten(Rewriter(on_access=bound))
-    return Launch(kernel, tuple(parameters.values()), tuple(parameters))
+    sizes = tuple([(name, named(name)) for name in kernel.symbols]) if has_symbols() else ()
+    return Launch(kernel, tuple(parameters.values()), tuple(parameters), sizes=sizes)
 
 
 def plan_arena(launches: Sequence[Launch | LibraryCall | Loop]) -> tuple[dict[Buffer, int], int]:
@@ -57,14 +62,15 @@ def plan_arena(launches: Sequence[Launch | LibraryCall | Loop]) -> tuple[dict[Bu
     for buffer, last in {buffer: number for number, buffers in enumerate(used) for buffer in buffers}.items():
         dying[last].append(buffer)
     offsets: dict[Buffer, int] = {}
-    arena = _Arena()
+    is_symbolic = has_symbols() and any(type(buffer.type.size) is Size for buffers in used for buffer in buffers)
+    arena = _Slots() if is_symbolic else _Arena()
     for number, buffers in enumerate(used):
         for buffer in buffers:
             if buffer not in offsets:
                 offsets[buffer] = arena.take(_bytes(buffer))
         for buffer in dying[number]:
             arena.give_back(offsets[buffer], _bytes(buffer))
-    return offsets, arena.size
+    return arena.placed(offsets)
 
 
 def _bytes(buffer: Buffer) -> int:
@@ -98,3 +104,36 @@ class _Arena:
             place -= 1
             start = self._gaps.pop(place)[0]
         self._gaps.insert(place, (start, stop))
+
+    def placed(self, offsets: dict[Buffer, int]) -> tuple[dict[Buffer, int], int]:
+        return offsets, self.size
+
+
+class _Slots:
+    """An allocator for sizes that cannot be compared: a row of slots, each as large as its largest buffer.
+
+    The present sizes say which buffers suit each other. Any choice is right, so it needs no guard.
+    """
+
+    def __init__(self) -> None:
+        self._sizes: list[int] = []
+        self._free: list[int] = []
+
+    def take(self, size: int) -> int:
+        def misfit(slot: int) -> tuple[bool, int]:
+            room = value_of(self._sizes[slot] - size)
+            return room < 0, abs(room)
+
+        if not self._free:
+            self._sizes.append(size)
+            return len(self._sizes) - 1
+        self._free.remove(slot := min(self._free, key=misfit))
+        self._sizes[slot] = maximum(self._sizes[slot], size)
+        return slot
+
+    def give_back(self, slot: int, size: int) -> None:
+        self._free.append(slot)
+
+    def placed(self, slots: dict[Buffer, int]) -> tuple[dict[Buffer, int], int]:
+        starts = [*accumulate(self._sizes, initial=0)]
+        return {buffer: starts[slot] for buffer, slot in slots.items()}, starts[-1]

@@ -14,7 +14,6 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
-from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -22,6 +21,7 @@ import numpy as np
 
 from tracejit.errors import Source
 from tracejit.ir import ops
+from tracejit.ir.assumptions import memoized
 from tracejit.ir.graph import ArrayType, Node, Shape, Value
 from tracejit.ir.index import dense_strides, overlaps_itself
 from tracejit.ir.loops import Buffer, Role
@@ -43,7 +43,7 @@ _WORTH_A_BORDER = 1 << 12  # elements that are not copied, at the price of a lau
 _WORTH_A_SPARE = 12  # updates of one section, of which only the first two copy a border
 _MOST_SECTIONS = 16  # of an argument, that are copied back one by one
 _RESHAPING = (ops.Broadcast, ops.Reshape, ops.Iota)  # their results' shapes do not follow from their operands'
-_row_major = lru_cache(maxsize=1024)(dense_strides)
+_row_major = memoized(dense_strides)
 
 
 class Segment(NamedTuple):
@@ -85,7 +85,7 @@ def _dense(type: ArrayType) -> View:
     return _allocated(type, _row_major(type.shape))
 
 
-@lru_cache(maxsize=1024)
+@memoized
 def _stride_classes(strides: Shape) -> Shape:
     """Return each stride as 0 (broadcast), 1 (adjacent) or 2 (further apart), with its sign. Code depends on it."""
     return tuple([max(-2, min(stride, 2)) for stride in strides])

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
 
 from tracejit.ir import ops
+from tracejit.ir.assumptions import memoized
 from tracejit.ir.graph import Shape
 from tracejit.ir.index import Variable, fresh_axes, weighted_sum
 from tracejit.ir.plan import View
@@ -38,7 +38,7 @@ def moved(view: View, op: ops.Movement, shape: Shape) -> View | None:
     return found and View(view.buffer, view.offset + found[0], shape, found[1])
 
 
-@lru_cache(maxsize=4096)
+@memoized
 def _affine(op: ops.Movement, given: Shape, strides: Shape, shape: Shape) -> tuple[int, Shape] | None:
     _, coordinates = fresh_axes(shape)
     offset = weighted_sum(op.source_index(coordinates, given), strides).recombined()

@@ -60,7 +60,7 @@ def _in_slices(
     flag = None if loop.flag is None else located(loop.flag, addresses, bases)
     moves += [0] * (len(first) - len(moves))
     if finish is None:
-        starts = iterations(loop, lambda: flag is not None and bool(download(flag, stream)))
+        starts = iterations(loop, lambda: flag is not None and bool(download(flag, stream)), loop.count)
     else:
         starts = _slice_starts(loop, length, flag, stream)
     for start in starts:
