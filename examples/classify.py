@@ -10,11 +10,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 from models.layers import Arrays, Creator, Layers
 from models.resnet import BLOCKS, imagenet_resnet
 from pictures import PictureError, read_photo
 from PIL import Image
+from pretrained import ModelError, download
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
@@ -28,10 +28,6 @@ LABELS_FROM, IMAGENET_CLASSES = "microsoft/resnet-50", 1000  # timm's own reposi
 
 SIDE, CROP = 224, 0.95
 MEAN, DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
-
-
-class ModelError(Exception):
-    """Unusable weights or labels. The message is one line that gives the source, the cause and the way out."""
 
 
 def to_input(photo: Image.Image) -> np.ndarray:
@@ -51,16 +47,6 @@ def network(net: Layers, x: np.ndarray, weights: Arrays) -> np.ndarray:
 
 def logits(weights: Arrays, x: np.ndarray) -> np.ndarray:
     return network(Layers(weights, weights), x, weights)
-
-
-def download(repository: str, filename: str) -> Path:
-    try:
-        return Path(hf_hub_download(repository, filename))
-    except Exception as error:  # each version of the client lets other kinds of network error through
-        raise ModelError(
-            f"{repository}: cannot download {filename} ({type(error).__name__}). "
-            "Check the name and the connection, or give a local file."
-        ) from error
 
 
 def read_weights(source: str) -> Arrays:

@@ -21,6 +21,7 @@ import classify
 import mnist_data
 import operator_norm
 import pictures
+import pretrained
 import visual_backprop
 from models.layers import Model
 from models.resnet import imagenet_resnet
@@ -38,7 +39,7 @@ def run(monkeypatch, capsys):
         script.main()
         return capsys.readouterr().out
 
-    monkeypatch.setattr(classify, "hf_hub_download", offline)
+    monkeypatch.setattr(pretrained, "hf_hub_download", offline)
     return run
 
 
