@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
 _LIBRARY_PACKAGES = ("ml_dtypes", "numpy", "scipy", "tracejit")
-_LIBRARY_FILES = (_PACKAGE, os.path.dirname(np.__file__) + os.sep, "<frozen ", "<tracejit ")
+_LIBRARY_FILES = (PACKAGE_FOLDER, os.path.dirname(np.__file__) + os.sep, "<frozen ", "<tracejit ")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _POSITIONS: dict[int, tuple[list[tuple[int, int]], CodeType]] = {}
 
@@ -160,7 +160,7 @@ def is_raised_by_user(error: BaseException) -> bool:
 
 def escape_message(error: BaseException) -> None:
     """Make the message of one of this package's own errors printable, whatever its type. Others stay as they are."""
-    is_ours = (_raising_file(error) or "").startswith(_PACKAGE) and not isinstance(error, KeyError)
+    is_ours = (_raising_file(error) or "").startswith(PACKAGE_FOLDER) and not isinstance(error, KeyError)
     if is_ours and len(error.args) == 1 and type(error.args[0]) is str:
         error.args = (printable(error.args[0]),)
 

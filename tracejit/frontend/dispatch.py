@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tracejit.errors import TraceError
-from tracejit.frontend.core.numbers import Number, compute
+from tracejit.frontend.core.numbers import Number, compute, with_numbers
 from tracejit.frontend.core.overlap import may_overlap
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import Trace, current_trace, refuse, run_operation
@@ -20,6 +20,7 @@ from tracejit.frontend.library.known import impure_methods
 from tracejit.frontend.library.steps import SparseStandIn, call_step, is_compressed, without_drawing
 from tracejit.frontend.operands import from_array, traced_within
 from tracejit.frontend.scalars import choices
+from tracejit.ir.assumptions import has_symbols
 from tracejit.ir.dtypes import DTYPES
 from tracejit.ir.graph import current_builder
 
@@ -134,6 +135,8 @@ def _call_implementation(
 
 def call_library(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a pure function: now, if its arguments are known, and otherwise as a step of the program."""
+    if has_symbols():
+        args, kwargs = with_numbers(args), {key: with_numbers(item) for key, item in kwargs.items()}
     if _names_the_present(args):
         refuse("reading the date cannot be compiled. Do that outside the function.")
     if are_scalars([*args, *kwargs.values()]):

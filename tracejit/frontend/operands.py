@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from tracejit.frontend.core import strides
-from tracejit.frontend.core.numbers import Number
+from tracejit.frontend.core.extents import are_all_equal
+from tracejit.frontend.core.numbers import Number, number_of
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import DTYPES, is_float, part_dtype
-from tracejit.ir.graph import ArrayType, Shape, Value, current_builder
+from tracejit.ir.graph import ArrayType, Shape, Value, current_builder, same_shape
+from tracejit.ir.sizes import Size, value_of
 
 WEAK_TYPES = (int, float, complex)
 
@@ -38,7 +40,7 @@ def converted(value: Value, dtype: np.dtype) -> Value:
 
 def python_type(x: Any) -> type:
     """Return the type that `x` would have outside the trace."""
-    return x.__class__ if type(x) in (Tracer, Number) else type(x)
+    return x.__class__ if type(x) in (Tracer, Number, Size) else type(x)
 
 
 def is_weak(x: Any) -> bool:
@@ -59,12 +61,22 @@ def traced_within(x: Any) -> list[Any]:
 
 
 def specimen(x: Any) -> Any:
-    """Return something with the same shape and dtype and no memory, to ask NumPy what it would do."""
+    """Return something with the same shape and dtype and no memory, to ask NumPy what it would do.
+
+    Its extents are those of this call. All that is guarded of a symbolic one is whether it is 0, 1 or more.
+    """
     if type(x) is Tracer:
-        return np.broadcast_to(x.dtype.type(0), x.shape) if x.python_type is np.ndarray else x.python_type(0)
+        if x.python_type is not np.ndarray:
+            return x.python_type(0)
+        return np.broadcast_to(x.dtype.type(0), [value_of(n) if n >= 2 else n for n in x.shape])
     if isinstance(x, list | tuple):
         return [specimen(item) for item in x]
-    return x.current if type(x) is Number else x
+    return x.current if type(x) is Number else value_of(x)
+
+
+def shape_of(x: Any) -> Shape:
+    """Return `np.shape(x)`, with its symbolic sizes."""
+    return x.shape if type(x) is Tracer else _survey(x)[0] if traced_within(x) else np.shape(specimen(x))
 
 
 def from_array(array: np.ndarray, copy: bool = True) -> Tracer:
@@ -81,7 +93,7 @@ def as_array(x: Any, dtype: Any = None) -> Any:
         if x.python_type is int:
             require_storable(x, supported(dtype))
         return Tracer.holding(converted(x.read(), supported(dtype)), strides.compact(x.shape, x.element_strides))
-    if type(x) is Number:
+    if type(x := number_of(x)) is Number:
         return Tracer.holding(x.as_input(supported(np.asarray(x.current).dtype if dtype is None else dtype)))
     if not traced_within(x):
         if isinstance(x, np.ndarray) and type(x) is not np.ndarray:
@@ -107,10 +119,10 @@ def as_mask(where: Any) -> Any:
 def _survey(x: Any) -> tuple[Shape, np.dtype]:
     if not isinstance(x, list | tuple) or not x:
         sample = np.asarray(specimen(x))
-        return sample.shape, sample.dtype
+        return x.shape if type(x) is Tracer else sample.shape, sample.dtype
     shapes, dtypes = zip(*map(_survey, x))
-    if len(set(shapes)) > 1:
-        raise ValueError(f"setting an array element with a sequence: the items have shapes {sorted(set(shapes))}")
+    if not are_all_equal(shapes):
+        raise ValueError(f"setting an array element with a sequence: the items have shapes {[*dict.fromkeys(shapes)]}")
     return (len(x), *shapes[0]), np.result_type(*set(dtypes))
 
 
@@ -119,7 +131,7 @@ def as_value(x: Any, dtype: np.dtype, shape: Shape | None = None) -> Value:
     kind = type(x)
     if kind is Tracer:
         value = x.read()
-    elif kind in (int, float, bool, complex) or kind is dtype.type:
+    elif kind in (int, float, bool, complex, Size) or kind is dtype.type:
         return ops.full(x, ArrayType(shape or (), dtype))
     elif kind is Number:
         value = x.as_input(dtype if is_weak(x) else x.current.dtype)
@@ -131,7 +143,7 @@ def as_value(x: Any, dtype: np.dtype, shape: Shape | None = None) -> Value:
         if kind is Tracer and x.python_type is int:
             require_storable(x, dtype)
         value = converted(value, dtype)
-    return value if shape is None or value.shape == shape else ops.broadcast(value, shape)
+    return value if shape is None or same_shape(value.shape, shape) else ops.broadcast(value, shape)
 
 
 def as_result(value: Value, element_strides: Shape | None = None) -> Any:
@@ -165,7 +177,7 @@ def require_storable(x: Any, dtype: np.dtype) -> None:
 
 def assignable(x: Any, dtype: np.dtype, shape: Shape) -> Value:
     """Return the value that `destination[...] = x` stores."""
-    if not (is_weak(x) or (type(x) is Tracer and x.shape == shape)):
+    if not (is_weak(x) or (type(x) is Tracer and same_shape(x.shape, shape))):
         x = as_array(x, dtype if isinstance(x, list | tuple) else None)
         given = x.shape
         while len(given) > len(shape) and given[0] == 1:

@@ -39,6 +39,11 @@ class ArrayType(NamedTuple):
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
 
 
+def same_shape(a: Shape, b: Shape) -> bool:
+    """Return whether two shapes are equal whatever the symbols are. Unlike `==`, it has no guard."""
+    return hash(a) == hash(b) and a == b
+
+
 def _operator(name: str, reflected: bool = False) -> Callable[..., Value]:
     def method(*operands: Any) -> Value:
         from tracejit.ir.ops.scalar import apply  # the ops are defined in terms of Value

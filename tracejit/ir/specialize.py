@@ -22,6 +22,13 @@ def specialized(x: Anything, number: Callable[[Size], int] = value_of) -> Anythi
     return _Specializer(number).visit(x)
 
 
+def sizes_in(x: Any) -> list[Size]:
+    """Return the symbolic sizes that `specialized` would replace, each once."""
+    found: dict[str, Size] = {}
+    specialized(x, lambda size: found.setdefault(size.text, size))
+    return list(found.values())
+
+
 class _Specializer:
     def __init__(self, number: Callable[[Size], int]) -> None:
         self._number = number

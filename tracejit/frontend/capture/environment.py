@@ -15,7 +15,7 @@ import gc
 import re
 import types
 import weakref
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -27,7 +27,7 @@ import numpy as np
 
 from tracejit import foreign, tree
 from tracejit.errors import DeviceError, TraceError
-from tracejit.frontend.capture import callables, classes, containers, dlpack, instances, libraries, modules
+from tracejit.frontend.capture import callables, classes, containers, dlpack, instances, layouts, libraries, modules
 from tracejit.frontend.capture.history import History
 from tracejit.frontend.capture.holders import UNREAD, Change, Holder, NamespaceHolder, read_slot, slots_holder
 from tracejit.frontend.capture.immutables import PLAIN, Identities, is_constant, is_fixed
@@ -48,8 +48,7 @@ from tracejit.frontend.library import known
 from tracejit.frontend.library.replacement import Replacement, replaced_by
 from tracejit.frontend.operands import from_array
 from tracejit.ir.dtypes import DTYPES
-from tracejit.ir.graph import ArrayType, Shape
-from tracejit.ir.index import dense_strides
+from tracejit.ir.graph import ArrayType
 
 _BY_REPRESENTATION = (complex, range, Decimal, Fraction, np.finfo, np.iinfo)
 _ALIASED = "which of its inputs are one object changes"
@@ -102,7 +101,7 @@ class Environment:
         # What might be one object in a later call, by the type or the code that other guards fix.
         self._mutable: dict[Any, list[str]] = defaultdict(list)
         self._rarely_aliased: dict[Any, list[str]] = defaultdict(list)
-        self._traps_are_guarded = is_dry_run
+        self._traps_are_guarded, self._uses_of_labels = is_dry_run, Counter[str]()
         trace.environment = self
 
     def release(self) -> None:
@@ -158,6 +157,14 @@ class Environment:
     def changes(self) -> list[Change]:
         """Return the stores that would bring the user's objects to where traced code has brought their copies."""
         return [change for holder in list(self.holders) for change in holder.changes()]
+
+    def history_key(self, label: str) -> str:
+        self._uses_of_labels[label] += 1
+        return f"{label} #{self._uses_of_labels[label]}"
+
+    def changes_of(self, size: int, key: str) -> int | None:
+        changes = self.history.changes_of(size, key)
+        return None if self.trace.options.fixes_sizes else changes
 
     def snapshot(self, roots: Iterable[Any]) -> StateSnapshot:
         return StateSnapshot(self, roots)
@@ -312,7 +319,7 @@ class Environment:
             if issubclass(kind, kinds):
                 return method(self, real, name, label)
         if (view := self.device_view(real)) is not None:
-            return self._device_array(real, view, name)
+            return self._device_array(real, view, name, label)
         if foreign.is_dlpack_type(kind):
             return dlpack.capture_dlpack_array(self, real, name, label)
         return self._other(real, name, label)
@@ -331,9 +338,9 @@ class Environment:
         if kind is not tuple and (self.is_dry_run or (kind is int and not self.history.has_changed(real, label))):
             return self._equal(real, name)
         self.require_type(name, real)
-        return (
-            containers.capture_tuple(self, real, kind, name, label) if kind is tuple else Number(real, name, self.trace)
-        )
+        if kind is tuple:
+            return containers.capture_tuple(self, real, kind, name, label)
+        return Number(real, name, self.trace, varies=kind is int)
 
     def _container(self, real: Any, name: str, label: str) -> Any:
         self.require_type(name, real)
@@ -390,7 +397,7 @@ class Environment:
     def _part(self, real: np.ndarray, name: str, whole: np.ndarray, whole_name: str, whole_copy: Any) -> Any:
         if (view := view_like(real, whole, whole_copy)) is None:
             return None
-        self._require_layout(real, name)
+        layouts.require_layout(self, real, name)
         self.guard_function.require(
             f"{self.guard_function.constant(offset_in)}({name}, {whole_name}) == {offset_in(real, whole)} "
             f"and {name}.flags.writeable is {real.flags.writeable}",
@@ -398,7 +405,7 @@ class Environment:
         )
         return Tracer(view.storage, view.views, view.shape, strides_of(real), np.ndarray, real.flags.writeable)
 
-    def _device_array(self, real: Any, view: Any, name: str) -> Any:
+    def _device_array(self, real: Any, view: Any, name: str, label: str) -> Any:
         self.has_device_arrays = True
         if self.is_dry_run:
             return self.remember(real, name, np.array(view))
@@ -406,49 +413,27 @@ class Environment:
         self.on_device.add(view_name)
         if foreign.is_tensor(real):
             self.require_type(name, real)
-        dlpack.report_writes(self, real, name, copy := self._input(view, view_name))
+        dlpack.report_writes(self, real, name, copy := self._input(view, view_name, label))
         return self.remember(real, name, copy, mutable=True)
 
-    def _require_layout(self, real: Any, name: str) -> None:
-        dtype = self.guard_function.constant(real.dtype)
-        # A vector's strides show that it is one, and its length is quicker to get than its shape.
-        shape = f"len({name}) == {real.shape[0]}" if len(real.shape) == 1 else f"{name}.shape == {real.shape}"
-        self.guard_function.require(
-            f"{shape} and ({name}.dtype is {dtype} or {name}.dtype == {dtype})"
-            + f" and {name}.strides == {real.strides}" * bool(real.shape),
-            "the shape, dtype or layout of {} changes",
-        )
-
-    def _changing_layout(self, real: Any, name: str, label: str) -> tuple[Shape, Shape] | None:
-        """Return an array's shape and strides with a symbol for each extent that has changed, if any has."""
-        changed = [
-            self.history.has_changed(n, f"{label}.shape[{axis}] of {real.ndim}") for axis, n in enumerate(real.shape)
-        ]
-        if not (label and any(changed) and real.flags.c_contiguous and real.dtype in DTYPES):
-            return None
-        guard_function, dtype = self.guard_function, self.guard_function.constant(real.dtype)
-        extents = guard_function.unpack(f"{name}.shape", real.ndim)
-        shape = tuple(self.trace.sizes.extent(n, text, varies) for n, text, varies in zip(real.shape, extents, changed))
-        guard_function.require(
-            f"{name}.dtype == {dtype} and {name}.flags.c_contiguous", "the dtype or layout of {} changes"
-        )
-        return shape, dense_strides(shape)
-
-    def _input(self, real: Any, name: str, label: str = "") -> Any:
-        if (layout := self._changing_layout(real, name, label)) is None:
-            self._require_layout(real, name)
+    def _input(self, real: Any, name: str, label: str) -> Any:
+        is_usable = real.dtype in DTYPES and not any(stride % real.itemsize for stride in real.strides)
+        if not is_usable:
+            layouts.require_layout(self, real, name)
         if isinstance(real, np.ndarray) and not real.dtype.isnative and (native := real.dtype.newbyteorder()) in DTYPES:
             self.copied.append(name)
             converted = self.guard_function.assign(f"{name}.astype({self.guard_function.constant(native)})")
-            return Swapped(real.dtype, self._input(real.astype(native), converted))
-        if real.dtype not in DTYPES or any(stride % real.itemsize for stride in real.strides):
+            return Swapped(real.dtype, self._input(real.astype(native), converted, ""))
+        if not is_usable:
             problem = f"the dtype {real.dtype}" if real.dtype not in DTYPES else "a field of a packed record"
             message = f"{problem} cannot be compiled. Convert the array to a native integer, float32 or float64 one."
             return Poison(real, message)
-        shape, strides = layout or (real.shape, strides_of(real))
+        shape, strides = layouts.capture_layout(self, real, name, label)
         if (contents := real if isinstance(real, np.ndarray) else None) is not None:
             self._inputs[name] = contents
         value = self.trace.input(name, ArrayType(shape, real.dtype), strides, contents)
+        if contents is not None and contents.size == 1 and contents.dtype.kind in "iu":
+            self.trace.integer_inputs[value] = name, label
         self.arrays[name] = Tracer.holding(value, strides, writable=real.flags.writeable)
         self.arrays[name].storage.region = None  # even if a loop's body was the first to reach it
         return self.arrays[name]

@@ -14,7 +14,7 @@ from typing import Any
 
 MISS = object()
 _MOST_COMPARED = 6  # objects; up to here comparing each pair is quicker than a set
-_NAME = re.compile(r"\b[vc]\d+\b")
+_NAME = re.compile(r"\b[vcnm]\d+\b")
 
 
 class GuardFunction:
@@ -77,6 +77,12 @@ class GuardFunction:
         if (line := f"if not ({condition}): return MISS") not in self._reasons:
             self._reasons[line] = reason
             self._guards.append(line)
+
+    def retract(self, condition: str) -> None:
+        """Drop a guard that a later one implies."""
+        if self._reasons.pop(line := f"if not ({condition}): return MISS", None) is not None:
+            self._evaluated -= (position := self._guards.index(line)) < self._evaluated
+            del self._guards[position]
 
     def require_distinct(self, names: list[str], reason: str) -> None:
         if len(names) > _MOST_COMPARED:

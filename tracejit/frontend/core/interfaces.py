@@ -36,6 +36,12 @@ class Surroundings(Protocol):
     def snapshot(self, roots: Iterable[Any]) -> ChangeDetector:
         """Record the state that `roots` can reach, to show later whether it has changed."""
 
+    def history_key(self, label: str) -> str:
+        """Return a name that is the same in each trace, and that nothing else in this one has, whatever its label."""
+
+    def changes_of(self, size: int, key: str) -> int | None:
+        """Note a size in the function's history. Return a digest of its changes, or None if it is to be a constant."""
+
     def effect_count(self) -> int:
         """Return a number that grows when traced code writes to an input, prints, or first uses a generator."""
 

@@ -77,13 +77,15 @@ def view_like(array: np.ndarray, real: np.ndarray, base: Any) -> Any:
 
 
 class Separation:
-    """The check that arrays do not overlap, for one trace, whose guards have fixed each array's size and strides.
+    """The check that arrays do not overlap, for one trace.
 
-    `written` is by position.
+    `written` is by position. Unless the trace `has_sizes`, its guards have fixed each array's shape and strides.
     """
 
-    def __init__(self, written: Mapping[int, Source], labels: Sequence[str], joined: frozenset[str]) -> None:
-        self._written, self._labels, self._joined = written, labels, joined
+    def __init__(
+        self, written: Mapping[int, Source], labels: Sequence[str], joined: frozenset[str], has_sizes: bool
+    ) -> None:
+        self._written, self._labels, self._joined, self._has_sizes = written, labels, joined, has_sizes
         self._spans: list[tuple[int, int, bool]] = []  # from each array's first element, and whether it is written
         self._passed: list[int] = []  # the addresses in the last call that did
 
@@ -92,11 +94,11 @@ class Separation:
             if found := overlapping(in_file, self._written):  # no array of the user's is a base of both
                 raise Overlap(self._written[min(found & self._written.keys())], self._joined, self._joined)
         addresses = [_word_at(id(x) + _DATA).value if isinstance(x, np.ndarray) else x.address for x in arrays]
-        if addresses == self._passed:
+        if addresses == self._passed and not self._has_sizes:
             return
-        if not self._spans:
-            self._spans = [(*_byte_span(x), number in self._written) for number, x in enumerate(arrays)]
-        spans = [(address + low, address + high, flag) for address, (low, high, flag) in zip(addresses, self._spans)]
+        if self._has_sizes or not (known := self._spans):
+            known = self._spans = [(*_byte_span(x), number in self._written) for number, x in enumerate(arrays)]
+        spans = [(address + low, address + high, flag) for address, (low, high, flag) in zip(addresses, known)]
         end = written_end = 0
         for start, stop, is_written in sorted(spans):
             if start < (end if is_written else written_end):

@@ -1,23 +1,28 @@
-"""The symbolic sizes of a trace. Each is a variable of the guard function, which also tests the guards on them."""
+"""The symbolic sizes of a trace. Each symbol is a variable of the guard function, which also tests their guards."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
-from tracejit.errors import user_source
+from tracejit.errors import Source, user_source
 from tracejit.frontend.core.guard_function import GuardFunction
 from tracejit.ir.assumptions import Guard, assuming, current_assumptions
-from tracejit.ir.sizes import symbol
+from tracejit.ir.sizes import Size, symbol, value_of
+
+LARGEST = 1 << 62  # of a symbol's magnitude, since the program takes it as an int64
 
 
 class Symbols:
-    """The symbols of one trace, with their values on the traced call."""
+    """The symbols of one trace, numbered in the order in which they are met, with their values on the traced call."""
 
     def __init__(self, guard_function: GuardFunction) -> None:
         self._guard_function = guard_function
         self.values: dict[str, int] = {}
-        self._by_value: dict[int, int] = {}
+        self.pins: dict[str, Source] = {}  # the line that first needed the value of each symbol, by its name
+        self._shared: dict[Hashable, Size] = {}
+        self._pinned: dict[int, Size] = {}  # by value
+        self._bounds: dict[tuple[str, str], str] = {}  # the tightest guard, by its size and relation
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
@@ -26,17 +31,44 @@ class Symbols:
             yield
 
     def _require(self, guard: Guard) -> None:
-        self._guard_function.require(str(guard), f"the outcome of a test on a size at {user_source()} changes")
+        reason = f"the outcome of a test on {{}} at {user_source()} changes"
+        if guard.relation == "==" and guard.size in self.values:
+            reason = f"{{}} changes, and its value is needed at {self.pins.setdefault(guard.size, user_source())}"
+        implied = {"==": ("<=", ">="), "!=": ()}.get(guard.relation, (guard.relation,))
+        for relation in implied:
+            self._guard_function.retract(self._bounds.pop((guard.size, relation), ""))
+        self._bounds[guard.size, guard.relation] = str(guard)
+        self._guard_function.require(str(guard), reason)
 
-    def extent(self, value: int, expression: str, varies: bool) -> int:
-        """Return the size of an axis, whose extent the guard function has in `expression`. Equal ones share a symbol."""
-        if varies and value >= 2 and value not in self._by_value:
-            self._by_value[value] = size = symbol(len(self.values))
-            self.values[size.text] = value
-            current_assumptions().define(size.text, value)
-            self._guard_function.add(f"{size.text} = {expression}")
-            self._guard_function.require(f"{size.text} >= 2", "an axis comes to have fewer than two elements")
-            return size
-        found = self._by_value[value] if varies and value >= 2 else value
-        self._guard_function.require(f"{expression} == {found}", "the shape of an array changes")
-        return found
+    def _define(self, value: int, expression: str, label: str, is_extent: bool) -> Size:
+        size = symbol(len(self.values), is_extent)
+        self.values[size.text], self._guard_function.labels[size.text] = value, label
+        current_assumptions().define(size.text, value)
+        self._guard_function.add(f"{size.text} = {expression}")
+        return size
+
+    def extent(self, value: int, expression: str, label: str, changes: Hashable) -> Size:
+        """Return the symbol for an extent or a stride of at least 2, which the guard function has in `expression`.
+
+        Those that have gone through the same `changes` share one, so the caller must guard that they are equal.
+        """
+        if (size := self._shared.get((changes, value))) is None:
+            size = self._shared[changes, value] = self._define(value, expression, label, is_extent=True)
+            self._guard_function.require(f"{size.text} >= 2", "{} falls below 2")
+        return size
+
+    def integer(self, value: int, expression: str, label: str) -> Size:
+        """Return a new symbol for a Python integer, whose magnitude must be below `LARGEST`."""
+        size = self._define(value, expression, label, is_extent=False)
+        is_small = -LARGEST < size < LARGEST  # which leaves the guards
+        assert is_small
+        return size
+
+    def pin(self, size: Size) -> None:
+        """Guard the value of a size that Python is about to be given."""
+        if size.pin() >= 2:
+            self._pinned.setdefault(value_of(size), size)
+
+    def restored(self, extent: int) -> int:
+        """Return the size that was pinned to this value, if any, so that the graph is the same for other values."""
+        return self._pinned.get(extent, extent)

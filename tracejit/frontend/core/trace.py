@@ -52,6 +52,8 @@ class Trace:
         self.late_inputs: dict[str, str] = {}  # expressions with effects, by name, which run after the guards
         self.scalars: dict[str, str] = {}  # the number in each input that may be packed into one array with others
         self.numbers: dict[str, Any] = {}  # what the guard function has computed, by its expression
+        self.number_inputs: dict[Value, Any] = {}  # the `Number` in each input that holds one
+        self.integer_inputs: dict[Value, tuple[str, str]] = {}  # the name and label of each host array of one integer
         self.array_classes: dict[int, type] = {}  # of the arrays that were passed in, by their tracers' ids
         self.operations = 0  # how many of the user's have been traced
         self.depth = 0  # of operations in progress; only the outermost is the user's
@@ -324,6 +326,9 @@ def run_operation(name: str, function: Callable[..., Any], *args: Any, **kwargs:
                 return kind(bool(result))
             trace.identity.traced_booleans.add(kind)
         return result
+    except Exception:
+        trace.verdict.has_raised = True
+        raise
     finally:
         trace.depth = 0
 

@@ -20,6 +20,7 @@ class TraceOptions(NamedTuple):
     is_called: bool = False  # the user has called the function, rather than asked about it
     asks_for_gpu: bool = False  # the function runs there even if none of its arrays is there
     single_use: bool = False  # the trace serves only this call, so it has no guards on values, and checks raise at once
+    fixes_sizes: bool = False  # every size is a constant, even one that has changed
     forced: Path = ()  # outcomes that compiled code saw at the first guards, which overrule NumPy's rounding
     joined: frozenset[str] = frozenset()  # the labels of arrays that overlap, which are traced as views of their bases
     eager: frozenset[Source] = frozenset()  # lines where integers and choices are guarded and regions run as Python
@@ -67,6 +68,7 @@ class Verdict:
     usage_error: Exception | None = None  # a breach of tracejit's rules, which plain Python might not notice
     is_spoiled: bool = False  # the trace has run past a failed check
     is_too_long: bool = False
+    has_raised: bool = False  # an operation has, even if the user's code went on
     is_left_to_numpy: bool = False  # for this call, but not for later ones
     deferred: set[Source] = field(default_factory=set)  # the lines that could be made eager
     misjudged: set[Source] = field(default_factory=set)  # the lines that have to be

@@ -7,22 +7,32 @@ inverts the chain and rebinds the cell, so every alias sees it.
 from __future__ import annotations
 
 import math
+import sys
 import weakref
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.errors import Source, TraceError
+from tracejit.errors import PACKAGE_FOLDER, Source, TraceError
+from tracejit.frontend.core.host_values import pin_contents
+from tracejit.frontend.core.numbers import number_of
 from tracejit.frontend.core.special_methods import OperatorMixin, special, text_method
 from tracejit.frontend.core.trace import Trace, current_trace, refuse
 from tracejit.frontend.core.views import BasicView, ViewStep, Write, look, put, stored_part, whole
 from tracejit.ir import ops
 from tracejit.ir.dtypes import part_dtype
-from tracejit.ir.graph import BOOL, ArrayType, Shape, Value, current_builder
+from tracejit.ir.graph import BOOL, ArrayType, Shape, Value, current_builder, has_sizes
 from tracejit.ir.index import dense_strides
 from tracejit.ir.ops.complex import Component
+from tracejit.ir.sizes import Size
+
+
+def reads_sizes(frame: FrameType, attribute: str) -> bool:
+    """Return whether this package's own code is reading an attribute, and not on behalf of a caller that names it."""
+    return frame.f_code.co_filename.startswith(PACKAGE_FOLDER) and attribute in frame.f_code.co_names
 
 
 class Origin(NamedTuple):
@@ -88,12 +98,16 @@ class Tracer(OperatorMixin):
     """The stand-in for an array, or for a scalar that is computed from arrays.
 
     `python_type` is what it stands for: ndarray, a NumPy scalar type, or one of Python's weakly typed numbers.
+
+    A symbolic shape is kept in `extents` alone. Reading `shape` then goes by `__getattr__`, which gives sizes to this
+    package's code and numbers to any other.
     """
 
     __slots__ = (
         "_seen",
         "dtype",
         "element_strides",
+        "extents",
         "python_type",
         "selection",
         "shape",
@@ -105,6 +119,7 @@ class Tracer(OperatorMixin):
     storage: Storage
     views: tuple[ViewStep, ...]
     shape: Shape
+    extents: Shape
     dtype: np.dtype
     element_strides: Shape
     python_type: type
@@ -124,7 +139,9 @@ class Tracer(OperatorMixin):
         _set_methods(self, storage.trace.semantics.array_methods)
         _set_storage(self, storage)
         _set_views(self, views)
-        _set_shape(self, shape)
+        _set_extents(self, shape)
+        if not (storage.trace.sizes.values and Size in map(type, shape)):
+            _set_shape(self, shape)
         dtype = storage.value.dtype
         _set_dtype(self, part_dtype(dtype) if dtype.kind == "c" and Component in map(type, views) else dtype)
         _set_strides(self, strides)
@@ -192,18 +209,22 @@ class Tracer(OperatorMixin):
 
     @property
     def ndim(self) -> int:
-        return len(self.shape if self.selection is None else self.selection.full.shape)
+        return len(self.extents if self.selection is None else self.selection.full.extents)
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape) if self.selection is None else self._methods["size"](self)
+        if self.selection is not None:
+            return self._methods["size"](self)
+        size = math.prod(self.extents)
+        return number_of(size) if type(size) is Size and not reads_sizes(sys._getframe(1), "size") else size
 
     @property
     def known(self) -> bool:
         if self.selection is not None:
             return False
         positions = [position for view in self.views if isinstance(view, BasicView) for _, position in view.computed]
-        return self.storage.value.known and all(position.known for position in positions)
+        is_known = self.storage.value.known and all(position.known for position in positions)
+        return is_known and not (self.storage.trace.sizes.values and has_sizes(self.views))
 
     def _current(self) -> Value:
         storage = self.storage
@@ -291,15 +312,18 @@ class Tracer(OperatorMixin):
     def concrete(self, purpose: str) -> Any:
         """Return a copy of the contents.
 
-        If they depend on the inputs, they must be one integer, which becomes a guard.
+        The sizes that they depend on are pinned. If they depend on the inputs, they must be one integer, which becomes
+        a guard.
         """
-        if not self.known and not (self.dtype.kind in "biu" and self.size == 1):
+        trace = current_trace()
+        is_fixed = self.known or (self.selection is None and pin_contents(trace, self.read()))
+        if not is_fixed and not (self.dtype.kind in "biu" and self.size == 1):
             refuse(
                 f"{purpose} needs the contents of a {self.dtype}{list(self.shape)} array, which are not known until "
                 "the call runs. Keep it as an array, or move this outside the function."
             )
-        trace, value = current_trace(), self.read()
-        array = np.array(trace.array(value) if value.known else trace.guard(value))
+        value = self.read()
+        array = np.array(trace.array(value) if is_fixed or value.known else trace.guard(value))
         return array if self.python_type is np.ndarray else self.python_type(array[()])
 
     def _summary(self, specification: str = "") -> str:
@@ -323,6 +347,7 @@ class Tracer(OperatorMixin):
 _set_storage, _set_views, _set_shape, _set_dtype, _set_strides = (
     vars(Tracer)[name].__set__ for name in ("storage", "views", "shape", "dtype", "element_strides")
 )
+_set_extents = vars(Tracer)["extents"].__set__
 _set_methods = vars(OperatorMixin)["_methods"].__set__
 _set_python_type, _set_writable, _set_selection, _set_seen = (
     vars(Tracer)[name].__set__ for name in ("python_type", "writable", "selection", "_seen")

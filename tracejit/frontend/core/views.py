@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracejit.frontend.core.extents import slice_run
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_complex
-from tracejit.ir.graph import INT64, ArrayType, Op, Shape, Value, current_builder
+from tracejit.ir.graph import INT64, ArrayType, Op, Shape, Value, current_builder, same_shape
 from tracejit.ir.ops.complex import Component
+from tracejit.ir.sizes import Size, same
 
 Movements = tuple[Op, ...]  # the movements that make a view, and perhaps the choice of a complex component
 NEW = -1  # an axis that the base does not have
@@ -35,7 +37,7 @@ class BasicView(NamedTuple):
 
     def with_unit_axes(self, shape: Shape) -> BasicView | None:
         """Return the reshape to `shape`, if that only adds and drops unit axes."""
-        if [n for n in shape if n != 1] != [n for n in self.shape if n != 1]:
+        if not same_shape(*[tuple(n for n in each if n != 1) for each in (shape, self.shape)]):
             return None
         kept = (axis for axis, extent in zip(self.axes, self.shape) if extent != 1)
         return BasicView(
@@ -64,8 +66,7 @@ class BasicView(NamedTuple):
                 return None
             axis, extent = own_axes[own], extents[own]
             if kind is slice:
-                start, stop, step = item.indices(extent)
-                count = len(range(start, stop, step))
+                start, step, count = slice_run(item, extent)
                 step = step if count > 1 else 1
                 axes.append(axis)
                 shape.append(count)
@@ -74,11 +75,12 @@ class BasicView(NamedTuple):
                     starts[axis] += steps[axis] * start if count else 0
                     steps[axis] = steps[axis] * step if count > 1 else 1
                     counts[axis] = count
-            elif kind is int or issubclass(kind, np.integer):
+            elif kind is int or kind is Size or issubclass(kind, np.integer):
+                item = item if kind is Size else int(item)
                 if not -extent <= item < extent:
                     return None
                 if axis != NEW:
-                    starts[axis] += steps[axis] * (int(item) % extent)
+                    starts[axis] += steps[axis] * (item + extent if item < 0 else item)
                     steps[axis] = counts[axis] = 1
             elif kind is not Value:
                 return None
@@ -157,7 +159,7 @@ class BasicView(NamedTuple):
 
     def _leading(self, base: Shape, chosen: dict[int, Value]) -> int:
         starts, _, counts = self.section
-        return 1 + max(a for a, extent in enumerate(base) if a in chosen or starts[a] or counts[a] != extent)
+        return 1 + max(a for a, n in enumerate(base) if a in chosen or not (same(starts[a], 0) and same(counts[a], n)))
 
     def _run(self, axis: int, grid: Shape, place: int) -> Value:
         """Return the section's positions along `axis`, laid along the axis `place` of `grid`."""
@@ -204,7 +206,7 @@ def _sliced(base: Value, section: ops.Section) -> Value:
 
 def _placed(position: Value, start: int, step: int) -> Value:
     position = position if step == 1 else position * step
-    return position + start if start else position
+    return position if same(start, 0) else position + start
 
 
 @lru_cache(maxsize=1024)
@@ -275,7 +277,7 @@ class Write(NamedTuple):
     @property
     def is_whole(self) -> bool:
         """Whether it wrote every element of the array."""
-        shows_all = self.old.type.size == self.before.type.size and self.old.dtype == self.before.dtype
+        shows_all = same(self.old.type.size, self.before.type.size) and self.old.dtype == self.before.dtype
         return shows_all and self.mask is None and self.part is self.new
 
     @property

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from tracejit.frontend.core import strides
+from tracejit.frontend.core.extents import as_shape
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import call_library
-from tracejit.frontend.numpy_api.shapes import as_shape, reshape
+from tracejit.frontend.numpy_api.shapes import reshape
 from tracejit.frontend.operands import as_array, assignable, python_type, specimen, supported, traced_within
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
@@ -54,7 +55,7 @@ def copied(source: Any, dtype: np.dtype, shape: Shape) -> Value:
 
 def _filled(shape: Any, fill: Any, dtype: Any, order: str | None, like: Tracer | None = None) -> Any:
     shape, dtype = as_shape(shape), supported(dtype)
-    np.empty(shape, dtype)  # untouched pages cost nothing, and an impossible size fails as it does in NumPy
+    np.empty(specimen(shape), dtype)  # untouched pages cost nothing, and an impossible size fails as it does in NumPy
     return Tracer.holding(copied(fill, dtype, shape), _ordered(shape, order, like))
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit.frontend.core import strides
+from tracejit.frontend.core.extents import as_size, broadcast_shapes
 from tracejit.frontend.core.numbers import Number, compute
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
@@ -28,6 +29,7 @@ from tracejit.frontend.operands import (
 )
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, INT64, Shape, Value
+from tracejit.ir.sizes import same
 
 _INVALID = "only integers, slices (`:`), ellipsis (`...`), None and integer or boolean arrays are valid indices"
 
@@ -118,17 +120,28 @@ def checked_position(item: Any, extent: int, axis: int) -> int | Value:
     if type(item) is not Tracer:
         if not -extent <= item < extent:
             raise IndexError(message.format(item))
-        item = (item if python_type(item) is int else operator.index(item)) % extent
-        return as_value(item, INT64) if type(item) is Number else item
+        if type(item) is Number and item.formula is None:
+            return as_value(compute(operator.index, item) % extent, INT64)
+        position = as_size(item)
+        return position + extent if position < 0 else position
     index = ops.cast(item.read(), INT64)
     if extent == 0 and item.size:
         raise IndexError(f"every index is out of bounds for axis {axis} with size 0")
     checked, key = item.storage.positions, (index, extent, current_trace().region)
     if key not in checked:
+        if (count := _counted(index)) is not None and count <= extent:
+            return index
         current_trace().check((index < -extent) | (index >= extent), index, IndexError, message)
         may_wrap = not index.known or (current_trace().array(index) < 0).any()
         checked[key] = ops.where(index < 0, index + extent, index) if may_wrap else index
     return checked[key]
+
+
+def _counted(index: Value) -> int | None:
+    """Return n if an index holds just the numbers below n, as `np.arange(n)` does."""
+    while isinstance(index.op, ops.Reshape | ops.Broadcast):
+        index = index.operands[0]
+    return index.type.size if isinstance(index.op, ops.Iota) else None
 
 
 def without_masks(items: list[Any]) -> list[Any]:
@@ -157,7 +170,7 @@ def select(a: Tracer, items: list[Any]) -> Picked:
         return Picked(view, [], 0, all(map(is_integer, items)))
     view = transpose(view, [*chosen, *[axis for axis in range(view.ndim) if axis not in chosen]])
     try:
-        common = np.broadcast_shapes(*[index.shape for index in chosen.values()])
+        common = broadcast_shapes(*[index.shape for index in chosen.values()])
     except ValueError:
         listed = " ".join(str(index.shape) for index in chosen.values())
         raise IndexError(
@@ -204,7 +217,7 @@ def _in_numpy_order(picked: Picked, items: list[Any], new: Any) -> list[Value]:
     """
     part, shape, rank = _scattered(picked, new), picked.indices[0].shape, len(picked.shape())
     arrays = [(item.shape, item.element_strides) for item in items if type(item) is Tracer and item.ndim]
-    is_single = part.type.size == math.prod(shape) and not any(map(is_mask, items))
+    is_single = same(part.type.size, math.prod(shape)) and not any(map(is_mask, items))
     if type(new) is not Tracer or new.size <= 1 or not is_single or len(arrays) == len(shape) == 1:
         return [part, *picked.indices]
     own = slice(picked.place, picked.place + len(shape))

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tracejit.frontend.core import strides
+from tracejit.frontend.core.extents import are_all_equal, as_shape
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.numpy_api.shapes import along, as_shape, flatten, reshape
+from tracejit.frontend.numpy_api.shapes import along, flatten, reshape
 from tracejit.frontend.operands import as_array, assignable, is_weak, specimen, supported, traced_within
 from tracejit.ir import ops
 
@@ -26,7 +27,7 @@ def concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None, casting: Any =
     if not parts or any(part.ndim == 0 for part in parts):
         raise ValueError("need at least one array to concatenate, and zero-dimensional ones cannot be")
     axis = normalize_axis_index(axis or 0, parts[0].ndim)
-    if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
+    if not are_all_equal([(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts]):
         listed = ", ".join(str(part.shape) for part in parts)
         raise ValueError(f"the input array dimensions must match except along axis {axis}, but they are {listed}")
     samples = [specimen(a) if is_weak(a) else np.empty(0, part.dtype) for a, part in zip(arrays, parts)]
@@ -38,7 +39,7 @@ def concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None, casting: Any =
 @implements(np.stack)
 def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Any:
     parts = [as_array(a) for a in arrays]
-    if len({part.shape for part in parts}) > 1:
+    if not are_all_equal([part.shape for part in parts]):
         raise ValueError(f"all input arrays must have the same shape, not {[part.shape for part in parts]}")
     return concatenate([np.expand_dims(part, axis) for part in parts], axis, dtype=dtype)
 
@@ -68,7 +69,7 @@ def _repeated(a: Tracer, outer: list[int], inner: list[int]) -> Any:
     """Return, along each axis, `outer` copies of the whole with each element `inner` times."""
     spaced = ops.reshape(a.read(), [size for extent in a.shape for size in (1, extent, 1)])
     spread = ops.broadcast(spaced, tuple(size for sizes in zip(outer, a.shape, inner) for size in sizes))
-    if min(spread.shape, default=0) < 0:
+    if any(extent < 0 for extent in spread.shape):
         raise ValueError("negative dimensions are not allowed")
     return Tracer.holding(ops.reshape(spread, [m * extent * n for m, extent, n in zip(outer, a.shape, inner)]))
 

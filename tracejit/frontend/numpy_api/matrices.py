@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -9,52 +10,72 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from tracejit.frontend.core.extents import are_all_equal, as_extent, as_shape, as_size, broadcast_shapes, run_length
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.core.views import Diagonal
 from tracejit.frontend.dispatch import call_library
 from tracejit.frontend.numpy_api import creation
-from tracejit.frontend.numpy_api.shapes import as_shape, flatten, reshape, transpose
-from tracejit.frontend.operands import as_array, as_result, python_type, specimen, supported
+from tracejit.frontend.numpy_api.shapes import flatten, reshape, transpose
+from tracejit.frontend.operands import as_array, as_result, python_type, shape_of, specimen, supported
 from tracejit.ir import ops
 from tracejit.ir.graph import INT64, ArrayType
+from tracejit.ir.sizes import same, value_of
 
 implements = Registry()
 
+# The bounds within which every element of an `arange`, and its distance from the start, is exact.
+_EXACT_UP_TO = {np.dtype(kind): 2**bits for kind, bits in (("i8", 62), ("i4", 30), ("f8", 52), ("f4", 23))}
+
 
 def counting(extent: int) -> Any:
-    if extent < 0:
+    if (extent := as_extent(extent)) < 0:
         raise ValueError("negative dimensions are not allowed")
     return Tracer.holding(ops.Iota(ArrayType((extent,), INT64))())
 
 
 @implements(np.arange, creates=True)
 def arange(*args: Any, **options: Any) -> Any:
-    plain = 1 <= len(args) <= 3 and all(python_type(x) is int and abs(x) < 2**62 for x in args)
-    if not plain or options or (len(args) == 3 and args[2] == 0):
+    if (run := _integer_run(args, options)) is None:
         bounds = [x.concrete("the length of `arange`") if type(x) is Tracer else x for x in args]
         return call_library("arange", np.arange, *bounds, **options)
-    run = range(*args)
-    np.empty(len(run), INT64)  # an impossible size fails as it does in NumPy
-    value = counting(len(run)).read()
-    value = value if run.step == 1 else value * run.step
-    return Tracer.holding(value + run.start if run.start else value)
+    start, step, count, dtype = run
+    np.empty(value_of(count), dtype)  # an impossible size fails as it does in NumPy
+    value = counting(count).read()
+    value = value if step == 1 else value * step
+    return Tracer.holding(ops.cast(value if same(start, 0) else value + start, dtype))
+
+
+def _integer_run(args: tuple, options: dict[str, Any]) -> tuple[int, int, int, np.dtype] | None:
+    """Return the start, step, count and dtype of an `arange` of integers that its dtype holds exactly."""
+    kinds = [x.dtype.type if type(x) is Tracer and not x.ndim else python_type(x) for x in args]
+    are_integers = all(kind is int or issubclass(kind, np.signedinteger) for kind in kinds)
+    if not (1 <= len(args) <= 3 and are_integers) or options.keys() - {"dtype"}:
+        return None
+    dtype = INT64 if options.get("dtype") is None else np.dtype(options["dtype"])
+    start, stop, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
+    if dtype not in _EXACT_UP_TO or not (step := operator.index(step)):
+        return None
+    start, stop, limit = as_size(start), as_size(stop), _EXACT_UP_TO[dtype]
+    if not all(-limit < bound < limit for bound in (start, stop, step)):
+        return None
+    return start, step, run_length(start, stop, step), dtype
 
 
 def _offsets(rows: Any, columns: Any) -> Any:
     """Return each element's diagonal."""
-    return counting(operator.index(rows if columns is None else columns)) - counting(operator.index(rows))[:, None]
+    return counting(rows if columns is None else columns) - counting(rows)[:, None]
 
 
 @implements(np.eye, creates=True)
 def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
-    return as_array(_offsets(N, M) == operator.index(k), supported(dtype))
+    return as_array(_offsets(N, M) == as_size(k), supported(dtype))
 
 
 @implements(np.tri, creates=True)
 def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
-    return as_array(_offsets(N, M) <= operator.index(k), supported(dtype))
+    return as_array(_offsets(N, M) <= as_size(k), supported(dtype))
 
 
 implements(np.identity, creates=True)(lambda n, dtype=None: eye(n, dtype=dtype))
@@ -65,7 +86,7 @@ def _triangle(keeps: Callable[[Any, int], Any]) -> Callable[..., Any]:
         m = as_array(m)
         if m.ndim == 0:
             raise TypeError("a triangle needs an array of at least one dimension")
-        kept = keeps(_offsets(m.shape[-min(m.ndim, 2)], m.shape[-1]), operator.index(k))
+        kept = keeps(_offsets(m.shape[-min(m.ndim, 2)], m.shape[-1]), as_size(k))
         return np.where(kept, m, m.dtype.type(0))
 
     return implementation
@@ -76,7 +97,9 @@ implements(np.triu)(_triangle(operator.ge))
 
 
 def _from_shape(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda arr, *args, **kwargs: tuple(map(as_array, function(specimen(arr), *args, **kwargs)))
+    return lambda arr, *args, **kwargs: tuple(
+        map(as_array, function(np.broadcast_to(0, shape_of(arr)), *args, **kwargs))
+    )
 
 
 _function: Any
@@ -88,7 +111,7 @@ def writable_diagonal(a: Any, first: int, second: int, offset: int = 0) -> Any:
     """Return a writable view of a diagonal, with the diagonal's axis last."""
     a = transpose(a, (first, second, *[axis for axis in range(a.ndim) if axis not in (first, second)]))
     a = a[max(-offset, 0) :, max(offset, 0) :]
-    a = a[: min(a.shape[:2]), : min(a.shape[:2])]
+    a = a[: (count := min(a.shape[:2])), :count]
     seen = a.viewed(Diagonal(), a.shape[1:], (sum(a.element_strides[:2]), *a.element_strides[2:]))
     return transpose(seen, (*range(1, seen.ndim), 0))
 
@@ -117,7 +140,7 @@ def diag(v: Any, k: Any = 0) -> Any:
     if v.ndim == 2:
         return diagonal(v, k)
     by_column = np.pad(v, (max(k, 0), max(-k, 0)))
-    return np.where(_offsets(len(by_column), None) == k, by_column, v.dtype.type(0))
+    return np.where(_offsets(by_column.shape[0], None) == k, by_column, v.dtype.type(0))
 
 
 implements(np.diagflat)(lambda v, k=0: diag(flatten(v), k))
@@ -126,7 +149,7 @@ implements(np.diagflat)(lambda v, k=0: diag(flatten(v), k))
 @implements(np.fill_diagonal)
 def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
     a = creation.target(a)
-    if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
+    if a.ndim < 2 or (a.ndim > 2 and not are_all_equal(a.shape)):
         raise ValueError("array must be at least 2-d, and beyond that all dimensions must be of equal length")
     if wrap and a.shape[0] > a.shape[1]:
         a.flat[:: a.shape[1] + 1] = val
@@ -150,7 +173,7 @@ def kron(a: Any, b: Any) -> Any:
 def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: Any = None) -> Any:
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
     a, b = np.moveaxis(as_array(a), axisa, -1), np.moveaxis(as_array(b), axisb, -1)
-    if {a.shape[-1], b.shape[-1]} != {3}:
+    if not a.shape[-1] == b.shape[-1] == 3:
         np.cross(np.zeros(a.shape[-1]), np.zeros(b.shape[-1]))  # some versions allow no plane vectors
         if a.shape[-1] == b.shape[-1]:
             return as_array(a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0])
@@ -164,7 +187,7 @@ def vander(x: Any, N: Any = None, increasing: bool = False) -> Any:
     x = as_array(x)
     if x.ndim != 1:
         raise ValueError("x must be a one-dimensional array or sequence.")
-    factors = creation.full((len(x), len(x) if N is None else N), 1, np.promote_types(x.dtype, int))
+    factors = creation.full((x.size, x.size if N is None else N), 1, np.promote_types(x.dtype, int))
     factors[:, 1:] = x[:, None]
     powers = np.cumprod(factors, 1)
     return powers if increasing else powers[:, ::-1].copy()
@@ -191,7 +214,7 @@ def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = 
 @implements(np.broadcast_arrays)
 def broadcast_arrays(*args: Any) -> tuple[Any, ...]:
     arrays = [as_array(x) for x in args]
-    shape = np.broadcast_shapes(*[a.shape for a in arrays])
+    shape = broadcast_shapes(*[a.shape for a in arrays])
     return tuple(a if a.shape == shape else np.broadcast_to(a, shape) for a in arrays)
 
 
@@ -215,9 +238,9 @@ def _integers(x: Any) -> Any:
 @implements(np.unravel_index)
 def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Any, ...]:
     flat, extents = _integers(indices), as_shape(shape)
-    if order not in ("C", "F") or not extents or min(extents) < 1:
+    if order not in ("C", "F") or not extents or any(extent < 1 for extent in extents):
         refuse("this form of `unravel_index` cannot be compiled.")
-    size, direction, coordinates = int(np.prod(extents)), -1 if order == "C" else 1, []
+    size, direction, coordinates = math.prod(extents), -1 if order == "C" else 1, []
     message = f"index {{}} is out of bounds for array with size {size}"
     current_trace().check((flat < 0) | (flat >= size), flat, ValueError, message)
     for extent in extents[::direction]:

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from tracejit.errors import is_user_file
+from tracejit.frontend.core.host_values import size_of_value
 from tracejit.frontend.core.interfaces import SpecialMethods
-from tracejit.frontend.core.numbers import Number, compute
-from tracejit.frontend.core.trace import operation, refuse, run_operation
-from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.core.numbers import Number, compute, number_of, with_numbers
+from tracejit.frontend.core.trace import current_trace, operation, refuse, run_operation
+from tracejit.frontend.core.tracer import Tracer, reads_sizes
 from tracejit.frontend.dispatch import call_library, dispatch
 from tracejit.frontend.numpy_api import (
     choosing,
@@ -72,13 +73,15 @@ def _is_asked_by_user(depth: int = 3) -> bool:
 
 def _size(self: Tracer) -> Any:
     if _is_asked_by_user():
-        return run_operation("size", lambda: reduce(operator.mul, self.selection.traced_shape()))
-    return math.prod(self.shape)
+        return run_operation("size", lambda: reduce(operator.mul, with_numbers(self.selection.traced_shape())))
+    return math.prod(self.shape) if reads_sizes(sys._getframe(2), "size") else number_of(math.prod(self.shape))
 
 
 def length(x: Any, /) -> Any:
     """Return `len(x)`, which unlike `__len__` may give a traced integer."""
-    return run_operation("len", x.selection.traced_shape)[0] if is_selected(x) else len(x)
+    if is_selected(x):
+        return number_of(run_operation("len", x.selection.traced_shape)[0])
+    return number_of(_length(x)) if type(x) is Tracer else len(x)
 
 
 def _require_attribute(kind: type, name: str) -> None:
@@ -96,9 +99,11 @@ def _require_attribute(kind: type, name: str) -> None:
 def _array_attribute(self: Tracer, name: str) -> Any:
     if name in ARRAY_ATTRIBUTES:
         return ARRAY_ATTRIBUTES[name].__get__(self)
-    if name == "shape" and _is_asked_by_user():
-        return run_operation("shape", self.selection.traced_shape)
-    if name in ("storage", "views", "shape", "element_strides", "writable"):
+    if name == "shape":
+        if self.selection is not None and _is_asked_by_user():
+            return with_numbers(run_operation("shape", self.selection.traced_shape))
+        return self.extents if reads_sizes(sys._getframe(2), name) else with_numbers(self.extents)
+    if name in ("storage", "views", "extents", "element_strides", "writable"):
         run_operation("mask", self.selection.settle, self)
         return getattr(self, name)
     _require_attribute(self.python_type, name)
@@ -165,6 +170,12 @@ def _choose(self: Tracer, *options: Any, **keywords: Any) -> Any:
     return dispatch(np.choose, self, *[_gathered(options)] * bool(options), **keywords)
 
 
+def _as_size(self: Tracer) -> int:
+    is_index = self.selection is None and not self.shape and self.dtype.kind in "iu"
+    size = size_of_value(current_trace(), self.read()) if is_index else None
+    return operator.index(self) if size is None else size
+
+
 _hash = _concretely("a dict key", hash)
 
 
@@ -213,11 +224,11 @@ ARRAY_ATTRIBUTES: dict[str, Any] = dict(
     imag=property(_part("imag", complex_numbers.imag)),
     flags=property(shapes.TracedFlags),
     flat=property(choosing.Flat),
-    strides=property(lambda self: tuple(stride * self.dtype.itemsize for stride in self.element_strides)),
+    strides=property(lambda self: tuple(number_of(stride * self.dtype.itemsize) for stride in self.element_strides)),
     compress=lambda self, condition, *args, **options: dispatch(np.compress, condition, self, *args, **options),
     tolist=_to_list,
     itemsize=property(lambda self: self.dtype.itemsize),
-    nbytes=property(lambda self: self.size * self.dtype.itemsize),
+    nbytes=property(lambda self: number_of(self.size * self.dtype.itemsize)),
     reshape=lambda self, *shape, **options: dispatch(np.reshape, self, _gathered(shape), **options),
     transpose=lambda self, *axes: dispatch(np.transpose, self, _gathered(axes) if axes else None),
     astype=_astype,
@@ -247,6 +258,7 @@ ARRAY_METHODS: SpecialMethods = {
     "float": _concretely("a conversion to a Python float", float),
     "complex": _concretely("`complex`", complex),
     "index": _concretely("a size, slice bound or list index", operator.index),
+    "as_size": _as_size,
     "hash": lambda self: None if self.python_type is np.ndarray else partial(_hash, self),
     "doc": lambda self: specimen(self).__doc__,
     "reduce_ex": _concretely("pickling", lambda array, protocol: array.__reduce_ex__(protocol)),

@@ -12,7 +12,7 @@ import numpy as np
 
 from tracejit.errors import TraceError
 from tracejit.frontend.core.interfaces import SpecialMethods
-from tracejit.frontend.core.numbers import Number, compute
+from tracejit.frontend.core.numbers import Number, compute, with_numbers
 from tracejit.frontend.core.trace import current_trace, refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import are_scalars, attempt, dispatch
@@ -28,6 +28,7 @@ from tracejit.frontend.operands import as_array, as_value, python_type, specimen
 from tracejit.frontend.scalars import choices, integers
 from tracejit.ir import ops
 from tracejit.ir.graph import Value
+from tracejit.ir.sizes import Size
 
 _ARITHMETIC: dict[str, Any] = {
     "add": np.add,
@@ -162,6 +163,7 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
     def method(*operands: Any) -> Any:
         if hasattr(type(operands[-1]), "outranks_tracers"):
             return NotImplemented
+        operands = with_numbers(operands) if type(operands[-1]) is Size else operands
         if type(operands[0]) is Tracer and not all(map(_is_operand, operands)):
             if name in ("eq", "ne"):
                 refuse(f"comparing an array with {python_type(operands[1]).__name__} cannot be compiled.")

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from tracejit.frontend.core.extents import as_shape
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.numpy_api import convolutions
-from tracejit.frontend.numpy_api.shapes import as_shape, flatten
+from tracejit.frontend.numpy_api.shapes import flatten
 from tracejit.frontend.numpy_api.shortcuts import plain_product
 from tracejit.frontend.operands import as_array, as_result, supported
 from tracejit.ir import ops

@@ -11,13 +11,23 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tracejit.frontend.core import strides
+from tracejit.frontend.core.numbers import compute, number_of
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.numpy_api import convolutions
 from tracejit.frontend.numpy_api.complex_numbers import squared_modulus
 from tracejit.frontend.numpy_api.derivatives import call_with_tangent
-from tracejit.frontend.operands import as_array, as_mask, as_result, as_value, assignable, specimen, supported
+from tracejit.frontend.operands import (
+    as_array,
+    as_mask,
+    as_result,
+    as_value,
+    assignable,
+    python_type,
+    specimen,
+    supported,
+)
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_half, is_inexact, working_dtype
 from tracejit.ir.graph import INT64, Shape, Value
@@ -198,7 +208,8 @@ def _deviations(a: Any, axis: Any, dtype: Any, ddof: Any, keepdims: bool, where:
     """Return the deviations from the mean, with zeros for what is left out, and the degrees of freedom."""
     centred = as_array(a - mean(a, axis, dtype, keepdims=True, where=where))
     if where is True:
-        return centred, float(max(_count(a, axis) - ddof, 0))
+        freedom = compute(max, number_of(_count(a, axis)) - ddof, 0)
+        return centred, freedom if python_type(freedom) is int else compute(float, freedom)
     count = reduce(np.add, _included(where, a), axis, centred.real.dtype, keepdims)
     return np.where(_included(where, a), centred, 0), np.maximum(count - float(ddof), 0)
 

@@ -2,28 +2,41 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tracejit.frontend.core import strides
+from tracejit.frontend.core.extents import as_extent, as_shape, as_size, broadcast_shapes
 from tracejit.frontend.core.facade import Facade
+from tracejit.frontend.core.numbers import number_of, with_numbers
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.numpy_api.masks import is_selected
-from tracejit.frontend.operands import as_array, specimen
+from tracejit.frontend.operands import as_array, shape_of, specimen
 from tracejit.ir import ops
 from tracejit.ir.graph import Shape
+from tracejit.ir.sizes import Size, minimum
 
 implements = Registry()
 
 
-def as_shape(shape: Any) -> Shape:
-    return tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),)
+def _completed(a: Tracer, shape: Shape) -> Shape:
+    """Return the shape that a reshape gives, with its -1 worked out."""
+    if Size not in map(type, (*a.shape, *shape)):
+        return specimen(a).reshape(shape).shape
+    given = [extent for extent in shape if extent >= 0]
+    if len(given) == len(shape) - 1 and 0 not in given:
+        missing = as_extent(a.size // math.prod(given))
+        shape = tuple(missing if extent < 0 else extent for extent in shape)
+    if any(extent < 0 for extent in shape) or math.prod(shape) != a.size:
+        raise ValueError(f"cannot reshape array of size {a.size} into shape {shape}")
+    return shape
 
 
 def _is_fortran(a: Tracer, order: str) -> bool:
@@ -37,7 +50,7 @@ def reshape(a: Any, shape: Any, order: str = "C") -> Any:
     if isinstance(a, np.generic) and not as_shape(shape):
         return a
     a = as_array(a)
-    shape = specimen(a).reshape(as_shape(shape)).shape
+    shape = _completed(a, as_shape(shape))
     if _is_fortran(a, order):
         return transpose(reshape(transpose(a), shape[::-1]))
     if (new_strides := strides.reshaped(a.shape, a.element_strides, shape)) is None:
@@ -94,7 +107,9 @@ def _as_transpose(function: Callable[..., np.ndarray]) -> Callable[..., Any]:
 def _as_reshape(function: Callable[..., np.ndarray]) -> Callable[..., Any]:
     def implementation(a: Any, *args: Any, **kwargs: Any) -> Any:
         result = function(sample := specimen(a), *args, **kwargs)
-        return a if result is sample and type(a) is Tracer else reshape(a, result.shape)
+        kept = (extent for extent in shape_of(a) if extent != 1)
+        shape = [1 if extent == 1 else next(kept) for extent in result.shape]
+        return a if result is sample and type(a) is Tracer else reshape(a, shape)
 
     return implementation
 
@@ -114,15 +129,26 @@ for _function in (np.squeeze, np.expand_dims):
     implements(_function)(_as_reshape(_function))
 for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
     implements(_function)(_each(_as_reshape(_function)))
-for _function in (np.shape, np.ndim, np.size, np.result_type, np.isscalar, np.iterable, np.iscomplexobj, np.isrealobj):
+for _function in (np.ndim, np.result_type, np.isscalar, np.iterable, np.iscomplexobj, np.isrealobj):
     implements(_function)(_asked_of_specimen(_function))
+
+
+implements(np.shape)(lambda a: with_numbers(shape_of(a)))
+
+
+@implements(np.size)
+def size(a: Any, axis: Any = None) -> Any:
+    np.size(specimen(a), specimen(axis))  # for its errors
+    shape = shape_of(a)
+    return number_of(math.prod(shape if axis is None else ops.permute(shape, normalize_axis_tuple(axis, len(shape)))))
 
 
 @implements(np.broadcast_to)
 def broadcast_to(array: Any, shape: Any) -> Any:
     a = as_array(array)
-    shape = np.broadcast_to(specimen(a), as_shape(shape)).shape
+    np.broadcast_to(specimen(a), specimen(shape := as_shape(shape)))  # for its errors
     a = reshape(a, (1,) * (len(shape) - a.ndim) + a.shape)
+    broadcast_shapes(a.shape, shape)  # for its guards
     stretched = tuple(stride * (extent != 1) for extent, stride in zip(a.shape, a.element_strides))
     return a.viewed(ops.Broadcast(shape), shape, stretched)
 
@@ -171,9 +197,14 @@ def along(a: Any, axis: int, key: Any) -> Any:
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     a = as_array(ary)
     axis = normalize_axis_index(axis, a.ndim)
-    cuts: Sequence[int] = as_shape(indices_or_sections)
-    if not np.iterable(indices_or_sections):
-        cuts = np.cumsum([len(part) for part in np.array_split(np.empty((a.shape[axis], 0)), cuts[0])])[:-1].tolist()
+    if np.iterable(indices_or_sections):
+        cuts = [*map(as_size, indices_or_sections)]
+    elif (count := operator.index(indices_or_sections)) > 0:
+        each, extra = divmod(a.shape[axis], count)
+        extra = 0 if extra == 0 else extra
+        cuts = [number * each + minimum(number, extra) for number in range(1, count)]
+    else:
+        raise ValueError("number sections must be larger than 0.")
     return [along(a, axis, slice(start, stop)) for start, stop in zip([0, *cuts], [*cuts, None])]
 
 

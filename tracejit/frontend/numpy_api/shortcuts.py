@@ -15,7 +15,7 @@ from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.core.views import BasicView
 from tracejit.frontend.operands import as_result, as_value
 from tracejit.ir import ops
-from tracejit.ir.graph import ArrayType, Value
+from tracejit.ir.graph import ArrayType, Value, same_shape
 
 MAPS: dict[Any, ops.Map] = {ufunc: ops.Map(ufunc.__name__) for ufunc in (np.add, np.subtract, np.multiply, np.divide)}
 _PRODUCTS = {
@@ -36,7 +36,9 @@ def leader(left: Any, right: Any) -> Tracer | None:
         return None
     kind = type(right)
     if kind is Tracer:
-        fits = (right.dtype.type is scalar or right.python_type is float) and right.shape in (left.shape, ())
+        fits = (right.dtype.type is scalar or right.python_type is float) and (
+            not right.shape or same_shape(right.shape, left.shape)
+        )
     else:
         fits = (type(right.current) if kind is Number else kind) in (float, int, scalar)
     return left if fits else None
@@ -45,7 +47,8 @@ def leader(left: Any, right: Any) -> Tracer | None:
 def _operand(x: Any, wanted: ArrayType) -> Value:
     if type(x) is Tracer:
         value = x.read()
-        return value if value.type == wanted else ops.broadcast(ops.cast(value, wanted.dtype), wanted.shape)
+        is_ready = value.dtype is wanted.dtype and len(value.shape) == len(wanted.shape)
+        return value if is_ready else ops.broadcast(ops.cast(value, wanted.dtype), wanted.shape)
     return as_value(x, wanted.dtype, wanted.shape) if type(x) is Number else ops.full(x, wanted)
 
 
@@ -88,7 +91,7 @@ def setitem(a: Tracer, key: Any, new: Any) -> bool:
     part = found[0]
     if kind is not Tracer:
         a.write_part(part, as_value(new, a.dtype, part.shape))
-    elif new.shape != part.shape:
+    elif not same_shape(new.shape, part.shape):
         return False
     elif new.storage is a.storage and len(part.shape) == 1 and found[1] != new.element_strides:
         return False  # see `overlaps`
@@ -101,7 +104,8 @@ def is_already_there(new: Any, a: Tracer, part: BasicView) -> bool:
     """Return whether a store changes nothing, as when `a[key] += b` ends after the view has been updated."""
     if type(new) is not Tracer or new.storage is not a.storage or not a.writable:
         return False
-    return new.views == a.viewed(part, part.shape, new.element_strides).views
+    views = a.viewed(part, part.shape, new.element_strides).views
+    return hash(new.views) == hash(views) and new.views == views  # sizes hash by their form, so this has no guard
 
 
 def plain_product(a: Any, b: Any) -> Any:

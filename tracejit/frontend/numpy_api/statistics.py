@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tracejit.frontend.core import strides
+from tracejit.frontend.core.numbers import number_of
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
@@ -18,7 +19,7 @@ from tracejit.frontend.numpy_api.complex_numbers import conjugated
 from tracejit.frontend.numpy_api.masks import is_selected, shared
 from tracejit.frontend.numpy_api.matrices import counting
 from tracejit.frontend.numpy_api.shapes import along, flatten, reshape
-from tracejit.frontend.operands import as_array, as_mask, is_weak, specimen, supported
+from tracejit.frontend.operands import as_array, as_mask, is_weak, shape_of, specimen, supported
 from tracejit.ir import ops
 from tracejit.ir.dtypes import working_dtype
 
@@ -152,7 +153,11 @@ def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
     a = as_array(a)
     if weights is None:
         mean = np.mean(a, axis, keepdims=keepdims)
-        return (mean, creation.full(mean.shape, a.size / max(mean.size, 1), mean.dtype)[()]) if returned else mean
+        return (
+            (mean, creation.full(mean.shape, number_of(a.size) / number_of(max(mean.size, 1)), mean.dtype)[()])
+            if returned
+            else mean
+        )
     weights = as_array(weights)
     are_selected_alike = (
         is_selected(a) and is_selected(weights) and a.ndim == weights.ndim == 1 and shared([a, weights])
@@ -188,7 +193,7 @@ def cov(
     given = [as_array(x) for x in (m, y) if x is not None]
     if any(x.ndim > 2 for x in given):
         raise ValueError("an argument of `cov` has more than 2 dimensions")
-    if not all(x.size for x in given) or (not rowvar and any(x.ndim == 2 and len(x) == 1 for x in given)):
+    if not all(x.size for x in given) or (not rowvar and any(x.ndim == 2 and x.shape[0] == 1 for x in given)):
         refuse("`cov` of fewer than two observations cannot be compiled.")
     if ddof is not None and ddof != int(ddof):
         raise ValueError("ddof must be integer")
@@ -197,14 +202,16 @@ def cov(
     lost = int(not bias) if ddof is None else int(ddof)
     if fweights is not None or aweights is not None:
         return _weighted_covariance(rows, lost, fweights, aweights)
-    freedom = rows.shape[1] - lost
+    freedom = number_of(rows.shape[1] - lost)
     centred = rows - np.mean(rows, 1, keepdims=True)
     return np.squeeze(centred @ conjugated(centred.T) * (1 / freedom if freedom > 0 else math.inf))
 
 
 def _weighted_covariance(rows: Any, lost: int, fweights: Any, aweights: Any) -> Any:
-    counts, trust = (np.ones(rows.shape[1]) if x is None else as_array(x, float) for x in (fweights, aweights))
-    if {counts.shape, trust.shape} != {rows.shape[1:]} or rows.dtype not in (np.float64, np.complex128):
+    counts, trust = (
+        creation.full(rows.shape[1], 1.0) if x is None else as_array(x, float) for x in (fweights, aweights)
+    )
+    if not counts.shape == trust.shape == rows.shape[1:] or rows.dtype not in (np.float64, np.complex128):
         refuse("this form of `cov` cannot be compiled.")
     for wrong, kind, message in (
         (counts != np.round(counts), TypeError, "fweights must be integer"),
@@ -295,7 +302,7 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> An
         raise ValueError("'edge_order' greater than 2 not supported")
     results, order = [], 1 if edge_order == 1 else 2
     for place, spacing in zip(axes, spacings):
-        if np.shape(specimen(spacing)) not in ((), (f.shape[place],)):
+        if shape_of(spacing) not in ((), (f.shape[place],)):
             raise ValueError("distances must be scalars, or match the length of the corresponding dimension")
         if f.shape[place] <= order:
             raise ValueError("Shape of array too small to calculate a numerical gradient")

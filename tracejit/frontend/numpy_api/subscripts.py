@@ -13,7 +13,7 @@ from tracejit.frontend.numpy_api import indexing, masks, shortcuts, sliding
 from tracejit.frontend.numpy_api.indexing import is_basic, is_mask
 from tracejit.frontend.numpy_api.masks import is_selected, selected
 from tracejit.frontend.numpy_api.shapes import reshape
-from tracejit.frontend.operands import assignable, python_type, specimen
+from tracejit.frontend.operands import assignable, python_type, shape_of, specimen
 from tracejit.ir import ops
 from tracejit.ir.graph import INT64, ArrayType, Shape, Value
 
@@ -145,7 +145,7 @@ def _spread(new: Any, dtype: np.dtype, shape: Shape, mask: Value, axis: int) -> 
     back = axis - len(shape)
     if is_selected(new) and new.selection.axis - new.ndim == back and masks.are_same(new.selection.mask, mask):
         return assignable(new.selection.full, dtype, shape)
-    given = np.shape(specimen(new))
+    given = shape_of(new)
     if len(given) < -back or given[back] == 1:
         return assignable(new, dtype, shape)
     length, count = given[back], masks.count(mask)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from tracejit.frontend.core import strides
+from tracejit.frontend.core.extents import broadcast_shapes
 from tracejit.frontend.core.numbers import Number, compute
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, refuse
@@ -32,6 +33,7 @@ from tracejit.frontend.operands import (
     supported,
 )
 from tracejit.ir import ops
+from tracejit.ir.assumptions import memoized
 from tracejit.ir.dtypes import FLOAT64, is_complex, is_float, is_half, is_inexact
 from tracejit.ir.graph import BOOL, Shape, Value
 from tracejit.ir.ops.complex import conjugate, join, parts
@@ -237,15 +239,10 @@ def _layout(operands: Sequence[Any]) -> tuple[Shape, Shape]:
     return _broadcast_layout(*[(x.shape, x.element_strides) for x in operands if type(x) is Tracer and x.shape])
 
 
-@lru_cache(maxsize=4096)
+@memoized
 def _broadcast_layout(*arrays: tuple[Shape, Shape]) -> tuple[Shape, Shape]:
     """Return the result's shape and strides, given those of the operands that have axes."""
-    shapes = [shape for shape, _ in arrays]
-    try:
-        shape = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
-    except ValueError:
-        listed = " ".join(map(str, shapes))
-        raise ValueError(f"operands could not be broadcast together with shapes {listed}") from None
+    shape = broadcast_shapes(*[shape for shape, _ in arrays])
     return shape, strides.elementwise(shape, arrays) if len(shape) > 1 else (1,) * len(shape)
 
 

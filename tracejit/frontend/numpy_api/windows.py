@@ -9,13 +9,14 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 from tracejit.frontend.core import strides as layouts
+from tracejit.frontend.core.extents import as_shape
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.numpy_api.complex_numbers import conjugated
 from tracejit.frontend.numpy_api.overlaps import start_of
 from tracejit.frontend.numpy_api.products import dot
-from tracejit.frontend.numpy_api.shapes import as_shape, broadcast_to, reshape, transpose
+from tracejit.frontend.numpy_api.shapes import broadcast_to, reshape, transpose
 from tracejit.frontend.operands import as_array, specimen
 from tracejit.ir import ops
 from tracejit.ir.graph import Shape

@@ -21,6 +21,7 @@ from tracejit.frontend.core.views import BasicView, ViewStep
 from tracejit.ir import ops
 from tracejit.ir.graph import Shape, Value
 from tracejit.ir.index import dense_strides, overlaps_itself
+from tracejit.ir.specialize import sizes_in, specialized
 
 
 def array_results(
@@ -72,7 +73,11 @@ class _ResultArrays:
             self._guard_function.require(f"not {whole}.flags.writeable", "{} becomes writable")
         views = [_without_values(view) for view in tracer.views]
         replay = self._guard_function.constant(_replay_on_device if self._on_device else _replay)
-        return f"{replay}({whole}, {self._guard_function.constant(views)}, {tracer.writable}{positions})"
+        spelled = self._guard_function.constant(views)
+        if texts := [size.text for size in sizes_in(views)]:
+            values = ", ".join(f"{text!r}: {text}" for text in texts)
+            spelled = f"{self._guard_function.constant(_with_values)}({spelled}, {{{values}}})"
+        return f"{replay}({whole}, {spelled}, {tracer.writable}{positions})"
 
     def _output(self, value: Value, element_strides: Shape) -> str:
         self.outputs[name := self._guard_function.fresh()] = value, strides.compact(value.shape, element_strides)
@@ -115,6 +120,10 @@ def _without_values(view: ViewStep) -> Any:
     if not isinstance(view, BasicView):
         return view
     return view._replace(computed=tuple((axis, Value(position.type)) for axis, position in view.computed))
+
+
+def _with_values(views: list[Any], values: dict[str, int]) -> list[Any]:
+    return specialized(views, lambda size: values[size.text])
 
 
 def _replay(array: np.ndarray, views: Sequence[Any], is_writable: bool, *positions: Any) -> np.ndarray:

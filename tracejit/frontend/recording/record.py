@@ -33,6 +33,8 @@ from tracejit.ir.graph import building
 # Runs the call in NumPy on copies, and returns what it raises.
 DryRun = Callable[[], BaseException | None]
 
+_MOST_FAILURES_WITH_SIZES = 3  # in a row, after which a function's sizes stay constants
+
 
 class Unusable(Exception):
     """Raised when only a trace for single use can serve this call.
@@ -46,6 +48,10 @@ class LeftToNumpy(Exception):
 
     That is how a call that raises comes to leave all that NumPy would have left.
     """
+
+
+class _NeedsConstants(Exception):
+    """Raised when a trace with symbolic sizes has met an error or a refusal, which constant sizes might not."""
 
 
 class Outcome(enum.Enum):
@@ -73,7 +79,22 @@ def record(
     """Trace a call without changing anything of the user's, and return its graph or the reason that it has none.
 
     If the function `runs_plainly`, an unexpected error is checked against a run in plain NumPy, since it may be ours.
+    A trace with symbolic sizes counts only if nothing at all goes wrong in it. Otherwise one with constants decides.
     """
+    history.traces += 1
+    if not options.single_use and history.failures_with_sizes < _MOST_FAILURES_WITH_SIZES:
+        with contextlib.suppress(_NeedsConstants):
+            recording = _record(call, options, history, device_view, runs_plainly)
+            history.failures_with_sizes *= not (recording.boundary and recording.boundary.symbols)
+            return recording
+    recording = _record(call, options._replace(fixes_sizes=True), history, device_view, runs_plainly)
+    history.failures_with_sizes += not (options.single_use or recording.refusal)
+    return recording
+
+
+def _record(
+    call: UserCall, options: TraceOptions, history: History, device_view: DeviceView, runs_plainly: bool
+) -> Recording:
     eager, booleans, shared = history.eager_lines, set[type](), dict[int, tuple[Any, bool]]()
     while True:
         trace = new_trace(options._replace(eager=eager))
@@ -83,9 +104,11 @@ def record(
         try:
             with contextlib.nullcontext() if options.is_called else journal.alone():
                 recording = _attempt(environment, call, dry_run)
-        except (Unusable, LeftToNumpy):
+        except (Unusable, LeftToNumpy, _NeedsConstants):
             raise
         except Exception:
+            if trace.sizes.values:
+                raise _NeedsConstants from None
             if options.is_called:
                 trace.effect(Collectives).complete()
             raise
@@ -100,6 +123,8 @@ def record(
         if recording.refusal and verdict.deferred and not verdict.is_too_long:
             eager = eager | (verdict.misjudged - eager or verdict.deferred)
             continue
+        if trace.sizes.values and (recording.refusal or verdict.has_raised) and not verdict.is_too_long:
+            raise _NeedsConstants
         if not recording.refusal:
             history.eager_lines = eager
         recording.has_device_arrays, recording.needs_highest = environment.has_device_arrays, trace.needs_highest
@@ -120,6 +145,8 @@ def _attempt(environment: Environment, call: UserCall, dry_run: DryRun | None) -
                 return finish(environment, result)
             if outcome is Outcome.RAISED:
                 assert error is not None
+                if trace.sizes.values:
+                    raise _NeedsConstants
                 return _raising(environment, error, dry_run)
     except TraceError as refusal:
         verdict.refusal = verdict.refusal or refusal

@@ -24,10 +24,11 @@ from tracejit.frontend.recording.branch_writes import BranchWrite, branch_write
 from tracejit.frontend.recording.overlays import overlay
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_complex
-from tracejit.ir.graph import BOOL, ArrayType, Node, Value
+from tracejit.ir.graph import BOOL, ArrayType, Node, Value, has_sizes
 from tracejit.ir.index import overlaps_itself
 from tracejit.ir.ops.complex import imaginary_part, real_part
 from tracejit.ir.ops.stores import cover
+from tracejit.ir.sizes import value_of
 
 _FEW = 8  # regions or writes, each of which may need a kernel of its own
 
@@ -78,7 +79,7 @@ class _Stores:
                 return [] if self._gate is None else [()]
             if not writes or (self._gate is None and all(write.is_plain for write in writes)):
                 return []
-            is_costly = sum(write.size for write in writes) > original.type.size
+            is_costly = value_of(sum(write.size for write in writes) - original.type.size) > 0  # either way is right
             if is_costly:
                 paths = dict.fromkeys(write.region() for write in writes)
                 sections = [path[0].section for path in paths if path and len(path) == 1 and type(path[0]) is ops.Slice]
@@ -187,7 +188,7 @@ def require_separation(environment: Environment) -> None:
             *environment.copied,
         ]  # they are distinct objects, so they are apart if each owns its memory
         has_views = " or ".join(f"{name}.base is not None" for name in arrays)
-        separation = Separation(
-            sources, [guard_function.labels.get(name, name) for name in arrays], environment.trace.options.joined
-        )
+        labels, trace = [guard_function.labels.get(name, name) for name in arrays], environment.trace
+        layouts = [(x.shape, x.element_strides) for x in environment.arrays.values()]
+        separation = Separation(sources, labels, trace.options.joined, bool(trace.sizes.values) and has_sizes(layouts))
         guard_function.add(f"if {has_views}: {guard_function.constant(separation)}({', '.join(arrays)})")

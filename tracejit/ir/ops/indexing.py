@@ -35,7 +35,7 @@ class Gather(Linear):
     """The op that reads an array at computed indices along its leading axes."""
 
     def infer(self, x: ArrayType, *indices: ArrayType) -> ArrayType:
-        assert set(indices) == {ArrayType(indices[0].shape, INT64)} and len(indices) <= len(x.shape)
+        assert all(index == (indices[0].shape, INT64) for index in indices) and len(indices) <= len(x.shape)
         return x.with_shape(indices[0].shape + x.shape[len(indices) :])
 
     def evaluate(self, x: np.ndarray, *indices: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from tracejit.ir.dtypes import is_inexact, working_dtype
-from tracejit.ir.graph import ArrayType, Node, Op, Shape, Value
+from tracejit.ir.graph import ArrayType, Node, Op, Shape, Value, same_shape
 from tracejit.ir.index import ZERO, Coordinates, ravel, unravel
 from tracejit.ir.ops.constants import full, or_zeros
 
@@ -55,7 +55,8 @@ class Section(NamedTuple):
         return len(shape) == len(self.counts)
 
     def covers(self, shape: Shape) -> bool:
-        return self.counts == shape and not any(self.starts)
+        """Return whether it is the whole of `shape`, in order, whatever the symbols are."""
+        return same_shape(self.counts, shape) and not any(self.starts)
 
     def narrowed(self, part: Section) -> Section:
         """The section that `part` picks out of this one."""
@@ -341,13 +342,13 @@ _reshape_to = lru_cache(maxsize=1024)(Reshape)  # long loops reshape their eleme
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
     shape = tuple(shape)
-    return x if x.shape == shape else _reshape_to(shape)(x)
+    return x if same_shape(x.shape, shape) else _reshape_to(shape)(x)
 
 
 def broadcast(x: Value, shape: Shape) -> Value:
     """Broadcast by NumPy's rule, which adds leading axes."""
     x = reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
-    return x if x.shape == shape else Broadcast(shape)(x)
+    return x if same_shape(x.shape, shape) else Broadcast(shape)(x)
 
 
 def move_axis(x: Value, source: int, destination: int) -> Value:
