@@ -9,19 +9,24 @@ import importlib.util
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
-from benchmarks import report
+from benchmarks import generic, report
 from benchmarks.engines import ENGINES
 from benchmarks.gpu import report as gpu_report
 from benchmarks.gpu import results as gpu_results
 from benchmarks.results import Results, merge
 from benchmarks.run import EXTRAS, run_on_cpu
+from benchmarks.streams import report as streams_report
+from benchmarks.streams import workloads as streams
+from benchmarks.streams.run import run_streams
 from benchmarks.timing import ROUNDS, TURN_SECONDS
-from benchmarks.workloads import SMALL, WORKLOADS, Workload
+from benchmarks.workloads import SMALL, WORKLOADS
 
 GPU_BUDGET_SECONDS = 420
 GPU_TURN_SECONDS = 0.02
 QUICK_ROUNDS = 3
+GENERIC_TURN_SECONDS = 0.03
 
 
 def usable_cores() -> list[int]:
@@ -46,6 +51,8 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     add = parser.add_argument_group("with --device cpu").add_argument
     only_for = {
         "cpu": [
+            add("--streams", action="store_true", help="time streams of calls whose sizes change, compiling included"),
+            add("--generic", action="store_true", help="time size-generic kernels against specialised ones"),
             add("--extras", nargs="*", choices=EXTRAS, help="default: all, but growth only in a whole run"),
             add("--quick", action="store_true", help=f"by default no peers, no extras and {QUICK_ROUNDS} rounds"),
             add("--small", action="store_true", help="small sizes, which show only that everything works"),
@@ -69,8 +76,16 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
 
 def complete(options: argparse.Namespace) -> None:
     """Fill in the defaults that depend on other options. Raises ValueError for a mistake."""
+    options.mode = "streams" if options.streams else "generic" if options.generic else None
+    apart = {"streams": ["generic", "extras", "chart", "keep", "seconds", "quick"], "generic": ["extras", "chart"]}
+    for mode, names in apart.items():
+        for name in names:
+            if getattr(options, mode) and getattr(options, name):
+                raise ValueError(f"--{name} does not go with --{mode}")
     if options.rounds is None:
-        options.rounds = QUICK_ROUNDS if options.quick else ROUNDS
+        options.rounds = 1 if options.streams else QUICK_ROUNDS if options.quick else ROUNDS
+    if options.seconds is None and options.generic:
+        options.seconds = GENERIC_TURN_SECONDS
     if options.seconds is None:
         options.seconds = GPU_TURN_SECONDS if options.device == "cuda" else TURN_SECONDS
     if options.budget is None:
@@ -103,8 +118,10 @@ def complete(options: argparse.Namespace) -> None:
             raise ValueError(f"--keep {options.keep}: give a folder, not a file")
 
 
-def choose(options: argparse.Namespace) -> list[Workload]:
-    table = SMALL if options.small else WORKLOADS
+def choose(options: argparse.Namespace) -> list[Any]:
+    table: list[Any] = SMALL if options.small else WORKLOADS
+    if options.streams:
+        table = streams.SMALL if options.small else streams.WORKLOADS
     if options.device == "cuda":
         # This imports the demo, and so tracejit, which a run on the CPU keeps out of the parent process.
         from benchmarks.gpu import workloads as gpu_workloads
@@ -126,6 +143,12 @@ def choose(options: argparse.Namespace) -> list[Workload]:
     return [workload for workload in table if workload.name in chosen]
 
 
+def check_kind(options: argparse.Namespace, results: Results) -> None:
+    """Raise ValueError if the results come from a run with or without --streams or --generic, unlike this one."""
+    if any(run.get("mode") != options.mode for run in results.runs):
+        raise ValueError("--merge needs --streams or --generic exactly when all of its files were measured with it")
+
+
 def conclude(options: argparse.Namespace, results: Results) -> int:
     results.save(options.json)
     if options.chart:
@@ -143,6 +166,8 @@ def main() -> int:
         complete(options)
         workloads = choose(options)
         merged = (gpu_results.merge if options.device == "cuda" else merge)(options.merge) if options.merge else None
+        if merged and options.device == "cpu":
+            check_kind(options, merged)
     except ValueError as error:
         parser.error(str(error))
     if options.list:
@@ -153,7 +178,7 @@ def main() -> int:
         print(gpu_report.whole(merged))
         return gpu_results.exit_status(merged)
     if merged:
-        print(report.whole(merged))
+        print((streams_report if options.streams else generic if options.generic else report).whole(merged))
         return conclude(options, merged)
     # Workers inherit this, so all run on the same cores, even an engine that ignores its thread setting.
     if hasattr(os, "sched_setaffinity"):
@@ -162,7 +187,8 @@ def main() -> int:
         from benchmarks.gpu.run import run_on_gpu
 
         return run_on_gpu(options, workloads)
-    return conclude(options, run_on_cpu(options, workloads))
+    run = run_streams if options.streams else generic.run_generic if options.generic else run_on_cpu
+    return conclude(options, run(options, workloads))
 
 
 if __name__ == "__main__":

@@ -38,6 +38,8 @@ class Prepared(NamedTuple):
     fetch: Callable[[Any], Arrays]  # a call's result and the present state
     restore: Callable[[], None] = lambda: None  # brings back the initial state
     spends_state: bool = False  # so that it must be restored before every call
+    compiled: Any = None  # the function that tracejit calls
+    held: tuple[Any, ...] = ()  # its arguments before the inputs
 
 
 # Whatever an engine does with the weights before its first call. It counts as compiling.
@@ -79,7 +81,7 @@ def _load_whole(program: WholeProgram, compile: Callable[[Any], Any]) -> Start:
 
     def start() -> Prepared:
         function = compile(program.application.function)
-        return Prepared(lambda: function(*arguments), lambda result: outcome(result, arguments), restore, True)
+        return Prepared(lambda: function(*arguments), partial(outcome, arguments=arguments), restore, True, function)
 
     return start
 
@@ -104,7 +106,7 @@ def load_tracejit(program: Program, threads: int) -> Start:
             call = partial(tracejit.compile(function, strict=True), held, *inputs)
         else:
             call = partial(tracejit.compile(lambda *arrays: function(None, *arrays), strict=True), *inputs)
-        return Prepared(call, fetch, restore)
+        return Prepared(call, fetch, restore, compiled=call.func, held=(held,) if held else ())
 
     return start
 

@@ -1,10 +1,12 @@
 """The outcome of a run, as tables for people and as JSON."""
 
+import argparse
 import contextlib
 import os
 import platform
 import re
 from dataclasses import asdict
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +47,15 @@ def describe_machine() -> dict[str, str]:
         "python": platform.python_version(),
         "blas": f"{blas.get('name', 'unknown')} {blas.get('version', '')}".strip(),
     }
+
+
+def describe_run(options: argparse.Namespace) -> dict[str, Any]:
+    started = datetime.now(UTC).isoformat(timespec="milliseconds")
+    return (
+        describe_machine()
+        | {"started": started}
+        | {name: vars(options)[name] for name in ("mode", "threads", "rounds")}
+    )
 
 
 def to_json(comparison: Comparison) -> dict[str, Any]:

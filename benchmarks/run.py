@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -78,10 +77,7 @@ class Run:
                     sys.exit(f"error: tracejit cannot run: {error}")
                 skipped[engine] = str(error)
         self.peak = ceilings.peak_operations(options.threads, 5 * options.seconds)
-        return report.describe_machine() | {
-            "started": datetime.now(UTC).isoformat(timespec="milliseconds"),
-            "threads": options.threads,
-            "rounds": options.rounds,
+        return report.describe_run(options) | {
             "turn_seconds": options.seconds,
             "versions": versions,
             "skipped": skipped,

@@ -5,15 +5,17 @@ A page marks the place of a table with the two lines `<!-- table: NAME -->` and 
 
 import json
 import re
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import median
 
+from benchmarks import generic
 from benchmarks.engines import ENGINES, OURS
 from benchmarks.gpu import results as gpu
-from benchmarks.programs import JAX, NUMBA, NUMPY, ONNX_RUNTIME, TORCH, TORCH_COMPILE
+from benchmarks.markdown import ENGINE_TITLES, markdown, number, ratio_cell
+from benchmarks.programs import JAX, NUMBA, NUMPY, TORCH, TORCH_COMPILE
 from benchmarks.report import MEGABYTE, engine_figure, lacks_peers
 from benchmarks.results import Results, Row, mean_ratio, merge, ratio_to
+from benchmarks.streams import report as streams
 from benchmarks.worker import ROOT
 from benchmarks.workloads import WHOLE_PROGRAMS
 
@@ -21,15 +23,6 @@ RECORDED = ROOT / "benchmarks/recorded"
 PAGES = ROOT / "README.md", ROOT / "docs/reference/performance.md"
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
-ENGINE_TITLES = {
-    OURS: "tracejit",
-    NUMPY: "NumPy",
-    NUMBA: "numba",
-    TORCH: "PyTorch",
-    TORCH_COMPILE: "torch.compile",
-    JAX: "JAX",
-    ONNX_RUNTIME: "ONNX Runtime",
-}
 SUITE_TITLES = {
     "inference": "Inference of convolutional networks",
     "training": "A training step",
@@ -38,32 +31,6 @@ SUITE_TITLES = {
     "transforms": "Per-example gradients, Jacobians and Hessians",
     WHOLE_PROGRAMS: "Scientific programs",
 }
-
-
-def markdown(titles: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
-    """Return a table whose first `labels` columns are text and whose others are numbers. Empty columns are dropped."""
-    rows = list(rows)
-    kept = [column for column in range(len(titles)) if any(row[column] for row in rows)]
-    header, *body = [f"| {' | '.join(row[column] for column in kept)} |" for row in [titles, *rows]]
-    rule = "|" + "".join("---|" if column < labels else "--:|" for column in kept)
-    return "\n".join([header, rule, *body])
-
-
-def number(value: float | None, scale: float = 1) -> str:
-    """Return `value * scale` with three significant digits and no exponent, or nothing if it was not measured."""
-    if value is None:
-        return ""
-    rounded = f"{value * scale:.2e}"
-    decimals = max(0, 2 - int(rounded.partition("e")[2]))
-    return f"{float(rounded):,.{decimals}f}"
-
-
-def ratio_cell(ratio: float | None, starred: bool = False) -> str:
-    """Return a ratio, in bold if it is a loss."""
-    if ratio is None:
-        return ""
-    text = f"**{ratio:.2f}**" if round(ratio, 2) < 1 else f"{ratio:.2f}"
-    return f"{text} (a peer did not run)" if starred else text
 
 
 def machine(results: Results) -> str:
@@ -168,6 +135,18 @@ def lengths(programs: dict[str, dict[str, Row]]) -> str:
     return markdown(["Program", *(f"{int(count):,}" for count in counts), "Kernels"], rows)
 
 
+def streams_machine(results: Results) -> str:
+    """Describe the machine and the versions of everything that ran the streams."""
+    first = results.runs[0]
+    versions = {name: version for run in results.runs for name, version in run["versions"].items()}
+    rows = [
+        ("Processor", first["processor"]),
+        ("Packages", ", ".join(f"{name} {version}" for name, version in sorted(versions.items()))),
+        ("Command", f"`python -m benchmarks --streams --threads {first['threads']} --rounds {first['rounds']}`"),
+    ]
+    return markdown(["Measured on", ", ".join(sorted({run["started"][:10] for run in results.runs}))], rows, labels=2)
+
+
 def gpu_machine(results: Results) -> str:
     """Describe the GPU and the versions of everything that was timed on it."""
     first = results.runs[0]
@@ -202,7 +181,12 @@ def tables(folder: Path = RECORDED) -> dict[str, str]:
     if length["processor"] != results.runs[0]["processor"]:
         raise ValueError(f"length.json and suites.json in {folder} come from different machines. Measure both on one.")
     on_gpu = gpu.merge([folder / "gpu.json"]) if (folder / "gpu.json").exists() else None
+    streamed, resized = (
+        merge([file]) if file.exists() else None for file in (folder / "streams.json", folder / "generic.json")
+    )
     return {
+        **({"streams_machine": streams_machine(streamed), **streams.tables(streamed)} if streamed else {}),
+        **({"generic_summary": generic.summary(resized), "generic": generic.table(resized)} if resized else {}),
         **({"gpu_machine": gpu_machine(on_gpu), "gpu": gpu_timings(on_gpu)} if on_gpu else {}),
         **{table.__name__: table(results) for table in (machine, commands, summary, starts, memory)},
         **{suite: timings(rows) for suite, rows in results.suites.items()},

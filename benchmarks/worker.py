@@ -74,7 +74,7 @@ class Server:
             settle()
         return program, pickle.loads(file.read_bytes())
 
-    def _load(self, program: Program, cache: Path) -> None:
+    def load(self, program: Program, cache: Path) -> None:
         # A process stores what it compiles only once, and a later process would miss that in this folder.
         if self.first_cache and self.first_cache.is_dir():
             shutil.copytree(self.first_cache, cache, dirs_exist_ok=True)
@@ -83,7 +83,7 @@ class Server:
 
     def prepare(self, program: Program, cache: Path) -> tuple[float, Arrays]:
         """Compile a program, and return the seconds that compiling and the first call took, and that call's outcome."""
-        self._load(program, cache)
+        self.load(program, cache)
         start = time.perf_counter()
         self.prepared = self.start()
         result = self.prepared.call()
@@ -140,7 +140,7 @@ class Server:
 
     def peak_memory(self, program: Program, cache: Path) -> int:
         """Return the most bytes that the first calls add to a new worker that holds the state and inputs."""
-        self._load(program, cache)
+        self.load(program, cache)
         before = memory.reset_peak()
         call = self.start().call
         for _ in range(MEMORY_CALLS):

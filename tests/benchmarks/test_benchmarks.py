@@ -229,6 +229,8 @@ def test_workloads_are_chosen_by_suite_or_by_part_of_a_name(monkeypatch, capsys)
         ("--seconds 0", "positive number"),
         ("--chart chart.gif", "end in .svg or .png"),
         ("--merge README.md", "cannot be read"),
+        ("--streams --generic", "does not go with"),
+        ("--streams --merge benchmarks/recorded/suites.json", "measured with it"),
         ("--dry-run", "needs --device cuda"),
         ("--engines reduce-overhead", "choose from"),
         ("--device cuda --engines numpy", "choose from"),
