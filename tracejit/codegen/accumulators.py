@@ -7,8 +7,10 @@ import math
 from tracejit.codegen import scalars
 from tracejit.codegen.scope import Scope
 from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, select
+from tracejit.ir.graph import INT64
 from tracejit.ir.loops import Statement
 from tracejit.ir.ops import identity
+from tracejit.ir.sizes import Size
 
 # A lane adds at most this many terms in a row before they go into the total, which is compensated unless it takes only
 # a few blocks. That bounds the error of a sum of any length by NumPy's bound for 128 terms.
@@ -19,7 +21,7 @@ _FEW_BLOCKS = 4
 class Accumulator:
     """The running value of a reduction.
 
-    A `long` sum is cut into blocks, of which there may be a known number. Its total has `kept` lanes.
+    A `long` sum is cut into blocks, of which there may be a known number, symbolic or not. Its total has `kept` lanes.
     """
 
     def __init__(
@@ -30,9 +32,14 @@ class Accumulator:
         self._identity = constant(scope.builder, identity(self._combine, dtype), dtype, lanes)
         self._running = StackSlot(self._identity)
         self.in_blocks = long and self._combine == "add" and dtype.kind == "f"
-        self._compensated, self._kept = blocks is None or blocks > _FEW_BLOCKS, min(kept or lanes, lanes)
+        self._blocks, self._kept = blocks, min(kept or lanes, lanes)
+        self._compensated = blocks is None or type(blocks) is Size or blocks > _FEW_BLOCKS
         if self.in_blocks:
             self._total, self._error = (StackSlot(constant(scope.builder, 0, dtype, self._kept)) for _ in range(2))
+
+    def resume(self, running: Vector) -> None:
+        """Start from the result of earlier terms."""
+        self._running.set(running)
 
     def add(self, term: Vector, active: int) -> None:
         """Add a term to the running value.
@@ -44,9 +51,6 @@ class Accumulator:
 
     def add_square(self, root: Vector, active: int) -> None:
         """Round once where the processor can. Squares cannot cancel, so that only makes their sum more accurate."""
-        if root.lanes > self._identity.lanes:
-            self.add(root * root, active)
-            return
         root = self._padded(root, active)
         self._running.set(intrinsic("fmuladd", root, root, self._running.get()))
 
@@ -82,13 +86,16 @@ class Accumulator:
             result = self._narrowed(result, self._kept)
             if self._compensated:
                 error = self._error.get()
-                result = result + select(error.equal(error), error, 0)  # an infinite total has no error
+                counts = error.equal(error)  # an infinite total has no error
+                if type(self._blocks) is Size:
+                    counts &= constant(error.builder, self._blocks, INT64) > _FEW_BLOCKS
+                result = result + select(counts, error, 0)
             result = self._total.get() + result
         return self._narrowed(result, 1) if across_lanes else result
 
 
 class Extreme(Accumulator):
-    """A maximum or minimum of floats across four or more lanes.
+    """A maximum or minimum of floats across two or more lanes.
 
     A CPU's own instruction drops NaN, and keeping it takes two more for each register. Noting it on the side takes
     one comparison for every two.

@@ -17,8 +17,9 @@ from tracejit.codegen import halves, scalars
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, lane_numbers, select
 from tracejit.ir.graph import INT64
-from tracejit.ir.index import Atom, Index, Lookup, Quotient, Variable, ceil_divide, round_up, unravel, variables_of
+from tracejit.ir.index import Atom, Index, Lookup, Quotient, Variable, ceil_divide, round_up, variables_of
 from tracejit.ir.loops import Apply, Buffer, Expression, Literal, Position, Read, Within, walk
+from tracejit.ir.sizes import Size, lowest, maximum, same
 
 _INT32 = np.dtype(np.int32)
 _WORDS = (_INT32, np.dtype(np.uint32))
@@ -82,17 +83,32 @@ class Scope:
         """Bind `variables` to the digits of `number`. One that is in `units` counts in steps of that size."""
         steps = [(units or {}).get(variable, 1) for variable in variables]
         extents = [ceil_divide(variable.extent, step) for variable, step in zip(variables, steps)]
-        counter = Variable(math.prod(extents))
-        scope = self.bind(counter, number)
-        for variable, digit, step in zip(variables, unravel(Index.of(counter), extents), steps):
-            scope = scope.bind(variable, scope.first(digit * step))
+        scope, is_leading = self, True
+        for place, (variable, extent, step) in enumerate(zip(variables, extents, steps)):
+            if same(extent, 1):
+                scope = scope.bind(variable, 0)
+                continue
+            digit = self.quotient(number, math.prod(extents[place + 1 :]))
+            digit = digit if is_leading else self.remainder(digit, extent)  # so a number outside stays outside
+            scope, is_leading = scope.bind(variable, digit * step), False
         return scope
+
+    def quotient(self, numerator: Vector, divisor: int) -> Vector:
+        """Return the floor division of a number that is not negative by a positive size."""
+        if same(divisor, 1):
+            return numerator
+        return numerator.like(self.builder.udiv(numerator.value, numerator.constant(divisor).value))
+
+    def remainder(self, numerator: Vector, divisor: int) -> Vector:
+        if type(divisor) is Size:
+            return numerator - self.quotient(numerator, divisor) * divisor
+        return numerator.like(self.builder.urem(numerator.value, numerator.constant(divisor).value))
 
     def count(self, variable: Variable, *dynamic_bounds: Index | None) -> Vector | int:
         """Return how many times a loop over `variable` runs."""
         count: Vector | int = variable.extent
         for limit in dynamic_bounds:
-            if limit is not None and limit.low < variable.extent:
+            if limit is not None and lowest(limit.low - variable.extent) < 0:
                 count = intrinsic("smin", self.first(limit), count)
         return count
 
@@ -178,13 +194,12 @@ class Scope:
         if isinstance(atom, Lookup):
             return self._clamped(atom).convert(self.index_dtype if across is None else across)
         # Shifted to be non-negative, floor division is the cheap unsigned kind.
-        shift = ceil_divide(max(0, -atom.numerator.low), atom.divisor)
+        shift = ceil_divide(maximum(0, -atom.numerator.low), atom.divisor)
         shifted = atom.numerator + shift * atom.divisor
         numerator = self.first(shifted) if across is None else self.across(shifted, across)
-        operands = numerator.value, numerator.constant(atom.divisor).value
         if isinstance(atom, Quotient):
-            return numerator.like(self.builder.udiv(*operands)) - shift
-        return numerator.like(self.builder.urem(*operands))
+            return self.quotient(numerator, atom.divisor) - shift
+        return self.remainder(numerator, atom.divisor)
 
     def _clamped(self, lookup: Lookup) -> Vector:
         """Return a looked-up index. Where indices are narrow, one that was widened is clamped as it was before."""

@@ -24,7 +24,7 @@ from tracejit.codegen.lines import define, perform, typed
 from tracejit.codegen.sizes import emit_size
 from tracejit.ir.dtypes import is_half
 from tracejit.ir.graph import BOOL, INT64
-from tracejit.ir.sizes import Size
+from tracejit.ir.sizes import Size, lowest
 
 Operand: TypeAlias = "Vector | int | float"
 
@@ -100,7 +100,7 @@ def lane_numbers(builder: ir.IRBuilder, dtype: DTypeLike, lanes: int) -> Vector:
     return Vector(builder, ir.Constant(llvm_type(dtype, lanes), numbers), dtype, lanes)
 
 
-def _known(operand: Operand) -> int | None:
+def known(operand: Operand) -> int | None:
     """Return the value of a signed integer scalar, if it is a constant."""
     if not isinstance(operand, Vector):
         return operand if type(operand) is int else None
@@ -115,10 +115,10 @@ def _folded(name: str, left: Vector, right: Vector) -> Vector | None:
 
     Most index arithmetic is on constants. Doing it here spares LLVM the text, and branches that cannot be taken.
     """
-    first, second = _known(left), _known(right)
+    first, second = known(left), known(right)
     if first is not None and second is not None and name in _FOLDS:
         exact = left.constant(_FOLDS[name](first, second))
-        return left.constant(_known(exact))
+        return left.constant(known(exact))
     neutral = {"add": 0, "sub": 0, "mul": 1}.get(name, "none")
     return left if second == neutral else right if first == neutral and name != "sub" else None
 
@@ -140,7 +140,7 @@ def _arithmetic(floating: str, integer: str, reflected: bool = False) -> Callabl
 def _comparison(symbol: str) -> Callable[[Vector, Operand], Vector]:
     def method(self: Vector, other: Operand) -> Vector:
         left, right = unify(self, other)
-        if (first := _known(left)) is not None and (second := _known(right)) is not None:
+        if (first := known(left)) is not None and (second := known(right)) is not None:
             return constant(self.builder, _FOLDS[symbol](first, second), BOOL)
         if self.dtype.kind == "f":
             emit = self.builder.fcmp_unordered if symbol == "!=" else self.builder.fcmp_ordered
@@ -335,7 +335,8 @@ def loop(
     A `hot` loop has the first claim on registers. A `rolled` one is never unrolled.
     """
     first = start if isinstance(start, Vector) else constant(builder, start, np.int64)
-    if (low := _known(first)) is not None and (high := _known(stop)) is not None and low < high <= low + step:
+    low, high = known(first), known(stop)
+    if low is not None and high is not None and low < high <= low + lowest(step):
         yield first
         return
     before = builder.block

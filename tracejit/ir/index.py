@@ -179,6 +179,10 @@ class Index:
             return None
         return self.terms[variable]
 
+    def is_contiguous(self, variable: Variable) -> bool:
+        """Return whether this grows by one with `variable`, whatever the symbols are. It has no guard."""
+        return same(self.terms.get(variable, 0), 1) and self.stride(variable) is not None
+
     def wrap(self, variable: Variable) -> Remainder | None:
         """Return the remainder at which this index starts again, if it otherwise grows by one with `variable`."""
         moving = [atom for atom in self.terms if variable in variables_of(atom)]

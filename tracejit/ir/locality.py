@@ -2,23 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import operator
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cmp_to_key
+from typing import Any
 
-from tracejit.ir.index import ZERO, Index, Variable, round_up, variables_of, volume
-from tracejit.ir.loops import Apply, Kernel, Rewriter, Role
+from tracejit.ir.assumptions import choice
+from tracejit.ir.index import ZERO, Index, Variable, variables_of, volume
+from tracejit.ir.loops import Apply, Expression, Kernel, Rewriter, Role
 from tracejit.ir.ops import FUNCTIONS
+from tracejit.ir.size_classes import cheapest
+from tracejit.ir.sizes import same
 
 PRODUCTS_PER_ADDITION = 16  # terms that a register tile sums in the time that a loop nest takes over one
 _TYPICAL_LANES = 8
 _SCATTERED = 8  # the cost of an access that moves one element at a time, against a contiguous one
 _MERGING_LANES = 16  # and of ending a reduction that is spread over the lanes
+_EXTENT_CLASSES = (*range(1, 16), 16, 32, 64, 256, 2048)  # the least of each
+
+
+def _cost(expressions: Iterable[Expression]) -> int:
+    functions = [FUNCTIONS.get(e.name) if isinstance(e, Apply) else None for e in expressions]
+    return sum(function.cost if function else 1 for function in functions)
 
 
 def point_cost(kernel: Kernel) -> int:
     """The work of one innermost iteration, in additions."""
-    functions = [FUNCTIONS.get(e.name) if isinstance(e, Apply) else None for e in kernel.expressions]
-    return sum(function.cost if function else 1 for function in functions)
+    return _cost(kernel.expressions)
+
+
+def varying_cost(expressions: Iterable[Expression]) -> int:
+    """The work of those that vary with some loop. It is the same whether a size among them is a literal or a symbol."""
+    return _cost(expression for expression in expressions if expression.variables)
 
 
 def kernel_work(kernel: Kernel) -> int:
@@ -36,28 +53,55 @@ def _offsets(kernel: Kernel) -> list[Index]:
     return [a.offset for a in kernel.reads + kernel.writes if a.buffer.role is not Role.LOCAL]
 
 
+@choice
 def in_memory_order(kernel: Kernel, variables: Sequence[Variable]) -> tuple[Variable, ...]:
     """Sort loop variables, outermost first, to follow the access that touches the most elements. A store wins a tie."""
-    offsets = sorted(reversed(_offsets(kernel)), key=lambda offset: -volume(offset.variables))
-    return tuple(sorted(variables, key=lambda variable: [-rough_stride(o, variable) for o in offsets]))
+    offsets = _offsets(kernel)[::-1]
+    strides = {variable: [rough_stride(offset, variable) for offset in offsets] for variable in variables}
+
+    def compare(first: Variable, second: Variable) -> int:
+        # Sizes are compared only where the answer decides something.
+        found = [(o, a, b) for o, a, b in zip(offsets, strides[first], strides[second]) if not same(a, b)]
+        found = [each for each in found if not any(each[0].variables < other.variables for other, _, _ in found)]
+        answers = [(offset, -1 if a > b else int(a < b)) for offset, a, b in found]
+        answers = [(offset, answer) for offset, answer in answers if answer]
+        if len({answer for _, answer in answers}) < 2:
+            return answers[0][1] if answers else 0
+        return max(answers, key=lambda each: volume(each[0].variables))[1]
+
+    return tuple(sorted(variables, key=cmp_to_key(compare)))
 
 
+@choice
 def contiguous_axis(kernel: Kernel) -> Variable | None:
-    """The axis that is cheapest to spread over the lanes of a vector or a warp."""
-    offsets = _offsets(kernel)
+    """The axis that is cheapest to spread over the lanes of a vector or a warp.
 
-    def cost(variable: Variable) -> float:
-        total = 1.0 + _MERGING_LANES / max(volume(kernel.inner), 1) * (variable in kernel.inner)
-        for offset in offsets:
-            stride = 2 if offset.wrap(variable) else offset.stride(variable)
-            each = 1 if stride in (0, 1) else 2 if stride in (-1, 2) else _SCATTERED * (1 + (stride is None))
-            total += each * volume(offset.variables) / volume(kernel.axes + kernel.inner)
-        return total * round_up(variable.extent, _TYPICAL_LANES) / variable.extent
-
-    candidates = kernel.axes if kernel.ordered else kernel.axes + kernel.inner
+    It fixes the order of a sum, so it depends on the classes of the extents alone.
+    """
+    loops, offsets = kernel.axes + kernel.inner, _offsets(kernel)
     # The lanes must agree on how long each loop is.
     bounding = {variable for limit in kernel.dynamic_bounds.values() for variable in limit.variables}
-    return min((variable for variable in reversed(candidates) if variable not in bounding), key=cost, default=None)
+    candidates = [v for v in reversed(kernel.axes if kernel.ordered else loops) if v not in bounding]
+    if len(candidates) < 2:
+        return candidates[0] if candidates else None
+    weights = {variable: [_access_cost(offset, variable) for offset in offsets] for variable in candidates}
+
+    def costs(*sizes: Any) -> list[Any]:
+        extents = dict(zip(loops, sizes))
+        shares = [1 / math.prod([extents[v] for v in loops if v not in offset.variables]) for offset in offsets]
+        merging = _MERGING_LANES / math.prod([extents[v] for v in kernel.inner])
+        return [
+            sum(map(operator.mul, weights[v], shares), 1.0 + merging * (v in kernel.inner))
+            * (-(-extents[v] // _TYPICAL_LANES) * _TYPICAL_LANES / extents[v])
+            for v in candidates
+        ]
+
+    return candidates[cheapest(costs, [variable.extent for variable in loops], _EXTENT_CLASSES)]
+
+
+def _access_cost(offset: Index, variable: Variable) -> int:
+    stride = 2 if offset.wrap(variable) else offset.stride(variable)
+    return 1 if stride in (0, 1) else 2 if stride in (-1, 2) else _SCATTERED * (1 + (stride is None))
 
 
 def coalesced(kernel: Kernel) -> Kernel:

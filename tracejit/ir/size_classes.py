@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
 from tracejit.ir.assumptions import choice
-from tracejit.ir.sizes import Size, value_of
+from tracejit.ir.sizes import Size, lowest, value_of
 
 _RATIO = 16  # between the ends of a class
 _LARGEST = 1 << 40
+_MOST_WIDENED = 3  # sizes whose classes `cheapest` tries in every combination
 
 
 @choice
@@ -31,3 +39,46 @@ def size_class(size: int, most: int = _LARGEST, ratio: int = _RATIO) -> int:
 def estimate(size: int, most: int = _LARGEST, ratio: int = _RATIO) -> int:
     """Return a constant size as it is, and a symbolic one's class. It is for choices that change nothing but speed."""
     return size_class(size, most, ratio) if type(size) is Size else size
+
+
+@choice
+def cheapest(costs: Callable[..., Sequence[Any]], sizes: Sequence[int], classes: Sequence[int]) -> int:
+    """Return the position of the least of `costs(*sizes)`, with each size rounded down to one of `classes` as a float.
+
+    The guards span all the neighbouring classes that have the same answer. To find those, `costs` is given arrays.
+    """
+    own = {size: max(bisect.bisect(classes, value_of(size)) - 1, 0) for size in sizes}
+    symbolic = [size for size in own if type(size) is Size]
+    if not symbolic:
+        found = costs(*[float(classes[own[size]]) for size in sizes])
+        return min(range(len(found)), key=found.__getitem__)
+    # The others keep to the classes around their own, which bounds the work.
+    tried = {size: range(own[size], own[size] + 1) for size in own}
+    for place, size in enumerate(symbolic):
+        first = max(bisect.bisect(classes, lowest(size)) - 1, 0)
+        tried[size] = range(first if place < _MOST_WIDENED else max(own[size] - 1, first), len(classes))
+    grids = dict(zip(symbolic, np.ix_(*[np.array(classes, float)[tried[size]] for size in symbolic])))
+    found = costs(*[grids.get(size, float(classes[own[size]])) for size in sizes])
+    answers = np.argmin(np.broadcast_arrays(*found, *grids.values())[: len(found)], axis=0)
+    box = [slice(at := own[size] - tried[size].start, at + 1) for size in symbolic]
+    answer = int(answers[tuple(box)].item())
+    for upwards, (place, size) in itertools.product((True, False), enumerate(symbolic)):
+        while (box[place].stop < len(tried[size])) if upwards else box[place].start:
+            wider = slice(box[place].start - (not upwards), box[place].stop + upwards)
+            if (answers[(*box[:place], wider, *box[place + 1 :])] != answer).any():
+                break
+            box[place] = wider
+    for size, part in zip(symbolic, box):
+        span = tried[size][part]
+        is_inside = (not span.start or size >= classes[span.start]) and (
+            span.stop == len(classes) or size < classes[span.stop]
+        )
+        assert is_inside
+    return answer
+
+
+@choice
+def all_at_least(*pairs: tuple[int, int]) -> bool:
+    """Return whether a >= b for every pair (a, b). If not, at most one of them leaves a guard."""
+    failing = [(a, b) for a, b in pairs if value_of(a - b) < 0]
+    return all(a >= b for a, b in sorted(failing, key=lambda pair: type(pair[0] - pair[1]) is Size) or pairs)

@@ -1,7 +1,7 @@
 """Vector loads and stores, none of which leaves its buffer.
 
-LLVM's masked intrinsics are avoided. They are slow or absent on most processors, and LLVM 22 both miscompiles
-and aborts on masks that are partly constant.
+LLVM's masked intrinsics serve only the ragged ends whose length is not known while compiling. They are slow on some
+processors, and LLVM 22 both miscompiles and aborts on masks that are partly constant.
 """
 
 from __future__ import annotations
@@ -20,11 +20,14 @@ from tracejit.codegen.vectors import (
     constant,
     intrinsic,
     joined,
+    lane_numbers,
     llvm_type,
     loop,
     on_stack,
     select,
+    type_suffix,
 )
+from tracejit.ir.sizes import maximum, minimum, same
 from tracejit.ir.target import CpuTarget
 
 _WIDEST_SHUFFLED_STRIDE = 3
@@ -35,7 +38,8 @@ class CpuAddress:
     """The elements base[offsets]. Only the first `active` of the `lanes` count.
 
     `offsets` has every lane, or else lane 0 alone and a `stride`. Where `mask` is false an offset may be
-    anything; `span` is then the least and greatest offset that is safe to read.
+    anything; `span` is then the least and greatest offset that is safe to read. With `live`, only so many of
+    the first lanes count, and at least one does.
     """
 
     base: Pointer
@@ -45,11 +49,12 @@ class CpuAddress:
     active: int
     mask: Vector | None = None
     span: tuple[int, int] = (0, 0)
+    live: Vector | None = None
 
     def load(self) -> Vector:
         if self.mask is None:
             return self._load_all()
-        if self.stride is None or self.stride == 0:
+        if self.stride is None or same(self.stride, 0):
             return select(self.mask, replace(self, offsets=self._clamped(self.offsets))._load_all(), 0)
         builder, reach = self.base.builder, self.stride * (self.active - 1)
         result = StackSlot(constant(builder, 0, self.base.dtype, self.lanes))
@@ -58,10 +63,10 @@ class CpuAddress:
                 result.set(self._load_all())
             return result.get()
         # A masked lane nearly always lands elsewhere in the buffer, where reading it does no harm.
-        low, high = self.span[0] - min(reach, 0), self.span[1] - max(reach, 0)
+        low, high = self.span[0] - minimum(reach, 0), self.span[1] - maximum(reach, 0)
         with builder.if_else(((self.offsets >= low) & (self.offsets <= high)).value, likely=True) as (safe, edge):
             with safe:
-                result.set(self._load_all())
+                result.set(replace(self, live=None)._load_all())
             with edge:
                 lanes = stack_array(builder, self.base.dtype, self.lanes)
                 with loop(builder, 0, self.lanes) as lane:
@@ -71,16 +76,20 @@ class CpuAddress:
 
     def store(self, vector: Vector) -> None:
         vector, builder = vector.splat(self.lanes), vector.builder
-        if self.mask is not None and self.mask.lanes > 1:
+        if self.mask is not None and self.mask.lanes > 1 and self.live is not None:
+            replace(self, mask=None).store_where(self.mask, vector)
+        elif self.mask is not None and self.mask.lanes > 1:
             for lane in range(self.active):
                 with builder.if_then(self.mask.shuffle([lane]).value):
                     self._element(lane).store(vector.shuffle([lane]))
         elif self.mask is not None:
             with builder.if_then(self.mask.value):
                 replace(self, mask=None).store(vector)
-        elif self.stride == 1:
+        elif self.live is not None:
+            self._store_live(vector, self.live)
+        elif self._has_stride(1):
             self._element(0).store(vector.shuffle(range(self.active)))
-        elif self.stride == -1:
+        elif self._has_stride(-1):
             self._element(self.active - 1).store(vector.shuffle(range(self.active)[::-1]))
         else:
             for lane in range(self.active):
@@ -95,13 +104,28 @@ class CpuAddress:
             return
         chosen = chosen if self.mask is None else chosen & self.mask
         packed = builder.bitcast(chosen.value, ir.IntType(self.lanes))
-        every = packed.type((1 << self.active) - 1)
+        every = packed.type((1 << self.active) - 1) if self.live is None else self._live_bits(self.live)
         packed = builder.and_(packed, every)
         with builder.if_else(builder.icmp_unsigned("==", packed, every)) as (whole, some):
             with whole:
                 replace(self, mask=None).store(vector)
             with some:
                 self._store_lanes(packed, vector.splat(self.lanes))
+
+    def _has_stride(self, stride: int) -> bool:
+        return self.stride is not None and same(self.stride, stride)
+
+    def _live_bits(self, live: Vector) -> ir.Value:
+        return live.builder.bitcast(first_lanes(live, self.lanes).value, ir.IntType(self.lanes))
+
+    def _store_live(self, vector: Vector, live: Vector) -> None:
+        backwards = range(self.lanes)[::-1]
+        if self._has_stride(1):
+            store_masked(self._element(0), vector, first_lanes(live, self.lanes))
+        elif self._has_stride(-1):
+            store_masked(self._element(self.lanes - 1), vector.shuffle(backwards), last_lanes(live, self.lanes))
+        else:
+            self._store_lanes(self._live_bits(live), vector)
 
     def _store_lanes(self, packed: ir.Value, vector: Vector) -> None:
         """Visit the set bits of `packed`, which costs one mispredicted branch where a test of each would cost many."""
@@ -138,18 +162,65 @@ class CpuAddress:
 
     def _load_all(self) -> Vector:
         stride = self.stride
-        if stride == 0 or self.active == 1:
+        if self._has_stride(0) or self.active == 1:
             return self._element(0).load()
+        if self.live is not None:
+            return self._load_live(self.live)
         # Spare lanes hold a number that sends no arithmetic down a slow path. They must not repeat the last lane: for
         # AVX-512, LLVM 22 miscompiles some shuffles of that form, and never finishes others.
-        filler, spare = int(self.base.dtype.kind == "f"), self.lanes - self.active
-        if stride is not None and abs(stride) <= _WIDEST_SHUFFLED_STRIDE:
+        filler, spare = _filler(self.base.dtype), self.lanes - self.active
+        if type(stride) is int and abs(stride) <= _WIDEST_SHUFFLED_STRIDE:
             lowest = 0 if stride > 0 else self.active - 1
             run = self._element(lowest).load(abs(stride) * (self.active - 1) + 1)
             positions = [(lane - lowest) * stride for lane in range(self.active)]
             return run.shuffle(positions + [run.lanes] * spare, run.constant(filler) if spare else None)
         elements = [self._element(lane).load() for lane in range(self.active)]
         return joined(elements + [elements[0].constant(filler)] * spare)
+
+    def _load_live(self, live: Vector) -> Vector:
+        stride, lanes = self.stride, self.lanes
+        if type(stride) is int and abs(stride) <= _WIDEST_SHUFFLED_STRIDE:
+            width, count = abs(stride) * lanes, (live - 1) * abs(stride) + 1
+            first, mask = (0, first_lanes(count, width)) if stride > 0 else (width - 1, last_lanes(count, width))
+            run = load_masked(self._element(0) + -first, mask)
+            return run.shuffle([first + lane * stride for lane in range(lanes)])
+        if stride is None:  # the spare lanes read the first one's element
+            offsets = select(first_lanes(live, lanes), self.offsets, self.offsets.shuffle([0]))
+            return replace(self, offsets=offsets, live=None)._load_all()
+        result = StackSlot(constant(live.builder, _filler(self.base.dtype), self.base.dtype, lanes))
+        with loop(live.builder, 0, live) as lane:
+            here = lane_numbers(live.builder, np.int32, lanes).equal(lane.convert(np.int32))
+            result.set(select(here, (self.base + (self.offsets + lane * stride)).load(), result.get()))
+        return result.get()
+
+
+def _filler(dtype: np.dtype) -> int:
+    return int(dtype.kind == "f")
+
+
+def first_lanes(count: Vector, lanes: int) -> Vector:
+    """Return the mask of the first `count` lanes."""
+    return lane_numbers(count.builder, np.int32, lanes) < count.convert(np.int32)
+
+
+def last_lanes(count: Vector, lanes: int) -> Vector:
+    return ~first_lanes(lanes - count, lanes)
+
+
+def load_masked(start: Pointer, mask: Vector, otherwise: Vector | None = None) -> Vector:
+    """Load the lanes of a mask that is in no part constant, and touch no other's memory."""
+    if otherwise is None:
+        otherwise = constant(start.builder, _filler(start.dtype), start.dtype, mask.lanes)
+    spare = otherwise.convert(start.stored)
+    name = f"llvm.masked.load.{type_suffix(spare.value.type)}.p0"
+    loaded = call(start.builder, name, spare.value.type, [start.value, INT32(1), mask.value, spare.value])
+    return spare.like(loaded).convert(start.dtype)
+
+
+def store_masked(start: Pointer, vector: Vector, mask: Vector) -> None:
+    value = vector.convert(start.stored).value
+    name = f"llvm.masked.store.{type_suffix(value.type)}.p0"
+    call(start.builder, name, ir.VoidType(), [value, start.value, INT32(1), mask.value])
 
 
 def stream(start: Pointer, vector: Vector, target: CpuTarget) -> None:

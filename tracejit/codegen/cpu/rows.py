@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tracejit.codegen.accumulators import BLOCK
+from tracejit.codegen.cpu.lanes import may_reach
+from tracejit.ir.assumptions import choice
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, volume
 from tracejit.ir.locality import point_cost
 from tracejit.ir.loops import (
     TRUE,
-    Apply,
     Buffer,
     Kernel,
     Read,
@@ -19,24 +20,29 @@ from tracejit.ir.loops import (
     Statement,
     Step,
     accesses,
+    literal,
     select,
     within,
 )
+from tracejit.ir.ops import identity
+from tracejit.ir.sizes import Size
 
 _LEAST_TERMS = 8
 _MOST_COST = 24  # additions; a longer term keeps the processor busy by itself
 _MOST_ROWS = 5
+_MANY_ROWS = 8  # enough for those that a last group repeats to cost little
 _BAND = 4  # rows
 _FAR_BYTES = 8 << 10
 
 
-def jammed_rows(kernel: Kernel, row: Variable, axis: Variable, registers: int, target_registers: int) -> int:
-    """Return how many rows to run at once, if each running value takes `registers`."""
+@choice
+def jammed_rows(kernel: Kernel, row: Variable, rows: int, axis: Variable, registers: int, target_registers: int) -> int:
+    """Return how many of a task's `rows` to run at once, if each running value takes `registers`."""
     inner_loops = [step for step in kernel.steps if step.inner_loops]
     if (
         len(inner_loops) != 1
         or kernel.ordered
-        or volume(kernel.inner) < _LEAST_TERMS
+        or not may_reach(volume(kernel.inner), _LEAST_TERMS)
         or point_cost(kernel) > _MOST_COST
     ):
         return 1
@@ -49,7 +55,9 @@ def jammed_rows(kernel: Kernel, row: Variable, axis: Variable, registers: int, t
     if not any(axis in read.variables and row not in read.variables for read in reads):
         return 1
     most = max(1, min(_MOST_ROWS, target_registers * 3 // 4 // (registers * len(statements))))
-    return min(range(1, most + 1), key=lambda count: ceil_divide(row.extent, count) * (count + 1))
+    if type(rows) is Size:
+        return most if row.extent >= _MANY_ROWS else min(most, 2)
+    return min(range(1, most + 1), key=lambda count: ceil_divide(rows, count) * (count + 1))
 
 
 def jammed(kernel: Kernel, row: Variable, others: list[Variable]) -> Kernel:
@@ -71,33 +79,39 @@ def jammed(kernel: Kernel, row: Variable, others: list[Variable]) -> Kernel:
 def in_bands(kernel: Kernel, axis: Variable) -> Kernel:
     """Reduce long rows into their target a band at a time, since many distant streams defeat the caches.
 
-    The bands are a new axis, the innermost but for `axis`, which has to run in order.
+    The bands are a new axis, the innermost but for `axis`, which has to run in order. The first step gives the values
+    from which the reductions resume, so the terms are combined in the same order as without bands.
     """
     if len(kernel.steps) != 1 or len(kernel.inner) != 1 or kernel.ordered or axis in kernel.inner:
         return kernel
     (down,), read = kernel.inner, {access.buffer for access in kernel.reads}
-    far = [r for r in kernel.reads if abs(r.offset.stride(down) or 0) * r.dtype.itemsize >= _FAR_BYTES]
-    if not 2 * _BAND <= down.extent <= BLOCK or not any(r.offset.stride(axis) == 1 for r in far):
+    if type(down.extent) is Size or not 2 * _BAND <= down.extent <= BLOCK:
         return kernel
     if not all(s.combine and s.target.buffer not in read and s.target.dtype.char in "fd" for s in kernel.statements):
         return kernel
+    # Where a limit may exceed the extent, the last band could overrun it.
+    if (down in kernel.dynamic_bounds and down.extent % _BAND) or not _has_far_rows(kernel, down, axis):
+        return kernel
     band, row = Variable(ceil_divide(down.extent, _BAND)), Variable(_BAND)
     start = Index.of(band) * _BAND
-    rewrite, inner_loop, merges = Rewriter({down: start + Index.of(row)}), [], []
+    rewrite, starts, inner_loop, ends = Rewriter({down: start + Index.of(row)}), [], [], []
     for target, value, combine in kernel.statements:
         part = Read(Buffer(ArrayType((1,), target.dtype), Role.LOCAL), ZERO, TRUE)
+        nothing = literal(identity(combine or "", target.dtype), target.dtype)
+        starts.append(Statement(part, select(within(Index.of(band), 1), nothing, target)))
         inner_loop.append(Statement(part, rewrite(value), combine))
-        merged = Apply(combine or "", target.dtype, (target, part))
-        merges.append(Statement(target, select(within(Index.of(band), 1), part, merged)))
+        ends.append(Statement(target, part))
     dynamic_bounds = {variable: limit for variable, limit in kernel.dynamic_bounds.items() if variable is not down}
-    # Where a limit may exceed the extent, the last band could overrun it.
-    if down in kernel.dynamic_bounds and down.extent % _BAND:
-        return kernel
     dynamic_bounds[row] = kernel.dynamic_bounds.get(down, Index(down.extent)) - start
     axes = (*[variable for variable in kernel.axes if variable is not axis], band, axis)
-    return Kernel(
-        axes, (row,), (Step(True, tuple(inner_loop)), Step(False, tuple(merges))), dynamic_bounds=dynamic_bounds
-    )
+    steps = Step(False, tuple(starts)), Step(True, tuple(inner_loop)), Step(False, tuple(ends))
+    return Kernel(axes, (row,), steps, dynamic_bounds=dynamic_bounds)
+
+
+@choice
+def _has_far_rows(kernel: Kernel, down: Variable, axis: Variable) -> bool:
+    along = [read for read in kernel.reads if read.offset.is_contiguous(axis)]
+    return any(abs(read.offset.stride(down) or 0) * read.dtype.itemsize >= _FAR_BYTES for read in along)
 
 
 def _renaming(row: Variable, other: Variable) -> Rewriter:

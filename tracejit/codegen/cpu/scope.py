@@ -14,10 +14,12 @@ from tracejit.codegen.cpu import vector_math
 from tracejit.codegen.cpu.access import CpuAddress
 from tracejit.codegen.cpu.wrapping import WrappingAddress
 from tracejit.codegen.scope import Scope, Scratch
-from tracejit.codegen.vectors import Vector, loop
+from tracejit.codegen.vectors import Vector, constant, loop
+from tracejit.ir.dtypes import FLOAT64
 from tracejit.ir.graph import INT64
-from tracejit.ir.index import Index, Variable
+from tracejit.ir.index import Index, Remainder, Variable
 from tracejit.ir.loops import TRUE, Read
+from tracejit.ir.sizes import Size, lowest, maximum
 from tracejit.ir.target import CpuTarget
 
 _SHOULD_STOP = ir.FunctionType(ir.IntType(1), [ir.IntType(8).as_pointer(), ir.IntType(64)])
@@ -30,6 +32,7 @@ class CpuScope(Scope):
     target: CpuTarget
     scratch: Scratch
     watch: ir.Value  # points to the function `should_stop(watch, work)` of the thread that runs the task
+    live: Vector | None = None  # how many lanes count, where only the running kernel knows that
 
     @property
     def conversions(self) -> halves.Conversions:
@@ -55,18 +58,31 @@ class CpuScope(Scope):
                 scope = scope.bind(variable, counter)
             yield scope
 
+    def quotient(self, numerator: Vector, divisor: int) -> Vector:
+        """No processor divides vectors of integers. For 32-bit ones, a product with a float64 reciprocal is exact."""
+        if type(divisor) is not Size or numerator.lanes == 1 or numerator.dtype.itemsize > 4:
+            return super().quotient(numerator, divisor)
+        reciprocal = 1.0 / constant(self.builder, divisor, FLOAT64)
+        return ((numerator.convert(FLOAT64) + 0.5) * reciprocal).convert(numerator.dtype)
+
     def place(self, read: Read) -> CpuAddress:
-        offset, span = read.offset, read.buffer.span or (0, 0)
+        offset, span, pointer = read.offset, read.buffer.span or (0, 0), self.pointers[read.buffer]
         mask = None if read.mask is TRUE else self.evaluate(read.mask)
-        stride = offset.stride(self.axis) if self.axis else 0
-        wrap = offset.wrap(self.axis) if self.axis and stride is None and mask is None else None
-        if wrap and wrap.divisor >= self.active:
-            start, position = self.first(offset), self.first(Index.of(wrap))
-            pointer = self.pointers[read.buffer]
-            return WrappingAddress(pointer, start, 1, self.lanes, self.active, position=position, length=wrap.divisor)
+        stride, live = (offset.stride(self.axis), self.live) if self.axis else (0, None)
+        if stride is None and mask is None and (wrap := self._wrap(offset)):
+            start, position, length = self.first(offset), self.first(Index.of(wrap)), wrap.divisor
+            return WrappingAddress(
+                pointer, start, 1, self.lanes, self.active, live=live, position=position, length=length
+            )
         if stride is None:
-            dtype = self.narrowest(offset) if max(map(abs, span)) < 2**31 else INT64
+            dtype = self.narrowest(offset) if maximum(-span[0], span[1]) < 2**31 else INT64
             offsets = self.across(offset, dtype).splat(self.lanes)
         else:
             offsets = self.first(offset)
-        return CpuAddress(self.pointers[read.buffer], offsets, stride, self.lanes, self.active, mask, span)
+        return CpuAddress(pointer, offsets, stride, self.lanes, self.active, mask, span, live)
+
+    def _wrap(self, offset: Index) -> Remainder | None:
+        """Return the remainder at which an offset starts again, if it does so at most once across the lanes."""
+        assert self.axis is not None
+        wrap = offset.wrap(self.axis)
+        return wrap if wrap and (lowest(wrap.divisor - self.axis.extent) >= 0 or wrap.divisor >= self.active) else None

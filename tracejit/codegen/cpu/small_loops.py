@@ -21,7 +21,6 @@ from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Vector, loop, on_stack
 from tracejit.ir.graph import BOOL
-from tracejit.ir.index import volume
 from tracejit.ir.listing import format_launch
 from tracejit.ir.loops import Buffer
 from tracejit.ir.plan import Launch, Loop, View
@@ -179,8 +178,7 @@ class SmallLoop(NumbaKernel):
                             parameter: _pointer(address, parameter.type.dtype, memories, [*counters, iteration])
                             for parameter, address in zip(step.launch.parameters, step.addresses)
                         }
-                        template = LoopTemplate(step.launch.kernel, self.target, threads=1)
-                        assert volume(template.task_axes) == 1
+                        template = LoopTemplate(step.launch.kernel, self.target, is_task=False)
                         template.emit(replace(scope.nested(), pointers=pointers))
 
         for number, size in self._carried.items():

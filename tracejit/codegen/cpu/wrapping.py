@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from tracejit.codegen.cpu.access import CpuAddress, stack_array
-from tracejit.codegen.vectors import StackSlot, Vector, constant, select
+import numpy as np
+
+from tracejit.codegen.cpu.access import CpuAddress, first_lanes, load_masked, stack_array
+from tracejit.codegen.vectors import StackSlot, Vector, constant, lane_numbers, loop, select
+from tracejit.ir.sizes import Size
 
 
 @dataclass(frozen=True, kw_only=True)
 class WrappingAddress(CpuAddress):
     """An address whose lanes may run on into the next row.
 
-    Lane 0 is at `position` in a row of `length`, which is no shorter than the active lanes.
+    Lane 0 is at `position` in a row of `length`, which is no shorter than the lanes that count.
     """
 
     position: Vector
@@ -20,21 +23,48 @@ class WrappingAddress(CpuAddress):
 
     def load(self) -> Vector:
         builder, count = self.base.builder, self.active
-        plain = CpuAddress(self.base, self.offsets, 1, self.lanes, count)
+        plain = CpuAddress(self.base, self.offsets, 1, self.lanes, count, live=self.live)
         result = StackSlot(constant(builder, 0, self.base.dtype, self.lanes))
-        with builder.if_else((self.position <= self.length - count).value, likely=True) as (straight, wrapping):
+        with builder.if_else((self._count <= self._room).value, likely=True) as (straight, wrapping):
             with straight:
                 result.set(plain.load())
-            with wrapping:  # the row's end and its start, side by side
-                row = self.base + (self.offsets - self.position)
-                joined = stack_array(builder, self.base.dtype, 2 * count)
-                joined.store((row + (self.length - count)).load(count))
-                (joined + count).store(row.load(count))
-                result.set(replace(plain, base=joined, offsets=self.position - (self.length - count)).load())
+            with wrapping:
+                result.set(
+                    self._load_masked() if self.live is not None or type(self.length) is Size else self._load_joined()
+                )
         return result.get()
 
+    @property
+    def _count(self) -> Vector:
+        return self.position.constant(self.active) if self.live is None else self.live
+
+    @property
+    def _room(self) -> Vector:
+        """How many lanes come before the row's end."""
+        return self.position.constant(self.length) - self.position
+
+    def _load_joined(self) -> Vector:
+        """Load from a copy of the row's end and its start, side by side."""
+        count, row = self.active, self.base + (self.offsets - self.position)
+        joined = stack_array(self.base.builder, self.base.dtype, 2 * count)
+        joined.store((row + (self.length - count)).load(count))
+        (joined + count).store(row.load(count))
+        return CpuAddress(joined, self.position - (self.length - count), 1, self.lanes, count).load()
+
+    def _load_masked(self) -> Vector:
+        before = first_lanes(self._room, self.lanes)
+        beyond = lane_numbers(self.base.builder, np.uint32, self.lanes) - self._room.convert(np.uint32)
+        after = beyond < (self._count - self._room).convert(np.uint32)
+        start = self.base + self.offsets
+        return load_masked(start + -self.length, after, load_masked(start, before))
+
     def store(self, vector: Vector) -> None:
-        vector, row = vector.splat(self.lanes), self.base + (self.offsets - self.position)
-        for lane in range(self.active):
-            place = self.position + lane
-            (row + select(place < self.length, place, place - self.length)).store(vector.shuffle([lane]))
+        builder, row = vector.builder, self.base + (self.offsets - self.position)
+        with builder.if_else((self._count <= self._room).value, likely=True) as (straight, wrapping):
+            with straight:
+                CpuAddress(self.base, self.offsets, 1, self.lanes, self.active, live=self.live).store(vector)
+            with wrapping:
+                (values := stack_array(builder, self.base.dtype, self.lanes)).store(vector.splat(self.lanes))
+                with loop(builder, 0, self._count) as lane:
+                    place = self.position + lane
+                    (row + select(place < self.length, place, place - self.length)).store((values + lane).load())

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tracejit.ir.assumptions import choice
 from tracejit.ir.graph import INT64, ArrayType
 from tracejit.ir.index import Index, Variable, ceil_divide, position, round_up, volume
 from tracejit.ir.locality import coalesced, contiguous_axis
@@ -23,6 +24,8 @@ from tracejit.ir.loops import (
     Step,
     literal,
 )
+from tracejit.ir.size_classes import all_at_least
+from tracejit.ir.sizes import Size, exact_quotient, maximum, same
 from tracejit.ir.target import Parallelism
 from tracejit.passes.kernels.second_loops import corrections
 
@@ -37,12 +40,15 @@ def _reduces_columns(kernel: Kernel) -> bool:
     return contiguous_axis(kernel) in kernel.axes
 
 
+@choice
 def has_long_rows(kernel: Kernel, wanted: Parallelism) -> bool:
     """Return whether sweeping the inner axes within one task would idle the other cores or overflow the cache."""
     length = volume(kernel.inner)
-    if length <= _LONG_COLUMN:
+    if type(length) is not Size and length <= _LONG_COLUMN:
         return False
-    return _reduces_columns(kernel) or (length > wanted.long_row and volume(kernel.axes) < wanted.rows)
+    if _reduces_columns(kernel):
+        return length > _LONG_COLUMN
+    return all_at_least((length, wanted.long_row + 1), (wanted.rows - 1, volume(kernel.axes)))
 
 
 def _inner_loops(kernel: Kernel) -> list[int]:
@@ -59,22 +65,21 @@ def split_reductions(kernels: list[Kernel], wanted: Parallelism) -> list[Kernel]
     return [piece for kernel in kernels for piece in _split(kernel, wanted)]
 
 
+@choice
 def _part_length(kernel: Kernel, wanted: Parallelism) -> int:
     """How much of the reduction one part should cover."""
     rows, length = volume(kernel.axes), volume(kernel.inner)
-    axis = contiguous_axis(kernel)
-    if rows * length < 4 * wanted.part_elements or (
-        axis not in kernel.axes and (rows >= wanted.rows or length <= _LONG_COLUMN)
-    ):
+    is_large, is_long = (rows * length, 4 * wanted.part_elements), (length, 4 * _SHORTEST_PART + 1)
+    even = maximum(_SHORTEST_PART, wanted.part_elements // rows, length // wanted.most_parts)
+    if not _reduces_columns(kernel):
+        return even if all_at_least((wanted.rows - 1, rows), is_large, (length, _LONG_COLUMN + 1)) else length
+    if not all_at_least((length, 4 * (wanted.streams or _SHORTEST_PART) + 1), is_large):
         return length
-    streamed = any(volume(read.variables) == rows * length and not read.offset.lookups() for read in kernel.reads)
-    if wanted.streams and axis in kernel.axes and axis.extent >= _WIDE and streamed:
-        return wanted.streams if length > 4 * wanted.streams else length
-    return (
-        max(_SHORTEST_PART, wanted.part_elements // rows, length // wanted.most_parts)
-        if length > 4 * _SHORTEST_PART
-        else length
-    )
+    axis, loops = contiguous_axis(kernel), {*kernel.axes, *kernel.inner}
+    streamed = any(read.variables == loops and not read.offset.lookups() for read in kernel.reads)
+    if wanted.streams and streamed and axis and axis.extent >= _WIDE:
+        return wanted.streams
+    return even if all_at_least(is_long) else length
 
 
 def _part_length_for_teams(kernel: Kernel, wanted: Parallelism) -> int:
@@ -98,6 +103,8 @@ def _split(kernel: Kernel, wanted: Parallelism) -> list[Kernel]:
     if not is_splittable(kernel, wanted):
         return [kernel]
     length = (_part_length_for_teams if wanted.teams else _part_length)(kernel, wanted)
+    if same(length, volume(kernel.inner)):
+        return [kernel]
     outer, (whole, *rest) = list[Variable](), kernel.inner
     while wanted.teams and volume(rest) >= 2 * length:
         outer, (whole, *rest) = [*outer, whole], rest
@@ -108,6 +115,8 @@ def _split(kernel: Kernel, wanted: Parallelism) -> list[Kernel]:
         return [kernel]
 
     start = Index.of(part) * within.extent
+    # A CPU's parts always have a bound. It keeps them out of the lanes, which must not depend on a remainder.
+    is_ragged = not wanted.teams or exact_quotient(whole.extent, within.extent) is None
     rewrite, left = Rewriter({whole: start + Index.of(within)}), start * -1 + whole.extent
     axes = (*outer, part, *kernel.axes)
     partials: dict[tuple[Expression, str], Read] = {}
@@ -124,7 +133,7 @@ def _split(kernel: Kernel, wanted: Parallelism) -> list[Kernel]:
     if second:
         known, found = len(partials), corrections(kernel) or {}
         terms = Position(left * volume(rest)), literal(within.extent * volume(rest), INT64)
-        count = Apply("minimum", INT64, terms) if whole.extent % within.extent else terms[1]
+        count = Apply("minimum", INT64, terms) if is_ragged else terms[1]
         steps[second[0]] = Step(True, tuple(s._replace(value=c.merged(partial, count)) for s, c in found.items()))
         loops.append([Statement(target, *reduction) for reduction, target in list(partials.items())[known:]])
     summing, finishing = (not second and kernel.stages) or (kernel.sources, kernel.sources)
@@ -133,7 +142,7 @@ def _split(kernel: Kernel, wanted: Parallelism) -> list[Kernel]:
         tuple(variable for variable in (within, *rest) if variable.extent > 1),
         tuple(Step(True, tuple(statement.rewritten(rewrite) for statement in loop)) for loop in loops),
         summing,
-        dynamic_bounds={within: left} if whole.extent % within.extent else {},
+        dynamic_bounds={within: left} if is_ragged else {},
         group=kernel.group,
     )
     merge = replace(kernel, inner=(*outer, part), steps=tuple(steps), sources=finishing, stages=())
