@@ -17,7 +17,7 @@ from tracejit.ir.sizes import Size, divide, lowest, maximum, minimum, same
 LoopBody = Callable[[CpuScope], None]
 
 
-class Pieces(NamedTuple):
+class AxisCut(NamedTuple):
     """A cut of a parallel axis into pieces that are as even as whole `unit`s allow. `which` counts them."""
 
     variable: Variable
@@ -38,7 +38,7 @@ class Pieces(NamedTuple):
         return start, stop if self.unit == 1 else intrinsic("smin", stop, self.variable.extent)
 
 
-class Blocks(NamedTuple):
+class SumBlocks(NamedTuple):
     """Runs of `length` iterations, and what to emit after each. A short last run stays open unless `ends_all`."""
 
     length: int
@@ -47,7 +47,7 @@ class Blocks(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Loops:
+class VectorLoops:
     """The loops over `order`, outermost first, of which that over `axis` takes `lanes` points at a step."""
 
     order: Sequence[Variable]
@@ -56,7 +56,7 @@ class Loops:
     ragged_lanes: int  # of each step through an end whose length only the running kernel knows
     cost: int  # of a point, in additions
     limits: Mapping[Variable, Index]
-    pieces: Mapping[Variable, Pieces]
+    pieces: Mapping[Variable, AxisCut]
     beside: Mapping[Variable, Sequence[Variable]]  # the further rows that each iteration does
     is_task: bool  # whether nothing around them polls
     narrows: bool  # whether an end of known length may have fewer lanes
@@ -78,7 +78,7 @@ class Loops:
         scope: CpuScope,
         variable: Variable,
         body: LoopBody,
-        blocks: Blocks | None = None,
+        blocks: SumBlocks | None = None,
         around_end: Callable[[], AbstractContextManager] = nullcontext,
     ) -> None:
         """Emit one loop. `around_end()` encloses a ragged end that takes several steps."""

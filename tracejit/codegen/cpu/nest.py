@@ -13,7 +13,7 @@ from llvmlite import ir
 from tracejit.codegen.accumulators import BLOCK, Accumulator, Extreme
 from tracejit.codegen.cpu.access import CpuAddress, first_lanes, stack_array, stream, transposed
 from tracejit.codegen.cpu.lanes import choose_lanes, crosswise, may_reach, register_lanes, streamed, transposing_axis
-from tracejit.codegen.cpu.loops import Blocks, LoopBody, Loops, Pieces
+from tracejit.codegen.cpu.loops import AxisCut, LoopBody, SumBlocks, VectorLoops
 from tracejit.codegen.cpu.prefetch import prefetch
 from tracejit.codegen.cpu.rows import in_bands, jammed, jammed_rows
 from tracejit.codegen.cpu.scope import CpuScope
@@ -55,7 +55,7 @@ def _is_costly(statement: Statement) -> bool:
     return varying_cost(walk([statement.value])) > _SHORT_TERM
 
 
-class _Reduction:
+class _LaneReduction:
     """A statement's reduction over the inner loops.
 
     Whatever the sizes, a term goes to the lane that its position along the axis gives. So the order of a sum does not
@@ -99,7 +99,7 @@ class LoopNest:
         axis: Variable | None,
         target: CpuTarget,
         prefetched: bool = False,
-        pieces: Mapping[Variable, Pieces] | None = None,
+        pieces: Mapping[Variable, AxisCut] | None = None,
         is_task: bool = False,
     ) -> None:
         """Plan the loops, with vectors along `axis`.
@@ -134,7 +134,7 @@ class LoopNest:
         if self._across and axis:
             self._crosswise = crosswise(kernel, axis, self._across)
             self._lanes = min(8, *[target.lanes(read.dtype) for read in self._crosswise])
-        self._loops = Loops(
+        self._loops = VectorLoops(
             order=[*self._outer, *self._inner],
             axis=axis,
             lanes=self._lanes,
@@ -169,8 +169,8 @@ class LoopNest:
         roots: list[Expression],
         changing: set[Buffer],
         body: LoopBody,
-        blocks: Mapping[Variable, Blocks] | None = None,
-        reductions: Sequence[_Reduction] = (),
+        blocks: Mapping[Variable, SumBlocks] | None = None,
+        reductions: Sequence[_LaneReduction] = (),
     ) -> None:
         scope = scope.nested()
         if not variables:
@@ -270,7 +270,7 @@ class LoopNest:
                 reduction.accumulator.end_block()
 
         is_long = any(reduction.accumulator.in_blocks for reduction in reductions.values())
-        blocks = {self._inner[level]: Blocks(length, end_block, ends_all=level > 0)} if is_long else {}
+        blocks = {self._inner[level]: SumBlocks(length, end_block, ends_all=level > 0)} if is_long else {}
         self._nested(scope, self._inner, roots, changing, point, blocks, [*reductions.values()])
         for target, reduction in reductions.items():
             assert isinstance(target, Read)
@@ -290,7 +290,7 @@ class LoopNest:
         return level, length, math.prod(trips[:level]) * ceil_divide(trips[level], length) if trips else 0
 
     @choice
-    def _reduction(self, scope: CpuScope, statement: Statement, blocks: int) -> _Reduction:
+    def _reduction(self, scope: CpuScope, statement: Statement, blocks: int) -> _LaneReduction:
         is_long, is_float = may_reach(blocks, 2), statement.value.dtype.char in "fd"
         # A long expression needs the registers, and leaves time for adding its lanes together.
         folds = self._axis_is_inner and _is_costly(statement)
@@ -302,7 +302,7 @@ class LoopNest:
             lanes = min(self._lanes, self._register) if folds else self._lanes
             accumulator = Accumulator(scope, statement, lanes, is_long, blocks, kept=self._register)
         is_square = statement.combine == "add" and _squared(statement.value) is not None
-        return _Reduction(statement, accumulator, is_square and not folds and self._terms >= BLOCK)
+        return _LaneReduction(statement, accumulator, is_square and not folds and self._terms >= BLOCK)
 
     def _upcoming(self, step: Step) -> list[tuple[Buffer, Index]]:
         """Return the reads to prefetch during a step.
@@ -335,7 +335,7 @@ class LoopNest:
             if read.variables.isdisjoint([*self._beside, *itertools.chain(*self._beside.values())])
         ]
 
-    def _statements(self, scope: CpuScope, step: Step, reductions: Mapping[Access, _Reduction]) -> None:
+    def _statements(self, scope: CpuScope, step: Step, reductions: Mapping[Access, _LaneReduction]) -> None:
         for read in self._kernel.reads if step.inner_loops else ():
             if read.buffer in self._rows and any(read in walk([s.value]) for s in step.statements):
                 scope.values[read] = self._row_place(scope, read.buffer).load()

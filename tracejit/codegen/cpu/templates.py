@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tracejit.codegen.cpu.lanes import choose_lanes, may_reach, transposing_axis
-from tracejit.codegen.cpu.loops import Pieces
+from tracejit.codegen.cpu.loops import AxisCut
 from tracejit.codegen.cpu.nest import LoopNest
 from tracejit.codegen.cpu.product import DirectProductTemplate
 from tracejit.codegen.cpu.schemes import choose_scheme, in_phases
@@ -33,7 +33,7 @@ class LoopTemplate:
         self._nest.emit(scope)
 
 
-def _cut(kernel: Kernel, axis: Variable | None, target: CpuTarget) -> list[Pieces]:
+def _cut(kernel: Kernel, axis: Variable | None, target: CpuTarget) -> list[AxisCut]:
     """Cut the parallel axes into tasks. An axis is cut only if those outside it have too few points.
 
     All of it is arithmetic, so a kernel with symbolic sizes finds its pieces when it runs.
@@ -47,7 +47,7 @@ def _cut(kernel: Kernel, axis: Variable | None, target: CpuTarget) -> list[Piece
         unit = max(16, choose_lanes(kernel, axis, target)) if variable is axis else 16 if variable is across else 1
         units = ceil_divide(variable.extent, unit)
         if not same(count := minimum((tasks - 1) // outer + 1, units), 1):
-            found.append(Pieces(variable, Variable(count), unit))
+            found.append(AxisCut(variable, Variable(count), unit))
         outer *= units
         if lowest(outer) >= most or not may_reach(unit * volume(order[place + 1 :]) * work, _TASK_WORK):
             break
