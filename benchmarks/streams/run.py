@@ -9,7 +9,7 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks.engines import ENGINES, KEEP_FREED_MEMORY, OURS
+from benchmarks.engines import KEEP_FREED_MEMORY, OURS
 from benchmarks.programs import NUMPY
 from benchmarks.report import describe_run
 from benchmarks.results import Results, Row
@@ -89,7 +89,7 @@ def measure(workload: Workload, engines: list[str], options: argparse.Namespace,
 
 def run_streams(options: argparse.Namespace, workloads: list[Workload]) -> Results:
     """Measure the streams. Each row is saved as soon as it is complete."""
-    engines = [each for each in options.engines if all(map(importlib.util.find_spec, ENGINES[each].packages))]
+    engines = [each for each in options.engines if each in report.ENGINES and importlib.util.find_spec(each)]
     setup: Row = describe_run(options) | {"versions": {}}
     results = Results([setup])
     with tempfile.TemporaryDirectory(prefix="tracejit-streams-") as folder:

@@ -20,13 +20,16 @@ class Server(worker.Server):
         return stream.stored(folder)
 
     def run(self, stream: Stream, engine: str) -> tuple[Meter, dict[str, Any]]:
-        """Run a stream. Return its meter, and the figures of what the process did before."""
+        """Run a stream. Return its meter, and the figures of what the process did before. `engine` is a module."""
         meter, start = Meter(engine, self.threads), time.perf_counter()
-        before: dict[str, Any] = {"versions": self.versions()}
-        before["import_seconds"] = time.perf_counter() - start
+        library = importlib.import_module(engine)
+        before: dict[str, Any] = {
+            "import_seconds": time.perf_counter() - start,
+            "versions": {engine: str(library.__version__)},
+        }
         if engine == OURS and stream.is_bounded:
             start = time.perf_counter()
-            importlib.import_module("tracejit").compile(lambda x: -x)(np.ones(7, np.int8))
+            library.compile(lambda x: -x)(np.ones(7, np.int8))
             before["compiler_start_seconds"] = time.perf_counter() - start
         with warnings.catch_warnings(record=True) as caught:
             stream.run(meter)
