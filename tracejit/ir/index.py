@@ -85,7 +85,7 @@ class Index:
     @staticmethod
     def of(atom: Atom) -> Index:
         low, high = _bounds(atom)
-        return Index(low) if low == high else Index(0, {atom: 1})
+        return Index(low) if same(low, high) else Index(0, {atom: 1})
 
     def __reduce__(self) -> tuple:
         return _restored_index, (self.constant, self.terms, self.low, self.high)

@@ -189,7 +189,8 @@ def _quotient(numerator: int, divisor: int) -> int:
             return whole
         if same(rest, -1) or (lowest(-rest) > 0 and lowest(divisor + rest) >= 0):
             return whole - 1
-        return _operation("//", numerator, divisor, 0 if lowest(numerator) >= 0 else -math.inf)
+        low = 1 if lowest(numerator - divisor) >= 0 else 0 if lowest(numerator) >= 0 else -math.inf
+        return _operation("//", numerator, divisor, low)
     if type(rest) is not Size:
         return whole
     if (common := math.gcd(divisor, *[factor for key, factor in rest.terms.items() if key])) > 1:

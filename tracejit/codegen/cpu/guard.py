@@ -19,14 +19,16 @@ import numpy as np
 
 from tracejit.codegen.cpu.access import table
 from tracejit.codegen.cpu.microkernel import depth_loops, multiply, row_starts
+from tracejit.codegen.cpu.product_tiles import ProductTiling, nominal, nominal_volume
 from tracejit.codegen.cpu.schemes import Runs, Scheme
 from tracejit.codegen.cpu.scope import CpuScope
-from tracejit.codegen.cpu.staging import ProductTiling, Stager, scratch
+from tracejit.codegen.cpu.staging import Stager, scratch
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, lane_numbers, loop, select
 from tracejit.ir.dtypes import FLOAT32
 from tracejit.ir.index import ZERO, Index, Variable, position, volume
 from tracejit.ir.loops import TRUE, Kernel, Read
+from tracejit.ir.sizes import exact_quotient, same, value_of
 
 # The most that a row's magnification of rounding, times its run's level over its own largest magnitude, may be. At this
 # the worst data known (equal channels, and equal weights on one tap) come near an error of 1e-4. Along a single
@@ -138,13 +140,13 @@ class AccuracyGuard:
         axes = {box: [box.local] if swept[box] else kept[box] for box in boxes}
         plain = {box.local: box.inside for box in boxes if not swept[box]}
         own = read = Read(image.buffer, image.offset.substitute(plain), TRUE)
-        order = sorted(filter(swept.get, boxes), key=lambda box: volume(kept[box]) / box.local.extent)
+        order = sorted(filter(swept.get, boxes), key=lambda box: nominal_volume(kept[box]) / nominal(box.local.extent))
         order.sort(key=lambda box: channel not in box.inside.variables)
         for box in order:
-            others = [v for other in boxes if other is not box for v in axes[other] if v.extent > 1]
-            others.sort(key=lambda variable: -own.offset.terms[variable])
+            others = [v for other in boxes if other is not box for v in axes[other] if not same(v.extent, 1)]
+            others.sort(key=lambda variable: -value_of(own.offset.terms[variable]))
             axes[box] = kept[box]
-            ragged = any(v in self._kernel.dynamic_bounds or v.extent % lengths.get(v, 1) for v in swept[box])
+            ragged = any(v in self._kernel.dynamic_bounds or _is_ragged(v, lengths.get(v, 1)) for v in swept[box])
             reduced = []
             for source, counts in [(own, exact), (read, covered)][: 1 + (ragged or own is not read)]:
                 source = Read(source.buffer, source.offset.substitute({box.local: box.inside}), TRUE)
@@ -175,7 +177,7 @@ class AccuracyGuard:
         taps = _written_out(inner, steps)
         beside = None if taps else _written_out(_whole(rows), steps)
         variable = self._scheme.channel
-        masked = channel in inner and (variable.extent % lanes or variable in self._kernel.dynamic_bounds)
+        masked = channel in inner and (_is_ragged(variable, lanes) or variable in self._kernel.dynamic_bounds)
 
         corner = source.offset.substitute(dict.fromkeys((taps or beside or [{}])[0], ZERO))
 
@@ -225,7 +227,7 @@ class AccuracyGuard:
         """Add one block to the sums of the listed rows."""
         lanes, counts = self._lanes, self._stager.depth_counts(scope)
         loops = depth_loops(counts, left.offset, right.offset)
-        starts = table(scope.builder, row_starts(self._tiles.rows.locals, left.offset))
+        starts = row_starts(scope, self._tiles.rows.locals, left.offset)
         line = _pointer(scope, right, right.offset.substitute(dict.fromkeys(counts, ZERO)))
         wanted = scope.builder.if_then((verdict.direct_rows > 0).value, likely=False)
         with wanted, loop(scope.builder, 0, verdict.direct_rows, _DIRECT_ROWS) as first:
@@ -259,6 +261,10 @@ def _pointer(scope: CpuScope, read: Read, offset: Index) -> Pointer:
     return (scope.pointers[read.buffer] + scope.first(offset)).anchored()
 
 
+def _is_ragged(variable: Variable, step: int) -> bool:
+    return exact_quotient(variable.extent, step) is None
+
+
 def _whole(variables: Iterable[Variable]) -> _TripCounts:
     return {variable: variable.extent for variable in variables}
 
@@ -267,7 +273,7 @@ def _written_out(counts: _TripCounts, steps: Mapping[Variable, int]) -> list[dic
     """Return every point of these loops, if they are known and few."""
     points: list[dict[Variable, Index]] = [{}]
     for variable, count in counts.items():
-        if isinstance(count, Vector) or len(points) * count > _MOST_UNROLLED * steps.get(variable, 1):
+        if type(count) is not int or len(points) * count > _MOST_UNROLLED * steps.get(variable, 1):
             return None
         points = [point | {variable: Index(n)} for point in points for n in range(0, count, steps.get(variable, 1))]
     return points

@@ -10,12 +10,14 @@ import numpy as np
 
 from tracejit.codegen.cpu.access import table
 from tracejit.codegen.cpu.prefetch import Prefetcher, prefetch
+from tracejit.codegen.cpu.product_tiles import is_symbolic, nominal, share_of
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, loop
-from tracejit.ir.index import Index, Variable, ceil_divide, power_of_two, volume
+from tracejit.ir.index import Index, Variable, ceil_divide, position, power_of_two, volume
 from tracejit.ir.locality import PRODUCTS_PER_ADDITION
 from tracejit.ir.plan import POLLED_WORK
+from tracejit.ir.sizes import Size, same
 from tracejit.ir.target import CpuTarget
 
 _MOST_UNROLLED = 112  # multiply-adds in one iteration; with more, LLVM's scheduler starts to spill
@@ -33,12 +35,34 @@ def depth_loops(counts: Mapping[Variable, Vector | int], left: Index, right: Ind
     return [DepthLoop(count, left.terms.get(v, 0), right.terms.get(v, 0), v.extent) for v, count in counts.items()]
 
 
-def row_starts(rows: Sequence[Variable], offset: Index) -> np.ndarray:
-    """Return the offset at each point of `rows`, in row-major order, where every other variable is zero."""
+def poll_if_long(scope: CpuScope, work: int, repeats: int) -> None:
+    """Poll for signals before a piece of `work`, if its `repeats` in one task take long."""
+    if type(total := work * repeats) is Size:
+        with scope.builder.if_then((scope.number(total) > POLLED_WORK // 4).value, likely=False):
+            scope.poll(work)
+    elif total > POLLED_WORK // 4:
+        scope.poll(work)
+
+
+def row_starts(scope: CpuScope, rows: Sequence[Variable], offset: Index, spare: int = 0) -> Pointer:
+    """Return a table of the offset at each point of `rows`, in row-major order, where every other variable is zero.
+
+    It is constant if it can be, with `spare` repeats of its last entry. Otherwise it is filled here, and has none.
+    """
+    offset = Index(offset.constant, {variable: offset.terms.get(variable, 0) for variable in rows})
+    if _is_symbolic(rows, offset):
+        filled = scope.scratch.take(np.dtype(np.int64), volume(rows))
+        with scope.loops({variable: variable.extent for variable in rows}) as inside:
+            (filled + inside.first(position(rows))).store(inside.first(offset))
+        return filled
     starts = np.array(offset.constant)
     for variable in rows:
         starts = np.add.outer(starts, np.arange(variable.extent) * offset.terms.get(variable, 0))
-    return starts.ravel().astype(np.int32)
+    return table(scope.builder, np.pad(starts.ravel().astype(np.int32), (0, spare), mode="edge"))
+
+
+def _is_symbolic(rows: Sequence[Variable], offset: Index) -> bool:
+    return is_symbolic(rows) or Size in map(type, [offset.constant, *[offset.terms.get(v, 0) for v in rows]])
 
 
 def tile_height(target: CpuTarget, dtype: np.dtype, width: int, rows: int) -> int:
@@ -49,14 +73,16 @@ def tile_height(target: CpuTarget, dtype: np.dtype, width: int, rows: int) -> in
     # NEON multiplies by a lane of another register, so it holds every left element at once.
     most = (target.registers - vectors - 1) // (vectors + (not target.is_x86))
     most = min(most, _MOST_ROWS)
+    if type(rows) is Size:
+        return most
     return min(range(most, most // 2, -1), key=lambda height: ceil_divide(rows, height) * (height + 1))
 
 
 class RowLoop:
-    """Runs the register tile down the rows of a staged tile, against one panel. Only the first row loop may end early.
+    """Runs the register tile down the rows of a staged tile, against one panel.
 
-    A constant table says where each row starts. Rows past the end repeat the last one, so a ragged register tile
-    needs no code of its own.
+    A table says where each row starts. Rows past the end repeat the last one, so a ragged register tile needs no code
+    of its own.
     """
 
     def __init__(
@@ -70,11 +96,12 @@ class RowLoop:
         width: int,
     ) -> None:
         self._scope, self._depth, self._height, self._width = scope, depth, height, width
-        self.iterations = ceil_divide(volume(rows), height)
-        self._ragged = bool(rows) and rows[0] in dynamic_bounds
-        outermost = scope.count(rows[0], dynamic_bounds.get(rows[0])) if rows else 1
-        self._count = scope.number(outermost * volume(rows[1:]))
-        self._starts = table(scope.builder, np.pad(row_starts(rows, offset), (0, height), mode="edge"))
+        self.iterations = share_of(volume(rows), height)
+        self._ragged = any(variable in dynamic_bounds for variable in rows) or _is_symbolic(rows, offset)
+        self._count = scope.number(1)  # up to the last row that is wanted
+        for variable in rows:
+            self._count = (self._count - 1) * variable.extent + scope.count(variable, dynamic_bounds.get(variable))
+        self._starts = row_starts(scope, rows, offset, height)
 
     def emit(
         self,
@@ -92,8 +119,8 @@ class RowLoop:
         scope, height, lanes = self._scope, self._height, self._scope.target.lanes(sums.dtype)
         work = height * self._width * math.prod(each.most for each in self._depth) // PRODUCTS_PER_ADDITION
         with loop(scope.builder, 0, self._count, height) as row:
-            if work * self.iterations > POLLED_WORK // 4:  # the depth of a very long filter cannot always be cut
-                scope.poll(work)
+            if type(work) is not Size:  # the depth of a very long filter cannot always be cut
+                poll_if_long(scope, work, nominal(self.iterations))
             for prefetcher in prefetchers:
                 prefetcher.advance()
             numbers = [row + step for step in range(height)]
@@ -102,7 +129,7 @@ class RowLoop:
             rows = [left + (self._starts + number).load().convert(np.int64) for number in numbers]
             corner = (sums + row * pitch).anchored()
             places = [corner + (i * pitch + j) for i in range(height) for j in range(0, self._width, lanes)]
-            for step in range(height) if pitch > self._width else ():  # apart, the processor cannot foresee them
+            for step in () if same(pitch, self._width) else range(height):  # apart, the processor cannot foresee them
                 prefetch(corner + step * pitch, self._width, level=1)
             totals = [StackSlot(total) for total in multiply(scope, rows, panel, self._width, self._depth)]
             if adding is not None:
@@ -130,7 +157,7 @@ def multiply(
         starts, line = [(row + left).anchored() for row in rows], (panel + right).anchored()
         totals = [[slot.get() for slot in row] for row in sums]
         # NEON multiplies by any lane of a register, so one load serves a run of steps.
-        adjacent = [left_step for left_step, _ in steps] == list(range(len(steps)))
+        adjacent = all(same(left_step, step) for step, (left_step, _) in enumerate(steps))
         run = lanes if adjacent and len(steps) % lanes == 0 and not scope.target.is_x86 else 1
         held: dict[int, Vector] = {}
         for step, (left_step, right_step) in enumerate(steps):
@@ -145,7 +172,7 @@ def multiply(
                 slot.set(total)
 
     loops, steps, most_steps = _merged(depth), [(0, 0)], most_unrolled // (len(rows) * len(sums[0]))
-    while loops and isinstance(trips := loops[-1].trips, int) and trips * len(steps) <= most_steps:
+    while loops and type(trips := loops[-1].trips) is int and trips * len(steps) <= most_steps:
         steps = _repeated(steps, loops.pop(), trips)
 
     def nest(level: int, left: Vector, right: Vector) -> None:
@@ -153,6 +180,8 @@ def multiply(
             unrolled(left, right, steps)
             return
         this, done = loops[level], 0
+        if type(this.trips) is Size:
+            this = this._replace(trips=scope.number(this.trips))
         if level == len(loops) - 1 and (factor := power_of_two(min(most_steps, 8) // len(steps) + 1) // 2) > 1:
             done = this.trips & -factor  # type: ignore[assignment]
             with loop(scope.builder, 0, done, factor, hot=True) as k:
@@ -173,7 +202,7 @@ def _merged(depth: Sequence[DepthLoop]) -> list[DepthLoop]:
     loops: list[DepthLoop] = []
     for inner in depth:
         trips, left_step, right_step, _ = inner
-        if loops and isinstance(trips, int) and loops[-1][1:3] == (trips * left_step, trips * right_step):
+        if loops and isinstance(trips, int) and all(map(same, loops[-1][1:3], (trips * left_step, trips * right_step))):
             inner = inner._replace(trips=loops[-1].trips * trips, most=loops.pop().most * trips)
         loops.append(inner)
     return loops

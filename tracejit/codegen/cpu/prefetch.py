@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from llvmlite import ir
 
+from tracejit.codegen.cpu.product_tiles import share_of
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.pointers import Pointer
-from tracejit.codegen.vectors import INT32, StackSlot, Vector, call, select
-from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, volume
+from tracejit.codegen.vectors import INT32, StackSlot, Vector, call, loop, select
+from tracejit.ir.index import ZERO, Index, Variable, volume
 from tracejit.ir.loops import Access
+from tracejit.ir.sizes import Size, lowest, minimum, same
 
 _LINE_BYTES = 64
 _MOST_LINES = 16  # at a time, beyond which the requests would queue
@@ -19,9 +22,18 @@ _MOST_RUNS = 4
 
 def prefetch(start: Pointer, count: int, level: int = 2) -> None:
     """Prefetch `count` elements, into the cache of that level."""
-    for element in range(0, count, _LINE_BYTES // start.dtype.itemsize):
-        arguments = [(start + element).value, INT32(0), INT32(4 - level), INT32(1)]
+    line = _LINE_BYTES // start.dtype.itemsize
+    if type(count) is Size:
+        with loop(start.builder, 0, count, line) as element:
+            prefetch(start + element, 1, level)
+        return
+    for offset in range(0, count, line):
+        arguments = [(start + offset).value, INT32(0), INT32(4 - level), INT32(1)]
         call(start.builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
+
+
+def _distance(stride: int | None) -> float:
+    return math.inf if type(stride) is Size else abs(stride or 0)
 
 
 class Prefetcher:
@@ -44,27 +56,34 @@ class Prefetcher:
         self._line = _LINE_BYTES // access.dtype.itemsize
         self._others: list[Variable] = []
         run = 1
-        for variable in sorted(
-            (v for v in variables if v in offset.variables), key=lambda v: abs(offset.stride(v) or 0)
-        ):
-            if 0 < (stride := offset.stride(variable) or 0) <= max(run, self._line):
+        strides = {variable: offset.stride(variable) for variable in variables if variable in offset.variables}
+        for variable, stride in sorted(strides.items(), key=lambda item: _distance(item[1])):
+            if stride is not None and lowest(stride) > 0 and any(lowest(n - stride) >= 0 for n in (run, self._line)):
                 run += stride * (variable.extent - 1)
                 offset = offset.substitute({variable: ZERO})
             else:
                 self._others.insert(0, variable)
-        lines = ceil_divide(run, self._line)
-        share = min(ceil_divide(lines * volume(self._others), iterations), _MOST_LINES)
-        self._lines = ceil_divide(lines, ceil_divide(lines, share))
-        self._piece = Variable(ceil_divide(lines, self._lines))
+        lines = share_of(run, self._line)
+        share = minimum(share_of(lines * volume(self._others), iterations), _MOST_LINES)
+        self._lines = share_of(lines, share_of(lines, share))
+        self._piece = Variable(share_of(lines, self._lines))
         self._offset = offset + Index.of(self._piece) * (self._lines * self._line)
-        self._runs = 0 if offset.lookups() else min(ceil_divide(share, self._lines), _MOST_RUNS)
+        self._runs = 0 if offset.lookups() else minimum(share_of(share, self._lines), _MOST_RUNS)
 
     def advance(self) -> None:
-        if not self._runs:
+        if same(self._runs, 0):
             return
         builder, iteration, variables = self._scope.builder, self._iteration.get(), [*self._others, self._piece]
+
+        def fetch(number: Vector) -> None:
+            start = self._pointer + self._scope.enter(variables, number).first(self._offset)
+            prefetch(start, self._lines * self._line)
+
         self._iteration.set(iteration + self._runs)
         with builder.if_then((iteration < volume(variables)).value):
-            for run in range(self._runs):
-                start = self._pointer + self._scope.enter(variables, iteration + run).first(self._offset)
-                prefetch(start, self._lines * self._line)
+            if type(self._runs) is Size:
+                with loop(builder, 0, self._runs) as run:
+                    fetch(iteration + run)
+            else:
+                for step in range(self._runs):
+                    fetch(iteration + step)

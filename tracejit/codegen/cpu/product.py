@@ -7,17 +7,28 @@ that stays in the cache. Then the epilogue runs over the sums.
 from __future__ import annotations
 
 from tracejit.codegen.cpu.microkernel import RowLoop, depth_loops, tile_height
+from tracejit.codegen.cpu.product_tiles import (
+    ROWS_TO_STREAM,
+    ProductTiling,
+    TileLimits,
+    balanced,
+    even_tiles,
+    has_symbolic_loops,
+    odd_multiple,
+)
 from tracejit.codegen.cpu.scope import CpuScope
-from tracejit.codegen.cpu.staging import ProductTiling, Stager, backward_axes, scratch
-from tracejit.codegen.cpu.tiling import column_tilings, elapsed, tile
+from tracejit.codegen.cpu.staging import Stager, backward_axes, scratch
+from tracejit.codegen.cpu.tiling import Tiling, column_tilings, elapsed
 from tracejit.codegen.vectors import Vector, loop
 from tracejit.ir.index import ZERO, Index, position, round_up, volume
 from tracejit.ir.loops import TRUE, Kernel, Product, Read, Role
+from tracejit.ir.sizes import Size, maximum, same
 from tracejit.ir.target import CpuTarget
 
 _PANEL_BYTES = 17 << 10  # one block of one panel stays in the first-level cache
 _SUMS_BYTES = 384 << 10  # a third of that if the depth is one block, when they are all that a tile touches
 _STAGED_BYTES = 256 << 10
+_MOST_COLUMN_BYTES = 1536  # of a row of sums, in a tile that is sized at run time
 _WIDE = 96  # registers' worth of columns
 
 # Cycles per element, for choosing tiles.
@@ -29,8 +40,10 @@ _STREAMING_COST = 0.15
 def _choose_tiles(product: Product, width: int, target: CpuTarget) -> ProductTiling:
     """Return the tiling with the least estimated time. The depth's blocks, which fix the rounding, never vary."""
     dtype, backwards = product.left.dtype, backward_axes(product)
-    points = max(_PANEL_BYTES // (2 * target.vector_bytes), volume(product.depth[-len(backwards) :]) * bool(backwards))
-    depth = tile(product.depth, points, backwards)
+    uncut = volume(product.depth[-len(backwards) :]) if backwards else 0
+    depth = even_tiles(product.depth, maximum(_PANEL_BYTES // (2 * target.vector_bytes), uncut), backwards)
+    if has_symbolic_loops(product):
+        return ProductTiling(*_tiles_at_run_time(product, width, target), depth)
     blocks, length = volume(depth.tiles), volume(product.depth)
 
     def time(tiles: ProductTiling, staged: int) -> float:
@@ -49,10 +62,25 @@ def _choose_tiles(product: Product, width: int, target: CpuTarget) -> ProductTil
 
     sizes = [size << power for power in range(10) for size in (6, 8, 9)]
     columns, candidates = column_tilings(product.column, width), []
-    for rows in {volume(t.locals): t for t in (tile(product.rows, size) for size in sizes)}.values():
+    for rows in {volume(t.locals): t for t in (even_tiles(product.rows, size) for size in sizes)}.values():
         staged = volume(box.local for box in ProductTiling(rows, columns[0], depth).boxes(product))
         candidates += [(ProductTiling(rows, share, depth), staged) for share in columns]
     return min(candidates, key=lambda candidate: time(*candidate))[0]
+
+
+def _tiles_at_run_time(product: Product, width: int, target: CpuTarget) -> tuple[Tiling, Tiling]:
+    """Return tiles of rows and columns for symbolic extents. Staging the right operand takes more rows to repay."""
+    dtype, rows = product.left.dtype, volume(product.rows)
+    height, lanes = tile_height(target, dtype, width, rows), target.lanes(dtype)
+    most_panels = max(_MOST_COLUMN_BYTES // (width * dtype.itemsize), 1)
+    limits = TileLimits(48, 192, most_panels) if product.packed else TileLimits(96, 288, most_panels)
+    cycles = volume([*product.batch, product.column, *product.depth]) * (rows + ROWS_TO_STREAM) // (2 * lanes)
+    multiples = {product.rows[0]: height} if len(product.rows) == 1 else {}
+
+    def cut(points: int) -> Tiling:
+        return even_tiles(product.rows, points, multiples, overhang=True)
+
+    return balanced(product, rows, cut, width, limits, cycles, target.threads)
 
 
 def _panel_width(product: Product, target: CpuTarget) -> int:
@@ -61,6 +89,8 @@ def _panel_width(product: Product, target: CpuTarget) -> int:
     In 16 registers, four rows of three load less than six rows of two, which pays if it adds little padding.
     """
     dtype, columns = product.left.dtype, product.column.extent
+    if type(columns) is Size and not product.packed:  # two vectors waste little of any number
+        return 2 * target.lanes(dtype)
     if target.registers == 16 and not product.packed and columns >= _WIDE * target.lanes(dtype):
         return 3 * target.lanes(dtype)
     return target.panel_width(dtype, columns)
@@ -80,7 +110,10 @@ class DirectProductTemplate:
         stager = self._stager
         # A pitch that is a large power of two would put a column of sums in a single cache set.
         pitch = stager.panel.extent * self._width
-        pitch += scope.target.lanes(self._dtype) * (pitch * self._dtype.itemsize % 512 == 0)
+        if type(pitch) is Size:
+            pitch = odd_multiple(pitch, scope.target.lanes(self._dtype))
+        else:
+            pitch += scope.target.lanes(self._dtype) * (pitch * self._dtype.itemsize % 512 == 0)
         buffer = scratch(scope, self._dtype, round_up(volume(self._rows.locals), self._height) * pitch, Role.LOCAL)
         sums = Read(buffer, position(self._rows.locals) * pitch + Index.of(stager.column), TRUE)
         with loop(scope.builder, 0, volume(self._depth.tiles)) as block:
@@ -110,5 +143,5 @@ class DirectProductTemplate:
                 scope.pointers[sums.buffer] + number * self._width,
                 pitch,
                 block > 0 if depth.tiles else None,
-                upcoming + [following] * (self._product.packed and stager.panel.extent > 1),
+                upcoming + [following] * (self._product.packed and not same(stager.panel.extent, 1)),
             )

@@ -10,14 +10,14 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import NamedTuple
 
 import numpy as np
 
+from tracejit.codegen.cpu.microkernel import poll_if_long
 from tracejit.codegen.cpu.nest import LoopNest
 from tracejit.codegen.cpu.prefetch import Prefetcher
+from tracejit.codegen.cpu.product_tiles import ProductTiling, nominal, nominal_volume, odd_multiple
 from tracejit.codegen.cpu.scope import CpuScope
-from tracejit.codegen.cpu.tiling import Tiling
 from tracejit.codegen.vectors import Vector
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import Index, Variable, ceil_divide, position, volume, weighted_sum
@@ -36,42 +36,10 @@ from tracejit.ir.loops import (
     literal,
     single,
 )
-from tracejit.ir.plan import POLLED_WORK
+from tracejit.ir.sizes import Size, exact_quotient, lowest, same
 
 _COLUMNS_WORTH_TRANSPOSING = 64
 _ALIASING_BYTES = 256  # a pitch that is a multiple of this would use few of the cache's sets
-
-
-class Footprint(NamedTuple):
-    """The part of one of the left operand's axes that a tile sees."""
-
-    start: Index
-    local: Variable
-    inside: Index  # where a point of the tile lies in it
-
-
-class ProductTiling(NamedTuple):
-    rows: Tiling
-    columns: Tiling
-    depth: Tiling
-
-    @property
-    def mapping(self) -> dict[Variable, Index]:
-        return self.rows.mapping | self.columns.mapping | self.depth.mapping
-
-    def local(self, variable: Variable) -> Variable | None:
-        """Return the position within a tile, for a variable of the rows or of the depth."""
-        return (self.rows if variable in self.rows.mapping else self.depth).local(variable)
-
-    def boxes(self, product: Product) -> list[Footprint]:
-        boxes, locals = [], {*self.rows.locals, *self.depth.locals}
-        for index in product.left_index:
-            index = index.substitute(self.mapping)
-            moving = Index(0, {atom: factor for atom, factor in index.terms.items() if atom in locals})
-            boxes.append(
-                Footprint(index - moving + moving.low, Variable(moving.high - moving.low + 1), moving - moving.low)
-            )
-        return boxes
 
 
 def backward_axes(product: Product) -> dict[Variable, int]:
@@ -84,7 +52,7 @@ def backward_axes(product: Product) -> dict[Variable, int]:
 
 def largest(candidates: list[Access]) -> list[Access]:
     """Return the candidate that covers the most elements, if there is any."""
-    return sorted(candidates, key=lambda access: -volume(access.variables))[:1]
+    return sorted(candidates, key=lambda access: -nominal_volume(access.variables))[:1]
 
 
 def scratch(scope: CpuScope, dtype: np.dtype, count: int, role: Role = Role.TEMPORARY) -> Buffer:
@@ -94,7 +62,7 @@ def scratch(scope: CpuScope, dtype: np.dtype, count: int, role: Role = Role.TEMP
 
 
 def _run(scope: CpuScope, kernel: Kernel) -> None:
-    kernel = coalesced(replace(kernel, axes=in_memory_order(kernel, [v for v in kernel.axes if v.extent > 1])))
+    kernel = coalesced(replace(kernel, axes=in_memory_order(kernel, [v for v in kernel.axes if not same(v.extent, 1)])))
     LoopNest(kernel, contiguous_axis(kernel), scope.target, prefetched=True).emit(scope.nested())
 
 
@@ -123,8 +91,7 @@ class Stager:
         """Poll for signals before each block of the depth, if the task is a long one."""
         block = volume([*self._rows.locals, self.column, *self._depth.locals]) // PRODUCTS_PER_ADDITION
         block += volume(box.local for box in self.boxes) + volume([self.column, *self._depth.locals])  # staging
-        if block * volume(self._depth.tiles) > POLLED_WORK // 4:
-            scope.poll(block)
+        poll_if_long(scope, block, volume(self._depth.tiles))
 
     def left(self, scope: CpuScope, channel: Variable | None = None) -> Read:
         """Stage the left operand's tile, and return it in terms of the boxes.
@@ -135,9 +102,10 @@ class Stager:
         boxes, order = self.boxes, [box.local for box in self.boxes]
         for leader in largest(accesses([self._left])):
             order = list(in_memory_order(single(leader, self._left, order), order))
-        order.sort(key=lambda variable: variable.extent > 1)
+        order.sort(key=lambda variable: not same(variable.extent, 1))
         # Rows that lie side by side slow the register tile, which a wide tile can afford to avoid.
-        inward = {channel} if channel else set(self._depth.locals * (self.column.extent >= _COLUMNS_WORTH_TRANSPOSING))
+        is_wide = nominal(self.column.extent) >= _COLUMNS_WORTH_TRANSPOSING
+        inward = {channel} if channel else set(self._depth.locals * is_wide)
         inner = {box.local for box in boxes if not inward.isdisjoint(box.inside.variables)}
         wanted = order if order[-1] in inner else sorted(order, key=inner.__contains__)
         # A copy can transpose in registers only if its source has no masks. Otherwise that takes a second one.
@@ -145,7 +113,7 @@ class Stager:
         dynamic_bounds = {
             box.local: box.start * -1 + axis.extent
             for axis, box in zip(self._product.left_axes, boxes)
-            if box.start.high + box.local.extent > axis.extent
+            if lowest(axis.extent - box.start.high - box.local.extent) < 0
         }
         place = self._laid_out(scope, first)
         if channel:
@@ -171,7 +139,10 @@ class Stager:
     def _laid_out(self, scope: CpuScope, order: Sequence[Variable]) -> Read:
         strides, size = {}, 1
         for variable in reversed(order):
-            size += 16 * (size * self._dtype.itemsize % _ALIASING_BYTES == 0)
+            if type(size) is not Size:
+                size += 16 * (size * self._dtype.itemsize % _ALIASING_BYTES == 0)
+            elif all(type(stride) is int and stride < 16 for stride in strides.values()):
+                size = odd_multiple(size, 16)
             strides[variable], size = size, size * variable.extent
         return Read(scratch(scope, self._dtype, size), weighted_sum(map(Index.of, strides), strides.values()), TRUE)
 
@@ -185,20 +156,23 @@ class Stager:
         ragged = {variable: limit for variable, limit in self._depth.dynamic_bounds.items() if variable in padded}
         if self._product.packed and not ragged:
             return Rewriter(self._depth.mapping | {column: start})(self._product.right)
-        pitch = (volume(self._depth.locals) | 1) * width  # odd, so that the panels start in different cache sets
+        pitch = odd_multiple(volume(self._depth.locals), 1) * width
         buffer = scratch(scope, self._dtype, self.panel.extent * pitch)
         _clear(scope, buffer, ragged)
         line = panel * pitch + position(self._depth.locals) * width
         # Whole panels first, then the ragged one. Its spare lanes are zeroed, lest they hold slow subnormals.
         whole, rest = divmod(column.extent, width)
         ahead = self._columns.start(column) // width * -1 + whole
+        last = Variable(width if type(rest) is Size else rest)
 
         def stage(value: Expression, lane: Variable, mapping: dict[Variable, Index], *loops: Variable) -> None:
             mapping = mapping | self._depth.mapping | {column: start.substitute(mapping) + Index.of(lane)}
             place = Read(buffer, line.substitute(mapping) + Index.of(lane), TRUE)
             dynamic_bounds = self._depth.dynamic_bounds | {
-                variable: ahead for variable in loops if ahead.low < variable.extent
+                variable: ahead for variable in loops if lowest(ahead.low - variable.extent) < 0
             }
+            if lane is last and type(rest) is Size:
+                dynamic_bounds[lane] = Index(rest)
             _run(
                 scope,
                 single(
@@ -206,13 +180,13 @@ class Stager:
                 ),
             )
 
-        if whole:
+        if not same(whole, 0):
             with scope.builder.if_then((scope.first(ahead) > 0).value):
                 stage(self._product.right, Variable(width), {}, self.panel)
-        if rest:
-            with scope.builder.if_then((scope.first(ahead) < self.panel.extent).value):
+        if not same(rest, 0):
+            with scope.builder.if_then((scope.first(ahead) < self.panels(scope)).value):
                 stage(literal(0, self._dtype), Variable(width), {self.panel: ahead})
-                stage(self._product.right, Variable(rest), {self.panel: ahead})
+                stage(self._product.right, last, {self.panel: ahead})
         return Read(buffer, line, TRUE)
 
     def panels(self, scope: CpuScope) -> Vector | int:
@@ -228,7 +202,7 @@ class Stager:
             return self.column, self._tiles.mapping, self._rows.dynamic_bounds | self._columns.dynamic_bounds
         column, dynamic_bounds = self._product.column, dict(self._rows.dynamic_bounds)
         start = self._columns.start(column) + Index.of(self.panel) * self._width
-        if column.extent % self._width:
+        if exact_quotient(column.extent, self._width) is None:
             dynamic_bounds[lane] = start * -1 + column.extent
         return lane, self._tiles.mapping | {column: start + Index.of(lane)}, dynamic_bounds
 
@@ -253,9 +227,9 @@ class Stager:
         They do nothing unless this block is the `last`.
         """
         column, mapping, _ = self._span(lane)
-        points, rewrite = volume([*self._product.rows, self._product.column]), Rewriter(mapping)
+        points, rewrite = nominal_volume([*self._product.rows, self._product.column]), Rewriter(mapping)
         touched = accesses(root for statement in self._kernel.statements for root in statement[:2])
-        large = [a for a in touched if a.buffer.role is not Role.LOCAL and volume(a.variables) >= points]
+        large = [a for a in touched if a.buffer.role is not Role.LOCAL and nominal_volume(a.variables) >= points]
         return [
             Prefetcher(scope, rewrite(access), [*self._rows.locals, column], iterations, last) for access in large[:3]
         ]

@@ -42,6 +42,12 @@ class Algorithm(NamedTuple):
     result: Transform
     magnification: float  # of rounding errors on random data, against the direct sum's
 
+    def __hash__(self) -> int:
+        return hash(self[:2])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Algorithm) and self[:2] == other[:2]
+
     @property
     def points(self) -> int:
         return self.outputs + self.taps - 1

@@ -22,11 +22,12 @@ from tracejit.codegen.cpu.access import stack_array, table
 from tracejit.codegen.cpu.guard import AccuracyGuard, largest_magnitude
 from tracejit.codegen.cpu.microkernel import RowLoop, depth_loops, tile_height
 from tracejit.codegen.cpu.prefetch import Prefetcher, prefetch
+from tracejit.codegen.cpu.product_tiles import odd_multiple, share_of
 from tracejit.codegen.cpu.schemes import Scheme, choose_tiles, in_runs
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.staging import Stager, scratch
 from tracejit.codegen.vectors import Operand, StackSlot, Vector, loop, select
-from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, dense_strides, position, round_up, volume
+from tracejit.ir.index import ZERO, Index, Variable, dense_strides, position, volume
 from tracejit.ir.loops import TRUE, Kernel, Read, Role
 from tracejit.ir.target import CpuTarget
 
@@ -63,7 +64,7 @@ class WinogradTemplate:
 
     def emit(self, scope: CpuScope) -> None:
         stager, blocks, lane = self._stager, self._tiles.depth.tiles, Index.of(self._lane)
-        rows = round_up(volume(self._rows.variables), self._height)
+        rows = share_of(volume(self._rows.variables), self._height) * self._height
         # With one block, a panel's sums are finished at once, and the next panel can have their memory.
         kept = [stager.panel] * bool(blocks)
         sums = self._by_point(scope, position(self._rows.variables) * self._width + lane, rows * self._width, kept)
@@ -116,7 +117,7 @@ class WinogradTemplate:
     def _by_point(self, scope: CpuScope, offset: Index, size: int, outer: Sequence[Variable] = ()) -> _Grid:
         """Return a matrix for each point. An odd number of cache lines apart, they start in different sets."""
         line = 64 // self._dtype.itemsize
-        pitch, counts = (ceil_divide(size, line) | 1) * line, [algorithm.points for algorithm in self._algorithms]
+        pitch, counts = odd_multiple(size, line), [algorithm.points for algorithm in self._algorithms]
         buffer = scratch(scope, self._dtype, volume([*outer, self._point]) * pitch)
         start = Read(buffer, offset + position(outer) * (self._point.extent * pitch), TRUE)
         return _Grid(start, counts, [pitch * math.prod(counts[axis + 1 :]) for axis in range(len(counts))])

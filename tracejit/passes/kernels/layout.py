@@ -22,6 +22,7 @@ from tracejit.ir.arithmetic import (
     rounded_to_tf32,
     split,
 )
+from tracejit.ir.assumptions import choice
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import Index, Variable, ceil_divide, dense_strides, position, round_up, unravel, volume
 from tracejit.ir.locality import contiguous_axis, rough_stride
@@ -30,6 +31,7 @@ from tracejit.ir.loops import (
     Expression,
     Kernel,
     Load,
+    Product,
     Rewriter,
     Role,
     Statement,
@@ -41,6 +43,7 @@ from tracejit.ir.loops import (
     single,
     within,
 )
+from tracejit.ir.sizes import Size
 from tracejit.ir.target import CudaTarget, Target
 
 _ROWS_WORTH_PACKING = 1024
@@ -93,11 +96,17 @@ def pack_operands(kernels: list[Kernel], target: Target) -> list[Kernel]:
                 is_reused = volume(product.rows) >= _ROWS_WORTH_WGMMA and multiplications(product) >= _WORTH_A_LAUNCH
                 result += _packed_by_depth(kernel, target) if constant or is_reused else [kernel]
                 continue
-            if constant or (scattered and volume(product.rows) >= _ROWS_WORTH_PACKING):
+            if constant or (scattered and _has_rows_worth_packing(product)):
                 result += _packed(kernel, target)
                 continue
         result += [kernel] if product or kernel.chain else _with_rearranged_reads(kernel)
     return result
+
+
+@choice
+def _has_rows_worth_packing(product: Product) -> bool:
+    """Return whether packing pays on each call. The width of a panel needs a constant number of columns."""
+    return type(product.column.extent) is not Size and volume(product.rows) >= _ROWS_WORTH_PACKING
 
 
 def _with_rearranged_reads(kernel: Kernel) -> list[Kernel]:

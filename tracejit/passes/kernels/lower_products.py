@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from tracejit.ir import ops
+from tracejit.ir.assumptions import choice
 from tracejit.ir.dtypes import FLOAT32, is_float, is_half
 from tracejit.ir.graph import Node, Value
 from tracejit.ir.index import Coordinates, Index, Variable, ceil_divide, fresh_axes, round_up, volume
@@ -27,6 +28,7 @@ from tracejit.ir.loops import (
     walk,
     widened,
 )
+from tracejit.ir.sizes import Size, exact_quotient, maximum, minimum
 from tracejit.ir.target import Parallelism
 
 # element(value, coordinates), which is zero outside the value.
@@ -63,32 +65,43 @@ def lower_product(
     op = node.op
     if isinstance(op, ops.Conv):
         form = _convolution(op, *node.inputs)
+        form = replace(form, batch=_looping(form.batch), rows=_looping(form.rows), depth=_looping(form.depth))
     else:
         assert isinstance(op, ops.Contract)
-        form = _contraction(op, *node.inputs)
-    form = replace(form, batch=_looping(form.batch), rows=_looping(form.rows), depth=_looping(form.depth))
-    if not is_float(buffer.type.dtype) or 1 in (volume(form.rows), form.column.extent, volume(form.depth)):
+        form = _contraction(op, *node.inputs, choose_column=_last_label)
+    if not is_float(buffer.type.dtype) or not _has_reuse(form):
         return [_as_reduction(form, buffer, element)]
-    if isinstance(op, ops.Contract) and _are_small_products(form):
-        return [_as_reduction(form, buffer, element)]
+    if isinstance(op, ops.Contract):
+        if _are_small_products(form):
+            return [_as_reduction(form, buffer, element)]
+        form = _contraction(op, *node.inputs, choose_column=_fullest_label)
     if precision == "default" and isinstance(op, ops.Conv) and op.geometry.exact:
         precision = "highest"
     form = replace(form, precision=precision, half_operands=wanted.half_operands)
     parts = (_parts_for_teams if wanted.teams else _parts_for_threads)(op, form, buffer, wanted)
-    if isinstance(op, ops.Conv) and op.mode == "w":
-        parts = max(parts, min(ceil_divide(volume(form.depth), _LONGEST_PART), wanted.most_parts))
+    if isinstance(op, ops.Conv) and op.mode == "w" and _is_too_long(form):
+        parts = maximum(parts, minimum(ceil_divide(volume(form.depth), _LONGEST_PART), wanted.most_parts))
     if parts < 2:
         return [_as_product(form, buffer, element)]
     split, total = _in_parts(form, parts, buffer, element, _TILE_DEPTH if wanted.teams else 1)
     return [replace(split, whole=_as_product(form, buffer, element)) if wanted.teams else split, total]
 
 
+@choice
+def _is_too_long(form: _Einsum) -> bool:
+    return volume(form.depth) > _LONGEST_PART
+
+
+@choice
 def _parts_for_threads(op: ops.Bilinear, form: _Einsum, buffer: Buffer, wanted: Parallelism) -> int:
     """Return into how many parts a CPU cuts the sum. They cost a second kernel, which only many examples repay."""
-    if buffer.type.size >= wanted.product_outputs or (isinstance(op, ops.Conv) and op.mode != "w"):
-        return 1
     shortest = _SHORTEST_PART if isinstance(op, ops.Conv) else 4 * _SHORTEST_PART
-    return min(4 * wanted.product_outputs // buffer.type.size, volume(form.depth) // shortest, wanted.most_parts // 4)
+    if (isinstance(op, ops.Conv) and op.mode != "w") or volume(form.depth) < 2 * shortest:
+        return 1
+    if buffer.type.size >= wanted.product_outputs:
+        return 1
+    parts = minimum(4 * wanted.product_outputs // buffer.type.size, volume(form.depth) // shortest)
+    return maximum(minimum(parts, wanted.most_parts // 4), 2)
 
 
 def _parts_for_teams(op: ops.Bilinear, form: _Einsum, buffer: Buffer, wanted: Parallelism) -> int:
@@ -103,10 +116,16 @@ def _parts_for_teams(op: ops.Bilinear, form: _Einsum, buffer: Buffer, wanted: Pa
     return min(filling, volume(form.depth) // (_SHORTEST_PART // 4), wanted.most_parts // 2)
 
 
+def _has_reuse(form: _Einsum) -> bool:
+    return bool(form.rows and form.depth) and form.column.extent > 1
+
+
+@choice
 def _are_small_products(form: _Einsum) -> bool:
     """A stack of them, as `vmap` makes. Each would cost more to stage as a tile than to compute."""
-    each = volume([*form.rows, form.column, *form.depth])
-    return volume(form.batch) >= _FEWEST_SMALL_PRODUCTS and each <= _SMALL_PRODUCT
+    if not form.batch or volume([*form.rows, form.column, *form.depth]) >= _SMALL_PRODUCT:
+        return False
+    return volume(form.batch) >= _FEWEST_SMALL_PRODUCTS
 
 
 def _looping(variables: Iterable[Variable]) -> list[Variable]:
@@ -117,24 +136,39 @@ def _at(variables: Iterable[Variable]) -> Coordinates:
     return tuple(map(Index.of, variables))
 
 
-def _contraction(op: ops.Contract, left: Value, right: Value) -> _Einsum:
-    variables = {label: Variable(extent) for label, extent in op.extents(left.shape, right.shape).items()}
-    free = [label for label in op.result if (label in op.left) != (label in op.right)]
+def _last_label(op: ops.Contract, extents: Mapping[int, int]) -> int:
+    return [*extents][-1]
+
+
+def _fullest_label(op: ops.Contract, extents: Mapping[int, int]) -> int:
+    """Return the label with the largest share of vector lanes at work, with a bonus for the result's contiguous axis.
+
+    It changes no bit of the result. A symbolic extent is taken to fill its vectors.
+    """
 
     def merit(label: int) -> float:
-        """The share of vector lanes at work, with a bonus for the result's contiguous axis."""
-        extent = variables[label].extent
-        return extent / round_up(extent, 16) * (2 if label == op.result[-1] else 1)
+        extent = extents[label]
+        return (1 if type(extent) is Size else extent / round_up(extent, 16)) * (2 if label == op.result[-1] else 1)
 
-    column = max(reversed(free), key=merit, default=None)
+    return max(reversed([*extents]), key=merit)
+
+
+def _contraction(
+    op: ops.Contract, left: Value, right: Value, choose_column: Callable[[ops.Contract, Mapping[int, int]], int]
+) -> _Einsum:
+    """Return a contraction whose column is chosen among the labels of one operand alone, given with their extents."""
+    variables = {label: Variable(extent) for label, extent in op.extents(left.shape, right.shape).items()}
+    free = [label for label in op.result if (label in op.left) != (label in op.right)]
+    extents = {label: variables[label].extent for label in free if variables[label].extent > 1}
+    column = choose_column(op, extents) if extents else None
     left_labels, right_labels = op.left, op.right
     if column in op.left:
         left, right, left_labels, right_labels = right, left, op.right, op.left
     return _Einsum(
-        batch=[variables[label] for label in op.result if label in right_labels and label != column],
-        rows=[variables[label] for label in op.result if label not in right_labels],
+        batch=_looping(variables[label] for label in op.result if label in right_labels and label != column),
+        rows=_looping(variables[label] for label in op.result if label not in right_labels),
         column=Variable(1) if column is None else variables[column],
-        depth=[variables[label] for label in left_labels if label not in op.result],
+        depth=_looping(variables[label] for label in left_labels if label not in op.result),
         left=left,
         left_index=_at(variables[label] for label in left_labels),
         right=right,
@@ -199,7 +233,8 @@ def _as_reduction(form: _Einsum, buffer: Buffer, element: PaddedElement) -> Kern
 def _as_product(form: _Einsum, buffer: Buffer, element: PaddedElement) -> Kernel:
     left_axes, left_index, source = [], [], []
     for seen in form.left_index:
-        step = math.gcd(*seen.terms.values()) or 1  # positions that are skipped are not staged
+        # Positions that are skipped are not staged.
+        step = 1 if Size in map(type, seen.terms.values()) else math.gcd(*seen.terms.values()) or 1
         axis = Variable((seen.high - seen.low) // step + 1)
         source.append(Index.of(axis) * step + seen.low)
         if axis.extent > 1:
@@ -258,15 +293,17 @@ def _in_parts(form: _Einsum, parts: int, buffer: Buffer, element: PaddedElement,
     """
     depth, outer = list(form.depth), []
     while len(depth) > 1 and depth[0].extent <= parts:
-        parts //= depth[0].extent
+        parts = maximum(parts // depth[0].extent, 1)
         outer.append(depth.pop(0))
     mapping, dynamic_bounds, whole = {}, {}, depth[0]
-    within = Variable(round_up(max(2, ceil_divide(whole.extent, parts)), unit if whole.extent >= 4 * unit else 1))
+    unit = unit if unit > 1 and whole.extent >= 4 * unit else 1
+    within = Variable(round_up(maximum(2, ceil_divide(whole.extent, parts)), unit))
     if within.extent < whole.extent:
-        outer.append(Variable(ceil_divide(whole.extent, within.extent)))
+        outer.append(Variable(maximum(ceil_divide(whole.extent, within.extent), 2)))
         start, depth[0] = Index.of(outer[-1]) * within.extent, within
         mapping[whole] = start + Index.of(within)
-        dynamic_bounds = {within: start * -1 + whole.extent} if whole.extent % within.extent else {}
+        if exact_quotient(whole.extent, within.extent) is None:
+            dynamic_bounds[within] = start * -1 + whole.extent
     split = replace(
         form,
         batch=[*outer, *form.batch],
