@@ -39,8 +39,8 @@ class ArrayType(NamedTuple):
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
 
 
-def same_shape(a: Shape, b: Shape) -> bool:
-    """Return whether two shapes are equal whatever the symbols are. Unlike `==`, it has no guard."""
+def same_shape(a: tuple, b: tuple) -> bool:
+    """Return whether two shapes, or sections, are equal whatever the symbols are. Unlike `==`, it has no guard."""
     return hash(a) == hash(b) and a == b
 
 

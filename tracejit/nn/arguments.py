@@ -9,6 +9,8 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from tracejit.frontend.core.extents import as_extent
+from tracejit.frontend.core.numbers import Number
 from tracejit.frontend.core.strides import elementwise
 from tracejit.frontend.core.trace import current_trace, operation
 from tracejit.frontend.core.tracer import Tracer
@@ -16,6 +18,7 @@ from tracejit.frontend.operands import as_array, as_value, python_type, specimen
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_float, working_dtype
 from tracejit.ir.graph import INT64, Shape, Value
+from tracejit.ir.sizes import Size, maximum
 from tracejit.jit.compiled import Compiled
 from tracejit.jit.options import ALWAYS_TRACED
 
@@ -89,10 +92,15 @@ def spatial_rank(x: Any) -> int:
     return x.ndim - 2
 
 
-def per_axis(name: str, option: Any, rank: int) -> Shape:
-    """Return a positive int for each spatial axis."""
-    values = tuple(map(operator.index, option)) if np.iterable(option) else (operator.index(option),) * rank
-    if len(values) != rank or min(values) < 1:
+def per_axis(name: str, option: Any, rank: int, may_be_symbolic: bool = False) -> Shape:
+    """Return a positive int for each spatial axis. Only one that `may_be_symbolic` and comes from a shape is."""
+
+    def size_of(x: Any) -> int:
+        is_from_shape = type(x) is Size or (type(x) is Number and x.formula is not None)
+        return as_extent(x) if may_be_symbolic and is_from_shape else operator.index(x)
+
+    values = tuple(map(size_of, option)) if np.iterable(option) else (size_of(option),) * rank
+    if len(values) != rank or any(value < 1 for value in values):
         raise ValueError(f"{name} must be a positive int, or one for each of the {rank} spatial axes, not {values}.")
     return values
 
@@ -102,7 +110,7 @@ def paddings(padding: Any, extents: Shape, spans: Shape, strides: Shape) -> list
     if isinstance(padding, str):
         if padding not in ("same", "valid"):
             raise ValueError(f"padding must be 'same', 'valid', an int or one entry per axis, not {padding!r}.")
-        totals = [max((-(-n // step) - 1) * step + span - n, 0) for n, span, step in zip(extents, spans, strides)]
+        totals = [maximum((n - 1) // step * step + span - n, 0) for n, span, step in zip(extents, spans, strides)]
         return [(total // 2, total - total // 2) if padding == "same" else (0, 0) for total in totals]
     entries = list(padding) if np.iterable(padding) else [padding] * len(extents)
     if len(extents) == 1 and len(entries) == 2 and not any(map(np.iterable, entries)):
@@ -120,7 +128,7 @@ def window_counts(extents: Shape, spans: Shape, strides: Shape, pairs: list[tupl
     padded = tuple(extent + sum(pair) for extent, pair in zip(extents, pairs))
     if any(map(operator.lt, padded, spans)):
         raise ValueError(f"a window that spans {spans} does not fit the padded input {padded}. Add padding.")
-    return tuple((extent - span) // step + 1 for extent, span, step in zip(padded, spans, strides))
+    return tuple(as_extent((extent - span) // step + 1) for extent, span, step in zip(padded, spans, strides))
 
 
 def per_channel(name: str, parameter: Any, x: Any, channels: int) -> Any:

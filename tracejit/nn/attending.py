@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.frontend.core.numbers import number_of
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.numpy_api.derivatives import call_with_tangent
 from tracejit.frontend.numpy_api.matrices import tri
@@ -67,7 +68,7 @@ def attention(q: Any, k: Any, v: Any, *, mask: Any = None, causal: bool = False,
     if is_half(dtype):
         (rounded,) = call_with_tangent(lambda x: [x], lambda x, y, dx: [_rounded(dx, dtype)], scores)
         scores = Tracer.holding(rounded)
-    scores = scores * as_array(max(q.shape[-1], 1) ** -0.5 if scale is None else scale, scores.dtype)
+    scores = scores * as_array(number_of(max(q.shape[-1], 1)) ** -0.5 if scale is None else scale, scores.dtype)
     if mask is not None:
         mask = as_array(mask)
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + as_array(mask, scores.dtype)

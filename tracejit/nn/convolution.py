@@ -11,7 +11,7 @@ from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.operands import as_value
 from tracejit.ir import ops
 from tracejit.ir.dtypes import working_dtype
-from tracejit.ir.graph import Shape
+from tracejit.ir.graph import Shape, has_sizes
 from tracejit.nn.arguments import (
     floating,
     like,
@@ -29,7 +29,7 @@ def conv(
     x: Any, w: Any, b: Any = None, *, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
 ) -> Any:
     """Cross-correlate x (N, C, *spatial) with w (F, C / groups, *kernel) and add b (F,). It has x's dtype."""
-    x, w, groups = floating("x", x), floating("w", w), operator.index(groups)
+    x, w, groups = floating("x", x), _filters(w), operator.index(groups)
     strides, dilations, spans = _window(x, w, "(F, C / groups, *kernel)", stride, dilation)
     if groups < 1 or w.shape[0] % groups or x.shape[1] != w.shape[1] * groups:
         raise ValueError(
@@ -60,7 +60,7 @@ def conv_transpose(
 
     `output_size` moves the far edge, either way, by less than the stride. "same" padding gives n * stride outputs.
     """
-    x, w, groups = floating("x", x), floating("w", w), operator.index(groups)
+    x, w, groups = floating("x", x), _filters(w), operator.index(groups)
     strides, dilations, spans = _window(x, w, "(C, F / groups, *kernel)", stride, dilation)
     if groups < 1 or w.shape[0] % groups or x.shape[1] != w.shape[0]:
         raise ValueError(
@@ -70,13 +70,13 @@ def conv_transpose(
     if 0 in x.shape[2:]:
         raise ValueError(f"x of shape {x.shape} has empty maps, so the size of the output is undefined.")
     enlarged = tuple(map(operator.mul, x.shape[2:], strides))
-    sizes = None if output_size is None else per_axis("output_size", output_size, len(strides))
+    sizes = None if output_size is None else per_axis("output_size", output_size, len(strides), may_be_symbolic=True)
     pairs = paddings(padding, sizes or enlarged, spans, strides)
     natural = tuple(n - step + span - sum(pair) for n, step, span, pair in zip(enlarged, strides, spans, pairs))
     sizes = sizes or (enlarged if isinstance(padding, str) and padding == "same" else natural)
-    if min(sizes) < 1:
+    if any(size < 1 for size in sizes):
         raise ValueError(f"x of shape {x.shape} and w of shape {w.shape} give the output size {sizes}. Pad less.")
-    if any(abs(size - usual) >= step for size, usual, step in zip(sizes, natural, strides)):
+    if not all(-step < size - usual < step for size, usual, step in zip(sizes, natural, strides)):
         raise ValueError(
             f"output_size {sizes} must differ from the natural size {natural} by less than the stride {strides}, "
             f"for x of shape {x.shape} and w of shape {w.shape}."
@@ -84,6 +84,14 @@ def conv_transpose(
     shape = (x.shape[0], w.shape[1] * groups, *sizes)
     geometry = ops.Geometry(shape, w.shape, x.shape, strides, tuple(before for before, _ in pairs), dilations, groups)
     return _applied(ops.Conv("x", geometry), x, w, b)
+
+
+def _filters(w: Any) -> Any:
+    """Return the filters with the extents of their window pinned, since kernels are made for one."""
+    w = floating("w", w)
+    if not has_sizes(w.shape[2:]):
+        return w
+    return Tracer.holding(ops.reshape(w.read(), (*w.shape[:2], *map(int, w.shape[2:]))))
 
 
 def _window(x: Any, w: Any, layout: str, stride: Any, dilation: Any) -> tuple[Shape, Shape, Shape]:

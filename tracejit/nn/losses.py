@@ -81,7 +81,7 @@ def _class_axis(name: str, x: Any) -> int:
 def _surprise(log_probabilities: Any, targets: Any, axis: int) -> Any:
     logarithms, shape = log_probabilities.read(), log_probabilities.shape
     total, rows = ops.Reduce("add", (axis,)), shape[:axis] + shape[axis + 1 :]
-    if targets.shape == shape:
+    if targets.ndim == len(shape) and targets.shape == shape:
         # A class with no weight adds nothing, even if its logit is -inf.
         return as_result(-total(ops.scale(as_value(targets, logarithms.dtype), logarithms)))
     if targets.shape != rows:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from tracejit.frontend.core.numbers import number_of
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.numpy_api.derivatives import call_with_tangent
 from tracejit.frontend.operands import as_array
@@ -103,7 +104,7 @@ def _track(running: Any, statistics: list[Any], x: Any, axes: tuple[int, ...], m
     if not 0 <= momentum <= 1:
         raise ValueError(f"momentum is the weight of the new batch, from 0 to 1, but is {momentum}.")
     count = math.prod(x.shape[axis] for axis in axes)
-    factors = {"the running mean": 1, "the running variance": count / max(count - 1, 1)}
+    factors = {"the running mean": 1, "the running variance": number_of(count) / number_of(max(count - 1, 1))}
     for (name, factor), average, value in zip(factors.items(), running, statistics):
         _parameter(name, updatable(name, average), x, axes)
         latest = constant(value).reshape(average.shape).astype(average.dtype)
@@ -119,9 +120,9 @@ def spectral_norm(w: Any, u: Any, *, eps: Any = 1e-12, axis: int = 0, persistent
     """
     w, start = floating("w", w), updatable("u", u) if persistent else floating("u", u)
     rows = np.moveaxis(widened(w), axis, 0)
-    if start.shape not in (rows.shape[:1], (1, len(rows))):
+    if start.shape not in (rows.shape[:1], (1, rows.shape[0])):
         raise ValueError(f"u must have shape ({len(rows)},) for w of shape {w.shape}, but has shape {start.shape}.")
-    matrix = rows.reshape(len(rows), math.prod(rows.shape[1:]))
+    matrix = rows.reshape(rows.shape[0], math.prod(rows.shape[1:]))
 
     def unit(z: Any) -> Any:
         z = z / (np.linalg.norm(z) + eps)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+import operator
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
+from tracejit.frontend.core.trace import current_trace
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.numpy_api.derivatives import call_with_tangent
 from tracejit.frontend.operands import as_array
 from tracejit.ir import ops
-from tracejit.ir.graph import Shape, Value
+from tracejit.ir.graph import INT64, ArrayType, Shape, Value, same_shape
+from tracejit.ir.index import dense_strides
+from tracejit.ir.sizes import Size, minimum, same
 from tracejit.nn.arguments import (
     floating,
     like,
@@ -28,19 +32,20 @@ from tracejit.nn.arguments import (
 class _Pool:
     def __init__(self, x: Any, size: Any, stride: Any, padding: Any, ceil_mode: bool, cover_all: bool = False) -> None:
         rank, self.extents = spatial_rank(x), x.shape[2:]
-        self.sizes = per_axis("size", size, rank)
+        self.sizes = per_axis("size", size, rank, may_be_symbolic=True)
         self.strides = self.sizes if stride is None else per_axis("stride", stride, rank)
         self.pairs = paddings(padding, self.extents, self.sizes, self.strides)
-        if any(max(pair) >= size for pair, size in zip(self.pairs, self.sizes)):
+        if any(side >= size for pair, size in zip(self.pairs, self.sizes) for side in pair):
             raise ValueError(f"padding {self.pairs} must be less than size {self.sizes}, or a window would be empty.")
         # Rounding up lets a last window overhang, but never start beyond the input.
         self.overhung = [
-            (before, min(after + step - 1, size - 1) if ceil_mode else after)
+            (before, minimum(after + step - 1, size - 1) if ceil_mode else after)
             for (before, after), size, step in zip(self.pairs, self.sizes, self.strides)
         ]
         if cover_all:
             self.overhung = [(before, after + step - 1) for (before, after), step in zip(self.pairs, self.strides)]
         self.counts = window_counts(self.extents, self.sizes, self.strides, self.overhung)
+        self.strides = tuple(1 if type(s) is Size and n == 1 else s for s, n in zip(self.strides, self.counts))
         self.axes = tuple(range(2 + rank, 2 + 2 * rank))
 
     def windows(self, x: Any, fill: Any) -> Value:
@@ -48,24 +53,30 @@ class _Pool:
         shape = (*x.shape[:2], *[extent + sum(pair) for extent, pair in zip(self.extents, self.overhung)])
         return ops.Window(self.sizes, self.strides)(ops.Pad(section, shape, fill)(x.read()))
 
-    def first_cells(self) -> np.ndarray:
-        """Return each window's row-major position of its first cell that is not padding."""
-        skipped = [
-            np.maximum(before - np.arange(count) * step, 0)
-            for (before, _), step, count in zip(self.pairs, self.strides, self.counts)
-        ]
-        return np.asarray(np.ravel_multi_index(np.ix_(*skipped), self.sizes))
+    def _starts(self, axis: int) -> Value:
+        """Return the position in the input at which each window starts along one spatial axis."""
+        line = ops.Iota(ArrayType((self.counts[axis], *[1] * (len(self.counts) - 1 - axis)), INT64))()
+        return ops.broadcast(line * self.strides[axis] - self.pairs[axis][0], self.counts)
 
-    def cells(self, count_padding: bool) -> np.ndarray:
+    def first_cells(self, dtype: np.dtype) -> Value:
+        """Return each window's row-major position of its first cell that is not padding."""
+        steps = enumerate(dense_strides(self.sizes))
+        return _table(reduce(operator.add, [ops.apply("maximum", -self._starts(n), 0) * s for n, s in steps]), dtype)
+
+    def cells(self, count_padding: bool, dtype: np.dtype) -> Value:
         """Return how many cells each window averages. An overhang never counts."""
-        per_axis_cells = []
-        for extent, size, step, (before, after), count in zip(
-            self.extents, self.sizes, self.strides, self.pairs, self.counts
-        ):
-            low, high = (-before, extent + after) if count_padding else (0, extent)
-            starts = np.arange(count) * step - before
-            per_axis_cells.append(np.minimum(starts + size, high) - np.maximum(starts, low))
-        return reduce(np.multiply.outer, per_axis_cells)
+        if same_shape((*self.pairs,), (*self.overhung,)) and (count_padding or not any(map(any, self.pairs))):
+            return ops.full(math.prod(self.sizes), ArrayType(self.counts, dtype))
+        lengths = []
+        for axis, (extent, size, (before, after)) in enumerate(zip(self.extents, self.sizes, self.pairs)):
+            (low, high), starts = (-before, extent + after) if count_padding else (0, extent), self._starts(axis)
+            lengths.append(ops.apply("minimum", starts + size, high) - ops.apply("maximum", starts, low))
+        return _table(reduce(operator.mul, lengths), dtype)
+
+
+def _table(numbers: Value, dtype: np.dtype) -> Value:
+    """Return numbers in `dtype`, and as a constant unless they depend on symbolic sizes."""
+    return ops.constant(current_trace().array(numbers).astype(dtype)) if numbers.known else ops.cast(numbers, dtype)
 
 
 @operator_function
@@ -86,9 +97,8 @@ def max_pool(
     def tangent(x: Any, y: Any, dx: Any) -> list[Any]:
         windows = pool.windows(x, lowest)
         first = largest.first_position(windows, y.read())
-        if any(before for before, _ in pool.pairs):  # a window that is all -inf ties with its padding
-            earliest = ops.constant(pool.first_cells().astype(first.dtype))
-            first = ops.apply("maximum", first, ops.broadcast(earliest, first.shape))
+        if not all(same(before, 0) for before, _ in pool.pairs):  # a window that is all -inf ties with its padding
+            first = ops.apply("maximum", first, ops.broadcast(pool.first_cells(first.dtype), first.shape))
         chosen = ops.apply("equal", largest.positions(windows.shape, first.dtype), largest.spread(first, windows.shape))
         return [Tracer.holding(ops.Reduce("add", pool.axes)(ops.where(chosen, pool.windows(dx, 0), 0)))]
 
@@ -104,9 +114,8 @@ def avg_pool(
     x = floating("x", x)
     pool = _Pool(x, size, stride, padding, ceil_mode)
     total = ops.Reduce("add", pool.axes)(pool.windows(widened(x), 0))
-    cells = pool.cells(count_padding)
-    divisor = math.prod(pool.sizes) if (cells == math.prod(pool.sizes)).all() else cells.astype(total.dtype)
-    return Tracer.holding(ops.cast((Tracer.holding(total) / divisor).read(), x.dtype), like(x, total.shape))
+    average = total / ops.broadcast(pool.cells(count_padding, total.dtype), total.shape)
+    return Tracer.holding(ops.cast(average, x.dtype), like(x, total.shape))
 
 
 @operator_function

@@ -15,6 +15,7 @@ import numpy as np
 
 from tracejit.errors import Source
 from tracejit.frontend.core import regions
+from tracejit.frontend.core.extents import are_all_equal, as_extent
 from tracejit.frontend.core.regions import Body, Region
 from tracejit.frontend.core.trace import active_trace, current_trace, run_operation
 from tracejit.frontend.core.tracer import Storage, Tracer
@@ -222,16 +223,18 @@ def _scan(f: Function, init: Any, xs: Any, length: Any, reverse: bool) -> tuple[
         left = slice(count - done) if reverse else slice(done, None)
         arrays = [x[left] if done else x for x in sequences.leaves]
         # An iteration settles at least one leaf, unless Python numbers only change places with arrays.
-        return _scan_region(f, step, carry, arrays, count - done, reverse, may_peel=done <= len(carry.leaves))
+        return _scan_region(
+            f, step, carry, arrays, as_extent(count - done), reverse, may_peel=done <= len(carry.leaves)
+        )
 
     ys: list[tuple[Nest, list[Any]]] = []
     result = _FIRST_ITERATION_DIFFERS
-    for done, iteration in enumerate(range(count)[:: -1 if reverse else 1]):
+    for done in itertools.takewhile(lambda done: done < count, itertools.count()):  # a `range` would pin the count
         if result is _FIRST_ITERATION_DIFFERS:
             result = _as_region("scan", partial(as_region, done))
         if result is not _FIRST_ITERATION_DIFFERS and result is not NotImplemented:
             return result[0], _joined([*ys, result[1]], reverse)
-        new, y = step(carry.copy(), [copied(x[iteration]) for x in sequences.leaves])
+        new, y = step(carry.copy(), [copied(x[count - 1 - done if reverse else done]) for x in sequences.leaves])
         carry.require_match(new)
         carry = Nest(new.items, carry.role)
         ys.append((y, [*map(copied, y.leaves)]))
@@ -280,8 +283,8 @@ def _length(sequences: Sequence[Any], length: Any) -> int:
         raise ValueError(
             "scan goes along the first axis of each array in `xs`, but one has none. Pass np.array of a list."
         )
-    lengths = [x.shape[0] for x in sequences] + ([] if length is None else [operator.index(length)])
-    if len(set(lengths)) != 1 or lengths[0] < 0:
+    lengths = [x.shape[0] for x in sequences] + ([] if length is None else [as_extent(length)])
+    if not (lengths and are_all_equal(lengths)) or lengths[0] < 0:
         raise ValueError(f"scan needs one length, from the first axes of `xs` or from `length`, but has {lengths}.")
     return lengths[0]
 

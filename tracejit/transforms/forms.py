@@ -15,6 +15,7 @@ import numpy as np
 
 from tracejit import tree
 from tracejit.errors import Source
+from tracejit.frontend.core.extents import are_all_equal
 from tracejit.frontend.core.poison import refuse_if_poison
 from tracejit.frontend.core.trace import active_trace, current_trace, run_operation
 from tracejit.frontend.core.tracer import Tracer
@@ -70,7 +71,8 @@ class Form:
 
     @staticmethod
     def of(*variants: Variant) -> Form:
-        return Form(tuple(sorted(set(variants), key=lambda variant: (variant.kind.__name__, str(variant.type)))))
+        distinct = [x for n, x in enumerate(variants) if x not in variants[:n]]  # a set would go by the sizes' forms
+        return Form(tuple(sorted(distinct, key=lambda variant: (variant.kind.__name__, str(variant.type)))))
 
     def __or__(self, other: Form) -> Form:
         return Form.of(*self.variants, *other.variants)
@@ -270,8 +272,8 @@ def _stacked(items: Sequence[Any]) -> Tracer:
     The dtype depends on the data if a Python number may be among the rows. That is guarded, once for them all.
     """
     parts = [item if type(item) is Rows else Rows.of(item) for item in items]
-    if len(shapes := {part.values[-1].shape[1:] for part in parts}) > 1:
-        raise ValueError(f"the results to be stacked must have one shape, but have {sorted(shapes)}.")
+    if not are_all_equal(shapes := [part.values[-1].shape[1:] for part in parts]):
+        raise ValueError(f"the results to be stacked must have one shape, but have {sorted(set(shapes))}.")
     found = [pair for part in parts for pair in part.dtypes()]
     dtype = np.result_type(BOOL, *{own for own, flags in found if flags is None})
     for own in sorted({own for own, _ in found}, key=lambda own: (-own.itemsize, own.name)):

@@ -8,14 +8,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tracejit import tree
+from tracejit.frontend.core.extents import as_size
+from tracejit.frontend.core.numbers import number_of
 from tracejit.frontend.core.trace import run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.core.wrapper import Immutable
-from tracejit.frontend.operands import as_array, as_value, python_type
+from tracejit.frontend.operands import as_array, as_value, python_type, shape_of
 from tracejit.frontend.scalars.choices import as_numpy
 from tracejit.ir import ops
+from tracejit.ir.assumptions import has_symbols
 from tracejit.ir.dtypes import is_float
 from tracejit.ir.graph import Graph, Value, inline
+from tracejit.ir.sizes import Size, named, substituted, symbols_of
+from tracejit.ir.specialize import sizes_in, specialized
 from tracejit.jit.api import Function, require_callable
 from tracejit.jit.compiled import Compiled, Parameters
 from tracejit.passes.autodiff.differentiate import pullback_graph, transpose
@@ -77,17 +82,30 @@ def _value_and_gradient(fn: Function, argnums: Any, has_aux: bool, /, *args: Any
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Backward(Immutable):
     graph: Graph  # from (*residuals, *cotangents)
+    symbols: tuple[str, ...] = ()  # of the trace that made it. Their values are saved after the residuals
+
+    def graph_for(self, numbers: list[Any], arrays: list[Any]) -> Graph:
+        """Return the graph in the sizes of the present trace, given its symbols' values and its arguments."""
+        given, sizes = dict(zip(self.symbols, numbers, strict=True)), dict[str, int]()
+        for slot, array in zip(self.graph.inputs, arrays):
+            for old, new in zip(slot.shape, shape_of(array)):
+                if type(old) is Size and old.text in given and given[old.text] == number_of(new):
+                    sizes.setdefault(old.text, new)
+        sizes |= {name: as_size(number) for name, number in given.items() if name not in sizes}
+        return specialized(self.graph, lambda size: substituted(size, sizes)) if sizes else self.graph
 
 
-def _pull_back(backward: _Backward, layout: Any, wanted: Any, residuals: list[Any], cotangent: Any) -> tuple:
+def _pull_back(backward: _Backward, layout: Any, wanted: Any, saved: list[Any], cotangent: Any) -> tuple:
     def run() -> tuple:
         parts = counterparts(wanted, cotangent, "the cotangent must match the result")
         given = [part for part, is_wanted in zip(parts, tree.leaves(wanted)) if is_wanted]
-        needed = [seed.shape for seed in backward.graph.inputs[len(residuals) :]]
+        residuals = saved[: len(saved) - len(backward.symbols)]
+        graph = backward.graph_for(saved[len(residuals) :], [*residuals, *given])
+        needed = [seed.shape for seed in graph.inputs[len(residuals) :]]
         if (shapes := [None if seed is None else as_array(seed).shape for seed in given]) != needed:
             raise ValueError(f"the cotangent must match the result, with shapes {needed}, but has {shapes}.")
-        values = [as_value(x, slot.dtype) for x, slot in zip([*residuals, *given], backward.graph.inputs)]
-        return tuple(filled(layout, inline(backward.graph, values)))
+        values = [as_value(x, slot.dtype) for x, slot in zip([*residuals, *given], graph.inputs)]
+        return tuple(filled(layout, inline(graph, values)))
 
     return run_operation("vjp", run)
 
@@ -104,7 +122,8 @@ def _vjp(fn: Function, *args: Any) -> tuple[Any, tuple]:
         graph, residuals = pullback_graph(tape.close(outputs), [Value(output.type) for output in outputs])
         # As copies, they are not taken for results when NaNs are looked for.
         saved = [Tracer.holding(ops.Independent()(residual)) for residual in residuals]
-        return _Backward(graph), tape.layout, wanted, saved
+        symbols = tuple(sorted(symbol.text for symbol in symbols_of(sizes_in(graph) if has_symbols() else ())))
+        return _Backward(graph, symbols), tape.layout, wanted, saved + [number_of(named(name)) for name in symbols]
 
     return result, run_operation("vjp", backward)
 

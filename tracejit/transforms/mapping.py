@@ -12,6 +12,7 @@ import numpy as np
 from tracejit import tree
 from tracejit.errors import Source, printable
 from tracejit.frontend.core import regions
+from tracejit.frontend.core.extents import are_all_equal
 from tracejit.frontend.core.poison import refuse_if_poison
 from tracejit.frontend.core.trace import active_trace, run_operation
 from tracejit.frontend.core.tracer import Tracer
@@ -88,7 +89,7 @@ def _arguments(in_axes: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[list[
     sizes = {leaf.item.shape[leaf.axis]: leaf for leaf in reversed(leaves) if leaf.axis is not None}
     if not sizes:
         raise ValueError("vmap needs an array to map over, but in_axes leaves none.")
-    if len(sizes) > 1:
+    if not are_all_equal([*sizes]):
         found = ", ".join(f"{x.name} has {size} along axis {x.axis}" for size, x in reversed(sizes.items()))
         raise ValueError(f"vmap needs as many examples in every mapped argument, but {found}.")
     return leaves, next(iter(sizes))

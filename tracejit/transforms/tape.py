@@ -24,7 +24,9 @@ from tracejit.frontend.operands import as_array, as_value, is_weak, python_type
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Builder, Graph, Value, current_builder
+from tracejit.ir.index import dense_strides
 from tracejit.ir.ops.compound import Linearization
+from tracejit.ir.sizes import value_of
 from tracejit.jit.api import Function, require_callable, wrapping
 from tracejit.jit.compiled import Compiled
 from tracejit.jit.options import ALWAYS_TRACED, Options
@@ -123,10 +125,14 @@ class Slot(Immutable):
     """Where a gradient goes in a tree, and the form it takes there. As a dataclass it would be a branch."""
 
     def __init__(self, strides: tuple[int, ...], is_array: bool) -> None:
-        self.strides, self.is_array = strides, is_array
+        # Only their order counts. A pullback takes its slots out of the trace, so they must hold no symbols.
+        self.strides, self.is_array = tuple(map(value_of, strides)), is_array
 
     def holding(self, value: Value) -> Any:
-        return Tracer.holding(value, self.strides, np.ndarray if self.is_array else value.dtype.type)
+        order = sorted(range(len(self.strides)), key=lambda axis: -self.strides[axis])
+        return Tracer.holding(
+            value, dense_strides(value.shape, order), np.ndarray if self.is_array else value.dtype.type
+        )
 
 
 def filled(layout: Any, items: Sequence[Any], fill: Function = Slot.holding) -> Any:

@@ -64,19 +64,6 @@ def slice_run(item: slice, extent: int) -> tuple[int, int, int]:
     return start, step, run_length(start, stop, step)
 
 
-def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
-    """Return `np.broadcast_shapes`, with a guard only on extents that have to be equal."""
-    result = [1] * max(map(len, shapes), default=0)
-    for shape in shapes:
-        for axis, extent in enumerate(shape, len(result) - len(shape)):
-            if result[axis] == 1:
-                result[axis] = extent
-            elif extent != 1 and extent != result[axis]:
-                listed = " ".join(str(tuple(shape)) for shape in shapes)
-                raise ValueError(f"operands could not be broadcast together with shapes {listed}")
-    return tuple(result)
-
-
 def are_all_equal(items: Sequence[Any]) -> bool:
     """Return whether sizes or shapes are equal. A set of them would tell them apart by their form."""
     return all(item == items[0] for item in items)

@@ -48,7 +48,7 @@ def fortran(shape: Shape) -> Shape:
 
 def compact(shape: Shape, strides: Sequence[int]) -> Shape:
     """Return dense strides in the same order of axes: what a copy with order="K" has."""
-    if is_contiguous(shape, tuple(strides)):
+    if _is_descending(tuple(strides)) or is_contiguous(shape, tuple(strides)):
         return dense_strides(shape)
     return dense_strides(shape, sorted(range(len(shape)), key=lambda axis: -abs(strides[axis])))
 

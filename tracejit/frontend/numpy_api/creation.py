@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracejit.frontend.core import strides
-from tracejit.frontend.core.extents import as_shape
+from tracejit.frontend.core.extents import as_extent, as_shape
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
@@ -19,7 +18,7 @@ from tracejit.frontend.numpy_api.shapes import reshape
 from tracejit.frontend.operands import as_array, assignable, python_type, specimen, supported, traced_within
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
-from tracejit.ir.graph import Shape, Value
+from tracejit.ir.graph import INT64, ArrayType, Shape, Value
 from tracejit.ir.index import dense_strides
 
 implements = Registry()
@@ -130,16 +129,22 @@ for _code in "?bBhHiIlLqQefdFD":
 
 @implements(np.linspace, creates=True)
 def linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = None) -> Any:
-    num = operator.index(num)
-    if not traced_within([start, stop]):
-        return call_library("linspace", np.linspace, start, stop, num, endpoint, dtype=dtype)
-    sample = np.linspace(specimen(start), specimen(stop), num, endpoint)
+    num, is_traced = as_extent(num), bool(traced_within([start, stop]))
     intervals = num - bool(endpoint)
-    if intervals < 1 or not is_inexact(np.dtype(dtype)):
+    is_usual = intervals >= 1 and is_inexact(np.dtype(dtype))
+    # Constant points are computed as symbolic ones are, or what is folded from them would round otherwise.
+    if not is_traced and not (is_usual and _are_ordinary(start, stop)):
+        return call_library("linspace", np.linspace, start, stop, num, endpoint, dtype=dtype)
+    sample = np.linspace(specimen(start), specimen(stop), min(num, 2), endpoint)
+    if not is_usual:
         refuse("this form of `linspace` cannot be compiled with traced ends.")
     start, stop = as_array(start, sample.dtype), as_array(stop, sample.dtype)
-    counts = ops.Iota(start.read().type.with_shape((num, *[1] * (sample.ndim - 1))))()
-    points = Tracer.holding(counts) * ((stop - start) / intervals) + start
-    if endpoint:
-        points[-1] = stop
-    return as_array(points, dtype)
+    counts = Tracer.holding(ops.Iota(ArrayType((num, *[1] * (sample.ndim - 1)), INT64))())
+    points = as_array(counts, sample.dtype) * (as_array(stop - start) / intervals) + start
+    return as_array(np.where(counts == intervals, stop, points) if endpoint else points, dtype)
+
+
+def _are_ordinary(start: Any, stop: Any) -> bool:
+    """Return whether these are real numbers between which no step overflows or vanishes."""
+    are_real = all(type(end) in (int, float, np.float64) for end in (start, stop))
+    return are_real and 1e-100 < abs(float(stop) - float(start)) < 1e100

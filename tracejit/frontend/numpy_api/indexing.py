@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit.frontend.core import strides
-from tracejit.frontend.core.extents import as_size, broadcast_shapes
+from tracejit.frontend.core.extents import as_size
 from tracejit.frontend.core.numbers import Number, compute
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
@@ -29,6 +29,7 @@ from tracejit.frontend.operands import (
 )
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, INT64, Shape, Value
+from tracejit.ir.ops.masks import counted
 from tracejit.ir.sizes import same
 
 _INVALID = "only integers, slices (`:`), ellipsis (`...`), None and integer or boolean arrays are valid indices"
@@ -129,19 +130,12 @@ def checked_position(item: Any, extent: int, axis: int) -> int | Value:
         raise IndexError(f"every index is out of bounds for axis {axis} with size 0")
     checked, key = item.storage.positions, (index, extent, current_trace().region)
     if key not in checked:
-        if (count := _counted(index)) is not None and count <= extent:
+        if (line := counted(index)) is not None and line.type.size <= extent:
             return index
         current_trace().check((index < -extent) | (index >= extent), index, IndexError, message)
         may_wrap = not index.known or (current_trace().array(index) < 0).any()
         checked[key] = ops.where(index < 0, index + extent, index) if may_wrap else index
     return checked[key]
-
-
-def _counted(index: Value) -> int | None:
-    """Return n if an index holds just the numbers below n, as `np.arange(n)` does."""
-    while isinstance(index.op, ops.Reshape | ops.Broadcast):
-        index = index.operands[0]
-    return index.type.size if isinstance(index.op, ops.Iota) else None
 
 
 def without_masks(items: list[Any]) -> list[Any]:
@@ -170,7 +164,7 @@ def select(a: Tracer, items: list[Any]) -> Picked:
         return Picked(view, [], 0, all(map(is_integer, items)))
     view = transpose(view, [*chosen, *[axis for axis in range(view.ndim) if axis not in chosen]])
     try:
-        common = broadcast_shapes(*[index.shape for index in chosen.values()])
+        common = ops.broadcast_shapes(*[index.shape for index in chosen.values()])
     except ValueError:
         listed = " ".join(str(index.shape) for index in chosen.values())
         raise IndexError(

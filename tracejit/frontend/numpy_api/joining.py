@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tracejit.frontend.core import strides
-from tracejit.frontend.core.extents import are_all_equal, as_shape
+from tracejit.frontend.core.extents import are_all_equal, as_extent, as_shape, as_size
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.numpy_api.shapes import along, flatten, reshape
-from tracejit.frontend.operands import as_array, assignable, is_weak, specimen, supported, traced_within
+from tracejit.frontend.operands import as_array, assignable, is_weak, shape_of, specimen, supported, traced_within
 from tracejit.ir import ops
+from tracejit.ir.graph import INT64, ArrayType, Value, has_sizes
+from tracejit.ir.sizes import same
 
 implements = Registry()
 
@@ -86,7 +87,8 @@ def tile(A: Any, reps: Any) -> Any:
 @implements(np.repeat)
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     a = flatten(a) if axis is None else as_array(a)
-    repeats = as_array(repeats).concrete("the length of `repeat`") if traced_within(repeats) else repeats
+    if shape_of(repeats) and traced_within(repeats):
+        repeats = as_array(repeats).concrete("the length of `repeat`")
     axis, counts = normalize_axis_index(axis or 0, a.ndim), as_shape(repeats)
     if len(counts) != 1:
         return np.take(a, np.repeat(np.arange(a.shape[axis]), counts), axis)
@@ -99,9 +101,11 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     if axis is None:
         return reshape(roll(flatten(a), shift, 0), a.shape)
     rolled = a.read()
-    for distance, which in np.broadcast(as_shape(shift), normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)):
-        extent = a.shape[which]
-        cut = extent - int(distance) % max(extent, 1)
+    shifts = [*map(as_size, shift)] if np.iterable(shift) else [as_size(shift)]
+    for number, which in np.broadcast(range(len(shifts)), normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)):
+        extent, distance = a.shape[which], shifts[number]
+        cut = extent - distance if distance > 0 else -distance
+        cut = cut if 0 <= cut <= extent else cut % max(extent, 1)
         pieces = [ops.Section.along(a.shape, int(which), *span) for span in ((cut, extent - cut), (0, cut))]
         rolled = ops.concat([ops.Slice(piece)(rolled) for piece in pieces], int(which))
     return Tracer.holding(rolled, strides.compact(a.shape, a.element_strides))
@@ -144,6 +148,36 @@ def _border(a: Any, axis: int, width: int, mode: str, option: Any) -> Any:
     return np.repeat(rounded.astype(a.dtype), width, axis)
 
 
+def _widths(pad_width: Any, rank: int) -> list[list[int]]:
+    """Return the sizes of the padding before and after each axis."""
+
+    def flat(x: Any) -> list[Any]:
+        return [leaf for item in x for leaf in flat(item)] if np.iterable(x) else [x]
+
+    sample = np.asarray(specimen(pad_width))
+    places = np.broadcast_to(np.arange(sample.size).reshape(sample.shape), (rank, 2))
+    if sample.dtype.kind not in "iu":
+        raise TypeError("`pad_width` must be of integral type.")
+    sizes = [*map(as_size, flat(pad_width))]
+    if any(size < 0 for size in sizes):
+        raise ValueError("index can't contain negative values")
+    return [[sizes[place] for place in pair] for pair in places]
+
+
+def _sources(extent: int, before: int, after: int, mode: Any) -> Value:
+    """Return the position that each element of a padded axis is copied from."""
+    if extent < 2 or not has_sizes((extent, before, after)):
+        return ops.constant(np.pad(np.arange(int(extent)), (int(before), int(after)), mode))
+    position = ops.Iota(ArrayType((extent + before + after,), INT64))() - before
+    if mode == "edge":
+        return ops.apply("minimum", ops.apply("maximum", position, 0), extent - 1)
+    period = {"wrap": extent, "reflect": 2 * extent - 2, "symmetric": 2 * extent}[mode]
+    position = ops.apply("remainder", position, period)
+    return (
+        position if mode == "wrap" else ops.where(position < extent, position, period - (mode != "reflect") - position)
+    )
+
+
 @implements(np.pad)
 def pad(array: Any, pad_width: Any, mode: str = "constant", **options: Any) -> Any:
     a = as_array(array)
@@ -153,39 +187,36 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", **options: Any) -> A
         del options["reflect_type"]
     if unknown := set(options) - {_PAD_OPTIONS[mode]}:
         refuse(f"`pad` with mode={mode!r} and {unknown.pop()}= cannot be compiled. Pad outside the function.")
-    widths = np.broadcast_to(np.asarray(pad_width), (a.ndim, 2))
-    if widths.dtype.kind not in "iu":
-        raise TypeError("`pad_width` must be of integral type.")
-    if (widths < 0).any():
-        raise ValueError("index can't contain negative values")
-    shape = tuple((widths.sum(axis=1) + a.shape).tolist())
+    widths = _widths(pad_width, a.ndim)
+    shape = tuple(as_extent(extent + sum(pair)) for extent, pair in zip(a.shape, widths))
+    padded_axes = [axis for axis, pair in enumerate(widths) if not same(sum(pair), 0)]
     layout = strides.fortran(shape) if strides.is_only_fortran(a.shape, a.element_strides) else None
     if mode in ("edge", "reflect", "symmetric", "wrap"):
         # Gathering, rather than copying borders, makes the derivative the true adjoint.
-        for axis in np.flatnonzero(widths.any(axis=1)).tolist():
-            a = along(a, axis, np.pad(np.arange(a.shape[axis]), widths[axis], mode))  # type: ignore[call-overload]
+        for axis in padded_axes:
+            moved = ops.move_axis(a.read(), axis, 0)
+            sources = _sources(a.shape[axis], *widths[axis], mode)
+            a = Tracer.holding(ops.move_axis(ops.Gather()(moved, sources), 0, axis))
         return Tracer.holding(a.read(), layout)
     if mode not in ("constant", "empty"):
         option = next(iter(options.values()), 0 if mode == "linear_ramp" else None)
         pairs = np.broadcast_to(np.asarray(option), (a.ndim, 2))
-        for axis in np.flatnonzero(widths.any(axis=1)).tolist():
+        for axis in padded_axes:
             if a.shape[axis] == 0:
                 raise ValueError(f"can't extend empty axis {axis} using modes other than 'constant' or 'empty'")
-            before = _border(a, axis, widths[axis, 0], mode, pairs[axis, 0])
-            after = np.flip(_border(np.flip(a, axis), axis, widths[axis, 1], mode, pairs[axis, 1]), axis)
+            before = _border(a, axis, int(widths[axis][0]), mode, pairs[axis, 0])
+            after = np.flip(_border(np.flip(a, axis), axis, int(widths[axis][1]), mode, pairs[axis, 1]), axis)
             a = np.concatenate([before, a, after], axis)
         return Tracer.holding(a.read(), layout)
     constant_values = options.get("constant_values", 0)
-    section = ops.Section.box(widths[:, 0].tolist(), a.shape)
+    section = ops.Section.box([before for before, _ in widths], a.shape)
     if type(constant_values) in (int, float) and str(constant_values) != "-0.0":  # Pad's fill cannot tell it from 0
         fill = np.pad(np.empty(0, a.dtype), 1, constant_values=constant_values).item(0)
         return Tracer.holding(ops.Pad(section, shape, fill)(a.read()), layout)
     padded, fills = a.read(), np.broadcast_to(as_array(constant_values), (a.ndim, 2))
     for axis in range(a.ndim):
         before, after = (
-            assignable(
-                fills[axis, side], a.dtype, ops.Section.along(padded.shape, axis, 0, operator.index(width)).counts
-            )
+            assignable(fills[axis, side], a.dtype, ops.Section.along(padded.shape, axis, 0, as_extent(width)).counts)
             for side, width in enumerate(widths[axis])
         )
         padded = ops.concat([before, padded, after], axis)

@@ -15,6 +15,7 @@ from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.numpy_api import reductions
 from tracejit.frontend.numpy_api.masks import is_selected
+from tracejit.frontend.numpy_api.matrices import eye
 from tracejit.frontend.operands import as_array
 from tracejit.ir.dtypes import FLOAT16, FLOAT32
 
@@ -100,7 +101,7 @@ def matrix_power(a: Any, n: Any) -> Any:
         refuse("this form of `matrix_power` cannot be compiled.")
     if n == 0:
         identity = np.empty_like(a)
-        identity[...] = np.eye(a.shape[-1], dtype=a.dtype)
+        identity[...] = eye(a.shape[-1], dtype=a.dtype)
         return identity
     n, result = operator.index(n), None
     square = a if n > 0 else np.linalg.inv(a)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tracejit.frontend.core.extents import are_all_equal, as_extent, as_shape, as_size, broadcast_shapes, run_length
+from tracejit.frontend.core.extents import are_all_equal, as_extent, as_shape, as_size, run_length
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
@@ -214,7 +214,7 @@ def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = 
 @implements(np.broadcast_arrays)
 def broadcast_arrays(*args: Any) -> tuple[Any, ...]:
     arrays = [as_array(x) for x in args]
-    shape = broadcast_shapes(*[a.shape for a in arrays])
+    shape = ops.broadcast_shapes(*[a.shape for a in arrays])
     return tuple(a if a.shape == shape else np.broadcast_to(a, shape) for a in arrays)
 
 

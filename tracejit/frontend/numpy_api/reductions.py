@@ -15,6 +15,7 @@ from tracejit.frontend.core.numbers import compute, number_of
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.dispatch import call_library
 from tracejit.frontend.numpy_api import convolutions
 from tracejit.frontend.numpy_api.complex_numbers import squared_modulus
 from tracejit.frontend.numpy_api.derivatives import call_with_tangent
@@ -115,11 +116,29 @@ def _without_dtype(ufunc: np.ufunc) -> Callable[..., Any]:
 
 
 implements(np.sum)(_with_dtype(np.add))
-implements(np.prod)(_with_dtype(np.multiply))
 implements(np.max, np.amax)(_without_dtype(np.maximum))
 implements(np.min, np.amin)(_without_dtype(np.minimum))
 implements(np.any)(_without_dtype(np.logical_or))
 implements(np.all)(_without_dtype(np.logical_and))
+
+
+def _are_integers(items: Any) -> bool:
+    """Return whether it is a sequence of Python's integers, as a shape is. Their product may well be used as a size."""
+    return type(items) in (tuple, list) and all(type(x) is not Tracer and python_type(x) is int for x in items)
+
+
+@implements(np.prod)
+def prod(a: Any, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
+    if _are_integers(a) and axis is dtype is None and not options and abs(product := math.prod(a)) < 2**63:
+        return compute(np.int64, product)
+    return reduce(np.multiply, a, axis, dtype, **options)
+
+
+@implements(math.prod)
+def python_product(items: Any, *, start: Any = 1) -> Any:
+    return (
+        math.prod(items, start=start) if _are_integers(items) else call_library("prod", math.prod, items, start=start)
+    )
 
 
 def _averaging_dtype(a: Tracer, dtype: Any) -> np.dtype:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tracejit.frontend.core import strides
-from tracejit.frontend.core.extents import as_extent, as_shape, as_size, broadcast_shapes
+from tracejit.frontend.core.extents import as_extent, as_shape, as_size
 from tracejit.frontend.core.facade import Facade
 from tracejit.frontend.core.numbers import number_of, with_numbers
 from tracejit.frontend.core.registry import Registry
@@ -148,7 +148,7 @@ def broadcast_to(array: Any, shape: Any) -> Any:
     a = as_array(array)
     np.broadcast_to(specimen(a), specimen(shape := as_shape(shape)))  # for its errors
     a = reshape(a, (1,) * (len(shape) - a.ndim) + a.shape)
-    broadcast_shapes(a.shape, shape)  # for its guards
+    ops.broadcast_shapes(a.shape, shape)  # for its guards
     stretched = tuple(stride * (extent != 1) for extent, stride in zip(a.shape, a.element_strides))
     return a.viewed(ops.Broadcast(shape), shape, stretched)
 

@@ -20,7 +20,7 @@ from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import implements
 from tracejit.frontend.numpy_api.special_derivatives import SLOPES, psi, step
-from tracejit.frontend.operands import as_array, is_weak, specimen
+from tracejit.frontend.operands import as_array, is_weak, shape_of, specimen
 from tracejit.ir import ops
 from tracejit.ir.graph import Value
 from tracejit.ir.ops import apply, where
@@ -113,7 +113,7 @@ def _finite_peak(x: Any, axis: Any) -> Any:
 def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False) -> Any:
     given = [x if is_weak(x) else _real(x, "logsumexp") for x in ([a] if b is None else [a, b])]
     dtype = np.result_type(*map(specimen, given), 1.0)
-    shape = np.broadcast_shapes((1,), *[np.shape(x) for x in given])
+    shape = ops.broadcast_shapes((1,), *map(shape_of, given))
     if 0 in shape:
         refuse("`logsumexp` of an empty array cannot be compiled.")
     a, *weights = (np.broadcast_to(as_array(x, dtype), shape) for x in given)

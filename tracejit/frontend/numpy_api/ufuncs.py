@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from tracejit.frontend.core import strides
-from tracejit.frontend.core.extents import broadcast_shapes
 from tracejit.frontend.core.numbers import Number, compute
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, refuse
@@ -242,7 +241,7 @@ def _layout(operands: Sequence[Any]) -> tuple[Shape, Shape]:
 @memoized
 def _broadcast_layout(*arrays: tuple[Shape, Shape]) -> tuple[Shape, Shape]:
     """Return the result's shape and strides, given those of the operands that have axes."""
-    shape = broadcast_shapes(*[shape for shape, _ in arrays])
+    shape = ops.broadcast_shapes(*[shape for shape, _ in arrays])
     return shape, strides.elementwise(shape, arrays) if len(shape) > 1 else (1,) * len(shape)
 
 

@@ -20,6 +20,7 @@ from tracejit.frontend.numpy_api.shapes import broadcast_to, reshape, transpose
 from tracejit.frontend.operands import as_array, specimen
 from tracejit.ir import ops
 from tracejit.ir.graph import Shape
+from tracejit.ir.index import dense_strides
 
 implements = Registry()
 
@@ -34,7 +35,7 @@ def _windows(a: Any, size: int, step: int = 1) -> Any:
 @implements(sliding_window_view)
 def sliding_windows(x: Any, window_shape: Any, axis: Any = None, *, writeable: bool = False) -> Any:
     a, sizes = as_array(x), as_shape(window_shape)
-    sliding_window_view(specimen(a), sizes, axis)
+    sliding_window_view(specimen(a), tuple(specimen(sizes)), axis)
     is_writable = a.writable and bool(writeable)
     for size, place in zip(sizes, normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim, None, True)):
         a = np.moveaxis(_windows(np.moveaxis(a, place, -1), size), -2, place)
@@ -89,8 +90,8 @@ def strided(x: Any, shape: Any = None, strides: Any = None, subok: bool = False,
     shape, size = a.shape if shape is None else as_shape(shape), a.dtype.itemsize
     if strides is None:  # NumPy describes a contiguous array without strides, which then means dense ones
         is_dense = layouts.is_contiguous(a.shape, a.element_strides)
-        strides = np.empty(shape, a.dtype).strides if is_dense else a.strides
-    if len(strides) != len(shape) or min(shape, default=0) < 0:
+        strides = [step * size for step in dense_strides(shape)] if is_dense else a.strides
+    if len(strides) != len(shape) or any(extent < 0 for extent in shape):
         raise ValueError(f"the strides {strides} do not match the shape {shape}")
     if 0 in shape:
         return Tracer.holding(ops.full(0, a.read().type.with_shape(shape)))
@@ -113,11 +114,11 @@ def _correlated(long: Any, short: Any, mode: str, lead: int) -> Any:
     `lead` is the padding before the longer vector in mode "same".
     """
     np.correlate([0], [0], mode)  # type: ignore[call-overload]
-    extra = len(short) - 1
+    extra = short.size - 1
     widths = {"valid": (0, 0), "same": (lead, extra - lead), "full": (extra, extra)}.get(mode)
     if widths is None:
         refuse(f"mode={mode!r} cannot be compiled. Spell it out as 'valid', 'same' or 'full'.")
-    windows = _windows(np.pad(long, widths), len(short))
+    windows = _windows(np.pad(long, widths), short.size)
     if (long.dtype.kind in "biu" and short.dtype.kind in "biu") or widths == (0, 0):
         return dot(windows, short)
     return _with_exact_ends(dot(windows, short), windows, short, widths)
@@ -130,8 +131,8 @@ def _with_exact_ends(sums: Any, windows: Any, taps: Any, widths: tuple[int, int]
     """
     if taps.known and np.isfinite(taps.concrete("convolve")).all():
         return sums
-    real = _windows(np.pad(np.ones_like(sums, bool, shape=len(sums) + len(taps) - 1 - sum(widths)), widths), len(taps))
-    for end in (np.s_[: widths[0]], np.s_[len(sums) - widths[1] :]):
+    real = _windows(np.pad(np.ones_like(sums, bool, shape=sums.size + taps.size - 1 - sum(widths)), widths), taps.size)
+    for end in (np.s_[: widths[0]], np.s_[sums.size - widths[1] :]):
         sums[end] = np.sum(windows[end] * np.where(real[end], taps, taps.dtype.type(0)), 1)
     return sums
 
@@ -146,13 +147,13 @@ def _vectors(name: str, *operands: Any) -> list[Any]:
 @implements(np.convolve)
 def convolve(a: Any, v: Any, mode: str = "full") -> Any:
     a, v = _vectors("convolve", np.atleast_1d(as_array(a)), np.atleast_1d(as_array(v)))
-    long, short = (v, a) if len(v) > len(a) else (a, v)
-    return _correlated(long, short[::-1], mode, len(short) // 2)
+    long, short = (v, a) if v.size > a.size else (a, v)
+    return _correlated(long, short[::-1], mode, short.size // 2)
 
 
 @implements(np.correlate)
 def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
     a, v = _vectors("correlate", a, v)
-    if len(a) >= len(v):
-        return _correlated(a, conjugated(v), mode, len(v) // 2)
-    return _correlated(conjugated(v)[::-1], a[::-1], mode, (len(a) - 1) // 2)
+    if a.size >= v.size:
+        return _correlated(a, conjugated(v), mode, v.size // 2)
+    return _correlated(conjugated(v)[::-1], a[::-1], mode, (a.size - 1) // 2)

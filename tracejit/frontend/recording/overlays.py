@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, INT64, ArrayType, Node, Value
+from tracejit.ir.sizes import value_of
 
 _WORTH_AVOIDING = 16  # times the size of the part
 
@@ -20,7 +22,7 @@ def overlay(node: Node, contents: Callable[[Value], np.ndarray]) -> Value | None
     if not isinstance(op := node.op, ops.Update | ops.Scatter):
         return None
     base, part, *indices = node.inputs
-    if not 0 < part.type.size * _WORTH_AVOIDING <= base.type.size:
+    if not 0 < value_of(part.type.size) * _WORTH_AVOIDING <= value_of(base.type.size):  # either way is right
         return None
     section = op.section if isinstance(op, ops.Update) else ops.Section.box([0] * len(base.shape), base.shape)
     starts, steps, counts = map(list, section)
@@ -36,7 +38,7 @@ def overlay(node: Node, contents: Callable[[Value], np.ndarray]) -> Value | None
             return None
     section = ops.Section(tuple(starts), tuple(steps), tuple(counts))
     shape = tuple(1 if axis in positions else extent for axis, extent in enumerate(base.shape))
-    if np.prod(counts) != part.type.size or not section.fits(shape):
+    if math.prod(counts) != part.type.size or not section.fits(shape):
         return None
     is_written = ops.broadcast(ops.Pad(section, shape)(ops.full(True, ArrayType(section.counts, BOOL))), base.shape)
     for axis, position in positions.items():

@@ -6,23 +6,36 @@ NaN, since the product could be anything. So a mask that keeps too much is safe:
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from tracejit.ir.assumptions import has_symbols
 from tracejit.ir.dtypes import is_inexact
-from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Node, Shape, Value, building, current_builder
+from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Node, Shape, Value, building, current_builder, has_sizes
 from tracejit.ir.interpret import interpret
 from tracejit.ir.ops.complex import Complex, Component
-from tracejit.ir.ops.constants import Full, constant, full
+from tracejit.ir.ops.constants import Full, Iota, constant, full
 from tracejit.ir.ops.contraction import Bilinear, Contract, Conv
 from tracejit.ir.ops.indexing import Scatter
 from tracejit.ir.ops.library import Library
-from tracejit.ir.ops.movement import Broadcast, Pad, Section, Transpose, broadcast, reshape
+from tracejit.ir.ops.movement import (
+    Broadcast,
+    Movement,
+    Pad,
+    Reshape,
+    Section,
+    Transpose,
+    broadcast,
+    broadcast_shapes,
+    reshape,
+)
 from tracejit.ir.ops.reduction import Reduce
 from tracejit.ir.ops.scalar import Cast, Map, cast
 from tracejit.ir.ops.selection import Independent, Kink, Reach, Select
+from tracejit.ir.sizes import same
 
 _MOST_EVALUATED = 100  # nodes
 _LARGEST_TABLE = 4096  # elements of a known condition. A larger one is used by its formula, which may need no memory
@@ -43,7 +56,39 @@ Masked = tuple[Value, Mask | None]
 
 def nothing(shape: Shape) -> Mask:
     """The mask of an array of zeros."""
-    return Mask(np.broadcast_to(False, shape), Reach.ELEMENTS)
+    return uniform(False, shape, Reach.ELEMENTS)
+
+
+def uniform(keeps: bool, shape: Shape, reach: Reach) -> Mask:
+    """Return a mask that keeps every element or none, even where None would not do."""
+    return Mask(full(keeps, ArrayType(shape, BOOL)) if has_sizes(shape) else np.broadcast_to(keeps, shape), reach)
+
+
+def counted(index: Value) -> Value | None:
+    """Return what `index` is a broadcast of, if that holds 0, 1, 2, ... as `np.arange` does."""
+    line = source = index.operands[0] if isinstance(index.op, Broadcast) else index
+    while isinstance(source.op, Reshape):
+        source = source.operands[0]
+    return line if isinstance(source.op, Iota) else None
+
+
+def keeps_all(kept: Value) -> bool:
+    """Return whether a mask is true everywhere, whatever the sizes. It goes by how the mask is made."""
+    while isinstance(kept.op, Movement) or (isinstance(kept.op, Reduce) and 0 not in kept.operands[0].shape):
+        kept = kept.operands[0]
+    if not isinstance(kept.op, Scatter):
+        return isinstance(kept.op, Full) and bool(kept.op.number)
+    base, part, *indices = kept.operands
+    lines = [(counted(index), extent) for index, extent in zip(indices, base.shape) if extent != 1]
+    if not all(line is not None and same(line.type.size, extent) for line, extent in lines) or 0 in part.shape:
+        return False
+    grid = broadcast_shapes(*[line.shape for line, _ in lines if line is not None])
+    return same(math.prod(grid), math.prod(base.shape[: len(indices)])) and keeps_all(part)
+
+
+def varying(kept: Value, reach: Reach) -> Mask | None:
+    """Return the mask of a value that is not known. One that would be, but for its sizes, may keep everything."""
+    return None if has_symbols() and keeps_all(kept) else Mask(kept, reach)
 
 
 def nonzero(direction: Value) -> Mask:
@@ -66,7 +111,7 @@ def _mask_of(kept: Value, reach: Reach) -> Mask | None:
         else:
             nodes[pending.pop()] = None  # type: ignore[index]
     if pending or not kept.known:
-        return Mask(kept, reach)
+        return varying(kept, reach)
     return fixed(interpret(Graph((), tuple(nodes), (kept,)), [])[0], reach)
 
 
@@ -101,7 +146,8 @@ def any_along(kept: Value, axes: Sequence[int]) -> Value:
         # One pick from each row, as a label makes, keeps the row whichever it is. The mask may then be known.
         base, part, *indices = kept.operands
         indices = [full(0, index.type) if axis in axes else index for axis, index in enumerate(indices)]
-        if all(x.known for x in (base, part, *indices)):
+        is_made_of_sizes = all(isinstance(x.op, Full) or counted(x) for x in (base, *indices)) and keeps_all(part)
+        if is_made_of_sizes or all(x.known for x in (base, part, *indices)):
             front = tuple(axis for axis in axes if axis < len(indices))
             kept = kept.op(any_along(base, front), part, *indices)
     if not (long := tuple(axis for axis in sorted(axes) if kept.shape[axis] != 1)):
@@ -132,6 +178,10 @@ def _complement(first: Value, second: Value) -> Value | None:
     if first.op is second.op is _AND and first.operands[0] is second.operands[0]:
         return first.operands[0] if _are_opposite(first.operands[1], second.operands[1]) else None
     return full(True, first.type) if _are_opposite(first, second) else None
+
+
+def _keeps_none(kept: Value | np.ndarray) -> bool:
+    return not _narrowed(kept).any() if isinstance(kept, np.ndarray) else type(kept.op) is Full and not kept.op.number
 
 
 def _are_opposite(first: Value, second: Value) -> bool:
@@ -191,7 +241,7 @@ class Masks:
         if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
             return fixed(np.broadcast_to(_narrowed(a) | _narrowed(b), a.shape), reach)
         for kept, other in (a, b), (b, a):
-            if kept is other or (isinstance(other, np.ndarray) and not _narrowed(other).any()):
+            if kept is other or _keeps_none(other):
                 return Mask(kept, reach)
         a, b = self.value(first, a.shape), self.value(second, a.shape)
         return _mask_of(_complement(a, b) or a | b, reach)

@@ -351,6 +351,19 @@ def broadcast(x: Value, shape: Shape) -> Value:
     return x if same_shape(x.shape, shape) else Broadcast(shape)(x)
 
 
+def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
+    """Return `np.broadcast_shapes`, with a guard only on extents that have to be equal."""
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, extent in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = extent
+            elif extent != 1 and extent != result[axis]:
+                listed = " ".join(str(tuple(shape)) for shape in shapes)
+                raise ValueError(f"operands could not be broadcast together with shapes {listed}")
+    return tuple(result)
+
+
 def move_axis(x: Value, source: int, destination: int) -> Value:
     order = [axis for axis in range(len(x.shape)) if axis != source]
     order.insert(destination, source)

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from tracejit.ir.graph import BOOL, ArrayType, Op, Shape
+from tracejit.ir.graph import BOOL, ArrayType, Op, Shape, has_sizes
 from tracejit.ir.ops.indexing import Gather, Scatter
 from tracejit.ir.ops.movement import Linear, Section
 
@@ -75,7 +75,9 @@ class Snapshot(Linear):
 
 
 def cover(sections: Sequence[Section], shape: Shape) -> bool:
-    """Return whether the sections together hold every position of `shape`."""
+    """Return whether the sections are known to hold every position of `shape` between them."""
+    if has_sizes((*sections, shape)):
+        return any(section.covers(shape) for section in sections)
     if sum(math.prod(section.counts) for section in sections) < math.prod(shape):
         return False
     marks = np.zeros(shape, bool)

@@ -10,7 +10,7 @@ import numpy as np
 from tracejit.ir import ops
 from tracejit.ir.checkpoints import AddedNodes, checkpoint
 from tracejit.ir.dtypes import is_inexact
-from tracejit.ir.graph import Builder, Graph, Node, Value, building, current_builder
+from tracejit.ir.graph import Builder, Graph, Node, Value, building, current_builder, has_sizes
 from tracejit.ir.ops import Reach
 from tracejit.ir.ops.compound import Linearization
 from tracejit.ir.ops.library import Library, UnknownTangent
@@ -25,6 +25,7 @@ from tracejit.ir.ops.masks import (
     nothing,
     projected,
     scales,
+    uniform,
 )
 from tracejit.ir.ops.movement import Linear
 from tracejit.ir.regions import types_of
@@ -134,8 +135,8 @@ class _Forward:
         reach = max([mask.reach for mask in given if mask], default=Reach.ELEMENTS)
         reach = max(reach, Reach.PRODUCTS) if isinstance(op, ops.Pad) else reach
         shapes = [x.shape for x, flag in zip(node.inputs, flags) if flag]
-        whole = [mask or Mask(np.broadcast_to(True, shape), reach) for mask, shape in zip(given, shapes)]
-        if isinstance(op, ops.Slice) and isinstance(whole[0].kept, np.ndarray):
+        whole = [mask or uniform(True, shape, reach) for mask, shape in zip(given, shapes)]
+        if isinstance(op, ops.Slice) and isinstance(whole[0].kept, np.ndarray) and not has_sizes(op):
             return fixed(whole[0].kept[op.section.slices], reach)
         return masks.computed(partial(_on_masks, node), whole, reach)
 

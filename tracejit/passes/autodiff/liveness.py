@@ -8,10 +8,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tracejit.ir import ops
-from tracejit.ir.graph import Node, Value
+from tracejit.ir.graph import Node, Shape, Value, has_sizes, same_shape
 from tracejit.ir.ops import Reach, Section
-from tracejit.ir.ops.masks import ELEMENTWISE, Mask, Masks, any_along, boolean_twin, fixed, scales
+from tracejit.ir.ops.masks import ELEMENTWISE, Mask, Masks, any_along, boolean_twin, fixed, scales, uniform, varying
 from tracejit.ir.ops.movement import Linear
+from tracejit.ir.sizes import Size, same
 from tracejit.passes.autodiff.cotangents import Cotangents
 
 
@@ -33,6 +34,7 @@ class Liveness:
         self._whole: set[Value] = set()
         self._plain: dict[Value, Mask] = {}
         self._sections: dict[Value, np.ndarray] = {}  # what is known of slices and updates, changed in place
+        # There a symbolic axis has one element, which stands for all.
         self._running = Cotangents(nodes, linear)  # and what is not known
         self._reach: dict[Value, Reach] = {}  # of those two
         self._read: dict[Value, int] = {}  # how many elements its slices have
@@ -62,12 +64,13 @@ class Liveness:
             return
         self._extend(value, mask.reach if mask else Reach.ELEMENTS)
         self._read[value] = self._read.get(value, 0) + math.prod(section.counts)
-        if mask is not None and isinstance(mask.kept, Value):
-            self._running.add_at(node, value, section, mask.kept)
+        known = _without_sizes(section, value.shape)
+        if known is None or (mask is not None and isinstance(mask.kept, Value)):
+            self._running.add_at(node, value, section, self.masks.value(mask, section.counts))
             return
         if value not in self._sections:
-            self._sections[value] = np.zeros(value.shape, bool)
-        self._sections[value][section.slices] |= True if mask is None else mask.kept
+            self._sections[value] = np.zeros([1 if type(extent) is Size else extent for extent in value.shape], bool)
+        self._sections[value][known.slices] |= True if mask is None else mask.kept
 
     def _take_reach(self, value: Value) -> Reach:
         """Remove and return how far a value's mask reaches.
@@ -84,9 +87,12 @@ class Liveness:
         reach = self._take_reach(value)
         parts: list[Mask | None] = [self._plain.pop(value)] if value in self._plain else []
         if value in self._sections:
-            parts.append(fixed(self._sections.pop(value), reach))
+            known = fixed(self._sections.pop(value), reach)
+            if known is not None and has_sizes(value.shape):
+                known = Mask(ops.broadcast(self.masks.value(known, known.kept.shape), value.shape), reach)
+            parts.append(known)
         if value in self._running:
-            parts.append(Mask(self._running.take(value), reach))
+            parts.append(varying(self._running.take(value), reach))
         mask = parts[0]
         for part in parts[1:]:
             mask = self.masks.either(mask, part)
@@ -98,6 +104,15 @@ class Liveness:
         (base, part), (result,), section = node.inputs, node.outputs, node.op.section
         if result not in self.wanted:
             return
+        if has_sizes((result.shape, section)):
+            mask = self.take(result)
+            reach = mask.reach if mask else Reach.ELEMENTS
+            self._running.add(result, self.masks.value(mask, result.shape))
+            self._running.through_update(node)
+            if mask is None:
+                self.add(part, None)
+            self._extend(part, reach)
+            return self._extend(base, max(reach, Reach.PRODUCTS))
         if result in self._whole:
             self._sections[result] = np.ones(result.shape, bool)
         elif (plain := self._plain.pop(result, None)) is not None:
@@ -125,7 +140,7 @@ class Liveness:
             return self.add(operand, mask)
         if mask is None and isinstance(op, ops.Window) and _is_covered(op, operand):
             return self.add(operand, None)
-        mask = mask or Mask(np.broadcast_to(True, node.outputs[0].shape), Reach.ELEMENTS)
+        mask = mask or uniform(True, node.outputs[0].shape, Reach.ELEMENTS)
         reach = max(mask.reach, Reach.NEAREST_PRODUCT) if isinstance(op, ops.Gather | ops.Scatter) else mask.reach
         if isinstance(op, ops.Broadcast):
             axes = [axis for axis, extent in enumerate(operand.shape) if extent == 1]
@@ -139,7 +154,17 @@ class Liveness:
             self.add(operand, found)
 
 
+def _without_sizes(section: Section, shape: Shape) -> Section | None:
+    """Return a section with one element for each symbolic axis. None unless it takes those whole, and has no others."""
+    runs = [
+        (0, 1, 1) if type(extent) is Size and same_shape(run, (0, 1, extent)) else run
+        for run, extent in zip(zip(*section), shape)
+        if type(extent) is not Size or same(run[2], extent)
+    ]
+    return None if len(runs) < len(shape) or has_sizes(runs) else Section(*zip(*runs)) if runs else section
+
+
 def _is_covered(op: ops.Window, x: Value) -> bool:
-    """Return whether every element is in some window."""
+    """Return whether every element is known to be in some window."""
     axes = zip(x.shape[-len(op.sizes) :], op.sizes, op.strides)
-    return all(step <= size and (extent - size) % step == 0 for extent, size, step in axes)
+    return all(step <= size and same((extent - size) % step, 0) for extent, size, step in axes)

@@ -14,11 +14,25 @@ import numpy as np
 
 from tracejit.ir import ops
 from tracejit.ir.dtypes import has_exact_reciprocal, is_float, is_half
-from tracejit.ir.graph import INT64, ArrayType, Builder, Graph, Node, Op, Shape, Value, building, inline
-from tracejit.ir.index import round_up
+from tracejit.ir.graph import (
+    INT64,
+    ArrayType,
+    Builder,
+    Graph,
+    Node,
+    Op,
+    Shape,
+    Value,
+    building,
+    has_sizes,
+    inline,
+    same_shape,
+)
+from tracejit.ir.index import ceil_divide, round_up
 from tracejit.ir.interpret import evaluate
 from tracejit.ir.ops import Control
 from tracejit.ir.ops.rotation import Rotate
+from tracejit.ir.sizes import maximum
 
 # Larger constants are computed by kernels, once, when the program is loaded.
 _FOLDED_ELEMENTS = 4096
@@ -60,7 +74,7 @@ class _Simplifier(Builder):
         if op.is_library or isinstance(op, Control):
             pass
         elif not operands:
-            if kind in (ops.Const, ops.Full) and result.type.size <= _FOLDED_ELEMENTS:
+            if kind in (ops.Const, ops.Full) and result.known and result.type.size <= _FOLDED_ELEMENTS:
                 self._folded.add(result)
         elif 0 in result.shape:
             return (ops.full(0, result.type),)
@@ -68,7 +82,7 @@ class _Simplifier(Builder):
             for rule in _RULES[kind]:
                 if (replacement := rule(op, *operands)) is not None:
                     return (replacement,)
-            if self._folded.issuperset(operands) and (constant := self._fold(node)):
+            if self._folded.issuperset(operands) and not has_sizes(op) and (constant := self._fold(node)):
                 return (constant,)
         self.nodes.append(node)
         return node.outputs
@@ -115,7 +129,7 @@ def move_uniform(op: Op, x: Value) -> Value | None:
 
 @rule(ops.Reshape, ops.Broadcast)
 def merge_reshapes(op: ops.Reshape | ops.Broadcast, x: Value) -> Value | None:
-    if op.shape == x.shape:
+    if same_shape(op.shape, x.shape):
         return x
     return op(*x.operands) if type(x.op) is type(op) else None
 
@@ -131,7 +145,7 @@ def merge_transposes(op: ops.Transpose, x: Value) -> Value | None:
 def merge_slices(op: ops.Slice, x: Value) -> Value | None:
     if op.section.covers(x.shape):
         return x
-    if isinstance(x.op, ops.Update | ops.Pad) and x.op.section == op.section:
+    if isinstance(x.op, ops.Update | ops.Pad) and same_shape(x.op.section, op.section):
         return x.operands[-1]
     return ops.Slice(x.op.section.narrowed(op.section))(*x.operands) if isinstance(x.op, ops.Slice) else None
 
@@ -140,7 +154,8 @@ def merge_slices(op: ops.Slice, x: Value) -> Value | None:
 def drop_trivial_update(op: ops.Update, base: Value, part: Value) -> Value | None:
     if op.section.covers(base.shape):
         return part
-    return base if part.type.size == 0 or (part.op == ops.Slice(op.section) and part.operands == (base,)) else None
+    is_put_back = part.operands == (base,) and type(part.op) is ops.Slice and same_shape(part.op.section, op.section)
+    return base if is_put_back or part.type.size == 0 else None
 
 
 @rule(ops.Pad)
@@ -248,7 +263,7 @@ def separate_common_stride(op: ops.Conv, left: Value, right: Value) -> Value | N
     if op.mode != "x" or max(common) == 1:
         return None
     starts = tuple(-before % step for before, step in zip(form.before, common))
-    counts = tuple(len(range(start, extent, step)) for start, extent, step in zip(starts, form.x[2:], common))
+    counts = tuple(ceil_divide(extent - start, step) for start, extent, step in zip(starts, form.x[2:], common))
     dense = form._replace(
         x=form.x[:2] + counts,
         strides=tuple(stride // step for stride, step in zip(form.strides, common)),
@@ -271,10 +286,11 @@ def spread_from_inputs(op: ops.Conv, w: Value, y: Value) -> Value | None:
         return None
     (images, _, *places), (channels, *sizes), features = form.y, form.w[1:], form.w[0] // form.groups
     stamp = channels * math.prod(sizes)
-    gathering = math.prod(form.x[2:]) * math.prod(sizes) / math.prod(form.strides) * features
+    phases = math.prod(form.strides)  # both costs are multiplied by it, to stay whole numbers
+    gathering = math.prod(form.x[2:]) * math.prod(sizes) * features
     gathering *= round_up(channels, _LANES) * (2 if channels == 1 else 1)
-    spreading = math.prod(places) * (round_up(stamp, _LANES) * features + stamp * _FOLDING_COST)
-    if gathering < 3 * spreading or gathering * images * form.groups < _LARGE_PRODUCT:
+    spreading = phases * math.prod(places) * (round_up(stamp, _LANES) * features + stamp * _FOLDING_COST)
+    if gathering < 3 * spreading or gathering * images * form.groups < phases * _LARGE_PRODUCT:
         return None
     stamps = ops.Contract((0, 1, 2, 3), (1, 2, 4), (0, 1, 3, 4))(
         ops.reshape(y, (images, form.groups, features, math.prod(places))),
@@ -285,7 +301,7 @@ def spread_from_inputs(op: ops.Conv, w: Value, y: Value) -> Value | None:
     steps = tuple(size if count == 1 else step for size, count, step in zip(sizes, places, form.strides))
     window, leading = ops.Window(tuple(sizes), steps), (images, form.groups, channels)
     folded = ops.reshape(ops.Fold(window, leading + form.reach)(ops.Transpose(order)(stamps)), form.x[:2] + form.reach)
-    whole = form.x[:2] + tuple(max(reach, n + p) for reach, n, p in zip(form.reach, form.x[2:], form.before))
+    whole = form.x[:2] + tuple(maximum(reach, n + p) for reach, n, p in zip(form.reach, form.x[2:], form.before))
     padded = ops.Pad(ops.Section.box((0,) * (2 + rank), folded.shape), whole)(folded)
     return ops.Slice(ops.Section.box((0, 0, *form.before), form.x))(padded)
 
@@ -297,8 +313,8 @@ def map_before_broadcast(op: Op, *operands: Value) -> Value | None:
         if value.node is None or type(value.node.op) not in (ops.Broadcast, ops.Full):
             return None
     shape, spread = operands[0].shape, [value for value in operands if not isinstance(value.op, ops.Full)]
-    small = np.broadcast_shapes((1,) * len(shape), *[value.operands[0].shape for value in spread])
-    if small == shape:
+    small = ops.broadcast_shapes((1,) * len(shape), *[value.operands[0].shape for value in spread])
+    if all(extent != 1 or whole == 1 for extent, whole in zip(small, shape)):
         return None
     narrowed = [
         ops.Full(value.op.bits, value.type.with_shape(small))()
