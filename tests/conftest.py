@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests.support import careful_emulator, verifying
+from tracejit.jit import ledger
 from tracejit.runtime import compilers
 
 
@@ -17,6 +18,12 @@ def verified_passes():
     """Every graph, kernel and plan that any test makes is verified after each pass."""
     with verifying():
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def stopped_clock():
+    """Compiling seems to cost nothing, so whether a function compiles never depends on the machine's load."""
+    ledger.clock = lambda: 0.0
 
 
 @pytest.fixture(scope="session")

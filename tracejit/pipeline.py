@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,16 +56,24 @@ class Placement(NamedTuple):
     awaited: int | None = None  # a result on the device that the caller reads at once, and so gets as a number
 
 
+Planner = Callable[[Mapping[str, int]], Variant]  # for the values of a graph's symbols
+
+
+def _under_lock(planner: Planner, values: Mapping[str, int]) -> Variant:
+    with compiling:
+        return planner(values)
+
+
 def build(
     boundary: Boundary,
     placement: Placement,
     counts: Counts,
     observer_for: Callable[[Executable], Observer] | None = None,
-    planning_again: Callable[[], AbstractContextManager[object]] = lambda: compiling,
+    planning_again: Callable[[Planner, Mapping[str, int]], Variant] = _under_lock,
 ) -> Runner:
     """Return the program that runs a traced graph. An observer, made from the plan, sees each of its steps.
 
-    A call whose sizes are of a new class plans the graph again, within `planning_again()`, before it changes anything.
+    A call whose sizes are of a new class plans the graph again, by `planning_again`, before it changes anything.
     """
     if not boundary.symbols:
         return _build(boundary, placement, counts, observer_for)
@@ -78,11 +87,7 @@ def build(
                 run = lambda *arguments: fixed(*arguments[: -len(values)])  # noqa: E731
         return Variant(assumptions.guards, run)
 
-    def further_variant(values: Mapping[str, int]) -> Variant:
-        with planning_again():
-            return variant(values)
-
-    return Variants([*boundary.symbols], variant(boundary.symbols), further_variant)
+    return Variants([*boundary.symbols], variant(boundary.symbols), partial(planning_again, variant))
 
 
 _GENERIC_DEVICES = os.environ.get("TRACEJIT_GENERIC", "").split(",")  # temporary, while the back ends learn sizes

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import re
+import weakref
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -15,21 +17,34 @@ from tracejit.frontend.core.trace_state import TraceOptions
 from tracejit.frontend.library import locks
 from tracejit.frontend.recording.finishing import Recording
 from tracejit.frontend.recording.record import UserCall, record
+from tracejit.ir.assumptions import assuming
 from tracejit.ir.index import reach
+from tracejit.ir.plan import Boundary
+from tracejit.jit import fallback, needs
 from tracejit.jit.checks import build_with_early_outcome
 from tracejit.jit.fallback import name_of
+from tracejit.jit.ledger import FEW, ORDINARY, Declined
 from tracejit.jit.traces import Entry
 from tracejit.runtime import progress
 from tracejit.runtime.devices import device_view
+from tracejit.runtime.variants import Variant
 
 if TYPE_CHECKING:
     from tracejit.jit.compiled import Compiled
 
 
-@contextlib.contextmanager
-def compiling(compiled: Compiled) -> Iterator[None]:
+_NEW_SIZES = "its sizes keep changing, and each new one needs a plan of its own"
+_PIN = re.compile(r"\w+ == (?![01]$)\d+")
+
+
+def compiling(compiled: Compiled) -> contextlib.AbstractContextManager[None]:
     """Hold the lock under which one thread at a time traces or compiles."""
-    with locks.compiling(pipeline.compiling), pipeline.working_on(name_of(compiled)):
+    return _compiling(name_of(compiled))
+
+
+@contextlib.contextmanager
+def _compiling(name: str) -> Iterator[None]:
+    with locks.compiling(pipeline.compiling), pipeline.working_on(name):
         yield
 
 
@@ -59,9 +74,10 @@ def _close_gaps(recording: Recording) -> None:
     strides = list(boundary.input_strides)
     for position, given in recording.on_host.items():
         array = boundary.graph.inputs[position].type
-        low, high = reach(array.shape, given)
-        if high - low >= array.size > 0:
-            strides[position] = compact(array.shape, given)
+        with assuming(boundary.symbols):  # any dense layout is right, so the guards are not needed
+            low, high = reach(array.shape, given)
+            if high - low >= array.size > 0:
+                strides[position] = compact(array.shape, given)
     recording.boundary = replace(boundary, input_strides=tuple(strides))
 
 
@@ -78,19 +94,50 @@ def placement_of(compiled: Compiled, recording: Recording) -> pipeline.Placement
     return pipeline.Placement(device, precision, recording.has_device_arrays)
 
 
+class _Replanning:
+    """Builds a trace's plans for further size classes, as far as the ledger allows.
+
+    The program holds this, so it holds the function weakly.
+    """
+
+    def __init__(self, compiled: Compiled, recording: Recording) -> None:
+        self._compiled, self._ledger, self._name = weakref.ref(compiled), compiled.traces.ledger, name_of(compiled)
+        # A call that has drawn random numbers by the time that its program starts cannot begin again.
+        options = compiled.options
+        self._may_decline = not recording.generators and (options.needs_trace or not options.strict)
+        self._few = FEW if not (options.needs_trace or options.strict or recording.has_device_arrays) else ORDINARY
+        self._is_shared, self._pinned = fallback.is_shared(compiled), 1  # plans for single sizes; the first may be one
+
+    def __call__(self, planner: pipeline.Planner, values: Mapping[str, int]) -> Variant:
+        is_ordinary = self._pinned < self._few and (self._is_shared or self._ledger.builds < ORDINARY)
+        if (compiled := self._compiled()) is not None and not is_ordinary:
+            compiled.traces.credit_hits()
+            if not self._ledger.buy((self, *values.values())):
+                if self._may_decline:
+                    raise Declined(_NEW_SIZES)
+                fallback.complain(compiled, needs.changing(_NEW_SIZES), fallback.COMPILING)
+        with _compiling(self._name), self._ledger.building():
+            variant = planner(values)
+        self._pinned += any(_PIN.fullmatch(guard) for guard in variant.guards)
+        return variant
+
+
 def build_entry(compiled: Compiled, recording: Recording, compiles: bool) -> Entry:
     """Return the entry for a recording. Unless it `compiles`, its graph is run by the NumPy interpreter."""
     boundary, placement = recording.boundary, placement_of(compiled, recording)
     if boundary is None:
         return Entry.of(recording, None)
+
+    def build(boundary: Boundary, placement: pipeline.Placement) -> pipeline.Runner:
+        return pipeline.build(boundary, placement, compiled.traces.counts, None, _Replanning(compiled, recording))
+
     if _debugs_nans(compiled):
         from tracejit.debug import nans
 
-        compiles = compiles and nans.can_run_twice(recording)
-        fast = pipeline.build(boundary, placement, compiled.traces.counts) if compiles else None
+        fast = build(boundary, placement) if compiles and nans.can_run_twice(recording) else None
         return Entry.of(recording, nans.checked(recording, compiled.function, fast, placement.keeps_results))
     if compiles and placement.keeps_results and recording.tests:
-        return Entry.of(recording, build_with_early_outcome(recording, placement, compiled.traces.counts))
+        return Entry.of(recording, build_with_early_outcome(recording, placement, build))
     if compiles:
-        return Entry.of(recording, pipeline.build(boundary, placement, compiled.traces.counts))
+        return Entry.of(recording, build(boundary, placement))
     return Entry.of(recording, pipeline.interpreted(boundary, placement.keeps_results))

@@ -14,9 +14,9 @@ from typing import Any
 from tracejit import pipeline
 from tracejit.frontend.recording.finishing import Recording
 from tracejit.ir import ops
+from tracejit.ir.assumptions import assuming
 from tracejit.ir.graph import Builder, Graph
 from tracejit.ir.plan import Boundary
-from tracejit.runtime.loader import Counts
 
 _MOST_NODES = 256  # beyond which the tests are those of a loop, which is best left in one piece
 _MOST_GROWTH = 4  # of a value in the tests, over the largest input
@@ -39,24 +39,31 @@ def _light_tests(graph: Graph, outcome: int) -> Graph | None:
     return Graph(tuple(inputs), nodes, needed.outputs)
 
 
-def build_with_early_outcome(recording: Recording, placement: pipeline.Placement, counts: Counts) -> Callable[..., Any]:
+def build_with_early_outcome(
+    recording: Recording,
+    placement: pipeline.Placement,
+    build: Callable[[Boundary, pipeline.Placement], pipeline.Runner],
+) -> pipeline.Runner:
     """Return the program for a recording that has tests, and whose results stay on the GPU."""
     boundary, outcome = recording.boundary, recording.results.index("passed")
     assert boundary is not None
     graph = boundary.graph
-    if (tests := _light_tests(graph, outcome)) is None:
-        return pipeline.build(boundary, placement._replace(awaited=outcome), counts)
+    with assuming(boundary.symbols):  # each way is right for any sizes
+        tests = _light_tests(graph, outcome)
+    if tests is None:
+        return build(boundary, placement._replace(awaited=outcome))
     positions = [position for position, value in enumerate(graph.inputs) if value in tests.inputs]
     if not set(positions) <= set(recording.on_host):
         nodes = tuple(dict.fromkeys([*tests.nodes, *graph.nodes]))
         first = replace(boundary, graph=Graph(graph.inputs, nodes, graph.outputs))
-        return pipeline.build(first, placement._replace(awaited=outcome), counts)
+        return build(first, placement._replace(awaited=outcome))
     strides = tuple(recording.on_host[position] for position in positions)
-    on_host = pipeline.build(Boundary(tests, strides, ((),), ()), pipeline.Placement("cpu"), counts)
-    on_device = pipeline.build(boundary, placement, counts)
+    on_host = build(Boundary(tests, strides, ((),), (), boundary.symbols), pipeline.Placement("cpu"))
+    on_device, count = build(boundary, placement), len(graph.inputs)
 
     def run(*inputs: Any) -> list[Any]:
-        (passed,) = on_host(*[inputs[position] for position in positions])  # before the call may write to them
+        sizes = inputs[count:]
+        (passed,) = on_host(*[inputs[n] for n in positions], *sizes)  # before the call may write to them
         results = on_device(*inputs)
         results[outcome] = passed
         return results

@@ -19,7 +19,8 @@ from tracejit.frontend.recording.record import UserCall
 from tracejit.jit import fallback, pickling, zero_copy
 from tracejit.jit.options import Options
 from tracejit.jit.retracing import Miss
-from tracejit.jit.traces import Stopped, Traces
+from tracejit.jit.search import Stopped
+from tracejit.jit.traces import Traces
 
 if TYPE_CHECKING:
     from tracejit.debug.profile import Profile
@@ -77,6 +78,8 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
         try:
             if traces.is_disabled and not self.options.needs_trace:
                 return fallback.run_in_numpy(self, call)
+            if traces.ledger.is_resting and outcome is MISS and not zero_copy.reaches_gpu_arrays(*call):
+                return fallback.rest(self, call)
             with journal.one_call():
                 return Miss(self, call).run(entry, outcome)
         except Exception as error:

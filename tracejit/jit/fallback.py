@@ -10,15 +10,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tracejit import config
-from tracejit.errors import FallbackWarning, Source, TraceError, locate
+from tracejit.errors import FallbackWarning, RetraceWarning, Source, TraceError, locate, user_source
 from tracejit.frontend.core import error_state
 from tracejit.frontend.library import locks
 from tracejit.frontend.recording.record import UserCall, dry_run_call
-from tracejit.jit import zero_copy
+from tracejit.jit import ledger, zero_copy
 from tracejit.runtime.devices import device_view
 
 if TYPE_CHECKING:
     from tracejit.jit.compiled import Compiled
+    from tracejit.jit.needs import Complaint
+
+
+# What becomes of calls that need a build which the ledger does not allow.
+IN_NUMPY = "Such calls now run in NumPy."
+INTERPRETED = "Such calls are now traced and interpreted, which is slow."
+COMPILING = "It goes on compiling, since it may not run in NumPy."
 
 
 def warn_once(compiled: Compiled, key: Source | None, message: str, category: type[Warning], source: Source) -> None:
@@ -26,6 +33,26 @@ def warn_once(compiled: Compiled, key: Source | None, message: str, category: ty
     if key not in compiled.traces.warned:
         warnings.warn_explicit(message, category, source.file, source.line)
         compiled.traces.warned.add(key)  # only now, since a filter may have made the warning an error
+
+
+def complain(compiled: Compiled, complaint: Complaint, remedy: str) -> None:
+    """Issue a function's one warning that compiling it does not pay."""
+    if None not in compiled.traces.warned:
+        source, category = complaint.source or user_source(), complaint.category if remedy is IN_NUMPY else None
+        message = f"`{name_of(compiled)}` costs more to compile than that saves, because {complaint.problem}."
+        warn_once(compiled, None, f"{message} {remedy} {complaint.advice}", category or RetraceWarning, source)
+
+
+def is_shared(compiled: Compiled) -> bool:
+    """Return whether it is one of this package's own functions, such as `scan`, which serves many of the user's."""
+    return str(vars(compiled).get("__module__")).startswith("tracejit.")
+
+
+def rest(compiled: Compiled, call: UserCall) -> Any:
+    """Run a call in NumPy without looking for a trace, while the function pays for its waste."""
+    if (complaint := compiled.traces.complaint) is not None:
+        complain(compiled, complaint, IN_NUMPY)
+    return run_in_numpy(compiled, call)
 
 
 def fall_back(compiled: Compiled, call: UserCall, refusal: TraceError, has_device_arrays: bool) -> Any:
@@ -84,14 +111,17 @@ def run_once_in_numpy(compiled: Compiled, call: UserCall) -> Any:
 def run_in_numpy(compiled: Compiled, call: UserCall) -> Any:
     """Call the user's function itself, with other libraries' arrays as NumPy views."""
     locks.release()
+    start, traces = ledger.clock(), compiled.traces
+    run = zero_copy.run_on_views if traces.is_disabled or zero_copy.census.has_dlpack_arrays() else _call
+    try:
+        if not (compiled.options.debug_nans or config.debugs_nans()):
+            return run(*call)
+        from tracejit.debug import nans
 
-    def run() -> Any:
-        if compiled.traces.is_disabled or zero_copy.census.has_dlpack_arrays():
-            return zero_copy.run_on_views(*call)
-        return call.function(*call.args, **call.kwargs)
+        return nans.checked_in_numpy(functools.partial(run, *call))
+    finally:
+        traces.ledger.note_uncompiled(start)
 
-    if not (compiled.options.debug_nans or config.debugs_nans()):
-        return run()
-    from tracejit.debug import nans
 
-    return nans.checked_in_numpy(run)
+def _call(function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    return function(*args, **kwargs)

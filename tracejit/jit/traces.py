@@ -1,164 +1,188 @@
-"""A function's traces, and the search among them for the one whose path a call takes."""
+"""A function's traces, and the links among them by which a call finds its own in a few steps.
+
+A trace whose guards a call fails tells which guard failed and what it saw. That pair leads to the trace that served
+such a call before. So the traces form a decision tree, as deep as the number of things that vary. A link is only a
+hint: guards decide, and a call that finds no link tries every trace.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from tracejit import config
 from tracejit.errors import Source, TraceError
 from tracejit.frontend.capture.history import History
 from tracejit.frontend.core.guard_function import MISS, GuardFunction
-from tracejit.frontend.core.overlap import Overlap
-from tracejit.frontend.core.paths import Diverged, Failed, Path
+from tracejit.frontend.core.paths import Path
 from tracejit.frontend.recording.finishing import Recording
-from tracejit.frontend.recording.record import UserCall
+from tracejit.jit.estimates import numpy_seconds
+from tracejit.jit.ledger import Ledger, bounded
 from tracejit.runtime.loader import Counts
 
+if TYPE_CHECKING:
+    from tracejit.jit.needs import Complaint
+
 _MOST_TRACES = 256  # for one function; the least recently used goes first
-# Further paths are compiled for a function that NumPy could run instead, and for one that it could not or may not.
-_MOST_PATHS, _MOST_NEEDED_PATHS = 24, 128
-# In the first case a path counts as several if it is long, or if its branches flip so often that it will hardly be
-# taken again.
-_NODES_IN_A_PATH, _FLIPS_IN_A_PATH = 20_000, 8
+_MOST_PATH_LINKS = 4096
 _PATIENCE = 3  # how often a refusal on one path is met before other paths are taken to meet it too
-HITS_FOR_A_TRACE = 32  # so many cached calls pay for one more
+
+
+class Fork:
+    """Where calls have gone on to from one failed guard, by the fingerprint of what it saw."""
+
+    def __init__(self) -> None:
+        self._links: weakref.WeakValueDictionary[int, Entry] = weakref.WeakValueDictionary()
+        self._linked: weakref.WeakSet[Entry] = weakref.WeakSet()
+        self._default: Callable[[], Entry | None] = _none
+
+    def link(self, fingerprint: int, entry: Entry) -> None:
+        """Link a trace. One that serves a second value is taken to serve any, which also keeps the links few."""
+        if entry in self._linked:
+            self._default = weakref.ref(entry)
+        else:
+            self._links[fingerprint] = entry
+            self._linked.add(entry)
+
+    def choices(self, fingerprint: int) -> tuple[Entry | None, Entry | None]:
+        """Return the traces to try, the likelier last."""
+        return self._default(), self._links.get(fingerprint)
+
+
+def _none() -> None:
+    return None
+
+
+@dataclass(eq=False)
+class Family:
+    """The traces of one signature, which differ in their paths."""
+
+    paths: int = 0
 
 
 @dataclass(eq=False)
 class Entry:
+    """A trace, ready to run."""
+
     call: Callable[..., Any]
     guard_function: GuardFunction
-    path: Path
-    refusal: TraceError | None
-    frozen: list[weakref.ref]
-    has_device_arrays: bool  # which NumPy cannot be given
+    path: Path = ()
+    refusal: TraceError | None = None
+    has_device_arrays: bool = False  # which NumPy cannot be given
+    worth: float = 0.0  # the least time that NumPy would take for a call
+    seconds: float = 0.0  # that it took when it was last timed
+    is_on_trial: bool = False  # the ledger has paid for it, and no other call has used it yet
+    family: Family = field(default_factory=Family)
+    forks: dict[int, Fork] = field(default_factory=dict)  # by the line of the guard function
 
     @staticmethod
     def of(recording: Recording, program: Callable[..., Any] | None) -> Entry:
-        call, guard_function = recording.bind(program), recording.guard_function
+        call, worth = recording.bind(program), numpy_seconds(recording.boundary) if recording.boundary else 0.0
         return Entry(
-            call, guard_function, recording.path, recording.refusal, recording.frozen, recording.has_device_arrays
+            call, recording.guard_function, recording.path, recording.refusal, recording.has_device_arrays, worth
         )
 
-
-class Search:
-    """What one call has learnt from the traces that it tried."""
-
-    def __init__(self, call: UserCall) -> None:
-        self.call = call
-        self.tried: set[Entry] = set()
-        self.furthest: Diverged | None = None
-        self.joined: frozenset[str] = frozenset()  # the labels of arrays that overlap
-        self.refusal: TraceError | None = None
-        self.has_device_arrays = self.has_bad_data = False
-
-    def learn(self, entry: Entry, outcome: Any) -> bool:
-        """Return whether that settles the call, with a result or with a refusal."""
-        self.tried.add(entry)
-        if outcome is MISS:
-            return False
-        self.has_device_arrays = entry.has_device_arrays
-        match outcome.reason if type(outcome) is Stopped else None:
-            case Diverged() as guard:
-                if self.furthest is None or len(guard.start) >= len(self.furthest.start):
-                    self.furthest = guard
-            case Failed():
-                self.has_bad_data = True
-            case Overlap(is_final=False) as overlap:
-                self.joined |= overlap.labels
-            case refusal:
-                self.refusal = refusal or entry.refusal
-                return True
-        return False
-
-    def forget(self) -> None:
-        """Start again, since another thread may have drawn from the call's generators, and so changed its path."""
-        self.tried, self.furthest = set(), None
-
-    def attempt(self, entry: Entry) -> Any:
-        """Try one trace, and return MISS unless it settles the call."""
-        try:
-            outcome = entry.call(*self.call)
-        except (Diverged, Failed, TraceError) as reason:
-            outcome = Stopped(reason.with_traceback(None))
-        return outcome if self.learn(entry, outcome) else MISS
-
-    def choose(self, entries: tuple[Entry, ...]) -> Entry | None:
-        """Return the next trace to try.
-
-        Of the paths that are left the longest goes first, since it shows where a shorter loop ends.
-        """
-        left = [entry for entry in entries if entry not in self.tried]
-        if self.furthest is not None:
-            left = [entry for entry in left if self.furthest.allows(entry.path)]
-            return max(left, key=lambda entry: (entry.refusal is None, len(entry.path)), default=None)
-        return left[0] if left else None
+    @property
+    def is_last_resort(self) -> bool:
+        """Whether it is a refusal on some path. It cannot test the path, and stands for all that have no trace."""
+        return self.refusal is not None and bool(self.path)
 
 
-class Stopped(NamedTuple):
-    """The program stopped before anything was written: a guard failed, say, or arguments overlap."""
-
-    reason: Any
-
-
-def _no_trace(function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-    return MISS
-
-
-NO_ENTRY = Entry(_no_trace, GuardFunction(), (), None, [], False)
+NO_ENTRY = Entry(lambda function, args, kwargs: MISS, GuardFunction())
 
 
 class Traces:
-    """One function's traces, and the counts that decide whether it may have more.
+    """One function's traces, and what it has learnt from making them.
 
-    `entries` is replaced whole, so that calls need no lock.
+    Calls take no lock. Each change is one operation on a dict or an attribute, and a lost update costs only time.
     """
 
     def __init__(self, strict: bool) -> None:
-        self.entries: tuple[Entry, ...] = ()
+        # From the least recently used on, each with the weak references that drop it along with a frozen array.
+        self._entries: OrderedDict[Entry, list[weakref.ref]] = OrderedDict()
         self.latest = NO_ENTRY
-        self.history, self.counts = History(), Counts()
+        self.root: Callable[[], Entry | None] = _none  # of the decision tree
+        self.path_links: dict[tuple[Family, Path], weakref.ref[Entry]] = {}  # by the start of a call's path
+        self.additions = 0
+        self.history, self.counts, self.ledger = History(), Counts(), Ledger()
         self.is_disabled = config.disabled()
         self.compiles = not self.is_disabled  # or else graphs are interpreted
-        self.hits = self.misses = 0
-        self.signatures = 0  # traces made for other reasons than that a guard on a value failed
-        self.recoveries = 0  # calls that returned although their data had an error
-        self.instability: TraceError | None = None  # set once no more paths are compiled
+        self.hits = self.misses = self._credited_hits = 0
         self.retrace_cause: str | None = None  # why the latest trace was needed, unless it was the first
+        # By what calls differ in: how many tracings have given no trace, and whether the latest such call raised.
+        self.fruitless: dict[Hashable, tuple[int, bool]] = {}
+        self.complaint: Complaint | None = None  # why it rests
         self.warned: set[Source | None] = set()
-        self._strict, self._paths = strict, 0
-        self._refusals: Counter[Source] = Counter()
+        self._strict, self._refusals = strict, dict[Source, int]()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def most_recent_first(self) -> list[Entry]:
+        return list(self._entries)[::-1]
+
+    def credit_hits(self) -> None:
+        """Tell the ledger what the latest trace has saved. A cached call itself only counts."""
+        if (count := self.hits - self._credited_hits) > 0:
+            self._credit(self.latest, count)
+
+    def count_hit(self, entry: Entry) -> None:
+        self.hits += 1
+        self._credit(entry, 1)
+
+    def _credit(self, entry: Entry, calls: int) -> None:
+        self._credited_hits += calls
+        self.ledger.earn(entry.worth, calls)
+        if entry.is_on_trial:
+            entry.is_on_trial = False
+            self.ledger.note_reuse()
+
+    def note_untraced(self, subject: Hashable, was_tried: bool, has_raised: bool) -> None:
+        """Note a call that needed a trace and ran in NumPy, perhaps after tracing it `was_tried` in vain."""
+        count, had_raised = self.fruitless.pop(subject, (0, False))
+        count = was_tried + (count if has_raised or not had_raised else 0)  # the user may have mended the call
+        if count:
+            bounded(self.fruitless)[subject] = count, has_raised
 
     def promote(self, entry: Entry) -> None:
         if entry.refusal is None:
             self.latest = entry
-        if entry.refusal is None or not entry.path:
-            self.entries = (entry, *[other for other in self.entries if other is not entry])
+        if not entry.is_last_resort:
+            try:  # noqa: SIM105 (many cached calls run this)
+                self._entries.move_to_end(entry)
+            except KeyError:  # it has been dropped meanwhile
+                pass
+
+    def link_path(self, family: Family, start: Path, entry: Entry) -> None:
+        if len(self.path_links) >= _MOST_PATH_LINKS:
+            self.path_links = {}
+        self.path_links[family, start] = weakref.ref(entry)
 
     def add(self, entry: Entry, recording: Recording) -> None:
-        alive = [other for other in self.entries if all(array() is not None for array in other.frozen)]
-        alive = alive[: _MOST_TRACES - 1]
-        if entry.refusal is None or not entry.path:
-            self.entries = (entry, *alive)
-            self.latest = NO_ENTRY if entry.refusal else entry
+        """Keep a new trace. The caller holds the lock for compiling."""
+        if entry.refusal is not None and entry.is_last_resort:
+            count = self._refusals[entry.refusal.source] = self._refusals.get(entry.refusal.source, 0) + 1
+            if not recording.is_too_long and (count < _PATIENCE or self._strict):
+                return
+        with contextlib.suppress(KeyError):
+            while len(self._entries) >= _MOST_TRACES:
+                self._entries.popitem(last=False)
+        drop = partial(_drop, weakref.ref(self._entries), weakref.ref(entry))
+        arrays = [array for reference in recording.frozen if (array := reference()) is not None]
+        self._entries[entry] = [weakref.ref(array, drop) for array in arrays]
+        if entry.is_last_resort:
+            self._entries.move_to_end(entry, last=False)
         else:
-            # With no program it cannot check its guards, and stands for every path that has no trace.
-            self._refusals[entry.refusal.source] += 1
-            if recording.is_too_long or (self._refusals[entry.refusal.source] >= _PATIENCE and not self._strict):
-                self.entries = (*alive, entry)
+            self.latest = NO_ENTRY if entry.refusal else entry
+        self.path_links = {}
+        self.additions += 1
 
-    def count_path(self, recording: Recording, is_needed: bool) -> None:
-        """Charge a new path to the function's allowance.
 
-        A path `is_needed` if NumPy cannot or may not run the call instead.
-        """
-        self._paths += 1
-        if recording.boundary and not is_needed:
-            self._paths += len(recording.boundary.graph.nodes) // _NODES_IN_A_PATH + recording.flips // _FLIPS_IN_A_PATH
-
-    def affords_a_path(self, is_needed: bool) -> bool:
-        return self._paths < (_MOST_NEEDED_PATHS if is_needed else _MOST_PATHS) + self.hits // HITS_FOR_A_TRACE
+def _drop(entries: weakref.ref, entry: weakref.ref, _: weakref.ref) -> None:
+    if (table := entries()) is not None:
+        table.pop(entry(), None)

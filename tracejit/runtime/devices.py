@@ -32,6 +32,11 @@ def is_on_gpu(x: Any) -> bool:
     return hasattr(kind, "__cuda_array_interface__") or "__cuda_array_interface__" in getattr(x, "__dict__", ())
 
 
+def may_have_gpu_arrays() -> bool:
+    """Return whether this package's GPU arrays, or numba's, can exist in this process."""
+    return _ARRAYS in sys.modules or "numba.cuda" in sys.modules
+
+
 def device_view(x: Any) -> DeviceArray | None:
     """Return a view of any library's GPU array, or None for anything else."""
     if type(x).__module__ == _ARRAYS:  # every call asks this of each of its device arrays

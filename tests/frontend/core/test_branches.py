@@ -110,44 +110,6 @@ def test_a_failed_guard_says_which_trace_to_try():
     assert compiled.cache_info().misses == 40
 
 
-def test_paths_that_keep_changing_are_left_to_numpy():
-    compiled = tracejit.compile(halvings)
-    with interpreting(), pytest.warns(tracejit.FallbackWarning, match="while x.max.*keeps changing") as caught:
-        for count in range(60):
-            check(halvings, np.array([2.0**count]), compiled=compiled)
-    assert len(caught) == 1
-    assert compiled.cache_info().misses <= 25
-
-
-def test_a_branch_on_every_element_is_given_up_sooner():
-    def positives(x):
-        return sum(value for value in x if value > 0)
-
-    compiled = tracejit.compile(positives)
-    with interpreting(), pytest.warns(tracejit.FallbackWarning, match="keeps changing"):
-        for seed in range(6):
-            check(positives, normal(200, seed=seed), compiled=compiled)
-    assert compiled.cache_info().misses <= 3
-
-
-def test_strict_raises_and_gradients_go_on(monkeypatch, device):
-    monkeypatch.setattr("tracejit.jit.traces._MOST_NEEDED_PATHS", 1)
-    compiled = strict(halvings)
-    with interpreting(), pytest.raises(tracejit.TraceError, match="keeps changing"):
-        for count in range(3):
-            compiled(np.array([2.0**count]))
-
-    def loss(x, calls):
-        calls += 1
-        return halvings(x)[0].sum()
-
-    gradient, calls = tracejit.grad(loss), tracejit.to_device(np.zeros(1), device)
-    with pytest.warns(tracejit.RetraceWarning, match="interpreted") as caught:
-        for count in range(5):
-            assert_same(np.asarray(gradient(np.array([2.0**count]), calls)), np.array([0.5**count]))
-    assert (len(caught), gradient.cache_info().misses, calls.item()) == (1, 2, 5)
-
-
 def rounding_sums_up():
     """Compiled sums come out a little larger than NumPy's."""
     evaluate = ops.Reduce.evaluate

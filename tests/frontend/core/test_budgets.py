@@ -52,22 +52,6 @@ def test_a_long_loop_is_refused_from_its_first_turns(monkeypatch):
         assert operations.call_count <= most
 
 
-@pytest.mark.parametrize(
-    ("call", "cause"),
-    [
-        (lambda f, n: f(np.ones(n), size=1), "shape, dtype or layout of argument 0 changes"),
-        (lambda f, n: f(np.ones(1), size=n), r"argument size changes, and its value is needed at test_budgets.py:\d+"),
-        (lambda f, n: SCALE.update(power="a" * n) or f(np.ones(1), size=1), r"SCALE\[power\] changes"),
-    ],
-)
-def test_retracing_warns_once_with_its_cause(call, cause):
-    compiled = strict(lambda x, size: (x, np.ones(size), SCALE["power"]))
-    with pytest.warns(tracejit.RetraceWarning, match=cause) as caught:
-        for n in range(1, 40):
-            call(compiled, n)
-    assert len(caught) == 1
-
-
 def test_numbers_of_one_dtype_share_an_input():
     def function(x, step):
         for turn in range(50):

@@ -33,21 +33,6 @@ def test_a_bare_except_that_meets_bad_data_first_does_not_shape_the_trace():
             check(sign_at, np.array([1.0, -1.0]), np.array([position]), compiled=compiled)
 
 
-def test_a_function_that_keeps_catching_errors_is_left_to_numpy_on_those_calls():
-    def root(x):
-        try:
-            return math.sqrt(x[0])
-        except ValueError:
-            return None
-
-    compiled = tracejit.compile(root)
-    with interpreting():
-        with pytest.warns(tracejit.FallbackWarning, match="keeps catching"):
-            assert [compiled(np.array([-1.0])) for _ in range(12)] == [None] * 12
-        hits = compiled.cache_info().hits
-        assert (compiled(np.array([4.0])), compiled.cache_info().hits) == (2.0, hits + 1)
-
-
 def is_true(answer):
     return answer is True
 

@@ -15,11 +15,16 @@ from typing import Any
 MISS = object()
 _MOST_COMPARED = 6  # objects; up to here comparing each pair is quicker than a set
 _NAME = re.compile(r"\b[vcnm]\d+\b")
+_FIRST_GUARD = 3  # its line in the compiled function
+
+
+def _miss(error: Exception | None = None) -> Any:
+    return MISS
 
 
 class GuardFunction:
     def __init__(self) -> None:
-        self.namespace: dict[str, Any] = {"MISS": MISS}
+        self.namespace: dict[str, Any] = {"miss": _miss}
         self.labels: dict[str, str] = {}  # what the user would call the thing that a name holds
         self._names: dict[int, str] = {}
         self._guards: list[str] = []
@@ -74,7 +79,7 @@ class GuardFunction:
         return names
 
     def require(self, condition: str, reason: str = "{} changes") -> None:
-        if (line := f"if not ({condition}): return MISS") not in self._reasons:
+        if (line := f"if not ({condition}): return miss()") not in self._reasons:
             self._reasons[line] = reason
             self._guards.append(line)
 
@@ -99,38 +104,33 @@ class GuardFunction:
         self._lines = self.body
 
     def finish(self, result: str | None) -> Callable[..., Any]:
-        """Compile the lines into `call(function, args, kwargs)`.
+        """Compile the lines into `call(function, args, kwargs, miss=...)`.
 
+        If a guard fails it returns what `miss` does, which by default is MISS.
         Without a `result` it only checks, and then returns None.
         """
         lines = [
-            "def call(function, args, kwargs):",
+            "def call(function, args, kwargs, miss=miss):",
             "    try:",
             *[f"        {line}" for line in self._guards or ["pass"]],
-            "    except Exception:",
-            "        return MISS",
+            "    except Exception as error:",
+            "        return miss(error)",
             *[f"    {line}" for line in self.body if result],
             f"    return {result}",
         ]
         exec(compile("\n".join(lines), "<tracejit call>", "exec"), self.namespace)
         return self.namespace.pop("call")
 
-    def cause_of_miss(self, function: Callable[..., Any], args: tuple, kwargs: dict) -> str | None:
-        """Describe, in words, the first guard that a call fails."""
-        scope = self.namespace | {"function": function, "args": args, "kwargs": kwargs}
-        for line in self._guards:
-            try:
-                if line not in self._reasons:
-                    exec(line, scope)
-                    continue
-                if not eval(line.removeprefix("if ").removesuffix(": return MISS"), scope):
-                    continue
-            except Exception:
-                pass
-            subject = line if line in self._reasons else line.partition(" = ")[2]
-            reason = self._reasons.get(line, "the length or structure of {} changes")
-            return reason.replace("{}", self.label(subject) or "the call")
-        return None
+    def guard_at(self, line_number: int) -> str:
+        """Return one of the guards, or of the assignments among them, by its line in the compiled function."""
+        return self._guards[line_number - _FIRST_GUARD]
+
+    def cause_of_miss(self, line_number: int) -> str:
+        """Describe, in words, what it means for a call to get no further than this line."""
+        line = self.guard_at(line_number)
+        subject = line if line in self._reasons else line.partition(" = ")[2]
+        reason = self._reasons.get(line, "the length or structure of {} changes")
+        return reason.replace("{}", self.label(subject) or "the call")
 
     def label(self, expression: str) -> str | None:
         """Return what the user would call the first thing that it mentions."""

@@ -243,7 +243,7 @@ class Trace:
             refuse("a branch on a value cannot be compiled here. Select with np.where.")
         if not self.options.single_use:
             self._add_test(Guard(len(self.tests.path), self.builder.source, culprit is None), holds, culprit)
-        self.tests.note_outcome(self.builder.source, outcome)
+        self.tests.path.append(outcome)
 
     def check(self, wrong: Value, culprits: Value, kind: type[Exception], message: str) -> None:
         """Raise `kind` if any of `wrong` is set: now if that is known, and otherwise on every such call.

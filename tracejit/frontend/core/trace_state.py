@@ -36,12 +36,10 @@ class Tests:
 
     sites: list[Guard | None] = field(default_factory=list)  # None for a check
     path: list[int | None] = field(default_factory=list)  # the outcome of each guard
-    flips: int = 0  # how often a guard has come out otherwise than the previous one on its line
     was_overruled: bool = False  # a forced outcome was not the one that NumPy computes
     holds: Value | None = None  # whether every test has held
     passed: Value | None = None  # how many held before the first that failed
     culprit: Value | None = None  # the integer that the first failing guard saw
-    _latest: dict[Source, int | None] = field(default_factory=dict)
 
     def add(self, guard: Guard | None, holds: Value, culprit: Value | None) -> None:
         self.sites.append(guard)
@@ -51,11 +49,6 @@ class Tests:
             self.culprit = culprit
         self.holds = holds if self.holds is None else both(self.holds, holds)
         self.passed = _COUNTED(self.holds) if self.passed is None else _SUM(self.passed, _COUNTED(self.holds))
-
-    def note_outcome(self, source: Source, outcome: int | None) -> None:
-        self.path.append(outcome)
-        self.flips += self._latest.get(source, outcome) != outcome
-        self._latest[source] = outcome
 
 
 @dataclass

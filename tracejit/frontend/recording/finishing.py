@@ -38,7 +38,6 @@ class Recording:
     has_device_arrays: bool = False
     needs_highest: bool = False
     path: Path = ()
-    flips: int = 0
     is_too_long: bool = False
     inputs: dict[Value, str] = field(default_factory=dict)  # the guard function's expression for each
     on_host: dict[int, tuple[int, ...]] = field(default_factory=dict)  # the strides of each NumPy input, by position

@@ -128,7 +128,7 @@ def _record(
         if not recording.refusal:
             history.eager_lines = eager
         recording.has_device_arrays, recording.needs_highest = environment.has_device_arrays, trace.needs_highest
-        recording.path, recording.flips = tuple(trace.tests.path), trace.tests.flips
+        recording.path = tuple(trace.tests.path)
         recording.is_too_long = verdict.is_too_long
         return recording
 

@@ -1,0 +1,51 @@
+"""The least time that NumPy would take for a graph, which is what a call that runs compiled is taken to be worth."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from tracejit.ir import ops
+from tracejit.ir.assumptions import assuming
+from tracejit.ir.graph import Graph, Node, Shape
+from tracejit.ir.ops.scan import Scan
+from tracejit.ir.plan import STORING, Boundary
+from tracejit.ir.sizes import Size, value_of
+
+# In seconds, on a fast machine.
+_OPERATION, _ELEMENT, _MULTIPLY_ADD = 2e-7, 2e-10, 1e-11
+
+
+def numpy_seconds(boundary: Boundary) -> float:
+    """Return the estimate for the sizes of the traced call."""
+    with assuming(boundary.symbols):
+        return _graph_seconds(boundary.graph, boundary.symbols)
+
+
+def _graph_seconds(graph: Graph, symbols: Mapping[str, int]) -> float:
+    return sum(
+        _node_seconds(node, symbols) for node in graph.nodes if node.inputs and not isinstance(node.op, ops.Movement)
+    )
+
+
+def _node_seconds(node: Node, symbols: Mapping[str, int]) -> float:
+    op = node.op
+    if op.regions:
+        count = _volume((op.length,), symbols) if isinstance(op, Scan) and op.length is not None else 1
+        return count * min(_graph_seconds(region, symbols) for region in op.regions)
+    if isinstance(op, ops.Contract):
+        extents = op.extents(*[value.shape for value in node.inputs])
+        return _OPERATION + _MULTIPLY_ADD * _volume(tuple(extents.values()), symbols)
+    if isinstance(op, ops.Conv):
+        return _OPERATION + _MULTIPLY_ADD * _volume((*op.geometry.y, *op.geometry.w[1:]), symbols)
+    if isinstance(op, STORING) or not node.outputs:  # a store works in place, so its result's size says nothing
+        return _OPERATION
+    visited = node.inputs[0] if isinstance(op, ops.Reduce) else node.outputs[0]
+    return _OPERATION + _ELEMENT * _volume(visited.shape, symbols)
+
+
+def _volume(shape: Shape, symbols: Mapping[str, int]) -> int:
+    """Return the number of elements. A length that only the data will tell counts as one."""
+    return math.prod(
+        [value_of(n) for n in shape if type(n) is not Size or all(each.text in symbols for each in n.symbols)]
+    )
