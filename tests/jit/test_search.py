@@ -63,14 +63,11 @@ def test_a_trace_is_found_without_trying_the_others(name, monkeypatch):
 def test_a_dropped_trace_frees_its_program(monkeypatch):
     monkeypatch.setattr(traces, "_MOST_TRACES", 5)
     compiled, programs = strict(lambda x, n: x * len(str(n))), []
-    gc.disable()
-    try:
-        for n in [*range(12), 8, 11, 9]:
-            compiled(X, n)
-            programs.append(weakref.ref(compiled.traces.latest.guard_function.namespace["program"]))
-        assert len({program() for program in programs} - {None}) == 5
-    finally:
-        gc.enable()
+    for n in [*range(12), 8, 11, 9]:
+        compiled(X, n)
+        programs.append(weakref.ref(compiled.traces.latest.guard_function.namespace["program"]))
+    gc.collect()
+    assert len({program() for program in programs} - {None}) == 5
     assert compiled.cache_info()[:2] == (3, 12)
 
 

@@ -127,4 +127,4 @@ def _condition(test: ast.expr) -> _Condition:
 
 def _variables(expression: ast.expr) -> list[str]:
     names = [node.id for node in ast.walk(expression) if isinstance(node, ast.Name)]
-    return [name for name in names if re.fullmatch(r"[vs]\d+", name)]
+    return [name for name in names if re.fullmatch(r"[vnm]\d+", name)]

@@ -14,7 +14,7 @@ from tracejit.frontend.recording.record import UserCall
 from tracejit.jit import ledger
 from tracejit.jit.guard_failures import GuardFailure
 from tracejit.jit.ledger import Declined
-from tracejit.jit.traces import Entry, Family, Fork, Traces
+from tracejit.jit.traces import NO_ENTRY, Entry, Family, Fork, Traces
 
 _TRIED_IN_TURN = 3  # traces; among so few, links would only cost time
 
@@ -104,8 +104,8 @@ class Search:
             yield from self._linked()
         if self.furthest is None:
             latest, entries = self._traces.latest, self._traces.most_recent_first()
-            if entries and entries[0] is latest:  # which has had its turn, and is only asked why it failed
-                entries.append(entries.pop(0))
+            if latest is not NO_ENTRY:  # it has had its turn, so it only has to say why it failed
+                entries = [*[entry for entry in entries if entry is not latest], latest]
             for entry in entries:
                 if self.furthest is None and self._is_untried(entry):
                     yield entry
@@ -143,6 +143,6 @@ class Search:
 
     def closest(self) -> tuple[Entry, GuardFailure] | None:
         """Return the trace of whose guards the call has passed the most, and where it failed."""
-        newest_first = [(entry, self._failures.get(entry)) for entry in self._traces.most_recent_first()]
-        failures = [(entry, failure) for entry, failure in newest_first if failure is not None]
+        entries = [self._traces.latest, *self._traces.most_recent_first()]
+        failures = [(entry, self._failures[entry]) for entry in entries if entry in self._failures]
         return max(failures, key=lambda pair: pair[1].line, default=None)

@@ -13,8 +13,6 @@ from tracejit.frontend.core import trace
 from tracejit.ir import evaluator, ops
 from tracejit.ir.graph import ArrayType, Value, building
 
-SCALE = {"power": 0}
-
 
 @pytest.fixture(autouse=True)
 def _interpreted():

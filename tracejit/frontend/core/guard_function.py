@@ -18,6 +18,10 @@ _NAME = re.compile(r"\b[vcnm]\d+\b")
 _FIRST_GUARD = 3  # its line in the compiled function
 
 
+def _guard(condition: str) -> str:
+    return f"if not ({condition}): return miss()"
+
+
 def _miss(error: Exception | None = None) -> Any:
     return MISS
 
@@ -79,13 +83,13 @@ class GuardFunction:
         return names
 
     def require(self, condition: str, reason: str = "{} changes") -> None:
-        if (line := f"if not ({condition}): return miss()") not in self._reasons:
+        if (line := _guard(condition)) not in self._reasons:
             self._reasons[line] = reason
             self._guards.append(line)
 
     def retract(self, condition: str) -> None:
         """Drop a guard that a later one implies."""
-        if self._reasons.pop(line := f"if not ({condition}): return MISS", None) is not None:
+        if self._reasons.pop(line := _guard(condition), None) is not None:
             self._evaluated -= (position := self._guards.index(line)) < self._evaluated
             del self._guards[position]
 
