@@ -23,7 +23,7 @@ from tracejit.ir.plan import Boundary
 from tracejit.jit import fallback, needs
 from tracejit.jit.checks import build_with_early_outcome
 from tracejit.jit.fallback import name_of
-from tracejit.jit.ledger import FEW, ORDINARY, Declined
+from tracejit.jit.ledger import FEW, ORDINARY, PlanDenied
 from tracejit.jit.traces import Entry
 from tracejit.runtime import progress
 from tracejit.runtime.devices import device_view
@@ -114,7 +114,7 @@ class _Replanning:
             compiled.traces.credit_hits()
             if not self._ledger.buy((self, *values.values())):
                 if self._may_decline:
-                    raise Declined(_NEW_SIZES)
+                    raise PlanDenied(_NEW_SIZES)
                 fallback.complain(compiled, needs.changing(_NEW_SIZES), fallback.COMPILING)
         with _compiling(self._name), self._ledger.building():
             variant = planner(values)

@@ -81,7 +81,7 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
             if traces.ledger.is_resting and outcome is MISS and not zero_copy.reaches_gpu_arrays(*call):
                 return fallback.rest(self, call)
             with journal.one_call():
-                return Miss(self, call).run(entry, outcome)
+                return Miss(self, call, entry).run(outcome)
         except Exception as error:
             escape_message(error)
             zero_copy.note_views(error, *call)

@@ -24,7 +24,7 @@ _FIRST_FOR_BUILDS, _FIRST_FOR_WASTE = 1.5, 0.1
 _MOST_REMEMBERED = 256  # keys in each table
 
 
-class Declined(TraceError):
+class PlanDenied(TraceError):
     """Raised by a program that is not allowed a plan for a call's sizes. The call has changed nothing."""
 
 

@@ -51,13 +51,13 @@ class Need(NamedTuple):
     subject: Hashable = None  # the thing that differs
     value: Hashable = None  # equal for calls that one new trace is likely to serve
     values: tuple[Hashable, ...] = ()  # of the subject, that count towards those that are ordinary
-    count: int = 0  # of its values so far, with those
+    variety: int = 0  # how many values it has had, with those
     few: int = FEW
     has_line: bool = True  # of the user's that is at fault
 
     def is_ordinary(self, ledger: Ledger, may_fall_back: bool, is_shared: bool) -> bool:
         """Return whether a trace is allowed whatever it costs. Without NumPy to fall back on, more of them are."""
-        is_few = self.count <= (self.few if may_fall_back else ORDINARY)
+        is_few = self.variety <= (self.few if may_fall_back else ORDINARY)
         if is_shared:  # each of its many callers may have signatures of its own
             return is_few or not self.has_line
         return is_few and ledger.builds < ORDINARY
@@ -67,7 +67,7 @@ def need_of(search: Search, ledger: Ledger) -> Need:
     """Return the need of a call whose search has found no trace."""
     if (furthest := search.furthest) is not None and search.family is not None:
         cause, subject = f"a branch went another way at {furthest.source.describe()}", (search.family, furthest.start)
-        return Need(cause, branching(furthest.source), subject, count=search.family.paths + 1)
+        return Need(cause, branching(furthest.source), subject, variety=search.family.paths + 1)
     if search.joined:
         return Need(cause := "the way in which its arrays overlap changes", changing(cause), search.joined)
     if (closest := search.closest()) is None:

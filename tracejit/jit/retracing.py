@@ -37,13 +37,13 @@ class Miss:
     _is_bought = _is_fruitless = _is_left_to_numpy = False
     _reaches_gpu: bool | None = None
 
-    def __init__(self, compiled: Compiled, call: UserCall) -> None:
-        self._compiled, self._traces, self._search = compiled, compiled.traces, Search(compiled.traces, call)
-        self._ledger = compiled.traces.ledger
+    def __init__(self, compiled: Compiled, call: UserCall, latest: Entry) -> None:
+        self._compiled, self._traces, self._ledger = compiled, compiled.traces, compiled.traces.ledger
+        self._latest, self._search = latest, Search(compiled.traces, call, latest)
 
-    def run(self, latest: Entry, outcome: Any) -> Any:
+    def run(self, outcome: Any) -> Any:
         """Return the call's result, given what the latest entry has made of it."""
-        search, account = self._search, self._ledger
+        search, account, latest = self._search, self._ledger, self._latest
         start = ledger.clock() - account.accounted
         self._traces.credit_hits()
         state: State = self._search_traces
@@ -70,8 +70,8 @@ class Miss:
             traces.credit_hits()
             traces.latest = NO_ENTRY
             if search.refusal is None and traces.complaint is None:
-                is_path = search.furthest is not None and not search.has_bad_data
-                traces.complaint = needs.branching(search.furthest.source) if is_path else needs.ERRORS
+                branch = None if search.has_bad_data else search.furthest
+                traces.complaint = needs.ERRORS if branch is None else needs.branching(branch.source)
 
     def _settled(self, entry: Entry, outcome: Any) -> State:
         self._result, self._served_by = outcome, entry
@@ -88,16 +88,16 @@ class Miss:
     def _search_traces(self) -> State:
         search, traces = self._search, self._traces
         self._additions = traces.additions
-        for entry in () if search.has_bad_data or search.declined else search.candidates():
+        for entry in () if search.has_bad_data or search.denial else search.candidates():
             if (outcome := search.attempt(entry)) is not MISS:
                 traces.promote(entry)
                 if not self._attempts:
                     traces.count_hit(entry)
                 return self._settled(entry, outcome)
-            if search.has_bad_data or search.declined:
+            if search.has_bad_data or search.denial:
                 break
-        if search.declined:
-            return self._decline(needs.changing(search.declined.args[0]))
+        if search.denial:
+            return self._decline(needs.changing(search.denial.args[0]))
         if search.has_bad_data:
             return self._run_in_numpy if self._may_fall_back() else self._interpret
         if self._attempts == _MOST_ATTEMPTS:
@@ -113,7 +113,7 @@ class Miss:
         if may_fall_back and fruitless >= ledger.FEW:
             if has_raised:
                 return self._run_in_numpy
-            need = need._replace(count=need.few + 1, complaint=needs.ERRORS, has_line=True)
+            need = need._replace(variety=need.few + 1, complaint=needs.ERRORS, has_line=True)
         if need.is_ordinary(self._ledger, may_fall_back, fallback.is_shared(compiled)):
             return self._compile
         if self._ledger.buy((need.subject, need.value)):

@@ -13,7 +13,7 @@ from tracejit.frontend.core.paths import Diverged, Failed
 from tracejit.frontend.recording.record import UserCall
 from tracejit.jit import ledger
 from tracejit.jit.guard_failures import GuardFailure
-from tracejit.jit.ledger import Declined
+from tracejit.jit.ledger import PlanDenied
 from tracejit.jit.traces import NO_ENTRY, Entry, Family, Fork, Traces
 
 _TRIED_IN_TURN = 3  # traces; among so few, links would only cost time
@@ -32,12 +32,14 @@ class Search:
     family: Family | None = None  # of the trace that got furthest
     joined: frozenset[str] = frozenset()  # the labels of arrays that overlap
     refusal: TraceError | None = None
-    declined: Declined | None = None
+    denial: PlanDenied | None = None
     has_device_arrays = has_bad_data = False
     doomed_runs = 0  # of programs whose results were of no use
     _dead_end: tuple[Entry, int, int] | None = None  # the line and the fingerprint at which the links ran out
 
-    def __init__(self, traces: Traces, call: UserCall) -> None:
+    def __init__(self, traces: Traces, call: UserCall, latest: Entry) -> None:
+        """Begin the search of a call that has tried the `latest` trace."""
+        self._missed = latest
         self._traces, self._additions, self.call = traces, traces.additions, call
         self._failures: dict[Entry, GuardFailure] = {}
         self._passed: set[Entry] = set()  # the traces whose guard function has got to its program
@@ -54,8 +56,8 @@ class Search:
             case Failed():
                 self.doomed_runs += 1
                 self.has_bad_data = True
-            case Declined() as declined:
-                self.declined = declined
+            case PlanDenied() as denial:
+                self.denial = denial
             case Overlap(is_final=False) as overlap:
                 self.joined |= overlap.labels
             case refusal:
@@ -103,9 +105,9 @@ class Search:
         if not self._passed and len(self._traces) > _TRIED_IN_TURN:
             yield from self._linked()
         if self.furthest is None:
-            latest, entries = self._traces.latest, self._traces.most_recent_first()
-            if latest is not NO_ENTRY:  # it has had its turn, so it only has to say why it failed
-                entries = [*[entry for entry in entries if entry is not latest], latest]
+            missed, entries = self._missed, self._traces.most_recent_first()
+            if missed is not NO_ENTRY:  # it has had its turn, so it only has to say why it failed
+                entries = [*[entry for entry in entries if entry is not missed], missed]
             for entry in entries:
                 if self.furthest is None and self._is_untried(entry):
                     yield entry
@@ -143,6 +145,6 @@ class Search:
 
     def closest(self) -> tuple[Entry, GuardFailure] | None:
         """Return the trace of whose guards the call has passed the most, and where it failed."""
-        entries = [self._traces.latest, *self._traces.most_recent_first()]
+        entries = [self._missed, *self._traces.most_recent_first()]
         failures = [(entry, self._failures[entry]) for entry in entries if entry in self._failures]
         return max(failures, key=lambda pair: pair[1].line, default=None)
