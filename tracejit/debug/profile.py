@@ -22,6 +22,7 @@ from tracejit.frontend.recording.finishing import Recording
 from tracejit.ir.executable import Executable
 from tracejit.ir.index import volume
 from tracejit.ir.plan import Launch, LibraryCall
+from tracejit.ir.sizes import value_of
 from tracejit.ir.target import CudaTarget
 from tracejit.runtime.copies import duplicate
 from tracejit.runtime.loader import Counts
@@ -125,7 +126,7 @@ class _Profiler:
                 kernel, depth = step.kernel, step.kernel.product.depth if step.kernel.product else ()
                 key = report.description, volume(kernel.axes + kernel.inner + depth)
                 work, timed = work_of(step), clock.launch if clock else on_host
-            return _tallied(piece, timed, self._tallies.setdefault(key, _Tally(report)), work)
+            return _tallied(piece, timed, self._tallies.setdefault(key, _Tally(report)), Work(*map(value_of, work)))
 
         return observe
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -12,10 +12,12 @@ from tracejit.explain.promotions import is_wide
 from tracejit.explain.reasons import Reasons
 from tracejit.explain.steps import KernelReport, StepReport, sources_of, type_text
 from tracejit.explain.words import placed
+from tracejit.ir.assumptions import memoized
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import reach, volume
 from tracejit.ir.loops import TRUE, Buffer, Kernel, Read, Role
 from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
+from tracejit.ir.specialize import specialized
 
 _MOST_WRITERS = 64  # of one array, that a reader is compared with
 
@@ -68,10 +70,10 @@ def _touch_of_view(slot: int, view: View, is_write: bool, iterations: int = 1, s
     return _touch_of_layout(slot, is_write, view.buffer.type.with_shape(shape), strides)
 
 
-@lru_cache(maxsize=1024)
+@memoized
 def _touch_of_layout(slot: int, is_write: bool, type: ArrayType, strides: tuple[int, ...]) -> _Touch:
     low, high = reach(type.shape, strides)
-    return _Touch(slot, is_write, low, high, type.size, type.size == high - low + 1, str(type))
+    return _Touch(slot, is_write, low, high, type.size, type.size == high - low + 1, str(specialized(type)))
 
 
 def _touches_of_loop(loop: Loop) -> list[_Touch]:

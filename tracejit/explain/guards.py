@@ -9,6 +9,7 @@ from tracejit.explain.words import Line, Names, line_of, listed
 from tracejit.frontend.recording.finishing import Recording
 
 _LAYOUT, _VALUE = "the shape, dtype or layout of {} changes", "the value of {} changes"
+_FIXED = "the dtype, the layout or a constant extent of {} changes"
 
 
 class Branch(NamedTuple):
@@ -26,6 +27,16 @@ class Guards(NamedTuple):
 
 def find_guards(recording: Recording, names: Names, retraced: str | None) -> Guards:
     return Guards(_branches(recording), _changes(recording, names), retraced and names.within(retraced))
+
+
+def describe_symbols(recording: Recording, names: Names) -> tuple[str, ...]:
+    """Return the sentence that says which sizes are symbolic, if any are."""
+    symbols, labels = recording.boundary.symbols if recording.boundary else {}, recording.guard_function.labels
+    found = [
+        f"{name} = {value:,}" + (f" is {names.quoted(labels[name])}" if labels.get(name) else "")
+        for name, value in symbols.items()
+    ]
+    return (f"These sizes are symbolic, and the figures are for this call: {listed(found)}.",) if found else ()
 
 
 def _branches(recording: Recording) -> list[Branch]:
@@ -50,8 +61,8 @@ def _changes(recording: Recording, names: Names) -> list[str]:
     """Guards on the identity of functions and modules, and on the structure of containers, go without saying."""
     subjects: dict[str, dict[str, bool]] = defaultdict(dict)  # whether each is an argument, which goes first
     for reason, label in recording.guard_function.conditions():
-        if label and not _is_ours(label) and (reason in (_LAYOUT, _VALUE) or " at " in reason):
-            subjects[reason][f"`{names(label).partition('[')[0]}`"] = label.startswith("argument ")
+        if label and not _is_ours(label) and (reason in (_LAYOUT, _VALUE, _FIXED) or " at " in reason):
+            subjects[reason][names.quoted(label)] = label.startswith("argument ")
     changes = [
         reason.replace("{}", listed(sorted(found, key=lambda name: not found[name]), last="or"), 1)
         for reason, found in subjects.items()

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from tracejit import pipeline
 from tracejit.errors import Source, printable
 from tracejit.explain.findings import Findings, strays_of
 from tracejit.explain.flow import Flow
-from tracejit.explain.guards import find_guards
+from tracejit.explain.guards import describe_symbols, find_guards
 from tracejit.explain.memory import measure_memory
 from tracejit.explain.page import Fragment, fragment, page
 from tracejit.explain.promotions import find_promotions
@@ -23,10 +24,15 @@ from tracejit.explain.steps import THROUGH_THE_HOST, KernelReport, StepReport, d
 from tracejit.explain.text import as_text
 from tracejit.explain.words import Names, counted, size
 from tracejit.frontend.recording.finishing import Recording
+from tracejit.ir.assumptions import assuming, present_values
 from tracejit.ir.graph import ArrayType, Graph, Value
 from tracejit.ir.ops import Movement, Store
 from tracejit.ir.plan import Plan
 from tracejit.ir.printer import format_graph
+from tracejit.ir.sizes import value_of
+from tracejit.ir.specialize import specialized
+
+Shown = TypeVar("Shown")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,27 +45,33 @@ class Report:
     _graph: Graph | None
     _overview: tuple[str, ...]
     _find: Callable[[], Findings]
+    _sizes: dict[str, int] = field(default_factory=dict)  # the symbols' values
 
     @cached_property
     def _findings(self) -> Findings:
         return self._find()
 
+    def _shown(self, show: Callable[..., Shown], *more: object) -> Shown:
+        with assuming(self._sizes):
+            return show(self._findings, *more)
+
     @cached_property
     def _text(self) -> str:
-        return as_text(self._findings)
+        return self._shown(as_text)
 
     @cached_property
     def _page(self) -> str:
-        return page(self._findings, self._graph)
+        return self._shown(page, self._graph)
 
     @cached_property
     def _fragment(self) -> Fragment:
-        return fragment(self._findings, self._graph)
+        return self._shown(fragment, self._graph)
 
     @cached_property
     def graph(self) -> str:
         """The simplified graph, as text."""
-        return format_graph(self._graph) if self._graph else ""
+        with assuming(self._sizes):
+            return format_graph(self._graph) if self._graph else ""
 
     def summary(self) -> str:
         return "\n".join(map(printable, self._overview))
@@ -98,7 +110,13 @@ def explain(
 
     `function` gives the names of its parameters. `retraced` completes "It was last traced again because".
     """
-    names = Names(function)
+    with assuming(recording.boundary.symbols if recording.boundary else {}):
+        return _report(name, recording, placement, Names(function), retraced)
+
+
+def _report(
+    name: str, recording: Recording, placement: pipeline.Placement, names: Names, retraced: str | None
+) -> Report:
     guards = find_guards(recording, names, retraced)
     if recording.boundary is None:
         overview: tuple[str, ...] = (f"{name} runs in NumPy. {recording.refusal}",)
@@ -110,11 +128,12 @@ def explain(
     steps = tuple(report for report in reports if isinstance(report, StepReport))
     # These come before the program and need no step of its own. But a GPU has to be sent their numbers.
     draws = tuple(
-        describe_step(source.operation, [str(type)], source, THROUGH_THE_HOST)
+        describe_step(source.operation, [str(specialized(type))], source, THROUGH_THE_HOST)
         for source, type in (recording.early_draws if placement.device == "cuda" else ())
     )
     steps = draws + steps
     overview = _overview(name, boundary.graph, plan, kernels, steps) + _uploads(recording.early_draws if draws else ())
+    overview += describe_symbols(recording, names)
     traced, inputs = recording.boundary.graph, _input_names(recording, names)
     gate = _gate(traced) if recording.tests and boundary.written else None
     frozen: list[np.ndarray] = [array for reference in recording.frozen if (array := reference()) is not None]
@@ -135,7 +154,7 @@ def explain(
         strays = strays_of(find_promotions(traced, inputs, frozen), flow)
         return Findings(name, overview, facts, flow.items, flow.obstacles(), memory, strays, guards)
 
-    return Report(name, kernels, steps, boundary.graph, overview, find)
+    return Report(name, kernels, steps, boundary.graph, overview, find, present_values())
 
 
 def _operations(graph: Graph) -> int:
@@ -160,7 +179,7 @@ def _overview(
         + f" and {counted(len(steps), 'library step')}" * bool(steps)
         + f" ({routes})" * bool(routes)
         + ", with the body of each loop and branch counted once" * bool(bodies),
-        f"Temporaries take {plan.arena_bytes:,} bytes."
+        f"Temporaries take {value_of(plan.arena_bytes):,} bytes."
         + f" Constants are prepared once, by {counted(len(setup), 'more kernel')}." * bool(setup),
     )
 

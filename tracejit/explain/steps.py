@@ -12,6 +12,7 @@ from tracejit.codegen.cpu.kernel import NumbaKernel
 from tracejit.codegen.source.modules import cpu_module, cuda_module
 from tracejit.errors import Source
 from tracejit.explain.words import Line, lines_of
+from tracejit.ir.assumptions import assuming, present_values
 from tracejit.ir.collectives import Sorted
 from tracejit.ir.dtypes import complex_dtype
 from tracejit.ir.executable import Compilable, Executable
@@ -21,6 +22,7 @@ from tracejit.ir.listing import format_launch
 from tracejit.ir.loops import Apply, Buffer, Kernel, Role, walk
 from tracejit.ir.ops.library import OnPairs, routine_of
 from tracejit.ir.plan import Launch, LibraryCall
+from tracejit.ir.sizes import value_of
 from tracejit.ir.target import CudaTarget
 from tracejit.runtime.loader import Counts, fetch
 from tracejit.runtime.shells import fetch_shell
@@ -36,21 +38,24 @@ class KernelReport:
     lines: tuple[Line, ...] = field(repr=False)
     _launch: Launch = field(repr=False, compare=False)
     _code: Compilable = field(repr=False, compare=False)
+    _sizes: tuple[tuple[str, int], ...] = field(default=(), repr=False, compare=False)  # the symbols' values
 
     @cached_property
     def source(self) -> str:
         """A Python module with the kernel as plain loops under `@numba.njit` or `@cuda.jit`."""
-        return cpu_module(self._launch) if isinstance(self._code, NumbaKernel) else cuda_module(self._launch)
+        with assuming(dict(self._sizes)):
+            return cpu_module(self._launch) if isinstance(self._code, NumbaKernel) else cuda_module(self._launch)
 
     @property
     def listing(self) -> str:
         """The kernel's loop IR, as text."""
-        return format_launch(self._launch)
+        with assuming(dict(self._sizes)):
+            return format_launch(self._launch)
 
     @cached_property
     def llvm(self) -> str | None:
         """The LLVM module that is compiled for a CPU kernel. For a kernel in a small loop, it is the whole loop's."""
-        with pipeline.compiling:
+        with pipeline.compiling, assuming(dict(self._sizes)):
             return self._code.llvm(fetch_shell) if isinstance(self._code, NumbaKernel) else None
 
     @cached_property
@@ -60,7 +65,7 @@ class KernelReport:
             return None
         from tracejit.codegen.cuda.kernel import ptx_of
 
-        with pipeline.compiling:
+        with pipeline.compiling, assuming(dict(self._sizes)):
             return ptx_of(fetch(self._code, Counts()))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -104,13 +109,13 @@ def type_text(type: ArrayType, kernel: Kernel) -> str:
     bounds = {
         atom.extent - 1 for limit in kernel.dynamic_bounds.values() for atom in limit.terms if isinstance(atom, Lookup)
     }
-    return f"{type.dtype}[{','.join('n' if extent in bounds else str(extent) for extent in type.shape)}]"
+    return f"{type.dtype}[{','.join('n' if extent in bounds else str(value_of(extent)) for extent in type.shape)}]"
 
 
 def result_types(step: Launch | LibraryCall) -> list[str]:
     if isinstance(step, LibraryCall):
         types, routine = (
-            [view.buffer.type.with_shape(view.shape) for view in step.results],
+            [view.buffer.type.with_shape([*map(value_of, view.shape)]) for view in step.results],
             routine_of(step.op),
         )
         paired = routine.paired[len(step.operands) :] if isinstance(routine, OnPairs) else [False] * len(types)
@@ -139,7 +144,8 @@ def _describe_launch(launch: Launch, code: Compilable) -> KernelReport:
     places = f"  ({', '.join(map(str, lines))})" * bool(lines)
     # A report must not keep the constants' data alive.
     layouts = tuple((Buffer(buffer.type, strides=buffer.strides), offset) for buffer, offset in launch.arguments)
-    return KernelReport(kind, operations, description + places, lines, launch._replace(arguments=layouts), code)
+    sizes = tuple(present_values().items())
+    return KernelReport(kind, operations, description + places, lines, launch._replace(arguments=layouts), code, sizes)
 
 
 def _route(call: LibraryCall) -> str:

@@ -10,8 +10,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tracejit.errors import Source
+from tracejit.ir.sizes import value_of
 
 _LONGEST_TEXT = 240
+_SIZE = re.compile(r"((?:the stride along )?axis \d+ of )?(.*)", re.DOTALL)
 _ARGUMENT = re.compile(r"\bargument (\d+)\b")
 
 
@@ -40,10 +42,12 @@ def clipped(text: str, length: int = _LONGEST_TEXT) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    count = value_of(count)
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def size(count: int) -> str:
+    count = value_of(count)
     for unit, scale in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if count >= 0.9995 * scale:
             return f"{count / scale:,.0f} {unit}" if count >= 99.95 * scale else f"{count / scale:.1f} {unit}"
@@ -88,6 +92,11 @@ class Names:
             return self._positional[int(match[1])] if int(match[1]) < len(self._positional) else match[0]
 
         return _ARGUMENT.sub(name, text, count=1)
+
+    def quoted(self, label: str) -> str:
+        """Return a label in backquotes. Words for one of an array's sizes stay before them."""
+        part, array = _SIZE.fullmatch(label).groups("")  # type: ignore[union-attr]
+        return f"{part}`{self(array).partition('[')[0]}`"
 
     def __call__(self, label: str) -> str:
         if _ARGUMENT.match(label):

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tracejit.frontend.capture.environment import Environment
 
 _REASON = "the shape, dtype or layout of {} changes"
+_FIXED = "the dtype, the layout or a constant extent of {} changes"
 
 
 def require_layout(environment: Environment, real: Any, name: str) -> None:
@@ -28,7 +29,7 @@ def _require(environment: Environment, real: Any, name: str, shape: Shape, other
     is_vector = len(shape) == 1 and others[0].startswith(f"{name}.strides ==")
     extents = f"len({name}) == {shape[0]}" if is_vector else f"{name}.shape == {shape}"
     conditions = [extents, f"({name}.dtype is {dtype} or {name}.dtype == {dtype})", *others]
-    environment.guard_function.require(" and ".join(conditions), _REASON)
+    environment.guard_function.require(" and ".join(conditions), _FIXED if Size in map(type, shape) else _REASON)
 
 
 def capture_layout(environment: Environment, real: Any, name: str, label: str) -> tuple[Shape, Shape]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
-from tracejit.errors import Source, user_source
+from tracejit.errors import user_source
 from tracejit.frontend.core.guard_function import GuardFunction
 from tracejit.ir.assumptions import Guard, assuming, current_assumptions
-from tracejit.ir.sizes import Size, symbol, value_of
+from tracejit.ir.sizes import Size, symbol
 
 LARGEST = 1 << 62  # of a symbol's magnitude, since the program takes it as an int64
 
@@ -19,9 +19,9 @@ class Symbols:
     def __init__(self, guard_function: GuardFunction) -> None:
         self._guard_function = guard_function
         self.values: dict[str, int] = {}
-        self.pins: dict[str, Source] = {}  # the line that first needed the value of each symbol, by its name
         self._shared: dict[Hashable, Size] = {}
         self._pinned: dict[int, Size] = {}  # by value
+        self._is_pinning = False
         self._bounds: dict[tuple[str, str], str] = {}  # the tightest guard, by its size and relation
 
     @contextmanager
@@ -32,8 +32,8 @@ class Symbols:
 
     def _require(self, guard: Guard) -> None:
         reason = f"the outcome of a test on {{}} at {user_source()} changes"
-        if guard.relation == "==" and guard.size in self.values:
-            reason = f"{{}} changes, and its value is needed at {self.pins.setdefault(guard.size, user_source())}"
+        if guard.relation == "==" and (self._is_pinning or guard.size in self.values):
+            reason = f"{{}} changes, and its value is needed at {user_source()}"
         implied = {"==": ("<=", ">="), "!=": ()}.get(guard.relation, (guard.relation,))
         for relation in implied:
             self._guard_function.retract(self._bounds.pop((guard.size, relation), ""))
@@ -66,8 +66,10 @@ class Symbols:
 
     def pin(self, size: Size) -> None:
         """Guard the value of a size that Python is about to be given."""
-        if size.pin() >= 2:
-            self._pinned.setdefault(value_of(size), size)
+        self._is_pinning = True
+        value, self._is_pinning = size.pin(), False
+        if value >= 2:
+            self._pinned.setdefault(value, size)
 
     def restored(self, extent: int) -> int:
         """Return the size that was pinned to this value, if any, so that the graph is the same for other values."""
