@@ -1,16 +1,14 @@
-"""Vector loads and stores, none of which leaves its buffer.
-
-LLVM's masked intrinsics serve only the ragged ends whose length is not known while compiling. They are slow on some
-processors, and LLVM 22 both miscompiles and aborts on masks that are partly constant.
-"""
+"""Vector loads and stores, none of which leaves its buffer."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 from llvmlite import ir
 
+from tracejit.codegen.cpu.masks import LiveLanes, first_lanes, last_lanes, load_masked, store_masked
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import (
     INT32,
@@ -25,12 +23,13 @@ from tracejit.codegen.vectors import (
     loop,
     on_stack,
     select,
-    type_suffix,
 )
-from tracejit.ir.sizes import maximum, minimum, same
+from tracejit.ir.sizes import Size, maximum, minimum, same
 from tracejit.ir.target import CpuTarget
 
 _WIDEST_SHUFFLED_STRIDE = 3
+_LANES_PER_BASE = 3  # that an x86 address reaches from a base and a step
+_BYTE = np.dtype(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -38,8 +37,7 @@ class CpuAddress:
     """The elements base[offsets]. Only the first `active` of the `lanes` count.
 
     `offsets` has every lane, or else lane 0 alone and a `stride`. Where `mask` is false an offset may be
-    anything; `span` is then the least and greatest offset that is safe to read. With `live`, only so many of
-    the first lanes count, and at least one does.
+    anything; `span` is then the least and greatest offset that is safe to read. With `live`, only those lanes count.
     """
 
     base: Pointer
@@ -49,7 +47,7 @@ class CpuAddress:
     active: int
     mask: Vector | None = None
     span: tuple[int, int] = (0, 0)
-    live: Vector | None = None
+    live: LiveLanes | None = None
 
     def load(self) -> Vector:
         if self.mask is None:
@@ -92,8 +90,8 @@ class CpuAddress:
         elif self._has_stride(-1):
             self._element(self.active - 1).store(vector.shuffle(range(self.active)[::-1]))
         else:
-            for lane in range(self.active):
-                self._element(lane).store(vector.shuffle([lane]))
+            for lane, element in enumerate(self._elements()):
+                element.store(vector.shuffle([lane]))
 
     def store_where(self, chosen: Vector, vector: Vector) -> None:
         """Stores the lanes that are `chosen`, and does not touch the others' memory."""
@@ -103,8 +101,8 @@ class CpuAddress:
                 self.store(vector)
             return
         chosen = chosen if self.mask is None else chosen & self.mask
-        packed = builder.bitcast(chosen.value, ir.IntType(self.lanes))
-        every = packed.type((1 << self.active) - 1) if self.live is None else self._live_bits(self.live)
+        packed = self._bits(chosen)
+        every = packed.type((1 << self.active) - 1) if self.live is None else self._bits(self.live.mask)
         packed = builder.and_(packed, every)
         with builder.if_else(builder.icmp_unsigned("==", packed, every)) as (whole, some):
             with whole:
@@ -115,17 +113,17 @@ class CpuAddress:
     def _has_stride(self, stride: int) -> bool:
         return self.stride is not None and same(self.stride, stride)
 
-    def _live_bits(self, live: Vector) -> ir.Value:
-        return live.builder.bitcast(first_lanes(live, self.lanes).value, ir.IntType(self.lanes))
+    def _bits(self, mask: Vector) -> ir.Value:
+        return mask.builder.bitcast(mask.value, ir.IntType(self.lanes))
 
-    def _store_live(self, vector: Vector, live: Vector) -> None:
+    def _store_live(self, vector: Vector, live: LiveLanes) -> None:
         backwards = range(self.lanes)[::-1]
         if self._has_stride(1):
-            store_masked(self._element(0), vector, first_lanes(live, self.lanes))
+            store_masked(self._element(0), vector, live.mask)
         elif self._has_stride(-1):
-            store_masked(self._element(self.lanes - 1), vector.shuffle(backwards), last_lanes(live, self.lanes))
+            store_masked(self._element(self.lanes - 1), vector.shuffle(backwards), last_lanes(live.count, self.lanes))
         else:
-            self._store_lanes(self._live_bits(live), vector)
+            self._store_lanes(self._bits(live.mask), vector)
 
     def _store_lanes(self, packed: ir.Value, vector: Vector) -> None:
         """Visit the set bits of `packed`, which costs one mispredicted branch where a test of each would cost many."""
@@ -160,67 +158,56 @@ class CpuAddress:
             return self.base + self.offsets.shuffle([lane]).convert(np.int64)
         return self.base + (self.offsets + lane * self.stride)
 
+    def _elements(self) -> Iterator[Pointer]:
+        """Yield each active lane's address. The multiples of a symbolic stride would not all fit in registers."""
+        if type(self.stride) is not Size:
+            yield from map(self._element, range(self.active))
+            return
+        start, step = replace(self._element(0), dtype=_BYTE), self.stride * self.base.dtype.itemsize
+        for lane in range(self.active):
+            if lane % _LANES_PER_BASE == 0:
+                start = (start + step * min(lane, _LANES_PER_BASE)).anchored()
+            yield replace(start + step * (lane % _LANES_PER_BASE), dtype=self.base.dtype)
+
     def _load_all(self) -> Vector:
         stride = self.stride
         if self._has_stride(0) or self.active == 1:
             return self._element(0).load()
         if self.live is not None:
             return self._load_live(self.live)
-        # Spare lanes hold a number that sends no arithmetic down a slow path. They must not repeat the last lane: for
-        # AVX-512, LLVM 22 miscompiles some shuffles of that form, and never finishes others.
-        filler, spare = _filler(self.base.dtype), self.lanes - self.active
+        # Spare lanes must not repeat the last lane: for AVX-512, LLVM 22 miscompiles some shuffles of that form, and
+        # never finishes others.
+        spare = self.lanes - self.active
         if type(stride) is int and abs(stride) <= _WIDEST_SHUFFLED_STRIDE:
             lowest = 0 if stride > 0 else self.active - 1
             run = self._element(lowest).load(abs(stride) * (self.active - 1) + 1)
             positions = [(lane - lowest) * stride for lane in range(self.active)]
-            return run.shuffle(positions + [run.lanes] * spare, run.constant(filler) if spare else None)
-        elements = [self._element(lane).load() for lane in range(self.active)]
-        return joined(elements + [elements[0].constant(filler)] * spare)
+            return run.shuffle(positions + [run.lanes] * spare, self.filler(run.lanes) if spare else None)
+        elements = [element.load() for element in self._elements()]
+        return joined(elements + [self.filler(1)] * spare)
 
-    def _load_live(self, live: Vector) -> Vector:
-        stride, lanes = self.stride, self.lanes
+    def filler(self, lanes: int) -> Vector:
+        """Return what spare lanes hold: a number that sends no arithmetic down a slow path."""
+        number = self.live.filler if self.live else 1
+        return constant(self.base.builder, number * (self.base.dtype.kind == "f"), self.base.dtype, lanes)
+
+    def _load_live(self, live: LiveLanes) -> Vector:
+        builder, stride, lanes = self.base.builder, self.stride, self.lanes
+        if self._has_stride(1):
+            return load_masked(self._element(0), live.mask, self.filler(lanes))
         if type(stride) is int and abs(stride) <= _WIDEST_SHUFFLED_STRIDE:
-            width, count = abs(stride) * lanes, (live - 1) * abs(stride) + 1
+            width, count = abs(stride) * lanes, (live.count - 1) * abs(stride) + 1
             first, mask = (0, first_lanes(count, width)) if stride > 0 else (width - 1, last_lanes(count, width))
-            run = load_masked(self._element(0) + -first, mask)
+            run = load_masked(self._element(0) + -first, mask, self.filler(width))
             return run.shuffle([first + lane * stride for lane in range(lanes)])
         if stride is None:  # the spare lanes read the first one's element
-            offsets = select(first_lanes(live, lanes), self.offsets, self.offsets.shuffle([0]))
+            offsets = select(live.mask, self.offsets, self.offsets.shuffle([0]))
             return replace(self, offsets=offsets, live=None)._load_all()
-        result = StackSlot(constant(live.builder, _filler(self.base.dtype), self.base.dtype, lanes))
-        with loop(live.builder, 0, live) as lane:
-            here = lane_numbers(live.builder, np.int32, lanes).equal(lane.convert(np.int32))
+        result = StackSlot(self.filler(lanes))
+        with loop(builder, 0, live.count) as lane:
+            here = lane_numbers(builder, np.int32, lanes).equal(lane.convert(np.int32))
             result.set(select(here, (self.base + (self.offsets + lane * stride)).load(), result.get()))
         return result.get()
-
-
-def _filler(dtype: np.dtype) -> int:
-    return int(dtype.kind == "f")
-
-
-def first_lanes(count: Vector, lanes: int) -> Vector:
-    """Return the mask of the first `count` lanes."""
-    return lane_numbers(count.builder, np.int32, lanes) < count.convert(np.int32)
-
-
-def last_lanes(count: Vector, lanes: int) -> Vector:
-    return ~first_lanes(lanes - count, lanes)
-
-
-def load_masked(start: Pointer, mask: Vector, otherwise: Vector | None = None) -> Vector:
-    """Load the lanes of a mask that is in no part constant, and touch no other's memory."""
-    if otherwise is None:
-        otherwise = constant(start.builder, _filler(start.dtype), start.dtype, mask.lanes)
-    spare = otherwise.convert(start.stored)
-    name = f"llvm.masked.load.{type_suffix(spare.value.type)}.p0"
-    loaded = call(start.builder, name, spare.value.type, [start.value, INT32(1), mask.value, spare.value])
-    return spare.like(loaded).convert(start.dtype)
-
-
-def store_masked(start: Pointer, vector: Vector, mask: Vector) -> None:
-    value = vector.convert(start.stored).value
-    name = f"llvm.masked.store.{type_suffix(value.type)}.p0"
-    call(start.builder, name, ir.VoidType(), [value, start.value, INT32(1), mask.value])
 
 
 def stream(start: Pointer, vector: Vector, target: CpuTarget) -> None:

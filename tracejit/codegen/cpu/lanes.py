@@ -10,6 +10,7 @@ from tracejit.ir.sizes import Size
 from tracejit.ir.target import CpuTarget
 
 _STREAMED_BYTES = 24 << 20
+_MANY_ROWS = 8
 
 
 def may_reach(size: int, bound: int) -> bool:
@@ -35,14 +36,28 @@ def choose_lanes(kernel: Kernel, axis: Variable | None, target: CpuTarget) -> in
     """
     if axis is None:
         return 1
-    varying, lanes = _varying(kernel, axis), register_lanes(kernel, axis, target)
+    varying = _varying(kernel, axis)
+    lanes = register = register_lanes(kernel, axis, target)
     reads = [e for e in varying if isinstance(e, Read) and e.buffer.role is not Role.LOCAL]
     strides = [1 if read.mask is TRUE and read.offset.wrap(axis) else read.offset.stride(axis) for read in reads]
     reductions = max(sum(bool(s.combine) for s in step.statements) for step in kernel.steps)
     cost = varying_cost(kernel.expressions)
     if cost <= 400 and all(stride in (-1, 0, 1, 2) for stride in sorted(strides, key=lambda x: type(x) is Size)):
         lanes *= 4 if cost <= 100 and reductions <= 2 else 2
-    return lanes if may_reach(axis.extent, lanes) else power_of_two(axis.extent)
+    if type(axis.extent) is not Size:
+        return min(lanes, power_of_two(axis.extent))
+    return register if has_rows(kernel, axis) and axis.extent <= register else lanes
+
+
+def has_rows(kernel: Kernel, axis: Variable) -> bool:
+    """Return whether the loop over `axis` runs so often that the cost of starting and ending it matters."""
+    return may_reach(volume(v for v in kernel.axes + kernel.inner if v is not axis), _MANY_ROWS)
+
+
+def is_one_step(kernel: Kernel, axis: Variable, lanes: int) -> bool:
+    """Return whether the code may rely on one step covering a symbolic axis. Only that answer has a hard guard."""
+    is_short = choice(lambda: axis.extent <= lanes)
+    return type(axis.extent) is Size and has_rows(kernel, axis) and is_short() and axis.extent <= lanes
 
 
 def transposing_axis(kernel: Kernel, axis: Variable | None) -> Variable | None:

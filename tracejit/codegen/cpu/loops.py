@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from tracejit.codegen.cpu.masks import LiveLanes
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.vectors import Vector, intrinsic, known, loop
 from tracejit.ir.assumptions import choice
@@ -46,6 +47,13 @@ class SumBlocks(NamedTuple):
     ends_all: bool
 
 
+class NarrowEnd(NamedTuple):
+    """A ragged end as a loop of masked steps of so many `lanes`, which `around()` encloses."""
+
+    lanes: int
+    around: Callable[[], AbstractContextManager] = nullcontext
+
+
 @dataclass(frozen=True)
 class VectorLoops:
     """The loops over `order`, outermost first, of which that over `axis` takes `lanes` points at a step."""
@@ -53,13 +61,32 @@ class VectorLoops:
     order: Sequence[Variable]
     axis: Variable | None
     lanes: int
-    ragged_lanes: int  # of each step through an end whose length only the running kernel knows
+    register: int  # lanes
+    filler: int  # for the floats that a masked load leaves out
+    is_one_step: bool  # whether the axis is symbolic, and no longer than the lanes
     cost: int  # of a point, in additions
     limits: Mapping[Variable, Index]
     pieces: Mapping[Variable, AxisCut]
     beside: Mapping[Variable, Sequence[Variable]]  # the further rows that each iteration does
     is_task: bool  # whether nothing around them polls
     narrows: bool  # whether an end of known length may have fewer lanes
+    end_lanes: LiveLanes | None = None  # of the axis's last step, if they are the same for every row
+
+    def entered(self, scope: CpuScope) -> VectorLoops:
+        """Return the loops with what they would compute for each row computed here, once."""
+        if self.axis is None or type(self.axis.extent) is not Size or self.axis in self.limits or self.lanes == 1:
+            return self
+        extent = scope.number(self.axis.extent)
+        return replace(self, end_lanes=self._live(extent if self.is_one_step else extent & self.lanes - 1, self.lanes))
+
+    def _live(self, count: Vector, lanes: int) -> LiveLanes:
+        return LiveLanes.first(count, lanes, max(self.register, 2), self.filler)
+
+    def _masked(self, scope: CpuScope, start: Vector, stop: Vector, lanes: int) -> CpuScope:
+        """Return the scope of a step that goes no further than `stop`."""
+        assert self.axis is not None
+        live = (lanes == self.lanes and self.end_lanes) or self._live(intrinsic("smin", stop - start, lanes), lanes)
+        return replace(scope.spread(self.axis, start, lanes, lanes), live=live)
 
     def length(self, variable: Variable) -> int:
         """Return the most points along a variable that one task has."""
@@ -79,9 +106,9 @@ class VectorLoops:
         variable: Variable,
         body: LoopBody,
         blocks: SumBlocks | None = None,
-        around_end: Callable[[], AbstractContextManager] = nullcontext,
+        end: NarrowEnd | None = None,
     ) -> None:
-        """Emit one loop. `around_end()` encloses a ragged end that takes several steps."""
+        """Emit one loop. A ragged end of unknown length is one masked step, unless `end` says otherwise."""
         (start, stop), lanes = self.bounds(scope, variable), self.lanes if variable is self.axis else 1
         if others := self.beside.get(variable):
             with self.polled(scope, variable, start, stop, 1 + len(others)) as first:
@@ -94,6 +121,11 @@ class VectorLoops:
             spread = variable is self.axis
             body(scope.spread(variable, counter, lanes, lanes) if spread else scope.bind(variable, counter))
 
+        if variable is self.axis and self.is_one_step:
+            is_certain = variable not in self.limits and variable not in self.pieces and lowest(variable.extent) > 0
+            with nullcontext() if is_certain else scope.builder.if_then((start < stop).value):
+                body(self._masked(scope, start, stop, lanes))
+            return
         whole = stop & -lanes  # a piece starts at a multiple of the lanes
         has_steps = type(variable.extent) is Size or variable.extent >= lanes
         if blocks and has_steps:
@@ -107,7 +139,7 @@ class VectorLoops:
             with self.polled(scope, variable, start, whole, lanes) as counter:
                 iteration(counter)
         if lanes > 1:
-            self._ragged_end(scope, variable, whole, stop, body, around_end)
+            self._ragged_end(scope, variable, whole, stop, body, end)
 
     def _ragged_end(
         self,
@@ -116,24 +148,20 @@ class VectorLoops:
         start: Vector,
         stop: Vector,
         body: LoopBody,
-        around: Callable[[], AbstractContextManager],
+        end: NarrowEnd | None,
     ) -> None:
         """Emit what whole steps leave over: one narrower vector if its length is known, and otherwise masked ones."""
-        rest, width = self._rest(variable, stop), self.ragged_lanes
+        rest, width = self._rest(variable, stop), end.lanes if end else self.lanes
         if rest == 0:
             return
-
-        def masked(counter: Vector, live: Vector) -> None:
-            body(replace(scope.spread(variable, counter, width, width), live=live))
-
         with scope.builder.if_then((start < stop).value):
             if rest is not None:
                 body(scope.spread(variable, start, power_of_two(rest) if self.narrows else self.lanes, rest))
-            elif width == self.lanes:
-                masked(start, stop - start)
+            elif end is None or width == self.lanes:
+                body(self._masked(scope, start, stop, width))
             else:
-                with around(), loop(scope.builder, start, stop, width) as counter:
-                    masked(counter, intrinsic("smin", stop - counter, width))
+                with end.around(), loop(scope.builder, start, stop, width) as counter:
+                    body(self._masked(scope, counter, stop, width))
 
     def _rest(self, variable: Variable, stop: Vector) -> int | None:
         """Return the length that a ragged end has whenever there is one, or None if it varies."""

@@ -11,16 +11,25 @@ from dataclasses import replace
 from llvmlite import ir
 
 from tracejit.codegen.accumulators import BLOCK, Accumulator, Extreme
-from tracejit.codegen.cpu.access import CpuAddress, first_lanes, stack_array, stream, transposed
-from tracejit.codegen.cpu.lanes import choose_lanes, crosswise, may_reach, register_lanes, streamed, transposing_axis
-from tracejit.codegen.cpu.loops import AxisCut, LoopBody, SumBlocks, VectorLoops
+from tracejit.codegen.cpu.access import CpuAddress, stack_array, stream, transposed
+from tracejit.codegen.cpu.lanes import (
+    choose_lanes,
+    crosswise,
+    has_rows,
+    is_one_step,
+    may_reach,
+    register_lanes,
+    streamed,
+    transposing_axis,
+)
+from tracejit.codegen.cpu.loops import AxisCut, LoopBody, NarrowEnd, SumBlocks, VectorLoops
 from tracejit.codegen.cpu.prefetch import prefetch
 from tracejit.codegen.cpu.rows import in_bands, jammed, jammed_rows
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, call, constant, intrinsic, loop, select
 from tracejit.ir.assumptions import choice
-from tracejit.ir.index import Index, Variable, ceil_divide, position, volume
+from tracejit.ir.index import Index, Variable, ceil_divide, round_up, volume
 from tracejit.ir.locality import point_cost, varying_cost
 from tracejit.ir.loops import (
     Access,
@@ -36,11 +45,12 @@ from tracejit.ir.loops import (
     is_masked,
     walk,
 )
-from tracejit.ir.ops import identity
+from tracejit.ir.ops import neutral
 from tracejit.ir.sizes import exact_quotient
 from tracejit.ir.target import CpuTarget
 
 _SHORT_TERM = 9  # additions
+_WIDE_END = 16
 
 
 def _squared(term: Expression) -> Expression | None:
@@ -65,13 +75,13 @@ class _LaneReduction:
     def __init__(self, statement: Statement, accumulator: Accumulator, fuses_squares: bool) -> None:
         self.accumulator, self._statement = accumulator, statement
         self._root = _squared(statement.value) if fuses_squares else None
-        self._identity = identity(statement.combine or "", statement.value.dtype)
+        self._identity = neutral(statement.combine or "", statement.value.dtype)
         self._gathered: tuple[Pointer, int] | None = None
 
     def add(self, scope: CpuScope, across_lanes: bool) -> None:
         term = scope.evaluate(self._root or self._statement.value).splat(scope.lanes)
         if across_lanes and scope.live is not None:
-            term = select(first_lanes(scope.live, scope.lanes), term, self._identity)
+            term = select(scope.live.mask, term, self._identity)
         if self._gathered and scope.axis:
             memory, lanes = self._gathered
             (memory + (scope.counters[scope.axis] & lanes - 1)).store(term)
@@ -138,7 +148,9 @@ class LoopNest:
             order=[*self._outer, *self._inner],
             axis=axis,
             lanes=self._lanes,
-            ragged_lanes=min(self._lanes, max(self._register, 2)),
+            register=self._register,
+            filler=int(any(isinstance(e, Apply) and varying_cost([e]) > 1 for e in kernel.expressions)),
+            is_one_step=axis is not None and not self._across and is_one_step(kernel, axis, self._lanes),
             cost=cost,
             limits=kernel.dynamic_bounds,
             pieces=pieces,
@@ -148,11 +160,11 @@ class LoopNest:
         )
 
     def emit(self, scope: CpuScope) -> None:
-        kernel = self._kernel
+        kernel, self._loops = self._kernel, self._loops.entered(scope)
         for step in kernel.steps:
             for target, _, combine in step.statements:
                 if target.buffer.role is Role.LOCAL and step.inner_loops and not combine:
-                    count = volume(kernel.inner) * (1 if self._axis_is_inner else self._lanes)
+                    count = math.prod(self._row_shape)
                     scope.pointers[target.buffer] = scope.scratch.take(target.dtype, count)
                     self._rows.add(target.buffer)
         if self._across:
@@ -188,7 +200,14 @@ class LoopNest:
                     stack.enter_context(reduction.gathering(scope.builder, self._lanes))
                 yield
 
-        self._loops.emit(scope, variables[0], inside, (blocks or {}).get(variables[0]), gathering)
+        # Masked registers that have nothing to do cost less than a loop, unless the work is long. They are more code.
+        is_wide = (
+            variables[0] is self._axis
+            and has_rows(self._kernel, variables[0])
+            and varying_cost(walk(roots)) <= _WIDE_END
+        )
+        end = None if is_wide else NarrowEnd(min(self._lanes, max(self._register, 2)), gathering)
+        self._loops.emit(scope, variables[0], inside, (blocks or {}).get(variables[0]), end)
 
     def _transposing_loops(self, scope: CpuScope) -> None:
         """Walk square blocks, so that the crosswise reads are vector loads and shuffles too."""
@@ -209,7 +228,7 @@ class LoopNest:
             def shuffled() -> None:
                 for read, memory in blocks.items():
                     corner, pitch = scope.bind(across, start).place(read), read.offset.terms[axis]
-                    last = scope.number(scope.active if scope.live is None else scope.live) - 1
+                    last = scope.number(scope.active if scope.live is None else scope.live.count) - 1
                     starts = [corner.offsets + intrinsic("smin", last, lane) * pitch for lane in range(size)]
                     loaded = [replace(corner, offsets=at, stride=1, active=size, live=None).load() for at in starts]
                     for row, vector in enumerate(transposed(loaded)):
@@ -283,6 +302,8 @@ class LoopNest:
         One block is the same as none, so the outermost loop needs no guard.
         """
         trips = [ceil_divide(v.extent, self._lanes if v is self._axis else 1) for v in self._inner]
+        if self._axis_is_inner and self._loops.is_one_step:
+            trips[-1] = 1
         level, nested_trips = len(trips) - 1, 1
         while level > 0 and nested_trips * trips[level] <= BLOCK:
             level, nested_trips = level - 1, nested_trips * trips[level]
@@ -359,10 +380,14 @@ class LoopNest:
             else:
                 scope.store(target, value)
 
-    def _row_place(self, scope: CpuScope, buffer: Buffer) -> CpuAddress:
-        """Return the layout of a private row.
+    @property
+    def _row_shape(self) -> list[int]:
+        """The shape of a private row: that of the inner loops, with whole steps of lanes innermost."""
+        extents = [variable.extent for variable in self._inner]
+        return [*extents[:-1], round_up(extents[-1], self._lanes)] if self._axis_is_inner else [*extents, self._lanes]
 
-        A private row is laid out as these loops walk it, with the lanes innermost.
-        """
-        offset = scope.first(position(self._inner) * (1 if self._axis_is_inner else self._lanes))
-        return CpuAddress(scope.pointers[buffer], offset, 1, scope.lanes, scope.active, live=scope.live)
+    def _row_place(self, scope: CpuScope, buffer: Buffer) -> CpuAddress:
+        """Return the place in a private row. It needs no mask, which would keep a load waiting for a store."""
+        strides = [math.prod(self._row_shape[place + 1 :]) for place in range(len(self._inner))]
+        offset = scope.first(Index(0, dict(zip(self._inner, strides))))
+        return CpuAddress(scope.pointers[buffer], offset, 1, scope.lanes, scope.active)

@@ -12,6 +12,7 @@ from llvmlite import ir
 from tracejit.codegen import halves, scalars
 from tracejit.codegen.cpu import vector_math
 from tracejit.codegen.cpu.access import CpuAddress
+from tracejit.codegen.cpu.masks import LiveLanes
 from tracejit.codegen.cpu.wrapping import WrappingAddress
 from tracejit.codegen.scope import Scope, Scratch
 from tracejit.codegen.vectors import Vector, constant, loop
@@ -32,7 +33,7 @@ class CpuScope(Scope):
     target: CpuTarget
     scratch: Scratch
     watch: ir.Value  # points to the function `should_stop(watch, work)` of the thread that runs the task
-    live: Vector | None = None  # how many lanes count, where only the running kernel knows that
+    live: LiveLanes | None = None  # the lanes that count, where only the running kernel knows them
 
     @property
     def conversions(self) -> halves.Conversions:

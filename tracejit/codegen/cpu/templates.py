@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tracejit.codegen.cpu.lanes import choose_lanes, may_reach, transposing_axis
+from tracejit.codegen.cpu.lanes import choose_lanes, is_one_step, may_reach, transposing_axis
 from tracejit.codegen.cpu.loops import AxisCut
 from tracejit.codegen.cpu.nest import LoopNest
 from tracejit.codegen.cpu.product import DirectProductTemplate
@@ -44,6 +44,8 @@ def _cut(kernel: Kernel, axis: Variable | None, target: CpuTarget) -> list[AxisC
     tasks = maximum(minimum(volume(order) * work // _TASK_WORK, most), 1)
     found, outer = [], 1
     for place, variable in enumerate(order):
+        if variable is axis and is_one_step(kernel, variable, choose_lanes(kernel, axis, target)):
+            break
         unit = max(16, choose_lanes(kernel, axis, target)) if variable is axis else 16 if variable is across else 1
         units = ceil_divide(variable.extent, unit)
         if not same(count := minimum((tasks - 1) // outer + 1, units), 1):

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracejit.codegen.cpu.access import CpuAddress, first_lanes, load_masked, stack_array
+from tracejit.codegen.cpu.access import CpuAddress, stack_array
+from tracejit.codegen.cpu.masks import first_lanes, load_masked
 from tracejit.codegen.vectors import StackSlot, Vector, constant, lane_numbers, loop, select
 from tracejit.ir.sizes import Size
 
@@ -36,7 +37,7 @@ class WrappingAddress(CpuAddress):
 
     @property
     def _count(self) -> Vector:
-        return self.position.constant(self.active) if self.live is None else self.live
+        return self.position.constant(self.active) if self.live is None else self.live.count
 
     @property
     def _room(self) -> Vector:
@@ -56,7 +57,7 @@ class WrappingAddress(CpuAddress):
         beyond = lane_numbers(self.base.builder, np.uint32, self.lanes) - self._room.convert(np.uint32)
         after = beyond < (self._count - self._room).convert(np.uint32)
         start = self.base + self.offsets
-        return load_masked(start + -self.length, after, load_masked(start, before))
+        return load_masked(start + -self.length, after, load_masked(start, before, self.filler(self.lanes)))
 
     def store(self, vector: Vector) -> None:
         builder, row = vector.builder, self.base + (self.offsets - self.position)
