@@ -19,7 +19,8 @@ import numpy as np
 
 from tracejit.codegen.cpu.access import table
 from tracejit.codegen.cpu.microkernel import depth_loops, multiply, row_starts
-from tracejit.codegen.cpu.product_tiles import ProductTiling, nominal, nominal_volume
+from tracejit.codegen.cpu.nominal import nominal, nominal_volume
+from tracejit.codegen.cpu.product_tiles import ProductTiling
 from tracejit.codegen.cpu.schemes import Runs, Scheme
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.staging import Stager, scratch
@@ -28,7 +29,7 @@ from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, lan
 from tracejit.ir.dtypes import FLOAT32
 from tracejit.ir.index import ZERO, Index, Variable, position, volume
 from tracejit.ir.loops import TRUE, Kernel, Read
-from tracejit.ir.sizes import exact_quotient, same, value_of
+from tracejit.ir.sizes import exact_quotient, same
 
 # The most that a row's magnification of rounding, times its run's level over its own largest magnitude, may be. At this
 # the worst data known (equal channels, and equal weights on one tap) come near an error of 1e-4. Along a single
@@ -144,7 +145,7 @@ class AccuracyGuard:
         order.sort(key=lambda box: channel not in box.inside.variables)
         for box in order:
             others = [v for other in boxes if other is not box for v in axes[other] if not same(v.extent, 1)]
-            others.sort(key=lambda variable: -value_of(own.offset.terms[variable]))
+            others.sort(key=lambda variable: -nominal(own.offset.terms[variable]))
             axes[box] = kept[box]
             ragged = any(v in self._kernel.dynamic_bounds or _is_ragged(v, lengths.get(v, 1)) for v in swept[box])
             reduced = []

@@ -195,6 +195,8 @@ class VectorLoops:
     @choice
     def _may_be_long(self, variable: Variable, work: int) -> bool:
         """Being ready to poll costs a task's outermost loop nothing, so only the others' sizes need a class."""
-        if type(work) is not Size or (variable is self.order[0] and self.is_task):
-            return type(work) is Size or work > POLLED_WORK
+        if type(work) is not Size:
+            return work > POLLED_WORK
+        if variable is self.order[0] or not self.is_task:  # a part of a task is never long
+            return self.is_task
         return self.cost * volume(self.order[self.order.index(variable) :]) > POLLED_WORK

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from llvmlite import ir
 
+from tracejit.codegen.cpu.nominal import nominal
 from tracejit.codegen.cpu.product_tiles import share_of
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.pointers import Pointer
@@ -32,10 +32,6 @@ def prefetch(start: Pointer, count: int, level: int = 2) -> None:
         call(start.builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
 
 
-def _distance(stride: int | None) -> float:
-    return math.inf if type(stride) is Size else abs(stride or 0)
-
-
 class Prefetcher:
     """Covers what `access` touches as `variables` vary, over about `iterations` calls of `advance`.
 
@@ -57,7 +53,9 @@ class Prefetcher:
         self._others: list[Variable] = []
         run = 1
         strides = {variable: offset.stride(variable) for variable in variables if variable in offset.variables}
-        for variable, stride in sorted(strides.items(), key=lambda item: _distance(item[1])):
+        for variable, stride in sorted(
+            strides.items(), key=lambda item: abs(nominal(0 if item[1] is None else item[1]))
+        ):
             if stride is not None and lowest(stride) > 0 and any(lowest(n - stride) >= 0 for n in (run, self._line)):
                 run += stride * (variable.extent - 1)
                 offset = offset.substitute({variable: ZERO})

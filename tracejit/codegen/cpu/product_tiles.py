@@ -6,7 +6,6 @@ tiles needs a guard, and the blocks of the depth, which fix the rounding, are th
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,7 +15,6 @@ from tracejit.ir.loops import Product
 from tracejit.ir.sizes import Size, exact_quotient, lowest, maximum, minimum, same
 
 ROWS_TO_STREAM = 5  # whose products take as long as reading the right operand
-_NOMINAL_EXTENT = 64
 _SHORTEST_TASK, _LONG_TASK = 20_000, 100_000  # cycles
 _TASKS_PER_THREAD = 4
 
@@ -59,15 +57,6 @@ def is_symbolic(variables: Iterable[Variable]) -> bool:
 
 def has_symbolic_loops(product: Product) -> bool:
     return is_symbolic([*product.batch, *product.rows, product.column, *product.depth])
-
-
-def nominal(*sizes: int) -> int:
-    """Return the product of sizes, taking each symbolic one for a middling extent. It has no guard."""
-    return math.prod(_NOMINAL_EXTENT if type(size) is Size else size for size in sizes)
-
-
-def nominal_volume(variables: Iterable[Variable]) -> int:
-    return nominal(*[variable.extent for variable in variables])
 
 
 def share_of(total: int, parts: int) -> int:

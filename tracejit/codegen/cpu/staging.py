@@ -15,8 +15,9 @@ import numpy as np
 
 from tracejit.codegen.cpu.microkernel import poll_if_long
 from tracejit.codegen.cpu.nest import LoopNest
+from tracejit.codegen.cpu.nominal import nominal, nominal_volume, with_nominal_sizes
 from tracejit.codegen.cpu.prefetch import Prefetcher
-from tracejit.codegen.cpu.product_tiles import ProductTiling, nominal, nominal_volume, odd_multiple
+from tracejit.codegen.cpu.product_tiles import ProductTiling, odd_multiple
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.vectors import Vector
 from tracejit.ir.graph import ArrayType
@@ -62,8 +63,16 @@ def scratch(scope: CpuScope, dtype: np.dtype, count: int, role: Role = Role.TEMP
 
 
 def _run(scope: CpuScope, kernel: Kernel) -> None:
-    kernel = coalesced(replace(kernel, axes=in_memory_order(kernel, [v for v in kernel.axes if not same(v.extent, 1)])))
-    LoopNest(kernel, contiguous_axis(kernel), scope.target, prefetched=True).emit(scope.nested())
+    kernel = replace(kernel, axes=tuple(variable for variable in kernel.axes if not same(variable.extent, 1)))
+    model, originals = with_nominal_sizes(kernel)
+    if model is kernel:
+        kernel = coalesced(replace(kernel, axes=in_memory_order(kernel, kernel.axes)))
+        axis = contiguous_axis(kernel)
+    else:
+        model = replace(model, axes=in_memory_order(model, model.axes))
+        kernel = replace(kernel, axes=tuple(originals[variable] for variable in model.axes))
+        axis = (found := contiguous_axis(model)) and originals[found]
+    LoopNest(kernel, axis, scope.target, prefetched=True).emit(scope.nested())
 
 
 def _clear(scope: CpuScope, buffer: Buffer, dynamic_bounds: Mapping[Variable, Index]) -> None:
@@ -101,7 +110,8 @@ class Stager:
         """
         boxes, order = self.boxes, [box.local for box in self.boxes]
         for leader in largest(accesses([self._left])):
-            order = list(in_memory_order(single(leader, self._left, order), order))
+            model, originals = with_nominal_sizes(single(leader, self._left, order))
+            order = [originals[variable] for variable in in_memory_order(model, model.axes)]
         order.sort(key=lambda variable: not same(variable.extent, 1))
         # Rows that lie side by side slow the register tile, which a wide tile can afford to avoid.
         is_wide = nominal(self.column.extent) >= _COLUMNS_WORTH_TRANSPOSING

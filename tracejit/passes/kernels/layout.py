@@ -43,6 +43,7 @@ from tracejit.ir.loops import (
     single,
     within,
 )
+from tracejit.ir.size_classes import all_at_least
 from tracejit.ir.sizes import Size
 from tracejit.ir.target import CudaTarget, Target
 
@@ -109,24 +110,27 @@ def _has_rows_worth_packing(product: Product) -> bool:
     return type(product.column.extent) is not Size and volume(product.rows) >= _ROWS_WORTH_PACKING
 
 
+@choice
 def _with_rearranged_reads(kernel: Kernel) -> list[Kernel]:
     """What the lanes would gather again and again is first copied, once, with their axis innermost."""
     loops, axis = kernel.axes + kernel.inner, contiguous_axis(kernel)
-    if axis is None or volume(loops) < _POINTS_WORTH_REARRANGING:
+    if axis is None:
         return [kernel]
     written = {access.buffer for access in kernel.writes}
     gathered = [
         read
         for read in kernel.reads
-        if read.buffer not in written and not read.offset.lookups() and read.offset.stride(axis) not in (-1, 0, 1)
-        if volume(read.variables) * _LEAST_REUSE <= volume(loops)
+        if read.buffer not in written and not read.offset.lookups() and not read.variables.issuperset(loops)
+        if read.offset.stride(axis) not in (-1, 0, 1)
+        if all_at_least((volume(set(loops) - read.variables), _LEAST_REUSE), (volume(loops), _POINTS_WORTH_REARRANGING))
     ]
     copies: dict[Expression, Load] = {}
     kernels = []
     for read in gathered[:_MOST_REARRANGED]:
         axes = [*[v for v in loops if v in read.variables and v is not axis], axis]
         # Long rows start on cache lines.
-        shape = (*[v.extent for v in axes[:-1]], round_up(axis.extent, 16) if axis.extent > 64 else axis.extent)
+        is_long = type(axis.extent) is Size or axis.extent > 64
+        shape = (*[v.extent for v in axes[:-1]], round_up(axis.extent, 16) if is_long else axis.extent)
         copies[read] = Load(Buffer(ArrayType(shape, read.dtype), strides=dense_strides(shape)), (*map(Index.of, axes),))
         kernels.append(single(copies[read], read, axes, sources=_packing(kernel)))
     return [*kernels, kernel.rewritten(Rewriter(on_access=lambda read: copies.get(read, read))) if copies else kernel]
