@@ -18,6 +18,7 @@ from tracejit.errors import Source
 from tracejit.ir.dtypes import FLOAT32, is_float, is_half, working_dtype
 from tracejit.ir.graph import BOOL, INT64, ArrayType
 from tracejit.ir.index import Coordinates, Index, Variable, reach, weighted_sum
+from tracejit.ir.size_classes import changes_sign, divides_by_size
 from tracejit.ir.sizes import symbols_of
 
 if TYPE_CHECKING:
@@ -139,6 +140,8 @@ class Within(Expression):
         return (self.index,)
 
     def rebuilt(self, operands: tuple[Expression, ...], indices: Coordinates) -> Expression:
+        if divides_by_size(indices[0].high):  # whether tiles that are sized at run time overhang is not worth a guard
+            return Within(indices[0], self.extent)
         return within(indices[0], self.extent)
 
 
@@ -258,7 +261,7 @@ TRUE, FALSE = literal(True, BOOL), literal(False, BOOL)
 def within(index: Index, extent: int) -> Expression:
     if index.high < 0 or index.low >= extent:
         return FALSE
-    return TRUE if index.within(extent) else Within(index, extent)
+    return TRUE if not changes_sign(extent - 1 - index.high) and index.within(extent) else Within(index, extent)
 
 
 def every(conditions: Iterable[Expression]) -> Expression:

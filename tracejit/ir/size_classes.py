@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from tracejit.ir.assumptions import choice
-from tracejit.ir.sizes import Size, lowest, value_of
+from tracejit.ir.sizes import Monomial, Operation, Size, lowest, value_of
 
 _RATIO = 16  # between the ends of a class
 _LARGEST = 1 << 40
@@ -82,3 +85,39 @@ def all_at_least(*pairs: tuple[int, int]) -> bool:
     """Return whether a >= b for every pair (a, b). If not, at most one of them leaves a guard."""
     failing = [(a, b) for a, b in pairs if value_of(a - b) < 0]
     return all(a >= b for a, b in sorted(failing, key=lambda pair: type(pair[0] - pair[1]) is Size) or pairs)
+
+
+def divides_by_size(size: int) -> bool:
+    """Return whether a size has a quotient by another."""
+    factors = {factor for monomial in size.terms for factor in monomial} if type(size) is Size else set()
+    return any(
+        type(factor.operands[1]) is Size if factor.name == "//" else any(map(divides_by_size, factor.operands))
+        for factor in factors
+        if isinstance(factor, Operation)
+    )
+
+
+def changes_sign(size: int) -> bool:
+    """Return whether a size is negative or not according to remainders alone, so that a guard would test parity."""
+    if type(size) is not Size:
+        return False
+    trend, low, high = _trend(size)
+    return not any(trend.values()) and math.ceil(low) < 0 <= high
+
+
+def _trend(size: int) -> tuple[dict[Monomial, Fraction], Fraction, Fraction]:
+    """Return a size's terms if its divisions by constants were exact, and the least and most that it adds to those."""
+    terms = size.terms if type(size) is Size else {(): size}
+    trend: dict[Monomial, Fraction] = defaultdict(Fraction)
+    low = high = Fraction(terms.get((), 0))
+    for monomial, factor in terms.items():
+        match monomial:
+            case (Operation(name="//", operands=(numerator, divisor)),) if type(divisor) is int:
+                inner, least, most = _trend(numerator)
+                ends = [end * factor / divisor for end in (least - divisor + 1, most)]
+                low, high = low + min(ends), high + max(ends)
+                for key, x in inner.items():
+                    trend[key] += x * factor / divisor
+            case (_, *_):
+                trend[monomial] += factor
+    return trend, low, high

@@ -24,6 +24,7 @@ import numpy as np
 from tracejit.ir.assumptions import Guard, conjunction, current_assumptions
 
 _SMALLEST_EXTENT = 2  # an axis of 0 or 1 elements broadcasts, and has strides, by other rules
+_LONGEST_TEXT = 200  # nested operations repeat their operands, so a text may grow exponentially
 
 
 class Symbol(NamedTuple):
@@ -133,6 +134,14 @@ def _multiply(a: int, b: int) -> int:
 _text = operator.itemgetter(0)
 
 
+def _written(x: int, name: Callable[[Factor], str]) -> str:
+    parts = [
+        "*".join([str(factor)] * (factor != 1 or not monomial) + [*map(name, monomial)])
+        for monomial, factor in _terms(x).items()
+    ]
+    return " + ".join(sorted(parts, key=lambda part: (part.lstrip("-").isdigit(), part))).replace("+ -", "- ")
+
+
 def _leading(x: int) -> tuple[Monomial, int]:
     return max(_terms(x).items(), key=lambda term: (len(term[0]), [*map(_text, term[0])]))
 
@@ -218,7 +227,7 @@ def _is_nonnegative(x: int) -> bool:
     bound = -(constant // scale) if scale > 0 else constant // -scale  # where `core` leaves x >= 0
     if not holds:
         bound -= 1 if scale > 0 else -1
-    current_assumptions().add(Guard(core.text, ">=" if holds == (scale > 0) else "<=", bound))
+    current_assumptions().add(Guard(core.source, ">=" if holds == (scale > 0) else "<=", bound))
     return holds
 
 
@@ -229,7 +238,7 @@ def _are_equal(a: int, b: int) -> bool:
     if constant % scale or x.low > 0 or lowest(-x) > 0:
         return False
     holds = value_of(x) == 0
-    current_assumptions().add(Guard(core.text, "==" if holds else "!=", -constant // scale))
+    current_assumptions().add(Guard(core.source, "==" if holds else "!=", -constant // scale))
     return holds
 
 
@@ -248,11 +257,26 @@ class Size(int if TYPE_CHECKING else object):  # type: ignore[misc]
     @cached_property
     def text(self) -> str:
         """The size as a Python expression."""
-        parts = [
-            "*".join([str(factor)] * (factor != 1 or not monomial) + [*map(_text, monomial)])
-            for monomial, factor in self.terms.items()
-        ]
-        return " + ".join(sorted(parts, key=lambda part: (part.lstrip("-").isdigit(), part))).replace("+ -", "- ")
+        return _written(self, _text)
+
+    @cached_property
+    def source(self) -> str:
+        """The text, or if that is long, an expression that names each operation and computes it once."""
+        if len(self.text) <= _LONGEST_TEXT:
+            return self.text
+        names: dict[str, str] = {}
+        steps = []
+
+        def name(factor: Factor) -> str:
+            if isinstance(factor, Operation) and factor.text not in names:
+                a, b = (f"({_written(x, name)})" for x in factor.operands)
+                names[factor.text] = f"_{len(names)}"
+                value = f"{a} // {b}" if factor.name == "//" else f"{factor.name}({a}, {b})"
+                steps.append(f"{names[factor.text]} := {value}")
+            return names.get(factor.text, factor.text)
+
+        result = _written(self, name)
+        return f"[{', '.join([*steps, result])}][-1]"
 
     @cached_property
     def symbols(self) -> frozenset[Symbol]:
@@ -291,7 +315,7 @@ class Size(int if TYPE_CHECKING else object):  # type: ignore[misc]
         return self._hash
 
     def __reduce__(self) -> tuple:
-        return parse, (self.text,)
+        return parse, (self.source,)
 
     def __reduce_ex__(self, protocol: Any) -> tuple:
         return self.__reduce__()
@@ -458,4 +482,4 @@ def holds(guards: Iterable[str], sizes: Mapping[str, int]) -> bool:
 
 def substituted(x: int, sizes: Mapping[str, int]) -> int:
     """Return a size with some of its symbols replaced, by name."""
-    return parse(x.text, sizes) if type(x) is Size else x
+    return parse(x.source, sizes) if type(x) is Size else x

@@ -115,7 +115,7 @@ def read(root: Path, key: str, kind: str = "kernel") -> Code | None:
 
 
 def _spelled(field: object) -> object:
-    return {"size": field.text} if type(field) is Size else field
+    return {"size": field.source} if type(field) is Size else field
 
 
 def _note_use(file: int | str) -> None:

@@ -18,6 +18,7 @@ class Formulas:
         self._symbols = symbols
         self._places: dict[str, int] = {}  # by expression
         self._operations: dict[str, str] = {}  # the variable that holds each, by expression
+        self._variables: dict[str, str] = {}  # and by its text
 
     def place(self, size: int) -> int:
         assert "evaluate" not in vars(self)
@@ -42,9 +43,11 @@ class Formulas:
     def _variable(self, factor: Factor) -> str:
         if not isinstance(factor, Operation):
             return factor.text
-        left, right = map(self._expression, factor.operands)
-        expression = f"({left}) // ({right})" if factor.name == "//" else f"{factor.name}({left}, {right})"
-        return self._operations.setdefault(expression, f"v{len(self._operations)}")
+        if factor.text not in self._variables:
+            left, right = map(self._expression, factor.operands)
+            expression = f"({left}) // ({right})" if factor.name == "//" else f"{factor.name}({left}, {right})"
+            self._variables[factor.text] = self._operations.setdefault(expression, f"v{len(self._operations)}")
+        return self._variables[factor.text]
 
     @cached_property
     def evaluate(self) -> Callable[..., Numbers]:

@@ -52,11 +52,9 @@ class Prefetcher:
         self._line = _LINE_BYTES // access.dtype.itemsize
         self._others: list[Variable] = []
         run = 1
-        strides = {variable: offset.stride(variable) for variable in variables if variable in offset.variables}
-        for variable, stride in sorted(
-            strides.items(), key=lambda item: abs(nominal(0 if item[1] is None else item[1]))
-        ):
-            if stride is not None and lowest(stride) > 0 and any(lowest(n - stride) >= 0 for n in (run, self._line)):
+        strides = {v: 0 if offset.stride(v) is None else offset.terms[v] for v in variables if v in offset.variables}
+        for variable, stride in sorted(strides.items(), key=lambda item: abs(nominal(item[1]))):
+            if lowest(stride) > 0 and any(lowest(n - stride) >= 0 for n in (run, self._line)):
                 run += stride * (variable.extent - 1)
                 offset = offset.substitute({variable: ZERO})
             else:
