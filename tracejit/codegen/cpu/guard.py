@@ -20,10 +20,10 @@ import numpy as np
 from tracejit.codegen.cpu.access import table
 from tracejit.codegen.cpu.microkernel import depth_loops, multiply, row_starts
 from tracejit.codegen.cpu.nominal import nominal, nominal_volume
-from tracejit.codegen.cpu.product_tiles import ProductTiling
 from tracejit.codegen.cpu.schemes import Runs, Scheme
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.staging import Stager, scratch
+from tracejit.codegen.cpu.tiling import ProductTiling
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, lane_numbers, loop, select
 from tracejit.ir.dtypes import FLOAT32

@@ -6,7 +6,7 @@ from tracejit.ir.assumptions import choice
 from tracejit.ir.index import Variable, power_of_two, volume
 from tracejit.ir.locality import varying_cost
 from tracejit.ir.loops import TRUE, Expression, Kernel, Position, Read, Role
-from tracejit.ir.sizes import Size
+from tracejit.ir.sizes import Size, lowest
 from tracejit.ir.target import CpuTarget
 
 _STREAMED_BYTES = 24 << 20
@@ -28,11 +28,11 @@ def register_lanes(kernel: Kernel, axis: Variable | None, target: CpuTarget) -> 
 
 
 @choice
-def choose_lanes(kernel: Kernel, axis: Variable | None, target: CpuTarget) -> int:
+def choose_lanes(kernel: Kernel, axis: Variable | None, target: CpuTarget, in_tile: bool = False) -> int:
     """Return the width of a step along `axis`.
 
     Several registers a step hide latency, until they spill or only make the code longer. A short axis leaves out the
-    lanes that it could not fill, which would only add zeros to a sum.
+    lanes that it could not fill, which would only add zeros to a sum. A copy `in_tile` of a product has no classes.
     """
     if axis is None:
         return 1
@@ -46,6 +46,8 @@ def choose_lanes(kernel: Kernel, axis: Variable | None, target: CpuTarget) -> in
         lanes *= 4 if cost <= 100 and reductions <= 2 else 2
     if type(axis.extent) is not Size:
         return min(lanes, power_of_two(axis.extent))
+    if in_tile:
+        return max(register, power_of_two(int(min(lanes, max(lowest(axis.extent), 1))) + 1) // 2)
     return register if has_rows(kernel, axis) and axis.extent <= register else lanes
 
 

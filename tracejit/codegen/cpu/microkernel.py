@@ -11,8 +11,8 @@ import numpy as np
 from tracejit.codegen.cpu.access import table
 from tracejit.codegen.cpu.nominal import nominal
 from tracejit.codegen.cpu.prefetch import Prefetcher, prefetch
-from tracejit.codegen.cpu.product_tiles import is_symbolic, share_of
 from tracejit.codegen.cpu.scope import CpuScope
+from tracejit.codegen.cpu.tiling import is_symbolic, share_of
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, loop
 from tracejit.ir.index import Index, Variable, ceil_divide, position, power_of_two, volume

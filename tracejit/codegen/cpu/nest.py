@@ -108,17 +108,17 @@ class LoopNest:
         kernel: Kernel,
         axis: Variable | None,
         target: CpuTarget,
-        prefetched: bool = False,
+        in_tile: bool = False,
         pieces: Mapping[Variable, AxisCut] | None = None,
         is_task: bool = False,
     ) -> None:
         """Plan the loops, with vectors along `axis`.
 
-        `prefetched` says that what the kernel stores to has been brought into the cache. Of an axis that has `pieces`,
-        the nest covers one.
+        `in_tile` says that it is part of a product, which has brought what it stores to into the cache. Of an axis that
+        has `pieces`, the nest covers one.
         """
         pieces, self._terms = pieces or {}, volume(kernel.inner)
-        self._lanes = choose_lanes(kernel, axis, target)
+        self._lanes = choose_lanes(kernel, axis, target, in_tile)
         banded = in_bands(kernel, axis) if axis else kernel
         kernel, self._resumes = banded, banded is not kernel
         self._kernel, self._axis, cost = kernel, axis, point_cost(kernel)
@@ -138,7 +138,7 @@ class LoopNest:
                 self._kernel = kernel = jammed(kernel, row, self._beside[row])
         self._roots = evaluated(kernel.statements)
         self._written = {access.buffer for access in kernel.writes}
-        streams = target.is_x86 and not prefetched and not self._across
+        streams = target.is_x86 and not in_tile and not self._across
         self._streamed = streamed(kernel, axis, self._lanes) if axis and streams else set()
         self._rows: set[Buffer] = set()
         if self._across and axis:
@@ -150,7 +150,7 @@ class LoopNest:
             lanes=self._lanes,
             register=self._register,
             filler=int(any(isinstance(e, Apply) and varying_cost([e]) > 1 for e in kernel.expressions)),
-            is_one_step=axis is not None and not self._across and is_one_step(kernel, axis, self._lanes),
+            is_one_step=axis is not None and not (self._across or in_tile) and is_one_step(kernel, axis, self._lanes),
             cost=cost,
             limits=kernel.dynamic_bounds,
             pieces=pieces,

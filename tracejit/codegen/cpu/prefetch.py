@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from tracejit.codegen.cpu.nominal import nominal
-from tracejit.codegen.cpu.product_tiles import share_of
 from tracejit.codegen.cpu.scope import CpuScope
+from tracejit.codegen.cpu.tiling import share_of
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import INT32, StackSlot, Vector, call, loop, select
 from tracejit.ir.index import ZERO, Index, Variable, volume

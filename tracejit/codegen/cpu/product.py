@@ -7,18 +7,20 @@ that stays in the cache. Then the epilogue runs over the sums.
 from __future__ import annotations
 
 from tracejit.codegen.cpu.microkernel import RowLoop, depth_loops, tile_height
-from tracejit.codegen.cpu.product_tiles import (
+from tracejit.codegen.cpu.scope import CpuScope
+from tracejit.codegen.cpu.staging import Stager, backward_axes, scratch
+from tracejit.codegen.cpu.tiling import (
     ROWS_TO_STREAM,
     ProductTiling,
     TileLimits,
+    Tiling,
     balanced,
+    column_tilings,
+    elapsed,
     even_tiles,
     has_symbolic_loops,
     odd_multiple,
 )
-from tracejit.codegen.cpu.scope import CpuScope
-from tracejit.codegen.cpu.staging import Stager, backward_axes, scratch
-from tracejit.codegen.cpu.tiling import Tiling, column_tilings, elapsed
 from tracejit.codegen.vectors import Vector, loop
 from tracejit.ir.index import ZERO, Index, position, round_up, volume
 from tracejit.ir.loops import TRUE, Kernel, Product, Read, Role

@@ -13,17 +13,19 @@ import numpy as np
 
 from tracejit.codegen.cpu import toom_cook
 from tracejit.codegen.cpu.microkernel import tile_height
-from tracejit.codegen.cpu.product_tiles import (
+from tracejit.codegen.cpu.staging import backward_axes
+from tracejit.codegen.cpu.tiling import (
     ROWS_TO_STREAM,
     ProductTiling,
     TileLimits,
+    Tiling,
     balanced,
+    column_tilings,
+    elapsed,
     even_tiles,
     has_symbolic_loops,
     share_of,
 )
-from tracejit.codegen.cpu.staging import backward_axes
-from tracejit.codegen.cpu.tiling import Tiling, column_tilings, elapsed
 from tracejit.ir.assumptions import choice
 from tracejit.ir.index import Index, Variable, ceil_divide, position, round_up, volume
 from tracejit.ir.locality import rough_stride

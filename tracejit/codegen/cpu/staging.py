@@ -17,8 +17,8 @@ from tracejit.codegen.cpu.microkernel import poll_if_long
 from tracejit.codegen.cpu.nest import LoopNest
 from tracejit.codegen.cpu.nominal import nominal, nominal_volume, with_nominal_sizes
 from tracejit.codegen.cpu.prefetch import Prefetcher
-from tracejit.codegen.cpu.product_tiles import ProductTiling, odd_multiple
 from tracejit.codegen.cpu.scope import CpuScope
+from tracejit.codegen.cpu.tiling import ProductTiling, odd_multiple
 from tracejit.codegen.vectors import Vector
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import Index, Variable, ceil_divide, position, volume, weighted_sum
@@ -72,7 +72,7 @@ def _run(scope: CpuScope, kernel: Kernel) -> None:
         model = replace(model, axes=in_memory_order(model, model.axes))
         kernel = replace(kernel, axes=tuple(originals[variable] for variable in model.axes))
         axis = (found := contiguous_axis(model)) and originals[found]
-    LoopNest(kernel, axis, scope.target, prefetched=True).emit(scope.nested())
+    LoopNest(kernel, axis, scope.target, in_tile=True).emit(scope.nested())
 
 
 def _clear(scope: CpuScope, buffer: Buffer, dynamic_bounds: Mapping[Variable, Index]) -> None:

@@ -22,10 +22,10 @@ from tracejit.codegen.cpu.access import stack_array, table
 from tracejit.codegen.cpu.guard import AccuracyGuard, largest_magnitude
 from tracejit.codegen.cpu.microkernel import RowLoop, depth_loops, tile_height
 from tracejit.codegen.cpu.prefetch import Prefetcher, prefetch
-from tracejit.codegen.cpu.product_tiles import odd_multiple, share_of
 from tracejit.codegen.cpu.schemes import Scheme, choose_tiles, in_runs
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.staging import Stager, scratch
+from tracejit.codegen.cpu.tiling import odd_multiple, share_of
 from tracejit.codegen.vectors import Operand, StackSlot, Vector, loop, select
 from tracejit.ir.index import ZERO, Index, Variable, dense_strides, position, volume
 from tracejit.ir.loops import TRUE, Kernel, Read, Role
