@@ -24,6 +24,7 @@ from tracejit.ir.plan import Boundary
 from tracejit.ir.sizes import Size
 from tracejit.ir.specialize import specialized
 from tracejit.ir.target import H100, CpuTarget, Target
+from tracejit.passes.graph.stages import cut_into_stages
 from tracejit.passes.order import make_plan, optimize
 from tracejit.runtime import progress
 from tracejit.runtime.devices import to_gpu
@@ -32,6 +33,7 @@ from tracejit.runtime.memory import allocator
 from tracejit.runtime.pairs import with_complex_arrays
 from tracejit.runtime.pool import thread_pool
 from tracejit.runtime.program import Program
+from tracejit.runtime.stages import run_in_turn
 from tracejit.runtime.steps import Observer
 from tracejit.runtime.variants import Runner, Variant, Variants
 
@@ -75,6 +77,10 @@ def build(
 
     A call whose sizes are of a new class plans the graph again, by `planning_again`, before it changes anything.
     """
+    if boundary.outcome:
+        between = placement._replace(keeps_results=placement.device == "cuda", awaited=None)
+        build_stage = partial(build, counts=counts, observer_for=observer_for, planning_again=planning_again)
+        return _in_stages(boundary, lambda stage, is_last: build_stage(stage, placement if is_last else between))
     if not boundary.symbols:
         return _build(boundary, placement, counts, observer_for)
 
@@ -88,6 +94,15 @@ def build(
         return Variant(assumptions.guards, run)
 
     return Variants([*boundary.symbols], variant(boundary.symbols), partial(planning_again, variant))
+
+
+def _in_stages(boundary: Boundary, build_stage: Callable[[Boundary, bool], Runner]) -> Runner:
+    """Return the program of a graph that defines sizes. build_stage(stage, is_last) gives that of each stage."""
+    stages = cut_into_stages(boundary)
+    programs = [
+        build_stage(stage.boundary, stage is stages[-1]) if stage.boundary.graph.outputs else None for stage in stages
+    ]
+    return run_in_turn(boundary, stages, programs)
 
 
 _GENERIC_DEVICES = os.environ.get("TRACEJIT_GENERIC", "").split(",")  # temporary, while the back ends learn sizes
@@ -150,6 +165,9 @@ def interpreted(
 ) -> Runner:
     """Return a stand-in for the program that runs the graph, as traced, in NumPy."""
     from tracejit.runtime.copies import store_changes
+
+    if boundary.outcome:
+        return _in_stages(boundary, lambda stage, is_last: interpreted(stage, keeps_results and is_last, run_graph))
 
     def run(*arguments: Any) -> list[Any]:
         count = len(boundary.graph.inputs)

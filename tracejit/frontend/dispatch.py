@@ -17,12 +17,14 @@ from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import Trace, current_trace, refuse, run_operation
 from tracejit.frontend.core.tracer import Origin, Tracer
 from tracejit.frontend.library.known import impure_methods
-from tracejit.frontend.library.steps import SparseStandIn, call_step, is_compressed, without_drawing
-from tracejit.frontend.operands import from_array, traced_within
+from tracejit.frontend.library.steps import SparseStandIn, call_step, without_drawing
+from tracejit.frontend.library.trials import is_compressed
+from tracejit.frontend.operands import from_array, specimen, traced_within
 from tracejit.frontend.scalars import choices
 from tracejit.ir.assumptions import has_symbols
 from tracejit.ir.dtypes import DTYPES
 from tracejit.ir.graph import current_builder
+from tracejit.ir.sizes import Size
 
 # `@implements(np.function)` registers a traced form at run time, over any that `numpy_api` has. A program may do so,
 # and capture does when it first reaches SciPy or bfloat16. A call is refused if it uses a parameter that the
@@ -139,22 +141,44 @@ def call_library(name: str, function: Callable[..., Any], /, *args: Any, **kwarg
         args, kwargs = with_numbers(args), {key: with_numbers(item) for key, item in kwargs.items()}
     if _names_the_present(args):
         refuse("reading the date cannot be compiled. Do that outside the function.")
+    traced = traced_within([args, kwargs])
+    if _are_known(traced) and _makes_arrays_of_a_size(name, function, args, kwargs, traced):
+        return _step_or_now(name, function, args, kwargs)
     if are_scalars([*args, *kwargs.values()]):
         by_position = partial(_with_keywords, function, tuple(kwargs)) if kwargs else function
         return _adopt(
             name, without_drawing(name, function, partial(compute, by_position, *args, *kwargs.values())), [], []
         )
-    traced = traced_within([args, kwargs])
     if not _are_known(traced) or any(issubclass(type(x), SparseStandIn) for x in (*args, *kwargs.values())):
         return call_step(name, function, args, kwargs)
     if Tracer in map(type, traced) and any(type(x) is Number and isinstance(x, float | np.floating) for x in traced):
-        # A float that meets an array may well change, and should not cost a trace when it does.
-        trace = current_trace()
-        earlier = trace.verdict.refusal
-        try:
-            return call_step(name, function, args, kwargs)
-        except TraceError:
-            trace.verdict.refusal = earlier
+        return _step_or_now(name, function, args, kwargs)  # a float that meets an array may well change
+    return call_now(name, function, args, kwargs)
+
+
+def _makes_arrays_of_a_size(name: str, function: Callable[..., Any], args: tuple, kwargs: dict, traced: list) -> bool:
+    """Return whether a call such as `np.hanning(len(x))` takes a symbolic size, and returns arrays."""
+    has_size = any(type(x) is Number and type(x.formula) is Size and not x.is_pinned for x in traced)
+    if not (has_size and current_trace().lengths.may_define):
+        return False
+    if not are_scalars([*args, *kwargs.values()]):
+        return Tracer in map(type, traced)
+    try:
+        call = partial(function, *map(specimen, args), **{key: specimen(item) for key, item in kwargs.items()})
+        result = without_drawing(name, function, call)
+    except Exception:
+        return False
+    return {*map(type, result if type(result) is tuple else [result])} == {np.ndarray}
+
+
+def _step_or_now(name: str, function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    """Make a step of a call on known arrays, so that its numbers may change. If that is refused, they are pinned."""
+    trace = current_trace()
+    earlier = trace.verdict.refusal
+    try:
+        return call_step(name, function, args, kwargs)
+    except TraceError:
+        trace.verdict.refusal = earlier
     return call_now(name, function, args, kwargs)
 
 

@@ -37,6 +37,8 @@ class Boundary:
     written: tuple[int, ...]
     # The symbols' values on the traced call, by name. The program takes them as integers, after the inputs.
     symbols: Mapping[str, int] = field(default_factory=dict)
+    # Only if the graph defines sizes, and so runs in stages: the results that count its tests and give their culprit.
+    outcome: tuple[int, ...] = ()
 
     def stores(self) -> dict[int, list[Node]]:
         """Returns the updates, scatters and stores that lead from each input to its new contents, by its position.

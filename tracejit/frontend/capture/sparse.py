@@ -15,7 +15,8 @@ from tracejit.frontend.core.poison import Poison
 from tracejit.frontend.core.trace import current_trace, refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.patterns import attributes_of
-from tracejit.frontend.library.steps import SparseStandIn, call_step, is_compressed
+from tracejit.frontend.library.steps import SparseStandIn, call_step
+from tracejit.frontend.library.trials import is_compressed
 from tracejit.frontend.operands import from_array
 
 _MESSAGE = (

@@ -10,7 +10,7 @@ from tracejit.frontend.core.numbers import Number, size_of
 from tracejit.frontend.core.trace import Trace
 from tracejit.ir import ops
 from tracejit.ir.graph import Node, Value
-from tracejit.ir.sizes import Size, maximum, minimum
+from tracejit.ir.sizes import maximum, minimum, same
 from tracejit.ir.specialize import sizes_in
 
 _DEEPEST = 12  # operations in a size
@@ -25,44 +25,37 @@ _FORMULAS = {
 _DIVISIONS = {"floor_divide": operator.floordiv, "remainder": operator.mod}
 
 
-def size_of_value(trace: Trace, value: Value) -> int | None:
-    """Return an integer of one element as a size, or None if only the program can compute it."""
-    return _size(trace, value) if _is_formula(trace, value, _DEEPEST) else None
+def size_of_value(trace: Trace, value: Value, depth: int = _DEEPEST) -> int:
+    """Return an integer of one element as a size.
 
-
-def _is_formula(trace: Trace, value: Value, depth: int) -> bool:
-    op = value.op
-    if value.dtype.kind not in "iu" or any(type(extent) is Size or extent != 1 for extent in value.shape):
-        return False
-    if op is None:
-        return value in trace.number_inputs or value in trace.integer_inputs
-    if value.known or isinstance(op, ops.SizeValue):
-        return True
-    if isinstance(op, ops.Map):
-        is_usable = op.name in _FORMULAS or (op.name in _DIVISIONS and value.operands[1].known)
-    else:
-        is_usable = isinstance(op, ops.Cast | ops.Reshape | ops.Broadcast | ops.Slice)
-    return is_usable and depth > 0 and all(_is_formula(trace, operand, depth - 1) for operand in value.operands)
-
-
-def _size(trace: Trace, value: Value) -> int | None:
+    Its arithmetic is followed as far as it goes. A part that only the program can compute is a size from the data.
+    """
     op = value.op
     if value.known:
         return trace.array(value).item()
-    if op is None:
-        number = _number(trace, value)
-        return size_of(number) if isinstance(number, int | np.integer) else None
-    operands = [_size(trace, operand) for operand in value.operands]
-    if any(operand is None for operand in operands):
-        return None
-    if not isinstance(op, ops.Map):
-        size = op.size if isinstance(op, ops.SizeValue) else operands[0]
-    elif op.name in _DIVISIONS and not operands[1]:
-        return None
-    else:
-        size = (_FORMULAS | _DIVISIONS)[op.name](*operands)  # type: ignore[operator]
-    limits = np.iinfo(value.dtype)
-    return size if size is not None and limits.min <= size <= limits.max else None  # or else it has wrapped
+    if op is None and (value in trace.number_inputs or value in trace.integer_inputs):
+        return size_of(_number(trace, value))
+    if depth and _is_formula(value):
+        operands = [size_of_value(trace, operand, depth - 1) for operand in value.operands]
+        if not isinstance(op, ops.Map):
+            size = op.size if isinstance(op, ops.SizeValue) else operands[0]
+        elif op.name in _DIVISIONS and not operands[1]:
+            size = 0  # as in NumPy
+        else:
+            size = (_FORMULAS | _DIVISIONS)[op.name](*operands)  # type: ignore[operator]
+        limits = np.iinfo(value.dtype)
+        if limits.min <= size <= limits.max:  # or else it has wrapped
+            return size
+    return trace.lengths.size_of(value)
+
+
+def _is_formula(value: Value) -> bool:
+    op = value.op
+    if any(x.dtype.kind not in "iu" or not same(x.type.size, 1) for x in value.operands):
+        return False
+    if isinstance(op, ops.Map):
+        return op.name in _FORMULAS or (op.name in _DIVISIONS and value.operands[1].known)
+    return isinstance(op, ops.SizeValue | ops.Cast | ops.Reshape | ops.Broadcast | ops.Slice)
 
 
 def _number(trace: Trace, value: Value) -> Number:

@@ -32,6 +32,7 @@ class Surroundings(Protocol):
 
     device_view: Callable[[Any], Any]  # gives a view of any GPU array, and None for anything else
     has_device_arrays: bool  # among those that have been captured so far
+    history: Any  # what the function's earlier traces have found
 
     def snapshot(self, roots: Iterable[Any]) -> ChangeDetector:
         """Record the state that `roots` can reach, to show later whether it has changed."""

@@ -22,7 +22,7 @@ from tracejit.frontend.core.symbols import LARGEST
 from tracejit.frontend.core.trace import Trace, active_trace, current_trace
 from tracejit.ir import ops
 from tracejit.ir.dtypes import DTYPES
-from tracejit.ir.graph import ArrayType, Value
+from tracejit.ir.graph import INT64, ArrayType, Value
 from tracejit.ir.sizes import Size, maximum, minimum, value_of
 
 _KEEPS_TYPE = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)
@@ -76,6 +76,11 @@ class Number(OperatorMixin):
     def __class__(self) -> type:
         return type(self.current)
 
+    @property
+    def comes_from_data(self) -> bool:
+        """Whether it is a size that the guard function has only once the program has run."""
+        return self.trace.lengths.comes_from_data(self.formula)
+
     def pin(self) -> Any:
         """Return the value, and guard it, so that every call that reuses this trace has it too."""
         if not self.is_pinned and self.trace is active_trace.get():
@@ -96,7 +101,12 @@ class Number(OperatorMixin):
         converted = _evaluate(np.array, self, dtype)  # an integer that does not fit raises here, at the user's line
         if type(size := self.formula) is Size and dtype in _HOLD_SIZES and -LARGEST < size < LARGEST:
             return ops.full(size, ArrayType((), dtype))
-        if _is_constant(self):
+        if self.comes_from_data:
+            limits = np.iinfo(dtype if dtype.kind in "iu" else np.int64)
+            if limits.min <= self.formula <= limits.max:  # type: ignore[operator]
+                return ops.cast(ops.full(self.formula, ArrayType((), INT64)), dtype)
+            self.pin()
+        if _is_constant(self) or self.comes_from_data:
             return ops.full(converted, ArrayType((), dtype))
         trace, guard_function = self.trace, self.trace.guard_function
         expression = f"{guard_function.constant(np.array)}({self.name}, {guard_function.constant(dtype)})"
@@ -196,6 +206,8 @@ def compute(function: Callable[..., Any], *args: Any) -> Any:
         return found
     trace = current_trace()
     trace.require_no_traps()
+    if trace.lengths.names and any(number.comes_from_data for number in numbers):
+        return trace.semantics.number_methods["in_program"](function, args, result)
     guard_function = trace.guard_function
     names = [argument.name if type(argument) is Number else guard_function.literal(argument) for argument in args]
     call = (

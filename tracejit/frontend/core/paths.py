@@ -9,7 +9,8 @@ import numpy as np
 
 from tracejit.errors import Source
 
-# One outcome for each guard: the integer that it saw, or None if that cannot be told from outside the trace.
+# One outcome for each guard: the integer that it saw, or None if that cannot be told from outside the trace, or if
+# the trace serves many.
 Path = tuple[int | None, ...]
 
 
@@ -34,8 +35,12 @@ class Diverged(Exception):
 
     def allows(self, path: Path) -> bool:
         """Return whether a trace of `path` might serve the call."""
-        last = len(self.start) - 1
-        return len(path) > last and self.start[last] in (None, path[last]) and path[:last] == self.start[:last]
+        start = self.start
+        if len(path) < len(start):
+            return False
+        if path[: len(start)] == start:
+            return True
+        return all(a == b or a is None or b is None for a, b in zip(reversed(start), reversed(path[: len(start)])))
 
 
 def fail(tests: Sequence[Guard | None], path: Path, passed: np.ndarray, culprit: Any) -> None:
@@ -43,7 +48,8 @@ def fail(tests: Sequence[Guard | None], path: Path, passed: np.ndarray, culprit:
     test = tests[int(passed)]
     if test is None:
         raise Failed
-    seen = expected = path[test.number]
-    if expected is not None:
-        seen = 1 - expected if test.is_boolean else int(culprit)
+    if not test.is_boolean:
+        seen: int | None = int(culprit)
+    else:
+        seen = None if (expected := path[test.number]) is None else 1 - expected
     raise Diverged((*path[: test.number], seen), test.source)

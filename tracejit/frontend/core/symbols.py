@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 from tracejit.errors import user_source
@@ -16,8 +16,8 @@ LARGEST = 1 << 62  # of a symbol's magnitude, since the program takes it as an i
 class Symbols:
     """The symbols of one trace, numbered in the order in which they are met, with their values on the traced call."""
 
-    def __init__(self, guard_function: GuardFunction) -> None:
-        self._guard_function = guard_function
+    def __init__(self, guard_function: GuardFunction, is_left_to_program: Callable[[Guard], bool]) -> None:
+        self._guard_function, self._is_left_to_program = guard_function, is_left_to_program
         self.values: dict[str, int] = {}
         self._shared: dict[Hashable, Size] = {}
         self._pinned: dict[int, Size] = {}  # by value
@@ -31,6 +31,8 @@ class Symbols:
             yield
 
     def _require(self, guard: Guard) -> None:
+        if self._is_left_to_program(guard):
+            return
         reason = f"the outcome of a test on {{}} at {user_source()} changes"
         if guard.relation == "==" and (self._is_pinning or guard.size in self.values):
             reason = f"{{}} changes, and its value is needed at {user_source()}"
@@ -40,10 +42,15 @@ class Symbols:
         self._bounds[guard.size, guard.relation] = str(guard)
         self._guard_function.require(str(guard), reason)
 
-    def _define(self, value: int, expression: str, label: str, is_extent: bool) -> Size:
+    def new(self, value: int, label: str, is_extent: bool) -> Size:
+        """Return a new symbol. The caller sees to it that each call gives it a value."""
         size = symbol(len(self.values), is_extent)
         self.values[size.text], self._guard_function.labels[size.text] = value, label
         current_assumptions().define(size.text, value)
+        return size
+
+    def _define(self, value: int, expression: str, label: str, is_extent: bool) -> Size:
+        size = self.new(value, label, is_extent)
         self._guard_function.add(f"{size.text} = {expression}")
         return size
 

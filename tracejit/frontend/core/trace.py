@@ -14,6 +14,7 @@ from tracejit.frontend.core import error_state
 from tracejit.frontend.core.effect import Effect
 from tracejit.frontend.core.guard_function import GuardFunction
 from tracejit.frontend.core.interfaces import Semantics, Surroundings
+from tracejit.frontend.core.lengths import Lengths
 from tracejit.frontend.core.mentions import Mentions
 from tracejit.frontend.core.paths import Guard
 from tracejit.frontend.core.symbols import Symbols
@@ -45,7 +46,8 @@ class Trace:
         self.semantics, self.options = semantics, options
         self.builder, self.guard_function = Builder(), GuardFunction()
         self.environment: Surroundings
-        self.sizes = Symbols(self.guard_function)
+        self.lengths = Lengths(self)
+        self.sizes = Symbols(self.guard_function, self.lengths.takes)
         self.tests, self.verdict, self.identity, self.mentions = Tests(), Verdict(), IdentityUses(), Mentions()
         # The program's inputs with their strides, by the guard function's expression for each.
         self.inputs: dict[str, tuple[Value, tuple[int, ...]]] = {}
@@ -69,7 +71,7 @@ class Trace:
         self.differentiates = False  # a derivative has been begun, so a float's bits would hide a part of it
         self.effects: dict[type[Effect], Any] = {kind: kind(self) for kind in effects}
         self._expressions: dict[Value, str] = {}
-        self._guarded: dict[Value, np.ndarray] = {}
+        self.guarded: dict[Value, np.ndarray] = {}
         self._pending_checks: list[Value] = []  # recorded, but not yet evaluated on this call's data
         self._evaluator = Evaluator(self.builder.nodes, self._read_input)
 
@@ -152,37 +154,41 @@ class Trace:
         assert value.dtype.kind in "biu", "to fix a float would drop its derivative"
         if value.known:
             return self.array(value)
-        if value not in self._guarded:
-            for region in self._open_regions():
+        if value in self.lengths.sizes:
+            return np.full(value.shape, int(self.lengths.sizes[value]), value.dtype)
+        if value not in self.guarded:
+            for region in self.open_regions():
                 if region.varies(value):
                     refuse(f"Python needs a value here, but inside `{region.name}` it varies. {region.advice}")
-            contents = self.actual(value)
+            contents = self.decided(value) if value.type.size == 1 else self.actual(value)
             if value.type.size == 1:
-                contents = self._guard_element(value, contents)
+                self._guard_element(value, int(contents.astype(INT64).item()))
             elif value.type.size:
                 differs = ops.apply("not_equal", value, ops.constant(contents.copy()))
                 self._add_guard(ops.apply("equal", _largest(differs), False), None, None)
-            self._guarded[value] = contents
-        return self._guarded[value]
+            self.guarded[value] = contents
+        return self.guarded[value]
 
-    def _guard_element(self, value: Value, contents: np.ndarray) -> np.ndarray:
-        """Guard a single boolean or integer, and return the contents that tracing goes on with.
+    def decided(self, value: Value) -> np.ndarray:
+        """Return the contents that tracing goes on with, for the single boolean or integer that is guarded next.
 
         Near a tie, compiled code may round to another outcome than NumPy. Its outcome is then in `options.forced`
         and wins, or the new trace would fail the same guard again.
         """
+        contents = self.actual(value)
         outcome, place = int(contents.astype(INT64).item()), len(self.tests.path)
         if place < len(self.options.forced) and (forced := self.options.forced[place]) not in (None, outcome):
-            outcome, self.tests.was_overruled = forced, True
-            self.remember(value, contents := np.full(value.shape, outcome).astype(value.dtype))
-            outcome = int(contents.astype(INT64).item())
+            self.tests.was_overruled = True
+            self.remember(value, contents := np.full(value.shape, forced).astype(value.dtype))
+        return contents
+
+    def _guard_element(self, value: Value, outcome: int) -> None:
         value = ops.reshape(value, ())
         if value.dtype == BOOL:
             self._add_guard(value if outcome else ops.apply("equal", value, False), outcome, None)
         else:
             value = ops.cast(value, INT64)
             self._add_guard(ops.apply("equal", value, outcome), outcome, value)
-        return contents
 
     def may_defer(self) -> bool:
         """Return whether this line may put off a guard, in the hope that none will be needed."""
@@ -197,7 +203,7 @@ class Trace:
         """Return whether this line's loop or branch may become a region, which no earlier attempt has ruled out."""
         return source not in self.options.eager
 
-    def _open_regions(self) -> Iterator[Region]:
+    def open_regions(self) -> Iterator[Region]:
         region = self.region
         while region is not None:
             yield region
@@ -205,7 +211,7 @@ class Trace:
 
     def require_no_region(self, effect: str) -> None:
         """Give up the open regions, for something that has to happen anew each time that the code runs."""
-        if regions := [*self._open_regions()]:
+        if regions := [*self.open_regions()]:
             self.verdict.misjudged.update(region.source for region in regions)
             regions[0].give_up(effect)
 
@@ -242,7 +248,7 @@ class Trace:
         if current_builder() is not self.builder:
             refuse("a branch on a value cannot be compiled here. Select with np.where.")
         if not self.options.single_use:
-            self._add_test(Guard(len(self.tests.path), self.builder.source, culprit is None), holds, culprit)
+            self.add_test(Guard(len(self.tests.path), self.builder.source, culprit is None), holds, culprit)
         self.tests.path.append(outcome)
 
     def check(self, wrong: Value, culprits: Value, kind: type[Exception], message: str) -> None:
@@ -260,10 +266,10 @@ class Trace:
                 self.verdict.data_error = kind(message.replace("{}", str(self.array(culprits)[flags][0])))
                 raise self.verdict.data_error
             return
-        self._add_test(None, ops.apply("equal", _largest(wrong), False), None)
+        self.add_test(None, ops.apply("equal", _largest(wrong), False), None)
         self._pending_checks.append(wrong)
 
-    def _add_test(self, guard: Guard | None, holds: Value, culprit: Value | None) -> None:
+    def add_test(self, guard: Guard | None, holds: Value, culprit: Value | None) -> None:
         self._flush_effects()
         self.tests.add(guard, holds, culprit)
 

@@ -7,6 +7,7 @@ by element, so a run of equal draws also gives the same numbers as one draw of t
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,7 +26,7 @@ from tracejit.ir.ops.library import Library, Routine, routine_of
 _MOST_BYTES = 128 << 10  # of a batch, which should still be in the cache when it is used
 _MOST_KINDS, _FEWEST_REPEATS = 8, 4
 # Where `size` comes among the arguments of each method that keeps nothing between the elements of one call.
-_SIZE_POSITIONS = {
+SIZE_POSITIONS = {
     **dict.fromkeys(("random", "random_sample", "standard_normal", "standard_exponential"), 0),
     **dict.fromkeys(("exponential", "poisson"), 1),
     **dict.fromkeys(("normal", "uniform", "lognormal", "laplace", "integers", "randint"), 2),
@@ -74,10 +75,10 @@ def _repeated(step: CallStep, count: int) -> CallStep | None:
     keywords, size = dict(zip(call.keywords.keys or (), call.keywords.parts)), Fixed(whole.shape, whole.shape)
     if name in ("rand", "randn"):
         arguments = [*map(Fixed.of, whole.shape)]
-    elif name not in _SIZE_POSITIONS:
+    elif name not in SIZE_POSITIONS:
         return None
-    elif _SIZE_POSITIONS[name] < len(arguments):
-        arguments[_SIZE_POSITIONS[name]] = size
+    elif SIZE_POSITIONS[name] < len(arguments):
+        arguments[SIZE_POSITIONS[name]] = size
     else:
         keywords["size"] = size
     call = call._replace(
@@ -95,11 +96,11 @@ def _runs(graph: Graph) -> Iterator[list[Node]]:
     positions = {node: position for position, node in enumerate(graph.nodes)}
     run: list[Node] = []
     kinds: set[tuple] = set()
-    size = 0
+    size = 0.0
     for node in graph.nodes:
         if (step := _step_of(node)) is None or not step.draws:
             continue
-        own_size = sum(value.type.size * value.dtype.itemsize for value in node.outputs)
+        own_size = math.inf if step.formulas else sum(y.type.size * y.dtype.itemsize for y in node.outputs)
         latest = max((positions[value.node] for value in node.inputs[1:] if value.node), default=-1)
         is_early = bool(run) and latest < positions[run[0]]
         if not (is_early and size + own_size <= _MOST_BYTES and len(kinds | {_kind(node)}) <= _MOST_KINDS):

@@ -19,13 +19,14 @@ import numpy as np
 
 from tracejit.errors import Source
 from tracejit.frontend.core.effect import Effect
+from tracejit.frontend.core.extents import as_shape
 from tracejit.frontend.core.facade import Facade
-from tracejit.frontend.core.numbers import Number
+from tracejit.frontend.core.numbers import Number, size_of, with_numbers
 from tracejit.frontend.core.overlap import strides_of
 from tracejit.frontend.core.trace import Trace, active_trace, current_trace, refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import call_now
-from tracejit.frontend.effects.batches import batch_draws
+from tracejit.frontend.effects.batches import SIZE_POSITIONS, batch_draws
 from tracejit.frontend.library import locks
 from tracejit.frontend.library.generators import (
     checkpoint,
@@ -38,7 +39,9 @@ from tracejit.frontend.library.generators import (
 from tracejit.frontend.library.patterns import is_plain
 from tracejit.frontend.library.steps import TOKEN, call_step
 from tracejit.frontend.operands import as_array, python_type, supported, traced_within
-from tracejit.ir.graph import ArrayType, Graph, Value
+from tracejit.ir.graph import ArrayType, Graph, Shape, Value
+from tracejit.ir.index import dense_strides
+from tracejit.ir.sizes import Size
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _MOST_FOLDED_DRAWS, _MOST_FOLDED_BYTES = 32, 32 << 20
@@ -249,21 +252,57 @@ def name_of(generator: CapturedGenerator) -> str:
     return f"{_streams().name}.generators[{number}]"
 
 
-def _draw_in_guard_function(generator: CapturedGenerator, method: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+def _draw_in_guard_function(
+    generator: CapturedGenerator, method: Callable[..., Any], args: tuple, kwargs: dict, shape: Shape | None = None
+) -> Any:
     """Draw in the guard function, as an input of the program, which saves a step and a copy, and spares a GPU the trip
-    to the host.
+    to the host. `shape` is that of the result, if it is symbolic.
     """
     trace, streams = current_trace(), _streams()
-    result = method(streams.generators[number := _number_of(generator)], *args, **kwargs)
-    array, constant = np.asarray(result), trace.guard_function.constant
+    constant, number = trace.guard_function.constant, _number_of(generator)
+
+    def present(x: Any) -> Any:
+        return tuple(map(present, x)) if type(x) is tuple else x.current if type(x) is Number else x
+
+    def spelled(x: Any) -> str:
+        if type(x) is tuple and traced_within(x):
+            return f"({', '.join(map(spelled, x))},)"
+        return x.name if type(x) is Number else constant(x)
+
+    result = method(streams.generators[number], *present(args), **{key: present(x) for key, x in kwargs.items()})
+    array = np.asarray(result)
     supported(array.dtype)
-    expression = f"{constant(method)}({streams.expressions[number]}, *{constant(args)}, **{constant(kwargs)})"
-    strides = strides_of(array)
+    arguments = [
+        streams.expressions[number],
+        *map(spelled, args),
+        *[f"{key}={spelled(x)}" for key, x in kwargs.items()],
+    ]
+    expression = f"{constant(method)}({', '.join(arguments)})"
+    shape, strides = (array.shape, strides_of(array)) if shape is None else (shape, dense_strides(shape))
     expression = expression if type(result) is np.ndarray else f"{constant(np.array)}({expression})"
-    value = trace.late_input(expression, ArrayType(array.shape, array.dtype), strides, array)
-    streams.early_draws.append((trace.builder.source, value.type))
+    value = trace.late_input(expression, ArrayType(shape, array.dtype), strides, array)
+    streams.early_draws.append((trace.builder.source, ArrayType(array.shape, array.dtype)))
     streams.early_bytes += array.nbytes
     return Tracer.holding(value, strides, type(result))
+
+
+def _symbolic_shape(name: str, args: tuple, kwargs: dict) -> Shape | None:
+    """Return the shape of a draw that fills an array, if nothing else varies and the guard function knows it."""
+    if name in ("rand", "randn"):
+        size, others = args, [*kwargs.values()]
+    elif (place := SIZE_POSITIONS.get(name)) is None:
+        return None
+    elif place < len(args):
+        size, others = args[place], [*args[:place], *args[place + 1 :], *kwargs.values()]
+    else:
+        size, others = kwargs.get("size"), [*args, *[x for key, x in kwargs.items() if key != "size"]]
+    extents = size if type(size) is tuple else (size,)
+    is_known = all(type(n) is int or (type(n) is Number and _is_argument_size(n)) for n in extents)
+    return as_shape(extents) if is_known and _are_plain(others) else None
+
+
+def _is_argument_size(number: Number) -> bool:
+    return type(number.formula) is Size and not number.comes_from_data
 
 
 def _settled(x: Any) -> Any:
@@ -308,10 +347,11 @@ def draw(name: str, method: Callable[..., Any], generator: CapturedGenerator, /,
     if is_python and name in _PICK and args and type(args[0]) in (list, tuple) and not _are_values(args[0]):
         picked = draw(name, method, generator, range(len(args[0])), *args[1:], **kwargs)
         return args[0][picked] if name == "choice" else [args[0][position] for position in picked]
+    args, kwargs = with_numbers(args), {key: with_numbers(item) for key, item in kwargs.items()}
     sizes = [args[2 * (name in _TAKE_BOUNDS) :], kwargs.get("size")]
     for size in traced_within(sizes):
         if type(size) is Number and isinstance(size, int | np.integer):
-            size.pin()
+            size_of(size)  # which pins it, until it first changes
     args, kwargs = _settled(args), {key: _settled(item) for key, item in kwargs.items()}
     affordable = streams.folded_draws < _MOST_FOLDED_DRAWS and streams.folded_bytes < _MOST_FOLDED_BYTES
     is_constant = generator._name is None and generator._number is None and name != "seed"
@@ -324,8 +364,11 @@ def draw(name: str, method: Callable[..., Any], generator: CapturedGenerator, /,
     # Early draws are all in memory at once, which a long loop's numbers had better not be.
     has_room = len(streams.early_draws) < _MOST_EARLY_DRAWS and streams.early_bytes < _MOST_EARLY_BYTES
     is_early = generator._name and _draws().token is None and has_room
-    if is_early and harmless and name not in _ON_STATE and _are_plain([*args, *kwargs.values()]):
-        return _draw_in_guard_function(generator, method, args, kwargs)
+    if is_early and harmless and name not in _ON_STATE:
+        if _are_plain([*args, *kwargs.values()]):
+            return _draw_in_guard_function(generator, method, args, kwargs)
+        if (shape := _symbolic_shape(name, args, kwargs)) is not None:
+            return _draw_in_guard_function(generator, method, args, kwargs, shape)
     step = _Draw(_number_of(generator), method)
     return call_step(
         name, step, (_token(), *args), kwargs, on_draw=_draws().advance, harmless=harmless, keeps_integers=True

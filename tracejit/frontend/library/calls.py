@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracejit.frontend.library.extents import evaluate, filled
 from tracejit.frontend.library.patterns import Leaf, Nested, ValuePattern
 from tracejit.ir.graph import ArrayType, Shape
-from tracejit.ir.index import reach
+from tracejit.ir.index import dense_strides, reach
 
 
 class Copied(NamedTuple):
@@ -19,11 +20,13 @@ class Copied(NamedTuple):
     number: int
     strides: Shape
     is_written: bool = True
+    order: Shape = ()  # in the place of strides, if its sizes vary: its axes from outermost to innermost
 
 
-def laid_out(array: np.ndarray, element_strides: Shape) -> np.ndarray:
+def laid_out(array: np.ndarray, element_strides: Shape, order: Shape = ()) -> np.ndarray:
     if not array.size:
         return np.empty(array.shape, array.dtype)
+    element_strides = dense_strides(array.shape, order) if order else element_strides
     low, high = reach(array.shape, element_strides)
     memory, steps = np.empty(high - low + 1, array.dtype), [stride * array.itemsize for stride in element_strides]
     copy = np.ndarray(array.shape, array.dtype, memory, -low * array.itemsize, steps)
@@ -73,9 +76,15 @@ class CallStep:
     draws: bool
     gated: bool
     filters: tuple  # of warnings
+    formulas: tuple[str, ...] = ()  # for each extent of `types` that is `ANY`. See `extents.py`
 
-    def without_results(self, error: Exception | None) -> list[Any]:
-        """Return the step's results after an error, or results of another form."""
+    def types_for(self, items: Sequence[Any]) -> list[ArrayType]:
+        """Return `types` as they are for these operands, of which formulas read only shapes and integers."""
+        return filled(self.types, [evaluate(formula, items) for formula in self.formulas])
+
+    def without_results(self, error: Exception | None, *extents: int) -> list[Any]:
+        """Return the step's results after an error, or results of another form. `extents` are its formulas' values."""
         if not self.checked:
             raise error or AssertionError(f"the results of {self.call.function} changed their form")
-        return [*[np.zeros(*type) for type in self.types], self.outcome == Raised(type(error), str(error))]
+        zeros = [np.zeros(*type) for type in filled(self.types, extents)]
+        return [*zeros, self.outcome == Raised(type(error), str(error))]

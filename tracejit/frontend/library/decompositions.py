@@ -16,6 +16,7 @@ import numpy as np
 from tracejit import tree
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.library.calls import CallStep, Raised
+from tracejit.frontend.library.extents import reads_only_shapes
 from tracejit.ir import ops
 from tracejit.ir.dtypes import DTYPES, FLOAT64, is_complex
 from tracejit.ir.graph import INT64, ArrayType, Value
@@ -32,9 +33,12 @@ def decompose_step(step: CallStep, operands: Sequence[Value]) -> list[Value] | N
     call, form = step.call, _forms.get(step.call.function)
     if form is None or isinstance(step.outcome, Raised) or len(step.types) != 1:
         return None
+    if not all(map(reads_only_shapes, step.formulas)):
+        return None
+    result_type = step.types_for([x.type for x in operands])[0]
     args, kwargs = call.arguments.build(operands), call.keywords.build(operands)
     try:
-        bound = inspect.signature(form).bind(step.types[0], *args, **kwargs)
+        bound = inspect.signature(form).bind(result_type, *args, **kwargs)
     except TypeError:  # an option that the form does not know
         return None
     try:
@@ -80,7 +84,11 @@ def _sort(
 def _partition(
     gives_positions: bool, result: ArrayType, a: Any, kth: Any, axis: Any = -1, kind: Any = None, order: Any = None
 ) -> list[Value]:
-    return _sort(gives_positions, result, a, axis)
+    """Return a sort, and whether `kth` is in range."""
+    (ordered,) = _sort(gives_positions, result, a, axis)
+    length, ranks = result.shape[int(axis or 0)], ops.cast(_array(kth), INT64)
+    is_inside = (ranks >= -length) & (ranks < length)
+    return [ordered, ops.Reduce("minimum", (0,))(ops.reshape(is_inside, (is_inside.type.size,)))]
 
 
 _forms(np.sort, np.ndarray.sort)(partial(_sort, False))

@@ -15,6 +15,7 @@ import numpy as np
 
 from tracejit.frontend.library import purity
 from tracejit.frontend.library.calls import CallStep, Raised
+from tracejit.frontend.library.extents import ANY, FROM_DATA
 from tracejit.frontend.library.patterns import Leaf
 from tracejit.ir.dtypes import is_half
 from tracejit.ir.graph import ArrayType
@@ -28,11 +29,13 @@ _TRANSFORMS = {f"{way}{kind}fft{axes}" for way in ("", "i") for kind in ("", "r"
 def device_form(step: CallStep) -> DeviceForm | None:
     """Return the form of a step, if its function has one for these arguments."""
     call = step.call
-    if step.draws or call.copied or isinstance(step.outcome, Raised):
+    if step.draws or call.copied or isinstance(step.outcome, Raised) or FROM_DATA in step.formulas:
         return None
     name = getattr(call.function, "__name__", "")
     if name in _TRANSFORMS and purity.module_of(call.function).startswith(("numpy.fft", "scipy.fft.")):
         choose: Callable[..., DeviceForm | None] = partial(transform_form, name, step.types[0])
+        if ANY in call.leaves[0].type.shape:
+            choose = lambda a, **options: partial(_transformed_at_any_size, name, step, options)  # noqa: E731
     elif name in _ON_MATRICES and call.function is getattr(np.linalg, name):
         choose = _ON_MATRICES[name]
     else:
@@ -75,6 +78,14 @@ def transform_form(name: str, result: ArrayType, a: ArrayType, norm: Any = None,
     if min(lengths.values()) < 2:
         return None
     return partial(_transformed, name.partition("fft")[0], lengths, norm, result.dtype)
+
+
+def _transformed_at_any_size(name: str, step: CallStep, options: dict[str, Any], cupy: Any, a: Any) -> list[Any]:
+    shape, dtype = step.call.leaves[0].type
+    example = ArrayType(a.shape[-len(shape) :], dtype)
+    if (form := transform_form(name, step.types_for([example])[0], example, **options)) is None:
+        raise np.linalg.LinAlgError("CuPy does not transform so short an axis as NumPy does")
+    return form(cupy, a)
 
 
 def _lengths(axes: Sequence[int], result: ArrayType) -> dict[int, int]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracejit.frontend.library.extents import ANY
 from tracejit.ir.graph import ArrayType
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...), np.generic, np.dtype)
@@ -15,7 +16,7 @@ _INTEGERS = range(-(2**63), 2**63)
 
 
 class Leaf(NamedTuple):
-    """The pattern of the array or scalar at `number` in a list of them."""
+    """The pattern of the array or scalar at `number` in a list of them. An extent of its type may be `ANY`."""
 
     number: int
     kind: type
@@ -32,7 +33,10 @@ class Leaf(NamedTuple):
         """Add the leaves of `x` to `found`, and say whether it has this pattern."""
         found.append(x)
         if type(x) is np.ndarray:
-            return self.kind is np.ndarray and (x.shape, x.dtype) == self.type
+            shape, dtype = self.type
+            if self.kind is not np.ndarray or x.dtype != dtype or x.ndim != len(shape):
+                return False
+            return x.shape == shape or all(wanted in (ANY, extent) for extent, wanted in zip(x.shape, shape))
         return type(x) is self.kind and (self.kind is not int or x in _INTEGERS)
 
 
@@ -116,6 +120,17 @@ def _made(kind: type, attributes: dict[str, Any], items: tuple | None) -> Any:
 
 
 ValuePattern = Leaf | Fixed | Nested | Instance
+
+
+def with_leaves(pattern: Any, leaves: Sequence[Leaf]) -> Any:
+    """Return a pattern with other leaves, by their numbers."""
+    if type(pattern) is Leaf:
+        return leaves[pattern.number]
+    if type(pattern) is Nested:
+        return pattern._replace(parts=tuple(with_leaves(part, leaves) for part in pattern.parts))
+    if type(pattern) is Instance:
+        return Instance(pattern.kind, with_leaves(pattern.attributes, leaves), with_leaves(pattern.items, leaves))
+    return pattern
 
 
 def is_plain(x: Any) -> bool:

@@ -57,6 +57,16 @@ def harmless_arguments(function: Callable[..., Any]) -> int:
     return _TOTAL.get(getattr(function, "__name__", ""), 0) if known else 0
 
 
+def suits_any_size(function: Callable[..., Any]) -> bool:
+    """Return whether a function with harmless arguments takes all extents from 2 on, if it takes some."""
+    return not getattr(function, "__name__", "").endswith("partition")
+
+
+def takes_lengths(function: Callable[..., Any]) -> bool:
+    """Return whether its integer arguments, other than axes, are only lengths to cut or pad an array to."""
+    return bool(harmless_arguments(function)) and getattr(function, "__name__", "").rstrip("2n").endswith("fft")
+
+
 def may_overwrite(function: Callable[..., Any], args: tuple, kwargs: dict) -> bool:
     """Return whether a call may write to an operand unnoticed.
 

@@ -16,10 +16,11 @@ from tracejit.frontend.core.guard_function import GuardFunction
 from tracejit.frontend.library.calls import CallStep, Raised, laid_out
 from tracejit.frontend.library.decompositions import decompose_step
 from tracejit.frontend.library.device_forms import device_form
+from tracejit.frontend.library.extents import ANY, FROM_DATA
 from tracejit.frontend.library.filters import filtered
 from tracejit.frontend.library.patterns import Leaf
 from tracejit.frontend.library.vectorizing import vectorize_step
-from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Value, building, inline
+from tracejit.ir.graph import ArrayType, Builder, Graph, Value, building
 from tracejit.ir.interpret import evaluate, evaluating, interpret
 from tracejit.ir.ops.library import DeviceForm, Routine
 
@@ -55,33 +56,41 @@ def routine_for(step: CallStep) -> CallRoutine:
 
 
 class DecomposedRoutine(Routine):
-    """The routine of a step that a GPU runs as the ops of `graph`. Get one from `decomposed_routine`.
+    """The routine of a step that a GPU runs as ops. Get one from `decomposed_routine`.
 
     Those may settle otherwise what NumPy leaves unspecified, such as the order of ties. So the host runs them too, when
     it traces or interprets the step, and a guard sees what the kernels will.
     """
 
-    def __init__(self, step: CallStep, graph: Graph) -> None:
-        self.step, self.is_gated, self._graph = step, step.gated, graph
+    def __init__(self, step: CallStep) -> None:
+        self.step, self.is_gated = step, step.gated
 
     def run(self, *operands: np.ndarray) -> list[np.ndarray]:
+        if (graph := graph_for(self.step, tuple(ArrayType(x.shape, x.dtype) for x in operands))) is None:
+            return routine_for(self.step).run(*operands)
         with evaluating(evaluate):  # the search for a NaN must blame the step, which has the user's line
-            return interpret(self._graph, operands)
+            return interpret(graph, operands)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return decomposed_routine, (self.step,)
 
-    def decomposed(self, *operands: Value) -> list[Value]:
-        return inline(self._graph, operands, keep_sources=False)
+    def decomposed(self, *operands: Value) -> list[Value] | None:
+        return decompose_step(self.step, operands)
 
 
 @lru_cache(maxsize=4096)
-def decomposed_routine(step: CallStep) -> DecomposedRoutine | None:
-    """Return the one such routine for all steps that equal `step`, or None if they have no form in ops."""
-    operands = [Value(leaf.type) for leaf in step.call.leaves] + [Value(ArrayType((), BOOL))] * step.gated
+def decomposed_routine(step: CallStep) -> DecomposedRoutine:
+    """Return the one such routine for all steps that equal `step`."""
+    return DecomposedRoutine(step)
+
+
+@lru_cache(maxsize=256)
+def graph_for(step: CallStep, types: tuple[ArrayType, ...]) -> Graph | None:
+    """Return a step as ops on operands of these constant types, or None if it has no such form."""
+    operands = [*map(Value, types)]
     with building(Builder(Source())) as builder:
         results = decompose_step(step, operands)
-        return None if results is None else DecomposedRoutine(step, builder.finish(operands, results))
+        return None if results is None else builder.finish(operands, results)
 
 
 def _takes_out(step: CallStep) -> bool:
@@ -96,6 +105,17 @@ def _takes_out(step: CallStep) -> bool:
     return is_transform and count <= 3 and "out" not in (call.keywords.keys or ())
 
 
+def _shape_tests(step: CallStep, names: list[str]) -> list[str]:
+    """Return the test of the shape of each of a step's first results, which have these names."""
+    formulas, tests = iter(step.formulas), []
+    for name, (shape, _) in zip(names, step.types):
+        wanted = [next(formulas) if extent == ANY else extent for extent in shape]
+        parts = [f"{name}.shape[{axis}], " if x == FROM_DATA else f"{x}, " for axis, x in enumerate(wanted)]
+        has_rank = f"{name}.ndim == {len(shape)} and " if FROM_DATA in wanted else ""
+        tests.append(f"{has_rank}{name}.shape == ({''.join(parts)})")
+    return tests
+
+
 def _generate(step: CallStep, takes_out: bool) -> Callable[..., list[Any]]:
     """Compile a function of the step's operands that makes the call, and returns the results that `CallStep` lists."""
     scope, call, outcome = GuardFunction(), step.call, step.outcome
@@ -104,16 +124,17 @@ def _generate(step: CallStep, takes_out: bool) -> Callable[..., list[Any]]:
     token = [f"int({operands[0]}) + 1"] if step.draws else []
 
     def failure(error: str) -> str:
-        return f"return {constant(step.without_results)}({error}) + [{', '.join(token)}]"
+        return f"return {constant(step.without_results)}({', '.join([error, *step.formulas])}) + [{', '.join(token)}]"
 
     parameters, lines = list(operands), []
-    if step.gated:
-        parameters.append("gate")
-        lines.append(f"if not gate: {failure('None')}")
     for name, leaf in zip(operands, call.leaves):
         if leaf.kind is not np.ndarray:
             lines.append(f"{name} = {name}[()]" if issubclass(leaf.kind, np.generic) else f"{name} = {name}.item()")
-    lines += [f"{operands[n]} = {constant(laid_out)}({operands[n]}, {strides})" for n, strides, _ in call.copied]
+    if step.gated:
+        parameters.append("gate")
+        lines.append(f"if not gate: {failure('None')}")
+    for number, strides, _, order in call.copied:
+        lines.append(f"{operands[number]} = {constant(laid_out)}({operands[number]}, {strides}, {order})")
 
     arguments = [part.spell(constant) for part in call.arguments.parts]
     if call.keywords.parts:
@@ -133,10 +154,14 @@ def _generate(step: CallStep, takes_out: bool) -> Callable[..., list[Any]]:
     if isinstance(outcome, Leaf) and outcome.kind is not int:
         tests = [f"type(result) is {constant(outcome.kind)}"]
         if outcome.kind is np.ndarray:
-            tests += [f"result.shape == {outcome.type.shape}", f"result.dtype == {constant(outcome.type.dtype)}"]
+            tests += [f"result.dtype == {constant(outcome.type.dtype)}", _shape_tests(step, ["result"])[0]]
         lines.append(f"if {' and '.join(tests)}: return [result, {rest}]")
     elif not isinstance(outcome, Raised):
-        lines.append(f"if {constant(outcome.collect)}(result, found := []): return [*found, {rest}]")
+        types = step.types[: len(step.types) - len(call.written)]
+        shapes = _shape_tests(step, [f"found[{number}]" for number in range(len(types))])
+        tests = [f"{constant(outcome.collect)}(result, found := [])"]
+        tests += [test for test, type in zip(shapes, types) if ANY in type.shape]
+        lines.append(f"if {' and '.join(tests)}: return [*found, {rest}]")
     lines.append(failure("None"))
     source = "\n    ".join([f"def step({', '.join(parameters)}):", *lines])
     exec(compile(source, "<tracejit step>", "exec"), scope.namespace)

@@ -12,9 +12,12 @@ import numpy as np
 from tracejit import tree
 from tracejit.frontend.library import purity
 from tracejit.frontend.library.calls import BoundCall, CallStep, Raised
+from tracejit.frontend.library.extents import ANY
 from tracejit.frontend.library.filters import filtered
 from tracejit.frontend.library.linalg import eigenpairs, singular_triples
 from tracejit.frontend.library.patterns import Leaf
+from tracejit.ir.graph import ArrayType
+from tracejit.ir.sizes import Size
 
 _ON_MATRICES = (
     *[getattr(np.linalg, name) for name in "inv det slogdet cholesky eigh eigvalsh svd svdvals qr pinv".split()],
@@ -33,7 +36,7 @@ def vectorize_step(step: CallStep, is_batched: tuple[bool, ...], size: int) -> C
     if step.draws or step.call.copied or isinstance(step.outcome, Raised):
         return None
     stacked = _stacked(step.call, is_batched[: len(step.call.leaves)])
-    return None if stacked is None else partial(_run, step, stacked, is_batched, size)
+    return None if stacked is None else partial(_run, step, stacked, is_batched, ANY if type(size) is Size else size)
 
 
 def _run(
@@ -45,6 +48,7 @@ def _run(
     """
     if step.gated and not operands[-1].all():
         return None
+    size = len(operands[is_batched.index(True)]) if size == ANY else size
     items = [
         x if flag or leaf.kind is np.ndarray else leaf.kind(x[()])
         for leaf, x, flag in zip(step.call.leaves, operands, is_batched)
@@ -55,7 +59,12 @@ def _run(
         )
     except Exception:
         return None
-    if [(x.shape, x.dtype) for x in results] != [((size, *type.shape), type.dtype) for type in step.types]:
+    types: Sequence[ArrayType] = step.types
+    if step.formulas:
+        if not size:
+            return None
+        types = step.types_for([x[0] if flag else x for x, flag in zip(items, is_batched)])
+    if [(x.shape, x.dtype) for x in results] != [((size, *type.shape), type.dtype) for type in types]:
         return None
     return results + [np.ones(size, bool)] * step.checked
 

@@ -16,6 +16,7 @@ from tracejit.frontend.numpy_api import choosing, creation, masks, products, red
 from tracejit.frontend.numpy_api.masks import is_selected, selected, unselected
 from tracejit.frontend.operands import as_array, as_result
 from tracejit.ir import ops
+from tracejit.ir.equality import are_same
 from tracejit.ir.graph import BOOL, Value
 
 implements = Registry()
@@ -55,7 +56,7 @@ def _product(product: Callable[..., Any], a: Any, b: Any) -> Any:
         return product(a, b)
     sums_left, sums_right = left and left.axis == a.ndim - 1, right and right.axis == 0
     if left and right:
-        if sums_left and sums_right and masks.are_same(left.mask, right.mask):
+        if sums_left and sums_right and are_same(left.mask, right.mask):
             return product(left.filled(0), right.filled(0))
     elif left and not sums_left:
         return selected(product(left.full, b), left.mask, 0, tame=True)

@@ -13,12 +13,16 @@ from typing import Any
 import numpy as np
 
 from tracejit.frontend.core import strides
+from tracejit.frontend.core.trace import current_trace
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.operands import as_array, specimen
 from tracejit.ir import ops
+from tracejit.ir.equality import are_same
 from tracejit.ir.graph import INT64, ArrayType, Value
+from tracejit.ir.ops.library import Library, Routine
+from tracejit.ir.sizes import Size, maximum
 
-_MOST_COMPARED = 256  # nodes, in telling whether two masks are the same
+_FEWEST_FOR_NUMPY = 4096  # elements of a mask, from which NumPy finds the true ones sooner than a scan and a scatter
 
 
 @dataclass(eq=False)
@@ -49,8 +53,7 @@ class Selection:
         if self.owner is not None:
             self.owner.shape  # noqa: B018
             return
-        purpose = "the length of what a boolean mask selects"
-        length = int(Tracer.holding(count(self.mask), (), np.int64).concrete(purpose))
+        length = current_trace().lengths.size_of(count(self.mask), is_count=True)
         moved = np.moveaxis(self.full, self.axis, 0)
         value = ops.Gather()(moved.read(), _positions(self.mask, length))
         gathered = Tracer.holding(value, strides.selection(value.shape, 0, moved.element_strides[1:]))
@@ -88,17 +91,40 @@ def ranks(mask: Value) -> Value:
     return ops.Cumulative("add", 0)(ops.cast(ops.reshape(mask, (mask.type.size,)), INT64)) - 1
 
 
-def _positions(mask: Value, length: int) -> Value:
-    """Return the flat positions of the chosen elements.
+@dataclass(frozen=True)
+class _Positions(Routine):
+    """The routine that gives the positions of the true elements of a vector, of which there should be `length`.
 
-    The others are stored after them, each in a place of its own.
+    After a failed guard there are not, and then the positions are nonsense.
     """
-    flat = ops.reshape(mask, (mask.type.size,))
-    everywhere, rank = ops.Iota(ArrayType(flat.shape, INT64))(), ranks(mask)
-    places = ops.where(flat, rank, everywhere - rank + (length - 1))
-    room = ops.full(0, ArrayType((max(mask.type.size, 1),), INT64))
+
+    def run(self, mask: np.ndarray, length: np.ndarray) -> np.ndarray:
+        (found,) = mask.nonzero()
+        return found if len(found) == length else np.resize(found, int(length))
+
+    def decomposed(self, *operands: Value) -> list[Value] | None:
+        mask, op = operands[0], operands[1].op
+        if isinstance(op, ops.SizeValue):
+            return [_packed(mask, op.size)]
+        return [_packed(mask, int(op.number))] if isinstance(op, ops.Full) else None
+
+
+def _packed(mask: Value, length: int) -> Value:
+    """Return what `_Positions` does, by a scatter. The other positions go after those, each to its own place."""
+    everywhere, rank = ops.Iota(ArrayType(mask.shape, INT64))(), ranks(mask)
+    places = ops.where(mask, rank, everywhere - rank + (length - 1))
+    room = ops.full(0, ArrayType((maximum(mask.type.size, length, 1),), INT64))
     packed = ops.Scatter(accumulate=False, distinct=True)(room, everywhere, places)
     return ops.Slice(ops.Section.box((0,), (length,)))(packed)
+
+
+def _positions(mask: Value, length: int) -> Value:
+    """Return the flat positions of the chosen elements."""
+    flat, size = ops.reshape(mask, (mask.type.size,)), mask.type.size
+    if current_trace().region is not None or (type(size) is not Size and size < _FEWEST_FOR_NUMPY):
+        return _packed(flat, length)
+    step = Library("nonzero", _Positions(), (ArrayType((length,), INT64),))
+    return step(flat, ops.full(length, ArrayType((), INT64)))
 
 
 def nonzero(mask: Value) -> tuple[Any, ...]:
@@ -108,25 +134,6 @@ def nonzero(mask: Value) -> tuple[Any, ...]:
         full = Tracer.holding(ops.reshape(ops.broadcast(line, mask.shape), (mask.type.size,)))
         found.append(Tracer.selecting(Selection(full, mask, 0, coordinate=axis)))
     return tuple(found)
-
-
-def are_same(first: Value, second: Value) -> bool:
-    """Return whether they are computed alike, as the two masks of `x[x > 0] = x[x > 0] * 2` are."""
-    pending = [(first, second)]
-    seen: set[tuple[Value, Value]] = set()
-    while pending:
-        a, b = pair = pending.pop()
-        if a is b or pair in seen:
-            continue
-        if a.node is None or b.node is None or len(seen) > _MOST_COMPARED:
-            return False
-        if (a.op, a.type, a.node.outputs.index(a)) != (b.op, b.type, b.node.outputs.index(b)):
-            return False
-        if len(a.operands) != len(b.operands):
-            return False
-        seen.add(pair)
-        pending += zip(a.operands, b.operands)
-    return True
 
 
 def shared(operands: Sequence[Any]) -> tuple[Value, int] | None:

@@ -24,6 +24,7 @@ from tracejit.frontend.numpy_api import (
     complex_numbers,
     conversions,
     creation,
+    lengths,
     shapes,
     subscripts,
 )
@@ -172,8 +173,7 @@ def _choose(self: Tracer, *options: Any, **keywords: Any) -> Any:
 
 def _as_size(self: Tracer) -> int:
     is_index = self.selection is None and not self.shape and self.dtype.kind in "iu"
-    size = size_of_value(current_trace(), self.read()) if is_index else None
-    return operator.index(self) if size is None else size
+    return size_of_value(current_trace(), self.read()) if is_index else operator.index(self)
 
 
 _hash = _concretely("a dict key", hash)
@@ -301,6 +301,7 @@ NUMBER_METHODS: SpecialMethods = {
     **{function.__name__: _with_pinned(function) for function in (int, float, complex, bytes, hash)},
     **{function.__name__: partial(compute, function) for function in (bool, round, math.trunc)},
     "getattr": _number_attribute,
+    "in_program": partial(run_operation, "size", lengths.compute_in_program),
     "index": _index_of_number,
     "getitem": _item_of_number,
     "doc": lambda self: self.current.__doc__,

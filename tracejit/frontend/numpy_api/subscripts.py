@@ -15,6 +15,7 @@ from tracejit.frontend.numpy_api.masks import is_selected, selected
 from tracejit.frontend.numpy_api.shapes import reshape
 from tracejit.frontend.operands import assignable, python_type, shape_of, specimen
 from tracejit.ir import ops
+from tracejit.ir.equality import are_same
 from tracejit.ir.graph import INT64, ArrayType, Shape, Value
 
 _ALL = slice(None)
@@ -143,7 +144,7 @@ def _filled(items: list[Any]) -> list[Any]:
 def _spread(new: Any, dtype: np.dtype, shape: Shape, mask: Value, axis: int) -> Value:
     """Return what is stored into a selection, at the places of the chosen elements along `axis` of `shape`."""
     back = axis - len(shape)
-    if is_selected(new) and new.selection.axis - new.ndim == back and masks.are_same(new.selection.mask, mask):
+    if is_selected(new) and new.selection.axis - new.ndim == back and are_same(new.selection.mask, mask):
         return assignable(new.selection.full, dtype, shape)
     given = shape_of(new)
     if len(given) < -back or given[back] == 1:
@@ -207,7 +208,7 @@ def _narrower(a: Any, key: Any) -> Value | None:
     if not (is_selected(key) and is_mask(key) and key.ndim == 1 and a.selection.axis == 0):
         return None
     mask = a.selection.mask
-    return mask & reshape(key.selection.full, mask.shape).read() if masks.are_same(key.selection.mask, mask) else None
+    return mask & reshape(key.selection.full, mask.shape).read() if are_same(key.selection.mask, mask) else None
 
 
 def _store_within_selection(a: Any, key: Any, new: Any) -> bool:

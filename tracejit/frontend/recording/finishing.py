@@ -77,7 +77,7 @@ def finish(environment: Environment, result: Any) -> Recording:
     lines = [line for effect in effects for line in effect.prologue()]
     lines += [f"{name} = {expression}" for name, expression in trace.late_inputs.items()]
     if boundary.graph.outputs:
-        lines.append(f"[{', '.join(outputs)}] = program({arguments})")
+        lines.append(f"[{', '.join([*outputs, *trace.lengths.names])}] = program({arguments})")
     lines += _on_failed_test(trace)
     lines += [line for effect in effects for line in effect.epilogue()]
     for line in (*lines, *scalars, *results.lines, *changes, *replayed):
@@ -113,7 +113,8 @@ def _boundary(
         tuple(strides for _, strides in inputs.values()),
         tuple(strides for _, strides in outputs.values()),
         tuple(positions[name] for name in written),
-        trace.sizes.values,
+        {name: value for name, value in trace.sizes.values.items() if name not in trace.lengths.names},
+        tuple([*outputs].index(name) for name in ("passed", "culprit") if trace.lengths.names and name in outputs),
     )
     return boundary, list(inputs)
 

@@ -85,7 +85,8 @@ def record(
     if not options.single_use and history.failures_with_sizes < _MOST_FAILURES_WITH_SIZES:
         with contextlib.suppress(_NeedsConstants):
             recording = _record(call, options, history, device_view, runs_plainly)
-            history.failures_with_sizes *= not (recording.boundary and recording.boundary.symbols)
+            if (boundary := recording.boundary) and (boundary.symbols or boundary.outcome):
+                history.failures_with_sizes = 0
             return recording
     recording = _record(call, options._replace(fixes_sizes=True), history, device_view, runs_plainly)
     history.failures_with_sizes += not (options.single_use or recording.refusal)

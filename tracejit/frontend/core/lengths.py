@@ -1,0 +1,127 @@
+"""The sizes of a trace that come from its data: how much a mask selects, say, or a computed slice bound.
+
+Like an extent, each is a constant until it first changes, and then a symbol. The guard function runs before the data
+have been looked at, so the program tests the guards on these symbols. See `ir/stages.py`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tracejit.errors import Source
+from tracejit.frontend.core.paths import Guard as PathGuard
+from tracejit.frontend.core.symbols import LARGEST
+from tracejit.ir import ops
+from tracejit.ir.assumptions import Guard
+from tracejit.ir.equality import are_same
+from tracejit.ir.graph import INT64, ArrayType, Node, Value, current_builder
+from tracejit.ir.sizes import Size
+from tracejit.ir.stages import DataSize, DefineSizes
+
+if TYPE_CHECKING:
+    from tracejit.frontend.core.trace import Trace
+
+_NAME = re.compile(r"\b[mn]\d+\b")
+
+
+@dataclass
+class LengthHistory:
+    """What earlier traces of a function have seen at each place that takes a size from the data."""
+
+    seen: dict[Hashable, Any] = field(default_factory=dict)  # by the operation, and the count of its earlier runs
+    varying: set[Hashable] = field(default_factory=set)  # the operations at which one has changed
+
+
+class Lengths:
+    """One trace's sizes that come from the data, and the tests that define their symbols."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self.names: list[str] = []  # of the symbols, in the order in which the program returns their values
+        self.sizes: dict[Value, int] = {}  # of the integers that have been taken as sizes
+        self._definitions: dict[str, Node] = {}
+        self._places: dict[str, int] = {}  # in the path, of those that are an integer of the graph
+        self._integers: dict[int, list[tuple[Value, int]]] = defaultdict(list)  # and their sizes, by their contents
+        self._runs: Counter[Source] = Counter()
+        self._tested = 0  # the tests up to the latest definition
+
+    @property
+    def history(self) -> LengthHistory:
+        return self._trace.environment.history.lengths
+
+    @property
+    def may_define(self) -> bool:
+        """Whether a program can be cut here. It cannot in a region, or in what a derivative rule computes."""
+        trace = self._trace
+        return trace.region is None and current_builder() is trace.builder and not trace.options.fixes_sizes
+
+    def site(self) -> tuple[Source, int]:
+        """Return a key for the next size that the present operation takes, which is the same in other traces."""
+        self._runs[source := current_builder().source] += 1
+        return source, self._runs[source]
+
+    def comes_from_data(self, size: int | None) -> bool:
+        return type(size) is Size and any(each.text in self._definitions for each in size.symbols)
+
+    def size_of(self, value: Value, is_count: bool = False) -> int:
+        """Return a computed integer as a size. If it `is_count` it will be an extent, so 0 and 1 are constants."""
+        trace = self._trace
+        if value in trace.guarded or any(region.varies(value) for region in trace.open_regions()):
+            return int(trace.guard(value).item())  # which refuses the latter
+        alike = self._integers[int(trace.actual(value).item())]
+        if (size := next((size for other, size in alike if are_same(other, value)), None)) is None:
+            size = self._new_integer(value, is_count) if self.may_define else int(trace.guard(value).item())
+            alike.append((value, size))
+        self.sizes[value] = size
+        return size
+
+    def _new_integer(self, value: Value, is_count: bool) -> int:
+        trace, history, site = self._trace, self.history, self.site()
+        number = int(trace.decided(value).item())
+        if history.seen.setdefault(site, number) != number:
+            history.varying.add(site[0])
+        if site[0] not in history.varying or (is_count and number < 2) or abs(number) >= LARGEST:
+            return int(trace.guard(value).item())
+        size = self.new_symbol(number, is_count)
+        self._places[size.text] = len(trace.tests.path)
+        self.define(ops.reshape(value, ()), [DataSize(size.text, number)])
+        is_small = -LARGEST < size < LARGEST  # which leaves the guards
+        assert is_small
+        return size
+
+    def new_symbol(self, number: int, is_extent: bool = True) -> Size:
+        """Return a symbol that has this value on the present call. `define` must follow, before it is compared."""
+        return self._trace.sizes.new(number, f"the size from the data at {current_builder().source}", is_extent)
+
+    def define(self, subject: Value, lengths: Sequence[DataSize], guards: Sequence[str] = ()) -> None:
+        """Add the test that gives symbols their values. See `DefineSizes`."""
+        trace, tests = self._trace, self._trace.tests
+        outcome = [x for x in (tests.passed, tests.culprit) if x is not None and len(tests.sites) > self._tested]
+        least = [f"{length.name} >= 2" for length in lengths if length.name[0] == "n"]
+        holds = DefineSizes(tuple(lengths), len(tests.sites), (*least, *guards))(subject, *outcome)
+        assert holds.node is not None
+        trace.remember(holds, np.array(True))
+        is_integer = subject.dtype.kind != "b"  # a program that stops here gives it as the culprit
+        guard = PathGuard(len(tests.path), trace.builder.source, not is_integer)
+        trace.add_test(guard, holds, ops.full(0, ArrayType((), INT64)) if is_integer else None)
+        tests.path.append(None)
+        self._tested = len(tests.sites)
+        self.names += [length.name for length in lengths]
+        self._definitions.update((length.name, holds.node) for length in lengths)
+
+    def takes(self, guard: Guard) -> bool:
+        """Have the program test a guard if it is on a size that comes from the data, and return whether it is."""
+        names = [name for name in _NAME.findall(guard.size) if name in self._definitions]
+        if not names:
+            return False
+        latest: Any = self._definitions[max(names, key=self.names.index)]
+        latest.op = replace(latest.op, guards=(*latest.op.guards, str(guard)))
+        if guard.relation == "==" and guard.size in self._places:  # so that no other call need try this trace
+            self._trace.tests.path[self._places[guard.size]] = guard.bound
+        return True
