@@ -22,6 +22,7 @@ FROM_DATA = "+0"  # in the place of a formula, if nothing predicts the extent. I
 
 _OF_ONE = ("{0} - 1", "{0} + 1", "{0} // 2 + 1", "2 * {0} - 2", "{0} * ({0} - 1) // 2")
 _OF_TWO = ("min({0}, {1})", "max({0}, {1})", "{0} + {1} - 1", "{0} - {1} + 1", "{0} + {1}", "{0} * {1}")
+_LEAST_TELLING = 5  # a smaller extent is more likely a constant than what some formula gives
 _MOST_TERMS = 8  # that are tried in pairs
 
 # What a formula sees of an operand: an array's type, the value of an integer argument, or nothing.
@@ -76,7 +77,10 @@ def _terms(items: Sequence[Item]) -> Iterator[str]:
 def _candidates(items: Sequence[Item], extent: int, has_evidence: bool) -> Iterator[str]:
     terms = list(_terms(items))
     varying = [term for term in terms if type(evaluate(term, items)) is Size]
-    yield from (*varying, str(extent))
+    yield from varying
+    if extent >= _LEAST_TELLING:
+        yield from (form.format(term) for form in _OF_ONE for term in varying)
+    yield str(extent)
     if has_evidence:  # with one run, some formula would fit by chance
         yield from terms
         yield from (form.format(term) for form in _OF_ONE for term in terms)

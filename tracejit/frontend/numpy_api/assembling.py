@@ -73,7 +73,8 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
     if type(obj) is Tracer and not obj.known and obj.dtype == bool and obj.shape == (extent,):
         return along(a, axis, ~as_array(obj))
     if not indexing.is_integer(obj):
-        return np.take(a, np.delete(np.arange(extent), _known(obj, "the positions to delete")), axis)
+        positions = _known(obj, "the positions to delete")
+        return np.take(a, np.delete(np.arange(extent), positions), axis)
     position = indexing.checked_position(obj, extent, axis)
     if isinstance(position, int):
         return concatenate([along(a, axis, np.s_[:position]), along(a, axis, np.s_[position + 1 :])], axis)

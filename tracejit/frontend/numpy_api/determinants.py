@@ -11,6 +11,7 @@ import numpy as np
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.linalg import singular_triples, solution
+from tracejit.frontend.numpy_api.matrices import eye
 from tracejit.frontend.numpy_api.step_derivatives import inverse_of
 from tracejit.frontend.operands import as_value
 from tracejit.ir import ops
@@ -94,7 +95,7 @@ def _adjugate_tangent(node: Node, tangents: Tangents) -> Tangents:
     usual = inverse * (adjugate.mT * da).sum((-2, -1), keepdims=True) - adjugate @ da @ inverse
     types = (ArrayType((*a.shape[:-2], 1, 1), BOOL), *[a.read().type] * 3)
     is_close, u, vh, minors = map(Tracer.holding, Library("det", _Curvatures(), types, _unknown).results(a.read()))
-    inner, identity = u.mT.conj() @ da @ vh.mT.conj(), np.eye(a.shape[-1], dtype=a.dtype)
+    inner, identity = u.mT.conj() @ da @ vh.mT.conj(), eye(a.shape[-1], dtype=a.dtype)
     diagonal = minors @ (inner * identity).sum(-1, keepdims=True)
     rotated = vh.mT.conj() @ (diagonal * identity - minors * inner) @ u.mT.conj()
     # A mask on whole matrices has to reach through the products, so that the NaN of the other side stays there.

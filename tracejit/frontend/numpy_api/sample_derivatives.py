@@ -13,11 +13,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
+from tracejit.frontend.core.extents import as_size
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.device_forms import transform_form
+from tracejit.frontend.numpy_api.matrices import counting
 from tracejit.frontend.operands import as_array, as_value, traced_within
 from tracejit.ir import ops
+from tracejit.ir.dtypes import part_dtype
 from tracejit.ir.graph import BOOL, INT64, ArrayType, Node, Shape, Value
 from tracejit.ir.ops.library import DeviceForm, Library, Routine, Tangents
 
@@ -166,7 +169,7 @@ def _transform(name: str, result: Any, d: Any, a: Any, *args: Any, **options: An
     inverse, real, single = name.startswith("i"), "r" in name, name.endswith("t")
     given = dict(zip(("n", "axis", "norm") if single else ("s", "axes", "norm"), args), **options)
     sizes, change = given.get("n" if single else "s"), d(a)
-    sizes = sizes if sizes is None else np.atleast_1d(sizes)
+    sizes = sizes if sizes is None else [*map(as_size, sizes if np.iterable(sizes) else [sizes])]
     last = 1 if single else 2 if name.endswith("2") else change.ndim if sizes is None else len(sizes)
     axes = given.get("axis" if single else "axes")
     axes = normalize_axis_tuple(range(-last, 0) if axes is None else axes, change.ndim, allow_duplicate=True)
@@ -175,14 +178,16 @@ def _transform(name: str, result: Any, d: Any, a: Any, *args: Any, **options: An
     extents, halved = {axis: result.shape[axis] for axis in axes}, axes[-1]
     if real and inverse:  # each frequency but the first and the highest stands for its mirror image too
         count = extents[halved] // 2 + 1
-        weights = np.where(np.arange(count) * 2 % extents[halved], 2, 1).astype(np.float32)
+        weights = np.where(counting(count) * 2 % extents[halved], 2, 1).astype(np.float32)
         change = _resized(change, {halved: count}) * weights.reshape(-1, *[1] * (change.ndim - 1 - halved))
     elif real:
-        extents[halved] = change.shape[halved] if sizes is None or sizes[-1] < 0 else int(sizes[-1])
+        extents[halved] = change.shape[halved] if sizes is None or sizes[-1] < 0 else sizes[-1]
     z = as_value(_resized(change, extents), np.result_type(result.dtype, np.complex64))
     op = Library("fft", Fourier(axes, inverse), (z.type,), _same_on_tangent, _same_on_cotangent, min(axes))
     power = {"ortho": 0.5, "forward": 1 - inverse}.get(given.get("norm"), inverse)  # type: ignore[arg-type]
-    spectrum = Tracer.holding(op(z)) / math.prod(extents.values()) ** power
+    spectrum, points = Tracer.holding(op(z)), as_array(math.prod(extents.values()), float)
+    if power:
+        spectrum = spectrum / as_array(points if power == 1 else np.sqrt(points), part_dtype(z.dtype))
     return spectrum.real if real and inverse else _resized(spectrum, {halved: result.shape[halved]})
 
 

@@ -24,7 +24,8 @@ from tracejit.frontend.library.linalg import eigenpairs, singular_triples, solut
 from tracejit.frontend.library.patterns import Fixed, Instance, Leaf, ValuePattern, pattern_of
 from tracejit.frontend.library.steps import call_step
 from tracejit.frontend.library.vectorizing import solve_examples
-from tracejit.frontend.operands import as_array, as_value, traced_within
+from tracejit.frontend.numpy_api.matrices import counting, eye, tri
+from tracejit.frontend.operands import as_array, as_value, shape_of, traced_within
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import INT64, ArrayType, Node, Shape, Value
@@ -41,8 +42,8 @@ def _is_complex(*arrays: Any) -> bool:
     return any(as_array(array).dtype.kind == "c" for array in arrays)
 
 
-def _lower_mask(a: Any, diagonal: int = 0) -> np.ndarray:
-    return np.tri(a.shape[-1], k=diagonal, dtype=bool)
+def _lower_mask(a: Any, diagonal: int = 0) -> Any:
+    return tri(a.shape[-1], k=diagonal, dtype=bool)
 
 
 def _triangle(a: Any, lower: Any, diagonal: int = 0) -> Any:
@@ -87,7 +88,7 @@ def solved(a: Any, b: Any) -> Any:
 
     Linear in `b`, which is a stack of matrices.
     """
-    dtype, batch = np.result_type(a.dtype, b.dtype, np.float32), np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    dtype, batch = np.result_type(a.dtype, b.dtype, np.float32), ops.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (as_value(x, dtype, batch + x.shape[-2:]) for x in (a, b))
     return Tracer.holding(Library("solve", _Solve(), (b.type,), _solve_tangent, _solve_transposed, len(batch))(a, b))
 
@@ -121,7 +122,7 @@ def _solve_triangular(
     if traced_within([trans, unit_diagonal]) or x.shape != as_array(b).shape or as_array(a).ndim != 2:
         return NotImplemented
     matrix, change = (_triangle(part, lower, -bool(unit_diagonal)) for part in (as_array(a), d(a)))
-    matrix = matrix + np.eye(len(matrix), dtype=matrix.dtype) if unit_diagonal else matrix
+    matrix = matrix + eye(matrix.shape[0], dtype=matrix.dtype) if unit_diagonal else matrix
     if trans not in (0, "N"):
         matrix, change = (part.mT.conj() if trans in (2, "C") else part.mT for part in (matrix, change))
     return _change_of_solution(matrix, change, x, d(b))
@@ -143,7 +144,7 @@ def _inverse(x: Any, d: Any, a: Any, **options: Any) -> Any:
 
 
 def inverse_of(a: Any) -> Any:
-    return solved(a, as_array(np.eye(a.shape[-1], dtype=a.dtype)))
+    return solved(a, as_array(eye(a.shape[-1], dtype=a.dtype)))
 
 
 @derivative_of(np.linalg.slogdet)
@@ -157,7 +158,7 @@ def _cholesky(factor: Any, change: Any, lower: Any) -> Any:
         return NotImplemented
     factor, size = _triangle(factor if lower else factor.mT, True), factor.shape[-1]
     inner = solved(factor, solved(factor, mirrored(change, lower)).mT)
-    result = _triangle(factor @ (inner * (np.tri(size) - np.eye(size) / 2).astype(inner.dtype)), True)
+    result = _triangle(factor @ (inner * (tri(size) - eye(size) / 2).astype(inner.dtype)), True)
     return result if lower else result.mT
 
 
@@ -191,7 +192,7 @@ def _reciprocal_gaps(values: Any) -> Any:
     """
     gaps = values[..., None, :] - values[..., :, None]
     reciprocals = np.where(abs(gaps) <= _resolution(values), np.inf, 1 / gaps)
-    return np.where(np.eye(values.shape[-1], dtype=bool), 0, reciprocals)
+    return np.where(eye(values.shape[-1], dtype=bool), 0, reciprocals)
 
 
 def _undefined(gaps: Any, moved: Any, also: Any = False) -> Any:
@@ -239,7 +240,7 @@ def _svd(result: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
     right, left = d(a) @ vh.mT, d(a).mT @ u
     inner, gaps, row, column = u.mT @ right, _reciprocal_gaps(s), s[..., None, :], s[..., :, None]
     # The gaps between the squares are taken as two factors, since a square could leave the dtype's range.
-    share = np.where(np.eye(s.shape[-1], dtype=bool), 0, row / (row + column))
+    share = np.where(eye(s.shape[-1], dtype=bool), 0, row / (row + column))
     du = u @ (gaps * (inner * share + inner.mT * share.mT))
     dv = vh.mT @ (gaps * (inner * share.mT + inner.mT * share))
     if u.shape[-2] > u.shape[-1]:
@@ -310,7 +311,7 @@ def _sparse_matmul(result: Any, d: Any, left: Any, right: Any) -> Any:
 
 def _picked(x: Any, *positions: Any) -> Any:
     """Return x[positions], without the check that indexing makes: a rule must leave the trace's tests alone."""
-    shape = np.broadcast_shapes(*[np.shape(position) for position in positions])
+    shape = ops.broadcast_shapes(*[shape_of(position) for position in positions])
     return Tracer.holding(ops.Gather()(x.read(), *[as_value(position, INT64, shape) for position in positions]))
 
 
@@ -322,7 +323,7 @@ def _in_order(change: Any, a: Any, axis: Any) -> tuple[Any, Shape]:
     others = tuple(extent for number, extent in enumerate(a.shape) if number not in axes)
     shape = math.prod(a.shape[number] for number in axes), math.prod(others)
     a, change = (np.moveaxis(x, axes, range(len(axes))).reshape(shape) for x in (a, change))
-    return _picked(change, np.argsort(a, 0, kind="stable"), np.arange(shape[1])), others
+    return _picked(change, np.argsort(a, 0, kind="stable"), counting(shape[1])), others
 
 
 @derivative_of(np.sort)
@@ -330,7 +331,7 @@ def _sort(result: Any, d: Any, a: Any, axis: Any = -1, *args: Any, **options: An
     if options.get("descending"):
         return NotImplemented
     columns, others = _in_order(d(a), as_array(a), axis)
-    return np.moveaxis(columns.reshape(len(columns), *others), 0, axis or 0)
+    return np.moveaxis(columns.reshape(columns.shape[0], *others), 0, axis or 0)
 
 
 @derivative_of(np.partition)
@@ -342,21 +343,23 @@ def _partition(result: Any, d: Any, a: Any, kth: Any, axis: Any = -1, *args: Any
     columns, others = _in_order(d(a), as_array(a), axis)
     lines = np.moveaxis(result, axis or 0, 0).reshape(columns.shape)
     ranks = np.argsort(np.argsort(lines, 0, kind="stable"), 0)
-    return np.moveaxis(_picked(columns, ranks, np.arange(ranks.shape[1])).reshape(len(ranks), *others), 0, axis or 0)
+    return np.moveaxis(_picked(columns, ranks, counting(ranks.shape[1])).reshape(ranks.shape[0], *others), 0, axis or 0)
 
 
 @derivative_of(np.median)
 def _median(result: Any, d: Any, a: Any, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Any:
     columns, _ = _in_order(d(a), as_array(a), axis)
-    return columns[(len(columns) - 1) // 2 : len(columns) // 2 + 1].mean(0).reshape(result.shape)
+    if not (count := columns.shape[0]):
+        return columns.mean(0).reshape(result.shape)
+    return (columns[(count - 1) // 2] * 0.5 + columns[count // 2] * 0.5).reshape(result.shape)
 
 
 def _quantile(whole: int, result: Any, d: Any, a: Any, q: Any, axis: Any = None, *args: Any, **options: Any) -> Any:
     if args or options.get("method", "linear") != "linear" or options.get("weights") is not None:
         return NotImplemented
     ordered, change = (_in_order(x, as_array(a), axis)[0] for x in (as_array(a), d(a)))
-    last = len(ordered) - 1
-    place, moved = (x.reshape(-1, 1) * (last / whole) for x in (as_array(q, float), d(q)))
+    last = ordered.shape[0] - 1
+    place, moved = (x.reshape(-1, 1) * (as_array(last, float) / whole) for x in (as_array(q, float), d(q)))
     below = np.clip(np.floor(place), 0, max(last - 1, 0)).astype(INT64)
     (low, high), (dlow, dhigh) = ([_picked(x, below[:, 0] + n) for n in (0, min(last, 1))] for x in (ordered, change))
     return (dlow + (place - below) * (dhigh - dlow) + moved * (high - low)).reshape(result.shape)
@@ -368,10 +371,10 @@ derivative_of(np.percentile)(partial(_quantile, 100))
 
 @derivative_of(np.interp)
 def _interp(result: Any, d: Any, x: Any, xp: Any, fp: Any, *args: Any, **options: Any) -> Any:
-    if any(option is not None for option in (*args, *options.values())) or len(xp) < 2:
+    if any(option is not None for option in (*args, *options.values())) or shape_of(xp)[0] < 2:
         return NotImplemented
     (dx, dxp, dfp), (x, xp, fp) = map(d, (x, xp, fp)), (as_array(x, float), as_array(xp, float), as_array(fp))
-    after = np.clip(np.searchsorted(xp, x, side="right"), 1, len(xp) - 1)
+    after = np.clip(np.searchsorted(xp, x, side="right"), 1, xp.shape[0] - 1)
     (x0, x1), (f0, f1), (dx0, dx1), (df0, df1) = ([_picked(y, after - n) for n in (1, 0)] for y in (xp, fp, dxp, dfp))
     inside = (x >= x0) & (x <= x1) & (x1 > x0)
     width = np.where(inside, x1 - x0, 1)
@@ -397,7 +400,7 @@ def _change_of_fit(a: Any, da: Any, b: Any, db: Any, x: Any, rank: Any) -> tuple
     the rank holds.
     """
     u, s, vh = call_step("svd", singular_triples, (a,), {}, harmless=1)
-    kept = np.arange(len(s)) < rank
+    kept = counting(s.shape[0]) < rank
     inverse = (vh.T * np.where(kept, 1 / np.where(kept, s, 1), 0)) @ u.T
     residual, moved, free = b - a @ x, db - da @ x, da.T @ (inverse.T @ x)
     change = inverse @ (moved + inverse.T @ (da.T @ residual) - a @ free) + free
@@ -415,16 +418,16 @@ def _least_squares(result: Any, d: Any, a: Any, b: Any, rcond: Any = None) -> An
 
 @derivative_of(np.polyfit)
 def _polyfit(result: Any, d: Any, x: Any, y: Any, deg: Any, *args: Any, **options: Any) -> Any:
-    if args or options or _is_complex(x, y) or len(result) > len(x):
+    if args or options or _is_complex(x, y) or result.shape[0] > shape_of(x)[0]:
         return NotImplemented
-    powers = np.vander(as_array(x, result.dtype), len(result))
-    slopes = np.pad(powers[:, 1:], [(0, 0), (0, 1)]) * np.arange(len(result))[::-1]
+    powers = np.vander(as_array(x, result.dtype), result.shape[0])
+    slopes = np.pad(powers[:, 1:], [(0, 0), (0, 1)]) * counting(result.shape[0])[::-1]
     # As in NumPy, columns of unit length keep the problem well conditioned.
     lengths = np.linalg.norm(powers, axis=0)
     a, da = powers / lengths, slopes * d(x)[:, None] / lengths
-    change, _, _ = _change_of_fit(a, da, as_array(y), d(y), (result.T * lengths).T, len(result))
+    change, _, _ = _change_of_fit(a, da, as_array(y), d(y), (result.T * lengths).T, result.shape[0])
     _, s, _ = call_step("svd", singular_triples, (a,), {}, harmless=1)
-    is_determined = s[-1] > s[0] * len(x) * np.finfo(s.dtype).eps
+    is_determined = s[-1] > s[0] * shape_of(x)[0] * np.finfo(s.dtype).eps
     return (change.T / np.where(is_determined, lengths, np.nan)).T
 
 
