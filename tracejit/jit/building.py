@@ -109,7 +109,7 @@ class _Replanning:
         self._is_shared, self._pinned = fallback.is_shared(compiled), 1  # plans for single sizes; the first may be one
 
     def __call__(self, planner: pipeline.Planner, values: Mapping[str, int]) -> Variant:
-        is_ordinary = self._pinned < self._few and (self._is_shared or self._ledger.builds < ORDINARY)
+        is_ordinary = self._pinned < self._few and (self._is_shared or self._ledger.allows_ordinary)
         if (compiled := self._compiled()) is not None and not is_ordinary:
             compiled.traces.credit_hits()
             if not self._ledger.buy((self, *values.values())):

@@ -21,6 +21,7 @@ from tracejit.jit.options import Options
 from tracejit.jit.retracing import Miss
 from tracejit.jit.search import Stopped
 from tracejit.jit.traces import Traces
+from tracejit.runtime.devices import is_on_gpu
 
 if TYPE_CHECKING:
     from tracejit.debug.profile import Profile
@@ -78,8 +79,10 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
         try:
             if traces.is_disabled and not self.options.needs_trace:
                 return fallback.run_in_numpy(self, call)
-            if traces.ledger.is_resting and outcome is MISS and not zero_copy.reaches_gpu_arrays(*call):
-                return fallback.rest(self, call)
+            if traces.ledger.is_resting and outcome is MISS:
+                others = zero_copy.other_arrays(*call)
+                if not any(map(is_on_gpu, others)):
+                    return fallback.rest(self, call, needs_views=bool(others))
             with journal.one_call():
                 return Miss(self, call, entry).run(outcome)
         except Exception as error:

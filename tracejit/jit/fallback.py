@@ -48,11 +48,11 @@ def is_shared(compiled: Compiled) -> bool:
     return str(vars(compiled).get("__module__")).startswith("tracejit.")
 
 
-def rest(compiled: Compiled, call: UserCall) -> Any:
+def rest(compiled: Compiled, call: UserCall, needs_views: bool) -> Any:
     """Run a call in NumPy without looking for a trace, while the function pays for its waste."""
     if (complaint := compiled.traces.complaint) is not None:
         complain(compiled, complaint, IN_NUMPY)
-    return run_in_numpy(compiled, call)
+    return run_in_numpy(compiled, call, needs_views)
 
 
 def fall_back(compiled: Compiled, call: UserCall, refusal: TraceError, has_device_arrays: bool) -> Any:
@@ -108,11 +108,12 @@ def run_once_in_numpy(compiled: Compiled, call: UserCall) -> Any:
         raise
 
 
-def run_in_numpy(compiled: Compiled, call: UserCall) -> Any:
+def run_in_numpy(compiled: Compiled, call: UserCall, may_need_views: bool = True) -> Any:
     """Call the user's function itself, with other libraries' arrays as NumPy views."""
     locks.release()
     start, traces = ledger.clock(), compiled.traces
-    run = zero_copy.run_on_views if traces.is_disabled or zero_copy.census.has_dlpack_arrays() else _call
+    needs_views = may_need_views and (traces.is_disabled or zero_copy.census.has_dlpack_arrays())
+    run = zero_copy.run_on_views if needs_views else _call
     try:
         if not (compiled.options.debug_nans or config.debugs_nans()):
             return run(*call)

@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
 
 from tracejit.errors import TraceError
 
@@ -75,9 +76,14 @@ class Ledger:
             self._for_waste += 0.0 if self.builds else _FIRST_FOR_WASTE * seconds
             self.builds += 1
 
-    def count_values(self, subject: Hashable, values: Iterable[Hashable]) -> int:
-        """Return how many values `subject` has had, with these."""
-        return len(self._values.get(subject, set()).union(values))
+    def values_of(self, subject: Hashable) -> set[Any]:
+        """Return the values of something that has differed among the traces, or enough to show that they are many."""
+        return self._values.get(subject, set()).copy()
+
+    @property
+    def allows_ordinary(self) -> bool:
+        """Whether an ordinary build is still allowed whatever it costs."""
+        return self.builds < ORDINARY and not self.is_stopped
 
     def note_values(self, subject: Hashable, values: Iterable[Hashable]) -> None:
         if len(seen := bounded(self._values).setdefault(subject, set())) <= ORDINARY:

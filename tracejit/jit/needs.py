@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from tracejit.errors import FallbackWarning, RetraceWarning, Source
+from tracejit.frontend.core.paths import Diverged, Path
 from tracejit.jit.ledger import FEW, ORDINARY, Ledger
 from tracejit.jit.search import Search
+from tracejit.jit.traces import Entry
 
 _FEW_TEXTS = 8  # a string either picks one of a few modes, or leaves the kernels as they are
 _LINE = re.compile(r":\d+")
@@ -60,14 +63,13 @@ class Need(NamedTuple):
         is_few = self.variety <= (self.few if may_fall_back else ORDINARY)
         if is_shared:  # each of its many callers may have signatures of its own
             return is_few or not self.has_line
-        return is_few and ledger.builds < ORDINARY
+        return is_few and ledger.allows_ordinary
 
 
 def need_of(search: Search, ledger: Ledger) -> Need:
     """Return the need of a call whose search has found no trace."""
-    if (furthest := search.furthest) is not None and search.family is not None:
-        cause, subject = f"a branch went another way at {furthest.source.describe()}", (search.family, furthest.start)
-        return Need(cause, branching(furthest.source), subject, variety=search.family.paths + 1)
+    if search.furthest is not None and search.diverged is not None:
+        return _need_of_path(search.furthest, search.diverged, ledger)
     if search.joined:
         return Need(cause := "the way in which its arrays overlap changes", changing(cause), search.joined)
     if (closest := search.closest()) is None:
@@ -81,7 +83,33 @@ def need_of(search: Search, ledger: Ledger) -> Need:
         text,
         failure.fingerprint(entry.guard_function),
         values,
-        ledger.count_values(text, values),
+        len(ledger.values_of(text).union(values)),
         _FEW_TEXTS if is_text else FEW,
         has_line=bool(_LINE.search(cause)),
     )
+
+
+def _need_of_path(furthest: Diverged, diverged: Entry, ledger: Ledger) -> Need:
+    """Return the need for a new path. Both a signature's paths and the ways that one line goes must be few."""
+    source = furthest.source
+    so_far, known = _outcomes(diverged.branches, furthest.start).get(source, ()), ledger.values_of(source)
+    ways = len(known) + all(outcomes[: len(so_far)] != so_far for outcomes in known)
+    cause, subject = f"a branch went another way at {source.describe()}", (diverged.family, furthest.start)
+    return Need(cause, branching(source), subject, variety=max(ways, diverged.family.paths + 1))
+
+
+def _outcomes(branches: Sequence[Source], path: Path) -> dict[Source, Path]:
+    """Return the part of a path that each line has decided."""
+    found = defaultdict(list)
+    for source, outcome in zip(branches, path):
+        found[source].append(outcome)
+    return {source: tuple(outcomes) for source, outcomes in found.items()}
+
+
+def note_met(need: Need, entry: Entry, ledger: Ledger) -> None:
+    """Count what a new trace adds to the variety of its function's."""
+    entry.family.paths += 1
+    if need.values:
+        ledger.note_values(need.subject, need.values)
+    for source, outcomes in _outcomes(entry.branches, entry.path).items():
+        ledger.note_values(source, [outcomes])

@@ -17,6 +17,7 @@ from tracejit.jit import building, fallback, ledger, needs, zero_copy
 from tracejit.jit.needs import Complaint, Need
 from tracejit.jit.search import Search
 from tracejit.jit.traces import NO_ENTRY, Entry
+from tracejit.runtime.devices import is_on_gpu
 
 if TYPE_CHECKING:
     from tracejit.jit.compiled import Compiled
@@ -82,7 +83,7 @@ class Miss:
         if options.strict or options.needs_trace or self._search.has_device_arrays:
             return False
         if self._reaches_gpu is None:
-            self._reaches_gpu = zero_copy.reaches_gpu_arrays(*self._search.call)
+            self._reaches_gpu = any(map(is_on_gpu, zero_copy.other_arrays(*self._search.call)))
         return not self._reaches_gpu
 
     def _search_traces(self) -> State:
@@ -173,10 +174,8 @@ class Miss:
         traces.misses += 1
         zero_copy.census.outdate()
         entry = building.build_entry(self._compiled, recording, traces.compiles)
-        entry.family = search.family or entry.family
-        entry.family.paths += 1
-        if need.values:
-            self._ledger.note_values(need.subject, need.values)
+        entry.family = search.diverged.family if search.diverged else entry.family
+        needs.note_met(need, entry, self._ledger)
         traces.add(entry, recording)
         return entry
 

@@ -14,7 +14,7 @@ from tracejit.frontend.recording.record import UserCall
 from tracejit.jit import ledger
 from tracejit.jit.guard_failures import GuardFailure
 from tracejit.jit.ledger import PlanDenied
-from tracejit.jit.traces import NO_ENTRY, Entry, Family, Fork, Traces
+from tracejit.jit.traces import NO_ENTRY, Entry, Fork, Traces
 
 _TRIED_IN_TURN = 3  # traces; among so few, links would only cost time
 
@@ -29,7 +29,7 @@ class Search:
     """What one call has learnt from the traces that it tried."""
 
     furthest: Diverged | None = None
-    family: Family | None = None  # of the trace that got furthest
+    diverged: Entry | None = None  # the trace that got so far
     joined: frozenset[str] = frozenset()  # the labels of arrays that overlap
     refusal: TraceError | None = None
     denial: PlanDenied | None = None
@@ -52,7 +52,7 @@ class Search:
             case Diverged() as guard:
                 self.doomed_runs += 1
                 if self.furthest is None or len(guard.start) >= len(self.furthest.start):
-                    self.furthest, self.family = guard, entry.family
+                    self.furthest, self.diverged = guard, entry
             case Failed():
                 self.doomed_runs += 1
                 self.has_bad_data = True
@@ -68,7 +68,7 @@ class Search:
     def forget(self) -> None:
         """Start again, since another thread may have drawn from the call's generators, and so changed its path."""
         self._failures, self._passed, self._dead_end = {}, set(), None
-        self.furthest = self.family = None
+        self.furthest = self.diverged = None
 
     def attempt(self, entry: Entry, is_kept: bool = True) -> Any:
         """Try one trace, and return MISS unless it settles the call."""
@@ -89,9 +89,9 @@ class Search:
     def _link(self, entry: Entry) -> None:
         """Let later calls that get as far as this one go straight on to `entry`, whose guards it has passed."""
         traces, dead_end, self._dead_end = self._traces, self._dead_end, None
-        if self.furthest is not None and self.family is not None:
+        if self.furthest is not None and self.diverged is not None:
             if self._additions == traces.additions:  # a new trace need not be the best one to try next
-                traces.link_path(self.family, self.furthest.start, entry)
+                traces.link_path(self.diverged.family, self.furthest.start, entry)
         elif entry.is_last_resort:
             pass
         elif dead_end is not None:
@@ -136,8 +136,8 @@ class Search:
 
         The longest goes first, since it shows where a shorter loop ends.
         """
-        assert self.family is not None
-        link = self._traces.path_links.get((self.family, furthest.start))
+        assert self.diverged is not None
+        link = self._traces.path_links.get((self.diverged.family, furthest.start))
         if link is not None and (entry := link()) is not None and self._is_untried(entry):
             return entry
         left = [each for each in self._traces.most_recent_first() if furthest.allows(each.path)]

@@ -75,6 +75,7 @@ class Entry:
     refusal: TraceError | None = None
     has_device_arrays: bool = False  # which NumPy cannot be given
     worth: float = 0.0  # the least time that NumPy would take for a call
+    branches: tuple[Source, ...] = ()  # where each outcome of the path was tested
     seconds: float = 0.0  # that it took when it was last timed
     is_on_trial: bool = False  # the ledger has paid for it, and no other call has used it yet
     family: Family = field(default_factory=Family)
@@ -82,9 +83,14 @@ class Entry:
 
     @staticmethod
     def of(recording: Recording, program: Callable[..., Any] | None) -> Entry:
-        call, worth = recording.bind(program), numpy_seconds(recording.boundary) if recording.boundary else 0.0
         return Entry(
-            call, recording.guard_function, recording.path, recording.refusal, recording.has_device_arrays, worth
+            recording.bind(program),
+            recording.guard_function,
+            recording.path,
+            recording.refusal,
+            recording.has_device_arrays,
+            numpy_seconds(recording.boundary) if recording.boundary else 0.0,
+            tuple(guard.source for guard in recording.tests if guard is not None),
         )
 
     @property

@@ -23,7 +23,7 @@ from tracejit import foreign, tree
 from tracejit.errors import is_library, user_source
 from tracejit.frontend.capture.holders import UNREAD, read_slot
 from tracejit.frontend.capture.reach import holdings
-from tracejit.runtime.devices import is_on_gpu, may_have_gpu_arrays
+from tracejit.runtime.devices import may_have_gpu_arrays
 
 _LEAVES = frozenset((type(None), bool, int, float, complex, str, bytes, np.ufunc, np.float32, np.float64, np.int64))
 _NOTE = (
@@ -149,7 +149,7 @@ _members_of = vars(type)["__dict__"].__get__  # which no metaclass can intercept
 census = _Census()
 
 
-def _reaches(is_sought: Callable[[Any], bool], function: Callable[..., Any], args: tuple, kwargs: dict) -> bool:
+def _reached(is_sought: Callable[[Any], bool], function: Callable[..., Any], args: tuple, kwargs: dict) -> list[Any]:
     found = []
 
     def notice(item: Any) -> Any:
@@ -159,25 +159,25 @@ def _reaches(is_sought: Callable[[Any], bool], function: Callable[..., Any], arg
 
     with _exchanging, contextlib.suppress(RecursionError):
         _Walk(function, notice, lambda original, _: original).through(function, args, kwargs)
-    return bool(found)
+    return found
+
+
+def _is_dlpack_array(item: Any) -> bool:
+    return id(item) in _swaps or foreign.is_dlpack_type(type(item))
 
 
 def reaches_dlpack_arrays(function: Callable[..., Any], args: tuple, kwargs: dict) -> bool:
-    return _reaches(lambda item: id(item) in _swaps or foreign.is_dlpack_type(type(item)), function, args, kwargs)
+    return bool(_reached(_is_dlpack_array, function, args, kwargs))
 
 
-def reaches_gpu_arrays(function: Callable[..., Any], args: tuple, kwargs: dict) -> bool:
-    """Return whether a call may use an array on the GPU, without tracing it."""
-    if not (may_have_gpu_arrays() or census.has_dlpack_arrays()):
-        return False
-    return _reaches(_is_gpu_array, function, args, kwargs)
+def other_arrays(function: Callable[..., Any], args: tuple, kwargs: dict) -> list[Any]:
+    """Return the arrays that a call may use and that are not NumPy's, on any device, without tracing it."""
 
+    def is_other_array(item: Any) -> bool:
+        return _is_dlpack_array(item) or any("__cuda_array_interface__" in vars(base) for base in type(item).__mro__)
 
-def _is_gpu_array(item: Any) -> bool:
-    is_array = any(
-        "__dlpack__" in vars(base) or "__cuda_array_interface__" in vars(base) for base in type(item).__mro__
-    )
-    return is_array and type(item) is not np.ndarray and is_on_gpu(item)
+    can_be_any = may_have_gpu_arrays() or census.has_dlpack_arrays()
+    return _reached(is_other_array, function, args, kwargs) if can_be_any else []
 
 
 def note_views(error: Exception, function: Callable[..., Any], args: tuple, kwargs: dict) -> None:

@@ -34,7 +34,8 @@ def is_on_gpu(x: Any) -> bool:
 
 def may_have_gpu_arrays() -> bool:
     """Return whether this package's GPU arrays, or numba's, can exist in this process."""
-    return _ARRAYS in sys.modules or "numba.cuda" in sys.modules
+    driver = sys.modules.get("tracejit.runtime.cuda.driver")
+    return (driver is not None and driver.is_open()) or "numba.cuda" in sys.modules
 
 
 def device_view(x: Any) -> DeviceArray | None:
