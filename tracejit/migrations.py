@@ -79,6 +79,8 @@ def kernel_report(state: dict[str, Any]) -> dict[str, Any]:
     if (code := state.pop("_generated", None)) is None:
         return state
     code = vars(code).get("candidates", [code])[0]
+    code._launch = code._launch._replace(renamed=code._launch.moving, moving=frozenset())  # a field before has gone
+    vars(code).update(sizes=(), values={})
     kernel = vars(code._launch.kernel)
     if "limits" in kernel:
         kernel["dynamic_bounds"] = kernel.pop("limits")

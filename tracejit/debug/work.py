@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracejit.ir.assumptions import assuming
 from tracejit.ir.collectives import Running
 from tracejit.ir.dtypes import is_float
 from tracejit.ir.index import Index, Lookup, Quotient, Variable
-from tracejit.ir.loops import Access, Apply, Buffer, Dot, Expression, Kernel, Read, Role, accesses, evaluated, walk
+from tracejit.ir.loops import Access, Apply, Buffer, Dot, Expression, Kernel, Role, accesses, evaluated, walk
 from tracejit.ir.plan import Launch, LibraryCall
 
 _FLOPS = {"cast": 0, "where": 0, "multiply_add": 2}  # any other function with a floating-point result counts as one
@@ -42,33 +43,21 @@ class WorkCounter:
         self._counted: dict[tuple, Work] = {}
 
     def __call__(self, launch: Launch) -> Work:
-        lengths = _lengths(launch)
         buffers = [buffer for buffer, _ in launch.arguments]
         firsts = [buffers.index(buffer) for buffer in buffers]
         gaps = [offset - launch.arguments[first][1] for (_, offset), first in zip(launch.arguments, firsts)]
-        key = launch.kernel, *lengths.values(), *firsts, *gaps, *[buffer.type.size for buffer in buffers]
+        key = launch.kernel, launch.sizes, *firsts, *gaps, *[buffer.type.size for buffer in buffers]
         if key not in self._counted:
-            loops = _Loops(launch.kernel, lengths)
-            self._counted[key] = Work(_flops(launch.kernel, loops), _bytes(launch, loops))
+            with assuming(launch.values):
+                loops = _Loops(launch.kernel)
+                self._counted[key] = Work(int(_flops(launch.kernel, loops)), int(_bytes(launch, loops)))
         return self._counted[key]
-
-
-def _lengths(launch: Launch) -> dict[Expression, int]:
-    """Return what the kernel's limits read on this launch, where that is a constant."""
-    found: dict[Expression, int] = {}
-    for value in (value for limit in launch.kernel.dynamic_bounds.values() for value in limit.lookups()):
-        if isinstance(value, Read) and not value.index.terms:
-            buffer, offset = launch.arguments[launch.parameters.index(value.buffer)]
-            if buffer.data is not None:
-                found[value] = int(buffer.data.flat[offset + value.index.constant])
-    return found
 
 
 class _Loops:
     """A kernel's loops, as far as they run on one launch."""
 
-    def __init__(self, kernel: Kernel, lengths: Mapping[Expression, int]) -> None:
-        self._lengths = lengths
+    def __init__(self, kernel: Kernel) -> None:
         self._ragged = {variable: limit for variable, limit in kernel.dynamic_bounds.items() if limit.variables}
         self._shortened = {
             variable: max(min(self._value(limit, {}), variable.extent), 0)
@@ -93,7 +82,7 @@ class _Loops:
             if isinstance(atom, Variable):
                 part = counters[atom]
             elif isinstance(atom, Lookup):
-                part = self._lengths.get(atom.value, atom.extent - 1)
+                part = atom.extent - 1
             else:
                 part = divmod(self._value(atom.numerator, counters), atom.divisor)[not isinstance(atom, Quotient)]
             total = total + factor * part

@@ -17,6 +17,7 @@ from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import reach, volume
 from tracejit.ir.loops import TRUE, Buffer, Kernel, Read, Role
 from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
+from tracejit.ir.sizes import minimum, same, substituted
 from tracejit.ir.specialize import specialized
 
 _MOST_WRITERS = 64  # of one array, that a reader is compared with
@@ -57,12 +58,12 @@ def _touches_of_kernel(kernel: Kernel, parameters: tuple[Buffer, ...]) -> list[_
         for access in accesses:
             if isinstance(access, Read) and (slot := slots.get(access.buffer)) is not None:
                 offset, type = access.offset, access.buffer.type
-                count = min(volume(offset.variables), type.size)
+                count = minimum(volume(offset.variables), type.size)
                 is_dense = access.mask is TRUE and not (kernel.dynamic_bounds or offset.lookups())
-                is_dense = is_dense and count == offset.high - offset.low + 1
-                touch = _Touch(slot, is_write, offset.low, offset.high, count, is_dense, type_text(type, kernel))
+                is_dense = is_dense and same(count, offset.high - offset.low + 1)
+                touch = _Touch(slot, is_write, offset.low, offset.high, count, is_dense, type_text(type))
                 found[slot, is_write, offset.low, offset.high] = touch
-    return [touch for touch in found.values() if touch.elements]
+    return [touch for touch in found.values() if not same(touch.elements, 0)]
 
 
 def _touch_of_view(slot: int, view: View, is_write: bool, iterations: int = 1, step: int = 0) -> _Touch:
@@ -155,7 +156,8 @@ class Flow:
         The reads come first.
         """
         if isinstance(step, Launch):
-            return self._touches_of_kernel(step.kernel, step.parameters)
+            touches, sizes = self._touches_of_kernel(step.kernel, step.parameters), step.values
+            return specialized(touches, lambda size: substituted(size, sizes)) if sizes else touches
         if isinstance(step, Loop):
             touches = _touches_of_loop(step)
         else:

@@ -16,13 +16,12 @@ from tracejit.ir.assumptions import assuming, present_values
 from tracejit.ir.collectives import Sorted
 from tracejit.ir.dtypes import complex_dtype
 from tracejit.ir.executable import Compilable, Executable
-from tracejit.ir.graph import ArrayType
-from tracejit.ir.index import Lookup
+from tracejit.ir.graph import ArrayType, has_sizes
 from tracejit.ir.listing import format_launch
 from tracejit.ir.loops import Apply, Buffer, Kernel, Role, walk
 from tracejit.ir.ops.library import OnPairs, routine_of
 from tracejit.ir.plan import Launch, LibraryCall
-from tracejit.ir.sizes import value_of
+from tracejit.ir.sizes import substituted, value_of
 from tracejit.ir.target import CudaTarget
 from tracejit.runtime.loader import Counts, fetch
 from tracejit.runtime.shells import fetch_shell
@@ -101,15 +100,10 @@ def sources_of(step: Launch | LibraryCall) -> tuple[Source, ...]:
     return tuple(map(renaming(step), step.kernel.sources)) if step.renamed else step.kernel.sources
 
 
-def type_text(type: ArrayType, kernel: Kernel) -> str:
-    """Return a type as text.
-
-    An extent that changes from launch to launch is planned as a bound, which would mean nothing to the user.
-    """
-    bounds = {
-        atom.extent - 1 for limit in kernel.dynamic_bounds.values() for atom in limit.terms if isinstance(atom, Lookup)
-    }
-    return f"{type.dtype}[{','.join('n' if extent in bounds else str(value_of(extent)) for extent in type.shape)}]"
+def type_text(type: ArrayType) -> str:
+    """Return a type on this call as text, with "n" for an extent that changes from launch to launch."""
+    extents = [substituted(extent, present_values()) for extent in type.shape]
+    return f"{type.dtype}[{','.join('n' if has_sizes(extent) else str(extent) for extent in extents)}]"
 
 
 def result_types(step: Launch | LibraryCall) -> list[str]:
@@ -123,7 +117,7 @@ def result_types(step: Launch | LibraryCall) -> list[str]:
     written = {access.buffer for access in step.kernel.writes if access.buffer.role is not Role.LOCAL}
     # Stores at several offsets of one array are several parameters.
     arrays = {buffer: p.type for p, (buffer, _) in zip(step.parameters, step.arguments) if p in written}
-    return [type_text(type, step.kernel) for type in arrays.values()]
+    return [type_text(type) for type in arrays.values()]
 
 
 def _kind(kernel: Kernel) -> str:

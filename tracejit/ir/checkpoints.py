@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
+from tracejit.ir.assumptions import assuming, present_values
 from tracejit.ir.graph import ArrayType, Node, Value
 
 
@@ -34,7 +35,8 @@ _observers: list[PassObserver] = []
 def checkpoint(name: str, program: Stage) -> Stage:
     """Show the result of the pass called `name` to the observers, and return it."""
     for observer in _observers:
-        observer(name, program)
+        with assuming(present_values()):  # so that its questions leave no guards
+            observer(name, program)
     return program
 
 

@@ -15,7 +15,7 @@ from tracejit.ir.graph import Graph, Node, Op, Shape
 from tracejit.ir.index import dense_strides, volume
 from tracejit.ir.loops import Buffer, Kernel, Role
 from tracejit.ir.ops import Scatter, Store, Update
-from tracejit.ir.sizes import named, symbols_of, value_of
+from tracejit.ir.sizes import named, substituted, symbols_of, value_of
 
 # A signal does not break off a plan this early, so that a short call writes all of its arguments or none.
 UNBROKEN_SECONDS = 0.5
@@ -65,7 +65,6 @@ class Launch(NamedTuple):
     kernel: Kernel
     parameters: tuple[Buffer, ...]
     arguments: tuple[tuple[Buffer, int], ...]
-    alone: bool = False  # its loops stop so early this time that one thread had best run every task
     renamed: Mapping[Source, Source] | None = None  # if the kernel was planned for other lines: this launch's for each
     moving: frozenset[int] = frozenset()  # once it is placed: the positions of the arguments that a loop moves
     sizes: tuple[tuple[str, int], ...] = ()  # each of the kernel's symbols, and its value in terms of the plan's
@@ -141,12 +140,12 @@ class Loop:
     @property
     def points(self) -> float:
         """The most that the kernels of one iteration visit."""
-        total = 0.0
+        total: float = 0
         for step in self.body.launches:
             if isinstance(step, Loop):
                 total += math.inf if step.count is None else step.count * step.points
             elif isinstance(step, Launch):
-                total += volume(step.kernel.axes + step.kernel.inner)
+                total += substituted(volume(step.kernel.axes + step.kernel.inner), dict(step.sizes))
         return total
 
     def placed(self, launch: Launch) -> Iterator[Launch]:

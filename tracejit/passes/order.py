@@ -25,7 +25,6 @@ from tracejit.passes.kernels.split import split_reductions
 from tracejit.passes.schedule.segments import cut
 from tracejit.passes.schedule.shared_plans import expand
 from tracejit.passes.schedule.sites import Sites
-from tracejit.passes.schedule.symbolic_sizes import SymbolicSizes
 
 
 def optimize(boundary: Boundary) -> Boundary:
@@ -42,7 +41,7 @@ def make_plan(boundary: Boundary, target: Target, precision: str = "default") ->
     planner = partial(_plan_segment, target, precision)
     sites = Sites(boundary.graph, has_long_chains(boundary.graph, target))
     if not sites.looping and not any(node.op.is_library or node.op.regions for node in boundary.graph.nodes):
-        plan = planner(boundary, SymbolicSizes())
+        plan = planner(boundary)
     else:
         plan_body = partial(make_plan, target=target, precision=precision)
         plan = expand(cut(boundary, sites, plan_body, target.parallelism), planner)
@@ -52,25 +51,23 @@ def make_plan(boundary: Boundary, target: Target, precision: str = "default") ->
     )
 
 
-def _plan_segment(target: Target, precision: str, boundary: Boundary, symbolic_sizes: SymbolicSizes) -> Plan:
-    is_symbolic = symbolic_sizes.buffer.type.size > 0
-    inputs, outputs, kernels = lower(checkpoint("segment", boundary), target, precision, is_symbolic)
+def _plan_segment(target: Target, precision: str, boundary: Boundary) -> Plan:
+    inputs, outputs, kernels = lower(checkpoint("segment", boundary), target, precision)
     checkpoint("lower", kernels)
-    if not is_symbolic:
-        kernels = checkpoint("chain_products", chain_products(kernels, target, precision))
+    kernels = checkpoint("chain_products", chain_products(kernels, target, precision))
     assign_layouts(kernels)
     checkpoint("assign_layouts", kernels)
     kernels = checkpoint("copy_chain_operands", copy_chain_operands(kernels))
     kernels = checkpoint("skip_masked_tiles", skip_masked_tiles(kernels))
-    constants, kernels = separate_setup(kernels, symbolic_sizes.varies)
+    constants, kernels = separate_setup(kernels)
     kernels, refusals = fuse(kernels, target.parallelism)
     checkpoint("fuse", kernels)
     kernels = checkpoint("pack_operands", pack_operands(kernels, target))
-    packing, kernels = separate_setup(kernels, symbolic_sizes.varies)
+    packing, kernels = separate_setup(kernels)
     constants = checkpoint("pack_operands", pack_operands(constants, target))
     setup = tuple(map(bind, checkpoint("flatten", flatten(constants + packing))))
-    kernels = checkpoint("flatten", flatten([*map(symbolic_sizes.bounded, kernels)]))
+    kernels = checkpoint("flatten", flatten(kernels))
     kernels = checkpoint("join_column_sums", join_column_sums(kernels, target.parallelism))
     kernels = checkpoint("split_reductions", split_reductions(kernels, target.parallelism))
-    launches = tuple(bind(symbolic_sizes.addressed(kernel)) for kernel in kernels)
+    launches = tuple(map(bind, kernels))
     return Plan(tuple(inputs), tuple(outputs), setup, launches, tuple(refusals))

@@ -104,7 +104,7 @@ class Tables:
         work = _LEAST_WORK + minimum(work // maximum(tasks, 1), 1 << 40)
         row = [
             loaded.address,
-            -tasks if launch.alone and tasks > 1 else tasks,
+            tasks,
             len(launch.arguments) + len(sizes),
             work,
         ]

@@ -206,12 +206,8 @@ exit:
   ret void
 }
 
-; A negative count asks for that many tasks on the calling thread.
 define internal void @launch(ptr %pool, ptr %job, i64 %tasks) nounwind {
 entry:
-  %negated = sub i64 0, %tasks
-  %negative = icmp slt i64 %tasks, 0
-  %count = select i1 %negative, i64 %negated, i64 %tasks
   %several = icmp sgt i64 %tasks, 1
   %worthwhile = and i1 %several, $has_workers
   br i1 %worthwhile, label %reserve, label %alone
@@ -228,7 +224,7 @@ alone:
   %task = phi i64 [0, %entry], [0, %reserve], [%next, %alone]
   call void @run_task(ptr %job, i64 %task, i64 0)
   %next = add i64 %task, 1
-  %again = icmp slt i64 %next, %count
+  %again = icmp slt i64 %next, %tasks
   br i1 %again, label %alone, label %exit
 exit:
   ret void

@@ -56,9 +56,9 @@ class Lowered(NamedTuple):
     kernels: list[Kernel]  # in an order that gives the program's meaning
 
 
-def lower(boundary: Boundary, target: Target, precision: str, is_symbolic: bool) -> Lowered:
-    """Return the kernels of a graph. If it `is_symbolic`, some extents or strides only stand for the real ones."""
-    return _Lowering(boundary, target, precision, is_symbolic).run()
+def lower(boundary: Boundary, target: Target, precision: str) -> Lowered:
+    """Return the kernels of a graph."""
+    return _Lowering(boundary, target, precision).run()
 
 
 def _constant_buffer(array: np.ndarray) -> Buffer:
@@ -80,9 +80,9 @@ def _through(path: Sequence[Op], types: Sequence[ArrayType], index: Coordinates)
 
 
 class _Lowering:
-    def __init__(self, boundary: Boundary, target: Target, precision: str, is_symbolic: bool) -> None:
+    def __init__(self, boundary: Boundary, target: Target, precision: str) -> None:
         self._boundary, self._wanted, self._precision = boundary, target.parallelism, precision
-        self._on_gpu, self._is_symbolic = isinstance(target, CudaTarget), is_symbolic
+        self._on_gpu = isinstance(target, CudaTarget)
         self._storage = choose_storage(boundary)
         self._buffers: dict[Value, Buffer] = {
             value: Buffer(value.type, Role.INPUT, strides)
@@ -269,7 +269,7 @@ class _Lowering:
         combine, base = op.combine if op.accumulate else None, node.inputs[0].op
         initial = Literal(base.bits, term.dtype) if isinstance(base, ops.Full) else None
         loops = ScatterLoops(axes, inner, picks, shape[: len(picks)], picked, term, allowed, combine, initial)
-        self._emit(*lower_at_once(loops) if self._on_gpu and not self._is_symbolic else [loops.in_order()])
+        self._emit(*lower_at_once(loops) if self._on_gpu else [loops.in_order()])
 
     def _search(self, node: Node, op: ops.SearchSorted, buffer: Buffer) -> None:
         rows, values = node.inputs

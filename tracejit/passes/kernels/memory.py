@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 
 from tracejit.ir.assumptions import has_symbols
@@ -16,17 +16,14 @@ from tracejit.ir.sizes import Size, maximum, named, value_of
 ALIGNMENT = 64
 
 
-def separate_setup(kernels: list[Kernel], varies: Callable[[Kernel], bool]) -> tuple[list[Kernel], list[Kernel]]:
-    """The kernels that compute constants from constants, and the rest. It marks their results constant.
-
-    One that `varies` has loops whose length differs from launch to launch.
-    """
+def separate_setup(kernels: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
+    """The kernels that compute constants from constants, and the rest. It marks their results constant."""
     writers = Counter(buffer for kernel in kernels for buffer in {access.buffer for access in kernel.writes})
     setup, rest = [], []
     for kernel in kernels:
         written = {access.buffer for access in kernel.writes if access.buffer.role is not Role.LOCAL}
         read = {access.buffer for access in kernel.reads} - written
-        fixed = all(buffer.role in (Role.CONSTANT, Role.LOCAL) for buffer in read) and not varies(kernel)
+        fixed = all(buffer.role in (Role.CONSTANT, Role.LOCAL) for buffer in read)
         fixed = fixed and not (has_symbols() and kernel.symbols)
         if fixed and all(buffer.role is Role.TEMPORARY and writers[buffer] == 1 for buffer in written):
             for buffer in written:

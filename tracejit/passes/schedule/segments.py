@@ -70,7 +70,6 @@ class Cut(NamedTuple):
     inputs: list[Buffer]
     outputs: list[Buffer]
     steps: list[Segment | LibraryCall | Loop]
-    numbers: Numbers
 
 
 def cut(boundary: Boundary, sites: Sites, plan_body: Planner, wanted: Parallelism) -> Cut:
@@ -167,7 +166,7 @@ class _Cutter:
             else:
                 self._call_library(node)
         self._position = len(self._boundary.graph.nodes)
-        return Cut(self._inputs, self._finish(), self._steps, self._numbers)
+        return Cut(self._inputs, self._finish(), self._steps)
 
     def _place(self, value: Value, view: View) -> None:
         self._views[value] = view

@@ -1,37 +1,34 @@
 """Plans each kind of segment once, and launches it wherever it recurs.
 
-A constant that differs between the segments of one form becomes an operand. So do extents and strides.
+A constant that differs between the segments of one form becomes an operand. Extents and strides that differ become
+symbols, which each launch gives a value.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import chain, count, islice
 
 import numpy as np
 
 from tracejit.errors import Source
 from tracejit.ir import ops
-from tracejit.ir.graph import INT64, ArrayType, Builder, Node, Shape, Value, building
-from tracejit.ir.index import Lookup, volume
-from tracejit.ir.locality import point_cost
-from tracejit.ir.loops import Buffer, Kernel, Role
+from tracejit.ir.assumptions import assuming, present_values
+from tracejit.ir.graph import ArrayType, Builder, Node, Shape, Value, building, has_sizes
+from tracejit.ir.loops import Buffer, Role
 from tracejit.ir.plan import Boundary, Launch, LibraryCall, Loop, Plan, Refusal, View
+from tracejit.ir.sizes import Size, holds, parse, same, symbol, value_of
 from tracejit.passes.schedule import views
-from tracejit.passes.schedule.constant_pool import Numbers
 from tracejit.passes.schedule.segments import Cut, Segment
 from tracejit.passes.schedule.sites import takes_any_strides
-from tracejit.passes.schedule.symbolic_sizes import SymbolicSizes
 
-SegmentPlanner = Callable[[Boundary, SymbolicSizes], Plan]
+SegmentPlanner = Callable[[Boundary], Plan]
 
 _MOST_SHAPES = 2  # that are compiled one by one
 _MOST_LAYOUTS = 6
-_MOST_WASTE = 16
 _WORTH_PACKING = 1 << 12  # elements
-_WORTH_SHARING = 1 << 17  # additions, among threads
 
 
 def expand(cut: Cut, planner: SegmentPlanner) -> Plan:
@@ -39,24 +36,25 @@ def expand(cut: Cut, planner: SegmentPlanner) -> Plan:
     for step in cut.steps:
         if type(step) is Segment:
             families[step.form].append(step)
-    templates: dict[int, _SharedPlan] = {}
+    plans: dict[int, _SharedPlan] = {}
     setup: list[Launch] = []
     refusals: list[Refusal] = []
     for family in families.values():
         for members in _sharing_code(family):
-            template = _SharedPlan(members, planner, cut.numbers)
-            templates |= dict.fromkeys(map(id, members), template)
-            setup += template.plan.setup
-            refusals += template.plan.refusals
+            while members:
+                shared = _SharedPlan(members, planner)
+                plans |= {id(segment): shared for segment in members if shared.serves(segment)}
+                members = [segment for segment in members if id(segment) not in plans]
+                setup += shared.plan.setup
+                refusals += shared.plan.refusals
     launches: list[Launch | LibraryCall | Loop] = []
     for step in cut.steps:
-        launches += templates[id(step)].launches(step) if isinstance(step, Segment) else [step]
-    cut.numbers.publish()
+        launches += plans[id(step)].launches(step) if isinstance(step, Segment) else [step]
     return Plan(tuple(cut.inputs), tuple(cut.outputs), tuple(setup), tuple(launches), tuple(refusals))
 
 
-def _sharing_code(family: list[Segment]) -> list[list[Segment]]:
-    """Group segments of one form by the plan that they will share.
+def _sharing_code(family: list[Segment]) -> Iterator[list[Segment]]:
+    """Group segments of one form by the plan that they may share.
 
     Planning segments apart is worth it for a few layouts or shapes, and to pack each one's constant weights.
     """
@@ -64,19 +62,18 @@ def _sharing_code(family: list[Segment]) -> list[list[Segment]]:
     layouts = _grouped(family, _strides)
     if len(layouts) > _MOST_LAYOUTS and all(takes_any_strides(node) for node in nodes):
         layouts = [family]
-    groups = []
-    while layouts:
-        members = layouts.pop()
-        shapes = _grouped(members, lambda segment: segment.shapes)
-        if len(shapes) <= _MOST_SHAPES:
-            multiplies = any(isinstance(node.op, ops.Bilinear) for node in nodes)
-            groups += [part for same in shapes for part in (_grouped(same, _weights) if multiplies else [same])]
-        elif _are_alike([same[0].shapes for same in shapes]):
-            groups.append(members)
-        else:
-            middle = sorted(same[0].shapes for same in shapes)[len(shapes) // 2]
-            layouts += _grouped(members, lambda segment, middle=middle: segment.shapes < middle)  # type: ignore[misc]
-    return groups
+    multiplies = any(isinstance(node.op, ops.Bilinear) for node in nodes)
+    for members in layouts:
+        if len(shapes := _grouped(members, lambda segment: segment.shapes)) > _MOST_SHAPES:
+            yield from _grouped(members, _short_axes)
+            continue
+        for alike in shapes:
+            yield from _grouped(alike, _weights) if multiplies else [alike]
+
+
+def _short_axes(segment: Segment) -> Hashable:
+    """Return which extents are 0 or 1, since no symbol stands for those."""
+    return tuple([extent if extent < 2 else None for extent in chain(*segment.shapes)])
 
 
 def _grouped(segments: list[Segment], key: Callable[[Segment], Hashable]) -> list[list[Segment]]:
@@ -84,17 +81,6 @@ def _grouped(segments: list[Segment], key: Callable[[Segment], Hashable]) -> lis
     for segment in segments:
         groups[key(segment)].append(segment)
     return list(groups.values())
-
-
-def _are_alike(shapes: list[tuple[Shape, ...]]) -> bool:
-    """Return whether segments of these shapes can share one plan.
-
-    Temporaries get the largest extent of every axis, which a tall array and a wide one would make enormous.
-    """
-    return all(
-        math.prod(map(max, zip(*alternatives))) <= _MOST_WASTE * max(map(math.prod, alternatives))
-        for alternatives in zip(*shapes)
-    )
 
 
 def _weights(segment: Segment) -> Hashable:
@@ -116,106 +102,85 @@ def _numbers(segment: Segment) -> tuple[int, ...]:
 
 
 class _SharedPlan:
-    def __init__(self, members: list[Segment], planner: SegmentPlanner, numbers: Numbers) -> None:
-        first, self._numbers = members[0], numbers
-        self._sources = _sources(first)
-        columns = list(zip(*set(map(_numbers, members))))
-        extents = sum(map(len, first.shapes))
-        grows = any(min(column) != max(column) for column in columns[:extents])
-        symbolic_sizes = SymbolicSizes(_loop_extents(first, planner) if grows else frozenset())
-        # Numbers that are equal in every member are one unknown.
-        chosen: dict[tuple, int] = {}
-        self._varying: list[int] = []  # places among `_numbers`
-        for place, column in sorted(enumerate(columns), key=lambda entry: abs(max(entry[1]))):
-            if (key := (place < extents, column)) not in chosen:
-                chosen[key] = most = max(column)
-                if most != min(column):
-                    chosen[key] = (
-                        symbolic_sizes.extent(most) if place < extents else symbolic_sizes.stride(1 if most > 0 else -1)
-                    )
-                    self._varying.append(place)
-        planned = iter([chosen[place < extents, column] for place, column in enumerate(columns)])
-        shapes, strides = (
-            [(*islice(planned, len(old)),) for old in given] for given in (first.shapes, _strides(first))
-        )
-        # An operand is built in if it is always the same constant.
-        self._passed = [
-            number
-            for number, view in enumerate(first.operands)
-            if view.buffer.role is not Role.CONSTANT
-            or views.unbroadcast(View(view.buffer, view.offset, shapes[number], strides[number]))
-            != views.unbroadcast(view)
-            or any(segment.operands[number][:2] != view[:2] for segment in members)
-        ]
-        self.plan = plan = planner(_boundary(first, shapes, strides, self._passed, symbolic_sizes), symbolic_sizes)
+    """The plan of the largest of some segments, with a symbol for each extent and stride in which they differ."""
 
-        used = dict.fromkeys(buffer for launch in plan.launches for buffer, _ in launch.arguments)
+    def __init__(self, members: list[Segment], planner: SegmentPlanner) -> None:
+        first, values = members[0], present_values()
+        self._sources = _sources(first)
+        rows = [*dict.fromkeys(map(_numbers, members))]
+        largest = max(rows, key=lambda row: math.prod([abs(value_of(number)) + 1 for number in row]))
+        fresh = (size for size in map(symbol, count()) if size.text not in values)
+        symbols: dict[tuple[int, ...], Size] = {}  # numbers that are equal in every member are one symbol
+        self._places: dict[str, int] = {}  # of each symbol's value among `_numbers`
+        planned: list[int] = []
+        for place, column in enumerate(zip(*rows)):
+            if all(same(number, column[0]) for number in column):
+                planned.append(column[0])
+                continue
+            if (magnitudes := tuple(map(abs, column))) not in symbols:
+                symbols[magnitudes] = size = next(fresh)
+                self._places[size.text], values[size.text] = place, abs(value_of(largest[place]))
+            planned.append(symbols[magnitudes] if column[0] > 0 else -symbols[magnitudes])
+        numbers = iter(planned)
+        shapes, strides = ([(*islice(numbers, len(old)),) for old in each] for each in (first.shapes, _strides(first)))
+
+        with assuming(values) as assumptions:
+            # An operand is built in if it is always the same constant.
+            self._passed = [
+                number
+                for number, view in enumerate(first.operands)
+                if view.buffer.role is not Role.CONSTANT
+                or has_sizes(views.unbroadcast(View(view.buffer, view.offset, shapes[number], strides[number]))[1:])
+                or any(segment.operands[number][:2] != view[:2] for segment in members)
+            ]
+            self.plan = plan = planner(_boundary(first, shapes, strides, self._passed))
+        self._guards = assumptions.hard_guards
+        planned_for = {name: abs(largest[place]) for name, place in self._places.items()}
+        is_suited = holds(assumptions.guards, planned_for)  # which hands on those on the program's own symbols
+        assert is_suited
+
+        self._launches = launches = [launch for launch in plan.launches if isinstance(launch, Launch)]
+        used = dict.fromkeys(buffer for launch in launches for buffer, _ in launch.arguments)
         self._temporaries = [buffer for buffer in used if buffer.role is Role.TEMPORARY]
-        constants = [buffer for buffer in used if buffer.role is Role.CONSTANT]
-        self._constants = [(buffer, 0) for buffer in constants]
-        order = [*plan.inputs, *plan.outputs, *self._temporaries, *constants, symbolic_sizes.buffer]
-        slots = {buffer: slot for slot, buffer in enumerate(order)}
-        self._rows = [
-            (
-                launch,
-                [(slots[buffer], offset) for buffer, offset in launch.arguments],
-                *_work(launch.kernel, symbolic_sizes),
-            )
-            for launch in plan.launches
-            if isinstance(launch, Launch)
-        ]
+        self._constants = [buffer for buffer in used if buffer.role is Role.CONSTANT]
+        slots = {b: slot for slot, b in enumerate([*plan.inputs, *plan.outputs, *self._temporaries, *self._constants])}
+        self._slots = [[slots[buffer] for buffer, _ in launch.arguments] for launch in launches]
+        # What a segment's launches need: the layouts of their temporaries, and their offsets.
+        self._layout = (
+            [(buffer.type.shape, buffer.strides) for buffer in self._temporaries],
+            [[offset for _, offset in launch.arguments] for launch in launches],
+        )
+        self._formula = repr(self._layout)
+
+    def _sizes(self, segment: Segment) -> dict[str, int]:
+        numbers = _numbers(segment) if self._places else ()
+        return {name: abs(numbers[place]) for name, place in self._places.items()}
+
+    def serves(self, segment: Segment) -> bool:
+        return not (self._places and self._guards) or holds(self._guards, self._sizes(segment))
 
     def launches(self, segment: Segment) -> list[Launch]:
+        sizes = self._sizes(segment)
+        layouts, offsets = parse(self._formula, sizes) if sizes else self._layout
         places: list[tuple] = [segment.operands[number] for number in self._passed]
         places += segment.results[: len(self.plan.outputs)]
-        places += [(Buffer(buffer.type, strides=buffer.strides), 0) for buffer in self._temporaries]
-        places += self._constants
-        known: list[int] = []
-        if self._varying:
-            numbers = _numbers(segment)
-            known = [abs(numbers[place]) for place in self._varying]
-            places.append(self._numbers.place(np.array(known, INT64).tobytes(), INT64))
+        for buffer, (shape, strides) in zip(self._temporaries, layouts):
+            places.append((Buffer(buffer.type.with_shape(shape), strides=strides), 0))
+        places += [(buffer, 0) for buffer in self._constants]
         renamed = None if (sources := _sources(segment)) == self._sources else dict(zip(self._sources, sources))
         return [
             Launch(
                 launch.kernel,
                 launch.parameters,
-                tuple([(places[slot][0], places[slot][1] + offset) for slot, offset in arguments]),
-                bool(factors) and work * math.prod([known[factor] for factor in factors]) < _WORTH_SHARING,
+                tuple([(places[slot][0], places[slot][1] + offset) for slot, offset in zip(slots, own_offsets)]),
                 renamed,
+                sizes=tuple([(name, sizes.get(name, size)) for name, size in launch.sizes]),
             )
-            for launch, arguments, work, factors in self._rows
+            for launch, slots, own_offsets in zip(self._launches, self._slots, offsets)
         ]
 
 
-def _work(kernel: Kernel, symbolic_sizes: SymbolicSizes) -> tuple[float, list[int]]:
-    """Return a number, and the symbolic sizes by which to multiply it to get a launch's cost."""
-    lengths = [atom for limit in kernel.dynamic_bounds.values() for atom in limit.terms if isinstance(atom, Lookup)]
-    bounds = [length.extent - 1 for length in lengths]
-    work = volume(kernel.axes + kernel.inner) * point_cost(kernel) / math.prod(bounds)
-    return work, [symbolic_sizes.bounds[bound] for bound in bounds]
-
-
-def _loop_extents(segment: Segment, planner: SegmentPlanner) -> frozenset[int]:
-    """Return the extents of a segment's shapes, and those that lowering derives from them."""
-    found = {*chain(*segment.shapes, *[node.outputs[0].shape for node in segment.nodes])}
-    found |= {count for node in segment.nodes if isinstance(node.op, ops.Fold) for count in node.op.overlaps}
-    if any(isinstance(node.op, ops.Bilinear) or not takes_any_strides(node) for node in segment.nodes):
-        trial, everything = SymbolicSizes(), list(range(len(segment.operands)))
-        changing = [number for number in everything if segment.operands[number].buffer.role is not Role.CONSTANT]
-        for passed in (everything, changing):  # constants get packing kernels
-            planner(_boundary(segment, segment.shapes, _strides(segment), passed, trial), trial)
-        found |= trial.extents_met
-    return frozenset(found)
-
-
-def _boundary(
-    segment: Segment,
-    shapes: Sequence[Shape],
-    strides: Sequence[Shape],
-    passed: list[int],
-    symbolic_sizes: SymbolicSizes,
-) -> Boundary:
+def _boundary(segment: Segment, shapes: Sequence[Shape], strides: Sequence[Shape], passed: list[int]) -> Boundary:
     types = [ArrayType(shape, view.buffer.type.dtype) for shape, view in zip(shapes, segment.operands)]
     inputs = {number: Value(types[number]) for number in passed}
     own_shapes = iter(shapes[len(types) :])
@@ -224,7 +189,7 @@ def _boundary(
         copies = dict(zip(segment.inputs, values))
         for node in segment.nodes:
             builder.source, operands = node.source, [copies[value] for value in node.inputs]
-            copies[node.outputs[0]] = _resized(node, operands, own_shapes.__next__, symbolic_sizes)
+            copies[node.outputs[0]] = _resized(node, operands, own_shapes.__next__)
         outputs = [copies[value] for value in segment.outputs] if segment.nodes else [ops.Reshape(shapes[0])(*values)]
         written = tuple(map(passed.index, segment.overwritten))
         for place, number in enumerate(segment.overwritten, len(outputs) - len(written)):
@@ -248,33 +213,10 @@ def _built_in(view: View, shape: Shape) -> Value:
     return ops.broadcast(ops.Const(array)(), shape)
 
 
-def _resized(
-    node: Node, operands: list[Value], next_shape: Callable[[], Shape], symbolic_sizes: SymbolicSizes
-) -> Value:
+def _resized(node: Node, operands: list[Value], next_shape: Callable[[], Shape]) -> Value:
     op = node.op
     if isinstance(op, ops.Broadcast | ops.Reshape):
         return type(op)(next_shape())(*operands)
     if isinstance(op, ops.Iota):
         return ops.Iota(op.type.with_shape(next_shape()))()
-    if isinstance(op, ops.Contract) and symbolic_sizes.affects(operands[0].shape + operands[1].shape):
-        return _plain_sum(op, *operands)
     return op(*operands)
-
-
-def _plain_sum(op: ops.Contract, left: Value, right: Value) -> Value:
-    """Return a product as a multiplication and a sum.
-
-    A product's tiles cannot stop early, but a reduction's loops can.
-    """
-    extents = op.extents(left.shape, right.shape)
-    labels = [*op.result, *[label for label in op.left if label not in op.result]]
-
-    def spread(x: Value, own: Shape) -> Value:
-        x = ops.Transpose(tuple(own.index(label) for label in labels if label in own))(ops.widen(x))
-        x = ops.reshape(x, [extents[label] if label in own else 1 for label in labels])
-        return ops.broadcast(x, tuple(extents[label] for label in labels))
-
-    total = ops.Reduce("add", tuple(range(len(op.result), len(labels))))(
-        spread(left, op.left) * spread(right, op.right)
-    )
-    return ops.cast(total, left.dtype)

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 from tracejit.ir import ops
 from tracejit.ir.graph import Graph, Node, Shape
-from tracejit.passes.graph.repeats import find_sites, is_large_product
+from tracejit.passes.graph.repeats import find_sites
 
 _MOST_FORMS = 12  # of one operation, each with a kernel of its own
 _ANY_SHAPE = (ops.Map, ops.Cast, ops.Transpose, ops.Reduce, ops.Gather, ops.Scatter, ops.Snapshot)
@@ -41,12 +41,8 @@ def _shapeless(node: Node) -> Hashable | None:
 
 
 def takes_any_strides(node: Node) -> bool:
-    """Return whether it can be plain loops over its own shapes, with no masks and no tiles."""
-    return _shapeless(node) is not None or _is_small_product(node)
-
-
-def _is_small_product(node: Node) -> bool:
-    return isinstance(node.op, ops.Contract) and not is_large_product(node)
+    """Return whether it holds no extent of its own, so that one kernel can do it for any shapes and strides."""
+    return _shapeless(node) is not None or isinstance(node.op, ops.Contract | ops.Cumulative)
 
 
 def _exact(node: Node) -> Hashable:
@@ -73,4 +69,4 @@ class Sites:
         op, site = node.op, self.looping.get(node)
         if site is None or len(self._forms[site.group, type(op)]) <= _MOST_FORMS:
             return _exact(node)
-        return op if _is_small_product(node) else None
+        return op if takes_any_strides(node) else None
