@@ -58,21 +58,26 @@ def is_view(node: Node) -> bool:
     return isinstance(node.op, StridedMovement)
 
 
-def is_large_product(node: Node) -> bool:
+def _is_large_product(node: Node) -> bool:
     """Return whether a node is a matrix product that is worth tiling."""
     if not isinstance(op := node.op, ops.Contract):
         return False
     return math.prod(op.extents(*[operand.shape for operand in node.inputs]).values()) >= _LARGE_PRODUCT
 
 
+def _count_layers(operations: list[Node]) -> int:
+    """Return how many convolutions and large products there are, or 0 if there are too many for a network."""
+    count = sum(type(node.op) is ops.Conv or _is_large_product(node) for node in operations)
+    return count if count < _MOST_LAYERS else 0
+
+
 def find_sites(nodes: Sequence[Node], is_network: bool = False) -> dict[Node, Site]:
     """Return the site of each node that lies in a loop. A graph with a convolution is always taken for a network."""
     # Views and constants are left out, since the simplifier shares them between iterations.
     operations = [node for node in nodes if node.inputs and not is_view(node)]
-    layers = [node for node in operations if type(node.op) is ops.Conv or is_large_product(node)]
-    is_network = is_network or any(type(node.op) is ops.Conv for node in layers)
+    is_network = is_network or any(type(node.op) is ops.Conv for node in operations)
     least = _LEAST_NETWORK_ITERATIONS if is_network else _LEAST_ITERATIONS
-    sites = _sites_of_operations(operations, least, _PER_LAYER * len(layers) if len(layers) < _MOST_LAYERS else 0)
+    sites = _sites_of_operations(operations, least)
     # What a loop has collected is often joined in one go.
     sites |= {node: Site(node, 0) for node in operations if len(node.inputs) >= least and node not in sites}
     if sites:
@@ -91,7 +96,7 @@ def _kind(node: Node) -> Hashable:
     return op if type(op) is ops.Map else type(op).__name__, node.outputs[0].dtype
 
 
-def _sites_of_operations(operations: list[Node], least: int, in_layers: int) -> dict[Node, Site]:
+def _sites_of_operations(operations: list[Node], least: int) -> dict[Node, Site]:
     letters: dict[Hashable, str] = {}
     text = "".join([letters.setdefault(_kind(node), chr(len(letters))) for node in operations])
     if max(Counter(text).values(), default=0) < least:
@@ -124,7 +129,10 @@ def _sites_of_operations(operations: list[Node], least: int, in_layers: int) -> 
             sites[position] = Site(group, copy)
     for run in sorted(rolled, key=lambda run: -run.period):
         _add_ragged_ends(text, run, sites)
-    for position in _in_irregular_loops(text, sites, least + in_layers):
+    # The sizes of products are looked at only if they can matter, since that is a guard.
+    if (irregular := _in_irregular_loops(text, sites, least)) and (layers := _count_layers(operations)):
+        irregular = _in_irregular_loops(text, sites, least + _PER_LAYER * layers)
+    for position in irregular:
         sites[position] = Site(text[position], 0)
     return {node: site for node, site in zip(operations, sites) if site is not None}
 

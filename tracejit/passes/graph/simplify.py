@@ -214,7 +214,7 @@ def _hot_positions(chosen: Value, axis: int) -> Value | None:
 @rule(ops.Reduce)
 def pick_one_hot(op: ops.Reduce, x: Value) -> Value | None:
     """A reduction over a one-hot selection has one term, which a gather finds without a pass over the others."""
-    if len(op.axes) != 1 or op.extents(x.shape)[0] < _WORTH_A_GATHER:
+    if len(op.axes) != 1:
         return None
     (axis,), negates = op.axes, x.op == ops.Map("negative")
     selection = x.operands[0] if negates else x
@@ -222,6 +222,8 @@ def pick_one_hot(op: ops.Reduce, x: Value) -> Value | None:
     if not is_sum and op.combine != "maximum":
         return None
     if (index := _hot_positions(selection.operands[0] if is_sum else x, axis)) is None:
+        return None
+    if x.shape[axis] < _WORTH_A_GATHER:
         return None
     present = ops.apply("less", ops.cast(index, np.dtype(np.uint64)), x.shape[axis])  # a negative one wraps
     if not is_sum:

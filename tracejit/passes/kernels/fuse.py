@@ -8,9 +8,11 @@ forms. Epilogues, softmax, normalisation and multi-output kernels all follow fro
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from tracejit.errors import Source
+from tracejit.ir.assumptions import choice
 from tracejit.ir.index import Index, Variable, ravel, volume
 from tracejit.ir.locality import contiguous_axis
 from tracejit.ir.loops import (
@@ -62,13 +64,12 @@ def fuse(kernels: list[Kernel], wanted: Parallelism) -> tuple[list[Kernel], list
     refusals = []
     for kernel in kernels:
         written = list(dict.fromkeys(access.buffer for access in kernel.writes))
-        read = list(dict.fromkeys(a.buffer for a in sorted(kernel.reads, key=lambda a: -a.buffer.type.size)))
+        read = list(dict.fromkeys(access.buffer for access in kernel.reads))
         read = [buffer for buffer in read if not (kernel.chain and buffer in written)]
         producers = sorted({writer[b] for b in read if b in writer}, key=lambda group: -group.position)
-        siblings = [group for buffer in read for group in readers[buffer][: -_SIBLINGS - 1 : -1]]
         needs = {*producers, *[g for b in written for g in readers[b]], *[writer[b] for b in written if b in writer]}
         reasons: dict[_Group, tuple] = {}
-        for group in dict.fromkeys(producers + [group for group in siblings if not group.kernel.product]):
+        for group in _hosts(producers, {buffer: readers[buffer][: -_SIBLINGS - 1 : -1] for buffer in read}):
             try:
                 _check_kinds(group.kernel, kernel)
                 earlier = _must_precede(group, needs, len(order))
@@ -95,6 +96,25 @@ def fuse(kernels: list[Kernel], wanted: Parallelism) -> tuple[list[Kernel], list
         for buffer in written:
             writer[buffer], written_by[buffer], readers[buffer] = group, _last_source(kernel), []
     return [replace(g.kernel, group=g.name, stages=_stages(g.kernel)) for g in order], refusals
+
+
+def _hosts(producers: list[_Group], readers: dict[Buffer, list[_Group]]) -> Iterator[_Group]:
+    """Yield the groups that a statement might join: its producers, and then those that read the largest of its arrays."""
+    yield from producers
+    siblings = {
+        buffer: found
+        for buffer, groups in readers.items()
+        if (found := [group for group in groups if not group.kernel.product and group not in producers])
+    }
+    has_choice = len({*map(tuple, siblings.values())}) > 1
+    yield from dict.fromkeys(
+        group for buffer in (_by_size(siblings) if has_choice else siblings) for group in siblings[buffer]
+    )
+
+
+@choice
+def _by_size(buffers: Iterable[Buffer]) -> list[Buffer]:
+    return sorted(buffers, key=lambda buffer: -buffer.type.size)
 
 
 def _stages(kernel: Kernel) -> tuple[tuple[Source, ...], ...]:

@@ -7,6 +7,7 @@ Conversions happen inside the loads and stores at the program's edges.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tracejit.errors import Source
@@ -62,15 +63,25 @@ def assign_layouts(kernels: list[Kernel]) -> None:
             target.buffer.strides = dense_strides(target.buffer.type.shape, _axis_order(kernel))
 
 
+@choice
 def _axis_order(kernel: Kernel) -> list[int]:
     coordinates = kernel.writes[0].indices
     order = list(range(len(coordinates)))
     if product := kernel.product:
         across = [a for a, index in zip(kernel.axes, product.coordinates) if product.column in index.variables]
         return sorted(order, key=lambda axis: not coordinates[axis].variables.isdisjoint(across))
-    if not kernel.reads:
-        return order
-    leader = max(kernel.reads, key=lambda read: (volume(read.variables), read.buffer.type.size)).offset
+    # Sizes are compared only among reads that could be the largest, and that disagree.
+    spans = {read.variables for read in kernel.reads}
+    reads = [read for read in kernel.reads if not any(read.variables < other for other in spans)]
+    orders = {read: _order_like(read.offset, coordinates) for read in reads}
+    if len({*map(tuple, orders.values())}) < 2:
+        return next(iter(orders.values()), order)
+    return orders[max(reads, key=lambda read: (volume(read.variables), read.buffer.type.size))]
+
+
+def _order_like(leader: Index, coordinates: Sequence[Index]) -> list[int]:
+    """Return the order of a result's axes in which it follows the access at the offset `leader`."""
+    order = list(range(len(coordinates)))
     strides = [min((rough_stride(leader, v) for v in index.variables), default=0) for index in coordinates]
     followers = iter(sorted((axis for axis in order if strides[axis]), key=lambda axis: -strides[axis]))
     return [next(followers) if strides[axis] else axis for axis in order]

@@ -9,6 +9,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from tracejit.ir import ops
+from tracejit.ir.assumptions import choice
 from tracejit.ir.dtypes import FLOAT32, is_half
 from tracejit.ir.graph import Node, Value
 from tracejit.ir.plan import STORING, Boundary
@@ -136,15 +137,21 @@ def _unrolls_into_reduction(node: Node, uses: set[_Consumer]) -> bool:
     A kernel has one set of inner axes, so a short reduction can only join a longer one by being unrolled.
     """
     (sink, _, repeat, _), *others = uses
-    is_short = isinstance(node.op, ops.Reduce) and _copies(node) <= _LONGEST_INLINED_REDUCTION
-    return is_short and not others and repeat is _Reuse.NEVER and sink is not None and isinstance(sink.op, ops.Reduce)
+    feeds_one = not others and repeat is _Reuse.NEVER and sink is not None and isinstance(sink.op, ops.Reduce)
+    return feeds_one and isinstance(node.op, ops.Reduce) and _copies(node) <= _LONGEST_INLINED_REDUCTION
+
+
+def _repeats_work(node: Node, operand: Value) -> bool:
+    """Return whether a broadcast or a gather asks for more elements than a computed operand has."""
+    is_computed = operand.node is not None and bool(operand.node.inputs)
+    return is_computed and node.outputs[0].type.size > operand.type.size
 
 
 def _operand_use(node: Node, operand: Value, use: _Consumer, recipe: _Recipe) -> _Consumer:
     op, repeat = node.op, use.repeat
     if isinstance(op, ops.Bilinear | ops.Window):
         repeat = _Reuse.WINDOW
-    elif isinstance(op, ops.Broadcast | ops.Gather) and node.outputs[0].type.size > operand.type.size:
+    elif isinstance(op, ops.Broadcast | ops.Gather) and _repeats_work(node, operand):
         repeat = _Reuse.EPILOGUE if repeat is _Reuse.EPILOGUE else _Reuse.BROADCAST
     elif isinstance(op, ops.Map) and isinstance(operand.op, ops.Broadcast) and recipe.is_epilogue:
         repeat = _Reuse.EPILOGUE
@@ -154,23 +161,21 @@ def _operand_use(node: Node, operand: Value, use: _Consumer, recipe: _Recipe) ->
     return _Consumer(use.sink, path, repeat, use.copies * (1 if use.sink is node else _copies(node)))
 
 
-def _samples(boundary: Boundary) -> dict[Value, set[Value]]:
-    """Return the values that pick a few elements, however indirectly, of contents that an argument is about to lose.
-
-    Each comes with those contents. Storing it spares a copy of a whole view of them.
-    """
-    reads = {node.inputs[0]: {node.inputs[0]} for nodes in boundary.stores().values() for node in nodes}
-    found = {}
-    for node in filter(is_inlinable, boundary.graph.nodes if reads else ()):
-        (value,) = node.outputs
-        if bases := set().union(*[reads.get(operand, ()) for operand in node.inputs]):
-            if value.type.size * _FEW_ELEMENTS <= node.inputs[0].type.size:
-                found[value] = bases
-            else:
-                reads[value] = bases
+def _readers(boundary: Boundary) -> dict[Value, set[Value]]:
+    """Return the values that read, however indirectly, contents that an argument is about to lose, with those."""
+    found = {node.inputs[0]: {node.inputs[0]} for nodes in boundary.stores().values() for node in nodes}
+    for node in filter(is_inlinable, boundary.graph.nodes if found else ()):
+        if bases := set().union(*[found.get(operand, ()) for operand in node.inputs]):
+            found[node.outputs[0]] = bases
     return found
 
 
+def _picks_few(node: Node) -> bool:
+    """Return whether storing a node's result would spare the copy of a much larger operand."""
+    return bool(node.inputs) and node.outputs[0].type.size * _FEW_ELEMENTS <= node.inputs[0].type.size
+
+
+@choice
 def choose_storage(boundary: Boundary) -> StorageChoice:
     """Decide which values to store.
 
@@ -180,7 +185,7 @@ def choose_storage(boundary: Boundary) -> StorageChoice:
     positions: dict[Node | None, int] = {node: position for position, node in enumerate(graph.nodes)}
     positions[None] = len(graph.nodes)
     writable = {graph.inputs[position] for position in boundary.written}
-    outputs, samples = set(graph.outputs), _samples(boundary)
+    outputs, readers = set(graph.outputs), _readers(boundary)
     uses: dict[Value, set[_Consumer]] = defaultdict(set, {value: {_Consumer(None)} for value in outputs})
     inlined: Counter[Node | None] = Counter()
     overwriter: dict[Value, Node] = {}
@@ -193,8 +198,9 @@ def choose_storage(boundary: Boundary) -> StorageChoice:
             store = any(inlined[use.sink] > _MOST_INLINED for use in own)
             store = store or (not _only_moves(node) and _worth_storing(value, recipes[value], own))
         # A reader that would be inlined past an in-place update takes its copy first, or forbids it.
-        for base in filter(overwriter.__contains__, () if store else samples.get(value, ())):
-            store = store or max(positions[use.sink] for use in own) > positions[overwriter[base]]
+        for base in filter(overwriter.__contains__, () if store else readers.get(value, ())):
+            is_late = max(positions[use.sink] for use in own) > positions[overwriter[base]]
+            store = store or (is_late and _picks_few(node))
         for operand in filter(overwriter.__contains__, node.inputs):
             if not store and max(positions[use.sink] for use in own) > positions[overwriter[operand]]:
                 store = value.type.size <= operand.type.size
