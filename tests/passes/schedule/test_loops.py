@@ -9,7 +9,7 @@ import tracejit
 from tests.support import assert_same, check, normal, strict
 from tracejit import pipeline
 from tracejit.ir.index import volume
-from tracejit.ir.plan import Launch, LibraryCall
+from tracejit.ir.plan import Launch
 
 
 def diffuse(u, steps):
@@ -183,12 +183,13 @@ def test_an_update_does_not_copy_its_array(store, plan_of):
     check(namespace["update"], *arguments, exact=True)
 
 
-def test_large_products_that_keep_changing_shape_are_left_to_the_library(plan_of):
+def test_large_products_that_keep_changing_shape_share_their_kernels(plan_of):
     def shrink(a):
         for k in range(20):
             a[k:, k:] = a[k:, k:] @ a[k:, k:] / 100 + 1
 
-    assert sum(isinstance(step, LibraryCall) for step in plan_of(shrink, normal(120, 120)).launches) == 20
+    launches = plan_of(shrink, normal(120, 120)).launches
+    assert len({launch.kernel for launch in launches}) <= 4 < 20 <= len(launches)
     check(shrink, normal(120, 120), looseness=16)
 
 
