@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from llvmlite import ir
 
@@ -58,6 +59,21 @@ def bind_symbols(builder: ir.IRBuilder, symbols: Mapping[str, ir.Value]) -> None
         builder.function.size_prologue = _Prologue(builder.block, symbols)
         builder.branch(body := builder.append_basic_block())
         builder.position_at_end(body)
+
+
+@contextmanager
+def renamed_symbols(builder: ir.IRBuilder, sizes: Mapping[str, int]) -> Iterator[None]:
+    """Enclose code with symbols of its own, which stand for these sizes."""
+    outer = getattr(builder.function, "size_prologue", None)
+    values = {name: emit_size(builder, x) if type(x) is Size else _opaque(builder, x) for name, x in sizes.items()}
+    bind_symbols(builder, values)
+    yield
+    builder.function.size_prologue = outer
+
+
+def _opaque(builder: ir.IRBuilder, number: int) -> ir.Value:
+    """Return a number that LLVM cannot fold, since the masks that come of a symbol must not be partly constant."""
+    return builder.asm(ir.FunctionType(_INT64, [_INT64]), "", "=r,0", [_INT64(number)], side_effect=False)
 
 
 def emit_size(builder: ir.IRBuilder, size: int) -> ir.Value:

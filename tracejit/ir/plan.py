@@ -143,7 +143,9 @@ class Loop:
         total: float = 0
         for step in self.body.launches:
             if isinstance(step, Loop):
-                total += math.inf if step.count is None else step.count * step.points
+                if step.count is None or (points := step.points) is math.inf:  # a sum with it would pin a size
+                    return math.inf
+                total += step.count * points
             elif isinstance(step, Launch):
                 total += substituted(volume(step.kernel.axes + step.kernel.inner), dict(step.sizes))
         return total

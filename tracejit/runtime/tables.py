@@ -25,7 +25,6 @@ from tracejit.ir.index import ceil_divide
 from tracejit.ir.locality import kernel_work
 from tracejit.ir.loops import Buffer, Kernel
 from tracejit.ir.plan import POLLED_WORK, Launch, Loop, Plan
-from tracejit.ir.size_classes import estimate
 from tracejit.ir.sizes import Size, maximum, minimum, named, same, substituted
 from tracejit.runtime.formulas import Formulas
 from tracejit.runtime.loader import Kernels, LoadedCode, code_for
@@ -134,9 +133,9 @@ class Tables:
         # Its kernel is called for a limited number of iterations, so that the walker gets to look for signals.
         bases += [base(buffer, 0) for buffer in loop.body.constants()]
         bases += [(ABSOLUTE, named(name), 0) for name in loop.symbols]
-        address, work = self._kernels[loop].address, estimate(_iteration_work(loop), POLLED_WORK)
+        address, work = self._kernels[loop].address, _iteration_work(loop)
         self._needs[self._kernels[loop].code.scratch_bytes] = None
-        at_once = min(_MOST_ITERATIONS_AT_ONCE, ceil_divide(POLLED_WORK, work))
+        at_once = minimum(_MOST_ITERATIONS_AT_ONCE, ceil_divide(POLLED_WORK, work))
         runs, rest = (_ENDLESS, 0) if loop.count is None else divmod(count, at_once)
         found = [row([[address, 1, -at_once, work * at_once]], runs, 0, at_once)] if not same(runs, 0) else []
         if same(rest, 0):
@@ -147,7 +146,10 @@ class Tables:
 def _iteration_work(loop: Loop) -> int:
     """Return the work in one iteration of a small loop, in which there are only launches and loops with a count."""
     steps: Sequence[Any] = loop.body.launches
-    return 1 + sum(kernel_work(s.kernel) if type(s) is Launch else s.count * _iteration_work(s) for s in steps)
+    return 1 + sum(
+        substituted(kernel_work(s.kernel), dict(s.sizes)) if type(s) is Launch else s.count * _iteration_work(s)
+        for s in steps
+    )
 
 
 def _block(rows: list[list[int]], runs_if: bool = True, moves: Sequence[tuple[int, int]] = ()) -> list[int]:

@@ -19,11 +19,15 @@ from llvmlite import ir
 from tracejit.codegen.cpu.kernel import NumbaKernel
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.pointers import Pointer
+from tracejit.codegen.scope import Scratch
+from tracejit.codegen.sizes import renamed_symbols
 from tracejit.codegen.vectors import Vector, loop, on_stack
+from tracejit.ir.assumptions import assuming, choice
 from tracejit.ir.graph import BOOL
 from tracejit.ir.listing import format_launch
 from tracejit.ir.loops import Buffer
 from tracejit.ir.plan import Launch, Loop, View
+from tracejit.ir.sizes import Size, holds, named, same, substituted
 from tracejit.ir.target import CpuTarget
 
 _MOST_POINTS = 1 << 12  # of an iteration
@@ -33,6 +37,7 @@ _MOST_CARRIED_BYTES = 256  # of one array, beyond which registers would not hold
 _BYTE = np.dtype(np.uint8)
 
 
+@choice
 def is_small(step: Loop) -> bool:
     """Return whether a loop is small enough to be one kernel.
 
@@ -40,7 +45,7 @@ def is_small(step: Loop) -> bool:
     """
     inner = list(step.body.steps())
     return (
-        step.count != 1
+        (step.count is None or not same(step.count, 1))
         and len(inner) <= _MOST_LAUNCHES
         and all(type(launch) is Launch and not launch.kernel.product for launch in inner)
         and step.points <= _MOST_POINTS
@@ -57,7 +62,8 @@ class _LoopAddress(NamedTuple):
 
     def moved(self, buffer: Buffer, offset: int, depth: int = 0, step: int = 0) -> _LoopAddress:
         size = buffer.type.dtype.itemsize
-        return _LoopAddress(self.memory, self.offset + offset * size, self.moves + ((depth, step * size),) * bool(step))
+        moves = self.moves if same(step, 0) else (*self.moves, (depth, step * size))
+        return _LoopAddress(self.memory, self.offset + offset * size, moves)
 
     def __repr__(self) -> str:
         return f"m{self.memory} + {self.offset}" + "".join(
@@ -77,14 +83,14 @@ class _Iterations(NamedTuple):
     steps: tuple[_Inlined | _Iterations, ...]
 
     def listing(self) -> Iterator[str]:
-        yield f"for {self.length or 'task + 1'} iterations" + (
+        yield f"for {'task + 1' if self.length is None else self.length} iterations" + (
             f", while {self.flag} is {self.runs_if}" if self.flag else ""
         )
         for step in self.steps:
             if isinstance(step, _Iterations):
                 lines = list(step.listing())
             else:
-                lines = [f"on {step.addresses}", *format_launch(step.launch).splitlines()]
+                lines = [f"on {step.addresses} with {step.launch.sizes}", *format_launch(step.launch).splitlines()]
             yield from ("    " + line for line in lines)
 
 
@@ -101,7 +107,9 @@ class _Frame:
         self.carried = {
             number: size
             for number, (view, step) in enumerate(zip(views, outer.steps))
-            if view.buffer in outer.written and not step and 0 < (size := _dense_bytes(view)) <= _MOST_CARRIED_BYTES
+            if view.buffer in outer.written
+            and same(step, 0)
+            and 0 < (size := _dense_bytes(view)) <= _MOST_CARRIED_BYTES
         }
 
     def _iterations(
@@ -125,15 +133,17 @@ class _Frame:
             else:
                 assert isinstance(inner, Launch)
                 addresses = tuple(find(*argument) for argument in inner.arguments)
-                steps.append(_Inlined(Launch(inner.kernel, inner.parameters, ()), addresses))
+                steps.append(_Inlined(Launch(inner.kernel, inner.parameters, (), sizes=inner.sizes), addresses))
         return _Iterations(outer.count, flag, outer.runs_if, tuple(steps))
 
 
 def _dense_bytes(view: View) -> int:
     """Return how many bytes a view covers.
 
-    Zero if it has gaps, which may be another array's.
+    Zero if it has gaps, which may be another array's, or if its layout is symbolic.
     """
+    if Size in map(type, view.shape + view.strides):
+        return 0
     order = sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis])
     return view.is_dense(order) * math.prod(view.shape) * view.buffer.type.dtype.itemsize
 
@@ -141,27 +151,28 @@ def _dense_bytes(view: View) -> int:
 class SmallLoop(NumbaKernel):
     """A small loop, compiled as one kernel.
 
-    Its arguments are the loop's views, and then its constants.
+    Its arguments are the loop's views, its constants, and then the values of its symbols.
     """
 
     def __init__(self, step: Loop, target: CpuTarget) -> None:
         layout = _Frame(step)
         self._arguments, self._temporaries = layout.arguments, layout.temporaries
         self._carried, self._iterations = layout.carried, layout.iterations
-        super().__init__(target)
+        super().__init__(target, tuple((name, named(name)) for name in step.symbols))
 
     def listing(self) -> str:
         memory = f"{self._arguments} arguments, of which {self._carried} are carried; temporaries {self._temporaries}"
         return "\n".join([memory, *self._iterations.listing()])
 
     def emit(self, scope: CpuScope, table: ir.Value, task: Vector) -> int:
-        from tracejit.codegen.cpu.templates import LoopTemplate  # which a warm start never needs
-
         builder = scope.builder
-        given = [Pointer(builder, address, _BYTE) for address in self.addresses(builder, table, self._arguments)]
+        words = self.addresses(builder, table, self._arguments + len(self.values))
+        self.bind_symbols(builder, words[self._arguments :])
+        given = [Pointer(builder, address, _BYTE) for address in words[: self._arguments]]
         copies = {number: _on_stack(builder, size) for number, size in self._carried.items()}
         memories = [copies.get(number, pointer) for number, pointer in enumerate(given)]
-        memories += [_on_stack(builder, size) for size in self._temporaries]
+        for size in self._temporaries:
+            memories.append(scope.scratch.take(_BYTE, size) if type(size) is Size else _on_stack(builder, size))
 
         def emit_iterations(iterations: _Iterations, counters: list[Vector]) -> None:
             with _while(builder, task + 1 if iterations.length is None else iterations.length) as (
@@ -178,8 +189,7 @@ class SmallLoop(NumbaKernel):
                             parameter: _pointer(address, parameter.type.dtype, memories, [*counters, iteration])
                             for parameter, address in zip(step.launch.parameters, step.addresses)
                         }
-                        template = LoopTemplate(step.launch.kernel, self.target, is_task=False)
-                        template.emit(replace(scope.nested(), pointers=pointers))
+                        _emit_launch(replace(scope.nested(), pointers=pointers), step.launch)
 
         for number, size in self._carried.items():
             _copy(given[number], copies[number], size)
@@ -187,6 +197,18 @@ class SmallLoop(NumbaKernel):
         for number, size in self._carried.items():
             _copy(copies[number], given[number], size)
         return 1
+
+
+def _emit_launch(scope: CpuScope, launch: Launch) -> None:
+    """Emit a kernel in line. It has symbols of its own, so its guards and its scratch are restated in the loop's."""
+    from tracejit.codegen.cpu.templates import LoopTemplate  # which a warm start never needs
+
+    sizes, scratch = dict(launch.sizes), Scratch(scope.builder, scope.scratch.take(_BYTE, 0).value)
+    with renamed_symbols(scope.builder, sizes), assuming(launch.values) as assumptions:
+        LoopTemplate(launch.kernel, scope.target, is_task=False).emit(replace(scope, scratch=scratch))
+    scope.scratch.take(_BYTE, substituted(scratch.size, sizes))
+    is_suited = not sizes or (holds(assumptions.hard_guards, sizes) and choice(holds)(assumptions.guards, sizes))
+    assert is_suited
 
 
 def _pointer(

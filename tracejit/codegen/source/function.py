@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracejit.codegen.source import scalars
+from tracejit.ir.assumptions import assuming
 from tracejit.ir.collectives import Running, Sorted
 from tracejit.ir.dtypes import FLOAT64
 from tracejit.ir.index import Index, Lookup, Quotient, Variable, dense_strides, volume
@@ -35,6 +36,7 @@ from tracejit.ir.loops import (
 )
 from tracejit.ir.ops import identity
 from tracejit.ir.plan import Launch
+from tracejit.ir.sizes import value_of
 
 _BEYOND_MEMORY = 1 << 48  # elements. Only a stride that is read at run time lets an offset range so far.
 
@@ -57,7 +59,9 @@ def flat_arrays(launch: Launch) -> dict[Buffer, FlatArray]:
     reads = [*kernel.reads, *[value for value in bounds if isinstance(value, Access)]]
     for number, buffer in enumerate(launch.parameters):
         read, written = ([a.offset for a in group if a.buffer is buffer] for group in (reads, kernel.writes))
-        low, high = buffer.span or (min(o.low for o in read + written), max(o.high for o in read + written))
+        with assuming(launch.values):
+            ends = [value_of(end) for end in buffer.span or [end for o in read + written for end in (o.low, o.high)]]
+        low, high = min(ends), max(ends)
         if high - low > _BEYOND_MEMORY:
             argument, start = launch.arguments[number]
             first, last = argument.reach
@@ -67,11 +71,14 @@ def flat_arrays(launch: Launch) -> dict[Buffer, FlatArray]:
 
 
 class BodyWriter:
-    """Writes one kernel's body. On the GPU each thread runs one point of the parallel axes."""
+    """Writes one kernel's body, for the present values of its symbols.
+
+    On the GPU each thread runs one point of the parallel axes.
+    """
 
     def __init__(self, launch: Launch, on_gpu: bool) -> None:
         self._kernel, self._on_gpu = launch.kernel, on_gpu
-        self.arrays = flat_arrays(launch)
+        self.arrays, self._sizes = flat_arrays(launch), launch.values
         self._lines: list[str] = []
         self._depth = 1
         self._locals: dict[Buffer, str] = {}
@@ -82,6 +89,11 @@ class BodyWriter:
 
     def text(self) -> str:
         """Return the body, indented for a function."""
+        with assuming(self._sizes):
+            self._body()
+        return "\n".join(self._lines)
+
+    def _body(self) -> None:
         kernel = self._kernel
         self._declare_locals()
         parallel = [axis for axis in kernel.axes if axis is not kernel.serial]
@@ -90,7 +102,6 @@ class BodyWriter:
                 self._product(kernel.product)
             for step in kernel.steps:
                 self._step(step)
-        return "\n".join(self._lines)
 
     def _write(self, line: str) -> None:
         self._lines.append("    " * self._depth + line)
@@ -103,7 +114,7 @@ class BodyWriter:
         """Declare the values that are private to a point: a variable for each scalar, and an array for each row."""
         for buffer in dict.fromkeys(access.buffer for access in self._kernel.writes):
             if buffer.role is Role.LOCAL:
-                size, kind = buffer.type.size, scalars.storage_type(buffer.type.dtype)
+                size, kind = value_of(buffer.type.size), scalars.storage_type(buffer.type.dtype)
                 allocate = "cuda.local.array" if self._on_gpu else "np.empty"
                 self._locals[buffer] = self._assign(
                     f"{allocate}({size}, {kind})" if size > 1 else f"{kind}(0)", "local"
@@ -114,9 +125,9 @@ class BodyWriter:
 
     def _bound(self, variable: Variable) -> str:
         if (bound := self._kernel.dynamic_bounds.get(variable)) is None:
-            return str(variable.extent)
+            return str(value_of(variable.extent))
         self._define(bound.lookups())
-        return f"min({variable.extent}, {self._index(bound)})"
+        return f"min({value_of(variable.extent)}, {self._index(bound)})"
 
     @contextlib.contextmanager
     def _loops(self, variables: Sequence[Variable]) -> Iterator[None]:
@@ -132,11 +143,12 @@ class BodyWriter:
     @contextlib.contextmanager
     def _threads(self, variables: Sequence[Variable]) -> Iterator[None]:
         self._write("point = cuda.grid(1)")
-        self._write(f"if point >= {volume(variables)}:")
+        self._write(f"if point >= {value_of(volume(variables))}:")
         self._write("    return")
-        for variable, stride in zip(variables, dense_strides([variable.extent for variable in variables])):
+        extents = [value_of(variable.extent) for variable in variables]
+        for variable, extent, stride in zip(variables, extents, dense_strides(extents)):
             quotient = "point" if stride == 1 else f"point // {stride}"
-            self._write(f"{self._variable(variable)} = {quotient} % {variable.extent}")
+            self._write(f"{self._variable(variable)} = {quotient} % {extent}")
         for variable in variables:
             if variable in self._kernel.dynamic_bounds:
                 self._write(f"if {self._variable(variable)} >= {self._bound(variable)}:")
@@ -187,8 +199,9 @@ class BodyWriter:
                 self._collected[value], _ = self._start_total(value.combine, value.dtype)
             elif isinstance(value, Sorted):
                 (variable,), allocate = self._kernel.inner, "cuda.local.array" if self._on_gpu else "np.empty"
+                length = value_of(variable.extent)
                 keys, values = (
-                    self._assign(f"{allocate}({variable.extent}, {scalars.storage_type(operand.dtype)})", prefix)
+                    self._assign(f"{allocate}({length}, {scalars.storage_type(operand.dtype)})", prefix)
                     for operand, prefix in zip(value.operands, ("keys", "values"))
                 )
                 with self._loops([variable]):
@@ -243,7 +256,7 @@ class BodyWriter:
             case Position(index=index):
                 return f"np.int64({self._index(index)})"
             case Within(index=index, extent=extent):
-                return f"0 <= {self._index(index)} < {extent}"
+                return f"0 <= {self._index(index)} < {value_of(extent)}"
             case Apply(name="cast", operands=(operand,), dtype=dtype):
                 return self._cast(operand, dtype)
             case Apply(name="view", operands=(operand,), dtype=dtype):
@@ -267,18 +280,20 @@ class BodyWriter:
         return f"{name}[{self._index(read.offset)}]" if is_row else name
 
     def _index(self, index: Index) -> str:
-        terms = []
-        for atom, factor in sorted(index.terms.items(), key=lambda term: -abs(term[1])):
+        terms, constant = [], value_of(index.constant)
+        for atom, factor in sorted(
+            zip(index.terms, map(value_of, index.terms.values())), key=lambda term: -abs(term[1])
+        ):
             if isinstance(atom, Variable):
                 text = self._variable(atom)
             elif isinstance(atom, Lookup):
-                text = f"min(max({self._values[atom.value]}, 0), {atom.extent - 1})"
+                text = f"min(max({self._values[atom.value]}, 0), {value_of(atom.extent) - 1})"
             else:
                 numerator = self._index(atom.numerator)
                 numerator = numerator if numerator.isidentifier() else f"({numerator})"
-                text = f"({numerator} {'//' if isinstance(atom, Quotient) else '%'} {atom.divisor})"
+                text = f"({numerator} {'//' if isinstance(atom, Quotient) else '%'} {value_of(atom.divisor)})"
             terms.append(f"{'-' if factor < 0 else '+'} {text if abs(factor) == 1 else f'{abs(factor)} * {text}'}")
-        if index.constant or not terms:
-            terms.append(f"{'-' if index.constant < 0 else '+'} {abs(index.constant)}")
+        if constant or not terms:
+            terms.append(f"{'-' if constant < 0 else '+'} {abs(constant)}")
         text = " ".join(terms)
         return text[2:] if text.startswith("+") else f"-{text[2:]}"

@@ -11,6 +11,7 @@ from tracejit.codegen.source.scalars import library_function, storage_type
 from tracejit.ir.dtypes import FLOAT64, is_half
 from tracejit.ir.index import ceil_divide, volume
 from tracejit.ir.plan import Launch
+from tracejit.ir.sizes import substituted
 
 _THREADS = 128
 _NJIT = '@numba.njit(error_model="numpy")'
@@ -52,7 +53,8 @@ def cuda_module(launch: Launch) -> str:
     imports = ["import numpy as np", "from numba import cuda"]
     if any("libdevice." in definition for definition in definitions):
         imports.append("from numba.cuda import libdevice")
-    imports += ["", f"BLOCKS, THREADS = {max(ceil_divide(volume(launch.kernel.axes), _THREADS), 1)}, {_THREADS}"]
+    points = substituted(volume(launch.kernel.axes), launch.values)
+    imports += ["", f"BLOCKS, THREADS = {max(ceil_divide(points, _THREADS), 1)}, {_THREADS}"]
     return _module("ptx", arrays, imports, definitions, f"kernel[BLOCKS, THREADS]({_names(arrays)})")
 
 

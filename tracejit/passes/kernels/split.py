@@ -116,8 +116,9 @@ def _split(kernel: Kernel, wanted: Parallelism) -> list[Kernel]:
 
     start = Index.of(part) * within.extent
     # A CPU's parts always have a bound. It keeps them out of the lanes, which must not depend on a remainder.
-    is_ragged = not wanted.teams or exact_quotient(whole.extent, within.extent) is None
-    rewrite, left = Rewriter({whole: start + Index.of(within)}), start * -1 + whole.extent
+    is_loop = within.extent != 1
+    is_ragged = is_loop and (not wanted.teams or exact_quotient(whole.extent, within.extent) is None)
+    rewrite, left = Rewriter({whole: start + Index.of(within) if is_loop else start}), start * -1 + whole.extent
     axes = (*outer, part, *kernel.axes)
     partials: dict[tuple[Expression, str], Read] = {}
 
@@ -139,7 +140,7 @@ def _split(kernel: Kernel, wanted: Parallelism) -> list[Kernel]:
     summing, finishing = (not second and kernel.stages) or (kernel.sources, kernel.sources)
     first = Kernel(
         axes,
-        tuple(variable for variable in (within, *rest) if variable.extent > 1),
+        (within, *rest) if is_loop else tuple(rest),
         tuple(Step(True, tuple(statement.rewritten(rewrite) for statement in loop)) for loop in loops),
         summing,
         dynamic_bounds={within: left} if is_ragged else {},
