@@ -318,7 +318,8 @@ def unravel(number: Index, shape: Sequence[int]) -> Coordinates:
 def fresh_axes(shape: Sequence[int]) -> tuple[tuple[Variable, ...], Coordinates]:
     """Return loop variables that cover `shape`, and the coordinates they form. Unit axes get no variable."""
     variables = [Variable(extent) for extent in shape]
-    return tuple(v for v in variables if v.extent != 1), tuple(Index.of(v) for v in variables)
+    kept = tuple(variable for variable in variables if variable.extent != 1)
+    return kept, tuple(Index.of(v) if v in kept else ZERO for v in variables)
 
 
 def volume(variables: Iterable[Variable]) -> int:
