@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -30,16 +31,19 @@ class Guard(NamedTuple):
 
 
 class _Conjunction:
-    """Guards that all hold, without those that others on the same size imply."""
+    """Guards that all hold, without those that others on the same size imply.
+
+    They keep the order in which their sizes were first tested, so the guards on a divisor come before its use.
+    """
 
     def __init__(self) -> None:
         self._ranges: dict[str, tuple[float, float]] = {}
-        self._guards: dict[Guard, None] = {}
+        self._excluded: defaultdict[str, set[int]] = defaultdict(set)
 
     def implies(self, guard: Guard) -> bool:
         (low, high), bound = self._ranges.get(guard.size, (-math.inf, math.inf)), guard.bound
         if guard.relation == "!=":
-            return not low <= bound <= high or guard in self._guards
+            return not low <= bound <= high or bound in self._excluded[guard.size]
         return (guard.relation == "<=" or low >= bound) and (guard.relation == ">=" or high <= bound)
 
     def add(self, guard: Guard) -> None:
@@ -48,7 +52,9 @@ class _Conjunction:
             low = max(low, guard.bound)
         if guard.relation in ("==", "<="):
             high = min(high, guard.bound)
-        self._ranges[guard.size], self._guards[guard] = (low, high), None
+        if guard.relation == "!=":
+            self._excluded[guard.size].add(guard.bound)
+        self._ranges[guard.size] = low, high
 
     def __iter__(self) -> Iterator[Guard]:
         for size, (low, high) in self._ranges.items():
@@ -57,10 +63,7 @@ class _Conjunction:
                 continue
             yield from [Guard(size, ">=", int(low))] if low > -math.inf else []
             yield from [Guard(size, "<=", int(high))] if high < math.inf else []
-        for guard in self._guards:
-            low, high = self._ranges[guard.size]
-            if guard.relation == "!=" and low <= guard.bound <= high:
-                yield guard
+            yield from [Guard(size, "!=", bound) for bound in sorted(self._excluded[size]) if low <= bound <= high]
 
 
 class Assumptions:

@@ -452,6 +452,8 @@ def _factor_value(factor: Factor, known: dict[str, int]) -> int:
 
 class _Names(dict[str, Any]):
     def __missing__(self, name: str) -> Size:
+        if not name[1:].isdigit():  # debuggers look for names of their own
+            raise KeyError(name)
         return named(name)
 
 

@@ -99,7 +99,7 @@ def fuse(kernels: list[Kernel], wanted: Parallelism) -> tuple[list[Kernel], list
 
 
 def _hosts(producers: list[_Group], readers: dict[Buffer, list[_Group]]) -> Iterator[_Group]:
-    """Yield the groups that a statement might join: its producers, and then those that read the largest of its arrays."""
+    """Yield the groups that a statement might join: its producers, then the readers of its arrays, largest first."""
     yield from producers
     siblings = {
         buffer: found
