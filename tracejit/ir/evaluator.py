@@ -14,6 +14,8 @@ import numpy as np
 from tracejit.errors import Source
 from tracejit.ir.graph import Node, Value
 from tracejit.ir.interpret import evaluate
+from tracejit.ir.sizes import value_of
+from tracejit.ir.specialize import specialized
 
 _FIRST_BUDGET = 32 << 20  # in bytes
 _ENTRY_BYTES = 300  # what holding any array costs
@@ -108,7 +110,7 @@ class Evaluator:
             (value,) = node.outputs
             base = operands[0] if self._vacate(node, uses) else operands[0].copy()
             with np.errstate(all="ignore"):
-                node.op.overwrite(base, *operands[1:])  # type: ignore[attr-defined]
+                specialized(node.op).overwrite(base, *operands[1:])  # type: ignore[attr-defined]
             self._store(value, base)
             self._sharers[value] = [value]
             return
@@ -127,14 +129,14 @@ class Evaluator:
         base = update.inputs[0]
         if (sharers := self._sharers.get(base)) is None or update.source in self._copying:
             return False
-        size = sharers[0].type.size
+        size = _size(sharers[0])
         present = [value for value in sharers if self._sharers.get(value) is sharers]
-        if base.type.size != size or not self._arrays[base].flags.writeable:
+        if _size(base) != size or not self._arrays[base].flags.writeable:
             return False
-        if any(uses[value] and value.type.size >= size for value in present):
+        if any(uses[value] and _size(value) >= size for value in present):
             return False
         for value in dict.fromkeys(present):
-            if value.type.size < size:
+            if _size(value) < size:
                 self._bytes -= _cost(array := self._arrays[value])
                 self._store(value, array.copy("K"))
                 del self._sharers[value]
@@ -158,7 +160,12 @@ def _cost(array: np.ndarray) -> int:
     return _ENTRY_BYTES + (array.nbytes if all(array.strides) else 0)
 
 
+def _size(value: Value) -> int:
+    """Return the number of elements on this call, without a guard."""
+    return value_of(value.type.size)
+
+
 def _may_overwrite(node: Node) -> bool:
     if not hasattr(node.op, "overwrite"):
         return False
-    return node.inputs[0].type.size * node.inputs[0].dtype.itemsize >= _OVERWRITTEN_FROM
+    return _size(node.inputs[0]) * node.inputs[0].dtype.itemsize >= _OVERWRITTEN_FROM

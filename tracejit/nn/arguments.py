@@ -110,7 +110,8 @@ def paddings(padding: Any, extents: Shape, spans: Shape, strides: Shape) -> list
     if isinstance(padding, str):
         if padding not in ("same", "valid"):
             raise ValueError(f"padding must be 'same', 'valid', an int or one entry per axis, not {padding!r}.")
-        totals = [maximum((n - 1) // step * step + span - n, 0) for n, span, step in zip(extents, spans, strides)]
+        totals = [(n - 1) // step * step + span - n for n, span, step in zip(extents, spans, strides)]
+        totals = [total if span >= step else maximum(total, 0) for total, span, step in zip(totals, spans, strides)]
         return [(total // 2, total - total // 2) if padding == "same" else (0, 0) for total in totals]
     entries = list(padding) if np.iterable(padding) else [padding] * len(extents)
     if len(extents) == 1 and len(entries) == 2 and not any(map(np.iterable, entries)):

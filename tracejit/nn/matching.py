@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.frontend.core.numbers import number_of
 from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.numpy_api.matrices import counting
 from tracejit.frontend.operands import as_array
 from tracejit.ir import ops
 from tracejit.ir.graph import Shape
@@ -37,15 +39,15 @@ def pixel_norm(x: Any, squared_length: Any = 1, *, eps: Any = 1e-16) -> Any:
 def border_rectification(x: Any, table: Any) -> Any:
     """Multiply x by `table` (C, *odd sides), whose edges lie on x's edges and whose centre covers the interior."""
     x, table = floating("x", x), floating("table", table)
-    if table.ndim != spatial_rank(x) + 1 or len(table) != x.shape[1] or not all(k % 2 for k in table.shape[1:]):
+    if table.ndim != spatial_rank(x) + 1 or table.shape[0] != x.shape[1] or not all(k % 2 for k in table.shape[1:]):
         raise ValueError(
             f"for x of shape {x.shape}, table must have {x.shape[1]} channels and then {x.ndim - 2} odd sides, "
             f"but has shape {table.shape}."
         )
     for axis in range(1, table.ndim):
         side, extent = table.shape[axis], x.shape[axis + 1]
-        place = np.arange(extent)
-        table = np.take(table, np.where(place < side // 2, place, np.maximum(side // 2, side - extent + place)), axis)
+        place, middle = counting(extent), number_of(side // 2)
+        table = np.take(table, np.where(place < middle, place, np.maximum(middle, place + (side - extent))), axis)
     return Tracer.holding((widened(x) * widened(table)).astype(x.dtype, copy=False).read(), like(x))
 
 

@@ -159,7 +159,7 @@ def _matrix(
 def _real_output(name: str, leaf: Any) -> Value:
     if has_derivative(name, leaf):
         return as_array(leaf).read()
-    if is_numeric(leaf) and as_array(leaf).known:
+    if is_numeric(leaf) and as_array(leaf).make_known():
         return as_value(leaf, np.dtype(float))
     found = as_array(leaf).dtype if is_numeric(leaf) else python_type(leaf).__name__
     raise TypeError(f"{name} needs floating-point results, but found {found}. Return other results with has_aux=True.")

@@ -309,14 +309,17 @@ class Tracer(OperatorMixin):
             storage.writes[value] = Write(storage.value, value, views, old, new, stored_part(old, new), mask)
         storage.value = value
 
+    def make_known(self) -> bool:
+        """Return whether its contents depend on nothing but constants and sizes, and if so pin those sizes."""
+        return self.known or (self.selection is None and pin_contents(current_trace(), self.read()))
+
     def concrete(self, purpose: str) -> Any:
         """Return a copy of the contents.
 
         The sizes that they depend on are pinned. If they depend on the inputs, they must be one integer, which becomes
         a guard.
         """
-        trace = current_trace()
-        is_fixed = self.known or (self.selection is None and pin_contents(trace, self.read()))
+        trace, is_fixed = current_trace(), self.make_known()
         if not is_fixed and not (self.dtype.kind in "biu" and self.size == 1):
             refuse(
                 f"{purpose} needs the contents of a {self.dtype}{list(self.shape)} array, which are not known until "

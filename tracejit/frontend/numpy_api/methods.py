@@ -185,7 +185,7 @@ def _set_item(self: Tracer, key: Any, new: Any) -> None:
 
 
 def _to_list(self: Any) -> Any:
-    if self.known:
+    if self.make_known():
         return np.asarray(run_operation("tolist", self.concrete, "`tolist`")).tolist()
     return [_to_list(row) for row in self] if self.ndim else self.item()
 

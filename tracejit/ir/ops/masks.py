@@ -19,6 +19,7 @@ from tracejit.ir.interpret import interpret
 from tracejit.ir.ops.complex import Complex, Component
 from tracejit.ir.ops.constants import Full, Iota, constant, full
 from tracejit.ir.ops.contraction import Bilinear, Contract, Conv
+from tracejit.ir.ops.half_spaces import holds_everywhere
 from tracejit.ir.ops.indexing import Scatter
 from tracejit.ir.ops.library import Library
 from tracejit.ir.ops.movement import (
@@ -88,7 +89,7 @@ def keeps_all(kept: Value) -> bool:
 
 def varying(kept: Value, reach: Reach) -> Mask | None:
     """Return the mask of a value that is not known. One that would be, but for its sizes, may keep everything."""
-    return None if has_symbols() and keeps_all(kept) else Mask(kept, reach)
+    return None if has_symbols() and (keeps_all(kept) or holds_everywhere(kept)) else Mask(kept, reach)
 
 
 def nonzero(direction: Value) -> Mask:

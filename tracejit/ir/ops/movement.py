@@ -287,7 +287,7 @@ class Window(StridedMovement):
     def infer(self, x: ArrayType) -> ArrayType:
         kept = len(x.shape) - len(self.sizes)
         counts = [(n - k) // s + 1 for n, k, s in zip(x.shape[kept:], self.sizes, self.strides, strict=True)]
-        assert min(counts) > 0
+        assert all(count > 0 for count in counts)
         return x.with_shape((*x.shape[:kept], *counts, *self.sizes))
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:

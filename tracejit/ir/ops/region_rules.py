@@ -12,9 +12,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Node, Value, building, current_builder
+from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Node, Shape, Value, building, current_builder, has_sizes
 from tracejit.ir.ops.compound import Control, Linearization, Pusher
-from tracejit.ir.ops.constants import full, or_zeros
+from tracejit.ir.ops.constants import constant, full, or_zeros
 from tracejit.ir.ops.library import Tangents
 from tracejit.ir.ops.masks import Mask, Masked, Masks, nothing
 from tracejit.ir.ops.movement import broadcast, reshape
@@ -102,13 +102,17 @@ def flatten_masks(items: Sequence[Masked], pattern: Sequence[Masked], masks: Mas
     return values
 
 
+def _repeated(kept: np.ndarray, shape: Shape) -> Value | np.ndarray:
+    return broadcast(constant(np.array(kept)), shape) if has_sizes(shape) else np.broadcast_to(kept, shape)
+
+
 def regroup_masks(values: Sequence[Value], pattern: Sequence[Masked]) -> list[Masked]:
     """Undo `flatten_masks`. A mask that is known while tracing is repeated for the rows of a stack."""
     remaining, found = iter(values), []
     for _, mask in pattern:
         value = next(remaining)
         if mask is not None:
-            kept = next(remaining) if isinstance(mask.kept, Value) else np.broadcast_to(mask.kept, value.shape)
+            kept = next(remaining) if isinstance(mask.kept, Value) else _repeated(mask.kept, value.shape)
             mask = Mask(kept, mask.reach)
         found.append((value, mask))
     return found

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tracejit.errors import Source
 from tracejit.ir import ops
+from tracejit.ir.assumptions import assuming, present_values
 from tracejit.ir.graph import Node, Value, current_builder
 from tracejit.ir.ops import Section
 from tracejit.passes.graph.repeats import find_sites
@@ -88,7 +89,8 @@ class Cotangents:
 
     @cached_property
     def _looping(self) -> Container[Node]:
-        return find_sites(self._nodes)
+        with assuming(present_values()):  # either way to add is right, so this is not worth a guard
+            return find_sites(self._nodes)
 
     def __contains__(self, value: Value) -> bool:
         return value in self._totals
