@@ -22,6 +22,7 @@ from tracejit.ir.loops import Apply, Buffer, Kernel, Role, walk
 from tracejit.ir.ops.library import OnPairs, routine_of
 from tracejit.ir.plan import Launch, LibraryCall
 from tracejit.ir.sizes import substituted, value_of
+from tracejit.ir.specialize import specialized
 from tracejit.ir.target import CudaTarget
 from tracejit.runtime.loader import Counts, fetch
 from tracejit.runtime.shells import fetch_shell
@@ -145,7 +146,7 @@ def _describe_launch(launch: Launch, code: Compilable) -> KernelReport:
 def _route(call: LibraryCall) -> str:
     from tracejit.runtime.cuda.library import cupy_form
 
-    return THROUGH_CUPY if cupy_form(call) else THROUGH_THE_HOST
+    return THROUGH_CUPY if cupy_form(call.op, specialized([view.shape for view in call.operands])) else THROUGH_THE_HOST
 
 
 def describe_step(name: str, results: Sequence[str], source: Source, route: str) -> StepReport:

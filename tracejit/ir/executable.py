@@ -30,6 +30,7 @@ class Code(NamedTuple):
     shared_bytes: int = 0
     guards: Sequence[str] = ()
     hard_guards: Sequence[str] = ()
+    sizes: Sequence[str] = ()  # the text of each size that a GPU kernel takes by value, before its pointers
 
 
 class Compilable(Protocol):

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 from typing import NamedTuple
 
 from tracejit.errors import Source
@@ -22,6 +20,7 @@ UNBROKEN_SECONDS = 0.5
 STORING = (Update, Scatter, Store)  # the ops that can run in the memory of their first operand
 # The most work, in additions, between two chances to notice a signal. It usually takes some milliseconds.
 POLLED_WORK = 1 << 24
+ACCESS_BYTES = 16  # of a GPU's widest load, which must be aligned to as many
 
 
 @dataclass(frozen=True)
@@ -230,6 +229,4 @@ class Plan:
 
 
 def _least_aligned(arguments: Sequence[tuple[Buffer, int]]) -> tuple[Buffer, int]:
-    lowest = reduce(operator.or_, [offset for _, offset in arguments])
-    lowest &= -lowest
-    return next((argument for argument in arguments if argument[1] & lowest), arguments[0])
+    return min(arguments, key=lambda argument: argument[1] * argument[0].type.dtype.itemsize % ACCESS_BYTES == 0)

@@ -1,30 +1,35 @@
 """One launch as a numba.cuda kernel `kernel(p0, p1, ..., scratch)` over a one-dimensional grid.
 
 If a loop moves any of its arguments, a cursor for each follows. That is null, or points at a distance in bytes to add.
+The symbolic sizes that its code uses are further parameters, which come first.
 """
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
-from functools import cache, cached_property
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 from llvmlite import ir
 
 from tracejit import migrations
-from tracejit.codegen.cuda.scope import ACCESS_BYTES, CudaScope
-from tracejit.codegen.cuda.templates import Configuration, Template, choose_template, configurations
+from tracejit.codegen.cuda.scope import CudaScope
+from tracejit.codegen.cuda.sizes import SizeParameters
+from tracejit.codegen.cuda.templates import Configuration, choose_template, configurations
 from tracejit.codegen.keys import describe, kernel_name
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.scope import Scratch
 from tracejit.codegen.vectors import Vector
+from tracejit.ir.assumptions import assuming
 from tracejit.ir.executable import Code, Fetch, compile_now
 from tracejit.ir.index import volume
 from tracejit.ir.listing import format_launch
 from tracejit.ir.loops import walk
-from tracejit.ir.plan import Launch
+from tracejit.ir.plan import ACCESS_BYTES, Launch
+from tracejit.ir.sizes import holds
 from tracejit.ir.target import CudaTarget
 
 # An image is the cubin followed by the PTX that it was assembled from. The driver reads only the first.
@@ -87,19 +92,33 @@ def ptx_of(code: Code) -> str | None:
     return ptx.rstrip(b"\0").decode() if marker else None
 
 
+@contextmanager
+def choosing_for(launch: Launch) -> Iterator[None]:
+    """Enclose a choice that rests on a kernel's own symbols. Its guards become the plan's."""
+    if not launch.sizes:
+        yield
+        return
+    with assuming(launch.values) as assumptions:
+        yield
+    is_suited = holds(assumptions.guards, dict(launch.sizes))
+    assert is_suited
+
+
 class CudaKernel:
     def __init__(self, launch: Launch, target: CudaTarget, tiles: Configuration | None = None) -> None:
         self._launch, self._target, kernel = launch, target, launch.kernel
-        self._tiles = tiles or next(iter(configurations(kernel, target)), None)
+        self.sizes, self.values = launch.sizes, launch.values
+        with choosing_for(launch):
+            self._tiles = tiles or next(iter(configurations(kernel, target)), None)
         aligned = [offset * buffer.type.dtype.itemsize % ACCESS_BYTES == 0 for buffer, offset in launch.arguments]
         self._aligned = frozenset(parameter for parameter, is_aligned in zip(launch.parameters, aligned) if is_aligned)
         details = f"{aligned} {sorted(launch.moving)} {self._tiles} {_toolchain()}"
         self.description = describe(f"{format_launch(launch)}\n{details}", target)
         self._name = kernel_name(self.description)
 
-    @cached_property
-    def _template(self) -> Template:
-        return choose_template(self._launch.kernel, self._tiles, self._target, self._aligned)
+    def for_launch(self, launch: Launch) -> CudaKernel:
+        """Return the kernel for the sizes of another launch. Its arguments are still the least aligned of all."""
+        return CudaKernel(self._launch._replace(sizes=launch.sizes), self._target)
 
     def _index_dtype(self) -> np.dtype:
         """Return the dtype of indices.
@@ -113,8 +132,9 @@ class CudaKernel:
             volume(kernel.axes + (() if kernel.chain else kernel.inner)),
             volume(product.depth) if product else 0,
         ]
-        bounds += [abs(bound) for parameter in self._launch.parameters for bound in parameter.span or ()]
-        return np.dtype(np.int32 if max(bounds) < _NARROW else np.int64)
+        spans = [parameter.span for parameter in self._launch.parameters if parameter.span]
+        bounds += [bound * sign for span in spans for bound in span for sign in (1, -1)]
+        return np.dtype(np.int32 if all(bound < _NARROW for bound in set(bounds)) else np.int64)
 
     def _shell(self) -> str:
         """Return the numba.cuda function whose one intrinsic is the kernel's code."""
@@ -123,19 +143,24 @@ class CudaKernel:
         parameters = [*[f"p{number}" for number in numbers], "scratch", *cursors]
         return _SHELL.format(name=self._name, parameters=", ".join(parameters))
 
-    def _lighter(self) -> CudaKernel | None:
-        """Return the kernel in the best configuration that leaves each thread fewer sums, if there is one."""
-        own = self._tiles
-        options = [t for t in configurations(self._launch.kernel, self._target) if own and t.sums < own.sums]
-        return CudaKernel(self._launch, self._target, options[0]) if options else None
+    def _lighter(self, own: Configuration | None) -> Configuration | None:
+        """Return the best configuration that leaves each thread fewer sums, if there is one."""
+        return next((t for t in configurations(self._launch.kernel, self._target) if own and t.sums < own.sums), None)
 
     def compile(self, fetch: Fetch = compile_now) -> Code:
+        with assuming(self.values) as assumptions:
+            code = self._compiled(self._tiles)
+        return code._replace(guards=assumptions.guards, hard_guards=assumptions.hard_guards)
+
+    def _compiled(self, tiles: Configuration | None) -> Code:
         from tracejit.codegen.cuda import compiler
 
-        template, parameters, dtype = self._template, self._launch.parameters, self._index_dtype()
-        scopes = []
+        template = choose_template(self._launch.kernel, tiles, self._target, self._aligned)
+        parameters, dtype = self._launch.parameters, self._index_dtype()
+        scopes, sizes = [], []
 
         def thread_code(builder: ir.IRBuilder, arguments: Sequence[ir.Value]) -> None:
+            sizes.append(SizeParameters(builder))
             addresses = list(arguments[: len(parameters)])
             scratch, *cursors, shared, block, thread = arguments[len(parameters) :]
             for position in sorted(self._launch.moving):
@@ -156,11 +181,11 @@ class CudaKernel:
 
         capability = self._target.capability
         ptx = compiler.to_ptx(self._shell(), self._name, thread_code, template.threads, capability)
-        assembled = compiler.assemble(ptx, capability)
+        assembled = compiler.assemble(ptx := sizes[0].declared(ptx), capability)
         if assembled.spilled_bytes:  # perhaps only because the assembler wished for more blocks at a time
             assembled = compiler.assemble(ptx := _with_blocks(ptx, 1), capability)
-        if assembled.spilled_bytes and (lighter := self._lighter()):
-            return lighter.compile()
+        if assembled.spilled_bytes and (lighter := self._lighter(tiles)):
+            return self._compiled(lighter)
         # A few registers too many would leave one block to a multiprocessor, and nothing to run at its barriers.
         alone = 2 * assembled.registers * template.threads > _REGISTERS
         if alone and 2 * scopes[0].shared.size < self._target.shared_bytes:
@@ -168,7 +193,10 @@ class CudaKernel:
             if not (tighter := compiler.assemble(paired, capability)).spilled_bytes:
                 ptx, assembled = paired, tighter
         image = assembled.cubin + _PTX_MARKER + ptx.encode() + b"\0"
-        return Code(image, self._name, template.blocks, scopes[0].scratch.size, template.threads, scopes[0].shared.size)
+        scratch_bytes, shared_bytes = scopes[0].scratch.size, scopes[0].shared.size
+        return Code(
+            image, self._name, template.blocks, scratch_bytes, template.threads, shared_bytes, sizes=sizes[0].texts
+        )
 
 
 __getattr__ = migrations.finder(__name__)

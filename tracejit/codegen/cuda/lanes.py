@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tracejit.codegen.cuda.scope import CudaScope, is_wide, lane_choices
+from tracejit.codegen.cuda.sizes import is_multiple, is_ragged
 from tracejit.codegen.vectors import Vector
 from tracejit.ir.index import ZERO, Index, Variable
 from tracejit.ir.locality import contiguous_axis
@@ -87,11 +88,18 @@ def choose_lanes(kernel: Kernel, aligned: frozenset[Buffer]) -> Lanes:
     if axis in kernel.dynamic_bounds:
         lengths += [kernel.dynamic_bounds[axis].constant, *kernel.dynamic_bounds[axis].terms.values()]
     for count in min(lane_choices(access.dtype) for access in moving) if streams else ():
-        is_row = kernel.inner == (axis,) and axis.extent >= _SHORTEST_PEELED * count
-        is_whole = kernel.axes == (axis,) and not kernel.inner and not kernel.dynamic_bounds and axis.extent > count
-        terms = streams[0].offset.terms.items() if is_row else ()
-        phase = Index(0, {atom: factor % count for atom, factor in terms if atom in kernel.axes})
-        peeled = phase != ZERO or any(length % count for length in lengths)
-        if (not peeled or is_row or is_whole) and all(is_wide(a, axis, count, aligned, phase) for a in streams):
+        is_whole = kernel.axes == (axis,) and not kernel.inner and not kernel.dynamic_bounds
+        if is_whole:
+            phase, peeled = ZERO, is_ragged(axis.extent, count)
+        else:
+            terms = streams[0].offset.terms.items() if kernel.inner == (axis,) else ()
+            odd = {atom: n % count for atom, n in terms if atom in kernel.axes and not is_multiple(n, count)}
+            phase = Index(0, odd)
+            peeled = bool(odd) or not all(is_multiple(length, count) for length in lengths)
+        if not all(is_wide(access, axis, count, aligned, phase) for access in streams):
+            continue
+        if not peeled or (is_whole and axis.extent >= count):
+            return Lanes(axis, count, peeled)
+        if kernel.inner == (axis,) and axis.extent >= _SHORTEST_PEELED * count:
             return Lanes(axis, count, peeled, phase)
     return Lanes(axis)

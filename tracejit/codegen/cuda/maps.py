@@ -8,10 +8,13 @@ from contextlib import nullcontext
 from tracejit.codegen.cuda.instructions import WARP
 from tracejit.codegen.cuda.lanes import choose_lanes, in_memory
 from tracejit.codegen.cuda.scope import CudaScope, both
+from tracejit.codegen.cuda.sizes import is_ragged
 from tracejit.codegen.vectors import Vector, intrinsic
+from tracejit.ir.assumptions import choice
 from tracejit.ir.index import ceil_divide, power_of_two
 from tracejit.ir.locality import point_cost
 from tracejit.ir.loops import Buffer, Kernel, Role, accesses, is_masked
+from tracejit.ir.sizes import Size
 
 _THREADS = 256
 _BUSY_THREADS = 1 << 17
@@ -30,9 +33,11 @@ class MapTemplate:
         self._kernel, self._lanes = kernel, choose_lanes(kernel, aligned)
         self._points = self._lanes.points(kernel.axes)
         self._repeats = 1 if kernel.dynamic_bounds else self._choose_repeats()
-        self.threads = max(WARP, min(_THREADS, power_of_two(self._points)))
+        is_fixed = type(self._points) is not Size
+        self.threads = max(WARP, min(_THREADS, power_of_two(self._points))) if is_fixed else _THREADS
         self.blocks = ceil_divide(self._points, self.threads * self._repeats)
 
+    @choice
     def _choose_repeats(self) -> int:
         """Return the points for each thread: enough to hide memory latency, unless that leaves too few threads."""
         kernel, lanes = self._kernel, self._lanes
@@ -42,8 +47,11 @@ class MapTemplate:
             _BYTES_IN_FLIGHT // max(map(lanes.width, moved), default=1),
             _MOST_REGISTERS // max(lanes.registers(kernel.reads), 1),
             _MOST_COST // (lanes.count * point_cost(kernel)),
-            self._points // _BUSY_THREADS,
         )
+        if type(self._points) is not Size:
+            most = min(most, self._points // _BUSY_THREADS)
+        elif most > 1 and self._points < most * _BUSY_THREADS // 2:
+            most = 1
         return max(power_of_two(most + 1) // 2, 1)
 
     def emit(self, scope: CudaScope) -> None:
@@ -52,7 +60,7 @@ class MapTemplate:
         points: list[tuple[CudaScope, Vector | None]] = []
         for repeat in range(self._repeats):
             number, live = first + repeat * self.threads, None
-            if total % (self.threads * self._repeats):  # a thread past the end redoes the last point
+            if is_ragged(total, self.threads * self._repeats):  # a thread past the end redoes the last point
                 number, live = intrinsic("smin", number, total - 1), number < total
             points.append((lanes.enter(scope, lanes.ordered(kernel.axes), number), live))
         inside, within = points[0][0], None

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar, cast
+from typing import ClassVar, Self, cast
 
 import numpy as np
 
 from tracejit.codegen import scalars
 from tracejit.codegen.cuda.instructions import DeviceConversions
+from tracejit.codegen.cuda.sizes import count_of, is_multiple, quotient
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.scope import Scope, Scratch
 from tracejit.codegen.vectors import StackSlot, Vector, constant, joined, libm, select
 from tracejit.ir.dtypes import is_half
-from tracejit.ir.index import ZERO, Index, Variable
+from tracejit.ir.index import ZERO, Atom, Index, Quotient, Remainder, Variable, ceil_divide
 from tracejit.ir.loops import TRUE, Buffer, Read, Statement, is_masked
-
-ACCESS_BYTES = 16
+from tracejit.ir.plan import ACCESS_BYTES
+from tracejit.ir.sizes import Size, lowest, maximum, same
 
 
 def widest_lanes(dtype: np.dtype) -> int:
@@ -37,7 +39,7 @@ def is_wide(read: Read, axis: Variable, lanes: int, aligned: frozenset[Buffer], 
         read.buffer in aligned
         and offset.stride(axis) == 1
         and axis not in read.mask.variables
-        and all(number % lanes == 0 for number in (offset.constant, low, *others))
+        and all(is_multiple(number, lanes) for number in (offset.constant, low, *others))
         and high - low + 1 >= lanes
     )
 
@@ -56,7 +58,7 @@ class CudaAddress:
     safe: int | None
 
     def address(self, offset: Vector, mask: Vector | None) -> Pointer:
-        return self.base + (offset if mask is None else select(mask, offset, self.safe or 0))
+        return self.base + (offset if mask is None else select(mask, offset, 0 if self.safe is None else self.safe))
 
     def load(self) -> Vector:
         parts = []
@@ -110,6 +112,28 @@ class CudaScope(Scope):
     @property
     def conversions(self) -> DeviceConversions:
         return DeviceConversions(self.capability)
+
+    def enter(self, variables: Sequence[Variable], number: Vector, units: Mapping[Variable, int] | None = None) -> Self:
+        steps = [(units or {}).get(variable, 1) for variable in variables]
+        counts = [ceil_divide(count_of(variable), step) for variable, step in zip(variables, steps)]
+        if Size not in map(type, counts):
+            return super().enter(variables, number, units)
+        digits = []
+        for count in reversed(counts[1:]):
+            number, whole = number if same(count, 1) else quotient(number, count), number
+            digits.append(whole - number * count)
+        counters = {variable: digit * step for variable, digit, step in zip(variables, [number, *digits[::-1]], steps)}
+        return replace(self.nested(), counters=self.counters | counters)
+
+    def _atom(self, atom: Atom, across: np.dtype | None) -> Vector:
+        if not isinstance(atom, Quotient | Remainder) or type(atom.divisor) is not Size:
+            return super()._atom(atom, across)
+        low = atom.numerator.low
+        shift = 0 if lowest(low) >= 0 else ceil_divide(maximum(0, -low), atom.divisor)
+        shifted = atom.numerator + shift * atom.divisor
+        numerator = self.first(shifted) if across is None else self.across(shifted, across)
+        whole = quotient(numerator.convert(self.index_dtype), atom.divisor).convert(numerator.dtype)
+        return whole - shift if isinstance(atom, Quotient) else numerator - whole * atom.divisor
 
     def place(self, read: Read) -> CudaAddress:
         axis, pointer = self.axis, self.pointers[read.buffer]

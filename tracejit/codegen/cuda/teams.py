@@ -23,12 +23,15 @@ from tracejit.codegen.cuda.instructions import WARP, barrier, exchange
 from tracejit.codegen.cuda.lanes import choose_lanes, in_memory
 from tracejit.codegen.cuda.rows import is_private_row, recomputing, reread
 from tracejit.codegen.cuda.scope import CudaScope, both
+from tracejit.codegen.cuda.sizes import is_ragged
 from tracejit.codegen.cuda.team_layout import lay_out
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, loop, select
+from tracejit.ir.assumptions import choice
 from tracejit.ir.index import Variable, ceil_divide, round_up
 from tracejit.ir.loops import Buffer, Expression, Kernel, Read, Role, Statement, Step, accesses, evaluated
 from tracejit.ir.ops import identity
+from tracejit.ir.sizes import Size, lowest, same
 from tracejit.ir.target import CudaTarget
 
 _Values = dict[Expression, Vector]
@@ -101,7 +104,7 @@ class TeamTemplate:
         teams = layout.threads // layout.members
         team = scope.thread >> layout.members.bit_length() - 1 if layout.spacing == 1 else scope.thread & teams - 1
         point = scope.block * teams + team
-        if layout.points % teams:
+        if is_ragged(layout.points, teams):
             live, point = point < layout.points, intrinsic("smin", point, layout.points - 1)
         if layout.columns:
             across, column = lanes.points(self._outer[-1:]), point & layout.columns - 1
@@ -138,7 +141,8 @@ class TeamTemplate:
         self._rows: dict[Expression, Pointer] = {}
         self._first_reads = {} if layout.unrolled or kernel.ordered else reread(kernel)
         private = [s.target for step in kernel.steps for s in step.statements if is_private_row(step, s)]
-        size = self.threads * layout.trips * self._lanes.count
+        trips = round_up(layout.trips, layout.last_batch) if type(layout.trips) is Size else layout.trips
+        size = self.threads * trips * self._lanes.count
         for row in dict.fromkeys([] if layout.unrolled else [*private, *self._first_reads]):
             if round_up(scope.shared.size + size * row.dtype.itemsize, 64) <= self._shared_bytes:
                 self._rows[row] = scope.shared.take(row.dtype, size)
@@ -165,7 +169,8 @@ class TeamTemplate:
 
     def _inner_loop(self, scope: CudaScope, step: Step) -> list[tuple[Statement, Vector]]:
         layout, lanes = self._layout, self._lanes
-        is_long, kept = layout.trips > BLOCK, 1 if self._by_rows else lanes.count
+        adds_floats = any(s.combine == "add" and s.value.dtype.kind == "f" for s in step.statements)
+        is_long, kept = adds_floats and _is_long(layout.trips), 1 if self._by_rows else lanes.count
         sums = {s: Accumulator(scope, s, lanes.count, is_long, kept=kept) for s in step.statements if s.combine}
         changing = {statement.target.buffer for statement in step.statements}
         changing |= {s.target.buffer for each in self._kernel.steps for s in each.statements if is_private_row(each, s)}
@@ -175,12 +180,17 @@ class TeamTemplate:
         vectors, ends = self._peel(scope) if lanes.peeled else (None, [])
         whole = 0 if layout.unrolled else length // layout.members // layout.batch * layout.batch
         with nullcontext() if vectors is None else scope.builder.if_then((vectors > 0).value):
-            if whole:
+            if not same(whole, 0):
                 with loop(scope.builder, scope.number(0), whole, layout.batch, rolled=True) as start:
                     self._run(step, sums, [self._trip(scope, start + n, vectors) for n in range(layout.batch)])
                     for accumulator in sums.values():
                         accumulator.end_block()
-            for first in range(whole, layout.trips, layout.batch):
+            if is_symbolic := type(layout.trips) is Size:
+                with loop(scope.builder, scope.number(whole), layout.trips, layout.last_batch, rolled=True) as start:
+                    self._run(
+                        step, sums, [self._trip(scope, start + n, vectors, True) for n in range(layout.last_batch)]
+                    )
+            for first in () if is_symbolic else range(whole, layout.trips, layout.batch):
                 numbers = range(first, min(first + layout.batch, layout.trips))
                 trips = [self._trip(scope, number, vectors) for number in numbers]
                 if vectors is None and numbers.stop == layout.trips:
@@ -203,11 +213,15 @@ class TeamTemplate:
         valid = position < length
         return vectors, [_Trip(scope.bind(axis, select(valid, position, 0)), valid, self._kept_at_ends)]
 
-    def _trip(self, scope: CudaScope, number: Vector | int, vectors: Vector | None) -> _Trip:
-        """Return a trip over whole vectors. One whose number is computed in a loop cannot pass the static length."""
+    def _trip(self, scope: CudaScope, number: Vector | int, vectors: Vector | None, is_late: bool = False) -> _Trip:
+        """Return a trip over whole vectors. One in a loop cannot pass the static length, unless it `is_late`."""
         layout, lanes, valid = self._layout, self._lanes, None
         position, length = scope.number(number) * layout.members + self._member, lanes.points(self._inner)
-        if vectors is not None or (isinstance(number, int) and (number + 1) * layout.members > length):
+        if (
+            vectors is not None
+            or is_late
+            or (isinstance(number, int) and (number + 1) * layout.members > lowest(length))
+        ):
             stop = scope.number(length) if vectors is None else vectors
             valid, position = position < stop, intrinsic("smin", position, stop - 1)
         inside = lanes.enter(scope, self._inner, position)
@@ -282,6 +296,11 @@ class TeamTemplate:
         for other in others:
             value = scalars.apply(combine, value, other)
         return _butterfly(combine, value, spacing, readers)
+
+
+@choice
+def _is_long(trips: int) -> bool:
+    return trips > BLOCK
 
 
 def _butterfly(combine: str, value: Vector, spacing: int, count: int) -> Vector:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from tracejit.codegen.cuda.instructions import WARP
@@ -12,9 +13,12 @@ from tracejit.ir.arithmetic import (
     multiplications,
     packs_by_depth,
 )
+from tracejit.ir.assumptions import choice
 from tracejit.ir.dtypes import working_dtype
 from tracejit.ir.index import ceil_divide, volume
 from tracejit.ir.loops import Product
+from tracejit.ir.size_classes import estimate
+from tracejit.ir.sizes import Size, maximum
 from tracejit.ir.target import CudaTarget
 
 WORTH_TIMING = 1 << 28  # multiply-adds
@@ -84,6 +88,18 @@ TILES = [
 ]
 
 
+def _estimated_shape(product: Product) -> list[int]:
+    """Return the batch, rows, columns and depth. A symbolic one stands for its class, the first of which is wide."""
+    sizes = map(volume, (product.batch, product.rows, [product.column], product.depth))
+    return [estimate(maximum(size, 16), most=1 << 16) if type(size) is Size else size for size in sizes]
+
+
+def estimated_work(product: Product) -> int:
+    """Return the multiply-adds of a product, or of the middle of its size class."""
+    return math.prod(_estimated_shape(product))
+
+
+@choice
 def _engine(product: Product, target: CudaTarget) -> str:
     method = arithmetic(product, target)
     if method is Arithmetic.FMA:
@@ -104,18 +120,18 @@ def ranked_tiles(product: Product, target: CudaTarget) -> list[Tiles]:
         options = [tiles._replace(depth=tiles.depth * 4 // model.itemsize) for tiles in options]
     ranked = sorted(filter(model.fits, options), key=model.cycles)
     filling = [tiles for tiles in ranked if model.blocks(tiles) >= target.multiprocessors]
-    return list(dict.fromkeys(filling[: multiplications(product) >= WORTH_TIMING] + ranked))
+    return list(dict.fromkeys(filling[: estimated_work(product) >= WORTH_TIMING] + ranked))
 
 
 class _CostModel:
     def __init__(self, product: Product, target: CudaTarget) -> None:
-        self._product, self._target, self._method = product, target, arithmetic(product, target)
+        self._target, self._method = target, arithmetic(product, target)
+        self._batch, self._rows, self._columns, self._depth = _estimated_shape(product)
         self.engine, self._sum_bytes = _engine(product, target), working_dtype(product.left.dtype).itemsize
         self.itemsize = self._sum_bytes if self.engine == "fma" else product.left.dtype.itemsize
 
     def blocks(self, tiles: Tiles) -> int:
-        down = ceil_divide(volume(self._product.rows), tiles.rows)
-        return down * ceil_divide(self._product.column.extent, tiles.columns) * volume(self._product.batch)
+        return ceil_divide(self._rows, tiles.rows) * ceil_divide(self._columns, tiles.columns) * self._batch
 
     def _lines(self, tiles: Tiles) -> int:
         return tiles.rows + tiles.columns * (2 if self._method is Arithmetic.SPLIT and self.engine == "wgmma" else 1)
@@ -136,7 +152,7 @@ class _CostModel:
 
     def cycles(self, tiles: Tiles) -> float:
         """Estimate the time. Blocks that share a multiprocessor hide each other's waiting, not their work."""
-        steps, each = ceil_divide(volume(self._product.depth), tiles.depth), self.blocks(tiles)
+        steps, each = ceil_divide(self._depth, tiles.depth), self.blocks(tiles)
         each = ceil_divide(each, self._target.multiprocessors)
         registers = tiles.threads * min(self._sum_registers(tiles) + _OTHER_REGISTERS, 255)
         together = max(1, min(self._target.shared_bytes // self._shared_bytes(tiles), _REGISTERS // registers, each))

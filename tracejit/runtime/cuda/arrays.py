@@ -29,9 +29,11 @@ from tracejit.ir.dtypes import bfloat16_type, is_bfloat16
 from tracejit.ir.graph import Shape
 from tracejit.ir.index import dense_strides, reach
 from tracejit.ir.loops import Buffer
+from tracejit.ir.sizes import symbols_of
 from tracejit.runtime.cuda import staging
 from tracejit.runtime.cuda.driver import ALIGNMENT, HOME_STREAM, gpu
 from tracejit.runtime.cuda.memory import Allocation
+from tracejit.runtime.formulas import Formulas, Numbers
 
 _UNNAMED_STREAM = -1  # by which a DLPack consumer says that it orders its work itself
 _CAPSULE = type(vars(datetime)["datetime_CAPI"])  # which has no name before Python 3.13
@@ -190,27 +192,43 @@ def span_of(array: Any) -> tuple[int, int]:
     return low, high - low + array.itemsize
 
 
-def _allocator_like(array: Any) -> Callable[[], DeviceArray]:
-    """Return a function that makes empty arrays with these strides, whose first elements are aligned."""
+def _allocator_like(array: Any, formulas: Formulas | None = None) -> Callable[..., DeviceArray]:
+    """Return a function that makes empty arrays with these strides, whose first elements are aligned.
+
+    If the shape or the strides are symbolic, it takes a call's numbers.
+    """
     offset, size = span_of(array)
     lead = -offset + offset % 256
     size += lead + offset
     fields, new = vars(DeviceArray(0, array.shape, array.dtype, array.strides, None)), object.__new__
 
-    def allocate() -> DeviceArray:
+    def allocate(numbers: Numbers = ()) -> DeviceArray:
         made = new(DeviceArray)  # a call makes one for each result, and `__init__` would take five times as long
         made.__dict__ = fields.copy()
         made._owner = allocation = Allocation(size)
         made.address = allocation.address + lead
         return made
 
-    return allocate
+    if formulas is None or not symbols_of([*array.shape, *array.strides]):
+        return allocate
+    shape, strides, counts = map(formulas.getter, (array.shape, array.strides, (array.size, size, lead)))
+
+    def allocate_for(numbers: Numbers) -> DeviceArray:
+        made = new(DeviceArray)
+        made.__dict__ = fields.copy()
+        made.shape, made.strides, (made.size, length, skipped) = shape(numbers), strides(numbers), counts(numbers)
+        made._owner = allocation = Allocation(length)
+        made.address = allocation.address + skipped
+        return made
+
+    return allocate_for
 
 
-def allocator(buffer: Buffer) -> Callable[[], DeviceArray]:
-    """Return a function that makes arrays for a buffer. It needs the context to be current."""
+def allocator(buffer: Buffer, formulas: Formulas | None = None) -> Callable[..., DeviceArray]:
+    """Return a function that makes arrays for a buffer, from a call's numbers. It needs the context to be current."""
     (shape, dtype), strides = buffer.type, buffer.strides or ()
-    return _allocator_like(DeviceArray(0, shape, dtype, tuple(step * dtype.itemsize for step in strides), None))
+    array = DeviceArray(0, shape, dtype, tuple(step * dtype.itemsize for step in strides), None)
+    return _allocator_like(array, formulas)
 
 
 def empty_like(array: Any) -> DeviceArray:

@@ -13,7 +13,7 @@ from tracejit.errors import DeviceError
 from tracejit.ir.executable import Code
 from tracejit.ir.gemm import ALIGNMENT, SYMBOL, Gemm, GemmMatrix
 from tracejit.runtime.cuda.driver import gpu
-from tracejit.runtime.cuda.launch import Argument, LoadedCubin
+from tracejit.runtime.cuda.launch import LoadedCubin
 
 # The numbers of cublasLt.h and library_types.h.
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
@@ -78,7 +78,7 @@ class LoadedGemm:
         sizes = map(c_int64, (matrix.rows, matrix.columns, matrix.column_stride))
         return self._made("MatrixLayout", stacking, _TYPES[matrix.dtype], *sizes)
 
-    def launch(self, arguments: Sequence[Argument], bases: Sequence[int], stream: int) -> None:
+    def launch(self, arguments: Sequence[tuple[int, int]], bases: Sequence[int], stream: int) -> None:
         """Queue the product. The context must be current."""
         places = [arguments[matrix.argument] for matrix in (self._gemm.left, self._gemm.right, self._gemm.result)]
         left, right, result = ((c_void_p(bases[n] + offset), each) for (n, offset), each in zip(places, self._layouts))

@@ -6,26 +6,38 @@ import functools
 import importlib
 import math
 import warnings
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from tracejit.ir.executable import ABSOLUTE, Addresses
+from tracejit.ir.graph import Op, Shape
 from tracejit.ir.ops.library import DeviceForm, form_on_device
 from tracejit.ir.plan import LibraryCall, View
+from tracejit.ir.sizes import named, substituted
+from tracejit.ir.specialize import specialized
 from tracejit.runtime.cuda.arrays import DeviceArray, copy_span, download, host_like, span_of
 from tracejit.runtime.cuda.driver import ALIGNMENT, HOME_STREAM, gpu
+from tracejit.runtime.cuda.launch import NUMBERS, Bases
+from tracejit.runtime.formulas import Formulas
 
 # On fewer elements than this, CuPy's many launches take longer than the trip to the host.
 _FEWEST_ELEMENTS = 1 << 14
 
 
-def located(view: View, addresses: Addresses, bases: list[int]) -> DeviceArray:
-    dtype = view.buffer.type.dtype
+def locator(view: View, addresses: Addresses, formulas: Formulas) -> Callable[[Bases], DeviceArray]:
+    """Return the function that finds a view's memory, given a call's base addresses."""
+    dtype, rank = view.buffer.type.dtype, len(view.shape)
     slot, start = addresses.of(view.buffer, view.offset) if all(view.shape) else (ABSOLUTE, 0)
-    strides = tuple(stride * dtype.itemsize for stride in view.strides)
-    return DeviceArray(bases[slot] + start, view.shape, dtype, strides, None)
+    sizes = formulas.getter([*view.shape, *[stride * dtype.itemsize for stride in view.strides], start])
+
+    def located(bases: Bases) -> DeviceArray:
+        numbers = sizes(bases[NUMBERS])
+        return DeviceArray(bases[slot] + numbers[-1], numbers[:rank], dtype, numbers[rank:-1], None)
+
+    return located
 
 
 @functools.cache
@@ -36,16 +48,32 @@ def _cupy() -> Any:
         return None
 
 
-def cupy_form(call: LibraryCall) -> DeviceForm | None:
-    """Return the function that runs a step through CuPy, or None if the step always goes through the host."""
-    sizes = [math.prod(view.shape) for view in call.operands]
-    form = form_on_device(call.op) if all(sizes) and sum(sizes) >= _FEWEST_ELEMENTS else None
+def cupy_form(op: Op, shapes: Iterable[Shape]) -> DeviceForm | None:
+    """Return the function that runs a step on operands of these shapes through CuPy, or None if the host does."""
+    sizes = [*map(math.prod, shapes)]
+    form = form_on_device(op) if all(sizes) and sum(sizes) >= _FEWEST_ELEMENTS else None
     return form if form and _cupy() else None
 
 
-def library_step(call: LibraryCall, addresses: Addresses, bases: list[int], stream: int) -> None:
-    operands, results = ([located(view, addresses, bases) for view in views] for views in (call.operands, call.results))
-    if (form := cupy_form(call)) is not None:
+class LocatedCall:
+    """A library step, with the functions that find its operands, its results and the values of `symbols`."""
+
+    def __init__(self, call: LibraryCall, addresses: Addresses, formulas: Formulas, symbols: Sequence[str]) -> None:
+        self._op, self.source, self._symbols = call.op, call.source, symbols
+        self.operands = [locator(view, addresses, formulas) for view in call.operands]
+        self.results = [locator(view, addresses, formulas) for view in call.results]
+        self._values = formulas.getter(map(named, symbols)) if specialized(call.op) is not call.op else None
+
+    def op(self, bases: Bases) -> Op:
+        if self._values is None:
+            return self._op
+        values = dict(zip(self._symbols, self._values(bases[NUMBERS])))
+        return specialized(self._op, lambda size: substituted(size, values))
+
+
+def library_step(call: LocatedCall, bases: Bases, stream: int) -> None:
+    operands, results = ([find(bases) for find in finders] for finders in (call.operands, call.results))
+    if (form := cupy_form(op := call.op(bases), [operand.shape for operand in operands])) is not None:
         try:
             return _through_cupy(form, operands, results, stream)
         except np.linalg.LinAlgError:
@@ -55,7 +83,7 @@ def library_step(call: LibraryCall, addresses: Addresses, bases: list[int], stre
                 f"{call.source}: CuPy failed, so this step goes through the host ({type(error).__name__}: {error})"
             )
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-    _through_host(call, operands, results, stream)
+    _through_host(op, operands, results, stream)
 
 
 def _in_cupy(array: DeviceArray, is_read_only: bool) -> Any:
@@ -82,12 +110,12 @@ def _through_cupy(form: DeviceForm, operands: list[DeviceArray], results: list[D
         gpu().order(HOME_STREAM, stream)
 
 
-def _through_host(call: LibraryCall, operands: list[DeviceArray], results: list[DeviceArray], stream: int) -> None:
+def _through_host(op: Op, operands: list[DeviceArray], results: list[DeviceArray], stream: int) -> None:
     arrays = [download(operand, stream) for operand in operands]
     for array in arrays:
         array.flags.writeable = False
     with np.errstate(all="ignore"):
-        values = call.op.evaluate(*arrays)
+        values = op.evaluate(*arrays)
     for target, value in zip(results, values if type(values) is list else [values]):
         if target.size:
             has_gaps = span_of(target)[1] != target.nbytes

@@ -6,43 +6,46 @@ pass. To each argument that moves, the kernel adds a cursor: a word in device me
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tracejit.ir.executable import ABSOLUTE, Addresses
 from tracejit.ir.index import round_up, volume
-from tracejit.ir.loops import Buffer, Kernel
+from tracejit.ir.loops import Buffer
 from tracejit.ir.plan import Launch, LibraryCall, Loop, View
+from tracejit.ir.sizes import Size, maximum, minimum, parse, same, substituted
 from tracejit.runtime.cuda.arrays import DeviceArray, to_gpu
-from tracejit.runtime.cuda.control import WARP, control_kernel
+from tracejit.runtime.cuda.control import STORED_WORDS, WARP, control_kernel
 from tracejit.runtime.cuda.graph import Conditional, Extent, KernelNode, Node
-from tracejit.runtime.cuda.launch import KernelCall, LoadedCubin
+from tracejit.runtime.cuda.launch import SCRATCH, Argument, Computed, KernelCall, LoadedCubin, Number
+from tracejit.runtime.formulas import Formulas
+from tracejit.runtime.loader import Kernels, code_for
 
-SCRATCH = -2  # the base address of the kernels' scratch memory comes just before the zero
 _UNROLLED_NODES = 32  # in one pass of a scan, over which the cost of going round is spread
-_LAUNCH_SECONDS, _POINTS_PER_SECOND, _TERMS_PER_POINT = 2e-6, 2e11, 100  # of a fast card, roughly
+# Times are integers, so that they may be symbolic. A tick is what a fast card takes over a term of a product, roughly.
+TICKS_PER_SECOND, _LAUNCH_TICKS, _POINT_TICKS = 20 * 10**12, 40 * 10**6, 100
 _ROW_WORDS = 4  # as the `advance` kernel reads them
 
 
-def expected_seconds(step: Launch | LibraryCall | Loop) -> float:
-    """Estimate how long a step keeps the GPU busy. It is infinite if there is no bound, or if the host has a part."""
+def expected_ticks(step: Launch | LibraryCall | Loop) -> int | None:
+    """Estimate how long a step keeps the GPU busy. Return None if there is no bound, or if the host has a part."""
     if isinstance(step, Launch):
         kernel = step.kernel
         terms = volume(kernel.product.depth) if kernel.product else 0
-        points = volume(kernel.axes + kernel.inner) * (1 + terms / _TERMS_PER_POINT)
+        ticks = volume(kernel.axes + kernel.inner) * (_POINT_TICKS + terms)
         if kernel.chain and kernel.chain.feature:  # its points are the terms of its second product
-            points /= min(kernel.chain.feature.extent, _TERMS_PER_POINT)
-        return _LAUNCH_SECONDS + points / _POINTS_PER_SECOND
-    if isinstance(step, LibraryCall) or step.count is None:
-        return math.inf
-    return max(step.count, 1) * iteration_seconds(step)
+            ticks //= minimum(kernel.chain.feature.extent, _POINT_TICKS)
+        return _LAUNCH_TICKS + substituted(ticks, dict(step.sizes))
+    if isinstance(step, LibraryCall) or step.count is None or (each := iteration_ticks(step)) is None:
+        return None
+    return maximum(step.count, 1) * each
 
 
-def iteration_seconds(loop: Loop) -> float:
-    return sum(map(expected_seconds, loop.body.launches)) + _LAUNCH_SECONDS * (loop.flag is not None)
+def iteration_ticks(loop: Loop) -> int | None:
+    ticks = [each for each in map(expected_ticks, loop.body.launches) if each is not None]
+    return sum(ticks) + _LAUNCH_TICKS * (loop.flag is not None) if len(ticks) == len(loop.body.launches) else None
 
 
 class GraphAddress(NamedTuple):
@@ -84,12 +87,13 @@ def moves_of(loop: Loop) -> list[int]:
 class NodeBuilder:
     """Makes the nodes of one program's graphs, and owns their cursors. The context must be current."""
 
-    def __init__(self, kernels: Mapping[Kernel | Loop, LoadedCubin], constants: Mapping[Buffer, int]) -> None:
-        self._kernels, self._constants = kernels, constants
+    def __init__(self, kernels: Kernels[Any], constants: Mapping[Buffer, int], formulas: Formulas) -> None:
+        self._kernels, self._constants, self._formulas = kernels, constants, formulas
+        self._sized: dict[tuple, tuple[list[Argument], list[Number], int]] = {}
         self._tables: list[DeviceArray] = []
 
     def nodes(self, steps: Sequence[Launch | LibraryCall | Loop], frame: GraphFrame) -> list[Node]:
-        """Return the nodes for steps whose `expected_seconds` are finite."""
+        """Return the nodes for steps whose `expected_ticks` are known."""
         nodes: list[Node] = []
         for step in steps:
             if isinstance(step, Launch):
@@ -100,12 +104,29 @@ class NodeBuilder:
                 nodes += self.loop(step, step.count, bases, step.flag and frame.of_view(step.flag))
         return nodes
 
+    def _number(self, size: int) -> Number:
+        return Computed(self._formulas.place(size)) if type(size) is Size else size
+
+    def _by_value(self, sizes: Sequence[int]) -> list[Argument]:
+        return [(ABSOLUTE, self._number(size if type(size) is Size else size % 2**64)) for size in sizes]
+
+    def _sizes_of(self, launch: Launch, kernel: LoadedCubin) -> tuple[list[Argument], list[Number], int]:
+        """Return the sizes that a launch passes by value, its grid, and its bytes of scratch memory."""
+        code, sizes = kernel.code, dict(launch.sizes)
+        if (key := (kernel, repr(sizes))) not in self._sized:
+            grid = [self._number(substituted(size, sizes)) for size in (code.tasks, code.shared_bytes)]
+            passed = self._by_value([parse(text, sizes) for text in code.sizes])
+            self._sized[key] = passed, grid, substituted(code.scratch_bytes, sizes)
+        return self._sized[key]
+
     def _launch(self, launch: Launch, frame: GraphFrame) -> KernelNode:
-        kernel, places = self._kernels[launch.kernel], [frame.of(*argument) for argument in launch.arguments]
+        kernel, places = code_for(launch, self._kernels), [frame.of(*argument) for argument in launch.arguments]
+        passed, grid, scratch_bytes = self._sizes_of(launch, kernel)
+        pointers = [(place.slot, self._number(place.offset)) for place in places]
         cursors = [(ABSOLUTE, place.cursor) for place in places] if any(place.cursor for place in places) else []
-        call = KernelCall(kernel, [*[place[:2] for place in places], (SCRATCH, 0), *cursors])
+        call = KernelCall(kernel, [*passed, *pointers, (SCRATCH, 0), *cursors], grid)
         written = {access.buffer for access in launch.kernel.writes}
-        reads, writes = list[Extent](), [Extent(SCRATCH, 0, kernel.code.scratch_bytes)]
+        reads, writes = list[Extent](), [Extent(SCRATCH, 0, scratch_bytes)]
         for parameter, (buffer, _) in zip(launch.parameters, launch.arguments):
             (writes if parameter in written else reads).append(frame.extent(buffer))
         return KernelNode(call, reads, writes)
@@ -118,34 +139,46 @@ class NodeBuilder:
             frames = ([start.moved(n * move) for start, move in zip(starts, moves)] for n in range(iterations))
             return [node for each in frames for node in self.nodes(loop.body.launches, GraphFrame(addresses, each))]
 
+        def repeated(firsts: Sequence[GraphAddress], passes: int, length: int) -> list[Node]:
+            table, starts, setting = self._cursors(firsts, [length * move for move in moves])
+            body, (slot, offset, cursor) = unrolled(starts, length), flag or GraphAddress(ABSOLUTE)
+            tests = [*self._by_value([passes]), (slot, self._number(offset)), *self._by_value([cursor, loop.runs_if])]
+            repeats = type(passes) is Size or passes > 1
+
+            def advance(condition: int, carries_on: bool) -> KernelCall:
+                arguments = [*self._by_value([condition, table.address, carries_on]), *tests]
+                return KernelCall(control_kernel("advance", len(table) // WARP), arguments)
+
+            def nodes(condition: int) -> tuple[KernelCall, list[Node]]:
+                return advance(condition, False), [*body, KernelNode(advance(condition, True))] if repeats else body
+
+            return [*setting, Conditional(repeats, nodes)]
+
         # A flag is tested before every iteration, and an inner loop goes round often enough by itself.
         is_plain = flag is None and all(isinstance(step, Launch) for step in loop.body.launches)
         length = max(_UNROLLED_NODES // max(len(loop.body.launches), 1), 1) if is_plain else 1
         passes, peeled = divmod(count, length)
-        if flag is None and passes <= 1:
+        if flag is None and type(passes) is not Size and passes <= 1:
             return unrolled(bases, count)
-        starts = [base.moved(peeled * move) for base, move in zip(bases, moves)]
-        table, starts = self._cursors(starts, [length * move for move in moves])
-        body, tested = unrolled(starts, length), flag or GraphAddress(ABSOLUTE)
-
-        def advance(condition: int, carries_on: bool) -> KernelCall:
-            before, after = (condition, table.address, carries_on, passes), (tested.cursor, loop.runs_if)
-            arguments = [*[(ABSOLUTE, word) for word in before], tested[:2], *[(ABSOLUTE, word) for word in after]]
-            return KernelCall(control_kernel("advance", len(table) // WARP), arguments)
-
-        def nodes(condition: int) -> tuple[KernelCall, list[Node]]:
-            return advance(condition, False), [*body, KernelNode(advance(condition, True))] if passes > 1 else body
-
-        return [*unrolled(bases, peeled), Conditional(passes > 1, nodes)]
+        first = repeated(bases, peeled, 1) if type(peeled) is Size else unrolled(bases, peeled)
+        return first + repeated([base.moved(peeled * move) for base, move in zip(bases, moves)], passes, length)
 
     def _cursors(
         self, starts: Sequence[GraphAddress], strides: Sequence[int]
-    ) -> tuple[DeviceArray, list[GraphAddress]]:
-        """Return the table that `advance` works on, and `starts` with a new cursor for each that has a stride."""
-        moving = [position for position, stride in enumerate(strides) if stride]
-        rows = np.zeros((round_up(max(len(moving), 1), WARP), _ROW_WORDS), np.int64)
-        for row, position in zip(rows, moving):
-            row[2:] = strides[position], starts[position].cursor
-        self._tables.append(table := to_gpu(rows))
+    ) -> tuple[DeviceArray, list[GraphAddress], list[Node]]:
+        """Return the table that `advance` works on, and `starts` with a new cursor for each that has a stride.
+
+        If strides are symbolic, the table is written on each call, by the nodes that are returned last.
+        """
+        moving = [position for position, stride in enumerate(strides) if not same(stride, 0)]
+        words = [word for position in moving for word in (0, 0, strides[position], starts[position].cursor)]
+        words += [0] * (round_up(max(len(moving), 1), WARP) * _ROW_WORDS - len(words))
+        fixed = np.array([0 if type(word) is Size else word for word in words], np.int64)
+        self._tables.append(table := to_gpu(fixed.reshape(-1, _ROW_WORDS)))
+        setting: list[Node] = []
+        for start in range(0, len(words), STORED_WORDS):
+            if Size in map(type, part := words[start : start + STORED_WORDS]):
+                arguments = self._by_value([table.address + 8 * start, *part])
+                setting.append(KernelNode(KernelCall(control_kernel("store"), arguments)))
         cursors = {position: table.address + row * table.strides[0] for row, position in enumerate(moving)}
-        return table, [start._replace(cursor=cursors.get(n, start.cursor)) for n, start in enumerate(starts)]
+        return table, [start._replace(cursor=cursors.get(n, start.cursor)) for n, start in enumerate(starts)], setting

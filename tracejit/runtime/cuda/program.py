@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from tracejit.ir.executable import Addresses, Executable, iterations
 from tracejit.ir.index import round_up
-from tracejit.ir.loops import Buffer, Kernel
+from tracejit.ir.loops import Buffer
 from tracejit.ir.plan import UNBROKEN_SECONDS, Launch, LibraryCall, Loop, Plan
+from tracejit.ir.size_classes import estimate
+from tracejit.ir.sizes import maximum, named, same, substituted, value_of
 from tracejit.runtime.constants import Device, prepare_constants
 from tracejit.runtime.copies import duplicate, store_changes
 from tracejit.runtime.cuda import interrupts, memory
@@ -24,18 +26,20 @@ from tracejit.runtime.cuda.arrays import DeviceArray, allocator, copy_span, down
 from tracejit.runtime.cuda.cublas import LoadedGemm
 from tracejit.runtime.cuda.driver import ALIGNMENT, HOME_STREAM, gpu
 from tracejit.runtime.cuda.graph import Node, launcher
-from tracejit.runtime.cuda.launch import LoadedCubin
-from tracejit.runtime.cuda.library import library_step, located
+from tracejit.runtime.cuda.launch import NUMBERS, Bases, LoadedCubin
+from tracejit.runtime.cuda.library import LocatedCall, library_step, locator
 from tracejit.runtime.cuda.nodes import (
-    SCRATCH,
+    TICKS_PER_SECOND,
     GraphAddress,
     GraphFrame,
     NodeBuilder,
-    expected_seconds,
-    iteration_seconds,
+    expected_ticks,
+    iteration_ticks,
     moves_of,
 )
 from tracejit.runtime.cuda.words import Scalars, mailbox
+from tracejit.runtime.formulas import Formulas, Numbers
+from tracejit.runtime.loader import Kernels, code_for
 from tracejit.runtime.steps import Observer, Piece
 
 _SLICE_SECONDS = 0.02  # as estimated for a fast card
@@ -45,33 +49,39 @@ Step = Launch | LibraryCall | Loop
 Loaded = LoadedCubin | LoadedGemm
 
 
-def _bases_of_body(loop: Loop, addresses: Addresses, bases: list[int]) -> list[int]:
-    """Return the base addresses of a loop's body in its first iteration. Its flag's comes after those of its views."""
-    slot, start = addresses.of(loop.arena)
-    views = loop.views if loop.flag is None else (*loop.views, loop.flag)
-    return [bases[slot] + start, *[located(view, addresses, bases).address for view in views], *bases[SCRATCH:]]
+class _SlicedLoop:
+    """A loop that the host drives. `run` does up to `length` iterations, and `finish` those that are left over.
+
+    There is no `finish` if the host has to begin each iteration.
+    """
+
+    def __init__(
+        self, loop: Loop, length: int, run: Piece, finish: Piece | None, addresses: Addresses, formulas: Formulas
+    ) -> None:
+        self._loop, self._length, self._run, self._finish = loop, length, run, finish
+        views = loop.views if loop.flag is None else (*loop.views, loop.flag)
+        self._views = [locator(view, addresses, formulas) for view in views]
+        self._slot, start = addresses.of(loop.arena)
+        self._sizes = formulas.getter([start, 0 if loop.count is None else loop.count, *moves_of(loop)])
+
+    def __call__(self, bases: Bases, stream: int) -> None:
+        loop, length, views = self._loop, self._length, [find(bases) for find in self._views]
+        arena, limit, *moves = self._sizes(bases[NUMBERS])
+        count, flag = None if loop.count is None else limit, None if loop.flag is None else views[-1]
+        first = [bases[self._slot] + arena, *[view.address for view in views]]  # the body's, and then the flag's
+        if self._finish is None:
+            starts = iterations(loop, lambda: flag is not None and bool(download(flag, stream)), count)
+        else:
+            starts = _slice_starts(loop, count, length, flag, stream)
+        for start in starts:
+            interrupts.deliver_overdue()
+            piece = self._finish if self._finish and count is not None and count - start < length else self._run
+            piece([*[base + start * move for base, move in zip(first, [*moves, 0])], *bases[NUMBERS:]], stream)
 
 
-def _in_slices(
-    loop: Loop, length: int, run: Piece, finish: Piece | None, addresses: Addresses, bases: list[int], stream: int
-) -> None:
-    """Drive a loop, of which `run` does up to `length` iterations, and `finish` those that are left over."""
-    first, moves = _bases_of_body(loop, addresses, bases), moves_of(loop)
-    flag = None if loop.flag is None else located(loop.flag, addresses, bases)
-    moves += [0] * (len(first) - len(moves))
-    if finish is None:
-        starts = iterations(loop, lambda: flag is not None and bool(download(flag, stream)), loop.count)
-    else:
-        starts = _slice_starts(loop, length, flag, stream)
-    for start in starts:
-        interrupts.deliver_overdue()
-        piece = finish if finish and loop.count is not None and loop.count - start < length else run
-        piece([base + start * move for base, move in zip(first, moves)], stream)
-
-
-def _slice_starts(loop: Loop, length: int, flag: DeviceArray | None, stream: int) -> Iterator[int]:
+def _slice_starts(loop: Loop, count: int | None, length: int, flag: DeviceArray | None, stream: int) -> Iterator[int]:
     """Yield the first iteration of each slice, once the slice before has ended. A slice tests the flag by itself."""
-    for start in itertools.count(0, length) if loop.count is None else range(0, loop.count, length):
+    for start in itertools.count(0, length) if count is None else range(0, count, length):
         if start and flag is None:
             gpu().call("cuStreamSynchronize", stream)
         elif start and flag is not None and bool(download(flag, stream)) != loop.runs_if:
@@ -79,7 +89,7 @@ def _slice_starts(loop: Loop, length: int, flag: DeviceArray | None, stream: int
         yield start
 
 
-def _in_turn(pieces: Sequence[Piece], bases: list[int], stream: int) -> None:
+def _in_turn(pieces: Sequence[Piece], bases: Bases, stream: int) -> None:
     for piece in pieces:
         interrupts.deliver_overdue()
         piece(bases, stream)
@@ -95,10 +105,13 @@ def _may_write(step: Step, buffer: Buffer) -> bool:
 class _Pieces:
     """Cuts a program's steps into pieces, each a function of the base addresses and a stream."""
 
-    def __init__(self, kernels: Mapping[Kernel | Loop, Loaded], constants: Mapping[Buffer, int]) -> None:
-        cubins = {kernel: loaded for kernel, loaded in kernels.items() if isinstance(loaded, LoadedCubin)}
+    def __init__(
+        self, kernels: Kernels[Loaded], constants: Mapping[Buffer, DeviceArray], symbols: Sequence[str]
+    ) -> None:
         self._gemms = {kernel: loaded for kernel, loaded in kernels.items() if isinstance(loaded, LoadedGemm)}
-        self._builder, self._constants = NodeBuilder(cubins, constants), constants
+        self._constants = {buffer: array.address for buffer, array in constants.items()}
+        self._symbols, self.formulas = symbols, Formulas(symbols)
+        self._builder = NodeBuilder(kernels, self._constants, self.formulas)
 
     def sequence(
         self, plan: Plan, steps: Sequence[Step], observer: Observer | None = None, posted: Buffer | None = None
@@ -122,33 +135,41 @@ class _Pieces:
     def fits_a_graph(self, step: Step) -> bool:
         if isinstance(step, Launch):
             return step.kernel not in self._gemms
-        return expected_seconds(step) <= UNBROKEN_SECONDS
+        return _is_short(expected_ticks(step))
 
     def _alone(self, step: Step, addresses: Addresses, observer: Observer | None) -> Piece:
         if isinstance(step, Loop):
-            return partial(_in_slices, step, *self._slices(step, observer), addresses)
+            return _SlicedLoop(step, *self._slices(step, observer), addresses, self.formulas)
         if isinstance(step, Launch) and step.kernel in self._gemms:
-            piece: Piece = partial(self._gemms[step.kernel].launch, [addresses.of(*each) for each in step.arguments])
+            places = [addresses.of(*each) for each in step.arguments]
+            offsets = self.formulas.getter([offset for _, offset in places])
+            piece: Piece = partial(_multiply, self._gemms[step.kernel], [slot for slot, _ in places], offsets)
         elif isinstance(step, Launch):
             piece = launcher(self._builder.nodes([step], GraphFrame(addresses)))
         else:
-            piece = partial(library_step, step, addresses)
+            piece = partial(library_step, LocatedCall(step, addresses, self.formulas, self._symbols))
         return observer(step, piece) if observer else piece
 
     def _slices(self, loop: Loop, observer: Observer | None) -> tuple[int, Piece, Piece | None]:
-        """Return the length of a loop's slices, the piece for one, and the piece for the last if that is shorter.
-
-        There is none of the last kind if the host has to begin each iteration.
-        """
-        seconds = math.inf if observer else iteration_seconds(loop)
-        if seconds > UNBROKEN_SECONDS:
+        """Return the length of a loop's slices, the piece for one, and the piece for the last if that is shorter."""
+        ticks = None if observer else iteration_ticks(loop)
+        if ticks is None or not _is_short(ticks):
             return 1, self.sequence(loop.body, loop.body.launches, observer), None
-        length, bases = math.ceil(_SLICE_SECONDS / seconds), [*map(GraphAddress, range(1 + len(loop.views)))]
-        flag = loop.flag and GraphAddress(len(bases))
-        whole, rest = (
-            self._builder.loop(loop, n, bases, flag) if n else [] for n in (length, (loop.count or 0) % length)
-        )
+        length = math.ceil(_SLICE_SECONDS * TICKS_PER_SECOND / estimate(ticks, most=TICKS_PER_SECOND))
+        bases = [*map(GraphAddress, range(1 + len(loop.views)))]
+        flag, left = loop.flag and GraphAddress(len(bases)), 0 if loop.count is None else loop.count % length
+        whole, rest = ([] if same(n, 0) else self._builder.loop(loop, n, bases, flag) for n in (length, left))
         return length, launcher(whole), launcher(rest)
+
+
+def _is_short(ticks: int | None) -> bool:
+    return ticks is not None and ticks <= UNBROKEN_SECONDS * TICKS_PER_SECOND
+
+
+def _multiply(
+    gemm: LoadedGemm, slots: Sequence[int], offsets: Callable[[Numbers], Sequence[int]], bases: Bases, stream: int
+) -> None:
+    gemm.launch([*zip(slots, offsets(bases[NUMBERS]))], bases, stream)
 
 
 class CudaProgram:
@@ -161,7 +182,7 @@ class CudaProgram:
     def __init__(
         self,
         executable: Executable,
-        kernels: Mapping[Kernel | Loop, Loaded],
+        kernels: Kernels[Loaded],
         written: Sequence[int],
         keep_results: bool,
         observer: Observer | None = None,
@@ -169,36 +190,52 @@ class CudaProgram:
     ) -> None:
         plan = executable.plan
         self._inputs, self._written, self._keep_results = plan.inputs, written, keep_results
-        self._scratch = round_up(plan.arena_bytes, 256)
-        self._arena_bytes = self._scratch + max((kernel.code.scratch_bytes for kernel in kernels.values()), default=0)
-        self._allocators = [*map(allocator, plan.outputs)]
-        self._copiers = [*map(allocator, plan.inputs)]
         self._scalars: dict[tuple[int, ...], Scalars] = {}  # by the positions of the inputs that are on the host
         self._awaited = awaited if keep_results else None
+        scratch, needs = round_up(plan.arena_bytes, 256), [0]
+        for launch in (step for each in plan.plans() for step in each.setup + each.launches):
+            if isinstance(launch, Launch):
+                needs.append(substituted(code_for(launch, kernels).code.scratch_bytes, dict(launch.sizes)))
+        arena_bytes = scratch + maximum(*needs)
         memory.release_excess()
 
-        def pieces(constants: dict[Buffer, DeviceArray]) -> _Pieces:
-            return _Pieces(kernels, {buffer: array.address for buffer, array in constants.items()})
-
         def set_up(each: Plan, launches: Sequence[Launch], constants: dict[Buffer, DeviceArray]) -> None:
-            arena = memory.arena_address(self._arena_bytes)
-            pieces(constants).sequence(each, launches)([arena, arena + self._scratch, 0], HOME_STREAM)
+            pieces, arena = _Pieces(kernels, constants, plan.symbols), memory.arena_address(value_of(arena_bytes))
+            run = pieces.sequence(each, launches)
+            numbers = pieces.formulas.evaluate(*[value_of(named(name)) for name in plan.symbols])
+            run([arena, numbers, arena + value_of(scratch), 0], HOME_STREAM)
 
         with gpu().current():
             self._constants = prepare_constants(executable, Device(gpu(), lambda b: allocator(b)(), to_gpu, set_up))
-            self._pieces = pieces(self._constants)
+            self._pieces = _Pieces(kernels, self._constants, plan.symbols)
             posted = None if self._awaited is None else plan.outputs[self._awaited]
             self._run = self._pieces.sequence(plan, plan.launches, observer, posted)
             self._writes_in_pieces = bool(written) and not all(map(self._pieces.fits_a_graph, plan.launches))
+            formulas = self._pieces.formulas
+            self._allocators = [allocator(buffer, formulas) for buffer in plan.outputs]
+            self._copiers = [allocator(buffer, formulas) for buffer in plan.inputs]
             if self._awaited is not None:
-                self._allocators[self._awaited] = itertools.repeat(self._allocators[self._awaited]()).__next__
+                count = self._allocators[self._awaited]()
+                self._allocators[self._awaited] = lambda numbers: count
+        self._symbols, self._memory = len(plan.symbols), formulas.getter([arena_bytes, scratch])
+        # For the latest sizes: their values, the call's numbers, its bytes of arena, and where scratch memory starts.
+        self._latest: tuple[Any, Numbers, int, int] = (None, (), arena_bytes, scratch)
+        self._evaluate = formulas.evaluate if plan.symbols else None
 
     def __call__(self, *inputs: Any) -> list[Any]:
+        """Run the program. The values of its symbols come after its inputs."""
+        known, numbers, arena_bytes, scratch = self._latest
+        if self._evaluate:
+            inputs, values = inputs[: -self._symbols], inputs[-self._symbols :]
+            if values != known:
+                arena_bytes, scratch = self._memory(numbers := self._evaluate(*values))
+                self._latest = values, numbers, arena_bytes, scratch
         with gpu().current():
             # Everything is allocated first, so running out of memory leaves the arguments as they were.
-            outputs = [allocate() for allocate in self._allocators]
-            arena = memory.arena_address(self._arena_bytes)
-            bases, unready = [arena], []
+            outputs = [allocate(numbers) for allocate in self._allocators]
+            arena = memory.arena_address(arena_bytes)
+            bases: Bases = [arena]
+            unready = []
             for position, x in enumerate(inputs):
                 if type(x) is DeviceArray and x.is_ready:
                     bases.append(x.address)
@@ -207,13 +244,13 @@ class CudaProgram:
                     unready.append(position)
             for output in outputs:
                 bases.append(output.address)
-            bases += arena + self._scratch, 0
+            bases += numbers, arena + scratch, 0
             if unready or self._writes_in_pieces:
                 return self._call_with(unready, inputs, outputs, bases)
             self._start(bases, HOME_STREAM)
             return self._results(outputs, HOME_STREAM)
 
-    def _call_with(self, unready: list[int], inputs: Sequence[Any], outputs: list[Any], bases: list[int]) -> list[Any]:
+    def _call_with(self, unready: list[int], inputs: Sequence[Any], outputs: list[Any], bases: Bases) -> list[Any]:
         """Finish a call of which some inputs have to be copied, belong to other streams, or are written in pieces."""
         on_host = tuple([position for position in unready if type(inputs[position]) is not DeviceArray])
         if (scalars := self._scalars.get(on_host)) is None:
@@ -231,7 +268,9 @@ class CudaProgram:
                 bases[1 + position] = x.address
             else:
                 is_compared = position in self._written and type(x) is not DeviceArray
-                copies.append((position, duplicate(x) if is_compared else x, copy := self._copiers[position]()))
+                copies.append(
+                    (position, duplicate(x) if is_compared else x, copy := self._copiers[position](bases[NUMBERS]))
+                )
                 bases[1 + position] = copy.address
         device, returning = gpu(), [each for each in copies if each[0] in self._written]
         stream = device.borrow(streams)
@@ -249,7 +288,7 @@ class CudaProgram:
         finally:
             device.give_back(streams)
 
-    def _start(self, bases: list[int], stream: int) -> None:
+    def _start(self, bases: Bases, stream: int) -> None:
         if self._awaited is not None:
             mailbox().clear(stream)
         self._run(bases, stream)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -14,9 +14,10 @@ from tracejit.ir.executable import Code
 from tracejit.ir.gemm import SYMBOL
 from tracejit.ir.loops import Buffer
 from tracejit.ir.plan import Launch
+from tracejit.ir.sizes import parse, substituted, value_of
 from tracejit.runtime.cuda.cublas import LoadedGemm
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
-from tracejit.runtime.cuda.launch import Argument, KernelCall, LoadedCubin
+from tracejit.runtime.cuda.launch import KernelCall, LoadedCubin
 from tracejit.runtime.cuda.memory import Allocation
 
 _ROUNDS = 3
@@ -39,7 +40,7 @@ class _StandIn:
     """Memory in place of a buffer."""
 
     def __init__(self, buffer: Buffer) -> None:
-        self._dtype, (low, high) = buffer.type.dtype, buffer.reach
+        self._dtype, (low, high) = buffer.type.dtype, map(value_of, buffer.reach)
         lead = -(low // _LEAD) * _LEAD
         self._size = (lead + high + 1) * self._dtype.itemsize
         self._memory = Allocation(self._size)
@@ -73,22 +74,24 @@ def trials(launch: Launch, codes: Sequence[Code]) -> list[float | None]:
         results = {
             memory[b]: None for parameter, (b, _) in zip(launch.parameters, launch.arguments) if parameter in stored
         }
-        row = [(0, memory[b].address + offset * b.type.dtype.itemsize) for b, offset in launch.arguments]
-        runs = {code: run for code in codes if (run := _prepared(code, [*row, (0, 0)]))}
+        row = [(0, memory[b].address + value_of(offset) * b.type.dtype.itemsize) for b, offset in launch.arguments]
+        runs = {n: run for n, code in enumerate(codes) if (run := _prepared(code, [*row, (0, 0)], launch.values))}
         samples = []
         for run in runs.values():
             for result in results:
                 result.fill()
             run()
             samples.append([result.sample() for result in results])
-        times = {c: time for c, time, sample in zip(runs, _times([*runs.values()]), samples) if sample == samples[0]}
-    return [times.get(code) for code in codes]
+        times = {n: time for n, time, sample in zip(runs, _times([*runs.values()]), samples) if sample == samples[0]}
+    return [*map(times.get, range(len(codes)))]
 
 
-def _prepared(code: Code, arguments: list[Argument]) -> Callable[[], object] | None:
+def _prepared(code: Code, arguments: list[tuple[int, int]], values: Mapping[str, int]) -> Callable[[], object] | None:
     """Return a function that launches a candidate, or None if it is an algorithm that the library cannot run."""
     if code.symbol != SYMBOL:
-        return partial(KernelCall(LoadedCubin(code), arguments).launch, [0], HOME_STREAM)
+        passed = [(0, parse(text, values) % 2**64) for text in code.sizes]
+        grid = [substituted(size, values) for size in (code.tasks, code.shared_bytes)]
+        return partial(KernelCall(LoadedCubin(code), [*passed, *arguments], grid).launch, [0], HOME_STREAM)
     try:
         (run := partial(LoadedGemm(code).launch, arguments, [0], HOME_STREAM))()
     except DeviceError:

@@ -11,6 +11,7 @@ from tracejit.errors import DeviceError
 from tracejit.ir.executable import ABSOLUTE
 from tracejit.ir.index import dense_strides, round_up
 from tracejit.ir.loops import Buffer
+from tracejit.ir.sizes import symbols_of
 from tracejit.runtime.cuda.control import STORED_WORDS, control_kernel
 from tracejit.runtime.cuda.driver import ALIGNMENT, gpu
 from tracejit.runtime.cuda.graph import Extent, KernelNode
@@ -34,7 +35,8 @@ class Scalars:
         self.addresses: dict[int, int] = {}
         self._sizes: list[tuple[int, int]] = []
         used = 0
-        for position, buffer in sorted(candidates.items(), key=lambda entry: entry[1].type.size):
+        fixed = [(n, b) for n, b in candidates.items() if not symbols_of([*b.type.shape, *(b.strides or ())])]
+        for position, buffer in sorted(fixed, key=lambda entry: entry[1].type.size):
             size = round_up(buffer.type.size * buffer.type.dtype.itemsize, ALIGNMENT)
             if used + size <= _STORED_BYTES and buffer.strides == dense_strides(buffer.type.shape):
                 self.addresses[position] = self._memory.address + used
