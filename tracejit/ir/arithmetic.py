@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from enum import Enum
 
+from tracejit.ir.assumptions import choice
 from tracejit.ir.dtypes import FLOAT32, is_half
 from tracejit.ir.graph import BOOL
 from tracejit.ir.index import Variable, volume
@@ -36,6 +37,7 @@ def multiplications(product: Product) -> int:
     return volume((*product.batch, *product.rows, product.column, *product.depth))
 
 
+@choice
 def arithmetic(product: Product, target: CudaTarget) -> Arithmetic:
     if target.capability < (8, 0):
         return Arithmetic.FMA
@@ -48,8 +50,9 @@ def arithmetic(product: Product, target: CudaTarget) -> Arithmetic:
         return Arithmetic.FMA
     if product.left.dtype != FLOAT32:
         return Arithmetic.DOUBLE
-    is_large = multiplications(product) >= _WORTH_SPLITTING and volume(product.depth) >= _SHALLOWEST_SPLIT
-    return Arithmetic.SPLIT if is_large and product.precision == "default" else Arithmetic.FMA
+    if product.precision != "default" or multiplications(product) < _WORTH_SPLITTING:
+        return Arithmetic.FMA
+    return Arithmetic.SPLIT if volume(product.depth) >= _SHALLOWEST_SPLIT else Arithmetic.FMA
 
 
 def packs_by_depth(product: Product, target: CudaTarget) -> bool:
@@ -57,8 +60,8 @@ def packs_by_depth(product: Product, target: CudaTarget) -> bool:
 
     That instruction reads TF32 straight from shared memory, and only along the depth.
     """
-    in_tf32 = arithmetic(product, target) in (Arithmetic.TF32, Arithmetic.SPLIT)
-    return in_tf32 and target.warpgroups and product.column.extent >= _NARROWEST_WARPGROUP
+    in_tf32 = target.warpgroups and arithmetic(product, target) in (Arithmetic.TF32, Arithmetic.SPLIT)
+    return in_tf32 and product.column.extent >= _NARROWEST_WARPGROUP
 
 
 def left_matrix(product: Product) -> Expression:
@@ -66,6 +69,7 @@ def left_matrix(product: Product) -> Expression:
     return Rewriter(dict(zip(product.left_axes, product.left_index)))(product.left)
 
 
+@choice
 def contiguous_last(variables: Sequence[Variable], *operands: Expression) -> list[Variable]:
     """Return the variables with the contiguous one last.
 
@@ -74,9 +78,9 @@ def contiguous_last(variables: Sequence[Variable], *operands: Expression) -> lis
 
     def merit(variable: Variable) -> list[bool]:
         strides = [[read.offset.stride(variable) for read in accesses([operand])] for operand in operands]
-        return [variable.extent >= _LONG_RUN and 1 in found for found in strides]
+        return [1 in found and variable.extent >= _LONG_RUN for found in strides]
 
-    return sorted(variables, key=merit)
+    return sorted(variables, key=merit) if variables[1:] else [*variables]
 
 
 def _apply(name: str, *operands: Expression | float) -> Expression:

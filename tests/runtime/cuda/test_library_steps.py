@@ -25,9 +25,7 @@ def trips(cuda, emulator, monkeypatch):
     names, through_host = [], library._through_host
     monkeypatch.setattr(library, "_cupy", lambda: cupy)
     monkeypatch.setattr(library, "_FEWEST_ELEMENTS", 1)
-    monkeypatch.setattr(
-        library, "_through_host", lambda call, *rest: names.append(call.op.name) or through_host(call, *rest)
-    )
+    monkeypatch.setattr(library, "_through_host", lambda op, *rest: names.append(op.name) or through_host(op, *rest))
     return names
 
 

@@ -10,12 +10,15 @@ from typing import NamedTuple
 
 from tracejit.codegen.cuda.instructions import barrier
 from tracejit.codegen.cuda.scope import CudaScope, both
+from tracejit.codegen.cuda.sizes import is_ragged
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Vector, constant, intrinsic, llvm_type, loop
+from tracejit.ir.assumptions import choice
 from tracejit.ir.collectives import is_atomic
 from tracejit.ir.index import Index, Variable, ceil_divide, round_up, variables_of, volume
 from tracejit.ir.loops import TRUE, Apply, Expression, Kernel, Read, accesses, every, is_masked
 from tracejit.ir.ops import identity
+from tracejit.ir.sizes import Size, maximum
 
 _THREADS = 256
 _TRIPS = 16  # terms that a thread loads before it accumulates any
@@ -53,11 +56,11 @@ class AtomicTemplate:
         moving = Index(0, {atom: n for atom, n in offset.terms.items() if variables_of(atom) & set(kernel.inner)})
         self._bin, length = moving - moving.low, volume(kernel.inner)
         self._bins = self._bin.high + 1
-        is_small = self._bins * update.term.dtype.itemsize <= _MOST_PRIVATE_BYTES
-        self._is_private = is_small and length >= max(_LEAST_SHARING * self._bins, _THREADS)
+        is_shared = choice(lambda: length >= maximum(_LEAST_SHARING * self._bins, _THREADS))()
+        self._is_private = is_shared and self._bins * update.term.dtype.itemsize <= _MOST_PRIVATE_BYTES
         if self._is_private:
             self._rows, self._spread = kernel.axes, kernel.inner
-            self._trips = min(_TRIPS, ceil_divide(length, _THREADS))
+            self._trips = _TRIPS if type(length) is Size else min(_TRIPS, ceil_divide(length, _THREADS))
             self._rounds = ceil_divide(_LEAST_SHARING * self._bins, self._trips * _THREADS)
         else:
             across = tuple(axis for axis in kernel.axes if offset.stride(axis) == 1)
@@ -93,7 +96,7 @@ class AtomicTemplate:
         count, size = volume(self._spread), self._trips * _THREADS
         start = (scope.counters[self._part] * self._rounds + number) * size + scope.thread
         for counter in (start + trip * _THREADS for trip in range(self._trips)):
-            if count % (self._rounds * size):
+            if is_ragged(count, self._rounds * size):
                 yield scope.enter(self._spread, intrinsic("smin", counter, count - 1)), counter < count
             else:
                 yield scope.enter(self._spread, counter), None

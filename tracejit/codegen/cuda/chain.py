@@ -26,7 +26,9 @@ from tracejit.codegen.cuda.chain_scope import ChainScope, without_factor
 from tracejit.codegen.cuda.engines import read, write
 from tracejit.codegen.cuda.instructions import barrier, computed, exchange
 from tracejit.codegen.cuda.scope import CudaScope, both
+from tracejit.codegen.cuda.sizes import is_multiple, is_ragged
 from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, joined, loop, select
+from tracejit.ir.assumptions import choice
 from tracejit.ir.dtypes import FLOAT32, FLOAT64
 from tracejit.ir.graph import BOOL
 from tracejit.ir.index import Index, Variable, volume
@@ -54,7 +56,7 @@ Factors = Mapping[
 class ChainTemplate:
     def __init__(self, kernel: Kernel, tiles: ChainTiles, target: CudaTarget, aligned: frozenset[Buffer]) -> None:
         self._form = form = ChainForm(kernel, target, aligned).arrange(tiles)
-        self.blocks, self.threads = volume([*form.batch, form.row_tile]), form.tiles.threads
+        self.blocks, self.threads = volume(form.batch) * form.row_tile.count, form.tiles.threads
 
     def emit(self, scope: CudaScope) -> None:
         _ChainWriter(self._form, ChainScope(**vars(scope), chain=self._form.chain)).write()
@@ -108,7 +110,7 @@ class _ChainWriter:
         """Return the first tile of columns that matters to any of the block's rows, and the number from there on."""
         form, scope, size = self._form, self._scope, self._tiles.columns
         if not form.chain.live:
-            return scope.number(0), scope.number(form.column_tile.extent)
+            return scope.number(0), scope.number(form.column_tile.count)
         rows = [self._clamped(form.row, self._top + row) for row in range(0, self._tiles.rows, CHAIN_ROWS)]
         starts, stops = ([scope.bind(form.row, row).evaluate(end) for row in rows] for end in form.chain.live)
         start = reduce(partial(intrinsic, "smin"), starts).convert(scope.index_dtype)
@@ -118,7 +120,7 @@ class _ChainWriter:
 
     def _clamped(self, variable: Variable, counter: Vector, lanes: int = 1) -> Vector:
         size = self._tiles.rows if variable is self._form.row else self._tiles.columns
-        return intrinsic("smin", counter, variable.extent - lanes) if variable.extent % size else counter
+        return intrinsic("smin", counter, variable.extent - lanes) if is_ragged(variable.extent, size) else counter
 
     def _at(self, trip: Vector) -> ChainScope:
         """Return the scope of the tile that the sweep meets on this trip."""
@@ -195,8 +197,12 @@ class _ChainWriter:
     def _slots(self, reduction: Statement) -> list[StackSlot]:
         """Return a running total for each of this thread's rows. A long sum is kept in float64, for its accuracy."""
         assert reduction.combine is not None
-        dtype, trips = reduction.value.dtype, volume([*self._form.outer, self._form.column_tile])
-        dtype = FLOAT64 if (reduction.combine, dtype) == ("add", FLOAT32) and trips > _LONG_SWEEP else dtype
+        dtype, trips = reduction.value.dtype, volume(self._form.outer) * self._form.column_tile.count
+        dtype = (
+            FLOAT64
+            if (reduction.combine, dtype) == ("add", FLOAT32) and choice(lambda: trips > _LONG_SWEEP)()
+            else dtype
+        )
         return [StackSlot(constant(self._builder, identity(reduction.combine, dtype), dtype)) for _ in self._rows]
 
     def _totals_of_row(self, number: int) -> list[tuple[Statement, Vector]]:
@@ -270,8 +276,8 @@ class _ChainWriter:
             low, high = corner + sum(min(n, 0) for n in reaches), corner + sum(max(n, 0) for n in reaches)
             holds = (low >= 0) & (high < within.extent) if test is within else (high < 0) | (low >= within.extent)
             result = both(result, holds)
-        if form.column.extent % tiles.columns:
-            result = both(result, scope.counters[form.column_tile] < form.column_tile.extent - 1)
+        if is_ragged(form.column.extent, tiles.columns):
+            result = both(result, scope.counters[form.column_tile] < form.column.extent // tiles.columns)
         return result
 
     def _tile(self, here: ChainScope, trip: Vector, terms: Terms, factors: Factors | None = None) -> None:
@@ -308,20 +314,20 @@ class _ChainWriter:
         if factors is None:
             engine.end()
 
-    def _columns(self, here: CudaScope, trip: Vector, is_ragged: bool) -> list[_ColumnRun]:
-        """Return this thread's columns of a tile, which may reach past the end only if it `is_ragged`."""
+    def _columns(self, here: CudaScope, trip: Vector, may_be_last: bool) -> list[_ColumnRun]:
+        """Return this thread's columns of a tile, which may reach past the end only if it `may_be_last`."""
         column, size, runs = self._form.column, self._tiles.columns, []
-        lanes, is_ragged = 2 - column.extent % 2, is_ragged and column.extent % size != 0
+        lanes, overruns = 1 + is_multiple(column.extent, 2), may_be_last and is_ragged(column.extent, size)
         for start in range(0, size, 8):
             for lane in range(0, 2, lanes):
                 within_tile = self._engine.member * 2 + (start + lane)
                 counter = here.counters[self._form.column_tile] * size + within_tile
                 scope = here.spread(
-                    column, self._clamped(column, counter, lanes) if is_ragged else counter, lanes, lanes
+                    column, self._clamped(column, counter, lanes) if overruns else counter, lanes, lanes
                 )
                 for x, line in self._lines.items():
                     scope.values[x] = (line + (self._slot(trip) * size + within_tile)).load(lanes, aligned=True)
-                runs.append(_ColumnRun(scope, counter < column.extent if is_ragged else None, start // 2 + lane))
+                runs.append(_ColumnRun(scope, counter < column.extent if overruns else None, start // 2 + lane))
         return runs
 
     def _reduce_row(self, number: int, runs: Sequence[_ColumnRun], terms: Terms, factors: Factors | None) -> None:
@@ -366,8 +372,8 @@ class _ChainWriter:
     def _epilogue(self) -> None:
         form, engine = self._form, self._engine
         for number, row in enumerate(self._rows):
-            is_ragged = form.row.extent % self._tiles.rows
-            is_inside = self._top + engine.rows[number] < form.row.extent if is_ragged else None
+            overruns = is_ragged(form.row.extent, self._tiles.rows)
+            is_inside = self._top + engine.rows[number] < form.row.extent if overruns else None
             results = [(statement, self._settled(number, total)) for statement, total in self._totals_of_row(number)]
             results += [(form.maximum, self._maxima[number].get())] if form.maximum else []
             is_first = both(is_inside, engine.member.equal(0))

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 from tracejit.codegen.cuda.chain_engines import ChainTiles, FirstProduct, SecondProduct
 from tracejit.codegen.cuda.panels import Panel
+from tracejit.codegen.cuda.sizes import tile_counter
 from tracejit.ir.arithmetic import SPLIT_SCALE, Arithmetic
 from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, is_bfloat16, is_half
 from tracejit.ir.index import Index, Variable, ceil_divide, round_up, volume
@@ -174,17 +175,19 @@ class ChainForm:
         tiles = WARPGROUP_TILES if is_half_alone and self._target.warpgroups else WARP_TILES
 
         def is_too_tall(each: ChainTiles) -> bool:
-            blocks = volume(self.batch) * ceil_divide(self.row.extent, each.rows)
-            wasted = round_up(self.row.extent, each.rows) / round_up(self.row.extent, 64)
-            return each.rows > 64 and (blocks < self._target.multiprocessors or wasted > 1.25)
+            rows = self.row.extent
+            return each.rows > 64 and (
+                volume(self.batch) * ceil_divide(rows, each.rows) < self._target.multiprocessors
+                or 4 * round_up(rows, each.rows) > 5 * round_up(rows, 64)
+            )
 
         return [each for each in tiles if not is_too_tall(each)]
 
     def arrange(self, tiles: ChainTiles) -> Self:
         """Lay out the operands for these tiles. Products that read the same elements share a panel."""
         self.tiles = tiles
-        self.row_tile = Variable(ceil_divide(self.row.extent, tiles.rows))
-        self.column_tile = Variable(ceil_divide(self.column.extent, tiles.columns))
+        self.row_tile = tile_counter(self.row.extent, tiles.rows)
+        self.column_tile = tile_counter(self.column.extent, tiles.columns)
         widths: dict[int, Variable] = {}
         panels: dict[tuple[Expression, Variable, Variable], Panel] = {}
         sides = {self.row: (self.row_tile, tiles.rows), self.column: (self.column_tile, tiles.columns)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,21 +11,33 @@ from typing import NamedTuple
 import numpy as np
 
 from tracejit.codegen.cuda.scope import CudaScope, is_wide, lane_choices, widest_lanes
+from tracejit.codegen.cuda.sizes import is_multiple, is_ragged, tile_counter
 from tracejit.codegen.cuda.tensor_cores import copy_async
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Vector, select
 from tracejit.ir.arithmetic import WARPGROUP_LINE
 from tracejit.ir.dtypes import is_half
-from tracejit.ir.index import Index, Variable, ceil_divide, unravel, volume
+from tracejit.ir.index import Index, Variable, round_up, unravel, volume
 from tracejit.ir.locality import rough_stride
 from tracejit.ir.loops import TRUE, Apply, Buffer, Expression, Literal, Read, Rewriter, accesses, every, within
+from tracejit.ir.sizes import Size, maximum, same, substituted
 
 _LEAST_COPY_BYTES = 4
+_TYPICAL_EXTENT = 256
 
 
-def digits(variables: Sequence[Variable], position: Index, count: int | None = None) -> dict[Variable, Index]:
+def _typical(size: int) -> int:
+    """Return a number for a size, for choices that depend on which axes are long, and not on how long."""
+    return substituted(size, {each.text: _TYPICAL_EXTENT for each in size.symbols}) if type(size) is Size else size
+
+
+def _typical_volume(read: Read) -> int:
+    return _typical(volume(read.variables))
+
+
+def digits(variables: Sequence[Variable], extents: Sequence[int], position: Index) -> dict[Variable, Index]:
     """Return the variables at a flat position. One past the end wraps round, so it is always safe to read there."""
-    return dict(zip(variables, unravel(position % (count or volume(variables)), [v.extent for v in variables])))
+    return dict(zip(variables, unravel(position % math.prod(extents), extents)))
 
 
 @dataclass(frozen=True)
@@ -33,9 +46,9 @@ class Matrix:
 
     value: Expression
     free: Sequence[Variable]
-    readable: int  # how many of those can be read, which for a packed operand includes its padding
     depth: Sequence[Variable]
     dynamic_bounds: Mapping[Variable, Index]
+    panel: int = 1  # a packed operand's columns are padded to a multiple of this, and the padding can be read
 
 
 class _Pattern(NamedTuple):
@@ -62,8 +75,7 @@ class Operand:
     ) -> None:
         self.dtype: np.dtype = matrix.value.dtype
         self._matrix, self._size, self._step, self._swizzled = matrix, size, step, swizzled
-        self.tile = Variable(ceil_divide(volume(matrix.free), size))
-        self.block = Variable(ceil_divide(volume(matrix.depth), step))
+        self.tile, self.block = tile_counter(volume(matrix.free), size), tile_counter(volume(matrix.depth), step)
         for lanes, deep in itertools.product(lane_choices(self.dtype), (True, False)):
             pattern = self._pattern(deep, lanes)
             reads = [read for read in accesses([pattern.value]) if isinstance(read, Read)]
@@ -84,7 +96,7 @@ class Operand:
         lanes, reads = pattern.lane.extent, [read for read in accesses([pattern.value]) if isinstance(read, Read)]
         # A gather's indices are read before its elements, and may be what is wide.
         indices = accesses(value for read in reads for value in read.children)
-        read = max((r for r in reads if r not in indices), key=lambda r: volume(r.variables), default=None)
+        read = max((r for r in reads if r not in indices), key=_typical_volume, default=None)
         if (
             read is None
             or read.dtype.itemsize != self.dtype.itemsize
@@ -100,8 +112,14 @@ class Operand:
         A short one fills little of a memory transaction.
         """
         reads = accesses([self._matrix.value])
-        stride = max((rough_stride(read.offset, variables[-1]) for read in reads), default=0)
-        return (stride or np.inf) + 1 / variables[-1].extent
+        stride = max((_typical(rough_stride(read.offset, variables[-1])) for read in reads), default=0)
+        return (stride or np.inf) + 1 / _typical(variables[-1].extent)
+
+    def _extents(self, variables: Sequence[Variable], lanes: int) -> list[int]:
+        """Return the extents, with a symbolic last one in a form that shows it to be whole vectors, if those help."""
+        *outer, last = [variable.extent for variable in variables]
+        is_contiguous = any(same(read.offset.stride(variables[-1]), 1) for read in accesses([self._matrix.value]))
+        return [*outer, last // lanes * lanes if is_contiguous and is_multiple(last, lanes) else last]
 
     def _pattern(self, deep: bool, lanes: int) -> _Pattern:
         matrix = self._matrix
@@ -110,12 +128,18 @@ class Operand:
         along = Index.of(chunk) * lanes + Index.of(lane)
         free, depth = (Index.of(line), along) if deep else (along, Index.of(line))
         free, depth = Index.of(self.tile) * self._size + free, Index.of(self.block) * self._step + depth
-        places = digits(matrix.depth, depth)
-        value = Rewriter(places | digits(matrix.free, free, matrix.readable))(matrix.value)
+        depths = self._extents(matrix.depth, lanes if deep else 1)
+        frees = self._extents(matrix.free, 1 if deep or matrix.panel > 1 else lanes)
+        places = digits(matrix.depth, depths, depth)
+        value = Rewriter(places | digits(matrix.free, [*frees[:-1], round_up(frees[-1], matrix.panel)], free))(
+            matrix.value
+        )
         # Rows past the end may hold anything, since their sums are never stored. Depth past the end must be zero.
-        length = volume(matrix.depth)
-        conditions = [within(depth // lanes, length // lanes) if length % lanes == 0 else within(depth, length)]
-        conditions += [within(limit - places[v] - 1, max(limit.high, 1)) for v, limit in matrix.dynamic_bounds.items()]
+        length = math.prod(depths)
+        conditions = [within(depth, length) if is_ragged(length, lanes) else within(depth // lanes, length // lanes)]
+        conditions += [
+            within(limit - places[v] - 1, maximum(limit.high, 1)) for v, limit in matrix.dynamic_bounds.items()
+        ]
         match value:
             case Apply(name="where", operands=(condition, inner, Literal(bits=bits))) if not any(bits):
                 value, conditions = inner, [*conditions, condition]

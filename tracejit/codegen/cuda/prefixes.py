@@ -17,12 +17,16 @@ from llvmlite import ir
 from tracejit.codegen import scalars
 from tracejit.codegen.cuda.instructions import WARP, WORD, assembly, barrier, from_words, shuffle, to_words
 from tracejit.codegen.cuda.scope import CudaScope
+from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, constant, select
 from tracejit.ir.graph import BOOL, INT64
 from tracejit.ir.index import ceil_divide
 from tracejit.ir.ops import neutral
+from tracejit.ir.sizes import Size
 
 State = tuple[Vector, ...]
+
+_LEAST_CAPACITY_BITS = 14
 
 
 def choose(condition: Vector, chosen: State, otherwise: State) -> State:
@@ -87,6 +91,21 @@ class Tile(NamedTuple):
     rows: int
 
 
+def _variable(builder: ir.IRBuilder, words: int) -> Vector:
+    """Return the address of a new variable of the module, whose 64-bit words are zero at first."""
+    module, kind = builder.module, ir.ArrayType(ir.IntType(64), words)
+    variable = ir.GlobalVariable(module, kind, module.get_unique_name("totals"), addrspace=1)
+    variable.linkage, variable.initializer, variable.align = "internal", ir.Constant(kind, None), 8
+    return Vector(builder, builder.ptrtoint(variable, ir.IntType(64)), INT64)
+
+
+def _capacity(entries: int) -> int:
+    """Return a constant that is no less, and serves a wide class of a symbolic number."""
+    if type(entries) is not Size:
+        return entries
+    return next(bound for bound in (1 << bits for bits in itertools.count(_LEAST_CAPACITY_BITS, 4)) if entries <= bound)
+
+
 class LookBack:
     """Gives each team the combined totals of its row's earlier tiles, in the same launch that computes them.
 
@@ -95,9 +114,10 @@ class LookBack:
     thus waits only for blocks with lower numbers, which the GPU has started before it.
 
     Totals are published in a variable of the module, as 64-bit entries of one word and one tag. Every launch rewrites
-    every entry with a tag one higher, so nothing has to be cleared, but two launches must not overlap.
+    every entry with a tag one higher, so nothing has to be cleared, but two launches must not overlap. Where sizes
+    are symbolic a launch rewrites only some, so the tag is a count of launches, which each one's last block raises.
 
-    Create it before a barrier that precedes `prefix`, since it reads the tag that `prefix` replaces.
+    Create it before a barrier that precedes `prefix`, since it reads the tag that `prefix` needs.
     """
 
     def __init__(self, scope: CudaScope, monoid: Monoid, tile: Tile, team: int, threads: int) -> None:
@@ -107,12 +127,30 @@ class LookBack:
         while nodes[-1] > team:
             nodes.append(ceil_divide(nodes[-1], team))
         *self._starts, total = itertools.accumulate(nodes, initial=0)
-        module, kind = scope.builder.module, ir.ArrayType(ir.IntType(64), total * tile.rows * self._words)
-        board = ir.GlobalVariable(module, kind, module.get_unique_name("totals"), addrspace=1)
-        board.linkage, board.initializer, board.align = "internal", ir.Constant(kind, None), 8
-        self._board = Vector(scope.builder, scope.builder.ptrtoint(board, ir.IntType(64)), INT64)
         scope.scratch.take(WORD, 1)  # the runtime never overlaps launches that have scratch memory
-        self._tag = to_words(self._fetch(self._address(0, tile.number))[0])[1] + 1
+        entries = total * tile.rows * self._words
+        self._board, self._shared_tag = _variable(scope.builder, _capacity(entries)), None
+        if type(entries) is Size:
+            self._shared_tag = self._count_launch()
+        else:
+            self._tag = to_words(self._fetch(self._address(0, tile.number))[0])[1] + 1
+
+    def _count_launch(self) -> Pointer:
+        """Put the launch's tag in shared memory. One word counts launches in its upper half, and blocks in its lower."""
+        scope, builder = self._scope, self._scope.builder
+        counter, tag = _variable(builder, 1), scope.shared.take(WORD, 1)
+        blocks = self._tile.tiles * (self._tile.rows * self._team // self._threads)
+
+        def add(number: int) -> Vector:
+            operands = counter.value, constant(builder, number, INT64).value
+            return assembly(builder, "atom.relaxed.gpu.global.add.u64 $0, [$1], $2;", [INT64], *operands)[0]
+
+        with builder.if_then(scope.thread.equal(0).value):
+            earlier_blocks, launches = to_words(add(1))
+            tag.store(launches + 1)
+            with builder.if_then(earlier_blocks.equal(blocks - 1).value):
+                add(2**32 - blocks)
+        return tag
 
     def _address(self, level: int, node: Vector) -> Vector:
         place = (node + self._starts[level]) * self._tile.rows + self._tile.row
@@ -150,6 +188,8 @@ class LookBack:
     def prefix(self, total: State) -> State:
         """Publish this tile's total, and return those of the earlier tiles combined."""
         scope, monoid, team = self._scope, self._monoid, self._team
+        if self._shared_tag is not None:
+            self._tag = self._shared_tag.load()
         member, bits = scope.thread & team - 1, team.bit_length() - 1
         is_publisher = member.equal(0)
         with scope.builder.if_then(is_publisher.value):

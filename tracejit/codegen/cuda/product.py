@@ -15,16 +15,25 @@ from tracejit.codegen.cuda.engines import ENGINES, Engine, Table, outer_product,
 from tracejit.codegen.cuda.instructions import barrier
 from tracejit.codegen.cuda.operands import Matrix, Operand, digits
 from tracejit.codegen.cuda.scope import CudaScope, both, widest_lanes
+from tracejit.codegen.cuda.sizes import is_multiple, is_ragged, quotient
 from tracejit.codegen.cuda.tiles import Tiles
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Vector, fma, intrinsic, joined, loop, select
 from tracejit.ir.arithmetic import Arithmetic, arithmetic, contiguous_last, left_matrix, packs_by_depth
 from tracejit.ir.index import ZERO, Index, Variable, round_up, volume
 from tracejit.ir.loops import Buffer, Kernel, Rewriter, Role, accesses, evaluated, widened
+from tracejit.ir.sizes import Size
 from tracejit.ir.target import CudaTarget
 
 _BAND = 8  # rows of tiles that are walked together, column by column, so that their operands stay in the L2 cache
 _EPILOGUE_TRIPS = 4  # whose loads are in flight together
+
+
+def _epilogue_lanes(length: int, widest: int) -> int:
+    """Return how many neighbours of a line a thread stores at once. A symbolic length has only two classes."""
+    if type(length) is not Size:
+        return math.gcd(widest, length)
+    return widest if is_multiple(length, widest) else math.gcd(widest, *length.terms.values())
 
 
 class ProductTemplate:
@@ -39,29 +48,41 @@ class ProductTemplate:
         self._depth = depth = product.depth if self._is_prepared else contiguous_last(product.depth, left, right)
         if tiles.engine == "fma":
             left, right = widened(left), widened(right)
-        matrices = [Matrix(left, self._rows, volume(self._rows), depth, kernel.dynamic_bounds)]
+        matrices = [Matrix(left, self._rows, depth, kernel.dynamic_bounds)]
         if self._is_prepared:
             flat = Variable(round_up(volume(depth), tiles.depth))
             flattened = Rewriter(dict.fromkeys(depth, ZERO) | {depth[-1]: Index.of(flat)})
-            matrices += [Matrix(flattened(part), [product.column], columns, [flat], {}) for part in accesses([right])]
+            matrices += [Matrix(flattened(part), [product.column], [flat], {}) for part in accesses([right])]
         else:
-            readable = round_up(columns, target.panel_width(left.dtype, columns)) if product.packed else columns
-            matrices.append(Matrix(right, [product.column], readable, depth, kernel.dynamic_bounds))
+            panel = target.panel_width(left.dtype, columns) if product.packed else 1
+            matrices.append(Matrix(right, [product.column], depth, kernel.dynamic_bounds, panel))
         is_grouped = tiles.engine == "wgmma"
         self._operands = [
             Operand(matrices[0], tiles.rows, tiles.depth, aligned, is_grouped and self._method is Arithmetic.HALF),
             *[Operand(matrix, tiles.columns, tiles.depth, aligned, is_grouped) for matrix in matrices[1:]],
         ]
-        self.blocks = volume([*product.batch, *[operand.tile for operand in self._operands[:2]]])
+        self.blocks = volume(product.batch) * math.prod(operand.tile.count for operand in self._operands[:2])
         self.threads = tiles.threads
 
     def _placed(self, scope: CudaScope) -> CudaScope:
         """Return the scope in which the block knows its tile."""
         down, across = (operand.tile for operand in self._operands[:2])
-        member = Variable(math.gcd(down.extent, _BAND) if across.extent > _BAND else 1)
-        band = Variable(down.extent // member.extent)
-        scope = scope.enter([*self._product.batch, band, across, member], scope.block)
-        scope = scope.bind(down, scope.counters[band] * member.extent + scope.counters[member])
+        is_banded = type(across.count) is Size or across.count > _BAND
+        if is_banded and type(down.count) is Size:  # the last band has the rows that are left
+            number = Variable(down.count * across.count)
+            scope = scope.enter([*self._product.batch, number], scope.block)
+            top = quotient(scope.counters[number], _BAND * across.count) * _BAND
+            rest, height = (
+                scope.counters[number] - top * across.count,
+                intrinsic("smin", scope.number(down.count) - top, _BAND),
+            )
+            column = rest.like(scope.builder.udiv(rest.value, height.value))
+            scope = scope.bind(across, column).bind(down, top + rest - column * height)
+        else:
+            member = Variable(math.gcd(down.count, _BAND) if is_banded else 1)
+            band = Variable(down.count // member.extent)
+            scope = scope.enter([*self._product.batch, band, across, member], scope.block)
+            scope = scope.bind(down, scope.counters[band] * member.extent + scope.counters[member])
         for operand in self._operands[2:]:
             scope = scope.bind(operand.tile, scope.counters[across])
         return scope
@@ -74,9 +95,8 @@ class ProductTemplate:
         engine = ENGINES[tiles.engine](scope, tiles, self._method, operands)
         # A limit on the outermost variable of the depth ends the walk early. Others are only masks.
         limit = self._kernel.dynamic_bounds.get(self._depth[0])
-        count = scope.count(
-            operands[0].block, limit and (limit * volume(self._depth[1:]) + tiles.depth - 1) // tiles.depth
-        )
+        steps = Variable(operands[0].block.count)
+        count = scope.count(steps, limit and (limit * volume(self._depth[1:]) + tiles.depth - 1) // tiles.depth)
         ahead = tiles.stages - (tiles.engine == "wgmma")  # which is still reading a tile while the next is fetched
         last = intrinsic("smax", scope.number(count) - 1, 0)
 
@@ -165,7 +185,9 @@ class ProductTemplate:
         """Run the kernel's statements on the sums. `memory` is the start of shared memory, which is free by now."""
         product, tiles = self._product, self._tiles
         row, column = Variable(volume(self._rows)), product.column
-        kernel = replace(self._kernel, product=None).rewritten(Rewriter(digits(self._rows, Index.of(row))))
+        kernel = replace(self._kernel, product=None).rewritten(
+            Rewriter(digits(self._rows, [v.extent for v in self._rows], Index.of(row)))
+        )
         (total,) = [access for access in kernel.reads if access.buffer is product.result]
         roots, changing = evaluated(kernel.statements), {product.result, *[access.buffer for access in kernel.writes]}
 
@@ -174,7 +196,7 @@ class ProductTemplate:
         by_columns = stored.offset.stride(column) != 1 and stored.offset.stride(self._rows[-1]) == 1
         sides = [(row, tiles.rows, self._operands[0].tile), (column, tiles.columns, self._operands[1].tile)]
         (outer, lines, outer_tile), (inner, length, inner_tile) = sides[::-1] if by_columns else sides
-        lanes = math.gcd(widest_lanes(stored.dtype), self._rows[-1].extent if by_columns else column.extent)
+        lanes = _epilogue_lanes(self._rows[-1].extent if by_columns else column.extent, widest_lanes(stored.dtype))
         pitch = length + (4 if by_columns else 8)
         scope.shared.size = max(scope.shared.size, lines * pitch * memory.dtype.itemsize)
         run = 1 if by_columns else engine.run
@@ -186,7 +208,7 @@ class ProductTemplate:
         barrier(scope.builder)
 
         def clamped(variable: Variable, counter: Vector, size: int, lanes: int) -> tuple[Vector, Vector | None]:
-            if variable.extent % size == 0:
+            if not is_ragged(variable.extent, size):
                 return counter, None
             return intrinsic("smin", counter, variable.extent - lanes), counter < variable.extent
 

@@ -19,16 +19,21 @@ import numpy as np
 from tracejit.codegen.cuda.instructions import WARP, WORD, barrier
 from tracejit.codegen.cuda.prefixes import LookBack, Monoid, State, Tile, scan_team
 from tracejit.codegen.cuda.scope import CudaScope, both
+from tracejit.codegen.cuda.sizes import tile_counter
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, call, constant, intrinsic, select
+from tracejit.ir.assumptions import choice
 from tracejit.ir.collectives import Running
 from tracejit.ir.index import Index, Variable, ceil_divide, power_of_two, volume
 from tracejit.ir.loops import FALSE, Expression, Kernel, is_masked
+from tracejit.ir.sizes import Size, lowest, minimum, same
 
 _THREADS = 256
 _LONGEST_RUN = 16
+_SMALL_TEAM = 16
 
 
+@choice
 def _runs_across(kernel: Kernel) -> bool:
     """Return whether memory is contiguous along the last parallel axis, rather than along the inner one."""
 
@@ -39,12 +44,30 @@ def _runs_across(kernel: Kernel) -> bool:
     return bool(kernel.axes) and scattered(kernel.axes[-1]) < scattered(kernel.inner[0])
 
 
+def _largest_team(columns: int) -> int:
+    """Return the most threads that share a row.
+
+    A last strip of a few columns would fetch whole sectors for them, so up to two warps' worth stay together.
+    """
+    return _THREADS // (power_of_two(columns) if columns < 2 * WARP else WARP)
+
+
+@choice
+def _team_size(running: Running, length: int, rows: int, columns: int) -> int:
+    largest, wanted = _largest_team(columns), ceil_divide(length, _LONGEST_RUN)
+    is_exact = running.dtype.kind != "f" or running.combine in ("maximum", "minimum")
+    if is_exact and type(length) is Size:  # any team gives the same bits, so two classes are enough
+        return min(_SMALL_TEAM, largest) if not same(rows, 1) and wanted <= _SMALL_TEAM else largest
+    return power_of_two(minimum(wanted, largest))
+
+
 class _Element(NamedTuple):
     """A point of a tile. A condition of None always holds."""
 
     scope: CudaScope
     exists: Vector | None  # within the kernel's loops
     has_slot: Vector | None
+    is_term: Vector | None  # and not the padding of its run
     slot: Vector  # in shared memory
 
 
@@ -54,18 +77,20 @@ class ScanTemplate:
         assert isinstance(running, Running)
         self._kernel, self._running, self._across = kernel, running, _runs_across(kernel)
         rows, columns = volume(kernel.axes), kernel.axes[-1].extent if self._across else 1
-        # A last strip of a few columns would fetch whole sectors for them, so up to two warps' worth stay together.
-        least_width = power_of_two(columns) if columns < 2 * WARP else WARP
-        self._team = min(power_of_two(ceil_divide(inner.extent, _LONGEST_RUN)), _THREADS // least_width)
-        self._tile = Variable(ceil_divide(inner.extent, self._team * _LONGEST_RUN))
-        self._run = ceil_divide(inner.extent, self._team * self._tile.extent)
-        self.threads = max(WARP, min(_THREADS, power_of_two(rows) * self._team))
+        self._team = _team_size(running, inner.extent, rows, columns)
+        tiles = ceil_divide(inner.extent, self._team * _LONGEST_RUN)
+        if type(tiles) is Size and self._team < _largest_team(columns) and tiles <= 1:
+            tiles = 1
+        # A run has `_run` slots. A symbolic one fills only the first `_terms`, and leaves the rest neutral.
+        self._tile, self._terms = tile_counter(tiles, 1), ceil_divide(inner.extent, self._team * tiles)
+        self._run = _LONGEST_RUN if type(self._terms) is Size else self._terms
+        self.threads = _THREADS if type(rows) is Size else max(WARP, min(_THREADS, power_of_two(rows) * self._team))
         self._width, self._length = self.threads // self._team, self._team * self._run
         # Rows that interleave in memory stay in one tile if they fit, though that may leave some teams idle.
-        self._interleaved = min(columns, self._width)
+        self._interleaved = self._width if type(columns) is Size else min(columns, self._width)
         self._rows = self._width - self._width % self._interleaved
-        self._strip = Variable(ceil_divide(rows, self._rows))
-        self.blocks = self._strip.extent * self._tile.extent
+        self._strip = tile_counter(rows, self._rows)
+        self.blocks = self._strip.count * self._tile.count
         # Odd distances spread a warp over the banks, whether its threads take runs or rows.
         self._run_pitch = self._run | 1
         self._row_pitch = self._team * self._run_pitch | self._across
@@ -83,14 +108,18 @@ class ScanTemplate:
             place = number // interleaved % self._length
             slot = row * self._row_pitch + place + place // self._run * (self._run_pitch - self._run)
             in_tile = scope.first(number) < size if number.high >= size else None
-            inside, exists = scope, in_tile
-            positions = Index.of(self._strip) * self._rows + row, Index.of(self._tile) * self._length + place
-            for variables, position in zip((kernel.axes, kernel.inner), positions):
+            is_term = None
+            if type(self._terms) is Size:
+                is_term = scope.first(place % self._run) < self._terms
+                place = place // self._run * self._terms + place % self._run
+            inside, exists = scope, both(in_tile, is_term)
+            along = Index.of(self._tile) * (self._team * self._terms) + place
+            for variables, position in (kernel.axes, Index.of(self._strip) * self._rows + row), (kernel.inner, along):
                 counter, count = scope.first(position), volume(variables)
-                if position.high >= count:
+                if lowest(count - position.high) <= 0:
                     exists, counter = both(exists, counter < count), intrinsic("smin", counter, count - 1)
                 inside = inside.enter(variables, counter)
-            yield _Element(inside, exists, in_tile, scope.first(slot))
+            yield _Element(inside, exists, in_tile, is_term, scope.first(slot))
 
     def emit(self, scope: CudaScope) -> None:
         running, builder = self._running, scope.builder
@@ -105,11 +134,11 @@ class ScanTemplate:
         if running.restart is not FALSE:
             plain, monoids = plain.segmented(), [monoid.segmented() for monoid in monoids]
         strip, number = scope.counters[self._strip], scope.counters[self._tile]
-        tile = Tile(number, self._tile.extent, strip * self._width + row, self._strip.extent * self._width)
-        looks = [LookBack(scope, m, tile, self._team, self.threads) if tile.tiles > 1 else None for m in monoids]
+        tile = Tile(number, self._tile.count, strip * self._width + row, self._strip.count * self._width)
+        looks = [None if same(tile.tiles, 1) else LookBack(scope, m, tile, self._team, self.threads) for m in monoids]
 
         run = [memory + (row * self._row_pitch + member * self._run_pitch) for memory in tiles]
-        self._stage(scope, staged, tiles)
+        self._stage(scope, staged, tiles, plain.identity)
         if self._rows < self._width:
             with builder.if_then((row >= self._rows).value):
                 for memory, step in itertools.product(run, range(self._run)):
@@ -139,18 +168,20 @@ class ScanTemplate:
         barrier(builder)
         self._finish(scope, tiles[0])
 
-    def _stage(self, scope: CudaScope, operands: Sequence[Expression], tiles: Sequence[Pointer]) -> None:
+    def _stage(
+        self, scope: CudaScope, operands: Sequence[Expression], tiles: Sequence[Pointer], neutral: State
+    ) -> None:
         """Put a tile of each operand in shared memory. All loads are issued before any is waited for."""
         loaded = [(element, [*map(element.scope.evaluate, operands)]) for element in self._elements(scope)]
-        for (_, _, has_slot, slot), values in loaded:
+        for (_, _, has_slot, is_term, slot), values in loaded:
             with nullcontext() if has_slot is None else scope.builder.if_then(has_slot.value):
-                for memory, value in zip(tiles, values):
-                    (memory + slot).store(value)
+                for memory, value, nothing in zip(tiles, values, neutral):
+                    (memory + slot).store(value if is_term is None else select(is_term, value, nothing))
 
     def _finish(self, scope: CudaScope, tile: Pointer) -> None:
         """Run the kernel's statements, with the running results that lie in `tile`."""
         stores = []
-        for inside, exists, has_slot, slot in self._elements(scope):
+        for inside, exists, has_slot, _, slot in self._elements(scope):
             inside.values[self._running] = (tile + (slot if has_slot is None else select(has_slot, slot, 0))).load()
             self._read_targets(inside, exists)
             stores.append((inside, exists, [(s, inside.evaluate(s.value)) for s in self._kernel.statements]))

@@ -18,27 +18,34 @@ import numpy as np
 from tracejit.codegen.cuda.instructions import WARP, WORD, agreeing, barrier, count_bits, warp_barrier
 from tracejit.codegen.cuda.prefixes import Monoid, scan_team
 from tracejit.codegen.cuda.scope import CudaScope
+from tracejit.codegen.cuda.sizes import quotient
 from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, loop, select
 from tracejit.ir.collectives import DIGIT_BITS, LONGEST_SORTED, Sorted
 from tracejit.ir.index import ceil_divide, power_of_two, volume
 from tracejit.ir.loops import Kernel
+from tracejit.ir.sizes import Size, same
 
 _THREADS = 512
 _FEWEST_ITEMS = 8  # of a thread, before a row gets more warps. Each warp has its own counters to clear and scan.
 _LONGEST_COUNTED = 64
 _COUNTING_THREADS = 256
+_LENGTH_CLASSES = _LONGEST_COUNTED, 256, 1024, LONGEST_SORTED  # the longest row of each, for a symbolic length
 
 
 class SortTemplate:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel, self._sorted = kernel, cast(list[Sorted], kernel.collectives)
         self._length, self._rows = kernel.inner[0].extent, volume(kernel.axes)
-        assert self._length <= LONGEST_SORTED
+        is_short_enough = self._length <= LONGEST_SORTED
+        assert is_short_enough
         self._counts = self._length <= _LONGEST_COUNTED
-        elements = self._length * self._rows
-        wanted = min(elements, _COUNTING_THREADS) if self._counts else ceil_divide(self._length, _FEWEST_ITEMS)
+        longest, elements = self._length, self._length * self._rows
+        if type(longest) is Size:
+            longest = next(bound for bound in _LENGTH_CLASSES if self._length <= bound)
+        wanted = _COUNTING_THREADS if type(elements) is Size else min(elements, _COUNTING_THREADS)
+        wanted = wanted if self._counts else ceil_divide(longest, _FEWEST_ITEMS)
         self.threads = max(WARP, min(_THREADS, power_of_two(wanted)))
-        self._items = ceil_divide(self._length, self.threads)
+        self._items = ceil_divide(longest, self.threads)
         self._rows_per_block = self.threads // self._length if self._counts else 1
         self.blocks = ceil_divide(self._rows, self._rows_per_block)
         self._passes = ceil_divide(self._sorted[0].bits, DIGIT_BITS)
@@ -52,13 +59,13 @@ class SortTemplate:
         slots = [(thread & -WARP) * self._items + (thread & WARP - 1) + WARP * item for item in range(self._items)]
         points: list[tuple[CudaScope, Vector | None]] = []
         if self._counts:
-            row = thread.like(scope.builder.udiv(thread.value, thread.constant(self._length).value))
+            row = quotient(thread, self._length)
             start, number = row * self._length, scope.block * self._rows_per_block + row.convert(scope.index_dtype)
             inside = scope.enter(kernel.axes, intrinsic("smin", number, self._rows - 1))
             inside = inside.bind(kernel.inner[0], (thread - start).convert(scope.index_dtype))
             points.append((inside, (row < self._rows_per_block) & (number < self._rows)))
         else:
-            scope, is_whole = scope.enter(kernel.axes, scope.block), self._length == self.threads * self._items
+            scope, is_whole = scope.enter(kernel.axes, scope.block), same(self._length, self.threads * self._items)
             for slot in slots:
                 counter = slot if is_whole else intrinsic("smin", slot, self._length - 1)
                 inside = scope.bind(kernel.inner[0], counter.convert(scope.index_dtype))
@@ -91,11 +98,18 @@ class SortTemplate:
         thread, memory = scope.thread.convert(WORD), replace(self._exchange, dtype=key.dtype)
         (memory + thread).store(key)
         barrier(scope.builder)
-        slot = start = intrinsic("smin", start, self.threads - self._length)
-        for position in range(self._length):
+        start = intrinsic("smin", start, self.threads - self._length)
+
+        def precedes(position: Vector | int) -> Vector:
             other = (memory + start + position).load()
-            slot = slot + ((other < key) | (other.equal(key) & (thread - start > position))).convert(WORD)
-        return slot
+            return ((other < key) | (other.equal(key) & (thread - start > position))).convert(WORD)
+
+        if type(self._length) is not Size:
+            return sum(map(precedes, range(self._length)), start)
+        slot = StackSlot(start)
+        with loop(scope.builder, thread.constant(0), self._length) as position:
+            slot.set(slot.get() + precedes(position))
+        return slot.get()
 
     def _origins(self, scope: CudaScope, keys: Sequence[Vector], slots: Sequence[Vector]) -> list[Vector]:
         """Return the slots of the keys that sort to `slots`."""

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from tracejit.codegen.cuda.instructions import WARP, barrier
 from tracejit.codegen.cuda.scope import CudaScope, both
+from tracejit.codegen.cuda.sizes import is_ragged
 from tracejit.codegen.vectors import Vector, intrinsic
+from tracejit.ir.assumptions import choice
 from tracejit.ir.index import Variable, ceil_divide, volume
 from tracejit.ir.locality import point_cost
 from tracejit.ir.loops import Kernel, Read
@@ -21,15 +23,13 @@ def _crosswise(kernel: Kernel, along: Variable, across: Variable) -> list[Read]:
     return [r for r in reads if r.offset.stride(across) == 1 and abs(r.offset.stride(along) or 0) > 1][:_MOST_TILES]
 
 
+@choice
 def transposed_axes(kernel: Kernel) -> tuple[Variable, Variable] | None:
     """Return the axis that the kernel writes along and one that it reads along, if they differ."""
-    axes = (
-        []
-        if kernel.inner or kernel.ordered or kernel.dynamic_bounds
-        else [v for v in kernel.axes if v.extent >= _SHORTEST_SIDE]
-    )
+    axes = () if kernel.inner or kernel.ordered or kernel.dynamic_bounds else kernel.axes
     written = [axis for axis in axes if kernel.writes[0].offset.stride(axis) == 1]
-    return next(((along, across) for along in written for across in axes if _crosswise(kernel, along, across)), None)
+    pairs = [(along, across) for along in written for across in axes if _crosswise(kernel, along, across)]
+    return next((pair for pair in pairs if all(axis.extent >= _SHORTEST_SIDE for axis in pair)), None)
 
 
 class TransposeTemplate:
@@ -39,12 +39,15 @@ class TransposeTemplate:
         self._kernel, self._along, self._across = kernel, along, across
         self._reads = _crosswise(kernel, along, across)
         self._axes = [*[axis for axis in kernel.axes if axis not in (along, across)], across, along]
-        # A larger tile has more loads in flight for each thread, but pads more and makes fewer blocks.
-        is_light = sum(read.dtype.itemsize for read in self._reads) <= 8 and point_cost(kernel) <= _MOST_COST
-        self._side = WARP
-        if is_light and self._tiles(2 * WARP) >= _BUSY_BLOCKS and 3 * self._tiles(2 * WARP) <= self._tiles(WARP):
-            self._side = 2 * WARP
+        self._side = self._choose_side()
         self.blocks = self._tiles(self._side)
+
+    @choice
+    def _choose_side(self) -> int:
+        """Return a tile's side. A larger one has more loads in flight, but pads more and makes fewer blocks."""
+        is_light = sum(read.dtype.itemsize for read in self._reads) <= 8 and point_cost(self._kernel) <= _MOST_COST
+        large = self._tiles(2 * WARP)
+        return 2 * WARP if is_light and large >= _BUSY_BLOCKS and 3 * large <= self._tiles(WARP) else WARP
 
     def _tiles(self, side: int) -> int:
         return volume(self._axes[:-2]) * ceil_divide(self._along.extent, side) * ceil_divide(self._across.extent, side)
@@ -62,7 +65,7 @@ class TransposeTemplate:
             inside, valid = scope, None
             for axis, step in steps.items():
                 counter = scope.counters[axis] + step
-                if axis.extent % side:
+                if is_ragged(axis.extent, side):
                     valid, counter = both(valid, counter < axis.extent), intrinsic("smin", counter, axis.extent - 1)
                 inside = inside.bind(axis, counter)
             return inside, valid
