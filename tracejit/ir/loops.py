@@ -19,7 +19,7 @@ from tracejit.ir.dtypes import FLOAT32, is_float, is_half, working_dtype
 from tracejit.ir.graph import BOOL, INT64, ArrayType
 from tracejit.ir.index import Coordinates, Index, Variable, reach, weighted_sum
 from tracejit.ir.size_classes import changes_sign, divides_by_size
-from tracejit.ir.sizes import symbols_of
+from tracejit.ir.sizes import Size, symbols_of
 
 if TYPE_CHECKING:
     from functools import cached_property
@@ -253,6 +253,11 @@ class LoopCollective(Expression):
 
 def literal(number: Any, dtype: np.dtype) -> Literal:
     return Literal(np.array(number, dtype).tobytes(), dtype)
+
+
+def size_value(size: int, dtype: np.dtype) -> Expression:
+    """Return a size as a number, which is a literal unless it is symbolic."""
+    return cast(Position(Index(size)), dtype) if type(size) is Size else literal(size, dtype)
 
 
 TRUE, FALSE = literal(True, BOOL), literal(False, BOOL)

@@ -229,4 +229,6 @@ class Plan:
 
 
 def _least_aligned(arguments: Sequence[tuple[Buffer, int]]) -> tuple[Buffer, int]:
+    if len(arguments) == 1:  # which spares a guard
+        return arguments[0]
     return min(arguments, key=lambda argument: argument[1] * argument[0].type.dtype.itemsize % ACCESS_BYTES == 0)

@@ -270,4 +270,4 @@ def test_a_resnet_step_fills_the_card():
     work = WorkCounter()
     large = [launch for launch in launches if work(launch).bytes > 10e6]
     assert len(large) > 100
-    assert min(CudaKernel(launch, H100)._template.blocks for launch in large) >= H100.multiprocessors
+    assert min(CudaKernel(launch, H100)._template().blocks for launch in large) >= H100.multiprocessors

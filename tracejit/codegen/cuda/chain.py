@@ -406,7 +406,7 @@ class _ChainWriter:
 
     def _features(self, row: CudaScope, feature: Variable) -> Iterator[tuple[CudaScope, Vector | None, int]]:
         """Yield each run of a row's features that this thread has, whether it exists, and its place in a slab."""
-        lanes = 2 - feature.extent % 2
+        lanes = 2 - int(feature.extent) % 2
         for start in range(0, feature.extent, 8):
             for lane in range(0, 2, lanes):
                 counter, is_valid = self._engine.member * 2 + (start + lane), None

@@ -18,7 +18,7 @@ from llvmlite import ir
 from tracejit import migrations
 from tracejit.codegen.cuda.scope import CudaScope
 from tracejit.codegen.cuda.sizes import SizeParameters
-from tracejit.codegen.cuda.templates import Configuration, choose_template, configurations
+from tracejit.codegen.cuda.templates import Configuration, Template, choose_template, configurations
 from tracejit.codegen.keys import describe, kernel_name
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.scope import Scratch
@@ -29,7 +29,7 @@ from tracejit.ir.index import volume
 from tracejit.ir.listing import format_launch
 from tracejit.ir.loops import walk
 from tracejit.ir.plan import ACCESS_BYTES, Launch
-from tracejit.ir.sizes import holds
+from tracejit.ir.sizes import holds, same
 from tracejit.ir.target import CudaTarget
 
 # An image is the cubin followed by the PTX that it was assembled from. The driver reads only the first.
@@ -110,7 +110,9 @@ class CudaKernel:
         self.sizes, self.values = launch.sizes, launch.values
         with choosing_for(launch):
             self._tiles = tiles or next(iter(configurations(kernel, target)), None)
-        aligned = [offset * buffer.type.dtype.itemsize % ACCESS_BYTES == 0 for buffer, offset in launch.arguments]
+        # A product's padded window starts at an offset that its width decides. That is not worth a size class.
+        remainders = [offset * buffer.type.dtype.itemsize % ACCESS_BYTES for buffer, offset in launch.arguments]
+        aligned = [same(remainder, 0) if kernel.product else remainder == 0 for remainder in remainders]
         self._aligned = frozenset(parameter for parameter, is_aligned in zip(launch.parameters, aligned) if is_aligned)
         details = f"{aligned} {sorted(launch.moving)} {self._tiles} {_toolchain()}"
         self.description = describe(f"{format_launch(launch)}\n{details}", target)
@@ -119,6 +121,9 @@ class CudaKernel:
     def for_launch(self, launch: Launch) -> CudaKernel:
         """Return the kernel for the sizes of another launch. Its arguments are still the least aligned of all."""
         return CudaKernel(self._launch._replace(sizes=launch.sizes), self._target)
+
+    def _template(self, tiles: Configuration | None = None) -> Template:
+        return choose_template(self._launch.kernel, tiles or self._tiles, self._target, self._aligned)
 
     def _index_dtype(self) -> np.dtype:
         """Return the dtype of indices.
@@ -155,8 +160,7 @@ class CudaKernel:
     def _compiled(self, tiles: Configuration | None) -> Code:
         from tracejit.codegen.cuda import compiler
 
-        template = choose_template(self._launch.kernel, tiles, self._target, self._aligned)
-        parameters, dtype = self._launch.parameters, self._index_dtype()
+        template, parameters, dtype = self._template(tiles), self._launch.parameters, self._index_dtype()
         scopes, sizes = [], []
 
         def thread_code(builder: ir.IRBuilder, arguments: Sequence[ir.Value]) -> None:

@@ -20,7 +20,7 @@ from tracejit.ir.dtypes import is_half
 from tracejit.ir.index import Index, Variable, round_up, unravel, volume
 from tracejit.ir.locality import rough_stride
 from tracejit.ir.loops import TRUE, Apply, Buffer, Expression, Literal, Read, Rewriter, accesses, every, within
-from tracejit.ir.sizes import Size, maximum, same, substituted
+from tracejit.ir.sizes import Size, maximum, substituted
 
 _LEAST_COPY_BYTES = 4
 _TYPICAL_EXTENT = 256
@@ -118,7 +118,7 @@ class Operand:
     def _extents(self, variables: Sequence[Variable], lanes: int) -> list[int]:
         """Return the extents, with a symbolic last one in a form that shows it to be whole vectors, if those help."""
         *outer, last = [variable.extent for variable in variables]
-        is_contiguous = any(same(read.offset.stride(variables[-1]), 1) for read in accesses([self._matrix.value]))
+        is_contiguous = any(read.offset.is_contiguous(variables[-1]) for read in accesses([self._matrix.value]))
         return [*outer, last // lanes * lanes if is_contiguous and is_multiple(last, lanes) else last]
 
     def _pattern(self, deep: bool, lanes: int) -> _Pattern:

@@ -42,7 +42,8 @@ class Panel:
     def __init__(
         self, value: Expression, axis: Variable, width: Variable, tile: Variable, lines: int, aligned: frozenset[Buffer]
     ) -> None:
-        self.dtype, self.lines, self.width = value.dtype, lines, round_up(width.extent, _WIDTH_STEP)
+        extent = int(width.extent)  # its elements have registers of their own, so a symbolic width is pinned
+        self.dtype, self.lines, self.width = value.dtype, lines, round_up(extent, _WIDTH_STEP)
         self.pitch = WARPGROUP_LINE // self.dtype.itemsize
         self.elements = lines * round_up(self.width, self.pitch)
         for lanes in (*lane_choices(self.dtype), 1):
@@ -50,12 +51,12 @@ class Panel:
             self._chunk = Variable(min(power_of_two(self.width), self.elements // lines) // lanes)
             position = Index.of(tile) * lines + Index.of(self._line)
             along = Index.of(self._chunk) * lanes + Index.of(self._lane)
-            present = [within(position, axis.extent), within(Index.of(self._chunk), width.extent // lanes)]
+            present = [within(position, axis.extent), within(Index.of(self._chunk), extent // lanes)]
             self._present = every(present)
             self._value = Rewriter({axis: position, width: along}, self._guarded)(value)
             self._padded = select(self._present, self._value, literal(0, self.dtype))
             reads = [read for read in accesses([self._value]) if isinstance(read, Read)]
-            if width.extent % lanes == 0 and any(is_wide(read, self._lane, lanes, aligned) for read in reads):
+            if extent % lanes == 0 and any(is_wide(read, self._lane, lanes, aligned) for read in reads):
                 break
 
     def _guarded(self, read: Read) -> Read:

@@ -136,7 +136,7 @@ class LookBack:
             self._tag = to_words(self._fetch(self._address(0, tile.number))[0])[1] + 1
 
     def _count_launch(self) -> Pointer:
-        """Put the launch's tag in shared memory. One word counts launches in its upper half, and blocks in its lower."""
+        """Put the launch's tag in shared memory. The halves of one word count launches and their blocks."""
         scope, builder = self._scope, self._scope.builder
         counter, tag = _variable(builder, 1), scope.shared.take(WORD, 1)
         blocks = self._tile.tiles * (self._tile.rows * self._team // self._threads)

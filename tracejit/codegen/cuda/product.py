@@ -15,7 +15,7 @@ from tracejit.codegen.cuda.engines import ENGINES, Engine, Table, outer_product,
 from tracejit.codegen.cuda.instructions import barrier
 from tracejit.codegen.cuda.operands import Matrix, Operand, digits
 from tracejit.codegen.cuda.scope import CudaScope, both, widest_lanes
-from tracejit.codegen.cuda.sizes import is_multiple, is_ragged, quotient
+from tracejit.codegen.cuda.sizes import is_multiple, is_ragged
 from tracejit.codegen.cuda.tiles import Tiles
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Vector, fma, intrinsic, joined, loop, select
@@ -71,7 +71,7 @@ class ProductTemplate:
         if is_banded and type(down.count) is Size:  # the last band has the rows that are left
             number = Variable(down.count * across.count)
             scope = scope.enter([*self._product.batch, number], scope.block)
-            top = quotient(scope.counters[number], _BAND * across.count) * _BAND
+            top = scope.quotient(scope.counters[number], _BAND * across.count) * _BAND
             rest, height = (
                 scope.counters[number] - top * across.count,
                 intrinsic("smin", scope.number(down.count) - top, _BAND),

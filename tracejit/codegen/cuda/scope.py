@@ -11,15 +11,15 @@ import numpy as np
 
 from tracejit.codegen import scalars
 from tracejit.codegen.cuda.instructions import DeviceConversions
-from tracejit.codegen.cuda.sizes import count_of, is_multiple, quotient
+from tracejit.codegen.cuda.sizes import TileCounter, by_reciprocal, is_multiple
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.scope import Scope, Scratch
 from tracejit.codegen.vectors import StackSlot, Vector, constant, joined, libm, select
 from tracejit.ir.dtypes import is_half
-from tracejit.ir.index import ZERO, Atom, Index, Quotient, Remainder, Variable, ceil_divide
+from tracejit.ir.index import ZERO, Index, Variable
 from tracejit.ir.loops import TRUE, Buffer, Read, Statement, is_masked
 from tracejit.ir.plan import ACCESS_BYTES
-from tracejit.ir.sizes import Size, lowest, maximum, same
+from tracejit.ir.sizes import Size
 
 
 def widest_lanes(dtype: np.dtype) -> int:
@@ -37,7 +37,7 @@ def is_wide(read: Read, axis: Variable, lanes: int, aligned: frozenset[Buffer], 
     others = [factor for atom, factor in offset.terms.items() if atom is not axis]
     return (
         read.buffer in aligned
-        and offset.stride(axis) == 1
+        and offset.is_contiguous(axis)
         and axis not in read.mask.variables
         and all(is_multiple(number, lanes) for number in (offset.constant, low, *others))
         and high - low + 1 >= lanes
@@ -114,26 +114,14 @@ class CudaScope(Scope):
         return DeviceConversions(self.capability)
 
     def enter(self, variables: Sequence[Variable], number: Vector, units: Mapping[Variable, int] | None = None) -> Self:
-        steps = [(units or {}).get(variable, 1) for variable in variables]
-        counts = [ceil_divide(count_of(variable), step) for variable, step in zip(variables, steps)]
-        if Size not in map(type, counts):
-            return super().enter(variables, number, units)
-        digits = []
-        for count in reversed(counts[1:]):
-            number, whole = number if same(count, 1) else quotient(number, count), number
-            digits.append(whole - number * count)
-        counters = {variable: digit * step for variable, digit, step in zip(variables, [number, *digits[::-1]], steps)}
-        return replace(self.nested(), counters=self.counters | counters)
+        exact = {variable: Variable(variable.count) for variable in variables if isinstance(variable, TileCounter)}
+        scope = super().enter([exact.get(variable, variable) for variable in variables], number, units)
+        return replace(scope, counters=scope.counters | {tile: scope.counters[own] for tile, own in exact.items()})
 
-    def _atom(self, atom: Atom, across: np.dtype | None) -> Vector:
-        if not isinstance(atom, Quotient | Remainder) or type(atom.divisor) is not Size:
-            return super()._atom(atom, across)
-        low = atom.numerator.low
-        shift = 0 if lowest(low) >= 0 else ceil_divide(maximum(0, -low), atom.divisor)
-        shifted = atom.numerator + shift * atom.divisor
-        numerator = self.first(shifted) if across is None else self.across(shifted, across)
-        whole = quotient(numerator.convert(self.index_dtype), atom.divisor).convert(numerator.dtype)
-        return whole - shift if isinstance(atom, Quotient) else numerator - whole * atom.divisor
+    def quotient(self, numerator: Vector, divisor: int) -> Vector:
+        if type(divisor) is not Size or self.index_dtype.itemsize == 8:
+            return super().quotient(numerator, divisor)
+        return by_reciprocal(numerator, divisor)
 
     def place(self, read: Read) -> CudaAddress:
         axis, pointer = self.axis, self.pointers[read.buffer]

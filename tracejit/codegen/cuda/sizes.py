@@ -18,7 +18,7 @@ from tracejit.ir.index import Variable, ceil_divide
 from tracejit.ir.sizes import Size, assume_equal, same
 
 _INT64 = ir.IntType(64)
-_RECIPROCAL_BITS = 62  # enough for any 32-bit numerator, over a divisor below 2**30
+_RECIPROCAL_BITS = 62
 
 
 class SizeParameters:
@@ -49,13 +49,10 @@ class SizeParameters:
         return re.sub(r"\.entry\s+[\w$]+\(", lambda match: match[0] + parameters, ptx)
 
 
-def quotient(numerator: Vector, divisor: int) -> Vector:
-    """Return the quotient of an index that is not negative by a positive size."""
-    builder = numerator.builder
-    if type(divisor) is not Size or numerator.dtype.itemsize == 8:
-        return numerator.like(builder.udiv(numerator.value, numerator.constant(divisor).value))
-    reciprocal = constant(builder, (2**_RECIPROCAL_BITS - 1) // divisor + 1, np.uint64)
-    wide = numerator.view(np.uint32).convert(np.uint64)
+def by_reciprocal(numerator: Vector, divisor: int) -> Vector:
+    """Return the quotient of a number below 2**32 by a positive size below 2**30, in three instructions."""
+    reciprocal = constant(numerator.builder, (2**_RECIPROCAL_BITS - 1) // divisor + 1, np.uint64)
+    wide = numerator.convert(np.uint32).convert(np.uint64)
     product = wide * (reciprocal >> 32) + (wide * (reciprocal & 2**32 - 1) >> 32)
     return (product >> _RECIPROCAL_BITS - 32).convert(numerator.dtype)
 
@@ -85,7 +82,3 @@ def tile_counter(length: int, size: int) -> TileCounter:
     """Return the counter of the tiles of this size that cover a length."""
     count = ceil_divide(length, size)
     return TileCounter(count + (type(count) is Size), count)
-
-
-def count_of(variable: Variable) -> int:
-    return variable.count if isinstance(variable, TileCounter) else variable.extent

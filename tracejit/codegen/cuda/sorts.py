@@ -18,7 +18,6 @@ import numpy as np
 from tracejit.codegen.cuda.instructions import WARP, WORD, agreeing, barrier, count_bits, warp_barrier
 from tracejit.codegen.cuda.prefixes import Monoid, scan_team
 from tracejit.codegen.cuda.scope import CudaScope
-from tracejit.codegen.cuda.sizes import quotient
 from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, loop, select
 from tracejit.ir.collectives import DIGIT_BITS, LONGEST_SORTED, Sorted
 from tracejit.ir.index import ceil_divide, power_of_two, volume
@@ -59,7 +58,7 @@ class SortTemplate:
         slots = [(thread & -WARP) * self._items + (thread & WARP - 1) + WARP * item for item in range(self._items)]
         points: list[tuple[CudaScope, Vector | None]] = []
         if self._counts:
-            row = quotient(thread, self._length)
+            row = scope.quotient(thread, self._length)
             start, number = row * self._length, scope.block * self._rows_per_block + row.convert(scope.index_dtype)
             inside = scope.enter(kernel.axes, intrinsic("smin", number, self._rows - 1))
             inside = inside.bind(kernel.inner[0], (thread - start).convert(scope.index_dtype))

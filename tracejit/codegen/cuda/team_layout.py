@@ -11,7 +11,7 @@ from tracejit.codegen.cuda.instructions import WARP
 from tracejit.codegen.cuda.lanes import Lanes, in_memory
 from tracejit.ir.assumptions import choice
 from tracejit.ir.index import ceil_divide, power_of_two
-from tracejit.ir.locality import point_cost
+from tracejit.ir.locality import varying_cost
 from tracejit.ir.loops import Kernel
 from tracejit.ir.sizes import Size, maximum, minimum
 
@@ -49,7 +49,7 @@ class TeamLayout:
 
 def lay_out(kernel: Kernel, lanes: Lanes) -> TeamLayout:
     points = lanes.points(axis for axis in kernel.axes if axis is not kernel.serial)
-    length, cost = lanes.points(kernel.inner), lanes.count * point_cost(kernel)
+    length, cost = lanes.points(kernel.inner), lanes.count * varying_cost(kernel.expressions)
     narrowness = 1 if lanes.count > 1 else 2
     by_rows = lanes.axis is None or lanes.axis in kernel.inner
     loops = [replace(kernel, steps=(step,)) for step in kernel.steps if step.inner_loops]
@@ -72,7 +72,11 @@ def lay_out(kernel: Kernel, lanes: Lanes) -> TeamLayout:
     most = _MOST_UNROLLED * narrowness
     for loop in loops:
         registers = lanes.registers(read for read in in_memory(loop.reads) if read.variables & {*kernel.inner})
-        most = min(most, _MOST_REGISTERS // max(registers, 1), _MOST_BATCH_COST // (lanes.count * point_cost(loop)))
+        most = min(
+            most,
+            _MOST_REGISTERS // max(registers, 1),
+            _MOST_BATCH_COST // (lanes.count * varying_cost(loop.expressions)),
+        )
     batch = 1 if kernel.ordered else max(power_of_two(most + 1) // 2, 1)
     spacing = 1 if by_rows else threads // members
     return TeamLayout(threads, members, spacing, points, columns, trips, batch, min(batch, usual), unrolled)

@@ -78,7 +78,7 @@ def _sort(
     if not x.shape:
         raise _Declined
     axis = int(_fixed(axis) or 0) % len(x.shape)
-    return [ops.Sort(axis, range(x.shape[axis]), gives_positions)(x)]
+    return [ops.Sort(axis, 0, x.shape[axis], gives_positions)(x)]
 
 
 def _partition(

@@ -24,19 +24,20 @@ def _comparable(x: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Sort(Op):
-    """The op that sorts stably along `axis`, and gives the elements that have these `ranks`, or their positions."""
+    """The op that sorts stably along `axis`, and gives `count` elements from rank `start` on, or their positions."""
 
     axis: int
-    ranks: range
+    start: int
+    count: int
     gives_positions: bool
 
     def infer(self, x: ArrayType) -> ArrayType:
-        assert self.ranks.step == 1 and 0 <= self.ranks.start <= self.ranks.stop <= x.shape[self.axis]
-        shape = (*x.shape[: self.axis], len(self.ranks), *x.shape[self.axis + 1 :])
+        assert 0 <= self.start <= self.start + self.count <= x.shape[self.axis]
+        shape = (*x.shape[: self.axis], self.count, *x.shape[self.axis + 1 :])
         return ArrayType(shape, INT64 if self.gives_positions else x.dtype)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        kept = Section.along(x.shape, self.axis, self.ranks.start, len(self.ranks))
+        kept = Section.along(x.shape, self.axis, self.start, self.count)
         positions = np.argsort(_comparable(x), self.axis, kind="stable")[kept.slices]
         return positions if self.gives_positions else np.take_along_axis(x, positions, self.axis)
 

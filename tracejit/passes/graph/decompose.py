@@ -62,8 +62,8 @@ def _narrowed_sorts(graph: Graph) -> Graph:
     def rewrite(node: Node, operands: list[Value]) -> Sequence[Value] | None:
         op = node.op
         if isinstance(op, ops.Sort):
-            ranks = used[node.outputs[0]]
-            return [replace(op, ranks=op.ranks[min(ranks) : max(ranks) + 1])(*operands)]
+            first, last = min(used[node.outputs[0]]), max(used[node.outputs[0]])
+            return [replace(op, start=op.start + first, count=last + 1 - first)(*operands)]
         if isinstance(op, ops.Slice) and isinstance(sort := node.inputs[0].op, ops.Sort):
             starts = list(op.section.starts)
             starts[sort.axis] -= min(used[node.inputs[0]])

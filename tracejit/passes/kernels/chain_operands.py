@@ -39,8 +39,8 @@ def element_of_temporary(axes: Sequence[Variable], dtype: np.dtype) -> Load:
 def copy_chain_operands(kernels: list[Kernel]) -> list[Kernel]:
     result = []
     for kernel in kernels:
-        is_tall = kernel.chain and kernel.chain.row.extent >= _ROWS_WORTH_COPYING
-        result += _with_copies(kernel, kernel.chain) if kernel.chain and is_tall else [kernel]
+        copied = _with_copies(kernel, kernel.chain) if kernel.chain else []
+        result += copied if kernel.chain and copied[1:] and kernel.chain.row.extent >= _ROWS_WORTH_COPYING else [kernel]
     return result
 
 

@@ -39,6 +39,8 @@ from tracejit.ir.loops import (
     widened,
     within,
 )
+from tracejit.ir.size_classes import all_at_least
+from tracejit.ir.sizes import maximum, minimum
 from tracejit.ir.target import CudaTarget, Target
 from tracejit.passes.kernels.chain_operands import element_of_temporary
 from tracejit.passes.kernels.sweeps import MOST_DOTS, Sweep, merge_sweeps, recombined
@@ -95,7 +97,7 @@ def has_long_chains(graph: Graph, target: Target) -> bool:
             extents = op.extents(*[x.shape for x in node.inputs])
             depth = math.prod(extent for label, extent in extents.items() if label not in op.result)
             sides = [[extents[label] for label in op.result if label not in other] for other in (op.left, op.right)]
-            if _is_shallow(depth, min(max(side, default=1) for side in sides)):
+            if _is_shallow(depth, minimum(*[maximum(1, *side) for side in sides])):
                 made_from[node.outputs[0]], count = count, count + 1
         elif earliest is not None and isinstance(op, ops.Map | ops.Cast | ops.Reshape | ops.Transpose):
             made_from[node.outputs[0]] = earliest
@@ -103,7 +105,7 @@ def has_long_chains(graph: Graph, target: Target) -> bool:
 
 
 def _is_shallow(depth: int, shorter_side: int) -> bool:
-    return depth <= _WIDEST and shorter_side >= max(2 * depth, _SHORTEST_SIDE)
+    return all_at_least((_WIDEST, depth), (shorter_side, maximum(2 * depth, _SHORTEST_SIDE)))
 
 
 def _fits_on_chip(width: Variable, operand: Expression, target: CudaTarget) -> bool:
@@ -119,8 +121,8 @@ def _is_worth_recomputing(kernel: Kernel, target: CudaTarget) -> bool:
     if not all(isinstance(index.atom, Variable) for index in product.coordinates):
         return False
     (depth,), result = product.depth, product.result.type
-    side = min(max(row.extent for row in product.rows), product.column.extent)
-    if not _fits_on_chip(depth, product.left, target) or not _is_shallow(depth.extent, side):
+    side = minimum(maximum(*[row.extent for row in product.rows]), product.column.extent)
+    if not _is_shallow(depth.extent, side) or not _fits_on_chip(depth, product.left, target):
         return False
     if target.capability < (8, 0) or (product.precision == "highest" and product.left.dtype == FLOAT32):
         return result.size * result.dtype.itemsize >= _LEAST_BYTES_FOR_DIRECT_SUMS
@@ -230,7 +232,7 @@ class _Inliner:
             return None
         feature, axes, inner = None, list(kernel.axes), list(kernel.inner)
         if product := kernel.product:
-            present = every(within(n - Index.of(v) - 1, max(n.high, 1)) for v, n in kernel.dynamic_bounds.items())
+            present = every(within(n - Index.of(v) - 1, maximum(n.high, 1)) for v, n in kernel.dynamic_bounds.items())
             factors = [select(present, x, literal(0, x.dtype)) for x in (left_matrix(product), product.right)]
             operand, weight = sorted(map(self._substituted, factors), key=lambda factor: bool(_dots(factor)))
             axes, inner = [*product.batch, *product.rows, product.column], list(product.depth)
@@ -252,8 +254,8 @@ class _Inliner:
             return None
         column = max(columns, key=_extent)
         # Blocks share out the rows alone, so a few rows with a long sweep would leave the card idle.
-        fills = volume(axes) >= _ENOUGH_ROWS or volume(inner) <= max(2 * volume(axes), _SHORT_SWEEP)
-        if not fills or min(row.extent, column.extent) < _SHORTEST_SIDE:
+        fills = volume(inner) <= maximum(2 * volume(axes), _SHORT_SWEEP) or volume(axes) >= _ENOUGH_ROWS
+        if not fills or minimum(row.extent, column.extent) < _SHORTEST_SIDE:
             return None
         value = self._without_outer_values(value, row, column, position)
         batch = tuple(variable for variable in axes if variable is not row)

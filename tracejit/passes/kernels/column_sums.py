@@ -12,6 +12,8 @@ from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import Index, Variable, ceil_divide, position
 from tracejit.ir.locality import contiguous_axis
 from tracejit.ir.loops import TRUE, Apply, Buffer, Kernel, Read, Rewriter, Role, Statement, Step, accesses, within
+from tracejit.ir.size_classes import all_at_least
+from tracejit.ir.sizes import exact_quotient, maximum, minimum
 from tracejit.ir.target import Parallelism
 
 _REACH = 16  # kernels between the two
@@ -57,11 +59,11 @@ def _sums_columns(kernel: Kernel) -> bool:
     if not _is_matrix_loop(kernel) or any(step.inner_loops for step in kernel.steps[1:]):
         return False
     (column,), (row,), sums = kernel.axes, kernel.inner, kernel.steps[0].statements
+    is_large = row.extent * column.extent, _FEWEST_ROWS * _PARTIAL_SUMS
     return (
-        _SHORTEST_ROW <= column.extent <= _LONGEST_ROW
-        and row.extent * column.extent >= _FEWEST_ROWS * _PARTIAL_SUMS
-        and len(sums) <= _MOST_SUMS
+        len(sums) <= _MOST_SUMS
         and all(statement.combine == "add" for statement in sums)
+        and all_at_least(is_large, (column.extent, _SHORTEST_ROW), (_LONGEST_ROW, column.extent))
         and contiguous_axis(kernel) is column
     )
 
@@ -90,7 +92,7 @@ def _joined(host: Kernel, guest: Kernel) -> tuple[Kernel, Kernel] | None:
                     return None
                 after = number
 
-    turn = Variable(min(ceil_divide(row.extent * column.extent, _PARTIAL_SUMS), _MOST_ROWS))
+    turn = Variable(maximum(minimum(ceil_divide(row.extent * column.extent, _PARTIAL_SUMS), _MOST_ROWS), _FEWEST_ROWS))
     part = Variable(ceil_divide(row.extent, turn.extent))
     adding, merging = [], []
     for statement, term in zip(sums, terms):
@@ -105,7 +107,7 @@ def _joined(host: Kernel, guest: Kernel) -> tuple[Kernel, Kernel] | None:
         Rewriter({row: start + Index.of(turn)}),
         axes=(part, turn),
         serial=turn,
-        dynamic_bounds={turn: start * -1 + row.extent} if row.extent % turn.extent else {},
+        dynamic_bounds={turn: start * -1 + row.extent} if exact_quotient(row.extent, turn.extent) is None else {},
     )
     steps = Step(True, tuple(merging)), *guest.steps[1:]
     return host, replace(guest, inner=(part,), steps=steps, sources=finishing, stages=())

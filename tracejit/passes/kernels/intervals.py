@@ -12,6 +12,7 @@ import numpy as np
 from tracejit.ir.dtypes import is_float
 from tracejit.ir.loops import Apply, Dot, Expression, Literal, Position, walk
 from tracejit.ir.ops import FUNCTIONS
+from tracejit.ir.sizes import lowest
 
 _ROUNDING = 1 / 64  # more than the relative error of any sum or elementary function here
 _MONOTONIC = frozenset("add subtract negative multiply maximum minimum exp tanh less less_equal".split())
@@ -48,7 +49,7 @@ def _interval(x: Expression, operands: list[Interval | None]) -> Interval | None
     if isinstance(x, Literal):
         return _hull([x.number])
     if isinstance(x, Position):
-        return Interval(x.index.low, x.index.high)
+        return Interval(max(lowest(x.index.low), -(2.0**63)), min(-lowest(-x.index.high), 2.0**63))
     if isinstance(x, Apply) and x.name == "where":
         condition, chosen, otherwise = operands
         if condition != EITHER:
@@ -58,7 +59,7 @@ def _interval(x: Expression, operands: list[Interval | None]) -> Interval | None
     if len(known) < len(operands) or not isinstance(x, Apply | Dot):
         return None
     if isinstance(x, Dot):
-        most = math.prod(max(-low, high) for low, high in known) * x.depth.extent * (1 + _ROUNDING)
+        most = math.prod(max(-low, high) for low, high in known) * int(x.depth.extent) * (1 + _ROUNDING)
         return Interval(-most, most) if most < np.finfo(x.dtype).max else None
     return _applied(x, known)
 

@@ -104,16 +104,17 @@ def _parts_for_threads(op: ops.Bilinear, form: _Einsum, buffer: Buffer, wanted: 
     return maximum(minimum(parts, wanted.most_parts // 4), 2)
 
 
+@choice
 def _parts_for_teams(op: ops.Bilinear, form: _Einsum, buffer: Buffer, wanted: Parallelism) -> int:
     """Return into how many parts a GPU cuts the sum. A second launch takes as long as a block's 2,000 terms.
 
     A forward convolution stays whole, so that it is one kernel with its normalisation and activation.
     """
     is_forward = isinstance(op, ops.Conv) and op.mode == "y"
-    if volume(form.depth) < 2 * _SHORTEST_PART or form.dynamic_bounds or is_forward:
+    if form.dynamic_bounds or is_forward or volume(form.depth) < 2 * _SHORTEST_PART:
         return 1
     filling = 4 * wanted.product_outputs // buffer.type.size
-    return min(filling, volume(form.depth) // (_SHORTEST_PART // 4), wanted.most_parts // 2)
+    return minimum(filling, volume(form.depth) // (_SHORTEST_PART // 4), wanted.most_parts // 2)
 
 
 def _has_reuse(form: _Einsum) -> bool:

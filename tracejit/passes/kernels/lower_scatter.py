@@ -34,14 +34,17 @@ from tracejit.ir.loops import (
     masked,
     select,
     single,
+    size_value,
     widened,
     within,
 )
+from tracejit.ir.sizes import maximum
 from tracejit.passes.kernels.lower_sort import (
     Column,
     ElementAt,
     Place,
     applied,
+    bits_for,
     counting_dtype,
     looked_up,
     positions,
@@ -78,7 +81,7 @@ class ScatterLoops(NamedTuple):
 def lower_at_once(scatter: ScatterLoops) -> list[Kernel]:
     """Return kernels for a GPU, whose work is at most n log n however many of the n stores collide."""
     count = volume(scatter.inner)
-    if count <= _MOST_IN_ORDER or (scatter.combine and is_atomic(scatter.combine, scatter.term.dtype)):
+    if (scatter.combine and is_atomic(scatter.combine, scatter.term.dtype)) or count <= _MOST_IN_ORDER:
         return [scatter.in_order()]
     table = _PickedElements(scatter)
     if not scatter.combine and table.size <= _SPARSEST_TABLE * count:
@@ -131,8 +134,8 @@ def _sorted_stores(scatter: ScatterLoops, table: _PickedElements) -> list[Kernel
     count, at = volume(scatter.inner), table.at
     shape, dtype = (*table.shape, count), np.dtype(np.uint32 if table.size < 2**32 else np.uint64)
     # What the mask leaves out sorts after every element.
-    key = select(table.counts, cast(Position(table.number), dtype), literal(table.size, dtype))
-    bits = max(table.size - (table.counts is TRUE), 1).bit_length()
+    key = select(table.counts, cast(Position(table.number), dtype), size_value(table.size, dtype))
+    bits = bits_for(maximum(table.size - (table.counts is TRUE), 1))
     # A single term travels with its key, and a row of terms is fetched afterwards.
     travels = scatter.term.variables <= {*table.rows, *scatter.inner}
     keys, carried = temporary(shape, dtype), temporary(shape, scatter.term.dtype if travels else counting_dtype(count))

@@ -6,6 +6,7 @@ running sums. The few least or greatest elements are found without sorting the r
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -42,8 +43,11 @@ from tracejit.ir.loops import (
     literal,
     select,
     single,
+    size_value,
     within,
 )
+from tracejit.ir.size_classes import all_at_least, estimate
+from tracejit.ir.sizes import Size, same
 
 ElementAt = Callable[[Coordinates], Expression]
 Place = Callable[[Coordinates], Load]
@@ -64,7 +68,7 @@ class Column(NamedTuple):
 
 def applied(name: str, first: Expression, second: Expression | int) -> Expression:
     """Return a scalar function of two operands. A number takes the dtype of the first."""
-    operands = first, literal(second, first.dtype) if isinstance(second, int) else second
+    operands = first, size_value(second, first.dtype) if isinstance(second, int) else second
     return Apply(name, BOOL if ops.FUNCTIONS[name].predicate else first.dtype, operands)
 
 
@@ -80,6 +84,13 @@ def temporary(shape: Shape, dtype: np.dtype) -> Place:
 def counting_dtype(count: int) -> np.dtype:
     """Return the dtype of positions among `count` elements, and of those in the padding after them."""
     return np.dtype(np.int32) if count + LONGEST_SORTED < 2**31 else INT64
+
+
+def bits_for(largest: int) -> int:
+    """Return the bits of a key that is at most `largest`. For a symbolic bound they are whole digits."""
+    if type(largest) is not Size:
+        return largest.bit_length()
+    return next(bits for bits in itertools.count(DIGIT_BITS, DIGIT_BITS) if largest < 1 << bits)
 
 
 def positions(length: int) -> ElementAt:
@@ -147,7 +158,7 @@ def _radix_pass(
     """
     *rows, length = shape
     tiles, radix, dtype = ceil_divide(length, LONGEST_SORTED), 1 << bits, counting_dtype(length)
-    size = round_up(ceil_divide(length, tiles), _TILE_STEP)
+    size = LONGEST_SORTED if type(length) is Size else round_up(ceil_divide(length, tiles), _TILE_STEP)
     counts, reached, distances = (temporary((*rows, tiles, radix), dtype) for _ in range(3))
 
     def tile_loop() -> tuple[tuple[Variable, ...], Coordinates, Variable, Coordinates, Expression]:
@@ -178,15 +189,16 @@ def _radix_pass(
     distance = distances((*tile, looked_up(digit_of(moved[0]), radix)))
     rank = applied("add", distance, cast(Position(Index.of(inner)), dtype))
     # The padding sorts to the end of the last tile, and is sent outside the row.
-    rank = select(within(index[-1], length), rank, literal(length, dtype))
-    destination = (*tile[:-1], looked_up(rank, length + (tiles * size > length)))
+    rank = select(within(index[-1], length), rank, size_value(length, dtype))
+    destination = (*tile[:-1], looked_up(rank, length + (not same(tiles * size, length))))
     stores = [(place(destination), value) for (_, place), value in zip(columns, moved) if place]
     return [*kernels, _ordered(axes, [inner], stores)]
 
 
 def _is_worth_selecting(length: int, count: int) -> bool:
-    ratio = _MOST_SELECTED if length > LONGEST_SORTED else _MOST_SELECTED_OF_SHORT
-    return length >= max(_SHORTEST_SELECTED, count * ratio)
+    if not all_at_least((length, count * _MOST_SELECTED), (length, _SHORTEST_SELECTED)):
+        return False
+    return length >= count * _MOST_SELECTED_OF_SHORT or length > LONGEST_SORTED
 
 
 def _least(shape: Shape, key: ElementAt, bits: int, count: int) -> tuple[Place, list[Kernel]]:
@@ -200,7 +212,7 @@ def _least(shape: Shape, key: ElementAt, bits: int, count: int) -> tuple[Place, 
     found = temporary((*rows, count), dtype)
     if not _is_worth_selecting(length, count):
         return found, sort_rows(shape, [Column(key, None), Column(positions(length), found)], bits)
-    size = power_of_two(math.isqrt(length // count // 2))
+    size = power_of_two(math.isqrt(estimate(length // count) // 2))
     groups = ceil_divide(length, size)
 
     def padded(row: Sequence[Index], position: Index) -> Expression:
@@ -215,7 +227,7 @@ def _least(shape: Shape, key: ElementAt, bits: int, count: int) -> tuple[Place, 
     # Candidates must keep their order in the row, for ties.
     chosen = temporary((*rows, count), dtype)
     ascending = Column(lambda index: cast(best(index), np.dtype(f"u{dtype.itemsize}")), chosen)
-    kernels += finding + sort_rows((*rows, count), [ascending], (groups - 1).bit_length())
+    kernels += finding + sort_rows((*rows, count), [ascending], bits_for(groups - 1))
 
     def position(row: Sequence[Index], candidate: Index) -> Index:
         return looked_up(chosen((*row, candidate // size)), groups) * size + candidate % size
@@ -228,7 +240,7 @@ def _least(shape: Shape, key: ElementAt, bits: int, count: int) -> tuple[Place, 
 
 def lower_sort(op: ops.Sort, operand: ArrayType, element: ElementAt, result: Buffer) -> list[Kernel]:
     """Return the kernels of a sort, or of a selection if only a few ranks at one end are wanted."""
-    axis, ranks, length = op.axis, op.ranks, operand.shape[op.axis]
+    axis, start, stop, length = op.axis, op.start, op.start + op.count, operand.shape[op.axis]
     rows = operand.shape[:axis] + operand.shape[axis + 1 :]
     bits = 1 if operand.dtype == BOOL else 8 * operand.dtype.itemsize
 
@@ -236,10 +248,10 @@ def lower_sort(op: ops.Sort, operand: ArrayType, element: ElementAt, result: Buf
         return element((*index[:axis], index[-1], *index[axis:-1]))
 
     def place(index: Coordinates) -> Load:
-        return Load(result, (*index[:axis], index[-1] - ranks.start, *index[axis:-1]))
+        return Load(result, (*index[:axis], index[-1] - start, *index[axis:-1]))
 
-    from_end = length - ranks.start < ranks.stop
-    count = length - ranks.start if from_end else ranks.stop
+    from_end = length - start < stop
+    count = length - start if from_end else stop
     if not _is_worth_selecting(length, count):
         both = [Column(source, None), Column(positions(length), place)]
         return sort_rows((*rows, length), both if op.gives_positions else [Column(source, place)], bits, order_key)
@@ -252,19 +264,22 @@ def lower_sort(op: ops.Sort, operand: ArrayType, element: ElementAt, result: Buf
         return applied("bitwise_xor", ascending, 2**bits - 1) if from_end else ascending
 
     found, kernels = _least((*rows, length), key, bits, count)
-    axes, (*row, kept) = fresh_axes((*rows, len(ranks)))
-    position = turned(looked_up(found((*row, turned(kept + ranks.start))), length))
+    axes, (*row, kept) = fresh_axes((*rows, op.count))
+    position = turned(looked_up(found((*row, turned(kept + start))), length))
     value = Position(position) if op.gives_positions else source((*row, position))
-    return [*kernels, single(place((*row, kept + ranks.start)), value, axes)]
+    return [*kernels, single(place((*row, kept + start)), value, axes)]
 
 
 def search(op: ops.SearchSorted, row: Callable[[Index], Expression], length: int, value: Expression) -> Expression:
     """Return where a value would go in a sorted row. Every search takes the same steps, so threads never diverge."""
     dtype, key, remaining = counting_dtype(length), order_key(value), length
     position: Expression = literal(0, dtype)
-    while remaining:
+    for _ in range(bits_for(length)):  # a symbolic length may end with steps of zero
         step = ceil_divide(remaining, 2)
-        probe = order_key(row(looked_up(position, length - step + 1) + (step - 1)))
+        if type(step) is Size:
+            probe = order_key(row(looked_up(applied("add", position, step - 1), length)))
+        else:
+            probe = order_key(row(looked_up(position, length - step + 1) + (step - 1)))
         is_before = applied("less" if op.side == "left" else "less_equal", probe, key)
         remaining //= 2
         position = select(is_before, applied("add", position, step), position)

@@ -7,6 +7,7 @@ skipped only if they hold. Skipping thus never changes a result.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -16,11 +17,12 @@ import numpy as np
 
 from tracejit.ir.dtypes import is_float
 from tracejit.ir.graph import BOOL, ArrayType
-from tracejit.ir.index import Index, Variable, round_up
+from tracejit.ir.index import ZERO, Index, Variable, round_up, volume
 from tracejit.ir.loops import (
     CHAIN_ROWS,
     Apply,
     Buffer,
+    Chain,
     Dot,
     Expression,
     Kernel,
@@ -32,16 +34,19 @@ from tracejit.ir.loops import (
     Statement,
     Within,
     accesses,
+    cast,
     literal,
     replaced,
     select,
     single,
+    size_value,
     unwidened,
     walk,
     widened,
     within,
 )
 from tracejit.ir.ops import identity
+from tracejit.ir.sizes import maximum, symbols_of
 from tracejit.passes.kernels.intervals import EITHER, ZEROS, Interval, Intervals, intervals
 
 _INT32 = np.dtype(np.int32)
@@ -66,7 +71,9 @@ def _analysed(kernel: Kernel) -> list[Kernel]:
     ]
     kernel = replace(kernel, steps=tuple(steps))
     tiles = _MaskedTiles(kernel)
-    return tiles.annotated() if 0 < len(tiles.tests) <= _MOST_TESTS else [kernel]
+    if not 0 < len(tiles.tests) <= _MOST_TESTS:
+        return [kernel]
+    return tiles.annotated_by_formulas() if tiles.is_symbolic else tiles.annotated()
 
 
 def _as_index(x: Expression) -> Index | None:
@@ -96,7 +103,7 @@ def _as_test(x: Expression) -> Expression:
         return x
     left, high = x.operands[0], high - int(x.name == "less")
     if (low := _as_index(left)) is not None:
-        return within(high - low, max((high - low).high, 0) + 1)
+        return within(high - low, maximum((high - low).high, 0) + 1)
     if isinstance(left, Apply) and left.name == "absolute" and not high.terms and high.constant >= 0:
         distance = _as_index(left.operands[0])
         if distance is not None and -distance.low <= np.iinfo(left.dtype).max:
@@ -116,7 +123,10 @@ class _MaskedTiles:
         self._maximum = self._reductions[0] if sum(step.inner_loops for step in kernel.steps) > 1 else None
         tests = [x for x in walk(self._terms) if isinstance(x, Within)]
         self.tests = [test for test in tests if test.index.terms.keys() <= {self._row, self._column}]
-        self._size = round_up(max(self._row.extent, self._column.extent) // _MOST_TILES + 1, CHAIN_ROWS)
+        self._size = round_up(maximum(self._row.extent, self._column.extent) // _MOST_TILES + 1, CHAIN_ROWS)
+        self._elements = volume(v for v in kernel.axes + kernel.inner if v is not kernel.chain.feature)
+        numbers = [number for test in self.tests for number in (test.extent, *test.index.numbers())]
+        self.is_symbolic = bool(symbols_of([self._row.extent, self._column.extent, *numbers]))
 
     def _kinds(self, height: int, width: int) -> tuple[np.ndarray, list[Intervals]]:
         """Classify boxes by what the tests give in them. They are `height` apart, and a tile's width apart.
@@ -139,26 +149,80 @@ class _MaskedTiles:
 
     def annotated(self) -> list[Kernel]:
         kinds, truths = self._kinds(self._size, self._size)
-        dead, bounds = self._dead_kinds({int(kind): truths[kind] for kind in np.unique(kinds)})
+        patterns = {frozenset(row) for row in np.unique(self._kinds(1, 1)[0], axis=0).tolist()}
+        seen_by_rows = [[truths[kind] for kind in pattern] for pattern in patterns]
+        dead, bounds = self._dead_kinds({int(kind): truths[kind] for kind in np.unique(kinds)}, seen_by_rows)
         is_live = ~np.isin(kinds, dead)
         counts = np.bincount(kinds[is_live], minlength=len(truths))
         decided = [kind for kind, tests in enumerate(truths) if EITHER not in tests.values()]
         commonest = truths[max(decided, key=counts.__getitem__)]
-        usual = [test if truth != ZEROS else Apply("invert", BOOL, (test,)) for test, truth in commonest.items()]
-        chain = replace(self._chain, usual=tuple(usual))
+        chain = self._with_usual(commonest)
 
         # Every row keeps a tile, so that one which is wholly masked still meets its own NaN.
         starts, stops = is_live.argmax(1), is_live.shape[1] - is_live[:, ::-1].argmax(1)
-        elements = math.prod(v.extent for v in self._kernel.axes + self._kernel.inner if v is not chain.feature)
-        if elements * (1 - (stops - starts).mean() / is_live.shape[1]) < _WORTH_SKIPPING:
+        if self._elements * int(is_live.size - (stops - starts).sum()) < _WORTH_SKIPPING * is_live.size:
             return [replace(self._kernel, chain=chain)]
         ends = np.minimum(np.stack([starts, stops], 1) * self._size, self._column.extent).astype(_INT32)
         table = Buffer(ArrayType(ends.shape, _INT32), Role.CONSTANT, (2, 1), ends)
-        checks = [self._check(leaf, bound) for leaf, bound in bounds.items()]
         live: list[Expression] = [Load(table, (Index.of(self._row) // self._size, Index(side))) for side in (0, 1)]
+        return self._skipping(chain, live, bounds)
+
+    def annotated_by_formulas(self) -> list[Kernel]:
+        """Do as `annotated` does, where sizes are symbolic.
+
+        It looks for a truth of each test such that a tile is dead where any has the other. The columns at which all
+        have theirs lie between affine functions of the row.
+        """
+
+        def analysis(kept: Intervals) -> tuple[Intervals, list[int], dict[Expression, float]]:
+            others = [{test: _TRUTHS[2] if truth == ZEROS else ZEROS} for test, truth in kept.items()]
+            kinds = {number: dict.fromkeys(self.tests, EITHER) | other for number, other in enumerate(others)}
+            return kept, *self._dead_kinds(kinds, [[kept]])
+
+        choices = [dict(zip(self.tests, each)) for each in itertools.product(_TRUTHS[::-2], repeat=len(self.tests))]
+        kept, dead, bounds = max(map(analysis, choices), key=lambda found: len(found[1]))
+        chain, spans = self._with_usual(kept), [self._span(test, truth) for test, truth in kept.items()]
+        lows, highs = ([span[side] for span in spans if span] for side in (0, 1))
+        if not dead or len(lows) < len(spans) or self._elements < 2 * _WORTH_SKIPPING:
+            return [replace(self._kernel, chain=chain)]
+        # The floors took every row to have such a column. If the first and the last have, so have all between.
+        pairs = itertools.product([ZERO, *lows], [Index(self._column.extent - 1), *highs])
+        if not all((high - low).low >= 0 for low, high in pairs):
+            return [replace(self._kernel, chain=chain)]
+
+        def outermost(end: Index, sign: int) -> Expression:
+            """Return the least or the greatest of an end among the rows that share their live columns."""
+            is_last = end.terms.get(self._row, 0) * sign > 0
+            row = Index.of(self._row) // CHAIN_ROWS * CHAIN_ROWS + (CHAIN_ROWS - 1) * is_last
+            return cast(Position(end.substitute({self._row: row})), _INT32)
+
+        start, stop = size_value(0, _INT32), size_value(self._column.extent, _INT32)
+        for number in dead:
+            start = Apply("maximum", _INT32, (start, outermost(lows[number], -1)))
+            stop = Apply("minimum", _INT32, (stop, outermost(highs[number] + 1, 1)))
+        return self._skipping(chain, [start, stop], bounds)
+
+    def _span(self, test: Within, truth: Interval | None) -> tuple[Index, Index] | None:
+        """Return the first and the last column of a row at which a test has this truth, if they are one run."""
+        step = test.index.terms.get(self._column, 0)
+        if step not in (-1, 1) or (truth == ZEROS and test.index.high >= test.extent):
+            return None
+        rest = test.index - Index.of(self._column) * step
+        least, most = (test.index.low, -1) if truth == ZEROS else (0, test.extent - 1)
+        return (rest * -1 + least, rest * -1 + most) if step > 0 else (rest - most, rest - least)
+
+    def _with_usual(self, truths: Intervals) -> Chain:
+        usual = [test if truth != ZEROS else Apply("invert", BOOL, (test,)) for test, truth in truths.items()]
+        return replace(self._chain, usual=tuple(usual))
+
+    def _skipping(self, chain: Chain, live: list[Expression], bounds: Mapping[Expression, float]) -> list[Kernel]:
+        """Return the kernels that check the bounds, and the chain that keeps to its `live` columns if they hold."""
+        checks = [self._check(leaf, bound) for leaf, bound in bounds.items()]
         if checks:
             is_wild = reduce(lambda a, b: Apply("bitwise_or", BOOL, (a, b)), [check[1] for check in checks])
-            live = [select(is_wild, literal(whole, _INT32), end) for whole, end in zip((0, self._column.extent), live)]
+            live = [
+                select(is_wild, size_value(whole, _INT32), end) for whole, end in zip((0, self._column.extent), live)
+            ]
         return [*[check[0] for check in checks], replace(self._kernel, chain=replace(chain, live=tuple(live)))]
 
     def _leaves(self) -> Iterator[Expression]:
@@ -175,18 +239,20 @@ class _MaskedTiles:
             elif read and is_float(x.dtype):
                 yield x
 
-    def _dead_kinds(self, kinds: Mapping[int, Intervals]) -> tuple[list[int], dict[Expression, float]]:
-        """Return the kinds of tile that change no result, and the bounds on leaves under which that is so."""
-        samples, truths = self._kinds(1, 1)
-        patterns = {frozenset(row) for row in np.unique(samples, axis=0).tolist()}
-        seen_by_rows = [[truths[kind] for kind in pattern] for pattern in patterns]
+    def _dead_kinds(
+        self, kinds: Mapping[int, Intervals], seen_by_rows: Sequence[Sequence[Intervals]]
+    ) -> tuple[list[int], dict[Expression, float]]:
+        """Return the kinds of tile that change no result, and the bounds on leaves under which that is so.
+
+        Each row has, among its elements, all the truths of one list of `seen_by_rows`.
+        """
 
         def dead(bounds: Mapping[Expression, float]) -> list[int]:
             given = {leaf: Interval(-most, most) for leaf, most in bounds.items()}
             floors = {s: _floor(s, given, seen_by_rows) for s in self._reductions if s.combine == "maximum"}
-            if maximum := self._maximum:
+            if running := self._maximum:
                 # A sweep shifts by a finite number while its maximum is -inf. If that is NaN, so are all its results.
-                given[maximum.target] = Interval(max(floors[maximum], -_largest(maximum.value)), math.inf)
+                given[running.target] = Interval(max(floors[running], -_largest(running.value)), math.inf)
             found = {kind: intervals(self._terms, {**given, **tests}) for kind, tests in kinds.items()}
             return [kind for kind in kinds if all(_is_neutral(s, found[kind], floors) for s in self._reductions)]
 
@@ -225,11 +291,11 @@ def _largest(x: Expression) -> float:
     return float(np.nextafter(np.array(np.inf, dtype), np.array(0, dtype)))
 
 
-def _floor(maximum: Statement, given: Intervals, seen_by_rows: Sequence[Sequence[Intervals]]) -> float:
+def _floor(largest: Statement, given: Intervals, seen_by_rows: Sequence[Sequence[Intervals]]) -> float:
     """Return a number that every row's maximum is at least, from what the tests give at some of its elements."""
 
     def least(tests: Intervals) -> float:
-        interval = intervals([maximum.value], {**given, **tests})[maximum.value]
+        interval = intervals([largest.value], {**given, **tests})[largest.value]
         return interval.low if interval else -math.inf
 
     return min(max(map(least, seen)) for seen in seen_by_rows)

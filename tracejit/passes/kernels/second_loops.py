@@ -17,7 +17,6 @@ from tracejit.ir.loops import (
     Apply,
     Expression,
     Kernel,
-    Literal,
     Statement,
     accesses,
     cast,
@@ -122,10 +121,17 @@ def _as_moment(statement: Statement, first: Statement) -> Moment | None:
     return None
 
 
+def _is_constant(x: Expression) -> bool:
+    """Return whether a value is made of literals and sizes alone."""
+    return not x.variables and not accesses([x])
+
+
 def _unscaled(value: Expression, definitions: dict[Expression, Expression]) -> Expression:
     """Return what `value` is a constant multiple of."""
     match definitions.get(value, value):
-        case Apply("multiply" | "divide", _, (x, Literal())) | Apply("multiply", _, (Literal(), x)):
+        case Apply("multiply" | "divide", _, (x, factor)) if _is_constant(factor):
+            return _unscaled(x, definitions)
+        case Apply("multiply", _, (factor, x)) if _is_constant(factor):
             return _unscaled(x, definitions)
         case Apply("cast", dtype, (x,)) if is_float(dtype):
             return _unscaled(x, definitions)
@@ -139,7 +145,7 @@ def _as_position(
     if statement.combine != "minimum" or first.combine not in ("maximum", "minimum"):
         return None
     match statement.value:
-        case Apply("where", _, (condition, position, Literal() as nowhere)):
+        case Apply("where", _, (condition, position, nowhere)) if _is_constant(nowhere):
             equal = condition.operands[0] if isinstance(condition, Apply) and condition.name != "equal" else condition
             if len(equal.operands) != 2 or condition is not _attains(*equal.operands):
                 return None

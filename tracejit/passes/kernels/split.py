@@ -22,10 +22,10 @@ from tracejit.ir.loops import (
     Rewriter,
     Statement,
     Step,
-    literal,
+    size_value,
 )
 from tracejit.ir.size_classes import all_at_least
-from tracejit.ir.sizes import Size, exact_quotient, maximum, same
+from tracejit.ir.sizes import Size, exact_quotient, maximum, minimum, same
 from tracejit.ir.target import Parallelism
 from tracejit.passes.kernels.second_loops import corrections
 
@@ -82,21 +82,22 @@ def _part_length(kernel: Kernel, wanted: Parallelism) -> int:
     return even if all_at_least(is_long) else length
 
 
+@choice
 def _part_length_for_teams(kernel: Kernel, wanted: Parallelism) -> int:
     """How much of the reduction one part should cover, where a block of threads shares each part.
 
     A part with two inner loops is kept short enough to stay in registers between them.
     """
     rows, length, rereads = volume(kernel.axes), volume(kernel.inner), len(_inner_loops(kernel)) > 1
-    if _reduces_columns(kernel):
-        if length <= _LONG_COLUMN:
-            return length
-        parts = _LONG_COLUMN if rereads else min(ceil_divide(_BUSY_COLUMNS, rows), _LONG_COLUMN)
-        return max(ceil_divide(length, parts), _TEAM_COLUMN) if rows < _BUSY_COLUMNS // 4 else length
-    if length <= 2 * wanted.part_elements or rows >= _BUSY_ROWS // 2:
+    if length <= _LONG_COLUMN:
         return length
-    even = max(rows * length // _BUSY_ROWS, wanted.part_elements // 2)
-    return min(even, wanted.part_elements) if rereads else even
+    if _reduces_columns(kernel):
+        parts = _LONG_COLUMN if rereads else minimum(ceil_divide(_BUSY_COLUMNS, rows), _LONG_COLUMN)
+        return maximum(ceil_divide(length, parts), _TEAM_COLUMN) if rows < _BUSY_COLUMNS // 4 else length
+    if not all_at_least((length, 2 * wanted.part_elements + 1), (_BUSY_ROWS // 2 - 1, rows)):
+        return length
+    even = maximum(rows * length // _BUSY_ROWS, wanted.part_elements // 2)
+    return minimum(even, wanted.part_elements) if rereads else even
 
 
 def _split(kernel: Kernel, wanted: Parallelism) -> list[Kernel]:
@@ -133,7 +134,7 @@ def _split(kernel: Kernel, wanted: Parallelism) -> list[Kernel]:
     loops = [[*dict.fromkeys(s._replace(target=partial(s.value, s.combine)) if s.combine else s for s in statements)]]
     if second:
         known, found = len(partials), corrections(kernel) or {}
-        terms = Position(left * volume(rest)), literal(within.extent * volume(rest), INT64)
+        terms = Position(left * volume(rest)), size_value(within.extent * volume(rest), INT64)
         count = Apply("minimum", INT64, terms) if is_ragged else terms[1]
         steps[second[0]] = Step(True, tuple(s._replace(value=c.merged(partial, count)) for s, c in found.items()))
         loops.append([Statement(target, *reduction) for reduction, target in list(partials.items())[known:]])

@@ -25,6 +25,7 @@ from tracejit.ir.loops import (
     Kernel,
     Literal,
     Load,
+    Position,
     Rewriter,
     Statement,
     Step,
@@ -38,6 +39,7 @@ from tracejit.ir.loops import (
     walk,
     widened,
 )
+from tracejit.ir.sizes import lowest
 
 MOST_DOTS = 2
 _MOST_SUMS_BYTES = 512  # of a row's results in further products, which stay in registers
@@ -153,7 +155,7 @@ class _Merger:
                 dtype = widened(divisor).dtype
                 if isinstance(divisor, Literal) and 2.0**-64 < abs(float(divisor.number)) < 2.0**64:
                     factor: Expression = literal(1 / float(divisor.number), dtype)
-                elif self._is_normalizer(divisor, sweep):
+                elif _is_extent(divisor) or self._is_normalizer(divisor, sweep):
                     factor = Apply("divide", dtype, (literal(1, dtype), widened(divisor)))
                 else:
                     return x
@@ -218,6 +220,14 @@ class _Merger:
         axes = (*sweep.batch, sweep.row, *([sweep.feature] if sweep.feature else []))
         chain = Chain(sweep.row, sweep.feature, precision, weighs, tuple(s.value for s in sweep.finish))
         return Kernel(axes, sweep.inner, tuple(steps), sweep.sources, chain=chain)
+
+
+def _is_extent(x: Expression) -> bool:
+    """Return whether a float is a symbolic size that is at least 1."""
+    match x:
+        case Apply(name="cast", operands=(Position(index=index),)):
+            return not index.terms and lowest(index.constant) >= 1
+    return False
 
 
 def _factors(x: Expression) -> list[Expression]:
