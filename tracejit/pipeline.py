@@ -96,6 +96,13 @@ def build(
     return Variants([*boundary.symbols], variant(boundary.symbols), partial(planning_again, variant))
 
 
+def stages_of(boundary: Boundary) -> list[Boundary]:
+    """Return the parts of a traced graph that are planned. It is one part unless sizes come from its data."""
+    if not boundary.outcome:
+        return [boundary]
+    return [stage.boundary for stage in cut_into_stages(boundary) if stage.boundary.graph.outputs]
+
+
 def _in_stages(boundary: Boundary, build_stage: Callable[[Boundary, bool], Runner]) -> Runner:
     """Return the program of a graph that defines sizes. build_stage(stage, is_last) gives that of each stage."""
     stages = cut_into_stages(boundary)

@@ -122,6 +122,8 @@ class _Hunt:
         return self._numbers.setdefault(origin, len(self._numbers) + 1)
 
     def _given(self, value: Value, array: np.ndarray) -> np.ndarray:
+        if value not in self._inputs and set(_numbers_in([array])) <= set(self._numbers.values()):
+            return array  # it has no NaN, or comes from an earlier stage
         origin = self._inputs.get(value, _NanOrigin(label="an input"))
         return _stamped(array, self._number(origin)) if _has_nan(array) else array
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tracejit.explain.flow import Flow
 from tracejit.explain.guards import Guards
 from tracejit.explain.items import Item, Obstacle
 from tracejit.explain.memory import Memory
@@ -39,12 +38,12 @@ class Findings(NamedTuple):
     guards: Guards
 
 
-def strays_of(promotions: Sequence[Promotion], flow: Flow) -> list[Stray]:
+def strays_of(promotions: Sequence[Promotion], steps: Sequence[Item]) -> list[Stray]:
     """Return the stray float64 values, the costliest first.
 
     One that is all done while the constants are prepared costs nothing.
     """
-    wide = [item for item in flow.items if _is_wide(item)]
+    wide = [item for item in steps if _is_wide(item)]
     found = []
     for promotion in promotions:
         if items := [item for item in wide if not promotion.sources.keys().isdisjoint(item.sources)]:

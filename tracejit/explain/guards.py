@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tracejit.explain.words import Line, Names, line_of, listed
 from tracejit.frontend.recording.finishing import Recording
+from tracejit.ir.stages import all_symbols
 
 _LAYOUT, _VALUE = "the shape, dtype or layout of {} changes", "the value of {} changes"
 _FIXED = "the dtype, the layout or a constant extent of {} changes"
@@ -31,11 +32,11 @@ def find_guards(recording: Recording, names: Names, retraced: str | None) -> Gua
 
 def describe_symbols(recording: Recording, names: Names) -> tuple[str, ...]:
     """Return the sentence that says which sizes are symbolic, if any are."""
-    symbols, labels = recording.boundary.symbols if recording.boundary else {}, recording.guard_function.labels
-    found = [
-        f"{name} = {value:,}" + (f" is {names.quoted(labels[name])}" if labels.get(name) else "")
-        for name, value in symbols.items()
-    ]
+    symbols, labels = all_symbols(recording.boundary) if recording.boundary else {}, recording.guard_function.labels
+    given, found = recording.boundary.symbols if recording.boundary else {}, []
+    for name, value in symbols.items():
+        label = labels.get(name, "")
+        found.append(f"{name} = {value:,}" + f" is {names.quoted(label) if name in given else label}" * bool(label))
     return (f"These sizes are symbolic, and the figures are for this call: {listed(found)}.",) if found else ()
 
 
@@ -44,6 +45,8 @@ def _branches(recording: Recording) -> list[Branch]:
     sources = {}
     for guard in filter(None, recording.tests):
         seen = recording.path[guard.number]
+        if seen is None and not guard.is_boolean:  # it is a symbolic size
+            continue
         if seen is None:
             outcomes[guard.source[:2]][f"`{guard.source.operation}` comes out as it does now"] = 1
         else:

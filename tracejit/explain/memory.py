@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from tracejit.errors import Source
 from tracejit.explain.flow import Flow
 from tracejit.explain.items import Item
 from tracejit.explain.words import placed
+from tracejit.ir.graph import Value
 from tracejit.ir.loops import Buffer, Role
 from tracejit.ir.plan import Plan
 
@@ -54,7 +55,7 @@ class Memory(NamedTuple):
         ]
 
 
-def _bytes(buffers: Iterable[Buffer]) -> int:
+def _bytes(buffers: Iterable[Buffer | Value]) -> int:
     return sum(buffer.type.size * buffer.type.dtype.itemsize for buffer in buffers)
 
 
@@ -78,4 +79,19 @@ def measure_memory(plan: Plan, flow: Flow) -> Memory:
         temporaries=_bytes(temporaries),
         busiest=flow.order[alive.index(max(alive))] if temporaries else None,
         largest=heapq.nlargest(_MOST_LISTED, candidates, key=lambda large: large.bytes),
+    )
+
+
+def in_turn(stages: Sequence[Memory], arguments: Sequence[Value]) -> Memory:
+    """Return the memory of a program's stages together. What one hands to the next counts among the results."""
+    fullest, largest = (
+        max(stages, key=lambda stage: stage.arena),
+        [large for stage in stages for large in stage.largest],
+    )
+    return fullest._replace(
+        arguments=_bytes(arguments),
+        results=sum(stage.results for stage in stages),
+        constants=sum(stage.constants for stage in stages),
+        temporaries=sum(stage.temporaries for stage in stages),
+        largest=heapq.nlargest(_MOST_LISTED, largest, key=lambda large: large.bytes),
     )

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,7 +16,8 @@ from tracejit.errors import Source, printable
 from tracejit.explain.findings import Findings, strays_of
 from tracejit.explain.flow import Flow
 from tracejit.explain.guards import describe_symbols, find_guards
-from tracejit.explain.memory import measure_memory
+from tracejit.explain.items import Item
+from tracejit.explain.memory import in_turn, measure_memory
 from tracejit.explain.page import Fragment, fragment, page
 from tracejit.explain.promotions import find_promotions
 from tracejit.explain.reasons import Reasons
@@ -27,10 +28,11 @@ from tracejit.frontend.recording.finishing import Recording
 from tracejit.ir.assumptions import assuming, present_values
 from tracejit.ir.graph import ArrayType, Graph, Value
 from tracejit.ir.ops import Movement, Store
-from tracejit.ir.plan import Plan
+from tracejit.ir.plan import Boundary, Plan
 from tracejit.ir.printer import format_graph
 from tracejit.ir.sizes import value_of
 from tracejit.ir.specialize import specialized
+from tracejit.ir.stages import all_symbols
 
 Shown = TypeVar("Shown")
 
@@ -110,7 +112,7 @@ def explain(
 
     `function` gives the names of its parameters. `retraced` completes "It was last traced again because".
     """
-    with assuming(recording.boundary.symbols if recording.boundary else {}):
+    with assuming(all_symbols(recording.boundary) if recording.boundary else {}):
         return _report(name, recording, placement, Names(function), retraced)
 
 
@@ -121,9 +123,8 @@ def _report(
     if recording.boundary is None:
         overview: tuple[str, ...] = (f"{name} runs in NumPy. {recording.refusal}",)
         return Report(name, (), (), None, overview, partial(Findings, name, overview, [], [], [], None, [], guards))
-    boundary = pipeline.optimize(recording.boundary)
-    executable = pipeline.prepare(boundary, placement, needs_gpu=False)
-    plan, reports = executable.plan, describe_steps(executable)
+    stages = [_plan_stage(stage, placement) for stage in pipeline.stages_of(recording.boundary)]
+    graph, reports = _joined([stage.graph for stage in stages]), [each for stage in stages for each in stage.reports]
     kernels = tuple(report for report in reports if isinstance(report, KernelReport))
     steps = tuple(report for report in reports if isinstance(report, StepReport))
     # These come before the program and need no step of its own. But a GPU has to be sent their numbers.
@@ -132,29 +133,53 @@ def _report(
         for source, type in (recording.early_draws if placement.device == "cuda" else ())
     )
     steps = draws + steps
-    overview = _overview(name, boundary.graph, plan, kernels, steps) + _uploads(recording.early_draws if draws else ())
+    overview = _overview(name, graph, [stage.plan for stage in stages], kernels, steps)
+    overview += _uploads(recording.early_draws if draws else ())
     overview += describe_symbols(recording, names)
     traced, inputs = recording.boundary.graph, _input_names(recording, names)
-    gate = _gate(traced) if recording.tests and boundary.written else None
+    gate = _gate(traced) if recording.tests and recording.boundary.written else None
     frozen: list[np.ndarray] = [array for reference in recording.frozen if (array := reference()) is not None]
 
     def find() -> Findings:
-        arguments = {buffer: inputs.get(value) for buffer, value in zip(plan.inputs, traced.inputs)}
-        flow = Flow(plan, Reasons(plan, boundary.graph, gate), reports, arguments)
-        memory = measure_memory(plan, flow)
+        flows, memories, items = [], [], list[Item]()
+        for stage in stages:
+            arguments = {buffer: inputs.get(value) for buffer, value in zip(stage.plan.inputs, stage.inputs)}
+            flows.append(Flow(stage.plan, Reasons(stage.plan, stage.graph, gate), stage.reports, arguments))
+            memories.append(measure_memory(stage.plan, flows[-1]))
+            items += flows[-1].items
+        for number, item in enumerate(items, 1):
+            item.number = number
+        memory = memories[0] if len(stages) == 1 else in_turn(memories, traced.inputs)
+        obstacles = sorted((each for flow in flows for each in flow.obstacles()), key=lambda each: -each.bytes)
         facts = [
             (placement.device.upper(), "device"),
-            *[
-                _fact(count, noun)
-                for count, noun in ((_operations(boundary.graph), "operation"), (len(kernels), "kernel"))
-            ],
+            *[_fact(count, noun) for count, noun in ((_operations(graph), "operation"), (len(kernels), "kernel"))],
             _fact(len(steps), "library step"),
             (size(memory.peak), "peak memory"),
         ]
-        strays = strays_of(find_promotions(traced, inputs, frozen), flow)
-        return Findings(name, overview, facts, flow.items, flow.obstacles(), memory, strays, guards)
+        strays = strays_of(find_promotions(traced, inputs, frozen), items)
+        return Findings(name, overview, facts, items, obstacles, memory, strays, guards)
 
-    return Report(name, kernels, steps, boundary.graph, overview, find, present_values())
+    return Report(name, kernels, steps, graph, overview, find, present_values())
+
+
+class _PlannedStage(NamedTuple):
+    inputs: tuple[Value, ...]  # as traced
+    graph: Graph  # optimized
+    plan: Plan
+    reports: Sequence[KernelReport | StepReport]
+
+
+def _plan_stage(stage: Boundary, placement: pipeline.Placement) -> _PlannedStage:
+    optimized = pipeline.optimize(stage)
+    executable = pipeline.prepare(optimized, placement, needs_gpu=False)
+    return _PlannedStage(stage.graph.inputs, optimized.graph, executable.plan, describe_steps(executable))
+
+
+def _joined(graphs: Sequence[Graph]) -> Graph:
+    """Return the graphs of a program's stages side by side, to be printed."""
+    inputs, nodes = (x for graph in graphs for x in graph.inputs), (node for graph in graphs for node in graph.nodes)
+    return Graph(tuple(dict.fromkeys(inputs)), tuple(nodes), tuple(y for graph in graphs for y in graph.outputs))
 
 
 def _operations(graph: Graph) -> int:
@@ -167,19 +192,20 @@ def _fact(count: int, noun: str) -> tuple[str, str]:
 
 
 def _overview(
-    name: str, graph: Graph, plan: Plan, kernels: tuple[KernelReport, ...], steps: tuple[StepReport, ...]
+    name: str, graph: Graph, plans: list[Plan], kernels: tuple[KernelReport, ...], steps: tuple[StepReport, ...]
 ) -> tuple[str, ...]:
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in Counter(kernel.kind for kernel in kernels).most_common())
     routes = ", ".join(f"{count:,} {route}" for route, count in Counter(step.route for step in steps).items() if route)
-    bodies = list(plan.plans())[1:]
-    setup = {launch.kernel for each in (plan, *bodies) for launch in each.setup}
+    bodies = [body for plan in plans for body in list(plan.plans())[1:]]
+    setup = {launch.kernel for each in (*plans, *bodies) for launch in each.setup}
     return (
         f"{name}: {counted(_operations(graph), 'operation')} in {counted(len(kernels), 'kernel')}"
         + f" ({kinds})" * bool(kinds)
         + f" and {counted(len(steps), 'library step')}" * bool(steps)
         + f" ({routes})" * bool(routes)
+        + f", in {len(plans)} stages" * (len(plans) > 1)
         + ", with the body of each loop and branch counted once" * bool(bodies),
-        f"Temporaries take {value_of(plan.arena_bytes):,} bytes."
+        f"Temporaries take {max(value_of(plan.arena_bytes) for plan in plans):,} bytes."
         + f" Constants are prepared once, by {counted(len(setup), 'more kernel')}." * bool(setup),
     )
 

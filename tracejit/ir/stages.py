@@ -94,3 +94,9 @@ class Stage(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]  # none for the last stage, which gives the graph's results
     definitions: tuple[Definition, ...]
+
+
+def all_symbols(boundary: Boundary) -> dict[str, int]:
+    """Return the value on the traced call of each symbol that a graph is given or defines."""
+    definitions = [node.op for node in boundary.graph.nodes if isinstance(node.op, DefineSizes)]
+    return {**boundary.symbols, **{length.name: length.traced for op in definitions for length in op.lengths}}

@@ -14,7 +14,7 @@ from tracejit.ir.executable import ARENA, Addresses, Executable, iterations
 from tracejit.ir.graph import Shape, has_sizes
 from tracejit.ir.loops import Buffer
 from tracejit.ir.ops.complex import from_pairs
-from tracejit.ir.ops.library import OnPairs, routine_of
+from tracejit.ir.ops.library import Library, OnPairs, routine_of
 from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
 from tracejit.ir.sizes import Size, named, substituted, value_of
 from tracejit.ir.specialize import specialized
@@ -147,7 +147,7 @@ def _library_step(call: LibraryCall, views: _Views, shared: _Shared) -> _Binder:
     numbers = [views.number(view, place < count, paired[place]) for place, view in enumerate(used)]
     takes_out = routine is not None and routine.takes_out and call.results[0].is_dense()
     lengths = shared.formulas.getter([0, *[math.prod(view.shape) for view in call.operands]])
-    is_symbolic = bool(shared.symbols) and has_sizes(op)
+    is_symbolic = bool(shared.symbols) and has_sizes(routine if type(op) is Library else op)
 
     def bind(sized: _Call) -> Piece:
         own: Any = op

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tracejit.errors import Source
+from tracejit.errors import Source, user_source
 from tracejit.frontend.core.paths import Guard as PathGuard
 from tracejit.frontend.core.symbols import LARGEST
 from tracejit.ir import ops
@@ -123,5 +123,6 @@ class Lengths:
         latest: Any = self._definitions[max(names, key=self.names.index)]
         latest.op = replace(latest.op, guards=(*latest.op.guards, str(guard)))
         if guard.relation == "==" and guard.size in self._places:  # so that no other call need try this trace
-            self._trace.tests.path[self._places[guard.size]] = guard.bound
+            tests, place = self._trace.tests, self._places[guard.size]
+            tests.path[place], tests.sites[latest.op.position] = guard.bound, PathGuard(place, user_source(), False)
         return True

@@ -18,9 +18,9 @@ from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.operands import as_array, specimen
 from tracejit.ir import ops
 from tracejit.ir.equality import are_same
-from tracejit.ir.graph import INT64, ArrayType, Value
+from tracejit.ir.graph import INT64, ArrayType, Value, has_sizes
 from tracejit.ir.ops.library import Library, Routine
-from tracejit.ir.sizes import Size, maximum
+from tracejit.ir.sizes import maximum
 
 _FEWEST_FOR_NUMPY = 4096  # elements of a mask, from which NumPy finds the true ones sooner than a scan and a scatter
 
@@ -31,6 +31,7 @@ class Selection:
     mask: Value
     axis: int
     coordinate: int | None = None  # it is this result of np.nonzero(mask), unless it has been written to
+    is_tamed: bool = False  # `full` began as a `where` that has put ones for what is not chosen
     owner: Tracer | None = None  # the selection whose memory it shares
     views: list[tuple[Tracer, Callable[[Any], Any]]] = field(default_factory=list)  # and how each is made
 
@@ -54,7 +55,10 @@ class Selection:
             self.owner.shape  # noqa: B018
             return
         length = current_trace().lengths.size_of(count(self.mask), is_count=True)
-        moved = np.moveaxis(self.full, self.axis, 0)
+        full = self.full
+        if self.is_tamed and full.storage.written_at is None and not current_trace().differentiates:
+            full = Tracer.holding(full.read().operands[1], full.element_strides)  # what is not chosen is never read
+        moved = np.moveaxis(full, self.axis, 0)
         value = ops.Gather()(moved.read(), _positions(self.mask, length))
         gathered = Tracer.holding(value, strides.selection(value.shape, 0, moved.element_strides[1:]))
         tracer.become(np.moveaxis(gathered, 0, self.axis))
@@ -79,6 +83,7 @@ def selected(full: Any, mask: Value, axis: int, tame: bool = False) -> Any:
     selection = Selection(full, mask, axis)
     if tame and full.dtype.kind not in "biu":
         selection.full = selection.filled(1)
+        selection.is_tamed = selection.full.read().op == ops.Map("where")
     return Tracer.selecting(selection)
 
 
@@ -121,7 +126,8 @@ def _packed(mask: Value, length: int) -> Value:
 def _positions(mask: Value, length: int) -> Value:
     """Return the flat positions of the chosen elements."""
     flat, size = ops.reshape(mask, (mask.type.size,)), mask.type.size
-    if current_trace().region is not None or (type(size) is not Size and size < _FEWEST_FOR_NUMPY):
+    is_small = not has_sizes((size, length)) and size < _FEWEST_FOR_NUMPY
+    if is_small or current_trace().region is not None:
         return _packed(flat, length)
     step = Library("nonzero", _Positions(), (ArrayType((length,), INT64),))
     return step(flat, ops.full(length, ArrayType((), INT64)))
