@@ -159,7 +159,7 @@ def call_library(name: str, function: Callable[..., Any], /, *args: Any, **kwarg
 def _makes_arrays_of_a_size(name: str, function: Callable[..., Any], args: tuple, kwargs: dict, traced: list) -> bool:
     """Return whether a call such as `np.hanning(len(x))` takes a symbolic size, and returns arrays."""
     has_size = any(type(x) is Number and type(x.formula) is Size and not x.is_pinned for x in traced)
-    if not (has_size and current_trace().lengths.may_define):
+    if not (has_size and current_trace().lengths.may_define and current_trace().region is None):
         return False
     if not are_scalars([*args, *kwargs.values()]):
         return Tracer in map(type, traced)

@@ -26,7 +26,7 @@ class DataSize(NamedTuple):
     axis: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DefineSizes(Op):
     """The test that gives symbols their values: (subject, *outcome) -> whether `guards` hold for them.
 
@@ -40,7 +40,7 @@ class DefineSizes(Op):
 
     lengths: tuple[DataSize, ...]
     position: int = field(repr=False)  # among the trace's tests
-    guards: tuple[str, ...] = field(default=(), repr=False)
+    guards: list[str] = field(repr=False)  # which grows for as long as the function is traced
 
     foldable, is_library = False, True
 

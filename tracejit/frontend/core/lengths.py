@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from tracejit.frontend.core.symbols import LARGEST
 from tracejit.ir import ops
 from tracejit.ir.assumptions import Guard
 from tracejit.ir.equality import are_same
-from tracejit.ir.graph import INT64, ArrayType, Node, Value, current_builder
+from tracejit.ir.graph import INT64, ArrayType, Value, current_builder
 from tracejit.ir.sizes import Size
 from tracejit.ir.stages import DataSize, DefineSizes
 
@@ -45,7 +45,7 @@ class Lengths:
         self._trace = trace
         self.names: list[str] = []  # of the symbols, in the order in which the program returns their values
         self.sizes: dict[Value, int] = {}  # of the integers that have been taken as sizes
-        self._definitions: dict[str, Node] = {}
+        self._definitions: dict[str, DefineSizes] = {}
         self._places: dict[str, int] = {}  # in the path, of those that are an integer of the graph
         self._integers: dict[int, list[tuple[Value, int]]] = defaultdict(list)  # and their sizes, by their contents
         self._runs: Counter[Source] = Counter()
@@ -57,9 +57,9 @@ class Lengths:
 
     @property
     def may_define(self) -> bool:
-        """Whether a program can be cut here. It cannot in a region, or in what a derivative rule computes."""
+        """Whether a program can be cut here. It cannot in what a tangent rule computes, which may be dropped."""
         trace = self._trace
-        return trace.region is None and current_builder() is trace.builder and not trace.options.fixes_sizes
+        return current_builder() is trace.builder and not trace.options.fixes_sizes
 
     def site(self) -> tuple[Source, int]:
         """Return a key for the next size that the present operation takes, which is the same in other traces."""
@@ -104,8 +104,8 @@ class Lengths:
         trace, tests = self._trace, self._trace.tests
         outcome = [x for x in (tests.passed, tests.culprit) if x is not None and len(tests.sites) > self._tested]
         least = [f"{length.name} >= 2" for length in lengths if length.name[0] == "n"]
-        holds = DefineSizes(tuple(lengths), len(tests.sites), (*least, *guards))(subject, *outcome)
-        assert holds.node is not None
+        op = DefineSizes(tuple(lengths), len(tests.sites), [*least, *guards])
+        holds = op(subject, *outcome)
         trace.remember(holds, np.array(True))
         is_integer = subject.dtype.kind != "b"  # a program that stops here gives it as the culprit
         guard = PathGuard(len(tests.path), trace.builder.source, not is_integer)
@@ -113,16 +113,16 @@ class Lengths:
         tests.path.append(None)
         self._tested = len(tests.sites)
         self.names += [length.name for length in lengths]
-        self._definitions.update((length.name, holds.node) for length in lengths)
+        self._definitions.update((length.name, op) for length in lengths)
 
     def takes(self, guard: Guard) -> bool:
         """Have the program test a guard if it is on a size that comes from the data, and return whether it is."""
         names = [name for name in _NAME.findall(guard.size) if name in self._definitions]
         if not names:
             return False
-        latest: Any = self._definitions[max(names, key=self.names.index)]
-        latest.op = replace(latest.op, guards=(*latest.op.guards, str(guard)))
+        latest = self._definitions[max(names, key=self.names.index)]
+        latest.guards.append(str(guard))
         if guard.relation == "==" and guard.size in self._places:  # so that no other call need try this trace
             tests, place = self._trace.tests, self._places[guard.size]
-            tests.path[place], tests.sites[latest.op.position] = guard.bound, PathGuard(place, user_source(), False)
+            tests.path[place], tests.sites[latest.position] = guard.bound, PathGuard(place, user_source(), False)
         return True
