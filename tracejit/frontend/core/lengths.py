@@ -27,6 +27,7 @@ from tracejit.ir.stages import DataSize, DefineSizes
 if TYPE_CHECKING:
     from tracejit.frontend.core.trace import Trace
 
+_MOST_COMPARED = 4  # earlier integers with the same contents, of which one may be computed alike
 _NAME = re.compile(r"\b[mn]\d+\b")
 
 
@@ -75,7 +76,7 @@ class Lengths:
         if value in trace.guarded or any(region.varies(value) for region in trace.open_regions()):
             return int(trace.guard(value).item())  # which refuses the latter
         alike = self._integers[int(trace.actual(value).item())]
-        if (size := next((size for other, size in alike if are_same(other, value)), None)) is None:
+        if (size := next((size for other, size in alike[-_MOST_COMPARED:] if are_same(other, value)), None)) is None:
             size = self._new_integer(value, is_count) if self.may_define else int(trace.guard(value).item())
             alike.append((value, size))
         self.sizes[value] = size

@@ -288,6 +288,7 @@ def _draw_in_guard_function(
 
 def _symbolic_shape(name: str, args: tuple, kwargs: dict) -> Shape | None:
     """Return the shape of a draw that fills an array, if nothing else varies and the guard function knows it."""
+    size: Any
     if name in ("rand", "randn"):
         size, others = args, [*kwargs.values()]
     elif (place := SIZE_POSITIONS.get(name)) is None:

@@ -74,8 +74,9 @@ def _sort(
     *,
     stable: Any = None,
 ) -> list[Value]:
-    x = ops.reshape(_array(a), result.shape)  # which flattens it if the axis is None
-    if not x.shape:
+    x = _array(a)
+    x = ops.reshape(x, (x.type.size,)) if axis is None else x
+    if not x.shape or x.shape != result.shape:
         raise _Declined
     axis = int(_fixed(axis) or 0) % len(x.shape)
     return [ops.Sort(axis, 0, x.shape[axis], gives_positions)(x)]
@@ -100,7 +101,7 @@ _forms(np.argpartition, np.ndarray.argpartition)(partial(_partition, True))
 @_forms(np.searchsorted, np.ndarray.searchsorted)
 def _searchsorted(result: ArrayType, a: Any, v: Any, side: Any = "left", sorter: Any = None) -> list[Value]:
     row, values = _array(a), _array(v)
-    if sorter is not None or side not in ("left", "right"):
+    if sorter is not None or side not in ("left", "right") or values.shape != result.shape:
         raise _Declined
     try:
         dtype = np.promote_types(row.dtype, values.dtype)

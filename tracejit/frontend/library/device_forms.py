@@ -34,8 +34,8 @@ def device_form(step: CallStep) -> DeviceForm | None:
     name = getattr(call.function, "__name__", "")
     if name in _TRANSFORMS and purity.module_of(call.function).startswith(("numpy.fft", "scipy.fft.")):
         choose: Callable[..., DeviceForm | None] = partial(transform_form, name, step.types[0])
-        if ANY in call.leaves[0].type.shape:
-            choose = lambda a, **options: partial(_transformed_at_any_size, name, step, options)  # noqa: E731
+        if any(ANY in leaf.type.shape for leaf in call.leaves):
+            choose = partial(_form_for_any_size, name, step)
     elif name in _ON_MATRICES and call.function is getattr(np.linalg, name):
         choose = _ON_MATRICES[name]
     else:
@@ -52,7 +52,17 @@ def device_form(step: CallStep) -> DeviceForm | None:
 def _as_step(form: DeviceForm, numbers: Sequence[int], step: CallStep, cupy: Any, *operands: Any) -> list[Any]:
     if step.gated:
         _require(operands[-1])
-    return [*form(cupy, *[operands[number] for number in numbers]), *[True] * step.checked]
+    results = form(cupy, *[operands[number] for number in numbers])
+    if step.checked and any(ANY in leaf.type.shape for leaf in step.call.leaves):
+        examples = [_one_example(x, leaf.type) for x, leaf in zip(operands, step.call.leaves)]
+        if any(_one_example(x, type).shape != type.shape for x, type in zip(results, step.types_for(examples))):
+            raise np.linalg.LinAlgError("the step has to report that its results have other shapes")
+    return [*results, *[True] * step.checked]
+
+
+def _one_example(array: Any, like: ArrayType) -> ArrayType:
+    """Return an array's type without the leading axes that a `vmap` has given it."""
+    return like.with_shape(array.shape[array.ndim - len(like.shape) :])
 
 
 def _require(holds: Any) -> None:
@@ -80,9 +90,12 @@ def transform_form(name: str, result: ArrayType, a: ArrayType, norm: Any = None,
     return partial(_transformed, name.partition("fft")[0], lengths, norm, result.dtype)
 
 
+def _form_for_any_size(name: str, step: CallStep, a: ArrayType, **options: Any) -> DeviceForm:
+    return partial(_transformed_at_any_size, name, step, options)
+
+
 def _transformed_at_any_size(name: str, step: CallStep, options: dict[str, Any], cupy: Any, a: Any) -> list[Any]:
-    shape, dtype = step.call.leaves[0].type
-    example = ArrayType(a.shape[-len(shape) :], dtype)
+    example = _one_example(a, step.call.leaves[0].type)
     if (form := transform_form(name, step.types_for([example])[0], example, **options)) is None:
         raise np.linalg.LinAlgError("CuPy does not transform so short an axis as NumPy does")
     return form(cupy, a)

@@ -84,8 +84,8 @@ def from_history(trial: Trial, items: Sequence[Item], options: Hashable, may_var
     trace = current_trace()
     history, (source, run) = trace.lengths.history, trace.lengths.site()
     sample = _sample(specialized(items) if (is_symbolic := has_sizes(items)) else items, trial)
-    form = [len(x.shape) if type(x) is ArrayType else type(x) for x in sample.items], [*map(len, sample.shapes)]
-    samples = history.seen.setdefault((source, run, options, *map(tuple, form)), [])
+    kinds = tuple(len(x.shape) if type(x) is ArrayType else type(x) for x in sample.items)
+    samples = history.seen.setdefault((source, run, options, kinds, *map(len, sample.shapes)), [])
     samples[:] = [*[other for other in samples if other != sample][-_MOST_SAMPLES:], sample]
     if len(samples) == 1 and not is_symbolic and not history.varying:
         return Prediction({})

@@ -70,7 +70,7 @@ class _Arguments:
     `keeps` says of an integer that may change whether it is an operand too, or has to be pinned. None keeps them all.
     """
 
-    def __init__(self, name: str, keeps: Callable[[Number], bool] | None) -> None:
+    def __init__(self, name: str, keeps: Callable[[Any], bool] | None) -> None:
         self._name, self._keeps = name, keeps
         self.given: list[Any] = []
         self.values: list[Value] = []
@@ -114,7 +114,7 @@ class _Arguments:
     def items(self) -> tuple[Item, ...]:
         """Return what the formulas for the results' extents may read."""
         return tuple(
-            value.type if leaf.kind is np.ndarray else op.size if _is_size(leaf, op := value.op) else None
+            value.type if leaf.kind is np.ndarray else _size_in(leaf, value)
             for leaf, value in zip(self.leaves, self.values)
         )
 
@@ -141,8 +141,10 @@ class _Arguments:
         return True
 
 
-def _is_size(leaf: Leaf, op: Any) -> bool:
-    return type(op) is ops.SizeValue and issubclass(leaf.kind, int | np.integer)
+def _size_in(leaf: Leaf, value: Value) -> int | None:
+    """Return the symbolic size that an operand is, if it is one."""
+    op = value.op
+    return op.size if isinstance(op, ops.SizeValue) and issubclass(leaf.kind, int | np.integer) else None
 
 
 def _is_kept(function: Callable[..., Any], args: tuple, kwargs: dict, number: Number) -> bool:
@@ -355,7 +357,7 @@ def _tangent(node: Node, tangents: Tangents) -> Tangents:
     step: CallStep = op.routine.step
     call, rule = step.call, _rule_for(step.call.function)
     operands = [
-        number_of(value.op.size) if _is_size(leaf, value.op) else Tracer.holding(value, None, leaf.kind)  # type: ignore[union-attr]
+        Tracer.holding(value, None, leaf.kind) if (size := _size_in(leaf, value)) is None else number_of(size)
         for value, leaf in zip(node.inputs, call.leaves)
     ]
     by_operand = {id(operand): tangent for operand, tangent in zip(operands, tangents)}

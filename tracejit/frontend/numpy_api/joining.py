@@ -10,8 +10,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from tracejit.frontend.core import strides
 from tracejit.frontend.core.extents import are_all_equal, as_extent, as_shape, as_size
 from tracejit.frontend.core.registry import Registry
-from tracejit.frontend.core.trace import refuse
+from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.dispatch import call_library
+from tracejit.frontend.numpy_api.matrices import counting
 from tracejit.frontend.numpy_api.shapes import along, flatten, reshape
 from tracejit.frontend.operands import as_array, assignable, is_weak, shape_of, specimen, supported, traced_within
 from tracejit.ir import ops
@@ -88,6 +90,9 @@ def tile(A: Any, reps: Any) -> Any:
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     a = flatten(a) if axis is None else as_array(a)
     if shape_of(repeats) and traced_within(repeats):
+        if current_trace().differentiates and not as_array(repeats).known:  # a library step would have no derivative
+            axis = normalize_axis_index(axis or 0, a.ndim)
+            return np.take(a, call_library("repeat", np.repeat, counting(a.shape[axis]), repeats), axis)
         repeats = as_array(repeats).concrete("the length of `repeat`")
     axis, counts = normalize_axis_index(axis or 0, a.ndim), as_shape(repeats)
     if len(counts) != 1:

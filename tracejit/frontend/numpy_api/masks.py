@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.errors import Source
 from tracejit.frontend.core import strides
 from tracejit.frontend.core.trace import current_trace
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.operands import as_array, specimen
 from tracejit.ir import ops
 from tracejit.ir.equality import are_same
-from tracejit.ir.graph import INT64, ArrayType, Value, has_sizes
+from tracejit.ir.graph import INT64, ArrayType, Value, current_builder, has_sizes
 from tracejit.ir.ops.library import Library, Routine
 from tracejit.ir.sizes import maximum
 
@@ -34,6 +35,7 @@ class Selection:
     is_tamed: bool = False  # `full` began as a `where` that has put ones for what is not chosen
     owner: Tracer | None = None  # the selection whose memory it shares
     views: list[tuple[Tracer, Callable[[Any], Any]]] = field(default_factory=list)  # and how each is made
+    source: Source = field(default_factory=lambda: current_builder().source)
 
     @property
     def chosen(self) -> Value:
@@ -54,6 +56,8 @@ class Selection:
         if self.owner is not None:
             self.owner.shape  # noqa: B018
             return
+        builder = current_builder()
+        user, builder.source = builder.source, self.source
         length = current_trace().lengths.size_of(count(self.mask), is_count=True)
         full = self.full
         if self.is_tamed and full.storage.written_at is None and not current_trace().differentiates:
@@ -62,6 +66,7 @@ class Selection:
         value = ops.Gather()(moved.read(), _positions(self.mask, length))
         gathered = Tracer.holding(value, strides.selection(value.shape, 0, moved.element_strides[1:]))
         tracer.become(np.moveaxis(gathered, 0, self.axis))
+        builder.source = user
         pending = [(tracer, self)]
         while pending:
             owner, selection = pending.pop()

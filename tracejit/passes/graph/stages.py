@@ -122,7 +122,7 @@ class _StageCutter:
             op, step = node.op, _step_of(node)
             assert isinstance(op, DefineSizes)
             kept = () if step is None else tuple(map(self._slot, step.outputs))
-            definitions.append(Definition(op, tuple(map(self._slot, node.inputs)), step and steps[step], kept))
+            definitions.append(Definition(op, tuple(map(self._slot, node.inputs)), steps[step] if step else None, kept))
             self._symbols.update((length.name, length.traced) for length in op.lengths)
         return Stage(boundary, inputs, slots, tuple(definitions))
 
