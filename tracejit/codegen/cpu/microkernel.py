@@ -76,6 +76,8 @@ def tile_height(target: CpuTarget, dtype: np.dtype, width: int, rows: int) -> in
     most = min(most, _MOST_ROWS)
     if type(rows) is Size:
         return most
+    if rows <= most:
+        return rows
     return min(range(most, most // 2, -1), key=lambda height: ceil_divide(rows, height) * (height + 1))
 
 

@@ -31,6 +31,7 @@ _PANEL_BYTES = 17 << 10  # one block of one panel stays in the first-level cache
 _SUMS_BYTES = 384 << 10  # a third of that if the depth is one block, when they are all that a tile touches
 _STAGED_BYTES = 256 << 10
 _MOST_COLUMN_BYTES = 1536  # of a row of sums, in a tile that is sized at run time
+_FEW_ROWS = 1
 _WIDE = 96  # registers' worth of columns
 
 # Cycles per element, for choosing tiles.
@@ -46,6 +47,8 @@ def _choose_tiles(product: Product, width: int, target: CpuTarget) -> ProductTil
     depth = even_tiles(product.depth, maximum(_PANEL_BYTES // (2 * target.vector_bytes), uncut), backwards)
     if has_symbolic_loops(product):
         return ProductTiling(*_tiles_at_run_time(product, width, target), depth)
+    if product.packed and volume(product.rows) <= _FEW_ROWS:
+        return ProductTiling(even_tiles(product.rows, _FEW_ROWS), column_tilings(product.column, width)[0], depth)
     blocks, length = volume(depth.tiles), volume(product.depth)
 
     def time(tiles: ProductTiling, staged: int) -> float:

@@ -22,6 +22,7 @@ from tracejit.ir.loops import (
     Load,
     Product,
     Role,
+    accesses,
     literal,
     select,
     single,
@@ -37,6 +38,7 @@ PaddedElement = Callable[[Value, Coordinates], Expression]
 _SHORTEST_PART = 1024
 _TILE_DEPTH = 32
 _LONGEST_PART = 1 << 19  # three times as many equal terms can be 1e-4 off in float32
+_STREAMED_WEIGHTS = 1 << 18  # elements
 _FEWEST_SMALL_PRODUCTS = 16
 _SMALL_PRODUCT = 2048  # multiplications
 
@@ -69,7 +71,8 @@ def lower_product(
     else:
         assert isinstance(op, ops.Contract)
         form = _contraction(op, *node.inputs, choose_column=_last_label)
-    if not is_float(buffer.type.dtype) or not _has_reuse(form):
+    is_streamed = isinstance(op, ops.Contract) and not wanted.teams and _streams_weights(form, element)
+    if not is_float(buffer.type.dtype) or not (_has_reuse(form) or is_streamed):
         return [_as_reduction(form, buffer, element)]
     if isinstance(op, ops.Contract):
         if _are_small_products(form):
@@ -119,6 +122,19 @@ def _parts_for_teams(op: ops.Bilinear, form: _Einsum, buffer: Buffer, wanted: Pa
 
 def _has_reuse(form: _Einsum) -> bool:
     return bool(form.rows and form.depth) and form.column.extent > 1
+
+
+def _streams_weights(form: _Einsum, element: PaddedElement) -> bool:
+    """Return whether one row meets a constant matrix that outgrows the cache, and is summed down its columns.
+
+    Packed, as it is for any other number of rows, the matrix is read as one stream, and its sums need no parts.
+    """
+    size = volume([form.column, *form.depth])
+    if form.rows or form.batch or not form.depth or type(size) is Size or size < _STREAMED_WEIGHTS:
+        return False
+    reads = accesses([element(form.right, form.right_index)])
+    is_constant = all(read.buffer.role is Role.CONSTANT and read.buffer.strides for read in reads)
+    return is_constant and form.column.extent >= 64 and any(r.offset.is_contiguous(form.column) for r in reads)
 
 
 @choice
