@@ -24,7 +24,7 @@ from tracejit.codegen.cpu.lanes import (
 )
 from tracejit.codegen.cpu.loops import AxisCut, LoopBody, NarrowEnd, SumBlocks, VectorLoops
 from tracejit.codegen.cpu.prefetch import prefetch
-from tracejit.codegen.cpu.rows import in_bands, jammed, jammed_rows
+from tracejit.codegen.cpu.rows import in_bands, jammed, jammed_rows, streamed_matrices
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, call, constant, intrinsic, loop, select
@@ -50,6 +50,7 @@ from tracejit.ir.sizes import exact_quotient
 from tracejit.ir.target import CpuTarget
 
 _SHORT_TERM = 9  # additions
+_BYTES_AHEAD = 12 << 10
 _WIDE_END = 16
 
 
@@ -128,7 +129,8 @@ class LoopNest:
         self._inner = sorted(kernel.inner, key=lambda variable: variable is axis)
         self._outer = sorted(kernel.axes, key=lambda variable: (variable is axis, variable is self._across))
         self._beside: dict[Variable, list[Variable]] = {}
-        if axis and (row := next((v for v in reversed(self._outer) if v is not axis), None)):
+        self._matrices = streamed_matrices(kernel, axis)
+        if axis and not self._matrices and (row := next((v for v in reversed(self._outer) if v is not axis), None)):
             # The lanes of an inner axis fix the order of its sum, so they cannot depend on how tasks cut the rows.
             lanes = self._lanes if self._axis_is_inner else min(self._lanes, 2 * self._register)
             rows = pieces[row].longest if row in pieces else row.extent
@@ -332,7 +334,7 @@ class LoopNest:
         """
         kernel, inner_loops = self._kernel, [other for other in self._kernel.steps if other.inner_loops]
         if not (self._axis_is_inner and kernel.axes and inner_loops[1:2] == [step]):
-            return []
+            return [(read.buffer, read.offset + _BYTES_AHEAD // read.dtype.itemsize) for read in self._matrices]
         row = kernel.axes[-1]
         return [
             (access.buffer, access.offset.substitute({row: Index.of(row) + 1}))

@@ -12,6 +12,7 @@ from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, volume
 from tracejit.ir.locality import point_cost
 from tracejit.ir.loops import (
     TRUE,
+    Access,
     Buffer,
     Kernel,
     Read,
@@ -33,6 +34,22 @@ _MOST_ROWS = 5
 _MANY_ROWS = 8  # enough for those that a last group repeats to cost little
 _BAND = 4  # rows
 _FAR_BYTES = 8 << 10
+_UNCACHED_BYTES = 32 << 20
+
+
+def streamed_matrices(kernel: Kernel, axis: Variable | None) -> list[Access]:
+    """Return the reads that a matrix times a vector sweeps once, from end to end, if they outgrow the caches.
+
+    Memory delivers one stream faster than several rows side by side, and faster still if it is prefetched.
+    """
+    points = volume(kernel.axes + kernel.inner)
+    if len(kernel.axes) != 1 or kernel.inner != (axis,) or type(points) is Size:
+        return []
+    (row,), (along,) = kernel.axes, kernel.inner
+    if sum(step.inner_loops for step in kernel.steps) > 1 or all(read.variables != {along} for read in kernel.reads):
+        return []
+    whole = Index(0, {row: along.extent, along: 1})
+    return [read for read in kernel.reads if read.offset == whole and points * read.dtype.itemsize >= _UNCACHED_BYTES]
 
 
 @choice
