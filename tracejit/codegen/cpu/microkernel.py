@@ -114,10 +114,12 @@ class RowLoop:
         pitch: int,
         adding: Vector | None,
         prefetchers: Sequence[Prefetcher],
+        following: Pointer | None = None,
     ) -> None:
         """Emit the loop over rows.
 
-        Row i's sums go to `sums + i * pitch`, on top of what is there if `adding` is true.
+        Row i's sums go to `sums + i * pitch`, on top of what is there if `adding` is true. A packed panel that is
+        `following` is prefetched within the first few register tiles, one line for each term.
         """
         scope, height, lanes = self._scope, self._height, self._scope.target.lanes(sums.dtype)
         work = height * self._width * math.prod(each.most for each in self._depth) // PRODUCTS_PER_ADDITION
@@ -134,13 +136,22 @@ class RowLoop:
             places = [corner + (i * pitch + j) for i in range(height) for j in range(0, self._width, lanes)]
             for step in () if same(pitch, self._width) else range(height):  # apart, the processor cannot foresee them
                 prefetch(corner + step * pitch, self._width, level=1)
-            totals = [StackSlot(total) for total in multiply(scope, rows, panel, self._width, self._depth)]
+            ahead = None
+            if following:
+                lines = _lines(self._width, panel.dtype)
+                share = math.prod(each.most for each in self._depth) * (self._width // lines)
+                ahead = following + intrinsic("smin", scope.quotient(row, height), lines - 1) * share
+            totals = [StackSlot(total) for total in multiply(scope, rows, panel, self._width, self._depth, ahead=ahead)]
             if adding is not None:
                 with scope.builder.if_then(adding.value):
                     for total, place in zip(totals, places):
                         total.set(total.get() + place.load(lanes))
             for total, place in zip(totals, places):
                 place.store(total.get())
+
+
+def _lines(width: int, dtype: np.dtype) -> int:
+    return max(width * dtype.itemsize // 64, 1)
 
 
 def multiply(
@@ -150,6 +161,7 @@ def multiply(
     width: int,
     depth: Sequence[DepthLoop],
     most_unrolled: int = _MOST_UNROLLED,
+    ahead: Pointer | None = None,
 ) -> list[Vector]:
     """Return, for each row and then each vector of the panel, the sum over `depth` of an element times that vector."""
     lanes = scope.target.lanes(panel.dtype)
@@ -163,8 +175,12 @@ def multiply(
         adjacent = all(same(left_step, step) for step, (left_step, _) in enumerate(steps))
         run = lanes if adjacent and len(steps) % lanes == 0 and not scope.target.is_x86 else 1
         held: dict[int, Vector] = {}
+        lines = _lines(width, panel.dtype)
+        fetched = ahead and (ahead + scope.quotient(right, lines)).anchored()
         for step, (left_step, right_step) in enumerate(steps):
             weights = [(line + (right_step + column)).load(lanes) for column in range(0, width, lanes)]
+            if fetched:
+                prefetch(fetched + right_step // lines, 1)
             for number, start in enumerate(starts):
                 if step % run == 0:
                     held[number] = (start + left_step).load(run)

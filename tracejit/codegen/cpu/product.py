@@ -21,6 +21,7 @@ from tracejit.codegen.cpu.tiling import (
     has_symbolic_loops,
     odd_multiple,
 )
+from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Vector, loop
 from tracejit.ir.index import ZERO, Index, position, round_up, volume
 from tracejit.ir.loops import TRUE, Kernel, Product, Read, Role
@@ -31,7 +32,7 @@ _PANEL_BYTES = 17 << 10  # one block of one panel stays in the first-level cache
 _SUMS_BYTES = 384 << 10  # a third of that if the depth is one block, when they are all that a tile touches
 _STAGED_BYTES = 256 << 10
 _MOST_COLUMN_BYTES = 1536  # of a row of sums, in a tile that is sized at run time
-_FEW_ROWS = 1
+_FEW_ROWS = 6
 _WIDE = 96  # registers' worth of columns
 
 # Cycles per element, for choosing tiles.
@@ -47,7 +48,7 @@ def _choose_tiles(product: Product, width: int, target: CpuTarget) -> ProductTil
     depth = even_tiles(product.depth, maximum(_PANEL_BYTES // (2 * target.vector_bytes), uncut), backwards)
     if has_symbolic_loops(product):
         return ProductTiling(*_tiles_at_run_time(product, width, target), depth)
-    if product.packed and volume(product.rows) <= _FEW_ROWS:
+    if product.packed and volume(product.rows) <= _FEW_ROWS:  # a panel to each task makes the weights one stream
         return ProductTiling(even_tiles(product.rows, _FEW_ROWS), column_tilings(product.column, width)[0], depth)
     blocks, length = volume(depth.tiles), volume(product.depth)
 
@@ -139,14 +140,22 @@ class DirectProductTemplate:
         iterations = inner_loop.iterations * stager.panel.extent
         upcoming = stager.for_next_block(scope, block, iterations)
         upcoming += stager.for_epilogue(scope, iterations, block.equal(volume(depth.tiles) - 1))
+        order = [*stager.task_axes, *depth.tiles, stager.panel]  # in which a thread meets the panels
+        first = scope.first(position(stager.task_axes)) * volume(depth.tiles) + block
+
+        def panel_at(scope: CpuScope) -> Pointer:
+            return scope.pointers[right.buffer] + scope.first(first_line)
+
         with loop(scope.builder, 0, stager.panels(scope)) as number:
-            panel = scope.pointers[right.buffer] + scope.bind(stager.panel, number).first(first_line)
-            following = stager.for_panel(scope.bind(stager.panel, number + 1), right, inner_loop.iterations)
+            following = None
+            if self._product.packed and not same(inner_loop.iterations, 1):
+                following = panel_at(scope.enter(order, first * stager.panel.extent + number + 1))
             inner_loop.emit(
                 scope.pointers[left.buffer],
-                panel,
+                panel_at(scope.bind(stager.panel, number)),
                 scope.pointers[sums.buffer] + number * self._width,
                 pitch,
                 block > 0 if depth.tiles else None,
-                upcoming + [following] * (self._product.packed and not same(stager.panel.extent, 1)),
+                upcoming,
+                following,
             )
