@@ -6,7 +6,6 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,7 +20,6 @@ from tracejit.ir.assumptions import assuming
 from tracejit.ir.executable import Executable
 from tracejit.ir.interpret import interpret
 from tracejit.ir.plan import Boundary
-from tracejit.ir.sizes import Size
 from tracejit.ir.specialize import specialized
 from tracejit.ir.target import H100, CpuTarget, Target
 from tracejit.passes.graph.stages import cut_into_stages
@@ -86,11 +84,7 @@ def build(
 
     def variant(values: Mapping[str, int]) -> Variant:
         with assuming(values) as assumptions:
-            if placement.device in _GENERIC_DEVICES:
-                run = _build(boundary, placement, counts, observer_for)
-            else:
-                fixed = _build(replace(specialized(boundary, Size.pin), symbols={}), placement, counts, observer_for)
-                run = lambda *arguments: fixed(*arguments[: -len(values)])  # noqa: E731
+            run = _build(boundary, placement, counts, observer_for)
         return Variant(assumptions.guards, run)
 
     return Variants([*boundary.symbols], variant(boundary.symbols), partial(planning_again, variant))
@@ -110,9 +104,6 @@ def _in_stages(boundary: Boundary, build_stage: Callable[[Boundary, bool], Runne
         build_stage(stage.boundary, stage is stages[-1]) if stage.boundary.graph.outputs else None for stage in stages
     ]
     return run_in_turn(boundary, stages, programs)
-
-
-_GENERIC_DEVICES = os.environ.get("TRACEJIT_GENERIC", "").split(",")  # temporary, while the back ends learn sizes
 
 
 def _build(
