@@ -20,19 +20,9 @@ from tracejit.ir.dtypes import is_half
 from tracejit.ir.index import Index, Variable, round_up, unravel, volume
 from tracejit.ir.locality import rough_stride
 from tracejit.ir.loops import TRUE, Apply, Buffer, Expression, Literal, Read, Rewriter, accesses, every, within
-from tracejit.ir.sizes import Size, maximum, substituted
+from tracejit.ir.sizes import maximum, value_of
 
 _LEAST_COPY_BYTES = 4
-_TYPICAL_EXTENT = 256
-
-
-def _typical(size: int) -> int:
-    """Return a number for a size, for choices that depend on which axes are long, and not on how long."""
-    return substituted(size, {each.text: _TYPICAL_EXTENT for each in size.symbols}) if type(size) is Size else size
-
-
-def _typical_volume(read: Read) -> int:
-    return _typical(volume(read.variables))
 
 
 def digits(variables: Sequence[Variable], extents: Sequence[int], position: Index) -> dict[Variable, Index]:
@@ -96,7 +86,7 @@ class Operand:
         lanes, reads = pattern.lane.extent, [read for read in accesses([pattern.value]) if isinstance(read, Read)]
         # A gather's indices are read before its elements, and may be what is wide.
         indices = accesses(value for read in reads for value in read.children)
-        read = max((r for r in reads if r not in indices), key=_typical_volume, default=None)
+        read = max((r for r in reads if r not in indices), key=lambda r: value_of(volume(r.variables)), default=None)
         if (
             read is None
             or read.dtype.itemsize != self.dtype.itemsize
@@ -109,11 +99,11 @@ class Operand:
     def _distance(self, variables: Sequence[Variable]) -> float:
         """Return the distance between neighbours along the innermost variable.
 
-        A short one fills little of a memory transaction.
+        A short one fills little of a memory transaction. Either way round is right, so the present sizes decide.
         """
         reads = accesses([self._matrix.value])
-        stride = max((_typical(rough_stride(read.offset, variables[-1])) for read in reads), default=0)
-        return (stride or np.inf) + 1 / _typical(variables[-1].extent)
+        stride = max((value_of(rough_stride(read.offset, variables[-1])) for read in reads), default=0)
+        return (stride or np.inf) + 1 / value_of(variables[-1].extent)
 
     def _extents(self, variables: Sequence[Variable], lanes: int) -> list[int]:
         """Return the extents, with a symbolic last one in a form that shows it to be whole vectors, if those help."""
