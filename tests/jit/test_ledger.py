@@ -188,7 +188,7 @@ def test_plans_for_single_sizes_are_charged_too(machine, monkeypatch):
     monkeypatch.setattr(pipeline, "_build", pinning)
     compiled = tracejit.compile(lambda x: x + 1)
     with pytest.warns(RetraceWarning, match="sizes keep changing") as caught:
-        for n in range(2, 40):
+        for n in range(20, 60):
             assert_same(compiled(np.ones(n)), np.full(n, 2.0))
     assert (len(caught), compiled.cache_info().misses, compiled.traces.ledger.builds) == (1, 2, 4)
 

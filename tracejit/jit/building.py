@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 
 
 _NEW_SIZES = "its sizes keep changing, and each new one needs a plan of its own"
-_PIN = re.compile(r"\w+ == (?![01]$)\d+")
+_PIN = re.compile(r"\w+ == (\d+)")
+_LARGEST_OWN_CLASS = 16  # a size up to this may well have a plan to itself
 
 
 def compiling(compiled: Compiled) -> contextlib.AbstractContextManager[None]:
@@ -109,16 +110,17 @@ class _Replanning:
         self._is_shared, self._pinned = fallback.is_shared(compiled), 1  # plans for single sizes; the first may be one
 
     def __call__(self, planner: pipeline.Planner, values: Mapping[str, int]) -> Variant:
-        is_ordinary = self._pinned < self._few and (self._is_shared or self._ledger.allows_ordinary)
+        is_ordinary = self._pinned < self._few and (self._is_shared or self._ledger.allows_ordinary(is_plan=True))
         if (compiled := self._compiled()) is not None and not is_ordinary:
             compiled.traces.credit_hits()
             if not self._ledger.buy((self, *values.values())):
                 if self._may_decline:
                     raise PlanDenied(_NEW_SIZES)
                 fallback.complain(compiled, needs.changing(_NEW_SIZES), fallback.COMPILING)
-        with _compiling(self._name), self._ledger.building():
+        with _compiling(self._name), self._ledger.building(is_plan=True):
             variant = planner(values)
-        self._pinned += any(_PIN.fullmatch(guard) for guard in variant.guards)
+        pins = [int(found[1]) for found in map(_PIN.fullmatch, variant.guards) if found]
+        self._pinned += max(pins, default=0) > _LARGEST_OWN_CLASS
         return variant
 
 

@@ -83,7 +83,7 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
                 others = zero_copy.other_arrays(*call)
                 if not any(map(is_on_gpu, others)):
                     return fallback.rest(self, call, needs_views=bool(others))
-            with journal.one_call():
+            with journal.one_call:
                 return Miss(self, call, entry).run(outcome)
         except Exception as error:
             escape_message(error)

@@ -13,7 +13,7 @@ from tracejit.ir.plan import STORING, Boundary
 from tracejit.ir.sizes import Size, value_of
 
 # In seconds, on a fast machine.
-_OPERATION, _ELEMENT, _MULTIPLY_ADD = 2e-7, 2e-10, 1e-11
+_OPERATION, _ELEMENT, _READ, _MULTIPLY_ADD = 2e-7, 2e-10, 5e-11, 1e-11
 
 
 def numpy_seconds(boundary: Boundary) -> float:
@@ -35,7 +35,8 @@ def _node_seconds(node: Node, symbols: Mapping[str, int]) -> float:
         return count * min(_graph_seconds(region, symbols) for region in op.regions)
     if isinstance(op, ops.Contract):
         extents = op.extents(*[value.shape for value in node.inputs])
-        return _OPERATION + _MULTIPLY_ADD * _volume(tuple(extents.values()), symbols)
+        reading = _READ * sum(_volume(value.shape, symbols) for value in node.inputs)
+        return _OPERATION + max(reading, _MULTIPLY_ADD * _volume(tuple(extents.values()), symbols))
     if isinstance(op, ops.Conv):
         return _OPERATION + _MULTIPLY_ADD * _volume((*op.geometry.y, *op.geometry.w[1:]), symbols)
     if isinstance(op, STORING) or not node.outputs:  # a store works in place, so its result's size says nothing

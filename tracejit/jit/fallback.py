@@ -39,7 +39,7 @@ def complain(compiled: Compiled, complaint: Complaint, remedy: str) -> None:
     """Issue a function's one warning that compiling it does not pay."""
     if None not in compiled.traces.warned:
         source, category = complaint.source or user_source(), complaint.category if remedy is IN_NUMPY else None
-        message = f"`{name_of(compiled)}` costs more to compile than that saves, because {complaint.problem}."
+        message = f"`{name_of(compiled)}` gains less from compiling than it costs, because {complaint.problem}."
         warn_once(compiled, None, f"{message} {remedy} {complaint.advice}", category or RetraceWarning, source)
 
 

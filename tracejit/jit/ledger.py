@@ -18,7 +18,8 @@ from tracejit.errors import TraceError
 clock = time.perf_counter  # tests replace it
 
 FEW = 3  # values of one thing, or paths of one signature, that are ordinary
-ORDINARY = 20  # builds of one function, and as many calls with waste
+ORDINARY = 20  # traces of one function, and as many calls with waste
+_ORDINARY_PLANS = 48  # for further size classes, of all its traces
 # The shares of a call's worth, and of the first build's time. They leave a margin for what is not timed.
 _FOR_BUILDS, _FOR_WASTE = 0.5, 0.25
 _FIRST_FOR_BUILDS, _FIRST_FOR_WASTE = 1.5, 0.1
@@ -33,7 +34,7 @@ class Ledger:
     """What a function has earned and spent, in seconds."""
 
     def __init__(self) -> None:
-        self.builds = 0
+        self.builds = self.plans = 0  # the latter are the builds that needed no trace
         self.accounted = 0.0  # all the time of builds and of uncompiled calls, which others take off their own
         self.is_stopped = False  # it has been denied a build, or has had to rest
         self.is_resting = False  # its waste is not yet paid for, so calls go straight to NumPy
@@ -64,7 +65,7 @@ class Ledger:
             self.is_resting = self.is_stopped = True
 
     @contextlib.contextmanager
-    def building(self) -> Iterator[None]:
+    def building(self, is_plan: bool = False) -> Iterator[None]:
         """Charge for what the block does, even if it raises."""
         start = clock()
         try:
@@ -74,16 +75,16 @@ class Ledger:
             self.accounted += seconds
             self._for_builds += -seconds if self.builds else _FIRST_FOR_BUILDS * seconds
             self._for_waste += 0.0 if self.builds else _FIRST_FOR_WASTE * seconds
-            self.builds += 1
+            self.builds, self.plans = self.builds + 1, self.plans + is_plan
 
     def values_of(self, subject: Hashable) -> set[Any]:
         """Return the values of something that has differed among the traces, or enough to show that they are many."""
         return self._values.get(subject, set()).copy()
 
-    @property
-    def allows_ordinary(self) -> bool:
-        """Whether an ordinary build is still allowed whatever it costs."""
-        return self.builds < ORDINARY and not self.is_stopped
+    def allows_ordinary(self, is_plan: bool = False) -> bool:
+        """Return whether an ordinary trace, or plan for a further size class, is still allowed whatever it costs."""
+        is_within = self.plans < _ORDINARY_PLANS if is_plan else self.builds - self.plans < ORDINARY
+        return is_within and not self.is_stopped
 
     def note_values(self, subject: Hashable, values: Iterable[Hashable]) -> None:
         if len(seen := bounded(self._values).setdefault(subject, set())) <= ORDINARY:

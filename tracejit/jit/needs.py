@@ -63,7 +63,7 @@ class Need(NamedTuple):
         is_few = self.variety <= (self.few if may_fall_back else ORDINARY)
         if is_shared:  # each of its many callers may have signatures of its own
             return is_few or not self.has_line
-        return is_few and ledger.allows_ordinary
+        return is_few and ledger.allows_ordinary()
 
 
 def need_of(search: Search, ledger: Ledger) -> Need:

@@ -135,15 +135,16 @@ class Traces:
     def credit_hits(self) -> None:
         """Tell the ledger what the latest trace has saved. A cached call itself only counts."""
         if (count := self.hits - self._credited_hits) > 0:
-            self._credit(self.latest, count)
+            self._credit(self.latest, self.latest.worth, count)
 
     def count_hit(self, entry: Entry) -> None:
+        """Count a call that a search has served, and so timed."""
         self.hits += 1
-        self._credit(entry, 1)
+        self._credit(entry, max(entry.worth, entry.seconds), 1)
 
-    def _credit(self, entry: Entry, calls: int) -> None:
+    def _credit(self, entry: Entry, worth: float, calls: int) -> None:
         self._credited_hits += calls
-        self.ledger.earn(entry.worth, calls)
+        self.ledger.earn(worth, calls)
         if entry.is_on_trial:
             entry.is_on_trial = False
             self.ledger.note_reuse()

@@ -135,19 +135,23 @@ def delivering_on_error(program: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-@contextmanager
-def one_call() -> Iterator[None]:
-    """Enclose all the runs of a call but perhaps its first, so that the next call is given nothing of theirs."""
-    journal = _journal
-    journal.calls += 1
-    try:
-        yield
-        if journal.outcomes and journal.calls == 1 and not journal.solitary and not journal.dry_runs:
-            raise RuntimeError(_DIVERGED)
-    finally:
+class OneCall:
+    """Encloses all the runs of a call but perhaps its first, so that the next call is given nothing of theirs."""
+
+    def __enter__(self) -> None:
+        _journal.calls += 1
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        journal = _journal
         journal.calls -= 1
         if journal.outcomes and not journal.calls:
+            has_diverged = kind is None and not journal.solitary and not journal.dry_runs
             deliver(max(journal.outcomes) + 1)
+            if has_diverged:
+                raise RuntimeError(_DIVERGED)
+
+
+one_call = OneCall()
 
 
 def is_dry_running() -> bool:
