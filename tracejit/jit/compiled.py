@@ -65,7 +65,8 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
         traces = self.traces
         entry = traces.latest
         try:
-            outcome = entry.call(self.function, args, kwargs)
+            guarded = entry.call  # which Python looks up more quickly than a method
+            outcome = guarded(self.function, args, kwargs)
             if outcome is not MISS:
                 traces.hits += 1
                 return outcome

@@ -12,7 +12,7 @@ import functools
 import re
 import sys
 import types
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,15 +50,15 @@ class Difference(NamedTuple):
 
 
 class GuardFailure:
-    """The place where a guard function has given up. The class itself is given to that function as `miss`."""
+    """The place where a guard function has given up. The class itself is that function's `miss`."""
 
     __slots__ = ("line", "variables")
 
-    def __init__(self, error: Exception | None = None) -> None:
+    def __init__(self, has_raised: bool = False) -> None:
         frame = sys._getframe(1)
         self.line, self.variables = frame.f_lineno, dict(frame.f_locals)
-        if error is not None and error.__traceback__ is not None:
-            self.line, error.__traceback__ = error.__traceback__.tb_lineno, None  # or it would keep the frame alive
+        if has_raised and (traceback := sys.exc_info()[2]) is not None:
+            self.line = traceback.tb_lineno
 
     def _seen(self, guard_function: GuardFunction) -> tuple[_Condition | None, Any]:
         """Return the first condition of the line that does not hold, and the value of its subject."""
@@ -86,6 +86,14 @@ class GuardFailure:
             return Difference(subject, () if _is_enumerable(value) else (subject, object()), False)
         values = tuple(_fingerprint(each) for each in (value, expected) if not _is_enumerable(each))
         return Difference(subject, values, type(value) in (str, bytes))
+
+
+def reporting(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a copy of a compiled guard function that returns a `GuardFailure` in place of MISS.
+
+    The code is copied too, since Python adapts it to its globals as it runs.
+    """
+    return types.FunctionType(call.__code__.replace(), call.__globals__ | {"miss": GuardFailure})
 
 
 def _is_enumerable(value: Any) -> bool:

@@ -12,7 +12,7 @@ from tracejit.frontend.core.overlap import Overlap
 from tracejit.frontend.core.paths import Diverged, Failed
 from tracejit.frontend.recording.record import UserCall
 from tracejit.jit import ledger
-from tracejit.jit.guard_failures import GuardFailure
+from tracejit.jit.guard_failures import GuardFailure, reporting
 from tracejit.jit.ledger import PlanDenied
 from tracejit.jit.traces import NO_ENTRY, Entry, Fork, Traces
 
@@ -72,10 +72,12 @@ class Search:
 
     def attempt(self, entry: Entry, is_kept: bool = True) -> Any:
         """Try one trace, and return MISS unless it settles the call."""
+        if entry.reporting_call is None:
+            entry.reporting_call = reporting(entry.call)
         account = self._traces.ledger
         start = ledger.clock() - account.accounted
         try:
-            outcome = entry.call(*self.call, GuardFailure)
+            outcome = entry.reporting_call(*self.call)
         except (Diverged, Failed, TraceError) as reason:
             outcome = Stopped(reason.with_traceback(None))
         if type(outcome) is GuardFailure:

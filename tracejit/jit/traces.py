@@ -65,7 +65,7 @@ class Family:
     paths: int = 0
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Entry:
     """A trace, ready to run."""
 
@@ -78,6 +78,7 @@ class Entry:
     branches: tuple[Source, ...] = ()  # where each outcome of the path was tested
     seconds: float = 0.0  # that it took when it was last timed
     is_on_trial: bool = False  # the ledger has paid for it, and no other call has used it yet
+    reporting_call: Callable[..., Any] | None = None  # made when a search first tries it
     family: Family = field(default_factory=Family)
     forks: dict[int, Fork] = field(default_factory=dict)  # by the line of the guard function
 

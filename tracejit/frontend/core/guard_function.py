@@ -22,7 +22,7 @@ def _guard(condition: str) -> str:
     return f"if not ({condition}): return miss()"
 
 
-def _miss(error: Exception | None = None) -> Any:
+def _miss(has_raised: bool = False) -> Any:
     return MISS
 
 
@@ -108,17 +108,17 @@ class GuardFunction:
         self._lines = self.body
 
     def finish(self, result: str | None) -> Callable[..., Any]:
-        """Compile the lines into `call(function, args, kwargs, miss=...)`.
+        """Compile the lines into `call(function, args, kwargs)`.
 
-        If a guard fails it returns what `miss` does, which by default is MISS.
+        If a guard fails it returns what its global `miss` does, which is MISS.
         Without a `result` it only checks, and then returns None.
         """
         lines = [
-            "def call(function, args, kwargs, miss=miss):",
+            "def call(function, args, kwargs):",
             "    try:",
             *[f"        {line}" for line in self._guards or ["pass"]],
-            "    except Exception as error:",
-            "        return miss(error)",
+            "    except Exception:",
+            "        return miss(True)",
             *[f"    {line}" for line in self.body if result],
             f"    return {result}",
         ]
