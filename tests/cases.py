@@ -271,7 +271,9 @@ CASES = [
         "split", lambda x: [a * a for a in np.split(x, 3, 1) + np.split(x, [1, 3]) + np.array_split(x, 3)], real(4, 6)
     ),
     moving(
-        "tile and repeat", lambda x: (np.tile(x, (2, 1, 3)), x.repeat(2, 1), np.repeat(x, [1, 0, 2], 0)), real(3, 4)
+        "tile and repeat",
+        lambda x: (np.tile(x, (2, 1, 3)), x.repeat(2, 1), np.repeat(x, [1, 0, 2], 0), x[0, 0].repeat(2, -1)),
+        real(3, 4),
     ),
     moving("roll", lambda x: (np.roll(x, 2), np.roll(x, (1, -5), (0, 1))), real(3, 4)),
     moving("diff", lambda x: (np.diff(x), np.diff(x, 2, 0)), real(4, 5)),

@@ -22,6 +22,8 @@ FEW_RUNS, MANY_RUNS = 3, 100
 STEP, SLOPE_TOLERANCE = 2.0**-18, 1e-6
 # What NumPy raises at a size that a program does not suit. An engine must raise the same.
 ERRORS = ValueError, IndexError, ZeroDivisionError, AssertionError
+# NumPy overlooks that an empty mask does not fit, and it copies between overlapping lines element by element.
+REFUSED = r"boolean index of shape \([^)]*\b0\b|lines of one array that may cross"
 
 
 class Fault(NamedTuple):
@@ -208,8 +210,8 @@ def _outcome(compiled, expectation, engine):
 def _fault(expectation, outcome):
     """Raises Undetermined if the call turns out not to decide."""
     if isinstance(outcome, Exception):
-        if re.search(r"boolean index of shape \([^)]*\b0\b", str(outcome)) and expectation.error is None:
-            raise Undetermined("NumPy overlooks that an empty mask does not fit")
+        if isinstance(outcome, tracejit.TraceError) and re.search(REFUSED, str(outcome)):
+            raise Undetermined("NumPy's result is an accident")
         if expectation.error is None:
             expectation.widen(FEW_RUNS)
         elif isinstance(outcome, type(expectation.error)) and not isinstance(outcome, tracejit.TraceError):

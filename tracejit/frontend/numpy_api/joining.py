@@ -88,7 +88,7 @@ def tile(A: Any, reps: Any) -> Any:
 
 @implements(np.repeat)
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
-    a = flatten(a) if axis is None else as_array(a)
+    a = flatten(a) if axis is None or not shape_of(a) else as_array(a)
     if shape_of(repeats) and traced_within(repeats):
         if current_trace().differentiates and not as_array(repeats).known:  # a library step would have no derivative
             axis = normalize_axis_index(axis or 0, a.ndim)

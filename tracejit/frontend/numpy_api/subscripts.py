@@ -196,7 +196,7 @@ def _within_selection(a: Any, key: Any) -> Any:
     items, used = indexing.expanded(selection.full, key), 0
     for slot, item in enumerate(items):
         if used == selection.axis and indexing.axes_used(item):
-            if type(item) is not slice or (item.start, item.stop, item.step) != (None, None, None):
+            if type(item) is not slice or any(x is not None for x in (item.start, item.stop, item.step)):
                 return None
             return masks.viewed(a, lambda x: x[key], sum(i is None or type(i) is slice for i in items[:slot]))
         used += indexing.axes_used(item)

@@ -6,16 +6,16 @@ So the stores to arguments are all in the last stage, after every test.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tracejit.ir import ops
 from tracejit.ir.graph import Graph, Node, Value
-from tracejit.ir.index import dense_strides
 from tracejit.ir.ops.library import Library
 from tracejit.ir.plan import Boundary
-from tracejit.ir.sizes import symbols_of
+from tracejit.ir.sizes import Size, symbols_of
 from tracejit.ir.specialize import sizes_in
 from tracejit.ir.stages import DefineSizes, Definition, SetAside, Stage
 
@@ -62,6 +62,14 @@ def _groups(graph: Graph) -> list[list[Node]]:
             elif is_gated:
                 gates.update(node.outputs)
     return groups
+
+
+def _dense_strides(value: Value) -> tuple[int, ...]:
+    """Return row-major strides. They compare no size, since symbols have no values here."""
+    shape = value.shape
+    return tuple(
+        math.prod(n if type(n) is Size else max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape))
+    )
 
 
 class _StageCutter:
@@ -115,7 +123,7 @@ class _StageCutter:
             if node not in self._repeated and node not in steps:
                 wanted += [y for y in node.outputs if y in results or self._is_used_later(y)]
         outputs = [value for value in dict.fromkeys(wanted) if value not in self._slots]
-        strides = tuple(dense_strides(value.shape) for value in outputs)
+        strides = tuple(_dense_strides(value) for value in outputs)
         boundary, inputs = self._closed(nodes, outputs, strides, (), steps)
         slots, definitions = tuple(map(self._slot, outputs)), []
         for node in group:
@@ -171,7 +179,7 @@ class _StageCutter:
             copies.update(zip(old, node.outputs))
             kept.append(node)
         graph = Graph(tuple(map(copies.get, inputs, inputs)), tuple(kept), tuple(map(copies.get, outputs, outputs)))
-        strides = tuple(self._strides[x] if x in self._strides else dense_strides(x.shape) for x in inputs)
+        strides = tuple(self._strides[x] if x in self._strides else _dense_strides(x) for x in inputs)
         names = _symbols_in([[x.type for x in inputs], [node.op for node in kept], strides, result_strides])
         symbols = {name: value for name, value in self._symbols.items() if name in names}
         assert len(symbols) == len(names), "a stage uses a size that is not yet defined"
