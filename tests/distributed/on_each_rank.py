@@ -223,6 +223,20 @@ def one_rank_alone_changes_path():
 
 
 @interpreted_check
+def one_rank_alone_stops_between_stages():
+    def function(x, limit):
+        total = all_reduce(x)
+        return all_reduce(np.sort(total[x > limit]).sum() + np.unique(np.maximum(x, limit)).size)
+
+    compiled = strict(function)
+    for limit in (0.5, 2.5, 4.5, 8.5, 12.5, 2.5):
+        given = ramp(rank(), 5), np.array(limit if rank() == 1 else 0.0)
+        expected = function(*given)
+        with sends(2):
+            assert_same(compiled(*given), expected)
+
+
+@interpreted_check
 def one_rank_alone_retraces():
     compiled = strict(lambda x: all_reduce(x.sum()))
     for length in (3, 4, 3):

@@ -103,9 +103,10 @@ class _Replanning:
 
     def __init__(self, compiled: Compiled, recording: Recording) -> None:
         self._compiled, self._ledger, self._name = weakref.ref(compiled), compiled.traces.ledger, name_of(compiled)
-        # A call that has drawn random numbers by the time that its program starts cannot begin again.
-        options = compiled.options
-        self._may_decline = not recording.generators and (options.needs_trace or not options.strict)
+        # A call cannot begin again once it has drawn random numbers, or an earlier stage has talked to other ranks.
+        options, is_staged = compiled.options, recording.boundary is not None and recording.boundary.outcome
+        has_begun = recording.generators or (is_staged and "last_collective" in recording.results)
+        self._may_decline = not has_begun and (options.needs_trace or not options.strict)
         self._few = FEW if not (options.needs_trace or options.strict or recording.has_device_arrays) else ORDINARY
         self._is_shared, self._pinned = fallback.is_shared(compiled), 1  # plans for single sizes; the first may be one
 

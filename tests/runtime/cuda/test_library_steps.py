@@ -40,6 +40,16 @@ def agrees(function, *args):
     assert_same(*(tracejit.tree.map_leaves(paired, each) for each in results), looseness=16)
 
 
+def test_steps_stay_on_the_device_at_any_size(trips):
+    def function(x, a):
+        return np.fft.irfft(np.fft.rfft(x)), np.linalg.solve(a, x), np.partition(x, 2)[2]
+
+    compiled = strict(function, "cuda")
+    for size in (4, 6, 8):
+        check(function, normal(size), regular(size), compiled=compiled, looseness=16)
+    assert (trips, compiled.cache_info().misses) == ([], 2)
+
+
 def spectrum(*shape, dtype=np.complex128):
     return (normal(*shape) + 1j * normal(*shape, seed=1)).astype(dtype)
 
