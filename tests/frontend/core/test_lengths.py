@@ -118,16 +118,27 @@ def test_a_gradient_is_that_of_constant_sizes(function):
     assert compiled.cache_info().misses == 2
 
 
-def test_ignored_labels_cost_no_trace(device):
+def test_ignored_labels_cost_no_trace():
     def loss(logits, targets):
         return nn.softmax_cross_entropy(logits[targets >= 0], targets[targets >= 0]).mean()
 
-    compiled, logits = strict(tracejit.grad(loss), device), normal(8, 3)
+    compiled, logits = strict(tracejit.grad(loss)), normal(8, 3)
     shares = np.exp(logits) / np.exp(logits).sum(1, keepdims=True) - np.eye(3)[1]
     for ignored in (1, 2, 3):
         kept = np.arange(8) >= ignored
         assert_same(compiled(logits, np.where(kept, 1, -100)), shares * kept[:, None] / kept.sum())
     assert compiled.cache_info().misses == 2
+
+
+def test_stages_hand_their_values_on(device):
+    def function(x):
+        return np.unique(x[x > 0]) * 2
+
+    compiled = strict(function, device)
+    for x in ([1, 1, 2, 0, 0], [1, 2, 2, 3, 0], [4, 3, 2, 1, 1], [0, 0, 0, 0, 7]):
+        x = np.array(x)
+        assert_same(np.asarray(compiled(tracejit.to_device(x, device))), function(x))
+    assert compiled.cache_info().misses == 3
 
 
 def stopping(x, positions, total, generator):

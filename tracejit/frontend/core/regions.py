@@ -17,6 +17,7 @@ from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Value, current_builder
 from tracejit.ir.ops import Parameter
 from tracejit.ir.regions import closed
+from tracejit.ir.stages import DefineSizes
 
 FLAG = ArrayType((), BOOL)
 
@@ -130,6 +131,7 @@ class Region:
         """Finish the region and return its body as a closed graph. Call it once the `with` block has ended."""
         own = set(self._parameters)
         nodes = [node for node in self._builder.nodes[self._start : self._stop] if node.outputs[0] not in own]
+        nodes = [node for node in nodes if type(node.op) is not DefineSizes]  # a program is cut there, and only once
         graph = Builder(nodes=nodes).finish(self._parameters, [self.holds, *outputs])
         return Body(*closed(graph))
 

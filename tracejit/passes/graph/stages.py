@@ -38,15 +38,16 @@ def _step_of(definition: Node) -> Node | None:
 
 def _groups(graph: Graph) -> list[list[Node]]:
     """Return the definitions, in runs of which none needs another to have been tested."""
-    definitions = [node for node in graph.nodes if type(node.op) is DefineSizes]
-    steps = set(map(_step_of, definitions))
+    # A transform may have copied one along with a gate. Only the first counts.
+    definitions = {node.op: node for node in reversed(graph.nodes) if type(node.op) is DefineSizes}
+    steps = set(map(_step_of, definitions.values()))
     groups: list[list[Node]] = [[]]
     names: set[str] = set()  # that the latest run defines
     gates: set[Value] = set()  # what is computed from the outcomes of its tests
     late: set[Value] = set()  # what has to wait for them
-    for node in graph.nodes[: graph.nodes.index(definitions[-1]) + 1]:
+    for node in graph.nodes:
         op = node.op
-        if isinstance(op, DefineSizes):
+        if isinstance(op, DefineSizes) and definitions[op] is node:
             if not late.isdisjoint(node.inputs):
                 groups.append([])
                 names, gates, late = set(), set(), set()
