@@ -227,3 +227,20 @@ def test_a_pullback_keeps_the_sizes_of_its_call():
         for x, pullback in pullbacks:
             assert_same(pullback(np.ones(2))[0], 3 * x**2 * (np.arange(len(x)) > 0)[:, None] / (len(x) - 1))
     assert len({pullback.args[0] for _, pullback in pullbacks}) == 2
+
+
+def test_arrays_may_change_their_size_wherever_they_are(device):
+    class Model:
+        pass
+
+    model, other = Model(), {}
+
+    def joined(items):
+        return np.concatenate([model.cache, other["keys"], *items]) * 2
+
+    compiled = strict(joined, device)
+    for n in 2, 3, 5:
+        model.cache, other["keys"] = normal(n, 4)[:, ::2], normal(n + 1, 2)
+        items = [normal(2, n).T, normal(2 * n, 2)]
+        assert_same(np.asarray(compiled([items[0], tracejit.to_device(items[1], device)])), joined(items))
+    assert compiled.cache_info().misses == 2
