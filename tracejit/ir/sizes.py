@@ -84,6 +84,8 @@ def _ordering(sign: int, margin: int, plain: Callable[[Any, Any], Any]) -> Calla
     with_integer = _operator(lambda a, b: _is_nonnegative((a - b) * sign - margin), plain)
 
     def method(size: Size, other: Any) -> Any:
+        if type(other) is int and size.low >= other + (margin if sign > 0 else 1 - margin):
+            return sign > 0
         if type(other) is float and not math.isfinite(other):
             return plain(0, other)
         if type(other) is float:
@@ -232,6 +234,8 @@ def _is_nonnegative(x: int) -> bool:
 
 
 def _are_equal(a: int, b: int) -> bool:
+    if a is b or (type(b) is int and lowest(a) > b):
+        return a is b
     if type(x := a - b) is not Size:
         return x == 0
     core, scale, constant = x.normal_form

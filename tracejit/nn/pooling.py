@@ -45,7 +45,6 @@ class _Pool:
         if cover_all:
             self.overhung = [(before, after + step - 1) for (before, after), step in zip(self.pairs, self.strides)]
         self.counts = window_counts(self.extents, self.sizes, self.strides, self.overhung)
-        self.strides = tuple(1 if type(s) is Size and n == 1 else s for s, n in zip(self.strides, self.counts))
         self.axes = tuple(range(2 + rank, 2 + 2 * rank))
 
     def windows(self, x: Any, fill: Any) -> Value:

@@ -68,9 +68,9 @@ def capture_layout(environment: Environment, real: Any, name: str, label: str) -
         _require(environment, real, name, shape, [exact])
     else:
         _require(environment, real, name, shape, [f"{name}.strides[{axis}] == {in_bytes[axis]}" for axis in moving])
+        when_read = partial(environment.trace.mentions.when, ["strides"])
         if tuple(map(value_of, strides)) == actual:
-            when_read = partial(environment.guard_function.require, exact, _REASON)
+            when_read(partial(environment.guard_function.require, exact, _REASON))
         else:
-            when_read = partial(refuse, "the `strides` of an array whose shape changes cannot be compiled.")
-        environment.trace.mentions.when(["strides"], when_read)
+            when_read(partial(refuse, "the `strides` of an array whose shape changes cannot be compiled."))
     return shape, tuple(strides)

@@ -200,7 +200,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", **options: Any) -> A
         # Gathering, rather than copying borders, makes the derivative the true adjoint.
         for axis in padded_axes:
             moved = ops.move_axis(a.read(), axis, 0)
-            sources = _sources(a.shape[axis], *widths[axis], mode)
+            sources = _sources(a.shape[axis], widths[axis][0], widths[axis][1], mode)
             a = Tracer.holding(ops.move_axis(ops.Gather()(moved, sources), 0, axis))
         return Tracer.holding(a.read(), layout)
     if mode not in ("constant", "empty"):
