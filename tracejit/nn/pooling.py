@@ -16,7 +16,7 @@ from tracejit.frontend.operands import as_array
 from tracejit.ir import ops
 from tracejit.ir.graph import INT64, ArrayType, Shape, Value, same_shape
 from tracejit.ir.index import dense_strides
-from tracejit.ir.sizes import Size, minimum, same
+from tracejit.ir.sizes import minimum, same
 from tracejit.nn.arguments import (
     floating,
     like,
