@@ -36,9 +36,9 @@ def test_the_first_call_compiles_and_the_second_start_loads(device, tmp_path, mo
     files, info, built = sorted(tmp_path.rglob("*")), compiled.cache_info(), []
     build = pipeline.build
 
-    def counting(boundary, placement, counts):
+    def counting(boundary, placement, counts, *others):
         built.append((placement.device, counts))
-        return build(boundary, placement, counts)
+        return build(boundary, placement, counts, *others)
 
     with mock.patch.object(pipeline, "build", counting):
         result = benchmark(compiled, x, scale=3.0)

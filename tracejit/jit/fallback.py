@@ -111,9 +111,9 @@ def run_once_in_numpy(compiled: Compiled, call: UserCall) -> Any:
 def run_in_numpy(compiled: Compiled, call: UserCall, may_need_views: bool = True) -> Any:
     """Call the user's function itself, with other libraries' arrays as NumPy views."""
     locks.release()
-    start, traces = ledger.clock(), compiled.traces
+    traces = compiled.traces
     needs_views = may_need_views and (traces.is_disabled or zero_copy.census.has_dlpack_arrays())
-    run = zero_copy.run_on_views if needs_views else _call
+    run, start = zero_copy.run_on_views if needs_views else _call, ledger.clock()
     try:
         if not (compiled.options.debug_nans or config.debugs_nans()):
             return run(*call)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from tracejit.errors import FallbackWarning, RetraceWarning, Source
@@ -58,9 +58,9 @@ class Need(NamedTuple):
     few: int = FEW
     has_line: bool = True  # of the user's that is at fault
 
-    def is_ordinary(self, ledger: Ledger, may_fall_back: bool, is_shared: bool) -> bool:
+    def is_ordinary(self, ledger: Ledger, may_fall_back: Callable[[], bool], is_shared: bool) -> bool:
         """Return whether a trace is allowed whatever it costs. Without NumPy to fall back on, more of them are."""
-        is_few = self.variety <= (self.few if may_fall_back else ORDINARY)
+        is_few = self.variety <= self.few or (self.variety <= ORDINARY and not may_fall_back())
         if is_shared:  # each of its many callers may have signatures of its own
             return is_few or not self.has_line
         return is_few and ledger.allows_ordinary()

@@ -67,12 +67,12 @@ class Miss:
         if self._served_by is not None:
             seconds -= 2 * self._served_by.seconds
         self._ledger.note_waste(seconds)
-        if self._ledger.is_resting:
+        if self._ledger.is_resting or search.doomed_runs:
             traces.credit_hits()
-            traces.latest = NO_ENTRY
-            if search.refusal is None and traces.complaint is None:
-                branch = None if search.has_bad_data else search.furthest
-                traces.complaint = needs.ERRORS if branch is None else needs.branching(branch.source)
+            traces.latest = NO_ENTRY  # so that the next call rests, or is timed
+        if self._ledger.is_resting and search.refusal is None and traces.complaint is None:
+            branch = None if search.has_bad_data else search.furthest
+            traces.complaint = needs.ERRORS if branch is None else needs.branching(branch.source)
 
     def _settled(self, entry: Entry, outcome: Any) -> State:
         self._result, self._served_by = outcome, entry
@@ -109,13 +109,12 @@ class Miss:
         """Ask the ledger for a new trace."""
         compiled, traces, options = self._compiled, self._traces, self._compiled.options
         self._need = need = needs.need_of(self._search, self._ledger)
-        may_fall_back = self._may_fall_back()
         fruitless, has_raised = traces.fruitless.get(need.subject, (0, False))
-        if may_fall_back and fruitless >= ledger.FEW:
+        if fruitless >= ledger.FEW and self._may_fall_back():
             if has_raised:
                 return self._run_in_numpy
             need = need._replace(variety=need.few + 1, complaint=needs.ERRORS, has_line=True)
-        if need.is_ordinary(self._ledger, may_fall_back, fallback.is_shared(compiled)):
+        if need.is_ordinary(self._ledger, self._may_fall_back, fallback.is_shared(compiled)):
             return self._compile
         if self._ledger.buy((need.subject, need.value)):
             self._is_bought = True
@@ -124,7 +123,7 @@ class Miss:
             fallback.complain(compiled, need.complaint, fallback.COMPILING)
             return self._compile
         closest = None if self._search.furthest else self._search.closest()
-        if may_fall_back and closest is not None and closest[0].refusal is not None:
+        if closest is not None and closest[0].refusal is not None and self._may_fall_back():
             self._search.refusal = closest[0].refusal  # another trace would most likely only repeat it
             return self._fall_back
         return self._decline(need.complaint)

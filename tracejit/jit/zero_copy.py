@@ -12,6 +12,7 @@ import operator
 import os
 import sys
 import threading
+import types
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from tracejit.frontend.capture.reach import holdings
 from tracejit.runtime.devices import may_have_gpu_arrays
 
 _LEAVES = frozenset((type(None), bool, int, float, complex, str, bytes, np.ufunc, np.float32, np.float64, np.int64))
+_COMMON = frozenset((np.ndarray, dict, list, tuple, types.FunctionType, types.ModuleType))
 _NOTE = (
     "A compiled function sees tensors and other libraries' arrays as NumPy arrays, so it needs no `.numpy()`. "
     "Use their own methods and functions outside it."
@@ -174,6 +176,8 @@ def other_arrays(function: Callable[..., Any], args: tuple, kwargs: dict) -> lis
     """Return the arrays that a call may use and that are not NumPy's, on any device, without tracing it."""
 
     def is_other_array(item: Any) -> bool:
+        if type(item) in _COMMON:
+            return id(item) in _swaps
         return _is_dlpack_array(item) or any("__cuda_array_interface__" in vars(base) for base in type(item).__mro__)
 
     can_be_any = may_have_gpu_arrays() or census.has_dlpack_arrays()
