@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from tracejit.ir.target import CpuTarget
 
 _MOST_UNROLLED = 112  # multiply-adds in one iteration; with more, LLVM's scheduler starts to spill
 _MOST_ROWS = 8  # each needs a general register for its pointer
+_LEAST_LOWERED = 5  # rows of a register tile that still keeps the multipliers busy without two of them
 
 
 class DepthLoop(NamedTuple):
@@ -85,7 +87,7 @@ class RowLoop:
     """Runs the register tile down the rows of a staged tile, against one panel.
 
     A table says where each row starts. Rows past the end repeat the last one, so a ragged register tile needs no code
-    of its own.
+    of its own. If their number is symbolic, the last few tiles are two rows lower, so that at most one row is idle.
     """
 
     def __init__(
@@ -115,42 +117,68 @@ class RowLoop:
         adding: Vector | None,
         prefetchers: Sequence[Prefetcher],
         following: Pointer | None = None,
+        pieces: int = 1,
     ) -> None:
         """Emit the loop over rows.
 
-        Row i's sums go to `sums + i * pitch`, on top of what is there if `adding` is true. A packed panel that is
-        `following` is prefetched within the first few register tiles, one line for each term.
+        Row i's sums go to `sums + i * pitch`, on top of what is there if `adding` is true. The packed weights that are
+        `following` are prefetched a line for each term, which takes the first `pieces` register tiles.
         """
-        scope, height, lanes = self._scope, self._height, self._scope.target.lanes(sums.dtype)
-        work = height * self._width * math.prod(each.most for each in self._depth) // PRODUCTS_PER_ADDITION
-        with loop(scope.builder, 0, self._count, height) as row:
+        scope, height, count = self._scope, self._height, self._count
+        terms = math.prod(each.most for each in self._depth)
+        work = height * self._width * terms // PRODUCTS_PER_ADDITION
+        tiles = scope.number(self.iterations)
+        if self._ragged:
+            tiles = scope.quotient(intrinsic("smax", count, 0) + (height - 1), height)
+        with loop(scope.builder, 0, tiles) as tile:
             if type(work) is not Size:  # the depth of a very long filter cannot always be cut
                 poll_if_long(scope, work, nominal(self.iterations))
             for prefetcher in prefetchers:
                 prefetcher.advance()
-            numbers = [row + step for step in range(height)]
-            if self._ragged:
-                numbers = [intrinsic("smin", number, self._count - 1) for number in numbers]
-            rows = [left + (self._starts + number).load().convert(np.int64) for number in numbers]
-            corner = (sums + row * pitch).anchored()
-            places = [corner + (i * pitch + j) for i in range(height) for j in range(0, self._width, lanes)]
-            for step in () if same(pitch, self._width) else range(height):  # apart, the processor cannot foresee them
-                prefetch(corner + step * pitch, self._width, level=1)
-            ahead = None
-            if following:
-                lines = _lines(self._width, panel.dtype)
-                share = math.prod(each.most for each in self._depth) * (self._width // lines)
-                ahead = following + intrinsic("smin", scope.quotient(row, height), lines - 1) * share
-            totals = [StackSlot(total) for total in multiply(scope, rows, panel, self._width, self._depth, ahead=ahead)]
-            if adding is not None:
-                with scope.builder.if_then(adding.value):
-                    for total, place in zip(totals, places):
-                        total.set(total.get() + place.load(lanes))
-            for total, place in zip(totals, places):
-                place.store(total.get())
+            piece = terms * (self._width // lines_across(self._width, panel.dtype))
+            ahead = following and following + intrinsic("smin", tile, pieces - 1) * piece
+            emit_tile = partial(self._emit_tile, left, panel, sums, pitch, adding, ahead)
+            if type(self.iterations) is not Size or height < _LEAST_LOWERED:
+                emit_tile(tile * height, height)
+            else:
+                whole = intrinsic("smax", tiles - ((tiles * height - count) >> 1), 0)
+                with scope.builder.if_else((tile < whole).value) as (tall, low):
+                    with tall:
+                        emit_tile(tile * height, height)
+                    with low:
+                        emit_tile(tile * (height - 2) + whole * 2, height - 2)
+
+    def _emit_tile(
+        self,
+        left: Pointer,
+        panel: Pointer,
+        sums: Pointer,
+        pitch: int,
+        adding: Vector | None,
+        ahead: Pointer | None,
+        row: Vector,
+        height: int,
+    ) -> None:
+        scope, lanes = self._scope, self._scope.target.lanes(sums.dtype)
+        numbers = [row + step for step in range(height)]
+        if self._ragged:
+            numbers = [intrinsic("smin", number, self._count - 1) for number in numbers]
+        rows = [left + (self._starts + number).load().convert(np.int64) for number in numbers]
+        corner = (sums + row * pitch).anchored()
+        places = [corner + (i * pitch + j) for i in range(height) for j in range(0, self._width, lanes)]
+        for step in () if same(pitch, self._width) else range(height):  # apart, the processor cannot foresee them
+            prefetch(corner + step * pitch, self._width, level=1)
+        totals = [StackSlot(total) for total in multiply(scope, rows, panel, self._width, self._depth, ahead=ahead)]
+        if adding is not None:
+            with scope.builder.if_then(adding.value):
+                for total, place in zip(totals, places):
+                    total.set(total.get() + place.load(lanes))
+        for total, place in zip(totals, places):
+            place.store(total.get())
 
 
-def _lines(width: int, dtype: np.dtype) -> int:
+def lines_across(width: int, dtype: np.dtype) -> int:
+    """Return how many cache lines a panel is wide."""
     return max(width * dtype.itemsize // 64, 1)
 
 
@@ -175,7 +203,7 @@ def multiply(
         adjacent = all(same(left_step, step) for step, (left_step, _) in enumerate(steps))
         run = lanes if adjacent and len(steps) % lanes == 0 and not scope.target.is_x86 else 1
         held: dict[int, Vector] = {}
-        lines = _lines(width, panel.dtype)
+        lines = lines_across(width, panel.dtype)
         fetched = ahead and (ahead + scope.quotient(right, lines)).anchored()
         for step, (left_step, right_step) in enumerate(steps):
             weights = [(line + (right_step + column)).load(lanes) for column in range(0, width, lanes)]

@@ -6,7 +6,7 @@ that stays in the cache. Then the epilogue runs over the sums.
 
 from __future__ import annotations
 
-from tracejit.codegen.cpu.microkernel import RowLoop, depth_loops, tile_height
+from tracejit.codegen.cpu.microkernel import RowLoop, depth_loops, lines_across, tile_height
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.staging import Stager, backward_axes, scratch
 from tracejit.codegen.cpu.tiling import (
@@ -158,4 +158,5 @@ class DirectProductTemplate:
                 block > 0 if depth.tiles else None,
                 upcoming,
                 following,
+                lines_across(self._width, self._dtype),
             )

@@ -244,15 +244,6 @@ class Stager:
             Prefetcher(scope, rewrite(access), [*self._rows.locals, column], iterations, last) for access in large[:3]
         ]
 
-    def for_panel(self, scope: CpuScope, start: Read, iterations: int) -> Prefetcher:
-        """Return a prefetcher for one block of the panel that `scope` is at.
-
-        A row of it may be several cache lines long.
-        """
-        lane = Variable(self._width)
-        rows = Read(start.buffer, start.offset + Index.of(lane), TRUE)
-        return Prefetcher(scope, rows, [*self._depth.locals, lane], iterations)
-
     def for_next_block(self, scope: CpuScope, block: Vector, iterations: int) -> list[Prefetcher]:
         """Return prefetchers for what the next block stages. It may be the next task's first."""
         product, depth = self._product, self._depth

@@ -26,8 +26,9 @@ from tracejit.codegen.cpu.schemes import Scheme, choose_tiles, in_runs
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.staging import Stager, scratch
 from tracejit.codegen.cpu.tiling import odd_multiple, share_of
+from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Operand, StackSlot, Vector, loop, select
-from tracejit.ir.index import ZERO, Index, Variable, dense_strides, position, volume
+from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, dense_strides, position, volume
 from tracejit.ir.loops import TRUE, Kernel, Read, Role
 from tracejit.ir.target import CpuTarget
 
@@ -100,8 +101,9 @@ class WinogradTemplate:
                 within = inside.bind(stager.panel, number)
                 with builder.if_then(first_pass.value, likely=True):
                     soon = stager.for_epilogue(within, iterations, last, self._lane)
-                    soon += [self._next_panel(scope, staged, block, number, iterations)] if self._product.packed else []
-                    self._multiply(within, left, self._right(within, staged, guard), sums, block, upcoming + soon)
+                    right = self._right(within, staged, guard)
+                    following = self._next_panel(scope, staged, block, number) if self._product.packed else None
+                    self._multiply(within, left, right, sums, block, upcoming + soon, following)
                 with builder.if_then((last | ~first_pass).value):
                     if guard is None:
                         finish(within)
@@ -159,14 +161,22 @@ class WinogradTemplate:
         self._transform(scope, source, target, transforms, order, self._depth.dynamic_bounds, ahead, peaks)
         return target
 
-    def _next_panel(self, scope: CpuScope, staged: Read, block: Vector, number: Vector, iterations: int) -> Prefetcher:
-        """Prefetch the next panel of packed weights. After a block's last panel comes the next block's first."""
+    def _next_panel(self, scope: CpuScope, staged: Read, block: Vector, number: Vector) -> Pointer:
+        """Return the next panel of packed weights. After a block's last panel comes the next block's first."""
         panel = self._stager.panel
         ahead = scope.enter([*self._tiles.depth.tiles, panel], block * panel.extent + number + 1)
-        return self._stager.for_panel(ahead, staged, iterations)
+        start = staged.offset.substitute(dict.fromkeys(self._tiles.depth.locals, ZERO))
+        return scope.pointers[staged.buffer] + ahead.first(start)
 
     def _multiply(
-        self, scope: CpuScope, left: _Grid, right: _Grid, sums: _Grid, block: Vector, prefetchers: list[Prefetcher]
+        self,
+        scope: CpuScope,
+        left: _Grid,
+        right: _Grid,
+        sums: _Grid,
+        block: Vector,
+        prefetchers: list[Prefetcher],
+        following: Pointer | None,
     ) -> None:
         rows, depth, offset = self._rows, self._depth, left.start.offset
         counts = {variable: scope.count(variable, depth.dynamic_bounds.get(variable)) for variable in depth.variables}
@@ -178,7 +188,9 @@ class WinogradTemplate:
                 scope.pointers[g.start.buffer] + point * g.strides[-1] for g in (left, right, sums)
             )
             adding = block > 0 if self._tiles.depth.tiles else None
-            inner_loop.emit(left_at, right_at, sums_at + scope.first(corner), self._width, adding, prefetchers)
+            share = ceil_divide(volume(self._tiles.depth.locals), self._point.extent) * self._width
+            ahead = following and following + point * share
+            inner_loop.emit(left_at, right_at, sums_at + scope.first(corner), self._width, adding, prefetchers, ahead)
 
     def _interpolate(self, scope: CpuScope, sums: _Grid, total: Read) -> None:
         target = _Grid(
