@@ -18,16 +18,12 @@ from tracejit.ir.sizes import Size, lowest, minimum, same
 _LINE_BYTES = 64
 _MOST_LINES = 16  # at a time, beyond which the requests would queue
 _MOST_RUNS = 4
+_SYMBOLIC_LINES = 3  # of each run, if sizes are symbolic
 
 
 def prefetch(start: Pointer, count: int, level: int = 2) -> None:
     """Prefetch `count` elements, into the cache of that level."""
-    line = _LINE_BYTES // start.dtype.itemsize
-    if type(count) is Size:
-        with loop(start.builder, 0, count, line) as element:
-            prefetch(start + element, 1, level)
-        return
-    for offset in range(0, count, line):
+    for offset in range(0, count, _LINE_BYTES // start.dtype.itemsize):
         arguments = [(start + offset).value, INT32(0), INT32(4 - level), INT32(1)]
         call(start.builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
 
@@ -60,26 +56,41 @@ class Prefetcher:
             else:
                 self._others.insert(0, variable)
         lines = share_of(run, self._line)
-        share = minimum(share_of(lines * volume(self._others), iterations), _MOST_LINES)
-        self._lines = share_of(lines, share_of(lines, share))
-        self._piece = Variable(share_of(lines, self._lines))
+        if type(total := lines * volume(self._others) * iterations) is Size:  # few divisions, since tasks may be short
+            self._lines = _SYMBOLIC_LINES if type(lines) is Size else share_of(lines, share_of(lines, _SYMBOLIC_LINES))
+            self._piece = Variable(share_of(lines, self._lines))
+            runs = minimum(share_of(volume([*self._others, self._piece]), iterations), _MOST_LINES // self._lines)
+        else:
+            share = min(share_of(lines * volume(self._others), iterations), _MOST_LINES)
+            self._lines = share_of(lines, share_of(lines, share))
+            self._piece = Variable(share_of(lines, self._lines))
+            runs = min(share_of(share, self._lines), _MOST_RUNS)
         self._offset = offset + Index.of(self._piece) * (self._lines * self._line)
-        self._runs = 0 if offset.lookups() else minimum(share_of(share, self._lines), _MOST_RUNS)
+        self._runs, self._variables = 0 if offset.lookups() else runs, [*self._others, self._piece]
+        self._counters = [StackSlot(scope.number(0)) for _ in self._variables if type(total) is Size]
 
     def advance(self) -> None:
         if same(self._runs, 0):
             return
-        builder, iteration, variables = self._scope.builder, self._iteration.get(), [*self._others, self._piece]
-
-        def fetch(number: Vector) -> None:
-            start = self._pointer + self._scope.enter(variables, number).first(self._offset)
-            prefetch(start, self._lines * self._line)
-
+        builder, iteration = self._scope.builder, self._iteration.get()
         self._iteration.set(iteration + self._runs)
-        with builder.if_then((iteration < volume(variables)).value):
-            if type(self._runs) is Size:
-                with loop(builder, 0, self._runs) as run:
-                    fetch(iteration + run)
+        with builder.if_then((iteration < volume(self._variables)).value):
+            if self._counters:
+                with loop(builder, 0, self._runs):
+                    self._fetch(self._counted())
             else:
                 for step in range(self._runs):
-                    fetch(iteration + step)
+                    self._fetch(self._scope.enter(self._variables, iteration + step))
+
+    def _fetch(self, scope: CpuScope) -> None:
+        prefetch(self._pointer + scope.first(self._offset), self._lines * self._line)
+
+    def _counted(self) -> CpuScope:
+        """Return the scope at the counters, and move them on. That spares divisions by symbolic extents."""
+        scope, carry = self._scope, self._scope.number(1)
+        for variable, counter in reversed([*zip(self._variables, self._counters)]):
+            scope = scope.bind(variable, value := counter.get())
+            wraps = (value + carry).equal(variable.extent)
+            counter.set(select(wraps, 0, value + carry))
+            carry = wraps.convert(value.dtype)
+        return scope

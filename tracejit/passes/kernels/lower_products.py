@@ -196,12 +196,13 @@ def _contraction(
 
 def _convolution(op: ops.Conv, first: Value, second: Value) -> _Einsum:
     form = op.geometry
+    window = [int(size) for size in form.w[2:]]  # pinned, since the loops over taps are written out
     image, group = Variable(form.x[0]), Variable(form.groups)
     channel, feature = Variable(form.w[1]), Variable(form.w[0] // form.groups)
     n, g, c, f = _at([image, group, channel, feature])
     x_channel, y_channel = g * channel.extent + c, g * feature.extent + f
     if op.mode != "x":
-        places, taps = [Variable(extent) for extent in form.y[2:]], [Variable(size) for size in form.w[2:]]
+        places, taps = [Variable(extent) for extent in form.y[2:]], [Variable(size) for size in window]
         axes = zip(_at(places), form.strides, _at(taps), form.dilations, form.before)
         x = (n, x_channel, *[o * stride + k * dilation - before for o, stride, k, dilation, before in axes])
         w, y = (y_channel, c, *_at(taps)), (n, y_channel, *_at(places))
@@ -213,10 +214,10 @@ def _convolution(op: ops.Conv, first: Value, second: Value) -> _Einsum:
     # residue class of inputs. Each phase is a dense convolution, and no inserted zero is ever multiplied.
     phases = [Variable(stride) for stride in form.strides]
     places = [Variable(ceil_divide(extent, stride)) for extent, stride in zip(form.x[2:], form.strides)]
-    taps = [Variable(ceil_divide(size, stride)) for size, stride in zip(form.w[2:], form.strides)]
+    taps = [Variable(ceil_divide(size, stride)) for size, stride in zip(window, form.strides)]
     x, w, y, dynamic_bounds = (n, x_channel), (y_channel, c), (n, y_channel), {}
     for axis, (r, q, j) in enumerate(zip(_at(phases), _at(places), _at(taps))):
-        stride, dilation, size = form.strides[axis], form.dilations[axis], form.w[2 + axis]
+        stride, dilation, size = form.strides[axis], form.dilations[axis], window[axis]
         if form.x[2 + axis] == 1:  # such an axis has no coordinate by which to mask the phases that miss it
             phases[axis], r = Variable(1), Index(form.before[axis] * pow(dilation, -1, stride) % stride)
         shift = r * dilation - form.before[axis]
@@ -250,8 +251,8 @@ def _as_reduction(form: _Einsum, buffer: Buffer, element: PaddedElement) -> Kern
 def _as_product(form: _Einsum, buffer: Buffer, element: PaddedElement) -> Kernel:
     left_axes, left_index, source = [], [], []
     for seen in form.left_index:
-        # Positions that are skipped are not staged.
-        step = 1 if Size in map(type, seen.terms.values()) else math.gcd(*seen.terms.values()) or 1
+        # Positions that are skipped are not staged. A part's symbolic step is a multiple of that within it.
+        step = math.gcd(*[factor for factor in seen.terms.values() if type(factor) is not Size]) or 1
         axis = Variable((seen.high - seen.low) // step + 1)
         source.append(Index.of(axis) * step + seen.low)
         if axis.extent > 1:
