@@ -107,9 +107,8 @@ def stacked(x):
 def test_the_backward_pass_of_a_loop_is_linear(loop, monkeypatch):
     cuts, cut = [], order.cut
     monkeypatch.setattr(order, "cut", lambda *args: cuts.append(cut(*args)) or cuts[-1])
-    gradient = tracejit.grad(loop)
-    assert_gradient(gradient(normal(40, 5)), loop, normal(40, 5))
-    gradient.explain(normal(160, 5))
+    assert_gradient(tracejit.grad(loop)(normal(40, 5)), loop, normal(40, 5))
+    tracejit.grad(loop).explain(normal(160, 5))
     # A scatter's result is its whole array, which it updates in place.
     steps = [[s for s in each.steps if not any(type(n.op) is ops.Scatter for n in s.nodes)] for each in cuts]
     short, long = (sum(np.prod(view.shape) for step in each for view in step.results) for each in steps)
