@@ -11,7 +11,7 @@ from typing import Any
 
 from tracejit.ir.assumptions import choice
 from tracejit.ir.index import ZERO, Index, Variable, variables_of, volume
-from tracejit.ir.loops import Apply, Expression, Kernel, Rewriter, Role
+from tracejit.ir.loops import Apply, Expression, Kernel, Rewriter, Role, Within
 from tracejit.ir.ops import FUNCTIONS
 from tracejit.ir.size_classes import cheapest
 from tracejit.ir.sizes import same
@@ -34,8 +34,19 @@ def point_cost(kernel: Kernel) -> int:
 
 
 def varying_cost(expressions: Iterable[Expression]) -> int:
-    """The work of those that vary with some loop. It is the same whether a size among them is a literal or a symbol."""
-    return _cost(expression for expression in expressions if expression.variables)
+    """The work of those that vary with some loop, without tests of bounds. They must come children first.
+
+    The order of a sum may rest on it, since it leaves out what differs between symbolic and constant sizes.
+    """
+    tests: set[Expression] = set()
+    counted = []
+    for expression in expressions:
+        name = expression.name if isinstance(expression, Apply) else None
+        if isinstance(expression, Within) or (name == "bitwise_and" and tests.issuperset(expression.operands)):
+            tests.add(expression)
+        elif expression.variables and not (name == "where" and expression.operands[0] in tests):
+            counted.append(expression)
+    return _cost(counted)
 
 
 def kernel_work(kernel: Kernel) -> int:

@@ -38,8 +38,6 @@ from tracejit.ir.ops import identity
 from tracejit.ir.plan import Launch
 from tracejit.ir.sizes import value_of
 
-_BEYOND_MEMORY = 1 << 48  # elements. Only a stride that is read at run time lets an offset range so far.
-
 
 class FlatArray(NamedTuple):
     """A parameter of the source: a flat array whose first element is `origin` elements from the launch's address."""
@@ -62,10 +60,6 @@ def flat_arrays(launch: Launch) -> dict[Buffer, FlatArray]:
         with assuming(launch.values):
             ends = [value_of(end) for end in buffer.span or [end for o in read + written for end in (o.low, o.high)]]
         low, high = min(ends), max(ends)
-        if high - low > _BEYOND_MEMORY:
-            argument, start = launch.arguments[number]
-            first, last = argument.reach
-            low, high = max(low, first - start), min(high, last - start)
         arrays[buffer] = FlatArray(f"p{number}", buffer.type.dtype, low, high - low + 1, bool(read), bool(written))
     return arrays
 

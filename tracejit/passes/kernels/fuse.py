@@ -194,7 +194,7 @@ def _merged(host: Kernel, guest: Kernel, wanted: Parallelism, is_consumer: bool)
     size = sum(1 for _ in walk(statement.value for statement in merged.statements))
     if len(merged.statements) > _MOST_STATEMENTS or size > _MOST_EXPRESSIONS:
         raise _Refused("the kernel of {producer} is as large as a kernel may be, which bounds compile time")
-    if not host.chain and has_long_rows(merged, wanted) and not is_splittable(merged, wanted):
+    if not host.chain and not is_splittable(merged, wanted) and has_long_rows(merged, wanted):
         raise _Refused("the reduction is so long that it is finished in a pass of its own before its result is used")
     return merged
 
