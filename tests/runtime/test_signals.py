@@ -108,16 +108,21 @@ def handler(_, frame):
 
 signal.signal(signal.SIGALRM, handler)
 for name in sys.argv[1:]:
-    (function, *arguments), seen, busy = calls[name], [], []
+    (function, *arguments), seen, busy = calls[name.removeprefix("generic_")], [], []
+    compiled = tracejit.compile(function, strict=True)
+    if name.startswith("generic_"):
+        compiled(v[:70])
     signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
     try:
-        tracejit.compile(function, strict=True)(*arguments)
+        compiled(*arguments)
     except KeyboardInterrupt:
         print(name, all(seen) and (square(matrix) == 300).all())
 """
 
 
-@pytest.mark.parametrize(("threads", "names"), [(1, ["sum", "matmul"]), (3, ["rows", "tasks", "filters"])])
+@pytest.mark.parametrize(
+    ("threads", "names"), [(1, ["sum", "generic_rows", "matmul"]), (3, ["rows", "generic_sum", "tasks", "filters"])]
+)
 def test_a_signal_ends_one_long_kernel(threads, names):
     lines = run_python(KERNELS, *names, TRACEJIT_NUM_THREADS=threads).stdout.splitlines()
     assert lines == [f"{name} True" for name in names]

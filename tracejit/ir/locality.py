@@ -39,14 +39,16 @@ def varying_cost(expressions: Iterable[Expression]) -> int:
     The order of a sum may rest on it, since it leaves out what differs between symbolic and constant sizes.
     """
     tests: set[Expression] = set()
-    counted = []
+    total = 0
     for expression in expressions:
         name = expression.name if isinstance(expression, Apply) else None
         if isinstance(expression, Within) or (name == "bitwise_and" and tests.issuperset(expression.operands)):
             tests.add(expression)
         elif expression.variables and not (name == "where" and expression.operands[0] in tests):
-            counted.append(expression)
-    return _cost(counted)
+            # A division by a constant size may have become a product.
+            is_scaling = name == "divide" and not expression.operands[1].variables
+            total += 1 if is_scaling else _cost([expression])
+    return total
 
 
 def kernel_work(kernel: Kernel) -> int:

@@ -73,11 +73,25 @@ def joined(monkeypatch):
 @pytest.mark.parametrize("program", [both_ways, delay_line, mixed_carry, strided_carry, searching, nested])
 def test_a_small_loop_is_one_kernel_whatever_its_length(program, joined):
     compiled = strict(lambda xs: program(tracejit, xs))
-    for length in 2, 1023, 1024, 1025, 2051:
+    for call, length in enumerate([2051, 1023, 1024, 1025, 2]):
         xs = normal(2 * length)[::2]
         joined.clear()
         assert_same(compiled(xs), program(Plain, xs))
-        assert joined
+        assert joined or call > 1  # the second call's kernel serves the other lengths
+
+
+def test_a_small_loop_is_one_kernel_whatever_its_width(joined):
+    def normalising(c, xs):
+        def iteration(state, x):
+            weights = np.exp(state + x)
+            return weights[::-1] / weights.sum(), weights.max()
+
+        return c.scan(iteration, xs[:, 0], xs.T)
+
+    compiled = strict(lambda xs: normalising(tracejit, xs))
+    for shape in (30, 5), (31, 6), (7, 1100), (150, 9):
+        assert_same(compiled(normal(*shape)), normalising(Plain, normal(*shape)))
+    assert [bool(kernel.values) for kernel in joined] == [False, True]
 
 
 @pytest.mark.parametrize("length", [1, 1023, 1024, 2051])

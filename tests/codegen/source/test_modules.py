@@ -1,7 +1,5 @@
 """The printed source of kernels runs, and agrees with their tuned form. `make oracle` does this for the whole table."""
 
-import re
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -58,15 +56,9 @@ def test_the_source_is_a_program_that_needs_no_tracejit():
     assert "fmul" in kernel.llvm and kernel.ptx is None
 
 
-@pytest.mark.parametrize("sign", [1, -1])
-def test_strides_that_are_read_at_run_time(sign):
-    def sums(x, y):
-        for i in range(2, 30):
-            x[i] = y[:: sign * i][:3].sum()
-
-    source = strict(sums).explain(normal(30), normal(90)).kernels[0].source
-    assert run_python(source).stdout == "[3.]\n"
-    y, total = normal(90), np.zeros(1)
-    arrays = {"int64[1]": np.array([7]), "float64[90]": y, "float64[1]": total}
-    oracle.imported(source).kernel(*[arrays[type] for type in re.findall(r"p\d: (\S+),", source)])
-    assert total[0] == pytest.approx(y[:: sign * 7][:3].sum())
+def test_a_kernel_with_symbols_is_written_for_its_present_sizes():
+    compiled = strict(lambda x: np.roll(x, 1, 1).sum(0))
+    compiled(normal(5, 7)), compiled(normal(6, 8))
+    x, sums = normal(9, 11), np.zeros(11)
+    oracle.imported(compiled.explain(x).kernels[0].source).kernel(sums, x.ravel())
+    np.testing.assert_allclose(sums, np.roll(x, 1, 1).sum(0))
