@@ -98,7 +98,7 @@ square(matrix)
 
 def handler(_, frame):
     # The first call that reaches it in the kernel returns, and the second raises.
-    if "walk" in frame.f_code.co_names and not busy:
+    if "walk" in frame.f_code.co_names + frame.f_code.co_varnames and not busy:
         busy.append(True)
         seen.append((square(matrix) == 300).all())
         busy.clear()

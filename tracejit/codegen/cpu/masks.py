@@ -6,7 +6,7 @@ on masks that are partly constant.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from llvmlite import ir
@@ -16,7 +16,8 @@ from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import INT32, Vector, call, lane_numbers, type_suffix
 
 
-class LiveLanes(NamedTuple):
+@dataclass(frozen=True)
+class LiveLanes:
     """The first `count` lanes of a vector, which are at least one. `parts` is their mask, a register at a time."""
 
     count: Vector
