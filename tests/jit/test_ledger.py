@@ -149,6 +149,17 @@ def test_an_ordinary_program_compiles_whatever_that_costs(machine):
     assert machine.now < math.inf
 
 
+def test_lengths_from_the_data_are_ordinary_at_0_and_1_too(machine):
+    def tails(x):
+        return np.sort(x[x < 0]), np.sort(x[x > 0])
+
+    compiled, machine.numpy = tracejit.compile(tails), math.inf
+    for below, above in ((2, 3), (4, 3), (4, 5), (0, 5), (1, 5), (6, 0), (6, 1), (0, 0)):
+        x = np.repeat([-1.0, 1.0, 0.0], [below, above, 12 - below - above])
+        assert_same(compiled(x), tails(x))
+    assert machine.now < math.inf
+
+
 def test_a_function_that_settles_down_is_compiled_again(machine):
     compiled = tracejit.compile(keyed)
     with pytest.warns(RetraceWarning):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from tracejit.errors import FallbackWarning, RetraceWarning, Source
-from tracejit.frontend.core.paths import Diverged, Path
+from tracejit.frontend.core.paths import Diverged, Guard, Path
 from tracejit.jit.ledger import FEW, ORDINARY, Ledger
 from tracejit.jit.search import Search
 from tracejit.jit.traces import Entry
@@ -57,6 +57,7 @@ class Need(NamedTuple):
     variety: int = 0  # how many values it has had, with those
     few: int = FEW
     has_line: bool = True  # of the user's that is at fault
+    branch: int | None = None  # the place in its path at which the call has left all others
 
     def is_ordinary(self, ledger: Ledger, may_fall_back: Callable[[], bool], is_shared: bool) -> bool:
         """Return whether a trace is allowed whatever it costs. Without NumPy to fall back on, more of them are."""
@@ -91,24 +92,35 @@ def need_of(search: Search, ledger: Ledger) -> Need:
 
 def _need_of_path(furthest: Diverged, diverged: Entry, ledger: Ledger) -> Need:
     """Return the need for a new path. Both a signature's paths and the ways that one line goes must be few."""
-    source = furthest.source
+    source, last = furthest.source, len(furthest.start) - 1
+    cause, subject = f"a branch went another way at {source.describe()}", (diverged.family, furthest.start)
+    need = Need(cause, branching(source), subject, branch=last)
+    if not _counts(diverged.branches[last], furthest.start[last]):
+        return need
     so_far, known = _outcomes(diverged.branches, furthest.start).get(source, ()), ledger.values_of(source)
     ways = len(known) + all(outcomes[: len(so_far)] != so_far for outcomes in known)
-    cause, subject = f"a branch went another way at {source.describe()}", (diverged.family, furthest.start)
-    return Need(cause, branching(source), subject, variety=max(ways, diverged.family.paths + 1))
+    return need._replace(variety=max(ways, diverged.family.paths + 1))
 
 
-def _outcomes(branches: Sequence[Source], path: Path) -> dict[Source, Path]:
+def _counts(guard: Guard, outcome: int | None) -> bool:
+    """Return whether an outcome adds to the variety of paths. A length of 0 or 1 does not, nor a symbolic one."""
+    return guard.is_boolean or outcome not in (None, 0, 1)
+
+
+def _outcomes(branches: Sequence[Guard], path: Path) -> dict[Source, Path]:
     """Return the part of a path that each line has decided."""
     found = defaultdict(list)
-    for source, outcome in zip(branches, path):
-        found[source].append(outcome)
+    for guard, outcome in zip(branches, path):
+        if _counts(guard, outcome):
+            found[guard.source].append(outcome)
     return {source: tuple(outcomes) for source, outcomes in found.items()}
 
 
 def note_met(need: Need, entry: Entry, ledger: Ledger) -> None:
     """Count what a new trace adds to the variety of its function's."""
-    entry.family.paths += 1
+    branch = need.branch
+    if branch is None or branch >= len(entry.branches) or _counts(entry.branches[branch], entry.path[branch]):
+        entry.family.paths += 1
     if need.values:
         ledger.note_values(need.subject, need.values)
     for source, outcomes in _outcomes(entry.branches, entry.path).items():

@@ -19,7 +19,7 @@ from tracejit import config
 from tracejit.errors import Source, TraceError
 from tracejit.frontend.capture.history import History
 from tracejit.frontend.core.guard_function import MISS, GuardFunction
-from tracejit.frontend.core.paths import Path
+from tracejit.frontend.core.paths import Guard, Path
 from tracejit.frontend.recording.finishing import Recording
 from tracejit.jit.estimates import numpy_seconds
 from tracejit.jit.ledger import Ledger, bounded
@@ -75,7 +75,7 @@ class Entry:
     refusal: TraceError | None = None
     has_device_arrays: bool = False  # which NumPy cannot be given
     worth: float = 0.0  # the least time that NumPy would take for a call
-    branches: tuple[Source, ...] = ()  # where each outcome of the path was tested
+    branches: tuple[Guard, ...] = ()  # the test of each outcome in the path
     seconds: float = 0.0  # that it took when it was last timed
     is_on_trial: bool = False  # the ledger has paid for it, and no other call has used it yet
     reporting_call: Callable[..., Any] | None = None  # made when a search first tries it
@@ -91,7 +91,7 @@ class Entry:
             recording.refusal,
             recording.has_device_arrays,
             numpy_seconds(recording.boundary) if recording.boundary else 0.0,
-            tuple(guard.source for guard in recording.tests if guard is not None),
+            tuple(guard for guard in recording.tests if guard is not None),
         )
 
     @property
