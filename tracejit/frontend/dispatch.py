@@ -161,7 +161,7 @@ def _makes_arrays_of_a_size(name: str, function: Callable[..., Any], args: tuple
     has_size = any(type(x) is Number and type(x.formula) is Size and not x.is_pinned for x in traced)
     if not (has_size and current_trace().lengths.may_define and current_trace().region is None):
         return False
-    if not are_scalars([*args, *kwargs.values()]):
+    if not all(are_scalars(x if type(x) is tuple else [x]) for x in (*args, *kwargs.values())):
         return Tracer in map(type, traced)
     try:
         call = partial(function, *map(specimen, args), **{key: specimen(item) for key, item in kwargs.items()})

@@ -36,8 +36,10 @@ class Sample(NamedTuple):
     shapes: tuple[Shape, ...]  # of its results
 
 
-def without_sizes(type: ArrayType) -> ArrayType:
-    return type.with_shape([ANY if isinstance(n, Size) else n for n in type.shape])
+def without_sizes(array: ArrayType) -> ArrayType:
+    if Size not in map(type, array.shape):
+        return array
+    return array.with_shape([ANY if type(n) is Size else n for n in array.shape])
 
 
 @lru_cache(maxsize=4096)

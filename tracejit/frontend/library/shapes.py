@@ -11,6 +11,7 @@ from tracejit.frontend.library.extents import ANY, FROM_DATA, Item, Sample, eval
 from tracejit.frontend.library.linalg import singular_triples
 from tracejit.frontend.library.patterns import Leaf
 from tracejit.frontend.library.trials import Trial, try_on_specimens
+from tracejit.ir.assumptions import has_symbols
 from tracejit.ir.graph import ArrayType, Shape, has_sizes
 from tracejit.ir.sizes import Size, value_of
 from tracejit.ir.specialize import sizes_in, specialized
@@ -83,7 +84,7 @@ def from_history(trial: Trial, items: Sequence[Item], options: Hashable, may_var
     """
     trace = current_trace()
     history, (source, run) = trace.lengths.history, trace.lengths.site()
-    sample = _sample(specialized(items) if (is_symbolic := has_sizes(items)) else items, trial)
+    sample = _sample(specialized(items) if (is_symbolic := has_symbols() and has_sizes(items)) else items, trial)
     kinds = tuple(len(x.shape) if type(x) is ArrayType else type(x) for x in sample.items)
     samples = history.seen.setdefault((source, run, options, kinds, *map(len, sample.shapes)), [])
     samples[:] = [*[other for other in samples if other != sample][-_MOST_SAMPLES:], sample]
@@ -121,10 +122,12 @@ class ResultShapes(NamedTuple):
 
 def results_of(trial: Trial, prediction: Prediction, items: Sequence[Item]) -> ResultShapes:
     """Apply a prediction to this call. Each extent that comes from the data gets a new symbol."""
+    if not prediction.formulas:
+        return ResultShapes(trial.leaves, (), tuple(leaf.type for leaf in trial.leaves), [], [])
     leaves, formulas, types, lengths, guards, symbols = [], [], [], [], [], {}
     for leaf in trial.leaves:
         own, shape = list(leaf.type.shape), list(leaf.type.shape)
-        for axis, extent in enumerate(leaf.type.shape if prediction.formulas else ()):
+        for axis, extent in enumerate(leaf.type.shape):
             if (formula := prediction.formulas.get(place := (leaf.number, axis))) is None:
                 continue
             if formula == FROM_DATA:

@@ -124,7 +124,7 @@ class _Arguments:
         for leaf, x in zip(self.leaves, self.given):
             if leaf.kind is np.ndarray:
                 given = x.element_strides if type(x) is Tracer else strides_of(x)
-                if not has_sizes((given, self.values[leaf.number].shape)):
+                if not (has_symbols() and has_sizes((given, self.values[leaf.number].shape))):
                     found.append(Copied(leaf.number, given))
                 elif as_they_are:
                     found.append(Copied(leaf.number, specialized(given)))
@@ -213,7 +213,7 @@ def call_step(
         return _deliver(name, taken, call, False, *made[key])
     trial, prediction, items = None, None, taken.items()
     is_total = bool(harmless) and not (draws or overwrites)  # if nothing else varies
-    if has_sizes(items):
+    if has_symbols() and has_sizes(items):
         has_only_lengths = purity.takes_lengths(function) and all(type(item) is Size for item in items[safe:])
         if is_total and (has_only_lengths or not (checked or items[safe:])) and purity.suits_any_size(function):
             trial, prediction = shapes.probe(name, call, layouts, items) or (None, None)
@@ -224,7 +224,8 @@ def call_step(
     if trial is None and is_total and not (checked or items[safe:]):
         trial = shapes.on_specimens(name, call, layouts, items)
     if trial is None or isinstance(trial.outcome, Raised):
-        arrays, real = [trace.actual(value) for value in taken.values], taken.layouts(as_they_are=True)
+        arrays = [trace.actual(value) for value in taken.values]
+        real = taken.layouts(as_they_are=True) if has_symbols() else layouts
         trial = without_drawing(name, function, partial(try_call, name, call, real, arrays, overwrites))
         is_single = type(trial.outcome) is Leaf or trial.outcome == Fixed.of(None)
         checked = checked or trial.error is not None or (draws and not is_single)
@@ -242,7 +243,8 @@ def call_step(
         is_sparse = type(trial.outcome) is Instance and trial.outcome.kind.__module__.startswith("scipy.sparse")
         prediction = shapes.from_history(trial, items, tuple(taken.options), may_vary=not is_sparse)
     results = shapes.results_of(trial, prediction or shapes.Prediction({}), items)
-    trial = trial._replace(leaves=results.leaves, outcome=with_leaves(trial.outcome, results.leaves))
+    if results.leaves != trial.leaves:
+        trial = trial._replace(leaves=results.leaves, outcome=with_leaves(trial.outcome, results.leaves))
     # A gate would keep the draws of a loop apart, so they have one only if they take what may be a size.
     sizes = [x for x in taken.given[1:] if type(x) is Tracer and x.dtype.kind in "iu" and x.ndim == 0]
     inputs: list[Any] = sizes if draws else taken.values
