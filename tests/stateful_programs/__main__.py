@@ -14,6 +14,7 @@ from tests.stateful_programs.compare import compare
 from tests.stateful_programs.generate import generate
 from tests.stateful_programs.shrink import shrink
 from tests.support import interpreting
+from tracejit.jit import ledger
 
 
 def cause_of(refusal):
@@ -57,6 +58,7 @@ def main():
         parser.error("START must be at least 0, and COUNT at least 1")
     seeds = range(options.start, options.start + options.count)
     sources = [(options.file, options.file.read_text())] if options.file else ((n, generate(n)) for n in seeds)
+    ledger.clock = lambda: 0.0  # so that a seed compiles the same calls on every run
     gc.freeze()  # so that collections pass over the libraries
     # Thousands of kernels that are used once have no place in the user's own cache.
     with tempfile.TemporaryDirectory(prefix="tracejit-stateful-") as cache:
