@@ -191,24 +191,28 @@ def multiply(
     most_unrolled: int = _MOST_UNROLLED,
     ahead: Pointer | None = None,
 ) -> list[Vector]:
-    """Return, for each row and then each vector of the panel, the sum over `depth` of an element times that vector."""
+    """Return, for each row and then each vector of the panel, the sum over `depth` of an element times that vector.
+
+    Each term prefetches one line of what is `ahead`.
+    """
     lanes = scope.target.lanes(panel.dtype)
     zero = constant(scope.builder, 0, panel.dtype, lanes)
     sums = [[StackSlot(zero) for _ in range(0, width, lanes)] for _ in rows]
 
     def unrolled(left: Vector, right: Vector, steps: list[tuple[int, int]]) -> None:
         starts, line = [(row + left).anchored() for row in rows], (panel + right).anchored()
+        if ahead:  # all at once, since among the loads they would make LLVM's scheduler spill
+            lines = lines_across(width, panel.dtype)
+            fetched = (ahead + scope.quotient(right, lines)).anchored()
+            for _, right_step in steps:
+                prefetch(fetched + right_step // lines, 1)
         totals = [[slot.get() for slot in row] for row in sums]
         # NEON multiplies by any lane of a register, so one load serves a run of steps.
         adjacent = all(same(left_step, step) for step, (left_step, _) in enumerate(steps))
         run = lanes if adjacent and len(steps) % lanes == 0 and not scope.target.is_x86 else 1
         held: dict[int, Vector] = {}
-        lines = lines_across(width, panel.dtype)
-        fetched = ahead and (ahead + scope.quotient(right, lines)).anchored()
         for step, (left_step, right_step) in enumerate(steps):
             weights = [(line + (right_step + column)).load(lanes) for column in range(0, width, lanes)]
-            if fetched:
-                prefetch(fetched + right_step // lines, 1)
             for number, start in enumerate(starts):
                 if step % run == 0:
                     held[number] = (start + left_step).load(run)

@@ -147,11 +147,11 @@ class Stager:
         return counts
 
     def _laid_out(self, scope: CpuScope, order: Sequence[Variable]) -> Read:
-        strides, size = {}, 1
+        strides, size = dict[Variable, int](), 1
         for variable in reversed(order):
             if type(size) is not Size:
                 size += 16 * (size * self._dtype.itemsize % _ALIASING_BYTES == 0)
-            elif all(type(stride) is int and stride < 16 for stride in strides.values()):
+            elif all(type(stride) is int and stride < 16 for stride in strides.values()):  # none inside it is padded
                 size = odd_multiple(size, 16)
             strides[variable], size = size, size * variable.extent
         return Read(scratch(scope, self._dtype, size), weighted_sum(map(Index.of, strides), strides.values()), TRUE)

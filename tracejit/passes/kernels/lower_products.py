@@ -22,7 +22,6 @@ from tracejit.ir.loops import (
     Load,
     Product,
     Role,
-    accesses,
     literal,
     select,
     single,
@@ -39,6 +38,7 @@ _SHORTEST_PART = 1024
 _TILE_DEPTH = 32
 _LONGEST_PART = 1 << 19  # three times as many equal terms can be 1e-4 off in float32
 _STREAMED_WEIGHTS = 1 << 18  # elements
+_STREAMED_COLUMNS = 256  # enough panels for several threads
 _FEWEST_SMALL_PRODUCTS = 16
 _SMALL_PRODUCT = 2048  # multiplications
 
@@ -70,14 +70,14 @@ def lower_product(
         form = replace(form, batch=_looping(form.batch), rows=_looping(form.rows), depth=_looping(form.depth))
     else:
         assert isinstance(op, ops.Contract)
-        form = _contraction(op, *node.inputs, choose_column=_last_label)
+        form = _contraction(op, _last_label, *node.inputs)
     is_streamed = isinstance(op, ops.Contract) and not wanted.teams and _streams_weights(form, element)
     if not is_float(buffer.type.dtype) or not (_has_reuse(form) or is_streamed):
         return [_as_reduction(form, buffer, element)]
     if isinstance(op, ops.Contract):
         if _are_small_products(form):
             return [_as_reduction(form, buffer, element)]
-        form = _contraction(op, *node.inputs, choose_column=_fullest_label)
+        form = _contraction(op, _fullest_label, *node.inputs)
     if precision == "default" and isinstance(op, ops.Conv) and op.geometry.exact:
         precision = "highest"
     form = replace(form, precision=precision, half_operands=wanted.half_operands)
@@ -132,9 +132,11 @@ def _streams_weights(form: _Einsum, element: PaddedElement) -> bool:
     size = volume([form.column, *form.depth])
     if form.rows or form.batch or not form.depth or type(size) is Size or size < _STREAMED_WEIGHTS:
         return False
-    reads = accesses([element(form.right, form.right_index)])
-    is_constant = all(read.buffer.role is Role.CONSTANT and read.buffer.strides for read in reads)
-    return is_constant and form.column.extent >= 64 and any(r.offset.is_contiguous(form.column) for r in reads)
+    weight = element(form.right, form.right_index)
+    # Packing would widen 16-bit floats, and so double what is read.
+    if not isinstance(weight, Load) or weight.buffer.role is not Role.CONSTANT or is_half(weight.dtype):
+        return False
+    return form.column.extent >= _STREAMED_COLUMNS and weight.offset.is_contiguous(form.column)
 
 
 @choice
@@ -154,6 +156,7 @@ def _at(variables: Iterable[Variable]) -> Coordinates:
 
 
 def _last_label(op: ops.Contract, extents: Mapping[int, int]) -> int:
+    """Return the column by which a contraction is judged. No extent plays a part, so the verdict needs few guards."""
     return [*extents][-1]
 
 
@@ -171,7 +174,7 @@ def _fullest_label(op: ops.Contract, extents: Mapping[int, int]) -> int:
 
 
 def _contraction(
-    op: ops.Contract, left: Value, right: Value, choose_column: Callable[[ops.Contract, Mapping[int, int]], int]
+    op: ops.Contract, choose_column: Callable[[ops.Contract, Mapping[int, int]], int], left: Value, right: Value
 ) -> _Einsum:
     """Return a contraction whose column is chosen among the labels of one operand alone, given with their extents."""
     variables = {label: Variable(extent) for label, extent in op.extents(left.shape, right.shape).items()}
