@@ -16,7 +16,7 @@ class _Prologue:
     """The block in which a function computes its sizes, and those that it has computed, by their text."""
 
     def __init__(self, block: ir.Block, symbols: Mapping[str, ir.Value]) -> None:
-        self._block, self._values = block, dict(symbols)
+        self._block, self.symbols, self._values = block, symbols, dict(symbols)
 
     def value(self, size: int) -> ir.Value:
         if type(size) is not Size:
@@ -67,6 +67,15 @@ def renamed_symbols(builder: ir.IRBuilder, sizes: Mapping[str, int]) -> Iterator
     outer = getattr(builder.function, "size_prologue", None)
     values = {name: emit_size(builder, x) if type(x) is Size else _opaque(builder, x) for name, x in sizes.items()}
     bind_symbols(builder, values)
+    yield
+    builder.function.size_prologue = outer
+
+
+@contextmanager
+def sizes_from_here(builder: ir.IRBuilder) -> Iterator[None]:
+    """Enclose a branch that computes its own sizes, so that calls which do not take it do not pay for them."""
+    outer = getattr(builder.function, "size_prologue", None)
+    bind_symbols(builder, outer.symbols if outer else {})
     yield
     builder.function.size_prologue = outer
 

@@ -24,7 +24,7 @@ from tracejit.codegen.lines import define, perform, typed
 from tracejit.codegen.sizes import emit_size
 from tracejit.ir.dtypes import is_half
 from tracejit.ir.graph import BOOL, INT64
-from tracejit.ir.sizes import Size, lowest
+from tracejit.ir.sizes import Size
 
 Operand: TypeAlias = "Vector | int | float"
 
@@ -328,7 +328,12 @@ class StackSlot:
 
 @contextmanager
 def loop(
-    builder: ir.IRBuilder, start: Operand, stop: Operand, step: int = 1, hot: bool = False, rolled: bool = False
+    builder: ir.IRBuilder,
+    start: Operand,
+    stop: Operand,
+    step: Vector | int = 1,
+    hot: bool = False,
+    rolled: bool = False,
 ) -> Iterator[Vector]:
     """Emit `for counter in range(start, stop, step)` with a counter of start's dtype, or else int64.
 
@@ -336,7 +341,7 @@ def loop(
     """
     first = start if isinstance(start, Vector) else constant(builder, start, np.int64)
     low, high = known(first), known(stop)
-    if low is not None and high is not None and low < high <= low + lowest(step):
+    if low is not None and high is not None and low < high <= low + (known(step) or 1):
         yield first
         return
     before = builder.block
@@ -345,7 +350,7 @@ def loop(
     builder.position_at_end(body)
     counter = first.like(builder.phi(first.value.type))
     yield counter
-    following = counter.like(builder.add(counter.value, counter.constant(step).value, flags=["nsw"]))
+    following = counter.like(builder.add(counter.value, unify(counter, step)[1].value, flags=["nsw"]))
     counter.value.add_incoming(first.value, before)
     counter.value.add_incoming(following.value, builder.block)
     branch = builder.cbranch((following < stop).value, body, after)

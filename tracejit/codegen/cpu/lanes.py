@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 from tracejit.ir.assumptions import choice
 from tracejit.ir.index import Variable, power_of_two, volume
 from tracejit.ir.locality import varying_cost
@@ -56,10 +58,22 @@ def has_rows(kernel: Kernel, axis: Variable) -> bool:
     return may_reach(volume(v for v in kernel.axes + kernel.inner if v is not axis), _MANY_ROWS)
 
 
-def is_one_step(kernel: Kernel, axis: Variable, lanes: int) -> bool:
+def is_one_step(kernel: Kernel, axis: Variable, lanes: int, target: CpuTarget) -> bool:
     """Return whether the code may rely on one step covering a symbolic axis. Only that answer has a hard guard."""
-    is_short = choice(lambda: axis.extent <= lanes)
-    return type(axis.extent) is Size and has_rows(kernel, axis) and is_short() and axis.extent <= lanes
+    if type(axis.extent) is not Size or not has_rows(kernel, axis):
+        return False
+    if lanes > register_lanes(kernel, axis, target) and updates_in_place(kernel, axis):
+        return False
+    return choice(operator.le)(axis.extent, lanes) and axis.extent <= lanes
+
+
+def updates_in_place(kernel: Kernel, axis: Variable) -> bool:
+    """Return whether a kernel reads an array that it stores to along `axis`.
+
+    A load then waits for any masked store that spans it, so the masks should overhang a row by little.
+    """
+    stored = {access.buffer for access in kernel.writes if axis in access.variables}
+    return any(read.buffer in stored and read.buffer.role is not Role.LOCAL for read in kernel.reads)
 
 
 def transposing_axis(kernel: Kernel, axis: Variable | None) -> Variable | None:

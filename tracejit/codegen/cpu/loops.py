@@ -9,34 +9,15 @@ from typing import NamedTuple
 
 from tracejit.codegen.cpu.masks import LiveLanes
 from tracejit.codegen.cpu.scope import CpuScope
-from tracejit.codegen.vectors import Vector, intrinsic, known, loop
+from tracejit.codegen.cpu.tasks import AxisCut
+from tracejit.codegen.sizes import sizes_from_here
+from tracejit.codegen.vectors import StackSlot, Vector, intrinsic, known, loop
 from tracejit.ir.assumptions import choice
-from tracejit.ir.index import Index, Variable, ceil_divide, power_of_two, volume
+from tracejit.ir.index import Index, Variable, power_of_two, volume
 from tracejit.ir.plan import POLLED_WORK
-from tracejit.ir.sizes import Size, divide, lowest, maximum, minimum, same
+from tracejit.ir.sizes import Size, divide, lowest, maximum, same
 
 LoopBody = Callable[[CpuScope], None]
-
-
-class AxisCut(NamedTuple):
-    """A cut of a parallel axis into pieces that are as even as whole `unit`s allow. `which` counts them."""
-
-    variable: Variable
-    which: Variable
-    unit: int
-
-    @property
-    def units(self) -> int:
-        return ceil_divide(self.variable.extent, self.unit)
-
-    @property
-    def longest(self) -> int:
-        return minimum(ceil_divide(self.units, self.which.extent) * self.unit, self.variable.extent)
-
-    def bounds(self, scope: CpuScope) -> tuple[Vector, Vector]:
-        which = scope.counters[self.which]
-        start, stop = (scope.quotient(k * self.units, self.which.extent) * self.unit for k in (which, which + 1))
-        return start, stop if self.unit == 1 else intrinsic("smin", stop, self.variable.extent)
 
 
 class SumBlocks(NamedTuple):
@@ -66,7 +47,7 @@ class VectorLoops:
     is_one_step: bool  # whether the axis is symbolic, and no longer than the lanes
     cost: int  # of a point, in additions
     limits: Mapping[Variable, Index]
-    pieces: Mapping[Variable, AxisCut]
+    cuts: Mapping[Variable, AxisCut]
     beside: Mapping[Variable, Sequence[Variable]]  # the further rows that each iteration does
     is_task: bool  # whether nothing around them polls
     narrows: bool  # whether an end of known length may have fewer lanes
@@ -89,15 +70,17 @@ class VectorLoops:
         return replace(scope.spread(self.axis, start, lanes, lanes), live=live)
 
     def length(self, variable: Variable) -> int:
-        """Return the most points along a variable that one task has."""
-        return self.pieces[variable].longest if variable in self.pieces else variable.extent
+        """Return a bound on the points along a variable that one task has."""
+        longest = self.cuts[variable].longest if variable in self.cuts else variable.extent
+        return variable.extent if type(longest) is Size else longest
 
     def bounds(self, scope: CpuScope, variable: Variable) -> tuple[Vector, Vector]:
-        pieces, limit = self.pieces.get(variable), self.limits.get(variable)
-        start, stop = pieces.bounds(scope) if pieces else (scope.number(0), scope.number(variable.extent))
+        cut, limit = self.cuts.get(variable), self.limits.get(variable)
+        start = scope.counters[cut.start] if cut else scope.number(0)
+        stop = scope.counters[cut.stop] if cut else scope.number(variable.extent)
         if limit is not None:
             stop = intrinsic("smin", scope.first(limit), stop)
-            stop = intrinsic("smax", stop, start) if pieces or lowest(limit.low) < 0 else stop
+            stop = intrinsic("smax", stop, start) if cut or lowest(limit.low) < 0 else stop
         return start, stop
 
     def emit(
@@ -122,7 +105,7 @@ class VectorLoops:
             body(scope.spread(variable, counter, lanes, lanes) if spread else scope.bind(variable, counter))
 
         if variable is self.axis and self.is_one_step:
-            is_certain = variable not in self.limits and variable not in self.pieces and lowest(variable.extent) > 0
+            is_certain = variable not in self.limits and variable not in self.cuts and lowest(variable.extent) > 0
             with nullcontext() if is_certain else scope.builder.if_then((start < stop).value):
                 body(self._masked(scope, start, stop, lanes))
             return
@@ -185,9 +168,11 @@ class VectorLoops:
             with loop(scope.builder, start, stop, step) as counter:
                 yield counter
             return
-        length = maximum(POLLED_WORK // (each * step), 1) * step
-        with loop(scope.builder, start, stop, length) as first:
-            with scope.builder.if_then(((stop - start) * each > POLLED_WORK).value):
+        is_long, chunk = (stop - start) * each > POLLED_WORK, StackSlot(stop - start)
+        with scope.builder.if_then(is_long.value), sizes_from_here(scope.builder):
+            chunk.set(scope.number(maximum(POLLED_WORK // (each * step), 1) * step))
+        with loop(scope.builder, start, stop, length := chunk.get()) as first:
+            with scope.builder.if_then(is_long.value):
                 scope.poll(POLLED_WORK)
             with loop(scope.builder, first, intrinsic("smin", first + length, stop), step) as counter:
                 yield counter

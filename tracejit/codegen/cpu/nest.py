@@ -21,11 +21,13 @@ from tracejit.codegen.cpu.lanes import (
     register_lanes,
     streamed,
     transposing_axis,
+    updates_in_place,
 )
-from tracejit.codegen.cpu.loops import AxisCut, LoopBody, NarrowEnd, SumBlocks, VectorLoops
+from tracejit.codegen.cpu.loops import LoopBody, NarrowEnd, SumBlocks, VectorLoops
 from tracejit.codegen.cpu.prefetch import prefetch
 from tracejit.codegen.cpu.rows import in_bands, jammed, jammed_rows, streamed_matrices
 from tracejit.codegen.cpu.scope import CpuScope
+from tracejit.codegen.cpu.tasks import AxisCut
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, call, constant, intrinsic, loop, select
 from tracejit.ir.assumptions import choice
@@ -110,15 +112,15 @@ class LoopNest:
         axis: Variable | None,
         target: CpuTarget,
         in_tile: bool = False,
-        pieces: Mapping[Variable, AxisCut] | None = None,
+        cuts: Mapping[Variable, AxisCut] | None = None,
         is_task: bool = False,
     ) -> None:
         """Plan the loops, with vectors along `axis`.
 
         `in_tile` says that it is part of a product, which has brought what it stores to into the cache. Of an axis that
-        has `pieces`, the nest covers one.
+        has one of `cuts`, the nest covers one piece.
         """
-        pieces, self._terms = pieces or {}, volume(kernel.inner)
+        cuts, self._terms = cuts or {}, volume(kernel.inner)
         self._lanes = choose_lanes(kernel, axis, target, in_tile)
         banded = in_bands(kernel, axis) if axis else kernel
         kernel, self._resumes = banded, banded is not kernel
@@ -133,7 +135,7 @@ class LoopNest:
         if axis and not self._matrices and (row := next((v for v in reversed(self._outer) if v is not axis), None)):
             # The lanes of an inner axis fix the order of its sum, so they cannot depend on how tasks cut the rows.
             lanes = self._lanes if self._axis_is_inner else min(self._lanes, 2 * self._register)
-            rows = pieces[row].longest if row in pieces else row.extent
+            rows = cuts[row].longest if row in cuts else row.extent
             count = jammed_rows(kernel, row, rows, axis, ceil_divide(lanes, self._register), target.registers)
             if count > 1:
                 self._beside[row], self._lanes = [Variable(row.extent) for _ in range(1, count)], lanes
@@ -152,10 +154,10 @@ class LoopNest:
             lanes=self._lanes,
             register=self._register,
             filler=int(any(isinstance(e, Apply) and varying_cost([e]) > 1 for e in kernel.expressions)),
-            is_one_step=axis is not None and not (self._across or in_tile) and is_one_step(kernel, axis, self._lanes),
+            is_one_step=bool(axis and not (self._across or in_tile) and is_one_step(kernel, axis, self._lanes, target)),
             cost=cost,
             limits=kernel.dynamic_bounds,
-            pieces=pieces,
+            cuts=cuts,
             beside=self._beside,
             is_task=is_task,
             narrows=not self._across,
@@ -207,6 +209,7 @@ class LoopNest:
             variables[0] is self._axis
             and has_rows(self._kernel, variables[0])
             and varying_cost(walk(roots)) <= _WIDE_END
+            and not updates_in_place(self._kernel, variables[0])
         )
         end = None if is_wide else NarrowEnd(min(self._lanes, max(self._register, 2)), gathering)
         self._loops.emit(scope, variables[0], inside, (blocks or {}).get(variables[0]), end)
