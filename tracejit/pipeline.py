@@ -33,7 +33,7 @@ from tracejit.runtime.pool import thread_pool
 from tracejit.runtime.program import Program
 from tracejit.runtime.stages import run_in_turn
 from tracejit.runtime.steps import Observer
-from tracejit.runtime.variants import Runner, Variant, Variants
+from tracejit.runtime.variants import PlanVariant, Runner, Variants
 
 # One thread traces or compiles at a time. A fork waits for it, or the child would inherit LLVM's locks held.
 compiling = threading.RLock()
@@ -56,10 +56,10 @@ class Placement(NamedTuple):
     awaited: int | None = None  # a result on the device that the caller reads at once, and so gets as a number
 
 
-Planner = Callable[[Mapping[str, int]], Variant]  # for the values of a graph's symbols
+Planner = Callable[[Mapping[str, int]], PlanVariant]  # for the values of a graph's symbols
 
 
-def _under_lock(planner: Planner, values: Mapping[str, int]) -> Variant:
+def _under_lock(planner: Planner, values: Mapping[str, int]) -> PlanVariant:
     with compiling:
         return planner(values)
 
@@ -69,7 +69,7 @@ def build(
     placement: Placement,
     counts: Counts,
     observer_for: Callable[[Executable], Observer] | None = None,
-    planning_again: Callable[[Planner, Mapping[str, int]], Variant] = _under_lock,
+    planning_again: Callable[[Planner, Mapping[str, int]], PlanVariant] = _under_lock,
 ) -> Runner:
     """Return the program that runs a traced graph. An observer, made from the plan, sees each of its steps.
 
@@ -82,10 +82,10 @@ def build(
     if not boundary.symbols:
         return _build(boundary, placement, counts, observer_for)
 
-    def variant(values: Mapping[str, int]) -> Variant:
+    def variant(values: Mapping[str, int]) -> PlanVariant:
         with assuming(values) as assumptions:
             run = _build(boundary, placement, counts, observer_for)
-        return Variant(assumptions.guards, run)
+        return PlanVariant(assumptions.guards, run)
 
     return Variants([*boundary.symbols], variant(boundary.symbols), partial(planning_again, variant))
 

@@ -19,7 +19,7 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
-class Guard(NamedTuple):
+class SizeGuard(NamedTuple):
     """A comparison of a size, given as text, with a number. As a string it is a Python expression."""
 
     size: str
@@ -40,13 +40,13 @@ class _Conjunction:
         self._ranges: dict[str, tuple[float, float]] = {}
         self._excluded: defaultdict[str, set[int]] = defaultdict(set)
 
-    def implies(self, guard: Guard) -> bool:
+    def implies(self, guard: SizeGuard) -> bool:
         (low, high), bound = self._ranges.get(guard.size, (-math.inf, math.inf)), guard.bound
         if guard.relation == "!=":
             return not low <= bound <= high or bound in self._excluded[guard.size]
         return (guard.relation == "<=" or low >= bound) and (guard.relation == ">=" or high <= bound)
 
-    def add(self, guard: Guard) -> None:
+    def add(self, guard: SizeGuard) -> None:
         low, high = self._ranges.get(guard.size, (-math.inf, math.inf))
         if guard.relation in ("==", ">="):
             low = max(low, guard.bound)
@@ -56,20 +56,20 @@ class _Conjunction:
             self._excluded[guard.size].add(guard.bound)
         self._ranges[guard.size] = low, high
 
-    def __iter__(self) -> Iterator[Guard]:
+    def __iter__(self) -> Iterator[SizeGuard]:
         for size, (low, high) in self._ranges.items():
             if low == high:
-                yield Guard(size, "==", int(low))
+                yield SizeGuard(size, "==", int(low))
                 continue
-            yield from [Guard(size, ">=", int(low))] if low > -math.inf else []
-            yield from [Guard(size, "<=", int(high))] if high < math.inf else []
-            yield from [Guard(size, "!=", bound) for bound in sorted(self._excluded[size]) if low <= bound <= high]
+            yield from [SizeGuard(size, ">=", int(low))] if low > -math.inf else []
+            yield from [SizeGuard(size, "<=", int(high))] if high < math.inf else []
+            yield from [SizeGuard(size, "!=", bound) for bound in sorted(self._excluded[size]) if low <= bound <= high]
 
 
 class Assumptions:
     """The values of symbols, by name, and the guards so far. `on_guard` sees each that says something new."""
 
-    def __init__(self, values: Mapping[str, int], on_guard: Callable[[Guard], None] | None = None) -> None:
+    def __init__(self, values: Mapping[str, int], on_guard: Callable[[SizeGuard], None] | None = None) -> None:
         self.values = dict(values)
         self.known = dict(values)  # and of the sizes that have been evaluated, by their text
         self.is_choosing = False
@@ -78,7 +78,7 @@ class Assumptions:
     def define(self, name: str, value: int) -> None:
         self.values[name] = self.known[name] = value
 
-    def add(self, guard: Guard) -> None:
+    def add(self, guard: SizeGuard) -> None:
         if not self.is_choosing and not self._hard.implies(guard):
             self._hard.add(guard)
         if not self._all.implies(guard):
@@ -117,7 +117,7 @@ def present_values() -> dict[str, int]:
 
 
 @contextmanager
-def assuming(values: Mapping[str, int], on_guard: Callable[[Guard], None] | None = None) -> Iterator[Assumptions]:
+def assuming(values: Mapping[str, int], on_guard: Callable[[SizeGuard], None] | None = None) -> Iterator[Assumptions]:
     """Give symbols these values within the block, and collect the guards that it leaves. No outer block sees them."""
     token = _current.set(assumptions := Assumptions(values, on_guard))
     _forget(values)

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tracejit.ir.assumptions import Guard, conjunction, current_assumptions
+from tracejit.ir.assumptions import SizeGuard, conjunction, current_assumptions
 
 _SMALLEST_EXTENT = 2  # an axis of 0 or 1 elements broadcasts, and has strides, by other rules
 _LONGEST_TEXT = 200  # nested operations repeat their operands, so a text may grow exponentially
@@ -229,7 +229,7 @@ def _is_nonnegative(x: int) -> bool:
     bound = -(constant // scale) if scale > 0 else constant // -scale  # where `core` leaves x >= 0
     if not holds:
         bound -= 1 if scale > 0 else -1
-    current_assumptions().add(Guard(core.source, ">=" if holds == (scale > 0) else "<=", bound))
+    current_assumptions().add(SizeGuard(core.source, ">=" if holds == (scale > 0) else "<=", bound))
     return holds
 
 
@@ -242,7 +242,7 @@ def _are_equal(a: int, b: int) -> bool:
     if constant % scale or x.low > 0 or lowest(-x) > 0:
         return False
     holds = value_of(x) == 0
-    current_assumptions().add(Guard(core.source, "==" if holds else "!=", -constant // scale))
+    current_assumptions().add(SizeGuard(core.source, "==" if holds else "!=", -constant // scale))
     return holds
 
 
@@ -454,7 +454,7 @@ def _factor_value(factor: Factor, known: dict[str, int]) -> int:
     return _FUNCTIONS[factor.name](*map(value_of, factor.operands))
 
 
-class _Names(dict[str, Any]):
+class _SymbolScope(dict[str, Any]):
     def __missing__(self, name: str) -> Size:
         if not name[1:].isdigit():  # debuggers look for names of their own
             raise KeyError(name)
@@ -478,7 +478,7 @@ def _compiled(text: str) -> CodeType:
 
 def parse(text: str, sizes: Mapping[str, int] | None = None) -> Any:
     """Evaluate the text of a size or a guard. `sizes` replaces symbols, by name, with integers or other sizes."""
-    return eval(_compiled(text), {}, _Names(sizes or (), max=maximum, min=minimum, quotient=_quotient))
+    return eval(_compiled(text), {}, _SymbolScope(sizes or (), max=maximum, min=minimum, quotient=_quotient))
 
 
 def holds(guards: Iterable[str], sizes: Mapping[str, int]) -> bool:

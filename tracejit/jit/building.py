@@ -27,7 +27,7 @@ from tracejit.jit.ledger import FEW, ORDINARY, PlanDenied
 from tracejit.jit.traces import Entry
 from tracejit.runtime import progress
 from tracejit.runtime.devices import device_view
-from tracejit.runtime.variants import Variant
+from tracejit.runtime.variants import PlanVariant
 
 if TYPE_CHECKING:
     from tracejit.jit.compiled import Compiled
@@ -110,7 +110,7 @@ class _Replanning:
         self._few = FEW if not (options.needs_trace or options.strict or recording.has_device_arrays) else ORDINARY
         self._is_shared, self._pinned = fallback.is_shared(compiled), 1  # plans for single sizes; the first may be one
 
-    def __call__(self, planner: pipeline.Planner, values: Mapping[str, int]) -> Variant:
+    def __call__(self, planner: pipeline.Planner, values: Mapping[str, int]) -> PlanVariant:
         is_ordinary = self._pinned < self._few and (self._is_shared or self._ledger.allows_ordinary(is_plan=True))
         if (compiled := self._compiled()) is not None and not is_ordinary:
             compiled.traces.credit_hits()

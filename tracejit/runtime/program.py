@@ -24,7 +24,7 @@ from tracejit.runtime.loader import Kernels, LoadedCode
 from tracejit.runtime.memory import aligned_bytes, allocate, allocator, give_back_arena, take_arena
 from tracejit.runtime.pool import ThreadPool
 from tracejit.runtime.steps import InPieces, LaunchRun, Observer, Part, Piece, in_batches, observed
-from tracejit.runtime.tables import Table, Tables
+from tracejit.runtime.tables import LaunchTable, Tables
 
 _NO_ARENA = aligned_bytes(0)
 _THREADED_FROM = 8192  # elements, below which BLAS and LAPACK keep to one thread
@@ -47,7 +47,7 @@ def _window(array: np.ndarray, shape: Shape, dtype: np.dtype, offset: int, strid
     return np.ndarray(shape, dtype, memory, offset - sum(min(reach, 0) for reach in reaches), strides)
 
 
-class _Call(NamedTuple):
+class _CallSizes(NamedTuple):
     """The sizes of one call: the values of the symbols, and every number that follows from them in two forms."""
 
     sizes: tuple[int, ...]
@@ -55,7 +55,7 @@ class _Call(NamedTuple):
     words: np.ndarray
 
 
-_Binder = Callable[[_Call], Piece]
+_Binder = Callable[[_CallSizes], Piece]
 
 
 class _Views:
@@ -149,7 +149,7 @@ def _library_step(call: LibraryCall, views: _Views, shared: _Shared) -> _Binder:
     lengths = shared.formulas.getter([0, *[math.prod(view.shape) for view in call.operands]])
     is_symbolic = bool(shared.symbols) and has_sizes(routine if type(op) is Library else op)
 
-    def bind(sized: _Call) -> Piece:
+    def bind(sized: _CallSizes) -> Piece:
         own: Any = op
         if is_symbolic:
             values = dict(zip(shared.symbols, sized.sizes))
@@ -172,10 +172,10 @@ class _Shared(NamedTuple):
     symbols: tuple[str, ...]
     formulas: Formulas
 
-    def call(self, sizes: tuple[int, ...]) -> _Call:
+    def call(self, sizes: tuple[int, ...]) -> _CallSizes:
         numbers = self.formulas.evaluate(*sizes)
         try:
-            return _Call(sizes, numbers, np.array(numbers, np.int64))
+            return _CallSizes(sizes, numbers, np.array(numbers, np.int64))
         except OverflowError:
             raise MemoryError(f"unable to allocate {max(numbers)} bytes") from None
 
@@ -197,14 +197,14 @@ class _Sequence:
                 return _library_step(part, self._views, shared)
             if isinstance(part, Loop):
                 return _loop_in_python(part, self._views, shared)
-            table = Table([pool.address, *tables.words(part.steps, addresses, plan.arena_bytes)], shared.formulas)
+            table = LaunchTable([pool.address, *tables.words(part.steps, addresses, plan.arena_bytes)], shared.formulas)
             return lambda call: pool.runner(table.filled(call.words))
 
         self._binders = [*map(binder, parts)]
         self._arena_bytes = shared.formulas.place(plan.arena_bytes + tables.scratch_bytes * pool.threads)
         self._in_pieces = None if [*map(type, parts)] == [LaunchRun] else InPieces(parts, (), tuple)
 
-    def bound(self, call: _Call) -> tuple[int, Piece]:
+    def bound(self, call: _CallSizes) -> tuple[int, Piece]:
         pieces = [bind(call) for bind in self._binders]
         if self._observer:
             pieces = [observed(part, piece, self._observer) for part, piece in zip(self._parts, pieces)]
@@ -225,7 +225,7 @@ def _loop_in_python(loop: Loop, views: _Views, shared: _Shared) -> _Binder:
     flag = 0 if loop.flag is None else views.number(loop.flag, True, False)
     count = None if loop.count is None else shared.formulas.place(loop.count)
 
-    def bind(call: _Call) -> Piece:
+    def bind(call: _CallSizes) -> Piece:
         (arena_bytes, run_body), length = body.bound(call), None if count is None else call.numbers[count]
 
         def run(made: list[np.ndarray]) -> None:

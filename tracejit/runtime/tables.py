@@ -35,19 +35,19 @@ _ALWAYS = np.ones(1, np.uint8)  # the flag of a loop that has none
 _LEAST_WORK = 64  # of a row, in additions, so that an empty loop too reaches the clock
 
 
-class _Block(NamedTuple):
+class _BlockAddress(NamedTuple):
     """A word that is the address of a block, which is known once the table has been laid out."""
 
     words: list[Any]
 
 
-class Table:
+class LaunchTable:
     """A table whose words may be sizes. `filled(numbers)` is the table for one call."""
 
     def __init__(self, words: list[Any], formulas: Formulas) -> None:
         words, links = list(words), []
         for position, word in enumerate(words):  # which grows as it goes
-            if type(word) is _Block:
+            if type(word) is _BlockAddress:
                 links.append(position)
                 words[position] = 8 * len(words)
                 words += word.words
@@ -122,7 +122,7 @@ class Tables:
             moves = [(position, step * at_once) for position, (*_, step) in enumerate(bases) if not same(step, 0)]
             arguments = [flag or (ABSOLUTE, _ALWAYS.ctypes.data, 0), (ABSOLUTE, 0, 0), *bases]
             words = [word for position, offset, step in arguments for word in (position, offset + skipped * step)]
-            block: Any = _Block(_block(rows, loop.runs_if, moves))
+            block: Any = _BlockAddress(_block(rows, loop.runs_if, moves))
             return [_LOOP, count, 1 + len(arguments), _LEAST_WORK, ABSOLUTE, block, *words]
 
         bases = [base(view.buffer, view.offset, step) for view, step in zip(loop.views, loop.steps)]

@@ -12,7 +12,7 @@ Runner = Callable[..., list[Any]]  # of a graph: it takes the inputs, writes to 
 _MOST_VARIANTS = 64  # the least recently used goes first
 
 
-class Variant(NamedTuple):
+class PlanVariant(NamedTuple):
     """A program, and the guards on the symbols under which it is right."""
 
     guards: Sequence[str]
@@ -25,11 +25,13 @@ class Variants:
     `build` is given the values of the symbols, by name. The list is replaced whole, so that calls need no lock.
     """
 
-    def __init__(self, names: Sequence[str], first: Variant, build: Callable[[Mapping[str, int]], Variant]) -> None:
+    def __init__(
+        self, names: Sequence[str], first: PlanVariant, build: Callable[[Mapping[str, int]], PlanVariant]
+    ) -> None:
         self._names, self._build = tuple(names), build
         self._variants = (self._prepared(first),)
 
-    def _prepared(self, variant: Variant) -> tuple[Callable[..., bool], Runner]:
+    def _prepared(self, variant: PlanVariant) -> tuple[Callable[..., bool], Runner]:
         source = f"lambda {', '.join(self._names)}: {conjunction(variant.guards)}"
         return eval(compile(source, "<tracejit size class>", "eval"), {}), variant.run
 

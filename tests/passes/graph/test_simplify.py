@@ -1,5 +1,6 @@
 import numpy as np
 
+import tracejit
 from tracejit.ir import ops
 from tracejit.ir.graph import ArrayType, Value, building
 from tracejit.passes.graph.simplify import simplify
@@ -42,3 +43,11 @@ def test_movements_cancel():
 def test_identities_that_fail_for_nan_or_signed_zero_are_left_alone():
     kept = [name for name in names(simplified(lambda x: x * 0.0 + (x - x) + 0.0 + x * -0.0)) if name != "Full"]
     assert kept == ["multiply", "subtract", "add", "add", "multiply", "add"]
+
+
+def test_a_constant_has_the_bits_that_it_has_once_its_operands_change():
+    table = tracejit.freeze(np.linspace(0.1, 9, 300, dtype=np.float32))
+    rotary = tracejit.compile(lambda position: (np.sin(table * position), np.log(table[:position]).sum()), strict=True)
+    again = tracejit.compile(rotary.__wrapped__, strict=True)
+    last = [again(position) for position in (150, 100, 200)][-1]
+    assert [x.tobytes() for x in rotary(200)] == [x.tobytes() for x in last]

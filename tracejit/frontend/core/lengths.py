@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tracejit.errors import Source, user_source
-from tracejit.frontend.core.paths import Guard as PathGuard
+from tracejit.frontend.core.paths import Guard
 from tracejit.frontend.core.symbols import LARGEST
 from tracejit.ir import ops
-from tracejit.ir.assumptions import Guard
+from tracejit.ir.assumptions import SizeGuard
 from tracejit.ir.equality import are_same
 from tracejit.ir.graph import INT64, ArrayType, Value, current_builder
 from tracejit.ir.sizes import Size
@@ -109,14 +109,14 @@ class Lengths:
         holds = op(subject, *outcome)
         trace.remember(holds, np.array(True))
         is_integer = subject.dtype.kind != "b"  # a program that stops here gives it as the culprit
-        guard = PathGuard(len(tests.path), trace.builder.source, not is_integer)
+        guard = Guard(len(tests.path), trace.builder.source, not is_integer)
         trace.add_test(guard, holds, ops.full(0, ArrayType((), INT64)) if is_integer else None)
         tests.path.append(None)
         self._tested = len(tests.sites)
         self.names += [length.name for length in lengths]
         self._definitions.update((length.name, op) for length in lengths)
 
-    def takes(self, guard: Guard) -> bool:
+    def takes(self, guard: SizeGuard) -> bool:
         """Have the program test a guard if it is on a size that comes from the data, and return whether it is."""
         names = [name for name in _NAME.findall(guard.size) if name in self._definitions]
         if not names:
@@ -125,5 +125,5 @@ class Lengths:
         latest.guards.append(str(guard))
         if guard.relation == "==" and guard.size in self._places:  # so that no other call need try this trace
             tests, place = self._trace.tests, self._places[guard.size]
-            tests.path[place], tests.sites[latest.position] = guard.bound, PathGuard(place, user_source(), False)
+            tests.path[place], tests.sites[latest.position] = guard.bound, Guard(place, user_source(), False)
         return True

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from tracejit.errors import user_source
 from tracejit.frontend.core.guard_function import GuardFunction
-from tracejit.ir.assumptions import Guard, assuming, current_assumptions
+from tracejit.ir.assumptions import SizeGuard, assuming, current_assumptions
 from tracejit.ir.sizes import Size, symbol
 
 LARGEST = 1 << 62  # of a symbol's magnitude, since the program takes it as an int64
@@ -16,7 +16,7 @@ LARGEST = 1 << 62  # of a symbol's magnitude, since the program takes it as an i
 class Symbols:
     """The symbols of one trace, numbered in the order in which they are met, with their values on the traced call."""
 
-    def __init__(self, guard_function: GuardFunction, is_left_to_program: Callable[[Guard], bool]) -> None:
+    def __init__(self, guard_function: GuardFunction, is_left_to_program: Callable[[SizeGuard], bool]) -> None:
         self._guard_function, self._is_left_to_program = guard_function, is_left_to_program
         self.values: dict[str, int] = {}
         self._shared: dict[Hashable, Size] = {}
@@ -30,7 +30,7 @@ class Symbols:
         with assuming(self.values, self._require):
             yield
 
-    def _require(self, guard: Guard) -> None:
+    def _require(self, guard: SizeGuard) -> None:
         if self._is_left_to_program(guard):
             return
         reason = f"the outcome of a test on {{}} at {user_source()} changes"

@@ -28,6 +28,11 @@ class ScalarFunction:
     cost: int  # roughly, in additions
     predicate: bool
 
+    @property
+    def is_approximate(self) -> bool:
+        """Whether a kernel may round it otherwise than NumPy does."""
+        return self.cost >= _POLYNOMIAL
+
 
 FUNCTIONS: dict[str, ScalarFunction] = {}
 _MAPS: dict[str, Map] = {}

@@ -82,7 +82,7 @@ class _Simplifier(Builder):
             for rule in _RULES[kind]:
                 if (replacement := rule(op, *operands)) is not None:
                     return (replacement,)
-            if self._folded.issuperset(operands) and not has_sizes(op) and (constant := self._fold(node)):
+            if self._folded.issuperset(operands) and _can_fold(node) and (constant := self._fold(node)):
                 return (constant,)
         self.nodes.append(node)
         return node.outputs
@@ -93,6 +93,14 @@ class _Simplifier(Builder):
             return None
         self._folded_elements += size
         return ops.constant(np.array(evaluate(node, [value.op.evaluate() for value in node.inputs if value.op])[0]))
+
+
+def _can_fold(node: Node) -> bool:
+    """Return whether NumPy gives the bits that a kernel would. In another trace, its operands may not be constants."""
+    op = node.op
+    is_sum = isinstance(op, ops.Bilinear | ops.Reduce | ops.Cumulative | ops.Fold)
+    rounds = is_sum or (isinstance(op, ops.Map) and ops.FUNCTIONS[op.name].is_approximate)
+    return not (rounds and is_float(node.outputs[0].dtype)) and not has_sizes(op)
 
 
 def _number(value: Value) -> Any:

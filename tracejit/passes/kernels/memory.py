@@ -60,7 +60,7 @@ def plan_arena(launches: Sequence[Launch | LibraryCall | Loop]) -> tuple[dict[Bu
         dying[last].append(buffer)
     offsets: dict[Buffer, int] = {}
     is_symbolic = has_symbols() and any(type(buffer.type.size) is Size for buffers in used for buffer in buffers)
-    arena = _Slots() if is_symbolic else _Arena()
+    arena = _SlotArena() if is_symbolic else _Arena()
     for number, buffers in enumerate(used):
         for buffer in buffers:
             if buffer not in offsets:
@@ -106,7 +106,7 @@ class _Arena:
         return offsets, self.size
 
 
-class _Slots:
+class _SlotArena:
     """An allocator for sizes that cannot be compared: a row of slots, each as large as its largest buffer.
 
     The present sizes say which buffers suit each other. Any choice is right, so it needs no guard.
