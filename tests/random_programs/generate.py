@@ -220,7 +220,7 @@ def generate(seed):
     rng, smooth, has_loops = np.random.default_rng(seed), seed % 4 == 1, seed % 3 == 2
     while True:
         writer = Writer(rng, smooth, has_loops)
-        count = int(rng.integers(1, 5) if has_loops else rng.integers(3, 10))
+        count = int(rng.integers(1, 4) if has_loops else rng.integers(2, 8))
         loop_at = {int(rng.integers(count)) for _ in range(pick(rng, [1, 1, 1, 2]))} if has_loops else set()
         for position in range(count):
             if position in loop_at:

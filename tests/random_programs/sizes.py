@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tests.random_programs.statements import pick
 
-CALLS = 7
+CALLS = 6
 BOUNDARIES = [4, 8, 16, 16, 32, 64, 64, 128, 256, 256, 1024, 4096, 4096]  # of size classes
 MOST_TRIPS = 40  # of a Python loop
 

@@ -116,6 +116,7 @@ SIZED = _forms("""
     np.tri({n}); np.tri({n}, {other_n}, {k}, dtype=bool); np.where(np.tri(*{matrix}.shape, dtype=bool), {matrix}, -1)
     np.triu({matrix}, {k}); np.eye({n}, {other_n}); np.zeros(({n}, 3)); np.ones({n} + 1, "{dtype}"); np.full({k}, {n})
     {x} + np.zeros({x}.shape); np.broadcast_to({row}, ({n}, len({row}))); np.roll({x}, {k}, {axis})
+    {x} * np.exp(np.linspace(-1, 1, {x}.shape[-1])); {x} / np.hanning({n} + 2).sum(); {x} * np.full({n}, 0.1).mean()
     {x}[{before}:{k}]; {x}[{before}{k}:]; {x}[{before}{k} : {k} + 2]; {x}[{before}-{k}:]; {x}[{before}: {k} + {n}]
     {x}[{before}{k}::-1]; {x}[{before}{k}::3]; {x}[{before}{k}]; {x}[{before}{length} - 1]; {x}[{before}{length} // 2]
     {x}[{before}: {length} // 2]; {x}[{before}{k} : {k} + {n}].sum({over}); np.split({x}, [{k}], {axis})[1]

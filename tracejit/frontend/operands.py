@@ -13,8 +13,9 @@ from tracejit.frontend.core.numbers import Number, number_of
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.ir import ops
-from tracejit.ir.dtypes import DTYPES, is_float, part_dtype
+from tracejit.ir.dtypes import DTYPES, is_float, is_inexact, part_dtype
 from tracejit.ir.graph import ArrayType, Shape, Value, current_builder, same_shape
+from tracejit.ir.ops.rounding import is_unordered
 from tracejit.ir.sizes import Size, value_of
 
 WEAK_TYPES = (int, float, complex)
@@ -151,7 +152,21 @@ def as_result(value: Value, element_strides: Shape | None = None) -> Any:
     if value.shape:
         return Tracer.holding(value, element_strides)
     # A known scalar is immutable, so the real thing can stand in for it, as a size or a dict key too.
-    return current_trace().array(value)[()] if value.known else Tracer.holding(value, (), value.dtype.type)
+    if value.known and not _comes_from_a_sum(value):
+        return current_trace().array(value)[()]
+    return Tracer.holding(value, (), value.dtype.type)
+
+
+def _comes_from_a_sum(value: Value) -> bool:
+    """Return whether a known scalar is a sum of floats, or is computed from one. Only a kernel may round that."""
+    pending, sums = [value], current_trace().known_sums
+    for each in pending:
+        if (node := each.node) is not None and is_inexact(each.dtype) and each.type.size == 1:
+            if each in sums or is_unordered(node):
+                sums.add(value)
+                return True
+            pending += [operand for operand in node.inputs if operand not in pending]
+    return False
 
 
 def require_storable(x: Any, dtype: np.dtype) -> None:

@@ -20,7 +20,7 @@ from tracejit.passes.kernels.fuse import fuse
 from tracejit.passes.kernels.layout import assign_layouts, pack_operands
 from tracejit.passes.kernels.lower import lower
 from tracejit.passes.kernels.masked_tiles import skip_masked_tiles
-from tracejit.passes.kernels.memory import bind, plan_arena, separate_setup
+from tracejit.passes.kernels.memory import bind, plan_arena, separate_prologue, separate_setup
 from tracejit.passes.kernels.split import split_reductions
 from tracejit.passes.schedule.segments import cut
 from tracejit.passes.schedule.shared_plans import expand
@@ -60,14 +60,18 @@ def _plan_segment(target: Target, precision: str, boundary: Boundary) -> Plan:
     kernels = checkpoint("copy_chain_operands", copy_chain_operands(kernels))
     kernels = checkpoint("skip_masked_tiles", skip_masked_tiles(kernels))
     constants, kernels = separate_setup(kernels)
+    prologue, kernels = separate_prologue(kernels)
     kernels, refusals = fuse(kernels, target.parallelism)
-    checkpoint("fuse", kernels)
-    kernels = checkpoint("pack_operands", pack_operands(kernels, target))
+    checkpoint("fuse", prologue + kernels)
+    prologue = pack_operands(prologue, target)
+    kernels = checkpoint("pack_operands", prologue + pack_operands(kernels, target))
     packing, kernels = separate_setup(kernels)
+    unsplit = len(set(map(id, prologue)) - set(map(id, packing)))
     constants = checkpoint("pack_operands", pack_operands(constants, target))
     setup = tuple(map(bind, checkpoint("flatten", flatten(constants + packing))))
     kernels = checkpoint("flatten", flatten(kernels))
-    kernels = checkpoint("join_column_sums", join_column_sums(kernels, target.parallelism))
-    kernels = checkpoint("split_reductions", split_reductions(kernels, target.parallelism))
+    prologue, kernels = kernels[:unsplit], join_column_sums(kernels[unsplit:], target.parallelism)
+    checkpoint("join_column_sums", prologue + kernels)
+    kernels = checkpoint("split_reductions", prologue + split_reductions(kernels, target.parallelism))
     launches = tuple(map(bind, kernels))
     return Plan(tuple(inputs), tuple(outputs), setup, launches, tuple(refusals))

@@ -244,3 +244,14 @@ def test_arrays_may_change_their_size_wherever_they_are(device):
         items = [normal(2, n).T, normal(2 * n, 2)]
         assert_same(np.asarray(compiled([items[0], tracejit.to_device(items[1], device)])), joined(items))
     assert compiled.cache_info().misses == 2
+
+
+def test_arrays_made_of_sizes_have_the_same_bits_as_constants_and_as_symbols():
+    def function(x):
+        bell, angles = np.exp(-(np.linspace(-2, 2, len(x)) ** 2)), np.arange(len(x)) * 0.1
+        return bell / bell.sum(), x * angles.mean(), (x * np.cos(angles)).sum(), x * np.full(len(x), 0.1).sum()
+
+    used = strict(function)
+    used(normal(90))
+    for x in normal(117), normal(301):
+        assert_same(check(function, x, compiled=used), strict(function)(x), exact=True)

@@ -51,7 +51,6 @@ from tracejit.ir.ops import neutral
 from tracejit.ir.sizes import exact_quotient
 from tracejit.ir.target import CpuTarget
 
-_SHORT_TERM = 9  # additions
 _BYTES_AHEAD = 12 << 10
 _WIDE_END = 16
 
@@ -62,10 +61,6 @@ def _squared(term: Expression) -> Expression | None:
         case Apply(name="multiply", operands=(first, second)) if first is second and term.dtype.char in "fd":
             return first
     return None
-
-
-def _is_costly(statement: Statement) -> bool:
-    return varying_cost(walk([statement.value])) > _SHORT_TERM
 
 
 class _LaneReduction:
@@ -318,17 +313,17 @@ class LoopNest:
     @choice
     def _reduction(self, scope: CpuScope, statement: Statement, blocks: int) -> _LaneReduction:
         is_long, is_float = may_reach(blocks, 2), statement.value.dtype.char in "fd"
-        # A long expression needs the registers, and leaves time for adding its lanes together.
-        folds = self._axis_is_inner and _is_costly(statement)
+        is_square = statement.combine == "add" and _squared(statement.value) is not None
+        fuses_squares = is_square and self._terms >= BLOCK
         if not self._axis_is_inner:
             accumulator = Accumulator(scope, statement, scope.lanes, is_long, blocks)
         elif statement.combine in ("maximum", "minimum") and is_float and self._lanes > 1:
             accumulator = Extreme(scope, statement, self._lanes)
         else:
-            lanes = min(self._lanes, self._register) if folds else self._lanes
+            # The order of a sum must not rest on the work in its terms: constant sizes let some be done in advance.
+            lanes = self._lanes if fuses_squares else min(self._lanes, self._register)
             accumulator = Accumulator(scope, statement, lanes, is_long, blocks, kept=self._register)
-        is_square = statement.combine == "add" and _squared(statement.value) is not None
-        return _LaneReduction(statement, accumulator, is_square and not folds and self._terms >= BLOCK)
+        return _LaneReduction(statement, accumulator, fuses_squares)
 
     def _upcoming(self, step: Step) -> list[tuple[Buffer, Index]]:
         """Return the reads to prefetch during a step.

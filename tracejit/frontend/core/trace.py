@@ -56,6 +56,7 @@ class Trace:
         self.numbers: dict[str, Any] = {}  # what the guard function has computed, by its expression
         self.number_inputs: dict[Value, Any] = {}  # the `Number` in each input that holds one
         self.integer_inputs: dict[Value, tuple[str, str]] = {}  # the name and label of each host array of one integer
+        self.known_sums: set[Value] = set()  # known scalars that the program computes, for the sake of their bits
         self.array_classes: dict[int, type] = {}  # of the arrays that were passed in, by their tracers' ids
         self.operations = 0  # how many of the user's have been traced
         self.depth = 0  # of operations in progress; only the outermost is the user's

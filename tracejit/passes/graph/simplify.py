@@ -32,6 +32,7 @@ from tracejit.ir.index import ceil_divide, round_up
 from tracejit.ir.interpret import evaluate
 from tracejit.ir.ops import Control
 from tracejit.ir.ops.rotation import Rotate
+from tracejit.ir.ops.rounding import rounds_otherwise
 from tracejit.ir.sizes import maximum
 
 # Larger constants are computed by kernels, once, when the program is loaded.
@@ -89,7 +90,7 @@ class _Simplifier(Builder):
 
     def _fold(self, node: Node) -> Value | None:
         size = node.outputs[0].type.size
-        if size > _FOLDED_ELEMENTS or self._folded_elements > _MOST_FOLDED_ELEMENTS:
+        if size > _FOLDED_ELEMENTS or self._folded_elements > _MOST_FOLDED_ELEMENTS or rounds_otherwise(node):
             return None
         self._folded_elements += size
         return ops.constant(np.array(evaluate(node, [value.op.evaluate() for value in node.inputs if value.op])[0]))

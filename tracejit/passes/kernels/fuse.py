@@ -241,11 +241,11 @@ def _match_loops(host: Kernel, guest: Kernel, is_consumer: bool) -> dict[Variabl
     if mapping is None:
         raise _Refused(_mismatch(host, guest))
     # What is left over can only be an inner loop over the host's rows, as when a row's sum is broadcast back.
-    rest = sorted((variable for variable in variables if variable not in mapping), key=lambda v: v.extent)
-    if rest:
-        inner = sorted(host.inner, key=lambda variable: variable.extent)
-        taken = any(not index.variables.isdisjoint(inner) for index in mapping.values())
-        if taken or not is_consumer or [v.extent for v in rest] != [v.extent for v in inner]:
+    if rest := [variable for variable in variables if variable not in mapping]:
+        taken, inner = any(not index.variables.isdisjoint(host.inner) for index in mapping.values()), [*host.inner]
+        if fits := is_consumer and not taken and len(rest) == len(inner):  # only then are sizes compared
+            rest, inner = (sorted(each, key=lambda variable: variable.extent) for each in (rest, inner))
+        if not fits or [v.extent for v in rest] != [v.extent for v in inner]:
             raise _Refused(
                 "{consumer} uses each element many times, by broadcasting, so it is computed once and stored"
             )

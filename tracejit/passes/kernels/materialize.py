@@ -117,11 +117,11 @@ def _recipes(boundary: Boundary) -> dict[Value, _Recipe]:
     return recipes
 
 
-def _worth_storing(value: Value, recipe: _Recipe, uses: set[_Consumer]) -> bool:
+def _worth_storing(value: Value, recipe: _Recipe, uses: set[_Consumer], fixed: set[Value]) -> bool:
     repeats = {use.repeat for use in uses}
     cheap = recipe.work is not None and len(recipe.buffers) <= 1
-    if value.known and recipe.work is None and any(use.sink and not use.sink.outputs[0].known for use in uses):
-        return True  # it is then computed once, when the program is loaded
+    if value in fixed and recipe.work is None and any(use.sink and use.sink.outputs[0] not in fixed for use in uses):
+        return True  # it is then computed once, when the program is loaded, or first in a call if its sizes change
     if _Reuse.WINDOW in repeats and (recipe.is_epilogue or not cheap):
         return True
     if value.type.size > 1 and _Reuse.BROADCAST in repeats and recipe.cost > _TRIVIAL:
@@ -190,13 +190,17 @@ def choose_storage(boundary: Boundary) -> StorageChoice:
     inlined: Counter[Node | None] = Counter()
     overwriter: dict[Value, Node] = {}
     stored: set[Value] = set()
+    fixed: set[Value] = set()  # the values that depend on no input, though they may on sizes
+    for node in graph.nodes:
+        if node.op.foldable and fixed.issuperset(node.inputs):
+            fixed.update(node.outputs)
     for node in reversed(graph.nodes):
         (value,) = node.outputs
         own = uses.pop(value)
         store = not (is_inlinable(node) or _unrolls_into_reduction(node, own)) or value in outputs
         if node.inputs and not store:
             store = any(inlined[use.sink] > _MOST_INLINED for use in own)
-            store = store or (not _only_moves(node) and _worth_storing(value, recipes[value], own))
+            store = store or (not _only_moves(node) and _worth_storing(value, recipes[value], own, fixed))
         # A reader that would be inlined past an in-place update takes its copy first, or forbids it.
         for base in filter(overwriter.__contains__, () if store else readers.get(value, ())):
             is_late = max(positions[use.sink] for use in own) > positions[overwriter[base]]

@@ -16,22 +16,37 @@ from tracejit.ir.sizes import Size, maximum, named, value_of
 ALIGNMENT = 64
 
 
-def separate_setup(kernels: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
-    """The kernels that compute constants from constants, and the rest. It marks their results constant."""
+def _separate(kernels: list[Kernel], allows_symbols: bool) -> tuple[list[Kernel], list[Kernel], set[Buffer]]:
+    """Return the kernels that depend on no input, the rest, and the buffers that the first write."""
     writers = Counter(buffer for kernel in kernels for buffer in {access.buffer for access in kernel.writes})
-    setup, rest = [], []
+    first, rest, results = [], [], set[Buffer]()
     for kernel in kernels:
         written = {access.buffer for access in kernel.writes if access.buffer.role is not Role.LOCAL}
-        read = {access.buffer for access in kernel.reads} - written
+        read = {access.buffer for access in kernel.reads} - written - results
         fixed = all(buffer.role in (Role.CONSTANT, Role.LOCAL) for buffer in read)
-        fixed = fixed and not (has_symbols() and kernel.symbols)
+        fixed = fixed and (allows_symbols or not (has_symbols() and kernel.symbols))
         if fixed and all(buffer.role is Role.TEMPORARY and writers[buffer] == 1 for buffer in written):
-            for buffer in written:
-                buffer.role = Role.CONSTANT
-            setup.append(kernel)
+            results |= written
+            first.append(kernel)
         else:
             rest.append(kernel)
+    return first, rest, results
+
+
+def separate_setup(kernels: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
+    """The kernels that compute constants from constants, and the rest. It marks their results constant."""
+    setup, rest, results = _separate(kernels, allows_symbols=False)
+    for buffer in results:
+        buffer.role = Role.CONSTANT
     return setup, rest
+
+
+def separate_prologue(kernels: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
+    """The kernels that would be setup if sizes were constant, and the rest.
+
+    They run first in each call. Like the setup they are neither fused nor split, so every sum keeps its order.
+    """
+    return _separate(kernels, allows_symbols=True)[:2] if has_symbols() else ([], kernels)
 
 
 def bind(kernel: Kernel) -> Launch:
