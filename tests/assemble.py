@@ -2,10 +2,11 @@
 
     python -m tests.assemble [--cards sm_90 ...] [--only NAME ...]
 
-It needs the `cuda` extra, but no GPU.
+Some workloads are assembled a second time, with symbolic sizes. It needs the `cuda` extra, but no GPU.
 """
 
 import argparse
+import itertools
 import sys
 
 import numpy as np
@@ -16,6 +17,20 @@ from benchmarks.gpu.workloads import WORKLOADS
 from tests.codegen.cuda.test_assembly import TARGETS, kernels_for
 from tracejit.codegen.cuda.compiler import assemble
 from tracejit.runtime.loader import Counts, fetch
+
+# The extents that change, by the start of a workload's name.
+CHANGING = {
+    "matmul-bf16": {4096},
+    "matmul-f32-701": {701, 513, 1001},
+    "conv3x3-tf32-128to256-52x52-n32": {32, 52},
+    "attention-bf16-nn-causal-grad": {2048},
+    "softmax-16384": {16384, 4096},
+    "cross-entropy": {2048, 50257},
+    "columnsum": {16384, 8192},
+    "cumsum": {1 << 26},
+    "top50": {256, 50257},
+    "embedding-grad": {16384},
+}
 
 
 def arguments(program):
@@ -44,9 +59,10 @@ def main():
     options, total, failed = parser.parse_args(), 0, 0
     for workload in (each for each in WORKLOADS if any(part in each.name for part in options.only)):
         program, args = workload.program, arguments(workload.program)
-        for card in options.cards:
+        generic = [extents for start, extents in CHANGING.items() if workload.name.startswith(start)]
+        for card, changing in itertools.product(options.cards, [(), *generic]):
             with pytest.MonkeyPatch.context() as patch:
-                found = kernels_for(patch, TARGETS[card], program.in_tracejit(), args, program.precision)
+                found = kernels_for(patch, TARGETS[card], program.in_tracejit(), args, program.precision, changing)
             for kernel in {kernel._code.description: kernel for kernel in found}.values():
                 total += 1
                 for fault in faults(kernel, TARGETS[card]):

@@ -12,6 +12,7 @@ from ml_dtypes import bfloat16
 import tracejit
 from tests.passes.kernels.test_fusion import adam, layer_norm, softmax
 from tracejit import nn, pipeline
+from tracejit.frontend.capture.environment import Environment
 from tracejit.ir.target import H100, CudaTarget
 from tracejit.runtime.cuda import driver
 
@@ -81,18 +82,21 @@ def disassembled(cubin, folder):
     )
 
 
-def kernels_for(monkeypatch, target, function, args, precision="default"):
+def kernels_for(monkeypatch, target, function, args, precision="default", changing=()):
+    """The kernels of a call. Extents that are in `changing` are symbolic, as if earlier calls had had others."""
+    if changing:
+        monkeypatch.setattr(Environment, "changes_of", lambda self, size, key: 1 if size in changing else None)
     monkeypatch.setattr(driver, "_gpu", None)
     monkeypatch.setattr(driver, "Gpu", mock.Mock(side_effect=tracejit.DeviceError))
     monkeypatch.setattr(pipeline, "H100", target)
     return tracejit.compile(function, device="cuda", strict=True, precision=precision).explain(*args).kernels
 
 
-def assembled_kernels(monkeypatch, tmp_path, card, function, args, precision="default"):
+def assembled_kernels(monkeypatch, tmp_path, card, function, args, precision="default", changing=()):
     """The kind and the disassembly of each, once it is seen to keep to registers and narrow arithmetic."""
     from tracejit.codegen.cuda.compiler import assemble
 
-    for kernel in kernels_for(monkeypatch, TARGETS[card], function, args, precision):
+    for kernel in kernels_for(monkeypatch, TARGETS[card], function, args, precision, changing):
         assembled = assemble(kernel.ptx, TARGETS[card].capability)
         assert f".target {card.removesuffix('a')}" in kernel.ptx and "@cuda.jit" in kernel.source
         assert assembled.registers and (assembled.spilled_bytes, assembled.stack_bytes) == (0, 0), kernel.description
@@ -109,6 +113,15 @@ def test_assembled(monkeypatch, tmp_path, card, name):
     kernels = list(assembled_kernels(monkeypatch, tmp_path, card, function, args, precision))
     assert all(("MMA." in text) == (kind in ("conv", "matmul") and precision != "highest") for kind, text in kernels)
     assert any(all(re.search(pattern, listing) for pattern in wanted) for _, listing in kernels)
+
+
+@pytest.mark.parametrize(("name", "changing"), [("softmax", {4096, 1024}), ("gather", {9000}), ("conv", {32, 52})])
+def test_generic_kernels_keep_their_instructions(monkeypatch, tmp_path, name, changing):
+    function, args, wanted = PROGRAMS[name]
+    *_, (_, listing) = assembled_kernels(monkeypatch, tmp_path, "sm_90", function, args, "fast", changing)
+    assert all(re.search(pattern, listing) for pattern in wanted)
+    ptx = kernels_for(monkeypatch, H100, function, args, "fast", changing)[-1].ptx
+    assert ".param .u64 size0" in ptx and len(re.findall(r"\b(?:div|rem)\.u32\s[^;]*, %\w+;", ptx)) <= (name == "conv")
 
 
 def gradients_of_conv(x, w, cotangent):

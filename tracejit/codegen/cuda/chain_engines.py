@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -54,6 +54,10 @@ class ChainTiles(NamedTuple):
     def sums(self) -> int:
         """The elements of a tile that one thread holds."""
         return self.slabs * self.columns // 2
+
+    def is_lighter(self, other: Any) -> bool:
+        """Return whether it needs fewer registers for the same sums, whose order the number of columns decides."""
+        return self.columns == other.columns and (self.slabs, self.holds_rows) < (other.slabs, other.holds_rows)
 
 
 class FirstProduct(NamedTuple):

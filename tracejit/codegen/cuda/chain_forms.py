@@ -227,6 +227,7 @@ class ChainForm:
         registers += sum(words(product) * tiles.columns // 2 for product in self.firsts)
         registers += sum(tiles.columns // 4 * product.splits_weights for product in self.seconds)
         registers += (tiles.columns + 32) * bool(methods & {Arithmetic.SPLIT, Arithmetic.FMA})
+        registers += 24 * (Arithmetic.SPLIT in methods and len(self.seconds) > 1)  # for the parts of further weights
         if tiles.holds_rows:
             registers += sum(product.rows.width // 4 for product in self.firsts if product.method is Arithmetic.HALF)
         return registers * tiles.slabs

@@ -149,8 +149,11 @@ class CudaKernel:
         return _SHELL.format(name=self._name, parameters=", ".join(parameters))
 
     def _lighter(self, own: Configuration | None) -> Configuration | None:
-        """Return the best configuration that leaves each thread fewer sums, if there is one."""
-        return next((t for t in configurations(self._launch.kernel, self._target) if own and t.sums < own.sums), None)
+        """Return the best configuration that needs fewer registers and gives the same bits, if there is one.
+
+        Whether a kernel spills differs between its generic and its specialised code, so it must decide no rounding.
+        """
+        return next((t for t in configurations(self._launch.kernel, self._target) if own and t.is_lighter(own)), None)
 
     def compile(self, fetch: Fetch = compile_now) -> Code:
         with assuming(self.values) as assumptions:

@@ -83,6 +83,8 @@ class ScanTemplate:
             tiles = 1
         # A run has `_run` slots. A symbolic one fills only the first `_terms`, and leaves the rest neutral.
         self._tile, self._terms = tile_counter(tiles, 1), ceil_divide(inner.extent, self._team * tiles)
+        if type(tiles) is Size and tiles >= _LONGEST_RUN:  # then no shorter run would cover the row
+            self._terms = _LONGEST_RUN
         self._run = _LONGEST_RUN if type(self._terms) is Size else self._terms
         self.threads = _THREADS if type(rows) is Size else max(WARP, min(_THREADS, power_of_two(rows) * self._team))
         self._width, self._length = self.threads // self._team, self._team * self._run

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tracejit.codegen.cuda.instructions import WARP
 from tracejit.ir.arithmetic import (
@@ -60,6 +60,9 @@ class Tiles(NamedTuple):
     def sums(self) -> int:
         """How many each thread holds."""
         return self.rows * self.columns // self.threads
+
+    def is_lighter(self, other: Any) -> bool:
+        return self.sums < other.sums
 
 
 # A tensor core's depth is given for float32. The same bytes hold twice as many 16-bit floats, and half as many float64.
