@@ -153,3 +153,19 @@ def test_a_branch_on_the_devices_data_takes_each_calls_side(cuda):
     for _ in range(3):
         compiled(x)
     assert np.asarray(x).tolist() == [-2] * 5
+
+
+@counts_calls
+def test_new_sizes_patch_only_the_nodes_that_use_them(cuda, emulator):
+    def function(x, y):
+        y += np.roll(y, 1).sum()
+        return x.sum()
+
+    compiled, (y, *xs) = strict(function), to_device([np.ones(n) for n in (40, 9, 11)], cuda)
+    whole = to_device(np.arange(16.0), cuda)
+    for x in xs:
+        compiled(x, y)
+    compiled(whole.view_at(whole.address_map()[:11]), y)
+    calls = calls_during(emulator, compiled, shorter := whole.view_at(whole.address_map()[:9]), y)
+    assert (calls["cuGraphExecKernelNodeSetParams"], calls["cuGraphLaunch"], calls["cuGraphInstantiate"]) == (1, 1, 0)
+    assert float(compiled(shorter, y)) == 36

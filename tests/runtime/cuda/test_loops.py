@@ -92,3 +92,14 @@ def test_the_host_launches_a_loop_once(cuda, emulator, function, args, waits):
     compiled(*args)
     calls = calls_during(emulator, compiled, *args)
     assert total(calls, LAUNCHES) <= 1 + 2 * waits and total(calls, WAITS) == waits
+
+
+@pytest.mark.parametrize("is_sliced", [False, True])
+def test_the_count_and_the_strides_of_a_loop_change(cuda, monkeypatch, is_sliced):
+    if is_sliced:
+        monkeypatch.setattr(program, "UNBROKEN_SECONDS", 3e-5)
+        monkeypatch.setattr(program, "_SLICE_SECONDS", 1.9e-5)
+    compiled = strict(decay)
+    for length, width in (20, 5), (21, 7), (70, 9), (3, 13), (32, 11), (21, 7):
+        check_on_device(decay, normal(width), normal(length, width), compiled=compiled)
+    assert compiled.cache_info().misses == 2
