@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from tracejit.codegen.cuda.scope import CudaScope, is_wide, lane_choices
 from tracejit.codegen.cuda.sizes import is_multiple, is_ragged
 from tracejit.codegen.vectors import Vector
-from tracejit.ir.index import ZERO, Index, Variable
+from tracejit.ir.dtypes import is_float
+from tracejit.ir.index import ZERO, Atom, Index, Variable
 from tracejit.ir.locality import contiguous_axis
 from tracejit.ir.loops import Access, Buffer, Kernel, Read, Role
 
@@ -84,22 +85,35 @@ def choose_lanes(kernel: Kernel, aligned: frozenset[Buffer]) -> Lanes:
     streams = [access for access in moving if not any(axis in value.variables for value in access.offset.lookups())]
     if axis in kernel.inner:
         streams = [access for access in streams if not access.variables.isdisjoint(kernel.axes)] or streams
-    lengths = [axis.extent]
-    if axis in kernel.dynamic_bounds:
-        lengths += [kernel.dynamic_bounds[axis].constant, *kernel.dynamic_bounds[axis].terms.values()]
     for count in min(lane_choices(access.dtype) for access in moving) if streams else ():
-        is_whole = kernel.axes == (axis,) and not kernel.inner and not kernel.dynamic_bounds
-        if is_whole:
-            phase, peeled = ZERO, is_ragged(axis.extent, count)
-        else:
-            terms = streams[0].offset.terms.items() if kernel.inner == (axis,) else ()
-            odd = {atom: n % count for atom, n in terms if atom in kernel.axes and not is_multiple(n, count)}
-            phase = Index(0, odd)
-            peeled = bool(odd) or not all(is_multiple(length, count) for length in lengths)
-        if not all(is_wide(access, axis, count, aligned, phase) for access in streams):
-            continue
-        if not peeled or (is_whole and axis.extent >= count):
-            return Lanes(axis, count, peeled)
-        if kernel.inner == (axis,) and axis.extent >= _SHORTEST_PEELED * count:
-            return Lanes(axis, count, peeled, phase)
+        lanes = _vectors(kernel, axis, count, streams[0])
+        if lanes and all(is_wide(access, axis, count, aligned, lanes.phase) for access in streams):
+            return lanes
     return Lanes(axis)
+
+
+def rounds_in_order(kernel: Kernel) -> bool:
+    """Return whether the order of a kernel's reductions shows in its results."""
+    return any(statement.combine and is_float(statement.value.dtype) for statement in kernel.statements)
+
+
+def _vectors(kernel: Kernel, axis: Variable, count: int, stream: Read) -> Lanes | None:
+    """Return how an axis is cut into vectors, if it is whole ones or long enough to peel.
+
+    Peeling nothing changes no sum. So a symbolic length is peeled wherever that spares a class for its multiples.
+    """
+    lengths, is_row = [axis.extent], kernel.inner == (axis,)
+    if bound := kernel.dynamic_bounds.get(axis):
+        lengths += [bound.constant, *bound.terms.values()]
+    if kernel.axes == (axis,) and not kernel.inner and not kernel.dynamic_bounds:
+        return Lanes(axis, count, is_ragged(axis.extent, count)) if axis.extent >= count else None
+    steps = {atom: step for atom, step in stream.offset.terms.items() if is_row and atom in kernel.axes}
+    if is_row and not bound and not any(is_ragged(step, count) for step in steps.values()):
+        if axis.extent >= _SHORTEST_PEELED * count:
+            return Lanes(axis, count, is_ragged(axis.extent, count))
+        if not rounds_in_order(kernel) and is_ragged(axis.extent, count):
+            return None
+    odd: dict[Atom, int] = {atom: step % count for atom, step in steps.items() if not is_multiple(step, count)}
+    if not odd and all(is_multiple(length, count) for length in lengths):
+        return Lanes(axis, count)
+    return Lanes(axis, count, True, Index(0, odd)) if is_row and axis.extent >= _SHORTEST_PEELED * count else None

@@ -114,7 +114,7 @@ class CudaScope(Scope):
         return DeviceConversions(self.capability)
 
     def enter(self, variables: Sequence[Variable], number: Vector, units: Mapping[Variable, int] | None = None) -> Self:
-        exact = {variable: Variable(variable.count) for variable in variables if isinstance(variable, TileCounter)}
+        exact: dict[Variable, Variable] = {v: Variable(v.count) for v in variables if isinstance(v, TileCounter)}
         scope = super().enter([exact.get(variable, variable) for variable in variables], number, units)
         return replace(scope, counters=scope.counters | {tile: scope.counters[own] for tile, own in exact.items()})
 

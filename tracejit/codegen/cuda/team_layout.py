@@ -8,11 +8,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tracejit.codegen.cuda.instructions import WARP
-from tracejit.codegen.cuda.lanes import Lanes, in_memory
+from tracejit.codegen.cuda.lanes import Lanes, in_memory, rounds_in_order
 from tracejit.ir.assumptions import choice
 from tracejit.ir.index import ceil_divide, power_of_two
 from tracejit.ir.locality import varying_cost
 from tracejit.ir.loops import Kernel
+from tracejit.ir.size_classes import estimate
 from tracejit.ir.sizes import Size, maximum, minimum
 
 _THREADS = 256
@@ -57,7 +58,7 @@ def lay_out(kernel: Kernel, lanes: Lanes) -> TeamLayout:
     if kernel.ordered or by_rows:
         # With fewer trips, a row that is read again can be unrolled.
         each = min(usual, max(_MOST_UNROLLED_COST // cost, 1)) if rereads else usual
-        members, columns = 1 if kernel.ordered else _row_members(points, length, each, rereads), None
+        members, columns = 1 if kernel.ordered else _row_members(kernel, points, length, each, rereads), None
         threads = _threads_for(points, members)
     else:
         threads, members, points, columns = _column_teams(kernel, lanes, points, narrowness, rereads)
@@ -88,11 +89,14 @@ def _threads_for(points: int, members: int) -> int:
 
 
 @choice
-def _row_members(points: int, length: int, trips: int, rereads: bool) -> int:
+def _row_members(kernel: Kernel, points: int, length: int, trips: int, rereads: bool) -> int:
     """Return the size of a team that sums along a row, in about so many trips."""
     # Members that have no term change no sum, so a symbolic row need not tell the shortest lengths apart.
     fewest = _FEWEST_MEMBERS if type(length) is Size else min(length, _FEWEST_MEMBERS)
     wanted = maximum(ceil_divide(length, trips), fewest)
+    if type(length) is Size and not rounds_in_order(kernel):  # any team gives the same bits, so a few classes serve
+        is_alone = type(points) is not Size and points < _BUSY_BLOCKS
+        return _THREADS if is_alone else max(estimate(wanted, most=_THREADS), _FEWEST_MEMBERS)
     is_large = (rereads or points < _BUSY_BLOCKS) if type(points) is not Size or wanted > _THREADS else False
     return power_of_two(minimum(wanted, _LARGEST_BLOCK if is_large else _THREADS))
 

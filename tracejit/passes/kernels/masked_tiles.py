@@ -179,9 +179,10 @@ class _MaskedTiles:
             kinds = {number: dict.fromkeys(self.tests, EITHER) | other for number, other in enumerate(others)}
             return kept, *self._dead_kinds(kinds, [[kept]])
 
-        choices = [dict(zip(self.tests, each)) for each in itertools.product(_TRUTHS[::-2], repeat=len(self.tests))]
+        truths = itertools.product(_TRUTHS[::-2], repeat=len(self.tests))
+        choices: list[Intervals] = [dict(zip(self.tests, each)) for each in truths]
         kept, dead, bounds = max(map(analysis, choices), key=lambda found: len(found[1]))
-        chain, spans = self._with_usual(kept), [self._span(test, truth) for test, truth in kept.items()]
+        chain, spans = self._with_usual(kept), [self._span(test, kept[test]) for test in self.tests]
         lows, highs = ([span[side] for span in spans if span] for side in (0, 1))
         if not dead or len(lows) < len(spans) or self._elements < 2 * _WORTH_SKIPPING:
             return [replace(self._kernel, chain=chain)]
