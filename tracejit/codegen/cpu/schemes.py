@@ -45,7 +45,8 @@ _SHORTEST_SIDE = 5  # below this, they are chosen for the side itself
 _BLOCK = 64  # runs of the depth between visits to the sums
 _LEFT_BYTES = 768 << 10
 _SUMS_BYTES = 2 << 20
-_FEWEST_RUNS, _MOST_RUNS, _MOST_COLUMNS = 24, 48, 256  # of a typical tile
+_FEWEST_RUNS, _TYPICAL_RUNS, _MOST_RUNS = 24, 48, 72  # of the rows, in a tile
+_MOST_COLUMNS = 256
 
 # Cycles to stage and transform one vector at one point.
 _LEFT_COST, _RIGHT_COST, _RESULT_COST = 9, 3, 3
@@ -243,7 +244,7 @@ def choose_scheme(kernel: Kernel, target: CpuTarget) -> Scheme | None:
 
     def work(scheme: Scheme) -> int:
         rows = scheme.count(product.rows)
-        tiles = ceil_divide(rows, _MOST_RUNS), ceil_divide(columns, _MOST_COLUMNS)
+        tiles = ceil_divide(rows, _TYPICAL_RUNS), ceil_divide(columns, _MOST_COLUMNS)
         return scheme.work(rows, scheme.count(product.depth), columns, tiles=tiles)
 
     costs = [work(scheme) * _LEAST_GAIN * (100 if scheme is schemes[0] else _LEAST_SWITCH) for scheme in schemes]
