@@ -31,9 +31,12 @@ from tracejit.ir.target import CpuTarget
 _PANEL_BYTES = 17 << 10  # one block of one panel stays in the first-level cache
 _SUMS_BYTES = 384 << 10  # a third of that if the depth is one block, when they are all that a tile touches
 _STAGED_BYTES = 256 << 10
-_MOST_COLUMN_BYTES = 1536  # of a row of sums, in a tile that is sized at run time
-_FEW_ROWS = 6
+_FEW_ROWS, _MANY_WEIGHTS = 6, 1 << 18
 _WIDE = 96  # registers' worth of columns
+
+# Of a tile that is sized at run time: the fewest and most rows, and the length of a row of sums.
+_PACKED_ROWS, _STAGED_ROWS = (48, 192), (96, 288)
+_MOST_COLUMN_BYTES = 1536
 
 # Cycles per element, for choosing tiles.
 _STAGING_COST = 1.0
@@ -48,9 +51,10 @@ def _choose_tiles(product: Product, width: int, target: CpuTarget) -> ProductTil
     depth = even_tiles(product.depth, maximum(_PANEL_BYTES // (2 * target.vector_bytes), uncut), backwards)
     if has_symbolic_loops(product):
         return ProductTiling(*_tiles_at_run_time(product, width, target), depth)
-    if product.packed and volume(product.rows) <= _FEW_ROWS:  # a panel to each task makes the weights one stream
-        return ProductTiling(even_tiles(product.rows, _FEW_ROWS), column_tilings(product.column, width)[0], depth)
     blocks, length = volume(depth.tiles), volume(product.depth)
+    if product.packed and volume(product.rows) <= _FEW_ROWS and length * product.column.extent >= _MANY_WEIGHTS:
+        # A panel to each task makes the weights one stream.
+        return ProductTiling(even_tiles(product.rows, _FEW_ROWS), column_tilings(product.column, width)[0], depth)
 
     def time(tiles: ProductTiling, staged: int) -> float:
         rows, columns = volume(tiles.rows.locals), round_up(volume(tiles.columns.locals), width)
@@ -79,7 +83,7 @@ def _tiles_at_run_time(product: Product, width: int, target: CpuTarget) -> tuple
     dtype, rows = product.left.dtype, volume(product.rows)
     height, lanes = tile_height(target, dtype, width, rows), target.lanes(dtype)
     most_panels = max(_MOST_COLUMN_BYTES // (width * dtype.itemsize), 1)
-    limits = TileLimits(48, 192, most_panels) if product.packed else TileLimits(96, 288, most_panels)
+    limits = TileLimits(*(_PACKED_ROWS if product.packed else _STAGED_ROWS), most_panels)
     cycles = volume([*product.batch, product.column, *product.depth]) * (rows + ROWS_TO_STREAM) // (2 * lanes)
     multiples = {product.rows[0]: height} if len(product.rows) == 1 else {}
 
