@@ -54,3 +54,12 @@ def dependents(graph: Graph, roots: Iterable[Value]) -> set[Value]:
         if not found.isdisjoint(node.inputs):
             found.update(node.outputs)
     return found
+
+
+def independent_values(graph: Graph) -> set[Value]:
+    """Return the values that depend on no input. Unlike `known` ones, they may depend on sizes."""
+    found: set[Value] = set()
+    for node in graph.nodes:
+        if node.op.foldable and found.issuperset(node.inputs):
+            found.update(node.outputs)
+    return found

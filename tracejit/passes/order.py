@@ -10,6 +10,7 @@ from tracejit.ir.plan import Boundary, Plan
 from tracejit.ir.target import CudaTarget, Target
 from tracejit.passes.graph.complex_parts import separate_parts
 from tracejit.passes.graph.decompose import decompose
+from tracejit.passes.graph.hoisting import with_early_steps
 from tracejit.passes.graph.simplify import simplify
 from tracejit.passes.graph.simplify_regions import simplify_control
 from tracejit.passes.kernels.chain_operands import copy_chain_operands
@@ -31,6 +32,8 @@ def optimize(boundary: Boundary) -> Boundary:
     checkpoint("trace", boundary)
     boundary = checkpoint("separate_parts", separate_parts(boundary))
     boundary = checkpoint("simplify", replace(boundary, graph=simplify(boundary.graph)))
+    if boundary.symbols:
+        boundary = checkpoint("with_early_steps", replace(boundary, graph=with_early_steps(boundary.graph)))
     return checkpoint("simplify_control", replace(boundary, graph=simplify_control(boundary.graph)))
 
 

@@ -12,12 +12,7 @@ from tracejit.ir.ops.contraction import Bilinear
 from tracejit.ir.ops.indexing import Scatter
 from tracejit.ir.ops.movement import Fold
 from tracejit.ir.ops.reduction import Cumulative, Reduce
-from tracejit.ir.ops.scalar import Map
-
-_APPROXIMATED = frozenset(
-    "exp exp2 expm1 log log2 log10 log1p power cbrt sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh "
-    "arctanh arctan2 hypot modulus logaddexp erf erfc".split()
-)
+from tracejit.ir.ops.scalar import FUNCTIONS, Map
 
 
 def is_unordered(node: Node) -> bool:
@@ -33,7 +28,7 @@ def is_unordered(node: Node) -> bool:
 
 
 def rounds_otherwise(node: Node) -> bool:
-    """Return whether a node's kernel may differ from NumPy in the last bits, if it works on arrays."""
+    """Return whether a node's kernel may differ from NumPy in the last bits."""
     if type(node.op) is Map:
-        return node.op.name in _APPROXIMATED and bool(node.outputs[0].shape) and is_inexact(node.outputs[0].dtype)
+        return FUNCTIONS[node.op.name].is_approximate and is_inexact(node.outputs[0].dtype)
     return is_unordered(node)

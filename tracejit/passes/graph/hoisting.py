@@ -1,4 +1,4 @@
-"""Moves out of a loop what does not wait for the iteration before."""
+"""Moves work earlier: out of a loop if it waits for no iteration, and to the start if it waits for no input."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import replace
 from tracejit.ir import ops
 from tracejit.ir.graph import Builder, Graph, Node, Op, Value
 from tracejit.ir.ops import Control, Scan
-from tracejit.ir.regions import dependents, free_values, pruned, remade
+from tracejit.ir.regions import dependents, free_values, independent_values, pruned, remade
 from tracejit.passes.graph.batch import batched
 
 _THIN_PRODUCT = 1 << 15  # elements of a result, up to which a product spends much of its time fetching the weights
@@ -58,3 +58,16 @@ def hoisted(op: Scan, operands: Sequence[Value], may_stack: bool = False) -> lis
     first, same, sequences = op.parts(operands)
     new = replace(op, body=body, shared=op.shared + len(once))
     return [*new.results(*first, *same, *[found[x] for x in once], *sequences, *[found[x] for x in stacked])]
+
+
+def with_early_steps(graph: Graph) -> Graph:
+    """Return the graph with the library steps first that depend on sizes alone, such as `np.hanning(len(x))`.
+
+    At constant sizes their results are constants. At the start they part no kernels either, so sums keep their order.
+    """
+    fixed = independent_values(graph)
+    early = {node for node in graph.nodes if node.op.is_library and node.outputs[0] in fixed}
+    for node in reversed(graph.nodes if early else ()):
+        if node in early:
+            early.update(value.node for value in node.inputs if value.node)
+    return replace(graph, nodes=tuple(sorted(graph.nodes, key=lambda node: node not in early)))

@@ -90,7 +90,7 @@ class _Simplifier(Builder):
 
     def _fold(self, node: Node) -> Value | None:
         size = node.outputs[0].type.size
-        if size > _FOLDED_ELEMENTS or self._folded_elements > _MOST_FOLDED_ELEMENTS or rounds_otherwise(node):
+        if size > _FOLDED_ELEMENTS or self._folded_elements > _MOST_FOLDED_ELEMENTS:
             return None
         self._folded_elements += size
         return ops.constant(np.array(evaluate(node, [value.op.evaluate() for value in node.inputs if value.op])[0]))
@@ -98,10 +98,7 @@ class _Simplifier(Builder):
 
 def _can_fold(node: Node) -> bool:
     """Return whether NumPy gives the bits that a kernel would. In another trace, its operands may not be constants."""
-    op = node.op
-    is_sum = isinstance(op, ops.Bilinear | ops.Reduce | ops.Cumulative | ops.Fold)
-    rounds = is_sum or (isinstance(op, ops.Map) and ops.FUNCTIONS[op.name].is_approximate)
-    return not (rounds and is_float(node.outputs[0].dtype)) and not has_sizes(op)
+    return not rounds_otherwise(node) and not has_sizes(node.op)
 
 
 def _number(value: Value) -> Any:

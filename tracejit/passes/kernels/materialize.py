@@ -13,6 +13,7 @@ from tracejit.ir.assumptions import choice
 from tracejit.ir.dtypes import FLOAT32, is_half
 from tracejit.ir.graph import Node, Value
 from tracejit.ir.plan import STORING, Boundary
+from tracejit.ir.regions import independent_values
 
 _CHEAP = 12  # the most that is worth recomputing, in additions
 _TRIVIAL = 2
@@ -190,10 +191,7 @@ def choose_storage(boundary: Boundary) -> StorageChoice:
     inlined: Counter[Node | None] = Counter()
     overwriter: dict[Value, Node] = {}
     stored: set[Value] = set()
-    fixed: set[Value] = set()  # the values that depend on no input, though they may on sizes
-    for node in graph.nodes:
-        if node.op.foldable and fixed.issuperset(node.inputs):
-            fixed.update(node.outputs)
+    fixed = independent_values(graph)
     for node in reversed(graph.nodes):
         (value,) = node.outputs
         own = uses.pop(value)
