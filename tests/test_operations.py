@@ -86,7 +86,7 @@ def test_second_gradient(case, device):
 
 
 def test_the_table_reaches_every_scalar_function():
-    internal = {"scale", "stop_gradient", "scramble", "bits_differ"}  # for gradients, softmax, dropout and stores
+    internal = {"scale", "stop_gradient", "scramble", "bits_differ", "position"}  # no NumPy function is just these
     assert set(FUNCTIONS) - internal <= {case.name for case in CASES}
 
 

@@ -80,6 +80,11 @@ def _shift(x: Vector, count: Vector, left: bool) -> Vector:
     return shifted if x.dtype.kind == "i" and not left else select(fits, shifted, 0)
 
 
+def _position(index: Vector, extent: Vector) -> Vector:
+    position, extent = unify(select(index < 0, index + extent, index), extent)
+    return select(position.view(np.uint64) < extent.view(np.uint64), position, -1)
+
+
 def _logaddexp(elementary: FunctionTable, a: Vector, b: Vector) -> Vector:
     apart = select(a > b, a, b) + elementary["log1p"](elementary["exp"](-abs(a - b)))
     return select(a.equal(b), a + math.log(2), apart)
@@ -165,6 +170,7 @@ _INTEGER: FunctionTable = {
     "fmod": lambda a, b: _truncated_divmod(a, b)[1],
     "power": _integer_power,
     "scramble": scramble,
+    "position": _position,
     "left_shift": partial(_shift, left=True),
     "right_shift": partial(_shift, left=False),
 }

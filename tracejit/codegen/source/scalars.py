@@ -55,6 +55,7 @@ _SIGNED = _UNSIGNED | {
     "sign": "{T}(1 if {a} > 0 else -1 if {a} < 0 else 0)",
     "floor_divide": "{T}(0 if {b} == 0 else -{a} if {b} == -1 else {a} // {b})",
     "remainder": "{T}(0 if {b} == 0 or {b} == -1 else {a} % {b})",
+    "position": "{T}({a} if 0 <= {a} < {b} else {a} + {b} if -{b} <= {a} < 0 else -1)",
     "fmod": "{T}(signed_fmod({a}, {b}))",
     "right_shift": "{T}({a} >> ({b} if 0 <= {b} < {N} else {N} - 1))",
 }

@@ -221,6 +221,11 @@ def _multiply_add(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     return (left.ravel() * right.ravel()).real.reshape(a.shape)
 
 
+def _position(index: np.ndarray, extent: np.ndarray) -> np.ndarray:
+    """Return the position on an axis that a subscript stands for, or -1 if it is out of range."""
+    return np.where((index < -extent) | (index >= extent), -1, np.where(index < 0, index + extent, index))
+
+
 def _ldexp(x: np.ndarray, exponent: np.ndarray) -> np.ndarray:
     return np.ldexp(x, exponent.astype(np.int32))
 
@@ -341,5 +346,6 @@ for _name in ("less", "less_equal", "equal", "not_equal"):
     _define(_name, None, None, predicate=True)
 # Priced low enough to be recomputed: a stored mask would cost a pass over memory, and could not fuse.
 _define("scramble", None, None, None, cost=_DIVISION, evaluate=scramble)
+_define("position", None, None, evaluate=_position)
 _define("signbit", None, predicate=True)
 _define("bits_differ", None, None, predicate=True, evaluate=bits_differ)

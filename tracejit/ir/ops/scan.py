@@ -57,6 +57,7 @@ class Scan(Control):
 
     `body` has the same form, with one row for each sequence and each stack. With `reverse` the last row goes first.
     Without a `length` there are no rows, and the loop runs for as long as the first carried value is true.
+    If it `halts`, its first carried value is a flag too. Once that is false it may stop, and no other result counts.
     """
 
     body: Graph = field(repr=False)
@@ -64,6 +65,7 @@ class Scan(Control):
     carried: int
     shared: int
     reverse: bool = False
+    halts: bool = False
 
     @property
     def regions(self) -> tuple[Graph, ...]:
@@ -83,7 +85,7 @@ class Scan(Control):
         carried, shared, rows = self.parts([value.type for value in self.body.inputs])
         results = [value.type for value in self.body.outputs]
         assert [*operands] == [*carried, *shared, *map(self.stacked, rows)] and results[: self.carried] == carried
-        assert self.length is not None or carried[0] == ((), BOOL)
+        assert (self.length is not None and not self.halts) or carried[0] == ((), BOOL)
         return [*carried, *map(self.stacked, results[self.carried :])]
 
     def evaluate(self, *operands: np.ndarray) -> list[np.ndarray]:
@@ -108,7 +110,7 @@ class Scan(Control):
             if carried == flags[:count]:
                 break
             flags[:count] = carried
-        loop = replace(self, body=body)
+        loop = replace(self, body=body, halts=False)
         first, shared, sequences = self.parts(
             [batcher.stack(x, old) if new else x for x, old, new in zip(operands, is_batched, flags)]
         )
@@ -136,7 +138,7 @@ class Scan(Control):
         if not any(moving):
             return [None] * len(moving)
         carried_count, shared_count, _ = map(sum, self.parts(varied))
-        form = replace(self, carried=carried_count, shared=shared_count)
+        form = replace(self, carried=carried_count, shared=shared_count, halts=False)
         given = with_zeros(tangents, node.inputs, varied)
         if forward:
             return spread(self._tangents_alongside(node, form, derivative, given, moving), moving)

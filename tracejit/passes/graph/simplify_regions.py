@@ -135,11 +135,8 @@ def _trim_scan(op: Scan, wanted: list[bool]) -> tuple[Control, list[bool], list[
             break
         wanted[: op.carried] = carried
     needed[: op.carried] = carried
-    return (
-        replace(op, body=_taking(body, needed), carried=sum(carried), shared=sum(op.parts(needed)[1])),
-        needed,
-        wanted,
-    )
+    smaller = replace(op, body=_taking(body, needed), carried=sum(carried), shared=sum(op.parts(needed)[1]))
+    return replace(smaller, halts=op.halts and carried[0]), needed, wanted
 
 
 def _trim_cond(op: Cond, wanted: list[bool]) -> tuple[Control, list[bool], list[bool]]:
@@ -196,7 +193,7 @@ def _refine_scan(op: Scan, operands: list[Value]) -> Sequence[Value]:
     body = _specialized(body, [*[None] * count, *others])
     if not body.outputs:
         return first
-    new = replace(op, body=body, carried=count, shared=op.shared + sum(fixed))
+    new = replace(op, body=body, carried=count, shared=op.shared + sum(fixed), halts=op.halts and changes[0])
     results = iter(hoisted(new, [*compress(first, changes), *others]))
     last = [next(results) if flag else value for value, flag in zip(first, changes)]
     stacks = dict(zip(stacked, results))
