@@ -224,3 +224,28 @@ def test_the_table_is_sorted_by_time_and_escaped():
     assert f"test_profile.py:{inspect.getsourcelines(solved)[1] + 1}" in rows[0]
     page = profile._repr_html_().encode().decode()
     assert "<script>" not in page and "&lt;script&gt;" in page and page.count("<tr>") == len(rows) + 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.tanh(x @ x.T).sum(0)[1:] + np.sort(x[1:, 0]),
+        lambda x: sum(x[i] * i for i in range(len(x))),
+        lambda x: tracejit.scan(lambda total, row: (np.tanh(total + row), total), np.zeros(4), x),
+    ],
+    ids=["product", "pinned", "scan"],
+)
+def test_symbolic_sizes_have_the_work_of_constant_ones(function, device):
+    compiled = strict(function, device)
+    constant = compiled.profile(normal(7, 4))
+    compiled(normal(5, 4))
+    assert "symbolic" in str(compiled.explain(normal(7, 4)))
+    assert totals(compiled.profile(normal(7, 4))) == totals(constant)
+
+
+def test_every_stage_is_profiled(device):
+    compiled = strict(lambda x: np.exp(x[x > 0][::-1]), device)
+    compiled(np.arange(-3.0, 4))
+    profile = compiled.profile(np.arange(-3.0, 6))
+    assert any("greater" in kernel.operations for kernel in profile.kernels)
+    assert [kernel.flops for kernel in profile.kernels if "exp" in kernel.operations] == [5]

@@ -19,10 +19,10 @@ from tracejit.frontend.core.paths import Failed
 from tracejit.frontend.effects import journal
 from tracejit.frontend.library.generators import checkpoint
 from tracejit.frontend.recording.finishing import Recording
+from tracejit.ir.assumptions import assuming, present_values
 from tracejit.ir.executable import Executable
 from tracejit.ir.index import volume
 from tracejit.ir.plan import Launch, LibraryCall
-from tracejit.ir.sizes import value_of
 from tracejit.ir.target import CudaTarget
 from tracejit.runtime.copies import duplicate
 from tracejit.runtime.loader import Counts
@@ -102,6 +102,7 @@ class _Tally:
 
     report: KernelReport | StepReport
     samples: list[float] = field(default_factory=list)
+    seconds: float = 0.0
     count: int = 0
     flops: int = 0
     bytes: int = 0
@@ -116,6 +117,7 @@ class _Profiler:
         reports = dict(zip(map(id, plan.steps()), describe_steps(executable), strict=True))
         clock, work_of = DeviceClock() if isinstance(target, CudaTarget) else None, WorkCounter()
 
+        @assuming(present_values())  # a program may make its pieces when it first runs
         def observe(step: Launch | LibraryCall, piece: Piece) -> Piece:
             report = reports[id(step)]
             if isinstance(step, LibraryCall):
@@ -126,15 +128,17 @@ class _Profiler:
                 kernel, depth = step.kernel, step.kernel.product.depth if step.kernel.product else ()
                 key = report.description, volume(kernel.axes + kernel.inner + depth)
                 work, timed = work_of(step), clock.launch if clock else on_host
-            return _tallied(piece, timed, self._tallies.setdefault(key, _Tally(report)), Work(*map(value_of, work)))
+            return _tallied(piece, timed, self._tallies.setdefault(key, _Tally(report)), work)
 
         return observe
 
     def run(self, program: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
         for tally in self._tallies.values():
-            tally.count = tally.flops = tally.bytes = 0
-            tally.samples.append(0.0)
-        return program(*inputs)
+            tally.seconds = tally.count = tally.flops = tally.bytes = 0
+        results = program(*inputs)
+        for tally in self._tallies.values():
+            tally.samples.append(tally.seconds)
+        return results
 
     def profile(self, name: str, device: str) -> Profile:
         """Run the program repeatedly, and return its profile.
@@ -150,7 +154,7 @@ class _Profiler:
 
 def _tallied(piece: Piece, timed: Callable[..., float], tally: _Tally, work: Work) -> Piece:
     def run(*arguments: Any) -> None:
-        tally.samples[-1] += timed(piece, *arguments)
+        tally.seconds += timed(piece, *arguments)
         tally.count += 1
         tally.flops += work.flops
         tally.bytes += work.bytes

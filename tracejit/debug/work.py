@@ -18,6 +18,7 @@ from tracejit.ir.dtypes import is_float
 from tracejit.ir.index import Index, Lookup, Quotient, Variable
 from tracejit.ir.loops import Access, Apply, Buffer, Dot, Expression, Kernel, Role, accesses, evaluated, walk
 from tracejit.ir.plan import Launch, LibraryCall
+from tracejit.ir.sizes import value_of
 
 _FLOPS = {"cast": 0, "where": 0, "multiply_add": 2}  # any other function with a floating-point result counts as one
 
@@ -27,10 +28,18 @@ class Work(NamedTuple):
     bytes: int
 
 
+class _Argument(NamedTuple):
+    """Where a kernel's parameter lies on one launch. It holds integers, since a plan's symbols are not its kernels'."""
+
+    first: int  # the position of the first argument in the same buffer
+    offset: int  # from that argument
+    buffer_size: int
+
+
 def bytes_of(call: LibraryCall) -> int:
     views = call.operands + call.results
     counts = [math.prod(n if stride else min(n, 1) for n, stride in zip(view.shape, view.strides)) for view in views]
-    return sum(count * view.buffer.type.dtype.itemsize for count, view in zip(counts, views))
+    return sum(value_of(count) * view.buffer.type.dtype.itemsize for count, view in zip(counts, views))
 
 
 class WorkCounter:
@@ -43,14 +52,18 @@ class WorkCounter:
         self._counted: dict[tuple, Work] = {}
 
     def __call__(self, launch: Launch) -> Work:
+        """Return a launch's work at the present values of its plan's symbols."""
         buffers = [buffer for buffer, _ in launch.arguments]
         firsts = [buffers.index(buffer) for buffer in buffers]
-        gaps = [offset - launch.arguments[first][1] for (_, offset), first in zip(launch.arguments, firsts)]
-        key = launch.kernel, launch.sizes, *firsts, *gaps, *[buffer.type.size for buffer in buffers]
+        offsets = [value_of(offset) for _, offset in launch.arguments]
+        gaps = [offset - offsets[first] for offset, first in zip(offsets, firsts)]
+        places = [*map(_Argument, firsts, gaps, [value_of(buffer.type.size) for buffer in buffers])]
+        key = launch.kernel, launch.sizes, *places
         if key not in self._counted:
             with assuming(launch.values):
                 loops = _Loops(launch.kernel)
-                self._counted[key] = Work(int(_flops(launch.kernel, loops)), int(_bytes(launch, loops)))
+                moved = _bytes(launch.kernel, dict(zip(launch.parameters, places)), loops)
+                self._counted[key] = Work(int(_flops(launch.kernel, loops)), int(moved))
         return self._counted[key]
 
 
@@ -131,20 +144,21 @@ def _fetched(kernel: Kernel) -> Iterator[Access]:
         stored.update(statement.target for statement in statements)
 
 
-def _bytes(launch: Launch, loops: _Loops) -> int:
+def _bytes(kernel: Kernel, places: Mapping[Buffer, _Argument], loops: _Loops) -> int:
     """Return the bytes that a launch moves.
 
     Each element counts once if it is read and once if it is written, however often that happens.
     """
-    places, total = dict(zip(launch.parameters, launch.arguments)), 0
-    for used in (_fetched(launch.kernel), launch.kernel.writes):
-        offsets: dict[Buffer, set[Index]] = defaultdict(set)
+    total = 0
+    for used in (_fetched(kernel), kernel.writes):
+        offsets: dict[tuple[int, int, int], set[Index]] = defaultdict(set)
         for access in used:
-            if access.buffer in places:
-                buffer, start = places[access.buffer]
-                offsets[buffer].add(access.offset + start)
-        for buffer, indices in offsets.items():
-            total += min(_elements(indices, loops), buffer.type.size) * buffer.type.dtype.itemsize
+            if (place := places.get(access.buffer)) is not None:
+                offsets[place.first, place.buffer_size, access.buffer.type.dtype.itemsize].add(
+                    access.offset + place.offset
+                )
+        for (_, size, itemsize), indices in offsets.items():
+            total += min(_elements(indices, loops), size) * itemsize
     return total
 
 

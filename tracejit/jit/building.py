@@ -44,8 +44,8 @@ def compiling(compiled: Compiled) -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def _compiling(name: str) -> Iterator[None]:
-    with locks.compiling(pipeline.compiling), pipeline.working_on(name):
+def _compiling(name: str, may_rewind: bool = False) -> Iterator[None]:
+    with locks.compiling(pipeline.compiling, may_rewind), pipeline.working_on(name):
         yield
 
 
@@ -103,10 +103,11 @@ class _Replanning:
 
     def __init__(self, compiled: Compiled, recording: Recording) -> None:
         self._compiled, self._ledger, self._name = weakref.ref(compiled), compiled.traces.ledger, name_of(compiled)
-        # A call cannot begin again once it has drawn random numbers, or an earlier stage has talked to other ranks.
+        # A call cannot go to NumPy once it has drawn random numbers, or an earlier stage has talked to other ranks.
         options, is_staged = compiled.options, recording.boundary is not None and recording.boundary.outcome
         has_begun = recording.generators or (is_staged and "last_collective" in recording.results)
         self._may_decline = not has_begun and (options.needs_trace or not options.strict)
+        self._may_rewind = bool(recording.generators and recording.tests)
         self._few = FEW if not (options.needs_trace or options.strict or recording.has_device_arrays) else ORDINARY
         self._is_shared, self._pinned = fallback.is_shared(compiled), 1  # plans for single sizes; the first may be one
 
@@ -118,7 +119,7 @@ class _Replanning:
                 if self._may_decline:
                     raise PlanDenied(_NEW_SIZES)
                 fallback.complain(compiled, needs.changing(_NEW_SIZES), fallback.COMPILING)
-        with _compiling(self._name), self._ledger.building(is_plan=True):
+        with _compiling(self._name, self._may_rewind), self._ledger.building(is_plan=True):
             variant = planner(values)
         pins = [int(found[1]) for found in map(_PIN.fullmatch, variant.guards) if found]
         self._pinned += max(pins, default=0) > _LARGEST_OWN_CLASS

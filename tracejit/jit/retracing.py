@@ -89,14 +89,16 @@ class Miss:
     def _search_traces(self) -> State:
         search, traces = self._search, self._traces
         self._additions = traces.additions
-        for entry in () if search.has_bad_data or search.denial else search.candidates():
+        for entry in () if search.is_cut_short else search.candidates():
             if (outcome := search.attempt(entry)) is not MISS:
                 traces.promote(entry)
                 if not self._attempts:
                     traces.count_hit(entry)
                 return self._settled(entry, outcome)
-            if search.has_bad_data or search.denial:
+            if search.is_cut_short:
                 break
+        if search.is_postponed:
+            return self._wait
         if search.denial:
             return self._decline(needs.changing(search.denial.args[0]))
         if search.has_bad_data:
@@ -104,6 +106,12 @@ class Miss:
         if self._attempts == _MOST_ATTEMPTS:
             return self._interpret
         return self._compile if self._attempts else self._decide
+
+    def _wait(self) -> State:
+        """Let another thread finish compiling, so that the call can build the plan that it lacks."""
+        with building.compiling(self._compiled):
+            self._search.forget()
+        return self._search_traces
 
     def _decide(self) -> State:
         """Ask the ledger for a new trace."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tracejit.errors import TraceError
 from tracejit.frontend.core.guard_function import MISS
 from tracejit.frontend.core.overlap import Overlap
-from tracejit.frontend.core.paths import Diverged, Failed
+from tracejit.frontend.core.paths import Diverged, Failed, Postponed
 from tracejit.frontend.recording.record import UserCall
 from tracejit.jit import ledger
 from tracejit.jit.guard_failures import GuardFailure, reporting
@@ -33,7 +33,7 @@ class Search:
     joined: frozenset[str] = frozenset()  # the labels of arrays that overlap
     refusal: TraceError | None = None
     denial: PlanDenied | None = None
-    has_device_arrays = has_bad_data = False
+    has_device_arrays = has_bad_data = is_postponed = False
     doomed_runs = 0  # of programs whose results were of no use
     _dead_end: tuple[Entry, int, int] | None = None  # the line and the fingerprint at which the links ran out
 
@@ -58,6 +58,8 @@ class Search:
                 self.has_bad_data = True
             case PlanDenied() as denial:
                 self.denial = denial
+            case Postponed():
+                self.is_postponed = True
             case Overlap(is_final=False) as overlap:
                 self.joined |= overlap.labels
             case refusal:
@@ -65,10 +67,16 @@ class Search:
                 return True
         return False
 
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether there is no use in trying other traces."""
+        return self.has_bad_data or self.is_postponed or self.denial is not None
+
     def forget(self) -> None:
         """Start again, since another thread may have drawn from the call's generators, and so changed its path."""
         self._failures, self._passed, self._dead_end = {}, set(), None
         self.furthest = self.diverged = None
+        self.is_postponed = False
 
     def attempt(self, entry: Entry, is_kept: bool = True) -> Any:
         """Try one trace, and return MISS unless it settles the call."""

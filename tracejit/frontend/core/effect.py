@@ -48,7 +48,7 @@ class Effect:
         return []
 
     def undo(self) -> list[str]:
-        """Return the lines that take the effect back after a test in the program has failed."""
+        """Return the lines that take the effect back after a test has failed, or the call has been postponed."""
         return []
 
     def epilogue(self) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.errors import Source
+from tracejit.errors import Source, TraceError
 
 # One outcome for each guard: the integer that it saw, or None if that cannot be told from outside the trace, or if
 # the trace serves many.
@@ -22,6 +22,10 @@ class Guard(NamedTuple):
 
 class Failed(Exception):
     """The outcome of a call in which a check has found an error in the data, and the call has changed nothing."""
+
+
+class Postponed(TraceError):
+    """The outcome of a call that must wait for another thread's compiling and begin again. It has changed nothing."""
 
 
 class Diverged(Exception):

@@ -15,6 +15,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from tracejit.frontend.core.paths import Postponed
+
 ALONE = -1  # in place of a number, in a run that the other ranks do not take part in
 
 _DIVERGED = (
@@ -128,6 +130,8 @@ def delivering_on_error(program: Callable[..., Any]) -> Callable[..., Any]:
     def run(*inputs: Any) -> Any:
         try:
             return program(*inputs)
+        except Postponed:  # the call begins again
+            raise
         except BaseException:
             deliver()
             raise

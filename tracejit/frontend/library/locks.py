@@ -16,6 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.frontend.core.paths import Postponed
+
 # For generators that have no lock which a thread can take twice: Python's, and NumPy's before 2.4.
 _SPARE_LOCKS = [threading.RLock() for _ in range(61)]
 _REENTRANT = type(_SPARE_LOCKS[0])
@@ -85,14 +87,23 @@ def release() -> None:
 
 
 @contextlib.contextmanager
-def compiling(lock: Any) -> Iterator[None]:
-    """Take the `lock` that lets one thread compile. If that means waiting, generators are let go of meanwhile."""
-    was_compiling, is_taken = _thread.is_compiling, False
+def compiling(lock: Any, may_rewind: bool = False) -> Iterator[None]:
+    """Take the `lock` that lets one thread compile. If that means waiting, generators are let go of meanwhile.
+
+    A running call that `may_rewind` cannot let go, or it would undo other threads' draws. It is postponed instead.
+    """
+    was_compiling, is_taken, released = _thread.is_compiling, False, []
     try:
         if not (is_taken := lock.acquire(blocking=False)):
+            if may_rewind and _thread.held:
+                raise Postponed("another thread is compiling")
+            released = [*_thread.held]
             release()
         with lock:
             _thread.is_compiling = True
+            for each in released:
+                _thread.held.append(each)
+                each.acquire()
             yield
     finally:
         _thread.is_compiling = was_compiling

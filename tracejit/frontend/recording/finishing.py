@@ -13,7 +13,7 @@ import numpy as np
 from tracejit.errors import Source, TraceError
 from tracejit.frontend.capture.environment import Environment
 from tracejit.frontend.core.guard_function import GuardFunction
-from tracejit.frontend.core.paths import Guard, Path, fail
+from tracejit.frontend.core.paths import Guard, Path, Postponed, fail
 from tracejit.frontend.core.trace import Trace
 from tracejit.frontend.effects import journal
 from tracejit.frontend.effects.draws import Draws
@@ -76,9 +76,12 @@ def finish(environment: Environment, result: Any) -> Recording:
     require_separation(environment)
     lines = [line for effect in effects for line in effect.prologue()]
     lines += [f"{name} = {expression}" for name, expression in trace.late_inputs.items()]
+    undo = [line for effect in effects for line in effect.undo()]
     if boundary.graph.outputs:
-        lines.append(f"[{', '.join([*outputs, *trace.lengths.names])}] = program({arguments})")
-    lines += _on_failed_test(trace)
+        run = f"[{', '.join([*outputs, *trace.lengths.names])}] = program({arguments})"
+        on_postponed = f"except {guard_function.constant(Postponed)}: {'; '.join(undo)}; raise"
+        lines += [f"try: {run}", on_postponed] if undo else [run]
+    lines += _on_failed_test(trace, undo)
     lines += [line for effect in effects for line in effect.epilogue()]
     for line in (*lines, *scalars, *results.lines, *changes, *replayed):
         guard_function.add(line)
@@ -119,12 +122,11 @@ def _boundary(
     return boundary, list(inputs)
 
 
-def _on_failed_test(trace: Trace) -> list[str]:
+def _on_failed_test(trace: Trace, undo: list[str]) -> list[str]:
     """Return the lines that take a call's effects back and raise, unless the program has passed all its tests."""
     tests = trace.tests
     if not tests.sites:
         return []
     failed = trace.guard_function.constant(partial(fail, tests.sites, tuple(tests.path)))
-    steps = [line for effect in trace.effects.values() for line in effect.undo()]
-    steps.append(f"{failed}(passed, {'culprit' if tests.culprit else None})")
+    steps = [*undo, f"{failed}(passed, {'culprit' if tests.culprit else None})"]
     return [f"if int(passed) != {len(tests.sites)}: {'; '.join(steps)}"]
