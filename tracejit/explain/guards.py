@@ -45,9 +45,11 @@ def _branches(recording: Recording) -> list[Branch]:
     sources = {}
     for guard in filter(None, recording.tests):
         seen = recording.path[guard.number]
-        if seen is None and not guard.is_boolean:  # it is a symbolic size
+        if guard.pins_size:
+            outcomes[guard.source[:2]]["the size from the data that this line needs stays the same"] = 1
+        elif seen is None and not guard.is_boolean:  # it is a symbolic size
             continue
-        if seen is None:
+        elif seen is None:
             outcomes[guard.source[:2]][f"`{guard.source.operation}` comes out as it does now"] = 1
         else:
             outcome = f"the test is {str(bool(seen)).lower()}" if guard.is_boolean else f"the value is {seen}"

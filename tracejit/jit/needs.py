@@ -14,6 +14,7 @@ from tracejit.jit.search import Search
 from tracejit.jit.traces import Entry
 
 _FEW_TEXTS = 8  # a string either picks one of a few modes, or leaves the kernels as they are
+_UNPINNING = "Work on the whole array there, or write a loop over it with tracejit.scan."
 _LINE = re.compile(r":\d+")
 
 
@@ -34,16 +35,27 @@ ERRORS = Complaint(
 
 
 def changing(cause: str) -> Complaint:
+    if cause.startswith("axis ") and "its value is needed" in cause:
+        return Complaint(cause, _UNPINNING)
     return Complaint(cause, "Keep that the same from call to call, or pass what varies as an array.")
 
 
-def branching(source: Source) -> Complaint:
+def branching(guard: Guard) -> Complaint:
+    source = guard.source
+    if guard.pins_size:
+        return Complaint(_cause_of(guard), _UNPINNING, FallbackWarning, source)
     return Complaint(
         f"the path taken at {source.describe()} keeps changing from call to call",
         "Select with np.where, or decorate the body of the loop and leave the test in plain Python.",
         FallbackWarning,
         source,
     )
+
+
+def _cause_of(guard: Guard) -> str:
+    if guard.pins_size:
+        return f"a size from the data changes, and its value is needed at {guard.source.describe()}"
+    return f"a branch went another way at {guard.source.describe()}"
 
 
 class Need(NamedTuple):
@@ -92,9 +104,8 @@ def need_of(search: Search, ledger: Ledger) -> Need:
 
 def _need_of_path(furthest: Diverged, diverged: Entry, ledger: Ledger) -> Need:
     """Return the need for a new path. Both a signature's paths and the ways that one line goes must be few."""
-    source, last = furthest.source, len(furthest.start) - 1
-    cause, subject = f"a branch went another way at {source.describe()}", (diverged.family, furthest.start)
-    need = Need(cause, branching(source), subject, branch=last)
+    guard, source, last = furthest.guard, furthest.guard.source, len(furthest.start) - 1
+    need = Need(_cause_of(guard), branching(guard), (diverged.family, furthest.start), branch=last)
     if not _counts(diverged.branches[last], furthest.start[last]):
         return need
     so_far, known = _outcomes(diverged.branches, furthest.start).get(source, ()), ledger.values_of(source)

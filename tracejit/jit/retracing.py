@@ -72,7 +72,7 @@ class Miss:
             traces.latest = NO_ENTRY  # so that the next call rests, or is timed
         if self._ledger.is_resting and search.refusal is None and traces.complaint is None:
             branch = None if search.has_bad_data else search.furthest
-            traces.complaint = needs.ERRORS if branch is None else needs.branching(branch.source)
+            traces.complaint = needs.ERRORS if branch is None else needs.branching(branch.guard)
 
     def _settled(self, entry: Entry, outcome: Any) -> State:
         self._result, self._served_by = outcome, entry

@@ -1,6 +1,7 @@
 """Sizes that come from the data, and library steps on sizes that change."""
 
 import copy
+import functools
 import math
 
 import numpy as np
@@ -205,3 +206,32 @@ def test_independent_lengths_share_a_stage_and_a_nan_is_followed_through_it():
         with pytest.raises(FloatingPointError, match="`sqrt` made a NaN"):
             compiled(np.append(normal(20), -6))
     assert "in 2 stages" in compiled.explain(normal(20)).summary()
+
+
+@pytest.mark.parametrize("select", [np.unique, lambda x: np.sort(x[x > 0])])
+def test_explain_names_the_line_that_pins_a_length(select):
+    def total(x):
+        chosen = select(x)
+        return list(chosen)
+
+    compiled, line = strict(total), total.__code__.co_firstlineno + 2
+    with interpreting():
+        for count in (3, 4, 5):
+            check(total, x := (np.arange(9.0) - 8 + count).clip(0), compiled=compiled)
+    report = " ".join(str(compiled.explain(x)).split())
+    assert f"test_lengths.py:{line} return list(chosen) The program holds while the size from the data" in report
+
+
+@functools.cache
+def ramp(length):
+    return np.arange(float(length))
+
+
+def test_a_cached_function_takes_a_length():
+    def weighted(x):
+        return x[x > 0] * ramp(len(x[x > 0]))
+
+    compiled = strict(weighted)
+    with interpreting():
+        for count in (3, 4, 5, 0, 3):
+            check(weighted, np.arange(9.0) - 8 + count, compiled=compiled)

@@ -470,6 +470,8 @@ class Environment:
         if type(copy) is tuple:
             parts = [self.counterpart(item) for item in copy]
             return tuple(real for real, _ in parts), f"({''.join(f'{part}, ' for _, part in parts)})"
+        if type(copy) is Tracer and copy.python_type in (int, bool):  # such as the length of a selection
+            copy = copy.concrete("this call")
         real = copy.pin() if type(copy) is Number else replaced_by(copy) if type(copy) is Replacement else copy
         if not (is_constant(real) or isinstance(real, np.dtype | np.ufunc) or (callable(real) and known.home_of(real))):
             refuse("this needs a value that is made anew on each call. Make it outside the function.")

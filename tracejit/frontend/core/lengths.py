@@ -116,14 +116,16 @@ class Lengths:
         self.names += [length.name for length in lengths]
         self._definitions.update((length.name, op) for length in lengths)
 
-    def takes(self, guard: SizeGuard) -> bool:
+    def takes(self, guard: SizeGuard, is_pin: bool) -> bool:
         """Have the program test a guard if it is on a size that comes from the data, and return whether it is."""
         names = [name for name in _NAME.findall(guard.size) if name in self._definitions]
         if not names:
             return False
         latest = self._definitions[max(names, key=self.names.index)]
         latest.guards.append(str(guard))
-        if guard.relation == "==" and guard.size in self._places:  # so that no other call need try this trace
-            tests, place = self._trace.tests, self._places[guard.size]
-            tests.path[place], tests.sites[latest.position] = guard.bound, Guard(place, user_source(), False)
+        tests = self._trace.tests
+        if is_pin and (site := tests.sites[latest.position]) is not None:
+            tests.sites[latest.position] = site._replace(source=user_source(), pins_size=True)
+            if guard.size in self._places:  # so that no other call need try this trace
+                tests.path[self._places[guard.size]] = guard.bound
         return True

@@ -18,6 +18,7 @@ class Guard(NamedTuple):
     number: int  # its place in the path
     source: Source
     is_boolean: bool  # so that failing tells what it saw; an integer is handed back as the culprit
+    pins_size: bool = False  # the line needs the value of a size that comes from the data
 
 
 class Failed(Exception):
@@ -34,8 +35,8 @@ class Diverged(Exception):
     `start` is its own path, up to and including that guard.
     """
 
-    def __init__(self, start: Path, source: Source) -> None:
-        self.start, self.source = start, source
+    def __init__(self, start: Path, guard: Guard) -> None:
+        self.start, self.guard = start, guard
 
     def allows(self, path: Path) -> bool:
         """Return whether a trace of `path` might serve the call."""
@@ -56,4 +57,4 @@ def fail(tests: Sequence[Guard | None], path: Path, passed: np.ndarray, culprit:
         seen: int | None = int(culprit)
     else:
         seen = None if (expected := path[test.number]) is None else 1 - expected
-    raise Diverged((*path[: test.number], seen), test.source)
+    raise Diverged((*path[: test.number], seen), test)

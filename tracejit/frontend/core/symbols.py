@@ -16,7 +16,7 @@ LARGEST = 1 << 62  # of a symbol's magnitude, since the program takes it as an i
 class Symbols:
     """The symbols of one trace, numbered in the order in which they are met, with their values on the traced call."""
 
-    def __init__(self, guard_function: GuardFunction, is_left_to_program: Callable[[SizeGuard], bool]) -> None:
+    def __init__(self, guard_function: GuardFunction, is_left_to_program: Callable[[SizeGuard, bool], bool]) -> None:
         self._guard_function, self._is_left_to_program = guard_function, is_left_to_program
         self.values: dict[str, int] = {}
         self._shared: dict[Hashable, Size] = {}
@@ -31,10 +31,11 @@ class Symbols:
             yield
 
     def _require(self, guard: SizeGuard) -> None:
-        if self._is_left_to_program(guard):
+        is_pin = guard.relation == "==" and (self._is_pinning or guard.size in self.values)
+        if self._is_left_to_program(guard, is_pin):
             return
         reason = f"the outcome of a test on {{}} at {user_source()} changes"
-        if guard.relation == "==" and (self._is_pinning or guard.size in self.values):
+        if is_pin:
             reason = f"{{}} changes, and its value is needed at {user_source()}"
         implied = {"==": ("<=", ">="), "!=": ()}.get(guard.relation, (guard.relation,))
         for relation in implied:
