@@ -255,3 +255,16 @@ def test_arrays_made_of_sizes_have_the_same_bits_as_constants_and_as_symbols():
     used(normal(90))
     for x in normal(117), normal(301):
         assert_same(check(function, x, compiled=used), strict(function)(x), exact=True)
+
+
+@pytest.mark.parametrize(
+    "power",
+    [lambda x, k: x**k, lambda x, k: np.power(abs(x), k / 6), lambda x, k: (x > 0) ** (k - 1)],
+    ids=["product", "root", "boolean"],
+)
+def test_an_exponent_that_has_changed_gives_what_a_constant_one_does(power):
+    x, compiled = normal(64, dtype=np.float32), strict(power)
+    for k in (7, 8, 9):
+        compiled(x, k)
+    assert compiled.cache_info().misses == 2
+    assert_same(compiled(x, 3), strict(power)(x, 3), exact=True)

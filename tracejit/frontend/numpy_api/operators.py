@@ -102,6 +102,8 @@ def _python_operator(name: str, ufunc: np.ufunc, *operands: Any) -> Any:
         return compute(function, *operands) if is_constant else function(*map(_pinned, operands))
     if name == "matmul" and not any(isinstance(x, np.ndarray | list | tuple) for x in operands):
         return operator.matmul(*map(specimen, operands))  # which raises
+    if name == "pow":
+        operands = operands[0], ufuncs.settled_exponent(*operands)
     if name == "pow" and type(operands[1]) is int and operands[1] == 2 and isinstance(operands[0], np.ndarray):
         return np.square(operands[0])  # which differs from np.power for booleans
     if name == "pow" and _is_complex_root(*operands):

@@ -41,6 +41,7 @@ from tracejit.ir.ops.scalar import TAKE_COMPLEX
 implements = Registry()
 
 _BEYOND_EXPONENTS = 4096
+_MOST_FACTORS, _MOST_COMPLEX_FACTORS = 4, 99  # of a constant power that is computed as a product
 
 
 def _is_nan(x: Value) -> Value:
@@ -150,6 +151,21 @@ def _power_of_one_exponent(base: Value, exponent: Value) -> Value:
         return ops.apply("sqrt", base) if exponent.op.number == 0.5 else _power(base, exponent)
     differs = ops.apply("equal", base, 0) | ops.apply("equal", base, -math.inf)
     return ops.where(differs & ops.apply("equal", exponent, 0.5), ops.apply("sqrt", base), _power(base, exponent))
+
+
+def settled_exponent(base: Any, exponent: Any) -> Any:
+    """Pin an exponent that was a constant in the first trace, if as a constant it would not be left to `pow`.
+
+    Products and square roots round otherwise, so the result would depend on earlier calls.
+    """
+    if type(exponent) is not Number or not exponent.varies or np.iscomplexobj(exponent.current):
+        return exponent
+    kinds = base.dtype.kind if type(base) is Tracer else "f", np.asarray(exponent.current).dtype.kind
+    if kinds[0] in "iu" and kinds[1] != "f":
+        return exponent
+    low, high = (-_MOST_COMPLEX_FACTORS, _MOST_COMPLEX_FACTORS) if kinds[0] == "c" else (-1, _MOST_FACTORS)
+    is_special = low <= exponent <= high and (exponent % 1 == 0 or exponent == 0.5)
+    return exponent.pin() if is_special else exponent
 
 
 def _is_one_float(x: Any) -> bool:
@@ -295,6 +311,8 @@ def call_ufunc(
     outs = out or (None,) * ufunc.nout
     if out and not all(x is None or type(x) is Tracer for x in outs):
         refuse("this writes into an array that NumPy made by itself. Make it with np.zeros, np.empty or np.array.")
+    if ufunc is np.power or ufunc is np.float_power:
+        inputs = inputs[0], settled_exponent(*inputs)
     # Long loops spend their tracing time here, so one walk gathers the keys of both caches.
     given: list[Any] = []
     operands, arrays = [], []
