@@ -89,6 +89,36 @@ def test_a_memoized_decision_is_made_again_for_other_values():
             assert is_long(N) == (value > 9) and assumptions.guards
 
 
+def nested(size, count):
+    for _ in range(count):
+        size = (size + 1) // 2 + (size + 1) // 3 + 3
+    return size
+
+
+def chunks(size, count):
+    return [size * (k + 1) // count - size * k // count for k in range(count)]
+
+
+@pytest.mark.parametrize(
+    "grow, is_pinned",
+    [
+        (lambda n: nested(n, 50), False),
+        (lambda n: nested(n, 400), True),
+        (lambda n: maximum(*chunks(n, 701)), False),
+        (lambda n: sum(n // k for k in range(2, 500)), False),
+    ],
+    ids=["deep", "too deep", "largest of many", "sum of many"],
+)
+def test_long_sizes_can_be_written_and_evaluated(grow, is_pinned):
+    with assuming({"n0": 10**9}) as assumptions:
+        size = grow(N)
+        assert value_of(size) == grow(10**9) and bool(assumptions.guards) == is_pinned
+    place = (formulas := Formulas(["n0"])).place(size)
+    for value in [10**9] if is_pinned else [12345, 7]:
+        assert holds(assumptions.guards, {"n0": value})
+        assert formulas.evaluate(value)[place] == substituted(size, {"n0": value}) == grow(value)
+
+
 def _at(index, counters):
     total = value_of(index.constant)
     for atom, factor in index.terms.items():

@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -87,6 +88,7 @@ def all_at_least(*pairs: tuple[int, int]) -> bool:
     return all(a >= b for a, b in sorted(failing, key=lambda pair: type(pair[0] - pair[1]) is Size) or pairs)
 
 
+@lru_cache(maxsize=4096)  # nested operations repeat their operands
 def divides_by_size(size: int) -> bool:
     """Return whether a size has a quotient by another."""
     factors = {factor for monomial in size.terms for factor in monomial} if type(size) is Size else set()
@@ -105,6 +107,7 @@ def changes_sign(size: int) -> bool:
     return not any(trend.values()) and math.ceil(low) < 0 <= high
 
 
+@lru_cache(maxsize=4096)
 def _trend(size: int) -> tuple[dict[Monomial, Fraction], Fraction, Fraction]:
     """Return a size's terms if its divisions by constants were exact, and the least and most that it adds to those."""
     terms = size.terms if type(size) is Size else {(): size}

@@ -11,11 +11,12 @@ alone, with no guard: to it, two sizes that are equal only on this call are diff
 from __future__ import annotations
 
 import ast
+import hashlib
 import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, lru_cache
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,7 +25,9 @@ import numpy as np
 from tracejit.ir.assumptions import SizeGuard, conjunction, current_assumptions
 
 _SMALLEST_EXTENT = 2  # an axis of 0 or 1 elements broadcasts, and has strides, by other rules
-_LONGEST_TEXT = 200  # nested operations repeat their operands, so a text may grow exponentially
+_LONGEST_TEXT = 200  # of an operation. Nested ones repeat their operands, so a longer one is named by its hash
+_DEEPEST = 64  # nested operations, beyond which a size is pinned, since all that reads one recurses
+_LONGEST_SUM = 32  # terms without parentheses, since Python's compiler recurses over them
 
 
 class Symbol(NamedTuple):
@@ -44,6 +47,7 @@ class Operation(NamedTuple):
     name: str
     operands: tuple[int, int]
     low: float
+    depth: int
 
 
 Factor = Symbol | Operation
@@ -139,9 +143,15 @@ _text = operator.itemgetter(0)
 def _written(x: int, name: Callable[[Factor], str]) -> str:
     parts = [
         "*".join([str(factor)] * (factor != 1 or not monomial) + [*map(name, monomial)])
-        for monomial, factor in _terms(x).items()
+        for monomial, factor in sorted(_terms(x).items(), key=lambda term: [*map(_text, term[0])])
     ]
-    return " + ".join(sorted(parts, key=lambda part: (part.lstrip("-").isdigit(), part))).replace("+ -", "- ")
+    return written_sum(sorted(parts, key=lambda part: (part.lstrip("-").isdigit(), part))).replace("+ -", "- ")
+
+
+def written_sum(parts: list[str]) -> str:
+    while len(parts) > _LONGEST_SUM:
+        parts = [f"({' + '.join(parts[at : at + _LONGEST_SUM])})" for at in range(0, len(parts), _LONGEST_SUM)]
+    return " + ".join(parts)
 
 
 def _leading(x: int) -> tuple[Monomial, int]:
@@ -179,9 +189,26 @@ def exact_quotient(numerator: int, divisor: int) -> int | None:
     return whole if same(rest, 0) else None
 
 
+def _text_of(x: int) -> str:
+    return x.text if type(x) is Size else str(x)
+
+
+def _as_factor(x: int, text: str) -> str:
+    """Return a size's text, in parentheses unless it can be a factor as it is."""
+    is_bare = type(x) is not Size or [(len(key), factor) for key, factor in x.terms.items()] == [(1, 1)]
+    return text if is_bare else f"({text})"
+
+
 def _operation(name: str, a: int, b: int, low: float) -> int:
-    text = f"({a} // {b})" if name == "//" else f"{name}({a}, {b})"
-    return _polynomial({(Operation(text, name, (a, b), low),): 1})
+    inner = [each for x in (a, b) for monomial in _terms(x) for each in monomial if type(each) is Operation]
+    depth = 1 + max([0, *[each.depth for each in inner]])
+    if depth > _DEEPEST:
+        return _FUNCTIONS[name](int(a), int(b))
+    left, right = (_as_factor(x, _text_of(x)) for x in (a, b))
+    text = f"({left} // {right})" if name == "//" else f"{name}({left}, {right})"
+    if len(text) > _LONGEST_TEXT:
+        text = f"#{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+    return _polynomial({(Operation(text, name, (a, b), low, depth),): 1})
 
 
 def _floor_divide(numerator: int, divisor: int) -> int:
@@ -260,13 +287,13 @@ class Size(int if TYPE_CHECKING else object):  # type: ignore[misc]
 
     @cached_property
     def text(self) -> str:
-        """The size as a Python expression."""
+        """The size's name. It is a Python expression too, unless it has the hash of a long operation."""
         return _written(self, _text)
 
     @cached_property
     def source(self) -> str:
-        """The text, or if that is long, an expression that names each operation and computes it once."""
-        if len(self.text) <= _LONGEST_TEXT:
+        """The size as a Python expression. A long one names each operation and computes it once."""
+        if "#" not in self.text:
             return self.text
         names: dict[str, str] = {}
         steps = []
@@ -325,8 +352,7 @@ class Size(int if TYPE_CHECKING else object):  # type: ignore[misc]
         return self.__reduce__()
 
     def __repr__(self) -> str:
-        """Return the text, in parentheses unless it can be a factor as it is."""
-        return self.text if [(len(key), x) for key, x in self.terms.items()] == [(1, 1)] else f"({self.text})"
+        return _as_factor(self, self.source)
 
     def __format__(self, specification: str) -> str:
         return format(repr(self), specification.replace(",", ""))
@@ -406,25 +432,32 @@ def assume_equal(a: int, b: int) -> bool:
 
 def maximum(*sizes: int) -> int:
     """Return the largest, with no guard on which that is."""
-    return reduce(_larger, sizes)
+    return _pairwise(_larger, sizes)
 
 
 def minimum(*sizes: int) -> int:
     """Return the smallest, with no guard on which that is."""
-    return reduce(_smaller, sizes)
+    return _pairwise(_smaller, sizes)
+
+
+def _pairwise(combine: Callable[[int, int], int], sizes: tuple[int, ...]) -> int:
+    """Combine sizes as a balanced tree, which stays shallow however many they are."""
+    if not (half := len(sizes) // 2):
+        return sizes[0]
+    return combine(_pairwise(combine, sizes[:-half]), _pairwise(combine, sizes[-half:]))
 
 
 def _larger(a: int, b: int) -> int:
     if lowest(a - b) >= 0 or lowest(b - a) >= 0:
         return a if lowest(a - b) >= 0 else b
-    first, second = sorted((a, b), key=str)
+    first, second = sorted((a, b), key=_text_of)
     return _operation("max", first, second, max(lowest(a), lowest(b)))
 
 
 def _smaller(a: int, b: int) -> int:
     if lowest(a - b) >= 0 or lowest(b - a) >= 0:
         return b if lowest(a - b) >= 0 else a
-    first, second = sorted((a, b), key=str)
+    first, second = sorted((a, b), key=_text_of)
     return _operation("min", first, second, min(lowest(a), lowest(b)))
 
 

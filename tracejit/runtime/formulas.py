@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from operator import itemgetter
 
-from tracejit.ir.sizes import Factor, Operation, Size
+from tracejit.ir.sizes import Factor, Operation, Size, written_sum
 
 Numbers = Sequence[int]  # the value of each size on one call, by its place
 
@@ -35,10 +35,11 @@ class Formulas:
     def _expression(self, size: int) -> str:
         if type(size) is not Size:
             return str(size)
-        return " + ".join(
+        parts = [
             "*".join([str(factor)] * (factor != 1 or not monomial) + [*map(self._variable, monomial)])
             for monomial, factor in size.terms.items()
-        )
+        ]
+        return written_sum(parts)
 
     def _variable(self, factor: Factor) -> str:
         if not isinstance(factor, Operation):

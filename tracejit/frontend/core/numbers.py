@@ -126,7 +126,7 @@ def number_of(size: int) -> Any:
     if type(size) is not Size:
         return size
     trace = current_trace()
-    if (name := repr(size) if size.text.isidentifier() else f"({size.text})") not in trace.numbers:
+    if (name := repr(size) if size.text.isidentifier() else f"({size.source})") not in trace.numbers:
         trace.numbers[name] = number = Number(value_of(size), name, trace, varies=True)
         number.formula, trace.guard_function.labels[name] = size, trace.guard_function.label(name) or ""
     return trace.numbers[name]
@@ -168,7 +168,7 @@ def _formula(function: Callable[..., int], sizes: Sequence[int]) -> int | None:
     if function in (operator.floordiv, operator.mod) and sizes[1] == 0:
         return None
     size = function(*sizes)
-    return None if type(size) is Size and len(size.text) > _LONGEST_FORMULA else size
+    return None if type(size) is Size and len(size.source) > _LONGEST_FORMULA else size
 
 
 def _on_sizes(function: Callable[..., Any], args: tuple) -> Any:

@@ -74,8 +74,8 @@ class _ResultArrays:
         views = [_without_values(view) for view in tracer.views]
         replay = self._guard_function.constant(_replay_on_device if self._on_device else _replay)
         spelled = self._guard_function.constant(views)
-        if texts := [size.text for size in sizes_in(views)]:
-            values = ", ".join(f"{text!r}: {text}" for text in texts)
+        if sizes := sizes_in(views):
+            values = ", ".join(f"{size.text!r}: {size.source}" for size in sizes)
             spelled = f"{self._guard_function.constant(_with_values)}({spelled}, {{{values}}})"
         return f"{replay}({whole}, {spelled}, {tracer.writable}{positions})"
 

@@ -128,24 +128,26 @@ class _SlotArena:
     """
 
     def __init__(self) -> None:
-        self._sizes: list[int] = []
+        self._sizes: list[dict[int, None]] = []  # of each slot's buffers
+        self._present: list[int] = []  # the largest of them on this call
         self._free: list[int] = []
 
     def take(self, size: int) -> int:
         def misfit(slot: int) -> tuple[bool, int]:
-            room = value_of(self._sizes[slot] - size)
+            room = self._present[slot] - value_of(size)
             return room < 0, abs(room)
 
         if not self._free:
-            self._sizes.append(size)
+            self._sizes.append({size: None})
+            self._present.append(value_of(size))
             return len(self._sizes) - 1
         self._free.remove(slot := min(self._free, key=misfit))
-        self._sizes[slot] = maximum(self._sizes[slot], size)
+        self._sizes[slot][size], self._present[slot] = None, max(self._present[slot], value_of(size))
         return slot
 
     def give_back(self, slot: int, size: int) -> None:
         self._free.append(slot)
 
     def placed(self, slots: dict[Buffer, int]) -> tuple[dict[Buffer, int], int]:
-        starts = [*accumulate(self._sizes, initial=0)]
+        starts = [*accumulate([maximum(*sizes) for sizes in self._sizes], initial=0)]
         return {buffer: starts[slot] for buffer, slot in slots.items()}, starts[-1]

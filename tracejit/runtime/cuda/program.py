@@ -196,7 +196,7 @@ class CudaProgram:
         for launch in (step for each in plan.plans() for step in each.setup + each.launches):
             if isinstance(launch, Launch):
                 needs.append(substituted(code_for(launch, kernels).code.scratch_bytes, dict(launch.sizes)))
-        arena_bytes = scratch + maximum(*needs)
+        arena_bytes = scratch + maximum(*dict.fromkeys(needs))
         memory.release_excess()
 
         def set_up(each: Plan, launches: Sequence[Launch], constants: dict[Buffer, DeviceArray]) -> None:
