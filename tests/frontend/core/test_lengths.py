@@ -235,3 +235,19 @@ def test_a_cached_function_takes_a_length():
     with interpreting():
         for count in (3, 4, 5, 0, 3):
             check(weighted, np.arange(9.0) - 8 + count, compiled=compiled)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x.sum(2), np.flatnonzero(np.tanh(x))),
+        lambda x: (x.sum(), np.sort(x[x > x.mean()]), (x / x.sum()).std()),
+        lambda x: (np.diff(x[x > 0]).std(), np.exp(x).sum(), np.diff(x[x < 0]).std()),
+    ],
+    ids=["beside the count", "in two stages", "between two counts"],
+)
+def test_sums_have_the_same_bits_in_stages_as_in_a_first_trace(function):
+    staged, generator = strict(function), np.random.default_rng(0)
+    for rows in 116, 120, 121, 122:
+        x = generator.standard_normal((rows, 9, 4), np.float32)
+        assert [y.tobytes() for y in staged(x)] == [y.tobytes() for y in strict(function)(x)]

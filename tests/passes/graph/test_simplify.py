@@ -51,3 +51,10 @@ def test_a_constant_has_the_bits_that_it_has_once_its_operands_change():
     again = tracejit.compile(rotary.__wrapped__, strict=True)
     last = [again(position) for position in (150, 100, 200)][-1]
     assert [x.tobytes() for x in rotary(200)] == [x.tobytes() for x in last]
+
+
+def test_a_sum_under_a_broadcast_constant_mask_has_the_same_bits_at_symbolic_sizes():
+    slope = tracejit.grad(lambda x: np.sin((x * x[1, 6])[:, 14:0:-1]).sum())
+    generic, x = tracejit.compile(slope, strict=True), np.random.default_rng(0).standard_normal((20, 17), np.float32)
+    generic(x[:9])
+    assert generic(x).tobytes() == tracejit.compile(slope, strict=True)(x).tobytes()

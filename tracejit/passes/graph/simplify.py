@@ -92,8 +92,16 @@ class _Simplifier(Builder):
         size = node.outputs[0].type.size
         if size > _FOLDED_ELEMENTS or self._folded_elements > _MOST_FOLDED_ELEMENTS:
             return None
+        if isinstance(node.op, ops.Broadcast) or (isinstance(node.op, ops.Movement) and node.inputs[0].operands):
+            # A broadcast stays a view, as it does at symbolic sizes. A copy's layout would sway the order of a sum.
+            self._folded.add(node.outputs[0])
+            return None
         self._folded_elements += size
-        return ops.constant(np.array(evaluate(node, [value.op.evaluate() for value in node.inputs if value.op])[0]))
+        return ops.constant(np.array(_contents(node)))
+
+
+def _contents(node: Node) -> np.ndarray:
+    return evaluate(node, [_contents(value.node) for value in node.inputs if value.node])[0]
 
 
 def _can_fold(node: Node) -> bool:

@@ -1,7 +1,8 @@
 """Cuts a graph into stages, at the ops that define sizes from its data.
 
-A stage computes only what its definitions need, and leaves all else to a later one, where it can fuse with its users.
-So the stores to arguments are all in the last stage, after every test.
+A stage computes what its definitions need, and what would be fused with that if the sizes were constants, since fusion
+decides the order of a sum. It leaves all else to a later one. The stores to arguments are all in the last stage, after
+every test.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from tracejit.ir import ops
+from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Graph, Node, Value
 from tracejit.ir.ops.library import Library
 from tracejit.ir.plan import Boundary
@@ -22,9 +24,22 @@ from tracejit.ir.stages import DefineSizes, Definition, SetAside, Stage
 
 def cut_into_stages(boundary: Boundary) -> list[Stage]:
     """Return as few stages as the sizes allow, with the definitions in the order of the trace."""
-    cutter, graph = _StageCutter(boundary), boundary.graph
+    graph = _without_repeats(boundary.graph)
+    cutter = _StageCutter(replace(boundary, graph=graph))
     stages = [cutter.stage_for(group) for group in _groups(graph)]
     return [*stages, cutter.last_stage()]
+
+
+def _without_repeats(graph: Graph) -> Graph:
+    """Return the graph with common subexpressions merged, which simplification cannot do across stages."""
+    nodes: dict[object, Node] = {}
+    merged: dict[Value, Value] = {}
+    for node in graph.nodes:
+        operands = tuple(map(merged.get, node.inputs, node.inputs))
+        if (key := node if node.op.is_library else (node.op, operands)) not in nodes:
+            nodes[key] = node if operands == node.inputs else _copied(node, operands)
+        merged.update(zip(node.outputs, nodes[key].outputs))
+    return Graph(graph.inputs, tuple(nodes.values()), tuple(map(merged.get, graph.outputs, graph.outputs)))
 
 
 def _symbols_in(x: Any) -> set[str]:
@@ -36,8 +51,15 @@ def _step_of(definition: Node) -> Node | None:
     return definition.inputs[0].node if definition.inputs[0].dtype.kind == "b" else None
 
 
+def _is_rounded_sum(node: Node) -> bool:
+    return isinstance(node.op, ops.Reduce) and node.op.combine == "add" and is_inexact(node.outputs[0].dtype)
+
+
 def _groups(graph: Graph) -> list[list[Node]]:
-    """Return the definitions, in runs of which none needs another to have been tested."""
+    """Return the definitions, in runs of which none needs another to have been tested.
+
+    A run spans several segments only if they have no sums, which would fuse with more than at constant sizes.
+    """
     # A transform may have copied one along with a gate. Only the first counts.
     definitions = {node.op: node for node in reversed(graph.nodes) if type(node.op) is DefineSizes}
     steps = set(map(_step_of, definitions.values()))
@@ -45,10 +67,14 @@ def _groups(graph: Graph) -> list[list[Node]]:
     names: set[str] = set()  # that the latest run defines
     gates: set[Value] = set()  # what is computed from the outcomes of its tests
     late: set[Value] = set()  # what has to wait for them
+    segments, summing = _segment_numbers(graph), -1  # the latest segment with a sum that need not wait
     for node in graph.nodes:
         op = node.op
+        if _is_rounded_sum(node) and late.isdisjoint(node.inputs):
+            summing = segments[node]
         if isinstance(op, DefineSizes) and definitions[op] is node:
-            if not late.isdisjoint(node.inputs):
+            first = segments[groups[-1][0] if groups[-1] else node]
+            if not late.isdisjoint(node.inputs) or (first < segments[node] and first <= summing):
                 groups.append([])
                 names, gates, late = set(), set(), set()
             groups[-1].append(node)
@@ -63,6 +89,20 @@ def _groups(graph: Graph) -> list[list[Node]]:
             elif is_gated:
                 gates.update(node.outputs)
     return groups
+
+
+def _segment_numbers(graph: Graph) -> dict[Node, int]:
+    """Return the number of each node's segment at constant sizes. A step that ends a segment counts with the next."""
+    numbers, number, unstored = {}, 0, set[Value]()
+    for node in graph.nodes:
+        op, is_computed = node.op, bool(node.inputs) and not node.outputs[0].known
+        is_step = op.is_library and type(op) is not DefineSizes
+        if is_computed and (isinstance(op, ops.Control) or (is_step and not unstored.isdisjoint(node.inputs))):
+            number, unstored = number + 1, set()
+        elif is_computed and not is_step:
+            unstored.update(node.outputs)
+        numbers[node] = number
+    return numbers
 
 
 def _dense_strides(value: Value) -> tuple[int, ...]:
@@ -85,6 +125,8 @@ class _StageCutter:
         self._strides = dict(zip(graph.inputs, boundary.input_strides))
         self._symbols = dict(boundary.symbols)  # so far
         self._done: set[Node] = set()
+        self._segments, self._results = _segment_numbers(graph), set(graph.outputs)
+        self._stores = {node for nodes in boundary.stores().values() for node in nodes}
         self._repeated: set[Node] = set()  # the constants and views, which each stage makes for itself
         for node in graph.nodes:
             if self._is_free(node):
@@ -108,6 +150,44 @@ class _StageCutter:
                 pending += () if type(node.op) is DefineSizes else node.inputs
         return sorted(found, key=self._order.__getitem__)
 
+    def _companions(self, needed: Sequence[Node], steps: Iterable[Node]) -> list[Value]:
+        """Return what else a stage computes, so that its kernels are those of constant sizes.
+
+        That is what the segments before its last one store, and the reductions and results of the last that share an
+        array with it.
+        """
+        last = max((self._segments[node] for node in needed if node not in self._repeated), default=0)
+        own = [node for node in needed if self._segments[node] == last and not node.op.is_library]
+        shared = {value for node in own for value in (*node.inputs, *node.outputs) if value.shape and not value.known}
+        ready = {value for node in {*needed} - {*steps} if type(node.op) is not DefineSizes for value in node.outputs}
+        found = []
+        for node in self._boundary.graph.nodes:
+            if (segment := self._segments[node]) > last:
+                break
+            if node in self._done and node not in self._repeated:
+                continue
+            if not all(value in ready or value in self._slots for value in node.inputs) or not self._may_run(node):
+                continue
+            ready.add(value := node.outputs[0])
+            if is_shared := not shared.isdisjoint(node.inputs):
+                shared.add(value)
+            if (segment < last or is_shared) and self._is_stored(node):
+                found.append(value)
+        return found
+
+    def _may_run(self, node: Node) -> bool:
+        """Return whether a node whose operands are ready may run before the tests that precede it."""
+        op = node.op
+        if op.is_library or isinstance(op, ops.Control) or op.has_effects or len(node.outputs) > 1:
+            return False
+        return node not in self._stores and _symbols_in(op) <= self._symbols.keys()
+
+    def _is_stored(self, node: Node) -> bool:
+        """Return whether a node's value is sure to have a kernel's statement to itself at constant sizes."""
+        (value,), segment = node.outputs, self._segments[node]
+        is_read_later = any(self._segments[user] > segment for user in self._users.get(value, ()))
+        return is_read_later or value in self._results or isinstance(node.op, ops.Reduce)
+
     def _slot(self, value: Value) -> int:
         return self._slots.setdefault(value, len(self._slots))
 
@@ -118,11 +198,11 @@ class _StageCutter:
         for node in group:
             if (step := _step_of(node)) is not None and isinstance(step.op, Library):
                 steps[step] = SetAside(step.op.routine, step.outputs.index(node.inputs[0]))
+        nodes = self._needed([*wanted, *self._companions(nodes, steps)])
         self._done.update([*nodes, *group])
-        results = set(self._boundary.graph.outputs)
         for node in nodes:
             if node not in self._repeated and node not in steps:
-                wanted += [y for y in node.outputs if y in results or self._is_used_later(y)]
+                wanted += [y for y in node.outputs if y in self._results or self._is_used_later(y)]
         outputs = [value for value in dict.fromkeys(wanted) if value not in self._slots]
         strides = tuple(_dense_strides(value) for value in outputs)
         boundary, inputs = self._closed(nodes, outputs, strides, (), steps)
@@ -143,7 +223,7 @@ class _StageCutter:
                 if user not in self._done:
                     return True
                 if user in self._repeated and type(user.op) is not DefineSizes:
-                    if user.outputs[0] in self._boundary.graph.outputs:
+                    if user.outputs[0] in self._results:
                         return True
                     pending += user.outputs
         return False
