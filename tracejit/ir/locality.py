@@ -48,7 +48,7 @@ def varying_cost(expressions: Iterable[Expression]) -> int:
             # A division by a constant size may have become a product.
             is_scaling = name == "divide" and not expression.operands[1].variables
             total += 1 if is_scaling else _cost([expression])
-    return total
+    return max(total, 1)  # a sum of a constant still adds
 
 
 def kernel_work(kernel: Kernel) -> int:
