@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import Context
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,11 +16,14 @@ from tracejit import config
 from tracejit.codegen.choice import choose_kernels
 from tracejit.codegen.cpu.machine import host_target
 from tracejit.codegen.cpu.scheduler import Scheduler
-from tracejit.errors import DeviceError
+from tracejit.errors import DeviceError, Source
 from tracejit.ir.assumptions import assuming
 from tracejit.ir.executable import Executable
+from tracejit.ir.graph import ArrayType, Op, current_builder
+from tracejit.ir.index import dense_strides
 from tracejit.ir.interpret import interpret
 from tracejit.ir.plan import Boundary
+from tracejit.ir.regions import graph_of
 from tracejit.ir.specialize import specialized
 from tracejit.ir.target import H100, CpuTarget, Target
 from tracejit.passes.graph.stages import cut_into_stages
@@ -88,6 +92,19 @@ def build(
         return PlanVariant(assumptions.guards, run)
 
     return Variants([*boundary.symbols], variant(boundary.symbols), partial(planning_again, variant))
+
+
+def run_loop(op: Op, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Compile one op for the CPU and run it. Tracing needs that for the results of a long loop."""
+
+    def run() -> list[np.ndarray]:
+        types = [ArrayType(x.shape, x.dtype) for x in operands]
+        graph = graph_of(lambda *inputs: current_builder().add(op, inputs), types, Source())
+        inputs, results = (tuple(dense_strides(x.shape) for x in values) for values in (graph.inputs, graph.outputs))
+        program = build(Boundary(graph, inputs, results, ()), Placement(), Counts())
+        return program(*[np.array(x, order="C", copy=None) for x in operands])
+
+    return Context().run(run)
 
 
 def stages_of(boundary: Boundary) -> list[Boundary]:

@@ -184,6 +184,8 @@ def require_storable(x: Any, dtype: np.dtype) -> None:
     if is_float(value.dtype):
         check(ops.apply("not_equal", value, value), value, ValueError, "cannot convert float NaN to integer")
         outside = (ops.apply("trunc", value) < float(limits.min)) | (value >= float(limits.max + 1))
+    elif current_trace().ranges.of(value).lies_in(limits.min, limits.max):
+        return
     else:
         own = np.iinfo(x.dtype)
         outside = (value < max(limits.min, own.min)) | (value > min(limits.max, own.max))

@@ -6,30 +6,38 @@ overwrite its base. A wrong guess costs a recomputation and is not made again, w
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from tracejit.errors import Source
-from tracejit.ir.graph import Node, Value
+from tracejit.ir.graph import Node, Op, Value
 from tracejit.ir.interpret import evaluate
+from tracejit.ir.ops import Scan
 from tracejit.ir.sizes import value_of
 from tracejit.ir.specialize import specialized
 
 _FIRST_BUDGET = 32 << 20  # in bytes
 _ENTRY_BYTES = 300  # what holding any array costs
 _OVERWRITTEN_FROM = 32 << 10  # a smaller array is copied sooner than it is kept track of
+_MOST_INTERPRETED = 5000  # nodes, which take about as long as compiling a loop
+
+LoopRunner = Callable[[Op, Sequence[np.ndarray]], list[np.ndarray]]
 
 
 class Evaluator:
     """Computes a growing graph's values in NumPy, on demand.
 
     `nodes` is the graph so far, in order. `read_input` gives the contents of a value that has no node.
+    A long loop is left to `run_loop`.
     """
 
-    def __init__(self, nodes: Sequence[Node], read_input: Callable[[Value], np.ndarray]) -> None:
-        self._nodes, self._read_input = nodes, read_input
+    def __init__(
+        self, nodes: Sequence[Node], read_input: Callable[[Value], np.ndarray], run_loop: LoopRunner | None = None
+    ) -> None:
+        self._nodes, self._read_input, self._run_loop = nodes, read_input, run_loop
         self._positions: dict[Node, int] = {}
         self._given: dict[Value, np.ndarray] = {}  # never forgotten
         self._arrays: dict[Value, np.ndarray] = {}  # the least recently used first
@@ -114,7 +122,11 @@ class Evaluator:
             self._store(value, base)
             self._sharers[value] = [value]
             return
-        for value, array in zip(node.outputs, evaluate(node, operands)):
+        if self._run_loop and node.op.regions and _steps(node) > _MOST_INTERPRETED:
+            results = self._run_loop(specialized(node.op), operands)
+        else:
+            results = evaluate(node, operands)
+        for value, array in zip(node.outputs, results):
             if value in self._arrays or value in self._given:
                 continue
             self._store(value, array)
@@ -150,6 +162,14 @@ class Evaluator:
                 if self._bytes > self._budget // 2 and not uses[value]:
                     self._forget(value, None)
             self._evict_at = max(self._budget, 2 * self._bytes)
+
+
+def _steps(node: Node) -> float:
+    """Return how many nodes the interpreter may have to run for this one."""
+    inner = sum(_steps(each) for region in node.op.regions for each in region.nodes)
+    if not isinstance(node.op, Scan):
+        return 1 + inner
+    return math.inf if node.op.length is None else value_of(node.op.length) and value_of(node.op.length) * inner
 
 
 def _cost(array: np.ndarray) -> int:

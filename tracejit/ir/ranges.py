@@ -1,7 +1,7 @@
 """Interval analysis: the least and greatest number that an integer value of a graph can hold.
 
-The bounds are sizes, so `x[i - 1]` in a loop over `range(1, len(x))` is in range at every length. They hold wherever the
-value is computed, whichever branch it is in. Any guard that they need is left with the current assumptions.
+The bounds are sizes, so `x[i - 1]` in a loop over `range(1, len(x))` is in range at every length. They hold wherever
+the value is computed, whichever branch it is in. Any guard that they need is left with the current assumptions.
 """
 
 from __future__ import annotations

@@ -56,7 +56,7 @@ def _debugs_nans(compiled: Compiled) -> bool:
 def trace(compiled: Compiled, call: UserCall, options: TraceOptions, history: History) -> Recording:
     """Trace one call."""
     progress.report("tracing")
-    options = options._replace(asks_for_gpu=compiled.options.device == "cuda")
+    options = options._replace(asks_for_gpu=compiled.options.device == "cuda", run_loop=pipeline.run_loop)
     with contextlib.ExitStack() as stack:
         if options.is_called and _debugs_nans(compiled):
             from tracejit.debug import nans

@@ -21,16 +21,16 @@ from tracejit.frontend.core.trace import active_trace, current_trace, run_operat
 from tracejit.frontend.core.tracer import Storage, Tracer
 from tracejit.frontend.operands import as_array, as_value, python_type
 from tracejit.frontend.scalars.choices import Choice, as_dtype, either, require_steady, sides_of
+from tracejit.frontend.scalars.forms import Form, form_of
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, ArrayType, Graph, Value, building, current_builder, inline
 from tracejit.ir.interpret import interpret
 from tracejit.ir.numbering import Numbering
-from tracejit.ir.ops import Cond, Scan
-from tracejit.ir.regions import graph_of, types_of
+from tracejit.ir.ops import Scan
 from tracejit.jit.api import Function, require_callable
 from tracejit.jit.compiled import Compiled
 from tracejit.jit.options import Options
-from tracejit.transforms.forms import Form, Nest, Rows, converted, copied, form_of, reject, split, stacked
+from tracejit.transforms.forms import Nest, Rows, converted, copied, reject, split, stacked
 from tracejit.transforms.tape import is_numeric
 
 
@@ -400,14 +400,7 @@ def _while_region(functions: tuple, step: Function, carry: Nest, starts: Any, pe
 
     iteration.raise_error(carry, iterations(), traced, is_while=True)
 
-    def body(goes_on: Value, _: Value, *rest: Value) -> list[Value]:
-        holds, *state, again = inline(iteration.body.graph, [goes_on, *rest])
-        return [holds & again, holds, *state]
-
-    gate = regions.gate()
-    operands = [gate & is_entered, gate, *iteration.first, *iteration.body.captured]
-    graph = graph_of(body, types_of(operands), current_builder().source)
-    _, holds, *state = Scan(graph, None, 2 + len(iteration.first), len(iteration.body.captured)).results(*operands)
+    holds, *state = regions.while_scan(iteration.body, is_entered, iteration.first)
     iteration.region.require(holds)
     remaining, results = iter(state), []
     for initial, leaf, last, form in zip(start.forms, start.leaves, iteration.forms, forms):
@@ -440,29 +433,17 @@ def _cond_region(choice: Value, run: Callable[[bool], Nest], body: tuple) -> Any
         advice = "Give them the same types and containers, with the keys of a dict in the same order."
         require_steady(choice, "which of two results of different types this has", advice)
         other.give_up("results of different types")
-    written = [*(taken.written | other.written)]
-    bodies = [
-        region.close([*outputs, *[region.written.get(storage, storage.value) for storage in written]])
-        for region, outputs in ((other, otherwise), (taken, chosen))
-    ]
-    # Under vmap both sides run, and each has to know for which examples it counts.
-    gate = regions.gate()
-    gates = [gate & ops.apply("equal", choice, side) for side in (False, True)]
-    operands = list(dict.fromkeys([*gates, *bodies[0].captured, *bodies[1].captured]))
-
-    def branch(side: bool) -> Graph:
-        def build(*inputs: Value) -> list[Value]:
-            own = dict(zip(operands, inputs))
-            holds, *outputs = inline(bodies[side].graph, [own[x] for x in (gates[side], *bodies[side].captured)])
-            return [holds, *converted((result if side else alternative).forms, outputs, forms)]
-
-        return graph_of(build, types_of(operands), current_builder().source)
-
-    holds, *results = Cond((branch(False), branch(True))).results(choice, *operands)
-    (taken if taken.has_tests else other).require(holds)
-    for storage, contents in zip(written, results[len(results) - len(written) :]):
-        regions.rebind(storage, contents)
+    chosen, otherwise = (
+        _converted_in(region, nest.forms, values, forms)
+        for region, nest, values in ((taken, result, chosen), (other, alternative, otherwise))
+    )
+    results = regions.join_branches(choice, taken, other, chosen, otherwise)
     return result.traced(forms, results, _line(taken.source, "result"))
+
+
+def _converted_in(region: Region, forms: Sequence[Form], values: list[Value], others: Sequence[Form]) -> list[Value]:
+    with region.resumed():
+        return converted(forms, values, others)
 
 
 def _compiled(function: Function, name: str) -> Compiled:

@@ -19,13 +19,14 @@ from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.effects.keys import RegionWithKeys
 from tracejit.frontend.operands import as_array, python_type
 from tracejit.frontend.scalars.choices import Choice
+from tracejit.frontend.scalars.forms import form_of
 from tracejit.ir import ops
 from tracejit.ir.graph import Value
 from tracejit.jit.api import Function, require_callable, wrapping
 from tracejit.jit.compiled import Compiled, Parameters
 from tracejit.jit.options import Options
 from tracejit.passes.graph.batch import batched, for_each_example
-from tracejit.transforms.forms import Rows, form_of, is_number_or_array, reject, stacked
+from tracejit.transforms.forms import Rows, is_number_or_array, reject, stacked
 from tracejit.transforms.tape import is_numeric
 
 

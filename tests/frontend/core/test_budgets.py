@@ -8,8 +8,8 @@ import pytest
 import tracejit
 from tests.support import assert_same, check, interpreting, normal, strict
 from tracejit import pipeline
-from tracejit.frontend.capture import long_loops
 from tracejit.frontend.core import trace
+from tracejit.frontend.rolling import long_loops
 from tracejit.ir import evaluator, ops
 from tracejit.ir.graph import ArrayType, Value, building
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from tracejit.frontend.capture.logs import Log, holder_of
-from tracejit.frontend.capture.long_loops import watched_range
 from tracejit.frontend.core import bytecode
 from tracejit.frontend.core.facade import Facade
 from tracejit.frontend.core.mentions import EVERYTHING
@@ -24,6 +23,7 @@ from tracejit.frontend.numpy_api import sums
 from tracejit.frontend.numpy_api.complex_numbers import to_complex
 from tracejit.frontend.numpy_api.conversions import to_float, to_int, traced_max, traced_min
 from tracejit.frontend.numpy_api.methods import length
+from tracejit.frontend.rolling.long_loops import watched_range
 from tracejit.frontend.scalars.choices import Choice, give_up
 
 

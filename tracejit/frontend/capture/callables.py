@@ -24,6 +24,7 @@ from tracejit.frontend.effects.distributions import Distribution
 from tracejit.frontend.effects.draws import CapturedGenerator
 from tracejit.frontend.effects.output import with_templates
 from tracejit.frontend.library import known
+from tracejit.frontend.rolling.rewriting import rewritten
 
 if TYPE_CHECKING:
     from tracejit.frontend.capture.environment import Environment
@@ -70,7 +71,8 @@ def _clone(
         for cell, part, is_fresh in zip(originals, names, fresh)
     ]
     variables = capture_globals(environment, real.__globals__) if capture_globals else real.__globals__
-    clone = types.FunctionType(with_templates(code), variables, real.__name__, None, tuple(cells) or None)
+    running = rewritten(code) if capture_globals and trace.loops.choices.rewrites else code
+    clone = types.FunctionType(with_templates(running), variables, real.__name__, None, tuple(cells) or None)
     environment.remember(real, name, clone, mutable=not cells)
     for cell, copy, part, key, is_fresh in zip(originals, cells, names, code.co_freevars, fresh):
         if is_fresh:

@@ -167,7 +167,11 @@ class Environment:
         return None if self.trace.options.fixes_sizes else changes
 
     def snapshot(self, roots: Iterable[Any]) -> StateSnapshot:
-        return StateSnapshot(self, roots)
+        return StateSnapshot(self, [*roots])
+
+    def load_attribute(self, copy: Any, name: str) -> None:
+        if id(copy) in self.attributes:
+            self.attributes[id(copy)].load(name)
 
     def sparse_stand_in(self, matrix: Any) -> MadeMatrix:
         return MadeMatrix(matrix)

@@ -7,6 +7,7 @@ from typing import Any
 
 from tracejit.errors import Source
 from tracejit.frontend.capture.logs import outline_of
+from tracejit.frontend.core.hot_loops import LoopChoices
 from tracejit.frontend.core.lengths import LengthHistory
 
 
@@ -25,6 +26,7 @@ class History:
     failures_with_sizes: int = 0  # the latest traces in a row that succeeded only with constant sizes
     read_lists: set[str] = field(default_factory=set)
     lengths: LengthHistory = field(default_factory=LengthHistory)
+    loops: LoopChoices = field(default_factory=LoopChoices)
     eager_lines: frozenset[Source] = frozenset()  # see `Trace`
 
     def has_changed(self, number: int, label: str) -> bool:

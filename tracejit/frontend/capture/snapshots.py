@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import gc
 import types
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -52,12 +52,14 @@ def _is_opaque_iterator(kind: type) -> bool:
 
 
 class StateSnapshot:
-    def __init__(self, environment: Environment, roots: Iterable[Any]) -> None:
+    def __init__(self, environment: Environment, roots: Sequence[Any]) -> None:
         changes = environment.changes()
         self._held = [item for change in changes for item in change.objects]  # which keeps their ids in use
         self._state: list[Any] = [(change.template, [*map(id, change.objects)]) for change in changes]
         self._has_iterator = False
         pending, seen = [*roots, *self._held], set(environment.origins)
+        self._seen, self._origins = seen, environment.origins
+        self._held += roots
         while pending:
             if type(item := pending.pop()) in _LEAVES or id(item) in seen:
                 continue
@@ -68,6 +70,9 @@ class StateSnapshot:
             if issubclass(type(item), np.ndarray | bytearray):
                 self._state.append(np.asarray(item).tobytes())
             pending += parts if not _LEAVES.issuperset(map(type, parts)) else ()
+
+    def reaches(self, x: Any) -> bool:
+        return id(x) in self._seen or id(x) in self._origins
 
     def is_same_as(self, other: StateSnapshot) -> bool:
         return self._state == other._state and not self._has_iterator

@@ -327,6 +327,12 @@ def _heads_unbroken_loop(code_object: CodeType, offset: int) -> bool:
     return repeats and stays and not any(step.opname in EXITS for step in body)
 
 
+def is_within_loop(frame: FrameType) -> bool:
+    """Return whether `frame` may come back to the instruction that it is running."""
+    steps = disassemble(frame.f_code).instructions if IS_KNOWN else ()
+    return any("BACKWARD" in step.opname and step.argval <= frame.f_lasti <= step.offset for step in steps)
+
+
 def nested_code(code: CodeType) -> list[CodeType]:
     """Return a code object and those of all the functions, classes and comprehensions inside it."""
     return [code, *[inner for item in code.co_consts if type(item) is CodeType for inner in nested_code(item)]]

@@ -19,6 +19,7 @@ class Semantics(NamedTuple):
     array_methods: SpecialMethods
     number_methods: SpecialMethods
     text_of: Callable[..., str]  # text_of(function, frame, stand_in, *args) is `str`, `repr` or `format` in `frame`
+    is_in_loop: Callable[[Any, bool], bool]  # see `rolling/source.py`
 
 
 class ChangeDetector(Protocol):
@@ -26,16 +27,23 @@ class ChangeDetector(Protocol):
 
     def is_same_as(self, other: Any) -> bool: ...
 
+    def reaches(self, x: Any) -> bool:
+        """Return whether the object was there at that moment."""
+
 
 class Surroundings(Protocol):
     """The private copy of Python's state that a traced function runs in. `capture/environment.py` implements it."""
 
     device_view: Callable[[Any], Any]  # gives a view of any GPU array, and None for anything else
     has_device_arrays: bool  # among those that have been captured so far
+    arrays: Mapping[str, Any]  # the tracers of those that were given or captured
     history: Any  # what the function's earlier traces have found
 
     def snapshot(self, roots: Iterable[Any]) -> ChangeDetector:
         """Record the state that `roots` can reach, to show later whether it has changed."""
+
+    def load_attribute(self, copy: Any, name: str) -> None:
+        """Capture an attribute of an object, if that has been put off."""
 
     def history_key(self, label: str) -> str:
         """Return a name that is the same in each trace, and that nothing else in this one has, whatever its label."""

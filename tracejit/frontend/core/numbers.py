@@ -177,6 +177,7 @@ def _on_sizes(function: Callable[..., Any], args: tuple) -> Any:
     if not all(type(size) is int or type(size) is Size for size in sizes):
         return None
     if function in _COMPARISONS:
+        current_trace().loops.note_test(user_source(), on_data=False)
         return function(*sizes)
     if function is operator.pow and type(sizes[1]) is int and 0 <= sizes[1] < 4:
         return number_of(_formula(function, sizes))  # type: ignore[arg-type]
@@ -216,7 +217,8 @@ def compute(function: Callable[..., Any], *args: Any) -> Any:
         else f"{guard_function.constant(function)}({', '.join(names)})"
     )
     if type(result) in (bool, np.bool_):
-        reason = f"the outcome of a test on {{}} at {user_source()} changes"
+        trace.loops.note_test(source := user_source(), on_data=False)
+        reason = f"the outcome of a test on {{}} at {source} changes"
         guard_function.require(call if result else f"not ({call})", reason)
         if function is operator.eq and not result:
             _require_no_shared_nan(trace, args, names)

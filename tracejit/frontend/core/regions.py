@@ -7,16 +7,18 @@ object, an exception) makes the region give up. The call is then traced again, w
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
 from tracejit.errors import Source, TraceError
+from tracejit.frontend.core.interfaces import ChangeDetector
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Storage
 from tracejit.ir import ops
-from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Value, current_builder
-from tracejit.ir.ops import Parameter
-from tracejit.ir.regions import closed
+from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Node, Value, current_builder, inline
+from tracejit.ir.ops import Cond, Parameter, Scan
+from tracejit.ir.regions import closed, graph_of, types_of
 from tracejit.ir.stages import DefineSizes
 
 FLAG = ArrayType((), BOOL)
@@ -70,6 +72,7 @@ class Region:
         self.name, self.advice, self.source = name, advice, self._builder.source
         self.outer, self.is_open, self._body = self._trace.region, False, body
         self._start, self._depth = len(self._builder.nodes), self._trace.depth
+        self._resumed: list[Node] = []
         self.written: dict[Storage, Value] = {}
         self._before: dict[Storage, Value] = {}
         self._parameters: list[Value] = []
@@ -80,14 +83,42 @@ class Region:
     def __enter__(self) -> Region:
         self._trace.region, self._trace.depth, self.is_open = self, 0, True
         self._trace.regions.append(self)
-        self._state = self._body and self._trace.environment.snapshot(self._body)
+        self._state: Any = self._body and self.watch(self._body)
         return self
 
+    def watch(self, roots: Sequence[Any]) -> ChangeDetector:
+        """Require that the Python objects which `roots` reach are as they are now when the region ends."""
+        self._body, self._state = roots, self._trace.environment.snapshot(roots)
+        return self._state
+
+    def abandon(self) -> None:
+        """End the region, without looking at what it has done."""
+        if self.is_open:
+            self._trace.region, self._trace.depth, self.is_open = self.outer, self._depth, False
+            self._builder.source, self._stop = self.source, len(self._builder.nodes)
+            for storage, contents in self._before.items():
+                self.written[storage], storage.value = storage.value, contents
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Open the region again, to read what it has left."""
+        start, self._trace.region, self.is_open = len(self._builder.nodes), self, True
+        for storage, contents in self.written.items():
+            storage.value = contents
+        try:
+            yield
+        finally:
+            self._trace.region, self.is_open = self.outer, False
+            self._resumed += self._builder.nodes[start:]
+            for storage, contents in self._before.items():
+                storage.value = contents
+
+    def release(self) -> None:
+        """Let go of the arrays and objects that it has seen, so that their lifetimes are the user's."""
+        self._body, self._state, self._before, self.written = (), None, {}, {}
+
     def __exit__(self, kind: Any, error: BaseException | None, _: Any) -> None:
-        self._trace.region, self._trace.depth, self.is_open = self.outer, self._depth, False
-        self._builder.source, self._stop = self.source, len(self._builder.nodes)
-        for storage, contents in self._before.items():
-            self.written[storage], storage.value = storage.value, contents
+        self.abandon()
         if self._state and error is None and not self._state.is_same_as(self._trace.environment.snapshot(self._body)):
             self.give_up("a change to a Python object")
         is_users = isinstance(error, Exception) and not isinstance(error, TraceError)
@@ -130,7 +161,8 @@ class Region:
     def close(self, outputs: Sequence[Value]) -> Body:
         """Finish the region and return its body as a closed graph. Call it once the `with` block has ended."""
         own = set(self._parameters)
-        nodes = [node for node in self._builder.nodes[self._start : self._stop] if node.outputs[0] not in own]
+        nodes = self._builder.nodes[self._start : self._stop] + self._resumed
+        nodes = [node for node in nodes if node.outputs[0] not in own]
         nodes = [node for node in nodes if type(node.op) is not DefineSizes]  # a program is cut there, and only once
         graph = Builder(nodes=nodes).finish(self._parameters, [self.holds, *outputs])
         return Body(*closed(graph))
@@ -154,3 +186,48 @@ class Region:
             self.give_up("an error in the data")
         wrong = ops.apply("equal", holds, False)
         trace.check(wrong, wrong, AssertionError, "")
+
+
+def join_branches(
+    choice: Value, taken: Region, other: Region, chosen: Sequence[Value], otherwise: Sequence[Value]
+) -> Sequence[Value]:
+    """Add the `Cond` of two regions with these outputs, and return its results. Arrays get what either has written."""
+    written = [*(taken.written | other.written)]
+    bodies = [
+        region.close([*outputs, *[region.written.get(storage, storage.value) for storage in written]])
+        for region, outputs in ((other, otherwise), (taken, chosen))
+    ]
+    # Under vmap both sides run, and each has to know for which examples it counts.
+    holds = gate()
+    gates = [holds & ops.apply("equal", choice, side) for side in (False, True)]
+    operands = list(dict.fromkeys([*gates, *bodies[0].captured, *bodies[1].captured]))
+
+    def branch(side: bool) -> Graph:
+        def build(*inputs: Value) -> list[Value]:
+            own = dict(zip(operands, inputs))
+            return inline(bodies[side].graph, [own[x] for x in (gates[side], *bodies[side].captured)])
+
+        return graph_of(build, types_of(operands), current_builder().source)
+
+    holds, *results = Cond((branch(False), branch(True))).results(choice, *operands)
+    (taken if taken.has_tests else other).require(holds)
+    for storage, contents in zip(written, results[len(chosen) :]):
+        rebind(storage, contents)
+    return results[: len(chosen)]
+
+
+def while_scan(body: Body, is_entered: Value, first: Sequence[Value]) -> Sequence[Value]:
+    """Add a `while` loop, and return whether its tests have held and then its last carry.
+
+    `body` maps (holds, *carry, *captured) to (holds, *carry, again). The loop also ends when a test fails, since on
+    nonsense it might not end at all.
+    """
+
+    def iteration(goes_on: Value, _: Value, *rest: Value) -> list[Value]:
+        holds, *state, again = inline(body.graph, [goes_on, *rest])
+        return [holds & again, holds, *state]
+
+    holds = gate()
+    operands = [holds & is_entered, holds, *first, *body.captured]
+    graph = graph_of(iteration, types_of(operands), current_builder().source)
+    return Scan(graph, None, 2 + len(first), len(body.captured)).results(*operands)[1:]

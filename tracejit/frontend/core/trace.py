@@ -13,6 +13,7 @@ from tracejit.errors import Source, TraceError, user_source
 from tracejit.frontend.core import error_state
 from tracejit.frontend.core.effect import Effect
 from tracejit.frontend.core.guard_function import GuardFunction
+from tracejit.frontend.core.hot_loops import HotLoops
 from tracejit.frontend.core.interfaces import Semantics, Surroundings
 from tracejit.frontend.core.lengths import Lengths
 from tracejit.frontend.core.mentions import Mentions
@@ -23,6 +24,7 @@ from tracejit.ir import ops
 from tracejit.ir.evaluator import Evaluator
 from tracejit.ir.graph import BOOL, INT64, ArrayType, Builder, Graph, Value, current_builder
 from tracejit.ir.ops import Parameter
+from tracejit.ir.ranges import Ranges
 
 if TYPE_CHECKING:
     from tracejit.frontend.core.regions import Region
@@ -31,6 +33,7 @@ SomeEffect = TypeVar("SomeEffect", bound=Effect)
 
 MOST_OPERATIONS = 300_000
 _MOST_NODES = 10 * MOST_OPERATIONS  # since one operation, such as a gradient, may make many
+_LOOKS_FOR_LOOPS = frozenset(1024 << doublings for doublings in range(9))  # after so many operations
 
 active_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
@@ -46,7 +49,7 @@ class Trace:
         self.semantics, self.options = semantics, options
         self.builder, self.guard_function = Builder(), GuardFunction()
         self.environment: Surroundings
-        self.lengths = Lengths(self)
+        self.lengths, self.loops, self.ranges = Lengths(self), HotLoops(self), Ranges()
         self.sizes = Symbols(self.guard_function, self.lengths.takes)
         self.tests, self.verdict, self.identity, self.mentions = Tests(), Verdict(), IdentityUses(), Mentions()
         # The program's inputs with their strides, by the guard function's expression for each.
@@ -74,7 +77,7 @@ class Trace:
         self._expressions: dict[Value, str] = {}
         self.guarded: dict[Value, np.ndarray] = {}
         self._pending_checks: list[Value] = []  # recorded, but not yet evaluated on this call's data
-        self._evaluator = Evaluator(self.builder.nodes, self._read_input)
+        self._evaluator = Evaluator(self.builder.nodes, self._read_input, options.run_loop)
 
     def release(self) -> None:
         """Let go of the call's arrays."""
@@ -160,7 +163,9 @@ class Trace:
         if value not in self.guarded:
             for region in self.open_regions():
                 if region.varies(value):
+                    self.loops.blame(region.source)
                     refuse(f"Python needs a value here, but inside `{region.name}` it varies. {region.advice}")
+            self.loops.note_test(current_builder().source, on_data=True)
             contents = self.decided(value) if value.type.size == 1 else self.actual(value)
             if value.type.size == 1:
                 self._guard_element(value, int(contents.astype(INT64).item()))
@@ -194,10 +199,11 @@ class Trace:
     def may_defer(self) -> bool:
         """Return whether this line may put off a guard, in the hope that none will be needed."""
         if (source := current_builder().source) in self.options.eager or (
-            self.options.single_use and self.region is None
+            self.options.single_use and self.region is None and not self.loops.open
         ):
             return False
-        self.verdict.deferred.add(source)
+        if not self.loops.open:  # where a guard could hardly serve instead
+            self.verdict.deferred.add(source)
         return True
 
     def may_roll(self, source: Source) -> bool:
@@ -301,10 +307,13 @@ def refuse(message: str, source: Source | None = None) -> NoReturn:
 
 
 def refuse_length() -> NoReturn:
-    current_trace().verdict.is_too_long = True
+    (trace := current_trace()).verdict.is_too_long = True
+    reasons = [f"The loop at {loop} is unrolled: {reason}. " for loop, reason in trace.loops.choices.unrolled.items()]
     refuse(
-        f"the program has more than {MOST_OPERATIONS:,} operations, which is too long to compile. Write the loop "
-        "with tracejit.scan, or decorate a function that does one step of it and call that from a plain Python loop."
+        f"the program has more than {MOST_OPERATIONS:,} operations, which is too long to compile. "
+        f"{''.join(reasons[:3])}"
+        "Write the loop with tracejit.scan, or decorate a function that does one step of it and call that from a plain "
+        "Python loop."
     )
 
 
@@ -315,6 +324,8 @@ def _start_operation(name: str) -> Trace:
     trace.operations += 1
     if trace.operations > MOST_OPERATIONS or len(trace.builder.nodes) > _MOST_NODES:
         refuse_length()
+    if trace.operations in _LOOKS_FOR_LOOPS:
+        trace.loops.notice()
     trace.require_no_traps()
     trace.depth = 1
     return trace

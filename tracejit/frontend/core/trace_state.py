@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tracejit.errors import Source, TraceError
 from tracejit.frontend.core.paths import Guard, Path
 from tracejit.ir import ops
+from tracejit.ir.evaluator import LoopRunner
 from tracejit.ir.graph import INT64, Value
 
 both = ops.Map("bitwise_and")
@@ -23,6 +24,7 @@ class TraceOptions(NamedTuple):
     fixes_sizes: bool = False  # every size is a constant, even one that has changed
     forced: Path = ()  # outcomes that compiled code saw at the first guards, which overrule NumPy's rounding
     joined: frozenset[str] = frozenset()  # the labels of arrays that overlap, which are traced as views of their bases
+    run_loop: LoopRunner | None = None  # compiles a loop whose results are needed while tracing
     eager: frozenset[Source] = frozenset()  # lines where integers and choices are guarded and regions run as Python
 
 

@@ -132,10 +132,25 @@ def checked_position(item: Any, extent: int, axis: int) -> int | Value:
     if key not in checked:
         if (line := counted(index)) is not None and line.type.size <= extent:
             return index
+        if current_trace().loops.open and not index.shape:
+            checked[key] = _position_in_loop(index, extent, message)
+            return checked[key]
         current_trace().check((index < -extent) | (index >= extent), index, IndexError, message)
         may_wrap = not index.known or (current_trace().array(index) < 0).any()
         checked[key] = ops.where(index < 0, index + extent, index) if may_wrap else index
     return checked[key]
+
+
+def _position_in_loop(index: Value, extent: int, message: str) -> Value:
+    """Return the position for a scalar index. If the loops' bounds keep it in range, only the sizes are tested."""
+    trace = current_trace()
+    if trace.ranges.of(index).lies_in(0, extent - 1):
+        return index
+    if trace.ranges.of(index).lies_in(-extent, -1):
+        return index + as_value(extent, INT64)
+    position = ops.apply("position", index, as_value(extent, INT64))
+    trace.check(position < 0, index, IndexError, message)
+    return position
 
 
 def without_masks(items: list[Any]) -> list[Any]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from tracejit.errors import is_user_file
 from tracejit.frontend.core.host_values import size_of_value
+from tracejit.frontend.core.hot_loops import FEWEST_ROLLED
 from tracejit.frontend.core.interfaces import SpecialMethods
 from tracejit.frontend.core.numbers import Number, compute, number_of, with_numbers
 from tracejit.frontend.core.trace import current_trace, operation, refuse, run_operation
@@ -64,6 +65,8 @@ def _length(self: Tracer) -> int:
 def _iterate(self: Any) -> Iterator[Any]:
     if not self.shape:
         raise TypeError("iteration over a 0-d array")
+    if type(self.shape[0]) is not int or self.shape[0] >= FEWEST_ROLLED:
+        current_trace().loops.notice(over_arrays=True)
     return (self[position] for position in range(self.shape[0]))
 
 

@@ -39,6 +39,8 @@ class Recording:
     needs_highest: bool = False
     path: Path = ()
     is_too_long: bool = False
+    rolled: list[Source] = field(default_factory=list)  # the Python loops that have become one region each
+    unrolled: dict[Source, str] = field(default_factory=dict)  # those that could not, with the reason
     inputs: dict[Value, str] = field(default_factory=dict)  # the guard function's expression for each
     on_host: dict[int, tuple[int, ...]] = field(default_factory=dict)  # the strides of each NumPy input, by position
     tests: tuple[Guard | None, ...] = ()

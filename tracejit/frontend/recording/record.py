@@ -19,6 +19,7 @@ from tracejit.errors import TraceError, error_source, is_raised_by_user, locate
 from tracejit.frontend.capture.environment import DeviceView, Environment
 from tracejit.frontend.capture.history import History
 from tracejit.frontend.capture.immutables import is_constant
+from tracejit.frontend.core.hot_loops import LoopChoices
 from tracejit.frontend.core.trace import CheckFailed, Trace, active_trace, current_trace
 from tracejit.frontend.core.trace_state import TraceOptions
 from tracejit.frontend.effects import journal
@@ -97,8 +98,10 @@ def _record(
     call: UserCall, options: TraceOptions, history: History, device_view: DeviceView, runs_plainly: bool
 ) -> Recording:
     eager, booleans, shared = history.eager_lines, set[type](), dict[int, tuple[Any, bool]]()
+    loops, has_old_choices = history.loops.copy(), bool(history.loops.unrolled)
     while True:
         trace = new_trace(options._replace(eager=eager))
+        trace.loops.choices = loops
         trace.identity.identified_booleans |= booleans
         environment = Environment(trace, history, device_view, runs_plainly=runs_plainly, shared=shared)
         dry_run = partial(_dry_run, trace, device_view, call) if runs_plainly else None
@@ -121,13 +124,26 @@ def _record(
         if recording is None:
             continue
         verdict = trace.verdict
-        if recording.refusal and verdict.deferred and not verdict.is_too_long:
-            eager = eager | (verdict.misjudged - eager or verdict.deferred)
+        if verdict.is_too_long and has_old_choices:  # which other arguments may have led to
+            loops, has_old_choices = LoopChoices(), False
             continue
+        if recording.refusal and not verdict.is_too_long:
+            misjudged, deferred = (
+                lines - eager - trace.loops.rolled for lines in (verdict.misjudged, verdict.deferred)
+            )
+            if trace.loops.is_revised or (not misjudged and trace.loops.unroll_culprits(recording.refusal)):
+                continue
+            if misjudged or deferred:
+                eager |= misjudged or deferred
+                continue
+            if trace.loops.unroll_all(recording.refusal):
+                continue
         if trace.sizes.values and (recording.refusal or verdict.has_raised) and not verdict.is_too_long:
             raise _NeedsConstants
         if not recording.refusal:
             history.eager_lines = eager
+            history.loops = history.loops if options.single_use else loops
+        recording.rolled, recording.unrolled = sorted(trace.loops.rolled - loops.unrolled.keys()), loops.unrolled
         recording.has_device_arrays, recording.needs_highest = environment.has_device_arrays, trace.needs_highest
         recording.path = tuple(trace.tests.path)
         recording.is_too_long = verdict.is_too_long
@@ -180,6 +196,8 @@ def _outcome(environment: Environment, error: BaseException | None) -> Outcome:
     if error is not None:
         return _failure(trace) if trace.tests.was_overruled else Outcome.RAISED
     verdict.refusal = verdict.late_refusal
+    if trace.loops.moves_arrays and trace.identity.compared:
+        verdict.refusal = TraceError("it rebinds arrays, which may be compared with `is`.", trace.loops.moves_arrays)
     return Outcome.RETURNED if verdict.refusal is None else _failure(trace)
 
 
@@ -196,7 +214,8 @@ def _refused(environment: Environment, dry_run: DryRun | None) -> Recording:
     """Return the recording of a refusal, unless what was refused was only the making of an error's message."""
     trace, refusal = environment.trace, environment.trace.verdict.refusal
     assert refusal is not None
-    real = dry_run() if dry_run and trace.tests.path and not trace.verdict.is_too_long else None
+    is_last = not (trace.verdict.is_too_long or trace.loops.choices.rewrites)  # Python may take hours over a loop
+    real = dry_run() if dry_run and trace.tests.path and is_last else None
     if real and is_raised_by_user(real):
         if environment.may_leave:
             raise LeftToNumpy

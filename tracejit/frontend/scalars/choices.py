@@ -48,11 +48,12 @@ class Sides(NamedTuple):
 
 
 class Choice:
-    __slots__ = ("sides",)
+    __slots__ = ("casts", "sides")
     outranks_tracers = True  # whose operators defer to its own
 
     def __init__(self, sides: Sides) -> None:
         _SIDES.__set__(self, sides)
+        _CASTS.__set__(self, {})
 
     def __getattribute__(self, name: str) -> Any:
         return give_up(self) if name.startswith("_") else run_operation(name, _attribute, self, name)
@@ -63,7 +64,9 @@ class Choice:
     __str__, __repr__, __format__ = (text_method(f, lambda self, *_: give_up(self)) for f in (str, repr, format))
 
 
-_SIDES = vars(Choice)["sides"]
+_SIDES, _CASTS = vars(Choice)["sides"], vars(Choice)["casts"]
+# The number as a value of some dtypes, where the graph has that at hand whichever side is taken.
+casts_of: Callable[[Choice], dict[np.dtype, Value]] = _CASTS.__get__
 sides_of: Callable[[Choice], Sides] = _SIDES.__get__
 tree.OPAQUE.add(Choice)
 
@@ -103,8 +106,11 @@ def as_dtype(x: Any, dtype: np.dtype) -> Value:
 
     if type(x) is not Choice:
         return stored(x)
-    first, second = _on_each_side(x, stored)
-    return first if _are_alike(first, second) else ops.where(sides_of(x).is_first, first, second)
+    return casts_of(x).get(dtype) or select_values(sides_of(x).is_first, *_on_each_side(x, stored))
+
+
+def select_values(is_first: Value, first: Value, second: Value) -> Value:
+    return first if _are_alike(first, second) else ops.where(is_first, first, second)
 
 
 def _are_alike(first: Value, second: Value, depth: int = 4) -> bool:
@@ -316,7 +322,7 @@ def _is_selectable(kind: type, x: Any) -> bool:
     return is_number_type(kind) or kind in (bool, np.bool_)
 
 
-def _has_type(x: Any, kind: type) -> Value:
+def has_type(x: Any, kind: type) -> Value:
     if type(x) is not Choice:
         return as_value(python_type(x) is kind, BOOL)
     sides = sides_of(x)
@@ -347,7 +353,7 @@ def select(condition: Value, chosen: Any, otherwise: Any, lines: frozenset[Sourc
     )
     if len(left) == len(right) == 1:
         return Choice(Sides(condition, chosen, otherwise, lines))
-    is_first = ops.where(condition, _has_type(chosen, kinds[0]), _has_type(otherwise, kinds[0]))
+    is_first = ops.where(condition, has_type(chosen, kinds[0]), has_type(otherwise, kinds[0]))
     return Choice(Sides(is_first, merged(kinds[0]), merged(kinds[1]), lines))
 
 

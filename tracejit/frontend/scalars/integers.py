@@ -16,12 +16,17 @@ from tracejit.frontend.operands import as_value, python_type
 from tracejit.ir import ops
 from tracejit.ir.dtypes import FLOAT64, is_float
 from tracejit.ir.graph import INT64, Value
+from tracejit.ir.ranges import RULES
 
 _LARGEST = 2**63 - 1
 _LIMIT = 2.0**62  # of a result's size as estimated in floats, which is well short of wrapping
 _MOST_FACTORS = 8  # of a power that is written out, with a test of each product's size
-_GROWING = ("add", "sub", "mul")
-_BOUNDED = ("floordiv", "mod", "and", "or", "xor", "neg", "pos", "abs", "invert")
+_EXACT = 2**63 - 2**60  # a result within this needs no check. The rest is room for a loop's counters to drift
+_FUNCTIONS = {
+    **{"add": "add", "sub": "subtract", "mul": "multiply", "floordiv": "floor_divide", "mod": "remainder"},
+    **{"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "lshift": "left_shift", "rshift": "right_shift"},
+    **{"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"},
+}
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
@@ -44,7 +49,7 @@ def to_integer(x: Tracer, convert: Callable[[Any], int], rounding: str, lazily: 
         return convert(x.concrete("`int`"))
     trace, value = current_trace(), ops.reshape(x.read(), ())
     value = ops.apply(rounding, ops.cast(value, FLOAT64)) if is_float(x.dtype) else value
-    if (x.dtype.itemsize < 8 and not is_float(x.dtype)) or trace.is_usual(_is_small(value)):
+    if (x.dtype != np.uint64 and not is_float(x.dtype)) or trace.is_usual(_is_small(value)):
         return _held(ops.cast(value, INT64)) if lazily else trace.guard(ops.cast(value, INT64)).item()
     if not is_float(x.dtype):
         return trace.guard(value).item()
@@ -65,16 +70,38 @@ def operate(name: str, ufunc: np.ufunc, operands: tuple) -> Any:
         for _ in range(operands[1]):
             product = operate("mul", np.multiply, (product, operands[0]))
         return product
+    if name == "pow" and type(operands[0]) is int and operands[0] == 2 and trace.loops.open:
+        if trace.is_usual(as_value(operands[1], INT64) >= 0):  # a negative power is a float
+            return operate("lshift", np.left_shift, (1, operands[1]))
     if not all(type(x) is Tracer or abs(x) < _LARGEST for x in operands):
         if name in _COMPARISONS:
             return function(*[0 if type(x) is Tracer else x for x in operands])
-    elif name in _GROWING + _BOUNDED + _COMPARISONS:
+    elif name in _FUNCTIONS or name in _COMPARISONS:
         values = [as_value(x, INT64) for x in operands]
-        if name in ("floordiv", "mod"):
+        if name in ("floordiv", "mod") and not trace.ranges.of(values[1]).lies_in(1, _LARGEST):
             trace.check(ops.apply("equal", values[1], 0), values[1], ZeroDivisionError, "integer division by zero")
+        if name in ("lshift", "rshift") and not trace.ranges.of(values[1]).is_natural:
+            trace.check(values[1] < 0, values[1], ValueError, "negative shift count")
         result = as_value(ufunc(*[Tracer.holding(value, (), np.int64) for value in values]), INT64)
         if type(function(*[python_type(x)(1) for x in operands])) is bool:
             return Tracer.holding(ops.cast(result, np.dtype(bool)), (), bool)
-        if name not in _GROWING or trace.is_usual(_is_small(function(*[ops.cast(value, FLOAT64) for value in values]))):
+        if (is_exact := _is_exact(_FUNCTIONS[name], result, *values)) is None or trace.is_usual(is_exact):
             return _held(result)
     return function(*map(_itself, operands))
+
+
+def _is_exact(name: str, result: Value, a: Value, b: Value | None = None) -> Value | None:
+    """Return whether the result of an operation on int64 has not wrapped, or None if it cannot have."""
+    if name not in ("add", "subtract", "multiply", "left_shift", "floor_divide", "negative", "absolute"):
+        return None
+    ranges = current_trace().ranges
+    if (exact := RULES[name](*map(ranges.of, filter(None, (a, b))))) and exact.lies_in(-_EXACT, _EXACT):
+        return None
+    if b is None or name == "floor_divide":
+        return a > -_LARGEST
+    if name == "multiply":
+        return _is_small(ops.cast(a, FLOAT64) * ops.cast(b, FLOAT64))
+    if name == "left_shift":
+        return ops.apply("equal", ops.apply("right_shift", result, b), a) & (b < 64)
+    differs = ops.Map("bitwise_xor")  # in the sign bit
+    return (differs(a, result) & (differs(b, result) if name == "add" else differs(a, b))) >= 0

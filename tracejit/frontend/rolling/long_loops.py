@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tracejit.frontend.core import trace as tracing
 from tracejit.frontend.core.bytecode import heads_unbroken_loop
+from tracejit.frontend.core.hot_loops import FEWEST_ROLLED
+from tracejit.frontend.core.numbers import Number
+from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.scalars.choices import Choice
 
 _FEWEST_ITERATIONS = 16
 _SAMPLE = 20_000  # operations, from which the rest of a loop is foretold
@@ -27,7 +31,21 @@ def _watched(iterations: range) -> Iterator[int]:
         yield iteration
 
 
+def watched(iterations: range) -> Iterable[int]:
+    """Return the items of a loop that has no way out."""
+    return _watched(iterations) if iterations[_FEWEST_ITERATIONS:] and not iterations[sys.maxsize :] else iterations
+
+
+def _changes(bound: Any) -> bool:
+    return (
+        (type(bound) is Number and bound.varies) or type(bound) is Choice or (type(bound) is Tracer and not bound.known)
+    )
+
+
 def watched_range(*args: Any) -> Any:
-    iterations, frame = range(*args), sys._getframe(1)
-    is_long = iterations[_FEWEST_ITERATIONS:] and not iterations[sys.maxsize :]
-    return _watched(iterations) if is_long and heads_unbroken_loop(frame) else iterations
+    """Return `range(*args)` for code that has not been rewritten, and notice if a loop over it should be rolled."""
+    loops = tracing.current_trace().loops
+    if any(map(_changes, args)) or range(*args)[FEWEST_ROLLED - 1 :]:
+        loops.notice(over_arrays=True)
+    iterations = range(*args)
+    return watched(iterations) if heads_unbroken_loop(sys._getframe(1)) else iterations

@@ -1,0 +1,122 @@
+"""Which of a function's Python loops are rolled. Each attempt at tracing may learn something, and start the next."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from tracejit.errors import Source, TraceError
+
+if TYPE_CHECKING:
+    from tracejit.frontend.core.trace import Trace
+
+FEWEST_ROLLED = 12  # iterations of a loop whose length is a constant
+_MOST_PEELED = 2
+
+
+@dataclass
+class LoopChoices:
+    """What has been decided about a function's loops, by the line of each."""
+
+    rewrites: bool | None = None  # whether its functions run in their rewritten form. None until a loop is noticed
+    hot: set[Source] = field(default_factory=set)  # rolled, although they did not look long when they began
+    peeled: Counter[Source] = field(default_factory=Counter)  # first iterations that differ, and are traced apart
+    unrolled: dict[Source, str] = field(default_factory=dict)  # with the reason
+
+    def copy(self) -> LoopChoices:
+        return LoopChoices(self.rewrites, set(self.hot), self.peeled.copy(), dict(self.unrolled))
+
+
+class HotLoops:
+    """One trace's record of the Python loops that are running, and of those that it has rolled."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace, self.choices = trace, LoopChoices(rewrites=False)
+        self.open: list[Source] = []  # the loops within which a traced condition makes a branch, not a guard
+        self.candidates: list[Source] = []  # those that run in Python, and could be rolled
+        self.scopes: list[Any] = []  # the open bodies and branches, which note what is assigned in them
+        self.rolled: set[Source] = set()
+        self.blamed: Source | None = None  # the loop that the trace's refusal comes from
+        self.copies: Counter[Source] = Counter()  # of each rolled loop, outside any region
+        self.moves_arrays: Source | None = None  # a loop that has passed arrays by value
+        self.is_revised = self.has_raised = False
+        self._tests: Counter[Source] = Counter()
+
+    @contextmanager
+    def rolling(self, loop: Source) -> Iterator[None]:
+        self.open.append(loop)
+        self.rolled.add(loop)
+        try:
+            yield
+        except TraceError:
+            self.blame(loop)
+            raise
+        finally:
+            self.open.pop()
+
+    @contextmanager
+    def running(self, loop: Source, may_roll: bool) -> Iterator[None]:
+        """Enclose a loop that runs in Python."""
+        count = len(self.candidates)
+        self.candidates += [loop] * may_roll
+        try:
+            yield
+        finally:
+            del self.candidates[count:]
+
+    def notice(self, over_arrays: bool = False) -> None:
+        """Start again with rewritten functions, if traced code is in a loop that might be rolled."""
+        if self.choices.rewrites is None and self._trace.semantics.is_in_loop(self.choices, over_arrays):
+            self.choices.rewrites = True
+            self.start_again()
+
+    def note_test(self, source: Source, on_data: bool) -> None:
+        """Count a guard. One that keeps coming from the same line is the sign of a loop."""
+        if on_data and self.candidates:
+            self.heat(self.candidates[-1])
+        self._tests[source] += 1
+        if self._tests[source] == (2 if on_data else FEWEST_ROLLED):
+            self.notice()
+
+    def heat(self, loop: Source) -> NoReturn:
+        self.choices.hot.add(loop)
+        self.start_again()
+
+    def peel(self, loop: Source) -> bool:
+        """Decide that one more of a loop's iterations is to be traced apart. Return whether that is allowed."""
+        if is_allowed := self.choices.peeled[loop] < _MOST_PEELED:
+            self.choices.peeled[loop] += 1
+            self.is_revised = True
+        return is_allowed
+
+    def start_again(self) -> NoReturn:
+        """End this attempt, because the choices have changed."""
+        self.is_revised, verdict = True, self._trace.verdict
+        verdict.refusal = verdict.refusal or TraceError("this loop is to be traced again.")
+        raise verdict.refusal
+
+    def blame(self, loop: Source) -> None:
+        """Note the loop that is at fault, if the trace is about to be refused and none is yet."""
+        if self.blamed is None and loop in self.open:
+            self.blamed = loop
+
+    def unroll_culprits(self, refusal: TraceError) -> bool:
+        """Decide that the loops which a refusal comes from are to be unrolled. Return whether there are any."""
+        suspects = self.rolled & self._trace.verdict.misjudged or self.rolled & {self.blamed or refusal.source}
+        culprits = suspects - self.choices.unrolled.keys()
+        for loop in culprits:
+            where = "" if refusal.source.line == loop.line else f"at {refusal.source}, "
+            self.choices.unrolled[loop] = where + refusal.args[0].partition(". ")[0].removesuffix(".")
+        return bool(culprits)
+
+    def unroll_all(self, refusal: TraceError) -> bool:
+        """Decide that the function is to be traced as it was written. Return whether that is a change."""
+        if not self.choices.rewrites:
+            return False
+        reason = f"the code at {refusal.source} does not compile beside a rolled loop"
+        self.choices.unrolled = dict.fromkeys(self.rolled, reason) | self.choices.unrolled
+        self.choices.rewrites = False
+        return True

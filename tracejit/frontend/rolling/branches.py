@@ -1,0 +1,93 @@
+"""Traces both sides of a condition inside a rolled loop, and joins them in a `Cond`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+from tracejit.errors import user_source
+from tracejit.frontend.core import regions
+from tracejit.frontend.core.trace import current_trace, refuse
+from tracejit.frontend.rolling import aliases
+from tracejit.frontend.rolling.patterns import (
+    Arrays,
+    Fixed,
+    Irregular,
+    Leaf,
+    Optional,
+    Pattern,
+    Scalars,
+    assembled,
+    mutable_parts,
+    split,
+    values_of,
+    widened,
+)
+from tracejit.frontend.rolling.places import UNBOUND, Block, Place
+from tracejit.ir.graph import Value
+from tracejit.ir.ranges import IntegerRange
+from tracejit.ir.sizes import maximum, minimum
+
+
+def peel_or_unroll(cause: str) -> NoReturn:
+    """Try the innermost rolled loop again with its first iteration apart, or else give it up."""
+    loops = current_trace().loops
+    if loops.peel(loop := loops.open[-1]):
+        loops.start_again()
+    loops.blame(loop)
+    refuse(f"{cause}.")
+
+
+def admitted(place: Place, pattern: Pattern, x: Any) -> Pattern:
+    """Return the pattern of a place that may hold `x` too."""
+    try:
+        pattern = widened(pattern, x)
+    except Irregular as error:
+        peel_or_unroll(f"{place.name} is {error}")
+    if place.is_checked is None and type(pattern) is Optional:
+        peel_or_unroll(f"{place.name} is set on some paths only")
+    return pattern
+
+
+def both_sides(choice: Value, live: Sequence[Place], dead: Sequence[Place] = ()) -> Iterator[bool]:
+    """Yield True and then False, for the caller to run each side. The `live` places then hold the result."""
+    trace, source = current_trace(), user_source("if")
+    loop, blocks = trace.loops.open[-1], list[Block]()
+    for side in (True, False):
+        blocks.append(block := Block("if", loop))
+        with block.running():
+            block.watch([*live, *dead])
+            yield side
+    for place in dead:
+        place.set(UNBOUND)
+    places = [place for place in blocks[0].before | blocks[1].before if place not in dead]
+    ends = [{place: block.after.get(place, place.get()) for place in places} for block in blocks]
+    patterns = {place: admitted(place, Fixed(ends[0][place]), ends[1][place]) for place in places}
+    sides = [[pair for place in places for pair in split(patterns[place], end[place])] for end in ends]
+    outputs, leaves = [], [leaf for leaf, _ in sides[0]]
+    for block, end, pairs in zip(blocks, ends, sides):
+        block.require_new([x for place in places for x in mutable_parts(patterns[place], end[place])])
+        with block.region.resumed():
+            outputs.append([values_of(leaf, x) for leaf, x in pairs])
+    trace.builder.source = source
+    flat = [[value for values in side for value in values] for side in outputs]
+    results = iter(regions.join_branches(choice, blocks[0].region, blocks[1].region, *flat))
+    built = []
+    for leaf, *own in zip(leaves, *outputs):
+        values = [next(results) for _ in leaf.types]
+        _note_range(leaf, values, own)
+        built.append(leaf.build(values, source))
+    arrays = [number for number, leaf in enumerate(leaves) if type(leaf) is Arrays]
+    aliases.link_branches([built[n] for n in arrays], [[side[n][1] for n in arrays] for side in sides], loop)
+    remaining = iter(built)
+    for place in places:
+        place.set(assembled(patterns[place], remaining, place.is_checked))
+    for block in blocks:
+        block.region.release()
+
+
+def _note_range(leaf: Leaf, results: Sequence[Value], sides: Sequence[Sequence[Value]]) -> None:
+    if isinstance(leaf, Scalars) and (position := leaf.integer) is not None:
+        ranges = current_trace().ranges
+        lows, highs = zip(*[ranges.of(side[position]) for side in sides])
+        ranges.known[results[position]] = IntegerRange(minimum(*lows), maximum(*highs))

@@ -1,0 +1,114 @@
+"""Rewrites the expressions that hide a branch or an assignment, as calls of `hooks`."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+HOOKS = "\0the hooks"  # a constant that is replaced once the code has been compiled
+THUNK = ".thunk"  # the parameter that marks a lambda as ours
+_WALKED = ("range", "enumerate", "zip", "reversed")
+_COMPARISONS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}
+
+
+def load(name: str) -> ast.expr:
+    return ast.Name(name, ast.Load())
+
+
+def hook(name: str, *args: ast.expr) -> ast.Call:
+    return ast.Call(ast.Attribute(ast.Constant(HOOKS), name, ast.Load()), list(args), [])
+
+
+def thunk(body: ast.expr) -> ast.expr:
+    parameters = ast.arguments([], [], None, [ast.arg(THUNK)], [ast.Constant(None)], None, [])
+    return ast.Lambda(parameters, body)
+
+
+def _may_be_put_off(*nodes: ast.expr) -> bool:
+    """Return whether expressions mean the same in a lambda. Text is followed only within one function's bytecode."""
+    return not any(
+        isinstance(x, ast.NamedExpr | ast.JoinedStr) or (isinstance(x, ast.Name) and x.id == "super")
+        for node in nodes
+        for x in ast.walk(node)
+    )
+
+
+class Expressions(ast.NodeTransformer):
+    """The rewriter of one function's expressions. A variable that is `unsure` may be read before it is assigned."""
+
+    def __init__(self, unsure: frozenset[str], only_names: bool = False) -> None:
+        self._unsure, self._only_names = unsure, only_names
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.Name):
+            return hook("bound", node) if node.id in self._unsure and isinstance(node.ctx, ast.Load) else node
+        if isinstance(node, ast.pattern):
+            return node
+        if self._only_names:
+            return self.generic_visit(node)
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.JoinedStr):
+            return Expressions(self._unsure, only_names=True).visit(node)
+        return super().visit(node)
+
+    def condition(self, node: ast.expr) -> ast.expr:
+        """Rewrite an expression of which only the truth matters."""
+        if isinstance(node, ast.BoolOp) and _may_be_put_off(*node.values[1:]):
+            return self._short_circuit(node.op, [*map(self.condition, node.values)])
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            return self.visit(node)
+        return hook("truth", self.visit(node))
+
+    def first_condition(self, node: ast.expr) -> ast.expr:
+        """Rewrite the test with which a `while` loop begins."""
+        return hook("entering", thunk(self.condition(node))) if _may_be_put_off(node) else self.condition(node)
+
+    def iterable(self, node: ast.expr) -> ast.expr:
+        """Rewrite what a `for` loop goes over."""
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in _WALKED:
+            call = hook("walk", self.visit(node.func), *map(self.iterable, node.args))
+            call.keywords = [*map(self.visit, node.keywords)]
+            return call
+        return self.visit(node)
+
+    @staticmethod
+    def _short_circuit(op: ast.boolop, values: list[ast.expr]) -> ast.expr:
+        result = values[-1]
+        for value in reversed(values[:-1]):
+            result = hook("conjunction" if isinstance(op, ast.And) else "disjunction", value, thunk(result))
+        return result
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> Any:
+        if not _may_be_put_off(*node.values[1:]):
+            return self.generic_visit(node)
+        return self._short_circuit(node.op, [*map(self.visit, node.values)])
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
+        return hook("negation", self.condition(node.operand)) if type(node.op) is ast.Not else self.generic_visit(node)
+
+    def visit_IfExp(self, node: ast.IfExp) -> Any:
+        if not _may_be_put_off(node.body, node.orelse):
+            return self.generic_visit(node)
+        return hook("choose", self.condition(node.test), thunk(self.visit(node.body)), thunk(self.visit(node.orelse)))
+
+    def visit_Compare(self, node: ast.Compare) -> Any:
+        names = [_COMPARISONS.get(type(op)) for op in node.ops]
+        if len(names) > 1 and all(names) and _may_be_put_off(*node.comparators):
+            operands = [thunk(self.visit(x)) for x in node.comparators]
+            return hook("chain", self.visit(node.left), ast.Constant(tuple(names)), *operands)  # type: ignore[arg-type]
+        match node:
+            case ast.Compare(ops=[ast.In() | ast.NotIn() as op], comparators=[ast.Tuple() | ast.List() as items]):
+                found = hook("is_among", self.visit(node.left), self.visit(items))
+                return found if isinstance(op, ast.In) else hook("negation", found)
+        return self.generic_visit(node)
+
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        node.value = self.visit(node.value)
+        if isinstance(node.ctx, ast.Store) and not node.attr.startswith("__"):
+            node.value = hook("owner", node.value, ast.Constant(node.attr))
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript) -> Any:
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Store):
+            node.value = hook("container", node.value)
+        return node
