@@ -158,7 +158,7 @@ class Index:
     @property
     def atom(self) -> Atom | None:
         """The atom that this index is, if it is nothing more."""
-        if same(self.constant, 0) and len(self.terms) == 1 and same(*self.terms.values(), 1):
+        if same(self.constant, 0) and len(self.terms) == 1 and same(next(iter(self.terms.values())), 1):
             return next(iter(self.terms))
         return None
 

@@ -372,7 +372,7 @@ class Size(int if TYPE_CHECKING else object):  # type: ignore[misc]
     def __abs__(self) -> int:
         return self if self >= 0 else -self
 
-    def __pow__(self, exponent: Any) -> Any:  # type: ignore[override]
+    def __pow__(self, exponent: Any) -> Any:
         return math.prod([self] * exponent) if type(exponent) is int and 0 <= exponent < 8 else self.pin() ** exponent
 
     def __divmod__(self, other: int) -> tuple[int, int]:

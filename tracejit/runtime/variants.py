@@ -29,7 +29,7 @@ class Variants:
         self, names: Sequence[str], first: PlanVariant, build: Callable[[Mapping[str, int]], PlanVariant]
     ) -> None:
         self._names, self._build = tuple(names), build
-        self._variants = (self._prepared(first),)
+        self._variants: tuple[tuple[Callable[..., bool], Runner], ...] = (self._prepared(first),)
 
     def _prepared(self, variant: PlanVariant) -> tuple[Callable[..., bool], Runner]:
         source = f"lambda {', '.join(self._names)}: {conjunction(variant.guards)}"

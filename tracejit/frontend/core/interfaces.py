@@ -36,7 +36,7 @@ class Surroundings(Protocol):
 
     device_view: Callable[[Any], Any]  # gives a view of any GPU array, and None for anything else
     has_device_arrays: bool  # among those that have been captured so far
-    arrays: Mapping[str, Any]  # the tracers of those that were given or captured
+    arrays: dict[str, Any]  # the tracers of those that were given or captured
     history: Any  # what the function's earlier traces have found
 
     def snapshot(self, roots: Iterable[Any]) -> ChangeDetector:

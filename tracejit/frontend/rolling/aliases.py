@@ -77,7 +77,7 @@ class _Entry:
     def __init__(self, x: Any) -> None:
         self._memory = [*map(weakref.ref, _memory_of(x))]
         self.contents: Value | None = x.read() if self._memory else None
-        self._view = (x.views, x.shape, x.element_strides) if self._memory else ((), (), ())
+        self._view: tuple[Any, Any, Any] = (x.views, x.shape, x.element_strides) if self._memory else ((), (), ())
         self._uses = x.storage.uses if self._memory else 0
 
     def alive(self) -> set[Storage]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Sequence
 from typing import Any
 
 HOOKS = "\0the hooks"  # a constant that is replaced once the code has been compiled
@@ -15,8 +16,8 @@ def load(name: str) -> ast.expr:
     return ast.Name(name, ast.Load())
 
 
-def hook(name: str, *args: ast.expr) -> ast.Call:
-    return ast.Call(ast.Attribute(ast.Constant(HOOKS), name, ast.Load()), list(args), [])
+def hook(name: str, *args: ast.expr, keywords: Sequence[ast.keyword] = ()) -> ast.expr:
+    return ast.Call(ast.Attribute(ast.Constant(HOOKS), name, ast.Load()), list(args), list(keywords))
 
 
 def thunk(body: ast.expr) -> ast.expr:
@@ -65,9 +66,8 @@ class Expressions(ast.NodeTransformer):
     def iterable(self, node: ast.expr) -> ast.expr:
         """Rewrite what a `for` loop goes over."""
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in _WALKED:
-            call = hook("walk", self.visit(node.func), *map(self.iterable, node.args))
-            call.keywords = [*map(self.visit, node.keywords)]
-            return call
+            keywords = [*map(self.visit, node.keywords)]
+            return hook("walk", self.visit(node.func), *map(self.iterable, node.args), keywords=keywords)
         return self.visit(node)
 
     @staticmethod

@@ -78,7 +78,7 @@ def _in_python(loop: Source, items: Any, assigned: Assigned, going: Place | None
     start = trace.operations
     with trace.loops.running(loop, may_roll):
         for done in itertools.count():
-            is_going = going.get() if going else True
+            is_going: Any = going.get() if going else True
             if type(is_going) is Tracer and may_roll:
                 trace.loops.heat(loop)
             is_unsure = type(is_going) is Tracer and is_inert

@@ -118,7 +118,7 @@ class _FunctionRewriter:
         if not self._has_early_return:
             return self._block(body)
         if not _ends(body):
-            body.append(last := ast.Return(None, lineno=body[-1].end_lineno))
+            body.append(last := ast.Return(None, lineno=body[-1].end_lineno or 0))
             self._liveness.at_end[last] = frozenset()
         return _placed([_set(_RETURNED, False), *self._block(body), ast.Return(load(_RESULT))], self._function)
 

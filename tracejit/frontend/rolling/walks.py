@@ -48,8 +48,9 @@ class Walk:
     @property
     def count(self) -> int | None:
         """The number of iterations, if the sizes decide it."""
-        is_static = self.stop is not None and Value not in (type(self.start), type(self.stop))
-        return run_length(self.start, self.stop, self.step) if is_static and type(self.step) is int else None
+        if self.stop is None or Value in (type(self.start), type(self.stop)) or type(self.step) is not int:
+            return None
+        return run_length(self.start, self.stop, self.step)
 
     @property
     def is_long(self) -> bool:

@@ -70,9 +70,9 @@ def operate(name: str, ufunc: np.ufunc, operands: tuple) -> Any:
         for _ in range(operands[1]):
             product = operate("mul", np.multiply, (product, operands[0]))
         return product
-    if name == "pow" and type(operands[0]) is int and operands[0] == 2 and trace.loops.open:
-        if trace.is_usual(as_value(operands[1], INT64) >= 0):  # a negative power is a float
-            return operate("lshift", np.left_shift, (1, operands[1]))
+    is_shift = name == "pow" and type(operands[0]) is int and operands[0] == 2 and trace.loops.open
+    if is_shift and trace.is_usual(as_value(operands[1], INT64) >= 0):  # a negative power is a float
+        return operate("lshift", np.left_shift, (1, operands[1]))
     if not all(type(x) is Tracer or abs(x) < _LARGEST for x in operands):
         if name in _COMPARISONS:
             return function(*[0 if type(x) is Tracer else x for x in operands])
