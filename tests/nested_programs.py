@@ -43,8 +43,8 @@ class Plain:
 class Writer:
     """Every array has `size` elements along each of up to two axes. A scope lists names by rank, and indices last."""
 
-    def __init__(self, seed, size, has_while=True):
-        self.random, self.size, self.has_while = random.Random(seed), size, has_while
+    def __init__(self, seed, size):
+        self.random, self.size = random.Random(seed), size
         self.lines, self.names, self.own = [], 0, None
 
     def name(self):
@@ -106,7 +106,7 @@ class Writer:
         return name
 
     def block(self, scope, level):
-        nested = [self.scan, self.scan, self.cond, self.vmap, self.derivative] + [self.loop] * self.has_while
+        nested = [self.scan, self.scan, self.cond, self.vmap, self.derivative, self.loop]
         if level == 1:
             self.random.choice(nested[:3])(scope, level)
         for _ in range(self.random.randint(0, 3)):
@@ -173,10 +173,9 @@ class Writer:
         self.emit(level, f"{self.bound(scope, [returned + 1])} = c.vmap({name})({mapped}),")
 
     def derivative(self, scope, level):
-        rank, had_while, is_forward = self.random.randint(0, 2), self.has_while, self.random.random() < 0.4
-        self.has_while &= is_forward
+        rank, is_forward = self.random.randint(0, 2), self.random.random() < 0.4
         name = self.function(scope, level, lambda s: self.bound(s, [rank]), self.total, is_pure=True)
-        self.has_while, point = had_while, self.value(scope, rank)
+        point = self.value(scope, rank)
         call = f"jvp({name}, ({point},), ({self.value(scope, rank)},))[1]" if is_forward else f"grad({name})({point})"
         self.emit(level, f"{self.bound(scope, [0 if is_forward else rank])} = np.tanh({call}),")
 
@@ -184,9 +183,9 @@ class Writer:
         return " + ".join(f"np.sin({name}).mean()" for names in scope[:3] for name in names[-2:])
 
 
-def program(seed, size, has_while=True):
+def program(seed, size):
     """The text of f(c, s, v, w, m, k), which returns a scalar and some arrays. `c` has the loops, branches and maps."""
-    writer, scope = Writer(seed, size, has_while), [["s"], ["v", "w"], ["m", "k"], []]
+    writer, scope = Writer(seed, size), [["s"], ["v", "w"], ["m", "k"], []]
     writer.emit(0, "def f(c, s, v, w, m, k):")
     writer.block(scope, 1)
     writer.emit(1, f"return {writer.total(scope)}, {writer.values(scope, writer.ranks())}")

@@ -16,8 +16,10 @@ import numpy as np
 import tracejit
 from tests.emulator import install
 from tracejit import pipeline, tree
+from tracejit.ir.assumptions import assuming
 from tracejit.ir.checkpoints import observing_passes
 from tracejit.ir.dtypes import is_float, is_half
+from tracejit.ir.stages import all_symbols
 from tracejit.ir.verify import verify_pass
 from tracejit.runtime.cuda import memory
 
@@ -37,6 +39,12 @@ def interpreting():
     """Functions first called in here run their graphs, as traced, on the NumPy interpreter."""
     with mock.patch.object(pipeline, "build", lambda boundary, *_: pipeline.interpreted(boundary)):
         yield
+
+
+def optimized(boundary):
+    """Return a traced graph, simplified as a whole for the sizes of the traced call."""
+    with assuming(all_symbols(boundary)):
+        return pipeline.optimize(boundary)
 
 
 def verifying():

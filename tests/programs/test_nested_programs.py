@@ -19,10 +19,10 @@ SIZES = 3, 2, 5, 3, 9
 
 
 @contextmanager
-def drawn(seed, has_while=True):
+def drawn(seed):
     """The program's size, the real thing and the reference. A failure shows its text."""
     size = SIZES[seed % len(SIZES)]
-    function = function_of(text := program(seed, size, has_while), size)
+    function = function_of(text := program(seed, size), size)
 
     def reference(*args):
         with interpreting():  # which only the derivatives in it need
@@ -53,7 +53,7 @@ def on_copies(function):
 
 
 def check_gradient(seed, device):
-    with drawn(seed, has_while=False) as (size, real, reference):
+    with drawn(seed) as (size, real, reference):
         args, directions = arguments(seed, size), arguments(seed + 1, size)
 
         def slopes(args, directions):

@@ -8,7 +8,7 @@ import pytest
 
 import tracejit
 from tests.nested_programs import Plain
-from tests.support import assert_same, check, interpreting, normal, strict
+from tests.support import assert_same, check, interpreting, normal, optimized, strict
 from tracejit import FallbackWarning, TraceError, nn, tree
 from tracejit.ir.ops import Control
 from tracejit.jit import zero_copy
@@ -169,35 +169,35 @@ def while_with_library_step(c, a):
     return c.while_loop(lambda m: np.abs(np.linalg.det(m)) < 50, lambda m: m * 1.5, a)
 
 
-# The shapes of each program's arguments, and whether it can be differentiated backwards.
+# The shapes of each program's arguments.
 PROGRAMS = {
-    recurrent: ([(4, 4), (3, 4), (2, 4), (5, 2, 3)], True),
-    gated: ([(5, 6), (6,), (4, 2)], True),
-    pendulum: ([(3,), (3,), ()], True),
-    swapping: ([(3,), (3,)], True),
-    one_array_thrice: ([(3,)], True),
-    strided_rows: ([(5, 6, 2)], True),
-    filling_a_table: ([(3,), (5,)], True),
-    writing_outside: ([(5,), (4,)], True),
-    nested: ([(3,), (4, 2)], True),
-    with_library_steps: ([(3, 3), (4, 3)], True),
-    spiral: ([(2,), (4,)], True),
-    convolving: ([(2, 2, 3, 3), (1, 2, 4, 4)], True),
-    clipped: ([(7,)], True),
-    branching: ([(3, 3), (2, 3)], True),
-    branch_in_loop: ([(3, 3), (8, 3)], True),
-    loop_in_branch: ([(5,)], True),
-    writing_in_branch: ([(6, 2)], True),
-    square_root: ([(3,)], False),
-    never_entered: ([(3,)], False),
-    while_in_scan: ([(4,)], False),
-    while_with_library_step: ([(2, 2)], False),
+    recurrent: [(4, 4), (3, 4), (2, 4), (5, 2, 3)],
+    gated: [(5, 6), (6,), (4, 2)],
+    pendulum: [(3,), (3,), ()],
+    swapping: [(3,), (3,)],
+    one_array_thrice: [(3,)],
+    strided_rows: [(5, 6, 2)],
+    filling_a_table: [(3,), (5,)],
+    writing_outside: [(5,), (4,)],
+    nested: [(3,), (4, 2)],
+    with_library_steps: [(3, 3), (4, 3)],
+    spiral: [(2,), (4,)],
+    convolving: [(2, 2, 3, 3), (1, 2, 4, 4)],
+    clipped: [(7,)],
+    branching: [(3, 3), (2, 3)],
+    branch_in_loop: [(3, 3), (8, 3)],
+    loop_in_branch: [(5,)],
+    writing_in_branch: [(6, 2)],
+    square_root: [(3,)],
+    never_entered: [(3,)],
+    while_in_scan: [(4,)],
+    while_with_library_step: [(2, 2)],
 }
 each_program = pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
 
 
 def arguments_of(program, seed=0):
-    return [normal(*shape, seed=seed * 10 + number) for number, shape in enumerate(PROGRAMS[program][0])]
+    return [normal(*shape, seed=seed * 10 + number) for number, shape in enumerate(PROGRAMS[program])]
 
 
 def real(program):
@@ -252,7 +252,7 @@ def test_the_plain_form_has_the_same_meaning(program, monkeypatch):
 
 def derivatives_of(program):
     """The slope along some directions in each way that there is, and the curvature."""
-    loss, (shapes, goes_backwards) = loss_of(program, tracejit), PROGRAMS[program]
+    loss, shapes = loss_of(program, tracejit), PROGRAMS[program]
     everything = tuple(range(len(shapes)))
 
     def derivatives(args, directions):
@@ -262,9 +262,9 @@ def derivatives_of(program):
         def backwards(*args):
             return sum((g * v).sum() for g, v in zip(tracejit.grad(loss, everything)(*args), directions))
 
-        firsts = [forwards, backwards][: 1 + goes_backwards]
+        firsts = [forwards, backwards]
         seconds = [tracejit.jvp(first, args, directions)[1] for first in firsts]
-        for first in firsts * goes_backwards:
+        for first in firsts:
             seconds.append(sum((g * v).sum() for g, v in zip(tracejit.grad(first, everything)(*args), directions)))
         return [first(*args) for first in firsts], seconds
 
@@ -274,10 +274,9 @@ def derivatives_of(program):
 @each_program
 def test_derivatives_of_two_orders_in_both_modes(program):
     args, directions, reference = arguments_of(program), arguments_of(program, 5), loss_of(program, Plain)
-    optimize = tracejit.pipeline.optimize
     with interpreting(), pytest.MonkeyPatch.context() as patch:
         if program is not spiral:  # whose arguments would be pairs
-            patch.setattr(tracejit.pipeline, "build", lambda graph, *_: tracejit.pipeline.interpreted(optimize(graph)))
+            patch.setattr(tracejit.pipeline, "build", lambda graph, *_: tracejit.pipeline.interpreted(optimized(graph)))
         firsts, seconds = strict(derivatives_of(program))(args, directions)
     close(firsts, [slope(reference, args, directions)] * len(firsts), 1e-5)
     curvature = slope(lambda *args: slope(reference, args, directions, 1e-5), args, directions, 1e-5)
@@ -308,9 +307,8 @@ def test_under_vmap_and_with_gradients_on_either_side(program, mapped):
 
     def everything(examples):
         found = [tracejit.vmap(of_one(loss))(examples)]
-        if PROGRAMS[program][1]:
-            found.append(tracejit.vmap(tracejit.grad(of_one(loss)))(examples))
-            found.append(tracejit.grad(lambda xs: tracejit.vmap(of_one(loss))(xs).sum())(examples))
+        found.append(tracejit.vmap(tracejit.grad(of_one(loss)))(examples))
+        found.append(tracejit.grad(lambda xs: tracejit.vmap(of_one(loss))(xs).sum())(examples))
         return found
 
     with interpreting():
@@ -552,7 +550,6 @@ MISTAKES = [
     (lambda x: tracejit.while_loop(lambda v: v[0] < 1, lambda v: v[1:], x), TypeError, r"in place of float64\[3\]"),
     (lambda x: tracejit.cond(x > 0, np.sin, np.cos, x), TypeError, r"single boolean"),
     (lambda x: tracejit.cond(x[0] > 0, np.sin, np.sum, x), TypeError, r"false_fun.*must match.*true_fun"),
-    (tracejit.grad(lambda x: never_entered(tracejit, x).sum()), TraceError, r"no reverse-mode derivative"),
 ]
 
 
@@ -562,6 +559,6 @@ def test_mistakes_name_the_line_and_the_cause(function, kind, message):
         strict(function)(np.zeros(3))
 
 
-def test_a_jacobian_goes_forwards_through_a_while_loop():
+def test_a_jacobian_goes_through_a_while_loop():
     x = np.array([1.0, 2.0])
     close(tracejit.jacobian(lambda x: square_root(tracejit, x)[0])(x), np.diag(x / np.hypot(x, 1)))

@@ -76,6 +76,8 @@ class Assumptions:
         self._on_guard, self._all, self._hard = on_guard, _Conjunction(), _Conjunction()
 
     def define(self, name: str, value: int) -> None:
+        if name in self.values:  # what has been evaluated is out of date
+            self.known = dict(self.values)
         self.values[name] = self.known[name] = value
 
     def add(self, guard: SizeGuard) -> None:

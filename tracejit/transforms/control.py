@@ -47,7 +47,7 @@ def scan(f: Function, init: Any, xs: Any = None, length: int | None = None, reve
 def while_loop(cond_fun: Function, body_fun: Function, init_val: Any) -> Any:
     """Run `value = body_fun(value)` for as long as `cond_fun(value)`, from `init_val`. Returns the last value.
 
-    The loop is compiled once, whatever its trip count. It has a `jvp`, but no `grad`.
+    The loop is compiled once, whatever its trip count, and so is its gradient.
     """
     require_callable("while_loop", cond_fun)
     require_callable("while_loop", body_fun)

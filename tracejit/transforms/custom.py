@@ -278,7 +278,10 @@ def _raise_early(name: str, rule: Graph, captured: list[Value], run: Callable[[]
         elif test.op is ops.Map("bitwise_and"):
             pending += test.operands
     trace, always = current_trace(), ops.full(True, regions.FLAG)
+    start = len(current_builder().nodes)
     passed = inline(pruned(rule, tests), [always, *seeds, *captured])
+    if trace.region is None:
+        trace.lengths.settle(start)
     wrong = ops.apply("invert", functools.reduce(operator.and_, passed, always))
     if trace.options.single_use and trace.region is None and trace.actual(wrong):
         run()

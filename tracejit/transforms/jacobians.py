@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tracejit import tree
-from tracejit.errors import TraceError, printable
+from tracejit.errors import printable
 from tracejit.frontend.core import strides
 from tracejit.frontend.core.trace import run_operation
 from tracejit.frontend.core.tracer import Tracer
@@ -179,12 +179,7 @@ def _blocks(name: str, tape: Tape, outputs: list[Value]) -> Blocks:
     derivative = tape.close(outputs)
     if tape.goes_forward:
         return _by_columns(derivative, inputs, outputs)
-    try:
-        graph, residuals = pullback_graph(derivative, [Value(y.type) for y in outputs], are_directions=True)
-    except TraceError:
-        if has_complex_input or tape.has_custom_rule:
-            raise
-        return _by_columns(derivative, inputs, outputs)  # as a `while_loop` needs
+    graph, residuals = pullback_graph(derivative, [Value(y.type) for y in outputs], are_directions=True)
     stacks = on_unit_vectors(graph, residuals)
     return [[_block(stack, start, y.shape) for stack in stacks] for y, start in zip(outputs, starts_of(outputs))]
 

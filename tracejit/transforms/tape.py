@@ -32,6 +32,7 @@ from tracejit.jit.compiled import Compiled
 from tracejit.jit.options import ALWAYS_TRACED, Options
 from tracejit.passes.autodiff.differentiate import linearize
 from tracejit.passes.autodiff.selections import has_steep_slopes
+from tracejit.passes.autodiff.trip_counts import greatest_reserved
 from tracejit.transforms.attribute_views import refusing_attribute_views
 
 _running: ContextVar[tuple[Tape, ...]] = ContextVar("tapes", default=())
@@ -183,6 +184,28 @@ def _open_regions(outer: Region | None) -> list[Region]:
     return found
 
 
+class _TraceAllocator:
+    """Gives the tapes of while loops their sizes in the current trace. It implements `TapeAllocator`."""
+
+    def capacity(self, count: Value) -> tuple[int, Value]:
+        trace, regions = current_trace(), _open_regions(None)
+        if trace.lengths.may_define and not regions:
+            return trace.lengths.capacity(count), count
+        if trace.lengths.may_define:
+            size = trace.lengths.capacity_in_region(
+                lambda size, nodes: greatest_reserved(ops.Reserve(size.text), nodes)
+            )
+            return size, ops.Reserve(size.text)(count)
+        if not all(type(region) is RuleRegion for region in regions):
+            trace.require_no_region("the gradient of a while loop")
+        rows = 2 << int(trace.actual(count)).bit_length()  # so that few traces serve all counts
+        trace.expect(count <= rows)
+        return rows, count
+
+    def check_room(self, used: Value, count: Value) -> None:
+        current_trace().check(used > count, used, AssertionError, "")
+
+
 class Tape:
     """The part of the current trace in which a function runs on its own copies of some arguments.
 
@@ -245,7 +268,7 @@ class Tape:
         recorded = segment_since(self._start, self.inputs, outputs)
         self.is_steep = has_steep_slopes(recorded)
         self._write_back()
-        return linearize(recorded, forward=self.goes_forward)
+        return linearize(recorded, self.goes_forward, _TraceAllocator())
 
     def _write_back(self) -> None:
         """Write the copies' changes to the originals.

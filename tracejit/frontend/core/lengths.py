@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -20,14 +20,18 @@ from tracejit.frontend.core.symbols import LARGEST
 from tracejit.ir import ops
 from tracejit.ir.assumptions import SizeGuard
 from tracejit.ir.equality import are_same
-from tracejit.ir.graph import INT64, ArrayType, Value, current_builder
-from tracejit.ir.sizes import Size
+from tracejit.ir.graph import INT64, ArrayType, Node, Value, current_builder
+from tracejit.ir.sizes import Size, holds, named, symbols_of
+from tracejit.ir.specialize import sizes_in
 from tracejit.ir.stages import DataSize, DefineSizes
 
 if TYPE_CHECKING:
+    from tracejit.frontend.core.regions import Region
     from tracejit.frontend.core.trace import Trace
 
 _MOST_COMPARED = 4  # earlier integers with the same contents, of which one may be computed alike
+_CAPACITY = "the number of iterations that a gradient saves"
+_UNCOUNTED = "the gradient of a while loop whose iterations cannot be counted beforehand"
 _NAME = re.compile(r"\b[mn]\d+\b")
 
 
@@ -37,6 +41,14 @@ class LengthHistory:
 
     seen: dict[Hashable, Any] = field(default_factory=dict)  # by the operation, and the count of its earlier runs
     varying: set[Hashable] = field(default_factory=set)  # the operations at which one has changed
+
+
+class _Unsettled(NamedTuple):
+    """A capacity that a region uses, and that cannot be defined until the region is part of the graph."""
+
+    region: Region
+    measure: Callable[[Size, Sequence[Node]], Value | None]
+    guards: list[str]
 
 
 class Lengths:
@@ -50,6 +62,7 @@ class Lengths:
         self._places: dict[str, int] = {}  # in the path, of those that are an integer of the graph
         self._integers: dict[int, list[tuple[Value, int]]] = defaultdict(list)  # and their sizes, by their contents
         self._runs: Counter[Source] = Counter()
+        self._unsettled: dict[str, _Unsettled] = {}
         self._tested = 0  # the tests up to the latest definition
 
     @property
@@ -68,7 +81,7 @@ class Lengths:
         return source, self._runs[source]
 
     def comes_from_data(self, size: int | None) -> bool:
-        return type(size) is Size and any(each.text in self._definitions for each in size.symbols)
+        return type(size) is Size and any(x.text in self._definitions | self._unsettled for x in size.symbols)
 
     def size_of(self, value: Value, is_count: bool = False) -> int:
         """Return a computed integer as a size. If it `is_count` it will be an extent, so 0 and 1 are constants."""
@@ -100,17 +113,57 @@ class Lengths:
         """Return a symbol that has this value on the present call. `define` must follow, before it is compared."""
         return self._trace.sizes.new(number, f"the size from the data at {current_builder().source}", is_extent)
 
+    def capacity(self, count: Value) -> Size:
+        """Return a symbol that is at least `count`, which no region varies, and at least 2 so that one trace serves."""
+        self._define_capacity(size := self._trace.sizes.provisional(_CAPACITY), count, [])
+        return size
+
+    def capacity_in_region(self, measure: Callable[[Size, Sequence[Node]], Value | None]) -> Size:
+        """Return a symbol like `capacity`'s, for a count that varies in the open regions.
+
+        Given the nodes that those become, `measure` adds what finds the greatest count, unless they have no such count.
+        """
+        size, (*_, outermost) = self._trace.sizes.provisional(_CAPACITY), self._trace.open_regions()
+        self._unsettled[size.text] = _Unsettled(outermost, measure, [])
+        return size
+
+    def settle(self, start: int) -> None:
+        """Define the capacities that the nodes from `start` on use, ahead of those nodes. No region may be open."""
+        nodes = current_builder().nodes
+        users = nodes[start:]
+        del nodes[start:]
+        for name, (region, measure, guards) in [*self._unsettled.items()]:
+            first = len(nodes)
+            if (count := measure(named(name), users)) is not None:
+                self.require_settled(nodes[first:])
+                del self._unsettled[name]
+                self._define_capacity(named(name), count, guards)
+                if not holds(guards, self._trace.sizes.values):
+                    region.give_up(_UNCOUNTED)
+        nodes += users
+
+    def require_settled(self, nodes: Sequence[Node]) -> None:
+        """Give up a region if these nodes use a capacity of its that has no definition."""
+        for symbol in symbols_of(sizes_in([node.op for node in nodes]) if self._unsettled else ()):
+            if symbol.text in self._unsettled:
+                self._unsettled[symbol.text].region.give_up(_UNCOUNTED)
+
+    def _define_capacity(self, size: Size, count: Value, guards: list[str]) -> None:
+        number = int(self._trace.actual(count := ops.apply("maximum", count, 2)))
+        self._trace.sizes.redefine(size, number)
+        self.define(count, [DataSize(size.text, number)], guards)
+
     def define(self, subject: Value, lengths: Sequence[DataSize], guards: Sequence[str] = ()) -> None:
         """Add the test that gives symbols their values. See `DefineSizes`."""
         trace, tests = self._trace, self._trace.tests
         outcome = [x for x in (tests.passed, tests.culprit) if x is not None and len(tests.sites) > self._tested]
         least = [f"{length.name} >= 2" for length in lengths if length.name[0] == "n"]
         op = DefineSizes(tuple(lengths), len(tests.sites), [*least, *guards])
-        holds = op(subject, *outcome)
-        trace.remember(holds, np.array(True))
+        passes = op(subject, *outcome)
+        trace.remember(passes, np.array(True))
         is_integer = subject.dtype.kind != "b"  # a program that stops here gives it as the culprit
         guard = Guard(len(tests.path), trace.builder.source, not is_integer)
-        trace.add_test(guard, holds, ops.full(0, ArrayType((), INT64)) if is_integer else None)
+        trace.add_test(guard, passes, ops.full(0, ArrayType((), INT64)) if is_integer else None)
         tests.path.append(None)
         self._tested = len(tests.sites)
         self.names += [length.name for length in lengths]
@@ -118,6 +171,9 @@ class Lengths:
 
     def takes(self, guard: SizeGuard, is_pin: bool) -> bool:
         """Have the program test a guard if it is on a size that comes from the data, and return whether it is."""
+        if unsettled := [name for name in self._unsettled if name in _NAME.findall(guard.size)]:
+            self._unsettled[unsettled[-1]].guards.append(str(guard))
+            return True
         names = [name for name in _NAME.findall(guard.size) if name in self._definitions]
         if not names:
             return False

@@ -177,6 +177,8 @@ class Region:
         if not self.has_tests:
             return
         trace = self._trace
+        if trace.region is None:
+            trace.lengths.settle(max(region._stop for region in trace.regions[trace.regions.index(self) :]))
         holds = ops.Reduce("minimum", tuple(range(len(holds.shape))))(holds) if holds.shape else holds
         if (holds.known or (trace.options.single_use and trace.region is None)) and not trace.actual(holds):
             for region in trace.regions[trace.regions.index(self) :]:

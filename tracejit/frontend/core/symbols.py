@@ -72,6 +72,15 @@ class Symbols:
         assert is_small
         return size
 
+    def provisional(self, label: str) -> Size:
+        """Return a symbol for an extent that is 2 until `redefine` gives it another value."""
+        return self._define(2, "2", label, is_extent=True)
+
+    def redefine(self, size: Size, value: int) -> None:
+        """Give a provisional symbol its value. The caller sees to it that the guards on it still hold."""
+        self.values[size.text] = value
+        current_assumptions().define(size.text, value)
+
     def pin(self, size: Size) -> None:
         """Guard the value of a size that Python is about to be given."""
         self._is_pinning = True

@@ -223,6 +223,7 @@ class Trace:
             regions[0].give_up(effect)
 
     def require_closed(self, graph: Graph) -> None:
+        self.lengths.require_settled(graph.nodes)
         for node in graph.nodes if self.regions else ():
             if type(node.op) is Parameter:
                 node.op.region.give_up("keeping a value for later", node.source)

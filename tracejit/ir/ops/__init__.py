@@ -28,8 +28,8 @@ from tracejit.ir.ops.movement import (
 )
 from tracejit.ir.ops.reduction import Cumulative, Reduce, identity, neutral
 from tracejit.ir.ops.scalar import FUNCTIONS, Cast, Map, apply, cast, scale, sigmoid, where, widen
-from tracejit.ir.ops.scan import Scan
-from tracejit.ir.ops.selection import Independent, Kink, Reach, Select
+from tracejit.ir.ops.scan import Replay, Scan
+from tracejit.ir.ops.selection import Independent, Kink, Reach, Reserve, Select
 from tracejit.ir.ops.sorting import SearchSorted, Sort
 from tracejit.ir.ops.stores import Snapshot, Store
 
@@ -63,6 +63,8 @@ __all__ = [
     "Parameter",
     "Reach",
     "Reduce",
+    "Replay",
+    "Reserve",
     "Reshape",
     "Scan",
     "Scatter",

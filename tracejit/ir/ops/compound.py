@@ -43,6 +43,39 @@ class Linearization(NamedTuple):
     coefficients: dict[Node, None]  # an ordered set, in which each node follows its operands
 
 
+class LoopTape(NamedTuple):
+    """The arrays in which a while loop saves its residuals, a row for each iteration, however often it is entered.
+
+    The loops and branches around it hand them on. `before` and `after` are the first free row and then the arrays, as
+    a region is given them and as it leaves them. `full` stands for the arrays once the whole nest has run.
+    """
+
+    loop: Graph  # its body
+    before: list[Value]
+    after: list[Value]
+    full: list[Value]
+
+
+class RegionDerivative(NamedTuple):
+    """The derivative of a closed graph, from the tangents `inputs` to the tangents `outputs`.
+
+    `joint` is the graph's nodes, each followed by those of its derivative. A loop or branch that the derivative runs in
+    an extended form is there only in that form, so an array that it updates in place is not needed twice.
+    """
+
+    inputs: list[Value]
+    joint: list[Node]
+    linear: list[Node]  # those of them that depend on tangents
+    outputs: list[Value | None]
+    tapes: list[LoopTape]
+
+    @property
+    def primal(self) -> list[Node]:
+        """The nodes that depend on no tangent."""
+        linear = set(self.linear)
+        return [node for node in self.joint if node not in linear]
+
+
 class Batcher(Protocol):
     """The `vmap` pass, as a rule sees it. A value is *batched* if it has a first axis of `size` examples."""
 
@@ -51,6 +84,9 @@ class Batcher(Protocol):
 
     def stack(self, x: Value, is_batched: bool) -> Value:
         """Return `x` as a batched value, by broadcasting it if the examples share it."""
+
+    def diverge(self) -> None:
+        """Note that the examples go different ways in the node, so that its results are selected for each."""
 
     def inline(self, graph: Graph, arguments: Sequence[Value], is_batched: Sequence[bool]) -> Batched:
         """Add `graph` for all the examples to the current builder, and return its outputs."""
@@ -69,8 +105,23 @@ class Linearizer(Protocol):
     def forward(self) -> bool:
         """Whether the derivative will only be run forwards, so that it need not be one that can be transposed."""
 
-    def region(self, graph: Graph, varied: Sequence[bool], forward: bool) -> Linearization:
+    def is_steady(self, value: Value) -> bool:
+        """Return whether an operand is the same in every iteration of the loops around the node."""
+
+    def region(self, graph: Graph, varied: Sequence[bool], steady: Sequence[bool]) -> RegionDerivative:
         """Return the derivative of the closed `graph` with respect to its `varied` inputs."""
+
+    def supersede(self, node: Node, results: Sequence[Value]) -> None:
+        """Note that a node which the rule has added gives the results of `node` too, as these."""
+
+    def capacity(self, loop: Graph) -> int:
+        """Return how many rows the tape of the while loop with this body has."""
+
+    def open_tape(self, types: Sequence[ArrayType]) -> list[Value]:
+        """Return the first free row and the arrays of a tape, with these types, as the node is given them."""
+
+    def close_tape(self, loop: Graph, before: list[Value], after: list[Value]) -> list[Value]:
+        """Hand on a tape that the node has written to, and return its arrays as they are in the end."""
 
     def hoist(self, loop: Scan, operands: Sequence[Value]) -> list[Value]:
         """Return the results of `loop`, with the work that does not wait for the previous iteration moved out."""
@@ -80,6 +131,9 @@ class Transposer(Protocol):
     """The transposition pass, as a rule sees it."""
 
     masks: Masks
+
+    def take_sum(self, value: Value) -> Masked | None:
+        """Remove and return the cotangent so far of an array, if any, so that the rule can add to it in place."""
 
     def region(
         self,

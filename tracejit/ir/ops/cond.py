@@ -1,40 +1,45 @@
 """`Cond`, the branch between two closed graphs, with all of its rules.
 
-Under `vmap`, if the examples choose differently, all go both ways and each keeps its own result. A branch saves nothing
-for its derivative: that is another branch, which computes again what it needs.
+Under `vmap`, if the examples choose differently, all go both ways and each keeps its own result. The derivative is
+another branch. It computes again what it needs, except that in a loop it has residuals, as the loop's body has.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress
 
 import numpy as np
 
 from tracejit.ir.dtypes import is_inexact
-from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Node, Value, building, current_builder
+from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Node, Value, building, current_builder, inline
 from tracejit.ir.interpret import interpret
-from tracejit.ir.ops.compound import Batched, Batcher, Control, Linearizer, Pusher, Transposer
+from tracejit.ir.ops.compound import Batched, Batcher, Control, Linearizer, Pusher, RegionDerivative, Transposer
+from tracejit.ir.ops.constants import full
 from tracejit.ir.ops.library import Tangents
 from tracejit.ir.ops.masks import Mask, Masked, Masks
 from tracejit.ir.ops.region_rules import (
     MaskedBody,
     as_tangents,
+    close_tapes,
     flatten_masks,
     input_like,
+    joint_graph,
     linear_outputs,
     masked_input,
+    open_tapes,
     regroup_masks,
     select_examples,
     spread,
-    tangent_graph,
     widest_reach,
 )
+from tracejit.ir.ops.residuals import linear_region
 from tracejit.ir.ops.scalar import apply
 from tracejit.ir.ops.selection import Reach
-from tracejit.ir.regions import remade
+from tracejit.ir.regions import graph_of, remade, types_of
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,7 @@ class Cond(Control):
             results = [any(pair) for pair in zip(*[batcher.region(branch, flags)[1] for branch in self.branches])]
             first, second = (batcher.region(branch, flags, results)[0] for branch in self.branches)
             return Cond((first, second)).results(*operands), results
+        batcher.diverge()
         is_isolated = self.has_rule_per_example
         if is_isolated:
             given, flags = [*map(batcher.stack, given, flags)], [True] * len(given)
@@ -71,16 +77,65 @@ class Cond(Control):
         return [select_examples(choice, chosen, otherwise) for otherwise, chosen in zip(*sides)], [True] * len(sides[0])
 
     def linearize_node(self, node: Node, tangents: Tangents, linearizer: Linearizer) -> Tangents:
-        varied = [tangent is not None for tangent in tangents[1:]]
-        derivatives = [linearizer.region(branch, varied, linearizer.forward) for branch in self.branches]
+        varied, given = [tangent is not None for tangent in tangents[1:]], [*filter(None, tangents)]
+        steady = [*map(linearizer.is_steady, node.inputs[1:])]
+        derivatives = [linearizer.region(branch, varied, steady) for branch in self.branches]
         moving = [any(pair) for pair in zip(*[derivative.outputs for derivative in derivatives])]
         if not any(moving):
             return [None] * len(moving)
-        sides = []
-        for branch, derivative in zip(self.branches, derivatives):
-            inputs, nodes = [*branch.inputs, *derivative.inputs], [*branch.nodes, *derivative.coefficients]
-            sides.append(remade(tangent_graph(inputs, nodes, branch.outputs, derivative, moving)))
-        return spread(Cond((sides[0], sides[1])).results(*node.inputs, *filter(None, tangents)), moving)
+        if linearizer.forward:
+            both = _cond_of([joint_graph(*pair, moving) for pair in zip(self.branches, derivatives)])
+            results = both.results(*node.inputs, *given)
+            linearizer.supersede(node, results[: len(moving)])
+            return spread(results[len(moving) :], moving)
+        linear = [
+            linear_region(branch, derivative, moving, [x for x, flag in zip(branch.inputs, steady) if not flag])
+            for branch, derivative in zip(self.branches, derivatives)
+        ]
+        outside = self._save(node, derivatives, [free for _, free in linear], linearizer)
+        operands = list(dict.fromkeys(own[x] for own, (_, free) in zip(outside, linear) for x in free))
+
+        def side(graph: Graph, free: list[Value], own: dict[Value, Value]) -> Graph:
+            def build(*inputs: Value) -> list[Value]:
+                inside = dict(zip(operands, inputs))
+                arguments = [*[inside[own[x]] for x in free], *inputs[len(operands) :]]
+                return inline(replace(graph, inputs=(*free, *graph.inputs)), arguments)
+
+            return graph_of(build, types_of(operands + given), current_builder().source)
+
+        first, second = (side(*pair, own) for pair, own in zip(linear, outside))
+        return spread(Cond((first, second)).results(node.inputs[0], *operands, *given), moving)
+
+    def _save(
+        self, node: Node, derivatives: list[RegionDerivative], needs: list[list[Value]], linearizer: Linearizer
+    ) -> list[dict[Value, Value]]:
+        """Return, for each side, what stands outside the branch for the values that it `needs`.
+
+        Those that it computes are further results of a copy of the branch, which also hands on the tapes.
+        """
+        tapes = [tape for derivative in derivatives for tape in derivative.tapes]
+        outside = [dict(zip(branch.inputs, node.inputs[1:])) for branch in self.branches]
+        arrays = {array for tape in tapes for array in tape.full}
+        saved = [[x for x in free if x not in own and x not in arrays] for free, own in zip(needs, outside)]
+        if not any(saved) and not tapes:
+            return outside
+        # The sides share the results that they can. One that only the other side needs is zero.
+        slots = [_by_type(values) for values in saved]
+        keys, before, sides = [*(slots[0] | slots[1])], [x for tape in tapes for x in tape.before], []
+        for branch, derivative, own in zip(self.branches, derivatives, slots):
+            written = {x: y for tape in derivative.tapes for x, y in zip(tape.before, tape.after)}
+            with building(Builder(current_builder().source, derivative.primal)) as builder:
+                residuals = [own.get(key) or full(0, key[0]) for key in keys]
+            outputs = [*branch.outputs, *map(written.get, before, before), *residuals]
+            sides.append(builder.finish([*branch.inputs, *before], outputs))
+        opened, count = open_tapes(tapes, linearizer), len(node.outputs)
+        results = _cond_of(sides).results(*node.inputs, *opened)
+        linearizer.supersede(node, results[:count])
+        closed, found = (
+            close_tapes(tapes, opened, results[count:], linearizer),
+            dict(zip(keys, results[count + len(before) :])),
+        )
+        return [own | closed | {x: found[key] for key, x in mine.items()} for own, mine in zip(outside, slots)]
 
     def transpose_node(
         self,
@@ -91,14 +146,16 @@ class Cond(Control):
         transposer: Transposer,
     ) -> Sequence[Masked | None]:
         fixed = [(x, None) for x, flag in zip(node.inputs[1:], is_linear[1:]) if not flag]
+        # An operand is seeded with its sum so far, so that a side adds to just the elements that it read.
+        sums = [transposer.take_sum(x) if flag else None for x, flag in zip(node.inputs[1:], is_linear[1:])]
 
         def transposed(branch: Graph, inputs: Sequence[Masked]) -> list[Masked]:
             coefficients, seeds = inputs[: len(fixed)], inputs[len(fixed) :]
-            seeded = [*compress(branch.outputs, cotangents)]
+            seeded = [*compress(branch.outputs, cotangents), *compress(branch.inputs, sums)]
             return transposer.region(branch, coefficients, is_linear[1:], has_mask[1:], seeded, seeds)
 
         sides = [partial(transposed, branch) for branch in self.branches]
-        operands = [*fixed, *filter(None, cotangents)]
+        operands = [*fixed, *filter(None, cotangents), *filter(None, sums)]
         return spread(_masked_cond(node.inputs[0], sides, operands, transposer.masks), is_linear)
 
     def push_node(
@@ -112,6 +169,19 @@ class Cond(Control):
 
         sides = [partial(pushed, branch) for branch in self.branches]
         return _masked_cond(choice, sides, operands[1:], pusher.masks), results
+
+
+def _cond_of(sides: Sequence[Graph]) -> Cond:
+    return Cond((remade(sides[0]), remade(sides[1])))
+
+
+def _by_type(values: Sequence[Value]) -> dict[tuple[ArrayType, int], Value]:
+    """Return the values by their type, and their number among those of that type."""
+    counts, found = Counter[ArrayType](), {}
+    for value in values:
+        found[value.type, counts[value.type]] = value
+        counts[value.type] += 1
+    return found
 
 
 def _constant_unless(taken: Value, operands: Sequence[Value]) -> list[Value]:

@@ -7,20 +7,20 @@ more value, right after the tangent or cotangent that it belongs to. A mask that
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import compress
+from itertools import compress, islice
 from typing import TypeVar
 
 import numpy as np
 
 from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Node, Shape, Value, building, current_builder, has_sizes
-from tracejit.ir.ops.compound import Control, Linearization, Pusher
+from tracejit.ir.ops.compound import Control, Linearizer, LoopTape, Pusher, RegionDerivative
 from tracejit.ir.ops.constants import constant, full, or_zeros
 from tracejit.ir.ops.library import Tangents
 from tracejit.ir.ops.masks import Mask, Masked, Masks, nothing
 from tracejit.ir.ops.movement import broadcast, reshape
 from tracejit.ir.ops.scalar import where
 from tracejit.ir.ops.selection import Reach
-from tracejit.ir.regions import dependents
+from tracejit.ir.regions import dependents, types_of
 
 T = TypeVar("T")
 MaskedBody = Callable[[Sequence[Masked]], list[Masked]]  # builds a region's outputs from its inputs
@@ -47,13 +47,37 @@ def tangent_graph(
     inputs: Sequence[Value],
     nodes: Iterable[Node],
     outputs: Sequence[Value],
-    derivative: Linearization,
+    derivative: RegionDerivative,
     wanted: Sequence[bool],
-    leading: Sequence[Value] = (),
 ) -> Graph:
-    """Return the graph of `nodes` and `derivative` that gives `leading`, and then the `wanted` outputs' tangents."""
-    with building(Builder(current_builder().source, [*nodes, *derivative.nodes])) as builder:
-        return builder.finish(inputs, [*leading, *with_zeros(derivative.outputs, outputs, wanted)])
+    """Return the graph of `nodes` that gives the tangents of the `wanted` outputs."""
+    with building(Builder(current_builder().source, [*nodes])) as builder:
+        return builder.finish(inputs, with_zeros(derivative.outputs, outputs, wanted))
+
+
+def joint_graph(region: Graph, derivative: RegionDerivative, wanted: Sequence[bool]) -> Graph:
+    """Return the graph from (*a region's inputs, *their tangents) to (*its outputs, *the `wanted` tangents)."""
+    with building(Builder(current_builder().source, [*derivative.joint])) as builder:
+        tangents = with_zeros(derivative.outputs, region.outputs, wanted)
+        return builder.finish([*region.inputs, *derivative.inputs], [*region.outputs, *tangents])
+
+
+def open_tapes(tapes: Sequence[LoopTape], linearizer: Linearizer) -> list[Value]:
+    """Return the operands by which a node takes the tapes of its regions."""
+    return [value for tape in tapes for value in linearizer.open_tape(types_of(tape.before))]
+
+
+def close_tapes(
+    tapes: Sequence[LoopTape], operands: Iterable[Value], results: Iterable[Value], linearizer: Linearizer
+) -> dict[Value, Value]:
+    """Hand on the tapes that a node has written to. Return what stands outside it for each of their `full` arrays."""
+    before, after, found = iter(operands), iter(results), dict[Value, Value]()
+    for tape in tapes:
+        count = len(tape.before)
+        found.update(
+            zip(tape.full, linearizer.close_tape(tape.loop, [*islice(before, count)], [*islice(after, count)]))
+        )
+    return found
 
 
 def linear_outputs(graph: Graph, is_linear: Sequence[bool], pusher: Pusher) -> list[bool]:

@@ -1,7 +1,8 @@
 """`Scan`, the loop over a closed graph, with all of its rules. It serves both `scan` and `while_loop`.
 
 In forward mode a loop carries its tangents along. In reverse mode it becomes two loops: itself, which also stacks what
-the derivative needs of each iteration, and a linear loop over those stacks, whose transpose runs the other way.
+the derivative needs of each iteration, and a linear loop over those stacks, whose transpose runs the other way. A
+while loop has no stacks, and writes to a tape instead (see `LoopTape`).
 
 Whether a carried value is batched, has a tangent or has a mask can change from one iteration to the next. So each rule
 transforms the body again, with more of the carried values marked, until the marks no longer grow.
@@ -17,38 +18,49 @@ from typing import TypeVar
 
 import numpy as np
 
-from tracejit.errors import TraceError
-from tracejit.ir.graph import BOOL, ArrayType, Builder, Graph, Node, Value, building, current_builder, inline
+from tracejit.ir.graph import BOOL, INT64, ArrayType, Builder, Graph, Node, Value, building, current_builder, inline
 from tracejit.ir.interpret import interpret
-from tracejit.ir.ops.compound import Batched, Batcher, Control, Linearization, Linearizer, Pusher, Transposer
+from tracejit.ir.ops.compound import (
+    Batched,
+    Batcher,
+    Control,
+    Linearizer,
+    LoopTape,
+    Pusher,
+    RegionDerivative,
+    Transposer,
+)
 from tracejit.ir.ops.constants import full
-from tracejit.ir.ops.indexing import Gather
+from tracejit.ir.ops.indexing import Gather, Scatter
 from tracejit.ir.ops.library import Tangents
 from tracejit.ir.ops.masks import Mask, Masked, Masks, nothing
-from tracejit.ir.ops.movement import Concat, Movement, Pad, move_axis
+from tracejit.ir.ops.movement import move_axis
 from tracejit.ir.ops.reduction import Reduce
 from tracejit.ir.ops.region_rules import (
     MaskedBody,
     as_tangents,
+    close_tapes,
     flatten_masks,
     input_like,
+    joint_graph,
     linear_outputs,
     masked_input,
+    open_tapes,
     regroup_masks,
     select_examples,
     spread,
-    tangent_graph,
     varies,
     widest_reach,
     with_zeros,
 )
-from tracejit.ir.ops.scalar import FUNCTIONS, Cast, Map
+from tracejit.ir.ops.residuals import linear_region
 from tracejit.ir.ops.selection import Reach
-from tracejit.ir.regions import dependents, free_values, graph_of, remade, types_of
+from tracejit.ir.regions import free_values, graph_of, remade, types_of
 
 T = TypeVar("T")
 
-_CHEAP = 8  # the most that a scalar function may cost, in additions, to be computed again rather than stacked
+_ROW = ArrayType((), INT64)  # the number of a row of a tape
+_FEW = 4  # elements of an array for each iteration, up to which it is better saved whole than read by read
 
 
 @dataclass(frozen=True)
@@ -71,6 +83,11 @@ class Scan(Control):
     def regions(self) -> tuple[Graph, ...]:
         return (self.body,)
 
+    @property
+    def is_while(self) -> bool:
+        """Whether its first carried value says when it ends."""
+        return self.length is None
+
     def parts(self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
         """Split a list with an entry for each operand into those of the carried, the shared and the sequences."""
         middle = self.carried + self.shared
@@ -85,7 +102,7 @@ class Scan(Control):
         carried, shared, rows = self.parts([value.type for value in self.body.inputs])
         results = [value.type for value in self.body.outputs]
         assert [*operands] == [*carried, *shared, *map(self.stacked, rows)] and results[: self.carried] == carried
-        assert (self.length is not None and not self.halts) or carried[0] == ((), BOOL)
+        assert not (self.is_while or self.halts) or carried[0] == ((), BOOL)
         return [*carried, *map(self.stacked, results[self.carried :])]
 
     def evaluate(self, *operands: np.ndarray) -> list[np.ndarray]:
@@ -115,6 +132,7 @@ class Scan(Control):
             [batcher.stack(x, old) if new else x for x, old, new in zip(operands, is_batched, flags)]
         )
         if self.length is None and flags[0]:
+            batcher.diverge()
             return _until_all_end(loop, first, shared), results
         sequences = [move_axis(x, 0, 1) if flag else x for x, flag in zip(sequences, self.parts(flags)[2])]
         found = loop.results(*first, *shared, *sequences)
@@ -126,9 +144,9 @@ class Scan(Control):
         if self.length == 0:
             return [*tangents[:count], *[None] * (len(node.outputs) - count)]
         varied = [tangent is not None for tangent in tangents]
-        forward = linearizer.forward or self.length is None
+        steady = [count <= n < count + self.shared and linearizer.is_steady(x) for n, x in enumerate(node.inputs)]
         while True:
-            derivative = linearizer.region(self.body, varied, forward)
+            derivative = linearizer.region(self.body, varied, steady)
             moving = [tangent is not None for tangent in derivative.outputs]
             carried = [before or after for before, after in zip(varied, moving[:count])]
             if carried == varied[:count]:
@@ -139,63 +157,104 @@ class Scan(Control):
             return [None] * len(moving)
         carried_count, shared_count, _ = map(sum, self.parts(varied))
         form = replace(self, carried=carried_count, shared=shared_count, halts=False)
-        given = with_zeros(tangents, node.inputs, varied)
-        if forward:
-            return spread(self._tangents_alongside(node, form, derivative, given, moving), moving)
-        # With its products taken out, a weight's gradient is one product over all iterations, not a sum of thin ones.
-        return spread(linearizer.hoist(*self._tangent_loop(node, form, derivative, given, moving)), moving)
+        rule = self._tangents_alongside if linearizer.forward else self._tangent_loop
+        return spread(
+            rule(node, form, derivative, with_zeros(tangents, node.inputs, varied), moving, linearizer), moving
+        )
 
     def _tangents_alongside(
-        self, node: Node, form: Scan, derivative: Linearization, given: list[Value], moving: list[bool]
+        self,
+        node: Node,
+        form: Scan,
+        derivative: RegionDerivative,
+        given: list[Value],
+        moving: list[bool],
+        linearizer: Linearizer,
     ) -> list[Value]:
         """Return the `moving` results' tangents, from one loop that carries both the values and their tangents.
 
         `form` says how many of the `given` tangents are carried and how many are shared.
         """
+        joint, count, middle = (
+            joint_graph(self.body, derivative, moving),
+            len(node.outputs),
+            self.carried + form.carried,
+        )
         inputs = _interleaved(self.parts(self.body.inputs), form.parts(derivative.inputs))
-        nodes, outputs = [*self.body.nodes, *derivative.coefficients], self.body.outputs
-        body = tangent_graph(inputs, nodes, outputs, derivative, moving, outputs[: self.carried])
-        both = replace(self, body=remade(body), carried=self.carried + form.carried, shared=self.shared + form.shared)
-        return [*both.results(*_interleaved(self.parts(node.inputs), form.parts(given)))[self.carried :]]
+        values, changes = joint.outputs[:count], joint.outputs[count:]
+        outputs = values[: self.carried] + changes[: form.carried] + values[self.carried :] + changes[form.carried :]
+        body = remade(Graph(tuple(inputs), joint.nodes, outputs))
+        both = replace(self, body=body, carried=middle, shared=self.shared + form.shared)
+        results = both.results(*_interleaved(self.parts(node.inputs), form.parts(given)))
+        linearizer.supersede(node, results[: self.carried] + results[middle : count + form.carried])
+        return [*results[self.carried : middle], *results[count + form.carried :]]
 
     def _tangent_loop(
-        self, node: Node, form: Scan, derivative: Linearization, given: list[Value], moving: list[bool]
-    ) -> tuple[Scan, list[Value]]:
-        """Add the loop that stacks what the derivative needs, and return the linear loop with its operands."""
-        nodes = [*self.body.nodes, *derivative.coefficients]
-        linear = tangent_graph(derivative.inputs, self._recomputed(nodes), self.body.outputs, derivative, moving)
-        (_, shared, rows), (_, shared_operands, sequences) = self.parts(self.body.inputs), self.parts(node.inputs)
-        saved = [value for value in free_values(linear) if value not in {*shared, *rows}]
-        # The stacking loop has the operands of the original, so the two become one when the graph is simplified.
-        saving = Builder(nodes=nodes).finish(self.body.inputs, [*self.body.outputs[: self.carried], *saved])
-        stacks = [*replace(self, body=remade(saving)).results(*node.inputs)[self.carried :]]
-        inputs = _interleaved(([], shared, rows + saved), form.parts(derivative.inputs))
+        self,
+        node: Node,
+        form: Scan,
+        derivative: RegionDerivative,
+        given: list[Value],
+        moving: list[bool],
+        linearizer: Linearizer,
+    ) -> list[Value]:
+        """Return the `moving` results' tangents, from a loop that saves residuals and a linear one that reads them."""
+        (carried, shared, rows), outside = self.parts(self.body.inputs), dict(zip(self.body.inputs, node.inputs))
+        bulky = [x for x in shared if not linearizer.is_steady(outside[x]) and not self._may_read_all(x)]
+        linear, free = linear_region(self.body, derivative, moving, carried, rows, bulky)
+        same = {*shared, *[array for tape in derivative.tapes for array in tape.full]}
+        saved = [value for value in free if value not in same and value not in rows]
+        if self.length is None:
+            derivative = self._with_tape(derivative, saved, linearizer)
+            outside |= self._save(node, derivative, [], linearizer)
+            rows, own = [Value(_ROW), Value(_ROW)], derivative.tapes[-1]
+            outside.update(zip(rows, (outside[own.before[0]], outside[own.after[0]])))
+            linear, same = _reading(linear, saved, own.full, rows[0]), same | {*own.full}
+            form, free = Replay(form.body, None, form.carried, form.shared), free_values(linear)
+        else:
+            outside |= self._save(node, derivative, saved, linearizer)
+            rows = [value for value in free if value not in same]
+        shared = [value for value in free if value in same]
+        inputs = _interleaved(([], shared, rows), form.parts(derivative.inputs))
+        operands = _interleaved(([], [outside[x] for x in shared], [outside[x] for x in rows]), form.parts(given))
         body = remade(Graph(tuple(inputs), linear.nodes, linear.outputs))
-        operands = _interleaved(([], shared_operands, sequences + stacks), form.parts(given))
-        return replace(form, body=body, shared=self.shared + form.shared), operands
+        # With its products taken out, a weight's gradient is one product over all iterations, not a sum of thin ones.
+        return linearizer.hoist(replace(form, body=body, shared=len(shared) + form.shared), operands)
 
-    def _recomputed(self, nodes: Sequence[Node]) -> list[Node]:
-        """Return the nodes that the linear loop computes again instead of reading their results from a stack.
+    def _may_read_all(self, shared: Value) -> bool:
+        """Return whether the loop has about as many iterations as an array has elements, or more."""
+        return self.length is not None and shared.type.size <= _FEW * self.length
 
-        They are cheap, and their operands take no more room in the stacks than their results would.
+    def _with_tape(self, derivative: RegionDerivative, saved: list[Value], linearizer: Linearizer) -> RegionDerivative:
+        """Return the derivative of a while loop's body with one more tape, to which it writes a row of `saved`."""
+        capacity = linearizer.capacity(self.body)
+        types = [value.type.with_shape((capacity, *value.shape)) for value in saved]
+        row, arrays = Value(_ROW), [*map(Value, types)]
+        with building(Builder(current_builder().source, [*derivative.joint])) as builder:
+            after = [row + 1, *[Scatter(accumulate=False)(array, x, row) for array, x in zip(arrays, saved)]]
+        tape = LoopTape(self.body, [row, *arrays], after, [*map(Value, types)])
+        return derivative._replace(joint=builder.nodes, tapes=[*derivative.tapes, tape])
+
+    def _save(
+        self, node: Node, derivative: RegionDerivative, stacked: list[Value], linearizer: Linearizer
+    ) -> dict[Value, Value]:
+        """Add the loop that also carries the derivative's tapes, and stacks some values.
+
+        Return what stands outside the loop for each of those values, and for those of the tapes.
         """
-        carried, shared, rows = self.parts(self.body.inputs)
-        changing = dependents(Graph((), tuple(nodes), ()), carried + rows)
-        # For each value, what has to be stacked in order to compute it again.
-        needs: dict[Value, frozenset[Value]] = dict.fromkeys([*shared, *rows], frozenset())
-        states, found = set(carried), []
-        for node in nodes:
-            result = node.outputs[0]
-            stacked = frozenset().union(*[needs.get(value, {value}) for value in node.inputs])
-            if result in changing:
-                # The carried values are nearly always stacked anyway, so they are left out of the sum.
-                sizes = [value.type.size for value in stacked]
-                others = sum(value.type.size for value in stacked - states)
-                if not _is_cheap(node) or max([others, *sizes]) > result.type.size:
-                    continue
-            needs |= dict.fromkeys(node.outputs, stacked)
-            found.append(node)
-        return found
+        count, tapes, body = self.carried, derivative.tapes, self.body
+        before, after = [x for tape in tapes for x in tape.before], [x for tape in tapes for x in tape.after]
+        saving = Builder(nodes=derivative.primal).finish(
+            [*body.inputs[:count], *before, *body.inputs[count:]],
+            [*body.outputs[:count], *after, *body.outputs[count:], *stacked],
+        )
+        # Without tapes it has the operands of the original, so the two become one when the graph is simplified.
+        loop = replace(self, body=remade(saving), carried=count + len(before), halts=self.halts and not tapes)
+        opened, end = open_tapes(tapes, linearizer), len(node.outputs) + len(before)
+        results = loop.results(*node.inputs[:count], *opened, *node.inputs[count:])
+        linearizer.supersede(node, results[:count] + results[loop.carried : end])
+        found = dict(zip([*before, *after, *stacked], [*opened, *results[count : loop.carried], *results[end:]]))
+        return found | close_tapes(tapes, opened, results[count:], linearizer)
 
     def transpose_node(
         self,
@@ -205,12 +264,6 @@ class Scan(Control):
         has_mask: Sequence[bool],
         transposer: Transposer,
     ) -> Sequence[Masked | None]:
-        if self.length is None:
-            raise TraceError(
-                "`while_loop` has no reverse-mode derivative, since the number of its iterations is not known. "
-                "Use scan with a fixed length, jvp, or a plain Python loop.",
-                node.source,
-            )
         body, carried = self.body, self.carried
         linear, wanted = ([True] * carried + [*flags[carried:]] for flags in (is_linear, has_mask))
         fixed = [not flag for flag in linear]
@@ -225,7 +278,10 @@ class Scan(Control):
             coefficients, seeds = inputs[count:middle], [*inputs[:count], *inputs[middle:]]
             return transposer.region(body, coefficients, linear, wanted, seeded, seeds)
 
-        first = [*cotangents[:carried], *[None] * len(summed)]
+        first = [
+            *cotangents[:carried],
+            *map(transposer.take_sum, compress(self.parts(node.inputs)[1], linear[carried:])),
+        ]
         operands = [
             given or (full(0, x.type), nothing(x.shape) if flag else None)
             for given, x, flag in zip(first, seeded, compress(wanted, linear))
@@ -252,6 +308,35 @@ class Scan(Control):
         return _masked_scan(self, iteration, as_tangents(operands, is_linear, flags), pusher.masks), results
 
 
+@dataclass(frozen=True)
+class Replay(Scan):
+    """The linear loop of a while loop, with an iteration for each row that the loop wrote to its tape.
+
+    In place of sequences it takes the first row and the one after the last. The body is given the present row for both.
+    It exists only to be transposed, and going backwards it becomes an ordinary while loop.
+    """
+
+    @property
+    def is_while(self) -> bool:
+        return False
+
+    def stacked(self, row: ArrayType) -> ArrayType:
+        return row
+
+    def results(self, *operands: Value) -> tuple[Value, ...]:
+        if not self.reverse:
+            return super().results(*operands)
+        first, shared, (start, stop) = self.parts(operands)
+
+        def iteration(_: Value, after: Value, *inputs: Value) -> list[Value]:
+            row = after - 1
+            return [inputs[-1] < row, row, *inline(self.body, [*inputs[:-1], row, row])]
+
+        operands = (start < stop, stop, *first, *shared, start)
+        body = graph_of(iteration, types_of(operands), current_builder().source)
+        return Scan(body, None, self.carried + 2, self.shared + 1).results(*operands)[2:]
+
+
 def _until_all_end(loop: Scan, first: list[Value], shared: list[Value]) -> Sequence[Value]:
     """Return the results of a `while` loop whose body has a flag for each example.
 
@@ -273,10 +358,11 @@ def _interleaved(*forms: tuple[list[Value], ...]) -> list[Value]:
     return [value for parts in zip(*forms) for part in parts for value in part]
 
 
-def _is_cheap(node: Node) -> bool:
-    if isinstance(node.op, Map):
-        return FUNCTIONS[node.op.name].cost <= _CHEAP
-    return isinstance(node.op, Cast | Movement | Pad | Gather | Concat)
+def _reading(linear: Graph, saved: list[Value], arrays: list[Value], row: Value) -> Graph:
+    """Return a linear body that finds its `saved` values in one row of a tape's arrays."""
+    with building(Builder(current_builder().source)) as builder:
+        found = [Gather()(array, row) for array in arrays]
+        return builder.finish(linear.inputs, inline(replace(linear, inputs=tuple(saved)), found))
 
 
 def _masked_scan(form: Scan, iteration: MaskedBody, operands: Sequence[Masked], masks: Masks) -> list[Masked]:

@@ -82,6 +82,27 @@ class Kink(Op):
 
 
 @dataclass(frozen=True)
+class Reserve(Op):
+    """A marker op, (count) -> count, which asks that the symbol named `capacity` be at least the count.
+
+    It stands in a region, where no size can be defined. The greatest count is found once the region has been closed.
+    """
+
+    capacity: str
+
+    foldable = False
+
+    def infer(self, count: ArrayType) -> ArrayType:
+        return count
+
+    def evaluate(self, count: np.ndarray) -> np.ndarray:
+        return count
+
+    def batch(self, count: Value) -> Value:
+        return self(count)
+
+
+@dataclass(frozen=True)
 class Independent(Linear):
     """A copy to differentiate with respect to, apart from every other use of the same value.
 

@@ -95,6 +95,10 @@ class Cotangents:
     def __contains__(self, value: Value) -> bool:
         return value in self._totals
 
+    def has_running(self, value: Value) -> bool:
+        """Return whether a value has a total that elements can be added to. It may borrow one, as `_running` says."""
+        return self._running(value) is not None
+
     def take(self, value: Value) -> Value:
         return self._totals.pop(value).settled()
 

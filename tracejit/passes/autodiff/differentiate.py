@@ -7,36 +7,41 @@ a loop are found again in its backward pass.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import compress
-from typing import NamedTuple
 
 from tracejit.errors import TraceError
 from tracejit.ir import ops
 from tracejit.ir.checkpoints import AddedNodes, checkpoint
 from tracejit.ir.derived import derived
 from tracejit.ir.dtypes import is_inexact
-from tracejit.ir.graph import Builder, Graph, Node, Value, building, current_builder, inline
-from tracejit.ir.ops.compound import Linearization
+from tracejit.ir.graph import ArrayType, Builder, Graph, Node, Value, building, current_builder, inline
+from tracejit.ir.ops.compound import Linearization, LoopTape, RegionDerivative
 from tracejit.ir.ops.library import Library
 from tracejit.ir.ops.masks import Mask, Masked, labels_of, nonzero, nothing, projected, scales
-from tracejit.ir.regions import types_of
+from tracejit.ir.regions import dependents, types_of
 from tracejit.passes.autodiff.composites import operand_tangents, tangent_of_power
 from tracejit.passes.autodiff.cotangents import Cotangents
 from tracejit.passes.autodiff.liveness import Liveness
 from tracejit.passes.autodiff.selections import Selections
+from tracejit.passes.autodiff.trip_counts import Capacities, TapeAllocator
 from tracejit.passes.graph.hoisting import hoisted
 
 _WHERE, _STOP = ops.Map("where"), ops.Map("stop_gradient")
 
 
-def linearize(graph: Graph, forward: bool = False) -> Linearization:
+def linearize(graph: Graph, forward: bool = False, allocator: TapeAllocator | None = None) -> Linearization:
     """Return the linear graph that maps a graph's input tangents to its output tangents.
 
     `graph` is a part of the current builder's, and may use its other values as constants.
 
-    A derivative that only goes `forward` need not be one that can be transposed.
+    A derivative that only goes `forward` need not be one that can be transposed. Any other needs the `allocator` if it
+    goes through a while loop.
     """
+    return _linearize(graph, _LinearizingPass(forward, Capacities(allocator)))
+
+
+def _linearize(graph: Graph, nest: _LinearizingPass) -> Linearization:
     tangents = {value: Value(value.type) for value in graph.inputs}
     found, selections = Linearization([*tangents.values()], [], [], {}), Selections(graph)
     linear = set(found.inputs)
@@ -47,12 +52,14 @@ def linearize(graph: Graph, forward: bool = False) -> Linearization:
                 continue
             builder.source = derived(node.source)
             smooth = tangent_of_power(node, tangents)
-            results = [smooth] if smooth else _tangents(node, operand_tangents(node, given), forward)
+            results = [smooth] if smooth else _tangents(node, operand_tangents(node, given), nest)
             for made in builder.nodes:
                 if made.op is _STOP and made.inputs[0] in linear:  # what a rule holds constant is no part of it
                     made.op, made.inputs = ops.Full(bytes(made.outputs[0].dtype.itemsize), made.outputs[0].type), ()
                 if _file(made, linear, found) and made.op is _WHERE:
                     made.op = ops.Select(selections.reach(node))
+            if nest.is_region:
+                nest.made[node] = builder.nodes[:]
             builder.nodes.clear()
             for value, tangent in zip(node.outputs, results, strict=True):
                 if tangent is not None and tangent in linear:
@@ -81,21 +88,68 @@ def _file(node: Node, linear: set[Value], derivative: Linearization) -> bool:
     return True
 
 
-class _LinearizingPass(NamedTuple):
-    """The interface through which the rules of loops and branches use this pass. It implements `Linearizer`."""
+@dataclass
+class _LinearizingPass:
+    """The interface through which the rules of loops and branches use this pass. It implements `Linearizer`.
+
+    There is one for the whole graph, and one for each region in it.
+    """
 
     forward: bool
+    capacities: Capacities
+    is_region: bool = False
+    unsteady: set[Value] = field(default_factory=set)
+    tapes: list[LoopTape] = field(default_factory=list)
+    made: dict[Node, list[Node]] = field(default_factory=dict)  # the derivative of each node of a region
+    superseded: dict[Node, Sequence[Value]] = field(default_factory=dict)
 
-    def region(self, graph: Graph, varied: Sequence[bool], forward: bool) -> Linearization:
-        return linearize(Graph(tuple(compress(graph.inputs, varied)), graph.nodes, graph.outputs), forward)
+    def is_steady(self, value: Value) -> bool:
+        return value not in self.unsteady
+
+    def region(self, graph: Graph, varied: Sequence[bool], steady: Sequence[bool]) -> RegionDerivative:
+        unsteady = dependents(graph, [x for x, flag in zip(graph.inputs, steady, strict=True) if not flag])
+        inner = _LinearizingPass(self.forward, self.capacities, True, unsteady)
+        found = _linearize(Graph(tuple(compress(graph.inputs, varied)), graph.nodes, graph.outputs), inner)
+        joint = [each for node in graph.nodes for each in inner.with_derivative(node)]
+        return RegionDerivative(found.inputs, joint, found.nodes, found.outputs, inner.tapes)
+
+    def with_derivative(self, node: Node) -> list[Node]:
+        """Return a node and those of its derivative. If one of those supersedes it, that one takes over its results."""
+        made = self.made.get(node, [])
+        if (results := self.superseded.get(node)) is None:
+            return [node, *made]
+        taken, successor = dict(zip(results, node.outputs, strict=True)), results[0].node
+        assert successor is not None
+        successor.outputs = tuple(map(taken.get, successor.outputs, successor.outputs))
+        return made
+
+    def supersede(self, node: Node, results: Sequence[Value]) -> None:
+        self.superseded[node] = results
+
+    def capacity(self, loop: Graph) -> int:
+        return self.capacities.of(loop)
+
+    def open_tape(self, types: Sequence[ArrayType]) -> list[Value]:
+        return [Value(type) if self.is_region else ops.full(0, type) for type in types]
+
+    def close_tape(self, loop: Graph, before: list[Value], after: list[Value]) -> list[Value]:
+        if self.is_region:
+            self.tapes.append(LoopTape(loop, before, after, [Value(array.type) for array in after[1:]]))
+            return self.tapes[-1].full
+        # All that the rule has made so far fills the tapes. A check depends on that, so it joins the graph now.
+        self.capacities.check_room(loop, after[0], current_builder().nodes)
+        current_builder().nodes.clear()
+        return after[1:]
 
     def hoist(self, loop: ops.Scan, operands: Sequence[Value]) -> list[Value]:
         return hoisted(loop, operands, may_stack=True)
 
 
-def _tangents(node: Node, given: Sequence[Value | None], forward: bool) -> Sequence[Value | None]:
+def _tangents(node: Node, given: Sequence[Value | None], nest: _LinearizingPass) -> Sequence[Value | None]:
     if isinstance(node.op, ops.Control):
-        return node.op.linearize_node(node, given, _LinearizingPass(forward))
+        if not nest.is_region:
+            nest.capacities.enter(node)
+        return node.op.linearize_node(node, given, nest)
     try:
         return node.op.jvp(node, given)
     except NotImplementedError:
@@ -146,6 +200,11 @@ class _Transposition:
 
     def take(self, value: Value) -> Masked | None:
         return (self.cotangents.take(value), self._live.take(value)) if value in self.cotangents else None
+
+    def take_sum(self, value: Value) -> Masked | None:
+        if not value.shape or not self.cotangents.has_running(value):
+            return None
+        return self.cotangents.take(value), self._live.take_sum(value)
 
     def zeros(self, value: Value) -> Masked:
         return ops.full(0, value.type), nothing(value.shape) if value in self._live.wanted else None

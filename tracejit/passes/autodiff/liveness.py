@@ -10,8 +10,20 @@ import numpy as np
 from tracejit.ir import ops
 from tracejit.ir.graph import Node, Shape, Value, has_sizes, same_shape
 from tracejit.ir.ops import Reach, Section
-from tracejit.ir.ops.masks import ELEMENTWISE, Mask, Masks, any_along, boolean_twin, fixed, scales, uniform, varying
+from tracejit.ir.ops.masks import (
+    ELEMENTWISE,
+    Mask,
+    Masks,
+    any_along,
+    boolean_twin,
+    fixed,
+    nothing,
+    scales,
+    uniform,
+    varying,
+)
 from tracejit.ir.ops.movement import Linear
+from tracejit.ir.ops.region_rules import varies
 from tracejit.ir.sizes import Size, same
 from tracejit.passes.autodiff.cotangents import Cotangents
 
@@ -65,7 +77,9 @@ class Liveness:
         self._extend(value, mask.reach if mask else Reach.ELEMENTS)
         self._read[value] = self._read.get(value, 0) + math.prod(section.counts)
         known = _without_sizes(section, value.shape)
-        if known is None or (mask is not None and isinstance(mask.kept, Value)):
+        if is_element := same(math.prod(section.counts), 1):
+            self._set_running(value)
+        if known is None or varies(mask) or (is_element and self._running.has_running(value)):
             self._running.add_at(node, value, section, self.masks.value(mask, section.counts))
             return
         if value not in self._sections:
@@ -97,6 +111,29 @@ class Liveness:
         for part in parts[1:]:
             mask = self.masks.either(mask, part)
         return mask
+
+    def take_sum(self, value: Value) -> Mask | None:
+        """Remove and return the mask of a cotangent that is yet to be added to."""
+        if not self._is_open(value):
+            return None
+        self._set_running(value)
+        is_begun = self._running.has_running(value) or value in self._plain or value in self._sections
+        return self.take(value) if is_begun else nothing(value.shape)
+
+    def _set_running(self, value: Value) -> None:
+        """Let elements be added in place to the mask that an array has so far, or that it is a reshape of."""
+        owner = value
+        while (
+            owner not in self._plain
+            and owner not in self._running
+            and isinstance(owner.op, ops.Reshape | ops.Transpose)
+        ):
+            (owner,) = owner.operands
+        if (mask := self._plain.get(owner)) is not None and isinstance(mask.kept, Value):
+            del self._plain[owner]
+            self._running.add(owner, mask.kept)
+            self._extend(owner, mask.reach)
+            self._extend(value, mask.reach)
 
     def through_update(self, node: Node) -> None:
         """The running masks pass from the result to the base, without its overwritten section."""
@@ -148,6 +185,7 @@ class Liveness:
         twin = boolean_twin(node, self._linear)
         found = self.masks.computed(lambda kept: op.adjoint(twin, kept, position), [mask], reach)
         if found is not None and isinstance(found.kept, Value) and (has_gaps or operand in self._running):
+            self._set_running(operand)
             self._running.add(operand, found.kept)
             self._extend(operand, reach)
         else:

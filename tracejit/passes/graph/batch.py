@@ -17,6 +17,9 @@ from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import ArrayType, Builder, Graph, Node, Op, Value, building, current_builder
 from tracejit.ir.ops.compound import Batched
 from tracejit.ir.ops.library import DeviceForm, Library, Routine, Tangents, form_on_device, routine_of
+from tracejit.ir.sizes import Size, divide, same
+
+_SMALL_PART = 8  # a part of an array is small if it has less than one element in this many
 
 
 def batched_type(type: ArrayType, size: int) -> ArrayType:
@@ -35,7 +38,13 @@ def batched(
 
     Values from outside the graph are used as they are.
     """
-    builder = current_builder()
+    return _batched(graph, arguments, is_batched, _BatchingPass(size))
+
+
+def _batched(
+    graph: Graph, arguments: Sequence[Value], is_batched: Sequence[bool], outer: _BatchingPass
+) -> tuple[list[Value], list[bool]]:
+    builder, size = current_builder(), outer.size
     copies, outer_source = dict(zip(graph.inputs, arguments, strict=True)), builder.source
     varying = {value for value, flag in zip(graph.inputs, is_batched, strict=True) if flag}
     start = len(builder.nodes)
@@ -46,7 +55,7 @@ def batched(
             flags = [is_inexact(x.dtype) for x in operands]
             operands = tuple([for_each_example(x, False, size) if flag else x for x, flag in zip(operands, flags)])
         if any(flags):
-            results, result_flags = _batch_node(node, operands, flags, size)
+            results, result_flags = _batch_node(node, operands, flags, outer)
             varying.update(value for value, flag in zip(node.outputs, result_flags, strict=True) if flag)
         else:
             results = builder.add(node.op, operands)
@@ -58,37 +67,99 @@ def batched(
     return outputs, [value in varying for value in graph.outputs]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _BatchingPass:
     """The interface through which the rules of compound ops use this pass, for `size` examples.
 
-    It implements `Batcher`.
+    It implements `Batcher`. There is one for each such node.
     """
 
     size: int
+    is_in_element_loop: bool = False  # the node is one, or lies in one. See `_is_element_loop`
+    diverges: bool = False
+
+    def diverge(self) -> None:
+        self.diverges = True
 
     def stack(self, x: Value, is_batched: bool) -> Value:
         return for_each_example(x, is_batched, self.size)
 
     def inline(self, graph: Graph, arguments: Sequence[Value], is_batched: Sequence[bool]) -> Batched:
-        return batched(graph, arguments, is_batched, self.size)
+        return _batched(graph, arguments, is_batched, self)
 
     def region(self, graph: Graph, is_batched: Sequence[bool], forced: Sequence[bool] = ()) -> tuple[Graph, list[bool]]:
         inputs = [
             Value(batched_type(x.type, self.size) if flag else x.type) for x, flag in zip(graph.inputs, is_batched)
         ]
         with building(Builder(current_builder().source)) as builder:
-            outputs, flags = batched(graph, inputs, is_batched, self.size)
+            outputs, flags = _batched(graph, inputs, is_batched, self)
             for position, is_forced in enumerate(forced):
                 if is_forced:
                     outputs[position], flags[position] = self.stack(outputs[position], flags[position]), True
             return builder.finish(inputs, outputs), flags
 
 
-def _batch_node(node: Node, operands: Sequence[Value], flags: Sequence[bool], size: int) -> Batched:
-    op, everything = node.op, [True] * len(node.outputs)
+def _batch_compound(
+    op: ops.Compound, operands: Sequence[Value], flags: Sequence[bool], outer: _BatchingPass
+) -> Batched:
+    """Batch a node by its own rule, which keeps the examples in step, unless it is an element loop where they diverge.
+
+    In step, each iteration would select between whole arrays, and every example would wait for the slowest. So the
+    outermost such loop is run for each example in turn, by a loop whose iterations are independent.
+    """
+    inner = _BatchingPass(outer.size, outer.is_in_element_loop or _is_element_loop(op))
+    results, is_batched = op.batch_node(operands, flags, inner)
+    if inner.diverges and inner.is_in_element_loop and not outer.is_in_element_loop and outer.size != 0:
+        stacks = _for_each_in_turn(op, operands, flags, outer.size)
+        return [stack if flag else shared for stack, shared, flag in zip(stacks, results, is_batched)], is_batched
+    outer.diverges |= inner.diverges
+    return results, is_batched
+
+
+def _is_element_loop(op: ops.Compound) -> bool:
+    """Return whether it is a loop that computes only scalars, or updates a small part of an array that it carries."""
+    if not isinstance(op, ops.Scan) or op.has_rule_per_example:
+        return False
+    return _is_scalar(op.body) or any(map(_updates_part, op.body.outputs[: op.carried]))
+
+
+def _is_scalar(graph: Graph) -> bool:
+    def is_scalar(node: Node) -> bool:
+        if isinstance(node.op, ops.Control):
+            return all(map(_is_scalar, node.op.regions))
+        if isinstance(node.op, ops.Gather | ops.Slice | ops.Reshape):
+            return True
+        read = node.inputs[1:] if isinstance(node.op, ops.Scatter | ops.Update) else (*node.inputs, *node.outputs)
+        return not node.op.is_library and all(same(x.type.size, 1) for x in read)
+
+    return all(map(is_scalar, graph.nodes))
+
+
+def _updates_part(value: Value) -> bool:
+    """Return whether a value of a region is an array of which the region writes only a small part."""
+    op, node = value.op, value.node
+    if isinstance(op, ops.Scatter | ops.Update):
+        part = value.operands[1].type.size
+        whole, _ = divide(value.type.size, part) if not same(part, 0) else (0, 0)
+        return type(whole) is Size or whole > _SMALL_PART  # with no guard, since a tape's size changes on every call
+    if isinstance(op, ops.Control) and node is not None:
+        return any(_updates_part(region.outputs[node.outputs.index(value)]) for region in op.regions)
+    return isinstance(op, ops.Reshape | ops.Transpose) and _updates_part(value.operands[0])
+
+
+def _for_each_in_turn(op: ops.Compound, operands: Sequence[Value], flags: Sequence[bool], size: int) -> Sequence[Value]:
+    """Return the stacked results of a loop over the examples, which does `op` for each."""
+    order = sorted(range(len(operands)), key=flags.__getitem__)
+    inputs = [Value(x.type.with_shape(x.shape[flag:])) for x, flag in zip(operands, flags)]
+    with building(Builder(current_builder().source)) as builder:
+        body = builder.finish([inputs[n] for n in order], op.results(*inputs))
+    return ops.Scan(body, size, 0, len(flags) - sum(flags)).results(*[operands[n] for n in order])
+
+
+def _batch_node(node: Node, operands: Sequence[Value], flags: Sequence[bool], outer: _BatchingPass) -> Batched:
+    op, everything, size = node.op, [True] * len(node.outputs), outer.size
     if isinstance(op, ops.Compound):
-        return op.batch_node(operands, flags, _BatchingPass(size))
+        return _batch_compound(op, operands, flags, outer)
     if size == 0:
         return [ops.full(0, batched_type(value.type, 0)) for value in node.outputs], everything
     if isinstance(op, Library) and op.routine.is_gated and not any(flags[:-1]):

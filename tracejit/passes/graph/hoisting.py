@@ -16,9 +16,14 @@ _MOST_STACKED = 1 << 24  # elements
 
 
 def _runs_each_iteration(op: Op) -> bool:
-    """A backward rule that is not additive cannot be applied once to the sum of all iterations' cotangents."""
+    """A backward rule that is not additive cannot be applied once to the sum of all iterations' cotangents.
+
+    Nor can a `Replay` be batched over them.
+    """
     if isinstance(op, Control):
-        return any(_runs_each_iteration(node.op) for region in op.regions for node in region.nodes)
+        return isinstance(op, ops.Replay) or any(
+            _runs_each_iteration(node.op) for region in op.regions for node in region.nodes
+        )
     return isinstance(op, ops.LinearCall) and not op.is_additive
 
 
@@ -37,7 +42,9 @@ def hoisted(op: Scan, operands: Sequence[Value], may_stack: bool = False) -> lis
             return False
         if result not in by_row:
             return True
-        is_small = result.type.size <= _THIN_PRODUCT and result.type.size * (op.length or 0) <= _MOST_STACKED
+        if op.length is None:
+            return False
+        is_small = result.type.size <= _THIN_PRODUCT and result.type.size * op.length <= _MOST_STACKED
         return type(node.op) is ops.Contract and is_small and is_at_hand(node)
 
     def is_at_hand(product: Node) -> bool:

@@ -128,7 +128,7 @@ def select_with_where(op: ops.Select, *operands: Value) -> Value:
     return ops.where(*operands)
 
 
-@rule(ops.Independent, ops.Kink, ops.Map)
+@rule(ops.Independent, ops.Kink, ops.Reserve, ops.Map)
 def drop_derivative_markers(op: Op, x: Value, *_: Value) -> Value | None:
     """Remove the ops that only steer differentiation. That happens while tracing, so they have done their work."""
     return x if type(op) is not ops.Map or op.name == "stop_gradient" else None

@@ -26,7 +26,7 @@ def simplify_control(graph: Graph) -> Graph:
 
     Merging goes first, since it goes by operands, and the others change those.
     """
-    return _trimmed(_refined(_trimmed(_merged(graph)))) if _has_control(graph) else graph
+    return trimmed(_refined(trimmed(_merged(graph)))) if _has_control(graph) else graph
 
 
 def _has_control(graph: Graph) -> bool:
@@ -96,21 +96,21 @@ def _with_branches(op: Cond, change: Callable[[Graph], Graph]) -> Cond:
     return Cond((change(op.branches[0]), change(op.branches[1])))
 
 
-def _trimmed(graph: Graph) -> Graph:
+def trimmed(graph: Graph) -> Graph:
     """Return the graph without the results that nothing uses, and the operands that only those need."""
     live, kept = set(graph.outputs), []
-    trimmed: dict[Node, tuple[Control, list[bool], list[bool]]] = {}
+    smaller: dict[Node, tuple[Control, list[bool], list[bool]]] = {}
     for node in reversed(graph.nodes):
         if any(wanted := [value in live for value in node.outputs]) or node.op.has_effects:
             kept.append(node)
             if isinstance(node.op, Scan | Cond):
-                trimmed[node] = (
+                smaller[node] = (
                     _trim_scan(node.op, wanted) if isinstance(node.op, Scan) else _trim_cond(node.op, wanted)
                 )
-            live.update(compress(node.inputs, trimmed[node][1]) if node in trimmed else node.inputs)
+            live.update(compress(node.inputs, smaller[node][1]) if node in smaller else node.inputs)
 
     def rewrite(node: Node, operands: list[Value]) -> list[Value | None]:
-        op, needed, wanted = trimmed[node]
+        op, needed, wanted = smaller[node]
         results = iter(op.results(*compress(operands, needed)))
         return [next(results) if flag else None for flag in wanted]
 
@@ -118,7 +118,7 @@ def _trimmed(graph: Graph) -> Graph:
 
 
 def _only(graph: Graph, wanted: Sequence[bool]) -> Graph:
-    return _trimmed(replace(graph, outputs=tuple(compress(graph.outputs, wanted))))
+    return trimmed(replace(graph, outputs=tuple(compress(graph.outputs, wanted))))
 
 
 def _taking(graph: Graph, needed: Sequence[bool]) -> Graph:

@@ -1,0 +1,74 @@
+"""Decides which values of a region its derivative computes again, and which are saved for it: its *residuals*.
+
+A value is *steady* if it is the same in every iteration of the loops around it, so that keeping it costs nothing. Any
+other is saved once for each iteration. So of a large array that changes, only the elements that were read are saved.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tracejit.ir.graph import Graph, Node, Value
+from tracejit.ir.ops.compound import Control, RegionDerivative
+from tracejit.ir.ops.indexing import Gather
+from tracejit.ir.ops.movement import Concat, Movement, Pad, Slice
+from tracejit.ir.ops.region_rules import tangent_graph
+from tracejit.ir.ops.scalar import FUNCTIONS, Cast, Map
+from tracejit.ir.regions import dependents, free_values
+
+_CHEAP = 8  # the most that a scalar function may cost, in additions, to be computed again rather than saved
+
+
+def linear_region(
+    region: Graph,
+    derivative: RegionDerivative,
+    moving: Sequence[bool],
+    states: Sequence[Value],
+    rows: Sequence[Value] = (),
+    bulky: Sequence[Value] = (),
+) -> tuple[Graph, list[Value]]:
+    """Return the graph from the tangents of a region's inputs to those of its `moving` outputs, and its free values.
+
+    Of the region's inputs, `states` change and have to be saved, while `rows` change but are at hand. The rest are at
+    hand too, but a read from one that is `bulky` is saved, so that the loops further out need not save the whole.
+    """
+    states = [*states, *[value for tape in derivative.tapes for value in tape.before]]
+    nodes = _recomputed(Graph(region.inputs, tuple(derivative.primal), ()), states, rows, bulky)
+    graph = tangent_graph(derivative.inputs, [*nodes, *derivative.linear], region.outputs, derivative, moving)
+    return graph, free_values(graph)
+
+
+def _recomputed(graph: Graph, states: Sequence[Value], rows: Sequence[Value], bulky: Sequence[Value]) -> list[Node]:
+    """Return the nodes that do not change, and those that are cheap and need no more saved than their results."""
+    changing, unsteady, carried = {*states, *rows}, dependents(graph, bulky), set(states)
+    # For each value, what has to be saved in order to compute it again.
+    needs: dict[Value, frozenset[Value]] = {value: frozenset() for value in graph.inputs if value not in carried}
+    found = []
+    for node in graph.nodes:
+        saved = frozenset().union(*[needs.get(value, {value}) for value in node.inputs])
+        if _reads_part(node, unsteady):
+            changing.update(node.outputs)
+            continue
+        if not changing.isdisjoint(node.inputs):
+            changing.update(node.outputs)
+            room = node.outputs[0].type.size
+            if not _is_cheap(node) or any(value.type.size > room for value in saved):
+                continue
+            # The states are nearly always saved anyway, so they are left out of the sum.
+            if sum(value.type.size for value in saved - carried) > room:
+                continue
+        needs |= dict.fromkeys(node.outputs, saved)
+        found.append(node)
+    return found
+
+
+def _reads_part(node: Node, arrays: set[Value]) -> bool:
+    """Return whether a node may read just a few elements of one of these arrays."""
+    read = node.inputs if isinstance(node.op, Control) else node.inputs[: isinstance(node.op, Gather | Slice)]
+    return any(value in arrays and value.shape for value in read)
+
+
+def _is_cheap(node: Node) -> bool:
+    if isinstance(node.op, Map):
+        return FUNCTIONS[node.op.name].cost <= _CHEAP
+    return isinstance(node.op, Cast | Movement | Pad | Gather | Concat)
