@@ -128,7 +128,7 @@ def test_ignored_labels_cost_no_trace():
     for ignored in (1, 2, 3):
         kept = np.arange(8) >= ignored
         assert_same(compiled(logits, np.where(kept, 1, -100)), shares * kept[:, None] / kept.sum())
-    assert compiled.cache_info().misses == 2
+    assert compiled.cache_info().misses == 1
 
 
 def test_stages_hand_their_values_on(device):
@@ -251,3 +251,20 @@ def test_sums_have_the_same_bits_in_stages_as_in_a_first_trace(function):
     for rows in 116, 120, 121, 122:
         x = generator.standard_normal((rows, 9, 4), np.float32)
         assert [y.tobytes() for y in staged(x)] == [y.tobytes() for y in strict(function)(x)]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ((x * x).mean(), np.flatnonzero(np.round(x)), x[x > 0]),
+        lambda x: (x[x > 0].sum(), x[x > 0].cumsum()),
+        lambda x: np.convolve(x, np.ones(len(x) // 9 + 1, np.float32) / 3, "same"),
+    ],
+)
+def test_a_first_call_has_the_bits_of_a_later_one(function):
+    warm = strict(function)
+    for n in 300, 330, 350:
+        warm(normal(n, dtype=np.float32))
+    for n in 50, 400:
+        x = normal(n, dtype=np.float32, seed=1)
+        assert_same(warm(x), strict(function)(x), exact=True)

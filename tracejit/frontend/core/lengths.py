@@ -20,7 +20,8 @@ from tracejit.frontend.core.symbols import LARGEST
 from tracejit.ir import ops
 from tracejit.ir.assumptions import SizeGuard
 from tracejit.ir.equality import are_same
-from tracejit.ir.graph import INT64, ArrayType, Node, Value, current_builder
+from tracejit.ir.graph import INT64, ArrayType, Graph, Node, Value, current_builder
+from tracejit.ir.ops.rounding import is_unordered
 from tracejit.ir.sizes import Size, holds, named, symbols_of
 from tracejit.ir.specialize import sizes_in
 from tracejit.ir.stages import DataSize, DefineSizes
@@ -51,6 +52,10 @@ class _Unsettled(NamedTuple):
     guards: list[str]
 
 
+def _adds_floats(graph: Graph) -> bool:
+    return any(is_unordered(node) or any(map(_adds_floats, node.op.regions)) for node in graph.nodes)
+
+
 class Lengths:
     """One trace's sizes that come from the data, and the tests that define their symbols."""
 
@@ -63,6 +68,7 @@ class Lengths:
         self._integers: dict[int, list[tuple[Value, int]]] = defaultdict(list)  # and their sizes, by their contents
         self._runs: Counter[Source] = Counter()
         self._unsettled: dict[str, _Unsettled] = {}
+        self._unchanged: set[Source] = set()  # the operations whose sizes are constants for want of a change
         self._tested = 0  # the tests up to the latest definition
 
     @property
@@ -100,6 +106,8 @@ class Lengths:
         number = int(trace.decided(value).item())
         if history.seen.setdefault(site, number) != number:
             history.varying.add(site[0])
+        if site[0] not in history.varying:
+            self._unchanged.add(site[0])
         if site[0] not in history.varying or (is_count and number < 2) or abs(number) >= LARGEST:
             return int(trace.guard(value).item())
         size = self.new_symbol(number, is_count)
@@ -108,6 +116,16 @@ class Lengths:
         is_small = -LARGEST < size < LARGEST  # which leaves the guards
         assert is_small
         return size
+
+    def vary_for_rounding(self, graph: Graph, history: LengthHistory) -> bool:
+        """Make the next trace's sizes symbols if the graph adds floats, and return whether that is a change.
+
+        Stages are fused apart, which may change the order of a sum. So such a function has them from its first call.
+        """
+        is_needed = bool(self._unchanged) and _adds_floats(graph)
+        if is_needed:
+            history.varying |= self._unchanged
+        return is_needed
 
     def new_symbol(self, number: int, is_extent: bool = True) -> Size:
         """Return a symbol that has this value on the present call. `define` must follow, before it is compared."""

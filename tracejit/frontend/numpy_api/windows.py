@@ -133,7 +133,8 @@ def _with_exact_ends(sums: Any, windows: Any, taps: Any, widths: tuple[int, int]
         return sums
     real = _windows(np.pad(np.ones_like(sums, bool, shape=sums.size + taps.size - 1 - sum(widths)), widths), taps.size)
     for end in (np.s_[: widths[0]], np.s_[sums.size - widths[1] :]):
-        sums[end] = np.sum(windows[end] * np.where(real[end], taps, taps.dtype.type(0)), 1)
+        exact = np.sum(windows[end] * np.where(real[end], taps, taps.dtype.type(0)), 1)
+        sums[end] = np.where(np.isfinite(taps).all(), sums[end], exact)  # which rounds as it does for constant taps
     return sums
 
 

@@ -140,6 +140,9 @@ def _record(
                 continue
         if trace.sizes.values and (recording.refusal or verdict.has_raised) and not verdict.is_too_long:
             raise _NeedsConstants
+        boundary = None if options.single_use else recording.boundary
+        if boundary and trace.lengths.vary_for_rounding(boundary.graph, history.lengths):
+            continue
         if not recording.refusal:
             history.eager_lines = eager
             history.loops = history.loops if options.single_use else loops
