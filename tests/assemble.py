@@ -16,6 +16,7 @@ import tracejit
 from benchmarks.gpu.workloads import WORKLOADS
 from tests.codegen.cuda.test_assembly import TARGETS, kernels_for
 from tracejit.codegen.cuda.compiler import assemble
+from tracejit.ir.sizes import substituted
 from tracejit.runtime.loader import Counts, fetch
 
 # The extents that change, by the start of a workload's name.
@@ -48,7 +49,8 @@ def faults(kernel, target):
         yield f"spills {assembled.spilled_bytes} bytes"
     if "serialized" in assembled.log:
         yield "has its wgmma serialised"
-    if (shared := fetch(kernel._code, Counts()).shared_bytes) > target.shared_bytes:
+    shared = substituted(fetch(kernel._code, Counts()).shared_bytes, kernel._code.values)
+    if shared > target.shared_bytes:
         yield f"needs {shared} bytes of shared memory"
 
 
