@@ -54,6 +54,8 @@ Factor = Symbol | Operation
 Monomial = tuple[Factor, ...]  # sorted
 Terms = dict[Monomial, int]
 
+# For arithmetic that leaves no guard. The layers of a network repeat the same sums and products many times.
+_remembered = lru_cache(maxsize=8192)
 _interned: weakref.WeakValueDictionary[frozenset, Size] = weakref.WeakValueDictionary()
 
 
@@ -109,10 +111,12 @@ def _polynomial(terms: Terms) -> int:
         return terms.get((), 0)
     if (size := _interned.get(key := frozenset(terms.items()))) is None:
         size = _interned[key] = object.__new__(Size)
-        size.terms, size._hash = terms, hash(key)
+        # Sizes with one hash would be compared. Doubling keeps -1 and -2 apart, which hash alike.
+        size.terms, size._hash = terms, hash(frozenset([(monomial, 2 * factor) for monomial, factor in key]))
     return size
 
 
+@_remembered
 def _add(a: int, b: int, sign: int = 1) -> int:
     if type(b) is int and not b:
         return a
@@ -126,6 +130,7 @@ def _subtract(a: int, b: int) -> int:
     return _add(a, b, -1)
 
 
+@_remembered
 def _multiply(a: int, b: int) -> int:
     if type(b) is int and b == 1:
         return a
@@ -521,4 +526,6 @@ def holds(guards: Iterable[str], sizes: Mapping[str, int]) -> bool:
 
 def substituted(x: int, sizes: Mapping[str, int]) -> int:
     """Return a size with some of its symbols replaced, by name."""
-    return parse(x.source, sizes) if type(x) is Size else x
+    if type(x) is not Size or all(same(sizes.get(each.text, size := named(each.text)), size) for each in x.symbols):
+        return x
+    return parse(x.source, sizes)

@@ -71,6 +71,7 @@ class Tables:
     def __init__(self, kernels: Kernels[LoadedCode], constants: Mapping[Buffer, np.ndarray]) -> None:
         self._kernels, self._constants = kernels, constants
         self._work: dict[Kernel, int] = {}
+        self._costs: dict[tuple, tuple[int, int]] = {}  # the tasks of a launch and the work of each
         self._needs: dict[int, None] = {}  # of scratch memory, by the rows so far
 
     @property
@@ -96,11 +97,12 @@ class Tables:
         loaded = code_for(launch, self._kernels)
         if (work := self._work.get(launch.kernel)) is None:
             work = self._work[launch.kernel] = kernel_work(launch.kernel)
-        tasks, scratch_bytes = loaded.code.tasks, loaded.code.scratch_bytes
-        if sizes := dict(launch.sizes):
-            work, tasks, scratch_bytes = (substituted(size, sizes) for size in (work, tasks, scratch_bytes))
-        self._needs[scratch_bytes] = None
-        work = _LEAST_WORK + minimum(work // maximum(tasks, 1), 1 << 40)
+        sizes, key = dict(launch.sizes), (work, loaded.code.tasks, loaded.code.scratch_bytes, launch.sizes)
+        if key not in self._costs:
+            work, tasks, scratch_bytes = (substituted(size, sizes) for size in key[:3])
+            self._costs[key] = tasks, _LEAST_WORK + minimum(work // maximum(tasks, 1), 1 << 40)
+            self._needs[scratch_bytes] = None
+        tasks, work = self._costs[key]
         row = [
             loaded.address,
             tasks,

@@ -14,12 +14,14 @@ import operator
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from tracejit.ir import ops
 from tracejit.ir.graph import Node
 from tracejit.ir.ops.movement import StridedMovement
 from tracejit.ir.ops.rotation import Rotate
+from tracejit.ir.sizes import Size, lowest
 
 _LEAST_ITERATIONS = 12
 # A network's layers repeat too, but it is better compiled whole, since layouts spread through it.
@@ -58,17 +60,31 @@ def is_view(node: Node) -> bool:
     return isinstance(node.op, StridedMovement)
 
 
-def _is_large_product(node: Node) -> bool:
-    """Return whether a node is a matrix product that is worth tiling."""
+def _multiplications(node: Node) -> int:
+    """Return the work of a matrix product. A convolution always counts as a large one."""
     if not isinstance(op := node.op, ops.Contract):
-        return False
-    return math.prod(op.extents(*[operand.shape for operand in node.inputs]).values()) >= _LARGE_PRODUCT
+        return _LARGE_PRODUCT * isinstance(op, ops.Conv)
+    return math.prod(op.extents(*[operand.shape for operand in node.inputs]).values())
 
 
-def _count_layers(operations: list[Node]) -> int:
-    """Return how many convolutions and large products there are, or 0 if there are too many for a network."""
-    count = sum(type(node.op) is ops.Conv or _is_large_product(node) for node in operations)
-    return count if count < _MOST_LAYERS else 0
+def _irregular_beside_layers(text: str, sites: list[Site | None], least: int, operations: list[Node]) -> set[int]:
+    """Return the positions in irregular loops, given that each large product may bring a layer's operations with it.
+
+    Whether a product is large is asked only if that can matter, since it is a guard.
+    """
+
+    @cache
+    def given(layers: int) -> set[int]:
+        return _in_irregular_loops(text, sites, least + _PER_LAYER * (layers if layers < _MOST_LAYERS else 0))
+
+    if not given(0):
+        return given(0)
+    works = [*map(_multiplications, operations)]
+    fewest = sum(lowest(work) >= _LARGE_PRODUCT for work in works)
+    most = sum(type(work) is Size or work >= _LARGE_PRODUCT for work in works)
+    if most < _MOST_LAYERS and given(fewest) == given(most):
+        return given(most)
+    return given(sum(work >= _LARGE_PRODUCT for work in works))
 
 
 def find_sites(nodes: Sequence[Node], is_network: bool = False) -> dict[Node, Site]:
@@ -129,10 +145,7 @@ def _sites_of_operations(operations: list[Node], least: int) -> dict[Node, Site]
             sites[position] = Site(group, copy)
     for run in sorted(rolled, key=lambda run: -run.period):
         _add_ragged_ends(text, run, sites)
-    # The sizes of products are looked at only if they can matter, since that is a guard.
-    if (irregular := _in_irregular_loops(text, sites, least)) and (layers := _count_layers(operations)):
-        irregular = _in_irregular_loops(text, sites, least + _PER_LAYER * layers)
-    for position in irregular:
+    for position in _irregular_beside_layers(text, sites, least, operations):
         sites[position] = Site(text[position], 0)
     return {node: site for node, site in zip(operations, sites) if site is not None}
 
