@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import Context
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit import config
-from tracejit.codegen.choice import choose_kernels
+from tracejit.codegen.choice import Timer, choose_kernels
 from tracejit.codegen.cpu.machine import host_target
 from tracejit.codegen.cpu.scheduler import Scheduler
 from tracejit.errors import DeviceError, Source
@@ -22,8 +23,9 @@ from tracejit.ir.executable import Executable
 from tracejit.ir.graph import ArrayType, Op, current_builder
 from tracejit.ir.index import dense_strides
 from tracejit.ir.interpret import interpret
-from tracejit.ir.plan import Boundary
+from tracejit.ir.plan import Boundary, Plan
 from tracejit.ir.regions import graph_of
+from tracejit.ir.sizes import holds
 from tracejit.ir.specialize import specialized
 from tracejit.ir.target import H100, CpuTarget, Target
 from tracejit.passes.graph.stages import cut_into_stages
@@ -38,6 +40,8 @@ from tracejit.runtime.program import Program
 from tracejit.runtime.stages import run_in_turn
 from tracejit.runtime.steps import Observer
 from tracejit.runtime.variants import PlanVariant, Runner, Variants
+
+_MOST_PLANS = 4  # of one graph, that are kept for further variants of their kernels
 
 # One thread traces or compiles at a time. A fork waits for it, or the child would inherit LLVM's locks held.
 compiling = threading.RLock()
@@ -84,12 +88,18 @@ def build(
         build_stage = partial(build, counts=counts, observer_for=observer_for, planning_again=planning_again)
         return _in_stages(boundary, lambda stage, is_last: build_stage(stage, placement if is_last else between))
     if not boundary.symbols:
-        return _build(boundary, placement, counts, observer_for)
+        return _build(boundary, _plan(boundary, placement), placement, counts, observer_for)
+    plans: deque[tuple[tuple[str, ...], Plan]] = deque(maxlen=_MOST_PLANS)  # each with its guards
 
     def variant(values: Mapping[str, int]) -> PlanVariant:
-        with assuming(values) as assumptions:
-            run = _build(boundary, placement, counts, observer_for)
-        return PlanVariant(assumptions.guards, run)
+        """Return the program for these sizes. If only some kernel does not suit them, the plan is an earlier one."""
+        if (found := next((each for each in plans if holds(each[0], values)), None)) is None:
+            with assuming(values) as planning:
+                plan = _plan(boundary, placement)
+            plans.append(found := (planning.guards, plan))
+        with assuming(values) as loading:
+            run = _build(boundary, found[1], placement, counts, observer_for)
+        return PlanVariant(tuple(dict.fromkeys(found[0] + loading.guards)), run)
 
     return Variants([*boundary.symbols], variant(boundary.symbols), partial(planning_again, variant))
 
@@ -123,32 +133,42 @@ def _in_stages(boundary: Boundary, build_stage: Callable[[Boundary, bool], Runne
     return run_in_turn(boundary, stages, programs)
 
 
-def _build(
-    boundary: Boundary, placement: Placement, counts: Counts, observer_for: Callable[[Executable], Observer] | None
-) -> Runner:
+def _plan(boundary: Boundary, placement: Placement) -> Plan:
     progress.report("planning")
-    executable = prepare(optimize(boundary), placement, joins_loops=observer_for is None)
+    return make_plan(optimize(boundary), _target_of(placement)[0], placement.precision)
+
+
+def _build(
+    boundary: Boundary,
+    plan: Plan,
+    placement: Placement,
+    counts: Counts,
+    observer_for: Callable[[Executable], Observer] | None,
+) -> Runner:
+    executable = choose_kernels(plan, *_target_of(placement), observer_for is None)
     observer = observer_for(executable) if observer_for else None
     program = load_program(executable, counts, boundary.written, placement.keeps_results, observer, placement.awaited)
     return with_complex_arrays(program, boundary)
 
 
-def prepare(boundary: Boundary, placement: Placement, joins_loops: bool = True, needs_gpu: bool = True) -> Executable:
-    """Plan an optimized graph and choose its kernels. Unless it `needs_gpu`, an H100 stands in for a missing one."""
-    target: Target
-    timer = None
+def _target_of(placement: Placement, needs_gpu: bool = True) -> tuple[Target, Timer | None]:
+    """Return the device to compile for, and what times its kernels. Unless it `needs_gpu`, an H100 may stand in."""
     if placement.device == "cpu":
-        target = host_target()
-    else:
-        from tracejit.runtime.cuda import driver, tuning
+        return host_target(), None
+    from tracejit.runtime.cuda import driver, tuning
 
-        try:
-            target, timer = driver.gpu().target, tuning.trials
-        except DeviceError:
-            if needs_gpu:
-                raise
-            target = H100
-    return choose_kernels(make_plan(boundary, target, placement.precision), target, timer, joins_loops)
+    try:
+        return driver.gpu().target, tuning.trials
+    except DeviceError:
+        if needs_gpu:
+            raise
+        return H100, None
+
+
+def prepare(boundary: Boundary, placement: Placement, needs_gpu: bool = True) -> Executable:
+    """Plan an optimized graph and choose its kernels, for a report on them."""
+    target, timer = _target_of(placement, needs_gpu)
+    return choose_kernels(make_plan(boundary, target, placement.precision), target, timer)
 
 
 def load_program(
