@@ -117,9 +117,15 @@ def test_the_turns_of_scan_and_while_loop_are_added_up(device):
         _, x = tracejit.while_loop(lambda state: state[0] < limit, lambda s: (s[0] + 1, np.cos(s[1])), (0, x))
         return tracejit.cond(limit > 0, np.tanh, lambda x: np.sort(np.exp(x)), x)
 
-    profile = strict(looping, device).profile(normal(10), normal(7, 10), np.array(5))
+    profile = strict(looping, device).profile(normal(100), normal(7, 100), np.array(5))
     found = {name: (kernel.count, kernel.flops) for kernel in profile.kernels for name in kernel.operations}
-    assert (found["sin"], found["cos"], found["tanh"]) == ((7, 7 * 20), (5, 5 * 10), (1, 10)) and "exp" not in found
+    assert (found["sin"], found["cos"], found["tanh"]) == ((7, 7 * 200), (5, 5 * 100), (1, 100)) and "exp" not in found
+
+
+def test_a_routine_is_one_row_with_the_work_of_all_its_iterations():
+    compiled = strict(lambda rows: tracejit.scan(lambda x, row: (np.sin(x) + row, None), np.zeros(3), rows)[0], "cpu")
+    (kernel,) = compiled.profile(normal(7, 3)).kernels
+    assert (kernel.kind, kernel.count, kernel.flops, kernel.bytes) == ("routine", 1, 7 * 6, 8 * (7 * 3 + 3))
 
 
 def solved(a, b):

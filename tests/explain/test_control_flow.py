@@ -25,7 +25,7 @@ def track(state, matrix, readings):
 
 def report_of(iterations, device=None):
     compiled = tracejit.compile(track, device=device, strict=True)
-    return compiled.explain(normal(8, dtype=F4), np.eye(8, dtype=F4), normal(iterations, 8, dtype=F4))
+    return compiled.explain(normal(80, dtype=F4), np.eye(80, dtype=F4), normal(iterations, 80, dtype=F4))
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
@@ -49,7 +49,19 @@ def test_what_goes_into_round_and_out_of_a_loop_has_a_reason():
     assert "the body of `scan` has kernels of its own, which take its operands from memory" in text
     assert "the body of `scan` has kernels of its own, which leave its results in memory" in text
     assert "each iteration of `scan` starts from what the iteration before has left in memory" in text
-    assert re.search(r"32\.0 kB `\w+` at \S+ into `solve`", text)  # 8 floats on each of 1,000 iterations
+    assert re.search(r"320(\.0)? kB `\w+` at \S+ into `solve`", text)  # 80 floats on each of 1,000 iterations
+
+
+def test_a_loop_over_elements_is_one_routine():
+    def smooth(x):
+        return np.exp(tracejit.scan(lambda level, x: (np.sin(level) + x, level), x[0], x * 2)[1])
+
+    report = strict(smooth, "cpu").explain(normal(100))
+    assert (
+        re.search(r"^ +\d+\. routine sin \+ add \+ scan ->", str(report), re.MULTILINE) and "routine" in report.html()
+    )
+    assert "`scan` is one kernel, which takes its operands from memory" in flat(report)
+    assert "`scan` is one kernel, which leaves its results in memory" in flat(report)
 
 
 def test_the_page_nests_cards_and_boxes():

@@ -58,7 +58,7 @@ def test_a_handler_that_returns_lets_the_program_go_on():
     code = """
 import signal, numpy as np, tracejit
 
-stop, double = np.zeros(1), tracejit.compile(lambda x: x * 2, strict=True)
+stop, double = np.zeros(2), tracejit.compile(lambda x: x * 2, strict=True)
 
 def release(*_):
     stop[:] = double(np.ones(1))
@@ -67,7 +67,7 @@ def release(*_):
 def waiting(stop):
     return tracejit.while_loop(lambda n: stop[n & 0] == 0, lambda n: n + 1, np.int64(0))
 
-waiting(np.ones(1))
+waiting(np.ones(2))
 signal.signal(signal.SIGALRM, release)
 signal.setitimer(signal.ITIMER_REAL, 0.05)
 print(waiting(stop) > 0, stop[0])

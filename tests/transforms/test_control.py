@@ -353,7 +353,9 @@ def test_products_with_rows_and_weight_gradients_leave_the_loop():
     optimize = tracejit.pipeline.optimize
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tracejit.pipeline, "optimize", lambda given: graphs.append(optimize(given)) or graphs[-1])
-        tracejit.grad(loss_of(recurrent, tracejit), (0, 1)).explain(*arguments_of(recurrent))
+        tracejit.grad(loss_of(recurrent, tracejit), (0, 1)).explain(
+            normal(16, 16), normal(3, 16), normal(2, 16), normal(5, 2, 3)
+        )
     bodies = [node.op.body for node in graphs[0].graph.nodes if isinstance(node.op, Control)]
     assert [sum(type(node.op).__name__ == "Contract" for node in body.nodes) for body in bodies] == [1, 1]
 

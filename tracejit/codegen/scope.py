@@ -61,6 +61,7 @@ class Scope:
     lanes: int = 1
     active: int = 1
     index_dtype: np.dtype = INT64
+    clamps: bool = True  # looked-up indices, which in a routine are in range already
 
     @property
     def conversions(self) -> halves.Conversions:
@@ -204,6 +205,8 @@ class Scope:
     def _clamped(self, lookup: Lookup) -> Vector:
         """Return a looked-up index. Where indices are narrow, one that was widened is clamped as it was before."""
         value, last = self.evaluate(lookup.value), lookup.extent - 1
+        if not self.clamps:
+            return value
         match lookup.value:
             case Apply(name="cast", operands=(narrow,)) if self.index_dtype == _INT32 and narrow.dtype in _WORDS:
                 value = value.convert(narrow.dtype)

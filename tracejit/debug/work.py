@@ -6,7 +6,7 @@ Both are counted from the loop IR, so they are the same on every device and know
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -18,7 +18,8 @@ from tracejit.ir.dtypes import is_float
 from tracejit.ir.index import Index, Lookup, Quotient, Variable
 from tracejit.ir.loops import Access, Apply, Buffer, Dot, Expression, Kernel, Role, accesses, evaluated, walk
 from tracejit.ir.plan import Launch, LibraryCall
-from tracejit.ir.sizes import value_of
+from tracejit.ir.routines import MOST_ITERATIONS, For, RoutineKernel, bodies_of, operands_of, targets_of
+from tracejit.ir.sizes import same, value_of
 
 _FLOPS = {"cast": 0, "where": 0, "multiply_add": 2}  # any other function with a floating-point result counts as one
 
@@ -61,10 +62,32 @@ class WorkCounter:
         key = launch.kernel, launch.sizes, *places
         if key not in self._counted:
             with assuming(launch.values):
-                loops = _Loops(launch.kernel)
-                moved = _bytes(launch.kernel, dict(zip(launch.parameters, places)), loops)
-                self._counted[key] = Work(int(_flops(launch.kernel, loops)), int(moved))
+                if isinstance(launch.kernel, RoutineKernel):
+                    self._counted[key] = _work_of_routine(launch.kernel)
+                else:
+                    loops = _Loops(launch.kernel)
+                    moved = _bytes(launch.kernel, dict(zip(launch.parameters, places)), loops)
+                    self._counted[key] = Work(int(_flops(launch.kernel, loops)), int(moved))
         return self._counted[key]
+
+
+def _work_of_routine(kernel: RoutineKernel) -> Work:
+    """Return a routine's work as if it took both sides of each branch, and one iteration where the data decide."""
+    flops, touched = 0, Counter[tuple[Buffer, bool]]()
+    pending = [(instruction, 1) for instruction in kernel.body]
+    while pending:
+        instruction, times = pending.pop()
+        for each in walk(operands_of(instruction)):
+            if isinstance(each, Apply) and is_float(each.dtype):
+                flops += times * _FLOPS.get(each.name, 1)
+            elif isinstance(each, Access):
+                touched[each.buffer, False] += times
+        touched.update({(each.buffer, True): times for each in targets_of(instruction) if isinstance(each, Access)})
+        if isinstance(instruction, For) and not same(instruction.variable.extent, MOST_ITERATIONS):
+            times *= value_of(instruction.variable.extent)
+        pending += [(inner, times) for body in bodies_of(instruction) for inner in body]
+    moved = [(buffer.type, count) for (buffer, _), count in touched.items() if buffer.role is not Role.LOCAL]
+    return Work(flops, sum(min(count, value_of(type.size)) * type.dtype.itemsize for type, count in moved))
 
 
 class _Loops:

@@ -15,7 +15,7 @@ from tracejit.explain.words import placed
 from tracejit.ir.assumptions import memoized
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import reach, volume
-from tracejit.ir.loops import TRUE, Buffer, Kernel, Read, Role
+from tracejit.ir.loops import TRUE, Buffer, Kernel, Load, Read, Role
 from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
 from tracejit.ir.sizes import minimum, same, substituted
 from tracejit.ir.specialize import specialized
@@ -53,7 +53,7 @@ class _Written(NamedTuple):
 
 
 def _touches_of_kernel(kernel: Kernel, parameters: tuple[Buffer, ...]) -> list[_Touch]:
-    slots, found = {parameter: slot for slot, parameter in enumerate(parameters)}, {}
+    slots, found = {parameter: slot for slot, parameter in enumerate(parameters)}, dict[tuple, _Touch]()
     for is_write, accesses in ((False, kernel.reads), (True, kernel.writes)):
         for access in accesses:
             if isinstance(access, Read) and (slot := slots.get(access.buffer)) is not None:
@@ -63,6 +63,9 @@ def _touches_of_kernel(kernel: Kernel, parameters: tuple[Buffer, ...]) -> list[_
                 is_dense = is_dense and same(count, offset.high - offset.low + 1)
                 touch = _Touch(slot, is_write, offset.low, offset.high, count, is_dense, type_text(type))
                 found[slot, is_write, offset.low, offset.high] = touch
+            elif isinstance(access, Load) and (slot := slots.get(access.buffer)) is not None:  # a routine's
+                type = access.buffer.type
+                found[slot, is_write] = _Touch(slot, is_write, *access.buffer.reach, type.size, False, type_text(type))
     return [touch for touch in found.values() if not same(touch.elements, 0)]
 
 

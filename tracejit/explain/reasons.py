@@ -14,6 +14,7 @@ from tracejit.ir.graph import BOOL, Graph, Value
 from tracejit.ir.loops import Buffer
 from tracejit.ir.ops import Movement
 from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, Refusal
+from tracejit.ir.routines import RoutineKernel
 from tracejit.passes.graph.repeats import find_sites
 
 
@@ -57,7 +58,7 @@ class Reasons:
                 self._survey(region)
 
     def has_run(self, item: Item, position: int) -> None:
-        if isinstance(item.step, Launch):
+        if isinstance(item.step, Launch) and not isinstance(item.step.kernel, RoutineKernel):
             self._groups[item.step.kernel.group] = item
             self._iteration = (position, item) if self._repeats(item) else self._iteration
         else:
@@ -87,6 +88,10 @@ class Reasons:
                 reason = "each iteration of {producer} starts from what the iteration before has left in memory"
         elif isinstance(second, Loop):
             reason = "the body of {consumer} has kernels of its own, which take its operands from memory"
+        elif isinstance(first.kernel, RoutineKernel):
+            made_by, reason = producer.last_source, "{producer} is one kernel, which leaves its results in memory"
+        elif isinstance(second.kernel, RoutineKernel):
+            used_by, reason = consumer.last_source, "{consumer} is one kernel, which takes its operands from memory"
         elif refusal := self._refusals.get((first.kernel.group, second.kernel.group)):
             made_by, used_by = renaming(first)(refusal.producer), renaming(second)(refusal.consumer)
             reason, between = refusal.reason, self._groups.get(refusal.other) if refusal.other else None
@@ -107,7 +112,7 @@ class Reasons:
             reason = "one iteration of a Python loop hands it to a later one, and iterations are launched one by one"
         elif self._pause and self._pause[0] > written_at:
             between, other = self._pause[1], self._pause[1].last_source
-            what = "library call" if between.kind == "library" else between.kind
+            what = "library call" if between.kind == "library" else "branch" if between.kind == "branch" else "loop"
             reason = f"{{other}} runs between them, and nothing is fused across a {what}"
         elif self._repeats(producer) and self._repeats(consumer):
             reason = "a Python loop is cut at each iteration, assignment and slice, so that iterations share kernels"

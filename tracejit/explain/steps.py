@@ -21,6 +21,7 @@ from tracejit.ir.listing import format_launch
 from tracejit.ir.loops import Apply, Buffer, Kernel, Role, walk
 from tracejit.ir.ops.library import OnPairs, routine_of
 from tracejit.ir.plan import Launch, LibraryCall
+from tracejit.ir.routines import RoutineKernel
 from tracejit.ir.sizes import substituted, value_of
 from tracejit.ir.specialize import specialized
 from tracejit.ir.target import CudaTarget
@@ -32,7 +33,7 @@ THROUGH_CUPY, THROUGH_THE_HOST = "through CuPy", "through the host"
 
 @dataclass(frozen=True)
 class KernelReport:
-    kind: str  # "conv", "matmul", "reduce", "running", "scatter", "map" or "copy"
+    kind: str  # "conv", "matmul", "reduce", "running", "scatter", "routine", "map" or "copy"
     operations: tuple[str, ...]  # the user's operations that it does
     description: str
     lines: tuple[Line, ...] = field(repr=False)
@@ -122,6 +123,8 @@ def result_types(step: Launch | LibraryCall) -> list[str]:
 
 
 def _kind(kernel: Kernel) -> str:
+    if isinstance(kernel, RoutineKernel):
+        return "routine"
     if kernel.product or kernel.chain:
         return "conv" if any("conv" in source.operation for source in kernel.sources) else "matmul"
     if any(isinstance(collective, Sorted) for collective in kernel.collectives):

@@ -14,15 +14,30 @@ from tracejit.ir.loops import (
     Dot,
     Expression,
     Literal,
+    Load,
     LoopCollective,
     Position,
     Product,
     Read,
+    Role,
     Within,
     evaluated,
     walk,
 )
 from tracejit.ir.plan import Launch
+from tracejit.ir.routines import (
+    Assign,
+    Body,
+    For,
+    If,
+    Locate,
+    Register,
+    Require,
+    RoutineKernel,
+    SwapBuffers,
+    While,
+    as_index,
+)
 from tracejit.ir.sizes import same
 
 _INDENT = "    "
@@ -30,7 +45,7 @@ _name = cache(str)  # of a dtype, which NumPy works out in Python each time
 
 
 def format_launch(launch: Launch) -> str:
-    return _Listing(launch).text()
+    return (_RoutineListing if isinstance(launch.kernel, RoutineKernel) else _Listing)(launch).text()
 
 
 class _Listing:
@@ -105,11 +120,14 @@ class _Listing:
             if isinstance(atom, Variable):
                 text = self._variable(atom)
             elif isinstance(atom, Lookup):
-                text = f"clamp({self._values[atom.value]}, {atom.extent})"
+                text = self._lookup(atom)
             else:
                 text = f"(({self._index(atom.numerator)}) {'//' if isinstance(atom, Quotient) else '%'} {atom.divisor})"
             terms.append(text if same(factor, 1) else f"{text}*{factor}")
         return " + ".join(sorted(terms) + [str(index.constant)] * (not (terms and same(index.constant, 0))))
+
+    def _lookup(self, lookup: Lookup) -> str:
+        return f"clamp({self._values[lookup.value]}, {lookup.extent})"
 
     def _define(self, roots: list[Expression], depth: int = 2) -> None:
         self._values = dict(self._lengths)
@@ -140,3 +158,65 @@ class _Listing:
         name = self._buffers.setdefault(buffer, f"local{len(self._buffers)}_{_name(buffer.type.dtype)}")
         mask = "" if expression.mask is TRUE else f" if {self._values[expression.mask]}"
         return f"{name}[{self._index(expression.offset)}{mask}]"
+
+
+class _RoutineListing(_Listing):
+    _kernel: RoutineKernel
+
+    def text(self) -> str:
+        kernel = self._kernel
+        self._registers: dict[Register, str] = {}
+        for buffer in kernel.buffers:
+            if buffer.role is Role.LOCAL:
+                self._buffers[buffer] = name = f"local{len(self._buffers)}"
+                self._lines.append(f"{name}: {buffer.type}")
+        symbols = f" of {', '.join(kernel.symbols)}" * bool(kernel.symbols)
+        self._lines.append(
+            f"routine{symbols}" + (f" that reports to {self._text(kernel.flag)}:" if kernel.flag else ":")
+        )
+        self._block(kernel.body, 1)
+        return "\n".join(self._lines)
+
+    def _block(self, body: Body, depth: int) -> None:
+        def write(line: str) -> None:
+            self._lines.append(_INDENT * depth + line)
+
+        for instruction in body:
+            match instruction:
+                case Assign(target, value):
+                    write(f"{self._text(target)} = {self._text(value)}")
+                case Require(condition):
+                    write(f"require {self._text(condition)}")
+                case Locate(target, subscript, extent):
+                    write(f"{self._text(target)} = locate {self._text(subscript)} in {self._text(extent)}")
+                case SwapBuffers(first, second):
+                    write(f"exchange {self._buffers[first]} and {self._buffers[second]}, each {first.type}")
+                case If(condition, chosen, otherwise):
+                    write(f"if {self._text(condition)}:")
+                    self._block(chosen, depth + 1)
+                    if otherwise:
+                        write("else:")
+                        self._block(otherwise, depth + 1)
+                case For(variable, iterations, inner, condition):
+                    count = self._text(iterations)
+                    limits = f", at most {variable.extent}" * (as_index(iterations) != Index(variable.extent))
+                    limits += f", while {self._text(condition)}" * (condition is not TRUE)
+                    write(f"for {self._variable(variable)} < {count}{limits}:")
+                    self._block(inner, depth + 1)
+                case While(condition, inner):
+                    write(f"while {self._text(condition)}:")
+                    self._block(inner, depth + 1)
+
+    def _text(self, root: Expression) -> str:
+        for expression in walk([root], self._values):
+            if isinstance(expression, Register):
+                text = self._registers.setdefault(expression, f"r{len(self._registers)}")
+            elif isinstance(expression, Load):
+                text = f"{self._buffers[expression.buffer]}[{self._index(expression.offset)}]"
+            else:
+                text = self._spell(expression)
+            self._values[expression] = text
+        return self._values[root]
+
+    def _lookup(self, lookup: Lookup) -> str:
+        return f"inside({self._values[lookup.value]}, {lookup.extent})"

@@ -23,14 +23,15 @@ _MERGING_LANES = 16  # and of ending a reduction that is spread over the lanes
 _EXTENT_CLASSES = (*range(1, 16), 16, 32, 64, 256, 2048)  # the least of each
 
 
-def _cost(expressions: Iterable[Expression]) -> int:
+def cost_of(expressions: Iterable[Expression]) -> int:
+    """The work of evaluating each once, in additions."""
     functions = [FUNCTIONS.get(e.name) if isinstance(e, Apply) else None for e in expressions]
     return sum(function.cost if function else 1 for function in functions)
 
 
 def point_cost(kernel: Kernel) -> int:
     """The work of one innermost iteration, in additions."""
-    return _cost(kernel.expressions)
+    return cost_of(kernel.expressions)
 
 
 def varying_cost(expressions: Iterable[Expression]) -> int:
@@ -47,7 +48,7 @@ def varying_cost(expressions: Iterable[Expression]) -> int:
         elif expression.variables and not (name == "where" and expression.operands[0] in tests):
             # A division by a constant size may have become a product.
             is_scaling = name == "divide" and not expression.operands[1].variables
-            total += 1 if is_scaling else _cost([expression])
+            total += 1 if is_scaling else cost_of([expression])
     return max(total, 1)  # a sum of a constant still adds
 
 

@@ -7,9 +7,25 @@ from typing import Any
 from tracejit.ir.checkpoints import AddedNodes
 from tracejit.ir.dtypes import DTYPES
 from tracejit.ir.graph import BOOL, ArrayType, Graph
-from tracejit.ir.loops import Apply, Buffer, Dot, Expression, Kernel, Load, Read, Role, is_masked, walk
+from tracejit.ir.index import Variable
+from tracejit.ir.loops import TRUE, Apply, Buffer, Dot, Expression, Kernel, Load, Read, Role, is_masked, walk
 from tracejit.ir.ops import Map
 from tracejit.ir.plan import Boundary, Launch, Plan
+from tracejit.ir.routines import (
+    Assign,
+    Body,
+    For,
+    If,
+    Locate,
+    Register,
+    Require,
+    RoutineKernel,
+    SwapBuffers,
+    bodies_of,
+    operands_of,
+    registers_in,
+    targets_of,
+)
 
 
 class VerificationError(Exception):
@@ -84,6 +100,10 @@ def verify(graph: Graph) -> None:
 
 def verify_kernel(kernel: Kernel) -> None:
     """Check that a kernel's expressions are well typed, and use only the variables of the loops around them."""
+    if isinstance(kernel, RoutineKernel):
+        _verify_types(kernel.expressions)
+        _verify_body(kernel, kernel.body, set(), frozenset())
+        return
     axes, inner = frozenset(kernel.axes), frozenset(kernel.inner)
     _require(len(axes | inner) == len(kernel.axes) + len(kernel.inner), "a loop variable is used twice")
     if product := kernel.product:
@@ -112,6 +132,27 @@ def verify_kernel(kernel: Kernel) -> None:
         _require(any(sides), "a dot cannot be computed in tiles")
     whole = {statement.value for statement in kernel.statements}
     _require(all(value in whole for value in kernel.expressions if is_masked(value)), "a mask is inside a value")
+
+
+def _verify_body(kernel: RoutineKernel, body: Body, assigned: set[Register], counters: frozenset[Variable]) -> None:
+    """Check that a routine's instructions use only counters in scope and registers that are certainly `assigned`."""
+    for each in body:
+        used = (*operands_of(each), *targets_of(each))
+        _require(assigned.issuperset(registers_in(operands_of(each))), "a register is read before it is assigned")
+        _require(all(expression.variables <= counters for expression in used), "an instruction has a free variable")
+        _require(getattr(each, "condition", TRUE).dtype == BOOL, "a condition is not boolean")
+        _require(kernel.flag is not None or not isinstance(each, Require | Locate), "a check has no flag to clear")
+        if isinstance(each, Assign):
+            _require(each.target.dtype == each.value.dtype, f"a {each.value.dtype} is stored as {each.target.dtype}")
+        elif isinstance(each, SwapBuffers):
+            layouts = {(buffer.type, buffer.strides) for buffer in each}
+            _require(len(layouts) == 1 and each.first is not each.second, "two buffers cannot be exchanged")
+        inner = counters | {each.variable} if isinstance(each, For) else counters
+        sides = [set(assigned) for _ in bodies_of(each)]
+        for nested, side in zip(bodies_of(each), sides):
+            _verify_body(kernel, nested, side, inner)
+        assigned |= sides[0] & sides[1] if isinstance(each, If) else set()
+        assigned.update(target for target in targets_of(each) if isinstance(target, Register))
 
 
 def _verify_types(expressions: Iterable[Expression]) -> None:
@@ -157,7 +198,8 @@ def _verify_arguments(launch: Launch) -> None:
 def _verify_bound_kernel(launch: Launch) -> None:
     verify_kernel(launch.kernel)
     for access in launch.kernel.reads + launch.kernel.writes:
-        _require(isinstance(access, Read), "a planned kernel has not been flattened")
+        is_flat = isinstance(access, Read) or isinstance(launch.kernel, RoutineKernel)
+        _require(is_flat, "a planned kernel has not been flattened")
         _require(access.buffer.role is Role.LOCAL or access.buffer in launch.parameters, "a buffer is not a parameter")
 
 

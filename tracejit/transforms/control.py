@@ -316,7 +316,9 @@ def _scan_region(
     state, rows, shared = (
         graph.inputs[a:b] for a, b in [(0, carried), (carried, carried + len(arrays)), (carried + len(arrays), None)]
     )
-    op = Scan(Graph(state + shared + rows, graph.nodes, graph.outputs), count, carried, len(shared), reverse)
+    op = Scan(
+        Graph(state + shared + rows, graph.nodes, graph.outputs), count, carried, len(shared), reverse, halts=True
+    )
     holds, *results = op.results(regions.gate(), *iteration.first, *captured, *sequences)
     iteration.region.require(holds)
     stacks = [*map(Rows, y.forms, split(y.forms, results[carried - 1 :]))]

@@ -10,6 +10,7 @@ from tests.nested_programs import Plain
 from tests.support import assert_same, normal, strict
 from tracejit.codegen import choice
 from tracejit.codegen.cpu.small_loops import SmallLoop
+from tracejit.passes.graph import element_loops
 
 WEIGHTS = np.array([0.5, -0.25, 0.125])
 
@@ -65,7 +66,9 @@ def nested(c, xs):
 
 @pytest.fixture
 def joined(monkeypatch):
+    """The small loops that are made. Even the narrowest is one, although it would otherwise be a routine."""
     found = []
+    monkeypatch.setattr(element_loops, "_MOST_POINTS", -1)
     monkeypatch.setattr(choice, "SmallLoop", lambda *args: found.append(SmallLoop(*args)) or found[-1])
     return found
 
@@ -78,6 +81,13 @@ def test_a_small_loop_is_one_kernel_whatever_its_length(program, joined):
         joined.clear()
         assert_same(compiled(xs), program(Plain, xs))
         assert joined or call > 1  # the second call's kernel serves the other lengths
+
+
+@pytest.mark.parametrize("program", [both_ways, delay_line, strided_carry, searching, nested])
+def test_a_narrow_loop_is_a_routine_instead(program):
+    compiled, xs = strict(lambda xs: program(tracejit, xs), "cpu"), normal(60)[::2]
+    assert_same(compiled(xs), program(Plain, xs))
+    assert "routine" in [kernel.kind for kernel in compiled.explain(xs).kernels]
 
 
 def test_a_small_loop_is_one_kernel_whatever_its_width(joined):

@@ -23,6 +23,7 @@ from tracejit.ir.graph import INT64
 from tracejit.ir.index import volume
 from tracejit.ir.listing import format_launch
 from tracejit.ir.plan import Launch
+from tracejit.ir.routines import RoutineKernel
 from tracejit.ir.sizes import value_of
 from tracejit.ir.target import CpuTarget
 
@@ -33,6 +34,11 @@ class NumbaKernel(ABC):
     def __init__(self, target: CpuTarget, sizes: tuple[tuple[str, int], ...] = ()) -> None:
         self.target, self.sizes = target, sizes
         self.values = {name: value_of(size) for name, size in sizes}
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether the code is left to LLVM to optimise."""
+        return False
 
     @abstractmethod
     def listing(self) -> str:
@@ -75,17 +81,21 @@ class NumbaKernel(ABC):
 
     def llvm(self, fetch: Fetch = compile_now) -> str:
         """Return the LLVM module from which the machine code is generated."""
-        return str(optimized(self.lower(fetch)[0], self.target))
+        return str(optimized(self.lower(fetch)[0], self.target, self.is_scalar))
 
     def compile(self, fetch: Fetch = compile_now) -> Code:
         text, code = self.lower(fetch)
-        return code._replace(object_code=object_code(text, self.target))
+        return code._replace(object_code=object_code(text, self.target, self.is_scalar))
 
 
 class CpuKernel(NumbaKernel):
     def __init__(self, launch: Launch, target: CpuTarget) -> None:
         super().__init__(target, launch.sizes)
         self._launch = launch
+
+    @property
+    def is_scalar(self) -> bool:
+        return isinstance(self._launch.kernel, RoutineKernel)
 
     def for_launch(self, launch: Launch) -> CpuKernel:
         return CpuKernel(launch, self.target)

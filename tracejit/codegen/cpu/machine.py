@@ -30,14 +30,21 @@ def _machine(target: CpuTarget) -> llvm.TargetMachine:
     )
 
 
-def optimized(text: str, target: CpuTarget) -> llvm.ModuleRef:
+def optimized(text: str, target: CpuTarget, is_scalar: bool = False) -> llvm.ModuleRef:
     """Return the module after LLVM's passes.
 
-    The emitter has already vectorised, unrolled and hoisted, so a few clean-up passes are enough.
+    The emitter has already vectorised, unrolled and hoisted, so a few clean-up passes are enough. Code that
+    `is_scalar` has had none of that, and gets LLVM's usual pipeline.
     """
     machine, module = _machine(target), llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
+    if is_scalar:
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        options.slp_vectorization = True
+        builder = llvm.create_pass_builder(machine, options)
+        builder.getModulePassManager().run(module, builder)
+        return module
     passes = llvm.create_new_module_pass_manager()
     passes.add_always_inliner_pass()
     passes.add_sroa_pass()
@@ -46,8 +53,8 @@ def optimized(text: str, target: CpuTarget) -> llvm.ModuleRef:
     return module
 
 
-def object_code(text: str, target: CpuTarget) -> bytes:
-    return _machine(target).emit_object(optimized(text, target))
+def object_code(text: str, target: CpuTarget, is_scalar: bool = False) -> bytes:
+    return _machine(target).emit_object(optimized(text, target, is_scalar))
 
 
 def assembly(text: str, target: CpuTarget) -> str:

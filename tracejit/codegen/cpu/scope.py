@@ -40,7 +40,7 @@ class CpuScope(Scope):
         native = self.target.has("f16c") or self.target.triple.startswith(("aarch64", "arm64"))
         return halves.NativeFloat16() if native else halves.Conversions()
 
-    def poll(self, work: int) -> None:
+    def poll(self, work: Vector | int) -> None:
         """Leave the kernel if a signal has ended the call. `work` is about how many additions lie between two polls."""
         builder = self.builder
         should_stop = builder.load(builder.bitcast(self.watch, _SHOULD_STOP.as_pointer().as_pointer()))

@@ -25,7 +25,7 @@ from tracejit.codegen.vectors import Vector, loop, on_stack
 from tracejit.ir.assumptions import assuming, choice
 from tracejit.ir.graph import BOOL
 from tracejit.ir.listing import format_launch
-from tracejit.ir.loops import Buffer
+from tracejit.ir.loops import Buffer, Kernel
 from tracejit.ir.plan import Launch, Loop, View
 from tracejit.ir.sizes import Size, holds, named, same, substituted
 from tracejit.ir.target import CpuTarget
@@ -47,7 +47,9 @@ def is_small(step: Loop) -> bool:
     return (
         (step.count is None or not same(step.count, 1))
         and len(inner) <= _MOST_LAUNCHES
-        and all(type(launch) is Launch and not launch.kernel.product for launch in inner)
+        and all(
+            type(launch) is Launch and type(launch.kernel) is Kernel and not launch.kernel.product for launch in inner
+        )
         and step.points <= _MOST_POINTS
         and step.body.arena_bytes <= _MOST_STACK_BYTES
     )

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from tracejit.codegen.cpu.nest import LoopNest
 from tracejit.codegen.cpu.product import DirectProductTemplate
+from tracejit.codegen.cpu.routine import RoutineTemplate
 from tracejit.codegen.cpu.schemes import choose_scheme, in_phases
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.tasks import TaskBoxes
 from tracejit.codegen.cpu.winograd import WinogradTemplate
 from tracejit.ir.locality import contiguous_axis
 from tracejit.ir.loops import Kernel
+from tracejit.ir.routines import RoutineKernel
 from tracejit.ir.target import CpuTarget
 
 
@@ -27,8 +29,12 @@ class LoopTemplate:
         self._nest.emit(self._boxes.entered(scope))
 
 
-def template_for(kernel: Kernel, target: CpuTarget) -> LoopTemplate | DirectProductTemplate | WinogradTemplate:
+def template_for(
+    kernel: Kernel, target: CpuTarget
+) -> RoutineTemplate | LoopTemplate | DirectProductTemplate | WinogradTemplate:
     """Return the emitter that suits a kernel."""
+    if isinstance(kernel, RoutineKernel):
+        return RoutineTemplate(kernel)
     if not kernel.product:
         return LoopTemplate(kernel, target)
     scheme = choose_scheme(phased := in_phases(kernel), target)

@@ -36,6 +36,7 @@ from tracejit.ir.loops import (
 )
 from tracejit.ir.ops import identity
 from tracejit.ir.plan import Launch
+from tracejit.ir.routines import RoutineKernel
 from tracejit.ir.sizes import value_of
 
 
@@ -58,7 +59,8 @@ def flat_arrays(launch: Launch) -> dict[Buffer, FlatArray]:
     for number, buffer in enumerate(launch.parameters):
         read, written = ([a.offset for a in group if a.buffer is buffer] for group in (reads, kernel.writes))
         with assuming(launch.values):
-            ends = [value_of(end) for end in buffer.span or [end for o in read + written for end in (o.low, o.high)]]
+            span = buffer.reach if isinstance(kernel, RoutineKernel) else buffer.span
+            ends = [value_of(end) for end in span or [end for o in read + written for end in (o.low, o.high)]]
         low, high = min(ends), max(ends)
         arrays[buffer] = FlatArray(f"p{number}", buffer.type.dtype, low, high - low + 1, bool(read), bool(written))
     return arrays
@@ -234,10 +236,12 @@ class BodyWriter:
             total = self._sum_of_products(dot.operands, [dot.depth], dot.dtype)
             self._values[dot] = total
         for expression in walk(roots, self._values):
-            if isinstance(expression, Literal):
-                self._values[expression] = scalars.literal(expression.number, expression.dtype)
-            elif not is_masked(expression):
-                self._values[expression] = self._assign(self._spell(expression))
+            if not is_masked(expression):
+                self._values[expression] = self._atom(expression) or self._assign(self._spell(expression))
+
+    def _atom(self, expression: Expression) -> str | None:
+        """Return the text of an expression that needs no name."""
+        return scalars.literal(expression.number, expression.dtype) if isinstance(expression, Literal) else None
 
     def _cast(self, value: Expression, dtype: np.dtype) -> str:
         return scalars.cast(self._values[value], value.dtype, dtype)

@@ -7,10 +7,12 @@ from collections.abc import Iterable
 
 from tracejit.codegen.source.function import BodyWriter, FlatArray
 from tracejit.codegen.source.helpers import CPU_FMA, HELPERS
+from tracejit.codegen.source.routines import RoutineWriter
 from tracejit.codegen.source.scalars import library_function, storage_type
 from tracejit.ir.dtypes import FLOAT64, is_half
 from tracejit.ir.index import ceil_divide, volume
 from tracejit.ir.plan import Launch
+from tracejit.ir.routines import RoutineKernel
 from tracejit.ir.sizes import substituted
 
 _THREADS = 128
@@ -35,7 +37,7 @@ if __name__ == "__main__":
 
 def cpu_module(launch: Launch) -> str:
     """Return a module whose `kernel` is a `@numba.njit` function."""
-    writer = BodyWriter(launch, on_gpu=False)
+    writer = (RoutineWriter if isinstance(launch.kernel, RoutineKernel) else BodyWriter)(launch, on_gpu=False)
     body, arrays = writer.text(), writer.arrays.values()
     definitions = _helpers(body, _NJIT, on_gpu=False)
     if "fma(" in body:

@@ -232,4 +232,4 @@ def while_scan(body: Body, is_entered: Value, first: Sequence[Value]) -> Sequenc
     holds = gate()
     operands = [holds & is_entered, holds, *first, *body.captured]
     graph = graph_of(iteration, types_of(operands), current_builder().source)
-    return Scan(graph, None, 2 + len(first), len(body.captured)).results(*operands)[1:]
+    return Scan(graph, None, 2 + len(first), len(body.captured), halts=True).results(*operands)[1:]

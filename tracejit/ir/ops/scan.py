@@ -69,7 +69,7 @@ class Scan(Control):
 
     `body` has the same form, with one row for each sequence and each stack. With `reverse` the last row goes first.
     Without a `length` there are no rows, and the loop runs for as long as the first carried value is true.
-    If it `halts`, its first carried value is a flag too. Once that is false it may stop, and no other result counts.
+    If it `halts`, the carried value at `flag` is a boolean. Once that is false it may stop, and no other result counts.
     """
 
     body: Graph = field(repr=False)
@@ -88,6 +88,11 @@ class Scan(Control):
         """Whether its first carried value says when it ends."""
         return self.length is None
 
+    @property
+    def flag(self) -> int:
+        """The position of the first carried value, not counting the one that says when a while loop ends."""
+        return int(self.is_while)
+
     def parts(self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
         """Split a list with an entry for each operand into those of the carried, the shared and the sequences."""
         middle = self.carried + self.shared
@@ -102,7 +107,7 @@ class Scan(Control):
         carried, shared, rows = self.parts([value.type for value in self.body.inputs])
         results = [value.type for value in self.body.outputs]
         assert [*operands] == [*carried, *shared, *map(self.stacked, rows)] and results[: self.carried] == carried
-        assert not (self.is_while or self.halts) or carried[0] == ((), BOOL)
+        assert all(type == ((), BOOL) for type in carried[: self.flag + self.halts])
         return [*carried, *map(self.stacked, results[self.carried :])]
 
     def evaluate(self, *operands: np.ndarray) -> list[np.ndarray]:

@@ -27,10 +27,11 @@ def _runs_each_iteration(op: Op) -> bool:
     return isinstance(op, ops.LinearCall) and not op.is_additive
 
 
-def hoisted(op: Scan, operands: Sequence[Value], may_stack: bool = False) -> list[Value]:
+def hoisted(op: Scan, operands: Sequence[Value], may_stack: bool = False, in_routine: bool = False) -> list[Value]:
     """The loop's results. What is the same in all iterations is computed once, and rows meet a shared matrix at once.
 
-    With `may_stack`, so does what is computed from rows.
+    With `may_stack`, so does what is computed from rows. `in_routine`, products stay, and so does arithmetic on
+    scalars: LLVM moves that itself, and the ranges of indices are known only while it is in sight.
     """
     carried, shared, rows = op.parts(op.body.inputs)
     pinned = [value for node in op.body.nodes if _runs_each_iteration(node.op) for value in node.outputs]
@@ -40,12 +41,17 @@ def hoisted(op: Scan, operands: Sequence[Value], may_stack: bool = False) -> lis
         result = node.outputs[0]
         if result in waiting or result.known or isinstance(node.op, ops.Movement | ops.Pad):
             return False
+        if in_routine and (result in by_row or is_scalar(node)):
+            return False
         if result not in by_row:
             return True
         if op.length is None:
             return False
         is_small = result.type.size <= _THIN_PRODUCT and result.type.size * op.length <= _MOST_STACKED
         return type(node.op) is ops.Contract and is_small and is_at_hand(node)
+
+    def is_scalar(node: Node) -> bool:
+        return isinstance(node.op, ops.Map | ops.Cast | ops.Gather | ops.SizeValue) and not node.outputs[0].shape
 
     def is_at_hand(product: Node) -> bool:
         """Return whether it has a shared operand, and the other would need no stack of its own."""

@@ -12,6 +12,7 @@ from tracejit.ir import ops
 from tracejit.ir.graph import Graph, Node, Value, current_builder, inline
 from tracejit.ir.ops import Cond, Control, Scan
 from tracejit.ir.regions import graph_of, pruned, types_of, used_inputs
+from tracejit.passes.graph.element_loops import is_element_loop
 from tracejit.passes.graph.hoisting import hoisted
 from tracejit.passes.graph.simplify import simplify
 
@@ -55,7 +56,7 @@ def _merged(graph: Graph) -> Graph:
     alike: dict[tuple, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         if isinstance(op := node.op, Scan):
-            alike[op.length, op.carried, op.shared, op.reverse, node.inputs].append(node)
+            alike[op.length, op.carried, op.shared, op.reverse, op.halts, node.inputs].append(node)
     bodies: dict[Node, Graph] = {}
     leaders: dict[Node, tuple[Node, int]] = {}  # the loop that does its work, and where its stacks begin there
     for (_, carried, *_), nodes in alike.items():
@@ -136,7 +137,7 @@ def _trim_scan(op: Scan, wanted: list[bool]) -> tuple[Control, list[bool], list[
         wanted[: op.carried] = carried
     needed[: op.carried] = carried
     smaller = replace(op, body=_taking(body, needed), carried=sum(carried), shared=sum(op.parts(needed)[1]))
-    return replace(smaller, halts=op.halts and carried[0]), needed, wanted
+    return replace(smaller, halts=op.halts and carried[op.flag]), needed, wanted
 
 
 def _trim_cond(op: Cond, wanted: list[bool]) -> tuple[Control, list[bool], list[bool]]:
@@ -145,16 +146,18 @@ def _trim_cond(op: Cond, wanted: list[bool]) -> tuple[Control, list[bool], list[
     return _with_branches(op, lambda branch: _taking(branch, needed)), [True, *needed], wanted
 
 
-def _refined(graph: Graph) -> Graph:
+def _refined(graph: Graph, in_routine: bool = False) -> Graph:
+    """Return the graph with its regions specialised. `in_routine`, a branch is cheap and a scalar needs no launch."""
+
     def rewrite(node: Node, operands: list[Value]) -> Sequence[Value]:
         op = node.op
         assert isinstance(op, Scan | Cond)
-        return _refine_scan(op, operands) if isinstance(op, Scan) else _refine_cond(op, operands)
+        return _refine_scan(op, operands) if isinstance(op, Scan) else _refine_cond(op, operands, in_routine)
 
     return simplify(_rewritten(graph, rewrite))
 
 
-def _specialized(body: Graph, operands: Sequence[Value | None]) -> Graph:
+def _specialized(body: Graph, operands: Sequence[Value | None], in_routine: bool) -> Graph:
     """Return a body specialised for the operands that are given: constants are built in, and one that comes twice is
     read once.
     """
@@ -165,14 +168,16 @@ def _specialized(body: Graph, operands: Sequence[Value | None]) -> Graph:
         for value, operand in zip(inputs, operands, strict=True):
             if operand is not None and isinstance(constant := operand.op, ops.Full):
                 value = ops.Full(constant.bits, value.type)()
-            elif operand is not None and isinstance(operand.op, ops.Const) and operand.type == value.type:
+            elif (
+                operand is not None and isinstance(operand.op, ops.Const | ops.SizeValue) and operand.type == value.type
+            ):
                 value = operand.op()
             elif operand is not None:
                 value = first.setdefault((operand, value.shape), value)
             arguments.append(value)
         return inline(body, arguments)
 
-    return _refined(simplify(graph_of(build, types_of(body.inputs), current_builder().source)))
+    return _refined(simplify(graph_of(build, types_of(body.inputs), current_builder().source)), in_routine)
 
 
 def _refine_scan(op: Scan, operands: list[Value]) -> Sequence[Value]:
@@ -190,21 +195,24 @@ def _refine_scan(op: Scan, operands: list[Value]) -> Sequence[Value]:
         (*compress(op.body.outputs, changes), *stacked),
     )
     others = [*compress(first, fixed), *shared, *sequences]
-    body = _specialized(body, [*[None] * count, *others])
+    in_routine = is_element_loop(replace(op, body=body, carried=count, shared=op.shared + sum(fixed)))
+    body = _specialized(body, [*[None] * count, *others], in_routine)
     if not body.outputs:
         return first
-    new = replace(op, body=body, carried=count, shared=op.shared + sum(fixed), halts=op.halts and changes[0])
-    results = iter(hoisted(new, [*compress(first, changes), *others]))
+    new = replace(op, body=body, carried=count, shared=op.shared + sum(fixed), halts=op.halts and changes[op.flag])
+    results = iter(hoisted(new, [*compress(first, changes), *others], in_routine=in_routine))
     last = [next(results) if flag else value for value, flag in zip(first, changes)]
     stacks = dict(zip(stacked, results))
     return [*last, *[stacks[y] for y in op.body.outputs[op.carried :]]]
 
 
-def _refine_cond(op: Cond, operands: list[Value]) -> Sequence[Value]:
+def _refine_cond(op: Cond, operands: list[Value], in_routine: bool) -> Sequence[Value]:
     choice, *given = operands
-    op = _with_branches(op, lambda branch: _specialized(branch, given))
+    op = _with_branches(op, lambda branch: _specialized(branch, given, in_routine))
     if isinstance(choice.op, ops.Full):
         return inline(op.branches[bool(choice.op.number)], given)
+    if in_routine:
+        return op.results(*operands)
     outputs = op.branches[0].outputs
     work = sum(_work(node) for branch in op.branches for node in branch.nodes) + sum(y.type.size for y in outputs)
     if work > _WORTH_BRANCHING:

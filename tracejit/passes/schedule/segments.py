@@ -28,9 +28,11 @@ from tracejit.ir.loops import Buffer, Role
 from tracejit.ir.ops import Control
 from tracejit.ir.ops.rotation import Rotate
 from tracejit.ir.ops.stores import cover
-from tracejit.ir.plan import Boundary, LibraryCall, Loop, View
+from tracejit.ir.plan import Boundary, Launch, LibraryCall, Loop, View
 from tracejit.ir.target import Parallelism
+from tracejit.passes.graph.element_loops import can_lower, is_element_loop
 from tracejit.passes.graph.repeats import Site, is_view
+from tracejit.passes.routines.lower import lower_routine, updated_in_place
 from tracejit.passes.schedule import views
 from tracejit.passes.schedule.constant_pool import Numbers
 from tracejit.passes.schedule.regions import Planner, loops_for, overwritten_operands
@@ -69,11 +71,11 @@ class Cut(NamedTuple):
 
     inputs: list[Buffer]
     outputs: list[Buffer]
-    steps: list[Segment | LibraryCall | Loop]
+    steps: list[Segment | LibraryCall | Loop | Launch]  # a launch is a routine's
 
 
-def cut(boundary: Boundary, sites: Sites, plan_body: Planner, wanted: Parallelism) -> Cut:
-    return _Cutter(boundary, sites, plan_body, wanted).run()
+def cut(boundary: Boundary, sites: Sites, plan_body: Planner, wanted: Parallelism, has_routines: bool) -> Cut:
+    return _Cutter(boundary, sites, plan_body, wanted, has_routines).run()
 
 
 def _allocated(type: ArrayType, strides: Shape) -> View:
@@ -98,12 +100,15 @@ def _few_sections(stores: list[Node]) -> list[ops.Section] | None:
 
 
 class _Cutter:
-    def __init__(self, boundary: Boundary, sites: Sites, plan_body: Planner, wanted: Parallelism) -> None:
+    def __init__(
+        self, boundary: Boundary, sites: Sites, plan_body: Planner, wanted: Parallelism, has_routines: bool
+    ) -> None:
+        self._has_routines = has_routines
         self._plan_body, self._worth_unrolling = plan_body, 0 if wanted.teams else _WORTH_UNROLLING
         self._boundary, self._sites, graph = boundary, sites, boundary.graph
         self._last_use = {value: position for position, node in enumerate(graph.nodes) for value in node.inputs}
         self._last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))
-        self._steps: list[Segment | LibraryCall | Loop] = []
+        self._steps: list[Segment | LibraryCall | Loop | Launch] = []
         self._numbers = Numbers()
         self._views: dict[Value, View] = {}
         self._viewers: dict[Buffer, list[Value]] = defaultdict(list)  # the values in each buffer, dead ones too
@@ -509,14 +514,21 @@ class _Cutter:
     def _control(self, node: Node) -> None:
         """Add the steps of a `Scan` or `Cond`, giving each operand that it overwrites memory of its own."""
         self._close()
-        taken, own = overwritten_operands(node), {}
+        op, own = node.op, {}
+        is_routine = self._has_routines and isinstance(op, ops.Scan) and can_lower(op) and is_element_loop(op)
+        taken = (
+            {position: position for position in updated_in_place(node)} if is_routine else overwritten_operands(node)
+        )
         for position in taken.values():
             value = node.inputs[position]
             is_free = node.inputs.count(value) == 1 and self._take_over(value, node.inputs)
             own[position] = self._views[value] if is_free else self._copy(self._views[value], _dense(value.type))
         operands = [own.get(position) or self._views[value] for position, value in enumerate(node.inputs)]
         results = [own[taken[n]] if n in taken else _dense(value.type) for n, value in enumerate(node.outputs)]
-        self._steps += loops_for(node, operands, results, self._plan_body)
+        if is_routine:
+            self._steps.append(lower_routine(node, operands, results))
+        else:
+            self._steps += loops_for(node, operands, results, self._plan_body)
         for value, view in zip(node.outputs, results):
             self._place(value, view)
 

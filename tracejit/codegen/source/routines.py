@@ -1,0 +1,101 @@
+"""Writes the body of a routine as plain Python."""
+
+from __future__ import annotations
+
+from tracejit.codegen.source import scalars
+from tracejit.codegen.source.function import BodyWriter
+from tracejit.ir.graph import INT64
+from tracejit.ir.loops import TRUE, Expression, Load, Role
+from tracejit.ir.routines import (
+    Assign,
+    Body,
+    For,
+    If,
+    Instruction,
+    Locate,
+    Register,
+    Require,
+    RoutineKernel,
+    SwapBuffers,
+)
+from tracejit.ir.sizes import value_of
+
+
+class RoutineWriter(BodyWriter):
+    """Writes one routine's body, for the present values of its symbols."""
+
+    _kernel: RoutineKernel
+
+    def _body(self) -> None:
+        for buffer in self._kernel.buffers:
+            if buffer.role is Role.LOCAL:
+                size, kind = value_of(buffer.type.size), scalars.storage_type(buffer.type.dtype)
+                self._locals[buffer] = self._assign(f"np.empty({size}, {kind})", "local")
+        self._block(self._kernel.body, indent=0)
+
+    def _block(self, body: Body, indent: int = 1) -> None:
+        self._depth += indent
+        for instruction in body:
+            self._instruction(instruction)
+        if not body:
+            self._write("pass")
+        self._depth -= indent
+
+    def _instruction(self, instruction: Instruction) -> None:
+        match instruction:
+            case Assign(target, value):
+                self._values = {}
+                self._define([*target.children, *value.children])
+                self._write(f"{self._spell(target)} = {self._values.get(value) or self._outermost(value)}")
+            case Require(condition):
+                self._require(self._text(condition))
+            case Locate(target, subscript, extent):
+                operands, name = [self._text(subscript), self._text(extent)], self._spell(target)
+                self._write(f"{name} = {self._apply('position', operands, INT64)}")
+                self._require(f"{name} >= 0")
+            case SwapBuffers():
+                first, second = (self._locals.get(buffer) or self.arrays[buffer].name for buffer in instruction)
+                self._write(f"for k in range(len({first})):  # the tuned form exchanges their addresses")
+                self._write(f"    {first}[k], {second}[k] = {second}[k], {first}[k]")
+            case If(condition, chosen, otherwise):
+                self._write(f"if {self._text(condition)}:")
+                self._block(chosen)
+                if otherwise:
+                    self._write("else:")
+                    self._block(otherwise)
+            case For(variable, iterations, body, condition):
+                self._write(f"for {self._variable(variable)} in range({self._text(iterations)}):")
+                if condition is not TRUE:
+                    self._write(f"    if not {self._text(condition)}:")
+                    self._write("        break")
+                self._block(body)
+            case _:
+                self._write(f"while {self._text(instruction.condition)}:")
+                self._block(instruction.body)
+
+    def _require(self, condition: str) -> None:
+        assert self._kernel.flag is not None
+        self._write(f"if not {condition}:")
+        self._write(f"    {self._spell(self._kernel.flag)} = False")
+        self._write("    return")
+
+    def _text(self, expression: Expression) -> str:
+        self._values = {}
+        self._define([expression])
+        return self._values[expression]
+
+    def _outermost(self, expression: Expression) -> str:
+        """Return an expression whose children are defined, without giving it a name."""
+        return self._atom(expression) or self._spell(expression)
+
+    def _atom(self, expression: Expression) -> str | None:
+        return self._spell(expression) if isinstance(expression, Register) else super()._atom(expression)
+
+    def _spell(self, expression: Expression) -> str:
+        if isinstance(expression, Register):
+            return f"r{expression.number}"
+        if not isinstance(expression, Load):
+            return super()._spell(expression)
+        if (array := self.arrays.get(expression.buffer)) is not None:
+            return f"{array.name}[{self._index(expression.offset - array.origin)}]"
+        return f"{self._locals[expression.buffer]}[{self._index(expression.offset)}]"

@@ -1,0 +1,1 @@
+"""Lowers a loop over elements to one routine."""

@@ -1,0 +1,279 @@
+"""Lowers the operations of one region that are not loops or branches, and decides what may be overwritten.
+
+A value of one element is evaluated at once, into a register. A larger one is a `LazyArray` until something needs it in
+memory. Before a buffer is written, every value that reads it and is still needed is copied away, unless copying the
+array that is to be written is less work.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tracejit.ir import ops
+from tracejit.ir.graph import BOOL, INT64, Graph, Node, Value, same_shape
+from tracejit.ir.index import ZERO, Coordinates, Index, Lookup, dense_strides, ravel
+from tracejit.ir.loops import FALSE, TRUE, Apply, Buffer, Expression, Literal, Role, cast, literal, widened
+from tracejit.ir.ranges import IntegerRange, Ranges
+from tracejit.ir.routines import as_index
+from tracejit.ir.sizes import assume_at_most, lowest, value_of
+from tracejit.passes.graph.element_loops import is_single, only_shows
+from tracejit.passes.routines.builder import Element, LazyArray, RoutineBuilder, is_same_place, number, some_element
+from tracejit.passes.routines.sums import combined, reduced
+
+_DEEPEST = 32  # operations in one formula
+_REPEATING = (ops.Broadcast, ops.Window, ops.Contract, ops.Control)  # they may read an element many times
+_LARGEST_COEFFICIENT = 1 << 62
+
+
+def applied(name: str, dtype: np.dtype, operands: Sequence[Expression]) -> Expression:
+    """Return a scalar function's result. Known flags are folded, and what is affine in the counters stays an index."""
+    if dtype == BOOL and name == "bitwise_and" and any(operand is TRUE for operand in operands):
+        return operands[operands[0] is TRUE]
+    if dtype == BOOL and all(operand is TRUE or operand is FALSE for operand in operands):
+        return literal(ops.FUNCTIONS[name].evaluate(*[np.array(operand is TRUE) for operand in operands]), BOOL)
+    if dtype == INT64 and name in ("add", "subtract", "multiply"):
+        left, right = map(as_index, operands)
+        if left is not None and right is not None and (index := _affine(name, left, right)) is not None:
+            is_small = all(abs(value_of(x)) < _LARGEST_COEFFICIENT for x in index.numbers())
+            return number(index) if is_small else Apply(name, dtype, tuple(operands))
+    return Apply(name, dtype, tuple(operands))
+
+
+def _affine(name: str, left: Index, right: Index) -> Index | None:
+    if name != "multiply":
+        return getattr(operator, name[:3])(left, right)
+    index, factor = (left, right) if left.terms else (right, left)
+    has_sign = lowest(factor.constant) >= 0 or lowest(-factor.constant) >= 0  # or the product would leave a guard
+    return index * factor.constant if has_sign and not factor.terms else None
+
+
+def only_element(array: LazyArray, value: Value) -> Expression:
+    return array.element((ZERO,) * len(value.shape))
+
+
+def _part_named(node: Node) -> tuple:
+    """Return the section or the indices of a node that picks or replaces a part of an array."""
+    if isinstance(node.op, ops.Slice | ops.Update):
+        return node.op.section
+    return node.inputs[1:] if isinstance(node.op, ops.Gather) else node.inputs[2:]
+
+
+class RegionValues:
+    """The values of one graph while it is lowered. `ranges` has the bounds of its inputs."""
+
+    def __init__(
+        self, builder: RoutineBuilder, constants: dict[ops.Const, Buffer], graph: Graph, ranges: Ranges
+    ) -> None:
+        self._builder, self._constants, self.ranges = builder, constants, ranges
+        self.arrays: dict[Value, LazyArray] = {}  # those that are still needed
+        self._users: dict[Value, Counter[Node | None]] = defaultdict(Counter)  # to come. None is for an output
+        for node in graph.nodes:
+            for value in node.inputs:
+                self._users[value][node] += 1
+            if isinstance(node.op, ops.Const) and node.outputs[0].dtype.kind in "iu":
+                limits = np.iinfo(node.outputs[0].dtype)  # it is an argument, so the code must suit any contents
+                ranges.known[node.outputs[0]] = IntegerRange(int(limits.min), int(limits.max))
+        for value in graph.outputs:
+            self._users[value][None] += 1
+
+    def define(self, value: Value, array: LazyArray) -> None:
+        """Give a value its elements. They are computed now if they are few, or would be computed more than once."""
+        if not (users := self._users[value]):
+            return
+        if is_single(value):
+            array = LazyArray.uniform(self._builder.evaluated(only_element(array, value)))
+        elif array.depth:
+            is_repeated = users.total() > 1 or any(node and isinstance(node.op, _REPEATING) for node in users)
+            array = self._builder.stored(array, value.type) if is_repeated or array.depth > _DEEPEST else array
+        self.arrays[value] = array
+
+    def operands(self, node: Node) -> list[LazyArray]:
+        """Return the operands of the node that is lowered next, and forget those that no later one needs."""
+        operands = [self.arrays[value] for value in node.inputs]
+        for value in node.inputs:
+            if self._users[value].pop(node, None) and not self._users[value]:
+                del self.arrays[value]
+        return operands
+
+    def claim(self, node: Node, operands: list[LazyArray], position: int, beside: Iterable[int] = ()) -> bool:
+        """Return whether the node may overwrite an operand. If so, whatever else needs that memory has been moved away.
+
+        The operands at the positions `beside` count as needed too, and are replaced in the list.
+        """
+        if not (array := operands[position]).is_writable:
+            return False
+        later = [v for v, x in self.arrays.items() if x.reads & array.reads and not self._is_only_refilled(v, array)]
+        now = [other for other in beside if other != position and operands[other].reads & array.reads]
+        needed = dict.fromkeys([*later, *[node.inputs[other] for other in now]])
+        if needed and value_of(sum(v.type.size for v in needed) - node.inputs[position].type.size) >= 0:
+            return False
+        sources = {node.inputs[other]: operands[other] for other in now} | {v: self.arrays[v] for v in later}
+        copies = {value: self._builder.stored(source, value.type) for value, source in sources.items()}
+        self.arrays |= {value: copies[value] for value in later}
+        for other in now:
+            operands[other] = copies[node.inputs[other]]
+        return True
+
+    def _is_only_refilled(self, whole: Value, part: LazyArray) -> bool:
+        """Return whether all that remains to be done with an array is to replace the very part that is picked from it.
+
+        That is how a write to `a[i][j]` arrives, and the part can then be changed where it lies.
+        """
+        if self._users[whole].total() != 1 or (user := next(iter(self._users[whole]))) is None:
+            return False
+        replaces = isinstance(user.op, ops.Update) or (isinstance(user.op, ops.Scatter) and not user.op.accumulate)
+        is_base = replaces and user.inputs[0] is whole
+        return is_base and any(v is whole and same_shape(name, _part_named(user)) for v, name in part.part_of)
+
+    def lower(self, node: Node, operands: list[LazyArray]) -> LazyArray:
+        """Return the result of a node with no regions."""
+        op, result = node.op, node.outputs[0]
+        if isinstance(op, ops.Const):
+            if op not in self._constants:
+                data = np.ascontiguousarray(op.array).reshape(-1)
+                self._constants[op] = Buffer(result.type, Role.CONSTANT, dense_strides(result.shape), data)
+            return LazyArray.of(self._constants[op], is_writable=False)
+        if isinstance(op, ops.Gather) and 0 in node.inputs[0].shape:
+            return LazyArray.uniform(literal(0, result.dtype))
+        if only_shows(node):
+            return self._view(node, operands)
+        if isinstance(op, ops.Update | ops.Scatter):
+            return self._updated(node, operands)
+        if isinstance(op, ops.Pad | ops.Concat | ops.Reduce | ops.Contract | ops.Cumulative):
+            return self._computed(node, operands)
+        reads = frozenset().union(*[operand.reads for operand in operands])
+        depth = 1 + max(operand.depth for operand in operands) if operands else 0
+        return LazyArray(self._formula(node, operands), reads, depth)
+
+    def _formula(self, node: Node, operands: Sequence[LazyArray]) -> Element:
+        op, (shape, dtype) = node.op, node.outputs[0].type
+        match op:
+            case ops.Full():
+                return lambda _: Literal(op.bits, dtype)
+            case ops.SizeValue():
+                return lambda _: cast(number(op.size), dtype)
+            case ops.Iota():
+                return lambda index: cast(number(ravel(index, shape)), dtype)
+            case ops.Cast():
+                return lambda index: cast(operands[0].element(index), dtype)
+            case ops.Map():
+                return lambda index: applied(op.name, dtype, [operand.element(index) for operand in operands])
+        assert isinstance(op, ops.Gather)
+        picked, rank = self._picker(node.inputs[0], node.inputs[1:], operands[1:]), len(node.inputs[1].shape)
+        return lambda index: operands[0].element((*picked(index[:rank]), *index[rank:]))
+
+    def _picker(
+        self, base: Value, indices: Sequence[Value], arrays: Sequence[LazyArray]
+    ) -> Callable[[Coordinates], Coordinates]:
+        """Return the map from a place in the indices to the leading coordinates that they name, clamped as needed."""
+        bounds = [self.ranges.of(value) for value in indices]
+        clamps = [(not each.is_natural, not assume_at_most(each.high, n - 1)) for each, n in zip(bounds, base.shape)]
+
+        def picked(index: Coordinates) -> Coordinates:
+            return tuple(_coordinate(x.element(index), n, *ends) for x, n, ends in zip(arrays, base.shape, clamps))
+
+        return picked
+
+    def _picked_part(self, base: Value, array: LazyArray, indices: Sequence[Value], at: Sequence[LazyArray]) -> Element:
+        """Return the elements of `base[indices]`, for indices of one element each."""
+        rank = len(indices[0].shape)
+        leading = self._picker(base, indices, at)((ZERO,) * rank)
+        return lambda index: array.element((*leading, *index[rank:]))
+
+    def _view(self, node: Node, operands: Sequence[LazyArray]) -> LazyArray:
+        op, base, array = node.op, node.inputs[0], operands[0]
+        if isinstance(op, ops.Slice | ops.Gather):
+            array = replace(array, part_of=(*array.part_of, (base, _part_named(node))))
+        if isinstance(op, ops.Movement):
+            is_writable = array.is_writable and not isinstance(op, _REPEATING)
+            return replace(
+                array, element=lambda i: array.element(op.source_index(i, base.shape)), is_writable=is_writable
+            )
+        return replace(array, element=self._picked_part(base, array, node.inputs[1:], operands[1:]))
+
+    def _updated(self, node: Node, operands: list[LazyArray]) -> LazyArray:
+        op, (base, part, *indices) = node.op, node.inputs
+        if 0 in base.shape:
+            return operands[0]
+        is_one_part = not indices or is_single(indices[0])
+        combine = op.combine if isinstance(op, ops.Scatter) and op.accumulate else None
+
+        def part_in(array: LazyArray) -> LazyArray:
+            if isinstance(op, ops.Update):
+                return replace(array, element=lambda index: array.element(op.section.place(index)))
+            return replace(array, element=self._picked_part(base, array, indices, operands[2:]))
+
+        if is_one_part and not combine and operands[0].reads & operands[1].reads:
+            index = some_element(part.shape)
+            if is_same_place(part_in(operands[0]).element(index), operands[1].element(index)):
+                return operands[0]
+        is_claimed = self.claim(node, operands, 0, () if is_one_part else range(len(operands)))
+        array, given = operands[0] if is_claimed else self._builder.stored(operands[0], base.type), operands[1]
+        if is_one_part:
+            target = part_in(array)
+            total = LazyArray(
+                lambda i: combined(combine or "", target.element(i), given.element(i)), target.reads | given.reads
+            )
+            self._builder.store(target, total if combine else given, part.type)
+            return array
+        rank, picked = len(indices[0].shape), self._picker(base, indices, operands[2:])
+        with self._builder.loops(part.shape) as index:
+            place, term = array.element((*picked(index[:rank]), *index[rank:])), given.element(index)
+            self._builder.assign(place, combined(combine, place, term) if combine else term)
+        return array
+
+    def _computed(self, node: Node, operands: Sequence[LazyArray]) -> LazyArray:
+        """Return the result of an operation that has no formula for one element."""
+        op, builder, (shape, dtype) = node.op, self._builder, node.outputs[0].type
+        if isinstance(op, ops.Reduce | ops.Contract) and is_single(node.outputs[0]):
+            return LazyArray.uniform(self._total(node, operands, (ZERO,) * len(shape)))
+        array = builder.scratch(node.outputs[0].type)
+        if isinstance(op, ops.Pad):
+            builder.store(array, LazyArray.uniform(literal(op.fill, dtype)), node.outputs[0].type)
+        if isinstance(op, ops.Pad | ops.Concat):
+            for section, part in zip([op.section] if isinstance(op, ops.Pad) else op.sections(shape), operands):
+                with builder.loops(section.counts) as index:
+                    builder.assign(array.element(section.place(index)), part.element(index))
+        elif isinstance(op, ops.Cumulative):
+            with builder.loops((*shape[: op.axis], 1, *shape[op.axis + 1 :])) as row:
+                total = builder.copy(literal(ops.neutral(op.combine, dtype), dtype))
+                with builder.loop(shape[op.axis]) as step:
+                    index = (*row[: op.axis], step, *row[op.axis + 1 :])
+                    builder.assign(total, combined(op.combine, total, operands[0].element(index)))
+                    builder.assign(array.element(index), total)
+        else:
+            with builder.loops(shape) as index:
+                builder.assign(array.element(index), self._total(node, operands, index))
+        return array
+
+    def _total(self, node: Node, operands: Sequence[LazyArray], index: Coordinates) -> Expression:
+        """Write the loops for one element of a reduction or a product, and return it."""
+        op, shapes = node.op, [value.shape for value in node.inputs]
+        if isinstance(op, ops.Reduce):
+            axes = tuple(range(len(shapes[0])))
+            labels, kept, combine = [axes], [axis for axis in axes if axis not in op.axes], op.combine
+        else:
+            assert isinstance(op, ops.Contract)
+            labels, kept, combine = [op.left, op.right], [*op.result], "add"
+        summed = {label: n for own, shape in zip(labels, shapes) for label, n in zip(own, shape) if label not in kept}
+
+        def term(inner: Coordinates) -> Expression:
+            places = dict(zip([*kept, *summed], (*index, *inner)))
+            factors = [x.element(tuple(places[label] for label in own)) for x, own in zip(operands, labels)]
+            return combined("multiply", *map(widened, factors)) if len(factors) > 1 else factors[0]
+
+        return reduced(self._builder, combine, term, tuple(summed.values()), node.outputs[0].dtype)
+
+
+def _coordinate(value: Expression, extent: int, clamps_low: bool, clamps_high: bool) -> Index:
+    """Return an int64 as a coordinate on an axis. It is known to be in range at the ends that are not clamped."""
+    index = as_index(value)
+    if index is not None and assume_at_most(0, index.low) and assume_at_most(index.high, extent - 1):
+        return index
+    value = combined("maximum", value, number(0)) if clamps_low else value
+    return Index.of(Lookup(combined("minimum", value, number(extent - 1)) if clamps_high else value, extent))

@@ -1,0 +1,139 @@
+"""Writes the instructions of a routine, and the plain loops that arrays need."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from tracejit.ir.graph import INT64, ArrayType, Shape, Value
+from tracejit.ir.index import ZERO, Coordinates, Index, Variable, dense_strides
+from tracejit.ir.loops import Access, Buffer, Expression, Literal, Load, Position, Role, accesses, literal
+from tracejit.ir.routines import Assign, For, Instruction, Register
+from tracejit.ir.sizes import Size, same
+
+Element = Callable[[Coordinates], Expression]
+
+
+@dataclass(frozen=True, eq=False)
+class LazyArray:
+    """A value as a formula for its elements. It is valid until one of the buffers that it `reads` is written."""
+
+    element: Element
+    reads: frozenset[Buffer] = frozenset()
+    depth: int = 0  # of the operations that each use computes again
+    is_writable: bool = False  # its elements are distinct loads, and nothing outside the present region needs them
+    part_of: tuple[tuple[Value, tuple], ...] = ()  # each array that it was picked from, with the section or indices
+
+    @staticmethod
+    def of(buffer: Buffer, is_writable: bool = True) -> LazyArray:
+        return LazyArray(partial(Load, buffer), frozenset([buffer]), is_writable=is_writable)
+
+    @staticmethod
+    def uniform(expression: Expression) -> LazyArray:
+        return LazyArray(lambda _: expression)
+
+
+def number(index: Index | int) -> Expression:
+    """Return an index or a size as an int64."""
+    index = index if isinstance(index, Index) else Index(index)
+    return Position(index) if index.terms or type(index.constant) is Size else literal(index.constant, INT64)
+
+
+def some_element(shape: Shape) -> Coordinates:
+    """Return coordinates with a new variable for each axis that has a choice."""
+    return tuple(Index.of(Variable(extent)) for extent in shape)
+
+
+def is_same_place(first: Expression, second: Expression) -> bool:
+    """Return whether two expressions load the same element."""
+    if not (isinstance(first, Load) and isinstance(second, Load)):
+        return False
+    return first.buffer is second.buffer and first.offset == second.offset
+
+
+def _may_read_another(read: Access, target: Access, counters: set[Variable]) -> bool:
+    """Return whether one iteration of these loops may read what another has stored."""
+    return read.buffer is target.buffer and not all(
+        a == b or counters.isdisjoint(a.variables | b.variables) for a, b in zip(read.indices, target.indices)
+    )
+
+
+class RoutineBuilder:
+    """Collects instructions into the innermost open body."""
+
+    def __init__(self) -> None:
+        self.body: list[Instruction] = []
+        self._numbers = itertools.count()
+
+    def add(self, instruction: Instruction) -> None:
+        self.body.append(instruction)
+
+    def assign(self, target: Expression, value: Expression) -> None:
+        assert isinstance(target, Register | Load)
+        self.add(Assign(target, value))
+
+    def register(self, dtype: np.dtype) -> Register:
+        return Register(next(self._numbers), dtype)
+
+    def copy(self, value: Expression) -> Register:
+        """Return a new register that holds the value."""
+        self.add(Assign(register := self.register(value.dtype), value))
+        return register
+
+    def evaluated(self, value: Expression) -> Expression:
+        """Return an expression that keeps the value whatever is stored later, and costs next to nothing."""
+        is_fixed = isinstance(value, Literal | Position | Register) and not value.children
+        return value if is_fixed else self.copy(value)
+
+    @contextmanager
+    def nested(self, body: list[Instruction]) -> Iterator[None]:
+        """Enclose code that appends to `body`."""
+        outer, self.body = self.body, body
+        yield
+        self.body = outer
+
+    @contextmanager
+    def loop(self, extent: int, iterations: Expression | None = None) -> Iterator[Index]:
+        """Enclose the body of a loop, and yield its counter. It has `extent` iterations unless they are given."""
+        if iterations is None and same(extent, 1):
+            yield ZERO
+            return
+        variable, body = Variable(extent), list[Instruction]()
+        with self.nested(body):
+            yield Index.of(variable)
+        if not same(extent, 0):
+            self.add(For(variable, iterations or number(extent), tuple(body)))
+
+    @contextmanager
+    def loops(self, shape: Sequence[int]) -> Iterator[Coordinates]:
+        """Enclose the body of loops over every element of a shape, and yield the coordinates."""
+        with ExitStack() as stack:
+            yield tuple([stack.enter_context(self.loop(extent)) for extent in shape])
+
+    def scratch(self, type: ArrayType) -> LazyArray:
+        """Return a new private array, whose elements have no values yet."""
+        return LazyArray.of(Buffer(type, Role.LOCAL, dense_strides(type.shape)))
+
+    def stored(self, array: LazyArray, type: ArrayType) -> LazyArray:
+        """Return a copy of an array in scratch memory."""
+        self.store(copy := self.scratch(type), array, type)
+        return copy
+
+    def store(self, target: LazyArray, array: LazyArray, type: ArrayType) -> None:
+        """Store an array, as if all its elements were read before any is written."""
+        if not target.reads.isdisjoint(array.reads):
+            index = some_element(type.shape)
+            place, value = target.element(index), array.element(index)
+            assert isinstance(place, Load)
+            if is_same_place(place, value):
+                return
+            counters = {variable for each in index for variable in each.variables}
+            if counters and any(_may_read_another(read, place, counters) for read in accesses([value])):
+                array = self.stored(array, type)
+        with self.loops(type.shape) as index:
+            self.assign(target.element(index), array.element(index))
