@@ -20,7 +20,7 @@ import time
 import warnings
 import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tracejit import config
 from tracejit.errors import printable
@@ -111,7 +111,11 @@ def read(root: Path, key: str, kind: str = "kernel") -> Code | None:
     except OSError:
         return None  # writing the entry will warn, if the folder is to blame
     header, _, object_code = body.partition(b"\n")
-    return Code(object_code, *[parse(x["size"]) if type(x) is dict else x for x in json.loads(header)])
+    return Code(object_code, *map(_parsed, json.loads(header)))
+
+
+def _parsed(field: Any) -> Any:
+    return parse(field["size"]) if type(field) is dict else tuple(field) if type(field) is list else field
 
 
 def _spelled(field: object) -> object:
