@@ -185,7 +185,9 @@ class _TorchCall:
     """
 
     def __init__(self, backward: Function, pullback: Any, result: Any, outputs: list, watched: list) -> None:
-        *fixed, residuals = pullback.args
+        *fixed, saved = pullback.args
+        residuals = [x for x in saved if type(x) is not int]
+        self._sizes = saved[len(residuals) :]  # the values of symbolic sizes, which come last
         self._backward, self._pullback = backward, functools.partial(pullback.func, *fixed)
         self._layout, self.residual_count = tree.map_leaves(_is_differentiable, result), len(residuals)
         self.handed_over: tuple[list, list] | None = outputs, [*map(_tensor, residuals), *watched]
@@ -193,7 +195,7 @@ class _TorchCall:
     def gradients(self, residuals: Any, cotangents: Any) -> list[Any]:
         given = iter(cotangents)
         nested = tree.map_leaves(lambda is_given: _resolved(next(given)) if is_given else None, self._layout)
-        return _tensors_of(self._backward(functools.partial(self._pullback, residuals), nested))
+        return _tensors_of(self._backward(functools.partial(self._pullback, [*residuals, *self._sizes]), nested))
 
 
 def _resolved(tensor: Any) -> Any:
