@@ -16,6 +16,7 @@ import numpy as np
 import tracejit
 from tests.emulator import install
 from tracejit import pipeline, tree
+from tracejit.frontend.core.hot_loops import HotLoops
 from tracejit.ir.assumptions import assuming
 from tracejit.ir.checkpoints import observing_passes
 from tracejit.ir.dtypes import is_float, is_half
@@ -39,6 +40,11 @@ def interpreting():
     """Functions first called in here run their graphs, as traced, on the NumPy interpreter."""
     with mock.patch.object(pipeline, "build", lambda boundary, *_: pipeline.interpreted(boundary)):
         yield
+
+
+def unrolling():
+    """Return a context, or a decorator, in which no Python loop is rolled, as if its source were missing."""
+    return mock.patch.object(HotLoops, "notice", lambda *_, **__: None)
 
 
 def optimized(boundary):

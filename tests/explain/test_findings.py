@@ -5,7 +5,7 @@ import pytest
 
 import tracejit
 from tests.explain.reading import flat
-from tests.support import normal, strict
+from tests.support import normal, strict, unrolling
 from tracejit import nn
 from tracejit.ir.loops import Role
 from tracejit.ir.plan import Launch
@@ -117,6 +117,7 @@ REASONS = {
 
 
 @pytest.mark.parametrize("name", REASONS)
+@unrolling()
 def test_the_reason_that_two_steps_did_not_fuse(name):
     function, args, reason = REASONS[name]
     assert reason in flat(strict(function).explain(*args))
@@ -182,6 +183,7 @@ def test_memory_is_counted_by_role():
     assert "largest 256 kB float32[1000,64] temporary, step 1, from `tanh`" in flat(report)
 
 
+@unrolling()
 def test_a_python_loop_is_shown_once_with_its_count():
     report = strict(looped).explain(normal(500, 8))
     assert len(report.kernels) == 500 and len(report._findings.items) <= 3
@@ -189,6 +191,7 @@ def test_a_python_loop_is_shown_once_with_its_count():
     assert f"({max(item.runs for item in report._findings.items)} times)" in str(report)
 
 
+@unrolling()
 def test_an_extent_that_changes_in_a_loop_is_not_given_a_number():
     def triangle(x):
         for row in range(2, len(x)):
@@ -205,6 +208,7 @@ def iterate(x, tolerance, mode="halve"):
     return x
 
 
+@unrolling()
 def test_guards_name_their_lines_and_outcomes():
     text = flat(strict(iterate).explain(np.array([1.0, 2.0, 7.0]), 0.75, mode="halve"))
     assert "while x.max() > 1: The program holds while the test is true (3 times) and the test is false." in text

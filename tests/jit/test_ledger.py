@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tracejit
-from tests.support import assert_same, normal, strict
+from tests.support import assert_same, normal, strict, unrolling
 from tracejit import FallbackWarning, RetraceWarning, pipeline
 from tracejit.ir import assumptions, sizes
 from tracejit.jit import building, fallback, ledger, zero_copy
@@ -107,6 +107,7 @@ STREAMS = {
 
 
 @pytest.mark.parametrize("name", STREAMS)
+@unrolling()
 def test_no_stream_falls_far_behind_numpy(machine, name):
     function, arguments, category, message = STREAMS[name]
     compiled, first, traces_at_warning = tracejit.compile(function), None, None
@@ -204,6 +205,7 @@ def test_plans_for_single_sizes_are_charged_too(machine, monkeypatch):
     assert (len(caught), compiled.cache_info().misses, compiled.traces.ledger.builds) == (1, 2, 4)
 
 
+@unrolling()
 def test_strict_functions_go_on_compiling_and_gradients_are_interpreted(machine):
     compiled, gradient = strict(halvings), tracejit.grad(lambda x: halvings(x).sum())
     with pytest.warns(RetraceWarning) as caught:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tracejit
-from tests.support import assert_same, interpreting, strict
+from tests.support import assert_same, interpreting, strict, unrolling
 from tracejit.jit import traces
 from tracejit.jit.search import Search
 
@@ -43,6 +43,7 @@ VARIETIES = {
 
 
 @pytest.mark.parametrize("name", VARIETIES)
+@unrolling()
 def test_a_trace_is_found_without_trying_the_others(name, monkeypatch):
     function, arguments = VARIETIES[name]
     compiled, steps, rng = strict(function), [], np.random.default_rng(0)

@@ -309,9 +309,9 @@ def test_masks_and_selections():
 
 @pytest.mark.parametrize("function", [lambda x: x if x[0] > 0 else -x, lambda x: x[: len(x[x > 0])].sum()])
 def test_what_python_needs_of_an_example_runs_as_a_loop(function):
-    with pytest.raises(TraceError, match="inside `vmap` it varies"):
+    with pytest.raises(TraceError, match="varies inside `vmap`"):
         strict(vmap(function))(X)
-    with pytest.warns(FallbackWarning, match="inside `vmap` it varies"):
+    with pytest.warns(FallbackWarning, match="varies inside `vmap`"):
         assert_same(vmap(function)(X), looped(function, X))
 
 

@@ -9,6 +9,7 @@ from tracejit.explain.guards import Guards
 from tracejit.explain.items import Item, Obstacle
 from tracejit.explain.memory import Memory
 from tracejit.explain.promotions import Promotion, is_wide
+from tracejit.explain.python_loops import PythonLoop
 from tracejit.explain.words import Line, counted, line_of, listed, operation_of, size, steps_named
 from tracejit.ir.plan import Launch
 
@@ -36,6 +37,7 @@ class Findings(NamedTuple):
     memory: Memory | None  # None if the function runs in NumPy
     strays: list[Stray]
     guards: Guards
+    loops: Sequence[PythonLoop] = ()
 
 
 def strays_of(promotions: Sequence[Promotion], steps: Sequence[Item]) -> list[Stray]:

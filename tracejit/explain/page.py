@@ -90,6 +90,14 @@ def _lines(lines: Sequence[Line]) -> Content:
     return [tag("dl.lines", rows), _more(lines, _MOST_IN_A_LIST, "line")] if lines else None
 
 
+def _outcome_row(line: Line, outcome: str) -> list[Markup]:
+    return [
+        tag("td.amount.faint", tag("code", clipped(str(line), 40))),
+        tag("td", tag("code", clipped(line.text))),
+        tag("td.prose", prose(outcome)),
+    ]
+
+
 def _whereabouts(line: Line) -> str:
     return clipped(f"in {line.function}")
 
@@ -111,6 +119,7 @@ class _Sections:
         findings = self._findings
         sections = {
             "Stray float64": self._strays(),
+            "Python loops": self._loops(),
             "Steps": self._steps(),
             "Not fused": self._obstacles(),
             "Lines": self._by_line(),
@@ -156,6 +165,13 @@ class _Sections:
         if not (strays := self._findings.strays):
             return None
         return [tag("div.cards.apart", map(card, strays[:_MOST_IN_A_LIST])), _more(strays, _MOST_IN_A_LIST, "place")]
+
+    def _loops(self) -> Content:
+        if not (loops := self._findings.loops):
+            return None
+        rows = [_outcome_row(*loop) for loop in loops[: self._room.rows]]
+        lead = tag("p.lead", "Each iteration of an unrolled loop is traced, so it takes longer to compile.")
+        return [lead, _table(("Loop", "Text", "Outcome"), rows), _more(loops, len(rows), "loop")]
 
     def _steps(self) -> Content:
         items, room = self._findings.items, self._room
@@ -270,14 +286,7 @@ class _Sections:
 
     def _guards(self) -> Content:
         branches, changes, retraced = self._findings.guards
-        rows = [
-            [
-                tag("td.amount.faint", tag("code", clipped(str(line), 40))),
-                tag("td", tag("code", clipped(line.text))),
-                tag("td.prose", prose(outcome)),
-            ]
-            for line, outcome in branches[: self._room.rows]
-        ]
+        rows = [_outcome_row(*branch) for branch in branches[: self._room.rows]]
         facts = [f"It is traced again if {change}." for change in changes[:_MOST_IN_A_LIST]]
         facts += [f"It was last traced again because {retraced}."] * bool(retraced)
         lead = tag("p.lead", "What another call must have in common with this one to use the same program.")

@@ -20,6 +20,7 @@ from tracejit.explain.items import Item
 from tracejit.explain.memory import in_turn, measure_memory
 from tracejit.explain.page import Fragment, fragment, page
 from tracejit.explain.promotions import find_promotions
+from tracejit.explain.python_loops import find_loops
 from tracejit.explain.reasons import Reasons
 from tracejit.explain.steps import THROUGH_THE_HOST, KernelReport, StepReport, describe_step, describe_steps
 from tracejit.explain.text import as_text
@@ -137,6 +138,7 @@ def _report(
     overview += _uploads(recording.early_draws if draws else ())
     overview += describe_symbols(recording, names)
     traced, inputs = recording.boundary.graph, _input_names(recording, names)
+    loops = find_loops(recording)
     gate = _gate(traced) if recording.tests and recording.boundary.written else None
     frozen: list[np.ndarray] = [array for reference in recording.frozen if (array := reference()) is not None]
 
@@ -158,7 +160,7 @@ def _report(
             (size(memory.peak), "peak memory"),
         ]
         strays = strays_of(find_promotions(traced, inputs, frozen), items)
-        return Findings(name, overview, facts, items, obstacles, memory, strays, guards)
+        return Findings(name, overview, facts, items, obstacles, memory, strays, guards, loops)
 
     return Report(name, kernels, steps, graph, overview, find, present_values())
 

@@ -11,6 +11,7 @@ from tracejit.explain.findings import Findings, Stray
 from tracejit.explain.guards import Branch, Guards
 from tracejit.explain.items import Item, Obstacle
 from tracejit.explain.memory import Memory
+from tracejit.explain.python_loops import PythonLoop
 from tracejit.explain.words import Line, clipped, counted, listed, size
 
 _WIDTH = 100
@@ -23,6 +24,7 @@ _T = TypeVar("_T")
 def as_text(findings: Findings) -> str:
     sections = [
         [line for sentence in findings.overview for line in _wrapped(sentence, "", "  ")],
+        _section("Python loops", _some(findings.loops, _loop)),
         _section("Steps", _steps(findings.items)),
         _section("Not fused", _some(findings.obstacles, _obstacle, _MOST_OBSTACLES)),
         _section("Memory", _memory(findings.memory)) if findings.memory else [],
@@ -55,6 +57,11 @@ def _quoted(line: Line, indent: str, width: int = 0) -> list[str]:
     if len(whole) <= _WIDTH:
         return [whole]
     return _wrapped(str(line), indent, indent) + _wrapped(clipped(line.text), indent + "  ", indent + "      ")
+
+
+def _loop(loop: PythonLoop) -> Iterator[str]:
+    yield from _quoted(loop.line, "  ")
+    yield from _wrapped(loop.outcome, "      ")
 
 
 def _steps(items: Sequence[Item]) -> Iterator[str]:

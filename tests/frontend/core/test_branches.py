@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tracejit
-from tests.support import assert_same, check, interpreting, normal, strict
+from tests.support import assert_same, check, interpreting, normal, strict, unrolling
 from tracejit import pipeline
 from tracejit.ir import ops
 
@@ -32,9 +32,9 @@ def halvings(x):
 def test_each_path_is_compiled_once(device):
     compiled = strict(clipped, device)
     for _ in range(2):
-        for start in ([0.0, 0.0, 0.0], [-9.0, 1.0, 1.0], [0.0, 0.0, 1.25]):
+        for start in ([0.0, 0.0, 0.0], [-9.0, 1.0, 1.0], [0.0, 0.0, 1.25], [-1.5, 0.0, 1.25]):
             check(clipped, np.array(start), {"calls": 0.0}, compiled=compiled)
-    assert compiled.cache_info()[:2] == (3, 3)
+    assert compiled.cache_info()[:2] == (5, 3)  # the length of the slice is a symbol, and no path
 
 
 USES = {
@@ -97,6 +97,7 @@ def counting_runs(runs):
     return mock.patch.object(pipeline, "build", build)
 
 
+@unrolling()
 def test_a_failed_guard_says_which_trace_to_try():
     compiled, runs = strict(halvings), []
     counts = np.random.default_rng(0).permutation(40)

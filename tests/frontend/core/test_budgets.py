@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tracejit
-from tests.support import assert_same, check, interpreting, normal, strict
+from tests.support import assert_same, check, interpreting, normal, strict, unrolling
 from tracejit import pipeline
 from tracejit.frontend.core import trace
 from tracejit.frontend.rolling import long_loops
@@ -24,6 +24,7 @@ def test_the_budget_is_at_least_what_is_promised():
     assert trace.MOST_OPERATIONS >= 250_000
 
 
+@unrolling()
 def test_a_long_loop_is_refused_from_its_first_turns(monkeypatch):
     monkeypatch.setattr(trace, "MOST_OPERATIONS", 1000)
     monkeypatch.setattr(long_loops, "_SAMPLE", 50)
@@ -50,6 +51,7 @@ def test_a_long_loop_is_refused_from_its_first_turns(monkeypatch):
         assert operations.call_count <= most
 
 
+@unrolling()
 def test_numbers_of_one_dtype_share_an_input():
     def function(x, step):
         for turn in range(50):

@@ -327,10 +327,21 @@ def _heads_unbroken_loop(code_object: CodeType, offset: int) -> bool:
     return repeats and stays and not any(step.opname in EXITS for step in body)
 
 
-def is_within_loop(frame: FrameType) -> bool:
-    """Return whether `frame` may come back to the instruction that it is running."""
-    steps = disassemble(frame.f_code).instructions if IS_KNOWN else ()
-    return any("BACKWARD" in step.opname and step.argval <= frame.f_lasti <= step.offset for step in steps)
+def running_loops(frame: FrameType) -> list[int]:
+    """Return the first line of each loop that `frame` is running or about to enter, from the outermost inwards."""
+    return [line for line, last in _loop_lines(frame.f_code) if line <= frame.f_lineno <= last]
+
+
+@lru_cache(maxsize=1024)
+def _loop_lines(code: CodeType) -> list[tuple[int, int]]:
+    """Return the first and last line of each loop. On some Pythons, an exception handler looks like one too."""
+    steps, spans = [*dis.get_instructions(code)], dict[int, int]()
+    for jump in steps:
+        if "BACKWARD" in jump.opname and "NO_INTERRUPT" not in jump.opname:
+            inside = [step.positions for step in steps if jump.argval <= step.offset <= jump.offset]
+            if lines := [position.lineno for position in inside if position and position.lineno]:
+                spans[min(lines)] = max(spans.get(min(lines), 0), *lines)
+    return sorted(spans.items())
 
 
 def nested_code(code: CodeType) -> list[CodeType]:

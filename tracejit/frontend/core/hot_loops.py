@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 FEWEST_ROLLED = 12  # iterations of a loop whose length is a constant
 _MOST_PEELED = 2
+NO_RANGE = "it goes over neither a `range(...)` nor a long array"
 
 
 @dataclass
@@ -38,12 +39,19 @@ class HotLoops:
         self.open: list[Source] = []  # the loops within which a traced condition makes a branch, not a guard
         self.candidates: list[Source] = []  # those that run in Python, and could be rolled
         self.scopes: list[Any] = []  # the open bodies and branches, which note what is assigned in them
-        self.rolled: set[Source] = set()
+        self.rolled: set[Source] = set()  # those that it has begun to roll
+        self.closed: set[Source] = set()  # those that have become a region
+        self.passed_over: dict[Source, str] = {}  # long ones that it could not even begin to roll, with the reason
         self.blamed: Source | None = None  # the loop that the trace's refusal comes from
         self.copies: Counter[Source] = Counter()  # of each rolled loop, outside any region
         self.moves_arrays: Source | None = None  # a loop that has passed arrays by value
         self.is_revised = self.has_raised = False
         self._tests: Counter[Source] = Counter()
+
+    @property
+    def unrolled(self) -> dict[Source, str]:
+        """The long loops that are not rolled, each with the reason."""
+        return self.passed_over | self.choices.unrolled
 
     @contextmanager
     def rolling(self, loop: Source) -> Iterator[None]:
@@ -69,7 +77,8 @@ class HotLoops:
 
     def notice(self, over_arrays: bool = False) -> None:
         """Start again with rewritten functions, if traced code is in a loop that might be rolled."""
-        if self.choices.rewrites is None and self._trace.semantics.is_in_loop(self.choices, over_arrays):
+        rewrites = self.choices.rewrites
+        if rewrites is not False and self._trace.semantics.is_in_loop(self.passed_over, over_arrays) and not rewrites:
             self.choices.rewrites = True
             self.start_again()
 
@@ -108,15 +117,20 @@ class HotLoops:
         suspects = self.rolled & self._trace.verdict.misjudged or self.rolled & {self.blamed or refusal.source}
         culprits = suspects - self.choices.unrolled.keys()
         for loop in culprits:
-            where = "" if refusal.source.line == loop.line else f"at {refusal.source}, "
-            self.choices.unrolled[loop] = where + refusal.args[0].partition(". ")[0].removesuffix(".")
+            where = "" if refusal.source[:2] == loop[:2] else f"at {refusal.source}, "
+            self.choices.unrolled[loop] = where + _cause(refusal)
         return bool(culprits)
 
     def unroll_all(self, refusal: TraceError) -> bool:
         """Decide that the function is to be traced as it was written. Return whether that is a change."""
         if not self.choices.rewrites:
             return False
-        reason = f"the code at {refusal.source} does not compile beside a rolled loop"
+        reason = f"if it is rolled, then at {refusal.source}, {_cause(refusal)}"
         self.choices.unrolled = dict.fromkeys(self.rolled, reason) | self.choices.unrolled
         self.choices.rewrites = False
         return True
+
+
+def _cause(refusal: TraceError) -> str:
+    """Return a refusal's first sentence, without its advice."""
+    return refusal.args[0].partition(". ")[0].removesuffix(".")

@@ -19,7 +19,7 @@ class Semantics(NamedTuple):
     array_methods: SpecialMethods
     number_methods: SpecialMethods
     text_of: Callable[..., str]  # text_of(function, frame, stand_in, *args) is `str`, `repr` or `format` in `frame`
-    is_in_loop: Callable[[Any, bool], bool]  # see `rolling/source.py`
+    is_in_loop: Callable[[Any, bool], bool]  # see `rolling/noticing.py`
 
 
 class ChangeDetector(Protocol):

@@ -48,11 +48,13 @@ class Diverged(Exception):
         return all(a == b or a is None or b is None for a, b in zip(reversed(start), reversed(path[: len(start)])))
 
 
-def fail(tests: Sequence[Guard | None], path: Path, passed: np.ndarray, culprit: Any) -> None:
+def fail(
+    tests: Sequence[Guard | None], refusals: dict[int, TraceError], path: Path, passed: np.ndarray, culprit: Any
+) -> None:
     """Return what a call does when only the first `passed` of its tests have held."""
     test = tests[int(passed)]
     if test is None:
-        raise Failed
+        raise TraceError(*refusal.args) if (refusal := refusals.get(int(passed))) else Failed
     if not test.is_boolean:
         seen: int | None = int(culprit)
     else:

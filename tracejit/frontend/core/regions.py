@@ -62,7 +62,7 @@ class Region:
 
     Arrays from outside that it writes are listed in `written` with their new contents, and get their old ones back when
     the context ends. `advice` says what to write instead of a branch on a parameter. `body` has the user's functions
-    and what they are given besides parameters, for a construct that has a plain form.
+    and what they are given besides parameters, for a construct that has a plain form. `title` is what refusals call it.
     """
 
     def __init__(
@@ -70,6 +70,7 @@ class Region:
     ) -> None:
         self._trace, self._builder = current_trace(), current_builder()
         self.name, self.advice, self.source = name, advice, self._builder.source
+        self.title = f"`{name}`"
         self.outer, self.is_open, self._body = self._trace.region, False, body
         self._start, self._depth = len(self._builder.nodes), self._trace.depth
         self._resumed: list[Node] = []
@@ -156,7 +157,7 @@ class Region:
     def give_up(self, cause: str, source: Source | None = None) -> NoReturn:
         self._trace.verdict.deferred.add(self.source)
         self._trace.verdict.misjudged.add(self.source)
-        refuse(f"{cause} cannot be compiled inside `{self.name}`.", source)
+        refuse(f"{cause} cannot be compiled inside {self.title}.", source)
 
     def close(self, outputs: Sequence[Value]) -> Body:
         """Finish the region and return its body as a closed graph. Call it once the `with` block has ended."""

@@ -164,7 +164,7 @@ class Trace:
             for region in self.open_regions():
                 if region.varies(value):
                     self.loops.blame(region.source)
-                    refuse(f"Python needs a value here, but inside `{region.name}` it varies. {region.advice}")
+                    refuse(f"Python needs a value that varies inside {region.title}. {region.advice}")
             self.loops.note_test(current_builder().source, on_data=True)
             contents = self.decided(value) if value.type.size == 1 else self.actual(value)
             if value.type.size == 1:
@@ -276,6 +276,8 @@ class Trace:
             return
         self.add_test(None, ops.apply("equal", _largest(wrong), False), None)
         self._pending_checks.append(wrong)
+        if kind is TraceError:
+            self.tests.refusals[len(self.tests.sites) - 1] = TraceError(message)
 
     def add_test(self, guard: Guard | None, holds: Value, culprit: Value | None) -> None:
         self._flush_effects()
@@ -309,12 +311,12 @@ def refuse(message: str, source: Source | None = None) -> NoReturn:
 
 def refuse_length() -> NoReturn:
     (trace := current_trace()).verdict.is_too_long = True
-    reasons = [f"The loop at {loop} is unrolled: {reason}. " for loop, reason in trace.loops.choices.unrolled.items()]
+    reasons = [f"The loop at {loop} is unrolled: {reason}. " for loop, reason in trace.loops.unrolled.items()]
     refuse(
         f"the program has more than {MOST_OPERATIONS:,} operations, which is too long to compile. "
         f"{''.join(reasons[:3])}"
-        "Write the loop with tracejit.scan, or decorate a function that does one step of it and call that from a plain "
-        "Python loop."
+        "Change the loop so that it can be rolled, write it with tracejit.scan, or decorate a function that does one "
+        "step of it and call that from a plain Python loop."
     )
 
 

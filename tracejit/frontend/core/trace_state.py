@@ -37,6 +37,7 @@ class Tests:
     """
 
     sites: list[Guard | None] = field(default_factory=list)  # None for a check
+    refusals: dict[int, TraceError] = field(default_factory=dict)  # of the checks whose failure is no error in NumPy
     path: list[int | None] = field(default_factory=list)  # the outcome of each guard
     was_overruled: bool = False  # a forced outcome was not the one that NumPy computes
     holds: Value | None = None  # whether every test has held

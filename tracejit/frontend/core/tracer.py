@@ -44,6 +44,12 @@ class Origin(NamedTuple):
     operands: tuple[Tracer | Value, ...] = ()  # for `repeat`. The tracers are those whose memory the results show
     number: int = 0  # of this one among the results
 
+    @property
+    def subject(self) -> str:
+        """The array, as a refusal speaks of it."""
+        is_carried = self.source.operation == "loop"
+        return "an array that it rebinds" if is_carried else f"what `{self.name}` returns here"
+
 
 @dataclass(eq=False)
 class Storage:
@@ -285,7 +291,7 @@ class Tracer(OperatorMixin):
         if not self.writable:
             raise ValueError("assignment destination is read-only")
         if storage.untracked_views and any(view() is not None for view in storage.untracked_views):
-            refuse("this array shares memory with one that NumPy made from it. Copy one of them before writing.")
+            refuse("this array shares memory with another that is in use. Copy one of them before writing.")
         value, steps = self._current(), []
         if (region := storage.trace.region) is not None:
             region.note_write(storage)

@@ -96,7 +96,7 @@ class _ResultArrays:
         """Repeat the call on the real arrays. Nothing can have written to those that its results show."""
         if origin.repeat is None or (self._on_device and origin.name != "view"):
             refuse(
-                f"what `{origin.name}` returns here shares memory with an argument or another result, so it cannot be "
+                f"{origin.subject} shares memory with an argument or another result, so it cannot be "
                 "returned or stored. Use a copy of it.",
                 origin.source,
             )

@@ -129,6 +129,6 @@ def _on_failed_test(trace: Trace, undo: list[str]) -> list[str]:
     tests = trace.tests
     if not tests.sites:
         return []
-    failed = trace.guard_function.constant(partial(fail, tests.sites, tuple(tests.path)))
+    failed = trace.guard_function.constant(partial(fail, tests.sites, tests.refusals, tuple(tests.path)))
     steps = [*undo, f"{failed}(passed, {'culprit' if tests.culprit else None})"]
     return [f"if int(passed) != {len(tests.sites)}: {'; '.join(steps)}"]

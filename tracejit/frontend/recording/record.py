@@ -146,7 +146,7 @@ def _record(
         if not recording.refusal:
             history.eager_lines = eager
             history.loops = history.loops if options.single_use else loops
-        recording.rolled, recording.unrolled = sorted(trace.loops.rolled - loops.unrolled.keys()), loops.unrolled
+        recording.rolled, recording.unrolled = sorted(trace.loops.closed), trace.loops.unrolled
         recording.has_device_arrays, recording.needs_highest = environment.has_device_arrays, trace.needs_highest
         recording.path = tuple(trace.tests.path)
         recording.is_too_long = verdict.is_too_long

@@ -43,7 +43,7 @@ def admitted(place: Place, pattern: Pattern, x: Any) -> Pattern:
     try:
         pattern = widened(pattern, x)
     except Irregular as error:
-        peel_or_unroll(f"{place.name} is {error}")
+        peel_or_unroll(f"{place.name} {error}")
     if place.is_checked is None and type(pattern) is Optional:
         peel_or_unroll(f"{place.name} is set on some paths only")
     return pattern

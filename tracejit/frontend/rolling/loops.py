@@ -9,7 +9,7 @@ from typing import Any
 
 from tracejit.errors import Source, user_source
 from tracejit.frontend.core import regions
-from tracejit.frontend.core.hot_loops import FEWEST_ROLLED
+from tracejit.frontend.core.hot_loops import FEWEST_ROLLED, NO_RANGE
 from tracejit.frontend.core.regions import Body
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Storage, Tracer
@@ -86,6 +86,8 @@ def _in_python(loop: Source, items: Any, assigned: Assigned, going: Place | None
                 return
             if may_roll and (done >= FEWEST_ROLLED or (done > 1 and trace.operations - start > _MOST_UNROLLED)):
                 trace.loops.heat(loop)
+            if not may_roll and done == FEWEST_ROLLED - 1:
+                trace.loops.passed_over.setdefault(loop, NO_RANGE)
             if not (going and is_unsure):
                 yield item
                 continue
@@ -100,7 +102,7 @@ def _require_small(leaf: Leaf, values: Sequence[Value]) -> None:
         trace, value = current_trace(), values[position]
         is_small = trace.ranges.of(value).lies_in(_CARRIED.low - _DRIFT, _CARRIED.high + _DRIFT)
         if not (is_small or trace.is_usual((value >= _CARRIED.low) & (value <= _CARRIED.high))):
-            refuse("an integer of this size cannot be carried round a loop.")
+            refuse("one of its integers is too large to be held in 64 bits.")
 
 
 def _assume_small(leaf: Leaf, values: Sequence[Value]) -> None:
@@ -156,6 +158,7 @@ class _RolledLoop:
             try:
                 if found := (yield from self._trace_body(entered is True)):
                     self._charge(trace.operations - start)
+                    loops.closed.add(self._loop)
                     return self._finish(entered, *found)
             except GeneratorExit:
                 # The body has raised, perhaps for want of what the first iteration would have assigned.
@@ -164,7 +167,7 @@ class _RolledLoop:
                     loops.peel(self._loop)
                 raise
             start = trace.operations
-        peel_or_unroll("the types of its variables do not settle")
+        peel_or_unroll("the types of its variables keep changing")
 
     def _charge(self, operations: int) -> None:
         """Count the loop against the trace's length. Many copies of a small one compile sooner if they are unrolled."""
@@ -175,7 +178,7 @@ class _RolledLoop:
             is_small = type(count) is int and count * operations < _MOST_UNROLLED
             if trace.loops.copies[self._loop] > _MOST_COPIES and is_small:
                 trace.loops.blame(self._loop)
-                refuse("it is short, and the loop around it is unrolled.")
+                refuse("it is short, and an unrolled loop around it runs it many times.")
 
     def _leaves(self, contents: dict[Place, Any]) -> list[tuple[Leaf, Any]]:
         return [pair for place, pattern in self._patterns.items() for pair in split(pattern, contents[place])]
@@ -254,7 +257,7 @@ class _RolledLoop:
         block.require_new(self._containers(block.after))
         carried = {*map(id, self._containers(self._entries))}
         if (carried and not is_entered) or any(place.identity in carried for place in self._patterns):
-            peel_or_unroll("a list or dict is both replaced and changed, or may not be replaced at all")
+            peel_or_unroll("it replaces a list or dict, and also changes that or may have no iterations")
 
     def _finish(
         self,

@@ -26,7 +26,7 @@ _BY_VALUE = (type(None), bool, int, str)
 
 
 class Irregular(Exception):
-    """Raised when two things cannot be one value of the graph. Its text says what they are."""
+    """Raised when two things cannot be one value of the graph. Its text follows the name of their place."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +60,21 @@ def _entries(x: Any) -> dict[Any, Any] | None:
 def _described(x: Any) -> str:
     if is_scalar(x) or _is_array(x):
         return str(form_of(x))
-    return "None" if x is None else f"a {python_type(x).__name__}"
+    if type(x) is int:
+        return "a very large integer"
+    if type(x) is Tracer:
+        return "a masked selection"
+    if (entries := _entries(x)) is not None:
+        return _container(type(x), tuple(entries))
+    return repr(x) if x is None or type(x) is str else f"an object of type `{python_type(x).__name__}`"
+
+
+def _container(kind: type, keys: tuple) -> str:
+    return f"a dict with the keys {[*keys]}" if kind is dict else f"a {kind.__name__} of length {len(keys)}"
+
+
+def _irregular(first: object, second: Any) -> Irregular:
+    return Irregular(f"is sometimes {first} and sometimes {_described(second)}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +89,7 @@ class Scalars:
 
     def admitting(self, x: Any) -> Scalars:
         if not is_scalar(x) or not (form := self.form | form_of(x)).is_traceable:
-            raise Irregular(f"{self.form}, or {_described(x)}")
+            raise _irregular(self.form, x)
         return self if form == self.form else Scalars(form)
 
     @property
@@ -132,10 +146,10 @@ class Arrays:
 
     def admitting(self, x: Any) -> Arrays:
         if not _is_array(x) or (x.shape, x.dtype) != self.type:
-            raise Irregular(f"{self.type}, or {_described(x)}")
+            raise _irregular(self.type, x)
         strides = zip(x.shape, x.element_strides, self.strides)
         if x.writable != self.writable or any(extent != 1 and a != b for extent, a, b in strides):
-            raise Irregular("arrays of two layouts")
+            raise Irregular("holds arrays that are laid out differently in memory")
         return self
 
     @property
@@ -176,7 +190,7 @@ class Nested:
 
     def admitting(self, x: Any) -> Nested:
         if type(x) is not self.kind or (entries := _entries(x)) is None or tuple(entries) != self.keys:
-            raise Irregular(f"a {self.kind.__name__} of {len(self.keys)}, or {_described(x)} of another form")
+            raise _irregular(_container(self.kind, self.keys), x)
         parts = tuple(part.admitting(item) for part, item in zip(self.parts, entries.values()))
         return self if parts == self.parts else Nested(self.kind, self.keys, parts)
 
@@ -198,7 +212,7 @@ FLAG = Scalars(form_of(True))
 
 
 def _differ(first: Any, second: Any) -> Pattern:
-    raise Irregular(f"{_described(first)}, or {_described(second)}")
+    raise _irregular(_described(first), second)
 
 
 def pattern_of(x: Any) -> Pattern:
@@ -213,7 +227,7 @@ def pattern_of(x: Any) -> Pattern:
         return Nested(type(x), tuple(entries), tuple(map(pattern_of, entries.values())))
     if type(x) in (type(None), str):
         return Fixed(x)
-    raise Irregular(f"{_described(x)} that differs from path to path")
+    raise Irregular(f"is {_described(x)}, and not always the same one")
 
 
 def numbers_in(x: Any) -> Pattern:

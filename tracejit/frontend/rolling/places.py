@@ -85,6 +85,7 @@ class Block:
         self._trace = current_trace()
         self._trace.builder.source = loop
         self.region, self.is_branch = Region(name, advice=""), name == "if"
+        self.region.title = "a rolled loop"
         self.before: dict[Place, Any] = {}
         self.after: dict[Place, Any] = {}
         self._reached: Callable[[Any], bool] = lambda _: False
@@ -120,7 +121,9 @@ class Block:
             loops.blame(self.region.source)
             if trace.verdict.refusal is None:
                 loops.has_raised = True
-                trace.verdict.refusal = TraceError("its body raises an exception.", self.region.source)
+                trace.verdict.refusal = TraceError(
+                    "its body raises an exception when it is traced for all iterations at once.", self.region.source
+                )
             raise
         finally:
             loops.scopes.remove(self)

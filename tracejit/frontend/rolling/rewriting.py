@@ -76,17 +76,22 @@ def _ends(block: Sequence[ast.stmt]) -> bool:
     return bool(block) and isinstance(block[-1], ast.Return | ast.Raise)
 
 
-def _may_be_rewritten(function: ast.FunctionDef) -> bool:
-    """Return whether flags and cells would leave a function's meaning as it is."""
+def obstacle_in(function: ast.FunctionDef | ast.AsyncFunctionDef) -> str | None:
+    """Return why flags and cells would change a function's meaning, if they would. It completes "its function"."""
+    if isinstance(function, ast.AsyncFunctionDef):
+        return "is a coroutine"
     for node in own_nodes(function.body):
-        if isinstance(node, ast.Yield | ast.YieldFrom) or (isinstance(node, ast.Name) and node.id in _INSPECTING):
-            return False
+        if isinstance(node, ast.Yield | ast.YieldFrom):
+            return "is a generator"
+        if isinstance(node, ast.Name) and node.id in _INSPECTING:
+            return f"uses `{node.id}`"
         if isinstance(node, (*TRIES, ast.With)):
             # A jump is called off if what it leaves raises an exception that is then handled.
             inner = [x for x in own_nodes(ast.iter_child_nodes(node)) if getattr(x, "finalbody", type(x) is ast.With)]
             if jumps([*inner, *getattr(node, "finalbody", ())]):
-                return False
-    return not any(name.startswith("__") for name in assigned(function.body))  # which a class would mangle
+                return f"jumps out of a `with` or `finally` in the statement at line {node.lineno}"
+    private = [name for name in assigned(function.body) if name.startswith("__")]  # which a class would mangle
+    return f"assigns `{min(private)}`, which starts with two underscores" if private else None
 
 
 class _FunctionRewriter:
@@ -227,13 +232,13 @@ def _rewrite(node: ast.AST) -> None:
         _placed([ast.Expr(node.body)], node)
         return
     inner = [x for x in own_nodes(getattr(node, "body", ())) if isinstance(x, SCOPES) and not isinstance(x, ast.Lambda)]
-    if isinstance(node, ast.FunctionDef) and _may_be_rewritten(node):
+    if isinstance(node, ast.FunctionDef) and obstacle_in(node) is None:
         node.body = _FunctionRewriter(node).body()
     for definition in inner:
         _rewrite(definition)
 
 
-def _key(node: Any) -> tuple[str, int]:
+def key_of(node: Any) -> tuple[str, int]:
     """Return the name and the first line that a definition's code has."""
     return getattr(node, "name", "<lambda>"), [*getattr(node, "decorator_list", ()), node][0].lineno
 
@@ -258,7 +263,7 @@ def _rewritten(code: CodeType, _: str) -> CodeType:
     if (found := definition_of(code)) is None:
         return code
     (file, statement), key = found, (code.co_name, code.co_firstlineno)
-    nodes = [node for node in ast.walk(statement) if isinstance(node, SCOPES) and _key(node) == key]
+    nodes = [node for node in ast.walk(statement) if isinstance(node, SCOPES) and key_of(node) == key]
     if len(nodes) != 1:
         return code
     try:

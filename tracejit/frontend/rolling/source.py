@@ -10,16 +10,12 @@ import __future__
 import ast
 import linecache
 import pickle
-import sys
 import warnings
 from functools import cached_property, lru_cache
-from types import CodeType, FrameType
+from types import CodeType
 
-from tracejit.errors import Source
-from tracejit.frontend.core.bytecode import is_within_loop, nested_code
-from tracejit.frontend.core.hot_loops import LoopChoices
+from tracejit.frontend.core.bytecode import nested_code
 
-NO_SOURCE = "its source is missing, or is not the code that was loaded"
 _FUTURE = __future__.annotations.compiler_flag
 
 
@@ -80,34 +76,3 @@ def definition_of(code: CodeType) -> tuple[SourceFile, ast.stmt] | None:
         linecache.checkcache(code.co_filename)  # the module may have been loaded again
         statement = (file := file_of(code)).verified(code)
     return None if statement is None else (file, statement)
-
-
-def is_in_loop(choices: LoopChoices, over_arrays: bool) -> bool:
-    """Return whether traced code is running a loop that might be rolled. If it has no source, `choices` is told.
-
-    With `over_arrays`, the innermost frame is making something to loop over. Otherwise a `for` counts only if it goes
-    over the result of a call, since most others go over lists.
-    """
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if type(frame.f_globals) is not dict:  # which sets the copies of the user's functions apart
-            if (over_arrays or is_within_loop(frame)) and _has_loop_at(frame, choices, over_arrays):
-                return True
-            if over_arrays:
-                return False
-        frame = frame.f_back
-    return False
-
-
-def _has_loop_at(frame: FrameType, choices: LoopChoices, over_arrays: bool) -> bool:
-    code, line = frame.f_code, frame.f_lineno
-    if (statement := file_of(code).statement_at(line)) is None and not over_arrays:
-        return False
-    if statement is None:
-        choices.unrolled[Source(code.co_filename, line, code.co_name, "loop")] = NO_SOURCE
-        return False
-    return any(
-        over_arrays or isinstance(node, ast.While) or isinstance(node.iter, ast.Call)
-        for node in ast.walk(statement)
-        if isinstance(node, ast.For | ast.While) and code.co_firstlineno < node.lineno <= line <= (node.end_lineno or 0)
-    )

@@ -362,7 +362,7 @@ def require_steady(test: Value, what: str, advice: str) -> None:
     region = current_trace().region
     while region is not None:
         if region.varies(test):
-            refuse(f"{what} depends on data that varies inside `{region.name}`, and here that matters. {advice}")
+            refuse(f"{what} depends on data that varies inside {region.title}, and here that matters. {advice}")
         region = region.outer
 
 
