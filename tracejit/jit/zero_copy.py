@@ -66,7 +66,7 @@ def _package(module_name: Any) -> str:
     return module_name.partition(".")[0] if type(module_name) is str else ""
 
 
-class _Walk:
+class _ReachableObjects:
     """Visits what a function's code can reach, without running any of it, and stores what `exchange` returns.
 
     It stays out of installed packages other than the function's own, which need their arrays as they are.
@@ -160,7 +160,7 @@ def _reached(is_sought: Callable[[Any], bool], function: Callable[..., Any], arg
         return item
 
     with _exchanging, contextlib.suppress(RecursionError):
-        _Walk(function, notice, lambda original, _: original).through(function, args, kwargs)
+        _ReachableObjects(function, notice, lambda original, _: original).through(function, args, kwargs)
     return found
 
 
@@ -224,7 +224,7 @@ class _Swapper:
             for key in ended:
                 del _swaps[key]
             # By now a container may be out of the function's reach, and still in the caller's.
-            _Walk(function, lambda item: ended.get(id(item), item), _tuple_like).through(*visited)
+            _ReachableObjects(function, lambda item: ended.get(id(item), item), _tuple_like).through(*visited)
 
 
 def _tuple_like(original: tuple, items: list[Any]) -> tuple:
@@ -248,7 +248,7 @@ def _checksum(array: np.ndarray) -> int:
 
 def run_on_views(function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     swapper, kwargs, checksums = _Swapper(), dict(kwargs), []
-    walk, visited = _Walk(function, swapper.exchange, swapper.rebuild), []
+    walk, visited = _ReachableObjects(function, swapper.exchange, swapper.rebuild), []
     try:
         with _exchanging:
             try:

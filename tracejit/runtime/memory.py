@@ -22,8 +22,8 @@ _MOST_SPARE_BYTES = 256 << 20
 _BYTE = np.dtype(np.uint8)
 
 _arenas: list[np.ndarray] = []
-_spare: defaultdict[int, list[_Block]] = defaultdict(list)  # by size
-_leased: dict[int, tuple[_Block, weakref.ref]] = {}
+_spare: defaultdict[int, list[_PooledMemory]] = defaultdict(list)  # by size
+_leased: dict[int, tuple[_PooledMemory, weakref.ref]] = {}
 
 
 def aligned_bytes(size: int, alignment: int = 64) -> np.ndarray:
@@ -51,13 +51,13 @@ def take_arena(size: int) -> np.ndarray:
 give_back_arena = _arenas.append
 
 
-class _Block:
+class _PooledMemory:
     held_bytes = 0  # by all of them, spare or not
 
     def __init__(self, size: int) -> None:
         self.size = 0
         self.memory, self.size = aligned_bytes(size).data, size
-        _Block.held_bytes += size
+        _PooledMemory.held_bytes += size
 
     def __del__(self) -> None:
         type(self).held_bytes -= self.size
@@ -66,7 +66,7 @@ class _Block:
 def _release(watcher: weakref.ref) -> None:
     block = _leased.pop(id(watcher))[0]
     _spare[block.size].append(block)
-    if _Block.held_bytes > _MOST_SPARE_BYTES:
+    if _PooledMemory.held_bytes > _MOST_SPARE_BYTES:
         _trim(block.size)
 
 
@@ -95,7 +95,7 @@ def _recycled(shape: Shape, dtype: np.dtype, strides: tuple[int, ...], size: int
     try:
         block = _spare[size].pop()
     except IndexError:
-        block = _Block(size)
+        block = _PooledMemory(size)
     # Every view of the result keeps `lease` alive, so the block comes back only when the last is gone.
     lease = np.frombuffer(block.memory, _BYTE)
     watcher = weakref.ref(lease, _release)

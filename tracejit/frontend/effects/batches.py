@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit.frontend.library.calls import CallStep
-from tracejit.frontend.library.patterns import Fixed, Leaf, Nested
+from tracejit.frontend.library.patterns import FixedPart, Leaf, NestedPart
 from tracejit.frontend.library.routines import CallRoutine, routine_for
 from tracejit.frontend.library.steps import TOKEN
 from tracejit.ir import ops
@@ -72,9 +72,9 @@ def _repeated(step: CallStep, count: int) -> CallStep | None:
     if outcome.type.dtype.kind != "f" and outcome.type.dtype != INT64:  # narrow integers share words within a call
         return None
     whole, (token, *arguments) = outcome.type.with_shape((count, *outcome.type.shape)), call.arguments.parts
-    keywords, size = dict(zip(call.keywords.keys or (), call.keywords.parts)), Fixed(whole.shape, whole.shape)
+    keywords, size = dict(zip(call.keywords.keys or (), call.keywords.parts)), FixedPart(whole.shape, whole.shape)
     if name in ("rand", "randn"):
-        arguments = [*map(Fixed.of, whole.shape)]
+        arguments = [*map(FixedPart.of, whole.shape)]
     elif name not in SIZE_POSITIONS:
         return None
     elif SIZE_POSITIONS[name] < len(arguments):
@@ -82,7 +82,8 @@ def _repeated(step: CallStep, count: int) -> CallStep | None:
     else:
         keywords["size"] = size
     call = call._replace(
-        arguments=Nested(tuple, (token, *arguments)), keywords=Nested(dict, tuple(keywords.values()), tuple(keywords))
+        arguments=NestedPart(tuple, (token, *arguments)),
+        keywords=NestedPart(dict, tuple(keywords.values()), tuple(keywords)),
     )
     return replace(step, call=call, outcome=Leaf(0, np.ndarray, whole), types=(whole,))
 

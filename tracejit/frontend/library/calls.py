@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit.frontend.library.extents import evaluate, filled
-from tracejit.frontend.library.patterns import Leaf, Nested, ValuePattern
+from tracejit.frontend.library.patterns import Leaf, NestedPart, ValuePattern
 from tracejit.ir.graph import ArrayType, Shape
 from tracejit.ir.index import dense_strides, reach
 
@@ -38,8 +38,8 @@ class BoundCall(NamedTuple):
     """A function and its arguments, whose leaves are the step's operands."""
 
     function: Callable[..., Any]
-    arguments: Nested
-    keywords: Nested
+    arguments: NestedPart
+    keywords: NestedPart
     leaves: tuple[Leaf, ...]
     copied: tuple[Copied, ...] = ()
 

@@ -41,15 +41,15 @@ class Leaf(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fixed:
+class FixedPart:
     """The pattern of something that never changes. The `key` tells 1 from 1.0, and one zero from the other."""
 
     value: Any = field(compare=False)
     key: Any
 
     @staticmethod
-    def of(value: Any) -> Fixed:
-        return Fixed(value, (type(value), repr(value)) if is_plain(value) else id(value))
+    def of(value: Any) -> FixedPart:
+        return FixedPart(value, (type(value), repr(value)) if is_plain(value) else id(value))
 
     def build(self, items: Sequence[Any]) -> Any:
         return self.value
@@ -58,10 +58,10 @@ class Fixed:
         return constant(self.value)
 
     def collect(self, x: Any, found: list[Any]) -> bool:
-        return x is self.value or Fixed.of(x) == self
+        return x is self.value or FixedPart.of(x) == self
 
 
-class Nested(NamedTuple):
+class NestedPart(NamedTuple):
     """The pattern of a tuple or list, or with `keys` a dict."""
 
     kind: type
@@ -95,8 +95,8 @@ class Instance(NamedTuple):
     """The pattern of an object that is wholly described by its attributes, and by its `items` if it is a tuple."""
 
     kind: type
-    attributes: Nested
-    items: Nested | None
+    attributes: NestedPart
+    items: NestedPart | None
 
     def build(self, items: Sequence[Any]) -> Any:
         return _made(self.kind, self.attributes.build(items), self.items and self.items.build(items))
@@ -119,14 +119,14 @@ def _made(kind: type, attributes: dict[str, Any], items: tuple | None) -> Any:
     return made
 
 
-ValuePattern = Leaf | Fixed | Nested | Instance
+ValuePattern = Leaf | FixedPart | NestedPart | Instance
 
 
 def with_leaves(pattern: Any, leaves: Sequence[Leaf]) -> Any:
     """Return a pattern with other leaves, by their numbers."""
     if type(pattern) is Leaf:
         return leaves[pattern.number]
-    if type(pattern) is Nested:
+    if type(pattern) is NestedPart:
         return pattern._replace(parts=tuple(with_leaves(part, leaves) for part in pattern.parts))
     if type(pattern) is Instance:
         return Instance(pattern.kind, with_leaves(pattern.attributes, leaves), with_leaves(pattern.items, leaves))
@@ -152,9 +152,9 @@ def pattern_of(x: Any, other: Callable[[Any], ValuePattern]) -> ValuePattern:
     """
     kind = type(x)
     if kind is dict and all(type(key) is str for key in x):
-        return Nested(dict, tuple(pattern_of(item, other) for item in x.values()), tuple(x))
+        return NestedPart(dict, tuple(pattern_of(item, other) for item in x.values()), tuple(x))
     if kind is not list and not issubclass(kind, tuple):
         return other(x)
     attributes: Any = pattern_of(attributes_of(x), other) if getattr(x, "__dict__", None) else None
-    items = Nested(kind, tuple(pattern_of(item, other) for item in x))
+    items = NestedPart(kind, tuple(pattern_of(item, other) for item in x))
     return items if attributes is None else Instance(kind, attributes, items)

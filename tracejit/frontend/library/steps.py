@@ -26,10 +26,10 @@ from tracejit.frontend.library.calls import BoundCall, CallStep, Copied, Raised
 from tracejit.frontend.library.extents import Item, own_formulas, without_sizes
 from tracejit.frontend.library.generators import global_generator, state_of, taken_back
 from tracejit.frontend.library.patterns import (
-    Fixed,
+    FixedPart,
     Instance,
     Leaf,
-    Nested,
+    NestedPart,
     ValuePattern,
     is_plain,
     pattern_of,
@@ -89,18 +89,18 @@ class _Arguments:
             return Instance(real, pattern_of(attributes, self.describe), None)  # type: ignore[arg-type]
         if kind is np.ndarray and not x.dtype.hasobject:
             (frozen := x.copy()).flags.writeable = False
-            return Fixed.of(frozen)
+            return FixedPart.of(frozen)
         if kind is slice and all(map(is_plain, (x.start, x.stop, x.step))):
-            return Fixed(x, repr(x))
+            return FixedPart(x, repr(x))
         if is_plain(x) or kind is np.ufunc or (kind is type and x.__module__ in ("builtins", "numpy", "ml_dtypes")):
             return self._option(x)
         if kind is Replacement:
-            return Fixed.of(replaced_by(x))
+            return FixedPart.of(replaced_by(x))
         what = "a function to call back" if callable(x) else f"a {python_type(x).__qualname__}"
         refuse(f"`{self._name}` cannot be compiled with {what}. {ADVICE}")
 
-    def _option(self, x: Any) -> Fixed:
-        self.options.append((pattern := Fixed.of(x)).key)
+    def _option(self, x: Any) -> FixedPart:
+        self.options.append((pattern := FixedPart.of(x)).key)
         return pattern
 
     def _operand(self, x: Any) -> Leaf:
@@ -202,7 +202,7 @@ def call_step(
     safe = len(taken.leaves)
     rest: Any = pattern_of(args[harmless:], taken.describe)
     keywords: Any = pattern_of(kwargs, taken.describe)
-    call = BoundCall(function, Nested(tuple, leading.parts + rest.parts), keywords, tuple(taken.leaves))
+    call = BoundCall(function, NestedPart(tuple, leading.parts + rest.parts), keywords, tuple(taken.leaves))
     others = traced_within([args[harmless:], kwargs])
     varies = not all(x.is_pinned if type(x) is Number else x.known for x in others)
     checked = varies or not harmless or any(leaf.kind is int for leaf in call.leaves)  # which may overflow
@@ -227,7 +227,7 @@ def call_step(
         arrays = [trace.actual(value) for value in taken.values]
         real = taken.layouts(as_they_are=True) if has_symbols() else layouts
         trial = without_drawing(name, function, partial(try_call, name, call, real, arrays, overwrites))
-        is_single = type(trial.outcome) is Leaf or trial.outcome == Fixed.of(None)
+        is_single = type(trial.outcome) is Leaf or trial.outcome == FixedPart.of(None)
         checked = checked or trial.error is not None or (draws and not is_single)
     if trial.error is not None:  # the sample may be one that never runs
         trace.require_no_region(f"a call to `{name}` that fails")
@@ -270,7 +270,7 @@ def _spells_floats(name: str, operands: Sequence[Value], trial: Trial) -> bool:
         return False
     if name in ("view", "as_integer_ratio"):
         return not all(is_inexact(leaf.type.dtype) for leaf in trial.leaves)
-    return isinstance(trial.outcome, Fixed) and isinstance(trial.outcome.value, str | bytes)
+    return isinstance(trial.outcome, FixedPart) and isinstance(trial.outcome.value, str | bytes)
 
 
 def _add_step(

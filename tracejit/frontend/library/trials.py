@@ -15,7 +15,15 @@ from tracejit.frontend.core import strides
 from tracejit.frontend.core.overlap import may_overlap, strides_of
 from tracejit.frontend.core.trace import outside_trace, refuse
 from tracejit.frontend.library.calls import BoundCall, Copied, Raised, laid_out
-from tracejit.frontend.library.patterns import Fixed, Instance, Leaf, ValuePattern, attributes_of, is_plain, pattern_of
+from tracejit.frontend.library.patterns import (
+    FixedPart,
+    Instance,
+    Leaf,
+    ValuePattern,
+    attributes_of,
+    is_plain,
+    pattern_of,
+)
 from tracejit.ir.graph import DTYPES, ArrayType, Shape
 
 ADVICE = "Call it outside the function, or write it with operations that can be."
@@ -98,7 +106,7 @@ def try_call(
 
     def describe(x: Any) -> ValuePattern:
         if x is result and is_compressed(x):
-            attributes: Any = pattern_of(attributes_of(x), lambda y: Fixed.of(y) if is_plain(y) else describe(y))
+            attributes: Any = pattern_of(attributes_of(x), lambda y: FixedPart.of(y) if is_plain(y) else describe(y))
             return Instance(type(x), attributes, None)
         is_number = type(x) in (bool, float, complex) or (type(x) is int and abs(x) < 2**63)
         if (is_number or type(x) is np.ndarray or isinstance(x, np.generic)) and np.asarray(x).dtype in DTYPES:
@@ -108,7 +116,7 @@ def try_call(
         if not is_plain(x) and type(x) is not ModuleType:  # some of SciPy's results note the library of their arrays
             what = f"an array of {x.dtype}" if type(x) is np.ndarray else f"a {type(x).__qualname__}"
             refuse(f"`{name}` cannot be compiled, since it returns {what}. {ADVICE}")
-        return Fixed.of(x)
+        return FixedPart.of(x)
 
     outcome = pattern_of(result, describe)
     if len(leaves) > _MOST_RESULTS:

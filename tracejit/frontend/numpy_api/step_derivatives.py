@@ -21,7 +21,7 @@ from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.device_forms import solutions
 from tracejit.frontend.library.linalg import eigenpairs, singular_triples, solution
-from tracejit.frontend.library.patterns import Fixed, Instance, Leaf, ValuePattern, pattern_of
+from tracejit.frontend.library.patterns import FixedPart, Instance, Leaf, ValuePattern, pattern_of
 from tracejit.frontend.library.steps import call_step
 from tracejit.frontend.library.vectorizing import solve_examples
 from tracejit.frontend.numpy_api.matrices import counting, eye, tri
@@ -299,7 +299,7 @@ def _sparse_matmul(result: Any, d: Any, left: Any, right: Any) -> Any:
 
     def describe(x: Any) -> ValuePattern:
         if type(x) is not Tracer:
-            return Fixed.of(x)
+            return FixedPart.of(x)
         parts.append(x.read())
         return Leaf(len(parts) - 1, np.ndarray, parts[-1].type)
 

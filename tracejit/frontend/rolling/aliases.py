@@ -71,7 +71,7 @@ def link_branches(results: Sequence[Tracer], sides: Sequence[Sequence[Any]], loo
         _link(results[m], [results[n].storage], are_whole, loop)
 
 
-class _Entry:
+class _InitialArray:
     """The array that a place holds before a loop, which this does not keep alive."""
 
     def __init__(self, x: Any) -> None:
@@ -102,7 +102,7 @@ class CarriedArrays:
     """The arrays that a loop carries by value. Each is numbered by its place."""
 
     def __init__(self, entries: Sequence[Any], loop: Source) -> None:
-        self._loop, self._entries = loop, [*map(_Entry, entries)]
+        self._loop, self._entries = loop, [*map(_InitialArray, entries)]
         self._start_apart = not any(_overlap(*pair) for pair in combinations(entries, 2))
 
     def note_body(self, region: Region, given: Sequence[Tracer], ends: Sequence[Any]) -> None:
@@ -163,7 +163,7 @@ class CarriedArrays:
             _link(array, others, is_whole=False, loop=self._loop)
         return results
 
-    def _unless_different(self, array: Tracer, entry: _Entry) -> set[Storage]:
+    def _unless_different(self, array: Tracer, entry: _InitialArray) -> set[Storage]:
         """Return what a result may overlap of an entry.
 
         It is hardly ever that very array, and a call can show that it is not, since the loop did not write to it.

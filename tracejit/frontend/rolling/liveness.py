@@ -79,7 +79,7 @@ class _Exits(NamedTuple):
     continuing: Variables = _NONE
 
 
-class Liveness:
+class LiveVariables:
     """The live variables of one function's body.
 
     A jump becomes a flag, so its path goes on to the end of the blocks that it leaves. What is live at its target

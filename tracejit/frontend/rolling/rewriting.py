@@ -27,7 +27,7 @@ from typing import Any, NamedTuple
 from tracejit.frontend.core.bytecode import nested_code
 from tracejit.frontend.rolling import hooks
 from tracejit.frontend.rolling.expressions import HOOKS, THUNK, Expressions, hook, load, thunk
-from tracejit.frontend.rolling.liveness import LOOPS, SCOPES, TRIES, Liveness, assigned, jumps, own_nodes, used
+from tracejit.frontend.rolling.liveness import LOOPS, SCOPES, TRIES, LiveVariables, assigned, jumps, own_nodes, used
 from tracejit.frontend.rolling.source import definition_of
 
 _RETURNED, _RESULT, _SIDE = ".returned", ".result", ".side"  # no name of the user's starts with a dot
@@ -108,7 +108,7 @@ class _FunctionRewriter:
         # Any call may assign the first, and read the second.
         self._assigned_elsewhere = self._variables & {name for node in declared for name in node.names}
         self._always_live = used(inner) | nonlocals | self._assigned_elsewhere
-        self._liveness = Liveness(body)
+        self._liveness = LiveVariables(body)
         deleted = {node.id for node in own if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del)}
         deleted |= assigned(node for node in own if isinstance(node, ast.ExceptHandler))
         unsure = ((self._liveness.at_entry | self._always_live) - parameters) | deleted

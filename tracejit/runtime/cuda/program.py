@@ -37,7 +37,7 @@ from tracejit.runtime.cuda.nodes import (
     iteration_ticks,
     moves_of,
 )
-from tracejit.runtime.cuda.words import Scalars, mailbox
+from tracejit.runtime.cuda.words import ScalarInputs, mailbox
 from tracejit.runtime.formulas import Formulas, Numbers
 from tracejit.runtime.loader import Kernels, code_for
 from tracejit.runtime.steps import Observer, Piece
@@ -190,7 +190,7 @@ class CudaProgram:
     ) -> None:
         plan = executable.plan
         self._inputs, self._written, self._keep_results = plan.inputs, written, keep_results
-        self._scalars: dict[tuple[int, ...], Scalars] = {}  # by the positions of the inputs that are on the host
+        self._scalars: dict[tuple[int, ...], ScalarInputs] = {}  # by the positions of the inputs that are on the host
         self._awaited = awaited if keep_results else None
         scratch, needs = round_up(plan.arena_bytes, 256), [0]
         for launch in (step for each in plan.plans() for step in each.setup + each.launches):
@@ -254,7 +254,7 @@ class CudaProgram:
         """Finish a call of which some inputs have to be copied, belong to other streams, or are written in pieces."""
         on_host = tuple([position for position in unready if type(inputs[position]) is not DeviceArray])
         if (scalars := self._scalars.get(on_host)) is None:
-            scalars = Scalars({n: self._inputs[n] for n in on_host if n not in self._written})
+            scalars = ScalarInputs({n: self._inputs[n] for n in on_host if n not in self._written})
             self._scalars[on_host] = scalars
         streams, copies, must_wait = [], [], False
         for position in unready:

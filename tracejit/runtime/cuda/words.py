@@ -23,7 +23,7 @@ _STORED_BYTES = 8 * STORED_WORDS
 _PENDING = -1
 
 
-class Scalars:
+class ScalarInputs:
     """A program's smallest inputs from the host, which go by value: as the arguments of a kernel that stores them.
 
     They have memory of their own, so nothing is sent while they stay the same. The context must be current.
