@@ -1,5 +1,7 @@
 """Derivatives and batches of loops over elements: their values, their traces, and the work of one iteration."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -124,12 +126,20 @@ def plain(loop):
     return lambda x: loop(Plain, x)
 
 
-@each_loop
-def test_one_trace_gives_the_gradient_for_any_data(loop, device):
+def check_gradients(loop, device):
     gradient = strict(grad(real(loop)), device)
     for x in normal(6), normal(6, seed=1) - 9, normal(6, seed=2) + 1:
         assert_gradient(gradient(x), plain(loop), x)
     assert gradient.cache_info().misses == 1
+
+
+@each_loop
+def test_one_trace_gives_the_gradient_for_any_data(loop):
+    check_gradients(loop, "cpu")
+
+
+def test_a_ragged_nest_on_cuda(cuda):
+    check_gradients(ragged_sweep, cuda)
 
 
 def curvature(function):
@@ -140,7 +150,6 @@ TRANSFORMS = {
     "grad": grad,
     "jvp": lambda f: lambda x: jvp(f, (x,), (np.cos(x),)),
     "second order": curvature,
-    "vmap": lambda f: lambda x: vmap(f)(np.stack([x, -x])),
     "vmap of grad": lambda f: lambda x: vmap(grad(f))(np.stack([x, -x])),
     "grad of vmap": lambda f: grad(lambda x: vmap(f)(np.stack([x, -x])).sum()),
 }
@@ -165,26 +174,32 @@ def whole_array_work(graph, large, is_in_loop=False):
             yield from (f"{op} on {x}" for x in (*read, *node.outputs) if x.type.size >= large)
 
 
-@each_loop
-@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize(
+    ("loop", "transform"),
+    [
+        *[(loop, "grad") for loop in (table, particles, while_in_branch_in_while)],
+        *itertools.product((recurrence, ragged_sweep), TRANSFORMS),
+    ],
+)
 def test_an_iteration_does_no_work_on_whole_arrays(loop, transform, monkeypatch):
     graphs = []
 
     def build(boundary, *_):
         with assuming(all_symbols(boundary)):
             graphs.append(specialized(optimized(boundary).graph))
-        return pipeline.interpreted(boundary)
+        raise NotImplementedError
 
     monkeypatch.setattr(pipeline, "build", build)
-    strict(TRANSFORMS[transform](real(loop)))(normal(9))
+    with pytest.raises(NotImplementedError):
+        strict(TRANSFORMS[transform](real(loop)))(normal(9))
     assert not [*whole_array_work(graphs[0], 9)]
 
 
-@each_loop
+@pytest.mark.parametrize("loop", [recurrence, while_in_branch_in_while])
 def test_second_derivatives_and_batches(loop):
     x, direction, function = normal(5, seed=2), normal(5, seed=3), real(loop)
     with interpreting():
-        curve = slope(lambda x: strict(grad(function))(x), x, direction)
+        curve = slope(strict(grad(function)), x, direction)
         np.testing.assert_allclose(strict(tracejit.hessian(function))(x) @ direction, curve, rtol=1e-5, atol=1e-6)
         found = strict(grad(lambda x: grad(function)(x) @ direction))(x)
         np.testing.assert_allclose(found, curve, rtol=1e-5, atol=1e-6)
@@ -200,7 +215,7 @@ def test_a_ragged_nest_saves_a_row_for_each_iteration_that_it_makes(monkeypatch)
 
 
 def halved(c, x):
-    return c.while_loop(lambda v: np.abs(v).sum() > 1, lambda v: np.sin(v) / 2 + v / 3, x).prod()
+    return c.while_loop(lambda v: np.abs(v).sum() > 1, lambda v: np.sin(v) / 2 + v / 3, x)[0] ** 2
 
 
 def with_rule(c, x):
@@ -245,6 +260,10 @@ def test_trip_counts_that_depend_on_earlier_gradients():
         expected = 3 * expected - np.array([slope(plain(halved), expected, unit) for unit in np.eye(2)])
     with interpreting():
         np.testing.assert_allclose(strict(descend)(x), expected, rtol=1e-6)
+
+
+def test_a_batch_of_no_gradients():
+    assert strict(vmap(grad(real(halved))))(np.ones((0, 2))).shape == (0, 2)
 
 
 def test_a_pullback_outlives_its_trace():

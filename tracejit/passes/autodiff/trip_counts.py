@@ -90,7 +90,7 @@ def _inline_counting(graph: Graph, arguments: Sequence[Value], totals: dict[Subj
     for node in graph.nodes:
         builder.source, op, operands = node.source, node.op, tuple(map(copies.get, node.inputs, node.inputs))
         own = [subject for subject in _subjects(op) if subject in totals]
-        if own and isinstance(op, ops.Reserve):
+        if own and isinstance(op, ops.Reserve) and 0 not in operands[0].shape:
             (count,) = operands
             count = ops.Reduce("maximum", tuple(range(len(count.shape))))(count) if count.shape else count
             totals[op] = ops.apply("maximum", totals[op], count)

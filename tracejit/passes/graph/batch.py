@@ -160,7 +160,7 @@ def _batch_node(node: Node, operands: Sequence[Value], flags: Sequence[bool], ou
     op, everything, size = node.op, [True] * len(node.outputs), outer.size
     if isinstance(op, ops.Compound):
         return _batch_compound(op, operands, flags, outer)
-    if size == 0:
+    if size == 0 and not isinstance(op, ops.Reserve):  # whose symbol still needs a value
         return [ops.full(0, batched_type(value.type, 0)) for value in node.outputs], everything
     if isinstance(op, Library) and op.routine.is_gated and not any(flags[:-1]):
         return op.results(*operands[:-1], ops.Reduce("maximum", (0,))(operands[-1])), [False] * len(everything)
