@@ -9,7 +9,7 @@ from ml_dtypes import bfloat16
 import tracejit
 from examples.models import MODELS
 from tests.passes.kernels.test_fusion import layer_norm, softmax
-from tests.support import check, interpreting, normal, strict
+from tests.support import check, interpreting, normal, strict, unrolling
 from tracejit import nn, pipeline
 from tracejit.codegen.cuda import maps, transposes
 from tracejit.codegen.cuda.kernel import CudaKernel
@@ -166,6 +166,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@unrolling()
 def test_programs(cuda, name):
     function, shapes = PROGRAMS[name]
     check(function, *[normal(*shape, dtype=F4, seed=n) + 1 for n, shape in enumerate(shapes)], device=cuda)
@@ -247,10 +248,12 @@ def heat_with_moving_edges(u):
 
 
 @pytest.mark.parametrize("function", [heat, heat_with_moving_edges])
+@unrolling()
 def test_a_stencil_in_place(device, function):
     check(function, normal(21, 34), device=device)
 
 
+@unrolling()
 def test_loops_take_few_launches():
     assert len(planned(lambda u: heat(u, 100), empty(1024, 1024))) < 110
     assert len(planned(lambda arrays: sum(arrays), [empty(100) for _ in range(600)])) < 20

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tracejit
-from tests.support import check, normal, strict
+from tests.support import check, normal, strict, unrolling
 from tracejit import nn, optim
 
 STEPS = {
@@ -64,6 +64,7 @@ def test_sixty_ufuncs_from_one_expression_are_one_kernel():
     check(applied, *ARGUMENTS)
 
 
+@unrolling()
 def test_a_loop_whose_iterations_differ_shares_its_kernels():
     def irregular(count):
         def run(x, y, w):

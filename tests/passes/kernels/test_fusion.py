@@ -5,7 +5,7 @@ import pytest
 
 import tracejit
 from tests import references
-from tests.support import assert_same, check, normal, strict
+from tests.support import assert_same, check, normal, strict, unrolling
 from tracejit import nn
 
 
@@ -95,6 +95,7 @@ def test_the_gradient_of_softmax_is_one_kernel():
     assert len(tracejit.grad(lambda x: (nn.softmax(x) * weights).sum()).explain(normal(33, 70)).kernels) == 1
 
 
+@unrolling()
 def test_a_long_loop_compiles_few_kernels():
     def relax(rows):
         for row in range(1, len(rows)):

@@ -1,7 +1,7 @@
 import numpy as np
 
 import tracejit
-from tests.support import normal, strict
+from tests.support import normal, strict, unrolling
 from tracejit import nn, pipeline
 from tracejit.ir.loops import Role
 
@@ -13,6 +13,7 @@ def plan_of(monkeypatch, function, *args):
     return plans[0]
 
 
+@unrolling()
 def test_a_chain_needs_two_buffers_however_long(monkeypatch):
     def chain(x, w):
         for _ in range(12):

@@ -1,4 +1,4 @@
-"""Long Python loops: their results, and that neither the kernels nor the copying grow with the trip count."""
+"""Unrolled Python loops: their results, and that neither the kernels nor the copying grow with the trip count."""
 
 import itertools
 
@@ -6,10 +6,16 @@ import numpy as np
 import pytest
 
 import tracejit
-from tests.support import assert_same, check, normal, strict
+from tests.support import assert_same, check, normal, strict, unrolling
 from tracejit import pipeline
 from tracejit.ir.index import volume
 from tracejit.ir.plan import Launch
+
+
+@pytest.fixture(autouse=True)
+def _unrolled():
+    with unrolling():
+        yield
 
 
 def diffuse(u, steps):
