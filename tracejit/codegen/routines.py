@@ -73,9 +73,13 @@ class RoutineEmitter:
                         self.emit_body(instruction.body)
                         self.scope = outer
                 case While(condition, inner):
-                    with self._leaving() as leave_unless, self.repeating(instruction):
+                    with self._leaving() as leave_unless:
+                        self.builder.branch(start := self.builder.append_basic_block("while"))
+                        self.builder.position_at_end(start)
                         leave_unless(condition)
+                        self.begin_iteration(instruction)
                         self.emit_body(inner)
+                        self.builder.branch(start)
 
     @contextmanager
     def counting(self, instruction: For) -> Iterator[Vector]:
@@ -83,13 +87,8 @@ class RoutineEmitter:
         with loop(self.builder, 0, self.evaluate(instruction.iterations)) as counter:
             yield counter
 
-    @contextmanager
-    def repeating(self, instruction: While) -> Iterator[None]:
-        """Enclose one iteration of a loop that only a jump leaves."""
-        self.builder.branch(start := self.builder.append_basic_block("while"))
-        self.builder.position_at_end(start)
-        yield
-        self.builder.branch(start)
+    def begin_iteration(self, instruction: While) -> None:
+        """Write what a back end does in each iteration of a while loop, once its test has passed."""
 
     def evaluate(self, root: Expression) -> Vector:
         """Return an expression's value at this point."""

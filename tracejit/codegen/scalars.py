@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from tracejit.codegen.vectors import StackSlot, Vector, fma, intrinsic, libm, loop, select, unify
+from tracejit.codegen.vectors import StackSlot, Vector, fma, intrinsic, known, libm, loop, select, unify
 from tracejit.ir.ops.scalar import scramble
 
 
@@ -53,6 +53,8 @@ def _truncated_divmod(a: Vector, b: Vector) -> tuple[Vector, Vector]:
 
 
 def _integer_divmod(a: Vector, b: Vector) -> tuple[Vector, Vector]:
+    if (divisor := known(b)) and divisor > 0 and divisor.bit_count() == 1:
+        return a >> divisor.bit_length() - 1, a & divisor - 1
     quotient, remainder = _truncated_divmod(a, b)
     opposed = remainder.not_equal(0) & ((remainder < 0) ^ (b < 0))
     return select(opposed, quotient - 1, quotient), select(opposed, remainder + b, remainder)

@@ -125,11 +125,8 @@ class _PollingEmitter(RoutineEmitter):
             with loop(builder, start, stop) as counter:
                 yield counter
 
-    @contextmanager
-    def repeating(self, instruction: While) -> Iterator[None]:
-        with super().repeating(instruction):
-            yield
-            self._spend(_own_work(instruction.body))
+    def begin_iteration(self, instruction: While) -> None:
+        self._spend(_own_work(instruction.body))
 
     def _spend(self, work: Vector | int) -> None:
         self._fuel.set(left := self._fuel.get() - work)

@@ -43,6 +43,13 @@ def implied(flags: Iterable[Value]) -> dict[Value, bool]:
     return found
 
 
+def value_if(choice: Value, truth: bool, flag: Value) -> bool | None:
+    """Return what a flag is in the branch where `choice` has this truth, if it is just that choice or its opposite."""
+    if _name(flag) == "equal" and flag.operands[0] is choice and isinstance(constant := flag.operands[1].op, ops.Full):
+        return truth == bool(constant.number)
+    return truth if flag is choice else None
+
+
 def _implied_inputs(graph: Graph, output: int) -> list[bool]:
     found = implied([graph.outputs[output]])
     return [found.get(value, False) for value in graph.inputs]

@@ -18,7 +18,7 @@ from tracejit.ir.ops import Cond, Scan
 from tracejit.ir.plan import Launch, View
 from tracejit.ir.ranges import IntegerRange, Ranges
 from tracejit.ir.routines import MOST_ITERATIONS, For, If, Instruction, Locate, Require, RoutineKernel, While
-from tracejit.ir.sizes import lowest, maximum, minimum, named, same, value_of
+from tracejit.ir.sizes import assume_at_most, lowest, maximum, minimum, named, same, value_of
 from tracejit.passes.graph.element_loops import is_single, reused_operand
 from tracejit.passes.routines import flags
 from tracejit.passes.routines.arrays import RegionValues, applied, only_element
@@ -178,7 +178,8 @@ class _RoutineLowering:
             position: Expression = self.builder.copy(Apply("position", subscript.dtype, (subscript, extent)))
             self._require(_less(position, literal(0, position.dtype)), False)
         elif given.is_natural:
-            self._require(_less(subscript, extent))
+            if not assume_at_most(given.high, extents.low - 1):
+                self._require(_less(subscript, extent))
             position = subscript
         else:
             position = register = self.builder.register(INT64)
@@ -200,10 +201,12 @@ class _RoutineLowering:
                     homes[result] = builder.scratch(value.type)
         bodies: list[list[Instruction]] = [[], []]
         sides = []
-        for branch, body in zip(node.op.regions, bodies):
+        for side, branch, body in zip((False, True), node.op.regions, bodies):
+            known = [flags.value_if(node.inputs[0], side, operand) for operand in node.inputs]
+            given = [x if truth is None else LazyArray.uniform(literal(truth, BOOL)) for x, truth in zip(inputs, known)]
             with builder.nested(body):
                 ranges = _ranges_inside(branch.inputs, node.inputs[1:], values.ranges)
-                sides.append(outputs := self._region(branch, inputs[1:], ranges, required))
+                sides.append(outputs := self._region(branch, given[1:], ranges, required))
                 move_arrays(builder, [ArrayMove(home, outputs[n], node.outputs[n].type) for n, home in homes.items()])
         for result, value in enumerate(node.outputs):
             if result not in homes:
