@@ -214,5 +214,5 @@ def _verify_arena(plan: Plan, lives: dict[Buffer, tuple[int, int]]) -> None:
         end = start + buffer.type.size * buffer.type.dtype.itemsize
         _require(start >= 0 and end <= plan.arena_bytes, "a temporary lies outside the arena")
         live = [other for other in live if other[2] >= first]
-        _require(all(end <= other[0] or other[1] <= start for other in live), "two live temporaries overlap")
+        _require(all(min(end, other[1]) <= max(start, other[0]) for other in live), "two live temporaries overlap")
         live.append((start, end, last))

@@ -1,6 +1,7 @@
 """Derivatives and batches of loops over elements: their values, their traces, and the work of one iteration."""
 
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import tracejit
 from tests.nested_programs import Plain
 from tests.support import interpreting, normal, optimized, strict
 from tracejit import custom_vjp, grad, jvp, pipeline, vjp, vmap
+from tracejit.frontend.core.hot_loops import FEWEST_ROLLED
 from tracejit.ir import ops
 from tracejit.ir.assumptions import assuming
 from tracejit.ir.specialize import specialized
@@ -155,6 +157,13 @@ TRANSFORMS = {
 }
 
 
+def traced(function, x):
+    """Return the graph of a call."""
+    with mock.patch.object(pipeline, "build", side_effect=lambda boundary, *_: pipeline.interpreted(boundary)) as build:
+        strict(function)(x)
+    return build.call_args.args[0]
+
+
 def whole_array_work(graph, large, is_in_loop=False):
     """Yield what computes or copies a `large` array in an iteration that has no inner loop of that many."""
     for position, node in enumerate(graph.nodes):
@@ -181,18 +190,11 @@ def whole_array_work(graph, large, is_in_loop=False):
         *itertools.product((recurrence, ragged_sweep), TRANSFORMS),
     ],
 )
-def test_an_iteration_does_no_work_on_whole_arrays(loop, transform, monkeypatch):
-    graphs = []
-
-    def build(boundary, *_):
-        with assuming(all_symbols(boundary)):
-            graphs.append(specialized(optimized(boundary).graph))
-        raise NotImplementedError
-
-    monkeypatch.setattr(pipeline, "build", build)
-    with pytest.raises(NotImplementedError):
-        strict(TRANSFORMS[transform](real(loop)))(normal(9))
-    assert not [*whole_array_work(graphs[0], 9)]
+def test_an_iteration_does_no_work_on_whole_arrays(loop, transform):
+    boundary = traced(TRANSFORMS[transform](real(loop)), normal(9))
+    with assuming(all_symbols(boundary)):
+        graph = specialized(optimized(boundary).graph)
+    assert any(isinstance(node.op, ops.Scan) for node in graph.nodes) and not [*whole_array_work(graph, 9)]
 
 
 @pytest.mark.parametrize("loop", [recurrence, while_in_branch_in_while])
@@ -207,11 +209,27 @@ def test_second_derivatives_and_batches(loop):
             assert_gradient(gradient, plain(loop), example)
 
 
-def test_a_ragged_nest_saves_a_row_for_each_iteration_that_it_makes(monkeypatch):
-    boundaries, x = [], np.array([-1, 2, -1, 0.5, 0.5, -1, -1.0])
-    monkeypatch.setattr(pipeline, "build", lambda each, *_: boundaries.append(each) or pipeline.interpreted(each))
-    strict(grad(real(ragged_sweep)))(x)
-    assert [*all_symbols(boundaries[0]).values()] == [7 + 1 + 1]
+def test_a_ragged_nest_saves_a_row_for_each_iteration_that_it_makes():
+    boundary = traced(grad(real(ragged_sweep)), np.array([-1, 2, -1, 0.5, 0.5, -1, -1.0]))
+    assert [*all_symbols(boundary).values()] == [7 + 1 + 1]
+
+
+def test_python_loops_that_are_rolled():
+    def loss(x):
+        y, total = x * x, 0.0
+        for i in range(1, len(x)):
+            while y[i] > 0.5:
+                y[i] = 0.6 * y[i] + 0.1 * np.sin(y[i - 1])
+            for j in range(i):
+                if x[j] > 1.5:
+                    break
+                total += np.sqrt(y[i] + y[j]) if x[j] > 0 else y[j] ** 2
+        return total
+
+    gradient = strict(grad(loss))
+    for seed in range(3):
+        assert_gradient(gradient(x := normal(FEWEST_ROLLED + 1, seed=seed)), loss, x)
+    assert gradient.cache_info().misses == 1
 
 
 def halved(c, x):
