@@ -9,15 +9,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tracejit.errors import Source
-from tracejit.ir.graph import Graph, Node, Op, Shape
+from tracejit.ir.graph import Graph, Op, Shape, Value
 from tracejit.ir.index import dense_strides, volume
 from tracejit.ir.loops import Buffer, Kernel, Role
-from tracejit.ir.ops import Scatter, Store, Update
 from tracejit.ir.sizes import named, substituted, symbols_of, value_of
+from tracejit.ir.updates import versions
 
 # A signal does not break off a plan this early, so that a short call writes all of its arguments or none.
 UNBROKEN_SECONDS = 0.5
-STORING = (Update, Scatter, Store)  # the ops that can run in the memory of their first operand
 # The most work, in additions, between two chances to notice a signal. It usually takes some milliseconds.
 POLLED_WORK = 1 << 24
 ACCESS_BYTES = 16  # of a GPU's widest load, which must be aligned to as many
@@ -39,19 +38,16 @@ class Boundary:
     # Only if the graph defines sizes, and so runs in stages: the results that count its tests and give their culprit.
     outcome: tuple[int, ...] = ()
 
-    def stores(self) -> dict[int, list[Node]]:
-        """Returns the updates, scatters and stores that lead from each input to its new contents, by its position.
+    def stores(self) -> dict[int, list[Value]]:
+        """Return the results of the updates that lead from each input to its new contents, by its position.
 
-        They must touch no other element of the input. One that is replaced as a whole is left out.
+        They must touch no other element of the input, even inside a loop. One that is replaced as a whole is left out.
         """
         found = {}
         for position, value in zip(self.written, self.graph.outputs[len(self.result_strides) :], strict=True):
-            nodes = []
-            while value.node is not None and isinstance(value.node.op, STORING):
-                nodes.append(value.node)
-                value = value.node.inputs[0]
-            if value is self.graph.inputs[position]:
-                found[position] = nodes[::-1]
+            first, *updates = versions(value)
+            if first is self.graph.inputs[position]:
+                found[position] = updates
         return found
 
 
@@ -117,6 +113,7 @@ class Loop:
     arena: Buffer  # the body's
     written: tuple[Buffer, ...]  # of those that are viewed
     source: Source
+    in_place: tuple[Buffer, ...] = ()  # of those that are written: it may store only where its body does
 
     @property
     def arguments(self) -> tuple[tuple[Buffer, int], ...]:

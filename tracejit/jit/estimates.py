@@ -7,13 +7,16 @@ from collections.abc import Mapping
 
 from tracejit.ir import ops
 from tracejit.ir.assumptions import assuming
-from tracejit.ir.graph import Graph, Node, Shape
-from tracejit.ir.ops.scan import Scan
-from tracejit.ir.plan import STORING, Boundary
+from tracejit.ir.graph import Graph, Node, Shape, Value
+from tracejit.ir.ops import Cond, Scan
+from tracejit.ir.plan import Boundary
 from tracejit.ir.sizes import Size, value_of
+from tracejit.ir.updates import STORING
 
 # In seconds, on a fast machine.
 _OPERATION, _ELEMENT, _READ, _MULTIPLY_ADD = 2e-7, 2e-10, 5e-11, 1e-11
+_SCALAR = 5e-8  # Python takes twice that for an operation on one element, which is about two nodes
+_WHILE_ITERATIONS = 12  # a guess, since only the data can tell
 
 
 def numpy_seconds(boundary: Boundary) -> float:
@@ -30,9 +33,15 @@ def _graph_seconds(graph: Graph, symbols: Mapping[str, int]) -> float:
 
 def _node_seconds(node: Node, symbols: Mapping[str, int]) -> float:
     op = node.op
+    if isinstance(op, Scan):
+        count = _WHILE_ITERATIONS if op.length is None else _volume((op.length,), symbols)
+        return count * _graph_seconds(op.body, symbols)
+    if isinstance(op, Cond):  # the cheaper side is often the one that leaves a loop
+        return sum(_graph_seconds(branch, symbols) for branch in op.branches) / 2
     if op.regions:
-        count = _volume((op.length,), symbols) if isinstance(op, Scan) and op.length is not None else 1
-        return count * min(_graph_seconds(region, symbols) for region in op.regions)
+        return min(_graph_seconds(region, symbols) for region in op.regions)
+    if isinstance(op, ops.Map | ops.Cast | ops.Gather | ops.Scatter) and not _moved_value(node).shape:
+        return _SCALAR
     if isinstance(op, ops.Contract):
         extents = op.extents(*[value.shape for value in node.inputs])
         reading = _READ * sum(_volume(value.shape, symbols) for value in node.inputs)
@@ -43,6 +52,11 @@ def _node_seconds(node: Node, symbols: Mapping[str, int]) -> float:
         return _OPERATION
     visited = node.inputs[0] if isinstance(op, ops.Reduce) else node.outputs[0]
     return _OPERATION + _ELEMENT * _volume(visited.shape, symbols)
+
+
+def _moved_value(node: Node) -> Value:
+    """Return the part that a scatter stores, or any other node's result."""
+    return node.inputs[1] if isinstance(node.op, ops.Scatter) else node.outputs[0]
 
 
 def _volume(shape: Shape, symbols: Mapping[str, int]) -> int:

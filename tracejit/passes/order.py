@@ -9,8 +9,9 @@ from tracejit.ir.checkpoints import checkpoint
 from tracejit.ir.plan import Boundary, Plan
 from tracejit.ir.target import CpuTarget, CudaTarget, Target
 from tracejit.passes.graph.complex_parts import separate_parts
-from tracejit.passes.graph.decompose import decompose
+from tracejit.passes.graph.decompose import decompose, decompose_in_loops
 from tracejit.passes.graph.hoisting import with_early_steps
+from tracejit.passes.graph.joined_iterations import join_iterations
 from tracejit.passes.graph.simplify import simplify
 from tracejit.passes.graph.simplify_regions import simplify_control
 from tracejit.passes.kernels.chain_operands import copy_chain_operands
@@ -32,6 +33,7 @@ def optimize(boundary: Boundary) -> Boundary:
     checkpoint("trace", boundary)
     boundary = checkpoint("separate_parts", separate_parts(boundary))
     boundary = checkpoint("simplify", replace(boundary, graph=simplify(boundary.graph)))
+    boundary = checkpoint("decompose_in_loops", replace(boundary, graph=decompose_in_loops(boundary.graph)))
     if boundary.symbols:
         boundary = checkpoint("with_early_steps", replace(boundary, graph=with_early_steps(boundary.graph)))
     return checkpoint("simplify_control", replace(boundary, graph=simplify_control(boundary.graph)))
@@ -41,6 +43,7 @@ def make_plan(boundary: Boundary, target: Target, precision: str = "default") ->
     """Turn a graph into the launches that compute it. `boundary` must have been through `optimize`."""
     if isinstance(target, CudaTarget):
         boundary = checkpoint("decompose", replace(boundary, graph=decompose(boundary.graph)))
+    boundary = checkpoint("join_iterations", replace(boundary, graph=join_iterations(boundary.graph)))
     planner = partial(_plan_segment, target, precision)
     sites = Sites(boundary.graph, has_long_chains(boundary.graph, target))
     if not sites.looping and not any(node.op.is_library or node.op.regions for node in boundary.graph.nodes):

@@ -230,7 +230,11 @@ def _loop_in_python(loop: Loop, views: _Views, shared: _Shared) -> _Binder:
 
         def run(made: list[np.ndarray]) -> None:
             arena, arrays = take_arena(arena_bytes), [made[number] for number in numbers]
+            same = run_body.repeated(arena, *arrays) if isinstance(run_body, InPieces) and not moving else None
             for iteration in iterations(loop, lambda: bool(made[flag]), length):
+                if same:
+                    same()
+                    continue
                 for position, number in moving:
                     arrays[position] = made[number][iteration, ...]
                 run_body(arena, *arrays)

@@ -81,6 +81,17 @@ class InPieces:
         other._take(pieces, make_views)
         return other
 
+    def repeated(self, *arrays: Any) -> Callable[[], None]:
+        """Return what runs the pieces on the same arrays again and again, within a call of the sequence around them."""
+        arguments = arrays, (self._make_views(arrays),)
+        calls = [(piece, arguments[takes_views]) for piece, takes_views, _ in self._harmless + self._writing]
+
+        def run() -> None:
+            for piece, given in calls:
+                piece(*given)
+
+        return run
+
     @np.errstate(all="ignore")
     def __call__(self, *arrays: Any) -> None:
         arguments = arrays, (self._make_views(arrays),)

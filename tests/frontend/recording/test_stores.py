@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tracejit
-from tests.support import assert_same, interpreting, normal, strict
+from tests.support import assert_same, check, interpreting, normal, strict
 
 SHAPE = 6, 20
 INDICES = np.array([4, 1, 4])
@@ -167,6 +167,30 @@ def in_while_loop(x, rows, mask):
     tracejit.while_loop(lambda turn: turn < rows[0], body, np.int64(1))
 
 
+def element_loop(x, rows, mask):
+    total = 0.0
+    for column in range(1, 19):
+        if mask[1, column]:
+            x[1, column] += x[1, column - 1]
+        total += x[1, column]
+    return total
+
+
+def loop_that_keeps_old_contents(x, rows, mask):
+    total, other = np.zeros_like(x), x.copy()
+    for column in range(14):
+        old = x.copy()
+        x[2, column] = 1
+        other[3, column] = 2
+        total += old * x
+    return total, other
+
+
+def loop_with_tests(x, rows, mask):
+    for turn in range(12):
+        x[rows[turn % 3], turn] += 1
+
+
 def in_vmap(x, rows, mask):
     def example(line):
         line[3] = 0
@@ -191,6 +215,7 @@ def components(x, rows, mask):
 
 WRITERS = [row, computed_row, index_array, masks, selected_indices, views, old_contents_needed, scratch_copy]
 WRITERS += [stencil, many_sections, guards_between_writes, library_step]
+WRITERS += [element_loop, loop_that_keeps_old_contents, loop_with_tests]
 WRITERS += [in_cond, all_in_cond, mask_in_cond, in_scan, in_while_loop, in_vmap, differentiated]
 
 
@@ -246,7 +271,9 @@ def test_a_vector_stores_only_its_chosen_lanes(dtype, device):
     check_stores(fill, watch, np.zeros(mask.shape, dtype), mask, compiled=strict(fill, device))
 
 
-@pytest.mark.parametrize("function", [lambda x, *_: x.fill(0), row, masks, stencil, guards_between_writes, in_scan])
+@pytest.mark.parametrize(
+    "function", [lambda x, *_: x.fill(0), row, masks, stencil, guards_between_writes, in_scan, element_loop]
+)
 def test_a_failed_guard_stores_nothing(function):
     def maybe(x, rows, mask):
         if rows.min() > 0:
@@ -304,6 +331,61 @@ def test_a_row_costs_the_memory_of_a_row(function, dtype):
     assert int(re.search(r"Temporaries take (\S+) bytes", report)[1].replace(",", "")) < cache.nbytes // 20, report
     expected = function(theirs := cache.copy(), key, np.array(5))
     assert_same((compiled(cache, key, np.array(5)), cache), (expected, theirs))
+
+
+def few_elements(x, places):
+    for i in range(20):
+        x[i] += i
+
+
+def few_elements_after_a_test(x, places):
+    x[places[0]] = 1
+    few_elements(x, places)
+    x[3] *= 2
+
+
+def few_computed_elements(x, places):
+    for i in range(20):
+        x[places[i]] += i
+
+
+def few_elements_in_a_nest(x, places):
+    for i in range(20):
+        j = 0
+        while j < places[i] and j < 9:
+            x[i] += j
+            j += 1
+
+
+@pytest.mark.parametrize(
+    "function", [few_elements, few_elements_after_a_test, few_computed_elements, few_elements_in_a_nest]
+)
+def test_a_short_loop_copies_no_long_argument(function):
+    x, places, compiled = normal(1 << 16), np.arange(20) * 7 % 13, strict(function)
+    report = str(compiled.explain(x, places))
+    assert int((re.search(r"Temporaries take (\S+) bytes", report) or [0, "0"])[1].replace(",", "")) < x.nbytes // 20
+    check(function, x, places, compiled=compiled)
+
+
+def test_a_loop_that_meets_a_bad_index_writes_what_numpy_does():
+    compiled, places = strict(few_computed_elements), np.arange(20)
+    compiled(np.zeros(1000), places)
+    places[15], ours, theirs = 1000, np.zeros(1000), np.zeros(1000)
+    for function, x in (compiled, ours), (few_computed_elements, theirs):
+        with pytest.raises(IndexError):
+            function(x, places)
+    assert_same(ours, theirs)
+
+
+def test_a_stencil_that_alternates_stores_only_its_sections():
+    def smooth(x, steps):
+        for _ in range(steps):
+            x[1:-1] = (x[:-2] + x[2:]) / 2
+
+    def watch(contents):
+        return Watched(contents, (mmap.PAGESIZE, 8))
+
+    check_stores(smooth, watch, normal(5, mmap.PAGESIZE // 8), 13)
 
 
 def test_threads_that_write_disjoint_elements_lose_nothing():

@@ -110,6 +110,7 @@ class _Frame:
             number: size
             for number, (view, step) in enumerate(zip(views, outer.steps))
             if view.buffer in outer.written
+            and view.buffer not in outer.in_place
             and same(step, 0)
             and 0 < (size := _dense_bytes(view)) <= _MOST_CARRIED_BYTES
         }

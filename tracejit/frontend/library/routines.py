@@ -19,6 +19,7 @@ from tracejit.frontend.library.device_forms import device_form
 from tracejit.frontend.library.extents import ANY, FROM_DATA
 from tracejit.frontend.library.filters import filtered
 from tracejit.frontend.library.patterns import Leaf
+from tracejit.frontend.library.small_matrices import small_step
 from tracejit.frontend.library.vectorizing import vectorize_step
 from tracejit.ir.graph import ArrayType, Builder, Graph, Value, building
 from tracejit.ir.interpret import evaluate, evaluating, interpret
@@ -47,6 +48,9 @@ class CallRoutine(Routine):
 
     def vectorized(self, is_batched: tuple[bool, ...], size: int) -> Callable[..., Any] | None:
         return vectorize_step(self.step, is_batched, size)
+
+    def in_loop(self, *operands: Value) -> list[Value] | None:
+        return small_step(self.step, operands)
 
 
 @lru_cache(maxsize=4096)

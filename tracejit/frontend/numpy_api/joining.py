@@ -18,6 +18,7 @@ from tracejit.frontend.numpy_api.shapes import along, flatten, reshape
 from tracejit.frontend.operands import as_array, assignable, is_weak, shape_of, specimen, supported, traced_within
 from tracejit.ir import ops
 from tracejit.ir.graph import INT64, ArrayType, Value, has_sizes
+from tracejit.ir.ops.movement import move_axis
 from tracejit.ir.sizes import same
 
 implements = Registry()
@@ -105,6 +106,9 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     a = as_array(a)
     if axis is None:
         return reshape(roll(flatten(a), shift, 0), a.shape)
+    if type(shift) is Tracer and not np.iterable(axis) and _changes_in_a_loop(shift) and a.size:
+        rolled = _rotated(a.read(), ops.cast(shift.read(), INT64), normalize_axis_index(axis, a.ndim))
+        return Tracer.holding(rolled, strides.compact(a.shape, a.element_strides))
     rolled = a.read()
     shifts = [*map(as_size, shift)] if np.iterable(shift) else [as_size(shift)]
     for number, which in np.broadcast(range(len(shifts)), normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)):
@@ -114,6 +118,18 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
         pieces = [ops.Section.along(a.shape, int(which), *span) for span in ((cut, extent - cut), (0, cut))]
         rolled = ops.concat([ops.Slice(piece)(rolled) for piece in pieces], int(which))
     return Tracer.holding(rolled, strides.compact(a.shape, a.element_strides))
+
+
+def _changes_in_a_loop(shift: Tracer) -> bool:
+    """Return whether a shift is one integer that no guard could fix."""
+    is_integer = not shift.shape and shift.dtype.kind in "iu" and np.can_cast(shift.dtype, INT64)
+    return is_integer and any(region.varies(shift.read()) for region in current_trace().open_regions())
+
+
+def _rotated(x: Value, shift: Value, axis: int) -> Value:
+    extent = x.shape[axis]
+    places = ops.Iota(ArrayType((extent,), INT64))() - ops.broadcast(ops.apply("remainder", shift, extent), (extent,))
+    return move_axis(ops.Gather()(move_axis(x, axis, 0), ops.where(places < 0, places + extent, places)), 0, axis)
 
 
 @implements(np.diff)

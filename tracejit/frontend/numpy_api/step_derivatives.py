@@ -22,6 +22,7 @@ from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.device_forms import solutions
 from tracejit.frontend.library.linalg import eigenpairs, singular_triples, solution
 from tracejit.frontend.library.patterns import FixedPart, Instance, Leaf, ValuePattern, pattern_of
+from tracejit.frontend.library.small_matrices import are_small, solution_or_nan
 from tracejit.frontend.library.steps import call_step
 from tracejit.frontend.library.vectorizing import solve_examples
 from tracejit.frontend.numpy_api.matrices import counting, eye, tri
@@ -68,6 +69,9 @@ class _Solve(Routine):
 
     def vectorized(self, is_batched: tuple[bool, ...], size: int) -> Callable[..., Any]:
         return partial(solve_examples, solution, is_batched)
+
+    def in_loop(self, *operands: Value) -> list[Value] | None:
+        return [solution_or_nan(*operands)] if are_small(operands) else None
 
 
 def _solve_tangent(node: Node, tangents: Tangents) -> Tangents:

@@ -3,9 +3,10 @@
 A program stores only to elements that the user's code wrote, and only if every test of the call has held. Other threads
 may be at work on the rest of the array. Each array gets its new contents in the cheapest of these ways that applies:
 
-- Updates and scatters that need no mask stay as they are, and the back ends run them in place.
+- Updates and scatters that need no mask stay as they are, and the back ends run them in place, in loops too.
 - A few regions that are written again and again, such as the whole array, are computed aside and stored at the end.
-- Each write becomes a `Store`, whose mask includes the tests.
+- Each write becomes a `Store`, whose mask includes the tests. A loop runs only if they have held. If they need that
+  loop, and it is short beside the array, it runs once for them and once more to write.
 - The writes go to a copy, and the elements that have changed are stored at the end.
 """
 
@@ -22,15 +23,19 @@ from tracejit.frontend.core.tracer import Storage
 from tracejit.frontend.core.views import Movements, Write
 from tracejit.frontend.recording.branch_writes import BranchWrite, branch_write
 from tracejit.frontend.recording.overlays import overlay
+from tracejit.frontend.recording.region_writes import RegionWrite, make_conditional, region_write
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_complex
-from tracejit.ir.graph import BOOL, ArrayType, Node, Value, has_sizes
-from tracejit.ir.index import overlaps_itself
+from tracejit.ir.graph import BOOL, ArrayType, Node, Value, has_sizes, same_shape
+from tracejit.ir.index import dense_strides, overlaps_itself
 from tracejit.ir.ops.complex import imaginary_part, real_part
 from tracejit.ir.ops.stores import cover
 from tracejit.ir.sizes import value_of
+from tracejit.ir.updates import updated_operand
 
 _FEW = 8  # regions or writes, each of which may need a kernel of its own
+
+_AnyWrite = Write | BranchWrite | RegionWrite
 
 
 def written_arrays(environment: Environment) -> dict[str, Value]:
@@ -54,7 +59,7 @@ class _Stores:
         self._early: set[Node] | None = None
         self._contents = trace.array
         # Each write that becomes stores, with the array's first value, by the node that makes its result.
-        self._replayed: dict[Node | None, list[tuple[Value, Write | BranchWrite]]] = defaultdict(list)
+        self._replayed: dict[Node | None, list[tuple[Value, _AnyWrite]]] = defaultdict(list)
         self._snapshots: dict[Value, Value] = {}
         self._renamed: dict[Value, Value] = {}  # the result of each replayed write, as it lies in the array
 
@@ -89,13 +94,21 @@ class _Stores:
                     return [path for path in paths if path is not None]
             # The tests need a copy with the early writes, so those are made twice.
             repeated = writes if is_costly else [write for write in writes if write.after.node in self._early_nodes()]
-            if len(repeated) <= _FEW:
+            if len(repeated) <= _FEW and all(self._may_replay(write, storage) for write in writes):
                 for write in writes:
                     self._replayed[write.after.node].append((original, write))
                 return []
         self._builder.source = storage.written_at or self._builder.source
         self._snapshots[original] = ops.Snapshot()(original)
         return [(real_part,), (imaginary_part,)] if is_complex(original.dtype) else [()]
+
+    def _may_replay(self, write: _AnyWrite, storage: Storage) -> bool:
+        if not isinstance(write, RegionWrite):
+            return True
+        if not write.is_plain or write.after.node not in self._early_nodes():
+            return write.is_plain
+        # The sizes decide whether it works on a copy. In another layout than that, its sums could round otherwise.
+        return same_shape(storage.strides, dense_strides(write.after.shape)) and write.is_worth_repeating
 
     def _early_nodes(self) -> set[Node]:
         """Return the nodes that must see every write before them, even on a call that goes on to fail a test.
@@ -130,12 +143,35 @@ class _Stores:
             if node not in early:
                 _rename(node, self._renamed)
                 builder.nodes.append(node)
-            for original, write in self._replayed.get(node, ()):
+            replayed = self._replayed.get(node, [])
+            if regions := [(original, write.after) for original, write in replayed if isinstance(write, RegionWrite)]:
+                self._replay_region(node, node in early, regions, current)
+            for original, write in replayed:
+                if isinstance(write, RegionWrite):
+                    continue
                 builder.source, value = node.source, current.get(original, original)
                 for store, operands, mask in write.edits():
                     part, *indices = map(self._renamed.get, operands, operands)
                     value = store(value, part, self._gated(mask and self._renamed.get(mask, mask)), *indices)
                 current[original] = self._renamed[write.after] = value
+
+    def _replay_region(
+        self, node: Node, is_early: bool, written: list[tuple[Value, Value]], current: dict[Value, Value]
+    ) -> None:
+        """Make a loop or branch work on the arrays themselves, once the tests have held. An early one is copied.
+
+        `written` has each array's first value, and the result of the node that is its contents afterwards.
+        """
+        operands, self._builder.source = [*map(self._renamed.get, node.inputs, node.inputs)], node.source
+        for original, after in written:
+            operands[updated_operand(after) or 0] = current.get(original, original)
+        late = self._builder.add(node.op, tuple(operands))[0].node if is_early else node
+        assert late is not None
+        late.inputs = tuple(operands)
+        if self._gate is not None:
+            make_conditional(late, self._gate)
+        for original, after in written:
+            current[original] = self._renamed[after] = late.outputs[node.outputs.index(after)]
 
     def _write_back(self, original: Value, final: Value, paths: list[Movements]) -> Value:
         stored = original
@@ -152,16 +188,17 @@ class _Stores:
         return mask if self._gate is None else mask & ops.broadcast(self._gate, mask.shape)
 
 
-def _writes_since(start: Value, storage: Storage) -> list[Write | BranchWrite] | None:
+def _writes_since(start: Value, storage: Storage) -> list[_AnyWrite] | None:
     """Return the writes that lead from `start`, or from the last that covered the array, to its final contents.
 
-    None means that something, such as a `scan`, has changed elements without saying which.
+    None means that something, such as a library call, has changed elements without saying which.
     """
     found, value = [], storage.value
     while value is not start:
-        write: Write | BranchWrite | None = storage.writes.get(value)
-        if write is None and value in storage.rebound and storage.has_plain_writes:
-            write = branch_write(storage.rebound[value], value)
+        write: _AnyWrite | None = storage.writes.get(value)
+        if write is None and (before := storage.rebound.get(value)) is not None:
+            write = branch_write(before, value) if storage.has_plain_writes else None
+            write = write or region_write(before, value, storage.has_plain_writes)
         if write is None:
             return None
         found.append(write)

@@ -51,6 +51,10 @@ class Routine:
         """Return the results as ops that a GPU compiles, added to the current builder, or None if there are none."""
         return None
 
+    def in_loop(self, *operands: Value) -> Sequence[Value] | None:
+        """Return the results as ops, for any device, if the work is so small that a loop should not leave for it."""
+        return None
+
 
 def routine_of(op: Op) -> Routine | None:
     """Return the routine of an op that runs one, as every `Library` does."""

@@ -1,4 +1,4 @@
-"""Replaces the library steps that have a form in ops, such as sorts, so that a GPU runs them as kernels."""
+"""Replaces the library steps that have a form in ops: sorts and the like on a GPU, and small ones inside any loop."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tracejit.ir import ops
 from tracejit.ir.graph import Graph, Node, Value, current_builder
+from tracejit.ir.ops import Cond, Scan
 from tracejit.ir.ops.library import routine_of
 from tracejit.ir.regions import graph_of, types_of
 from tracejit.passes.graph.simplify import simplify
@@ -29,11 +30,33 @@ def decompose(graph: Graph) -> Graph:
 
     if not any(node.op.is_library for node in graph.nodes):
         return graph
-    rewritten = _rewritten(graph, rewrite)
-    return _narrowed_sorts(simplify(rewritten)) if replaced else graph
+    decomposed = rewritten(graph, rewrite)
+    return _narrowed_sorts(simplify(decomposed)) if replaced else graph
 
 
-def _rewritten(graph: Graph, rewrite: Rewrite) -> Graph:
+def decompose_in_loops(graph: Graph, is_repeated: bool = False) -> Graph:
+    """Return the graph with the small steps inside its loops replaced, at any depth."""
+
+    def rewrite(node: Node, operands: list[Value]) -> Sequence[Value] | None:
+        if isinstance(op := node.op, Scan):
+            return replace(op, body=decompose_in_loops(op.body, True)).results(*operands)
+        if isinstance(op, Cond):
+            first, second = (decompose_in_loops(branch, is_repeated) for branch in op.branches)
+            return Cond((first, second)).results(*operands)
+        routine = routine_of(op)
+        return routine.in_loop(*operands) if routine and is_repeated else None
+
+    return rewritten(graph, rewrite) if _has_steps(graph, is_repeated) else graph
+
+
+def _has_steps(graph: Graph, is_repeated: bool) -> bool:
+    return any(
+        (is_repeated and node.op.is_library) or any(_has_steps(region, True) for region in node.op.regions)
+        for node in graph.nodes
+    )
+
+
+def rewritten(graph: Graph, rewrite: Rewrite) -> Graph:
     def build(*inputs: Value) -> list[Value]:
         builder, copies = current_builder(), dict(zip(graph.inputs, inputs))
         for node in graph.nodes:
@@ -70,4 +93,4 @@ def _narrowed_sorts(graph: Graph) -> Graph:
             return [ops.Slice(op.section._replace(starts=tuple(starts)))(*operands)]
         return None
 
-    return simplify(_rewritten(graph, rewrite)) if used else graph
+    return simplify(rewritten(graph, rewrite)) if used else graph

@@ -126,7 +126,7 @@ class _StageCutter:
         self._symbols = dict(boundary.symbols)  # so far
         self._done: set[Node] = set()
         self._segments, self._results = _segment_numbers(graph), set(graph.outputs)
-        self._stores = {node for nodes in boundary.stores().values() for node in nodes}
+        self._stores = {value.node for values in boundary.stores().values() for value in values}
         self._repeated: set[Node] = set()  # the constants and views, which each stage makes for itself
         for node in graph.nodes:
             if self._is_free(node):

@@ -37,8 +37,9 @@ from tracejit.ir.loops import (
     widened,
     within,
 )
-from tracejit.ir.plan import STORING, Boundary
+from tracejit.ir.plan import Boundary
 from tracejit.ir.target import CudaTarget, Target
+from tracejit.ir.updates import STORING
 from tracejit.passes.kernels.lower_cumulative import lower_cumulative
 from tracejit.passes.kernels.lower_products import lower_product
 from tracejit.passes.kernels.lower_scatter import ScatterLoops, lower_at_once
@@ -88,7 +89,7 @@ class _Lowering:
             value: Buffer(value.type, Role.INPUT, strides)
             for value, strides in zip(boundary.graph.inputs, boundary.input_strides, strict=True)
         }
-        self._in_argument = {node for nodes in boundary.stores().values() for node in nodes}
+        self._in_argument = {value.node for values in boundary.stores().values() for value in values}
         self._kernels: list[Kernel] = []
         # Both are per kernel: the elements already built, and the lines that they came from.
         self._elements: dict[tuple[Value, Coordinates], Expression] = {}

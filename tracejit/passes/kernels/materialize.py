@@ -12,8 +12,9 @@ from tracejit.ir import ops
 from tracejit.ir.assumptions import choice
 from tracejit.ir.dtypes import FLOAT32, is_half
 from tracejit.ir.graph import Node, Value
-from tracejit.ir.plan import STORING, Boundary
+from tracejit.ir.plan import Boundary
 from tracejit.ir.regions import independent_values
+from tracejit.ir.updates import STORING
 
 _CHEAP = 12  # the most that is worth recomputing, in additions
 _TRIVIAL = 2
@@ -164,7 +165,7 @@ def _operand_use(node: Node, operand: Value, use: _Consumer, recipe: _Recipe) ->
 
 def _readers(boundary: Boundary) -> dict[Value, set[Value]]:
     """Return the values that read, however indirectly, contents that an argument is about to lose, with those."""
-    found = {node.inputs[0]: {node.inputs[0]} for nodes in boundary.stores().values() for node in nodes}
+    found = {y.operands[0]: {y.operands[0]} for values in boundary.stores().values() for y in values}
     for node in filter(is_inlinable, boundary.graph.nodes if found else ()):
         if bases := set().union(*[found.get(operand, ()) for operand in node.inputs]):
             found[node.outputs[0]] = bases

@@ -64,12 +64,20 @@ def _part_named(node: Node) -> tuple:
 
 
 class RegionValues:
-    """The values of one graph while it is lowered. `ranges` has the bounds of its inputs."""
+    """The values of one graph while it is lowered. `ranges` has the bounds of its inputs.
+
+    The updates that are `staying` have to run in their operands' memory, whatever that costs.
+    """
 
     def __init__(
-        self, builder: RoutineBuilder, constants: dict[ops.Const, Buffer], graph: Graph, ranges: Ranges
+        self,
+        builder: RoutineBuilder,
+        constants: dict[ops.Const, Buffer],
+        graph: Graph,
+        ranges: Ranges,
+        staying: set[Value],
     ) -> None:
-        self._builder, self._constants, self.ranges = builder, constants, ranges
+        self._builder, self._constants, self.ranges, self._staying = builder, constants, ranges, staying
         self.arrays: dict[Value, LazyArray] = {}  # those that are still needed
         self._users: dict[Value, Counter[Node | None]] = defaultdict(Counter)  # to come. None is for an output
         for node in graph.nodes:
@@ -100,8 +108,8 @@ class RegionValues:
                 del self.arrays[value]
         return operands
 
-    def claim(self, node: Node, operands: list[LazyArray], position: int, beside: Iterable[int] = ()) -> bool:
-        """Return whether the node may overwrite an operand. If so, whatever else needs that memory has been moved away.
+    def claim(self, result: Value, operands: list[LazyArray], position: int, beside: Iterable[int] = ()) -> bool:
+        """Return whether a result may overwrite an operand. If so, whatever else needs that memory has been moved away.
 
         The operands at the positions `beside` count as needed too, and are replaced in the list.
         """
@@ -109,14 +117,18 @@ class RegionValues:
             return False
         later = [v for v, x in self.arrays.items() if x.reads & array.reads and not self._is_only_refilled(v, array)]
         now = [other for other in beside if other != position and operands[other].reads & array.reads]
-        needed = dict.fromkeys([*later, *[node.inputs[other] for other in now]])
-        if needed and value_of(sum(v.type.size for v in needed) - node.inputs[position].type.size) >= 0:
+        needed = dict.fromkeys([*later, *[result.operands[other] for other in now]])
+        if (
+            needed
+            and result not in self._staying
+            and value_of(sum(v.type.size for v in needed) - result.type.size) >= 0
+        ):
             return False
-        sources = {node.inputs[other]: operands[other] for other in now} | {v: self.arrays[v] for v in later}
+        sources = {result.operands[other]: operands[other] for other in now} | {v: self.arrays[v] for v in later}
         copies = {value: self._builder.stored(source, value.type) for value, source in sources.items()}
         self.arrays |= {value: copies[value] for value in later}
         for other in now:
-            operands[other] = copies[node.inputs[other]]
+            operands[other] = copies[result.operands[other]]
         return True
 
     def _is_only_refilled(self, whole: Value, part: LazyArray) -> bool:
@@ -212,7 +224,7 @@ class RegionValues:
             index = some_element(part.shape)
             if is_same_place(part_in(operands[0]).element(index), operands[1].element(index)):
                 return operands[0]
-        is_claimed = self.claim(node, operands, 0, () if is_one_part else range(len(operands)))
+        is_claimed = self.claim(node.outputs[0], operands, 0, () if is_one_part else range(len(operands)))
         array, given = operands[0] if is_claimed else self._builder.stored(operands[0], base.type), operands[1]
         if is_one_part:
             target = part_in(array)

@@ -19,6 +19,7 @@ from tracejit.ir.plan import Launch, View
 from tracejit.ir.ranges import IntegerRange, Ranges
 from tracejit.ir.routines import MOST_ITERATIONS, For, If, Instruction, Locate, Require, RoutineKernel, While
 from tracejit.ir.sizes import assume_at_most, lowest, maximum, minimum, named, same, value_of
+from tracejit.ir.updates import nested_updates
 from tracejit.passes.graph.element_loops import is_single, reused_operand
 from tracejit.passes.routines import flags
 from tracejit.passes.routines.arrays import RegionValues, applied, only_element
@@ -31,15 +32,19 @@ _INT64_RANGE = -(1 << 63), (1 << 63) - 1
 _MOST_SCRATCH = 1 << 16  # elements. A larger array lies in the arena, since every thread has scratch memory
 
 
-def updated_in_place(node: Node) -> list[int]:
+def updated_in_place(node: Node, staying: Collection[Value]) -> list[int]:
     """Return the positions of the carried values whose results take over their operands' memory."""
     assert isinstance(node.op, Scan)
-    return [position for position, value in enumerate(node.inputs[: node.op.carried]) if not fits_registers(value.type)]
+    results = enumerate(node.outputs[: node.op.carried])
+    return [position for position, y in results if not fits_registers(y.type) or (y in staying and not is_single(y))]
 
 
-def lower_routine(node: Node, operands: Sequence[View], results: Sequence[View]) -> Launch:
-    """Return the launch that runs a loop. Each result that is not `updated_in_place` has memory of its own."""
-    op, lowering = node.op, _RoutineLowering()
+def lower_routine(node: Node, operands: Sequence[View], results: Sequence[View], staying: Collection[Value]) -> Launch:
+    """Return the launch that runs a loop. Each result that is not `updated_in_place` has memory of its own.
+
+    The `staying` results are updates of arguments, and it stores only to the elements that those change.
+    """
+    op, lowering = node.op, _RoutineLowering({update for value in staying for update in nested_updates(value)})
     assert isinstance(op, Scan)
     places: dict[Buffer, tuple[Buffer, int]] = {}
 
@@ -47,7 +52,7 @@ def lower_routine(node: Node, operands: Sequence[View], results: Sequence[View])
         places[buffer := Buffer(value.type, Role.INPUT, view.strides)] = view.buffer, view.offset
         return LazyArray.of(buffer, is_writable)
 
-    graph, in_place = Graph(node.inputs, (node,), node.outputs), updated_in_place(node)
+    graph, in_place = Graph(node.inputs, (node,), node.outputs), updated_in_place(node, staying)
     values, ranges, arrays = lowering.values_of(graph, Ranges()), Ranges(), []
     for position, (value, view) in enumerate(zip(node.inputs, operands)):
         if isinstance(value.op, ops.Full | ops.SizeValue) and position not in in_place:
@@ -114,13 +119,13 @@ class _Counting(NamedTuple):
 
 
 class _RoutineLowering:
-    def __init__(self) -> None:
-        self.builder = RoutineBuilder()
+    def __init__(self, staying: set[Value]) -> None:
+        self.builder, self._staying = RoutineBuilder(), staying
         self.sources: dict[Source, None] = {}
         self._constants: dict[ops.Const, Buffer] = {}
 
     def values_of(self, graph: Graph, ranges: Ranges) -> RegionValues:
-        return RegionValues(self.builder, self._constants, graph, ranges)
+        return RegionValues(self.builder, self._constants, graph, ranges, self._staying)
 
     def scalar(self, array: LazyArray, value: Value) -> Expression:
         return self.builder.evaluated(only_element(array, value))
@@ -191,11 +196,11 @@ class _RoutineLowering:
         self, values: RegionValues, node: Node, operands: list[LazyArray], required: Collection[int]
     ) -> list[LazyArray]:
         builder, inputs, homes = self.builder, [*map(_read_only, operands)], dict[int, LazyArray]()
-        for result, value in enumerate(node.outputs):
+        for result, value in sorted(enumerate(node.outputs), key=lambda pair: pair[1] not in self._staying):
             if not is_single(value):
                 position = reused_operand(node, result)
                 is_free = position and not any(home.reads & operands[position].reads for home in homes.values())
-                if position and is_free and values.claim(node, operands, position):
+                if position and is_free and values.claim(value, operands, position):
                     homes[result] = inputs[position] = operands[position]
                 else:
                     homes[result] = builder.scratch(value.type)
@@ -299,7 +304,7 @@ class _RoutineLowering:
         assert isinstance(node.op, Scan)
         arrays = [position for position in range(node.op.carried) if not is_single(node.inputs[position])]
         for position in arrays:
-            if not values.claim(node, operands, position, range(len(operands))):
+            if not values.claim(node.outputs[position], operands, position, range(len(operands))):
                 operands[position] = self.builder.stored(operands[position], node.inputs[position].type)
         return {position: operands[position] for position in arrays}
 

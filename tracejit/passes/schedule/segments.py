@@ -13,7 +13,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -92,9 +93,9 @@ def _stride_classes(strides: Shape) -> Shape:
     return tuple([max(-2, min(stride, 2)) for stride in strides])
 
 
-def _few_sections(stores: list[Node]) -> list[ops.Section] | None:
+def _few_sections(stores: list[Value]) -> list[ops.Section] | None:
     """Return the sections that `stores` write, or None unless they are all updates and the sections are few."""
-    sections = [node.op.section for node in stores if isinstance(node.op, ops.Update)]
+    sections = [value.op.section for value in stores if isinstance(value.op, ops.Update)]
     distinct = list(dict.fromkeys(sections))
     return distinct if len(sections) == len(stores) and len(distinct) <= _MOST_SECTIONS else None
 
@@ -125,7 +126,7 @@ class _Cutter:
         self._destinations = dict(self._writes)
         # An argument that is written in part is changed where it lies, unless a few sections can be copied back.
         self._sections: dict[Buffer, list[ops.Section] | None] = {}
-        self._own_stores: dict[Node, Buffer] = {}
+        self._own_stores: dict[Value, Buffer] = {}
         for position, stores in boundary.stores().items():
             self._sections[self._inputs[position]] = _few_sections(stores)
             self._own_stores |= dict.fromkeys(stores, self._inputs[position])
@@ -151,10 +152,10 @@ class _Cutter:
             elif loops and (kind is ops.Slice or (is_view(node) and node.inputs[0] in placed)):
                 self._require(node.inputs)
                 self._move(node)
-            elif kind is ops.Update and (loops or node.inputs[0] in placed):
+            elif kind is ops.Update and (loops or all(value in placed for value in node.inputs)):
                 self._update(node)
-            elif kind is ops.Scatter and (loops or node.inputs[0] in placed):
-                self._scatter(node)
+            elif kind in (ops.Update, ops.Scatter) and (loops or node.inputs[0] in placed):
+                self._end_with(node, loops)
             elif kind is ops.Store:
                 self._store([node] if loops else self._stores_from(position), loops)
             elif kind is ops.Concat and loops:
@@ -305,15 +306,15 @@ class _Cutter:
             and all(views.same_elements(self._views[reader], argument) for reader in readers)
         )
 
-    def _take_over(self, base: Value, also: Iterable[Value] = ()) -> bool:
-        """Return whether `base` may be overwritten. If so, whatever else still needs its memory has been moved away."""
+    def _take_over(self, base: Value, result: Value, also: Iterable[Value] = ()) -> bool:
+        """Return whether `result` may overwrite `base`. If so, whatever else needs that memory has been moved away."""
         view, position, last_use = self._views[base], self._position, self._last_use
         buffer = view.buffer
         if last_use[base] > position or not (buffer.role is Role.TEMPORARY or buffer in self._writable):
             return False
         if overlaps_itself(view.shape, view.strides):
             return False
-        if buffer in self._sections and self._boundary.graph.nodes[position] not in self._own_stores:
+        if buffer in self._sections and result not in self._own_stores:
             return False
         alive = [value for value in self._viewers[buffer] if last_use.get(value, -1) > position]
         others = {v: self._views[v] for v in (*alive, *also) if v is not base and self._views[v].buffer is buffer}
@@ -325,14 +326,15 @@ class _Cutter:
             self._move_away(value)
         return True
 
-    def _must_stay(self, node: Node) -> bool:
-        """Return whether the node writes to an argument, and has to do so in the argument's own memory."""
-        return node in self._own_stores and self._sections[self._own_stores[node]] is None
+    def _must_stay(self, result: Value) -> bool:
+        """Return whether a value is an update of an argument, and has to be made in the argument's own memory."""
+        return result in self._own_stores and self._sections[self._own_stores[result]] is None
 
-    def _vacate(self, buffer: Buffer) -> None:
-        """Move away every value that lies in `buffer` and is needed after the present node."""
+    def _vacate(self, buffer: Buffer, also: Container[Value] = ()) -> None:
+        """Move away every value that lies in `buffer`, and is needed after the present node or is in `also`."""
         for value in dict.fromkeys(self._viewers.pop(buffer, ())):
-            if self._last_use.get(value, -1) > self._position and self._views[value].buffer is buffer:
+            is_needed = self._last_use.get(value, -1) > self._position or value in also
+            if is_needed and self._views[value].buffer is buffer:
                 self._move_away(value)
 
     def _move_away(self, value: Value) -> None:
@@ -350,12 +352,12 @@ class _Cutter:
         if base not in self._views or part in self._views or not self._loops:
             self._close()
         section, old, overwritten = op.section, self._views[base], {}
-        in_place = is_free = self._take_over(base)
+        in_place = is_free = self._take_over(base, value)
         target = views.sliced(old, section)
         # Filling fresh memory and copying the border round it beats copying all that has been computed.
         pays = part.type.size >= _WORTH_A_BORDER or (is_free and self._updates[section] >= _WORTH_A_SPARE)
         mostly = pays and part.type.size >= base.type.size // 2 and set(section.steps) == {1}
-        if self._must_stay(node):
+        if self._must_stay(value):
             if not in_place:
                 self._vacate(old.buffer)
             in_place, mostly = True, False
@@ -394,15 +396,15 @@ class _Cutter:
                     found.append(value)
         return found
 
-    def _scatter(self, node: Node) -> None:
-        """End the open segment with an assignment at computed indices, into the old array or a copy of it."""
+    def _end_with(self, node: Node, loops: bool) -> None:
+        """End the open segment with a scatter or update that is a part of it, into the old array or a copy of it."""
         base, (value,) = node.inputs[0], node.outputs
-        if base not in self._views or not self._loops:
+        if base not in self._views or loops != self._loops or self._has_lasting_views({self._views[base].buffer}):
             self._close()
         self._open.append((node, self._sites.form(node)))
         old = self._views[base]
-        if not self._take_over(base, self._open_inputs()):
-            if self._must_stay(node):
+        if not self._take_over(base, value, self._open_inputs()):
+            if self._must_stay(value):
                 self._open.pop()
                 return self._store([node], self._loops)
             self._views[base] = self._copy(old, _dense(value.type))
@@ -425,7 +427,7 @@ class _Cutter:
         """End a segment with stores, each of which runs in the argument's own memory."""
         wholes = [self._views[node.inputs[0]] for node in nodes]
         buffers = {whole.buffer for whole in wholes}
-        if loops != self._loops or self._has_lasting_views():
+        if loops != self._loops or self._has_lasting_views(self._writable):
             self._close()
         stores, section = nodes, None
         if loops and isinstance(op := nodes[0].op, ops.Store) and op.path:
@@ -454,13 +456,13 @@ class _Cutter:
         for node, whole in zip(nodes, wholes):
             self._place(node.outputs[0], whole)
 
-    def _has_lasting_views(self) -> bool:
-        """Return whether the open segment has a view of memory outside it that is needed after the present node."""
+    def _has_lasting_views(self, buffers: Container[Buffer]) -> bool:
+        """Return whether the open segment has a view of one of `buffers` that is needed after the present node."""
         lasting: set[Value] = set()
         for node, _ in reversed(self._open):
             if is_view(node) and (self._last_use[node.outputs[0]] > self._position or node.outputs[0] in lasting):
                 lasting.add(node.inputs[0])
-        return any(value in self._views and self._views[value].buffer in self._writable for value in lasting)
+        return any(value in self._views and self._views[value].buffer in buffers for value in lasting)
 
     def _narrowed(self, node: Node, op: ops.Store) -> Node:
         """Return the same store, with as much of its path as possible turned into the address of a new base."""
@@ -514,23 +516,36 @@ class _Cutter:
     def _control(self, node: Node) -> None:
         """Add the steps of a `Scan` or `Cond`, giving each operand that it overwrites memory of its own."""
         self._close()
-        op, own = node.op, {}
+        op, staying = node.op, [value for value in node.outputs if self._must_stay(value)]
         is_routine = self._has_routines and isinstance(op, ops.Scan) and can_lower(op) and is_element_loop(op)
-        taken = (
-            {position: position for position in updated_in_place(node)} if is_routine else overwritten_operands(node)
-        )
-        for position in taken.values():
-            value = node.inputs[position]
-            is_free = node.inputs.count(value) == 1 and self._take_over(value, node.inputs)
-            own[position] = self._views[value] if is_free else self._copy(self._views[value], _dense(value.type))
+        taken = {n: n for n in updated_in_place(node, staying)} if is_routine else overwritten_operands(node, staying)
+        ordered = sorted(taken, key=lambda result: node.outputs[result] not in staying)
+        own = {taken[result]: self._memory_for(node, taken[result], node.outputs[result]) for result in ordered}
         operands = [own.get(position) or self._views[value] for position, value in enumerate(node.inputs)]
         results = [own[taken[n]] if n in taken else _dense(value.type) for n, value in enumerate(node.outputs)]
         if is_routine:
-            self._steps.append(lower_routine(node, operands, results))
+            self._steps.append(lower_routine(node, operands, results, staying))
         else:
-            self._steps += loops_for(node, operands, results, self._plan_body)
+            in_place = tuple(view.buffer for value, view in zip(node.outputs, results) if value in staying)
+            loops = loops_for(node, taken, operands, results, self._plan_body, self._copy)
+            self._steps += [replace(loop, in_place=in_place) for loop in loops]
         for value, view in zip(node.outputs, results):
             self._place(value, view)
+
+    def _memory_for(self, node: Node, position: int, result: Value) -> View:
+        """Return where a loop or branch turns an operand into a result. It holds the operand, and nothing else."""
+        value, others = node.inputs[position], node.inputs[:position] + node.inputs[position + 1 :]
+        view = self._views[value]
+        if self._must_stay(result):
+            self._vacate(view.buffer, others)
+            return view
+        if value not in others and self._take_over(value, result, others):
+            return view
+        argument = self._destinations.get(result)
+        if argument is not None and self._is_spent(argument, [], {}):
+            self._viewers[argument.buffer] = [result]
+            return self._copy(view, argument)
+        return self._copy(view, _dense(value.type))
 
     def _finish(self) -> list[Buffer]:
         """Give the results memory that nothing else has, store the written arguments' new contents, and return the

@@ -20,6 +20,7 @@ from tracejit.ir.graph import ArrayType, Builder, Node, Shape, Value, building, 
 from tracejit.ir.loops import Buffer, Role
 from tracejit.ir.plan import Boundary, Launch, LibraryCall, Loop, Plan, Refusal, View
 from tracejit.ir.sizes import Size, holds, parse, same, symbol, value_of
+from tracejit.ir.updates import STORING
 from tracejit.passes.schedule import views
 from tracejit.passes.schedule.segments import Cut, Segment
 from tracejit.passes.schedule.sites import takes_any_strides
@@ -194,7 +195,7 @@ def _boundary(segment: Segment, shapes: Sequence[Shape], strides: Sequence[Shape
         written = tuple(map(passed.index, segment.overwritten))
         for place, number in enumerate(segment.overwritten, len(outputs) - len(written)):
             outputs[place] = ops.reshape(outputs[place], types[number].shape)
-        if len(written) == 1 and not isinstance(outputs[-1].op, ops.Scatter | ops.Store):
+        if len(written) == 1 and not isinstance(outputs[-1].op, STORING):
             # An update needs no temporary.
             whole = ops.Section.box([0] * len(outputs[-1].shape), outputs[-1].shape)
             outputs[-1] = ops.Update(whole)(inputs[segment.overwritten[0]], outputs[-1])
