@@ -141,3 +141,9 @@ def test_reshaping_indices_by_sizes(new):
             with assuming(sizes):
                 found = [[_at(index, dict(zip(loops, point))) for index in moved] for point in np.ndindex(n, k, 6)]
                 assert found == [list(point) for point in np.ndindex(*map(value_of, new))]
+
+
+def test_sizes_whose_numbers_hash_alike_are_not_compared():
+    with assuming({"n0": 5}) as assumptions:
+        assert len({(N + 4) + K, (N + 2**63) + K, (N - 1) + K, (N - 2) + K}) == 4
+    assert not assumptions.guards

@@ -111,8 +111,8 @@ def _polynomial(terms: Terms) -> int:
         return terms.get((), 0)
     if (size := _interned.get(key := frozenset(terms.items()))) is None:
         size = _interned[key] = object.__new__(Size)
-        # Sizes with one hash would be compared. Doubling keeps -1 and -2 apart, which hash alike.
-        size.terms, size._hash = terms, hash(frozenset([(monomial, 2 * factor) for monomial, factor in key]))
+        # Sizes with one hash would be compared. Integers may hash alike, as -1 and -2 do, or 4 and 2**63.
+        size.terms, size._hash = terms, hash(frozenset([(monomial, hex(factor)) for monomial, factor in key]))
     return size
 
 
