@@ -13,6 +13,7 @@ import numpy as np
 from tracejit.errors import TraceError
 from tracejit.frontend.core.numbers import Number, compute, with_numbers
 from tracejit.frontend.core.overlap import may_overlap
+from tracejit.frontend.core.poison import contents_of, is_list_stand_in
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import Trace, current_trace, refuse, run_operation
 from tracejit.frontend.core.tracer import Origin, Tracer
@@ -43,6 +44,8 @@ def registry_for(function: Callable[..., Any]) -> Registry | None:
 
 def dispatch(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     name = getattr(function, "__name__", "call")
+    for x in filter(is_list_stand_in, args):
+        return run_operation(name, contents_of(x).passed_to, function, args, kwargs, partial(dispatch, function))
     if deque in map(type, args):  # to NumPy it is a sequence like any other
         args = tuple(list(x) if type(x) is deque else x for x in args)
     if choices.is_among(function, args, kwargs):

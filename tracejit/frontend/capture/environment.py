@@ -31,7 +31,7 @@ from tracejit.frontend.capture import callables, classes, containers, dlpack, in
 from tracejit.frontend.capture.history import History
 from tracejit.frontend.capture.holders import UNREAD, Change, Holder, NamespaceHolder, read_slot, slots_holder
 from tracejit.frontend.capture.immutables import PLAIN, Identities, is_constant, is_fixed
-from tracejit.frontend.capture.logs import Log, LogHolder, holder_of
+from tracejit.frontend.capture.logs import GrowingLogHolder, Log, LogHolder, holder_of
 from tracejit.frontend.capture.snapshots import StateSnapshot
 from tracejit.frontend.capture.sparse import CapturedMatrix, MadeMatrix, MatrixSource
 from tracejit.frontend.capture.swapped import Swapped
@@ -47,6 +47,7 @@ from tracejit.frontend.effects.output import Output
 from tracejit.frontend.library import known
 from tracejit.frontend.library.replacement import Replacement, replaced_by
 from tracejit.frontend.operands import from_array
+from tracejit.frontend.rolling.lists import note_captured
 from tracejit.ir.dtypes import DTYPES
 from tracejit.ir.graph import ArrayType
 
@@ -348,13 +349,18 @@ class Environment:
 
     def _container(self, real: Any, name: str, label: str) -> Any:
         self.require_type(name, real)
-        if type(real) is not defaultdict and self.history.is_log(real, label):
-            self.holders.append(holder := LogHolder(self, real, name, label))
+        grows = (
+            type(real) is list and label in self.trace.loops.choices.buffered and label not in self.history.read_lists
+        )
+        if type(real) is not defaultdict and (self.history.is_log(real, label) or grows):
+            self.holders.append(holder := (GrowingLogHolder if grows else LogHolder)(self, real, name, label))
+            if type(real) is list and not grows:
+                note_captured(label, holder.added)
             return self.remember(real, name, holder.copy, mutable=True)
         if type(real) is deque:
             return containers.capture_deque(self, real, name, label)
         if type(real) is list:
-            return containers.capture_list(self, real, list, name, label)
+            return note_captured(label, containers.capture_list(self, real, list, name, label))
         return containers.capture_dict(self, real, type(real), name, label)
 
     def _array(self, real: np.ndarray, name: str, label: str) -> Any:

@@ -16,7 +16,7 @@ import numpy as np
 
 from tracejit.frontend.capture.builtin_functions import REPLACEMENTS
 from tracejit.frontend.capture.holders import Change, Holder
-from tracejit.frontend.core.poison import untraceable
+from tracejit.frontend.core.poison import contents_of, is_list_stand_in, untraceable
 from tracejit.frontend.core.trace import run_operation
 from tracejit.frontend.dispatch import dispatch, implements, refuse_impure_methods, registry_for
 from tracejit.frontend.effects.distributions import Distribution, is_distribution, is_frozen_distribution
@@ -44,6 +44,8 @@ def _call_ufunc(ufunc: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
     NumPy does not look inside a list for tracers.
     """
+    for x in filter(is_list_stand_in, args):
+        return run_operation("array", contents_of(x).passed_to, ufunc, args, kwargs, partial(_call_ufunc, ufunc))
     if choices.Choice in map(type, args) and type(ufunc) is np.ufunc:
         return choices.call_ufunc(ufunc, *args, **kwargs)
     operands = {"outer": 2, "reduceat": 2}.get(ufunc.__name__, getattr(ufunc, "nargs", 1))  # an axis may follow

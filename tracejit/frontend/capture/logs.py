@@ -14,9 +14,11 @@ from tracejit.frontend.capture.containers import snapshot_of
 from tracejit.frontend.capture.holders import Change, Holder, listed
 from tracejit.frontend.capture.immutables import is_constant
 from tracejit.frontend.core.numbers import Number
-from tracejit.frontend.core.poison import Poison
+from tracejit.frontend.core.poison import Poison, contents_of
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.effects.output import Appended
+from tracejit.frontend.numpy_api.methods import length
+from tracejit.frontend.rolling.lists import BufferedList, ListBuffer
 
 if TYPE_CHECKING:
     from tracejit.frontend.capture.environment import Environment
@@ -39,7 +41,7 @@ class LogHolder(Holder):
     def __init__(self, environment: Environment, real: Any, name: str, label: str) -> None:
         super().__init__(name, (_DictLog if type(real) is dict else _ListLog)(self))
         self.label, self.was_read = label, False
-        self.added = Appended()
+        self.added: Any = Appended()
         self._stores: list[tuple[Any, Any]] = []
         self._environment, self._real = environment, real
         environment.trace.mentions.when(_NEED_REAL_LISTS, self.give_up)
@@ -54,9 +56,8 @@ class LogHolder(Holder):
     def length(self) -> Any:
         if type(self._real) is not list and (self.added or self._stores):  # a deque may have dropped some
             self.read_whole()
-        return self._environment.capture(len(self._real), f"len({self.name})", f"length of {self.label}") + len(
-            self.added
-        )
+        before = self._environment.capture(len(self._real), f"len({self.name})", f"length of {self.label}")
+        return before + length(self.added)
 
     def _spelled(self, key: Any) -> str:
         return key.name if type(key) is Number else self._environment.guard_function.literal(key)
@@ -114,6 +115,24 @@ class LogHolder(Holder):
         return stores + [Change(f"{self.name}.extend({listed(self.added)})", [*self.added])] * bool(self.added)
 
 
+class GrowingLogHolder(LogHolder):
+    """The holder of a list that a rolled loop appends to. Of its items, only those that the call has added are read."""
+
+    def __init__(self, environment: Environment, real: Any, name: str, label: str) -> None:
+        super().__init__(environment, real, name, label)
+        self.added = BufferedList(ListBuffer(label, (), None))
+
+    def item(self, key: Any) -> Any:
+        is_added = type(key) is int and key < 0 and contents_of(self.added).has_at_least(-key)
+        return self.added[key] if is_added else self.read_whole()
+
+    def store_item(self, key: Any, item: Any) -> None:
+        self.read_whole()
+
+    def changes(self) -> list[Change]:
+        return [Change(f"{self.name}.extend({{}})", [self.added])]
+
+
 class Log(Poison):
     """The stand-in for a container that keeps changing, of which single items are guarded.
 
@@ -131,7 +150,7 @@ class Log(Poison):
         raise NotImplementedError
 
     def __bool__(self) -> bool:
-        return holder_of(self).length() > 0
+        return bool(holder_of(self).length() > 0)
 
 
 def holder_of(log: Log) -> LogHolder:

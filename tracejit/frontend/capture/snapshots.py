@@ -16,7 +16,7 @@ import numpy as np
 from tracejit.frontend.capture.holders import UNREAD, read_slot
 from tracejit.frontend.capture.immutables import PLAIN
 from tracejit.frontend.core.numbers import Number
-from tracejit.frontend.core.poison import Poison
+from tracejit.frontend.core.poison import Poison, is_list_stand_in
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.core.wrapper import Wrapper
 from tracejit.frontend.library.known import is_users_class
@@ -53,10 +53,16 @@ def _is_opaque_iterator(kind: type) -> bool:
 
 class StateSnapshot:
     def __init__(self, environment: Environment, roots: Sequence[Any]) -> None:
-        changes = environment.changes()
+        # A list's stand-in is carried like an array, so what is added to it is no change.
+        changes = [
+            x
+            for x in environment.changes()
+            if not (x.template.endswith(".extend({})") and is_list_stand_in(x.objects[0]))
+        ]
         self._held = [item for change in changes for item in change.objects]  # which keeps their ids in use
         self._state: list[Any] = [(change.template, [*map(id, change.objects)]) for change in changes]
         self._has_iterator = False
+        self.lists: list[list[Any]] = []
         pending, seen = [*roots, *self._held], set(environment.origins)
         self._seen, self._origins = seen, environment.origins
         self._held += roots
@@ -64,6 +70,7 @@ class StateSnapshot:
             if type(item := pending.pop()) in _LEAVES or id(item) in seen:
                 continue
             seen.add(id(item))
+            self.lists += [item] * (type(item) is list)
             self._has_iterator |= _is_opaque_iterator(type(item))
             self._held += (parts := _parts(item))
             self._state.append([*map(id, parts)])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -18,6 +19,16 @@ _MOST_PEELED = 2
 NO_RANGE = "it goes over neither a `range(...)` nor a long array"
 
 
+@dataclass(eq=False)
+class Capacity:
+    """How many items a list's buffer has room for, if its length comes from the data. Every call reads it anew."""
+
+    items: int = 0
+
+    def grow(self, needed: int) -> None:
+        self.items = max(2 * needed, 4 * self.items) if needed > self.items else self.items
+
+
 @dataclass
 class LoopChoices:
     """What has been decided about a function's loops, by the line of each."""
@@ -26,9 +37,12 @@ class LoopChoices:
     hot: set[Source] = field(default_factory=set)  # rolled, although they did not look long when they began
     peeled: Counter[Source] = field(default_factory=Counter)  # first iterations that differ, and are traced apart
     unrolled: dict[Source, str] = field(default_factory=dict)  # with the reason
+    # The lists that have stand-ins, and those that cannot, with the reason. A key is a list's line, or else its label.
+    buffered: dict[Hashable, Capacity | None] = field(default_factory=dict)
+    plain_lists: dict[Hashable, str] = field(default_factory=dict)
 
     def copy(self) -> LoopChoices:
-        return LoopChoices(self.rewrites, set(self.hot), self.peeled.copy(), dict(self.unrolled))
+        return LoopChoices(self.rewrites, **{key: x.copy() for key, x in vars(self).items() if key != "rewrites"})
 
 
 class HotLoops:
@@ -45,6 +59,10 @@ class HotLoops:
         self.blamed: Source | None = None  # the loop that the trace's refusal comes from
         self.copies: Counter[Source] = Counter()  # of each rolled loop, outside any region
         self.moves_arrays: Source | None = None  # a loop that has passed arrays by value
+        self.sites: dict[int, Source] = {}  # where each real list was made, by its id. A stale entry does no harm
+        self.captured_lists: dict[str, list[Any]] = {}  # by label
+        self.buffers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # the stand-ins' contents
+        self.demands: dict[Hashable, Any] = {}  # on their capacities
         self.is_revised = self.has_raised = False
         self._tests: Counter[Source] = Counter()
 
@@ -100,6 +118,30 @@ class HotLoops:
             self.choices.peeled[loop] += 1
             self.is_revised = True
         return is_allowed
+
+    def buffer(self, site: Hashable) -> str:
+        """Start again with a stand-in for a list that a loop changes, or else return why it cannot have one."""
+        if site in self.choices.plain_lists or site in self.choices.buffered:
+            return self.choices.plain_lists.get(site, "it changes a list of the caller's that is also read whole")
+        self.choices.buffered[site] = None
+        self.start_again()
+
+    def keep_plain(self, site: Hashable, reason: str) -> NoReturn:
+        """Start again with a real list in the place of a stand-in."""
+        self.choices.buffered.pop(site, None)
+        self.choices.plain_lists[site] = reason
+        self.start_again()
+
+    def require_unlisted(self, storages: Iterable[object]) -> None:
+        """Give up any stand-in for a list that holds an array which overlaps `storages`, and is being written."""
+        for buffer in self.buffers.values():
+            if buffer.holds_any(storages):
+                buffer.give_up("that holds an array which is written afterwards")
+
+    def test_capacities(self) -> None:
+        """Test that no list has outgrown its buffer, unless a region is open."""
+        for demand in self.demands.values() if self._trace.region is None else ():
+            demand.test()
 
     def start_again(self) -> NoReturn:
         """End this attempt, because the choices have changed."""

@@ -25,6 +25,8 @@ class Semantics(NamedTuple):
 class ChangeDetector(Protocol):
     """The Python state that some objects could reach at one moment."""
 
+    lists: list[list[Any]]  # those that traced code has made
+
     def is_same_as(self, other: Any) -> bool: ...
 
     def reaches(self, x: Any) -> bool:

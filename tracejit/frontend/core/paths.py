@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ class Guard(NamedTuple):
     source: Source
     is_boolean: bool  # so that failing tells what it saw; an integer is handed back as the culprit
     pins_size: bool = False  # the line needs the value of a size that comes from the data
+    remedy: Callable[[int], None] | None = None  # given the culprit, it sees to it that the same trace will pass
 
 
 class Failed(Exception):
@@ -26,7 +27,7 @@ class Failed(Exception):
 
 
 class Postponed(TraceError):
-    """The outcome of a call that must wait for another thread's compiling and begin again. It has changed nothing."""
+    """The outcome of a call that must begin again, after another thread's compiling, say. It has changed nothing."""
 
 
 class Diverged(Exception):
@@ -55,6 +56,9 @@ def fail(
     test = tests[int(passed)]
     if test is None:
         raise TraceError(*refusal.args) if (refusal := refusals.get(int(passed))) else Failed
+    if test.remedy is not None:
+        test.remedy(int(culprit))
+        raise Postponed("a list has outgrown its buffer")
     if not test.is_boolean:
         seen: int | None = int(culprit)
     else:

@@ -32,6 +32,21 @@ class Descriptor(Poison):
     __get__ = __delete__ = __set__
 
 
+class ListStandIn(Poison):
+    """The stand-in for a list that a rolled loop changes. See `rolling/lists.py`, which supplies its contents."""
+
+    def __init__(self, contents: Any) -> None:
+        object.__setattr__(self, "contents", contents)
+
+
+def is_list_stand_in(x: Any) -> bool:
+    return issubclass(type(x), ListStandIn)
+
+
+def contents_of(items: ListStandIn) -> Any:
+    return object.__getattribute__(items, "contents")
+
+
 def is_poison(x: Any) -> bool:
     """Return whether x is a poison value.
 

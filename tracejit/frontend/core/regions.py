@@ -175,11 +175,12 @@ class Region:
 
         A call that fails here is traced again as plain Python, which raises the error where it belongs.
         """
+        trace = self._trace
+        if trace.region is None and self.has_tests:
+            trace.lengths.settle(max(region._stop for region in trace.regions[trace.regions.index(self) :]))
+        trace.loops.test_capacities()  # first, since the other tests may fail for want of room
         if not self.has_tests:
             return
-        trace = self._trace
-        if trace.region is None:
-            trace.lengths.settle(max(region._stop for region in trace.regions[trace.regions.index(self) :]))
         holds = ops.Reduce("minimum", tuple(range(len(holds.shape))))(holds) if holds.shape else holds
         if (holds.known or (trace.options.single_use and trace.region is None)) and not trace.actual(holds):
             for region in trace.regions[trace.regions.index(self) :]:
@@ -213,9 +214,9 @@ def join_branches(
         return graph_of(build, types_of(operands), current_builder().source)
 
     holds, *results = Cond((branch(False), branch(True))).results(choice, *operands)
-    (taken if taken.has_tests else other).require(holds)
     for storage, contents in zip(written, results[len(chosen) :]):
         rebind(storage, contents)
+    (taken if taken.has_tests else other).require(holds)
     return results[: len(chosen)]
 
 

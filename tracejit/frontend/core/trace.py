@@ -84,6 +84,7 @@ class Trace:
         self._evaluator = Evaluator((), self._read_input)
         self.guard_function.release()
         self.mentions.release()
+        self.loops.captured_lists.clear()
         del self.environment
 
     def effect(self, kind: type[SomeEffect]) -> SomeEffect:

@@ -291,6 +291,7 @@ class Tracer(OperatorMixin):
         if not self.writable:
             raise ValueError("assignment destination is read-only")
         if storage.untracked_views and any(view() is not None for view in storage.untracked_views):
+            storage.trace.loops.require_unlisted([view() for view in storage.untracked_views])
             refuse("this array shares memory with another that is in use. Copy one of them before writing.")
         value, steps = self._current(), []
         if (region := storage.trace.region) is not None:
@@ -350,6 +351,11 @@ class Tracer(OperatorMixin):
     __setitem__, __delitem__, __setattr__ = map(special, ("setitem", "delitem", "setattr"))
     __doc__ = property(special("doc"))
     __hash__ = property(special("hash"))
+
+
+def traced_integer(value: Value) -> Any:
+    """Return the Python integer that an int64 scalar stands for."""
+    return current_trace().array(value).item() if value.known else Tracer.holding(value, (), int)
 
 
 # Assigning to an attribute is refused, for the user's sake, so the slots are filled through their descriptors.

@@ -19,6 +19,7 @@ from tracejit.frontend.capture.holders import UNREAD, read_slot
 from tracejit.frontend.capture.immutables import PLAIN, is_fixed
 from tracejit.frontend.capture.instances import RECORDS
 from tracejit.frontend.core.numbers import Number
+from tracejit.frontend.core.poison import contents_of, is_list_stand_in
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.core.wrapper import Wrapper
@@ -94,6 +95,9 @@ class Results:
         name = self._names[id(x)] = guard_function.fresh()
         if kind is Tracer:
             self.tracers[name] = x
+        elif is_list_stand_in(x):
+            make, arguments = contents_of(x).recipe()
+            self.lines.append(f"{name} = {guard_function.constant(make)}(*{self.spell(arguments)})")
         elif kind is np.ndarray and not x.dtype.hasobject:
             self.lines.append(f"{name} = {guard_function.constant(x.copy(order='K'))}.copy(order='K')")
         elif kind is functools.partial and x.func is call_method and len(x.args) == 2:

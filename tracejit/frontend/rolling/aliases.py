@@ -15,9 +15,11 @@ from typing import Any
 import numpy as np
 
 from tracejit.errors import Source
-from tracejit.frontend.core.regions import Region
+from tracejit.frontend.core.regions import FLAG, Region
 from tracejit.frontend.core.trace import current_trace
 from tracejit.frontend.core.tracer import Origin, Storage, Tracer
+from tracejit.frontend.operands import traced_within
+from tracejit.frontend.rolling.patterns import is_scalar
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_complex
 from tracejit.ir.graph import Value
@@ -25,6 +27,7 @@ from tracejit.ir.ops.complex import imaginary_part, real_part
 
 # The origin of an array that may be one of those it is linked to, and of one that may be a view of them.
 _SAME, _VIEW = "=", "[...]"
+_ITEMS = Origin("a list", Source())  # of a storage that stands for the arrays in a list
 
 
 def _memory_of(x: Any) -> set[Storage]:
@@ -33,6 +36,10 @@ def _memory_of(x: Any) -> set[Storage]:
         return set()
     others = [reference() for reference in x.storage.untracked_views]
     return {x.storage, *[other for other in others if type(other) is Storage]}
+
+
+def _lists_holding(x: Any) -> set[Storage]:
+    return {storage for storage in _memory_of(x) if storage.origin is _ITEMS}
 
 
 def _overlap(x: Any, y: Any) -> bool:
@@ -44,19 +51,25 @@ def _is_whole(x: Any) -> bool:
     if type(x) is not Tracer:
         return True
     origin = x.storage.origin
-    return not x.views and (len(_memory_of(x)) == 1 or (origin is not None and origin.name == _SAME))
+    return not x.views and (
+        len(_memory_of(x) - _lists_holding(x)) == 1 or (origin is not None and origin.name == _SAME)
+    )
 
 
 def _outlives_its_region(storage: Storage) -> bool:
     return storage.region is None or storage.region.is_open or storage.value.known
 
 
+def _pair(first: Storage, second: Storage) -> None:
+    first.untracked_views.append(weakref.ref(second))
+    second.untracked_views.append(weakref.ref(first))
+
+
 def _link(result: Tracer, others: Iterable[Storage], is_whole: bool, loop: Source) -> None:
     storage = result.storage
     for other in others:
         storage.origin = Origin(_SAME if is_whole else _VIEW, loop)
-        storage.untracked_views.append(weakref.ref(other))
-        other.untracked_views.append(weakref.ref(storage))
+        _pair(storage, other)
 
 
 def link_branches(results: Sequence[Tracer], sides: Sequence[Sequence[Any]], loop: Source) -> None:
@@ -69,6 +82,58 @@ def link_branches(results: Sequence[Tracer], sides: Sequence[Sequence[Any]], loo
         _link(result, filter(_outlives_its_region, memory), are_whole, loop)
     for m, n in pairs:
         _link(results[m], [results[n].storage], are_whole, loop)
+
+
+def _arrays_in(item: Any) -> list[Tracer]:
+    return [x for x in traced_within(item) if type(x) is Tracer and x.python_type is np.ndarray]
+
+
+class ItemMemory:
+    """The memory of a list's arrays, of which its stand-in has only the contents. So none of them may be written."""
+
+    def __init__(self) -> None:
+        # One stands for the items from before there were columns, and one for the rest.
+        trace, blank = current_trace(), ops.full(False, FLAG)
+        self._first, self._later = (Storage(blank, (), trace, None, origin=_ITEMS) for _ in range(2))
+        self._are_fresh, self._loop = True, trace.builder.source
+
+    def hold_first(self, items: Sequence[Any]) -> None:
+        for storage in {
+            storage for item in items if not is_scalar(item) for x in _arrays_in(item) for storage in _memory_of(x)
+        }:
+            _pair(storage, self._first)
+
+    def hold(self, item: Any) -> None:
+        """Note an item that has been appended."""
+        loops = current_trace().loops
+        self._loop = loops.open[-1] if loops.open else self._loop
+        start = max((n for n, block in enumerate(loops.scopes) if not block.is_branch), default=None)
+        for x in [] if is_scalar(item) else _arrays_in(item):
+            is_new = start is None or any(x.storage.region is block.region for block in loops.scopes[start:])
+            self._are_fresh &= is_new and not x.views and len(_memory_of(x)) == 1
+            for storage in _memory_of(x) - {self._later}:
+                _pair(storage, self._later)
+
+    def show(self, item: Any, may_be_first: bool) -> None:
+        """Link the arrays of an item that has been read to those that they may be."""
+        for x in [] if is_scalar(item) else _arrays_in(item):
+            owners = [self._later, *[self._first] * may_be_first]
+            others = [reference() for owner in owners for reference in owner.untracked_views]
+            _link(x, {*owners, *[other for other in others if type(other) is Storage]}, False, self._loop)
+
+    def shared(self) -> ItemMemory:
+        """Return the memory of another list that has some of these items."""
+        self._are_fresh = False
+        return self
+
+    def is_among(self, storages: Iterable[object]) -> bool:
+        return any(storage is self._first or storage is self._later for storage in storages)
+
+    @property
+    def is_private(self) -> bool:
+        """Whether each appended array is one that nothing else shows."""
+        is_named = any(reference() is not None for reference in self._later.untracked_views)
+        return self._are_fresh and not is_named and self._later.written_at is None
 
 
 class _InitialArray:
@@ -121,6 +186,7 @@ class CarriedArrays:
         for _ in ends:
             self._sources = [own.union(*[self._sources[n] for n in own]) for own in self._sources]
         self._outside = [set(filter(_outlives_its_region, memory)) - {*parameters} for memory in memories]
+        self._lists = set().union(*map(_lists_holding, given))  # which the arrays have been appended to
         self._writes_outside = any(memory & region.written.keys() for memory in self._outside)
         self._writes_entries = any(entry.alive() & region.written.keys() for entry in self._entries)
         self._are_untouched = all(entry.is_untouched for entry, x in zip(self._entries, self._takes) if x is not None)
@@ -149,6 +215,11 @@ class CarriedArrays:
     def results(self, arrays: Sequence[Tracer], is_entered: bool, is_odd: Callable[[], bool]) -> list[Tracer]:
         """Return the arrays that the places hold after the loop, given new ones with the right contents."""
         results, swapped = list(arrays), self._swapped()
+        for items in self._lists:
+            items.written_at = self._loop  # which says that one array may be several of the items
+            shown = [] if self._start_apart and self._end_apart else [array.storage for array in arrays]
+            for storage in {*shown}.union(*self._outside, *[entry.alive() for entry in self._entries]) - {items}:
+                _pair(storage, items)
         for number, array in enumerate(arrays):
             current_trace().loops.moves_arrays = self._loop
             if number in swapped:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import CellType
 from typing import Any, NoReturn
 
 from tracejit.errors import user_source
 from tracejit.frontend.core import regions
-from tracejit.frontend.core.trace import current_trace, refuse
+from tracejit.frontend.core.poison import contents_of, is_list_stand_in
+from tracejit.frontend.core.trace import current_trace, refuse, run_operation
+from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.operands import as_value
 from tracejit.frontend.rolling import aliases
 from tracejit.frontend.rolling.patterns import (
     Arrays,
@@ -24,9 +28,46 @@ from tracejit.frontend.rolling.patterns import (
     widened,
 )
 from tracejit.frontend.rolling.places import UNBOUND, Block, Place
-from tracejit.ir.graph import Value
+from tracejit.frontend.scalars.choices import Choice, as_dtype
+from tracejit.ir import ops
+from tracejit.ir.graph import BOOL, Value
 from tracejit.ir.ranges import IntegerRange
 from tracejit.ir.sizes import maximum, minimum
+
+Thunk = Callable[[], Any]
+
+
+def is_unknown(x: Any) -> bool:
+    """Return whether `x` is one element that only the call can tell, and a rolled loop is open."""
+    if type(x) is Tracer:
+        return bool(current_trace().loops.open) and x.selection is None and not x.known and x.size == 1
+    return type(x) is Choice and bool(current_trace().loops.open)
+
+
+def _as_flag(x: Any) -> Tracer:
+    return Tracer.holding(as_dtype(x, BOOL) if type(x) is Choice else ops.reshape(as_value(x, BOOL), ()), (), bool)
+
+
+def truth(x: Any) -> Any:
+    """Return `bool(x)`, which inside a rolled loop may be traced."""
+    x = contents_of(x).traced_length() > 0 if is_list_stand_in(x) else x
+    return run_operation("branch", _as_flag, x) if is_unknown(x) else bool(x)
+
+
+def negation(flag: Any) -> Any:
+    if not is_unknown(flag):
+        return not flag
+    return run_operation("not", lambda: Tracer.holding(ops.apply("invert", flag.read()), (), bool))
+
+
+def choose(flag: Any, chosen: Thunk, otherwise: Thunk) -> Any:
+    """Return `chosen() if flag else otherwise()`."""
+    if not is_unknown(flag):
+        return chosen() if flag else otherwise()
+    result = Place(CellType(), "cell_contents", name="an expression")
+    for side in both_sides(flag.read(), [result]):
+        result.set(chosen() if side else otherwise())
+    return result.get()
 
 
 def peel_or_unroll(cause: str) -> NoReturn:

@@ -6,60 +6,28 @@ import contextlib
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
-from types import CellType
 from typing import Any
 
-from tracejit.frontend.core.trace import current_trace, run_operation
-from tracejit.frontend.core.tracer import Tracer
+from tracejit.errors import Source, user_source
+from tracejit.frontend.core.poison import is_list_stand_in
+from tracejit.frontend.core.trace import current_trace
 from tracejit.frontend.operands import as_value
-from tracejit.frontend.rolling.branches import both_sides
+from tracejit.frontend.rolling.branches import Thunk, both_sides, choose, is_unknown, truth
+from tracejit.frontend.rolling.branches import negation as negation
+from tracejit.frontend.rolling.folds import Comprehension, ListMaker, fold_for
+from tracejit.frontend.rolling.lists import ListItems, made_list, repeated_list
 from tracejit.frontend.rolling.loops import run_loop, this_loop
 from tracejit.frontend.rolling.patterns import MaybeBound, is_scalar
 from tracejit.frontend.rolling.places import Assigned as Assigned
-from tracejit.frontend.rolling.places import NotedItems, Place, cells_of, note_attribute
+from tracejit.frontend.rolling.places import Place, cells_of, note, note_attribute
 from tracejit.frontend.rolling.walks import ENDLESS, Described, Walk, plain
-from tracejit.frontend.scalars.choices import Choice, as_dtype
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL
-
-Thunk = Callable[[], Any]
-
-
-def _is_unknown(x: Any) -> bool:
-    """Return whether `x` is one element that only the call can tell, and a rolled loop is open."""
-    if type(x) is Tracer:
-        return bool(current_trace().loops.open) and x.selection is None and not x.known and x.size == 1
-    return type(x) is Choice and bool(current_trace().loops.open)
-
-
-def _as_flag(x: Any) -> Tracer:
-    return Tracer.holding(as_dtype(x, BOOL) if type(x) is Choice else ops.reshape(as_value(x, BOOL), ()), (), bool)
-
-
-def truth(x: Any) -> Any:
-    """Return `bool(x)`, which inside a rolled loop may be traced."""
-    return run_operation("branch", _as_flag, x) if _is_unknown(x) else bool(x)
-
-
-def negation(flag: Any) -> Any:
-    if not _is_unknown(flag):
-        return not flag
-    return run_operation("not", lambda: Tracer.holding(ops.apply("invert", flag.read()), (), bool))
 
 
 def branch(flag: Any, assigned: Assigned) -> Iterable[bool]:
     """Return the sides of an `if` that are to be run."""
-    return both_sides(flag.read(), assigned.live(), assigned.dead()) if _is_unknown(flag) else (bool(flag),)
-
-
-def choose(flag: Any, chosen: Thunk, otherwise: Thunk) -> Any:
-    """Return `chosen() if flag else otherwise()`."""
-    if not _is_unknown(flag):
-        return chosen() if flag else otherwise()
-    result = Place(CellType(), "cell_contents", name="an expression")
-    for side in both_sides(flag.read(), [result]):
-        result.set(chosen() if side else otherwise())
-    return result.get()
+    return both_sides(flag.read(), assigned.live(), assigned.dead()) if is_unknown(flag) else (bool(flag),)
 
 
 def conjunction(left: Any, right: Thunk) -> Any:
@@ -78,7 +46,7 @@ def chain(left: Any, names: tuple[str, ...], first: Thunk, *others: Thunk) -> An
 
 def is_among(x: Any, items: Any) -> Any:
     """Return `x in items`, for a tuple or list that is written out."""
-    if not any(map(_is_unknown, (x, *items))) or not all(map(is_scalar, (x, *items))):
+    if not any(map(is_unknown, (x, *items))) or not all(map(is_scalar, (x, *items))):
         return x in items
     return reduce(operator.or_, [item is x or truth(item == x) for item in items], False)
 
@@ -107,7 +75,7 @@ def raises() -> bool:
 
 def asserted(flag: Any) -> bool:
     """Return whether an `assert` statement passes. In a region it becomes one of the tests."""
-    if _is_unknown(flag):
+    if is_unknown(flag):
         return current_trace().is_usual(flag.read())
     return bool(flag) or not raises()
 
@@ -120,8 +88,43 @@ def owner(x: Any, name: str) -> Any:
 
 
 def container(x: Any) -> Any:
-    """Return what stands for an object whose item is about to be assigned."""
-    return NotedItems(x) if type(x) in (list, dict) and current_trace().loops.scopes else x
+    """Return what stands for an object whose item is about to be read or assigned."""
+    return ListItems(x) if type(x) in (list, tuple, dict) and current_trace().loops.scopes else x
+
+
+def assigning(variables: Thunk, *globals_: str) -> None:
+    """Note the `nonlocal` variables that a lambda mentions, and some `global` ones, which are about to be assigned."""
+    if current_trace().loops.scopes:
+        for place in (*cells_of(variables), *[Place(variables.__globals__, x, True, f"`{x}`") for x in globals_]):
+            note(place)
+
+
+def _site(column: int) -> Source:
+    return user_source("list")._replace(expression=column)
+
+
+def listed(column: int, items: Any) -> Any:
+    """Return what a list display or a call of `list` gives."""
+    return made_list(_site(column), items) if type(items) is list else items
+
+
+def repeated(column: int, items: list[Any], count: Any) -> Any:
+    return repeated_list(_site(column), items, count)
+
+
+def comprehension(column: int, loops: Callable[[Comprehension], Comprehension]) -> Any:
+    return loops(ListMaker(_site(column))).result()
+
+
+def folded(column: int, function: Any, loops: Callable[[Comprehension], Comprehension], generator: Thunk) -> Any:
+    """Return `function(generator())`. `loops` gives the same items to a fold."""
+    return function(generator()) if (fold := fold_for(function, _site(column))) is None else loops(fold).result()
+
+
+def reduced(column: int, function: Any, items: Any) -> Any:
+    """Return `function(items)`, which for the stand-in of a list may be a rolled loop."""
+    fold = fold_for(function, _site(column)) if is_list_stand_in(items) else None
+    return function(items) if fold is None else fold.each(items, fold.add).result()
 
 
 def walk(function: Any, /, *args: Any, **kwargs: Any) -> Any:

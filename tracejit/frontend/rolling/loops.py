@@ -16,6 +16,7 @@ from tracejit.frontend.core.tracer import Storage, Tracer
 from tracejit.frontend.operands import as_value
 from tracejit.frontend.rolling.aliases import CarriedArrays
 from tracejit.frontend.rolling.branches import admitted, both_sides, peel_or_unroll
+from tracejit.frontend.rolling.growth import Growth
 from tracejit.frontend.rolling.long_loops import watched
 from tracejit.frontend.rolling.patterns import (
     LARGEST_CARRIED,
@@ -126,6 +127,7 @@ class _RolledLoop:
         self._entries: dict[Place, Any] = {}
         self._patterns: dict[Place, Pattern] = {}
         self._written: list[Storage] = []
+        self._growth: Growth
 
     def _is_entered(self) -> Value | bool:
         """Return whether the loop has an iteration."""
@@ -153,6 +155,7 @@ class _RolledLoop:
             place.set(UNBOUND)
         self._entries = {place: place.get() for place in self._assigned.live()}
         self._patterns = {place: numbers_in(entry) for place, entry in self._entries.items()}
+        self._growth = Growth(self._walk, None if self._going else self._walk.count)
         start = trace.operations
         for _ in range(_MOST_PASSES):
             try:
@@ -198,6 +201,7 @@ class _RolledLoop:
         first = [values_of(leaf, x) for leaf, x in entries]
         arrays = [number for number, (leaf, _) in enumerate(entries) if type(leaf) is Arrays]
         carried = CarriedArrays([entries[n][1] for n in arrays], self._loop)
+        self._growth.reserve()
         start, block = as_integer(walk.start), Block("for" if walk.stop is not None else "while", self._loop)
         with block.running():
             region, given = block.region, []
@@ -209,6 +213,7 @@ class _RolledLoop:
                 given.append(leaf.build(values, self._loop._replace(operation="a variable of a loop")))
             for storage in self._written:
                 regions.rebind(storage, region.parameter(storage.value))
+            self._growth.begin(counter)
             self._assign(given)
             if going:
                 going.set(True)
@@ -225,7 +230,7 @@ class _RolledLoop:
                     _require_small(leaf, values)
                 following = counter + as_integer(walk.step)
                 again = again if walk.stop is None else again & walk.goes_on(following)
-        if not is_settled or [*region.written] != self._written:
+        if not (self._growth.settle() and is_settled) or [*region.written] != self._written:
             carried_now = [x.storage for leaf, x in self._leaves(self._entries) if type(x) is Tracer]
             self._written = [storage for storage in region.written if is_settled or storage not in carried_now]
             region.release()
@@ -275,6 +280,9 @@ class _RolledLoop:
         trace.builder.source = self._loop
         count = None if self._going else walk.count
         holds, counter, *results = _scan(body, [*first, *[storage.value for storage in self._written]], count, entered)
+        for storage, contents in zip(self._written, results[len(first) - 1 :]):
+            regions.rebind(storage, contents)
+        self._growth.finish()
         region.require(holds)
         remaining, built, line = iter(results), [], self._loop._replace(operation="a result of a loop")
         for leaf, final in finals:
@@ -283,8 +291,6 @@ class _RolledLoop:
                 built.append(leaf.narrowed(values, final))
             else:
                 built.append(final or leaf.build(values, line))
-        for storage in self._written:
-            regions.rebind(storage, next(remaining))
         arrays = [number for number, (leaf, _) in enumerate(finals) if type(leaf) is Arrays]
         is_odd = partial(self._is_odd, count, counter)
         for number, array in zip(arrays, carried.results([built[n] for n in arrays], entered is True, is_odd)):

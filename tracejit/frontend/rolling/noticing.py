@@ -37,9 +37,18 @@ def is_in_loop(reasons: dict[Source, str], over_arrays: bool) -> bool:
                 if reason and (line == frame.f_lineno or not over_arrays):
                     reasons[Source(code.co_filename, line, code.co_name, "loop")] = reason
             if over_arrays:
+                is_found |= _heads_comprehension(file_of(code), frame.f_lineno)
                 break
         frame = frame.f_back
     return is_found
+
+
+@lru_cache(maxsize=256)
+def _heads_comprehension(file: SourceFile, line: int) -> bool:
+    """Return whether a line makes what a list comprehension or a generator expression goes over."""
+    nodes = ast.walk(statement) if (statement := file.statement_at(line)) else ()
+    heads = [x.iter for node in nodes if isinstance(node, ast.ListComp | ast.GeneratorExp) for x in node.generators]
+    return any(head.lineno <= line <= (head.end_lineno or 0) for head in heads)
 
 
 def _is_plain_function(code: CodeType) -> bool:

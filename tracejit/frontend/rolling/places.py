@@ -9,13 +9,13 @@ from __future__ import annotations
 import contextlib
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from tracejit.errors import Source, TraceError
 from tracejit.frontend.core.regions import Region
-from tracejit.frontend.core.trace import current_trace
+from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.library.known import is_users_class
 
 UNBOUND: Any = object()
@@ -49,7 +49,7 @@ class Place:
             object.__setattr__(self.owner, self.key, value)
         else:
             with contextlib.suppress(AttributeError, LookupError):
-                self.owner.pop(self.key) if self.is_item else object.__delattr__(self.owner, self.key)
+                self.owner.__delitem__(self.key) if self.is_item else object.__delattr__(self.owner, self.key)
 
 
 def cells_of(closure: Callable[[], Any], is_checked: bool = False) -> list[Place]:
@@ -88,12 +88,16 @@ class Block:
         self.region.title = "a rolled loop"
         self.before: dict[Place, Any] = {}
         self.after: dict[Place, Any] = {}
+        self.lists: list[tuple[Hashable, list[Any], int]] = []  # the real ones from before it, with sites and lengths
         self._reached: Callable[[Any], bool] = lambda _: False
 
     def watch(self, places: Iterable[Place]) -> None:
         """Begin the user's code. It may assign `places`, and whatever it assigns through the hooks."""
         self.before = {place: place.get() for place in places}
-        self._reached = self.region.watch(_visible()).reaches
+        loops, snapshot = self._trace.loops, self.region.watch(_visible())
+        made = [(loops.sites[id(items)], items) for items in snapshot.lists if id(items) in loops.sites]
+        self.lists = [(site, items, len(items)) for site, items in (*made, *loops.captured_lists.items())]
+        self._reached = snapshot.reaches
 
     def note(self, place: Place) -> None:
         if place not in self.before and self._reached(place.owner):
@@ -115,6 +119,10 @@ class Block:
             self.restore()
             if trace.verdict.refusal is not None:  # which the user's code has swallowed
                 raise trace.verdict.refusal
+            while self.lists:
+                site, items, length = self.lists.pop()
+                if len(items) != length:
+                    refuse(f"{loops.buffer(site)}.", self.region.source)
             self.region.__exit__(None, None, None)
         except BaseException:
             self.region.abandon()
@@ -141,13 +149,15 @@ def _visible() -> list[Any]:
     frame: Any = sys._getframe(1)
     while type(frame.f_globals) is dict:
         frame = frame.f_back
-    values = list((variables := frame.f_locals).values())
+    variables = frame.f_locals
+    values = [value for name, value in variables.items() if name != ".0"]  # which only its comprehension can advance
     if type(variables) is dict:  # before Python 3.13 it is a copy, which would keep them alive
         variables.clear()
     return values
 
 
-def _note(place: Place) -> None:
+def note(place: Place) -> None:
+    """Tell the open blocks that a place is about to be assigned."""
     for block in current_trace().loops.scopes:
         block.note(place)
 
@@ -161,22 +171,4 @@ def note_attribute(owner: Any, name: str) -> None:
     inherited = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), UNBOUND)
     is_own = not hasattr(type(inherited), "__set__") and name in (Place(owner, "__dict__").get() or ())
     if inherited is UNBOUND or type(inherited) is types.MemberDescriptorType or is_own:
-        _note(Place(owner, name, name=f"`.{name}`"))
-
-
-class NotedItems:
-    """A list or dict that is about to have an item assigned."""
-
-    def __init__(self, items: Any) -> None:
-        self._items = items
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._items[key]
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        items = self._items
-        if type(items) is dict and type(key) in (int, str):
-            _note(Place(items, key, True, f"the item {key!r}"))
-        elif type(key) is int and -len(items) <= key < len(items):
-            _note(Place(items, key % len(items), True, f"the item {key}"))
-        items[key] = value
+        note(Place(owner, name, name=f"`.{name}`"))

@@ -32,7 +32,16 @@ from tracejit.frontend.rolling.source import definition_of
 
 _RETURNED, _RESULT, _SIDE = ".returned", ".result", ".side"  # no name of the user's starts with a dot
 _INSPECTING = frozenset(("locals", "vars", "dir", "eval", "exec"))
-_OF_INTEREST = ("JUMP", "FOR_ITER", "STORE_ATTR", "STORE_SUBSCR", "UNARY_NOT", "BINARY_SUBSCR", "BINARY_OP")
+_OF_INTEREST: tuple[str, ...] = (
+    "JUMP",
+    "FOR_ITER",
+    "STORE_ATTR",
+    "STORE_SUBSCR",
+    "UNARY_NOT",
+    "BINARY_SUBSCR",
+    "BINARY_OP",
+)
+_OF_INTEREST += ("STORE_GLOBAL", "STORE_DEREF", "BUILD_LIST")
 _OPCODES = frozenset(code for name, code in dis.opmap.items() if any(part in name for part in _OF_INTEREST))
 
 
@@ -102,6 +111,7 @@ class _FunctionRewriter:
         parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
         nonlocals = {name for node in own if isinstance(node, ast.Nonlocal) for name in node.names}
         globals_ = {name for node in own if isinstance(node, ast.Global) for name in node.names}
+        self._nonlocals, self._globals = nonlocals, globals_
         self._variables = (assigned(body) | parameters) - globals_
         inner = [node for node in own if isinstance(node, (*SCOPES, ast.GeneratorExp))]
         declared = [x for scope in inner for x in ast.walk(scope) if isinstance(x, ast.Nonlocal)]
@@ -179,7 +189,12 @@ class _FunctionRewriter:
         # These read a variable through a name that is no load.
         targets = [node.target] if isinstance(node, ast.AugAssign) else node.targets if type(node) is ast.Delete else []
         read = [_set(name, hook("bound", load(name))) for name in sorted(assigned(targets) & self._unsure)]
-        return [*read, expressions.visit(node)]
+        return [*read, *self._noting(assigned([node])), expressions.visit(node)]
+
+    def _noting(self, names: frozenset[str]) -> list[ast.stmt]:
+        """Return what tells the loops of the function's callers, too, that outer variables are about to be assigned."""
+        globals_, nonlocals = [*map(ast.Constant, sorted(names & self._globals))], names & self._nonlocals
+        return [ast.Expr(hook("assigning", _cells(nonlocals), *globals_))] if globals_ or nonlocals else []
 
     def _compound(self, node: Any) -> ast.stmt:
         if isinstance(node, ast.With):

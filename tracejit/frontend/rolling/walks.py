@@ -12,8 +12,9 @@ import numpy as np
 
 from tracejit.frontend.core.extents import as_size, run_length
 from tracejit.frontend.core.hot_loops import FEWEST_ROLLED
+from tracejit.frontend.core.poison import contents_of, is_list_stand_in
 from tracejit.frontend.core.trace import current_trace, refuse, run_operation
-from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.core.tracer import Tracer, traced_integer
 from tracejit.frontend.operands import as_value, python_type
 from tracejit.frontend.rolling.patterns import LARGEST_CARRIED
 from tracejit.frontend.scalars.choices import Choice, as_subscript
@@ -27,10 +28,6 @@ Bound: TypeAlias = Any  # an integer, a symbolic size, or a value of the graph
 
 def as_integer(bound: Bound) -> Value:
     return bound if type(bound) is Value else as_value(bound, INT64)
-
-
-def _traced(value: Value) -> Any:
-    return current_trace().array(value).item() if value.known else Tracer.holding(value, (), int)
 
 
 @dataclass(frozen=True)
@@ -129,13 +126,13 @@ def _range(*args: Any) -> Walk | None:
         current_trace().check(ops.apply("equal", step, 0), step, ValueError, "range() arg 3 must not be zero")
     elif step == 0:
         return None
-    return Walk(start, stop, step, _traced)
+    return Walk(start, stop, step, traced_integer)
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> Walk | None:
     if (inner := walk_of(iterable)) is None or (first := _bound(start)) is None:
         return None
-    offset = Walk(first, None, 1, _traced)
+    offset = Walk(first, None, 1, traced_integer)
     return Walk(0, inner.length(), 1, lambda position: (offset.at(position), inner.at(position)))
 
 
@@ -189,8 +186,10 @@ def walk_of(items: Any) -> Walk | None:
             return run_operation("range", _WALKS[items.function], *items.args, **items.kwargs)
         except TypeError:  # which Python raises again, in its own words
             return None
+    if is_list_stand_in(items):
+        return contents_of(items).walk()
     if type(items) is range:
         return _range(items.start, items.stop, items.step)
     if type(items) is Tracer and items.selection is None and items.shape:
-        return Walk(0, items.shape[0], 1, lambda position: operator.getitem(items, _traced(position)))
+        return Walk(0, items.shape[0], 1, lambda position: operator.getitem(items, traced_integer(position)))
     return items if type(items) is Walk else None
