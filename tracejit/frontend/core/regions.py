@@ -220,7 +220,7 @@ def join_branches(
     return results[: len(chosen)]
 
 
-def while_scan(body: Body, is_entered: Value, first: Sequence[Value]) -> Sequence[Value]:
+def while_scan(body: Body, is_entered: Value, first: Sequence[Value], halts: bool = True) -> Sequence[Value]:
     """Add a `while` loop, and return whether its tests have held and then its last carry.
 
     `body` maps (holds, *carry, *captured) to (holds, *carry, again). The loop also ends when a test fails, since on
@@ -234,4 +234,4 @@ def while_scan(body: Body, is_entered: Value, first: Sequence[Value]) -> Sequenc
     holds = gate()
     operands = [holds & is_entered, holds, *first, *body.captured]
     graph = graph_of(iteration, types_of(operands), current_builder().source)
-    return Scan(graph, None, 2 + len(first), len(body.captured), halts=True).results(*operands)[1:]
+    return Scan(graph, None, 2 + len(first), len(body.captured), halts=halts).results(*operands)[1:]

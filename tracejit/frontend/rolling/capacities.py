@@ -30,19 +30,19 @@ class Demand:
             trace.guard_function.require(f"{expression} == {self.size}", "a list outgrows its buffer")
         elif not trace.options.single_use:
             self.size = trace.sizes.extent(self.size, expression, "the capacity of a list", capacity)
-        self._most = Storage(as_value(0, INT64), (), trace, None)
-        self._tested = self._most.value
+        self.most = Storage(as_value(0, INT64), (), trace, None)
+        self._tested = self.most.value
 
     def note(self, items: Value) -> None:
-        regions.rebind(self._most, ops.apply("maximum", self._most.value, items))
+        regions.rebind(self.most, ops.apply("maximum", self.most.value, items))
 
     @property
     def is_met(self) -> Value:
-        return self._most.value <= as_value(self.size, INT64)
+        return self.most.value <= as_value(self.size, INT64)
 
     def test(self) -> None:
         """Add the test that no buffer has overflowed, if one may have since the last. No region may be open."""
-        trace, most = current_trace(), self._most.value
+        trace, most = current_trace(), self.most.value
         if most is self._tested:
             return
         self._tested = most

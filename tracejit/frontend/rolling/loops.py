@@ -279,7 +279,10 @@ class _RolledLoop:
             peel_or_unroll("it writes to an array that has several names, which change from one iteration to the next")
         trace.builder.source = self._loop
         count = None if self._going else walk.count
-        holds, counter, *results = _scan(body, [*first, *[storage.value for storage in self._written]], count, entered)
+        # What a list has needed of its buffer counts even if a test has failed, which may be for want of room.
+        halts = not any(demand.most in self._written for demand in trace.loops.demands.values())
+        carry = [*first, *[storage.value for storage in self._written]]
+        holds, counter, *results = _scan(body, carry, count, entered, halts)
         for storage, contents in zip(self._written, results[len(first) - 1 :]):
             regions.rebind(storage, contents)
         self._growth.finish()
@@ -305,15 +308,15 @@ class _RolledLoop:
         return bool(self._trace.guard(ops.apply("equal", done & 1, 1)))
 
 
-def _scan(body: Body, first: list[Value], count: int | None, entered: Value | bool) -> Sequence[Value]:
+def _scan(body: Body, first: list[Value], count: int | None, entered: Value | bool, halts: bool) -> Sequence[Value]:
     """Add the loop, and return whether its tests have held and then its last carry.
 
     `body` maps (holds, *carry, *captured) to (holds, *carry, again).
     """
     if count is None:
-        return regions.while_scan(body, as_value(True, BOOL) if isinstance(entered, bool) else entered, first)
+        return regions.while_scan(body, as_value(True, BOOL) if isinstance(entered, bool) else entered, first, halts)
     operands = [regions.gate(), *first, *body.captured]
     graph = graph_of(
         lambda *inputs: inline(body.graph, inputs)[:-1], types_of(operands), current_trace().builder.source
     )
-    return Scan(graph, count, 1 + len(first), len(body.captured), halts=True).results(*operands)
+    return Scan(graph, count, 1 + len(first), len(body.captured), halts=halts).results(*operands)
