@@ -340,8 +340,7 @@ def test_a_write_through_such_a_slice_is_not_lost():
         y[i : i + 2][0] = 0
         return y
 
-    with pytest.warns(FallbackWarning, match="shares memory"):
-        assert_same(vmap(function)(X, np.arange(5) % 2), looped(function, X, np.arange(5) % 2))
+    assert_same(strict(vmap(function))(X, np.arange(5) % 2), looped(function, X, np.arange(5) % 2))
 
 
 @on_interpreter

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tracejit.ir.graph import Value
+from tracejit.ir.ops.compound import Parameter
 
 _MOST_COMPARED = 256  # nodes
 
@@ -16,6 +17,8 @@ def are_same(first: Value, second: Value) -> bool:
         if a is b or pair in seen:
             continue
         if a.node is None or b.node is None or len(seen) > _MOST_COMPARED:
+            return False
+        if type(a.op) is Parameter:  # its operand is only a sample
             return False
         if (a.op, a.type, a.node.outputs.index(a)) != (b.op, b.type, b.node.outputs.index(b)):
             return False

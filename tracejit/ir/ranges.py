@@ -122,6 +122,8 @@ class Ranges:
             return IntegerRange(int(op.array.min()), int(op.array.max()))
         if isinstance(op, ops.Iota):
             return IntegerRange(0, value.type.size - 1)
+        if isinstance(op, ops.Run):
+            return IntegerRange(0, op.extent - 1)
         if isinstance(op, ops.Movement | ops.Gather | ops.Cast) and operands[0].dtype.kind in "biu":
             return self.of(operands[0], depth)
         if isinstance(op, ops.Map) and op.name in RULES:

@@ -9,7 +9,7 @@ from tracejit.ir.checkpoints import checkpoint
 from tracejit.ir.plan import Boundary, Plan
 from tracejit.ir.target import CpuTarget, CudaTarget, Target
 from tracejit.passes.graph.complex_parts import separate_parts
-from tracejit.passes.graph.decompose import decompose, decompose_in_loops
+from tracejit.passes.graph.decompose import decompose, decompose_in_loops, expand_prefixes
 from tracejit.passes.graph.hoisting import with_early_steps
 from tracejit.passes.graph.joined_iterations import join_iterations
 from tracejit.passes.graph.simplify import simplify
@@ -41,6 +41,8 @@ def optimize(boundary: Boundary) -> Boundary:
 
 def make_plan(boundary: Boundary, target: Target, precision: str = "default") -> Plan:
     """Turn a graph into the launches that compute it. `boundary` must have been through `optimize`."""
+    if (expanded := expand_prefixes(boundary.graph)) is not boundary.graph:
+        boundary = checkpoint("expand_prefixes", replace(boundary, graph=expanded))
     if isinstance(target, CudaTarget):
         boundary = checkpoint("decompose", replace(boundary, graph=decompose(boundary.graph)))
     boundary = checkpoint("join_iterations", replace(boundary, graph=join_iterations(boundary.graph)))

@@ -130,7 +130,7 @@ class Tracer(OperatorMixin):
     element_strides: Shape
     python_type: type
     writable: bool
-    selection: Any  # see `masks`. Until it is None, storage, views, shape and strides are missing
+    selection: Any  # see `masks` and `padded`. Until it is None, storage, views, shape and strides are missing
     _seen: tuple[Value, Value] | None
 
     def __init__(
@@ -175,7 +175,9 @@ class Tracer(OperatorMixin):
         return tracer
 
     def become(self, other: Tracer) -> None:
-        Tracer.__init__(self, other.storage, other.views, other.shape, other.element_strides, np.ndarray, True)
+        Tracer.__init__(
+            self, other.storage, other.views, other.shape, other.element_strides, np.ndarray, other.writable
+        )
 
     @property
     def part(self) -> BasicView:
@@ -228,7 +230,8 @@ class Tracer(OperatorMixin):
     def known(self) -> bool:
         if self.selection is not None:
             return False
-        positions = [position for view in self.views if isinstance(view, BasicView) for _, position in view.computed]
+        parts = [view for view in self.views if isinstance(view, BasicView)]
+        positions = [position for view in parts for _, position in view.computed + view.lengths]
         is_known = self.storage.value.known and all(position.known for position in positions)
         return is_known and not (self.storage.trace.sizes.values and has_sizes(self.views))
 

@@ -16,12 +16,24 @@ import numpy as np
 from tracejit.frontend.core.extents import slice_run
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_complex
+from tracejit.ir.equality import are_same
 from tracejit.ir.graph import INT64, ArrayType, Op, Shape, Value, current_builder, same_shape
 from tracejit.ir.ops.complex import Component
+from tracejit.ir.ops.prefixes import along, within
 from tracejit.ir.sizes import Size, same
 
 Movements = tuple[Op, ...]  # the movements that make a view, and perhaps the choice of a complex component
 NEW = -1  # an axis that the base does not have
+
+
+class Span(NamedTuple):
+    """What a slice with computed bounds picks: `count` positions, of which only the first `length` if that is given."""
+
+    start: Value
+    step: int
+    count: int  # type: ignore[assignment]
+    length: Value | None = None
+    is_nominal: bool = False  # the length is the count, unless the slice runs over an end
 
 
 class BasicView(NamedTuple):
@@ -30,28 +42,35 @@ class BasicView(NamedTuple):
     section: ops.Section
     axes: Shape  # for each of its own, the base's or NEW
     shape: Shape
-    computed: tuple[tuple[int, Value], ...] = ()  # axes of the base whose one position only the call can tell
+    computed: tuple[tuple[int, Value], ...] = ()  # axes of the base, each with an offset that only the call can tell
+    lengths: tuple[tuple[int, Value], ...] = ()  # some of those, each with how much of the section is ever written
 
     def transposed(self, order: Shape) -> BasicView:
-        return BasicView(self.section, ops.permute(self.axes, order), ops.permute(self.shape, order), self.computed)
+        return self._replace(axes=ops.permute(self.axes, order), shape=ops.permute(self.shape, order))
 
     def with_unit_axes(self, shape: Shape) -> BasicView | None:
         """Return the reshape to `shape`, if that only adds and drops unit axes."""
         if not same_shape(*[tuple(n for n in each if n != 1) for each in (shape, self.shape)]):
             return None
         kept = (axis for axis, extent in zip(self.axes, self.shape) if extent != 1)
-        return BasicView(
-            self.section, tuple(NEW if extent == 1 else next(kept) for extent in shape), shape, self.computed
-        )
+        return self._replace(axes=tuple(NEW if extent == 1 else next(kept) for extent in shape), shape=shape)
+
+    def is_same_as(self, other: BasicView) -> bool:
+        """Return whether two views show the same elements, whatever the sizes and the data are."""
+        mine, theirs = ((*sorted(dict(x.computed).items()), *sorted(dict(x.lengths).items())) for x in (self, other))
+        if not same_shape(self[:3], other[:3]) or [*map(len, self[3:])] != [*map(len, other[3:])]:
+            return False
+        return all(axis == same_axis and are_same(a, b) for (axis, a), (same_axis, b) in zip(mine, theirs))
 
     def indexed(self, items: Sequence[Any], strides: Shape) -> tuple[BasicView, Shape] | None:
         """Return the part that a basic subscript picks, and its strides.
 
         None if the subscript is wrong, or of another kind.
 
-        An item may be a Value, which must be within its axis and not negative.
+        An item may be a Value, which must be within its axis and not negative, or a `Span`. Only those and a whole
+        slice may index an axis that has a length.
         """
-        section, own_axes, extents, computed = self
+        section, own_axes, extents, computed, lengths = self
         starts, steps, counts = [*section.starts], [*section.steps], [*section.counts]
         axes, shape, new_strides = [], [], []
         own, rank = 0, len(extents)
@@ -82,14 +101,23 @@ class BasicView(NamedTuple):
                 if axis != NEW:
                     starts[axis] += steps[axis] * (item + extent if item < 0 else item)
                     steps[axis] = counts[axis] = 1
-            elif kind is not Value:
+            elif kind is not Value and kind is not Span:
                 return None
-            elif axis != NEW:
-                computed += ((axis, _placed(item, starts[axis], steps[axis])),)
-                starts[axis], steps[axis], counts[axis] = 0, 1, 1
+            else:
+                span = item if kind is Span else Span(item, 1, 1)
+                step = span.step if span.count > 1 else 1
+                if kind is Span:
+                    axes.append(axis)
+                    shape.append(span.count)
+                    new_strides.append(strides[own] * step)
+                if axis != NEW:
+                    offset, earlier = _placed(span.start, starts[axis], steps[axis]), dict(computed).get(axis)
+                    computed = _with(computed, axis, offset if earlier is None else earlier + offset)
+                    lengths = _with(lengths, axis, span.length)
+                    starts[axis], steps[axis], counts[axis] = 0, steps[axis] * step if span.count > 1 else 1, span.count
             own += 1
         section = ops.Section(tuple(starts), tuple(steps), tuple(counts))
-        part = BasicView(section, (*axes, *own_axes[own:]), (*shape, *extents[own:]), computed)
+        part = BasicView(section, (*axes, *own_axes[own:]), (*shape, *extents[own:]), computed, lengths)
         return part, (*new_strides, *strides[own:])
 
     def _order(self) -> Shape | None:
@@ -103,10 +131,10 @@ class BasicView(NamedTuple):
         return (*shown, *[axis for axis in range(len(self.section.counts)) if axis not in shown])
 
     def at(self, positions: Sequence[int]) -> BasicView:
-        """Return the part that it is when its computed positions are these."""
+        """Return the part that it is when its computed offsets are these."""
         starts = list(self.section.starts)
         for (axis, _), position in zip(self.computed, positions, strict=True):
-            starts[axis] = position
+            starts[axis] += position
         return BasicView(self.section._replace(starts=tuple(starts)), self.axes, self.shape)
 
     def evaluate(self, base: np.ndarray) -> np.ndarray:
@@ -140,11 +168,20 @@ class BasicView(NamedTuple):
         if self.computed:
             indices = self._indices(base.shape)
             seen = ops.reshape(seen, indices[0].shape + counts[len(indices) :])
+            runs = [axis for axis in range(len(indices)) if counts[axis] != 1]
+            seen = self._within_lengths(base, seen, indices, dict(zip(runs, range(len(runs)))))
             return ops.Scatter(accumulate=False, distinct=True)(base, seen, *indices)
         seen = ops.reshape(seen, counts)
         if self.section.covers(base.shape):
             return seen
         return current_builder().add(ops.Update(self.section), (base, seen), base.type)[0]
+
+    def _within_lengths(self, base: Value, part: Value, indices: Sequence[Value], places: dict[int, int]) -> Value:
+        """Return the part of a scatter, with what the base has there beyond the lengths. `places` maps their axes."""
+        if not self.lengths:
+            return part
+        chosen = within({places[axis]: length for axis, length in self.lengths}, part.shape)
+        return ops.where(chosen, part, ops.Gather()(base, *indices))
 
     def _indices(self, base: Shape) -> list[Value]:
         """Return every element's position along the leading axes of the base. The axes after them are taken whole."""
@@ -152,18 +189,20 @@ class BasicView(NamedTuple):
         runs = self.section.counts[: self._leading(base, computed)]
         grid = tuple(count for count in runs if count != 1)
         places = [sum(count != 1 for count in runs[:axis]) for axis in range(len(runs))]
-        return [
-            ops.broadcast(computed[axis], grid) if axis in computed else self._run(axis, grid, place)
-            for axis, place in enumerate(places)
-        ]
+        return [self._run(base, axis, grid, place) for axis, place in enumerate(places)]
 
     def _leading(self, base: Shape, chosen: dict[int, Value]) -> int:
         starts, _, counts = self.section
         return 1 + max(a for a, n in enumerate(base) if a in chosen or not (same(starts[a], 0) and same(counts[a], n)))
 
-    def _run(self, axis: int, grid: Shape, place: int) -> Value:
+    def _run(self, base: Shape, axis: int, grid: Shape, place: int) -> Value:
         """Return the section's positions along `axis`, laid along the axis `place` of `grid`."""
         start, step, count = (field[axis] for field in self.section)
+        if (offset := dict(self.computed).get(axis)) is not None:
+            first, length = _placed(offset, start, 1), [value for own, value in self.lengths if own == axis]
+            if count == 1:
+                return ops.broadcast(first, grid)
+            return along(ops.Run(count, step, base[axis])(first, *length), place, grid)
         if count == 1:
             return ops.full(start, ArrayType(grid, INT64))
         line = ops.Iota(ArrayType(tuple(count if other == place else 1 for other in range(len(grid))), INT64))()
@@ -177,12 +216,13 @@ class BasicView(NamedTuple):
             single = whole((1,))._replace(axes=self.axes, shape=self.shape)
             return ops.reshape(single.scatter(ops.reshape(base, (1,)), part, indices, combine), ())
         starts, steps, counts = self.section
-        common, chosen = indices[0].shape, dict(self.computed)
+        common, offsets, chosen = indices[0].shape, dict(self.computed), {}
         for axis, index in zip(self.axes, indices):
             if axis != NEW:
-                chosen[axis] = _placed(index, starts[axis], steps[axis])
+                position = _placed(index, starts[axis], steps[axis])
+                chosen[axis] = position + ops.broadcast(offsets[axis], common) if axis in offsets else position
         # With an index for its first axis at least, even a scatter along new axes alone has one.
-        leading = self._leading(base.shape, {0: indices[0], **chosen})
+        leading = self._leading(base.shape, {0: indices[0], **offsets, **chosen})
         runs = [axis for axis in range(leading) if axis not in chosen and counts[axis] != 1]
         grid = (*common, *[counts[axis] for axis in runs])
         others = self.axes[len(indices) :]
@@ -192,11 +232,18 @@ class BasicView(NamedTuple):
         positions = [
             ops.broadcast(ops.reshape(chosen[axis], chosen[axis].shape + (1,) * len(runs)), grid)
             if axis in chosen
-            else self._run(axis, grid, len(common) + sum(other < axis for other in runs))
+            else self._run(base.shape, axis, grid, len(common) + sum(other < axis for other in runs))
             for axis in range(leading)
         ]
         scatter = ops.Scatter(accumulate=combine is not None, combine=combine or "add")
-        return scatter(base, ops.reshape(part, grid + counts[leading:]), *positions)
+        places = {axis: place for place, axis in enumerate(runs, len(common))}
+        part = self._within_lengths(base, ops.reshape(part, grid + counts[leading:]), positions, places)
+        return scatter(base, part, *positions)
+
+
+def _with(pairs: tuple[tuple[int, Value], ...], axis: int, value: Value | None) -> tuple[tuple[int, Value], ...]:
+    """Return the pairs with this value for an axis, or with none."""
+    return (*[pair for pair in pairs if pair[0] != axis], *([] if value is None else [(axis, value)]))
 
 
 def _sliced(base: Value, section: ops.Section) -> Value:

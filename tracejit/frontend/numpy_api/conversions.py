@@ -16,6 +16,7 @@ from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import current_trace, operation, run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import are_scalars, call_library
+from tracejit.frontend.numpy_api.padded import full_of, is_padded
 from tracejit.frontend.operands import as_value, python_type, specimen
 from tracejit.frontend.scalars.choices import Choice, as_dtype, give_up, select
 from tracejit.frontend.scalars.integers import to_integer
@@ -71,7 +72,7 @@ def _extreme_of_vector(x: Any, is_largest: bool) -> Tracer:
     """
     keys = np.where(x != x, -math.inf if is_largest else math.inf, x) if is_float(x.dtype) else x
     position = np.where(x[0] != x[0], 0, keys.argmax() if is_largest else keys.argmin())
-    return Tracer.holding(ops.Gather()(x.read(), as_value(position, INT64)), (), x.dtype.type)
+    return Tracer.holding(ops.Gather()(full_of(x).read(), as_value(position, INT64)), (), x.dtype.type)
 
 
 def _extreme_of(items: list[Any], beats: Callable[[Any, Any], Any]) -> Any:
@@ -89,7 +90,8 @@ def _extreme(builtin: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> C
         if not args or not options.keys() <= ({"default"} if len(args) == 1 else set()):
             return builtin(*args, **options)
         x = args[0]
-        if len(args) == 1 and type(x) is Tracer and x.ndim == 1 and x.size and x.dtype.kind in "iuf" and not x.known:
+        is_vector = len(args) == 1 and type(x) is Tracer and x.ndim == 1 and x.dtype.kind in "iuf" and not x.known
+        if is_vector and ((is_padded(x) and not options) or x.size):
             return run_operation(builtin.__name__, _extreme_of_vector, x, builtin is max)
         items = list(args if len(args) > 1 else x)
         if any(map(_is_traced, items)):

@@ -77,7 +77,7 @@ class Selection:
 
 
 def is_selected(x: Any) -> bool:
-    return type(x) is Tracer and x.selection is not None
+    return type(x) is Tracer and type(x.selection) is Selection
 
 
 def selected(full: Any, mask: Value, axis: int, tame: bool = False) -> Any:

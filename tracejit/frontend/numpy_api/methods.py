@@ -30,8 +30,8 @@ from tracejit.frontend.numpy_api import (
     shapes,
     subscripts,
 )
-from tracejit.frontend.numpy_api.masks import is_selected
 from tracejit.frontend.numpy_api.operators import IN_PLACE_OPERATORS, OPERATORS, PYTHON_NUMBERS
+from tracejit.frontend.numpy_api.padded import is_padded
 from tracejit.frontend.operands import as_array, assignable, require_storable, specimen
 from tracejit.frontend.scalars import choices, integers
 
@@ -86,7 +86,7 @@ def length(x: Any, /) -> Any:
     """Return `len(x)`, which unlike `__len__` may give a traced integer."""
     if is_list_stand_in(x):
         return run_operation("len", contents_of(x).traced_length)
-    if is_selected(x):
+    if type(x) is Tracer and x.selection is not None:
         return number_of(run_operation("len", x.selection.traced_shape)[0])
     return number_of(_length(x)) if type(x) is Tracer else len(x)
 
@@ -201,7 +201,7 @@ def _fill(self: Tracer, value: Any) -> None:
         value = choices.stored_in(self, value) if type(value) is choices.Choice else value
         np.empty(0, self.dtype).fill(specimen(value))
         require_storable(value, self.dtype)
-        self.write(assignable(value, self.dtype, self.shape))
+        subscripts.setitem(self, ..., Tracer.holding(assignable(value, self.dtype, ())))
 
 
 def _astype(
@@ -219,6 +219,8 @@ def _astype(
 def _copy(self: Any, order: str = "C") -> Any:
     if self.selection is not None and self.ndim == 1:
         return np.copy(self)
+    if is_padded(self):
+        return dispatch(np.array, self, copy=True, order=order)
     return creation.array(self, order=order) if self.python_type is np.ndarray else self
 
 

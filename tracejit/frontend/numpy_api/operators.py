@@ -17,7 +17,7 @@ from tracejit.frontend.core.trace import current_trace, refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import are_scalars, attempt, dispatch
 from tracejit.frontend.numpy_api import (
-    masked_functions,
+    padded_functions,
     products,
     shortcuts,
     statistics,
@@ -60,9 +60,9 @@ PYTHON_NUMBERS = (bool, int, float, complex)
 def _ufunc_method(ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     if method == "__call__":
         if ufunc.signature is None:
-            return masked_functions.call_ufunc(ufunc, *inputs, **kwargs)
+            return padded_functions.call_ufunc(ufunc, *inputs, **kwargs)
         if ufunc is np.matmul:
-            return masked_functions.matmul(*inputs, **kwargs)
+            return padded_functions.matmul(*inputs, **kwargs)
         return products.vector_product(ufunc, *inputs, **kwargs)
     if method == "reduce":
         return statistics.reduce(ufunc, *inputs, **kwargs)
@@ -70,7 +70,7 @@ def _ufunc_method(ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> 
         return statistics.accumulate(ufunc, *inputs, **kwargs)
     if method == "outer":
         left, right = map(as_array, inputs)
-        return masked_functions.call_ufunc(ufunc, left[(..., *[None] * right.ndim)], right, **kwargs)
+        return padded_functions.call_ufunc(ufunc, left[(..., *[None] * right.ndim)], right, **kwargs)
     if method == "at" and ufunc.nin == 2:
         return subscripts.combine_at(ufunc, *inputs)
     refuse(f"`{ufunc.__name__}.{method}` cannot be compiled. Call it outside the function.")

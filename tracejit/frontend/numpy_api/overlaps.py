@@ -35,8 +35,11 @@ def start_of(a: Tracer) -> int | None:
 def _mirror_each_other(first: Tracer, second: Tracer) -> bool:
     """Return whether they are a row and a column of one computed number, which meet only where they agree."""
     parts = [a.part for a in (first, second) if len(a.views) == 1 and len(a.storage.value.shape) == 2]
-    ways = {(sum(p.section.starts), p.section.steps, *[position for _, position in p.computed]) for p in parts}
-    return len(parts) == 2 and len(ways) == 1 and all(part.computed for part in parts)
+    if len(parts) != 2 or not parts[0].computed:
+        return False
+    section, computed = parts[1].section, tuple((1 - axis, offset) for axis, offset in parts[1].computed)
+    mirrored = parts[0]._replace(section=ops.Section(*[field[::-1] for field in section]), computed=computed)
+    return parts[0].is_same_as(mirrored)
 
 
 def as_assigned(target: Tracer, new: Any) -> Any:

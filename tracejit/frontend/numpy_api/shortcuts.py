@@ -12,7 +12,7 @@ import numpy as np
 from tracejit.frontend.core import strides
 from tracejit.frontend.core.numbers import Number
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.core.views import BasicView
+from tracejit.frontend.core.views import BasicView, ViewStep
 from tracejit.frontend.operands import as_result, as_value
 from tracejit.ir import ops
 from tracejit.ir.graph import ArrayType, Value, same_shape
@@ -105,7 +105,13 @@ def is_already_there(new: Any, a: Tracer, part: BasicView) -> bool:
     if type(new) is not Tracer or new.storage is not a.storage or not a.writable:
         return False
     views = a.viewed(part, part.shape, new.element_strides).views
-    return hash(new.views) == hash(views) and new.views == views  # sizes hash by their form, so this has no guard
+    return len(new.views) == len(views) and all(map(_are_alike, new.views, views))
+
+
+def _are_alike(first: ViewStep, second: ViewStep) -> bool:
+    if type(first) is BasicView and type(second) is BasicView and first.computed:
+        return first.is_same_as(second)
+    return hash(first) == hash(second) and first == second  # sizes hash by their form, so this has no guard
 
 
 def plain_product(a: Any, b: Any) -> Any:

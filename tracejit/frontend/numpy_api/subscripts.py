@@ -9,7 +9,7 @@ import numpy as np
 from tracejit.frontend.core import strides
 from tracejit.frontend.core.trace import current_trace
 from tracejit.frontend.core.tracer import Tracer
-from tracejit.frontend.numpy_api import indexing, masks, shortcuts, sliding
+from tracejit.frontend.numpy_api import indexing, masks, moving_slices, shortcuts
 from tracejit.frontend.numpy_api.indexing import is_basic, is_mask
 from tracejit.frontend.numpy_api.masks import is_selected, selected
 from tracejit.frontend.numpy_api.shapes import reshape
@@ -22,11 +22,13 @@ _ALL = slice(None)
 
 
 def getitem(a: Tracer, key: Any) -> Any:
-    if a.selection is not None:
+    if current_trace().region is not None:
+        a, key = moving_slices.after_slices(a, key)
+        if (found := moving_slices.getitem(a, key)) is not None:
+            return found
+    if is_selected(a):
         if (found := _within_selection(a, key)) is not None:
             return found
-    elif a.storage.trace.region is not None and (window := sliding.window(a, key)):
-        return window.read()
     elif (found := shortcuts.getitem(a, key)) is not None:
         return found
     a, key = _with_vector_mask(a, key)
@@ -46,11 +48,13 @@ def getitem(a: Tracer, key: Any) -> Any:
 def setitem(a: Tracer, key: Any, new: Any) -> None:
     if a.python_type is not np.ndarray:
         raise TypeError(f"'{a.python_type.__name__}' object does not support item assignment")
-    if a.selection is not None:
+    if current_trace().region is not None:
+        a, key = moving_slices.after_slices(a, key)
+        if moving_slices.setitem(a, key, new):
+            return
+    if is_selected(a):
         if _store_within_selection(a, key, new):
             return
-    elif a.storage.trace.region is not None and (window := sliding.window(a, key)):
-        return window.write(new)
     elif shortcuts.setitem(a, key, new):
         return
     a, key = _with_vector_mask(a, key)
@@ -70,6 +74,7 @@ def setitem(a: Tracer, key: Any, new: Any) -> None:
 def combine_at(ufunc: np.ufunc, a: Any, key: Any, operand: Any) -> None:
     """Trace `ufunc.at`, in which repeated indices count each time."""
     combine, operand = indexing.combining(ufunc, a, operand)
+    a, key = moving_slices.after_slices(a, key)
     items = _items(a, key)
     if lookups := _selected_indices(a, items):
         _scatter_selected(a, *lookups, operand, combine)

@@ -14,6 +14,7 @@ from tracejit.frontend.numpy_api import (
     linear_algebra,
     masked_functions,
     matrices,
+    padded_functions,
     products,
     reductions,
     sample_derivatives,
@@ -40,7 +41,8 @@ FUNCTIONS = Registry(
     statistics.implements,
     ufuncs.implements,
     windows.implements,
-    masked_functions.implements,  # last, since it wraps some of the others
+    masked_functions.implements,  # these two come last, since each wraps some of those before it
+    padded_functions.implements,
 )
 DERIVATIVES = Registry(
     densities.derivative_of,

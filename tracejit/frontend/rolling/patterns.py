@@ -12,6 +12,7 @@ from tracejit.errors import Source
 from tracejit.frontend.core.numbers import is_number_type
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.numpy_api.masks import is_selected
 from tracejit.frontend.operands import as_value, python_type
 from tracejit.frontend.rolling.places import UNBOUND
 from tracejit.frontend.scalars import choices
@@ -45,7 +46,7 @@ def is_scalar(x: Any) -> bool:
 
 
 def _is_array(x: Any) -> bool:
-    return type(x) is Tracer and x.python_type is np.ndarray and x.selection is None
+    return type(x) is Tracer and x.python_type is np.ndarray and not is_selected(x)
 
 
 def _entries(x: Any) -> dict[Any, Any] | None:

@@ -15,6 +15,7 @@ from tracejit.frontend.core.hot_loops import FEWEST_ROLLED
 from tracejit.frontend.core.poison import contents_of, is_list_stand_in
 from tracejit.frontend.core.trace import current_trace, refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer, traced_integer
+from tracejit.frontend.numpy_api.padded import full_of, is_padded, limits_of
 from tracejit.frontend.operands import as_value, python_type
 from tracejit.frontend.rolling.patterns import LARGEST_CARRIED
 from tracejit.frontend.scalars.choices import Choice, as_subscript
@@ -190,6 +191,8 @@ def walk_of(items: Any) -> Walk | None:
         return contents_of(items).walk()
     if type(items) is range:
         return _range(items.start, items.stop, items.step)
-    if type(items) is Tracer and items.selection is None and items.shape:
-        return Walk(0, items.shape[0], 1, lambda position: operator.getitem(items, traced_integer(position)))
+    if is_padded(items) or (type(items) is Tracer and items.selection is None and items.shape):
+        limit = limits_of(items).get(0)
+        length = limit.length if limit else full_of(items).shape[0]
+        return Walk(0, length, 1, lambda position: operator.getitem(items, traced_integer(position)))
     return items if type(items) is Walk else None

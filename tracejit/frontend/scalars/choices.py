@@ -30,6 +30,7 @@ from tracejit.frontend.operands import (
     traced_within,
 )
 from tracejit.ir import ops
+from tracejit.ir.equality import are_same
 from tracejit.ir.graph import BOOL, INT64, Value, current_builder
 
 _LARGEST_INTEGER = 2**53  # that every signed 64-bit type holds
@@ -110,7 +111,14 @@ def as_dtype(x: Any, dtype: np.dtype) -> Value:
 
 
 def select_values(is_first: Value, first: Value, second: Value) -> Value:
-    return first if _are_alike(first, second) else ops.where(is_first, first, second)
+    """Return one of two scalars. The larger or smaller of two integers is made so that its bounds can be told."""
+    if _are_alike(first, second):
+        return first
+    if is_first.op == ops.Map("less") and first.dtype == INT64:
+        for name, order in ("minimum", (first, second)), ("maximum", (second, first)):
+            if all(map(are_same, is_first.operands, order)):
+                return ops.apply(name, first, second)
+    return ops.where(is_first, first, second)
 
 
 def _are_alike(first: Value, second: Value, depth: int = 4) -> bool:
@@ -344,7 +352,7 @@ def select(condition: Value, chosen: Any, otherwise: Any, lines: frozenset[Sourc
         if kind not in left or kind not in right or left[kind] is right[kind]:
             return left.get(kind, right.get(kind))
         values = [as_value(side[kind], np.dtype(kind)) for side in (left, right)]
-        return Tracer.holding(ops.where(condition, *values), (), kind)
+        return Tracer.holding(select_values(condition, *values), (), kind)
 
     if len(kinds) == 1:
         return merged(kinds[0])

@@ -26,6 +26,7 @@ from tracejit.ir.ops.movement import (
     permute,
     reshape,
 )
+from tracejit.ir.ops.prefixes import Prefix, Run
 from tracejit.ir.ops.reduction import Cumulative, Reduce, identity, neutral
 from tracejit.ir.ops.scalar import FUNCTIONS, Cast, Map, apply, cast, scale, sigmoid, where, widen
 from tracejit.ir.ops.scan import Replay, Scan
@@ -61,11 +62,13 @@ __all__ = [
     "Movement",
     "Pad",
     "Parameter",
+    "Prefix",
     "Reach",
     "Reduce",
     "Replay",
     "Reserve",
     "Reshape",
+    "Run",
     "Scan",
     "Scatter",
     "SearchSorted",

@@ -1,4 +1,4 @@
-"""Replaces the library steps that have a form in ops: sorts and the like on a GPU, and small ones inside any loop."""
+"""Replaces ops with simpler ones: prefixes, small library steps inside any loop, and sorts and the like on a GPU."""
 
 from __future__ import annotations
 
@@ -32,6 +32,16 @@ def decompose(graph: Graph) -> Graph:
         return graph
     decomposed = rewritten(graph, rewrite)
     return _narrowed_sorts(simplify(decomposed)) if replaced else graph
+
+
+def expand_prefixes(graph: Graph) -> Graph:
+    """Return the graph with each `Prefix` and `Run` written out. Bodies keep theirs, since a routine goes by them."""
+
+    def rewrite(node: Node, operands: list[Value]) -> Sequence[Value] | None:
+        return [node.op.expanded(*operands)] if isinstance(node.op, ops.Prefix | ops.Run) else None
+
+    has_any = any(isinstance(node.op, ops.Prefix | ops.Run) for node in graph.nodes)
+    return simplify(rewritten(graph, rewrite)) if has_any else graph
 
 
 def decompose_in_loops(graph: Graph, is_repeated: bool = False) -> Graph:
