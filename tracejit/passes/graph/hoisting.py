@@ -35,6 +35,8 @@ def hoisted(op: Scan, operands: Sequence[Value], may_stack: bool = False, in_rou
     """
     carried, shared, rows = op.parts(op.body.inputs)
     pinned = [value for node in op.body.nodes if _runs_each_iteration(node.op) for value in node.outputs]
+    if in_routine:  # outside, an array would be computed with all its padding
+        pinned += [node.outputs[0] for node in op.body.nodes if isinstance(node.op, ops.Prefix | ops.Run)]
     waiting, by_row = dependents(op.body, carried + pinned), dependents(op.body, rows)
 
     def leaves(node: Node) -> bool:

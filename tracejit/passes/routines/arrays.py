@@ -7,7 +7,6 @@ array that is to be written is less work.
 
 from __future__ import annotations
 
-import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -15,41 +14,30 @@ from dataclasses import replace
 import numpy as np
 
 from tracejit.ir import ops
-from tracejit.ir.graph import BOOL, INT64, Graph, Node, Value, same_shape
+from tracejit.ir.graph import BOOL, Graph, Node, Shape, Value, same_shape
 from tracejit.ir.index import ZERO, Coordinates, Index, Lookup, dense_strides, ravel
-from tracejit.ir.loops import FALSE, TRUE, Apply, Buffer, Expression, Literal, Role, cast, literal, widened
+from tracejit.ir.loops import Apply, Buffer, Expression, Literal, Role, cast, literal, select, widened
 from tracejit.ir.ranges import IntegerRange, Ranges
 from tracejit.ir.routines import as_index
-from tracejit.ir.sizes import assume_at_most, lowest, value_of
+from tracejit.ir.sizes import assume_at_most, value_of
 from tracejit.passes.graph.element_loops import is_single, only_shows
-from tracejit.passes.routines.builder import Element, LazyArray, RoutineBuilder, is_same_place, number, some_element
+from tracejit.passes.graph.padding import Box, Padding, is_run, labels_of
+from tracejit.passes.routines.builder import (
+    Element,
+    LazyArray,
+    RoutineBuilder,
+    Stop,
+    applied,
+    clamped,
+    is_same_place,
+    number,
+    some_element,
+)
+from tracejit.passes.routines.prefixes import lower_prefix, lower_run
 from tracejit.passes.routines.sums import combined, reduced
 
 _DEEPEST = 32  # operations in one formula
 _REPEATING = (ops.Broadcast, ops.Window, ops.Contract, ops.Control)  # they may read an element many times
-_LARGEST_COEFFICIENT = 1 << 62
-
-
-def applied(name: str, dtype: np.dtype, operands: Sequence[Expression]) -> Expression:
-    """Return a scalar function's result. Known flags are folded, and what is affine in the counters stays an index."""
-    if dtype == BOOL and name == "bitwise_and" and any(operand is TRUE for operand in operands):
-        return operands[operands[0] is TRUE]
-    if dtype == BOOL and all(operand is TRUE or operand is FALSE for operand in operands):
-        return literal(ops.FUNCTIONS[name].evaluate(*[np.array(operand is TRUE) for operand in operands]), BOOL)
-    if dtype == INT64 and name in ("add", "subtract", "multiply"):
-        left, right = map(as_index, operands)
-        if left is not None and right is not None and (index := _affine(name, left, right)) is not None:
-            is_small = all(abs(value_of(x)) < _LARGEST_COEFFICIENT for x in index.numbers())
-            return number(index) if is_small else Apply(name, dtype, tuple(operands))
-    return Apply(name, dtype, tuple(operands))
-
-
-def _affine(name: str, left: Index, right: Index) -> Index | None:
-    if name != "multiply":
-        return getattr(operator, name[:3])(left, right)
-    index, factor = (left, right) if left.terms else (right, left)
-    has_sign = lowest(factor.constant) >= 0 or lowest(-factor.constant) >= 0  # or the product would leave a guard
-    return index * factor.constant if has_sign and not factor.terms else None
 
 
 def only_element(array: LazyArray, value: Value) -> Expression:
@@ -80,6 +68,8 @@ class RegionValues:
         self._builder, self._constants, self.ranges, self._staying = builder, constants, ranges, staying
         self.arrays: dict[Value, LazyArray] = {}  # those that are still needed
         self._users: dict[Value, Counter[Node | None]] = defaultdict(Counter)  # to come. None is for an output
+        self._padding = Padding(graph)
+        self._lengths: dict[Value, Expression] = {}  # the integers so far, any of which may be a length
         for node in graph.nodes:
             for value in node.inputs:
                 self._users[value][node] += 1
@@ -94,11 +84,56 @@ class RegionValues:
         if not (users := self._users[value]):
             return
         if is_single(value):
-            array = LazyArray.uniform(self._builder.evaluated(only_element(array, value)))
-        elif array.depth:
-            is_repeated = users.total() > 1 or any(node and isinstance(node.op, _REPEATING) for node in users)
-            array = self._builder.stored(array, value.type) if is_repeated or array.depth > _DEEPEST else array
+            self._lengths[value] = self._builder.evaluated(only_element(array, value))
+            array = LazyArray.uniform(self._lengths[value])
+        elif array.reads and self._padding.needed(value) and any(n and type(n.op) is ops.Broadcast for n in users):
+            array = self._copy(array, value)  # so that an update by an outer product can be made in place
+        elif array.depth and not self._padding.only_masks(value):
+            array = self._copy(array, value) if self._is_repeated(value) or array.depth > _DEEPEST else array
         self.arrays[value] = array
+
+    def _is_repeated(self, value: Value) -> bool:
+        """Return whether an element may be read more than once. What only masks it is never stored in its place."""
+        users = self._users[value]
+        results = [node.outputs[0] for node in users if node and self._padding.only_masks(node.outputs[0])]
+        is_repeated = users.total() > 1 or any(node and isinstance(node.op, _REPEATING) for node in users)
+        return is_repeated or any(map(self._is_repeated, results))
+
+    def _stops(self, box: Box, shape: Shape | dict[int, int]) -> dict[int, Stop]:
+        """Return the stops for a box, leaving out any length that has yet to be computed."""
+        known = {axis: length for axis, length in box.items() if length in self._lengths}
+        return {
+            axis: Stop(n, self._builder.evaluated(clamped(self._lengths[n], self.ranges.of(n), 0, shape[axis])))
+            for axis, n in known.items()
+        }
+
+    def _copy(self, array: LazyArray, value: Value) -> LazyArray:
+        """Return a copy in scratch memory of as much of a value as is needed."""
+        stops = self._stops(self._padding.needed(value), value.shape)
+        return self._partial(self._builder.stored(array, value.type, stops), value, stops)
+
+    def _partial(self, array: LazyArray, value: Value, stops: dict[int, Stop]) -> LazyArray:
+        """Return scratch memory that has been filled up to the stops.
+
+        A formula may read beyond them and discard the result. An integer from there is kept within its range, which is
+        relied on if it is an index.
+        """
+        if (
+            not stops
+            or value.dtype.kind not in "iu"
+            or same_shape(self.ranges.of(value), Ranges().of(Value(value.type)))
+        ):
+            return array
+        least = cast(number(self.ranges.of(value).low), value.dtype)
+
+        def element(index: Coordinates) -> Expression:
+            found = array.element(index)
+            for axis, stop in stops.items():
+                if not self._builder.is_below(index[axis], stop.length):
+                    found = select(Apply("less", BOOL, (number(index[axis]), stop.iterations)), found, least)
+            return found
+
+        return LazyArray(element, array.reads)
 
     def operands(self, node: Node) -> list[LazyArray]:
         """Return the operands of the node that is lowered next, and forget those that no later one needs."""
@@ -118,14 +153,11 @@ class RegionValues:
         later = [v for v, x in self.arrays.items() if x.reads & array.reads and not self._is_only_refilled(v, array)]
         now = [other for other in beside if other != position and operands[other].reads & array.reads]
         needed = dict.fromkeys([*later, *[result.operands[other] for other in now]])
-        if (
-            needed
-            and result not in self._staying
-            and value_of(sum(v.type.size for v in needed) - result.type.size) >= 0
-        ):
+        whole = [v for v in needed if not self._padding.needed(v)]
+        if whole and result not in self._staying and value_of(sum(v.type.size for v in whole) - result.type.size) >= 0:
             return False
         sources = {result.operands[other]: operands[other] for other in now} | {v: self.arrays[v] for v in later}
-        copies = {value: self._builder.stored(source, value.type) for value, source in sources.items()}
+        copies = {value: self._copy(source, value) for value, source in sources.items()}
         self.arrays |= {value: copies[value] for value in later}
         for other in now:
             operands[other] = copies[result.operands[other]]
@@ -152,6 +184,10 @@ class RegionValues:
             return LazyArray.of(self._constants[op], is_writable=False)
         if isinstance(op, ops.Gather) and 0 in node.inputs[0].shape:
             return LazyArray.uniform(literal(0, result.dtype))
+        if isinstance(op, ops.Prefix):
+            return lower_prefix(self._builder, node, operands[0].element(()))
+        if isinstance(op, ops.Run):
+            return lower_run(self._builder, node, [operand.element(()) for operand in operands], self.ranges)
         if only_shows(node):
             return self._view(node, operands)
         if isinstance(op, ops.Update | ops.Scatter):
@@ -160,6 +196,10 @@ class RegionValues:
             return self._computed(node, operands)
         reads = frozenset().union(*[operand.reads for operand in operands])
         depth = 1 + max(operand.depth for operand in operands) if operands else 0
+        if self._padding.only_masks(result):
+            depth = operands[1].depth
+        elif isinstance(op, ops.Gather) and any(map(is_run, node.inputs[1:])) and reads == operands[0].reads:
+            depth = operands[0].depth  # a slice is no more worth a copy for having a computed start
         return LazyArray(self._formula(node, operands), reads, depth)
 
     def _formula(self, node: Node, operands: Sequence[LazyArray]) -> Element:
@@ -224,18 +264,26 @@ class RegionValues:
             index = some_element(part.shape)
             if is_same_place(part_in(operands[0]).element(index), operands[1].element(index)):
                 return operands[0]
-        is_claimed = self.claim(node.outputs[0], operands, 0, () if is_one_part else range(len(operands)))
-        array, given = operands[0] if is_claimed else self._builder.stored(operands[0], base.type), operands[1]
+        is_slice = not is_one_part and not combine and op.distinct  # type: ignore[union-attr]
+        if not self.claim(node.outputs[0], operands, 0, () if is_one_part else range(2 * is_slice, len(operands))):
+            needed = self._stops(self._padding.needed(node.outputs[0]), base.shape)
+            operands[0] = self._builder.stored(operands[0], base.type, needed)
+        array, given = operands[:2]
+        stops = self._stops(self._padding.stored(node), part.shape) if indices else {}
         if is_one_part:
             target = part_in(array)
             total = LazyArray(
                 lambda i: combined(combine or "", target.element(i), given.element(i)), target.reads | given.reads
             )
-            self._builder.store(target, total if combine else given, part.type)
+            self._builder.store(target, total if combine else given, part.type, stops)
             return array
         rank, picked = len(indices[0].shape), self._picker(base, indices, operands[2:])
-        with self._builder.loops(part.shape) as index:
-            place, term = array.element((*picked(index[:rank]), *index[rank:])), given.element(index)
+        target = replace(array, element=lambda index: array.element((*picked(index[:rank]), *index[rank:])))
+        if is_slice:
+            self._builder.store(target, given, part.type, stops)
+            return array
+        with self._builder.loops(part.shape, stops) as index:
+            place, term = target.element(index), given.element(index)
             self._builder.assign(place, combined(combine, place, term) if combine else term)
         return array
 
@@ -245,33 +293,31 @@ class RegionValues:
         if isinstance(op, ops.Reduce | ops.Contract) and is_single(node.outputs[0]):
             return LazyArray.uniform(self._total(node, operands, (ZERO,) * len(shape)))
         array = builder.scratch(node.outputs[0].type)
+        stops = self._stops(self._padding.needed(node.outputs[0]), shape)
         if isinstance(op, ops.Pad):
             builder.store(array, LazyArray.uniform(literal(op.fill, dtype)), node.outputs[0].type)
         if isinstance(op, ops.Pad | ops.Concat):
             for section, part in zip([op.section] if isinstance(op, ops.Pad) else op.sections(shape), operands):
                 with builder.loops(section.counts) as index:
                     builder.assign(array.element(section.place(index)), part.element(index))
-        elif isinstance(op, ops.Cumulative):
-            with builder.loops((*shape[: op.axis], 1, *shape[op.axis + 1 :])) as row:
+            return array
+        if isinstance(op, ops.Cumulative):
+            across = {axis: stop for axis, stop in stops.items() if axis != op.axis}
+            with builder.loops((*shape[: op.axis], 1, *shape[op.axis + 1 :]), across) as row:
                 total = builder.copy(literal(ops.neutral(op.combine, dtype), dtype))
-                with builder.loop(shape[op.axis]) as step:
+                with builder.loops([shape[op.axis]], {0: stops[op.axis]} if op.axis in stops else {}) as (step,):
                     index = (*row[: op.axis], step, *row[op.axis + 1 :])
                     builder.assign(total, combined(op.combine, total, operands[0].element(index)))
                     builder.assign(array.element(index), total)
         else:
-            with builder.loops(shape) as index:
+            with builder.loops(shape, stops) as index:
                 builder.assign(array.element(index), self._total(node, operands, index))
-        return array
+        return self._partial(array, node.outputs[0], stops)
 
     def _total(self, node: Node, operands: Sequence[LazyArray], index: Coordinates) -> Expression:
         """Write the loops for one element of a reduction or a product, and return it."""
         op, shapes = node.op, [value.shape for value in node.inputs]
-        if isinstance(op, ops.Reduce):
-            axes = tuple(range(len(shapes[0])))
-            labels, kept, combine = [axes], [axis for axis in axes if axis not in op.axes], op.combine
-        else:
-            assert isinstance(op, ops.Contract)
-            labels, kept, combine = [op.left, op.right], [*op.result], "add"
+        (labels, kept), combine = labels_of(node), op.combine if isinstance(op, ops.Reduce) else "add"
         summed = {label: n for own, shape in zip(labels, shapes) for label, n in zip(own, shape) if label not in kept}
 
         def term(inner: Coordinates) -> Expression:
@@ -279,7 +325,10 @@ class RegionValues:
             factors = [x.element(tuple(places[label] for label in own)) for x, own in zip(operands, labels)]
             return combined("multiply", *map(widened, factors)) if len(factors) > 1 else factors[0]
 
-        return reduced(self._builder, combine, term, tuple(summed.values()), node.outputs[0].dtype)
+        stops = {
+            [*summed].index(label): stop for label, stop in self._stops(self._padding.summed(node), summed).items()
+        }
+        return reduced(self._builder, combine, term, tuple(summed.values()), node.outputs[0].dtype, stops)
 
 
 def _coordinate(value: Expression, extent: int, clamps_low: bool, clamps_high: bool) -> Index:

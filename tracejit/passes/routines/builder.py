@@ -3,20 +3,49 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from tracejit.ir.graph import INT64, ArrayType, Shape, Value
+from tracejit.ir import ops
+from tracejit.ir.graph import BOOL, INT64, ArrayType, Shape, Value
 from tracejit.ir.index import ZERO, Coordinates, Index, Variable, dense_strides
-from tracejit.ir.loops import Access, Buffer, Expression, Literal, Load, Position, Role, accesses, literal
-from tracejit.ir.routines import Assign, For, Instruction, Register
-from tracejit.ir.sizes import Size, same
+from tracejit.ir.loops import (
+    FALSE,
+    TRUE,
+    Access,
+    Apply,
+    Buffer,
+    Expression,
+    Literal,
+    Load,
+    Position,
+    Role,
+    accesses,
+    literal,
+)
+from tracejit.ir.ranges import IntegerRange
+from tracejit.ir.routines import Assign, For, Instruction, Register, as_index
+from tracejit.ir.sizes import Size, assume_at_most, lowest, same, value_of
 
 Element = Callable[[Coordinates], Expression]
+
+_LARGEST_COEFFICIENT = 1 << 62
+
+
+class Stop(NamedTuple):
+    """Where a loop over an axis may end, since the rest is padding."""
+
+    length: Value
+    iterations: Expression  # the length, clamped to the axis
+
+
+Stops = Mapping[int, Stop]  # by axis
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +73,36 @@ def number(index: Index | int) -> Expression:
     return Position(index) if index.terms or type(index.constant) is Size else literal(index.constant, INT64)
 
 
+def applied(name: str, dtype: np.dtype, operands: Sequence[Expression]) -> Expression:
+    """Return a scalar function's result. Known flags are folded, and what is affine in the counters stays an index."""
+    if name == "where" and operands[0] is TRUE:
+        return operands[1]
+    if dtype == BOOL and name == "bitwise_and" and any(operand is TRUE for operand in operands):
+        return operands[operands[0] is TRUE]
+    if dtype == BOOL and all(operand is TRUE or operand is FALSE for operand in operands):
+        return literal(ops.FUNCTIONS[name].evaluate(*[np.array(operand is TRUE) for operand in operands]), BOOL)
+    if dtype == INT64 and name in ("add", "subtract", "multiply"):
+        left, right = map(as_index, operands)
+        if left is not None and right is not None and (index := _affine(name, left, right)) is not None:
+            is_small = all(abs(value_of(x)) < _LARGEST_COEFFICIENT for x in index.numbers())
+            return number(index) if is_small else Apply(name, dtype, tuple(operands))
+    return Apply(name, dtype, tuple(operands))
+
+
+def _affine(name: str, left: Index, right: Index) -> Index | None:
+    if name != "multiply":
+        return getattr(operator, name[:3])(left, right)
+    index, factor = (left, right) if left.terms else (right, left)
+    has_sign = lowest(factor.constant) >= 0 or lowest(-factor.constant) >= 0  # or the product would leave a guard
+    return index * factor.constant if has_sign and not factor.terms else None
+
+
+def clamped(value: Expression, bounds: IntegerRange, low: int, high: int) -> Expression:
+    """Return an int64 brought within two sizes, given the bounds that it is known to have."""
+    value = value if assume_at_most(low, bounds.low) else Apply("maximum", INT64, (value, number(low)))
+    return value if assume_at_most(bounds.high, high) else Apply("minimum", INT64, (value, number(high)))
+
+
 def some_element(shape: Shape) -> Coordinates:
     """Return coordinates with a new variable for each axis that has a choice."""
     return tuple(Index.of(Variable(extent)) for extent in shape)
@@ -69,6 +128,15 @@ class RoutineBuilder:
     def __init__(self) -> None:
         self.body: list[Instruction] = []
         self._numbers = itertools.count()
+        self._below: set[tuple[Index, Value]] = set()
+
+    def note_stops(self, index: Coordinates, stops: Stops) -> None:
+        """Note that these coordinates, which have variables of their own, never reach the stops."""
+        self._below.update((index[axis], stop.length) for axis, stop in stops.items())
+
+    def is_below(self, coordinate: Index, length: Value) -> bool:
+        """Return whether a coordinate is known to be less than a length."""
+        return (coordinate, length) in self._below
 
     def add(self, instruction: Instruction) -> None:
         self.body.append(instruction)
@@ -110,30 +178,33 @@ class RoutineBuilder:
             self.add(For(variable, iterations or number(extent), tuple(body)))
 
     @contextmanager
-    def loops(self, shape: Sequence[int]) -> Iterator[Coordinates]:
-        """Enclose the body of loops over every element of a shape, and yield the coordinates."""
+    def loops(self, shape: Sequence[int], stops: Stops | None = None) -> Iterator[Coordinates]:
+        """Enclose the body of loops over every element of a shape, or up to the stops, and yield the coordinates."""
+        counts = {axis: stop.iterations for axis, stop in (stops or {}).items()}
         with ExitStack() as stack:
-            yield tuple([stack.enter_context(self.loop(extent)) for extent in shape])
+            index = tuple([stack.enter_context(self.loop(n, counts.get(axis))) for axis, n in enumerate(shape)])
+            self.note_stops(index, stops or {})
+            yield index
 
     def scratch(self, type: ArrayType) -> LazyArray:
         """Return a new private array, whose elements have no values yet."""
         return LazyArray.of(Buffer(type, Role.LOCAL, dense_strides(type.shape)))
 
-    def stored(self, array: LazyArray, type: ArrayType) -> LazyArray:
-        """Return a copy of an array in scratch memory."""
-        self.store(copy := self.scratch(type), array, type)
+    def stored(self, array: LazyArray, type: ArrayType, stops: Stops | None = None) -> LazyArray:
+        """Return a copy of an array in scratch memory. Beyond the stops its elements have no values."""
+        self.store(copy := self.scratch(type), array, type, stops)
         return copy
 
-    def store(self, target: LazyArray, array: LazyArray, type: ArrayType) -> None:
+    def store(self, target: LazyArray, array: LazyArray, type: ArrayType, stops: Stops | None = None) -> None:
         """Store an array, as if all its elements were read before any is written."""
         if not target.reads.isdisjoint(array.reads):
-            index = some_element(type.shape)
+            self.note_stops(index := some_element(type.shape), stops or {})
             place, value = target.element(index), array.element(index)
             assert isinstance(place, Load)
             if is_same_place(place, value):
                 return
             counters = {variable for each in index for variable in each.variables}
             if counters and any(_may_read_another(read, place, counters) for read in accesses([value])):
-                array = self.stored(array, type)
-        with self.loops(type.shape) as index:
+                array = self.stored(array, type, stops)
+        with self.loops(type.shape, stops) as index:
             self.assign(target.element(index), array.element(index))

@@ -22,8 +22,8 @@ from tracejit.ir.sizes import assume_at_most, lowest, maximum, minimum, named, s
 from tracejit.ir.updates import nested_updates
 from tracejit.passes.graph.element_loops import is_single, reused_operand
 from tracejit.passes.routines import flags
-from tracejit.passes.routines.arrays import RegionValues, applied, only_element
-from tracejit.passes.routines.builder import LazyArray, RoutineBuilder, number
+from tracejit.passes.routines.arrays import RegionValues, only_element
+from tracejit.passes.routines.builder import LazyArray, RoutineBuilder, applied, number
 from tracejit.passes.routines.order import reads_first, without_dead_code
 from tracejit.passes.routines.results import ArrayMove, fits_registers, move_arrays, move_scalars
 
