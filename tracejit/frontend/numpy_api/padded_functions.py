@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -188,7 +189,7 @@ def _mean(ordinary: Callable[..., Any], a: Any, axis: Any = None, dtype: Any = N
     if not is_padded(a) or dtype is not None or "where" in options or a.dtype not in (np.float32, np.float64):
         return _reduction()(ordinary, a, axis, dtype, **options)
     shape = a.selection.traced_shape()
-    count = functools.reduce(np.multiply, [np.astype(as_array(shape[n]), a.dtype) for n in _axes(a, axis)], 1)
+    count = math.prod(np.astype(as_array(shape[n]), a.dtype) for n in _axes(a, axis))
     return np.sum(a, axis, **options) / count
 
 

@@ -209,7 +209,7 @@ def _unpacker(pattern: Pattern, places: Iterator[int]) -> Callable[..., list[Any
         return partial(_rows, next(places))
     own, variants = [next(places) for _ in pattern.types], pattern.form.variants
     sides = [partial(_numbers, x.kind, x.is_python, place) for x, place in zip(variants[::-1], (own[-1], *own[1:]))]
-    return partial(_mixed, own[0], *sides[::-1]) if sides[1:] else sides[0]
+    return partial(_mixed, own[0], sides[1], sides[0]) if sides[1:] else sides[0]
 
 
 def _records(kind: type, parts: list[Callable[..., list[Any]]], count: int, *columns: np.ndarray) -> list[Any]:

@@ -18,7 +18,8 @@ class Growth:
     """How many items each iteration of one loop adds to each list. `count` is the loop's, if the sizes decide it."""
 
     def __init__(self, walk: Walk, count: int | None) -> None:
-        self._trace, self._walk, self._count = current_trace(), walk, count
+        self._trace, self._walk, self._is_counted = current_trace(), walk, count is not None
+        self._count = 0 if count is None else count
         self._steps: dict[Any, int] = {}
         self._before: dict[Any, tuple[Value | None, int]] = {}
 
@@ -47,7 +48,7 @@ class Growth:
             if buffer.region not in outer:
                 continue
             if not same(buffer.added, added):
-                if self._count is None:
+                if not self._is_counted:
                     buffer.count_later()
                 self._steps[buffer] = buffer.added - added
             buffer.base, buffer.added = base, added

@@ -143,7 +143,7 @@ class ListBuffer:
 
     def _blocks(self) -> list[Any]:
         """Return the bodies and branches that have begun since the list was made, and are still open."""
-        trace, found = self._trace, []
+        trace, found = self._trace, list[Any]()
         blocks = {block.region: block for block in trace.loops.scopes}
         for region in trace.open_regions():
             if region is self.region:

@@ -264,7 +264,7 @@ class RegionValues:
             index = some_element(part.shape)
             if is_same_place(part_in(operands[0]).element(index), operands[1].element(index)):
                 return operands[0]
-        is_slice = not is_one_part and not combine and op.distinct  # type: ignore[union-attr]
+        is_slice = isinstance(op, ops.Scatter) and op.distinct and not is_one_part and not combine
         if not self.claim(node.outputs[0], operands, 0, () if is_one_part else range(2 * is_slice, len(operands))):
             needed = self._stops(self._padding.needed(node.outputs[0]), base.shape)
             operands[0] = self._builder.stored(operands[0], base.type, needed)
