@@ -10,9 +10,8 @@ import pytest
 
 import tracejit
 from tests import references
-from tests.random_programs.compare import find_fault, runnable
-from tests.random_programs.generate import generate
-from tests.random_programs.shrink import shrink
+from tests.random_programs.compare import runnable
+from tests.random_programs.run import KINDS
 from tests.random_programs.statements import pick
 from tests.support import assert_same, check, interpreting, normal, strict
 from tracejit import nn
@@ -30,11 +29,13 @@ def strided(rng, shape, dtype):
     return base.transpose(np.argsort(order))[(*[slice(None, None, step) for step in steps], ...)]
 
 
-def check_program(seed, engine):
+def check_program(seed, engine, kind="arrays", calls=None):
+    generate, _, find_fault, shrink = KINDS[kind]
     source, expected = generate(seed)
-    if fault := find_fault(expected, engine):
+    if fault := find_fault(expected[:calls], engine, counts := {}):
         source, fault = shrink(source, engine, fault)
         pytest.fail(f"{fault.kind}: {fault.message}\n\n{runnable(source, engine)}", pytrace=False)
+    return counts
 
 
 @pytest.mark.parametrize("seed", range(3 * len(SEEDS) // 2))
@@ -50,6 +51,16 @@ def test_programs_on_the_cpu(seed):
 @pytest.mark.parametrize("seed", SEEDS[2 : 2 + len(SEEDS) // 6])
 def test_programs_on_cuda(seed, cuda):
     check_program(seed, cuda)
+
+
+@pytest.mark.parametrize("seed", [2, 3, 4, 6, 7, 8, 9, 10])
+def test_python_loops_on_the_interpreter(seed):
+    assert check_program(seed, "interpreter", "loops", calls=3)["with a rolled loop"]
+
+
+@pytest.mark.parametrize("seed", [14])
+def test_python_loops(seed, device):
+    assert check_program(seed, device, "loops", calls=2)["with a rolled loop"]
 
 
 @pytest.mark.parametrize("seed", sorted({*SEEDS, *STRIDED_UNIT_AXES}))

@@ -15,16 +15,24 @@ from pathlib import Path
 
 from tests.random_programs.compare import ENGINES, Fault, expectations, find_fault, runnable
 from tests.random_programs.generate import generate
+from tests.random_programs.python_loops import compare as loop_compare
+from tests.random_programs.python_loops import shrink as loop_shrink
 from tests.random_programs.rounding import Undetermined
 from tests.random_programs.shrink import shrink
 from tests.support import careful_emulator, verifying
 
 MOST_SECONDS = 900  # for one program, with its shrinking
 PASSED, UNDETERMINED = "passed", "undetermined"
+# How each kind of program is written, run in plain Python, compared and shrunk.
+KINDS = {
+    "arrays": (generate, expectations, find_fault, shrink),
+    "loops": (loop_compare.generate, loop_compare.expectations, loop_compare.find_fault, loop_shrink.shrink),
+}
 
 
-def check(subject, engines, shrinks):
+def check(subject, engines, shrinks, kind="arrays"):
     """The outcome for a seed or a program's text: that of the first engine to fail."""
+    generate, expectations, find_fault, shrink = KINDS[kind]
     faulthandler.enable()
     faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
     emulator = careful_emulator() if "cuda" in engines else None
@@ -62,13 +70,13 @@ def outcomes(seeds, options):
     while waiting or running:
         while idle and waiting:
             worker, seed = idle.pop(), waiting.pop()
-            running[worker.submit(check, seed, engines_of(seed, options), options.shrink)] = worker, seed
+            running[worker.submit(check, seed, engines_of(seed, options), options.shrink, options.kind)] = worker, seed
         for future in wait(running, return_when=FIRST_COMPLETED).done:
             worker, seed = running.pop(future)
             try:
                 record = future.result()
             except BrokenProcessPool:
-                worker, source = new_worker(), runnable(generate(seed)[0], "cpu")
+                worker, source = new_worker(), runnable(KINDS[options.kind][0](seed)[0], "cpu")
                 record = {"outcome": "crash", "engine": "an engine", "message": "its process ended", "source": source}
             idle.append(worker)
             yield seed, record
@@ -88,21 +96,27 @@ def logged(options):
 
 
 def show_traces(records, engine):
-    """Print how many programs took each number of traces, and the seeds that took one for every call."""
+    """Print how many programs took each number of traces, the seeds that took one for every call, and why
+    loops were not rolled.
+    """
     counts = {seed: found for seed, each in records.items() if (found := each.get("counts", {}).get(engine))}
     if not counts:
         return
+    reasons = {seed: each.pop("reasons", ()) for seed, each in counts.items()}
     totals = sum(map(Counter, counts.values()), Counter())
     tally = sorted(Counter(each["traces"] for each in counts.values()).items())
     always = sorted(seed for seed, each in counts.items() if each["traces"] >= each["calls"])
     print(f"# {engine}: {len(counts)} programs, " + ", ".join(f"{total} {name}" for name, total in totals.items()))
     print("#   programs by their traces: " + ", ".join(f"{count} with {traces}" for traces, count in tally))
     print(f"#   a trace for every call: seeds {always[:20]}")
+    for reason, count in Counter(reason for each in reasons.values() for reason in each).most_common(20):
+        print(f"#   {count} {reason} (seeds {[seed for seed, each in reasons.items() if reason in each][:3]})")
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.random_programs", description=__doc__)
     add = parser.add_argument
+    add("--kind", choices=KINDS, default="arrays", help="of program; default: %(default)s")
     add("--start", type=int, default=0, metavar="SEED", help="default: %(default)s")
     add("--count", type=int, default=100, metavar="N", help="default: %(default)s")
     add("--engines", nargs="+", choices=ENGINES, default=ENGINES, help="beside NumPy; default: all")
@@ -116,7 +130,7 @@ def main():
         parser.error("--start must be at least 0, and --count, --jobs and --cuda-every at least 1")
     if options.file:
         text = options.file.read_text().partition('\n\nif __name__ == "__main__":')[0]
-        show(options.file, record := check(text, options.engines, options.shrink))
+        show(options.file, record := check(text, options.engines, options.shrink, options.kind))
         print(record["outcome"])
         return int(record["outcome"] not in (PASSED, UNDETERMINED))
 

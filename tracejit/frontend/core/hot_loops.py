@@ -108,6 +108,11 @@ class HotLoops:
         if self._tests[source] == (2 if on_data else FEWEST_ROLLED):
             self.notice()
 
+    def note_varying_test(self) -> None:
+        """Start again if rolling a loop might make a branch of a test that cannot be guarded, as in `vmap`."""
+        if not self.open:
+            self.heat(self.candidates[-1]) if self.candidates else self.notice()
+
     def heat(self, loop: Source) -> NoReturn:
         self.choices.hot.add(loop)
         self.start_again()

@@ -164,6 +164,7 @@ class Trace:
         if value not in self.guarded:
             for region in self.open_regions():
                 if region.varies(value):
+                    self.loops.note_varying_test()
                     self.loops.blame(region.source)
                     refuse(f"Python needs a value that varies inside {region.title}. {region.advice}")
             self.loops.note_test(current_builder().source, on_data=True)

@@ -79,10 +79,10 @@ def peel_or_unroll(cause: str) -> NoReturn:
     refuse(f"{cause}.")
 
 
-def admitted(place: Place, pattern: Pattern, x: Any) -> Pattern:
-    """Return the pattern of a place that may hold `x` too."""
+def admitted(place: Place, pattern: Pattern, x: Any, block: Block) -> Pattern:
+    """Return the pattern of a place that may hold `x` too, as it does when `block` ends."""
     try:
-        pattern = widened(pattern, x)
+        pattern = widened(pattern, x, {None, *current_trace().open_regions()} - {block.region})
     except Irregular as error:
         peel_or_unroll(f"{place.name} {error}")
     if place.is_checked is None and type(pattern) is Optional:
@@ -103,7 +103,7 @@ def both_sides(choice: Value, live: Sequence[Place], dead: Sequence[Place] = ())
         place.set(UNBOUND)
     places = [place for place in blocks[0].before | blocks[1].before if place not in dead]
     ends = [{place: block.after.get(place, place.get()) for place in places} for block in blocks]
-    patterns = {place: admitted(place, Fixed(ends[0][place]), ends[1][place]) for place in places}
+    patterns = {place: admitted(place, Fixed(ends[0][place]), ends[1][place], blocks[1]) for place in places}
     sides = [[pair for place in places for pair in split(patterns[place], end[place])] for end in ends]
     outputs, leaves = [], [leaf for leaf, _ in sides[0]]
     for block, end, pairs in zip(blocks, ends, sides):

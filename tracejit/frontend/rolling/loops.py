@@ -15,7 +15,7 @@ from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Storage, Tracer
 from tracejit.frontend.operands import as_value
 from tracejit.frontend.rolling.aliases import CarriedArrays
-from tracejit.frontend.rolling.branches import admitted, both_sides, peel_or_unroll
+from tracejit.frontend.rolling.branches import admitted, both_sides, is_unknown, peel_or_unroll
 from tracejit.frontend.rolling.growth import Growth
 from tracejit.frontend.rolling.long_loops import watched
 from tracejit.frontend.rolling.patterns import (
@@ -32,7 +32,7 @@ from tracejit.frontend.rolling.patterns import (
     values_of,
 )
 from tracejit.frontend.rolling.places import UNBOUND, Assigned, Block, Place
-from tracejit.frontend.rolling.walks import Walk, as_integer, plain, walk_of
+from tracejit.frontend.rolling.walks import Walk, as_integer, is_inert, plain, walk_of
 from tracejit.frontend.scalars.forms import Form, form_of
 from tracejit.ir import ops
 from tracejit.ir.graph import BOOL, Value, inline
@@ -57,12 +57,14 @@ def this_loop() -> Source:
 
 def run_loop(items: Any, assigned: Assigned, going: Place | None) -> Iterator[Any]:
     """Yield the item for each run of the body. `going` is the flag that ends the loop early, if it has one."""
-    loops, loop = current_trace().loops, this_loop()
+    trace, loop = current_trace(), this_loop()
+    loops = trace.loops
     if going and going.get() is False:
         return
     walk = None if loop in loops.choices.unrolled else walk_of(items)
     count = walk and walk.count
-    if walk is None or (type(count) is int and count < 2):
+    # In `vmap` or `scan`, only a rolled loop can branch on the data, however short it is.
+    if walk is None or (type(count) is int and count < (1 if trace.region and not loops.open else 2)):
         yield from _in_python(loop, items, assigned, going, may_roll=False)
     elif walk.is_long or loop in loops.choices.hot or (going and (loops.open or going.get() is not True)):
         with loops.rolling(loop):
@@ -74,7 +76,6 @@ def run_loop(items: Any, assigned: Assigned, going: Place | None) -> Iterator[An
 def _in_python(loop: Source, items: Any, assigned: Assigned, going: Place | None, may_roll: bool) -> Iterator[Any]:
     trace = current_trace()
     iterable: Iterable[Any] = itertools.repeat(None) if type(items) is Walk else plain(items)
-    is_inert = type(iterable) in (tuple, list, range)  # so that taking items after a `break` leaves no mark
     iterator = iter(watched(iterable) if type(iterable) is range and not going else iterable)
     start = trace.operations
     with trace.loops.running(loop, may_roll):
@@ -82,7 +83,7 @@ def _in_python(loop: Source, items: Any, assigned: Assigned, going: Place | None
             is_going: Any = going.get() if going else True
             if type(is_going) is Tracer and may_roll:
                 trace.loops.heat(loop)
-            is_unsure = type(is_going) is Tracer and is_inert
+            is_unsure = is_unknown(is_going) and is_inert(items)
             if not (is_unsure or is_going) or (item := next(iterator, _END)) is _END:
                 return
             if may_roll and (done >= FEWEST_ROLLED or (done > 1 and trace.operations - start > _MOST_UNROLLED)):
@@ -253,7 +254,7 @@ class _RolledLoop:
                 self._patterns[place], is_settled = numbers_in(block.before[place]), False
             old = self._patterns[place]
             is_kept = end is block.before[place] and type(old) is Fixed
-            self._patterns[place] = old if is_kept else admitted(place, old, end)
+            self._patterns[place] = old if is_kept else admitted(place, old, end, block)
             is_settled &= self._patterns[place] is old
         return is_settled
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -174,9 +174,7 @@ class Fixed:
         item = self.item
         if x is item or (type(x) is type(item) and type(x) in _BY_VALUE and x == item):
             return self
-        if item is UNBOUND:
-            return Optional(pattern_of(x.value if type(x) is MaybeBound else x))
-        if type(item) is MaybeBound or (entries := _entries(item)) is None:
+        if (entries := _entries(item)) is None:
             return pattern_of(item).admitting(x) if type(item) not in _BY_VALUE or is_scalar(item) else _differ(item, x)
         return Nested(type(item), tuple(entries), tuple(map(Fixed, entries.values()))).admitting(x)
 
@@ -238,13 +236,30 @@ def numbers_in(x: Any) -> Pattern:
     return Scalars(form_of(x)) if is_scalar(x) else Fixed(x)
 
 
-def widened(pattern: Pattern, x: Any) -> Pattern:
-    """Return a pattern that admits `x` too. It is the same object if it did already."""
-    if (x is UNBOUND or type(x) is MaybeBound) and type(pattern) is not Optional:
-        if type(pattern) is Fixed and (pattern.item is x or pattern.item is UNBOUND):
-            return pattern.admitting(x)
-        pattern = pattern_of(pattern.item) if type(pattern) is Fixed else pattern
-        pattern = pattern if type(pattern) is Optional else Optional(pattern)
+def _keeping_arrays(x: Any, outer: Container[Any]) -> Pattern:
+    """Return `pattern_of(x)`, but with the whole arrays of the `outer` regions fixed, as `return grid` needs them."""
+    x = x.value if type(x) is MaybeBound else x
+    if _is_array(x) and not x.views and x.storage.region in outer:
+        return Fixed(x)
+    if issubclass(type(x), tuple) and (entries := _entries(x)) is not None:
+        return Nested(type(x), tuple(entries), tuple(_keeping_arrays(part, outer) for part in entries.values()))
+    return pattern_of(x)
+
+
+def widened(pattern: Pattern, x: Any, outer: Container[Any]) -> Pattern:
+    """Return a pattern that admits `x` too. It is the same object if it did already.
+
+    `outer` has the regions around the loop or branch, and None.
+    """
+    if type(pattern) is Fixed and pattern.item is x:
+        return pattern
+    if type(pattern) is Fixed and pattern.item is UNBOUND:
+        return Optional(_keeping_arrays(x, outer))
+    is_unsure = x is UNBOUND or type(x) is MaybeBound
+    if type(pattern) is Fixed and (is_unsure or type(pattern.item) is MaybeBound):
+        pattern = Optional(_keeping_arrays(pattern.item, outer))
+    elif is_unsure and type(pattern) is not Optional:
+        pattern = Optional(pattern)
     return pattern.admitting(x)
 
 

@@ -151,6 +151,7 @@ class _FunctionRewriter:
         rewritten: list[ast.stmt] = []
         for position, statement in enumerate(statements):
             leaves, rest = jumps([statement]), statements[position + 1 :]
+            vars(statement).pop("is_placed", None)  # by the rewriter of an outer function
             rewritten += _placed(self._statement(statement), statement)
             if leaves and rest:
                 return rewritten + self._unless_left(rest, self._liveness.at_end[statement])

@@ -180,6 +180,13 @@ def plain(items: Any) -> Iterable[Any]:
     return items.function(*map(plain, items.args), **items.kwargs)
 
 
+def is_inert(items: Any) -> bool:
+    """Return whether taking items from it leaves no mark, so that a loop may go on taking them after a `break`."""
+    if type(items) is Described:
+        return "strict" not in items.kwargs and (items.function is range or all(map(is_inert, items.args)))
+    return type(items) in (tuple, list, range, int, Tracer)
+
+
 def walk_of(items: Any) -> Walk | None:
     """Return the walk over something, or None if only Python can iterate over it."""
     if type(items) is Described:
