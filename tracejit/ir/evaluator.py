@@ -122,10 +122,7 @@ class Evaluator:
             self._store(value, base)
             self._sharers[value] = [value]
             return
-        if self._run_loop and node.op.regions and _steps(node) > _MOST_INTERPRETED:
-            results = self._run_loop(specialized(node.op), operands)
-        else:
-            results = evaluate(node, operands)
+        results = evaluate_quickly(self._run_loop, node, operands)
         for value, array in zip(node.outputs, results):
             if value in self._arrays or value in self._given:
                 continue
@@ -162,6 +159,13 @@ class Evaluator:
                 if self._bytes > self._budget // 2 and not uses[value]:
                     self._forget(value, None)
             self._evict_at = max(self._budget, 2 * self._bytes)
+
+
+def evaluate_quickly(run_loop: LoopRunner | None, node: Node, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Return a node's results. A long loop is left to `run_loop`."""
+    if run_loop and node.op.regions and _steps(node) > _MOST_INTERPRETED:
+        return run_loop(specialized(node.op), operands)
+    return evaluate(node, operands)
 
 
 def _steps(node: Node) -> float:

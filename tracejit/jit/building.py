@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import re
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from tracejit import config, pipeline
 from tracejit.errors import DeviceError, user_source
@@ -18,7 +21,10 @@ from tracejit.frontend.library import locks
 from tracejit.frontend.recording.finishing import Recording
 from tracejit.frontend.recording.record import UserCall, record
 from tracejit.ir.assumptions import assuming
+from tracejit.ir.evaluator import evaluate_quickly
+from tracejit.ir.graph import Graph
 from tracejit.ir.index import reach
+from tracejit.ir.interpret import evaluating, interpret
 from tracejit.ir.plan import Boundary
 from tracejit.jit import fallback, needs
 from tracejit.jit.checks import build_with_early_outcome
@@ -144,4 +150,11 @@ def build_entry(compiled: Compiled, recording: Recording, compiles: bool) -> Ent
         return Entry.of(recording, build_with_early_outcome(recording, placement, build))
     if compiles:
         return Entry.of(recording, build(boundary, placement))
-    return Entry.of(recording, pipeline.interpreted(boundary, placement.keeps_results))
+    run_graph = _with_compiled_loops if recording.rolled and compiled.traces.compiles else interpret
+    return Entry.of(recording, pipeline.interpreted(boundary, placement.keeps_results, run_graph))
+
+
+def _with_compiled_loops(graph: Graph, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Interpret a graph, except for its long loops, which would take much longer than they do in Python."""
+    with evaluating(partial(evaluate_quickly, pipeline.run_loop)):
+        return interpret(graph, arguments)

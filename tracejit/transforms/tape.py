@@ -233,12 +233,15 @@ class Tape:
     def run(self, fn: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         views = refusing_attribute_views(self.copied, [original for original, _ in self._copies])
         with recording_on((*running_tapes(), self)), keeping_entries(self.copied), views:
+            (trace := current_trace()).tapes += 1
             try:
                 return fn(*args, **kwargs)
             except Exception as error:
                 if not isinstance(error, TraceError):  # its writes up to there reach the caller
                     run_operation("raise", self._write_back)
                 raise
+            finally:
+                trace.tapes -= 1
 
     def _independent(self, leaf: Any) -> Any:
         refuse_if_poison(leaf)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
@@ -34,6 +35,8 @@ class LoopChoices:
     """What has been decided about a function's loops, by the line of each."""
 
     rewrites: bool | None = None  # whether its functions run in their rewritten form. None until a loop is noticed
+    folds_draws: bool = True  # whether the first draws from a fixed seed are constants, which a loop's cannot be
+    drawing: set[Source] = field(default_factory=set)  # those whose draws have turned out not to be made ahead
     hot: set[Source] = field(default_factory=set)  # rolled, although they did not look long when they began
     peeled: Counter[Source] = field(default_factory=Counter)  # first iterations that differ, and are traced apart
     unrolled: dict[Source, str] = field(default_factory=dict)  # with the reason
@@ -42,7 +45,7 @@ class LoopChoices:
     plain_lists: dict[Hashable, str] = field(default_factory=dict)
 
     def copy(self) -> LoopChoices:
-        return LoopChoices(self.rewrites, **{key: x.copy() for key, x in vars(self).items() if key != "rewrites"})
+        return LoopChoices(**{key: copy.copy(x) for key, x in vars(self).items()})
 
 
 class HotLoops:
@@ -54,7 +57,7 @@ class HotLoops:
         self.candidates: list[Source] = []  # those that run in Python, and could be rolled
         self.scopes: list[Any] = []  # the open bodies and branches, which note what is assigned in them
         self.rolled: set[Source] = set()  # those that it has begun to roll
-        self.closed: set[Source] = set()  # those that have become a region
+        self.closed: dict[Source, None] = {}  # those that have become a region, the latest last
         self.passed_over: dict[Source, str] = {}  # long ones that it could not even begin to roll, with the reason
         self.blamed: Source | None = None  # the loop that the trace's refusal comes from
         self.copies: Counter[Source] = Counter()  # of each rolled loop, outside any region

@@ -146,6 +146,10 @@ class Region:
         if storage.region is not self:
             self._before.setdefault(storage, storage.value)
 
+    def contents_before(self, storage: Storage) -> Value | None:
+        """Return what an array held when it began, if it has written to that."""
+        return self._before.get(storage)
+
     def varies(self, value: Value) -> bool:
         """Return whether it depends on a parameter."""
         for node in self._builder.nodes[self._surveyed :]:

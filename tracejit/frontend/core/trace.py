@@ -73,6 +73,7 @@ class Trace:
         self.error_state, self.traps = error_state.current(), error_state.traps()
         self.needs_highest = False  # some compiled function in it asked for precision="highest"
         self.differentiates = False  # a derivative has been begun, so a float's bits would hide a part of it
+        self.tapes = 0  # how many functions that are being differentiated have not returned yet
         self.effects: dict[type[Effect], Any] = {kind: kind(self) for kind in effects}
         self._expressions: dict[Value, str] = {}
         self.guarded: dict[Value, np.ndarray] = {}
@@ -120,7 +121,6 @@ class Trace:
         """Return an input whose expression has an effect, so it is evaluated once, after the guard function's guards
         have passed.
         """
-        self.require_no_region("a random draw")
         self.late_inputs[name := self.guard_function.fresh()] = expression
         return self.input(name, type, strides, contents)
 

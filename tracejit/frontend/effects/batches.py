@@ -103,7 +103,7 @@ def _runs(graph: Graph) -> Iterator[list[Node]]:
             continue
         own_size = math.inf if step.formulas else sum(y.type.size * y.dtype.itemsize for y in node.outputs)
         latest = max((positions[value.node] for value in node.inputs[1:] if value.node), default=-1)
-        is_early = bool(run) and latest < positions[run[0]]
+        is_early = bool(run) and node.inputs[0] is run[-1].outputs[-1] and latest < positions[run[0]]
         if not (is_early and size + own_size <= _MOST_BYTES and len(kinds | {_kind(node)}) <= _MOST_KINDS):
             if run and len(run) >= _FEWEST_REPEATS * len(kinds):
                 yield run

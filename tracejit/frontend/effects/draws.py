@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,8 +23,9 @@ from tracejit.frontend.core.extents import as_shape
 from tracejit.frontend.core.facade import Facade
 from tracejit.frontend.core.numbers import Number, size_of, with_numbers
 from tracejit.frontend.core.overlap import strides_of
+from tracejit.frontend.core.regions import Region, rebind
 from tracejit.frontend.core.trace import Trace, active_trace, current_trace, refuse, run_operation
-from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.core.tracer import Storage, Tracer
 from tracejit.frontend.dispatch import call_now
 from tracejit.frontend.effects.batches import SIZE_POSITIONS, batch_draws
 from tracejit.frontend.library import locks
@@ -71,7 +72,10 @@ class Streams:
 
 
 class _TracedStreams(Streams):
-    """Copies to draw from while tracing, where a step may be run again and must then give the same numbers."""
+    """Copies to draw from while tracing, where a step or a loop may be run again and must then give the same numbers.
+
+    Only the draw that comes next moves `generators` on. Any other is made from a copy of a saved state.
+    """
 
     def __init__(self) -> None:
         super().__init__({})
@@ -79,23 +83,35 @@ class _TracedStreams(Streams):
         self.copies: dict[int, Any] = {}  # deepcopy's, so that generators that share their bits still do
         self.spares: dict[int, Any] = {}  # likewise, for the guard function's own copies
         self.numbers: dict[str, int] = {}  # by name: two that are one generator now may be two on the next call
-        self.folded_draws = self.folded_bytes = self._latest = 0
+        self.folded_draws = self.folded_bytes = 0
         self.early_draws: list[tuple[Source, ArrayType]] = []  # made by the guard function, before the program
         self.early_bytes = 0
-        self._states: dict[int, Any] = {}
+        self.sampler: Region | None = None  # while it is open, draws only give samples for its body
+        self._next, self._states = int(self.token), dict[int, dict[int, Any]]()
+        self._replayed: dict[int, Any] = {}  # deepcopy's
+
+    def save(self, number: int, token: int) -> None:
+        """Save a generator's state, for the step or loop that takes `token`."""
+        if token == self._next:
+            self._states.setdefault(token, {})[number] = state_of(self.generators[number])
+
+    def _is_next(self, token: int) -> bool:
+        is_next = token == self._next and not (self.sampler and self.sampler.is_open)
+        self._next += is_next
+        return is_next
 
     def generator_for(self, number: int, token: int) -> Any:
-        generator = self.generators[number]
+        if self._is_next(token):
+            return self.generators[number]
         if token in self._states:
-            generator = generator if token == self._latest else copy.deepcopy(generator)
-            set_state(generator, self._states[token])
-        else:
-            self._states[token], self._latest = state_of(generator), token
-        return generator
+            self._replayed = {}
+            for each, state in self._states[token].items():
+                set_state(copy.deepcopy(self.generators[each], self._replayed), state)
+        return copy.deepcopy(self.generators[number], self._replayed)
 
     def keep(self, number: int, token: int, generator: Any) -> None:
-        if token >= self._latest:
-            self.generators[number], self._latest = generator, token
+        if self._is_next(token):
+            self.generators[number] = generator
 
 
 class Draws(Effect):
@@ -105,14 +121,37 @@ class Draws(Effect):
         super().__init__(trace)
         self.streams = _TracedStreams()
         self.generators: list[str] = []  # the guard function's expression for each of the user's
-        self.token: Value | None = None  # from the latest draw
+        self.storage: Storage | None = None  # of the token, which rolled loops carry as they do an array
+        self._first: Value | None = None
 
     @property
     def count(self) -> int:
         return len(self.generators)
 
+    @property
+    def token(self) -> Value | None:
+        """The token from the latest draw."""
+        return None if self.storage is None or self.storage.value is self._first else self.storage.value
+
+    def next_token(self) -> Value:
+        """Return the token for the next draw."""
+        if self.storage is None:
+            self._first = self.trace.late_input(f"{self.streams.name}.token", TOKEN, (), self.streams.token)
+            self.storage = Storage(self._first, (), self.trace, None)
+        return self.storage.value
+
     def advance(self, token: Value) -> None:
-        self.token = token
+        assert self.storage is not None
+        rebind(self.storage, token)
+
+    def save(self, number: int) -> None:
+        """Save a generator's state as it is before the next draw, or before the open regions."""
+        assert self.storage is not None
+        token, outermost = self.storage.value, None
+        for outermost in self.trace.open_regions():
+            token = outermost.contents_before(self.storage) or token
+        self.streams.save(number, int(self.trace.actual(token)))
+        self.streams.sampler = outermost
 
     def outputs(self) -> dict[str, Value]:
         """Return the last token, so that draws happen whether or not their numbers are used."""
@@ -155,7 +194,7 @@ def _token() -> Any:
     streams.name = streams.name or trace.guard_function.fresh()
     listed = ", ".join(f"{number}: {expression}" for number, expression in streams.expressions.items())
     trace.late_inputs[streams.name] = f"{trace.guard_function.constant(Streams)}({{{listed}}})"
-    return Tracer.holding(_draws().token or trace.late_input(f"{streams.name}.token", TOKEN, (), streams.token))
+    return Tracer.holding(_draws().next_token())
 
 
 @dataclass(frozen=True)
@@ -238,6 +277,7 @@ def _number_of(generator: CapturedGenerator) -> int:
 
 
 def _make_on_each_call(generator: CapturedGenerator, make: Callable[..., Any], *args: Any) -> int:
+    current_trace().require_no_region("making a random generator")
     number = generator._number = len(_streams().generators)
     name, step = generator._kind.__name__, _Make(number, make, generator._kind)
     call_step(name, step, (_token(), *args), {}, on_draw=_draws().advance, harmless=1, keeps_integers=True)
@@ -286,7 +326,7 @@ def _draw_in_guard_function(
     return Tracer.holding(value, strides, type(result))
 
 
-def _symbolic_shape(name: str, args: tuple, kwargs: dict) -> Shape | None:
+def symbolic_shape(name: str, args: tuple, kwargs: dict) -> Shape | None:
     """Return the shape of a draw that fills an array, if nothing else varies and the guard function knows it."""
     size: Any
     if name in ("rand", "randn"):
@@ -299,7 +339,7 @@ def _symbolic_shape(name: str, args: tuple, kwargs: dict) -> Shape | None:
         size, others = kwargs.get("size"), [*args, *[x for key, x in kwargs.items() if key != "size"]]
     extents = size if type(size) is tuple else (size,)
     is_known = all(type(n) is int or (type(n) is Number and _is_argument_size(n)) for n in extents)
-    return as_shape(extents) if is_known and _are_plain(others) else None
+    return as_shape(extents) if is_known and are_plain(others) else None
 
 
 def _is_argument_size(number: Number) -> bool:
@@ -311,7 +351,7 @@ def _settled(x: Any) -> Any:
     return tuple(map(_settled, x)) if type(x) is tuple else x.current if type(x) is Number and x.is_pinned else x
 
 
-def _are_plain(args: Any) -> bool:
+def are_plain(args: Any) -> bool:
     return all(is_plain(x) or (type(x) is tuple and all(map(is_plain, x))) or type(x) is type for x in args)
 
 
@@ -337,10 +377,51 @@ def _is_fixed(args: Any) -> bool:
     return all(x.is_pinned if type(x) is Number else x.known for x in traced_within(args))
 
 
+class DrawCall(NamedTuple):
+    """The call `method(generator, *args, **kwargs)`. If it has a `shape`, it gives that and cannot fail."""
+
+    name: str
+    method: Callable[..., Any]
+    generator: CapturedGenerator
+    args: tuple
+    kwargs: dict
+    shape: Shape | None = None
+
+    def shares_generator(self, other: DrawCall) -> bool:
+        return _number_of(self.generator) == _number_of(other.generator)
+
+    def is_like(self, other: DrawCall) -> bool:
+        """Return whether the two are equal on every call."""
+
+        def key(x: Any) -> Any:
+            if type(x) is tuple:
+                return tuple(map(key, x))
+            return x.name if type(x) is Number else id(x) if type(x) is Tracer else (type(x), repr(x))
+
+        first, second = (key((x.args, tuple(x.kwargs.items()))) for x in (self, other))
+        return self.method == other.method and first == second and self.shares_generator(other)
+
+    def traced(self) -> Any:
+        """Trace the call. A rolled loop may make it ahead."""
+        trace = current_trace()
+        ahead = trace.region and trace.loops.scopes[-1].draws
+        return ahead.draw(self) if ahead else make_draw(self)
+
+
+def _require_rolled(generator: CapturedGenerator) -> None:
+    """Give up the open regions unless all belong to rolled loops. A generator's first draws must not be constants."""
+    trace = current_trace()
+    if len([*trace.open_regions()]) > len(trace.loops.scopes):
+        trace.require_no_region("a random draw")
+    if trace.region is not None and generator._name is None and generator._number is None:
+        trace.loops.choices.folds_draws = False
+        trace.loops.start_again()
+
+
 def draw(name: str, method: Callable[..., Any], generator: CapturedGenerator, /, *args: Any, **kwargs: Any) -> Any:
     """Trace method(generator, *args, **kwargs)"""
-    current_trace().require_no_region("a random draw")
-    streams, is_python = _streams(), generator._kind is random.Random
+    _require_rolled(generator)
+    is_python = generator._kind is random.Random
     if name == "seed" and all(x is None for x in (*args, *kwargs.values())):
         args, kwargs = (_fresh_seed(generator._kind),), {}
     if name == "shuffle" and args and python_type(args[0]) is not np.ndarray:
@@ -354,6 +435,12 @@ def draw(name: str, method: Callable[..., Any], generator: CapturedGenerator, /,
         if type(size) is Number and isinstance(size, int | np.integer):
             size_of(size)  # which pins it, until it first changes
     args, kwargs = _settled(args), {key: _settled(item) for key, item in kwargs.items()}
+    return DrawCall(name, method, generator, args, kwargs).traced()
+
+
+def make_draw(call: DrawCall) -> Any:
+    """Trace a draw as a constant, as an input or as a step."""
+    (name, method, generator, args, kwargs, shape), streams = call, _streams()
     affordable = streams.folded_draws < _MOST_FOLDED_DRAWS and streams.folded_bytes < _MOST_FOLDED_BYTES
     is_constant = generator._name is None and generator._number is None and name != "seed"
     if is_constant and affordable and _is_fixed([args, kwargs]):
@@ -364,15 +451,17 @@ def draw(name: str, method: Callable[..., Any], generator: CapturedGenerator, /,
     harmless = _harmless_arguments(name, generator._kind, args, kwargs)
     # Early draws are all in memory at once, which a long loop's numbers had better not be.
     has_room = len(streams.early_draws) < _MOST_EARLY_DRAWS and streams.early_bytes < _MOST_EARLY_BYTES
-    is_early = generator._name and _draws().token is None and has_room
+    is_early = generator._name and _draws().token is None and has_room and current_trace().region is None
     if is_early and harmless and name not in _ON_STATE:
-        if _are_plain([*args, *kwargs.values()]):
+        if are_plain([*args, *kwargs.values()]):
             return _draw_in_guard_function(generator, method, args, kwargs)
-        if (shape := _symbolic_shape(name, args, kwargs)) is not None:
+        is_sized = shape is not None and all(map(_is_argument_size, traced_within(args)))
+        if (shape := shape if is_sized else symbolic_shape(name, args, kwargs)) is not None:
             return _draw_in_guard_function(generator, method, args, kwargs, shape)
-    step = _Draw(_number_of(generator), method)
+    step, token = _Draw(_number_of(generator), method), _token()
+    _draws().save(step.number)
     return call_step(
-        name, step, (_token(), *args), kwargs, on_draw=_draws().advance, harmless=harmless, keeps_integers=True
+        name, step, (token, *args), kwargs, on_draw=_draws().advance, harmless=harmless, keeps_integers=True
     )
 
 
@@ -450,7 +539,11 @@ def _make(make: Callable[..., Any], kind: type, /, *args: Any, **kwargs: Any) ->
             refuse(f"two generators on one bit generator cannot be compiled. {_ADVICE}")
         bits, seed = seed._recipes.pop()
         make = _Wrapping(kind, bits)
-    if issubclass(python_type(seed), int | np.integer) and _is_fixed(seed):
+    if (
+        issubclass(python_type(seed), int | np.integer)
+        and _is_fixed(seed)
+        and current_trace().loops.choices.folds_draws
+    ):
         return CapturedGenerator(make(int(seed)), None)
     generator = CapturedGenerator(None, None)
     generator._kind = kind

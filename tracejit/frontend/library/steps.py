@@ -195,8 +195,6 @@ def call_step(
         refuse(f"`{name}` depends on where an array lies in memory, and cannot be compiled. {ADVICE}")
     keeps_all = keeps_integers or isinstance(function, np.ufunc)
     trace, taken = current_trace(), _Arguments(name, None if keeps_all else partial(_is_kept, function, args, kwargs))
-    if draws:
-        trace.require_no_region("a random draw")
     harmless = purity.harmless_arguments(function) if harmless is None else harmless
     leading: Any = pattern_of(args[:harmless], taken.describe)
     safe = len(taken.leaves)

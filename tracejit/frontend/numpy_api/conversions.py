@@ -42,7 +42,7 @@ def _rounded(convert: Callable[[Any], int], rounding: str, x: Any, lazily: bool 
 
 def _exact_float(x: Choice) -> np.dtype:
     """Return x as float64, once it is known to hold the integer part of `x` exactly."""
-    if not abs(x) < 2.0**53:
+    if not current_trace().is_usual(as_dtype(abs(x) < 2.0**53, BOOL)):
         give_up(x)
     return FLOAT64
 

@@ -99,6 +99,7 @@ def both_sides(choice: Value, live: Sequence[Place], dead: Sequence[Place] = ())
         with block.running():
             block.watch([*live, *dead])
             yield side
+        block.require_pure_derivative()
     for place in dead:
         place.set(UNBOUND)
     places = [place for place in blocks[0].before | blocks[1].before if place not in dead]

@@ -55,6 +55,6 @@ class Growth:
         self._before.clear()
         return expected.keys() == self._steps.keys() and all(same(expected[x], self._steps[x]) for x in expected)
 
-    def finish(self) -> None:
+    def finish(self, count: int) -> None:
         for buffer, step in self._steps.items():
-            buffer.added += step * self._count
+            buffer.added += step * count

@@ -11,6 +11,7 @@ from typing import Any
 from tracejit.errors import Source, user_source
 from tracejit.frontend.core.poison import is_list_stand_in
 from tracejit.frontend.core.trace import current_trace
+from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.operands import as_value
 from tracejit.frontend.rolling.branches import Thunk, both_sides, choose, is_unknown, truth
 from tracejit.frontend.rolling.branches import negation as negation
@@ -28,6 +29,17 @@ from tracejit.ir.graph import BOOL
 def branch(flag: Any, assigned: Assigned) -> Iterable[bool]:
     """Return the sides of an `if` that are to be run."""
     return both_sides(flag.read(), assigned.live(), assigned.dead()) if is_unknown(flag) else (bool(flag),)
+
+
+def unless(flag: Any, assigned: Assigned) -> Iterator[bool]:
+    """Yield the sides to be run of the code that a jump skips.
+
+    In `vmap` or `scan` the flag of a rolled loop cannot be guarded, so that code is traced as a part of the loop.
+    """
+    trace = current_trace()
+    is_late = type(flag) is Tracer and trace.region is not None and not trace.loops.open
+    with trace.loops.rolling([*trace.loops.closed][-1]) if is_late else contextlib.nullcontext():
+        yield from branch(negation(flag), assigned)
 
 
 def conjunction(left: Any, right: Thunk) -> Any:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,11 @@ from tracejit.frontend.core.hot_loops import FEWEST_ROLLED, NO_RANGE
 from tracejit.frontend.core.regions import Body
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Storage, Tracer
+from tracejit.frontend.effects.draws import Draws
 from tracejit.frontend.operands import as_value
 from tracejit.frontend.rolling.aliases import CarriedArrays
 from tracejit.frontend.rolling.branches import admitted, both_sides, is_unknown, peel_or_unroll
+from tracejit.frontend.rolling.draws_ahead import DrawsAhead
 from tracejit.frontend.rolling.growth import Growth
 from tracejit.frontend.rolling.long_loops import watched
 from tracejit.frontend.rolling.patterns import (
@@ -68,7 +71,8 @@ def run_loop(items: Any, assigned: Assigned, going: Place | None) -> Iterator[An
         yield from _in_python(loop, items, assigned, going, may_roll=False)
     elif walk.is_long or loop in loops.choices.hot or (going and (loops.open or going.get() is not True)):
         with loops.rolling(loop):
-            yield from _RolledLoop(loop, walk, assigned, going).run()
+            yield from (rolled := _RolledLoop(loop, walk, assigned, going)).run()
+        yield from rolled.after_failure()
     else:
         yield from _in_python(loop, items, assigned, going, may_roll=True)
 
@@ -129,6 +133,8 @@ class _RolledLoop:
         self._patterns: dict[Place, Pattern] = {}
         self._written: list[Storage] = []
         self._growth: Growth
+        self._draws: DrawsAhead
+        self._has_failed = False  # a test of the next iteration has, on this call
 
     def _is_entered(self) -> Value | bool:
         """Return whether the loop has an iteration."""
@@ -140,16 +146,29 @@ class _RolledLoop:
             flags.append(walk.goes_on(as_integer(walk.start)))
         return flags[0] & flags[-1] if flags[1:] else flags[0] if flags else True
 
+    def _one_iteration(self) -> Generator[Any, None, bool]:
+        """Yield the item of the next iteration, to be traced by itself. Return whether there is one."""
+        if (entered := self._is_entered()) is not True and not (entered and self._trace.guard(entered)):
+            return False
+        if self._going:
+            self._going.set(True)
+        yield self._walk.item(as_integer(self._walk.start))
+        self._trace.builder.source, self._walk = self._loop, self._walk.rest()
+        return True
+
+    def after_failure(self) -> Iterator[Any]:
+        """Yield the items that are left once a test has failed. Python then raises the error where it belongs."""
+        if self._has_failed and self._going:
+            self._going.set(True)
+        while self._has_failed and (yield from self._one_iteration()):
+            pass
+
     def run(self) -> Iterator[Any]:
         trace, loops = self._trace, self._trace.loops
         trace.builder.source = self._loop
         for _ in range(loops.choices.peeled[self._loop]):
-            if (entered := self._is_entered()) is not True and not (entered and trace.guard(entered)):
+            if not (yield from self._one_iteration()):
                 return
-            if self._going:
-                self._going.set(True)
-            yield self._walk.item(as_integer(self._walk.start))
-            trace.builder.source, self._walk = self._loop, self._walk.rest()
         if (entered := self._is_entered()) is False:
             return
         for place in self._assigned.dead():
@@ -157,12 +176,13 @@ class _RolledLoop:
         self._entries = {place: place.get() for place in self._assigned.live()}
         self._patterns = {place: numbers_in(entry) for place, entry in self._entries.items()}
         self._growth = Growth(self._walk, None if self._going else self._walk.count)
+        self._draws = DrawsAhead(self._loop, self._walk, None if self._going else self._walk.count)
         start = trace.operations
         for _ in range(_MOST_PASSES):
             try:
                 if found := (yield from self._trace_body(entered is True)):
                     self._charge(trace.operations - start)
-                    loops.closed.add(self._loop)
+                    loops.closed[self._loop] = loops.closed.pop(self._loop, None)
                     return self._finish(entered, *found)
             except GeneratorExit:
                 # The body has raised, perhaps for want of what the first iteration would have assigned.
@@ -215,6 +235,8 @@ class _RolledLoop:
             for storage in self._written:
                 regions.rebind(storage, region.parameter(storage.value))
             self._growth.begin(counter)
+            block.draws = self._draws
+            self._draws.begin(counter)
             self._assign(given)
             if going:
                 going.set(True)
@@ -224,6 +246,7 @@ class _RolledLoop:
             for place in self._assigned.dead():
                 place.set(UNBOUND)
             block.restore()
+            self._draws.end()
             if is_settled := self._settle(block):
                 ends = self._leaves(block.after)
                 last = [values_of(leaf, x) for leaf, x in ends]
@@ -231,11 +254,14 @@ class _RolledLoop:
                     _require_small(leaf, values)
                 following = counter + as_integer(walk.step)
                 again = again if walk.stop is None else again & walk.goes_on(following)
-        if not (self._growth.settle() and is_settled) or [*region.written] != self._written:
+        has_grown, has_drawn = not self._growth.settle(), not self._draws.settle()
+        if has_grown or has_drawn or not is_settled or [*region.written] != self._written:
             carried_now = [x.storage for leaf, x in self._leaves(self._entries) if type(x) is Tracer]
-            self._written = [storage for storage in region.written if is_settled or storage not in carried_now]
+            dropped = [*carried_now * (not is_settled), *[trace.effect(Draws).storage] * has_drawn]
+            self._written = [storage for storage in region.written if storage not in dropped]
             region.release()
             return None
+        block.require_pure_derivative()
         self._require_plain_containers(block, is_entered)
         carried.note_body(region, [given[n] for n in arrays], [ends[n][1] for n in arrays])
         body = region.close([following, *itertools.chain(*last), *region.written.values(), again])
@@ -284,9 +310,14 @@ class _RolledLoop:
         halts = not any(demand.most in self._written for demand in trace.loops.demands.values())
         carry = [*first, *[storage.value for storage in self._written]]
         holds, counter, *results = _scan(body, carry, count, entered, halts)
+        if region.has_tests and halts and self._is_known_to_fail(holds):
+            count = self._sound_iterations(body, carry, entered)
+            holds, counter, *results = _scan(body, carry, count, True, halts)
+            finals, entered = [(leaf, None) for leaf, _ in finals], count > 0
+            self._walk, self._has_failed = replace(walk, start=int(trace.actual(counter))), True
         for storage, contents in zip(self._written, results[len(first) - 1 :]):
             regions.rebind(storage, contents)
-        self._growth.finish()
+        self._growth.finish(0 if count is None else count)
         region.require(holds)
         remaining, built, line = iter(results), [], self._loop._replace(operation="a result of a loop")
         for leaf, final in finals:
@@ -300,6 +331,19 @@ class _RolledLoop:
         for number, array in zip(arrays, carried.results([built[n] for n in arrays], entered is True, is_odd)):
             built[number] = array
         self._assign(built)
+
+    def _is_known_to_fail(self, holds: Value) -> bool:
+        """Return whether a test fails in every call that the trace serves, in a loop that can be run again."""
+        trace = self._trace
+        if trace.region is not None or trace.effect(Draws).storage in self._written:
+            return False
+        return trace.options.single_use and not trace.actual(holds)
+
+    def _sound_iterations(self, body: Body, carry: list[Value], entered: Value | bool) -> int:
+        """Return how many iterations come before the one that fails a test."""
+        _, following, *_ = _scan(body, carry, None, entered, halts=False)
+        start, step, stop = (int(self._trace.actual(x)) for x in (carry[0], as_integer(self._walk.step), following))
+        return (stop - start) // step - 1
 
     def _is_odd(self, count: int | None, counter: Value) -> bool:
         """Return whether the loop has an odd number of iterations, and guard that."""

@@ -71,7 +71,7 @@ def _reason(file: SourceFile, code: CodeType, line: int, over_arrays: bool, is_r
     if isinstance(loop := max(loops, key=lambda node: node.lineno), _COMPREHENSIONS):
         return ""
     if isinstance(loop, ast.For) and not (over_arrays or isinstance(loop.iter, ast.Call)):
-        return NO_RANGE
+        return NO_RANGE if definition_of(code) else _NO_SOURCE
     if obstacle := obstacle_in(function):
         return f"its function {obstacle}"
     if not is_rewriting:

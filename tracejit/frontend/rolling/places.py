@@ -16,6 +16,7 @@ from typing import Any
 from tracejit.errors import Source, TraceError
 from tracejit.frontend.core.regions import Region
 from tracejit.frontend.core.trace import current_trace, refuse
+from tracejit.frontend.effects.draws import Draws
 from tracejit.frontend.library.known import is_users_class
 
 UNBOUND: Any = object()
@@ -89,6 +90,7 @@ class Block:
         self.before: dict[Place, Any] = {}
         self.after: dict[Place, Any] = {}
         self.lists: list[tuple[Hashable, list[Any], int]] = []  # the real ones from before it, with sites and lengths
+        self.draws: Any = None  # the `DrawsAhead` of a loop's body
         self._reached: Callable[[Any], bool] = lambda _: False
 
     def watch(self, places: Iterable[Place]) -> None:
@@ -107,6 +109,11 @@ class Block:
         """Give up unless these lists and dicts were made in the block, so that copies can take their place."""
         if any(map(self._reached, containers)) or len({*map(id, containers)}) < len(containers):
             self.region.give_up("choosing among lists or dicts")
+
+    def require_pure_derivative(self) -> None:
+        """Give up if it has drawn numbers and is being differentiated, since a derivative may run it again."""
+        if self._trace.tapes and self._trace.effect(Draws).storage in self.region.written:
+            self.region.give_up("under a derivative, a random draw that is not the same in every iteration")
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -5,7 +5,7 @@
             break                  for side in hooks.branch(hooks.truth(x[i] < 0), variables):
         total += x[i]                  if side:
                                            going, skipped = False, True
-                                   for side in hooks.branch(hooks.negation(skipped), variables):
+                                   for side in hooks.unless(skipped, variables):
                                        if side:
                                            total += x[i]
 
@@ -159,10 +159,12 @@ class _FunctionRewriter:
 
     def _unless_left(self, statements: Sequence[ast.stmt], live: frozenset[str]) -> list[ast.stmt]:
         left = load(self._loops[-1].skipped if self._loops else _RETURNED)
-        return _placed([self._branch(hook("negation", left), self._block(statements), [], live)], statements[0])
+        return _placed([self._branch(left, self._block(statements), [], live, "unless")], statements[0])
 
-    def _branch(self, test: ast.expr, body: list[ast.stmt], orelse: list[ast.stmt], live: frozenset[str]) -> ast.stmt:
-        sides = hook("branch", test, self._variables_of([*body, *orelse], live))
+    def _branch(
+        self, test: ast.expr, body: list[ast.stmt], orelse: list[ast.stmt], live: frozenset[str], driver: str = "branch"
+    ) -> ast.stmt:
+        sides = hook(driver, test, self._variables_of([*body, *orelse], live))
         return ast.For(ast.Name(_SIDE, ast.Store()), sides, [ast.If(load(_SIDE), body, orelse)], [])
 
     def _statement(self, node: ast.stmt) -> list[ast.stmt]:
@@ -237,7 +239,7 @@ class _FunctionRewriter:
         rest = self._block(node.orelse)
         if has_else:
             start.append(_set(flags.broken, False))
-            rest = [self._branch(hook("negation", load(flags.broken)), rest, [], live)]
+            rest = [self._branch(load(flags.broken), rest, [], live, "unless")]
         return [*start, loop, *rest]
 
 
