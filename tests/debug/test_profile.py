@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tracejit
-from tests.support import assert_same, normal, strict
+from tests.support import assert_same, normal, strict, unrolling
 from tracejit import nn
 from tracejit.debug import profile as profiling
 from tracejit.debug import timing
@@ -90,6 +90,7 @@ def eliminate(a):
         a[k + 1 :, k + 1 :] -= a[k + 1 :, k : k + 1] * a[k : k + 1, k + 1 :]
 
 
+@unrolling()
 def test_loops_count_the_extents_of_each_launch(device):
     profile = strict(eliminate, device).profile(normal(15, 15) / 8)
     assert len(profile.kernels) <= 2 and sum(kernel.count for kernel in profile.kernels) == 14
@@ -241,6 +242,7 @@ def test_the_table_is_sorted_by_time_and_escaped():
     ],
     ids=["product", "pinned", "scan"],
 )
+@unrolling()
 def test_symbolic_sizes_have_the_work_of_constant_ones(function, device):
     compiled = strict(function, device)
     constant = compiled.profile(normal(7, 4))

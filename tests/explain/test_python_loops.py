@@ -110,7 +110,7 @@ def catches(x):
 
 
 def over_a_list(x):
-    for name in [str(number) for number in range(600)]:
+    for name in [*map(str, range(600))]:
         x = x * len(name) + 1
     return x
 

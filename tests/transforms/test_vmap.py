@@ -307,7 +307,7 @@ def test_masks_and_selections():
     assert_same(strict(vmap(function))(X), looped(function, X))
 
 
-@pytest.mark.parametrize("function", [lambda x: x if x[0] > 0 else -x, lambda x: x[: len(x[x > 0])].sum()])
+@pytest.mark.parametrize("function", [lambda x: x if x[0] > 0 else -x, lambda x: x * {0: 1.0}.get(len(x[x > 0]), 2.0)])
 def test_what_python_needs_of_an_example_runs_as_a_loop(function):
     with pytest.raises(TraceError, match="varies inside `vmap`"):
         strict(vmap(function))(X)

@@ -220,6 +220,7 @@ def compiled_for(target, function, *args):
     return [CudaKernel(launch, target).compile() for launch in planned(function, *args, target=target)]
 
 
+@unrolling()
 def test_many_sums_fit_the_smallest_shared_memory(cuda):
     codes = compiled_for(TURING, lambda x: sum((x + n).sum(0) for n in range(17)), empty(64, 8192))
     assert max(code.shared_bytes for code in codes) <= 16 << 10

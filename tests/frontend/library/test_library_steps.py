@@ -13,7 +13,7 @@ from scipy.sparse.linalg import spsolve
 from scipy.stats import norm
 
 import tracejit
-from tests.support import assert_same, check, interpreting, normal, strict
+from tests.support import assert_same, check, interpreting, normal, strict, unrolling
 
 PRIOR = stats.t(3, scale=2.0)
 
@@ -196,6 +196,7 @@ def test_a_sparse_argument_is_read_afresh():
     assert compiled.cache_info().misses == 1
 
 
+@unrolling()
 def test_a_loop_of_steps_shares_its_kernels_among_threads():
     def function(a, v):
         for _ in range(40):

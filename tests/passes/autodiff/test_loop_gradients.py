@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tracejit
-from tests.support import assert_same, interpreting, normal, strict
+from tests.support import assert_same, interpreting, normal, strict, unrolling
 from tracejit.ir import ops
 from tracejit.passes import order
 
@@ -104,9 +104,10 @@ def stacked(x):
 @pytest.mark.parametrize(
     "loop", [recurrence, in_place, through_other_shapes, at_computed_rows, at_repeated_places, stacked]
 )
+@unrolling()
 def test_the_backward_pass_of_a_loop_is_linear(loop, monkeypatch):
     cuts, cut = [], order.cut
-    monkeypatch.setattr(order, "cut", lambda *args: cuts.append(cut(*args)) or cuts[-1])
+    monkeypatch.setattr(order, "cut", lambda *args, **named: cuts.append(cut(*args, **named)) or cuts[-1])
     assert_gradient(tracejit.grad(loop)(normal(40, 5)), loop, normal(40, 5))
     tracejit.grad(loop).explain(normal(160, 5))
     # A scatter's result is its whole array, which it updates in place.

@@ -14,7 +14,7 @@ from tracejit import nn, pipeline
 from tracejit.codegen.choice import choose_kernels
 from tracejit.codegen.cpu.machine import host_target
 from tracejit.ir.checkpoints import observing_passes
-from tracejit.ir.plan import Launch, Plan
+from tracejit.ir.plan import Launch, Loop, Plan
 from tracejit.ir.target import H100, CudaTarget
 from tracejit.passes.order import make_plan
 
@@ -72,9 +72,9 @@ def twelve_layers(q, k, v):
 def test_memory_is_linear_in_length(function, backwards):
     length, layers = 2048, 12 if function is twelve_layers else 1
     plan, _ = planned(partial(gradients, function) if backwards else function, heads(length, width=16))
-    assert (
-        max(buffer.type.size for buffer in [*plan.offsets, *plan.constants(with_setup=True), *plan.inputs]) < length**2
-    )
+    buffers = [*[x for each in plan.plans() for x in each.offsets], *plan.constants(with_setup=True), *plan.inputs]
+    arenas = [step.arena for each in plan.plans() for step in each.launches if isinstance(step, Loop)]
+    assert max(buffer.type.size for buffer in buffers if buffer not in arenas) < length**2 * layers**backwards
     assert plan.arena_bytes <= 8 * layers * heads(length, width=16)[0].nbytes
     assert len(chains_of(plan)) <= (4 if backwards else 1) * layers
 

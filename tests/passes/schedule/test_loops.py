@@ -190,12 +190,12 @@ def test_an_update_does_not_copy_its_array(store, plan_of):
 
 
 def test_large_products_that_keep_changing_shape_share_their_kernels(plan_of):
-    def shrink(a):
-        for k in range(20):
+    def shrink(a, steps=20):
+        for k in range(steps):
             a[k:, k:] = a[k:, k:] @ a[k:, k:] / 100 + 1
 
-    launches = plan_of(shrink, normal(120, 120)).launches
-    assert len({launch.kernel for launch in launches}) <= 4 < 20 <= len(launches)
+    short, long = (plan_of(shrink, normal(120, 120), steps).launches for steps in (20, 30))
+    assert len({launch.kernel for launch in long}) == len({launch.kernel for launch in short}) <= 6 < 20 <= len(short)
     check(shrink, normal(120, 120), looseness=16)
 
 

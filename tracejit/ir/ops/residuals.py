@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tracejit.ir.graph import Graph, Node, Value
+from tracejit.ir.ops.calls import Call
 from tracejit.ir.ops.compound import Control, RegionDerivative
+from tracejit.ir.ops.contraction import Contract
 from tracejit.ir.ops.indexing import Gather
 from tracejit.ir.ops.movement import Concat, Movement, Pad, Slice
 from tracejit.ir.ops.region_rules import tangent_graph
@@ -17,6 +19,7 @@ from tracejit.ir.ops.scalar import FUNCTIONS, Cast, Map
 from tracejit.ir.regions import dependents, free_values
 
 _CHEAP = 8  # the most that a scalar function may cost, in additions, to be computed again rather than saved
+_EXPANSION, _LARGE = 4, 1 << 16  # a result with this factor more elements, and this many, is worth dearer work
 
 
 def linear_region(
@@ -52,7 +55,7 @@ def _recomputed(graph: Graph, states: Sequence[Value], rows: Sequence[Value], bu
         if not changing.isdisjoint(node.inputs):
             changing.update(node.outputs)
             room = node.outputs[0].type.size
-            if not _is_cheap(node) or any(value.type.size > room for value in saved):
+            if not (_is_cheap(node) or _expands(node, saved)) or any(value.type.size > room for value in saved):
                 continue
             # The states are nearly always saved anyway, so they are left out of the sum.
             if sum(value.type.size for value in saved - carried) > room:
@@ -66,6 +69,13 @@ def _reads_part(node: Node, arrays: set[Value]) -> bool:
     """Return whether a node may read just a few elements of one of these arrays."""
     read = node.inputs if isinstance(node.op, Control) else node.inputs[: isinstance(node.op, Gather | Slice)]
     return any(value in arrays and value.shape for value in read)
+
+
+def _expands(node: Node, saved: frozenset[Value]) -> bool:
+    """Return whether a result is far larger than what it is made from, as the scores of attention are."""
+    sources = node.inputs if isinstance(node.op, Contract) else saved
+    is_local = isinstance(node.op, Call | Contract | Map) and node.outputs[0].type.size >= _LARGE
+    return is_local and _EXPANSION * sum(value.type.size for value in sources) <= node.outputs[0].type.size
 
 
 def _is_cheap(node: Node) -> bool:

@@ -27,6 +27,11 @@ def _runs_each_iteration(op: Op) -> bool:
     return isinstance(op, ops.LinearCall) and not op.is_additive
 
 
+def _is_formula(op: Op) -> bool:
+    is_exact = isinstance(op, ops.Map) and not ops.FUNCTIONS[op.name].is_approximate
+    return is_exact or isinstance(op, ops.Cast | ops.Iota | ops.Full)
+
+
 def hoisted(op: Scan, operands: Sequence[Value], may_stack: bool = False, in_routine: bool = False) -> list[Value]:
     """The loop's results. What is the same in all iterations is computed once, and rows meet a shared matrix at once.
 
@@ -38,10 +43,13 @@ def hoisted(op: Scan, operands: Sequence[Value], may_stack: bool = False, in_rou
     if in_routine:  # outside, an array would be computed with all its padding
         pinned += [node.outputs[0] for node in op.body.nodes if isinstance(node.op, ops.Prefix | ops.Run)]
     waiting, by_row = dependents(op.body, carried + pinned), dependents(op.body, rows)
+    of_sizes = independent_values(op.body)
 
     def leaves(node: Node) -> bool:
         result = node.outputs[0]
         if result in waiting or result.known or isinstance(node.op, ops.Movement | ops.Pad):
+            return False
+        if result in of_sizes and result.shape and _is_formula(node.op):  # a mask, say, which fuses where it is used
             return False
         if in_routine and (result in by_row or is_scalar(node)):
             return False
