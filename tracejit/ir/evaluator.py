@@ -6,15 +6,18 @@ overwrite its base. A wrong guess costs a recomputation and is not made again, w
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from tracejit.errors import Source
 from tracejit.ir.graph import Node, Op, Value
-from tracejit.ir.interpret import evaluate
+from tracejit.ir.interpret import evaluate, evaluating
 from tracejit.ir.ops import Scan
 from tracejit.ir.sizes import value_of
 from tracejit.ir.specialize import specialized
@@ -163,9 +166,27 @@ class Evaluator:
 
 def evaluate_quickly(run_loop: LoopRunner | None, node: Node, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Return a node's results. A long loop is left to `run_loop`."""
-    if run_loop and node.op.regions and _steps(node) > _MOST_INTERPRETED:
-        return run_loop(specialized(node.op), operands)
+    if not (run_loop and node.op.regions) or (steps := _steps(node)) <= _MOST_INTERPRETED:
+        return evaluate(node, operands)
+    if steps == math.inf and not _has_library_steps(node):  # a `while` may well end soon
+        with contextlib.suppress(_TooLong), evaluating(partial(_counting, itertools.count())):
+            return evaluate(node, operands)
+    return run_loop(specialized(node.op), operands)
+
+
+class _TooLong(Exception):
+    """Raised when a loop has been interpreted for about as long as compiling it would take."""
+
+
+def _counting(counter: Iterator[int], node: Node, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+    if next(counter) > _MOST_INTERPRETED or any(x.size > _MOST_INTERPRETED for x in operands):
+        raise _TooLong
     return evaluate(node, operands)
+
+
+def _has_library_steps(node: Node) -> bool:
+    """Return whether it has any, and so may draw random numbers, which must not be begun twice."""
+    return node.op.is_library or any(_has_library_steps(each) for region in node.op.regions for each in region.nodes)
 
 
 def _steps(node: Node) -> float:

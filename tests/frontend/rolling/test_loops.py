@@ -138,10 +138,55 @@ def short_inner_loop(x):
             x[i] += j + 1
 
 
+def swapping(x):
+    u, new = x.copy(), x.copy()
+    while True:
+        for i in range(1, len(x) - 1):
+            new[i] = 0.5 * (u[i - 1] + u[i + 1]) - 0.2 * u[i]
+        u, new = new, u
+        if np.abs(new - u).max() < 0.1 or abs(u[1]) > 9:
+            return u.copy()
+
+
+def best_so_far(x):
+    best, least = None, np.inf
+    for i in range(len(x)):
+        x[i] *= 0.5
+        if (cost := x @ x) < least:
+            best, least = x.copy(), cost
+    return best
+
+
+def powers(x):
+    total = 0
+    for i in range(len(x)):
+        total += (-1) ** i * 3 ** (i % 5) + (i - 4) ** (i % 3) + 2 ** (i % 7)
+    return total
+
+
+def search(x, limit):
+    found = []
+    for i in range(len(x)):
+        for j in range(i):
+            if x[i] - x[j] > limit:
+                return i, j
+        else:
+            if x[i] < -limit:
+                return np.array(found)
+        found.append(x[i])
+    return "none"
+
+
+def test_each_return_may_have_its_own_type():
+    x = np.linspace(0, -3, 14)
+    assert_rolled(search, (x, 2.0), (-x, 2.0), (x, 5.0), (x, 1.0), (-x, 1.0), most_traces=5)
+
+
 FUNCTIONS = [walks, triangle, sparse_rows, conditions, jumps, helpers, methods, converging, relaxing, from_the_end]
+FUNCTIONS += [surviving, in_float32, short_inner_loop, swapping, best_so_far, powers]
 
 
-@pytest.mark.parametrize("function", [*FUNCTIONS, surviving, in_float32, short_inner_loop], ids=lambda f: f.__name__)
+@pytest.mark.parametrize("function", FUNCTIONS, ids=lambda f: f.__name__)
 def test_one_trace_serves_all_data_and_another_all_sizes(function):
     assert_rolled(function, *[(normal(n, seed=seed),) for seed, n in enumerate([20, 20, 20, 31, 45])])
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tracejit.frontend.core.trace import Trace
 
 FEWEST_ROLLED = 12  # iterations of a loop whose length is a constant
-_MOST_PEELED = 2
+MOST_PEELED = 2
 NO_RANGE = "it goes over neither a `range(...)` nor a long array"
 
 
@@ -121,8 +121,11 @@ class HotLoops:
         self.start_again()
 
     def peel(self, loop: Source) -> bool:
-        """Decide that one more of a loop's iterations is to be traced apart. Return whether that is allowed."""
-        if is_allowed := self.choices.peeled[loop] < _MOST_PEELED:
+        """Decide that one more of a loop's iterations is to be traced apart. Return whether that is allowed.
+
+        The last resort is one iteration whose conditions are guarded, as `best = None` needs before `if cost < least`.
+        """
+        if is_allowed := self.choices.peeled[loop] <= MOST_PEELED:
             self.choices.peeled[loop] += 1
             self.is_revised = True
         return is_allowed

@@ -37,7 +37,7 @@ def unless(flag: Any, assigned: Assigned) -> Iterator[bool]:
     In `vmap` or `scan` the flag of a rolled loop cannot be guarded, so that code is traced as a part of the loop.
     """
     trace = current_trace()
-    is_late = type(flag) is Tracer and trace.region is not None and not trace.loops.open
+    is_late = type(flag) is Tracer and trace.region is not None and trace.loops.closed and not trace.loops.open
     with trace.loops.rolling([*trace.loops.closed][-1]) if is_late else contextlib.nullcontext():
         yield from branch(negation(flag), assigned)
 

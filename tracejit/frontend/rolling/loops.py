@@ -10,7 +10,7 @@ from typing import Any
 
 from tracejit.errors import Source, user_source
 from tracejit.frontend.core import regions
-from tracejit.frontend.core.hot_loops import FEWEST_ROLLED, NO_RANGE
+from tracejit.frontend.core.hot_loops import FEWEST_ROLLED, MOST_PEELED, NO_RANGE
 from tracejit.frontend.core.regions import Body
 from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Storage, Tracer
@@ -70,8 +70,13 @@ def run_loop(items: Any, assigned: Assigned, going: Place | None) -> Iterator[An
     if walk is None or (type(count) is int and count < (1 if trace.region and not loops.open else 2)):
         yield from _in_python(loop, items, assigned, going, may_roll=False)
     elif walk.is_long or loop in loops.choices.hot or (going and (loops.open or going.get() is not True)):
+        rolled, peeled = _RolledLoop(loop, walk, assigned, going), loops.choices.peeled[loop]
+        if peeled > MOST_PEELED and trace.region is None and not loops.open:
+            if not (yield from rolled.one_iteration()):
+                return
+            peeled = 0
         with loops.rolling(loop):
-            yield from (rolled := _RolledLoop(loop, walk, assigned, going)).run()
+            yield from rolled.run(min(peeled, MOST_PEELED))
         yield from rolled.after_failure()
     else:
         yield from _in_python(loop, items, assigned, going, may_roll=True)
@@ -146,7 +151,7 @@ class _RolledLoop:
             flags.append(walk.goes_on(as_integer(walk.start)))
         return flags[0] & flags[-1] if flags[1:] else flags[0] if flags else True
 
-    def _one_iteration(self) -> Generator[Any, None, bool]:
+    def one_iteration(self) -> Generator[Any, None, bool]:
         """Yield the item of the next iteration, to be traced by itself. Return whether there is one."""
         if (entered := self._is_entered()) is not True and not (entered and self._trace.guard(entered)):
             return False
@@ -160,14 +165,14 @@ class _RolledLoop:
         """Yield the items that are left once a test has failed. Python then raises the error where it belongs."""
         if self._has_failed and self._going:
             self._going.set(True)
-        while self._has_failed and (yield from self._one_iteration()):
+        while self._has_failed and (yield from self.one_iteration()):
             pass
 
-    def run(self) -> Iterator[Any]:
+    def run(self, peeled: int) -> Iterator[Any]:
         trace, loops = self._trace, self._trace.loops
         trace.builder.source = self._loop
-        for _ in range(loops.choices.peeled[self._loop]):
-            if not (yield from self._one_iteration()):
+        for _ in range(peeled):
+            if not (yield from self.one_iteration()):
                 return
         if (entered := self._is_entered()) is False:
             return

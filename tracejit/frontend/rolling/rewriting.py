@@ -28,6 +28,7 @@ from tracejit.frontend.core.bytecode import nested_code
 from tracejit.frontend.rolling import hooks
 from tracejit.frontend.rolling.expressions import HOOKS, THUNK, Expressions, hook, load, thunk
 from tracejit.frontend.rolling.liveness import LOOPS, SCOPES, TRIES, LiveVariables, assigned, jumps, own_nodes, used
+from tracejit.frontend.rolling.returns import LEFT, hoisted, is_endless
 from tracejit.frontend.rolling.source import definition_of
 
 _RETURNED, _RESULT, _SIDE = ".returned", ".result", ".side"  # no name of the user's starts with a dot
@@ -80,9 +81,7 @@ def _ends(block: Sequence[ast.stmt]) -> bool:
     match block[-1:]:
         case [ast.If(body=body, orelse=orelse)]:
             return _ends(body) and _ends(orelse)
-        case [ast.While(test=ast.Constant(value=True), body=body)]:
-            return ast.Break not in jumps(body)
-    return bool(block) and isinstance(block[-1], ast.Return | ast.Raise)
+    return bool(block) and (isinstance(block[-1], ast.Return | ast.Raise) or is_endless(block[-1]))
 
 
 def obstacle_in(function: ast.FunctionDef | ast.AsyncFunctionDef) -> str | None:
@@ -165,11 +164,13 @@ class _FunctionRewriter:
         self, test: ast.expr, body: list[ast.stmt], orelse: list[ast.stmt], live: frozenset[str], driver: str = "branch"
     ) -> ast.stmt:
         sides = hook(driver, test, self._variables_of([*body, *orelse], live))
-        return ast.For(ast.Name(_SIDE, ast.Store()), sides, [ast.If(load(_SIDE), body, orelse)], [])
+        return ast.For(ast.Name(_SIDE, ast.Store()), sides, [ast.If(load(_SIDE), body or [ast.Pass()], orelse)], [])
 
     def _statement(self, node: ast.stmt) -> list[ast.stmt]:
         expressions = self._expressions
         match node:
+            case ast.If(test=ast.Name(id=name)) if name.startswith(LEFT):
+                return [self._branch(node.test, [], self._block(node.body), self._liveness.after[node], "unless")]
             case ast.If():
                 test, live = expressions.condition(node.test), self._liveness.after[node]
                 return [self._branch(test, self._block(node.body), self._block(node.orelse), live)]
@@ -251,6 +252,7 @@ def _rewrite(node: ast.AST) -> None:
         return
     inner = [x for x in own_nodes(getattr(node, "body", ())) if isinstance(x, SCOPES) and not isinstance(x, ast.Lambda)]
     if isinstance(node, ast.FunctionDef) and obstacle_in(node) is None:
+        node.body = hoisted(node.body)
         node.body = _FunctionRewriter(node).body()
     for definition in inner:
         _rewrite(definition)

@@ -70,12 +70,11 @@ def operate(name: str, ufunc: np.ufunc, operands: tuple) -> Any:
         for _ in range(operands[1]):
             product = operate("mul", np.multiply, (product, operands[0]))
         return product
-    is_shift = name == "pow" and type(operands[0]) is int and operands[0] == 2 and trace.loops.open
-    if is_shift and trace.is_usual(as_value(operands[1], INT64) >= 0):  # a negative power is a float
-        return operate("lshift", np.left_shift, (1, operands[1]))
     if not all(type(x) is Tracer or abs(x) < _LARGEST for x in operands):
         if name in _COMPARISONS:
             return function(*[0 if type(x) is Tracer else x for x in operands])
+    elif name == "pow" and trace.loops.open and (power := _power(*operands)) is not None:
+        return power
     elif name in _FUNCTIONS or name in _COMPARISONS:
         values = [as_value(x, INT64) for x in operands]
         if name in ("floordiv", "mod") and not trace.ranges.of(values[1]).lies_in(1, _LARGEST):
@@ -88,6 +87,20 @@ def operate(name: str, ufunc: np.ufunc, operands: tuple) -> Any:
         if (is_exact := _is_exact(_FUNCTIONS[name], result, *values)) is None or trace.is_usual(is_exact):
             return _held(result)
     return function(*map(_itself, operands))
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    """Return `base ** exponent`, or None if that is a float or too large."""
+    trace, values = current_trace(), [as_value(x, INT64) for x in (base, exponent)]
+    if not (trace.ranges.of(values[1]).is_natural or trace.is_usual(values[1] >= 0)):
+        return None
+    if type(base) is int and base == 2:
+        return operate("lshift", np.left_shift, (1, exponent))
+    if type(base) is int and base == -1:
+        return _held(1 - (values[1] & 1) * 2)
+    if not trace.is_usual(_is_small(ops.apply("power", *[ops.cast(value, FLOAT64) for value in values]))):
+        return None
+    return _held(ops.apply("power", values[0], ops.apply("maximum", values[1], 0)))
 
 
 def _is_exact(name: str, result: Value, a: Value, b: Value | None = None) -> Value | None:
