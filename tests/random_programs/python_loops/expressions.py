@@ -102,7 +102,9 @@ class Expressions:
             lambda: f"({a} + {self.integer(scope, 0)} % 3)",
             lambda: f"{self.pick('min', 'max')}({a}, {b()})",
             lambda: f"({a} if {self.condition(scope, depth - 1)} else {b()})",
-            lambda: self.pick(f"abs({a})", f"np.tanh({a})", f"math.sin({a})", f"np.sqrt(1 + abs({a}))", f"(-{a})"),
+            lambda: self.pick(
+                f"abs({a})", f"(0.95 * np.tanh({a}))", f"math.sin({a})", f"np.sqrt(1 + abs({a}))", f"(-{a})"
+            ),
         )
 
     def integer(self, scope, depth=2):
@@ -117,7 +119,7 @@ class Expressions:
             lambda: f"({a} {self.pick('// 2', '// 3', '% 7', '% -3', '* 2', '>> 1', '+ 1')})",
             lambda: f"{self.pick('min', 'max')}({a}, {self.integer(scope, depth - 1)})",
             lambda: f"({a} if {self.condition(scope, depth - 1)} else {self.integer(scope, 0)})",
-            lambda: f"int(3 * np.tanh({self.real(scope, 0)}))",
+            lambda: f"int(3.5 * np.tanh({self.real(scope, 0)}))",
             lambda: f"k[{self.index(scope, 'n')}]",
             lambda: f"({a} // {self.integer(scope, 0)})" if "bad indices" in self.features else f"abs({a})",
         )

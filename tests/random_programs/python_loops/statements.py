@@ -42,7 +42,7 @@ class Statements(Expressions):
             return f"for {i} in {self.pick(*[f'range({bounds})'] * 7, f'reversed(range({bounds}))')}:", inner, i
         plain, rows = scope.plus(depth=1), self.pick("a", "b") + ".T" * (axis == "m")
         row = ((v, OTHER_AXIS[axis]),)
-        steps = self.pick("count", "13", "-2, count", "0", lambda: f"{self.integer(scope, 1)} % 5")
+        steps = self.pick("count", "13", "-2, count", "count - 5", lambda: f"{self.integer(scope, 1)} % 5")
         return self.pick(
             (f"for {i} in range({steps}):", plain.plus(integers=(i,)), i),
             (f"for {i} in range({steps}):", plain.plus(integers=(i,)), i),
