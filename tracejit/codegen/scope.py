@@ -29,10 +29,11 @@ class Scratch:
     """A region of working memory, handed out as the kernel is emitted."""
 
     def __init__(self, builder: ir.IRBuilder, start: ir.Value) -> None:
-        self._start, self.size = Pointer(builder, start, np.dtype(np.uint8)), 0
+        self.start, self.size = Pointer(builder, start, np.dtype(np.uint8)), 0
 
-    def take(self, dtype: np.dtype, count: int) -> Pointer:
-        pointer = replace(self._start + self.size, dtype=dtype)
+    def take(self, dtype: np.dtype, count: int, start: Pointer | None = None) -> Pointer:
+        """Return the next free bytes. With the `start` of another thread's region, they are in that one."""
+        pointer = replace((start or self.start) + self.size, dtype=dtype)
         self.size += round_up(count * dtype.itemsize, 64)
         return pointer
 

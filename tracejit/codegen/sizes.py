@@ -65,7 +65,7 @@ def bind_symbols(builder: ir.IRBuilder, symbols: Mapping[str, ir.Value]) -> None
 def renamed_symbols(builder: ir.IRBuilder, sizes: Mapping[str, int]) -> Iterator[None]:
     """Enclose code with symbols of its own, which stand for these sizes."""
     outer = getattr(builder.function, "size_prologue", None)
-    values = {name: emit_size(builder, x) if type(x) is Size else _opaque(builder, x) for name, x in sizes.items()}
+    values = {name: emit_size(builder, x) if type(x) is Size else opaque(builder, x) for name, x in sizes.items()}
     bind_symbols(builder, values)
     yield
     builder.function.size_prologue = outer
@@ -80,7 +80,7 @@ def sizes_from_here(builder: ir.IRBuilder) -> Iterator[None]:
     builder.function.size_prologue = outer
 
 
-def _opaque(builder: ir.IRBuilder, number: int) -> ir.Value:
+def opaque(builder: ir.IRBuilder, number: int) -> ir.Value:
     """Return a number that LLVM cannot fold, since the masks that come of a symbol must not be partly constant."""
     return builder.asm(ir.FunctionType(_INT64, [_INT64]), "", "=r,0", [_INT64(number)], side_effect=False)
 

@@ -197,10 +197,11 @@ class _RoutineListing(_Listing):
                     if otherwise:
                         write("else:")
                         self._block(otherwise, depth + 1)
-                case For(variable, iterations, inner, condition):
+                case For(variable, iterations, inner, condition, spread):
                     count = self._text(iterations)
                     limits = f", at most {variable.extent}" * (as_index(iterations) != Index(variable.extent))
                     limits += f", while {self._text(condition)}" * (condition is not TRUE)
+                    limits += f", on {spread.value}" if spread else ""
                     write(f"for {self._variable(variable)} < {count}{limits}:")
                     self._block(inner, depth + 1)
                 case While(condition, inner):

@@ -363,13 +363,16 @@ def accesses(roots: Iterable[Expression]) -> list[Access]:
 
 
 class Rewriter:
-    """Substitutes variables, then passes each access through `on_access`."""
+    """Substitutes variables and the expressions in `replacing`, then passes each access through `on_access`."""
 
     def __init__(
-        self, mapping: Mapping[Variable, Index] | None = None, on_access: Callable[[Any], Expression] | None = None
+        self,
+        mapping: Mapping[Variable, Index] | None = None,
+        on_access: Callable[[Any], Expression] | None = None,
+        replacing: Mapping[Any, Expression] | None = None,
     ) -> None:
         self._mapping, self._on_access = mapping or {}, on_access
-        self._done: dict[Expression, Expression] = {}
+        self._done: dict[Expression, Expression] = dict(replacing or {})
 
     def index(self, index: Index) -> Index:
         if index.variables.isdisjoint(self._mapping) and not index.lookups():

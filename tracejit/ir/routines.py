@@ -8,15 +8,17 @@ No buffer that a routine writes shares memory with another of its buffers.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tracejit.ir.index import ZERO, Index, Variable
-from tracejit.ir.loops import TRUE, Access, Buffer, Expression, Kernel, Literal, Load, Position, accesses, walk
+from tracejit.ir.loops import TRUE, Access, Buffer, Expression, Kernel, Literal, Load, Position, Role, accesses, walk
 from tracejit.ir.sizes import symbols_of
 
 MOST_ITERATIONS = 1 << 60  # the extent of a counter whose count comes from the data
@@ -69,6 +71,13 @@ class If(NamedTuple):
     otherwise: Body
 
 
+class Spread(Enum):
+    """What runs the iterations of a loop at once. Such a loop has no condition, and carries no register."""
+
+    THREADS = "threads"  # an iteration is a task on the CPU, and a thread on a GPU
+    LANES = "lanes"  # all the iterations are one vector
+
+
 class For(NamedTuple):
     """A loop over `range(count)`, which ends early if `condition` is false before an iteration.
 
@@ -79,6 +88,7 @@ class For(NamedTuple):
     iterations: Expression
     body: Body
     condition: Expression = TRUE
+    spread: Spread | None = None
 
 
 class While(NamedTuple):
@@ -97,6 +107,23 @@ def bodies_of(instruction: Instruction) -> tuple[Body, ...]:
     if isinstance(instruction, If):
         return instruction.chosen, instruction.otherwise
     return (instruction.body,) if isinstance(instruction, For | While) else ()
+
+
+def with_bodies(instruction: Instruction, change: Callable[[Body], Body]) -> Instruction:
+    """Return an instruction with each body that is nested directly in it changed."""
+    if isinstance(instruction, If):
+        return If(instruction.condition, change(instruction.chosen), change(instruction.otherwise))
+    return instruction._replace(body=change(instruction.body)) if isinstance(instruction, For | While) else instruction
+
+
+def rewritten(body: Body, rewrite: Callable[[Any], Any]) -> Body:
+    """Return a body with every expression rewritten, targets included."""
+
+    def one(old: Any) -> Instruction:
+        new = old._make(rewrite(part) if isinstance(part, Expression) else part for part in old)
+        return with_bodies(new, lambda inner: rewritten(inner, rewrite))
+
+    return tuple(map(one, body))
 
 
 def instructions(body: Body) -> Iterator[Instruction]:
@@ -130,6 +157,34 @@ def targets_of(instruction: Instruction) -> tuple[Register | Load, ...]:
 
 def registers_in(roots: Iterable[Expression]) -> list[Register]:
     return [expression for expression in walk(roots) if isinstance(expression, Register)]
+
+
+def assignments(body: Body) -> Counter[Register]:
+    """Return how many instructions assign each register."""
+    return Counter(x for each in instructions(body) for x in targets_of(each) if isinstance(x, Register))
+
+
+def expressions_of(body: Body) -> Iterator[Expression]:
+    """Yield each distinct expression that a body evaluates or assigns."""
+    return walk(x for each in instructions(body) for x in (*operands_of(each), *targets_of(each)))
+
+
+def stored_buffers(body: Body) -> set[Buffer]:
+    return {x.buffer for each in instructions(body) for x in targets_of(each) if isinstance(x, Load)}
+
+
+def local_uses(body: Body) -> Counter[Buffer]:
+    """Return how many instructions use each scratch array."""
+    used = [{x.buffer: None for x in accesses([*operands_of(each), *targets_of(each)])} for each in instructions(body)]
+    return Counter(buffer for buffers in used for buffer in buffers if buffer.role is Role.LOCAL)
+
+
+def private_buffers(body: Body, everywhere: Counter[Buffer]) -> list[Buffer]:
+    """Return the scratch arrays that only this body uses, given the `local_uses` of the whole routine.
+
+    What a loop carries has its first value from outside. So each iteration can have its own copy of these.
+    """
+    return [buffer for buffer, count in local_uses(body).items() if count == everywhere[buffer]]
 
 
 def as_index(expression: Expression) -> Index | None:
@@ -172,6 +227,11 @@ class RoutineKernel(Kernel):
         numbers += [x for expression in self.expressions for index in expression.indices for x in index.numbers()]
         numbers += [each.variable.extent for each in instructions(self.body) if isinstance(each, For)]
         return tuple(sorted(symbol.text for symbol in symbols_of(numbers)))
+
+    @property
+    def last_spread(self) -> For | None:
+        """The loop that it ends with, if that is spread. On a GPU, no other is."""
+        return next((each for each in self.body[-1:] if isinstance(each, For) and each.spread), None)
 
     @property
     def _operands(self) -> list[Expression]:

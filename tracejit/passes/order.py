@@ -7,7 +7,7 @@ from functools import partial
 
 from tracejit.ir.checkpoints import checkpoint
 from tracejit.ir.plan import Boundary, Plan
-from tracejit.ir.target import CpuTarget, CudaTarget, Target
+from tracejit.ir.target import CudaTarget, Target
 from tracejit.passes.graph.complex_parts import separate_parts
 from tracejit.passes.graph.decompose import decompose, decompose_in_loops, expand_prefixes
 from tracejit.passes.graph.hoisting import with_early_steps
@@ -52,9 +52,7 @@ def make_plan(boundary: Boundary, target: Target, precision: str = "default") ->
         plan = planner(boundary)
     else:
         plan_body = partial(make_plan, target=target, precision=precision)
-        plan = expand(
-            cut(boundary, sites, plan_body, target.parallelism, has_routines=isinstance(target, CpuTarget)), planner
-        )
+        plan = expand(cut(boundary, sites, plan_body, target), planner)
     offsets, arena_bytes = plan_arena(plan.setup + plan.launches)
     return checkpoint(
         "plan_arena", replace(plan, offsets=offsets, arena_bytes=arena_bytes, symbols=(*boundary.symbols,))

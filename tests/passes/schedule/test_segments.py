@@ -9,10 +9,10 @@ import pytest
 
 from tests.support import assert_same, check, in_numpy, normal, strict
 from tracejit import pipeline
+from tracejit.codegen.cpu.machine import host_target
 from tracejit.ir.interpret import evaluate
 from tracejit.ir.loops import Role
 from tracejit.ir.plan import LibraryCall, View
-from tracejit.ir.target import CpuTarget
 from tracejit.passes.schedule.segments import cut
 from tracejit.passes.schedule.sites import Sites
 from tracejit.passes.schedule.views import same_elements
@@ -21,7 +21,7 @@ from tracejit.passes.schedule.views import same_elements
 def stepwise(boundary, *_):
     """A stand-in for the program. Kernels may store while they read, so no result may overlap another operand."""
     boundary = pipeline.optimize(boundary)
-    pieces = cut(boundary, Sites(boundary.graph), plan_body=None, wanted=CpuTarget.parallelism, has_routines=False)
+    pieces = cut(boundary, Sites(boundary.graph), plan_body=None, target=host_target())
 
     def run(*inputs):
         memory = dict(zip(pieces.inputs, inputs))

@@ -223,9 +223,11 @@ def stream(start: Pointer, vector: Vector, target: CpuTarget) -> None:
 
 
 def stack_array(builder: ir.IRBuilder, dtype: np.dtype, count: int) -> Pointer:
-    memory = on_stack(builder, ir.IntType(8), count * dtype.itemsize)
+    memory = on_stack(
+        builder, ir.ArrayType(ir.IntType(8), count * dtype.itemsize)
+    )  # LLVM keeps a counted one in memory
     memory.align = 64
-    return Pointer(builder, memory, dtype)
+    return Pointer(builder, builder.bitcast(memory, ir.IntType(8).as_pointer()), dtype)
 
 
 def table(builder: ir.IRBuilder, numbers: np.ndarray) -> Pointer:

@@ -1,7 +1,7 @@
 """Masks for the ragged end of a loop whose length only the running kernel knows, and the accesses under them.
 
-LLVM's masked intrinsics serve nothing else. They are slow on some processors, and LLVM 22 both miscompiles and aborts
-on masks that are partly constant.
+LLVM's masked intrinsics serve only these and the lanes of a routine. They are slow on some processors, and LLVM 22
+both miscompiles and aborts on masks that are partly constant.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from tracejit.codegen.lines import define, typed
 from tracejit.codegen.pointers import Pointer
-from tracejit.codegen.vectors import INT32, Vector, call, lane_numbers, type_suffix
+from tracejit.codegen.vectors import INT32, Vector, call, constant, lane_numbers, llvm_type, type_suffix
 
 
 @dataclass(frozen=True)
@@ -60,3 +60,22 @@ def store_masked(start: Pointer, vector: Vector, mask: Vector) -> None:
     value = vector.convert(start.stored).value
     name = f"llvm.masked.store.{type_suffix(value.type)}.p0"
     call(start.builder, name, ir.VoidType(), [value, start.value, INT32(1), mask.value])
+
+
+def gather(base: Pointer, offsets: Vector, mask: Vector) -> Vector:
+    """Load base[offsets] in the lanes of a mask. The others are zero."""
+    spare, places = constant(base.builder, 0, base.stored, mask.lanes), _addresses(base, offsets)
+    name = f"llvm.masked.gather.{type_suffix(spare.value.type)}.v{mask.lanes}p0"
+    loaded = call(base.builder, name, spare.value.type, [places, INT32(1), mask.value, spare.value])
+    return spare.like(loaded).convert(base.dtype)
+
+
+def scatter(base: Pointer, offsets: Vector, vector: Vector, mask: Vector) -> None:
+    value = vector.convert(base.stored).value
+    name = f"llvm.masked.scatter.{type_suffix(value.type)}.v{mask.lanes}p0"
+    call(base.builder, name, ir.VoidType(), [value, _addresses(base, offsets), INT32(1), mask.value])
+
+
+def _addresses(base: Pointer, offsets: Vector) -> ir.Value:
+    text = f"getelementptr {llvm_type(base.stored)}, {typed(base.value)}, {typed(offsets.value)}"
+    return define(base.builder, ir.VectorType(base.value.type, offsets.lanes), text)

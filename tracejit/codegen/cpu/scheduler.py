@@ -23,8 +23,8 @@ from tracejit.ir.target import CpuTarget
 _TEXT = Template("""
 ; Fields that different threads write lie 128 bytes apart.
 %Share = type { i64, i64, i64, ptr, ptr, i64, [10 x i64] } ; left, end, asleep, lock, pool, thread
-; should_stop, kernel, arguments, scratch, scratch per thread, work of a task, whether it is stopped
-%Job = type { ptr, ptr, ptr, ptr, i64, i64, i64 }
+; should_stop, kernel, arguments, scratch, scratch per thread, work of a task, whether it is stopped, fork
+%Job = type { ptr, ptr, ptr, ptr, i64, i64, i64, ptr }
 %Line = type [16 x i64]
 %Pool = type { %Line, %Line, %Line, %Line, [0 x %Share] }  ; signals, job, tasks done, busy, shares
 ; The signals are the epoch, when to rest, the caller's core, and the main thread's identifier.

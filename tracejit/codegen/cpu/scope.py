@@ -15,7 +15,7 @@ from tracejit.codegen.cpu.access import CpuAddress
 from tracejit.codegen.cpu.masks import LiveLanes
 from tracejit.codegen.cpu.wrapping import WrappingAddress
 from tracejit.codegen.scope import Scope, Scratch
-from tracejit.codegen.vectors import Vector, constant, loop
+from tracejit.codegen.vectors import INT32, Vector, constant, loop
 from tracejit.ir.dtypes import FLOAT64
 from tracejit.ir.graph import INT64
 from tracejit.ir.index import Index, Remainder, Variable
@@ -24,6 +24,8 @@ from tracejit.ir.sizes import Size, lowest, maximum
 from tracejit.ir.target import CpuTarget
 
 _SHOULD_STOP = ir.FunctionType(ir.IntType(1), [ir.IntType(8).as_pointer(), ir.IntType(64)])
+_FORK = ir.FunctionType(ir.IntType(1), [*[ir.IntType(8).as_pointer()] * 3, *[ir.IntType(64)] * 2])
+_FORK_FIELD = 7  # of the scheduler's job
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,14 @@ class CpuScope(Scope):
         builder = self.builder
         should_stop = builder.load(builder.bitcast(self.watch, _SHOULD_STOP.as_pointer().as_pointer()))
         with builder.if_then(builder.call(should_stop, [self.watch, self.number(work).value]), likely=False):
+            builder.ret_void()
+
+    def fork(self, task: ir.Function, arguments: ir.Value, count: Vector) -> None:
+        """Run tasks on the pool, and leave the kernel if a signal ends them. The kernel itself must be one task."""
+        builder, address = self.builder, self.watch.type
+        field = builder.gep(builder.bitcast(self.watch, _FORK.as_pointer().as_pointer()), [INT32(_FORK_FIELD)])
+        operands = [self.watch, *[builder.bitcast(x, address) for x in (task, arguments)], count.value]
+        with builder.if_then(builder.call(builder.load(field), [*operands, self.number(0).value]), likely=False):
             builder.ret_void()
 
     @contextmanager

@@ -88,6 +88,21 @@ look:
   ret i1 %raised
 }
 
+; Runs the tasks of a kernel on the pool, and returns whether they were interrupted. A routine calls it too.
+define internal i1 @fork(ptr %walk, ptr %kernel, ptr %arguments, i64 %tasks, i64 %work) nounwind {
+  %kernel_field = getelementptr %Job, ptr %walk, i64 0, i32 1
+  store ptr %kernel, ptr %kernel_field
+  %arguments_field = getelementptr %Job, ptr %walk, i64 0, i32 2
+  store ptr %arguments, ptr %arguments_field
+  %work_field = getelementptr %Job, ptr %walk, i64 0, i32 5
+  store i64 %work, ptr %work_field
+  %pool_field = getelementptr %Walk, ptr %walk, i64 0, i32 1
+  %pool = load ptr, ptr %pool_field
+  call void @launch(ptr %pool, ptr %walk, i64 %tasks)
+  %stopped = call i1 @is_stopped(ptr %walk, i64 0)
+  ret i1 %stopped
+}
+
 ; Runs a block up to `count` times, while the byte at `flag` is the block's first. Returns whether it was interrupted.
 ; Nothing is inlined for us, so a launch of one task makes no call but the kernel's.
 define internal i1 @repeat(ptr %walk, ptr %block, ptr %bases, i64 %count, ptr %flag) nounwind {
@@ -167,15 +182,7 @@ single:
   call i32 %kernel(ptr %unused, ptr %exception, ptr %addresses, i64 %task, ptr %scratch, ptr %walk)
   br label %launched
 several:
-  %kernel_field = getelementptr %Job, ptr %walk, i64 0, i32 1
-  store ptr %kernel, ptr %kernel_field
-  %arguments_field = getelementptr %Job, ptr %walk, i64 0, i32 2
-  store ptr %addresses, ptr %arguments_field
-  %work_field = getelementptr %Job, ptr %walk, i64 0, i32 5
-  store i64 %work, ptr %work_field
-  %pool_field = getelementptr %Walk, ptr %walk, i64 0, i32 1
-  %pool = load ptr, ptr %pool_field
-  call void @launch(ptr %pool, ptr %walk, i64 %tasks)
+  call i1 @fork(ptr %walk, ptr %kernel, ptr %addresses, i64 %tasks, i64 %work)
   br label %launched
 launched:
   %word = load i64, ptr %stopped_field
@@ -247,7 +254,8 @@ start:
   %scratch = getelementptr i8, ptr %arena, i64 %scratch_offset
   %state = call ptr @PyEval_SaveThread()
   %watching = insertvalue %Walk zeroinitializer, ptr @should_stop, 0, 0
-  %with_scratch = insertvalue %Walk %watching, ptr %scratch, 0, 3
+  %forking = insertvalue %Walk %watching, ptr @fork, 0, 7
+  %with_scratch = insertvalue %Walk %forking, ptr %scratch, 0, 3
   %with_share = insertvalue %Walk %with_scratch, i64 %per_thread, 0, 4
   %with_pool = insertvalue %Walk %with_share, ptr %pool, 1
   %with_fuel = insertvalue %Walk %with_pool, i64 $fuel, 2

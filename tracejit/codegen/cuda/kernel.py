@@ -29,6 +29,7 @@ from tracejit.ir.index import volume
 from tracejit.ir.listing import format_launch
 from tracejit.ir.loops import walk
 from tracejit.ir.plan import ACCESS_BYTES, Launch
+from tracejit.ir.routines import RoutineKernel
 from tracejit.ir.sizes import holds, same
 from tracejit.ir.target import CudaTarget
 
@@ -131,6 +132,8 @@ class CudaKernel:
         A GPU has no 64-bit integer unit, so indices are 32 bits wherever they fit.
         """
         kernel, product = self._launch.kernel, self._launch.kernel.product
+        if isinstance(kernel, RoutineKernel):  # whose counters are Python's integers
+            return np.dtype(np.int64)
         expressions = [*kernel.expressions, *walk([product.left, product.right] if product else [])]
         bounds = [index.magnitude for expression in expressions for index in expression.indices]
         bounds += [

@@ -11,6 +11,7 @@ from tracejit.codegen.cuda.chain_engines import ChainTiles
 from tracejit.codegen.cuda.chain_forms import ChainForm
 from tracejit.codegen.cuda.maps import MapTemplate, is_map
 from tracejit.codegen.cuda.product import ProductTemplate
+from tracejit.codegen.cuda.routine import RoutineThreads
 from tracejit.codegen.cuda.scans import ScanTemplate
 from tracejit.codegen.cuda.scope import CudaScope
 from tracejit.codegen.cuda.sorts import SortTemplate
@@ -19,6 +20,7 @@ from tracejit.codegen.cuda.tiles import Tiles, ranked_tiles
 from tracejit.codegen.cuda.transposes import TransposeTemplate, transposed_axes
 from tracejit.ir.collectives import Running
 from tracejit.ir.loops import Buffer, Kernel
+from tracejit.ir.routines import RoutineKernel
 from tracejit.ir.target import CudaTarget
 
 Configuration = Tiles | ChainTiles
@@ -45,6 +47,8 @@ def choose_template(
     kernel: Kernel, tiles: Configuration | None, target: CudaTarget, aligned: frozenset[Buffer]
 ) -> Template:
     """Return the template for a kernel. `tiles` is one of its `configurations`, if it has any."""
+    if isinstance(kernel, RoutineKernel):
+        return RoutineThreads(kernel)
     if isinstance(tiles, ChainTiles):
         return ChainTemplate(kernel, tiles, target, aligned)
     if tiles:

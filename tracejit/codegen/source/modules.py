@@ -48,14 +48,15 @@ def cpu_module(launch: Launch) -> str:
 
 def cuda_module(launch: Launch) -> str:
     """Return a module whose `kernel` is a `@cuda.jit` function, to be launched as `kernel[BLOCKS, THREADS]`."""
-    writer = BodyWriter(launch, on_gpu=True)
+    writer = (RoutineWriter if isinstance(launch.kernel, RoutineKernel) else BodyWriter)(launch, on_gpu=True)
     body, arrays = writer.text(), writer.arrays.values()
     definitions = _helpers(body, "@cuda.jit(device=True)", on_gpu=True)
     definitions.append(f"@cuda.jit\ndef kernel({_names(arrays)}):\n{body}")
     imports = ["import numpy as np", "from numba import cuda"]
     if any("libdevice." in definition for definition in definitions):
         imports.append("from numba.cuda import libdevice")
-    points = substituted(volume(launch.kernel.axes), launch.values)
+    spread = launch.kernel.last_spread if isinstance(launch.kernel, RoutineKernel) else None
+    points = substituted(volume([spread.variable] if spread else launch.kernel.axes), launch.values)
     imports += ["", f"BLOCKS, THREADS = {max(ceil_divide(points, _THREADS), 1)}, {_THREADS}"]
     return _module("ptx", arrays, imports, definitions, f"kernel[BLOCKS, THREADS]({_names(arrays)})")
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+
 from tracejit.codegen.source import scalars
 from tracejit.codegen.source.function import BodyWriter
 from tracejit.ir.graph import INT64
@@ -30,8 +32,11 @@ class RoutineWriter(BodyWriter):
         for buffer in self._kernel.buffers:
             if buffer.role is Role.LOCAL:
                 size, kind = value_of(buffer.type.size), scalars.storage_type(buffer.type.dtype)
-                self._locals[buffer] = self._assign(f"np.empty({size}, {kind})", "local")
-        self._block(self._kernel.body, indent=0)
+                allocate = "cuda.local.array" if self._on_gpu else "np.empty"
+                self._locals[buffer] = self._assign(f"{allocate}({max(size, 1)}, {kind})", "local")
+        body, spread = self._kernel.body, self._kernel.last_spread
+        with self._threads([spread.variable] if spread else []) if self._on_gpu else nullcontext():
+            self._block((*body[:-1], *spread.body) if spread and self._on_gpu else body, indent=0)
 
     def _block(self, body: Body, indent: int = 1) -> None:
         self._depth += indent

@@ -1,4 +1,4 @@
-"""Graph to routine: a `Scan` with the loops and branches inside it, as one launch."""
+"""Graph to routine: a `Scan` with the loops and branches inside it, as instructions."""
 
 from __future__ import annotations
 
@@ -15,21 +15,22 @@ from tracejit.ir.graph import BOOL, INT64, Graph, Node, Value
 from tracejit.ir.index import Index, Variable
 from tracejit.ir.loops import FALSE, TRUE, Apply, Buffer, Expression, Load, Role, cast, literal, select
 from tracejit.ir.ops import Cond, Scan
-from tracejit.ir.plan import Launch, View
+from tracejit.ir.plan import View
 from tracejit.ir.ranges import IntegerRange, Ranges
-from tracejit.ir.routines import MOST_ITERATIONS, For, If, Instruction, Locate, Require, RoutineKernel, While
-from tracejit.ir.sizes import assume_at_most, lowest, maximum, minimum, named, same, value_of
+from tracejit.ir.routines import MOST_ITERATIONS, Body, For, If, Instruction, Locate, Require, While
+from tracejit.ir.sizes import assume_at_most, lowest, maximum, minimum, same
 from tracejit.ir.updates import nested_updates
 from tracejit.passes.graph.element_loops import is_single, reused_operand
 from tracejit.passes.routines import flags
 from tracejit.passes.routines.arrays import RegionValues, only_element
 from tracejit.passes.routines.builder import LazyArray, RoutineBuilder, applied, number
 from tracejit.passes.routines.order import reads_first, without_dead_code
+from tracejit.passes.routines.promotion import promoted
 from tracejit.passes.routines.results import ArrayMove, fits_registers, move_arrays, move_scalars
+from tracejit.passes.routines.simplify import simplified
 
 _UINT64 = np.dtype(np.uint64)
 _INT64_RANGE = -(1 << 63), (1 << 63) - 1
-_MOST_SCRATCH = 1 << 16  # elements. A larger array lies in the arena, since every thread has scratch memory
 
 
 def updated_in_place(node: Node, staying: Collection[Value]) -> list[int]:
@@ -39,8 +40,18 @@ def updated_in_place(node: Node, staying: Collection[Value]) -> list[int]:
     return [position for position, y in results if not fits_registers(y.type) or (y in staying and not is_single(y))]
 
 
-def lower_routine(node: Node, operands: Sequence[View], results: Sequence[View], staying: Collection[Value]) -> Launch:
-    """Return the launch that runs a loop. Each result that is not `updated_in_place` has memory of its own.
+class Routine(NamedTuple):
+    """A lowered loop, before it is spread over a target."""
+
+    body: Body
+    builder: RoutineBuilder  # which numbers any further registers
+    flag: Load | None
+    places: dict[Buffer, tuple[Buffer, int]]  # the argument of each parameter
+    sources: tuple[Source, ...]
+
+
+def lower_routine(node: Node, operands: Sequence[View], results: Sequence[View], staying: Collection[Value]) -> Routine:
+    """Return the routine that runs a loop. Each result that is not `updated_in_place` has memory of its own.
 
     The `staying` results are updates of arguments, and it stores only to the elements that those change.
     """
@@ -72,17 +83,8 @@ def lower_routine(node: Node, operands: Sequence[View], results: Sequence[View],
     for home, array, value in zip(homes, found, node.outputs):
         lowering.builder.store(home, array, value.type)
 
-    body = without_dead_code(tuple(lowering.builder.body))
-    kernel = RoutineKernel((), (), (), (*lowering.sources, node.source), group=node.source, body=body, flag=flag)
-    for buffer in kernel.buffers:
-        if buffer.role is Role.CONSTANT:
-            places[buffer] = replace(buffer), 0
-            buffer.role, buffer.data = Role.INPUT, None
-        elif buffer.role is Role.LOCAL and value_of(buffer.type.size) > _MOST_SCRATCH:
-            places[buffer], buffer.role = (replace(buffer, role=Role.TEMPORARY), 0), Role.INPUT
-    parameters = tuple(buffer for buffer in kernel.buffers if buffer in places)
-    sizes = tuple((name, named(name)) for name in kernel.symbols)
-    return Launch(kernel, parameters, tuple(places[buffer] for buffer in parameters), sizes=sizes)
+    body = without_dead_code(simplified(without_dead_code(tuple(lowering.builder.body))))
+    return Routine(promoted(body, lowering.builder), lowering.builder, flag, places, (*lowering.sources, node.source))
 
 
 def _is_integer(value: Value) -> bool:

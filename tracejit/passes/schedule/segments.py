@@ -30,9 +30,9 @@ from tracejit.ir.ops import Control
 from tracejit.ir.ops.rotation import Rotate
 from tracejit.ir.ops.stores import cover
 from tracejit.ir.plan import Boundary, Launch, LibraryCall, Loop, View
-from tracejit.ir.target import Parallelism
-from tracejit.passes.graph.element_loops import can_lower, is_element_loop
+from tracejit.ir.target import Target
 from tracejit.passes.graph.repeats import Site, is_view
+from tracejit.passes.routines import launches
 from tracejit.passes.routines.lower import lower_routine, updated_in_place
 from tracejit.passes.schedule import views
 from tracejit.passes.schedule.constant_pool import Numbers
@@ -75,8 +75,8 @@ class Cut(NamedTuple):
     steps: list[Segment | LibraryCall | Loop | Launch]  # a launch is a routine's
 
 
-def cut(boundary: Boundary, sites: Sites, plan_body: Planner, wanted: Parallelism, has_routines: bool) -> Cut:
-    return _Cutter(boundary, sites, plan_body, wanted, has_routines).run()
+def cut(boundary: Boundary, sites: Sites, plan_body: Planner, target: Target) -> Cut:
+    return _Cutter(boundary, sites, plan_body, target).run()
 
 
 def _allocated(type: ArrayType, strides: Shape) -> View:
@@ -101,10 +101,8 @@ def _few_sections(stores: list[Value]) -> list[ops.Section] | None:
 
 
 class _Cutter:
-    def __init__(
-        self, boundary: Boundary, sites: Sites, plan_body: Planner, wanted: Parallelism, has_routines: bool
-    ) -> None:
-        self._has_routines = has_routines
+    def __init__(self, boundary: Boundary, sites: Sites, plan_body: Planner, target: Target) -> None:
+        self._target, wanted = target, target.parallelism
         self._plan_body, self._worth_unrolling = plan_body, 0 if wanted.teams else _WORTH_UNROLLING
         self._boundary, self._sites, graph = boundary, sites, boundary.graph
         self._last_use = {value: position for position, node in enumerate(graph.nodes) for value in node.inputs}
@@ -516,15 +514,15 @@ class _Cutter:
     def _control(self, node: Node) -> None:
         """Add the steps of a `Scan` or `Cond`, giving each operand that it overwrites memory of its own."""
         self._close()
-        op, staying = node.op, [value for value in node.outputs if self._must_stay(value)]
-        is_routine = self._has_routines and isinstance(op, ops.Scan) and can_lower(op) and is_element_loop(op)
+        staying = [value for value in node.outputs if self._must_stay(value)]
+        is_routine = launches.is_routine(node, staying, self._target)
         taken = {n: n for n in updated_in_place(node, staying)} if is_routine else overwritten_operands(node, staying)
         ordered = sorted(taken, key=lambda result: node.outputs[result] not in staying)
         own = {taken[result]: self._memory_for(node, taken[result], node.outputs[result]) for result in ordered}
         operands = [own.get(position) or self._views[value] for position, value in enumerate(node.inputs)]
         results = [own[taken[n]] if n in taken else _dense(value.type) for n, value in enumerate(node.outputs)]
         if is_routine:
-            self._steps.append(lower_routine(node, operands, results, staying))
+            self._steps += launches.launches_of(lower_routine(node, operands, results, staying), self._target)
         else:
             in_place = tuple(view.buffer for value, view in zip(node.outputs, results) if value in staying)
             loops = loops_for(node, taken, operands, results, self._plan_body, self._copy)
