@@ -161,7 +161,7 @@ class _Numbering:
         if is_choice and all(isinstance(x, Register) and self._counts[x] == 2 for x in first):
             values = [condition, *first.values(), *second.values()]
             if first.keys().isdisjoint(walk(values)) and not any(value.children for value in values):
-                self._counts.subtract(first.keys())
+                self._counts -= assignments(sides[0])
                 chosen = [Assign(x, Apply("where", x.dtype, (condition, first[x], second[x]))) for x in first]
                 return self.block(tuple(chosen), known)
         return (If(condition, *sides),)
