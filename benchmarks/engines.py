@@ -15,7 +15,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.programs import JAX, NUMBA, NUMPY, ONNX_RUNTIME, TORCH, TORCH_COMPILE, Arrays, Program, named
+from benchmarks.programs import (
+    JAX,
+    NUMBA,
+    NUMBA_PARALLEL,
+    NUMPY,
+    ONNX_RUNTIME,
+    TORCH,
+    TORCH_COMPILE,
+    Arrays,
+    Program,
+    named,
+)
 from benchmarks.whole_programs import WholeProgram, outcome
 
 OURS = "tracejit"
@@ -25,6 +36,7 @@ OURS = "tracejit"
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2 << 30)}
 _THREAD_VARIABLES = (
     "TRACEJIT_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -124,16 +136,16 @@ def load_numpy(program: Program, threads: int) -> Start:
     return partial(Prepared, call, lambda result: named(result) | state, _restorer(state))
 
 
-def load_numba(program: Program, threads: int) -> Start:
+def load_numba(program: Program, threads: int, parallel: bool = False) -> Start:
     import numba
 
-    from benchmarks.science.for_numba import jitted
+    from benchmarks.science.for_numba import jitted, with_prange
 
     warnings.simplefilter("ignore", numba.NumbaPerformanceWarning)
     if isinstance(program, WholeProgram):
-        return _load_whole(program, jitted)
+        return _load_whole(program, with_prange if parallel else jitted)
     # Nothing else is timed, but the compiler is started on a trivial function.
-    return partial(Prepared, partial(numba.njit(lambda x: x + x), program.inputs()[0]), named)
+    return partial(Prepared, partial(numba.njit(lambda x: x + x, parallel=parallel), program.inputs()[0]), named)
 
 
 def load_jax(program: Program, threads: int) -> Start:
@@ -256,6 +268,7 @@ ENGINES = {
     OURS: Engine(load_tracejit, ("tracejit", "llvmlite", "numba"), use_tracejit_cache),
     NUMPY: Engine(load_numpy, ("numpy",), compiles=False),
     NUMBA: Engine(load_numba, ("numba", "scipy")),
+    NUMBA_PARALLEL: Engine(partial(load_numba, parallel=True), ("numba",)),
     TORCH: Engine(load_torch, ("torch",), compiles=False),
     TORCH_COMPILE: Engine(partial(load_torch, compiled=True), ("torch",), use_inductor_cache),
     JAX: Engine(load_jax, ("jax", "jaxlib"), forget_jax),

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 
 from benchmarks.engines import OURS
-from benchmarks.programs import JAX, NUMBA, NUMPY, ONNX_RUNTIME, TORCH, TORCH_COMPILE
+from benchmarks.programs import JAX, NUMBA, NUMBA_PARALLEL, NUMPY, ONNX_RUNTIME, TORCH, TORCH_COMPILE
 
 ENGINE_TITLES = {
     OURS: "tracejit",
     NUMPY: "NumPy",
     NUMBA: "numba",
+    NUMBA_PARALLEL: "numba, parallel",
     TORCH: "PyTorch",
     TORCH_COMPILE: "torch.compile",
     JAX: "JAX",

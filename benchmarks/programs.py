@@ -17,7 +17,8 @@ import numpy as np
 Arrays = dict[str, np.ndarray]
 
 PEERS = NUMPY, TORCH, TORCH_COMPILE, JAX, ONNX_RUNTIME = "numpy", "torch", "torch.compile", "jax.jit", "onnxruntime"
-NUMBA = "numba.njit"  # a peer for whole programs only
+NUMBA = "numba.njit"  # a peer for whole programs and loops only
+NUMBA_PARALLEL = "numba.prange"  # and for the loops that are marked for it
 
 
 class Reference(NamedTuple):

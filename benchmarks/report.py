@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks.engines import ENGINES, OURS
-from benchmarks.programs import JAX, NUMBA, NUMPY, TORCH, TORCH_COMPILE
+from benchmarks.programs import JAX, NUMBA, NUMBA_PARALLEL, NUMPY, TORCH, TORCH_COMPILE
 from benchmarks.results import Results, Row, mean_ratio, ratio_to
 from benchmarks.timing import Comparison
-from benchmarks.workloads import WHOLE_PROGRAMS
+from benchmarks.workloads import COMPARED_APART
 
 LEGEND = """\
 Times are median ms per call. Ratio is the fastest peer's time over tracejit's: above 1, tracejit is ahead. A star
@@ -28,8 +28,9 @@ Cold is seconds of compiling and the first call, with an empty cache and the com
 importing tracejit to the first result, in a new process with a full cache. Memory is the peak MB that steps add."""
 WHOLE_PROGRAMS_LEGEND = """\
 Whole programs have a ratio to each peer, then the seconds of tracejit's first call and of numba's, with empty caches.
-The error is against NumPy."""
+The error is against NumPy, or for loops against numba."""
 MEGABYTE = 1 << 20
+_SHORT_NAMES = {NUMPY: "numpy", NUMBA: "numba", NUMBA_PARALLEL: "prange"}
 
 
 def describe_machine() -> dict[str, str]:
@@ -88,8 +89,14 @@ def setup(run: Row) -> str:
 
 
 def heading(suite: str, engines: list[str]) -> str:
-    if suite == WHOLE_PROGRAMS:
-        titles = ["vs numpy", "vs numba", "spread", "first", "numba's", "error"]
+    if suite in COMPARED_APART:
+        titles = [
+            *(f"vs {_SHORT_NAMES[peer]}" for peer in COMPARED_APART[suite]),
+            "spread",
+            "first",
+            "numba's",
+            "error",
+        ]
         return f"{WHOLE_PROGRAMS_LEGEND}\n\n{_line(suite, engines, titles)}"
     return _line(suite, engines, ["ratio", "spread", "share", "threads", "error"])
 
@@ -111,9 +118,9 @@ def timings(row: Row, engines: list[str]) -> str:
         _cell(_quotient(row.get("one_thread", {}).get("seconds"), engine_figure(row, OURS, "seconds")), "{:.2f}x"),
         _cell(engine_figure(row, OURS, "error"), "{:.0e}"),
     ]
-    if row["suite"] == WHOLE_PROGRAMS:
+    if row["suite"] in COMPARED_APART:
         figures[2:4] = [_cell(engine_figure(row, engine, "first_seconds"), "{:.2f}") for engine in (OURS, NUMBA)]
-        figures[:1] = [_cell(ratio_to(row, peer), "{:.2f}x") for peer in (NUMPY, NUMBA)]
+        figures[:1] = [_cell(ratio_to(row, peer), "{:.2f}x") for peer in COMPARED_APART[row["suite"]]]
     return "\n".join([_line(f"  {row['name']}", times, figures), *_failures(row)])
 
 
@@ -130,8 +137,8 @@ def closing(results: Results) -> str:
     lines.append("")
     for suite, rows in results.suites.items():
         lines += _summary(suite, rows)
-        if suite == WHOLE_PROGRAMS:
-            lines += [line for peer in (NUMPY, NUMBA) for line in _summary(f"{suite} against {peer}", rows, peer)]
+        if peers := COMPARED_APART.get(suite):
+            lines += [line for peer in peers for line in _summary(f"{suite} against {peer}", rows, peer)]
             if firsts := [
                 (seconds, row["name"]) for row in rows if (seconds := engine_figure(row, OURS, "first_seconds"))
             ]:

@@ -12,12 +12,12 @@ from benchmarks import generic
 from benchmarks.engines import ENGINES, OURS
 from benchmarks.gpu import results as gpu
 from benchmarks.markdown import ENGINE_TITLES, markdown, number, ratio_cell
-from benchmarks.programs import JAX, NUMBA, NUMPY, TORCH, TORCH_COMPILE
+from benchmarks.programs import JAX, NUMBA, TORCH, TORCH_COMPILE
 from benchmarks.report import MEGABYTE, engine_figure, lacks_peers
 from benchmarks.results import Results, Row, mean_ratio, merge, ratio_to
 from benchmarks.streams import report as streams
 from benchmarks.worker import ROOT
-from benchmarks.workloads import WHOLE_PROGRAMS
+from benchmarks.workloads import COMPARED_APART, LOOPS, WHOLE_PROGRAMS
 
 RECORDED = ROOT / "benchmarks/recorded"
 PAGES = ROOT / "README.md", ROOT / "docs/reference/performance.md"
@@ -30,6 +30,7 @@ SUITE_TITLES = {
     "matmul": "Matrix multiplication",
     "transforms": "Per-example gradients, Jacobians and Hessians",
     WHOLE_PROGRAMS: "Scientific programs",
+    LOOPS: "Python loops over elements",
 }
 
 
@@ -62,7 +63,7 @@ def summary(results: Results) -> str:
     """Give the geometric mean and the worst ratio of each suite."""
     rows = []
     for suite in sorted(results.suites, key=list(SUITE_TITLES).index):
-        for peer in (NUMPY, NUMBA) if suite == WHOLE_PROGRAMS else (None,):
+        for peer in COMPARED_APART.get(suite, (None,)):
             ratios = [ratio for row in results.suites[suite] if (ratio := ratio_to(row, peer))]
             if ratios:
                 against = ENGINE_TITLES[peer] if peer else "The fastest peer"
@@ -73,7 +74,7 @@ def summary(results: Results) -> str:
 
 def timings(rows: list[Row]) -> str:
     """Give each engine's milliseconds for the workloads of one suite, and the ratios."""
-    peers: list[str | None] = [NUMPY, NUMBA] if rows[0]["suite"] == WHOLE_PROGRAMS else [None]
+    peers: tuple[str | None, ...] = COMPARED_APART.get(rows[0]["suite"], (None,))
     titles = ["Workload", *(ENGINE_TITLES[engine] for engine in ENGINES)]
     titles += [f"Over {ENGINE_TITLES[peer]}" if peer else "Ratio" for peer in peers]
 
@@ -100,7 +101,7 @@ def starts(results: Results) -> str:
             number(row.get("warm_start", {}).get("seconds")),
         ]
         for row in results.workloads
-        if row["suite"] in ("inference", "training", WHOLE_PROGRAMS) or row.get("call_overhead")
+        if row["suite"] in ("inference", "training", *COMPARED_APART) or row.get("call_overhead")
     ]
     once: dict[str, list[float]] = {engine: [] for engine in compilers}
     for run in results.runs:

@@ -1,18 +1,21 @@
-"""The programs of `science`, as workloads. They take any arguments, and every call gets a new copy of them."""
+"""The programs of `science` and `loops`, as workloads. They take any arguments, and every call gets a new copy of them."""
 
 import copy
+import inspect
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from benchmarks.programs import NUMBA, NUMPY, Arrays, Program, Reference
+from benchmarks import loops
+from benchmarks.programs import NUMBA, NUMBA_PARALLEL, NUMPY, Arrays, Program, Reference
 from benchmarks.science import APPLICATIONS
 from benchmarks.science.application import Application
 
 # Their classes and nested dictionaries would have to be designed anew for numba.
 WITHOUT_NUMBA = "network-epoch", "gpt"
+PRANGE = "  # prange"
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,25 @@ class WholeProgram(Program):
     def reference(self) -> Reference:
         arguments = self.inputs()
         return Reference(outcome(self.apply(np, None, *arguments), arguments), None)
+
+
+@dataclass(frozen=True)
+class LoopProgram(WholeProgram):
+    """A program of `loops`. At full size Python would take minutes, so its reference is numba's result."""
+
+    @property
+    def application(self) -> Application:
+        return loops.APPLICATIONS[self.name]
+
+    @property
+    def peers(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (NUMBA, NUMBA_PARALLEL) if PRANGE in inspect.getsource(self.application.function) else (NUMBA,)
+
+    def reference(self) -> Reference:
+        from benchmarks.science.for_numba import jitted
+
+        function, arguments = self.application.function, self.inputs()
+        return Reference(outcome((function if self.small else jitted(function))(*arguments), arguments), None)
 
 
 def outcome(result: Any, arguments: list[Any]) -> Arrays:

@@ -3,15 +3,18 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from benchmarks import loops
 from benchmarks.fusion import Adam, LayerNorm, LayerNormGradient, PairwiseDistances, Rrelu, Stencil, Tiny
 from benchmarks.networks import Inference, Training
-from benchmarks.programs import ConvBlock, Gelu, Matmul, Program, Softmax
+from benchmarks.programs import NUMBA, NUMBA_PARALLEL, NUMPY, ConvBlock, Gelu, Matmul, Program, Softmax
 from benchmarks.science import APPLICATIONS
 from benchmarks.training import Mlp
 from benchmarks.transforms import Hessian, HessianProduct, Jacobian, OdeGradient, PerExampleGradients, RecurrentGradient
-from benchmarks.whole_programs import WholeProgram
+from benchmarks.whole_programs import LoopProgram, WholeProgram
 
-WHOLE_PROGRAMS = "programs"
+WHOLE_PROGRAMS, LOOPS = "programs", "loops"
+# These suites have a ratio to each of two peers. The others have one, to the fastest.
+COMPARED_APART = {WHOLE_PROGRAMS: (NUMPY, NUMBA), LOOPS: (NUMBA, NUMBA_PARALLEL)}
 
 
 class Workload(NamedTuple):
@@ -87,6 +90,7 @@ WORKLOADS = [
     _network("training", "imagenet_resnet50", 224, 8),
     *_transforms(batch=64, width=128, steps=10_000),
     *(Workload(name, WHOLE_PROGRAMS, WholeProgram(name)) for name in APPLICATIONS),
+    *(Workload(name, LOOPS, LoopProgram(name)) for name in loops.APPLICATIONS),
 ]
 
 # Each kind of program once, to show that everything works. VGG16's dense layer fixes its side.
@@ -104,4 +108,5 @@ SMALL = [
     _network("training", "imagenet_resnet50", 64, 4),
     *_transforms(batch=3, width=5, steps=20),
     *(Workload(name, WHOLE_PROGRAMS, WholeProgram(name, small=True)) for name in APPLICATIONS),
+    *(Workload(name, LOOPS, LoopProgram(name, small=True)) for name in loops.APPLICATIONS),
 ]

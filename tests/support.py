@@ -22,6 +22,7 @@ from tracejit.ir.checkpoints import observing_passes
 from tracejit.ir.dtypes import is_float, is_half
 from tracejit.ir.stages import all_symbols
 from tracejit.ir.verify import verify_pass
+from tracejit.passes.routines import parallel, phases
 from tracejit.runtime.cuda import memory
 
 ROOT = Path(__file__).parents[1]
@@ -45,6 +46,16 @@ def interpreting():
 def unrolling():
     """Return a context, or a decorator, in which no Python loop is rolled, as if its source were missing."""
     return mock.patch.object(HotLoops, "notice", lambda *_, **__: None)
+
+
+@contextlib.contextmanager
+def spreading():
+    """Spread every loop that may be over threads and lanes, however short it is, and cut it into small pieces."""
+    with (
+        mock.patch.multiple(parallel, _TASK_WORK=1, _WORTHWHILE=1e9, _ORDERED_TERM=0, _BLOCK=40, _SHORT_BLOCK=24),
+        mock.patch.multiple(phases, _LAUNCH_WORK=0, _MOST_THREADS=96, _MOST_PARTS=5),
+    ):
+        yield
 
 
 def optimized(boundary):

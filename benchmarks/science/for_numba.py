@@ -4,6 +4,8 @@ Each function is compiled as it stands, along with the helpers that it calls. Wh
 function is repeated here with that statement written as loops, as a user of numba would, and the rest left alone.
 """
 
+import inspect
+import re
 import types
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +15,12 @@ import numpy as np
 from numpy import ndarray
 
 from benchmarks.science.differential_equations import LATTICE_WEIGHTS, LATTICE_X, LATTICE_Y, OPPOSITE
+from benchmarks.whole_programs import PRANGE
 
 OPPOSITES = tuple(OPPOSITE)
 
 
-def jitted(function: Any) -> Callable[..., Any]:
+def jitted(function: Any, parallel: bool = False) -> Callable[..., Any]:
     """Decorate a function and its helpers with `numba.njit`, each in the form that this module gives it, if any."""
     function = globals().get(function.__name__, function)
     names = function.__globals__
@@ -26,7 +29,14 @@ def jitted(function: Any) -> Callable[..., Any]:
         for name in function.__code__.co_names
         if isinstance(names.get(name), types.FunctionType)
     }
-    return numba.njit(types.FunctionType(function.__code__, names | helpers))
+    return numba.njit(types.FunctionType(function.__code__, names | helpers), parallel=parallel)
+
+
+def with_prange(function: Any) -> Callable[..., Any]:
+    """Compile a function with `parallel=True`, and `prange` in each loop that is marked for it."""
+    names = function.__globals__ | {"prange": numba.prange}
+    exec(re.sub(f"range(.*){PRANGE}", r"prange\1", inspect.getsource(function)), names)
+    return jitted(names[function.__name__], parallel=True)
 
 
 def periodic_laplacian(z: ndarray) -> ndarray:

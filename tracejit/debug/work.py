@@ -72,9 +72,9 @@ class WorkCounter:
 
 
 def _work_of_routine(kernel: RoutineKernel) -> Work:
-    """Return a routine's work as if it took both sides of each branch, and one iteration where the data decide."""
+    """Return a routine's work with both sides of each branch, and the most iterations that the sizes allow, or one."""
     flops, touched = 0, Counter[tuple[Buffer, bool]]()
-    pending = [(instruction, 1) for instruction in kernel.body]
+    pending = [(instruction, 1) for instruction in kernel.plain]
     while pending:
         instruction, times = pending.pop()
         for each in walk(operands_of(instruction)):

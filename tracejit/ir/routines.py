@@ -203,6 +203,7 @@ class RoutineKernel(Kernel):
 
     body: Body = ()
     flag: Load | None = None  # where a failed check is reported
+    plain: Body = ()  # for people to read: it computes the same, and on the CPU none of its loops is split
 
     @cached_property
     def expressions(self) -> list[Expression]:

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from tracejit.codegen.source import scalars
 from tracejit.codegen.source.function import BodyWriter
 from tracejit.ir.graph import INT64
-from tracejit.ir.loops import TRUE, Expression, Load, Role
+from tracejit.ir.loops import TRUE, Expression, Load
 from tracejit.ir.routines import (
     Assign,
     Body,
@@ -19,6 +19,7 @@ from tracejit.ir.routines import (
     Require,
     RoutineKernel,
     SwapBuffers,
+    local_uses,
 )
 from tracejit.ir.sizes import value_of
 
@@ -29,12 +30,11 @@ class RoutineWriter(BodyWriter):
     _kernel: RoutineKernel
 
     def _body(self) -> None:
-        for buffer in self._kernel.buffers:
-            if buffer.role is Role.LOCAL:
-                size, kind = value_of(buffer.type.size), scalars.storage_type(buffer.type.dtype)
-                allocate = "cuda.local.array" if self._on_gpu else "np.empty"
-                self._locals[buffer] = self._assign(f"{allocate}({max(size, 1)}, {kind})", "local")
-        body, spread = self._kernel.body, self._kernel.last_spread
+        for buffer in local_uses(self._kernel.plain):
+            size, kind = value_of(buffer.type.size), scalars.storage_type(buffer.type.dtype)
+            allocate = "cuda.local.array" if self._on_gpu else "np.empty"
+            self._locals[buffer] = self._assign(f"{allocate}({max(size, 1)}, {kind})", "local")
+        body, spread = self._kernel.plain, self._kernel.last_spread
         with self._threads([spread.variable] if spread else []) if self._on_gpu else nullcontext():
             self._block((*body[:-1], *spread.body) if spread and self._on_gpu else body, indent=0)
 

@@ -48,7 +48,8 @@ def to_integer(x: Tracer, convert: Callable[[Any], int], rounding: str, lazily: 
     if x.known:
         return convert(x.concrete("`int`"))
     trace, value = current_trace(), ops.reshape(x.read(), ())
-    value = ops.apply(rounding, ops.cast(value, FLOAT64)) if is_float(x.dtype) else value
+    if is_float(x.dtype):  # the cast to an integer truncates by itself
+        value = ops.cast(value, FLOAT64) if rounding == "trunc" else ops.apply(rounding, ops.cast(value, FLOAT64))
     if (x.dtype != np.uint64 and not is_float(x.dtype)) or trace.is_usual(_is_small(value)):
         return _held(ops.cast(value, INT64)) if lazily else trace.guard(ops.cast(value, INT64)).item()
     if not is_float(x.dtype):

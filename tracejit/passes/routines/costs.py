@@ -26,7 +26,7 @@ from tracejit.ir.sizes import Size, same
 GUESSED_TRIPS = 16  # of a loop that the data ends
 _TYPICAL_LENGTH = 128  # of a symbolic loop that fills a vector
 _VECTOR = 3  # an operation on all the lanes, which are two registers
-_GATHERED, _SCATTERED = 2, 4  # for each lane
+_GATHERED, _SCATTERED = 4, 6  # for each lane
 _BRANCH = 3  # with its share of mispredictions
 _DIVERGENCE = 2  # the longest of the lanes' loops over the mean
 _DIVISIONS = "floor_divide", "remainder", "fmod"

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container
+from itertools import pairwise
 from typing import NamedTuple
 
 from tracejit.ir.graph import INT64
 from tracejit.ir.index import Index, Lookup, Variable
-from tracejit.ir.loops import Apply, Buffer, Expression, Literal, Load, Position, walk
+from tracejit.ir.loops import Apply, Buffer, Expression, Literal, Load, Position, accesses, walk
 from tracejit.ir.routines import (
     Assign,
     For,
+    If,
     Locate,
     Register,
     SwapBuffers,
+    While,
     assignments,
+    bodies_of,
     expressions_of,
     instructions,
+    operands_of,
+    registers_in,
     stored_buffers,
     targets_of,
 )
@@ -67,6 +73,29 @@ def has_independent_memory(loop: For, private: Container[Buffer]) -> bool:
     return len(pairs) <= _MOST_PAIRS and all(
         any(map(subscripts.never_meet, store.coordinates, other.coordinates)) for store, other in pairs
     )
+
+
+def tallies_of(loop: For, private: Container[Buffer]) -> list[Buffer]:
+    """Return the arrays of integers that a loop only adds to, as a histogram's. Any order gives the same sums."""
+    inside, updates = list(instructions(loop.body)), Counter[Buffer]()
+    uses = Counter(x for each in inside for operand in operands_of(each) for x in registers_in([operand]))
+    assigned = assignments(loop.body)
+    for body in loop.body, *[body for each in inside for body in bodies_of(each)]:
+        loaded: dict[Expression, Load] = {}  # since the last store or nested body
+        for first, second in pairwise(body):
+            match first, second:
+                case Assign(Register() as old, Load() as place), _ if uses[old] == assigned[old] == 1:
+                    if all(assigned[register] <= 1 for register in registers_in([place])):
+                        loaded[old] = place
+                case Assign(Register() as new, Apply("add", _, terms)), Assign(Load() as place, value):
+                    is_alone = value is new and uses[new] == assigned[new] == 1
+                    updates[place.buffer] += is_alone and [*map(loaded.get, terms)].count(place) == 1
+                case (Assign(Load()) | If() | For() | While() | SwapBuffers(), _):
+                    loaded.clear()
+    touches = Counter(x.buffer for each in inside for x in accesses([*operands_of(each), *targets_of(each)]))
+    return [
+        x for x, count in updates.items() if 2 * count == touches[x] and x.type.dtype.kind in "iu" and x not in private
+    ]
 
 
 class _Subscripts:

@@ -16,6 +16,7 @@ from tracejit.ir.sizes import named, value_of
 from tracejit.ir.target import CpuTarget, Target
 from tracejit.passes.graph.element_loops import can_lower, is_element_loop
 from tracejit.passes.routines.lower import Routine, lower_routine
+from tracejit.passes.routines.order import without_dead_code
 from tracejit.passes.routines.parallel import spread_on_cpu
 from tracejit.passes.routines.phases import is_better_nested, phases
 
@@ -41,22 +42,22 @@ def launches_of(routine: Routine, target: Target) -> list[Launch]:
         if value_of(buffer.type.size) > _MOST_SCRATCH:
             _move_to_arena(buffer, routine)
     if isinstance(target, CpuTarget):
-        bodies = [spread_on_cpu(routine.body, routine.builder, target)]
-    else:
-        bodies = phases(routine.body, routine.builder, routine.flag)
+        spread = without_dead_code(spread_on_cpu(routine.body, routine.builder, target))
+        return [_launch(spread, routine.body, routine)]
+    bodies = phases(routine.body, routine.builder, routine.flag)
     for buffer, count in Counter(buffer for body in bodies for buffer in local_uses(body)).items():
         if count > 1:
             _move_to_arena(buffer, routine)
-    return [_launch(body, routine) for body in bodies]
+    return [_launch(body, body, routine) for body in bodies]
 
 
 def _move_to_arena(buffer: Buffer, routine: Routine) -> None:
     routine.places[buffer], buffer.role = (replace(buffer, role=Role.TEMPORARY), 0), Role.INPUT
 
 
-def _launch(body: Body, routine: Routine) -> Launch:
+def _launch(body: Body, plain: Body, routine: Routine) -> Launch:
     sources, places = routine.sources, routine.places
-    kernel = RoutineKernel((), (), (), sources, group=sources[-1], body=body, flag=routine.flag)
+    kernel = RoutineKernel((), (), (), sources, group=sources[-1], body=body, flag=routine.flag, plain=plain)
     for buffer in kernel.buffers:
         if buffer.role is Role.CONSTANT:
             places[buffer] = replace(buffer), 0

@@ -18,7 +18,7 @@ from tracejit.ir.ops import Cond, Scan
 from tracejit.ir.plan import View
 from tracejit.ir.ranges import IntegerRange, Ranges
 from tracejit.ir.routines import MOST_ITERATIONS, Body, For, If, Instruction, Locate, Require, While
-from tracejit.ir.sizes import assume_at_most, lowest, maximum, minimum, same
+from tracejit.ir.sizes import assume_at_most, lowest, maximum, minimum, same, value_of
 from tracejit.ir.updates import nested_updates
 from tracejit.passes.graph.element_loops import is_single, reused_operand
 from tracejit.passes.routines import flags
@@ -30,6 +30,7 @@ from tracejit.passes.routines.results import ArrayMove, fits_registers, move_arr
 from tracejit.passes.routines.simplify import simplified
 
 _UINT64 = np.dtype(np.uint64)
+_LOOSEST = 1 << 26  # a greater bound on a count comes from a dtype, and says nothing about the work
 _INT64_RANGE = -(1 << 63), (1 << 63) - 1
 
 
@@ -118,6 +119,7 @@ class _Counting(NamedTuple):
 
     iterations: Expression
     test: Value
+    most: int  # that the sizes allow
 
 
 class _RoutineLowering:
@@ -260,7 +262,7 @@ class _RoutineLowering:
             n: step for n in first if (step := flags.step_of(graph.inputs[n], graph.outputs[n], ranges)) is not None
         }
         counting = self._bound_counters(values, node, operands, steps, ranges)
-        variable = Variable(MOST_ITERATIONS if op.length is None else op.length)
+        variable = Variable(counting.most if counting else MOST_ITERATIONS if op.length is None else op.length)
         counter = Index.of(variable)
         if op.length is None and counting is None:
             steps = {}
@@ -374,4 +376,6 @@ class _RoutineLowering:
             count = Apply("add", _UINT64, (count, one))
         count = cast(Apply("minimum", _UINT64, (count, literal(MOST_ITERATIONS, _UINT64))), INT64)
         count = count if is_tested else select(_less(low, high), count, number(1))
-        return _Counting(self.builder.evaluated(select(operands[0].element(()), count, number(0))), limit.test)
+        most = maximum((bounds.high - bounds.low) // abs(step) + 1, 1)
+        iterations = self.builder.evaluated(select(operands[0].element(()), count, number(0)))
+        return _Counting(iterations, limit.test, most if value_of(most) <= _LOOSEST else MOST_ITERATIONS)

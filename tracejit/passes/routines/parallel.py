@@ -27,7 +27,7 @@ from tracejit.ir.sizes import Size, maximum, minimum
 from tracejit.ir.target import CpuTarget
 from tracejit.passes.routines import costs
 from tracejit.passes.routines.builder import RoutineBuilder
-from tracejit.passes.routines.dependence import has_independent_memory
+from tracejit.passes.routines.dependence import has_independent_memory, tallies_of
 from tracejit.passes.routines.reductions import Reductions, reductions_of
 from tracejit.passes.routines.splitting import as_it_is, in_blocks, in_chunks, in_terms, integer, interleaved
 
@@ -36,6 +36,8 @@ _TASKS_PER_THREAD = 8
 _WORTHWHILE = 0.7  # of the scalar time, which vectors must be estimated to beat
 _MOST_PRIVATE = 256  # elements of the scratch arrays that each lane has
 _BLOCK, _SHORT_BLOCK = 1 << 13, 1 << 8  # terms of an ordered sum that are found at a time, with threads and without
+_MOST_HIDDEN = 16  # operations that fit in the latency of a comparison and a selection
+_MOST_BINS, _MOST_TALLIES = 1 << 14, 16  # elements of the arrays that each task has a copy of, and such tasks
 _ORDERED_TERM = 8  # the time that it takes to add one
 
 
@@ -57,9 +59,14 @@ class Independence:
             carried = [
                 register for register, count in assignments(loop.body).items() if count < self._assigned[register]
             ]
-            found = reductions_of(loop, carried)
-            is_free = found and found.float_terms < 2 and has_independent_memory(loop, self.private(loop))
-            self._found[loop.variable] = found if is_free else None
+            found, private = reductions_of(loop, carried), self.private(loop)
+            if found is None or found.float_terms > 1:
+                found = None
+            elif not has_independent_memory(loop, private):
+                tallies = [] if found.float_terms else tallies_of(loop, private)
+                is_free = tallies and has_independent_memory(loop, [*private, *tallies])
+                found = found._replace(tallies=tuple(tallies)) if is_free else None
+            self._found[loop.variable] = found
         return self._found[loop.variable]
 
 
@@ -88,16 +95,18 @@ class _CpuSpreading:
             loop = loop._replace(body=self.block(loop.body, has_threads and not is_threaded, False))
         if not (is_vector or is_threaded):
             return (loop,)
+        lanes = self._lanes * (2 if is_vector and self._waits_for_itself(loop, reductions, work) else 1)
 
         def in_vectors(loop: For, reductions: Reductions) -> Body:
-            return interleaved(self._builder, loop, reductions, self._lanes, Spread.LANES)
+            return interleaved(self._builder, loop, reductions, lanes, Spread.LANES)
 
         def on_threads(loop: For, reductions: Reductions) -> Body:
             least = maximum(_TASK_WORK * (self._lanes // 4 if is_vector else 1) // maximum(work, 1), 1)
-            tasks = integer("floor_divide", loop.iterations, least)
-            tasks = integer("maximum", integer("minimum", tasks, self._most_tasks), 1)
-            unit, finish = (self._lanes, in_vectors) if is_vector else (1, as_it_is)
-            return in_chunks(self._builder, loop, reductions, tasks, self._most_tasks, unit, finish)
+            bins, most = sum(tally.type.size for tally in reductions.tallies), self._most_tasks
+            least, most = (maximum(least, 8 * bins), min(most, _MOST_TALLIES)) if reductions.tallies else (least, most)
+            tasks = integer("maximum", integer("minimum", integer("floor_divide", loop.iterations, least), most), 1)
+            unit, finish = (lanes, in_vectors) if is_vector else (1, as_it_is)
+            return in_chunks(self._builder, loop, reductions, tasks, most, unit, finish)
 
         finish = on_threads if is_threaded else in_vectors
         if reductions.float_terms:
@@ -109,11 +118,21 @@ class _CpuSpreading:
     def _repays_threads(self, loop: For, reductions: Reductions, work: int, runs_once: bool) -> bool:
         """Return whether a loop may have work for several tasks. How many it has is found when it runs."""
         trips = costs.most_trips(loop)
+        if reductions.tallies and (bins := sum(tally.type.size for tally in reductions.tallies)) > _MOST_BINS:
+            return False
+        if reductions.tallies and not runs_once and trips < 16 * bins:
+            return False
         if reductions.float_terms:
             return work * minimum(trips, _BLOCK) >= 16 * _TASK_WORK and work >= 8 * _ORDERED_TERM
         if runs_once and (type(trips * work) is Size or not costs.is_counted_by_sizes(loop)):
             return True
         return trips * work >= 2 * _TASK_WORK
+
+    @choice
+    def _waits_for_itself(self, loop: For, reductions: Reductions, work: int) -> bool:
+        """Return whether a long loop does so little that it would wait for each comparison with its running best."""
+        is_short = type(work) is not Size and work <= _MOST_HIDDEN
+        return bool(reductions.selections) and is_short and costs.most_trips(loop) >= 64 * self._lanes
 
     def _cost(self, loop: For | While) -> int:
         if isinstance(loop, For):
@@ -127,7 +146,7 @@ class _CpuSpreading:
             trips, lanes = costs.typical_trips(loop, self._lanes), self._lanes
             best = trips * costs.scalar_cost(loop.body, self._cost), False
             reductions, private = self._independence.of(loop), self._independence.private(loop)
-            if reductions is not None and _fit_lanes(loop, private):
+            if reductions is not None and not reductions.tallies and _fit_lanes(loop, private):
                 step = costs.vector_cost(loop.body, Divergence(loop, private, reductions.registers), lanes)
                 merged = trips if reductions.float_terms else lanes
                 vector = ceil_divide(trips, lanes) * step + merged * 3 * len(reductions.registers) + lanes

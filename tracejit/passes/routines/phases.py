@@ -38,7 +38,7 @@ _MOST_PRIVATE = 1 << 8  # elements, beyond which a thread's scratch arrays limit
 
 @choice
 def _is_parallel(loop: object, independence: Independence) -> bool:
-    if not isinstance(loop, For) or (reductions := independence.of(loop)) is None:
+    if not isinstance(loop, For) or (reductions := independence.of(loop)) is None or reductions.tallies:
         return False
     is_unbounded = same(loop.variable.extent, MOST_ITERATIONS)
     if reductions.float_terms and is_unbounded:
@@ -103,7 +103,7 @@ def _collapsed(outer: For, independence: Independence) -> For:
     prepared = [operand for each in before if each not in taken for operand in operands_of(each)]
     is_nest = (
         len(handed) == len(after) == len(taken) == len(own.registers) == len(reductions.registers)
-        and not stored_buffers(before)
+        and not (own.tallies or stored_buffers(before))
         and stored_buffers(inner.body).isdisjoint(access.buffer for access in accesses(prepared))
         and {*reductions.registers, *own.registers}.isdisjoint(registers_in(prepared))
         and all(loop.iterations is number(loop.variable.extent) for loop in (outer, inner))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit.ir.graph import BOOL
-from tracejit.ir.loops import FALSE, TRUE, Apply, Expression, Literal, Rewriter, accesses, replaced, walk
+from tracejit.ir.loops import FALSE, TRUE, Apply, Buffer, Expression, Literal, Rewriter, accesses, replaced, walk
 from tracejit.ir.routines import (
     Assign,
     Body,
@@ -39,6 +39,7 @@ class Selection(NamedTuple):
     key: Register
     is_maximum: bool
     members: tuple[Register, ...]  # the key is one
+    constants: dict[Register, Expression]  # the members that are always set to the same number
 
     def improves(self, candidate: Expression, best: Expression) -> Expression:
         return Apply("less", BOOL, (best, candidate) if self.is_maximum else (candidate, best))
@@ -50,6 +51,7 @@ class Reductions(NamedTuple):
     sums: dict[Register, int]  # each with the most terms that an iteration adds, where 2 stands for any more
     latches: dict[Register, Literal]  # each with the one value that it may be given
     selections: tuple[Selection, ...]
+    tallies: tuple[Buffer, ...] = ()  # arrays of integers that it only adds to
 
     @property
     def registers(self) -> list[Register]:
@@ -61,11 +63,14 @@ class Reductions(NamedTuple):
         return max([terms for register, terms in self.sums.items() if register.dtype.kind not in "iu"], default=0)
 
     def renamed(self, names: Mapping[Register, Register]) -> Reductions:
-        return Reductions(
-            {names[register]: terms for register, terms in self.sums.items()},
-            {names[register]: value for register, value in self.latches.items()},
-            tuple(Selection(names[key], up, tuple(names[x] for x in members)) for key, up, members in self.selections),
-        )
+        def keys(table: dict[Register, Any]) -> dict[Register, Any]:
+            return {names[register]: entry for register, entry in table.items()}
+
+        selections = [
+            Selection(names[key], is_maximum, tuple(names[member] for member in members), keys(constants))
+            for key, is_maximum, members, constants in self.selections
+        ]
+        return Reductions(keys(self.sums), keys(self.latches), tuple(selections))
 
 
 class _NoReduction(Exception):
@@ -89,6 +94,7 @@ class _Iteration:
 
     def __init__(self, carried: Collection[Register], numbers: Iterator[int]) -> None:
         self._carried, self._numbers, self._cases = carried, numbers, 0
+        self.last: dict[Any, Expression] = {}  # the registers' values at the end
         self._order: dict[Expression, int] = {}  # of the conditions, as they were met
 
     def _unknown(self, dtype: np.dtype) -> Register:
@@ -116,7 +122,7 @@ class _Iteration:
         selections = []
         for gate in dict.fromkeys(gates.values()):
             members = tuple(register for register in gates if gates[register] is gate)
-            selections.append(self._selection(gate, members, values))
+            selections.append(self._selection(members, values))
         return Reductions(sums, latches, tuple(selections))
 
     def _run(self, body: Body, values: dict[Any, Expression], is_conditional: bool) -> None:
@@ -151,7 +157,7 @@ class _Iteration:
         if not tainted:
             return
         inner = _Iteration(tainted, self._numbers)
-        sums, latches, selections = inner.summary(loop)
+        sums, latches, selections, _ = inner.summary(loop)
         if not assigned.keys() >= {*tainted} or any(inner._is_tainted(inner.last.get(x, x)) for x in others):
             raise _NoReduction
         for register in sums:
@@ -159,7 +165,7 @@ class _Iteration:
                 values[register] = Apply("add", register.dtype, (values[register], self._unknown(register.dtype)))
         values |= {register: _where(self._unknown(BOOL), x, before[register]) for register, x in latches.items()}
         for selection in selections:
-            best = {member: self._unknown(member.dtype) for member in selection.members}
+            best = {member: self._unknown(member.dtype) for member in selection.members} | selection.constants
             improves = selection.improves(best[selection.key], before[selection.key])
             values |= {member: _where(improves, best[member], before[member]) for member in best}
 
@@ -226,16 +232,14 @@ class _Iteration:
             raise _NoReduction
         return condition
 
-    def _selection(
-        self, gate: Expression, members: tuple[Register, ...], values: Mapping[Any, Expression]
-    ) -> Selection:
-        tests = {leaf for leaf in self._leaves(gate) if leaf is not FALSE}
+    def _selection(self, members: tuple[Register, ...], values: Mapping[Any, Expression]) -> Selection:
+        diagrams = {member: self._diagram(self._canonical(values[member])) for member in members}
+        updates = {member: {x for x in self._leaves(diagrams[member]) if x is not member} for member in members}
+        news = {member: {x.operands[1] for x in updates[member]} for member in members}
+        constants = {x: new.pop() for x, new in news.items() if len(new) == 1 and isinstance(next(iter(new)), Literal)}
         for key, is_maximum in itertools.product(members, (True, False)):
-            selection = Selection(key, is_maximum, members)
-            updates = [x for x in self._leaves(self._diagram(self._canonical(values[key]))) if x is not key]
-            if {selection.improves(x.operands[1], key) for x in updates} == tests and all(
-                x.operands[0] is selection.improves(x.operands[1], key) for x in updates
-            ):
+            selection = Selection(key, is_maximum, members, {x: new for x, new in constants.items() if x is not key})
+            if all(x.operands[0] is selection.improves(x.operands[1], key) for x in updates[key]):
                 return selection
         raise _NoReduction
 

@@ -6,7 +6,8 @@ from collections import Counter
 from typing import Any, TypeAlias
 
 from tracejit.ir.graph import BOOL, INT64
-from tracejit.ir.loops import FALSE, TRUE, Apply, Buffer, Expression, Literal, Load, Position, Rewriter, walk
+from tracejit.ir.locality import cost_of
+from tracejit.ir.loops import FALSE, TRUE, Apply, Buffer, Expression, Literal, Load, Position, Rewriter, accesses, walk
 from tracejit.ir.routines import (
     Assign,
     Body,
@@ -19,9 +20,11 @@ from tracejit.ir.routines import (
     SwapBuffers,
     assignments,
     instructions,
+    registers_in,
     targets_of,
 )
 
+_MOST_EARLY = 6  # operations of the second test in `a and b`, which is made even if the first has failed
 _Known: TypeAlias = dict[tuple, Expression]  # by an expression and the versions of what it reads
 
 
@@ -96,6 +99,8 @@ class _Numbering:
 
     def _learn(self, flag: Expression, truth: bool, known: _Known) -> _Known:
         known[self._key(flag)] = TRUE if truth else FALSE
+        if (opposite := known.get(self._key(inverted(flag)))) is not None and isinstance(opposite, Register):
+            known[self._key(opposite)] = FALSE if truth else TRUE
         if isinstance(inner := self._definitions.get(flag, flag), Apply) and inner.name == "invert":
             self._learn(inner.operands[0], not truth, known)
         return known
@@ -148,7 +153,7 @@ class _Numbering:
         return result
 
     def _branch(self, old: If, known: _Known) -> Body:
-        """Return a branch, or selections if it only chooses between values that are there."""
+        """Return a branch, or selections if it only chooses between values that are there or tests a little more."""
         condition = self._value(old.condition, known)
         if condition is TRUE or condition is FALSE:
             self._counts -= assignments(old.otherwise if condition is TRUE else old.chosen)
@@ -156,15 +161,24 @@ class _Numbering:
         known_in = [self._learn(condition, truth, dict(known)) for truth in (True, False)]
         sides = [*map(self.block, (old.chosen, old.otherwise), known_in)]
         self._change((old,))
-        first, second = ({x.target: x.value for x in side if isinstance(x, Assign)} for side in sides)
-        is_choice = first.keys() == second.keys() and len(first) == len(sides[0]) == len(sides[1])
-        if is_choice and all(isinstance(x, Register) and self._counts[x] == 2 for x in first):
-            values = [condition, *first.values(), *second.values()]
-            if first.keys().isdisjoint(walk(values)) and not any(value.children for value in values):
-                self._counts -= assignments(sides[0])
-                chosen = [Assign(x, Apply("where", x.dtype, (condition, first[x], second[x]))) for x in first]
-                return self.block(tuple(chosen), known)
-        return (If(condition, *sides),)
+        first, second = map(assignments, sides)
+        results = [x for x in first if first[x] == second[x] == 1 and self._counts[x] == 2]
+        self._counts.subtract(results)  # from here on, they are as good as assigned once
+        both = [each for side in sides for each in side]
+        early = [x for x in both if isinstance(x, Assign) and x.target not in results and self._is_stable(x.target)]
+        ends = [{x.target: x.value for x in side if isinstance(x, Assign) and x.target in results} for side in sides]
+        values = [condition, *[value for end in ends for value in end.values()]]
+        is_choice = len(both) == len(early) + 2 * len(results) == len(early) + sum(map(len, ends))
+        is_short_circuit = all(x.dtype == BOOL for x in results) and _may_run_early([x.value for x in early])
+        if not is_choice or (early and not is_short_circuit) or any(x.children or x in results for x in values):
+            return (If(condition, *sides),)
+        chosen = [Assign(x, Apply("where", x.dtype, (condition, ends[0][x], ends[1][x]))) for x in results]
+        return self.block((*early, *chosen), known)
+
+
+def _may_run_early(values: list[Expression]) -> bool:
+    """Return whether some values are cheap, and read only where the counters say, which is inside their buffers."""
+    return cost_of(values) <= _MOST_EARLY and not registers_in(accesses(values))
 
 
 def _reads_itself(target: Load) -> bool:

@@ -7,10 +7,10 @@ from typing import TypeAlias
 
 from tracejit.ir.graph import BOOL, INT64, ArrayType
 from tracejit.ir.index import Index, Lookup, Variable, ceil_divide
-from tracejit.ir.loops import Apply, Expression, Load, Rewriter, literal, select
-from tracejit.ir.routines import Assign, Body, For, Instruction, Register, Spread, rewritten
+from tracejit.ir.loops import Apply, Buffer, Expression, Load, Rewriter, literal, select
+from tracejit.ir.routines import Assign, Body, For, If, Instruction, Register, Spread, rewritten
 from tracejit.passes.routines.builder import RoutineBuilder, applied, number
-from tracejit.passes.routines.reductions import Reductions
+from tracejit.passes.routines.reductions import Reductions, Selection
 
 Finish: TypeAlias = Callable[[For, Reductions], Body]  # gives the instructions for a loop that a split has made
 _NOTHING = Reductions({}, {}, ())
@@ -38,8 +38,12 @@ def in_chunks(
     ends = first, Assign(length, integer("minimum", size, integer("subtract", count, start)))
     partials = _Partials(builder, reductions, part)
     body = partials.renamed(loop, Index.of(Lookup(start, loop.variable.extent)) + Index.of(inner))
-    task = *ends, *partials.around(finish(For(inner, length, body), reductions.renamed(partials.own)))
-    return *before, For(part, parts, task, spread=Spread.THREADS), *partials.combined(parts)
+    task: Body = *ends, *partials.around(finish(For(inner, length, body), reductions.renamed(partials.own)))
+    after = partials.combined(parts)
+    for tally in reductions.tallies:
+        task, adding = _tallied(builder, tally, task, part, parts)
+        after += adding
+    return *before, For(part, parts, task, spread=Spread.THREADS), *after
 
 
 def interleaved(builder: RoutineBuilder, loop: For, reductions: Reductions, parts: int, spread: Spread) -> Body:
@@ -72,17 +76,46 @@ def in_blocks(builder: RoutineBuilder, loop: For, size: int, finish: Callable[[F
     )
 
 
+def _tells_ties_apart(selection: Selection) -> bool:
+    """Return whether it matters which of two equal keys is taken. Among floats, the two zeros are equal."""
+    return selection.key.dtype.kind not in "biu" or len(selection.members) > 1 + len(selection.constants)
+
+
+def _tallied(
+    builder: RoutineBuilder, tally: Buffer, body: Body, part: Variable, parts: Expression
+) -> tuple[Body, Body]:
+    """Return a task's body, which adds to a copy of an array, and the instructions that add up the copies."""
+    (shape, dtype), zero, own = tally.type, literal(0, tally.type.dtype), Index.of(part)
+    copies, clearing, adding = (
+        builder.scratch(ArrayType((part.extent, *shape), dtype)),
+        list[Instruction](),
+        list[Instruction](),
+    )
+    with builder.nested(clearing), builder.loops(shape) as index:
+        builder.assign(copies.element((own, *index)), zero)
+    with builder.nested(adding), builder.loop(part.extent, parts) as row, builder.loops(shape) as index:
+        total, term = Load(tally, index), copies.element((row, *index))
+        builder.add(
+            If(Apply("not_equal", BOOL, (term, zero)), (Assign(total, Apply("add", dtype, (total, term))),), ())
+        )
+    moved = Rewriter(on_access=lambda x: copies.element((own, *x.coordinates)) if x.buffer is tally else x)
+    return (*clearing, *rewritten(body, moved)), tuple(adding)
+
+
 class _Partials:
     """The results of the parts of a loop: a register in each part, and an array of them all."""
 
     def __init__(self, builder: RoutineBuilder, reductions: Reductions, part: Variable, is_mixed: bool = False) -> None:
         """Name the results. If the order `is_mixed`, a part's iterations do not all come after the last part's."""
         self._builder, self._reductions, self._part = builder, reductions, part
-        keys = [each.key for each in reductions.selections if is_mixed]
+        keys = [each.key for each in reductions.selections if is_mixed and _tells_ties_apart(each)]
+        self._constants = {x: value for each in reductions.selections for x, value in each.constants.items()}
         # The last iteration that improved each key. Of equal keys the earliest counts, whichever part has it.
         self._stamps = {key: builder.register(INT64) for key in keys}
         self.own = {x: builder.register(x.dtype) for x in (*reductions.registers, *self._stamps.values())}
-        self._arrays = {x: builder.scratch(ArrayType((part.extent,), x.dtype)) for x in self.own}
+        self._arrays = {
+            x: builder.scratch(ArrayType((part.extent,), x.dtype)) for x in self.own if x not in self._constants
+        }
 
     def _element(self, register: Register, part: Variable) -> Load:
         element = self._arrays[register].element((Index.of(part),))
@@ -103,14 +136,14 @@ class _Partials:
         # Only -0.0 leaves every float as it is.
         first: dict[Register, Expression] = {x: literal(-0.0, x.dtype) for x in self._reductions.sums}
         first |= dict.fromkeys(self._stamps.values(), number(-1))
-        stores = [Assign(self._element(x, self._part), own) for x, own in self.own.items()]
+        stores = [Assign(self._element(x, self._part), self.own[x]) for x in self._arrays]
         return *[Assign(own, first.get(x, x)) for x, own in self.own.items()], *body, *stores
 
     def combined(self, count: Expression) -> Body:
         """Return the instructions that take the parts' results into the loop's own registers."""
-        sums, latches, selections = self._reductions
+        sums, latches, selections, _ = self._reductions
         part, body = Variable(self._part.extent), list[Instruction]()
-        found = {register: self._element(register, part) for register in self.own}
+        found = {register: self._element(register, part) for register in self._arrays} | self._constants
         body += [Assign(x, Apply("add", x.dtype, (x, found[x]))) for x in sums]
         body += [Assign(x, select(Apply("equal", BOOL, (found[x], value)), value, x)) for x, value in latches.items()]
         for selection in selections:
