@@ -1,4 +1,4 @@
-"""The programs of `science` and `loops`, as workloads. They take any arguments, and every call gets a new copy of them."""
+"""The programs of `science` and `loops`, as workloads. Every call gets a new copy of their arguments."""
 
 import copy
 import inspect

@@ -48,7 +48,7 @@ def unrolling():
     return mock.patch.object(HotLoops, "notice", lambda *_, **__: None)
 
 
-@contextlib.contextmanager
+@contextmanager
 def spreading():
     """Spread every loop that may be over threads and lanes, however short it is, and cut it into small pieces."""
     with (

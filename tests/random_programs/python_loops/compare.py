@@ -16,7 +16,7 @@ import tracejit
 from tests.random_programs.compare import Fault, load
 from tests.random_programs.python_loops.generate import write
 from tests.random_programs.rounding import Undetermined
-from tests.support import in_numpy, interpreting
+from tests.support import in_numpy, interpreting, spreading
 from tracejit.jit import building
 
 # The most lines that plain Python may run in a call, for that call to be made on each engine.
@@ -272,6 +272,8 @@ def find_fault(expected, engine, counts=None):
     with (
         mock.patch.object(building, "trace", lambda *args: recordings.append(trace(*args)) or recordings[-1]),
         interpreting() if engine == "interpreter" else contextlib.nullcontext(),
+        # The loops are too short for threads and vectors, so half the programs get those regardless.
+        spreading() if np.sum(expected[0].module["SIZES"]) % 2 else contextlib.nullcontext(),
         warnings.catch_warnings(action="ignore"),
     ):
         for expectation in expected:

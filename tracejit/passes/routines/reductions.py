@@ -25,6 +25,7 @@ from tracejit.ir.routines import (
     instructions,
     operands_of,
     registers_in,
+    stored_buffers,
 )
 from tracejit.passes.routines.simplify import folded
 
@@ -94,17 +95,26 @@ class _Iteration:
 
     def __init__(self, carried: Collection[Register], numbers: Iterator[int]) -> None:
         self._carried, self._numbers, self._cases = carried, numbers, 0
+        self._names: dict[Expression, Register] = {}
+        self._written: set[Buffer] = set()
         self.last: dict[Any, Expression] = {}  # the registers' values at the end
         self._order: dict[Expression, int] = {}  # of the conditions, as they were met
 
     def _unknown(self, dtype: np.dtype) -> Register:
         return Register(next(self._numbers), dtype)
 
+    def _name(self, value: Expression) -> Register:
+        """Return a symbol for an untainted value. It has the same one each time, unless it reads what may change."""
+        if any(access.buffer in self._written for access in accesses([value])):
+            return self._unknown(value.dtype)
+        return self._names.setdefault(value, self._unknown(value.dtype))
+
     def _is_tainted(self, value: Expression) -> bool:
         return any(each in self._carried for each in walk([value]))
 
     def summary(self, loop: For | While) -> Reductions:
         values: dict[Any, Expression] = {register: register for register in self._carried}
+        self._written = stored_buffers(loop.body)
         self._run(loop.body, values, False)
         if any(self._is_tainted(values.get(each, each)) for each in registers_in([loop.condition])):
             raise _NoReduction
@@ -132,7 +142,7 @@ class _Iteration:
             operands = [*map(Rewriter(replacing=read), operands_of(each))]
             if isinstance(each, Assign) and isinstance(each.target, Register):
                 if not self._is_tainted(value := operands[0]):
-                    value = self._unknown(value.dtype) if value.children else value
+                    value = self._name(value) if value.children else value
                 elif any(map(self._is_tainted, accesses([value]))) or len([*walk([value])]) > _MOST_NODES:
                     raise _NoReduction
                 values[each.target] = value
