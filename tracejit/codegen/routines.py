@@ -43,7 +43,7 @@ class RoutineEmitter:
         self.values = dict(given)
         self.slots = {r: StackSlot(self.zero(r)) for r, count in assignments(body).items() if count > 1}
         self._exchanges = [each for each in instructions(body) if isinstance(each, SwapBuffers)]
-        exchanged = {buffer: None for exchange in self._exchanges for buffer in exchange}
+        exchanged = {buffer: None for exchange in self._exchanges for buffer in exchange if buffer in scope.pointers}
         self._addresses = {buffer: on_stack(self.builder, scope.pointers[buffer].value.type) for buffer in exchanged}
         for buffer, slot in self._addresses.items():
             self.builder.store(scope.pointers[buffer].value, slot)
