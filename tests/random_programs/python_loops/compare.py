@@ -277,6 +277,8 @@ def find_fault(expected, engine, counts=None):
         warnings.catch_warnings(action="ignore"),
     ):
         for expectation in expected:
+            if reasons and expectation.lines > MOST_LINES["interpreter"]:  # unrolled, it might take minutes
+                continue
             outcome = _outcome(strict, expectation)
             if is_refused := isinstance(outcome[2], tracejit.TraceError):
                 reasons.add("refused: " + _gist(str(outcome[2])))

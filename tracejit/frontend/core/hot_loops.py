@@ -120,12 +120,12 @@ class HotLoops:
         self.choices.hot.add(loop)
         self.start_again()
 
-    def peel(self, loop: Source) -> bool:
+    def peel(self, loop: Source, is_for_branch: bool = False) -> bool:
         """Decide that one more of a loop's iterations is to be traced apart. Return whether that is allowed.
 
-        The last resort is one iteration whose conditions are guarded, as `best = None` needs before `if cost < least`.
+        For a branch, the last resort is one iteration whose conditions are guarded, as `best = None` needs.
         """
-        if is_allowed := self.choices.peeled[loop] <= MOST_PEELED:
+        if is_allowed := self.choices.peeled[loop] < MOST_PEELED + is_for_branch:
             self.choices.peeled[loop] += 1
             self.is_revised = True
         return is_allowed

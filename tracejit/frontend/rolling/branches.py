@@ -70,10 +70,10 @@ def choose(flag: Any, chosen: Thunk, otherwise: Thunk) -> Any:
     return result.get()
 
 
-def peel_or_unroll(cause: str) -> NoReturn:
+def peel_or_unroll(cause: str, is_for_branch: bool = False) -> NoReturn:
     """Try the innermost rolled loop again with its first iteration apart, or else give it up."""
     loops = current_trace().loops
-    if loops.peel(loop := loops.open[-1]):
+    if loops.peel(loop := loops.open[-1], is_for_branch):
         loops.start_again()
     loops.blame(loop)
     refuse(f"{cause}.")
@@ -84,7 +84,8 @@ def admitted(place: Place, pattern: Pattern, x: Any, block: Block) -> Pattern:
     try:
         pattern = widened(pattern, x, {None, *current_trace().open_regions()} - {block.region})
     except Irregular as error:
-        peel_or_unroll(f"{place.name} {error}")
+        was_none = x is None or block.before.get(place, UNBOUND) is None
+        peel_or_unroll(f"{place.name} {error}", block.is_branch and was_none)
     if place.is_checked is None and type(pattern) is Optional:
         peel_or_unroll(f"{place.name} is set on some paths only")
     return pattern

@@ -163,9 +163,12 @@ class _RolledLoop:
 
     def after_failure(self) -> Iterator[Any]:
         """Yield the items that are left once a test has failed. Python then raises the error where it belongs."""
-        if self._has_failed and self._going:
+        if not self._has_failed:
+            return
+        self._trace.loops.passed_over[self._loop] = "from one iteration on, because a test fails on this call"
+        if self._going:
             self._going.set(True)
-        while self._has_failed and (yield from self.one_iteration()):
+        while (yield from self.one_iteration()):
             pass
 
     def run(self, peeled: int) -> Iterator[Any]:
