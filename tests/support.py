@@ -22,6 +22,7 @@ from tracejit.ir.checkpoints import observing_passes
 from tracejit.ir.dtypes import is_float, is_half
 from tracejit.ir.stages import all_symbols
 from tracejit.ir.verify import verify_pass
+from tracejit.passes.graph import element_loops
 from tracejit.passes.routines import parallel, phases
 from tracejit.runtime.cuda import memory
 
@@ -56,6 +57,11 @@ def spreading():
         mock.patch.multiple(phases, _LAUNCH_WORK=0, _MOST_THREADS=96, _MOST_PARTS=5),
     ):
         yield
+
+
+def without_routines():
+    """Return a context in which even the narrowest loop is a plan of its own."""
+    return mock.patch.object(element_loops, "_MOST_NODES", -1)
 
 
 def optimized(boundary):

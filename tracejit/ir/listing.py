@@ -170,7 +170,9 @@ class _RoutineListing(_Listing):
             if buffer.role is Role.LOCAL:
                 self._buffers[buffer] = name = f"local{len(self._buffers)}"
                 self._lines.append(f"{name}: {buffer.type}")
-        symbols = f" of {', '.join(kernel.symbols)}" * bool(kernel.symbols)
+        symbols = f" of {', '.join(kernel.symbols)}" * bool(kernel.symbols) + ", which polls," * (
+            kernel.thread_work is None
+        )
         self._lines.append(
             f"routine{symbols}" + (f" that reports to {self._text(kernel.flag)}:" if kernel.flag else ":")
         )

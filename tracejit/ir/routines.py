@@ -203,6 +203,7 @@ class RoutineKernel(Kernel):
 
     body: Body = ()
     flag: Load | None = None  # where a failed check is reported
+    thread_work: int | None = 0  # on a GPU, the most additions of one thread. None if it may run long, and so polls
     plain: Body = ()  # for people to read: it computes the same, and on the CPU none of its loops is split
 
     @cached_property

@@ -6,9 +6,11 @@ import signal
 import numpy as np
 import pytest
 
-from tests.support import strict
+from tests.support import strict, without_routines
 from tracejit import to_device, while_loop
-from tracejit.runtime.cuda import interrupts, program
+from tracejit.codegen import polling
+from tracejit.runtime.cuda import interrupts, program, words
+from tracejit.runtime.cuda.driver import gpu
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +53,7 @@ def test_a_short_call_writes_all_of_its_arguments(cuda, monkeypatch, where, duri
     assert signal.getsignal(signal.SIGINT) is handler
 
 
+@without_routines()
 def test_an_early_interruption_ends_an_endless_call(cuda, monkeypatch):
     def halve(x):
         x[...] = while_loop(lambda v: v[0] > 1, lambda v: v / 2, x)
@@ -62,3 +65,32 @@ def test_an_early_interruption_ends_an_endless_call(cuda, monkeypatch):
     presses.append(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         compiled(to_device(np.full(3, np.inf), cuda))
+
+
+def endless(x):
+    v = x[0]
+    while v > 1:
+        v = v / 2
+    return v
+
+
+def test_a_routine_ends_when_the_host_asks(cuda, monkeypatch):
+    monkeypatch.setattr(polling, "POLLED_WORK", 100)
+    compiled = strict(endless)
+    assert float(compiled(to_device(np.full(3, 1e9), cuda))) == endless(np.full(3, 1e9))
+    monkeypatch.setattr(words.stop_word().word, "value", 1)
+    assert not float(compiled(to_device(np.full(3, np.inf), cuda))) <= 1
+
+
+def test_an_interruption_asks_a_routine_to_end(cuda, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    compiled, x, seen = strict(endless), to_device(np.full(3, 9.0), cuda), []
+    compiled(x)
+    call = gpu().call
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(gpu(), "is_done", interrupt)
+        patch.setattr(gpu(), "call", lambda *args: seen.append((args[0], words.stop_word().word.value)) or call(*args))
+        compiled(x)
+    assert ("cuStreamSynchronize", 1) in seen and float(compiled(x)) == 9 / 16

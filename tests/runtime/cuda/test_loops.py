@@ -4,9 +4,15 @@ import numpy as np
 import pytest
 
 from tests.runtime.cuda.support import LAUNCHES, WAITS, calls_during, check_on_device, counts_calls, total
-from tests.support import normal, strict
+from tests.support import normal, strict, without_routines
 from tracejit import cond, scan, to_device, while_loop
 from tracejit.runtime.cuda import program
+
+
+@pytest.fixture(autouse=True)
+def _nested_plans():
+    with without_routines():
+        yield
 
 
 def decay(state, xs, reverse=False):

@@ -13,10 +13,10 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from tracejit.codegen.cpu.access import stack_array
-from tracejit.codegen.cpu.polling import Fuel, PollingEmitter
 from tracejit.codegen.cpu.routine_lanes import LaneEmitter
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.pointers import Pointer
+from tracejit.codegen.polling import Fuel, PollingEmitter
 from tracejit.codegen.sizes import bind_symbols, emit_size
 from tracejit.codegen.vectors import INT32, Vector, on_stack
 from tracejit.ir.graph import BOOL, has_sizes

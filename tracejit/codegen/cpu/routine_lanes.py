@@ -13,8 +13,8 @@ from dataclasses import replace
 
 from tracejit.codegen.cpu.access import CpuAddress, stack_array
 from tracejit.codegen.cpu.masks import gather, load_masked, scatter, store_masked
-from tracejit.codegen.cpu.polling import Fuel, PollingEmitter
 from tracejit.codegen.pointers import Pointer
+from tracejit.codegen.polling import Fuel, PollingEmitter
 from tracejit.codegen.scope import Scope
 from tracejit.codegen.sizes import opaque
 from tracejit.codegen.vectors import StackSlot, Vector, constant, lane_numbers, rarely, select
@@ -45,6 +45,7 @@ class LaneEmitter(PollingEmitter):
         zero = Vector(builder, opaque(builder, 0), INT64)  # so that no mask is partly constant
         scope = replace(scope, pointers=scope.pointers | copies).spread(spread.variable, zero, lanes, lanes)
         super().__init__(spread.body, scope, given, fail, fuel)
+        self._axis = spread.variable
         self._mask: Vector | None = None  # of the lanes that run this code
         self._everywhere = self._under_mask = assignments(spread.body)
         self._firsts: dict[Register, Vector] = {}  # lane 0 of the registers that grow evenly across the lanes
@@ -183,7 +184,7 @@ class LaneEmitter(PollingEmitter):
 
     def _in_first_lane(self, roots: Sequence[Expression]) -> Scope:
         """Return the scope of lane 0, with the values of expressions that have strides."""
-        scope = replace(self.scope, values={}, axis=None, lanes=1, active=1)
+        scope = replace(self.scope.spread(self._axis, 0, 1, 1), values={})
         for each in walk(roots):
             scope.values[each] = self._firsts[each] if each in self._firsts else super().compute(each, scope)
         return scope

@@ -11,10 +11,11 @@ from tracejit.codegen.cuda.instructions import WARP
 from tracejit.codegen.cuda.scope import CudaScope
 from tracejit.codegen.lines import define, perform, typed
 from tracejit.codegen.pointers import Pointer
-from tracejit.codegen.routines import RoutineEmitter
+from tracejit.codegen.polling import Fuel, PollingEmitter
 from tracejit.codegen.scope import Scope
 from tracejit.codegen.vectors import Vector, on_stack
-from tracejit.ir.graph import has_sizes
+from tracejit.ir.executable import STOP_WORD
+from tracejit.ir.graph import BOOL, has_sizes
 from tracejit.ir.index import ceil_divide, round_up
 from tracejit.ir.loops import Expression, Load, Role
 from tracejit.ir.routines import Body, RoutineKernel
@@ -48,25 +49,35 @@ class RoutineThreads:
             scope, body = scope.bind(self._spread.variable, thread), (*body[:-1], *self._spread.body)
 
         with builder.if_then((thread < self._count).value):
-            _FlagSharingEmitter(body, scope, kernel.flag).emit()
+            _DeviceEmitter(body, scope, kernel).emit()
 
 
-class _FlagSharingEmitter(RoutineEmitter):
-    """An emitter whose accesses to the routine's flag are volatile, since any thread may clear it."""
+class _DeviceEmitter(PollingEmitter):
+    """The emitter of one thread. Its accesses to the routine's flag are volatile, since any thread may clear it."""
 
-    def __init__(self, body: Body, scope: CudaScope, flag: Load | None) -> None:
-        super().__init__(body, scope, {}, self._clear)
-        self._flag = flag
+    def __init__(self, body: Body, scope: CudaScope, kernel: RoutineKernel) -> None:
+        super().__init__(body, scope, {}, self._clear, Fuel(scope, self._poll))
+        self._kernel, self._flag = kernel, kernel.flag
 
-    def _address(self) -> str:
+    def _address(self) -> ir.Value:
         assert self._flag is not None
-        return typed((self.pointer(self._flag.buffer) + self.scope.first(self._flag.offset)).value)
+        return (self.pointer(self._flag.buffer) + self.scope.first(self._flag.offset)).value
+
+    def _is_set(self, address: ir.Value) -> Vector:
+        byte = define(self.builder, _BYTE, f"load volatile i8, {typed(address)}, align 1")
+        return Vector(self.builder, byte, np.dtype(np.uint8)).convert(BOOL)
 
     def _clear(self) -> None:
-        perform(self.builder, f"store volatile i8 0, {self._address()}, align 1")
+        perform(self.builder, f"store volatile i8 0, {typed(self._address())}, align 1")
+
+    def _poll(self, work: Vector | int) -> None:
+        """End the thread if the host asks, or if a check has failed, since Python would not have come this far."""
+        if self._kernel.thread_work is None:
+            word = self.builder.function.size_prologue.parameter(STOP_WORD)
+            ends = self._is_set(self.builder.inttoptr(word, _BYTE.as_pointer()))
+            ends = ends | ~self._is_set(self._address()) if self._flag and self._kernel.last_spread else ends
+            with self.builder.if_then(ends.value):
+                self.builder.ret_void()
 
     def compute(self, expression: Expression, scope: Scope) -> Vector:
-        if expression is not self._flag:
-            return super().compute(expression, scope)
-        byte = define(self.builder, _BYTE, f"load volatile i8, {self._address()}, align 1")
-        return Vector(self.builder, byte, np.dtype(np.uint8)).convert(expression.dtype)
+        return self._is_set(self._address()) if expression is self._flag else super().compute(expression, scope)

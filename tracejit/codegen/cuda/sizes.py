@@ -37,11 +37,15 @@ class SizeParameters:
     def value(self, size: int) -> ir.Value:
         if type(size) is not Size:
             return _INT64(size)
-        if size.source not in self._values:
+        return self.parameter(size.source)
+
+    def parameter(self, text: str) -> ir.Value:
+        """Return the word that the host computes from this text."""
+        if text not in self._values:
             (builder := ir.IRBuilder()).position_before(self._start.terminator)
             load = f"ld.param.u64 $0, [size{len(self._values)}];"
-            self._values[size.source] = builder.asm(ir.FunctionType(_INT64, []), load, "=l", [], side_effect=False)
-        return self._values[size.source]
+            self._values[text] = builder.asm(ir.FunctionType(_INT64, []), load, "=l", [], side_effect=False)
+        return self._values[text]
 
     def declared(self, ptx: str) -> str:
         """Return a kernel's PTX with these parameters before its own."""

@@ -18,7 +18,7 @@ from tracejit.passes.graph.element_loops import can_lower, is_element_loop
 from tracejit.passes.routines.lower import Routine, lower_routine
 from tracejit.passes.routines.order import without_dead_code
 from tracejit.passes.routines.parallel import spread_on_cpu
-from tracejit.passes.routines.phases import is_better_nested, phases
+from tracejit.passes.routines.phases import is_better_nested, phases, thread_work
 
 _MOST_SCRATCH = 1 << 16  # elements. A larger array lies in the arena, since every thread has scratch memory
 
@@ -48,16 +48,18 @@ def launches_of(routine: Routine, target: Target) -> list[Launch]:
     for buffer, count in Counter(buffer for body in bodies for buffer in local_uses(body)).items():
         if count > 1:
             _move_to_arena(buffer, routine)
-    return [_launch(body, body, routine) for body in bodies]
+    return [_launch(body, body, routine, thread_work(body)) for body in bodies]
 
 
 def _move_to_arena(buffer: Buffer, routine: Routine) -> None:
     routine.places[buffer], buffer.role = (replace(buffer, role=Role.TEMPORARY), 0), Role.INPUT
 
 
-def _launch(body: Body, plain: Body, routine: Routine) -> Launch:
+def _launch(body: Body, plain: Body, routine: Routine, work: int | None = 0) -> Launch:
     sources, places = routine.sources, routine.places
-    kernel = RoutineKernel((), (), (), sources, group=sources[-1], body=body, flag=routine.flag, plain=plain)
+    kernel = RoutineKernel(
+        (), (), (), sources, group=sources[-1], body=body, flag=routine.flag, thread_work=work, plain=plain
+    )
     for buffer in kernel.buffers:
         if buffer.role is Role.CONSTANT:
             places[buffer] = replace(buffer), 0

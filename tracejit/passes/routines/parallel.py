@@ -8,7 +8,7 @@ from tracejit.ir.assumptions import choice
 from tracejit.ir.divergence import Divergence
 from tracejit.ir.dtypes import FLOAT64
 from tracejit.ir.graph import has_sizes
-from tracejit.ir.index import Variable, ceil_divide
+from tracejit.ir.index import Variable, ceil_divide, power_of_two
 from tracejit.ir.loops import TRUE, Buffer
 from tracejit.ir.routines import (
     Body,
@@ -98,7 +98,9 @@ class _CpuSpreading:
         lanes = self._lanes * (2 if is_vector and self._waits_for_itself(loop, reductions, work) else 1)
 
         def in_vectors(loop: For, reductions: Reductions) -> Body:
-            return interleaved(self._builder, loop, reductions, lanes, Spread.LANES)
+            extent = loop.variable.extent
+            needed = lanes if type(extent) is Size else min(lanes, max(power_of_two(extent), 2))
+            return interleaved(self._builder, loop, reductions, needed, Spread.LANES)
 
         def on_threads(loop: For, reductions: Reductions) -> Body:
             least = maximum(_TASK_WORK * (self._lanes // 4 if is_vector else 1) // maximum(work, 1), 1)

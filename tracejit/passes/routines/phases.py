@@ -6,6 +6,7 @@ from tracejit.ir.assumptions import choice
 from tracejit.ir.graph import ArrayType, has_sizes
 from tracejit.ir.index import Index, Variable
 from tracejit.ir.loops import TRUE, Buffer, Load, Rewriter, Role, accesses
+from tracejit.ir.plan import POLLED_WORK
 from tracejit.ir.routines import (
     MOST_ITERATIONS,
     Assign,
@@ -15,6 +16,7 @@ from tracejit.ir.routines import (
     Require,
     Spread,
     SwapBuffers,
+    While,
     assignments,
     expressions_of,
     instructions,
@@ -51,6 +53,20 @@ def is_better_nested(body: Body) -> bool:
     independence = Independence(body)
     serial = tuple(each for each in body if not _is_parallel(each, independence))
     return any(_is_parallel(each, independence) for each in instructions(serial))
+
+
+@choice
+def thread_work(body: Body) -> int | None:
+    """Return the most work of one thread in a phase, or None if that is unknown or too much to do without polling."""
+    loops = [each for each in instructions(body) if isinstance(each, For | While)]
+    if any(isinstance(each, While) or same(each.variable.extent, MOST_ITERATIONS) for each in loops):
+        return None
+
+    def of_loop(loop: For | While) -> int:
+        assert isinstance(loop, For)
+        return (1 if loop.spread else loop.variable.extent) * costs.scalar_cost(loop.body, of_loop)
+
+    return work if (work := costs.scalar_cost(body, of_loop)) <= POLLED_WORK else None
 
 
 def phases(body: Body, builder: RoutineBuilder, flag: Load | None) -> list[Body]:

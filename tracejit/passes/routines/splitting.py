@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from tracejit.ir.graph import BOOL, INT64, ArrayType
 from tracejit.ir.index import Index, Lookup, Variable, ceil_divide
-from tracejit.ir.loops import Apply, Buffer, Expression, Load, Rewriter, literal, select
+from tracejit.ir.loops import Apply, Buffer, Expression, Literal, Load, Rewriter, literal, select
 from tracejit.ir.routines import Assign, Body, For, If, Instruction, Register, Spread, rewritten
 from tracejit.passes.routines.builder import RoutineBuilder, applied, number
 from tracejit.passes.routines.reductions import Reductions, Selection
@@ -52,6 +52,8 @@ def interleaved(builder: RoutineBuilder, loop: For, reductions: Reductions, part
     count, length = builder.register(INT64), builder.register(INT64)
     iteration, partials = Index.of(inner) * parts + Index.of(part), _Partials(builder, reductions, part, True)
     rounds = integer("floor_divide", integer("add", count, number(Index.of(part) * -1 + (parts - 1))), parts)
+    if isinstance(loop.iterations, Literal) and loop.iterations.number % parts == 0:  # so no part needs a mask
+        rounds = number(int(loop.iterations.number) // parts)
     each = Assign(length, rounds), *partials.around((For(inner, length, partials.renamed(loop, iteration)),))
     whole = For(part, number(parts), each, spread=spread)
     return Assign(count, loop.iterations), whole, *partials.combined(number(parts))

@@ -11,21 +11,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.ir.executable import ABSOLUTE, Addresses
+from tracejit.ir.executable import ABSOLUTE, STOP_WORD, Addresses
 from tracejit.ir.index import round_up, volume
 from tracejit.ir.loops import Buffer
 from tracejit.ir.plan import Launch, LibraryCall, Loop, View
+from tracejit.ir.routines import RoutineKernel
 from tracejit.ir.sizes import Size, maximum, minimum, parse, same, substituted
 from tracejit.runtime.cuda.arrays import DeviceArray, to_gpu
 from tracejit.runtime.cuda.control import STORED_WORDS, WARP, control_kernel
 from tracejit.runtime.cuda.graph import Conditional, Extent, KernelNode, Node
 from tracejit.runtime.cuda.launch import SCRATCH, Argument, Computed, KernelCall, LoadedCubin, Number
+from tracejit.runtime.cuda.words import stop_word
 from tracejit.runtime.formulas import Formulas
 from tracejit.runtime.loader import Kernels, code_for
 
 _UNROLLED_NODES = 32  # in one pass of a scan, over which the cost of going round is spread
 # Times are integers, so that they may be symbolic. A tick is what a fast card takes over a term of a product, roughly.
 TICKS_PER_SECOND, _LAUNCH_TICKS, _POINT_TICKS = 20 * 10**12, 40 * 10**6, 100
+_THREAD_TICKS = 40_000  # of an addition by one thread
 _ROW_WORDS = 4  # as the `advance` kernel reads them
 
 
@@ -33,6 +36,9 @@ def expected_ticks(step: Launch | LibraryCall | Loop) -> int | None:
     """Estimate how long a step keeps the GPU busy. Return None if there is no bound, or if the host has a part."""
     if isinstance(step, Launch):
         kernel = step.kernel
+        if isinstance(kernel, RoutineKernel):
+            work = kernel.thread_work
+            return None if work is None else _LAUNCH_TICKS + _THREAD_TICKS * substituted(work, dict(step.sizes))
         terms = volume(kernel.product.depth) if kernel.product else 0
         ticks = volume(kernel.axes + kernel.inner) * (_POINT_TICKS + terms)
         if kernel.chain and kernel.chain.feature:  # its points are the terms of its second product
@@ -115,7 +121,9 @@ class NodeBuilder:
         code, sizes = kernel.code, dict(launch.sizes)
         if (key := (kernel, repr(sizes))) not in self._sized:
             grid = [self._number(substituted(size, sizes)) for size in (code.tasks, code.shared_bytes)]
-            passed = self._by_value([parse(text, sizes) for text in code.sizes])
+            passed = self._by_value(
+                [stop_word().address if text == STOP_WORD else parse(text, sizes) for text in code.sizes]
+            )
             self._sized[key] = passed, grid, substituted(code.scratch_bytes, sizes)
         return self._sized[key]
 

@@ -37,7 +37,7 @@ from tracejit.runtime.cuda.nodes import (
     iteration_ticks,
     moves_of,
 )
-from tracejit.runtime.cuda.words import ScalarInputs, mailbox
+from tracejit.runtime.cuda.words import ScalarInputs, mailbox, stop_word
 from tracejit.runtime.formulas import Formulas, Numbers
 from tracejit.runtime.loader import Kernels, code_for
 from tracejit.runtime.steps import Observer, Piece
@@ -134,7 +134,7 @@ class _Pieces:
 
     def fits_a_graph(self, step: Step) -> bool:
         if isinstance(step, Launch):
-            return step.kernel not in self._gemms
+            return step.kernel not in self._gemms and expected_ticks(step) is not None
         return _is_short(expected_ticks(step))
 
     def _alone(self, step: Step, addresses: Addresses, observer: Observer | None) -> Piece:
@@ -146,6 +146,7 @@ class _Pieces:
             piece: Piece = partial(_multiply, self._gemms[step.kernel], [slot for slot, _ in places], offsets)
         elif isinstance(step, Launch):
             piece = launcher(self._builder.nodes([step], GraphFrame(addresses)))
+            piece = partial(stop_word().watch, piece) if expected_ticks(step) is None else piece
         else:
             piece = partial(library_step, LocatedCall(step, addresses, self.formulas, self._symbols))
         return observer(step, piece) if observer else piece

@@ -1,4 +1,4 @@
-"""The few words that cross between the host and a call without a copy: its scalars, and the outcome of its tests."""
+"""The few words that cross between the host and a call without a copy: its scalars, its tests' outcome, a request to stop."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ from tracejit.ir.executable import ABSOLUTE
 from tracejit.ir.index import dense_strides, round_up
 from tracejit.ir.loops import Buffer
 from tracejit.ir.sizes import symbols_of
+from tracejit.runtime.cuda import interrupts
 from tracejit.runtime.cuda.control import STORED_WORDS, control_kernel
 from tracejit.runtime.cuda.driver import ALIGNMENT, gpu
 from tracejit.runtime.cuda.graph import Extent, KernelNode
-from tracejit.runtime.cuda.launch import KernelCall
+from tracejit.runtime.cuda.launch import Bases, KernelCall
 from tracejit.runtime.cuda.memory import Allocation
 from tracejit.runtime.cuda.staging import PageLocked
+from tracejit.runtime.steps import Piece
 
 _STORED_BYTES = 8 * STORED_WORDS
 _PENDING = -1
@@ -83,4 +85,29 @@ class Mailbox:
         return word.value
 
 
+class StopWord:
+    """A word of host memory that a long routine polls, and ends if it is set. The context must be current."""
+
+    def __init__(self) -> None:
+        self._memory = PageLocked(8)
+        self.address, self.word = self._memory.device_address, ctypes.c_int64.from_address(self._memory.address)
+        self.word.value = 0
+
+    def watch(self, launch: Piece, bases: Bases, stream: int) -> None:
+        """Launch a routine and wait for it. If a signal's handler raises, stop the routine first."""
+        device = gpu()
+        try:
+            launch(bases, stream)
+            while not device.is_done("cuStreamQuery", device.handle_of(stream)):
+                interrupts.deliver_overdue()
+        except BaseException:
+            self.word.value = 1
+            try:
+                device.call("cuStreamSynchronize", stream)
+            finally:
+                self.word.value = 0
+            raise
+
+
+stop_word = cache(StopWord)
 mailbox = cache(Mailbox)  # one call at a time uses it, since a call holds the GPU's lock while it waits
