@@ -51,7 +51,9 @@ def other_arguments(program: Any, held: tuple[Any, ...], step: int) -> tuple[Any
     """Return arguments for a program's function, with its sizes `step` less, or more where they are small already."""
 
     def other(size: int) -> int:
-        return size + step if size <= 4 or size == getattr(program, "side", None) else size - step
+        if size == getattr(program, "side", None):
+            return size + step * (32 if getattr(program, "name", None) == "yolov2" else 1)  # as that model requires
+        return size + step if size <= 4 else size - step
 
     if isinstance(program, WholeProgram):
         application = program.application

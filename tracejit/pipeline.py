@@ -101,7 +101,7 @@ def build(
             run = _build(boundary, found[1], placement, counts, observer_for)
         return PlanVariant(tuple(dict.fromkeys(found[0] + loading.guards)), run)
 
-    return Variants([*boundary.symbols], variant(boundary.symbols), partial(planning_again, variant))
+    return Variants([*boundary.symbols], variant(boundary.symbols), partial(planning_again, variant)).run
 
 
 def run_loop(op: Op, operands: Sequence[np.ndarray]) -> list[np.ndarray]:

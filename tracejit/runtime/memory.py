@@ -15,7 +15,6 @@ from functools import partial
 import numpy as np
 
 from tracejit.ir.graph import ArrayType, Shape
-from tracejit.ir.index import power_of_two, round_up
 
 _RECYCLED_FROM = 256 << 10  # malloc reuses smaller blocks by itself
 _MOST_SPARE_BYTES = 256 << 20
@@ -105,7 +104,7 @@ def _recycled(shape: Shape, dtype: np.dtype, strides: tuple[int, ...], size: int
 
 def _block_size(size: int) -> int:
     """Round up, so that ever new shapes leave no trail of blocks. Pages that are never touched cost nothing."""
-    return round_up(size, power_of_two(size) // 8)
+    return (size - 1 | (1 << (size - 1).bit_length() - 3) - 1) + 1  # to an eighth of the next power of two
 
 
 def allocator(type: ArrayType, strides: tuple[int, ...]) -> Callable[[], np.ndarray]:

@@ -16,7 +16,7 @@ from tracejit.ir.loops import Buffer
 from tracejit.ir.ops.complex import from_pairs
 from tracejit.ir.ops.library import Library, OnPairs, routine_of
 from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
-from tracejit.ir.sizes import Size, named, substituted, value_of
+from tracejit.ir.sizes import Size, named, same, substituted, value_of
 from tracejit.ir.specialize import specialized
 from tracejit.runtime.constants import Device, prepare_constants
 from tracejit.runtime.formulas import Formulas, Numbers
@@ -201,7 +201,8 @@ class _Sequence:
             return lambda call: pool.runner(table.filled(call.words))
 
         self._binders = [*map(binder, parts)]
-        self._arena_bytes = shared.formulas.place(plan.arena_bytes + tables.scratch_bytes * pool.threads)
+        arena_bytes = plan.arena_bytes + tables.scratch_bytes * pool.threads
+        self._arena_bytes, self.needs_arena = shared.formulas.place(arena_bytes), not same(arena_bytes, 0)
         self._in_pieces = None if [*map(type, parts)] == [LaunchRun] else InPieces(parts, (), tuple)
 
     def bound(self, call: _CallSizes) -> tuple[int, Piece]:
@@ -230,10 +231,10 @@ def _loop_in_python(loop: Loop, views: _Views, shared: _Shared) -> _Binder:
 
         def run(made: list[np.ndarray]) -> None:
             arena, arrays = take_arena(arena_bytes), [made[number] for number in numbers]
-            same = run_body.repeated(arena, *arrays) if isinstance(run_body, InPieces) and not moving else None
+            again = run_body.repeated(arena, *arrays) if isinstance(run_body, InPieces) and not moving else None
             for iteration in iterations(loop, lambda: bool(made[flag]), length):
-                if same:
-                    same()
+                if again:
+                    again()
                     continue
                 for position, number in moving:
                     arrays[position] = made[number][iteration, ...]
@@ -310,7 +311,6 @@ def _entry(plan: Plan, sequence: _Sequence, shared: _Shared) -> Callable[..., li
         lines = [f"{found}latest[0]", f"if sizes != ({sizes}): {found}bind({sizes})", *lines]
     else:
         namespace["arena_bytes"], namespace["walk"] = sequence.bound(shared.call(()))
-    needs_arena = plan.symbols or namespace["arena_bytes"]
-    lines += ["arena = take_arena(arena_bytes)", call, "give_back_arena(arena)"] if needs_arena else [call]
+    lines += ["arena = take_arena(arena_bytes)", call, "give_back_arena(arena)"] if sequence.needs_arena else [call]
     exec("\n    ".join([f"def run({inputs}{sizes}):", *lines, f"return [{outputs}]"]), namespace)
     return namespace.pop("run")

@@ -30,15 +30,18 @@ class Variants:
     ) -> None:
         self._names, self._build = tuple(names), build
         self._variants: tuple[tuple[Callable[..., bool], Runner], ...] = (self._prepared(first),)
+        self._sizes, self._latest = slice(-len(names), None), (tuple[Any, ...](), first.run)
 
     def _prepared(self, variant: PlanVariant) -> tuple[Callable[..., bool], Runner]:
         source = f"lambda {', '.join(self._names)}: {conjunction(variant.guards)}"
         return eval(compile(source, "<tracejit size class>", "eval"), {}), variant.run
 
-    def __call__(self, *arguments: Any) -> list[Any]:
-        sizes = arguments[-len(self._names) :]
-        fits, run = self._variants[0]
-        return (run if fits(*sizes) else self._choose(sizes))(*arguments)
+    def run(self, *arguments: Any) -> list[Any]:
+        known, run = self._latest
+        if (sizes := arguments[self._sizes]) != known:
+            fits, run = self._variants[0]
+            self._latest = sizes, (run := run if fits(*sizes) else self._choose(sizes))
+        return run(*arguments)
 
     def _choose(self, sizes: tuple[int, ...]) -> Runner:
         found = next((variant for variant in self._variants if variant[0](*sizes)), None)

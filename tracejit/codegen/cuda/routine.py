@@ -17,7 +17,7 @@ from tracejit.codegen.vectors import Vector, on_stack
 from tracejit.ir.executable import STOP_WORD
 from tracejit.ir.graph import BOOL, has_sizes
 from tracejit.ir.index import ceil_divide, round_up
-from tracejit.ir.loops import Expression, Load, Role
+from tracejit.ir.loops import Expression, Role
 from tracejit.ir.routines import Body, RoutineKernel
 
 _BYTE = ir.IntType(8)

@@ -87,16 +87,17 @@ class Separation:
     ) -> None:
         self._written, self._labels, self._joined, self._has_sizes = written, labels, joined, has_sizes
         self._spans: list[tuple[int, int, bool]] = []  # from each array's first element, and whether it is written
-        self._passed: list[int] = []  # the addresses in the last call that did
+        self._passed: tuple = ()  # the addresses and layouts in the last call that did
 
     def __call__(self, *arrays: Any) -> None:
         for in_file in as_laid_out_in_files(arrays):
             if found := overlapping(in_file, self._written):  # no array of the user's is a base of both
                 raise Overlap(self._written[min(found & self._written.keys())], self._joined, self._joined)
         addresses = [_word_at(id(x) + _DATA).value if isinstance(x, np.ndarray) else x.address for x in arrays]
-        if addresses == self._passed and not self._has_sizes:
+        layouts = [(x.shape, x.strides) for x in arrays] if self._has_sizes else None
+        if (addresses, layouts) == self._passed:
             return
-        if self._has_sizes or not (known := self._spans):
+        if layouts or not (known := self._spans):
             known = self._spans = [(*_byte_span(x), number in self._written) for number, x in enumerate(arrays)]
         spans = [(address + low, address + high, flag) for address, (low, high, flag) in zip(addresses, known)]
         end = written_end = 0
@@ -108,11 +109,13 @@ class Separation:
                 break
             end = stop if stop > end else end
             written_end = stop if is_written else written_end
-        self._passed = addresses
+        self._passed = addresses, layouts
 
 
 def _byte_span(array: Any) -> tuple[int, int]:
     """Return where its memory starts and stops, from its first element."""
+    if type(array) is np.ndarray and array.flags.forc:
+        return 0, array.nbytes
     low, high = reach(array.shape, array.strides)
     return low, high + array.itemsize
 

@@ -1,4 +1,4 @@
-"""The few words that cross between the host and a call without a copy: its scalars, its tests' outcome, a request to stop."""
+"""The words that cross between the host and a call without a copy: scalars, the outcome of tests, and a stop."""
 
 from __future__ import annotations
 
