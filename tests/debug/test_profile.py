@@ -239,8 +239,9 @@ def test_the_table_is_sorted_by_time_and_escaped():
         lambda x: np.tanh(x @ x.T).sum(0)[1:] + np.sort(x[1:, 0]),
         lambda x: sum(x[i] * i for i in range(len(x))),
         lambda x: tracejit.scan(lambda total, row: (np.tanh(total + row), total), np.zeros(4), x),
+        lambda x: np.tile(x, (20_000, 1)).sum(),
     ],
-    ids=["product", "pinned", "scan"],
+    ids=["product", "pinned", "scan", "ragged parts"],
 )
 @unrolling()
 def test_symbolic_sizes_have_the_work_of_constant_ones(function, device):

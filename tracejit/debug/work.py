@@ -107,21 +107,26 @@ class _Loops:
         bounding = list({other for variable in ragged for other in self._ragged[variable].variables})
         total = math.prod(self._shortened.get(v, v.extent) for v in variables if v not in ragged + bounding)
         if ragged:
-            counters = dict(zip(bounding, np.indices([variable.extent for variable in bounding])))
-            counts = [np.clip(self._value(self._ragged[variable], counters), 0, variable.extent) for variable in ragged]
+            counters = dict(zip(bounding, np.indices([value_of(variable.extent) for variable in bounding])))
+            counts = [
+                np.clip(self._value(self._ragged[variable], counters), 0, value_of(variable.extent))
+                for variable in ragged
+            ]
             total *= int(np.prod(counts, axis=0).sum())
         return total
 
     def _value(self, index: Index, counters: Mapping[Variable, Any]) -> Any:
-        total: Any = index.constant
+        total: Any = value_of(index.constant)
         for atom, factor in index.terms.items():
             if isinstance(atom, Variable):
                 part = counters[atom]
             elif isinstance(atom, Lookup):
-                part = atom.extent - 1
+                part = value_of(atom.extent) - 1
             else:
-                part = divmod(self._value(atom.numerator, counters), atom.divisor)[not isinstance(atom, Quotient)]
-            total = total + factor * part
+                part = divmod(self._value(atom.numerator, counters), value_of(atom.divisor))[
+                    not isinstance(atom, Quotient)
+                ]
+            total = total + value_of(factor) * part
         return total
 
     def reach(self, index: Index) -> tuple[int, int]:

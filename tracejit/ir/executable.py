@@ -11,10 +11,8 @@ from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan
 from tracejit.ir.target import Target
 
 # A call has a list of base addresses: its arena, then its inputs and outputs. The last base is zero, for constants.
-ARENA, FIRST_ARRAY, STOP_WORD = (
-    "<stop>"  # among a GPU kernel's sizes: the address of the word that the host sets in order to end it
-)
-ABSOLUTE = 0, 1, -1
+ARENA, FIRST_ARRAY, ABSOLUTE = 0, 1, -1
+STOP_WORD = "<stop>"  # among a GPU kernel's sizes: the address of the word that the host sets in order to end it
 
 
 class Code(NamedTuple):
