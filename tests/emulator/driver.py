@@ -305,7 +305,10 @@ def synchronize_stream(device, stream):
 
 @entry("cuStreamQuery", "p")
 def query_stream(device, stream):
-    """Work is as late as it can be: only what the host has waited for is done."""
+    """Work is as late as it can be: only what the host has waited for is done. To keep on asking is to wait."""
+    device.timeline.queries += 1
+    if device.timeline.queries >= 100:
+        synchronize_stream(device, stream)
     return None if device.timeline.is_finished(device.timeline.now(device.stream(stream))) else "NOT_READY"
 
 

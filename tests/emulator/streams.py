@@ -31,6 +31,7 @@ class Timeline:
         self.per_thread = {}
         self.issued = {}  # the clock of everything so far
         self.finished = {}  # the clock of everything that the host has waited for
+        self.queries = 0  # of streams, since the last operation
 
     def thread_stream(self):
         return self.per_thread.setdefault(threading.current_thread(), Stream("a per-thread stream"))
@@ -54,7 +55,7 @@ class Timeline:
 
     def submit(self, stream, touched):
         """Records an operation, given the allocations that it touched and whether it wrote each."""
-        clock = self.now(stream)
+        clock, self.queries = self.now(stream), 0
         time = self.issued[stream] = clock[stream] = clock.get(stream, 0) + 1
         races = []
         for allocation, writing in touched.items():
