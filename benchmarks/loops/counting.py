@@ -24,7 +24,7 @@ def histogram_inputs(n: int, bins: int, seed: int = 0) -> tuple[Any, ...]:
 def group_means(labels: ndarray, x: ndarray, groups: int) -> ndarray:
     totals, counts = np.zeros(groups), np.zeros(groups)
     for label, value in zip(labels, x):
-        if not np.isnan(value):
+        if value >= 0:  # a negative value marks a gap
             totals[label] += value
             counts[label] += 1
     return totals / np.maximum(counts, 1)
@@ -32,7 +32,7 @@ def group_means(labels: ndarray, x: ndarray, groups: int) -> ndarray:
 
 def group_inputs(n: int, groups: int, seed: int = 0) -> tuple[Any, ...]:
     rng = np.random.default_rng(seed)
-    return rng.integers(0, groups, n), np.where(rng.random(n) < 0.02, np.nan, rng.random(n)), groups
+    return rng.integers(0, groups, n), np.where(rng.random(n) < 0.02, -1.0, rng.random(n)), groups
 
 
 def sieve(limit: int) -> int:

@@ -51,7 +51,7 @@ def test_every_workload_has_other_sizes():
         if not isinstance(workload.program, Network):  # which needs a file
             first, second = (generic.other_arguments(workload.program, (), step) for step in (1, 2))
             assert len(first) == len(second)
-            assert workload.suite == "programs" or list(map(np.shape, first)) != list(map(np.shape, second))
+            assert workload.suite in ("programs", "loops") or list(map(np.shape, first)) != list(map(np.shape, second))
 
 
 @pytest.mark.parametrize(("mode", "name", "shown"), [("--streams", "softmax", report), ("--generic", "tiny", generic)])

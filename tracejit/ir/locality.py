@@ -11,7 +11,7 @@ from typing import Any
 
 from tracejit.ir.assumptions import choice
 from tracejit.ir.index import ZERO, Index, Variable, variables_of, volume
-from tracejit.ir.loops import Apply, Expression, Kernel, Rewriter, Role, Within
+from tracejit.ir.loops import Apply, Expression, Kernel, Rewriter, Role, Within, accesses
 from tracejit.ir.ops import FUNCTIONS
 from tracejit.ir.size_classes import cheapest
 from tracejit.ir.sizes import same
@@ -64,6 +64,15 @@ def rough_stride(offset: Index, variable: Variable) -> int:
 
 
 def _offsets(kernel: Kernel) -> list[Index]:
+    """Return the offsets that decide the order of the loops.
+
+    That order is how a sum of floats rounds. So only what leads to the sums counts, not what is fused beside them.
+    """
+    if any(s.combine in ("add", "multiply") and s.value.dtype.kind not in "biu" for s in kernel.statements):
+        terms = [s.value for s in kernel.statements if s.combine or s.target.buffer.role is Role.LOCAL]
+        summed = [a for a in accesses(terms) if a.buffer.role is not Role.LOCAL]
+        if any(not a.variables.isdisjoint(kernel.inner) for a in summed):
+            return [a.offset for a in summed]
     return [a.offset for a in kernel.reads + kernel.writes if a.buffer.role is not Role.LOCAL]
 
 

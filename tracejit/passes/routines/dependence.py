@@ -33,7 +33,7 @@ _MOST_PAIRS = 1 << 12
 _DEEPEST = 16  # definitions that a subscript is followed through
 
 
-class _Linear(NamedTuple):
+class _LinearForm(NamedTuple):
     """The integer `sum(factor * term) + rest`, where the rest is anything from `low` to `high`.
 
     A term is a counter, or an expression that stays the same throughout the loop.
@@ -43,19 +43,19 @@ class _Linear(NamedTuple):
     low: int = 0
     high: int = 0
 
-    def plus(self, other: _Linear, factor: int = 1) -> _Linear:
+    def plus(self, other: _LinearForm, factor: int = 1) -> _LinearForm:
         terms = self.terms | {term: self.terms.get(term, 0) + x * factor for term, x in other.terms.items()}
         low, high = (other.low, other.high) if lowest(factor) >= 0 or factor >= 0 else (other.high, other.low)
-        return _Linear(
+        return _LinearForm(
             {t: x for t, x in terms.items() if not same(x, 0)}, self.low + low * factor, self.high + high * factor
         )
 
-    def bounded(self, counters: Container[Variable | Expression]) -> _Linear:
+    def bounded(self, counters: Container[Variable | Expression]) -> _LinearForm:
         """Return it with some counters taken into the rest."""
-        result = _Linear({t: x for t, x in self.terms.items() if t not in counters}, self.low, self.high)
+        result = _LinearForm({t: x for t, x in self.terms.items() if t not in counters}, self.low, self.high)
         for term, factor in self.terms.items():
             if isinstance(term, Variable) and term in counters:
-                result = result.plus(_Linear({}, 0, term.extent - 1), factor)
+                result = result.plus(_LinearForm({}, 0, term.extent - 1), factor)
         return result
 
 
@@ -146,22 +146,22 @@ class _Subscripts:
         is_exact = same(form.low, form.high) and same(extent.low, extent.high)
         return (is_exact and assume_at_most(self._counter.extent, extent.low)) or None
 
-    def _of_index(self, index: Index, depth: int = _DEEPEST) -> _Linear:
-        total = _Linear({}, index.constant, index.constant)
+    def _of_index(self, index: Index, depth: int = _DEEPEST) -> _LinearForm:
+        total = _LinearForm({}, index.constant, index.constant)
         for atom, factor in index.terms.items():
             alone = Index.of(atom)
             if isinstance(atom, Variable):
-                part: _Linear | None = _Linear({atom: 1})
+                part: _LinearForm | None = _LinearForm({atom: 1})
             else:
                 part = self._of(atom.value, depth - 1) if isinstance(atom, Lookup) else self._invariant(Position(alone))
-            total = total.plus(part or _Linear({}, alone.low, alone.high), factor)
+            total = total.plus(part or _LinearForm({}, alone.low, alone.high), factor)
         return total
 
-    def _of(self, value: Expression, depth: int) -> _Linear | None:
+    def _of(self, value: Expression, depth: int) -> _LinearForm | None:
         if value.dtype != INT64 or depth <= 0:
             return None
         if isinstance(value, Literal):
-            return _Linear({}, int(value.number), int(value.number)) if abs(int(value.number)) < 2**40 else None
+            return _LinearForm({}, int(value.number), int(value.number)) if abs(int(value.number)) < 2**40 else None
         if isinstance(value, Position):
             return self._of_index(value.index, depth)
         if isinstance(found := self._definitions.get(value), Assign):
@@ -172,10 +172,10 @@ class _Subscripts:
                 return first.plus(second, 1 if value.name == "add" else -1)
             for form, factor in ((first, second), (second, first)) if first and second else ():
                 if not factor.terms and same(factor.low, factor.high):
-                    return _Linear({}).plus(form, factor.low)
+                    return _LinearForm({}).plus(form, factor.low)
         return self._invariant(value)
 
-    def _invariant(self, value: Expression) -> _Linear | None:
+    def _invariant(self, value: Expression) -> _LinearForm | None:
         varies = self._counter in value.variables or not self._inner.isdisjoint(value.variables)
         changes = any(x in self._assigned or (isinstance(x, Load) and x.buffer in self._written) for x in walk([value]))
-        return None if varies or changes else _Linear({value: 1})
+        return None if varies or changes else _LinearForm({value: 1})

@@ -15,7 +15,7 @@ from tracejit.ir.routines import Body, RoutineKernel, local_uses
 from tracejit.ir.sizes import named, value_of
 from tracejit.ir.target import CpuTarget, Target
 from tracejit.passes.graph.element_loops import can_lower, is_element_loop
-from tracejit.passes.routines.lower import Routine, lower_routine
+from tracejit.passes.routines.lower import LoweredLoop, lower_routine
 from tracejit.passes.routines.order import without_dead_code
 from tracejit.passes.routines.parallel import spread_on_cpu
 from tracejit.passes.routines.phases import is_better_nested, phases, thread_work
@@ -36,7 +36,7 @@ def is_routine(node: Node, staying: Collection[Value], target: Target) -> bool:
     return not is_better_nested(lower_routine(node, operands, results, staying).body)
 
 
-def launches_of(routine: Routine, target: Target) -> list[Launch]:
+def launches_of(routine: LoweredLoop, target: Target) -> list[Launch]:
     """Return the launches that run a routine."""
     for buffer in local_uses(routine.body):
         if value_of(buffer.type.size) > _MOST_SCRATCH:
@@ -51,11 +51,11 @@ def launches_of(routine: Routine, target: Target) -> list[Launch]:
     return [_launch(body, body, routine, thread_work(body)) for body in bodies]
 
 
-def _move_to_arena(buffer: Buffer, routine: Routine) -> None:
+def _move_to_arena(buffer: Buffer, routine: LoweredLoop) -> None:
     routine.places[buffer], buffer.role = (replace(buffer, role=Role.TEMPORARY), 0), Role.INPUT
 
 
-def _launch(body: Body, plain: Body, routine: Routine, work: int | None = 0) -> Launch:
+def _launch(body: Body, plain: Body, routine: LoweredLoop, work: int | None = 0) -> Launch:
     sources, places = routine.sources, routine.places
     kernel = RoutineKernel(
         (), (), (), sources, group=sources[-1], body=body, flag=routine.flag, thread_work=work, plain=plain

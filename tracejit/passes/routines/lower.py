@@ -41,7 +41,7 @@ def updated_in_place(node: Node, staying: Collection[Value]) -> list[int]:
     return [position for position, y in results if not fits_registers(y.type) or (y in staying and not is_single(y))]
 
 
-class Routine(NamedTuple):
+class LoweredLoop(NamedTuple):
     """A lowered loop, before it is spread over a target."""
 
     body: Body
@@ -51,7 +51,9 @@ class Routine(NamedTuple):
     sources: tuple[Source, ...]
 
 
-def lower_routine(node: Node, operands: Sequence[View], results: Sequence[View], staying: Collection[Value]) -> Routine:
+def lower_routine(
+    node: Node, operands: Sequence[View], results: Sequence[View], staying: Collection[Value]
+) -> LoweredLoop:
     """Return the routine that runs a loop. Each result that is not `updated_in_place` has memory of its own.
 
     The `staying` results are updates of arguments, and it stores only to the elements that those change.
@@ -85,7 +87,9 @@ def lower_routine(node: Node, operands: Sequence[View], results: Sequence[View],
         lowering.builder.store(home, array, value.type)
 
     body = without_dead_code(simplified(without_dead_code(tuple(lowering.builder.body))))
-    return Routine(promoted(body, lowering.builder), lowering.builder, flag, places, (*lowering.sources, node.source))
+    return LoweredLoop(
+        promoted(body, lowering.builder), lowering.builder, flag, places, (*lowering.sources, node.source)
+    )
 
 
 def _is_integer(value: Value) -> bool:

@@ -34,7 +34,7 @@ _MOST_NODES = 512  # of one formula
 _CONNECTIVES = "invert", "bitwise_and", "bitwise_or", "bitwise_xor", "equal", "not_equal", "where"
 
 
-class Selection(NamedTuple):
+class RunningBest(NamedTuple):
     """A running maximum or minimum, and the registers that are set whenever it improves, such as its position."""
 
     key: Register
@@ -51,7 +51,7 @@ class Reductions(NamedTuple):
 
     sums: dict[Register, int]  # each with the most terms that an iteration adds, where 2 stands for any more
     latches: dict[Register, Literal]  # each with the one value that it may be given
-    selections: tuple[Selection, ...]
+    selections: tuple[RunningBest, ...]
     tallies: tuple[Buffer, ...] = ()  # arrays of integers that it only adds to
 
     @property
@@ -68,7 +68,7 @@ class Reductions(NamedTuple):
             return {names[register]: entry for register, entry in table.items()}
 
         selections = [
-            Selection(names[key], is_maximum, tuple(names[member] for member in members), keys(constants))
+            RunningBest(names[key], is_maximum, tuple(names[member] for member in members), keys(constants))
             for key, is_maximum, members, constants in self.selections
         ]
         return Reductions(keys(self.sums), keys(self.latches), tuple(selections))
@@ -81,7 +81,7 @@ class _NoReduction(Exception):
 def reductions_of(loop: For, carried: Collection[Register]) -> Reductions | None:
     """Return the reductions that the carried registers are, or None if any of them is something else."""
     try:
-        return _Iteration(carried, itertools.count(-1, -1)).summary(loop) if carried else Reductions({}, {}, ())
+        return _SymbolicIteration(carried, itertools.count(-1, -1)).summary(loop) if carried else Reductions({}, {}, ())
     except _NoReduction:
         return None
 
@@ -90,7 +90,7 @@ def _where(condition: Expression, chosen: Expression, otherwise: Expression) -> 
     return folded(Apply("where", chosen.dtype, (condition, chosen, otherwise)))
 
 
-class _Iteration:
+class _SymbolicIteration:
     """One iteration, on symbols. A value is *tainted* if it depends on a carried register."""
 
     def __init__(self, carried: Collection[Register], numbers: Iterator[int]) -> None:
@@ -166,7 +166,7 @@ class _Iteration:
         values |= {register: self._unknown(register.dtype) for register in others}
         if not tainted:
             return
-        inner = _Iteration(tainted, self._numbers)
+        inner = _SymbolicIteration(tainted, self._numbers)
         sums, latches, selections, _ = inner.summary(loop)
         if not assigned.keys() >= {*tainted} or any(inner._is_tainted(inner.last.get(x, x)) for x in others):
             raise _NoReduction
@@ -242,13 +242,13 @@ class _Iteration:
             raise _NoReduction
         return condition
 
-    def _selection(self, members: tuple[Register, ...], values: Mapping[Any, Expression]) -> Selection:
+    def _selection(self, members: tuple[Register, ...], values: Mapping[Any, Expression]) -> RunningBest:
         diagrams = {member: self._diagram(self._canonical(values[member])) for member in members}
         updates = {member: {x for x in self._leaves(diagrams[member]) if x is not member} for member in members}
         news = {member: {x.operands[1] for x in updates[member]} for member in members}
         constants = {x: new.pop() for x, new in news.items() if len(new) == 1 and isinstance(next(iter(new)), Literal)}
         for key, is_maximum in itertools.product(members, (True, False)):
-            selection = Selection(key, is_maximum, members, {x: new for x, new in constants.items() if x is not key})
+            selection = RunningBest(key, is_maximum, members, {x: new for x, new in constants.items() if x is not key})
             if all(x.operands[0] is selection.improves(x.operands[1], key) for x in updates[key]):
                 return selection
         raise _NoReduction

@@ -29,7 +29,7 @@ _Known: TypeAlias = dict[tuple, Expression]  # by an expression and the versions
 
 
 def simplified(body: Body) -> Body:
-    return _Numbering(body).block(body, {})
+    return _ValueNumbering(body).block(body, {})
 
 
 def inverted(flag: Expression) -> Expression:
@@ -55,7 +55,7 @@ def folded(expression: Expression) -> Expression:
     return expression
 
 
-class _Numbering:
+class _ValueNumbering:
     def __init__(self, body: Body) -> None:
         self._counts, self._versions = assignments(body), Counter[Register | Buffer]()
         self._replaced: dict[Expression, Expression] = {}

@@ -10,7 +10,7 @@ from tracejit.ir.index import Index, Lookup, Variable, ceil_divide
 from tracejit.ir.loops import Apply, Buffer, Expression, Literal, Load, Rewriter, literal, select
 from tracejit.ir.routines import Assign, Body, For, If, Instruction, Register, Spread, rewritten
 from tracejit.passes.routines.builder import RoutineBuilder, applied, number
-from tracejit.passes.routines.reductions import Reductions, Selection
+from tracejit.passes.routines.reductions import Reductions, RunningBest
 
 Finish: TypeAlias = Callable[[For, Reductions], Body]  # gives the instructions for a loop that a split has made
 _NOTHING = Reductions({}, {}, ())
@@ -78,7 +78,7 @@ def in_blocks(builder: RoutineBuilder, loop: For, size: int, finish: Callable[[F
     )
 
 
-def _tells_ties_apart(selection: Selection) -> bool:
+def _tells_ties_apart(selection: RunningBest) -> bool:
     """Return whether it matters which of two equal keys is taken. Among floats, the two zeros are equal."""
     return selection.key.dtype.kind not in "biu" or len(selection.members) > 1 + len(selection.constants)
 
