@@ -58,7 +58,9 @@ def other_arguments(program: Any, held: tuple[Any, ...], step: int) -> tuple[Any
     if isinstance(program, WholeProgram):
         application = program.application
         first, *rest = application.small_sizes if program.small else application.sizes
-        return application.make(other(first), *rest)
+        return application.make(
+            other(first), *[other(x) if program.name == "lu" else x for x in rest]
+        )  # which is square
     resized = dataclasses.replace(program, **{name: other(getattr(program, name)) for name in changing(program)})
     return *([state] if (state := resized.state()) else held), *resized.inputs()
 

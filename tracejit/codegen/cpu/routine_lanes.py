@@ -21,7 +21,19 @@ from tracejit.codegen.vectors import StackSlot, Vector, constant, lane_numbers, 
 from tracejit.ir.divergence import Divergence, is_cheap, is_uniform
 from tracejit.ir.graph import BOOL, INT64
 from tracejit.ir.loops import TRUE, Apply, Buffer, Expression, Load, walk
-from tracejit.ir.routines import Assign, Body, For, If, Instruction, Register, While, assignments, instructions
+from tracejit.ir.routines import (
+    Assign,
+    Body,
+    For,
+    If,
+    Instruction,
+    Register,
+    While,
+    assignments,
+    bodies_of,
+    instructions,
+    operands_of,
+)
 from tracejit.ir.sizes import same
 
 _MOST_COPIED = 200  # instructions of an innermost loop that is written twice, so that it mostly runs with no new mask
@@ -42,7 +54,10 @@ class LaneEmitter(PollingEmitter):
         builder, lanes = scope.builder, spread.variable.extent
         self._divergence, self._lanes, self._private = Divergence(spread, private), lanes, private
         copies = {buffer: stack_array(builder, buffer.type.dtype, buffer.type.size * lanes) for buffer in private}
-        zero = Vector(builder, opaque(builder, 0), INT64)  # so that no mask is partly constant
+        tests = [x for each in instructions(spread.body) if bodies_of(each) for x in operands_of(each)]
+        zero = (
+            0 if self._is_uniform(*tests) else Vector(builder, opaque(builder, 0), INT64)
+        )  # no mask is partly constant
         scope = replace(scope, pointers=scope.pointers | copies).spread(spread.variable, zero, lanes, lanes)
         super().__init__(spread.body, scope, given, fail, fuel)
         self._axis = spread.variable

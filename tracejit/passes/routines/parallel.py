@@ -98,9 +98,7 @@ class _CpuSpreading:
         lanes = self._lanes * (2 if is_vector and self._waits_for_itself(loop, reductions, work) else 1)
 
         def in_vectors(loop: For, reductions: Reductions) -> Body:
-            extent = loop.variable.extent
-            needed = lanes if type(extent) is Size else min(lanes, max(power_of_two(extent), 2))
-            return interleaved(self._builder, loop, reductions, needed, Spread.LANES)
+            return interleaved(self._builder, loop, reductions, _width(loop.variable.extent, lanes), Spread.LANES)
 
         def on_threads(loop: For, reductions: Reductions) -> Body:
             least = maximum(_TASK_WORK * (self._lanes // 4 if is_vector else 1) // maximum(work, 1), 1)
@@ -155,6 +153,13 @@ class _CpuSpreading:
                 best = (vector, True) if vector < _WORTHWHILE * best[0] else best
             self._best[loop.variable] = best
         return self._best[loop.variable]
+
+
+def _width(extent: int, lanes: int) -> int:
+    """Return the lanes for a loop. A short one takes fewer, if that spares it a ragged end."""
+    if type(extent) is Size or extent > 4 * lanes:
+        return lanes
+    return lanes // 2 if extent % lanes == lanes // 2 else min(lanes, max(power_of_two(extent), 2))
 
 
 def _fit_lanes(loop: For, private: list[Buffer]) -> bool:
