@@ -4,8 +4,8 @@ The exit status is 1 if a result is wrong.
 """
 
 import argparse
+import copy
 import json
-import math
 import os
 import sys
 import tempfile
@@ -22,18 +22,18 @@ from benchmarks.timing import checked_error
 from benchmarks.whole_programs import outcome
 from benchmarks.worker import EngineError
 
-COUNTS = 10_000, 20_000, 50_000, 100_000
+COUNTS = 1_000, 100_000, 10_000_000
 # The sizes at which a program performs about so many operations. Each operator, call, subscript and store is one.
 SIZES: dict[str, Callable[[int], tuple[int, ...]]] = {
     "heat": lambda count: (64, count // 15),
     "runge-kutta": lambda count: (40, count // 42),
     "biquad": lambda count: (count // 20,),
-    "gram-schmidt": lambda count: (200, math.isqrt(2 * count // 7)),
+    "viterbi": lambda count: (count // 14, 8),
 }
 
 
 class Cost(NamedTuple):
-    seconds: float  # of tracing, compiling and one run of the program
+    seconds: float  # of tracing and compiling: a first call's, less a second's
     kernels: int
 
 
@@ -46,9 +46,10 @@ def first_call(name: str, count: int) -> Cost:
         tempfile.TemporaryDirectory(prefix="tracejit-length-") as cache,
         mock.patch.dict(os.environ, TRACEJIT_CACHE_DIR=cache),
     ):
-        start = time.perf_counter()
-        result = function(*ours)
-        seconds = time.perf_counter() - start
+        again, start = copy.deepcopy(ours), time.perf_counter()
+        result, middle = function(*ours), time.perf_counter()
+        function(*again)
+        seconds = 2 * middle - start - time.perf_counter()
     actual = outcome(result, ours)
     for key, expected in outcome(application.function(*theirs), theirs).items():
         checked_error(actual[key], expected, application.tolerance, expected.dtype)
@@ -61,10 +62,10 @@ def main() -> None:
     parser.add_argument("--counts", nargs="+", type=int, default=COUNTS, metavar="N", help="default: %(default)s")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the measurements here")
     options = parser.parse_args()
-    if not all(100 <= count <= 100_000 for count in options.counts):
-        parser.error("--counts must be from 100 to 100,000")
+    if not all(100 <= count <= 10_000_000 for count in options.counts):
+        parser.error("--counts must be from 100 to 10,000,000")
 
-    print(f"{'':14}{'operations':>12}{'first call':>12}{'per operation':>16}{'kernels':>9}")
+    print(f"{'':14}{'operations':>12}{'compiling':>12}{'kernels':>9}")
     programs: dict[str, dict[int, dict[str, float]]] = {name: {} for name in options.only}
     try:
         first_call("heat", 100)  # starts the compiler, so that no row pays for that
@@ -72,8 +73,7 @@ def main() -> None:
             for count in options.counts:
                 seconds, kernels = first_call(name, count)
                 programs[name][count] = Cost(seconds, kernels)._asdict()
-                times = f"{seconds:10.2f} s{1e6 * seconds / count:13.1f} us"
-                print(f"{name:14}{count:12,}{times}{kernels:9}", flush=True)
+                print(f"{name:14}{count:12,}{seconds:10.2f} s{kernels:9}", flush=True)
     except EngineError as error:
         sys.exit(f"error: {error}")
     if options.json:

@@ -127,7 +127,7 @@ def memory(results: Results) -> str:
 
 
 def lengths(programs: dict[str, dict[str, Row]]) -> str:
-    """Give the seconds of a first call by the number of operations, from the JSON of `benchmarks.length`."""
+    """Give the seconds of compiling by the number of operations, from the JSON of `benchmarks.length`."""
     counts = list(next(iter(programs.values())))
     rows = [
         [name, *(number(costs[count]["seconds"]) for count in counts), str(costs[counts[-1]]["kernels"])]
@@ -177,10 +177,11 @@ def gpu_timings(results: Results) -> str:
 
 
 def tables(folder: Path = RECORDED) -> dict[str, str]:
-    """Return every table by name. Raises ValueError if the measurements come from more than one machine."""
+    """Return every table by name. Raises ValueError if one section's measurements come from two machines."""
     results, length = merge([folder / "suites.json"]), json.loads((folder / "length.json").read_text())
-    if length["processor"] != results.runs[0]["processor"]:
-        raise ValueError(f"length.json and suites.json in {folder} come from different machines. Measure both on one.")
+    loops = merge([folder / "loops.json"])
+    if length["processor"] != loops.runs[0]["processor"]:
+        raise ValueError(f"length.json and loops.json in {folder} come from different machines. Measure both on one.")
     on_gpu = gpu.merge([folder / "gpu.json"]) if (folder / "gpu.json").exists() else None
     streamed, resized = (
         merge([file]) if file.exists() else None for file in (folder / "streams.json", folder / "generic.json")
@@ -189,8 +190,10 @@ def tables(folder: Path = RECORDED) -> dict[str, str]:
         **({"streams_machine": streams_machine(streamed), **streams.tables(streamed)} if streamed else {}),
         **({"generic_summary": generic.summary(resized), "generic": generic.table(resized)} if resized else {}),
         **({"gpu_machine": gpu_machine(on_gpu), "gpu": gpu_timings(on_gpu)} if on_gpu else {}),
-        **{table.__name__: table(results) for table in (machine, commands, summary, starts, memory)},
-        **{suite: timings(rows) for suite, rows in results.suites.items()},
+        **{table.__name__: table(results) for table in (machine, commands, starts, memory)},
+        **{f"loops_{table.__name__}": table(loops) for table in (machine, commands, starts)},
+        **{suite: timings(rows) for suite, rows in (results.suites | loops.suites).items()},
+        "summary": summary(Results([], results.workloads + loops.workloads)),
         "lengths": lengths(length["programs"]),
     }
 

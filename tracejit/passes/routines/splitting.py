@@ -148,7 +148,12 @@ class _Partials:
         found = {register: self._element(register, part) for register in self._arrays} | self._constants
         body += [Assign(x, Apply("add", x.dtype, (x, found[x]))) for x in sums]
         body += [Assign(x, select(Apply("equal", BOOL, (found[x], value)), value, x)) for x, value in latches.items()]
-        for selection in selections:
+        before, after = [Assign(stamp, number(-1)) for stamp in self._stamps.values()], list[Instruction]()
+        for key, is_maximum, _, constants in [each for each in selections if not _tells_ties_apart(each)]:
+            before.append(Assign(old := self._builder.register(key.dtype), key))
+            body.append(Assign(key, Apply("maximum" if is_maximum else "minimum", key.dtype, (key, found[key]))))
+            after += [Assign(x, select(Apply("equal", BOOL, (key, old)), x, new)) for x, new in constants.items()]
+        for selection in filter(_tells_ties_apart, selections):
             key, members, is_taken = selection.key, selection.members, self._builder.register(BOOL)
             improves = selection.improves(found[key], key)
             if (stamp := self._stamps.get(key)) is not None:
@@ -156,5 +161,4 @@ class _Partials:
                 improves = Apply("bitwise_or", BOOL, (improves, Apply("bitwise_and", BOOL, tests)))
                 members = (*members, stamp)
             body += [Assign(is_taken, improves), *[Assign(x, select(is_taken, found[x], x)) for x in members]]
-        before = [Assign(stamp, number(-1)) for stamp in self._stamps.values()]
-        return (*before, For(part, count, tuple(body))) if body else ()
+        return (*before, For(part, count, tuple(body)), *after) if body else ()
