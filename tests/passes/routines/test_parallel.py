@@ -241,3 +241,26 @@ def test_a_bad_index_in_any_part_raises_after_the_stores_before_it(device):
 def test_short_loops_stay_on_one_thread_and_long_ones_do_not():
     assert THREADS not in spreads(wrapping, arguments(100))
     assert (THREADS in spreads(wrapping, arguments(100_000))) == (host_target().threads > 1)
+
+
+def test_a_loop_that_only_updates_empty_slices():
+    def function(x):
+        for _ in range(len(x)):
+            x[11:13] += x[12:14]
+        return x * 2
+
+    compiled = strict(function, "cpu")
+    for size in 14, 4:
+        assert_same(compiled(normal(size)), function(normal(size)))
+
+
+def test_a_failed_check_leaves_no_result_unwritten(cuda):
+    def last_of(x, k):
+        for i in range(len(k)):
+            last = x[k[i]]
+        return last
+
+    compiled = strict(last_of, cuda)
+    assert compiled(np.arange(3.0), np.full(20, 2)) == 2
+    with pytest.raises(IndexError):
+        compiled(np.arange(3.0), np.full(20, 3))

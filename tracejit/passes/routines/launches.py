@@ -11,7 +11,7 @@ from tracejit.ir.index import dense_strides
 from tracejit.ir.loops import Buffer, Role
 from tracejit.ir.ops import Scan
 from tracejit.ir.plan import Launch, View
-from tracejit.ir.routines import Body, RoutineKernel, local_uses
+from tracejit.ir.routines import Body, If, Locate, Require, RoutineKernel, instructions, local_uses, stored_buffers
 from tracejit.ir.sizes import named, value_of
 from tracejit.ir.target import CpuTarget, Target
 from tracejit.passes.graph.element_loops import can_lower, is_element_loop
@@ -37,7 +37,9 @@ def is_routine(node: Node, staying: Collection[Value], target: Target) -> bool:
 
 
 def launches_of(routine: LoweredLoop, target: Target) -> list[Launch]:
-    """Return the launches that run a routine."""
+    """Return the launches that run a routine. One that only updates empty slices has none."""
+    if not stored_buffers(routine.body) & routine.places.keys():
+        return []
     for buffer in local_uses(routine.body):
         if value_of(buffer.type.size) > _MOST_SCRATCH:
             _move_to_arena(buffer, routine)
@@ -45,6 +47,8 @@ def launches_of(routine: LoweredLoop, target: Target) -> list[Launch]:
         spread = without_dead_code(spread_on_cpu(routine.body, routine.builder, target))
         return [_launch(spread, routine.body, routine)]
     bodies = phases(routine.body, routine.builder, routine.flag)
+    if routine.flag and routine.clearing and any(isinstance(x, Require | Locate) for x in instructions(routine.body)):
+        bodies.append((If(routine.flag, (), routine.clearing),))  # later kernels run regardless, and read them
     for buffer, count in Counter(buffer for body in bodies for buffer in local_uses(body)).items():
         if count > 1:
             _move_to_arena(buffer, routine)

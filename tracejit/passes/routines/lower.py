@@ -48,6 +48,7 @@ class LoweredLoop(NamedTuple):
     builder: RoutineBuilder  # which numbers any further registers
     flag: Load | None
     places: dict[Buffer, tuple[Buffer, int]]  # the argument of each parameter
+    clearing: Body  # zeroes the results that a failed check leaves unwritten
     sources: tuple[Source, ...]
 
 
@@ -86,10 +87,13 @@ def lower_routine(
     for home, array, value in zip(homes, found, node.outputs):
         lowering.builder.store(home, array, value.type)
 
-    body = without_dead_code(simplified(without_dead_code(tuple(lowering.builder.body))))
-    return LoweredLoop(
-        promoted(body, lowering.builder), lowering.builder, flag, places, (*lowering.sources, node.source)
-    )
+    builder, clearing = lowering.builder, list[Instruction]()
+    with builder.nested(clearing):
+        for position, (home, value) in enumerate(zip(homes, node.outputs) if op.halts else ()):
+            if position not in (*in_place, op.flag):
+                builder.store(home, LazyArray.uniform(literal(0, value.dtype)), value.type)
+    body = promoted(without_dead_code(simplified(without_dead_code(tuple(builder.body)))), builder)
+    return LoweredLoop(body, builder, flag, places, tuple(clearing), (*lowering.sources, node.source))
 
 
 def _is_integer(value: Value) -> bool:
