@@ -143,18 +143,26 @@ def memoized(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
 
 def choice(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Mark a heuristic, whose result is right for any sizes, so that its guards are soft."""
+    return _with_guards(function, are_soft=True)
 
+
+def proof(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Mark an analysis that the code relies on, so that its guards are hard even if a heuristic asks for it."""
+    return _with_guards(function, are_soft=False)
+
+
+def _with_guards(function: Callable[Parameters, Result], are_soft: bool) -> Callable[Parameters, Result]:
     @functools.wraps(function)
-    def choose(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        if (assumptions := _current.get()) is None or assumptions.is_choosing:
+    def marked(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        if (assumptions := _current.get()) is None or assumptions.is_choosing == are_soft:
             return function(*args, **kwargs)
-        assumptions.is_choosing = True
+        assumptions.is_choosing = are_soft
         try:
             return function(*args, **kwargs)
         finally:
-            assumptions.is_choosing = False
+            assumptions.is_choosing = not are_soft
 
-    return choose
+    return marked
 
 
 def conjunction(guards: Iterable[str]) -> str:

@@ -1,7 +1,7 @@
 """Divergence analysis: how the values of a loop's body differ between neighbouring iterations.
 
 A value's *stride* is how much it grows from one iteration to the next. It is zero for a uniform value, and None for one
-that follows no such rule.
+that follows no such rule. Strides that cancel give None too, since only uniform operands make a scalar.
 """
 
 from __future__ import annotations
@@ -22,6 +22,10 @@ _MOST_CHEAP_WORK = 8
 
 def is_uniform(stride: int | None) -> bool:
     return stride is not None and same(stride, 0)
+
+
+def _unless_cancelled(stride: int) -> int | None:
+    return None if is_uniform(stride) else stride
 
 
 def is_cheap(body: Body) -> bool:
@@ -78,15 +82,15 @@ class Divergence:
             return None
         first, second = known
         if root.name in ("add", "subtract"):
-            return first + second if root.name == "add" else first - second
+            return _unless_cancelled(first + second if root.name == "add" else first - second)
         factors = [int(x.number) for x in root.operands if isinstance(x, Literal)]
         if root.name == "multiply" and factors and abs(factors[0]) < 2**31:
-            return (first + second) * factors[0]
+            return _unless_cancelled((first + second) * factors[0])
         is_kept = self._is_hopeful and root.name in _WRAPPING and (is_uniform(second) or is_uniform(first))
         return first + second if is_kept else None
 
     def index_stride(self, index: Index) -> int | None:
-        total = 0
+        steps = []
         for atom, factor in index.terms.items():
             if isinstance(atom, Variable):
                 stride: int | None = int(atom is self._axis)
@@ -96,8 +100,9 @@ class Divergence:
                 stride = 0 if is_uniform(self.index_stride(atom.numerator)) else None
             if stride is None:
                 return None
-            total += stride * factor
-        return total
+            if not is_uniform(stride):
+                steps.append(stride * factor)
+        return _unless_cancelled(sum(steps)) if steps else 0
 
     def usually(self, expression: Expression) -> bool:
         """Return whether an integer, or the address of a load, grows by one except where it wraps or is clamped."""

@@ -8,7 +8,14 @@ import pytest
 from tests import oracle
 from tests.support import assert_same, in_numpy, normal, spreading, strict
 from tracejit.codegen.cpu.machine import host_target
-from tracejit.ir.routines import For, RoutineKernel, Spread, instructions
+from tracejit.ir.assumptions import assuming, choice
+from tracejit.ir.graph import INT64, ArrayType
+from tracejit.ir.index import Index, Variable
+from tracejit.ir.loops import Buffer, Load, Role
+from tracejit.ir.routines import Assign, For, RoutineKernel, Spread, instructions
+from tracejit.ir.sizes import named
+from tracejit.passes.routines.builder import number
+from tracejit.passes.routines.parallel import Independence
 
 THREADS, LANES = Spread.THREADS, Spread.LANES
 
@@ -154,6 +161,27 @@ def two_terms(x, k):
     return total
 
 
+def cancelling(x, k):
+    out = np.zeros_like(x)
+    for i in range(len(x)):
+        j = i + k[0]
+        if j - i > 0:
+            out[i] = x[j - i]
+    return out
+
+
+def read_again(x, k):
+    best = x[0]
+    for i in range(len(x)):
+        old = x[i]
+        if k[i] > 3:
+            x[i] = -old
+        new = x[i]
+        if old > best:
+            best = new
+    return best
+
+
 INDEPENDENT = diverging, wrapping, small_arrays, halves, flat_rows, extremes, nested_maximum, ordered_sum, tally
 DEPENDENT = shifted, mirrored, twice_round, float_bins, ranked, running_maximum, last_of_equals, second_best, two_terms
 
@@ -176,7 +204,7 @@ def check_bits(function, device, sizes):
         assert_same((compiled(*ours), ours), (in_numpy(function, *theirs), theirs), exact=True)
 
 
-@pytest.mark.parametrize("function", INDEPENDENT)
+@pytest.mark.parametrize("function", [*INDEPENDENT, cancelling])
 @spreading()
 def test_independent_iterations_run_at_once(function):
     check_bits(function, "cpu", (150, 67, 33))
@@ -184,7 +212,7 @@ def test_independent_iterations_run_at_once(function):
     assert spreads(function, arguments(150)) >= wanted | (set() if function is tally else {LANES})
 
 
-@pytest.mark.parametrize("function", DEPENDENT)
+@pytest.mark.parametrize("function", [*DEPENDENT, read_again])
 @spreading()
 def test_dependent_iterations_run_in_order(function):
     check_bits(function, "cpu", [150])
@@ -236,6 +264,15 @@ def test_a_bad_index_in_any_part_raises_after_the_stores_before_it(device):
             with pytest.raises(IndexError, match="index 100 is out of bounds"):
                 function(*args)
         assert_same(ours, theirs, exact=True)
+
+
+def test_independence_has_hard_guards_even_if_a_heuristic_asks():
+    count, far = named("n0"), named("n1")
+    with assuming({"n0": 50, "n1": 70}) as assumptions:
+        array, i = Buffer(ArrayType((1000,), INT64), Role.INPUT, (1,)), Variable(count)
+        loop = For(i, number(count), (Assign(Load(array, (Index.of(i),)), Load(array, (Index(far),))),))
+        assert choice(Independence((loop,)).of)(loop) is not None
+    assert assumptions.hard_guards == assumptions.guards != ()
 
 
 def test_short_loops_stay_on_one_thread_and_long_ones_do_not():

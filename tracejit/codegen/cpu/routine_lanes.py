@@ -20,7 +20,7 @@ from tracejit.codegen.sizes import opaque
 from tracejit.codegen.vectors import StackSlot, Vector, constant, lane_numbers, rarely, select
 from tracejit.ir.divergence import Divergence, is_cheap, is_uniform
 from tracejit.ir.graph import BOOL, INT64
-from tracejit.ir.loops import TRUE, Apply, Buffer, Expression, Load, walk
+from tracejit.ir.loops import TRUE, Apply, Buffer, Expression, Load, Position, walk
 from tracejit.ir.routines import (
     Assign,
     Body,
@@ -187,7 +187,7 @@ class LaneEmitter(PollingEmitter):
             offsets = scope.across(offset, INT64) * lanes
             yield address(offsets, 1) if offsets.lanes == 1 else address(offsets + numbers, None)
         elif stride is not None:
-            yield address(self._in_first_lane(access.children).first(offset), stride)
+            yield address(self._in_first_lane(Position(offset).children).first(offset), stride)
         elif not self._divergence.usually(access):
             yield address(scope.across(offset, INT64).splat(lanes), None)
         else:

@@ -131,8 +131,8 @@ class RoutineBuilder:
         self._below: set[tuple[Index, Value]] = set()
 
     def note_stops(self, index: Coordinates, stops: Stops) -> None:
-        """Note that these coordinates, which have variables of their own, never reach the stops."""
-        self._below.update((index[axis], stop.length) for axis, stop in stops.items())
+        """Note that these coordinates never reach the stops. A constant one also occurs outside the loop, so it may."""
+        self._below.update((index[axis], stop.length) for axis, stop in stops.items() if index[axis].terms)
 
     def is_below(self, coordinate: Index, length: Value) -> bool:
         """Return whether a coordinate is known to be less than a length."""

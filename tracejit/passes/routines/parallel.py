@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from tracejit.ir.assumptions import choice
+from tracejit.ir.assumptions import choice, proof
 from tracejit.ir.divergence import Divergence
 from tracejit.ir.dtypes import FLOAT64
 from tracejit.ir.graph import has_sizes
@@ -51,6 +51,7 @@ class Independence:
     def private(self, loop: For) -> list[Buffer]:
         return private_buffers(loop.body, self._uses)
 
+    @proof
     def of(self, loop: Instruction) -> Reductions | None:
         """Return what a loop of the routine carries, or None if it has to run in order."""
         if not isinstance(loop, For) or loop.condition is not TRUE:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit.ir.graph import BOOL
-from tracejit.ir.loops import FALSE, TRUE, Apply, Buffer, Expression, Literal, Rewriter, accesses, replaced, walk
+from tracejit.ir.loops import FALSE, TRUE, Apply, Buffer, Expression, Literal, Load, Rewriter, accesses, replaced, walk
 from tracejit.ir.routines import (
     Assign,
     Body,
@@ -142,7 +142,7 @@ class _SymbolicIteration:
             operands = [*map(Rewriter(replacing=read), operands_of(each))]
             if isinstance(each, Assign) and isinstance(each.target, Register):
                 if not self._is_tainted(value := operands[0]):
-                    value = self._name(value) if value.children else value
+                    value = self._name(value) if value.children or isinstance(value, Load) else value
                 elif any(map(self._is_tainted, accesses([value]))) or len([*walk([value])]) > _MOST_NODES:
                     raise _NoReduction
                 values[each.target] = value

@@ -20,7 +20,6 @@ from tracejit.ir.routines import (
     SwapBuffers,
     assignments,
     instructions,
-    registers_in,
     targets_of,
 )
 
@@ -178,7 +177,7 @@ class _ValueNumbering:
 
 def _may_run_early(values: list[Expression]) -> bool:
     """Return whether some values are cheap, and read only where the counters say, which is inside their buffers."""
-    return cost_of(values) <= _MOST_EARLY and not registers_in(accesses(values))
+    return cost_of(values) <= _MOST_EARLY and not any(access.children for access in accesses(values))
 
 
 def _reads_itself(target: Load) -> bool:
