@@ -83,3 +83,47 @@ def test_evaluating_a_loop_takes_linear_time_and_bounded_memory(monkeypatch):
     assert evaluate.call_count < 10 * steps
     assert len(memory) < 10
     assert not start.any()
+
+
+def of_three_types(x):
+    total = 0
+    for i in range(len(x)):
+        if x[i] > 0.5:
+            total = total + x[i]
+        elif x[i] > 0.4:
+            total = 0.5
+    return total
+
+
+def hashed(x):
+    digest = 7
+    for i in range(len(x)):
+        digest = digest * 31 + int(x[i] * 9)
+    return digest % 1000
+
+
+@pytest.mark.parametrize("function", [of_three_types, hashed])
+def test_an_unrolled_path_that_only_this_data_takes_is_refused_early(function, monkeypatch):
+    monkeypatch.setattr(trace, "_MOST_SWINGS", 20)
+    x = np.random.default_rng(0).random(100)
+    with pytest.raises(tracejit.TraceError, match=r"20 steps that depend on the data.*is unrolled"):
+        strict(function)(x)
+    assert strict(function)(np.sort(x)) == function(np.sort(x))
+
+
+def test_a_derivative_follows_any_unrolled_path(monkeypatch):
+    monkeypatch.setattr(trace, "_MOST_SWINGS", 5)
+    x = np.tile([0.7, 0.1], 20)
+    np.testing.assert_array_equal(tracejit.grad(of_three_types)(x), x > 0.5)
+
+
+def test_a_loop_goes_on_in_python_once_its_integer_is_large():
+    def factorial(x, count):
+        product = 1
+        for i in range(1, count):
+            product *= i
+            if i == 900:
+                break
+        return x * (product % 1009)
+
+    assert strict(factorial)(np.ones(1), 1000) == factorial(1, 1000)

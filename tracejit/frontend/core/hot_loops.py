@@ -68,6 +68,8 @@ class HotLoops:
         self.demands: dict[Hashable, Any] = {}  # on their capacities
         self.is_revised = self.has_raised = False
         self._tests: Counter[Source] = Counter()
+        self._outcomes: dict[Hashable, int] = {}  # of the last guard at each site
+        self.swings = 0  # the guards whose outcome differs from that of the last one at their site
 
     @property
     def unrolled(self) -> dict[Source, str]:
@@ -110,6 +112,10 @@ class HotLoops:
         self._tests[source] += 1
         if self._tests[source] == (2 if on_data else FEWEST_ROLLED):
             self.notice()
+
+    def note_outcome(self, site: Hashable, outcome: int) -> None:
+        self.swings += self._outcomes.get(site, outcome) != outcome
+        self._outcomes[site] = outcome
 
     def note_varying_test(self) -> None:
         """Start again if rolling a loop might make a branch of a test that cannot be guarded, as in `vmap`."""

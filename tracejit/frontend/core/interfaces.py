@@ -41,6 +41,10 @@ class Surroundings(Protocol):
     arrays: dict[str, Any]  # the tracers of those that were given or captured
     history: Any  # what the function's earlier traces have found
 
+    @property
+    def may_leave(self) -> bool:
+        """Whether NumPy could run the call that is being traced."""
+
     def snapshot(self, roots: Iterable[Any]) -> ChangeDetector:
         """Record the state that `roots` can reach, to show later whether it has changed."""
 

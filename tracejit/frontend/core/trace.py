@@ -33,6 +33,7 @@ SomeEffect = TypeVar("SomeEffect", bound=Effect)
 
 MOST_OPERATIONS = 300_000
 _MOST_NODES = 10 * MOST_OPERATIONS  # since one operation, such as a gradient, may make many
+_MOST_SWINGS = 2_000  # of the guards in unrolled loops, beyond which no other data would take the same path
 _LOOKS_FOR_LOOPS = frozenset(1024 << doublings for doublings in range(9))  # after so many operations
 
 active_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -191,6 +192,9 @@ class Trace:
         return contents
 
     def _guard_element(self, value: Value, outcome: int) -> None:
+        self.loops.note_outcome((current_builder().source, value.dtype), outcome)
+        if self.loops.swings > _MOST_SWINGS and self.environment.may_leave and self.loops.unrolled:
+            refuse_length(f"{_MOST_SWINGS:,} steps that depend on the data")
         value = ops.reshape(value, ())
         if value.dtype == BOOL:
             self._add_guard(value if outcome else ops.apply("equal", value, False), outcome, None)
@@ -311,11 +315,13 @@ def refuse(message: str, source: Source | None = None) -> NoReturn:
     raise error
 
 
-def refuse_length() -> NoReturn:
+def refuse_length(limit: str | None = None) -> NoReturn:
+    """Refuse a program that is too long. The `limit` that it has passed is by default that on operations."""
+    limit = limit or f"{MOST_OPERATIONS:,} operations"
     (trace := current_trace()).verdict.is_too_long = True
     reasons = [f"The loop at {loop} is unrolled: {reason}. " for loop, reason in trace.loops.unrolled.items()]
     refuse(
-        f"the program has more than {MOST_OPERATIONS:,} operations, which is too long to compile. "
+        f"the program has more than {limit}, which is too long to compile. "
         f"{''.join(reasons[:3])}"
         "Change the loop so that it can be rolled, write it with tracejit.scan, or decorate a function that does one "
         "step of it and call that from a plain Python loop."

@@ -165,9 +165,13 @@ class _RolledLoop:
         """Yield the items that are left once a test has failed. Python then raises the error where it belongs."""
         if not self._has_failed:
             return
-        self._trace.loops.passed_over[self._loop] = "from one iteration on, because a test fails on this call"
+        reason = "from one iteration on, because a test fails on this call, as when an integer passes 2**61"
+        self._trace.loops.passed_over[self._loop] = reason
         if self._going:
             self._going.set(True)
+        if (items := self._walk.as_range()) is not None:  # there may be many, if an integer has only grown large
+            yield from _in_python(self._loop, items, self._assigned, self._going, may_roll=False)
+            return
         while (yield from self.one_iteration()):
             pass
 

@@ -83,6 +83,11 @@ class Walk:
         is_static = Value not in (type(self.start), type(self.step))
         return replace(self, start=self.start + self.step if is_static else as_integer(self.start) + self.step)
 
+    def as_range(self) -> range | None:
+        """Return its items, if they are those of a constant range."""
+        bounds: Any = self.start, self.stop, self.step
+        return range(*bounds) if self.item is traced_integer and all(type(x) is int for x in bounds) else None
+
     def length(self) -> Bound:
         """Return the number of iterations, or a negative number if there are none."""
         if (count := self.count) is not None:
