@@ -22,8 +22,7 @@ FEW_RUNS, MANY_RUNS = 3, 100
 STEP, SLOPE_TOLERANCE = 2.0**-18, 1e-6
 # What NumPy raises at a size that a program does not suit. An engine must raise the same.
 ERRORS = ValueError, IndexError, ZeroDivisionError, AssertionError
-# NumPy overlooks that an empty mask does not fit, and it copies between overlapping lines element by element.
-REFUSED = r"boolean index of shape \([^)]*\b0\b|lines of one array that may cross"
+REFUSED = "lines of one array that may cross"  # between which NumPy copies element by element
 
 
 class Fault(NamedTuple):

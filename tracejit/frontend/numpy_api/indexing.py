@@ -28,7 +28,7 @@ from tracejit.frontend.operands import (
     specimen,
 )
 from tracejit.ir import ops
-from tracejit.ir.graph import BOOL, INT64, Shape, Value
+from tracejit.ir.graph import BOOL, INT64, ArrayType, Shape, Value
 from tracejit.ir.ops.masks import counted
 from tracejit.ir.sizes import same
 
@@ -106,11 +106,12 @@ def expanded(a: Tracer, key: Any) -> list[Any]:
     place = ellipses[0] + 1 if ellipses else len(items)
     items[place:place] = [slice(None)] * (a.ndim - used)
     axis = 0
-    for item in items:
-        if is_mask(item) and item.shape != a.shape[axis : axis + item.ndim]:
-            raise IndexError(
-                f"boolean index of shape {item.shape} did not match array of shape {a.shape} at axis {axis}"
-            )
+    for position, item in enumerate(items):
+        if is_mask(item) and item.shape != (shape := a.shape[axis : axis + item.ndim]):
+            if not all(own in (extent, 0) for own, extent in zip(item.shape, shape)):  # NumPy checks no empty axis
+                message = f"boolean index of shape {item.shape} did not match array of shape {a.shape} at axis {axis}"
+                raise IndexError(message)
+            items[position] = Tracer.holding(ops.full(False, ArrayType(shape, BOOL)))
         axis += axes_used(item)
     return items
 

@@ -114,9 +114,12 @@ def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, r
     given = [x if is_weak(x) else _real(x, "logsumexp") for x in ([a] if b is None else [a, b])]
     dtype = np.result_type(*map(specimen, given), 1.0)
     shape = ops.broadcast_shapes((1,), *map(shape_of, given))
-    if 0 in shape:
-        refuse("`logsumexp` of an empty array cannot be compiled.")
     a, *weights = (np.broadcast_to(as_array(x, dtype), shape) for x in given)
+    if 0 in shape and len(shape) > 1 and not isinstance(axis, int):  # where SciPy raises
+        refuse("`logsumexp` over several axes of an empty array cannot be compiled.")
+    if 0 in shape:
+        nothing = np.sum(a, axis, keepdims=keepdims) - math.inf
+        return (nothing, np.sign(nothing)) if return_sign else nothing
     peak = _finite_peak(np.where(weights[0] == 0, -math.inf, a) if weights else a, axis)
     gaps: Any = a - peak
     # The largest terms are 1. Summed apart from the others, they cannot round those away.

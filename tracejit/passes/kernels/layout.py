@@ -45,7 +45,7 @@ from tracejit.ir.loops import (
     within,
 )
 from tracejit.ir.size_classes import all_at_least
-from tracejit.ir.sizes import Size
+from tracejit.ir.sizes import Size, same
 from tracejit.ir.target import CudaTarget, Target
 
 _ROWS_WORTH_PACKING = 1024
@@ -97,7 +97,7 @@ def pack_operands(kernels: list[Kernel], target: Target) -> list[Kernel]:
     for kernel in kernels:
         if product := kernel.product:
             reads = accesses([product.right])
-            constant = all(read.buffer.role is Role.CONSTANT for read in reads)
+            constant = type(product.column.extent) is not Size and all(x.buffer.role is Role.CONSTANT for x in reads)
             # A GPU's tiles may lie either way round, so a long contiguous run of the depth serves it too.
             runs = [v for v in product.depth if v.extent >= 16] if isinstance(target, CudaTarget) else []
             scattered = any(
@@ -162,7 +162,9 @@ def _packed(kernel: Kernel, target: Target) -> list[Kernel]:
     buffer = Buffer(ArrayType(shape, product.right.dtype), strides=dense_strides(shape))
     value = Rewriter({product.column: Index.of(panel) * width + Index.of(lane)})(product.right)
     place = Load(buffer, tuple(map(Index.of, axes)))
-    pack = single(place, value, [variable for variable in axes if variable.extent > 1], sources=_packing(kernel))
+    pack = single(
+        place, value, [variable for variable in axes if not same(variable.extent, 1)], sources=_packing(kernel)
+    )
     column = Index.of(product.column)
     coordinates = (*map(Index.of, batch), column // width, *map(Index.of, product.depth), column % width)
     return [pack, replace(kernel, product=replace(product, right=Load(buffer, coordinates), packed=True))]
