@@ -42,7 +42,7 @@ class RoutineThreads:
             if has_sizes(buffer.type.shape) or size > _MOST_STACKED:
                 pointers[buffer] = scope.scratch.take(dtype, size * self._count) + thread * size
             else:
-                (memory := on_stack(builder, ir.ArrayType(_BYTE, size * dtype.itemsize))).align = 8
+                (memory := on_stack(builder, ir.ArrayType(_BYTE, size * dtype.itemsize))).align = dtype.itemsize
                 pointers[buffer] = Pointer(builder, builder.bitcast(memory, _BYTE.as_pointer()), dtype)
         scope, body = replace(scope, pointers=pointers), kernel.body
         if self._spread:

@@ -147,6 +147,11 @@ def _are_small_products(form: _Einsum) -> bool:
     return volume(form.batch) >= _FEWEST_SMALL_PRODUCTS
 
 
+def _counter(extent: int) -> Variable:
+    """Return a loop's variable. A symbolic extent that is 1 is pinned, since such a loop is left out."""
+    return Variable(1 if extent == 1 else extent)
+
+
 def _looping(variables: Iterable[Variable]) -> list[Variable]:
     return [variable for variable in variables if variable.extent > 1]
 
@@ -177,7 +182,7 @@ def _contraction(
     op: ops.Contract, choose_column: Callable[[ops.Contract, Mapping[int, int]], int], left: Value, right: Value
 ) -> _Einsum:
     """Return a contraction whose column is chosen among the labels of one operand alone, given with their extents."""
-    variables = {label: Variable(extent) for label, extent in op.extents(left.shape, right.shape).items()}
+    variables = {label: _counter(extent) for label, extent in op.extents(left.shape, right.shape).items()}
     free = [label for label in op.result if (label in op.left) != (label in op.right)]
     extents = {label: variables[label].extent for label in free if variables[label].extent > 1}
     column = choose_column(op, extents) if extents else None
@@ -200,12 +205,12 @@ def _contraction(
 def _convolution(op: ops.Conv, first: Value, second: Value) -> _Einsum:
     form = op.geometry
     window = [int(size) for size in form.w[2:]]  # pinned, since the loops over taps are written out
-    image, group = Variable(form.x[0]), Variable(form.groups)
+    image, group = _counter(form.x[0]), Variable(form.groups)
     channel, feature = Variable(form.w[1]), Variable(form.w[0] // form.groups)
     n, g, c, f = _at([image, group, channel, feature])
     x_channel, y_channel = g * channel.extent + c, g * feature.extent + f
     if op.mode != "x":
-        places, taps = [Variable(extent) for extent in form.y[2:]], [Variable(size) for size in window]
+        places, taps = [_counter(extent) for extent in form.y[2:]], [Variable(size) for size in window]
         axes = zip(_at(places), form.strides, _at(taps), form.dilations, form.before)
         x = (n, x_channel, *[o * stride + k * dilation - before for o, stride, k, dilation, before in axes])
         w, y = (y_channel, c, *_at(taps)), (n, y_channel, *_at(places))
@@ -216,7 +221,7 @@ def _convolution(op: ops.Conv, first: Value, second: Value) -> _Einsum:
     # Stride and dilation are coprime, so the taps k = phase + stride * j are exactly those that reach one
     # residue class of inputs. Each phase is a dense convolution, and no inserted zero is ever multiplied.
     phases = [Variable(stride) for stride in form.strides]
-    places = [Variable(ceil_divide(extent, stride)) for extent, stride in zip(form.x[2:], form.strides)]
+    places = [_counter(ceil_divide(extent, stride)) for extent, stride in zip(form.x[2:], form.strides)]
     taps = [Variable(ceil_divide(size, stride)) for size, stride in zip(window, form.strides)]
     x, w, y, dynamic_bounds = (n, x_channel), (y_channel, c), (n, y_channel), {}
     for axis, (r, q, j) in enumerate(zip(_at(phases), _at(places), _at(taps))):
@@ -256,7 +261,7 @@ def _as_product(form: _Einsum, buffer: Buffer, element: PaddedElement) -> Kernel
     for seen in form.left_index:
         # Positions that are skipped are not staged. A part's symbolic step is a multiple of that within it.
         step = math.gcd(*[factor for factor in seen.terms.values() if type(factor) is not Size]) or 1
-        axis = Variable((seen.high - seen.low) // step + 1)
+        axis = _counter((seen.high - seen.low) // step + 1)
         source.append(Index.of(axis) * step + seen.low)
         if axis.extent > 1:
             left_axes.append(axis)
