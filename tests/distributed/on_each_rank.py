@@ -17,6 +17,7 @@ import tracejit
 from tests.support import assert_same, careful_emulator, interpreting, normal, strict, verifying
 from tracejit import nn, optim, tree
 from tracejit.distributed import all_reduce, broadcast, rank, size, transfers
+from tracejit.jit import ledger
 
 CHECKS = {}
 
@@ -546,6 +547,7 @@ def the_program_may_use_mpi_itself():
 
 
 if __name__ == "__main__":
+    ledger.clock = lambda: 0.0  # as in conftest.py, so that no rank stops compiling because the machine is busy
     for name in sys.argv[1:]:
         with verifying():
             CHECKS[name]()
