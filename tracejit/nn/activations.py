@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,28 @@ def sigmoid(x: Any) -> Any:
     """Return 1 / (1 + exp(-x)), without overflow."""
     x = _inexact(x)
     return as_result(ops.sigmoid(x.read()), like(x))
+
+
+@operator_function
+def silu(x: Any) -> Any:
+    """Return x * sigmoid(x)."""
+    x = _inexact(x)
+    wide = widened(x)
+    return (wide * sigmoid(wide)).astype(x.dtype, copy=False)
+
+
+@operator_function
+def gelu(x: Any, approximate: bool = False) -> Any:
+    """Return x times the normal distribution function of x, or with `approximate` times GPT-2's tanh form of that."""
+    if isinstance(approximate, str):  # PyTorch's "none" would count as true
+        raise TypeError(f"approximate must be True or False, not {approximate!r}.")
+    x = _inexact(x)
+    wide = widened(x)
+    if approximate:
+        odd = np.tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * wide**3))
+    else:
+        odd = as_result(ops.apply("erf", as_array(wide / math.sqrt(2)).read()), like(x))
+    return (0.5 * wide * (1 + odd)).astype(x.dtype, copy=False)
 
 
 @operator_function

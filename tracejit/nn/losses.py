@@ -14,14 +14,26 @@ from tracejit.nn.arguments import class_numbers, floating, operator_function
 
 
 @operator_function
-def softmax_cross_entropy(logits: Any, targets: Any) -> Any:
+def softmax_cross_entropy(logits: Any, targets: Any, *, ignore_index: Any = None) -> Any:
     """Return -sum(targets * log_softmax(logits)) over the classes, which lie along axis 1 (or a vector's only axis).
 
-    `targets` has the logits' shape, or holds a class number for each row.
+    `targets` has the logits' shape, or holds a class number for each row. A row whose class number is `ignore_index`
+    gives 0 and has no gradient, whatever its logits are.
     """
     logits = floating("logits", logits)
-    axis = _class_axis("logits", logits)
-    return _surprise(log_softmax(logits, axis), as_array(targets), axis)
+    axis, targets = _class_axis("logits", logits), as_array(targets)
+    if ignore_index is None:
+        return _surprise(log_softmax(logits, axis), targets, axis)
+    rows = logits.shape[:axis] + logits.shape[axis + 1 :]
+    if targets.dtype.kind not in "iu" or targets.shape != rows:
+        raise ValueError(
+            f"ignore_index needs integer class numbers of shape {rows}, "
+            f"but targets is {targets.dtype} of shape {targets.shape}."
+        )
+    ignored = as_array(targets == ignore_index)
+    logarithms = log_softmax(np.where(np.expand_dims(ignored, axis), 0, logits), axis)
+    losses = _surprise(logarithms, as_array(np.where(ignored, 0, targets)), axis)
+    return np.where(ignored, 0, losses)[()]
 
 
 @operator_function

@@ -1,8 +1,9 @@
-"""Batch and spectral normalisation."""
+"""Batch, layer, group and spectral normalisation."""
 
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -109,6 +110,54 @@ def _track(running: Any, statistics: list[Any], x: Any, axes: tuple[int, ...], m
         _parameter(name, updatable(name, average), x, axes)
         latest = constant(value).reshape(average.shape).astype(average.dtype)
         average[...] = (1 - momentum) * average + momentum * factor * latest
+
+
+def _standardized(x: Any, axes: tuple[int, ...], eps: Any) -> Any:
+    centred = x - x.mean(axes, keepdims=True)
+    return centred / np.sqrt(np.square(centred).mean(axes, keepdims=True) + as_array(eps, x.dtype))
+
+
+def _affine(y: Any, scale: Any, bias: Any, axis: int, dtype: np.dtype) -> Any:
+    """Return y * scale + bias, given optional vectors that lie along `axis`."""
+    others = tuple(each for each in range(y.ndim) if each != axis)
+    if scale is not None:
+        y = y * _parameter("scale", scale, y, others)
+    if bias is not None:
+        y = y + _parameter("bias", bias, y, others)
+    return y.astype(dtype, copy=False)
+
+
+def _with_features(x: Any) -> Any:
+    x = floating("x", x)
+    if x.ndim == 0:
+        raise ValueError("x must have shape (..., features), but is a scalar.")
+    return x
+
+
+@operator_function
+def layer_norm(x: Any, scale: Any = None, bias: Any = None, *, eps: Any = 1e-5) -> Any:
+    """Return scale * (x - mean) / sqrt(var + eps) + bias, with the mean and the biased variance of the last axis."""
+    x = _with_features(x)
+    return _affine(_standardized(widened(x), (-1,), eps), scale, bias, x.ndim - 1, x.dtype)
+
+
+@operator_function
+def rms_norm(x: Any, scale: Any = None, *, eps: Any = 1e-6) -> Any:
+    """Return scale * x / sqrt(mean(x ** 2) + eps), with the mean over the last axis."""
+    wide = widened(x := _with_features(x))
+    y = wide / np.sqrt(np.square(wide).mean(-1, keepdims=True) + as_array(eps, wide.dtype))
+    return _affine(y, scale, None, x.ndim - 1, x.dtype)
+
+
+@operator_function
+def group_norm(x: Any, groups: int, scale: Any = None, bias: Any = None, *, eps: Any = 1e-5) -> Any:
+    """Normalise each example over each group of neighbouring channels. `scale` and `bias` have shape (C,)."""
+    x, groups = _with_channels(x), operator.index(groups)
+    if groups < 1 or x.shape[1] % groups:
+        raise ValueError(f"groups must divide the {x.shape[1]} channels of x, but is {groups}.")
+    grouped = widened(x).reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
+    y = _standardized(grouped, tuple(range(2, grouped.ndim)), eps)
+    return _affine(y.reshape(x.shape), scale, bias, 1, x.dtype)
 
 
 @operator_function
