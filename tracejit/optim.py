@@ -12,7 +12,6 @@ import numpy as np
 
 from tracejit import tree
 from tracejit.frontend.operands import as_array
-from tracejit.ir.dtypes import is_half
 from tracejit.nn.arguments import floating, operator_function, updatable, widened
 
 __all__ = ["adam", "adam_state", "adamw", "clip_by_norm", "sgd", "sgd_state"]
@@ -25,7 +24,7 @@ def _is_setting(leaf: Any) -> bool:
 
 
 def _is_narrow(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray) and is_half(leaf.dtype)
+    return isinstance(leaf, np.ndarray) and leaf.dtype.itemsize == 2
 
 
 def _zeros(params: Any) -> Any:
