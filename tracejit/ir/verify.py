@@ -1,5 +1,6 @@
 """Checks the invariants that every pass may assume and must keep, in graphs, kernels and plans."""
 
+import bisect
 from collections.abc import Iterable
 from itertools import permutations
 from typing import Any
@@ -208,11 +209,15 @@ def _verify_arena(plan: Plan, lives: dict[Buffer, tuple[int, int]]) -> None:
 
     `lives` has the first and last step that uses each temporary, in order of the first.
     """
-    live: list[tuple[int, int, int]] = []  # the first byte, the end and the last step of each
+    live: list[tuple[int, int, int]] = []  # the first byte, the end and the last step of each, by address
     for buffer, (first, last) in lives.items():
         start = plan.offsets[buffer]
         end = start + buffer.type.size * buffer.type.dtype.itemsize
         _require(start >= 0 and end <= plan.arena_bytes, "a temporary lies outside the arena")
+        if end == start:
+            continue
         live = [other for other in live if other[2] >= first]
-        _require(all(min(end, other[1]) <= max(start, other[0]) for other in live), "two live temporaries overlap")
-        live.append((start, end, last))
+        place = bisect.bisect(live, start, key=lambda other: other[0])
+        neighbours = live[max(place - 1, 0) : place + 1]
+        _require(all(end <= other[0] or other[1] <= start for other in neighbours), "two live temporaries overlap")
+        live.insert(place, (start, end, last))
