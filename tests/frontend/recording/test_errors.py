@@ -95,3 +95,22 @@ def test_a_refusal_can_be_pickled():
 def test_a_mistake_is_not_taken_for_a_refusal(mistake, kind):
     with pytest.raises(kind, match=r"test_errors\.py"):
         strict(mistake)(np.ones(3))
+
+
+def index_then_broadcast(x, rows):
+    return (x[rows[0]] + x + np.ones(4)).sum()
+
+
+def loop_then_broadcast(x, rows):
+    total = 0.0
+    for i in range(len(rows)):
+        total = total + x[rows[i]]
+    return (total + x + np.ones(4)).sum()
+
+
+@pytest.mark.parametrize("function", [index_then_broadcast, loop_then_broadcast])
+def test_a_derivative_raises_the_first_of_two_mistakes_although_only_the_data_show_it(function):
+    gradient = strict(tracejit.grad(function))
+    for row, kind in (3, IndexError), (2, ValueError), (-4, IndexError):
+        with pytest.raises(kind, match=r"test_errors\.py"):
+            gradient(np.ones(3), np.full(40, row))

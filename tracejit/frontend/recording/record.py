@@ -266,7 +266,8 @@ def _raising(environment: Environment, error: BaseException, dry_run: DryRun | N
     is_real = not is_users_class(type(error)) and is_constant(error.args)
     if not trace.options.is_called:
         raise _located(error if is_real or isinstance(real, TraceError) else real)
-    if is_real and not environment.has_effects():
+    may_fail_sooner = bool(trace.tests.sites) and not trace.options.single_use  # in a check that has yet to be made
+    if is_real and not (may_fail_sooner or environment.has_effects()):
         raise _located(error)
     if not trace.options.single_use:
         raise Unusable
