@@ -112,9 +112,12 @@ def _track(running: Any, statistics: list[Any], x: Any, axes: tuple[int, ...], m
         average[...] = (1 - momentum) * average + momentum * factor * latest
 
 
+def _over_rms(x: Any, axes: tuple[int, ...], eps: Any) -> Any:
+    return x / np.sqrt(np.square(x).mean(axes, keepdims=True) + as_array(eps, x.dtype))
+
+
 def _standardized(x: Any, axes: tuple[int, ...], eps: Any) -> Any:
-    centred = x - x.mean(axes, keepdims=True)
-    return centred / np.sqrt(np.square(centred).mean(axes, keepdims=True) + as_array(eps, x.dtype))
+    return _over_rms(x - x.mean(axes, keepdims=True), axes, eps)
 
 
 def _affine(y: Any, scale: Any, bias: Any, axis: int, dtype: np.dtype) -> Any:
@@ -144,9 +147,8 @@ def layer_norm(x: Any, scale: Any = None, bias: Any = None, *, eps: Any = 1e-5) 
 @operator_function
 def rms_norm(x: Any, scale: Any = None, *, eps: Any = 1e-6) -> Any:
     """Return scale * x / sqrt(mean(x ** 2) + eps), with the mean over the last axis."""
-    wide = widened(x := _with_features(x))
-    y = wide / np.sqrt(np.square(wide).mean(-1, keepdims=True) + as_array(eps, wide.dtype))
-    return _affine(y, scale, None, x.ndim - 1, x.dtype)
+    x = _with_features(x)
+    return _affine(_over_rms(widened(x), (-1,), eps), scale, None, x.ndim - 1, x.dtype)
 
 
 @operator_function
