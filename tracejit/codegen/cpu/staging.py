@@ -62,7 +62,8 @@ def scratch(scope: CpuScope, dtype: np.dtype, count: int, role: Role = Role.TEMP
     return buffer
 
 
-def _run(scope: CpuScope, kernel: Kernel) -> None:
+def run_nest(scope: CpuScope, kernel: Kernel) -> None:
+    """Emit a map over a tile, with its loops in the order that suits memory."""
     kernel = replace(kernel, axes=tuple(variable for variable in kernel.axes if not same(variable.extent, 1)))
     model, originals = with_nominal_sizes(kernel)
     if model is kernel:
@@ -81,7 +82,7 @@ def _clear(scope: CpuScope, buffer: Buffer, dynamic_bounds: Mapping[Variable, In
         short = [scope.first(limit) < variable.extent for variable, limit in dynamic_bounds.items()]
         with scope.builder.if_then(reduce(operator.or_, short).value):
             element = Variable(buffer.type.size)
-            _run(scope, single(Read(buffer, Index.of(element), TRUE), literal(0, buffer.type.dtype), [element]))
+            run_nest(scope, single(Read(buffer, Index.of(element), TRUE), literal(0, buffer.type.dtype), [element]))
 
 
 class Stager:
@@ -128,10 +129,10 @@ class Stager:
         place = self._laid_out(scope, first)
         if channel:
             _clear(scope, place.buffer, dynamic_bounds)
-        _run(scope, single(place, self._left, first, dynamic_bounds=dynamic_bounds))
+        run_nest(scope, single(place, self._left, first, dynamic_bounds=dynamic_bounds))
         if first != wanted:
             source, place = place, self._laid_out(scope, wanted)
-            _run(scope, single(place, source, wanted))
+            run_nest(scope, single(place, source, wanted))
         return place
 
     def windows(self, image: Read) -> Read:
@@ -183,7 +184,7 @@ class Stager:
             }
             if lane is last and type(rest) is Size:
                 dynamic_bounds[lane] = Index(rest)
-            _run(
+            run_nest(
                 scope,
                 single(
                     place, Rewriter(mapping)(value), [*loops, *self._depth.locals, lane], dynamic_bounds=dynamic_bounds
@@ -227,7 +228,7 @@ class Stager:
 
         column, mapping, dynamic_bounds = self._span(lane)
         tiled = replace(self._kernel, product=None, dynamic_bounds={}).rewritten(Rewriter(mapping, found))
-        _run(scope, replace(tiled, axes=(*self._rows.locals, column), dynamic_bounds=dynamic_bounds))
+        run_nest(scope, replace(tiled, axes=(*self._rows.locals, column), dynamic_bounds=dynamic_bounds))
 
     def for_epilogue(
         self, scope: CpuScope, iterations: int, last: Vector, lane: Variable | None = None
