@@ -1,6 +1,6 @@
 """How each library runs a program, set up as its experts would. Nothing here reads a clock.
 
-tracejit gets what its users get: contiguous NumPy arrays in, new ones out, and the default allocator.
+tracejit gets what its users get: contiguous NumPy arrays in, and new ones out.
 Each peer gets its inputs in the container and layout that it prefers, outside the timed call.
 """
 
@@ -21,6 +21,7 @@ from benchmarks.programs import (
     NUMBA_PARALLEL,
     NUMPY,
     ONNX_RUNTIME,
+    OPENVINO,
     TORCH,
     TORCH_COMPILE,
     Arrays,
@@ -31,9 +32,9 @@ from benchmarks.whole_programs import WholeProgram, outcome
 
 OURS = "tracejit"
 
-# Peers are commonly deployed with a caching allocator. These settings make glibc keep freed memory too, so
-# that a peer is not charged for page faults that such an allocator would spare it.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2 << 30)}
+# Engines are commonly deployed with a caching allocator. These settings make glibc keep freed memory too, so
+# that none is charged for page faults that such an allocator would spare it.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 _THREAD_VARIABLES = (
     "TRACEJIT_NUM_THREADS",
     "NUMBA_NUM_THREADS",
@@ -71,6 +72,8 @@ def environment(threads: int) -> dict[str, str]:
         "JAX_PLATFORMS": "cpu",
         "JAX_ENABLE_COMPILATION_CACHE": "false",
         "TORCHINDUCTOR_FREEZING": "1",
+        "OPENVINO_TELEMETRY_OPTOUT": "1",  # or importing it would report to its makers
+        "ORT_DISABLE_TELEMETRY": "1",
     }
 
 
@@ -241,16 +244,23 @@ def export_to_onnx(program: Program) -> bytes:
     return file.getvalue()
 
 
+def onnxruntime_session(model: bytes | str, threads: int) -> Any:
+    """Load an ONNX model, or the file of one, with every graph optimisation."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads = threads
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
 def load_onnxruntime(program: Program, threads: int) -> Start:
     import onnxruntime
 
     model, inputs = export_to_onnx(program), program.inputs()
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    options.intra_op_num_threads = threads
 
     def start() -> Prepared:
-        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        session = onnxruntime_session(model, threads)
         # With both ends bound, a call neither converts its inputs nor allocates its result.
         binding, (result,) = session.io_binding(), session.get_outputs()
         for declared, value in zip(session.get_inputs(), inputs, strict=True):
@@ -264,6 +274,35 @@ def load_onnxruntime(program: Program, threads: int) -> Start:
     return start
 
 
+def openvino_request(model: bytes | str, threads: int) -> Any:
+    """Compile an ONNX model, or the file of one, for the lowest latency in float32."""
+    import openvino
+
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",  # the default is bfloat16 where the processor has it
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_HYPER_THREADING": True,  # or it would leave out a core's second thread, which the others use
+    }
+    core = openvino.Core()
+    return core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
+
+
+def load_openvino(program: Program, threads: int) -> Start:
+    import openvino
+
+    model, inputs = export_to_onnx(program), program.inputs()
+
+    def start() -> Prepared:
+        request = openvino_request(model, threads)
+        # With both ends shared, a call copies neither its inputs nor its result.
+        for position, value in enumerate(inputs):
+            request.set_input_tensor(position, openvino.Tensor(value, shared_memory=True))
+        return Prepared(partial(request.infer, share_outputs=True), lambda outputs: named(outputs[0].copy()))
+
+    return start
+
+
 ENGINES = {
     OURS: Engine(load_tracejit, ("tracejit", "llvmlite", "numba"), use_tracejit_cache),
     NUMPY: Engine(load_numpy, ("numpy",), compiles=False),
@@ -273,4 +312,5 @@ ENGINES = {
     TORCH_COMPILE: Engine(partial(load_torch, compiled=True), ("torch",), use_inductor_cache),
     JAX: Engine(load_jax, ("jax", "jaxlib"), forget_jax),
     ONNX_RUNTIME: Engine(load_onnxruntime, ("onnxruntime", "onnx", "torch")),
+    OPENVINO: Engine(load_openvino, ("openvino", "onnx", "torch")),
 }

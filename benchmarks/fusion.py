@@ -8,10 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from benchmarks.programs import (
-    JAX,
     NUMPY,
-    TORCH,
-    TORCH_COMPILE,
+    TRAINING_PEERS,
     Arrays,
     MatrixFunction,
     Program,
@@ -19,8 +17,8 @@ from benchmarks.programs import (
     normal,
 )
 
-# ONNX Runtime runs only what an exported model would hold as one operator or a few.
-WITHOUT_ONNX = (NUMPY, TORCH, TORCH_COMPILE, JAX)
+# ONNX Runtime and OpenVINO run only what an exported model would hold as one operator or a few.
+WITHOUT_ONNX = (NUMPY, *TRAINING_PEERS)
 EPSILON = 1e-5
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import fusion, networks, programs, training, transforms, worker
-from benchmarks.engines import OURS
+from benchmarks.engines import KEEP_FREED_MEMORY, OURS
 from benchmarks.markdown import markdown, number
 from benchmarks.programs import Program
 from benchmarks.report import describe_run
@@ -140,7 +140,7 @@ def run_generic(options: argparse.Namespace, workloads: list[Workload]) -> Resul
     results = Results([setup := describe_run(options) | {"turn_seconds": options.seconds}])
     with tempfile.TemporaryDirectory(prefix="tracejit-generic-") as temporary:
         (folder := options.keep or Path(temporary)).mkdir(parents=True, exist_ok=True)
-        variables = {"TRACEJIT_CACHE_DIR": str(folder / "cache")}
+        variables = {"TRACEJIT_CACHE_DIR": str(folder / "cache")} | KEEP_FREED_MEMORY
         with contextlib.closing(Worker(OURS, options.threads, variables)) as process:
             for workload in workloads:
                 row: Row = {"name": workload.name, "suite": workload.suite, "run": setup["started"], "failures": {}}

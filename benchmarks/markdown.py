@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from benchmarks.engines import OURS
-from benchmarks.programs import JAX, NUMBA, NUMBA_PARALLEL, NUMPY, ONNX_RUNTIME, TORCH, TORCH_COMPILE
+from benchmarks.programs import JAX, NUMBA, NUMBA_PARALLEL, NUMPY, ONNX_RUNTIME, OPENVINO, TORCH, TORCH_COMPILE
 
 ENGINE_TITLES = {
     OURS: "tracejit",
@@ -14,6 +14,7 @@ ENGINE_TITLES = {
     TORCH_COMPILE: "torch.compile",
     JAX: "JAX",
     ONNX_RUNTIME: "ONNX Runtime",
+    OPENVINO: "OpenVINO",
 }
 
 

@@ -30,11 +30,16 @@ def peak_bytes() -> int:
     return _status_bytes("VmHWM")
 
 
-def reset_peak() -> int:
-    """Give freed memory back, so that it cannot hide later needs, and return what is still resident."""
+def release() -> None:
+    """Give freed memory back to the system."""
     gc.collect()
     with contextlib.suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def reset_peak() -> int:
+    """Give freed memory back, so that it cannot hide later needs, and return what is still resident."""
+    release()
     Path("/proc/self/clear_refs").write_text("5")
     return resident_bytes()
 

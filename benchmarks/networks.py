@@ -1,4 +1,4 @@
-"""The example models. PyTorch and ONNX Runtime run their twins, and a twin in float64 is the reference."""
+"""The example models. Every peer but JAX runs their PyTorch twins, and a twin in float64 is the reference."""
 
 import importlib
 from collections.abc import Callable
@@ -10,10 +10,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from benchmarks.programs import (
-    JAX,
-    ONNX_RUNTIME,
-    TORCH,
-    TORCH_COMPILE,
+    INFERENCE_PEERS,
+    TRAINING_PEERS,
     Arrays,
     Program,
     Reference,
@@ -77,7 +75,7 @@ class Network(Program):
 class Inference(Network):
     # Winograd convolution's rounding adds up over the layers.
     tolerance = 3e-4
-    peers = (TORCH, TORCH_COMPILE, JAX, ONNX_RUNTIME)
+    peers = INFERENCE_PEERS
 
     def inputs(self) -> list[np.ndarray]:
         return [self.images()]
@@ -120,7 +118,7 @@ class Inference(Network):
 class Training(Network, TrainingStep):
     # Flipped activations add up over the layers: in ResNet-50, every engine in float32 is a few percent from float64.
     gradient_tolerance: ClassVar[float] = 0.2
-    peers: ClassVar[tuple[str, ...]] = (TORCH, TORCH_COMPILE, JAX)
+    peers: ClassVar[tuple[str, ...]] = TRAINING_PEERS
 
     def inputs(self) -> list[np.ndarray]:
         """Return a batch and its targets.

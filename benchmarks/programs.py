@@ -16,7 +16,11 @@ import numpy as np
 
 Arrays = dict[str, np.ndarray]
 
-PEERS = NUMPY, TORCH, TORCH_COMPILE, JAX, ONNX_RUNTIME = "numpy", "torch", "torch.compile", "jax.jit", "onnxruntime"
+NUMPY, TORCH, TORCH_COMPILE, JAX = "numpy", "torch", "torch.compile", "jax.jit"
+ONNX_RUNTIME, OPENVINO = "onnxruntime", "openvino"
+TRAINING_PEERS = TORCH, TORCH_COMPILE, JAX
+INFERENCE_PEERS = *TRAINING_PEERS, ONNX_RUNTIME, OPENVINO
+PEERS = NUMPY, *INFERENCE_PEERS
 NUMBA = "numba.njit"  # a peer for whole programs and loops only
 NUMBA_PARALLEL = "numba.prange"  # and for the loops that are marked for it
 
@@ -194,7 +198,7 @@ class ConvBlock(Program):
 
     # Winograd convolution, which engines may choose, rounds several times worse than the direct sum.
     tolerance: ClassVar[float] = 1e-4
-    peers: ClassVar[tuple[str, ...]] = (TORCH, TORCH_COMPILE, JAX, ONNX_RUNTIME)
+    peers: ClassVar[tuple[str, ...]] = INFERENCE_PEERS
     slope: ClassVar[float] = 0.1
     epsilon: ClassVar[float] = 1e-5
 

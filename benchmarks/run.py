@@ -49,10 +49,11 @@ class Run:
         self.workers: dict[str, Worker] = {}
         self.referee = stack.enter_context(self.new_worker(NUMPY, options.threads))
 
-    def new_worker(self, engine: str, threads: int, variables: dict[str, str] | None = None) -> closing[Worker]:
+    def new_worker(self, engine: str, threads: int, is_timed: bool = True) -> closing[Worker]:
+        """Return a worker. One that measures memory has the default allocator, since keeping pages raises a peak."""
         # Inductor keeps precompiled headers in the temporary folder, wherever its cache is.
         folders = {"TMPDIR": str(self.folder / "temporary"), "TRACEJIT_CACHE_DIR": str(self.folder / "untimed")}
-        return closing(Worker(engine, threads, folders | (variables or {})))
+        return closing(Worker(engine, threads, folders | (KEEP_FREED_MEMORY if is_timed else {})))
 
     def start(self, workloads: list[Workload]) -> dict[str, Any]:
         """Start the workers, and return the description of the run."""
@@ -64,9 +65,7 @@ class Run:
         versions: dict[str, str] = {}
         skipped, starts = {}, {}
         for label, (engine, threads) in labels.items():
-            worker = self.stack.enter_context(
-                self.new_worker(engine, threads, KEEP_FREED_MEMORY if engine != OURS else {})
-            )
+            worker = self.stack.enter_context(self.new_worker(engine, threads))
             try:
                 versions |= worker.request("versions")
                 if ENGINES[engine].compiles:
@@ -119,10 +118,7 @@ class Run:
         return row
 
     def measure_new_processes(self, row: Row, program: Program, reference: Arrays, caches: Path) -> None:
-        """Measure the warm start and the peak memory, each in a new process.
-
-        Both sides have the default allocator, since one that keeps freed memory would raise a peak.
-        """
+        """Measure the warm start and the peak memory, each in a new process."""
         extras, threads = self.options.extras, self.options.threads
         if "warm" in extras:
             with recording(row, "warm start"), self.new_worker(OURS, threads) as worker:
@@ -132,13 +128,16 @@ class Run:
         if "memory" in extras and row["suite"] == "training" and memory.STATUS.exists():
             row["peak_bytes"] = {}
             for engine in [engine for engine in (OURS, TORCH) if engine in self.workers]:
-                with recording(row, f"{engine}'s peak memory"), self.new_worker(engine, threads) as worker:
+                with (
+                    recording(row, f"{engine}'s peak memory"),
+                    self.new_worker(engine, threads, is_timed=False) as worker,
+                ):
                     row["peak_bytes"][engine] = worker.request("peak_memory", program, caches / engine)
 
     def measure_growth(self) -> Row:
         row: Row = {"failures": {}}
         counts = SMALL_GROWTH_COUNTS if self.options.small else GROWTH_COUNTS
-        with recording(row, "memory growth"), self.new_worker(OURS, self.options.threads) as worker:
+        with recording(row, "memory growth"), self.new_worker(OURS, self.options.threads, is_timed=False) as worker:
             row |= worker.request("memory_growth", self.folder / "growth", *counts)
         return row
 

@@ -5,7 +5,6 @@ standard input and output: a method name with its arguments one way, a result or
 """
 
 import contextlib
-import gc
 import importlib
 import os
 import pickle
@@ -71,6 +70,7 @@ class Server:
         if not file.exists():
             (unfinished := folder / "unfinished.pickle").write_bytes(pickle.dumps(program.reference()))
             unfinished.rename(file)
+            memory.release()
             settle()
         return program, pickle.loads(file.read_bytes())
 
@@ -121,7 +121,7 @@ class Server:
         self.prepared.restore()
         outcome = self.program.observed(self.prepared.fetch(self.prepared.call()))
         del self.prepared, self.start
-        gc.collect()
+        memory.release()
         settle()
         return outcome
 

@@ -161,6 +161,7 @@ class ManyShapes(Stream):
     is_frozen: bool
 
     tolerance = 1e-4
+    reads_memory = True
 
     def run(self, meter: Meter) -> None:
         def layers(weights: list[np.ndarray], x: np.ndarray) -> np.ndarray:

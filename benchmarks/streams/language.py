@@ -4,12 +4,14 @@ import importlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from benchmarks.programs import NUMPY, ONNX_RUNTIME, TORCH, Arrays
+from benchmarks.engines import onnxruntime_session, openvino_request
+from benchmarks.programs import NUMPY, ONNX_RUNTIME, OPENVINO, TORCH, Arrays
 from benchmarks.streams.stream import Function, Meter, Stream
 
 HEADS = 12  # in both models
@@ -139,7 +141,7 @@ class Embedding(Stream):
     file: str = ""
     onnx_file: str = ""
 
-    peers = (ONNX_RUNTIME,)
+    peers = (ONNX_RUNTIME, OPENVINO)
     tolerance = 1e-4
     is_warm = True
 
@@ -156,24 +158,25 @@ class Embedding(Stream):
             left -= len(lengths)
             yield rng.integers(2000, 30_000, mask.shape) * mask, mask
 
-    def _in_onnxruntime(self, threads: int) -> Function:
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-        options.intra_op_num_threads = threads
-        session = onnxruntime.InferenceSession(self.onnx_file, options, ["CPUExecutionProvider"])
+    def _exported(self, engine: str, threads: int) -> Function:
+        """Return the encoder as ONNX Runtime or OpenVINO runs it."""
+        if engine == ONNX_RUNTIME:
+            run = partial(onnxruntime_session(self.onnx_file, threads).run, None)
+        else:
+            run = partial(openvino_request(self.onnx_file, threads).infer, share_inputs=True, share_outputs=True)
 
         def embed(_: Any, tokens: np.ndarray, mask: np.ndarray) -> np.ndarray:
             inputs = {"input_ids": tokens, "attention_mask": mask, "token_type_ids": np.zeros_like(tokens)}
-            return _pooled(session.run(None, inputs)[0], mask)
+            return _pooled(run(inputs)[0], mask)
 
         return embed
 
     def run(self, meter: Meter) -> None:
         with meter.setting_up():
-            is_peer = meter.engine == ONNX_RUNTIME
-            function, weights = (self._in_onnxruntime(meter.threads), {}) if is_peer else (_bert(), _read(self.file))
+            if meter.engine in self.peers:
+                function, weights = self._exported(meter.engine, meter.threads), {}
+            else:
+                function, weights = _bert(), _read(self.file)
         embed, weights = meter.timed(function), meter.frozen(weights)
         for tokens, mask in self.batches():
             meter.kept.append(embed(weights, tokens, mask))

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from benchmarks.engines import OURS
 from benchmarks.markdown import ENGINE_TITLES, markdown, number, ratio_cell
-from benchmarks.programs import NUMPY, ONNX_RUNTIME, TORCH
+from benchmarks.programs import NUMPY, ONNX_RUNTIME, OPENVINO, TORCH
 from benchmarks.report import MEGABYTE, engine_figure
 from benchmarks.results import Results, Row
 
-ENGINES = OURS, NUMPY, TORCH, ONNX_RUNTIME
+ENGINES = OURS, NUMPY, TORCH, ONNX_RUNTIME, OPENVINO
 # The bound on a cold stream: so many times NumPy's total, plus so many first calls.
 NUMPY_TOTALS, FIRST_CALLS = 2, 3
 

@@ -50,7 +50,7 @@ def figures(meter: Meter) -> Row:
 
 
 def run_once(stream: Stream, engine: str, threads: int, cache: Path) -> tuple[Meter, Row]:
-    variables = {"TRACEJIT_CACHE_DIR": str(cache)} | ({} if engine == OURS else KEEP_FREED_MEMORY)
+    variables = {"TRACEJIT_CACHE_DIR": str(cache)} | ({} if stream.reads_memory else KEEP_FREED_MEMORY)
     with closing(Worker(engine, threads, variables)) as worker:
         meter, before = worker.request("run", stream, engine)
     found = figures(meter) | before

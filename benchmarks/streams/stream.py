@@ -85,6 +85,7 @@ class Stream(ABC):
     tolerance: ClassVar[float] = 1e-9  # as a share of the largest magnitude kept. Whole numbers must be equal
     is_warm: ClassVar[bool] = False  # whether an earlier process has filled tracejit's disk cache
     is_bounded: ClassVar[bool] = False  # whether tracejit's total is held to the bound in `report`
+    reads_memory: ClassVar[bool] = False  # in place of time, so it has the default allocator
 
     def stored(self, folder: Path) -> Self:
         """Return the same stream, once whatever it reads has been downloaded or saved in `folder`."""

@@ -37,7 +37,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def without_peers(folder, *options):
-    for peer in "torch", "jax", "onnxruntime":
+    for peer in "torch", "jax", "onnxruntime", "openvino":
         (folder / f"{peer}.py").write_text("raise ModuleNotFoundError('hidden')")
     command = [sys.executable, "-m", "benchmarks", "--rounds", "1", "--json", folder / "out.json", *options]
     variables = os.environ | {"PYTHONPATH": str(folder)}
@@ -178,7 +178,7 @@ def test_a_run_measures_everything_and_marks_missing_peers(tmp_path):
     run = without_peers(tmp_path, *chosen, "--seconds", "1e-3", "--threads", "2", *extras)
     assert run.returncode == 0, run.stdout + run.stderr
     saved = results.Results.read(tmp_path / "out.json")
-    assert set(saved.runs[0]["skipped"]) == {"torch", "torch.compile", "jax.jit", "onnxruntime"}
+    assert set(saved.runs[0]["skipped"]) == {"torch", "torch.compile", "jax.jit", "onnxruntime", "openvino"}
     tiny, mlp = saved.workloads
     for row in tiny, mlp:
         assert row["ratio"] == row["engines"]["numpy"]["seconds"] / row["engines"][OURS]["seconds"]
