@@ -1,12 +1,13 @@
-"""GPT-2 in plain NumPy, with two kinds of key-value cache. Its arrays are named as in OpenAI's checkpoints."""
+"""GPT-2 in plain NumPy: its loss, and two kinds of key-value cache. Its arrays are named as in OpenAI's files."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .layers import Array, Arrays, Shape
+from .transformer import attention, block, block_count, block_shapes, layer_norm, self_attention
 
 Cache = list[tuple[Array, Array]]  # each layer's keys and values, as (heads, length, width of a head)
 Remember = Callable[[int, Array, Array], tuple[Array, Array]]  # from a layer's new keys and values to all of them
@@ -14,55 +15,40 @@ Remember = Callable[[int, Array, Array], tuple[Array, Array]]  # from a layer's 
 
 def shapes(vocabulary: int, positions: int, width: int, layers: int) -> dict[str, Shape]:
     """Return the shape of each array of a model."""
-    weights: dict[str, Shape] = {"ln_f": (width,)}
-    for layer in range(layers):
-        weights |= {
-            f"h.{layer}.ln_1": (width,),
-            f"h.{layer}.attn.c_attn": (width, 3 * width),
-            f"h.{layer}.attn.c_proj": (width, width),
-            f"h.{layer}.ln_2": (width,),
-            f"h.{layer}.mlp.c_fc": (width, 4 * width),
-            f"h.{layer}.mlp.c_proj": (4 * width, width),
-        }
-    found: dict[str, Shape] = {"wte.weight": (vocabulary, width), "wpe.weight": (positions, width)}
-    for name, shape in weights.items():
-        found |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
-    return found
+    return {"wte.weight": (vocabulary, width), "wpe.weight": (positions, width), **block_shapes(width, layers)}
 
 
-def dense(weights: Arrays, name: str, x: Array) -> Array:
-    return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
+def all_logits(weights: Arrays, tokens: Array, heads: int) -> Array:
+    """Return the logits of what follows each token, for a batch of sequences."""
+    length = tokens.shape[1]
+    x = weights["wte.weight"][tokens] + weights["wpe.weight"][:length]
+    attend = partial(self_attention, heads=heads, seen=np.tri(length, dtype=bool))
+    for layer in range(block_count(weights)):
+        x = block(weights, f"h.{layer}", x, attend)
+    return layer_norm(weights, "ln_f", x) @ weights["wte.weight"].T
 
 
-def layer_norm(weights: Arrays, name: str, x: Array) -> Array:
-    unit = (x - x.mean(axis=-1, keepdims=True)) / np.sqrt(x.var(axis=-1, keepdims=True) + 1e-5)
-    return unit * weights[f"{name}.weight"] + weights[f"{name}.bias"]
-
-
-def gelu(x: Array) -> Array:
-    return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-
-
-def attention(q: Array, keys: Array, values: Array) -> Array:
-    """Let each query see the keys up to its own. The queries are those of the last keys."""
-    n, length = q.shape[1], keys.shape[1]
-    scores = q @ keys.transpose(0, 2, 1) / math.sqrt(q.shape[-1])
-    scores = np.where(np.tri(n, length, length - n, dtype=bool), scores, -np.inf)
-    powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    return powers / powers.sum(axis=-1, keepdims=True) @ values
+def loss(weights: Arrays, tokens: Array, targets: Array, heads: int) -> Array:
+    """Return the mean cross-entropy of `targets`, which are the tokens that do follow."""
+    logits = all_logits(weights, tokens, heads)
+    logits = logits - logits.max(axis=-1, keepdims=True)
+    chosen = np.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
+    return np.mean(np.log(np.exp(logits).sum(axis=-1)) - chosen)
 
 
 def next_logits(weights: Arrays, cache: Cache, tokens: Array, position: int, remember: Remember) -> Array:
     """Return the logits of the token that follows `tokens`, the first of which stands at `position`."""
     n, heads = len(tokens), len(cache[0][0])
+
+    def attend(layer: int, projected: Array) -> Array:
+        q, k, v = projected.reshape(n, 3, heads, -1).transpose(1, 2, 0, 3)
+        keys, values = remember(layer, k, v)
+        length = keys.shape[1]  # the queries are those of the last keys
+        return attention(q, keys, values, np.tri(n, length, length - n, dtype=bool)).transpose(1, 0, 2).reshape(n, -1)
+
     x = weights["wte.weight"][tokens] + weights["wpe.weight"][position : position + n]
     for layer in range(len(cache)):
-        projected = dense(weights, f"h.{layer}.attn.c_attn", layer_norm(weights, f"h.{layer}.ln_1", x))
-        q, k, v = projected.reshape(n, 3, heads, -1).transpose(1, 2, 0, 3)
-        mixed = attention(q, *remember(layer, k, v)).transpose(1, 0, 2).reshape(n, -1)
-        x = x + dense(weights, f"h.{layer}.attn.c_proj", mixed)
-        hidden = gelu(dense(weights, f"h.{layer}.mlp.c_fc", layer_norm(weights, f"h.{layer}.ln_2", x)))
-        x = x + dense(weights, f"h.{layer}.mlp.c_proj", hidden)
+        x = block(weights, f"h.{layer}", x, partial(attend, layer))
     return weights["wte.weight"] @ layer_norm(weights, "ln_f", x[-1])
 
 
@@ -94,9 +80,8 @@ STEPS: dict[str, Callable[..., Any]] = {"concatenated": concatenating_step, "pre
 
 
 def new_cache(weights: Arrays, heads: int, length: int) -> Cache:
-    layers = sum(name.endswith(".ln_1.bias") for name in weights)
     shape = heads, length, len(weights["ln_f.bias"]) // heads
-    return [(np.zeros(shape, np.float32), np.zeros(shape, np.float32)) for _ in range(layers)]
+    return [(np.zeros(shape, np.float32), np.zeros(shape, np.float32)) for _ in range(block_count(weights))]
 
 
 def continuation(
