@@ -171,7 +171,7 @@ def main() -> int:
     except ValueError as error:
         parser.error(str(error))
     if options.list:
-        print("\n".join(f"{workload.suite:12}{workload.name}" for workload in workloads))
+        print("\n".join(f"{workload.suite:14}{workload.name}" for workload in workloads))
         return 0
     if merged and options.device == "cuda":
         merged.save(options.json)

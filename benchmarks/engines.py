@@ -26,7 +26,9 @@ from benchmarks.programs import (
     TORCH_COMPILE,
     Arrays,
     Program,
+    from_tensor,
     named,
+    to_tensor,
 )
 from benchmarks.whole_programs import WholeProgram, outcome
 
@@ -207,12 +209,12 @@ def load_torch(program: Program, threads: int, compiled: bool = False) -> Start:
     torch.set_grad_enabled(False)
     compile = partial(torch.compile, fullgraph=True, dynamic=False) if compiled else lambda function: function
     function, tensors = program.torch_form(torch, compile)
-    inputs = [torch.from_numpy(value) for value in program.inputs()]
+    inputs = [to_tensor(torch, value) for value in program.inputs()]
     inputs = [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs]
     state = {name: tensor.detach().numpy() for name, tensor in tensors.items()}
 
     def fetch(result: Any) -> Arrays:
-        return {name: tensor.detach().numpy() for name, tensor in named(result).items()} | state
+        return {name: from_tensor(torch, tensor) for name, tensor in named(result).items()} | state
 
     prepared = Prepared(partial(function, *inputs), fetch, _restorer(state))
     return lambda: prepared
@@ -235,7 +237,7 @@ def export_to_onnx(program: Program) -> bytes:
         def forward(self, *inputs: Any) -> Any:
             return function(*inputs)
 
-    function = program.torch_form(torch, lambda function: function).function
+    function = program.onnx_form(torch)
     module = function if isinstance(function, torch.nn.Module) else Wrapper()
     inputs, file = tuple(map(torch.from_numpy, program.inputs())), io.BytesIO()
     # The tracing exporter takes a second or two, where the newer one takes as long as torch.compile.

@@ -213,6 +213,28 @@ class PairwiseDistances(Program):
 
 
 @dataclass(frozen=True)
+class LongFormula(Program):
+    """An elementwise formula of six operations for each of its terms, most of which are needed again at its end."""
+
+    size: int
+    terms: int = 150
+
+    dtype = np.float64
+    tolerance = 1e-13
+    peers = WITHOUT_ONNX
+
+    def inputs(self) -> list[np.ndarray]:
+        return [np.random.default_rng(seed).uniform(0.4, 0.6, self.size) for seed in range(2)]
+
+    def apply(self, library: ModuleType, weights: Any, *inputs: Any) -> Any:
+        s, t = terms = list(inputs)
+        for step in range(self.terms):
+            factor = 0.1 + 0.8 * step / (self.terms - 1)
+            terms.append(factor * terms[-1] * s + terms[len(terms) * 7 // 11 - 1] * t)
+        return sum(a * b for a, b in zip(terms, terms[::-1]))
+
+
+@dataclass(frozen=True)
 class Tiny(Program):
     """A function with so little arithmetic that its time is the cost of a cached call."""
 

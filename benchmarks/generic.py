@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import fusion, networks, programs, training, transforms, worker
+from benchmarks import fusion, networks, programs, training, transformers, transforms, worker
 from benchmarks.engines import KEEP_FREED_MEMORY, OURS
 from benchmarks.markdown import markdown, number
 from benchmarks.programs import Program
@@ -30,11 +30,13 @@ _CHANGING: dict[Any, tuple[str, ...]] = {
     fusion.LayerNorm | programs.Matmul | transforms.Hessian: ("rows",),
     programs.MatrixFunction: ("rows", "columns"),
     fusion.PairwiseDistances: ("points", "others"),
-    fusion.Tiny: ("size",),
+    fusion.Tiny | fusion.LongFormula: ("size",),
     programs.ConvBlock | networks.Network | training.Mlp: ("batch",),
     transforms.PerExampleGradients | transforms.HessianProduct: ("batch",),
     transforms.Jacobian: ("points",),
     transforms.RecurrentGradient | transforms.OdeGradient: ("steps",),
+    transformers.Attention | transformers.Bert: ("length",),
+    transformers.Vit | transformers.GptStep: ("batch",),
 }
 
 
@@ -42,7 +44,8 @@ def changing(program: Any) -> tuple[str, ...]:
     """Return the names of the sizes that change. A single picture changes its side, unless a dense layer fixes it."""
     if isinstance(program, WholeProgram):
         return ("first size",)
-    if getattr(program, "batch", None) == 1 and getattr(program, "name", None) != "vgg16":
+    is_convolutional = isinstance(program, programs.ConvBlock | networks.Network)
+    if is_convolutional and program.batch == 1 and getattr(program, "name", None) != "vgg16":
         return ("side",)
     return next(names for kind, names in _CHANGING.items() if isinstance(program, kind))
 

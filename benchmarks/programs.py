@@ -1,6 +1,6 @@
 """What a timed computation must provide, and the single operations: products, activations, a convolution block.
 
-Libraries other than NumPy are imported where they are used, so that a worker loads only its own engine.
+The engines' libraries are imported where they are used, so that a worker loads only its own engine.
 """
 
 import math
@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 Arrays = dict[str, np.ndarray]
 
@@ -47,6 +48,7 @@ class Program(ABC):
     norm: ClassVar[float] = np.inf
     dtype: ClassVar[type | None] = np.float32  # of every array checked; None for the reference's own
     peers: ClassVar[tuple[str, ...]] = PEERS
+    reports_memory: ClassVar[bool] = False  # whether its peak is measured, beside PyTorch's
 
     @abstractmethod
     def inputs(self) -> list[np.ndarray]: ...
@@ -89,6 +91,10 @@ class Program(ABC):
         held = weights | state
         return TorchForm(compile(lambda *inputs: self.in_torch(torch, held, *inputs)), state)
 
+    def onnx_form(self, torch: Any) -> Any:
+        """Return the PyTorch module or function that is exported for ONNX Runtime and OpenVINO."""
+        return self.torch_form(torch, lambda function: function).function
+
     def observed(self, outcome: Arrays) -> Arrays:
         """Return what is checked, given the `named` results and the state after one call."""
         return outcome
@@ -120,6 +126,17 @@ def named(result: Any) -> dict[str, Any]:
 
 def to_float64(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float64) if array.dtype.kind == "f" else array
+
+
+def to_tensor(torch: Any, array: np.ndarray) -> Any:
+    if array.dtype == bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def from_tensor(torch: Any, tensor: Any) -> np.ndarray:
+    tensor = tensor.detach().cpu()
+    return tensor.view(torch.int16).numpy().view(bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
 
 
 def normal(seed: int, *shape: int) -> np.ndarray:

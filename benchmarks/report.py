@@ -25,7 +25,7 @@ The rest is tracejit's: its share of the FMA peak (counting the textbook algorit
 speed over that of one thread, and its relative error against float64."""
 COSTS_LEGEND = """\
 Cold is seconds of compiling and the first call, with an empty cache and the compiler started. Warm is seconds from
-importing tracejit to the first result, in a new process with a full cache. Memory is the peak MB that steps add."""
+importing tracejit to the first result, in a new process with a full cache. Memory is the peak MB that calls add."""
 WHOLE_PROGRAMS_LEGEND = """\
 Whole programs have a ratio to each peer, then the seconds of tracejit's first call and of numba's, with empty caches.
 The error is against NumPy, or for loops against numba."""

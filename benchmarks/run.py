@@ -17,7 +17,7 @@ from benchmarks.fusion import Tiny
 from benchmarks.programs import NUMPY, TORCH, Arrays, Program
 from benchmarks.results import Results, Row
 from benchmarks.timing import Comparison, compare, largest_error
-from benchmarks.worker import ROOT, EngineError, Worker
+from benchmarks.worker import ROOT, EngineError, Worker, request_together
 from benchmarks.workloads import Workload
 
 EXTRAS = ("warm", "memory", "scaling", "growth")
@@ -64,10 +64,11 @@ class Run:
             labels[ONE_THREAD] = OURS, 1
         versions: dict[str, str] = {}
         skipped, starts = {}, {}
-        for label, (engine, threads) in labels.items():
-            worker = self.stack.enter_context(self.new_worker(engine, threads))
+        workers = {label: self.stack.enter_context(self.new_worker(*each)) for label, each in labels.items()}
+        for label, imported in request_together(workers, lambda _: ("versions",)).items():
+            worker, engine = workers[label], workers[label].engine
             try:
-                versions |= worker.request("versions")
+                versions |= imported.result()
                 if ENGINES[engine].compiles:
                     starts[label] = worker.request("start_compiler", self.folder / "start" / label)
                 self.workers[label] = worker
@@ -78,6 +79,7 @@ class Run:
         self.peak = ceilings.peak_operations(options.threads, 5 * options.seconds)
         return report.describe_run(options) | {
             "turn_seconds": options.seconds,
+            "extras": options.extras,
             "versions": versions,
             "skipped": skipped,
             "peak_operations": self.peak,
@@ -125,7 +127,7 @@ class Run:
                 start = worker.request("warm_start", program, caches / OURS)
                 largest_error(start.pop("outcome"), reference, program)
                 row["warm_start"] = start
-        if "memory" in extras and row["suite"] == "training" and memory.STATUS.exists():
+        if "memory" in extras and program.reports_memory and memory.STATUS.exists():
             row["peak_bytes"] = {}
             for engine in [engine for engine in (OURS, TORCH) if engine in self.workers]:
                 with (

@@ -25,6 +25,7 @@ MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 SUITE_TITLES = {
     "inference": "Inference of convolutional networks",
+    "transformers": "Attention, encoders and a GPT's training step",
     "training": "A training step",
     "fusion": "Fused loops: softmax, layer norm, Adam, stencils",
     "matmul": "Matrix multiplication",
@@ -55,7 +56,8 @@ def commands(results: Results) -> str:
     for run in results.runs:
         suites = " ".join(dict.fromkeys(row["suite"] for row in results.workloads if row["run"] == run["started"]))
         options = f"--only {suites} --rounds {run['rounds']} --seconds {run['turn_seconds']}"
-        rows.append([f"`python -m benchmarks {options}`"])
+        extras = ["--extras", *run["extras"]] if "extras" in run else []
+        rows.append([f"`python -m benchmarks {' '.join([options, *extras])}`"])
     return markdown(["Command"], rows)
 
 
@@ -101,7 +103,7 @@ def starts(results: Results) -> str:
             number(row.get("warm_start", {}).get("seconds")),
         ]
         for row in results.workloads
-        if row["suite"] in ("inference", "training", *COMPARED_APART) or row.get("call_overhead")
+        if row["suite"] in ("inference", "transformers", "training", *COMPARED_APART) or row.get("call_overhead")
     ]
     once: dict[str, list[float]] = {engine: [] for engine in compilers}
     for run in results.runs:
@@ -112,7 +114,7 @@ def starts(results: Results) -> str:
 
 
 def memory(results: Results) -> str:
-    """Give the megabytes that training steps add to the peak, and the resident size of a long-running process."""
+    """Give the megabytes that calls add to the peak, and the resident size of a long-running process."""
     rows = [
         [f"{row['name']}, peak", *(number(row["peak_bytes"].get(engine), 1 / MEGABYTE) for engine in (OURS, TORCH))]
         for row in results.workloads
@@ -192,6 +194,7 @@ def tables(folder: Path = RECORDED) -> dict[str, str]:
         **({"gpu_machine": gpu_machine(on_gpu), "gpu": gpu_timings(on_gpu)} if on_gpu else {}),
         **{table.__name__: table(results) for table in (machine, commands, starts, memory)},
         **{f"loops_{table.__name__}": table(loops) for table in (machine, commands, starts)},
+        **dict.fromkeys(SUITE_TITLES, "These workloads have not been recorded."),
         **{suite: timings(rows) for suite, rows in (results.suites | loops.suites).items()},
         "summary": summary(Results([], results.workloads + loops.workloads)),
         "lengths": lengths(length["programs"]),

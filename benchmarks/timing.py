@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.engines import OURS
 from benchmarks.programs import Arrays, Program
 from benchmarks.whole_programs import WholeProgram
-from benchmarks.worker import EngineError, Worker
+from benchmarks.worker import EngineError, Worker, request_together
 from benchmarks.workloads import Workload
 
 # Many short turns spread a noisy neighbour's bursts over all the engines.
@@ -21,6 +21,8 @@ TURN_SECONDS = 0.15
 # A peer that is this many times slower than another after two rounds cannot decide the ratio, and sits out the rest.
 # None does for a whole program, whose ratio to each peer is reported.
 OUTCLASSED = 2.5
+# One round is enough to tell, if a call is too long for a burst of noise to have made it that much slower.
+LONG_CALL_SECONDS = 0.5
 
 
 @dataclass
@@ -111,9 +113,10 @@ def compare(
     def healthy() -> list[str]:
         return [label for label in workers if not measurements[label].failure]
 
-    def outclassed(label: str) -> bool:
+    def outclassed(label: str, rounds_done: int) -> bool:
         best = {peer: min(measurements[peer].round_seconds) for peer in healthy() if workers[peer].engine != OURS}
-        return label in best and best[label] > OUTCLASSED * min(best.values())
+        is_known = rounds_done > 1 or best.get(label, 0) > LONG_CALL_SECONDS
+        return is_known and label in best and best[label] > OUTCLASSED * min(best.values())
 
     @contextmanager
     def recording(label: str) -> Iterator[Measurement]:
@@ -122,14 +125,15 @@ def compare(
         except EngineError as error:
             measurements[label].failure = str(error)
 
-    for label, worker in workers.items():
+    for label, loaded in request_together(workers, lambda label: ("load", program, caches / label)).items():
         with recording(label) as measurement:
-            measurement.first_seconds, outcome = worker.request("prepare", program, caches / label)
+            loaded.result()
+            measurement.first_seconds, outcome = workers[label].request("first_call")
             largest_error(outcome, reference, program)
     for round_number in range(rounds):
         # Alternating the order keeps any engine from always following the same one.
         for label in healthy()[:: -1 if round_number % 2 else 1]:
-            if round_number < 2 or isinstance(program, WholeProgram) or not outclassed(label):
+            if round_number == 0 or isinstance(program, WholeProgram) or not outclassed(label, round_number):
                 with recording(label) as measurement:
                     measurement.round_seconds.append(workers[label].request("time_calls", seconds))
     # Later calls reuse buffers and cached programs, so they can go wrong where the first did not.

@@ -34,7 +34,8 @@ def descend(state: Any, gradients: Any) -> None:
         state[name] -= RATE * state[VELOCITY + name]
 
 
-def _sample(array: np.ndarray) -> np.ndarray:
+def sampled(array: np.ndarray) -> np.ndarray:
+    """Return some elements of an array: the same ones for every array of its size."""
     return array.flat[np.random.default_rng(0).choice(array.size, min(array.size, CHECKED_ELEMENTS), replace=False)]
 
 
@@ -46,6 +47,7 @@ class TrainingStep(Program):
     # That is much for a few elements, and little in the Euclidean norm.
     norm: ClassVar[float] = 2
     gradient_tolerance: ClassVar[float] = 0.03
+    reports_memory = True
 
     @abstractmethod
     def arrays(self) -> tuple[Arrays, Arrays]:
@@ -121,9 +123,9 @@ class TrainingStep(Program):
         parameters, gradients, statistics = split({name: outcome[name] for name in sorted(outcome.keys() - {"result"})})
         initial, _ = self.arrays()
         groups = {
-            **{f"gradient of {name}": [_sample(value)] for name, value in gradients.items() if value.ndim > 1},
+            **{f"gradient of {name}": [sampled(value)] for name, value in gradients.items() if value.ndim > 1},
             "gradients of vectors": [value for value in gradients.values() if value.ndim == 1],
-            "updates": [_sample(value) - _sample(initial[name]) for name, value in parameters.items()],
+            "updates": [sampled(value) - sampled(initial[name]) for name, value in parameters.items()],
             "statistics": list(statistics.values()),
         }
         return {"result": outcome["result"]} | {name: np.concatenate(parts) for name, parts in groups.items() if parts}

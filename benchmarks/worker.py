@@ -13,6 +13,8 @@ import subprocess
 import sys
 import time
 import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -27,6 +29,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SHORTEST_SAMPLE = 1e-4
 # The second step is the first to reuse memory, and the third shows whether that settled.
 MEMORY_CALLS = 3
+_NO_RESULT = object()
 
 
 class EngineError(Exception):
@@ -48,6 +51,7 @@ def settle() -> None:
 class Server:
     program: Program
     prepared: Prepared
+    last_result: Any  # of a turn that had only one call, which `finish` then need not repeat
 
     def __init__(self, engine: str, threads: int) -> None:
         self.engine = ENGINES[engine]
@@ -80,16 +84,23 @@ class Server:
             shutil.copytree(self.first_cache, cache, dirs_exist_ok=True)
         self.engine.use_cache(cache)
         self.program, self.start = program, self.engine.load(program, self.threads)
+        self.last_result = _NO_RESULT
+        settle()
 
     def prepare(self, program: Program, cache: Path) -> tuple[float, Arrays]:
         """Compile a program, and return the seconds that compiling and the first call took, and that call's outcome."""
         self.load(program, cache)
+        return self.first_call()
+
+    def first_call(self) -> tuple[float, Arrays]:
+        """Do what `prepare` does, for the program that is loaded."""
         start = time.perf_counter()
         self.prepared = self.start()
         result = self.prepared.call()
         seconds = time.perf_counter() - start
+        outcome = self.program.observed(self.prepared.fetch(result))
         settle()
-        return seconds, program.observed(self.prepared.fetch(result))
+        return seconds, outcome
 
     def time_calls(self, seconds: float) -> float:
         """Call the program for about `seconds`, and return the median duration."""
@@ -106,9 +117,12 @@ class Server:
 
         # Otherwise a step would fit its one batch in the end, and its gradients would become subnormal.
         self.prepared.restore()
-        durations = [sample(1)]
+        self.last_result, start = _NO_RESULT, time.perf_counter()
+        self.last_result = call()
+        durations = [time.perf_counter() - start]
         # The others' turns left the caches cold and this engine's threads asleep, which only a long call can ignore.
         if durations[0] < seconds:
+            self.last_result = _NO_RESULT
             deadline, durations = time.perf_counter() + seconds, [sample(1)]
             count = max(1, int(SHORTEST_SAMPLE / durations[0]))
             while time.perf_counter() < deadline:
@@ -117,10 +131,12 @@ class Server:
         return median(durations)
 
     def finish(self) -> Arrays:
-        """Return the outcome of one more call on the initial state. The program's memory is then given up."""
-        self.prepared.restore()
-        outcome = self.program.observed(self.prepared.fetch(self.prepared.call()))
-        del self.prepared, self.start
+        """Return the outcome of a last call on the initial state. The program's memory is then given up."""
+        if self.last_result is _NO_RESULT:
+            self.prepared.restore()
+            self.last_result = self.prepared.call()
+        outcome = self.program.observed(self.prepared.fetch(self.last_result))
+        del self.prepared, self.start, self.last_result
         memory.release()
         settle()
         return outcome
@@ -209,6 +225,15 @@ class Worker:
                 process.communicate(timeout=10)
             process.kill()
             process.wait()
+
+
+def request_together(workers: dict[str, Worker], request: Callable[[str], tuple[Any, ...]]) -> dict[str, Future[Any]]:
+    """Make an untimed request of each worker, as many at a time as there are threads, and wait for them all.
+
+    `request` gives the method and its arguments for a worker's label.
+    """
+    with ThreadPoolExecutor(max(worker.threads for worker in workers.values())) as pool:
+        return {label: pool.submit(worker.request, *request(label)) for label, worker in workers.items()}
 
 
 def serve(server: object) -> None:

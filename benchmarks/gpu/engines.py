@@ -12,8 +12,8 @@ import numpy as np
 
 from benchmarks.engines import OURS
 from benchmarks.gpu import card
-from benchmarks.gpu.programs import GpuProgram, from_tensor, to_tensor
-from benchmarks.programs import JAX, TORCH, TORCH_COMPILE, Arrays
+from benchmarks.gpu.programs import GpuProgram
+from benchmarks.programs import JAX, TORCH, TORCH_COMPILE, Arrays, from_tensor, to_tensor
 
 REFERENCE = "reference"  # not a library, but it too is given processes
 REDUCE_OVERHEAD = "reduce-overhead"

@@ -41,17 +41,6 @@ def widened(arrays: Arrays) -> Arrays:
     return {name: value.astype(np.float64) for name, value in arrays.items()}
 
 
-def to_tensor(torch: Any, array: np.ndarray) -> Any:
-    if array.dtype == bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
-
-
-def from_tensor(torch: Any, tensor: Any) -> np.ndarray:
-    tensor = tensor.detach().cpu()
-    return tensor.view(torch.int16).numpy().view(bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
-
-
 def torch_gradients(torch: Any, loss: Callable[..., Any], leaves: list[Any], *others: Any) -> tuple[Any, Any]:
     """Return the gradients of `loss(leaves, *others)`, and what it returns: the loss and anything else."""
     # Only torch.func lets both passes compile as one graph, but autograd is quicker when run eagerly.

@@ -3,9 +3,9 @@
 from functools import cache
 from typing import Any
 
-from benchmarks.gpu.programs import TF32_TOLERANCE, WITHOUT_JAX, Compile, GpuProgram, from_tensor
+from benchmarks.gpu.programs import TF32_TOLERANCE, WITHOUT_JAX, Compile, GpuProgram
 from benchmarks.networks import Training
-from benchmarks.programs import Arrays, TorchForm, named, to_float64
+from benchmarks.programs import Arrays, TorchForm, from_tensor, named, to_float64
 from benchmarks.training import MOMENTUM, RATE, VELOCITY
 
 

@@ -100,37 +100,8 @@ def _pooled(states: np.ndarray, mask: np.ndarray) -> np.ndarray:
 
 def _bert() -> Function:
     """Return the sentence encoder in plain NumPy: a function of the weights, the tokens and their mask."""
-    from scipy.special import erf
-
-    def dense(weights: Arrays, name: str, x: np.ndarray) -> np.ndarray:
-        return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
-
-    def layer_norm(weights: Arrays, name: str, x: np.ndarray) -> np.ndarray:
-        unit = (x - x.mean(axis=-1, keepdims=True)) / np.sqrt(x.var(axis=-1, keepdims=True) + 1e-12)
-        return unit * weights[f"{name}.LayerNorm.weight"] + weights[f"{name}.LayerNorm.bias"]
-
-    def attention(weights: Arrays, name: str, x: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        q, k, v = (
-            dense(weights, f"{name}.{part}", x).reshape(*mask.shape, HEADS, -1).transpose(0, 2, 1, 3)
-            for part in ("query", "key", "value")
-        )
-        scores = np.where(mask[:, None, None, :] > 0, q @ k.swapaxes(2, 3) / math.sqrt(q.shape[-1]), -np.inf)
-        powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        return (powers / powers.sum(axis=-1, keepdims=True) @ v).transpose(0, 2, 1, 3).reshape(x.shape)
-
-    def embed(weights: Arrays, tokens: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        x = weights["embeddings.word_embeddings.weight"][tokens] + weights["embeddings.token_type_embeddings.weight"][0]
-        x = layer_norm(weights, "embeddings", x + weights["embeddings.position_embeddings.weight"][: tokens.shape[1]])
-        for layer in (f"encoder.layer.{number}" for number in range(6)):
-            mixed = attention(weights, f"{layer}.attention.self", x, mask)
-            name = f"{layer}.attention.output"
-            x = layer_norm(weights, name, x + dense(weights, f"{name}.dense", mixed))
-            hidden = dense(weights, f"{layer}.intermediate.dense", x)
-            hidden = 0.5 * hidden * (1 + erf(hidden / math.sqrt(2)))
-            x = layer_norm(weights, f"{layer}.output", x + dense(weights, f"{layer}.output.dense", hidden))
-        return _pooled(x, mask)
-
-    return embed
+    bert = importlib.import_module("examples.models.encoders").bert
+    return lambda weights, tokens, mask: _pooled(bert(weights, tokens, mask, HEADS), mask)
 
 
 @dataclass(frozen=True)

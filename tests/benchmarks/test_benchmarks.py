@@ -18,13 +18,15 @@ from benchmarks.networks import Network
 from benchmarks.programs import named, to_float64
 from benchmarks.timing import Comparison, compare, largest_error
 from benchmarks.training import Mlp
+from benchmarks.transformers import Transformer
 from benchmarks.transforms import Transformed
 from benchmarks.whole_programs import WholeProgram
 from benchmarks.worker import EngineError
 from tests.support import ROOT, interpreting
 
-# The reference of a network or a transform needs PyTorch, and test_science.py runs the whole programs.
-PLAIN = [each for each in workloads.SMALL if not isinstance(each.program, Network | Transformed | WholeProgram)]
+# The reference of a network, a transform or a transformer needs PyTorch, and test_science.py runs the whole programs.
+APART = Network | Transformed | Transformer | WholeProgram
+PLAIN = [each for each in workloads.SMALL if not isinstance(each.program, APART)]
 linux_only = pytest.mark.skipif(not memory.STATUS.exists(), reason="resident memory is read from /proc")
 
 
@@ -52,6 +54,15 @@ def test_tracejit_and_numpy_agree_with_the_reference_before_and_after_timing(wor
         largest_error(server.prepare(program, cache)[1], reference, program)
         assert server.time_calls(1e-3) > 0
         largest_error(server.finish(), reference, program)
+
+
+@pytest.mark.parametrize("program", [Adam(9, 9), Mlp(5)], ids=repr)
+def test_a_turn_of_one_call_is_checked_without_another(program, cache):
+    server, reference = worker.Server("numpy", 1), program.reference().outcome
+    server.prepare(program, cache)
+    server.time_calls(0)
+    server.prepared = server.prepared._replace(call=None)
+    largest_error(server.finish(), reference, program)
 
 
 def test_the_transforms_agree_with_themselves_in_float64():
@@ -136,20 +147,23 @@ class Scripted:
     """A worker whose calls take `seconds`, and whose last result is off by `drift`."""
 
     def __init__(self, engine, seconds, drift=0):
-        self.engine, result = engine, np.ones(1, np.float32)
-        self.replies = {"prepare": (1, {"result": result}), "time_calls": seconds, "finish": {"result": result + drift}}
+        self.engine, self.threads, result = engine, 1, np.ones(1, np.float32)
+        first, last = {"result": result}, {"result": result + drift}
+        self.replies = {"load": None, "first_call": (1, first), "time_calls": seconds, "finish": last}
 
     def request(self, method, *_):
         return self.replies[method]
 
 
-def test_the_ratio_is_to_the_fastest_peer_that_stayed_right(tmp_path):
-    team = [Scripted(OURS, 8), Scripted("numpy", 9), Scripted("torch", 2), Scripted("jax.jit", 1, drift=0.1)]
+@pytest.mark.parametrize(("unit", "slowest_turns"), [(2**-6, 2), (1, 1)], ids=["short calls", "long calls"])
+def test_the_ratio_is_to_the_fastest_peer_that_stayed_right(unit, slowest_turns, tmp_path):
+    team = [Scripted(OURS, 8 * unit), Scripted("numpy", 9 * unit), Scripted("torch", 2 * unit)]
+    team.append(Scripted("jax.jit", unit, drift=0.1))
     measurements = compare(Tiny(1), {"result": np.ones(1)}, {each.engine: each for each in team}, tmp_path, 4, 0)
     comparison = Comparison(PLAIN[0], measurements)
     assert (comparison.fastest_peer, comparison.ratio) == ("torch", 0.25)
     assert "wrong result" in measurements["jax.jit"].failure
-    assert [len(each.round_seconds) for each in measurements.values()] == [4, 2, 4, 4]
+    assert [len(each.round_seconds) for each in measurements.values()] == [4, slowest_turns, 4, 4]
 
 
 def test_a_warm_start_that_compiles_is_refused(tmp_path):
@@ -216,7 +230,7 @@ def test_merging_keeps_each_workloads_latest_row_in_the_tables_order(tmp_path):
 
 
 def test_workloads_are_chosen_by_suite_or_by_part_of_a_name(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", "benchmarks --list --only resnet50 matmul --skip training 701 n8".split())
+    monkeypatch.setattr(sys, "argv", "benchmarks --list --only resnet50 matmul-1024 --skip training n8".split())
     assert main() == 0
     assert capsys.readouterr().out.split() == ["matmul", "matmul-1024x1024x1024", "inference", "resnet50-224-n1"]
 
