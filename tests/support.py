@@ -70,6 +70,14 @@ def optimized(boundary):
         return pipeline.optimize(boundary)
 
 
+def plan_of(function, *args, device=None):
+    """Return the plan of a call, without compiling its kernels."""
+    plans, make_plan = [], pipeline.make_plan
+    with mock.patch.object(pipeline, "make_plan", lambda *args: plans.append(make_plan(*args)) or plans[-1]):
+        strict(function, device).explain(*args)
+    return plans[0]
+
+
 def verifying():
     """Return a context in which the result of every pass is verified."""
     return observing_passes(verify_pass)

@@ -19,6 +19,7 @@ __all__ = [
     "TraceError",
     "__version__",
     "benchmark",
+    "checkpoint",
     "compile",
     "cond",
     "custom_vjp",
@@ -49,6 +50,7 @@ if _typing.TYPE_CHECKING:
     from tracejit.commands.benchmark import benchmark
     from tracejit.interop.torch import to_torch
     from tracejit.jit.api import compile, devices, empty_cache, to_device
+    from tracejit.transforms.checkpointing import checkpoint
     from tracejit.transforms.control import cond, scan, while_loop
     from tracejit.transforms.custom import custom_vjp, stop_gradient
     from tracejit.transforms.gradients import grad, value_and_grad, vjp
@@ -62,6 +64,7 @@ else:
         "commands.benchmark": ("benchmark",),
         "interop.torch": ("to_torch",),
         "jit.api": ("compile", "devices", "empty_cache", "to_device"),
+        "transforms.checkpointing": ("checkpoint",),
         "transforms.control": ("cond", "scan", "while_loop"),
         "transforms.custom": ("custom_vjp", "stop_gradient"),
         "transforms.gradients": ("grad", "value_and_grad", "vjp"),

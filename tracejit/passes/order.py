@@ -60,7 +60,7 @@ def make_plan(boundary: Boundary, target: Target, precision: str = "default") ->
 
 
 def _plan_segment(target: Target, precision: str, boundary: Boundary) -> Plan:
-    inputs, outputs, kernels = lower(checkpoint("segment", boundary), target, precision)
+    inputs, outputs, kernels, recalled = lower(checkpoint("segment", boundary), target, precision)
     checkpoint("lower", kernels)
     kernels = checkpoint("chain_products", chain_products(kernels, target, precision))
     assign_layouts(kernels)
@@ -69,7 +69,7 @@ def _plan_segment(target: Target, precision: str, boundary: Boundary) -> Plan:
     kernels = checkpoint("skip_masked_tiles", skip_masked_tiles(kernels))
     constants, kernels = separate_setup(kernels)
     prologue, kernels = separate_prologue(kernels)
-    kernels, refusals = fuse(kernels, target.parallelism)
+    kernels, refusals = fuse(kernels, target.parallelism, recalled)
     checkpoint("fuse", prologue + kernels)
     prologue = pack_operands(prologue, target)
     kernels = checkpoint("pack_operands", prologue + pack_operands(kernels, target))

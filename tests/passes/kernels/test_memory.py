@@ -1,36 +1,29 @@
 import numpy as np
 
 import tracejit
-from tests.support import normal, strict, unrolling
-from tracejit import nn, pipeline
+from tests.support import normal, plan_of, unrolling
+from tracejit import nn
 from tracejit.ir.loops import Role
 
 
-def plan_of(monkeypatch, function, *args):
-    plans, make_plan = [], pipeline.make_plan
-    monkeypatch.setattr(pipeline, "make_plan", lambda *args: plans.append(make_plan(*args)) or plans[-1])
-    strict(function).explain(*args)
-    return plans[0]
-
-
 @unrolling()
-def test_a_chain_needs_two_buffers_however_long(monkeypatch):
+def test_a_chain_needs_two_buffers_however_long():
     def chain(x, w):
         for _ in range(12):
             x = np.tanh(x @ w)
         return x
 
-    assert plan_of(monkeypatch, chain, normal(64, 32), normal(32, 32)).arena_bytes == 2 * 64 * 32 * 8
+    assert plan_of(chain, normal(64, 32), normal(32, 32)).arena_bytes == 2 * 64 * 32 * 8
 
 
-def test_live_buffers_never_overlap(monkeypatch):
+def test_live_buffers_never_overlap():
     def loss(weights, x):
         for w in weights:
             x = nn.max_pool(nn.relu(nn.conv(x, w, padding=1)), 2)
         return x.sum()
 
     weights = [normal(8, 3, 3, 3), normal(20, 8, 3, 3), normal(5, 20, 3, 3)]
-    plan = plan_of(monkeypatch, tracejit.grad(loss), weights, normal(2, 3, 16, 16))
+    plan = plan_of(tracejit.grad(loss), weights, normal(2, 3, 16, 16))
     uses = {b: [n for n, launch in enumerate(plan.launches) if b in dict(launch.arguments)] for b in plan.offsets}
     sizes = {buffer: buffer.type.size * buffer.type.dtype.itemsize for buffer in plan.offsets}
     assert plan.arena_bytes < sum(sizes.values())
@@ -40,18 +33,18 @@ def test_live_buffers_never_overlap(monkeypatch):
         assert all(end <= start for end, start in zip(ends, [start for start, _ in live[1:]] + [plan.arena_bytes]))
 
 
-def test_buffers_between_convolutions_are_channels_last(monkeypatch):
+def test_buffers_between_convolutions_are_channels_last():
     def network(x, first, second):
         return nn.conv(nn.max_pool(nn.conv(x, first), 2), second)
 
-    plan = plan_of(monkeypatch, network, normal(2, 3, 12, 12), normal(16, 3, 3, 3), normal(4, 16, 3, 3))
+    plan = plan_of(network, normal(2, 3, 12, 12), normal(16, 3, 3, 3), normal(4, 16, 3, 3))
     assert [buffer.strides[1] for buffer in plan.offsets] == [1, 1]
     assert plan.outputs[0].strides == (36, 9, 3, 1)
 
 
-def test_frozen_weights_are_packed_once(monkeypatch):
+def test_frozen_weights_are_packed_once():
     w = tracejit.freeze(normal(64, 32, 3, 3))
-    plan = plan_of(monkeypatch, lambda x: nn.conv(x, w), normal(1, 32, 9, 9))
+    plan = plan_of(lambda x: nn.conv(x, w), normal(1, 32, 9, 9))
     assert (len(plan.setup), len(plan.launches)) == (1, 1)
     assert plan.launches[0].kernel.product.packed
     assert all(buffer.role is Role.CONSTANT for buffer, _ in plan.setup[0].arguments)

@@ -27,6 +27,7 @@ from tracejit.ir.ops.movement import (
     reshape,
 )
 from tracejit.ir.ops.prefixes import Prefix, Run
+from tracejit.ir.ops.recomputing import Checkpoint, Recall
 from tracejit.ir.ops.reduction import Cumulative, Reduce, identity, neutral
 from tracejit.ir.ops.scalar import FUNCTIONS, Cast, Map, apply, cast, scale, sigmoid, where, widen
 from tracejit.ir.ops.scan import Replay, Scan
@@ -40,6 +41,7 @@ __all__ = [
     "Broadcast",
     "Call",
     "Cast",
+    "Checkpoint",
     "Compound",
     "Concat",
     "Cond",
@@ -64,6 +66,7 @@ __all__ = [
     "Parameter",
     "Prefix",
     "Reach",
+    "Recall",
     "Reduce",
     "Replay",
     "Reserve",

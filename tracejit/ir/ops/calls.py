@@ -12,11 +12,13 @@ from functools import reduce
 
 import numpy as np
 
-from tracejit.ir.graph import BOOL, ArrayType, Graph, Node, Value, inline
+from tracejit.ir.dtypes import is_inexact
+from tracejit.ir.graph import BOOL, ArrayType, Graph, Node, Value, current_builder, inline
 from tracejit.ir.interpret import interpret
 from tracejit.ir.ops.compound import Batched, Batcher, Compound, Transposer
 from tracejit.ir.ops.constants import full, or_zeros
 from tracejit.ir.ops.masks import ELEMENTWISE, Mask, Masked, by_stack
+from tracejit.ir.ops.recomputing import Recall
 from tracejit.ir.ops.scalar import apply, cast
 from tracejit.ir.ops.selection import Select
 from tracejit.ir.regions import dependents
@@ -129,7 +131,10 @@ class LinearCall(Call):
         """
         count, masks = self.coefficients, transposer.masks
         seeds = [given[0] if given else full(0, y.type) for given, y in zip(cotangents, node.outputs)]
-        parts = inline(self.transposed, [*node.inputs[:count], *seeds])
+        # What the rule computes from its residuals is computed now, even if the forward pass has done the same.
+        recall = Recall(len(current_builder().nodes))
+        residuals = [recall(x) if x.shape and is_inexact(x.dtype) else x for x in node.inputs[:count]]
+        parts = inline(self.transposed, [*residuals, *seeds])
         seed_masks = [mask for _, mask in filter(None, cotangents)]
         if not all(seed_masks):
             return [*[None] * count, *[(part, None) for part in parts]]

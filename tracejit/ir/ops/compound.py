@@ -14,7 +14,7 @@ every rule in its op's class, and `ir` imports nothing from `passes`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -68,6 +68,7 @@ class RegionDerivative(NamedTuple):
     linear: list[Node]  # those of them that depend on tangents
     outputs: list[Value | None]
     tapes: list[LoopTape]
+    repeated: Container[Node]  # those that a checkpoint leaves to the backward pass, whatever they cost
 
     @property
     def primal(self) -> list[Node]:

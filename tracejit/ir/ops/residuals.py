@@ -6,7 +6,7 @@ other is saved once for each iteration. So of a large array that changes, only t
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from tracejit.ir.graph import Graph, Node, Value
 from tracejit.ir.ops.calls import Call
@@ -36,18 +36,23 @@ def linear_region(
     hand too, but a read from one that is `bulky` is saved, so that the loops further out need not save the whole.
     """
     states = [*states, *[value for tape in derivative.tapes for value in tape.before]]
-    nodes = _recomputed(Graph(region.inputs, tuple(derivative.primal), ()), states, rows, bulky)
+    nodes = _recomputed(Graph(region.inputs, tuple(derivative.primal), ()), states, rows, bulky, derivative.repeated)
     graph = tangent_graph(derivative.inputs, [*nodes, *derivative.linear], region.outputs, derivative, moving)
     return graph, free_values(graph)
 
 
-def _recomputed(graph: Graph, states: Sequence[Value], rows: Sequence[Value], bulky: Sequence[Value]) -> list[Node]:
+def _recomputed(
+    graph: Graph, states: Sequence[Value], rows: Sequence[Value], bulky: Sequence[Value], repeated: Container[Node]
+) -> list[Node]:
     """Return the nodes that do not change, and those that are cheap and need no more saved than their results."""
     changing, unsteady, carried = {*states, *rows}, dependents(graph, bulky), set(states)
     # For each value, what has to be saved in order to compute it again.
     needs: dict[Value, frozenset[Value]] = {value: frozenset() for value in graph.inputs if value not in carried}
     found = []
     for node in graph.nodes:
+        if node in repeated:  # only other such nodes and linear ones use its results
+            found.append(node)
+            continue
         saved = frozenset().union(*[needs.get(value, {value}) for value in node.inputs])
         if _reads_part(node, unsteady):
             changing.update(node.outputs)

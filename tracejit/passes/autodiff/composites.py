@@ -68,6 +68,8 @@ def _tangent_of_square(length: Value, tangents: Mapping[Value, Value], moves: in
     if isinstance(op, ops.Movement | ops.Cast | ops.Concat | ops.Gather) and moves:
         parts = [_tangent_of_square(x, tangents, moves - 1) if is_inexact(x.dtype) else x for x in length.operands]
         return op(*filter(None, parts)) if all(parts) else None
+    if isinstance(op, ops.Checkpoint):
+        return _tangent_of_square(length.operands[0], tangents, moves)
     if isinstance(op, ops.Length) and length is length.node.outputs[0]:
         return tangents.get(length.node.outputs[1])
     if op in _LENGTHS:

@@ -23,6 +23,7 @@ from tracejit.ir.regions import dependents, types_of
 from tracejit.passes.autodiff.composites import operand_tangents, tangent_of_power
 from tracejit.passes.autodiff.cotangents import Cotangents
 from tracejit.passes.autodiff.liveness import Liveness
+from tracejit.passes.autodiff.recomputation import Recomputation
 from tracejit.passes.autodiff.selections import Selections
 from tracejit.passes.autodiff.trip_counts import Capacities, TapeAllocator
 from tracejit.passes.graph.hoisting import hoisted
@@ -44,7 +45,7 @@ def linearize(graph: Graph, forward: bool = False, allocator: TapeAllocator | No
 def _linearize(graph: Graph, nest: _LinearizingPass) -> Linearization:
     tangents = {value: Value(value.type) for value in graph.inputs}
     found, selections = Linearization([*tangents.values()], [], [], {}), Selections(graph)
-    linear = set(found.inputs)
+    linear, recomputation = set(found.inputs), None if nest.forward else Recomputation(graph)
     with building() as builder:
         for node in graph.nodes:
             given = [*map(tangents.get, node.inputs)]
@@ -53,6 +54,10 @@ def _linearize(graph: Graph, nest: _LinearizingPass) -> Linearization:
             builder.source = derived(node.source)
             smooth = tangent_of_power(node, tangents)
             results = [smooth] if smooth else _tangents(node, operand_tangents(node, given), nest)
+            if recomputation and recomputation.covers(node):
+                builder.nodes[:0] = recomputation.redirect(node, builder.nodes, linear)
+                nest.repeated.update(builder.nodes)
+                nest.superseded.pop(node, None)  # the loop that saves residuals belongs to the backward pass
             for made in builder.nodes:
                 if made.op is _STOP and made.inputs[0] in linear:  # what a rule holds constant is no part of it
                     made.op, made.inputs = ops.Full(bytes(made.outputs[0].dtype.itemsize), made.outputs[0].type), ()
@@ -102,6 +107,7 @@ class _LinearizingPass:
     tapes: list[LoopTape] = field(default_factory=list)
     made: dict[Node, list[Node]] = field(default_factory=dict)  # the derivative of each node of a region
     superseded: dict[Node, Sequence[Value]] = field(default_factory=dict)
+    repeated: set[Node] = field(default_factory=set)  # the derivatives of checkpointed nodes, and their copies
 
     def is_steady(self, value: Value) -> bool:
         return value not in self.unsteady
@@ -111,7 +117,7 @@ class _LinearizingPass:
         inner = _LinearizingPass(self.forward, self.capacities, True, unsteady)
         found = _linearize(Graph(tuple(compress(graph.inputs, varied)), graph.nodes, graph.outputs), inner)
         joint = [each for node in graph.nodes for each in inner.with_derivative(node)]
-        return RegionDerivative(found.inputs, joint, found.nodes, found.outputs, inner.tapes)
+        return RegionDerivative(found.inputs, joint, found.nodes, found.outputs, inner.tapes, inner.repeated)
 
     def with_derivative(self, node: Node) -> list[Node]:
         """Return a node and those of its derivative. If one of those supersedes it, that one takes over its results."""

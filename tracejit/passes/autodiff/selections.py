@@ -38,14 +38,14 @@ class Selections:
                 self._after_product.update(node.outputs)
             elif isinstance(node.op, ops.Broadcast):
                 pass  # the statistics of a normalisation take a root, but every element shares them
-            elif node in steep or not after_steep.isdisjoint(node.inputs):
+            elif node in steep or not after_steep.isdisjoint(_used(node)):
                 after_steep.update(node.outputs)
-            elif not self._after_product.isdisjoint(node.inputs):
+            elif not self._after_product.isdisjoint(_used(node)):
                 self._after_product.update(node.outputs)
         for node in reversed(graph.nodes):
             is_barrier = isinstance(node.op, ops.Bilinear | ops.Broadcast)
             if not is_barrier and (node in steep or not self._before_steep.isdisjoint(node.outputs)):
-                self._before_steep.update(node.inputs)
+                self._before_steep.update(_used(node))
 
     def reach(self, node: Node) -> Reach:
         """Return the reach of the selections in the derivative of `node`."""
@@ -55,6 +55,10 @@ class Selections:
             return Reach.PRODUCTS
         result = node.outputs[0]
         return Reach.NOWHERE if result in self._after_product and result not in self._before_steep else Reach.ELEMENTS
+
+
+def _used(node: Node) -> tuple[Value, ...]:
+    return node.inputs[:1] if type(node.op) is ops.Checkpoint else node.inputs
 
 
 def _compares_its_choice(selection: Node) -> bool:

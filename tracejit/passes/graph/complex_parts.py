@@ -98,7 +98,7 @@ class _PartSplitter:
         op = node.op
         if isinstance(op, ops.Call):
             return self.run(op.body, operands)
-        if isinstance(op, ops.Kink):
+        if isinstance(op, ops.Kink | ops.Checkpoint):
             return operands[:1]
         if isinstance(op, Scan | Cond):
             return _joined(_on_parts(op).results(*_parts(operands)), node.outputs)

@@ -42,7 +42,10 @@ def hoisted(op: Scan, operands: Sequence[Value], may_stack: bool = False, in_rou
     pinned = [value for node in op.body.nodes if _runs_each_iteration(node.op) for value in node.outputs]
     if in_routine:  # outside, an array would be computed with all its padding
         pinned += [node.outputs[0] for node in op.body.nodes if isinstance(node.op, ops.Prefix | ops.Run)]
-    waiting, by_row = dependents(op.body, carried + pinned), dependents(op.body, rows)
+    by_row = dependents(op.body, rows)
+    # For all rows at once, a recomputation would take the memory that it is there to save.
+    pinned += [value for value in by_row if type(value.op) is ops.Recall]
+    waiting = dependents(op.body, carried + pinned)
     of_sizes = independent_values(op.body)
 
     def leaves(node: Node) -> bool:

@@ -128,10 +128,16 @@ def select_with_where(op: ops.Select, *operands: Value) -> Value:
     return ops.where(*operands)
 
 
-@rule(ops.Independent, ops.Kink, ops.Reserve, ops.Map)
+@rule(ops.Checkpoint, ops.Independent, ops.Kink, ops.Reserve, ops.Map)
 def drop_derivative_markers(op: Op, x: Value, *_: Value) -> Value | None:
     """Remove the ops that only steer differentiation. That happens while tracing, so they have done their work."""
     return x if type(op) is not ops.Map or op.name == "stop_gradient" else None
+
+
+@rule(ops.Recall)
+def recall_constant(op: ops.Recall, x: Value) -> Value | None:
+    """A constant takes no memory that a call could save."""
+    return x if x.known or (x.node is not None and not x.operands and x.node.op.foldable) else None
 
 
 @rule(ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.Window)

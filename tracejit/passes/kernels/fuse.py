@@ -31,6 +31,7 @@ from tracejit.ir.loops import (
 )
 from tracejit.ir.plan import Refusal
 from tracejit.ir.target import Parallelism
+from tracejit.passes.kernels.lower import Recalled
 from tracejit.passes.kernels.split import has_long_rows, is_splittable
 
 _REACH = 256  # how far back a statement looks, which keeps the pass linear
@@ -54,9 +55,11 @@ class _Group:
     position: int
     needs: set[_Group] = field(default_factory=set)
     name: object = field(default_factory=object)
+    recalled: set[tuple[Buffer, int]] = field(default_factory=set)  # with the scope of each
 
 
-def fuse(kernels: list[Kernel], wanted: Parallelism) -> tuple[list[Kernel], list[Refusal]]:
+def fuse(kernels: list[Kernel], wanted: Parallelism, recalled: Recalled) -> tuple[list[Kernel], list[Refusal]]:
+    """Return the merged kernels, and why each value that goes through memory does so."""
     order: list[_Group] = []
     writer: dict[Buffer, _Group] = {}
     readers: dict[Buffer, list[_Group]] = defaultdict(list)  # since the buffer was last written
@@ -69,9 +72,12 @@ def fuse(kernels: list[Kernel], wanted: Parallelism) -> tuple[list[Kernel], list
         producers = sorted({writer[b] for b in read if b in writer}, key=lambda group: -group.position)
         needs = {*producers, *[g for b in written for g in readers[b]], *[writer[b] for b in written if b in writer]}
         reasons: dict[_Group, tuple] = {}
+        scopes = recalled.get(written[0], {})
         for group in _hosts(producers, {buffer: readers[buffer][: -_SIBLINGS - 1 : -1] for buffer in read}):
             try:
                 _check_kinds(group.kernel, kernel)
+                if scopes and group is not order[-1]:
+                    _check_not_early(group, read, scopes)
                 earlier = _must_precede(group, needs, len(order))
                 group.kernel = _merged(group.kernel, kernel, wanted, is_consumer=group in producers)
             except _Refused as refused:
@@ -91,6 +97,7 @@ def fuse(kernels: list[Kernel], wanted: Parallelism) -> tuple[list[Kernel], list
                 pair = other.name, group.name
                 refusals.append(Refusal(written_by[buffer], _last_source(kernel), reason, pair, *more))
         group.needs |= needs - {group}
+        group.recalled.update(scopes.items())
         for buffer in read:
             readers[buffer].append(group)
         for buffer in written:
@@ -143,6 +150,14 @@ def _must_precede(group: _Group, needs: set[_Group], count: int) -> set[_Group]:
                 found.add(other)
                 pending.append(other)
     return found
+
+
+def _check_not_early(group: _Group, read: list[Buffer], scopes: dict[Buffer, int]) -> None:
+    """Refuse to move a recomputation back to a kernel that only shares with it the values that were kept for it."""
+    touched = {access.buffer for access in group.kernel.reads + group.kernel.writes}
+    shared = touched.intersection(read)
+    if all(buffer in scopes and (buffer, scopes[buffer]) not in group.recalled for buffer in shared):
+        raise _Refused("{consumer} is computed in the backward pass, so that its result need not be kept until then")
 
 
 def _check_kinds(host: Kernel, guest: Kernel) -> None:

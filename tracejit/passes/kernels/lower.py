@@ -46,6 +46,7 @@ from tracejit.passes.kernels.lower_scatter import ScatterLoops, lower_at_once
 from tracejit.passes.kernels.lower_sort import lower_sort, search
 from tracejit.passes.kernels.materialize import choose_storage, is_inlinable
 
+Recalled = dict[Buffer, dict[Buffer, int]]  # for a buffer, the scope of each that is read through a `Recall` to make it
 _Addressing = Callable[[Coordinates], Coordinates]  # from a view to its buffer
 
 
@@ -55,6 +56,7 @@ class Lowered(NamedTuple):
     inputs: list[Buffer]
     outputs: list[Buffer]
     kernels: list[Kernel]  # in an order that gives the program's meaning
+    recalled: Recalled
 
 
 def lower(boundary: Boundary, target: Target, precision: str) -> Lowered:
@@ -94,6 +96,8 @@ class _Lowering:
         # Both are per kernel: the elements already built, and the lines that they came from.
         self._elements: dict[tuple[Value, Coordinates], Expression] = {}
         self._sources: dict[Source, None] = {}
+        self._scopes: dict[Buffer, int] = {}  # of what the current kernel reads through a `Recall`
+        self._recalled: Recalled = {}
 
     def run(self) -> Lowered:
         boundary, graph = self._boundary, self._boundary.graph
@@ -113,7 +117,7 @@ class _Lowering:
         ]
         for argument, contents in pending:
             self._copy(contents, argument)
-        return Lowered(inputs, outputs, self._kernels)
+        return Lowered(inputs, outputs, self._kernels, self._recalled)
 
     def _claim(self, buffer: Buffer, strides: tuple[int, ...]) -> Buffer:
         """Make `buffer` a result. No two results share memory, and none shares an argument's."""
@@ -137,7 +141,8 @@ class _Lowering:
         for kernel in kernels:
             if all(variable.extent for variable in kernel.axes):
                 self._kernels.append(replace(kernel, sources=tuple(self._sources)))
-        self._elements, self._sources = {}, {}
+                self._recalled |= {access.buffer: self._scopes for access in kernel.writes if self._scopes}
+        self._elements, self._sources, self._scopes = {}, {}, {}
 
     def _fill(self, buffer: Buffer, element: Callable[[Coordinates], Expression]) -> Buffer:
         axes, index = fresh_axes(buffer.type.shape)
@@ -319,6 +324,10 @@ class _Lowering:
             case ops.Map() | ops.Cast():
                 name = op.name if isinstance(op, ops.Map) else "cast"
                 return Apply(name, dtype, tuple(self._element(operand, index) for operand in operands))
+            case ops.Recall():
+                element = self._element(operands[0], index)
+                self._scopes |= {read.buffer: op.scope for read in accesses([element])}
+                return element
             case ops.Movement():
                 return self._element(operands[0], op.source_index(index, operands[0].shape))
             case ops.Pad():

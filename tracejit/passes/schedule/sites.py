@@ -26,6 +26,8 @@ def _shapeless(node: Node) -> Hashable | None:
     op, kind = node.op, type(node.op)
     if kind in _ANY_SHAPE or (isinstance(op, ops.Store) and not op.path):
         return op
+    if kind is ops.Recall:
+        return kind
     result = node.outputs[0]
     if kind is ops.Iota:
         return (kind, result.dtype, _units(result.shape)) if len(_squeezed(result.shape)) <= 1 else None

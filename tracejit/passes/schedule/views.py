@@ -24,6 +24,8 @@ def moved(view: View, op: ops.Movement, shape: Shape) -> View | None:
     if type(op) is ops.Slice:
         return sliced(view, op.section)
     # The commonest need no index arithmetic, which would be redone for every shape that a loop goes through.
+    if type(op) is ops.Recall:
+        return view
     if type(op) is ops.Transpose:
         return View(view.buffer, view.offset, shape, ops.permute(view.strides, op.order))
     if type(op) is ops.Broadcast:
