@@ -1,4 +1,4 @@
-"""How a GPU multiplies the operands of a product. The choice depends on the product and the card, never on timing.
+"""The operands of a product, and how a GPU multiplies them. The product and the card decide that, never a timing.
 
 Split TF32 writes each float32 as the sum of two TF32 numbers, and adds three of the four products of those parts.
 """
@@ -12,7 +12,7 @@ from tracejit.ir.assumptions import choice
 from tracejit.ir.dtypes import FLOAT32, is_half
 from tracejit.ir.graph import BOOL
 from tracejit.ir.index import Variable, volume
-from tracejit.ir.loops import Apply, Expression, Product, Rewriter, accesses, literal, select
+from tracejit.ir.loops import Access, Apply, Expression, Product, Rewriter, Role, accesses, literal, select
 from tracejit.ir.target import CudaTarget
 
 # Operands are multiplied by this before they are split, so that no part of any float32 is subnormal.
@@ -67,6 +67,13 @@ def packs_by_depth(product: Product, target: CudaTarget) -> bool:
 def left_matrix(product: Product) -> Expression:
     """Return the left operand over the product's own variables."""
     return Rewriter(dict(zip(product.left_axes, product.left_index)))(product.left)
+
+
+def constant_weights(right: Expression, column: Variable, depth: Sequence[Variable]) -> Access | None:
+    """Return the largest constant that a right operand reads, if it is a matrix. The rest may be its scales."""
+    constants = [read for read in accesses([right]) if read.buffer.role is Role.CONSTANT]
+    matrices = [read for read in constants if column in read.variables and not read.variables.isdisjoint(depth)]
+    return max((read for read in matrices if not read.offset.lookups()), key=lambda x: x.buffer.type.size, default=None)
 
 
 @choice

@@ -92,7 +92,7 @@ class _Listing:
         self._lines.append(f"{_INDENT}product of rows ({rows}) over {self._ranges(product.depth)}:")
         self._define([product.right])
         left = ", ".join(map(self._index, product.left_index))
-        right = self._values[product.right] + " (packed)" * product.packed
+        right = self._values[product.right] + " (packed)" * product.packed + " (in words)" * product.in_words
         self._lines.append(f"{_INDENT * 2}product += left[{left}] * {right} ({product.precision} precision)")
 
     def _chain(self, chain: Chain) -> None:

@@ -433,7 +433,8 @@ class Product:
     result: Buffer
     coordinates: Coordinates  # the kernel's axes in terms of the product's; `flatten` applies them
     precision: str  # "highest" asks for the direct sum, "default" for its accuracy, and "fast" for neither
-    packed: bool = False  # `right` reads a buffer laid out [..., panel, *depth, column in panel]
+    packed: bool = False  # `right` reads, or widens, a buffer laid out [..., panel, *depth, column in panel]
+    in_words: bool = False  # the last of `depth` and of `left_axes` counts through the terms of one dot instruction
 
 
 CHAIN_ROWS = 64  # neighbouring rows of a chain that have the same `live` columns

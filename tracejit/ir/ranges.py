@@ -34,7 +34,7 @@ class IntegerRange(NamedTuple):
         return assume_at_most(0, self.low)
 
 
-def _of_dtype(dtype: np.dtype) -> IntegerRange:
+def range_of_dtype(dtype: np.dtype) -> IntegerRange:
     if dtype.kind == "b":
         return IntegerRange(0, 1)
     limits = np.iinfo(dtype)
@@ -107,7 +107,7 @@ class Ranges:
     def of(self, value: Value, depth: int = _DEEPEST) -> IntegerRange:
         """Return an interval that holds every element of the value. At worst it is all of its dtype."""
         if (found := self.known.get(value)) is None:
-            whole = _of_dtype(value.dtype)
+            whole = range_of_dtype(value.dtype)
             found = self._exact(value, depth - 1) if depth and value.dtype.kind != "b" else None
             found = self.known[value] = found if found and found.lies_in(*whole) else whole
         return found

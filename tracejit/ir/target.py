@@ -5,6 +5,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from tracejit.ir.dtypes import is_bfloat16
 from tracejit.ir.index import ceil_divide
 
 
@@ -49,6 +50,14 @@ class CpuTarget:
 
     def lanes(self, dtype: np.dtype) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)
+
+    def has_dot(self, dtype: np.dtype) -> bool:
+        """Return whether one instruction multiplies all the numbers of this dtype in each 32 bits, and adds them up."""
+        if is_bfloat16(dtype):
+            return self.has("avx512bf16")
+        if dtype in (np.int8, np.uint8):
+            return self.has("avx512vnni") or (self.has("avxvnni") and self.vector_bytes < 64)
+        return dtype == np.int16 and self.has({16: "sse2", 32: "avx2", 64: "avx512bw"}[self.vector_bytes])
 
     def panel_width(self, dtype: np.dtype, columns: int) -> int:
         """The columns in one register tile of a product: as many as fit, unless that mostly adds padding."""

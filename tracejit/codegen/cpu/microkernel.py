@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from tracejit.codegen.cpu.access import table
+from tracejit.codegen.cpu.dots import MultiplyAdd, multiply_add
 from tracejit.codegen.cpu.nominal import nominal
 from tracejit.codegen.cpu.prefetch import Prefetcher, prefetch
 from tracejit.codegen.cpu.scope import CpuScope
@@ -32,6 +33,17 @@ class DepthLoop(NamedTuple):
     left_step: int
     right_step: int
     most: int  # trips
+
+
+class Multiplier(NamedTuple):
+    """The arithmetic of a register tile."""
+
+    step: MultiplyAdd = multiply_add
+    widen: Callable[[Vector, int], Vector] = lambda vector, column: vector  # what it loads from a column of the panel
+    most_unrolled: int = _MOST_UNROLLED
+
+
+PLAIN = Multiplier()
 
 
 def depth_loops(counts: Mapping[Variable, Vector | int], left: Index, right: Index) -> list[DepthLoop]:
@@ -118,6 +130,7 @@ class RowLoop:
         prefetchers: Sequence[Prefetcher],
         following: Pointer | None = None,
         pieces: int = 1,
+        multiplier: Multiplier = PLAIN,
     ) -> None:
         """Emit the loop over rows.
 
@@ -137,7 +150,7 @@ class RowLoop:
                 prefetcher.advance()
             piece = terms * (self._width // lines_across(self._width, panel.dtype))
             ahead = following and following + intrinsic("smin", tile, pieces - 1) * piece
-            emit_tile = partial(self._emit_tile, left, panel, sums, pitch, adding, ahead)
+            emit_tile = partial(self._emit_tile, left, panel, sums, pitch, adding, ahead, multiplier)
             if type(self.iterations) is not Size or height < _LEAST_LOWERED:
                 emit_tile(tile * height, height)
             else:
@@ -156,6 +169,7 @@ class RowLoop:
         pitch: int,
         adding: Vector | None,
         ahead: Pointer | None,
+        multiplier: Multiplier,
         row: Vector,
         height: int,
     ) -> None:
@@ -168,7 +182,12 @@ class RowLoop:
         places = [corner + (i * pitch + j) for i in range(height) for j in range(0, self._width, lanes)]
         for step in () if same(pitch, self._width) else range(height):  # apart, the processor cannot foresee them
             prefetch(corner + step * pitch, self._width, level=1)
-        totals = [StackSlot(total) for total in multiply(scope, rows, panel, self._width, self._depth, ahead=ahead)]
+        totals = [
+            StackSlot(total)
+            for total in multiply(
+                scope, rows, panel, self._width, self._depth, multiplier.most_unrolled, ahead, multiplier
+            )
+        ]
         if adding is not None:
             with scope.builder.if_then(adding.value):
                 for total, place in zip(totals, places):
@@ -190,13 +209,14 @@ def multiply(
     depth: Sequence[DepthLoop],
     most_unrolled: int = _MOST_UNROLLED,
     ahead: Pointer | None = None,
+    multiplier: Multiplier = PLAIN,
 ) -> list[Vector]:
     """Return, for each row and then each vector of the panel, the sum over `depth` of an element times that vector.
 
     Each term prefetches one line of what is `ahead`.
     """
-    lanes = scope.target.lanes(panel.dtype)
-    zero = constant(scope.builder, 0, panel.dtype, lanes)
+    lanes = scope.target.lanes(rows[0].dtype)
+    zero = constant(scope.builder, 0, rows[0].dtype, lanes)
     sums = [[StackSlot(zero) for _ in range(0, width, lanes)] for _ in rows]
 
     def unrolled(left: Vector, right: Vector, steps: list[tuple[int, int]]) -> None:
@@ -212,12 +232,12 @@ def multiply(
         run = lanes if adjacent and len(steps) % lanes == 0 and not scope.target.is_x86 else 1
         held: dict[int, Vector] = {}
         for step, (left_step, right_step) in enumerate(steps):
-            weights = [(line + (right_step + column)).load(lanes) for column in range(0, width, lanes)]
+            weights = [multiplier.widen((line + (right_step + j)).load(lanes), j) for j in range(0, width, lanes)]
             for number, start in enumerate(starts):
                 if step % run == 0:
                     held[number] = (start + left_step).load(run)
                 element = held[number].shuffle([step % run] * lanes)
-                totals[number] = [intrinsic("fmuladd", element, w, t) for w, t in zip(weights, totals[number])]
+                totals[number] = [multiplier.step(element, w, t) for w, t in zip(weights, totals[number])]
         for slots, row in zip(sums, totals):
             for slot, total in zip(slots, row):
                 slot.set(total)

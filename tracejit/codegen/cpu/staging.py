@@ -13,6 +13,7 @@ from functools import reduce
 
 import numpy as np
 
+from tracejit.codegen.cpu.dots import joined_terms
 from tracejit.codegen.cpu.microkernel import poll_if_long
 from tracejit.codegen.cpu.nest import LoopNest
 from tracejit.codegen.cpu.nominal import nominal, nominal_volume, with_nominal_sizes
@@ -21,7 +22,7 @@ from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.tiling import ProductTiling, odd_multiple
 from tracejit.codegen.vectors import Vector
 from tracejit.ir.graph import ArrayType
-from tracejit.ir.index import Index, Variable, ceil_divide, position, volume, weighted_sum
+from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, position, volume, weighted_sum
 from tracejit.ir.locality import PRODUCTS_PER_ADDITION, coalesced, contiguous_axis, in_memory_order
 from tracejit.ir.loops import (
     TRUE,
@@ -85,10 +86,50 @@ def _clear(scope: CpuScope, buffer: Buffer, dynamic_bounds: Mapping[Variable, In
             run_nest(scope, single(Read(buffer, Index.of(element), TRUE), literal(0, buffer.type.dtype), [element]))
 
 
+def _viewed(scope: CpuScope, buffer: Buffer, dtype: np.dtype) -> Buffer:
+    """Return the same memory as elements of another dtype."""
+    view = Buffer(ArrayType((buffer.type.size * buffer.type.dtype.itemsize // dtype.itemsize,), dtype))
+    scope.pointers[view] = replace(scope.pointers[buffer], dtype=dtype)
+    return view
+
+
+def _copy_words(
+    scope: CpuScope,
+    place: Read,
+    value: Expression,
+    term: Variable,
+    axes: Sequence[Variable],
+    bounds: Mapping[Variable, Index],
+) -> None:
+    """Store at each `place` the word whose parts are `value` at each `term`."""
+    runs = [read.offset for read in largest(accesses([value])) if read.offset.is_contiguous(term)]
+    along = next((v for v in axes for offset in runs if same(offset.terms.get(v, 0), term.extent)), None)
+    if along is None:
+        run_nest(scope, single(place, joined_terms(value, term, place.dtype), axes, dynamic_bounds=bounds))
+        return
+    # The source has whole words already, so they are copied as they lie, and then transposed if they must be.
+    others, words = [variable for variable in axes if variable is not along], place
+    if not place.offset.is_contiguous(along):
+        pitch = odd_multiple(along.extent, 16)
+        words = Read(
+            scratch(scope, place.dtype, volume(others) * pitch), position(others) * pitch + Index.of(along), TRUE
+        )
+    merged = Variable(along.extent * term.extent)
+    rewrite = Rewriter({along: Index.of(merged) // term.extent, term: Index.of(merged) % term.extent})
+    narrow = Read(_viewed(scope, words.buffer, value.dtype), words.offset * term.extent + Index.of(term), TRUE)
+    ends = {merged if v is along else v: limit * (term.extent if v is along else 1) for v, limit in bounds.items()}
+    run_nest(scope, single(rewrite(narrow), rewrite(value), [*others, merged], dynamic_bounds=ends))
+    if words is not place:
+        run_nest(scope, single(place, words, axes, dynamic_bounds=bounds))
+
+
 class Stager:
-    def __init__(self, kernel: Kernel, tiles: ProductTiling, width: int) -> None:
+    def __init__(self, kernel: Kernel, tiles: ProductTiling, width: int, term: Variable | None = None) -> None:
+        """Plan the copies. With a `term`, the product is one of words, through whose parts that counts."""
         assert kernel.product is not None
-        self._kernel, self._product, self._dtype = kernel, kernel.product, kernel.product.left.dtype
+        self._kernel, self._product, self._dtype = kernel, kernel.product, kernel.product.result.type.dtype
+        self._term, self._at_first_term = term, Rewriter({term: ZERO} if term else {})
+        self.reads_panels = self._product.packed and isinstance(self._product.right, Read)  # with no need of a copy
         self._tiles, self._width, self.boxes = tiles, width, tiles.boxes(kernel.product)
         self._rows, self._columns, self._depth = tiles
         starts = [box.start + Index.of(box.local) for box in self.boxes]
@@ -96,6 +137,11 @@ class Stager:
         (self.column,) = self._columns.locals
         self.panel = Variable(ceil_divide(self.column.extent, width))
         self.task_axes = [*self._product.batch, *self._rows.tiles, *self._columns.tiles]
+        self.left_bounds = {
+            box.local: box.start * -1 + axis.extent
+            for axis, box in zip(self._product.left_axes, self.boxes)
+            if lowest(axis.extent - box.start.high - box.local.extent) < 0
+        }
 
     def poll(self, scope: CpuScope) -> None:
         """Poll for signals before each block of the depth, if the task is a long one."""
@@ -110,8 +156,8 @@ class Stager:
         A caller that reads whole vectors along a `channel` gets that innermost, and zeros beyond ragged ends.
         """
         boxes, order = self.boxes, [box.local for box in self.boxes]
-        for leader in largest(accesses([self._left])):
-            model, originals = with_nominal_sizes(single(leader, self._left, order))
+        for leader in largest(accesses([left := self._at_first_term(self._left)])):
+            model, originals = with_nominal_sizes(single(leader, left, order))
             order = [originals[variable] for variable in in_memory_order(model, model.axes)]
         order.sort(key=lambda variable: not same(variable.extent, 1))
         # Rows that lie side by side slow the register tile, which a wide tile can afford to avoid.
@@ -121,19 +167,27 @@ class Stager:
         wanted = order if order[-1] in inner else sorted(order, key=inner.__contains__)
         # A copy can transpose in registers only if its source has no masks. Otherwise that takes a second one.
         first = wanted if all(read.operands == (TRUE,) for read in accesses([self._left])) else order
-        dynamic_bounds = {
-            box.local: box.start * -1 + axis.extent
-            for axis, box in zip(self._product.left_axes, boxes)
-            if lowest(axis.extent - box.start.high - box.local.extent) < 0
-        }
         place = self._laid_out(scope, first)
         if channel:
-            _clear(scope, place.buffer, dynamic_bounds)
-        run_nest(scope, single(place, self._left, first, dynamic_bounds=dynamic_bounds))
+            _clear(scope, place.buffer, self.left_bounds)
+        self._copy(scope, place, self._left, first, self.left_bounds)
         if first != wanted:
             source, place = place, self._laid_out(scope, wanted)
             run_nest(scope, single(place, source, wanted))
         return place
+
+    def _copy(
+        self,
+        scope: CpuScope,
+        place: Read,
+        value: Expression,
+        axes: Sequence[Variable],
+        bounds: Mapping[Variable, Index],
+    ) -> None:
+        if self._term and value.dtype != place.dtype:
+            _copy_words(scope, place, value, self._term, axes, bounds)
+        else:
+            run_nest(scope, single(place, value, axes, dynamic_bounds=bounds))
 
     def windows(self, image: Read) -> Read:
         """Return what `left` staged, in terms of the tile's rows and depth."""
@@ -162,42 +216,53 @@ class Stager:
 
         Beyond the ends of `padded` they hold zeros.
         """
-        column, width, panel = self._product.column, self._width, Index.of(self.panel)
-        start = self._columns.start(column) + panel * width
         ragged = {variable: limit for variable, limit in self._depth.dynamic_bounds.items() if variable in padded}
-        if self._product.packed and not ragged:
-            return Rewriter(self._depth.mapping | {column: start})(self._product.right)
-        pitch = odd_multiple(volume(self._depth.locals), 1) * width
-        buffer = scratch(scope, self._dtype, self.panel.extent * pitch)
-        _clear(scope, buffer, ragged)
-        line = panel * pitch + position(self._depth.locals) * width
+        if not self.reads_panels or ragged:
+            return self.staged_panels(scope, self._product.right, self._depth.locals, ragged)
+        return self.packed_panels(scope, self._product.right)
+
+    def packed_panels(self, scope: CpuScope, weights: Expression) -> Read:
+        """Return where the panels of a packed buffer start."""
+        start = self._at_first_term(self._in_panels(weights, ZERO))
+        if self._term:
+            return Read(_viewed(scope, start.buffer, self._dtype), start.offset // self._term.extent, TRUE)
+        return start
+
+    def _in_panels(self, value: Expression, lane: Index) -> Expression:
+        """Return a part of the right operand in terms of the panel and the block's depth."""
+        column = self._columns.start(self._product.column) + Index.of(self.panel) * self._width + lane
+        return Rewriter(self._depth.mapping | {self._product.column: column})(value)
+
+    def staged_panels(
+        self, scope: CpuScope, value: Expression, depth: Sequence[Variable], cleared: Mapping[Variable, Index]
+    ) -> Read:
+        """Copy a part of the right operand that varies with this much `depth`, and return where panels start."""
+        column, width, dtype = self._product.column, self._width, self._dtype if self._term else value.dtype
+        pitch = odd_multiple(volume(depth), 1) * width
+        buffer = scratch(scope, dtype, self.panel.extent * pitch)
+        _clear(scope, buffer, cleared)
+        line = Index.of(self.panel) * pitch + position(depth) * width
         # Whole panels first, then the ragged one. Its spare lanes are zeroed, lest they hold slow subnormals.
         whole, rest = divmod(column.extent, width)
         ahead = self._columns.start(column) // width * -1 + whole
         last = Variable(width if type(rest) is Size else rest)
 
         def stage(value: Expression, lane: Variable, mapping: dict[Variable, Index], *loops: Variable) -> None:
-            mapping = mapping | self._depth.mapping | {column: start.substitute(mapping) + Index.of(lane)}
             place = Read(buffer, line.substitute(mapping) + Index.of(lane), TRUE)
-            dynamic_bounds = self._depth.dynamic_bounds | {
-                variable: ahead for variable in loops if lowest(ahead.low - variable.extent) < 0
-            }
+            bounds = dict(self._depth.dynamic_bounds if depth else {})
+            bounds |= {variable: ahead for variable in loops if lowest(ahead.low - variable.extent) < 0}
             if lane is last and type(rest) is Size:
-                dynamic_bounds[lane] = Index(rest)
-            run_nest(
-                scope,
-                single(
-                    place, Rewriter(mapping)(value), [*loops, *self._depth.locals, lane], dynamic_bounds=dynamic_bounds
-                ),
-            )
+                bounds[lane] = Index(rest)
+            value = Rewriter(mapping)(self._in_panels(value, Index.of(lane)))
+            self._copy(scope, place, value, [*loops, *depth, lane], bounds)
 
         if not same(whole, 0):
             with scope.builder.if_then((scope.first(ahead) > 0).value):
-                stage(self._product.right, Variable(width), {}, self.panel)
+                stage(value, Variable(width), {}, self.panel)
         if not same(rest, 0):
             with scope.builder.if_then((scope.first(ahead) < self.panels(scope)).value):
-                stage(literal(0, self._dtype), Variable(width), {self.panel: ahead})
-                stage(self._product.right, last, {self.panel: ahead})
+                stage(literal(0, dtype), Variable(width), {self.panel: ahead})
+                stage(value, last, {self.panel: ahead})
         return Read(buffer, line, TRUE)
 
     def panels(self, scope: CpuScope) -> Vector | int:
@@ -250,8 +315,14 @@ class Stager:
         product, depth = self._product, self._depth
         first = scope.first(position(self.task_axes) * volume(depth.tiles))
         ahead = scope.enter([*self.task_axes, *depth.tiles], first + block + 1)
-        regions = [(read, [box.local for box in self.boxes]) for read in largest(accesses([self._left]))]
+        regions = [(self._left, [box.local for box in self.boxes])]
         if not product.packed:
-            right = Rewriter(self._tiles.mapping)(product.right)
-            regions += [(read, [*depth.locals, self.column]) for read in largest(accesses([right]))]
-        return [Prefetcher(ahead, *region, iterations) for region in regions]
+            regions.append((Rewriter(self._tiles.mapping)(product.right), [*depth.locals, self.column]))
+        elif not self.reads_panels:
+            lane = Variable(self._width)
+            regions.append((self._in_panels(product.right, Index.of(lane)), [self.panel, *depth.locals, lane]))
+        return [
+            Prefetcher(ahead, self._at_first_term(read), variables, iterations)
+            for operand, variables in regions
+            for read in largest(accesses([operand]))
+        ]

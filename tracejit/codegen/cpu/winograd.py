@@ -102,7 +102,7 @@ class WinogradTemplate:
                 with builder.if_then(first_pass.value, likely=True):
                     soon = stager.for_epilogue(within, iterations, last, self._lane)
                     right = self._right(within, staged, guard)
-                    following = self._next_panel(scope, staged, block, number) if self._product.packed else None
+                    following = self._next_panel(scope, staged, block, number) if stager.reads_panels else None
                     self._multiply(within, left, right, sums, block, upcoming + soon, following)
                 with builder.if_then((last | ~first_pass).value):
                     if guard is None:
@@ -156,7 +156,7 @@ class WinogradTemplate:
         order = [*self._depth.variables, self._lane]
         target = self._by_point(scope, position(order), volume(order))
         transforms = [algorithm.right for algorithm in self._algorithms]
-        ahead = _WEIGHTS_AHEAD * self._product.packed
+        ahead = _WEIGHTS_AHEAD * self._stager.reads_panels
         peaks = Read(guard.column_peaks, position([self._stager.panel, self._lane]), TRUE) if guard else None
         self._transform(scope, source, target, transforms, order, self._depth.dynamic_bounds, ahead, peaks)
         return target

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from tracejit.ir import ops
-from tracejit.ir.dtypes import is_float
 from tracejit.ir.graph import Op, Shape, Value
 
 _LONGEST_CHAIN = 32
@@ -49,7 +48,7 @@ def summed_product(product: Value, axes: Shape) -> Value | None:
 
 
 def _convolution(op: ops.Contract, left: Value, right: Value) -> Value | None:
-    if not is_float(left.dtype) or 0 in left.shape + right.shape:
+    if left.dtype.kind in "bc" or 0 in left.shape + right.shape:
         return None
     return _over_windows(op, left, right) or _over_windows(ops.Contract(op.right, op.left, op.result), right, left)
 

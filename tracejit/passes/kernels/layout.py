@@ -15,6 +15,7 @@ from tracejit.ir.arithmetic import (
     WARPGROUP_LINE,
     Arithmetic,
     arithmetic,
+    constant_weights,
     contiguous_last,
     left_matrix,
     multiplications,
@@ -46,7 +47,8 @@ from tracejit.ir.loops import (
 )
 from tracejit.ir.size_classes import all_at_least
 from tracejit.ir.sizes import Size, same
-from tracejit.ir.target import CudaTarget, Target
+from tracejit.ir.target import CpuTarget, CudaTarget, Target
+from tracejit.passes.kernels.narrow_operands import in_words
 
 _ROWS_WORTH_PACKING = 1024
 _ROWS_WORTH_WGMMA = 512
@@ -95,7 +97,12 @@ def pack_operands(kernels: list[Kernel], target: Target) -> list[Kernel]:
     """
     result = []
     for kernel in kernels:
+        if kernel.product and isinstance(target, CpuTarget):
+            kernel = in_words(kernel, target)
         if product := kernel.product:
+            if isinstance(target, CpuTarget) and (weights := _narrow_weights(product)):
+                result += _packed(kernel, weights, target)
+                continue
             reads = accesses([product.right])
             constant = type(product.column.extent) is not Size and all(x.buffer.role is Role.CONSTANT for x in reads)
             # A GPU's tiles may lie either way round, so a long contiguous run of the depth serves it too.
@@ -109,16 +116,28 @@ def pack_operands(kernels: list[Kernel], target: Target) -> list[Kernel]:
                 result += _packed_by_depth(kernel, target) if constant or is_reused else [kernel]
                 continue
             if constant or (scattered and _has_rows_worth_packing(product)):
-                result += _packed(kernel, target)
+                result += _packed(kernel, product.right, target)
                 continue
         result += [kernel] if product or kernel.chain else _with_rearranged_reads(kernel)
     return result
 
 
+def _narrow_weights(product: Product) -> Expression | None:
+    """Return the constant that the right operand widens. Packed in its place, it stays as small as it was."""
+    weights = constant_weights(product.right, product.column, product.depth)
+    is_narrow = weights and weights.dtype.itemsize < product.right.dtype.itemsize
+    return weights if is_narrow and type(product.column.extent) is not Size else None
+
+
 @choice
 def _has_rows_worth_packing(product: Product) -> bool:
-    """Return whether packing pays on each call. The width of a panel needs a constant number of columns."""
-    return type(product.column.extent) is not Size and volume(product.rows) >= _ROWS_WORTH_PACKING
+    """Return whether packing pays on each call. The width of a panel needs a constant number of columns.
+
+    Words are quicker to transpose as they are staged than their terms are one by one.
+    """
+    return (
+        not product.in_words and type(product.column.extent) is not Size and volume(product.rows) >= _ROWS_WORTH_PACKING
+    )
 
 
 @choice
@@ -151,23 +170,25 @@ def _packing(kernel: Kernel) -> tuple[Source, ...]:
     return tuple(source._replace(operation="pack") for source in kernel.sources[:1])
 
 
-def _packed(kernel: Kernel, target: Target) -> list[Kernel]:
+def _packed(kernel: Kernel, part: Expression, target: Target) -> list[Kernel]:
+    """Lay out the right operand, or a `part` of it, in panels. Whole words stay together."""
     product = kernel.product
     assert product is not None
-    width = target.panel_width(product.right.dtype, product.column.extent)
-    batch = [variable for variable in product.batch if variable in product.right.variables]
+    width, column = target.panel_width(product.result.type.dtype, product.column.extent), Index.of(product.column)
+    batch = [variable for variable in product.batch if variable in part.variables]
     panel, lane = Variable(ceil_divide(product.column.extent, width)), Variable(width)
-    axes = [*batch, panel, *product.depth, lane]
+    axes = [*batch, panel, *product.depth]
+    axes.insert(len(axes) - (product.in_words and part is product.right), lane)
     shape = tuple(variable.extent for variable in axes)
-    buffer = Buffer(ArrayType(shape, product.right.dtype), strides=dense_strides(shape))
-    value = Rewriter({product.column: Index.of(panel) * width + Index.of(lane)})(product.right)
+    buffer = Buffer(ArrayType(shape, part.dtype), strides=dense_strides(shape))
+    value = Rewriter({product.column: Index.of(panel) * width + Index.of(lane)})(part)
     place = Load(buffer, tuple(map(Index.of, axes)))
     pack = single(
         place, value, [variable for variable in axes if not same(variable.extent, 1)], sources=_packing(kernel)
     )
-    column = Index.of(product.column)
-    coordinates = (*map(Index.of, batch), column // width, *map(Index.of, product.depth), column % width)
-    return [pack, replace(kernel, product=replace(product, right=Load(buffer, coordinates), packed=True))]
+    packed = Rewriter({panel: column // width, lane: column % width})(place)
+    right = Rewriter(replacing={part: packed})(product.right)
+    return [pack, replace(kernel, product=replace(product, right=right, packed=True))]
 
 
 def _packed_by_depth(kernel: Kernel, target: CudaTarget) -> list[Kernel]:

@@ -84,7 +84,7 @@ def _through(path: Sequence[Op], types: Sequence[ArrayType], index: Coordinates)
 
 class _Lowering:
     def __init__(self, boundary: Boundary, target: Target, precision: str) -> None:
-        self._boundary, self._wanted, self._precision = boundary, target.parallelism, precision
+        self._boundary, self._target, self._precision = boundary, target, precision
         self._on_gpu = isinstance(target, CudaTarget)
         self._storage = choose_storage(boundary)
         self._buffers: dict[Value, Buffer] = {
@@ -211,7 +211,7 @@ class _Lowering:
     def _reduction(self, node: Node, buffer: Buffer) -> list[Kernel]:
         op, x = node.op, node.inputs[0]
         if isinstance(op, ops.Bilinear):
-            return lower_product(node, buffer, self._padded, self._wanted, self._precision)
+            return lower_product(node, buffer, self._padded, self._target, self._precision)
         axes, index = fresh_axes(buffer.type.shape)
         if isinstance(op, ops.Fold):
             inner, taps = fresh_axes(op.overlaps)

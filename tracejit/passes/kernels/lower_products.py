@@ -6,11 +6,10 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from tracejit.ir import ops
+from tracejit.ir.arithmetic import constant_weights
 from tracejit.ir.assumptions import choice
-from tracejit.ir.dtypes import FLOAT32, is_float, is_half
+from tracejit.ir.dtypes import is_float
 from tracejit.ir.graph import Node, Value
 from tracejit.ir.index import Coordinates, Index, Variable, ceil_divide, fresh_axes, round_up, volume
 from tracejit.ir.loops import (
@@ -18,18 +17,16 @@ from tracejit.ir.loops import (
     Buffer,
     Expression,
     Kernel,
-    Literal,
     Load,
     Product,
     Role,
-    literal,
-    select,
     single,
-    walk,
     widened,
 )
 from tracejit.ir.sizes import Size, exact_quotient, maximum, minimum
-from tracejit.ir.target import Parallelism
+from tracejit.ir.target import CpuTarget, Parallelism, Target
+from tracejit.passes.kernels.lower_integers import lower_integers
+from tracejit.passes.kernels.narrow_operands import in_half
 
 # element(value, coordinates), which is zero outside the value.
 PaddedElement = Callable[[Value, Coordinates], Expression]
@@ -61,10 +58,8 @@ class _Einsum:
     half_operands: bool = False
 
 
-def lower_product(
-    node: Node, buffer: Buffer, element: PaddedElement, wanted: Parallelism, precision: str
-) -> list[Kernel]:
-    op = node.op
+def lower_product(node: Node, buffer: Buffer, element: PaddedElement, target: Target, precision: str) -> list[Kernel]:
+    op, wanted, dtype = node.op, target.parallelism, buffer.type.dtype
     if isinstance(op, ops.Conv):
         form = _convolution(op, *node.inputs)
         form = replace(form, batch=_looping(form.batch), rows=_looping(form.rows), depth=_looping(form.depth))
@@ -72,12 +67,15 @@ def lower_product(
         assert isinstance(op, ops.Contract)
         form = _contraction(op, _last_label, *node.inputs)
     is_streamed = isinstance(op, ops.Contract) and not wanted.teams and _streams_weights(form, element)
-    if not is_float(buffer.type.dtype) or not (_has_reuse(form) or is_streamed):
+    is_tiled = is_float(dtype) or (dtype.kind in "iu" and isinstance(target, CpuTarget))
+    if not is_tiled or not (_has_reuse(form) or is_streamed):
         return [_as_reduction(form, buffer, element)]
     if isinstance(op, ops.Contract):
         if _are_small_products(form):
             return [_as_reduction(form, buffer, element)]
         form = _contraction(op, _fullest_label, *node.inputs)
+    if isinstance(target, CpuTarget) and not is_float(dtype):
+        return lower_integers(_as_product(form, buffer, element), target)
     if precision == "default" and isinstance(op, ops.Conv) and op.geometry.exact:
         precision = "highest"
     form = replace(form, precision=precision, half_operands=wanted.half_operands)
@@ -132,11 +130,8 @@ def _streams_weights(form: _Einsum, element: PaddedElement) -> bool:
     size = volume([form.column, *form.depth])
     if form.rows or form.batch or not form.depth or type(size) is Size or size < _STREAMED_WEIGHTS:
         return False
-    weight = element(form.right, form.right_index)
-    # Packing would widen 16-bit floats, and so double what is read.
-    if not isinstance(weight, Load) or weight.buffer.role is not Role.CONSTANT or is_half(weight.dtype):
-        return False
-    return form.column.extent >= _STREAMED_COLUMNS and weight.offset.is_contiguous(form.column)
+    weights = constant_weights(element(form.right, form.right_index), form.column, form.depth)
+    return bool(weights and form.column.extent >= _STREAMED_COLUMNS and weights.offset.is_contiguous(form.column))
 
 
 @choice
@@ -246,7 +241,7 @@ def _convolution(op: ops.Conv, first: Value, second: Value) -> _Einsum:
 def _as_reduction(form: _Einsum, buffer: Buffer, element: PaddedElement) -> Kernel:
     """Return a product as a plain reduction.
 
-    This is for products with no reuse to exploit (vectors, depthwise filters), and for integers.
+    This is for products with no reuse to exploit (vectors, depthwise filters), for booleans, and for a GPU's integers.
     """
     factors = (widened(element(form.left, form.left_index)), widened(element(form.right, form.right_index)))
     axes = _looping([*form.batch, *form.rows, form.column])
@@ -267,7 +262,7 @@ def _as_product(form: _Einsum, buffer: Buffer, element: PaddedElement) -> Kernel
             left_axes.append(axis)
             left_index.append((seen - seen.low) // step)
     operands = [widened(element(form.left, tuple(source))), widened(element(form.right, form.right_index))]
-    left, right = _in_half(operands) if form.half_operands else operands
+    left, right = in_half(operands) if form.half_operands else operands
     axes, index = fresh_axes(buffer.type.shape)
     product = Product(
         batch=tuple(form.batch),
@@ -285,31 +280,6 @@ def _as_product(form: _Einsum, buffer: Buffer, element: PaddedElement) -> Kernel
     return single(
         Load(buffer, index), Load(product.result, index), axes, product=product, dynamic_bounds=form.dynamic_bounds
     )
-
-
-def _in_half(operands: list[Expression]) -> list[Expression]:
-    """Return the operands as 16-bit floats, if that is all they hold. NumPy itself widens bfloat16 before a matmul."""
-    if operands[0].dtype == FLOAT32:
-        for dtype in dict.fromkeys(e.dtype for e in walk(operands) if is_half(e.dtype)):
-            left, right = (_narrowed(operand, dtype) for operand in operands)
-            if left and right:
-                return [left, right]
-    return operands
-
-
-def _narrowed(x: Expression, dtype: np.dtype) -> Expression | None:
-    """The same numbers in `dtype`, or None if it might not hold them."""
-    match x:
-        case Apply(name="cast", operands=(operand,)) if operand.dtype == dtype:
-            return operand
-        case Apply(name="where", operands=(condition, *choices)):
-            chosen, otherwise = (_narrowed(choice, dtype) for choice in choices)
-            return select(condition, chosen, otherwise) if chosen and otherwise else None
-        case Literal(number=number):
-            with np.errstate(all="ignore"):
-                narrow = literal(number, dtype)
-            return narrow if float(narrow.number) == float(number) else None
-    return None
 
 
 def _in_parts(form: _Einsum, parts: int, buffer: Buffer, element: PaddedElement, unit: int) -> list[Kernel]:

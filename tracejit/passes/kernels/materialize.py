@@ -77,12 +77,24 @@ def _cost(node: Node) -> int:
     return ops.FUNCTIONS[node.op.name].cost if isinstance(node.op, ops.Map) else _copies(node) ** 2
 
 
+def _widens_integer(node: Node) -> bool:
+    """Return whether a node widens an integer of 8 or 16 bits, or takes a zero point from one that was widened."""
+    if isinstance(node.op, ops.Map) and node.op.name == "subtract":
+        first, second = (operand.node for operand in node.inputs)
+        is_zero_point = second is not None and isinstance(second.op, ops.Broadcast | ops.Full)
+        return is_zero_point and first is not None and isinstance(first.op, ops.Cast) and _widens_integer(first)
+    if not isinstance(node.op, ops.Cast):
+        return False
+    narrow, wide = node.inputs[0].dtype, node.outputs[0].dtype
+    return narrow.kind in "iu" and wide.kind in "iu" and narrow.itemsize < min(wide.itemsize, 4)
+
+
 def _only_moves(node: Node) -> bool:
     """Return whether a node computes nothing.
 
-    Widening a 16-bit float counts, so that what is stored is its operand, at half the size.
+    Widening a 16-bit float or a small integer counts, so that what is stored is its operand, which is smaller.
     """
-    widens = node.op == ops.Cast(FLOAT32) and is_half(node.inputs[0].dtype)
+    widens = (node.op == ops.Cast(FLOAT32) and is_half(node.inputs[0].dtype)) or _widens_integer(node)
     return widens or isinstance(node.op, ops.Movement | ops.Pad | ops.Full | ops.Iota | ops.SizeValue | ops.Const)
 
 
