@@ -479,6 +479,10 @@ class Kernel:
     whole: Kernel | None = None  # of a product in parts, until `flatten`: what it and the next kernel compute together
     serial: Variable | None = None  # the last of `axes`, if its points must run one after another
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Return the state with the expressions first, children before parents, so that pickling does not recurse."""
+        return {"expressions": self.expressions, **vars(self)}
+
     @property
     def is_cumulative(self) -> bool:
         """Whether an iteration needs the others, through a carry or a collective. A scatter's are only ordered."""

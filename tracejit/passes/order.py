@@ -10,6 +10,7 @@ from tracejit.ir.plan import Boundary, Plan
 from tracejit.ir.target import CudaTarget, Target
 from tracejit.passes.graph.complex_parts import separate_parts
 from tracejit.passes.graph.decompose import decompose, decompose_in_loops, expand_prefixes
+from tracejit.passes.graph.formulas import gather_formulas
 from tracejit.passes.graph.hoisting import with_early_steps
 from tracejit.passes.graph.joined_iterations import join_iterations
 from tracejit.passes.graph.simplify import simplify
@@ -47,7 +48,9 @@ def make_plan(boundary: Boundary, target: Target, precision: str = "default") ->
         boundary = checkpoint("decompose", replace(boundary, graph=decompose(boundary.graph)))
     boundary = checkpoint("join_iterations", replace(boundary, graph=join_iterations(boundary.graph)))
     planner = partial(_plan_segment, target, precision)
-    sites = Sites(boundary.graph, has_long_chains(boundary.graph, target))
+    graph, nodes = gather_formulas(boundary.graph)
+    boundary = checkpoint("gather_formulas", replace(boundary, graph=graph))
+    sites = Sites(nodes, has_long_chains(boundary.graph, target))
     if not sites.looping and not any(node.op.is_library or node.op.regions for node in boundary.graph.nodes):
         plan = planner(boundary)
     else:

@@ -21,7 +21,7 @@ from tracejit.passes.schedule.views import same_elements
 def stepwise(boundary, *_):
     """A stand-in for the program. Kernels may store while they read, so no result may overlap another operand."""
     boundary = pipeline.optimize(boundary)
-    pieces = cut(boundary, Sites(boundary.graph), plan_body=None, target=host_target())
+    pieces = cut(boundary, Sites(boundary.graph.nodes), plan_body=None, target=host_target())
 
     def run(*inputs):
         memory = dict(zip(pieces.inputs, inputs))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 
+from tracejit.codegen.cpu.pieces import is_long
 from tracejit.ir.assumptions import choice
 from tracejit.ir.index import Variable, power_of_two, volume
 from tracejit.ir.locality import varying_cost
@@ -44,7 +45,9 @@ def choose_lanes(kernel: Kernel, axis: Variable | None, target: CpuTarget, in_ti
     strides = [1 if read.mask is TRUE and read.offset.wrap(axis) else read.offset.stride(axis) for read in reads]
     reductions = max(sum(bool(s.combine) for s in step.statements) for step in kernel.steps)
     cost = varying_cost(kernel.expressions)
-    if cost <= 400 and all(stride in (-1, 0, 1, 2) for stride in sorted(strides, key=lambda x: type(x) is Size)):
+    if is_long(kernel):
+        lanes *= 4  # which its pieces take in turn
+    elif cost <= 400 and all(stride in (-1, 0, 1, 2) for stride in sorted(strides, key=lambda x: type(x) is Size)):
         lanes *= 4 if cost <= 100 and reductions <= 2 else 2
     if type(axis.extent) is not Size:
         return min(lanes, power_of_two(axis.extent))

@@ -24,6 +24,7 @@ from tracejit.codegen.cpu.lanes import (
     updates_in_place,
 )
 from tracejit.codegen.cpu.loops import LoopBody, NarrowEnd, SumBlocks, VectorLoops
+from tracejit.codegen.cpu.pieces import FormulaPieces, is_long
 from tracejit.codegen.cpu.prefetch import prefetch
 from tracejit.codegen.cpu.rows import in_bands, jammed, jammed_rows, streamed_matrices
 from tracejit.codegen.cpu.scope import CpuScope
@@ -143,6 +144,7 @@ class LoopNest:
         if self._across and axis:
             self._crosswise = crosswise(kernel, axis, self._across)
             self._lanes = min(8, *[target.lanes(read.dtype) for read in self._crosswise])
+        self._pieces = FormulaPieces(self._lanes, self._register) if is_long(kernel) else None
         self._loops = VectorLoops(
             order=[*self._outer, *self._inner],
             axis=axis,
@@ -288,8 +290,8 @@ class LoopNest:
             for reduction in reductions.values():
                 reduction.accumulator.end_block()
 
-        is_long = any(reduction.accumulator.in_blocks for reduction in reductions.values())
-        blocks = {self._inner[level]: SumBlocks(length, end_block, ends_all=level > 0)} if is_long else {}
+        has_blocks = any(reduction.accumulator.in_blocks for reduction in reductions.values())
+        blocks = {self._inner[level]: SumBlocks(length, end_block, ends_all=level > 0)} if has_blocks else {}
         self._nested(scope, self._inner, roots, changing, point, blocks, [*reductions.values()])
         for target, reduction in reductions.items():
             assert isinstance(target, Read)
@@ -312,17 +314,17 @@ class LoopNest:
 
     @choice
     def _reduction(self, scope: CpuScope, statement: Statement, blocks: int) -> _LaneReduction:
-        is_long, is_float = may_reach(blocks, 2), statement.value.dtype.char in "fd"
+        has_blocks, is_float = may_reach(blocks, 2), statement.value.dtype.char in "fd"
         is_square = statement.combine == "add" and _squared(statement.value) is not None
         fuses_squares = is_square and self._terms >= BLOCK
         if not self._axis_is_inner:
-            accumulator = Accumulator(scope, statement, scope.lanes, is_long, blocks)
+            accumulator = Accumulator(scope, statement, scope.lanes, has_blocks, blocks)
         elif statement.combine in ("maximum", "minimum") and is_float and self._lanes > 1:
             accumulator = Extreme(scope, statement, self._lanes)
         else:
             # The order of a sum must not rest on the work in its terms: constant sizes let some be done in advance.
             lanes = self._lanes if fuses_squares else min(self._lanes, self._register)
-            accumulator = Accumulator(scope, statement, lanes, is_long, blocks, kept=self._register)
+            accumulator = Accumulator(scope, statement, lanes, has_blocks, blocks, kept=self._register)
         return _LaneReduction(statement, accumulator, fuses_squares)
 
     def _upcoming(self, step: Step) -> list[tuple[Buffer, Index]]:
@@ -360,6 +362,8 @@ class LoopNest:
         for read in self._kernel.reads if step.inner_loops else ():
             if read.buffer in self._rows and any(read in walk([s.value]) for s in step.statements):
                 scope.values[read] = self._row_place(scope, read.buffer).load()
+        if self._pieces:
+            self._pieces.evaluate(scope, step)
         stores: list[tuple[Access, Vector, Vector | None]] = []
         for target, term, combine in step.statements:  # a term is added at once, which frees its registers
             if combine:

@@ -121,6 +121,8 @@ class ListBuffer:
         self._columns: Columns | None = None
         self._memory = ItemMemory()
         self._walkers: set[Source] = set()  # the loops that have gone over it
+        self._fillers: dict[Source, bool] = {}  # those that append to it, and whether each is known to be a formula
+        self._is_read_back = False  # other than from its end by a loop
         # Without a capacity, its length is `base + added`.
         self.base: Value | None = None
         self.added = len(self._head)
@@ -224,6 +226,7 @@ class ListBuffer:
             return
         columns = self._stored()
         self._memory.hold(item)
+        self._fillers |= dict.fromkeys(self._trace.loops.open, False)
         if self._count is not None:
             columns.write(self.length, item)
             regions.rebind(self._count, self.length + 1)
@@ -235,6 +238,17 @@ class ListBuffer:
             self.reserve(1)
         columns.write(as_integer(self.length), item)
         self.added += 1
+
+    def note_loop(self, loop: Source, is_formula: Callable[[], bool]) -> None:
+        """Note that a loop has been traced."""
+        if loop in self._fillers and self._stored().has_arrays:
+            self._fillers[loop] = is_formula()
+            self._prefer_formula()
+
+    def _prefer_formula(self) -> None:
+        """Start again with a real list if it only holds the terms of a formula, which then need no memory."""
+        if self._is_read_back and self._fillers and all(self._fillers.values()):
+            self.give_up("of the terms of a formula over large arrays, which is faster as one kernel")
 
     def extend(self, items: Any, /) -> None:
         if type(items) not in (list, tuple):
@@ -272,6 +286,7 @@ class ListBuffer:
             return self._sliced(key)
         if is_outside and self._columns is None and traced_index(key) is None:
             return self._head[key]
+        self._is_read_back |= is_outside or type(key) is not int
         return self._read(self._located(key, "list index out of range"))
 
     def has_at_least(self, count: int) -> bool:
@@ -279,6 +294,7 @@ class ListBuffer:
         return self._trace.ranges.of(as_integer(self.length)).lies_in(count, 2 * LARGEST_CARRIED)
 
     def _read(self, position: Value) -> Any:
+        self._prefer_formula()
         item = self._stored().read(position)
         is_later = self._trace.ranges.of(position).lies_in(len(self._head), LARGEST_CARRIED * 2)
         self._memory.show(item, may_be_first=not is_later)
@@ -290,7 +306,7 @@ class ListBuffer:
         if self._pattern is None or (self._count and self._trace.region):
             self.give_up("that is sliced")
         part = ListBuffer(self._site, (), self._trace.region)
-        part._memory = self._memory.shared()
+        part._memory, part._fillers = self._memory.shared(), self._fillers
         part.adopt(self._stored().sliced(self._size(), key))
         return BufferedList(part)
 
@@ -312,6 +328,7 @@ class ListBuffer:
         return Walk(0, self.length, 1, self._walked)
 
     def _walked(self, position: Value) -> Any:
+        self._is_read_back = True
         return self._read(self._located(traced_integer(position), "") if self._trace.region else position)
 
     def items(self) -> Iterator[Any]:

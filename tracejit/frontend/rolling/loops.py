@@ -19,6 +19,7 @@ from tracejit.frontend.operands import as_value
 from tracejit.frontend.rolling.aliases import CarriedArrays
 from tracejit.frontend.rolling.branches import admitted, both_sides, is_unknown, peel_or_unroll
 from tracejit.frontend.rolling.draws_ahead import DrawsAhead
+from tracejit.frontend.rolling.formulas import is_formula
 from tracejit.frontend.rolling.growth import Growth
 from tracejit.frontend.rolling.long_loops import watched
 from tracejit.frontend.rolling.patterns import (
@@ -194,6 +195,7 @@ class _RolledLoop:
             try:
                 if found := (yield from self._trace_body(entered is True)):
                     self._charge(trace.operations - start)
+                    self._prefer_formula(found[1])
                     loops.closed[self._loop] = loops.closed.pop(self._loop, None)
                     return self._finish(entered, *found)
             except GeneratorExit:
@@ -215,6 +217,17 @@ class _RolledLoop:
             if trace.loops.copies[self._loop] > _MOST_COPIES and is_small:
                 trace.loops.blame(self._loop)
                 refuse("it is short, and an unrolled loop around it runs it many times.")
+
+    def _prefer_formula(self, body: Body) -> None:
+        """Unroll the loop if it is a formula, and would keep the arrays of all its iterations."""
+        trace, loops, count = self._trace, self._trace.loops, self._walk.count
+        if self._going or type(count) is not int:
+            return
+        if trace.tapes and is_formula(body.graph, count, with_rows=False):
+            loops.blame(self._loop)
+            refuse("it is a formula over large arrays, whose derivative takes less time and memory as one kernel.")
+        for buffer in [*loops.buffers.values()]:
+            buffer.note_loop(self._loop, partial(is_formula, body.graph, count, with_rows=True))
 
     def _leaves(self, contents: dict[Place, Any]) -> list[tuple[Leaf, Any]]:
         return [pair for place, pattern in self._patterns.items() for pair in split(pattern, contents[place])]

@@ -95,7 +95,8 @@ def find_sites(nodes: Sequence[Node], is_network: bool = False) -> dict[Node, Si
     least = _LEAST_NETWORK_ITERATIONS if is_network else _LEAST_ITERATIONS
     sites = _sites_of_operations(operations, least)
     # What a loop has collected is often joined in one go.
-    sites |= {node: Site(node, 0) for node in operations if len(node.inputs) >= least and node not in sites}
+    joins = [node for node in operations if len(node.inputs) >= least and type(node) is Node]
+    sites |= {node: Site(node, 0) for node in joins if node not in sites}
     if sites:
         _add_feeders(nodes, sites)
     elif sum(map(is_view, nodes)) < _NESTING * least:

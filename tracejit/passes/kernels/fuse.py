@@ -1,4 +1,4 @@
-"""Merges one-statement kernels into as few kernels as is legal and worth it.
+"""Merges the kernels of lowering into as few kernels as is legal and worth it.
 
 There are no named patterns. A statement joins a kernel that wrote or read something it reads, when its
 loops can be matched to that kernel's, each point touches only what the same point wrote, and no cycle
@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from tracejit.errors import Source
 from tracejit.ir.assumptions import choice
@@ -36,9 +37,11 @@ from tracejit.passes.kernels.split import has_long_rows, is_splittable
 
 _REACH = 256  # how far back a statement looks, which keeps the pass linear
 _SIBLINGS = 3
+# What fusion may add to a kernel's first statement, or to a long formula.
 _MOST_STATEMENTS = 24
 _MOST_EXPRESSIONS = 256
 _COPY = Source(operation="copy")
+_TOO_LARGE = "the kernel of {producer} is as large as a kernel may be, which bounds compile time"
 _JOINED_ANOTHER = "{consumer} can join only one kernel, and has joined another that it shares an array with"
 
 
@@ -53,9 +56,15 @@ class _Refused(Exception):
 class _Group:
     kernel: Kernel
     position: int
+    first: Kernel  # with which it began
     needs: set[_Group] = field(default_factory=set)
     name: object = field(default_factory=object)
     recalled: set[tuple[Buffer, int]] = field(default_factory=set)  # with the scope of each
+
+    @cached_property
+    def formula_size(self) -> int:
+        """The size of the long formula that it began with, or else zero."""
+        return size if (size := _size(self.first)) > _MOST_EXPRESSIONS // 2 and not self.first.product else 0
 
 
 def fuse(kernels: list[Kernel], wanted: Parallelism, recalled: Recalled) -> tuple[list[Kernel], list[Refusal]]:
@@ -79,7 +88,7 @@ def fuse(kernels: list[Kernel], wanted: Parallelism, recalled: Recalled) -> tupl
                 if scopes and group is not order[-1]:
                     _check_not_early(group, read, scopes)
                 earlier = _must_precede(group, needs, len(order))
-                group.kernel = _merged(group.kernel, kernel, wanted, is_consumer=group in producers)
+                group.kernel = _merged(group, kernel, wanted, is_consumer=group in producers)
             except _Refused as refused:
                 reasons[group] = refused.args
                 continue
@@ -90,7 +99,7 @@ def fuse(kernels: list[Kernel], wanted: Parallelism, recalled: Recalled) -> tupl
                     order[position].position = position
             break
         else:
-            order.append(group := _Group(kernel, len(order)))
+            order.append(group := _Group(kernel, len(order), kernel))
         for buffer in read:
             if (other := writer.get(buffer, group)) is not group:
                 reason, *more = reasons.get(other) or (_JOINED_ANOTHER,)
@@ -170,11 +179,20 @@ def _check_kinds(host: Kernel, guest: Kernel) -> None:
             raise _Refused(name + " takes its elements one after another, so it has a kernel to itself")
         if kernel.ordered:
             raise _Refused(name + " writes wherever its indices point, so it has a kernel to itself")
+    if len(guest.statements) > 1:
+        raise _Refused("{consumer} is a part of a long formula with several results, which has a kernel to itself")
     if guest.dynamic_bounds or (host.dynamic_bounds and not host.product):
         raise _Refused("one is a strided transposed convolution, whose loops change length from element to element")
 
 
-def _merged(host: Kernel, guest: Kernel, wanted: Parallelism, is_consumer: bool) -> Kernel:
+def _size(kernel: Kernel) -> int:
+    return sum(1 for _ in walk(statement.value for statement in kernel.statements))
+
+
+def _merged(group: _Group, guest: Kernel, wanted: Parallelism, is_consumer: bool) -> Kernel:
+    host, first = group.kernel, group.first
+    if len(host.statements) - len(first.statements) + 1 >= _MOST_STATEMENTS:
+        raise _Refused(_TOO_LARGE)
     mapping = _match_loops(host, guest, is_consumer)
     parallel = frozenset().union(*[mapping[variable].variables for variable in guest.axes])
     reduced = frozenset().union(*[mapping[variable].variables for variable in guest.inner])
@@ -206,9 +224,8 @@ def _merged(host: Kernel, guest: Kernel, wanted: Parallelism, is_consumer: bool)
     added = _stages(guest) if is_first else ((), guest.sources)
     stages = tuple((*dict.fromkeys(own + new),) for own, new in zip(_stages(host), added))
     merged = replace(merged, sources=(*dict.fromkeys(host.sources + guest.sources),), stages=stages)
-    size = sum(1 for _ in walk(statement.value for statement in merged.statements))
-    if len(merged.statements) > _MOST_STATEMENTS or size > _MOST_EXPRESSIONS:
-        raise _Refused("the kernel of {producer} is as large as a kernel may be, which bounds compile time")
+    if (size := _size(merged)) > _MOST_EXPRESSIONS and size > _MOST_EXPRESSIONS + group.formula_size:
+        raise _Refused(_TOO_LARGE)
     if not host.chain and not is_splittable(merged, wanted) and has_long_rows(merged, wanted):
         raise _Refused("the reduction is so long that it is finished in a pass of its own before its result is used")
     return merged

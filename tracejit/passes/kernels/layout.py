@@ -60,14 +60,13 @@ _MOST_REARRANGED = 4
 
 def assign_layouts(kernels: list[Kernel]) -> None:
     for kernel in kernels:
-        target = kernel.writes[0]
-        if target.buffer.strides is None:
-            target.buffer.strides = dense_strides(target.buffer.type.shape, _axis_order(kernel))
+        for target in kernel.writes:
+            if target.buffer.strides is None:
+                target.buffer.strides = dense_strides(target.buffer.type.shape, _axis_order(kernel, target.indices))
 
 
 @choice
-def _axis_order(kernel: Kernel) -> list[int]:
-    coordinates = kernel.writes[0].indices
+def _axis_order(kernel: Kernel, coordinates: Sequence[Index]) -> list[int]:
     order = list(range(len(coordinates)))
     if product := kernel.product:
         across = [a for a, index in zip(kernel.axes, product.coordinates) if product.column in index.variables]

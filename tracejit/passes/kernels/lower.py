@@ -1,4 +1,7 @@
-"""Graph to loop IR: one kernel of one statement for each stored value, with its producers inlined."""
+"""Graph to loop IR: one statement for each stored value, with its producers inlined.
+
+Each statement is a kernel of its own, except that those of a long formula share one.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +29,8 @@ from tracejit.ir.loops import (
     Load,
     Position,
     Role,
+    Statement,
+    Step,
     accesses,
     cast,
     every,
@@ -40,6 +45,7 @@ from tracejit.ir.loops import (
 from tracejit.ir.plan import Boundary
 from tracejit.ir.target import CudaTarget, Target
 from tracejit.ir.updates import STORING
+from tracejit.passes.graph.formulas import LongFormula, gather_formulas
 from tracejit.passes.kernels.lower_cumulative import lower_cumulative
 from tracejit.passes.kernels.lower_products import lower_product
 from tracejit.passes.kernels.lower_scatter import ScatterLoops, lower_at_once
@@ -51,7 +57,7 @@ _Addressing = Callable[[Coordinates], Coordinates]  # from a view to its buffer
 
 
 class Lowered(NamedTuple):
-    """A graph as kernels of one statement each, with its input and output buffers."""
+    """A graph as kernels that are yet to be fused, with its input and output buffers."""
 
     inputs: list[Buffer]
     outputs: list[Buffer]
@@ -84,9 +90,11 @@ def _through(path: Sequence[Op], types: Sequence[ArrayType], index: Coordinates)
 
 class _Lowering:
     def __init__(self, boundary: Boundary, target: Target, precision: str) -> None:
+        graph, self._nodes = gather_formulas(boundary.graph)
+        boundary = replace(boundary, graph=graph)
         self._boundary, self._target, self._precision = boundary, target, precision
         self._on_gpu = isinstance(target, CudaTarget)
-        self._storage = choose_storage(boundary)
+        self._storage = choose_storage(boundary, [node for node in self._nodes if isinstance(node, LongFormula)])
         self._buffers: dict[Value, Buffer] = {
             value: Buffer(value.type, Role.INPUT, strides)
             for value, strides in zip(boundary.graph.inputs, boundary.input_strides, strict=True)
@@ -102,8 +110,10 @@ class _Lowering:
     def run(self) -> Lowered:
         boundary, graph = self._boundary, self._boundary.graph
         inputs = list(self._buffers.values())
-        for node in graph.nodes:
-            if node.outputs[0] in self._storage.stored:
+        for node in self._nodes:
+            if isinstance(node, LongFormula):
+                self._store_formula(node)
+            elif node.outputs[0] in self._storage.stored:
                 self._buffers[node.outputs[0]] = self._store(node)
             elif isinstance(node.op, ops.Const):
                 self._buffers[node.outputs[0]] = _constant_buffer(node.op.array)
@@ -194,6 +204,24 @@ class _Lowering:
             self._note(node)
             self._fill(buffer, lambda index: cast(Load(sums, index), buffer.type.dtype))
         return buffer
+
+    def _store_formula(self, formula: LongFormula) -> None:
+        """Add the kernel of a formula. Its members are lowered in order, so that none has to recurse into another."""
+        shape, last = formula.outputs[0].shape, formula.members[-1].op
+        reduction = last if isinstance(last, ops.Reduce) else ops.Reduce("add", ())
+        axes, kept = fresh_axes([extent for axis, extent in enumerate(shape) if axis not in reduction.axes])
+        inner, reduced = fresh_axes(reduction.extents(shape))
+        index, statements = _interleaved(reduction, kept, reduced), {}
+        for node, value in zip(formula.members, formula.outputs):
+            if isinstance(node.op, ops.Reduce):
+                self._note(node)
+                term, combine = self._element(node.inputs[0], index), node.op.combine
+                term = term if inner else _combined(combine, [term, *[literal(0, term.dtype)] * (combine == "add")])
+                statements[value] = Statement(Load(Buffer(value.type), kept), term, combine if inner else None)
+            elif (element := self._element(value, index)) and value in self._storage.stored:
+                statements[value] = Statement(Load(Buffer(value.type), index), element)
+        self._emit(Kernel(tuple(axes), tuple(inner), (Step(bool(inner), (*statements.values(),)),)))
+        self._buffers |= {value: statement.target.buffer for value, statement in statements.items()}
 
     def _memory_for(self, node: Node) -> Buffer:
         """Return the buffer that an update runs in, which holds its base.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from tracejit.ir.graph import Node, Value
 from tracejit.ir.plan import Boundary
 from tracejit.ir.regions import independent_values
 from tracejit.ir.updates import STORING
+from tracejit.passes.graph.formulas import LongFormula
 
 _CHEAP = 12  # the most that is worth recomputing, in additions
 _TRIVIAL = 2
@@ -190,10 +192,11 @@ def _picks_few(node: Node) -> bool:
 
 
 @choice
-def choose_storage(boundary: Boundary) -> StorageChoice:
+def choose_storage(boundary: Boundary, formulas: Sequence[LongFormula]) -> StorageChoice:
     """Decide which values to store.
 
-    It goes from the outputs back, so that every use of a value is known before the value is met.
+    It goes from the outputs back, so that every use of a value is known before the value is met. The members of
+    a formula are all computed where its last one stands.
     """
     graph, recipes = boundary.graph, _recipes(boundary)
     positions: dict[Node | None, int] = {node: position for position, node in enumerate(graph.nodes)}
@@ -205,12 +208,21 @@ def choose_storage(boundary: Boundary) -> StorageChoice:
     overwriter: dict[Value, Node] = {}
     stored: set[Value] = set()
     fixed = independent_values(graph)
+    heads: dict[Node | None, Node] = {node: formula.members[-1] for formula in formulas for node in formula.members}
     for node in reversed(graph.nodes):
         (value,) = node.outputs
         own = uses.pop(value)
+        if head := heads.get(node):
+            if any(use.sink is not head for use in own):
+                stored.add(value)
+            for operand in node.inputs:
+                uses[operand].add(_Consumer(head))
+            continue
+        # A formula may have any number of views and constants for operands.
+        counted = [use for use in own if not (use.sink in heads and _only_moves(node) and len(use.path) < _MOST_USES)]
         store = not (is_inlinable(node) or _unrolls_into_reduction(node, own)) or value in outputs
         if node.inputs and not store:
-            store = any(inlined[use.sink] > _MOST_INLINED for use in own)
+            store = any(inlined[use.sink] > _MOST_INLINED for use in counted)
             store = store or (not _only_moves(node) and _worth_storing(value, recipes[value], own, fixed))
         # A reader that would be inlined past an in-place update takes its copy first, or forbids it.
         for base in filter(overwriter.__contains__, () if store else readers.get(value, ())):
@@ -229,8 +241,9 @@ def choose_storage(boundary: Boundary) -> StorageChoice:
         if store:
             stored.add(value)
             own = {_Consumer(node)}
-        for use in own:
+        for use in own if store else counted:
             inlined[use.sink] += use.copies
+        for use in own:
             for operand in node.inputs:
                 uses[operand].add(_operand_use(node, operand, use, recipes[value]))
     return StorageChoice(stored, set(overwriter.values()))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from tracejit.ir import ops
-from tracejit.ir.graph import Graph, Node, Shape
-from tracejit.passes.graph.repeats import find_sites
+from tracejit.ir.graph import Node, Shape
+from tracejit.passes.graph.formulas import LongFormula
+from tracejit.passes.graph.repeats import Site, find_sites
 
 _MOST_FORMS = 12  # of one operation, each with a kernel of its own
 _ANY_SHAPE = (ops.Map, ops.Cast, ops.Transpose, ops.Reduce, ops.Gather, ops.Scatter, ops.Snapshot)
@@ -54,8 +55,12 @@ def _exact(node: Node) -> Hashable:
 class Sites:
     """The loops of a graph, and the form of each node."""
 
-    def __init__(self, graph: Graph, is_network: bool = False) -> None:
-        self.looping = find_sites(graph.nodes, is_network)
+    def __init__(self, nodes: Sequence[Node], is_network: bool = False) -> None:
+        """Find the loops among a graph's nodes `with_formulas`. A formula is in a loop as a whole, or not at all."""
+        self.looping = find_sites(nodes, is_network)
+        for formula in [node for node in self.looping if isinstance(node, LongFormula)]:
+            group, copy = self.looping.pop(formula)
+            self.looping |= {node: Site((group, number), copy) for number, node in enumerate(formula.members)}
         self._forms: dict[tuple, set[Hashable]] = defaultdict(set)
         for node, site in self.looping.items():
             kind = type(node.op)
