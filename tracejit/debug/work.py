@@ -141,9 +141,10 @@ class _Loops:
 
 def _flops(kernel: Kernel, loops: _Loops) -> int:
     everywhere, product = kernel.axes + kernel.inner, kernel.product
-    sums = [s.value for s in kernel.statements if s.combine and is_float(s.value.dtype)]
+    statements = [statement for nest in kernel.nests for statement in nest.statements]
+    sums = [s.value for s in statements if s.combine and is_float(s.value.dtype)]
     total = sum(loops.points(term.variables if kernel.chain else everywhere) for term in sums)
-    roots = [statement.value for statement in kernel.statements]
+    roots = [statement.value for statement in statements]
     if product:
         total += 2 * loops.points(kernel.axes + product.depth)
         roots += product.left, product.right
@@ -166,7 +167,7 @@ def _fetched(kernel: Kernel) -> Iterator[Access]:
     stored: set[Access] = set()
     if kernel.product:
         yield from accesses([kernel.product.left, kernel.product.right])
-    for _, statements in kernel.steps:
+    for _, statements in (step for nest in kernel.nests for step in nest.steps):
         roots = evaluated(statements)
         yield from (read for read in accesses(roots) if read not in stored)
         stored.update(statement.target for statement in statements)

@@ -63,7 +63,11 @@ class _Listing:
         self._lengths: dict[Expression, str] = {}  # what the loops' limits read
 
     def text(self) -> str:
-        kernel = self._kernel
+        for nest in self._kernel.nests:
+            self._nest(nest)
+        return "\n".join(self._lines)
+
+    def _nest(self, kernel: Kernel) -> None:
         self._define([value for limit in kernel.dynamic_bounds.values() for value in limit.lookups()], depth=0)
         self._lengths = self._values
         self._lines.append(f"parallel {self._ranges(kernel.axes)}:")
@@ -81,7 +85,6 @@ class _Listing:
             if kernel.chain:
                 deferred = [x for x in walk(evaluated(step.statements)) if x in kernel.chain.deferred]
                 self._lines += [f"{_INDENT * 2}deferred {self._values[x]}" for x in deferred]
-        return "\n".join(self._lines)
 
     def _product(self, product: Product) -> None:
         self._buffers[product.result] = "product"

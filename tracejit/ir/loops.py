@@ -460,6 +460,7 @@ class Chain:
     deferred: tuple[Expression, ...] = ()  # results sum * factor, whose factor the program applied to each term
     usual: tuple[Expression, ...] = ()  # tests of indices that hold throughout most tiles
     live: tuple[Expression, ...] = ()  # a start and a stop, for each row, of the columns that can change its results
+    across: Kernel | None = None  # a chain over the same tiles, with rows and columns exchanged, which runs with this
 
 
 @dataclass(frozen=True, eq=False)
@@ -501,13 +502,18 @@ class Kernel:
         """Every expression of the statements, children first."""
         return list(walk(root for statement in self.statements for root in (statement.target, statement.value)))
 
+    @property
+    def nests(self) -> list[Kernel]:
+        """This loop nest, and any that runs with it."""
+        return [self, self.chain.across] if self.chain and self.chain.across else [self]
+
     @cached_property
     def writes(self) -> list[Access]:
-        return [statement.target for statement in self.statements]
+        return [statement.target for nest in self.nests for statement in nest.statements]
 
     @cached_property
     def reads(self) -> list[Access]:
-        roots = [*evaluated(self.statements), *(self.chain.live if self.chain else ())]
+        roots = [x for nest in self.nests for x in (*evaluated(nest.statements), *(nest.chain.live if nest.chain else ()))]
         return accesses([self.product.left, self.product.right, *roots] if self.product else roots)
 
     @cached_property
@@ -529,7 +535,8 @@ class Kernel:
                 numbers += [*expression.buffer.type.shape, *(expression.buffer.strides or ())]
             numbers += expression.buffer.span or () if isinstance(expression, Read) else ()
         numbers += [variable.extent for variable in loops] + [x for index in indices for x in index.numbers()]
-        return tuple(sorted(symbol.text for symbol in symbols_of(numbers)))
+        others = [name for nest in self.nests[1:] for name in nest.symbols]
+        return tuple(sorted({*others, *[symbol.text for symbol in symbols_of(numbers)]}))
 
     def rewritten(self, rewrite: Rewriter, **changes: Any) -> Kernel:
         steps = tuple(Step(s.inner_loops, tuple(t.rewritten(rewrite) for t in s.statements)) for s in self.steps)
@@ -539,7 +546,8 @@ class Kernel:
         dynamic_bounds = {variable: rewrite.index(limit) for variable, limit in self.dynamic_bounds.items()}
         if chain := self.chain:
             deferred, usual, live = (tuple(map(rewrite, each)) for each in (chain.deferred, chain.usual, chain.live))
-            changes = {"chain": replace(chain, deferred=deferred, usual=usual, live=live), **changes}
+            across = chain.across and chain.across.rewritten(rewrite)
+            changes = {"chain": replace(chain, deferred=deferred, usual=usual, live=live, across=across), **changes}
         return replace(self, **{"steps": steps, "product": product, "dynamic_bounds": dynamic_bounds, **changes})
 
 

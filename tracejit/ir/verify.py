@@ -131,6 +131,8 @@ def verify_kernel(kernel: Kernel) -> None:
             for a, b in permutations(dot.operands)
         ]
         _require(any(sides), "a dot cannot be computed in tiles")
+    for other in kernel.nests[1:]:
+        verify_kernel(other)
     whole = {statement.value for statement in kernel.statements}
     _require(all(value in whole for value in kernel.expressions if is_masked(value)), "a mask is inside a value")
 

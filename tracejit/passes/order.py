@@ -16,6 +16,7 @@ from tracejit.passes.graph.joined_iterations import join_iterations
 from tracejit.passes.graph.simplify import simplify
 from tracejit.passes.graph.simplify_regions import simplify_control
 from tracejit.passes.kernels.chain_operands import copy_chain_operands
+from tracejit.passes.kernels.chain_pairs import join_chain_pairs
 from tracejit.passes.kernels.chains import chain_products, has_long_chains
 from tracejit.passes.kernels.column_sums import join_column_sums
 from tracejit.passes.kernels.flatten import flatten
@@ -68,8 +69,9 @@ def _plan_segment(target: Target, precision: str, boundary: Boundary) -> Plan:
     kernels = checkpoint("chain_products", chain_products(kernels, target, precision))
     assign_layouts(kernels)
     checkpoint("assign_layouts", kernels)
-    kernels = checkpoint("copy_chain_operands", copy_chain_operands(kernels))
-    kernels = checkpoint("skip_masked_tiles", skip_masked_tiles(kernels))
+    if isinstance(target, CudaTarget):
+        kernels = checkpoint("copy_chain_operands", copy_chain_operands(kernels))
+    kernels = checkpoint("skip_masked_tiles", skip_masked_tiles(kernels, target))
     constants, kernels = separate_setup(kernels)
     prologue, kernels = separate_prologue(kernels)
     kernels, refusals = fuse(kernels, target.parallelism, recalled)
@@ -83,6 +85,7 @@ def _plan_segment(target: Target, precision: str, boundary: Boundary) -> Plan:
     kernels = checkpoint("flatten", flatten(kernels))
     prologue, kernels = kernels[:unsplit], join_column_sums(kernels[unsplit:], target.parallelism)
     checkpoint("join_column_sums", prologue + kernels)
+    kernels = checkpoint("join_chain_pairs", join_chain_pairs(kernels, target))
     kernels = checkpoint("split_reductions", prologue + split_reductions(kernels, target.parallelism))
     launches = tuple(map(bind, kernels))
     return Plan(tuple(inputs), tuple(outputs), setup, launches, tuple(refusals))

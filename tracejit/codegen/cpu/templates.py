@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tracejit.codegen.cpu.chain import ChainTemplate
 from tracejit.codegen.cpu.nest import LoopNest
 from tracejit.codegen.cpu.product import DirectProductTemplate
 from tracejit.codegen.cpu.routine import RoutineTemplate
@@ -31,10 +32,12 @@ class LoopTemplate:
 
 def template_for(
     kernel: Kernel, target: CpuTarget
-) -> RoutineTemplate | LoopTemplate | DirectProductTemplate | WinogradTemplate:
+) -> RoutineTemplate | LoopTemplate | ChainTemplate | DirectProductTemplate | WinogradTemplate:
     """Return the emitter that suits a kernel."""
     if isinstance(kernel, RoutineKernel):
         return RoutineTemplate(kernel)
+    if kernel.chain:
+        return ChainTemplate(kernel, target)
     if not kernel.product:
         return LoopTemplate(kernel, target)
     scheme = choose_scheme(phased := in_phases(kernel), target)

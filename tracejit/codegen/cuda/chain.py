@@ -19,9 +19,10 @@ from itertools import compress
 from typing import NamedTuple
 
 from tracejit.codegen import scalars
+from tracejit.codegen.chain_parts import is_exponential
 from tracejit.codegen.cuda import tensor_cores
 from tracejit.codegen.cuda.chain_engines import ChainTiles, Staged, WarpArithmetic, WarpgroupArithmetic, is_spoilt
-from tracejit.codegen.cuda.chain_forms import ChainForm, Terms, is_exponential
+from tracejit.codegen.cuda.chain_forms import ChainForm, Terms
 from tracejit.codegen.cuda.chain_scope import ChainScope, without_factor
 from tracejit.codegen.cuda.engines import read, write
 from tracejit.codegen.cuda.instructions import barrier, computed, exchange

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Self
 
+from tracejit.codegen.chain_parts import ChainParts, is_exponential
 from tracejit.codegen.cuda.chain_engines import ChainTiles, FirstProduct, SecondProduct
 from tracejit.codegen.cuda.panels import Panel
 from tracejit.codegen.cuda.sizes import tile_counter
@@ -24,7 +25,6 @@ from tracejit.ir.loops import (
     accesses,
     replaced,
     select,
-    unrounded,
     unwidened,
     walk,
     widened,
@@ -80,23 +80,12 @@ class Terms(NamedTuple):
         return Terms(self.maximum and replaced(self.maximum, folded), totals, weights)
 
 
-def is_exponential(x: Expression) -> bool:
-    """Return whether a term is an exponential, however it is rounded."""
-    return isinstance(inner := unrounded(x), Apply) and inner.name == "exp"
-
-
-class ChainForm:
+class ChainForm(ChainParts):
     """The parts of a chain's kernel. Its products are known once it has been told to `arrange` them."""
 
     def __init__(self, kernel: Kernel, target: CudaTarget, aligned: frozenset[Buffer] = frozenset()) -> None:
-        assert kernel.chain is not None
-        self.kernel, self.chain, self._target, self._aligned = kernel, kernel.chain, target, aligned
-        self.row, feature, (*self.outer, self.column) = kernel.chain.row, kernel.chain.feature, kernel.inner
-        self.batch = [variable for variable in kernel.axes if variable not in (self.row, feature)]
-        *earlier, last = [step.statements for step in kernel.steps if step.inner_loops]
-        self.maximum = earlier[0][0] if earlier else None
-        self.totals = [statement for statement in last if feature not in statement.value.variables]
-        self.products = [statement for statement in last if statement not in self.totals]
+        super().__init__(kernel)
+        self._target, self._aligned = target, aligned
         self._operands = [self._second_operands(*statement.value.operands) for statement in self.products]
         self.general = Terms(
             self.maximum.value if self.maximum else None,

@@ -86,7 +86,8 @@ class BodyWriter:
     def text(self) -> str:
         """Return the body, indented for a function."""
         with assuming(self._sizes):
-            self._body()
+            for self._kernel in self._kernel.nests:
+                self._body()
         return "\n".join(self._lines)
 
     def _body(self) -> None:
@@ -108,7 +109,7 @@ class BodyWriter:
 
     def _declare_locals(self) -> None:
         """Declare the values that are private to a point: a variable for each scalar, and an array for each row."""
-        for buffer in dict.fromkeys(access.buffer for access in self._kernel.writes):
+        for buffer in dict.fromkeys(statement.target.buffer for statement in self._kernel.statements):
             if buffer.role is Role.LOCAL:
                 size, kind = value_of(buffer.type.size), scalars.storage_type(buffer.type.dtype)
                 allocate = "cuda.local.array" if self._on_gpu else "np.empty"

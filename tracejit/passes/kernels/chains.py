@@ -1,15 +1,15 @@
-"""Keeps the large result of a shallow matrix product out of memory, on the GPU.
+"""Keeps the large result of a matrix product out of memory.
 
-Such a result is cheaper to compute again than to store. If everything that is made from it, element by element, ends in
-reductions along one of its two axes or in further products, each of those recomputes the tiles that it needs. Attention
-is the best-known case, and its gradient is three more. A product with any other use is stored as usual.
+If everything that is made from it, element by element, ends in reductions along one of its two axes or in further
+products, each of those computes the tiles that it needs. Attention is the best-known case, and an MLP's hidden layer
+and the logits of a loss are others. A product with any other use is stored as usual.
 """
 
 from __future__ import annotations
 
 import bisect
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from typing import NamedTuple
 from tracejit.errors import Source
 from tracejit.ir import ops
 from tracejit.ir.arithmetic import left_matrix
-from tracejit.ir.dtypes import FLOAT32, is_half
+from tracejit.ir.dtypes import is_float, is_half
 from tracejit.ir.graph import Graph, Value
 from tracejit.ir.index import ZERO, Coordinates, Index, Variable, ravel, volume
 from tracejit.ir.loops import (
@@ -27,6 +27,7 @@ from tracejit.ir.loops import (
     Expression,
     Kernel,
     Load,
+    Product,
     Rewriter,
     Role,
     Statement,
@@ -39,19 +40,13 @@ from tracejit.ir.loops import (
     widened,
     within,
 )
-from tracejit.ir.size_classes import all_at_least
 from tracejit.ir.sizes import maximum, minimum
-from tracejit.ir.target import CudaTarget, Target
+from tracejit.ir.target import Target
+from tracejit.passes.kernels.chain_limits import SHORTEST_SIDE, ChainLimits, Dimensions, chain_limits
 from tracejit.passes.kernels.chain_operands import element_of_temporary
-from tracejit.passes.kernels.sweeps import MOST_DOTS, Sweep, merge_sweeps, recombined
+from tracejit.passes.kernels.sweeps import Sweep, merge_sweeps, recombined
 
-_WIDEST, _WIDEST_BYTES = 128, 512  # of a product's depth or of the next one's result, since rows stay on the chip
-_LINES_IN_SHARED_MEMORY = 192  # that the smallest tiles may need
-_SHORTEST_SIDE = 32
-_LEAST_ELEMENTS = 1 << 14
-# Without tensor cores, recomputing takes longer than storing, and is done only to save much memory.
-_LEAST_BYTES_FOR_DIRECT_SUMS = 1 << 28
-_ENOUGH_ROWS, _SHORT_SWEEP = 4096, 1024
+_SHORT_SWEEP = 1024
 _MOST_EXPRESSIONS = 128
 _WORTH_PLANNING_WHOLE, _FEW_PRODUCTS = 1 << 21, 4
 
@@ -67,73 +62,64 @@ class _Formula(NamedTuple):
 
 
 def chain_products(kernels: list[Kernel], target: Target, precision: str) -> list[Kernel]:
-    """Replace the consumers of large, shallow products with kernels that recompute them."""
-    if not isinstance(target, CudaTarget):
-        return kernels
-    shallow = {kernel.writes[0].buffer for kernel in kernels if _is_worth_recomputing(kernel, target)}
-    while shallow:
-        inliner = _Inliner(kernels, target)
-        items, refused = inliner.run(shallow)
+    """Replace the consumers of large products with kernels that compute them tile by tile."""
+    limits, products = chain_limits(target), {k.writes[0].buffer: k.product for k in kernels if k.product and _is_plain(k)}
+    unstored = {buffer for buffer, x in products.items() if limits.is_worth_chaining(_dimensions(x), x.precision)}
+    while unstored:
+        inliner = _Inliner(kernels, limits)
+        items, refused = inliner.run(unstored)
         if not refused:
-            return _without_unused(merge_sweeps(items, inliner.expanded, precision), inliner.inlined)
-        shallow -= refused
+            chained = merge_sweeps(items, inliner.expanded, limits, precision)
+            sweeps = Counter(depth for k in chained if k.chain for depth in {x.depth for x in _dots(*k.expressions)})
+            repeated = {buffer: products[buffer] for buffer in unstored if sweeps[products[buffer].depth[0]] > 1}
+            refused = {b for b, x in repeated.items() if not limits.is_worth_recomputing(_dimensions(x), x.precision)}
+            if not refused:
+                return _without_unused(chained, inliner.inlined)
+        unstored -= refused
     return kernels
 
 
 def has_long_chains(graph: Graph, target: Target) -> bool:
-    """Return whether what is made from a large, shallow product is still needed layers later, as by a backward pass.
+    """Return whether what is made from a large product is computed again layers later, as by a backward pass.
 
     A chain lies within one segment, so such a graph has to be planned whole.
     """
-    if not isinstance(target, CudaTarget):
-        return False
+    limits, count = chain_limits(target), 0
     made_from: dict[Value, int] = {}  # the number of the earliest such product in each value
-    count = 0
     for node in graph.nodes:
         earliest = min([made_from[x] for x in node.inputs if x in made_from], default=None)
         if earliest is not None and count - earliest > _FEW_PRODUCTS:
             return True
-        if isinstance(op := node.op, ops.Contract) and node.outputs[0].type.size >= _WORTH_PLANNING_WHOLE:
-            extents = op.extents(*[x.shape for x in node.inputs])
+        if isinstance(op := node.op, ops.Contract):
+            extents, size = op.extents(*[x.shape for x in node.inputs]), node.outputs[0].type.size
             depth = math.prod(extent for label, extent in extents.items() if label not in op.result)
             sides = [[extents[label] for label in op.result if label not in other] for other in (op.left, op.right)]
-            if _is_shallow(depth, minimum(*[maximum(1, *side) for side in sides])):
+            product = Dimensions(depth, minimum(*[maximum(1, *side) for side in sides]), size, node.inputs[0].dtype)
+            if product.outgrows(2, depth, _WORTH_PLANNING_WHOLE) and limits.is_worth_recomputing(product, "default"):
                 made_from[node.outputs[0]], count = count, count + 1
         elif earliest is not None and isinstance(op, ops.Map | ops.Cast | ops.Reshape | ops.Transpose):
             made_from[node.outputs[0]] = earliest
     return False
 
 
-def _is_shallow(depth: int, shorter_side: int) -> bool:
-    return all_at_least((_WIDEST, depth), (shorter_side, maximum(2 * depth, _SHORTEST_SIDE)))
-
-
-def _fits_on_chip(width: Variable, operand: Expression, target: CudaTarget) -> bool:
-    """Return whether an operand's rows are short enough for registers, and for the card's shared memory."""
-    most_bytes = min(_WIDEST_BYTES, target.shared_bytes // _LINES_IN_SHARED_MEMORY)
-    return width.extent <= _WIDEST and width.extent * widened(operand).dtype.itemsize <= most_bytes
-
-
-def _is_worth_recomputing(kernel: Kernel, target: CudaTarget) -> bool:
+def _is_plain(kernel: Kernel) -> bool:
+    """Return whether a product is of floats, sums over one loop, and gives each of its other loops an axis."""
     product = kernel.product
-    if product is None or kernel.dynamic_bounds or len(product.depth) != 1:
+    if product is None or kernel.dynamic_bounds or len(product.depth) != 1 or not is_float(product.left.dtype):
         return False
-    if not all(isinstance(index.atom, Variable) for index in product.coordinates):
-        return False
-    (depth,), result = product.depth, product.result.type
-    side = minimum(maximum(*[row.extent for row in product.rows]), product.column.extent)
-    if not _is_shallow(depth.extent, side) or not _fits_on_chip(depth, product.left, target):
-        return False
-    if target.capability < (8, 0) or (product.precision == "highest" and product.left.dtype == FLOAT32):
-        return result.size * result.dtype.itemsize >= _LEAST_BYTES_FOR_DIRECT_SUMS
-    return result.size >= _LEAST_ELEMENTS
+    return all(isinstance(index.atom, Variable) for index in product.coordinates)
+
+
+def _dimensions(product: Product) -> Dimensions:
+    side = minimum(maximum(1, *[row.extent for row in product.rows]), product.column.extent)
+    return Dimensions(product.depth[0].extent, side, product.result.type.size, product.left.dtype)
 
 
 class _Inliner:
     """Writes the formulas of stored values into the kernels that read them."""
 
-    def __init__(self, kernels: list[Kernel], target: CudaTarget) -> None:
-        self._kernels, self._target = kernels, target
+    def __init__(self, kernels: list[Kernel], limits: ChainLimits) -> None:
+        self._kernels, self._limits = kernels, limits
         self._writers: dict[Buffer, list[int]] = defaultdict(list)
         for position, kernel in enumerate(kernels):
             for buffer in {access.buffer for access in kernel.writes}:
@@ -142,8 +128,8 @@ class _Inliner:
         self._unstored: dict[Buffer, _Formula] = {}
         self.inlined: set[Buffer] = set()
 
-    def run(self, shallow: set[Buffer]) -> tuple[list[Kernel | Sweep], set[Buffer]]:
-        """Return the program without the `shallow` products, and those of them that have to be stored after all."""
+    def run(self, large: set[Buffer]) -> tuple[list[Kernel | Sweep], set[Buffer]]:
+        """Return the program without the `large` products, and those of them that have to be stored after all."""
         items: list[Kernel | Sweep] = []
         refused: set[Buffer] = set()
         total_of_parts = None
@@ -165,7 +151,7 @@ class _Inliner:
                     items += [sweep, stages[1]]
                 else:
                     refused |= products
-            elif formula and (used or written in shallow):
+            elif formula and (used or written in large):
                 self._unstored[written] = formula
             elif used:
                 refused |= products
@@ -239,7 +225,7 @@ class _Inliner:
             features = [variable for variable in axes if variable not in weight.variables]
             if _dots(operand) or len(features) != 1 or features[0] not in operand.variables:
                 return None
-            if not _fits_on_chip(features[0], operand, self._target):
+            if not self._limits.holds(features[0].extent, volume(inner), operand.dtype):
                 return None
             axes.remove(feature := features[0])
             target = Rewriter(dict(zip(kernel.axes, product.coordinates)))(target)
@@ -250,12 +236,12 @@ class _Inliner:
         dots = _dots(value)
         row = max((variable for variable in rows if _is_row(variable, inner, dots)), key=_extent, default=None)
         columns = [variable for variable in inner if all(variable in dot.variables for dot in dots)]
-        if not (row and columns and combine) or is_half(value.dtype) or not 0 < len(dots) <= MOST_DOTS:
+        if not (row and columns and combine) or is_half(value.dtype) or not 0 < len(dots) <= self._limits.most_dots:
             return None
         column = max(columns, key=_extent)
-        # Blocks share out the rows alone, so a few rows with a long sweep would leave the card idle.
-        fills = volume(inner) <= maximum(2 * volume(axes), _SHORT_SWEEP) or volume(axes) >= _ENOUGH_ROWS
-        if not fills or minimum(row.extent, column.extent) < _SHORTEST_SIDE:
+        # Only the rows are shared out, so a few rows with a long sweep would leave most of the machine idle.
+        fills = volume(inner) <= maximum(2 * volume(axes), _SHORT_SWEEP) or volume(axes) >= self._limits.enough_rows
+        if not fills or minimum(row.extent, column.extent) < SHORTEST_SIDE:
             return None
         value = self._without_outer_values(value, row, column, position)
         batch = tuple(variable for variable in axes if variable is not row)
@@ -296,8 +282,8 @@ def _extent(variable: Variable) -> int:
     return variable.extent
 
 
-def _dots(value: Expression) -> list[Dot]:
-    return [expression for expression in walk([value]) if isinstance(expression, Dot)]
+def _dots(*values: Expression) -> list[Dot]:
+    return [expression for expression in walk(values) if isinstance(expression, Dot)]
 
 
 def _is_row(variable: Variable, inner: Iterable[Variable], dots: list[Dot]) -> bool:

@@ -47,30 +47,32 @@ from tracejit.ir.loops import (
 )
 from tracejit.ir.ops import identity
 from tracejit.ir.sizes import maximum, symbols_of
+from tracejit.ir.target import Target
+from tracejit.passes.kernels.chain_limits import chain_limits
 from tracejit.passes.kernels.intervals import EITHER, ZEROS, Interval, Intervals, intervals
 
 _INT32 = np.dtype(np.int32)
 _MOST_TESTS, _LARGEST_INDEX = 4, 1 << 28
 _MOST_TILES = 256  # along each axis, for the analysis
-_WORTH_SKIPPING = 1 << 24  # elements, which repay the launches that check the operands
 _BOUNDS = (2.0**30, 2.0**15, 2.0**10, 2.0**4)  # on the operands, of which the loosest that is enough is checked
 
 # What a test of indices gives throughout a tile: never, sometimes or always.
 _TRUTHS = (ZEROS, EITHER, Interval(1, 1))
 
 
-def skip_masked_tiles(kernels: list[Kernel]) -> list[Kernel]:
+def skip_masked_tiles(kernels: list[Kernel], target: Target) -> list[Kernel]:
     """Give each chain its `usual` tests and `live` columns, after any kernels that check its operands."""
-    return [each for kernel in kernels for each in (_analysed(kernel) if kernel.chain else [kernel])]
+    least = chain_limits(target).worth_skipping
+    return [each for kernel in kernels for each in (_analysed(kernel, least) if kernel.chain else [kernel])]
 
 
-def _analysed(kernel: Kernel) -> list[Kernel]:
+def _analysed(kernel: Kernel, worth_skipping: int) -> list[Kernel]:
     steps = [
         step._replace(statements=tuple(s._replace(value=replaced(s.value, _as_test)) for s in step.statements))
         for step in kernel.steps
     ]
     kernel = replace(kernel, steps=tuple(steps))
-    tiles = _MaskedTiles(kernel)
+    tiles = _MaskedTiles(kernel, worth_skipping)
     if not 0 < len(tiles.tests) <= _MOST_TESTS:
         return [kernel]
     return tiles.annotated_by_formulas() if tiles.is_symbolic else tiles.annotated()
@@ -114,9 +116,9 @@ def _as_test(x: Expression) -> Expression:
 class _MaskedTiles:
     """The analysis of one chain."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, worth_skipping: int) -> None:
         assert kernel.chain is not None
-        self._kernel, self._chain = kernel, kernel.chain
+        self._kernel, self._chain, self._worth_skipping = kernel, kernel.chain, worth_skipping
         self._row, self._column = kernel.chain.row, kernel.inner[-1]
         self._reductions = [statement for statement in kernel.statements if statement.combine]
         self._terms = [statement.value for statement in self._reductions]
@@ -160,7 +162,7 @@ class _MaskedTiles:
 
         # Every row keeps a tile, so that one which is wholly masked still meets its own NaN.
         starts, stops = is_live.argmax(1), is_live.shape[1] - is_live[:, ::-1].argmax(1)
-        if self._elements * int(is_live.size - (stops - starts).sum()) < _WORTH_SKIPPING * is_live.size:
+        if self._elements * int(is_live.size - (stops - starts).sum()) < self._worth_skipping * is_live.size:
             return [replace(self._kernel, chain=chain)]
         ends = np.minimum(np.stack([starts, stops], 1) * self._size, self._column.extent).astype(_INT32)
         table = Buffer(ArrayType(ends.shape, _INT32), Role.CONSTANT, (2, 1), ends)
@@ -184,7 +186,7 @@ class _MaskedTiles:
         kept, dead, bounds = max(map(analysis, choices), key=lambda found: len(found[1]))
         chain, spans = self._with_usual(kept), [self._span(test, kept[test]) for test in self.tests]
         lows, highs = ([span[side] for span in spans if span] for side in (0, 1))
-        if not dead or len(lows) < len(spans) or self._elements < 2 * _WORTH_SKIPPING:
+        if not dead or len(lows) < len(spans) or self._elements < 2 * self._worth_skipping:
             return [replace(self._kernel, chain=chain)]
         # The floors took every row to have such a column. If the first and the last have, so have all between.
         pairs = itertools.product([ZERO, *lows], [Index(self._column.extent - 1), *highs])

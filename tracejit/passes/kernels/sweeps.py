@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
+from typing import TypeVar
 
 import numpy as np
 
@@ -40,9 +41,8 @@ from tracejit.ir.loops import (
     widened,
 )
 from tracejit.ir.sizes import lowest
+from tracejit.passes.kernels.chain_limits import ChainLimits
 
-MOST_DOTS = 2
-_MOST_SUMS_BYTES = 512  # of a row's results in further products, which stay in registers
 _MOST_REDUCTIONS = 8
 _LINEAR = frozenset("add subtract negative multiply divide where".split())
 _REACH = 256  # how far back a sweep looks, which keeps the pass linear
@@ -78,22 +78,26 @@ class Sweep:
     def writes(self) -> list[Access]:
         return [statement.target for statement in self.statements]
 
-    def fits(self) -> bool:
+    def fits(self, limits: ChainLimits) -> bool:
         terms = [statement.value for statement in self.statements if statement.combine]
         width = self.feature.extent if self.feature else 0
         sums = [width * term.dtype.itemsize for term in terms if self.feature in term.variables]
         dots = sum(isinstance(expression, Dot) for expression in walk(terms))
-        return dots <= MOST_DOTS and len(terms) <= _MOST_REDUCTIONS and (len(sums) < 2 or sum(sums) <= _MOST_SUMS_BYTES)
+        has_room = len(sums) < 2 or sum(sums) <= limits.most_sums_bytes
+        return dots <= limits.most_dots and len(terms) <= _MOST_REDUCTIONS and has_room
 
 
-def merge_sweeps(items: Sequence[Kernel | Sweep], expand: Expand, precision: str) -> list[Kernel]:
+Item = TypeVar("Item", bound=Kernel | Sweep)
+
+
+def merge_sweeps(items: Sequence[Kernel | Sweep], expand: Expand, limits: ChainLimits, precision: str) -> list[Kernel]:
     """Return the program with its sweeps merged, and made into kernels."""
     sweeps = [item for item in items if isinstance(item, Sweep)]
     inexact = {product for sweep in sweeps if _exponentials(sweep) for product in sweep.anchors}
     # Every sweep of one product must round alike, since the program may compare what two of them compute.
     while more := {p for s in sweeps if not inexact.isdisjoint(s.anchors) for p in s.anchors} - inexact:
         inexact |= more
-    merger, order = _Merger(expand, inexact), list[Kernel | Sweep]()
+    merger, order = _Merger(expand, limits, inexact), list[Kernel | Sweep]()
     for item in items:
         if isinstance(item, Sweep):
             merger.place(item, order)
@@ -108,8 +112,8 @@ def recombined(read: Load) -> Load:
 
 
 class _Merger:
-    def __init__(self, expand: Expand, inexact: set[Buffer]) -> None:
-        self._expand = expand
+    def __init__(self, expand: Expand, limits: ChainLimits, inexact: set[Buffer]) -> None:
+        self._expand, self._limits = expand, limits
         self._inexact = inexact  # products that lead to an exponential, so that no result of theirs is exact anyway
         self._maxima: set[Buffer] = set()  # that have been subtracted from their own terms
         self._normalizers: set[Buffer] = set()  # sums of exp(x - max(x)), which are at least 1 or else NaN
@@ -129,13 +133,13 @@ class _Merger:
             if exchanged and not any(_overwrites(other, host) for other in order[position + 1 :]):
                 order.append(exchanged)
                 return
-            if merged and merged.fits():
-                before, after = _by_dependence(host, order[position + 1 :])
+            if merged and merged.fits(self._limits):
+                before, after = by_dependence(host, order[position + 1 :])
                 added = [statement for statement in merged.statements if statement not in host.statements]
                 newcomer = replace(guest, reductions=tuple(added))
                 products = {access.buffer for access in host.writes if host.feature in access.variables}
                 needs_product = any(_depends(statement.value, products) for statement in added)
-                if not needs_product and not any(_conflict(other, newcomer) for other in after):
+                if not needs_product and not any(conflict(other, newcomer) for other in after):
                     order[position:] = [*before, merged, *after]
                     return
         order.append(guest)
@@ -313,15 +317,15 @@ def _overwrites(writer: Kernel | Sweep, other: Kernel | Sweep) -> bool:
     return any(access.buffer in written for access in other.reads + other.writes)
 
 
-def _conflict(first: Kernel | Sweep, second: Kernel | Sweep) -> bool:
+def conflict(first: Kernel | Sweep, second: Kernel | Sweep) -> bool:
     return _overwrites(first, second) or _overwrites(second, first)
 
 
-def _by_dependence(host: Sweep, later: Sequence[Kernel | Sweep]) -> tuple[list[Kernel | Sweep], list[Kernel | Sweep]]:
+def by_dependence(host: Item, later: Sequence[Item]) -> tuple[list[Item], list[Item]]:
     """Return the later kernels that could run before the host, and those that must follow it."""
-    free, bound = list[Kernel | Sweep](), list[Kernel | Sweep]([host])
+    free, bound = list[Item](), [host]
     for item in later:
-        (bound if any(_conflict(other, item) for other in reversed(bound)) else free).append(item)
+        (bound if any(conflict(other, item) for other in reversed(bound)) else free).append(item)
     return free, bound[1:]
 
 

@@ -1,0 +1,92 @@
+"""Which products a device gains by keeping out of memory, and how large a chain it can hold."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tracejit.ir.dtypes import FLOAT32, working_dtype
+from tracejit.ir.size_classes import all_at_least
+from tracejit.ir.sizes import maximum
+from tracejit.ir.target import CudaTarget, Target
+
+SHORTEST_SIDE = 32
+_SHALLOW = 128  # terms, which take about as long to sum as their result takes to store and to load a few times
+_HUGE_BYTES = 1 << 28  # which are worth a slower program
+
+
+class Dimensions(NamedTuple):
+    """The size of a matrix product, or of a stack of them."""
+
+    depth: int
+    side: int  # the shorter one of its result
+    elements: int
+    dtype: np.dtype  # of its operands
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * working_dtype(self.dtype).itemsize
+
+    def outgrows(self, times: int, deepest: int, least_elements: int) -> bool:
+        """Return whether the result is large, and so many times as large as each operand."""
+        wanted = maximum(times * self.depth, SHORTEST_SIDE)
+        return all_at_least((deepest, self.depth), (self.side, wanted), (self.elements, least_elements))
+
+
+class CpuLimits:
+    """A tile stays in the cache, so a chain may be of any width, and only its arithmetic has a cost."""
+
+    most_dots = 4
+    most_sums_bytes = 1 << 30
+    enough_rows = 1024  # to give many cores a task each
+    worth_skipping = 1 << 17  # elements of masked tiles, which repay the kernels that check the operands
+
+    def is_worth_chaining(self, product: Dimensions, precision: str) -> bool:
+        """Return whether to compute a product where it is used, if that is in one sweep."""
+        beyond_cache = (1 << 25) // working_dtype(product.dtype).itemsize
+        is_shallow = product.depth <= 2 * _SHALLOW
+        return product.outgrows(2, product.depth, 1 << 18 if is_shallow else beyond_cache)
+
+    def is_worth_recomputing(self, product: Dimensions, precision: str) -> bool:
+        """Return whether to do so even if several sweeps each compute it."""
+        return product.outgrows(8, _SHALLOW, 0) or product.bytes >= _HUGE_BYTES
+
+    def holds(self, features: int, columns: int, dtype: np.dtype) -> bool:
+        """Return whether a second product suits a chain. One that is no smaller than the first should begin its own."""
+        return 2 * features <= columns
+
+
+@dataclass(frozen=True)
+class CudaLimits:
+    """A tile stays in registers, and its operands in shared memory."""
+
+    target: CudaTarget
+
+    most_dots = 2
+    most_sums_bytes = 512
+    enough_rows = 4096
+    worth_skipping = 1 << 24
+
+    def is_worth_chaining(self, product: Dimensions, precision: str) -> bool:
+        if not product.outgrows(2, _SHALLOW, 0) or not self.holds(product.depth, product.side, product.dtype):
+            return False
+        # Without tensor cores, recomputing takes longer than storing.
+        if self.target.capability < (8, 0) or (precision == "highest" and product.dtype == FLOAT32):
+            return product.bytes >= _HUGE_BYTES
+        return product.elements >= 1 << 14
+
+    is_worth_recomputing = is_worth_chaining
+
+    def holds(self, features: int, columns: int, dtype: np.dtype) -> bool:
+        lines = 192  # in shared memory, that the smallest tiles may need
+        most_bytes = min(self.most_sums_bytes, self.target.shared_bytes // lines)
+        return features <= _SHALLOW and features * working_dtype(dtype).itemsize <= most_bytes
+
+
+ChainLimits = CpuLimits | CudaLimits
+
+
+def chain_limits(target: Target) -> ChainLimits:
+    return CudaLimits(target) if isinstance(target, CudaTarget) else CpuLimits()
