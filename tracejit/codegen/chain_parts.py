@@ -23,6 +23,7 @@ class ChainParts:
         self.batch = [variable for variable in kernel.axes if variable not in (self.row, self.feature)]
         *earlier, last = [step.statements for step in kernel.steps if step.inner_loops]
         self.maximum = earlier[0][0] if earlier else None
+        self.beside = earlier[0][1:] if earlier else ()  # totals that do not depend on the maximum
         self.totals = [statement for statement in last if self.feature not in statement.value.variables]
         self.products = [statement for statement in last if statement not in self.totals]
         self.finish = [statement for step in kernel.steps if not step.inner_loops for statement in step.statements]

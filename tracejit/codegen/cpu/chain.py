@@ -75,7 +75,7 @@ class ChainTemplate:
         products = parts.products + (self.across.products if self.across else [])
         self.factors = {x.operands[0]: x.operands[1] for x in parts.chain.deferred}  # by the element that holds a sum
         self.weights = {statement: statement.value.operands[0] for statement in products}
-        self.reductions = [*([parts.maximum] if parts.maximum else []), *parts.totals]
+        self.reductions = [*([parts.maximum] if parts.maximum else []), *parts.beside, *parts.totals]
         self.terms = [*[statement.value for statement in self.reductions], *self.weights.values()]
         self.dots = [x for x in walk(self.terms) if isinstance(x, Dot)]
         width = min(target.panel_width(x.dtype, _MOST_ROWS) for x in [*self.dots, *self.weights.values()])
@@ -234,7 +234,7 @@ class _ChainWriter:
     def _sweep(self, scope: CpuScope) -> None:
         form, parts = self._form, self._parts
         for panel in self._panels(scope, self._all):
-            for target, value, combine in parts.totals:
+            for target, value, combine in [*parts.beside, *parts.totals]:
                 self._store(panel, self._sums[target], identity(combine or "", value.dtype))
             for statement in parts.products:
                 clear(panel, self._sums[statement.target], self._features, form.panels.local)
@@ -346,7 +346,7 @@ class _ChainWriter:
         if parts.maximum:
             rows.values[parts.maximum.target] = self._shift(rows, parts.maximum)
         factors = {target: self._load(rows, element) for target, element in self._factors.items()}
-        running = {statement: self._reduced(statement) for statement in parts.totals}
+        running = {statement: self._reduced(statement) for statement in [*parts.beside, *parts.totals]}
         count = form.panels.count(scope)
         is_present = lane_numbers(self._builder, np.int32, self._width) < scope.number(count).convert(np.int32)
 
@@ -363,7 +363,7 @@ class _ChainWriter:
                 self._store(here, tile, select(is_present, value, 0) if form.across and form.panels.bounds else value)
         for statement, (slot, combine) in running.items():
             before = self._load(scope, element := self._sums[statement.target])
-            if self._scale:
+            if self._scale and statement not in parts.beside:
                 before = before * self._load(scope, self._scale).convert(before.dtype)
             self._store(scope, element, combine(before, slot.get().convert(before.dtype)))
 

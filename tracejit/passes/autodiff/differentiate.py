@@ -25,6 +25,7 @@ from tracejit.passes.autodiff.cotangents import Cotangents
 from tracejit.passes.autodiff.liveness import Liveness
 from tracejit.passes.autodiff.recomputation import Recomputation
 from tracejit.passes.autodiff.selections import Selections
+from tracejit.passes.autodiff.shifts import cancelling_shifts
 from tracejit.passes.autodiff.trip_counts import Capacities, TapeAllocator
 from tracejit.passes.graph.hoisting import hoisted
 
@@ -46,10 +47,11 @@ def _linearize(graph: Graph, nest: _LinearizingPass) -> Linearization:
     tangents = {value: Value(value.type) for value in graph.inputs}
     found, selections = Linearization([*tangents.values()], [], [], {}), Selections(graph)
     linear, recomputation = set(found.inputs), None if nest.forward else Recomputation(graph)
+    cancelled = cancelling_shifts(graph)
     with building() as builder:
         for node in graph.nodes:
             given = [*map(tangents.get, node.inputs)]
-            if not any(given) or not any([is_inexact(value.dtype) for value in node.outputs]):
+            if not any(given) or not any([is_inexact(x.dtype) and x not in cancelled for x in node.outputs]):
                 continue
             builder.source = derived(node.source)
             smooth = tangent_of_power(node, tangents)

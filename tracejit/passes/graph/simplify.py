@@ -34,6 +34,7 @@ from tracejit.ir.ops import Control
 from tracejit.ir.ops.rotation import Rotate
 from tracejit.ir.ops.rounding import rounds_otherwise
 from tracejit.ir.sizes import maximum
+from tracejit.passes.graph.counters import picked_axis
 
 # Larger constants are computed by kernels, once, when the program is loaded.
 _FOLDED_ELEMENTS = 4096
@@ -251,6 +252,22 @@ def pick_one_hot(op: ops.Reduce, x: Value) -> Value | None:
     places = [ops.Reduce("add", (number,)).positions(index.shape) for number in range(len(index.shape))]
     term = ops.where(present, ops.Gather()(selection.operands[1], *places[:axis], index, *places[axis:]), 0)
     return (-term if negates else term) + 0  # a sum starts from 0.0, so it is never -0.0
+
+
+@rule(ops.Scatter)
+def select_one_in_each_row(op: ops.Scatter, base: Value, part: Value, *indices: Value) -> Value | None:
+    """A selection fuses, where a scatter needs its base in memory. It costs little beside making a new base.
+
+    A base that is itself a selection is left alone, or each of a long run of scatters would take a whole pass.
+    """
+    is_new = isinstance(base.op, ops.Full) or (isinstance(base.op, ops.Map) and base.op.name != "where")
+    if not is_new or op.combine != "add" or (axis := picked_axis(base.shape, indices)) is None:
+        return None
+    line = ops.Reduce("add", (axis,))
+    index = ops.apply("minimum", ops.apply("maximum", indices[axis], 0), base.shape[axis] - 1)
+    is_hit = ops.apply("equal", line.positions(base.shape), line.spread(index, base.shape))
+    part = line.spread(part, base.shape)
+    return ops.where(is_hit, base + part if op.accumulate else part, base)
 
 
 @rule(ops.Contract, ops.Conv)

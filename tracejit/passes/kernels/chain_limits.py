@@ -39,6 +39,7 @@ class CpuLimits:
     """A tile stays in the cache, so a chain may be of any width, and only its arithmetic has a cost."""
 
     most_dots = 4
+    reduces_beside_maximum = True  # whether a sweep with a running maximum can take reductions that ignore it
     most_sums_bytes = 1 << 30
     enough_rows = 1024  # to give many cores a task each
     worth_skipping = 1 << 17  # elements of masked tiles, which repay the kernels that check the operands
@@ -65,6 +66,7 @@ class CudaLimits:
     target: CudaTarget
 
     most_dots = 2
+    reduces_beside_maximum = False
     most_sums_bytes = 512
     enough_rows = 4096
     worth_skipping = 1 << 24

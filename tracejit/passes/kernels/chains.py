@@ -18,15 +18,17 @@ from tracejit.errors import Source
 from tracejit.ir import ops
 from tracejit.ir.arithmetic import left_matrix
 from tracejit.ir.dtypes import is_float, is_half
-from tracejit.ir.graph import Graph, Value
+from tracejit.ir.graph import BOOL, Graph, Value
 from tracejit.ir.index import ZERO, Coordinates, Index, Variable, ravel, volume
 from tracejit.ir.loops import (
+    TRUE,
     Apply,
     Buffer,
     Dot,
     Expression,
     Kernel,
     Load,
+    Position,
     Product,
     Rewriter,
     Role,
@@ -59,6 +61,7 @@ class _Formula(NamedTuple):
     position: int  # of the kernel that would have stored it
     anchors: Mapping[Buffer, Index]  # for each product in it, the number of the element that it takes
     sources: tuple[Source, ...]
+    written: Expression | None = None  # the value before any other was inlined into it, unless it is a product
 
 
 def chain_products(kernels: list[Kernel], target: Target, precision: str) -> list[Kernel]:
@@ -136,6 +139,8 @@ class _Inliner:
         for position, kernel in enumerate(self._kernels):
             if position == total_of_parts:
                 continue
+            kernel, picks = self._without_picks(kernel, position)
+            items += picks
             used = [read.buffer for read in kernel.reads if read.buffer in self._unstored]
             products = {product for buffer in used for product in self._unstored[buffer].anchors}
             written, formula = kernel.writes[0].buffer, self._formula(kernel, position)
@@ -161,6 +166,33 @@ class _Inliner:
                     self._maps[written] = formula
         return items, refused
 
+    def _without_picks(self, kernel: Kernel, position: int) -> tuple[Kernel, list[Sweep]]:
+        """Return a kernel that reads no product at computed indices, and sweeps that find those elements for it.
+
+        A sum of its own would round otherwise than the tiles do, and could exceed its row's maximum.
+        """
+        sweeps: list[Sweep] = []
+
+        def is_pick(read: Load) -> bool:
+            is_computed = read.buffer in self._unstored and any(index.lookups() for index in read.indices)
+            return is_computed and self._holds(self._unstored[read.buffer], position)
+
+        def element(read: Load) -> Expression:
+            if not is_pick(read):
+                return read
+            if written := (formula := self._unstored[read.buffer]).written:
+                return rewrite(_element(formula._replace(value=written), read))
+            picking = _as_maximum(read, [v for v in kernel.axes + kernel.inner if v in read.variables], kernel.sources)
+            if not (picking and (sweep := self._sweep(picking, position))):
+                return read
+            sweeps.append(sweep)
+            return picking.writes[0]
+
+        if kernel.product or not any(map(is_pick, kernel.reads)):
+            return kernel, []
+        rewrite = Rewriter(on_access=element)
+        return kernel.rewritten(rewrite), sweeps
+
     def _holds(self, formula: _Formula, position: int) -> bool:
         """Return whether nothing that a formula reads has been overwritten by the end of the kernel at `position`."""
         writers = (self._writers[read.buffer] for read in accesses([formula.value]))
@@ -176,10 +208,10 @@ class _Inliner:
         if buffer.role is not Role.TEMPORARY or counters != [*kernel.axes] or volume(kernel.axes) != buffer.type.size:
             return None
         if product is None:
-            value = self._substituted(value)
-            if len(list(walk([value]))) > _MOST_EXPRESSIONS:
+            inlined = self._substituted(value)
+            if len(list(walk([inlined]))) > _MOST_EXPRESSIONS:
                 return None
-            return _Formula(target.indices, value, position, *self._origins(kernel))
+            return _Formula(target.indices, inlined, position, *self._origins(kernel), value)
         places = dict(zip(kernel.axes, product.coordinates))
         coordinates = tuple(index.substitute(places) for index in target.indices)
         dot = Dot(product.depth[0], (left_matrix(product), product.right))
@@ -264,6 +296,21 @@ class _Inliner:
             return value if is_made and len(list(walk([value]))) <= _MOST_EXPRESSIONS else read
 
         return Rewriter(on_access=element)(term)
+
+
+def _as_maximum(pick: Load, axes: list[Variable], sources: tuple[Source, ...]) -> Kernel | None:
+    """Return a reduction along the rows that finds an element which is picked from each."""
+    computed = [axis for axis, index in enumerate(pick.indices) if index.lookups()]
+    if len(computed) != 1 or pick.mask is not TRUE:
+        return None
+    (axis,), coordinates = computed, list(pick.indices)
+    column = Variable(pick.buffer.type.shape[axis])
+    if volume([*axes, column]) > pick.buffer.type.size:
+        return None
+    is_picked = Apply("equal", BOOL, (Position(Index.of(column)), Position(coordinates[axis])))
+    coordinates[axis] = Index.of(column)
+    term = select(is_picked, Load(pick.buffer, tuple(coordinates)), literal(-math.inf, pick.dtype))
+    return single(element_of_temporary(axes, pick.dtype), term, axes, inner=[column], combine="maximum", sources=sources)
 
 
 def _by_rows(kernel: Kernel) -> tuple[Kernel, Kernel] | None:

@@ -9,21 +9,23 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
 import numpy as np
 
+from tracejit.errors import Source
 from tracejit.ir.dtypes import is_float
 from tracejit.ir.graph import BOOL, ArrayType
-from tracejit.ir.index import ZERO, Index, Variable, round_up, volume
+from tracejit.ir.index import ZERO, Index, Lookup, Variable, round_up, volume
 from tracejit.ir.loops import (
     CHAIN_ROWS,
+    Access,
     Apply,
     Buffer,
     Chain,
-    Dot,
     Expression,
     Kernel,
     Literal,
@@ -62,19 +64,65 @@ _TRUTHS = (ZEROS, EITHER, Interval(1, 1))
 
 def skip_masked_tiles(kernels: list[Kernel], target: Target) -> list[Kernel]:
     """Give each chain its `usual` tests and `live` columns, after any kernels that check its operands."""
-    least = chain_limits(target).worth_skipping
-    return [each for kernel in kernels for each in (_analysed(kernel, least) if kernel.chain else [kernel])]
+    least, checks, result = chain_limits(target).worth_skipping, _RangeChecks(), list[Kernel]()
+    for kernel in kernels:
+        if kernel.chain:
+            kernel = _analysed(kernel, least, checks)
+            result += checks.take_new()
+        result.append(kernel)
+        checks.forget(kernel.writes)
+    return result
 
 
-def _analysed(kernel: Kernel, worth_skipping: int) -> list[Kernel]:
+class _RangeChecks:
+    """The kernels that find whether an operand ever exceeds a bound or is NaN. Chains share them where they can."""
+
+    def __init__(self) -> None:
+        self._loops: dict[tuple[int, int], Variable] = {}  # by their place in an operand, and their extent
+        self._flags: dict[Expression, tuple[float, Load]] = {}
+        self._readers: dict[Buffer, list[Expression]] = defaultdict(list)
+        self._new: list[Kernel] = []
+
+    def flag(self, leaf: Expression, bound: float, sources: tuple[Source, ...]) -> Load:
+        """Return the element that says so, or says so of a tighter bound."""
+        loops = dict.fromkeys(v for x in walk([leaf]) for index in x.indices for v in _in_order(index))
+        own = {v: self._loops.setdefault((place, v.extent), Variable(v.extent)) for place, v in enumerate(loops)}
+        leaf = Rewriter({variable: Index.of(copy) for variable, copy in own.items()})(widened(leaf))
+        if leaf not in self._flags or self._flags[leaf][0] > bound:
+            is_tame = Apply("less_equal", BOOL, (Apply("absolute", leaf.dtype, (leaf,)), literal(bound, leaf.dtype)))
+            is_wild, flag = Apply("invert", BOOL, (is_tame,)), Load(Buffer(ArrayType((), BOOL), strides=()), ())
+            sources = tuple(source._replace(operation="check range") for source in sources[:1])
+            self._new.append(single(flag, is_wild, (), inner=own.values(), combine="maximum", sources=sources))
+            self._flags[leaf] = bound, flag
+            for read in accesses([leaf]):
+                self._readers[read.buffer].append(leaf)
+        return self._flags[leaf][1]
+
+    def take_new(self) -> list[Kernel]:
+        new, self._new = self._new, []
+        return new
+
+    def forget(self, writes: Sequence[Access]) -> None:
+        for leaf in (leaf for write in writes for leaf in self._readers.pop(write.buffer, ())):
+            self._flags.pop(leaf, None)
+
+
+def _in_order(index: Index) -> Iterator[Variable]:
+    """Yield an index's variables, other than those of its lookups, in the order of its terms."""
+    for atom in index.terms:
+        if not isinstance(atom, Lookup):
+            yield from [atom] if isinstance(atom, Variable) else _in_order(atom.numerator)
+
+
+def _analysed(kernel: Kernel, worth_skipping: int, checks: _RangeChecks) -> Kernel:
     steps = [
         step._replace(statements=tuple(s._replace(value=replaced(s.value, _as_test)) for s in step.statements))
         for step in kernel.steps
     ]
     kernel = replace(kernel, steps=tuple(steps))
-    tiles = _MaskedTiles(kernel, worth_skipping)
+    tiles = _MaskedTiles(kernel, worth_skipping, checks)
     if not 0 < len(tiles.tests) <= _MOST_TESTS:
-        return [kernel]
+        return kernel
     return tiles.annotated_by_formulas() if tiles.is_symbolic else tiles.annotated()
 
 
@@ -116,9 +164,10 @@ def _as_test(x: Expression) -> Expression:
 class _MaskedTiles:
     """The analysis of one chain."""
 
-    def __init__(self, kernel: Kernel, worth_skipping: int) -> None:
+    def __init__(self, kernel: Kernel, worth_skipping: int, checks: _RangeChecks) -> None:
         assert kernel.chain is not None
         self._kernel, self._chain, self._worth_skipping = kernel, kernel.chain, worth_skipping
+        self._checks = checks
         self._row, self._column = kernel.chain.row, kernel.inner[-1]
         self._reductions = [statement for statement in kernel.statements if statement.combine]
         self._terms = [statement.value for statement in self._reductions]
@@ -149,7 +198,7 @@ class _MaskedTiles:
         shape = (3,) * len(self.tests)
         return kinds, [{test: _TRUTHS[n] for test, n in zip(self.tests, digits)} for digits in np.ndindex(shape)]
 
-    def annotated(self) -> list[Kernel]:
+    def annotated(self) -> Kernel:
         kinds, truths = self._kinds(self._size, self._size)
         patterns = {frozenset(row) for row in np.unique(self._kinds(1, 1)[0], axis=0).tolist()}
         seen_by_rows = [[truths[kind] for kind in pattern] for pattern in patterns]
@@ -163,13 +212,13 @@ class _MaskedTiles:
         # Every row keeps a tile, so that one which is wholly masked still meets its own NaN.
         starts, stops = is_live.argmax(1), is_live.shape[1] - is_live[:, ::-1].argmax(1)
         if self._elements * int(is_live.size - (stops - starts).sum()) < self._worth_skipping * is_live.size:
-            return [replace(self._kernel, chain=chain)]
+            return replace(self._kernel, chain=chain)
         ends = np.minimum(np.stack([starts, stops], 1) * self._size, self._column.extent).astype(_INT32)
         table = Buffer(ArrayType(ends.shape, _INT32), Role.CONSTANT, (2, 1), ends)
         live: list[Expression] = [Load(table, (Index.of(self._row) // self._size, Index(side))) for side in (0, 1)]
         return self._skipping(chain, live, bounds)
 
-    def annotated_by_formulas(self) -> list[Kernel]:
+    def annotated_by_formulas(self) -> Kernel:
         """Do as `annotated` does, where sizes are symbolic.
 
         It looks for a truth of each test such that a tile is dead where any has the other. The columns at which all
@@ -187,11 +236,11 @@ class _MaskedTiles:
         chain, spans = self._with_usual(kept), [self._span(test, kept[test]) for test in self.tests]
         lows, highs = ([span[side] for span in spans if span] for side in (0, 1))
         if not dead or len(lows) < len(spans) or self._elements < 2 * self._worth_skipping:
-            return [replace(self._kernel, chain=chain)]
+            return replace(self._kernel, chain=chain)
         # The floors took every row to have such a column. If the first and the last have, so have all between.
         pairs = itertools.product([ZERO, *lows], [Index(self._column.extent - 1), *highs])
         if not all((high - low).low >= 0 for low, high in pairs):
-            return [replace(self._kernel, chain=chain)]
+            return replace(self._kernel, chain=chain)
 
         def outermost(end: Index, sign: int) -> Expression:
             """Return the least or the greatest of an end among the rows that share their live columns."""
@@ -218,15 +267,15 @@ class _MaskedTiles:
         usual = [test if truth != ZEROS else Apply("invert", BOOL, (test,)) for test, truth in truths.items()]
         return replace(self._chain, usual=tuple(usual))
 
-    def _skipping(self, chain: Chain, live: list[Expression], bounds: Mapping[Expression, float]) -> list[Kernel]:
-        """Return the kernels that check the bounds, and the chain that keeps to its `live` columns if they hold."""
-        checks = [self._check(leaf, bound) for leaf, bound in bounds.items()]
-        if checks:
-            is_wild = reduce(lambda a, b: Apply("bitwise_or", BOOL, (a, b)), [check[1] for check in checks])
+    def _skipping(self, chain: Chain, live: list[Expression], bounds: Mapping[Expression, float]) -> Kernel:
+        """Return the chain that keeps to its `live` columns if the bounds hold."""
+        flags: list[Expression] = [self._checks.flag(*each, self._kernel.sources) for each in bounds.items()]
+        if flags:
+            is_wild = reduce(lambda a, b: Apply("bitwise_or", BOOL, (a, b)), flags)
             live = [
                 select(is_wild, size_value(whole, _INT32), end) for whole, end in zip((0, self._column.extent), live)
             ]
-        return [*[check[0] for check in checks], replace(self._kernel, chain=replace(chain, live=tuple(live)))]
+        return replace(self._kernel, chain=replace(chain, live=tuple(live)))
 
     def _leaves(self) -> Iterator[Expression]:
         """Yield the largest floats that come from memory and vary along only one axis of the tile."""
@@ -266,19 +315,6 @@ class _MaskedTiles:
             if dead(fewer := {other: bound for other, bound in bounds.items() if other is not leaf}) == found:
                 bounds = fewer
         return found, bounds
-
-    def _check(self, leaf: Expression, bound: float) -> tuple[Kernel, Expression]:
-        """Return a kernel that finds whether a leaf ever exceeds its bound or is NaN, and where it says so."""
-        depths = [x.depth for x in walk(self._terms) if isinstance(x, Dot)]
-        loops = [v for v in dict.fromkeys([*self._kernel.axes, *self._kernel.inner, *depths]) if v in leaf.variables]
-        own = {variable: Variable(variable.extent) for variable in loops}
-        size = Apply("absolute", widened(leaf).dtype, (widened(leaf),))
-        is_tame = Apply("less_equal", BOOL, (size, literal(bound, size.dtype)))
-        renamed = Rewriter({variable: Index.of(copy) for variable, copy in own.items()})
-        is_wild = Apply("invert", BOOL, (renamed(is_tame),))
-        flag = Load(Buffer(ArrayType((), BOOL), strides=()), ())
-        sources = tuple(source._replace(operation="check range") for source in self._kernel.sources[:1])
-        return single(flag, is_wild, (), inner=own.values(), combine="maximum", sources=sources), flag
 
 
 def _is_neutral(reduction: Statement, found: Intervals, floors: Mapping[Statement, float]) -> bool:

@@ -64,11 +64,12 @@ class Sweep:
     anchors: Mapping[Buffer, Index]  # for each product in it, the number of the element that it takes
     sources: tuple[Source, ...]
     maximum: Statement | None = None  # on which all the `reductions` depend
+    beside: tuple[Statement, ...] = ()  # the reductions that do not depend on that maximum
     finish: tuple[Statement, ...] = ()
 
     @property
     def statements(self) -> list[Statement]:
-        return [*([self.maximum] if self.maximum else []), *self.reductions, *self.finish]
+        return [*([self.maximum] if self.maximum else []), *self.beside, *self.reductions, *self.finish]
 
     @cached_property
     def reads(self) -> list[Access]:
@@ -83,6 +84,8 @@ class Sweep:
         width = self.feature.extent if self.feature else 0
         sums = [width * term.dtype.itemsize for term in terms if self.feature in term.variables]
         dots = sum(isinstance(expression, Dot) for expression in walk(terms))
+        if self.beside and not limits.reduces_beside_maximum:
+            return False
         has_room = len(sums) < 2 or sum(sums) <= limits.most_sums_bytes
         return dots <= limits.most_dots and len(terms) <= _MOST_REDUCTIONS and has_room
 
@@ -183,9 +186,13 @@ class _Merger:
             sources=(*dict.fromkeys(host.sources + guest.sources),),
         )
         if not _depends(term, results):
-            return None if host.maximum else replace(merged, reductions=(*host.reductions, statement))
-        maximum, *sums = [statement for statement in host.statements if statement.combine]
-        if maximum.combine != "maximum" or statement.combine != "add" or (sums and not host.maximum):
+            if host.maximum:
+                return None if guest.feature else replace(merged, beside=(*host.beside, statement))
+            return replace(merged, reductions=(*host.reductions, statement))
+        maximum = host.maximum or next(s for s in host.reductions if _depends(term, {s.target.buffer}))
+        sums = host.reductions if host.maximum else ()
+        beside = host.beside if host.maximum else tuple(s for s in host.reductions if s is not maximum)
+        if maximum.combine != "maximum" or statement.combine != "add" or (host.feature and not host.maximum):
             return None
         normalizers = [each.target for each in sums if each.target.buffer in self._normalizers]
         factors: list[Expression] = []
@@ -199,7 +206,8 @@ class _Merger:
             target, finish = total, (*finish, Statement(target, _product([total, _product(factors, total.dtype)])))
         elif _is_exponential(unrounded(term), maximum):
             self._normalizers.add(target.buffer)
-        return replace(merged, maximum=maximum, reductions=(*sums, Statement(target, term, "add")), finish=finish)
+        reductions = (*sums, Statement(target, term, "add"))
+        return replace(merged, maximum=maximum, beside=beside, reductions=reductions, finish=finish)
 
     def kernel(self, sweep: Sweep, precision: str) -> Kernel:
         """Return a sweep as a kernel. Its results are laid out with their features innermost."""
@@ -219,7 +227,7 @@ class _Merger:
         for target in (target for target in sweep.writes if target.buffer.strides is None):
             order = sorted(range(len(target.indices)), key=lambda axis: sweep.feature in target.indices[axis].variables)
             target.buffer.strides = dense_strides(target.buffer.type.shape, order)
-        steps = [Step(True, (sweep.maximum,))] if sweep.maximum else []
+        steps = [Step(True, (sweep.maximum, *sweep.beside))] if sweep.maximum else []
         steps += [Step(True, sweep.reductions), *([Step(False, sweep.finish)] if sweep.finish else [])]
         axes = (*sweep.batch, sweep.row, *([sweep.feature] if sweep.feature else []))
         chain = Chain(sweep.row, sweep.feature, precision, weighs, tuple(s.value for s in sweep.finish))
@@ -251,6 +259,8 @@ def _exchanged(host: Sweep, merged: Sweep, sources: tuple[Source, ...]) -> Kerne
     (target, term, combine), feature = merged.reductions[-1], host.feature
     factors = _factors(term)
     dots = [x for x in factors if isinstance(x, Dot) and feature and x.depth.extent == feature.extent]
+    if merged.beside != host.beside:
+        return None
     if not host.maximum or combine != "add" or len(dots) != 1 or feature is None or merged.feature in term.variables:
         return None
     across = Rewriter({dots[0].depth: Index.of(feature)})
