@@ -39,7 +39,7 @@ from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, lane_numbers, loop, select
 from tracejit.ir.dtypes import FLOAT32, FLOAT64
 from tracejit.ir.graph import BOOL
-from tracejit.ir.index import Index, Variable, ceil_divide, volume
+from tracejit.ir.index import Index, Variable, ceil_divide, round_up, volume
 from tracejit.ir.locality import PRODUCTS_PER_ADDITION
 from tracejit.ir.loops import (
     CHAIN_ROWS,
@@ -59,7 +59,7 @@ from tracejit.ir.loops import (
     widened,
 )
 from tracejit.ir.ops import identity
-from tracejit.ir.sizes import maximum, minimum, same
+from tracejit.ir.sizes import Size, maximum, minimum, same
 from tracejit.ir.target import CpuTarget
 
 _MOST_ROWS = 256  # of a task, which share each staged block
@@ -78,8 +78,7 @@ class ChainTemplate:
         self.reductions = [*([parts.maximum] if parts.maximum else []), *parts.beside, *parts.totals]
         self.terms = [*[statement.value for statement in self.reductions], *self.weights.values()]
         self.dots = [x for x in walk(self.terms) if isinstance(x, Dot)]
-        width = min(target.panel_width(x.dtype, _MOST_ROWS) for x in [*self.dots, *self.weights.values()])
-        self.width = 1 << width.bit_length() - 1
+        self.width = _panel_width([*self.dots, *self.weights.values()], parts.row.extent, target)
         # A deep product repays a larger block, since its other operand no longer stays in the cache.
         side = CHAIN_ROWS if all(dot.depth.extent <= PIECE for dot in self.dots) else 2 * CHAIN_ROWS
         self.columns, self.panels = Cut.of(parts.column, side), Cut.of(parts.row, self.width)
@@ -93,6 +92,14 @@ class ChainTemplate:
 
     def emit(self, scope: CpuScope) -> None:
         _ChainWriter(self, scope).write()
+
+
+def _panel_width(results: Sequence[Expression], rows: int, target: CpuTarget) -> int:
+    """Return how many rows a panel has: as many as a register tile, or half if that saves much padding."""
+    lanes, vectors = min(target.lanes(x.dtype) for x in results), target.registers // 8
+    whole = lanes * vectors
+    is_wasteful = vectors > 2 and type(rows) is not Size and 8 * round_up(rows, whole) > 9 * round_up(rows, whole // 2)
+    return whole // 2 if is_wasteful else whole
 
 
 def _sides(dot: Dot, row: Variable) -> tuple[Expression, Expression]:

@@ -47,6 +47,7 @@ def counted_axis(index: Value) -> int | None:
 def picked_axis(shape: Sequence[int], indices: Sequence[Value]) -> int | None:
     """Return the axis along which some indices pick one element from every line of an array, in the lines' order."""
     counted = [counted_axis(index) for index in indices]
+    counted = [None if along in counted[:axis] else along for axis, along in enumerate(counted)]  # as on a diagonal
     free = [axis for axis, along in enumerate(counted) if along is None and not same(shape[axis], 1)]
     if len(indices) != len(shape) or len(free) != 1:
         return None

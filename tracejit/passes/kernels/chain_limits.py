@@ -13,8 +13,9 @@ from tracejit.ir.sizes import maximum
 from tracejit.ir.target import CudaTarget, Target
 
 SHORTEST_SIDE = 32
-_SHALLOW = 128  # terms, which take about as long to sum as their result takes to store and to load a few times
-_HUGE_BYTES = 1 << 28  # which are worth a slower program
+_SHALLOW = 128  # terms
+_TERMS_PER_PASS = 20  # that a CPU sums in the time that it takes to store or load their result
+_BYTES_PER_TERM = 1 << 19  # of a result that is so large that saving it is worth a slower program
 
 
 class Dimensions(NamedTuple):
@@ -50,9 +51,10 @@ class CpuLimits:
         is_shallow = product.depth <= 2 * _SHALLOW
         return product.outgrows(2, product.depth, 1 << 18 if is_shallow else beyond_cache)
 
-    def is_worth_recomputing(self, product: Dimensions, precision: str) -> bool:
-        """Return whether to do so even if several sweeps each compute it."""
-        return product.outgrows(8, _SHALLOW, 0) or product.bytes >= _HUGE_BYTES
+    def is_worth_recomputing(self, product: Dimensions, repeats: int, reductions: int) -> bool:
+        """Return whether to do so even if sweeps compute it so many more times, for so many reductions in all."""
+        is_quick = repeats * product.depth <= reductions * _TERMS_PER_PASS
+        return is_quick or product.bytes >= maximum(product.depth, _SHALLOW) * _BYTES_PER_TERM
 
     def holds(self, features: int, columns: int, dtype: np.dtype) -> bool:
         """Return whether a second product suits a chain. One that is no smaller than the first should begin its own."""
@@ -76,10 +78,11 @@ class CudaLimits:
             return False
         # Without tensor cores, recomputing takes longer than storing.
         if self.target.capability < (8, 0) or (precision == "highest" and product.dtype == FLOAT32):
-            return product.bytes >= _HUGE_BYTES
+            return product.bytes >= 1 << 28
         return product.elements >= 1 << 14
 
-    is_worth_recomputing = is_worth_chaining
+    def is_worth_recomputing(self, product: Dimensions, repeats: int, reductions: int) -> bool:
+        return product.depth <= _SHALLOW
 
     def holds(self, features: int, columns: int, dtype: np.dtype) -> bool:
         lines = 192  # in shared memory, that the smallest tiles may need

@@ -24,6 +24,7 @@ from tracejit.ir.loops import (
     TRUE,
     Apply,
     Buffer,
+    Chain,
     Dot,
     Expression,
     Kernel,
@@ -51,6 +52,7 @@ from tracejit.passes.kernels.sweeps import Sweep, merge_sweeps, recombined
 _SHORT_SWEEP = 1024
 _MOST_EXPRESSIONS = 128
 _WORTH_PLANNING_WHOLE, _FEW_PRODUCTS = 1 << 21, 4
+_AS_ATTENTION = 1, 7  # the repeats and the reductions of its scores in a training step
 
 
 class _Formula(NamedTuple):
@@ -73,13 +75,31 @@ def chain_products(kernels: list[Kernel], target: Target, precision: str) -> lis
         items, refused = inliner.run(unstored)
         if not refused:
             chained = merge_sweeps(items, inliner.expanded, limits, precision)
-            sweeps = Counter(depth for k in chained if k.chain for depth in {x.depth for x in _dots(*k.expressions)})
-            repeated = {buffer: products[buffer] for buffer in unstored if sweeps[products[buffer].depth[0]] > 1}
-            refused = {b for b, x in repeated.items() if not limits.is_worth_recomputing(_dimensions(x), x.precision)}
+            reductions = Counter(buffer for item in items if isinstance(item, Sweep) for buffer in item.anchors)
+            repeats = _repeats(chained, {buffer: products[buffer] for buffer in unstored})
+            refused = {
+                buffer
+                for buffer, count in repeats.items()
+                if not limits.is_worth_recomputing(_dimensions(products[buffer]), count, reductions[buffer])
+            }
             if not refused:
                 return _without_unused(chained, inliner.inlined)
         unstored -= refused
     return kernels
+
+
+def _repeats(kernels: list[Kernel], products: Mapping[Buffer, Product]) -> dict[Buffer, int]:
+    """Return how many more times than once each product is computed. Two chains over a stack are expected to join."""
+    chains: dict[Variable, list[Chain]] = defaultdict(list)
+    for kernel in kernels:
+        for depth in {dot.depth for dot in _dots(*kernel.expressions)} if kernel.chain else ():
+            chains[depth] += [kernel.chain] if kernel.chain else []
+    found = {}
+    for buffer, product in products.items():
+        own = chains[product.depth[0]]
+        joins = bool(product.batch) and sum(chain.feature is not None for chain in own) > 1
+        found[buffer] = max(len(own) - 1 - joins, 0)
+    return found
 
 
 def has_long_chains(graph: Graph, target: Target) -> bool:
@@ -98,7 +118,7 @@ def has_long_chains(graph: Graph, target: Target) -> bool:
             depth = math.prod(extent for label, extent in extents.items() if label not in op.result)
             sides = [[extents[label] for label in op.result if label not in other] for other in (op.left, op.right)]
             product = Dimensions(depth, minimum(*[maximum(1, *side) for side in sides]), size, node.inputs[0].dtype)
-            if product.outgrows(2, depth, _WORTH_PLANNING_WHOLE) and limits.is_worth_recomputing(product, "default"):
+            if product.outgrows(2, depth, _WORTH_PLANNING_WHOLE) and limits.is_worth_recomputing(product, *_AS_ATTENTION):
                 made_from[node.outputs[0]], count = count, count + 1
         elif earliest is not None and isinstance(op, ops.Map | ops.Cast | ops.Reshape | ops.Transpose):
             made_from[node.outputs[0]] = earliest
@@ -174,7 +194,7 @@ class _Inliner:
         sweeps: list[Sweep] = []
 
         def is_pick(read: Load) -> bool:
-            is_computed = read.buffer in self._unstored and any(index.lookups() for index in read.indices)
+            is_computed = read.buffer in self._unstored and _picked_axis(read) is not None
             return is_computed and self._holds(self._unstored[read.buffer], position)
 
         def element(read: Load) -> Expression:
@@ -298,12 +318,18 @@ class _Inliner:
         return Rewriter(on_access=element)(term)
 
 
+def _picked_axis(read: Load) -> int | None:
+    """Return the axis along which a read takes a computed element, or the one on the diagonal."""
+    computed = [axis for axis, index in enumerate(read.indices) if index.lookups()]
+    repeated = [axis for axis, index in enumerate(read.indices) if index.terms and index in read.indices[:axis]]
+    return found[0] if len(found := computed or repeated) == 1 else None
+
+
 def _as_maximum(pick: Load, axes: list[Variable], sources: tuple[Source, ...]) -> Kernel | None:
     """Return a reduction along the rows that finds an element which is picked from each."""
-    computed = [axis for axis, index in enumerate(pick.indices) if index.lookups()]
-    if len(computed) != 1 or pick.mask is not TRUE:
+    if (axis := _picked_axis(pick)) is None or pick.mask is not TRUE:
         return None
-    (axis,), coordinates = computed, list(pick.indices)
+    coordinates = list(pick.indices)
     column = Variable(pick.buffer.type.shape[axis])
     if volume([*axes, column]) > pick.buffer.type.size:
         return None
