@@ -513,7 +513,9 @@ class Kernel:
 
     @cached_property
     def reads(self) -> list[Access]:
-        roots = [x for nest in self.nests for x in (*evaluated(nest.statements), *(nest.chain.live if nest.chain else ()))]
+        roots = [
+            x for nest in self.nests for x in (*evaluated(nest.statements), *(nest.chain.live if nest.chain else ()))
+        ]
         return accesses([self.product.left, self.product.right, *roots] if self.product else roots)
 
     @cached_property

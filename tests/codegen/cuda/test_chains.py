@@ -13,7 +13,7 @@ from tests.oracle import check_kernels
 from tests.support import assert_same, check, in_numpy, normal, strict
 from tracejit import nn
 from tracejit.codegen.cuda import chain
-from tracejit.passes.kernels import chains, masked_tiles
+from tracejit.passes.kernels.chain_limits import CudaLimits
 
 
 def softmax(scores):
@@ -44,7 +44,7 @@ def gradients(function, *args):
     [(np.float64, "default", 1), (np.float32, "highest", 1), (bfloat16, "default", 8), (np.float16, "default", 1)],
 )
 def test_attention_is_one_kernel(cuda, monkeypatch, dtype, precision, looseness):
-    monkeypatch.setattr(chains, "_LEAST_BYTES_FOR_DIRECT_SUMS", 0)
+    monkeypatch.setattr(CudaLimits, "least_bytes_for_direct_sums", 0)
     compiled = tracejit.compile(attention, device=cuda, strict=True, precision=precision)
     args = operands(dtype, keys=149, width=12, features=7)
     check(attention, *args, compiled=compiled, looseness=looseness)
@@ -52,7 +52,7 @@ def test_attention_is_one_kernel(cuda, monkeypatch, dtype, precision, looseness)
 
 
 def test_infinities_and_nan_are_where_numpy_has_them(cuda, monkeypatch):
-    monkeypatch.setattr(masked_tiles, "_WORTH_SKIPPING", 1)
+    monkeypatch.setattr(CudaLimits, "worth_skipping", 1)
     compiled = strict(causal, cuda)
     assert "check range" in compiled.explain(*operands(np.float32)).kernels[0].operations
     changes = [(0, (0, 0), 1), (0, (70, 3), np.nan), (1, (0, 2), np.inf), (1, (149, 0), np.nan)]
@@ -120,7 +120,7 @@ def test_a_mask_of_indices_within_an_operand(cuda):
 def test_masked_tiles_are_skipped(cuda, emulator, monkeypatch):
     if emulator is None:
         pytest.skip("only the emulator counts")
-    monkeypatch.setattr(masked_tiles, "_WORTH_SKIPPING", 1)
+    monkeypatch.setattr(CudaLimits, "worth_skipping", 1)
     compiled, sectors = strict(causal, cuda), []
     for last in (0, np.nan):
         q, k, v = operands(np.float32)
@@ -147,7 +147,7 @@ def test_grouped_queries_with_a_soft_cap_a_bias_and_padding(cuda):
 @pytest.mark.parametrize("engine", ["mma", "wgmma"])
 def test_the_gradient_of_attention(cuda, monkeypatch, engine):
     use_engine(monkeypatch, engine)
-    monkeypatch.setattr(masked_tiles, "_WORTH_SKIPPING", 1)
+    monkeypatch.setattr(CudaLimits, "worth_skipping", 1)
     function, args = partial(gradients, partial(nn.attention, causal=True)), operands(bfloat16, queries=128, keys=192)
     expected = strict(function, "cpu")(*[x.astype(np.float64) for x in args])
     assert_same(strict(function, cuda)(*args), tuple(x.astype(bfloat16) for x in expected))

@@ -7,7 +7,7 @@ from tests.codegen.cuda.test_chains import softmax
 from tests.support import assert_same, check, normal, strict
 from tracejit import nn, pipeline
 from tracejit.codegen.cuda import tuning
-from tracejit.passes.kernels import masked_tiles
+from tracejit.passes.kernels.chain_limits import CudaLimits
 from tracejit.runtime.cuda import tuning as timing
 
 F4 = np.float32
@@ -76,7 +76,7 @@ def test_attention_of_any_length_skips_its_masked_tiles(cuda, emulator, monkeypa
     def arguments(length):
         return [x.astype(np.float64) for x in floats(*[(length, 8)] * 3)]
 
-    monkeypatch.setattr(masked_tiles, "_WORTH_SKIPPING", 1)
+    monkeypatch.setattr(CudaLimits, "worth_skipping", 1)
     compiled, sectors = generic(windowed, cuda, arguments(135), arguments(131)), []
     for last in (0, np.nan):
         q, k, v = arguments(201)

@@ -1,4 +1,4 @@
-"""Which products the GPU recomputes, and the memory and code that come of it. Nothing here runs a kernel."""
+"""Which products are computed tile by tile, and the memory and code that come of it. Nothing here runs a kernel."""
 
 from dataclasses import replace
 from functools import partial
@@ -43,6 +43,10 @@ def heads(length, dtype=np.float32, width=64):
     return [np.empty((2, 8, length, width), dtype) for _ in "qkv"]
 
 
+def matrices(rows, width, hidden):
+    return [np.empty(shape, np.float32) for shape in ((rows, width), (width, hidden), (hidden, width))]
+
+
 def additive(q, k, v):
     return softmax(q @ k.mT / 8 + np.triu(np.ones((q.shape[-2],) * 2, np.float32), 1) * -1e9) @ v
 
@@ -69,14 +73,34 @@ def twelve_layers(q, k, v):
 
 @pytest.mark.parametrize("function", [attention, causal, additive, windowed, alibi, grouped, twelve_layers])
 @pytest.mark.parametrize("backwards", [False, True])
-def test_memory_is_linear_in_length(function, backwards):
+@pytest.mark.parametrize("where", ["cpu", "cuda"], ids=["on the CPU", "on a GPU"])
+def test_memory_is_linear_in_length(function, backwards, where):
     length, layers = 2048, 12 if function is twelve_layers else 1
-    plan, _ = planned(partial(gradients, function) if backwards else function, heads(length, width=16))
+    plan, _ = planned(partial(gradients, function) if backwards else function, heads(length, width=16), device=where)
     buffers = [*[x for each in plan.plans() for x in each.offsets], *plan.constants(with_setup=True), *plan.inputs]
     arenas = [step.arena for each in plan.plans() for step in each.launches if isinstance(step, Loop)]
     assert max(buffer.type.size for buffer in buffers if buffer not in arenas) < length**2 * layers**backwards
     assert plan.arena_bytes <= 8 * layers * heads(length, width=16)[0].nbytes
-    assert len(chains_of(plan)) <= (4 if backwards else 1) * layers
+    assert len(chains_of(plan)) <= (3 if backwards else 1) * layers
+
+
+def surprise(x, weights, labels):
+    logits = x @ weights
+    logits = logits - logits.max(-1, keepdims=True)
+    return np.mean(np.log(np.exp(logits).sum(-1)) - logits[np.arange(len(labels)), labels])
+
+
+@pytest.mark.parametrize(
+    ("function", "args"),
+    [
+        (lambda x, a, b: nn.gelu(x @ a) @ b, matrices(4096, 768, 3072)),
+        (partial(gradients, lambda x, a, b: nn.gelu(x @ a) @ b), matrices(16384, 256, 4096)),
+        (tracejit.value_and_grad(surprise, (0, 1)), [*matrices(4096, 512, 32000)[:2], np.zeros(4096, int)]),
+    ],
+    ids=["hidden layer", "its gradient", "logits"],
+)
+def test_large_deep_products_are_not_stored_on_the_cpu(function, args):
+    assert planned(function, args, device="cpu")[0].arena_bytes <= 2 * args[0].nbytes
 
 
 @pytest.mark.parametrize("function", [causal, additive, windowed])
@@ -93,12 +117,14 @@ def test_a_finite_mask_that_could_be_the_maximum_rules_out_nothing():
 @pytest.mark.parametrize(
     ("function", "args", "device"),
     [
-        (attention, heads(512), "cpu"),
+        (lambda q, k, v: attention(q[..., :1, :], k, v), heads(512), "cpu"),
+        (partial(gradients, lambda x, a, b: np.tanh(x @ a) @ b), matrices(4096, 256, 1024), "cpu"),
+        (lambda x, a, b: (x @ a).argmax(1), matrices(2048, 64, 2048), "cpu"),
         (attention, heads(512, width=256), "cuda"),
         (lambda q, k, v: attention(q[..., :1, :], k, v), heads(512), "cuda"),
         (lambda q, k, v: ((weights := softmax(q @ k.mT)) @ v, weights), heads(512), "cuda"),
     ],
-    ids=["on the CPU", "too wide", "one query", "weights returned"],
+    ids=["one query on the CPU", "deep and small", "slower to repeat", "too wide", "one query", "weights returned"],
 )
 def test_other_products_are_stored(function, args, device):
     assert not chains_of(planned(function, args, device=device)[0])

@@ -15,7 +15,6 @@ from typing import NamedTuple
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_float
 from tracejit.ir.graph import Graph, Node, Value
-from tracejit.ir.sizes import same
 from tracejit.passes.graph.counters import Axes, axes_after, counted_axis, own_axes
 
 _SUBTRACT, _EXP = ops.Map("subtract"), ops.Map("exp")
@@ -77,7 +76,9 @@ def _response(node: Node, given: list[_Response]) -> _Response | None:
         return first if is_float(op.dtype) else None
     if isinstance(op, ops.Movement):
         axes = axes_after(node, first.axes)
-    elif isinstance(op, ops.Reduce) and (op.combine in ("maximum", "minimum") or (first.scales and op.combine == "add")):
+    elif isinstance(op, ops.Reduce) and (
+        op.combine in ("maximum", "minimum") or (first.scales and op.combine == "add")
+    ):
         axes = tuple(axis for place, axis in enumerate(first.axes) if place not in op.axes)
     elif isinstance(op, ops.Contract) and first.scales and not others:
         labelled = dict(zip(op.left if given[0].rate else op.right, first.axes))
@@ -86,7 +87,7 @@ def _response(node: Node, given: list[_Response]) -> _Response | None:
         indices = node.inputs[1:]
         places = {counted_axis(index): axis for index, axis in zip(indices, first.axes) if axis is not None}
         are_whole = all(
-            place is not None and same(indices[0].shape[place], node.inputs[0].shape[first.axes.index(axis)])
+            place is not None and indices[0].shape[place] == node.inputs[0].shape[first.axes.index(axis)]
             for place, axis in places.items()
         )
         axes = (*map(places.get, range(len(indices[0].shape))), *first.axes[len(indices) :]) if are_whole else None

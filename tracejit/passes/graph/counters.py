@@ -53,5 +53,5 @@ def picked_axis(shape: Sequence[int], indices: Sequence[Value]) -> int | None:
         return None
     if [along for along in counted if along is not None] != [a for a in own_axes(indices[0]) if a is not None]:
         return None
-    covers = all(along is None or same(indices[0].shape[along], n) for along, n in zip(counted, shape))
+    covers = all(along is None or indices[0].shape[along] == n for along, n in zip(counted, shape))
     return free[0] if covers else None

@@ -72,13 +72,13 @@ class CudaLimits:
     most_sums_bytes = 512
     enough_rows = 4096
     worth_skipping = 1 << 24
+    least_bytes_for_direct_sums = 1 << 28  # without tensor cores, recomputing takes longer than storing
 
     def is_worth_chaining(self, product: Dimensions, precision: str) -> bool:
         if not product.outgrows(2, _SHALLOW, 0) or not self.holds(product.depth, product.side, product.dtype):
             return False
-        # Without tensor cores, recomputing takes longer than storing.
         if self.target.capability < (8, 0) or (precision == "highest" and product.dtype == FLOAT32):
-            return product.bytes >= 1 << 28
+            return product.bytes >= self.least_bytes_for_direct_sums
         return product.elements >= 1 << 14
 
     def is_worth_recomputing(self, product: Dimensions, repeats: int, reductions: int) -> bool:

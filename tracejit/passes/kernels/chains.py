@@ -68,7 +68,10 @@ class _Formula(NamedTuple):
 
 def chain_products(kernels: list[Kernel], target: Target, precision: str) -> list[Kernel]:
     """Replace the consumers of large products with kernels that compute them tile by tile."""
-    limits, products = chain_limits(target), {k.writes[0].buffer: k.product for k in kernels if k.product and _is_plain(k)}
+    limits, products = (
+        chain_limits(target),
+        {k.writes[0].buffer: k.product for k in kernels if k.product and _is_plain(k)},
+    )
     unstored = {buffer for buffer, x in products.items() if limits.is_worth_chaining(_dimensions(x), x.precision)}
     while unstored:
         inliner = _Inliner(kernels, limits)
@@ -118,7 +121,9 @@ def has_long_chains(graph: Graph, target: Target) -> bool:
             depth = math.prod(extent for label, extent in extents.items() if label not in op.result)
             sides = [[extents[label] for label in op.result if label not in other] for other in (op.left, op.right)]
             product = Dimensions(depth, minimum(*[maximum(1, *side) for side in sides]), size, node.inputs[0].dtype)
-            if product.outgrows(2, depth, _WORTH_PLANNING_WHOLE) and limits.is_worth_recomputing(product, *_AS_ATTENTION):
+            if product.outgrows(2, depth, _WORTH_PLANNING_WHOLE) and limits.is_worth_recomputing(
+                product, *_AS_ATTENTION
+            ):
                 made_from[node.outputs[0]], count = count, count + 1
         elif earliest is not None and isinstance(op, ops.Map | ops.Cast | ops.Reshape | ops.Transpose):
             made_from[node.outputs[0]] = earliest
@@ -336,7 +341,9 @@ def _as_maximum(pick: Load, axes: list[Variable], sources: tuple[Source, ...]) -
     is_picked = Apply("equal", BOOL, (Position(Index.of(column)), Position(coordinates[axis])))
     coordinates[axis] = Index.of(column)
     term = select(is_picked, Load(pick.buffer, tuple(coordinates)), literal(-math.inf, pick.dtype))
-    return single(element_of_temporary(axes, pick.dtype), term, axes, inner=[column], combine="maximum", sources=sources)
+    return single(
+        element_of_temporary(axes, pick.dtype), term, axes, inner=[column], combine="maximum", sources=sources
+    )
 
 
 def _by_rows(kernel: Kernel) -> tuple[Kernel, Kernel] | None:
