@@ -13,6 +13,7 @@ from tracejit.ir.loops import (
     Chain,
     Dot,
     Expression,
+    Kernel,
     Literal,
     Load,
     LoopCollective,

@@ -449,8 +449,8 @@ class Chain:
     `row`. A term that varies with `feature` is weight * operand, where the weight does not vary with `feature` and the
     operand not with `row`, so its sum is a second matrix product.
 
-    There may be two steps of reductions. The first then begins with a maximum m of x, and the terms of the second depend
-    on that step only by a factor exp(x - m). So both fit in one sweep, which rescales its sums whenever m grows.
+    There may be two steps of reductions. The first then begins with a maximum m of x, and the terms of the second
+    depend on that step only by a factor exp(x - m). So both fit in one sweep, which rescales its sums as m grows.
     """
 
     row: Variable

@@ -19,31 +19,33 @@ import numpy as np
 
 from tracejit.codegen import scalars
 from tracejit.codegen.chain_parts import ChainParts, is_exponential
+from tracejit.codegen.cpu.chain_columns import ColumnSums
+from tracejit.codegen.cpu.chain_layout import MOST_ROWS, ChainLayout
 from tracejit.codegen.cpu.chain_tiles import (
     PIECE,
-    Cut,
+    BlockedLoop,
     Factor,
     Streamed,
+    added,
     address,
     array,
     clear,
     fill,
     multiply_lines,
+    run_finish,
     step,
     when,
 )
 from tracejit.codegen.cpu.microkernel import DepthLoop
 from tracejit.codegen.cpu.scope import CpuScope
-from tracejit.codegen.cpu.staging import run_nest
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, lane_numbers, loop, select
 from tracejit.ir.dtypes import FLOAT32, FLOAT64
 from tracejit.ir.graph import BOOL
-from tracejit.ir.index import Index, Variable, ceil_divide, round_up, volume
+from tracejit.ir.index import Index, Variable, ceil_divide
 from tracejit.ir.locality import PRODUCTS_PER_ADDITION
 from tracejit.ir.loops import (
     CHAIN_ROWS,
-    TRUE,
     Access,
     Apply,
     Dot,
@@ -51,55 +53,23 @@ from tracejit.ir.loops import (
     Kernel,
     Read,
     Rewriter,
-    Role,
     Statement,
-    Step,
     cast,
     walk,
     widened,
 )
 from tracejit.ir.ops import identity
-from tracejit.ir.sizes import Size, maximum, minimum, same
+from tracejit.ir.sizes import same
 from tracejit.ir.target import CpuTarget
 
-_MOST_ROWS = 256  # of a task, which share each staged block
-_TASKS_PER_THREAD = 4
 
-
-class ChainTemplate:
-    """The tiles of a chain, and its terms."""
-
+class CpuChainTemplate:
     def __init__(self, kernel: Kernel, target: CpuTarget) -> None:
-        self.parts = parts = ChainParts(kernel)
-        self.across = parts.chain.across and ChainParts(parts.chain.across)
-        products = parts.products + (self.across.products if self.across else [])
-        self.factors = {x.operands[0]: x.operands[1] for x in parts.chain.deferred}  # by the element that holds a sum
-        self.weights = {statement: statement.value.operands[0] for statement in products}
-        self.reductions = [*([parts.maximum] if parts.maximum else []), *parts.beside, *parts.totals]
-        self.terms = [*[statement.value for statement in self.reductions], *self.weights.values()]
-        self.dots = [x for x in walk(self.terms) if isinstance(x, Dot)]
-        self.width = _panel_width([*self.dots, *self.weights.values()], parts.row.extent, target)
-        # A deep product repays a larger block, since its other operand no longer stays in the cache.
-        side = CHAIN_ROWS if all(dot.depth.extent <= PIECE for dot in self.dots) else 2 * CHAIN_ROWS
-        self.columns, self.panels = Cut.of(parts.column, side), Cut.of(parts.row, self.width)
-        self.slot = Variable(_MOST_ROWS // self.width)  # a panel's place among the task's
-        blocks, most = ceil_divide(parts.row.extent, side), _MOST_ROWS // side
-        if not self.across and target.threads > 1:
-            most = minimum(volume(parts.batch) * blocks // (_TASKS_PER_THREAD * target.threads), most)
-        self.group = Variable(ceil_divide(blocks, maximum(most, 1)))
-        self.blocks_of_rows = blocks
-        self.task_axes = [*parts.batch] if self.across else [*parts.batch, self.group]
+        self._form = ChainLayout(kernel, target)
+        self.task_axes = self._form.task_axes
 
     def emit(self, scope: CpuScope) -> None:
-        _ChainWriter(self, scope).write()
-
-
-def _panel_width(results: Sequence[Expression], rows: int, target: CpuTarget) -> int:
-    """Return how many rows a panel has: as many as a register tile, or half if that saves much padding."""
-    lanes, vectors = min(target.lanes(x.dtype) for x in results), target.registers // 8
-    whole = lanes * vectors
-    is_wasteful = vectors > 2 and type(rows) is not Size and 8 * round_up(rows, whole) > 9 * round_up(rows, whole // 2)
-    return whole // 2 if is_wasteful else whole
+        _TaskWriter(self._form, scope).write()
 
 
 def _sides(dot: Dot, row: Variable) -> tuple[Expression, Expression]:
@@ -108,14 +78,10 @@ def _sides(dot: Dot, row: Variable) -> tuple[Expression, Expression]:
     return (first, second) if row in first.variables else (second, first)
 
 
-def _added(before: Pointer, total: Vector, lane: int) -> Vector:
-    return before.load(total.lanes) + total
-
-
-class _ChainWriter:
+class _TaskWriter:
     """Emits the code of one task."""
 
-    def __init__(self, form: ChainTemplate, scope: CpuScope) -> None:
+    def __init__(self, form: ChainLayout, scope: CpuScope) -> None:
         self._form, self._parts, self._scope, self._builder = form, form.parts, scope, scope.builder
         parts, lane, column = form.parts, form.panels.local, form.columns.local
         self._width, self._written = form.width, {access.buffer for access in parts.kernel.writes}
@@ -140,14 +106,14 @@ class _ChainWriter:
             s.target: by_row(FLOAT64 if (s.combine, s.value.dtype) == ("add", FLOAT32) else s.value.dtype)
             for s in form.reductions
         }
-        self._features = Variable(Cut.of(parts.feature, PIECE, may_shrink=True).padded if parts.feature else 1)
+        self._features = Variable(BlockedLoop.of(parts.feature, PIECE, may_shrink=True).padded if parts.feature else 1)
         self._sums |= {statement.target: by_row(statement.value.dtype, self._features) for statement in parts.products}
         self._scale = by_row(parts.maximum.value.dtype) if parts.maximum else None
         self._is_redone = by_row(BOOL)
         self._factors = {total: by_row(total.dtype) for total in form.factors}
         self._streams: dict[Expression, Streamed] = {}
         self._widths: dict[int, Variable] = {}
-        self._crossing = form.across and _ColumnSums(form, form.across, scope)
+        self._crossing = form.across and ColumnSums(form, form.across, scope)
 
     def _inputs(self) -> Iterator[Expression]:
         """Yield the parts of the terms that read memory along the rows, and so have to be staged."""
@@ -217,13 +183,15 @@ class _ChainWriter:
         value = value if isinstance(value, Vector) else constant(self._builder, value, element.dtype)
         address(scope, element).store(value.splat(self._width))
 
-    def _stage(self, scope: CpuScope, target: Read, value: Expression, cuts: Sequence[Cut], *loops: Variable) -> None:
+    def _stage(
+        self, scope: CpuScope, target: Read, value: Expression, blocked: Sequence[BlockedLoop], *loops: Variable
+    ) -> None:
         """Copy a panel of something. Its spare lanes are zeroed, lest they hold slow subnormals."""
         panels = self._form.panels
         if panels.bounds:
-            with when(scope.number(panels.count(scope)) < self._width):
-                clear(scope, target, *loops, *[cut.local for cut in cuts], panels.local)
-        fill(scope, target, value, [*cuts, panels], *loops)
+            with when(scope.number(panels.trips(scope)) < self._width):
+                clear(scope, target, *loops, *[each.local for each in blocked], panels.local)
+        fill(scope, target, value, [*blocked, panels], *loops)
 
     def _stage_rows(self, scope: CpuScope) -> None:
         for dot, target in self._resident.items():
@@ -249,7 +217,7 @@ class _ChainWriter:
         with scope.loops({v: v.extent for v in [*parts.outer, form.columns.block]}) as block:
             span = self._live_panels(block)
             with when(span[0] < span[1]):
-                block.poll(form.columns.length * _MOST_ROWS * widths // PRODUCTS_PER_ADDITION)
+                block.poll(form.columns.length * MOST_ROWS * widths // PRODUCTS_PER_ADDITION)
                 self._streams = {}
                 for dot in form.dots:
                     self._first_product(block, span, dot)
@@ -276,9 +244,9 @@ class _ChainWriter:
         for panel in self._panels(scope, self._all):
             slot, top = panel.counters[form.slot], panel.counters[form.panels.block] * self._width
             is_live = meets(panel, parts, top, left, form.columns.length)
-            for offset in range(0, form.columns.length, CHAIN_ROWS) if form.across else ():
-                assert form.across is not None
-                is_live |= meets(panel, form.across, left + offset, top, self._width)
+            if form.across:
+                for offset in range(0, form.columns.length, CHAIN_ROWS):
+                    is_live |= meets(panel, form.across, left + offset, top, self._width)
             first.set(select(is_live, intrinsic("smin", slot, first.get()), first.get()))
             stop.set(select(is_live, slot + 1, stop.get()))
         return first.get(), stop.get()
@@ -291,9 +259,9 @@ class _ChainWriter:
             number = piece.counters[pieces.block]
 
             def merge(before: Pointer, total: Vector, lane: int, number: Vector = number) -> Vector:
-                return total if same(pieces.block.extent, 1) else select(number > 0, _added(before, total, lane), total)
+                return total if same(pieces.block.extent, 1) else select(number > 0, added(before, total, lane), total)
 
-            depth = DepthLoop(pieces.count(piece), step(theirs.element, pieces.local), width, pieces.length)
+            depth = DepthLoop(pieces.trips(piece), step(theirs.element, pieces.local), width, pieces.length)
             for panel in self._panels(piece, span):
                 factor = Factor(address(panel, theirs.element), step(theirs.element, columns.local))
                 ours = address(panel, self._resident[dot]) + number * (pieces.length * width)
@@ -311,12 +279,12 @@ class _ChainWriter:
             return intrinsic("fmuladd", before.load(total.lanes), factor, total)
 
         for piece, prefetchers in theirs.each_piece(scope, self._parts.outer, ceil_divide(pieces.length, 4)):
-            depth = DepthLoop(columns.count(piece), step(theirs.element, columns.local), width, columns.length)
+            depth = DepthLoop(columns.trips(piece), step(theirs.element, columns.local), width, columns.length)
             for panel in self._panels(piece, span):
                 factor = Factor(address(panel, theirs.element), step(theirs.element, pieces.local))
                 start = panel.counters[pieces.block] * (pieces.length * width)
                 result = Factor(address(panel, self._sums[statement.target]) + start, width)
-                merge = partial(rescaled, address(panel, self._scale)) if self._scale else _added
+                merge = partial(rescaled, address(panel, self._scale)) if self._scale else added
                 ours = address(panel, self._weights[statement])
                 multiply_lines(panel, pieces, factor, ours, width, [depth], result, merge, prefetchers)
 
@@ -330,7 +298,7 @@ class _ChainWriter:
     def _each_column(self, rows: CpuScope) -> Iterator[CpuScope]:
         """Yield the scope inside a loop over the block's columns, in which all that is staged has its value."""
         columns = self._form.columns
-        with loop(self._builder, 0, columns.count(rows)) as local:
+        with loop(self._builder, 0, columns.trips(rows)) as local:
             here = rows.bind(columns.local, local)
             here = here.bind(columns.whole, here.counters[columns.block] * columns.length + local)
             here.values.update({x: self._load(here, tile) for x, tile in (self._tiles | self._tile_values).items()})
@@ -354,7 +322,7 @@ class _ChainWriter:
             rows.values[parts.maximum.target] = self._shift(rows, parts.maximum)
         factors = {target: self._load(rows, element) for target, element in self._factors.items()}
         running = {statement: self._reduced(statement) for statement in [*parts.beside, *parts.totals]}
-        count = form.panels.count(scope)
+        count = form.panels.trips(scope)
         is_present = lane_numbers(self._builder, np.int32, self._width) < scope.number(count).convert(np.int32)
 
         def term(scope: CpuScope, value: Expression, total: Expression) -> Vector:
@@ -365,9 +333,9 @@ class _ChainWriter:
             for statement, (slot, combine) in running.items():
                 slot.set(combine(slot.get(), term(here, statement.value, statement.target)))
             for tile, statement in {tile: statement for statement, tile in self._weights.items()}.items():
-                value = term(here, form.weights[statement], statement.target)
+                weight = term(here, form.weights[statement], statement.target)
                 # A sum down the columns would take in the spare lanes.
-                self._store(here, tile, select(is_present, value, 0) if form.across and form.panels.bounds else value)
+                self._store(here, tile, select(is_present, weight, 0) if form.across and form.panels.bounds else weight)
         for statement, (slot, combine) in running.items():
             before = self._load(scope, element := self._sums[statement.target])
             if self._scale and statement not in parts.beside:
@@ -405,7 +373,7 @@ class _ChainWriter:
                 is_finite.set(reduce(operator.and_, sums, is_finite.get()))
         # Without a finite maximum, a row is NaN in any case.
         is_spoilt = ~is_finite.get() & (abs(rows.values[parts.maximum.target]) < math.inf)
-        count = scope.number(self._form.panels.count(scope)).convert(np.int32)
+        count = scope.number(self._form.panels.trips(scope)).convert(np.int32)
         is_spoilt &= lane_numbers(self._builder, np.int32, self._width) < count
         self._store(scope, self._is_redone, is_spoilt)
         for total, factor in self._form.factors.items():
@@ -425,7 +393,9 @@ class _ChainWriter:
         """Store a panel's results, and run the statements that follow the sweep."""
         parts = self._parts
         across = Rewriter({self._features: Index.of(parts.feature)} if parts.feature else {})
-        found = {target: cast(across(element), target.dtype) for target, element in self._sums.items()}
+        found: dict[Expression, Expression] = {
+            target: cast(across(element), target.dtype) for target, element in self._sums.items()
+        }
         if parts.maximum:  # a row's own maximum is its shift, and -inf less -inf is NaN
             is_empty = self._load(scope, self._sums[parts.maximum.target]).equal(-math.inf)
             with when(is_empty.any()):
@@ -438,73 +408,4 @@ class _ChainWriter:
             total, factor = x.operands
             self._store(scope, self._factors[total], select(is_redone, 1, rows.evaluate(factor)))
             found[x] = Apply("multiply", x.dtype, (found[total], self._factors[total]))
-        _run_finish(scope, parts, found, [self._form.panels])
-
-
-def _run_finish(scope: CpuScope, parts: ChainParts, found: dict, cuts: Sequence[Cut], *loops: Variable) -> None:
-    """Store the results of reductions, which are `found` in scratch memory, and all that is made from them."""
-    mapping = {whole: index for cut in cuts for whole, index in cut.mapping.items()}
-    bounds = {local: bound for cut in cuts for local, bound in cut.bounds.items()}
-    stores = [Statement(s.target, s.target) for s in parts.kernel.statements if s.combine] + parts.finish
-    place, value = Rewriter(mapping), Rewriter(mapping, replacing=found)
-    stores = [Statement(place(s.target), value(s.value)) for s in stores if s.target.buffer.role is not Role.LOCAL]
-    for features in ([], [parts.feature]) if parts.feature else ([],):
-        chosen = tuple(s for s in stores if (parts.feature in s.target.variables) == bool(features))
-        if chosen:
-            axes = (*loops, *[cut.local for cut in cuts], *features)
-            run_nest(scope, Kernel(axes, (), (Step(False, chosen),), dynamic_bounds=bounds))
-
-
-class _ColumnSums:
-    """The products that a chain's partner takes down the columns of the same tiles. Their lanes are features."""
-
-    def __init__(self, form: ChainTemplate, parts: ChainParts, scope: CpuScope) -> None:
-        assert parts.feature is not None
-        self._form, self._parts, self._feature = form, parts, parts.feature
-        dtype = max((statement.value.dtype for statement in parts.products), key=lambda each: each.itemsize)
-        self._strips = Cut.of(parts.feature, scope.target.panel_width(dtype, parts.feature.extent))
-        strip, lane, columns = self._strips.block, self._strips.local, form.columns
-        self._operands = {
-            s: array(scope, s.value.dtype, strip, form.slot, form.panels.local, lane) for s in parts.products
-        }
-        self._loops = [*form.parts.outer, columns.block, columns.local, strip, lane]
-        self._sums = {s: array(scope, s.value.dtype, *self._loops) for s in parts.products}
-
-    def start(self, scope: CpuScope) -> None:
-        for element in self._sums.values():
-            clear(scope, element, *self._loops)
-
-    def stage(self, scope: CpuScope) -> None:
-        """Pack a panel's rows of each operand, with zeros beyond their ends."""
-        cuts = [self._form.panels, self._strips]
-        with scope.loops({self._strips.block: self._strips.block.extent}) as inside:
-            for statement, element in self._operands.items():
-                if any(cut.bounds for cut in cuts):
-                    clear(inside, element, *[cut.local for cut in cuts])
-                fill(inside, element, statement.value.operands[1], cuts)
-
-    def add(self, scope: CpuScope, span: tuple[Vector, Vector], weights: dict[Statement, Read]) -> None:
-        """Add the terms of a block of columns. Rows are summed in the blocks in which the partner alone sums them."""
-        form, lanes = self._form, self._strips.length
-        per_block = form.columns.length // form.width
-        with loop(scope.builder, span[0] & -per_block, span[1], per_block) as start:
-            first = intrinsic("smax", start, span[0])
-            count = intrinsic("smin", start + per_block, span[1]) - first if per_block > 1 else 1
-            with scope.bind(form.slot, first).loops({self._strips.block: self._strips.block.extent}) as here:
-                for statement, sums in self._sums.items():
-                    tile = weights[statement]
-                    depth = [
-                        DepthLoop(count, step(tile, form.slot), form.width * lanes, per_block),
-                        DepthLoop(form.width, 1, lanes, form.width),
-                    ]
-                    factor, panel = Factor(address(here, tile), form.width), address(here, self._operands[statement])
-                    result = Factor(address(here, sums), step(sums, form.columns.local))
-                    multiply_lines(here, form.columns, factor, panel, lanes, depth, result, _added)
-
-    def finish(self, scope: CpuScope) -> None:
-        outer, column = self._form.parts.outer, self._form.parts.column
-        pitch = volume([self._strips.block, self._strips.local])
-        offset = Index.of(self._feature) + Index.of(column) * pitch
-        offset += Index(0, {v: step(next(iter(self._sums.values())), v) for v in outer})
-        found = {statement.target: Read(sums.buffer, offset, TRUE) for statement, sums in self._sums.items()}
-        _run_finish(scope, self._parts, found, [], *outer, column)
+        run_finish(scope, parts, found, [self._form.panels])

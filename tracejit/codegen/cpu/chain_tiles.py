@@ -6,12 +6,13 @@ result is already packed for the second, and an operand that runs along the colu
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracejit.codegen.chain_parts import ChainParts
 from tracejit.codegen.cpu.microkernel import DepthLoop, multiply, tile_height
 from tracejit.codegen.cpu.nominal import nominal
 from tracejit.codegen.cpu.prefetch import Prefetcher
@@ -22,13 +23,13 @@ from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Vector, intrinsic, loop
 from tracejit.ir.index import Index, Variable, ceil_divide, position, volume
 from tracejit.ir.locality import rough_stride
-from tracejit.ir.loops import TRUE, Expression, Read, Rewriter, accesses, literal, single
+from tracejit.ir.loops import TRUE, Expression, Kernel, Read, Rewriter, Role, Statement, Step, accesses, literal, single
 from tracejit.ir.sizes import Size, exact_quotient, same
 
 PIECE = 128  # terms of a first product that are summed in registers
 
 
-class Cut(NamedTuple):
+class BlockedLoop(NamedTuple):
     """A loop as blocks of one length, of which the last may end early."""
 
     whole: Variable
@@ -36,9 +37,9 @@ class Cut(NamedTuple):
     local: Variable
 
     @staticmethod
-    def of(whole: Variable, length: int, may_shrink: bool = False) -> Cut:
+    def of(whole: Variable, length: int, may_shrink: bool = False) -> BlockedLoop:
         length = min(length, whole.extent) if may_shrink and type(whole.extent) is not Size else length
-        return Cut(whole, Variable(ceil_divide(whole.extent, length)), Variable(length))
+        return BlockedLoop(whole, Variable(ceil_divide(whole.extent, length)), Variable(length))
 
     @property
     def length(self) -> int:
@@ -57,17 +58,37 @@ class Cut(NamedTuple):
         is_even = exact_quotient(self.whole.extent, self.length) is not None
         return {} if is_even else {self.local: Index.of(self.block) * -self.length + self.whole.extent}
 
-    def count(self, scope: CpuScope) -> Vector | int:
+    def trips(self, scope: CpuScope) -> Vector | int:
         """Return the length of the scope's block."""
         return scope.count(self.local, self.bounds.get(self.local))
 
 
-def fill(scope: CpuScope, target: Read, value: Expression, cuts: Sequence[Cut], *loops: Variable) -> None:
-    """Copy a value to `target`, over the present block of each cut and all of `loops`."""
-    rewrite = Rewriter({whole: index for cut in cuts for whole, index in cut.mapping.items()})
-    bounds = {local: bound for cut in cuts for local, bound in cut.bounds.items()}
-    axes = [*loops, *[cut.local for cut in cuts]]
+def fill(scope: CpuScope, target: Read, value: Expression, blocked: Sequence[BlockedLoop], *loops: Variable) -> None:
+    """Copy a value to `target`, over the present block of each `blocked` loop and all of `loops`."""
+    rewrite = Rewriter({whole: index for each in blocked for whole, index in each.mapping.items()})
+    bounds = {local: bound for each in blocked for local, bound in each.bounds.items()}
+    axes = [*loops, *[each.local for each in blocked]]
     run_nest(scope, single(rewrite(target), rewrite(value), axes, dynamic_bounds=bounds))
+
+
+def run_finish(
+    scope: CpuScope,
+    parts: ChainParts,
+    found: Mapping[Any, Expression],
+    blocked: Sequence[BlockedLoop],
+    *loops: Variable,
+) -> None:
+    """Store the results of reductions, which are `found` in scratch memory, and all that is made from them."""
+    mapping = {whole: index for each in blocked for whole, index in each.mapping.items()}
+    bounds = {local: bound for each in blocked for local, bound in each.bounds.items()}
+    stores = [Statement(s.target, s.target) for s in parts.kernel.statements if s.combine] + parts.finish
+    place, value = Rewriter(mapping), Rewriter(mapping, replacing=found)
+    stores = [Statement(place(s.target), value(s.value)) for s in stores if s.target.buffer.role is not Role.LOCAL]
+    for features in ([], [parts.feature]) if parts.feature else ([],):
+        chosen = tuple(s for s in stores if (parts.feature in s.target.variables) == bool(features))
+        if chosen:
+            axes = (*loops, *[each.local for each in blocked], *features)
+            run_nest(scope, Kernel(axes, (), (Step(False, chosen),), dynamic_bounds=bounds))
 
 
 def clear(scope: CpuScope, target: Read, *loops: Variable) -> None:
@@ -92,8 +113,8 @@ def step(element: Read, variable: Variable) -> int:
 class Streamed:
     """An operand that runs along the columns, of which one block of columns by one piece of its width is staged."""
 
-    def __init__(self, scope: CpuScope, value: Expression, columns: Cut, width: Variable) -> None:
-        self._value, self._columns, self.pieces = value, columns, Cut.of(width, PIECE, may_shrink=True)
+    def __init__(self, scope: CpuScope, value: Expression, columns: BlockedLoop, width: Variable) -> None:
+        self._value, self._columns, self.pieces = value, columns, BlockedLoop.of(width, PIECE, may_shrink=True)
         self._leaders = largest(accesses([value]))
         outer, inner = columns, self.pieces
         for read in self._leaders:  # keeping its own order makes staging a contiguous copy
@@ -104,17 +125,19 @@ class Streamed:
         self.element = Read(buffer, Index.of(outer.local) * pitch + Index.of(inner.local), TRUE)
         self._is_staged = False
 
-    def each_piece(self, scope: CpuScope, outer: Sequence[Variable], tiles: int) -> Iterator[tuple[CpuScope, list]]:
+    def each_piece(
+        self, scope: CpuScope, outer: Sequence[Variable], tiles: int
+    ) -> Iterator[tuple[CpuScope, list[Prefetcher]]]:
         """Yield the scope in which each piece is staged, and what prefetches the next over so many register tiles."""
-        order, cuts = [*outer, self._columns.block, self.pieces.block], [self._columns, self.pieces]
+        order, blocked = [*outer, self._columns.block, self.pieces.block], [self._columns, self.pieces]
         with scope.loops({self.pieces.block: self.pieces.block.extent}) as inside:
             if self._is_staged:
                 yield inside, []
                 return
             self._is_staged = same(self.pieces.block.extent, 1)  # so another product finds it there
-            fill(inside, self.element, self._value, cuts)
+            fill(inside, self.element, self._value, blocked)
             ahead = inside.enter(order, inside.first(position(order)) + 1)
-            rewrite, loops = Rewriter(self._columns.mapping | self.pieces.mapping), [cut.local for cut in cuts]
+            rewrite, loops = Rewriter(self._columns.mapping | self.pieces.mapping), [each.local for each in blocked]
             yield inside, [Prefetcher(ahead, rewrite(read), loops, tiles) for read in self._leaders]
 
 
@@ -129,9 +152,13 @@ class Factor(NamedTuple):
 Merge = Callable[[Pointer, Vector, int], Vector]
 
 
+def added(before: Pointer, total: Vector, lane: int) -> Vector:
+    return before.load(total.lanes) + total
+
+
 def multiply_lines(
     scope: CpuScope,
-    lines: Cut,
+    lines: BlockedLoop,
     factor: Factor,
     panel: Pointer,
     width: int,
@@ -151,7 +178,7 @@ def multiply_lines(
                 place = corner + (line * result.step + lane)
                 place.store(merge(place, next(sums), lane))
 
-    whole, count = lines.length // height * height, scope.number(lines.count(scope))
+    whole, count = lines.length // height * height, scope.number(lines.trips(scope))
     with loop(scope.builder, 0, intrinsic("smin", count, whole), height) as first:
         for prefetcher in prefetchers:
             prefetcher.advance()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tracejit.codegen.cpu.chain import ChainTemplate
+from tracejit.codegen.cpu.chain import CpuChainTemplate
 from tracejit.codegen.cpu.nest import LoopNest
 from tracejit.codegen.cpu.product import DirectProductTemplate
 from tracejit.codegen.cpu.routine import RoutineTemplate
@@ -32,12 +32,12 @@ class LoopTemplate:
 
 def template_for(
     kernel: Kernel, target: CpuTarget
-) -> RoutineTemplate | LoopTemplate | ChainTemplate | DirectProductTemplate | WinogradTemplate:
+) -> RoutineTemplate | LoopTemplate | CpuChainTemplate | DirectProductTemplate | WinogradTemplate:
     """Return the emitter that suits a kernel."""
     if isinstance(kernel, RoutineKernel):
         return RoutineTemplate(kernel)
     if kernel.chain:
-        return ChainTemplate(kernel, target)
+        return CpuChainTemplate(kernel, target)
     if not kernel.product:
         return LoopTemplate(kernel, target)
     scheme = choose_scheme(phased := in_phases(kernel), target)

@@ -86,7 +86,8 @@ class BodyWriter:
     def text(self) -> str:
         """Return the body, indented for a function."""
         with assuming(self._sizes):
-            for self._kernel in self._kernel.nests:
+            for nest in self._kernel.nests:
+                self._kernel = nest
                 self._body()
         return "\n".join(self._lines)
 

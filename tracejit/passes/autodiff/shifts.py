@@ -1,7 +1,7 @@
 """Finds the shifts that cancel, as the maximum does that a softmax subtracts before it takes exponentials.
 
-Such a value has no part in any derivative. The chain rule would find that out by adding terms whose sum is only rounding
-error, in several more passes over the largest arrays of the program.
+Such a value has no part in any derivative. The chain rule would find that out by adding terms whose sum is only
+rounding error, in several more passes over the largest arrays of the program.
 """
 
 from __future__ import annotations

@@ -22,6 +22,7 @@ from tracejit.ir.graph import BOOL, Graph, Value
 from tracejit.ir.index import ZERO, Coordinates, Index, Variable, ravel, volume
 from tracejit.ir.loops import (
     TRUE,
+    Access,
     Apply,
     Buffer,
     Chain,
@@ -198,7 +199,7 @@ class _Inliner:
         """
         sweeps: list[Sweep] = []
 
-        def is_pick(read: Load) -> bool:
+        def is_pick(read: Access) -> bool:
             is_computed = read.buffer in self._unstored and _picked_axis(read) is not None
             return is_computed and self._holds(self._unstored[read.buffer], position)
 
@@ -323,7 +324,7 @@ class _Inliner:
         return Rewriter(on_access=element)(term)
 
 
-def _picked_axis(read: Load) -> int | None:
+def _picked_axis(read: Access) -> int | None:
     """Return the axis along which a read takes a computed element, or the one on the diagonal."""
     computed = [axis for axis, index in enumerate(read.indices) if index.lookups()]
     repeated = [axis for axis, index in enumerate(read.indices) if index.terms and index in read.indices[:axis]]
