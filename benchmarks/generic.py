@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import fusion, networks, programs, training, transformers, transforms, worker
+from benchmarks import checkpointing, fusion, networks, programs, training, transformers, transforms, worker
 from benchmarks.engines import KEEP_FREED_MEMORY, OURS
 from benchmarks.markdown import markdown, number
 from benchmarks.programs import Program
@@ -27,7 +27,7 @@ from benchmarks.workloads import Workload
 
 # The sizes that change, by the first class that a program belongs to.
 _CHANGING: dict[Any, tuple[str, ...]] = {
-    fusion.LayerNorm | programs.Matmul | transforms.Hessian: ("rows",),
+    fusion.LayerNorm | programs.Matmul | transforms.Hessian | checkpointing.ResidualGradient: ("rows",),
     programs.MatrixFunction: ("rows", "columns"),
     fusion.PairwiseDistances: ("points", "others"),
     fusion.Tiny | fusion.LongFormula: ("size",),

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import ceilings, memory, report
-from benchmarks.engines import ENGINES, KEEP_FREED_MEMORY, OURS
+from benchmarks.engines import ENGINES, KEEP_FREED_MEMORY, OURS, RETURN_FREED_MEMORY
 from benchmarks.fusion import Tiny
 from benchmarks.programs import NUMPY, TORCH, Arrays, Program
 from benchmarks.results import Results, Row
@@ -49,11 +49,10 @@ class Run:
         self.workers: dict[str, Worker] = {}
         self.referee = stack.enter_context(self.new_worker(NUMPY, options.threads))
 
-    def new_worker(self, engine: str, threads: int, is_timed: bool = True) -> closing[Worker]:
-        """Return a worker. One that measures memory has the default allocator, since keeping pages raises a peak."""
+    def new_worker(self, engine: str, threads: int, allocator: dict[str, str] = KEEP_FREED_MEMORY) -> closing[Worker]:
         # Inductor keeps precompiled headers in the temporary folder, wherever its cache is.
         folders = {"TMPDIR": str(self.folder / "temporary"), "TRACEJIT_CACHE_DIR": str(self.folder / "untimed")}
-        return closing(Worker(engine, threads, folders | (KEEP_FREED_MEMORY if is_timed else {})))
+        return closing(Worker(engine, threads, folders | allocator))
 
     def start(self, workloads: list[Workload]) -> dict[str, Any]:
         """Start the workers, and return the description of the run."""
@@ -132,14 +131,14 @@ class Run:
             for engine in [engine for engine in (OURS, TORCH) if engine in self.workers]:
                 with (
                     recording(row, f"{engine}'s peak memory"),
-                    self.new_worker(engine, threads, is_timed=False) as worker,
+                    self.new_worker(engine, threads, RETURN_FREED_MEMORY) as worker,
                 ):
                     row["peak_bytes"][engine] = worker.request("peak_memory", program, caches / engine)
 
     def measure_growth(self) -> Row:
         row: Row = {"failures": {}}
         counts = SMALL_GROWTH_COUNTS if self.options.small else GROWTH_COUNTS
-        with recording(row, "memory growth"), self.new_worker(OURS, self.options.threads, is_timed=False) as worker:
+        with recording(row, "memory growth"), self.new_worker(OURS, self.options.threads, allocator={}) as worker:
             row |= worker.request("memory_growth", self.folder / "growth", *counts)
         return row
 

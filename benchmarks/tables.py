@@ -30,6 +30,7 @@ SUITE_TITLES = {
     "fusion": "Fused loops: softmax, layer norm, Adam, stencils",
     "matmul": "Matrix multiplication",
     "transforms": "Per-example gradients, Jacobians and Hessians",
+    "checkpoint": "A deep gradient, with and without checkpoints",
     WHOLE_PROGRAMS: "Scientific programs",
     LOOPS: "Python loops over elements",
 }

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from benchmarks import loops, products
+from benchmarks.checkpointing import ResidualGradient
 from benchmarks.fusion import Adam, LayerNorm, LayerNormGradient, LongFormula, PairwiseDistances, Rrelu, Stencil, Tiny
 from benchmarks.networks import Inference, Training
 from benchmarks.programs import NUMBA, NUMBA_PARALLEL, NUMPY, ConvBlock, Gelu, Matmul, Program, Softmax
@@ -86,6 +87,13 @@ def _transformer(name: str, kind: Callable[..., Program], size: int, batch: int,
     return Workload(f"{name}-{size}-n{batch}", "transformers", kind(size, batch, **sizes))
 
 
+def _checkpointing(blocks: int, rows: int, width: int) -> list[Workload]:
+    return [
+        Workload(f"blocks{blocks}-{name}-n{rows}", "checkpoint", ResidualGradient(rows, checkpointed, blocks, width))
+        for name, checkpointed in (("kept", False), ("recomputed", True))
+    ]
+
+
 _MATRIX_FUNCTIONS = {
     "gelu": Gelu,
     "softmax": Softmax,
@@ -124,6 +132,7 @@ WORKLOADS = [
     *(_transformer("bert-base", Bert, 128, batch) for batch in (1, 4)),
     _transformer("train-gpt", GptStep, 2048, 1),
     _transformer("train-gpt", GptStep, 128, 16),
+    *_checkpointing(blocks=12, rows=4096, width=128),
     *(Workload(name, WHOLE_PROGRAMS, WholeProgram(name)) for name in APPLICATIONS),
     *(Workload(name, LOOPS, LoopProgram(name)) for name in loops.APPLICATIONS),
 ]
@@ -148,6 +157,7 @@ SMALL = [
     _transformer("vit", Vit, 32, 3, heads=2, layers=1),
     _transformer("bert", Bert, 11, 3, heads=2, layers=1, vocabulary=50),
     _transformer("train-gpt", GptStep, 11, 3, heads=2, layers=1, vocabulary=50),
+    *_checkpointing(blocks=2, rows=9, width=4),
     *(Workload(name, WHOLE_PROGRAMS, WholeProgram(name, small=True)) for name in APPLICATIONS),
     *(Workload(name, LOOPS, LoopProgram(name, small=True)) for name in loops.APPLICATIONS),
 ]

@@ -12,6 +12,7 @@ import tracejit
 from benchmarks import ceilings, length, memory, results, tables, whole_programs, worker, workloads
 from benchmarks import report as cpu_report
 from benchmarks.__main__ import main
+from benchmarks.checkpointing import ResidualGradient
 from benchmarks.engines import OURS
 from benchmarks.fusion import Adam, Rrelu, Stencil, Tiny
 from benchmarks.networks import Network
@@ -24,8 +25,8 @@ from benchmarks.whole_programs import WholeProgram
 from benchmarks.worker import EngineError
 from tests.support import ROOT, interpreting
 
-# The reference of a network, a transform or a transformer needs PyTorch, and test_science.py runs the whole programs.
-APART = Network | Transformed | Transformer | WholeProgram
+# The reference of a network or of a transform needs PyTorch, and test_science.py runs the whole programs.
+APART = Network | Transformed | Transformer | ResidualGradient | WholeProgram
 PLAIN = [each for each in workloads.SMALL if not isinstance(each.program, APART)]
 linux_only = pytest.mark.skipif(not memory.STATUS.exists(), reason="resident memory is read from /proc")
 

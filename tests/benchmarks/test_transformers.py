@@ -1,4 +1,4 @@
-"""The transformers' workloads, at tiny sizes, against their twins in PyTorch."""
+"""The workloads of transformers and checkpoints, at tiny sizes, against their twins in PyTorch."""
 
 import importlib.util
 
@@ -13,7 +13,7 @@ from benchmarks.worker import EngineError
 from tests.support import interpreting
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="the reference needs PyTorch")
-PROGRAMS = {each.name: each.program for each in workloads.SMALL if isinstance(each.program, transformers.Transformer)}
+PROGRAMS = {each.name: each.program for each in workloads.SMALL if each.suite in ("transformers", "checkpoint")}
 
 
 def error_of(program, reference):
