@@ -53,7 +53,7 @@ class FormulaPieces:
 
     def __init__(self, lanes: int, register: int) -> None:
         self._lanes, self._register = lanes, min(lanes, register)
-        self._formulas: dict[tuple[Expression, ...], _Formula] = {}
+        self._formulas: dict[tuple[Expression, ...], _PieceFunctions] = {}
 
     def evaluate(self, scope: CpuScope, step: Step) -> None:
         """Give the scope the values of a step's statements."""
@@ -61,7 +61,7 @@ class FormulaPieces:
         operations = tuple(walk(roots, _Leaves(scope.values)))
         if len(operations) > _LONG:
             if operations not in self._formulas:
-                self._formulas[operations] = _Formula(scope, operations, roots, self._lanes, self._register)
+                self._formulas[operations] = _PieceFunctions(scope, operations, roots, self._lanes, self._register)
             self._formulas[operations].call(scope)
 
 
@@ -77,7 +77,7 @@ def _cut(operations: Sequence[Expression]) -> Iterator[list[Expression]]:
     yield piece
 
 
-class _Formula:
+class _PieceFunctions:
     """The functions that evaluate some operations, and the *rows* of scratch memory that hold a value's lanes."""
 
     def __init__(
