@@ -37,6 +37,7 @@ from tracejit.codegen.cpu.chain_tiles import (
     when,
 )
 from tracejit.codegen.cpu.microkernel import DepthLoop
+from tracejit.codegen.cpu.prefetch import Prefetcher
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, lane_numbers, loop, select
@@ -61,6 +62,8 @@ from tracejit.ir.loops import (
 from tracejit.ir.ops import identity
 from tracejit.ir.sizes import same
 from tracejit.ir.target import CpuTarget
+
+_TILE_HEIGHT = 6  # of a usual register tile, by which prefetches are spread
 
 
 class CpuChainTemplate:
@@ -255,7 +258,7 @@ class _TaskWriter:
         columns, width = self._form.columns, self._width
         theirs = self._streamed(scope, _sides(dot, self._parts.row)[1], dot.depth)
         pieces = theirs.pieces
-        for piece, prefetchers in theirs.each_piece(scope, self._parts.outer, columns.length // 4):
+        for piece, prefetchers in theirs.each_piece(scope, self._parts.outer, columns.length // _TILE_HEIGHT):
             number = piece.counters[pieces.block]
 
             def merge(before: Pointer, total: Vector, lane: int, number: Vector = number) -> Vector:
@@ -266,7 +269,15 @@ class _TaskWriter:
                 factor = Factor(address(panel, theirs.element), step(theirs.element, columns.local))
                 ours = address(panel, self._resident[dot]) + number * (pieces.length * width)
                 result = Factor(address(panel, self._tiles[dot]), width)
-                multiply_lines(panel, columns, factor, ours, width, [depth], result, merge, prefetchers)
+                coming = self._for_maps(panel, number.equal(0)) if dot is self._form.dots[0] else []
+                multiply_lines(panel, columns, factor, ours, width, [depth], result, merge, prefetchers + coming)
+
+    def _for_maps(self, scope: CpuScope, is_wanted: Vector) -> list[Prefetcher]:
+        """Return prefetchers for what the maps read at each element of a panel's tile, such as a bias."""
+        panels, columns = self._form.panels, self._form.columns
+        rewrite, loops = Rewriter(panels.mapping | columns.mapping), [panels.local, columns.local]
+        reads = [rewrite(x) for x in self._tile_values]
+        return [Prefetcher(scope, read, loops, columns.length // _TILE_HEIGHT, is_wanted) for read in reads]
 
     def _second_product(self, scope: CpuScope, span: tuple[Vector, Vector], statement: Statement) -> None:
         assert self._parts.feature is not None
@@ -278,7 +289,7 @@ class _TaskWriter:
             factor = (scale + lane).load(total.lanes).convert(total.dtype)
             return intrinsic("fmuladd", before.load(total.lanes), factor, total)
 
-        for piece, prefetchers in theirs.each_piece(scope, self._parts.outer, ceil_divide(pieces.length, 4)):
+        for piece, prefetchers in theirs.each_piece(scope, self._parts.outer, ceil_divide(pieces.length, _TILE_HEIGHT)):
             depth = DepthLoop(columns.trips(piece), step(theirs.element, columns.local), width, columns.length)
             for panel in self._panels(piece, span):
                 factor = Factor(address(panel, theirs.element), step(theirs.element, pieces.local))
