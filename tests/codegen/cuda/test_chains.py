@@ -177,6 +177,16 @@ def test_nearest_neighbours(cuda):
     check(nearest, *operands(np.float32)[:2], device=cuda)
 
 
+def test_a_picked_logit_has_the_bits_of_its_rows_maximum(cuda):
+    def margins(a, b, labels):
+        logits = a @ b.T
+        return logits.max(1) - logits[np.arange(len(a)), labels]
+
+    a, b, _ = operands(np.float32)
+    compiled, labels = strict(margins, cuda), (a @ b.T).argmax(1)
+    assert not compiled(a, b, labels).any() and "[130,150]" not in str(compiled.explain(a, b, labels))
+
+
 def test_an_operand_that_is_overwritten_before_the_second_product(cuda):
     def function(q, k, v):
         weights = softmax(q @ k.T)
