@@ -13,6 +13,7 @@ from tracejit.passes.graph.decompose import decompose, decompose_in_loops, expan
 from tracejit.passes.graph.formulas import gather_formulas
 from tracejit.passes.graph.hoisting import with_early_steps
 from tracejit.passes.graph.joined_iterations import join_iterations
+from tracejit.passes.graph.recompute import recompute
 from tracejit.passes.graph.simplify import simplify
 from tracejit.passes.graph.simplify_regions import simplify_control
 from tracejit.passes.kernels.chain_operands import copy_chain_operands
@@ -49,9 +50,11 @@ def make_plan(boundary: Boundary, target: Target, precision: str = "default") ->
         boundary = checkpoint("decompose", replace(boundary, graph=decompose(boundary.graph)))
     boundary = checkpoint("join_iterations", replace(boundary, graph=join_iterations(boundary.graph)))
     planner = partial(_plan_segment, target, precision)
+    is_network = has_long_chains(boundary.graph, target)
+    boundary = checkpoint("recompute", replace(boundary, graph=recompute(boundary.graph)))
     graph, nodes = gather_formulas(boundary.graph)
     boundary = checkpoint("gather_formulas", replace(boundary, graph=graph))
-    sites = Sites(nodes, has_long_chains(boundary.graph, target))
+    sites = Sites(nodes, is_network)
     if not sites.looping and not any(node.op.is_library or node.op.regions for node in boundary.graph.nodes):
         plan = planner(boundary)
     else:

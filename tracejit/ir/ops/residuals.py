@@ -11,9 +11,11 @@ from collections.abc import Container, Sequence
 from tracejit.ir.graph import Graph, Node, Value
 from tracejit.ir.ops.calls import Call
 from tracejit.ir.ops.compound import Control, RegionDerivative
+from tracejit.ir.ops.constants import Full
 from tracejit.ir.ops.contraction import Contract
+from tracejit.ir.ops.fewest_bytes import worth_recomputing
 from tracejit.ir.ops.indexing import Gather
-from tracejit.ir.ops.movement import Concat, Movement, Pad, Slice
+from tracejit.ir.ops.movement import Broadcast, Concat, Movement, Pad, Slice
 from tracejit.ir.ops.region_rules import tangent_graph
 from tracejit.ir.ops.scalar import FUNCTIONS, Cast, Map
 from tracejit.ir.regions import dependents, free_values
@@ -38,6 +40,9 @@ def linear_region(
     states = [*states, *[value for tape in derivative.tapes for value in tape.before]]
     nodes = _recomputed(Graph(region.inputs, tuple(derivative.primal), ()), states, rows, bulky, derivative.repeated)
     graph = tangent_graph(derivative.inputs, [*nodes, *derivative.linear], region.outputs, derivative, moving)
+    if more := _saving_bytes(free_values(graph), {*region.inputs}.difference(states), nodes):
+        nodes = [node for node in derivative.primal if node in more]
+        graph = tangent_graph(derivative.inputs, [*nodes, *derivative.linear], region.outputs, derivative, moving)
     return graph, free_values(graph)
 
 
@@ -68,6 +73,23 @@ def _recomputed(
         needs |= dict.fromkeys(node.outputs, saved)
         found.append(node)
     return found
+
+
+def _saving_bytes(saved: Sequence[Value], at_hand: set[Value], recomputed: Sequence[Node]) -> set[Node]:
+    """Return more nodes to compute again than `recomputed`, if fewer large arrays would then be saved.
+
+    A derivative of an activation may need its operand and several values within it, which all follow from the first.
+    """
+    saved = [value for value in saved if value not in at_hand]
+    values = worth_recomputing(saved, at_hand.__contains__)
+    large = {value for value in values.intersection(saved) if value.shape and value.type.size >= _LARGE}
+    found, pending = set[Node](), [*large]
+    while pending:
+        value = pending.pop()
+        if value.node and value.node not in found and (value in values or isinstance(value.op, Broadcast | Full)):
+            found.add(value.node)
+            pending += value.operands
+    return found and found.union(recomputed)
 
 
 def _reads_part(node: Node, arrays: set[Value]) -> bool:

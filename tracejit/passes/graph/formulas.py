@@ -6,6 +6,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_half
@@ -51,7 +52,7 @@ def with_formulas(graph: Graph) -> list[Node]:
         last_use = {value: node for node in nodes for value in node.inputs} | dict.fromkeys(graph.outputs)
         found = []
         for span, candidates in _spans(nodes, shape, fixed):
-            for members in _connected(candidates) if len(candidates) >= _LEAST_OPERATIONS else ():
+            for members in connected(candidates) if len(candidates) >= _LEAST_OPERATIONS else ():
                 if len(members) >= _LEAST_OPERATIONS:
                     formula = LongFormula([*members, *_reductions(span, members)])
                     span = _gathered(span, formula) if _is_worthwhile(formula, span, last_use) else span
@@ -67,6 +68,12 @@ def gather_formulas(graph: Graph) -> tuple[Graph, list[Node]]:
         return graph, nodes
     flat = [member for node in nodes for member in (node.members if type(node) is LongFormula else [node])]
     return replace(graph, nodes=tuple(flat)), nodes
+
+
+def is_one_pass(nodes: Sequence[Node], some: Sequence[Node]) -> bool:
+    """Return whether some of the nodes are elementwise, and could be members of one formula."""
+    spans = _spans(nodes, some[0].outputs[0].shape, set())
+    return any(set(candidates).issuperset(some) for _, candidates in spans if len(candidates) >= len(some))
 
 
 def _is_elementwise(node: Node) -> bool:
@@ -90,8 +97,10 @@ def _spans(nodes: Sequence[Node], shape: Shape, fixed: set[Value]) -> Iterator[t
         if isinstance(op, STORING) and node.inputs[1] in later:  # as a sum does that goes to a gradient's element
             is_fence = same(node.inputs[1].type.size, math.prod(shape))
         if is_fence or (is_candidate and not (candidates and later.isdisjoint(node.inputs))):
-            yield span, candidates
-            span, candidates, own, later = [], [], set(), set()
+            ahead = [] if is_fence else _fresh_end(span, own, later)
+            kept = {each.outputs[0] for each in ahead} & own
+            yield span[: len(span) - len(ahead)], candidates[: len(candidates) - len(kept)]
+            span, candidates, own, later = ahead, candidates[len(candidates) - len(kept) :], kept, set()
         span.append(node)
         if is_candidate:
             candidates.append(node)
@@ -101,7 +110,14 @@ def _spans(nodes: Sequence[Node], shape: Shape, fixed: set[Value]) -> Iterator[t
     yield span, candidates
 
 
-def _connected(nodes: Sequence[Node]) -> list[list[Node]]:
+def _fresh_end(span: list[Node], own: set[Value], later: set[Value]) -> list[Node]:
+    """Return the nodes after the last that waits for the span, if they use nothing of it and so may begin the next."""
+    end = [*takewhile(lambda node: node.outputs[0] not in later, reversed(span))][::-1] if later else []
+    earlier = own.difference(node.outputs[0] for node in end)
+    return end if all(earlier.isdisjoint(node.inputs) for node in end) else []
+
+
+def connected(nodes: Sequence[Node]) -> list[list[Node]]:
     """Return the groups of nodes that use one another's results."""
     parents: dict[Node | None, Node] = {node: node for node in nodes}
 

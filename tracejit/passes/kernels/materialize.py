@@ -118,6 +118,8 @@ def _recipes(boundary: Boundary) -> dict[Value, _Recipe]:
             recipe = _Recipe(buffers=frozenset([value]), product=position)
         elif not is_inlinable(node):
             recipe = _Recipe(buffers=frozenset([value]), barrier=position)
+        elif isinstance(node.op, ops.Recall) and (parts[0].buffers or parts[0].work is None):
+            recipe = _Recipe(buffers=frozenset(node.inputs), barrier=position)  # its operand has been kept
         elif isinstance(node.op, ops.Broadcast):
             recipe = _Recipe(barrier=max(product, barrier))  # its operand is small, or stored if costly
         else:
