@@ -22,13 +22,13 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 from tokenizers import CompiledTokenizer, Tokenizer
 from tokenizers.decoders import DecodeStream
+from writing import draw, show
 
 import tracejit
 
 DEFAULT_MODEL = "openai-community/gpt2"
 DEFAULT_PROMPT = "The old lighthouse keeper opened the door and"
 WAY_OUT = f"Give a name such as {DEFAULT_MODEL}, or a folder with config.json, model.safetensors and tokenizer.json."
-LIKELIEST = 40  # tokens, among which one is drawn
 # Other values of these settings give a network with the same arrays and other arithmetic.
 USUAL_SETTINGS = {
     "model_type": "gpt2",
@@ -89,13 +89,6 @@ def read_tokenizer(source: str) -> CompiledTokenizer:
         raise ModelError(f"{source}: cannot read tokenizer.json ({error}). {WAY_OUT}") from error
 
 
-def draw(logits: np.ndarray, temperature: float, rng: np.random.Generator) -> int:
-    """Draw one of the likeliest tokens. At a temperature of 0 it is the likeliest of all."""
-    logits = np.asarray(logits)
-    candidates = np.argpartition(-logits, min(LIKELIEST, len(logits)) - 1)[:LIKELIEST]
-    return candidates[np.argmax(logits[candidates] + temperature * rng.gumbel(size=len(candidates)))]
-
-
 def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     parser = argparse.ArgumentParser(description="Continue a text with a pretrained GPT-2.")
     add = parser.add_argument
@@ -112,11 +105,6 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     if not 0 <= options.temperature < math.inf or options.seed < 0:
         parser.error("--temperature and --seed must be 0 or more")
     return parser, options
-
-
-def show(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"  # which may lack some characters
-    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
 def main() -> None:
