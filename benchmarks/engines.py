@@ -35,8 +35,9 @@ from benchmarks.whole_programs import WholeProgram, outcome
 OURS = "tracejit"
 
 # Engines are commonly deployed with a caching allocator. These settings make glibc keep freed memory too, so
-# that none is charged for page faults that such an allocator would spare it.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+# that none is charged for page faults that such an allocator would spare it. Only the first arena can keep a
+# block of 64 MB, and JAX allocates on other threads, so they all share that one.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
 # By default glibc comes to serve blocks of up to 32 MB from a heap, whose holes can be most of a peak. With this,
 # an array's pages go back when it is freed, so that a peak is what the engine holds at one time.
 RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(128 << 10)}

@@ -1,6 +1,7 @@
 """The benchmarks on the CPU, at tiny sizes and without the compiled peers. No time is looked at."""
 
 import os
+import platform
 import subprocess
 import sys
 from contextlib import closing
@@ -13,7 +14,7 @@ from benchmarks import ceilings, length, memory, results, tables, whole_programs
 from benchmarks import report as cpu_report
 from benchmarks.__main__ import main
 from benchmarks.checkpointing import ResidualGradient
-from benchmarks.engines import OURS
+from benchmarks.engines import KEEP_FREED_MEMORY, OURS
 from benchmarks.fusion import Adam, Rrelu, Stencil, Tiny
 from benchmarks.networks import Network
 from benchmarks.programs import named, to_float64
@@ -179,6 +180,28 @@ def test_the_peak_sees_memory_that_was_freed_and_can_be_reset():
     assert memory.peak_bytes() - before > 100 << 20
     before = memory.reset_peak()
     assert memory.peak_bytes() - before < 28 << 20
+
+
+FAULTS_OF_A_SECOND_BLOCK = """
+import resource, threading
+
+def touch():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    b"x" * (80 << 20)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+threading.Thread(target=lambda: print([touch(), touch()][1])).start()
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
+def test_a_timed_engine_keeps_a_large_block_that_another_thread_freed():
+    def faults(variables):
+        return int(
+            subprocess.check_output([sys.executable, "-c", FAULTS_OF_A_SECOND_BLOCK], env=os.environ | variables)
+        )
+
+    assert faults(KEEP_FREED_MEMORY) < 10 < faults(KEEP_FREED_MEMORY | {"MALLOC_ARENA_MAX": "8"})
 
 
 def test_a_copy_too_small_to_time_has_no_bandwidth():
