@@ -206,3 +206,9 @@ def test_a_long_sum_stays_accurate():
 def test_the_printed_source_of_a_joined_pair_agrees():
     with on_host(threads=1):
         assert check_kernels(partial(gradients, attention), *heads(2, 33, 34, dtype=np.float64)) == 3
+
+
+@pytest.mark.parametrize("shapes", [[(1, 4), (50, 4), (50, 3)], [(), (), (50, 3)], [(40, 1), (50, 4), (50, 1)]])
+def test_arguments_that_are_broadcast(shapes):
+    args = [np.broadcast_to(x, shape) for x, shape in zip(floats(*shapes), [(40, 4), (50, 4), (50, 3)])]
+    check(attention, *args, looseness=2)

@@ -44,7 +44,7 @@ from tracejit.ir.loops import (
     widened,
     within,
 )
-from tracejit.ir.sizes import maximum, minimum
+from tracejit.ir.sizes import maximum, minimum, same
 from tracejit.ir.target import Target
 from tracejit.passes.kernels.chain_limits import SHORTEST_SIDE, ChainLimits, Dimensions, chain_limits
 from tracejit.passes.kernels.chain_operands import element_of_temporary
@@ -278,7 +278,8 @@ class _Inliner:
         if product := kernel.product:
             present = every(within(n - Index.of(v) - 1, maximum(n.high, 1)) for v, n in kernel.dynamic_bounds.items())
             factors = [select(present, x, literal(0, x.dtype)) for x in (left_matrix(product), product.right)]
-            operand, weight = sorted(map(self._substituted, factors), key=lambda factor: bool(_dots(factor)))
+            factors = [_without_broadcasts(self._substituted(factor)) for factor in factors]
+            operand, weight = sorted(factors, key=lambda factor: bool(_dots(factor)))
             axes, inner = [*product.batch, *product.rows, product.column], list(product.depth)
             features = [variable for variable in axes if variable not in weight.variables]
             if _dots(operand) or len(features) != 1 or features[0] not in operand.variables:
@@ -290,7 +291,7 @@ class _Inliner:
             value, combine = Apply("multiply", target.dtype, (widened(weight), widened(operand))), "add"
             rows = [variable for variable in axes if variable not in operand.variables]
         else:
-            value, rows = self._substituted(value), axes
+            value, rows = _without_broadcasts(self._substituted(value)), axes
         dots = _dots(value)
         row = max((variable for variable in rows if _is_row(variable, inner, dots)), key=_extent, default=None)
         columns = [variable for variable in inner if all(variable in dot.variables for dot in dots)]
@@ -357,6 +358,18 @@ def _by_rows(kernel: Kernel) -> tuple[Kernel, Kernel] | None:
     partial = element_of_temporary(axes, value.dtype)
     first = single(partial, value, axes, inner=[column], combine=combine, sources=kernel.sources)
     return first, single(target, partial, kernel.axes, inner=rows, combine=combine, sources=kernel.sources[-1:])
+
+
+def _without_broadcasts(value: Expression) -> Expression:
+    """Drop the indices along which an argument has a stride of zero. `flatten` would, once the tiles rely on them."""
+
+    def element(read: Load) -> Expression:
+        if not any(repeats := [same(stride, 0) for stride in read.buffer.strides or ()]):
+            return read
+        coordinates = tuple(ZERO if is_repeated else index for index, is_repeated in zip(read.indices, repeats))
+        return select(read.mask, Load(read.buffer, coordinates), literal(0, read.dtype))
+
+    return Rewriter(on_access=element)(value)
 
 
 def _extent(variable: Variable) -> int:
