@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 
 from tests.codegen.cuda.test_chains import attention, causal, gradients, softmax
 from tests.oracle import check_kernels
-from tests.support import assert_same, check, in_numpy, interpreting, normal, strict
+from tests.support import assert_same, check, in_numpy, interpreting, normal, strict, unrolling
 from tracejit import nn, pipeline
 from tracejit.codegen.cpu.machine import host_target
 from tracejit.passes.kernels.chain_limits import CpuLimits
@@ -212,3 +212,13 @@ def test_the_printed_source_of_a_joined_pair_agrees():
 def test_arguments_that_are_broadcast(shapes):
     args = [np.broadcast_to(x, shape) for x, shape in zip(floats(*shapes), [(40, 4), (50, 4), (50, 3)])]
     check(attention, *args, looseness=2)
+
+
+def test_an_operand_made_by_many_stencils_is_planned_quickly():
+    def function(q, k, v):
+        for _ in range(24):
+            q = (np.roll(q, 1, 1) + np.roll(q, -1, 1) + q) / 3
+        return attention(q, k, v)
+
+    with unrolling():
+        assert nests(strict(function), *heads()) == [1]

@@ -52,6 +52,7 @@ from tracejit.passes.kernels.sweeps import Sweep, merge_sweeps, recombined
 
 _SHORT_SWEEP = 1024
 _MOST_EXPRESSIONS = 128
+_MOST_MAPS = 8  # through which an element is followed back
 _WORTH_PLANNING_WHOLE, _FEW_PRODUCTS = 1 << 21, 4
 _AS_ATTENTION = 1, 7  # the repeats and the reductions of its scores in a training step
 
@@ -262,12 +263,22 @@ class _Inliner:
         return Rewriter(on_access=element)(value)
 
     def expanded(self, read: Load, position: int) -> Expression:
-        """Return an element in terms of buffers that no map stores, as far as that holds at `position`."""
-        formula = self._maps.get(read.buffer)
-        if formula is None or not self._holds(formula, position):
-            return read
-        self.inlined.add(read.buffer)
-        return Rewriter(on_access=lambda inner: self.expanded(inner, position))(_element(formula, read))
+        """Return an element in terms of buffers that no map stores, as far as that is short and holds at `position`."""
+
+        def element(inner: Load) -> Expression:
+            formula = self._maps.get(inner.buffer)
+            if formula is None or not self._holds(formula, position):
+                return inner
+            self.inlined.add(inner.buffer)
+            return _element(formula, inner)
+
+        value: Expression = read
+        for _ in range(_MOST_MAPS):
+            deeper = Rewriter(on_access=element)(value)
+            if deeper is value or len(list(walk([deeper]))) > _MOST_EXPRESSIONS:
+                break
+            value = deeper
+        return value
 
     def _sweep(self, kernel: Kernel, position: int) -> Sweep | None:
         """Return a reduction or a product as a sweep over tiles, if it can be one."""
@@ -320,7 +331,7 @@ class _Inliner:
             value = self.expanded(read, position)
             parts = accesses([value])
             is_made = not any(is_large(part) and part.buffer.type.size >= row.extent * column.extent for part in parts)
-            return value if is_made and len(list(walk([value]))) <= _MOST_EXPRESSIONS else read
+            return value if is_made else read
 
         return Rewriter(on_access=element)(term)
 
