@@ -1,5 +1,7 @@
 """Chains of products on the CPU: attention, hidden layers, logits, and their gradients."""
 
+import ctypes
+import mmap
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -222,3 +224,20 @@ def test_an_operand_made_by_many_stencils_is_planned_quickly():
 
     with unrolling():
         assert nests(strict(function), *heads()) == [1]
+
+
+def test_spare_lanes_read_nothing_beyond_the_rows():
+    def scale(a, b, table):
+        table[:, 0] = 1 / np.exp(a @ b / 9 + table[:, :1]).sum(1)
+
+    def look_up(a, b, table):
+        return b[0, (a @ b + table[:, :1] > 0).astype(int)].sum(1)
+
+    def look_up_by_row(a, b, table):
+        return np.take_along_axis(table, (a @ b > 0).astype(int), 1).sum(1)
+
+    page, (a, b) = mmap.PAGESIZE, floats((33, 3), (3, 50))
+    memory = np.frombuffer(mmap.mmap(-1, 34 * page), np.float32).reshape(34, -1)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory[33].ctypes.data), ctypes.c_size_t(page), 0) == 0
+    for function in scale, look_up, look_up_by_row:
+        check(function, a, b, memory[:33, :2], looseness=2)

@@ -87,7 +87,7 @@ class _TaskWriter:
     def __init__(self, form: ChainLayout, scope: CpuScope) -> None:
         self._form, self._parts, self._scope, self._builder = form, form.parts, scope, scope.builder
         parts, lane, column = form.parts, form.panels.local, form.columns.local
-        self._width, self._written = form.width, {access.buffer for access in parts.kernel.writes}
+        self._width, self._results = form.width, {statement.target.buffer for statement in form.reductions}
 
         def by_row(dtype: np.dtype, *axes: Variable) -> Read:
             return array(scope, dtype, form.slot, *axes, lane)
@@ -128,9 +128,9 @@ class _TaskWriter:
             inside = list(walk([x]))
             read = {each.buffer for each in inside if isinstance(each, Access)}
             is_whole = isinstance(x, Access) or x.variables.isdisjoint(parts.kernel.inner)
-            if is_whole and read.isdisjoint(self._written) and not any(isinstance(each, Dot) for each in inside):
+            if is_whole and read.isdisjoint(self._results) and not any(isinstance(each, Dot) for each in inside):
                 yield from [x] if read else []
-            elif not isinstance(x, Access):
+            else:
                 pending += x.children
 
     def _streamed(self, scope: CpuScope, operand: Expression, width: Variable) -> Streamed:
@@ -328,7 +328,7 @@ class _TaskWriter:
         for value, target in self._tile_values.items():
             self._stage(scope, target, value, [form.columns])
         rows = self._in_lanes(scope)
-        rows.hoist(form.terms, self._written)
+        rows.hoist(form.terms, self._results)
         if parts.maximum:
             rows.values[parts.maximum.target] = self._shift(rows, parts.maximum)
         factors = {target: self._load(rows, element) for target, element in self._factors.items()}

@@ -19,7 +19,7 @@ from tracejit.ir import ops
 from tracejit.ir.arithmetic import left_matrix
 from tracejit.ir.dtypes import is_float, is_half
 from tracejit.ir.graph import BOOL, Graph, Value
-from tracejit.ir.index import ZERO, Coordinates, Index, Variable, ravel, volume
+from tracejit.ir.index import ZERO, Coordinates, Index, Lookup, Variable, ravel, variables_of, volume
 from tracejit.ir.loops import (
     TRUE,
     Access,
@@ -314,6 +314,8 @@ class _Inliner:
         if not fills or minimum(row.extent, column.extent) < SHORTEST_SIDE:
             return None
         value = self._without_outer_values(value, row, column, position)
+        if any(_is_beyond_tiles(read, row, column) for read in accesses([value])):
+            return None
         batch = tuple(variable for variable in axes if variable is not row)
         inner = [*[variable for variable in inner if variable is not column], column]
         statement = Statement(target, value, combine).rewritten(Rewriter(on_access=recombined))
@@ -398,6 +400,12 @@ def _is_row(variable: Variable, inner: Iterable[Variable], dots: list[Dot]) -> b
         if len(own) != 1 or not own[0].variables.isdisjoint(inner):
             return False
     return True
+
+
+def _is_beyond_tiles(read: Access, row: Variable, column: Variable) -> bool:
+    """Return whether a product chooses from a table for each row or column, which spare lanes would overrun."""
+    counted = [atom for index in read.indices for atom in index.terms if not isinstance(atom, Lookup)]
+    return bool(_dots(read)) and any(not {row, column}.isdisjoint(variables_of(atom)) for atom in counted)
 
 
 def _places(formula: _Formula, coordinates: Coordinates) -> dict[Variable, Index]:
