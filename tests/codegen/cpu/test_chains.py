@@ -241,3 +241,40 @@ def test_spare_lanes_read_nothing_beyond_the_rows():
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory[33].ctypes.data), ctypes.c_size_t(page), 0) == 0
     for function in scale, look_up, look_up_by_row:
         check(function, a, b, memory[:33, :2], looseness=2)
+
+
+def test_a_mask_that_divides_indices_is_exact():
+    def function(q, k, v):
+        distance = np.arange(q.shape[-2])[:, None] - np.arange(k.shape[-2])
+        return softmax(np.where(distance / 49 >= 1, q @ k.mT, -9)) @ v  # 49 * (1 / 49) is less than 1
+
+    check(function, *heads(), looseness=8)
+
+
+def test_a_picked_quotient_has_the_bits_of_its_rows_maximum():
+    def margins(x, w, labels):
+        chances = softmax(logits := x @ w / 7)
+        return [each.max(1) - each[np.arange(len(x)), labels] for each in (logits, chances)]
+
+    x, w = floats((100, 9), (9, 300))
+    assert not np.any(strict(margins)(x, w, (x @ w).argmax(1)))
+
+
+def test_a_scale_made_from_a_symbolic_size_gives_the_bits_of_a_constant_one():
+    def function(q, k, v):
+        weights = softmax(scores := q @ k.mT / q.shape[-1] ** 0.5)
+        return weights @ k, (weights * scores).sum(-1)
+
+    generic = strict(function)
+    with interpreting():
+        generic(*heads(width=10))
+    assert_same(generic(*(args := heads(width=14))), strict(function)(*args), exact=True)
+
+
+def test_a_divisor_whose_reciprocal_is_out_of_range():
+    def function(a, b, divisor):
+        return np.exp(-np.abs(a @ b / divisor)).sum(1)
+
+    compiled, (a, b) = strict(function), floats((40, 2), (2, 50))
+    for scale, divisor in (1, 0), (1, np.inf), (1, np.nan), (1e37, 3e38), (1e-39, -1e-39):
+        check(function, a.round() * np.float32(scale), b.round(), np.float32(divisor), compiled=compiled, looseness=2)

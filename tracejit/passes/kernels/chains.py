@@ -212,7 +212,7 @@ class _Inliner:
             picking = _as_maximum(read, [v for v in kernel.axes + kernel.inner if v in read.variables], kernel.sources)
             if not (picking and (sweep := self._sweep(picking, position))):
                 return read
-            sweeps.append(sweep)
+            sweeps.append(replace(sweep, picks=True))
             return picking.writes[0]
 
         if kernel.product or not any(map(is_pick, kernel.reads)):

@@ -15,6 +15,7 @@ from typing import TypeVar
 import numpy as np
 
 from tracejit.errors import Source
+from tracejit.ir.graph import BOOL
 from tracejit.ir.index import Index, Variable, dense_strides, volume
 from tracejit.ir.loops import (
     Access,
@@ -35,6 +36,7 @@ from tracejit.ir.loops import (
     is_rounding,
     literal,
     replaced,
+    select,
     single,
     unrounded,
     walk,
@@ -46,6 +48,7 @@ from tracejit.passes.kernels.chain_limits import ChainLimits
 _MOST_REDUCTIONS = 8
 _LINEAR = frozenset("add subtract negative multiply divide where".split())
 _REACH = 256  # how far back a sweep looks, which keeps the pass linear
+_RANGE = 2.0**64  # of divisors, either side of 1, whose reciprocals are used as they are
 
 # expand(element, position) writes an element in terms of buffers that no map stores.
 Expand = Callable[[Load, int], Expression]
@@ -66,6 +69,7 @@ class Sweep:
     maximum: Statement | None = None  # on which all the `reductions` depend
     beside: tuple[Statement, ...] = ()  # the reductions that do not depend on that maximum
     finish: tuple[Statement, ...] = ()
+    picks: bool = False  # it began by finding one element of each row, which an ordinary kernel maps further
 
     @property
     def statements(self) -> list[Statement]:
@@ -105,7 +109,7 @@ def merge_sweeps(items: Sequence[Kernel | Sweep], expand: Expand, limits: ChainL
         if isinstance(item, Sweep):
             merger.place(item, order)
         else:
-            order.append(item)
+            order.append(merger.rounded_alike(item))
     return [merger.kernel(item, precision) if isinstance(item, Sweep) else item for item in order]
 
 
@@ -120,6 +124,7 @@ class _Merger:
         self._inexact = inexact  # products that lead to an exponential, so that no result of theirs is exact anyway
         self._maxima: set[Buffer] = set()  # that have been subtracted from their own terms
         self._normalizers: set[Buffer] = set()  # sums of exp(x - max(x)), which are at least 1 or else NaN
+        self._picks: dict[Buffer, Sweep] = {}  # elements of those products, and what finds them
 
     def place(self, guest: Sweep, order: list[Kernel | Sweep]) -> None:
         """Add a sweep of one reduction to the program, as a part of an earlier one if possible."""
@@ -127,6 +132,8 @@ class _Merger:
             (statement,) = guest.reductions
             term = replaced(statement.value, partial(self._without_division, guest))
             guest = replace(guest, reductions=(statement._replace(value=term),))
+            if guest.picks:
+                self._picks[statement.target.buffer] = guest
         for position in reversed(range(max(len(order) - _REACH, 0), len(order))):
             host = order[position]
             if not isinstance(host, Sweep) or not (aligned := _aligned(guest, host)):
@@ -147,6 +154,18 @@ class _Merger:
                     return
         order.append(guest)
 
+    def rounded_alike(self, kernel: Kernel) -> Kernel:
+        """Return a kernel that divides the elements which it picks from a product as the sweeps divide the others."""
+        sweep = next((self._picks[read.buffer] for read in kernel.reads if read.buffer in self._picks), None)
+        if sweep is None:
+            return kernel
+        rewrite = partial(replaced, replacement=partial(self._without_division, sweep))
+        steps = [
+            step._replace(statements=tuple(s._replace(value=rewrite(s.value)) for s in step.statements))
+            for step in kernel.steps
+        ]
+        return replace(kernel, steps=tuple(steps))
+
     def _stored(self, x: Expression, sweep: Sweep) -> Expression:
         """Return the element that `x` only rounds or widens, or else something that is no element."""
         return unrounded(Rewriter(on_access=lambda read: self._expand(read, sweep.position))(x))
@@ -156,18 +175,21 @@ class _Merger:
         return is_small and isinstance(read := self._stored(x, sweep), Load) and read.buffer in self._normalizers
 
     def _without_division(self, sweep: Sweep, x: Expression) -> Expression:
-        """Multiply by the reciprocal of a divisor that many elements share, if that is sure to be a normal number."""
+        """Multiply by the reciprocal of a divisor that many elements share.
+
+        What is not made from a product stays exact, as a mask of indices must. A divisor gives the same bits whether
+        or not it is a literal, since it may be made from a size.
+        """
         match x:
             case Apply(name="divide", operands=(dividend, divisor)) if not isinstance(dividend, Literal):
-                dtype = widened(divisor).dtype
-                if isinstance(divisor, Literal) and 2.0**-64 < abs(float(divisor.number)) < 2.0**64:
-                    factor: Expression = literal(1 / float(divisor.number), dtype)
-                elif _is_extent(divisor) or self._is_normalizer(divisor, sweep):
-                    factor = Apply("divide", dtype, (literal(1, dtype), widened(divisor)))
-                else:
-                    return x
-                return cast(Apply("multiply", dtype, (widened(dividend), factor)), x.dtype)
+                if self._is_normalizer(divisor, sweep):
+                    return cast(_product([widened(dividend), _reciprocal(widened(divisor))]), x.dtype)
+                if not divisor.variables and any(map(self._is_of_product, walk([dividend]))):
+                    return cast(_product([widened(dividend), *_inverse_factors(divisor)]), x.dtype)
         return x
+
+    def _is_of_product(self, x: Expression) -> bool:
+        return isinstance(x, Dot) or (isinstance(x, Access) and x.buffer in self._picks)
 
     def _merged(self, host: Sweep, guest: Sweep) -> Sweep | None:
         results = {access.buffer for access in host.writes if host.feature not in access.variables}
@@ -242,6 +264,23 @@ def _is_extent(x: Expression) -> bool:
     return False
 
 
+def _reciprocal(x: Expression) -> Expression:
+    return Apply("divide", x.dtype, (literal(1, x.dtype), x))
+
+
+def _inverse_factors(divisor: Expression) -> list[Expression]:
+    """Return what to multiply by in turn: a power of two that keeps the reciprocal in range, and that reciprocal."""
+    wide = widened(divisor)
+    if isinstance(divisor, Literal) and 1 / _RANGE <= abs(float(divisor.number)) <= _RANGE:
+        return [literal(1 / float(divisor.number), wide.dtype)]
+    if _is_extent(divisor):
+        return [_reciprocal(wide)]
+    low, one, high = (literal(number, wide.dtype) for number in (1 / _RANGE, 1, _RANGE))
+    size = Apply("absolute", wide.dtype, (wide,))
+    scale = select(Apply("less", BOOL, (size, low)), high, select(Apply("less", BOOL, (high, size)), low, one))
+    return [scale, _reciprocal(_product([wide, scale]))]
+
+
 def _factors(x: Expression) -> list[Expression]:
     if isinstance(x, Apply) and x.name in ("negative", "multiply"):
         factors = [factor for operand in x.operands for factor in _factors(operand)]
@@ -265,14 +304,15 @@ def _exchanged(host: Sweep, merged: Sweep, sources: tuple[Source, ...]) -> Kerne
         return None
     across = Rewriter({dots[0].depth: Index.of(feature)})
     theirs, ours = sorted(map(across, dots[0].operands), key=lambda operand: host.row in operand.variables)
-    numbers = [x for x in factors if isinstance(x, Literal)]
-    wanted = Counter(factors) - Counter([*dots, *numbers])
+    wanted = Counter(factors) - Counter(dots)
     target, later = _finished(target, merged)
     for total, own, _ in host.reductions:
         if feature not in own.variables or total.dtype != term.dtype or own.operands[1] is not widened(theirs):
             continue
         result, applied = _finished(total, host)
-        if Counter(_factors(own.operands[0])) == wanted and applied <= later:
+        weights = Counter(_factors(own.operands[0]))
+        numbers = [*(wanted - weights).elements()]
+        if weights <= wanted and not any(x.variables for x in numbers) and applied <= later:
             value = _product([result, ours, *numbers, *(later - applied).elements()])
             return single(target, value, (*host.batch, host.row), inner=[feature], combine="add", sources=sources)
     return None
