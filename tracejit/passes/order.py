@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import replace
 from functools import partial
 
 from tracejit.ir.checkpoints import checkpoint
+from tracejit.ir.graph import Node
 from tracejit.ir.plan import Boundary, Plan
 from tracejit.ir.target import CudaTarget, Target
 from tracejit.passes.graph.complex_parts import separate_parts
@@ -27,6 +29,7 @@ from tracejit.passes.kernels.lower import lower
 from tracejit.passes.kernels.masked_tiles import skip_masked_tiles
 from tracejit.passes.kernels.memory import bind, plan_arena, separate_prologue, separate_setup
 from tracejit.passes.kernels.split import split_reductions
+from tracejit.passes.schedule.endings import with_early_endings
 from tracejit.passes.schedule.segments import cut
 from tracejit.passes.schedule.shared_plans import expand
 from tracejit.passes.schedule.sites import Sites
@@ -52,9 +55,9 @@ def make_plan(boundary: Boundary, target: Target, precision: str = "default") ->
     planner = partial(_plan_segment, target, precision)
     is_network = has_long_chains(boundary.graph, target)
     boundary = checkpoint("recompute", replace(boundary, graph=recompute(boundary.graph)))
-    graph, nodes = gather_formulas(boundary.graph)
-    boundary = checkpoint("gather_formulas", replace(boundary, graph=graph))
-    sites = Sites(nodes, is_network)
+    boundary, sites = _with_sites(boundary, is_network)
+    if sites.looping and (early := with_early_endings(boundary)):
+        boundary, sites = _with_sites(checkpoint("with_early_endings", early[0]), is_network, early[1])
     if not sites.looping and not any(node.op.is_library or node.op.regions for node in boundary.graph.nodes):
         plan = planner(boundary)
     else:
@@ -64,6 +67,11 @@ def make_plan(boundary: Boundary, target: Target, precision: str = "default") ->
     return checkpoint(
         "plan_arena", replace(plan, offsets=offsets, arena_bytes=arena_bytes, symbols=(*boundary.symbols,))
     )
+
+
+def _with_sites(boundary: Boundary, is_network: bool, apart: Container[Node] = ()) -> tuple[Boundary, Sites]:
+    graph, nodes = gather_formulas(boundary.graph)
+    return checkpoint("gather_formulas", replace(boundary, graph=graph)), Sites(nodes, is_network, apart)
 
 
 def _plan_segment(target: Target, precision: str, boundary: Boundary) -> Plan:

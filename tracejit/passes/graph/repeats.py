@@ -13,7 +13,7 @@ import math
 import operator
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -87,10 +87,13 @@ def _irregular_beside_layers(text: str, sites: list[Site | None], least: int, op
     return given(sum(work >= _LARGE_PRODUCT for work in works))
 
 
-def find_sites(nodes: Sequence[Node], is_network: bool = False) -> dict[Node, Site]:
-    """Return the site of each node that lies in a loop. A graph with a convolution is always taken for a network."""
+def find_sites(nodes: Sequence[Node], is_network: bool = False, apart: Container[Node] = ()) -> dict[Node, Site]:
+    """Return the site of each node that lies in a loop, which those that are `apart` never do.
+
+    A graph with a convolution is always taken for a network.
+    """
     # Views and constants are left out, since the simplifier shares them between iterations.
-    operations = [node for node in nodes if node.inputs and not is_view(node)]
+    operations = [node for node in nodes if node.inputs and not is_view(node) and node not in apart]
     is_network = is_network or any(type(node.op) is ops.Conv for node in operations)
     least = _LEAST_NETWORK_ITERATIONS if is_network else _LEAST_ITERATIONS
     sites = _sites_of_operations(operations, least)

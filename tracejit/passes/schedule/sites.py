@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 
 from tracejit.ir import ops
 from tracejit.ir.graph import Node, Shape
@@ -55,9 +55,9 @@ def _exact(node: Node) -> Hashable:
 class Sites:
     """The loops of a graph, and the form of each node."""
 
-    def __init__(self, nodes: Sequence[Node], is_network: bool = False) -> None:
+    def __init__(self, nodes: Sequence[Node], is_network: bool = False, apart: Container[Node] = ()) -> None:
         """Find the loops among a graph's nodes `with_formulas`. A formula is in a loop as a whole, or not at all."""
-        self.looping = find_sites(nodes, is_network)
+        self.looping = find_sites(nodes, is_network, apart)
         for formula in [node for node in self.looping if isinstance(node, LongFormula)]:
             group, copy = self.looping.pop(formula)
             self.looping |= {node: Site((group, number), copy) for number, node in enumerate(formula.members)}
