@@ -1,9 +1,17 @@
+from types import SimpleNamespace
+
 import numpy as np
+import pytest
 
 import tracejit
 from tests.support import normal, plan_of, unrolling
 from tracejit import nn
-from tracejit.ir.loops import Role
+from tracejit.ir.assumptions import assuming
+from tracejit.ir.dtypes import FLOAT64
+from tracejit.ir.graph import ArrayType
+from tracejit.ir.loops import Buffer, Role
+from tracejit.ir.sizes import symbol, value_of
+from tracejit.passes.kernels.memory import plan_arena
 
 
 @unrolling()
@@ -31,6 +39,17 @@ def test_live_buffers_never_overlap():
         live = sorted((plan.offsets[b], sizes[b]) for b, used in uses.items() if used[0] <= number <= used[-1])
         ends = [start + size for start, size in live]
         assert all(end <= start for end, start in zip(ends, [start for start, _ in live[1:]] + [plan.arena_bytes]))
+
+
+@pytest.mark.parametrize("rows", [1, symbol(0)])
+def test_buffers_that_are_alive_at_the_peak_leave_no_gaps(rows):
+    """Each layer keeps a small array, which would otherwise split the gap that its large one has just left."""
+    with assuming({"n0": 3}):
+        kept = [Buffer(ArrayType((rows, 8), FLOAT64)) for _ in range(6)]
+        passing = [Buffer(ArrayType((rows, 64 + 8 * n), FLOAT64)) for n in range(6)]
+        steps = [*[[buffer] for pair in zip(passing, kept) for buffer in pair], [*kept, Buffer(passing[-1].type)]]
+        _, size = plan_arena([SimpleNamespace(arguments=[(buffer, 0) for buffer in step]) for step in steps])
+        assert value_of(size) == value_of(rows) * 8 * (6 * 8 + 104)
 
 
 def test_buffers_between_convolutions_are_channels_last():

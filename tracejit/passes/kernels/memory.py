@@ -6,6 +6,7 @@ import bisect
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 from tracejit.ir.assumptions import has_symbols
 from tracejit.ir.index import round_up
@@ -68,20 +69,55 @@ def bind(kernel: Kernel) -> Launch:
 
 
 def plan_arena(launches: Sequence[Launch | LibraryCall | Loop]) -> tuple[dict[Buffer, int], int]:
-    """Return each temporary's offset, and the arena's size. Memory is reused as soon as its buffer is dead."""
-    used = [[buffer for buffer, _ in launch.arguments if buffer.role is Role.TEMPORARY] for launch in launches]
-    dying = defaultdict(list)
-    for buffer, last in {buffer: number for number, buffers in enumerate(used) for buffer in buffers}.items():
-        dying[last].append(buffer)
-    offsets: dict[Buffer, int] = {}
-    is_symbolic = has_symbols() and any(type(buffer.type.size) is Size for buffers in used for buffer in buffers)
+    """Return each temporary's offset, and the arena's size. Memory is reused as soon as its buffer is dead.
+
+    Packing that starts at the first step may leave gaps at the peak. So it also tries to start there.
+    """
+    lives: dict[Buffer, _Lifetime] = {}
+    for number, launch in enumerate(launches):
+        for buffer, _ in launch.arguments:
+            if buffer.role is Role.TEMPORARY:
+                known = lives.get(buffer)
+                lives[buffer] = _Lifetime(
+                    known.first if known else number, number, known.size if known else _bytes(buffer)
+                )
+    changes = [0] * (len(launches) + 1)
+    for first, last, size in lives.values():
+        changes[first] += value_of(size)
+        changes[last + 1] -= value_of(size)
+    alive = [*accumulate(changes)]
+    packed = _packed(lives, 0, len(launches))
+    if value_of(packed[1]) <= max(alive):
+        return packed
+    return min(packed, _packed(lives, alive.index(max(alive)), len(launches)), key=lambda each: value_of(each[1]))
+
+
+class _Lifetime(NamedTuple):
+    """The first and last step that use a buffer, and its size in bytes."""
+
+    first: int
+    last: int
+    size: int
+
+
+def _packed(lives: dict[Buffer, _Lifetime], start: int, steps: int) -> tuple[dict[Buffer, int], int]:
+    """Place the buffers of one step side by side, and then those of the later steps, and those of the earlier ones."""
+    is_symbolic = has_symbols() and any(type(buffer.type.size) is Size for buffer in lives)
     arena = _SlotArena() if is_symbolic else _Arena()
-    for number, buffers in enumerate(used):
-        for buffer in buffers:
-            if buffer not in offsets:
-                offsets[buffer] = arena.take(_bytes(buffer))
-        for buffer in dying[number]:
-            arena.give_back(offsets[buffer], _bytes(buffer))
+    born, dying = defaultdict(list), defaultdict(list)
+    for buffer, life in lives.items():
+        born[life.first].append(buffer)
+        dying[life.last].append(buffer)
+    at_start = [buffer for buffer, life in lives.items() if life.first <= start <= life.last]
+    offsets = {buffer: arena.take(lives[buffer].size) for buffer in at_start}
+    for order, entering, leaving in (range(start, steps), born, dying), (range(start, -1, -1), dying, born):
+        for number in order:
+            for buffer in entering.get(number, ()):
+                if buffer not in offsets:
+                    offsets[buffer] = arena.take(lives[buffer].size)
+            for buffer in leaving.get(number, ()):
+                arena.give_back(offsets[buffer], lives[buffer].size)
+        arena.keep_first([lives[buffer].size for buffer in at_start])
     return arena.placed(offsets)
 
 
@@ -117,6 +153,10 @@ class _Arena:
             start = self._gaps.pop(place)[0]
         self._gaps.insert(place, (start, stop))
 
+    def keep_first(self, sizes: Sequence[int]) -> None:
+        """Free everything but the first buffers that were taken, which have these sizes."""
+        self._gaps = [(sum(sizes), self.size)] if sum(sizes) < self.size else []
+
     def placed(self, offsets: dict[Buffer, int]) -> tuple[dict[Buffer, int], int]:
         return offsets, self.size
 
@@ -147,6 +187,9 @@ class _SlotArena:
 
     def give_back(self, slot: int, size: int) -> None:
         self._free.append(slot)
+
+    def keep_first(self, sizes: Sequence[int]) -> None:
+        self._free = [*range(len(sizes), len(self._sizes))]
 
     def placed(self, slots: dict[Buffer, int]) -> tuple[dict[Buffer, int], int]:
         starts = [*accumulate([maximum(*sizes) for sizes in self._sizes], initial=0)]
