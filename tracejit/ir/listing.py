@@ -95,9 +95,9 @@ class _Listing:
         self._lines.append(f"{_INDENT * 2}left = {self._values[product.left]}")
         self._lines.append(f"{_INDENT}product of rows ({rows}) over {self._ranges(product.depth)}:")
         self._define([product.right])
-        left = ", ".join(map(self._index, product.left_index))
+        left, symmetry = ", ".join(map(self._index, product.left_index)), ", symmetric" * product.symmetric
         right = self._values[product.right] + " (packed)" * product.packed + " (in words)" * product.in_words
-        self._lines.append(f"{_INDENT * 2}product += left[{left}] * {right} ({product.precision} precision)")
+        self._lines.append(f"{_INDENT * 2}product += left[{left}] * {right} ({product.precision} precision{symmetry})")
 
     def _chain(self, chain: Chain) -> None:
         axes = ", ".join(self._variable(variable) for variable in (chain.row, chain.feature) if variable)

@@ -435,6 +435,7 @@ class Product:
     precision: str  # "highest" asks for the direct sum, "default" for its accuracy, and "fast" for neither
     packed: bool = False  # `right` reads, or widens, a buffer laid out [..., panel, *depth, column in panel]
     in_words: bool = False  # the last of `depth` and of `left_axes` counts through the terms of one dot instruction
+    symmetric: bool = False  # it has one loop of rows, and exchanging that with the column leaves each sum as it is
 
 
 CHAIN_ROWS = 64  # neighbouring rows of a chain that have the same `live` columns

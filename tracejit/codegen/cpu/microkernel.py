@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 from tracejit.codegen.cpu.access import table
 from tracejit.codegen.cpu.dots import MultiplyAdd, multiply_add
 from tracejit.codegen.cpu.nominal import nominal
-from tracejit.codegen.cpu.prefetch import Prefetcher, prefetch
+from tracejit.codegen.cpu.prefetch import prefetch
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.tiling import is_symbolic, share_of
 from tracejit.codegen.pointers import Pointer
@@ -25,6 +26,7 @@ from tracejit.ir.target import CpuTarget
 
 _MOST_UNROLLED = 112  # multiply-adds in one iteration; with more, LLVM's scheduler starts to spill
 _MOST_ROWS = 8  # each needs a general register for its pointer
+_IDLE_SHARE = 64  # rows to each idle one, below which a second register tile is worth compiling
 _LEAST_LOWERED = 5  # rows of a register tile that still keeps the multipliers busy without two of them
 
 
@@ -44,6 +46,13 @@ class Multiplier(NamedTuple):
 
 
 PLAIN = Multiplier()
+
+
+class Upcoming(NamedTuple):
+    """Memory that a register tile prefetches, at one part in `slowness` of the rate at which it reads its panel."""
+
+    start: Pointer
+    slowness: int
 
 
 def depth_loops(counts: Mapping[Variable, Vector | int], left: Index, right: Index) -> list[DepthLoop]:
@@ -73,7 +82,7 @@ def row_starts(scope: CpuScope, rows: Sequence[Variable], offset: Index, spare: 
     starts = np.array(offset.constant)
     for variable in rows:
         starts = np.add.outer(starts, np.arange(variable.extent) * offset.terms.get(variable, 0))
-    return table(scope.builder, np.pad(starts.ravel().astype(np.int32), (0, spare), mode="edge"))
+    return table(scope.builder, np.pad(starts.ravel().astype(scope.narrowest(offset)), (0, spare), mode="edge"))
 
 
 def _is_symbolic(rows: Sequence[Variable], offset: Index) -> bool:
@@ -95,11 +104,20 @@ def tile_height(target: CpuTarget, dtype: np.dtype, width: int, rows: int) -> in
     return min(range(most, most // 2, -1), key=lambda height: ceil_divide(rows, height) * (height + 1))
 
 
+class RowTile(NamedTuple):
+    """The rows of one register tile."""
+
+    number: Vector
+    start: Vector
+    stop: Vector
+    is_low: Vector | None  # whether it is two rows lower than the others
+
+
 class RowLoop:
-    """Runs the register tile down the rows of a staged tile, against one panel.
+    """Runs the register tile down the rows of a tile.
 
     A table says where each row starts. Rows past the end repeat the last one, so a ragged register tile needs no code
-    of its own. If their number is symbolic, the last few tiles are two rows lower, so that at most one row is idle.
+    of its own. Where that would waste much, the last few tiles are two rows lower, so that at most one row is idle.
     """
 
     def __init__(
@@ -114,73 +132,77 @@ class RowLoop:
     ) -> None:
         self._scope, self._depth, self._height, self._width = scope, depth, height, width
         self.iterations = share_of(volume(rows), height)
+        count = volume(rows)
+        is_wasteful = type(count) is Size or _IDLE_SHARE * (-count % height & -2) > count
+        self._lowers = height >= _LEAST_LOWERED and is_wasteful
         self._ragged = any(variable in dynamic_bounds for variable in rows) or _is_symbolic(rows, offset)
         self._count = scope.number(1)  # up to the last row that is wanted
         for variable in rows:
             self._count = (self._count - 1) * variable.extent + scope.count(variable, dynamic_bounds.get(variable))
         self._starts = row_starts(scope, rows, offset, height)
 
-    def emit(
-        self,
-        left: Pointer,
-        panel: Pointer,
-        sums: Pointer,
-        pitch: int,
-        adding: Vector | None,
-        prefetchers: Sequence[Prefetcher],
-        following: Pointer | None = None,
-        pieces: int = 1,
-        multiplier: Multiplier = PLAIN,
-    ) -> None:
-        """Emit the loop over rows.
-
-        Row i's sums go to `sums + i * pitch`, on top of what is there if `adding` is true. The packed weights that are
-        `following` are prefetched a line for each term, which takes the first `pieces` register tiles.
-        """
+    @contextmanager
+    def tiles(self, panels: int = 1) -> Iterator[RowTile]:
+        """Emit the loop over register tiles, each of which is going to meet so many `panels`."""
         scope, height, count = self._scope, self._height, self._count
-        terms = math.prod(each.most for each in self._depth)
-        work = height * self._width * terms // PRODUCTS_PER_ADDITION
+        work = height * self._width * math.prod(each.most for each in self._depth) // PRODUCTS_PER_ADDITION
         tiles = scope.number(self.iterations)
         if self._ragged:
             tiles = scope.quotient(intrinsic("smax", count, 0) + (height - 1), height)
-        with loop(scope.builder, 0, tiles) as tile:
+        with loop(scope.builder, 0, tiles) as number:
             if type(work) is not Size:  # the depth of a very long filter cannot always be cut
-                poll_if_long(scope, work, nominal(self.iterations))
-            for prefetcher in prefetchers:
-                prefetcher.advance()
-            piece = terms * (self._width // lines_across(self._width, panel.dtype))
-            ahead = following and following + intrinsic("smin", tile, pieces - 1) * piece
-            emit_tile = partial(self._emit_tile, left, panel, sums, pitch, adding, ahead, multiplier)
-            if type(self.iterations) is not Size or height < _LEAST_LOWERED:
-                emit_tile(tile * height, height)
-            else:
-                whole = intrinsic("smax", tiles - ((tiles * height - count) >> 1), 0)
-                with scope.builder.if_else((tile < whole).value) as (tall, low):
-                    with tall:
-                        emit_tile(tile * height, height)
-                    with low:
-                        emit_tile(tile * (height - 2) + whole * 2, height - 2)
+                poll_if_long(scope, work * nominal(panels), nominal(self.iterations))
+            if not self._lowers:
+                yield RowTile(number, number * height, intrinsic("smin", (number + 1) * height, count), None)
+                return
+            tall = intrinsic("smax", tiles - ((tiles * height - count) >> 1), 0)
+            start, stop = (n * (height - 2) + intrinsic("smin", n, tall) * 2 for n in (number, number + 1))
+            yield RowTile(number, start, intrinsic("smin", stop, count), number >= tall)
 
-    def _emit_tile(
+    def multiply(
+        self,
+        tile: RowTile,
+        left: Pointer,
+        panel: Pointer,
+        sums: Pointer,
+        pitch: int,
+        adding: Vector | None,
+        ahead: Upcoming | None = None,
+        multiplier: Multiplier = PLAIN,
+    ) -> None:
+        """Emit one register tile. Its row i's sums go to `sums + i * pitch`, on top of what is there if `adding`."""
+        emit = partial(self._multiply, left, panel, sums, pitch, adding, ahead, tile.start)
+        if tile.is_low is None:
+            emit(self._height, multiplier)
+            return
+        with self._scope.builder.if_else(tile.is_low.value) as (low, tall):
+            with low:
+                emit(self._height - 2, multiplier._replace(most_unrolled=0))
+            with tall:
+                emit(self._height, multiplier)
+
+    def _multiply(
         self,
         left: Pointer,
         panel: Pointer,
         sums: Pointer,
         pitch: int,
         adding: Vector | None,
-        ahead: Pointer | None,
-        multiplier: Multiplier,
+        ahead: Upcoming | None,
         row: Vector,
         height: int,
+        multiplier: Multiplier,
     ) -> None:
         scope, lanes = self._scope, self._scope.target.lanes(sums.dtype)
         numbers = [row + step for step in range(height)]
         if self._ragged:
             numbers = [intrinsic("smin", number, self._count - 1) for number in numbers]
         rows = [left + (self._starts + number).load().convert(np.int64) for number in numbers]
-        corner = (sums + row * pitch).anchored()
+        corner = sums.anchored()
         places = [corner + (i * pitch + j) for i in range(height) for j in range(0, self._width, lanes)]
-        for step in () if same(pitch, self._width) else range(height):  # apart, the processor cannot foresee them
+        for step in (
+            () if same(pitch, self._width) or adding is None else range(height)
+        ):  # apart, the processor cannot foresee them
             prefetch(corner + step * pitch, self._width, level=1)
         totals = [
             StackSlot(total)
@@ -208,12 +230,12 @@ def multiply(
     width: int,
     depth: Sequence[DepthLoop],
     most_unrolled: int = _MOST_UNROLLED,
-    ahead: Pointer | None = None,
+    ahead: Upcoming | None = None,
     multiplier: Multiplier = PLAIN,
 ) -> list[Vector]:
     """Return, for each row and then each vector of the panel, the sum over `depth` of an element times that vector.
 
-    Each term prefetches one line of what is `ahead`.
+    Each term prefetches at most one line of what is `ahead`.
     """
     lanes = scope.target.lanes(rows[0].dtype)
     zero = constant(scope.builder, 0, rows[0].dtype, lanes)
@@ -222,10 +244,12 @@ def multiply(
     def unrolled(left: Vector, right: Vector, steps: list[tuple[int, int]]) -> None:
         starts, line = [(row + left).anchored() for row in rows], (panel + right).anchored()
         if ahead:  # all at once, since among the loads they would make LLVM's scheduler spill
-            lines = lines_across(width, panel.dtype)
-            fetched = (ahead + scope.quotient(right, lines)).anchored()
-            for _, right_step in steps:
-                prefetch(fetched + right_step // lines, 1)
+            fetched, per_line = (
+                (ahead.start + scope.quotient(right, ahead.slowness)).anchored(),
+                64 // panel.dtype.itemsize,
+            )
+            for first in dict.fromkeys(right_step // (ahead.slowness * per_line) for _, right_step in steps):
+                prefetch(fetched + first * per_line, 1)
         totals = [[slot.get() for slot in row] for row in sums]
         # NEON multiplies by any lane of a register, so one load serves a run of steps.
         adjacent = all(same(left_step, step) for step, (left_step, _) in enumerate(steps))

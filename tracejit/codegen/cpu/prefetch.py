@@ -16,8 +16,8 @@ from tracejit.ir.loops import Access
 from tracejit.ir.sizes import Size, lowest, minimum, same
 
 _LINE_BYTES = 64
-_MOST_LINES = 16  # at a time, beyond which the requests would queue
-_MOST_RUNS = 4
+_MOST_LINES = 24  # at a time, beyond which the requests would queue
+_MOST_RUNS = 6
 _SYMBOLIC_LINES = 3  # of each run, if sizes are symbolic
 
 

@@ -1,18 +1,22 @@
 """The direct template for products. A task owns one tile of rows and columns.
 
-For each block of the depth it stages both operands and runs the register tile over them, adding into a tile of sums
-that stays in the cache. Then the epilogue runs over the sums.
+For each block of the depth, the right operand's panels stay in the second-level cache, and a few rows of the left at a
+time meet them all in the register tile. After the last block, the epilogue takes those rows at once.
+
+Of a symmetric product only the lower triangle is summed, and the epilogue runs a second time for its mirror image.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from tracejit.codegen.cpu.direct_tiles import choose_direct_tiles, oriented, panel_width
 from tracejit.codegen.cpu.dots import (
     as_words,
     dot_instruction,
@@ -22,105 +26,28 @@ from tracejit.codegen.cpu.dots import (
     widening_dot,
 )
 from tracejit.codegen.cpu.lanes import may_reach
-from tracejit.codegen.cpu.microkernel import Multiplier, RowLoop, depth_loops, lines_across, tile_height
-from tracejit.codegen.cpu.scope import CpuScope
-from tracejit.codegen.cpu.staging import Stager, backward_axes, largest, scratch
-from tracejit.codegen.cpu.tiling import (
-    ROWS_TO_STREAM,
-    ProductTiling,
-    TileLimits,
-    Tiling,
-    balanced,
-    column_tilings,
-    elapsed,
-    even_tiles,
-    has_symbolic_loops,
-    odd_multiple,
+from tracejit.codegen.cpu.microkernel import (
+    Multiplier,
+    RowLoop,
+    RowTile,
+    Upcoming,
+    depth_loops,
+    lines_across,
+    tile_height,
 )
+from tracejit.codegen.cpu.prefetch import Prefetcher
+from tracejit.codegen.cpu.scope import CpuScope
+from tracejit.codegen.cpu.staging import Stager, largest, scratch, viewed
+from tracejit.codegen.cpu.tiling import odd_multiple
 from tracejit.codegen.pointers import Pointer
-from tracejit.codegen.vectors import Vector, loop
+from tracejit.codegen.vectors import Vector, intrinsic, loop
 from tracejit.ir.index import ZERO, Index, Variable, position, round_up, volume
-from tracejit.ir.loops import TRUE, Apply, Expression, Kernel, Product, Read, Role, accesses, walk
-from tracejit.ir.sizes import Size, maximum, same
+from tracejit.ir.loops import TRUE, Apply, Expression, Kernel, Read, Rewriter, Role, accesses, walk
+from tracejit.ir.sizes import Size, same
 from tracejit.ir.target import CpuTarget
 
-_PANEL_BYTES = 17 << 10  # one block of one panel stays in the first-level cache
-_SUMS_BYTES = 384 << 10  # a third of that if the depth is one block, when they are all that a tile touches
-_STAGED_BYTES = 256 << 10
-_FEW_ROWS, _MANY_WEIGHTS = 6, 1 << 18
 _ROWS_WORTH_A_LOOK = 4
-_WIDE = 96  # registers' worth of columns
-
-# Of a tile that is sized at run time: the fewest and most rows, and the length of a row of sums.
-_PACKED_ROWS, _STAGED_ROWS = (48, 192), (96, 288)
-_MOST_COLUMN_BYTES = 1536
-
-# Cycles per element, for choosing tiles.
-_STAGING_COST = 1.0
-_LEFT_COST = 2.0  # which is often padded or transposed as well, and comes from another core's cache
-_STREAMING_COST = 0.15
-
-
-def _choose_tiles(product: Product, width: int, target: CpuTarget) -> ProductTiling:
-    """Return the tiling with the least estimated time. The depth's blocks, which fix the rounding, never vary."""
-    dtype, backwards = product.result.type.dtype, backward_axes(product)
-    uncut = volume(product.depth[-len(backwards) :]) if backwards else 0
-    depth = even_tiles(product.depth, maximum(_PANEL_BYTES // (2 * target.vector_bytes), uncut), backwards)
-    if has_symbolic_loops(product):
-        return ProductTiling(*_tiles_at_run_time(product, width, target), depth)
-    blocks, length = volume(depth.tiles), volume(product.depth)
-    if product.packed and volume(product.rows) <= _FEW_ROWS and length * product.column.extent >= _MANY_WEIGHTS:
-        # A panel to each task makes the weights one stream.
-        return ProductTiling(even_tiles(product.rows, _FEW_ROWS), column_tilings(product.column, width)[0], depth)
-
-    def time(tiles: ProductTiling, staged: int) -> float:
-        rows, columns = volume(tiles.rows.locals), round_up(volume(tiles.columns.locals), width)
-        height = tile_height(target, dtype, width, rows)
-        task = round_up(rows, height) * columns * length / (2 * target.lanes(dtype)) + rows * columns + 500
-        task += staged * blocks * _LEFT_COST
-        task += columns * length * (_STREAMING_COST if product.packed else _STREAMING_COST + _STAGING_COST)
-        overflow = max(
-            rows * columns * (3 if blocks == 1 else 1) / _SUMS_BYTES,
-            staged / _STAGED_BYTES,
-            0 if product.packed else columns * volume(depth.locals) / _STAGED_BYTES,
-        )
-        tasks = volume([*product.batch, *tiles.rows.tiles, *tiles.columns.tiles])
-        return elapsed(tasks, task, target.threads) * max(1.0, overflow * dtype.itemsize)
-
-    sizes = [size << power for power in range(10) for size in (6, 8, 9)]
-    columns, candidates = column_tilings(product.column, width), []
-    for rows in {volume(t.locals): t for t in (even_tiles(product.rows, size) for size in sizes)}.values():
-        staged = volume(box.local for box in ProductTiling(rows, columns[0], depth).boxes(product))
-        candidates += [(ProductTiling(rows, share, depth), staged) for share in columns]
-    return min(candidates, key=lambda candidate: time(*candidate))[0]
-
-
-def _tiles_at_run_time(product: Product, width: int, target: CpuTarget) -> tuple[Tiling, Tiling]:
-    """Return tiles of rows and columns for symbolic extents. Staging the right operand takes more rows to repay."""
-    dtype, rows = product.result.type.dtype, volume(product.rows)
-    height, lanes = tile_height(target, dtype, width, rows), target.lanes(dtype)
-    most_panels = max(_MOST_COLUMN_BYTES // (width * dtype.itemsize), 1)
-    limits = TileLimits(*(_PACKED_ROWS if product.packed else _STAGED_ROWS), most_panels)
-    cycles = volume([*product.batch, product.column, *product.depth]) * (rows + ROWS_TO_STREAM) // (2 * lanes)
-    multiples = {product.rows[0]: height} if len(product.rows) == 1 else {}
-
-    def cut(points: int) -> Tiling:
-        return even_tiles(product.rows, points, multiples, overhang=True)
-
-    return balanced(product, rows, cut, width, limits, cycles, target.threads)
-
-
-def _panel_width(product: Product, target: CpuTarget) -> int:
-    """Return how many columns a panel has.
-
-    In 16 registers, four rows of three load less than six rows of two, which pays if it adds little padding.
-    """
-    dtype, columns = product.result.type.dtype, product.column.extent
-    if type(columns) is Size and not product.packed:  # two vectors waste little of any number
-        return 2 * target.lanes(dtype)
-    if target.registers == 16 and not product.packed and columns >= _WIDE * target.lanes(dtype):
-        return 3 * target.lanes(dtype)
-    return target.panel_width(dtype, columns)
+_SLOWEST_PREFETCH = 16
 
 
 class _Widening(NamedTuple):
@@ -147,106 +74,175 @@ def _scales(right: Expression, weights: Expression, depth: Sequence[Variable]) -
 
 class DirectProductTemplate:
     def __init__(self, kernel: Kernel, target: CpuTarget) -> None:
-        kernel, self._term = as_words(kernel)
+        kernel, self._term = as_words(oriented(kernel))
         assert kernel.product is not None
         self._kernel, self._product, self._dtype = kernel, kernel.product, kernel.product.result.type.dtype
-        self._width = _panel_width(self._product, target)
-        tiles = _choose_tiles(self._product, self._width, target)
-        self._rows, self._depth, self._stager = tiles.rows, tiles.depth, Stager(kernel, tiles, self._width, self._term)
+        self._width = panel_width(self._product, target)
+        self._tiles = tiles = choose_direct_tiles(self._product, self._term, self._width, target)
+        self._rows, self._depth, self._stager = (
+            tiles.rows,
+            tiles.depth,
+            Stager(kernel, tiles, self._width, self._term, in_place=True),
+        )
         self._height = tile_height(target, self._dtype, self._width, volume(self._rows.locals))
-        self._is_one_tile = same(volume(self._rows.locals), self._height)
+        # Arrays that run along the rows have to be transposed, which takes a whole tile.
+        offsets = [access.offset for access in self._stager.epilogue_arrays()]
+        is_across = any(offset.is_contiguous(row) for offset in offsets for row in self._product.rows)
+        self._finishes_rows = self._product.symmetric or not is_across
+        self._keeps_sums = self._product.symmetric or is_across or bool(self._depth.tiles)
+        # A pitch that is a large power of two would put a column of sums in a single cache set.
+        pitch, lanes = self._stager.panel.extent * self._width, target.lanes(self._dtype)
+        if type(pitch) is Size:
+            self._pitch = odd_multiple(pitch, lanes)
+        else:
+            self._pitch = pitch + lanes * (pitch * self._dtype.itemsize % 512 == 0)
         self.task_axes = self._stager.task_axes
 
     def emit(self, scope: CpuScope) -> None:
-        stager = self._stager
-        # A pitch that is a large power of two would put a column of sums in a single cache set.
-        pitch = stager.panel.extent * self._width
-        if type(pitch) is Size:
-            pitch = odd_multiple(pitch, scope.target.lanes(self._dtype))
-        else:
-            pitch += scope.target.lanes(self._dtype) * (pitch * self._dtype.itemsize % 512 == 0)
-        buffer = scratch(scope, self._dtype, round_up(volume(self._rows.locals), self._height) * pitch, Role.LOCAL)
-        sums = Read(buffer, position(self._rows.locals) * pitch + Index.of(stager.column), TRUE)
-        widening = self._widening(scope)
-        with loop(scope.builder, 0, volume(self._depth.tiles)) as block:
-            stager.poll(inside := scope.enter(self._depth.tiles, block))
-            image = stager.left(inside)
-            right = stager.packed_panels(inside, widening.weights) if widening else stager.right(inside)
-            self._accumulate(inside, image, right, widening, sums, pitch, block)
-        stager.epilogue(scope, sums)
+        stager, is_symmetric = self._stager, self._product.symmetric
+        line = Variable(round_up(volume(self._rows.locals), self._height) if self._keeps_sums else self._height)
+        buffer = scratch(scope, self._dtype, line.extent * self._pitch, Role.LOCAL)
+        sums = Read(buffer, Index.of(line) * self._pitch + Index.of(stager.column), TRUE)
+        is_wanted = self._diagonal(scope) + volume(self._rows.locals) > 0 if is_symmetric else None
+        with nullcontext() if is_wanted is None else scope.builder.if_then(is_wanted.value):
+            widening = self._widening(scope)
+            with loop(scope.builder, 0, volume(self._depth.tiles)) as block:
+                stager.poll(inside := scope.enter(self._depth.tiles, block))
+                self._add_block(inside, block, widening, sums, line)
+            if is_symmetric:
+                self._mirror(scope, sums, line)
+            elif not self._finishes_rows:
+                stager.epilogue(scope, Rewriter({line: position(self._rows.locals)})(sums))
 
     def _widening(self, scope: CpuScope) -> _Widening | None:
         """Return how the register tile widens packed weights itself, if it is the only one that a copy would serve."""
         product, stager = self._product, self._stager
-        if not product.packed or stager.reads_panels or self._term or not self._is_one_tile:
+        if not product.packed or stager.reads_panels or self._term or not same(volume(self._rows.locals), self._height):
             return None
-        weights = largest(accesses([product.right]))[0]
-        scales = _scales(product.right, weights, product.depth)
-        if scales is None:
+        (weights,) = largest(accesses([product.right]))
+        if (scales := _scales(product.right, weights, product.depth)) is None:
             return None
         staged = {x: stager.staged_panels(scope, x, (), {}) for x in scales if product.column in x.variables}
         return _Widening(product.right, weights, staged)
 
-    def _accumulate(
-        self,
-        scope: CpuScope,
-        image: Read,
-        right: Read,
-        widening: _Widening | None,
-        sums: Read,
-        pitch: int,
-        block: Vector,
+    def _add_block(
+        self, scope: CpuScope, block: Vector, widening: _Widening | None, sums: Read, line: Variable
     ) -> None:
-        depth, stager, left = self._depth, self._stager, self._stager.windows(image)
-        counts = stager.depth_counts(scope)
-        loops = depth_loops(counts, left.offset, right.offset)
+        stager, rows, depth, builder = self._stager, self._rows, self._depth, scope.builder
+        image = stager.left_in_place(scope) if stager.reads_in_place else stager.left(scope)
+        right = stager.packed_panels(scope, widening.weights) if widening else stager.right(scope)
+        left, is_last = stager.windows(image), block.equal(volume(depth.tiles) - 1)
+        loops = depth_loops(stager.depth_counts(scope), left.offset, right.offset)
         # The innermost loop is unrolled, so it must not be a short one whose length is unknown.
         if self._kernel.dynamic_bounds.keys() & set(self._product.depth[1:]):
             loops.append(loops.pop(0))
-        inner_loop = RowLoop(
-            scope, self._rows.locals, self._rows.dynamic_bounds, left.offset, loops, self._height, self._width
+        row_loop = RowLoop(scope, rows.locals, rows.dynamic_bounds, left.offset, loops, self._height, self._width)
+        prefetchers = [] if widening else stager.for_next_block(scope, block, row_loop.iterations * stager.panel.extent)
+        prefetchers += self._for_next_rows(scope, left, row_loop.iterations)
+        is_tiny, panels = self._needs_subnormals(scope, image, right), stager.panels(scope)
+        with row_loop.tiles(stager.panel.extent) as tile:
+            first = tile.start if self._keeps_sums else scope.number(0)
+            if self._product.symmetric:
+                needed = intrinsic("smax", self._diagonal(scope) + tile.stop + (self._width - 1), 0)
+                panels = intrinsic("smin", scope.quotient(needed, self._width), panels)
+            with loop(builder, 0, panels) as number:
+                for prefetcher in prefetchers:
+                    prefetcher.advance()
+                inside = scope.bind(stager.panel, number)
+                place = scope.pointers[sums.buffer] + (first * self._pitch + number * self._width)
+                operands = scope.pointers[left.buffer], self._panel(inside, right), place, self._pitch
+                multiply = partial(row_loop.multiply, tile, *operands, block > 0 if depth.tiles else None)
+                ahead = self._next_weights(inside, right, block, tile, row_loop.iterations)
+                self._multiply(inside, partial(multiply, ahead), widening, is_tiny)
+            if self._finishes_rows:
+                with builder.if_then(is_last.value), loop(builder, tile.start, tile.stop) as row:
+                    self._finish_row(scope.enter(rows.locals, row).bind(line, row - tile.start + first), sums)
+
+    def _for_next_rows(self, scope: CpuScope, left: Read, tiles: int) -> list[Prefetcher]:
+        """Return a prefetcher that keeps one register tile ahead, if the left operand's rows are read in place."""
+        rows, depth = self._rows.locals, self._depth.locals
+        if not self._stager.reads_in_place or same(tiles, 1) or not any(map(left.offset.is_contiguous, depth)):
+            return []
+        below = Rewriter({rows[-1]: Index.of(rows[-1]) + self._height})(left)
+        return [Prefetcher(scope, below, [*rows, *depth], tiles * self._stager.panel.extent)]
+
+    def _panel(self, scope: CpuScope, right: Read) -> Pointer:
+        return scope.pointers[right.buffer] + scope.first(
+            right.offset.substitute(dict.fromkeys(self._depth.locals, ZERO))
         )
-        first_line = right.offset.substitute(dict.fromkeys(depth.locals, ZERO))
-        iterations = inner_loop.iterations * stager.panel.extent
-        upcoming = [] if widening else stager.for_next_block(scope, block, iterations)
-        upcoming += stager.for_epilogue(scope, iterations, block.equal(volume(depth.tiles) - 1))
-        order = [*stager.task_axes, *depth.tiles, stager.panel]  # in which a thread meets the panels
-        first = scope.first(position(stager.task_axes)) * volume(depth.tiles) + block
-        # The instruction for bfloat16 needs a look at both operands, which costs a few rows as much as it saves.
-        flushes, least = self._term and self._dtype.kind == "f", None
-        if flushes and may_reach(volume(self._rows.locals), _ROWS_WORTH_A_LOOK):
-            boxes = {box.local: scope.count(box.local, stager.left_bounds.get(box.local)) for box in stager.boxes}
-            least = least_magnitude(scope, image, boxes)
 
-        def panel_at(scope: CpuScope) -> Pointer:
-            return scope.pointers[right.buffer] + scope.first(first_line)
+    def _next_weights(self, scope: CpuScope, right: Read, block: Vector, tile: RowTile, tiles: int) -> Upcoming | None:
+        """Return this register tile's share of the packed panel that takes this one's place in the next block."""
+        stager, depth = self._stager, self._depth
+        if not stager.reads_panels or same(tiles, 1):
+            return None
+        shares = lines_across(self._width, self._dtype)
+        while type(tiles) is not Size and 2 * shares <= min(tiles, _SLOWEST_PREFETCH):
+            shares *= 2
+        number = scope.first(position(stager.task_axes)) * volume(depth.tiles) + block + 1
+        start = self._panel(scope.enter([*stager.task_axes, *depth.tiles], number), right)
+        share = volume(depth.locals) * self._width // shares
+        return Upcoming(start + intrinsic("smin", tile.number, shares - 1) * share, shares)
 
-        with loop(scope.builder, 0, stager.panels(scope)) as number:
-            inside, following = scope.bind(stager.panel, number), None
-            if stager.reads_panels and not same(inner_loop.iterations, 1):
-                following = panel_at(scope.enter(order, first * stager.panel.extent + number + 1))
-            operands = scope.pointers[left.buffer], panel_at(inside), scope.pointers[sums.buffer] + number * self._width
-            emit = partial(inner_loop.emit, *operands, pitch, block > 0 if depth.tiles else None)
-            usual = partial(emit, upcoming, following, lines_across(self._width, self._dtype))
-            if least is not None:
-                lane = Variable(self._width)
-                panel = Read(right.buffer, right.offset + Index.of(lane), TRUE)
-                is_tiny = needs_subnormals(least, least_magnitude(inside, panel, counts | {lane: lane.extent}))
-                with scope.builder.if_else(is_tiny.value, likely=False) as (tiny, ordinary):
-                    with tiny:
-                        emit([], multiplier=Multiplier(widening_dot, most_unrolled=0))
-                    with ordinary:
-                        usual(self._multiplier(scope.target))
-            elif flushes:
-                usual(Multiplier(widening_dot))
-            elif widening:
-                usual(Multiplier(widen=partial(widening.apply, inside)))
-            else:
-                usual(self._multiplier(scope.target))
+    def _needs_subnormals(self, scope: CpuScope, image: Read, right: Read) -> Vector | None:
+        """Return whether the instruction for bfloat16 may be wrong for a block, if it is to be used at all.
 
-    def _multiplier(self, target: CpuTarget) -> Multiplier:
-        has_vnni = target.has_dot(np.dtype(np.int8))
-        step = dot_instruction(self._product.left.dtype, has_vnni) if self._term else multiply_add
-        # Given several terms at once, LLVM regroups separate additions of integers until they spill.
-        adds_apart = self._dtype.kind != "f" and not (self._term and has_vnni)
-        return Multiplier(step, most_unrolled=0) if adds_apart else Multiplier(step)
+        That takes a look at both operands, which costs a few rows as much as the instruction saves them.
+        """
+        stager, lane = self._stager, Variable(self._width)
+        if not self._term or self._dtype.kind != "f" or not may_reach(volume(self._rows.locals), _ROWS_WORTH_A_LOOK):
+            return None
+        boxes = {box.local: scope.count(box.local, stager.left_bounds.get(box.local)) for box in stager.boxes}
+        panels = {stager.panel: stager.panels(scope), **stager.depth_counts(scope), lane: lane.extent}
+        lanes = Read(right.buffer, right.offset + Index.of(lane), TRUE)
+        return needs_subnormals(least_magnitude(scope, image, boxes), least_magnitude(scope, lanes, panels))
+
+    def _multiply(
+        self, scope: CpuScope, emit: Callable[[Multiplier], None], widening: _Widening | None, is_tiny: Vector | None
+    ) -> None:
+        """Emit a register tile with the arithmetic that its operands need."""
+        has_vnni, is_float = scope.target.has_dot(np.dtype(np.int8)), self._dtype.kind == "f"
+        multiplier = Multiplier(dot_instruction(self._product.left.dtype, has_vnni) if self._term else multiply_add)
+        if widening:
+            multiplier = multiplier._replace(widen=partial(widening.apply, scope))
+        if not is_float and not (self._term and has_vnni):
+            # Given several terms at once, LLVM regroups separate additions of integers until they spill.
+            emit(multiplier._replace(most_unrolled=0))
+        elif is_tiny is not None:
+            with scope.builder.if_else(is_tiny.value, likely=False) as (tiny, ordinary):
+                with tiny:
+                    emit(Multiplier(widening_dot, most_unrolled=0))
+                with ordinary:
+                    emit(multiplier)
+        else:
+            emit(Multiplier(widening_dot) if self._term and is_float else multiplier)
+
+    def _diagonal(self, scope: CpuScope) -> Vector:
+        """Return the column of the tile at which its first row meets the diagonal."""
+        (row,), column = self._product.rows, self._product.column
+        return scope.first(self._rows.start(row) - self._tiles.columns.start(column))
+
+    def _finish_row(self, scope: CpuScope, sums: Read) -> None:
+        stager, bounds = self._stager, dict(self._tiles.columns.dynamic_bounds)
+        if self._product.symmetric:
+            (row,), column = self._product.rows, self._product.column
+            bounds[stager.column] = self._rows.mapping[row] - self._tiles.columns.start(column) + 1
+        stager.finish(scope, sums, self._tiles.mapping, [stager.column], bounds)
+
+    def _mirror(self, scope: CpuScope, sums: Read, line: Variable) -> None:
+        """Emit the epilogue above the diagonal. Each column of the tile's sums is a part of a row there."""
+        (row,), (local,), column, columns = (
+            self._product.rows,
+            self._rows.locals,
+            self._stager.column,
+            self._tiles.columns,
+        )
+        skipped, wanted, along = Variable(local.extent + 1), Variable(local.extent + 1), Variable(local.extent)
+        below = Index.of(skipped) + Index.of(along)
+        mapping = {row: columns.mapping[self._product.column], self._product.column: self._rows.start(row) + below}
+        total = Read(viewed(scope, sums.buffer, self._dtype), sums.offset.substitute({line: below}), TRUE)
+        count = scope.number(scope.count(local, self._rows.dynamic_bounds.get(local)))
+        with scope.loops({column: scope.count(column, columns.dynamic_bounds.get(column))}) as inside:
+            first = intrinsic("smin", intrinsic("smax", inside.counters[column] + 1 - self._diagonal(scope), 0), count)
+            inside = inside.bind(skipped, first).bind(wanted, count - first)
+            self._stager.finish(inside, total, mapping, [along], {along: Index.of(wanted)})

@@ -14,6 +14,7 @@ from functools import reduce
 import numpy as np
 
 from tracejit.codegen.cpu.dots import joined_terms
+from tracejit.codegen.cpu.lanes import transposing_axis
 from tracejit.codegen.cpu.microkernel import poll_if_long
 from tracejit.codegen.cpu.nest import LoopNest
 from tracejit.codegen.cpu.nominal import nominal, nominal_volume, with_nominal_sizes
@@ -42,6 +43,7 @@ from tracejit.ir.sizes import Size, exact_quotient, lowest, same
 
 _COLUMNS_WORTH_TRANSPOSING = 64
 _ALIASING_BYTES = 256  # a pitch that is a multiple of this would use few of the cache's sets
+_FAR_ALIASING_BYTES = 1024  # and of this, too few to hold a line for each term of a block
 
 
 def backward_axes(product: Product) -> dict[Variable, int]:
@@ -50,6 +52,20 @@ def backward_axes(product: Product) -> dict[Variable, int]:
     Each with its extent, since it must stay whole: a ragged block would start before the left operand does.
     """
     return {v: v.extent for v in product.depth if any(index.terms.get(v, 0) < 0 for index in product.left_index)}
+
+
+def is_read_in_place(product: Product, term: Variable | None) -> bool:
+    """Return whether the register tile can read the left operand where it lies, as quickly as a copy."""
+    left, words = product.left, term.extent if term else 1
+    if not isinstance(left, Read) or left.mask is not TRUE or (term and not left.offset.is_contiguous(term)):
+        return False
+    for axis, index in zip(product.left_axes, product.left_index):
+        if (stride := left.offset.stride(axis)) is None or exact_quotient(stride, words) is None:
+            return False
+        is_aliasing = type(stride) is Size or (stride and stride * left.dtype.itemsize % _FAR_ALIASING_BYTES == 0)
+        if is_aliasing and not index.variables.isdisjoint(product.depth):
+            return False
+    return True
 
 
 def largest(candidates: list[Access]) -> list[Access]:
@@ -74,6 +90,10 @@ def run_nest(scope: CpuScope, kernel: Kernel) -> None:
         model = replace(model, axes=in_memory_order(model, model.axes))
         kernel = replace(kernel, axes=tuple(originals[variable] for variable in model.axes))
         axis = (found := contiguous_axis(model)) and originals[found]
+    # A block is transposed in registers as it is read, so the lanes follow the store.
+    along = next((v for v in kernel.axes if kernel.writes[0].offset.is_contiguous(v)), None)
+    if transposing_axis(kernel, along) and not any(along in end.variables for end in kernel.dynamic_bounds.values()):
+        axis = along
     LoopNest(kernel, axis, scope.target, in_tile=True).emit(scope.nested())
 
 
@@ -86,10 +106,10 @@ def _clear(scope: CpuScope, buffer: Buffer, dynamic_bounds: Mapping[Variable, In
             run_nest(scope, single(Read(buffer, Index.of(element), TRUE), literal(0, buffer.type.dtype), [element]))
 
 
-def _viewed(scope: CpuScope, buffer: Buffer, dtype: np.dtype) -> Buffer:
-    """Return the same memory as elements of another dtype."""
+def viewed(scope: CpuScope, buffer: Buffer, dtype: np.dtype, start: Vector | int = 0) -> Buffer:
+    """Return the same memory, from one of its elements on, as elements of any dtype."""
     view = Buffer(ArrayType((buffer.type.size * buffer.type.dtype.itemsize // dtype.itemsize,), dtype))
-    scope.pointers[view] = replace(scope.pointers[buffer], dtype=dtype)
+    scope.pointers[view] = replace(scope.pointers[buffer] + start, dtype=dtype)
     return view
 
 
@@ -116,7 +136,7 @@ def _copy_words(
         )
     merged = Variable(along.extent * term.extent)
     rewrite = Rewriter({along: Index.of(merged) // term.extent, term: Index.of(merged) % term.extent})
-    narrow = Read(_viewed(scope, words.buffer, value.dtype), words.offset * term.extent + Index.of(term), TRUE)
+    narrow = Read(viewed(scope, words.buffer, value.dtype), words.offset * term.extent + Index.of(term), TRUE)
     ends = {merged if v is along else v: limit * (term.extent if v is along else 1) for v, limit in bounds.items()}
     run_nest(scope, single(rewrite(narrow), rewrite(value), [*others, merged], dynamic_bounds=ends))
     if words is not place:
@@ -124,12 +144,18 @@ def _copy_words(
 
 
 class Stager:
-    def __init__(self, kernel: Kernel, tiles: ProductTiling, width: int, term: Variable | None = None) -> None:
-        """Plan the copies. With a `term`, the product is one of words, through whose parts that counts."""
+    def __init__(
+        self, kernel: Kernel, tiles: ProductTiling, width: int, term: Variable | None = None, in_place: bool = False
+    ) -> None:
+        """Plan the copies, which leave out the left operand's if it may be read `in_place`.
+
+        With a `term`, the product is one of words, through whose parts that counts.
+        """
         assert kernel.product is not None
         self._kernel, self._product, self._dtype = kernel, kernel.product, kernel.product.result.type.dtype
         self._term, self._at_first_term = term, Rewriter({term: ZERO} if term else {})
         self.reads_panels = self._product.packed and isinstance(self._product.right, Read)  # with no need of a copy
+        self.reads_in_place = in_place and is_read_in_place(self._product, term)
         self._tiles, self._width, self.boxes = tiles, width, tiles.boxes(kernel.product)
         self._rows, self._columns, self._depth = tiles
         starts = [box.start + Index.of(box.local) for box in self.boxes]
@@ -160,11 +186,14 @@ class Stager:
             model, originals = with_nominal_sizes(single(leader, left, order))
             order = [originals[variable] for variable in in_memory_order(model, model.axes)]
         order.sort(key=lambda variable: not same(variable.extent, 1))
-        # Rows that lie side by side slow the register tile, which a wide tile can afford to avoid.
+        # The register tile wants either its terms or its rows side by side. A wide tile can afford to see to that.
         is_wide = nominal(self.column.extent) >= _COLUMNS_WORTH_TRANSPOSING
         inward = {channel} if channel else set(self._depth.locals * is_wide)
         inner = {box.local for box in boxes if not inward.isdisjoint(box.inside.variables)}
-        wanted = order if order[-1] in inner else sorted(order, key=inner.__contains__)
+        beside = {
+            box.local for box in boxes if not channel and box.inside.variables.intersection(self._rows.locals[-1:])
+        }
+        wanted = order if order[-1] in inner | beside else sorted(order, key=inner.__contains__)
         # A copy can transpose in registers only if its source has no masks. Otherwise that takes a second one.
         first = wanted if all(read.operands == (TRUE,) for read in accesses([self._left])) else order
         place = self._laid_out(scope, first)
@@ -175,6 +204,13 @@ class Stager:
             source, place = place, self._laid_out(scope, wanted)
             run_nest(scope, single(place, source, wanted))
         return place
+
+    def left_in_place(self, scope: CpuScope) -> Read:
+        """Return the left operand's tile where it lies, in terms of the boxes."""
+        left = self._at_first_term(self._left)
+        inside = Index(0, {box.local: left.offset.terms.get(box.local, 0) for box in self.boxes})
+        view = viewed(scope, left.buffer, self._dtype, scope.first(left.offset - inside))
+        return Read(view, inside // self._term.extent if self._term else inside, TRUE)
 
     def _copy(
         self,
@@ -225,7 +261,7 @@ class Stager:
         """Return where the panels of a packed buffer start."""
         start = self._at_first_term(self._in_panels(weights, ZERO))
         if self._term:
-            return Read(_viewed(scope, start.buffer, self._dtype), start.offset // self._term.extent, TRUE)
+            return Read(viewed(scope, start.buffer, self._dtype), start.offset // self._term.extent, TRUE)
         return start
 
     def _in_panels(self, value: Expression, lane: Index) -> Expression:
@@ -287,27 +323,42 @@ class Stager:
 
         `total` is the sum, in terms of the tile's rows and of its column or a `lane` of the current panel.
         """
+        column, mapping, dynamic_bounds = self._span(lane)
+        self.finish(scope, total, mapping, [*self._rows.locals, column], dynamic_bounds)
+
+    def finish(
+        self,
+        scope: CpuScope,
+        total: Read,
+        mapping: Mapping[Variable, Index],
+        axes: Sequence[Variable],
+        bounds: Mapping[Variable, Index],
+    ) -> None:
+        """Emit the epilogue over any loops, in terms of which `mapping` gives the product's rows and column."""
 
         def found(read: Read) -> Expression:
             return total if read.buffer is self._product.result else read
 
-        column, mapping, dynamic_bounds = self._span(lane)
         tiled = replace(self._kernel, product=None, dynamic_bounds={}).rewritten(Rewriter(mapping, found))
-        run_nest(scope, replace(tiled, axes=(*self._rows.locals, column), dynamic_bounds=dynamic_bounds))
+        run_nest(scope, replace(tiled, axes=tuple(axes), dynamic_bounds=bounds))
+
+    def epilogue_arrays(self) -> list[Access]:
+        """Return what the epilogue reads or writes element by element."""
+        points = nominal_volume([*self._product.rows, self._product.column])
+        touched = accesses(root for statement in self._kernel.statements for root in statement[:2])
+        return [a for a in touched if a.buffer.role is not Role.LOCAL and nominal_volume(a.variables) >= points]
 
     def for_epilogue(
         self, scope: CpuScope, iterations: int, last: Vector, lane: Variable | None = None
     ) -> list[Prefetcher]:
-        """Return prefetchers for all that the epilogue reads or writes element by element.
+        """Return prefetchers for the epilogue's arrays.
 
         They do nothing unless this block is the `last`.
         """
         column, mapping, _ = self._span(lane)
-        points, rewrite = nominal_volume([*self._product.rows, self._product.column]), Rewriter(mapping)
-        touched = accesses(root for statement in self._kernel.statements for root in statement[:2])
-        large = [a for a in touched if a.buffer.role is not Role.LOCAL and nominal_volume(a.variables) >= points]
+        variables, rewrite = [*self._rows.locals, column], Rewriter(mapping)
         return [
-            Prefetcher(scope, rewrite(access), [*self._rows.locals, column], iterations, last) for access in large[:3]
+            Prefetcher(scope, rewrite(access), variables, iterations, last) for access in self.epilogue_arrays()[:3]
         ]
 
     def for_next_block(self, scope: CpuScope, block: Vector, iterations: int) -> list[Prefetcher]:
@@ -315,7 +366,7 @@ class Stager:
         product, depth = self._product, self._depth
         first = scope.first(position(self.task_axes) * volume(depth.tiles))
         ahead = scope.enter([*self.task_axes, *depth.tiles], first + block + 1)
-        regions = [(self._left, [box.local for box in self.boxes])]
+        regions = [] if self.reads_in_place else [(self._left, [box.local for box in self.boxes])]
         if not product.packed:
             regions.append((Rewriter(self._tiles.mapping)(product.right), [*depth.locals, self.column]))
         elif not self.reads_panels:

@@ -20,7 +20,7 @@ import numpy as np
 from tracejit.codegen.cpu import toom_cook
 from tracejit.codegen.cpu.access import stack_array, table
 from tracejit.codegen.cpu.guard import AccuracyGuard, largest_magnitude
-from tracejit.codegen.cpu.microkernel import RowLoop, depth_loops, tile_height
+from tracejit.codegen.cpu.microkernel import RowLoop, Upcoming, depth_loops, lines_across, tile_height
 from tracejit.codegen.cpu.prefetch import Prefetcher, prefetch
 from tracejit.codegen.cpu.schemes import Scheme, choose_tiles, in_runs
 from tracejit.codegen.cpu.scope import CpuScope
@@ -189,8 +189,12 @@ class WinogradTemplate:
             )
             adding = block > 0 if self._tiles.depth.tiles else None
             share = ceil_divide(volume(self._tiles.depth.locals), self._point.extent) * self._width
-            ahead = following and following + point * share
-            inner_loop.emit(left_at, right_at, sums_at + scope.first(corner), self._width, adding, prefetchers, ahead)
+            ahead = following and Upcoming(following + point * share, lines_across(self._width, self._dtype))
+            with inner_loop.tiles() as tile:
+                for prefetcher in prefetchers:
+                    prefetcher.advance()
+                place = sums_at + (scope.first(corner) + tile.start * self._width)
+                inner_loop.multiply(tile, left_at, right_at, place, self._width, adding, ahead)
 
     def _interpolate(self, scope: CpuScope, sums: _Grid, total: Read) -> None:
         target = _Grid(

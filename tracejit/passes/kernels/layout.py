@@ -51,6 +51,7 @@ from tracejit.ir.target import CpuTarget, CudaTarget, Target
 from tracejit.passes.kernels.narrow_operands import in_words
 
 _ROWS_WORTH_PACKING = 1024
+_WORTH_MIRRORING = 96  # rows, and terms of each sum
 _ROWS_WORTH_WGMMA = 512
 _WORTH_A_LAUNCH = 1 << 27  # multiply-adds
 _POINTS_WORTH_REARRANGING = 1 << 18
@@ -97,7 +98,7 @@ def pack_operands(kernels: list[Kernel], target: Target) -> list[Kernel]:
     result = []
     for kernel in kernels:
         if kernel.product and isinstance(target, CpuTarget):
-            kernel = in_words(kernel, target)
+            kernel = in_words(replace(kernel, product=_with_symmetry(kernel.product)), target)
         if product := kernel.product:
             if isinstance(target, CpuTarget) and (weights := _narrow_weights(product)):
                 result += _packed(kernel, weights, target)
@@ -119,6 +120,15 @@ def pack_operands(kernels: list[Kernel], target: Target) -> list[Kernel]:
                 continue
         result += [kernel] if product or kernel.chain else _with_rearranged_reads(kernel)
     return result
+
+
+def _with_symmetry(product: Product) -> Product:
+    """Mark a matrix times its own transpose, unless it is too small to repay mirroring half of the result."""
+    column, sizes = product.column, (product.column.extent, volume(product.depth))
+    if len(product.rows) != 1 or not same(product.rows[0].extent, column.extent):
+        return product
+    is_mirrored = Rewriter({product.rows[0]: Index.of(column)})(left_matrix(product)) is product.right
+    return replace(product, symmetric=is_mirrored and all(type(x) is Size or x >= _WORTH_MIRRORING for x in sizes))
 
 
 def _narrow_weights(product: Product) -> Expression | None:
