@@ -77,7 +77,7 @@ class _Listing:
         if kernel.chain:
             self._chain(kernel.chain)
         for step in kernel.steps:
-            order = " in order" * kernel.ordered
+            order = " in order" * (kernel.ordered or kernel.sequential)
             self._lines.append(_INDENT + (f"for {self._ranges(kernel.inner)}{order}:" if step.inner_loops else "once:"))
             self._define(evaluated(step.statements))
             for target, value, combine in step.statements:

@@ -480,6 +480,7 @@ class Kernel:
     chain: Chain | None = None
     whole: Kernel | None = None  # of a product in parts, until `flatten`: what it and the next kernel compute together
     serial: Variable | None = None  # the last of `axes`, if its points must run one after another
+    sequential: bool = False  # its one sum adds the terms one after another, rather than in blocks
 
     def __getstate__(self) -> dict[str, Any]:
         """Return the state with the expressions first, children before parents, so that pickling does not recurse."""

@@ -47,3 +47,10 @@ def test_a_view_is_multiplied_where_it_lies(view):
     x = np.full((137, 600), np.nan, np.float32)
     x[view] = singles(*x[view].shape)
     check(np.matmul, x[view], singles(x[view].shape[1], 70))
+
+
+def test_a_vector_times_a_matrix_has_the_same_bits_in_bands_of_any_height():
+    """The last matrix outgrows the caches, which only a kernel for constant sizes can know."""
+    shapes = [(300, 260), (1001, 333), (2100, 4000)]
+    check_bits(np.matmul, *[(singles(depth), singles(depth, columns)) for depth, columns in shapes])
+    check(np.matmul, singles(1001), singles(1001, 333))

@@ -26,7 +26,7 @@ from tracejit.ir.loops import (
     within,
 )
 from tracejit.ir.ops import identity
-from tracejit.ir.sizes import Size
+from tracejit.ir.sizes import Size, same
 
 _LEAST_TERMS = 8
 _MOST_COST = 24  # additions; a longer term keeps the processor busy by itself
@@ -43,6 +43,8 @@ def streamed_matrices(kernel: Kernel, axis: Variable | None) -> list[Access]:
     Memory delivers one stream faster than several rows side by side, and faster still if it is prefetched.
     """
     points = volume(kernel.axes + kernel.inner)
+    if axis and kernel.sequential and same(volume(kernel.inner), 1):  # a vector times a matrix, in bands of one row
+        return [read for read in kernel.reads if read.offset.is_contiguous(axis) and kernel.axes[-2] in read.variables]
     if len(kernel.axes) != 1 or kernel.inner != (axis,) or type(points) is Size:
         return []
     (row,), (along,) = kernel.axes, kernel.inner
@@ -97,20 +99,14 @@ def in_bands(kernel: Kernel, axis: Variable) -> Kernel:
     """Reduce long rows into their target a band at a time, since many distant streams defeat the caches.
 
     The bands are a new axis, the innermost but for `axis`, which has to run in order. The first step gives the values
-    from which the reductions resume, so the terms are combined in the same order as without bands.
+    from which the reductions resume, so the terms are combined one after another. That is the order of a sum of at most
+    `BLOCK` terms without bands too, and a `sequential` kernel always has them.
     """
-    if len(kernel.steps) != 1 or len(kernel.inner) != 1 or kernel.ordered or axis in kernel.inner:
+    if (height := _band_height(kernel, axis)) is None:
         return kernel
-    (down,), read = kernel.inner, {access.buffer for access in kernel.reads}
-    if type(down.extent) is Size or not 2 * _BAND <= down.extent <= BLOCK:
-        return kernel
-    if not all(s.combine and s.target.buffer not in read and s.target.dtype.char in "fd" for s in kernel.statements):
-        return kernel
-    # Where a limit may exceed the extent, the last band could overrun it.
-    if (down in kernel.dynamic_bounds and down.extent % _BAND) or not _has_far_rows(kernel, down, axis):
-        return kernel
-    band, row = Variable(ceil_divide(down.extent, _BAND)), Variable(_BAND)
-    start = Index.of(band) * _BAND
+    (down,) = kernel.inner
+    band, row = Variable(ceil_divide(down.extent, height)), Variable(height)
+    start = Index.of(band) * height
     rewrite, starts, inner_loop, ends = Rewriter({down: start + Index.of(row)}), [], [], []
     for target, value, combine in kernel.statements:
         part = Read(Buffer(ArrayType((1,), target.dtype), Role.LOCAL), ZERO, TRUE)
@@ -122,7 +118,32 @@ def in_bands(kernel: Kernel, axis: Variable) -> Kernel:
     dynamic_bounds[row] = kernel.dynamic_bounds.get(down, Index(down.extent)) - start
     axes = (*[variable for variable in kernel.axes if variable is not axis], band, axis)
     steps = Step(False, tuple(starts)), Step(True, tuple(inner_loop)), Step(False, tuple(ends))
-    return Kernel(axes, (row,), steps, dynamic_bounds=dynamic_bounds)
+    return Kernel(axes, (row,), steps, dynamic_bounds=dynamic_bounds, sequential=kernel.sequential)
+
+
+def _band_height(kernel: Kernel, axis: Variable) -> int | None:
+    """Return how many rows a band has, or None if there are to be no bands. One is best for memory, more for caches."""
+    if len(kernel.steps) != 1 or len(kernel.inner) != 1 or kernel.ordered or axis in kernel.inner:
+        return None
+    (down,), read = kernel.inner, {access.buffer for access in kernel.reads}
+    if kernel.sequential:
+        if any(_is_uncached(x) for x in kernel.reads if {down, axis} <= x.variables):
+            return 1
+        return BLOCK // 2 if _has_far_rows(kernel, down, axis) else BLOCK
+    if type(down.extent) is Size or not 2 * _BAND <= down.extent <= BLOCK:
+        return None
+    if not all(s.combine and s.target.buffer not in read and s.target.dtype.char in "fd" for s in kernel.statements):
+        return None
+    # Where a limit may exceed the extent, the last band could overrun it.
+    if (down in kernel.dynamic_bounds and down.extent % _BAND) or not _has_far_rows(kernel, down, axis):
+        return None
+    return _BAND
+
+
+def _is_uncached(matrix: Access) -> bool:
+    """Return whether a matrix is likely to come from memory. Weights are made narrow because they do."""
+    size = volume(matrix.variables) * matrix.dtype.itemsize
+    return matrix.dtype.itemsize < 4 or (type(size) is not Size and size >= _UNCACHED_BYTES)
 
 
 @choice

@@ -31,6 +31,7 @@ from tracejit.passes.kernels.second_loops import corrections
 
 _LONG_COLUMN = 1 << 11  # a column brings its neighbours into the cache with it
 _SHORTEST_PART = 64
+_SEQUENTIAL_PART = 128  # rows of a matrix, beside which a part's own row of sums is little to write and read
 _WIDE = 256  # rows this long are each read as a stream of their own when summed down
 _TEAM_COLUMN = 256  # the shortest part of a column that keeps a block of threads busy
 _BUSY_COLUMNS, _BUSY_ROWS = 1 << 16, 1 << 11  # parts of each that fill a large GPU
@@ -100,12 +101,26 @@ def _part_length_for_teams(kernel: Kernel, wanted: Parallelism) -> int:
     return minimum(even, wanted.part_elements) if rereads else even
 
 
+@choice
+def _is_vector_times_matrix(kernel: Kernel) -> bool:
+    """Return whether a sum down columns is a deep product, whose terms a BLAS too would add one after another."""
+    if len(kernel.inner) != 1 or len(kernel.steps[0].statements) != 1:
+        return False
+    _, term, combine = kernel.steps[0].statements[0]
+    is_product = combine == "add" and isinstance(term, Apply) and term.name == "multiply" and term.dtype.char in "fd"
+    axis = contiguous_axis(kernel)
+    is_scaled = any(x.variables and axis not in x.variables for x in term.operands)
+    return is_product and is_scaled and volume(kernel.inner) > 2 * _SEQUENTIAL_PART
+
+
 def _split(kernel: Kernel, wanted: Parallelism) -> list[Kernel]:
     if not is_splittable(kernel, wanted):
         return [kernel]
     length = (_part_length_for_teams if wanted.teams else _part_length)(kernel, wanted)
     if same(length, volume(kernel.inner)):
         return [kernel]
+    is_sequential = same(length, wanted.streams or 0) and _is_vector_times_matrix(kernel)
+    length = _SEQUENTIAL_PART if is_sequential else length
     outer, (whole, *rest) = list[Variable](), kernel.inner
     while wanted.teams and volume(rest) >= 2 * length:
         outer, (whole, *rest) = [*outer, whole], rest
@@ -146,6 +161,7 @@ def _split(kernel: Kernel, wanted: Parallelism) -> list[Kernel]:
         summing,
         dynamic_bounds={within: left} if is_ragged else {},
         group=kernel.group,
+        sequential=is_sequential,
     )
     merge = replace(kernel, inner=(*outer, part), steps=tuple(steps), sources=finishing, stages=())
     return [first, *_split(coalesced(merge) if outer else merge, wanted)]
