@@ -17,6 +17,7 @@ from tracejit.ir.size_classes import cheapest
 from tracejit.ir.sizes import same
 
 PRODUCTS_PER_ADDITION = 16  # terms that a register tile sums in the time that a loop nest takes over one
+LONG_FORMULA = 256  # operations
 _TYPICAL_LANES = 8
 _SCATTERED = 8  # the cost of an access that moves one element at a time, against a contiguous one
 _MERGING_LANES = 16  # and of ending a reduction that is spread over the lanes
@@ -32,6 +33,12 @@ def cost_of(expressions: Iterable[Expression]) -> int:
 def point_cost(kernel: Kernel) -> int:
     """The work of one innermost iteration, in additions."""
     return cost_of(kernel.expressions)
+
+
+def is_long(kernel: Kernel) -> bool:
+    """Return whether a kernel holds a long formula. Tests do not count, since symbolic sizes add some."""
+    operations = [e for e in kernel.expressions if type(e) is Apply and e.variables and e.dtype.kind != "b"]
+    return len(operations) > LONG_FORMULA
 
 
 def varying_cost(expressions: Iterable[Expression]) -> int:

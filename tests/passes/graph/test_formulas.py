@@ -113,6 +113,11 @@ def test_loops_that_spell_out_a_formula_keep_no_arrays(function):
     assert (len(plan.launches), plan.arena_bytes) == (1, 0)
 
 
+def test_a_value_and_its_gradient_share_the_formula():
+    plan = plan_of(value_and_grad(lambda s, t: formula(s, t).sum()), uniform(4 * LARGE), uniform(4 * LARGE))
+    assert sum(len(launch.kernel.expressions) > 100 for launch in plan.launches) == 1
+
+
 def test_a_deep_formula_never_recurses():
     report = strict(lambda s, t: formula(s, t, 400)).explain(uniform(LARGE), uniform(LARGE))
     (kernel,) = pickle.loads(pickle.dumps(report)).kernels

@@ -24,7 +24,7 @@ from tracejit.codegen.cpu.lanes import (
     updates_in_place,
 )
 from tracejit.codegen.cpu.loops import LoopBody, NarrowEnd, SumBlocks, VectorLoops
-from tracejit.codegen.cpu.pieces import FormulaPieces, is_long
+from tracejit.codegen.cpu.pieces import FormulaPieces
 from tracejit.codegen.cpu.prefetch import prefetch
 from tracejit.codegen.cpu.rows import in_bands, jammed, jammed_rows, streamed_matrices
 from tracejit.codegen.cpu.scope import CpuScope
@@ -33,7 +33,7 @@ from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, call, constant, intrinsic, loop, select
 from tracejit.ir.assumptions import choice
 from tracejit.ir.index import Index, Variable, ceil_divide, round_up, volume
-from tracejit.ir.locality import point_cost, varying_cost
+from tracejit.ir.locality import is_long, point_cost, varying_cost
 from tracejit.ir.loops import (
     Access,
     Apply,

@@ -17,20 +17,12 @@ from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Vector, loop
 from tracejit.ir.graph import INT64
-from tracejit.ir.locality import cost_of
-from tracejit.ir.loops import Apply, Expression, Kernel, Literal, Position, Step, evaluated, is_masked, walk
+from tracejit.ir.locality import LONG_FORMULA, cost_of
+from tracejit.ir.loops import Apply, Expression, Literal, Position, Step, evaluated, is_masked, walk
 
-_LONG = 256  # operations
 _PIECE_COST = 64  # in additions
 _BYTE = np.dtype(np.uint8)
 _PIECE = ir.FunctionType(ir.VoidType(), [ir.IntType(8).as_pointer(), ir.IntType(64)])  # the rows, and the lanes to do
-
-
-def is_long(kernel: Kernel) -> bool:
-    """Return whether a kernel is evaluated in pieces. Tests do not count, since symbolic sizes add some."""
-    if len(kernel.expressions) <= _LONG:
-        return False
-    return sum(_is_operation(e) and bool(e.variables) and e.dtype.kind != "b" for e in kernel.expressions) > _LONG
 
 
 def _is_operation(expression: Expression) -> bool:
@@ -59,7 +51,7 @@ class FormulaPieces:
         """Give the scope the values of a step's statements."""
         roots = [x for root in evaluated(step.statements) for x in (root.operands[:2] if is_masked(root) else [root])]
         operations = tuple(walk(roots, _Leaves(scope.values)))
-        if len(operations) > _LONG:
+        if len(operations) > LONG_FORMULA:
             if operations not in self._formulas:
                 self._formulas[operations] = _PieceFunctions(scope, operations, roots, self._lanes, self._register)
             self._formulas[operations].call(scope)

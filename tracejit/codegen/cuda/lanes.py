@@ -11,7 +11,7 @@ from tracejit.codegen.cuda.sizes import is_multiple, is_ragged
 from tracejit.codegen.vectors import Vector
 from tracejit.ir.dtypes import is_float
 from tracejit.ir.index import ZERO, Atom, Index, Variable
-from tracejit.ir.locality import contiguous_axis
+from tracejit.ir.locality import contiguous_axis, is_long
 from tracejit.ir.loops import Access, Buffer, Kernel, Read, Role
 
 _SHORTEST_PEELED = 64  # vectors in a row, so that its team has a member for each element left at the ends
@@ -80,7 +80,7 @@ def choose_lanes(kernel: Kernel, aligned: frozenset[Buffer]) -> Lanes:
     """
     axis = contiguous_axis(kernel)
     moving = [access for access in in_memory(kernel.reads + kernel.writes) if axis in access.variables]
-    if axis is None or not moving:
+    if axis is None or not moving or is_long(kernel):  # whose lanes would only multiply its code and its registers
         return Lanes(axis)
     streams = [access for access in moving if not any(axis in value.variables for value in access.offset.lookups())]
     if axis in kernel.inner:

@@ -43,17 +43,17 @@ class LongFormula(Node):
 def with_formulas(graph: Graph) -> list[Node]:
     """Return a graph's nodes, in a valid order, with a `LongFormula` in the place of the members of each."""
     nodes = list(graph.nodes)
-    if len(nodes) < _LEAST_OPERATIONS:
-        return nodes
-    counts = Counter(node.outputs[0].shape for node in nodes if _is_elementwise(node))
-    shapes = [shape for shape, count in counts.most_common(_MOST_SHAPES) if count >= _LEAST_OPERATIONS]
+    groups = connected([*filter(_is_elementwise, nodes)]) if len(nodes) >= _LEAST_OPERATIONS else []
+    counts = Counter(node.outputs[0].shape for group in groups if len(group) >= _LEAST_OPERATIONS for node in group)
+    shapes = [shape for shape, _ in counts.most_common(_MOST_SHAPES)]
     fixed = independent_values(graph) if shapes else set()
     for shape in shapes:
-        last_use = {value: node for node in nodes for value in node.inputs} | dict.fromkeys(graph.outputs)
+        last_use: dict[Value, Node | None] = {}
         found = []
         for span, candidates in _spans(nodes, shape, fixed):
             for members in connected(candidates) if len(candidates) >= _LEAST_OPERATIONS else ():
                 if len(members) >= _LEAST_OPERATIONS:
+                    last_use = last_use or _last_uses(nodes) | dict.fromkeys(graph.outputs)
                     formula = LongFormula([*members, *_reductions(span, members)])
                     span = _gathered(span, formula) if _is_worthwhile(formula, span, last_use) else span
             found += span
@@ -170,8 +170,12 @@ def _is_worthwhile(formula: LongFormula, span: Sequence[Node], last_use: dict[Va
     return math.prod(members[0].outputs[0].shape) >= _LEAST_ELEMENTS
 
 
+def _last_uses(nodes: Sequence[Node]) -> dict[Value, Node]:
+    return {value: node for node in nodes for value in node.inputs}
+
+
 def _most_alive(nodes: Sequence[Node]) -> int:
-    last_use = {value: node for node in nodes for value in node.inputs}
+    last_use = _last_uses(nodes)
     alive, most = set[Value](), 0
     for node in nodes:
         alive.difference_update([value for value in node.inputs if last_use[value] is node])

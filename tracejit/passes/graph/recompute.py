@@ -28,7 +28,6 @@ def recompute(graph: Graph) -> Graph:
     """Return the graph with the nodes after its peak using copies of the values that are not worth keeping."""
     if (peak := _peak(graph)) is None:
         return graph
-    late = graph.nodes[peak + 1 :]
     waiting, busy = _waiting(graph, peak)
     fixed = independent_values(graph) if waiting else set()
     at_hand = {*graph.inputs, *graph.outputs, *fixed, *busy}
@@ -40,10 +39,17 @@ def recompute(graph: Graph) -> Graph:
         own = {node.outputs[0] for node in group}
         if max(map(_cost, own)) < least_cost:
             continue
-        if len(own) <= _LARGEST_GROUP or is_one_pass(late, [node for node in late if not own.isdisjoint(node.inputs)]):
+        if len(own) <= _LARGEST_GROUP or _is_second_formula(graph, peak, group):
             scopes |= dict.fromkeys(own, -number)
             saved += _bytes(own.intersection(waiting))
     return _with_copies(graph, peak, scopes, fixed) if saved >= _WORTH_SAVING else graph
+
+
+def _is_second_formula(graph: Graph, peak: int, group: list[Node]) -> bool:
+    """Return whether the late users of a group could be one formula with a copy of it, but not with the group itself."""
+    own, late = {node.outputs[0] for node in group}, graph.nodes[peak + 1 :]
+    users = [node for node in late if not own.isdisjoint(node.inputs)]
+    return bool(users) and is_one_pass(late, users) and not is_one_pass(graph.nodes, [*users, *group])
 
 
 def _bytes(values: Iterable[Value]) -> int:
