@@ -1,10 +1,12 @@
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from tests.support import assert_same, check, interpreting, normal, plan_of, strict, unrolling
 from tracejit import grad, value_and_grad
+from tracejit.codegen.cuda import pieces
 
 LARGE = 1 << 15
 
@@ -72,6 +74,15 @@ def test_on_each_device(device):
     args = uniform(4, 256, dtype="f"), uniform(256, seed=1, dtype="f")
     assert len(plan_of(function, *args, device=device).launches) == 1
     check(function, *args, device=device)
+
+
+@unrolling()
+@mock.patch.object(pieces, "_MOST_IN_REGISTERS", 0)
+def test_a_gpu_passes_values_of_every_type_through_local_memory(cuda):
+    args = uniform(1024), uniform(1024, seed=1)
+    (kernel,) = (compiled := strict(mixed_types, "cuda")).explain(*args).kernels
+    assert "ld.local" in kernel.ptx
+    check(mixed_types, *args, compiled=compiled)
 
 
 @unrolling()

@@ -6,38 +6,22 @@ a piece takes in turn: their chains of operations overlap, with the code of only
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from llvmlite import ir
 
 from tracejit.codegen.cpu.scope import CpuScope
+from tracejit.codegen.pieces import PieceLayout, operations_of
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Vector, loop
 from tracejit.ir.graph import INT64
-from tracejit.ir.locality import LONG_FORMULA, cost_of
-from tracejit.ir.loops import Apply, Expression, Literal, Position, Step, evaluated, is_masked, walk
+from tracejit.ir.locality import LONG_FORMULA
+from tracejit.ir.loops import Expression, Step, evaluated, is_masked
 
-_PIECE_COST = 64  # in additions
 _BYTE = np.dtype(np.uint8)
 _PIECE = ir.FunctionType(ir.VoidType(), [ir.IntType(8).as_pointer(), ir.IntType(64)])  # the rows, and the lanes to do
-
-
-def _is_operation(expression: Expression) -> bool:
-    """Return whether it is a function of its operands' values alone."""
-    return type(expression) is Apply and not is_masked(expression) and type(expression.operands[0]) is not Position
-
-
-class _Leaves:
-    """The expressions that a piece does not compute, as a container."""
-
-    def __init__(self, known: Container[Expression]) -> None:
-        self._known = known
-
-    def __contains__(self, expression: object) -> bool:
-        return not (isinstance(expression, Expression) and _is_operation(expression)) or expression in self._known
 
 
 class FormulaPieces:
@@ -50,50 +34,24 @@ class FormulaPieces:
     def evaluate(self, scope: CpuScope, step: Step) -> None:
         """Give the scope the values of a step's statements."""
         roots = [x for root in evaluated(step.statements) for x in (root.operands[:2] if is_masked(root) else [root])]
-        operations = tuple(walk(roots, _Leaves(scope.values)))
+        operations = operations_of(roots, scope.values)
         if len(operations) > LONG_FORMULA:
             if operations not in self._formulas:
-                self._formulas[operations] = _PieceFunctions(scope, operations, roots, self._lanes, self._register)
+                self._formulas[operations] = _PieceFunctions(
+                    scope, PieceLayout(operations, roots), self._lanes, self._register
+                )
             self._formulas[operations].call(scope)
 
 
-def _cut(operations: Sequence[Expression]) -> Iterator[list[Expression]]:
-    piece: list[Expression] = []
-    cost = 0
-    for operation in operations:
-        if cost >= _PIECE_COST:
-            yield piece
-            piece, cost = [], 0
-        piece.append(operation)
-        cost += cost_of([operation])
-    yield piece
-
-
 class _PieceFunctions:
-    """The functions that evaluate some operations, and the *rows* of scratch memory that hold a value's lanes."""
+    """The functions that evaluate some pieces, on rows of scratch memory that each hold a value's lanes."""
 
-    def __init__(
-        self, scope: CpuScope, operations: Sequence[Expression], roots: Sequence[Expression], lanes: int, register: int
-    ) -> None:
-        own, pieces = set(operations), list(_cut(operations))
-        self._leaves = [*{x: None for e in operations for x in e.operands if x not in own and type(x) is not Literal}]
-        self._results = [root for root in dict.fromkeys(roots) if root in own]
-        last_use = {x: number for number, piece in enumerate(pieces) for e in piece for x in e.operands}
-        last_use |= dict.fromkeys(self._results, len(pieces))
-        row_bytes = lanes * max(e.dtype.itemsize for e in (*operations, *self._leaves))
-        self._rows = {leaf: number * row_bytes for number, leaf in enumerate(self._leaves)}
-        size, free, dying = len(self._leaves) * row_bytes, list[int](), defaultdict(list)
-        for leaf in self._leaves:
-            dying[last_use[leaf]].append(self._rows[leaf])
-        self._functions = []
-        for number, piece in enumerate(pieces):
-            for value in (value for value in piece if last_use[value] > number):
-                self._rows[value], size = (free.pop(), size) if free else (size, size + row_bytes)
-                dying[last_use[value]].append(self._rows[value])
-            self._functions.append(self._function(scope, piece, register))
-            free += dying.pop(number, ())
+    def __init__(self, scope: CpuScope, layout: PieceLayout, lanes: int, register: int) -> None:
+        self._leaves, self._results = layout.leaves, layout.results
+        self._rows = {value: row * lanes * layout.width for value, row in layout.rows.items()}  # in bytes
+        self._functions = [self._function(scope, piece, register) for piece in layout.pieces]
         self._start = scope.scratch.size
-        scope.scratch.take(_BYTE, size)
+        scope.scratch.take(_BYTE, layout.count * lanes * layout.width)
 
     def _row(self, memory: Pointer, value: Expression) -> Pointer:
         return replace(memory + self._rows[value], dtype=value.dtype)

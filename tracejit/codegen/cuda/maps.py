@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 from tracejit.codegen.cuda.instructions import WARP
 from tracejit.codegen.cuda.lanes import choose_lanes, in_memory
+from tracejit.codegen.cuda.pieces import evaluate_all
 from tracejit.codegen.cuda.scope import CudaScope, both
 from tracejit.codegen.cuda.sizes import is_ragged
 from tracejit.codegen.vectors import Vector, intrinsic
@@ -82,4 +83,4 @@ class MapTemplate:
             for read in in_memory(accesses([*values, *masks, *[c for s in statements for c in s.target.children]])):
                 scope.evaluate(read)
         for scope, live in points:
-            scope.store_if(live, list(zip(statements, map(scope.evaluate, values))))
+            scope.store_if(live, list(zip(statements, evaluate_all(scope, values))))

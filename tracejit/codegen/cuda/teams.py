@@ -21,6 +21,7 @@ from tracejit.codegen import scalars
 from tracejit.codegen.accumulators import BLOCK, Accumulator
 from tracejit.codegen.cuda.instructions import WARP, barrier, exchange
 from tracejit.codegen.cuda.lanes import choose_lanes, in_memory
+from tracejit.codegen.cuda.pieces import evaluate_all
 from tracejit.codegen.cuda.rows import is_private_row, recomputing, reread
 from tracejit.codegen.cuda.scope import CudaScope, both
 from tracejit.codegen.cuda.sizes import is_ragged
@@ -247,7 +248,7 @@ class TeamTemplate:
 
     def _finish(self, step: Step, sums: _Sums, trip: _Trip, fresh: Sequence[Expression]) -> None:
         scope, valid, kept, slot = trip
-        results = [(statement, scope.evaluate(statement.value)) for statement in step.statements]
+        results = [*zip(step.statements, evaluate_all(scope, [statement.value for statement in step.statements]))]
         for statement, value in results:
             if statement.combine:
                 neutral = constant(scope.builder, identity(statement.combine, value.dtype), value.dtype)

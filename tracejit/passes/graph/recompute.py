@@ -46,7 +46,7 @@ def recompute(graph: Graph) -> Graph:
 
 
 def _is_second_formula(graph: Graph, peak: int, group: list[Node]) -> bool:
-    """Return whether the late users of a group could be one formula with a copy of it, but not with the group itself."""
+    """Return whether a group's late users could be one formula with a copy of it, but not with the group."""
     own, late = {node.outputs[0] for node in group}, graph.nodes[peak + 1 :]
     users = [node for node in late if not own.isdisjoint(node.inputs)]
     return bool(users) and is_one_pass(late, users) and not is_one_pass(graph.nodes, [*users, *group])
