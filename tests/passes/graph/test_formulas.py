@@ -146,6 +146,18 @@ def test_a_loop_that_collects_its_states_stays_rolled():
     assert "counted once" in strict(history).explain(uniform(LARGE), uniform(LARGE)).summary()
 
 
+def test_joined_iterations_that_read_a_table_take_one_pass():
+    def horner(x, coefficients):
+        y = x
+        for c in coefficients:
+            y = y * x + c
+        return y
+
+    args = uniform(LARGE), uniform(64)
+    assert len([*plan_of(horner, *args).steps()]) <= 5
+    check(horner, *args)
+
+
 @unrolling()
 def test_a_sum_of_many_products_does_not_keep_them_all():
     def function(x, w):

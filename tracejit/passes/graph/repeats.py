@@ -181,6 +181,8 @@ def _fuses(node: Node) -> bool:
     """Return whether a run of such nodes can be one kernel. A store can, if each is to another argument."""
     if type(node.op) is ops.Store:
         return node.inputs[0].node is None
+    if type(node.op) is ops.Gather:  # of one number, such as a polynomial's next coefficient
+        return not node.outputs[0].shape
     return isinstance(node.op, ops.Map | ops.Cast | Rotate)
 
 
