@@ -54,3 +54,12 @@ def test_a_vector_times_a_matrix_has_the_same_bits_in_bands_of_any_height():
     shapes = [(300, 260), (1001, 333), (2100, 4000)]
     check_bits(np.matmul, *[(singles(depth), singles(depth, columns)) for depth, columns in shapes])
     check(np.matmul, singles(1001), singles(1001, 333))
+
+
+def test_heads_are_stored_as_the_product_that_merges_them_reads_them():
+    def project(weights, values, w):
+        return (weights @ values).swapaxes(0, 1).reshape(20, 72) @ w
+
+    arguments = singles(3, 20, 10), singles(3, 10, 24), singles(72, 30)
+    check(project, *arguments)
+    assert not any("%" in kernel.listing for kernel in strict(project).explain(*arguments).kernels)

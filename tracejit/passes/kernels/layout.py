@@ -26,9 +26,21 @@ from tracejit.ir.arithmetic import (
 )
 from tracejit.ir.assumptions import choice
 from tracejit.ir.graph import ArrayType
-from tracejit.ir.index import Index, Variable, ceil_divide, dense_strides, position, round_up, unravel, volume
+from tracejit.ir.index import (
+    Index,
+    Quotient,
+    Remainder,
+    Variable,
+    ceil_divide,
+    dense_strides,
+    position,
+    round_up,
+    unravel,
+    volume,
+)
 from tracejit.ir.locality import contiguous_axis, rough_stride
 from tracejit.ir.loops import (
+    Access,
     Buffer,
     Expression,
     Kernel,
@@ -60,10 +72,25 @@ _MOST_REARRANGED = 4
 
 
 def assign_layouts(kernels: list[Kernel]) -> None:
+    products = [kernel.product for kernel in kernels if kernel.product]
+    operands = accesses(operand for product in products for operand in (product.left, product.right))
+    merged = {read.buffer: pair for read in operands if (pair := _merged_axes(read))}
     for kernel in kernels:
         for target in kernel.writes:
             if target.buffer.strides is None:
-                target.buffer.strides = dense_strides(target.buffer.type.shape, _axis_order(kernel, target.indices))
+                order, pair = _axis_order(kernel, target.indices), merged.get(target.buffer)
+                if pair and pair[1] == order[-1]:
+                    order = [*[axis for axis in order if axis not in pair], *pair]
+                target.buffer.strides = dense_strides(target.buffer.type.shape, order)
+
+
+def _merged_axes(read: Access) -> tuple[int, int] | None:
+    """Return two axes that a read walks as one, as it does attention's heads. Side by side, they need no division."""
+    atoms = [index.atom for index in read.indices]
+    for inner, atom in enumerate(atoms):
+        if isinstance(atom, Remainder) and (outer := Quotient(atom.numerator, atom.divisor)) in atoms:
+            return atoms.index(outer), inner
+    return None
 
 
 @choice
