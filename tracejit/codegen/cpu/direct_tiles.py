@@ -103,7 +103,8 @@ def choose_direct_tiles(product: Product, term: Variable | None, width: int, tar
         kept = left * is_staged, columns * volume(depth.locals), rows * columns * (blocks > 1) / 2
         tasks = volume([*product.batch, *tiles.rows.tiles, *tiles.columns.tiles])
         threads = target.threads * (1 + product.symmetric)  # half of a symmetric product's tasks are empty
-        return elapsed(tasks, task, threads) * max(1.0, max(kept) / cached)
+        tail = 0.3 if is_staged else 1.0  # small tiles copy worse than this estimate says
+        return elapsed(tasks, task, threads, tail) * max(1.0, max(kept) / cached)
 
     sizes = [size << power for power in range(10) for size in (6, 8, 9)]
     multiples = dict.fromkeys(product.rows[-1:], tile_height(target, dtype, width, max(all_rows, 1024)))

@@ -258,7 +258,8 @@ def choose_tiles(product: Product, scheme: Scheme, width: int, target: CpuTarget
     def cut(variables: Sequence[Variable], count: int) -> Tiling:
         return even_tiles(variables, count * math.prod(runs.get(v, 1) for v in variables), multiples, overhang=True)
 
-    depth = cut(product.depth, _BLOCK)
+    # The widest panels have shorter blocks, or their transforms would fill the second-level cache.
+    depth = cut(product.depth, _BLOCK // 2 if target.vector_bytes == 64 else _BLOCK)
     block, length = scheme.count(product.depth, depth), scheme.count(product.depth)
     if has_symbolic_loops(product):
         count, limits = scheme.count(product.rows), TileLimits(_FEWEST_RUNS, _MOST_RUNS, _MOST_COLUMNS // width)

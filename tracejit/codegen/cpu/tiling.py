@@ -120,13 +120,13 @@ def column_tilings(column: Variable, width: int) -> list[Tiling]:
     return [even_tiles([column], share * width, {column: width}) for share in sorted(shares) if share <= panels]
 
 
-def elapsed(tasks: int, cycles: float, threads: int) -> float:
+def elapsed(tasks: int, cycles: float, threads: int, tail: float = 0.3) -> float:
     """Return the cycles that pass for tasks of `cycles` each.
 
-    Threads never finish quite together, so more and shorter tasks end sooner.
+    Threads never finish quite together, but a `tail` of a task apart, so more and shorter tasks end sooner.
     """
     threads = threads if tasks * cycles > 2 * _SHORTEST_TASK else 1
-    return (ceil_divide(tasks, threads) + 0.3 * (threads > 1)) * cycles
+    return (ceil_divide(tasks, threads) + tail * (threads > 1)) * cycles
 
 
 class TileLimits(NamedTuple):
