@@ -177,7 +177,8 @@ class RowLoop:
             return
         with self._scope.builder.if_else(tile.is_low.value) as (low, tall):
             with low:
-                emit(self._height - 2, multiplier._replace(most_unrolled=0))
+                is_rare = type(self.iterations) is not Size  # and so not worth the time to compile it unrolled
+                emit(self._height - 2, multiplier._replace(most_unrolled=0) if is_rare else multiplier)
             with tall:
                 emit(self._height, multiplier)
 

@@ -52,7 +52,7 @@ def in_words(kernel: Kernel, target: CpuTarget) -> Kernel:
     product = kernel.product
     assert product is not None
     left, right = in_half([product.left, product.right])
-    if not target.has_dot(left.dtype):
+    if not target.has_dot(left.dtype) or _suits_winograd(product):
         return kernel
     terms, whole = _WORD_BYTES // left.dtype.itemsize, _loop_to_cut(product)
     word, term = Variable(ceil_divide(whole.extent, terms)), Variable(terms)
@@ -84,6 +84,14 @@ def in_words(kernel: Kernel, target: CpuTarget) -> Kernel:
         in_words=True,
     )
     return replace(kernel, product=product, dynamic_bounds=dynamic_bounds)
+
+
+def _suits_winograd(product: Product) -> bool:
+    """Return whether a window slides by one over floats, where Winograd's method saves more than words would."""
+    if product.left.dtype != FLOAT32 or product.precision == "highest":
+        return False
+    moving = [[v for v in index.variables if index.stride(v) in (1, -1)] for index in product.left_index]
+    return any(set(each) & set(product.rows) and set(each) & set(product.depth) for each in moving)
 
 
 def _loop_to_cut(product: Product) -> Variable:
