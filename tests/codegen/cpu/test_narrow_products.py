@@ -8,6 +8,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import tracejit
+from tests import oracle
 from tests.codegen.cpu.test_generic_products import check_bits
 from tests.codegen.cpu.test_targets import X86, assembled
 from tests.support import assert_same, check, normal, strict
@@ -163,3 +164,9 @@ def test_a_tile_uses_the_dot_instruction_and_never_spills(monkeypatch, processor
     hottest = max((body for _, body in loops), key=lambda body: len(re.findall(instruction, body)))
     assert len(re.findall(instruction, hottest)) >= 12
     assert not re.search(r"mm\d+, -?\d*\(%r[sb]p\)", hottest)
+
+
+@pytest.mark.parametrize(("dtype", "sums"), [(np.int8, np.int32), (bfloat16, np.float32)])
+def test_the_printed_source_of_a_product_in_words_agrees(dtype, sums):
+    w = tracejit.freeze(np.ones((7, 20), dtype))
+    assert oracle.check_kernels(lambda x: x.astype(sums) @ w.astype(sums), np.ones((9, 7), dtype))

@@ -79,11 +79,8 @@ class DirectProductTemplate:
         self._kernel, self._product, self._dtype = kernel, kernel.product, kernel.product.result.type.dtype
         self._width = panel_width(self._product, target)
         self._tiles = tiles = choose_direct_tiles(self._product, self._term, self._width, target)
-        self._rows, self._depth, self._stager = (
-            tiles.rows,
-            tiles.depth,
-            Stager(kernel, tiles, self._width, self._term, in_place=True),
-        )
+        self._rows, self._depth = tiles.rows, tiles.depth
+        self._stager = Stager(kernel, tiles, self._width, self._term, in_place=True)
         self._height = tile_height(target, self._dtype, self._width, volume(self._rows.locals))
         # Arrays that run along the rows have to be transposed, which takes a whole tile.
         offsets = [access.offset for access in self._stager.epilogue_arrays()]
@@ -167,9 +164,8 @@ class DirectProductTemplate:
         return [Prefetcher(scope, below, [*rows, *depth], tiles * self._stager.panel.extent)]
 
     def _panel(self, scope: CpuScope, right: Read) -> Pointer:
-        return scope.pointers[right.buffer] + scope.first(
-            right.offset.substitute(dict.fromkeys(self._depth.locals, ZERO))
-        )
+        first_line = right.offset.substitute(dict.fromkeys(self._depth.locals, ZERO))
+        return scope.pointers[right.buffer] + scope.first(first_line)
 
     def _next_weights(self, scope: CpuScope, right: Read, block: Vector, tile: RowTile, tiles: int) -> Upcoming | None:
         """Return this register tile's share of the packed panel that takes this one's place in the next block."""
@@ -231,12 +227,8 @@ class DirectProductTemplate:
 
     def _mirror(self, scope: CpuScope, sums: Read, line: Variable) -> None:
         """Emit the epilogue above the diagonal. Each column of the tile's sums is a part of a row there."""
-        (row,), (local,), column, columns = (
-            self._product.rows,
-            self._rows.locals,
-            self._stager.column,
-            self._tiles.columns,
-        )
+        (row,), (local,) = self._product.rows, self._rows.locals
+        column, columns = self._stager.column, self._tiles.columns
         skipped, wanted, along = Variable(local.extent + 1), Variable(local.extent + 1), Variable(local.extent)
         below = Index.of(skipped) + Index.of(along)
         mapping = {row: columns.mapping[self._product.column], self._product.column: self._rows.start(row) + below}

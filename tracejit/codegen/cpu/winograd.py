@@ -189,7 +189,7 @@ class WinogradTemplate:
             )
             adding = block > 0 if self._tiles.depth.tiles else None
             share = ceil_divide(volume(self._tiles.depth.locals), self._point.extent) * self._width
-            ahead = following and Upcoming(following + point * share, lines_across(self._width, self._dtype))
+            ahead = Upcoming(following + point * share, lines_across(self._width, self._dtype)) if following else None
             with inner_loop.tiles() as tile:
                 for prefetcher in prefetchers:
                     prefetcher.advance()

@@ -64,6 +64,7 @@ from tracejit.passes.kernels.narrow_operands import in_words
 
 _ROWS_WORTH_PACKING = 1024
 _WORTH_MIRRORING = 96  # rows, and terms of each sum
+_MOST_REPEATS = 4  # of each element of packed weights. More, and they are only the scales of groups
 _ROWS_WORTH_WGMMA = 512
 _WORTH_A_LAUNCH = 1 << 27  # multiply-adds
 _POINTS_WORTH_REARRANGING = 1 << 18
@@ -161,8 +162,10 @@ def _with_symmetry(product: Product) -> Product:
 def _narrow_weights(product: Product) -> Expression | None:
     """Return the constant that the right operand widens. Packed in its place, it stays as small as it was."""
     weights = constant_weights(product.right, product.column, product.depth)
-    is_narrow = weights and weights.dtype.itemsize < product.right.dtype.itemsize
-    return weights if is_narrow and type(product.column.extent) is not Size else None
+    size = volume([product.column, *product.depth])
+    if weights is None or type(size) is Size or weights.dtype.itemsize >= product.right.dtype.itemsize:
+        return None
+    return weights if _MOST_REPEATS * weights.buffer.type.size >= size else None
 
 
 @choice

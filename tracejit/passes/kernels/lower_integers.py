@@ -122,7 +122,7 @@ def _shifted(x: Expression, dtype: np.dtype, depth: set[Variable]) -> _NarrowOpe
     if span.high - span.low > limits.high - limits.low:
         return None
     shift = 0 if _holds(dtype, span) else span.low - limits.low
-    offset = _wrapped(shift, x.dtype) if shift else None
+    offset: Expression | None = _wrapped(shift, x.dtype) if shift else None
     if zero_point:
         offset = Apply("subtract", x.dtype, (offset or literal(0, x.dtype), zero_point))
     narrow = cast(core, dtype)

@@ -65,9 +65,9 @@ def in_words(kernel: Kernel, target: CpuTarget) -> Kernel:
         dynamic_bounds[word] = (limit + terms - 1) // terms
 
     # The left operand's axis along that loop gives way to one for each variable that moves it.
-    kept, opened = {}, {}
-    for axis, index in zip(product.left_axes, product.left_index):
-        (opened if whole in index.variables else kept)[axis] = index
+    axes = dict(zip(product.left_axes, product.left_index))
+    kept = {axis: index for axis, index in axes.items() if whole not in index.variables}
+    opened = {axis: index for axis, index in axes.items() if axis not in kept}
     left, right = (Rewriter({whole: position})(x) for x in (Rewriter(opened)(left), right))
     for end in ends:
         left, right = (select(end, x, literal(0, x.dtype)) for x in (left, right))
