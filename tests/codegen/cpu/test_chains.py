@@ -226,6 +226,16 @@ def test_an_operand_made_by_many_stencils_is_planned_quickly():
         assert nests(strict(function), *heads()) == [1]
 
 
+def test_heads_are_stored_as_the_product_that_merges_them_reads_them():
+    def project(q, k, v):
+        return attention(q, k, v).swapaxes(0, 1).reshape(130, 72) @ v.reshape(72, 150)
+
+    arguments = heads(count=3, features=24)
+    check(project, *arguments, looseness=2)
+    kernels = strict(project).explain(*arguments).kernels
+    assert "chain" in kernels[0].listing and "// 24" not in kernels[-1].listing
+
+
 def test_spare_lanes_read_nothing_beyond_the_rows():
     def scale(a, b, table):
         table[:, 0] = 1 / np.exp(a @ b / 9 + table[:, :1]).sum(1)

@@ -97,6 +97,8 @@ def _merged_axes(read: Access) -> tuple[int, int] | None:
 @choice
 def _axis_order(kernel: Kernel, coordinates: Sequence[Index]) -> list[int]:
     order = list(range(len(coordinates)))
+    if chain := kernel.chain:
+        return sorted(order, key=lambda axis: chain.feature in coordinates[axis].variables)
     if product := kernel.product:
         across = [a for a, index in zip(kernel.axes, product.coordinates) if product.column in index.variables]
         return sorted(order, key=lambda axis: not coordinates[axis].variables.isdisjoint(across))

@@ -16,7 +16,7 @@ import numpy as np
 
 from tracejit.errors import Source
 from tracejit.ir.graph import BOOL
-from tracejit.ir.index import Index, Variable, dense_strides, volume
+from tracejit.ir.index import Index, Variable, volume
 from tracejit.ir.loops import (
     Access,
     Apply,
@@ -246,9 +246,6 @@ class _Merger:
 
         found = _exponentials(sweep)
         weighs = all(map(is_shifted, found)) and all(only_weighs(s) for s in sweep.statements if s.combine)
-        for target in (target for target in sweep.writes if target.buffer.strides is None):
-            order = sorted(range(len(target.indices)), key=lambda axis: sweep.feature in target.indices[axis].variables)
-            target.buffer.strides = dense_strides(target.buffer.type.shape, order)
         steps = [Step(True, (sweep.maximum, *sweep.beside))] if sweep.maximum else []
         steps += [Step(True, sweep.reductions), *([Step(False, sweep.finish)] if sweep.finish else [])]
         axes = (*sweep.batch, sweep.row, *([sweep.feature] if sweep.feature else []))
