@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.codegen.cpu.test_generic_products import check_bits, singles
+from tests.codegen.cpu.test_symbolic_nests import fenced
 from tests.support import assert_same, check, normal, strict
 
 
@@ -63,3 +64,9 @@ def test_heads_are_stored_as_the_product_that_merges_them_reads_them():
     arguments = singles(3, 20, 10), singles(3, 10, 24), singles(72, 30)
     check(project, *arguments)
     assert not any("%" in kernel.listing for kernel in strict(project).explain(*arguments).kernels)
+
+
+def test_a_vector_times_a_matrix_reads_nothing_beyond_the_last_row():
+    compiled = strict(np.matmul)
+    for depth in 257, 300, 511:
+        check(np.matmul, fenced(singles(depth)), fenced(normal(depth, 260, dtype=np.float16)), compiled=compiled)

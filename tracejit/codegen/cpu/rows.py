@@ -115,7 +115,10 @@ def in_bands(kernel: Kernel, axis: Variable) -> Kernel:
         inner_loop.append(Statement(part, rewrite(value), combine))
         ends.append(Statement(target, part))
     dynamic_bounds = {variable: limit for variable, limit in kernel.dynamic_bounds.items() if variable is not down}
-    dynamic_bounds[row] = kernel.dynamic_bounds.get(down, Index(down.extent)) - start
+    limit = kernel.dynamic_bounds.get(down, Index(down.extent))
+    dynamic_bounds[row] = limit - start
+    if height == 1:  # no address depends on `row`, so its bound would not keep the reads within the matrix
+        dynamic_bounds[band] = limit
     axes = (*[variable for variable in kernel.axes if variable is not axis], band, axis)
     steps = Step(False, tuple(starts)), Step(True, tuple(inner_loop)), Step(False, tuple(ends))
     return Kernel(axes, (row,), steps, dynamic_bounds=dynamic_bounds, sequential=kernel.sequential)
