@@ -7,6 +7,7 @@ import pytest
 from tests.support import assert_same, check, interpreting, normal, plan_of, strict, unrolling
 from tracejit import grad, value_and_grad
 from tracejit.codegen.cuda import pieces
+from tracejit.frontend.core import trace
 
 LARGE = 1 << 15
 
@@ -124,6 +125,34 @@ def test_loops_that_spell_out_a_formula_keep_no_arrays(function):
     assert (len(plan.launches), plan.arena_bytes) == (1, 0)
 
 
+def pendulum(s, count):
+    for _ in range(count):
+        s = s + np.sin(s) / 8
+    return s.sum()
+
+
+def is_rolled(compiled, *args):
+    return "counted once" in compiled.explain(*args).summary()
+
+
+@pytest.mark.parametrize("function", [grad(pendulum), lambda s, count: formula(s, s, count)])
+def test_a_formula_whose_length_changes_is_rolled(function):
+    compiled = strict(function)
+    with interpreting():
+        for count in range(13, 17):
+            compiled(uniform(LARGE), count)
+    assert compiled.cache_info().misses == 2
+
+
+def test_a_formula_that_would_take_long_to_compile_stays_rolled():
+    assert is_rolled(strict(grad(pendulum)), uniform(LARGE), 1000)
+
+
+@mock.patch.object(trace, "MOST_OPERATIONS", 2000)
+def test_a_formula_stays_rolled_if_its_loop_is_also_run_at_length():
+    assert is_rolled(strict(lambda s: pendulum(grad(pendulum)(s, 13), 10**6)), uniform(LARGE))
+
+
 def test_a_value_and_its_gradient_share_the_formula():
     plan = plan_of(value_and_grad(lambda s, t: formula(s, t).sum()), uniform(4 * LARGE), uniform(4 * LARGE))
     assert sum(len(launch.kernel.expressions) > 100 for launch in plan.launches) == 1
@@ -143,7 +172,7 @@ def history(s, t):
 
 
 def test_a_loop_that_collects_its_states_stays_rolled():
-    assert "counted once" in strict(history).explain(uniform(LARGE), uniform(LARGE)).summary()
+    assert is_rolled(strict(history), uniform(LARGE), uniform(LARGE))
 
 
 def test_joined_iterations_that_read_a_table_take_one_pass():

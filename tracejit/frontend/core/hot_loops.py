@@ -43,6 +43,9 @@ class LoopChoices:
     # The lists that have stand-ins, and those that cannot, with the reason. A key is a list's line, or else its label.
     buffered: dict[Hashable, Capacity | None] = field(default_factory=dict)
     plain_lists: dict[Hashable, str] = field(default_factory=dict)
+    # Whether a loop may be unrolled for being a formula, and whether one is. That suits only this call's lengths.
+    allows_formulas: bool = True
+    has_formulas: bool = False
 
     def copy(self) -> LoopChoices:
         return LoopChoices(**{key: copy.copy(x) for key, x in vars(self).items()})

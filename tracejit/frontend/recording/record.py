@@ -127,6 +127,9 @@ def _record(
         if verdict.is_too_long and has_old_choices:  # which other arguments may have led to
             loops, has_old_choices = LoopChoices(), False
             continue
+        if verdict.is_too_long and loops.has_formulas:
+            loops = LoopChoices(allows_formulas=False)
+            continue
         if recording.refusal and not verdict.is_too_long:
             misjudged, deferred = (
                 lines - eager - trace.loops.rolled for lines in (verdict.misjudged, verdict.deferred)
@@ -145,7 +148,7 @@ def _record(
             continue
         if not recording.refusal:
             history.eager_lines = eager
-            history.loops = history.loops if options.single_use else loops
+            history.loops = history.loops if options.single_use or loops.has_formulas else loops
         recording.rolled, recording.unrolled = sorted(trace.loops.closed), trace.loops.unrolled
         recording.has_device_arrays, recording.needs_highest = environment.has_device_arrays, trace.needs_highest
         recording.path = tuple(trace.tests.path)

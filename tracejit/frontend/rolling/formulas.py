@@ -10,7 +10,8 @@ from tracejit.ir import ops
 from tracejit.ir.graph import Graph, Node
 
 _LARGE = 1 << 15  # elements
-_MOST_OPERATIONS = 12_000  # of all iterations together, since each is compiled
+_MOST_CODE = 12_000  # additions, in all iterations together, since each is compiled
+_LONGEST_FUNCTION = 20  # additions. A dearer one is a call
 _ELEMENTWISE = (ops.Map, ops.Cast, ops.Broadcast, ops.Reshape, ops.Checkpoint)
 
 
@@ -28,7 +29,8 @@ def is_formula(body: Graph, count: int, with_rows: bool) -> bool:
             return picks_one and (with_rows or (type(node.op) is ops.Gather and not node.outputs[0].shape))
         return False
 
-    maps = [node.outputs[0] for node in body.nodes if type(node.op) is ops.Map and node.outputs[0].shape]
-    if not maps or count * len(maps) > _MOST_OPERATIONS or not all(map(fuses, body.nodes)):
+    maps = [(op, node.outputs[0]) for node in body.nodes if type(op := node.op) is ops.Map and node.outputs[0].shape]
+    code = sum(min(ops.FUNCTIONS[op.name].cost, _LONGEST_FUNCTION) for op, _ in maps)
+    if not maps or count * code > _MOST_CODE or not all(map(fuses, body.nodes)):
         return False
-    return any(value.type.size >= _LARGE for value in maps)
+    return any(value.type.size >= _LARGE for _, value in maps)

@@ -248,6 +248,7 @@ class ListBuffer:
     def _prefer_formula(self) -> None:
         """Start again with a real list if it only holds the terms of a formula, which then need no memory."""
         if self._is_read_back and self._fillers and all(self._fillers.values()):
+            self._trace.loops.choices.has_formulas = True
             self.give_up("of the terms of a formula over large arrays, which is faster as one kernel")
 
     def extend(self, items: Any, /) -> None:

@@ -221,9 +221,10 @@ class _RolledLoop:
     def _prefer_formula(self, body: Body) -> None:
         """Unroll the loop if it is a formula, and would keep the arrays of all its iterations."""
         trace, loops, count = self._trace, self._trace.loops, self._walk.count
-        if self._going or type(count) is not int:
+        if self._going or type(count) is not int or not loops.choices.allows_formulas:
             return
         if trace.tapes and is_formula(body.graph, count, with_rows=False):
+            loops.choices.has_formulas = True
             loops.blame(self._loop)
             refuse("it is a formula over large arrays, whose derivative takes less time and memory as one kernel.")
         for buffer in [*loops.buffers.values()]:
