@@ -212,3 +212,9 @@ def test_iterations_that_each_hold_a_formula_share_its_kernel():
     args = uniform(1101), uniform(1100)
     assert sum(len(kernel.expressions) > 100 for kernel in plan_of(function, *args).distinct_launches()) in (1, 2)
     check(function, *args)
+
+
+@mock.patch("tracejit.ir.locality.LONG_FORMULA", 1)
+@mock.patch("tracejit.codegen.cpu.pieces.LONG_FORMULA", 1)
+def test_pieces_keep_every_lane_of_a_finished_reduction():
+    check(lambda s: (s * s * 3 + s).sum(0) * 7 + 1, uniform(9, 37))

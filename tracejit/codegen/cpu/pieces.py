@@ -48,6 +48,7 @@ class _PieceFunctions:
 
     def __init__(self, scope: CpuScope, layout: PieceLayout, lanes: int, register: int) -> None:
         self._leaves, self._results = layout.leaves, layout.results
+        self._operations = [operation for piece in layout.pieces for operation in piece]
         self._rows = {value: row * lanes * layout.width for value, row in layout.rows.items()}  # in bytes
         self._functions = [self._function(scope, piece, register) for piece in layout.pieces]
         self._start = scope.scratch.size
@@ -80,9 +81,15 @@ class _PieceFunctions:
 
     def call(self, scope: CpuScope) -> None:
         memory = (scope.scratch.start + self._start).anchored()
+        varying = set[Expression]()  # from lane to lane, as a finished reduction does without having any variable
         for leaf in self._leaves:
-            self._row(memory, leaf).store(scope.evaluate(leaf).splat(scope.lanes))
+            self._row(memory, leaf).store((value := scope.evaluate(leaf)).splat(scope.lanes))
+            if value.lanes > 1:
+                varying.add(leaf)
+        for operation in self._operations:
+            if not varying.isdisjoint(operation.operands):
+                varying.add(operation)
         for function in self._functions:
             scope.builder.call(function, [memory.value, scope.number(scope.lanes).value])
         for result in self._results:
-            scope.values[result] = self._row(memory, result).load(scope.lanes if scope.axis in result.variables else 1)
+            scope.values[result] = self._row(memory, result).load(scope.lanes if result in varying else 1)
