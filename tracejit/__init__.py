@@ -26,6 +26,7 @@ __all__ = [
     "devices",
     "empty_cache",
     "freeze",
+    "from_onnx",
     "grad",
     "hessian",
     "jacobian",
@@ -48,6 +49,7 @@ if _typing.TYPE_CHECKING:
     from tracejit import distributed as distributed
     from tracejit import nn, optim
     from tracejit.commands.benchmark import benchmark
+    from tracejit.interop.onnx.model import from_onnx
     from tracejit.interop.torch import to_torch
     from tracejit.jit.api import compile, devices, empty_cache, to_device
     from tracejit.transforms.checkpointing import checkpoint
@@ -62,6 +64,7 @@ else:
     _SUBMODULES = ("distributed", "nn", "optim")
     _HOMES = {
         "commands.benchmark": ("benchmark",),
+        "interop.onnx.model": ("from_onnx",),
         "interop.torch": ("to_torch",),
         "jit.api": ("compile", "devices", "empty_cache", "to_device"),
         "transforms.checkpointing": ("checkpoint",),

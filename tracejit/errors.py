@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import traceback
 import unicodedata
+from contextvars import ContextVar
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+MODEL_FILE = "<model>"
 _LIBRARY_PACKAGES = ("ml_dtypes", "numpy", "scipy", "tracejit")
 _LIBRARY_FILES = (PACKAGE_FOLDER, os.path.dirname(np.__file__) + os.sep, "<frozen ", "<tracejit ")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
@@ -36,7 +38,10 @@ def printable(text: str) -> str:
 
 
 class Source(NamedTuple):
-    """A line of the user's program, and the operation that it asked for."""
+    """A line of the user's program, and the operation that it asked for.
+
+    In `MODEL_FILE` it is a node of an imported model: `line` is its number, and `function` its name.
+    """
 
     file: str = "<unknown>"
     line: int = 0
@@ -45,11 +50,21 @@ class Source(NamedTuple):
     expression: int = 0  # tells apart the operations of one line
 
     def __str__(self) -> str:
-        return printable(f"{os.path.basename(self.file)}:{self.line}")
+        return printable(place_name(self.file, self.line, self.function))
 
     def describe(self) -> str:
+        if self.file == MODEL_FILE:
+            return printable(f"node `{self}` ({self.operation})")
         text = linecache.getline(self.file, self.line).strip()
         return printable(f"{self} in {self.function}" + (f", `{text}`" if text else ""))
+
+
+def place_name(file: str, line: int, function: str) -> str:
+    return function if file == MODEL_FILE else f"{os.path.basename(file)}:{line}"
+
+
+# While an importer traces a node, that stands in the place of the user's line.
+model_node: ContextVar[Source | None] = ContextVar("model_node", default=None)
 
 
 class TraceError(Exception):
@@ -123,6 +138,8 @@ def _positions(code: CodeType) -> list[tuple[int, int]]:
 
 def user_source(operation: str = "") -> Source:
     """Return the innermost line on the stack that is not library code."""
+    if (node := model_node.get()) is not None:
+        return node
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if is_user_file((code := frame.f_code).co_filename):

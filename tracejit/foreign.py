@@ -173,7 +173,7 @@ def _view_of_tensor(tensor: Any) -> np.ndarray | None:
     if tensor.is_conj() or tensor.is_neg():
         return _read_only(_view_of_tensor(tensor.resolve_conj().resolve_neg()))
     torch = sys.modules["torch"]
-    return tensor.view(torch.int16).numpy().view(_bfloat16()) if tensor.dtype is torch.bfloat16 else tensor.numpy()
+    return tensor.view(torch.int16).numpy().view(bfloat16_type()) if tensor.dtype is torch.bfloat16 else tensor.numpy()
 
 
 def _view_by_dlpack(dlpack_array: Any) -> np.ndarray | None:
@@ -187,7 +187,7 @@ def _view_by_dlpack(dlpack_array: Any) -> np.ndarray | None:
     if is_bfloat16 := (tensor.code, tensor.bits) == (DLPACK_BFLOAT, 16):
         tensor.code = DLPACK_UNSIGNED
     view = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))
-    view = view.view(_bfloat16()) if is_bfloat16 else view
+    view = view.view(bfloat16_type()) if is_bfloat16 else view
     return view if writeable else _read_only(view)
 
 
@@ -196,7 +196,7 @@ def _read_only(array: Any) -> np.ndarray:
     return array
 
 
-def _bfloat16() -> type:
+def bfloat16_type() -> type:
     try:
         return (sys.modules.get("ml_dtypes") or importlib.import_module("ml_dtypes")).bfloat16
     except ImportError:

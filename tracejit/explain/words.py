@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import inspect
 import linecache
-import os
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from tracejit.errors import Source
+from tracejit.errors import Source, place_name
 from tracejit.ir.sizes import value_of
 
 _LONGEST_TEXT = 240
@@ -26,7 +25,7 @@ class Line(NamedTuple):
     text: str
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
+        return place_name(self.file, self.line, self.function)
 
 
 def line_of(source: Source) -> Line:

@@ -7,8 +7,6 @@ and is not among the arguments is an error, where inside a `Function` it would s
 from __future__ import annotations
 
 import functools
-import importlib
-import sys
 import types
 from typing import Any
 
@@ -18,7 +16,7 @@ from tracejit import foreign, tree
 from tracejit.errors import TraceError
 from tracejit.frontend.core.wrapper import WrappedAnnotations
 from tracejit.frontend.operands import as_array
-from tracejit.ir.dtypes import is_bfloat16
+from tracejit.interop.tensors import as_tensor, pytorch
 from tracejit.jit import pickling
 from tracejit.jit.api import Function, require_callable, wrapping
 from tracejit.jit.compiled import Compiled
@@ -43,7 +41,7 @@ class TorchFunction:
     __annotations__ = WrappedAnnotations()
 
     def __init__(self, function: Function) -> None:
-        _torch()
+        pytorch()
         functools.update_wrapper(self, function, updated=())
         self._function = function
 
@@ -57,13 +55,13 @@ class TorchFunction:
         self._backward = compiled(_backward, ALWAYS_TRACED)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        torch = _torch()
+        torch = pytorch()
         # torch.compile would follow the call into our own code. Asking it not to imports it, which takes seconds.
         call = torch.compiler.disable(self._call) if torch.compiler.is_compiling() else self._call
         return call(args, kwargs)
 
     def _call(self, args: tuple, kwargs: dict) -> Any:
-        torch = _torch()
+        torch = pytorch()
         if torch._C._are_functorch_transforms_active():
             raise NotImplementedError(
                 "torch.func cannot transform a function from to_torch. Apply tracejit's transform of the same name to "
@@ -95,13 +93,6 @@ class TorchFunction:
 
     def __repr__(self) -> str:
         return f"<to_torch of {self._function!r}>"
-
-
-def _torch() -> Any:
-    try:
-        return sys.modules.get("torch") or importlib.import_module("torch")
-    except ModuleNotFoundError as error:
-        raise ImportError("to_torch needs PyTorch. Install it with `pip install torch`.") from error
 
 
 def _replaced(replacements: dict[int, Any], args: Any, kwargs: dict) -> tuple[list, dict]:
@@ -156,24 +147,14 @@ def _is_differentiable(leaf: Any) -> bool:
     return foreign.is_tensor(leaf) and (leaf.is_floating_point() or leaf.is_complex())
 
 
-def _tensor(array: Any) -> Any:
-    """Return an array as a tensor, without a copy."""
-    torch = _torch()
-    if type(array) is DeviceArray:
-        return torch.from_dlpack(array)
-    if is_bfloat16(array.dtype):
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).detach()
-    return torch.from_numpy(array)
-
-
 def _tensors_of(result: Any) -> Any:
     def converted(leaf: Any) -> Any:
         if not isinstance(leaf, _ARRAYS):
             return leaf
         if type(leaf) is DeviceArray:
-            return _tensor(leaf)
+            return as_tensor(leaf)
         array = np.asarray(leaf)
-        return _tensor(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder()))
+        return as_tensor(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder()))
 
     return tree.map_leaves(converted, result)
 
@@ -190,7 +171,7 @@ class _TorchCall:
         self._sizes = saved[len(residuals) :]  # the values of symbolic sizes, which come last
         self._backward, self._pullback = backward, functools.partial(pullback.func, *fixed)
         self._layout, self.residual_count = tree.map_leaves(_is_differentiable, result), len(residuals)
-        self.handed_over: tuple[list, list] | None = outputs, [*map(_tensor, residuals), *watched]
+        self.handed_over: tuple[list, list] | None = outputs, [*map(as_tensor, residuals), *watched]
 
     def gradients(self, residuals: Any, cotangents: Any) -> list[Any]:
         given = iter(cotangents)
@@ -204,7 +185,7 @@ def _resolved(tensor: Any) -> Any:
 
 @functools.cache
 def _operation() -> Any:
-    torch = _torch()
+    torch = pytorch()
     base: Any = torch.autograd.Function
 
     class Tracejit(base):

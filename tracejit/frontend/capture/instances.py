@@ -15,6 +15,7 @@ from tracejit.frontend.capture import containers
 from tracejit.frontend.capture.classes import VALUE_BASES, is_clonable, reads_lazily, slot_names
 from tracejit.frontend.capture.holders import UNREAD, Change, Holder, read_slot
 from tracejit.frontend.core.trace import refuse
+from tracejit.frontend.core.wrapper import Record
 
 if TYPE_CHECKING:
     from tracejit.frontend.capture.environment import Environment
@@ -49,18 +50,17 @@ class _InstanceHolder(Holder):
 def capture_instance(environment: Environment, real: Any, name: str, label: str) -> Any:
     """Return the copy of an object, or None if it has state that we cannot see."""
     kind = type(real)
-    if isinstance(real, BaseException) or not (kind in RECORDS or is_clonable(kind)):
+    is_record = kind in RECORDS or Record in kind.__bases__
+    if isinstance(real, BaseException) or not (is_record or is_clonable(kind)):
         return None
-    clone = kind if kind in RECORDS else environment.capture_constant(kind)
+    clone = kind if is_record else environment.capture_constant(kind)
     if (copy := environment.copy_of(real)) is not None:  # it is a member of its own class
         environment.guard_function.require(f"{name} is {environment.origins[id(copy)]}")
         return copy
     if (copy := _without_attributes(environment, real, clone, name, label)) is None:
         return None
     if (attributes := read_slot(real, "__dict__")) is not UNREAD:
-        _capture_attributes(
-            environment, attributes, copy, name, label, lazily=kind not in RECORDS and reads_lazily(kind)
-        )
+        _capture_attributes(environment, attributes, copy, name, label, lazily=not is_record and reads_lazily(kind))
     environment.capture_slots(real, name, copy, slot_names(kind), label)
     environment.holders.append(_InstanceHolder(name, copy, clone, read_slot(copy, "__dict__")))
     return copy

@@ -1,4 +1,4 @@
-"""The two kinds of our own objects that capture has to recognise."""
+"""The kinds of our own objects that capture has to recognise."""
 
 from __future__ import annotations
 
@@ -34,6 +34,13 @@ class Wrapper:
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+
+class Record:
+    """The base of objects whose whole state is in their attributes, and whose methods reach nothing else.
+
+    A trace gets a copy of the object, with each attribute captured.
+    """
 
 
 class Immutable:

@@ -1,0 +1,1 @@
+"""Runs ONNX models, as an interpreter over NumPy and `nn` that is traced like any other function."""
