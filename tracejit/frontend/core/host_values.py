@@ -93,7 +93,7 @@ def sizes_held_by(trace: Trace, value: Value) -> list[int] | None:
 
 
 def _applied(node: Node, operands: Sequence[Any]) -> list[int] | None:
-    """Return the elements of a node's result, given its operands'. An op that only moves them is run on their places."""
+    """Return the elements of a node's result, given its operands'. An op that moves them is run on their places."""
     op = node.op
     if isinstance(op, ops.SizeValue | ops.Cast):
         return [op.size] if isinstance(op, ops.SizeValue) else operands[0]

@@ -154,7 +154,7 @@ class Partition:
         return devices == {self.device} or self.device.type == "cpu"
 
     def _sources(self, nodes: Iterable[Node]) -> tuple[set[Node], set[Node]]:
-        """Return the floating nodes that lead to these, which may be among them, and the others that those start from."""
+        """Return the floating nodes that lead to these, or are among them, and the others that those start from."""
         floating, fixed, pending = set[Node](), set[Node](), [*nodes]
         while pending:
             if (node := pending.pop()) not in self._floating:

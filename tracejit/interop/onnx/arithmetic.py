@@ -16,7 +16,7 @@ from tracejit.interop.operators import arithmetic
 from tracejit.interop.operators.indexing import along, pad
 from tracejit.interop.operators.values import Operator, array, contents, in_float32, positions
 from tracejit.ir.dtypes import is_float
-from tracejit.nn.arguments import widened
+from tracejit.nn.arguments import constant, widened
 
 implements = OnnxTable()
 
@@ -112,12 +112,12 @@ def power(base: Any, exponent: Any) -> Any:
 @implements("Gemm")
 @_alike
 def gemm(a: Any, b: Any, c: Any = None, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0) -> Any:
-    if (a.ndim, b.ndim) != (2, 2):
-        raise ValueError(f"it needs two matrices, not shapes {a.shape} and {b.shape}.")
-    return arithmetic.product(a.T if transA else a, b.T if transB else b, c, alpha, beta)
+    if not a.ndim or b.ndim != 2:
+        raise ValueError(f"it cannot multiply shapes {a.shape} and {b.shape}.")
+    return arithmetic.product(a.mT if transA and a.ndim > 1 else a, b.T if transB else b, c, alpha, beta)
 
 
-implements("Einsum")(_alike(lambda *inputs, equation: np.einsum(equation.replace(" ", ""), *inputs)))
+implements("Einsum")(_alike(in_float32(lambda *inputs, equation: np.einsum(equation.replace(" ", ""), *inputs))))
 
 
 def _total(x: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
@@ -162,6 +162,21 @@ def _running(function: Operator, start: int, x: Any, axis: Any, exclusive: int =
     return np.flip(y, axis) if reverse else y
 
 
+def _softmax(x: Any, axis: int) -> Any:
+    if x.dtype != np.float16:
+        return nn.softmax(x, axis)
+    # It rounds each step as the standard's definition does, unless the sum would overflow.
+    powers = widened(np.exp(x - constant(x.max(axis, keepdims=True))))
+    total = powers.sum(axis, keepdims=True)
+    return array(powers / np.where(total > np.finfo(x.dtype).max, total, widened(array(total, x.dtype))), x.dtype)
+
+
+@in_float32
+def _log_softmax(x: Any, axis: int) -> Any:
+    shifted = x - constant(x.max(axis, keepdims=True))
+    return shifted - arithmetic.log_sum_exp(shifted, [axis], keepdims=True)
+
+
 def _hardmax(x: Any, axis: int) -> Any:
     return array(positions(x.shape, axis) == np.argmax(x, axis, keepdims=True), x.dtype)
 
@@ -180,7 +195,7 @@ def _from_axis_on(function: Operator, x: Any, axis: int = 1) -> Any:
 
 for _name, _function in _REDUCTIONS.items():
     implements(f"Reduce{_name}")(functools.partial(_reduce, _function))
-for _name, _function in {"Softmax": nn.softmax, "LogSoftmax": nn.log_softmax, "Hardmax": _hardmax}.items():
+for _name, _function in {"Softmax": _softmax, "LogSoftmax": _log_softmax, "Hardmax": _hardmax}.items():
     implements(_name)(functools.partial(_from_axis_on, _function))
     implements(_name, since=13)(functools.partial(_along_axis, _function))
 implements("ArgMax")(functools.partial(_position, np.argmax))

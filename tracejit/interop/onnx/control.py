@@ -1,15 +1,17 @@
-"""ONNX's branches and loops. Each is a region of the graph if its arrays keep their shapes, and is unrolled otherwise."""
+"""ONNX's branches and loops. Each is a region of the graph if its arrays keep their shapes, and otherwise unrolled."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from tracejit.errors import TraceError
 from tracejit.frontend.core import regions
-from tracejit.frontend.core.trace import run_operation
+from tracejit.frontend.core.trace import current_trace, run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.interop.onnx.table import OnnxTable
 from tracejit.interop.operators.values import array, sizes, sizes_of
@@ -22,8 +24,19 @@ Subgraph = Callable[..., list[Any]]
 
 
 def _may_be_region(*values: Any) -> bool:
-    """Return whether the node may be a region. It may not once its body has raised in an earlier attempt at the trace."""
+    """Return whether the node may be a region. It may not if its body has raised in an earlier attempt."""
     return all(type(x) is Tracer for x in values) and run_operation("region", regions.may_open)
+
+
+def _in_region(graph: Subgraph, *inputs: Any) -> list[Any]:
+    """Return a graph's outputs. If a region cannot have them, as when a shape varies, the call is traced again."""
+    region = current_trace().region
+    try:
+        return graph(*inputs)
+    except TraceError as error:
+        if region is None:
+            raise
+        region.give_up(error.args[0].rstrip("."), error.source)
 
 
 def _like(values: Sequence[Any], earlier: Sequence[Any]) -> list[Any]:
@@ -42,7 +55,7 @@ def branch(condition: Any, then_branch: Subgraph, else_branch: Subgraph) -> tupl
     found: list[list[Any]] = []
 
     def side(graph: Subgraph) -> list[Any]:
-        found.append(graph())
+        found.append(_in_region(graph))
         return _like(found[-1], found[0])
 
     return (*cond(condition, lambda: side(then_branch), lambda: side(else_branch)),)
@@ -56,13 +69,13 @@ def loop(limit: Any, condition: Any, *carried: Any, body: Subgraph, outputs: int
     def goes_on(state: Sequence[Any]) -> Any:
         return state[1] if limit is None else state[1] & (state[0] < limit)
 
-    def iteration(state: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        again, *results = body(*state)
+    def iteration(state: Sequence[Any], run: Subgraph = body) -> tuple[list[Any], list[Any]]:
+        again, *results = run(*state)
         again = state[1] if condition is None else again.reshape(())  # without one, the body's is ignored
         return [array(state[0] + 1), again, *results[:count]], results[count:]
 
     def steady(state: Sequence[Any], _: None = None) -> tuple[list[Any], list[Any]]:
-        new, rows = iteration(state := [*map(array, state)])
+        new, rows = iteration(state := [*map(array, state)], functools.partial(_in_region, body))
         return _like(new, state), rows
 
     if not _may_be_region(*carried):
@@ -97,7 +110,7 @@ def scanned(
     count = len(inputs) - num_scan_inputs
 
     def step(state: Sequence[Any], rows: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        results = body(*state, *rows)
+        results = _in_region(body, *state, *rows)
         return results[:count], results[count:]
 
     ins = itertools.zip_longest(inputs[count:], scan_input_axes, scan_input_directions, fillvalue=0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import os
@@ -62,6 +63,19 @@ class ModelGraph:
     nodes: tuple[ModelNode, ...]
     constants: dict[str, np.ndarray]
     defaults: dict[str, Any]
+
+    @functools.cached_property
+    def stabilized(self) -> list[ModelNode]:
+        """Its nodes, with each logarithm of a sum of exponentials as one operator, which keeps more digits."""
+        givers, nodes = {name: node for node in self.nodes for name in node.outputs[:1]}, []
+        for node in self.nodes:
+            total = givers.get(node.inputs[0]) if node.title == "Log" else None
+            powers = givers.get(total.inputs[0]) if total and total.title == "ReduceSum" else None
+            if total and powers and powers.title == "Exp":
+                key, inputs = ("", "ReduceLogSumExp", ""), (*powers.inputs, *total.inputs[1:])
+                node = node._replace(key=key, inputs=inputs, attributes=total.attributes)
+            nodes.append(node)
+        return nodes
 
     def walk(self) -> Iterator[ModelNode]:
         """Yield its nodes, and those of the graphs inside them."""

@@ -39,14 +39,16 @@ _signature = functools.cache(inspect.signature)
 
 
 def schema_of(name: str, opset: int) -> Any:
-    """Return the standard's definition of an operator, or None unless it is one of a known version."""
-    if not OLDEST_OPSET <= opset <= defs.onnx_opset_version() or not defs.has(name):
-        return None
+    """Return the standard's definition of an operator, or None unless it is one of a known version.
+
+    An older opset will do for an operator that has not changed since.
+    """
     try:
-        schema = defs.get_schema(name, opset)
+        schema, oldest = (defs.get_schema(name, version) for version in (opset, max(opset, OLDEST_OPSET)))
     except defs.SchemaError:
         return None
-    return schema if schema.since_version <= NEWEST_OPSET else None
+    is_known = oldest.since_version == schema.since_version <= NEWEST_OPSET and opset <= defs.onnx_opset_version()
+    return schema if is_known else None
 
 
 def is_expanded(schema: Any) -> bool:
@@ -80,15 +82,15 @@ def require_supported(definition: ModelDefinition) -> None:
     missing: dict[str, ModelNode] = {}
     nodes = [*_reachable(definition)]
     for node in nodes:
-        if not node.key[0] and not OLDEST_OPSET <= node.opset <= defs.onnx_opset_version():
-            known = f"{OLDEST_OPSET} to {defs.onnx_opset_version()}"
-            raise TraceError(f"the model has opset {node.opset}, not {known}. Convert it with onnx.version_converter.")
         schema = None if node.key[0] else schema_of(node.key[1], node.opset)
         if schema is None or not (schema.name in OPERATORS or is_expanded(schema)):
             missing.setdefault(node.title, node)
     if missing:
         listed = ", ".join(f"{title} (first at node `{node.source}`)" for title, node in sorted(missing.items()))
-        raise TraceError(f"these operators cannot be compiled: {listed}. Export the model without them.")
+        known, advice = range(OLDEST_OPSET, defs.onnx_opset_version() + 1), "Export the model without them."
+        for opset in {node.opset for node in missing.values() if not node.key[0] and node.opset not in known}:
+            advice = f"The model has opset {opset}. Convert it to one from {known[0]} to {known[-1]}, or update onnx."
+        raise TraceError(f"these operators cannot be compiled: {listed}. {advice}")
     for node in nodes:
         schema = schema_of(node.key[1], node.opset)
         unknown = sorted(node.attributes.keys() - schema.attributes.keys())
@@ -114,7 +116,7 @@ def run_graph(graph: ModelGraph, frame: Frame, *inputs: Any, given: Mapping[str,
     values = {name: constant(graph.constants[name]) if x is None else x for name, x in values.items()}
     values |= {declared.name: _traced(x) for declared, x in zip(graph.inputs, inputs)} | {"": None}
     frame = frame._replace(values=frame.values.new_child(values))
-    for node in graph.nodes:
+    for node in graph.stabilized:
         with at_node(node.source if frame.names_nodes else None):
             results = _results(node, frame, [frame.values[name] for name in node.inputs])
             if any(node.outputs[len(results) :]):

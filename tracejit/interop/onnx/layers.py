@@ -16,7 +16,7 @@ from tracejit.interop.onnx.table import OnnxTable
 from tracejit.interop.operators import windows
 from tracejit.interop.operators.arithmetic import affine, moments, per_channel
 from tracejit.interop.operators.indexing import scattered
-from tracejit.interop.operators.values import array, contents, counting, full, in_float32, sizes
+from tracejit.interop.operators.values import array, contents, counting, full, in_float32, require, sizes
 from tracejit.interop.operators.windows import Windowing
 from tracejit.nn.arguments import paddings, widened
 
@@ -96,13 +96,17 @@ def max_unpool(x: Any, indices: Any, output_shape: Any = None, **attributes: Any
     form = windowing_of(x.shape[2:], **attributes)
     axes = zip(x.shape[2:], form.strides, form.sizes, form.pairs)
     shape = [*x.shape[:2], *[(n - 1) * step + size - sum(pair) for n, step, size, pair in axes]]
-    y = scattered(full([math.prod(shape)], 0, x.dtype), indices.reshape(-1), x.reshape(-1)).reshape(shape)
-    return y if output_shape is None else np.pad(y, [(0, new - n) for n, new in zip(shape, sizes(output_shape))])
+    shape = shape if output_shape is None else sizes(output_shape)
+    require(indices < 0, indices, IndexError, "index {} is out of range")
+    return scattered(full([math.prod(shape)], 0, x.dtype), indices.reshape(-1), x.reshape(-1)).reshape(shape)
 
 
 @implements("AveragePool")
 def average_pool(x: Any, *, count_include_pad: int = 0, **attributes: Any) -> Any:
-    return windows.average_pool(x, windowing_of(x.shape[2:], **attributes), bool(count_include_pad))
+    form = windowing_of(x.shape[2:], **attributes)
+    if count_include_pad and form.ceil_mode and max(form.dilations) > 1:
+        refuse("dilations with ceil_mode and count_include_pad cannot be compiled: runtimes count an overhang differently.")
+    return windows.average_pool(x, form, bool(count_include_pad))
 
 
 @implements("LpPool")

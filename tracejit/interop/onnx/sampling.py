@@ -53,9 +53,9 @@ def _sources(mode: str, old: Any, count: int, exact: Any, start: Any, end: Any) 
         case "asymmetric":
             return cells * old / exact
         case "align_corners":
-            return cells * (old - 1) / (exact - 1) if count > 1 else cells
+            return cells * (old - 1) / array(count - 1) if count > 1 else cells
         case "tf_crop_and_resize":
-            return (start + (cells * (end - start) / (exact - 1) if count > 1 else cells + (end - start) / 2)) * (
+            return (start + (cells * (end - start) / array(count - 1) if count > 1 else cells + (end - start) / 2)) * (
                 old - 1
             )
     raise ValueError(f"{mode!r} is no way to transform coordinates.")

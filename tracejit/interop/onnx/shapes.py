@@ -12,7 +12,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from tracejit.frontend.core.numbers import with_numbers
 from tracejit.frontend.core.trace import refuse, run_operation
 from tracejit.frontend.dispatch import dispatch
-from tracejit.frontend.effects.draws import captured, global_generator
+from tracejit.frontend.effects.draws import captured
+from tracejit.frontend.library.generators import global_generator
 from tracejit.interop.onnx.graphs import dtype_of
 from tracejit.interop.onnx.table import OnnxTable
 from tracejit.interop.operators import indexing

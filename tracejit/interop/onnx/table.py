@@ -13,8 +13,8 @@ SomeOnnxOperator = TypeVar("SomeOnnxOperator", bound=Operator)
 class OnnxTable(dict[str, dict[int, Operator]]):
     """Functions by their operator's name, and by the first opset that each serves.
 
-    A function takes the node's inputs in order, with None for an absent one, and its attributes by name. So an attribute
-    that later became an input needs no second form. One with a parameter `outputs` is told how many the node has.
+    A function takes the node's inputs in order, with None for an absent one, and its attributes by name. So an
+    attribute that later became an input needs no second form. One with a parameter `outputs` is told their number.
     """
 
     def __call__(self, *names: str, since: int = 1) -> Callable[[SomeOnnxOperator], SomeOnnxOperator]:

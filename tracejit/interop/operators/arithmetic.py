@@ -10,10 +10,11 @@ import numpy as np
 
 from tracejit.frontend.core.trace import run_operation
 from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.numpy_api import special
 from tracejit.interop.operators.values import array, full, require
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_float
-from tracejit.nn.arguments import constant, like
+from tracejit.nn.arguments import like
 
 
 def erf(x: Any) -> Any:
@@ -65,10 +66,10 @@ def extreme(x: Any, axes: Sequence[int], keepdims: bool, largest: bool = True) -
 
 
 def log_sum_exp(x: Any, axes: Sequence[int], keepdims: bool) -> Any:
-    top = constant(extreme(x, axes, keepdims=True))
-    top = np.where(np.abs(top) < math.inf, top, 0)
-    result = np.log(np.exp(x - top).sum(tuple(axes), keepdims=True)) + top
-    return result if keepdims else np.squeeze(result, tuple(axes))
+    """Return log(sum(exp(x))). It does not overflow, and is accurate where one term is nearly all of the sum."""
+    if 0 in x.shape:
+        return extreme(x, axes, keepdims)
+    return run_operation("logsumexp", special.logsumexp, x, tuple(axes), keepdims=keepdims)
 
 
 def moments(x: Any, axes: Sequence[int], eps: Any) -> tuple[Any, Any, Any]:

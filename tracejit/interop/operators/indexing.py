@@ -33,6 +33,10 @@ def scattered(x: Any, subscript: Any, updates: Any, combine: str | None = None) 
     result = x.copy("K")
     if combine is None:
         result[subscript] = updates
+    elif combine == "mean":
+        wide, divide = (np.float64, np.divide) if is_float(x.dtype) else (np.int64, np.floor_divide)
+        counts = scattered(full(x.shape, 1, wide), subscript, 1, "add")
+        return array(divide(scattered(array(x, wide), subscript, array(updates, wide), "add"), counts), x.dtype)
     else:
         COMBINING[combine].at(result, subscript, updates)
     return result
@@ -56,8 +60,11 @@ def top_k(x: Any, count: int, axis: int, largest: bool) -> tuple[Any, Any]:
 def pad(x: Any, pairs: Sequence[tuple[int, int]], mode: str = "constant", value: Any = 0) -> Any:
     """Return x with cells added before and after each axis, or removed where a number is negative."""
     if any(side < 0 for pair in pairs for side in pair):
+        added = [(maximum(before, 0), maximum(after, 0)) for before, after in pairs]
+        if mode == "constant":  # which may remove more than x has
+            x, added = pad(x, added, mode, value), []
         x = x[tuple(slice(maximum(-a, 0), n - maximum(-b, 0)) for (a, b), n in zip(pairs, x.shape, strict=True))]
-        pairs = [(maximum(before, 0), maximum(after, 0)) for before, after in pairs]
+        pairs = added
     if not pairs:
         return x
     if mode != "constant":
