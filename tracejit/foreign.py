@@ -23,6 +23,7 @@ _VERSION_HEADER_BYTES, _FLAGS_OFFSET = 32, 24
 _READ_ONLY, _IS_COPY = 1, 2  # flags of a versioned capsule
 _NUMPY_TYPES = (np.ndarray, np.generic)
 _IMMUTABLE_LIBRARIES = ("jax", "jaxlib", "tensorflow")
+FOR_MODULES = 'For a PyTorch module, use torch.compile(module, backend="tracejit").'
 
 _writes_are_undone: ContextVar[bool] = ContextVar("undoing", default=False)
 
@@ -102,6 +103,11 @@ def is_dlpack_type(kind: type) -> bool:
 def is_tensor(x: Any) -> bool:
     """Return whether x is a PyTorch tensor."""
     return issubclass(type(x), getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_module(x: Any) -> bool:
+    """Return whether x is a PyTorch module."""
+    return issubclass(type(x), getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
 def require_detached(tensor: Any) -> None:

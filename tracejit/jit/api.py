@@ -68,6 +68,8 @@ def compile(
     if fn is None:
         return functools.partial(compile, device=device, strict=strict, precision=precision, debug_nans=debug_nans)
     require_callable("compile", fn)
+    if foreign.is_module(fn):
+        raise TypeError(f"compile takes a function of NumPy arrays. {foreign.FOR_MODULES}")
     options = Options(strict=strict, device=device, precision=precision, debug_nans=debug_nans)
     if isinstance(fn, staticmethod | classmethod):
         return type(fn)(Compiled(fn.__func__, options))

@@ -504,6 +504,8 @@ class Environment:
             self.require_same(name, real)
             return real
         self.require_type(name, real)
+        if foreign.is_module(real):
+            return self.remember(real, name, Poison(real, f"PyTorch's code cannot be traced. {foreign.FOR_MODULES}"))
         if kind is re.Pattern:
             return self._equal(real, name)
         if kind in _BY_REPRESENTATION or (is_constant(real) and kind not in (frozenset, np.void)):

@@ -14,7 +14,7 @@ from torch._functorch.partitioners import default_partition
 from torch.fx import GraphModule
 
 from tracejit.errors import FallbackWarning, TraceError, printable
-from tracejit.interop.aten.calls import function_for
+from tracejit.interop.aten.calls import function_for, memory_order
 from tracejit.interop.aten.partition import Partition, name_of
 from tracejit.jit import api
 
@@ -35,10 +35,11 @@ def _dropout(x: Any, ratio: float, train: bool | None) -> tuple[Any, Any]:
     if train is False or ratio in (0, 1):
         kept = torch.full_like(x, train is False or ratio == 0, dtype=torch.bool)
         return x * kept, kept
-    strides = torch._prims_common.compute_elementwise_output_strides(x)
-    kept = torch.ops.aten.bernoulli.p(
-        torch.empty_strided(x.shape, strides, dtype=torch.bool, device=x.device), 1 - ratio
+    order = memory_order(x)  # in which PyTorch draws
+    drawn = torch.ops.aten.bernoulli.p(
+        torch.empty([x.shape[n] for n in order], dtype=torch.bool, device=x.device), 1 - ratio
     )
+    kept = drawn.permute([order.index(axis) for axis in range(x.ndim)])
     return torch.ops.aten.native_dropout_backward(x, kept, 1 / (1 - ratio)), kept
 
 

@@ -188,6 +188,13 @@ def batch_norm_backward(
     return change * per_channel(affine(factor, scale, None), x), moment * factor, total
 
 
+@implements("_weight_norm_interface_backward")
+def weight_norm_backward(change: Any, v: Any, gain: Any, norm: Any, dim: int) -> tuple[Any, Any]:
+    change, unit = widened(change), widened(v) / norm
+    along = (change * unit).sum(tuple(axis for axis in range(v.ndim) if axis != dim % v.ndim), keepdims=True)
+    return gain / norm * (change - unit * along), along.reshape(gain.shape)
+
+
 implements("_softmax")(lambda x, dim, _: nn.softmax(widened(x), dim) if x.size else x)
 implements("_log_softmax")(lambda x, dim, _: nn.log_softmax(widened(x), dim) if x.size else x)
 

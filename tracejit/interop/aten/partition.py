@@ -27,8 +27,6 @@ from tracejit.interop.tensors import as_tensor
 from tracejit.jit.compiled import Compiled
 from tracejit.jit.options import Options
 
-_UNINITIALISED = frozenset((torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default))
-
 
 @dataclass(frozen=True, eq=False)
 class AtenProgram(Immutable):
@@ -143,7 +141,7 @@ class Partition:
     def _is_floating(self, node: Node) -> bool:
         if node.target is operator.getitem:
             return node.args[0] in self._floating
-        return is_scalar(node) or node.target in _UNINITIALISED or node.target.is_view
+        return is_scalar(node) or node.target is torch.ops.aten.empty.memory_format or node.target.is_view
 
     def _is_lacked(self, node: Node) -> bool:
         """Return whether PyTorch computes tensors here. Draws stay with it by design, to keep to its generator."""

@@ -105,7 +105,9 @@ def max_unpool(x: Any, indices: Any, output_shape: Any = None, **attributes: Any
 def average_pool(x: Any, *, count_include_pad: int = 0, **attributes: Any) -> Any:
     form = windowing_of(x.shape[2:], **attributes)
     if count_include_pad and form.ceil_mode and max(form.dilations) > 1:
-        refuse("dilations with ceil_mode and count_include_pad cannot be compiled: runtimes count an overhang differently.")
+        refuse(
+            "dilations with ceil_mode and count_include_pad cannot be compiled: runtimes count an overhang differently."
+        )
     return windows.average_pool(x, form, bool(count_include_pad))
 
 

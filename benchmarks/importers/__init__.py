@@ -1,0 +1,1 @@
+"""Times models that come from PyTorch or from ONNX files."""
