@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test sweep oracle assemble lint bench gpu-check
+.PHONY: demo test sweep onnx-nodes oracle assemble lint bench gpu-check
 
 # The CUDA compiler is a large download, so only machines with an NVIDIA GPU get it.
 demo: .venv/.demo
@@ -15,6 +15,9 @@ test: .venv/.dev
 
 sweep: .venv/.dev
 	$(BIN)/python -m tests.stateful_programs 0 3000 $(ARGS)
+
+onnx-nodes: .venv/.dev
+	$(BIN)/python -m tests.onnx_nodes $(ARGS)
 
 oracle: .venv/.dev
 	$(BIN)/python -m tests.oracle $(ARGS)

@@ -11,6 +11,7 @@ from statistics import median
 from benchmarks import generic
 from benchmarks.engines import ENGINES, OURS
 from benchmarks.gpu import results as gpu
+from benchmarks.importers import report as importers
 from benchmarks.markdown import ENGINE_TITLES, markdown, number, ratio_cell
 from benchmarks.programs import JAX, NUMBA, TORCH, TORCH_COMPILE
 from benchmarks.report import MEGABYTE, engine_figure, lacks_peers
@@ -190,6 +191,7 @@ def tables(folder: Path = RECORDED) -> dict[str, str]:
         merge([file]) if file.exists() else None for file in (folder / "streams.json", folder / "generic.json")
     )
     return {
+        **importers.tables(json.loads((folder / "importers.json").read_text())),
         **({"streams_machine": streams_machine(streamed), **streams.tables(streamed)} if streamed else {}),
         **({"generic_summary": generic.summary(resized), "generic": generic.table(resized)} if resized else {}),
         **({"gpu_machine": gpu_machine(on_gpu), "gpu": gpu_timings(on_gpu)} if on_gpu else {}),

@@ -13,8 +13,7 @@ from benchmarks.engines import KEEP_FREED_MEMORY, environment
 from benchmarks.importers import report
 from benchmarks.report import describe_machine
 from benchmarks.results import Row
-from benchmarks.worker import EngineError
-from tracejit.config import thread_count
+from benchmarks.worker import EngineError, usable_cores
 
 _PACKAGES = "onnx", "onnxruntime", "torch", "tracejit", "transformers"
 
@@ -40,7 +39,7 @@ def main(folder: Path) -> None:
         "rows": [],
     }
     from_torch.start_compilers(not options.no_inductor)
-    runs = [from_onnx.measure(name, options.rounds, thread_count(), folder) for name in chosen(from_onnx.JOBS)]
+    runs = [from_onnx.measure(name, options.rounds, len(usable_cores()), folder) for name in chosen(from_onnx.JOBS)]
     runs += [
         from_torch.measure(name, options.rounds, not options.no_inductor) for name in chosen(from_torch.ARCHITECTURES)
     ]
@@ -54,7 +53,7 @@ def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     # Inductor keeps its default, since frozen parameters would go stale.
-    wanted = environment(thread_count()) | KEEP_FREED_MEMORY | {"TORCHINDUCTOR_FREEZING": "0"}
+    wanted = environment(len(usable_cores())) | KEEP_FREED_MEMORY | {"TORCHINDUCTOR_FREEZING": "0"}
     if not wanted.items() <= os.environ.items():  # which are read as a process starts
         os.execve(sys.executable, [sys.executable, "-m", __package__, *sys.argv[1:]], os.environ | wanted)
     with tempfile.TemporaryDirectory(prefix="tracejit-importers-") as temporary:

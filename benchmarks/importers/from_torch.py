@@ -44,7 +44,7 @@ def _speech() -> Inputs:
 
 
 class Architecture(NamedTuple):
-    """A class of `transformers`, with the name of pretrained weights or else the changes to its default configuration."""
+    """A class of `transformers`, with the name of pretrained weights or the changes to its default configuration."""
 
     kind: str
     source: str | dict[str, Any]

@@ -30,8 +30,9 @@ def test_the_wheel_differentiates_a_convolution_outside_the_checkout(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(installed)
     assert (installed / "tracejit" / "py.typed").exists()
-    (script,) = next(importlib.metadata.distributions(path=[str(installed)])).entry_points
+    script, backend = next(importlib.metadata.distributions(path=[str(installed)])).entry_points
     assert (script.group, script.name, script.load()) == ("console_scripts", "tracejit", cli.main)
+    assert (backend.group, backend.name) == ("torch_dynamo_backends", "tracejit")
     shutil.rmtree(source)
     modules = [{path.relative_to(root) for path in root.glob("tracejit/**/*.py")} for root in (ROOT, installed)]
     assert modules[0] == modules[1]

@@ -71,7 +71,7 @@ def name_of(node: Node) -> str:
 
 def _runner(program: AtenProgram, options: Options) -> Any:
     """Return the function of tensors that runs a program. If it cannot be traced, PyTorch runs its nodes."""
-    compiled = Compiled(functools.partial(_trace, program), options._replace(strict=True, needs_trace=True))
+    compiled: Compiled = Compiled(functools.partial(_trace, program), options._replace(strict=True, needs_trace=True))
     is_refused = False
 
     def in_pytorch(arguments: Sequence[Any]) -> list[Any]:

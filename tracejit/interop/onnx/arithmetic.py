@@ -63,7 +63,7 @@ for _name, _function in _ELEMENTWISE.items():
     implements(_name)(_alike(_function))
 
 # Recurrent layers name these too, and give `alpha` and `beta` in this order.
-ACTIVATIONS: dict[str, Operator] = {
+ACTIVATIONS: dict[str, Any] = {
     "Relu": nn.relu,
     "Sigmoid": nn.sigmoid,
     "LeakyRelu": lambda x, alpha=0.01: nn.leaky_relu(x, alpha),

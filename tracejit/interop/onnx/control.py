@@ -113,7 +113,7 @@ def scanned(
         results = _in_region(body, *state, *rows)
         return results[:count], results[count:]
 
-    ins = itertools.zip_longest(inputs[count:], scan_input_axes, scan_input_directions, fillvalue=0)
+    ins: Any = itertools.zip_longest(inputs[count:], scan_input_axes, scan_input_directions, fillvalue=0)
     state, stacked = scan(step, [*inputs[:count]], [np.moveaxis(x, axis, 0)[:: 1 - 2 * back] for x, axis, back in ins])
-    outs = itertools.zip_longest(stacked, scan_output_axes, scan_output_directions, fillvalue=0)
+    outs: Any = itertools.zip_longest(stacked, scan_output_axes, scan_output_directions, fillvalue=0)
     return (*state, *[np.moveaxis(y[:: 1 - 2 * back], 0, axis) for y, axis, back in outs])

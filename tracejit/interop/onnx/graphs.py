@@ -212,12 +212,8 @@ class ModelReader:
         if proto.data_location != TensorProto.EXTERNAL:
             return freeze(numpy_helper.to_array(proto))
         entries = {entry.key: entry.value for entry in proto.external_data}
-        path, count, offset = (
-            self._path(entries.get("location", "")),
-            math.prod(proto.dims),
-            int(entries.get("offset", 0)),
-        )
-        size = count * dtype.itemsize
+        path, count = self._path(entries.get("location", "")), math.prod(proto.dims)
+        offset, size = int(entries.get("offset", 0)), count * dtype.itemsize
         if int(entries.get("length", size)) != size or not 0 <= offset <= os.path.getsize(path) - size:
             raise ValueError(f"{entries['location']} does not hold its {size:,} bytes. It may have been cut short.")
         return freeze(np.fromfile(path, dtype, count, offset=offset).reshape(proto.dims))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 from collections import ChainMap
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tracejit.errors import printable
+from tracejit.errors import TraceError, printable
 from tracejit.frontend.core.wrapper import Record
 from tracejit.interop.operators.values import array
 from tracejit.ir.dtypes import is_float
@@ -56,7 +57,14 @@ class OnnxModel(Record):
         self.weights = {name: x for name, x in graph.constants.items() if is_float(x.dtype) and name not in options}
 
     def __call__(self, /, *inputs: Any, **named: Any) -> tuple[Any, ...]:
-        return self.apply(self.weights, *inputs, **named)
+        try:
+            return self.apply(self.weights, *inputs, **named)
+        except TraceError:  # an argument that is not numbers is refused before it has a name
+            for name, x in (dict(zip(self.input_names, inputs)) | named).items():
+                with contextlib.suppress(ValueError):  # a sequence's arrays may differ in shape
+                    if isinstance(x, str | dict | list | np.ndarray) and np.asarray(x).dtype.kind in "OSU":
+                        raise TypeError(printable(f"the input `{name}` must be an array of numbers.")) from None
+            raise
 
     def explain(self, /, *inputs: Any, **named: Any) -> Report:
         """Return a report on what a call with these inputs would run."""
@@ -75,7 +83,7 @@ class OnnxModel(Record):
 
 def _apply(definition: ModelDefinition, weights: Mapping[str, Any], /, *inputs: Any, **named: Any) -> tuple[Any, ...]:
     """Return the model's outputs for these weights and inputs. A weight that is left out keeps the model's value."""
-    from tracejit.interop.onnx.interpreter import Frame, run_graph
+    from tracejit.interop.onnx.interpreter import Surroundings, run_graph
 
     graph, names = definition.graph, [declared.name for declared in definition.graph.inputs]
     if not isinstance(weights, Mapping):
@@ -93,7 +101,7 @@ def _apply(definition: ModelDefinition, weights: Mapping[str, Any], /, *inputs: 
         raise TypeError(f"the model's inputs are ({', '.join(names)}), but {' and '.join(faults)}.")
     arrays = [_checked_input(declared, given.get(declared.name)) for declared in graph.inputs]
     replaced = {name: _checked_weight(name, x, graph.constants.get(name)) for name, x in weights.items()}
-    return tuple(map(_copied, run_graph(graph, Frame(ChainMap(), {}, definition), *arrays, given=replaced)))
+    return tuple(map(_copied, run_graph(graph, Surroundings(ChainMap(), {}, definition), *arrays, given=replaced)))
 
 
 def _checked_weight(name: str, x: Any, own: np.ndarray | None) -> Any:

@@ -17,7 +17,7 @@ from tracejit.transforms.control import scan
 
 implements = OnnxTable()
 
-_ACTIVATIONS: dict[str, Operator] = {
+_ACTIVATIONS: dict[str, Any] = {
     **{name.lower(): function for name, function in ACTIVATIONS.items()},
     "tanh": lambda x: np.tanh(x),
     "affine": lambda x, alpha=1.0, beta=0.0: alpha * x + beta,
@@ -49,15 +49,11 @@ def _layer(
     layout: int = 0,
 ) -> tuple[Any, ...]:
     """Return every step's output, and the last states. The first of the states is the output."""
-    dtype, backwards = (
-        inputs[0].dtype,
-        {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction],
-    )
-    x, w, r, biases, lengths = (None if each is None else widened(each) for each in inputs)
-    x, functions = (
-        x.swapaxes(0, 1) if layout else x,
-        [*_activations(activations or [*usual] * 2, activation_alpha, activation_beta)],
-    )
+    backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+    dtype, (x, w, r) = inputs[0].dtype, map(widened, inputs[:3])
+    biases, lengths = (None if each is None else widened(each) for each in inputs[3:])
+    x = x.swapaxes(0, 1) if layout else x
+    functions = [*_activations(activations or [*usual] * 2, activation_alpha, activation_beta)]
     steps, zeros = x.shape[0], full([len(backwards), x.shape[1], r.shape[-1]], 0, x.dtype)
     states = [zeros if each is None else widened(each.swapaxes(0, 1) if layout else each) for each in states]
     biases = full([len(backwards), 2 * w.shape[1]], 0, x.dtype) if biases is None else biases

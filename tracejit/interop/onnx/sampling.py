@@ -123,9 +123,9 @@ def resize(
         if mode == "nearest":
             y = np.take(y, np.clip(_ROUNDINGS[nearest_mode](places), 0, old - 1).astype(np.int64), axis)
         else:
-            kernel = {"linear": (_triangle, 1), "cubic": (functools.partial(_cubic, a=cubic_coeff_a), 2)}[mode]
+            kernels: dict[str, Any] = {"linear": _triangle, "cubic": functools.partial(_cubic, a=cubic_coeff_a)}
             scale = min(contents(array(exact / old))[0], 1) if antialias else 1
-            y = _filtered(y, axis, places, *kernel, scale, bool(exclude_outside))
+            y = _filtered(y, axis, places, kernels[mode], 1 + (mode == "cubic"), scale, bool(exclude_outside))
     for is_outside in outside:
         y = np.where(is_outside, array(extrapolation_value).astype(y.dtype), y)
     if is_float(y.dtype) and not is_float(dtype):
@@ -173,7 +173,7 @@ def grid_sample(x: Any, grid: Any, align_corners: int = 0, mode: str = "linear",
     for neighbour in itertools.product(*map(taps, range(2, x.ndim))):
         cells, insides, weights = zip(*neighbour)
         found = np.where(functools.reduce(np.logical_and, insides)[..., None], pixels[(images, *cells)], 0)
-        terms.append(found if mode == "nearest" else found * math.prod(weights)[..., None])
+        terms.append(found if mode == "nearest" else found * functools.reduce(np.multiply, weights)[..., None])
     return array(np.moveaxis(functools.reduce(np.add, terms), -1, 1), x.dtype)
 
 

@@ -90,7 +90,7 @@ def adjoint(linear: Any, x: Any, cotangent: Any) -> Any:
 
 def conv_transpose(x: Any, w: Any, b: Any, windowing: Windowing, extra: Sequence[int], groups: int) -> Any:
     """Return a transposed convolution with `extra` cells at each far edge. Its padding may be negative."""
-    options = {"stride": windowing.strides, "dilation": windowing.dilations, "groups": groups}
+    options: dict[str, Any] = {"stride": windowing.strides, "dilation": windowing.dilations, "groups": groups}
     axes = [*zip(x.shape[2:], windowing.strides, windowing.spans, windowing.pairs, extra, strict=True)]
     if all(min(pair) >= 0 and 0 <= more < step for _, step, _, pair, more in axes):
         sides = [(n - 1) * step + span - sum(pair) + more for n, step, span, pair, more in axes]
