@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import generic, report
-from benchmarks.engines import ENGINES
+from benchmarks.engines import ENGINES, usable_cores
 from benchmarks.gpu import report as gpu_report
 from benchmarks.gpu import results as gpu_results
 from benchmarks.results import Results, merge
@@ -27,12 +27,6 @@ GPU_BUDGET_SECONDS = 420
 GPU_TURN_SECONDS = 0.02
 QUICK_ROUNDS = 3
 GENERIC_TURN_SECONDS = 0.03
-
-
-def usable_cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
 
 
 def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:

@@ -72,6 +72,12 @@ class Engine(NamedTuple):
     compiles: bool = True
 
 
+def usable_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
 def environment(threads: int) -> dict[str, str]:
     """Return the settings that libraries read once, as they load, and so must be there when the worker starts."""
     return dict.fromkeys(_THREAD_VARIABLES, str(threads)) | {

@@ -21,13 +21,14 @@ def page() -> str:
     standard = {schema.name for schema in defs.get_all_schemas() if not schema.domain}
     schemas = [schema for name in standard if (schema := schema_of(name, NEWEST_OPSET))]
     expanded = {schema.name for schema in schemas if is_expanded(schema)}
+    refused = {schema.name for schema in schemas} - expanded - {*OPERATORS}
     aten = arithmetic.implements | layers.implements | shapes.implements
     generated = f"""
         | Graph | Operators |
         |---|---|
         {row("ONNX", OPERATORS)}
         {row("ONNX, through the standard's definitions", expanded)}
-        {row("ONNX, refused, like those of other domains", {schema.name for schema in schemas} - expanded - {*OPERATORS})}
+        {row("ONNX, refused, like those of other domains", refused)}
         {row("ATen", (name.removeprefix("prims.").partition(".")[0] for name in aten))}
     """
     return PAGE.read_text().partition(MARK)[0] + MARK + textwrap.dedent(generated)

@@ -9,11 +9,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.engines import KEEP_FREED_MEMORY, environment
+from benchmarks.engines import KEEP_FREED_MEMORY, environment, usable_cores
 from benchmarks.importers import report
 from benchmarks.report import describe_machine
 from benchmarks.results import Row
-from benchmarks.worker import EngineError, usable_cores
+from benchmarks.worker import EngineError
 
 _PACKAGES = "onnx", "onnxruntime", "torch", "tracejit", "transformers"
 

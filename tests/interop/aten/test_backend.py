@@ -118,10 +118,10 @@ def test_an_index_out_of_range_is_an_error():
 
 
 def test_an_unknown_option_is_named():
-    with pytest.raises(Exception, match="strict and precision, not .'fast'"):
+    with pytest.raises(Exception, match=r"strict and precision, not .'fast'"):
         torch.compile(lambda x: x + 1, backend="tracejit", options={"fast": True})(torch.ones(1))
 
 
 def test_compiling_a_module_points_to_the_back_end():
-    with pytest.raises(TypeError, match='torch.compile.*backend="tracejit"'):
+    with pytest.raises(TypeError, match=r'torch.compile.*backend="tracejit"'):
         tracejit.compile(nn.ReLU())

@@ -34,6 +34,8 @@ def test_a_loop_ends_by_its_data_or_its_limit_and_stacks_its_rows():
     for limit, x, rows in (9, 3, [3, 6, 12]), (2, 3, [3, 6]), (9, 1, [1, 2, 4, 8, 16]), (0, 5, []):
         found = model(np.array(limit), np.float32(x))
         assert (found[0], found[1].tolist()) == (2 * rows[-1] if rows else x, rows)
+    misses = model.cache_info().misses
+    assert len(model(np.array(50), np.float32(2**-20))[1]) == 25 and model.cache_info().misses == misses
 
 
 def test_a_loops_value_may_grow():

@@ -52,13 +52,8 @@ def branch(condition: Any, then_branch: Subgraph, else_branch: Subgraph) -> tupl
     known = sizes_of(condition := condition.reshape(()))
     if known is not None or not _may_be_region():
         return (*(then_branch if (condition if known is None else known[0]) else else_branch)(),)
-    found: list[list[Any]] = []
-
-    def side(graph: Subgraph) -> list[Any]:
-        found.append(_in_region(graph))
-        return _like(found[-1], found[0])
-
-    return (*cond(condition, lambda: side(then_branch), lambda: side(else_branch)),)
+    # If the sides do not match, the call is traced again without the region.
+    return (*cond(condition, lambda: _in_region(then_branch), lambda: _in_region(else_branch)),)
 
 
 @implements("Loop")

@@ -99,7 +99,7 @@ def require_supported(definition: ModelDefinition) -> None:
             raise ValueError(printable(f"{node.source.describe()} cannot have {fault} in opset {node.opset}."))
 
 
-class Surroundings(NamedTuple):
+class GraphScope(NamedTuple):
     """What a graph can see: the values around it, the attributes of the function that it is in, and other functions."""
 
     values: ChainMap[str, Any]
@@ -108,43 +108,41 @@ class Surroundings(NamedTuple):
     names_nodes: bool = True  # those in the standard's definition of an operator go by that operator's name
 
 
-def run_graph(
-    graph: ModelGraph, around: Surroundings, *inputs: Any, given: Mapping[str, Any] | None = None
-) -> list[Any]:
+def run_graph(graph: ModelGraph, scope: GraphScope, *inputs: Any, given: Mapping[str, Any] | None = None) -> list[Any]:
     """Return a graph's outputs. The arrays that are `given` take the place of its constants."""
     if len(inputs) != len(graph.inputs):
         raise ValueError(f"a graph of {len(graph.inputs)} inputs is given {len(inputs)}.")
     values = {name: (given or {}).get(name) for name in graph.constants}
     values = {name: constant(graph.constants[name]) if x is None else x for name, x in values.items()}
     values |= {declared.name: _traced(x) for declared, x in zip(graph.inputs, inputs)} | {"": None}
-    around = around._replace(values=around.values.new_child(values))
+    scope = scope._replace(values=scope.values.new_child(values))
     for node in graph.stabilized:
-        with at_node(node.source if around.names_nodes else None):
-            results = _results(node, around, [around.values[name] for name in node.inputs])
+        with at_node(node.source if scope.names_nodes else None):
+            results = _results(node, scope, [scope.values[name] for name in node.inputs])
             if any(node.outputs[len(results) :]):
                 refuse(f"only {len(results)} of its outputs can be compiled.")
             values.update((name, _traced(result)) for name, result in zip(node.outputs, results) if name)
-    return [around.values.get(name) for name in graph.outputs]
+    return [scope.values.get(name) for name in graph.outputs]
 
 
 def _traced(value: Any) -> Any:
     return value if value is None or type(value) is list else array(value)
 
 
-def _results(node: ModelNode, around: Surroundings, inputs: list[Any]) -> Sequence[Any]:
+def _results(node: ModelNode, scope: GraphScope, inputs: list[Any]) -> Sequence[Any]:
     attributes = {}
     for name, value in node.attributes.items():
         if type(value) is CallerAttribute:
-            value = around.attributes.get(value.name)
+            value = scope.attributes.get(value.name)
         if value is not None:
-            attributes[name] = functools.partial(run_graph, value, around) if type(value) is ModelGraph else value
-    if (body := around.definition.functions.get(node.key)) is None and node.key[1] in OPERATORS:
+            attributes[name] = functools.partial(run_graph, value, scope) if type(value) is ModelGraph else value
+    if (body := scope.definition.functions.get(node.key)) is None and node.key[1] in OPERATORS:
         operator = _operator(node)
         if "outputs" in _signature(operator).parameters:
             attributes["outputs"] = len(node.outputs)
         results = operator(*inputs, **attributes)
         return results if type(results) is tuple else (results,)
-    inner = Surroundings(ChainMap(), {}, around.definition, names_nodes=body is not None and around.names_nodes)
+    inner = GraphScope(ChainMap(), {}, scope.definition, names_nodes=body is not None and scope.names_nodes)
     body = body or _expansion(node, inputs, attributes)
     inputs += [None] * (len(body.inputs) - len(inputs))
     return run_graph(body, inner._replace(attributes=body.defaults | attributes), *inputs)

@@ -83,7 +83,7 @@ class OnnxModel(Record):
 
 def _apply(definition: ModelDefinition, weights: Mapping[str, Any], /, *inputs: Any, **named: Any) -> tuple[Any, ...]:
     """Return the model's outputs for these weights and inputs. A weight that is left out keeps the model's value."""
-    from tracejit.interop.onnx.interpreter import Surroundings, run_graph
+    from tracejit.interop.onnx.interpreter import GraphScope, run_graph
 
     graph, names = definition.graph, [declared.name for declared in definition.graph.inputs]
     if not isinstance(weights, Mapping):
@@ -101,7 +101,7 @@ def _apply(definition: ModelDefinition, weights: Mapping[str, Any], /, *inputs: 
         raise TypeError(f"the model's inputs are ({', '.join(names)}), but {' and '.join(faults)}.")
     arrays = [_checked_input(declared, given.get(declared.name)) for declared in graph.inputs]
     replaced = {name: _checked_weight(name, x, graph.constants.get(name)) for name, x in weights.items()}
-    return tuple(map(_copied, run_graph(graph, Surroundings(ChainMap(), {}, definition), *arrays, given=replaced)))
+    return tuple(map(_copied, run_graph(graph, GraphScope(ChainMap(), {}, definition), *arrays, given=replaced)))
 
 
 def _checked_weight(name: str, x: Any, own: np.ndarray | None) -> Any:
