@@ -13,6 +13,7 @@ from tracejit.errors import TraceError
 from tracejit.frontend.core import regions
 from tracejit.frontend.core.trace import current_trace, run_operation
 from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.core.wrapper import Immutable
 from tracejit.interop.onnx.table import OnnxTable
 from tracejit.interop.operators.values import array, sizes, sizes_of
 from tracejit.ir.sizes import maximum
@@ -47,13 +48,24 @@ def _like(values: Sequence[Any], earlier: Sequence[Any]) -> list[Any]:
     return [*values]
 
 
+class _Sides(Immutable):
+    """Holds the second side of a branch to the shapes of the first. The region does not watch what it remembers."""
+
+    _first: list[Any] | None = None
+
+    def run(self, graph: Subgraph) -> list[Any]:
+        results = _in_region(graph)
+        self._first = self._first or results
+        return _like(results, self._first)
+
+
 @implements("If")
 def branch(condition: Any, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Any, ...]:
     known = sizes_of(condition := condition.reshape(()))
     if known is not None or not _may_be_region():
         return (*(then_branch if (condition if known is None else known[0]) else else_branch)(),)
-    # If the sides do not match, the call is traced again without the region.
-    return (*cond(condition, lambda: _in_region(then_branch), lambda: _in_region(else_branch)),)
+    sides = _Sides()
+    return (*cond(condition, lambda: sides.run(then_branch), lambda: sides.run(else_branch)),)
 
 
 @implements("Loop")
