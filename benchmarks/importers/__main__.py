@@ -26,7 +26,12 @@ def main(folder: Path) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the measurements here")
     options = parser.parse_args()
     os.environ.update(TRACEJIT_CACHE_DIR=str(folder / "tracejit"), TORCHINDUCTOR_CACHE_DIR=str(folder / "inductor"))
+    import transformers
+
     from benchmarks.importers import from_onnx, from_torch
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
 
     def chosen(names: dict) -> list[str]:
         return [name for name in names if any(part in name for part in options.only)]

@@ -45,7 +45,7 @@ def _minilm(folder: Path) -> OnnxJob:
 
 def _classifier(repository: str, program: Any, folder: Path) -> OnnxJob:
     """Export a pretrained classifier of pictures, with a batch of any size."""
-    model = transformers.AutoModelForImageClassification.from_pretrained(repository, return_dict=False).eval()
+    model = transformers.AutoModelForImageClassification.from_pretrained(repository).eval()
     options = {"input_names": ["pictures"], "dynamic_axes": {"pictures": {0: "batch"}}, "opset_version": 20}
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(model, (torch.ones(2, 3, 224, 224),), file := folder / "model.onnx", dynamo=False, **options)
@@ -63,7 +63,6 @@ JOBS: dict[str, Callable[[Path], OnnxJob]] = {
 
 def measure(name: str, rounds: int, threads: int, folder: Path) -> Iterator[Row]:
     """Yield the figures of a run through all of a job's calls. The first run includes loading and compiling."""
-    transformers.logging.set_verbosity_error()
     job, functions, results = JOBS[name](folder), dict[str, Any](), dict[str, list[Any]]()
 
     def in_onnxruntime() -> Callable[..., Any]:

@@ -128,7 +128,6 @@ def _errors(found: list[Any], expected: list[Any]) -> list[float]:
 
 def measure(name: str, rounds: int, with_inductor: bool) -> Iterator[Row]:
     """Yield the figures of inference, and then of a training step. tracejit compiles first, and without a cache."""
-    transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     model, inputs = ARCHITECTURES[name].built(), ARCHITECTURES[name].inputs()
     # A rate of zero does all the work of an update, and leaves every engine the same parameters.
