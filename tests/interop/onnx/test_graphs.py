@@ -87,6 +87,18 @@ def test_external_data_outside_the_models_folder_is_not_read(tmp_path, way):
         tracejit.from_onnx(path)
 
 
+def test_a_linked_model_has_the_folder_that_it_leads_to_as_well(tmp_path):
+    blobs, snapshot = saved_apart(tmp_path / "blobs").parent, tmp_path / "snapshot"
+    snapshot.mkdir()
+    (path := snapshot / "model.onnx").symlink_to(blobs / "m.onnx")
+    assert tracejit.from_onnx(path).weights["w"].tolist() == [1, 2, 3]
+    (snapshot / "weights.bin").symlink_to((blobs / "weights.bin").rename(blobs / "5e1f"))
+    assert tracejit.from_onnx(path).weights["w"].tolist() == [1, 2, 3]
+    (blobs / "5e1f").symlink_to((blobs / "5e1f").rename(tmp_path / "elsewhere"))
+    with pytest.raises(ValueError, match="leads out of the model's folder"):
+        tracejit.from_onnx(path)
+
+
 def test_external_data_that_is_short_missing_or_out_of_reach_is_named(tmp_path):
     path = saved_apart(tmp_path / "model")
     with pytest.raises(ValueError, match="Pass the model's path"):

@@ -6,8 +6,9 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,10 +107,11 @@ def opsets_of(proto: Any) -> dict[str, int]:
 
 def read_model(model: Any) -> ModelDefinition:
     """Return the definition of a `ModelProto`, or of the model in a file."""
-    folder, name = None, "the model"
+    folders, name = list[str](), "the model"
     if isinstance(model, str | os.PathLike):
         name = os.fsdecode(model)
-        folder = os.path.dirname(os.path.abspath(name))
+        # They differ for a link. In Hugging Face's cache, a model and its data are both links into one other folder.
+        folders = [os.path.realpath(os.path.dirname(name)), os.path.dirname(os.path.realpath(name))]
         with open(name, "rb") as file:
             data = file.read()
         try:
@@ -121,7 +123,7 @@ def read_model(model: Any) -> ModelDefinition:
         raise TypeError(printable(f"from_onnx takes a path or an onnx.ModelProto, not {type(model).__name__}."))
     if not (model.graph.output and model.opset_import):
         raise ValueError(printable(f"{name} has no outputs or no opset, so it is not a whole ONNX model."))
-    reader, opsets = ModelReader(folder), opsets_of(model)
+    reader, opsets = ModelReader(folders), opsets_of(model)
     functions = {(f.domain, f.name, f.overload): reader.function(f, opsets | opsets_of(f)) for f in model.functions}
     return ModelDefinition(reader.graph(model.graph, opsets, frozenset()), functions)
 
@@ -152,10 +154,10 @@ def _about(subject: str, read: Any, *arguments: Any) -> Any:
 
 
 class ModelReader:
-    """Reads the graphs of one model. External data must lie in its `folder`."""
+    """Reads the graphs of one model. External data must lie in one of its `folders`."""
 
-    def __init__(self, folder: str | None = None) -> None:
-        self._folder, self._numbers = folder, itertools.count(1)
+    def __init__(self, folders: Sequence[str] = ()) -> None:
+        self._folders, self._numbers = folders, itertools.count(1)
 
     def graph(self, proto: Any, opsets: Opsets, outer: frozenset[str]) -> ModelGraph:
         constants = {x.name: _about(f"initializer `{x.name}`", self._tensor, x) for x in proto.initializer}
@@ -219,15 +221,18 @@ class ModelReader:
         return freeze(np.fromfile(path, dtype, count, offset=offset).reshape(proto.dims))
 
     def _path(self, location: str) -> str:
-        if self._folder is None:
+        if not self._folders:
             raise ValueError(f"its data lie in {location}. Pass the model's path, or load the data with onnx.load.")
-        folder = os.path.realpath(self._folder)
-        path = os.path.realpath(os.path.join(folder, location))
-        if os.path.commonpath([folder, path]) != folder:
-            raise ValueError(f"its data lie in {location}, which leads out of the model's folder. Copy the file in.")
-        if not os.path.isfile(path):
-            raise ValueError(f"its data lie in {location}, which is no file in the model's folder.")
-        return path
+        for folder in self._folders:
+            path = os.path.realpath(os.path.join(folder, location))
+            if not any(map(Path(path).is_relative_to, self._folders)):
+                advice = "Put the data itself beside the model, and not a link to it."
+                raise ValueError(f"its data lie in {location}, which leads out of the model's folder. {advice}")
+            if os.path.isfile(path):
+                return path
+        raise ValueError(
+            f"its data lie in {location}, which is no file in the model's folder. Download or copy it there."
+        )
 
     def _dense(self, proto: Any) -> np.ndarray:
         values, indices = self._tensor(proto.values), self._tensor(proto.indices)
