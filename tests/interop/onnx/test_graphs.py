@@ -44,6 +44,7 @@ def test_every_missing_operator_is_listed_at_once():
         (SHIFT, 999, tracejit.TraceError, "has opset 999"),
         ("g (string[1] s) => (y) { y = Identity(s) }", 20, tracejit.TraceError, "input `s`: the type STRING"),
         ("g (x) => (y) { [n] y = Add(x, q) }", 20, ValueError, "`n`.* needs `q`"),
+        ("g (x) => (y) { [n] y = Neg(q)  q = Neg(y) }", 20, ValueError, "`n`.* needs `q`"),
         ("g (x) => (z) { y = Relu(x) }", 20, ValueError, "no node gives the output `z`"),
         ("g (x) => (y) { [n] y = Relu(x, x) }", 20, ValueError, "`n`.* cannot have 2 inputs"),
         ("g (x) => (y) { [n] y = Relu<slope = 1>(x) }", 20, ValueError, "an attribute `slope`"),
@@ -53,6 +54,16 @@ def test_every_missing_operator_is_listed_at_once():
 def test_a_faulty_model_is_refused_as_it_is_read(graph, opset, kind, message):
     with pytest.raises(kind, match=message):
         imported(graph, opset=opset)
+
+
+def test_nodes_may_be_out_of_order_as_a_converter_to_float16_leaves_them():
+    model = imported("""g (float[2] x, bool c) => (y) {
+        y = If(c) <then_branch = t () => (a) { a = Add(b, half)  b = Neg(half) }, else_branch = e () => (twice) {}>
+        twice = Add(half, half)
+        half = Cast<to = 10>(x)
+    }""")
+    with interpreting():
+        assert [model([1, 2], np.array(c))[0].tolist() for c in (True, False)] == [[0, 0], [2, 4]]
 
 
 def test_a_function_that_calls_itself_is_refused():

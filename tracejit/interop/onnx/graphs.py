@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import graphlib
 import itertools
 import math
 import os
@@ -153,6 +154,27 @@ def _about(subject: str, read: Any, *arguments: Any) -> Any:
         raise ValueError(printable(f"{subject}: {error}")) from None
 
 
+def _names_read(node: Any) -> set[str]:
+    """Return a node's inputs, and the names that the graphs inside it take from around them."""
+    names = {*node.input}
+    for graph in (x.g for x in node.attribute if x.HasField("g")):
+        own = {x.name for x in (*graph.input, *graph.initializer)}.union(*[inner.output for inner in graph.node])
+        names |= {x.name for x in graph.output}.union(*map(_names_read, graph.node)) - own
+    return names
+
+
+def _sorted(nodes: list[Any]) -> list[Any]:
+    """Return each node after those that it reads. The standard asks for that order, but converters to float16 break it."""
+    givers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
+    needs = {number: sorted(givers[x] for x in _names_read(node) if x in givers) for number, node in enumerate(nodes)}
+    if all(giver < number for number in needs for giver in needs[number]):
+        return nodes
+    try:
+        return [nodes[number] for number in graphlib.TopologicalSorter(needs).static_order()]
+    except graphlib.CycleError:  # which is reported as an input that no node has given
+        return nodes
+
+
 class ModelReader:
     """Reads the graphs of one model. External data must lie in one of its `folders`."""
 
@@ -175,11 +197,11 @@ class ModelReader:
 
     def _nodes(self, protos: Any, opsets: Opsets, known: frozenset[str], outputs: Any) -> tuple[ModelNode, ...]:
         nodes, defined = [], {"", *known}
-        for proto in protos:
+        for proto in _sorted([*protos]):
             domain, number = "" if proto.domain == "ai.onnx" else proto.domain, next(self._numbers)
             source = Source(MODEL_FILE, number, str(proto.name or f"{proto.op_type} {number}"), str(proto.op_type))
             if missing := [name for name in proto.input if name not in defined]:
-                raise ValueError(printable(f"{source.describe()} needs `{missing[0]}`, which no earlier node gives."))
+                raise ValueError(printable(f"{source.describe()} needs `{missing[0]}`, which no node gives before it."))
             attributes = {
                 x.name: _about(source.describe(), self.attribute, x, opsets, defined) for x in proto.attribute
             }
