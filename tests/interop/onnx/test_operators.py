@@ -3,6 +3,7 @@
 import zlib
 
 import numpy as np
+import pytest
 
 import tracejit
 from tests import onnx_nodes
@@ -39,3 +40,14 @@ def test_softmax_of_an_old_opset_takes_all_the_trailing_axes():
 def test_integers_divide_towards_zero():
     model = imported("g (int64[4] a, int64[4] b) => (y) { y = Div(a, b) }")
     assert model([7, -7, 7, -7], [2, 2, -2, -2])[0].tolist() == [3, -3, -3, 3]
+
+
+@pytest.mark.parametrize(
+    ("scale", "transformation", "rounding", "cells"),
+    [(0.1, "asymmetric", "floor", [0, 10]), (0.2, "half_pixel", "floor", [2, 7, 12, 17])],
+)
+def test_the_nearest_cell_is_found_in_the_precision_of_the_scale(scale, transformation, rounding, cells):
+    model = imported(f"""g (float[n] x) => (y) <float[1] scales = {{{scale}}}> {{
+        y = Resize<coordinate_transformation_mode = "{transformation}", nearest_mode = "{rounding}">(x, , scales)
+    }}""")
+    assert model([*range(20)])[0].tolist() == cells

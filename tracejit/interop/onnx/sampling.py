@@ -37,10 +37,14 @@ def _cubic(distance: Any, a: float = -0.75) -> Any:
     return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, np.where(d < 2, (((d - 5) * d + 8) * d - 4) * a, 0))
 
 
-def _sources(mode: str, old: Any, count: int, exact: Any, start: Any, end: Any) -> Any:
+def _sources(mode: str, old: Any, count: int, exact: Any, start: Any, end: Any, precision: type) -> Any:
     """Return where each of `count` cells lies among `old` ones. `exact` is their number before it was rounded."""
+
+    def unscaled(places: Any) -> Any:
+        return (places * old / exact).astype(precision).astype(float)
+
     cells = counting(count).astype(float)
-    centres = (cells + 0.5) * old / exact - 0.5
+    centres = unscaled(cells + 0.5) - 0.5
     match mode:
         case "half_pixel":
             return centres
@@ -51,7 +55,7 @@ def _sources(mode: str, old: Any, count: int, exact: Any, start: Any, end: Any) 
         case "tf_half_pixel_for_nn":
             return centres + 0.5
         case "asymmetric":
-            return cells * old / exact
+            return unscaled(cells)
         case "align_corners":
             return cells * (old - 1) / array(count - 1) if count > 1 else cells
         case "tf_crop_and_resize":
@@ -113,12 +117,14 @@ def resize(
     box = contents(roi) if is_cropped else [0] * len(axes) + [1] * len(axes)
     sides = _new_sides([x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
     unchanged = [scale == 1 for scale in contents(scales)] if scales is not None and scales.size else None
+    # The float32 0.1 is more than a tenth, so 1 / 0.1 finds cell 10 only if the quotient is rounded to a float32 too.
+    precision = np.float32 if unchanged and mode == "nearest" else float
     y, outside = x if mode == "nearest" else widened(x) if is_float(dtype) else x.astype(np.float32), []
     for number, (axis, (count, exact)) in enumerate(zip(axes, sides, strict=True)):
         ends, old = box[number :: len(axes)], array(x.shape[axis], float)
         if ends == [0, 1] and (unchanged[number] if unchanged else count == x.shape[axis]):
             continue
-        places = _sources(coordinate_transformation_mode, old, count, exact, *ends)
+        places = _sources(coordinate_transformation_mode, old, count, exact, ends[0], ends[1], precision)
         outside += [((places < 0) | (places > old - 1)).reshape(-1, *[1] * (x.ndim - 1 - axis))] * is_cropped
         if mode == "nearest":
             y = np.take(y, np.clip(_ROUNDINGS[nearest_mode](places), 0, old - 1).astype(np.int64), axis)
