@@ -38,6 +38,12 @@ def test_a_loop_ends_by_its_data_or_its_limit_and_stacks_its_rows():
     assert len(model(np.array(50), np.float32(2**-20))[1]) == 25 and model.cache_info().misses == misses
 
 
+def test_a_loops_body_sees_its_condition_in_the_shape_that_it_was_given():
+    model = imported("g (n, yes) => (rows) { rows = Loop(n, yes) <body = b (i, c) => (c, no) { no = Not(c) }> }")
+    with interpreting():
+        assert model(np.array(2), np.array([True]))[0].tolist() == [[False], [False]]
+
+
 def test_a_loops_value_may_grow():
     model = imported("""g (int64 count, float[1] x) => (y) {
         y = Loop(count, , x) <body = b (i, c, v) => (c, longer) { longer = Concat<axis = 0>(v, x) }>

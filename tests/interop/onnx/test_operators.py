@@ -51,3 +51,11 @@ def test_the_nearest_cell_is_found_in_the_precision_of_the_scale(scale, transfor
         y = Resize<coordinate_transformation_mode = "{transformation}", nearest_mode = "{rounding}">(x, , scales)
     }}""")
     assert model([*range(20)])[0].tolist() == cells
+
+
+def test_empty_inputs_and_the_mask_of_an_old_dropout():
+    x = np.float32([1, 2])
+    with interpreting():
+        assert_same(imported("g (x) => (y, kept) { y, kept = Dropout(x) }", opset=9)(x), (x, np.ones_like(x)))
+        assert_same(imported("g (x, s) => (a, b) { a, b = Split(x, s) }", opset=13)(x, np.arange(0)), (x[:1], x[1:]))
+        assert imported("g (x) => (y) { y, scale, zero = DynamicQuantizeLinear(x) }")(x[:0])[0].shape == (0,)

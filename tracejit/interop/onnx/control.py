@@ -77,7 +77,7 @@ def loop(limit: Any, condition: Any, *carried: Any, body: Subgraph, outputs: int
         return state[1] if limit is None else state[1] & (state[0] < limit)
 
     def iteration(state: Sequence[Any], run: Subgraph = body) -> tuple[list[Any], list[Any]]:
-        again, *results = run(*state)
+        again, *results = run(state[0], state[1].reshape(() if condition is None else condition.shape), *state[2:])
         again = state[1] if condition is None else again.reshape(())  # without one, the body's is ignored
         return [array(state[0] + 1), again, *results[:count]], results[count:]
 

@@ -184,8 +184,11 @@ def local_response_norm(x: Any, size: int, alpha: float = 1e-4, beta: float = 0.
     return x / (bias + alpha / size * squares) ** beta
 
 
-@implements("Dropout")
+@implements("Dropout", since=10)
 def dropout(x: Any, ratio: Any = None, training_mode: Any = None, seed: int | None = None) -> tuple[Any, Any]:
     if training_mode is not None and contents(training_mode)[0] and (ratio is None or contents(ratio)[0]):
         refuse("dropout in training mode cannot be compiled. Export the model in evaluation mode.")
     return x, full(x.shape, True, bool)
+
+
+implements("Dropout")(lambda x, ratio=0.5: (x, full(x.shape, 1, x.dtype)))

@@ -9,7 +9,7 @@ import numpy as np
 from tracejit.interop.onnx.graphs import dtype_of
 from tracejit.interop.onnx.layers import windowing_of
 from tracejit.interop.onnx.table import OnnxTable
-from tracejit.interop.operators.arithmetic import per_channel
+from tracejit.interop.operators.arithmetic import extreme, per_channel
 from tracejit.interop.operators.indexing import along
 from tracejit.interop.operators.values import array
 from tracejit.nn.arguments import widened
@@ -62,7 +62,10 @@ def dequantize(x: Any, scale: Any, zero: Any = None, axis: int = 1, block_size: 
 
 @implements("DynamicQuantizeLinear")
 def dynamic_quantize(x: Any) -> tuple[Any, Any, Any]:
-    low, high = np.minimum(x.min(), 0), np.maximum(x.max(), 0)
+    low, high = (
+        np.minimum(extreme(x, range(x.ndim), False, largest=False), 0),
+        np.maximum(extreme(x, range(x.ndim), False), 0),
+    )
     scale = array(np.where(high == low, 1, (high - low) / 255), x.dtype)
     zero = _saturated(array(-low / scale), 0, np.dtype(np.uint8))
     return _saturated(x / scale, zero, zero.dtype), scale, zero

@@ -105,10 +105,10 @@ def _pieces(x: Any, lengths: list[int], axis: int) -> list[Any]:
 
 @implements("Split")
 def split(x: Any, split: Any = None, *, axis: int = 0, num_outputs: int | None = None, outputs: int) -> Any:
-    if split is None:
+    if not (split := [] if split is None else sizes(split)):
         length = ceil_divide(x.shape[axis], count := num_outputs or outputs)
         split = [*[length] * (count - 1), x.shape[axis] - length * (count - 1)]
-    return tuple(_pieces(x, sizes(split), axis))
+    return tuple(_pieces(x, split, axis))
 
 
 @implements("Slice")
