@@ -42,6 +42,7 @@ def test_every_missing_operator_is_listed_at_once():
     [
         (SHIFT, 6, tracejit.TraceError, "has opset 6"),
         (SHIFT, 999, tracejit.TraceError, "has opset 999"),
+        ("g (x) => (y) { y = com.microsoft.QLinearSoftmax(x) }", 20, tracejit.TraceError, "in the QDQ format"),
         ("g (string[1] s) => (y) { y = Identity(s) }", 20, tracejit.TraceError, "input `s`: the type STRING"),
         ("g (x) => (y) { [n] y = Add(x, q) }", 20, ValueError, "`n`.* needs `q`"),
         ("g (x) => (y) { [n] y = Neg(q)  q = Neg(y) }", 20, ValueError, "`n`.* needs `q`"),

@@ -88,6 +88,8 @@ def require_supported(definition: ModelDefinition) -> None:
     if missing:
         listed = ", ".join(f"{title} (first at node `{node.source}`)" for title, node in sorted(missing.items()))
         known, advice = range(OLDEST_OPSET, defs.onnx_opset_version() + 1), "Export the model without them."
+        if any(node.key[0] == "com.microsoft" for node in missing.values()):
+            advice = "Use the model from before ONNX Runtime optimised it, or quantise it in the QDQ format."
         for opset in {node.opset for node in missing.values() if not node.key[0] and node.opset not in known}:
             advice = f"The model has opset {opset}. Convert it to one from {known[0]} to {known[-1]}, or update onnx."
         raise TraceError(f"these operators cannot be compiled: {listed}. {advice}")
