@@ -56,7 +56,13 @@ _POINTWISE: dict[str, Any] = {
     **{name: getattr(np, name) for name in f"{_SAME_NAMES} {_MORE_SAME_NAMES}".split()},
     **{name: getattr(np, f"arc{name[1:]}") for name in "acos acosh asin asinh atan atan2 atanh".split()},
     **{name: _rounded(getattr(np, name)) for name in ("ceil", "floor", "trunc")},
-    **{"mul": np.multiply, "neg": np.negative, "div": _divide, "round.default": _rounded(np.rint)},
+    **{
+        "mul": np.multiply,
+        "neg": np.negative,
+        "div": _divide,
+        "true_divide": _divide,
+        "round.default": _rounded(np.rint),
+    },
     **{"relu": nn.relu, "sigmoid": nn.sigmoid, "silu": nn.silu, "erf": arithmetic.erf},
     **dict.fromkeys(("clamp", "clamp_min"), arithmetic.clip),
     **dict.fromkeys(("bitwise_left_shift", "__lshift__"), np.left_shift),
@@ -65,6 +71,7 @@ _POINTWISE: dict[str, Any] = {
     "add": lambda a, b, alpha=1: a + _scaled(b, alpha),
     "sub": lambda a, b, alpha=1: a - _scaled(b, alpha),
     "rsub": lambda a, b, alpha=1: b - _scaled(a, alpha),
+    "prims.fma": lambda a, b, c: a * b + c,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sign": lambda x: x if x.dtype.kind == "b" else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype),
     "pow": lambda a, b: a**b if is_float(a.dtype) else arithmetic.integer_power(a, b),
@@ -132,7 +139,7 @@ implements("cumprod")(lambda x, dim, *, dtype: np.cumprod(wide := widened(conver
 
 @implements("logsumexp")
 def log_sum_exp(x: Any, dim: Any, keepdim: bool = False, *, dtype: np.dtype) -> Any:
-    return arithmetic.log_sum_exp(converted(x, working_dtype(dtype)), axes_of(x, dim), keepdim)
+    return arithmetic.log_sum_exp(converted(x, working_dtype(dtype)), axes_of(x, dim), keepdim and x.ndim > 0)
 
 
 @implements("var_mean.correction")
@@ -163,4 +170,28 @@ implements("mm.default", "bmm.default", "mv", "dot")(lambda a, b: arithmetic.pro
 
 @implements("addmm.default", "baddbmm.default", "addmv")
 def add_product(c: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    if not is_float(a.dtype):  # PyTorch rounds the factors first
+        alpha, beta = int(alpha), int(beta)
     return arithmetic.product(a, b, c, alpha, beta)
+
+
+def _over_lists(function: Operator, *operands: Any, dtypes: list[np.dtype], **options: Any) -> list[Any]:
+    """Apply a function to each tensor of some lists, as optimisers do. An operand that is no list serves them all."""
+    return [
+        function(*[x[place] if type(x) is list else x for x in operands], dtype=dtype, **options)
+        for place, dtype in enumerate(dtypes)
+    ]
+
+
+for _name in "abs add clamp_max clamp_min div maximum minimum mul neg pow reciprocal rsqrt sign sqrt sub".split():
+    implements(f"_foreach_{_name}")(functools.partial(_over_lists, implements[_name]))
+implements("_foreach_norm")(
+    functools.partial(_over_lists, lambda x, ord=2, _=None, *, dtype: vector_norm(x, ord, dtype=dtype))
+)
+for _name, _function in {
+    "addcmul": lambda x, a, b, value=1: x + value * a * b,
+    "addcdiv": lambda x, a, b, value=1: x + value * a / b,
+}.items():
+    implements(f"_foreach_{_name}.Scalar", f"_foreach_{_name}.ScalarList")(
+        functools.partial(_over_lists, _pointwise(_function))
+    )

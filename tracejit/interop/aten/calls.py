@@ -95,6 +95,15 @@ def _fills_its_storage(tensor: Any) -> bool:
     return is_dense and holds(tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size())
 
 
+def _suits(name: str, tensors: list[Any]) -> bool:
+    """Return whether our form of an operator takes these tensors, given that PyTorch's does."""
+    if name in _NEEDS_AN_AXIS and any(x.ndim == 0 for x in tensors):
+        return False
+    if name == "gather" or name.startswith("scatter"):  # to PyTorch an empty index may have any number of axes
+        return tensors[0].ndim == tensors[1].ndim
+    return not (name == "convolution" or "avg_pool" in name) or tensors[0].is_floating_point()
+
+
 class AtenCall(NamedTuple):
     """A node's function, and its arguments, among which other nodes stand for their values."""
 
@@ -136,12 +145,14 @@ def call_of(node: Node, device: Any) -> AtenCall | None:
         is_here = x.device == device or (x.device.type == "cpu" and x.ndim == 0 and x is not example)
         if not is_here or dtype_for(x.dtype) is None or x.layout != torch.strided:
             return None
-    if node.target.overloadpacket.__name__ in _NEEDS_AN_AXIS and any(x.ndim == 0 for x in tensors_in(operands)):
+    if not _suits(node.target.overloadpacket.__name__, tensors_in(operands)):
         return None
     kwargs = {key: value for key, value in node.kwargs.items() if key not in _PLACING}
     wanted = _signature(function).parameters
     if "dtype" in wanted:
         kwargs["dtype"] = dtype_for(tensors_in(example)[0].dtype)
+    if "dtypes" in wanted:
+        kwargs["dtypes"] = [dtype_for(x.dtype) for x in tensors_in(example)]
     if "common" in wanted:
         kwargs["common"] = dtype_for(torch.result_type(*[x if torch.is_tensor(x) else _plain(x) for x in operands]))
     if "order" in wanted:

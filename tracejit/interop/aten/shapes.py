@@ -18,6 +18,7 @@ from tracejit.interop.operators.indexing import along, element_subscript, scatte
 from tracejit.interop.operators.values import array, counting, full, positions
 from tracejit.ir.dtypes import is_float
 from tracejit.ir.index import ceil_divide
+from tracejit.ir.sizes import maximum
 from tracejit.nn.arguments import widened
 
 implements = AtenTable()
@@ -48,10 +49,11 @@ def arange(*bounds: Any, dtype: np.dtype) -> Any:
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     if all(isinstance(x, int) for x in (start, stop, step)):
         return dispatch(np.arange, *with_numbers([start, stop, step]))
-    if not is_float(dtype):  # PyTorch rounds the bounds first
+    if dtype == np.int64:  # PyTorch rounds the bounds first
         return arange(int(start), int(stop), int(step), dtype=dtype)
     start, stop, step = with_numbers([start, stop, step])
-    return start + counting(math.ceil((stop - start) / step)) * float(step)
+    counts = counting(math.ceil((stop - start) / step))
+    return start + counts * float(step) if is_float(dtype) else int(start) + counts * int(step)
 
 
 implements("view.default", "_unsafe_view")(lambda x, size: x.reshape(size))
@@ -134,6 +136,13 @@ def slice_scatter(x: Any, part: Any, dim: int = 0, start: Any = None, end: Any =
 
 
 implements("select_scatter")(lambda x, part, dim, index: scattered(x, along(x, dim, index), part))
+
+
+@implements("diagonal_scatter")
+def diagonal_scatter(x: Any, part: Any, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
+    steps = counting(part.shape[-1])
+    subscript = ..., steps + array(maximum(-offset, 0)), steps + array(maximum(offset, 0))
+    return np.moveaxis(scattered(np.moveaxis(x, (dim1, dim2), (-2, -1)), subscript, part), (-2, -1), (dim1, dim2))
 
 
 @implements("slice_backward")

@@ -18,7 +18,7 @@ class AtenTable(dict[str, Operator]):
     A function takes the arguments of the operator's schema, less those that place a result in memory. Its results are
     then cast to the dtypes that PyTorch has inferred. It may ask for more by having these keyword parameters:
 
-    - `dtype`, that of its first result;
+    - `dtype`, that of its first result, or `dtypes`, those of them all;
     - `common`, the dtype to which PyTorch promotes its two operands;
     - `order`, the axes of its first operand from outermost to innermost in memory.
     """
