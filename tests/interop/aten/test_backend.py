@@ -110,10 +110,11 @@ def test_an_operator_that_is_lacking_runs_in_pytorch_with_one_warning():
 
 
 def test_an_index_out_of_range_is_an_error():
-    lookup = compiled(nn.Embedding(4, 2).requires_grad_(False))
+    table = nn.Embedding(4, 2).requires_grad_(False)
+    lookup = compiled(lambda words: table(words) + 1)
     lookup(torch.tensor([0, 3]))
     for index in 4, -1:
-        with pytest.raises(IndexError, match="embedding"):
+        with pytest.raises(IndexError, match=r"^test_backend.py:\d+ .*table.words.*: node `embedding`"):
             lookup(torch.tensor([0, index]))
 
 

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import functools
 import operator
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -69,6 +71,21 @@ def name_of(node: Node) -> str:
     return str(node.target) if isinstance(node.target, torch._ops.OpOverload) else node.target.__name__
 
 
+def _relocate(error: Exception, program: AtenProgram) -> None:
+    """Have an error of a node name the user's line, and not that of the code which PyTorch generates for a graph."""
+    if len(error.args) != 1 or type(message := error.args[0]) is not str:
+        return
+    if generated := vars(error).get("tracejit_source"):
+        message = message.removeprefix(f"{generated.describe()}: ")
+    stack = next((node.stack_trace for node in program.calls if f"node `{node.name}`" in message), None)
+    frames = re.findall(r'File "(.*)", line (\d+), in (.*)', stack or "")
+    for file, line, function in reversed(frames):
+        if not Path(file).is_relative_to(Path(torch.__file__).parent):
+            message = f"{Source(file, int(line), function).describe()}: {message}"
+            break
+    error.args = (message,)
+
+
 def _runner(program: AtenProgram, options: Options) -> Any:
     """Return the function of tensors that runs a program. If it cannot be traced, PyTorch runs its nodes."""
     compiled: Compiled = Compiled(functools.partial(_trace, program), options._replace(strict=True, needs_trace=True))
@@ -93,6 +110,9 @@ def _runner(program: AtenProgram, options: Options) -> Any:
                     raise
                 is_refused = True
                 warnings.warn(FallbackWarning(f"{error} The operators around it run in PyTorch."), stacklevel=1)
+            except Exception as error:
+                _relocate(error, program)
+                raise
         return in_pytorch(arguments)
 
     program_of_kernels.compiled = compiled  # type: ignore[attr-defined]
