@@ -139,7 +139,7 @@ implements("cumprod")(lambda x, dim, *, dtype: np.cumprod(wide := widened(conver
 
 @implements("logsumexp")
 def log_sum_exp(x: Any, dim: Any, keepdim: bool = False, *, dtype: np.dtype) -> Any:
-    return arithmetic.log_sum_exp(converted(x, working_dtype(dtype)), axes_of(x, dim), keepdim and x.ndim > 0)
+    return arithmetic.log_sum_exp(converted(x, working_dtype(dtype)), axes_of(x, dim), keepdim)
 
 
 @implements("var_mean.correction")

@@ -66,6 +66,8 @@ def extreme(x: Any, axes: Sequence[int], keepdims: bool, largest: bool = True) -
 
 def log_sum_exp(x: Any, axes: Sequence[int], keepdims: bool) -> Any:
     """Return log(sum(exp(x))). It does not overflow, and is accurate where one term is nearly all of the sum."""
+    if not axes:
+        return x
     if 0 in x.shape:
         return extreme(x, axes, keepdims)
     return run_operation("logsumexp", special.logsumexp, x, tuple(axes), keepdims=keepdims)
