@@ -44,6 +44,13 @@ def test_scalars_and_factors_that_are_rounded():
     assert_agrees(function, waves(), torch.tensor([[1, 2], [3, 4]]))
 
 
+def test_replicated_edges_have_a_gradient():
+    def function(x):
+        return [functional.pad(x, sides, "replicate") for sides in [(2, 1), (-1, 2, 1, 0)]] + [x.sgn() * x]
+
+    assert_agrees(function, waves(2, 3, 4))
+
+
 def test_a_mean_over_dynamic_sizes_has_a_gradient():
     assert_agrees(lambda x: [functional.group_norm(x, 2)], waves(3, 4, 5), dynamic=True)
 

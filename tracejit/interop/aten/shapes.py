@@ -29,7 +29,7 @@ def filled(size: Sequence[int], value: Any, *, dtype: np.dtype) -> Any:
     return np.broadcast_to(converted(value, dtype), tuple(size))
 
 
-implements("empty.memory_format", "empty_strided", "empty_permuted", "zeros")(
+implements("empty.memory_format", "empty_strided", "empty_permuted", "zeros", "_efficientzerotensor")(
     lambda size, *_, dtype: full(size, 0, dtype)
 )
 implements("new_empty", "new_empty_strided", "new_zeros")(lambda _, size, *rest, dtype: full(size, 0, dtype))
@@ -156,6 +156,15 @@ def _padded(mode: str, x: Any, sides: Sequence[int], value: Any = 0) -> Any:
 
 
 implements("constant_pad_nd")(functools.partial(_padded, "constant"))
+
+
+@implements("replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward")
+def replication_backward(change: Any, x: Any, sides: Sequence[int]) -> Any:
+    for axis, before in zip(range(-1, -x.ndim - 1, -1), sides[::2]):
+        sources = np.clip(counting(change.shape[axis]) - array(before), 0, array(x.shape[axis] - 1))
+        (shape := [*change.shape])[axis] = x.shape[axis]
+        change = scattered(full(shape, 0, widened(change).dtype), along(x, axis, sources)[:-1], widened(change), "add")
+    return change
 
 
 def _subscript(indices: Sequence[Any]) -> tuple[Any, ...]:
