@@ -63,6 +63,11 @@ def test_an_optimisers_operators_on_lists():
     assert_agrees(function, waves(3).detach(), waves(2, 2).detach().double(), torch.tensor(0.5))
 
 
+def test_a_warning_names_the_dtype_that_is_lacking():
+    with pytest.warns(tracejit.FallbackWarning, match="aten.mul.Tensor on torch.complex64 cannot"):
+        assert_agrees(lambda x: [x * 2], torch.tensor([1j]), strict=False)
+
+
 def test_forms_that_we_lack_of_operators_that_we_have_are_left_to_pytorch():
     def function(x):
         return functional.conv2d(x, x), functional.avg_pool2d(x, 2), x.gather(0, x[0, 0, :0])

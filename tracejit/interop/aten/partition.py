@@ -23,7 +23,16 @@ from torch.fx.node import map_arg
 from tracejit.errors import MODEL_FILE, FallbackWarning, Source, TraceError
 from tracejit.frontend.core.numbers import number_of
 from tracejit.frontend.core.wrapper import Immutable
-from tracejit.interop.aten.calls import AtenCall, as_scalar, call_of, example_of, is_scalar, memory_order, tensors_in
+from tracejit.interop.aten.calls import (
+    AtenCall,
+    as_scalar,
+    call_of,
+    dtype_for,
+    example_of,
+    is_scalar,
+    memory_order,
+    tensors_in,
+)
 from tracejit.interop.operators.nodes import at_node
 from tracejit.interop.tensors import as_tensor
 from tracejit.jit.compiled import Compiled
@@ -68,7 +77,10 @@ def _restrided(tensor: Any, order: list[int]) -> Any:
 
 
 def name_of(node: Node) -> str:
-    return str(node.target) if isinstance(node.target, torch._ops.OpOverload) else node.target.__name__
+    """Return a node's operator, and its dtype if that is why it cannot be compiled."""
+    name = str(node.target) if isinstance(node.target, torch._ops.OpOverload) else node.target.__name__
+    dtypes = [x.dtype for x in tensors_in([map_arg(node.args, example_of), example_of(node)])]
+    return next((f"{name} on {dtype}" for dtype in dtypes if dtype_for(dtype) is None), name)
 
 
 def _relocate(error: Exception, program: AtenProgram) -> None:
