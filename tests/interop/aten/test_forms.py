@@ -74,3 +74,20 @@ def test_forms_that_we_lack_of_operators_that_we_have_are_left_to_pytorch():
 
     with pytest.warns(tracejit.FallbackWarning):
         assert_agrees(function, torch.arange(4).reshape(1, 1, 2, 2), strict=False)
+
+
+def test_a_tensor_with_gaps_keeps_its_strides_for_whatever_reads_by_them():
+    @torch.library.custom_op("tracejit_tests::bump", mutates_args=["x"])
+    def bump(x: torch.Tensor) -> None:
+        x.add_(1)
+
+    def function(x):
+        x[0] *= 2
+        corner = x.as_strided((2, 2), (4, 1)) + 0
+        bump(x[1])
+        return corner, x + 0
+
+    torch.compiler.reset()
+    with pytest.warns(tracejit.FallbackWarning), interpreting():
+        found = torch.compile(function, backend="tracejit")(torch.arange(4, 12).reshape(2, 4)[:, :2])
+    assert [x.tolist() for x in found] == [[[8, 10], [8, 9]], [[8, 10], [9, 10]]]

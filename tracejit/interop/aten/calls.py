@@ -89,7 +89,7 @@ def function_for(target: Any) -> Operator | None:
     return ATEN_OPERATORS.get(name) or ATEN_OPERATORS.get(name.rpartition(".")[0])
 
 
-def _fills_its_storage(tensor: Any) -> bool:
+def fills_its_storage(tensor: Any) -> bool:
     holds = torch.fx.experimental.symbolic_shapes.statically_known_true
     is_dense = torch._prims_common.is_contiguous_or_false(tensor.permute(memory_order(tensor)))
     return is_dense and holds(tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size())
@@ -156,7 +156,7 @@ def call_of(node: Node, device: Any) -> AtenCall | None:
     if "common" in wanted:
         kwargs["common"] = dtype_for(torch.result_type(*[x if torch.is_tensor(x) else _plain(x) for x in operands]))
     if "order" in wanted:
-        if not _fills_its_storage(operands[0]):
+        if not fills_its_storage(operands[0]):
             return None
         kwargs["order"] = memory_order(operands[0])
     try:

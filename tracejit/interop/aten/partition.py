@@ -29,6 +29,7 @@ from tracejit.interop.aten.calls import (
     call_of,
     dtype_for,
     example_of,
+    fills_its_storage,
     is_scalar,
     memory_order,
     tensors_in,
@@ -135,6 +136,17 @@ def _draws(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
+def _reads_storage(node: Node) -> bool:
+    """Return whether a node finds elements by their strides, as a custom operator that writes to a view does."""
+    return node.op == "call_function" and any(word in name_of(node) for word in ("as_strided", "auto_functionalized"))
+
+
+def _has_gaps(node: Node) -> bool:
+    """Return whether a node makes a tensor with memory between or around its elements, as a write to a slice does."""
+    is_made = isinstance(node.target, torch._ops.OpOverload) and not node.target.is_view
+    return is_made and any(x.layout == torch.strided and not fills_its_storage(x) for x in tensors_in(example_of(node)))
+
+
 class Partition:
     """The stages of a graph. Those of PyTorch have even numbers, and the compiled ones odd numbers."""
 
@@ -148,10 +160,13 @@ class Partition:
         self.missing: list[Node] = []  # those that are left to PyTorch for want of an operator
         # The order of nodes that write to memory is not shown by their operands.
         mutates = any(getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in nodes)
+        # Programs return dense tensors, so one with gaps is PyTorch's to make if it may be read by its strides.
+        needs_strides = any(_reads_storage(node) and not self._call(node) for node in nodes)
         ready, latest_effect = dict[Node, int](), 0  # the first stage that has each value
         for node in nodes[:-1]:
             stage = max([ready[operand] for operand in node.all_input_nodes], default=0)
-            if node.op == "call_function" and not mutates and (call := self._call(node)):
+            is_withheld = mutates or (needs_strides and _has_gaps(node))
+            if node.op == "call_function" and not is_withheld and (call := self._call(node)):
                 self._calls[node] = call
                 if self._is_floating(node):
                     self._floating.add(node)
@@ -162,7 +177,7 @@ class Partition:
                 if _draws(node) or (node.is_impure() and node.op == "call_function") or mutates:
                     latest_effect = stage = max(stage, latest_effect)
                 self._stages[node] = stage
-                self.missing += [node] * (self._is_lacked(node) and not (mutates and self._call(node)))
+                self.missing += [node] * (self._is_lacked(node) and not (is_withheld and self._call(node)))
             ready[node] = stage
 
     def _call(self, node: Node) -> AtenCall | None:

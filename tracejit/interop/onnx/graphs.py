@@ -164,7 +164,7 @@ def _names_read(node: Any) -> set[str]:
 
 
 def _sorted(nodes: list[Any]) -> list[Any]:
-    """Return each node after those that it reads. The standard asks for that order, but converters to float16 break it."""
+    """Return each node after those that it reads. The standard asks for that, but float16 converters break it."""
     givers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
     needs = {number: sorted(givers[x] for x in _names_read(node) if x in givers) for number, node in enumerate(nodes)}
     if all(giver < number for number in needs for giver in needs[number]):
