@@ -48,7 +48,7 @@ def _like(values: Sequence[Any], earlier: Sequence[Any]) -> list[Any]:
     return [*values]
 
 
-class _Sides(Immutable):
+class _MatchingBranches(Immutable):
     """Holds the second side of a branch to the shapes of the first. The region does not watch what it remembers."""
 
     _first: list[Any] | None = None
@@ -64,7 +64,7 @@ def branch(condition: Any, then_branch: Subgraph, else_branch: Subgraph) -> tupl
     known = sizes_of(condition := condition.reshape(()))
     if known is not None or not _may_be_region():
         return (*(then_branch if (condition if known is None else known[0]) else else_branch)(),)
-    sides = _Sides()
+    sides = _MatchingBranches()
     return (*cond(condition, lambda: sides.run(then_branch), lambda: sides.run(else_branch)),)
 
 
