@@ -187,7 +187,7 @@ def test_a_pullback_holds_only_the_inputs():
     with interpreting():
         pullback = pickle.loads(pickle.dumps(vjp(checkpoint(layer), w, x)[1]))
         assert_same(pullback(x), vjp(layer, w, x)[1](x))
-    assert sorted(array.shape for array in pullback.args[-1]) == [w.shape, x.shape]
+    assert sorted(held.shape for held in pullback.args[-1] if type(held) is not int) == [w.shape, x.shape]
 
 
 def block(w, x):

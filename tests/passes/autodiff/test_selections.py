@@ -289,7 +289,7 @@ def test_ordinary_networks_compute_no_masks():
 
     weights = [normal(2, 1, 3, 3), normal(8, 5), normal(5, 3)]
     graph = grad(loss).explain(weights, normal(4, 1, 6, 6), np.arange(4) % 3).graph
-    assert "scale" not in graph and graph.count("Scatter") == 1
+    assert "scale" not in graph and "Scatter" not in graph
 
 
 @pytest.mark.parametrize("sigmoid", [nn.sigmoid, lambda x: 1 / (1 + np.exp(-x))])
