@@ -1,6 +1,8 @@
 import numpy as np
 
 import tracejit
+from tests.support import assert_same, interpreting, normal, strict
+from tracejit import nn
 from tracejit.ir import ops
 from tracejit.ir.graph import ArrayType, Value, building
 from tracejit.passes.graph.simplify import simplify
@@ -58,3 +60,17 @@ def test_a_sum_under_a_broadcast_constant_mask_has_the_same_bits_at_symbolic_siz
     generic, x = tracejit.compile(slope, strict=True), np.random.default_rng(0).standard_normal((20, 17), np.float32)
     generic(x[:9])
     assert generic(x).tobytes() == tracejit.compile(slope, strict=True)(x).tobytes()
+
+
+def test_a_convolution_absorbs_zeros_around_its_image():
+    def loss(w, x, fill=0):
+        padded = np.pad(x, [(0, 0), (0, 0), (0, 1), (4, 2)], constant_values=fill)
+        return np.sin(nn.conv(padded, w, stride=2, padding=1)).sum()
+
+    w, both = normal(3, 2, 3, 3), strict(tracejit.value_and_grad(loss))
+    assert "Pad" not in both.explain(w, normal(2, 2, 5, 4)).graph
+    assert "Pad" in strict(lambda w, x: loss(w, x, 1)).explain(w, normal(2, 2, 5, 4)).graph
+    for x in normal(2, 2, 5, 4), normal(3, 2, 8, 7), normal(1, 2, 1, 1):
+        with interpreting():
+            expected = strict(tracejit.value_and_grad(loss))(w, x)
+        assert_same(both(w, x), expected)

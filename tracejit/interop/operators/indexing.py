@@ -70,7 +70,7 @@ def pad(x: Any, pairs: Sequence[tuple[int, int]], mode: str = "constant", value:
     if mode != "constant":
         return np.pad(x, pairs, mode)  # type: ignore[call-overload]
     if (value := array(value, x.dtype).reshape(())).known:
-        return np.pad(x, pairs, constant_values=value.concrete("padding")[()])
+        return np.pad(x, pairs, constant_values=value.concrete("padding").item())
     return np.where(np.pad(full(x.shape, True, bool), pairs), np.pad(x, pairs), value)
 
 

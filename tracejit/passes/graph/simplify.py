@@ -290,6 +290,18 @@ def multiply_without_sum(op: ops.Contract, left: Value, right: Value) -> Value |
 
 
 @rule(ops.Conv)
+def absorb_padding(op: ops.Conv, x: Value, other: Value) -> Value | None:
+    """A convolution reads zeros beyond its input, so an image that is padded with them need not be stored."""
+    if op.mode == "x" or not isinstance(pad := x.op, ops.Pad) or pad.fill != 0:
+        return None
+    (image,), (starts, steps, counts) = x.operands, pad.section
+    if not same_shape(counts[:2], x.shape[:2]) or has_sizes((starts, steps)) or {*steps} != {1} or 0 in counts:
+        return None
+    before = tuple(own + start for own, start in zip(op.geometry.before, starts[2:]))
+    return ops.Conv(op.mode, op.geometry._replace(x=counts, before=before))(image, other)
+
+
+@rule(ops.Conv)
 def separate_common_stride(op: ops.Conv, left: Value, right: Value) -> Value | None:
     """Where stride and dilation share a factor, only every such input is touched at all.
 
