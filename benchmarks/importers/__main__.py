@@ -23,7 +23,7 @@ def main(folder: Path) -> None:
     parser.add_argument("--only", nargs="+", default=[""], metavar="NAME", help="parts of the models' names")
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="default: %(default)s")
     parser.add_argument("--no-inductor", action="store_true", help="leave out the peer that takes long to compile")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the measurements here")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also keep the measurements here, beside its other rows")
     options = parser.parse_args()
     os.environ.update(TRACEJIT_CACHE_DIR=str(folder / "tracejit"), TORCHINDUCTOR_CACHE_DIR=str(folder / "inductor"))
     import transformers
@@ -41,15 +41,17 @@ def main(folder: Path) -> None:
         "processor": describe_machine()["processor"],
         "packages": ", ".join(f"{name} {importlib.metadata.version(name)}" for name in _PACKAGES),
         "command": f"`python -m benchmarks.importers --rounds {options.rounds}`",
-        "rows": [],
+        "rows": json.loads(options.json.read_text())["rows"] if options.json and options.json.exists() else [],
     }
+    rows = {(row["name"], row["mode"]): row for row in recorded["rows"]}
     from_torch.start_compilers(not options.no_inductor)
     runs = [from_onnx.measure(name, options.rounds, len(usable_cores()), folder) for name in chosen(from_onnx.JOBS)]
     runs += [
         from_torch.measure(name, options.rounds, not options.no_inductor) for name in chosen(from_torch.ARCHITECTURES)
     ]
     for row in (row for run in runs for row in run):
-        recorded["rows"].append(row)
+        rows[row["name"], row["mode"]] = row
+        recorded["rows"] = [*rows.values()]
         print(f"{row['name']}, {row['mode']}: {report.ratio(row):.2f}", flush=True)
         if options.json:
             options.json.write_text(json.dumps(recorded, indent=1) + "\n")

@@ -82,7 +82,7 @@ def measure(name: str, rounds: int, threads: int, folder: Path) -> Iterator[Row]
 
     calls = {engine: partial(run, engine) for engine in loaders}
     firsts = {engine: seconds_of(call) for engine, call in calls.items()}
-    seconds = in_turns(calls, rounds, 0)
+    seconds = in_turns(calls, 3 * rounds, 0)  # since a turn is a single run
     pairs = zip(results[OURS], results[ONNX_RUNTIME], strict=True)
     error = max(checked_error(ours[0], theirs[0], _TOLERANCE) for ours, theirs in pairs)
     yield {"name": name, "mode": "onnx", "first": firsts, "seconds": seconds, "errors": [error]}
