@@ -23,7 +23,9 @@ def main(folder: Path) -> None:
     parser.add_argument("--only", nargs="+", default=[""], metavar="NAME", help="parts of the models' names")
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="default: %(default)s")
     parser.add_argument("--no-inductor", action="store_true", help="leave out the peer that takes long to compile")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also keep the measurements here, beside its other rows")
+    parser.add_argument(
+        "--json", type=Path, metavar="FILE", help="also keep the measurements here, beside its other rows"
+    )
     options = parser.parse_args()
     os.environ.update(TRACEJIT_CACHE_DIR=str(folder / "tracejit"), TORCHINDUCTOR_CACHE_DIR=str(folder / "inductor"))
     import transformers

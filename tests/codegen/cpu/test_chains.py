@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import tracemalloc
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -234,6 +235,26 @@ def test_heads_are_stored_as_the_product_that_merges_them_reads_them():
     check(project, *arguments, looseness=2)
     kernels = strict(project).explain(*arguments).kernels
     assert "chain" in kernels[0].listing and "// 24" not in kernels[-1].listing
+
+
+def test_heads_that_are_merged_into_a_result_need_no_copy():
+    def merged(q, k, v):
+        return attention(q, k, v).swapaxes(0, 1).reshape(q.shape[1], -1)
+
+    compiled = strict(merged)
+    for args in heads(count=3), heads(count=2, queries=67), heads(count=4, queries=140):
+        check(merged, *args, compiled=compiled, looseness=2)
+        assert len(compiled.explain(*args).kernels) == 1
+
+
+def test_a_large_causal_mask_is_not_computed_while_its_gradient_is_traced():
+    args = heads(count=1, queries=4096, keys=4096)
+    tracemalloc.start()
+    try:
+        strict(partial(gradients, causal)).explain(*args)
+        assert tracemalloc.get_traced_memory()[1] < 2 * 4096**2
+    finally:
+        tracemalloc.stop()
 
 
 def test_spare_lanes_read_nothing_beyond_the_rows():

@@ -39,6 +39,7 @@ from tracejit.ir.ops.selection import Independent, Kink, Reach, Select
 from tracejit.ir.sizes import same
 
 _MOST_EVALUATED = 100  # nodes
+_LARGEST_EVALUATED = 1 << 20  # elements
 _LARGEST_TABLE = 4096  # elements of a known condition. A larger one is used by its formula, which may need no memory
 _AND, _INVERT = Map("bitwise_and"), Map("invert")
 _SCALING = frozenset(map(Map, ("multiply", "divide", "scale", "multiply_add")))
@@ -102,7 +103,7 @@ def fixed(kept: np.ndarray, reach: Reach) -> Mask | None:
 
 
 def _mask_of(kept: Value, reach: Reach) -> Mask | None:
-    """Return the mask that keeps these elements. A known mask is computed now, unless that takes many steps."""
+    """Return the mask that keeps these elements. A known mask is computed now, unless that takes many steps or bytes."""
     nodes: dict[Node, None] = {}
     pending = [kept.node] if kept.known else []
     while pending and len(nodes) + len(pending) < _MOST_EVALUATED:
@@ -113,6 +114,8 @@ def _mask_of(kept: Value, reach: Reach) -> Mask | None:
             nodes[pending.pop()] = None  # type: ignore[index]
     if pending or not kept.known:
         return varying(kept, reach)
+    if any(x.type.size > _LARGEST_EVALUATED for node in nodes for x in node.outputs):
+        return None if keeps_all(kept) or holds_everywhere(kept) else Mask(kept, reach)
     return fixed(interpret(Graph((), tuple(nodes), (kept,)), [])[0], reach)
 
 

@@ -88,6 +88,18 @@ def _through(path: Sequence[Op], types: Sequence[ArrayType], index: Coordinates)
     return index
 
 
+def _merged_place(node: Node) -> Callable[[Coordinates], Coordinates] | None:
+    """Return where each element of a transposed operand goes, if the node only merges its axes, as attention's heads.
+
+    A loop over the operand's axes needs no division, and may join the kernel that computes it.
+    """
+    if not isinstance(node.op, ops.Reshape) or not isinstance(node.inputs[0].op, ops.Transpose) or 0 in node.op.shape:
+        return None
+    place = partial(ops.Reshape(node.inputs[0].shape).source_index, operand_shape=node.op.shape)
+    axes, index = fresh_axes(node.inputs[0].shape)
+    return place if all(atom in axes for each in place(index) for atom in each.terms) else None
+
+
 class _Lowering:
     def __init__(self, boundary: Boundary, target: Target, precision: str) -> None:
         graph, self._nodes = gather_formulas(boundary.graph)
@@ -162,6 +174,9 @@ class _Lowering:
 
     def _store(self, node: Node) -> Buffer:
         op, buffer = node.op, Buffer(node.outputs[0].type)
+        if (place := _merged_place(node)) and node.outputs[0] in self._boundary.graph.outputs:
+            self._assign(node, buffer, place, node.inputs[0])
+            return buffer
         if is_inlinable(node):
             return self._fill(buffer, partial(self._inlined, node))
         if isinstance(op, ops.Snapshot):
