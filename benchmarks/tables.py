@@ -59,8 +59,8 @@ def commands(results: Results) -> str:
         suites = " ".join(dict.fromkeys(row["suite"] for row in results.workloads if row["run"] == run["started"]))
         options = f"--only {suites} --rounds {run['rounds']} --seconds {run['turn_seconds']}"
         extras = ["--extras", *run["extras"]] if "extras" in run else []
-        rows.append([f"`python -m benchmarks {' '.join([options, *extras])}`"])
-    return markdown(["Command"], rows)
+        rows.append(f"`python -m benchmarks {' '.join([options, *extras])}`")
+    return markdown(["Command"], [[row] for row in dict.fromkeys(rows)])
 
 
 def summary(results: Results) -> str:
