@@ -103,7 +103,7 @@ def fixed(kept: np.ndarray, reach: Reach) -> Mask | None:
 
 
 def _mask_of(kept: Value, reach: Reach) -> Mask | None:
-    """Return the mask that keeps these elements. A known mask is computed now, unless that takes many steps or bytes."""
+    """Return the mask that keeps these elements. A known mask is computed now, unless it is long or large."""
     nodes: dict[Node, None] = {}
     pending = [kept.node] if kept.known else []
     while pending and len(nodes) + len(pending) < _MOST_EVALUATED:
