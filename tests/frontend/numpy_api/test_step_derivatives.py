@@ -164,6 +164,19 @@ def test_a_step_without_a_derivative_raises_and_names_the_line():
         grad(lambda a: scipy_linalg.expm(a).sum())(normal(2, 2))
 
 
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: np.unwrap(x, period=x[0]), "`unwrap` has no derivative with respect to `period`"),
+        (lambda x: np.quantile(x, 0.3, method="hazen"), "`quantile` has no derivative with `method='hazen'`"),
+        (lambda x: scipy_linalg.toeplitz(x * 1j).real, "`toeplitz` has no derivative for complex128"),
+    ],
+)
+def test_a_refusal_names_what_lacks_a_derivative(function, words):
+    with pytest.raises(TraceError, match=f"{words}.*custom_vjp"):
+        grad(lambda x: function(x).sum())(np.arange(1.0, 5))
+
+
 def test_the_values_of_a_sparse_matrix_have_no_derivative():
     with pytest.raises(TraceError, match="has no derivative"):
         grad(lambda values: (csr_array((values, [0, 1], [0, 1, 2])) @ values).sum())(normal(2))

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -37,6 +36,7 @@ from tracejit.frontend.library.patterns import (
 )
 from tracejit.frontend.library.replacement import Replacement, replaced_by
 from tracejit.frontend.library.routines import decomposed_routine, graph_for, routine_for
+from tracejit.frontend.library.tangents import ArgumentTangents, NoDerivative
 from tracejit.frontend.library.trials import ADVICE, Trial, try_call
 from tracejit.frontend.operands import as_array, as_value, python_type, traced_within
 from tracejit.ir import ops
@@ -345,7 +345,7 @@ def _repeat(call: BoundCall, outcome: ValuePattern, *operands: np.ndarray) -> li
 def _rule_for(function: Callable[..., Any]) -> Callable[..., Any] | None:
     """Return a library function's tangent rule, if it has one. SciPy's are filed by name, since it is never imported.
 
-    rule(result, tangent_of, *args, **kwargs) gives the result's tangents, nested like it, or NotImplemented.
+    `tangents` says what a rule takes and returns.
     """
     package = ".".join(purity.module_of(function).split(".")[:2])
     rules = current_trace().semantics.derivatives
@@ -360,20 +360,18 @@ def _tangent(node: Node, tangents: Tangents) -> Tangents:
         Tracer.holding(value, None, leaf.kind) if (size := _size_in(leaf, value)) is None else number_of(size)
         for value, leaf in zip(node.inputs, call.leaves)
     ]
-    by_operand = {id(operand): tangent for operand, tangent in zip(operands, tangents)}
-
-    def of_leaf(x: Any) -> Any:
-        tangent = by_operand.get(id(x))
-        return Tracer.holding(as_value(0, as_array(x).dtype, as_array(x).shape) if tangent is None else tangent)
-
-    found = NotImplemented
-    if rule is not None and not isinstance(step.outcome, Raised) and not call.written:
-        result = step.outcome.build([Tracer.holding(value) for value in node.outputs])
-        args, kwargs = call.arguments.build(operands), call.keywords.build(operands)
-        tests = len(current_trace().tests.sites)
-        found = rule(result, lambda x: as_array(tree.map_leaves(of_leaf, x)), *args, **kwargs)
-        assert len(current_trace().tests.sites) == tests, "what a rule computes may be dropped, so it cannot be tested"
-    if found is NotImplemented:
-        return replace(op, tangent=None).jvp(node, tangents)
+    if rule is None or isinstance(step.outcome, Raised):
+        return op.unknown_tangents(node, tangents)
+    if call.written:
+        return op.unknown_tangents(node, tangents, "when it writes to an argument")
+    result = step.outcome.build([Tracer.holding(value) for value in node.outputs])
+    args, kwargs = call.arguments.build(operands), call.keywords.build(operands)
+    tests, d = len(current_trace().tests.sites), ArgumentTangents(operands, tangents)
+    try:
+        found = rule(result, d, *args, **kwargs)
+        d.require_all_read(call.function, args, kwargs)
+    except NoDerivative as lack:
+        return op.unknown_tangents(node, tangents, str(lack))
+    assert len(current_trace().tests.sites) == tests, "what a rule computes may be dropped, so it cannot be tested"
     parts = [None if x is None else as_value(x, y.dtype, y.shape) for x, y in zip(tree.leaves(found), node.outputs)]
     return parts + [None] * (len(node.outputs) - len(parts))

@@ -13,6 +13,7 @@ import numpy as np
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Tracer
+from tracejit.frontend.library.tangents import NoDerivative, require_options
 from tracejit.frontend.numpy_api.special_derivatives import NEAR_EDGE
 from tracejit.frontend.numpy_api.step_derivatives import mirrored, solved
 from tracejit.frontend.operands import as_array, as_value
@@ -154,6 +155,7 @@ def _mass(name: str, is_log: bool, result: Any, d: Any, frozen: Any, /, *args: A
     given = _named(shapes, frozen, args, kwargs)
     x, *parameters, loc, _ = (as_array(y, float) for y in given)
     k = x - loc
+    d.ignore(given)
     is_bounded, of_logarithm, is_near, at_edge = slopes(k, *parameters)
     slope = of_logarithm if is_log else np.where(is_near, at_edge, result * of_logarithm)
     return np.where((k >= 0) & (k == np.floor(k)) & is_bounded, slope * d(given[-3]), 0)
@@ -164,12 +166,13 @@ def _multivariate(is_log: bool, result: Any, d: Any, frozen: Any, /, *args: Any,
     given = dict(zip(("x", "mean", "cov", "allow_singular"), args)) | kwargs
     x, cov, mean = given["x"], given.get("cov", 1), given.get("mean")
     points, matrix, change = as_array(x, float), as_array(cov, float), d(cov)
-    if given.get("allow_singular", False) is not False or (mean is None and matrix.ndim < 2):
-        return NotImplemented
+    require_options(given, allow_singular=(False,))
+    if mean is None and matrix.ndim < 2:
+        raise NoDerivative("without `mean`, unless `cov` is a matrix")
     size = len(matrix) if mean is None else as_array(mean).size
     mean, identity = 0 if mean is None else mean, as_array(np.eye(size))
     if points.size != result.size * size or as_array(mean).ndim > 1:
-        return NotImplemented
+        raise NoDerivative("for these shapes of `x` and `mean`")
     matrix, change = (mirrored(part, True) if part.ndim == 2 else identity * part for part in (matrix, change))
     inverse = solved(matrix, identity)
     pull = (points.reshape(-1, size) - as_array(mean)) @ inverse

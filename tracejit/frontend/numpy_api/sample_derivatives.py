@@ -1,4 +1,4 @@
-"""The derivatives of library steps that filter, transform, bin and place samples. `step_derivatives` has their form."""
+"""The derivatives of library steps that filter, transform, bin and place samples. `library.tangents` has their form."""
 
 from __future__ import annotations
 
@@ -17,8 +17,9 @@ from tracejit.frontend.core.extents import as_size
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.device_forms import transform_form
+from tracejit.frontend.library.tangents import NoDerivative, require_fixed, require_options, require_real
 from tracejit.frontend.numpy_api.matrices import counting
-from tracejit.frontend.operands import as_array, as_value, traced_within
+from tracejit.frontend.operands import as_array, as_value
 from tracejit.ir import ops
 from tracejit.ir.dtypes import part_dtype
 from tracejit.ir.graph import BOOL, INT64, ArrayType, Node, Shape, Value
@@ -35,7 +36,8 @@ def _bincount(result: Any, d: Any, x: Any, weights: Any = None, minlength: Any =
 
 @derivative_of(np.unwrap)
 def _unwrap(result: Any, d: Any, p: Any, *args: Any, **options: Any) -> Any:
-    return NotImplemented if "period" in options else d(p)
+    d.ignore(args[:1], options.get("discont"))
+    return d(p)
 
 
 def _convolved(a: Any, b: Any, starts: list[int], shape: Shape) -> Any:
@@ -48,9 +50,10 @@ def _convolved(a: Any, b: Any, starts: list[int], shape: Shape) -> Any:
 
 def _filtered(name: str, result: Any, d: Any, in1: Any, in2: Any, mode: Any = None, *args: Any, **options: Any) -> Any:
     a, b, change = as_array(in1), as_array(in2), d(in2)
-    is_plain = not args and options.keys() <= {"method", "boundary"} and options.get("boundary", "fill") == "fill"
-    if not (is_plain and result.ndim and result.size):
-        return NotImplemented
+    names = ("boundary", "fillvalue") if name.endswith("2d") else ("axes",) if name == "fftconvolve" else ()
+    require_options(dict(zip(names, args), **options), boundary=("fill",), fillvalue=(0,), axes=(None,))
+    if not (result.ndim and result.size):
+        raise NoDerivative("for scalars or empty arrays")
     if name.startswith("correlate"):
         b, change = np.flip(b).conj(), np.flip(change).conj()
     # Every mode keeps the middle of the full result. Where there are two middles, `correlate2d` takes the later.
@@ -87,26 +90,29 @@ def _change_of_distances(distances: Any, gaps: Any, change: Any, metric: Any) ->
         return (np.sign(gaps) * _kinked(change, gaps, gaps == 0)).sum(-1)
     if metric == "euclidean":
         return _change_of_length(distances[..., None], gaps, change, -1)
-    return 2 * (gaps * change).sum(-1) if metric == "sqeuclidean" else NotImplemented
+    require_options({"metric": metric}, metric=("sqeuclidean",))
+    return 2 * (gaps * change).sum(-1)
 
 
 @derivative_of("scipy.spatial.cdist")
 def _cross_distances(result: Any, d: Any, XA: Any, XB: Any, metric: Any = "euclidean", **options: Any) -> Any:
     gaps, change = as_array(XA, float)[:, None] - as_array(XB, float), d(XA)[:, None] - d(XB)
-    return NotImplemented if options else _change_of_distances(result, gaps, change, metric)
+    require_options(options, w=(None,))
+    return _change_of_distances(result, gaps, change, metric)
 
 
 @derivative_of("scipy.spatial.pdist")
 def _pair_distances(result: Any, d: Any, X: Any, metric: Any = "euclidean", **options: Any) -> Any:
     first, second = np.triu_indices(len(X), 1)
     gaps, change = (x[first] - x[second] for x in (as_array(X, float), d(X)))
-    return NotImplemented if options else _change_of_distances(result, gaps, change, metric)
+    require_options(options, w=(None,))
+    return _change_of_distances(result, gaps, change, metric)
 
 
 @derivative_of("scipy.linalg.norm")
 def _norm(result: Any, d: Any, a: Any, ord: Any = None, axis: Any = None, *args: Any, **options: Any) -> Any:
-    if traced_within(ord) or not (ord is None or (ord == 2 and as_array(a).ndim == 1)):
-        return NotImplemented
+    require_fixed(ord=ord)
+    require_options({"ord": ord}, ord=(None, 2) if as_array(a).ndim == 1 else (None,))
     x = as_array(a, np.result_type(as_array(a).dtype, result.dtype))
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
     length = as_array(result).reshape([1 if n in axes else extent for n, extent in enumerate(x.shape)])
@@ -118,8 +124,9 @@ def _rearranged(module: str, name: str, result: Any, d: Any, *arrays: Any, **opt
 
     It is given their numbers, and so shows where they go.
     """
-    if options or any(x is None or isinstance(x, str) or as_array(x).dtype.kind == "c" for x in arrays):
-        return NotImplemented
+    if options or any(x is None or isinstance(x, str) for x in arrays):
+        raise NoDerivative(f"with `{next(iter(options))}` as a keyword" if options else "with options")
+    require_real(*arrays)
     changes = [d(x) for x in arrays]
     starts = np.cumsum([1, *[change.size for change in changes]])
     numbers = [np.arange(start, start + x.size).reshape(x.shape) for start, x in zip(starts, changes)]
@@ -174,7 +181,7 @@ def _transform(name: str, result: Any, d: Any, a: Any, *args: Any, **options: An
     axes = given.get("axis" if single else "axes")
     axes = normalize_axis_tuple(range(-last, 0) if axes is None else axes, change.ndim, allow_duplicate=True)
     if len(set(axes)) < len(axes):
-        return NotImplemented
+        raise NoDerivative("when `axes` has an axis twice")
     extents, halved = {axis: result.shape[axis] for axis in axes}, axes[-1]
     if real and inverse:  # each frequency but the first and the highest stands for its mirror image too
         count = extents[halved] // 2 + 1

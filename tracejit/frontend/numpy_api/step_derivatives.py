@@ -1,7 +1,7 @@
 """The derivatives of library steps. Each is written with steps that have one too, so any order can be taken.
 
-A rule gets the step's result, a function `d` that gives an argument's tangent, and the step's own arguments. A routine
-that reads one triangle of a matrix is differentiated as the function that it is: the other triangle has no effect.
+`library.tangents` has the form of a rule. A routine that reads one triangle of a matrix is differentiated as the
+function that it is: the other triangle has no effect.
 """
 
 from __future__ import annotations
@@ -24,9 +24,10 @@ from tracejit.frontend.library.linalg import eigenpairs, singular_triples, solut
 from tracejit.frontend.library.patterns import FixedPart, Instance, Leaf, ValuePattern, pattern_of
 from tracejit.frontend.library.small_matrices import are_small, solution_or_nan
 from tracejit.frontend.library.steps import call_step
+from tracejit.frontend.library.tangents import NoDerivative, require_fixed, require_options, require_real
 from tracejit.frontend.library.vectorizing import solve_examples
 from tracejit.frontend.numpy_api.matrices import counting, eye, tri
-from tracejit.frontend.operands import as_array, as_value, shape_of, traced_within
+from tracejit.frontend.operands import as_array, as_value, shape_of
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import INT64, ArrayType, Node, Shape, Value
@@ -41,6 +42,11 @@ _ROUNDINGS = 16
 
 def _is_complex(*arrays: Any) -> bool:
     return any(as_array(array).dtype.kind == "c" for array in arrays)
+
+
+def _require_one_system(a: Any, b: Any, x: Any) -> None:
+    if x.shape != as_array(b).shape or as_array(a).ndim != 2:
+        raise NoDerivative("for a stack of matrices")
 
 
 def _lower_mask(a: Any, diagonal: int = 0) -> Any:
@@ -110,12 +116,12 @@ def _solve(x: Any, d: Any, a: Any, b: Any) -> Any:
 
 @derivative_of("scipy.linalg.solve")
 def _scipy_solve(x: Any, d: Any, a: Any, b: Any, lower: Any = False, *, assume_a: Any = None, **options: Any) -> Any:
-    if options.get("transposed") or x.shape != as_array(b).shape or as_array(a).ndim != 2:
-        return NotImplemented
+    require_options(options, transposed=(False,))
+    _require_one_system(a, b, x)
     if assume_a in (None, "gen", "general"):
         return _solve(x, d, a, b)
-    if assume_a not in ("pos", "sym", "positive definite", "symmetric") or _is_complex(a):
-        return NotImplemented
+    require_options({"assume_a": assume_a}, assume_a=("pos", "sym", "positive definite", "symmetric"))
+    require_real(a)
     return _change_of_solution(mirrored(as_array(a), lower), mirrored(d(a), lower), x, d(b))
 
 
@@ -123,8 +129,8 @@ def _scipy_solve(x: Any, d: Any, a: Any, b: Any, lower: Any = False, *, assume_a
 def _solve_triangular(
     x: Any, d: Any, a: Any, b: Any, trans: Any = 0, lower: Any = False, unit_diagonal: Any = False, **options: Any
 ) -> Any:
-    if traced_within([trans, unit_diagonal]) or x.shape != as_array(b).shape or as_array(a).ndim != 2:
-        return NotImplemented
+    require_fixed(trans=trans, unit_diagonal=unit_diagonal)
+    _require_one_system(a, b, x)
     matrix, change = (_triangle(part, lower, -bool(unit_diagonal)) for part in (as_array(a), d(a)))
     matrix = matrix + eye(matrix.shape[0], dtype=matrix.dtype) if unit_diagonal else matrix
     if trans not in (0, "N"):
@@ -135,8 +141,8 @@ def _solve_triangular(
 @derivative_of("scipy.linalg.cho_solve")
 def _cholesky_solve(x: Any, d: Any, factored: Any, b: Any, **options: Any) -> Any:
     c, lower = factored
-    if _is_complex(c) or x.shape != as_array(b).shape or as_array(c).ndim != 2:
-        return NotImplemented
+    require_real(c)
+    _require_one_system(c, b, x)
     factor, change = (_triangle(np.where(lower, part, part.mT), True) for part in (as_array(c), d(c)))
     half = change @ factor.mT
     return _change_of_solution(factor @ factor.mT, half + half.mT, x, d(b))
@@ -144,7 +150,8 @@ def _cholesky_solve(x: Any, d: Any, factored: Any, b: Any, **options: Any) -> An
 
 @derivative_of(np.linalg.inv, "scipy.linalg.inv")
 def _inverse(x: Any, d: Any, a: Any, **options: Any) -> Any:
-    return NotImplemented if options.get("assume_a") else -(x @ d(a) @ x)
+    require_options(options, assume_a=(None,))
+    return -(x @ d(a) @ x)
 
 
 def inverse_of(a: Any) -> Any:
@@ -158,8 +165,7 @@ def _log_determinant(result: Any, d: Any, a: Any) -> Any:
 
 
 def _cholesky(factor: Any, change: Any, lower: Any) -> Any:
-    if _is_complex(factor):
-        return NotImplemented
+    require_real(factor)
     factor, size = _triangle(factor if lower else factor.mT, True), factor.shape[-1]
     inner = solved(factor, solved(factor, mirrored(change, lower)).mT)
     result = _triangle(factor @ (inner * (tri(size) - eye(size) / 2).astype(inner.dtype)), True)
@@ -168,7 +174,8 @@ def _cholesky(factor: Any, change: Any, lower: Any) -> Any:
 
 @derivative_of(np.linalg.cholesky)
 def _numpy_cholesky(factor: Any, d: Any, a: Any, *, upper: Any = False) -> Any:
-    return NotImplemented if traced_within(upper) else _cholesky(factor, d(a), not upper)
+    require_fixed(upper=upper)
+    return _cholesky(factor, d(a), not upper)
 
 
 @derivative_of("scipy.linalg.cholesky", "scipy.linalg.cho_factor")
@@ -178,7 +185,8 @@ def _scipy_cholesky(result: Any, d: Any, a: Any, lower: Any = False, **options: 
     What `cho_factor` leaves in the other triangle is unspecified.
     """
     factor = result[0] if type(result) is tuple else result
-    return NotImplemented if traced_within(lower) else _cholesky(factor, d(a), lower)
+    require_fixed(lower=lower)
+    return _cholesky(factor, d(a), lower)
 
 
 def _resolution(values: Any) -> Any:
@@ -211,8 +219,7 @@ def _undefined(gaps: Any, moved: Any, also: Any = False) -> Any:
 
 @derivative_of(np.linalg.eigh, eigenpairs)
 def _eigh(result: Any, d: Any, a: Any, UPLO: str = "L") -> Any:
-    if _is_complex(a):
-        return NotImplemented
+    require_real(a)
     values, vectors = result
     moved, gaps = mirrored(d(a), UPLO.upper() == "L") @ vectors, _reciprocal_gaps(values)
     return (vectors * moved).sum(-2), vectors @ (gaps * (vectors.mT @ moved)) + _undefined(gaps, moved)
@@ -220,27 +227,26 @@ def _eigh(result: Any, d: Any, a: Any, UPLO: str = "L") -> Any:
 
 @derivative_of(np.linalg.eigvalsh)
 def _eigenvalues(values: Any, d: Any, a: Any, UPLO: str = "L") -> Any:
-    both = _eigh(call_step("eigh", eigenpairs, (as_array(a), UPLO), {}, harmless=1), d, a, UPLO)
-    return both if both is NotImplemented else both[0]
+    return _eigh(call_step("eigh", eigenpairs, (as_array(a), UPLO), {}, harmless=1), d, a, UPLO)[0]
 
 
 @derivative_of("scipy.linalg.eigh", "scipy.linalg.eigvalsh")
-def _scipy_eigh(result: Any, d: Any, a: Any, *args: Any, lower: Any = True, **options: Any) -> Any:
-    if args or traced_within(lower) or options.keys() - {"eigvals_only", "check_finite", "driver"}:
-        return NotImplemented
+def _scipy_eigh(result: Any, d: Any, a: Any, b: Any = None, *, lower: Any = True, **options: Any) -> Any:
+    require_options({"b": b, **options}, b=(None,), type=(1,), subset_by_index=(None,), subset_by_value=(None,))
+    require_fixed(lower=lower)
     return (_eigenvalues if type(result) is Tracer else _eigh)(result, d, a, "L" if lower else "U")
 
 
 @derivative_of(np.linalg.svd, singular_triples, np.linalg.svdvals, "scipy.linalg.svd", "scipy.linalg.svdvals")
 def _svd(result: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
-    if args[2:] or options.get("hermitian"):
-        return NotImplemented
+    require_options(dict(zip(["hermitian"], args[2:]), **options), hermitian=(False,))
     if type(result) is Tracer:
         u, _, vh = call_step("svd", singular_triples, (as_array(a),), {}, harmless=1)
         return (u.conj() * (d(a) @ vh.mT.conj())).sum(-2).real
     u, s, vh = result
-    if _is_complex(a) or u.shape[-1] != vh.shape[-2]:  # the vectors beyond the rank are arbitrary
-        return NotImplemented
+    require_real(a)
+    if u.shape[-1] != vh.shape[-2]:  # the vectors beyond the rank are arbitrary
+        raise NoDerivative("with `full_matrices=True`")
     right, left = d(a) @ vh.mT, d(a).mT @ u
     inner, gaps, row, column = u.mT @ right, _reciprocal_gaps(s), s[..., None, :], s[..., :, None]
     # The gaps between the squares are taken as two factors, since a square could leave the dtype's range.
@@ -277,7 +283,7 @@ def _sparse_product(function: _SparseProduct, parts: Sequence[Value], x: Value, 
 def _sparse_tangent(node: Node, tangents: Tangents) -> Tangents:
     op: Any = node.op
     if any(tangents[:-1]) or tangents[-1] is None:
-        return replace(op, tangent=None).jvp(node, tangents)
+        return op.unknown_tangents(node, tangents, "with respect to a sparse matrix")
     return [op(*node.inputs[:-1], tangents[-1])]
 
 
@@ -296,9 +302,11 @@ def _sparse_matmul(result: Any, d: Any, left: Any, right: Any) -> Any:
     is_right = type(left) is Tracer
     matrix, dense = (right, left) if is_right else (left, right)
     if type(dense) is not Tracer or type(result) is not Tracer or len(matrix.shape) != 2 or dense.ndim > 2:
-        return NotImplemented
-    if not is_inexact(matrix.data.dtype) or type(d(matrix.data).read().op) is not ops.Full:
-        return NotImplemented
+        raise NoDerivative("except for a sparse matrix and a dense vector or matrix")
+    if not is_inexact(matrix.data.dtype):
+        raise NoDerivative(f"for a sparse matrix of {matrix.data.dtype}")
+    if d.varies(matrix.data):
+        raise NoDerivative("with respect to a sparse matrix")
     parts: list[Value] = []
 
     def describe(x: Any) -> ValuePattern:
@@ -332,8 +340,7 @@ def _in_order(change: Any, a: Any, axis: Any) -> tuple[Any, Shape]:
 
 @derivative_of(np.sort)
 def _sort(result: Any, d: Any, a: Any, axis: Any = -1, *args: Any, **options: Any) -> Any:
-    if options.get("descending"):
-        return NotImplemented
+    require_options(options, descending=(None, False))
     columns, others = _in_order(d(a), as_array(a), axis)
     return np.moveaxis(columns.reshape(columns.shape[0], *others), 0, axis or 0)
 
@@ -359,8 +366,8 @@ def _median(result: Any, d: Any, a: Any, axis: Any = None, *, keepdims: bool = F
 
 
 def _quantile(whole: int, result: Any, d: Any, a: Any, q: Any, axis: Any = None, *args: Any, **options: Any) -> Any:
-    if args or options.get("method", "linear") != "linear" or options.get("weights") is not None:
-        return NotImplemented
+    given = dict(zip(("out", "overwrite_input", "method"), args), **options)
+    require_options(given, method=("linear",), weights=(None,))
     ordered, change = (_in_order(x, as_array(a), axis)[0] for x in (as_array(a), d(a)))
     last = ordered.shape[0] - 1
     place, moved = (x.reshape(-1, 1) * (as_array(last, float) / whole) for x in (as_array(q, float), d(q)))
@@ -375,8 +382,10 @@ derivative_of(np.percentile)(partial(_quantile, 100))
 
 @derivative_of(np.interp)
 def _interp(result: Any, d: Any, x: Any, xp: Any, fp: Any, *args: Any, **options: Any) -> Any:
-    if any(option is not None for option in (*args, *options.values())) or shape_of(xp)[0] < 2:
-        return NotImplemented
+    given = dict(zip(("left", "right", "period"), args), **options)
+    require_options(given, left=(None,), right=(None,), period=(None,))
+    if shape_of(xp)[0] < 2:
+        raise NoDerivative("for a single point")
     (dx, dxp, dfp), (x, xp, fp) = map(d, (x, xp, fp)), (as_array(x, float), as_array(xp, float), as_array(fp))
     after = np.clip(np.searchsorted(xp, x, side="right"), 1, xp.shape[0] - 1)
     (x0, x1), (f0, f1), (dx0, dx1), (df0, df1) = ([_picked(y, after - n) for n in (1, 0)] for y in (xp, fp, dxp, dfp))
@@ -392,8 +401,9 @@ def _pseudoinverse(x: Any, d: Any, a: Any, *args: Any, **options: Any) -> Any:
 
     It holds wherever the rank is constant and only zeros are cut off.
     """
-    if args or options or _is_complex(a):
-        return NotImplemented
+    if args or options:
+        raise NoDerivative(f"with `{next(iter(options))}`" if options else "with a cutoff")
+    require_real(a)
     a, turned = as_array(a), d(a).mT
     left, right = x @ (x.mT @ turned), turned @ (x.mT @ x)
     return left - (left @ a) @ x + right - x @ (a @ right) - x @ d(a) @ x
@@ -413,8 +423,8 @@ def _change_of_fit(a: Any, da: Any, b: Any, db: Any, x: Any, rank: Any) -> tuple
 
 @derivative_of(np.linalg.lstsq)
 def _least_squares(result: Any, d: Any, a: Any, b: Any, rcond: Any = None) -> Any:
-    if _is_complex(a, b) or traced_within(rcond) or rcond not in (None, -1):
-        return NotImplemented
+    require_real(a, b)
+    require_options({"rcond": rcond}, rcond=(None, -1))
     x, residuals, rank, _ = result
     change, squares, singular = _change_of_fit(as_array(a, x.dtype), d(a), as_array(b), d(b), x, rank)
     return change, squares if residuals.size else np.zeros(0), 0, singular
@@ -422,8 +432,11 @@ def _least_squares(result: Any, d: Any, a: Any, b: Any, rcond: Any = None) -> An
 
 @derivative_of(np.polyfit)
 def _polyfit(result: Any, d: Any, x: Any, y: Any, deg: Any, *args: Any, **options: Any) -> Any:
-    if args or options or _is_complex(x, y) or result.shape[0] > shape_of(x)[0]:
-        return NotImplemented
+    given = dict(zip(("rcond", "full", "w", "cov"), args), **options)
+    require_options(given, rcond=(None,), full=(False,), w=(None,), cov=(False,))
+    require_real(x, y)
+    if result.shape[0] > shape_of(x)[0]:
+        raise NoDerivative("with fewer points than coefficients")
     powers = np.vander(as_array(x, result.dtype), result.shape[0])
     slopes = np.pad(powers[:, 1:], [(0, 0), (0, 1)]) * counting(result.shape[0])[::-1]
     # As in NumPy, columns of unit length keep the problem well conditioned.
@@ -437,8 +450,10 @@ def _polyfit(result: Any, d: Any, x: Any, y: Any, deg: Any, *args: Any, **option
 
 @derivative_of(np.linalg.qr)
 def _qr(result: Any, d: Any, a: Any, mode: str = "reduced") -> Any:
-    if mode != "reduced" or _is_complex(a) or result[1].shape[-1] != result[1].shape[-2]:
-        return NotImplemented
+    require_options({"mode": mode}, mode=("reduced",))
+    require_real(a)
+    if result[1].shape[-1] != result[1].shape[-2]:
+        raise NoDerivative("for a matrix with more columns than rows")
     q, r = result
     moved = solved(r.mT, d(a).mT).mT
     inner = q.mT @ moved

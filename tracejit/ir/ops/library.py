@@ -61,6 +61,13 @@ def routine_of(op: Op) -> Routine | None:
     return getattr(op, "routine", None)
 
 
+def no_derivative(name: str, lacking: str = "") -> str:
+    """Return the message for a step that has no derivative, or none for the option or dtype that `lacking` names."""
+    cause = f"`{name}` has no derivative {lacking}".rstrip()
+    way_out = "Do without that" if lacking else "Write it with operations that have one"
+    return f"{cause}. {way_out}, give it one with `tracejit.custom_vjp`, or hold it constant with `stop_gradient`."
+
+
 def form_on_device(op: Op) -> DeviceForm | None:
     return op.routine.on_device(op.types[0]) if isinstance(op, Library) and op.types else None
 
@@ -98,9 +105,13 @@ class Library(Op):
     def jvp(self, node: Node, tangents: Tangents) -> Tangents:
         if self.tangent is not None:
             return self.tangent(node, tangents)
-        given = [tangent for tangent in tangents if tangent is not None]
+        return self.unknown_tangents(node, tangents)
+
+    def unknown_tangents(self, node: Node, tangents: Tangents, lacking: str = "") -> Tangents:
+        """Return tangents that raise if they are needed. `lacking` names the option or dtype that is the cause."""
+        given, message = [tangent for tangent in tangents if tangent is not None], no_derivative(self.name, lacking)
         return [
-            UnknownTangent(self.name, type, node.source)(*given) if is_inexact(type.dtype) else None
+            UnknownTangent(self.name, type, node.source, message)(*given) if is_inexact(type.dtype) else None
             for type in self.types
         ]
 
@@ -150,12 +161,7 @@ class UnknownTangent(Op):
     is_library = True
 
     def error(self) -> TraceError:
-        return TraceError(
-            self.explanation
-            or f"`{self.name}` has no derivative. Write it with operations that have one, "
-            "or compute it outside the function that is differentiated.",
-            self.source,
-        )
+        return TraceError(self.explanation or no_derivative(self.name), self.source)
 
     def infer(self, *tangents: ArrayType) -> ArrayType:
         return self.type
