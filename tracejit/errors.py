@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import traceback
 import unicodedata
+from collections.abc import Iterable
 from contextvars import ContextVar
 from functools import lru_cache
 from types import CodeType, FrameType
@@ -67,8 +68,19 @@ def place_name(file: str, line: int, function: str) -> str:
 model_node: ContextVar[Source | None] = ContextVar("model_node", default=None)
 
 
+class Span(NamedTuple):
+    """The expression that one of the user's frames is evaluating. Its ends are pairs of a line and a column."""
+
+    file: str
+    start: tuple[int, int]
+    end: tuple[int, int]
+
+
 class TraceError(Exception):
     """Raised when the function does something that cannot be compiled without changing its meaning."""
+
+    is_opaque = False  # it only uses something that a trace cannot see into, and that Python can run between kernels
+    spans: tuple[Span, ...] = ()  # from the traced function inwards
 
     def __init__(self, message: str, source: Source | None = None) -> None:
         super().__init__(printable(message), source or user_source())
@@ -147,6 +159,16 @@ def user_source(operation: str = "") -> Source:
             return tuple.__new__(Source, (code.co_filename, line, code.co_name, operation, expression))
         frame = frame.f_back
     return Source(operation=operation)
+
+
+def spans_of(frames: Iterable[tuple[FrameType, int]]) -> tuple[Span, ...]:
+    """Return the spans of the user's frames among these, each of which is given with its instruction's offset."""
+    spans = []
+    for frame, offset in frames:
+        if is_user_file((code := frame.f_code).co_filename):
+            line, end_line, column, end_column = (n or 0 for n in [*code.co_positions()][offset >> 1])
+            spans.append(Span(code.co_filename, (line, column), (end_line, end_column)))
+    return tuple(spans)
 
 
 def error_source(error: BaseException) -> Source:

@@ -15,7 +15,7 @@ from tracejit.frontend.core.numbers import Number, compute, with_numbers
 from tracejit.frontend.core.overlap import may_overlap
 from tracejit.frontend.core.poison import contents_of, is_list_stand_in
 from tracejit.frontend.core.registry import Registry
-from tracejit.frontend.core.trace import Trace, current_trace, refuse, run_operation
+from tracejit.frontend.core.trace import Trace, current_trace, refuse, refuse_opaque, run_operation
 from tracejit.frontend.core.tracer import Origin, Tracer
 from tracejit.frontend.library.known import impure_methods
 from tracejit.frontend.library.steps import SparseStandIn, call_step, without_drawing
@@ -88,7 +88,9 @@ def attempt(name: str, compiled: Callable[..., Any], function: Callable[..., Any
     trace.verdict.refusal = earlier
     try:
         return call_library(name, function, *args, **kwargs)
-    except TraceError:
+    except TraceError as error:
+        if error.is_opaque:
+            raise
         trace.verdict.refusal = remembered or trace.verdict.refusal
     raise refusal
 
@@ -143,7 +145,7 @@ def call_library(name: str, function: Callable[..., Any], /, *args: Any, **kwarg
     if has_symbols():
         args, kwargs = with_numbers(args), {key: with_numbers(item) for key, item in kwargs.items()}
     if _names_the_present(args):
-        refuse("reading the date cannot be compiled. Do that outside the function.")
+        refuse_opaque("reading the date cannot be compiled. Do that outside the function.")
     traced = traced_within([args, kwargs])
     if _are_known(traced) and _makes_arrays_of_a_size(name, function, args, kwargs, traced):
         return _step_or_now(name, function, args, kwargs)
@@ -202,7 +204,7 @@ def refuse_impure_methods(trace: Trace, kind: type) -> None:
     """
     for method in impure_methods(kind):
         message = f"`{kind.__name__}.{method}` cannot be compiled, since it is not pure. Use it outside the function."
-        trace.mentions.when([method], partial(refuse, message))
+        trace.mentions.when([method], partial(refuse_opaque, message))
 
 
 def _with_keywords(function: Callable[..., Any], keywords: tuple[str, ...], *values: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from tracejit.frontend.core import strides
 from tracejit.frontend.core.extents import are_all_equal
 from tracejit.frontend.core.numbers import Number, number_of
-from tracejit.frontend.core.trace import current_trace, refuse
+from tracejit.frontend.core.trace import current_trace, refuse_opaque
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.ir import ops
 from tracejit.ir.dtypes import DTYPES, is_float, is_inexact, part_dtype
@@ -24,7 +24,7 @@ WEAK_TYPES = (int, float, complex)
 def supported(dtype: Any) -> np.dtype:
     dtype = np.dtype(dtype)
     if dtype not in DTYPES:
-        refuse(
+        refuse_opaque(
             f"the dtype {dtype} cannot be compiled. Use a native boolean, integer or float dtype of at most 64 bits, "
             "complex64 or complex128."
         )
@@ -98,7 +98,7 @@ def as_array(x: Any, dtype: Any = None) -> Any:
         return Tracer.holding(x.as_input(supported(np.asarray(x.current).dtype if dtype is None else dtype)))
     if not traced_within(x):
         if isinstance(x, np.ndarray) and type(x) is not np.ndarray:
-            refuse(f"{type(x).__name__} has its own arithmetic, which cannot be compiled. Use a plain ndarray.")
+            refuse_opaque(f"{type(x).__name__} has its own arithmetic, which cannot be compiled. Use a plain ndarray.")
         return from_array(np.asarray(x, dtype))
     shape, found = _survey(x)
     dtype = supported(found if dtype is None else dtype)

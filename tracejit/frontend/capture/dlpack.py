@@ -35,7 +35,9 @@ def capture_dlpack_array(environment: Environment, real: Any, name: str, label: 
         view = foreign.host_view(real)
     except BufferError as error:
         guard_function.require(f"{guard_function.constant(_obstacle)}({name}) == {str(error)!r}")
-        return environment.remember(real, name, Poison(real, f"{error} Convert it to a dense array of numbers."))
+        return environment.remember(
+            real, name, Poison(real, f"{error} Convert it to a dense array of numbers.", is_opaque=False)
+        )
     assert view is not None
     guard_function.labels[
         view_name := guard_function.assign(f"{guard_function.constant(foreign.host_view)}({name})")

@@ -323,6 +323,9 @@ class Environment:
         for kinds, method in callables.CAPTURERS:
             if issubclass(kind, kinds):
                 return method(self, real, name, label)
+        if self.trace.options.is_piece and foreign.is_dlpack_type(kind) and known.is_users_class(kind):
+            self.require_type(name, real)
+            return self.remember(real, name, _poison(real), mutable=True, rarely_aliased=True)
         if (view := self.device_view(real)) is not None:
             return self._device_array(real, view, name, label)
         if foreign.is_dlpack_type(kind):
@@ -505,7 +508,8 @@ class Environment:
             return real
         self.require_type(name, real)
         if foreign.is_module(real):
-            return self.remember(real, name, Poison(real, f"PyTorch's code cannot be traced. {foreign.FOR_MODULES}"))
+            message = f"PyTorch's code cannot be traced. {foreign.FOR_MODULES}"
+            return self.remember(real, name, Poison(real, message, is_opaque=self.trace.options.is_piece))
         if kind is re.Pattern:
             return self._equal(real, name)
         if kind in _BY_REPRESENTATION or (is_constant(real) and kind not in (frozenset, np.void)):

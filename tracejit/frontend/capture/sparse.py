@@ -12,7 +12,7 @@ import numpy as np
 
 from tracejit import tree
 from tracejit.frontend.core.poison import Poison
-from tracejit.frontend.core.trace import current_trace, refuse, run_operation
+from tracejit.frontend.core.trace import current_trace, refuse, refuse_opaque, run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.library.patterns import attributes_of
 from tracejit.frontend.library.steps import SparseStandIn, call_step
@@ -68,7 +68,7 @@ class _SparseMatrix(SparseStandIn):
             return lambda other: self @ other if getattr(other, "shape", ()) else self * other
         if name in _METHODS and hasattr(kind, name):
             return partial(run_operation, name, _call, name, getattr(kind, name), self)
-        return kind if name == "__class__" else refuse(_MESSAGE)
+        return kind if name == "__class__" else refuse_opaque(_MESSAGE)
 
     def kind(self) -> type:
         raise NotImplementedError
@@ -127,7 +127,7 @@ class MadeMatrix(_SparseMatrix):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "data" or value is not self.data:
-            refuse(_MESSAGE)
+            refuse_opaque(_MESSAGE)
 
 
 class CapturedMatrix(_SparseMatrix, Poison):
@@ -146,7 +146,9 @@ class CapturedMatrix(_SparseMatrix, Poison):
     def parts(self) -> tuple[type, dict[str, Any]]:
         origin = source_of(self)
         if not is_compressed(origin.real):
-            refuse(f"a sparse matrix in {origin.real.format.upper()} format cannot be compiled. Convert it with tocsr.")
+            refuse_opaque(
+                f"a sparse matrix in {origin.real.format.upper()} format cannot be compiled. Convert it with tocsr."
+            )
         if not origin.attributes:
             for key, item in attributes_of(origin.real).items():
                 holds_arrays = any(type(leaf) is np.ndarray for leaf in tree.leaves(item))
@@ -164,11 +166,11 @@ class CapturedMatrix(_SparseMatrix, Poison):
     def __setattr__(self, name: str, value: Any) -> None:
         # `matrix.data -= step` ends by storing the array where it already is.
         if name != "data" or value is not self.data:
-            refuse(_MESSAGE)
+            refuse_opaque(_MESSAGE)
 
 
 def _refuse(*_: Any, **__: Any) -> Any:
-    refuse(_MESSAGE)
+    refuse_opaque(_MESSAGE)
 
 
 for _name in "add sub mul truediv matmul pow".split():

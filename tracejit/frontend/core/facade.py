@@ -5,7 +5,7 @@ from __future__ import annotations
 import types
 from typing import Any, NoReturn
 
-from tracejit.frontend.core.trace import refuse
+from tracejit.frontend.core.trace import refuse_opaque
 
 _NOT_MODELS = ("__init__", "__new__", "__init_subclass__")
 
@@ -30,7 +30,7 @@ class Facade:
         self._refuse(f"`.{name}`")
 
     def _refuse(self, use: str = "this use") -> NoReturn:
-        refuse(f"{use} of {self._what} cannot be compiled. Do that outside the function.")
+        refuse_opaque(f"{use} of {self._what} cannot be compiled. Do that outside the function.")
 
     def __getattribute__(self, name: str) -> Any:
         if name == "__class__":

@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+import types
 from typing import Any
 
 from tracejit.frontend.core.trace import refuse
+
+_NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)
+_SYSTEM_MODULES = frozenset(
+    "gc importlib inspect io os pathlib posix shutil socket subprocess sys tempfile time".split()
+)
+_SYSTEM_NAMES = {
+    "builtins": "__import__ breakpoint compile eval exec input open".split(),
+    "numpy": "fromfile genfromtxt load loadtxt memmap save savetxt savez savez_compressed".split(),
+}
 
 
 class Poison:
     """Stands for something that cannot be traced. Holding it is harmless; using it is a refusal."""
 
-    def __init__(self, real: Any, message: str) -> None:
-        object.__setattr__(self, "state", (real if issubclass(type(real), type) else None, message))
+    def __init__(self, real: Any, message: str, *, is_opaque: bool = True) -> None:
+        object.__setattr__(self, "state", (real if issubclass(type(real), type) else None, message, is_opaque))
 
     def __getattribute__(self, name: str, *_: Any, **__: Any) -> Any:
-        refuse(object.__getattribute__(self, "state")[1])
+        _, message, is_opaque = object.__getattribute__(self, "state")
+        refuse(message, is_opaque=is_opaque)
 
     def __instancecheck__(self, instance: Any) -> bool:
         return isinstance(instance, object.__getattribute__(self, "state")[0] or trip(self))
@@ -81,5 +92,15 @@ for _name in (
 
 
 def untraceable(real: Any, what: str) -> Poison:
+    """Return the poison value for a library's function, class or object."""
     advice = "Do that outside the function, and pass in plain arrays."
-    return Poison(real, f"{what} cannot be compiled, since a trace cannot follow its state or effects. {advice}")
+    message = f"{what} cannot be compiled, since a trace cannot follow its state or effects. {advice}"
+    return Poison(real, message, is_opaque=not _is_outside_world(real))
+
+
+def _is_outside_world(real: Any) -> bool:
+    """Return whether it is one of Python's or NumPy's own ways to files, the system or the interpreter."""
+    named = real if issubclass(type(real), _NAMED) else type(real)
+    module = str(getattr(getattr(named, "__objclass__", named), "__module__", None))
+    package = module.partition(".")[0].lstrip("_")
+    return package in _SYSTEM_MODULES or named.__name__ in _SYSTEM_NAMES.get(package, ())

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import Context, ContextVar
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
-from tracejit.errors import Source, TraceError, user_source
+from tracejit.errors import Source, TraceError, spans_of, user_source
 from tracejit.frontend.core import error_state
 from tracejit.frontend.core.effect import Effect
 from tracejit.frontend.core.guard_function import GuardFunction
@@ -50,6 +54,7 @@ class Trace:
         self.semantics, self.options = semantics, options
         self.builder, self.guard_function = Builder(), GuardFunction()
         self.environment: Surroundings
+        self.first_frame: FrameType | None = None  # which has called the traced function
         self.lengths, self.loops, self.ranges = Lengths(self), HotLoops(self), Ranges()
         self.sizes = Symbols(self.guard_function, self.lengths.takes)
         self.tests, self.verdict, self.identity, self.mentions = Tests(), Verdict(), IdentityUses(), Mentions()
@@ -88,6 +93,7 @@ class Trace:
         self.mentions.release()
         self.loops.captured_lists.clear()
         del self.environment
+        self.first_frame = None
 
     def effect(self, kind: type[SomeEffect]) -> SomeEffect:
         """Return this trace's record of one kind of effect."""
@@ -304,15 +310,30 @@ def outside_trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     return Context().run(function, *args, **kwargs)
 
 
-def refuse(message: str, source: Source | None = None) -> NoReturn:
+def refuse(message: str, source: Source | None = None, *, is_opaque: bool = False) -> NoReturn:
     """Raise a `TraceError` for something that cannot be compiled.
 
     The trace remembers it, so that neither the user's `except` nor NumPy's can swallow it.
     """
-    error = TraceError(message, source)
+    error = refusal(message, source, is_opaque=is_opaque)
     if (trace := active_trace.get()) is not None:
         trace.verdict.refusal = trace.verdict.refusal or error
     raise error
+
+
+def refusal(message: str, source: Source | None = None, *, is_opaque: bool = False) -> TraceError:
+    """Return a `TraceError` that knows which of the user's expressions are being evaluated."""
+    error = TraceError(message, source)
+    if (trace := active_trace.get()) is not None:
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        traced = [*itertools.takewhile(lambda frame: frame is not trace.first_frame, frames)]
+        error.is_opaque, error.spans = is_opaque, spans_of((frame, frame.f_lasti) for frame in reversed(traced))
+    return error
+
+
+def refuse_opaque(message: str) -> NoReturn:
+    """Refuse the use of something that a trace cannot see into. Where it can, `jit/` breaks the graph there."""
+    refuse(message, is_opaque=True)
 
 
 def refuse_length(limit: str | None = None) -> NoReturn:

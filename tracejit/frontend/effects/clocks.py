@@ -49,7 +49,7 @@ class Reading(Poison):
     outranks_tracers = True  # whose operators defer to its own
 
     def __init__(self, name: str) -> None:
-        super().__init__(None, _MESSAGE)
+        super().__init__(None, _MESSAGE, is_opaque=False)
         object.__setattr__(self, "name", name)
 
     __add__, __radd__ = _method(operator.add), _method(operator.add, -1)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tracejit.frontend.core.facade import Facade
-from tracejit.frontend.core.trace import current_trace, refuse, run_operation
+from tracejit.frontend.core.trace import current_trace, refuse_opaque, run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import attempt, call_library
 from tracejit.frontend.effects.draws import CapturedGenerator, captured, draw
@@ -90,7 +90,7 @@ class Distribution(Facade):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Distribution:
         if self._frozen is not None or "seed" in kwargs:
-            refuse("this distribution cannot be compiled. Pass its parameters to the method instead.")
+            refuse_opaque("this distribution cannot be compiled. Pass its parameters to the method instead.")
         return Distribution(self._real, (args, kwargs))
 
     def _attribute(self, name: str) -> Any:
@@ -108,7 +108,9 @@ class Distribution(Facade):
         if generator is None:
             guard_function, generator = current_trace().guard_function, global_generator()
             if self._real.random_state is not generator:
-                refuse("a distribution with a generator of its own cannot be compiled. Pass it as `random_state`.")
+                refuse_opaque(
+                    "a distribution with a generator of its own cannot be compiled. Pass it as `random_state`."
+                )
             guard_function.require(
                 f"{guard_function.constant(self._real)}.random_state is {guard_function.constant(generator)}"
             )

@@ -24,7 +24,7 @@ from tracejit.frontend.core.facade import Facade
 from tracejit.frontend.core.numbers import Number, size_of, with_numbers
 from tracejit.frontend.core.overlap import strides_of
 from tracejit.frontend.core.regions import Region, rebind
-from tracejit.frontend.core.trace import Trace, active_trace, current_trace, refuse, run_operation
+from tracejit.frontend.core.trace import Trace, active_trace, current_trace, refuse, refuse_opaque, run_operation
 from tracejit.frontend.core.tracer import Storage, Tracer
 from tracejit.frontend.dispatch import call_now
 from tracejit.frontend.effects.batches import SIZE_POSITIONS, batch_draws
@@ -240,7 +240,7 @@ class CapturedGenerator(Facade):
 
     def _attribute(self, name: str) -> Any:
         if not callable(getattr(self._kind, name, None)) or name.startswith("_") or name == "spawn":
-            refuse(f"`.{name}` of a generator cannot be compiled. {_ADVICE}")
+            refuse_opaque(f"`.{name}` of a generator cannot be compiled. {_ADVICE}")
         return partial(call_method, name, self)
 
 
@@ -260,7 +260,7 @@ def _number_of(generator: CapturedGenerator) -> int:
         return generator._number
     streams, real = _streams(), generator._real
     if generator._kind not in GENERATORS:
-        refuse(f"draws from a {generator._kind.__qualname__} cannot be compiled. {_ADVICE}")
+        refuse_opaque(f"draws from a {generator._kind.__qualname__} cannot be compiled. {_ADVICE}")
     if generator._name is None:
         return _make_on_each_call(generator, partial(copy.deepcopy, real))
     if generator._name not in streams.numbers:

@@ -20,13 +20,13 @@ from typing import Any
 
 import numpy as np
 
-from tracejit.errors import Source, TraceError, is_user_file, user_source
+from tracejit.errors import Source, is_user_file, user_source
 from tracejit.frontend.core.effect import Effect, Spell
 from tracejit.frontend.core.facade import Facade
 from tracejit.frontend.core.numbers import Number
 from tracejit.frontend.core.poison import Poison
 from tracejit.frontend.core.text_flow import TEXT_TYPES, percent_templates, text_only_reaches
-from tracejit.frontend.core.trace import Trace, active_trace, current_trace, refuse, run_operation
+from tracejit.frontend.core.trace import Trace, active_trace, current_trace, refusal, refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.effects.clocks import CLOCKS, Reading
 from tracejit.frontend.effects.journal import is_dry_running
@@ -109,8 +109,9 @@ def _text_now(function: Callable[..., str], x: Any, *args: Any) -> str:
     if x.known or (x.dtype.kind in "biu" and x.size == 1):
         return function(run_operation("format", x.concrete, "formatting"), *args)
     # It is refused only if the function goes on to return. This may be the message of an error.
-    trace.verdict.late_refusal = trace.verdict.late_refusal or TraceError(
-        "the text of a traced value can be printed, logged or returned, but not read. Keep the value itself."
+    trace.verdict.late_refusal = trace.verdict.late_refusal or refusal(
+        "the text of a traced value can be printed, logged or returned, but not read. Keep the value itself.",
+        is_opaque=True,
     )
     array = trace.actual(run_operation("format", x.read))
     return function(array if issubclass(x.python_type, type(array)) else x.python_type(array[()]), *args)

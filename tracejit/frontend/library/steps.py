@@ -18,7 +18,7 @@ from tracejit import tree
 from tracejit.frontend.core import strides
 from tracejit.frontend.core.numbers import Number, number_of, size_of
 from tracejit.frontend.core.overlap import strides_of
-from tracejit.frontend.core.trace import Trace, current_trace, refuse
+from tracejit.frontend.core.trace import Trace, current_trace, refuse, refuse_opaque
 from tracejit.frontend.core.tracer import Origin, Tracer
 from tracejit.frontend.library import purity, shapes
 from tracejit.frontend.library.calls import BoundCall, CallStep, Copied, Raised
@@ -97,7 +97,7 @@ class _Arguments:
         if kind is Replacement:
             return FixedPart.of(replaced_by(x))
         what = "a function to call back" if callable(x) else f"a {python_type(x).__qualname__}"
-        refuse(f"`{self._name}` cannot be compiled with {what}. {ADVICE}")
+        refuse_opaque(f"`{self._name}` cannot be compiled with {what}. {ADVICE}")
 
     def _option(self, x: Any) -> FixedPart:
         self.options.append((pattern := FixedPart.of(x)).key)
@@ -172,7 +172,7 @@ def without_drawing(name: str, function: Callable[..., Any], run: Callable[[], A
         result = run()
         new_words = state_of(global_generator())["state"]
     if not all(np.array_equal(words[key], new_words[key]) for key in words):
-        refuse(f"`{name}` cannot be compiled, since it draws random numbers by itself. {ADVICE}")
+        refuse_opaque(f"`{name}` cannot be compiled, since it draws random numbers by itself. {ADVICE}")
     return result
 
 
@@ -230,7 +230,7 @@ def call_step(
     if trial.error is not None:  # the sample may be one that never runs
         trace.require_no_region(f"a call to `{name}` that fails")
     if not draws and _spells_floats(name, taken.values, trial):
-        refuse(f"`{name}` turns floats into bits or text, which would hide their derivative. {ADVICE}")
+        refuse_opaque(f"`{name}` turns floats into bits or text, which would hide their derivative. {ADVICE}")
     copied = [copy._replace(is_written=copy.number in trial.written) for copy in layouts]
     call = call._replace(copied=tuple(copy for copy in copied if copy.is_written or reads_layout))
     if draws:  # what it has picked this time says nothing of the next

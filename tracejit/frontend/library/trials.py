@@ -13,7 +13,7 @@ import numpy as np
 from tracejit import tree
 from tracejit.frontend.core import strides
 from tracejit.frontend.core.overlap import may_overlap, strides_of
-from tracejit.frontend.core.trace import outside_trace, refuse
+from tracejit.frontend.core.trace import outside_trace, refuse_opaque
 from tracejit.frontend.library.calls import BoundCall, Copied, Raised, laid_out
 from tracejit.frontend.library.patterns import (
     FixedPart,
@@ -76,7 +76,9 @@ def _run_with(
     except Exception as error:
         return error, operands
     if given and (_containers(arguments) != given or not given.keys().isdisjoint(_containers([result]))):
-        refuse(f"`{name}` cannot be compiled when it changes or returns a list or dict that it is given. {ADVICE}")
+        refuse_opaque(
+            f"`{name}` cannot be compiled when it changes or returns a list or dict that it is given. {ADVICE}"
+        )
     return result, operands
 
 
@@ -100,7 +102,7 @@ def try_call(
     if isinstance(result, Exception):
         return Trial((), Raised(type(result), str(result)), [], [], [], [], [], [], [], result)
     if any(operands[number].tobytes() != arrays[number].tobytes() for number in everything if number not in written):
-        refuse(f"`{name}` cannot be compiled when it overwrites its argument. {ADVICE}")
+        refuse_opaque(f"`{name}` cannot be compiled when it overwrites its argument. {ADVICE}")
     contents: list[Any] = []
     leaves: list[Leaf] = []
 
@@ -115,12 +117,12 @@ def try_call(
             return leaves[-1]
         if not is_plain(x) and type(x) is not ModuleType:  # some of SciPy's results note the library of their arrays
             what = f"an array of {x.dtype}" if type(x) is np.ndarray else f"a {type(x).__qualname__}"
-            refuse(f"`{name}` cannot be compiled, since it returns {what}. {ADVICE}")
+            refuse_opaque(f"`{name}` cannot be compiled, since it returns {what}. {ADVICE}")
         return FixedPart.of(x)
 
     outcome = pattern_of(result, describe)
     if len(leaves) > _MOST_RESULTS:
-        refuse(f"`{name}` cannot be compiled, since it returns {len(leaves):,} separate values. {ADVICE}")
+        refuse_opaque(f"`{name}` cannot be compiled, since it returns {len(leaves):,} separate values. {ADVICE}")
     found = [np.asarray(x) for x in contents]
     bases = [[number for number in everything if np.may_share_memory(x, operands[number])] for x in found]
     return Trial(

@@ -13,7 +13,7 @@ import numpy as np
 from tracejit.errors import TraceError
 from tracejit.frontend.core.interfaces import SpecialMethods
 from tracejit.frontend.core.numbers import Number, compute, with_numbers
-from tracejit.frontend.core.trace import current_trace, refuse, run_operation
+from tracejit.frontend.core.trace import current_trace, refuse, refuse_opaque, run_operation
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.dispatch import are_scalars, attempt, dispatch
 from tracejit.frontend.numpy_api import (
@@ -168,7 +168,7 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
         operands = with_numbers(operands) if type(operands[-1]) is Size else operands
         if type(operands[0]) is Tracer and not all(map(_is_operand, operands)):
             if name in ("eq", "ne"):
-                refuse(f"comparing an array with {python_type(operands[1]).__name__} cannot be compiled.")
+                refuse_opaque(f"comparing an array with {python_type(operands[1]).__name__} cannot be compiled.")
             return NotImplemented
         repeats = name == "mul" and isinstance(operands[1], list | tuple) and python_type(operands[0]) is not np.ndarray
         if type(operands[0]) is Tracer and (repeats or len(operands) > 2):

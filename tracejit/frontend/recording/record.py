@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import enum
+import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -159,7 +160,7 @@ def _record(
 def _attempt(environment: Environment, call: UserCall, dry_run: DryRun | None) -> Recording | None:
     """Trace the call once. Return None if it has to be traced again with other stand-ins."""
     trace, verdict = environment.trace, environment.trace.verdict
-    token = active_trace.set(trace)
+    token, trace.first_frame = active_trace.set(trace), sys._getframe()
     try:
         with building(trace.builder), trace.sizes.in_force():
             result, error = _result_or_error(partial(_run, environment, *call))
