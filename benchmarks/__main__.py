@@ -8,10 +8,13 @@ import argparse
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from benchmarks import generic, report
+from benchmarks.analyses import report as analyses_report
+from benchmarks.analyses.run import run_analyses
 from benchmarks.engines import ENGINES, usable_cores
 from benchmarks.gpu import report as gpu_report
 from benchmarks.gpu import results as gpu_results
@@ -27,6 +30,14 @@ GPU_BUDGET_SECONDS = 420
 GPU_TURN_SECONDS = 0.02
 QUICK_ROUNDS = 3
 GENERIC_TURN_SECONDS = 0.03
+ANALYSIS_CALLS = 40
+# What measures and what reports, for each option that replaces the usual run on the CPU.
+MODES: dict[str | None, tuple[Callable[..., Results], Callable[[Results], str]]] = {
+    None: (run_on_cpu, report.whole),
+    "streams": (run_streams, streams_report.whole),
+    "generic": (generic.run_generic, generic.whole),
+    "analyses": (run_analyses, analyses_report.whole),
+}
 
 
 def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
@@ -47,6 +58,7 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
         "cpu": [
             add("--streams", action="store_true", help="time streams of calls whose sizes change, compiling included"),
             add("--generic", action="store_true", help="time size-generic kernels against specialised ones"),
+            add("--analyses", action="store_true", help="time analyses that call SciPy, pandas and scikit-learn"),
             add("--extras", nargs="*", choices=EXTRAS, help="default: all, but growth only in a whole run"),
             add("--quick", action="store_true", help=f"by default no peers, no extras and {QUICK_ROUNDS} rounds"),
             add("--small", action="store_true", help="small sizes, which show only that everything works"),
@@ -70,14 +82,19 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
 
 def complete(options: argparse.Namespace) -> None:
     """Fill in the defaults that depend on other options. Raises ValueError for a mistake."""
-    options.mode = "streams" if options.streams else "generic" if options.generic else None
-    apart = {"streams": ["generic", "extras", "chart", "keep", "seconds", "quick"], "generic": ["extras", "chart"]}
+    options.mode = next((mode for mode in MODES if mode and getattr(options, mode)), None)
+    apart = {
+        "streams": ["generic", "extras", "chart", "keep", "seconds", "quick"],
+        "generic": ["extras", "chart"],
+        "analyses": ["streams", "generic", "engines", "extras", "chart", "keep", "seconds", "quick"],
+    }
     for mode, names in apart.items():
         for name in names:
             if getattr(options, mode) and getattr(options, name):
                 raise ValueError(f"--{name} does not go with --{mode}")
     if options.rounds is None:
-        options.rounds = 1 if options.streams else QUICK_ROUNDS if options.quick else ROUNDS
+        usual_rounds = {"streams": 1, "analyses": ANALYSIS_CALLS}.get(options.mode or "", ROUNDS)
+        options.rounds = QUICK_ROUNDS if options.quick else usual_rounds
     if options.seconds is None and options.generic:
         options.seconds = GENERIC_TURN_SECONDS
     if options.seconds is None:
@@ -116,6 +133,12 @@ def choose(options: argparse.Namespace) -> list[Any]:
     table: list[Any] = SMALL if options.small else WORKLOADS
     if options.streams:
         table = streams.SMALL if options.small else streams.WORKLOADS
+    if options.analyses:
+        try:
+            from benchmarks.analyses import workloads as analyses
+        except ModuleNotFoundError as error:
+            raise ValueError(f"--analyses needs {error.name}. Install it with `pip install -e '.[bench]'`") from None
+        table = analyses.SMALL if options.small else analyses.WORKLOADS
     if options.device == "cuda":
         # This imports the demo, and so tracejit, which a run on the CPU keeps out of the parent process.
         from benchmarks.gpu import workloads as gpu_workloads
@@ -138,9 +161,11 @@ def choose(options: argparse.Namespace) -> list[Any]:
 
 
 def check_kind(options: argparse.Namespace, results: Results) -> None:
-    """Raise ValueError if the results come from a run with or without --streams or --generic, unlike this one."""
+    """Raise ValueError if the results come from another mode than this run's."""
     if any(run.get("mode") != options.mode for run in results.runs):
-        raise ValueError("--merge needs --streams or --generic exactly when all of its files were measured with it")
+        raise ValueError(
+            "--merge needs --streams, --generic or --analyses exactly when its files were measured with it"
+        )
 
 
 def conclude(options: argparse.Namespace, results: Results) -> int:
@@ -171,8 +196,9 @@ def main() -> int:
         merged.save(options.json)
         print(gpu_report.whole(merged))
         return gpu_results.exit_status(merged)
+    run, whole = MODES[options.mode]
     if merged:
-        print((streams_report if options.streams else generic if options.generic else report).whole(merged))
+        print(whole(merged))
         return conclude(options, merged)
     # Workers inherit this, so all run on the same cores, even an engine that ignores its thread setting.
     if hasattr(os, "sched_setaffinity"):
@@ -181,7 +207,6 @@ def main() -> int:
         from benchmarks.gpu.run import run_on_gpu
 
         return run_on_gpu(options, workloads)
-    run = run_streams if options.streams else generic.run_generic if options.generic else run_on_cpu
     return conclude(options, run(options, workloads))
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import generic
+from benchmarks.analyses import report as analyses
 from benchmarks.engines import ENGINES, OURS
 from benchmarks.gpu import results as gpu
 from benchmarks.importers import report as importers
@@ -140,14 +141,14 @@ def lengths(programs: dict[str, dict[str, Row]]) -> str:
     return markdown(["Program", *(f"{int(count):,}" for count in counts), "Kernels"], rows)
 
 
-def streams_machine(results: Results) -> str:
-    """Describe the machine and the versions of everything that ran the streams."""
+def mode_machine(results: Results) -> str:
+    """Describe the machine and the versions of everything that ran the streams or the analyses."""
     first = results.runs[0]
     versions = {name: version for run in results.runs for name, version in run["versions"].items()}
     rows = [
         ("Processor", first["processor"]),
         ("Packages", ", ".join(f"{name} {version}" for name, version in sorted(versions.items()))),
-        ("Command", f"`python -m benchmarks --streams --threads {first['threads']} --rounds {first['rounds']}`"),
+        ("Command", "`python -m benchmarks --{mode} --threads {threads} --rounds {rounds}`".format(**first)),
     ]
     return markdown(["Measured on", ", ".join(sorted({run["started"][:10] for run in results.runs}))], rows, labels=2)
 
@@ -187,17 +188,17 @@ def tables(folder: Path = RECORDED) -> dict[str, str]:
     if length["processor"] != loops.runs[0]["processor"]:
         raise ValueError(f"length.json and loops.json in {folder} come from different machines. Measure both on one.")
     on_gpu = gpu.merge([folder / "gpu.json"]) if (folder / "gpu.json").exists() else None
-    streamed, resized = (
-        merge([file]) if file.exists() else None for file in (folder / "streams.json", folder / "generic.json")
-    )
+    files = [folder / f"{mode}.json" for mode in ("streams", "generic", "analyses")]
+    streamed, resized, analysed = (merge([file]) if file.exists() else None for file in files)
     return {
         **importers.tables(json.loads((folder / "importers.json").read_text())),
-        **({"streams_machine": streams_machine(streamed), **streams.tables(streamed)} if streamed else {}),
+        **({"streams_machine": mode_machine(streamed), **streams.tables(streamed)} if streamed else {}),
         **({"generic_summary": generic.summary(resized), "generic": generic.table(resized)} if resized else {}),
         **({"gpu_machine": gpu_machine(on_gpu), "gpu": gpu_timings(on_gpu)} if on_gpu else {}),
         **{table.__name__: table(results) for table in (machine, commands, starts, memory)},
         **{f"loops_{table.__name__}": table(loops) for table in (machine, commands, starts)},
-        **dict.fromkeys(SUITE_TITLES, "These workloads have not been recorded."),
+        **dict.fromkeys([*SUITE_TITLES, "analyses"], "These workloads have not been recorded."),
+        **({"analyses": f"{mode_machine(analysed)}\n\n{analyses.table(analysed)}"} if analysed else {}),
         **{suite: timings(rows) for suite, rows in (results.suites | loops.suites).items()},
         "summary": summary(Results([], results.workloads + loops.workloads)),
         "lengths": lengths(length["programs"]),

@@ -269,6 +269,7 @@ def test_workloads_are_chosen_by_suite_or_by_part_of_a_name(monkeypatch, capsys)
         ("--merge README.md", "cannot be read"),
         ("--streams --generic", "does not go with"),
         ("--streams --merge benchmarks/recorded/suites.json", "measured with it"),
+        ("--analyses --engines torch", "does not go with"),
         ("--dry-run", "needs --device cuda"),
         ("--engines reduce-overhead", "choose from"),
         ("--device cuda --engines numpy", "choose from"),
