@@ -349,6 +349,8 @@ def _rule_for(function: Callable[..., Any]) -> Callable[..., Any] | None:
     """
     package = ".".join(purity.module_of(function).split(".")[:2])
     rules = current_trace().semantics.derivatives
+    if type(function).__name__ == "fortran":  # a routine of LAPACK, whose name has a first letter for its dtype
+        return rules.get(f"scipy.linalg.lapack.?{function.__name__.split()[-1][1:]}")
     return rules.get(function) or rules.get(f"{package}.{getattr(function, '__name__', '')}")
 
 
@@ -373,5 +375,11 @@ def _tangent(node: Node, tangents: Tangents) -> Tangents:
     except NoDerivative as lack:
         return op.unknown_tangents(node, tangents, str(lack))
     assert len(current_trace().tests.sites) == tests, "what a rule computes may be dropped, so it cannot be tested"
-    parts = [None if x is None else as_value(x, y.dtype, y.shape) for x, y in zip(tree.leaves(found), node.outputs)]
+
+    def tangent_of(position: int, x: Any) -> Value | None:
+        if type(x) is NoDerivative:
+            return op.unknown_tangents(node, tangents, str(x))[position]
+        return None if x is None else as_value(x, node.outputs[position].dtype, node.outputs[position].shape)
+
+    parts = [tangent_of(position, x) for position, x in enumerate(tree.leaves(found)[: len(node.outputs)])]
     return parts + [None] * (len(node.outputs) - len(parts))

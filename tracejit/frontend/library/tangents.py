@@ -1,7 +1,8 @@
 """Runs the tangent rule of a library step, and words the refusal where there is none.
 
 A rule is `rule(result, d, *args, **kwargs)`. It gets the step's result, an `ArgumentTangents` and the step's own
-arguments, and returns the result's tangents, nested like it. It raises `NoDerivative` for a call that it cannot serve.
+arguments, and returns the result's tangents, nested like it. It raises `NoDerivative` for a call that it cannot serve,
+and returns one in the place of a single result that has no tangent.
 """
 
 from __future__ import annotations
