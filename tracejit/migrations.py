@@ -24,6 +24,9 @@ _GONE = {
 # The same for names that have left a module which still exists. It needs `__getattr__ = finder(__name__)`.
 _LEFT = {
     "codegen.cuda.kernel": {"TunedKernel": "codegen.cuda.tuning"},
+    "ir.loops": dict.fromkeys(
+        ["Role", "Buffer", "Literal", "Position", "Within", "Apply", "Load", "Read"], "ir.expressions"
+    ),
     "runtime.cuda.launch": {"time_kernel": "runtime.cuda.tuning:trials"},
     "frontend.numpy_api.special": dict.fromkeys(["InSciPy", "_tangent"], "frontend.numpy_api.special_derivatives"),
     "frontend.numpy_api.step_derivatives": {

@@ -7,7 +7,7 @@ import tracejit
 from tests.explain.reading import flat
 from tests.support import normal, strict, unrolling
 from tracejit import nn
-from tracejit.ir.loops import Role
+from tracejit.ir.expressions import Role
 from tracejit.ir.plan import Launch
 
 F4 = np.float32

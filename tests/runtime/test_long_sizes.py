@@ -6,8 +6,8 @@ import numpy as np
 
 from tests.support import assert_same, normal, strict
 from tracejit.ir.assumptions import assuming
+from tracejit.ir.expressions import Buffer
 from tracejit.ir.graph import ArrayType
-from tracejit.ir.loops import Buffer
 from tracejit.ir.sizes import symbol
 from tracejit.passes.kernels.memory import plan_arena
 from tracejit.runtime.formulas import Formulas

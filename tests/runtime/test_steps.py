@@ -7,8 +7,8 @@ import pytest
 from tests.support import run_python
 from tracejit.errors import Source
 from tracejit.ir.executable import Executable
+from tracejit.ir.expressions import Buffer, Role
 from tracejit.ir.graph import ArrayType
-from tracejit.ir.loops import Buffer, Role
 from tracejit.ir.ops.library import Library, Routine
 from tracejit.ir.plan import LibraryCall, Plan, View
 from tracejit.runtime.cuda.program import CudaProgram

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from tracejit.ir.loops import Apply, Expression, Kernel, unrounded
+from tracejit.ir.expressions import Apply, Expression, unrounded
+from tracejit.ir.loops import Kernel
 
 
 def is_exponential(x: Expression) -> bool:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 
+from tracejit.ir.expressions import Apply, Expression, Literal, Position, is_masked, walk
 from tracejit.ir.locality import cost_of
-from tracejit.ir.loops import Apply, Expression, Literal, Position, is_masked, walk
 
 _PIECE_COST = 64  # in additions
 

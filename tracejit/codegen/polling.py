@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from tracejit.codegen.routines import RoutineEmitter
 from tracejit.codegen.scope import Scope
 from tracejit.codegen.vectors import StackSlot, Vector, intrinsic, loop
+from tracejit.ir.expressions import walk
 from tracejit.ir.locality import cost_of
-from tracejit.ir.loops import walk
 from tracejit.ir.plan import POLLED_WORK
 from tracejit.ir.routines import Body, For, Instruction, Register, While, bodies_of, instructions, operands_of
 from tracejit.ir.sizes import Size

@@ -12,8 +12,8 @@ from tracejit.codegen import scalars
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.scope import Scope
 from tracejit.codegen.vectors import StackSlot, Vector, constant, loop, on_stack
+from tracejit.ir.expressions import TRUE, Apply, Buffer, Expression, Load, Role, walk
 from tracejit.ir.index import Variable
-from tracejit.ir.loops import TRUE, Apply, Buffer, Expression, Load, Role, walk
 from tracejit.ir.routines import (
     Assign,
     Body,

@@ -16,9 +16,9 @@ from llvmlite import ir
 from tracejit.codegen import halves, scalars
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, lane_numbers, select
+from tracejit.ir.expressions import Apply, Buffer, Expression, Literal, Position, Read, Within, walk
 from tracejit.ir.graph import INT64
 from tracejit.ir.index import Atom, Index, Lookup, Quotient, Variable, ceil_divide, round_up, variables_of
-from tracejit.ir.loops import Apply, Buffer, Expression, Literal, Position, Read, Within, walk
 from tracejit.ir.sizes import Size, lowest, maximum, same
 
 _INT32 = np.dtype(np.int32)

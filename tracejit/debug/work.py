@@ -15,8 +15,9 @@ import numpy as np
 from tracejit.ir.assumptions import assuming
 from tracejit.ir.collectives import Running
 from tracejit.ir.dtypes import is_float
+from tracejit.ir.expressions import Access, Apply, Buffer, Dot, Expression, Role, accesses, walk
 from tracejit.ir.index import Index, Lookup, Quotient, Variable
-from tracejit.ir.loops import Access, Apply, Buffer, Dot, Expression, Kernel, Role, accesses, evaluated, walk
+from tracejit.ir.loops import Kernel, evaluated
 from tracejit.ir.plan import Launch, LibraryCall
 from tracejit.ir.routines import MOST_ITERATIONS, For, RoutineKernel, bodies_of, operands_of, targets_of
 from tracejit.ir.sizes import same, value_of

@@ -13,9 +13,10 @@ from tracejit.explain.reasons import Reasons
 from tracejit.explain.steps import KernelReport, StepReport, sources_of, type_text
 from tracejit.explain.words import placed
 from tracejit.ir.assumptions import memoized
+from tracejit.ir.expressions import TRUE, Buffer, Load, Read, Role
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import reach, volume
-from tracejit.ir.loops import TRUE, Buffer, Kernel, Load, Read, Role
+from tracejit.ir.loops import Kernel
 from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
 from tracejit.ir.sizes import minimum, same, substituted
 from tracejit.ir.specialize import specialized

@@ -11,8 +11,8 @@ from tracejit.errors import Source
 from tracejit.explain.flow import Flow
 from tracejit.explain.items import Item
 from tracejit.explain.words import placed
+from tracejit.ir.expressions import Buffer, Role
 from tracejit.ir.graph import Value
-from tracejit.ir.loops import Buffer, Role
 from tracejit.ir.plan import Plan
 
 _MOST_LISTED = 5

@@ -10,8 +10,8 @@ from tracejit.errors import Source
 from tracejit.explain.items import Handover, Item
 from tracejit.explain.steps import renaming
 from tracejit.explain.words import operation_of, placed
+from tracejit.ir.expressions import Buffer
 from tracejit.ir.graph import BOOL, Graph, Value
-from tracejit.ir.loops import Buffer
 from tracejit.ir.ops import Movement
 from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, Refusal
 from tracejit.ir.routines import RoutineKernel

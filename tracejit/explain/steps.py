@@ -16,9 +16,10 @@ from tracejit.ir.assumptions import assuming, present_values
 from tracejit.ir.collectives import Sorted
 from tracejit.ir.dtypes import complex_dtype
 from tracejit.ir.executable import Compilable, Executable
+from tracejit.ir.expressions import Apply, Buffer, Role, walk
 from tracejit.ir.graph import ArrayType, has_sizes
 from tracejit.ir.listing import format_launch
-from tracejit.ir.loops import Apply, Buffer, Kernel, Role, walk
+from tracejit.ir.loops import Kernel
 from tracejit.ir.ops.library import OnPairs, routine_of
 from tracejit.ir.plan import Launch, LibraryCall
 from tracejit.ir.routines import RoutineKernel

@@ -10,9 +10,10 @@ from enum import Enum
 
 from tracejit.ir.assumptions import choice
 from tracejit.ir.dtypes import FLOAT32, is_half
+from tracejit.ir.expressions import Access, Apply, Expression, Rewriter, Role, accesses, literal, select
 from tracejit.ir.graph import BOOL
 from tracejit.ir.index import Variable, volume
-from tracejit.ir.loops import Access, Apply, Expression, Product, Rewriter, Role, accesses, literal, select
+from tracejit.ir.loops import Product
 from tracejit.ir.target import CudaTarget
 
 # Operands are multiplied by this before they are split, so that no part of any float32 is subnormal.

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tracejit.ir.expressions import Expression, LoopCollective
 from tracejit.ir.index import Coordinates, Index
-from tracejit.ir.loops import Expression, LoopCollective
 
 LONGEST_SORTED = 4096  # iterations of a loop that has a `Sorted`, whose keys must fit in a block's shared memory
 DIGIT_BITS = 8  # of a key, that one pass of a radix sort orders by

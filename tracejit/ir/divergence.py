@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Container
 
+from tracejit.ir.expressions import Apply, Buffer, Expression, Literal, Load, Position, accesses, walk
 from tracejit.ir.graph import INT64
 from tracejit.ir.index import Index, Lookup, Variable
 from tracejit.ir.locality import cost_of
-from tracejit.ir.loops import Apply, Buffer, Expression, Literal, Load, Position, accesses, walk
 from tracejit.ir.routines import Assign, Body, For, Locate, Register, assignments, bodies_of, operands_of
 from tracejit.ir.sizes import same
 

@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from tracejit.ir.loops import Buffer, Kernel
+from tracejit.ir.expressions import Buffer
+from tracejit.ir.loops import Kernel
 from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan
 from tracejit.ir.target import Target
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from tracejit.ir.sizes import Size, divide, exact_quotient, lowest, maximum, same, value_of
 
 if TYPE_CHECKING:
-    from tracejit.ir.loops import Expression
+    from tracejit.ir.expressions import Expression
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,26 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import cache
 
-from tracejit.ir.index import Index, Lookup, Quotient, Variable
-from tracejit.ir.loops import (
+from tracejit.ir.expressions import (
     TRUE,
     Apply,
     Buffer,
-    Chain,
     Dot,
     Expression,
-    Kernel,
     Literal,
     Load,
     LoopCollective,
     Position,
-    Product,
     Read,
     Role,
     Within,
-    evaluated,
     walk,
 )
+from tracejit.ir.index import Index, Lookup, Quotient, Variable
+from tracejit.ir.loops import Chain, Kernel, Product, evaluated
 from tracejit.ir.plan import Launch
 from tracejit.ir.routines import (
     Assign,

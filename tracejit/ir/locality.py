@@ -10,8 +10,9 @@ from functools import cmp_to_key
 from typing import Any
 
 from tracejit.ir.assumptions import choice
+from tracejit.ir.expressions import Apply, Expression, Rewriter, Role, Within, accesses
 from tracejit.ir.index import ZERO, Index, Variable, variables_of, volume
-from tracejit.ir.loops import Apply, Expression, Kernel, Rewriter, Role, Within, accesses
+from tracejit.ir.loops import Kernel
 from tracejit.ir.ops import FUNCTIONS
 from tracejit.ir.size_classes import cheapest
 from tracejit.ir.sizes import same

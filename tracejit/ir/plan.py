@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tracejit.errors import Source
+from tracejit.ir.expressions import Buffer, Role
 from tracejit.ir.graph import Graph, Op, Shape, Value
 from tracejit.ir.index import dense_strides, volume
-from tracejit.ir.loops import Buffer, Kernel, Role
+from tracejit.ir.loops import Kernel
 from tracejit.ir.sizes import named, substituted, symbols_of, value_of
 from tracejit.ir.updates import versions
 

@@ -17,8 +17,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tracejit.ir.expressions import TRUE, Access, Buffer, Expression, Literal, Load, Position, Role, accesses, walk
 from tracejit.ir.index import ZERO, Index, Variable
-from tracejit.ir.loops import TRUE, Access, Buffer, Expression, Kernel, Literal, Load, Position, Role, accesses, walk
+from tracejit.ir.loops import Kernel
 from tracejit.ir.sizes import symbols_of
 
 MOST_ITERATIONS = 1 << 60  # the extent of a counter whose count comes from the data

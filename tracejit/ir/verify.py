@@ -7,9 +7,10 @@ from typing import Any
 
 from tracejit.ir.checkpoints import AddedNodes
 from tracejit.ir.dtypes import DTYPES
+from tracejit.ir.expressions import TRUE, Apply, Buffer, Dot, Expression, Load, Read, Role, is_masked, walk
 from tracejit.ir.graph import BOOL, ArrayType, Graph
 from tracejit.ir.index import Variable
-from tracejit.ir.loops import TRUE, Apply, Buffer, Dot, Expression, Kernel, Load, Read, Role, is_masked, walk
+from tracejit.ir.loops import Kernel
 from tracejit.ir.ops import Map
 from tracejit.ir.plan import Boundary, Launch, Plan
 from tracejit.ir.routines import (

@@ -15,7 +15,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from tracejit.ir.executable import Executable
-from tracejit.ir.loops import Buffer, Role
+from tracejit.ir.expressions import Buffer, Role
 from tracejit.ir.plan import Launch, Plan
 from tracejit.tree import frozen_location
 

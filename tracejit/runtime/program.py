@@ -11,8 +11,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tracejit.ir.executable import ARENA, Addresses, Executable, iterations
+from tracejit.ir.expressions import Buffer
 from tracejit.ir.graph import Shape, has_sizes
-from tracejit.ir.loops import Buffer
 from tracejit.ir.ops.complex import from_pairs
 from tracejit.ir.ops.library import Library, OnPairs, routine_of
 from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.ir.loops import Role
+from tracejit.ir.expressions import Role
 from tracejit.ir.plan import UNBROKEN_SECONDS, Launch, LibraryCall, Loop
 
 Piece = Callable[..., object]

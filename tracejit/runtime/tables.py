@@ -21,9 +21,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit.ir.executable import ABSOLUTE, Addresses
+from tracejit.ir.expressions import Buffer
 from tracejit.ir.index import ceil_divide
 from tracejit.ir.locality import kernel_work
-from tracejit.ir.loops import Buffer, Kernel
+from tracejit.ir.loops import Kernel
 from tracejit.ir.plan import POLLED_WORK, Launch, Loop, Plan
 from tracejit.ir.sizes import Size, maximum, minimum, named, same, substituted
 from tracejit.runtime.formulas import Formulas

@@ -8,8 +8,8 @@ from tests.support import normal, plan_of, unrolling
 from tracejit import nn
 from tracejit.ir.assumptions import assuming
 from tracejit.ir.dtypes import FLOAT64
+from tracejit.ir.expressions import Buffer, Role
 from tracejit.ir.graph import ArrayType
-from tracejit.ir.loops import Buffer, Role
 from tracejit.ir.sizes import symbol, value_of
 from tracejit.passes.kernels.memory import plan_arena
 

@@ -9,9 +9,9 @@ from tests import oracle
 from tests.support import assert_same, in_numpy, normal, spreading, strict
 from tracejit.codegen.cpu.machine import host_target
 from tracejit.ir.assumptions import assuming, choice
+from tracejit.ir.expressions import Buffer, Load, Role
 from tracejit.ir.graph import INT64, ArrayType
 from tracejit.ir.index import Index, Variable
-from tracejit.ir.loops import Buffer, Load, Role
 from tracejit.ir.routines import Assign, For, RoutineKernel, Spread, instructions
 from tracejit.ir.sizes import named
 from tracejit.passes.routines.builder import number

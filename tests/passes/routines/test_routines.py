@@ -15,8 +15,8 @@ from tracejit.codegen.cpu.kernel import CpuKernel
 from tracejit.codegen.cpu.machine import host_target
 from tracejit.errors import Source
 from tracejit.ir import ops
+from tracejit.ir.expressions import Role
 from tracejit.ir.graph import BOOL, INT64, ArrayType
-from tracejit.ir.loops import Role
 from tracejit.ir.plan import Boundary
 from tracejit.ir.regions import graph_of, types_of
 from tracejit.ir.routines import For, Locate, RoutineKernel, SwapBuffers, While, instructions

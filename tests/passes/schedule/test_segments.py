@@ -10,8 +10,8 @@ import pytest
 from tests.support import assert_same, check, in_numpy, normal, strict
 from tracejit import pipeline
 from tracejit.codegen.cpu.machine import host_target
+from tracejit.ir.expressions import Role
 from tracejit.ir.interpret import evaluate
-from tracejit.ir.loops import Role
 from tracejit.ir.plan import LibraryCall, View
 from tracejit.passes.schedule.segments import cut
 from tracejit.passes.schedule.sites import Sites

@@ -42,23 +42,11 @@ from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, lane_numbers, loop, select
 from tracejit.ir.dtypes import FLOAT32, FLOAT64
+from tracejit.ir.expressions import Access, Apply, Dot, Expression, Read, Rewriter, cast, walk, widened
 from tracejit.ir.graph import BOOL
 from tracejit.ir.index import Index, Variable, ceil_divide
 from tracejit.ir.locality import PRODUCTS_PER_ADDITION
-from tracejit.ir.loops import (
-    CHAIN_ROWS,
-    Access,
-    Apply,
-    Dot,
-    Expression,
-    Kernel,
-    Read,
-    Rewriter,
-    Statement,
-    cast,
-    walk,
-    widened,
-)
+from tracejit.ir.loops import CHAIN_ROWS, Kernel, Statement
 from tracejit.ir.ops import identity
 from tracejit.ir.sizes import same
 from tracejit.ir.target import CpuTarget

@@ -19,12 +19,9 @@ from tracejit.codegen.cpu.chain_tiles import (
 from tracejit.codegen.cpu.microkernel import DepthLoop
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.vectors import Vector, intrinsic, loop
+from tracejit.ir.expressions import TRUE, Read
 from tracejit.ir.index import Index, volume
-from tracejit.ir.loops import (
-    TRUE,
-    Read,
-    Statement,
-)
+from tracejit.ir.loops import Statement
 
 
 class ColumnSums:

@@ -9,14 +9,9 @@ from tracejit.codegen.cpu.chain_tiles import (
     PIECE,
     BlockedLoop,
 )
+from tracejit.ir.expressions import Dot, Expression, walk
 from tracejit.ir.index import Variable, ceil_divide, round_up, volume
-from tracejit.ir.loops import (
-    CHAIN_ROWS,
-    Dot,
-    Expression,
-    Kernel,
-    walk,
-)
+from tracejit.ir.loops import CHAIN_ROWS, Kernel
 from tracejit.ir.sizes import Size, maximum, minimum
 from tracejit.ir.target import CpuTarget
 

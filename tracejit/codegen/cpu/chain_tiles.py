@@ -21,9 +21,10 @@ from tracejit.codegen.cpu.staging import largest, run_nest, scratch
 from tracejit.codegen.cpu.tiling import odd_multiple
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Vector, intrinsic, loop
+from tracejit.ir.expressions import TRUE, Expression, Read, Rewriter, Role, accesses, literal
 from tracejit.ir.index import Index, Variable, ceil_divide, position, volume
 from tracejit.ir.locality import rough_stride
-from tracejit.ir.loops import TRUE, Expression, Kernel, Read, Rewriter, Role, Statement, Step, accesses, literal, single
+from tracejit.ir.loops import Kernel, Statement, Step, single
 from tracejit.ir.sizes import Size, exact_quotient, same
 
 PIECE = 128  # terms of a first product that are summed in registers

@@ -18,8 +18,9 @@ from tracejit.codegen.cpu.tiling import (
     has_symbolic_loops,
 )
 from tracejit.ir.arithmetic import left_matrix
+from tracejit.ir.expressions import Rewriter, accesses
 from tracejit.ir.index import Index, Variable, round_up, volume
-from tracejit.ir.loops import Kernel, Product, Rewriter, accesses
+from tracejit.ir.loops import Kernel, Product
 from tracejit.ir.sizes import Size, maximum
 from tracejit.ir.target import CpuTarget
 

@@ -15,8 +15,9 @@ from tracejit.codegen.cpu.masks import first_lanes, load_masked
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.vectors import StackSlot, Vector, call, constant, fma, intrinsic, known, llvm_type, loop
 from tracejit.ir.dtypes import FLOAT32
+from tracejit.ir.expressions import Apply, Expression, Read, Rewriter, cast, literal
 from tracejit.ir.index import Index, Variable
-from tracejit.ir.loops import Apply, Expression, Kernel, Read, Rewriter, cast, literal
+from tracejit.ir.loops import Kernel
 
 # multiply_add(left, right, total)
 MultiplyAdd = Callable[[Vector, Vector, Vector], Vector]

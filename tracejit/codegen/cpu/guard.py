@@ -27,8 +27,9 @@ from tracejit.codegen.cpu.tiling import ProductTiling
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, lane_numbers, loop, select
 from tracejit.ir.dtypes import FLOAT32
+from tracejit.ir.expressions import TRUE, Read
 from tracejit.ir.index import ZERO, Index, Variable, position, volume
-from tracejit.ir.loops import TRUE, Kernel, Read
+from tracejit.ir.loops import Kernel
 from tracejit.ir.sizes import exact_quotient, same
 
 # The most that a row's magnification of rounding, times its run's level over its own largest magnitude, may be. At this

@@ -5,9 +5,10 @@ from __future__ import annotations
 import operator
 
 from tracejit.ir.assumptions import choice
+from tracejit.ir.expressions import TRUE, Expression, Position, Read, Role
 from tracejit.ir.index import Variable, power_of_two, volume
 from tracejit.ir.locality import is_long, varying_cost
-from tracejit.ir.loops import TRUE, Expression, Kernel, Position, Read, Role
+from tracejit.ir.loops import Kernel
 from tracejit.ir.sizes import Size, lowest
 from tracejit.ir.target import CpuTarget
 

@@ -32,22 +32,10 @@ from tracejit.codegen.cpu.tasks import AxisCut
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, call, constant, intrinsic, loop, select
 from tracejit.ir.assumptions import choice
+from tracejit.ir.expressions import Access, Apply, Buffer, Expression, Read, Role, is_masked, walk
 from tracejit.ir.index import Index, Variable, ceil_divide, round_up, volume
 from tracejit.ir.locality import is_long, point_cost, varying_cost
-from tracejit.ir.loops import (
-    Access,
-    Apply,
-    Buffer,
-    Expression,
-    Kernel,
-    Read,
-    Role,
-    Statement,
-    Step,
-    evaluated,
-    is_masked,
-    walk,
-)
+from tracejit.ir.loops import Kernel, Statement, Step, evaluated
 from tracejit.ir.ops import neutral
 from tracejit.ir.sizes import exact_quotient
 from tracejit.ir.target import CpuTarget

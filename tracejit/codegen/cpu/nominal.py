@@ -9,8 +9,9 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
+from tracejit.ir.expressions import TRUE, Access, Apply, Read
 from tracejit.ir.index import Atom, Index, Lookup, Quotient, Variable, variables_of
-from tracejit.ir.loops import TRUE, Access, Apply, Kernel, Read, Statement, Step
+from tracejit.ir.loops import Kernel, Statement, Step
 from tracejit.ir.sizes import Size
 
 _MIDDLING = 64

@@ -16,9 +16,10 @@ from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.pieces import PieceLayout, operations_of
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Vector, loop
+from tracejit.ir.expressions import Expression, is_masked
 from tracejit.ir.graph import INT64
 from tracejit.ir.locality import LONG_FORMULA
-from tracejit.ir.loops import Expression, Step, evaluated, is_masked
+from tracejit.ir.loops import Step, evaluated
 
 _BYTE = np.dtype(np.uint8)
 _PIECE = ir.FunctionType(ir.VoidType(), [ir.IntType(8).as_pointer(), ir.IntType(64)])  # the rows, and the lanes to do

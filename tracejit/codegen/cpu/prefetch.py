@@ -11,8 +11,8 @@ from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.tiling import share_of
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import INT32, StackSlot, Vector, call, loop, select
+from tracejit.ir.expressions import Access
 from tracejit.ir.index import ZERO, Index, Variable, volume
-from tracejit.ir.loops import Access
 from tracejit.ir.sizes import Size, lowest, minimum, same
 
 _LINE_BYTES = 64

@@ -41,8 +41,9 @@ from tracejit.codegen.cpu.staging import Stager, largest, scratch, viewed
 from tracejit.codegen.cpu.tiling import odd_multiple
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Vector, intrinsic, loop
+from tracejit.ir.expressions import TRUE, Apply, Expression, Read, Rewriter, Role, accesses, walk
 from tracejit.ir.index import ZERO, Index, Variable, position, round_up, volume
-from tracejit.ir.loops import TRUE, Apply, Expression, Kernel, Read, Rewriter, Role, accesses, walk
+from tracejit.ir.loops import Kernel
 from tracejit.ir.sizes import Size, same
 from tracejit.ir.target import CpuTarget
 

@@ -19,9 +19,9 @@ from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.polling import Fuel, PollingEmitter
 from tracejit.codegen.sizes import bind_symbols, emit_size
 from tracejit.codegen.vectors import INT32, Vector, on_stack
+from tracejit.ir.expressions import FALSE, Buffer
 from tracejit.ir.graph import BOOL, has_sizes
 from tracejit.ir.index import Variable
-from tracejit.ir.loops import FALSE, Buffer
 from tracejit.ir.routines import (
     Body,
     For,

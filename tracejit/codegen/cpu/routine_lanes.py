@@ -19,8 +19,8 @@ from tracejit.codegen.scope import Scope
 from tracejit.codegen.sizes import opaque
 from tracejit.codegen.vectors import StackSlot, Vector, constant, lane_numbers, rarely, select
 from tracejit.ir.divergence import Divergence, is_cheap, is_uniform
+from tracejit.ir.expressions import TRUE, Apply, Buffer, Expression, Load, Position, walk
 from tracejit.ir.graph import BOOL, INT64
-from tracejit.ir.loops import TRUE, Apply, Buffer, Expression, Load, Position, walk
 from tracejit.ir.routines import (
     Assign,
     Body,

@@ -7,24 +7,11 @@ from dataclasses import replace
 from tracejit.codegen.accumulators import BLOCK
 from tracejit.codegen.cpu.lanes import may_reach
 from tracejit.ir.assumptions import choice
+from tracejit.ir.expressions import TRUE, Access, Buffer, Read, Rewriter, Role, accesses, literal, select, within
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, volume
 from tracejit.ir.locality import point_cost
-from tracejit.ir.loops import (
-    TRUE,
-    Access,
-    Buffer,
-    Kernel,
-    Read,
-    Rewriter,
-    Role,
-    Statement,
-    Step,
-    accesses,
-    literal,
-    select,
-    within,
-)
+from tracejit.ir.loops import Kernel, Statement, Step
 from tracejit.ir.ops import identity
 from tracejit.ir.sizes import Size, same
 

@@ -27,9 +27,10 @@ from tracejit.codegen.cpu.tiling import (
     share_of,
 )
 from tracejit.ir.assumptions import choice
+from tracejit.ir.expressions import Rewriter, accesses
 from tracejit.ir.index import Index, Variable, ceil_divide, position, round_up, volume
 from tracejit.ir.locality import rough_stride
-from tracejit.ir.loops import Kernel, Product, Rewriter, accesses
+from tracejit.ir.loops import Kernel, Product
 from tracejit.ir.sizes import Size, lowest, minimum, same, value_of
 from tracejit.ir.target import CpuTarget
 

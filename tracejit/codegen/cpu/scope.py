@@ -17,9 +17,9 @@ from tracejit.codegen.cpu.wrapping import WrappingAddress
 from tracejit.codegen.scope import Scope, Scratch
 from tracejit.codegen.vectors import INT32, Vector, constant, loop
 from tracejit.ir.dtypes import FLOAT64
+from tracejit.ir.expressions import TRUE, Read
 from tracejit.ir.graph import INT64
 from tracejit.ir.index import Index, Remainder, Variable
-from tracejit.ir.loops import TRUE, Read
 from tracejit.ir.sizes import Size, lowest, maximum
 from tracejit.ir.target import CpuTarget
 

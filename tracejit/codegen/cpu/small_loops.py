@@ -23,9 +23,10 @@ from tracejit.codegen.scope import Scratch
 from tracejit.codegen.sizes import renamed_symbols
 from tracejit.codegen.vectors import Vector, loop, on_stack
 from tracejit.ir.assumptions import assuming, choice
+from tracejit.ir.expressions import Buffer
 from tracejit.ir.graph import BOOL
 from tracejit.ir.listing import format_launch
-from tracejit.ir.loops import Buffer, Kernel
+from tracejit.ir.loops import Kernel
 from tracejit.ir.plan import Launch, Loop, View
 from tracejit.ir.sizes import Size, holds, named, same, substituted
 from tracejit.ir.target import CpuTarget

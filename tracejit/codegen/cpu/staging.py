@@ -22,23 +22,11 @@ from tracejit.codegen.cpu.prefetch import Prefetcher
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.cpu.tiling import ProductTiling, odd_multiple
 from tracejit.codegen.vectors import Vector
+from tracejit.ir.expressions import TRUE, Access, Buffer, Expression, Read, Rewriter, Role, accesses, literal
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, position, volume, weighted_sum
 from tracejit.ir.locality import PRODUCTS_PER_ADDITION, coalesced, contiguous_axis, in_memory_order
-from tracejit.ir.loops import (
-    TRUE,
-    Access,
-    Buffer,
-    Expression,
-    Kernel,
-    Product,
-    Read,
-    Rewriter,
-    Role,
-    accesses,
-    literal,
-    single,
-)
+from tracejit.ir.loops import Kernel, Product, single
 from tracejit.ir.sizes import Size, exact_quotient, lowest, same
 
 _COLUMNS_WORTH_TRANSPOSING = 64

@@ -28,8 +28,9 @@ from tracejit.codegen.cpu.staging import Stager, scratch
 from tracejit.codegen.cpu.tiling import odd_multiple, share_of
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Operand, StackSlot, Vector, loop, select
+from tracejit.ir.expressions import TRUE, Read, Role
 from tracejit.ir.index import ZERO, Index, Variable, ceil_divide, dense_strides, position, volume
-from tracejit.ir.loops import TRUE, Kernel, Read, Role
+from tracejit.ir.loops import Kernel
 from tracejit.ir.target import CpuTarget
 
 # Elements. With few rows the products are over before the next panel has arrived, so its transform fetches too.

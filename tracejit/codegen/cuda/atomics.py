@@ -15,8 +15,9 @@ from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Vector, constant, intrinsic, llvm_type, loop
 from tracejit.ir.assumptions import choice
 from tracejit.ir.collectives import is_atomic
+from tracejit.ir.expressions import TRUE, Apply, Expression, Read, accesses, every, is_masked
 from tracejit.ir.index import Index, Variable, ceil_divide, round_up, variables_of, volume
-from tracejit.ir.loops import TRUE, Apply, Expression, Kernel, Read, accesses, every, is_masked
+from tracejit.ir.loops import Kernel
 from tracejit.ir.ops import identity
 from tracejit.ir.sizes import Size, maximum
 

@@ -31,19 +31,10 @@ from tracejit.codegen.cuda.sizes import is_multiple, is_ragged
 from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, joined, loop, select
 from tracejit.ir.assumptions import choice
 from tracejit.ir.dtypes import FLOAT32, FLOAT64
+from tracejit.ir.expressions import Buffer, Expression, Role, Within, accesses, walk
 from tracejit.ir.graph import BOOL
 from tracejit.ir.index import Index, Variable, volume
-from tracejit.ir.loops import (
-    CHAIN_ROWS,
-    Buffer,
-    Expression,
-    Kernel,
-    Role,
-    Statement,
-    Within,
-    accesses,
-    walk,
-)
+from tracejit.ir.loops import CHAIN_ROWS, Kernel, Statement
 from tracejit.ir.ops import identity
 from tracejit.ir.target import CudaTarget
 

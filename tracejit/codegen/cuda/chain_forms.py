@@ -11,15 +11,13 @@ from tracejit.codegen.cuda.panels import Panel
 from tracejit.codegen.cuda.sizes import tile_counter
 from tracejit.ir.arithmetic import SPLIT_SCALE, Arithmetic
 from tracejit.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, is_bfloat16, is_half
-from tracejit.ir.index import Index, Variable, ceil_divide, round_up, volume
-from tracejit.ir.loops import (
+from tracejit.ir.expressions import (
     FALSE,
     TRUE,
     Apply,
     Buffer,
     Dot,
     Expression,
-    Kernel,
     Rewriter,
     Within,
     accesses,
@@ -29,6 +27,8 @@ from tracejit.ir.loops import (
     walk,
     widened,
 )
+from tracejit.ir.index import Index, Variable, ceil_divide, round_up, volume
+from tracejit.ir.loops import Kernel
 from tracejit.ir.target import CudaTarget
 
 # The best first. A kernel takes the first that fits its registers and shared memory, and fills the card.

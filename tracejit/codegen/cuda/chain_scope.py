@@ -9,7 +9,8 @@ from tracejit.codegen.cuda.instructions import computed
 from tracejit.codegen.cuda.scope import CudaScope
 from tracejit.codegen.vectors import Vector, fma, joined
 from tracejit.ir.dtypes import FLOAT32, is_half
-from tracejit.ir.loops import Apply, Chain, Expression, Literal
+from tracejit.ir.expressions import Apply, Expression, Literal
+from tracejit.ir.loops import Chain
 
 _LOG2_E = math.log2(math.e)
 

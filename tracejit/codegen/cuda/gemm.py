@@ -8,9 +8,9 @@ from functools import cache
 
 from tracejit.ir.arithmetic import Arithmetic, arithmetic, left_matrix
 from tracejit.ir.executable import Code, Fetch, compile_now
+from tracejit.ir.expressions import TRUE, Apply, Expression, Read
 from tracejit.ir.gemm import ALIGNMENT, Gemm, GemmMatrix
 from tracejit.ir.index import Variable, dense_strides, volume
-from tracejit.ir.loops import TRUE, Apply, Expression, Read
 from tracejit.ir.plan import Launch
 from tracejit.ir.target import CudaTarget
 

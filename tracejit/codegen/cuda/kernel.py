@@ -25,9 +25,9 @@ from tracejit.codegen.scope import Scratch
 from tracejit.codegen.vectors import Vector
 from tracejit.ir.assumptions import assuming
 from tracejit.ir.executable import Code, Fetch, compile_now
+from tracejit.ir.expressions import walk
 from tracejit.ir.index import volume
 from tracejit.ir.listing import format_launch
-from tracejit.ir.loops import walk
 from tracejit.ir.plan import ACCESS_BYTES, Launch
 from tracejit.ir.routines import RoutineKernel
 from tracejit.ir.sizes import holds, same

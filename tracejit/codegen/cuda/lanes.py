@@ -10,9 +10,10 @@ from tracejit.codegen.cuda.scope import CudaScope, is_wide, lane_choices
 from tracejit.codegen.cuda.sizes import is_multiple, is_ragged
 from tracejit.codegen.vectors import Vector
 from tracejit.ir.dtypes import is_float
+from tracejit.ir.expressions import Access, Buffer, Read, Role
 from tracejit.ir.index import ZERO, Atom, Index, Variable
 from tracejit.ir.locality import contiguous_axis, is_long
-from tracejit.ir.loops import Access, Buffer, Kernel, Read, Role
+from tracejit.ir.loops import Kernel
 
 _SHORTEST_PEELED = 64  # vectors in a row, so that its team has a member for each element left at the ends
 _REGISTER_BYTES = 4

@@ -12,9 +12,10 @@ from tracejit.codegen.cuda.scope import CudaScope, both
 from tracejit.codegen.cuda.sizes import is_ragged
 from tracejit.codegen.vectors import Vector, intrinsic
 from tracejit.ir.assumptions import choice
+from tracejit.ir.expressions import Buffer, Role, accesses, is_masked
 from tracejit.ir.index import ceil_divide, power_of_two
 from tracejit.ir.locality import point_cost
-from tracejit.ir.loops import Buffer, Kernel, Role, accesses, is_masked
+from tracejit.ir.loops import Kernel
 from tracejit.ir.sizes import Size
 
 _THREADS = 256

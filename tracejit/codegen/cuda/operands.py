@@ -17,9 +17,9 @@ from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Vector, select
 from tracejit.ir.arithmetic import WARPGROUP_LINE
 from tracejit.ir.dtypes import is_half
+from tracejit.ir.expressions import TRUE, Apply, Buffer, Expression, Literal, Read, Rewriter, accesses, every, within
 from tracejit.ir.index import Index, Variable, round_up, unravel, volume
 from tracejit.ir.locality import rough_stride
-from tracejit.ir.loops import TRUE, Apply, Buffer, Expression, Literal, Read, Rewriter, accesses, every, within
 from tracejit.ir.sizes import maximum, value_of
 
 _LEAST_COPY_BYTES = 4

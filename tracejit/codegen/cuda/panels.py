@@ -16,9 +16,9 @@ from tracejit.codegen.cuda.tensor_cores import copy_async
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Vector
 from tracejit.ir.arithmetic import SPLIT_SCALE, WARPGROUP_LINE
+from tracejit.ir.expressions import Buffer, Expression, Read, Rewriter, accesses, every, literal, select, within
 from tracejit.ir.graph import INT64
 from tracejit.ir.index import Index, Variable, power_of_two, round_up
-from tracejit.ir.loops import Buffer, Expression, Read, Rewriter, accesses, every, literal, select, within
 
 _LEAST_COPY_BYTES = 4
 _WIDTH_STEP = 16

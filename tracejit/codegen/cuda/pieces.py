@@ -14,9 +14,9 @@ from tracejit.codegen.cuda.instructions import assembly
 from tracejit.codegen.cuda.scope import CudaScope
 from tracejit.codegen.pieces import PieceLayout, operations_of
 from tracejit.codegen.vectors import Vector, on_stack
+from tracejit.ir.expressions import Expression
 from tracejit.ir.graph import INT64
 from tracejit.ir.locality import LONG_FORMULA
-from tracejit.ir.loops import Expression
 
 _MOST_IN_REGISTERS = 256  # values that are alive at once
 

@@ -20,8 +20,9 @@ from tracejit.codegen.cuda.tiles import Tiles
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import Vector, fma, intrinsic, joined, loop, select
 from tracejit.ir.arithmetic import Arithmetic, arithmetic, contiguous_last, left_matrix, packs_by_depth
+from tracejit.ir.expressions import Buffer, Rewriter, Role, accesses, widened
 from tracejit.ir.index import ZERO, Index, Variable, round_up, volume
-from tracejit.ir.loops import Buffer, Kernel, Rewriter, Role, accesses, evaluated, widened
+from tracejit.ir.loops import Kernel, evaluated
 from tracejit.ir.sizes import Size
 from tracejit.ir.target import CudaTarget
 

@@ -15,9 +15,9 @@ from tracejit.codegen.polling import Fuel, PollingEmitter
 from tracejit.codegen.scope import Scope
 from tracejit.codegen.vectors import Vector, on_stack
 from tracejit.ir.executable import STOP_WORD
+from tracejit.ir.expressions import Expression, Role
 from tracejit.ir.graph import BOOL, has_sizes
 from tracejit.ir.index import ceil_divide, round_up
-from tracejit.ir.loops import Expression, Role
 from tracejit.ir.routines import Body, RoutineKernel
 
 _BYTE = ir.IntType(8)

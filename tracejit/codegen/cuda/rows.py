@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tracejit.codegen.cuda.lanes import in_memory
-from tracejit.ir.loops import Access, Expression, Kernel, Rewriter, Role, Statement, Step, accesses, evaluated
+from tracejit.ir.expressions import Access, Expression, Rewriter, Role, accesses
+from tracejit.ir.loops import Kernel, Statement, Step, evaluated
 
 
 def is_private_row(step: Step, statement: Statement) -> bool:

@@ -24,8 +24,9 @@ from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, call, constant, intrinsic, select
 from tracejit.ir.assumptions import choice
 from tracejit.ir.collectives import Running
+from tracejit.ir.expressions import FALSE, Expression, is_masked
 from tracejit.ir.index import Index, Variable, ceil_divide, power_of_two, volume
-from tracejit.ir.loops import FALSE, Expression, Kernel, is_masked
+from tracejit.ir.loops import Kernel
 from tracejit.ir.sizes import Size, lowest, minimum, same
 
 _THREADS = 256

@@ -16,8 +16,9 @@ from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.scope import Scope, Scratch
 from tracejit.codegen.vectors import StackSlot, Vector, constant, joined, libm, select
 from tracejit.ir.dtypes import is_half
+from tracejit.ir.expressions import TRUE, Buffer, Read, is_masked
 from tracejit.ir.index import ZERO, Index, Variable
-from tracejit.ir.loops import TRUE, Buffer, Read, Statement, is_masked
+from tracejit.ir.loops import Statement
 from tracejit.ir.plan import ACCESS_BYTES
 from tracejit.ir.sizes import Size
 

@@ -29,8 +29,9 @@ from tracejit.codegen.cuda.team_layout import lay_out
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.vectors import StackSlot, Vector, constant, intrinsic, loop, select
 from tracejit.ir.assumptions import choice
+from tracejit.ir.expressions import Buffer, Expression, Read, Role, accesses
 from tracejit.ir.index import Variable, ceil_divide, round_up
-from tracejit.ir.loops import Buffer, Expression, Kernel, Read, Role, Statement, Step, accesses, evaluated
+from tracejit.ir.loops import Kernel, Statement, Step, evaluated
 from tracejit.ir.ops import identity
 from tracejit.ir.sizes import Size, lowest, same
 from tracejit.ir.target import CudaTarget

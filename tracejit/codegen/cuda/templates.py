@@ -19,7 +19,8 @@ from tracejit.codegen.cuda.teams import TeamTemplate
 from tracejit.codegen.cuda.tiles import Tiles, ranked_tiles
 from tracejit.codegen.cuda.transposes import TransposeTemplate, transposed_axes
 from tracejit.ir.collectives import Running
-from tracejit.ir.loops import Buffer, Kernel
+from tracejit.ir.expressions import Buffer
+from tracejit.ir.loops import Kernel
 from tracejit.ir.routines import RoutineKernel
 from tracejit.ir.target import CudaTarget
 

@@ -7,9 +7,10 @@ from tracejit.codegen.cuda.scope import CudaScope, both
 from tracejit.codegen.cuda.sizes import is_ragged
 from tracejit.codegen.vectors import Vector, intrinsic
 from tracejit.ir.assumptions import choice
+from tracejit.ir.expressions import Read
 from tracejit.ir.index import Variable, ceil_divide, volume
 from tracejit.ir.locality import point_cost
-from tracejit.ir.loops import Kernel, Read
+from tracejit.ir.loops import Kernel
 
 _THREADS = 256
 _BUSY_BLOCKS = 512

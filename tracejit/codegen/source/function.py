@@ -13,8 +13,7 @@ from tracejit.codegen.source import scalars
 from tracejit.ir.assumptions import assuming
 from tracejit.ir.collectives import Running, Sorted
 from tracejit.ir.dtypes import FLOAT64
-from tracejit.ir.index import Index, Lookup, Quotient, Variable, dense_strides, volume
-from tracejit.ir.loops import (
+from tracejit.ir.expressions import (
     TRUE,
     Access,
     Apply,
@@ -23,17 +22,15 @@ from tracejit.ir.loops import (
     Expression,
     Literal,
     Position,
-    Product,
     Read,
     Rewriter,
     Role,
-    Statement,
-    Step,
     Within,
-    evaluated,
     is_masked,
     walk,
 )
+from tracejit.ir.index import Index, Lookup, Quotient, Variable, dense_strides, volume
+from tracejit.ir.loops import Product, Statement, Step, evaluated
 from tracejit.ir.ops import identity
 from tracejit.ir.plan import Launch
 from tracejit.ir.routines import RoutineKernel

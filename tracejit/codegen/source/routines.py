@@ -6,8 +6,8 @@ from contextlib import nullcontext
 
 from tracejit.codegen.source import scalars
 from tracejit.codegen.source.function import BodyWriter
+from tracejit.ir.expressions import TRUE, Expression, Load
 from tracejit.ir.graph import INT64
-from tracejit.ir.loops import TRUE, Expression, Load
 from tracejit.ir.routines import (
     Assign,
     Body,

@@ -10,22 +10,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from tracejit.ir.expressions import Buffer, Dot, Expression, Load, Rewriter, replaced, unwidened, widened
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import Index, Variable, dense_strides
-from tracejit.ir.loops import (
-    Buffer,
-    Chain,
-    Dot,
-    Expression,
-    Kernel,
-    Load,
-    Rewriter,
-    Statement,
-    replaced,
-    single,
-    unwidened,
-    widened,
-)
+from tracejit.ir.loops import Chain, Kernel, Statement, single
 
 _ROWS_WORTH_COPYING = 256
 

@@ -10,8 +10,9 @@ import itertools
 from dataclasses import replace
 
 from tracejit.ir.assumptions import choice
+from tracejit.ir.expressions import Dot, Rewriter, walk
 from tracejit.ir.index import Index, ceil_divide, position, unravel, volume
-from tracejit.ir.loops import Dot, Kernel, Rewriter, walk
+from tracejit.ir.loops import Kernel
 from tracejit.ir.sizes import same
 from tracejit.ir.target import CpuTarget, Target
 from tracejit.passes.kernels.sweeps import by_dependence, conflict

@@ -18,32 +18,28 @@ from tracejit.errors import Source
 from tracejit.ir import ops
 from tracejit.ir.arithmetic import left_matrix
 from tracejit.ir.dtypes import is_float, is_half
-from tracejit.ir.graph import BOOL, Graph, Value
-from tracejit.ir.index import ZERO, Coordinates, Index, Lookup, Variable, ravel, variables_of, volume
-from tracejit.ir.loops import (
+from tracejit.ir.expressions import (
     TRUE,
     Access,
     Apply,
     Buffer,
-    Chain,
     Dot,
     Expression,
-    Kernel,
     Load,
     Position,
-    Product,
     Rewriter,
     Role,
-    Statement,
     accesses,
     every,
     literal,
     select,
-    single,
     walk,
     widened,
     within,
 )
+from tracejit.ir.graph import BOOL, Graph, Value
+from tracejit.ir.index import ZERO, Coordinates, Index, Lookup, Variable, ravel, variables_of, volume
+from tracejit.ir.loops import Chain, Kernel, Product, Statement, single
 from tracejit.ir.sizes import maximum, minimum, same
 from tracejit.ir.target import Target
 from tracejit.passes.kernels.chain_limits import SHORTEST_SIDE, ChainLimits, Dimensions, chain_limits

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tracejit.ir.expressions import TRUE, Apply, Buffer, Read, Rewriter, Role, accesses, within
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import Index, Variable, ceil_divide, position
 from tracejit.ir.locality import contiguous_axis
-from tracejit.ir.loops import TRUE, Apply, Buffer, Kernel, Read, Rewriter, Role, Statement, Step, accesses, within
+from tracejit.ir.loops import Kernel, Statement, Step
 from tracejit.ir.size_classes import all_at_least
 from tracejit.ir.sizes import exact_quotient, maximum, minimum
 from tracejit.ir.target import Parallelism

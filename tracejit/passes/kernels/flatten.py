@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
+from tracejit.ir.expressions import TRUE, Buffer, Expression, Load, Read, Rewriter, Role, accesses
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import ZERO, position, volume
 from tracejit.ir.locality import coalesced, in_memory_order
-from tracejit.ir.loops import TRUE, Buffer, Expression, Kernel, Load, Read, Rewriter, Role, Step, accesses
+from tracejit.ir.loops import Kernel, Step
 
 
 def flatten(kernels: list[Kernel]) -> list[Kernel]:

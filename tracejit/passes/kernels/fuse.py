@@ -14,22 +14,10 @@ from functools import cached_property
 
 from tracejit.errors import Source
 from tracejit.ir.assumptions import choice
+from tracejit.ir.expressions import TRUE, Access, Buffer, Load, Rewriter, accesses, is_masked, select, walk
 from tracejit.ir.index import Index, Variable, ravel, volume
 from tracejit.ir.locality import contiguous_axis
-from tracejit.ir.loops import (
-    TRUE,
-    Access,
-    Buffer,
-    Kernel,
-    Load,
-    Rewriter,
-    Statement,
-    Step,
-    accesses,
-    is_masked,
-    select,
-    walk,
-)
+from tracejit.ir.loops import Kernel, Statement, Step
 from tracejit.ir.plan import Refusal
 from tracejit.ir.target import Parallelism
 from tracejit.passes.kernels.lower import Recalled

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracejit.ir.dtypes import is_float
-from tracejit.ir.loops import Apply, Dot, Expression, Literal, Position, walk
+from tracejit.ir.expressions import Apply, Dot, Expression, Literal, Position, walk
 from tracejit.ir.ops import FUNCTIONS
 from tracejit.ir.sizes import lowest
 

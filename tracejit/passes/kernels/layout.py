@@ -25,6 +25,19 @@ from tracejit.ir.arithmetic import (
     split,
 )
 from tracejit.ir.assumptions import choice
+from tracejit.ir.expressions import (
+    Access,
+    Buffer,
+    Expression,
+    Load,
+    Rewriter,
+    Role,
+    accesses,
+    every,
+    literal,
+    select,
+    within,
+)
 from tracejit.ir.graph import ArrayType
 from tracejit.ir.index import (
     Index,
@@ -39,24 +52,7 @@ from tracejit.ir.index import (
     volume,
 )
 from tracejit.ir.locality import contiguous_axis, rough_stride
-from tracejit.ir.loops import (
-    Access,
-    Buffer,
-    Expression,
-    Kernel,
-    Load,
-    Product,
-    Rewriter,
-    Role,
-    Statement,
-    Step,
-    accesses,
-    every,
-    literal,
-    select,
-    single,
-    within,
-)
+from tracejit.ir.loops import Kernel, Product, Statement, Step, single
 from tracejit.ir.size_classes import all_at_least
 from tracejit.ir.sizes import Size, same
 from tracejit.ir.target import CpuTarget, CudaTarget, Target

@@ -16,21 +16,16 @@ import numpy as np
 from tracejit.errors import Source
 from tracejit.ir import ops
 from tracejit.ir.dtypes import is_half, working_dtype
-from tracejit.ir.graph import ArrayType, Node, Op, Shape, Value
-from tracejit.ir.index import Coordinates, Index, Lookup, fresh_axes, ravel
-from tracejit.ir.loops import (
+from tracejit.ir.expressions import (
     TRUE,
     Access,
     Apply,
     Buffer,
     Expression,
-    Kernel,
     Literal,
     Load,
     Position,
     Role,
-    Statement,
-    Step,
     accesses,
     cast,
     every,
@@ -38,10 +33,12 @@ from tracejit.ir.loops import (
     literal,
     masked,
     select,
-    single,
     widened,
     within,
 )
+from tracejit.ir.graph import ArrayType, Node, Op, Shape, Value
+from tracejit.ir.index import Coordinates, Index, Lookup, fresh_axes, ravel
+from tracejit.ir.loops import Kernel, Statement, Step, single
 from tracejit.ir.plan import Boundary
 from tracejit.ir.target import CudaTarget, Target
 from tracejit.ir.updates import STORING

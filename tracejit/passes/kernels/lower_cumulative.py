@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from tracejit.ir import ops
 from tracejit.ir.collectives import Running
+from tracejit.ir.expressions import FALSE, Apply, Buffer, Load, literal
 from tracejit.ir.index import fresh_axes
-from tracejit.ir.loops import FALSE, Apply, Buffer, Kernel, Load, Statement, Step, literal, single
+from tracejit.ir.loops import Kernel, Statement, Step, single
 from tracejit.passes.kernels.lower_sort import ElementAt
 
 

@@ -17,24 +17,22 @@ from typing import NamedTuple
 import numpy as np
 
 from tracejit.ir.arithmetic import left_matrix
-from tracejit.ir.graph import INT64, ArrayType
-from tracejit.ir.index import Index, Variable, volume
-from tracejit.ir.loops import (
+from tracejit.ir.expressions import (
     Apply,
     Buffer,
     Expression,
-    Kernel,
     Literal,
     Load,
-    Product,
     Rewriter,
     Role,
     accesses,
     cast,
     literal,
-    single,
     walk,
 )
+from tracejit.ir.graph import INT64, ArrayType
+from tracejit.ir.index import Index, Variable, volume
+from tracejit.ir.loops import Kernel, Product, single
 from tracejit.ir.ranges import RULES, IntegerRange, range_of_dtype
 from tracejit.ir.sizes import Size
 from tracejit.ir.target import CpuTarget

@@ -10,19 +10,10 @@ from tracejit.ir import ops
 from tracejit.ir.arithmetic import constant_weights
 from tracejit.ir.assumptions import choice
 from tracejit.ir.dtypes import is_float
+from tracejit.ir.expressions import Apply, Buffer, Expression, Load, Role, widened
 from tracejit.ir.graph import Node, Value
 from tracejit.ir.index import Coordinates, Index, Variable, ceil_divide, fresh_axes, round_up, volume
-from tracejit.ir.loops import (
-    Apply,
-    Buffer,
-    Expression,
-    Kernel,
-    Load,
-    Product,
-    Role,
-    single,
-    widened,
-)
+from tracejit.ir.loops import Kernel, Product, single
 from tracejit.ir.sizes import Size, exact_quotient, maximum, minimum
 from tracejit.ir.target import CpuTarget, Parallelism, Target
 from tracejit.passes.kernels.lower_integers import lower_integers

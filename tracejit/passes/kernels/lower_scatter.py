@@ -18,13 +18,10 @@ import numpy as np
 
 from tracejit.ir.collectives import Running, is_atomic
 from tracejit.ir.dtypes import is_float
-from tracejit.ir.graph import BOOL, Shape
-from tracejit.ir.index import Coordinates, Index, Variable, fresh_axes, position, ravel, unravel, volume
-from tracejit.ir.loops import (
+from tracejit.ir.expressions import (
     TRUE,
     Apply,
     Expression,
-    Kernel,
     Load,
     Position,
     Rewriter,
@@ -33,11 +30,13 @@ from tracejit.ir.loops import (
     literal,
     masked,
     select,
-    single,
     size_value,
     widened,
     within,
 )
+from tracejit.ir.graph import BOOL, Shape
+from tracejit.ir.index import Coordinates, Index, Variable, fresh_axes, position, ravel, unravel, volume
+from tracejit.ir.loops import Kernel, single
 from tracejit.ir.sizes import maximum
 from tracejit.passes.kernels.lower_sort import (
     Column,

@@ -17,6 +17,19 @@ import numpy as np
 from tracejit.ir import ops
 from tracejit.ir.collectives import DIGIT_BITS, LONGEST_SORTED, Running, Sorted
 from tracejit.ir.dtypes import is_float
+from tracejit.ir.expressions import (
+    FALSE,
+    Apply,
+    Buffer,
+    Expression,
+    Load,
+    Position,
+    cast,
+    literal,
+    select,
+    size_value,
+    within,
+)
 from tracejit.ir.graph import BOOL, INT64, ArrayType, Shape
 from tracejit.ir.index import (
     Coordinates,
@@ -29,23 +42,7 @@ from tracejit.ir.index import (
     power_of_two,
     round_up,
 )
-from tracejit.ir.loops import (
-    FALSE,
-    Apply,
-    Buffer,
-    Expression,
-    Kernel,
-    Load,
-    Position,
-    Statement,
-    Step,
-    cast,
-    literal,
-    select,
-    single,
-    size_value,
-    within,
-)
+from tracejit.ir.loops import Kernel, Statement, Step, single
 from tracejit.ir.size_classes import all_at_least, estimate
 from tracejit.ir.sizes import Size, same
 

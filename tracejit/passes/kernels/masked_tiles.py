@@ -18,35 +18,31 @@ import numpy as np
 
 from tracejit.errors import Source
 from tracejit.ir.dtypes import is_float
-from tracejit.ir.graph import BOOL, ArrayType
-from tracejit.ir.index import ZERO, Index, Lookup, Variable, round_up, volume
-from tracejit.ir.loops import (
-    CHAIN_ROWS,
+from tracejit.ir.expressions import (
     Access,
     Apply,
     Buffer,
-    Chain,
     Expression,
-    Kernel,
     Literal,
     Load,
     Position,
     Rewriter,
     Role,
-    Statement,
     Within,
     accesses,
     cast,
     literal,
     replaced,
     select,
-    single,
     size_value,
     unwidened,
     walk,
     widened,
     within,
 )
+from tracejit.ir.graph import BOOL, ArrayType
+from tracejit.ir.index import ZERO, Index, Lookup, Variable, round_up, volume
+from tracejit.ir.loops import CHAIN_ROWS, Chain, Kernel, Statement, single
 from tracejit.ir.ops import identity
 from tracejit.ir.sizes import maximum, symbols_of
 from tracejit.ir.target import Target

@@ -9,8 +9,9 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from tracejit.ir.assumptions import has_symbols
+from tracejit.ir.expressions import TRUE, Buffer, Expression, Read, Rewriter, Role
 from tracejit.ir.index import round_up
-from tracejit.ir.loops import TRUE, Buffer, Expression, Kernel, Read, Rewriter, Role
+from tracejit.ir.loops import Kernel
 from tracejit.ir.plan import Launch, LibraryCall, Loop
 from tracejit.ir.sizes import Size, maximum, named, value_of
 

@@ -11,8 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 from tracejit.ir.dtypes import FLOAT32, is_half
+from tracejit.ir.expressions import Apply, Expression, Literal, Rewriter, literal, select, walk, within
 from tracejit.ir.index import Index, Variable, ceil_divide
-from tracejit.ir.loops import Apply, Expression, Kernel, Literal, Product, Rewriter, literal, select, walk, within
+from tracejit.ir.loops import Kernel, Product
 from tracejit.ir.sizes import exact_quotient, maximum
 from tracejit.ir.target import CpuTarget
 

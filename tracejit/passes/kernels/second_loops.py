@@ -11,19 +11,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tracejit.ir.dtypes import is_float
+from tracejit.ir.expressions import Access, Apply, Expression, accesses, cast, literal, select, widened
 from tracejit.ir.graph import BOOL
-from tracejit.ir.loops import (
-    Access,
-    Apply,
-    Expression,
-    Kernel,
-    Statement,
-    accesses,
-    cast,
-    literal,
-    select,
-    widened,
-)
+from tracejit.ir.loops import Kernel, Statement
 
 # partial(value, combine) has each part reduce `value`, and returns where the merge finds the result.
 Partial = Callable[[Expression, str], Access]

@@ -8,22 +8,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tracejit.ir.assumptions import choice
+from tracejit.ir.expressions import TRUE, Apply, Buffer, Expression, Position, Read, Rewriter, size_value
 from tracejit.ir.graph import INT64, ArrayType
 from tracejit.ir.index import Index, Variable, ceil_divide, position, round_up, volume
 from tracejit.ir.locality import coalesced, contiguous_axis
-from tracejit.ir.loops import (
-    TRUE,
-    Apply,
-    Buffer,
-    Expression,
-    Kernel,
-    Position,
-    Read,
-    Rewriter,
-    Statement,
-    Step,
-    size_value,
-)
+from tracejit.ir.loops import Kernel, Statement, Step
 from tracejit.ir.size_classes import all_at_least
 from tracejit.ir.sizes import Size, exact_quotient, maximum, minimum, same
 from tracejit.ir.target import Parallelism

@@ -15,33 +15,29 @@ from typing import TypeVar
 import numpy as np
 
 from tracejit.errors import Source
-from tracejit.ir.graph import BOOL
-from tracejit.ir.index import Index, Variable, volume
-from tracejit.ir.loops import (
+from tracejit.ir.expressions import (
     Access,
     Apply,
     Buffer,
-    Chain,
     Dot,
     Expression,
-    Kernel,
     Literal,
     Load,
     Position,
     Rewriter,
-    Statement,
-    Step,
     accesses,
     cast,
     is_rounding,
     literal,
     replaced,
     select,
-    single,
     unrounded,
     walk,
     widened,
 )
+from tracejit.ir.graph import BOOL
+from tracejit.ir.index import Index, Variable, volume
+from tracejit.ir.loops import Chain, Kernel, Statement, Step, single
 from tracejit.ir.sizes import lowest
 from tracejit.passes.kernels.chain_limits import ChainLimits
 

@@ -14,9 +14,9 @@ from dataclasses import replace
 import numpy as np
 
 from tracejit.ir import ops
+from tracejit.ir.expressions import Apply, Buffer, Expression, Literal, Role, cast, literal, select, widened
 from tracejit.ir.graph import BOOL, Graph, Node, Shape, Value, same_shape
 from tracejit.ir.index import ZERO, Coordinates, Index, Lookup, dense_strides, ravel
-from tracejit.ir.loops import Apply, Buffer, Expression, Literal, Role, cast, literal, select, widened
 from tracejit.ir.ranges import IntegerRange, Ranges
 from tracejit.ir.routines import as_index
 from tracejit.ir.sizes import assume_at_most, value_of

@@ -13,9 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracejit.ir import ops
-from tracejit.ir.graph import BOOL, INT64, ArrayType, Shape, Value
-from tracejit.ir.index import ZERO, Coordinates, Index, Variable, dense_strides
-from tracejit.ir.loops import (
+from tracejit.ir.expressions import (
     FALSE,
     TRUE,
     Access,
@@ -29,6 +27,8 @@ from tracejit.ir.loops import (
     accesses,
     literal,
 )
+from tracejit.ir.graph import BOOL, INT64, ArrayType, Shape, Value
+from tracejit.ir.index import ZERO, Coordinates, Index, Variable, dense_strides
 from tracejit.ir.ranges import IntegerRange
 from tracejit.ir.routines import Assign, For, Instruction, Register, as_index
 from tracejit.ir.sizes import Size, assume_at_most, lowest, same, value_of

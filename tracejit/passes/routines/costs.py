@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from tracejit.ir.divergence import Divergence, is_cheap, is_uniform
+from tracejit.ir.expressions import TRUE, Apply, Expression, Literal, Load, walk
 from tracejit.ir.locality import cost_of
-from tracejit.ir.loops import TRUE, Apply, Expression, Literal, Load, walk
 from tracejit.ir.routines import (
     MOST_ITERATIONS,
     Body,

@@ -7,9 +7,9 @@ from collections.abc import Container
 from itertools import pairwise
 from typing import NamedTuple
 
+from tracejit.ir.expressions import Apply, Buffer, Expression, Literal, Load, Position, accesses, walk
 from tracejit.ir.graph import INT64
 from tracejit.ir.index import Index, Lookup, Variable
-from tracejit.ir.loops import Apply, Buffer, Expression, Literal, Load, Position, accesses, walk
 from tracejit.ir.routines import (
     Assign,
     For,

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
+from tracejit.ir.expressions import Buffer, Role
 from tracejit.ir.graph import Node, Value
 from tracejit.ir.index import dense_strides
-from tracejit.ir.loops import Buffer, Role
 from tracejit.ir.ops import Scan
 from tracejit.ir.plan import Launch, View
 from tracejit.ir.routines import Body, If, Locate, Require, RoutineKernel, instructions, local_uses, stored_buffers

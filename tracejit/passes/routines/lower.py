@@ -11,9 +11,9 @@ import numpy as np
 
 from tracejit.errors import Source
 from tracejit.ir import ops
+from tracejit.ir.expressions import FALSE, TRUE, Apply, Buffer, Expression, Load, Role, cast, literal, select
 from tracejit.ir.graph import BOOL, INT64, Graph, Node, Value
 from tracejit.ir.index import Index, Variable
-from tracejit.ir.loops import FALSE, TRUE, Apply, Buffer, Expression, Load, Role, cast, literal, select
 from tracejit.ir.ops import Cond, Scan
 from tracejit.ir.plan import View
 from tracejit.ir.ranges import IntegerRange, Ranges

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from tracejit.ir.expressions import TRUE
 from tracejit.ir.graph import Graph, Node, Value
-from tracejit.ir.loops import TRUE
 from tracejit.ir.routines import (
     Assign,
     Body,

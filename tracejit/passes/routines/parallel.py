@@ -7,9 +7,9 @@ from functools import partial
 from tracejit.ir.assumptions import choice, proof
 from tracejit.ir.divergence import Divergence
 from tracejit.ir.dtypes import FLOAT64
+from tracejit.ir.expressions import TRUE, Buffer
 from tracejit.ir.graph import has_sizes
 from tracejit.ir.index import Variable, ceil_divide, power_of_two
-from tracejit.ir.loops import TRUE, Buffer
 from tracejit.ir.routines import (
     Body,
     For,

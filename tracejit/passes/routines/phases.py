@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from tracejit.ir.assumptions import choice
+from tracejit.ir.expressions import TRUE, Buffer, Load, Rewriter, Role, accesses
 from tracejit.ir.graph import ArrayType, has_sizes
 from tracejit.ir.index import Index, Variable
-from tracejit.ir.loops import TRUE, Buffer, Load, Rewriter, Role, accesses
 from tracejit.ir.plan import POLLED_WORK
 from tracejit.ir.routines import (
     MOST_ITERATIONS,

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from functools import cache
 
 from tracejit.ir import ops
+from tracejit.ir.expressions import TRUE, Apply, Expression, select
 from tracejit.ir.graph import BOOL, INT64, Node
 from tracejit.ir.index import Coordinates
-from tracejit.ir.loops import TRUE, Apply, Expression, select
 from tracejit.ir.ranges import IntegerRange, Ranges
 from tracejit.ir.sizes import assume_at_most
 from tracejit.passes.routines.builder import LazyArray, RoutineBuilder, applied, clamped, number

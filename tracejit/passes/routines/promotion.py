@@ -9,8 +9,8 @@ from collections import defaultdict
 from functools import partial
 from itertools import combinations
 
+from tracejit.ir.expressions import FALSE, TRUE, Buffer, Load, Rewriter
 from tracejit.ir.graph import BOOL
-from tracejit.ir.loops import FALSE, TRUE, Buffer, Load, Rewriter
 from tracejit.ir.routines import (
     Assign,
     Body,

@@ -12,8 +12,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracejit.ir.expressions import (
+    FALSE,
+    TRUE,
+    Apply,
+    Buffer,
+    Expression,
+    Literal,
+    Load,
+    Rewriter,
+    accesses,
+    replaced,
+    walk,
+)
 from tracejit.ir.graph import BOOL
-from tracejit.ir.loops import FALSE, TRUE, Apply, Buffer, Expression, Literal, Load, Rewriter, accesses, replaced, walk
 from tracejit.ir.routines import (
     Assign,
     Body,

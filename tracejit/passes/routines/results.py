@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tracejit.ir.expressions import Buffer, Expression, Load
 from tracejit.ir.graph import ArrayType, has_sizes, same_shape
 from tracejit.ir.index import dense_strides
-from tracejit.ir.loops import Buffer, Expression, Load
 from tracejit.ir.routines import Register, SwapBuffers, registers_in
 from tracejit.passes.routines.builder import LazyArray, RoutineBuilder, is_same_place, some_element
 

@@ -5,9 +5,21 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any, TypeAlias
 
+from tracejit.ir.expressions import (
+    FALSE,
+    TRUE,
+    Apply,
+    Buffer,
+    Expression,
+    Literal,
+    Load,
+    Position,
+    Rewriter,
+    accesses,
+    walk,
+)
 from tracejit.ir.graph import BOOL, INT64
 from tracejit.ir.locality import cost_of
-from tracejit.ir.loops import FALSE, TRUE, Apply, Buffer, Expression, Literal, Load, Position, Rewriter, accesses, walk
 from tracejit.ir.routines import (
     Assign,
     Body,

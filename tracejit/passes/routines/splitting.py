@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeAlias
 
+from tracejit.ir.expressions import Apply, Buffer, Expression, Literal, Load, Rewriter, literal, select
 from tracejit.ir.graph import BOOL, INT64, ArrayType
 from tracejit.ir.index import Index, Lookup, Variable, ceil_divide
-from tracejit.ir.loops import Apply, Buffer, Expression, Literal, Load, Rewriter, literal, select
 from tracejit.ir.routines import Assign, Body, For, If, Instruction, Register, Spread, rewritten
 from tracejit.passes.routines.builder import RoutineBuilder, applied, number
 from tracejit.passes.routines.reductions import Reductions, RunningBest

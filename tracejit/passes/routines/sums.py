@@ -12,9 +12,9 @@ from collections.abc import Callable
 import numpy as np
 
 from tracejit.ir.dtypes import working_dtype
+from tracejit.ir.expressions import Apply, Expression, cast, literal, select, widened
 from tracejit.ir.graph import BOOL, INT64, ArrayType, Shape
 from tracejit.ir.index import ZERO, Index, Lookup, ceil_divide, unravel
-from tracejit.ir.loops import Apply, Expression, cast, literal, select, widened
 from tracejit.ir.ops import identity
 from tracejit.ir.routines import Register
 from tracejit.ir.sizes import Size, same

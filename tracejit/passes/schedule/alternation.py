@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 from tracejit.errors import Source
 from tracejit.ir import ops
 from tracejit.ir.assumptions import choice
+from tracejit.ir.expressions import Buffer, Read
 from tracejit.ir.graph import Graph, Value, current_builder, same_shape
 from tracejit.ir.index import reach, volume
-from tracejit.ir.loops import Buffer, Read
 from tracejit.ir.plan import Boundary, Launch, Plan, View
 from tracejit.ir.regions import graph_of, types_of
 from tracejit.ir.sizes import substituted

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from tracejit.ir.expressions import Buffer, Role
 from tracejit.ir.graph import ArrayType
-from tracejit.ir.loops import Buffer, Role
 
 
 class Numbers:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tracejit.errors import Source
+from tracejit.ir.expressions import Buffer
 from tracejit.ir.graph import ArrayType, Graph, Node, Value
-from tracejit.ir.loops import Buffer
 from tracejit.ir.ops import Cond, Scan
 from tracejit.ir.plan import Boundary, Launch, LibraryCall, Loop, Plan, View
 from tracejit.ir.sizes import maximum, same

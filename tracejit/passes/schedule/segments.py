@@ -23,9 +23,9 @@ import numpy as np
 from tracejit.errors import Source
 from tracejit.ir import ops
 from tracejit.ir.assumptions import memoized
+from tracejit.ir.expressions import Buffer, Role
 from tracejit.ir.graph import ArrayType, Node, Shape, Value
 from tracejit.ir.index import dense_strides, overlaps_itself
-from tracejit.ir.loops import Buffer, Role
 from tracejit.ir.ops import Control
 from tracejit.ir.ops.rotation import Rotate
 from tracejit.ir.ops.stores import cover

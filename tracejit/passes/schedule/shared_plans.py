@@ -16,8 +16,8 @@ import numpy as np
 from tracejit.errors import Source
 from tracejit.ir import ops
 from tracejit.ir.assumptions import assuming, present_values
+from tracejit.ir.expressions import Buffer, Role
 from tracejit.ir.graph import ArrayType, Builder, Node, Shape, Value, building, has_sizes
-from tracejit.ir.loops import Buffer, Role
 from tracejit.ir.plan import Boundary, Launch, LibraryCall, Loop, Plan, Refusal, View
 from tracejit.ir.sizes import Size, holds, parse, same, symbol, value_of
 from tracejit.ir.updates import STORING

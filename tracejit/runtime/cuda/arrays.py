@@ -26,9 +26,9 @@ from tracejit.foreign import (
     tensor_in,
 )
 from tracejit.ir.dtypes import bfloat16_type, is_bfloat16
+from tracejit.ir.expressions import Buffer
 from tracejit.ir.graph import Shape
 from tracejit.ir.index import dense_strides, reach
-from tracejit.ir.loops import Buffer
 from tracejit.ir.sizes import symbols_of
 from tracejit.runtime.cuda import staging
 from tracejit.runtime.cuda.driver import ALIGNMENT, HOME_STREAM, gpu

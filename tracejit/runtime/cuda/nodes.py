@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit.ir.executable import ABSOLUTE, STOP_WORD, Addresses
+from tracejit.ir.expressions import Buffer
 from tracejit.ir.index import round_up, volume
-from tracejit.ir.loops import Buffer
 from tracejit.ir.plan import Launch, LibraryCall, Loop, View
 from tracejit.ir.routines import RoutineKernel
 from tracejit.ir.sizes import Size, maximum, minimum, parse, same, substituted

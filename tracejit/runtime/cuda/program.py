@@ -14,8 +14,8 @@ from functools import partial
 from typing import Any
 
 from tracejit.ir.executable import Addresses, Executable, iterations
+from tracejit.ir.expressions import Buffer
 from tracejit.ir.index import round_up
-from tracejit.ir.loops import Buffer
 from tracejit.ir.plan import UNBROKEN_SECONDS, Launch, LibraryCall, Loop, Plan
 from tracejit.ir.size_classes import estimate
 from tracejit.ir.sizes import maximum, named, same, substituted, value_of

@@ -11,8 +11,8 @@ import numpy as np
 from tracejit.errors import DeviceError
 from tracejit.ir.dtypes import is_float
 from tracejit.ir.executable import Code
+from tracejit.ir.expressions import Buffer
 from tracejit.ir.gemm import SYMBOL
-from tracejit.ir.loops import Buffer
 from tracejit.ir.plan import Launch
 from tracejit.ir.sizes import parse, substituted, value_of
 from tracejit.runtime.cuda.cublas import LoadedGemm

@@ -9,8 +9,8 @@ from typing import Any
 
 from tracejit.errors import DeviceError
 from tracejit.ir.executable import ABSOLUTE
+from tracejit.ir.expressions import Buffer
 from tracejit.ir.index import dense_strides, round_up
-from tracejit.ir.loops import Buffer
 from tracejit.ir.sizes import symbols_of
 from tracejit.runtime.cuda import interrupts
 from tracejit.runtime.cuda.control import STORED_WORDS, control_kernel
