@@ -160,6 +160,9 @@ class Loop:
             yield launch._replace(arguments=tuple(arguments), moving=frozenset(moving))
 
 
+PlanStep = Launch | LibraryCall | Loop
+
+
 class Refusal(NamedTuple):
     """Why a value goes through memory instead of staying in its consumer's kernel."""
 
@@ -177,7 +180,7 @@ class Plan:
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     setup: tuple[Launch, ...]  # run once, to compute constants
-    launches: tuple[Launch | LibraryCall | Loop, ...]
+    launches: tuple[PlanStep, ...]
     refusals: tuple[Refusal, ...]
     offsets: dict[Buffer, int] = field(default_factory=dict)  # of the temporaries, in bytes from the arena's start
     arena_bytes: int = 0

@@ -15,7 +15,7 @@ from tracejit.ir.expressions import Buffer
 from tracejit.ir.graph import Shape, has_sizes
 from tracejit.ir.ops.complex import from_pairs
 from tracejit.ir.ops.library import Library, OnPairs, routine_of
-from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, View
+from tracejit.ir.plan import Launch, LibraryCall, Loop, Plan, PlanStep, View
 from tracejit.ir.sizes import Size, named, same, substituted, value_of
 from tracejit.ir.specialize import specialized
 from tracejit.runtime.constants import Device, prepare_constants
@@ -186,7 +186,7 @@ class _Sequence:
     `bound(call)` gives the bytes of the arena, and `run(arena, *inputs, *outputs)`, which does all the steps.
     """
 
-    def __init__(self, plan: Plan, steps: Sequence[Launch | LibraryCall | Loop], shared: _Shared) -> None:
+    def __init__(self, plan: Plan, steps: Sequence[PlanStep], shared: _Shared) -> None:
         self._tables = tables = Tables(shared.kernels, shared.constants)
         addresses, pool, observer = tables.addresses(plan), shared.pool, shared.observer
         self._parts = parts = in_batches(steps, observer, with_loops=True)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracejit.ir.expressions import Role
-from tracejit.ir.plan import UNBROKEN_SECONDS, Launch, LibraryCall, Loop
+from tracejit.ir.plan import UNBROKEN_SECONDS, Launch, LibraryCall, Loop, PlanStep
 
 Piece = Callable[..., object]
 # Given a launch or a library step and the piece that runs it alone, it returns the piece to run in its place.
@@ -24,7 +24,7 @@ class LaunchRun(NamedTuple):
 Part = LaunchRun | LibraryCall | Loop
 
 
-def in_batches(steps: Sequence[Launch | LibraryCall | Loop], observer: Observer | None, with_loops: bool) -> list[Part]:
+def in_batches(steps: Sequence[PlanStep], observer: Observer | None, with_loops: bool) -> list[Part]:
     """Group consecutive launches, so that each run takes one native call.
 
     For an observer, each launch is a batch of its own.

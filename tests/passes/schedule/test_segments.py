@@ -1,4 +1,4 @@
-"""The cut of a graph into stretches, run step by step in NumPy on the memory that it names."""
+"""The cut of a graph into segments, run step by step in NumPy on the memory that it names."""
 
 import copy
 import random

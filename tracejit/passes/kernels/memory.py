@@ -12,7 +12,7 @@ from tracejit.ir.assumptions import has_symbols
 from tracejit.ir.expressions import TRUE, Buffer, Expression, Read, Rewriter, Role
 from tracejit.ir.index import round_up
 from tracejit.ir.loops import Kernel
-from tracejit.ir.plan import Launch, LibraryCall, Loop
+from tracejit.ir.plan import Launch, PlanStep
 from tracejit.ir.sizes import Size, maximum, named, value_of
 
 ALIGNMENT = 64
@@ -69,7 +69,7 @@ def bind(kernel: Kernel) -> Launch:
     return Launch(kernel, tuple(parameters.values()), tuple(parameters), sizes=sizes)
 
 
-def plan_arena(launches: Sequence[Launch | LibraryCall | Loop]) -> tuple[dict[Buffer, int], int]:
+def plan_arena(launches: Sequence[PlanStep]) -> tuple[dict[Buffer, int], int]:
     """Return each temporary's offset, and the arena's size. Memory is reused as soon as its buffer is dead.
 
     Packing that starts at the first step may leave gaps at the peak. So it also tries to start there.

@@ -8,7 +8,7 @@ from tracejit.ir.expressions import Buffer, Role
 from tracejit.ir.graph import ArrayType
 
 
-class Numbers:
+class ConstantPool:
     """A pool of the constants that kernels read rather than contain."""
 
     def __init__(self) -> None:

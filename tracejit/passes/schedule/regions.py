@@ -12,14 +12,13 @@ from tracejit.errors import Source
 from tracejit.ir.expressions import Buffer
 from tracejit.ir.graph import ArrayType, Graph, Node, Value
 from tracejit.ir.ops import Cond, Scan
-from tracejit.ir.plan import Boundary, Launch, LibraryCall, Loop, Plan, View
+from tracejit.ir.plan import Boundary, Launch, LibraryCall, Loop, Plan, PlanStep, View
 from tracejit.ir.sizes import maximum, same
 from tracejit.ir.updates import updated_operand
 from tracejit.passes.schedule.alternation import Alternation, alternation, copied_back, spare_for
 
-Planner = Callable[[Boundary], Plan]
+Planner = Callable[[Boundary], Plan]  # of a segment, or of the body of a loop or branch
 Copier = Callable[[View, View], View]  # adds the step that copies a view to another, and returns that
-_PlanStep = Launch | LibraryCall | Loop
 
 
 def overwritten_operands(node: Node, in_place: Collection[Value] = ()) -> dict[int, int]:
@@ -149,7 +148,7 @@ class _Cycle:
         """Return one iteration, and the copies that end it."""
         return self._plan(self._iteration(0), [self._settled(1, None)])
 
-    def _iteration(self, number: int) -> list[_PlanStep]:
+    def _iteration(self, number: int) -> list[PlanStep]:
         slots, phase = self._slots, self._phases[number]
         places = {slot: (slots[other], number * step) for slot, other, step in zip(slots, phase, self._steps)}
         return [_rebound(step, places) for step in self._body.launches]
@@ -161,14 +160,14 @@ class _Cycle:
         name, walked = "scan" if flag is None else "cond", [*map(_Walked, self._views)]
         return _loop(name, plan, walked, 1, flag, self._written, self._form.source, runs_if or flag is None)
 
-    def _plan(self, steps: list[_PlanStep], last: list[Loop]) -> Plan:
+    def _plan(self, steps: list[PlanStep], last: list[Loop]) -> Plan:
         """Return the plan of some iterations' steps and the branches after them, which reuse their arena."""
         body, offsets = self._body, {loop.arena: 0 for loop in last}
         size = maximum(body.arena_bytes, *[loop.body.arena_bytes for loop in last])
         return Plan(body.inputs, body.outputs, (), (*steps, *last), (), body.offsets | offsets, size, body.symbols)
 
 
-def _rebound(step: _PlanStep, places: dict[Buffer, tuple[Buffer, int]]) -> _PlanStep:
+def _rebound(step: PlanStep, places: dict[Buffer, tuple[Buffer, int]]) -> PlanStep:
     """Return a step with some buffers replaced, each by another at an offset."""
 
     def address(buffer: Buffer, offset: int) -> tuple[Buffer, int]:

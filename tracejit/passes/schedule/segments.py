@@ -12,7 +12,7 @@ function, and must do so in the argument's own memory.
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Container, Hashable, Iterable
 from dataclasses import replace
 from itertools import islice
@@ -24,18 +24,16 @@ from tracejit.errors import Source
 from tracejit.ir import ops
 from tracejit.ir.assumptions import memoized
 from tracejit.ir.expressions import Buffer, Role
-from tracejit.ir.graph import ArrayType, Node, Shape, Value
-from tracejit.ir.index import dense_strides, overlaps_itself
+from tracejit.ir.graph import Node, Shape, Value
 from tracejit.ir.ops import Control
 from tracejit.ir.ops.rotation import Rotate
-from tracejit.ir.ops.stores import cover
-from tracejit.ir.plan import Boundary, Launch, LibraryCall, Loop, View
+from tracejit.ir.plan import Boundary, LibraryCall, PlanStep, View
 from tracejit.ir.target import Target
 from tracejit.passes.graph.repeats import Site, is_view
 from tracejit.passes.routines import launches
 from tracejit.passes.routines.lower import lower_routine, updated_in_place
 from tracejit.passes.schedule import views
-from tracejit.passes.schedule.constant_pool import Numbers
+from tracejit.passes.schedule.locations import Locations, allocated, dense
 from tracejit.passes.schedule.regions import Planner, loops_for, overwritten_operands
 from tracejit.passes.schedule.sites import Sites
 from tracejit.passes.schedule.spares import Spare, next_memory
@@ -44,9 +42,7 @@ _MOST_UNROLLED = 40  # nodes of an elementwise loop that share a segment, and so
 _WORTH_UNROLLING = 1 << 13  # elements, which no longer fit the nearest cache
 _WORTH_A_BORDER = 1 << 12  # elements that are not copied, at the price of a launch for each side
 _WORTH_A_SPARE = 12  # updates of one section, of which only the first two copy a border
-_MOST_SECTIONS = 16  # of an argument, that are copied back one by one
 _RESHAPING = (ops.Broadcast, ops.Reshape, ops.Iota)  # their results' shapes do not follow from their operands'
-_row_major = memoized(dense_strides)
 
 
 class Segment(NamedTuple):
@@ -72,19 +68,12 @@ class Cut(NamedTuple):
 
     inputs: list[Buffer]
     outputs: list[Buffer]
-    steps: list[Segment | LibraryCall | Loop | Launch]  # a launch is a routine's
+    steps: list[Segment | PlanStep]  # a launch is a routine's
 
 
 def cut(boundary: Boundary, sites: Sites, plan_body: Planner, target: Target) -> Cut:
+    """Cut a graph into segments. `plan_body` plans the body of each loop and branch that is no routine."""
     return _Cutter(boundary, sites, plan_body, target).run()
-
-
-def _allocated(type: ArrayType, strides: Shape) -> View:
-    return View(Buffer(type.with_shape((type.size,)), strides=(1,)), 0, type.shape, strides)
-
-
-def _dense(type: ArrayType) -> View:
-    return _allocated(type, _row_major(type.shape))
 
 
 @memoized
@@ -93,41 +82,34 @@ def _stride_classes(strides: Shape) -> Shape:
     return tuple([max(-2, min(stride, 2)) for stride in strides])
 
 
-def _few_sections(stores: list[Value]) -> list[ops.Section] | None:
-    """Return the sections that `stores` write, or None unless they are all updates and the sections are few."""
-    sections = [value.op.section for value in stores if isinstance(value.op, ops.Update)]
-    distinct = list(dict.fromkeys(sections))
-    return distinct if len(sections) == len(stores) and len(distinct) <= _MOST_SECTIONS else None
+class _StepList:
+    """The steps so far, and the user's line to which the next one belongs."""
+
+    def __init__(self) -> None:
+        self.steps: list[Segment | PlanStep] = []
+        self.source = Source()
+
+    def copy(self, source: View, target: View) -> View:
+        """Add the segment that copies one view to another, and return the target."""
+        if 0 not in source.shape:
+            form = source.buffer.type.dtype, _stride_classes(source.strides), _stride_classes(target.strides)
+            self.steps.append(Segment(form, (source.shape,), [], [], [], [source], [target], (), self.source))
+        return target
 
 
 class _Cutter:
+    """Walks a graph's nodes in order, and adds each to the open segment or makes it a step of its own."""
+
     def __init__(self, boundary: Boundary, sites: Sites, plan_body: Planner, target: Target) -> None:
-        self._target, wanted = target, target.parallelism
-        self._plan_body, self._worth_unrolling = plan_body, 0 if wanted.teams else _WORTH_UNROLLING
+        self._target, self._plan_body = target, plan_body
+        self._worth_unrolling = 0 if target.parallelism.teams else _WORTH_UNROLLING
         self._boundary, self._sites, graph = boundary, sites, boundary.graph
-        self._last_use = {value: position for position, node in enumerate(graph.nodes) for value in node.inputs}
-        self._last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))
-        self._steps: list[Segment | LibraryCall | Loop | Launch] = []
-        self._numbers = Numbers()
-        self._views: dict[Value, View] = {}
-        self._viewers: dict[Buffer, list[Value]] = defaultdict(list)  # the values in each buffer, dead ones too
-        self._slices: dict[Value, tuple[View, ops.Section]] = {}  # the larger view and the section that a value is
+        self._output = _StepList()
+        self._steps, self._copy = self._output.steps, self._output.copy
+        self._memory = Locations(boundary, self._copy)
+        self._views, self._last_use = self._memory.views, self._memory.last_use
         self._updates = Counter(node.op.section for node in graph.nodes if type(node.op) is ops.Update)
         self._spares: dict[Value, Spare] = {}
-        self._inputs = [Buffer(v.type, Role.INPUT, strides) for v, strides in zip(graph.inputs, boundary.input_strides)]
-        self._writable = {self._inputs[position] for position in boundary.written}
-        for value, buffer, strides in zip(graph.inputs, self._inputs, boundary.input_strides):
-            self._place(value, View(buffer, 0, value.shape, strides))
-        self._position, self._source = 0, Source()
-        finals = graph.outputs[len(boundary.result_strides) :]
-        self._writes = [(v, self._views[graph.inputs[position]]) for v, position in zip(finals, boundary.written)]
-        self._destinations = dict(self._writes)
-        # An argument that is written in part is changed where it lies, unless a few sections can be copied back.
-        self._sections: dict[Buffer, list[ops.Section] | None] = {}
-        self._own_stores: dict[Value, Buffer] = {}
-        for position, stores in boundary.stores().items():
-            self._sections[self._inputs[position]] = _few_sections(stores)
-            self._own_stores |= dict.fromkeys(stores, self._inputs[position])
         # The segment in the making. Its values have no views yet.
         self._open: list[tuple[Node, Hashable]] = []
         self._loops = False
@@ -139,17 +121,17 @@ class _Cutter:
         for position, node in enumerate(self._boundary.graph.nodes):
             if node.outputs[0] in placed:  # a store that has joined the one before it
                 continue
-            self._position, self._source, op, kind = position, node.source, node.op, type(node.op)
+            self._memory.position, self._output.source, op, kind = position, node.source, node.op, type(node.op)
             loops = node in looping
             if kind is ops.Full or kind is ops.Const:
-                self._constant(node)
+                self._memory.place_constant(node)
             elif op.is_library:
                 self._call_library(node)
             elif isinstance(op, Control):
                 self._control(node)
             elif loops and (kind is ops.Slice or (is_view(node) and node.inputs[0] in placed)):
                 self._require(node.inputs)
-                self._move(node)
+                self._memory.move(node)
             elif kind is ops.Update and (loops or all(value in placed for value in node.inputs)):
                 self._update(node)
             elif kind in (ops.Update, ops.Scatter) and (loops or node.inputs[0] in placed):
@@ -162,57 +144,19 @@ class _Cutter:
                 self._compute(node, form, loops)
             elif is_view(node):
                 self._close()
-                self._move(node)
+                self._memory.move(node)
             elif kind is Rotate:
                 self._rotate(node)
             elif kind is ops.Pad:
                 self._pad(node)
             else:
                 self._call_library(node)
-        self._position = len(self._boundary.graph.nodes)
-        return Cut(self._inputs, self._finish(), self._steps)
-
-    def _place(self, value: Value, view: View) -> None:
-        self._views[value] = view
-        if view.buffer.role is not Role.CONSTANT:
-            self._viewers[view.buffer].append(value)
+        self._memory.position = len(self._boundary.graph.nodes)
+        return Cut(self._memory.inputs, self._finish(), self._steps)
 
     def _require(self, values: Iterable[Value]) -> None:
         if not all(map(self._views.__contains__, values)):
             self._close()
-
-    def _uniform(self, bits: bytes, type: ArrayType) -> View:
-        return View(*self._numbers.place(bits, type.dtype), type.shape, (0,) * len(type.shape))
-
-    def _constant(self, node: Node) -> None:
-        op, (value,) = node.op, node.outputs
-        if isinstance(op, ops.Full):
-            self._views[value] = self._uniform(op.bits, value.type)
-            return
-        assert isinstance(op, ops.Const)
-        view = _dense(value.type)
-        view.buffer.role, view.buffer.data = Role.CONSTANT, np.ascontiguousarray(op.array).reshape(-1)
-        self._views[value] = view
-
-    def _move(self, node: Node) -> None:
-        op, (operand,), (value,) = node.op, node.inputs, node.outputs
-        assert isinstance(op, ops.Movement)
-        source = self._views[operand]
-        if (view := views.moved(source, op, value.shape)) is None:
-            dense = self._copy(source, _dense(operand.type))
-            view = views.moved(dense, op, value.shape)
-            assert view is not None
-        elif type(op) is ops.Slice:
-            self._slices[value] = source, op.section
-        elif operand in self._slices:
-            self._slices[value] = self._slices[operand]
-        self._place(value, view)
-
-    def _copy(self, source: View, target: View) -> View:
-        if 0 not in source.shape:
-            form = source.buffer.type.dtype, _stride_classes(source.strides), _stride_classes(target.strides)
-            self._steps.append(Segment(form, (source.shape,), [], [], [], [source], [target], (), self._source))
-        return target
 
     def _compute(self, node: Node, form: Hashable, loops: bool) -> None:
         site, shape = self._sites.looping.get(node), node.outputs[0].shape
@@ -224,7 +168,7 @@ class _Cutter:
             self._visited = set()
         # Its operand may just have been placed. Inside the segment, an update would not see that the view needs it.
         if loops and is_view(node) and node.inputs[0] in self._views:
-            return self._move(node)
+            return self._memory.move(node)
         if site is not None:
             self._visited.add(site)
         if not self._open:
@@ -238,7 +182,7 @@ class _Cutter:
 
         It saves a pass over memory if the last result only feeds the next iteration, and costs more kernels.
         """
-        feeds_next = self._last_use[self._open[-1][0].outputs[0]] < self._position + 4 * _MOST_UNROLLED
+        feeds_next = self._last_use[self._open[-1][0].outputs[0]] < self._memory.position + 4 * _MOST_UNROLLED
         has_room = len(self._open) < _MOST_UNROLLED
         return shape == self._common_shape and math.prod(shape) >= self._worth_unrolling and has_room and feeds_next
 
@@ -258,16 +202,16 @@ class _Cutter:
         results, moves, moved = {}, [], set()
         for node, _ in reversed(opened):
             value = node.outputs[0]
-            if value not in targets and (self._last_use[value] >= self._position or value in moved):
+            if value not in targets and (self._last_use[value] >= self._memory.position or value in moved):
                 if is_view(node):
                     moves.append(node)
                     moved.add(node.inputs[0])
                 else:
-                    results[value] = _dense(value.type)
-        for value in [value for value in results if value in self._destinations]:
-            argument = self._destinations[value]
+                    results[value] = dense(value.type)
+        for value in [value for value in results if value in self._memory.destinations]:
+            argument = self._memory.destinations[value]
             readers = [other for other in inputs if self._views[other].buffer is argument.buffer]
-            if moved.isdisjoint(readers) and self._is_spent(argument, readers, targets):
+            if moved.isdisjoint(readers) and self._memory.is_spent(argument, readers, targets):
                 results[value] = argument
                 overwritten |= zip([value], readers)
         results = dict(sorted((results | targets).items(), key=lambda result: result[0] in overwritten))
@@ -287,61 +231,14 @@ class _Cutter:
         if results:
             stored = list(results.values())
             self._steps.append(
-                Segment(tuple(form), tuple(shapes), nodes, inputs, [*results], operands, stored, taken, self._source)
+                Segment(
+                    tuple(form), tuple(shapes), nodes, inputs, [*results], operands, stored, taken, self._output.source
+                )
             )
         for value, view in results.items():
-            self._place(value, view)
+            self._memory.place(value, view)
         for node in reversed(moves):
-            self._move(node)
-
-    def _is_spent(self, argument: View, readers: list[Value], targets: dict[Value, View]) -> bool:
-        """Return whether the segment that is ending can give an argument its final contents."""
-        buffer = argument.buffer
-        return (
-            all(self._last_use.get(value, -1) < self._position for value in self._viewers[buffer])
-            and all(target.buffer is not buffer for target in targets.values())
-            and len(readers) <= 1
-            and all(views.same_elements(self._views[reader], argument) for reader in readers)
-        )
-
-    def _take_over(self, base: Value, result: Value, also: Iterable[Value] = ()) -> bool:
-        """Return whether `result` may overwrite `base`. If so, whatever else needs that memory has been moved away."""
-        view, position, last_use = self._views[base], self._position, self._last_use
-        buffer = view.buffer
-        if last_use[base] > position or not (buffer.role is Role.TEMPORARY or buffer in self._writable):
-            return False
-        if overlaps_itself(view.shape, view.strides):
-            return False
-        if buffer in self._sections and result not in self._own_stores:
-            return False
-        alive = [value for value in self._viewers[buffer] if last_use.get(value, -1) > position]
-        others = {v: self._views[v] for v in (*alive, *also) if v is not base and self._views[v].buffer is buffer}
-        if others and sum(math.prod(views.unbroadcast(other).shape) for other in others.values()) > base.type.size:
-            self._viewers[buffer] = alive
-            return False
-        self._viewers[buffer] = [base]
-        for value in others:
-            self._move_away(value)
-        return True
-
-    def _must_stay(self, result: Value) -> bool:
-        """Return whether a value is an update of an argument, and has to be made in the argument's own memory."""
-        return result in self._own_stores and self._sections[self._own_stores[result]] is None
-
-    def _vacate(self, buffer: Buffer, also: Container[Value] = ()) -> None:
-        """Move away every value that lies in `buffer`, and is needed after the present node or is in `also`."""
-        for value in dict.fromkeys(self._viewers.pop(buffer, ())):
-            is_needed = self._last_use.get(value, -1) > self._position or value in also
-            if is_needed and self._views[value].buffer is buffer:
-                self._move_away(value)
-
-    def _move_away(self, value: Value) -> None:
-        view = self._views[value]
-        distinct = views.unbroadcast(view)
-        copy = self._copy(distinct, _dense(value.type.with_shape(distinct.shape)))
-        strides = tuple([new if old else 0 for old, new in zip(view.strides, copy.strides)])
-        self._slices.pop(value, None)
-        self._place(value, View(copy.buffer, 0, view.shape, strides))
+            self._memory.move(node)
 
     def _update(self, node: Node) -> None:
         """End the open segment with an assignment to a slice, in place unless the old contents are still needed."""
@@ -350,16 +247,16 @@ class _Cutter:
         if base not in self._views or part in self._views or not self._loops:
             self._close()
         section, old, overwritten = op.section, self._views[base], {}
-        in_place = is_free = self._take_over(base, value)
+        in_place = is_free = self._memory.take_over(base, value)
         target = views.sliced(old, section)
         # Filling fresh memory and copying the border round it beats copying all that has been computed.
         pays = part.type.size >= _WORTH_A_BORDER or (is_free and self._updates[section] >= _WORTH_A_SPARE)
         mostly = pays and part.type.size >= base.type.size // 2 and set(section.steps) == {1}
-        if self._must_stay(value):
+        if self._memory.must_stay(value):
             if not in_place:
-                self._vacate(old.buffer)
+                self._memory.vacate(old.buffer)
             in_place, mostly = True, False
-        if in_place and (clashes := self._clashes(self._open_inputs() or [part], old, section)):
+        if in_place and (clashes := self._memory.clashes(self._open_inputs() or [part], old, section)):
             if self._open and len(clashes) == 1 and views.same_elements(self._views[clashes[0]], target):
                 overwritten[part] = clashes[0]
             elif mostly:
@@ -367,10 +264,10 @@ class _Cutter:
             elif self._open:
                 self._close()
             else:
-                self._move_away(part)
+                self._memory.move_away(part)
         new, spare = old, self._spares.pop(base, None)
         if not in_place:
-            new, stale = next_memory(spare if mostly else None, _dense(value.type), section if mostly else None)
+            new, stale = next_memory(spare if mostly else None, dense(value.type), section if mostly else None)
             target = views.sliced(new, section)
             for box in stale:
                 self._copy(views.sliced(old, box), views.sliced(new, box))
@@ -379,20 +276,10 @@ class _Cutter:
             self._spares[value] = spare
         if self._open:
             self._close({part: target}, overwritten)
-            self._slices[part] = new, section
+            self._memory.slices[part] = new, section
         else:
             self._copy(self._views[part], target)
-        self._place(value, new)
-
-    def _clashes(self, values: list[Value], whole: View, section: ops.Section) -> list[Value]:
-        """Return the values that may share memory with a section of `whole`."""
-        found = []
-        for value in values:
-            if self._views[value].buffer is whole.buffer:
-                part = self._slices.get(value)
-                if part is None or part[0] != whole or not views.are_apart(part[1], section):
-                    found.append(value)
-        return found
+        self._memory.place(value, new)
 
     def _end_with(self, node: Node, loops: bool) -> None:
         """End the open segment with a scatter or update that is a part of it, into the old array or a copy of it."""
@@ -401,12 +288,12 @@ class _Cutter:
             self._close()
         self._open.append((node, self._sites.form(node)))
         old = self._views[base]
-        if not self._take_over(base, value, self._open_inputs()):
-            if self._must_stay(value):
+        if not self._memory.take_over(base, value, self._open_inputs()):
+            if self._memory.must_stay(value):
                 self._open.pop()
                 return self._store([node], self._loops)
-            self._views[base] = self._copy(old, _dense(value.type))
-        self._position += 1  # the node is part of the segment, so it needs none of its values stored
+            self._views[base] = self._copy(old, dense(value.type))
+        self._memory.position += 1  # the node is part of the segment, so it needs none of its values stored
         self._close({value: self._views[base]}, {value: base})
         self._views[base] = old
 
@@ -425,7 +312,7 @@ class _Cutter:
         """End a segment with stores, each of which runs in the argument's own memory."""
         wholes = [self._views[node.inputs[0]] for node in nodes]
         buffers = {whole.buffer for whole in wholes}
-        if loops != self._loops or self._has_lasting_views(self._writable):
+        if loops != self._loops or self._has_lasting_views(self._memory.writable):
             self._close()
         stores, section = nodes, None
         if loops and isinstance(op := nodes[0].op, ops.Store) and op.path:
@@ -435,16 +322,16 @@ class _Cutter:
 
         def clashes(values: Iterable[Value]) -> list[Value]:
             found = [v for v in values if v in self._views and v not in bases and self._views[v].buffer in buffers]
-            return self._clashes(found, wholes[0], section) if section else found
+            return self._memory.clashes(found, wholes[0], section) if section else found
 
         if clashes(self._open_inputs()):
             self._close()
         for value in clashes({value: None for store in stores for value in store.inputs}):
-            self._move_away(value)
-        self._position += len(nodes) - 1
+            self._memory.move_away(value)
+        self._memory.position += len(nodes) - 1
         for buffer in buffers:
-            self._vacate(buffer)
-        self._position += 1  # the nodes are part of the segment, so they need none of its values stored
+            self._memory.vacate(buffer)
+        self._memory.position += 1  # the nodes are part of the segment, so they need none of its values stored
         moved = {base: self._views[base] for base in bases}
         self._views |= bases
         self._open += [(store, self._sites.form(store)) for store in stores]
@@ -452,13 +339,15 @@ class _Cutter:
         self._close({value: bases[base] for value, base in overwritten.items()}, overwritten)
         self._views |= moved
         for node, whole in zip(nodes, wholes):
-            self._place(node.outputs[0], whole)
+            self._memory.place(node.outputs[0], whole)
 
     def _has_lasting_views(self, buffers: Container[Buffer]) -> bool:
         """Return whether the open segment has a view of one of `buffers` that is needed after the present node."""
         lasting: set[Value] = set()
         for node, _ in reversed(self._open):
-            if is_view(node) and (self._last_use[node.outputs[0]] > self._position or node.outputs[0] in lasting):
+            if is_view(node) and (
+                self._last_use[node.outputs[0]] > self._memory.position or node.outputs[0] in lasting
+            ):
                 lasting.add(node.inputs[0])
         return any(value in self._views and self._views[value].buffer in buffers for value in lasting)
 
@@ -488,39 +377,39 @@ class _Cutter:
 
     def _concatenate(self, node: Node) -> None:
         assert isinstance(node.op, ops.Concat)
-        self._place(value := node.outputs[0], whole := _dense(value.type))
+        self._memory.place(value := node.outputs[0], whole := dense(value.type))
         self._fill(whole, zip(node.inputs, node.op.sections(value.shape)))
 
     def _pad(self, node: Node) -> None:
         assert isinstance(node.op, ops.Pad)
-        self._place(value := node.outputs[0], whole := _dense(value.type))
-        self._copy(self._uniform(np.array(node.op.fill, value.dtype).tobytes(), value.type), whole)
+        self._memory.place(value := node.outputs[0], whole := dense(value.type))
+        self._copy(self._memory.uniform(np.array(node.op.fill, value.dtype).tobytes(), value.type), whole)
         self._fill(whole, [(node.inputs[0], node.op.section)])
 
     def _rotate(self, node: Node) -> None:
         assert isinstance(node.op, Rotate)
         self._require(node.inputs)
-        self._place(value := node.outputs[0], whole := _dense(value.type))
+        self._memory.place(value := node.outputs[0], whole := dense(value.type))
         for source, target in node.op.pieces(value.shape):
             self._copy(views.sliced(self._views[node.inputs[0]], source), views.sliced(whole, target))
 
     def _call_library(self, node: Node) -> None:
         self._require(node.inputs)
-        results = tuple([_dense(value.type) for value in node.outputs])
+        results = tuple([dense(value.type) for value in node.outputs])
         self._steps.append(LibraryCall(node.op, tuple(self._views[v] for v in node.inputs), results, node.source))
         for value, view in zip(node.outputs, results):
-            self._place(value, view)
+            self._memory.place(value, view)
 
     def _control(self, node: Node) -> None:
         """Add the steps of a `Scan` or `Cond`, giving each operand that it overwrites memory of its own."""
         self._close()
-        staying = [value for value in node.outputs if self._must_stay(value)]
+        staying = [value for value in node.outputs if self._memory.must_stay(value)]
         is_routine = launches.is_routine(node, staying, self._target)
         taken = {n: n for n in updated_in_place(node, staying)} if is_routine else overwritten_operands(node, staying)
         ordered = sorted(taken, key=lambda result: node.outputs[result] not in staying)
-        own = {taken[result]: self._memory_for(node, taken[result], node.outputs[result]) for result in ordered}
+        own = {taken[result]: self._memory.for_control(node, taken[result], node.outputs[result]) for result in ordered}
         operands = [own.get(position) or self._views[value] for position, value in enumerate(node.inputs)]
-        results = [own[taken[n]] if n in taken else _dense(value.type) for n, value in enumerate(node.outputs)]
+        results = [own[taken[n]] if n in taken else dense(value.type) for n, value in enumerate(node.outputs)]
         if is_routine:
             self._steps += launches.launches_of(lower_routine(node, operands, results, staying), self._target)
         else:
@@ -528,49 +417,11 @@ class _Cutter:
             loops = loops_for(node, taken, operands, results, self._plan_body, self._copy)
             self._steps += [replace(loop, in_place=in_place) for loop in loops]
         for value, view in zip(node.outputs, results):
-            self._place(value, view)
-
-    def _memory_for(self, node: Node, position: int, result: Value) -> View:
-        """Return where a loop or branch turns an operand into a result. It holds the operand, and nothing else."""
-        value, others = node.inputs[position], node.inputs[:position] + node.inputs[position + 1 :]
-        view = self._views[value]
-        if self._must_stay(result):
-            self._vacate(view.buffer, others)
-            return view
-        if value not in others and self._take_over(value, result, others):
-            return view
-        argument = self._destinations.get(result)
-        if argument is not None and self._is_spent(argument, [], {}):
-            self._viewers[argument.buffer] = [result]
-            return self._copy(view, argument)
-        return self._copy(view, _dense(value.type))
+            self._memory.place(value, view)
 
     def _finish(self) -> list[Buffer]:
-        """Give the results memory that nothing else has, store the written arguments' new contents, and return the
-        output buffers.
-        """
-        boundary, graph, self._source = self._boundary, self._boundary.graph, Source()
-        results = [_allocated(v.type, strides) for v, strides in zip(graph.outputs, boundary.result_strides)]
-        self._close({value: view for value, view in zip(graph.outputs, results) if value not in self._views})
-        outputs = []
-        for value, wanted in zip(graph.outputs, results):
-            view = self._views[value]
-            fits = view.buffer.role is Role.TEMPORARY and view.buffer.type == wanted.buffer.type
-            if not (fits and views.same_elements(view, wanted._replace(buffer=view.buffer))):
-                view = self._copy(view, _allocated(value.type, wanted.strides))
-            view.buffer.role, view.buffer.type, view.buffer.strides = Role.OUTPUT, value.type, wanted.strides
-            outputs.append(view.buffer)
-        pending = []
-        for value, argument in self._writes:
-            if not views.same_elements(self._views[value], argument):
-                if self._views[value].buffer in self._writable:
-                    self._move_away(value)
-                contents, sections = self._views[value], self._sections.get(argument.buffer)
-                if sections is None or cover(sections, argument.shape):
-                    pending.append((contents, argument))
-                else:
-                    pending += [(views.sliced(contents, part), views.sliced(argument, part)) for part in sections]
-        for contents, argument in pending:
-            self._copy(contents, argument)
-        self._numbers.publish()
-        return outputs
+        """End the last segment, which writes straight into the results. Return the output buffers."""
+        outputs, self._output.source = self._boundary.graph.outputs, Source()
+        results = [allocated(value.type, strides) for value, strides in zip(outputs, self._boundary.result_strides)]
+        self._close({value: view for value, view in zip(outputs, results) if value not in self._views})
+        return self._memory.finish(results)

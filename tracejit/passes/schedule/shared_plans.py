@@ -18,21 +18,20 @@ from tracejit.ir import ops
 from tracejit.ir.assumptions import assuming, present_values
 from tracejit.ir.expressions import Buffer, Role
 from tracejit.ir.graph import ArrayType, Builder, Node, Shape, Value, building, has_sizes
-from tracejit.ir.plan import Boundary, Launch, LibraryCall, Loop, Plan, Refusal, View
+from tracejit.ir.plan import Boundary, Launch, Plan, PlanStep, Refusal, View
 from tracejit.ir.sizes import Size, holds, parse, same, symbol, value_of
 from tracejit.ir.updates import STORING
 from tracejit.passes.schedule import views
+from tracejit.passes.schedule.regions import Planner
 from tracejit.passes.schedule.segments import Cut, Segment
 from tracejit.passes.schedule.sites import takes_any_strides
-
-SegmentPlanner = Callable[[Boundary], Plan]
 
 _MOST_SHAPES = 2  # that are compiled one by one
 _MOST_LAYOUTS = 6
 _WORTH_PACKING = 1 << 12  # elements
 
 
-def expand(cut: Cut, planner: SegmentPlanner) -> Plan:
+def expand(cut: Cut, planner: Planner) -> Plan:
     families: dict[Hashable, list[Segment]] = defaultdict(list)
     for step in cut.steps:
         if type(step) is Segment:
@@ -48,7 +47,7 @@ def expand(cut: Cut, planner: SegmentPlanner) -> Plan:
                 members = [segment for segment in members if id(segment) not in plans]
                 setup += shared.plan.setup
                 refusals += shared.plan.refusals
-    launches: list[Launch | LibraryCall | Loop] = []
+    launches: list[PlanStep] = []
     for step in cut.steps:
         launches += plans[id(step)].launches(step) if isinstance(step, Segment) else [step]
     return Plan(tuple(cut.inputs), tuple(cut.outputs), tuple(setup), tuple(launches), tuple(refusals))
@@ -105,7 +104,7 @@ def _numbers(segment: Segment) -> tuple[int, ...]:
 class _SharedPlan:
     """The plan of the largest of some segments, with a symbol for each extent and stride in which they differ."""
 
-    def __init__(self, members: list[Segment], planner: SegmentPlanner) -> None:
+    def __init__(self, members: list[Segment], planner: Planner) -> None:
         first, values = members[0], present_values()
         self._sources = _sources(first)
         rows = [*dict.fromkeys(map(_numbers, members))]

@@ -14,7 +14,7 @@ import numpy as np
 from tracejit.ir.executable import ABSOLUTE, STOP_WORD, Addresses
 from tracejit.ir.expressions import Buffer
 from tracejit.ir.index import round_up, volume
-from tracejit.ir.plan import Launch, LibraryCall, Loop, View
+from tracejit.ir.plan import Launch, LibraryCall, Loop, PlanStep, View
 from tracejit.ir.routines import RoutineKernel
 from tracejit.ir.sizes import Size, maximum, minimum, parse, same, substituted
 from tracejit.runtime.cuda.arrays import DeviceArray, to_gpu
@@ -32,7 +32,7 @@ _THREAD_TICKS = 40_000  # of an addition by one thread
 _ROW_WORDS = 4  # as the `advance` kernel reads them
 
 
-def expected_ticks(step: Launch | LibraryCall | Loop) -> int | None:
+def expected_ticks(step: PlanStep) -> int | None:
     """Estimate how long a step keeps the GPU busy. Return None if there is no bound, or if the host has a part."""
     if isinstance(step, Launch):
         kernel = step.kernel
@@ -98,7 +98,7 @@ class NodeBuilder:
         self._sized: dict[tuple, tuple[list[Argument], list[Number], int]] = {}
         self._tables: list[DeviceArray] = []
 
-    def nodes(self, steps: Sequence[Launch | LibraryCall | Loop], frame: GraphFrame) -> list[Node]:
+    def nodes(self, steps: Sequence[PlanStep], frame: GraphFrame) -> list[Node]:
         """Return the nodes for steps whose `expected_ticks` are known."""
         nodes: list[Node] = []
         for step in steps:

@@ -16,7 +16,7 @@ from typing import Any
 from tracejit.ir.executable import Addresses, Executable, iterations
 from tracejit.ir.expressions import Buffer
 from tracejit.ir.index import round_up
-from tracejit.ir.plan import UNBROKEN_SECONDS, Launch, LibraryCall, Loop, Plan
+from tracejit.ir.plan import UNBROKEN_SECONDS, Launch, Loop, Plan, PlanStep
 from tracejit.ir.size_classes import estimate
 from tracejit.ir.sizes import maximum, named, same, substituted, value_of
 from tracejit.runtime.constants import Device, prepare_constants
@@ -45,7 +45,6 @@ from tracejit.runtime.steps import Observer, Piece
 _SLICE_SECONDS = 0.02  # as estimated for a fast card
 _AT_ONCE = nullcontext()
 
-Step = Launch | LibraryCall | Loop
 Loaded = LoadedCubin | LoadedGemm
 
 
@@ -95,7 +94,7 @@ def _in_turn(pieces: Sequence[Piece], bases: Bases, stream: int) -> None:
         piece(bases, stream)
 
 
-def _may_write(step: Step, buffer: Buffer) -> bool:
+def _may_write(step: PlanStep, buffer: Buffer) -> bool:
     if isinstance(step, Launch):
         written = {access.buffer for access in step.kernel.writes}
         return any(p in written and given is buffer for p, (given, _) in zip(step.parameters, step.arguments))
@@ -114,7 +113,7 @@ class _Pieces:
         self._builder = NodeBuilder(kernels, self._constants, self.formulas)
 
     def sequence(
-        self, plan: Plan, steps: Sequence[Step], observer: Observer | None = None, posted: Buffer | None = None
+        self, plan: Plan, steps: Sequence[PlanStep], observer: Observer | None = None, posted: Buffer | None = None
     ) -> Piece:
         """Return the piece that runs some of a plan's steps. It sends `posted` to the mailbox once that is written."""
         addresses = Addresses(plan, self._constants)
@@ -132,12 +131,12 @@ class _Pieces:
         pieces += [launcher(nodes)] if nodes else []
         return pieces[0] if len(pieces) == 1 else partial(_in_turn, pieces)
 
-    def fits_a_graph(self, step: Step) -> bool:
+    def fits_a_graph(self, step: PlanStep) -> bool:
         if isinstance(step, Launch):
             return step.kernel not in self._gemms and expected_ticks(step) is not None
         return _is_short(expected_ticks(step))
 
-    def _alone(self, step: Step, addresses: Addresses, observer: Observer | None) -> Piece:
+    def _alone(self, step: PlanStep, addresses: Addresses, observer: Observer | None) -> Piece:
         if isinstance(step, Loop):
             return _SlicedLoop(step, *self._slices(step, observer), addresses, self.formulas)
         if isinstance(step, Launch) and step.kernel in self._gemms:
