@@ -20,10 +20,10 @@ from tracejit.codegen.choice import choose_kernels
 from tracejit.codegen.cpu.machine import host_target
 from tracejit.codegen.source.function import flat_arrays
 from tracejit.codegen.source.modules import cpu_module, cuda_module
-from tracejit.ir.checkpoints import observing_passes
 from tracejit.ir.dtypes import is_float, is_half
 from tracejit.ir.expressions import Buffer, Role
 from tracejit.ir.graph import ArrayType
+from tracejit.ir.observers import observing_passes
 from tracejit.ir.plan import Launch, Plan
 from tracejit.runtime.cuda.driver import gpu
 from tracejit.runtime.loader import Counts

@@ -18,8 +18,8 @@ from tests.emulator import install
 from tracejit import pipeline, tree
 from tracejit.frontend.core.hot_loops import HotLoops
 from tracejit.ir.assumptions import assuming
-from tracejit.ir.checkpoints import observing_passes
 from tracejit.ir.dtypes import is_float, is_half
+from tracejit.ir.observers import observing_passes
 from tracejit.ir.stages import all_symbols
 from tracejit.ir.verify import verify_pass
 from tracejit.passes.graph import element_loops

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tests.support import normal, strict
-from tracejit.ir.checkpoints import observing_passes
 from tracejit.ir.expressions import Literal
+from tracejit.ir.observers import observing_passes
 from tracejit.ir.verify import VerificationError, verify_kernel, verify_pass, verify_plan
 from tracejit.passes import order
 

@@ -11,7 +11,7 @@ import numpy as np
 from tracejit.codegen import scalars
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.scope import Scope
-from tracejit.codegen.vectors import StackSlot, Vector, constant, loop, on_stack
+from tracejit.codegen.vectors import StackSlot, Vector, constant, leaving, loop, on_stack
 from tracejit.ir.expressions import TRUE, Apply, Buffer, Expression, Load, Role, walk
 from tracejit.ir.index import Variable
 from tracejit.ir.routines import (
@@ -79,12 +79,12 @@ class RoutineEmitter:
                             self.emit_body(inner)
             case For(variable, iterations, inner, condition):
                 count = self.evaluate(iterations)
-                with self.leaving() as leave_unless, self.counting(instruction, count) as counter:
+                with leaving(self.builder) as leave_unless, self.counting(instruction, count) as counter:
                     if condition is not TRUE:
                         leave_unless(self.evaluate(condition))
                     self.emit_iteration(variable, counter, inner)
             case While(condition, inner):
-                with self.leaving() as leave_unless:
+                with leaving(self.builder) as leave_unless:
                     self.builder.branch(start := self.builder.append_basic_block("while"))
                     self.builder.position_at_end(start)
                     leave_unless(self.evaluate(condition))
@@ -157,20 +157,6 @@ class RoutineEmitter:
         with self.builder.if_then(fails.value, likely=False):
             self.fail()
             self.builder.ret_void()
-
-    @contextmanager
-    def leaving(self) -> Iterator[Callable[[Vector], None]]:
-        """Enclose a loop, and yield a function that jumps past it unless a condition holds."""
-        builder, after = self.builder, self.builder.append_basic_block("after")
-
-        def leave_unless(condition: Vector) -> None:
-            builder.cbranch(condition.value, rest := builder.append_basic_block(), after)
-            builder.position_at_end(rest)
-
-        yield leave_unless
-        if not builder.block.is_terminated:
-            builder.branch(after)
-        builder.position_at_end(after)
 
     def pointer(self, buffer: Buffer) -> Pointer:
         pointer = self.scope.pointers[buffer]

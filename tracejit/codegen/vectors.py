@@ -299,14 +299,14 @@ def fma(left: Operand, right: Operand, addend: Operand) -> Vector:
     return intrinsic("fma", left, right, addend)
 
 
-def on_stack(builder: ir.IRBuilder, kind: ir.Type, count: int | None = None) -> ir.Value:
+def on_stack(builder: ir.IRBuilder, kind: ir.Type) -> ir.Value:
     """Reserve memory on the stack.
 
     It is reserved as the function starts, since elsewhere the stack would grow on each iteration of a loop.
     """
     block = builder.block
     builder.position_at_start(builder.function.entry_basic_block)
-    memory = builder.alloca(kind, count)
+    memory = builder.alloca(kind)
     builder.position_at_end(block)
     return memory
 
@@ -324,6 +324,21 @@ class StackSlot:
 
     def set(self, vector: Vector) -> None:
         perform(vector.builder, f"store {typed(vector.splat(self._template.lanes).value)}, {typed(self.pointer)}")
+
+
+@contextmanager
+def leaving(builder: ir.IRBuilder) -> Iterator[Callable[[Vector], None]]:
+    """Enclose a loop, and yield a function that jumps past it unless a condition holds."""
+    after = builder.append_basic_block("after")
+
+    def leave_unless(condition: Vector) -> None:
+        builder.cbranch(condition.value, rest := builder.append_basic_block(), after)
+        builder.position_at_end(rest)
+
+    yield leave_unless
+    if not builder.block.is_terminated:
+        builder.branch(after)
+    builder.position_at_end(after)
 
 
 @contextmanager

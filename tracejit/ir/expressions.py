@@ -250,6 +250,9 @@ class LoopCollective(Expression):
         return (self.iteration,)
 
 
+ElementAt = Callable[[Coordinates], Expression]  # an array, as the expression for each of its elements
+
+
 def literal(number: Any, dtype: np.dtype) -> Literal:
     return Literal(np.array(number, dtype).tobytes(), dtype)
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from tracejit.errors import Source
-from tracejit.ir.graph import ArrayType, Builder, Graph, Value, building, inline
+from tracejit.ir.graph import ArrayType, Builder, Graph, Node, Value, building, current_builder, inline
+
+# Given a node and its new operands, the new results, or None to keep the node. A result that nothing uses may be None.
+NodeRewrite = Callable[[Node, list[Value]], Sequence[Value | None] | None]
 
 
 def types_of(values: Iterable[Value]) -> list[ArrayType]:
@@ -22,6 +25,21 @@ def graph_of(function: Callable[..., Sequence[Value]], types: Iterable[ArrayType
 def remade(graph: Graph) -> Graph:
     """A copy that shares no value with the graphs that it was pieced together from."""
     return graph_of(lambda *inputs: inline(graph, inputs), types_of(graph.inputs), Source())
+
+
+def rewritten(graph: Graph, rewrite: NodeRewrite) -> Graph:
+    """Return a copy of a graph in which `rewrite` has had the chance to replace each node."""
+
+    def build(*inputs: Value) -> list[Value]:
+        builder, copies = current_builder(), dict(zip(graph.inputs, inputs))
+        for node in graph.nodes:
+            builder.source, operands = node.source, [copies.get(value, value) for value in node.inputs]
+            if (results := rewrite(node, operands)) is None:
+                results = builder.add(node.op, tuple(operands))
+            copies.update((value, result) for value, result in zip(node.outputs, results, strict=True) if result)
+        return [copies[value] for value in graph.outputs]
+
+    return graph_of(build, types_of(graph.inputs), graph.nodes[0].source)
 
 
 def free_values(graph: Graph) -> list[Value]:

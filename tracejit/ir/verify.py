@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from itertools import permutations
 from typing import Any
 
-from tracejit.ir.checkpoints import AddedNodes
 from tracejit.ir.dtypes import DTYPES
 from tracejit.ir.expressions import TRUE, Apply, Buffer, Dot, Expression, Load, Read, Role, is_masked, walk
 from tracejit.ir.graph import BOOL, ArrayType, Graph
 from tracejit.ir.index import Variable
 from tracejit.ir.loops import Kernel
+from tracejit.ir.observers import AddedNodes
 from tracejit.ir.ops import Map
 from tracejit.ir.plan import Boundary, Launch, Plan
 from tracejit.ir.routines import (

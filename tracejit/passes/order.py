@@ -6,8 +6,8 @@ from collections.abc import Container
 from dataclasses import replace
 from functools import partial
 
-from tracejit.ir.checkpoints import checkpoint
 from tracejit.ir.graph import Node
+from tracejit.ir.observers import after_pass
 from tracejit.ir.plan import Boundary, Plan
 from tracejit.ir.target import CudaTarget, Target
 from tracejit.passes.graph.complex_parts import separate_parts
@@ -27,7 +27,7 @@ from tracejit.passes.kernels.fuse import fuse
 from tracejit.passes.kernels.layout import assign_layouts, pack_operands
 from tracejit.passes.kernels.lower import lower
 from tracejit.passes.kernels.masked_tiles import skip_masked_tiles
-from tracejit.passes.kernels.memory import bind, plan_arena, separate_prologue, separate_setup
+from tracejit.passes.kernels.memory import bind, plan_arena, separate_preamble, separate_setup
 from tracejit.passes.kernels.split import split_reductions
 from tracejit.passes.schedule.endings import with_early_endings
 from tracejit.passes.schedule.segments import cut
@@ -36,67 +36,67 @@ from tracejit.passes.schedule.sites import Sites
 
 
 def optimize(boundary: Boundary) -> Boundary:
-    checkpoint("trace", boundary)
-    boundary = checkpoint("separate_parts", separate_parts(boundary))
-    boundary = checkpoint("simplify", replace(boundary, graph=simplify(boundary.graph)))
-    boundary = checkpoint("decompose_in_loops", replace(boundary, graph=decompose_in_loops(boundary.graph)))
+    after_pass("trace", boundary)
+    boundary = after_pass("separate_parts", separate_parts(boundary))
+    boundary = after_pass("simplify", replace(boundary, graph=simplify(boundary.graph)))
+    boundary = after_pass("decompose_in_loops", replace(boundary, graph=decompose_in_loops(boundary.graph)))
     if boundary.symbols:
-        boundary = checkpoint("with_early_steps", replace(boundary, graph=with_early_steps(boundary.graph)))
-    return checkpoint("simplify_control", replace(boundary, graph=simplify_control(boundary.graph)))
+        boundary = after_pass("with_early_steps", replace(boundary, graph=with_early_steps(boundary.graph)))
+    return after_pass("simplify_control", replace(boundary, graph=simplify_control(boundary.graph)))
 
 
 def make_plan(boundary: Boundary, target: Target, precision: str = "default") -> Plan:
     """Turn a graph into the launches that compute it. `boundary` must have been through `optimize`."""
     if (expanded := expand_prefixes(boundary.graph)) is not boundary.graph:
-        boundary = checkpoint("expand_prefixes", replace(boundary, graph=expanded))
+        boundary = after_pass("expand_prefixes", replace(boundary, graph=expanded))
     if isinstance(target, CudaTarget):
-        boundary = checkpoint("decompose", replace(boundary, graph=decompose(boundary.graph)))
-    boundary = checkpoint("join_iterations", replace(boundary, graph=join_iterations(boundary.graph)))
+        boundary = after_pass("decompose", replace(boundary, graph=decompose(boundary.graph)))
+    boundary = after_pass("join_iterations", replace(boundary, graph=join_iterations(boundary.graph)))
     planner = partial(_plan_segment, target, precision)
     is_network = has_long_chains(boundary.graph, target)
-    boundary = checkpoint("recompute", replace(boundary, graph=recompute(boundary.graph)))
+    boundary = after_pass("recompute", replace(boundary, graph=recompute(boundary.graph)))
     boundary, sites = _with_sites(boundary, is_network)
     if sites.looping and (early := with_early_endings(boundary)):
-        boundary, sites = _with_sites(checkpoint("with_early_endings", early[0]), is_network, early[1])
+        boundary, sites = _with_sites(after_pass("with_early_endings", early[0]), is_network, early[1])
     if not sites.looping and not any(node.op.is_library or node.op.regions for node in boundary.graph.nodes):
         plan = planner(boundary)
     else:
         plan_body = partial(make_plan, target=target, precision=precision)
         plan = expand(cut(boundary, sites, plan_body, target), planner)
     offsets, arena_bytes = plan_arena(plan.setup + plan.launches)
-    return checkpoint(
+    return after_pass(
         "plan_arena", replace(plan, offsets=offsets, arena_bytes=arena_bytes, symbols=(*boundary.symbols,))
     )
 
 
 def _with_sites(boundary: Boundary, is_network: bool, apart: Container[Node] = ()) -> tuple[Boundary, Sites]:
     graph, nodes = gather_formulas(boundary.graph)
-    return checkpoint("gather_formulas", replace(boundary, graph=graph)), Sites(nodes, is_network, apart)
+    return after_pass("gather_formulas", replace(boundary, graph=graph)), Sites(nodes, is_network, apart)
 
 
 def _plan_segment(target: Target, precision: str, boundary: Boundary) -> Plan:
-    inputs, outputs, kernels, recalled = lower(checkpoint("segment", boundary), target, precision)
-    checkpoint("lower", kernels)
-    kernels = checkpoint("chain_products", chain_products(kernels, target, precision))
+    inputs, outputs, kernels, recalled = lower(after_pass("segment", boundary), target, precision)
+    after_pass("lower", kernels)
+    kernels = after_pass("chain_products", chain_products(kernels, target, precision))
     assign_layouts(kernels)
-    checkpoint("assign_layouts", kernels)
+    after_pass("assign_layouts", kernels)
     if isinstance(target, CudaTarget):
-        kernels = checkpoint("copy_chain_operands", copy_chain_operands(kernels))
-    kernels = checkpoint("skip_masked_tiles", skip_masked_tiles(kernels, target))
+        kernels = after_pass("copy_chain_operands", copy_chain_operands(kernels))
+    kernels = after_pass("skip_masked_tiles", skip_masked_tiles(kernels, target))
     constants, kernels = separate_setup(kernels)
-    prologue, kernels = separate_prologue(kernels)
+    preamble, kernels = separate_preamble(kernels)
     kernels, refusals = fuse(kernels, target.parallelism, recalled)
-    checkpoint("fuse", prologue + kernels)
-    prologue = pack_operands(prologue, target)
-    kernels = checkpoint("pack_operands", prologue + pack_operands(kernels, target))
+    after_pass("fuse", preamble + kernels)
+    preamble = pack_operands(preamble, target)
+    kernels = after_pass("pack_operands", preamble + pack_operands(kernels, target))
     packing, kernels = separate_setup(kernels)
-    unsplit = len(set(map(id, prologue)) - set(map(id, packing)))
-    constants = checkpoint("pack_operands", pack_operands(constants, target))
-    setup = tuple(map(bind, checkpoint("flatten", flatten(constants + packing))))
-    kernels = checkpoint("flatten", flatten(kernels))
-    prologue, kernels = kernels[:unsplit], join_column_sums(kernels[unsplit:], target.parallelism)
-    checkpoint("join_column_sums", prologue + kernels)
-    kernels = checkpoint("join_chain_pairs", join_chain_pairs(kernels, target))
-    kernels = checkpoint("split_reductions", prologue + split_reductions(kernels, target.parallelism))
+    unsplit = len(set(map(id, preamble)) - set(map(id, packing)))
+    constants = after_pass("pack_operands", pack_operands(constants, target))
+    setup = tuple(map(bind, after_pass("flatten", flatten(constants + packing))))
+    kernels = after_pass("flatten", flatten(kernels))
+    preamble, kernels = kernels[:unsplit], join_column_sums(kernels[unsplit:], target.parallelism)
+    after_pass("join_column_sums", preamble + kernels)
+    kernels = after_pass("join_chain_pairs", join_chain_pairs(kernels, target))
+    kernels = after_pass("split_reductions", preamble + split_reductions(kernels, target.parallelism))
     launches = tuple(map(bind, kernels))
     return Plan(tuple(inputs), tuple(outputs), setup, launches, tuple(refusals))

@@ -182,9 +182,9 @@ def _keep_within(folder: Path, limit: int, added: int) -> None:
         return
     with open(descriptor, "wb", buffering=0) as tally:
         tally.write(bytes(units))
-        count, segment = os.fstat(descriptor).st_size, max(most // _ROOM, 1)
+        count, interval = os.fstat(descriptor).st_size, max(most // _ROOM, 1)
         # A new tally knows nothing of what is there. An old one is checked now and then, which finds abandoned files.
-        if count > most or count == units or count // segment != (count - units) // segment:
+        if count > most or count == units or count // interval != (count - units) // interval:
             kept = _tidy(folder, most, is_full=count > most)
             tally.truncate(kept + max(os.fstat(descriptor).st_size - count, 0))
 

@@ -153,7 +153,7 @@ _FIRST_ITERATION_DIFFERS: Any = object()
 def _trace_iteration(
     name: str, carry: Nest, samples: Sequence[Value], step: BodyFunction, functions: tuple, may_peel: bool
 ) -> _Iteration:
-    """Trace a loop's body on the types that its carry settles on, or give `_FIRST_TURN_DIFFERS`.
+    """Trace a loop's body on the types that its carry settles on, or give `_FIRST_ITERATION_DIFFERS`.
 
     It is traced again whenever the carry turns out to change its types, or an array to be written. `functions` are the
     user's.
@@ -264,11 +264,11 @@ def _no_rows(f: Function, step: Function, carry: Nest, arrays: Sequence[Any]) ->
             types = [ArrayType(x.shape[1:], x.dtype) for x in arrays]
             start = carry.traced(carry.forms, map(region.parameter, _read(carry, region)), region.source)
             y = tried([_row(region.parameter(ops.full(0, type))) for type in types], start)
-        return y.holding(Tracer.holding(ops.full(0, form.stack_type(0))) for form in y.forms)
+        return y.holding(Tracer.holding(ops.full(0, form.empty_stack())) for form in y.forms)
 
     if active_trace.get() is None:
         y = tried([np.zeros(x.shape[1:], x.dtype)[()] for x in arrays], carry.copy())
-        return y.holding(np.zeros(*form.stack_type(0)) for form in y.forms)
+        return y.holding(np.zeros(*form.empty_stack()) for form in y.forms)
     if (result := _as_region("scan", as_region)) is NotImplemented:
         reject("scan has no rows, and cannot find the shape of `y` from a function with effects.", ValueError)
     return result

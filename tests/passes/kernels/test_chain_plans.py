@@ -13,7 +13,7 @@ from tests.codegen.cuda.test_chains import attention, causal, gradients, softmax
 from tracejit import nn, pipeline
 from tracejit.codegen.choice import choose_kernels
 from tracejit.codegen.cpu.machine import host_target
-from tracejit.ir.checkpoints import observing_passes
+from tracejit.ir.observers import observing_passes
 from tracejit.ir.plan import Launch, Loop, Plan
 from tracejit.ir.target import H100, CudaTarget
 from tracejit.passes.order import make_plan

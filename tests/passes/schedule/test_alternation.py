@@ -5,8 +5,8 @@ import pytest
 
 import tracejit
 from tests.support import check, normal, strict
-from tracejit.ir.checkpoints import observing_passes
 from tracejit.ir.index import volume
+from tracejit.ir.observers import observing_passes
 from tracejit.ir.plan import Launch, Loop, Plan
 
 SHAPE = 30, 40

@@ -222,11 +222,10 @@ def stream(start: Pointer, vector: Vector, target: CpuTarget) -> None:
             start.store(vector)
 
 
-def stack_array(builder: ir.IRBuilder, dtype: np.dtype, count: int) -> Pointer:
-    memory = on_stack(
-        builder, ir.ArrayType(ir.IntType(8), count * dtype.itemsize)
-    )  # LLVM keeps a counted one in memory
-    memory.align = 64
+def stack_array(builder: ir.IRBuilder, dtype: np.dtype, count: int, alignment: int = 64) -> Pointer:
+    """Reserve `count` elements of the stack as one array, since LLVM leaves a counted allocation in memory."""
+    memory = on_stack(builder, ir.ArrayType(ir.IntType(8), count * dtype.itemsize))
+    memory.align = alignment
     return Pointer(builder, builder.bitcast(memory, ir.IntType(8).as_pointer()), dtype)
 
 

@@ -24,7 +24,7 @@ from tracejit.codegen.cpu.chain_layout import MOST_ROWS, ChainLayout
 from tracejit.codegen.cpu.chain_tiles import (
     PIECE,
     BlockedLoop,
-    Factor,
+    BroadcastOperand,
     Streamed,
     added,
     address,
@@ -254,9 +254,9 @@ class _TaskWriter:
 
             depth = DepthLoop(pieces.trips(piece), step(theirs.element, pieces.local), width, pieces.length)
             for panel in self._panels(piece, span):
-                factor = Factor(address(panel, theirs.element), step(theirs.element, columns.local))
+                factor = BroadcastOperand(address(panel, theirs.element), step(theirs.element, columns.local))
                 ours = address(panel, self._resident[dot]) + number * (pieces.length * width)
-                result = Factor(address(panel, self._tiles[dot]), width)
+                result = BroadcastOperand(address(panel, self._tiles[dot]), width)
                 coming = self._for_maps(panel, number.equal(0)) if dot is self._form.dots[0] else []
                 multiply_lines(panel, columns, factor, ours, width, [depth], result, merge, prefetchers + coming)
 
@@ -280,9 +280,9 @@ class _TaskWriter:
         for piece, prefetchers in theirs.each_piece(scope, self._parts.outer, ceil_divide(pieces.length, _TILE_HEIGHT)):
             depth = DepthLoop(columns.trips(piece), step(theirs.element, columns.local), width, columns.length)
             for panel in self._panels(piece, span):
-                factor = Factor(address(panel, theirs.element), step(theirs.element, pieces.local))
+                factor = BroadcastOperand(address(panel, theirs.element), step(theirs.element, pieces.local))
                 start = panel.counters[pieces.block] * (pieces.length * width)
-                result = Factor(address(panel, self._sums[statement.target]) + start, width)
+                result = BroadcastOperand(address(panel, self._sums[statement.target]) + start, width)
                 merge = partial(rescaled, address(panel, self._scale)) if self._scale else added
                 ours = address(panel, self._weights[statement])
                 multiply_lines(panel, pieces, factor, ours, width, [depth], result, merge, prefetchers)

@@ -6,7 +6,7 @@ from tracejit.codegen.chain_parts import ChainParts
 from tracejit.codegen.cpu.chain_layout import ChainLayout
 from tracejit.codegen.cpu.chain_tiles import (
     BlockedLoop,
-    Factor,
+    BroadcastOperand,
     added,
     address,
     array,
@@ -66,8 +66,11 @@ class ColumnSums:
                         DepthLoop(count, step(tile, form.slot), form.width * lanes, per_block),
                         DepthLoop(form.width, 1, lanes, form.width),
                     ]
-                    factor, panel = Factor(address(here, tile), form.width), address(here, self._operands[statement])
-                    result = Factor(address(here, sums), step(sums, form.columns.local))
+                    factor, panel = (
+                        BroadcastOperand(address(here, tile), form.width),
+                        address(here, self._operands[statement]),
+                    )
+                    result = BroadcastOperand(address(here, sums), step(sums, form.columns.local))
                     multiply_lines(here, form.columns, factor, panel, lanes, depth, result, added)
 
     def finish(self, scope: CpuScope) -> None:

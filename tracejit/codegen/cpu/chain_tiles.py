@@ -142,7 +142,7 @@ class Streamed:
             yield inside, [Prefetcher(ahead, rewrite(read), loops, tiles) for read in self._leaders]
 
 
-class Factor(NamedTuple):
+class BroadcastOperand(NamedTuple):
     """The operand of a product that is broadcast, and how far it moves for each line of the result."""
 
     start: Pointer
@@ -160,11 +160,11 @@ def added(before: Pointer, total: Vector, lane: int) -> Vector:
 def multiply_lines(
     scope: CpuScope,
     lines: BlockedLoop,
-    factor: Factor,
+    factor: BroadcastOperand,
     panel: Pointer,
     width: int,
     depth: Sequence[DepthLoop],
-    result: Factor,
+    result: BroadcastOperand,
     merge: Merge,
     prefetchers: Sequence[Prefetcher] = (),
 ) -> None:

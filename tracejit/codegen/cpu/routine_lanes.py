@@ -17,7 +17,7 @@ from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.polling import Fuel, PollingEmitter
 from tracejit.codegen.scope import Scope
 from tracejit.codegen.sizes import opaque
-from tracejit.codegen.vectors import StackSlot, Vector, constant, lane_numbers, rarely, select
+from tracejit.codegen.vectors import StackSlot, Vector, constant, lane_numbers, leaving, rarely, select
 from tracejit.ir.divergence import Divergence, is_cheap, is_uniform
 from tracejit.ir.expressions import TRUE, Apply, Buffer, Expression, Load, Position, walk
 from tracejit.ir.graph import BOOL, INT64
@@ -119,7 +119,7 @@ class LaneEmitter(PollingEmitter):
     def _until_all_leave(self, instruction: For | While, goes_on: Callable[[], Vector]) -> Iterator[None]:
         """Enclose the body of a loop that each lane leaves when it is done."""
         builder, running = self.builder, StackSlot(self._within(constant(self.builder, True, BOOL)))
-        with self.leaving() as leave_unless:
+        with leaving(self.builder) as leave_unless:
             builder.branch(start := builder.append_basic_block("lanes"))
             builder.position_at_end(start)
             running.set(mask := running.get() & goes_on())

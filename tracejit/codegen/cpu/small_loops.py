@@ -9,19 +9,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
+from tracejit.codegen.cpu.access import stack_array
 from tracejit.codegen.cpu.kernel import NumbaKernel
 from tracejit.codegen.cpu.scope import CpuScope
 from tracejit.codegen.pointers import Pointer
 from tracejit.codegen.scope import Scratch
 from tracejit.codegen.sizes import renamed_symbols
-from tracejit.codegen.vectors import Vector, loop, on_stack
+from tracejit.codegen.vectors import Vector, leaving, loop
 from tracejit.ir.assumptions import assuming, choice
 from tracejit.ir.expressions import Buffer
 from tracejit.ir.graph import BOOL
@@ -170,21 +171,20 @@ class SmallLoop(NumbaKernel):
 
     def emit(self, scope: CpuScope, table: ir.Value, task: Vector) -> int:
         builder = scope.builder
+        on_the_stack = partial(stack_array, builder, _BYTE, alignment=32)
         words = self.addresses(builder, table, self._arguments + len(self.values))
         self.bind_symbols(builder, words[self._arguments :])
         given = [Pointer(builder, address, _BYTE) for address in words[: self._arguments]]
-        copies = {number: _on_stack(builder, size) for number, size in self._carried.items()}
+        copies = {number: on_the_stack(size) for number, size in self._carried.items()}
         memories = [copies.get(number, pointer) for number, pointer in enumerate(given)]
         for size in self._temporaries:
-            memories.append(scope.scratch.take(_BYTE, size) if type(size) is Size else _on_stack(builder, size))
+            memories.append(scope.scratch.take(_BYTE, size) if type(size) is Size else on_the_stack(size))
 
         def emit_iterations(iterations: _Iterations, counters: list[Vector]) -> None:
-            with _while(builder, task + 1 if iterations.length is None else iterations.length) as (
-                iteration,
-                stop_unless,
-            ):
+            count = task + 1 if iterations.length is None else iterations.length
+            with leaving(builder) as leave_unless, loop(builder, 0, count) as iteration:
                 if iterations.flag:
-                    stop_unless(_pointer(iterations.flag, BOOL, memories, counters).load().equal(iterations.runs_if))
+                    leave_unless(_pointer(iterations.flag, BOOL, memories, counters).load().equal(iterations.runs_if))
                 for step in iterations.steps:
                     if isinstance(step, _Iterations):
                         emit_iterations(step, [*counters, iteration])
@@ -224,12 +224,6 @@ def _pointer(
     return replace(pointer, dtype=dtype)
 
 
-def _on_stack(builder: ir.IRBuilder, size: int) -> Pointer:
-    """Reserve `size` bytes of the stack as one array, since LLVM leaves a counted allocation in memory."""
-    (memory := on_stack(builder, ir.ArrayType(ir.IntType(8), size))).align = 32
-    return Pointer(builder, builder.bitcast(memory, ir.IntType(8).as_pointer()), _BYTE)
-
-
 def _copy(source: Pointer, target: Pointer, size: int) -> None:
     """Copy `size` bytes.
 
@@ -238,18 +232,3 @@ def _copy(source: Pointer, target: Pointer, size: int) -> None:
     builder, length = source.builder, ir.IntType(64)
     memcpy = builder.module.declare_intrinsic("llvm.memcpy", [target.value.type, source.value.type, length])
     builder.call(memcpy, [target.value, source.value, length(size), ir.IntType(1)(0)])
-
-
-@contextmanager
-def _while(builder: ir.IRBuilder, count: Vector | int) -> Iterator[tuple]:
-    """Emit `for iteration in range(count)`, and give a function that leaves it unless a condition holds."""
-    after = builder.append_basic_block()
-
-    def stop_unless(condition: Vector) -> None:
-        builder.cbranch(condition.value, rest := builder.append_basic_block(), after)
-        builder.position_at_end(rest)
-
-    with loop(builder, 0, count) as iteration:
-        yield iteration, stop_unless
-    builder.branch(after)
-    builder.position_at_end(after)

@@ -22,7 +22,7 @@ from tracejit.codegen import scalars
 from tracejit.codegen.chain_parts import is_exponential
 from tracejit.codegen.cuda import tensor_cores
 from tracejit.codegen.cuda.chain_engines import ChainTiles, Staged, WarpArithmetic, WarpgroupArithmetic, is_spoilt
-from tracejit.codegen.cuda.chain_forms import ChainForm, Terms
+from tracejit.codegen.cuda.chain_forms import ChainForm, TileTerms
 from tracejit.codegen.cuda.chain_scope import ChainScope, without_factor
 from tracejit.codegen.cuda.engines import read, write
 from tracejit.codegen.cuda.instructions import barrier, computed, exchange
@@ -118,8 +118,8 @@ class _ChainWriter:
         """Return the scope of the tile that the sweep meets on this trip."""
         scope = self._scope
         if self._form.outer:
-            turn = trip.like(self._builder.udiv(trip.value, self._span.value))
-            scope, trip = scope.enter(self._form.outer, turn), trip - turn * self._span
+            outer = trip.like(self._builder.udiv(trip.value, self._span.value))
+            scope, trip = scope.enter(self._form.outer, outer), trip - outer * self._span
         return scope.bind(self._form.column_tile, self._first + trip)
 
     def _slot(self, trip: Vector) -> Vector:
@@ -272,7 +272,7 @@ class _ChainWriter:
             result = both(result, scope.counters[form.column_tile] < form.column.extent // tiles.columns)
         return result
 
-    def _tile(self, here: ChainScope, trip: Vector, terms: Terms, factors: Factors | None = None) -> None:
+    def _tile(self, here: ChainScope, trip: Vector, terms: TileTerms, factors: Factors | None = None) -> None:
         """Compute one tile. Each part is emitted as soon as the first products that it needs are there."""
         form, engine = self._form, self._engine
         engine.begin(here, self._staged(trip))
@@ -322,7 +322,7 @@ class _ChainWriter:
                 runs.append(_ColumnRun(scope, counter < column.extent if overruns else None, start // 2 + lane))
         return runs
 
-    def _reduce_row(self, number: int, runs: Sequence[_ColumnRun], terms: Terms, factors: Factors | None) -> None:
+    def _reduce_row(self, number: int, runs: Sequence[_ColumnRun], terms: TileTerms, factors: Factors | None) -> None:
         """Add this thread's part of one row of a tile to the row's maximum and totals."""
         if (maximum := self._form.maximum) and terms.maximum:
             shift = self._shift(number, runs, terms.maximum) if factors is None else self._maxima[number].get()

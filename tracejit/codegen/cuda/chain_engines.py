@@ -202,9 +202,9 @@ class WarpArithmetic:
         builder, slots = here.builder, [[StackSlot(x * SPLIT_SCALE**-2) for x in slab] for slab in scaled]
         with (
             builder.if_then(is_spoilt([x for slab in scaled for x in slab]).value, likely=False),
-            loop(builder, here.number(0), self._tiles.columns // 4, rolled=True) as turn,
+            loop(builder, here.number(0), self._tiles.columns // 4, rolled=True) as iteration,
         ):
-            column = (turn >> 1) * 8 + self.member * 2 + (turn & 1)
+            column = (iteration >> 1) * 8 + self.member * 2 + (iteration & 1)
             sums = [StackSlot(scaled[0][0].constant(0)) for _ in self.rows]
             with loop(builder, here.number(0), product.rows.width, rolled=True) as depth:
                 across = product.columns.element(here, column, depth)
@@ -212,7 +212,7 @@ class WarpArithmetic:
                     total.set(fma(product.rows.element(here, row, depth), across, total.get()))
             for slab, block, half, neighbour in np.ndindex(len(slots), self._tiles.columns // 8, 2, 2):
                 slot = slots[slab][4 * block + 2 * half + neighbour]
-                is_kept = turn.not_equal(2 * block + neighbour) | (abs(slot.get()) < math.inf)
+                is_kept = iteration.not_equal(2 * block + neighbour) | (abs(slot.get()) < math.inf)
                 slot.set(select(is_kept, slot.get(), sums[2 * slab + half].get()))
         return read(slots)
 
@@ -339,8 +339,8 @@ class WarpArithmetic:
         """The four threads that share a row pass their weights round. A tile is summed apart, for accuracy."""
         slots = [[*map(StackSlot, self._zeros(panel, panel.width))] for _ in sums]
         passed = [[*map(StackSlot, slab)] for slab in weights]
-        with loop(self._scope.builder, self._scope.number(0), 4, rolled=True) as turn:
-            owner = self.member ^ turn ^ turn >> 1  # a Gray code, so that each turn is one exchange
+        with loop(self._scope.builder, self._scope.number(0), 4, rolled=True) as iteration:
+            owner = self.member ^ iteration ^ iteration >> 1  # a Gray code, so that each iteration is one exchange
             for block, neighbour, first in np.ndindex(panel.lines // 8, 2, panel.width // 8):
                 place = panel.at(start, owner * 2 + neighbour, self.member * 2, 8 * block, 8 * first)
                 pair = place.load(2, aligned=True)
@@ -349,7 +349,7 @@ class WarpArithmetic:
                     slot = slots[slab][4 * first + 2 * half + lane]
                     slot.set(fma(weight, pair.shuffle([lane]), slot.get()))
             for slot in (slot for slab in passed for slot in slab):
-                slot.set(select((turn & 1).equal(0), exchange(slot.get(), 1), exchange(slot.get(), 2)))
+                slot.set(select((iteration & 1).equal(0), exchange(slot.get(), 1), exchange(slot.get(), 2)))
         return [[total + slot.get() for total, slot in zip(*each)] for each in zip(sums, slots)]
 
 

@@ -52,7 +52,7 @@ WARP_TILES = [
 _MOST_REGISTERS = 176  # for tiles and sums, which leaves enough for addresses and maps
 
 
-class Terms(NamedTuple):
+class TileTerms(NamedTuple):
     """What is computed at each element of a tile."""
 
     maximum: Expression | None
@@ -63,7 +63,7 @@ class Terms(NamedTuple):
     def roots(self) -> list[Expression]:
         return [*([self.maximum] if self.maximum else []), *self.totals, *self.weights]
 
-    def given(self, truths: Mapping[Expression, Expression]) -> Terms:
+    def given(self, truths: Mapping[Expression, Expression]) -> TileTerms:
         """Return the terms where some tests are known to be TRUE or FALSE. Their products stay as they are."""
 
         def folded(x: Expression) -> Expression:
@@ -77,7 +77,7 @@ class Terms(NamedTuple):
         known = dict(truths)
         known |= {replaced(x, folded): x for x in walk(self.roots) if isinstance(x, Dot)}
         totals, weights = ([replaced(term, folded) for term in terms] for terms in (self.totals, self.weights))
-        return Terms(self.maximum and replaced(self.maximum, folded), totals, weights)
+        return TileTerms(self.maximum and replaced(self.maximum, folded), totals, weights)
 
 
 class ChainForm(ChainParts):
@@ -87,7 +87,7 @@ class ChainForm(ChainParts):
         super().__init__(kernel)
         self._target, self._aligned = target, aligned
         self._operands = [self._second_operands(*statement.value.operands) for statement in self.products]
-        self.general = Terms(
+        self.general = TileTerms(
             self.maximum.value if self.maximum else None,
             [statement.value for statement in self.totals],
             [weight for weight, _, _ in self._operands],

@@ -13,7 +13,7 @@ from tracejit.codegen.vectors import StackSlot, Vector, constant, fma, loop
 from tracejit.ir.arithmetic import SPLIT_SCALE, Arithmetic
 from tracejit.ir.dtypes import FLOAT32, is_half, working_dtype
 
-Table = list[list[Vector]]  # a value for each of a thread's rows and columns
+ThreadTile = list[list[Vector]]  # a value for each of a thread's rows and columns
 
 
 class Engine:
@@ -50,7 +50,7 @@ class Engine:
         """Add the product of these tiles, one of each operand."""
         raise NotImplementedError
 
-    def finish(self) -> Table:
+    def finish(self) -> ThreadTile:
         """Return the sums."""
         sums = read(self._sums)
         return (
@@ -58,11 +58,11 @@ class Engine:
         )
 
 
-def read(slots: list[list[StackSlot]]) -> Table:
+def read(slots: list[list[StackSlot]]) -> ThreadTile:
     return [[slot.get() for slot in row] for row in slots]
 
 
-def write(slots: list[list[StackSlot]], values: Table) -> None:
+def write(slots: list[list[StackSlot]], values: ThreadTile) -> None:
     for row, numbers in zip(slots, values, strict=True):
         for slot, number in zip(row, numbers, strict=True):
             slot.set(number)
@@ -218,7 +218,7 @@ class WarpgroupEngine(TensorEngine):
         tensor_cores.commit_products(self._scope.builder)
         self._hold(tensor_cores.await_products(held, leaving=1) if self._method is Arithmetic.HALF else held)
 
-    def finish(self) -> Table:
+    def finish(self) -> ThreadTile:
         if self._method is Arithmetic.HALF:
             self._hold(tensor_cores.await_products(self._held(), leaving=0))
         return super().finish()
@@ -262,7 +262,7 @@ class FmaEngine(Engine):
             write(self._sums, totals)
 
 
-def outer_product(downs: Sequence[Vector], acrosses: Sequence[Vector], totals: Table) -> Table:
+def outer_product(downs: Sequence[Vector], acrosses: Sequence[Vector], totals: ThreadTile) -> ThreadTile:
     """Return the totals with one more term each."""
     return [[fma(a, b, total) for b, total in zip(acrosses, row)] for a, row in zip(downs, totals)]
 

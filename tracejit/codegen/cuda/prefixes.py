@@ -24,20 +24,20 @@ from tracejit.ir.index import ceil_divide
 from tracejit.ir.ops import neutral
 from tracejit.ir.sizes import Size
 
-State = tuple[Vector, ...]
+ScanState = tuple[Vector, ...]
 
 _LEAST_CAPACITY_BITS = 14
 
 
-def choose(condition: Vector, chosen: State, otherwise: State) -> State:
+def choose(condition: Vector, chosen: ScanState, otherwise: ScanState) -> ScanState:
     return tuple(select(condition, first, second) for first, second in zip(chosen, otherwise))
 
 
 class Monoid(NamedTuple):
     """An associative operation on tuples of scalars. It need not commute, so the earlier operand comes first."""
 
-    identity: State
-    combine: Callable[[State, State], State]
+    identity: ScanState
+    combine: Callable[[ScanState, ScanState], ScanState]
 
     @staticmethod
     def of(name: str, dtype: np.dtype, builder: ir.IRBuilder) -> Monoid:
@@ -47,13 +47,15 @@ class Monoid(NamedTuple):
     def segmented(self) -> Monoid:
         """Return the monoid whose states end with a flag, at which all that came before is forgotten."""
 
-        def combine(earlier: State, later: State) -> State:
+        def combine(earlier: ScanState, later: ScanState) -> ScanState:
             return *choose(later[-1], later[:-1], self.combine(earlier[:-1], later[:-1])), earlier[-1] | later[-1]
 
         return Monoid((*self.identity, constant(self.identity[0].builder, False, BOOL)), combine)
 
 
-def scan_team(scope: CudaScope, monoid: Monoid, state: State, team: int, threads: int) -> tuple[State, State]:
+def scan_team(
+    scope: CudaScope, monoid: Monoid, state: ScanState, team: int, threads: int
+) -> tuple[ScanState, ScanState]:
     """Return the combined states of the team's earlier members, and those of all its members.
 
     A team is `team` adjacent threads, a power of two, of the block's `threads`, all of which must take part.
@@ -160,12 +162,12 @@ class LookBack:
         text, builder = "ld.relaxed.gpu.global.u64 $0, [$1];", self._scope.builder
         return [assembly(builder, text, [INT64], (address + 8 * word).value)[0] for word in range(self._words)]
 
-    def _publish(self, address: Vector, state: State) -> None:
+    def _publish(self, address: Vector, state: ScanState) -> None:
         for number, word in enumerate(word for part in state for word in to_words(part)):
             operands = address + 8 * number, from_words([word, self._tag], INT64)
             assembly(word.builder, "st.relaxed.gpu.global.u64 [$0], $1;", [], *[x.value for x in operands])
 
-    def _await(self, address: Vector, is_needed: Vector, entries: Sequence[Vector]) -> State:
+    def _await(self, address: Vector, is_needed: Vector, entries: Sequence[Vector]) -> ScanState:
         """Return the state at `address`, fetching it again until `entries` are this launch's."""
         builder, slots = self._scope.builder, [*map(StackSlot, entries)]
         test, retry, done = (builder.append_basic_block(name) for name in ("test", "retry", "done"))
@@ -185,7 +187,7 @@ class LookBack:
         ]
         return choose(is_needed, tuple(parts), identity)
 
-    def prefix(self, total: State) -> State:
+    def prefix(self, total: ScanState) -> ScanState:
         """Publish this tile's total, and return those of the earlier tiles combined."""
         scope, monoid, team = self._scope, self._monoid, self._team
         if self._shared_tag is not None:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tracejit.codegen.cuda import tensor_cores
-from tracejit.codegen.cuda.engines import ENGINES, Engine, Table, outer_product, read, write
+from tracejit.codegen.cuda.engines import ENGINES, Engine, ThreadTile, outer_product, read, write
 from tracejit.codegen.cuda.instructions import barrier
 from tracejit.codegen.cuda.operands import Matrix, Operand, digits
 from tracejit.codegen.cuda.scope import CudaScope, both, widest_lanes
@@ -146,8 +146,8 @@ class ProductTemplate:
             operand.finish(scope.bind(operand.block, block), slot, self.threads)
 
     def _guarded(
-        self, scope: CudaScope, engine: Engine, sums: Table, slots: Sequence[Pointer], count: Vector | int
-    ) -> Table:
+        self, scope: CudaScope, engine: Engine, sums: ThreadTile, slots: Sequence[Pointer], count: Vector | int
+    ) -> ThreadTile:
         """Return the sums of split TF32, with the direct sum in place of each that is not finite.
 
         The parts of an infinite or huge operand give NaN, or an infinity of either sign, whatever the direct sum is.
@@ -182,7 +182,7 @@ class ProductTemplate:
             write(results, [[select(abs(a) < math.inf, a, b) for a, b in zip(*rows)] for rows in pairs])
         return read(results)
 
-    def _epilogue(self, scope: CudaScope, engine: Engine, sums: Table, memory: Pointer) -> None:
+    def _epilogue(self, scope: CudaScope, engine: Engine, sums: ThreadTile, memory: Pointer) -> None:
         """Run the kernel's statements on the sums. `memory` is the start of shared memory, which is free by now."""
         product, tiles = self._product, self._tiles
         row, column = Variable(volume(self._rows)), product.column

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracejit.codegen.cuda.instructions import WARP, WORD, barrier
-from tracejit.codegen.cuda.prefixes import LookBack, Monoid, State, Tile, scan_team
+from tracejit.codegen.cuda.prefixes import LookBack, Monoid, ScanState, Tile, scan_team
 from tracejit.codegen.cuda.scope import CudaScope, both
 from tracejit.codegen.cuda.sizes import tile_counter
 from tracejit.codegen.pointers import Pointer
@@ -148,10 +148,10 @@ class ScanTemplate:
                     (memory + step).store(constant(builder, 0, memory.dtype))
         barrier(builder)
 
-        def terms() -> list[State]:
+        def terms() -> list[ScanState]:
             return [tuple((memory + step).load() for memory in run) for step in range(self._run)]
 
-        def prefix(stage: int, state: State) -> State:
+        def prefix(stage: int, state: ScanState) -> ScanState:
             before, total = scan_team(scope, monoids[stage], state, self._team, self.threads)
             look_back = looks[stage]
             return monoids[stage].combine(look_back.prefix(total), before) if look_back else before
@@ -172,7 +172,7 @@ class ScanTemplate:
         self._finish(scope, tiles[0])
 
     def _stage(
-        self, scope: CudaScope, operands: Sequence[Expression], tiles: Sequence[Pointer], neutral: State
+        self, scope: CudaScope, operands: Sequence[Expression], tiles: Sequence[Pointer], neutral: ScanState
     ) -> None:
         """Put a tile of each operand in shared memory. All loads are issued before any is waited for."""
         loaded = [(element, [*map(element.scope.evaluate, operands)]) for element in self._elements(scope)]
@@ -212,7 +212,7 @@ def _is_ordinary(x: Vector) -> Vector:
     return (abs(x) > 0) & (abs(x) < math.inf)
 
 
-def _fraction_and_exponent(x: Vector) -> State:
+def _fraction_and_exponent(x: Vector) -> ScanState:
     """Return x as a fraction of size 1 to 2, and a power of two. Zero, infinity and NaN are their own fractions."""
     limits, is_subnormal = np.finfo(x.dtype), abs(x) < np.finfo(x.dtype).tiny
     bits = select(is_subnormal, x * 2.0**64, x).view(f"i{x.dtype.itemsize}")
@@ -229,7 +229,7 @@ def _with_exponent(fraction: Vector, exponent: Vector) -> Vector:
 def _scaled_product(one: Vector) -> Monoid:
     """Return the product of fractions and exponents. An exponent may wrap round, but only after an escape."""
 
-    def combine(earlier: Sequence[Vector], later: Sequence[Vector]) -> State:
+    def combine(earlier: Sequence[Vector], later: Sequence[Vector]) -> ScanState:
         fraction = earlier[0] * later[0]
         carries = abs(fraction) >= 2
         return select(carries, fraction * 0.5, fraction), earlier[1] + later[1] + carries.convert(WORD)

@@ -41,7 +41,7 @@ _Sums = dict[Statement, Accumulator]
 
 
 class _Trip(NamedTuple):
-    """One member's turn at one point of the inner axes."""
+    """One member's work at one point of the inner axes."""
 
     scope: CudaScope
     valid: Vector | None
@@ -69,7 +69,7 @@ class TeamTemplate:
         scope = replace(scope, written=frozenset(access.buffer for access in self._kernel.writes))
         if any(variable in self._kernel.dynamic_bounds for variable in self._outer):
             scope = replace(scope, live=self._live)  # the point that it redoes is another block's
-        self._carried: set[Expression] = set()  # targets that are stored only in the serial axis's last turn
+        self._carried: set[Expression] = set()  # targets that are stored only in the serial axis's last iteration
         self._is_last: Vector | None = None
         if self._kernel.serial:
             self._take_turns(scope, self._kernel.serial)
@@ -88,9 +88,9 @@ class TeamTemplate:
             if read.buffer in targets
         ]
         last = scope.number(scope.count(serial, kernel.dynamic_bounds.get(serial))) - 1
-        with loop(scope.builder, scope.number(0), serial.extent) as turn:
-            inside, self._live = self._within_bounds(scope.bind(serial, turn), [serial], live)
-            self._carried, self._is_last = {targets[read.buffer] for _, read, _ in carries}, turn.equal(last)
+        with loop(scope.builder, scope.number(0), serial.extent) as iteration:
+            inside, self._live = self._within_bounds(scope.bind(serial, iteration), [serial], live)
+            self._carried, self._is_last = {targets[read.buffer] for _, read, _ in carries}, iteration.equal(last)
             for kept, read, slot in carries:
                 kept[read] = slot.get()
             for step in kernel.steps:

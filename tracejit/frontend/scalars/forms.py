@@ -82,9 +82,9 @@ class Form:
     def dtypes(self) -> list[np.dtype]:
         return list(dict.fromkeys(supported(variant.type.dtype) for variant in self.variants))
 
-    def stack_type(self, count: int) -> ArrayType:
-        """Return the type of an array that holds so many leaves, whichever types they have."""
-        return ArrayType((count, *self.variants[0].type.shape), np.result_type(*self.dtypes))
+    def empty_stack(self) -> ArrayType:
+        """Return the type of a stack of no such leaves."""
+        return ArrayType((0, *self.variants[0].type.shape), np.result_type(*self.dtypes))
 
     def take(self, values: Iterator[Any]) -> list[Any]:
         """Take as many values as the form has in the graph."""

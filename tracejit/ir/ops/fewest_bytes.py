@@ -22,7 +22,7 @@ _DEAREST = 40  # in additions, for a function that is still computed again: a po
 _Vertex = tuple[Value, bool]  # a value as its users see it, or else as it is made from its operands
 
 
-def is_view(value: Value) -> bool:
+def is_whole_view(value: Value) -> bool:
     """Return whether a value shows all the elements of its operand, and has no memory of its own."""
     return isinstance(value.op, Reshape | Transpose)
 
@@ -32,7 +32,7 @@ def is_light(value: Value) -> bool:
     op = value.op
     if op is Map("power"):  # which simplification turns into products
         return _number(value.operands[1]) in range(5)
-    return FUNCTIONS[op.name].cost <= _DEAREST if isinstance(op, Map) else isinstance(op, Cast) or is_view(value)
+    return FUNCTIONS[op.name].cost <= _DEAREST if isinstance(op, Map) else isinstance(op, Cast) or is_whole_view(value)
 
 
 def _number(value: Value) -> Any:
@@ -67,7 +67,7 @@ class _Network:
         if not is_used:
             yield from [((operand, True), math.inf) for operand in value.operands]
         elif not (isinstance(value.op, Broadcast | Full) or self._is_at_hand(value)):
-            capacity = math.inf if is_view(value) else value.dtype.itemsize
+            capacity = math.inf if is_whole_view(value) else value.dtype.itemsize
             yield (value, False), capacity - self._flows[value, False].get(vertex, 0)
         yield from self._flows[vertex].items()
 

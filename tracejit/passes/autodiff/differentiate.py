@@ -12,10 +12,10 @@ from itertools import compress
 
 from tracejit.errors import TraceError
 from tracejit.ir import ops
-from tracejit.ir.checkpoints import AddedNodes, checkpoint
 from tracejit.ir.derived import derived
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import ArrayType, Builder, Graph, Node, Value, building, current_builder, inline
+from tracejit.ir.observers import AddedNodes, after_pass
 from tracejit.ir.ops.compound import Linearization, LoopTape, RegionDerivative
 from tracejit.ir.ops.library import Library
 from tracejit.ir.ops.masks import Mask, Masked, labels_of, nonzero, nothing, projected, scales
@@ -72,7 +72,7 @@ def _linearize(graph: Graph, nest: _LinearizingPass) -> Linearization:
                 if tangent is not None and tangent in linear:
                     tangents[value] = tangent
     found.outputs.extend(map(tangents.get, graph.outputs))
-    checkpoint("linearize", AddedNodes([*found.coefficients, *found.nodes], found.outputs, types_of(graph.outputs)))
+    after_pass("linearize", AddedNodes([*found.coefficients, *found.nodes], found.outputs, types_of(graph.outputs)))
     return found
 
 
@@ -188,7 +188,7 @@ def _transpose_masked(derivative: Linearization, seeds: Sequence[Masked], wanted
             backward.step(node)
     gradients = [backward.take(x) or backward.zeros(x) for x in derivative.inputs]
     builder.source = outer_source
-    checkpoint("transpose", AddedNodes(builder.nodes[start:], [x for x, _ in gradients], types_of(derivative.inputs)))
+    after_pass("transpose", AddedNodes(builder.nodes[start:], [x for x, _ in gradients], types_of(derivative.inputs)))
     return gradients
 
 

@@ -8,9 +8,9 @@ from functools import partial, reduce
 import numpy as np
 
 from tracejit.ir import ops
-from tracejit.ir.checkpoints import AddedNodes, checkpoint
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import Builder, Graph, Node, Value, building, current_builder, has_sizes
+from tracejit.ir.observers import AddedNodes, after_pass
 from tracejit.ir.ops import Reach
 from tracejit.ir.ops.compound import Linearization
 from tracejit.ir.ops.library import Library, UnknownTangent
@@ -67,7 +67,7 @@ def _pushed(graph: Graph, arguments: Sequence[Masked], is_linear: Sequence[bool]
         forward.release([value for value in node.inputs if last_users[value] is node])
     builder.source = outer_source
     outputs = [*map(forward.operand, graph.outputs)]
-    checkpoint("push", AddedNodes(builder.nodes[start:], [value for value, _ in outputs], types_of(graph.outputs)))
+    after_pass("push", AddedNodes(builder.nodes[start:], [value for value, _ in outputs], types_of(graph.outputs)))
     return outputs, [value in forward.linear for value in graph.outputs]
 
 

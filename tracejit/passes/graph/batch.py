@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from tracejit.ir import ops
-from tracejit.ir.checkpoints import AddedNodes, checkpoint
 from tracejit.ir.dtypes import is_inexact
 from tracejit.ir.graph import ArrayType, Builder, Graph, Node, Op, Value, building, current_builder
+from tracejit.ir.observers import AddedNodes, after_pass
 from tracejit.ir.ops.compound import Batched
 from tracejit.ir.ops.library import DeviceForm, Library, Routine, Tangents, form_on_device, routine_of
 from tracejit.ir.sizes import Size, divide, same
@@ -63,7 +63,7 @@ def _batched(
     builder.source = outer_source
     outputs = [copies.get(value, value) for value in graph.outputs]
     types = [batched_type(value.type, size) if value in varying else value.type for value in graph.outputs]
-    checkpoint("batch", AddedNodes(builder.nodes[start:], outputs, types))
+    after_pass("batch", AddedNodes(builder.nodes[start:], outputs, types))
     return outputs, [value in varying for value in graph.outputs]
 
 

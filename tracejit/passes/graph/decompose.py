@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tracejit.ir import ops
-from tracejit.ir.graph import Graph, Node, Value, current_builder
+from tracejit.ir.graph import Graph, Node, Value
 from tracejit.ir.ops import Cond, Scan
 from tracejit.ir.ops.library import routine_of
-from tracejit.ir.regions import graph_of, types_of
+from tracejit.ir.regions import rewritten
 from tracejit.passes.graph.simplify import simplify
-
-# Given a node and its new operands, the new results, or None to keep the node.
-Rewrite = Callable[[Node, list[Value]], Sequence[Value] | None]
 
 
 def decompose(graph: Graph) -> Graph:
@@ -64,18 +61,6 @@ def _has_steps(graph: Graph, is_repeated: bool) -> bool:
         (is_repeated and node.op.is_library) or any(_has_steps(region, True) for region in node.op.regions)
         for node in graph.nodes
     )
-
-
-def rewritten(graph: Graph, rewrite: Rewrite) -> Graph:
-    def build(*inputs: Value) -> list[Value]:
-        builder, copies = current_builder(), dict(zip(graph.inputs, inputs))
-        for node in graph.nodes:
-            builder.source, operands = node.source, [copies[value] for value in node.inputs]
-            results = rewrite(node, operands) or builder.add(node.op, tuple(operands))
-            copies.update(zip(node.outputs, results, strict=True))
-        return [copies[value] for value in graph.outputs]
-
-    return graph_of(build, types_of(graph.inputs), graph.nodes[0].source)
 
 
 def _narrowed_sorts(graph: Graph) -> Graph:

@@ -9,9 +9,8 @@ from tracejit.ir import ops
 from tracejit.ir.assumptions import choice
 from tracejit.ir.graph import Graph, Node, Value, current_builder, inline
 from tracejit.ir.ops import Scan
-from tracejit.ir.regions import dependents, graph_of, types_of
+from tracejit.ir.regions import dependents, graph_of, rewritten, types_of
 from tracejit.ir.sizes import Size
-from tracejit.passes.graph.decompose import rewritten
 
 _WORTH_JOINING = 1 << 13  # elements, which no longer fit the nearest cache
 _MOST_WORK = 40  # of the iterations that are joined, in additions for each element

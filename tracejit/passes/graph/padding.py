@@ -14,7 +14,7 @@ from tracejit.ir import ops
 from tracejit.ir.graph import Graph, Node, Value
 from tracejit.ir.sizes import same
 
-Box: TypeAlias = dict[int, Value]  # a length for some axes. The others are whole
+Lengths: TypeAlias = dict[int, Value]  # a box, as a length for some axes. The others are whole
 _WHERE, _AND = ops.Map("where"), ops.Map("bitwise_and")
 
 
@@ -22,10 +22,10 @@ class Outside(NamedTuple):
     """The number that an array holds everywhere outside a box."""
 
     number: Any
-    box: Box
+    box: Lengths
 
 
-def _common(first: Box, second: Box) -> Box:
+def _common(first: Lengths, second: Lengths) -> Lengths:
     """Return a box that holds both."""
     return {axis: length for axis, length in first.items() if second.get(axis) is length}
 
@@ -64,7 +64,7 @@ class Padding:
 
     def __init__(self, graph: Graph) -> None:
         self._outside: dict[Value, Outside] = {}
-        self._needed: dict[Value, Box] = {}
+        self._needed: dict[Value, Lengths] = {}
         if not any(isinstance(node.op, ops.Prefix) for node in graph.nodes):
             return
         for node in graph.nodes:
@@ -75,7 +75,7 @@ class Padding:
             for value, box in zip(node.inputs, self._read_by(node)):
                 self._needed[value] = _common(self._needed.get(value, box), box)
 
-    def needed(self, value: Value) -> Box:
+    def needed(self, value: Value) -> Lengths:
         """Return the box outside which the elements of a value make no difference."""
         return self._needed.get(value, {})
 
@@ -87,7 +87,7 @@ class Padding:
             return all(x.op != _WHERE and self.only_masks(x) for x in value.operands)
         return isinstance(value.op, ops.Prefix)
 
-    def summed(self, node: Node) -> Box:
+    def summed(self, node: Node) -> Lengths:
         """Return the lengths beyond which the terms of a reduction or product add nothing, by their labels."""
         labels, kept = labels_of(node)
         neutral = ops.identity(node.op.combine, node.inputs[0].dtype) if isinstance(node.op, ops.Reduce) else 0
@@ -97,7 +97,7 @@ class Padding:
         ]
         return _common(boxes[0], boxes[-1])
 
-    def stored(self, scatter: Node) -> Box:
+    def stored(self, scatter: Node) -> Lengths:
         """Return the box of a scatter's part outside which it changes nothing."""
         op, (base, part, *indices) = scatter.op, scatter.inputs
         assert isinstance(op, ops.Scatter)
@@ -117,7 +117,7 @@ class Padding:
             return {axis for axis, source in _moved_axes(index.node).items() if source in inner}
         return {0} if isinstance(index.op, ops.Run) else set()
 
-    def _where_not(self, value: Value, number: Any) -> Box:
+    def _where_not(self, value: Value, number: Any) -> Lengths:
         found = self._outside.get(value)
         return found.box if found is not None and found.number == number else {}
 
@@ -149,7 +149,7 @@ class Padding:
         with np.errstate(all="ignore"):
             return Outside(np.asarray(op.evaluate(*numbers))[()], shared) if shared else None
 
-    def _read_by(self, node: Node) -> list[Box]:
+    def _read_by(self, node: Node) -> list[Lengths]:
         """Return the box of each operand that a node reads, in order to compute what is needed of its result."""
         op, box = node.op, self.needed(node.outputs[0])
         if op == _WHERE:

@@ -13,7 +13,7 @@ from itertools import accumulate
 from tracejit.errors import Source
 from tracejit.ir import ops
 from tracejit.ir.graph import Graph, Node, Op, Value
-from tracejit.ir.ops.fewest_bytes import is_view, worth_recomputing
+from tracejit.ir.ops.fewest_bytes import is_whole_view, worth_recomputing
 from tracejit.ir.regions import independent_values, pruned
 from tracejit.passes.graph.formulas import connected, is_one_pass
 
@@ -57,7 +57,7 @@ def _bytes(values: Iterable[Value]) -> int:
 
 
 def _cost(value: Value) -> int:
-    return ops.FUNCTIONS[value.op.name].cost if isinstance(value.op, ops.Map) else int(not is_view(value))
+    return ops.FUNCTIONS[value.op.name].cost if isinstance(value.op, ops.Map) else int(not is_whole_view(value))
 
 
 def _is_heavy(node: Node) -> bool:
@@ -75,7 +75,7 @@ def _peak(graph: Graph) -> int | None:
         if isinstance(node.op, ops.Map | ops.Cast):
             changes[position], changes[end] = changes[position] + 1, changes[end] - 1
         for value in node.inputs:
-            last_use[value] = max(last_use.get(value, 0), end if is_view(node.outputs[0]) else position)
+            last_use[value] = max(last_use.get(value, 0), end if is_whole_view(node.outputs[0]) else position)
     alive = [*accumulate(changes)]
     places = [position for position, node in enumerate(graph.nodes) if _is_heavy(node) or type(node.op) is ops.Reduce]
     return peak if alive[peak := max(places, key=alive.__getitem__)] > 1 else None

@@ -11,15 +11,12 @@ from tracejit.errors import Source
 from tracejit.ir import ops
 from tracejit.ir.graph import Graph, Node, Value, current_builder, inline
 from tracejit.ir.ops import Cond, Control, Scan
-from tracejit.ir.regions import graph_of, pruned, types_of, used_inputs
+from tracejit.ir.regions import NodeRewrite, graph_of, pruned, rewritten, types_of, used_inputs
 from tracejit.passes.graph.element_loops import is_element_loop
 from tracejit.passes.graph.hoisting import hoisted
 from tracejit.passes.graph.simplify import simplify
 
 _WORTH_BRANCHING = 1 << 12  # additions; for less, computing both sides beats the launches that a branch takes
-
-# Given a node and its new operands, the new results. None stands for one that nothing uses.
-Rewrite = Callable[[Node, list[Value]], Sequence[Value | None]]
 
 
 def simplify_control(graph: Graph) -> Graph:
@@ -34,21 +31,11 @@ def _has_control(graph: Graph) -> bool:
     return any(isinstance(node.op, Control) for node in graph.nodes)
 
 
-def _rewritten(graph: Graph, rewrite: Rewrite) -> Graph:
+def _with_control_rewritten(graph: Graph, rewrite: NodeRewrite) -> Graph:
     """Return the graph with each loop and branch rewritten."""
-
-    def build(*inputs: Value) -> list[Value]:
-        builder, copies = current_builder(), dict(zip(graph.inputs, inputs))
-        for node in graph.nodes:
-            builder.source = node.source
-            if isinstance(node.op, Control):
-                results = rewrite(node, [copies.get(value, value) for value in node.inputs])
-            else:
-                results = builder.add(node.op, tuple([copies[value] for value in node.inputs]))
-            copies.update((value, result) for value, result in zip(node.outputs, results, strict=True) if result)
-        return [copies[value] for value in graph.outputs]
-
-    return graph_of(build, types_of(graph.inputs), graph.nodes[0].source) if _has_control(graph) else graph
+    if not _has_control(graph):
+        return graph
+    return rewritten(graph, lambda node, operands: rewrite(node, operands) if isinstance(node.op, Control) else None)
 
 
 def _merged(graph: Graph) -> Graph:
@@ -82,7 +69,7 @@ def _merged(graph: Graph) -> Graph:
             made[node] = replace(op, body=bodies[node]).results(*operands)
         return made[leader][: op.carried] + made[leader][start : start + len(node.outputs) - op.carried]
 
-    graph = _rewritten(graph, rewrite)
+    graph = _with_control_rewritten(graph, rewrite)
     return _merged(simplify(graph)) if len(bodies) < len(leaders) else graph
 
 
@@ -115,7 +102,7 @@ def trimmed(graph: Graph) -> Graph:
         results = iter(op.results(*compress(operands, needed)))
         return [next(results) if flag else None for flag in wanted]
 
-    return _rewritten(Graph(graph.inputs, tuple(reversed(kept)), graph.outputs), rewrite)
+    return _with_control_rewritten(Graph(graph.inputs, tuple(reversed(kept)), graph.outputs), rewrite)
 
 
 def _only(graph: Graph, wanted: Sequence[bool]) -> Graph:
@@ -154,7 +141,7 @@ def _refined(graph: Graph, in_routine: bool = False) -> Graph:
         assert isinstance(op, Scan | Cond)
         return _refine_scan(op, operands) if isinstance(op, Scan) else _refine_cond(op, operands, in_routine)
 
-    return simplify(_rewritten(graph, rewrite))
+    return simplify(_with_control_rewritten(graph, rewrite))
 
 
 def _specialized(body: Graph, operands: Sequence[Value | None], in_routine: bool) -> Graph:

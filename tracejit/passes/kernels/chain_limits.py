@@ -30,9 +30,9 @@ class Dimensions(NamedTuple):
     def bytes(self) -> int:
         return self.elements * working_dtype(self.dtype).itemsize
 
-    def outgrows(self, times: int, deepest: int, least_elements: int) -> bool:
-        """Return whether the result is large, and so many times as large as each operand."""
-        wanted = maximum(times * self.depth, SHORTEST_SIDE)
+    def outgrows(self, deepest: int, least_elements: int) -> bool:
+        """Return whether the result is large, and at least twice as large as each operand."""
+        wanted = maximum(2 * self.depth, SHORTEST_SIDE)
         return all_at_least((deepest, self.depth), (self.side, wanted), (self.elements, least_elements))
 
 
@@ -49,7 +49,7 @@ class CpuLimits:
         """Return whether to compute a product where it is used, if that is in one sweep."""
         beyond_cache = (1 << 25) // working_dtype(product.dtype).itemsize
         is_shallow = product.depth <= 2 * _SHALLOW
-        return product.outgrows(2, product.depth, 1 << 18 if is_shallow else beyond_cache)
+        return product.outgrows(product.depth, 1 << 18 if is_shallow else beyond_cache)
 
     def is_worth_recomputing(self, product: Dimensions, repeats: int, reductions: int) -> bool:
         """Return whether to do so even if sweeps compute it so many more times, for so many reductions in all."""
@@ -75,7 +75,7 @@ class CudaLimits:
     least_bytes_for_direct_sums = 1 << 28  # without tensor cores, recomputing takes longer than storing
 
     def is_worth_chaining(self, product: Dimensions, precision: str) -> bool:
-        if not product.outgrows(2, _SHALLOW, 0) or not self.holds(product.depth, product.side, product.dtype):
+        if not product.outgrows(_SHALLOW, 0) or not self.holds(product.depth, product.side, product.dtype):
             return False
         if self.target.capability < (8, 0) or (precision == "highest" and product.dtype == FLOAT32):
             return product.bytes >= self.least_bytes_for_direct_sums

@@ -5,23 +5,14 @@ Every block reads the whole of each operand that runs along the columns, so comp
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from tracejit.ir.expressions import Buffer, Dot, Expression, Load, Rewriter, replaced, unwidened, widened
-from tracejit.ir.graph import ArrayType
-from tracejit.ir.index import Index, Variable, dense_strides
+from tracejit.ir.expressions import Dot, Expression, Load, Rewriter, replaced, unwidened, widened
+from tracejit.ir.index import Index, Variable
 from tracejit.ir.loops import Chain, Kernel, Statement, single
+from tracejit.passes.kernels.temporaries import element_of_temporary, packing_sources
 
 _ROWS_WORTH_COPYING = 256
-
-
-def element_of_temporary(axes: Sequence[Variable], dtype: np.dtype) -> Load:
-    """Return the element of a new row-major temporary that has one for each point of `axes`."""
-    shape = tuple(variable.extent for variable in axes)
-    return Load(Buffer(ArrayType(shape, dtype), strides=dense_strides(shape)), tuple(map(Index.of, axes)))
 
 
 def copy_chain_operands(kernels: list[Kernel]) -> list[Kernel]:
@@ -34,7 +25,7 @@ def copy_chain_operands(kernels: list[Kernel]) -> list[Kernel]:
 
 def _with_copies(kernel: Kernel, chain: Chain) -> list[Kernel]:
     copies: dict[Kernel, Variable] = {}  # each with the axis that it has innermost
-    sources = tuple(source._replace(operation="pack") for source in kernel.sources[:1])
+    sources = packing_sources(kernel)
 
     def plain(operand: Expression, width: Variable) -> Expression:
         if chain.row in operand.variables or (isinstance(operand, Load) and operand.offset.stride(width) == 1):

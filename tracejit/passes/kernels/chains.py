@@ -43,8 +43,8 @@ from tracejit.ir.loops import Chain, Kernel, Product, Statement, single
 from tracejit.ir.sizes import maximum, minimum, same
 from tracejit.ir.target import Target
 from tracejit.passes.kernels.chain_limits import SHORTEST_SIDE, ChainLimits, Dimensions, chain_limits
-from tracejit.passes.kernels.chain_operands import element_of_temporary
 from tracejit.passes.kernels.sweeps import Sweep, merge_sweeps, recombined
+from tracejit.passes.kernels.temporaries import element_of_temporary
 
 _SHORT_SWEEP = 1024
 _MOST_EXPRESSIONS = 128
@@ -119,9 +119,7 @@ def has_long_chains(graph: Graph, target: Target) -> bool:
             depth = math.prod(extent for label, extent in extents.items() if label not in op.result)
             sides = [[extents[label] for label in op.result if label not in other] for other in (op.left, op.right)]
             product = Dimensions(depth, minimum(*[maximum(1, *side) for side in sides]), size, node.inputs[0].dtype)
-            if product.outgrows(2, depth, _WORTH_PLANNING_WHOLE) and limits.is_worth_recomputing(
-                product, *_AS_ATTENTION
-            ):
+            if product.outgrows(depth, _WORTH_PLANNING_WHOLE) and limits.is_worth_recomputing(product, *_AS_ATTENTION):
                 made_from[node.outputs[0]], count = count, count + 1
         elif earliest is not None and isinstance(op, ops.Map | ops.Cast | ops.Reshape | ops.Transpose):
             made_from[node.outputs[0]] = earliest

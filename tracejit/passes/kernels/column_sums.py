@@ -16,6 +16,7 @@ from tracejit.ir.loops import Kernel, Statement, Step
 from tracejit.ir.size_classes import all_at_least
 from tracejit.ir.sizes import exact_quotient, maximum, minimum
 from tracejit.ir.target import Parallelism
+from tracejit.passes.kernels.sweeps import conflict
 
 _REACH = 16  # kernels between the two
 _PARTIAL_SUMS = 1 << 20  # of each statement: enough to fill a large GPU, and few enough to stay in its cache
@@ -24,17 +25,17 @@ _SHORTEST_ROW, _LONGEST_ROW = 128, 1 << 13  # whose sums fit in registers
 _MOST_SUMS = 3
 
 
-def join_column_sums(kernels: list[Kernel], wanted: Parallelism) -> list[Kernel]:
+def join_column_sums(kernels: list[Kernel], parallelism: Parallelism) -> list[Kernel]:
     """Return the kernels with the column sums moved. They must be flat."""
     kernels = list(kernels)
-    for guest in [kernel for kernel in kernels if wanted.teams and _sums_columns(kernel)]:
+    for guest in [kernel for kernel in kernels if parallelism.teams and _sums_columns(kernel)]:
         place = kernels.index(guest)
         for other in range(max(place - _REACH, 0), min(place + _REACH, len(kernels))):
             if other < place:
                 summed = {read.buffer for read in accesses(s.value for s in guest.steps[0].statements)}
                 may_move = all(summed.isdisjoint(_written(kernel)) for kernel in kernels[other + 1 : place])
             else:
-                may_move = all(_commute(guest, kernel) for kernel in kernels[place + 1 : other + 1])
+                may_move = not any(conflict(guest, kernel) for kernel in kernels[place + 1 : other + 1])
             if may_move and (joined := _joined(kernels[other], guest)):
                 kernels[other], kernels[place] = joined
                 kernels.insert(max(other, place), kernels.pop(place))
@@ -44,11 +45,6 @@ def join_column_sums(kernels: list[Kernel], wanted: Parallelism) -> list[Kernel]
 
 def _written(kernel: Kernel) -> set[Buffer]:
     return {access.buffer for access in kernel.writes}
-
-
-def _commute(first: Kernel, second: Kernel) -> bool:
-    pairs = (first, second), (second, first)
-    return not any(_written(one) & {a.buffer for a in other.reads + other.writes} for one, other in pairs)
 
 
 def _is_matrix_loop(kernel: Kernel) -> bool:
@@ -93,22 +89,22 @@ def _joined(host: Kernel, guest: Kernel) -> tuple[Kernel, Kernel] | None:
                     return None
                 after = number
 
-    turn = Variable(maximum(minimum(ceil_divide(row.extent * column.extent, _PARTIAL_SUMS), _MOST_ROWS), _FEWEST_ROWS))
-    part = Variable(ceil_divide(row.extent, turn.extent))
+    rows = maximum(minimum(ceil_divide(row.extent * column.extent, _PARTIAL_SUMS), _MOST_ROWS), _FEWEST_ROWS)
+    part_row, part = Variable(rows), Variable(ceil_divide(row.extent, rows))
     adding, merging = [], []
     for statement, term in zip(sums, terms):
         partial = Buffer(ArrayType((part.extent * column.extent,), term.dtype), strides=(1,))
-        so_far = Read(partial, position((part, column)), within(Index.of(turn) - 1, turn.extent))
+        so_far = Read(partial, position((part, column)), within(Index.of(part_row) - 1, rows))
         adding.append(Statement(Read(partial, so_far.index, TRUE), Apply("add", term.dtype, (so_far, term))))
         merging.append(statement._replace(value=Read(partial, position((part, own_column)), TRUE)))
     steps = (*host.steps[:after], Step(True, tuple(adding)), *host.steps[after:])
     summing, finishing = guest.stages or (guest.sources, guest.sources)
-    start = Index.of(part) * turn.extent
+    start = Index.of(part) * rows
     host = replace(host, steps=steps, sources=(*dict.fromkeys(host.sources + summing),)).rewritten(
-        Rewriter({row: start + Index.of(turn)}),
-        axes=(part, turn),
-        serial=turn,
-        dynamic_bounds={turn: start * -1 + row.extent} if exact_quotient(row.extent, turn.extent) is None else {},
+        Rewriter({row: start + Index.of(part_row)}),
+        axes=(part, part_row),
+        serial=part_row,
+        dynamic_bounds={part_row: start * -1 + row.extent} if exact_quotient(row.extent, rows) is None else {},
     )
     steps = Step(True, tuple(merging)), *guest.steps[1:]
     return host, replace(guest, inner=(part,), steps=steps, sources=finishing, stages=())

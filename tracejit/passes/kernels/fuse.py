@@ -55,7 +55,7 @@ class _Group:
         return size if (size := _size(self.first)) > _MOST_EXPRESSIONS // 2 and not self.first.product else 0
 
 
-def fuse(kernels: list[Kernel], wanted: Parallelism, recalled: Recalled) -> tuple[list[Kernel], list[Refusal]]:
+def fuse(kernels: list[Kernel], parallelism: Parallelism, recalled: Recalled) -> tuple[list[Kernel], list[Refusal]]:
     """Return the merged kernels, and why each value that goes through memory does so."""
     order: list[_Group] = []
     writer: dict[Buffer, _Group] = {}
@@ -76,7 +76,7 @@ def fuse(kernels: list[Kernel], wanted: Parallelism, recalled: Recalled) -> tupl
                 if scopes and group is not order[-1]:
                     _check_not_early(group, read, scopes)
                 earlier = _must_precede(group, needs, len(order))
-                group.kernel = _merged(group, kernel, wanted, is_consumer=group in producers)
+                group.kernel = _merged(group, kernel, parallelism, is_consumer=group in producers)
             except _Refused as refused:
                 reasons[group] = refused.args
                 continue
@@ -177,7 +177,7 @@ def _size(kernel: Kernel) -> int:
     return sum(1 for _ in walk(statement.value for statement in kernel.statements))
 
 
-def _merged(group: _Group, guest: Kernel, wanted: Parallelism, is_consumer: bool) -> Kernel:
+def _merged(group: _Group, guest: Kernel, parallelism: Parallelism, is_consumer: bool) -> Kernel:
     host, first = group.kernel, group.first
     if len(host.statements) - len(first.statements) + 1 >= _MOST_STATEMENTS:
         raise _Refused(_TOO_LARGE)
@@ -214,7 +214,7 @@ def _merged(group: _Group, guest: Kernel, wanted: Parallelism, is_consumer: bool
     merged = replace(merged, sources=(*dict.fromkeys(host.sources + guest.sources),), stages=stages)
     if (size := _size(merged)) > _MOST_EXPRESSIONS and size > _MOST_EXPRESSIONS + group.formula_size:
         raise _Refused(_TOO_LARGE)
-    if not host.chain and not is_splittable(merged, wanted) and has_long_rows(merged, wanted):
+    if not host.chain and not is_splittable(merged, parallelism) and has_long_rows(merged, parallelism):
         raise _Refused("the reduction is so long that it is finished in a pass of its own before its result is used")
     return merged
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tracejit.errors import Source
 from tracejit.ir.arithmetic import (
     WARPGROUP_LINE,
     Arithmetic,
@@ -57,6 +56,7 @@ from tracejit.ir.size_classes import all_at_least
 from tracejit.ir.sizes import Size, same
 from tracejit.ir.target import CpuTarget, CudaTarget, Target
 from tracejit.passes.kernels.narrow_operands import in_words
+from tracejit.passes.kernels.temporaries import element_of_temporary, packing_sources, temporary
 
 _ROWS_WORTH_PACKING = 1024
 _WORTH_MIRRORING = 96  # rows, and terms of each sum
@@ -198,13 +198,9 @@ def _with_rearranged_reads(kernel: Kernel) -> list[Kernel]:
         # Long rows start on cache lines.
         is_long = type(axis.extent) is Size or axis.extent > 64
         shape = (*[v.extent for v in axes[:-1]], round_up(axis.extent, 16) if is_long else axis.extent)
-        copies[read] = Load(Buffer(ArrayType(shape, read.dtype), strides=dense_strides(shape)), (*map(Index.of, axes),))
-        kernels.append(single(copies[read], read, axes, sources=_packing(kernel)))
+        copies[read] = temporary(shape, read.dtype)((*map(Index.of, axes),))
+        kernels.append(single(copies[read], read, axes, sources=packing_sources(kernel)))
     return [*kernels, kernel.rewritten(Rewriter(on_access=lambda read: copies.get(read, read))) if copies else kernel]
-
-
-def _packing(kernel: Kernel) -> tuple[Source, ...]:
-    return tuple(source._replace(operation="pack") for source in kernel.sources[:1])
 
 
 def _packed(kernel: Kernel, part: Expression, target: Target) -> list[Kernel]:
@@ -216,12 +212,10 @@ def _packed(kernel: Kernel, part: Expression, target: Target) -> list[Kernel]:
     panel, lane = Variable(ceil_divide(product.column.extent, width)), Variable(width)
     axes = [*batch, panel, *product.depth]
     axes.insert(len(axes) - (product.in_words and part is product.right), lane)
-    shape = tuple(variable.extent for variable in axes)
-    buffer = Buffer(ArrayType(shape, part.dtype), strides=dense_strides(shape))
     value = Rewriter({product.column: Index.of(panel) * width + Index.of(lane)})(part)
-    place = Load(buffer, tuple(map(Index.of, axes)))
+    place = element_of_temporary(axes, part.dtype)
     pack = single(
-        place, value, [variable for variable in axes if not same(variable.extent, 1)], sources=_packing(kernel)
+        place, value, [variable for variable in axes if not same(variable.extent, 1)], sources=packing_sources(kernel)
     )
     packed = Rewriter({panel: column // width, lane: column % width})(place)
     right = Rewriter(replacing={part: packed})(product.right)
@@ -246,7 +240,7 @@ def _packed_by_depth(kernel: Kernel, target: CudaTarget) -> list[Kernel]:
     parts = split(value) if arithmetic(product, target) is Arithmetic.SPLIT else (rounded_to_tf32(value),)
     buffers = [Buffer(ArrayType(shape, dtype), strides=dense_strides(shape)) for _ in parts]
     stores = [Statement(Load(buffer, (*map(Index.of, outer), along)), part) for buffer, part in zip(buffers, parts)]
-    pack = Kernel((*outer, *axes), (), (Step(False, tuple(stores)),), _packing(kernel))
+    pack = Kernel((*outer, *axes), (), (Step(False, tuple(stores)),), packing_sources(kernel))
     loads = [Load(buffer, (*map(Index.of, outer), position(depth))) for buffer in buffers]
     right = rejoined(*loads) if loads[1:] else loads[0]
     return [pack, replace(kernel, product=replace(product, depth=tuple(depth), right=right, packed=True))]

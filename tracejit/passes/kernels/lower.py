@@ -21,6 +21,7 @@ from tracejit.ir.expressions import (
     Access,
     Apply,
     Buffer,
+    ElementAt,
     Expression,
     Literal,
     Load,
@@ -163,7 +164,7 @@ class _Lowering:
                 self._recalled |= {access.buffer: self._scopes for access in kernel.writes if self._scopes}
         self._elements, self._sources, self._scopes = {}, {}, {}
 
-    def _fill(self, buffer: Buffer, element: Callable[[Coordinates], Expression]) -> Buffer:
+    def _fill(self, buffer: Buffer, element: ElementAt) -> Buffer:
         axes, index = fresh_axes(buffer.type.shape)
         if buffer.type.size:
             self._emit(single(Load(buffer, index), element(index), axes))

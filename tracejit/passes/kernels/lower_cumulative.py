@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from tracejit.ir import ops
 from tracejit.ir.collectives import Running
-from tracejit.ir.expressions import FALSE, Apply, Buffer, Load, literal
+from tracejit.ir.expressions import FALSE, Apply, Buffer, ElementAt, Load, literal
 from tracejit.ir.index import fresh_axes
 from tracejit.ir.loops import Kernel, Statement, Step, single
-from tracejit.passes.kernels.lower_sort import ElementAt
 
 
 def lower_cumulative(op: ops.Cumulative, element: ElementAt, result: Buffer, has_collectives: bool) -> list[Kernel]:

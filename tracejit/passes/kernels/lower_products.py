@@ -50,14 +50,14 @@ class _Einsum:
 
 
 def lower_product(node: Node, buffer: Buffer, element: PaddedElement, target: Target, precision: str) -> list[Kernel]:
-    op, wanted, dtype = node.op, target.parallelism, buffer.type.dtype
+    op, parallelism, dtype = node.op, target.parallelism, buffer.type.dtype
     if isinstance(op, ops.Conv):
         form = _convolution(op, *node.inputs)
         form = replace(form, batch=_looping(form.batch), rows=_looping(form.rows), depth=_looping(form.depth))
     else:
         assert isinstance(op, ops.Contract)
         form = _contraction(op, _last_label, *node.inputs)
-    is_streamed = isinstance(op, ops.Contract) and not wanted.teams and _streams_weights(form, element)
+    is_streamed = isinstance(op, ops.Contract) and not parallelism.teams and _streams_weights(form, element)
     is_tiled = is_float(dtype) or (dtype.kind in "iu" and isinstance(target, CpuTarget))
     if not is_tiled or not (_has_reuse(form) or is_streamed):
         return [_as_reduction(form, buffer, element)]
@@ -69,14 +69,14 @@ def lower_product(node: Node, buffer: Buffer, element: PaddedElement, target: Ta
         return lower_integers(_as_product(form, buffer, element), target)
     if precision == "default" and isinstance(op, ops.Conv) and op.geometry.exact:
         precision = "highest"
-    form = replace(form, precision=precision, half_operands=wanted.half_operands)
-    parts = (_parts_for_teams if wanted.teams else _parts_for_threads)(op, form, buffer, wanted)
+    form = replace(form, precision=precision, half_operands=parallelism.half_operands)
+    parts = (_parts_for_teams if parallelism.teams else _parts_for_threads)(op, form, buffer, parallelism)
     if isinstance(op, ops.Conv) and op.mode == "w" and _is_too_long(form):
-        parts = maximum(parts, minimum(ceil_divide(volume(form.depth), _LONGEST_PART), wanted.most_parts))
+        parts = maximum(parts, minimum(ceil_divide(volume(form.depth), _LONGEST_PART), parallelism.most_parts))
     if parts < 2:
         return [_as_product(form, buffer, element)]
-    split, total = _in_parts(form, parts, buffer, element, _TILE_DEPTH if wanted.teams else 1)
-    return [replace(split, whole=_as_product(form, buffer, element)) if wanted.teams else split, total]
+    split, total = _in_parts(form, parts, buffer, element, _TILE_DEPTH if parallelism.teams else 1)
+    return [replace(split, whole=_as_product(form, buffer, element)) if parallelism.teams else split, total]
 
 
 @choice
@@ -85,19 +85,19 @@ def _is_too_long(form: _Einsum) -> bool:
 
 
 @choice
-def _parts_for_threads(op: ops.Bilinear, form: _Einsum, buffer: Buffer, wanted: Parallelism) -> int:
+def _parts_for_threads(op: ops.Bilinear, form: _Einsum, buffer: Buffer, parallelism: Parallelism) -> int:
     """Return into how many parts a CPU cuts the sum. They cost a second kernel, which only many examples repay."""
     shortest = _SHORTEST_PART if isinstance(op, ops.Conv) else 4 * _SHORTEST_PART
     if (isinstance(op, ops.Conv) and op.mode != "w") or volume(form.depth) < 2 * shortest:
         return 1
-    if buffer.type.size >= wanted.product_outputs:
+    if buffer.type.size >= parallelism.product_outputs:
         return 1
-    parts = minimum(4 * wanted.product_outputs // buffer.type.size, volume(form.depth) // shortest)
-    return maximum(minimum(parts, wanted.most_parts // 4), 2)
+    parts = minimum(4 * parallelism.product_outputs // buffer.type.size, volume(form.depth) // shortest)
+    return maximum(minimum(parts, parallelism.most_parts // 4), 2)
 
 
 @choice
-def _parts_for_teams(op: ops.Bilinear, form: _Einsum, buffer: Buffer, wanted: Parallelism) -> int:
+def _parts_for_teams(op: ops.Bilinear, form: _Einsum, buffer: Buffer, parallelism: Parallelism) -> int:
     """Return into how many parts a GPU cuts the sum. A second launch takes as long as a block's 2,000 terms.
 
     A forward convolution stays whole, so that it is one kernel with its normalisation and activation.
@@ -105,8 +105,8 @@ def _parts_for_teams(op: ops.Bilinear, form: _Einsum, buffer: Buffer, wanted: Pa
     is_forward = isinstance(op, ops.Conv) and op.mode == "y"
     if form.dynamic_bounds or is_forward or volume(form.depth) < 2 * _SHORTEST_PART:
         return 1
-    filling = 4 * wanted.product_outputs // buffer.type.size
-    return minimum(filling, volume(form.depth) // (_SHORTEST_PART // 4), wanted.most_parts // 2)
+    filling = 4 * parallelism.product_outputs // buffer.type.size
+    return minimum(filling, volume(form.depth) // (_SHORTEST_PART // 4), parallelism.most_parts // 2)
 
 
 def _has_reuse(form: _Einsum) -> bool:

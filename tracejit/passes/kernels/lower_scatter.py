@@ -21,6 +21,7 @@ from tracejit.ir.dtypes import is_float
 from tracejit.ir.expressions import (
     TRUE,
     Apply,
+    ElementAt,
     Expression,
     Load,
     Position,
@@ -40,16 +41,14 @@ from tracejit.ir.loops import Kernel, single
 from tracejit.ir.sizes import maximum
 from tracejit.passes.kernels.lower_sort import (
     Column,
-    ElementAt,
-    Place,
     applied,
     bits_for,
     counting_dtype,
     looked_up,
     positions,
     sort_rows,
-    temporary,
 )
+from tracejit.passes.kernels.temporaries import LoadAt, element_of_temporary, temporary
 
 _MOST_IN_ORDER = 16
 _SPARSEST_TABLE = 8  # elements for each store, beyond which going through them all costs more than sorting
@@ -65,7 +64,7 @@ class ScatterLoops(NamedTuple):
     inner: tuple[Variable, ...]
     picks: Coordinates
     extents: Shape  # of the picks
-    place: Place
+    place: LoadAt
     term: Expression
     mask: Expression
     combine: str | None
@@ -152,7 +151,7 @@ def _sorted_stores(scatter: ScatterLoops, table: _PickedElements) -> list[Kernel
         return [*kernels, _stores(target, term, is_stored, (inner, *scatter.axes))]
     old = widened(scatter.initial or target)
     if scatter.combine == "multiply" and is_float(term.dtype):  # where it overflows depends on where it starts
-        factor = _own_element((inner, *scatter.axes), old.dtype)
+        factor = element_of_temporary((inner, *scatter.axes), old.dtype)
         first = select(is_first, applied("multiply", old, widened(term)), widened(term))
         kernels.append(single(factor, first, (inner, *scatter.axes)))
         value: Expression = Running("multiply", factor, is_first, step)
@@ -173,11 +172,6 @@ def _stores(
     return single(target, stored, axes, inner=inner, ordered=True)
 
 
-def _differs(keys: Place, row: Coordinates, step: Index, other: Index, count: int) -> Expression:
+def _differs(keys: LoadAt, row: Coordinates, step: Index, other: Index, count: int) -> Expression:
     same = every([within(other, count), applied("equal", keys((*row, step)), keys((*row, other)))])
     return Apply("invert", BOOL, (same,))
-
-
-def _own_element(loops: Sequence[Variable], dtype: np.dtype) -> Load:
-    """Return the element of a new buffer that has one for each point of these loops."""
-    return temporary(tuple(variable.extent for variable in loops), dtype)(tuple(map(Index.of, loops)))

@@ -21,6 +21,7 @@ from tracejit.ir.expressions import (
     FALSE,
     Apply,
     Buffer,
+    ElementAt,
     Expression,
     Load,
     Position,
@@ -37,7 +38,6 @@ from tracejit.ir.index import (
     Lookup,
     Variable,
     ceil_divide,
-    dense_strides,
     fresh_axes,
     power_of_two,
     round_up,
@@ -45,9 +45,7 @@ from tracejit.ir.index import (
 from tracejit.ir.loops import Kernel, Statement, Step, single
 from tracejit.ir.size_classes import all_at_least, estimate
 from tracejit.ir.sizes import Size, same
-
-ElementAt = Callable[[Coordinates], Expression]
-Place = Callable[[Coordinates], Load]
+from tracejit.passes.kernels.temporaries import LoadAt, temporary
 
 _UINT32 = np.dtype(np.uint32)
 _TILE_STEP = 512  # a tile is a whole number of elements for each thread
@@ -60,7 +58,7 @@ class Column(NamedTuple):
     """An array that a sort permutes: its elements, and where they go by rank, unless only their order is wanted."""
 
     element: ElementAt
-    place: Place | None
+    place: LoadAt | None
 
 
 def applied(name: str, first: Expression, second: Expression | int) -> Expression:
@@ -71,11 +69,6 @@ def applied(name: str, first: Expression, second: Expression | int) -> Expressio
 
 def looked_up(position: Expression, extent: int) -> Index:
     return Index.of(Lookup(cast(position, INT64), extent))
-
-
-def temporary(shape: Shape, dtype: np.dtype) -> Place:
-    """Return the elements of a new row-major buffer."""
-    return partial(Load, Buffer(ArrayType(shape, dtype), strides=dense_strides(shape)))
 
 
 def counting_dtype(count: int) -> np.dtype:
@@ -198,7 +191,7 @@ def _is_worth_selecting(length: int, count: int) -> bool:
     return length >= count * _MOST_SELECTED_OF_SHORT or length > LONGEST_SORTED
 
 
-def _least(shape: Shape, key: ElementAt, bits: int, count: int) -> tuple[Place, list[Kernel]]:
+def _least(shape: Shape, key: ElementAt, bits: int, count: int) -> tuple[LoadAt, list[Kernel]]:
     """Return the positions of each row's `count` least keys, in stable order, and the kernels that find them.
 
     A long row is cut into groups. Those keys lie in the `count` groups with the least minima, so one pass over the row

@@ -43,7 +43,7 @@ def separate_setup(kernels: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
     return setup, rest
 
 
-def separate_prologue(kernels: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
+def separate_preamble(kernels: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
     """The kernels that would be setup if sizes were constant, and the rest.
 
     They run first in each call. Like the setup they are neither fused nor split, so every sum keeps its order.

@@ -31,49 +31,49 @@ def _reduces_columns(kernel: Kernel) -> bool:
 
 
 @choice
-def has_long_rows(kernel: Kernel, wanted: Parallelism) -> bool:
+def has_long_rows(kernel: Kernel, parallelism: Parallelism) -> bool:
     """Return whether sweeping the inner axes within one task would idle the other cores or overflow the cache."""
     length = volume(kernel.inner)
     if type(length) is not Size and length <= _LONG_COLUMN:
         return False
     if _reduces_columns(kernel):
         return length > _LONG_COLUMN
-    return all_at_least((length, wanted.long_row + 1), (wanted.rows - 1, volume(kernel.axes)))
+    return all_at_least((length, parallelism.long_row + 1), (parallelism.rows - 1, volume(kernel.axes)))
 
 
 def _inner_loops(kernel: Kernel) -> list[int]:
     return [number for number, step in enumerate(kernel.steps) if step.inner_loops]
 
 
-def is_splittable(kernel: Kernel, wanted: Parallelism) -> bool:
+def is_splittable(kernel: Kernel, parallelism: Parallelism) -> bool:
     if not kernel.steps[0].inner_loops or kernel.ordered or kernel.dynamic_bounds or kernel.chain or kernel.serial:
         return False
-    return len(_inner_loops(kernel)) == 1 or (wanted.teams and corrections(kernel) is not None)
+    return len(_inner_loops(kernel)) == 1 or (parallelism.teams and corrections(kernel) is not None)
 
 
-def split_reductions(kernels: list[Kernel], wanted: Parallelism) -> list[Kernel]:
-    return [piece for kernel in kernels for piece in _split(kernel, wanted)]
+def split_reductions(kernels: list[Kernel], parallelism: Parallelism) -> list[Kernel]:
+    return [piece for kernel in kernels for piece in _split(kernel, parallelism)]
 
 
 @choice
-def _part_length(kernel: Kernel, wanted: Parallelism) -> int:
+def _part_length(kernel: Kernel, parallelism: Parallelism) -> int:
     """How much of the reduction one part should cover."""
     rows, length = volume(kernel.axes), volume(kernel.inner)
-    is_large, is_long = (rows * length, 4 * wanted.part_elements), (length, 4 * _SHORTEST_PART + 1)
-    even = maximum(_SHORTEST_PART, wanted.part_elements // rows, length // wanted.most_parts)
+    is_large, is_long = (rows * length, 4 * parallelism.part_elements), (length, 4 * _SHORTEST_PART + 1)
+    even = maximum(_SHORTEST_PART, parallelism.part_elements // rows, length // parallelism.most_parts)
     if not _reduces_columns(kernel):
-        return even if all_at_least((wanted.rows - 1, rows), is_large, (length, _LONG_COLUMN + 1)) else length
-    if not all_at_least((length, 4 * (wanted.streams or _SHORTEST_PART) + 1), is_large):
+        return even if all_at_least((parallelism.rows - 1, rows), is_large, (length, _LONG_COLUMN + 1)) else length
+    if not all_at_least((length, 4 * (parallelism.streams or _SHORTEST_PART) + 1), is_large):
         return length
     axis, loops = contiguous_axis(kernel), {*kernel.axes, *kernel.inner}
     streamed = any(read.variables == loops and not read.offset.lookups() for read in kernel.reads)
-    if wanted.streams and streamed and axis and axis.extent >= _WIDE:
-        return wanted.streams
+    if parallelism.streams and streamed and axis and axis.extent >= _WIDE:
+        return parallelism.streams
     return even if all_at_least(is_long) else length
 
 
 @choice
-def _part_length_for_teams(kernel: Kernel, wanted: Parallelism) -> int:
+def _part_length_for_teams(kernel: Kernel, parallelism: Parallelism) -> int:
     """How much of the reduction one part should cover, where a block of threads shares each part.
 
     A part with two inner loops is kept short enough to stay in registers between them.
@@ -84,10 +84,10 @@ def _part_length_for_teams(kernel: Kernel, wanted: Parallelism) -> int:
     if _reduces_columns(kernel):
         parts = _LONG_COLUMN if rereads else minimum(ceil_divide(_BUSY_COLUMNS, rows), _LONG_COLUMN)
         return maximum(ceil_divide(length, parts), _TEAM_COLUMN) if rows < _BUSY_COLUMNS // 4 else length
-    if not all_at_least((length, 2 * wanted.part_elements + 1), (_BUSY_ROWS // 2 - 1, rows)):
+    if not all_at_least((length, 2 * parallelism.part_elements + 1), (_BUSY_ROWS // 2 - 1, rows)):
         return length
-    even = maximum(rows * length // _BUSY_ROWS, wanted.part_elements // 2)
-    return minimum(even, wanted.part_elements) if rereads else even
+    even = maximum(rows * length // _BUSY_ROWS, parallelism.part_elements // 2)
+    return minimum(even, parallelism.part_elements) if rereads else even
 
 
 @choice
@@ -102,16 +102,16 @@ def _is_vector_times_matrix(kernel: Kernel) -> bool:
     return is_product and is_scaled and volume(kernel.inner) > 2 * _SEQUENTIAL_PART
 
 
-def _split(kernel: Kernel, wanted: Parallelism) -> list[Kernel]:
-    if not is_splittable(kernel, wanted):
+def _split(kernel: Kernel, parallelism: Parallelism) -> list[Kernel]:
+    if not is_splittable(kernel, parallelism):
         return [kernel]
-    length = (_part_length_for_teams if wanted.teams else _part_length)(kernel, wanted)
+    length = (_part_length_for_teams if parallelism.teams else _part_length)(kernel, parallelism)
     if same(length, volume(kernel.inner)):
         return [kernel]
-    is_sequential = same(length, wanted.streams or 0) and _is_vector_times_matrix(kernel)
+    is_sequential = same(length, parallelism.streams or 0) and _is_vector_times_matrix(kernel)
     length = _SEQUENTIAL_PART if is_sequential else length
     outer, (whole, *rest) = list[Variable](), kernel.inner
-    while wanted.teams and volume(rest) >= 2 * length:
+    while parallelism.teams and volume(rest) >= 2 * length:
         outer, (whole, *rest) = [*outer, whole], rest
     share = ceil_divide(length, volume(rest))
     within = Variable(share if rest or share < _SHORTEST_PART else round_up(share, _SHORTEST_PART))
@@ -122,7 +122,7 @@ def _split(kernel: Kernel, wanted: Parallelism) -> list[Kernel]:
     start = Index.of(part) * within.extent
     # A CPU's parts always have a bound. It keeps them out of the lanes, which must not depend on a remainder.
     is_loop = within.extent != 1
-    is_ragged = is_loop and (not wanted.teams or exact_quotient(whole.extent, within.extent) is None)
+    is_ragged = is_loop and (not parallelism.teams or exact_quotient(whole.extent, within.extent) is None)
     rewrite, left = Rewriter({whole: start + Index.of(within) if is_loop else start}), start * -1 + whole.extent
     axes = (*outer, part, *kernel.axes)
     partials: dict[tuple[Expression, str], Read] = {}
@@ -153,4 +153,4 @@ def _split(kernel: Kernel, wanted: Parallelism) -> list[Kernel]:
         sequential=is_sequential,
     )
     merge = replace(kernel, inner=(*outer, part), steps=tuple(steps), sources=finishing, stages=())
-    return [first, *_split(coalesced(merge) if outer else merge, wanted)]
+    return [first, *_split(coalesced(merge) if outer else merge, parallelism)]

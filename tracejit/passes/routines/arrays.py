@@ -14,16 +14,15 @@ from dataclasses import replace
 import numpy as np
 
 from tracejit.ir import ops
-from tracejit.ir.expressions import Apply, Buffer, Expression, Literal, Role, cast, literal, select, widened
+from tracejit.ir.expressions import Apply, Buffer, ElementAt, Expression, Literal, Role, cast, literal, select, widened
 from tracejit.ir.graph import BOOL, Graph, Node, Shape, Value, same_shape
 from tracejit.ir.index import ZERO, Coordinates, Index, Lookup, dense_strides, ravel
 from tracejit.ir.ranges import IntegerRange, Ranges
 from tracejit.ir.routines import as_index
 from tracejit.ir.sizes import assume_at_most, value_of
 from tracejit.passes.graph.element_loops import is_single, only_shows
-from tracejit.passes.graph.padding import Box, Padding, is_run, labels_of
+from tracejit.passes.graph.padding import Lengths, Padding, is_run, labels_of
 from tracejit.passes.routines.builder import (
-    Element,
     LazyArray,
     RoutineBuilder,
     Stop,
@@ -99,7 +98,7 @@ class RegionValues:
         is_repeated = users.total() > 1 or any(node and isinstance(node.op, _REPEATING) for node in users)
         return is_repeated or any(map(self._is_repeated, results))
 
-    def _stops(self, box: Box, shape: Shape | dict[int, int]) -> dict[int, Stop]:
+    def _stops(self, box: Lengths, shape: Shape | dict[int, int]) -> dict[int, Stop]:
         """Return the stops for a box, leaving out any length that has yet to be computed."""
         known = {axis: length for axis, length in box.items() if length in self._lengths}
         return {
@@ -202,7 +201,7 @@ class RegionValues:
             depth = operands[0].depth  # a slice is no more worth a copy for having a computed start
         return LazyArray(self._formula(node, operands), reads, depth)
 
-    def _formula(self, node: Node, operands: Sequence[LazyArray]) -> Element:
+    def _formula(self, node: Node, operands: Sequence[LazyArray]) -> ElementAt:
         op, (shape, dtype) = node.op, node.outputs[0].type
         match op:
             case ops.Full():
@@ -231,7 +230,9 @@ class RegionValues:
 
         return picked
 
-    def _picked_part(self, base: Value, array: LazyArray, indices: Sequence[Value], at: Sequence[LazyArray]) -> Element:
+    def _picked_part(
+        self, base: Value, array: LazyArray, indices: Sequence[Value], at: Sequence[LazyArray]
+    ) -> ElementAt:
         """Return the elements of `base[indices]`, for indices of one element each."""
         rank = len(indices[0].shape)
         leading = self._picker(base, indices, at)((ZERO,) * rank)

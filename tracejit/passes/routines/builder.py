@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +19,7 @@ from tracejit.ir.expressions import (
     Access,
     Apply,
     Buffer,
+    ElementAt,
     Expression,
     Literal,
     Load,
@@ -32,8 +33,6 @@ from tracejit.ir.index import ZERO, Coordinates, Index, Variable, dense_strides
 from tracejit.ir.ranges import IntegerRange
 from tracejit.ir.routines import Assign, For, Instruction, Register, as_index
 from tracejit.ir.sizes import Size, assume_at_most, lowest, same, value_of
-
-Element = Callable[[Coordinates], Expression]
 
 _LARGEST_COEFFICIENT = 1 << 62
 
@@ -52,7 +51,7 @@ Stops = Mapping[int, Stop]  # by axis
 class LazyArray:
     """A value as a formula for its elements. It is valid until one of the buffers that it `reads` is written."""
 
-    element: Element
+    element: ElementAt
     reads: frozenset[Buffer] = frozenset()
     depth: int = 0  # of the operations that each use computes again
     is_writable: bool = False  # its elements are distinct loads, and nothing outside the present region needs them

@@ -12,13 +12,13 @@ from collections.abc import Callable
 import numpy as np
 
 from tracejit.ir.dtypes import working_dtype
-from tracejit.ir.expressions import Apply, Expression, cast, literal, select, widened
+from tracejit.ir.expressions import Apply, ElementAt, Expression, cast, literal, select, widened
 from tracejit.ir.graph import BOOL, INT64, ArrayType, Shape
 from tracejit.ir.index import ZERO, Index, Lookup, ceil_divide, unravel
 from tracejit.ir.ops import identity
 from tracejit.ir.routines import Register
 from tracejit.ir.sizes import Size, same
-from tracejit.passes.routines.builder import Element, RoutineBuilder, Stop, Stops, applied, number
+from tracejit.passes.routines.builder import RoutineBuilder, Stop, Stops, applied, number
 
 _LANES, _ROWS = 8, 16  # of a block
 
@@ -28,7 +28,7 @@ def combined(name: str, left: Expression, right: Expression) -> Expression:
 
 
 def reduced(
-    builder: RoutineBuilder, combine: str, term: Element, shape: Shape, dtype: np.dtype, stops: Stops
+    builder: RoutineBuilder, combine: str, term: ElementAt, shape: Shape, dtype: np.dtype, stops: Stops
 ) -> Expression:
     """Write the loops that combine `term` over a shape, up to the stops, and return the result."""
     wide = working_dtype(dtype)

@@ -38,11 +38,11 @@ class Conditional(NamedTuple):
     """
 
     repeats: bool
-    nodes: Callable[[int], tuple[KernelCall, Sequence[Node]]]
+    nodes: Callable[[int], tuple[KernelCall, Sequence[GraphNode]]]
     writes: None = None
 
 
-Node = KernelNode | Conditional
+GraphNode = KernelNode | Conditional
 
 
 def _overlap(first: Sequence[Extent], second: Sequence[Extent]) -> bool:
@@ -58,14 +58,14 @@ def _may_precede(a: int, b: int) -> bool:
     return lowest(a - b) < 0 if type(a) is Size or type(b) is Size else a < b
 
 
-def _conflict(first: Node, second: Node) -> bool:
+def _conflict(first: GraphNode, second: GraphNode) -> bool:
     if first.writes is None or second.writes is None:
         return True
     assert isinstance(first, KernelNode) and isinstance(second, KernelNode)
     return _overlap(first.writes, [*second.reads, *second.writes]) or _overlap(first.reads, second.writes)
 
 
-def dependencies(nodes: Sequence[Node]) -> Iterator[list[int]]:
+def dependencies(nodes: Sequence[GraphNode]) -> Iterator[list[int]]:
     """Yield the positions of the nodes that each must wait for, without those that follow from the others.
 
     A node follows all that are `_WINDOW` or more before it, so two windows' worth of its ancestors tell the rest.
@@ -89,7 +89,7 @@ class CudaGraph:
     comes back so soon gets an instance of its own. For any other, the instance that was last used is patched.
     """
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
+    def __init__(self, nodes: Sequence[GraphNode]) -> None:
         self._nodes, self._edges = nodes, [*dependencies(nodes)]
         self._instances: list[_GraphInstance] = []  # the last to be used comes first
         self._replaced: deque[Bases] = deque(maxlen=_MOST_INSTANCES)
@@ -120,7 +120,7 @@ class CudaGraph:
 class _GraphInstance:
     """An executable graph, and the base addresses that its nodes have."""
 
-    def __init__(self, nodes: Sequence[Node], edges: Iterable[list[int]], bases: Bases) -> None:
+    def __init__(self, nodes: Sequence[GraphNode], edges: Iterable[list[int]], bases: Bases) -> None:
         device = gpu()
         self.bases = bases
         # By base: each call that uses it, with the handle and the description of its node.
@@ -153,7 +153,7 @@ class _GraphInstance:
                 device.fail("cuGraphExecKernelNodeSetParams", status)
         self.bases = bases
 
-    def _fill(self, graph: Any, nodes: Sequence[Node], edges: Iterable[list[int]], bases: Bases) -> None:
+    def _fill(self, graph: Any, nodes: Sequence[GraphNode], edges: Iterable[list[int]], bases: Bases) -> None:
         handles: list[Any] = []
         for node, earlier in zip(nodes, edges):
             after = [handles[position] for position in earlier]
@@ -186,7 +186,7 @@ class _GraphInstance:
         return handle
 
 
-def launcher(nodes: Sequence[Node]) -> Callable[[Bases, int], None]:
+def launcher(nodes: Sequence[GraphNode]) -> Callable[[Bases, int], None]:
     """Return the function that launches some nodes, given base addresses and a stream. One kernel needs no graph."""
     if not nodes:
         return lambda bases, stream: None

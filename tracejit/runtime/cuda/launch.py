@@ -25,8 +25,8 @@ class Computed(NamedTuple):
     place: int
 
 
-Number = int | Computed
-Argument = tuple[int, Number]  # the number of a base address, and an offset in bytes from it
+LaunchNumber = int | Computed
+LaunchArgument = tuple[int, LaunchNumber]  # the number of a base address, and an offset in bytes from it
 Bases = list[Any]
 
 
@@ -50,7 +50,9 @@ class KernelCall:
     `grid` has the blocks and the shared bytes of a kernel with symbols.
     """
 
-    def __init__(self, kernel: LoadedCubin, arguments: Sequence[Argument], grid: Sequence[Number] = ()) -> None:
+    def __init__(
+        self, kernel: LoadedCubin, arguments: Sequence[LaunchArgument], grid: Sequence[LaunchNumber] = ()
+    ) -> None:
         self.kernel, self.arguments, code = kernel, arguments, kernel.code
         self.words = array("Q", bytes(16 * len(arguments)))
         first, count = self.words.buffer_info()

@@ -19,8 +19,8 @@ from tracejit.ir.routines import RoutineKernel
 from tracejit.ir.sizes import Size, maximum, minimum, parse, same, substituted
 from tracejit.runtime.cuda.arrays import DeviceArray, to_gpu
 from tracejit.runtime.cuda.control import STORED_WORDS, WARP, control_kernel
-from tracejit.runtime.cuda.graph import Conditional, Extent, KernelNode, Node
-from tracejit.runtime.cuda.launch import SCRATCH, Argument, Computed, KernelCall, LoadedCubin, Number
+from tracejit.runtime.cuda.graph import Conditional, Extent, GraphNode, KernelNode
+from tracejit.runtime.cuda.launch import SCRATCH, Computed, KernelCall, LaunchArgument, LaunchNumber, LoadedCubin
 from tracejit.runtime.cuda.words import stop_word
 from tracejit.runtime.formulas import Formulas
 from tracejit.runtime.loader import Kernels, code_for
@@ -95,12 +95,12 @@ class NodeBuilder:
 
     def __init__(self, kernels: Kernels[Any], constants: Mapping[Buffer, int], formulas: Formulas) -> None:
         self._kernels, self._constants, self._formulas = kernels, constants, formulas
-        self._sized: dict[tuple, tuple[list[Argument], list[Number], int]] = {}
+        self._sized: dict[tuple, tuple[list[LaunchArgument], list[LaunchNumber], int]] = {}
         self._tables: list[DeviceArray] = []
 
-    def nodes(self, steps: Sequence[PlanStep], frame: GraphFrame) -> list[Node]:
+    def nodes(self, steps: Sequence[PlanStep], frame: GraphFrame) -> list[GraphNode]:
         """Return the nodes for steps whose `expected_ticks` are known."""
-        nodes: list[Node] = []
+        nodes: list[GraphNode] = []
         for step in steps:
             if isinstance(step, Launch):
                 nodes.append(self._launch(step, frame))
@@ -110,13 +110,13 @@ class NodeBuilder:
                 nodes += self.loop(step, step.count, bases, step.flag and frame.of_view(step.flag))
         return nodes
 
-    def _number(self, size: int) -> Number:
+    def _number(self, size: int) -> LaunchNumber:
         return Computed(self._formulas.place(size)) if type(size) is Size else size
 
-    def _by_value(self, sizes: Sequence[int]) -> list[Argument]:
+    def _by_value(self, sizes: Sequence[int]) -> list[LaunchArgument]:
         return [(ABSOLUTE, self._number(size if type(size) is Size else size % 2**64)) for size in sizes]
 
-    def _sizes_of(self, launch: Launch, kernel: LoadedCubin) -> tuple[list[Argument], list[Number], int]:
+    def _sizes_of(self, launch: Launch, kernel: LoadedCubin) -> tuple[list[LaunchArgument], list[LaunchNumber], int]:
         """Return the sizes that a launch passes by value, its grid, and its bytes of scratch memory."""
         code, sizes = kernel.code, dict(launch.sizes)
         if (key := (kernel, repr(sizes))) not in self._sized:
@@ -139,15 +139,15 @@ class NodeBuilder:
             (writes if parameter in written else reads).append(frame.extent(buffer))
         return KernelNode(call, reads, writes)
 
-    def loop(self, loop: Loop, count: int, bases: Sequence[GraphAddress], flag: GraphAddress | None) -> list[Node]:
+    def loop(self, loop: Loop, count: int, bases: Sequence[GraphAddress], flag: GraphAddress | None) -> list[GraphNode]:
         """Return the nodes for up to `count` iterations. `bases` are the body's in the first: its arena and views."""
         addresses, moves = Addresses(loop.body, self._constants), moves_of(loop)
 
-        def unrolled(starts: Sequence[GraphAddress], iterations: int) -> list[Node]:
+        def unrolled(starts: Sequence[GraphAddress], iterations: int) -> list[GraphNode]:
             frames = ([start.moved(n * move) for start, move in zip(starts, moves)] for n in range(iterations))
             return [node for each in frames for node in self.nodes(loop.body.launches, GraphFrame(addresses, each))]
 
-        def repeated(firsts: Sequence[GraphAddress], passes: int, length: int) -> list[Node]:
+        def repeated(firsts: Sequence[GraphAddress], passes: int, length: int) -> list[GraphNode]:
             table, starts, setting = self._cursors(firsts, [length * move for move in moves])
             body, (slot, offset, cursor) = unrolled(starts, length), flag or GraphAddress(ABSOLUTE)
             tests = [*self._by_value([passes]), (slot, self._number(offset)), *self._by_value([cursor, loop.runs_if])]
@@ -157,7 +157,7 @@ class NodeBuilder:
                 arguments = [*self._by_value([condition, table.address, carries_on]), *tests]
                 return KernelCall(control_kernel("advance", len(table) // WARP), arguments)
 
-            def nodes(condition: int) -> tuple[KernelCall, list[Node]]:
+            def nodes(condition: int) -> tuple[KernelCall, list[GraphNode]]:
                 return advance(condition, False), [*body, KernelNode(advance(condition, True))] if repeats else body
 
             return [*setting, Conditional(repeats, nodes)]
@@ -173,7 +173,7 @@ class NodeBuilder:
 
     def _cursors(
         self, starts: Sequence[GraphAddress], strides: Sequence[int]
-    ) -> tuple[DeviceArray, list[GraphAddress], list[Node]]:
+    ) -> tuple[DeviceArray, list[GraphAddress], list[GraphNode]]:
         """Return the table that `advance` works on, and `starts` with a new cursor for each that has a stride.
 
         If strides are symbolic, the table is written on each call, by the nodes that are returned last.
@@ -183,7 +183,7 @@ class NodeBuilder:
         words += [0] * (round_up(max(len(moving), 1), WARP) * _ROW_WORDS - len(words))
         fixed = np.array([0 if type(word) is Size else word for word in words], np.int64)
         self._tables.append(table := to_gpu(fixed.reshape(-1, _ROW_WORDS)))
-        setting: list[Node] = []
+        setting: list[GraphNode] = []
         for start in range(0, len(words), STORED_WORDS):
             if Size in map(type, part := words[start : start + STORED_WORDS]):
                 arguments = self._by_value([table.address + 8 * start, *part])

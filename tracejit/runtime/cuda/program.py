@@ -25,7 +25,7 @@ from tracejit.runtime.cuda import interrupts, memory
 from tracejit.runtime.cuda.arrays import DeviceArray, allocator, copy_span, download, span_of, to_gpu, upload
 from tracejit.runtime.cuda.cublas import LoadedGemm
 from tracejit.runtime.cuda.driver import ALIGNMENT, HOME_STREAM, gpu
-from tracejit.runtime.cuda.graph import Node, launcher
+from tracejit.runtime.cuda.graph import GraphNode, launcher
 from tracejit.runtime.cuda.launch import NUMBERS, Bases, LoadedCubin
 from tracejit.runtime.cuda.library import LocatedCall, library_step, locator
 from tracejit.runtime.cuda.nodes import (
@@ -45,7 +45,7 @@ from tracejit.runtime.steps import Observer, Piece
 _SLICE_SECONDS = 0.02  # as estimated for a fast card
 _AT_ONCE = nullcontext()
 
-Loaded = LoadedCubin | LoadedGemm
+LoadedKernel = LoadedCubin | LoadedGemm
 
 
 class _SlicedLoop:
@@ -105,7 +105,7 @@ class _Pieces:
     """Cuts a program's steps into pieces, each a function of the base addresses and a stream."""
 
     def __init__(
-        self, kernels: Kernels[Loaded], constants: Mapping[Buffer, DeviceArray], symbols: Sequence[str]
+        self, kernels: Kernels[LoadedKernel], constants: Mapping[Buffer, DeviceArray], symbols: Sequence[str]
     ) -> None:
         self._gemms = {kernel: loaded for kernel, loaded in kernels.items() if isinstance(loaded, LoadedGemm)}
         self._constants = {buffer: array.address for buffer, array in constants.items()}
@@ -117,7 +117,7 @@ class _Pieces:
     ) -> Piece:
         """Return the piece that runs some of a plan's steps. It sends `posted` to the mailbox once that is written."""
         addresses = Addresses(plan, self._constants)
-        frame, pieces, nodes = GraphFrame(addresses), list[Piece](), list[Node]()
+        frame, pieces, nodes = GraphFrame(addresses), list[Piece](), list[GraphNode]()
         last_write = max((n for n, step in enumerate(steps) if posted and _may_write(step, posted)), default=None)
         for number, step in enumerate(steps):
             if observer is None and self.fits_a_graph(step):
@@ -182,7 +182,7 @@ class CudaProgram:
     def __init__(
         self,
         executable: Executable,
-        kernels: Kernels[Loaded],
+        kernels: Kernels[LoadedKernel],
         written: Sequence[int],
         keep_results: bool,
         observer: Observer | None = None,

@@ -1,7 +1,7 @@
 """The hook by which a test or a debugging tool sees the program after each pass.
 
-Every pass's result goes through `checkpoint`. Nothing observes it unless a caller has asked with `observing_passes`, so
-an ordinary compile pays for one empty loop. The tests install a verifier. To print each stage instead:
+Every pass's result goes through `after_pass`. Nothing observes it unless a caller has asked with `observing_passes`, so
+an ordinary compile pays for one empty loop. The tests install a verifier. To print each result instead:
 
     with observing_passes(lambda name, program: print(name, program)):
         compiled(x)
@@ -25,14 +25,14 @@ class AddedNodes(NamedTuple):
     types: Sequence[ArrayType]  # those that the transform promises for the outputs
 
 
-# It is given the pass's name and its result: a `AddedNodes`, a `Boundary`, a list of kernels or a `Plan`.
+# It is given the pass's name and its result: an `AddedNodes`, a `Boundary`, a list of kernels or a `Plan`.
 PassObserver = Callable[[str, Any], None]
-Stage = TypeVar("Stage")
+AnyProgram = TypeVar("AnyProgram")
 
 _observers: list[PassObserver] = []
 
 
-def checkpoint(name: str, program: Stage) -> Stage:
+def after_pass(name: str, program: AnyProgram) -> AnyProgram:
     """Show the result of the pass called `name` to the observers, and return it."""
     for observer in _observers:
         with assuming(present_values()):  # so that its questions leave no guards
