@@ -125,7 +125,7 @@ def stages_of(boundary: Boundary) -> list[Boundary]:
 
 
 def _in_stages(boundary: Boundary, build_stage: Callable[[Boundary, bool], Runner]) -> Runner:
-    """Return the program of a graph that defines sizes. build_stage(stage, is_last) gives that of each stage."""
+    """Return the program of a graph that defines sizes. `build_stage(stage, is_last)` gives that of each stage."""
     stages = cut_into_stages(boundary)
     programs = [
         build_stage(stage.boundary, stage is stages[-1]) if stage.boundary.graph.outputs else None for stage in stages

@@ -37,9 +37,7 @@ class Pointer:
         return Pointer(self.builder, self.builder.bitcast(moved, self.value.type), self.dtype)
 
     def anchored(self) -> Pointer:
-        """Return the same address, as a base for many at fixed distances, which LLVM's loop passes then need not
-        analyse.
-        """
+        """Return the same address, as a base that LLVM's loop passes need not analyse, for many at fixed distances."""
         return replace(self, value=define(self.builder, self.value.type, f"freeze {typed(self.value)}"))
 
     def opaque(self) -> Pointer:

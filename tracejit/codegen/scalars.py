@@ -25,9 +25,7 @@ def _sign(x: Vector) -> Vector:
 
 
 def _float_divmod(a: Vector, b: Vector) -> tuple[Vector, Vector]:
-    """Return quotient and remainder by Python's definition: the remainder is exact, and the quotient is made to agree
-    with it.
-    """
+    """Return Python's quotient and remainder: the remainder is exact, and the quotient is made to agree with it."""
     remainder = libm("fmod", a, b)
     quotient = (a - remainder) / b
     opposed = remainder.not_equal(0) & ((b < 0) ^ (remainder < 0))

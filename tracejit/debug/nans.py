@@ -278,15 +278,14 @@ def checked(
 
 
 def can_run_twice(recording: Recording) -> bool:
-    """Return whether a call can be repeated, which it cannot if its library steps draw numbers or talk to other
-    ranks.
-    """
+    """Return whether a call can be repeated. It cannot if it draws numbers or talks to other ranks."""
     return "last_draw" not in recording.results and "last_collective" not in recording.results
 
 
 def checked_in_numpy(call: Callable[[], Any]) -> Any:
-    """Run a call that is not compiled, and raise if it gives a NaN. NumPy tells where it made a NaN, but not what
-    became of it.
+    """Run a call that is not compiled, and raise if it gives a NaN.
+
+    NumPy tells where it made a NaN, but not what became of it.
     """
     sources: dict[Source, None] = {}
     with np.errstate(invalid="call", call=lambda *_: sources.setdefault(user_source())):

@@ -1,1 +1,1 @@
-"""The two intermediate representations: the SSA graph and the loop IR."""
+"""The forms of a program, as plain data: the SSA graph, kernels in the loop IR, plans and executables."""

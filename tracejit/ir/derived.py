@@ -30,5 +30,5 @@ def marking_derivatives() -> Iterator[None]:
 
 
 def derived(source: Source) -> Source:
-    """The source for the derivative of a node that has `source`."""
+    """Return the source for the derivative of a node that has `source`."""
     return DerivedSource(*source) if _is_marking.get() else source

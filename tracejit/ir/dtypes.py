@@ -58,7 +58,7 @@ def is_half(dtype: np.dtype) -> bool:
 
 
 def working_dtype(dtype: np.dtype) -> np.dtype:
-    """The one in which this dtype's arithmetic is done and its sums are kept."""
+    """Return the dtype in which this one's arithmetic is done and its sums are kept."""
     return FLOAT32 if is_half(dtype) else dtype
 
 

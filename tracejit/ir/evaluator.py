@@ -70,7 +70,7 @@ class Evaluator:
         return [self._use(value).copy("K") if value in self._sharers else self._use(value) for value in values]
 
     def _missing(self, values: Iterable[Value]) -> list[Node]:
-        """The nodes to run, each after its operands."""
+        """Return the nodes to run, each after its operands."""
         found: dict[Node, None] = {}
         pending, seen = [(value, False) for value in values], set()
         is_short_of_room = overwrites = False

@@ -311,12 +311,12 @@ def cast(x: Expression, dtype: np.dtype) -> Expression:
 
 
 def widened(x: Expression) -> Expression:
-    """A 16-bit float as float32, and anything else as it is."""
+    """Return a 16-bit float as float32, and anything else as it is."""
     return cast(x, FLOAT32) if is_half(x.dtype) else x
 
 
 def unwidened(x: Expression) -> Expression:
-    """The 16-bit float that `x` only widens, or else `x`."""
+    """Return the 16-bit float that `x` only widens, or else `x`."""
     widens = type(x) is Apply and x.name == "cast" and x.dtype == FLOAT32 and is_half(x.operands[0].dtype)
     return x.operands[0] if widens else x
 

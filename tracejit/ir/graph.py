@@ -131,7 +131,7 @@ class Builder:
         return node.outputs
 
     def finish(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
-        """The graph of the nodes that `outputs` need; dead code ends here."""
+        """Return the graph of the nodes that `outputs` need; dead code ends here."""
         live, kept = set(outputs), []
         for node in reversed(self.nodes):
             if not live.isdisjoint(node.outputs) or node.op.has_effects:
@@ -201,23 +201,23 @@ class Op:
         return any(node.op.has_effects for region in self.regions for node in region.nodes)
 
     def infer(self, *args: Any, **kwargs: Any) -> ArrayType | Sequence[ArrayType]:
-        """The result types for these operand types. It asserts what the op requires of them."""
+        """Return the result types for these operand types. It asserts what the op requires of them."""
         raise NotImplementedError
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        """The results in NumPy. Operands are never modified."""
+        """Return the results in NumPy. Operands are never modified."""
         raise NotImplementedError
 
     def jvp(self, node: Node, tangents: Sequence[Value | None]) -> Sequence[Value | None]:
-        """The tangents of the results, linear in `tangents`, of which at least one is not None."""
+        """Return the tangents of the results, linear in `tangents`, of which at least one is not None."""
         raise NotImplementedError(f"{self} has no derivative")
 
     def adjoint(self, node: Node, cotangent: Value, position: int) -> Value:
-        """The cotangent of operand `position`, in which this node is linear."""
+        """Return the cotangent of operand `position`, in which this node is linear."""
         raise NotImplementedError(f"{self} is not linear")
 
     def batch(self, *args: Any, **kwargs: Any) -> Value:
-        """The result for many examples, which lie along a new first axis of it and of every operand."""
+        """Return the result for many examples, which lie along a new first axis of it and of every operand."""
         raise NotImplementedError(f"{self} takes one example at a time")
 
     def batch_some(self, operands: Sequence[Value], is_batched: Sequence[bool]) -> Value | None:

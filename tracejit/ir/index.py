@@ -125,7 +125,7 @@ class Index:
         return self.low // divisor if self.low // divisor == self.high // divisor else None
 
     def _common_step(self, divisor: int) -> int:
-        """A factor of `divisor` below which the lower digits of this index cannot carry, or 1."""
+        """Return a factor of `divisor` below which the lower digits of this index cannot carry, or 1."""
         for step in sorted({_common_factor(x, divisor) for x in self.terms.values()} - {1}, key=value_of, reverse=True):
             if self._separate(step)[1].within(step):
                 return step
@@ -172,7 +172,7 @@ class Index:
         return self.low >= 0 and self.high < extent
 
     def stride(self, variable: Variable) -> int | None:
-        """How far this moves when `variable` grows by one, or None if that is not constant."""
+        """Return how far this moves when `variable` grows by one, or None if that is not constant."""
         if variable not in self.variables:
             return 0
         if any(atom is not variable and variable in variables_of(atom) for atom in self.terms):
@@ -279,7 +279,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
 
 
 def reach(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
-    """The least and greatest offset of an element from the first, in the strides' own unit."""
+    """Return the least and greatest offset of an element from the first, in the strides' own unit."""
     ends = [(extent - 1) * stride for extent, stride in zip(shape, strides) if extent]
     return sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends)
 
@@ -302,12 +302,12 @@ def ravel(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
 
 
 def position(variables: Sequence[Variable]) -> Index:
-    """The number of a point of these loops, in row-major order."""
+    """Return the number of a point of these loops, in row-major order."""
     return ravel([Index.of(variable) for variable in variables], [variable.extent for variable in variables])
 
 
 def unravel(number: Index, shape: Sequence[int]) -> Coordinates:
-    """The inverse of `ravel`. The leading digit does not wrap, so a number outside stays outside."""
+    """Return the inverse of `ravel`. The leading digit does not wrap, so a number outside stays outside."""
     coordinates, leading = [], True
     for extent, stride in zip(shape, dense_strides(shape)):
         coordinates.append(ZERO if extent == 1 else number // stride if leading else number // stride % extent)

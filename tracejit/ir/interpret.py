@@ -39,7 +39,7 @@ def evaluating(stand_in: Evaluate) -> Iterator[None]:
 
 
 def interpret(graph: Graph, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """The graph's outputs. They may be views of the arguments or of each other."""
+    """Return the graph's outputs. They may be views of the arguments or of each other."""
     arrays: dict[Value, np.ndarray] = dict(zip(graph.inputs, arguments, strict=True))
     last_use = {value: node for node in graph.nodes for value in node.inputs}
     kept, compute = set(graph.outputs), _stand_in.get()

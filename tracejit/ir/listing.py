@@ -58,7 +58,7 @@ class _Listing:
         ]
         self._variables: dict[Variable, str] = {}
         self._values: dict[Expression, str] = {}
-        self._lengths: dict[Expression, str] = {}  # what the loops' limits read
+        self._lengths: dict[Expression, str] = {}  # what the loops' dynamic bounds read
 
     def text(self) -> str:
         for nest in self._kernel.nests:

@@ -26,13 +26,13 @@ _EXTENT_CLASSES = (*range(1, 16), 16, 32, 64, 256, 2048)  # the least of each
 
 
 def cost_of(expressions: Iterable[Expression]) -> int:
-    """The work of evaluating each once, in additions."""
+    """Return the work of evaluating each once, in additions."""
     functions = [FUNCTIONS.get(e.name) if isinstance(e, Apply) else None for e in expressions]
     return sum(function.cost if function else 1 for function in functions)
 
 
 def point_cost(kernel: Kernel) -> int:
-    """The work of one innermost iteration, in additions."""
+    """Return the work of one innermost iteration, in additions."""
     return cost_of(kernel.expressions)
 
 
@@ -43,7 +43,7 @@ def is_long(kernel: Kernel) -> bool:
 
 
 def varying_cost(expressions: Iterable[Expression]) -> int:
-    """The work of those that vary with some loop, without tests of bounds. They must come children first.
+    """Return the work of the expressions that vary with some loop, without tests of bounds. Give children first.
 
     The order of a sum may rest on it, since it leaves out what differs between symbolic and constant sizes.
     """
@@ -61,13 +61,13 @@ def varying_cost(expressions: Iterable[Expression]) -> int:
 
 
 def kernel_work(kernel: Kernel) -> int:
-    """The work of all its iterations, in additions."""
+    """Return the work of all its iterations, in additions."""
     products = volume(kernel.axes + kernel.product.depth) // PRODUCTS_PER_ADDITION if kernel.product else 0
     return volume(kernel.axes + kernel.inner) * point_cost(kernel) + products
 
 
 def rough_stride(offset: Index, variable: Variable) -> int:
-    """How far `offset` jumps when `variable` moves it, even through a division."""
+    """Return how far `offset` jumps when `variable` moves it, even through a division."""
     return sum(abs(factor) for atom, factor in offset.terms.items() if variable in variables_of(atom))
 
 
@@ -105,7 +105,7 @@ def in_memory_order(kernel: Kernel, variables: Sequence[Variable]) -> tuple[Vari
 
 @choice
 def contiguous_axis(kernel: Kernel) -> Variable | None:
-    """The axis that is cheapest to spread over the lanes of a vector or a warp.
+    """Return the axis that is cheapest to spread over the lanes of a vector or a warp.
 
     It fixes the order of a sum, so it depends on the classes of the extents alone.
     """

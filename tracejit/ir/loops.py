@@ -39,7 +39,7 @@ class Statement(NamedTuple):
 
 
 def evaluated(statements: Iterable[Statement]) -> list[Expression]:
-    """What running them computes: their values, and the masks and looked-up indices of their targets."""
+    """Return what statements evaluate: their values, and the masks and looked-up indices of their targets."""
     return [root for statement in statements for root in (statement.value, *statement.target.children)]
 
 
@@ -193,7 +193,7 @@ class Kernel:
 
 
 def single(target: Access, value: Expression, axes: Iterable[Variable], **options: Any) -> Kernel:
-    """The kernel of one statement."""
+    """Return the kernel of one statement."""
     combine, inner = options.pop("combine", None), tuple(options.pop("inner", ()))
     statement = Statement(target, value, combine if inner else None)
     return Kernel(tuple(axes), inner, (Step(bool(inner), (statement,)),), **options)

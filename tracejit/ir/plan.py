@@ -148,7 +148,7 @@ class Loop:
         return total
 
     def placed(self, launch: Launch) -> Iterator[Launch]:
-        """A launch of the body with the addresses that it has outside, in the first two iterations."""
+        """Yield a launch of the body with the addresses that it has outside, in the first two iterations."""
         outside = dict(zip(self.body.inputs + self.body.outputs, zip(self.views, self.steps)))
         for iteration in range(1 + any(self.steps)):
             arguments, moving = list(launch.arguments), set(launch.moving)

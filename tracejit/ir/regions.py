@@ -16,14 +16,14 @@ def types_of(values: Iterable[Value]) -> list[ArrayType]:
 
 
 def graph_of(function: Callable[..., Sequence[Value]], types: Iterable[ArrayType], source: Source) -> Graph:
-    """What `function` builds from values of these types. It must use no others."""
+    """Return what `function` builds from values of these types. It must use no others."""
     inputs = [Value(type) for type in types]
     with building(Builder(source)) as builder:
         return builder.finish(inputs, function(*inputs))
 
 
 def remade(graph: Graph) -> Graph:
-    """A copy that shares no value with the graphs that it was pieced together from."""
+    """Return a copy that shares no value with the graphs that it was pieced together from."""
     return graph_of(lambda *inputs: inline(graph, inputs), types_of(graph.inputs), Source())
 
 
@@ -50,7 +50,7 @@ def free_values(graph: Graph) -> list[Value]:
 
 
 def closed(graph: Graph) -> tuple[Graph, list[Value]]:
-    """A copy that takes the free values as further inputs, and those values."""
+    """Return a copy that takes the free values as further inputs, and those values."""
     free = free_values(graph)
     return remade(Graph((*graph.inputs, *free), graph.nodes, graph.outputs)), free
 

@@ -60,7 +60,7 @@ class CpuTarget:
         return dtype == np.int16 and self.has({16: "sse2", 32: "avx2", 64: "avx512bw"}[self.vector_bytes])
 
     def panel_width(self, dtype: np.dtype, columns: int) -> int:
-        """The columns in one register tile of a product: as many as fit, unless that mostly adds padding."""
+        """Return the columns in one register tile of a product: as many as fit, unless that mostly adds padding."""
         lanes = self.lanes(dtype)
         widths = [lanes * count for count in range(self.registers // 8, 1, -1)]
         return lanes if columns <= lanes else min(widths, key=lambda width: ceil_divide(columns, width) * (width + 2))

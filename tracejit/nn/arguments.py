@@ -26,9 +26,7 @@ SomeOperator = TypeVar("SomeOperator", bound=Callable[..., Any])
 
 
 def operator_function(function: SomeOperator) -> SomeOperator:
-    """Decorate an operator, so that it is one operation of the trace that it is called in, or else a compiled function
-    of its own.
-    """
+    """Decorate an operator: inside a trace it is one operation, and outside it is a compiled function of its own."""
 
     @functools.wraps(function)
     def on_real_numbers(*args: Any, **kwargs: Any) -> Any:

@@ -164,8 +164,7 @@ def group_norm(x: Any, groups: int, scale: Any = None, bias: Any = None, *, eps:
 
 @operator_function
 def spectral_norm(w: Any, u: Any, *, eps: Any = 1e-12, axis: int = 0, persistent: bool = False) -> Any:
-    """Return w over its largest singular value, estimated by one power iteration from u, which has w.shape[axis]
-    elements.
+    """Return w over its largest singular value, estimated by one power iteration from u, of length w.shape[axis].
 
     Gradients flow through the iteration, unless it is `persistent`: then u is advanced in place, as a constant.
     """

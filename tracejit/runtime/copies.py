@@ -13,9 +13,7 @@ from tracejit.runtime.cuda.driver import gpu
 
 
 def duplicate(array: Any) -> Any:
-    """Return a copy of an array on the same device and with the same strides, so that a program can be given it in the
-    original's place.
-    """
+    """Return a copy of an array on the same device and with the same strides, which a program takes in its place."""
     if type(array) is DeviceArray:
         return copy_of(array)
     copy = host_like(array)

@@ -48,10 +48,7 @@ class _File(NamedTuple):
 
 
 def _checksum(key: str, body: bytes) -> bytes:
-    """Return the checksum of an entry.
-
-    It covers the key, so a sound entry under another's name is damaged too.
-    """
+    """Return the checksum of an entry. It covers the key, so a sound entry under another name counts as damaged."""
     return hashlib.sha256(key.encode() + body).digest()
 
 
@@ -132,10 +129,8 @@ def _note_use(file: int | str) -> None:
 
 
 def write(root: Path, key: str, code: Code, kind: str = "kernel") -> None:
-    body, limit = (
-        json.dumps([_spelled(field) for field in code[1:]]).encode() + b"\n" + code.object_code,
-        config.cache_limit(),
-    )
+    body = json.dumps([_spelled(field) for field in code[1:]]).encode() + b"\n" + code.object_code
+    limit = config.cache_limit()
     data = _checksum(key, body) + body
     try:
         if _units(len(data)) * _UNIT > limit:

@@ -41,10 +41,7 @@ class Counts:
 
 
 class _Linker:
-    """A linker that a few kernels share.
-
-    LLVM's linker weighs several times as much as a kernel, so a few kernels share one, and are freed together.
-    """
+    """A linker that a few kernels share and are freed with, since it takes several times a kernel's memory."""
 
     def __init__(self) -> None:
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
@@ -58,10 +55,7 @@ _newest_linker: deque[_Linker] = deque(maxlen=1)
 
 
 def _linked(code: Code) -> _Linker:
-    """Link object code into the process.
-
-    Threads take the linker out while they use it.
-    """
+    """Link object code into the process. A thread takes the linker out of the queue while it uses it."""
     try:
         linker = _newest_linker.pop()
     except IndexError:

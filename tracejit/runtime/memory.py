@@ -70,10 +70,7 @@ def _release(watcher: weakref.ref) -> None:
 
 
 def _trim(wanted: int) -> None:
-    """Free pooled blocks.
-
-    Blocks of the size last in use go last.
-    """
+    """Free pooled blocks down to the limit. Those of the size `wanted` go last."""
     shelves = sorted(_spare.copy().items(), key=lambda shelf: shelf[0] == wanted)
     excess = sum(size * len(blocks) for size, blocks in shelves) - _MOST_SPARE_BYTES
     for size, blocks in shelves:

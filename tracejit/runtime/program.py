@@ -83,10 +83,8 @@ class _Views:
     def _maker(self, view: View, is_complex: bool) -> Callable[[Numbers], _Maker]:
         dtype, rank = view.buffer.type.dtype, len(view.shape)
         position, start = (ARENA, 0) if 0 in view.shape else self._addresses.of(view.buffer)
-        constant, in_bytes = (
-            self._constants.get(view.buffer),
-            [n * dtype.itemsize for n in (view.offset, *view.strides)],
-        )
+        constant = self._constants.get(view.buffer)
+        in_bytes = [n * dtype.itemsize for n in (view.offset, *view.strides)]
         layout = self._formulas.getter([start, *view.shape, *in_bytes])
 
         def bind(numbers: Numbers) -> _Maker:

@@ -89,7 +89,7 @@ def _is_terminal(stream: TextIO) -> bool:
 
 @contextlib.contextmanager
 def showing(name: str) -> Iterator[None]:
-    """Stage that are reported in here are shown, once they have taken a while."""
+    """Enclose a compile, whose reports are shown once it has taken a while."""
     global _line
     if _line is not None or not _is_terminal(sys.stderr):
         yield

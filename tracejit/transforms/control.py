@@ -85,9 +85,7 @@ def _is_unknown(test: Any) -> bool:
 
 
 def _line(construct: Source, part: str) -> Source:
-    """Return what stands for a part of a construct, among the lines where a choice between types may have to be
-    guarded.
-    """
+    """Return a source that names one part of a construct, so that a choice of types there can be guarded by itself."""
     return construct._replace(operation=f"the {part} of `{construct.operation}`")
 
 
@@ -112,11 +110,9 @@ class _Iteration(NamedTuple):
     def raise_error(
         self, carry: Nest, iterations: Iterable[Sequence[np.ndarray]], again: Function, is_while: bool
     ) -> None:
-        """Find the first iteration that fails, in a call whose data may have an error, and run that one as plain
-        Python.
+        """Raise the error in a call's data, by finding the first iteration that fails and running it as plain Python.
 
-        A long loop could not be traced that way as a whole. That is left for an iteration that fails and raises
-        nothing.
+        Only if that iteration raises nothing is the whole loop traced as plain Python, which is slow if it is long.
         """
         trace = current_trace()
         if not (trace.options.single_use and trace.region is None and self.region.has_tests):
@@ -145,15 +141,14 @@ class _Iteration(NamedTuple):
 # step(carry, rows) gives the new carry, and the body's further outputs.
 BodyFunction = Callable[[Any, list[Value]], tuple[Nest, list[Value]]]
 
-# The first iteration computes with a Python number that later ones get in another type, so it has to stand before the
-# loop.
+# The first iteration has to be peeled, since it computes with a Python number that later ones get in another type.
 _FIRST_ITERATION_DIFFERS: Any = object()
 
 
 def _trace_iteration(
     name: str, carry: Nest, samples: Sequence[Value], step: BodyFunction, functions: tuple, may_peel: bool
 ) -> _Iteration:
-    """Trace a loop's body on the types that its carry settles on, or give `_FIRST_ITERATION_DIFFERS`.
+    """Trace a loop's body on the types that its carry settles on, or return `_FIRST_ITERATION_DIFFERS`.
 
     It is traced again whenever the carry turns out to change its types, or an array to be written. `functions` are the
     user's.
@@ -193,9 +188,7 @@ def _trace_iteration(
 
 
 def _is_like_the_rest(opening: Body, initial: Sequence[Form], body: Body, forms: Sequence[Form]) -> bool:
-    """Return whether the first iteration computes just what `body` does, once its carry has been converted to
-    `forms`.
-    """
+    """Return whether the first iteration computes just what `body` does on a carry converted to `forms`."""
     inputs = opening.graph.inputs[: len(opening.graph.inputs) - len(opening.captured)]
     holds, *given = (Value(value.type) for value in inputs)
     with building() as builder:
@@ -305,9 +298,8 @@ def _scan_region(
         ys.append(y)
         return new, y.read()
 
-    if (
-        iteration := _trace_iteration("scan", start, [*map(sample, sequences)], traced, (f,), may_peel)
-    ) is _FIRST_ITERATION_DIFFERS:
+    iteration = _trace_iteration("scan", start, [*map(sample, sequences)], traced, (f,), may_peel)
+    if iteration is _FIRST_ITERATION_DIFFERS:
         return iteration
     if any(type(x) is Tracer and x.storage in iteration.written for x in arrays):
         iteration.region.give_up("a write to `xs`, which later iterations would see")
@@ -387,9 +379,8 @@ def _while_region(functions: tuple, step: Function, carry: Nest, starts: Any, pe
         new, goes_on = step(state)
         return new, [as_value(goes_on, BOOL)]
 
-    if (
-        iteration := _trace_iteration("while_loop", start, [], traced, functions, peels > 0)
-    ) is _FIRST_ITERATION_DIFFERS:
+    iteration = _trace_iteration("while_loop", start, [], traced, functions, peels > 0)
+    if iteration is _FIRST_ITERATION_DIFFERS:
         return iteration
     # If it has no iteration, the result has the types that it started with.
     forms = iteration.forms if is_entered.known else [*map(operator.or_, start.forms, iteration.forms)]

@@ -137,9 +137,7 @@ class Rows:
         return Rows(form, [ops.reshape(value, (1, *value.shape)) for value in form.read(leaf)])
 
     def dtypes(self) -> list[tuple[np.dtype, Value | None]]:
-        """Return the dtypes of the rows, each with flags for the rows that have it, or None if it counts in any
-        case.
-        """
+        """Return the rows' dtypes, each with flags for the rows that have it, or with None if it always counts."""
         if len(dtypes := self.form.dtypes) == 1 or not self.values[0].type.size:
             return [(dtype, None) for dtype in dtypes]
         return list(zip(dtypes, (self.values[0], ops.apply("invert", self.values[0]))))

@@ -90,9 +90,7 @@ def _is_symbolic(rows: Sequence[Variable], offset: Index) -> bool:
 
 
 def tile_height(target: CpuTarget, dtype: np.dtype, width: int, rows: int) -> int:
-    """Return the height of a register tile: as many rows as leave registers for a line of the right operand, and that
-    waste the least.
-    """
+    """Return the height of a register tile that wastes least, and leaves registers for the right operand."""
     vectors = width // target.lanes(dtype)
     # NEON multiplies by a lane of another register, so it holds every left element at once.
     most = (target.registers - vectors - 1) // (vectors + (not target.is_x86))

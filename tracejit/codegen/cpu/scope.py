@@ -70,7 +70,7 @@ class CpuScope(Scope):
             yield scope
 
     def quotient(self, numerator: Vector, divisor: int) -> Vector:
-        """No processor divides vectors of integers. For 32-bit ones, a product with a float64 reciprocal is exact."""
+        """Divide by a size. No processor divides vectors of integers, but for 32 bits a float64 reciprocal is exact."""
         if type(divisor) is not Size or numerator.lanes == 1 or numerator.dtype.itemsize > 4:
             return super().quotient(numerator, divisor)
         reciprocal = 1.0 / constant(self.builder, divisor, FLOAT64)

@@ -295,9 +295,7 @@ class Stager:
         return scope.count(self.panel, limit and (limit + self._width - 1) // self._width)
 
     def _span(self, lane: Variable | None) -> tuple[Variable, dict[Variable, Index], dict[Variable, Index]]:
-        """Return the loop over the task's columns, or with a `lane` over one panel's, with the tile's mapping and
-        limits.
-        """
+        """Return the loop over the task's columns, or with a `lane` one panel's, and its mapping and dynamic bounds."""
         if lane is None:
             return self.column, self._tiles.mapping, self._rows.dynamic_bounds | self._columns.dynamic_bounds
         column, dynamic_bounds = self._product.column, dict(self._rows.dynamic_bounds)

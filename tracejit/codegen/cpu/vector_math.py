@@ -156,8 +156,9 @@ def exp2(x: Vector) -> Vector:
 
 
 def expm1(x: Vector) -> Vector:
-    """Return exp(x) - 1 as 2^n expm1(r) + (2^n - 1), computed at half size because 2^n may overflow when the result
-    does not.
+    """Return exp(x) - 1, as 2^n expm1(r) + (2^n - 1).
+
+    It is computed at half size, because 2^n may overflow when the result does not.
     """
     clamped = _clamp(x, -40, (_bias(x) + 1.25) * float(LN2))
     remainder, exponent = _reduce(clamped, LN2, parts=2, offset=_bias(x) - 1)
@@ -168,10 +169,10 @@ def expm1(x: Vector) -> Vector:
 
 
 def tanh(x: Vector) -> Vector:
-    """Return tanh(x), by the addition formula for x = n ln(2) / 2 + r, whose first term has the tanh (2^n - 1) / (2^n +
-    1).
+    """Return tanh(x), by the addition formula for x = n ln(2) / 2 + r.
 
-    One expression serves both signs and all sizes, and its numerator never exceeds its denominator.
+    The tanh of the first term is (2^n - 1) / (2^n + 1). One expression serves both signs and all sizes, and its
+    numerator never exceeds its denominator.
     """
     limit = 10 if _is_single(x) else 20
     x = _clamp(x, -limit, limit)

@@ -336,7 +336,10 @@ class WarpArithmetic:
         return read(slots)
 
     def _second_directly(self, panel: Panel, weights: Sequence[Slab], start: Pointer, sums: list[Slab]) -> list[Slab]:
-        """The four threads that share a row pass their weights round. A tile is summed apart, for accuracy."""
+        """Add a tile's terms to the second product's sums, without tensor cores.
+
+        The four threads that share a row pass their weights round. A tile is summed apart, for accuracy.
+        """
         slots = [[*map(StackSlot, self._zeros(panel, panel.width))] for _ in sums]
         passed = [[*map(StackSlot, slab)] for slab in weights]
         with loop(self._scope.builder, self._scope.number(0), 4, rolled=True) as iteration:

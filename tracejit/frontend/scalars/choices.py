@@ -122,9 +122,7 @@ def select_values(is_first: Value, first: Value, second: Value) -> Value:
 
 
 def _are_alike(first: Value, second: Value, depth: int = 4) -> bool:
-    """Return whether a few equal steps compute them from the same values, as they do `i + 1` for two types of
-    integer.
-    """
+    """Return whether a few equal steps compute both from the same values, as with `i + 1` for two integer types."""
     if first is second or not depth or not isinstance(first.op, ops.Map | ops.Full | ops.Cast):
         return first is second
     return first.op == second.op and all(map(partial(_are_alike, depth=depth - 1), first.operands, second.operands))
@@ -200,9 +198,7 @@ def _flat(items: Any) -> list[Any]:
 
 
 def _listed(items: Any, dtype: Any) -> Any:
-    """Return a list with plain scalars for its choices, if NumPy makes an array of the same dtype of it whichever they
-    are.
-    """
+    """Return a list with plain scalars for its choices, if its array has the same dtype whichever sides are taken."""
     dtypes = {np.dtype(bool if dtype is None else dtype)}
     for item in _flat(items) if dtype is None else ():
         dtypes = {np.result_type(so_far, own) for so_far in dtypes for own in _dtypes(item)}
@@ -377,7 +373,7 @@ def require_steady(test: Value, what: str, advice: str) -> None:
 def either(is_first: Value, first: Any, second: Any, line: Source) -> Any:
     """Return one of two scalars of different types, for the construct on `line`.
 
-    It is guarded if a choice has not served.
+    The result is a `Choice`. If an earlier attempt found that a choice will not do there, `is_first` is guarded.
     """
     trace = current_trace()
     if not is_first.known and trace.may_roll(line) and not (trace.options.single_use and trace.region is None):

@@ -36,9 +36,7 @@ class Variant(NamedTuple):
         return not issubclass(self.kind, np.ndarray | np.generic)
 
     def suits(self, other: Variant) -> bool:
-        """Return whether one may take the other's place: they have one shape and dtype, or a Python number fits the
-        other.
-        """
+        """Return whether one may replace the other: they have one shape and dtype, or a Python number fits."""
         if self.is_python == other.is_python:
             return self.is_python or self.type == other.type
         (_, number), (shape, dtype) = (self.type, other.type) if self.is_python else (other.type, self.type)

@@ -28,21 +28,19 @@ def from_parts(real: np.ndarray, imaginary: np.ndarray) -> np.ndarray:
 
 
 def as_pairs(array: np.ndarray) -> np.ndarray:
-    """A view of a complex array as a real one with a last axis of 2."""
+    """Return a view of a complex array as a real one with a last axis of 2."""
     return array[..., None].view(part_dtype(array.dtype))
 
 
 def from_pairs(pairs: np.ndarray) -> np.ndarray:
-    """The inverse of `as_pairs`. It is a view unless the two parts of a number lie apart."""
+    """Return the inverse of `as_pairs`. It is a view unless the two parts of a number lie apart."""
     adjacent = pairs if pairs.strides[-1] == pairs.itemsize else np.ascontiguousarray(pairs)
     return adjacent.view(complex_dtype(pairs.dtype))[..., 0]
 
 
 @cache
 def numpy_fuses_products() -> bool:
-    """Return whether NumPy multiplies complex arrays with fused multiply-adds, as it does on processors that
-    have them.
-    """
+    """Return whether NumPy multiplies complex arrays with fused multiply-adds on this processor."""
     left, right = np.full(4, complex(1 + 2.0**-30, 1)), np.full(4, complex(1 - 2.0**-30, 1))
     return bool((left * right).real.all())
 

@@ -137,7 +137,7 @@ class Conv(Bilinear):
         return other(*[values[role] for role in other.roles])
 
     def batch_some(self, operands: Sequence[Value], is_batched: Sequence[bool]) -> Value:
-        """The examples become more of whichever of n, f, c and g is in just the arrays that have them."""
+        """Fold the examples into the images, filters, channels or groups: whichever just the batched arrays have."""
         form, size = self.geometry, operands[is_batched.index(True)].shape[0]
         shared = "".join(role for role, batched in zip(self.roles, is_batched) if not batched)
         # For each such array: the axis that they join, and how many blocks of it lie outside them.

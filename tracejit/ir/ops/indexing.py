@@ -26,7 +26,7 @@ def _clamped(indices: Sequence[np.ndarray], shape: Sequence[int]) -> tuple[np.nd
 
 
 def _example_numbers(index: Value) -> Value:
-    """An index for the axis of examples, to go before a batched `index`."""
+    """Return an index for the axis of examples, to go before a batched `index`."""
     return broadcast(Iota(index.type.with_shape(index.shape[:1] + (1,) * (len(index.shape) - 1)))(), index.shape)
 
 

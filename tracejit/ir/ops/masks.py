@@ -57,7 +57,7 @@ Masked = tuple[Value, Mask | None]
 
 
 def nothing(shape: Shape) -> Mask:
-    """The mask of an array of zeros."""
+    """Return the mask of an array of zeros."""
     return uniform(False, shape, Reach.ELEMENTS)
 
 
@@ -94,7 +94,7 @@ def varying(kept: Value, reach: Reach) -> Mask | None:
 
 
 def nonzero(direction: Value) -> Mask:
-    """The mask of a direction that is itself never differentiated. Its zeros hold their elements constant."""
+    """Return the mask of a direction that is itself never differentiated. Its zeros hold their elements constant."""
     return Mask(cast(direction, BOOL), Reach.ELEMENTS)
 
 
@@ -120,7 +120,7 @@ def _mask_of(kept: Value, reach: Reach) -> Mask | None:
 
 
 def _narrowed(array: np.ndarray) -> np.ndarray:
-    """A view without the repeats of a broadcast."""
+    """Return a view without the repeats of a broadcast."""
     return array[(*[slice(None if stride else 1) for stride in array.strides], ...)]
 
 
@@ -134,7 +134,7 @@ def _is_finite(x: Value) -> bool:
 
 
 def boolean_twin(node: Node, linear: set[Value]) -> Node:
-    """The same linear node on masks, whose sums are disjunctions."""
+    """Return the same linear node on masks, whose sums are disjunctions."""
     inputs = [Value(ArrayType(x.shape, BOOL)) if x in linear or is_inexact(x.dtype) else x for x in node.inputs]
     return Node(node.op, tuple(inputs), node.source)
 
@@ -251,7 +251,7 @@ class Masks:
         return _mask_of(_complement(a, b) or a | b, reach)
 
     def chosen(self, mask: Mask | None, node: Node, position: int) -> Mask | None:
-        """What a `Select` leaves of `mask` on the side of its operand at `position`."""
+        """Return what a `Select` leaves of `mask` on the side of its operand at `position`."""
         assert isinstance(node.op, Select)
         if not (reach := node.op.reach):
             return mask
@@ -277,7 +277,7 @@ class Masks:
 
 
 def labels_of(op: Bilinear, mask: Mask | None) -> tuple[Shape, Shape, Shape] | None:
-    """The axes of a product's operands and result, if the mask reaches into it. Axes that correspond share a label."""
+    """Return the axes of a product's operands and result, if the mask reaches into it. Matching axes share a label."""
     if isinstance(op, Contract) and mask is not None and mask.reach >= Reach.NEAREST_PRODUCT:
         return op.left, op.right, op.result
     if isinstance(op, Conv) and mask is not None and mask.reach >= Reach.CONVOLUTIONS:

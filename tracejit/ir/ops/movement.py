@@ -59,12 +59,12 @@ class Section(NamedTuple):
         return same_shape(self.counts, shape) and not any(self.starts)
 
     def narrowed(self, part: Section) -> Section:
-        """The section that `part` picks out of this one."""
+        """Return the section that `part` picks out of this one."""
         starts = tuple(start + step * skipped for start, step, skipped in zip(self.starts, self.steps, part.starts))
         return Section(starts, tuple(a * b for a, b in zip(self.steps, part.steps)), part.counts)
 
     def batched(self, size: int) -> Section:
-        """The same section of each of `size` examples."""
+        """Return the same section of each of `size` examples."""
         return Section((0, *self.starts), (1, *self.steps), (size, *self.counts))
 
     def place(self, coordinates: Coordinates) -> Coordinates:

@@ -18,7 +18,7 @@ from tracejit.ir.ops.scalar import apply, cast, where, widen
 
 
 def identity(combine: str, dtype: np.dtype) -> Any:
-    """The number that `combine` leaves every other unchanged by."""
+    """Return the identity element of `combine`, such as 0 for a sum."""
     if combine in ("add", "multiply"):
         return dtype.type(combine == "multiply")
     if dtype.kind == "b":
@@ -96,7 +96,7 @@ class Reduce(Op):
         return broadcast(Iota(ArrayType(reduced, dtype))(), shape)
 
     def first_position(self, x: Value, result: Value) -> Value:
-        """Where the maximum or minimum `result` first occurs in `x`, as a narrow integer."""
+        """Return where the maximum or minimum `result` first occurs in `x`, as a narrow integer."""
         count = math.prod(self.extents(x.shape))
         positions = self.positions(x.shape, np.dtype(np.int32) if count < 2**31 else INT64)
         chosen = _attains(x, self.spread(result, x.shape))
@@ -152,6 +152,6 @@ class Cumulative(Op):
 
 
 def _attains(x: Value, extreme: Value) -> Value:
-    """A NaN wins every comparison, so any NaN is the extreme."""
+    """Return where `x` equals the extreme. A NaN wins every comparison, so any NaN counts."""
     equal = apply("equal", x, extreme)
     return equal | apply("not_equal", x, x) if is_inexact(x.dtype) else equal

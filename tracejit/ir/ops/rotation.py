@@ -30,7 +30,7 @@ class Rotate(Movement):
         return (*index[: self.axis], turned, *index[self.axis + 1 :])
 
     def pieces(self, shape: Shape) -> list[tuple[Section, Section]]:
-        """Where each of the two runs lies in the operand, and in the result."""
+        """Return where each of the two runs lies in the operand, and in the result."""
         rest = shape[self.axis] - self.first
         spans = ((self.first, 0, rest), (0, rest, self.first))
         return [(Section.along(shape, self.axis, a, n), Section.along(shape, self.axis, b, n)) for a, b, n in spans]

@@ -117,7 +117,7 @@ def cast(x: Value, dtype: np.dtype) -> Value:
 
 
 def widen(x: Value) -> Value:
-    """A 16-bit float as float32, and anything else as it is."""
+    """Return a 16-bit float as float32, and anything else as it is."""
     return cast(x, working_dtype(x.dtype))
 
 
@@ -153,7 +153,7 @@ def _define(
 
 
 def _by(partial: Callable[..., Value]) -> TangentRule:
-    """The rule for a partial derivative given as partial(result, *operands).
+    """Return the rule for a partial derivative given as partial(result, *operands).
 
     It is rounded to 16 bits only once it is scaled: 1 / x overflows float16 long before tangent / x does.
     """
@@ -235,7 +235,10 @@ def _scale(weight: np.ndarray, factor: np.ndarray) -> np.ndarray:
 
 
 def _scale_by_factor(tangent: Value, y: Value, weight: Value, factor: Value) -> Value:
-    """A weight of zero leaves out a factor that is not finite. Any other stays, for the derivative in the weight."""
+    """Return the tangent of `scale` in its factor.
+
+    A weight of zero leaves out a factor that is not finite. Any other stays, for the derivative in the weight.
+    """
     return where(apply("not_equal", weight, 0) | _is_finite(factor), tangent * weight, 0)
 
 
@@ -258,7 +261,7 @@ def _erf_slope(y: Value, x: Value) -> Value:
 
 
 def scramble(counter: Any, first_key: Any, second_key: Any) -> Any:
-    """A keyed permutation of uint32 whose values pass for random. It serves arrays and generated code alike.
+    """Return a keyed permutation of uint32 whose values pass for random. It serves arrays and generated code alike.
 
     Each round is an xorshift-multiply mixer (the constants are Chris Wellons's "lowbias32"), in which every input bit
     flips each output bit about half the time. Users' seeded results depend on it, so it must never change.

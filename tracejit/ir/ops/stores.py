@@ -16,8 +16,7 @@ from tracejit.ir.ops.movement import Linear, Section
 
 @dataclass(frozen=True)
 class Store(Op):
-    """The op that writes to an argument: (base, part, mask, *indices) -> `base`, with `part` in the place of a view of
-    it wherever `mask` is true.
+    """The op that writes to an argument: (base, part, mask, *indices) -> `base` with `part` stored in a view of it.
 
     `path` holds the movements that make the view. With `scatter`, the part goes to `indices` in the view.
     The mask is a scalar or has the part's shape. No element of an argument is stored to where the mask is false.

@@ -21,8 +21,9 @@ _ADD, _MULTIPLY, _POWER, _EXP = map(ops.Map, ("add", "multiply", "power", "exp")
 
 
 def operand_tangents(node: Node, tangents: Sequence[Value | None]) -> Sequence[Value | None]:
-    """Return the tangents as the node's rule should see them: marked at the kink of a length, or left out of a
-    saturated quotient.
+    """Return the tangents that a node's rule should see.
+
+    They are marked at the kink of a length, and left out of a quotient whose divisor has overflowed.
     """
     if node.op in _LENGTHS:
         at = ops.apply("equal", node.outputs[0], 0)
@@ -34,7 +35,7 @@ def operand_tangents(node: Node, tangents: Sequence[Value | None]) -> Sequence[V
 
 
 def _logistic_exponent(divisor: Value) -> Value | None:
-    """The x of constant + exp(x), unless it is chosen by sign, as it is in the forms that cannot overflow."""
+    """Return the x of constant + exp(x), unless it is chosen by sign, as it is in the forms that cannot overflow."""
     if divisor.op is not _ADD or not any(isinstance(x.op, ops.Full) for x in divisor.operands):
         return None
     exponents = [x.operands[0] for x in divisor.operands if x.op is _EXP and x.dtype.kind != "c"]

@@ -131,7 +131,7 @@ class Cotangents:
         return is_large and not total.overwritten and node not in self._looping
 
     def through_update(self, node: Node) -> None:
-        """The running array passes from the result to the base, without its overwritten section."""
+        """Pass the running cotangent from an update's result to its base, without the overwritten section."""
         assert isinstance(node.op, ops.Update)
         (base, part), section, total = node.inputs, node.op.section, self._totals.pop(node.outputs[0])
         if part in self._linear:
@@ -145,7 +145,7 @@ class Cotangents:
                 self._totals[base] = total
 
     def _running(self, value: Value) -> _Total | None:
-        """The total that a few more elements can be added to, if there is one yet.
+        """Return the total that a few more elements can be added to, if there is one yet.
 
         A reshape or transpose borrows that of its operand, and returns it through its own adjoint. Otherwise a loop
         over `a.ravel()[i]` or `a[:, indices]` would start a whole array of zeros in each iteration.

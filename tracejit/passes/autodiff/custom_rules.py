@@ -45,7 +45,7 @@ def with_backward_rule(
 
 
 def linear_call(name: str, rule: Graph, count: int, is_examined: bool) -> ops.LinearCall:
-    """The op whose transpose is `rule`. Finding out whether the rule is linear takes time, so it may be left undone.
+    """Return the op whose transpose is `rule`. Whether the rule is linear is found out only if it `is_examined`.
 
     `rule` maps (*`count` coefficients, *cotangents of the results) to (whether its tests held, *the arguments').
     """

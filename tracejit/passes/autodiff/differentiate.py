@@ -272,7 +272,7 @@ class _Transposition:
                 self._live.through(node, mask, position)
 
     def _through_product(self, node: Node, cotangent: Value, mask: Mask | None, position: int) -> Masked:
-        """The other operand loses the elements that meet only results that were left out.
+        """Return an operand's cotangent, without the other operand's elements that meet only masked results.
 
         A NaN or infinity there spoils every result that it reaches, so a finite loss uses none of them.
         """
@@ -306,7 +306,7 @@ def _place_coefficients(user: Node, unplaced: set[Node], builder: Builder) -> No
 def pullback_graph(
     derivative: Linearization, seeds: Sequence[Value], are_directions: bool = False
 ) -> tuple[Graph, list[Value]]:
-    """The transpose as a closed graph from (*residuals, *seeds), and the residuals that it needs."""
+    """Return the transpose as a closed graph from (*residuals, *seeds), and the residuals that it needs."""
     with building(Builder(current_builder().source)) as builder:
         graph = builder.finish(seeds, transpose(derivative, seeds, are_directions))
     own = {*seeds, *(value for node in graph.nodes for value in node.outputs)}

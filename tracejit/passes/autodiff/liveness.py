@@ -136,7 +136,7 @@ class Liveness:
             self._extend(value, mask.reach)
 
     def through_update(self, node: Node) -> None:
-        """The running masks pass from the result to the base, without its overwritten section."""
+        """Pass the running masks from an update's result to its base, without the overwritten section."""
         assert isinstance(node.op, ops.Update)
         (base, part), (result,), section = node.inputs, node.outputs, node.op.section
         if result not in self.wanted:

@@ -14,12 +14,12 @@ from tracejit.passes.graph.batch import batched, for_each_example
 
 
 def starts_of(values: Sequence[Value]) -> list[int]:
-    """Where each begins if their elements are numbered through, and last how many there are."""
+    """Return where each value begins if all their elements are numbered in a row, and then the total."""
     return [*itertools.accumulate([value.type.size for value in values], initial=0)]
 
 
 def on_unit_vectors(graph: Graph, coefficients: Sequence[Value]) -> list[Value]:
-    """The outputs, with a first axis for the unit vectors.
+    """Return a linear graph's outputs for every unit vector, along a new first axis.
 
     The graph is linear in the inputs after its `coefficients`.
     """
@@ -58,7 +58,7 @@ def _unit_vectors(type: ArrayType, start: int, count: int) -> Value:
 
 
 def _rows_of(product: Node, places: dict[Value, int], count: int, copies: dict[Value, Value]) -> Value | None:
-    """The product for every unit vector, if it sums over the whole of a variable."""
+    """Return the product for every unit vector, if it sums over the whole of a variable."""
     op, (result,) = product.op, product.outputs
     assert isinstance(op, ops.Contract)
     sides = [*zip(product.inputs, (op.left, op.right))]

@@ -1,1 +1,1 @@
-"""Rewrites of the graph: simplification, batching, and the splitting of complex numbers."""
+"""Rewrites of the graph, such as simplification and batching, and the analyses that find its loops and stages."""

@@ -201,7 +201,7 @@ class _EachExample(Routine):
         return [for_each_example(x, flag, self.size) for x, flag in zip(outputs, flags)]
 
     def example(self, node: Node) -> Node:
-        """What `node` does for one example, on operands that belong to no graph."""
+        """Return what `node` does for one example, on operands that belong to no graph."""
         return Node(self.op, tuple(map(Value, self.operands)), node.source)
 
     def on_device(self, first: ArrayType) -> DeviceForm | None:

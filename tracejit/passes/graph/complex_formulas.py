@@ -62,9 +62,7 @@ def _scale(tangent: Pair, factor: Pair) -> Pair:
 
 
 def _divide(z: Pair, w: Pair) -> Pair:
-    """Return a complex quotient by smith's method: dividing through by the divisor's larger part keeps its square from
-    overflowing.
-    """
+    """Return a complex quotient by Smith's method, in which no square of the divisor can overflow."""
     (a, b), (c, d) = z, w
     wide = _size(c) >= _size(d)
     larger, smaller = where(wide, c, d), where(wide, d, c)
@@ -107,7 +105,7 @@ def _power(z: Pair, exponent: Pair) -> Pair | None:
 
 
 def _halved_if_huge(x: Value) -> tuple[Value, Value]:
-    """Return two factors whose product is exp(x). exp(x) may overflow although its product with a sine does not.
+    """Return whether exp(x) would overflow, and x, halved if so. Its product with a sine may still be finite.
 
     It is then applied as two factors.
     """
@@ -148,9 +146,7 @@ def _sin(z: Pair) -> Pair:
 
 
 def _rescaled(z: Pair) -> tuple[Pair, Callable[[float, float, float], Value]]:
-    """Return z times 1/4, 1 or 2**64, so that its modulus is a normal number; and a choice among numbers in
-    that order.
-    """
+    """Return z times 1/4, 1 or 2**64, so that its modulus is normal, and a function that picks by that case."""
     limits = np.finfo(z.real.dtype)
     larger = apply("maximum", *map(_size, z))
     huge, tiny = larger > float(limits.max) / 4, larger < float(limits.tiny) * 2

@@ -16,9 +16,10 @@ _MOST_STACKED = 1 << 24  # elements
 
 
 def _runs_each_iteration(op: Op) -> bool:
-    """A backward rule that is not additive cannot be applied once to the sum of all iterations' cotangents.
+    """Return whether an op must stay in its loop.
 
-    Nor can a `Replay` be batched over them.
+    A backward rule that is not additive cannot be applied once to the sum of all iterations' cotangents. Nor can a
+    `Replay` be batched over them.
     """
     if isinstance(op, Control):
         return isinstance(op, ops.Replay) or any(
@@ -33,10 +34,11 @@ def _is_formula(op: Op) -> bool:
 
 
 def hoisted(op: Scan, operands: Sequence[Value], may_stack: bool = False, in_routine: bool = False) -> list[Value]:
-    """The loop's results. What is the same in all iterations is computed once, and rows meet a shared matrix at once.
+    """Return a loop's results, with what is the same in all iterations computed once, before it.
 
-    With `may_stack`, so does what is computed from rows. `in_routine`, products stay, and so does arithmetic on
-    scalars: LLVM moves that itself, and the ranges of indices are known only while it is in sight.
+    A product of the rows with a shared matrix is done for all rows at once. With `may_stack`, so is a product of what
+    is computed from rows. With `in_routine`, products stay, and so does arithmetic on scalars: LLVM moves that itself,
+    and the ranges of indices are known only while it is in sight.
     """
     carried, shared, rows = op.parts(op.body.inputs)
     pinned = [value for node in op.body.nodes if _runs_each_iteration(node.op) for value in node.outputs]

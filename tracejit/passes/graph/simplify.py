@@ -137,7 +137,7 @@ def drop_derivative_markers(op: Op, x: Value, *_: Value) -> Value | None:
 
 @rule(ops.Recall)
 def recall_constant(op: ops.Recall, x: Value) -> Value | None:
-    """A constant takes no memory that a call could save."""
+    """Drop the `Recall` of a constant, which takes no memory that a call could save."""
     return x if x.known or (x.node is not None and not x.operands and x.node.op.foldable) else None
 
 
@@ -195,7 +195,7 @@ def drop_empty_parts(op: ops.Concat, *parts: Value) -> Value | None:
 
 @rule(ops.Concat)
 def rotate_swapped_halves(op: ops.Concat, *parts: Value) -> Value | None:
-    """A movement fuses into its readers, where a concatenation is stored."""
+    """Turn two swapped slices into a `Rotate`, which fuses into its readers, where a concatenation is stored."""
     if len(parts) != 2 or parts[0].operands != parts[1].operands:
         return None
     late, early = parts[0].op, parts[1].op
@@ -234,7 +234,7 @@ def _hot_positions(chosen: Value, axis: int) -> Value | None:
 
 @rule(ops.Reduce)
 def pick_one_hot(op: ops.Reduce, x: Value) -> Value | None:
-    """A reduction over a one-hot selection has one term, which a gather finds without a pass over the others."""
+    """Turn a reduction over a one-hot selection into a gather of its one term."""
     if len(op.axes) != 1:
         return None
     (axis,), negates = op.axes, x.op == ops.Map("negative")
@@ -256,9 +256,10 @@ def pick_one_hot(op: ops.Reduce, x: Value) -> Value | None:
 
 @rule(ops.Scatter)
 def select_one_in_each_row(op: ops.Scatter, base: Value, part: Value, *indices: Value) -> Value | None:
-    """A selection fuses, where a scatter needs its base in memory. It costs little beside making a new base.
+    """Turn a scatter of one element into each row of a new array into a selection.
 
-    A base that is itself a selection is left alone, or each of a long run of scatters would take a whole pass.
+    A selection fuses, where a scatter needs its base in memory. It costs little beside making a new base. A base that
+    is itself a selection is left alone, or each of a long run of scatters would take a whole pass.
     """
     is_new = isinstance(base.op, ops.Full) or (isinstance(base.op, ops.Map) and base.op.name != "where")
     if not is_new or op.combine != "add" or (axis := picked_axis(base.shape, indices)) is None:
@@ -277,7 +278,7 @@ def contract_nothing(op: ops.Contract | ops.Conv, left: Value, right: Value) -> 
 
 @rule(ops.Contract)
 def multiply_without_sum(op: ops.Contract, left: Value, right: Value) -> Value | None:
-    """An outer product, as each example's gradient of a weight is, is better recomputed by its readers than stored."""
+    """Turn an outer product, such as one example's gradient of a weight, into a map that its readers recompute."""
     extents, shape = op.extents(left.shape, right.shape), op.infer(left.type, right.type).shape
     if any(extent != 1 for label, extent in extents.items() if label not in op.result):
         return None
@@ -291,7 +292,7 @@ def multiply_without_sum(op: ops.Contract, left: Value, right: Value) -> Value |
 
 @rule(ops.Conv)
 def absorb_padding(op: ops.Conv, x: Value, other: Value) -> Value | None:
-    """A convolution reads zeros beyond its input, so an image that is padded with them need not be stored."""
+    """Fold the zeros around an image into its convolution, which reads zeros beyond its input anyway."""
     if op.mode == "x" or not isinstance(pad := x.op, ops.Pad) or pad.fill != 0:
         return None
     (image,), (starts, steps, counts) = x.operands, pad.section
@@ -303,9 +304,9 @@ def absorb_padding(op: ops.Conv, x: Value, other: Value) -> Value | None:
 
 @rule(ops.Conv)
 def separate_common_stride(op: ops.Conv, left: Value, right: Value) -> Value | None:
-    """Where stride and dilation share a factor, only every such input is touched at all.
+    """Make a transposed convolution's stride and dilation coprime, which its lowering relies on.
 
-    Taking it out leaves them coprime, which the lowering of transposed convolution relies on.
+    If they share a factor, it writes only every such element. So it becomes a dense one, padded with zeros between.
     """
     form = op.geometry
     # A single tap has any dilation that one likes.
@@ -326,8 +327,7 @@ def separate_common_stride(op: ops.Conv, left: Value, right: Value) -> Value | N
 
 @rule(ops.Conv)
 def spread_from_inputs(op: ops.Conv, w: Value, y: Value) -> Value | None:
-    """Rewrite a transposed convolution as a matmul that stamps out every window, and a fold that adds up their
-    overlaps.
+    """Rewrite a transposed convolution as a matmul that makes every window, and a fold that adds them up.
 
     Gathering into each output wastes vector lanes if there are few channels, and multiplies padding if the input
     is smaller than the kernel. Only a large saving repays the second kernel.

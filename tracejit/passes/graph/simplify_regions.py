@@ -114,7 +114,7 @@ def _taking(graph: Graph, needed: Sequence[bool]) -> Graph:
 
 
 def _trim_scan(op: Scan, wanted: list[bool]) -> tuple[Control, list[bool], list[bool]]:
-    """The smaller op, and which operands and results it has."""
+    """Return the smaller op, and which operands and results it has."""
     wanted[0] = wanted[0] or op.length is None
     while True:
         needed = used_inputs(body := _only(op.body, wanted))
@@ -145,9 +145,7 @@ def _refined(graph: Graph, in_routine: bool = False) -> Graph:
 
 
 def _specialized(body: Graph, operands: Sequence[Value | None], in_routine: bool) -> Graph:
-    """Return a body specialised for the operands that are given: constants are built in, and one that comes twice is
-    read once.
-    """
+    """Return a body with its constant operands built in, and any operand that comes twice read once."""
 
     def build(*inputs: Value) -> list[Value]:
         first: dict[tuple, Value] = {}
@@ -211,7 +209,7 @@ def _refine_cond(op: Cond, operands: list[Value], in_routine: bool) -> Sequence[
 def _work(node: Node) -> float:
     """Return the cost of computing a node although its branch is not taken.
 
-    It is Infinite for what cannot join the kernel that selects.
+    It is infinite for what cannot join the kernel that selects.
     """
     if isinstance(node.op, ops.Map):
         return node.outputs[0].type.size * ops.FUNCTIONS[node.op.name].cost

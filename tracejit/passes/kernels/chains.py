@@ -66,10 +66,8 @@ class _Formula(NamedTuple):
 
 def chain_products(kernels: list[Kernel], target: Target, precision: str) -> list[Kernel]:
     """Replace the consumers of large products with kernels that compute them tile by tile."""
-    limits, products = (
-        chain_limits(target),
-        {k.writes[0].buffer: k.product for k in kernels if k.product and _is_plain(k)},
-    )
+    limits = chain_limits(target)
+    products = {k.writes[0].buffer: k.product for k in kernels if k.product and _is_plain(k)}
     unstored = {buffer for buffer, x in products.items() if limits.is_worth_chaining(_dimensions(x), x.precision)}
     while unstored:
         inliner = _Inliner(kernels, limits)

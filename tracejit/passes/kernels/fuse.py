@@ -134,7 +134,7 @@ def _last_source(kernel: Kernel) -> Source:
 
 
 def _must_precede(group: _Group, needs: set[_Group], count: int) -> set[_Group]:
-    """The later groups that have to move ahead of `group` if it takes on `needs`."""
+    """Return the later groups that have to move ahead of `group` if it takes on `needs`."""
     if count - group.position > _REACH:
         raise _Refused(f"more than {_REACH} kernels lie between them, which is as far as fusion looks")
     found = {other for other in needs if other.position > group.position}
@@ -220,7 +220,7 @@ def _merged(group: _Group, guest: Kernel, parallelism: Parallelism, is_consumer:
 
 
 def _with_inner(kernel: Kernel, inner: frozenset[Variable]) -> Kernel:
-    """An elementwise kernel, rearranged so that a reduction over `inner` can ride along."""
+    """Return an elementwise kernel, rearranged so that a reduction over `inner` can ride along."""
     return replace(
         kernel,
         axes=tuple(variable for variable in kernel.axes if variable not in inner),
@@ -249,7 +249,7 @@ def _interleaved(first: Access, second: Access) -> bool:
 
 
 def _match_loops(host: Kernel, guest: Kernel, is_consumer: bool) -> dict[Variable, Index]:
-    """The guest's variables in terms of the host's, such that both reach a shared element together."""
+    """Return the guest's variables in terms of the host's, such that both reach a shared element together."""
     variables = guest.axes + guest.inner
     matches = [
         _match(_position(mine), _position(theirs))
@@ -274,7 +274,7 @@ def _match_loops(host: Kernel, guest: Kernel, is_consumer: bool) -> dict[Variabl
 
 
 def _mismatch(host: Kernel, guest: Kernel) -> str:
-    """How the guest reads what the host wrote, given that it is not one for one."""
+    """Return the reason for not fusing, given that the guest does not read the host's elements one for one."""
     for write in host.writes:
         for read in (read for read in guest.reads if read.buffer is write.buffer):
             if any(index.lookups() for index in read.indices):
@@ -302,7 +302,7 @@ def _is_dense(position: Index) -> bool:
 
 
 def _match(mine: Index, theirs: Index) -> dict[Variable, Index] | None:
-    """A one-to-one substitution that turns `mine` into `theirs`."""
+    """Return a one-to-one substitution that turns `mine` into `theirs`."""
     own, other = _digits(mine), _digits(theirs)
     if [(factor, v.extent) for factor, v in own] == [(factor, v.extent) for factor, v in other]:
         return {variable: Index.of(counterpart) for (_, variable), (_, counterpart) in zip(own, other)}

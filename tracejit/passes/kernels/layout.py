@@ -179,7 +179,7 @@ def _has_rows_worth_packing(product: Product) -> bool:
 
 @choice
 def _with_rearranged_reads(kernel: Kernel) -> list[Kernel]:
-    """What the lanes would gather again and again is first copied, once, with their axis innermost."""
+    """Add kernels that copy, with the lanes' axis innermost, what the lanes would gather again and again."""
     loops, axis = kernel.axes + kernel.inner, contiguous_axis(kernel)
     if axis is None:
         return [kernel]

@@ -293,7 +293,7 @@ class _Lowering:
         indices: Sequence[Value],
         mask: Value | None = None,
     ) -> None:
-        """The indices point into a view of the buffer, which has `shape`."""
+        """Add the kernels of a scatter. The indices point into a view of the buffer, which has `shape`."""
         element = partial(self._read_ahead, clashes=lambda read: read.buffer is buffer)
         inner, iteration = fresh_axes(indices[0].shape)
         axes, rest = fresh_axes(shape[len(indices) :])
@@ -417,7 +417,7 @@ def _lookups(values: Sequence[Expression], shape: Sequence[int]) -> list[Index]:
 
 
 def _affine(value: Expression) -> Index | None:
-    """The int64 `value` as an index, if it is only counters and constants."""
+    """Return the int64 `value` as an index, if it is only counters and constants."""
     match value:
         case Literal():
             return Index(int(value.number))

@@ -127,7 +127,7 @@ def _streams_weights(form: _Einsum, element: PaddedElement) -> bool:
 
 @choice
 def _are_small_products(form: _Einsum) -> bool:
-    """A stack of them, as `vmap` makes. Each would cost more to stage as a tile than to compute."""
+    """Return whether it is a stack of products, as `vmap` makes, each cheaper to compute than to stage as a tile."""
     if not form.batch or volume([*form.rows, form.column, *form.depth]) >= _SMALL_PRODUCT:
         return False
     return volume(form.batch) >= _FEWEST_SMALL_PRODUCTS
@@ -220,7 +220,7 @@ def _convolution(op: ops.Conv, first: Value, second: Value) -> _Einsum:
         y += (q - shift // stride - j * dilation,)
         if size % stride:
             dynamic_bounds[taps[axis]] = (r * -1 + size + stride - 1) // stride
-    # A lone tap that some phase lacks must keep its loop, since the loop's limit is what skips it.
+    # A lone tap that some phase lacks must keep its loop, since its dynamic bound is what skips it.
     for tap in [tap for tap in dynamic_bounds if tap.extent == 1]:
         taps[taps.index(tap)] = longer = Variable(2)
         dynamic_bounds[longer] = dynamic_bounds.pop(tap)

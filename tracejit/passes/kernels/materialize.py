@@ -69,7 +69,7 @@ class _Recipe:
 
 
 def _copies(node: Node) -> int:
-    """How many elements of its operand one element takes, if the node is inlined."""
+    """Return how many elements of its operand one element takes, if the node is inlined."""
     if isinstance(node.op, ops.Reduce):
         return math.prod(node.op.extents(node.inputs[0].shape))
     return math.prod(node.op.overlaps) if isinstance(node.op, ops.Fold) else 1

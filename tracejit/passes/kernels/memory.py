@@ -36,7 +36,7 @@ def _separate(kernels: list[Kernel], allows_symbols: bool) -> tuple[list[Kernel]
 
 
 def separate_setup(kernels: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
-    """The kernels that compute constants from constants, and the rest. It marks their results constant."""
+    """Return the kernels that compute constants from constants, and the rest. Their results are marked constant."""
     setup, rest, results = _separate(kernels, allows_symbols=False)
     for buffer in results:
         buffer.role = Role.CONSTANT
@@ -44,7 +44,7 @@ def separate_setup(kernels: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
 
 
 def separate_preamble(kernels: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
-    """The kernels that would be setup if sizes were constant, and the rest.
+    """Return the kernels that would be setup if sizes were constant, and the rest.
 
     They run first in each call. Like the setup they are neither fused nor split, so every sum keeps its order.
     """

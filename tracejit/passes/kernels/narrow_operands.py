@@ -31,7 +31,7 @@ def in_half(operands: Sequence[Expression]) -> Sequence[Expression]:
 
 
 def _narrowed(x: Expression, dtype: np.dtype) -> Expression | None:
-    """The same numbers in `dtype`, or None if it might not hold them."""
+    """Return the same numbers in `dtype`, or None if it might not hold them."""
     match x:
         case Apply(name="cast", operands=(operand,)) if operand.dtype == dtype:
             return operand

@@ -57,7 +57,7 @@ def split_reductions(kernels: list[Kernel], parallelism: Parallelism) -> list[Ke
 
 @choice
 def _part_length(kernel: Kernel, parallelism: Parallelism) -> int:
-    """How much of the reduction one part should cover."""
+    """Return how much of the reduction one part should cover."""
     rows, length = volume(kernel.axes), volume(kernel.inner)
     is_large, is_long = (rows * length, 4 * parallelism.part_elements), (length, 4 * _SHORTEST_PART + 1)
     even = maximum(_SHORTEST_PART, parallelism.part_elements // rows, length // parallelism.most_parts)
@@ -74,7 +74,7 @@ def _part_length(kernel: Kernel, parallelism: Parallelism) -> int:
 
 @choice
 def _part_length_for_teams(kernel: Kernel, parallelism: Parallelism) -> int:
-    """How much of the reduction one part should cover, where a block of threads shares each part.
+    """Return how much of the reduction one part should cover, where a block of threads shares each part.
 
     A part with two inner loops is kept short enough to stay in registers between them.
     """

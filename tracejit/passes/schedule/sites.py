@@ -23,7 +23,7 @@ def _squeezed(shape: Shape) -> list[int]:
 
 
 def _shapeless(node: Node) -> Hashable | None:
-    """What the node does, if one kernel could do that for any extents."""
+    """Return what the node does, if one kernel could do that for any extents."""
     op, kind = node.op, type(node.op)
     if kind in _ANY_SHAPE or (isinstance(op, ops.Store) and not op.path):
         return op
@@ -70,7 +70,7 @@ class Sites:
                     forms.add(_exact(node))
 
     def form(self, node: Node) -> Hashable | None:
-        """What two nodes must have in common to share code. None if the node's site would need too many kernels."""
+        """Return what two nodes must have in common to share code, or None if the site would need too many kernels."""
         if (shapeless := _shapeless(node)) is not None:
             return shapeless
         op, site = node.op, self.looping.get(node)

@@ -20,7 +20,7 @@ def sliced(view: View, section: ops.Section) -> View:
 
 
 def moved(view: View, op: ops.Movement, shape: Shape) -> View | None:
-    """What `op` shows, which has `shape`; or None if no strides can say that."""
+    """Return what `op` shows, which has `shape`; or None if no strides can say that."""
     if type(op) is ops.Slice:
         return sliced(view, op.section)
     # The commonest need no index arithmetic, which would be redone for every shape that a loop goes through.
