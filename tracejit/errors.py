@@ -20,6 +20,7 @@ import numpy as np
 PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
 MODEL_FILE = "<model>"
 _LIBRARY_PACKAGES = ("ml_dtypes", "numpy", "scipy", "tracejit")
+_FOLLOWED = "array_api_compat"  # SciPy's copy of it is traced as the package itself would be
 _LIBRARY_FILES = (PACKAGE_FOLDER, os.path.dirname(np.__file__) + os.sep, "<frozen ", "<tracejit ")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _POSITIONS: dict[int, tuple[list[tuple[int, int]], CodeType]] = {}
@@ -126,6 +127,8 @@ def is_user_file(name: str) -> bool:
         return False
     if name.endswith((".pyx", ".pxi", ".pxd")) or name.startswith(_LIBRARY_FILES):
         return False
+    if f"{os.sep}{_FOLLOWED}{os.sep}" in name:
+        return True
     return not any(f"-packages{os.sep}{package}{os.sep}" in name for package in _LIBRARY_PACKAGES)
 
 
@@ -134,7 +137,7 @@ def is_library(module_name: object) -> bool:
     package = module_name.partition(".")[0] if type(module_name) is str else ""
     if package in sys.stdlib_module_names:  # unless a file of the user's has taken the name
         return not is_user_file(getattr(sys.modules.get(package), "__file__", None) or "<frozen built-in>")
-    return package in _LIBRARY_PACKAGES
+    return package in _LIBRARY_PACKAGES and _FOLLOWED not in str(module_name)
 
 
 def _positions(code: CodeType) -> list[tuple[int, int]]:

@@ -33,6 +33,11 @@ from tracejit.ir.sizes import Size
 implements = Registry()
 
 _CAST_TO_OUT = frozenset(("concatenate", "stack", "clip", "round"))  # the others compute in its dtype
+_LENIENT = (None, "same_kind", "unsafe")  # of the values of `casting`
+_TAKE_A_DEVICE = frozenset(
+    "arange asanyarray asarray astype empty empty_like eye from_dlpack full full_like linspace ones ones_like zeros "
+    "zeros_like".split()
+)
 _signature = cache(inspect.signature)
 
 
@@ -127,13 +132,17 @@ def _call_implementation(
         args, kwargs = args[:place], dict(zip(names[place:], args[place:]), **kwargs)
     out = kwargs.pop("out", None)
     kwargs.pop("subok", None)  # no subclass of ndarray is ever traced
+    if name in _TAKE_A_DEVICE and kwargs.get("device") in (None, "cpu"):
+        kwargs.pop("device", None)
+    if name.endswith(("var", "std")) and "correction" in kwargs and kwargs.get("ddof", 0) == 0:
+        kwargs["ddof"] = kwargs.pop("correction")  # the array API standard's name for it
     if objection := _objection(implementation, len(args), tuple(kwargs)):
         refuse(f"this form of `{name}` cannot be compiled ({objection}). Leave that argument out.")
     result = implementation(*args, **kwargs)
     if out is None:
         return result
     out = out[0] if type(out) is tuple and len(out) == 1 else out
-    casting: Any = "same_kind" if name in _CAST_TO_OUT else "no"
+    casting: Any = "same_kind" if name in _CAST_TO_OUT and kwargs.get("casting") in _LENIENT else "no"
     if type(out) is not Tracer or out.shape != result.shape or not np.can_cast(result.dtype, out.dtype, casting):
         refuse(f"`{name}` can only be compiled with an `out` of the result's own shape and dtype.")
     out[...] = result

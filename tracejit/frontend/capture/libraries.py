@@ -6,6 +6,8 @@ Whatever `library.known` does not list as pure is a poison value.
 from __future__ import annotations
 
 import decimal
+import inspect
+import threading
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +19,7 @@ import numpy as np
 from tracejit.frontend.capture.builtin_functions import REPLACEMENTS
 from tracejit.frontend.capture.holders import Change, Holder
 from tracejit.frontend.core.poison import contents_of, is_list_stand_in, untraceable
-from tracejit.frontend.core.trace import run_operation
+from tracejit.frontend.core.trace import refuse_opaque, run_operation
 from tracejit.frontend.dispatch import dispatch, implements, refuse_impure_methods, registry_for
 from tracejit.frontend.effects.distributions import Distribution, is_distribution, is_frozen_distribution
 from tracejit.frontend.effects.draws import random_stand_in
@@ -25,7 +27,8 @@ from tracejit.frontend.library import known
 from tracejit.frontend.library.filters import FILTERING
 from tracejit.frontend.library.generators import shared_generators
 from tracejit.frontend.library.known import Home
-from tracejit.frontend.library.replacement import Replacement
+from tracejit.frontend.library.replacement import Replacement, replaced_by
+from tracejit.frontend.numpy_api import rosenbrock
 from tracejit.frontend.numpy_api.assembling import SUBSCRIPTED
 from tracejit.frontend.numpy_api.creation import convert_scalar
 from tracejit.frontend.numpy_api.special import recognise
@@ -64,6 +67,13 @@ def _dispatched(function: Callable[..., Any]) -> Replacement:
     return Replacement(function, dispatch, function)
 
 
+def _signature(function: Any, **options: Any) -> Any:
+    """Return the signature of a library's function, by which portable code finds out which keywords it may pass."""
+    if type(function) is not Replacement or options:
+        refuse_opaque("the signature of this function cannot be compiled. Read it outside the function.")
+    return inspect.signature(replaced_by(function))
+
+
 def called_form(member: Any) -> Any:
     """Return what replaces a type such as np.float32, or a ufunc or its method, where it is called.
 
@@ -87,6 +97,11 @@ def _stand_in(environment: Environment, member: Any, home: Home, judged: Any) ->
         return random_stand_in(member, getattr(member, "__name__", home.name))
     if member is id:
         return Replacement(member, environment.real_id)
+    if member is inspect.signature:
+        return Replacement(member, _signature)
+    if member is threading.get_ident:  # by which libraries file their settings
+        call = f"{environment.guard_function.constant(member)}()"
+        return Replacement(member, lambda: environment.capture(member(), call, "the thread"))
     if home.module == "builtins" and home.name in REPLACEMENTS and not isinstance(judged, type):
         return Replacement(member, REPLACEMENTS[home.name])
     if home.module == "warnings" and home.name in FILTERING:
@@ -105,6 +120,7 @@ def _stand_in(environment: Environment, member: Any, home: Home, judged: Any) ->
         return member
     if home.package == "scipy":
         recognise(member)
+        rosenbrock.recognise(member)
     return _dispatched(member)
 
 

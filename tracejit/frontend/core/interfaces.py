@@ -48,6 +48,9 @@ class Surroundings(Protocol):
     def snapshot(self, roots: Iterable[Any]) -> ChangeDetector:
         """Record the state that `roots` can reach, to show later whether it has changed."""
 
+    def capture_constant(self, real: Any, label: str = "") -> Any:
+        """Return the copy of something that is the same on every call, such as a module."""
+
     def load_attribute(self, copy: Any, name: str) -> None:
         """Capture an attribute of an object, if that has been put off."""
 

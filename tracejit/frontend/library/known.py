@@ -60,7 +60,7 @@ _NUMERIC: dict[str, Any] = {
         "fromiter frompyfunc fromstring full hamming hanning identity iinfo indices isdtype isfortran isscalar "
         "issubdtype iterable kaiser mask_indices matrix mintypecode ndarray ndenumerate ndindex nditer nested_iters "
         "ones poly1d promote_types recarray require row_stack tri tril_indices triu_indices typename ufunc vectorize "
-        "zeros"
+        "zeros __array_namespace_info__ _CopyMode"
     ),
     **{f"numpy.{name}": _ALL for name in _names("char dtypes fft linalg ma polynomial strings")},
     **{f"numpy.lib.{name}": _ALL for name in _names("array_utils recfunctions scimath stride_tricks")},
@@ -74,7 +74,7 @@ _NUMERIC: dict[str, Any] = {
     **{f"scipy.{name}": _ALL for name in _names("linalg ndimage signal spatial stats")},
     "scipy.fft": _AllBut(_names("get_workers")),
     "scipy.linalg.interpolative": (),
-    "scipy.optimize": _names("linear_sum_assignment nnls"),
+    "scipy.optimize": _names("linear_sum_assignment nnls rosen rosen_der rosen_hess rosen_hess_prod"),
     "scipy.sparse": _names(
         "bicg bicgstab block_diag bmat cg connected_components diags diags_array dijkstra eye eye_array gmres hstack "
         "block_array identity kron kronsum laplacian lsqr minres norm shortest_path spdiags spsolve "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,6 +23,8 @@ from tracejit.ir.graph import INT64, ArrayType, Shape, Value
 from tracejit.ir.index import dense_strides
 
 implements = Registry()
+
+_COPY_MODES = {"ALWAYS": True, "NEVER": False, "IF_NEEDED": None}  # the members of `np._CopyMode`
 
 
 def _ordered(shape: Shape, order: str | None, like: Tracer | None = None) -> Shape:
@@ -86,7 +89,7 @@ implements(np.ones_like, creates=True)(_uniform_like(1))
 
 @implements(np.array)
 def array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: str | None = "K", ndmin: int = 0) -> Any:
-    a = as_array(object, dtype)
+    a, copy = as_array(object, dtype), _COPY_MODES[copy.name] if isinstance(copy, enum.Enum) else copy
     wanted = _ordered(a.shape, order, a)
     in_order = order in ("K", "A", None) or all(n == 1 or s == t for n, s, t in zip(a.shape, a.element_strides, wanted))
     if copy or not in_order:

@@ -30,6 +30,7 @@ from tracejit.frontend.numpy_api import (
     shapes,
     subscripts,
 )
+from tracejit.frontend.numpy_api.array_api import STANDARD_ATTRIBUTES
 from tracejit.frontend.numpy_api.operators import IN_PLACE_OPERATORS, OPERATORS, PYTHON_NUMBERS
 from tracejit.frontend.numpy_api.padded import is_padded
 from tracejit.frontend.operands import as_array, assignable, require_storable, specimen
@@ -104,6 +105,8 @@ def _require_attribute(kind: type, name: str) -> None:
 
 
 def _array_attribute(self: Tracer, name: str) -> Any:
+    if name in STANDARD_ATTRIBUTES:
+        getattr(self.python_type, name)  # Python's own numbers lack them
     if name in ARRAY_ATTRIBUTES:
         return ARRAY_ATTRIBUTES[name].__get__(self)
     if name == "shape":
@@ -225,6 +228,7 @@ def _copy(self: Any, order: str = "C") -> Any:
 
 
 ARRAY_ATTRIBUTES: dict[str, Any] = dict(
+    **STANDARD_ATTRIBUTES,
     **{name: _method(getattr(np, name)) for name in _AS_FUNCTIONS.split()},
     T=property(lambda self: np.transpose(self) if self.ndim else self),
     mT=property(np.matrix_transpose),
@@ -280,6 +284,8 @@ def _with_pinned(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _number_attribute(self: Number, name: str) -> Any:
+    if name in STANDARD_ATTRIBUTES and hasattr(self.current, name):
+        return STANDARD_ATTRIBUTES[name].__get__(self)
     _require_attribute(type(self.current), name)
     if name in ("shape", "ndim", "size", "dtype", "itemsize"):
         return getattr(self.current, name)

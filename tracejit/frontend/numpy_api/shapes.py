@@ -15,7 +15,7 @@ from tracejit.frontend.core.extents import as_extent, as_shape, as_size
 from tracejit.frontend.core.facade import Facade
 from tracejit.frontend.core.numbers import number_of, with_numbers
 from tracejit.frontend.core.registry import Registry
-from tracejit.frontend.core.trace import refuse
+from tracejit.frontend.core.trace import current_trace, refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.numpy_api.masks import is_selected
 from tracejit.frontend.operands import as_array, shape_of, specimen
@@ -46,14 +46,16 @@ def _is_fortran(a: Tracer, order: str) -> bool:
 
 
 @implements(np.reshape)
-def reshape(a: Any, shape: Any, order: str = "C") -> Any:
+def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
     if isinstance(a, np.generic) and not as_shape(shape):
         return a
     a = as_array(a)
     shape = _completed(a, as_shape(shape))
     if _is_fortran(a, order):
-        return transpose(reshape(transpose(a), shape[::-1]))
-    if (new_strides := strides.reshaped(a.shape, a.element_strides, shape)) is None:
+        return transpose(reshape(transpose(a), shape[::-1], copy=copy))
+    if copy or (new_strides := strides.reshaped(a.shape, a.element_strides, shape)) is None:
+        if copy is not None and not copy:
+            raise ValueError("Unable to avoid creating a copy while reshaping.")
         return Tracer.holding(ops.reshape(a.read(), shape))
     return a.viewed(a.part.with_unit_axes(shape) or ops.Reshape(shape), shape, new_strides)
 
@@ -129,7 +131,9 @@ for _function in (np.squeeze, np.expand_dims):
     implements(_function)(_as_reshape(_function))
 for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
     implements(_function)(_each(_as_reshape(_function)))
-for _function in (np.ndim, np.result_type, np.isscalar, np.iterable, np.iscomplexobj, np.isrealobj):
+for _function in (np.ndim, np.isscalar, np.iterable, np.iscomplexobj, np.isrealobj):
+    implements(_function)(_asked_of_specimen(_function))
+for _function in (np.result_type, np.can_cast, np.finfo, np.iinfo):
     implements(_function)(_asked_of_specimen(_function))
 
 
@@ -165,7 +169,7 @@ implements(np.fliplr)(lambda m: flip(m, 1))
 
 
 class TracedFlags(Facade):
-    """The stand-in for `a.flags`, as far as they follow from the strides."""
+    """The stand-in for `a.flags`, as far as they follow from the strides or tell whether it may be written."""
 
     __slots__ = ("_a",)
     _what, _kind = "an array's flags", type(np.empty(0).flags)
@@ -175,6 +179,11 @@ class TracedFlags(Facade):
         self._a = a
 
     def _attribute(self, name: str) -> bool:
+        if name in ("writeable", "w"):
+            trace = current_trace()
+            for key, array in trace.environment.arrays.items():  # it may have the flag from any of them
+                trace.guard_function.require(f"{key}.flags.writeable is {array.writable}", "the flags of {} change")
+            return self._a.writable and self._a.python_type is np.ndarray
         if name not in ("contiguous", "c_contiguous", "f_contiguous", "fortran", "c", "f"):
             refuse(f"the flag `{name}` of an array cannot be compiled.")
         step = -1 if name.startswith("f") else 1

@@ -2,6 +2,7 @@
 
 from tracejit.frontend.core.registry import Registry
 from tracejit.frontend.numpy_api import (
+    array_api,
     assembling,
     choosing,
     complex_numbers,
@@ -26,6 +27,7 @@ from tracejit.frontend.numpy_api import (
 )
 
 FUNCTIONS = Registry(
+    array_api.implements,
     assembling.implements,
     choosing.implements,
     complex_numbers.implements,
@@ -45,6 +47,7 @@ FUNCTIONS = Registry(
     padded_functions.implements,
 )
 DERIVATIVES = Registry(
+    array_api.derivative_of,
     densities.derivative_of,
     determinants.derivative_of,
     sample_derivatives.derivative_of,

@@ -374,7 +374,9 @@ def where(condition: Any, x: Any, y: Any) -> Any:
 
 
 @implements(np.clip)
-def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+def clip(
+    a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None, casting: Any = "same_kind"
+) -> Any:
     """Trace `np.clip`.
 
     The derivative is 1 between the bounds and at them.
@@ -387,6 +389,8 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
         (as_operand(bound), beyond) for bound, beyond in ((low, operator.gt), (high, operator.lt)) if bound is not None
     ]
     dtype = supported(np.result_type(a.dtype, *[specimen(bound) for bound, _ in bounds]))
+    if not all(is_weak(x) or np.can_cast(x.dtype, dtype, casting) for x in (a, *[bound for bound, _ in bounds])):
+        refuse(f"`clip` of these dtypes cannot be compiled with casting={casting!r}.")
     if len(bounds) == 2:
         dtype = np.clip(*np.zeros((3, 1), dtype)).dtype  # bfloat16 has no loop of its own, and becomes float32
     shape, element_strides = _layout([a, *[bound for bound, _ in bounds]])
