@@ -1,4 +1,4 @@
-"""The README's chart: a bar for each workload, from parity with its fastest peer to tracejit's speed."""
+"""The chart of the manual's performance page: a bar for each workload, with its speed over the fastest peer's."""
 
 import math
 from pathlib import Path

@@ -36,6 +36,32 @@ class TorchForm(NamedTuple):
     state: dict[str, Any]  # the tensors that it updates, under the names of the program's state
 
 
+def torch_step(torch: Any, loss: Callable[..., Any], optimiser: Any) -> Callable[..., Any]:
+    """Return a training step in PyTorch, which takes the inputs of `loss` and returns its value."""
+
+    def step(*inputs: Any) -> Any:
+        with torch.enable_grad():
+            value = loss(*inputs)
+            value.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        return value.detach()
+
+    return step
+
+
+def torch_both_ways(torch: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function from the inputs of `forward` and a cotangent to its result and their gradients."""
+
+    def both_ways(*inputs: Any) -> Any:
+        with torch.enable_grad():
+            leaves = [leaf.detach().requires_grad_() for leaf in inputs[:-1]]
+            output = forward(*leaves)
+            return output.detach(), *torch.autograd.grad(output, leaves, inputs[-1])
+
+    return both_ways
+
+
 class Program(ABC):
     """A function of `inputs`, which are passed on every call, and of either fixed `weights` or changing `state`.
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from benchmarks.fusion import WITHOUT_ONNX
-from benchmarks.programs import Arrays, Program, TorchForm, normal
+from benchmarks.programs import Arrays, Program, TorchForm, normal, torch_step
 
 RATE = 0.01
 MOMENTUM = 0.9
@@ -104,15 +104,7 @@ class TrainingStep(Program):
         velocities = {VELOCITY + name: torch.zeros_like(value) for name, value in parameters.items()}
         for parameter, velocity in zip(parameters.values(), velocities.values()):
             optimiser.state[parameter]["momentum_buffer"] = velocity
-
-        def step(x: Any, targets: Any) -> Any:
-            with torch.enable_grad():
-                value = loss(x, targets)
-                value.backward()
-            optimiser.step()
-            optimiser.zero_grad()
-            return value
-
+        step = torch_step(torch, loss, optimiser)
         return TorchForm(step, parameters | velocities | statistics)
 
     def observed(self, outcome: Arrays) -> Arrays:

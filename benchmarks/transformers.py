@@ -27,6 +27,8 @@ from benchmarks.programs import (
     named,
     normal,
     to_float64,
+    torch_both_ways,
+    torch_step,
 )
 from benchmarks.training import sampled
 from benchmarks.transformer_twins import Operators
@@ -167,14 +169,7 @@ class AttentionGradient(Attention):
 
     def torch_form(self, torch: Any, compile: Callable[[Any], Any]) -> TorchForm:
         forward = super().torch_form(torch, compile).function
-
-        def both_ways(q: Any, k: Any, v: Any, cotangent: Any) -> Any:
-            with torch.enable_grad():
-                leaves = [leaf.detach().requires_grad_() for leaf in (q, k, v)]
-                output = forward(*leaves)
-                return output.detach(), *torch.autograd.grad(output, leaves, cotangent)
-
-        return TorchForm(both_ways, {})
+        return TorchForm(torch_both_ways(torch, forward), {})
 
     def operation_count(self) -> int:
         return 3 * super().operation_count()
@@ -329,15 +324,7 @@ class GptStep(Transformer):
             optimiser.state[parameter] = {slot: state[f"{kind}:{name}"] for slot, kind in slots.items()}
         ops = twins.torch_operators(torch)
         loss = compile(lambda *inputs: self.twin(ops, parameters, *inputs))
-
-        def step(tokens: Any, targets: Any) -> Any:
-            with torch.enable_grad():
-                value = loss(tokens, targets)
-                value.backward()
-            optimiser.step()
-            optimiser.zero_grad()
-            return value
-
+        step = torch_step(torch, loss, optimiser)
         return TorchForm(step, state)
 
     def observed(self, outcome: Arrays) -> Arrays:

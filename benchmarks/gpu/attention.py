@@ -11,7 +11,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from benchmarks.gpu.programs import WITHOUT_JAX, Compile, GpuProgram, noise
-from benchmarks.programs import Arrays, TorchForm, named
+from benchmarks.programs import Arrays, TorchForm, named, torch_both_ways
 
 
 def probabilities(q: Any, k: Any, causal: bool) -> Any:
@@ -78,14 +78,7 @@ class Attention(GpuProgram):
     def torch_form_on(self, torch: Any, device: str, compile: Compile, state: dict[str, Any]) -> TorchForm:
         causal = self.causal
         forward = compile(lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal))
-
-        def both_ways(q: Any, k: Any, v: Any, cotangent: Any) -> Any:
-            with torch.enable_grad():
-                leaves = [leaf.detach().requires_grad_() for leaf in (q, k, v)]
-                output = forward(*leaves)
-                return output.detach(), *torch.autograd.grad(output, leaves, cotangent)
-
-        return TorchForm(both_ways if self.gradient else forward, state)
+        return TorchForm(torch_both_ways(torch, forward) if self.gradient else forward, state)
 
     def operation_count(self) -> int:
         """Count two products forwards and four backwards, and only the scores that a causal mask keeps."""

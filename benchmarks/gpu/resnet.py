@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.gpu.programs import TF32_TOLERANCE, WITHOUT_JAX, Compile, GpuProgram
 from benchmarks.networks import Training
-from benchmarks.programs import Arrays, TorchForm, from_tensor, named, to_float64
+from benchmarks.programs import Arrays, TorchForm, from_tensor, named, to_float64, torch_step
 from benchmarks.training import MOMENTUM, RATE, VELOCITY
 
 
@@ -43,15 +43,7 @@ class ResNetStep(Training, GpuProgram):
         velocities = {VELOCITY + name: torch.zeros_like(value) for name, value in parameters.items()}
         for parameter, velocity in zip(parameters.values(), velocities.values()):
             optimiser.state[parameter]["momentum_buffer"] = velocity
-
-        def step(x: Any, labels: Any) -> Any:
-            with torch.enable_grad():
-                value = loss(x, labels)
-                value.backward()
-            optimiser.step()
-            optimiser.zero_grad()
-            return value.detach()
-
+        step = torch_step(torch, loss, optimiser)
         return TorchForm(step, parameters | velocities | dict(zip(statistics, running_statistics(twin))))
 
     def expected(self) -> Arrays:
