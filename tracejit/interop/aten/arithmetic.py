@@ -42,27 +42,24 @@ def _rounded(function: Operator) -> Operator:
     return lambda x: function(x) if is_float(x.dtype) else x
 
 
-def _gelu_backward(change: Any, x: Any, approximate: str = "none") -> Any:
+def _gelu_backward(cotangent: Any, x: Any, approximate: str = "none") -> Any:
     if approximate == "none":
-        return change * (0.5 + 0.5 * arithmetic.erf(x * 0.5**0.5) + x * np.exp(-0.5 * x * x) * (2 * math.pi) ** -0.5)
+        return cotangent * (0.5 + 0.5 * arithmetic.erf(x * 0.5**0.5) + x * np.exp(-0.5 * x * x) * (2 * math.pi) ** -0.5)
     gain, cubic = math.sqrt(2 / math.pi), 0.044715
     odd = np.tanh(gain * (x + cubic * x * x * x))
-    return change * (0.5 + 0.5 * odd + 0.5 * gain * x * (1 - odd * odd) * (1 + 3 * cubic * x * x))
+    return cotangent * (0.5 + 0.5 * odd + 0.5 * gain * x * (1 - odd * odd) * (1 + 3 * cubic * x * x))
 
 
-_SAME_NAMES = "abs cos cosh exp exp2 expm1 log log10 log1p log2 reciprocal sin sinh sqrt tan tanh maximum minimum"
-_MORE_SAME_NAMES = "fmax fmin hypot copysign logaddexp bitwise_and bitwise_or bitwise_xor bitwise_not"
+_NAMED_AS_IN_NUMPY = (
+    "abs cos cosh exp exp2 expm1 log log10 log1p log2 reciprocal sin sinh sqrt tan tanh maximum minimum "
+    "fmax fmin hypot copysign logaddexp bitwise_and bitwise_or bitwise_xor bitwise_not"
+).split()
 _POINTWISE: dict[str, Any] = {
-    **{name: getattr(np, name) for name in f"{_SAME_NAMES} {_MORE_SAME_NAMES}".split()},
+    **{name: getattr(np, name) for name in _NAMED_AS_IN_NUMPY},
     **{name: getattr(np, f"arc{name[1:]}") for name in "acos acosh asin asinh atan atan2 atanh".split()},
     **{name: _rounded(getattr(np, name)) for name in ("ceil", "floor", "trunc")},
-    **{
-        "mul": np.multiply,
-        "neg": np.negative,
-        "div": _divide,
-        "true_divide": _divide,
-        "round.default": _rounded(np.rint),
-    },
+    **{"mul": np.multiply, "neg": np.negative, "div": _divide, "true_divide": _divide},
+    "round.default": _rounded(np.rint),
     **{"relu": nn.relu, "sigmoid": nn.sigmoid, "silu": nn.silu, "erf": arithmetic.erf},
     **dict.fromkeys(("clamp", "clamp_min"), arithmetic.clip),
     **dict.fromkeys(("bitwise_left_shift", "__lshift__"), np.left_shift),
@@ -82,10 +79,10 @@ _POINTWISE: dict[str, Any] = {
     "leaky_relu": nn.leaky_relu,
     "gelu": lambda x, approximate="none": nn.gelu(x, approximate == "tanh"),
     "gelu_backward": _gelu_backward,
-    "silu_backward": lambda change, x: change * (s := nn.sigmoid(x)) * (1 + x * (1 - s)),
-    "sigmoid_backward": lambda change, y: change * (1 - y) * y,
-    "tanh_backward": lambda change, y: change * (1 - y * y),
-    "threshold_backward": lambda change, x, threshold: np.where(x <= threshold, 0, change),
+    "silu_backward": lambda cotangent, x: cotangent * (s := nn.sigmoid(x)) * (1 + x * (1 - s)),
+    "sigmoid_backward": lambda cotangent, y: cotangent * (1 - y) * y,
+    "tanh_backward": lambda cotangent, y: cotangent * (1 - y * y),
+    "threshold_backward": lambda cotangent, x, threshold: np.where(x <= threshold, 0, cotangent),
 }
 for _name, _function in _POINTWISE.items():
     implements(_name)(_pointwise(_function))

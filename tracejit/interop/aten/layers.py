@@ -44,12 +44,12 @@ def convolution(
 
 
 @implements("convolution_backward")
-def convolution_backward(change: Any, x: Any, w: Any, bias_sizes: Any, *options: Any) -> tuple[Any, Any, Any]:
+def convolution_backward(cotangent: Any, x: Any, w: Any, bias_sizes: Any, *options: Any) -> tuple[Any, Any, Any]:
     *options, (wants_x, wants_w, _) = options  # type: ignore[assignment]
     return (
-        adjoint(lambda x: convolution(x, w, None, *options), x, change) if wants_x else None,
-        adjoint(lambda w: convolution(x, w, None, *options), w, change) if wants_w else None,
-        widened(change).sum((0, *range(2, x.ndim))),
+        adjoint(lambda x: convolution(x, w, None, *options), x, cotangent) if wants_x else None,
+        adjoint(lambda w: convolution(x, w, None, *options), w, cotangent) if wants_w else None,
+        widened(cotangent).sum((0, *range(2, x.ndim))),
     )
 
 
@@ -60,10 +60,10 @@ def _max_pool(
     return maxima, windows.max_pool_indices(x, maxima, form)
 
 
-def _max_pool_backward(rank: int, change: Any, x: Any, *options: Any) -> Any:
+def _max_pool_backward(rank: int, cotangent: Any, x: Any, *options: Any) -> Any:
     form = _windowing(rank, *options[:-1])
     is_chosen = form.cell_numbers(x) == np.expand_dims(options[-1], form.axes)
-    return adjoint(lambda x: np.where(is_chosen, form.windows(x, 0), 0).sum(form.axes), x, change)
+    return adjoint(lambda x: np.where(is_chosen, form.windows(x, 0), 0).sum(form.axes), x, cotangent)
 
 
 def _average_pool(
@@ -98,12 +98,12 @@ def _adaptive_pool(x: Any, sides: Sequence[int]) -> Any:
     return array(y, x.dtype)
 
 
-def _pool_backward(pool: Any, change: Any, x: Any, *options: Any) -> Any:
-    return adjoint(lambda x: pool(x, *options), x, change)
+def _pool_backward(pool: Any, cotangent: Any, x: Any, *options: Any) -> Any:
+    return adjoint(lambda x: pool(x, *options), x, cotangent)
 
 
-def _adaptive_pool_backward(rank: int, change: Any, x: Any) -> Any:
-    return _pool_backward(_adaptive_pool, change, x, change.shape[-rank:])
+def _adaptive_pool_backward(rank: int, cotangent: Any, x: Any) -> Any:
+    return _pool_backward(_adaptive_pool, cotangent, x, cotangent.shape[-rank:])
 
 
 for _rank in 2, 3:
@@ -115,9 +115,11 @@ for _rank in 2, 3:
     implements(f"_adaptive_avg_pool{_rank}d_backward")(functools.partial(_adaptive_pool_backward, _rank))
 
 
-def _standardized_backward(change: Any, unit: Any, factor: Any, axes: tuple[int, ...]) -> Any:
+def _standardized_backward(cotangent: Any, unit: Any, factor: Any, axes: tuple[int, ...]) -> Any:
     """Return the cotangent of x, given that of `unit`, which is x standardised by multiplying with `factor`."""
-    return (change - change.mean(axes, keepdims=True) - unit * (change * unit).mean(axes, keepdims=True)) * factor
+    return (
+        cotangent - cotangent.mean(axes, keepdims=True) - unit * (cotangent * unit).mean(axes, keepdims=True)
+    ) * factor
 
 
 @implements("native_layer_norm")
@@ -128,11 +130,11 @@ def layer_norm(x: Any, shape: Sequence[int], scale: Any, bias: Any, eps: float) 
 
 @implements("native_layer_norm_backward")
 def layer_norm_backward(
-    change: Any, x: Any, shape: Any, mean: Any, factor: Any, scale: Any, *_: Any
+    cotangent: Any, x: Any, shape: Any, mean: Any, factor: Any, scale: Any, *_: Any
 ) -> tuple[Any, ...]:
-    rows, change, unit = tuple(range(x.ndim - len(shape))), widened(change), (widened(x) - mean) * factor
-    through = _standardized_backward(affine(change, scale, None), unit, factor, tuple(range(len(rows), x.ndim)))
-    return through, (change * unit).sum(rows), change.sum(rows)
+    rows, cotangent, unit = tuple(range(x.ndim - len(shape))), widened(cotangent), (widened(x) - mean) * factor
+    through = _standardized_backward(affine(cotangent, scale, None), unit, factor, tuple(range(len(rows), x.ndim)))
+    return through, (cotangent * unit).sum(rows), cotangent.sum(rows)
 
 
 @implements("native_group_norm")
@@ -168,7 +170,7 @@ def batch_norm_without_statistics(x: Any, scale: Any, bias: Any, *options: Any) 
 
 @implements("native_batch_norm_backward")
 def batch_norm_backward(
-    change: Any,
+    cotangent: Any,
     x: Any,
     scale: Any,
     old_mean: Any,
@@ -181,18 +183,20 @@ def batch_norm_backward(
 ) -> tuple[Any, Any, Any]:
     if not training:
         mean, factor = old_mean, 1 / np.sqrt(widened(old_var) + eps)
-    axes, change, centred = (0, *range(2, x.ndim)), widened(change), widened(x) - per_channel(mean, x)
-    total, moment, count = change.sum(axes), (change * centred).sum(axes), number_of(x.size // x.shape[1])
+    axes, cotangent, centred = (0, *range(2, x.ndim)), widened(cotangent), widened(x) - per_channel(mean, x)
+    total, moment, count = cotangent.sum(axes), (cotangent * centred).sum(axes), number_of(x.size // x.shape[1])
     if training:
-        change = change - per_channel(total / count, x) - centred * per_channel(moment * factor * factor / count, x)
-    return change * per_channel(affine(factor, scale, None), x), moment * factor, total
+        cotangent = (
+            cotangent - per_channel(total / count, x) - centred * per_channel(moment * factor * factor / count, x)
+        )
+    return cotangent * per_channel(affine(factor, scale, None), x), moment * factor, total
 
 
 @implements("_weight_norm_interface_backward")
-def weight_norm_backward(change: Any, v: Any, gain: Any, norm: Any, dim: int) -> tuple[Any, Any]:
-    change, unit = widened(change), widened(v) / norm
-    along = (change * unit).sum(tuple(axis for axis in range(v.ndim) if axis != dim % v.ndim), keepdims=True)
-    return gain / norm * (change - unit * along), along.reshape(gain.shape)
+def weight_norm_backward(cotangent: Any, v: Any, gain: Any, norm: Any, dim: int) -> tuple[Any, Any]:
+    cotangent, unit = widened(cotangent), widened(v) / norm
+    along = (cotangent * unit).sum(tuple(axis for axis in range(v.ndim) if axis != dim % v.ndim), keepdims=True)
+    return gain / norm * (cotangent - unit * along), along.reshape(gain.shape)
 
 
 implements("_softmax")(lambda x, dim, _: nn.softmax(widened(x), dim) if x.size else x)
@@ -206,19 +210,19 @@ def safe_softmax(x: Any, dim: int, _: Any = None, *, dtype: np.dtype) -> Any:
 
 
 @implements("_softmax_backward_data")
-def softmax_backward(change: Any, y: Any, dim: int, _: Any) -> Any:
-    change, y = widened(change), widened(y)
-    return y * (change - (change * y).sum(dim, keepdims=True))
+def softmax_backward(cotangent: Any, y: Any, dim: int, _: Any) -> Any:
+    cotangent, y = widened(cotangent), widened(y)
+    return y * (cotangent - (cotangent * y).sum(dim, keepdims=True))
 
 
 @implements("_log_softmax_backward_data")
-def log_softmax_backward(change: Any, y: Any, dim: int, _: Any) -> Any:
-    return widened(change) - np.exp(widened(y)) * widened(change).sum(dim, keepdims=True)
+def log_softmax_backward(cotangent: Any, y: Any, dim: int, _: Any) -> Any:
+    return widened(cotangent) - np.exp(widened(y)) * widened(cotangent).sum(dim, keepdims=True)
 
 
 @implements("native_dropout_backward")
-def dropout_backward(change: Any, mask: Any, scale: float) -> Any:
-    return widened(change) * (mask.astype(widened(change).dtype) * scale)
+def dropout_backward(cotangent: Any, mask: Any, scale: float) -> Any:
+    return widened(cotangent) * (mask.astype(widened(cotangent).dtype) * scale)
 
 
 def _for_each_head(x: Any, q: Any) -> Any:
@@ -249,7 +253,7 @@ def attention(
 
 @implements("_scaled_dot_product_flash_attention_for_cpu_backward")
 def attention_backward(
-    change: Any,
+    cotangent: Any,
     q: Any,
     k: Any,
     v: Any,
@@ -264,7 +268,7 @@ def attention_backward(
     def shared(x: Any) -> Any:
         return x if x.shape[1] == k.shape[1] else x.reshape(x.shape[0], k.shape[1], -1, *x.shape[2:]).sum(2)
 
-    (scores, scale), change = _scores(q, k, is_causal, attn_mask, scale), widened(change)
+    (scores, scale), cotangent = _scores(q, k, is_causal, attn_mask, scale), widened(cotangent)
     weights = np.exp(scores - logarithm[..., None])
-    slopes = weights * (change @ widened(_for_each_head(v, q)).mT - (change * y).sum(-1, keepdims=True)) * scale
-    return slopes @ widened(_for_each_head(k, q)), shared(slopes.mT @ widened(q)), shared(weights.mT @ change)
+    slopes = weights * (cotangent @ widened(_for_each_head(v, q)).mT - (cotangent * y).sum(-1, keepdims=True)) * scale
+    return slopes @ widened(_for_each_head(k, q)), shared(slopes.mT @ widened(q)), shared(weights.mT @ cotangent)

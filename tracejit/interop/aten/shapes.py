@@ -146,8 +146,8 @@ def diagonal_scatter(x: Any, part: Any, offset: int = 0, dim1: int = 0, dim2: in
 
 
 @implements("slice_backward")
-def slice_backward(change: Any, size: Sequence[int], dim: int, start: int, end: int, step: int) -> Any:
-    return slice_scatter(full(size, 0, change.dtype), change, dim, start, end, step)
+def slice_backward(cotangent: Any, size: Sequence[int], dim: int, start: int, end: int, step: int) -> Any:
+    return slice_scatter(full(size, 0, cotangent.dtype), cotangent, dim, start, end, step)
 
 
 def _padded(mode: str, x: Any, sides: Sequence[int], value: Any = 0) -> Any:
@@ -159,12 +159,14 @@ implements("constant_pad_nd")(functools.partial(_padded, "constant"))
 
 
 @implements("replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward")
-def replication_backward(change: Any, x: Any, sides: Sequence[int]) -> Any:
+def replication_backward(cotangent: Any, x: Any, sides: Sequence[int]) -> Any:
     for axis, before in zip(range(-1, -x.ndim - 1, -1), sides[::2]):
-        sources = np.clip(counting(change.shape[axis]) - array(before), 0, array(x.shape[axis] - 1))
-        (shape := [*change.shape])[axis] = x.shape[axis]
-        change = scattered(full(shape, 0, widened(change).dtype), along(x, axis, sources)[:-1], widened(change), "add")
-    return change
+        sources = np.clip(counting(cotangent.shape[axis]) - array(before), 0, array(x.shape[axis] - 1))
+        (shape := [*cotangent.shape])[axis] = x.shape[axis]
+        cotangent = scattered(
+            full(shape, 0, widened(cotangent).dtype), along(x, axis, sources)[:-1], widened(cotangent), "add"
+        )
+    return cotangent
 
 
 def _subscript(indices: Sequence[Any]) -> tuple[Any, ...]:
@@ -189,12 +191,12 @@ def index_add(x: Any, dim: int, index: Any, source: Any, *, alpha: Any = 1) -> A
 
 
 @implements("embedding_dense_backward")
-def embedding_backward(change: Any, indices: Any, count: int, padding: int, by_frequency: bool) -> Any:
-    change = widened(change)
+def embedding_backward(cotangent: Any, indices: Any, count: int, padding: int, by_frequency: bool) -> Any:
+    cotangent = widened(cotangent)
     if by_frequency:
-        change = change / scattered(full([count], 0, change.dtype), indices, 1, "add")[indices][..., None]
-    change = change if padding < 0 else np.where((indices == padding)[..., None], 0, change)
-    return scattered(full([count, change.shape[-1]], 0, change.dtype), indices, change, "add")
+        cotangent = cotangent / scattered(full([count], 0, cotangent.dtype), indices, 1, "add")[indices][..., None]
+    cotangent = cotangent if padding < 0 else np.where((indices == padding)[..., None], 0, cotangent)
+    return scattered(full([count, cotangent.shape[-1]], 0, cotangent.dtype), indices, cotangent, "add")
 
 
 @implements("scatter.src", "scatter.value")
