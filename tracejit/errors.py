@@ -9,7 +9,7 @@ import sys
 import sysconfig
 import traceback
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from functools import lru_cache
 from types import CodeType, FrameType
@@ -90,6 +90,20 @@ class TraceError(Exception):
     def __str__(self) -> str:
         return f"{self.source.describe()}: {self.args[0]}"
 
+    def arising_in(self, frames: Iterable[tuple[FrameType, int]]) -> TraceError:
+        """Note the frames, each with its instruction's offset. A refusal within a library's code is opaque."""
+        is_in_library = False
+        for frame, offset in frames:
+            if is_user_file((code := frame.f_code).co_filename):
+                line, end_line, column, end_column = (n or 0 for n in [*code.co_positions()][offset >> 1])
+                self.spans += (Span(code.co_filename, (line, column), (end_line, end_column)),)
+                self.is_opaque |= is_foreign(code.co_filename, self.spans[0].file)
+                is_in_library = False
+            elif not code.co_filename.startswith((PACKAGE_FOLDER, "<tracejit ")):
+                is_in_library = bool(self.spans)
+        self.is_opaque |= is_in_library
+        return self
+
 
 class _Printable(Exception):
     """An error or warning that is safe to print.
@@ -140,6 +154,16 @@ def is_library(module_name: object) -> bool:
     return package in _LIBRARY_PACKAGES and _FOLLOWED not in str(module_name)
 
 
+def is_foreign(file: str, home: str) -> bool:
+    """Return whether a file belongs to an installed package, and another one than the file `home`."""
+    return _installed_package(file) not in (None, _installed_package(home))
+
+
+def _installed_package(file: str) -> str | None:
+    _, is_installed, rest = file.rpartition(f"-packages{os.sep}")
+    return rest.partition(os.sep)[0] if is_installed else None
+
+
 def _positions(code: CodeType) -> list[tuple[int, int]]:
     """Return each instruction's line, and a number for its expression. Offsets would shift as the code warms up."""
     if (known := _POSITIONS.get(id(code))) is None:
@@ -164,14 +188,12 @@ def user_source(operation: str = "") -> Source:
     return Source(operation=operation)
 
 
-def spans_of(frames: Iterable[tuple[FrameType, int]]) -> tuple[Span, ...]:
-    """Return the spans of the user's frames among these, each of which is given with its instruction's offset."""
-    spans = []
-    for frame, offset in frames:
-        if is_user_file((code := frame.f_code).co_filename):
-            line, end_line, column, end_column = (n or 0 for n in [*code.co_positions()][offset >> 1])
-            spans.append(Span(code.co_filename, (line, column), (end_line, end_column)))
-    return tuple(spans)
+def frames_of(error: BaseException) -> Iterator[tuple[FrameType, int]]:
+    """Yield the frames that `error` passed through, the outermost first, each with its instruction's offset."""
+    step = error.__traceback__
+    while step is not None:
+        yield step.tb_frame, step.tb_lasti
+        step = step.tb_next
 
 
 def error_source(error: BaseException) -> Source:
@@ -184,12 +206,10 @@ def error_source(error: BaseException) -> Source:
 
 def _raising_file(error: BaseException) -> str | None:
     """Return the file of the `raise` statement that `error` comes from. None if it comes from an operator or from C."""
-    step = error.__traceback__
-    while step is not None and step.tb_next is not None:
-        step = step.tb_next
-    if step is None or dis.opname[step.tb_frame.f_code.co_code[step.tb_lasti]] not in ("RAISE_VARARGS", "RERAISE"):
-        return None
-    return step.tb_frame.f_code.co_filename
+    for frame, offset in [*frames_of(error)][-1:]:
+        if dis.opname[frame.f_code.co_code[offset]] in ("RAISE_VARARGS", "RERAISE"):
+            return frame.f_code.co_filename
+    return None
 
 
 def is_raised_by_user(error: BaseException) -> bool:

@@ -28,6 +28,7 @@ from tracejit.ir.interpret import evaluating, interpret
 from tracejit.ir.plan import Boundary
 from tracejit.jit import fallback, needs
 from tracejit.jit.checks import build_with_early_outcome
+from tracejit.jit.estimates import has_kernels
 from tracejit.jit.fallback import name_of
 from tracejit.jit.ledger import FEW, ORDINARY, PlanDenied
 from tracejit.jit.traces import Entry
@@ -63,7 +64,7 @@ def trace(compiled: Compiled, call: UserCall, options: TraceOptions, history: Hi
     """Trace one call."""
     progress.report("tracing")
     options = options._replace(asks_for_gpu=compiled.options.device == "cuda", run_loop=pipeline.run_loop)
-    options = options._replace(calls_opaque=compiled.options.needs_trace)
+    options = options._replace(calls_opaque=compiled.traces.calls_opaque, is_piece=compiled.options.is_piece)
     with contextlib.ExitStack() as stack:
         if options.is_called and _debugs_nans(compiled):
             from tracejit.debug import nans
@@ -147,12 +148,23 @@ def build_entry(compiled: Compiled, recording: Recording, compiles: bool) -> Ent
 
         fast = build(boundary, placement) if compiles and nans.can_run_twice(recording) else None
         return Entry.of(recording, nans.checked(recording, compiled.function, fast, placement.keeps_results))
+    if _is_one_library_call(compiled, recording, placement):
+        recording.guard_function.body.clear()
+        return Entry.of(replace(recording, result="function(*args, **kwargs)"), None)
     if compiles and placement.keeps_results and recording.tests:
         return Entry.of(recording, build_with_early_outcome(recording, placement, build))
     if compiles:
         return Entry.of(recording, build(boundary, placement))
     run_graph = _with_compiled_loops if recording.rolled and compiled.traces.compiles else interpret
     return Entry.of(recording, pipeline.interpreted(boundary, placement.keeps_results, run_graph))
+
+
+def _is_one_library_call(compiled: Compiled, recording: Recording, placement: pipeline.Placement) -> bool:
+    """Return whether a trace does nothing that the function itself would not do sooner, once its guards have held."""
+    if compiled.options.needs_trace or placement.device != "cpu" or not recording.is_one_operation:
+        return False
+    assert recording.boundary is not None
+    return not has_kernels(recording.boundary) and any(node.op.is_library for node in recording.boundary.graph.nodes)
 
 
 def _with_compiled_loops(graph: Graph, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -17,6 +17,7 @@ from tracejit.frontend.effects import journal
 from tracejit.frontend.library import locks
 from tracejit.frontend.recording.record import UserCall
 from tracejit.jit import fallback, pickling, zero_copy
+from tracejit.jit.breaks import kinds_of
 from tracejit.jit.options import Options
 from tracejit.jit.retracing import Miss
 from tracejit.jit.search import Stopped
@@ -55,7 +56,7 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
         super().__init__(function, options.precision)
-        self.options, self.traces = options, Traces(options.strict)
+        self.options, self.traces = options, Traces(options)
 
     def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if _active_trace() is not None:
@@ -76,6 +77,9 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
             locks.release()
             escape_message(error)
             raise
+        if traces.splits and outcome is MISS and (split := traces.splits.get(kinds_of(args, kwargs))) is not None:
+            traces.hits += 1
+            return split(*args, **kwargs)
         call = UserCall(self.function, args, kwargs)
         try:
             if traces.is_disabled and not self.options.needs_trace:
@@ -105,6 +109,13 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
 
+    def new_piece(self) -> Compiled:
+        """Return a compiled function that calls its argument, which is a piece of this one."""
+        piece: Compiled = Compiled(_call, self.options._replace(is_piece=True))
+        piece.traces.counts, piece.__module__ = self.traces.counts, ""
+        self.traces.pieces.append(piece.traces)
+        return piece
+
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
         """Return a report on what a call with these arguments would run. Nothing is run, compiled or changed."""
         from tracejit.jit.inspection import explain_call
@@ -123,13 +134,18 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
     def cache_info(self) -> CacheInfo:
         """Return how many calls have hit and missed, and how many kernels were compiled and loaded."""
         traces = self.traces
-        return CacheInfo(traces.hits, traces.misses, traces.counts.compiled, traces.counts.loaded)
+        misses = traces.misses + sum(max(piece.misses - 1, 0) for piece in traces.pieces)
+        return CacheInfo(traces.hits, misses, traces.counts.compiled, traces.counts.loaded)
 
     def __reduce__(self) -> str | tuple:
         return pickling.reduced(self, self.function, self.options)
 
     def __repr__(self) -> str:
         return f"<compiled {getattr(self, '__qualname__', self.function)}>"
+
+
+def _call(piece: Callable[[], Any]) -> Any:
+    return piece()
 
 
 class _Method(functools.partial):

@@ -1,4 +1,4 @@
-"""The least time that NumPy would take for a graph, which is what a call that runs compiled is taken to be worth."""
+"""What compiling a graph is worth. A compiled call counts as the least time that NumPy would take for it."""
 
 from __future__ import annotations
 
@@ -23,6 +23,15 @@ def numpy_seconds(boundary: Boundary) -> float:
     """Return the estimate for the sizes of the traced call."""
     with assuming(boundary.symbols):
         return _graph_seconds(boundary.graph, boundary.symbols)
+
+
+def has_kernels(boundary: Boundary) -> bool:
+    """Return whether a graph has a loop, or computes with arrays otherwise than by library steps."""
+    return any(
+        node.op.regions or any(value.shape for value in (*node.inputs, *node.outputs))
+        for node in boundary.graph.nodes
+        if node.inputs and not (node.op.is_library or isinstance(node.op, ops.Movement))
+    )
 
 
 def _graph_seconds(graph: Graph, symbols: Mapping[str, int]) -> float:

@@ -28,6 +28,16 @@ INTERPRETED = "Such calls are now traced and interpreted, which is slow."
 COMPILING = "It goes on compiling, since it may not run in NumPy."
 
 
+class GraphBreak(Exception):
+    """Raised when a piece of a function has to be divided, before anything of it has happened. See `breaks`.
+
+    Without a refusal, the piece has no work for a kernel.
+    """
+
+    def __init__(self, refusal: TraceError | None) -> None:
+        self.refusal = refusal
+
+
 def warn_once(compiled: Compiled, key: Source | None, message: str, category: type[Warning], source: Source) -> None:
     """Issue a warning at `source`, unless the function has already issued one for `key`."""
     if key not in compiled.traces.warned:
@@ -37,7 +47,9 @@ def warn_once(compiled: Compiled, key: Source | None, message: str, category: ty
 
 def complain(compiled: Compiled, complaint: Complaint, remedy: str) -> None:
     """Issue a function's one warning that compiling it does not pay."""
-    if None not in compiled.traces.warned:
+    if compiled.options.is_piece:  # which is divided instead
+        compiled.traces.warned.add(None)
+    elif None not in compiled.traces.warned:
         source, category = complaint.source or user_source(), complaint.category if remedy is IN_NUMPY else None
         message = f"`{name_of(compiled)}` gains less from compiling than it costs, because {complaint.problem}."
         warn_once(compiled, None, f"{message} {remedy} {complaint.advice}", category or RetraceWarning, source)
@@ -62,8 +74,13 @@ def fall_back(compiled: Compiled, call: UserCall, refusal: TraceError, has_devic
         message = f"{refusal} `{name_of(compiled)}` is first run in NumPy on each call, to look for them."
         warn_once(compiled, line, message, FallbackWarning, line)
         return _run_under_traps(compiled, call._replace(function=primal), refusal)
+    if options.is_piece and (refusal.is_opaque or not refusal.spans):  # the latter concern only its edges
+        raise GraphBreak(refusal)
     if options.strict or has_device_arrays:
         raise TraceError(*refusal.args)
+    if options.is_piece:
+        warn_once(compiled, line, f"{refusal} That statement runs in NumPy instead.", FallbackWarning, line)
+        raise GraphBreak(refusal)
     if line not in compiled.traces.warned:  # which saves making the message
         warn_once(compiled, line, f"{refusal} `{name_of(compiled)}` runs in NumPy instead.", FallbackWarning, line)
     return run_in_numpy(compiled, call)
@@ -112,6 +129,7 @@ def run_in_numpy(compiled: Compiled, call: UserCall, may_need_views: bool = True
     """Call the user's function itself, with other libraries' arrays as NumPy views."""
     locks.release()
     traces = compiled.traces
+    may_need_views = may_need_views and not compiled.options.is_piece
     needs_views = may_need_views and (traces.is_disabled or zero_copy.census.has_dlpack_arrays())
     run, start = zero_copy.run_on_views if needs_views else _call, ledger.clock()
     try:
@@ -122,6 +140,13 @@ def run_in_numpy(compiled: Compiled, call: UserCall, may_need_views: bool = True
         return nans.checked_in_numpy(functools.partial(run, *call))
     finally:
         traces.ledger.note_uncompiled(start)
+
+
+def around_split(compiled: Compiled, call: UserCall, split: Callable[..., Any]) -> Callable[..., Any]:
+    """Return what runs a function with graph breaks. Its steps need what a call in NumPy does, if anything."""
+    if not (compiled.options.debug_nans or config.debugs_nans() or zero_copy.other_arrays(*call)):
+        return split
+    return lambda *args, **kwargs: run_in_numpy(compiled, UserCall(split, args, kwargs))
 
 
 def _call(function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:

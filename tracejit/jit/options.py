@@ -13,6 +13,7 @@ class Options(NamedTuple):
     device: str | None = None  # None for wherever the inputs live
     precision: str = "default"
     debug_nans: bool = False
+    is_piece: bool = False  # it is a part of a function between graph breaks, and can be divided further
 
     def around(self, inner: Options) -> Options:
         """Return these options for a function that wraps a compiled one, whose options stand where none is given."""

@@ -11,9 +11,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from tracejit.errors import TraceError
 from tracejit.frontend.core.guard_function import MISS
 from tracejit.frontend.core.trace_state import TraceOptions
+from tracejit.frontend.library import locks
 from tracejit.frontend.recording.finishing import Recording
 from tracejit.frontend.recording.record import LeftToNumpy, Unusable, UserCall
+from tracejit.frontend.splitting.outlining import Unsplittable
 from tracejit.jit import building, fallback, ledger, needs, zero_copy
+from tracejit.jit.breaks import Splitter, explained, kinds_of
+from tracejit.jit.estimates import has_kernels
 from tracejit.jit.needs import Complaint, Need
 from tracejit.jit.search import Search
 from tracejit.jit.traces import NO_ENTRY, Entry
@@ -34,6 +38,7 @@ class Miss:
     _additions = 0  # to the function's traces, at the last search
     _result: Any = None
     _served_by: Entry | None = None
+    _split: Callable[..., Any]
     _need: Need | None = None
     _is_bought = _is_fruitless = _is_left_to_numpy = False
     _reaches_gpu: bool | None = None
@@ -76,7 +81,7 @@ class Miss:
 
     def _settled(self, entry: Entry, outcome: Any) -> State:
         self._result, self._served_by = outcome, entry
-        return None if self._search.refusal is None else self._fall_back
+        return None if self._search.refusal is None else self._refused
 
     def _may_fall_back(self) -> bool:
         options = self._compiled.options
@@ -133,7 +138,7 @@ class Miss:
         closest = None if self._search.furthest else self._search.closest()
         if closest is not None and closest[0].refusal is not None and self._may_fall_back():
             self._search.refusal = closest[0].refusal  # another trace would most likely only repeat it
-            return self._fall_back
+            return self._refused
         return self._decline(need.complaint)
 
     def _decline(self, complaint: Complaint) -> State:
@@ -180,6 +185,8 @@ class Miss:
         recording = self._trace(TraceOptions(forced=search.furthest.start if search.furthest else ()))
         traces.misses += 1
         zero_copy.census.outdate()
+        if self._compiled.options.is_piece and recording.boundary and not has_kernels(recording.boundary):
+            raise fallback.GraphBreak(None)
         entry = building.build_entry(self._compiled, recording, traces.compiles)
         entry.family = search.diverged.family if search.diverged else entry.family
         needs.note_met(need, entry, self._ledger)
@@ -200,6 +207,36 @@ class Miss:
             message = "what the function reads keeps changing while it is traced. Pass it in as an argument."
             search.refusal, search.has_device_arrays = TraceError(message), recording.has_device_arrays
         return self._settled(entry, outcome)
+
+    def _refused(self) -> State:
+        """Compile around what has been refused, if it is opaque."""
+        search, compiled, traces = self._search, self._compiled, self._traces
+        assert search.refusal is not None
+        if not search.refusal.is_opaque or traces.calls_opaque or compiled.options.is_piece or traces.is_disabled:
+            return self._fall_back
+        if not search.has_device_arrays:
+            try:
+                self._split = Splitter(compiled.new_piece).start(compiled.function, search.refusal)
+                return self._run_split
+            except Unsplittable as obstacle:
+                if not compiled.options.strict:
+                    search.refusal = explained(search.refusal, obstacle)
+                    return self._fall_back
+        traces.forget_refusals()
+        traces.calls_opaque, search.refusal, self._attempts = True, None, 0
+        search.forget()
+        return self._search_traces
+
+    def _run_split(self) -> State:
+        """Run the function with graph breaks, as later calls with the same kinds of arguments will."""
+        compiled, (_, args, kwargs), self._served_by = self._compiled, self._search.call, None
+        locks.release()
+        split = fallback.around_split(compiled, self._search.call, self._split)
+        if not fallback.is_shared(compiled):  # whose other callers have other bodies
+            split = self._traces.splits.setdefault(kinds_of(args, kwargs), split)
+            self._traces.latest = NO_ENTRY
+        self._result = split(*args, **kwargs)
+        return None
 
     def _fall_back(self) -> State:
         """Warn of a refusal and run in NumPy, or raise it."""

@@ -23,6 +23,7 @@ from tracejit.frontend.core.paths import Guard, Path
 from tracejit.frontend.recording.finishing import Recording
 from tracejit.jit.estimates import numpy_seconds
 from tracejit.jit.ledger import Ledger, bounded
+from tracejit.jit.options import Options
 from tracejit.runtime.loader import Counts
 
 if TYPE_CHECKING:
@@ -109,7 +110,7 @@ class Traces:
     Calls take no lock. Each change is one operation on a dict or an attribute, and a lost update costs only time.
     """
 
-    def __init__(self, strict: bool) -> None:
+    def __init__(self, options: Options) -> None:
         # From the least recently used on, each with the weak references that drop it along with a frozen array.
         self._entries: OrderedDict[Entry, list[weakref.ref]] = OrderedDict()
         self.latest = NO_ENTRY
@@ -124,8 +125,11 @@ class Traces:
         # By what calls differ in: how many tracings have given no trace, and whether the latest such call raised.
         self.fruitless: dict[Hashable, tuple[int, bool]] = {}
         self.complaint: Complaint | None = None  # why it rests
+        self.calls_opaque = options.needs_trace  # as steps of the program, since the graph cannot be broken
+        self.splits: dict[tuple, Callable[..., Any]] = {}  # what runs a call that has graph breaks, by `kinds_of` it
+        self.pieces: list[Traces] = []  # of those
         self.warned: set[Source | None] = set()
-        self._strict, self._refusals = strict, dict[Source, int]()
+        self._strict, self._refusals = options.strict, dict[Source, int]()
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -165,6 +169,11 @@ class Traces:
                 self._entries.move_to_end(entry)
             except KeyError:  # it has been dropped meanwhile
                 pass
+
+    def forget_refusals(self) -> None:
+        for entry in self.most_recent_first():
+            if entry.refusal is not None:
+                self._entries.pop(entry, None)
 
     def link_path(self, family: Family, start: Path, entry: Entry) -> None:
         if len(self.path_links) >= _MOST_PATH_LINKS:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
-from tracejit.errors import Source, TraceError, spans_of, user_source
+from tracejit.errors import Source, TraceError, user_source
 from tracejit.frontend.core import error_state
 from tracejit.frontend.core.effect import Effect
 from tracejit.frontend.core.guard_function import GuardFunction
@@ -327,7 +327,10 @@ def refusal(message: str, source: Source | None = None, *, is_opaque: bool = Fal
     if (trace := active_trace.get()) is not None:
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         traced = [*itertools.takewhile(lambda frame: frame is not trace.first_frame, frames)]
-        error.is_opaque, error.spans = is_opaque, spans_of((frame, frame.f_lasti) for frame in reversed(traced))
+        error.is_opaque = is_opaque
+        error.arising_in((frame, frame.f_lasti) for frame in reversed(traced))
+        if error.is_opaque and trace.region is None and not trace.loops.open and not trace.options.calls_opaque:
+            trace.verdict.unavoidable.append(error)
     return error
 
 

@@ -62,6 +62,7 @@ class Verdict:
 
     refusal: TraceError | None = None
     late_refusal: TraceError | None = None  # stands unless the function raises an error of its own
+    unavoidable: list[TraceError] = field(default_factory=list)  # the refusals that any other attempt would meet too
     data_error: Exception | None = None  # what a check has raised
     usage_error: Exception | None = None  # a breach of tracejit's rules, which plain Python might not notice
     is_spoiled: bool = False  # the trace has run past a failed check

@@ -39,6 +39,7 @@ class Recording:
     needs_highest: bool = False
     path: Path = ()
     is_too_long: bool = False
+    is_one_operation: bool = False  # on NumPy's own arrays, and without effects
     rolled: list[Source] = field(default_factory=list)  # the Python loops that have become one region each
     unrolled: dict[Source, str] = field(default_factory=dict)  # those that could not, with the reason
     inputs: dict[Value, str] = field(default_factory=dict)  # the guard function's expression for each
@@ -92,6 +93,7 @@ def finish(environment: Environment, result: Any) -> Recording:
         environment.frozen,
         boundary,
         result=spelled,
+        is_one_operation=trace.operations == 1 and not (environment.views or environment.effect_count() or changes),
         inputs={value: expression for expression, (value, _) in trace.inputs.items()},
         on_host={n: boundary.input_strides[n] for n, name in enumerate(inputs) if name not in environment.on_device},
         tests=tuple(trace.tests.sites),

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracejit.errors import TraceError, error_source, is_raised_by_user, locate
+from tracejit.errors import TraceError, error_source, frames_of, is_raised_by_user, locate
 from tracejit.frontend.capture.environment import DeviceView, Environment
 from tracejit.frontend.capture.history import History
 from tracejit.frontend.capture.immutables import is_constant
@@ -125,13 +125,14 @@ def _record(
         if recording is None:
             continue
         verdict = trace.verdict
+        is_avoidable = recording.refusal not in verdict.unavoidable
         if verdict.is_too_long and has_old_choices:  # which other arguments may have led to
             loops, has_old_choices = LoopChoices(), False
             continue
         if verdict.is_too_long and loops.has_formulas:
             loops = LoopChoices(allows_formulas=False)
             continue
-        if recording.refusal and not verdict.is_too_long:
+        if recording.refusal and is_avoidable and not verdict.is_too_long:
             misjudged, deferred = (
                 lines - eager - trace.loops.rolled for lines in (verdict.misjudged, verdict.deferred)
             )
@@ -142,7 +143,12 @@ def _record(
                 continue
             if trace.loops.unroll_all(recording.refusal):
                 continue
-        if trace.sizes.values and (recording.refusal or verdict.has_raised) and not verdict.is_too_long:
+        if (
+            trace.sizes.values
+            and (recording.refusal or verdict.has_raised)
+            and is_avoidable
+            and not verdict.is_too_long
+        ):
             raise _NeedsConstants
         boundary = None if options.single_use else recording.boundary
         if boundary and trace.lengths.vary_for_rounding(boundary.graph, history.lengths):
@@ -222,7 +228,7 @@ def _refused(environment: Environment, dry_run: DryRun | None) -> Recording:
     trace, refusal = environment.trace, environment.trace.verdict.refusal
     assert refusal is not None
     is_last = not (trace.verdict.is_too_long or trace.loops.choices.rewrites)  # Python may take hours over a loop
-    real = dry_run() if dry_run and trace.tests.path and is_last else None
+    real = dry_run() if dry_run and trace.tests.path and is_last and refusal not in trace.verdict.unavoidable else None
     if real and is_raised_by_user(real):
         if environment.may_leave:
             raise LeftToNumpy
@@ -264,7 +270,8 @@ def _raising(environment: Environment, error: BaseException, dry_run: DryRun | N
         raise _located(error)
     real = error if dry_run is None or error is trace.verdict.data_error else dry_run()
     if real is None or (isinstance(real, TraceError) and not is_raised_by_user(error)):
-        raise TraceError(f"this cannot be compiled ({type(error).__name__}: {error}).", error_source(error))
+        refusal = TraceError(f"this cannot be compiled ({type(error).__name__}: {error}).", error_source(error))
+        raise refusal.arising_in(frames_of(error))
     if environment.may_leave:
         raise LeftToNumpy
     is_real = not is_users_class(type(error)) and is_constant(error.args)

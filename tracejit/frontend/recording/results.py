@@ -139,7 +139,8 @@ class Results:
         if not (is_offered or id(kind) in self._environment.origins):
             refuse(
                 f"a {kind.__qualname__} made in the function cannot be returned or stored. "
-                "Use arrays and numbers, in containers or in instances of a class defined outside the function."
+                "Use arrays and numbers, in containers or in instances of a class defined outside the function.",
+                is_opaque=kind.__module__ != "builtins" and is_library(kind.__module__),
             )
 
     def _build_exception(self, name: str, error: BaseException) -> None:

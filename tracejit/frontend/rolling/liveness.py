@@ -47,6 +47,11 @@ def used(roots: Iterable[ast.AST | None]) -> Variables:
     return frozenset(name.id for name in (*read, *updated))
 
 
+def declared(nodes: Iterable[ast.AST], kind: type[ast.Global | ast.Nonlocal]) -> Variables:
+    """Return the names in the declarations of one kind among these nodes."""
+    return frozenset(name for node in nodes if isinstance(node, kind) for name in node.names)
+
+
 def jumps(roots: Iterable[ast.AST]) -> set[type]:
     """Return the kinds of `break`, `continue` and `return` that leave some statements."""
     found: set[type] = set()
@@ -71,12 +76,15 @@ def _overwritten(targets: Iterable[ast.expr]) -> Variables:
     return frozenset(names)
 
 
-class _Exits(NamedTuple):
+class Exits(NamedTuple):
     """The variables that are live wherever control may jump to."""
 
     raising: Variables = _NONE
     breaking: Variables = _NONE
     continuing: Variables = _NONE
+
+
+_NO_EXITS = Exits()
 
 
 class LiveVariables:
@@ -86,20 +94,23 @@ class LiveVariables:
     therefore counts as live there.
     """
 
-    def __init__(self, body: Sequence[ast.stmt]) -> None:
+    def __init__(self, body: Sequence[ast.stmt], live: Variables = _NONE, exits: Exits = _NO_EXITS) -> None:
+        """Analyse a body. If it is only a part of a function, `live` and `exits` tell what is read after it."""
+        self.around: dict[ast.stmt, tuple[Variables, Exits]] = {}  # the same for each block, by its statements
         self.after: dict[ast.stmt, Variables] = {}  # for a loop, after each iteration
         self.at_end: dict[ast.stmt, Variables] = {}  # of the block that the statement is in, by any path
-        self.at_entry = self._block(body, _NONE, _Exits())
+        self.at_entry = self._block(body, live, exits)
 
-    def _block(self, statements: Sequence[ast.stmt], live: Variables, exits: _Exits) -> Variables:
+    def _block(self, statements: Sequence[ast.stmt], live: Variables, exits: Exits) -> Variables:
         at_end = live.union(*exits)
+        self.around |= dict.fromkeys(statements, (live, exits))
         for statement in reversed(statements):
             self.at_end[statement] = at_end
             self.after[statement] = live.union(*exits) if jumps([statement]) else live | exits.raising
             live = self._before(statement, live | exits.raising, exits) | exits.raising
         return live
 
-    def _before(self, node: ast.stmt, live: Variables, exits: _Exits) -> Variables:
+    def _before(self, node: ast.stmt, live: Variables, exits: Exits) -> Variables:
         match node:
             case ast.Break():
                 return exits.breaking
@@ -128,7 +139,7 @@ class LiveVariables:
                 return live.union(used([node.subject]), *cases)
         return live | used([node])
 
-    def _loop(self, node: ast.For | ast.While, live: Variables, exits: _Exits) -> Variables:
+    def _loop(self, node: ast.For | ast.While, live: Variables, exits: Exits) -> Variables:
         is_for = isinstance(node, ast.For)
         header = node.target if isinstance(node, ast.For) else node.test
         head = self._block(node.orelse, live, exits) | used([header])

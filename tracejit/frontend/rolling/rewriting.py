@@ -27,12 +27,22 @@ from typing import Any, NamedTuple
 from tracejit.frontend.core.bytecode import nested_code
 from tracejit.frontend.rolling import hooks
 from tracejit.frontend.rolling.expressions import HOOKS, THUNK, Expressions, hook, load, thunk
-from tracejit.frontend.rolling.liveness import LOOPS, SCOPES, TRIES, LiveVariables, assigned, jumps, own_nodes, used
+from tracejit.frontend.rolling.liveness import (
+    LOOPS,
+    SCOPES,
+    TRIES,
+    LiveVariables,
+    assigned,
+    declared,
+    jumps,
+    own_nodes,
+    used,
+)
 from tracejit.frontend.rolling.returns import LEFT, hoisted, is_endless
 from tracejit.frontend.rolling.source import definition_of
 
 _RETURNED, _RESULT, _SIDE = ".returned", ".result", ".side"  # no name of the user's starts with a dot
-_INSPECTING = frozenset(("locals", "vars", "dir", "eval", "exec"))
+INSPECTING = frozenset(("locals", "vars", "dir", "eval", "exec"))
 _OF_INTEREST: tuple[str, ...] = (
     "JUMP",
     "FOR_ITER",
@@ -91,7 +101,7 @@ def obstacle_in(function: ast.FunctionDef | ast.AsyncFunctionDef) -> str | None:
     for node in own_nodes(function.body):
         if isinstance(node, ast.Yield | ast.YieldFrom):
             return "is a generator"
-        if isinstance(node, ast.Name) and node.id in _INSPECTING:
+        if isinstance(node, ast.Name) and node.id in INSPECTING:
             return f"uses `{node.id}`"
         if isinstance(node, (*TRIES, ast.With)):
             # A jump is called off if what it leaves raises an exception that is then handled.
@@ -108,14 +118,14 @@ class _FunctionRewriter:
     def __init__(self, function: ast.FunctionDef) -> None:
         body, own = function.body, [*own_nodes(function.body)]
         parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
-        nonlocals = {name for node in own if isinstance(node, ast.Nonlocal) for name in node.names}
-        globals_ = {name for node in own if isinstance(node, ast.Global) for name in node.names}
+        nonlocals, globals_ = declared(own, ast.Nonlocal), declared(own, ast.Global)
         self._nonlocals, self._globals = nonlocals, globals_
         self._variables = (assigned(body) | parameters) - globals_
         inner = [node for node in own if isinstance(node, (*SCOPES, ast.GeneratorExp))]
-        declared = [x for scope in inner for x in ast.walk(scope) if isinstance(x, ast.Nonlocal)]
         # Any call may assign the first, and read the second.
-        self._assigned_elsewhere = self._variables & {name for node in declared for name in node.names}
+        self._assigned_elsewhere = self._variables & declared(
+            (x for each in inner for x in ast.walk(each)), ast.Nonlocal
+        )
         self._always_live = used(inner) | nonlocals | self._assigned_elsewhere
         self._liveness = LiveVariables(body)
         deleted = {node.id for node in own if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del)}

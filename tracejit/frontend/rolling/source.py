@@ -11,12 +11,14 @@ import ast
 import linecache
 import pickle
 import warnings
+import weakref
 from functools import cached_property, lru_cache
 from types import CodeType
 
 from tracejit.frontend.core.bytecode import nested_code
 
 _FUTURE = __future__.annotations.compiler_flag
+_GENERATED: dict[int, bytes] = {}  # by the id of the code
 
 
 class SourceFile:
@@ -70,8 +72,16 @@ def file_of(code: CodeType) -> SourceFile:
     return _parsed(code.co_filename, "".join(linecache.getlines(code.co_filename)))
 
 
+def register(code: CodeType, statement: ast.stmt) -> None:
+    """Note the top-level statement that generated code was compiled from, since its file does not have it."""
+    _GENERATED[id(code)] = pickle.dumps(statement)
+    weakref.finalize(code, _GENERATED.pop, id(code))
+
+
 def definition_of(code: CodeType) -> tuple[SourceFile, ast.stmt] | None:
     """Return the file and the top-level statement that a function's code comes from."""
+    if id(code) in _GENERATED:
+        return file_of(code), pickle.loads(_GENERATED[id(code)])
     if (statement := (file := file_of(code)).verified(code)) is None:
         linecache.checkcache(code.co_filename)  # the module may have been loaded again
         statement = (file := file_of(code)).verified(code)

@@ -1,0 +1,231 @@
+"""The division of a function into pieces and steps, which grows finer with each refusal.
+
+A *piece* is a run of statements that is compiled as one function. A *step* is a statement that Python runs. A function
+starts as one piece. A piece that is refused gives way to a step with a piece on either side, and the blocks of a
+compound step are pieces in turn. A *driver* is the code of the steps, with a call in the place of each piece.
+"""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any, NamedTuple
+
+from tracejit.errors import Source, Span
+from tracejit.frontend.rolling.liveness import LOOPS, SCOPES, Exits, LiveVariables, Variables, assigned, jumps, used
+from tracejit.frontend.splitting.isolation import Isolator, computes
+from tracejit.frontend.splitting.outlining import FunctionSyntax, Jump, copied, parsed, span_of
+
+# A driver's parameters. The first runs its pieces, and the second holds the cells of its variables.
+_DRIVER_PARAMETERS = ("<split>", "<cells>")
+_JUMPS = {
+    ast.Break: f"if jump_[0] == {Jump.BREAK.value}: break",
+    ast.Continue: f"if jump_[0] == {Jump.CONTINUE.value}: continue",
+    ast.Return: f"if jump_[0] == {Jump.RETURN.value}: return jump_[1]",
+}
+
+
+class Step(NamedTuple):
+    """A statement that Python runs, and why."""
+
+    source: Source  # its `operation` is the text of the expression that is the cause
+    reason: str
+
+
+@dataclass(eq=False)
+class Piece:
+    """Some statements, and the variables that may be read after them."""
+
+    statements: list[ast.stmt]
+    live: Variables
+    exits: Exits
+    is_repeated: bool  # Python runs a loop around it
+    replacement: list[ast.stmt] | None = None  # once it has been divided
+
+
+class Outline(NamedTuple):
+    """A piece as a function without parameters. See `Jump` for its result."""
+
+    code: CodeType
+    outputs: tuple[str, ...]  # the variables that it returns. It assigns the other live ones through their cells
+    dead: tuple[str, ...]  # those that it assigns and that nothing reads afterwards, so they are never computed
+
+
+def _blocks(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
+    """Yield the blocks of a compound statement. A handler has to stay where it is, since it sees the exception."""
+    if not isinstance(statement, SCOPES):
+        for owner in (statement, *getattr(statement, "cases", ())):
+            yield from filter(None, (getattr(owner, field, None) for field in ("body", "orelse")))
+
+
+def _text_of(node: ast.AST) -> str:
+    return ast.unparse(node.func if isinstance(node, ast.Call) else node).partition("\n")[0]
+
+
+class Layout:
+    """The pieces and steps of one function.
+
+    Syntax trees refer to them by number: a `pass` may have the attribute `piece`, and any statement `step`. Threads
+    need no lock, since numbers are never reused and a piece is replaced by one assignment.
+    """
+
+    def __init__(self, syntax: FunctionSyntax) -> None:
+        self.syntax, self.pieces, self.steps = syntax, dict[int, Piece](), dict[int, Step]()
+        self._numbers, self._enters_calls = itertools.count(), False
+        self._isolator = Isolator(self._is_private, self._temporary)
+        self.whole = self._piece(syntax.body, frozenset(), Exits(), False)
+
+    def _is_private(self, name: str) -> bool:
+        return name in self.syntax.variables and name not in self.syntax.assigned_by_calls
+
+    def _temporary(self) -> str:
+        return f"<value {next(self._numbers)}>"
+
+    def _variables_in(self, statements: Sequence[ast.stmt]) -> Variables:
+        names = self.syntax.mentioned(statements) | assigned(statements)
+        return frozenset(name for name in names if name in self.syntax.variables or name.startswith("<value"))
+
+    def _piece(self, statements: list[ast.stmt], live: Variables, exits: Exits, is_repeated: bool) -> int:
+        self.pieces[number := next(self._numbers)] = Piece(statements, live, exits, is_repeated)
+        return number
+
+    def _slot(self, statements: list[ast.stmt], live: Variables, exits: Exits, is_repeated: bool) -> list[ast.stmt]:
+        """Return what stands for some statements in a driver."""
+        if not any(map(computes, statements)):
+            return statements
+        slot: Any = ast.copy_location(ast.Pass(), statements[0])
+        slot.piece = self._piece(statements, live, exits, is_repeated)
+        return [slot]
+
+    def _replace(self, piece: Piece, parts: Sequence[list[ast.stmt] | ast.stmt]) -> None:
+        """Replace a piece by parts, of which each is the statements of a new piece, or a step."""
+        live, replacement = piece.live, list[ast.stmt]()
+        for part in reversed(parts):
+            liveness = LiveVariables(part if isinstance(part, list) else [part], live, piece.exits)
+            if isinstance(part, list):
+                replacement[:0] = self._slot(part, live, piece.exits, piece.is_repeated)
+            else:
+                for block in _blocks(part):
+                    is_repeated = piece.is_repeated or isinstance(part, LOOPS)
+                    block[:] = self._slot([*block], *liveness.around[block[0]], is_repeated)
+                replacement[:0] = [part, *self._releasing(part, live)]
+            live = liveness.at_entry
+        piece.replacement = replacement
+
+    @staticmethod
+    def _releasing(step: ast.stmt, live: Variables) -> list[ast.stmt]:
+        """Return the statements that let go of a step's temporaries, as the expression that it came from would have."""
+        names = [name for name in sorted(used([step]) - live) if name.startswith("<value")]
+        targets: list[ast.expr] = [ast.Name(name, ast.Store()) for name in names]
+        return [ast.copy_location(ast.Assign(targets, ast.Constant(None)), step)] * bool(names)
+
+    def _noted(self, statement: Any, cause: ast.AST, reason: str) -> ast.stmt:
+        code, statement.step = self.syntax.code, next(self._numbers)
+        line = getattr(cause, "lineno", statement.lineno)
+        self.steps[statement.step] = Step(Source(code.co_filename, line, code.co_name, _text_of(cause)), reason)
+        return statement
+
+    def break_at(self, piece: Piece, spans: Sequence[Span], reason: str, enters_call: bool) -> None:
+        """Make a step of what was refused. With `enters_call`, a function that it calls is split in turn."""
+        spans = [span for span in spans if span.file == self.syntax.code.co_filename]
+        statements = piece.statements
+        found = [(n, span) for span in spans for n, x in enumerate(statements) if _lies_in(span, x)]
+        if not found:
+            return self.halve(piece, reason)
+        position, span = next((each for each in found if each[1].end[1]), found[0])
+        before, step, after, expression = self._isolator.isolate(statements[position], span)
+        self._noted(step, _original(expression, statements[position]), reason)
+        if enters_call and isinstance(expression, ast.Call):
+            self._enters_calls = True
+            [entering] = parsed("split_.entering(callee)", expression)
+            entering.value.args, expression.func = [expression.func], entering.value
+        self._replace(piece, [[*statements[:position], *before], step, [*after, *statements[position + 1 :]]])
+
+    def halve(self, piece: Piece, reason: str) -> None:
+        """Divide a piece when it is not known which of its statements is at fault."""
+        statements = piece.statements
+        if len(statements) == 1:
+            return self._replace(piece, [self._noted(copied(statements[0]), statements[0], reason)])
+        kept = piece.live.union(*piece.exits, self.syntax.always_live)
+        suspects = [n for n, x in enumerate(statements) if not computes(x) and assigned([x]) & kept]  # such as a `def`
+        middle = suspects[0] if suspects else len(statements) // 2
+        self._replace(piece, [statements[:middle], statements[middle : middle + 1], statements[middle + 1 :]])
+
+    def leave_to_python(self, piece: Piece, reason: str) -> None:
+        """Make steps of a piece's statements. Their blocks, which may not have run yet, become pieces."""
+        if len(piece.statements) > 1 and any(isinstance(x, LOOPS) for x in piece.statements):
+            return self._replace(piece, [[x] for x in piece.statements])
+        steps = copied(piece.statements)
+        self._replace(piece, [self._noted(x, x, reason) if computes(x) else x for x in steps])
+
+    def outline(self, piece: Piece) -> Outline:
+        """Return a piece as a function."""
+        statements, always = piece.statements, self.syntax.always_live | piece.exits.raising
+        names, written = self._variables_in(statements), assigned(statements)
+        shared = names & (always | LiveVariables(statements, piece.live, piece.exits).at_entry | (names - written))
+        kept = piece.live.union(always, *piece.exits[1:] * bool(jumps(statements) - {ast.Return}))
+        outputs, dead = sorted((names & written & kept) - shared), sorted(names & written - kept)
+
+        def cleared(variables: Sequence[str]) -> list[ast.stmt]:
+            return [ast.Assign([ast.Name(name, ast.Store())], ast.Constant(None)) for name in variables]
+
+        first = cleared(outputs) if jumps(statements) - {ast.Return} else []
+        last = cleared([name for name in dead if name in shared])
+        code = self.syntax.outlined([*first, *statements, *last], shared, outputs=outputs)
+        return Outline(code, tuple(outputs), tuple(dead))
+
+    def driver(self, piece: Piece, is_timed: bool) -> CodeType:
+        """Return the driver of a piece that has been replaced."""
+        statements = _Expander(self.pieces, is_timed).block(piece.replacement or [])
+        return self.syntax.outlined(
+            statements, self.syntax.variables | self._variables_in(statements), _DRIVER_PARAMETERS
+        )
+
+    def has_only_steps(self) -> bool:
+        """Return whether the function's driver would do just what the function does."""
+        return not self._enters_calls and all(piece.replacement is not None for piece in [*self.pieces.values()])
+
+
+def _lies_in(span: Span, statement: ast.stmt) -> bool:
+    """Return whether a statement holds a span. One without columns, such as generated code has, counts by its line."""
+    start, end = span_of(statement)
+    if not span.end[1]:
+        return start[0] <= span.start[0] <= end[0]
+    return start <= span.start and span.end <= end
+
+
+def _original(expression: ast.expr | None, statement: ast.stmt) -> ast.AST:
+    """Return the expression as it stands in a statement, from which it has been isolated."""
+    same = (x for x in ast.walk(statement) if type(x) is type(expression) and span_of(x) == span_of(expression))
+    return next(same, statement)
+
+
+class _Expander(ast.NodeTransformer):
+    """Puts in the place of each piece its replacement, or else a call of it."""
+
+    def __init__(self, pieces: dict[int, Piece], is_timed: bool) -> None:
+        self._pieces, self._is_timed = pieces, is_timed
+
+    def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        return self.visit(ast.Module(copied(statements), [])).body
+
+    def visit(self, node: Any) -> Any:
+        if hasattr(node, "piece"):
+            return self._piece(node)
+        node = node if isinstance(node, (ast.expr, *SCOPES)) else self.generic_visit(node)
+        if self._is_timed and hasattr(node, "step"):
+            [timed] = parsed(f"with split_.timing({node.step}): pass", node)
+            timed.body = [node]
+            return timed
+        return node
+
+    def _piece(self, slot: Any) -> list[ast.stmt]:
+        piece = self._pieces[slot.piece]
+        if piece.replacement is not None:
+            return self.block(piece.replacement)
+        call, kinds = f"split_.runners[{slot.piece}].run(cells_)", jumps(piece.statements)
+        tests = "".join(f"\n {text}" for kind, text in _JUMPS.items() if kind in kinds)
+        return parsed(f"if jump_ := {call}:{tests}" if tests else call, slot)

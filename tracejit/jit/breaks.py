@@ -1,0 +1,219 @@
+"""Graph breaks: runs a function that uses something opaque as compiled pieces, with Python's own steps between them.
+
+Each piece is an ordinary compiled function, whose guards are tested and whose effects are replayed where it stands. So
+a step sees real arrays and objects, and whatever it does to them is seen by the pieces that follow.
+`frontend/splitting` divides the statements. The variables of a call live in cells, which all of its parts share.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from tracejit.errors import TraceError, is_foreign, is_user_file
+from tracejit.frontend.core.poison import Poison
+from tracejit.frontend.core.wrapper import Wrapper
+from tracejit.frontend.splitting.layout import Layout, Outline, Piece, Step
+from tracejit.frontend.splitting.outlining import FunctionSyntax, Unsplittable
+from tracejit.jit.fallback import GraphBreak
+
+if TYPE_CHECKING:
+    from tracejit.jit.compiled import Compiled
+
+Cells = dict[str, Any]  # by variable. The function's globals are there too
+_GLOBALS = "<globals>"
+_NEVER_COMPUTED = Poison(
+    None,
+    "a library has looked up a variable in its caller's frame, and compiled code had no need to keep that variable. "
+    "Pass its value to the call.",
+    is_opaque=False,
+)
+_NOTHING_TO_FUSE = "it has no array operations to compile."
+_KEEPS_CHANGING = "it would have to be traced again and again."
+
+
+class Observer(Protocol):
+    """What `explain` and `profile` see of a call."""
+
+    def step(self, step: Step) -> AbstractContextManager[None]:
+        """Return the context in which a step runs."""
+
+    def piece(self, compiled: Compiled, function: FunctionType) -> Any:
+        """Return `compiled(function)`."""
+
+
+def kinds_of(args: tuple, kwargs: dict) -> tuple:
+    """Return the key of the calls that share their graph breaks."""
+    values = (*args, *kwargs.values()) if kwargs else args
+    return tuple([x.dtype.kind if type(x) is np.ndarray else type(x) for x in values])
+
+
+def explained(refusal: TraceError, obstacle: Unsplittable) -> TraceError:
+    """Return an opaque refusal, with the reason that the graph cannot be broken there."""
+    return TraceError(f"{refusal.args[0]} The rest of the function would be compiled, but {obstacle}.", refusal.source)
+
+
+def _unwrapped(callee: Any) -> tuple[FunctionType, tuple, dict] | None:
+    """Return the Python function that a call of `callee` runs, with the arguments that are bound already."""
+    args, kwargs = (), {}  # type: tuple, dict
+    while (kind := type(callee)) is not FunctionType:
+        if kind is MethodType:
+            callee, args = callee.__func__, (callee.__self__, *args)
+        elif kind is functools.partial:
+            callee, args, kwargs = callee.func, (*callee.args, *args), callee.keywords | kwargs
+        elif issubclass(kind, type | Wrapper) or type(method := _call_method(kind)) is not FunctionType:
+            return None
+        else:
+            callee, args = method, (callee, *args)
+    return (callee, args, kwargs) if is_user_file(callee.__code__.co_filename) else None
+
+
+def _call_method(kind: type) -> Any:
+    return next((vars(base)["__call__"] for base in kind.__mro__ if "__call__" in vars(base)), None)
+
+
+def _cells_of(code: CodeType) -> Callable[[Cells], tuple]:
+    """Return the function that picks the closure of some code out of a call's cells."""
+    names = code.co_freevars
+    return operator.itemgetter(*names) if len(names) > 1 else lambda cells: tuple([cells[name] for name in names])
+
+
+class Splitter:
+    """Splits one compiled function, and the user's functions that it calls, for one kind of arguments.
+
+    `compile_piece` returns a new compiled function that calls its one argument.
+    """
+
+    def __init__(self, compile_piece: Callable[[], Compiled], observer: Observer | None = None) -> None:
+        self.compile_piece, self.observer = compile_piece, observer
+        self.home = ""  # the file of the function
+        self._splits: dict[tuple[CodeType, str], SplitFunction | None] = {}
+
+    def start(self, function: Any, refusal: TraceError) -> Callable[..., Any]:
+        """Return what runs the calls of a function that has been refused. Raise `Unsplittable` if nothing can."""
+        if (found := _unwrapped(function)) is None:  # the whole of it is the step
+            return function
+        code = found[0].__code__
+        self.home, split = code.co_filename, SplitFunction(FunctionSyntax(code), self)
+        self._splits[code, self.home] = split
+        split.runners[split.layout.whole].divide(refusal)
+        return function if split.is_plain else functools.partial(self._call, function)
+
+    def entering(self, callee: Any) -> Any:
+        """Return what a step calls in the place of a function that may be the user's."""
+        return functools.partial(self._call, callee)
+
+    def _call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (found := _unwrapped(callee)) is not None:
+            function, bound, keywords = found
+            if (split := self._split_of(function.__code__)) is not None and not split.is_plain:
+                return split.call(function, bound + args, keywords | kwargs)
+        return callee(*args, **kwargs)
+
+    def _split_of(self, code: CodeType) -> SplitFunction | None:
+        if (key := (code, code.co_filename)) not in self._splits:
+            try:
+                split = None if is_foreign(code.co_filename, self.home) else SplitFunction(FunctionSyntax(code), self)
+            except Unsplittable:
+                split = None
+            self._splits[key] = split
+        return self._splits[key]
+
+
+class SplitFunction:
+    """One function's code, as far as it has been split. Its drivers know it as `<split>`."""
+
+    def __init__(self, syntax: FunctionSyntax, splitter: Splitter) -> None:
+        self.layout, self.splitter, self.entering = Layout(syntax), splitter, splitter.entering
+        self.runners = _Runners(self)
+        self.is_plain = False  # there are only steps left, so the function itself will do
+        self._binder, self._whole = syntax.binder(), self.runners[self.layout.whole]
+
+    def call(self, function: FunctionType, args: tuple, kwargs: dict) -> Any:
+        bind = FunctionType(self._binder, function.__globals__, None, function.__defaults__)
+        bind.__kwdefaults__ = function.__kwdefaults__
+        cells: Cells = defaultdict(CellType, {key: CellType(item) for key, item in bind(*args, **kwargs).items()})
+        del args, kwargs
+        cells[_GLOBALS] = function.__globals__
+        if function.__closure__:
+            cells.update(zip(function.__code__.co_freevars, function.__closure__))
+        jump = self._whole.run(cells)
+        return jump and jump[1]
+
+    def timing(self, number: int) -> AbstractContextManager[None]:
+        assert self.splitter.observer is not None
+        return self.splitter.observer.step(self.layout.steps[number])
+
+    def outdate(self) -> None:
+        """Have the drivers made anew, since a piece has been replaced."""
+        for runner in [*self.runners.values()]:
+            runner.driver = None
+        self.is_plain = self.splitter.observer is None and self.layout.has_only_steps()
+
+
+class _Runners(dict[int, "_Runner"]):
+    def __init__(self, split: SplitFunction) -> None:
+        self._split = split
+
+    def __missing__(self, number: int) -> _Runner:
+        return self.setdefault(number, _Runner(self._split.layout.pieces[number], self._split))
+
+
+class _Runner:
+    """Runs one piece: compiled, or through its driver once it has been replaced."""
+
+    def __init__(self, piece: Piece, split: SplitFunction) -> None:
+        self._piece, self._split = piece, split
+        self._compiled: tuple[Outline, Callable[[Cells], tuple], Compiled] | None = None
+        self.driver: tuple[CodeType, Callable[[Cells], tuple]] | None = None
+
+    def run(self, cells: Cells) -> tuple | None:
+        """Return the jump that the piece ends in, if any. See `Jump`."""
+        if self._piece.replacement is None:
+            outline, closure, compiled = self._compiled or self._prepare()
+            function = FunctionType(outline.code, cells[_GLOBALS], None, None, closure(cells))
+            try:
+                observer = self._split.splitter.observer
+                result = compiled(function) if observer is None else observer.piece(compiled, function)
+            except GraphBreak as reason:
+                refusal = reason.refusal
+            else:
+                for name, item in zip(outline.outputs, result[2:]):
+                    cells[name].cell_contents = item
+                for name in outline.dead:
+                    cells[name].cell_contents = _NEVER_COMPUTED
+                if None in compiled.traces.warned:
+                    self._split.layout.halve(self._piece, _KEEPS_CHANGING)
+                    self._split.outdate()
+                return result if result[0] else None
+            self.divide(refusal)
+        code, closure = self.driver or self._drive()
+        return FunctionType(code, cells[_GLOBALS], None, None, closure(cells))(self._split, cells)
+
+    def _prepare(self) -> tuple[Outline, Callable[[Cells], tuple], Compiled]:
+        outline, compiled = self._split.layout.outline(self._piece), self._split.splitter.compile_piece()
+        compiled.__qualname__ = outline.code.co_qualname
+        self._compiled = outline, _cells_of(outline.code), compiled
+        return self._compiled
+
+    def _drive(self) -> tuple[CodeType, Callable[[Cells], tuple]]:
+        code = self._split.layout.driver(self._piece, is_timed=self._split.splitter.observer is not None)
+        self.driver = driver = code, _cells_of(code)
+        return driver
+
+    def divide(self, refusal: TraceError | None) -> None:
+        layout, self._compiled = self._split.layout, None
+        if refusal is None:
+            layout.leave_to_python(self._piece, _NOTHING_TO_FUSE)
+        else:
+            spans = refusal.spans
+            enters_call = len(spans) > 1 and not is_foreign(spans[1].file, self._split.splitter.home)
+            layout.break_at(self._piece, spans, refusal.args[0], enters_call)
+        self._split.outdate()
