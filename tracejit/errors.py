@@ -156,10 +156,11 @@ def is_library(module_name: object) -> bool:
 
 def is_foreign(file: str, home: str) -> bool:
     """Return whether a file belongs to an installed package, and another one than the file `home`."""
-    return _installed_package(file) not in (None, _installed_package(home))
+    return installed_package(file) not in (None, installed_package(home))
 
 
-def _installed_package(file: str) -> str | None:
+def installed_package(file: str) -> str | None:
+    """Return the name of the installed package that a file belongs to, if any."""
     _, is_installed, rest = file.rpartition(f"-packages{os.sep}")
     return rest.partition(os.sep)[0] if is_installed else None
 

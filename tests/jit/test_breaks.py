@@ -249,7 +249,7 @@ def closures(x):
 
 
 def reads_its_frame(x, condition="v > @limit"):
-    limit, floor = x.mean() * 2, x.min() + 0.1
+    limit, floor = x.mean() * 2, x.min() + 0.1  # noqa: F841
     frame = pd.DataFrame({"v": x})
     return len(frame.query(condition)), len(frame.query("v > @floor")), x * floor
 

@@ -18,7 +18,6 @@ import numpy as np
 
 from tracejit import config, foreign, tree
 from tracejit.commands.outcomes import ArraysByPath, difference, outcome_of
-from tracejit.commands.state import SavedLocation, SavedState
 from tracejit.debug.tables import Table, Tabulated, duration, figure
 from tracejit.debug.timing import rounds
 from tracejit.errors import DeviceError, TraceError, printable
@@ -28,6 +27,7 @@ from tracejit.jit import zero_copy
 from tracejit.jit.api import wrapping
 from tracejit.jit.compiled import Compiled, interceptor
 from tracejit.jit.options import Options
+from tracejit.jit.saved_state import SavedLocation, SavedState
 from tracejit.runtime import loader
 from tracejit.runtime.cuda.driver import HOME_STREAM, gpu
 from tracejit.runtime.devices import device_view

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,13 @@ class Timing:
     def gb_per_second(self) -> float:
         return self._rate(self.bytes)
 
+    def repeated(self, times: int) -> Timing:
+        """Return the totals over several runs."""
+        flops = self.flops and self.flops * times
+        return replace(
+            self, count=self.count * times, seconds=self.seconds * times, flops=flops, bytes=self.bytes * times
+        )
+
     def _rate(self, amount: int) -> float:
         return amount / self.seconds / 1e9 if self.seconds else 0.0
 
@@ -67,6 +74,14 @@ class Profile(Tabulated):
     kernels: tuple[Timing, ...] = ()
     library_steps: tuple[Timing, ...] = ()
     fallback: str | None = None  # why the call runs in NumPy, if it does
+
+    @staticmethod
+    def of(name: str, device: str, timings: Sequence[Timing]) -> Profile:
+        """Return the profile with these timings, whose shares it works out."""
+        total = sum(timing.seconds for timing in timings)
+        timings = [replace(timing, share=timing.seconds / total if total else 0.0) for timing in timings]
+        kernels, steps = (tuple(t for t in timings if (t.flops is None) is is_step) for is_step in (False, True))
+        return Profile(name, device, kernels, steps)
 
     @property
     def seconds(self) -> float:
@@ -146,10 +161,7 @@ class _Profiler:
         The first run only warms up. A branch that is not taken has no row.
         """
         measured = [(tally, float(np.median(tally.samples[1:]))) for tally in self._tallies.values() if tally.count]
-        total = sum(seconds for _, seconds in measured)
-        timings = [_timing(tally, seconds, seconds / total if total else 0.0) for tally, seconds in measured]
-        kernels, steps = (tuple(t for t in timings if (t.flops is None) is is_step) for is_step in (False, True))
-        return Profile(name, device, kernels, steps)
+        return Profile.of(name, device, [_timing(tally, seconds) for tally, seconds in measured])
 
 
 def _tallied(piece: Piece, timed: Callable[..., float], tally: _Tally, work: Work) -> Piece:
@@ -162,7 +174,7 @@ def _tallied(piece: Piece, timed: Callable[..., float], tally: _Tally, work: Wor
     return run
 
 
-def _timing(tally: _Tally, seconds: float, share: float) -> Timing:
+def _timing(tally: _Tally, seconds: float) -> Timing:
     report = tally.report
     if isinstance(report, KernelReport):
         kind, operations, flops = report.kind, report.operations, tally.flops
@@ -175,7 +187,7 @@ def _timing(tally: _Tally, seconds: float, share: float) -> Timing:
         report.description,
         tally.count,
         seconds,
-        share,
+        0.0,
         flops,
         tally.bytes,
     )

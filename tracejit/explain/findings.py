@@ -28,16 +28,25 @@ class Stray(NamedTuple):
         return [("Cause", self.cause), ("Cost", self.cost), ("Fix", self.fix)]
 
 
+class TimedPart(NamedTuple):
+    """A compiled piece of a function with graph breaks, or a step that Python runs."""
+
+    line: Line
+    share: float  # of the call's time
+    remark: str
+
+
 class Findings(NamedTuple):
     name: str
     overview: tuple[str, ...]
     facts: list[tuple[str, str]]  # headline figures, each with what it counts
     items: list[Item]
     obstacles: list[Obstacle]
-    memory: Memory | None  # None if the function runs in NumPy
+    memory: Memory | None  # None if the function runs in NumPy, or in pieces
     strays: list[Stray]
     guards: Guards
     loops: Sequence[PythonLoop] = ()
+    parts: Sequence[TimedPart] = ()
 
 
 def strays_of(promotions: Sequence[Promotion], steps: Sequence[Item]) -> list[Stray]:

@@ -39,10 +39,12 @@ _ON_A_PAGE = _Room(steps=600, drawn=250, rows=200, source=2_000_000, nodes=2000)
 _IN_A_NOTEBOOK = _Room(steps=100, drawn=100, rows=40, source=300_000, nodes=300)
 
 
-def page(findings: Findings, graph: Graph | None) -> str:
+def page(findings: Findings, graph: Graph | None, pieces: Sequence[Fragment] = ()) -> str:
     root = "tracejit"
     head = tag("head", _HEAD, tag("title", f"{clipped(findings.name)} - tracejit"), _style(root, PAGE_SHEET))
-    body = tag("body", tag("main", _Sections(findings, graph, root, _ON_A_PAGE).all(), id=root))
+    body = tag(
+        "body", tag("main", _Sections(findings, graph, root, _ON_A_PAGE).all(), id=root), _embedded(pieces, root)
+    )
     return f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n"
 
 
@@ -58,10 +60,15 @@ class Fragment(NamedTuple):
         return self.text.replace(self.root, _new_id())
 
 
-def fragment(findings: Findings, graph: Graph | None) -> Fragment:
+def fragment(findings: Findings, graph: Graph | None, pieces: Sequence[Fragment] = ()) -> Fragment:
     root = _new_id()
     sections = _Sections(findings, graph, root, _IN_A_NOTEBOOK, folds=True).all()
-    return Fragment(root, f"{tag('div', _style(root), sections, id=root)}")
+    return Fragment(root, f"{tag('div', _style(root), sections, id=root)}{''.join(_embedded(pieces, root))}")
+
+
+def _embedded(pieces: Sequence[Fragment], root: str) -> list[Markup]:
+    """Return the reports on a function's pieces, with ids that begin with its own."""
+    return [Markup(piece.text.replace(piece.root, f"{root}-piece-{n}")) for n, piece in enumerate(pieces, 1)]
 
 
 def _new_id() -> str:
@@ -118,6 +125,7 @@ class _Sections:
     def all(self) -> Content:
         findings = self._findings
         sections = {
+            "Time": self._parts(),
             "Stray float64": self._strays(),
             "Python loops": self._loops(),
             "Steps": self._steps(),
@@ -140,7 +148,7 @@ class _Sections:
 
     def _section(self, title: str, anchor: str, content: Content) -> Markup:
         if self._folds:
-            is_open = "" if title in ("Stray float64", "Steps") else None
+            is_open = "" if title in ("Time", "Stray float64", "Steps") else None
             return tag("details.fold", tag("summary", title), content, id=anchor, open=is_open)
         return tag("section", tag("h2", title), content, id=anchor)
 
@@ -165,6 +173,12 @@ class _Sections:
         if not (strays := self._findings.strays):
             return None
         return [tag("div.cards.apart", map(card, strays[:_MOST_IN_A_LIST])), _more(strays, _MOST_IN_A_LIST, "place")]
+
+    def _parts(self) -> Content:
+        if not (parts := self._findings.parts):
+            return None
+        rows = [[tag("td.amount", f"{x.share:.0%}"), *_outcome_row(x.line, x.remark)] for x in parts[: self._room.rows]]
+        return [_table(("Share", "Line", "Text", "How it runs"), rows), _more(parts, len(rows), "part")]
 
     def _loops(self) -> Content:
         if not (loops := self._findings.loops):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from tracejit.errors import printable
-from tracejit.explain.findings import Findings, Stray
+from tracejit.explain.findings import Findings, Stray, TimedPart
 from tracejit.explain.guards import Branch, Guards
 from tracejit.explain.items import Item, Obstacle
 from tracejit.explain.memory import Memory
@@ -24,6 +24,7 @@ _T = TypeVar("_T")
 def as_text(findings: Findings) -> str:
     sections = [
         [line for sentence in findings.overview for line in _wrapped(sentence, "", "  ")],
+        _section("Time", _some(findings.parts, _part, _MOST_STEPS)),
         _section("Python loops", _some(findings.loops, _loop)),
         _section("Steps", _steps(findings.items)),
         _section("Not fused", _some(findings.obstacles, _obstacle, _MOST_OBSTACLES)),
@@ -57,6 +58,12 @@ def _quoted(line: Line, indent: str, width: int = 0) -> list[str]:
     if len(whole) <= _WIDTH:
         return [whole]
     return _wrapped(str(line), indent, indent) + _wrapped(clipped(line.text), indent + "  ", indent + "      ")
+
+
+def _part(part: TimedPart) -> Iterator[str]:
+    first, *rest = _quoted(part.line, " " * 8)
+    yield from (f"{part.share:6.0%}{first[6:]}", *rest)
+    yield from _wrapped(part.remark, " " * 12)
 
 
 def _loop(loop: PythonLoop) -> Iterator[str]:

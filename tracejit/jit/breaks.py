@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from tracejit.errors import TraceError, is_foreign, is_user_file
+from tracejit.errors import TraceError, installed_package, is_foreign, is_user_file
 from tracejit.frontend.core.poison import Poison
 from tracejit.frontend.core.wrapper import Wrapper
 from tracejit.frontend.splitting.layout import Layout, Outline, Piece, Step
@@ -53,6 +53,17 @@ def kinds_of(args: tuple, kwargs: dict) -> tuple:
     """Return the key of the calls that share their graph breaks."""
     values = (*args, *kwargs.values()) if kwargs else args
     return tuple([x.dtype.kind if type(x) is np.ndarray else type(x) for x in values])
+
+
+def is_breakable(compiled: Compiled, refusal: TraceError) -> bool:
+    """Return whether a function that has met a refusal should be split. A piece is divided by whatever runs it."""
+    traces = compiled.traces
+    return refusal.is_opaque and not (traces.calls_opaque or traces.is_disabled or compiled.options.is_piece)
+
+
+def cause_of(refusal: TraceError) -> str:
+    """Return a refusal's first sentence, which leaves out the advice."""
+    return refusal.args[0].partition(". ")[0].removesuffix(".") + "."
 
 
 def explained(refusal: TraceError, obstacle: Unsplittable) -> TraceError:
@@ -93,7 +104,7 @@ class Splitter:
 
     def __init__(self, compile_piece: Callable[[], Compiled], observer: Observer | None = None) -> None:
         self.compile_piece, self.observer = compile_piece, observer
-        self.home = ""  # the file of the function
+        self.home = ""  # the file of the function, unless the whole of it is one step
         self._splits: dict[tuple[CodeType, str], SplitFunction | None] = {}
 
     def start(self, function: Any, refusal: TraceError) -> Callable[..., Any]:
@@ -213,7 +224,10 @@ class _Runner:
         if refusal is None:
             layout.leave_to_python(self._piece, _NOTHING_TO_FUSE)
         else:
-            spans = refusal.spans
-            enters_call = len(spans) > 1 and not is_foreign(spans[1].file, self._split.splitter.home)
-            layout.break_at(self._piece, spans, refusal.args[0], enters_call)
+            inner = refusal.spans[1].file if len(refusal.spans) > 1 else None
+            is_installed = inner is not None and is_foreign(inner, self._split.splitter.home)
+            reason = (
+                f"it uses the package `{installed_package(inner)}`." if inner and is_installed else cause_of(refusal)
+            )
+            layout.break_at(self._piece, refusal.spans, reason, enters_call=bool(inner) and not is_installed)
         self._split.outdate()

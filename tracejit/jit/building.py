@@ -64,7 +64,9 @@ def trace(compiled: Compiled, call: UserCall, options: TraceOptions, history: Hi
     """Trace one call."""
     progress.report("tracing")
     options = options._replace(asks_for_gpu=compiled.options.device == "cuda", run_loop=pipeline.run_loop)
-    options = options._replace(calls_opaque=compiled.traces.calls_opaque, is_piece=compiled.options.is_piece)
+    options = options._replace(
+        calls_opaque=options.calls_opaque or compiled.traces.calls_opaque, is_piece=compiled.options.is_piece
+    )
     with contextlib.ExitStack() as stack:
         if options.is_called and _debugs_nans(compiled):
             from tracejit.debug import nans

@@ -117,7 +117,10 @@ class Compiled(Wrapper, Generic[Parameters, Result]):
         return piece
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Report:
-        """Return a report on what a call with these arguments would run. Nothing is run, compiled or changed."""
+        """Return a report on what a call with these arguments would run.
+
+        Nothing is run, compiled or changed. Only a call with graph breaks is run, and what it changes is put back.
+        """
         from tracejit.jit.inspection import explain_call
 
         return explain_call(self, UserCall(self.function, args, kwargs))

@@ -16,7 +16,7 @@ from tracejit.frontend.recording.finishing import Recording
 from tracejit.frontend.recording.record import LeftToNumpy, Unusable, UserCall
 from tracejit.frontend.splitting.outlining import Unsplittable
 from tracejit.jit import building, fallback, ledger, needs, zero_copy
-from tracejit.jit.breaks import Splitter, explained, kinds_of
+from tracejit.jit.breaks import Splitter, explained, is_breakable, kinds_of
 from tracejit.jit.estimates import has_kernels
 from tracejit.jit.needs import Complaint, Need
 from tracejit.jit.search import Search
@@ -212,7 +212,7 @@ class Miss:
         """Compile around what has been refused, if it is opaque."""
         search, compiled, traces = self._search, self._compiled, self._traces
         assert search.refusal is not None
-        if not search.refusal.is_opaque or traces.calls_opaque or compiled.options.is_piece or traces.is_disabled:
+        if not is_breakable(compiled, search.refusal):
             return self._fall_back
         if not search.has_device_arrays:
             try:

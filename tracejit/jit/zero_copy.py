@@ -7,8 +7,6 @@ array in them is therefore exchanged for its view while the call lasts, and put 
 from __future__ import annotations
 
 import contextlib
-import functools
-import operator
 import os
 import sys
 import threading
@@ -22,11 +20,9 @@ import numpy as np
 
 from tracejit import foreign, tree
 from tracejit.errors import is_library, user_source
-from tracejit.frontend.capture.holders import UNREAD, read_slot
-from tracejit.frontend.capture.reach import holdings
+from tracejit.jit.reachable import ReachableObjects, package_of, tuple_like
 from tracejit.runtime.devices import may_have_gpu_arrays
 
-_LEAVES = frozenset((type(None), bool, int, float, complex, str, bytes, np.ufunc, np.float32, np.float64, np.int64))
 _COMMON = frozenset((np.ndarray, dict, list, tuple, types.FunctionType, types.ModuleType))
 _NOTE = (
     "A compiled function sees tensors and other libraries' arrays as NumPy arrays, so it needs no `.numpy()`. "
@@ -57,65 +53,6 @@ def _renew_lock() -> None:
 os.register_at_fork(after_in_child=_renew_lock)
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_installed(package: str) -> bool:
-    return is_library(package) or "-packages" in (getattr(sys.modules.get(package), "__file__", None) or "")
-
-
-def _package(module_name: Any) -> str:
-    return module_name.partition(".")[0] if type(module_name) is str else ""
-
-
-class _ReachableObjects:
-    """Visits what a function's code can reach, without running any of it, and stores what `exchange` returns.
-
-    It stays out of installed packages other than the function's own, which need their arrays as they are.
-    """
-
-    def __init__(self, function: Any, exchange: Callable[[Any], Any], rebuild: Callable[[Any, list], Any]) -> None:
-        self._exchange, self._rebuild = exchange, rebuild
-        self._home = _package(getattr(function, "__module__", None))
-        self._seen: dict[int, tuple[Any, Any]] = {}
-        self._waiting: list[Any] = []
-
-    def through(self, *roots: Any) -> list[Any]:
-        results = [*map(self._visit, roots)]
-        while self._waiting:
-            self._open(self._waiting.pop())
-        return results
-
-    def finish(self) -> list[Any]:
-        """Let go of what was visited, and return it. An object with a `__del__` is left out, so that it can die."""
-        visited = [item for item, _ in self._seen.values() if not hasattr(type(item), "__del__")]
-        self._seen.clear()
-        return visited
-
-    def _visit(self, item: Any) -> Any:
-        if type(item) in _LEAVES:
-            return item
-        if id(item) not in self._seen:
-            if type(result := self._exchange(item)) is not np.ndarray:
-                self._waiting.append(result)
-            if issubclass(type(result), tuple):
-                before = list(tuple.__iter__(result))
-                if any(map(operator.is_not, after := [*map(self._visit, before)], before)):
-                    result = self._rebuild(result, after)
-            self._seen[id(item)] = item, result
-        return self._seen[id(item)][1]
-
-    def _is_followed(self, module_name: Any) -> bool:
-        package = _package(module_name)
-        return not _is_installed(package) or (package == self._home and not is_library(package))
-
-    def _open(self, item: Any) -> None:
-        if type(item) is list and _LEAVES.issuperset(map(type, item)):
-            return
-        for holding in holdings(item, self._is_followed):
-            for key, held in holding.entries():
-                if (result := self._visit(held)) is not held:
-                    holding.store(key, result)
-
-
 class _Census:
     """Whether the process has a class of other libraries' arrays at all. If not, a call in NumPy needs no walk.
 
@@ -139,7 +76,7 @@ class _Census:
         while pending:
             members = _members_of(kind := pending.pop())
             is_abstract = members.get("_is_protocol", False)
-            if "__dlpack__" in members and not is_abstract and not is_library(_package(kind.__module__)):
+            if "__dlpack__" in members and not is_abstract and not is_library(package_of(kind.__module__)):
                 return True
             found = [other for other in type.__subclasses__(kind) if id(other) not in seen]
             seen.update(map(id, found))
@@ -160,7 +97,7 @@ def _reached(is_sought: Callable[[Any], bool], function: Callable[..., Any], arg
         return item
 
     with _exchanging, contextlib.suppress(RecursionError):
-        _ReachableObjects(function, notice, lambda original, _: original).through(function, args, kwargs)
+        ReachableObjects(function, notice, lambda original, _: original).through(function, args, kwargs)
     return found
 
 
@@ -215,7 +152,7 @@ class _Swapper:
         return item if view is item else self._begin(_Swap(item, view))
 
     def rebuild(self, original: tuple, items: list[Any]) -> Any:
-        return self._begin(_Swap(original, _tuple_like(original, items)))
+        return self._begin(_Swap(original, tuple_like(original, items)))
 
     def take_back(self, function: Callable[..., Any], visited: list[Any]) -> None:
         for swap in self.swaps:
@@ -224,14 +161,7 @@ class _Swapper:
             for key in ended:
                 del _swaps[key]
             # By now a container may be out of the function's reach, and still in the caller's.
-            _ReachableObjects(function, lambda item: ended.get(id(item), item), _tuple_like).through(*visited)
-
-
-def _tuple_like(original: tuple, items: list[Any]) -> tuple:
-    rebuilt = tuple.__new__(type(original), items)
-    if (attributes := read_slot(original, "__dict__")) is not UNREAD:
-        rebuilt.__dict__ = attributes
-    return rebuilt
+            ReachableObjects(function, lambda item: ended.get(id(item), item), tuple_like).through(*visited)
 
 
 def _is_versioned(swap: _Swap) -> bool:
@@ -248,7 +178,7 @@ def _checksum(array: np.ndarray) -> int:
 
 def run_on_views(function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     swapper, kwargs, checksums = _Swapper(), dict(kwargs), []
-    walk, visited = _ReachableObjects(function, swapper.exchange, swapper.rebuild), []
+    walk, visited = ReachableObjects(function, swapper.exchange, swapper.rebuild), []
     try:
         with _exchanging:
             try:

@@ -10,6 +10,7 @@ Python's order of evaluation is kept: whatever came before the expression is com
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -36,6 +37,8 @@ def computes(node: ast.AST) -> bool:
     """Return whether running some code may do more than move references about."""
     if isinstance(node, ast.Lambda | ast.FunctionDef | ast.ClassDef):
         return False
+    if isinstance(node, ast.UnaryOp) and isinstance(node.operand, ast.Constant):
+        return False
     return isinstance(node, _COMPUTING) or any(map(computes, ast.iter_child_nodes(node)))
 
 
@@ -50,6 +53,14 @@ def _operands(node: ast.AST) -> Iterator[ast.expr]:
         yield from (part for pair in zip(node.keys, node.values) for part in pair if part)
     elif isinstance(node, _EAGER) or (isinstance(node, ast.Compare) and len(node.ops) == 1):
         yield from (child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr))
+
+
+def _only_takes_from(parent: ast.expr, child: ast.expr) -> bool:
+    """Return whether `parent` is a part or a method's result of `child`, which is most likely opaque if that is."""
+    if not isinstance(parent, ast.Attribute | ast.Subscript | ast.Call):
+        return False
+    first, *others = _operands(parent)
+    return first is child and not any(map(computes, others))
 
 
 def _is_movable(node: ast.AST) -> bool:
@@ -84,12 +95,14 @@ class Isolator:
         if not path:
             is_handed_over = computes(root) and _is_movable(root) and not isinstance(statement, ast.For)
             return Isolated(self._hoist([root] * is_handed_over, statement), statement, [], None)
-        *around, expression = path
-        earlier = [x for parent, child in zip(around, path[1:]) for x in self._before(parent, child)]
-        before = self._hoist([*earlier, *self._worth_hoisting(expression)], statement)
-        if not around and not hasattr(statement, "body"):
-            return Isolated(before, statement, [], expression)
-        return Isolated(before, self._hoist([expression], statement)[0], [statement], expression)
+        opaque = path[-1]
+        while len(path) > 1 and _only_takes_from(path[-2], path[-1]):
+            path.pop()
+        earlier = [x for parent, child in itertools.pairwise(path) for x in self._before(parent, child)]
+        before = self._hoist([*earlier, *self._worth_hoisting(opaque)], statement)
+        if len(path) == 1 and not hasattr(statement, "body"):
+            return Isolated(before, statement, [], opaque)
+        return Isolated(before, self._hoist(path[-1:], statement)[0], [statement], opaque)
 
     def _root(self, statement: ast.stmt) -> ast.expr | None:
         """Return the expression that a statement evaluates first, and once."""
@@ -113,12 +126,6 @@ class Isolator:
                 break
             path.append(node)
             choices = [*_operands(node)]
-        # What is taken from an opaque object is most likely opaque too, as in `frame["a"].to_numpy()`.
-        while len(path) > 1 and isinstance(path[-2], ast.Attribute | ast.Subscript | ast.Call):
-            first, *others = _operands(path[-2])
-            if first is not path[-1] or any(map(computes, others)):
-                break
-            path.pop()
         return path
 
     def _is_inert(self, node: ast.expr) -> bool:

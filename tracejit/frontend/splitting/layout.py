@@ -61,10 +61,6 @@ def _blocks(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
             yield from filter(None, (getattr(owner, field, None) for field in ("body", "orelse")))
 
 
-def _text_of(node: ast.AST) -> str:
-    return ast.unparse(node.func if isinstance(node, ast.Call) else node).partition("\n")[0]
-
-
 class Layout:
     """The pieces and steps of one function.
 
@@ -124,8 +120,8 @@ class Layout:
 
     def _noted(self, statement: Any, cause: ast.AST, reason: str) -> ast.stmt:
         code, statement.step = self.syntax.code, next(self._numbers)
-        line = getattr(cause, "lineno", statement.lineno)
-        self.steps[statement.step] = Step(Source(code.co_filename, line, code.co_name, _text_of(cause)), reason)
+        source = Source(code.co_filename, span_of(cause)[0][0], code.co_name, self.syntax.text_of(cause))
+        self.steps[statement.step] = Step(source, reason)
         return statement
 
     def break_at(self, piece: Piece, spans: Sequence[Span], reason: str, enters_call: bool) -> None:
@@ -137,7 +133,7 @@ class Layout:
             return self.halve(piece, reason)
         position, span = next((each for each in found if each[1].end[1]), found[0])
         before, step, after, expression = self._isolator.isolate(statements[position], span)
-        self._noted(step, _original(expression, statements[position]), reason)
+        self._noted(step, expression or statements[position], reason)
         if enters_call and isinstance(expression, ast.Call):
             self._enters_calls = True
             [entering] = parsed("split_.entering(callee)", expression)
@@ -195,12 +191,6 @@ def _lies_in(span: Span, statement: ast.stmt) -> bool:
     if not span.end[1]:
         return start[0] <= span.start[0] <= end[0]
     return start <= span.start and span.end <= end
-
-
-def _original(expression: ast.expr | None, statement: ast.stmt) -> ast.AST:
-    """Return the expression as it stands in a statement, from which it has been isolated."""
-    same = (x for x in ast.walk(statement) if type(x) is type(expression) and span_of(x) == span_of(expression))
-    return next(same, statement)
 
 
 class _Expander(ast.NodeTransformer):

@@ -166,6 +166,14 @@ class FunctionSyntax:
         """Return the names that some code, or a function in it, reads or shares with an outer function."""
         return used(roots) | declared((node for root in roots for node in ast.walk(root)), ast.Nonlocal)
 
+    def text_of(self, node: ast.AST) -> str:
+        """Return the first line of a node as the user wrote it, before any temporaries. A call is its function."""
+        nodes = (x for root in self.body for x in ast.walk(root) if isinstance(x, ast.expr | ast.stmt))
+        found = next((x for x in nodes if span_of(x) == span_of(node)), node)
+        while isinstance(found, ast.Return | ast.Expr) and found.value:
+            found = found.value
+        return ast.unparse(found.func if isinstance(found, ast.Call) else found).partition("\n")[0]
+
     def binder(self) -> CodeType:
         """Return code with the function's parameters, less their defaults, that returns a dict of their values."""
         arguments, names = copied(self._arguments), [each.arg for each in self._parameters]

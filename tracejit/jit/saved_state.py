@@ -1,6 +1,6 @@
 """Whatever a call could change in memory, saved so that it can be put back.
 
-Tracing would find this more exactly, but a benchmark also runs the real function, which may not even compile.
+Tracing would find this more exactly, but `benchmark` and a rehearsal run the real function, which may not compile.
 """
 
 from __future__ import annotations
@@ -9,12 +9,14 @@ import contextlib
 import pickle
 from collections.abc import Callable, Iterable
 from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tracejit import foreign
-from tracejit.frontend.capture.reach import Entries, Holding, holdings
+from tracejit.frontend.capture.holders import read_slot
+from tracejit.frontend.capture.reach import Entries, Holding, holdings, is_users
 from tracejit.frontend.effects.draws import GENERATORS
 from tracejit.frontend.library.generators import set_state, shared_generators, state_of
 from tracejit.runtime.copies import overwrite
@@ -32,7 +34,8 @@ class SavedLocation(NamedTuple):
 class SavedState:
     """A copy of all that `roots` lead to, through containers, attributes, closures and the globals that code names."""
 
-    def __init__(self, *roots: Any) -> None:
+    def __init__(self, *roots: Any, follows: Callable[[Any], bool] = is_users) -> None:
+        self._follows = follows
         self._places: list[SavedLocation] = []
         self.has_device_arrays = False
         self._seen: dict[int, Any] = {}
@@ -64,8 +67,11 @@ class SavedState:
         elif foreign.is_dlpack_type(type(item)):
             with contextlib.suppress(BufferError, foreign.NeedsAutograd):  # a call that uses it will say so
                 self._array(item, foreign.host_view(item))
-        else:
-            return [held for holding in holdings(item) for entry in self._references(holding) for held in entry]
+        elif found := [*holdings(item, self._follows)]:
+            return [held for holding in found for entry in self._references(holding) for held in entry]
+        elif not issubclass(type(item), type | ModuleType):  # a library's object may hold the user's callbacks
+            attributes = read_slot(item, "__dict__")
+            return filter(callable, attributes.values()) if type(attributes) is dict else ()
         return ()
 
     def _generator(self, generator: Any) -> None:

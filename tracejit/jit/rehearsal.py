@@ -1,0 +1,140 @@
+"""Runs a call that has graph breaks for `explain` and `profile`, and puts back what it has changed.
+
+Only running a step tells what it returns and how long it takes. So the call is made twice, on copies of the libraries'
+objects: once to find and describe its pieces, and once to time them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import io
+import logging
+import time
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import numpy as np
+
+from tracejit import foreign
+from tracejit.errors import Source, TraceError, user_source
+from tracejit.frontend.capture.reach import holdings
+from tracejit.frontend.effects import journal
+from tracejit.frontend.effects.draws import GENERATORS
+from tracejit.frontend.recording.record import UserCall
+from tracejit.frontend.splitting.layout import Step
+from tracejit.jit import fallback
+from tracejit.jit.breaks import Splitter, cause_of
+from tracejit.jit.reachable import ReachableObjects, tuple_like
+from tracejit.jit.saved_state import SavedState
+
+if TYPE_CHECKING:
+    from tracejit.jit.compiled import Compiled
+
+Description = TypeVar("Description")
+
+
+@dataclass
+class Part(Generic[Description]):
+    """A step, or a piece with its description. Its figures are totals over one call."""
+
+    source: Source
+    what: Step | Description
+    seconds: float = 0.0
+    count: int = 0
+
+
+class _Observer(Generic[Description]):
+    def __init__(self, describe: Callable[[Compiled, UserCall], Description]) -> None:
+        self.parts: dict[object, Part[Description]] = {}
+        self._describe, self._inner = describe, 0.0  # the time of the parts within the one that is running
+
+    @contextlib.contextmanager
+    def _timing(self, part: Part) -> Iterator[None]:
+        outer, self._inner, start = self._inner, 0.0, time.perf_counter()
+        try:
+            yield
+        finally:
+            seconds = time.perf_counter() - start
+            part.seconds, part.count, self._inner = (
+                part.seconds + seconds - self._inner,
+                part.count + 1,
+                outer + seconds,
+            )
+
+    def step(self, step: Step) -> contextlib.AbstractContextManager[None]:
+        return self._timing(self.parts.setdefault(step, Part(step.source, step)))
+
+    def piece(self, compiled: Compiled, function: types.FunctionType) -> Any:
+        if compiled not in self.parts:
+            with contextlib.suppress(Exception):  # the call is about to meet it too
+                description = self._describe(compiled, UserCall(compiled.function, (function,), {}))
+                self.parts[compiled] = Part(user_source(), description)
+        if compiled not in self.parts:
+            return compiled(function)
+        try:
+            with self._timing(self.parts[compiled]):
+                return compiled(function)
+        except fallback.GraphBreak:
+            del self.parts[compiled]
+            raise
+
+
+class _Copies:
+    """Exchanges the objects whose state `SavedState` cannot see for copies. One that cannot be copied stays."""
+
+    def __init__(self, function: Any) -> None:
+        self.walk, self._memo = ReachableObjects(function, self._exchange, tuple_like), dict[int, Any]()
+
+    def _exchange(self, item: Any) -> Any:
+        owner = item.__self__ if type(item) is types.MethodType else item
+        is_saved = (
+            type(owner) in (np.ndarray, object) or isinstance(owner, GENERATORS) or foreign.is_dlpack_type(type(owner))
+        )
+        if not (is_saved or any(holdings(owner, self.walk.is_followed))):
+            with contextlib.suppress(Exception):
+                return copy.deepcopy(item, self._memo)
+        return item
+
+
+@contextlib.contextmanager
+def _unnoticed() -> Iterator[None]:
+    """Keep a call from the terminal, the log, the other ranks and autograd."""
+    level = logging.root.manager.disable
+    logging.disable()
+    try:
+        with (
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+            warnings.catch_warnings(action="ignore"),
+            journal.alone(),
+            foreign.undoing_writes(),
+        ):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def rehearse(
+    compiled: Compiled, call: UserCall, refusal: TraceError, describe: Callable[[Compiled, UserCall], Description]
+) -> list[Part[Description]]:
+    """Return the parts of a call that has met an opaque refusal, in the order in which they first run."""
+    stand_in, observer = type(compiled)(compiled.function, compiled.options), _Observer(describe)
+    splitter = Splitter(stand_in.new_piece, observer)
+    splitter.start(call.function, refusal)
+    saved = SavedState(*call, follows=_Copies(call.function).walk.is_followed)
+    whole = Step(user_source(getattr(call.function, "__name__", type(call.function).__name__)), cause_of(refusal))
+    for _ in range(2):
+        for part in observer.parts.values():
+            part.seconds = part.count = 0
+        try:
+            *args, kwargs, function = _Copies(call.function).walk.through(*call.args, call.kwargs, call.function)
+            run = fallback.around_split(stand_in, call, splitter.entering(function))
+            with _unnoticed(), contextlib.nullcontext() if splitter.home else observer.step(whole):
+                run(*args, **kwargs)
+        finally:
+            saved.restore()
+    return [part for part in observer.parts.values() if part.count]
