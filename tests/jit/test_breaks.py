@@ -4,8 +4,10 @@ import contextlib
 import copy
 import datetime
 import functools
+import itertools
 import threading
 import traceback
+import warnings
 import weakref
 import zlib
 
@@ -14,7 +16,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from scipy import integrate, interpolate, linalg, optimize, sparse, spatial, stats
+from scipy import integrate, interpolate, linalg, ndimage, optimize, sparse, spatial, stats
 from scipy.sparse.linalg import splu
 from scipy.spatial.transform import Rotation
 from sklearn.linear_model import Ridge
@@ -73,10 +75,15 @@ LIBRARY_CALLS = {
     "datetime": lambda x: x * (datetime.date(2020, 1, 1) + datetime.timedelta(days=float(x[0]) * 99)).month,
     "strings": lambda x: x * (np.where(x > 0, "up", "down") == "up"),
     "text": lambda x: x * len(f"{x.sum():.2f}"),
+    "extended precision": lambda x: (x.astype(np.longdouble) ** 2).astype(float) + x.astype(object).sum(),
+    "generic_filter": lambda x: ndimage.generic_filter(x * x, lambda window: window.sum(), 3),
+    "matrix": lambda x: np.asarray(np.matrix(x).T * np.matrix(x)) + np.frombuffer(x.tobytes()),
+    "bootstrap": lambda x: stats.bootstrap((x,), np.mean, n_resamples=20, rng=0).standard_error,
     "a C function": lambda x: x + zlib.crc32(np.round(x).astype(np.int8)) % 7,
 }
 
 
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
 @pytest.mark.parametrize("name", LIBRARY_CALLS)
 def test_library_call(name):
     compare(LIBRARY_CALLS[name], *vectors(6, 6, 8))
@@ -99,6 +106,21 @@ def test_an_object_that_changes_is_never_stale():
     for seed in range(3):
         model.fit(x, normal(8, seed=seed))
         assert_same(compiled(x), np.tanh(model.predict(x * 2)))
+
+
+def test_state_that_only_a_library_sees(capsys):
+    def function(x, counter, generator):
+        with np.printoptions(precision=2):
+            print(x * 2)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            warnings.warn("noted", stacklevel=1)
+        return x * next(counter) + generator.spawn(1)[0].normal() + len(caught)
+
+    outcomes = []
+    for run in (function, strict(function)):
+        state = itertools.count(), np.random.default_rng(0)
+        outcomes.append(([run(x, *state) for (x,) in vectors(3, 3, 3)], capsys.readouterr().out))
+    assert_same(*outcomes)
 
 
 def test_new_data_and_sizes_cost_no_traces():

@@ -1,10 +1,7 @@
 """What cannot be compiled is refused by line, and then runs in NumPy exactly once."""
 
-import datetime
-import itertools
 import os
 import pathlib
-import random
 import time
 import warnings
 from time import perf_counter
@@ -15,23 +12,17 @@ import pytest
 import tracejit
 from tests.support import assert_same, normal, strict
 
-GENERATOR, COUNTER, PATH = np.random.default_rng(0), itertools.count(), pathlib.Path(__file__)
+PATH = pathlib.Path(__file__)
 
 
 REFUSED = {
-    "spawned generator": lambda x: x + GENERATOR.spawn(1)[0].normal(),
-    "entropy": lambda x: x + random.SystemRandom().random(),
     "time": lambda x: x + time.time(),
     "imported clock": lambda x: x + perf_counter(),
-    "date": lambda x: x + datetime.datetime.now().second,
     "environment": lambda x: x + len(os.environ.get("HOME", "")),
     "open": lambda x: open(__file__).close(),
     "path": lambda x: x + len(PATH.read_text()),
-    "iterator": lambda x: x + next(COUNTER),
-    "type of an iterator": lambda x: type(COUNTER).__name__,
-    "whether it is callable": lambda x: callable(COUNTER),
+    "NumPy's files": lambda x: np.loadtxt(["1 2"]) * x[0],
     "identity": lambda x: id(x + 1),
-    "extended precision": lambda x: x.astype(np.longdouble),
 }
 
 
@@ -100,16 +91,6 @@ def test_a_seeded_generator_is_a_constant():
     compiled = strict(function)
     for seed in (0, 1, 2, 0):
         assert_same(compiled(normal(3), seed), function(normal(3), seed))
-
-
-@pytest.mark.parametrize(
-    "x",
-    [np.ma.array([1.0, 2.0], mask=[0, 1]), np.ones(2, np.longdouble), np.ones(2, object)],
-    ids=repr,
-)
-def test_unusual_arrays_fall_back(x):
-    with pytest.warns(tracejit.FallbackWarning):
-        assert tracejit.compile(lambda x: (x * 2).sum())(x) == (x * 2).sum()
 
 
 def test_attributes_of_a_compiled_function_fall_back():

@@ -14,6 +14,7 @@ import pytest
 import tracejit
 from tests.support import ROOT, assert_same, interpreting, normal, strict
 from tracejit import nn, optim
+from tracejit.jit.options import Options
 
 DUPLICATES = {
     "copy": copy.copy,
@@ -86,7 +87,7 @@ def test_what_has_an_importable_name_goes_by_it(duplicate):
 
 def test_anything_else_takes_its_options_along(duplicate):
     twin = duplicate(tracejit.compile(energy, device="cuda", strict=True, precision="fast", debug_nans=True))
-    assert twin.options == (True, False, "cuda", "fast", True)
+    assert twin.options == Options(strict=True, device="cuda", precision="fast", debug_nans=True)
 
 
 def with_nothing_saved(x):

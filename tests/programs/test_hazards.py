@@ -128,8 +128,8 @@ def test_layouts_are_not_confused():
     compiled = strict(lambda x: x * 5 + 1)
     for x in (base[:2, :3].copy(), swapped):
         assert_same(compiled(x), x * 5 + 1)
-    with pytest.raises(tracejit.TraceError, match=r"MaskedArray.*its mask"):
-        compiled(np.ma.masked_less(base[:2, :3].copy(), 0))
+    masked = np.ma.masked_less(base[:2, :3].copy(), 0)
+    assert compiled(masked).tolist() == (masked * 5 + 1).tolist()
 
 
 def test_arguments_that_share_memory(device):

@@ -107,7 +107,7 @@ def test_a_difference_survives_shrinking():
 
 def test_a_run_counts_refusals_by_cause(capsys):
     agreed = PROGRAM.replace("step(2)", "step(0)")
-    refused = agreed.replace('print("row", i)', "list(np.nditer(table[i]))")
+    refused = agreed.replace('print("row", i)', "np.shares_memory(table, table)")
     with interpreting():
         assert not run(enumerate([agreed, refused]), shrinks=False)
     assert "1 refused: " in (output := capsys.readouterr().out)

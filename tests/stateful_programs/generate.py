@@ -22,7 +22,10 @@ _PRELUDE = {
     **{name: f"import {name}" for name in _MODULES},
     "mock": "from unittest import mock",
     "np": "import numpy as np",
-    **{name: f"from scipy import {name}" for name in ("interpolate", "sparse", "stats")},
+    **{name: f"from scipy import {name}" for name in ("integrate", "interpolate", "sparse", "stats")},
+    **{name: f"from tests.stateful_programs.kernels import {name}" for name in ("halve", "rotate")},
+    "pd": "import pandas as pd",
+    "Ridge": "from sklearn.linear_model import Ridge",
     "Rotation": "from scipy.spatial.transform import Rotation",
 }
 _HELPERS = {
@@ -57,7 +60,8 @@ _HELPERS = {
     """,
 }
 
-# Statements that contain others. $block is a few statements, $raise may raise, and $scope repeats declarations.
+# Statements that contain others. $block is a few statements, $raise may raise, $scope repeats declarations,
+# and $call has a library call the function back.
 _COMPOUNDS = {
     "if $test:\n    $block": 2 * COMMON,
     "if $test:\n    $block\nelse:\n    $block": COMMON,
@@ -70,9 +74,14 @@ _COMPOUNDS = {
     'with np.errstate(all="ignore"):\n    $block': RARE,
     "def helper$id():\n    $scope\n    $block\nhelper$id()": COMMON,
     "def stages$id():\n    $scope\n    $block\n    yield\n    $block\nfor _ in stages$id():\n    $block": OCCASIONAL,
+    "def back$id(t):\n    $scope\n    $block\n    return t * k\nseen.append(x * $call)": COMMON,
     "def side$id():\n    $scope\n    $block\n    return x\ncond($test, side$id, lambda: -x)": RARE,
     "def turn$id(total, e):\n    $scope\n    $block\n    return total + e, None\nscan(turn$id, x[0], x)": RARE,
 }
+_CALLBACKS = """
+    np.vectorize(back$id, otypes=[float])($y[:2]).sum()
+    integrate.fixed_quad(back$id, 0, $v, n=2)[0]
+"""
 _TESTS = """
     x.sum() > 2.37
     x[$i] > 0.87
@@ -175,7 +184,7 @@ class Writer:
         """Each value in `given` is a function that returns the text for its placeholder."""
         makers = {"n": self.constant, "v": self.number, "y": self.array, "i": self.index, "test": self.test} | given
         chosen = re.sub(r"<<(.*?)>>", lambda found: self.rng.choice(found[1].split("|")), template)
-        return re.sub(r"\$(item|it|id|test|block|raise|scope|[nvyi])", lambda found: makers[found[1]](), chosen)
+        return re.sub(r"\$(item|it|id|test|block|call|raise|scope|[nvyi])", lambda found: makers[found[1]](), chosen)
 
     def form(self, forms, **given):
         return self.fill(choose(self.rng, weights_of(forms)), **given)
@@ -303,6 +312,7 @@ class BodyWriter(Writer):
         parts = {
             "id": lambda: suffix,
             "block": lambda: self.block(self.rng.randint(1, 2), depth),
+            "call": lambda: self.form(_CALLBACKS, id=lambda: suffix),
             "raise": lambda: self.form(_RAISES),
             "scope": lambda: "\n".join(self.declarations),
         }

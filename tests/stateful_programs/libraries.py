@@ -154,6 +154,47 @@ KINDS = [
         changes="<<$it.c[-1] += $n|$it.c = $it.c * 2>>",
     ),
     LibraryKind(
+        "data frame",
+        OCCASIONAL,
+        makes='pd.DataFrame({"a": $y, "b": [$n, $n, $n]}<<|, copy=False>>)',
+        reads="""
+            <<$it["a"].to_numpy()[$i]|$it.b.sum()|len($it.columns)|($it["b"] * $y).max()>>
+            ($it.to_numpy().T @ $y)[0]
+        """,
+        writes="""
+            $it["<<a|c>>"] = $y * $v
+            $it.iloc[$i, 1] += $v
+        """,
+    ),
+    LibraryKind(
+        "estimator",
+        OCCASIONAL,
+        makes="Ridge().fit(np.eye(3), $y)",
+        reads="<<$it.predict($y[None])[0]|$it.coef_[$i]|($it.coef_ * $y).sum()>>",
+        writes="<<$it.fit(np.eye(3), $y)|$it.coef_[0] += $v|$it.alpha += 1>>",
+    ),
+    LibraryKind(
+        "masked array",
+        OCCASIONAL,
+        makes="np.ma.masked_array($y, [<<0|1>>, 0, 0])",
+        reads="<<$it.sum()|$it.filled($v)[$i]|$it.data[1]|($it * $y).max()|$it.count()>>",
+        writes="$it[<<0|1>>] = $v",
+    ),
+    LibraryKind(
+        "dates and strings",
+        OCCASIONAL,
+        makes='np.array(["2020-01-0<<1|2>>", "2021-03-04", "2019-05-06"]<<|, "M8[D]">>)',
+        reads='<<($it.astype("M8[D]") - np.datetime64("2020")).astype(float)[$i]|($it == $it[0]) @ $y|$it.argmax()>>',
+        writes="$it[$i] = $it[1]",
+    ),
+    LibraryKind(
+        "compiled by numba",
+        OCCASIONAL,
+        makes="<<halve|rotate>>",
+        reads="$it($y)",
+        writes="$it($y)",
+    ),
+    LibraryKind(
         "sparse matrix",
         2 * OCCASIONAL,
         makes="sparse.<<csr_array|csr_matrix|csc_array|coo_array>>(np.<<diag|diag|vander>>([1.0, 2.0, $n]))",

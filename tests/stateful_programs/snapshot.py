@@ -15,8 +15,10 @@ import weakref
 from contextlib import suppress
 
 import numpy as np
+import pandas as pd
 from scipy import interpolate, sparse
 from scipy.spatial.transform import Rotation
+from sklearn.linear_model import Ridge
 
 from tracejit.jit.compiled import Compiled
 
@@ -36,6 +38,9 @@ _CONTENTS = {
     queue.Queue: lambda x: x.queue,
     weakref.ref: lambda x: x(),
     Rotation: lambda x: x.as_quat(),
+    pd.DataFrame: lambda x: {name: x[name].to_numpy().copy() for name in x},
+    Ridge: lambda x: (x.coef_, x.alpha),
+    np.ma.MaskedArray: lambda x: np.ma.getmaskarray(x).copy(),
     interpolate.PPoly: lambda x: x.c,
     (sparse.sparray, sparse.spmatrix): lambda x: (x.data, x.toarray()),
     (bytearray, memoryview, array.array): list,

@@ -389,7 +389,7 @@ def a_cell_that_is_filled_later(compile):
     return first, scaled(np.ones(1))
 
 
-@falls_back
+@compiles
 def a_piece_with_an_effect(compile):
     calls = []
     function = compile(lambda x: np.piecewise(x, [x < 0], [lambda v: calls.append(1) or -v, 2.0]))
@@ -413,14 +413,14 @@ def a_trap_as_a_decorator(compile):
         compile(np.errstate(divide="raise")(lambda x: 1 / x))(np.zeros(1))
 
 
-@falls_back
+@compiles
 def a_class_that_draws(compile):
     np.random.seed(0)
     function = compile(lambda points: points @ Rotation.random().as_matrix())
     return [function(np.eye(3)) for _ in range(3)]
 
 
-@falls_back
+@compiles
 def a_ufunc_that_calls_python(compile):
     state = {"k": 2.0}
     curve = np.frompyfunc(lambda v: v * state["k"], 1, 1)

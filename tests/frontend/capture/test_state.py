@@ -151,12 +151,11 @@ def test_an_overlap_is_noticed_whenever_it_comes():
     assert_same(ours, theirs)
 
 
-def test_byte_swapped_arrays_compile_only_where_results_are_native():
+def test_byte_swapped_arrays_keep_their_order_where_numpy_does():
     x = np.arange(4.0).astype(np.dtype(float).newbyteorder())
     check(lambda x, y: (y * x + x[1:2], np.sqrt(x), x.sum(), 2 - x, x[0], x.astype(int), x), x, np.ones(4))
     for function in (np.copy, lambda x: x[1:], lambda x: x.__iadd__(1), lambda x: np.add(x, 1, out=x)):
-        with pytest.raises(tracejit.TraceError):
-            strict(function)(x)
+        check(function, x)
 
 
 def test_an_aux_result_may_be_a_strided_argument():

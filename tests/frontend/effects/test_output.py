@@ -88,9 +88,9 @@ def read_later(x):
         read_later,
     ],
 )
-def test_text_that_is_read_is_left_to_numpy(function):
-    with interpreting(), pytest.warns(tracejit.FallbackWarning):
-        assert tracejit.compile(function)(np.array([1.25])) == function(np.array([1.25]))
+def test_text_that_is_read_is_the_real_text(function):
+    with interpreting():
+        assert strict(function)(np.array([1.25])) == function(np.array([1.25]))
 
 
 class Counting:
@@ -168,7 +168,7 @@ def with_prefix(prefix, text):
 )
 def test_no_placeholder_is_ever_seen(function, capsys):
     expected = function(np.array([1.25])), capsys.readouterr()
-    with interpreting(), pytest.warns(tracejit.FallbackWarning):
+    with interpreting(), warnings.catch_warnings(action="ignore"):  # a function that uses `locals` falls back
         assert (tracejit.compile(function)(np.array([1.25])), capsys.readouterr()) == expected
 
 
@@ -235,10 +235,10 @@ def test_text_may_be_appended_to_a_log():
         for value in (1.0, 2.0, 3.0):
             compiled(np.array([value]), log)
         assert (log, compiled.cache_info().misses) == (["1.0", "2.0", "3.0"], 1)
-        with pytest.raises(tracejit.TraceError, match="text"):
-            strict(lambda x, log: log.append(f"{x[0]:.1f}") or len(log[-1]))(np.ones(1), log)
-        with pytest.raises(tracejit.TraceError, match="text"):
-            strict(lambda x, log: log.append((0, f"{x[0]:.1f}")) or len(log[-1][1]))(np.ones(1), log)
+        read_back = strict(lambda x, log: log.append(f"{x[0]:.1f}") or len(log[-1]))
+        nested = strict(lambda x, log: log.append((0, f"{x[0]:.1f}")) or len(log[-1][1]))
+        lengths = read_back(np.ones(1), log), nested(np.full(1, 10.0), log)
+    assert lengths == (3, 4)
 
 
 def test_clocks_are_read_around_the_program():

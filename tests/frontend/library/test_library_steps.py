@@ -174,7 +174,7 @@ def test_equal_guarded_steps_merge():
 def test_an_error_in_a_step_can_be_caught():
     def function(a):
         try:
-            return np.linalg.cholesky(a)
+            return np.linalg.cholesky(a) + 1
         except LinAlgError:
             return a * 0
 
@@ -225,16 +225,11 @@ def written_after_a_view(x):
 
 
 REFUSED = {
-    "call back": lambda x: ndimage.generic_filter(x, lambda window: window.sum(), 3),
     "lies in memory": lambda x: np.lib.array_utils.byte_bounds(x),
-    "returns a matrix": lambda x: np.asmatrix(x),
-    "`tobytes` turns floats into bits": lambda x: np.frombuffer(x.tobytes()),
     "shares memory": written_after_a_view,
-    "bootstrap": lambda x: stats.bootstrap((x,), np.mean),
 }
 
 
-@pytest.mark.filterwarnings("ignore:the matrix subclass")
 @pytest.mark.parametrize("reason", REFUSED)
 def test_what_is_no_pure_function_of_arrays_is_refused(reason):
     with pytest.raises(tracejit.TraceError, match=reason):

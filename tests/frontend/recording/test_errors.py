@@ -85,7 +85,7 @@ def test_missing_arguments():
 
 def test_a_refusal_can_be_pickled():
     with pytest.raises(tracejit.TraceError) as caught:
-        strict(lambda x: x.astype(object))(normal(2))
+        strict(lambda x: np.load(__file__))(normal(2))
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 

@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from numpy.random import default_rng
-from scipy import special
 from scipy.linalg import blas
 
 import tracejit
@@ -85,21 +84,9 @@ def test_converting_a_swapped_array_makes_a_copy():
         assert_same(strict(converted)(normal(3).astype(">f8")), normal(3) + 1)
 
 
-def within(make_context):
-    def function(x):
-        with make_context():
-            print(x)
-
-    return function
-
-
 def logs_an_object(x):
     logging.getLogger("tracejit.tests").error("%s", SimpleNamespace(x=x))
     x += 1
-
-
-def changes_what_it_picked(x):
-    default_rng().choice([{"count": 0}, {"count": 1}])["count"] += 1
 
 
 def writes_to_what_it_may_pick(x):
@@ -110,16 +97,7 @@ def writes_to_what_it_may_pick(x):
 
 
 REFUSED = {
-    "print options": within(lambda: np.printoptions(precision=2)),
-    "print options for good": lambda x: np.set_printoptions(precision=2),
-    "another stream": within(lambda: contextlib.redirect_stdout(None)),
-    "warnings as errors": within(lambda: warnings.catch_warnings(action="error")),
-    "recorded warnings": within(lambda: warnings.catch_warnings(record=True)),
-    "errors of special functions": within(lambda: special.errstate(all="raise")),
-    "the date": lambda x: print(np.datetime64("now")),
     "a logged object": logs_an_object,
-    "a list that a step changes": lambda x: np.random.shuffle(x=[1, 2, 3, 4, 5, 6, 7, 8, 9, 10, x[0]]),
-    "a dict that a step returns": changes_what_it_picked,
     "an array that a step may return": writes_to_what_it_may_pick,
 }
 

@@ -20,7 +20,7 @@ from tracejit.errors import PACKAGE_FOLDER, Source, TraceError
 from tracejit.frontend.core.host_values import pin_contents
 from tracejit.frontend.core.numbers import number_of
 from tracejit.frontend.core.special_methods import OperatorMixin, special, text_method
-from tracejit.frontend.core.trace import Trace, current_trace, refuse
+from tracejit.frontend.core.trace import Trace, current_trace, refuse, refuse_opaque
 from tracejit.frontend.core.views import BasicView, ViewStep, Write, look, put, stored_part, whole
 from tracejit.ir import ops
 from tracejit.ir.dtypes import part_dtype
@@ -331,7 +331,7 @@ class Tracer(OperatorMixin):
         """
         trace, is_fixed = current_trace(), self.make_known()
         if not is_fixed and not (self.dtype.kind in "biu" and self.size == 1):
-            refuse(
+            refuse_opaque(
                 f"{purpose} needs the contents of a {self.dtype}{list(self.shape)} array, which are not known until "
                 "the call runs. Keep it as an array, or move this outside the function."
             )
