@@ -21,6 +21,7 @@ from tracejit.frontend.library.known import impure_methods
 from tracejit.frontend.library.steps import SparseStandIn, call_step, without_drawing
 from tracejit.frontend.library.trials import is_compressed
 from tracejit.frontend.operands import from_array, specimen, traced_within
+from tracejit.frontend.records import RecordArray, adopted_records, has_separate_fields
 from tracejit.frontend.scalars import choices
 from tracejit.ir.assumptions import has_symbols
 from tracejit.ir.dtypes import DTYPES
@@ -51,6 +52,8 @@ def dispatch(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     name = getattr(function, "__name__", "call")
     for x in filter(is_list_stand_in, args):
         return run_operation(name, contents_of(x).passed_to, function, args, kwargs, partial(dispatch, function))
+    if args and type(args[0]) is RecordArray:
+        return RecordArray.__array_function__(args[0], function, (), args, kwargs)
     if deque in map(type, args):  # to NumPy it is a sequence like any other
         args = tuple(list(x) if type(x) is deque else x for x in args)
     if choices.is_among(function, args, kwargs):
@@ -257,6 +260,10 @@ def _adopt(
     ):
         items = [_adopt(name, item, passed, earlier) for item in result]
         return items if isinstance(result, list) else tuple.__new__(type(result), items)
+    if type(result) in (np.ndarray, np.recarray) and has_separate_fields(result.dtype):
+        is_new = not any(np.may_share_memory(array, result) for _, array in passed) and result.flags.carray
+        if is_new and not result.dtype.hasobject and current_trace().may_roll(source := current_builder().source):
+            return adopted_records(result, source)
     if type(result) is not np.ndarray or result.dtype not in DTYPES:
         refuse_impure_methods(current_trace(), type(result))
         return result

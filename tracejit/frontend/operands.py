@@ -10,6 +10,7 @@ import numpy as np
 from tracejit.frontend.core import strides
 from tracejit.frontend.core.extents import are_all_equal
 from tracejit.frontend.core.numbers import Number, number_of
+from tracejit.frontend.core.poison import refuse_if_poison
 from tracejit.frontend.core.trace import current_trace, refuse_opaque
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.ir import ops
@@ -98,6 +99,7 @@ def as_array(x: Any, dtype: Any = None) -> Any:
         return Tracer.holding(x.as_input(supported(np.asarray(x.current).dtype if dtype is None else dtype)))
     if not traced_within(x):
         if isinstance(x, np.ndarray) and type(x) is not np.ndarray:
+            refuse_if_poison(x)
             refuse_opaque(f"{type(x).__name__} has its own arithmetic, which cannot be compiled. Use a plain ndarray.")
         return from_array(np.asarray(x, dtype))
     shape, found = _survey(x)

@@ -23,6 +23,7 @@ from tracejit.frontend.numpy_api import sums
 from tracejit.frontend.numpy_api.complex_numbers import to_complex
 from tracejit.frontend.numpy_api.conversions import to_float, to_int, traced_max, traced_min
 from tracejit.frontend.numpy_api.methods import length
+from tracejit.frontend.records import RecordArray
 from tracejit.frontend.rolling.long_loops import watched_range
 from tracejit.frontend.scalars.choices import Choice, give_up
 
@@ -58,7 +59,8 @@ def _ask(question: Callable[..., Any], x: Any, *rest: Any) -> Any:
 
 def class_of(x: Any) -> type:
     """Return the class of what `x` stands for. For an object of the user's, that is the clone."""
-    refuse_if_poison(x)
+    if type(x) is not RecordArray:
+        refuse_if_poison(x)
     kind = _ask(type, x)
     if not str(kind.__module__).startswith("tracejit.frontend"):
         return kind

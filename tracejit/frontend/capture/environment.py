@@ -32,24 +32,28 @@ from tracejit.frontend.capture.history import History
 from tracejit.frontend.capture.holders import UNREAD, Change, Holder, NamespaceHolder, read_slot, slots_holder
 from tracejit.frontend.capture.immutables import PLAIN, Identities, is_constant, is_fixed
 from tracejit.frontend.capture.logs import GrowingLogHolder, Log, LogHolder, holder_of
+from tracejit.frontend.capture.overlaps import view_of_another
+from tracejit.frontend.capture.records import capture_records
 from tracejit.frontend.capture.snapshots import StateSnapshot
 from tracejit.frontend.capture.sparse import CapturedMatrix, MadeMatrix, MatrixSource
 from tracejit.frontend.capture.swapped import Swapped
 from tracejit.frontend.core import error_state
 from tracejit.frontend.core.mentions import DELETING
 from tracejit.frontend.core.numbers import Number, is_number_type
-from tracejit.frontend.core.overlap import lies_in, offset_in, strides_of, view_like
 from tracejit.frontend.core.poison import Poison, untraceable
 from tracejit.frontend.core.trace import Trace, refuse
 from tracejit.frontend.core.tracer import Tracer
 from tracejit.frontend.effects.draws import GENERATORS, CapturedGenerator
 from tracejit.frontend.effects.output import Output
+from tracejit.frontend.effects.packed_fields import PackedFields
 from tracejit.frontend.library import known
 from tracejit.frontend.library.replacement import Replacement, replaced_by
 from tracejit.frontend.operands import from_array
+from tracejit.frontend.records import has_separate_fields
 from tracejit.frontend.rolling.lists import note_captured
 from tracejit.ir.dtypes import DTYPES
 from tracejit.ir.graph import ArrayType
+from tracejit.ir.index import dense_strides
 
 _BY_REPRESENTATION = (complex, range, Decimal, Fraction, np.finfo, np.iinfo)
 _ALIASED = "which of its inputs are one object changes"
@@ -306,6 +310,10 @@ class Environment:
             return self._equal(real, name)
         if kind in (np.ndarray, np.memmap):
             return self._array(real, name, label)
+        if kind in (np.recarray, np.void, np.record) and has_separate_fields(real.dtype):
+            self.require_type(name, real)
+            copy = real.copy() if self.is_dry_run else capture_records(self, real, name, label)
+            return self.remember(real, name, copy, mutable=True)
         if kind in (list, deque, dict, defaultdict):
             return self._container(real, name, label)
         if (copy := self.output.stand_in(real, name)) is not None:
@@ -391,32 +399,12 @@ class Environment:
             copy = real.copy(order="K")
             copy.flags.writeable = real.flags.writeable
             return copy
-        if label in self.trace.options.joined and real.dtype in DTYPES:
-            for whole in self._wholes(real, name, label):
-                if (view := self._part(real, name, *whole)) is not None:
-                    return view
+        if has_separate_fields(real.dtype):
+            return capture_records(self, real, name, label)
+        is_joined = label in self.trace.options.joined and real.dtype in DTYPES
+        if is_joined and (view := view_of_another(self, real, name, label, self._inputs)) is not None:
+            return view
         return self._input(real, name, label)
-
-    def _wholes(self, real: np.ndarray, name: str, label: str) -> Iterator[tuple[np.ndarray, str, Any]]:
-        """Return the arrays that it lies in, with their names and copies. Between libraries, only addresses tell."""
-
-        def holds(whole: np.ndarray) -> bool:
-            return whole.dtype == real.dtype and whole.flags.writeable and lies_in(real, whole)
-
-        if type(base := real.base) is np.ndarray and holds(base):
-            yield base, f"{name}.base", self.capture(base, f"{name}.base", f"{label}.base")
-        yield from ((whole, key, self.arrays[key]) for key, whole in self._inputs.items() if holds(whole))
-
-    def _part(self, real: np.ndarray, name: str, whole: np.ndarray, whole_name: str, whole_copy: Any) -> Any:
-        if (view := view_like(real, whole, whole_copy)) is None:
-            return None
-        layouts.require_layout(self, real, name)
-        self.guard_function.require(
-            f"{self.guard_function.constant(offset_in)}({name}, {whole_name}) == {offset_in(real, whole)} "
-            f"and {name}.flags.writeable is {real.flags.writeable}",
-            "the way in which {} overlaps another array changes",
-        )
-        return Tracer(view.storage, view.views, view.shape, strides_of(real), np.ndarray, real.flags.writeable)
 
     def _device_array(self, real: Any, view: Any, name: str, label: str) -> Any:
         self.has_device_arrays = True
@@ -430,7 +418,10 @@ class Environment:
         return self.remember(real, name, copy, mutable=True)
 
     def _input(self, real: Any, name: str, label: str) -> Any:
-        is_usable = real.dtype in DTYPES and not any(stride % real.itemsize for stride in real.strides)
+        is_packed = real.dtype in DTYPES and layouts.is_packed(real)
+        is_copied = is_packed and isinstance(real, np.ndarray)
+        is_copied = is_copied and layouts.spacing_of(real.shape, real.strides, real.itemsize) is not None
+        is_usable = real.dtype in DTYPES and (is_copied or not is_packed)
         if not is_usable:
             layouts.require_layout(self, real, name)
         if isinstance(real, np.ndarray) and not real.dtype.isnative and (native := real.dtype.newbyteorder()) in DTYPES:
@@ -438,13 +429,16 @@ class Environment:
             converted = self.guard_function.assign(f"{name}.astype({self.guard_function.constant(native)})")
             return Swapped(real.dtype, self._input(real.astype(native), converted, ""))
         if not is_usable:
-            problem = f"the dtype {real.dtype}" if real.dtype not in DTYPES else "a field of a packed record"
+            problem = f"the dtype {real.dtype}" if real.dtype not in DTYPES else "this layout of a packed field"
             message = f"{problem} cannot be compiled. Convert the array to a native integer, float32 or float64 one."
             return Poison(real, message)
         shape, strides = layouts.capture_layout(self, real, name, label)
         if (contents := real if isinstance(real, np.ndarray) else None) is not None:
             self._inputs[name] = contents
-        value = self.trace.input(name, ArrayType(shape, real.dtype), strides, contents)
+        if is_copied:
+            self.trace.effect(PackedFields).names.append(name)
+        given = (dense_strides(shape), real.copy()) if is_copied else (strides, contents)
+        value = self.trace.input(name, ArrayType(shape, real.dtype), *given)
         if contents is not None and contents.size == 1 and contents.dtype.kind in "iu":
             self.trace.integer_inputs[value] = name, label
         self.arrays[name] = Tracer.holding(value, strides, writable=real.flags.writeable)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from tracejit.frontend.core.overlap import strides_of
 from tracejit.frontend.core.trace import refuse
+from tracejit.frontend.records import refuse_strides, spaced
 from tracejit.ir.graph import Shape
 from tracejit.ir.index import dense_strides
 from tracejit.ir.sizes import Size, value_of
@@ -32,6 +33,39 @@ def _require(environment: Environment, real: Any, name: str, shape: Shape, other
     environment.guard_function.require(" and ".join(conditions), _FIXED if Size in map(type, shape) else _REASON)
 
 
+def is_packed(real: Any) -> bool:
+    """Return whether an array's strides are no whole numbers of elements."""
+    return any(stride % real.itemsize for stride in real.strides)
+
+
+@lru_cache(maxsize=256)
+def spacing_of(shape: Shape, strides: Shape, itemsize: int) -> tuple[tuple[int, bool, bool], ...] | None:
+    """Return the long axes from the innermost on, each with whether it runs backwards and whether it leaves a gap.
+
+    None if elements overlap.
+    """
+    found, reach, covered = [], itemsize, itemsize
+    for step, axis in sorted((abs(stride), axis) for axis, stride in enumerate(strides) if shape[axis] > 1):
+        if step < covered and 0 not in shape:
+            return None
+        found.append((axis, strides[axis] < 0, step != reach))
+        reach, covered = step * shape[axis], covered + step * (shape[axis] - 1)
+    return tuple(found)
+
+
+def _packed_strides(environment: Environment, real: Any, name: str, shape: Shape) -> Shape:
+    """Return strides in elements that have gaps where a packed array's have, and guard those gaps."""
+    spacing, function = spacing_of(real.shape, real.strides, real.itemsize), environment.guard_function.constant
+    same = f"{function(spacing_of)}({name}.shape, {name}.strides, {real.itemsize}) == {spacing}"
+    _require(environment, real, name, shape, [same])
+    refuse_strides()
+    strides, reach = list(dense_strides(shape)), 1
+    for axis, is_reversed, has_gap in spacing or ():
+        step = spaced(reach) if has_gap else reach
+        strides[axis], reach = -step if is_reversed else step, step * shape[axis]
+    return tuple(strides)
+
+
 def capture_layout(environment: Environment, real: Any, name: str, label: str) -> tuple[Shape, Shape]:
     """Return an array's shape and its strides in elements, and guard them and its dtype."""
     key = environment.history_key(f"{label} of rank {len(real.shape)}")
@@ -48,6 +82,8 @@ def capture_layout(environment: Environment, real: Any, name: str, label: str) -
         return sign * size_of(abs(actual[axis]), expression, f"the stride along axis {axis}")
 
     shape = tuple(size_of(extent, f"{name}.shape[{axis}]", f"axis {axis}") for axis, extent in enumerate(real.shape))
+    if is_packed(real):
+        return shape, _packed_strides(environment, real, name, shape)
     actual, strides = strides_of(real), list(dense_strides(shape))
     # No element is found by the stride of a unit axis, or by any of an empty array, and NumPy leaves them arbitrary.
     moving = [] if 0 in real.shape else [axis for axis, extent in enumerate(real.shape) if extent > 1]

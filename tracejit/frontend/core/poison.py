@@ -54,7 +54,7 @@ def is_list_stand_in(x: Any) -> bool:
     return issubclass(type(x), ListStandIn)
 
 
-def contents_of(items: ListStandIn) -> Any:
+def contents_of(items: Poison) -> Any:
     return object.__getattribute__(items, "contents")
 
 

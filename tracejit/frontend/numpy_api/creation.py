@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tracejit.frontend import records
 from tracejit.frontend.core import strides
 from tracejit.frontend.core.extents import as_extent, as_shape
 from tracejit.frontend.core.registry import Registry
@@ -73,7 +74,12 @@ def full_like(a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, s
 
 
 def _uniform(fill: int) -> Callable[..., Any]:
-    return lambda shape, dtype=None, order="C", *, like=None: _filled(shape, fill, dtype, order)
+    def implementation(shape: Any, dtype: Any = None, order: str = "C", *, like: Any = None) -> Any:
+        if not fill and order == "C" and records.has_separate_fields(np.dtype(dtype)):
+            return records.zeroed(as_shape(shape), np.dtype(dtype))
+        return _filled(shape, fill, dtype, order)
+
+    return implementation
 
 
 def _uniform_like(fill: int) -> Callable[..., Any]:

@@ -27,6 +27,7 @@ from tracejit.frontend.numpy_api import (
     conversions,
     creation,
     lengths,
+    record_arrays,
     shapes,
     subscripts,
 )
@@ -34,6 +35,7 @@ from tracejit.frontend.numpy_api.array_api import STANDARD_ATTRIBUTES
 from tracejit.frontend.numpy_api.operators import IN_PLACE_OPERATORS, OPERATORS, PYTHON_NUMBERS
 from tracejit.frontend.numpy_api.padded import is_padded
 from tracejit.frontend.operands import as_array, assignable, require_storable, specimen
+from tracejit.frontend.records import RecordArray
 from tracejit.frontend.scalars import choices, integers
 
 _AS_FUNCTIONS = (
@@ -87,6 +89,8 @@ def length(x: Any, /) -> Any:
     """Return `len(x)`, which unlike `__len__` may give a traced integer."""
     if is_list_stand_in(x):
         return run_operation("len", contents_of(x).traced_length)
+    if type(x) is RecordArray and not contents_of(x).is_scalar:
+        x = contents_of(x).outline
     if type(x) is Tracer and x.selection is not None:
         return number_of(run_operation("len", x.selection.traced_shape)[0])
     return number_of(_length(x)) if type(x) is Tracer else len(x)
@@ -119,6 +123,8 @@ def _array_attribute(self: Tracer, name: str) -> Any:
     _require_attribute(self.python_type, name)
     if not callable(getattr(self.python_type, name)) or name in ("resize", "setflags", "tofile", "dump"):
         refuse(f"`.{name}` of a traced array cannot be compiled.")
+    if name == "view":
+        return partial(run_operation, name, record_arrays.view, self)
     method = getattr(self.python_type, name)
     is_bound = hasattr(method, "__self__")  # a class method, such as `fromhex`
     return partial(run_operation, name, call_library, name, method, *([] if is_bound else [self]))

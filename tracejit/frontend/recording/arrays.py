@@ -18,6 +18,7 @@ from tracejit.frontend.core import strides
 from tracejit.frontend.core.trace import refuse
 from tracejit.frontend.core.tracer import Origin, Storage, Tracer
 from tracejit.frontend.core.views import BasicView, ViewStep
+from tracejit.frontend.records import Records, field_at, fields_of
 from tracejit.ir import ops
 from tracejit.ir.graph import Shape, Value
 from tracejit.ir.index import dense_strides, overlaps_itself
@@ -25,10 +26,14 @@ from tracejit.ir.specialize import sizes_in, specialized
 
 
 def array_results(
-    environment: Environment, tracers: dict[str, Tracer]
+    environment: Environment, results: dict[str, Tracer | Records]
 ) -> tuple[dict[str, tuple[Value, Shape]], list[str]]:
     """Return the graph's results by name, and the lines that make the tracers' counterparts from them."""
+    tracers = {name: x for name, x in results.items() if type(x) is Tracer}
     arrays = _ResultArrays(environment, list(tracers.values()))
+    for name, x in results.items():
+        if type(x) is Records:
+            arrays.assemble(name, x)
     for name, tracer in tracers.items():
         arrays.define(name, tracer)
     return arrays.outputs, arrays.lines
@@ -43,6 +48,19 @@ class _ResultArrays:
         self._users = Counter([*self._arguments, *[tracer.storage.identity for tracer in tracers]])
         self._wholes = {identity: name for identity, (name, _) in self._arguments.items()}
         self._remade: dict[Any, str] = {}  # the results of each library call that the guard function repeats
+
+    def assemble(self, name: str, records: Records) -> None:
+        """Bind `name` to a new record array. Results that show one of its fields become views of it."""
+        constant = self._guard_function.constant
+        blank = f"{constant(np.zeros)}({records.outline.shape}, {constant(records.dtype)})"
+        self.lines.append(
+            f"{name} = {blank}" + ("" if records.kind is np.ndarray else f".view({constant(records.kind)})")
+        )
+        for path in fields_of(records.dtype):
+            if type(field := records.field(path)) is Tracer:
+                whole = self._wholes[field.storage.identity] = f"{constant(field_at)}({name}, {path!r})"
+                self._users[field.storage.identity] += 1
+                self.lines.append(f"{whole}[...] = {self._output(field.read(), dense_strides(field.shape))}")
 
     def define(self, name: str, tracer: Tracer) -> None:
         """Bind `name` to the real counterpart of `tracer`."""

@@ -28,6 +28,7 @@ from tracejit.frontend.effects.draws import CapturedGenerator, call_method, name
 from tracejit.frontend.effects.output import MARKER, FormatString
 from tracejit.frontend.library.known import home_of, is_pure_ufunc, is_users_class
 from tracejit.frontend.library.replacement import Replacement, replaced_by
+from tracejit.frontend.records import RecordArray, Records, copy_other_fields
 from tracejit.frontend.scalars.choices import Choice, sides_of
 from tracejit.ir.dtypes import bfloat16_type
 from tracejit.tree import FrozenDict
@@ -53,7 +54,7 @@ class Results:
         self._environment, self._guard_function = environment, environment.guard_function
         self._names = dict(environment.origins)
         self._spelled: list[Any] = []  # keeps the ids in `_names` in use
-        self.tracers: dict[str, Tracer] = {}
+        self.tracers: dict[str, Tracer | Records] = {}
         self.lines: list[str] = []  # to follow those that define the tracers' names
 
     def spell_result(self, x: Any) -> str:
@@ -95,6 +96,8 @@ class Results:
         name = self._names[id(x)] = guard_function.fresh()
         if kind is Tracer:
             self.tracers[name] = x
+        elif kind is RecordArray:
+            self._build_records(name, contents_of(x))
         elif is_list_stand_in(x):
             make, arguments = contents_of(x).recipe()
             self.lines.append(f"{name} = {guard_function.constant(make)}(*{self.spell(arguments)})")
@@ -125,6 +128,17 @@ class Results:
         else:
             self._build(name, x)
         return name
+
+    def _build_records(self, name: str, records: Records) -> None:
+        """Add the lines that make a record array, or those fields of a new one that the program does not compute."""
+        constant = self._guard_function.constant
+        if records.owns:
+            self.tracers[name] = records
+        if records.origin is not None:
+            origin = f"{constant(records.origin[0])}(*{self.spell(records.origin[1])})"
+            self.lines.append(
+                f"{constant(copy_other_fields)}({name}, {origin})" if records.owns else f"{name} = {origin}"
+            )
 
     def _text(self, text: str) -> str:
         parts = MARKER.split(text)

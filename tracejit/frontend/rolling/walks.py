@@ -17,6 +17,7 @@ from tracejit.frontend.core.trace import current_trace, refuse, run_operation
 from tracejit.frontend.core.tracer import Tracer, traced_integer
 from tracejit.frontend.numpy_api.padded import full_of, is_padded, limits_of
 from tracejit.frontend.operands import as_value, python_type
+from tracejit.frontend.records import RecordArray
 from tracejit.frontend.rolling.patterns import LARGEST_CARRIED
 from tracejit.frontend.scalars.choices import Choice, as_subscript
 from tracejit.ir import ops
@@ -189,7 +190,7 @@ def is_inert(items: Any) -> bool:
     """Return whether taking items from it leaves no mark, so that a loop may go on taking them after a `break`."""
     if type(items) is Described:
         return "strict" not in items.kwargs and (items.function is range or all(map(is_inert, items.args)))
-    return type(items) in (tuple, list, range, int, Tracer)
+    return type(items) in (tuple, list, range, int, Tracer, RecordArray)
 
 
 def walk_of(items: Any) -> Walk | None:
@@ -203,6 +204,8 @@ def walk_of(items: Any) -> Walk | None:
         return contents_of(items).walk()
     if type(items) is range:
         return _range(items.start, items.stop, items.step)
+    if type(items) is RecordArray and (rows := walk_of(contents_of(items).outline)) is not None:
+        return replace(rows, item=lambda position: items[traced_integer(position)])
     if is_padded(items) or (type(items) is Tracer and items.selection is None and items.shape):
         limit = limits_of(items).get(0)
         length = limit.length if limit else full_of(items).shape[0]
